@@ -1,0 +1,1 @@
+"""Stable Diffusion across the devices you already own."""

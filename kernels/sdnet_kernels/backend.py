@@ -1,0 +1,178 @@
+"""All that a back end supplies: memory, copies and one or more ways to run each operation.
+
+Fusion, bands, budgets, probes and pacing are the engine's, and the same on every device.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.ops import Op, Shape
+from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.weights import ITEM_BYTES, Dims
+
+ALIGNMENT = 256  # of every region's offset
+
+
+class OutOfMemory(Exception):
+    """An allocation failed, at once or at its first use."""
+
+
+class KernelFailure(Exception):
+    """A variant did not compile or would not launch."""
+
+
+@dataclass(frozen=True)
+class Precision:
+    activations: str  # f16, bf16 or f32
+    weights: str  # the same, or a 16-bit type under f32 activations
+
+
+@dataclass(frozen=True)
+class Task:
+    """One operation at its shapes. Equal tasks share one probe."""
+
+    op: Op
+    inputs: tuple[Shape, ...]
+    weights: tuple[Dims, ...]
+    output: Shape
+    precision: Precision
+
+    @property
+    def flops(self) -> int:
+        return self.op.flops(self.inputs, self.weights, self.output)
+
+
+@dataclass(frozen=True)
+class Region:
+    buffer: Any  # what `allocate` returned
+    offset: int
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Dense and channels last, with no padding. A task's output never overlaps its inputs."""
+
+    region: Region
+    shape: Shape
+    dtype: str
+
+
+def tensor_bytes(shape: Shape, dtype: str) -> int:
+    return shape.size * ITEM_BYTES[dtype]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a weight lies on the device. Equal weights in equal layouts are stored once."""
+
+    name: str  # the back end's own word for the arrangement
+    dtype: str
+    nbytes: int
+
+
+@dataclass(frozen=True)
+class Operands:
+    inputs: Sequence[Tensor]
+    weights: Sequence[Region]
+    output: Tensor
+    scratch: Region | None  # `scratch_bytes` of undefined content
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Queues some work without waiting for it. It may be called many times, with new contents in its operands."""
+
+    run: Callable[[], object]
+    share: float = 1.0  # of its task's time
+
+
+class Variant(ABC):
+    """One way to run some tasks. Only `bind` may compile or touch the device."""
+
+    name: str  # unique in its back end, and stable: probe results and bars are kept under it
+    # What --conv-direct and --flash-attn choose among: direct, im2col or winograd; fused or blocked.
+    family: str = ""
+
+    @abstractmethod
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        """One for each weight."""
+
+    def scratch_bytes(self, task: Task) -> int:
+        """Working space that the engine plans for it."""
+        return 0
+
+    def hidden_bytes(self, task: Task) -> int:
+        """The most that a library allocates by itself while the task runs."""
+        return 0
+
+    @abstractmethod
+    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+        """Cut the work into about `pieces` launches where it can be cut, with the same result for any number."""
+
+
+class Backend(ABC):
+    """Used from one thread. Everything queued runs in order."""
+
+    device: DeviceInfo
+    kernel_version: str  # changes whenever a kernel does
+    overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
+    widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
+    probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants
+
+    @abstractmethod
+    def variants(self, task: Task) -> Sequence[Variant]:
+        """Those that can run the task, the likely fastest first: it is used where there was no time to probe."""
+
+    @abstractmethod
+    def allocate(self, nbytes: int) -> Any: ...
+
+    @abstractmethod
+    def release(self, buffer: Any) -> None:
+        """Give the memory back to the system now."""
+
+    @abstractmethod
+    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+        """Convert and arrange a weight. A streamed weight comes through here at every step, so it must be quick."""
+
+    @abstractmethod
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        """Takes f32 or f16 values of the tensor's shape."""
+
+    @abstractmethod
+    def read(self, tensor: Tensor) -> np.ndarray:
+        """Waits for queued work, and gives a copy in f32, or in f16 where that is the tensor's type."""
+
+    @abstractmethod
+    def synchronize(self) -> None: ...
+
+    @abstractmethod
+    def free_bytes(self) -> int | None:
+        """Free device memory, or None if the driver does not say or the memory is the host's."""
+
+    @abstractmethod
+    def peak_bytes(self) -> int:
+        """The most held at once since `reset_peak`, as measured, hidden allocations included."""
+
+    @abstractmethod
+    def reset_peak(self) -> None: ...
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], object]:
+        """One submission that queues all the launches. They have each run before. Recording need not run them."""
+
+        def submit() -> None:
+            for launch in launches:
+                launch.run()
+
+        return submit
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Whether an exception from any method or launch means that memory ran out."""
+        return isinstance(error, OutOfMemory | MemoryError)

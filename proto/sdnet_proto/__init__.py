@@ -1,0 +1,1 @@
+"""What two machines agree on: graphs, messages, discovery records and channel security."""

@@ -1,0 +1,193 @@
+"""A static graph of operations, and the builder that networks are written with."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from sdnet_proto import ops
+from sdnet_proto.errors import GraphError
+from sdnet_proto.ops import Op, Shape
+from sdnet_proto.weights import Weight
+
+MAX_NODES = 50_000
+MAX_BATCH = 256
+MAX_SIDE = 1 << 15
+MAX_CHANNELS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Node:
+    op: Op
+    inputs: tuple[int, ...]  # positions of earlier nodes
+    weights: tuple[Weight, ...]
+    shape: Shape
+    module: str = ""  # clip, unet, vae or controlnet: one graph may hold several that share a worker
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """Nodes in the order they run. Constructing a graph checks every shape in it."""
+
+    nodes: tuple[Node, ...]
+    outputs: Mapping[str, int]
+
+    def __post_init__(self) -> None:
+        if len(self.nodes) > MAX_NODES:
+            raise GraphError(f"a graph may have {MAX_NODES} nodes, not {len(self.nodes)}")
+        for position, node in enumerate(self.nodes):
+            self._check(position, node)
+        if len(self.inputs) != sum(isinstance(node.op, ops.Input) for node in self.nodes):
+            raise GraphError("two inputs have the same name")
+        if not self.outputs or not all(0 <= position < len(self.nodes) for position in self.outputs.values()):
+            raise GraphError("a graph's outputs must be some of its nodes")
+
+    def _check(self, position: int, node: Node) -> None:
+        if ops.WIRE_OPS.get(type(node.op).__name__) is not type(node.op):
+            raise GraphError(f"{node.op} is not an operation of the protocol")
+        if not all(0 <= source < position for source in node.inputs):
+            raise GraphError(f"node {position} reads a node that does not come before it")
+        shape = node.op.shape([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights])
+        if shape != node.shape:
+            raise GraphError(f"node {position} has the shape {tuple(shape)}, not {tuple(node.shape)}")
+        if shape.n > MAX_BATCH or max(shape.h, shape.w) > MAX_SIDE or shape.c > MAX_CHANNELS:
+            raise GraphError(f"the shape {tuple(shape)} is beyond the protocol's limits")
+
+    @cached_property
+    def inputs(self) -> dict[str, ops.Input]:
+        return {node.op.name: node.op for node in self.nodes if isinstance(node.op, ops.Input)}
+
+    @cached_property
+    def output_shapes(self) -> dict[str, Shape]:
+        return {name: self.nodes[position].shape for name, position in self.outputs.items()}
+
+    @cached_property
+    def modules(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node.module for node in self.nodes))
+
+    @cached_property
+    def stored(self) -> dict[str, Weight]:
+        """The tensors that a worker must hold, by digest."""
+        return {leaf.digest: leaf for node in self.nodes for weight in node.weights for leaf in weight.leaves()}
+
+    @cached_property
+    def parameters(self) -> int:
+        return sum(weight.size for weight in {weight for node in self.nodes for weight in node.weights})
+
+    def node_flops(self, node: Node) -> int:
+        return node.op.flops([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights], node.shape)
+
+    @cached_property
+    def flops(self) -> int:
+        return sum(map(self.node_flops, self.nodes))
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for graphs that compute the same from the same weights."""
+        nodes = [(node.op, node.inputs, [w.key for w in node.weights], node.module) for node in self.nodes]
+        return hashlib.sha256(repr((nodes, sorted(self.outputs.items()))).encode()).hexdigest()
+
+
+def per_step(nodes: Sequence[Node]) -> list[bool]:
+    """For each node, whether it changes from step to step. The others run once a job."""
+    changes: list[bool] = []
+    for node in nodes:
+        own = isinstance(node.op, ops.Input) and node.op.lifetime != "job"
+        changes.append(own or any(changes[source] for source in node.inputs))
+    return changes
+
+
+@dataclass(frozen=True)
+class Value:
+    position: int
+    shape: Shape
+    builder: Builder = field(repr=False)
+
+    def __add__(self, other: Value) -> Value:
+        return self.builder.apply(ops.Add(), *self.builder.same_batch(self, other))
+
+
+class Builder:
+    """Where a batch of one meets a larger batch it is repeated, so the work before that point is done once."""
+
+    def __init__(self, module: str) -> None:
+        self._module = module
+        self._nodes: list[Node] = []
+        self._repeats: dict[tuple[int, int], Value] = {}
+
+    @contextmanager
+    def module(self, name: str) -> Iterator[None]:
+        outer, self._module = self._module, name
+        try:
+            yield
+        finally:
+            self._module = outer
+
+    def apply(self, op: Op, *inputs: Value, weights: Sequence[Weight] = ()) -> Value:
+        shape = op.shape([value.shape for value in inputs], [weight.shape for weight in weights])
+        self._nodes.append(Node(op, tuple(value.position for value in inputs), tuple(weights), shape, self._module))
+        return Value(len(self._nodes) - 1, shape, self)
+
+    def finish(self, **outputs: Value) -> Graph:
+        return Graph(tuple(self._nodes), {name: value.position for name, value in outputs.items()})
+
+    def input(self, name: str, shape: Sequence[int], lifetime: str = "step") -> Value:
+        return self.apply(ops.Input(name, tuple(shape), lifetime))
+
+    def repeat(self, x: Value, batch: int) -> Value:
+        if x.shape.n == batch:
+            return x
+        if (x.position, batch) not in self._repeats:
+            self._repeats[x.position, batch] = self.apply(ops.Repeat(batch), x)
+        return self._repeats[x.position, batch]
+
+    def same_batch(self, *values: Value) -> list[Value]:
+        batch = max(value.shape.n for value in values)
+        return [self.repeat(value, batch) for value in values]
+
+    def conv2d(
+        self, x: Value, weight: Weight, bias: Weight | None = None, stride: int = 1, padding: Sequence[int] = ()
+    ) -> Value:
+        """Pads by half the kernel unless `padding` gives top, left, bottom and right."""
+        op = ops.Conv2d(stride, tuple(padding) or (weight.shape[-1] // 2,) * 4)
+        return self.apply(op, x, weights=[weight] if bias is None else [weight, bias])
+
+    def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
+        """Takes (out, in) or (out, in, 1, 1)."""
+        return self.conv2d(x, weight.reshape(*weight.shape[:2], 1, 1), bias)
+
+    def group_norm(self, x: Value, gain: Weight, bias: Weight, groups: int, epsilon: float) -> Value:
+        return self.apply(ops.GroupNorm(groups, epsilon), x, weights=[gain, bias])
+
+    def layer_norm(self, x: Value, gain: Weight, bias: Weight, epsilon: float = 1e-5) -> Value:
+        return self.apply(ops.LayerNorm(epsilon), x, weights=[gain, bias])
+
+    def attention(self, q: Value, k: Value, v: Value, heads: int, causal: bool = False) -> Value:
+        return self.apply(ops.Attention(heads, causal), *self.same_batch(q, k, v))
+
+    def activation(self, x: Value, kind: str) -> Value:
+        return self.apply(ops.Activation(kind), x)
+
+    def geglu(self, x: Value) -> Value:
+        return self.apply(ops.Geglu(), x)
+
+    def affine(self, x: Value, factor: float, offset: float = 0.0) -> Value:
+        return self.apply(ops.Affine(float(factor), float(offset)), x)
+
+    def slice(self, x: Value, start: int, count: int) -> Value:
+        return self.apply(ops.Slice(start, count), x)
+
+    def upsample(self, x: Value, rows: int | None = None, columns: int | None = None) -> Value:
+        return self.apply(ops.Upsample(rows or 2 * x.shape.h, columns or 2 * x.shape.w), x)
+
+    def shift(self, x: Value, vector: Value) -> Value:
+        return self.apply(ops.Shift(), self.repeat(x, max(x.shape.n, vector.shape.n)), vector)
+
+    def scale(self, x: Value, factor: Value) -> Value:
+        return self.apply(ops.Scale(), x, factor)
+
+    def concat(self, a: Value, b: Value) -> Value:
+        return self.apply(ops.Concat(), *self.same_batch(a, b))

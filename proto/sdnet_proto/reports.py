@@ -1,0 +1,68 @@
+"""What a coordinator may ask of a device, and what the device says of itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class DeviceInfo:
+    kind: str  # cpu, cuda or opencl
+    index: int
+    name: str
+    driver: str
+    memory_bytes: int
+    max_alloc_bytes: int
+    shares_host_memory: bool
+    dtypes: tuple[str, ...]  # the types it computes in, narrowest first; the last is f32
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    dtype: str = "auto"
+    # By module, with "" for all others: "on", "off" or "auto".
+    conv_direct: Mapping[str, str] = field(default_factory=dict)
+    flash_attention: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    dtype: str
+    weight_bytes: int  # resident
+    working_bytes: int
+    streamed_bytes: int  # weights read again at every run
+    measures: tuple[str, ...]  # what was done to make the graph fit, in words
+
+
+@dataclass(frozen=True)
+class MemoryReport:
+    budget_bytes: int  # the most that may be held now, counting what is held
+    held_bytes: int
+    peak_bytes: int  # measured by the back end
+    predicted_peak_bytes: int
+    largest_buffer_bytes: int
+
+
+@dataclass(frozen=True)
+class Speed:
+    """Measured on the device in its preferred type, and remembered."""
+
+    dtype: str
+    conv_flops: float  # a second, for 3x3 convolutions
+    linear_flops: float
+    attention_flops: float
+    bytes_per_second: float  # read plus written, by operations that are not products
+    launch_seconds: float  # the least that an operation takes
+    load_bytes_per_second: float  # weights, from the host to the device
+
+
+@dataclass(frozen=True)
+class OpTiming:
+    """All the operations of one kind and shape in one run of a graph."""
+
+    description: str
+    variant: str
+    count: int
+    seconds: float
+    flops: int

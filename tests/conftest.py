@@ -1,0 +1,24 @@
+"""Keeps every test on loopback and away from the user's own state."""
+
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ["SDNET_INTERFACE"] = "127.0.0.1"
+os.environ.pop("SDNET_KEY", None)
+# Timing kernels is slow and makes the choice vary from run to run. The tests of probing ask for it themselves.
+os.environ["SDNET_PROBE_SECONDS"] = "0"
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """One home for the whole run, so that kernels are compiled once. Tests that store a key make their own."""
+    home = tmp_path_factory.mktemp("home")
+    os.environ["SDNET_HOME"] = str(home)
+    return home

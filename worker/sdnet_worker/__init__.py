@@ -1,0 +1,1 @@
+"""The service that offers one device to the cluster."""
