@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from sdnet_kernels.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.reports import DeviceInfo
@@ -47,6 +48,14 @@ class Task:
     @property
     def flops(self) -> int:
         return self.op.flops(self.inputs, self.weights, self.output)
+
+    def input_dtype(self, position: int) -> str:
+        moments = isinstance(self.op, MergeMoments) or (isinstance(self.op, FusedGroupNorm) and position == 1)
+        return "f32" if moments else self.precision.activations
+
+    @property
+    def output_dtype(self) -> str:
+        return "f32" if isinstance(self.op, Moments | MergeMoments) else self.precision.activations
 
 
 @dataclass(frozen=True)
@@ -123,6 +132,7 @@ class Backend(ABC):
 
     device: DeviceInfo
     kernel_version: str  # changes whenever a kernel does
+    preferred_dtypes: tuple[str, ...] = ("f16", "f32")  # what `auto` chooses among and widens through; ends in f32
     overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
     probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants

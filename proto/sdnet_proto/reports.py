@@ -16,6 +16,7 @@ class DeviceInfo:
     max_alloc_bytes: int
     shares_host_memory: bool
     dtypes: tuple[str, ...]  # the types it computes in, narrowest first; the last is f32
+    is_cpu: bool = False  # the host's processor, whether through torch or an OpenCL driver
 
 
 @dataclass(frozen=True)
