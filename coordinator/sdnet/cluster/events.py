@@ -1,0 +1,26 @@
+"""What a picture tells its caller on the way."""
+
+from __future__ import annotations
+
+import logging
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from sdnet.cluster.planner import Plan
+
+log = logging.getLogger("sdnet.cluster")
+
+
+class Events:
+    """Subclass it to show progress. Methods are called from several threads and should return quickly."""
+
+    def progress(self, worker: str, stage: str, done: int, total: int) -> None:
+        """The stages are upload (in bytes), probe, load and tiles."""
+
+    def decision(self, worker: str, text: str, warning: bool = False) -> None:
+        """An automatic choice with its reason. `worker` is empty where it concerns no single one."""
+        log.log(logging.WARNING if warning else logging.INFO, "%s", f"{worker}: {text}" if worker else text)
+
+    def planned(self, plan: Plan) -> None:
+        for reason in plan.reasons:
+            log.info("%s", reason)
