@@ -1,0 +1,87 @@
+"""Layers that look their weights up by name. Names are those of diffusers and transformers."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from sdnet_proto.graph import Builder, Value
+from sdnet_proto.weights import Dims, Weight, random
+
+Weights = Mapping[str, Weight]
+
+
+class MadeUp(dict[str, Weight]):
+    """Invents each weight when a network asks for it.
+
+    Building a network over one therefore lists the names and shapes that its configuration needs.
+    """
+
+    def __init__(self, seed: str = "") -> None:
+        super().__init__()
+        self._seed = seed
+
+    def invent(self, name: str, shape: Dims) -> None:
+        deviation = 0.05 if name.endswith("bias") else 1 / math.sqrt(math.prod(shape[1:]))
+        self[name] = random(shape, zlib.crc32(f"{self._seed}/{name}".encode()), deviation)
+
+
+@dataclass(frozen=True)
+class Layers:
+    """The layers under one prefix. `layers / "name"` descends."""
+
+    builder: Builder
+    weights: Weights
+    prefix: str = ""
+
+    def __truediv__(self, name: str | int) -> Layers:
+        return Layers(self.builder, self.weights, f"{self.prefix}{name}.")
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        if isinstance(self.weights, MadeUp):
+            self.weights.invent(self.prefix + name, shape)
+        return self.weights[self.prefix + name]
+
+    def conv(
+        self,
+        name: str,
+        x: Value,
+        channels: int,
+        *,
+        kernel: int = 3,
+        stride: int = 1,
+        padding: Sequence[int] = (),
+        bias: bool = True,
+    ) -> Value:
+        weight = self.weight(f"{name}.weight", channels, x.shape.c, kernel, kernel)
+        return self.builder.conv2d(x, weight, self.weight(f"{name}.bias", channels) if bias else None, stride, padding)
+
+    def linear(self, name: str, x: Value, channels: int, *, bias: bool = True) -> Value:
+        return self.conv(name, x, channels, kernel=1, bias=bias)
+
+    def group_norm(self, name: str, x: Value, groups: int, epsilon: float) -> Value:
+        return self.builder.group_norm(x, *self._gain_and_bias(name, x), groups, epsilon)
+
+    def layer_norm(self, name: str, x: Value) -> Value:
+        return self.builder.layer_norm(x, *self._gain_and_bias(name, x))
+
+    def silu(self, x: Value) -> Value:
+        return self.builder.activation(x, "silu")
+
+    def _gain_and_bias(self, name: str, x: Value) -> tuple[Weight, Weight]:
+        return self.weight(f"{name}.weight", x.shape.c), self.weight(f"{name}.bias", x.shape.c)
+
+
+def resnet(layers: Layers, x: Value, channels: int, groups: int, epsilon: float, time: Value | None = None) -> Value:
+    """The residual block of the UNet, which is told the time, and of the VAE, which is not."""
+    shift = None if time is None else layers.linear("time_emb_proj", time, channels)
+    h = layers.conv("conv1", layers.silu(layers.group_norm("norm1", x, groups, epsilon)), channels)
+    if shift is not None:
+        h = layers.builder.shift(h, shift)
+    h = layers.silu(layers.group_norm("norm2", h, groups, epsilon))
+    if x.shape.c != channels:
+        x = layers.linear("conv_shortcut", x, channels)
+    x, h = layers.builder.same_batch(x, h)
+    return layers.conv("conv2", h, channels) + x
