@@ -1,0 +1,1 @@
+"""The `sdnet` command: one module for each subcommand."""

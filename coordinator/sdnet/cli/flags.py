@@ -1,0 +1,217 @@
+"""The flags of `generate`, which `plan`, `farm` and `serve` share. Their names follow stable-diffusion.cpp."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import re
+from collections.abc import Callable
+from typing import Any
+
+from sdnet import values
+from sdnet.options import DEFAULT_MODEL, UPSCALERS, OptionError, Options
+from sdnet_proto.sizes import parse_size
+
+log = logging.getLogger(__name__)
+
+_CONTROL_SETTINGS = ("control-strength", "control-start", "control-end", "canny")
+_REPEATED = ("lora", "place", "conv-direct", "flash-attn", "control-net", "control-image")
+# stable-diffusion.cpp's switches, as the options that they stand for here.
+_SHORTHANDS = {
+    "--fa": ("flash-attn", "on"),
+    "--diffusion-fa": ("flash-attn", "unet=on"),
+    "--diffusion-conv-direct": ("conv-direct", "unet=on"),
+    "--vae-conv-direct": ("conv-direct", "vae=on"),
+    "--clip-on-cpu": ("place", "clip=cpu"),
+    "--vae-on-cpu": ("place", "vae=cpu"),
+    "--control-net-cpu": ("place", "controlnet=cpu"),
+}
+# Its tuning flags for what sdnet decides by itself, with the number of values each takes.
+_AUTOMATIC = {
+    **dict.fromkeys(("--offload-to-cpu", "--mmap", "--stream-layers", "--eager-load", "--auto-fit"), 0),
+    **dict.fromkeys(("--force-sdxl-vae-conv-scale", "--color"), 0),
+    **dict.fromkeys(("--params-backend", "--lora-apply-mode", "--max-vram", "--guidance"), 1),
+    **dict.fromkeys(("--vae-tile-size", "--vae-tile-overlap", "--vae-relative-tile-size"), 1),
+}
+
+
+class _Record(argparse.Action):
+    """Keeps the flags in the order typed, since the order ties a setting to its ControlNet."""
+
+    def __init__(self, option_strings: list[str], dest: str, key: str, **settings: Any) -> None:
+        super().__init__(option_strings, "given", **{**settings, "default": ()})
+        self.key = key
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, flag: str | None = None) -> None:
+        namespace.given = (*namespace.given, (self.key, self.const if self.nargs == 0 else value))
+
+
+def _adder(parser: argparse.ArgumentParser, title: str) -> Callable[..., None]:
+    group = parser.add_argument_group(title)
+
+    def add(flags: str, metavar: str | None, help: str = argparse.SUPPRESS, **settings: Any) -> None:
+        names = flags.split()
+        settings.setdefault("key", next(name for name in names if name.startswith("--"))[2:])
+        if metavar is None:
+            settings = {"nargs": 0, "const": True, **settings}
+        group.add_argument(*names, action=_Record, metavar=metavar, help=help, **settings)
+
+    return add
+
+
+def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool = True) -> None:
+    """Every flag that ends up in `Options`, except -o. Read them with `read_options`."""
+    if prompt_argument:
+        parser.add_argument("bare_prompt", nargs="?", metavar="PROMPT", help="what to draw")
+    add = _adder(parser, "prompt")
+    add("-p --prompt", "TEXT", "what to draw; takes (word:1.2), [word], BREAK and <lora:name:0.8>")
+    add("-n --negative-prompt", "TEXT", "what to avoid")
+    add("--prompt-file", "FILE", "read the prompt from a file")
+    add("--negative-prompt-file", "FILE", "read the negative prompt from a file")
+    add("--clip-skip", "N", "1 uses the text encoder's last layer, 2 the one before (default: the model's own)")
+    add("--from", "PICTURE", "draw a saved picture again; other flags change its settings")
+
+    add = _adder(parser, "model")
+    add("-m --model", "MODEL", f"a file, a diffusers folder, a hub id or 'demo' (default: {DEFAULT_MODEL})")
+    add("--vae", "FILE", "a VAE in place of the model's")
+    add("--taesd --tae", "FILE", "a tiny autoencoder in place of the VAE: quicker and rougher")
+    add("--prediction", "eps|v", "what the UNet predicts (default: detected)")
+    add("--lora", "FILE[:WEIGHT]", "apply a LoRA; may be repeated")
+    add("--lora-model-dir", "FOLDER", "where <lora:name:weight> tags are looked up")
+    add("--embd-dir", "FOLDER", "textual inversions, each used by its file's name in a prompt")
+
+    add = _adder(parser, "sampling")
+    add("-W --width", "N", "a multiple of 8 (default: the input picture's, or the model's own)")
+    add("-H --height", "N", "as --width")
+    add("--steps", "N", "default: 20")
+    add("--cfg-scale", "X", "guidance; 1 skips the negative prompt and halves the work (default: 7)")
+    add("-s --seed", "N", "a negative seed is drawn at random (default: 42)")
+    add("-b --batch-count", "N", "pictures to draw, with seeds counting up (default: 1)")
+    add("--sampling-method", "NAME", "euler_a (default), euler, heun, dpm++2m and others; A1111's names work too")
+    add("--scheduler --schedule", "NAME", "discrete (default), karras, exponential and others")
+    add("--eta", "X", "how much fresh noise a sampler adds (default: the sampler's own)")
+    add("--preset", "NAME", "sampler, schedule, steps and guidance for LCM, Hyper-SD and Turbo models")
+    add("--rng", "cpu|cuda", "torch's CPU noise (default), or A1111's")
+
+    add = _adder(parser, "starting from a picture")
+    add("-i --init-img", "FILE", "the picture to start from")
+    add("--strength", "X", "0 keeps it, 1 replaces it (default: 0.75, or 1 with a mask on an inpainting model)")
+    add("--mask", "FILE", "white is repainted, black is kept")
+    add("--mask-blur", "PIXELS", "soften the mask's edge (default: 0)")
+
+    add = _adder(parser, "ControlNets (repeat the group for each)")
+    add("--control-net", "FILE", "a ControlNet, or 'demo'")
+    add("--control-image", "FILE", "its edge, pose or depth map")
+    add("--control-strength", "X", "default: 1")
+    add("--control-start", "X", "the share of the steps after which it acts (default: 0)")
+    add("--control-end", "X", "the share of the steps after which it stops (default: 1)")
+    add("--canny", None, "find the control image's edges first")
+
+    add = _adder(parser, "hires fix (any of these switches it on)")
+    add("--hires", None, "enlarge the picture and sample it again")
+    add("--no-hires", None, key="hires", const=False)
+    add("--hires-scale", "X", "default: 2")
+    add("--hires-width", "N", "in place of --hires-scale")
+    add("--hires-height", "N", "in place of --hires-scale")
+    add("--hires-steps", "N", "default: as --steps")
+    add("--hires-denoising-strength", "X", "default: 0.7")
+    add("--hires-upscaler", "NAME", ", ".join(UPSCALERS))
+
+    add = _adder(parser, "placement and kernels")
+    add("--place", "PLACES", "such as unet=phone,vae=cpu; a+b shares a module (default: the planner's choice)")
+    add("--no-failover", None, "fail, rather than move a placed module, when its worker is lost")
+    add("--type", "auto|f32|f16|bf16", "the type to compute in")
+    add("--vae-tiling", None, "run the VAE in tiles (default: only when it does not fit)")
+    add("--conv-direct", "MODES", "on, off or auto, with overrides such as auto,vae=off", nargs="?", const="on")
+    add("--flash-attn", "MODES", "as --conv-direct", nargs="?", const="on")
+    add("--backend", "PLACES")
+    add("-M --mode", "MODE")
+    for flag, (key, value) in _SHORTHANDS.items():
+        add(flag, None, key=key, const=value)
+    for flag, count in _AUTOMATIC.items():
+        add(flag, "X" if count else None)
+
+
+def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
+    """The flags that choose workers. Read them with `cluster_settings`."""
+    add = parser.add_argument_group("workers").add_argument
+    add("--worker", action="append", default=[], metavar="HOST:PORT", help="a worker that discovery cannot find")
+    add("-t", "--threads", type=_threads, metavar="N", help="for a CPU worker started here (default: one a core)")
+    add("--max-memory", type=_size, metavar="SIZE", help="the budget of each worker started here, such as 5G")
+    add("--max-alloc", type=_size, metavar="SIZE", help="their largest buffer, such as 1024M")
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as problem:
+        raise argparse.ArgumentTypeError(str(problem)) from None
+
+
+def _threads(text: str) -> int | None:
+    try:
+        return max(values.whole(-1, 4096)(text), 0) or None
+    except ValueError as problem:
+        raise argparse.ArgumentTypeError(str(problem)) from None
+
+
+def cluster_settings(args: argparse.Namespace) -> dict[str, Any]:
+    """Keyword arguments for `Roster` and `Cluster`."""
+    addresses = tuple(address.strip() for given in args.worker for address in given.split(",") if address.strip())
+    return {"addresses": addresses, "threads": args.threads, "max_memory": args.max_memory, "max_alloc": args.max_alloc}
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Only what was typed, keyed by flag, for `Options.updated`."""
+    given: dict[str, Any] = {}
+    settings: dict[str, list[tuple[int, Any]]] = {}
+    for key, value in args.given:
+        if key == "backend":
+            key, value = "place", re.sub(r"(cuda|opencl)(\d)", r"\1:\2", value).replace("&", "+")
+        if f"--{key}" in _AUTOMATIC:
+            log.debug("--%s has no effect: sdnet decides this by itself", key)
+        elif key in _CONTROL_SETTINGS:
+            settings.setdefault(key, []).append((max(len(given.get("control-net", ())) - 1, 0), value))
+        elif key in _REPEATED:
+            given.setdefault(key, []).append(value)
+        elif key.endswith("prompt-file"):
+            given[key.removesuffix("-file")] = _read_prompt(key, value)
+        else:
+            given[key] = value
+    for key, typed in settings.items():
+        given[key] = _control_column(key, typed, len(given.get("control-net", ())))
+    if given.pop("mode", "img_gen") not in ("img_gen", "txt2img", "img2img"):
+        raise OptionError("sdnet only draws pictures: --mode must be img_gen, txt2img or img2img")
+    if getattr(args, "bare_prompt", None) is not None:
+        if "prompt" in given:
+            raise OptionError(
+                f"there are two prompts, {values.shown(given['prompt'])} and {values.shown(args.bare_prompt)}; "
+                "put quotes around text that has spaces"
+            )
+        given["prompt"] = args.bare_prompt
+    return given
+
+
+def _control_column(key: str, typed: list[tuple[int, Any]], nets: int) -> list[Any]:
+    """A setting belongs to the --control-net before it, unless there is exactly one for each."""
+    if not nets or len(typed) == nets:
+        return [value for _, value in typed]
+    return [dict(typed).get(net) for net in range(nets)]
+
+
+def _read_prompt(flag: str, name: str) -> str:
+    try:
+        with open(values.path(name), "rb") as file:
+            data = file.read(1 << 20)
+    except (OSError, ValueError) as problem:
+        raise OptionError(f"--{flag} {name}: {getattr(problem, 'strerror', problem)}") from None
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    except UnicodeDecodeError:
+        return data.decode("cp1252", "replace").strip()
+
+
+def read_options(args: argparse.Namespace) -> Options:
+    given = given_options(args)
+    given.pop("from", None)
+    return Options.from_dict(given)

@@ -1,0 +1,116 @@
+"""Chooses a subcommand, imports only that one, and turns errors into exit codes."""
+
+from __future__ import annotations
+
+import argparse
+import difflib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from sdnet_proto.errors import SdnetError
+
+# Each module has add_arguments(parser) and run(args), which returns the exit code.
+COMMANDS = {
+    "generate": ("sdnet.cli.generate", "Draw a picture."),
+    "plan": ("sdnet.cli.plan", "Show where each module would run, its memory and time, and why."),
+    "serve-worker": ("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
+    "workers": ("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),
+    "doctor": ("sdnet.cli.doctor", "Find this machine's drivers, test the kernels and say how to fix what fails."),
+    "bench": ("sdnet.cli.bench", "Measure a worker, with no model file."),
+    "key": ("sdnet.cli.key", "Print the cluster's key, making one if there is none."),
+    "join": ("sdnet.cli.join", "Store a cluster's key on this machine."),
+    "farm": ("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
+    "serve": ("sdnet.cli.serve", "Serve the web page and the A1111 API."),
+}
+USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+_PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
+
+
+class _Parser(argparse.ArgumentParser):
+    """Reports a mistake in a line or two, where argparse would bury it under the whole usage text."""
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(USER_ERROR, f"error: {message}\nSee '{self.prog} --help'.\n")
+
+    def refuse(self, leftovers: list[str]) -> NoReturn:
+        flag = next((word.partition("=")[0] for word in leftovers if word.startswith("-")), None)
+        if flag is None:
+            self.error(f"unexpected words: {' '.join(leftovers)[:200]}. Put quotes around text that has spaces.")
+        self.error(f"{self.prog} has no option {flag[:80]}.{_suggestion(flag, list(self._option_string_actions))}")
+
+
+class _Formatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        return prefix + super().format(record)
+
+
+def _suggestion(word: str, known: list[str]) -> str:
+    close = difflib.get_close_matches(word[:80], known, n=1, cutoff=0.7)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<14}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: sdnet COMMAND [OPTIONS]\n\nStable Diffusion across the devices you already own.\n\n"
+        f"{commands}\n\n'sdnet COMMAND --help' lists a command's options. A first picture, with no download:\n"
+        '  sdnet generate "a red house at sunset" -m demo'
+    )
+
+
+def _set_up_logging(verbosity: int) -> None:
+    """Warnings and INFO always show; -v adds DEBUG, where the reasons for automatic choices go."""
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_Formatter())
+    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    for package in _PACKAGES:
+        logging.getLogger(package).setLevel(logging.DEBUG if verbosity else logging.INFO)
+
+
+def _run(command: str, words: Sequence[str]) -> int:
+    module_name, summary = COMMANDS[command]
+    module = import_module(module_name)
+    # No abbreviations: a script that relied on one would break when a later release adds a flag.
+    parser = _Parser(prog=f"sdnet {command}", description=summary, allow_abbrev=False)
+    module.add_arguments(parser)
+    if "--verbose" not in parser._option_string_actions:
+        parser.add_argument("-v", "--verbose", action="count", default=0, help="log each automatic choice and why")
+    args, leftovers = parser.parse_known_args(words)
+    if leftovers:
+        parser.refuse(leftovers)
+    _set_up_logging(args.verbose)
+    return int(module.run(args))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if words[:1] == ["help"]:
+        words = [*words[1:2], "--help"]
+    if not words or words[0] in ("-h", "--help"):
+        print(_overview(), file=sys.stdout if words else sys.stderr)
+        return 0 if words else USER_ERROR
+    if words[0] in ("-V", "--version"):
+        print("sdnet", import_module("sdnet").__version__)
+        return 0
+    try:
+        if words[0] not in COMMANDS:
+            hint = _suggestion(words[0], list(COMMANDS)) or " To draw a picture, put 'generate' before it."
+            raise SdnetError(f"{words[0][:80]!r} is not a command.{hint} The commands are {', '.join(COMMANDS)}.")
+        code = _run(words[0], words[1:])
+        sys.stdout.flush()
+        return code
+    except SdnetError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return USER_ERROR
+    except KeyboardInterrupt:
+        print("\ninterrupted", file=sys.stderr)
+        return INTERRUPTED
+    except BrokenPipeError:
+        # The reader, such as `head`, has gone. Without this Python fails again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE

@@ -1,0 +1,286 @@
+"""Everything that can be asked of one `generate` call, checked as soon as it is stated."""
+
+# `_option` returns a dataclass field, which ruff cannot see.
+# ruff: noqa: RUF009
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from sdnet import values
+from sdnet.values import Reader, choice, number, whole
+from sdnet_proto.errors import SdnetError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FileName: TypeAlias = "str | os.PathLike[str]"
+PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+
+DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+MAX_PROMPT_CHARACTERS = 20_000
+MIN_SIDE, MAX_SIDE = 64, 8192
+MAX_PIXELS = 4096 * 4096
+MAX_STEPS = 1000
+MAX_BATCH = 1000
+MAX_SEED = 2**63 - 1
+MAX_LORAS = 32
+MAX_CONTROLS = 8
+UPSCALERS = ("Latent", "Latent (nearest)", "Latent (nearest-exact)", "Latent (bicubic)", "Lanczos", "Nearest")
+
+
+class OptionError(SdnetError):
+    """An option that does not exist, a value that it cannot take, or options that contradict each other."""
+
+
+def _option(default: Any, read: Reader) -> Any:
+    return field(default=default, metadata={"read": read})
+
+
+def _flag(name: str) -> str:
+    return name.replace("_", "-")
+
+
+def _read_fields(instance: Any, flags: Mapping[str, str]) -> None:
+    for spec in dataclasses.fields(instance):
+        value = getattr(instance, spec.name)
+        if value is not None or spec.default is not None:
+            try:
+                object.__setattr__(instance, spec.name, spec.metadata["read"](value))
+            except ValueError as problem:
+                raise OptionError(f"--{_flag(flags.get(spec.name, spec.name))} {problem}") from None
+
+
+@dataclass(frozen=True)
+class Lora:
+    path: FileName = field(metadata={"read": values.path})
+    weight: float = _option(1.0, number(-100, 100))
+
+    def __post_init__(self) -> None:
+        _read_fields(self, {"path": "lora", "weight": "lora weight"})
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.weight!r}"
+
+
+_CONTROL_FLAGS = {
+    "model": "control_net",
+    "image": "control_image",
+    "strength": "control_strength",
+    "start": "control_start",
+    "end": "control_end",
+    "canny": "canny",
+}
+
+
+@dataclass(frozen=True)
+class Control:
+    """One ControlNet. It acts from `start` to `end`, as shares of the steps."""
+
+    model: FileName = field(metadata={"read": values.path})
+    image: PictureSource = field(metadata={"read": values.picture})
+    strength: float = _option(1.0, number(0, 10))
+    start: float = _option(0.0, number(0, 1))
+    end: float = _option(1.0, number(0, 1))
+    canny: bool = _option(False, values.switch)
+
+    def __post_init__(self) -> None:
+        _read_fields(self, _CONTROL_FLAGS)
+        if self.start > self.end:
+            raise OptionError(f"--control-start {self.start:g} comes after --control-end {self.end:g}")
+
+
+def _listed(value: Any) -> list[Any]:
+    """Several values come as a list, or in one cell with | between them."""
+    if isinstance(value, str):
+        return [part.strip() for part in value.split("|")] if value.strip() else []
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _lora(value: Any) -> Lora:
+    if isinstance(value, Lora):
+        return value
+    if isinstance(value, list | tuple) and len(value) == 2:
+        return Lora(*value)
+    name, colon, weight = values.path(value).rpartition(":")
+    return Lora(name, weight) if colon and values.is_number(weight) else Lora(value)  # type: ignore[arg-type]
+
+
+def _loras(value: Any) -> tuple[Lora, ...]:
+    if len(loras := _listed(value)) > MAX_LORAS:
+        raise ValueError(f"may be given {MAX_LORAS} times, not {len(loras)}")
+    return tuple(map(_lora, loras))
+
+
+def _controls(value: Any) -> tuple[Control, ...]:
+    controls = _listed(value)
+    if not all(isinstance(control, Control) for control in controls):
+        raise ValueError("takes sdnet.Control objects; in a file, use control-net and control-image")
+    if len(controls) > MAX_CONTROLS:
+        raise ValueError(f"may be given {MAX_CONTROLS} times, not {len(controls)}")
+    return tuple(controls)
+
+
+def _side(value: Any) -> int:
+    side: int = whole(MIN_SIDE, MAX_SIDE)(value)
+    if side % 8:
+        raise ValueError(f"must be a multiple of 8, such as {side // 8 * 8} or {side // 8 * 8 + 8}, not {side}")
+    return side
+
+
+def _or_unset(read: Reader) -> Reader:
+    """stable-diffusion.cpp writes 0 or -1 for 'not given'."""
+    return lambda value: None if isinstance(value, int | str) and value in (0, -1, "0", "-1") else read(value)
+
+
+def _modes(value: Any) -> str:
+    modes = values.per_module(value)
+    return ",".join(f"{module}={mode}" if module else mode for module, mode in sorted(modes.items()))
+
+
+_precision = choice("auto", "f32", "f16", "bf16", fp32="f32", fp16="f16", float32="f32", float16="f16", bfloat16="bf16")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the `generate` flag of the same name. None leaves the choice to the model or the preset."""
+
+    prompt: str = _option("", values.text(MAX_PROMPT_CHARACTERS))
+    negative_prompt: str = _option("", values.text(MAX_PROMPT_CHARACTERS))
+    clip_skip: int | None = _option(None, _or_unset(whole(1, 32)))
+
+    model: FileName = _option(DEFAULT_MODEL, values.path)
+    vae: FileName | None = _option(None, values.path)
+    taesd: FileName | None = _option(None, values.path)
+    prediction: str | None = _option(None, choice("eps", "v", epsilon="eps", v_prediction="v"))
+    lora: tuple[Lora, ...] = _option((), _loras)
+    lora_model_dir: FileName | None = _option(None, values.path)
+    embd_dir: FileName | None = _option(None, values.path)
+    controls: tuple[Control, ...] = _option((), _controls)
+
+    width: int | None = _option(None, _side)
+    height: int | None = _option(None, _side)
+    seed: int = _option(42, whole(-MAX_SEED, MAX_SEED))  # a negative one is drawn at random
+    batch_count: int = _option(1, whole(1, MAX_BATCH))
+    rng: str = _option("cpu", choice("cpu", "cuda"))
+
+    preset: str | None = _option(None, values.text(100))
+    steps: int | None = _option(None, whole(1, MAX_STEPS))
+    cfg_scale: float | None = _option(None, number(0, 100))
+    sampling_method: str | None = _option(None, values.text(100))
+    scheduler: str | None = _option(None, values.text(100))
+    eta: float | None = _option(None, number(0, 10))
+
+    init_img: PictureSource | None = _option(None, values.picture)
+    strength: float | None = _option(None, number(0, 1))
+    mask: PictureSource | None = _option(None, values.picture)
+    mask_blur: float = _option(0.0, number(0, 256))
+
+    hires: bool = _option(False, values.switch)
+    hires_scale: float = _option(2.0, number(1, 8))
+    hires_width: int | None = _option(None, _or_unset(_side))
+    hires_height: int | None = _option(None, _or_unset(_side))
+    hires_steps: int | None = _option(None, _or_unset(whole(1, MAX_STEPS)))
+    hires_denoising_strength: float = _option(0.7, number(0.01, 1))
+    hires_upscaler: str = _option("Latent", choice(*UPSCALERS))
+
+    type: str = _option("auto", _precision)
+    vae_tiling: bool = _option(False, values.switch)
+    conv_direct: str = _option("auto", _modes)
+    flash_attn: str = _option("auto", _modes)
+    place: str = _option("", values.joined)
+    failover: bool = _option(True, values.switch)
+
+    output: FileName | None = _option(None, values.path)
+
+    def __post_init__(self) -> None:
+        _read_fields(self, {"controls": "control_net"})
+        check_size(self.width or MIN_SIDE, self.height or MIN_SIDE)
+        if self.seed + self.batch_count - 1 > MAX_SEED:
+            raise OptionError(f"the batch's last seed would be above {MAX_SEED}; use a smaller --seed")
+
+    @classmethod
+    def from_dict(cls, given: Mapping[str, Any]) -> Options:
+        return cls().updated(given)
+
+    def updated(self, given: Mapping[str, Any]) -> Options:
+        """A copy with some options changed. Keys are flags; values may be text; None restores a default."""
+        changes = {option_name(key): value for key, value in given.items()}
+        if (forbidden := changes.pop("no_failover", None)) is not None:
+            changes["failover"] = not Options(failover=forbidden).failover
+        if any(name.startswith("hires_") and value is not None for name, value in changes.items()):
+            changes.setdefault("hires", True)
+        columns = {name: changes.pop(flag) for name, flag in _CONTROL_FLAGS.items() if flag in changes}
+        if columns:
+            changes["controls"] = _merge_controls(self.controls, columns)
+        changes = {name: _DEFAULTS[name] if value is None else value for name, value in changes.items()}
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What differs from the defaults, by flag. It is JSON unless a picture was given as bytes or an image."""
+        given = {name: getattr(self, name) for name in _DEFAULTS if getattr(self, name) != _DEFAULTS[name]}
+        if any(name.startswith("hires_") for name in given):
+            given["hires"] = self.hires
+        if self.lora:
+            given["lora"] = [str(lora) for lora in self.lora]
+        if given.pop("controls", None):
+            given |= {flag: [getattr(unit, name) for unit in self.controls] for name, flag in _CONTROL_FLAGS.items()}
+        return {_flag(name): value for name, value in given.items()}
+
+
+_DEFAULTS = {spec.name: spec.default for spec in dataclasses.fields(Options)}
+_NAMES = {name: name for name in (*_DEFAULTS, *_CONTROL_FLAGS.values(), "no_failover")} | {
+    "negative": "negative_prompt",
+    "sampler": "sampling_method",
+    "cfg": "cfg_scale",
+    "controlnet": "control_net",
+    "init_image": "init_img",
+}
+
+
+def option_name(key: object) -> str:
+    """The field for a flag or a column's heading, however it is cased and spaced: 'CFG Scale' is cfg_scale."""
+    name = "_".join(str(key)[:100].lower().replace("-", " ").replace("_", " ").split())
+    if name not in _NAMES:
+        close = difflib.get_close_matches(name, _NAMES, n=1)
+        hint = f"did you mean {_flag(close[0])!r}?" if close else "'sdnet generate --help' lists them"
+        raise OptionError(f"{values.shown(key)} is not an option; {hint}")
+    return _NAMES[name]
+
+
+def check_size(width: int, height: int) -> None:
+    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+        raise OptionError(
+            f"a picture of {width}x{height} is too large: a side may be {MAX_SIDE}, "
+            f"and the whole {MAX_PIXELS:,} pixels (4096x4096)"
+        )
+
+
+def _merge_controls(old: tuple[Control, ...], given: Mapping[str, Any]) -> tuple[Control, ...]:
+    """One column for each control flag. What a column leaves out stays as it was; one setting serves every net."""
+    columns = {name: [] if value is None else _listed(value) for name, value in given.items()}
+    count = len(columns.get("model", old))
+    if count > MAX_CONTROLS:
+        raise OptionError(f"--control-net may be given {MAX_CONTROLS} times, not {count}")
+    units = [dict(vars(old[index])) if index < len(old) else {} for index in range(count)]
+    for name, column in columns.items():
+        if len(column) == 1 and name not in ("model", "image"):
+            column = column * count
+        elif column and not count:
+            raise OptionError(f"--{_flag(_CONTROL_FLAGS[name])} needs a --control-net FILE")
+        if column and len(column) != count:
+            raise OptionError(
+                f"there are {count} of --control-net but {len(column)} of --{_flag(_CONTROL_FLAGS[name])}; "
+                "give one for each"
+            )
+        for unit, value in zip(units, column, strict=False):
+            if value is not None and value != "":
+                unit[name] = value
+    for unit in units:
+        if "model" not in unit or "image" not in unit:
+            raise OptionError("each --control-net FILE needs a --control-image FILE")
+    return tuple(Control(**unit) for unit in units)

@@ -1,0 +1,19 @@
+"""From `Options` to pictures: files, prompts, guidance and sampling, over a `Cluster` that runs the networks."""
+
+from sdnet.pipeline.events import Cancellation, Events, Step
+from sdnet.pipeline.pipeline import Pipeline, generate
+from sdnet.pipeline.prepare import Prepared
+from sdnet.pipeline.recipe import options_from_picture
+from sdnet.pipeline.result import Picture, Result
+
+__all__ = [
+    "Cancellation",
+    "Events",
+    "Picture",
+    "Pipeline",
+    "Prepared",
+    "Result",
+    "Step",
+    "generate",
+    "options_from_picture",
+]
