@@ -1,0 +1,126 @@
+"""Progress on standard error: bars on a terminal, and a line now and then in a log file."""
+
+from __future__ import annotations
+
+import logging
+import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from tqdm import tqdm
+
+from sdnet.cluster import Plan
+from sdnet.pipeline import Events, Picture, Step
+
+log = logging.getLogger(__name__)
+
+LINE_SECONDS = 10.0  # between the lines that stand in for a bar
+QUIET_SECONDS = 0.5  # a stage that ends sooner is not shown
+_STAGES = {"upload": "uploading to {}", "probe": "probing kernels on {}", "load": "loading on {}", "tiles": "tiles"}
+_SHARE_ONLY = "{l_bar}{bar}| [{elapsed}<{remaining}]"
+
+
+class _Lines:
+    """Stands in for a bar where carriage returns would litter a file."""
+
+    def __init__(self, desc: str, total: int, delay: float, **style: Any) -> None:
+        self.n, self.total, self._style = 0, total, {"prefix": desc, "ncols": 0, **style}
+        if "bar_format" in style:
+            self._style["bar_format"] = "{desc}: {percentage:3.0f}% [{elapsed}<{remaining}]"
+        self._start = time.monotonic()
+        self._due, self._delay, self._printed = self._start + LINE_SECONDS, delay, -1
+
+    def update(self, more: int) -> None:
+        self.n += more
+        if time.monotonic() >= self._due:
+            self._print()
+
+    def close(self) -> None:
+        if self._printed != self.n and time.monotonic() - self._start >= self._delay:
+            self._print()
+
+    def _print(self) -> None:
+        now = time.monotonic()
+        self._due, self._printed = now + LINE_SECONDS, self.n
+        sys.stderr.write(tqdm.format_meter(self.n, self.total, now - self._start, **self._style) + "\n")
+
+
+class Progress(Events):
+    """One bar for each worker and stage, and one for the steps."""
+
+    def __init__(self) -> None:
+        self._terminal = sys.stderr.isatty()
+        self._bars: dict[str, Any] = {}
+        self._lock = threading.Lock()
+        self._closed = False
+
+    def planned(self, plan: Plan) -> None:
+        log.info("%s", ", ".join(f"{module} on {'+'.join(names)}" for module, names in plan.placement.items()))
+        for reason in plan.reasons:
+            log.debug("%s", reason)
+
+    def decision(self, worker: str, text: str, warning: bool = False) -> None:
+        log.log(logging.WARNING if warning else logging.DEBUG, "%s", f"{worker}: {text}" if worker else text)
+
+    def progress(self, worker: str, stage: str, done: int, total: int) -> None:
+        style: dict[str, Any] = {"bar_format": _SHARE_ONLY}
+        if stage == "upload":
+            style = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+        self._show(_STAGES.get(stage, stage + " on {}").format(worker), done, total, QUIET_SECONDS, **style)
+
+    def step(self, step: Step) -> None:
+        title = "sampling" if step.pictures == 1 else f"picture {step.picture + 1} of {step.pictures}"
+        self._show(title, step.done, step.total, 0, unit="step")
+
+    def picture(self, picture: Picture) -> None:
+        log.info("saved %s (seed %d)", picture.path, picture.seed)
+
+    def _show(self, title: str, done: int, total: int, delay: float, **style: Any) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            if title not in self._bars:
+                if self._terminal:
+                    style |= {"file": sys.stderr, "dynamic_ncols": True, "leave": not delay}
+                self._bars[title] = (tqdm if self._terminal else _Lines)(desc=title, total=total, delay=delay, **style)
+            bar = self._bars[title]
+            bar.total = total
+            bar.update(done - bar.n)
+            if done >= total:
+                self._bars.pop(title).close()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            while self._bars:
+                self._bars.popitem()[1].close()
+
+
+class _AboveBars:
+    """A stream for log handlers that lifts the bars out of a line's way."""
+
+    def write(self, text: str) -> None:
+        tqdm.write(text, file=sys.stderr, end="")
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
+@contextmanager
+def shown_progress() -> Iterator[Progress]:
+    # tqdm's own lock is a multiprocessing one, which Android lacks and which starts a helper process elsewhere.
+    tqdm.set_lock(threading.RLock())
+    handlers = [h for h in logging.getLogger().handlers if isinstance(h, logging.StreamHandler)]
+    handlers = [handler for handler in handlers if handler.stream is sys.stderr]
+    progress = Progress()
+    for handler in handlers:
+        handler.setStream(_AboveBars())
+    try:
+        yield progress
+    finally:
+        progress.close()
+        for handler in handlers:
+            handler.setStream(sys.stderr)

@@ -1,0 +1,120 @@
+import argparse
+import contextlib
+import json
+import shlex
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdnet import Control, Lora, Options, SdnetError
+from sdnet.cli import flags
+from sdnet.options import _NAMES
+
+
+def typed(line):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    flags.add_picture_flags(parser)
+    flags.add_cluster_flags(parser)
+    return parser.parse_args(shlex.split(line))
+
+
+def read(line):
+    return flags.read_options(typed(line))
+
+
+def test_flags_become_options():
+    options = read("'a cat' -n dog -m x.ckpt -W 640 -H 448 --steps 3 --cfg-scale 7,5 -s -1 -b 2 --type FP16")
+    assert options == Options(
+        prompt="a cat",
+        negative_prompt="dog",
+        model="x.ckpt",
+        width=640,
+        height=448,
+        steps=3,
+        cfg_scale=7.5,
+        seed=-1,
+        batch_count=2,
+        type="f16",
+    )
+
+
+def test_a_lora_weight_is_told_from_a_drive_letter():
+    options = read(r"--lora 'C:\loras\a.safetensors' --lora 'C:\b.safetensors:-0.5'")
+    assert options.lora == (Lora(r"C:\loras\a.safetensors"), Lora(r"C:\b.safetensors", -0.5))
+
+
+def test_a_control_setting_belongs_to_the_net_before_it():
+    options = read("--control-net a --control-image a.png --control-net b --control-image b.png --canny")
+    assert options.controls == (Control("a", "a.png"), Control("b", "b.png", canny=True))
+    options = read("--control-strength 0.5 --control-image a.png --control-net a")
+    assert options.controls == (Control("a", "a.png", strength=0.5),)
+
+
+def test_the_last_repeat_of_a_kernel_mode_wins():
+    options = read("--conv-direct on,vae=on --conv-direct auto,VAE=off --diffusion-fa --flash-attn te=off")
+    assert (options.conv_direct, options.flash_attn) == ("auto,vae=off", "clip=off,unet=on")
+
+
+def test_stable_diffusion_cpp_spellings():
+    options = read("-M img_gen --schedule karras --clip-skip -1 --backend diffusion=cuda0 --vae-on-cpu --mmap --tae t")
+    assert options == Options(scheduler="karras", place="diffusion=cuda:0,vae=cpu", taesd="t")
+    assert flags.cluster_settings(typed("-t -1 --max-memory 1.5G --worker a:1,b:2")) == {
+        "addresses": ("a:1", "b:2"),
+        "threads": None,
+        "max_memory": 3 << 29,
+        "max_alloc": None,
+    }
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
+def test_prompt_files_as_editors_save_them(tmp_path, encoding):
+    (tmp_path / "p.txt").write_bytes("a café\r\n".encode(encoding))
+    assert read(f"--prompt-file '{tmp_path / 'p.txt'}'").prompt == "a café"
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("-W 500", "multiple of 8, such as 496 or 504"),
+        ("-W 8192 -H 8192", "too large"),
+        ("--steps 0", "--steps must be a whole number from 1"),
+        ("--cfg-scale nan", "--cfg-scale must be a number"),
+        ("--control-net a", "needs a --control-image"),
+        ("--control-image a.png", "needs a --control-net"),
+        ("--control-net a --control-image b --control-start 0.8 --control-end 0.2", "comes after"),
+        ("--conv-direct unit=on", "the modules are"),
+        ("cat -p dog", "two prompts"),
+        ("-M vid_gen", "only draws pictures"),
+        ("--prompt-file /no/such/file", "No such file"),
+    ],
+)
+def test_a_mistake_is_named(line, cause):
+    with pytest.raises(SdnetError, match=cause):
+        read(line)
+
+
+def test_a_misspelt_option_gets_a_suggestion():
+    with pytest.raises(SdnetError, match="did you mean 'negative-prompt'"):
+        Options.from_dict({"Negativ Prompt": "x"})
+
+
+anything = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text(max_size=12)
+    | st.sampled_from(["1", "0,5", "64"]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=3), inner, max_size=2),
+    max_leaves=4,
+)
+
+
+@given(st.lists(st.tuples(st.sampled_from(sorted(_NAMES)), anything), min_size=10, max_size=30))
+def test_any_value_is_refused_clearly_or_survives_json(changes):
+    options = Options()
+    for name, value in changes:
+        with contextlib.suppress(SdnetError):
+            options = options.updated({name: value})
+    assert Options.from_dict(json.loads(json.dumps(options.to_dict()))) == options
