@@ -1,0 +1,29 @@
+"""Pictures on their way in and out. A picture is a Pillow image in RGB, a mask one in L, and a size (width, height)."""
+
+from sdnet.pictures.edges import canny
+from sdnet.pictures.metadata import Metadata, Parameters, read_metadata
+from sdnet.pictures.preview import Previewer
+from sdnet.pictures.reading import PictureError, read_mask, read_picture
+from sdnet.pictures.resizing import blur_mask, latent_mask, resize_latent, resize_picture, to_array, to_picture
+from sdnet.pictures.writing import check_destination, encode_picture, save_picture, write_new
+
+__all__ = [
+    "Metadata",
+    "Parameters",
+    "PictureError",
+    "Previewer",
+    "blur_mask",
+    "canny",
+    "check_destination",
+    "encode_picture",
+    "latent_mask",
+    "read_mask",
+    "read_metadata",
+    "read_picture",
+    "resize_latent",
+    "resize_picture",
+    "save_picture",
+    "to_array",
+    "to_picture",
+    "write_new",
+]

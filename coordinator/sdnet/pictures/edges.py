@@ -1,0 +1,59 @@
+"""Canny's edge detector, with the conventions of OpenCV's, on whose output the Canny ControlNets were trained."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from PIL import Image
+
+
+def canny(picture: Image.Image, low: float = 100, high: float = 200) -> Image.Image:
+    """White edges on black, in RGB. Resize first: the edges should be one pixel wide at the size drawn."""
+    low, high = sorted((low, high))
+    dx, dy = _gradient(np.asarray(picture.convert("RGB"), np.int16))
+    strength = np.abs(dx) + np.abs(dy)
+    candidates = _ridges(strength, dx, dy) & (strength > low)
+    edges = _connected(candidates, candidates & (strength > high))
+    return Image.fromarray(edges.astype(np.uint8) * 255).convert("RGB")
+
+
+def _gradient(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Sobel's, from whichever channel changes most at each pixel."""
+    padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), mode="edge")
+    across, down = padded[:, 2:] - padded[:, :-2], padded[2:] - padded[:-2]
+    dx = across[:-2] + 2 * across[1:-1] + across[2:]
+    dy = down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:]
+    channel = (np.abs(dx) + np.abs(dy)).argmax(axis=-1, keepdims=True)
+    return np.take_along_axis(dx, channel, -1)[..., 0], np.take_along_axis(dy, channel, -1)[..., 0]
+
+
+def _ridges(strength: np.ndarray, dx: np.ndarray, dy: np.ndarray) -> np.ndarray:
+    """Pixels that are stronger than both neighbours along their gradient. Of two equals, the first wins."""
+    padded, (rows, columns) = np.pad(strength, 1), strength.shape
+
+    def neighbour(down: int, right: int) -> np.ndarray:
+        return padded[1 + down : 1 + down + rows, 1 + right : 1 + right + columns]
+
+    slope = np.float32(math.tan(math.pi / 8))
+    return np.select(
+        [np.abs(dy) < slope * np.abs(dx), np.abs(dx) < slope * np.abs(dy), (dx < 0) == (dy < 0)],
+        [
+            (strength > neighbour(0, -1)) & (strength >= neighbour(0, 1)),
+            (strength > neighbour(-1, 0)) & (strength >= neighbour(1, 0)),
+            (strength > neighbour(-1, -1)) & (strength > neighbour(1, 1)),
+        ],
+        (strength > neighbour(-1, 1)) & (strength > neighbour(1, -1)),
+    )
+
+
+def _connected(candidates: np.ndarray, seeds: np.ndarray) -> np.ndarray:
+    """The candidates that a chain of candidates joins to a seed."""
+    unreached, stride = np.pad(candidates, 1).ravel(), candidates.shape[1] + 2
+    around = (np.arange(-1, 2)[:, None] * stride + np.arange(-1, 2)).ravel()
+    frontier = np.flatnonzero(np.pad(seeds, 1))
+    while len(frontier):
+        unreached[frontier] = False
+        nearby = (frontier[:, None] + around).ravel()
+        frontier = np.unique(nearby[unreached[nearby]])
+    return candidates & ~unreached.reshape(-1, stride)[1:-1, 1:-1]

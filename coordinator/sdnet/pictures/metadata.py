@@ -1,0 +1,126 @@
+"""What a saved picture says about how it was drawn: A1111's "parameters" text, and sdnet's own record."""
+
+from __future__ import annotations
+
+import json
+import logging
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from PIL import ExifTags, Image
+
+from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, Source, opened
+
+log = logging.getLogger(__name__)
+
+RECORD_KEY = "sdnet"
+RECORD_VERSION = 1
+MAX_PARAMETERS = 200_000
+
+_NEGATIVE = "Negative prompt:"
+_SETTING = re.compile(r'\s*(\w[\w \-/+.()]{0,80}): ?("(?:\\.|[^\\"])*"(?=\s*(?:,|$))|[^,]*)\s*(?:,|$)')
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """`str()` gives the text that A1111 and picture sites read. `settings` is like {"Steps": "20", "Seed": "42"}."""
+
+    prompt: str = ""
+    negative_prompt: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)  # None is left out; parsed values are all text
+
+    def __str__(self) -> str:
+        lines = [self.prompt]
+        if self.negative_prompt:
+            lines.append(f"{_NEGATIVE} {self.negative_prompt}")
+        lines.append(", ".join(f"{key}: {_quote(value)}" for key, value in self.settings.items() if value is not None))
+        return "\n".join(lines).strip()
+
+    @classmethod
+    def parse(cls, text: str) -> Parameters:
+        if len(text) > MAX_PARAMETERS:
+            raise PictureError(
+                f"the picture's parameters have {len(text):,} characters; the limit is {MAX_PARAMETERS:,}"
+            )
+        lines = text.replace("\r\n", "\n").strip().split("\n")
+        # Extensions add lines of their own below the settings.
+        row = next((i for i in reversed(range(len(lines))) if re.match(r"Steps: \d", lines[i])), len(lines) - 1)
+        settings = _settings(lines[row])
+        if len(settings) >= 3 or "Steps" in settings:
+            lines = lines[:row]
+        else:
+            settings = {}
+        cut = next((i for i, line in enumerate(lines) if line.startswith(_NEGATIVE)), len(lines))
+        return cls("\n".join(lines[:cut]).strip(), "\n".join(lines[cut:]).removeprefix(_NEGATIVE).strip(), settings)
+
+
+def _quote(value: Any) -> str:
+    text = f"{value:.10g}" if isinstance(value, float) else str(value)
+    return json.dumps(text, ensure_ascii=False) if re.search(r'[,:"\r\n]|^\s|\s$|^$', text) else text
+
+
+def _settings(line: str) -> dict[str, str]:
+    settings, position = {}, 0
+    while position < len(line):
+        if match := _SETTING.match(line, position):
+            value, position = match[2].strip(), match.end()
+            if value.startswith('"'):
+                with suppress(ValueError):
+                    value = json.loads(value)
+            settings[match[1].strip()] = value
+        else:
+            position = line.find(",", position) + 1 or len(line)
+    return settings
+
+
+class Metadata(NamedTuple):
+    parameters: str | None  # for `Parameters.parse`
+    record: dict[str, Any] | None  # as given to `save_picture`; None if absent, damaged or from a newer sdnet
+
+
+def read_metadata(source: Source, *, max_pixels: int = MAX_INPUT_PIXELS) -> Metadata:
+    """From a PNG's text chunks, or the EXIF data of a JPEG or WebP."""
+    with opened(source, "picture", max_pixels) as picture:
+        if picture.format == "PNG" and "parameters" not in picture.info:
+            picture.load()  # text chunks may follow the pixels
+        parameters, record = picture.info.get("parameters"), picture.info.get(RECORD_KEY)
+        with suppress(Exception):  # damaged EXIF data says nothing
+            exif = picture.getexif()
+            record = record or exif.get(ExifTags.Base.ImageDescription, "").partition(f"{RECORD_KEY}:")[2]
+            parameters = parameters or _read_comment(exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment])
+    return Metadata(str(parameters) if parameters else None, _read_record(record) if record else None)
+
+
+def record_text(record: Mapping[str, Any]) -> str:
+    return json.dumps({"version": RECORD_VERSION, **record}, separators=(",", ":"))
+
+
+def _read_record(text: str) -> dict[str, Any] | None:
+    with suppress(ValueError, RecursionError, TypeError, KeyError, AttributeError):
+        record: dict[str, Any] = json.loads(text)
+        if record.pop("version") <= RECORD_VERSION:
+            return record
+    log.warning("the picture's sdnet record is damaged or from a newer sdnet, so only its A1111 parameters are read")
+    return None
+
+
+def exif_bytes(parameters: str | None, record: Mapping[str, Any] | None) -> bytes:
+    exif = Image.Exif()
+    if parameters:
+        comment = b"UNICODE\0" + parameters.encode("utf-16-be", "replace")
+        exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: comment}
+    if record is not None:
+        exif[ExifTags.Base.ImageDescription] = f"{RECORD_KEY}:{record_text(record)}"
+    return exif.tobytes()
+
+
+def _read_comment(comment: bytes | str) -> str:
+    if isinstance(comment, str):
+        return comment
+    code, text = comment[:8], comment[8:]
+    if code == b"UNICODE\0":  # in either byte order; the settings are ASCII, so the zeros tell which
+        return text.decode("utf-16-be" if text[::2].count(0) >= text[1::2].count(0) else "utf-16-le", "replace")
+    return (text if code in (b"ASCII\0\0\0", bytes(8)) else comment).decode(errors="replace").strip("\0")

@@ -1,0 +1,69 @@
+"""The noise that other tools draw for a seed, so that a seed gives the same picture here."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+_LOW_32 = 0xFFFFFFFF
+
+
+class Noise:
+    """A stream of standard normal latents. Each call continues where the last one ended.
+
+    `rng` "cpu" follows `torch.randn(generator=torch.Generator().manual_seed(seed))`, and "cuda" follows A1111's
+    NVIDIA-compatible source. Both are matched to the rounding of the logarithm and sine.
+    """
+
+    def __init__(self, seed: int, rng: str = "cpu") -> None:
+        self._draw = {"cpu": _Twister, "cuda": _Philox}[rng](seed % 2**64).normals
+
+    def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
+        """`shape` has channels last, but is filled channel by channel, as torch lays a latent out."""
+        batch, rows, columns, channels = shape
+        values = self._draw(math.prod(shape)).reshape(batch, channels, rows, columns)
+        return np.ascontiguousarray(values.transpose(0, 2, 3, 1), np.float32)
+
+
+class _Twister:
+    """torch's CPU source: 24-bit uniforms from MT19937, through Box-Muller in blocks of 16."""
+
+    def __init__(self, seed: int) -> None:
+        self._state = np.random.RandomState(seed & _LOW_32)
+
+    def _uniforms(self, count: int) -> np.ndarray:
+        return (self._state.randint(0, 2**32, count, np.uint32) & 0xFFFFFF).astype(np.float32) * np.float32(2**-24)
+
+    def normals(self, count: int) -> np.ndarray:
+        if count < 16:
+            raise ValueError("torch draws fewer than 16 values another way, and no latent is that small")
+        values, whole = self._uniforms(count), count - count % 16
+        values[:whole] = self._box_muller(values[:whole])
+        if whole < count:
+            values[-16:] = self._box_muller(self._uniforms(16))
+        return values
+
+    @staticmethod
+    def _box_muller(uniforms: np.ndarray) -> np.ndarray:
+        first, second = uniforms.reshape(-1, 2, 8).transpose(1, 0, 2)
+        radius, angle = np.sqrt(-2 * np.log(1 - first)), np.float32(math.tau) * second
+        return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
+
+
+class _Philox:
+    """Philox 4x32-10 (Salmon et al. 2011), counted by (call, 0, element, 0). Each element takes one normal."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed, self._calls = seed, 0
+
+    def normals(self, count: int) -> np.ndarray:
+        zeros = np.zeros(count, np.uint64)
+        a, b, c, d = zeros + self._calls, zeros, np.arange(count, dtype=np.uint64), zeros
+        self._calls += 1
+        for turn in range(10):
+            low_key = (self._seed + turn * 0x9E3779B9) & _LOW_32
+            high_key = ((self._seed >> 32) + turn * 0xBB67AE85) & _LOW_32
+            p, q = a * 0xD2511F53, c * 0xCD9E8D57
+            a, b, c, d = (q >> 32) ^ b ^ low_key, q & _LOW_32, (p >> 32) ^ d ^ high_key, p & _LOW_32
+        return np.sqrt(-2 * np.log((a + 0.5) / 2**32)) * np.sin((b + 0.5) * (math.tau / 2**32))

@@ -1,0 +1,162 @@
+"""Samplers, as generators over `denoise(x, sigma)`. Each yields once a step, and its last `x` is the result."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from sdnet.sampling.levels import NoiseLevels, scale_input
+
+# Gives the clean latent that the model sees in x at noise level sigma.
+Denoiser = Callable[[np.ndarray, float], np.ndarray]
+Sigmas = Sequence[float]
+
+
+class Step(NamedTuple):
+    x: np.ndarray  # the latent after the step
+    denoised: np.ndarray  # the model's guess at the result, for previews
+
+
+@dataclass(frozen=True)
+class Context:
+    levels: NoiseLevels
+    noise: Callable[[tuple[int, ...]], np.ndarray]
+    eta: float
+
+    def split(self, sigma: float, following: float) -> tuple[float, float]:
+        """An ancestral step goes down to the first level, then adds the second in fresh noise to reach `following`."""
+        up = following * min(1.0, self.eta * math.sqrt(1 - (following / sigma) ** 2))
+        return math.sqrt(following**2 - up**2), up
+
+    def renoise(self, x: np.ndarray, amount: float) -> np.ndarray:
+        return x + self.noise(x.shape) * amount if amount else x
+
+
+def _toward(x: np.ndarray, denoised: np.ndarray, share: float) -> np.ndarray:
+    """Keep `share` of the noise in x. With share = following / sigma this is an Euler step."""
+    return denoised + (x - denoised) * share
+
+
+def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """With eta above 0 this is Euler ancestral. DDIM (Song et al. 2021) is the same update in other variables."""
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        down, up = context.split(sigma, following)
+        x = context.renoise(_toward(x, denoised, down / sigma), up)
+        yield Step(x, denoised)
+
+
+def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """Karras et al. 2022, algorithm 1."""
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        trial = _toward(x, denoised, following / sigma)
+        if following:
+            slope = (x - denoised) / sigma + (trial - denoise(trial, following)) / following
+            trial = x + slope * ((following - sigma) / 2)
+        x = trial
+        yield Step(x, denoised)
+
+
+def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """The midpoint method in log sigma, after DPM-Solver-2 (Lu et al. 2022). Ancestral with eta above 0."""
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        down, up = context.split(sigma, following)
+        if down:
+            middle = math.sqrt(sigma * down)
+            trial = _toward(x, denoised, middle / sigma)
+            x = x + (trial - denoise(trial, middle)) * ((down - sigma) / middle)
+        x = context.renoise(x if down else denoised, up)
+        yield Step(x, denoised)
+
+
+def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """Integrates the polynomial through the last four slopes."""
+    history: list[tuple[float, np.ndarray]] = []
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        history = [*history[-3:], (sigma, (x - denoised) / sigma)]
+        # Two Gauss-Legendre points integrate a cubic exactly.
+        half = (following - sigma) / 2
+        points = [sigma + half * (1 + side / math.sqrt(3)) for side in (-1, 1)]
+        for level, slope in history:
+            others = [other for other, _ in history if other != level]
+            x = x + slope * (half * sum(math.prod((at - o) / (level - o) for o in others) for at in points))
+        yield Step(x, denoised)
+
+
+def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """DPM-Solver++(2S) (Lu et al. 2022, algorithm 1) with ancestral noise."""
+    for sigma, following in pairwise(sigmas):
+        denoised = estimate = denoise(x, sigma)
+        down, up = context.split(sigma, following)
+        if down:
+            middle = math.sqrt(sigma * down)
+            estimate = denoise(_toward(x, denoised, middle / sigma), middle)
+        x = context.renoise(_toward(x, estimate, down / sigma), up)
+        yield Step(x, denoised)
+
+
+def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """The stochastic DPM-Solver++(2S)."""
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        if following:
+            middle = math.sqrt(sigma * following)
+            # The half step and the whole step follow one Brownian path, so the second noise contains the first.
+            early, share = context.noise(x.shape), (sigma - middle) / (sigma - following)
+            whole = early * math.sqrt(share) + context.noise(x.shape) * math.sqrt(1 - share)
+            down, up = context.split(sigma, middle)
+            estimate = denoise(_toward(x, denoised, down / sigma) + early * up, middle)
+            down, up = context.split(sigma, following)
+            x = _toward(x, estimate, down / sigma) + whole * up
+        else:
+            x = denoised
+        yield Step(x, denoised)
+
+
+def dpmpp_2m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """DPM-Solver++(2M) (Lu et al. 2022, algorithm 2). With eta above 0 it is the SDE solver, in its midpoint form."""
+    previous: tuple[np.ndarray, float] | None = None
+    for sigma, following in pairwise(sigmas):
+        denoised = estimate = denoise(x, sigma)
+        if following:
+            h = math.log(sigma / following)
+            if previous:
+                estimate = denoised + (denoised - previous[0]) * (h / previous[1] / 2)
+            x = _toward(x, estimate, math.exp(-h * (1 + context.eta)))
+            x = context.renoise(x, following * math.sqrt(-math.expm1(-2 * h * context.eta)))
+            previous = denoised, h
+        else:
+            x = denoised
+        yield Step(x, denoised)
+
+
+def lcm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """Multistep consistency sampling (Luo et al. 2023): jump to the result, then noise it afresh."""
+    for sigma, following in pairwise(sigmas):
+        # The boundary condition, with timesteps scaled by 10 and a data deviation of 0.5.
+        skip = 0.25 / ((10 * context.levels.timestep(sigma)) ** 2 + 0.25)
+        denoised = denoise(x, sigma) * math.sqrt(1 - skip) + scale_input(x, sigma) * skip
+        x = context.renoise(denoised, following)
+        yield Step(x, denoised)
+
+
+def tcd(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+    """Strategic stochastic sampling (Zheng et al. 2024, algorithm 4): overshoot by the share eta, and noise back."""
+    levels = context.levels
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        down = float(levels.sigmas(math.floor((1 - context.eta) * levels.timestep(following))))
+        x = _toward(x, denoised, down / sigma)
+        if not following:
+            x = scale_input(x, down)
+        elif context.eta:
+            x = context.renoise(x, math.sqrt(max(following**2 - down**2, 0)))
+        yield Step(x, denoised)

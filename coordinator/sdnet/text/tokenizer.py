@@ -1,0 +1,89 @@
+"""CLIP's byte-pair tokenizer. Its whole vocabulary follows from the merge list."""
+
+from __future__ import annotations
+
+import gzip
+import heapq
+import re
+import unicodedata
+from functools import cache, lru_cache
+from importlib.resources import files
+
+START, END = 49406, 49407
+COMMA = 267
+
+_SPECIAL = {"<|startoftext|>": START, "<|endoftext|>": END}
+_SPECIAL_PATTERN = re.compile(r"(<\|(?:start|end)oftext\|>)")
+# Python's `re` has no Unicode categories, so words are found in a copy of the text with one stand-in for each category.
+_WORD = re.compile(r"'(?:s|t|re|ve|m|ll|d)|[a-z]+|0|[.']+")
+
+# The merge list spells each byte as a printable character. A byte's token is its place in this order.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_UNPRINTABLE = sorted(set(range(256)) - set(_PRINTABLE))
+_SPELLING = {byte: chr(byte) for byte in _PRINTABLE} | {byte: chr(256 + i) for i, byte in enumerate(_UNPRINTABLE)}
+_BYTE_TOKEN = {byte: token for token, byte in enumerate(_SPELLING)}
+_FIRST_WORD_END, _FIRST_MERGE = 256, 512
+
+
+def tokenize(text: str) -> list[int]:
+    """The tokens of `text`, with no start or end token added."""
+    return [token for word in words(text) for token in word_tokens(word)]
+
+
+def words(text: str) -> list[str]:
+    """Runs of letters, single digits and runs of other signs, in lower case. No token spans two of them."""
+    # CLIP lowers letter by letter, whereas str.lower() gives a word's last sigma its final form.
+    text = unicodedata.normalize("NFC", text).replace("Σ", "σ").lower()
+    found = []
+    for part in _SPECIAL_PATTERN.split(text):
+        if part in _SPECIAL:
+            found.append(part)
+        else:
+            found += [part[match.start() : match.end()] for match in _WORD.finditer("".join(map(_stand_in, part)))]
+    return found
+
+
+def _stand_in(character: str) -> str:
+    if "a" <= character <= "z" or character == "'":
+        return character
+    if character in "\t\n\v\f\r\x85":
+        return " "
+    return {"L": "x", "N": "0", "Z": " "}.get(unicodedata.category(character)[0], ".")
+
+
+@cache
+def _ranks() -> dict[str, int]:
+    merges = gzip.decompress((files("sdnet") / "data/clip/merges.txt.gz").read_bytes()).decode().split("\n")
+    return dict(zip(merges, range(len(merges)), strict=True))
+
+
+@lru_cache(maxsize=1024)
+def word_tokens(word: str) -> tuple[int, ...]:
+    """Merge the best-ranked pair until none is left. A heap keeps this quick for scripts that use no spaces."""
+    if word in _SPECIAL:
+        return (_SPECIAL[word],)
+    ranks, data = _ranks(), word.encode(errors="replace")
+    symbols, tokens = [_SPELLING[byte] for byte in data], [_BYTE_TOKEN[byte] for byte in data]
+    symbols[-1] += "</w>"
+    tokens[-1] += _FIRST_WORD_END
+    before, after = list(range(-1, len(data) - 1)), list(range(1, len(data) + 1))
+
+    def rank_at(left: int) -> int | None:
+        if left < 0 or after[left] == len(data):
+            return None
+        return ranks.get(f"{symbols[left]} {symbols[after[left]]}")
+
+    heap = sorted((rank, left) for left in range(len(data)) if (rank := rank_at(left)) is not None)
+    while heap:
+        rank, left = heapq.heappop(heap)
+        if rank_at(left) != rank:  # one of the pair has been merged since
+            continue
+        right = after[left]
+        symbols[left], symbols[right] = symbols[left] + symbols[right], ""
+        tokens[left], after[left] = _FIRST_MERGE + rank, after[right]
+        if after[left] < len(data):
+            before[after[left]] = left
+        for neighbour in (before[left], left):
+            if (rank := rank_at(neighbour)) is not None:
+                heapq.heappush(heap, (rank, neighbour))
+    return tuple(token for token, symbol in zip(tokens, symbols, strict=True) if symbol)
