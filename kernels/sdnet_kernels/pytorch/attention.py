@@ -1,0 +1,166 @@
+"""Attention from torch's fused kernels, or as two products over blocks of queries."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from sdnet_kernels.backend import Task
+from sdnet_kernels.fused import FusedAttention
+from sdnet_kernels.pytorch.blocks import Block, length, row_blocks
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
+from sdnet_kernels.pytorch.views import MIB, Parts, front
+
+
+class Sizes(NamedTuple):
+    items: int
+    heads: int
+    queries: int
+    keys: int
+    head: int
+    causal: bool
+
+
+def sizes_of(task: Task) -> Sizes:
+    op, (q, k, _) = task.op, task.inputs
+    assert isinstance(op, FusedAttention)
+    return Sizes(q.n, op.heads, q.pixels, k.pixels, op.width // op.heads, op.causal)
+
+
+def split_heads(task: Task, views: Views) -> list[torch.Tensor]:
+    """q, k, v and the output, each as (batch, heads, tokens, head size)."""
+    op = task.op
+    assert isinstance(op, FusedAttention)
+    tensors = [x.narrow(-1, start, op.width) for x, start in zip(views.inputs, op.starts, strict=True)]
+    return [x.flatten(1, 2).unflatten(-1, (op.heads, -1)).transpose(1, 2) for x in (*tensors, views.output)]
+
+
+def is_aligned(task: Task) -> bool:
+    """Whether every head of every token starts on a multiple of 8 elements, as GPU kernels need."""
+    assert isinstance(task.op, FusedAttention)
+    return all(number % 8 == 0 for number in (sizes_of(task).head, *task.op.starts, *(x.c for x in task.inputs)))
+
+
+class Sdpa(TorchVariant):
+    """One named kernel: left to choose, torch may fall back to holding the whole score matrix."""
+
+    family = "fused"
+
+    def __init__(self, block_bytes: int, kernel: SDPBackend) -> None:
+        super().__init__(block_bytes)
+        self.kernel = kernel
+        self.name = "sdpa-" + kernel.name.lower().removesuffix("_attention")
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, FusedAttention)
+
+    def _blocks(self, task: Task) -> list[Block]:
+        sizes = sizes_of(task)
+        row_bytes = task.output.c * item_bytes(task)
+        limit = max(self.block_bytes, sizes.queries * row_bytes * sizes.causal)  # the mask counts from the first query
+        return row_blocks(sizes.items, sizes.queries, row_bytes, limit)
+
+    def hidden_bytes(self, task: Task) -> int:
+        return self._blocks(task)[0].lines * (task.output.c * item_bytes(task) + 4 * sizes_of(task).heads)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        causal = sizes_of(task).causal
+
+        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
+            with sdpa_kernel(self.kernel):
+                out.copy_(F.scaled_dot_product_attention(q, k, v, is_causal=causal))
+
+        q, k, v, out = split_heads(task, views)
+        for items, rows in self._blocks(task):
+            yield partial(attend, q[items, :, rows], k[items], v[items], out[items, :, rows])
+
+
+class CpuSdpa(Sdpa):
+    def __init__(self, block_bytes: int) -> None:
+        super().__init__(block_bytes, SDPBackend.FLASH_ATTENTION)
+
+    def hidden_bytes(self, task: Task) -> int:
+        sizes = sizes_of(task)
+        tiles = min(MIB, 6 * sizes.queries * sizes.keys) + 4 * sizes.head * min(256, sizes.queries)
+        repacked = length(self._blocks(task)[0].items) * sizes.keys * task.output.c * 4 * (item_bytes(task) == 2)
+        return super().hidden_bytes(task) + torch.get_num_threads() * tiles + repacked
+
+
+class CudaSdpa(Sdpa):
+    def accepts(self, task: Task) -> bool:
+        if not isinstance(task.op, FusedAttention) or not is_aligned(task):
+            return False
+        if self.kernel == SDPBackend.EFFICIENT_ATTENTION:
+            return True
+        sizes = sizes_of(task)
+        return item_bytes(task) == 2 and sizes.head <= 128 and min(sizes.queries, sizes.keys) >= 1024
+
+    def hidden_bytes(self, task: Task) -> int:
+        accumulates_in_memory = sizes_of(task).head > 128 and item_bytes(task) == 2
+        return super().hidden_bytes(task) * (3 if accumulates_in_memory else 1)
+
+
+class Blocked(TorchVariant):
+    """Holds the f32 scores of a block of queries. It takes any shape."""
+
+    name = "blocked"
+    family = "blocked"
+
+    def __init__(self, block_bytes: int, multiplies_halves: bool = False) -> None:
+        super().__init__(block_bytes)
+        self.multiplies_halves = multiplies_halves  # the device can multiply 16-bit matrices into an f32 result
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, FusedAttention)
+
+    def _blocks(self, task: Task) -> list[Block]:
+        """Over heads and queries."""
+        sizes = sizes_of(task)
+        return row_blocks(sizes.heads, sizes.queries, 4 * max(sizes.keys, sizes.head), self.block_bytes)
+
+    def scratch(self, task: Task) -> Parts:
+        sizes, block = sizes_of(task), self._blocks(task)[0]
+        dtype = task.precision.activations if self.multiplies_halves else "f32"
+        keys = length(block.items) * sizes.keys * sizes.head * (dtype != task.precision.activations)
+        return {
+            "scores": ("f32", block.lines * sizes.keys),
+            "shares": (dtype, block.lines * sizes.keys * (dtype != "f32")),
+            "rows": (dtype, block.lines * sizes.head),
+            "keys": (dtype, keys),
+            "values": (dtype, keys),
+        }
+
+    def hidden_bytes(self, task: Task) -> int:
+        sizes = sizes_of(task)
+        return 2 * length(self._blocks(task)[0].rows) * sizes.keys * sizes.causal
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        sizes, scratch = sizes_of(task), views.scratch
+
+        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, first: int) -> None:
+            rows, scores = front(scratch["rows"], q.shape), front(scratch["scores"], (*q.shape[:2], sizes.keys))
+            if rows.dtype == torch.float32:
+                torch.bmm(rows.copy_(q).mul_(sizes.head**-0.5), k.mT, out=scores)
+            else:
+                torch.bmm(q, k.mT, torch.float32, out=scores).mul_(sizes.head**-0.5)
+            if sizes.causal:
+                scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(first + 1), -torch.inf)
+            shares = torch.softmax(scores, -1, out=scores)
+            if "shares" in scratch:
+                shares = front(scratch["shares"], scores.shape).copy_(scores)
+            out.copy_(torch.bmm(shares, v, out=rows))
+
+        for q, k, v, out in zip(*split_heads(task, views), strict=True):
+            for heads, rows in self._blocks(task):
+                keys, values = k[heads], v[heads]
+                if "keys" in scratch:
+                    keys, values = front(scratch["keys"], keys.shape), front(scratch["values"], keys.shape)
+                    if rows.start == 0:
+                        yield partial(keys.copy_, k[heads])
+                        yield partial(values.copy_, v[heads])
+                yield partial(attend, q[heads, rows], keys, values, out[heads, rows], rows.start)

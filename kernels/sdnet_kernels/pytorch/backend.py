@@ -1,0 +1,15 @@
+"""The devices that torch offers."""
+
+from __future__ import annotations
+
+from sdnet_kernels.backend import Backend
+from sdnet_kernels.pytorch import cpu, cuda
+from sdnet_proto.reports import DeviceInfo
+
+
+def list_devices(kind: str) -> list[DeviceInfo]:
+    return cuda.list_cards() if kind == "cuda" else [cpu.describe_processor()]
+
+
+def open_device(info: DeviceInfo, threads: int | None = None) -> Backend:
+    return cuda.CudaBackend(info, threads) if info.kind == "cuda" else cpu.CpuBackend(info, threads)

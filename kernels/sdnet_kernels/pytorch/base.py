@@ -1,0 +1,41 @@
+"""What the CPU and CUDA back ends share."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from sdnet_kernels.backend import Backend, Task, Tensor
+from sdnet_kernels.pytorch.variant import TorchVariant
+from sdnet_kernels.pytorch.views import tensor_view
+from sdnet_proto.reports import DeviceInfo
+
+
+def _source_digest() -> str:
+    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+
+
+class TorchBackend(Backend):
+    def __init__(self, device: DeviceInfo, threads: int | None) -> None:
+        self.device = device
+        self.kernel_version = _source_digest()
+        self.all_variants: list[TorchVariant] = []  # the usually fastest first
+        if threads:
+            torch.set_num_threads(threads)
+
+    def variants(self, task: Task) -> Sequence[TorchVariant]:
+        return [variant for variant in self.all_variants if variant.accepts(task)]
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        values = tensor_view(tensor).to("cpu", copy=True)
+        return (values.float() if tensor.dtype == "bf16" else values).numpy()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "allocation_failed")
+        from_torch = isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)
+        return from_torch or super().is_out_of_memory(error)

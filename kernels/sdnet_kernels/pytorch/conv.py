@@ -1,0 +1,162 @@
+"""Convolution through torch's own, and as matrix products. Both take any task on any device."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from sdnet_kernels.backend import Layout, Task
+from sdnet_kernels.fused import FusedConv
+from sdnet_kernels.pytorch.blocks import Block, length, row_blocks, spans
+from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, filter_layouts, halves
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all
+from sdnet_kernels.pytorch.views import Parts, channels_last, front, planar
+
+
+def _widens(task: Task) -> bool:
+    return task.precision.weights != task.precision.activations
+
+
+def _widened(filters: torch.Tensor, scratch: dict[str, torch.Tensor]) -> torch.Tensor:
+    return front(scratch["filters"], filters.shape).copy_(filters) if "filters" in scratch else filters
+
+
+class Direct(TorchVariant):
+    """cuDNN, or on a processor whichever library torch was built with."""
+
+    name = "direct"
+    family = "direct"
+
+    def __init__(self, block_bytes: int, workspace_bytes: int | None = None) -> None:
+        super().__init__(block_bytes)
+        self.workspace_bytes = workspace_bytes  # the library's limit; without one it makes its own copy of the filters
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, FusedConv)
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return filter_layouts(task)
+
+    def _cuts(self, task: Task) -> tuple[list[Block], list[slice]]:
+        g, size = Geometry.of(task), item_bytes(task)
+        copied = _widens(task) or self.workspace_bytes is None
+        channels = spans(g.y.c, self.block_bytes // (g.depth * size), 16) if copied else [slice(0, g.y.c)]
+        row = max(g.y.w * length(channels[0]), g.extent[1] * g.x.c * g.op.stride)
+        return row_blocks(g.y.n, g.y.h, row * size, self.block_bytes), channels
+
+    def scratch(self, task: Task) -> Parts:
+        g, dtype, (blocks, channels) = Geometry.of(task), task.precision.activations, self._cuts(task)
+        return {
+            "window": (dtype, 0 if g.own_padding(blocks[0]) else g.window_dims(blocks[0]).size),
+            "filters": (dtype, length(channels[0]) * g.depth * _widens(task)),
+        }
+
+    def hidden_bytes(self, task: Task) -> int:
+        g, size, (blocks, channels) = Geometry.of(task), item_bytes(task), self._cuts(task)
+        results = blocks[0].lines * g.y.w * length(channels[0]) * size * (1 + g.gated)
+        return results + (self.workspace_bytes or length(channels[0]) * g.depth * size + results)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        g, (blocks, channel_spans) = Geometry.of(task), self._cuts(task)
+        conv = ConvViews.of(g, views)
+
+        def convolve(x: torch.Tensor, padding: tuple[int, int], some: slice) -> torch.Tensor:
+            filters = planar(_widened(conv.filters[some], views.scratch))
+            bias = None if conv.bias is None else conv.bias[some]
+            return channels_last(F.conv2d(planar(x), filters, bias, g.op.stride, padding))
+
+        def compute(x: torch.Tensor, padding: tuple[int, int], block: Block, channels: slice) -> None:
+            y, *gate = (convolve(x, padding, some) for some in halves(g, channels))
+            conv.finish(y.mul_(torch.ops.aten.gelu_(gate[0])) if gate else y, block, channels)
+
+        for block in blocks:
+            if padding := g.own_padding(block):
+                x = conv.x[block] if g.pointwise else conv.x[block.items]
+            else:
+                x, fill = g.window(conv.x, block, views.scratch["window"])
+                yield partial(run_all, fill)
+            for channels in channel_spans:
+                yield partial(compute, x, padding or (0, 0), block, channels)
+
+
+class Im2col(TorchVariant):
+    """Matrix products written straight into the output, over a copy of each block's patches.
+
+    In f32 the filter's taps may be taken a few at a time, which keeps the products large and the copies small.
+    In 16 bits that would round every partial sum.
+    """
+
+    name = "im2col"
+    family = "im2col"
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, FusedConv)
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return filter_layouts(task)
+
+    def _cuts(self, task: Task) -> tuple[list[Block], list[slice], tuple[int, int]]:
+        """Blocks of the output, spans of its channels, and the rows and columns of taps in one product."""
+        g, size = Geometry.of(task), item_bytes(task)
+        tap_bytes = max(g.y.n * g.y.pixels, g.y.c * _widens(task)) * g.x.c * size
+        choices = [(g.kernel, g.kernel), (1, g.kernel), (1, 1)][: 3 if size == 4 else 1]
+        taps = next((t for t in choices if t[0] * t[1] * tap_bytes <= self.block_bytes), choices[-1])
+        depth = taps[0] * taps[1] * g.x.c
+        channels = spans(g.y.c, self.block_bytes // (depth * size), 16) if _widens(task) else [slice(0, g.y.c)]
+        copies_result = g.gated or g.op.activation == "quick_gelu"
+        row = g.y.w * max(0 if g.pointwise else depth, length(channels[0]) * copies_result, 1)
+        return row_blocks(g.y.n, g.y.h, row * size, self.block_bytes), channels, taps
+
+    def scratch(self, task: Task) -> Parts:
+        g, dtype, (blocks, channels, taps) = Geometry.of(task), task.precision.activations, self._cuts(task)
+        depth, positions = taps[0] * taps[1] * g.x.c, blocks[0].lines * g.y.w
+        return {
+            "window": (dtype, 0 if g.pointwise else g.window_dims(blocks[0]).size),
+            "patches": (dtype, 0 if g.pointwise else positions * depth),
+            "filters": (dtype, length(channels[0]) * depth * _widens(task)),
+            "gates": (dtype, positions * length(channels[0]) * g.gated),
+        }
+
+    def hidden_bytes(self, task: Task) -> int:
+        g = Geometry.of(task)
+        return self._cuts(task)[0][0].lines * g.y.w * g.y.c * item_bytes(task) * (g.op.activation == "quick_gelu")
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        g, (blocks, channel_spans, taps), scratch = Geometry.of(task), self._cuts(task), views.scratch
+        conv = ConvViews.of(g, views)
+        tap_groups = [(rows, columns) for rows in spans(g.kernel, taps[0]) for columns in spans(g.kernel, taps[1])]
+
+        def multiply(patches: torch.Tensor, some: slice, out: torch.Tensor) -> None:
+            for index, (rows, columns) in enumerate(tap_groups):
+                x = patches[:, :, :, rows, columns]
+                x = (x if g.pointwise else front(scratch["patches"], x.shape).copy_(x)).view(len(out), -1)
+                filters = _widened(conv.filters[some, rows, columns], scratch).flatten(1).T
+                if index:
+                    out.addmm_(x, filters)
+                elif conv.bias is None:
+                    torch.mm(x, filters, out=out)
+                else:
+                    torch.addmm(conv.bias[some], x, filters, out=out)
+
+        def compute(patches: torch.Tensor, block: Block, channels: slice) -> None:
+            y = conv.out[block].flatten(0, 2)[:, channels]
+            values, *gates = halves(g, channels)
+            multiply(patches, values, y)
+            if gates:
+                gate = front(scratch["gates"], y.shape)
+                multiply(patches, gates[0], gate)
+                y.mul_(torch.ops.aten.gelu_(gate))
+            conv.finish(conv.out[block][..., channels], block, channels)
+
+        for block in blocks:
+            if g.pointwise:
+                window = conv.x[block]
+            else:
+                window, fill = g.window(conv.x, block, scratch["window"])
+                yield partial(run_all, fill)
+            patches = window.unfold(1, g.kernel, g.op.stride).unfold(2, g.kernel, g.op.stride).movedim(3, -1)
+            for channels in channel_spans:
+                yield partial(compute, patches, block, channels)

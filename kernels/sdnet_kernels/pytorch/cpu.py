@@ -1,0 +1,128 @@
+"""The processor as a device."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+import platform
+import sys
+
+import numpy as np
+import psutil
+import torch
+
+from sdnet_kernels.backend import Layout, OutOfMemory, Region, Tensor
+from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
+from sdnet_kernels.pytorch.base import TorchBackend
+from sdnet_kernels.pytorch.blocks import spans
+from sdnet_kernels.pytorch.elementwise import Elementwise
+from sdnet_kernels.pytorch.views import MIB, TORCH_TYPE, Buffer, host_bytes, tensor_view, view
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.reports import DeviceInfo
+
+
+def _processor_name() -> str:
+    with contextlib.suppress(AttributeError, KeyError):
+        if name := torch.cpu.get_capabilities()["cpu_name"]:
+            return str(name)
+    return platform.processor() or platform.machine()
+
+
+def _has_bf16_arithmetic() -> bool:
+    """oneDNN also offers bf16 where it must emulate it, which is slower than f32."""
+    if not onednn.is_available() or not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        return False
+    return platform.machine().lower() in ("aarch64", "arm64") or torch.cpu._is_avx512_bf16_supported()
+
+
+def describe_processor() -> DeviceInfo:
+    memory = psutil.virtual_memory().total
+    return DeviceInfo(
+        kind="cpu",
+        index=0,
+        name=_processor_name(),
+        driver=f"torch {torch.__version__}",
+        memory_bytes=memory,
+        max_alloc_bytes=memory,
+        shares_host_memory=True,
+        dtypes=("bf16", "f32") if _has_bf16_arithmetic() else ("f32",),
+        is_cpu=True,
+    )
+
+
+def _return_freed_heap() -> None:
+    """glibc keeps freed blocks, and the packed filters were such."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
+
+
+class CpuBackend(TorchBackend):
+    probe_seconds = 5.0
+
+    def __init__(self, device: DeviceInfo, threads: int | None) -> None:
+        super().__init__(device, threads)
+        self.preferred_dtypes = device.dtypes
+        self._held = self._peak = 0
+        cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
+        if onednn.is_available():
+            self.all_variants += [onednn.OneDnnFolded(16 * MIB), onednn.OneDnn(8 * MIB)]
+        self.all_variants += [
+            *(conv.Direct(8 * MIB), conv.Im2col(8 * MIB)),
+            *(attention.CpuSdpa(8 * MIB), attention.Blocked(cached)),
+            *(norms.BlockedGroupNorm(cached), norms.WholeGroupNorm(8 * MIB), norms.LayerNorm(cached // 2)),
+            Elementwise(),
+        ]
+
+    def allocate(self, nbytes: int) -> Buffer:
+        # A mapping of its own goes back to the system when released, and its untouched pages cost nothing.
+        try:
+            if sys.platform == "win32":
+                pages = mmap.mmap(-1, max(nbytes, 1))
+            else:
+                pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
+        except (OSError, OverflowError) as error:
+            raise OutOfMemory(f"the system refused {nbytes} bytes: {error}") from error
+        buffer = Buffer(torch.frombuffer(pages, dtype=torch.uint8))
+        self._held += len(buffer.data)
+        self._peak = max(self._peak, self._held)
+        return buffer
+
+    def release(self, buffer: Buffer) -> None:
+        self._held -= len(buffer.data)
+        buffer.data = torch.empty(0, dtype=torch.uint8)
+        if buffer.packed:
+            buffer.packed.clear()
+            _return_freed_heap()
+
+    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+        packed, end = region.buffer.packed, region.offset + layout.nbytes
+        for offset in [start for start, old in packed.items() if start < end and region.offset < start + old.nbytes]:
+            del packed[offset]
+        dims = layouts.stored_dims(layout.name, weight.data.shape)
+        if layout.name.endswith(onednn.PACKED):
+            stored = torch.empty(dims, dtype=TORCH_TYPE[layout.dtype])
+            packed[region.offset] = onednn.PackedFilters.of(stored, layout)
+        else:
+            stored = view(region, layout.dtype, dims)
+        for span in spans(len(weight.data), MIB // weight.data[:1].nbytes):
+            part = np.require(weight.data[span], requirements="A")
+            source = host_bytes(part).view(TORCH_TYPE[weight.dtype]).view(part.shape)
+            layouts.arrange(layout.name, source, stored, span.start)
+
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        source = host_bytes(np.require(values, requirements="A"))
+        tensor_view(tensor).view(-1).copy_(source.view(torch.float16 if values.itemsize == 2 else torch.float32))
+
+    def synchronize(self) -> None:
+        """Every launch has finished when it returns."""
+
+    def free_bytes(self) -> None:
+        return None
+
+    def peak_bytes(self) -> int:
+        """Of the buffers. torch keeps no count of its temporaries on a processor."""
+        return self._peak
+
+    def reset_peak(self) -> None:
+        self._peak = self._held

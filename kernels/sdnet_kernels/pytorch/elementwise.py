@@ -1,0 +1,94 @@
+"""The operations that only move values or combine them one by one. None of them allocates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+from sdnet_kernels.backend import Task
+from sdnet_kernels.fused import MergeMoments, Rows
+from sdnet_kernels.pytorch.blocks import phases
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views
+from sdnet_proto import ops
+
+aten = torch.ops.aten
+
+
+def activate(kind: str, x: torch.Tensor, out: torch.Tensor) -> None:
+    """`out` may be `x`, except for quick_gelu."""
+    match kind:
+        case "silu":
+            aten.silu.out(x, out=out)
+        case "gelu":
+            aten.gelu.out(x, out=out)
+        case "quick_gelu":
+            torch.mul(x, 1.702, out=out).sigmoid_().mul_(x)
+        case "relu":
+            torch.clamp_min(x, 0, out=out)
+        case "tanh":
+            torch.tanh(x, out=out)
+        case _:
+            raise ValueError(f"unknown activation {kind!r}")
+
+
+def geglu(value: torch.Tensor, gate: torch.Tensor, out: torch.Tensor) -> None:
+    activate("gelu", gate, out)
+    out.mul_(value)
+
+
+def copy_doubled(x: torch.Tensor, rows: slice, out: torch.Tensor) -> Iterator[Step]:
+    """Fills `out` with these rows of `x` after each of its pixels is doubled."""
+    for _, to_rows, from_rows in phases(rows, 0):
+        for _, to_columns, from_columns in phases(slice(0, out.shape[2]), 0):
+            yield partial(out[:, to_rows, to_columns].copy_, x[:, from_rows, from_columns])
+
+
+def _merge_moments(a: torch.Tensor, b: torch.Tensor, share: float, out: torch.Tensor) -> None:
+    torch.lerp(a, b, share, out=out)
+    out[..., 1].add_((a[..., 0] - b[..., 0]).square_(), alpha=share * (1 - share))
+
+
+def _copy_rows(op: Rows, views: Views) -> Iterator[Step]:
+    top = -op.start  # of each input, in the output's rows
+    for x in views.inputs:
+        first, last = max(top, 0), min(top + x.shape[1], op.count)
+        if first < last:
+            yield partial(views.output[:, first:last].copy_, x[:, first - top : last - top])
+        top += x.shape[1]
+
+
+class Elementwise(TorchVariant):
+    name = "torch"
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | Rows)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        x, other, out = views.inputs[0], views.inputs[-1], views.output
+        match task.op:
+            case ops.Activation(kind):
+                yield partial(activate, kind, x, out)
+            case ops.Geglu():
+                yield partial(geglu, *x.chunk(2, -1), out)
+            case ops.Affine(factor, offset):
+                yield partial(torch.mul, x, factor, out=out)
+                if offset:
+                    yield partial(out.add_, offset)
+            case ops.Slice(start, count):
+                yield partial(out.copy_, x.narrow(-1, start, count))
+            case ops.Upsample(rows):
+                yield from copy_doubled(x, slice(0, rows), out)
+            case ops.Repeat():
+                yield partial(out.copy_, x)
+            case ops.Add() | ops.Shift():
+                yield partial(torch.add, x, other, out=out)
+            case ops.Scale():
+                yield partial(torch.mul, x, other, out=out)
+            case ops.Concat():
+                yield partial(torch.cat, [x, other], -1, out=out)
+            case MergeMoments(share):
+                yield partial(_merge_moments, x, other, share, out)
+            case Rows() as op:
+                yield from _copy_rows(op, views)

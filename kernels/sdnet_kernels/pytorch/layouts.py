@@ -1,0 +1,49 @@
+"""How weights are arranged on the device."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from sdnet_kernels.backend import Layout, Precision
+from sdnet_kernels.pytorch.views import channels_last
+from sdnet_proto.weights import ITEM_BYTES, Dims
+
+PLAIN = "plain"
+FILTERS = "ohwi"  # (out, k, k, in)
+# A 3x3 filter over a doubled picture sees only 2x2 distinct pixels. So there is one 2x2 filter for each parity of the
+# output's row and column, (2, 2, out, 2, 2, in), and 4/9 of the arithmetic.
+FOLDED = "folded"
+_TAPS_ON_PIXEL = ((slice(0, 1), slice(1, 3)), (slice(0, 2), slice(2, 3)))  # by parity, then by pixel
+
+
+def stored_dims(name: str, dims: Dims) -> Dims:
+    if name.startswith(FILTERS):
+        return (dims[0], dims[2], dims[3], dims[1])
+    if name.startswith(FOLDED):
+        return (4 * dims[0], 2, 2, dims[1])
+    return dims
+
+
+def layout(name: str, dims: Dims, dtype: str) -> Layout:
+    return Layout(name, dtype, math.prod(stored_dims(name, dims)) * ITEM_BYTES[dtype])
+
+
+def vector(dims: Dims, precision: Precision) -> Layout:
+    """Biases and gains are small, so they are kept in the type that they are used in."""
+    return layout(PLAIN, dims, precision.activations)
+
+
+def arrange(name: str, source: torch.Tensor, stored: torch.Tensor, start: int = 0) -> None:
+    """Writes `source`, which is a weight's entries from `start` on along its first axis, to its place in `stored`."""
+    some = slice(start, start + len(source))
+    if name.startswith(FOLDED):
+        wide, folded = channels_last(source).float(), stored.unflatten(0, (2, 2, -1))[:, :, some]
+        for row_parity, row_taps in enumerate(_TAPS_ON_PIXEL):
+            rows = torch.stack([wide[:, taps].sum(1) for taps in row_taps], 1)
+            for column_parity, column_taps in enumerate(_TAPS_ON_PIXEL):
+                for column, taps in enumerate(column_taps):
+                    folded[row_parity, column_parity, :, :, column] = rows[:, :, taps].sum(2)
+    else:
+        stored[some] = channels_last(source) if name.startswith(FILTERS) else source

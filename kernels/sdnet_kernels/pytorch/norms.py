@@ -1,0 +1,157 @@
+"""Layer and group norms from torch's own kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from sdnet_kernels.backend import Task, tensor_bytes
+from sdnet_kernels.fused import FusedGroupNorm, Moments
+from sdnet_kernels.pytorch.blocks import length, spans
+from sdnet_kernels.pytorch.elementwise import activate
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
+from sdnet_kernels.pytorch.views import Parts, channels_last, planar
+from sdnet_proto import ops
+
+_TINY = 1e-12  # keeps the inverse deviation of a constant channel finite
+
+
+class LayerNorm(TorchVariant):
+    name = "layer-norm"
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, ops.LayerNorm)
+
+    def _spans(self, task: Task) -> list[slice]:
+        x = task.output
+        return spans(x.n * x.pixels, self.block_bytes // (x.c * item_bytes(task)))
+
+    def hidden_bytes(self, task: Task) -> int:
+        return length(self._spans(task)[0]) * (task.output.c * item_bytes(task) + 8)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        assert isinstance(task.op, ops.LayerNorm)
+        epsilon, (gain, bias) = task.op.epsilon, views.weights
+
+        def normalize(x: torch.Tensor, out: torch.Tensor) -> None:
+            out.copy_(F.layer_norm(x, x.shape[1:], gain, bias, epsilon))
+
+        for span in self._spans(task):
+            yield partial(normalize, views.inputs[0].flatten(0, 2)[span], views.output.flatten(0, 2)[span])
+
+
+class WholeGroupNorm(TorchVariant):
+    """torch's group norm allocates its result, so it serves only small tensors."""
+
+    name = "group-norm-whole"
+
+    def accepts(self, task: Task) -> bool:
+        x = task.output
+        small = tensor_bytes(x, task.output_dtype) <= self.block_bytes
+        return isinstance(task.op, FusedGroupNorm) and len(task.inputs) == 1 and small
+
+    def hidden_bytes(self, task: Task) -> int:
+        return 2 * tensor_bytes(task.output, task.output_dtype)  # CUDA first makes a planar copy
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        op, x = task.op, planar(views.inputs[0])
+        assert isinstance(op, FusedGroupNorm)
+
+        def normalize() -> None:
+            y = channels_last(torch.group_norm(x, op.groups, views.weights[0], views.weights[1], op.epsilon))
+            if op.activation:
+                activate(op.activation, y, views.output)
+            else:
+                views.output.copy_(y)
+
+        yield normalize
+
+
+def _channel_moments(x: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor) -> None:
+    """Of the columns of a matrix, in f32. The batch-norm kernels do this with no wide copy of the matrix."""
+    if x.is_cuda:
+        found_mean, inverse_deviation = torch.batch_norm_stats(x, _TINY)
+        torch.pow(inverse_deviation, -2, out=variance)
+    else:
+        # The running statistics are passed only because they choose the type of the results.
+        found_mean, found_variance = torch.batch_norm_update_stats(x, mean, variance, 0.0)
+        variance.copy_(found_variance)
+    mean.copy_(found_mean)
+
+
+class BlockedGroupNorm(TorchVariant):
+    """Gathers each channel's moments block by block, and then writes the output in place as a batch norm."""
+
+    name = "group-norm-blocked"
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, FusedGroupNorm | Moments)
+
+    def _spans(self, task: Task) -> list[slice]:
+        x = task.inputs[0]
+        return spans(x.pixels, self.block_bytes // (x.c * item_bytes(task)))
+
+    def scratch(self, task: Task) -> Parts:
+        x = task.inputs[0]
+        return {"blocks": ("f32", 2 * x.n * len(self._spans(task)) * x.c), "channels": ("f32", (2 * x.n + 4) * x.c)}
+
+    def hidden_bytes(self, task: Task) -> int:
+        x = task.inputs[0]
+        return self.scratch_bytes(task) + 12 * x.c * min(x.pixels, 512)  # the partial sums of threads
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        op, x = task.op, views.inputs[0].flatten(1, 2)
+        if isinstance(op, Moments):
+            yield from self._measure(task, views, *views.output[:, 0].unsqueeze(2).unbind(-1))
+            return
+        assert isinstance(op, FusedGroupNorm)
+        items, _, channels = x.shape
+        gain, bias, *unused = views.scratch["channels"][: 4 * channels].view(4, channels)
+        moments = views.scratch["channels"][4 * channels :].view(2, items, op.groups, -1)
+        if len(views.inputs) == 2:
+            yield partial(moments.copy_, views.inputs[1].permute(3, 0, 2, 1))
+        else:
+            yield from self._measure(task, views, *moments)
+        yield partial(gain.copy_, views.weights[0])
+        yield partial(bias.copy_, views.weights[1])
+
+        def normalize(rows: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor, out: torch.Tensor) -> None:
+            saved = {"save_mean": unused[0][:0], "save_invstd": unused[1][:0]}
+            torch.ops.aten.native_batch_norm.out(
+                rows, gain, bias, mean, variance, False, 0, op.epsilon, out=out, **saved
+            )
+            if op.activation:
+                activate(op.activation, out, out)
+
+        for item in range(items):
+            for span in self._spans(task):
+                out = views.output.flatten(1, 2)[item, span]
+                yield partial(normalize, x[item, span], *moments[:, item].flatten(1), out)
+
+    def _measure(self, task: Task, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Step]:
+        """Fills `mean` and `variance`, (batch, groups, any number of copies)."""
+        x, blocks, (items, groups, _) = views.inputs[0].flatten(1, 2), self._spans(task), mean.shape
+        found = views.scratch["blocks"].view(2, items, len(blocks), -1)
+        for item in range(items):
+            for index, span in enumerate(blocks):
+                yield partial(_channel_moments, x[item, span], *found[:, item, index])
+        means, variances = found.unflatten(-1, (groups, -1))
+        last_weight = length(blocks[-1]) / length(blocks[0])
+        total_weight = (len(blocks) - 1 + last_weight) * means.shape[-1]
+
+        def average(values: torch.Tensor) -> torch.Tensor:
+            total = values.sum((1, 3))
+            if last_weight != 1:
+                total.sub_(values[:, -1].sum(-1), alpha=1 - last_weight)
+            return total.div_(total_weight).unsqueeze(-1)
+
+        def combine() -> None:
+            overall = average(means)
+            means.sub_(overall.unsqueeze(1))
+            mean.copy_(overall)
+            variance.copy_(average(variances.addcmul_(means, means)))
+
+        yield combine

@@ -1,0 +1,199 @@
+"""Convolutions and products through oneDNN, with the filters packed once and the epilogue fused.
+
+Linear layers run as 1x1 convolutions, because torch's matrix product is up to three times slower on AMD processors.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from sdnet_kernels.backend import Layout, Region, Task
+from sdnet_kernels.fused import FusedConv
+from sdnet_kernels.pytorch import layouts
+from sdnet_kernels.pytorch.blocks import Block, length, phases, row_blocks, spans
+from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, can_fold, filter_layouts
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all
+from sdnet_kernels.pytorch.views import MIB, Parts, channels_last, planar
+
+PACKED = "-onednn"  # ends the name of a layout that is kept in `Buffer.packed`
+_HALVED = "-halved"
+_PRIMITIVE_BYTES = MIB // 2  # for each thread, oneDNN's own working space
+
+
+def is_available() -> bool:
+    return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise_")
+
+
+def pack(filters: torch.Tensor, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1) -> torch.Tensor:
+    """Planar filters, plain or packed already, in the arrangement that oneDNN wants for inputs like `x`."""
+    return torch.ops.mkldnn._reorder_convolution_weight(filters, padding, [stride] * 2, [1, 1], 1, planar(x).shape)
+
+
+def convolve(
+    x: torch.Tensor,
+    filters: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    padding: Sequence[int] = (0, 0),
+    stride: int = 1,
+    post_op: str = "none",
+) -> torch.Tensor:
+    approximation = "none" if post_op == "gelu" else ""
+    y = torch.ops.mkldnn._convolution_pointwise(
+        planar(x), filters, bias, padding, [stride] * 2, [1, 1], 1, post_op, [], approximation
+    )
+    return channels_last(y)
+
+
+def accumulate(
+    out: torch.Tensor,
+    x: torch.Tensor,
+    filters: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    padding: Sequence[int] = (0, 0),
+    stride: int = 1,
+) -> None:
+    """Adds a convolution to `out`. It is the only form that writes to memory of the caller's."""
+    torch.ops.mkldnn._convolution_pointwise_.binary(
+        planar(out), planar(x), filters, bias, padding, [stride] * 2, [1, 1], 1, "add", 1.0, None, [], None
+    )
+
+
+@dataclass
+class PackedFilters:
+    """torch cannot lay packed filters over the engine's memory, so they stand in for a region that stays untouched.
+
+    Untouched pages take no memory, so the engine's account remains true.
+    """
+
+    parts: list[torch.Tensor]  # the filters, or for GEGLU the values' and the gates'
+    nbytes: int
+    is_packed: bool = False
+
+    @staticmethod
+    def of(stored: torch.Tensor, layout: Layout) -> PackedFilters:
+        return PackedFilters(list(planar(stored).chunk(2 if _HALVED in layout.name else 1)), layout.nbytes)
+
+
+def _filters(region: Region, x: torch.Tensor, padding: Sequence[int], stride: int) -> list[torch.Tensor]:
+    """Looked up at every run, as a streamed weight is stored again. They are packed for the first input they meet."""
+    entry: PackedFilters = region.buffer.packed[region.offset]
+    if not entry.is_packed:
+        entry.parts, entry.is_packed = [pack(part, x, padding, stride) for part in entry.parts], True
+    return entry.parts
+
+
+class _OneDnnVariant(TorchVariant):
+    family = "direct"
+
+    def _library_bytes(self, task: Task) -> int:
+        """Packing holds a second copy of the filters, and so does a run on a shape that wants them otherwise."""
+        filters = self.layouts(task)[0].nbytes
+        return filters + min(_PRIMITIVE_BYTES, task.output.size * 4) * torch.get_num_threads()
+
+
+class OneDnn(_OneDnnVariant):
+    name = "onednn"
+
+    def accepts(self, task: Task) -> bool:
+        return isinstance(task.op, FusedConv) and task.precision.weights == task.precision.activations
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return filter_layouts(task, layouts.FILTERS + _HALVED * Geometry.of(task).gated + PACKED)
+
+    def _blocks(self, task: Task) -> list[Block]:
+        g = Geometry.of(task)
+        row = max(g.y.w * g.y.c, g.extent[1] * g.x.c * g.op.stride)
+        return row_blocks(g.y.n, g.y.h, row * item_bytes(task), self.block_bytes)
+
+    def scratch(self, task: Task) -> Parts:
+        g, block = Geometry.of(task), self._blocks(task)[0]
+        return {"window": (task.precision.activations, 0 if g.own_padding(block) else g.window_dims(block).size)}
+
+    def hidden_bytes(self, task: Task) -> int:
+        g = Geometry.of(task)
+        result = self._blocks(task)[0].lines * g.y.w * g.y.c * item_bytes(task)
+        return result * bool(g.op.activation) + self._library_bytes(task)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        g, region = Geometry.of(task), views.weight_regions[0]
+        conv, stride = ConvViews.of(g, views), g.op.stride
+        biases = [None, None] if conv.bias is None else conv.bias.chunk(1 + g.gated)
+
+        def plain(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
+            out = conv.out[block]
+            if conv.shift is not None and conv.residual is not None:
+                torch.add(conv.residual[block], conv.shift[block.items], out=out)
+            elif conv.shift is not None:
+                out.copy_(conv.shift[block.items])
+            elif conv.residual is not None:
+                out.copy_(conv.residual[block])
+            else:
+                out.zero_()
+            accumulate(out, x, _filters(region, x, padding, stride)[0], conv.bias, padding, stride)
+
+        def gated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
+            out, (values, gates) = conv.out[block], _filters(region, x, padding, stride)
+            accumulate(out.zero_(), x, values, biases[0], padding, stride)
+            conv.finish(out.mul_(convolve(x, gates, biases[1], padding, stride, "gelu")), block)
+
+        def activated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
+            conv.finish(convolve(x, _filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
+
+        compute = gated if g.gated else activated if g.op.activation else plain
+        for block in self._blocks(task):
+            if padding := g.own_padding(block):
+                yield partial(compute, conv.x[block] if g.pointwise else conv.x[block.items], padding, block)
+            else:
+                window, fill = g.window(conv.x, block, views.scratch["window"])
+                yield partial(run_all, [*fill, partial(compute, window, (0, 0), block)])
+
+
+class OneDnnFolded(_OneDnnVariant):
+    """Upsampling and a 3x3 convolution as one 2x2 convolution of the small picture, to four times the channels."""
+
+    name = "onednn-folded"
+
+    def accepts(self, task: Task) -> bool:
+        return can_fold(task)
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return filter_layouts(task, layouts.FOLDED + PACKED)
+
+    def _spans(self, task: Task) -> list[slice]:
+        """Of the 2x2 convolution's rows, each of which gives up to two of the output."""
+        x, y = task.inputs[0], task.output
+        return spans(x.h + 1, self.block_bytes // ((x.w + 1) * max(4 * y.c, x.c) * item_bytes(task)))
+
+    def scratch(self, task: Task) -> Parts:
+        x = task.inputs[0]
+        return {"window": (task.precision.activations, (length(self._spans(task)[0]) + 1) * (x.w + 2) * x.c)}
+
+    def hidden_bytes(self, task: Task) -> int:
+        result = length(self._spans(task)[0]) * (task.inputs[0].w + 1) * 4 * task.output.c * item_bytes(task)
+        return result * (1 + (Geometry.of(task).op.activation == "quick_gelu")) + self._library_bytes(task)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        g, region = Geometry.of(task), views.weight_regions[0]
+        conv, (top, left) = ConvViews.of(g, views), g.op.padding[:2]
+        small = Geometry(FusedConv(padding=(1, 1, 1, 1)), g.x, g.x._replace(h=g.x.h + 1, w=g.x.w + 1), 2)
+
+        def compute(window: torch.Tensor, block: Block, first: int) -> None:
+            bias = None if conv.bias is None else conv.bias.repeat(4)
+            y = convolve(window, _filters(region, window, (0, 0), 1)[0], bias).unflatten(-1, (2, 2, -1))
+            out = conv.out[block]
+            # With padding 1, output position p is at (p + 1) // 2 in the result of the filter for p's parity.
+            for row_phase, to_rows, rows in phases(block.rows, 2 - top - 2 * first):
+                for column_phase, to_columns, columns in phases(slice(0, g.y.w), 2 - left):
+                    out[:, to_rows, to_columns] = y[:, rows, columns, 1 - row_phase, 1 - column_phase]
+            conv.finish(out, block)
+
+        for item in spans(g.x.n, 1):
+            for span in self._spans(task):
+                rows = slice(max(2 * span.start - 2 + top, 0), min(2 * span.stop - 2 + top, g.y.h))
+                if length(rows) > 0:
+                    window, fill = small.window(conv.x, Block(item, span), views.scratch["window"])
+                    yield partial(run_all, [*fill, partial(compute, window, Block(item, rows), span.start)])

@@ -1,0 +1,72 @@
+"""What the torch variants share: operands as tensors, and work as a list of steps."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from sdnet_kernels.backend import Launch, Layout, Operands, Region, Task, Variant
+from sdnet_kernels.pytorch import layouts
+from sdnet_kernels.pytorch.blocks import length, spans
+from sdnet_kernels.pytorch.views import Parts, carve, parts_bytes, tensor_view, view
+from sdnet_proto.weights import ITEM_BYTES
+
+Step = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Views:
+    inputs: Sequence[torch.Tensor]
+    weights: Sequence[torch.Tensor]
+    output: torch.Tensor
+    scratch: dict[str, torch.Tensor]
+    weight_regions: Sequence[Region]
+
+
+def item_bytes(task: Task) -> int:
+    return ITEM_BYTES[task.precision.activations]
+
+
+def run_all(steps: Iterable[Step]) -> None:
+    for step in steps:
+        step()
+
+
+class TorchVariant(Variant):
+    """The steps are fixed by the task alone, so the result does not depend on how they are grouped into launches."""
+
+    def __init__(self, block_bytes: int = 0) -> None:
+        self.block_bytes = block_bytes  # about the most that one temporary may take
+
+    @abstractmethod
+    def accepts(self, task: Task) -> bool: ...
+
+    @abstractmethod
+    def steps(self, task: Task, views: Views) -> Iterable[Step]: ...
+
+    def scratch(self, task: Task) -> Parts:
+        return {}
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return [layouts.vector(dims, task.precision) for dims in task.weights]
+
+    def scratch_bytes(self, task: Task) -> int:
+        return parts_bytes(self.scratch(task))
+
+    def views(self, task: Task, operands: Operands) -> Views:
+        weights = [
+            view(region, layout.dtype, layouts.stored_dims(layout.name, dims))
+            for region, layout, dims in zip(operands.weights, self.layouts(task), task.weights, strict=True)
+        ]
+        inputs = [tensor_view(tensor) for tensor in operands.inputs]
+        scratch = carve(operands.scratch, self.scratch(task))
+        return Views(inputs, weights, tensor_view(operands.output), scratch, operands.weights)
+
+    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+        steps = list(self.steps(task, self.views(task, operands)))
+        groups = spans(len(steps), -(-len(steps) // max(pieces, 1)))
+        return [Launch(partial(run_all, steps[group]), length(group) / len(steps)) for group in groups]
