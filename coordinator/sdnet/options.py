@@ -195,7 +195,8 @@ class Options:
     place: str = _option("", values.joined)
     failover: bool = _option(True, values.switch)
 
-    output: FileName | None = _option(None, values.path)
+    output: FileName | None = _option(None, values.path)  # a file or a folder; None saves nothing
+    disable_image_metadata: bool = _option(False, values.switch)
 
     def __post_init__(self) -> None:
         _read_fields(self, {"controls": "control_net"})

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import logging
+import os
 import re
 from collections.abc import Callable
 from typing import Any
@@ -31,6 +32,7 @@ _AUTOMATIC = {
     **dict.fromkeys(("--offload-to-cpu", "--mmap", "--stream-layers", "--eager-load", "--auto-fit"), 0),
     **dict.fromkeys(("--force-sdxl-vae-conv-scale", "--color"), 0),
     **dict.fromkeys(("--params-backend", "--lora-apply-mode", "--max-vram", "--guidance"), 1),
+    **dict.fromkeys(("--split-mode", "--hires-upscalers-dir", "--hires-upscale-tile-size"), 1),
     **dict.fromkeys(("--vae-tile-size", "--vae-tile-overlap", "--vae-relative-tile-size"), 1),
 }
 
@@ -70,6 +72,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--negative-prompt-file", "FILE", "read the negative prompt from a file")
     add("--clip-skip", "N", "1 uses the text encoder's last layer, 2 the one before (default: the model's own)")
     add("--from", "PICTURE", "draw a saved picture again; other flags change its settings")
+    add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input pictures")
 
     add = _adder(parser, "model")
     add("-m --model", "MODEL", f"a file, a diffusers folder, a hub id or 'demo' (default: {DEFAULT_MODEL})")
@@ -87,8 +90,8 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--cfg-scale", "X", "guidance; 1 skips the negative prompt and halves the work (default: 7)")
     add("-s --seed", "N", "a negative seed is drawn at random (default: 42)")
     add("-b --batch-count", "N", "pictures to draw, with seeds counting up (default: 1)")
-    add("--sampling-method", "NAME", "euler_a (default), euler, heun, dpm++2m and others; A1111's names work too")
-    add("--scheduler --schedule", "NAME", "discrete (default), karras, exponential and others")
+    add("--sampling-method", "NAME", "euler (default), euler_a, heun, dpm++2m and others; A1111's names work too")
+    add("--scheduler --schedule", "NAME", "karras, discrete, exponential and others (default: to suit the sampler)")
     add("--eta", "X", "how much fresh noise a sampler adds (default: the sampler's own)")
     add("--preset", "NAME", "sampler, schedule, steps and guidance for LCM, Hyper-SD and Turbo models")
     add("--rng", "cpu|cuda", "torch's CPU noise (default), or A1111's")
@@ -213,5 +216,8 @@ def _read_prompt(flag: str, name: str) -> str:
 
 def read_options(args: argparse.Namespace) -> Options:
     given = given_options(args)
-    given.pop("from", None)
-    return Options.from_dict(given)
+    if "from" not in given:
+        return Options.from_dict(given)
+    from sdnet.pipeline import options_from_picture  # imported late, since it brings in numpy and gRPC
+
+    return options_from_picture(os.path.expanduser(given.pop("from")), given)

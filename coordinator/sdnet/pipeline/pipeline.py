@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any, Self
 
 from sdnet.cluster import Cluster, Place, Plan, Trace
 from sdnet.options import Options
+from sdnet.pipeline.a1111 import parameters
+from sdnet.pipeline.drawing import Drawing
 from sdnet.pipeline.events import Cancellation, Events
-from sdnet.pipeline.prepare import Prepared
-from sdnet.pipeline.result import Result
+from sdnet.pipeline.library import Library
+from sdnet.pipeline.output import save
+from sdnet.pipeline.prepare import Prepared, prepare
+from sdnet.pipeline.record import Record
+from sdnet.pipeline.result import Picture, Result
+from sdnet_proto.errors import Cancelled
+
+PICTURES_HELD = 16  # a longer batch keeps its saved pictures on disk alone
 
 
 class Pipeline:
     """Keeps models and workers warm between pictures. Any number of threads may use one at once.
 
-    The arguments are those of `Cluster` (and of `flags.cluster_settings`). A `cluster` that is passed in is used in
+    The arguments are those of `Cluster`. A `cluster` that is passed in is used in
     their place, and is left open by `close`.
     """
-
-    cluster: Cluster
 
     def __init__(
         self,
@@ -31,15 +40,21 @@ class Pipeline:
         max_alloc: int | None = None,
         cluster: Cluster | None = None,
     ) -> None:
-        raise NotImplementedError
+        self._owns_cluster = cluster is None
+        self.cluster = cluster or Cluster(
+            addresses, discover=discover, threads=threads, max_memory=max_memory, max_alloc=max_alloc
+        )
+        self._library = Library()
+        self._closing = Cancellation()
 
     def prepare(self, options: Options) -> Prepared:
         """Read the files and refuse all that can be refused, with no worker. Quick once the model is cached."""
-        raise NotImplementedError
+        return prepare(options, self._library)
 
     def plan(self, options: Options | Prepared) -> Plan:
         """Where each module would run, and why."""
-        raise NotImplementedError
+        prepared = options if isinstance(options, Prepared) else self.prepare(options)
+        return self.cluster.plan(prepared.workload, prepared.place, prepared.load_options)
 
     def generate(
         self,
@@ -51,11 +66,42 @@ class Pipeline:
         trace: Trace | None = None,
     ) -> Result:
         """Draw the batch, saving each picture if there is an `output`. `place` overrides the options' own."""
-        raise NotImplementedError
+        began = time.perf_counter()
+        if self._closing.cancelled:
+            raise Cancelled("this Pipeline is closed")
+        events, cancellation = events or Events(), cancellation or Cancellation()
+        with self._closing.stopping(cancellation.cancel):
+            with _span(trace, "prepare"):
+                prepared = options if isinstance(options, Prepared) else self.prepare(options)
+            cancellation.check()
+            settled = prepared.options
+            where = prepared.place if place is None else place
+            with _span(trace, "plan"):
+                session = self.cluster.begin(
+                    prepared.workload, where, prepared.load_options, events, failover=settled.failover, trace=trace
+                )
+            with session, cancellation.stopping(session.cancel):
+                drawing, record, finished = Drawing(prepared, session, events, cancellation), Record(settled), []
+                for index, seed in enumerate(range(settled.seed, settled.seed + settled.batch_count)):
+                    with _span(trace, f"picture {index + 1}"):
+                        image = drawing.draw(index)
+                    recorded = None if settled.disable_image_metadata else partial(record.of, seed)
+                    finished.append(picture := Picture(image, seed, str(parameters(prepared, seed)), recorded))
+                    if settled.output is not None:
+                        with _span(trace, "save"):
+                            save(picture, settled.output, index)
+                    events.picture(picture)
+                    if settled.batch_count > PICTURES_HELD:
+                        picture.unload()
+                statistics = session.statistics()
+        steps = tuple(drawing.step_seconds)
+        return Result(tuple(finished), settled, steps, drawing.decode_seconds, time.perf_counter() - began, statistics)
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""
-        raise NotImplementedError
+        self._closing.cancel()
+        if self._owns_cluster:
+            self.cluster.close()
 
     def __enter__(self) -> Self:
         return self
@@ -66,4 +112,10 @@ class Pipeline:
 
 def generate(prompt: str = "", **options: Any) -> Result:
     """Draw once, with any field of `Options`. For several pictures, keep a `Pipeline`."""
-    raise NotImplementedError
+    wanted = Options.from_dict({"prompt": prompt, **options})
+    with Pipeline() as pipeline:
+        return pipeline.generate(wanted)
+
+
+def _span(trace: Trace | None, name: str) -> AbstractContextManager[None]:
+    return trace.span(name) if trace else nullcontext()

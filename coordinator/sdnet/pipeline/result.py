@@ -2,29 +2,49 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from PIL.Image import Image
 
-if TYPE_CHECKING:
-    from sdnet.options import Options
+from sdnet import pictures
+from sdnet.options import FileName, Options
 
 
 class Picture:
-    image: Image  # RGB
-    seed: int
-    parameters: str  # as A1111 writes them
-    path: Path | None  # where it was saved, if `Options.output` was given
+    """A finished picture, with what it takes to draw it again."""
+
+    def __init__(self, image: Image, seed: int, parameters: str, record: Callable[[], dict[str, Any]] | None) -> None:
+        """With no `record`, its files hold nothing but pixels."""
+        self._pixels: Image | Path = image
+        self._record = record
+        self.seed = seed
+        self.parameters = parameters  # as A1111 writes them
+        self.path: Path | None = None  # where it was last saved
+
+    @property
+    def image(self) -> Image:
+        """In RGB."""
+        return pictures.read_picture(self._pixels) if isinstance(self._pixels, Path) else self._pixels
 
     def png(self) -> bytes:
         """The file's bytes, with the parameters and all that `--from` needs."""
-        raise NotImplementedError
+        return pictures.encode_picture(self.image, **self._metadata())
 
-    def save(self, path: str | Path) -> Path:
-        """Write it atomically, in the format that the name's ending asks for."""
-        raise NotImplementedError
+    def save(self, path: FileName, *, overwrite: bool = True) -> Path:
+        """Write it atomically as PNG, JPEG or WebP, by the name's ending. Without `overwrite` a free name is found."""
+        self.path = pictures.save_picture(self.image, path, overwrite=overwrite, **self._metadata())
+        return self.path
+
+    def unload(self) -> None:
+        """Free the pixels if they were saved without loss. `image` then reads the file."""
+        if self.path is not None and self.path.suffix.lower() == ".png":
+            self._pixels = self.path.absolute()
+
+    def _metadata(self) -> dict[str, Any]:
+        return {"parameters": self.parameters, "record": self._record()} if self._record else {}
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,52 @@
+"""`sdnet generate`."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import logging
+import os
+from pathlib import Path
+
+from sdnet.cli import flags
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.sizes import format_size
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_picture_flags(parser)
+    flags.add_cluster_flags(parser)
+    add = parser.add_argument_group("output").add_argument
+    add("-o", "--output", metavar="OUT.png", help="a .png, .jpg or .webp file, or a folder (default: a new name here)")
+    add("--json", action="store_true", help="print a report of the run, in place of the pictures' names")
+    add("--trace", metavar="FILE", help="write a timeline across the workers, which Perfetto opens")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not args.given and args.bare_prompt is None:
+        raise SdnetError('say what to draw, as in: sdnet generate "a red house at sunset" -m demo')
+    options = flags.read_options(args).updated({"output": os.curdir if args.output is None else args.output})
+    if args.trace is not None and (os.path.isdir(args.trace) or not os.access(Path(args.trace).parent, os.W_OK)):
+        raise SdnetError(f"--trace {args.trace} cannot be written; name a file in a folder that exists")
+
+    # Imported late, so that --help and a mistyped flag answer at once.
+    from sdnet.cli.progress import shown_progress
+    from sdnet.cluster import Trace
+    from sdnet.pipeline import Pipeline
+
+    trace = Trace() if args.trace else None
+    with Pipeline(**flags.cluster_settings(args)) as pipeline:
+        with shown_progress() as progress:
+            result = pipeline.generate(options, progress, trace=trace)
+        report = result.report()
+        log.debug(
+            "took %.1f s; sent %s and received %s",
+            result.seconds,
+            *(format_size(report[key]) for key in ("bytes_sent", "bytes_received")),
+        )
+        print(json.dumps(report) if args.json else "\n".join(report["images"]), flush=True)
+    if trace:
+        trace.write(args.trace)
+    return 0

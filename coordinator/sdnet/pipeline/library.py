@@ -1,0 +1,91 @@
+"""Keeps the last few models loaded.
+
+The cluster knows a warm graph by the identity of its networks, so equal options must give the very same objects.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sdnet import models
+from sdnet.models import ControlNet, Embedding, Model
+from sdnet.options import FileName, Lora, Options
+
+MODELS_KEPT, ADDITIONS_KEPT = 8, 32
+
+T = TypeVar("T")
+
+
+class _Slot:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.value: Any = None
+
+
+class _Recent:
+    """Each value is made once however many threads ask, and making one holds up no other."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._lock = limit, threading.Lock()
+        self._slots: OrderedDict[Hashable, _Slot] = OrderedDict()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            slot = self._slots.setdefault(key, _Slot())
+            self._slots.move_to_end(key)
+        with slot.lock:
+            try:
+                if slot.value is None:
+                    slot.value = make()
+                return slot.value
+            finally:
+                with self._lock:
+                    if slot.value is None:  # a mistyped name must not push a good model out
+                        self._slots.pop(key, None)
+                    while len(self._slots) > self._limit:
+                        self._slots.popitem(last=False)
+
+
+def _version(name: FileName | None) -> Hashable:
+    """Changes when the file does, or a file of the diffusers folder, as a LoRA's does while it is trained."""
+    if name is None or not os.path.exists(name):
+        return name
+    path, stamps = Path(name).absolute(), []
+    for file in sorted([*path.glob("*.*"), *path.glob("*/*.*")]) if path.is_dir() else [path]:
+        with suppress(OSError):
+            status = file.stat()
+            stamps.append((str(file), status.st_size, status.st_mtime_ns, status.st_ino))
+    return tuple(stamps)
+
+
+class Library:
+    def __init__(self) -> None:
+        self._models, self._additions = _Recent(MODELS_KEPT), _Recent(ADDITIONS_KEPT)
+
+    def model(self, options: Options) -> Model:
+        """Without LoRAs."""
+        prediction = "epsilon" if options.prediction == "eps" else options.prediction
+        return self._models.get(
+            (*map(_version, (options.model, options.vae, options.taesd)), prediction),
+            lambda: models.load_model(options.model, vae=options.vae, taesd=options.taesd, prediction=prediction),
+        )
+
+    def with_loras(self, model: Model, loras: Sequence[Lora]) -> Model:
+        if not loras:
+            return model
+        return self._additions.get(
+            ("loras", model, *((_version(lora.path), lora.weight) for lora in loras)),
+            lambda: models.with_loras(model, [(lora.path, lora.weight) for lora in loras]),
+        )
+
+    def controlnet(self, name: FileName, model: Model) -> ControlNet:
+        return self._additions.get(("controlnet", model, _version(name)), lambda: models.load_controlnet(name, model))
+
+    def embedding(self, path: Path, model: Model) -> Embedding:
+        return self._additions.get(("embedding", model, _version(path)), lambda: models.load_embedding(path, model))
