@@ -43,6 +43,7 @@ class Model:
     betas: tuple[float, float] = (0.00085, 0.012)  # first and last of 1000, spaced evenly in their square roots
     native_size: int = 512  # the side of the pictures it was trained on
     loras: tuple[LoraReport, ...] = ()
+    unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
 
     @property
     def inpainting(self) -> bool:

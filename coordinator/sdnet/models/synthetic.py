@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sdnet.files.errors import ModelError
+from sdnet.models.autoencoders import LATENT_SCALES
 from sdnet.models.layout import made_up_weights
 from sdnet.models.model import Family, Model
 from sdnet.networks import Clip, ClipConfig, ControlNet, ControlNetConfig, Level, UNet, UNetConfig, Vae, VaeConfig
-
-LATENT_SCALES = {Family.SD1: 0.18215, Family.SD2: 0.18215, Family.SDXL: 0.13025}
 
 
 def _unet(levels: list[tuple[int, int, int]], middle_depth: int, text_width: int, added_width: int = 0) -> UNetConfig:

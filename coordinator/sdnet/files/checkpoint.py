@@ -1,0 +1,218 @@
+"""What `torch.save` writes (.ckpt, .pt, .pth, .bin): a pickle that points at storages, in a zip file or in a row."""
+
+from __future__ import annotations
+
+import io
+import struct
+import zipfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+from sdnet.files.errors import ModelError, damaged, quoted, truncated
+from sdnet.files.tensors import (
+    MAX_HEADER_BYTES,
+    MAX_NAME_LENGTH,
+    PLAIN,
+    ZIP_ERRORS,
+    Encoding,
+    Tensor,
+    TensorFile,
+    check_complete,
+    check_count,
+    checked_shape,
+    is_count,
+)
+from sdnet.files.unpickle import MAX_OPERATIONS, Call, Global, Persistent, PickleError, unpickle
+from sdnet_proto.sizes import format_size
+
+LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
+MAX_NESTING = 32
+
+# By the name of a storage's class, or of a dtype that is too new to have one.
+_ENCODINGS = {
+    name: PLAIN[plain]
+    for name, plain in {
+        "DoubleStorage": "f64",
+        "FloatStorage": "f32",
+        "HalfStorage": "f16",
+        "BFloat16Storage": "bf16",
+        "LongStorage": "i64",
+        "IntStorage": "i32",
+        "ShortStorage": "i16",
+        "CharStorage": "i8",
+        "ByteStorage": "u8",
+        "BoolStorage": "bool",
+        "UntypedStorage": "u8",
+        "float8_e4m3fn": "f8e4m3",
+        "float8_e5m2": "f8e5m2",
+    }.items()
+}
+_MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
+
+
+class _Storage(NamedTuple):
+    offset: int
+    length: int
+    member: str = ""
+
+
+def read_zip_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
+    try:
+        archive = zipfile.ZipFile(file)
+    except (*ZIP_ERRORS, OSError):
+        raise ModelError(f"{path} is truncated or damaged: its archive has no index; download it again") from None
+    entries = {entry.filename: entry for entry in archive.infolist()}
+    pickle_name = next((name for name in entries if name.rpartition("/")[2] == "data.pkl"), None)
+    if pickle_name is None:
+        raise ModelError(f"{path} is a zip archive, not a model; unpack it and give the model inside")
+    if entries[pickle_name].file_size > MAX_HEADER_BYTES:
+        raise damaged(path, f"its pickle is larger than the limit of {format_size(MAX_HEADER_BYTES)}")
+    folder = pickle_name.removesuffix("data.pkl")
+
+    def read(name: str) -> bytes:
+        with archive.open(name) as entry:
+            return entry.read(MAX_HEADER_BYTES)
+
+    def storage(key: str) -> _Storage:
+        entry = entries[f"{folder}data/{key}"]
+        if entry.compress_type != zipfile.ZIP_STORED:
+            return _Storage(0, entry.file_size, entry.filename)
+        file.seek(entry.header_offset + 26)  # the local header's own name and padding lengths
+        return _Storage(entry.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))), entry.file_size)
+
+    try:
+        if f"{folder}byteorder" in entries and read(f"{folder}byteorder") == b"big":
+            raise ModelError(f"{path} was saved on a big-endian machine; save it again as safetensors")
+        return _collect(path, size, unpickle(io.BytesIO(read(pickle_name))), storage)
+    except PickleError as problem:
+        raise damaged(path, str(problem)) from None
+    except (*ZIP_ERRORS, OSError, struct.error):
+        raise damaged(path, "a part of its archive is missing or cannot be unpacked") from None
+
+
+def read_legacy_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
+    """Five pickles, the last of which orders the storages, and then each storage after its count of values."""
+    stream = io.BytesIO(file.read(MAX_HEADER_BYTES))
+    try:
+        if unpickle(stream) != LEGACY_MAGIC:
+            raise ModelError(f"{path} is a Python pickle, but not one that torch saved")
+        _version, _machine, root, keys = (unpickle(stream) for _ in range(4))
+    except PickleError as problem:
+        raise damaged(path, str(problem)) from None
+    if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
+        raise damaged(path, "it does not list its storages")
+    check_count(path, len(keys))
+
+    item_bytes = _item_bytes(root)
+    storages: dict[str, _Storage] = {}
+    position = stream.tell()
+    for key in keys:
+        if key not in item_bytes:
+            break  # those after it cannot be found, which matters only if a tensor needs one
+        if position + 8 > size:
+            raise truncated(path, size, position + 8)
+        file.seek(position)
+        storages[key] = _Storage(position + 8, int.from_bytes(file.read(8), "little") * item_bytes[key])
+        position += 8 + storages[key].length
+    try:
+        return _collect(path, size, root, storages.__getitem__)
+    except KeyError:
+        raise damaged(path, "a tensor's storage is missing") from None
+
+
+def _item_bytes(root: Any) -> dict[str, int]:
+    """For every storage that the pickle mentions, however deep in foreign objects."""
+    found, seen, pending = {}, set(), [root]
+    while pending:
+        if id(value := pending.pop()) in seen:
+            continue
+        seen.add(id(value))
+        match value:
+            case Persistent(("storage", Global(_, kind), str(key), *_)) if kind in _ENCODINGS:
+                found[key] = _ENCODINGS[kind].block_bytes
+            case Call():
+                pending += [value.arguments, value.state, value.items]
+            case dict():
+                pending += value.values()
+            case list() | tuple():
+                pending += value
+    return found
+
+
+def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage]) -> TensorFile:
+    """Nested names are joined with dots. Plain values at the top become metadata."""
+    top = _children(root)
+    state = _children(top.get("state_dict"))
+    if state:  # optimiser state and callbacks lie beside it
+        root = {name: value for name, value in top.items() if _as_tensor(value)} | state
+
+    tensors: dict[str, Tensor] = {}
+    seen: set[int] = set()
+    visits = 0
+
+    def visit(name: str, value: Any, depth: int) -> None:
+        nonlocal visits
+        if (visits := visits + 1) > MAX_OPERATIONS or len(name) > MAX_NAME_LENGTH:
+            raise damaged(path, "its contents are nested beyond reason")
+        if call := _as_tensor(value):
+            if tensor := _tensor(path, name, call, storage):
+                tensors[name] = tensor
+                check_count(path, len(tensors))
+        elif depth < MAX_NESTING and id(value) not in seen:
+            seen.add(id(value))
+            for key, child in _children(value).items():
+                if isinstance(child, Call | dict | list | tuple):
+                    visit(name if key in _MODULE_FIELDS else f"{name}.{key}" if name else key, child, depth + 1)
+
+    visit("", root, 0)
+    check_complete(path, size, tensors)
+    plain = {name: value for name, value in (top | state).items() if isinstance(value, str | float | bool)}
+    return TensorFile(path, tensors, {name: str(value) for name, value in plain.items()})
+
+
+def _children(value: Any) -> dict[str, Any]:
+    match value:
+        case dict():
+            return value
+        case list() | tuple():
+            return {str(index): child for index, child in enumerate(value)}
+        case Call(Global(_, "OrderedDict"), [list(pairs)]):  # as Python 2 wrote it
+            return {p[0]: p[1] for p in pairs if isinstance(p, list | tuple) and len(p) == 2 and isinstance(p[0], str)}
+        case Call():
+            return value.items or (value.state if isinstance(value.state, dict) else {})
+    return {}
+
+
+def _as_tensor(value: Any) -> Call | None:
+    """The call that rebuilds a tensor, from inside a parameter or a subclass if need be."""
+    for _ in range(4):
+        match value:
+            case Call(Global("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
+                return value
+            case Call(Global(_, "_rebuild_parameter" | "_rebuild_parameter_with_state"), [inner, *_]):
+                value = inner
+            case Call(Global(_, "_rebuild_from_type" | "_rebuild_from_type_v2"), [function, _, arguments, *_]):
+                value = Call(function, arguments)
+            case _:
+                break
+    return None
+
+
+def _tensor(path: Path, name: str, call: Call, storage: Callable[[str], _Storage]) -> Tensor | None:
+    """None for a type that holds no weights, such as a complex one."""
+    encoding: Encoding | None
+    match call.arguments:
+        case [Persistent(("storage", Global(_, kind), str(key), *_)), start, dims, steps, *rest] if is_count(start):
+            if call.name == "_rebuild_tensor_v3" and len(rest) > 2 and isinstance(rest[2], Global):
+                kind = rest[2].name
+            if (encoding := _ENCODINGS.get(kind)) is None:
+                return None
+            shape, strides = checked_shape(path, name, dims), checked_shape(path, name, steps)
+            place, skipped = storage(key), start * encoding.block_bytes
+            if len(shape) == len(strides):
+                tensor = Tensor(path, encoding, shape, place.offset + skipped, member=place.member)
+                tensor = tensor.with_strides(shape, strides)
+                if skipped + tensor.length <= place.length:
+                    return tensor
+    raise damaged(path, f"the tensor {quoted(name)} does not lie within its storage")

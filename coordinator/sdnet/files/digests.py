@@ -1,0 +1,194 @@
+"""Turns tensors in files into weights, which are addressed by the hash of their bytes.
+
+Hashes are remembered until the file changes. A tensor that a worker could not map as it lies (quantised, strided,
+compressed, f64) is converted once, into a file of its own.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TypeVar
+
+from sdnet.files.errors import ModelError, truncated, unreadable
+from sdnet.files.progress import Progress, silent
+from sdnet.files.tensors import Tensor
+from sdnet_proto.home import home
+from sdnet_proto.sizes import MIB
+from sdnet_proto.storage import locked, write_atomically
+from sdnet_proto.weights import ITEM_BYTES, MAX_ELEMENTS, FileSpan, Weight, stored
+
+VERSION = 1
+# Less than this is hashed in milliseconds, so it gets neither a record nor a progress bar.
+WORTH_REMEMBERING = 16 * MIB
+
+_DIGEST = re.compile(r"[0-9a-f]{64}")
+Key = TypeVar("Key")
+
+
+def to_weights(tensors: Mapping[Key, Tensor], progress: Progress = silent) -> dict[Key, Weight]:
+    """A weight for each tensor, of the same shape."""
+    sources = {key: _source(tensor) for key, tensor in tensors.items()}
+    by_file: dict[Path, dict[str, Tensor]] = {}
+    for tensor in sources.values():
+        if not 0 < tensor.size <= MAX_ELEMENTS or len(tensor.shape) > 4:
+            raise ModelError(f"{tensor.path} has a weight of shape {tensor.shape}, which no network of sdnet takes")
+        by_file.setdefault(tensor.path, {})[_recipe(tensor)] = tensor
+    records = {path: _Record(path) for path in by_file}
+    for path, wanted in by_file.items():
+        records[path].complete(wanted, progress)
+
+    weights = {}
+    for key, source in sources.items():
+        weight, tensor = records[source.path].weight(source), tensors[key]
+        weight = weight if source is tensor else weight.transpose()
+        weights[key] = weight if tensor.scale == 1 else weight.scale(tensor.scale)
+    return weights
+
+
+def _source(tensor: Tensor) -> Tensor:
+    """A transposed matrix is taken as it lies, and turned by the worker."""
+    if tensor.strides is not None and len(tensor.shape) == 2 and (turned := tensor.transposed()).strides is None:
+        return turned
+    return tensor
+
+
+def _recipe(tensor: Tensor) -> str:
+    """What decides a tensor's bytes, within one version of a file."""
+    if tensor.mappable:
+        return f"{tensor.offset}+{tensor.length}"
+    return repr((tensor.offset, tensor.encoding.name, tensor.shape, tensor.strides, tensor.member))
+
+
+class _Record:
+    """What is known about one file. The version is part of each path, so other versions' records are never touched."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        name = hashlib.sha256(os.fsencode(self._path)).hexdigest()[:32]
+        self._file = home().absolute() / "hashes" / f"v{VERSION}" / f"{name}.json"
+        self._converted = home().absolute() / "converted" / f"v{VERSION}" / name
+        self._stamp = self._read_stamp()
+        self._digests: dict[str, str] = {}
+
+    def weight(self, tensor: Tensor) -> Weight:
+        digest = self._digests[_recipe(tensor)]
+        return stored(digest, tensor.decoded_type, tensor.shape, self._span(tensor, digest))
+
+    def complete(self, wanted: Mapping[str, Tensor], progress: Progress) -> None:
+        if self._stamp[0] < WORTH_REMEMBERING and all(tensor.mappable for tensor in wanted.values()):
+            self._digests = {recipe: self._digest(tensor) for recipe, tensor in wanted.items()}
+        elif self._lacking(wanted):
+            with ExitStack() as stack:
+                with suppress(OSError):  # a read-only home costs only time
+                    stack.enter_context(locked(self._file.with_suffix(".lock")))
+                if lacking := self._lacking(wanted):  # another process may have done the work meanwhile
+                    self._add(lacking, progress)
+
+    def _read_stamp(self) -> list[int]:
+        try:
+            status = self._path.stat()
+        except OSError as problem:
+            raise unreadable(self._path, problem) from None
+        # Models of one family have one size, and copying can keep the modification time. It cannot keep the last one.
+        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+    def _lacking(self, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        match _read_record(self._file):
+            case {"version": version, "stamp": self._stamp, "digests": dict(digests)} if version == VERSION:
+                self._digests = {k: v for k, v in digests.items() if isinstance(v, str) and _DIGEST.fullmatch(v)}
+        return {recipe: tensor for recipe, tensor in wanted.items() if not self._has(recipe, tensor)}
+
+    def _has(self, recipe: str, tensor: Tensor) -> bool:
+        if recipe not in self._digests or tensor.mappable:
+            return recipe in self._digests
+        span = self._span(tensor, self._digests[recipe])
+        return span.path.is_file() and span.path.stat().st_size == span.length
+
+    def _span(self, tensor: Tensor, digest: str) -> FileSpan:
+        if tensor.mappable:
+            return FileSpan(self._path, tensor.offset, tensor.length)
+        return FileSpan(self._converted / digest, 0, tensor.size * ITEM_BYTES[tensor.decoded_type])
+
+    def _add(self, lacking: Mapping[str, Tensor], progress: Progress) -> None:
+        converting = not all(tensor.mappable for tensor in lacking.values())
+        if converting:
+            self._drop_orphans()
+        task = f"{'converting' if converting else 'hashing'} {next(iter(lacking.values())).path.name}"
+        ordered = sorted(lacking.items(), key=lambda item: item[1].offset)
+        done, total = 0, sum(tensor.length for tensor in lacking.values())
+        # Conversion holds a whole tensor, so it takes one at a time.
+        pool = ThreadPoolExecutor(1 if converting else min(4, os.cpu_count() or 1))
+        try:
+            progress(task, done, total)
+            for (recipe, tensor), digest in zip(ordered, pool.map(self._digest, [t for _, t in ordered]), strict=True):
+                self._digests[recipe] = digest
+                progress(task, done := done + tensor.length, total)
+        finally:  # an interrupted run keeps what it has done
+            pool.shutdown(cancel_futures=True)
+            record = {"version": VERSION, "path": str(self._path), "stamp": self._stamp, "digests": self._digests}
+            with suppress(OSError):
+                write_atomically(self._file, json.dumps(record).encode())
+        if self._read_stamp()[:2] != self._stamp[:2]:
+            raise ModelError(f"{self._path} changed while it was being read; try again when it is complete")
+        self._drop_unlisted()
+
+    def _digest(self, tensor: Tensor) -> str:
+        return _hash_span(tensor) if tensor.mappable else self._convert(tensor)
+
+    def _convert(self, tensor: Tensor) -> str:
+        data = tensor.decode().data.tobytes()
+        digest = hashlib.sha256(data).hexdigest()
+        try:
+            write_atomically(self._converted / digest, data)
+        except OSError as problem:
+            raise ModelError(
+                f"cannot keep the converted weights of {self._path.name} in {self._converted}: {problem.strerror}; "
+                "make room there, or point SDNET_HOME at another disk"
+            ) from None
+        return digest
+
+    def _drop_unlisted(self) -> None:
+        """What was converted from an earlier version of this file."""
+        listed = set(self._digests.values())
+        with suppress(OSError):
+            for file in self._converted.iterdir():
+                if file.name not in listed:
+                    file.unlink()
+
+    def _drop_orphans(self) -> None:
+        """What was converted from files that are gone."""
+        for folder in self._converted.parent.glob("*"):
+            match _read_record(self._file.with_stem(folder.name)):
+                case {"path": str(source)} if not os.path.exists(source):
+                    shutil.rmtree(folder, ignore_errors=True)
+
+
+def _read_record(file: Path) -> object:
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def _hash_span(tensor: Tensor) -> str:
+    """Reads rather than maps, so that the file's pages never count towards this process."""
+    digest, left = hashlib.sha256(), tensor.length
+    try:
+        with open(tensor.path, "rb", buffering=0) as file:
+            file.seek(tensor.offset)
+            while left and (block := file.read(min(left, MIB))):
+                digest.update(block)
+                left -= len(block)
+    except OSError as problem:
+        raise unreadable(tensor.path, problem) from None
+    if left:
+        raise truncated(tensor.path, tensor.offset + tensor.length - left, tensor.offset + tensor.length)
+    return digest.hexdigest()

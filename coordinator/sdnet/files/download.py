@@ -1,0 +1,135 @@
+"""HTTP for the hub: downloads that resume and are checked, with errors in the user's terms."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import time
+from pathlib import Path
+from typing import Self
+from urllib.parse import urlsplit
+
+import requests
+
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress
+from sdnet.files.tensors import MAX_HEADER_BYTES
+
+CONNECT_SECONDS = 4
+LISTING_SECONDS = 10
+STALL_SECONDS = 60
+PAUSES = (0.5, 2.0, 5.0)  # between attempts that brought nothing
+CHUNK_BYTES = 1 << 16
+
+
+class _Transient(Exception):
+    """Worth another attempt."""
+
+
+class Client:
+    def __init__(self, repository: str, token: str) -> None:
+        self._repository = repository
+        self._session = requests.Session()
+        self._session.headers["User-Agent"] = "sdnet"
+        if token:  # requests drops it when a redirect leaves the host
+            self._session.headers["Authorization"] = f"Bearer {token}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._session.close()
+
+    def json(self, url: str) -> object:
+        """None if the answer is not JSON. There is one attempt, so that a machine with no network hears at once."""
+        body = bytearray()
+        try:
+            with self._get(url, {}, LISTING_SECONDS) as response:
+                for chunk in response.iter_content(CHUNK_BYTES):
+                    if len(body := body + chunk) > MAX_HEADER_BYTES:
+                        return None
+        except (requests.RequestException, _Transient) as problem:
+            raise ModelError(f"cannot fetch {self._repository} from {_host(url)}: {_cause(problem)}") from None
+        try:
+            return json.loads(body)
+        except (ValueError, RecursionError):
+            return None
+
+    def download(self, url: str, name: str, partial: Path, size: int | None, sha256: str, progress: Progress) -> None:
+        """Completes `partial`, which may hold the start of the file from an earlier run."""
+        partial.parent.mkdir(parents=True, exist_ok=True)
+        partial.touch()
+        task, pauses, furthest = f"downloading {name}", iter(PAUSES), partial.stat().st_size
+        while size is None or partial.stat().st_size < size:
+            try:
+                self._continue(url, partial, size, task, progress)
+                break
+            except (requests.RequestException, _Transient) as problem:
+                if partial.stat().st_size > furthest:
+                    pauses, furthest = iter(PAUSES), partial.stat().st_size
+                elif (pause := next(pauses, None)) is not None:
+                    time.sleep(pause)
+                else:
+                    raise ModelError(
+                        f"the download of {name} from {self._repository} broke off: {_cause(problem)}; "
+                        "run the command again to resume it"
+                    ) from None
+        with open(partial, "rb") as file:
+            intact = not sha256 or hashlib.file_digest(file, "sha256").hexdigest() == sha256
+        if not intact or size not in (None, partial.stat().st_size):
+            partial.unlink()
+            raise ModelError(f"{name} from {self._repository} arrived damaged; run the command again")
+
+    def _continue(self, url: str, partial: Path, size: int | None, task: str, progress: Progress) -> None:
+        done = partial.stat().st_size if size else 0
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
+        with self._get(url, headers, STALL_SECONDS) as response:
+            if not response.headers.get("Content-Range", "").startswith(f"bytes {done}-"):
+                done = 0  # the server sends it all
+            total = size or 0
+            with open(partial, "ab" if done else "wb") as file:
+                for chunk in response.iter_content(CHUNK_BYTES):
+                    done += file.write(chunk)
+                    if size is not None and done > size:
+                        return
+                    if total > CHUNK_BYTES:
+                        progress(task, done, total)
+        if done < total:
+            raise _Transient("the connection closed early")
+
+    def _get(self, url: str, headers: dict[str, str], patience: float) -> requests.Response:
+        response = self._session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, patience))
+        if (status := response.status_code) in (200, 206):
+            return response
+        response.close()
+        if status in (408, 429) or status >= 500:
+            raise _Transient(f"the server answered {status}")
+        if status in (401, 403):
+            raise ModelError(
+                f"{_host(url)} refuses {self._repository} ({status}): there is no such model, or it is private or "
+                "gated and needs a token in HF_TOKEN"
+            )
+        raise ModelError(f"{_host(url)} does not have {self._repository} ({status}); check the name")
+
+
+def _host(url: str) -> str:
+    """Without any password that the address holds."""
+    try:
+        return urlsplit(url).netloc.rpartition("@")[2] or "HF_ENDPOINT"
+    except ValueError:
+        return "HF_ENDPOINT"
+
+
+def _cause(problem: Exception) -> str:
+    match problem:
+        case requests.exceptions.SSLError():
+            return "its certificate is not trusted"
+        case requests.Timeout():
+            return "it did not answer in time"
+        case requests.ConnectionError():
+            return "there is no connection"
+        case ValueError():
+            return "that is not an http or https address"
+        case _Transient():
+            return str(problem)
+    return "the connection was lost"

@@ -1,0 +1,171 @@
+"""Fetches files from a Hugging Face hub. The hub's own client needs a Rust extension that phones cannot install."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import quote
+
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.progress import Progress
+from sdnet_proto.home import home
+from sdnet_proto.storage import locked, write_atomically
+
+VERSION = 1
+DEFAULT_ENDPOINT = "https://huggingface.co"
+
+_WORD = r"\w(?:[\w.-]{0,94}\w)?"
+_REFERENCE = re.compile(rf"({_WORD}/{_WORD})(?:@({_WORD}))?(?::(.+))?", re.ASCII)
+_HEX = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
+
+# Picks the files that are needed from those on offer, or raises ModelError. It may read the folder, if there is one.
+Chooser = Callable[[Collection[str], Path | None], list[str]]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """OWNER/NAME, optionally with @REVISION and with :FILE."""
+
+    repository: str
+    revision: str = "main"
+    file: str = ""
+
+    @staticmethod
+    def parse(text: str) -> Reference | None:
+        match = _REFERENCE.fullmatch(text)
+        if match is None or "--" in match[1] or (match[3] and not _stays_inside(match[3])):
+            return None
+        return Reference(match[1], match[2] or "main", match[3] or "")
+
+
+@dataclass(frozen=True)
+class _Listed:
+    size: int | None
+    sha256: str  # empty for small files
+
+
+def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]]:
+    """A folder and the chosen files in it. The network is used only when no cache has them all."""
+    root = home().absolute() / "hub" / f"v{VERSION}" / reference.repository.replace("/", "--")
+    if found := _cached(root, reference, choose):
+        return found
+    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+        raise ModelError(f"{reference.repository} has not been downloaded, and HF_HUB_OFFLINE forbids it")
+
+    from sdnet.files.download import Client  # importing requests takes a tenth of a second
+
+    endpoint = (os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/")
+    with Client(reference.repository, _token()) as client:
+        answer = client.json(f"{endpoint}/api/models/{reference.repository}/revision/{reference.revision}?blobs=true")
+        commit, listed = _listing(reference, answer)
+        names = choose(listed, None)
+        folder = root / "snapshots" / commit
+        try:
+            with locked(root / "lock"):
+                _write_record(root / "refs" / f"{reference.revision}.json", commit, listed)
+                for name in names:
+                    if not (folder / name).is_file() and not _borrow(reference, listed[name], folder / name):
+                        url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
+                        partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
+                        client.download(url, name, partial, listed[name].size, listed[name].sha256, progress)
+                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                        os.replace(partial, folder / name)
+        except OSError as problem:
+            raise ModelError(
+                f"cannot save {reference.repository} in {root}: {problem.strerror}; "
+                "make room there, or point SDNET_HOME at another disk"
+            ) from None
+    return folder, names
+
+
+def files_in(folder: Path) -> list[str]:
+    """A folder's files and those of its subfolders, as a hub would list them."""
+    found = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
+    return sorted(path.relative_to(folder).as_posix() for path in found)
+
+
+def _cached(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, list[str]] | None:
+    for folder, listed in _snapshots(root, reference):
+        with suppress(ModelError, OSError):
+            names = choose(listed, folder)
+            if all((folder / name).is_file() for name in names):
+                return folder, names
+    return None
+
+
+def _snapshots(root: Path, reference: Reference) -> Iterator[tuple[Path, list[str]]]:
+    """sdnet's own, with all that the hub listed, and then the one in Hugging Face's cache, which is only read."""
+    with suppress(OSError, ValueError):
+        match json.loads((root / "refs" / f"{reference.revision}.json").read_bytes()):
+            case {"version": version, "commit": str(commit), "files": list(names)} if version == VERSION:
+                yield root / "snapshots" / commit, [name for name in names if isinstance(name, str)]
+    with suppress(OSError, ValueError):
+        theirs, commit = _their_folder(reference), reference.revision
+        if not _HEX.fullmatch(commit):
+            commit = (theirs / "refs" / commit).read_text().strip()
+        folder = theirs / "snapshots" / commit
+        yield folder, [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+
+
+def _write_record(path: Path, commit: str, listed: Collection[str]) -> None:
+    write_atomically(path, json.dumps({"version": VERSION, "commit": commit, "files": sorted(listed)}).encode())
+
+
+def _listing(reference: Reference, answer: object) -> tuple[str, dict[str, _Listed]]:
+    match answer:
+        case {"sha": str(commit), "siblings": list(entries)} if _HEX.fullmatch(commit):
+            listed = {}
+            for entry in entries:
+                match entry:
+                    case {"rfilename": str(name)} if not _stays_inside(name):
+                        continue
+                    case {"rfilename": str(name), "lfs": {"sha256": str(digest), "size": int(size)}}:
+                        listed[name] = _Listed(size, digest if _HEX.fullmatch(digest) else "")
+                    case {"rfilename": str(name)}:
+                        listed[name] = _Listed(entry["size"] if isinstance(entry.get("size"), int) else None, "")
+            return commit, listed
+    raise ModelError(f"the hub's answer about {quoted(reference.repository)} lists no files; check HF_ENDPOINT")
+
+
+def _stays_inside(name: str) -> bool:
+    return name.isprintable() and not set(name) & set("\\:") and not {"", ".", ".."} & set(name.split("/"))
+
+
+def _borrow(reference: Reference, listed: _Listed, target: Path) -> bool:
+    """Link to a file that Hugging Face's cache has already, where the rest of the model is not there."""
+    blob = _their_folder(reference) / "blobs" / listed.sha256
+    if listed.sha256 and blob.is_file() and blob.stat().st_size == listed.size:
+        target.parent.mkdir(parents=True, exist_ok=True)
+        target.unlink(missing_ok=True)  # a link whose blob was deleted
+        for link in (os.link, os.symlink):
+            with suppress(OSError, AttributeError):
+                link(blob.absolute(), target)
+                return True
+    return False
+
+
+def _their_home() -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
+    return Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()
+
+
+def _their_folder(reference: Reference) -> Path:
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or _their_home() / "hub"
+    return Path(cache).expanduser() / f"models--{reference.repository.replace('/', '--')}"
+
+
+def _token() -> str:
+    """From the environment, or as `hf auth login` saved it."""
+    token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN") or ""
+    if not token:
+        with suppress(OSError, ValueError):
+            token = Path(os.environ.get("HF_TOKEN_PATH") or _their_home() / "token").expanduser().read_text()
+    if not re.fullmatch(r"[!-~]*", token := token.strip()):
+        raise ModelError("the Hugging Face token has characters that no token has; check HF_TOKEN")
+    return token

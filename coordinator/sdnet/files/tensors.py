@@ -1,0 +1,190 @@
+"""Tensors as places in files. Opening a file reads its header alone."""
+
+from __future__ import annotations
+
+import math
+import zipfile
+import zlib
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from sdnet.files.errors import ModelError, damaged, quoted, truncated, unreadable
+from sdnet_proto.evaluate import CARRIER, HostTensor
+from sdnet_proto.sizes import MIB
+from sdnet_proto.weights import ITEM_BYTES, MAX_ELEMENTS, Dims
+
+# SDXL with optimiser state has about 10,000 tensors, and the largest real headers (LoRAs with a preview) a few MiB.
+MAX_HEADER_BYTES = 32 * MIB
+MAX_TENSORS = 50_000
+MAX_DIMENSIONS = 8
+MAX_NAME_LENGTH = 1024
+
+_NUMPY_TYPES = {name: np.dtype(carrier) for name, carrier in CARRIER.items()} | {
+    "f64": np.dtype("<f8"),
+    "bool": np.dtype("u1"),
+    **{f"{kind}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+}
+
+
+class Encoding(NamedTuple):
+    """How values are stored: in blocks, which hold a single value unless the type is quantised."""
+
+    name: str
+    block_bytes: int
+    block_values: int = 1
+
+
+PLAIN = {name: Encoding(name, dtype.itemsize) for name, dtype in _NUMPY_TYPES.items()}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    path: Path
+    encoding: Encoding
+    shape: Dims
+    offset: int  # in the file, or in `member`
+    strides: Dims | None = None  # in values; None when the tensor is contiguous
+    member: str = ""  # the compressed entry of a zip file that holds it
+    scale: float = 1.0  # scaled FP8 files keep a multiplier beside each weight
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def length(self) -> int:
+        """The bytes from its first value to its last."""
+        values = self.size
+        if self.strides is not None and values:
+            values = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+        return values // self.encoding.block_values * self.encoding.block_bytes
+
+    @property
+    def mappable(self) -> bool:
+        """Whether a worker can take the file's bytes as they are."""
+        return self.encoding.name in ITEM_BYTES and self.strides is None and not self.member
+
+    def with_strides(self, shape: Dims, strides: Dims) -> Tensor:
+        plain = all(n == 1 or a == b for n, a, b in zip(shape, strides, _contiguous_strides(shape), strict=True))
+        return replace(self, shape=shape, strides=None if plain else strides)
+
+    def transposed(self) -> Tensor:
+        return self.with_strides(self.shape[::-1], (self.strides or _contiguous_strides(self.shape))[::-1])
+
+    def rows(self, start: int, stop: int) -> Tensor:
+        skipped = start * (self.strides or _contiguous_strides(self.shape))[0]
+        offset = self.offset + skipped // self.encoding.block_values * self.encoding.block_bytes
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset)
+
+    def floats(self) -> np.ndarray:
+        values = self.decode().floats()
+        return values if self.scale == 1 else values * np.float32(self.scale)
+
+    def number(self) -> float:
+        if self.size != 1 or not math.isfinite(value := float(self.floats().reshape(-1)[0])):
+            raise damaged(self.path, "a tensor that should hold one finite number does not")
+        return value
+
+    @property
+    def decoded_type(self) -> str:
+        if self.encoding.block_values > 1:
+            return "f16"  # finer than any quantised type, at half the disk of f32
+        return self.encoding.name if self.encoding.name in ITEM_BYTES else "f32"
+
+    def decode(self) -> HostTensor:
+        """Contiguous values in `decoded_type`, without `scale`."""
+        if max(self.size, self.length // 8) > MAX_ELEMENTS:
+            raise ModelError(f"{self.path} has a tensor of shape {self.shape}; the limit is {MAX_ELEMENTS:,} values")
+        data = self._read()
+        flat = (
+            np.frombuffer(data, _NUMPY_TYPES[self.encoding.name])
+            if self.encoding.name in PLAIN
+            else self._dequantise(data)
+        )
+        if self.strides is None:
+            values = flat.reshape(self.shape)
+        else:
+            strides = [
+                stride * flat.itemsize if n > 1 else 0 for n, stride in zip(self.shape, self.strides, strict=True)
+            ]
+            values = np.lib.stride_tricks.as_strided(flat, self.shape, strides)
+        with np.errstate(over="ignore"):
+            return HostTensor(np.asarray(values, CARRIER[self.decoded_type], order="C"), self.decoded_type)
+
+    def _dequantise(self, data: bytes) -> np.ndarray:
+        import gguf  # slow to import, and most files never need it
+
+        blocks = np.frombuffer(data, np.uint8).reshape(-1, self.encoding.block_bytes)
+        try:
+            with np.errstate(all="ignore"):
+                return gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.encoding.name]).reshape(-1)
+        except NotImplementedError:
+            raise ModelError(
+                f"{self.path} is quantised as {self.encoding.name}, which sdnet cannot read; use Q8_0, Q4_0 or a K type"
+            ) from None
+
+    def _read(self) -> bytes:
+        try:
+            if self.member:
+                with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as entry:
+                    entry.seek(self.offset)
+                    data = entry.read(self.length)
+            else:
+                with open(self.path, "rb") as file:
+                    file.seek(self.offset)
+                    data = file.read(self.length)
+        except OSError as problem:
+            raise unreadable(self.path, problem) from None
+        except ZIP_ERRORS as problem:
+            raise damaged(self.path, f"its archive cannot be unpacked ({problem})") from None
+        if len(data) != self.length:
+            raise truncated(self.path, self.offset + len(data), self.offset + self.length)
+        return data
+
+
+# What zipfile raises for a damaged, encrypted or exotic archive.
+ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OverflowError)
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class TensorFile:
+    path: Path
+    tensors: Tensors
+    metadata: dict[str, str] = field(default_factory=dict)
+
+
+def _contiguous_strides(shape: Dims) -> Dims:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < 1 << 62
+
+
+def checked_shape(path: Path, name: str, shape: object) -> Dims:
+    if len(name) > MAX_NAME_LENGTH:
+        raise damaged(path, f"a tensor's name is longer than {MAX_NAME_LENGTH} characters")
+    if not isinstance(shape, list | tuple) or len(shape) > MAX_DIMENSIONS or not all(map(is_count, shape)):
+        raise damaged(path, f"the tensor {quoted(name)} has no valid shape")
+    return tuple(shape)
+
+
+def check_count(path: Path, count: int) -> None:
+    if count > MAX_TENSORS:
+        raise ModelError(f"{path} lists more than {MAX_TENSORS:,} tensors, which no model that sdnet runs has")
+
+
+def check_complete(path: Path, size: int, tensors: Tensors) -> None:
+    end = max((tensor.offset + tensor.length for tensor in tensors.values() if not tensor.member), default=0)
+    if end > size:
+        raise truncated(path, size, end)
+
+
+def under(tensors: Tensors, prefix: str) -> Tensors:
+    """Those whose names start with `prefix`, without it."""
+    return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}

@@ -1,0 +1,225 @@
+"""Reads each network's configuration from the names and shapes of its weights.
+
+What weights cannot tell (heads, groups) comes from a diffusers configuration, or else is that of the published models.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.tensors import Tensors
+from sdnet.models.kinds import RUNS, TEXT_WIDTHS
+from sdnet.models.model import Family
+from sdnet.models.names import numbers_after
+from sdnet.networks import ClipConfig, ControlNetConfig, Level, TaesdConfig, UNetConfig, VaeConfig
+from sdnet.networks.clip import END_TOKEN, POSITION_TABLE, TOKEN_TABLE
+
+HEAD_SIZE = 64
+MAX_LEVELS = 8
+MAX_BLOCKS = 256  # in one network; SDXL's UNet has 87
+
+# Settings that change what a network computes without changing its weights, and the values that sdnet implements.
+_FIXED_UNET_SETTINGS: dict[str, tuple[Any, ...]] = {
+    "act_fn": ("silu", "swish"),
+    "center_input_sample": (False,),
+    "flip_sin_to_cos": (True,),
+    "freq_shift": (0,),
+    "downsample_padding": (1,),
+    "mid_block_scale_factor": (1,),
+    "resnet_out_scale_factor": (1,),
+    "resnet_time_scale_shift": ("default",),
+    "resnet_skip_time_act": (False,),
+    "time_embedding_type": ("positional",),
+    "time_embedding_act_fn": (),
+    "timestep_post_act": (),
+    "dual_cross_attention": (False,),
+    "controlnet_conditioning_channel_order": ("rgb",),
+}
+_INPUT_CHANNELS = {5: "a depth-to-image model", 7: "an upscaling model", 8: "an InstructPix2Pix model"}
+_TRANSFORMER_BLOCK = re.compile(r"(.+)\.transformer_blocks\.\d+\.norm1\.weight")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One network's tensors under sdnet's names."""
+
+    shown: str  # in messages, such as "the UNet of model.safetensors"
+    tensors: Tensors
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def side(self, name: str, axis: int = 0) -> int:
+        if name not in self.tensors:
+            raise ModelError(f"{self.shown} is incomplete: it lacks {name}")
+        shape = self.tensors[name].shape
+        if len(shape) <= axis or not 0 < shape[axis] < 1 << 20:
+            raise ModelError(f"{self.shown} is not one that sdnet knows: {name} has the shape {shape}")
+        return shape[axis]
+
+    def count(self, pattern: str, most: int = MAX_BLOCKS) -> int:
+        """How many of `pattern`, numbered from 0, there are."""
+        found = next((index for index in range(most + 1) if pattern.format(index) not in self.tensors), None)
+        if found is None:
+            raise ModelError(f"{self.shown} has more than {most} of {pattern.format('N')}; {RUNS}")
+        return found
+
+    def whole(self, key: str, default: int, index: int = 0) -> int:
+        """A positive setting, which may be listed level by level."""
+        value = self.settings.get(key)
+        if isinstance(value, list) and value:
+            value = value[min(index, len(value) - 1)]
+        if value is not None and (type(value) is not int or not 0 < value < 1 << 20):
+            raise self.bad_setting(key)
+        return value or default
+
+    def fraction(self, key: str, default: float, below: float = 1) -> float:
+        value = self.settings.get(key)
+        if value is not None and (type(value) not in (int, float) or not 0 < value < below):
+            raise self.bad_setting(key)
+        return float(value or default)
+
+    def bad_setting(self, key: str) -> ModelError:
+        return ModelError(f"{self.shown} sets {key} to {quoted(str(self.settings[key]))}, which sdnet does not support")
+
+    def lacked(self, architecture: str) -> ModelError:
+        return ModelError(f"{self.shown} belongs to {architecture}, an architecture that sdnet lacks; {RUNS}")
+
+
+def unet_family(part: Part) -> Family:
+    """For a UNet or a ControlNet."""
+    if "add_embedding.linear_1.weight" in part:
+        if text_width(part) == 1024:
+            raise part.lacked("an SD 2 unCLIP model")
+        return Family.SDXL
+    linear = any(name.endswith("proj_in.weight") and len(tensor.shape) == 2 for name, tensor in part.tensors.items())
+    published = TEXT_WIDTHS.get(text_width(part))
+    return published if published in (Family.SD1, Family.SD2) else Family.SD2 if linear else Family.SD1
+
+
+def text_width(part: Part) -> int:
+    name = next((name for name in part.tensors if name.endswith("attn2.to_k.weight")), None)
+    return 0 if name is None else part.side(name, 1)
+
+
+def unet_config(part: Part, family: Family, like: UNetConfig | None = None) -> UNetConfig:
+    """`like` is the UNet that a ControlNet is to serve. It settles what the ControlNet's file leaves open."""
+    for key, supported in _FIXED_UNET_SETTINGS.items():
+        if part.settings.get(key) is not None and part.settings[key] not in supported:
+            raise part.bad_setting(key)
+    if "class_embedding.linear_1.weight" in part:
+        raise part.lacked("an SD 2 unCLIP model")
+    in_channels = part.side("conv_in.weight", 1)
+    out_channels = like.out_channels if like else part.side("conv_out.weight")
+    if in_channels not in (out_channels, 2 * out_channels + 1):
+        raise part.lacked(_INPUT_CHANNELS.get(in_channels, f"a model with {in_channels} input channels"))
+
+    depths = Counter(match[1] for name in part.tensors if (match := _TRANSFORMER_BLOCK.fullmatch(name)))
+    count = part.count("down_blocks.{}.resnets.0.conv1.weight", MAX_LEVELS)
+    if depths.total() + sum(name.endswith(".conv1.weight") for name in part.tensors) > MAX_BLOCKS:
+        raise ModelError(f"{part.shown} has more than {MAX_BLOCKS} blocks; {RUNS}")
+
+    def level(block: str, index: int) -> Level:
+        channels = part.side(f"{block}.resnets.0.conv1.weight")
+        stages = range(part.count(block + ".resnets.{}.conv1.weight"))
+        usual = 8 if family is Family.SD1 else max(1, channels // HEAD_SIZE)
+        usual = next((known.heads for known in (like.down if like else ()) if known.channels == channels), usual)
+        # For historical reasons diffusers' `attention_head_dim` is the number of heads.
+        heads = part.whole("num_attention_heads", part.whole("attention_head_dim", usual, index), index)
+        return Level(channels, heads, tuple(depths[f"{block}.attentions.{stage}"] for stage in stages))
+
+    added_width = part.side("add_embedding.linear_1.weight", 1) if family is Family.SDXL else 0
+    if (added_width, text_width(part)) == (2560, 1280):
+        raise part.lacked("the SDXL refiner")
+    return UNetConfig(
+        down=tuple(level(f"down_blocks.{index}", index) for index in range(max(1, count))),
+        middle=level("mid_block", count - 1) if any(name.startswith("mid_block.") for name in part.tensors) else None,
+        up=() if like else tuple(level(f"up_blocks.{index}", count - 1 - index) for index in range(count)),
+        text_width=text_width(part) or (like.text_width if like else 0),  # small SDXL ControlNets read no text
+        in_channels=in_channels,
+        out_channels=out_channels,
+        groups=part.whole("norm_num_groups", like.groups if like else 32),
+        epsilon=part.fraction("norm_eps", 1e-5),
+        added_width=added_width,
+    )
+
+
+def controlnet_config(part: Part, family: Family, like: UNetConfig, pooled: bool) -> ControlNetConfig:
+    hint = "controlnet_cond_embedding"
+    halvings = part.count(hint + ".blocks.{}.weight", 2 * MAX_LEVELS) // 2
+    widths = [part.side(f"{hint}.blocks.{2 * index + 1}.weight") for index in range(halvings)]
+    first = f"{hint}.conv_in.weight"
+    return ControlNetConfig(unet_config(part, family, like), (part.side(first), *widths), part.side(first, 1), pooled)
+
+
+def clip_config(part: Part, family: Family, second: bool = False) -> ClipConfig:
+    """`second` is SDXL's larger encoder."""
+    width, hidden = part.side(TOKEN_TABLE, 1), part.side("encoder.layers.0.mlp.fc1.weight")
+    layers = max(numbers_after(part.tensors, "encoder.layers.")) + 1
+    if layers > MAX_BLOCKS:
+        raise ModelError(f"{part.shown} has more than {MAX_BLOCKS} layers; {RUNS}")
+    if family is Family.SD2 and layers == 24:
+        layers = 23  # the UNet reads the last layer but one, and only some files keep the last
+    elif family is Family.SDXL and not second and layers > 1 and (width, layers) != (768, 11):
+        layers -= 1  # likewise
+    open_clip = family is Family.SD2 or second
+    activation = part.settings.get("hidden_act") or ("gelu" if open_clip else "quick_gelu")
+    if activation not in ("gelu", "quick_gelu"):
+        raise part.bad_setting("hidden_act")
+    return ClipConfig(
+        width=width,
+        heads=part.whole("num_attention_heads", max(1, width // HEAD_SIZE)),
+        layers=layers,
+        hidden=hidden,
+        activation=activation,
+        vocabulary=part.side(TOKEN_TABLE),
+        positions=part.side(POSITION_TABLE),
+        pad_token=0 if open_clip else END_TOKEN,
+        default_skip=1 if family is Family.SD1 else 2,
+        final_norm=family is not Family.SDXL,
+        projection=part.side("text_projection.weight") if second else 0,
+    )
+
+
+def vae_config(part: Part, latent_scale: float, groups: int = 32) -> VaeConfig:
+    if part.settings.get("latents_mean") is not None:
+        raise part.lacked("Playground v2.5")
+    levels = range(max(1, part.count("decoder.up_blocks.{}.resnets.0.conv1.weight", MAX_LEVELS)))
+    widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in reversed(levels))
+    return VaeConfig(
+        widths=widths,
+        blocks=part.count("decoder.up_blocks.0.resnets.{}.conv1.weight", MAX_LEVELS) - 1,
+        latent_channels=part.side("decoder.conv_in.weight", 1),
+        latent_scale=latent_scale,
+        groups=part.whole("norm_num_groups", math.gcd(groups, *widths)),
+        attention=any(name.startswith("decoder.mid_block.attentions.") for name in part.tensors),
+        quant_convs="post_quant_conv.weight" in part or "quant_conv.weight" in part,
+    )
+
+
+def taesd_config(part: Part) -> TaesdConfig:
+    def blocks(half: str) -> tuple[int, ...]:
+        """Each convolution but the last starts a resolution."""
+        counts: list[int] = []
+        for number in numbers_after(part.tensors, f"{half}.layers.")[:-1]:
+            if f"{half}.layers.{number}.weight" in part:
+                counts.append(0)
+            elif counts:
+                counts[-1] += 1
+        if len(counts) > MAX_LEVELS or sum(counts) > MAX_BLOCKS:
+            raise ModelError(f"{part.shown} has more layers than any TAESD")
+        return tuple(counts)
+
+    encoder, decoder = blocks("encoder"), blocks("decoder")
+    if decoder or not encoder:
+        return TaesdConfig(
+            part.side("decoder.layers.0.weight"), encoder, decoder, part.side("decoder.layers.0.weight", 1)
+        )
+    last = f"encoder.layers.{numbers_after(part.tensors, 'encoder.layers.')[-1]}.weight"
+    return TaesdConfig(part.side(last, 1), encoder, decoder, part.side(last))
