@@ -1,0 +1,127 @@
+"""The ways to reach a phone's OpenCL driver from Termux.
+
+Android keeps the driver among the vendor's libraries, where Termux programs do not look. Adding that folder to the
+library path can break other programs, Python included, so each route is tried in a process of its own and the one
+that works is given to the device process alone. This module must be importable without pyopencl.
+"""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from sdnet_proto.home import home
+from sdnet_proto.storage import write_atomically
+
+VENDOR_FOLDERS = (Path("/vendor/lib64"), Path("/system/vendor/lib64"))
+_ADRENO_LIBRARIES = ("libOpenCL.so", "libOpenCL_adreno.so")
+_DRIVER_LIBRARIES = ("libOpenCL_adreno.so", "egl/libGLES_mali.so", "libOpenCL-pixel.so", "libOpenCL.so")
+_PROBE_SECONDS = 30
+_PROBE = """
+import json, numpy, pyopencl as cl
+found = []
+for platform in cl.get_platforms():
+    try:
+        found += [[device.name.strip(), bool(device.type & cl.device_type.GPU)] for device in platform.get_devices()]
+    except cl.Error:
+        pass
+print(json.dumps(found))
+"""
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """What one route led to."""
+
+    route: str
+    environment: dict[str, str] = field(default_factory=dict)
+    devices: tuple[str, ...] = ()
+    has_gpu: bool = False
+    problem: str | None = None
+
+
+def in_termux() -> bool:
+    return sys.platform == "android" or "TERMUX_VERSION" in os.environ or "com.termux" in os.environ.get("PREFIX", "")
+
+
+@functools.cache
+def _working_route() -> dict[str, str]:
+    return next((attempt.environment for attempt in try_routes() if attempt.has_gpu), {})
+
+
+def driver_environment() -> dict[str, str]:
+    """Extra variables for a process that opens an OpenCL device. Empty except where a Termux route is needed."""
+    return dict(_working_route()) if in_termux() else {}
+
+
+def try_routes() -> Iterator[Attempt]:
+    """Try each route in turn, the least intrusive first. Outside Termux there is only the installed driver."""
+    yield _attempt("installed drivers", {})
+    if not in_termux():
+        return
+    vendor = next((folder for folder in VENDOR_FOLDERS if _present(folder, _DRIVER_LIBRARIES)), None)
+    if vendor is None:
+        yield Attempt("vendor libraries", problem=f"no OpenCL library can be read in {VENDOR_FOLDERS[0]}")
+        return
+    prefix = os.environ.get("PREFIX", sys.base_prefix)
+    try:
+        copies = _private_copies(vendor)
+    except OSError as error:
+        yield Attempt("private copies", problem=f"could not copy the driver: {error}")
+    else:
+        yield _attempt("private copies", _library_path(str(copies)))
+    yield _attempt("vendor library path", _library_path(str(vendor), f"{prefix}/lib"))
+    for library in _present(vendor, _DRIVER_LIBRARIES):
+        # ocl-icd reads the first variable and Khronos's loader the second.
+        yield _attempt(f"loader given {library.name}", dict.fromkeys(_LOADER_VARIABLES, str(library)))
+
+
+_LOADER_VARIABLES = ("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
+
+
+def _present(folder: Path, names: tuple[str, ...]) -> list[Path]:
+    # Android answers EACCES for some vendor files, which os.access reports as absent and Path.exists may raise.
+    return [folder / name for name in names if os.access(folder / name, os.R_OK)]
+
+
+def _library_path(*folders: str) -> dict[str, str]:
+    return {"LD_LIBRARY_PATH": ":".join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))}
+
+
+def _private_copies(vendor: Path) -> Path:
+    """A folder with the driver and none of the vendor's other libraries. System updates change the driver."""
+    folder = home() / "opencl-driver"
+    folder.mkdir(parents=True, exist_ok=True)
+    for library in _present(vendor, _ADRENO_LIBRARIES):
+        copy, content = folder / library.name, library.read_bytes()
+        if not copy.exists() or copy.read_bytes() != content:
+            write_atomically(copy, content)
+    return folder
+
+
+def _attempt(route: str, environment: dict[str, str]) -> Attempt:
+    try:
+        probe = subprocess.run(
+            [sys.executable, "-c", _PROBE],
+            env={**os.environ, **environment},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_PROBE_SECONDS,
+        )
+    except subprocess.TimeoutExpired:
+        return Attempt(route, environment, problem=f"the driver did not answer in {_PROBE_SECONDS} s")
+    if probe.returncode < 0:
+        return Attempt(route, environment, problem=f"the driver crashed (signal {-probe.returncode})")
+    # Drivers print banners of their own on both streams.
+    answers = [line for line in probe.stdout.splitlines() if line.startswith('[["')]
+    if not answers:
+        complaint = probe.stderr.strip().splitlines() if probe.returncode else []
+        return Attempt(route, environment, problem=complaint[-1] if complaint else "the driver lists no device")
+    found = json.loads(answers[-1])
+    return Attempt(route, environment, tuple(name for name, _ in found), any(is_gpu for _, is_gpu in found))
