@@ -1,0 +1,1 @@
+"""The OpenCL back end. docs/opencl.md describes its variants."""

@@ -1,0 +1,223 @@
+"""Attention: fused into one kernel, or in blocks through the matrix products. Neither holds all the scores."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, cast
+
+from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task
+from sdnet_kernels.fused import FusedAttention
+from sdnet_kernels.opencl.calls import (
+    FLOPS_PER_BYTE,
+    SCRATCH_LIMIT,
+    Argument,
+    Binder,
+    Call,
+    KernelVariant,
+    Window,
+    carve,
+    ceil_div,
+    even_part,
+    room_for,
+    round_up,
+    spans,
+)
+from sdnet_kernels.opencl.layouts import PANEL
+from sdnet_kernels.opencl.multipliers import Multiplier, Product, Sizes
+from sdnet_kernels.opencl.norms import team_macros
+from sdnet_kernels.opencl.programs import program
+from sdnet_proto.weights import ITEM_BYTES
+
+
+class Heads(NamedTuple):
+    """As in heads.cl."""
+
+    heads: int
+    size: int
+    queries: int
+    keys: int
+    causal: bool
+    scale: float  # for powers of two
+    q_pitch: int
+    q_start: int
+    k_pitch: int
+    k_start: int
+    v_pitch: int
+    v_start: int
+
+
+def heads_of(task: Task) -> Heads:
+    op, (q, k, v) = cast(FusedAttention, task.op), task.inputs
+    size = op.width // op.heads
+    places = (q.c, op.starts[0], k.c, op.starts[1], v.c, op.starts[2])
+    return Heads(op.heads, size, q.pixels, k.pixels, op.causal, math.log2(math.e) / math.sqrt(size), *places)
+
+
+def _arguments(task: Task, operands: Operands) -> tuple[Argument, ...]:
+    return (*(tensor.region for tensor in operands.inputs), operands.output.region, *heads_of(task))
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    """`down` by `across` threads, each with `own_q` queries and `own_k` keys."""
+
+    down: int
+    across: int
+    own_q: int
+    own_k: int
+
+    def local_bytes(self, head_size: int) -> int:
+        queries, keys, quads = self.down * self.own_q, self.across * self.own_k, head_size // 4
+        return 16 * (queries * quads + keys * (quads | 1) + (keys + self.across) * (queries // 4 + 2))
+
+
+class TiledAttention(KernelVariant):
+    """attention_tiled.cl. It is compiled for each head size, as its sums must lie in registers."""
+
+    def __init__(self, binder: Binder, tile: AttentionTile) -> None:
+        name = f"fused/tiled-{tile.down * tile.own_q}x{tile.across * tile.own_k}-{tile.own_q}x{tile.own_k}"
+        super().__init__(binder, name, "fused")
+        self.tile = tile
+
+    def suits(self, task: Task) -> bool:
+        heads, tile = heads_of(task), self.tile
+        return (
+            not any(value % 4 for value in (heads.size, *heads[6:]))
+            and heads.size % tile.across == 0
+            and tile.own_q * heads.size // tile.across <= 80  # more sums would spill
+            and tile.local_bytes(heads.size) <= self.traits.local_bytes
+            and tile.down * tile.across <= self.traits.max_group
+        )
+
+    def calls(self, task: Task, operands: Operands) -> list[Call]:
+        heads, tile = heads_of(task), self.tile
+        shape = {"DOWN": tile.down, "ACROSS": tile.across, "OWN_Q": tile.own_q, "OWN_K": tile.own_k, "HEAD": heads.size}
+        built = program("heads attention_tiled", None, ACT=task.precision.activations, LANES=4, WHOLE=1, **shape)
+        groups = task.output.n * heads.heads * ceil_div(heads.queries, tile.down * tile.own_q)
+        return [Call(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
+
+
+class ProcessorAttention(KernelVariant):
+    """attention_cpu.cl"""
+
+    MAX_HEAD = 512
+
+    def __init__(self, binder: Binder) -> None:
+        super().__init__(binder, "fused/lanes", "fused")
+
+    def suits(self, task: Task) -> bool:
+        return heads_of(task).size <= self.MAX_HEAD
+
+    def calls(self, task: Task, operands: Operands) -> list[Call]:
+        heads, vectors = heads_of(task), 4 if self.traits.float_lanes >= 16 else 1
+        macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD}
+        built = program("heads attention_cpu", None, ACT=task.precision.activations, **macros)
+        items = task.output.n * heads.heads * ceil_div(heads.queries, 16 * vectors)
+        return [Call(built, "attention", items, _arguments(task, operands), task.flops, heavy=True)]
+
+
+class _Blocks(NamedTuple):
+    heads: int
+    queries: int
+    keys: int
+    depth: int
+    width: int
+    slice_depth: int
+    found_bytes: int  # for each block of keys
+    sums_bytes: int
+    sizes: tuple[int, ...]
+
+
+class BlockedAttention(KernelVariant):
+    """Two products with a softmax between, on as many heads, queries and keys as fit the scratch space."""
+
+    def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
+        super().__init__(binder, f"blocked/{multiplier.name}", "blocked")
+        self.multiplier = multiplier
+        self.room = SCRATCH_LIMIT
+
+    def _blocks(self, task: Task) -> _Blocks:
+        heads, item = heads_of(task), ITEM_BYTES[task.precision.activations]
+        depth, width = round_up(heads.size, max(self.multiplier.depth_step, 4)), round_up(heads.size, PANEL)
+        most_keys = min(self.room // 4 // ((depth + width) * item), self.room >> 11)
+        keys = even_part(round_up(heads.keys, PANEL), most_keys, PANEL)
+        parts, panels = ceil_div(heads.keys, keys), keys * (depth + width) * item
+        per_query = depth * item + keys * (4 + item) + parts * (4 * width + 8)
+        room = self.room - self.room // 8  # the rest is for a split product and for alignment
+        queries = even_part(heads.queries, (room - panels) // per_query, 64)
+        together = even_part(task.output.n * heads.heads, room // (panels + queries * per_query))
+        slice_depth = 0
+        if together == 1:
+            slice_depth = self.multiplier.slice_depth(
+                self.traits, Sizes(queries, heads.size, keys), self.room // 8 // parts
+            )
+        rows, slices = together * queries, ceil_div(keys, slice_depth) if slice_depth else 1
+        found, sums = round_up(8 * rows, ALIGNMENT), round_up(4 * slices * rows * width, ALIGNMENT)
+        packed = (rows * depth * item, together * keys * depth * item, together * keys * width * item)
+        sizes = (*packed, 4 * rows * keys, rows * keys * item, parts * found, parts * sums)
+        return _Blocks(together, queries, keys, depth, width, slice_depth, found, sums, sizes)
+
+    def suits(self, task: Task) -> bool:
+        dtype, sizes = task.precision.activations, self._blocks(task).sizes
+        readable = self.multiplier.can_read(self.traits, max(*sizes[:3], sizes[4]), dtype)
+        return readable and self.multiplier.runs_on(self.traits, Precision(dtype, dtype))
+
+    def scratch_bytes(self, task: Task) -> int:
+        return room_for(self._blocks(task).sizes)
+
+    def calls(self, task: Task, operands: Operands) -> list[Call]:
+        heads, blocks = heads_of(task), self._blocks(task)
+        return [
+            call
+            for head_span in spans(task.output.n * heads.heads, blocks.heads)
+            for query_span in spans(heads.queries, blocks.queries)
+            for call in self._block_calls(task, operands, blocks, head_span, query_span)
+        ]
+
+    def _block_calls(
+        self, task: Task, operands: Operands, blocks: _Blocks, head_span: tuple[int, int], query_span: tuple[int, int]
+    ) -> list[Call]:
+        (head, together), (query, queries) = head_span, query_span
+        heads, traits, dtype = heads_of(task), self.traits, task.precision.activations
+        packed, key_panels, value_panels, scores, probabilities, found, sums = carve(operands.scratch, blocks.sizes)
+        keys, depth, width, rows = blocks.keys, blocks.depth, blocks.width, together * queries
+        macros, precision, tensors = team_macros(traits, 32), Precision(dtype, dtype), _arguments(task, operands)
+        built = program("team heads attention_blocked", None, ACT=dtype, **macros)
+        parts = ceil_div(heads.keys, keys)
+
+        def block(part: int) -> tuple[int, ...]:
+            return head, query, queries, part * keys, keys, depth, width
+
+        def moving(kernel: str, lines: int, length: int, *arguments: Argument) -> Call:
+            items = lines * ceil_div(length, traits.lanes)
+            return Call(built, kernel, items, (*arguments, *tensors), 6 * lines * length * FLOPS_PER_BYTE)
+
+        def multiply(x: Region, w: Region, out: Region, columns: int, inner: int, split: int = 0) -> Call:
+            steps = (queries * inner, inner * round_up(columns, PANEL)) if together > 1 else (0, 0)
+            sizes = Sizes(queries, columns, inner, together)
+            return self.multiplier.call(
+                traits, Product(x, w, out, sizes, precision, Window(inner), inner, split, *steps)
+            )
+
+        calls = [moving("pack_queries", rows, depth, packed, *block(0))]
+        for part in range(parts):
+            if query == 0 or parts > 1:
+                calls.append(moving("pack_keys", together * keys, width, key_panels, value_panels, *block(part)))
+            part_found, part_sums = _nth(found, part, blocks.found_bytes), _nth(sums, part, blocks.sums_bytes)
+            softmax = (scores, probabilities, part_found, rows, *block(part), heads.keys, heads.causal, heads.scale)
+            crews = ceil_div(rows * macros["TEAM"], traits.crew)
+            calls += [
+                multiply(packed, key_panels, scores, keys, depth),
+                Call(built, "softmax", crews, softmax, 10 * rows * keys * FLOPS_PER_BYTE, traits.crew),
+                multiply(
+                    probabilities, value_panels, part_sums, round_up(heads.size, traits.lanes), keys, blocks.slice_depth
+                ),
+            ]
+        slices = ceil_div(keys, blocks.slice_depth) if blocks.slice_depth else 1
+        steps = (blocks.sums_bytes // 4, blocks.found_bytes // 8)
+        return [*calls, moving("join_blocks", rows, heads.size, sums, found, rows, parts, slices, *steps, *block(0))]
+
+
+def _nth(region: Region, index: int, nbytes: int) -> Region:
+    return Region(region.buffer, region.offset + index * nbytes, nbytes)

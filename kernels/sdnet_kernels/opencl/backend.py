@@ -1,0 +1,151 @@
+"""OpenCL devices: finding them, and their memory."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyopencl as cl
+
+from sdnet_kernels.backend import Backend, Launch, Layout, OutOfMemory, Region, Task, Tensor, Variant
+from sdnet_kernels.opencl import choices
+from sdnet_kernels.opencl.context import limit_threads
+from sdnet_kernels.opencl.free_memory import free_memory_reader
+from sdnet_kernels.opencl.layouts import STAGING_BYTES, Uploader
+from sdnet_kernels.opencl.programs import kernel_version
+from sdnet_kernels.opencl.runtime import MEMORY_CODES, Buffer, Runtime
+from sdnet_kernels.opencl.traits import Traits, is_processor
+from sdnet_proto.errors import DeviceError
+from sdnet_proto.evaluate import CARRIER, HostTensor
+from sdnet_proto.reports import DeviceInfo
+
+# Kernels index with 32-bit integers, which are much faster on GPUs. The engine works in bands beyond this.
+MAX_BUFFER_BYTES = 2 << 30
+log = logging.getLogger(__name__)
+
+
+def _devices() -> list[Any]:
+    found = []
+    try:
+        platforms = cl.get_platforms()
+    except cl.Error as error:
+        log.debug("no OpenCL driver: %s", error)
+        return []
+    for platform in platforms:
+        try:
+            found += [device for device in platform.get_devices() if device.available and device.compiler_available]
+        except cl.Error as error:
+            log.debug("no devices on %s: %s", platform.name, error)
+    return found
+
+
+def _describe(index: int, device: Any) -> DeviceInfo:
+    return DeviceInfo(
+        kind="opencl",
+        index=index,
+        name=device.name.strip(),
+        driver=f"{device.platform.name.strip()} {device.driver_version.strip()}",
+        memory_bytes=device.global_mem_size,
+        max_alloc_bytes=min(device.max_mem_alloc_size, MAX_BUFFER_BYTES),
+        shares_host_memory=is_processor(device) or bool(device.host_unified_memory),
+        dtypes=("f16", "f32"),
+        is_cpu=is_processor(device),
+    )
+
+
+def list_devices() -> list[DeviceInfo]:
+    return [_describe(index, device) for index, device in enumerate(_devices())]
+
+
+def open_device(info: DeviceInfo, threads: int | None = None) -> OpenClBackend:
+    try:
+        return OpenClBackend(info, threads)
+    except cl.Error as error:
+        raise DeviceError(f"{info.name} could not be opened: {error}. `sdnet doctor` checks its driver.") from error
+
+
+class OpenClBackend(Backend):
+    """`traits` replaces what the device says of itself, so that one driver can run another kind's kernels."""
+
+    overhead_bytes = STAGING_BYTES
+    widens_weights_freely = True
+
+    def __init__(self, info: DeviceInfo, threads: int | None = None, traits: Traits | None = None) -> None:
+        devices = _devices()
+        if info.index >= len(devices):
+            raise DeviceError(f"{info.name} is gone. `sdnet doctor` lists the OpenCL devices.")
+        self.device, self.kernel_version = info, kernel_version()
+        self.runtime = Runtime(limit_threads(devices[info.index], threads), traits)
+        self._queue = self.runtime.queue
+        self._read_free = None if info.shares_host_memory else free_memory_reader(devices[info.index])
+        self._held = self._peak = 0
+        self._uploader = Uploader(self.runtime, Region(self.allocate(STAGING_BYTES), 0, STAGING_BYTES))
+
+    def variants(self, task: Task) -> Sequence[Variant]:
+        return choices.variants(self.runtime, task)
+
+    def allocate(self, nbytes: int) -> Buffer:
+        if nbytes > self.device.max_alloc_bytes:
+            raise OutOfMemory(f"{self.device.name} has no buffer of {nbytes} bytes")
+        try:
+            memory = cl.Buffer(self.runtime.context, cl.mem_flags.READ_WRITE, max(nbytes, 1))
+        except cl.Error as error:
+            raise OutOfMemory(f"{nbytes} bytes: {error}") from error
+        self._held += nbytes
+        self._peak = max(self._peak, self._held)
+        return Buffer(memory, nbytes)
+
+    def release(self, buffer: Buffer) -> None:
+        if buffer.released:
+            return
+        try:
+            self.synchronize()  # a driver keeps a buffer for as long as queued work uses it
+        except cl.Error as error:
+            log.debug("queued work failed: %s", error)
+        for memory in (*reversed(buffer.views.values()), buffer.memory):
+            memory.release()
+        buffer.views.clear()
+        buffer.released = True
+        self._held -= buffer.nbytes
+
+    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+        self._uploader.store(region, layout, weight)
+
+    def write(self, tensor: Tensor, values: np.ndarray) -> None:
+        with np.errstate(over="ignore"):  # it becomes inf, which the engine will see
+            data = np.ascontiguousarray(values, CARRIER[tensor.dtype]).reshape(tensor.shape)
+        cl.enqueue_copy(self._queue, tensor.region.buffer.memory, data, dst_offset=tensor.region.offset)
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        data: np.ndarray = np.empty(tensor.shape, CARRIER[tensor.dtype])
+        cl.enqueue_copy(self._queue, data, tensor.region.buffer.memory, src_offset=tensor.region.offset)
+        self._uploader.in_flight.clear()
+        return data
+
+    def synchronize(self) -> None:
+        self._queue.finish()
+        self._uploader.in_flight.clear()
+
+    def record(self, launches: Sequence[Launch]) -> Callable[[], object]:
+        runs, flush = [launch.run for launch in launches], self._queue.flush
+
+        def submit() -> None:
+            for run in runs:
+                run()
+            flush()
+
+        return submit
+
+    def free_bytes(self) -> int | None:
+        return self._read_free() if self._read_free else None
+
+    def peak_bytes(self) -> int:
+        return self._peak
+
+    def reset_peak(self) -> None:
+        self._peak = self._held
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        return super().is_out_of_memory(error) or (isinstance(error, cl.Error) and error.code in MEMORY_CODES)

@@ -1,0 +1,114 @@
+"""A variant describes its work as plain kernel calls, which the runtime compiles, cuts and binds."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from sdnet_kernels.backend import ALIGNMENT, Launch, Layout, Operands, Region, Task, Variant
+from sdnet_kernels.opencl.programs import Program
+from sdnet_kernels.opencl.traits import Traits
+
+SCRATCH_LIMIT = 64 << 20
+FLOPS_PER_BYTE = 16  # about what moving a byte costs, on phones and cards alike
+
+
+@dataclass(frozen=True)
+class Texels:
+    """A region read through an image, four values at a time."""
+
+    region: Region
+    dtype: str
+
+
+class Window(NamedTuple):
+    """As in window.cl. The defaults describe a plain matrix whose rows are `channels` long."""
+
+    channels: int
+    in_h: int = 1
+    in_w: int = 1
+    doubled: int = 0
+    seen_h: int = 1
+    seen_w: int = 1
+    out_h: int = 1
+    out_w: int = 1
+    size: int = 1
+    stride: int = 1
+    top: int = 0
+    left: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return self.size == 1 and self.stride == 1 and not self.doubled
+
+
+Argument = Region | Texels | int | float
+
+
+@dataclass(frozen=True)
+class Call:
+    program: Program
+    kernel: str
+    count: int  # work-groups if `group` is given, and otherwise items
+    arguments: tuple[Argument, ...]  # those after the grid's
+    cost: float  # in flops, or their worth in memory traffic
+    group: int = 0  # the threads that the kernel needs in a work-group; 0 if its items are independent
+    heavy: bool = False  # each item is so much work that a processor should hand them out one by one
+
+
+class Binder(Protocol):
+    traits: Traits
+
+    def bind(self, calls: Sequence[Call], pieces: int) -> list[Launch]: ...
+
+
+class KernelVariant(Variant):
+    def __init__(self, binder: Binder, name: str, family: str = "") -> None:
+        self.binder, self.traits, self.name, self.family = binder, binder.traits, name, family
+
+    def suits(self, task: Task) -> bool:
+        """Whether it can run this task on this device."""
+        return True
+
+    @abstractmethod
+    def calls(self, task: Task, operands: Operands) -> list[Call]: ...
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return []
+
+    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+        return self.binder.bind(self.calls(task, operands), pieces)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def round_up(value: int, multiple: int) -> int:
+    return ceil_div(value, multiple) * multiple
+
+
+def even_part(total: int, most: int, multiple: int = 1) -> int:
+    """The size that cuts `total` into the fewest near-equal parts of at most `most`, or of one `multiple`."""
+    if total <= most:
+        return total
+    most = max(most // multiple, 1) * multiple
+    return min(total, round_up(ceil_div(total, ceil_div(total, most)), multiple))
+
+
+def spans(total: int, size: int) -> list[tuple[int, int]]:
+    """The start and length of each part."""
+    return [(start, min(size, total - start)) for start in range(0, total, size)]
+
+
+def room_for(sizes: Sequence[int]) -> int:
+    return sum(round_up(size, ALIGNMENT) for size in sizes)
+
+
+def carve(scratch: Region | None, sizes: Sequence[int]) -> list[Region]:
+    """Aligned regions, one after another, out of `room_for(sizes)` bytes."""
+    if scratch is None or scratch.nbytes < room_for(sizes):
+        raise ValueError(f"the task needs {room_for(sizes)} bytes of scratch")
+    return [Region(scratch.buffer, scratch.offset + room_for(sizes[:i]), size) for i, size in enumerate(sizes)]

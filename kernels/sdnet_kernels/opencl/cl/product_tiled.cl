@@ -1,0 +1,149 @@
+// An implicit-GEMM product for desktop GPUs. A work-group makes TILE_M x TILE_N sums through two alternating tiles in
+// local memory, STEP words deep, and each thread keeps OWN_M x OWN_N of them in registers. LANES is 4.
+//
+// With HALF_MATH a word holds two neighbours in depth, so one instruction does two products and needs no broadcast.
+// The half sums are moved into f32 ones every FLUSH steps, before their rounding errors add up.
+
+#define ACROSS (TILE_N / OWN_N)
+#define DOWN (TILE_M / OWN_M)
+#define THREADS (ACROSS * DOWN)
+#define X_CHUNKS (TILE_M * STEP / 4)
+#define W_CHUNKS (TILE_N * STEP / 4)
+#define X_LOADS CEIL_DIV(X_CHUNKS, THREADS)
+#define W_LOADS CEIL_DIV(W_CHUNKS, THREADS)
+#define X_PITCH (TILE_M + 4)  // spreads the transposing stores over the banks
+
+#if HALF_MATH
+#define PER_WORD 2
+#define FLUSH (64 / STEP)
+typedef uint word;
+typedef uint4 word4;
+typedef uint4 x_chunk;
+typedef uint4 w_chunk;
+#define fetch_x(p) (*(global const uint4 *)(p))
+#define fetch_w(p) (uint4)(*(global const uint2 *)(p), *(global const uint2 *)((p) + PANEL))
+#define x_words(chunk) (chunk)
+INLINE uint4 w_words(uint4 chunk) {
+    const real2 a = as_pair(chunk.x), b = as_pair(chunk.y), next_a = as_pair(chunk.z), next_b = as_pair(chunk.w);
+    return (uint4)(as_word((real2)(a.x, next_a.x)), as_word((real2)(a.y, next_a.y)),
+                   as_word((real2)(b.x, next_b.x)), as_word((real2)(b.y, next_b.y)));
+}
+#else
+#define PER_WORD 1
+typedef float word;
+typedef float4 word4;
+typedef raw_act x_chunk;
+typedef raw_weight w_chunk;
+#define fetch_x fetch_act
+#define fetch_w fetch_weight
+#define x_words widen_act
+#define w_words widen_weight
+#endif
+
+#define SPREAD(to, at, from) { const word4 four = from; to[at] = four.x; to[at + 1] = four.y; to[at + 2] = four.z; to[at + 3] = four.w; }
+#define X_CHUNK(i) (thread + (i) * THREADS)
+#define HAS_CHUNK(i, chunks) (((i) + 1) * THREADS <= (chunks) || thread + (i) * THREADS < (chunks))
+
+kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
+    local word4 x_tiles[2][STEP * X_PITCH / 4], w_tiles[2][STEP * TILE_N / 4];
+    READ(act, x);
+    READ(weight, w);
+    OPEN_WINDOW;
+    const uint thread = get_local_id(0);
+    const uint tiles_across = CEIL_DIV(columns, TILE_N), tiles_down = CEIL_DIV(rows, TILE_M);
+    const uint band = GROUP / tiles_across;
+    const int slice = band / tiles_down;
+    const int row0 = (band - slice * tiles_down) * TILE_M, column0 = (GROUP - band * tiles_across) * TILE_N;
+    // Neighbouring threads share their columns and next neighbours their rows, which halves the local reads on NVIDIA.
+    const uint across = thread / 2 % ACROSS, down = thread % 2 + thread / (2 * ACROSS) * 2;
+
+    const int begin = DEPTH_BEGIN(slice), steps = (DEPTH_END(slice) - begin) / (STEP * PER_WORD);
+    int tap = WINDOWED ? begin / channels : 0, channel = begin - tap * channels;
+    x += slice * x_step;
+    w += slice * w_step + begin * PANEL;
+
+    // Rows and columns past the edge read the last real ones, and their sums are dropped.
+    int x_from[X_LOADS], w_from[W_LOADS];
+#define AIM_X \
+    EACH(i, X_LOADS) { \
+        const int row = min(row0 + (int)(X_CHUNK(i) / (STEP / 4)), rows - 1); \
+        const int pixel = WINDOWED ? tap_at(window, row, tap) : row * channels; \
+        x_from[i] = WINDOWED && pixel < 0 ? -1 : pixel + (int)(X_CHUNK(i) % (STEP / 4)) * 4 * PER_WORD; \
+    }
+    AIM_X
+    EACH(i, W_LOADS) {
+        const uint chunk = thread + i * THREADS, column = min(column0 + (int)(chunk % (TILE_N / 4)) * 4, (columns - 1) & ~3);
+        w_from[i] = (column / PANEL * panel_depth + chunk / (TILE_N / 4) * PER_WORD) * PANEL + column % PANEL;
+    }
+
+    x_chunk x_next[X_LOADS];
+    w_chunk w_next[W_LOADS];
+#define FETCH_TILES \
+    EACH(i, X_LOADS) if (HAS_CHUNK(i, X_CHUNKS)) \
+        x_next[i] = WINDOWED && x_from[i] < 0 ? (x_chunk)0 : fetch_x(x + channel + x_from[i]); \
+    EACH(i, W_LOADS) if (HAS_CHUNK(i, W_CHUNKS)) w_next[i] = fetch_w(w + w_from[i]);
+#define PUBLISH_TILES(side) \
+    EACH(i, X_LOADS) if (HAS_CHUNK(i, X_CHUNKS)) { \
+        const word4 words = x_words(x_next[i]); \
+        local word *to = (local word *)x_tiles[side] + X_CHUNK(i) % (STEP / 4) * 4 * X_PITCH + X_CHUNK(i) / (STEP / 4); \
+        to[0] = words.x; to[X_PITCH] = words.y; to[2 * X_PITCH] = words.z; to[3 * X_PITCH] = words.w; \
+    } \
+    EACH(i, W_LOADS) if (HAS_CHUNK(i, W_CHUNKS)) w_tiles[side][thread + i * THREADS] = w_words(w_next[i]); \
+    SYNC();
+
+    float sums[OWN_M][OWN_N];
+    EACH(m, OWN_M) EACH(n, OWN_N) sums[m][n] = 0;
+#if HALF_MATH
+    real2 recent[OWN_M][OWN_N];
+    EACH(m, OWN_M) EACH(n, OWN_N) recent[m][n] = as_pair(0);
+#endif
+
+    FETCH_TILES
+    PUBLISH_TILES(0)
+    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+        const int side = step & 1;
+        const bool more = step + 1 < steps;
+        if (more) {
+            w += STEP * PER_WORD * PANEL;
+            channel += STEP * PER_WORD;
+            if (WINDOWED && channel == channels) {
+                channel = 0;
+                tap++;
+                AIM_X
+            }
+            FETCH_TILES
+        }
+        EACH(k, STEP) {
+            word a[OWN_M], b[OWN_N];
+            EACH(m, OWN_M / 4) SPREAD(a, 4 * m, x_tiles[side][k * (X_PITCH / 4) + m * DOWN + down])
+            EACH(n, OWN_N / 4) SPREAD(b, 4 * n, w_tiles[side][k * (TILE_N / 4) + n * ACROSS + across])
+#if HALF_MATH
+            EACH(m, OWN_M) EACH(n, OWN_N) recent[m][n] += as_pair(a[m]) * as_pair(b[n]);
+#else
+            EACH(m, OWN_M) EACH(n, OWN_N) sums[m][n] += a[m] * b[n];
+#endif
+        }
+        if (more) { PUBLISH_TILES(side ^ 1) }
+#if HALF_MATH
+        if (!more || step % FLUSH == FLUSH - 1) {
+            EACH(m, OWN_M) EACH(n, OWN_N) {
+                sums[m][n] += (float)(real)(recent[m][n].x + recent[m][n].y);
+                recent[m][n] = as_pair(0);
+            }
+        }
+#endif
+    }
+
+    OPEN_EPILOGUE;
+#define EACH_RESULT(action) \
+    EACH(m, OWN_M) EACH(n, OWN_N / 4) { \
+        const int row = row0 + (m / 4 * DOWN + down) * 4 + m % 4, column = column0 + (n * ACROSS + across) * 4; \
+        const vec sum = (vec)(sums[m][4 * n], sums[m][4 * n + 1], sums[m][4 * n + 2], sums[m][4 * n + 3]); \
+        if (row < rows && column < columns) action; \
+    }
+    if (plain) {
+        EACH_RESULT(PUT_PLAIN(slice, row, column, sum))
+    } else {
+        EACH_RESULT(finish(epilogue, row, column, sum))
+    }
+}

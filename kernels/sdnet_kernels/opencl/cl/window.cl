@@ -1,0 +1,24 @@
+// Where a convolution's taps fall. An upsampled input is never built: it is `seen` at twice its size.
+
+typedef struct {
+    int channels, in_h, in_w, doubled, seen_h, seen_w, out_h, out_w, size, stride, top, left;
+} Window;
+
+#define WINDOW_ARGUMENTS \
+    int channels, int in_h, int in_w, int doubled, int seen_h, int seen_w, int out_h, int out_w, int size, int stride, \
+    int top, int left
+#define OPEN_WINDOW \
+    const Window window = {channels, in_h, in_w, doubled, seen_h, seen_w, out_h, out_w, size, stride, top, left}
+
+// The index of a seen pixel's first channel, or -1 in the padding.
+INLINE int pixel_at(Window w, int item, int y, int x) {
+    const bool inside = (uint)y < (uint)w.seen_h && (uint)x < (uint)w.seen_w;
+    return inside ? ((item * w.in_h + (y >> w.doubled)) * w.in_w + (x >> w.doubled)) * w.channels : -1;
+}
+
+// The same for one tap of an output pixel. Pixels are counted through the whole batch.
+INLINE int tap_at(Window w, uint pixel, uint tap) {
+    const uint line = pixel / w.out_w, item = line / w.out_h, tap_y = tap / w.size;
+    const int y = (line - item * w.out_h) * w.stride + tap_y, x = (pixel - line * w.out_w) * w.stride + tap - tap_y * w.size;
+    return pixel_at(w, item, y - w.top, x - w.left);
+}

@@ -1,0 +1,85 @@
+"""Operations that only map or move values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sdnet_kernels.backend import Operands, Region, Task
+from sdnet_kernels.fused import Rows
+from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Argument, Binder, Call, KernelVariant, Window, ceil_div
+from sdnet_kernels.opencl.programs import program
+from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto import ops
+
+_ADD, _MULTIPLY = 1, 2
+
+
+def activation_code(kind: str) -> int:
+    return ("", *ops.ACTIVATIONS).index(kind)
+
+
+def row_call(
+    traits: Traits, task: Task, kernel: str, regions: Sequence[Region], rows: int, width: int, *rest: Argument
+) -> Call:
+    """A kernel of elementwise.cl that writes `rows` by `width` values."""
+    built = program("window elementwise", ACT=task.precision.activations, LANES=traits.lanes)
+    cost = 4 * rows * width * FLOPS_PER_BYTE
+    return Call(built, kernel, rows * ceil_div(width, traits.lanes), (*regions, width, *rest), cost)
+
+
+class Elementwise(KernelVariant):
+    def __init__(self, binder: Binder) -> None:
+        super().__init__(binder, "elementwise")
+
+    def suits(self, task: Task) -> bool:
+        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | Rows)
+
+    def calls(self, task: Task, operands: Operands) -> list[Call]:
+        regions, out = [tensor.region for tensor in operands.inputs], operands.output.region
+        x, y = task.inputs[0], task.output
+        pixels = y.n * y.pixels
+
+        def call(kernel: str, rows: int, width: int, *rest: Argument, source: int = 0) -> Call:
+            return row_call(self.traits, task, kernel, (regions[source], out), rows, width, *rest)
+
+        def mapped(
+            rows: int, factor: float = 1, offset: float = 0, kind: str = "", with_y: int = 0, y_rows: int = 1
+        ) -> Call:
+            rest = (float(factor), float(offset), activation_code(kind), with_y, y_rows)
+            return row_call(self.traits, task, "map", (regions[0], regions[-1], out), rows, y.size // rows, *rest)
+
+        match task.op:
+            case ops.Activation(kind):
+                return [mapped(1, kind=kind)]
+            case ops.Affine(factor, offset):
+                return [mapped(1, factor, offset)]
+            case ops.Add():
+                return [mapped(1, with_y=_ADD)]
+            case ops.Scale():
+                return [mapped(1, with_y=_MULTIPLY)]
+            case ops.Shift():
+                return [mapped(pixels, with_y=_ADD, y_rows=pixels // task.inputs[1].n)]
+            case ops.Geglu():
+                return [call("geglu", pixels, y.c)]
+            case ops.Upsample():
+                return [call("gather_taps", pixels, y.c, 0, *Window(x.c, x.h, x.w, 1, y.h, y.w, y.h, y.w))]
+            case ops.Slice(start, _):
+                return [call("copy_rows", pixels, y.c, start, x.c, 0, y.c)]
+            case ops.Repeat(times):
+                return [call("copy_rows", times, x.size, 0, 0, 0, x.size)]
+            case ops.Concat():
+                second = y.c - x.c
+                return [
+                    call("copy_rows", pixels, x.c, 0, x.c, 0, y.c),
+                    call("copy_rows", pixels, second, 0, second, x.c, y.c, source=1),
+                ]
+            case Rows(start, count):
+                calls, line, top = [], y.w * y.c, 0
+                for source, part in enumerate(task.inputs):
+                    first, end = max(start, top), min(start + count, top + part.h)
+                    if first < end:
+                        places = ((first - top) * line, part.h * line, (first - start) * line, count * line)
+                        calls.append(call("copy_rows", y.n, (end - first) * line, *places, source=source))
+                    top += part.h
+                return calls
+        raise ValueError(f"{self.name} cannot run {task}")

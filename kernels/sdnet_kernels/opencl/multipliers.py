@@ -1,0 +1,251 @@
+"""The three kernels that multiply matrices. Convolutions, Winograd and blocked attention are all built on them."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from sdnet_kernels.backend import Precision, Region
+from sdnet_kernels.opencl.calls import Argument, Call, Texels, Window, ceil_div, round_up
+from sdnet_kernels.opencl.layouts import PANEL
+from sdnet_kernels.opencl.programs import program
+from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto.weights import ITEM_BYTES
+
+
+class Epilogue(NamedTuple):
+    """As in epilogue.cl. An absent operand is given as any other region."""
+
+    out: Region
+    bias: Region
+    shift: Region
+    residual: Region
+    width: int = 0
+    first_row: int = 0
+    item_rows: int = 1
+    shift_start: int = -1
+    shift_step: int = 0
+    activation: int = 0
+    has_bias: bool = False
+    has_residual: bool = False
+    gated: bool = False
+
+    def is_whole(self, lanes: int) -> bool:
+        """Whether all its accesses are of whole, aligned vectors."""
+        if self.gated:
+            return self.width % (lanes // 2) == 0 and not self.has_residual
+        return not any(value % lanes for value in (self.width, max(self.shift_start, 0), self.shift_step))
+
+
+class Sizes(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    matrices: int = 1
+
+    @property
+    def flops(self) -> int:
+        return 2 * self.rows * self.columns * self.depth * self.matrices
+
+
+@dataclass(frozen=True)
+class Product:
+    """`x` by panels of `w`. The sums go through `out` if it is an Epilogue, and are otherwise stored in f32."""
+
+    x: Region
+    w: Region
+    out: Epilogue | Region
+    sizes: Sizes
+    precision: Precision
+    window: Window
+    panel_depth: int
+    slice_depth: int = 0  # splits the depth; each slice's sums are stored after the last one's
+    x_step: int = 0  # from one matrix to the next
+    w_step: int = 0
+
+    @property
+    def slices(self) -> int:
+        return ceil_div(self.sizes.depth, self.slice_depth) if self.slice_depth else self.sizes.matrices
+
+    @property
+    def epilogue(self) -> Epilogue:
+        return self.out if isinstance(self.out, Epilogue) else Epilogue(self.out, self.x, self.x, self.x)
+
+    def arguments(self, images: bool = False) -> tuple[Argument, ...]:
+        operands: tuple[Argument, ...] = (self.x, self.w)
+        if images:
+            operands = (Texels(self.x, self.precision.activations), Texels(self.w, self.precision.weights))
+        pitch = 0 if isinstance(self.out, Epilogue) else round_up(self.sizes.columns, PANEL)
+        steps = (self.panel_depth, self.slice_depth, self.x_step, self.w_step, pitch)
+        return (*operands, *self.sizes[:3], *steps, *self.window, *self.epilogue)
+
+    @property
+    def macros(self) -> dict[str, int]:
+        """Code that a GPU program leaves out when it can, to save registers and compile time."""
+        epilogue = self.epilogue
+        return {"WINDOWED": not self.window.is_plain, "ACTIVATED": bool(epilogue.activation), "GATED": epilogue.gated}
+
+
+class Multiplier(ABC):
+    half_math: bool = False
+
+    @property
+    @abstractmethod
+    def name(self) -> str: ...
+
+    @property
+    def depth_step(self) -> int:
+        """The input channels must be a multiple of this."""
+        return 1
+
+    @property
+    def needs_whole_vectors(self) -> bool:
+        return False
+
+    def runs_on(self, traits: Traits, precision: Precision) -> bool:
+        return not self.half_math or (bool(traits.half_prelude) and precision == Precision("f16", "f16"))
+
+    def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
+        return True
+
+    def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
+        """Into how many parts to split the depth, when there are too few sums to keep the device busy."""
+        return 1
+
+    def slice_depth(self, traits: Traits, sizes: Sizes, room: int) -> int:
+        """The depth of each part, or 0 for no split. Their sums must fit in `room` bytes."""
+        most = min(room // (4 * sizes.rows * round_up(sizes.columns, PANEL)), sizes.depth // 64)
+        slices = self.slices(traits, sizes, most) if most > 1 else 1
+        return round_up(ceil_div(sizes.depth, slices), max(self.depth_step, 4)) if slices > 1 else 0
+
+    @abstractmethod
+    def call(self, traits: Traits, product: Product) -> Call: ...
+
+
+@dataclass(frozen=True)
+class Tiled(Multiplier):
+    """product_tiled.cl"""
+
+    tile_m: int
+    tile_n: int
+    own_m: int = 8
+    own_n: int = 8
+    step: int = 16
+    half_math: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"tiled-{self.tile_m}x{self.tile_n}x{self.step}-{self.own_m}x{self.own_n}" + "-half" * self.half_math
+
+    @property
+    def threads(self) -> int:
+        return self.tile_m * self.tile_n // (self.own_m * self.own_n)
+
+    @property
+    def depth_step(self) -> int:
+        return self.step * (1 + self.half_math)
+
+    @property
+    def needs_whole_vectors(self) -> bool:
+        return True
+
+    def runs_on(self, traits: Traits, precision: Precision) -> bool:
+        local_bytes = 2 * 4 * self.step * (self.tile_m + 4 + self.tile_n)
+        return (
+            super().runs_on(traits, precision)
+            and self.threads <= traits.max_group
+            and local_bytes <= traits.local_bytes
+        )
+
+    def _groups(self, sizes: Sizes, slices: int) -> int:
+        return ceil_div(sizes.rows, self.tile_m) * ceil_div(sizes.columns, self.tile_n) * slices
+
+    def cycles(self, traits: Traits, sizes: Sizes, slices: int) -> float:
+        """An estimate, for choosing among tiles and splits. The busiest compute unit sets the time."""
+        groups = ceil_div(self._groups(sizes, slices * sizes.matrices), traits.compute_units)
+        busy = min(1.0, groups * self.threads / 256) ** 0.6
+        rate = 128 * (1 + self.half_math) * busy
+        multiplying = groups * self.tile_m * self.tile_n * (sizes.depth / slices + 32) / rate
+        adding = 5000 + slices * sizes.rows * sizes.columns / (2 * traits.compute_units)
+        return multiplying + adding * (slices > 1)
+
+    def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
+        return _best_slices(self, traits, sizes, min(most, 64))
+
+    def call(self, traits: Traits, product: Product) -> Call:
+        tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
+        built = program(
+            "window epilogue product_tiled",
+            product.precision,
+            **tiles | product.macros | {"STEP": self.step, "HALF_MATH": self.half_math, "LANES": 4, "WHOLE": 1},
+        )
+        groups = self._groups(product.sizes, product.slices)
+        return Call(built, "product", groups, product.arguments(), product.sizes.flops, self.threads)
+
+
+@lru_cache(maxsize=4096)
+def _best_slices(tiled: Tiled, traits: Traits, sizes: Sizes, most: int) -> int:
+    return min(range(1, most + 1), key=lambda slices: tiled.cycles(traits, sizes, slices))
+
+
+@dataclass(frozen=True)
+class Registers(Multiplier):
+    """product_registers.cl"""
+
+    own_m: int
+    own_n: int
+    half_math: bool = False
+    images: bool = False
+
+    @property
+    def name(self) -> str:
+        return f"registers-{self.own_m}x{self.own_n}" + "-images" * self.images + "-half" * self.half_math
+
+    @property
+    def depth_step(self) -> int:
+        return 4 if self.half_math or self.images else 1
+
+    def runs_on(self, traits: Traits, precision: Precision) -> bool:
+        readable = precision.weights != "bf16" and (traits.half_images or not self.half_math)
+        return super().runs_on(traits, precision) and (readable or not self.images)
+
+    def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
+        lead = 4096  # an image starts at the driver's alignment, which may be before the region
+        return not self.images or (nbytes + lead) // (4 * ITEM_BYTES[dtype]) <= traits.image_texels
+
+    def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
+        threads = ceil_div(sizes.rows, self.own_m) * ceil_div(sizes.columns, self.own_n)
+        return max(1, min(most, 64, 512 * traits.compute_units // threads))
+
+    def call(self, traits: Traits, product: Product) -> Call:
+        sizes, bundle = product.sizes, 1 if self.own_m == 1 else 16
+        macros = {"OWN_M": self.own_m, "OWN_N": self.own_n, "BUNDLE": bundle, "LANES": 4, "IMAGES": self.images}
+        macros |= {"RAGGED": product.window.channels % 4 > 0, "WHOLE": product.epilogue.is_whole(4)}
+        built = program(
+            "window epilogue product_registers", product.precision, HALF_MATH=self.half_math, **macros | product.macros
+        )
+        across = min(PANEL // self.own_n, ceil_div(sizes.columns, self.own_n)) * ceil_div(sizes.columns, PANEL)
+        items = round_up(ceil_div(sizes.rows, self.own_m), bundle) * across * product.slices
+        return Call(built, "product", items, product.arguments(self.images), sizes.flops)
+
+
+@dataclass(frozen=True)
+class Cached(Multiplier):
+    """product_cpu.cl"""
+
+    block_m: int = 96
+    block_n: int = 160
+
+    @property
+    def name(self) -> str:
+        return f"cached-{self.block_m}x{self.block_n}"
+
+    def call(self, traits: Traits, product: Product) -> Call:
+        # As many rows as leave a few registers free: AVX-512 holds 512 floats, and AVX2 and NEON hold 128.
+        macros = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "OWN_M": 12 if traits.float_lanes >= 16 else 3}
+        built = program("window epilogue product_cpu", product.precision, LANES=16, ACTIVATED=1, GATED=1, **macros)
+        sizes = product.sizes
+        items = ceil_div(sizes.rows, self.block_m) * ceil_div(sizes.columns, self.block_n) * product.slices
+        return Call(built, "product", items, product.arguments(), sizes.flops, heavy=True)

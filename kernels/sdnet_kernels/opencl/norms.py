@@ -1,0 +1,91 @@
+"""Group norms, layer norms and their statistics."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from sdnet_kernels.backend import Layout, Operands, Region, Task
+from sdnet_kernels.fused import FusedGroupNorm, MergeMoments, Moments
+from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Binder, Call, KernelVariant, carve, ceil_div, room_for, round_up
+from sdnet_kernels.opencl.layouts import vector_layout
+from sdnet_kernels.opencl.programs import Program, program
+from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto.ops import LayerNorm, Shape
+
+_MOST_SLAB_VALUES = 1 << 19  # bounds the partial statistics, which few threads then have to merge
+
+
+def team_macros(traits: Traits, team: int) -> dict[str, int]:
+    return {"LANES": traits.lanes, "CREW": traits.crew, "TEAM": min(team, traits.crew)}
+
+
+class Norm(KernelVariant):
+    def __init__(self, binder: Binder) -> None:
+        super().__init__(binder, "norm")
+        self._macros = team_macros(self.traits, 16)
+
+    def suits(self, task: Task) -> bool:
+        return isinstance(task.op, FusedGroupNorm | LayerNorm | Moments | MergeMoments)
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return [vector_layout(dims[0]) for dims in task.weights]
+
+    def _program(self, task: Task) -> Program:
+        whole = not self.traits.on_cpu and task.inputs[0].c % self.traits.lanes == 0
+        return program("team norms", ACT=task.precision.activations, WHOLE=whole, **self._macros)
+
+    def _slab_pixels(self, x: Shape) -> int:
+        return max(32 if self.traits.on_cpu else 16, ceil_div(x.size, _MOST_SLAB_VALUES))
+
+    def _scratch_sizes(self, task: Task) -> list[int]:
+        x = task.inputs[0]
+        if not isinstance(task.op, FusedGroupNorm | Moments) or len(task.inputs) > 1:
+            return []
+        slabs = x.n * ceil_div(x.pixels, self._slab_pixels(x))
+        return [8 * slabs * round_up(x.c, self.traits.lanes), 8 * x.n * task.op.groups]
+
+    def scratch_bytes(self, task: Task) -> int:
+        return room_for(self._scratch_sizes(task))
+
+    def _measure(self, task: Task, groups: int, source: Region, slabs: Region, moments: Region) -> list[Call]:
+        x, built = task.inputs[0], self._program(task)
+        slab, pitch = self._slab_pixels(x), round_up(x.c, self.traits.lanes)
+        items = x.n * ceil_div(x.pixels, slab) * pitch // self.traits.lanes
+        merging = (slabs, moments, x.pixels, groups, x.c // groups, slab, pitch)
+        return [
+            Call(
+                built, "slab_moments", items, (source, slabs, x.pixels, x.c, slab, pitch), 2 * x.size * FLOPS_PER_BYTE
+            ),
+            Call(built, "group_moments", x.n * groups, merging, slabs.nbytes * FLOPS_PER_BYTE, self.traits.crew),
+        ]
+
+    def calls(self, task: Task, operands: Operands) -> list[Call]:
+        x, built, traits = task.inputs[0], self._program(task), self.traits
+        inputs, out = [tensor.region for tensor in operands.inputs], operands.output.region
+        cost = 4 * x.size * FLOPS_PER_BYTE
+        match task.op:
+            case MergeMoments(share):
+                return [Call(built, "merge_moments", x.size // 2, (*inputs, out, float(share)), cost)]
+            case LayerNorm(epsilon):
+                rows = x.n * x.pixels
+                crews = ceil_div(rows * self._macros["TEAM"], traits.crew)
+                arguments = (*inputs, *operands.weights, out, rows, x.c, float(epsilon))
+                return [Call(built, "layer_norm", crews, arguments, cost, traits.crew)]
+            case Moments(groups):
+                return self._measure(
+                    task, groups, inputs[0], carve(operands.scratch, self._scratch_sizes(task))[0], out
+                )
+            case FusedGroupNorm(groups, epsilon, activation):
+                calls, moments = [], inputs[-1]
+                if len(inputs) == 1:
+                    slabs, moments = carve(operands.scratch, self._scratch_sizes(task))
+                    calls = self._measure(task, groups, inputs[0], slabs, moments)
+                # A thread works out its channels' factors once for a slab, which small tensors keep short.
+                slab = 32 if traits.on_cpu else min(max(x.size // (4096 * traits.compute_units), 1), 8)
+                items = x.n * ceil_div(x.pixels, slab) * ceil_div(x.c, traits.lanes)
+                numbers = (x.pixels, x.c, groups, slab, float(epsilon), bool(activation))
+                return [
+                    *calls,
+                    Call(built, "group_norm", items, (inputs[0], moments, *operands.weights, out, *numbers), cost),
+                ]
+        raise ValueError(f"{self.name} cannot run {task}")

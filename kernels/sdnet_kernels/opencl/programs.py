@@ -1,0 +1,120 @@
+"""Compiling the .cl files, once for each device, driver and source."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import time
+from dataclasses import dataclass
+from functools import cache
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+import pyopencl as cl
+
+from sdnet_kernels.backend import KernelFailure, Precision
+from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto.home import home
+from sdnet_proto.storage import write_atomically
+
+# A stored program is this line, the SHA-256 of the binary, and the binary. Each format has its own folder.
+CACHE_FORMAT = 1
+_MAGIC = b"sdnet opencl program %d\n" % CACHE_FORMAT
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Program:
+    """Some .cl files, after common.cl, and the macros that specialise them."""
+
+    files: tuple[str, ...]
+    macros: tuple[tuple[str, int | str], ...]
+
+    def source(self, traits: Traits) -> str:
+        macros = {"WHOLE": 0, "ON_CPU": int(traits.on_cpu), "HALF_TYPES": int(bool(traits.half_prelude))}
+        lines = [f"#define {name} {value}\n" for name, value in (macros | dict(self.macros)).items()]
+        return "".join([traits.half_prelude, *lines, *(_text(f"{name}.cl") for name in ("common", *self.files))])
+
+    @property
+    def options(self) -> str:
+        # Never fast-math, which would let a compiler drop the infinities and NaNs that reveal an overflow.
+        flush = "" if dict(self.macros).get("HALF_MATH") else " -cl-denorms-are-zero"
+        return "-cl-std=CL1.2 -cl-mad-enable -w" + flush
+
+
+def program(files: str, precision: Precision | None = None, **macros: int | str) -> Program:
+    """`files` are names with spaces between. Leave out what a program does not use, so that more tasks share it."""
+    types = {"ACT": precision.activations, "WEIGHT": precision.weights} if precision else {}
+    values = {"ACT": "f32", "WEIGHT": "f32"} | types | macros
+    return Program(
+        tuple(files.split()), tuple(sorted((k, v if isinstance(v, str) else int(v)) for k, v in values.items()))
+    )
+
+
+@cache
+def _text(name: str) -> str:
+    return (resources.files(__package__) / "cl" / name).read_text("utf-8")
+
+
+@cache
+def kernel_version() -> str:
+    """A digest of the kernels and of the code that launches them."""
+    package, digest = resources.files(__package__), hashlib.sha256()
+    for file in sorted([*package.iterdir(), *(package / "cl").iterdir()], key=lambda file: file.name):
+        if file.name.endswith((".cl", ".py")):
+            digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+class Compiler:
+    """It uses pyopencl's bare programs: the wrapper keeps a cache of its own, outside sdnet's home."""
+
+    def __init__(self, context: Any, device: Any) -> None:
+        self._context, self._device = context, device
+        self._identity = "\n".join((device.platform.version, device.name, device.version, device.driver_version))
+        self._built: dict[tuple[Program, Traits], Any] = {}
+
+    def build(self, wanted: Program, traits: Traits) -> Any:
+        if (wanted, traits) not in self._built:
+            source, options = wanted.source(traits), wanted.options.encode()
+            name = hashlib.sha256(f"{self._identity}\n{wanted.options}\n{source}".encode()).hexdigest()[:32]
+            path = home() / "programs" / f"opencl-{CACHE_FORMAT}" / f"{name}.bin"
+            built = self._load(path, options)
+            if built is None:
+                started = time.monotonic()
+                built = self._compile(source, options, wanted.files[-1])
+                self._keep(path, built)
+                log.debug("compiled %s in %.1f s", wanted, time.monotonic() - started)
+            self._built[wanted, traits] = built
+        return self._built[wanted, traits]
+
+    def _compile(self, source: str, options: bytes, name: str) -> Any:
+        built = cl._cl._Program(self._context, source)
+        try:
+            built._build(options=options, devices=[self._device])
+        except cl.Error as error:
+            said = built.get_build_info(self._device, cl.program_build_info.LOG).strip()
+            raise KernelFailure(f"{name}.cl did not compile: {said[:2000] or error}") from error
+        return built
+
+    def _load(self, path: Path, options: bytes) -> Any | None:
+        try:
+            stored = path.read_bytes()
+            digest, binary = stored[len(_MAGIC) :][:32], stored[len(_MAGIC) + 32 :]
+            # A driver may crash on a damaged binary, so it never sees one.
+            if not stored.startswith(_MAGIC) or hashlib.sha256(binary).digest() != digest:
+                return None
+            built = cl._cl._Program(self._context, [self._device], [binary])
+            built._build(options=options, devices=[self._device])
+        except (OSError, cl.Error):
+            return None
+        return built
+
+    def _keep(self, path: Path, built: Any) -> None:
+        try:
+            for binary in filter(None, built.get_info(cl.program_info.BINARIES)):
+                write_atomically(path, _MAGIC + hashlib.sha256(binary).digest() + binary)
+                return
+        except (OSError, cl.Error) as error:
+            log.debug("a compiled program was not kept: %s", error)

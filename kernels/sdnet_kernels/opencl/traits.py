@@ -1,0 +1,72 @@
+"""What the choice of kernels needs to know about a device."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyopencl as cl
+
+NVIDIA_VENDOR = 0x10DE
+HALF_PRELUDE = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
+typedef half real;
+typedef half2 real2;
+typedef half4 real4;
+"""
+_PHONE_NAMES = ("adreno", "qualcomm", "mali", "immortalis", "powervr", "xclipse", "maleoon", "oclgrind")
+
+
+@dataclass(frozen=True)
+class Traits:
+    kind: str  # cpu, desktop (a GPU with fast local memory) or phone
+    compute_units: int
+    local_bytes: int
+    max_group: int
+    image_texels: int = 0  # in an image over a buffer, or 0 where images are of no use
+    half_prelude: str = ""  # declares real, real2 and real4, if the device computes in half precision
+    half_images: bool = False
+    float_lanes: int = 4  # of a processor's vector registers
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def lanes(self) -> int:
+        """Channels that one thread of a memory-bound kernel takes."""
+        return 16 if self.on_cpu else 8
+
+    @property
+    def crew(self) -> int:
+        """Threads that share a reduction. Some kernels get no more than 128 on Adreno."""
+        return 1 if self.on_cpu or self.max_group < 64 else 128 if self.max_group >= 128 else 64
+
+
+def is_processor(device: Any) -> bool:
+    return bool(device.type & cl.device_type.CPU)
+
+
+def read_traits(device: Any) -> Traits:
+    name = f"{device.vendor} {device.name}".lower()
+    if any(word in name for word in _PHONE_NAMES):
+        kind = "phone"
+    elif is_processor(device):
+        kind = "cpu"
+    else:
+        kind = "desktop" if device.local_mem_type == cl.device_local_mem_type.LOCAL else "phone"
+    listed = "cl_khr_fp16" in device.extensions.split()
+    # Rounding toward zero would turn an overflow into 65504, and hide it.
+    needed = cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
+    sound = listed and device.half_fp_config & needed == needed
+    # NVIDIA compiles half arithmetic without listing it. The back end tries a program before it believes this.
+    has_half = kind != "cpu" and (sound or device.vendor_id == NVIDIA_VENDOR)
+    return Traits(
+        kind=kind,
+        compute_units=device.max_compute_units,
+        local_bytes=device.local_mem_size,
+        max_group=min(device.max_work_group_size, device.max_work_item_sizes[0]),
+        image_texels=device.image_max_buffer_size if device.image_support else 0,
+        half_prelude=HALF_PRELUDE if has_half else "",
+        half_images=has_half and listed,
+        float_lanes=device.native_vector_width_float,
+    )
