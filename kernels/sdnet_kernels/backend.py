@@ -135,6 +135,7 @@ class Backend(ABC):
     preferred_dtypes: tuple[str, ...] = ("f16", "f32")  # what `auto` chooses among and widens through; ends in f32
     overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
+    threads: int | None = None  # as the user limited them
     probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants
 
     @abstractmethod

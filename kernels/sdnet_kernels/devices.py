@@ -69,7 +69,10 @@ def open_backend(spec: str, threads: int | None = None) -> Backend:
     if device.kind == "opencl":
         from sdnet_kernels.opencl import backend as opencl
 
-        return opencl.open_device(device, threads)
-    from sdnet_kernels.pytorch import backend as pytorch
+        backend: Backend = opencl.open_device(device, threads)
+    else:
+        from sdnet_kernels.pytorch import backend as pytorch
 
-    return pytorch.open_device(device, threads)
+        backend = pytorch.open_device(device, threads)
+    backend.threads = threads
+    return backend

@@ -1,0 +1,142 @@
+"""Runs operations in bands of rows, so that no tensor is larger than a buffer and the result stays the same."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from sdnet_kernels.engine.program import Feed, Part, Program, Writer
+from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
+from sdnet_proto import ops
+from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.graph import Node
+from sdnet_proto.ops import Op, Shape
+
+Span = tuple[int, int]  # the first row, and the one after the last
+
+
+class Band(NamedTuple):
+    position: int
+    start: int
+    stop: int
+
+
+def in_bands(program: Program, limit: int, item_bytes: int, wanted: int | None = None) -> Program:
+    """No value exceeds `limit` bytes, nor `wanted` where its operation can be cut that finely."""
+    wanted = min(wanted or limit, limit)
+    if all(node.shape.size * item_bytes <= wanted for node in program.nodes):
+        return program
+    bander = _Bander(program, limit, item_bytes, wanted)
+    outputs = {
+        name: [Part(band.position, part.item, band.start) for part in parts for band in bander.bands[part.position]]
+        for name, parts in program.outputs.items()
+    }
+    return Program(bander.writer.nodes, outputs)
+
+
+def _restricted(node: Node, shapes: list[Shape], start: int, stop: int) -> tuple[Op, list[Span]]:
+    """The operation that gives only these rows of the node, and the rows that it reads of each input."""
+    op, own = node.op, (start, stop)
+    whole = [(0, shape.h) for shape in shapes]
+    match op:
+        case Feed():
+            return replace(op, row=start), []
+        case FusedConv():
+            top, left, _, right = op.padding
+            height = op.upsample[0] if op.upsample else shapes[0].h
+            first, last = start * op.stride - top, (stop - 1) * op.stride - top + node.weights[0].shape[-1]
+            op = replace(op, padding=(max(0, -first), left, max(0, last - height), right))
+            first, last = max(0, first), min(height, last)
+            if op.upsample:
+                op = replace(op, upsample=(last - first, op.upsample[1]))
+                first, last = first // 2, (last + 1) // 2
+            return op, [(first, last), *([*whole[1:-1], own] if op.residual else whole[1:])]
+        case ops.Upsample():
+            return replace(op, rows=stop - start), [(start // 2, (stop + 1) // 2)]
+        case FusedAttention() | ops.Shift() | ops.Scale():
+            return op, [own, *whole[1:]]
+    return op, [own] * len(shapes)
+
+
+def _can_start(node: Node, row: int) -> bool:
+    """A band that doubles its input must begin between two pairs of rows. A causal mask counts from the first."""
+    match node.op:
+        case FusedConv(upsample=(_, _), padding=(top, *_)):
+            return (row - top) % 2 == 0
+        case ops.Upsample():
+            return row % 2 == 0
+        case FusedAttention(causal=True):
+            return False
+    return True
+
+
+class _Bander:
+    def __init__(self, program: Program, limit: int, item_bytes: int, wanted: int) -> None:
+        self._old, self._limit, self._item_bytes, self._wanted = program.nodes, limit, item_bytes, wanted
+        self.writer = Writer()
+        self.bands: list[list[Band]] = []
+        for node in program.nodes:
+            self.bands.append(self._rewrite(node))
+
+    def _rewrite(self, node: Node) -> list[Band]:
+        shapes = [self._old[source].shape for source in node.inputs]
+        cuts = self._cuts(node, shapes)
+        moments = []
+        if isinstance(node.op, FusedGroupNorm) and len(cuts) > 2:
+            moments.append(self._moments(node, node.op.groups))
+        gathered: dict[tuple[int, Span], int] = {}  # every band of queries reads the same keys
+        bands = []
+        for start, stop in pairwise(cuts):
+            op, spans = _restricted(node, shapes, start, stop)
+            reads = list(zip(node.inputs, spans, strict=True))
+            for read in reads:
+                if read not in gathered:
+                    gathered[read] = self._gather(*read, node.module)
+            inputs = (*(gathered[read] for read in reads), *moments)
+            band = replace(node, op=op, inputs=inputs, shape=node.shape._replace(h=stop - start))
+            bands.append(Band(self.writer.add(band), start, stop))
+        return bands
+
+    def _largest(self, node: Node, shapes: list[Shape], cuts: list[int], keys: bool = False) -> int:
+        """The bytes of the largest tensor in any band. Attention's keys cannot be cut, and count on request."""
+        largest = 0
+        for start, stop in pairwise(cuts):
+            spans = [(start, stop), *_restricted(node, shapes, start, stop)[1]]
+            sizes = [s.size // s.h * (b - a) for s, (a, b) in zip([node.shape, *shapes], spans, strict=True)]
+            largest = max(largest, *(sizes[:2] if isinstance(node.op, FusedAttention) and not keys else sizes))
+        return largest * self._item_bytes
+
+    def _cuts(self, node: Node, shapes: list[Shape]) -> list[int]:
+        height = node.shape.h
+        cuts = [0, height]
+        if (whole := self._largest(node, shapes, cuts)) > self._wanted:
+            # Cutting where an input is cut saves copying its rows.
+            inherited = [[0, *(band.stop for band in self.bands[source])] for source in node.inputs]
+            suitable = (c for c in inherited if c[-1] == height and all(_can_start(node, row) for row in c[1:-1]))
+            cuts = next((c for c in suitable if self._largest(node, shapes, c) <= self._wanted), cuts)
+            # Otherwise bands start at half the allowed size, which leaves later operations room to inherit them.
+            rows = max(1, height * self._wanted // (2 * whole))
+            while rows and self._largest(node, shapes, cuts) > self._wanted:
+                starts = {row if _can_start(node, row) else row + 1 for row in range(rows, height, rows)}
+                cuts = [0, *sorted(row for row in starts if row < height and _can_start(node, row)), height]
+                rows //= 2
+        if (needed := self._largest(node, shapes, cuts, keys=True)) > self._limit:
+            part = "the keys of its attention" if isinstance(node.op, FusedAttention) else "its thinnest band"
+            raise DoesNotFit(f"one buffer of the {node.module}, for {part},", needed, self._limit)
+        return cuts
+
+    def _gather(self, source: int, span: Span, module: str) -> int:
+        start, stop = span
+        bands = [band for band in self.bands[source] if band.start < stop and start < band.stop]
+        if len(bands) == 1 and (bands[0].start, bands[0].stop) == span:
+            return bands[0].position
+        return self.writer.apply(Rows(start - bands[0].start, stop - start), [band.position for band in bands], module)
+
+    def _moments(self, node: Node, groups: int) -> int:
+        first, *others = self.bands[node.inputs[0]]
+        total = self.writer.apply(Moments(groups), [first.position], node.module)
+        for band in others:
+            part = self.writer.apply(Moments(groups), [band.position], node.module)
+            total = self.writer.apply(MergeMoments((band.stop - band.start) / band.stop), [total, part], node.module)
+        return total

@@ -1,0 +1,115 @@
+"""How much memory a device may hold, and what workers on one host tell each other about it."""
+
+from __future__ import annotations
+
+import getpass
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+import psutil
+
+from sdnet_kernels.backend import Backend
+from sdnet_proto.sizes import GIB, MIB
+from sdnet_proto.storage import locked
+
+SETBACK_SHARE = 0.8  # of what was held or asked for when an allocation failed
+SETBACK_SECONDS = 600  # after which whatever took the memory may have gone
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def host_memory() -> tuple[int, int]:
+    """Available and total bytes, within the container's limit where there is one."""
+    memory = psutil.virtual_memory()
+    with suppress(OSError, ValueError, KeyError):
+        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
+        counts = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        cached = int(counts["inactive_file"]) + int(counts["active_file"])
+        return min(memory.available, limit - used + cached), min(memory.total, limit)
+    return memory.available, memory.total
+
+
+class HostLedger:
+    """Memory that workers on this host have decided to take but not touched, so that the system still calls it free.
+
+    Each claim is an empty file, named by its process, its owner in that process, and its size.
+    """
+
+    def __init__(self, folder: Path | None = None) -> None:
+        user = os.getuid() if hasattr(os, "getuid") else getpass.getuser()
+        self._folder = folder or Path(tempfile.gettempdir(), f"sdnet-{user}-memory-v1")
+        self._own: Path | None = None
+
+    @contextmanager
+    def deciding(self) -> Iterator[None]:
+        """Keeps others from reading the claims until this worker has made its own."""
+        with ExitStack() as stack:
+            with suppress(OSError):  # with no writable folder, each worker goes by free memory alone
+                stack.enter_context(locked(self._folder / "lock"))
+            yield
+
+    def claimed_by_others(self) -> int:
+        total = 0
+        for path in self._folder.glob("*-*-*"):
+            with suppress(ValueError, OSError):
+                process, _, nbytes = map(int, path.name.split("-"))
+                if not psutil.pid_exists(process):
+                    path.unlink()
+                elif path != self._own:
+                    total += nbytes
+        return total
+
+    def claim(self, nbytes: int) -> None:
+        with suppress(OSError):
+            old, self._own = self._own, self._folder / f"{os.getpid()}-{id(self)}-{nbytes}" if nbytes > 0 else None
+            if self._own:
+                self._own.touch()
+            if old and old != self._own:
+                old.unlink()
+
+
+class Budget:
+    def __init__(self, backend: Backend, max_memory: int | None) -> None:
+        self._backend, self._max_memory = backend, max_memory
+        self._ledger = HostLedger() if backend.device.shares_host_memory else None
+        self._setback: tuple[int, float] | None = None
+        self._claimed = 0
+
+    def total(self, held: int) -> int:
+        """The most that the device may hold now, counting the `held` bytes that it does."""
+        device = self._backend.device
+        bounds = [self._max_memory or device.memory_bytes]
+        if self._ledger:
+            available, size = host_memory()
+            free = available - self._ledger.claimed_by_others() - self._claimed
+            headroom = min(max(size // 10, 512 * MIB), 2 * GIB)
+        else:
+            reported = self._backend.free_bytes()
+            free = device.memory_bytes - held if reported is None else reported
+            headroom = min(max(device.memory_bytes // 16, 256 * MIB), GIB)
+        # Someone who states a budget has chosen their own headroom.
+        bounds.append(held + free - (0 if self._max_memory else headroom))
+        if self._setback and time.monotonic() < self._setback[1]:
+            bounds.append(self._setback[0])
+        return max(0, min(bounds))
+
+    def set_back(self, failed_at: int) -> int:
+        """An allocation failed when the total was `failed_at`, so the driver has less than it says."""
+        self._setback = int(failed_at * SETBACK_SHARE), time.monotonic() + SETBACK_SECONDS
+        return self._setback[0]
+
+    @contextmanager
+    def deciding(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._ledger:
+                stack.enter_context(self._ledger.deciding())
+            yield
+
+    def claim(self, untouched: int, allocated: int = 0) -> None:
+        """Tell the host's other workers of `untouched` bytes, of which `allocated` already count as held."""
+        self._claimed = allocated
+        if self._ledger:
+            self._ledger.claim(untouched)

@@ -1,0 +1,273 @@
+"""The one object that a worker's device process talks to."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from sdnet_kernels.backend import ALIGNMENT, Backend, Task
+from sdnet_kernels.engine.budget import Budget
+from sdnet_kernels.engine.choices import Choices, NoVariant
+from sdnet_kernels.engine.executable import Executable, Step
+from sdnet_kernels.engine.loading import Planner, title, weights_key
+from sdnet_kernels.engine.memory import Allocator
+from sdnet_kernels.engine.pacing import Pacer, VariantFailed
+from sdnet_kernels.engine.plan import Plan
+from sdnet_kernels.engine.probes import Prober
+from sdnet_kernels.engine.records import Records
+from sdnet_kernels.engine.residency import Residency
+from sdnet_kernels.engine.speed import measure_speed
+from sdnet_kernels.engine.tasks import describe
+from sdnet_kernels.engine.trial import all_finite
+from sdnet_kernels.observer import Observer
+from sdnet_proto.errors import DeviceError, DoesNotFit, GraphError
+from sdnet_proto.evaluate import WeightSource
+from sdnet_proto.graph import Graph
+from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming, Speed
+from sdnet_proto.sizes import KIB, MIB, format_size
+
+MAX_PLANS = 48
+MAX_SETBACKS = 10
+MIN_BUFFER_BYTES = 4 * KIB
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Planned:
+    """Outlives its graph's eviction, since planning takes longer than a step."""
+
+    plan: Plan
+    room: int
+
+    def suits(self, room: int) -> bool:
+        return self.plan.nbytes <= room and not (self.plan.measures and room > 1.2 * self.room)
+
+
+def _key(graph: Graph, options: LoadOptions) -> Hashable:
+    overrides = (tuple(sorted(modes.items())) for modes in (options.conv_direct, options.flash_attention))
+    return graph.key, options.dtype, *overrides
+
+
+class Engine:
+    """Used from one thread. With `careful`, every launch is named to the observer, so that a crash can be traced."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        observer: Observer | None = None,
+        *,
+        max_memory: int | None = None,
+        max_alloc: int | None = None,
+        careful: bool = False,
+    ) -> None:
+        limit = min(max_alloc or backend.device.max_alloc_bytes, backend.device.max_alloc_bytes)
+        if limit < MIN_BUFFER_BYTES:
+            raise DeviceError(f"--max-alloc {format_size(limit)} is too small for any buffer; write it like 1024M")
+        self.backend = backend
+        self._observer, self._careful = observer or Observer(), careful
+        self._records = Records(backend)
+        self._allocator = Allocator(backend, limit - limit % ALIGNMENT)
+        self._pacer = Pacer(backend, self._observer, self._records.get("rate"))
+        self._budget = Budget(backend, max_memory)
+        self._residency = Residency(self._allocator, self._pacer, self._budget)
+        self._choices = Choices(backend, self._records, self._observer)
+        self._prober = Prober(self._allocator, self._pacer, self._records, self._choices, self._residency.make_room)
+        self._planner = Planner(backend, self._observer, self._records, self._choices, self._prober)
+        self._plans: OrderedDict[Hashable, _Planned] = OrderedDict()
+
+    def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
+        plan = self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan
+        return LoadReport(plan.dtype, plan.weight_bytes, plan.working_bytes, plan.streamed_bytes, plan.measures)
+
+    def run(
+        self,
+        graph: Graph,
+        source: WeightSource,
+        options: LoadOptions | None,
+        inputs: Mapping[str, np.ndarray],
+        job: Hashable = None,
+    ) -> dict[str, np.ndarray]:
+        """Job inputs are read when `job` is None or not the last run's, and again whenever the graph was reloaded."""
+        options, job = options or LoadOptions(), object() if job is None else job
+        widened: str | None = None
+
+        def attempt() -> tuple[Plan, dict[str, np.ndarray]]:
+            executable = self._executable(graph, source, options, widened)
+            self._run(executable, inputs, source, job, (lambda step: None) if self._careful else None)
+            return executable.plan, executable.read(graph.output_shapes)
+
+        while True:
+            plan, outputs = self._recovering(attempt)
+            if all(map(all_finite, outputs.values())):
+                break
+            self._forget(_key(graph, options))
+            widened = self._remedy(graph, plan, inputs) or widened
+        if widened:
+            self._records.put("widened", weights_key(graph), plan.dtype)
+            self._records.sync()
+        return outputs
+
+    def _run(
+        self,
+        executable: Executable,
+        inputs: Mapping[str, np.ndarray],
+        source: WeightSource,
+        job: Hashable,
+        watch: Callable[[Step], None] | None,
+    ) -> None:
+        first = not executable.has_run
+        self._allocator.expect(self._residency.hidden_bytes())
+        executable.run(inputs, source, job, watch)
+        if first:
+            self._residency.update_claim()
+            if self._pacer.rate > 1.5 * (self._records.get("rate") or 0):
+                self._records.put("rate", "", self._pacer.rate)
+                self._records.sync()
+
+    def _remedy(self, graph: Graph, plan: Plan, inputs: Mapping[str, np.ndarray]) -> str | None:
+        """The type to try after a result that was not finite. None means the same again, without a faulty kernel."""
+        for name in graph.inputs:
+            if name in inputs and not all_finite(np.asarray(inputs[name])):
+                raise GraphError(f"the {title(graph)} was given values that are not finite, in its input {name!r}")
+        if wider := self._planner.wider(plan.dtype):
+            text = f"the {title(graph)} gave values that are not finite in {plan.dtype}, so it now runs in {wider}"
+            self._observer.decision(text, warning=True)
+            return wider
+        if self._recovering(lambda: self._prober.verify(plan.kernels.values(), every_shape=True)):
+            raise GraphError(
+                f"the {title(graph)} gives values that are not finite even in f32, although every kernel checks out. "
+                "Its weights are damaged, or a LoRA or ControlNet is far too strong"
+            )
+        self._forget_all()
+        return None
+
+    def _executable(
+        self, graph: Graph, source: WeightSource, options: LoadOptions, dtype: str | None = None
+    ) -> Executable:
+        key = _key(graph, options)
+        executable = self._residency.get(key)
+        while executable is None:
+            room, planned = self._residency.room(), self._plans.pop(key, None)
+            if planned is None or not planned.suits(room):
+                plan = self._planner.plan(graph, options, dtype, self._allocator.limit, self._residency.room)
+                planned = _Planned(plan, room)
+            self._plans[key] = planned
+            if len(self._plans) > MAX_PLANS:
+                self._plans.popitem(last=False)
+            executable = self._residency.admit(key, planned.plan, source)
+        return executable
+
+    def _recovering(self, work: Callable[[], T]) -> T:
+        """Repeat the work after a kernel that would not run, or an allocation that failed."""
+        setbacks = 0
+        while True:
+            try:
+                return work()
+            except VariantFailed as failure:
+                self._choices.note_failure(failure)
+            except Exception as error:
+                if not self.backend.is_out_of_memory(error):
+                    raise
+                setbacks += 1
+                self._set_back(setbacks)
+            self._forget_all()
+
+    def _set_back(self, count: int) -> None:
+        allocator = self._allocator
+        failed_at, largest = allocator.wanted, min(allocator.largest, allocator.limit)
+        self._residency.drop_all()
+        self._residency.trim()
+        budget = self._budget.set_back(failed_at)
+        if count >= MAX_SETBACKS:
+            raise DoesNotFit("the work that the driver keeps refusing", failed_at, budget)
+        text = f"the driver ran out of memory at {format_size(failed_at)}, so the budget is now {format_size(budget)}"
+        if count % 3 == 0 and largest >= 128 * MIB:  # perhaps it is the size of one buffer that it minds
+            allocator.limit = largest // 2 // ALIGNMENT * ALIGNMENT
+            text += f" and the largest buffer {format_size(allocator.limit)}"
+        self._observer.decision(text, warning=True)
+
+    def _forget(self, key: Hashable) -> None:
+        self._residency.drop(key)
+        self._plans.pop(key, None)
+
+    def _forget_all(self) -> None:
+        self._residency.drop_all()
+        self._plans.clear()
+
+    def release(self, graph: Graph, options: LoadOptions | None = None) -> None:
+        """Free the graph's working memory. Its weights stay until `trim`, or until the room is needed."""
+        self._residency.drop(_key(graph, options or LoadOptions()))
+
+    def trim(self) -> None:
+        self._residency.trim()
+
+    def bar(self, variant: str, reason: str) -> None:
+        """`reason` follows the word "it"."""
+        self._choices.bar(variant, reason)
+        self._forget_all()
+
+    def memory(self) -> MemoryReport:
+        allocator, overhead = self._allocator, self.backend.overhead_bytes
+        return MemoryReport(
+            budget_bytes=self._residency.room() + overhead,
+            held_bytes=allocator.held,
+            peak_bytes=self.backend.peak_bytes(),
+            predicted_peak_bytes=allocator.predicted_peak,
+            largest_buffer_bytes=allocator.largest,
+        )
+
+    def reset_peak(self) -> None:
+        self.backend.reset_peak()
+        self._allocator.predicted_peak = self._allocator.held
+
+    def speed(self) -> Speed:
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        key = f"{self.backend.threads or 'all'} of {cores} cores" if self.backend.device.is_cpu else ""
+        self._records.sync()
+        if self._records.get("speed", key) is None:
+            self._records.put("speed", key, dataclasses.asdict(self._recovering(self._measure_speed)))
+            self._records.sync()
+        return Speed(**self._records.get("speed", key))
+
+    def _measure_speed(self) -> Speed:
+        try:
+            return measure_speed(self._prober, self._allocator, self.backend.preferred_dtypes[0])
+        except NoVariant:
+            return measure_speed(self._prober, self._allocator, "f32")
+
+    def profile(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> list[OpTiming]:
+        """Time each different operation of one step in place, on made-up inputs. The costliest comes first."""
+        rng = np.random.default_rng(0)
+        inputs = {name: rng.standard_normal(op.dims, np.float32) for name, op in graph.inputs.items()}
+        seconds: dict[tuple[Task, str], float] = {}
+
+        def watch(step: Step) -> None:
+            variant, task = step.kernel.variant, step.kernel.task
+            if (task, variant.name) not in seconds:
+                seconds[task, variant.name] = self._pacer.measure(variant, task, step.launches)
+
+        def attempt() -> Plan:
+            executable = self._executable(graph, source, options or LoadOptions())
+            self._run(executable, inputs, source, object(), watch)
+            return executable.plan
+
+        plan = self._recovering(attempt)
+        stepping = [kernel for at, kernel in plan.kernels.items() if at >= plan.first_step] or plan.kernels.values()
+        counts: Counter[tuple[str, str]] = Counter()
+        totals: dict[tuple[str, str], tuple[float, int]] = {}
+        for kernel in stepping:
+            row = describe(kernel.task), kernel.variant.name
+            time, flops = totals.get(row, (0.0, 0))
+            counts[row] += 1
+            totals[row] = time + seconds[kernel.task, kernel.variant.name], flops + kernel.task.flops
+        return sorted((OpTiming(*row, counts[row], *totals[row]) for row in totals), key=lambda row: -row.seconds)
+
+    def close(self) -> None:
+        self._forget_all()
+        self._residency.trim()

@@ -1,0 +1,188 @@
+"""Finds the cheapest way to run a graph within a memory budget and a buffer limit."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from sdnet_kernels.backend import Precision, Task, Variant
+from sdnet_kernels.engine.bands import in_bands
+from sdnet_kernels.engine.fusion import merge_siblings
+from sdnet_kernels.engine.plan import Entry, Kernel, Plan, entries_of, entry_bytes, make_plan
+from sdnet_kernels.engine.program import Feed, Program
+from sdnet_kernels.engine.splitting import items_in_turn, split_weights
+from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.graph import Node
+from sdnet_proto.sizes import MIB, format_size
+from sdnet_proto.weights import ITEM_BYTES, Weight
+
+LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
+LEAN_SCRATCH_SLACK = 16 * MIB
+THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
+
+# The variants that may run a task in a module, best first.
+Ranking = Callable[[Task, str], list[Variant]]
+
+
+@dataclass(frozen=True)
+class Strategy:
+    half_weights: bool = False
+    lean: bool = False
+    in_turn: bool = False
+    stream: bool = False
+    thin: bool = False
+
+
+def is_computed(weight: Weight) -> bool:
+    """Whether making it takes arithmetic, as a LoRA does, rather than just reading a file."""
+    return any(term.kind not in ("stored", "reshape", "rows", "concat") for term in weight.walk())
+
+
+def _exact_dtype(node: Node) -> str:
+    """The narrowest type that holds the node's weights unchanged."""
+    kinds = {term.dtype or term.kind for weight in node.weights for term in weight.walk()}
+    kinds -= {"reshape", "rows", "concat", "transpose"}
+    if kinds <= {"f16", "f8e4m3", "f8e5m2", "random"}:
+        return "f16"
+    return "bf16" if kinds == {"bf16"} else "f32"
+
+
+class _NoRoomInBuffer(DoesNotFit):
+    """Every variant of a task needs a buffer over the limit, for scratch or for padded weights."""
+
+
+@dataclass(frozen=True)
+class Fitter:
+    fused: Program
+    what: str  # the modules' names, for messages
+    dtype: str
+    limit: int
+    ranking: Ranking
+    widens_weights_freely: bool = False
+
+    def fit(self, budget: int) -> Plan:
+        failure = None
+        for strategy in self._ladder():
+            try:
+                program, kernels, cuts = self._lower(strategy)
+                plan = self._within(budget, program, kernels, strategy.stream)
+            except DoesNotFit as error:
+                failure = error
+            else:
+                return replace(plan, measures=(*cuts, *self._measures(strategy, plan)))
+        assert failure is not None
+        raise DoesNotFit(failure.what, failure.needed, failure.available)
+
+    def _ladder(self) -> Iterator[Strategy]:
+        """In order of cost."""
+        batched = any(node.shape.n > 1 for node in self.fused.nodes)
+        yield Strategy()
+        if self.dtype == "f32":
+            yield Strategy(half_weights=True)
+        lean = Strategy(half_weights=self.dtype == "f32", lean=True)
+        yield lean
+        if batched:
+            yield replace(lean, in_turn=True)
+        # Items in turn would each stream the weights again, so streaming is tried on the whole batch first.
+        yield replace(lean, stream=True)
+        if batched:
+            yield replace(lean, stream=True, in_turn=True)
+        yield replace(lean, stream=True, in_turn=batched, thin=True)
+
+    def _lower(self, strategy: Strategy) -> tuple[Program, dict[int, Kernel], list[str]]:
+        size = self.limit
+        while True:
+            program, cuts = self._rewrite(strategy, size)
+            try:
+                return program, self._kernels(program, strategy), cuts
+            except _NoRoomInBuffer:
+                if size <= self.limit // 8:
+                    raise
+                size //= 2
+
+    def _rewrite(self, strategy: Strategy, size: int) -> tuple[Program, list[str]]:
+        item_bytes = ITEM_BYTES[self.dtype]
+        elements = size // item_bytes
+        # Merged weights are copied together on the host, which streaming would do at every step.
+        whole = self.fused if strategy.stream else merge_siblings(self.fused, elements)
+        split = split_weights(whole, elements)
+        turns = items_in_turn(split) if strategy.in_turn else split
+        if strategy.thin:
+            size = min(size, max(node.shape.size for node in turns.nodes) * item_bytes // THIN_BANDS)
+        banded = in_bands(turns, self.limit, item_bytes, size)
+        cuts = []
+        if len(split.nodes) > len(whole.nodes):
+            cuts.append(f"weights over {format_size(elements * item_bytes)} are split across buffers")
+        if len(banded.nodes) > len(turns.nodes):
+            cuts.append(f"tensors over {format_size(size)} are computed in bands")
+        return banded.scheduled(), cuts
+
+    def _kernels(self, program: Program, strategy: Strategy) -> dict[int, Kernel]:
+        chosen: dict[tuple[Task, str], Variant] = {}
+        kernels = {}
+        for position, node in enumerate(program.nodes):
+            if isinstance(node.op, Feed):
+                continue
+            inputs = tuple(program.nodes[source].shape for source in node.inputs)
+            precision = Precision(self.dtype, self._weight_dtype(node, strategy))
+            task = Task(node.op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
+            if (task, node.module) not in chosen:
+                chosen[task, node.module] = self._variant(task, node.module, strategy.lean)
+            variant = chosen[task, node.module]
+            entries = tuple(map(Entry, node.weights, variant.layouts(task)))
+            kernels[position] = Kernel(task, variant, entries, variant.scratch_bytes(task), variant.hidden_bytes(task))
+        return kernels
+
+    def _weight_dtype(self, node: Node, strategy: Strategy) -> str:
+        if self.dtype != "f32" or not node.weights:
+            return self.dtype
+        exact = _exact_dtype(node)
+        if strategy.half_weights and exact == "f32" and len(node.weights[0].shape) > 1:
+            return "f16"
+        return exact if strategy.half_weights or self.widens_weights_freely else "f32"
+
+    def _variant(self, task: Task, module: str, lean: bool) -> Variant:
+        ranked = self.ranking(task, module)
+        fitting = [variant for variant in ranked if largest_buffer(variant, task) <= self.limit]
+        if not fitting:
+            needed = min(largest_buffer(variant, task) for variant in ranked)
+            raise _NoRoomInBuffer(f"one buffer of the {module}", needed, self.limit)
+        if lean:
+            weights = [sum(layout.nbytes for layout in variant.layouts(task)) for variant in fitting]
+            fitting = [v for v, size in zip(fitting, weights, strict=True) if size <= min(weights) * LEAN_WEIGHT_SLACK]
+            extras = [variant.scratch_bytes(task) + variant.hidden_bytes(task) for variant in fitting]
+            fitting = [v for v, size in zip(fitting, extras, strict=True) if size <= min(extras) + LEAN_SCRATCH_SLACK]
+        return fitting[0]
+
+    def _within(self, budget: int, program: Program, kernels: Mapping[int, Kernel], stream: bool) -> Plan:
+        entries = entries_of(kernels)
+        if not stream and (weight_bytes := entry_bytes(entries)) > budget:
+            raise DoesNotFit(f"the {self.what}", weight_bytes, budget)
+        plan = make_plan(program, self.dtype, kernels, self.limit)
+        stepping = {entry for at, kernel in kernels.items() if at >= plan.first_step for entry in kernel.entries}
+        # Streamed first, from the end: weights used once a job, then plain before computed and large before small.
+        entries.sort(key=lambda entry: (entry not in stepping, not is_computed(entry.weight), entry.layout.nbytes))
+        streamed: set[Entry] = set()
+        while stream and entries and (excess := plan.nbytes - budget) > 0:
+            while entries and excess > 0:
+                excess -= entries[-1].layout.nbytes
+                streamed.add(entries.pop())
+            plan = make_plan(program, self.dtype, kernels, self.limit, streamed)
+        if plan.nbytes > budget:
+            raise DoesNotFit(f"the {self.what}", plan.nbytes, budget)
+        return plan
+
+    def _measures(self, strategy: Strategy, plan: Plan) -> Iterator[str]:
+        if strategy.half_weights:
+            yield "weights are kept in half precision while computing in f32"
+        if strategy.lean:
+            yield "kernels are chosen for their small memory"
+        if strategy.in_turn:
+            yield "the guidance halves run in turn"
+        if plan.streams:
+            streamed = format_size(entry_bytes({entry for _, entry in plan.streams}))
+            yield f"{format_size(plan.weight_bytes)} of weights stay resident and {streamed} are streamed"
+
+
+def largest_buffer(variant: Variant, task: Task) -> int:
+    return max([variant.scratch_bytes(task), *(layout.nbytes for layout in variant.layouts(task))])

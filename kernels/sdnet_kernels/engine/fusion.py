@@ -1,0 +1,120 @@
+"""Turns a graph's operations into the fewer, larger ones that back ends run."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+from sdnet_kernels.engine.program import Feed, Part, Program, Writer
+from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
+from sdnet_proto import ops, weights
+from sdnet_proto.graph import Graph, Node, per_step
+
+MAX_MERGED_WEIGHTS = 1 << 25  # joining copies them on the host
+
+
+def fuse(graph: Graph) -> Program:
+    """Fold upsampling, shifts, activations and residuals into the convolution or norm beside them."""
+    program = Program(graph.nodes, {name: [Part(position)] for name, position in graph.outputs.items()}).pruned()
+    uses = Counter([*program.results, *(source for node in program.nodes for source in node.inputs)])
+    changes = per_step(program.nodes)
+    nodes: list[Node] = []
+    for position, node in enumerate(program.nodes):
+        # Absorbing a node of the job into one of the step would repeat its work at every step.
+        private = [i for i in node.inputs if uses[i] == 1 and changes[i] == changes[position]]
+        absorbed = (_absorb(node, nodes[source], source) for source in sorted(private, reverse=True))
+        nodes.append(next(filter(None, absorbed), None) or _alone(node, nodes))
+    return Program(nodes, program.outputs).pruned()
+
+
+def _alone(node: Node, earlier: list[Node]) -> Node:
+    match node.op:
+        case ops.Input(name, dims, lifetime):
+            return replace(node, op=Feed(name, dims, lifetime))
+        case ops.Conv2d(stride, padding):
+            source = earlier[node.inputs[0]]
+            if isinstance(source.op, ops.Upsample) and stride == 1:
+                op = FusedConv(stride, padding, upsample=(source.op.rows, source.op.columns))
+                return replace(node, op=op, inputs=source.inputs)
+            return replace(node, op=FusedConv(stride, padding))
+        case ops.GroupNorm(groups, epsilon):
+            return replace(node, op=FusedGroupNorm(groups, epsilon))
+        case ops.Attention(heads, causal):
+            return replace(node, op=FusedAttention(heads, causal, node.shape.c))
+    return node
+
+
+def _absorb(node: Node, producer: Node, source: int) -> Node | None:
+    """`producer`, which stands at `source`, doing the work of `node` as well."""
+    op: ops.Op
+    match node.op, producer.op:
+        case ops.Activation("silu"), FusedGroupNorm(activation="") as norm:
+            op = replace(norm, activation="silu")
+        case ops.Shift(), FusedConv(shift_start=None, activation="", residual=False) as conv:
+            if node.inputs[0] != source:
+                return None
+            op = replace(conv, shift_start=0)
+        case ops.Activation(kind), FusedConv(activation="", residual=False) as conv:
+            op = replace(conv, activation=kind)
+        case ops.Geglu(), FusedConv(shift_start=None, activation="", residual=False) as conv if _is_linear(producer):
+            op = replace(conv, activation="geglu")
+        case ops.Add(), FusedConv(residual=False) as conv if conv.activation != "geglu":
+            op = replace(conv, residual=True)
+        case _:
+            return None
+    others = tuple(i for i in node.inputs if i != source)
+    return replace(producer, op=op, inputs=producer.inputs + others, shape=node.shape)
+
+
+def _is_linear(node: Node) -> bool:
+    op = node.op
+    return isinstance(op, FusedConv) and node.weights[0].shape[-1] == op.stride == 1 and not op.upsample
+
+
+def merge_siblings(program: Program, max_elements: int) -> Program:
+    """Compute linear layers that read the same value as one: query, key and value, and all the time projections."""
+    groups = {group[0]: group for group in _sibling_groups(program, max_elements)}
+    writer = Writer()
+    moved: dict[int, int] = {}
+    starts: dict[int, int] = {}
+    for position, node in enumerate(program.nodes):
+        if position in moved:
+            continue
+        inputs = tuple(moved[source] for source in node.inputs)
+        if position in groups:
+            members = [program.nodes[member] for member in groups[position]]
+            joined = [weights.concat(list(parts)) for parts in zip(*(m.weights for m in members), strict=True)]
+            merged, start = writer.apply(node.op, inputs, node.module, joined), 0
+            for member in groups[position]:
+                moved[member], starts[member] = merged, start
+                start += program.nodes[member].shape.c
+            continue
+        op = node.op
+        if isinstance(op, FusedAttention):
+            op = replace(op, starts=tuple(starts.get(source, 0) for source in node.inputs))
+        elif isinstance(op, FusedConv) and op.shift_start is not None:
+            op = replace(op, shift_start=starts.get(node.inputs[1], 0))
+        moved[position] = writer.add(replace(node, op=op, inputs=inputs))
+    return Program(writer.nodes, program.outputs_at(moved))
+
+
+def _sibling_groups(program: Program, max_elements: int) -> Iterator[list[int]]:
+    read_whole = program.results
+    for node in program.nodes:
+        shifted = isinstance(node.op, FusedConv) and node.op.shift_start is not None
+        if not isinstance(node.op, FusedAttention):
+            read_whole.update(source for slot, source in enumerate(node.inputs) if not (shifted and slot == 1))
+
+    siblings = defaultdict(list)
+    for position, (node, changes) in enumerate(zip(program.nodes, per_step(program.nodes), strict=True)):
+        if changes and node.op == FusedConv() and _is_linear(node) and position not in read_whole:
+            siblings[node.inputs[0], len(node.weights), node.module].append(position)
+    for group in siblings.values():
+        members = [program.nodes[position] for position in group]
+        values, parameters = sum(m.shape.size for m in members), sum(m.weights[0].size for m in members)
+        # A formula may have only so many terms, and each LoRA adds a few to every member.
+        terms = sum(weight.terms for m in members for weight in m.weights)
+        fits = values <= max_elements and parameters <= min(max_elements, MAX_MERGED_WEIGHTS)
+        if len(group) > 1 and fits and terms < weights.MAX_TERMS // 2:
+            yield group

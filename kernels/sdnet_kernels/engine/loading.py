@@ -1,0 +1,113 @@
+"""From a graph to a plan whose type and kernels have been probed on the device."""
+
+from __future__ import annotations
+
+import hashlib
+import time
+from collections.abc import Callable
+from functools import partial
+
+from sdnet_kernels.backend import Backend
+from sdnet_kernels.engine.choices import Choices, NoVariant
+from sdnet_kernels.engine.fitting import Fitter
+from sdnet_kernels.engine.fusion import fuse
+from sdnet_kernels.engine.plan import Plan
+from sdnet_kernels.engine.probes import Prober
+from sdnet_kernels.engine.records import Records
+from sdnet_kernels.engine.tasks import describe
+from sdnet_kernels.observer import Observer
+from sdnet_proto.errors import DoesNotFit, GraphError
+from sdnet_proto.graph import Graph
+from sdnet_proto.reports import LoadOptions
+from sdnet_proto.sizes import format_size
+
+BY_RANGE = ("f16", "bf16", "f32")
+
+
+def title(graph: Graph) -> str:
+    return " with ".join(filter(None, graph.modules)) or "graph"
+
+
+def weights_key(graph: Graph) -> str:
+    """The same for a model's module at every picture size."""
+    keys = sorted({weight.key for node in graph.nodes for weight in node.weights})
+    return hashlib.sha256("".join(keys).encode()).hexdigest()[:32]
+
+
+class Planner:
+    def __init__(
+        self, backend: Backend, observer: Observer, records: Records, choices: Choices, prober: Prober
+    ) -> None:
+        self._backend, self._observer = backend, observer
+        self._records, self._choices, self._prober = records, choices, prober
+
+    def wider(self, dtype: str) -> str | None:
+        later = BY_RANGE[BY_RANGE.index(dtype) + 1 :]
+        return next((other for other in later if other in self._backend.preferred_dtypes), None)
+
+    def _first_dtype(self, graph: Graph, asked: str) -> tuple[str, str]:
+        device = self._backend.device
+        dtype, reason = self._backend.preferred_dtypes[0], "the device's preferred type"
+        if asked in device.dtypes:
+            dtype, reason = asked, "as asked"
+        elif asked in BY_RANGE:
+            self._observer.decision(f"{device.name} does not compute in {asked}, so {dtype} is used", warning=True)
+        elif asked != "auto":
+            raise GraphError(f"there is no type {asked!r}; choose auto, {', '.join(BY_RANGE)}")
+        remembered = self._records.get("widened", weights_key(graph))
+        if remembered in device.dtypes and BY_RANGE.index(remembered) > BY_RANGE.index(dtype):
+            return remembered, f"these weights gave values that were not finite in {dtype}"
+        return dtype, reason
+
+    def plan(self, graph: Graph, options: LoadOptions, dtype: str | None, limit: int, room: Callable[[], int]) -> Plan:
+        """`dtype` overrules the options."""
+        self._records.sync()
+        dtype, reason = (dtype, "the narrower type overflowed") if dtype else self._first_dtype(graph, options.dtype)
+        deadline = time.monotonic() + self._prober.allowance
+        ranking = partial(self._choices.ranking, options)
+        fitter = partial(Fitter, fuse(graph), title(graph), limit=limit, ranking=ranking)
+        may_time_types = options.dtype == "auto" and dtype != "f32"
+        while True:
+            try:
+                plan = fitter(dtype, widens_weights_freely=self._backend.widens_weights_freely).fit(room())
+                if may_time_types:
+                    may_time_types = False
+                    slower = self._prober.wide_is_faster(plan.kernels.values())
+                    if slower and self._fits_plainly(fitter("f32", widens_weights_freely=True), room()):
+                        dtype, reason = "f32", slower
+                        continue
+                # Each probe may change a choice, and with it the memory needed and the shapes of the bands.
+                if self._prober.time_variants(plan.kernels.values(), deadline):
+                    continue
+                if self._prober.verify(plan.kernels.values()):
+                    self._explain(graph, options, plan, reason)
+                    return plan
+            except NoVariant:
+                if (wider := self.wider(dtype)) is None:
+                    raise
+                dtype, reason, may_time_types = wider, f"no kernel is right in {dtype} on this device", False
+                self._observer.decision(f"the {title(graph)} runs in {dtype}: {reason}", warning=True)
+
+    @staticmethod
+    def _fits_plainly(fitter: Fitter, room: int) -> bool:
+        try:
+            return not fitter.fit(room).streams
+        except (DoesNotFit, NoVariant):
+            return False
+
+    def _explain(self, graph: Graph, options: LoadOptions, plan: Plan, reason: str) -> None:
+        say = self._observer.decision
+        distinct = {}
+        for position, kernel in plan.kernels.items():
+            if kernel.task.flops:
+                module = plan.program.nodes[position].module
+                distinct[module, describe(kernel.task), kernel.variant.name] = kernel
+        for (module, what, name), kernel in distinct.items():
+            say(f"{module}: {what}: {name} ({self._choices.reason(options, kernel.task, module, kernel.variant)})")
+        say(
+            f"the {title(graph)} runs in {plan.dtype} ({reason}), with {format_size(plan.weight_bytes)} of weights "
+            f"and {format_size(plan.working_bytes)} of working memory"
+        )
+        if plan.measures:
+            # Streaming is what a user would notice as a slowdown, so it is said without being asked.
+            say(f"to fit the {title(graph)}: {'; '.join(plan.measures)}", warning=bool(plan.streams))

@@ -1,0 +1,114 @@
+"""Hands work to the device in short submissions, so that a screen stays alive and a crash has a name."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+from sdnet_kernels.backend import Backend, Launch, Layout, Operands, Region, Task, Variant
+from sdnet_kernels.observer import Observer
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.evaluate import HostTensor
+
+GPU_SLICE_SECONDS = 0.025
+CPU_SLICE_SECONDS = 0.5  # a processor is shared by the system anyway, so this bounds only the wait for a cancellation
+HANG_SECONDS = 120  # a phone's compiler has been seen to need most of a minute
+FLOPS_PER_ELEMENT = 40  # what moving a value costs, as arithmetic
+MAX_PIECES = 1024
+REPEAT_BELOW_SECONDS = 0.002  # where the wait for the device would drown the work
+MAX_REPEATS = 12
+
+
+class VariantFailed(Exception):
+    def __init__(self, variant: Variant, task: Task, reason: str) -> None:
+        super().__init__(f"{variant.name} {reason}")
+        self.variant, self.task, self.reason = variant, task, reason
+
+
+def cost(task: Task) -> int:
+    """Roughly in proportion to the task's time on any device."""
+    elements = sum(shape.size for shape in (*task.inputs, task.output)) + sum(map(math.prod, task.weights))
+    return task.flops + FLOPS_PER_ELEMENT * elements
+
+
+class Pacer:
+    def __init__(self, backend: Backend, observer: Observer, rate: float | None = None) -> None:
+        self.backend, self.observer = backend, observer
+        device = backend.device
+        self.slice_seconds = CPU_SLICE_SECONDS if device.is_cpu else GPU_SLICE_SECONDS
+        # The best seen so far, in cost a second. Until then an OpenCL device is taken to be a slow phone.
+        self.rate = rate or (1e12 if device.kind == "cuda" else 3e10)
+        self._unsettled = 0.0
+
+    def estimate(self, task: Task) -> float:
+        return cost(task) / self.rate
+
+    def learn(self, task: Task, seconds: float) -> None:
+        self.rate = max(self.rate, cost(task) / max(seconds, 1e-6))
+
+    def pieces(self, seconds: float) -> int:
+        return min(MAX_PIECES, max(1, math.ceil(seconds / self.slice_seconds)))
+
+    @contextmanager
+    def _attempt(self, variant: Variant, task: Task) -> Iterator[None]:
+        self.observer.attempt(variant.name, HANG_SECONDS + 20 * self.estimate(task))
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, SdnetError) or self.backend.is_out_of_memory(error):
+                raise
+            summary = " ".join(str(error).split())[:300] or type(error).__name__
+            raise VariantFailed(variant, task, f"failed: {summary}") from error
+        finally:
+            self.observer.attempt(None)
+
+    def bind(self, variant: Variant, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+        with self._attempt(variant, task):
+            return variant.bind(task, operands, pieces)
+
+    def _wait_for(self, work: Callable[[], object]) -> float:
+        start = time.perf_counter()
+        work()
+        self.backend.synchronize()
+        return time.perf_counter() - start
+
+    def _rest(self, seconds: float) -> None:
+        busy, self._unsettled = seconds + self._unsettled, 0.0
+        self.observer.pace(busy)
+
+    def submit(self, work: Callable[[], object]) -> float:
+        seconds = self._wait_for(work)
+        self._rest(seconds)
+        return seconds
+
+    def rehearse(self, variant: Variant, task: Task, launches: Sequence[Launch]) -> float:
+        """Run the launches one by one under the variant's name, and give their time."""
+        total = 0.0
+        for launch in launches:
+            with self._attempt(variant, task):
+                seconds = self._wait_for(launch.run)
+            self._rest(seconds)
+            total += seconds
+        return total
+
+    def measure(self, variant: Variant, task: Task, launches: Sequence[Launch]) -> float:
+        """The time of launches that have run before, as it would be among others."""
+        seconds = self.rehearse(variant, task, launches)
+        if seconds < REPEAT_BELOW_SECONDS:
+            repeats = min(MAX_REPEATS, math.ceil(2 * REPEAT_BELOW_SECONDS / max(seconds, 1e-6)))
+            with self._attempt(variant, task):
+                repeated = [Launch(self.backend.record(list(launches) * repeats))]
+            return min(self.rehearse(variant, task, repeated) for _ in range(3)) / repeats
+        return min(seconds, self.rehearse(variant, task, launches)) if seconds < 0.1 else seconds
+
+    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+        start = time.perf_counter()
+        self.backend.store(region, layout, weight)
+        self._unsettled += time.perf_counter() - start
+        if self._unsettled > self.slice_seconds:
+            self.settle()
+
+    def settle(self) -> None:
+        self.submit(lambda: None)

@@ -1,0 +1,97 @@
+"""A graph as the engine rewrites it: with fused operations, and with inputs and outputs that may come in parts."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from sdnet_kernels.fused import MergeMoments, Moments
+from sdnet_proto import ops
+from sdnet_proto.graph import Node, per_step
+from sdnet_proto.ops import Op, Shape
+from sdnet_proto.weights import Weight
+
+
+@dataclass(frozen=True)
+class Feed(ops.Input):
+    """The part of an input that starts at a batch item and a row. Its extent is the node's shape."""
+
+    item: int = 0
+    row: int = 0
+
+
+class Part(NamedTuple):
+    """A node that holds an output from a batch item and a row on."""
+
+    position: int
+    item: int = 0
+    row: int = 0
+
+
+@dataclass(frozen=True)
+class Program:
+    nodes: Sequence[Node]
+    outputs: Mapping[str, Sequence[Part]]
+
+    @property
+    def results(self) -> set[int]:
+        return {part.position for parts in self.outputs.values() for part in parts}
+
+    def arranged(self, order: Iterable[int]) -> Program:
+        """Only the nodes in `order`, in that order."""
+        moved = {old: new for new, old in enumerate(order)}
+        nodes = [replace(self.nodes[old], inputs=tuple(moved[i] for i in self.nodes[old].inputs)) for old in moved]
+        return Program(nodes, self.outputs_at(moved))
+
+    def outputs_at(self, moved: Mapping[int, int] | Sequence[int]) -> dict[str, list[Part]]:
+        return {
+            name: [part._replace(position=moved[part.position]) for part in parts]
+            for name, parts in self.outputs.items()
+        }
+
+    def pruned(self) -> Program:
+        """Without the nodes that no output needs."""
+        needed = self.results
+        for position in reversed(range(len(self.nodes))):
+            if position in needed:
+                needed.update(self.nodes[position].inputs)
+        return self.arranged(sorted(needed))
+
+    def scheduled(self) -> Program:
+        """The job's nodes, then the step's. Each begin with their inputs, but late ones wait until one is needed."""
+        changes = per_step(self.nodes)
+        late = {i for i, node in enumerate(self.nodes) if isinstance(node.op, Feed) and node.op.lifetime == "late"}
+        barrier = next((i for i, node in enumerate(self.nodes) if late.intersection(node.inputs)), len(self.nodes))
+
+        def rank(position: int) -> tuple[bool, float]:
+            if position in late:
+                return True, barrier - 0.5
+            return changes[position], -1 if isinstance(self.nodes[position].op, Feed) else position
+
+        return self.arranged(sorted(range(len(self.nodes)), key=rank))
+
+
+class Writer:
+    """The nodes of a rewritten program, as they are added."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+
+    def add(self, node: Node) -> int:
+        self.nodes.append(node)
+        return len(self.nodes) - 1
+
+    def apply(self, op: Op, inputs: Sequence[int], module: str, weights: Sequence[Weight] = ()) -> int:
+        shape = op.shape([self.nodes[i].shape for i in inputs], [weight.shape for weight in weights])
+        return self.add(Node(op, tuple(inputs), tuple(weights), shape, module))
+
+
+def value_dtype(node: Node, dtype: str) -> str:
+    return "f32" if isinstance(node.op, Moments | MergeMoments) else dtype
+
+
+def window(whole: np.ndarray, item: int, row: int, shape: Shape) -> np.ndarray:
+    return whole[item : item + shape.n, row : row + shape.h]

@@ -1,0 +1,132 @@
+"""Which graphs and weights are on the device, and what leaves when room is needed."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Hashable
+
+from sdnet_kernels.backend import Region
+from sdnet_kernels.engine.budget import Budget
+from sdnet_kernels.engine.executable import Executable
+from sdnet_kernels.engine.memory import Allocator, Shelf, Shelves
+from sdnet_kernels.engine.pacing import Pacer
+from sdnet_kernels.engine.plan import Plan, entry_bytes
+from sdnet_proto.evaluate import WeightSource
+from sdnet_proto.sizes import GIB, format_size
+
+# Memory must level off long before a large host is full.
+MIN_GRAPHS, MAX_GRAPHS = 6, 24
+MAX_IDLE_WORKING_BYTES = 2 * GIB
+MAX_IDLE_WEIGHT_BYTES = 8 * GIB
+
+
+class Residency:
+    def __init__(self, allocator: Allocator, pacer: Pacer, budget: Budget) -> None:
+        self._allocator, self._pacer, self._budget = allocator, pacer, budget
+        self._shelves = Shelves(allocator, pacer)
+        self._loaded: OrderedDict[Hashable, Executable] = OrderedDict()  # least recently used first
+
+    def room(self) -> int:
+        """What one graph may take if all else leaves."""
+        overhead = self._allocator.backend.overhead_bytes
+        return max(0, self._budget.total(self._allocator.held + overhead) - overhead)
+
+    def hidden_bytes(self) -> int:
+        return max((executable.plan.hidden_bytes for executable in self._loaded.values()), default=0)
+
+    def get(self, key: Hashable) -> Executable | None:
+        if executable := self._loaded.get(key):
+            self._loaded.move_to_end(key)
+        return executable
+
+    def _idle_shelves(self, keep: Collection[Shelf] = ()) -> list[Shelf]:
+        used = {shelf for executable in self._loaded.values() for shelf in executable.shelves}.union(keep)
+        return [shelf for shelf in self._shelves.all if shelf not in used]
+
+    def make_room(self, nbytes: int, hidden: int = 0, keep: Collection[Shelf] = (), room: int | None = None) -> bool:
+        """Evict in order of cost: weights of no graph, then idle graphs' working memory, then their weights."""
+        room = self.room() if room is None else room
+        if nbytes + hidden > room:
+            return False
+        before = self._allocator.held
+
+        def short() -> bool:
+            return self._allocator.held + nbytes + max(hidden, self.hidden_bytes()) > room
+
+        def evict_shelves() -> None:
+            for shelf in self._idle_shelves(keep) if short() else ():
+                if short():
+                    self._shelves.evict(shelf)
+
+        evict_shelves()
+        while self._loaded and short():
+            self.drop(next(iter(self._loaded)))
+        evict_shelves()
+        if freed := before - self._allocator.held:
+            self._pacer.observer.decision(f"evicted {format_size(freed)} of idle modules to stay within the budget")
+        return True
+
+    def admit(self, key: Hashable, plan: Plan, source: WeightSource) -> Executable | None:
+        """Put the plan on the device, unless the budget has shrunk below it."""
+        with self._budget.deciding():
+            room = self.room()
+            if plan.nbytes > room:
+                return None
+            found, missing = self._shelves.reusable(plan.resident, slack=room - plan.nbytes)
+            new_weights = entry_bytes(missing)
+            self._budget.claim(new_weights + plan.working_bytes + self._untouched(), self._untouched())
+        chunks: list[Region] = []
+        try:
+            self._limit_idle(found, room)
+            self.make_room(new_weights + plan.arena.nbytes, plan.hidden_bytes, found, room)
+            self._allocator.expect(new_weights + plan.arena.nbytes + max(plan.hidden_bytes, self.hidden_bytes()))
+            progress = self._pacer.observer.progress
+            found += self._shelves.stock(missing, source, lambda done: progress("load", done, new_weights))
+            for size in plan.arena.chunks:
+                chunks.append(self._allocator.allocate(size))
+            self._loaded[key] = Executable(plan, chunks, found, self._pacer)
+        except BaseException:
+            for chunk in chunks:
+                self._allocator.release(chunk)
+            raise
+        finally:
+            self.update_claim()
+        return self._loaded[key]
+
+    def _limit_idle(self, keep: Collection[Shelf], room: int) -> None:
+        def working() -> int:
+            return sum(executable.plan.arena.nbytes for executable in self._loaded.values())
+
+        def weights() -> int:
+            return sum(shelf.whole.nbytes for shelf in self._shelves.all if shelf not in keep)
+
+        while len(self._loaded) >= MAX_GRAPHS or (
+            len(self._loaded) >= MIN_GRAPHS and (working() > MAX_IDLE_WORKING_BYTES or weights() > room // 2)
+        ):
+            self.drop(next(iter(self._loaded)))
+        idle = self._idle_shelves(keep)
+        while sum(shelf.whole.nbytes for shelf in idle) > min(MAX_IDLE_WEIGHT_BYTES, room // 2):
+            self._shelves.evict(idle.pop(0))
+
+    def _untouched(self) -> int:
+        return sum(executable.plan.arena.nbytes for executable in self._loaded.values() if not executable.has_run)
+
+    def update_claim(self) -> None:
+        self._budget.claim(self._untouched(), self._untouched())
+
+    def drop(self, key: Hashable) -> None:
+        """Free a graph's working memory. Its weights stay for the next graph that needs them."""
+        if executable := self._loaded.pop(key, None):
+            executable.close()
+            for chunk in executable.chunks:
+                self._allocator.release(chunk)
+            self._shelves.touch(executable.shelves)
+            self.update_claim()
+
+    def drop_all(self) -> None:
+        for key in list(self._loaded):
+            self.drop(key)
+
+    def trim(self) -> None:
+        for shelf in self._idle_shelves():
+            self._shelves.evict(shelf)

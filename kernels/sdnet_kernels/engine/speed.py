@@ -1,0 +1,85 @@
+"""A device's rates at Stable Diffusion's kinds of work, for the planner."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from sdnet_kernels.backend import Precision, Region, Task, tensor_bytes
+from sdnet_kernels.engine.arena import aligned
+from sdnet_kernels.engine.memory import Allocator
+from sdnet_kernels.engine.probes import Prober
+from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
+from sdnet_proto.errors import DeviceError
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.ops import Op, Shape
+from sdnet_proto.reports import Speed
+from sdnet_proto.weights import Dims
+
+# Side and channels, up to the first level of the SD 1.5 UNet. A fast device shows its rate only on the larger ones.
+SIZES = ((8, 32), (16, 160), (32, 320), (64, 320))
+ENOUGH_SECONDS = 0.02
+
+Shaped = tuple[Op, Sequence[Shape], Sequence[Dims]]
+
+
+def _conv(x: Shape) -> Shaped:
+    return FusedConv(padding=(1, 1, 1, 1)), [x], [(x.c, x.c, 3, 3), (x.c,)]
+
+
+def _linear(x: Shape) -> Shaped:
+    return FusedConv(), [x], [(3 * x.c, x.c, 1, 1), (3 * x.c,)]
+
+
+def _attention(x: Shape) -> Shaped:
+    return FusedAttention(max(1, x.c // 40), False, x.c), [x] * 3, []
+
+
+def _norm(x: Shape) -> Shaped:
+    return FusedGroupNorm(32, 1e-5, "silu"), [x], [(x.c,)] * 2
+
+
+def measure_speed(prober: Prober, allocator: Allocator, dtype: str) -> Speed:
+    def timed(make: Callable[[Shape], Shaped], sizes: Sequence[tuple[int, int]] = SIZES) -> tuple[Task, float]:
+        measured = None
+        for side, channels in sizes:
+            op, inputs, weights = make(Shape(2, side, side, channels))
+            task = Task(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
+            if tensor_bytes(task.output, dtype) > allocator.limit:
+                break
+            # Only the last size counts, so the variants race for a moment at most.
+            times = prober.race(task, time.monotonic() + (prober.allowance / 40 if side > 16 else 0))
+            if not times:
+                break
+            measured = task, min(times.values())
+            if measured[1] > ENOUGH_SECONDS:
+                break
+        if measured is None:
+            raise DeviceError(f"{allocator.backend.device.name} could not be measured: no kernel both fits and works")
+        return measured
+
+    products = [timed(make) for make in (_conv, _linear, _attention)]
+    conv, linear, attention = (task.flops / seconds for task, seconds in products)
+    norm, seconds = timed(_norm)
+    traffic = 2 * tensor_bytes(norm.output, dtype) / seconds
+    launch = timed(_linear, [(1, 32)])[1]
+    return Speed(dtype, conv, linear, attention, traffic, launch, _load_rate(allocator, products[0][0]))
+
+
+def _load_rate(allocator: Allocator, task: Task) -> float:
+    backend = allocator.backend
+    layout = min((variant.layouts(task)[0] for variant in backend.variants(task)), key=lambda layout: layout.nbytes)
+    weight = HostTensor(np.ones(task.weights[0], np.float16), "f16")
+    region, best = allocator.allocate(aligned(layout.nbytes)), math.inf
+    try:
+        for _ in range(3):
+            start = time.perf_counter()
+            backend.store(Region(region.buffer, 0, layout.nbytes), layout, weight)
+            backend.synchronize()
+            best = min(best, time.perf_counter() - start)
+    finally:
+        allocator.release(region)
+    return weight.data.nbytes / best

@@ -1,0 +1,138 @@
+"""Runs one task on made-up operands, to check a variant's answer and to time it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+
+import numpy as np
+
+from sdnet_kernels.backend import Operands, Region, Task, Tensor, Variant, tensor_bytes
+from sdnet_kernels.engine.arena import aligned
+from sdnet_kernels.engine.memory import Allocator
+from sdnet_kernels.engine.pacing import Pacer
+from sdnet_kernels.engine.reference import Positions, expected
+from sdnet_kernels.fused import FusedGroupNorm, MergeMoments
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.ops import Shape
+
+# Of the norm of the sampled answer. Rounding stays well below, and a wrong index or a lost term well above.
+TOLERANCE = {"f32": 1e-3, "f16": 2e-2, "bf16": 4e-2}
+SAMPLES = 48
+_PERIOD = 65521  # a prime, so that no stride of a tensor meets the same values again
+
+
+@cache
+def _block(seed: int) -> np.ndarray:
+    """Roughly normal values that every type holds exactly."""
+    return np.round(np.random.default_rng(seed).standard_normal(_PERIOD, np.float32).clip(-3.9, 3.9) * 32) / 32
+
+
+def _tiled(block: np.ndarray, shape: Sequence[int], dtype: type) -> np.ndarray:
+    size = math.prod(shape)
+    return np.tile(block[:size].astype(dtype), -(-size // _PERIOD))[:size].reshape(shape)
+
+
+def all_finite(values: np.ndarray) -> bool:
+    if values.dtype == np.float16:  # numpy's own test converts each value, which is ten times slower
+        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+    return bool(np.isfinite(values).all())
+
+
+def trial_bytes(task: Task, variant: Variant) -> int:
+    sizes = [tensor_bytes(shape, task.input_dtype(index)) for index, shape in enumerate(task.inputs)]
+    sizes += [tensor_bytes(task.output, task.output_dtype), variant.scratch_bytes(task), variant.hidden_bytes(task)]
+    return sum(map(aligned, sizes + [layout.nbytes for layout in variant.layouts(task)]))
+
+
+class Trial(ExitStack):
+    """Holds the task's inputs and output on the device while it is open."""
+
+    def __init__(self, task: Task, allocator: Allocator, pacer: Pacer) -> None:
+        super().__init__()
+        self._task, self._allocator, self._pacer = task, allocator, pacer
+
+    def _allocate(self, stack: ExitStack, nbytes: int) -> Region:
+        whole = self._allocator.allocate(aligned(nbytes))
+        stack.callback(self._allocator.release, whole)
+        return Region(whole.buffer, 0, nbytes)
+
+    def _tensor(self, shape: Shape, dtype: str) -> Tensor:
+        return Tensor(self._allocate(self, tensor_bytes(shape, dtype)), shape, dtype)
+
+    @cached_property
+    def _values(self) -> list[np.ndarray]:
+        task, values = self._task, []
+        for index, shape in enumerate(task.inputs):
+            moments = isinstance(task.op, MergeMoments) or (isinstance(task.op, FusedGroupNorm) and index == 1)
+            block = np.abs(_block(index)) + 0.25 if moments else _block(index)
+            values.append(_tiled(block, shape, np.float16 if task.input_dtype(index) == "f16" else np.float32))
+        return values
+
+    def _weights(self, dtype: type) -> list[np.ndarray]:
+        weights = []
+        for index, dims in enumerate(self._task.weights):
+            scale = 2.0 ** -round(math.log2(math.prod(dims[1:])) / 2)  # a power of two keeps the values exact
+            weights.append(_tiled(_block(100 + index) * scale, dims, dtype))
+        return weights
+
+    @cached_property
+    def _stored_weights(self) -> list[HostTensor]:
+        return [HostTensor(values, "f16") for values in self._weights(np.float16)]
+
+    @cached_property
+    def _tensors(self) -> tuple[list[Tensor], Tensor]:
+        task = self._task
+        inputs = [self._tensor(shape, task.input_dtype(index)) for index, shape in enumerate(task.inputs)]
+        for tensor, values in zip(inputs, self._values, strict=True):
+            self._pacer.backend.write(tensor, values)
+        return inputs, self._tensor(task.output, task.output_dtype)
+
+    @contextmanager
+    def _operands(self, variant: Variant) -> Iterator[Operands]:
+        (inputs, output), task = self._tensors, self._task
+        layouts, scratch = variant.layouts(task), variant.scratch_bytes(task)
+        self._allocator.expect(sum(layout.nbytes for layout in layouts) + scratch + variant.hidden_bytes(task))
+        with ExitStack() as stack:
+            regions = [self._allocate(stack, layout.nbytes) for layout in layouts]
+            for region, layout, weight in zip(regions, layouts, self._stored_weights, strict=True):
+                self._pacer.store(region, layout, weight)
+            yield Operands(inputs, regions, output, self._allocate(stack, scratch) if scratch else None)
+
+    def seconds(self, variant: Variant) -> float:
+        pacer, task = self._pacer, self._task
+        with self._operands(variant) as operands:
+            while True:
+                pieces = pacer.pieces(pacer.estimate(task))
+                launches = pacer.bind(variant, task, operands, pieces)
+                pacer.rehearse(variant, task, launches)
+                seconds = pacer.measure(variant, task, launches)
+                pacer.learn(task, seconds)
+                if 2 * pacer.pieces(pacer.estimate(task)) > pieces:  # or it was cut too finely to show its speed
+                    return seconds
+
+    @cached_property
+    def _answer(self) -> tuple[Positions, np.ndarray]:
+        n, h, w, _ = self._task.output
+        drawn = np.random.default_rng(0).integers(0, [[n], [h], [w]], (3, SAMPLES))
+        drawn[:, :4] = [[0, 0, n - 1, n - 1], [0, h - 1, 0, h - 1], [0, w - 1, 0, w - 1]]  # edges go wrong most
+        at = (drawn[0], drawn[1], drawn[2])
+        return at, expected(self._task, self._values, self._weights(np.float32), at).astype(np.float64)
+
+    def problem(self, variant: Variant) -> str | None:
+        """What is wrong with the variant's answer, if anything."""
+        pacer, task = self._pacer, self._task
+        with self._operands(variant) as operands:
+            # What a kernel fails to write must not pass as the answer of the one before.
+            carrier = np.float16 if task.output_dtype == "f16" else np.float32
+            pacer.backend.write(operands.output, np.full(task.output, np.nan, carrier))
+            launches = pacer.bind(variant, task, operands, pacer.pieces(pacer.estimate(task)))
+            pacer.learn(task, pacer.rehearse(variant, task, launches))
+            result = pacer.backend.read(operands.output)
+        if not all_finite(result):
+            return "gave values that are not finite"
+        at, answer = self._answer
+        error = np.linalg.norm(result[at] - answer) / max(np.linalg.norm(answer), 1e-2 * math.sqrt(answer.size))
+        return f"gave a wrong answer (off by {error:.1%})" if error > TOLERANCE[task.precision.activations] else None
