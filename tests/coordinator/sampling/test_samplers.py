@@ -1,0 +1,213 @@
+import json
+import math
+from pathlib import Path
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdnet.sampling import (
+    PRESETS,
+    SAMPLERS,
+    SCHEDULES,
+    Noise,
+    NoiseLevels,
+    SamplingError,
+    choose_recipe,
+    guess_preset,
+    scale_input,
+    to_denoised,
+)
+
+LEVELS = NoiseLevels()
+SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
+RECORDED = json.loads(Path(__file__).with_name("k_diffusion.json").read_text())
+
+
+def run(recipe, denoise, levels=LEVELS, shape=(1, 2, 2, 4)):
+    noise, sigmas = Noise(7), recipe.sigmas(levels)
+    steps = list(recipe.sample(denoise, recipe.start(noise(shape), sigmas), sigmas, levels, noise))
+    assert len(steps) == recipe.steps and steps[-1].x.dtype == np.float32
+    return steps[-1].x.transpose(0, 3, 1, 2)
+
+
+@pytest.mark.parametrize("case", RECORDED)
+def test_matches_k_diffusion(case):
+    name, eta = case.split()
+    recipe = choose_recipe(sampler=name, scheduler="karras", steps=7, eta=float(eta))
+    result = run(recipe, lambda x, sigma: np.tanh(x / (1 + sigma)) + 0.1 * math.sin(sigma))
+    np.testing.assert_allclose(result.ravel(), RECORDED[case], atol=2e-5)
+
+
+TRAILING, DDIM = {"timestep_spacing": "trailing"}, {"clip_sample": False, "set_alpha_to_one": True}
+DIFFUSERS = [
+    ("euler", "trailing", None, "EulerDiscrete", TRAILING),
+    ("euler", "trailing", None, "EulerDiscrete", TRAILING | {"rescale_betas_zero_snr": True}),
+    ("euler", "karras", None, "EulerDiscrete", {"use_karras_sigmas": True}),
+    ("euler", "exponential", None, "EulerDiscrete", {"use_exponential_sigmas": True}),
+    ("euler_a", "trailing", None, "EulerAncestralDiscrete", TRAILING),
+    ("heun", "trailing", None, "HeunDiscrete", TRAILING),
+    ("ddim", None, 0.0, "DDIM", DDIM | {"steps_offset": 1}),
+    ("ddim_trailing", None, 0.0, "DDIM", DDIM | TRAILING),
+    ("ddim_trailing", None, 0.7, "DDIM", DDIM | TRAILING),
+    ("lcm", None, None, "LCM", {}),
+    ("tcd", None, 0.0, "TCD", {}),
+    ("tcd", None, 0.3, "TCD", {}),
+    ("tcd", None, 1.0, "TCD", {}),
+]
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v"])
+@pytest.mark.parametrize("steps", [1, 8])
+@pytest.mark.parametrize(("sampler", "schedule", "eta", "kind", "config"), DIFFUSERS)
+def test_matches_diffusers(sampler, schedule, eta, kind, config, steps, prediction):
+    def unet(x, timestep):
+        return 0.8 * x + 0.2 * np.sin(x * 0.5 + timestep / 500)
+
+    zero_snr = config.get("rescale_betas_zero_snr", False)
+    if zero_snr and prediction == "epsilon":
+        pytest.skip("with no signal left, the noise says nothing about the picture")
+    if steps == 1 and schedule in ("karras", "exponential"):
+        pytest.skip("diffusers takes this one step at the lowest level, and k-diffusion and sdnet at the highest")
+    prediction_type = {"v": "v_prediction"}.get(prediction, prediction)
+    theirs = getattr(diffusers, f"{kind}Scheduler")(**SD, **config, prediction_type=prediction_type)
+    theirs.set_timesteps(steps)
+    generator = torch.Generator().manual_seed(7)
+    x = torch.randn(1, 4, 3, 5, generator=generator) * theirs.init_noise_sigma
+    extra = ({} if kind == "HeunDiscrete" else {"generator": generator}) | ({} if eta is None else {"eta": eta})
+    for t in theirs.timesteps:
+        output = torch.from_numpy(unet(theirs.scale_model_input(x, t).numpy(), float(t)))
+        x = theirs.step(output, t, x, **extra).prev_sample
+
+    levels = NoiseLevels(zero_snr=zero_snr)
+    recipe = choose_recipe(sampler=sampler, scheduler=schedule, steps=steps, eta=eta)
+
+    def denoise(x, sigma):
+        return to_denoised(x, unet(scale_input(x, sigma), levels.timestep(sigma)), sigma, prediction)
+
+    np.testing.assert_allclose(run(recipe, denoise, levels, (1, 3, 5, 4)), x.numpy(), atol=1e-3, rtol=1e-4)
+
+
+def test_every_sampler_has_an_oracle():
+    assert {case.split()[0] for case in RECORDED} | {case[0] for case in DIFFUSERS} == set(SAMPLERS)
+
+
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_calls_are_forecast(name):
+    recipe, calls = choose_recipe(sampler=name, steps=5), []
+    run(recipe, lambda x, sigma: calls.append(sigma) or x / (1 + sigma**2))
+    assert len(calls) == recipe.calls(recipe.sigmas(LEVELS))
+
+
+@given(
+    st.sampled_from(list(SAMPLERS)),
+    st.sampled_from(list(SCHEDULES)),
+    st.integers(1, 60),
+    st.floats(0, 1),
+    st.booleans(),
+)
+def test_any_combination_stays_finite(sampler, schedule, steps, eta, zero_snr):
+    recipe = choose_recipe(sampler=sampler, scheduler=schedule, steps=steps, eta=eta)
+    assert np.isfinite(run(recipe, lambda x, sigma: x / (1 + sigma**2), NoiseLevels(zero_snr=zero_snr))).all()
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+@pytest.mark.parametrize("steps", [1, 2, 20, 51, 1000, 5000])
+def test_schedules_fall_to_zero(name, steps):
+    sigmas = SCHEDULES[name].sigmas(steps, LEVELS)
+    assert len(sigmas) == steps + 1 and sigmas[-1] == 0 and sigmas[0] < 14.62
+    assert (np.diff(sigmas) < 0).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "timesteps"),
+    [
+        ("discrete", [999, 666, 333, 0]),
+        ("sgm_uniform", [999, 749.25, 499.5, 249.75]),
+        ("simple", [999, 749, 499, 249]),
+        ("beta", [999, 823.49, 499.5, 175.51]),  # scipy.stats.beta.ppf
+    ],
+)
+def test_timesteps_of_schedules(name, timesteps):
+    assert [LEVELS.timestep(s) for s in SCHEDULES[name].sigmas(4, LEVELS)[:-1]] == pytest.approx(timesteps, abs=0.05)
+
+
+@pytest.mark.parametrize(("sdxl", "table"), [(False, "StableDiffusionSigmas"), (True, "StableDiffusionXLSigmas")])
+def test_align_your_steps_gives_the_published_levels(sdxl, table):
+    assert SCHEDULES["ays"].sigmas(10, NoiseLevels(sdxl=sdxl)) == pytest.approx(
+        diffusers.schedulers.AysSchedules[table]
+    )
+
+
+def test_img2img_keeps_the_end_of_the_schedule():
+    recipe = choose_recipe(steps=20)
+    whole = recipe.sigmas(LEVELS)
+    assert recipe.sigmas(LEVELS, 0.75) == whole[4:]
+    assert recipe.sigmas(LEVELS, 0.01) == whole[-2:]
+    assert recipe.sigmas(LEVELS, 0) == [0]
+    assert recipe.sigmas(LEVELS, 0.5, exact_steps=10) == whole[10:]
+
+
+@pytest.mark.parametrize(
+    ("given", "sampler", "schedule"),
+    [
+        ({}, "euler", "karras"),
+        ({"sampler": "Euler", "scheduler": "Automatic"}, "euler", "discrete"),
+        ({"sampler": "Euler a"}, "euler_a", "discrete"),
+        ({"sampler": "k_euler_ancestral", "scheduler": "SGM Uniform"}, "euler_a", "sgm_uniform"),
+        ({"sampler": "dpm++2m"}, "dpm++2m", "karras"),
+        ({"sampler": "DPM++ 2M SDE Karras", "scheduler": "automatic"}, "dpm++2m_sde", "karras"),
+        ({"sampler": "DPM++ 2S a Karras", "scheduler": "Align Your Steps"}, "dpm++2s_a", "ays"),
+        ({"sampler": "DDIM", "zero_snr": True}, "ddim", "trailing"),
+        ({"preset": "Hyper-SD-4"}, "ddim_trailing", "trailing"),
+        ({"preset": "turbo", "sampler": "euler"}, "euler", "trailing"),
+    ],
+)
+def test_names(given, sampler, schedule):
+    recipe = choose_recipe(**given)
+    assert (recipe.sampler.name, recipe.schedule.name) == (sampler, schedule)
+
+
+@pytest.mark.parametrize(
+    ("given", "remedy"),
+    [
+        ({"sampler": "UniPC"}, "euler_a"),
+        ({"scheduler": "gits"}, "karras"),
+        ({"preset": "fast"}, "lcm"),
+        ({"sampler": "tcd", "eta": 2}, "0 to 1"),
+    ],
+)
+def test_unknown_names_list_the_known(given, remedy):
+    with pytest.raises(SamplingError, match=remedy):
+        choose_recipe(**given)
+
+
+def test_presets():
+    assert all(choose_recipe(preset=name).guided == name.endswith("cfg") for name in PRESETS)
+    assert choose_recipe(preset="hyper-sd-1").eta == 1
+    assert choose_recipe(preset="lcm", steps=8, cfg_scale=1.5).steps == 8
+    assert guess_preset(["dreamshaper_8", "Hyper-SD15-8steps-CFG-lora"]) == "hyper-sd-8-cfg"
+    assert guess_preset(["lcm-lora-sdv1-5"]) == "lcm"
+    assert guess_preset(["sd_xl_turbo_1.0_fp16"]) == "turbo"
+    assert guess_preset(["turbo_car_style"]) is None
+
+
+@pytest.mark.parametrize("seed", [0, 42, 2**32 + 5, 2**63 - 1])
+def test_cpu_noise_is_torch_noise(seed):
+    noise, generator = Noise(seed, "cpu"), torch.Generator().manual_seed(seed)
+    for rows, columns in ((64, 64), (9, 11), (8, 12)):
+        expected = torch.randn(1, 4, rows, columns, generator=generator).permute(0, 2, 3, 1)
+        np.testing.assert_allclose(noise((1, rows, columns, 4)), expected, atol=5e-6)
+
+
+def test_cuda_noise_is_a1111_noise():
+    # From A1111's rng_philox.Generator: seed 0 as its documentation prints it, then a second draw of a wide seed.
+    first = Noise(0, "cuda")((1, 1, 4, 3))[0, 0].T
+    np.testing.assert_allclose(first[0], [-0.92466259, -0.42534415, -2.6438457, 0.14518388], atol=2e-6)
+    np.testing.assert_allclose(first[2], [-1.07454231, -0.36314407, -1.67105067, 2.26550497], atol=2e-6)
+    noise = Noise(2**40 + 3, "cuda")
+    noise((1, 1, 1, 4))
+    np.testing.assert_allclose(noise((1, 1, 1, 4)).ravel(), [-1.6722179, -1.7734295, 1.8833417, 0.6399418], atol=2e-6)
