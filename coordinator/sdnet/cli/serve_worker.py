@@ -1,0 +1,131 @@
+"""`sdnet serve-worker`."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import math
+import os
+import re
+import signal
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import fields
+
+from sdnet_proto.addresses import DEFAULT_PORT
+from sdnet_proto.key import ensure_key
+from sdnet_proto.sizes import format_size, parse_size
+from sdnet_worker.phone import wake_lock
+from sdnet_worker.settings import Settings
+from sdnet_worker.supervisor import Supervisor
+
+log = logging.getLogger(__name__)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    def add(*flags: str, **settings: object) -> None:
+        parser.add_argument(*flags, default=argparse.SUPPRESS, **settings)  # type: ignore[arg-type]
+
+    add("--device", help="cpu, cuda[:N], opencl[:N] or part of a device's name (default: the best one)")
+    add("--name", type=_name, help="what --place calls it (default: the host's name and the kind of device)")
+    add("--host", help="the address to listen on (default: SDNET_INTERFACE, or else all)")
+    add("--port", type=_whole(0, 65535), help=f"0 takes any (default: the first free one from {DEFAULT_PORT})")
+    add("--max-memory", type=_size, metavar="SIZE", help="the budget, such as 5G (default: from free memory)")
+    add("--max-alloc", type=_size, metavar="SIZE", help="the largest buffer, such as 1024M (default: the driver's)")
+    add("--duty", type=_duty, metavar="SHARE", help="the share of the time the device may be busy, such as 0.7")
+    add("-t", "--threads", type=_threads, metavar="N", help="for a CPU device (default: one a core)")
+    add(
+        "--max-temperature",
+        type=_temperature,
+        metavar="CELSIUS",
+        help=f"pause while a phone's battery is hotter, or 'off' (default: {Settings.max_temperature:g})",
+    )
+    add("--cache-dir", metavar="FOLDER", help="where uploaded weights are kept (default: weights in SDNET_HOME)")
+    add("--cache-size", type=_size, metavar="SIZE", help=f"their limit (default: {format_size(Settings.cache_size)})")
+    add(
+        "--keep-warm",
+        dest="keep_warm_seconds",
+        type=_whole(0, 10**9),
+        metavar="SECONDS",
+        help=f"how long an unused model stays on the device (default: {Settings.keep_warm_seconds:g})",
+    )
+    add("--no-announce", dest="announce", action="store_false", help="be found only by address")
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(r"\w(?:[^,+=:]{0,61}[^\s,+=:])?", text) or not text.isprintable():
+        raise argparse.ArgumentTypeError(
+            "a name has up to 63 characters, begins with a letter or digit, and has none of , + = : which --place uses"
+        )
+    return text
+
+
+def _whole(least: int, most: int) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (re.fullmatch(r"-?[0-9]{1,12}", text.strip()) and least <= int(text) <= most):
+            raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a whole number from {least} to {most}")
+        return int(text)
+
+    return read
+
+
+def _threads(text: str) -> int | None:
+    return max(_whole(-1, 4096)(text), 0) or None
+
+
+def _size(text: str) -> int:
+    try:
+        return parse_size(text)
+    except ValueError as problem:
+        raise argparse.ArgumentTypeError(str(problem)) from None
+
+
+def _number(text: str) -> float:
+    try:
+        return float(text.replace(",", "."))
+    except ValueError:
+        return math.nan
+
+
+def _duty(text: str) -> float:
+    share = _number(text[:-1]) / 100 if text.endswith("%") else _number(text)
+    if not 0.01 <= share <= 1:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not a share from 0.01 to 1; write one like 0.7 or 70%")
+    return share
+
+
+def _temperature(text: str) -> float | None:
+    if text.lower() == "off":
+        return None
+    if not 20 <= _number(text) <= 80:
+        raise argparse.ArgumentTypeError(f"{text[:40]!r} is not 'off' or a temperature from 20 to 80 degrees Celsius")
+    return _number(text)
+
+
+def read_settings(args: argparse.Namespace) -> Settings:
+    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings) if field.name in args})
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = read_settings(args)
+    key, made = ensure_key()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    device = Supervisor(settings)
+    # Imported only now, so that the device process loads its driver meanwhile.
+    from sdnet_worker.worker import Worker
+
+    with Worker(settings, key, device) as worker, wake_lock():
+        info, budget = device.info, format_size(device.memory.budget_bytes)
+        log.info("%s serves %s (%s:%d), with %s of memory.", worker.name, info.name, info.kind, info.index, budget)
+        # A service's log is often read by more people than its key file, so the key is not repeated there.
+        if made or sys.stderr.isatty():
+            log.info("On each other device, run:\n\n    sdnet join %s\n", key.text)
+        elif not os.environ.get("SDNET_KEY"):
+            log.info("To add a device, run `sdnet key` here and `sdnet join KEY` there.")
+        log.info("Listening on %s", ", ".join(worker.addresses))
+        try:
+            while True:
+                time.sleep(3600)
+        except KeyboardInterrupt:
+            return 0

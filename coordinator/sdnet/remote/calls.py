@@ -1,0 +1,74 @@
+"""What a caller may pass along with a call: where to report, how to stop it, and where to count its bytes."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+log = logging.getLogger("sdnet.remote")
+
+
+class EventSink(Protocol):
+    def progress(self, worker: str, stage: str, done: int, total: int) -> None: ...
+
+    def decision(self, worker: str, text: str, warning: bool = False) -> None: ...
+
+
+class RemoteEvents:
+    """Any object with these two methods will do. They are called from several threads and should return quickly."""
+
+    def progress(self, worker: str, stage: str, done: int, total: int) -> None:
+        """The stages are upload (in bytes), probe and load."""
+
+    def decision(self, worker: str, text: str, warning: bool = False) -> None:
+        """An automatic choice, with its reason."""
+        log.log(logging.WARNING if warning else logging.DEBUG, "%s: %s", worker, text)
+
+
+class CancelToken:
+    """Pass one to any number of calls. After `cancel`, from any thread, they raise Cancelled and their work stops."""
+
+    def __init__(self) -> None:
+        self.cancelled = False
+        self._lock = threading.RLock()  # a signal handler may cancel
+        self._callbacks: set[Callable[[], object]] = set()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self.cancelled = True
+            for callback in list(self._callbacks):
+                callback()
+
+    def attach(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._callbacks.add(callback)
+            if self.cancelled:
+                callback()
+
+    def detach(self, callback: Callable[[], object]) -> None:
+        with self._lock:
+            self._callbacks.discard(callback)
+
+
+class Traffic:
+    """Bytes of messages, without heartbeats. `sent` includes `weights_sent`."""
+
+    def __init__(self) -> None:
+        self.sent = self.received = self.weights_sent = 0
+        self._lock = threading.Lock()
+
+    def add(self, sent: int = 0, received: int = 0, weights_sent: int = 0) -> None:
+        with self._lock:
+            self.sent += sent
+            self.received += received
+            self.weights_sent += weights_sent
+
+
+@dataclass(frozen=True)
+class CallContext:
+    events: EventSink | None = None
+    cancel: CancelToken | None = None
+    traffic: Traffic | None = None

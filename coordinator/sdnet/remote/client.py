@@ -1,0 +1,265 @@
+"""The connection to one worker."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from sdnet.remote.calls import CallContext, CancelToken, EventSink
+from sdnet.remote.dial import CONNECT_SECONDS, dial
+from sdnet.remote.errors import WorkerLost, WorkerUnreachable
+from sdnet.remote.graph import RemoteGraph
+from sdnet.remote.heartbeat import SILENT_BEATS, Heartbeat, reason_of
+from sdnet.remote.lane import Exchange, Lanes
+from sdnet_proto import wire
+from sdnet_proto.addresses import split_address
+from sdnet_proto.channel import grpc, open_channel, stub
+from sdnet_proto.failures import ProtocolError, WorkerBusy
+from sdnet_proto.graph import Graph
+from sdnet_proto.key import Key
+from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport, Speed
+from sdnet_proto.sizes import KIB, MIB
+from sdnet_proto.wire import Message, messages, unpack
+
+if TYPE_CHECKING:
+    from sdnet.remote.local import LocalProcess
+
+_LINK_SECONDS, _LINK_BYTES = 0.1, 4 * MIB  # a trial that takes this long, or is this large, is the last
+_HASHES_AT_ONCE = 100_000
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Link:
+    bytes_per_second: float
+    round_trip_seconds: float
+
+
+@dataclass(frozen=True)
+class WorkerStatus:
+    memory: MemoryReport
+    queued: int  # calls running or waiting, from all coordinators
+    coordinators: int  # counting this one
+    busy_seconds: float
+    uptime_seconds: float
+    paused: bool  # for a hot battery
+    cache_bytes: int
+    cache_limit_bytes: int
+    models: tuple[str, ...]  # the labels of graphs whose weights are all in its cache
+    loaded: tuple[str, ...]  # the keys of the graphs that its device has been given
+
+
+class WorkerClient:
+    """Connects to IP:PORT, or raises WorkerUnreachable. Once the worker is lost, every call raises WorkerLost."""
+
+    name: str  # a roster makes it unique among its workers
+    given_name: str
+    instance: str  # random for each start of the worker
+    host: str  # equal for workers that share one machine's cores and memory
+    cores: tuple[int, ...]  # those it may run on
+    threads: int
+    device: DeviceInfo
+    duty: float
+
+    def __init__(self, address: str, key: Key, process: LocalProcess | None = None) -> None:
+        self.address = self.name = address
+        self.process = process
+        self.memory: MemoryReport | None = None  # the latest that any reply has brought
+        self.upload_lock = threading.Lock()
+        self._lock = threading.Lock()
+        self._link_lock = threading.Lock()
+        self._loss: str | None = None
+        self._callbacks: list[Callable[[WorkerClient], None]] = []
+        self._speed: Speed | None = None
+        self._link: Link | None = None
+        self._upload_rate: float | None = None
+        self._headers = ((wire.PROTOCOL_HEADER, str(wire.PROTOCOL)), (wire.COORDINATOR_HEADER, secrets.token_hex(12)))
+        # A local worker that is slow to answer is on a machine that is short of memory, which no other would mend.
+        patience = 6 if process else 1
+        control, self.version = dial(address, key, patience * CONNECT_SECONDS)
+        work = open_channel(*split_address(address), key)
+        self._channels, self._control = (control, work), stub(control)
+        self.lanes = Lanes(stub(work).Work, self._headers, lambda: self.name, self._heard, self._lose)
+        self.traffic = self.lanes.traffic
+        self._heartbeat: Heartbeat | None = None
+        self._heartbeat = Heartbeat(self._control.Attend, self._headers, self._lost_heartbeat, SILENT_BEATS)
+        try:
+            self._describe(self._ask("Describe", messages.Empty()))
+            self._heartbeat.answered.wait()
+            self._check_alive()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, WorkerLost):
+                raise WorkerUnreachable(f"cannot use the worker at {address}: {error.reason}") from None
+            raise
+
+    def _describe(self, description: Message) -> None:
+        self.name = self.given_name = wire.printable(description.name, wire.MAX_NAME).strip() or self.address
+        self.instance, self.host = description.instance, description.host
+        self.cores, self.threads = tuple(description.cores), description.threads or len(description.cores)
+        self.device, self.duty = unpack(DeviceInfo, description.device), description.duty
+
+    def __repr__(self) -> str:
+        return f"<worker {self.name} at {self.address}{'' if self.alive else ', lost'}>"
+
+    @property
+    def alive(self) -> bool:
+        return self._loss is None
+
+    @property
+    def is_local(self) -> bool:
+        """Started by this coordinator. It maps the model's files in place, so they need no upload."""
+        return self.process is not None
+
+    @property
+    def same_host(self) -> bool:
+        return self.host == wire.host_identity()
+
+    def status(self) -> WorkerStatus:
+        """One round trip, which never waits behind work."""
+        reply = self._ask("Report", messages.Empty())
+        self.memory = unpack(MemoryReport, reply.memory)
+        return unpack(WorkerStatus, reply, memory=self.memory)
+
+    def speed(self, events: EventSink | None = None, cancel: CancelToken | None = None) -> Speed:
+        """Measured by the worker once, and already lowered by its --duty."""
+        if self._speed is None:
+            with Exchange(self.lanes, CallContext(events, cancel)) as exchange:
+                exchange.send([messages.Request(call={"kind": messages.Call.SPEED})])
+                self._speed = unpack(Speed, exchange.receive().done.speed)
+        return self._speed
+
+    def link(self) -> Link:
+        """Measured once, in about 0.3 s. After a large upload, the rate is that upload's."""
+        with self._link_lock:
+            if self._link is None:
+                delay = min(self._time_padding(0) for _ in range(4))
+                size = 64 * KIB
+                while (seconds := self._time_padding(size) - delay) < _LINK_SECONDS and size < _LINK_BYTES:
+                    size = min(
+                        4 * size, _LINK_BYTES, max(2 * size, int(size * 1.5 * _LINK_SECONDS / max(seconds, 1e-6)))
+                    )
+                self._link = Link(size / max(seconds, 1e-4), delay)
+            return Link(self._upload_rate or self._link.bytes_per_second, self._link.round_trip_seconds)
+
+    def _time_padding(self, size: int) -> float:
+        block = os.urandom(min(size, wire.FRAME_BYTES // 4))  # random, in case something on the way compresses
+
+        def requests() -> Iterator[Message]:
+            for start in range(0, max(size, 1), max(len(block), 1)):
+                yield messages.Request(padding={"data": block[: size - start], "last": start + len(block) >= size})
+
+        with Exchange(self.lanes, CallContext()) as exchange:
+            began = time.perf_counter()
+            exchange.send(requests())
+            exchange.receive()
+            return time.perf_counter() - began
+
+    def note_upload(self, size: int, seconds: float) -> None:
+        if size > 4 * _LINK_BYTES and seconds > 1:
+            self._upload_rate = size / seconds
+
+    def held(self, digests: Iterable[str]) -> set[str]:
+        """Those of the weights that need no upload."""
+        if self.is_local:
+            return set(digests)
+        asked, held = [bytes.fromhex(digest) for digest in digests], set()
+        for start in range(0, len(asked), _HASHES_AT_ONCE):
+            reply = self._ask("Holds", messages.Digests(digests=asked[start : start + _HASHES_AT_ONCE]))
+            held |= {digest.hex() for digest in reply.digests}
+        return held
+
+    def reset_peak(self) -> None:
+        self._ask("ResetPeak", messages.Empty())
+
+    def graph(self, graph: Graph, options: LoadOptions | None = None, label: str = "") -> RemoteGraph:
+        """Sends nothing yet. `label`, such as "sd15 unet", names the cached weights in `sdnet workers`."""
+        return RemoteGraph(self, graph, options or LoadOptions(), label)
+
+    def release(self, handle: bytes) -> None:
+        with contextlib.suppress(WorkerLost, WorkerBusy):
+            self._ask("Release", messages.Handle(handle=handle))
+
+    def _ask(self, method: str, request: Message) -> Any:
+        """There is no deadline: losing the heartbeat ends the call."""
+        self._check_alive()
+        try:
+            reply = getattr(self._control, method)(request, metadata=self._headers)
+        except grpc.RpcError as error:
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise WorkerBusy(f"{self.name}: {reason_of(error)}") from None
+            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
+                raise ProtocolError(f"{self.name}: {wire.printable(error.details() or '')}") from None
+            raise self._lose(reason_of(error)) from None
+        except ValueError:  # the channel was closed by another thread
+            raise self._lose("the connection closed") from None
+        self.traffic.add(sent=request.ByteSize(), received=reply.ByteSize())
+        return reply
+
+    def on_lost(self, callback: Callable[[WorkerClient], None]) -> None:
+        """Called once, from any thread, and at once if the worker is lost already. `close` does not call it."""
+        with self._lock:
+            if self.alive:
+                self._callbacks.append(callback)
+                return
+        callback(self)
+
+    def _heard(self) -> None:
+        if self._heartbeat:
+            self._heartbeat.heard()
+
+    def _check_alive(self) -> None:
+        if self._loss is not None:
+            raise WorkerLost(self.name, self._loss)
+
+    def _lost_heartbeat(self, reason: str) -> None:
+        self._lose(reason)
+
+    def _lose(self, reason: str) -> WorkerLost:
+        callbacks = self._end(reason)
+        if callbacks is not None:
+            log.debug("lost the worker %s: %s", self.name, reason)
+            # The caller may hold locks that the callbacks want.
+            threading.Thread(target=self._after_loss, args=(callbacks,), name="worker-lost", daemon=True).start()
+        return WorkerLost(self.name, self._loss or reason)
+
+    def _after_loss(self, callbacks: list[Callable[[WorkerClient], None]]) -> None:
+        self._disconnect(0)
+        for callback in callbacks:
+            callback(self)
+
+    def _end(self, reason: str) -> list[Callable[[WorkerClient], None]] | None:
+        """The callbacks, for the first to end the connection."""
+        with self._lock:
+            if not self.alive:
+                return None
+            self._loss = reason
+            callbacks, self._callbacks = self._callbacks, []
+        self.lanes.close()
+        return callbacks
+
+    def _disconnect(self, wait_seconds: float) -> None:
+        if self._heartbeat:
+            self._heartbeat.stop(wait_seconds)
+        for channel in self._channels:
+            channel.close()
+        if self.process:
+            self.process.stop(wait_seconds * 3)
+
+    def close(self) -> None:
+        """A local worker ends. Any other keeps the graphs warm for a while."""
+        if self._end("it was closed") is not None:
+            self._disconnect(1)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

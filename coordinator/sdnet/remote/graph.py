@@ -1,0 +1,307 @@
+"""A graph on one worker."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Iterator, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sdnet.remote.calls import CallContext, CancelToken, EventSink, Traffic
+from sdnet.remote.lane import Exchange
+from sdnet.remote.upload import weight_requests
+from sdnet_proto.encoding import encode_graph, handle_of
+from sdnet_proto.errors import Cancelled, GraphError, SdnetError
+from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError
+from sdnet_proto.framing import Assembler, framed
+from sdnet_proto.graph import Graph
+from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
+from sdnet_proto.wire import Message, messages, unpack
+
+if TYPE_CHECKING:
+    from sdnet.remote.client import WorkerClient
+
+_REMEMBERED_JOBS = 4
+_TRIES = 3
+_job_numbers = itertools.count(1)
+
+
+class Outputs(dict[str, np.ndarray]):
+    """In f32, or in f16 where the device computed in that."""
+
+    seconds: float  # on the device
+    queued_seconds: float
+    memory: MemoryReport
+
+
+class RemoteGraph:
+    """Keep it: the graph is encoded once. The worker may forget it, a weight or a job; calls then send that again."""
+
+    def __init__(self, worker: WorkerClient, graph: Graph, options: LoadOptions, label: str) -> None:
+        self.worker, self.graph, self.options, self.label = worker, graph, options, label
+        self.report: LoadReport | None = None  # of the last `load`
+        self._defined = False
+        self._lock = threading.Lock()
+        self._define_lock = threading.Lock()
+        self._jobs: OrderedDict[Hashable, int] = OrderedDict()
+
+    @cached_property
+    def _definition(self) -> bytes:
+        return encode_graph(self.graph, self.options)
+
+    @cached_property
+    def _handle(self) -> bytes:
+        return handle_of(self._definition)
+
+    def upload(
+        self, *, events: EventSink | None = None, cancel: CancelToken | None = None, traffic: Traffic | None = None
+    ) -> None:
+        """Send the graph and the weights that the worker lacks. This leaves the device free, and is done once."""
+        self._define(CallContext(events, cancel, traffic))
+
+    def load(
+        self, *, events: EventSink | None = None, cancel: CancelToken | None = None, traffic: Traffic | None = None
+    ) -> LoadReport:
+        """Upload if need be, and make the graph ready to run. Once that is done it costs one round trip."""
+        done = self._call(messages.Call.LOAD, CallContext(events, cancel, traffic))
+        self.report = unpack(LoadReport, done.load)
+        return self.report
+
+    def profile(
+        self, *, events: EventSink | None = None, cancel: CancelToken | None = None, traffic: Traffic | None = None
+    ) -> list[OpTiming]:
+        done = self._call(messages.Call.PROFILE, CallContext(events, cancel, traffic))
+        return [unpack(OpTiming, timing) for timing in done.timings]
+
+    def start(
+        self,
+        inputs: Mapping[str, np.ndarray],
+        job: Hashable = None,
+        *,
+        half: bool = False,
+        events: EventSink | None = None,
+        cancel: CancelToken | None = None,
+        traffic: Traffic | None = None,
+    ) -> RemoteRun:
+        """Begin a run, waiting only for a first upload. Late inputs may be left out, and supplied afterwards.
+
+        Pass the job inputs every time. They travel only when `job` is new to the worker, or is None. With `half`,
+        outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
+        """
+        missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
+        if missing:
+            raise GraphError(f"the run lacks the inputs {missing}")
+        if half and self.report is None:
+            self.load(events=events, cancel=cancel, traffic=traffic)
+        narrow = half and self.report is not None and self.report.dtype != "f32"
+        return RemoteRun(self, self._checked(inputs), job, narrow, CallContext(events, cancel, traffic))
+
+    def run(
+        self,
+        inputs: Mapping[str, np.ndarray],
+        job: Hashable = None,
+        *,
+        half: bool = False,
+        events: EventSink | None = None,
+        cancel: CancelToken | None = None,
+        traffic: Traffic | None = None,
+    ) -> Outputs:
+        """As `start`, with all the inputs. It uploads and loads if need be."""
+        if missing := [name for name in self.graph.inputs if name not in inputs]:
+            raise GraphError(f"the run lacks the inputs {missing}")
+        return self.start(inputs, job, half=half, events=events, cancel=cancel, traffic=traffic).result()
+
+    def release(self) -> None:
+        """Free its working memory on the worker. Never raises, nor waits for the device."""
+        with self._lock:
+            defined, self._defined = self._defined, False
+            self._jobs.clear()
+        if defined:
+            self.worker.release(self._handle)
+
+    def _checked(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for name, tensor in inputs.items():
+            op = self.graph.inputs.get(name)
+            if op is None:
+                raise GraphError(f"the graph has no input {name!r}")
+            if tensor.shape != tuple(op.dims):
+                raise GraphError(f"the input {name!r} has the shape {tensor.shape}, not {tuple(op.dims)}")
+        return dict(inputs)
+
+    def _job_number(self, job: Hashable) -> tuple[int, bool]:
+        """The job's number on the wire, and whether it is new."""
+        if job is None:
+            return 0, True
+        with self._lock:
+            new = job not in self._jobs
+            if new:
+                self._jobs[job] = next(_job_numbers)
+            self._jobs.move_to_end(job)
+            while len(self._jobs) > _REMEMBERED_JOBS:
+                self._jobs.popitem(last=False)
+            return self._jobs[job], new
+
+    def _call(self, kind: int, context: CallContext) -> Message:
+        for _ in range(_TRIES):
+            self._define(context)
+            with Exchange(self.worker.lanes, context) as exchange:
+                exchange.send([messages.Request(call={"kind": kind, "handle": self._handle})])
+                try:
+                    done = exchange.receive().done
+                except LacksGraph:
+                    self._defined = False
+                    continue
+            self.worker.memory = unpack(MemoryReport, done.memory)
+            return done
+        raise self._keeps_forgetting()
+
+    def _keeps_forgetting(self) -> SdnetError:
+        return SdnetError(f"{self.worker.name} keeps losing this graph's weights; check its disk and its --cache-size")
+
+    def _define(self, context: CallContext) -> None:
+        if self._defined:
+            return
+        process = self.worker.process
+        # One upload at a time gets the first module working soonest, and sends a weight that two graphs share once.
+        lock = self._define_lock if process else self.worker.upload_lock
+        while not lock.acquire(timeout=0.1):
+            if context.cancel and context.cancel.cancelled:
+                raise Cancelled
+        try:
+            for _ in range(_TRIES):
+                if self._defined:
+                    break
+                if process and not process.share(self.graph.stored.values()):
+                    raise self.worker.lanes.lose("its process ended")
+                self._defined = self._try_to_define(context)
+        finally:
+            lock.release()
+        if not self._defined:
+            raise SdnetError(
+                f"the weights sent to {self.worker.name} do not match their hashes. "
+                "If the model's file has changed, load it again"
+            )
+
+    def _try_to_define(self, context: CallContext) -> bool:
+        with Exchange(self.worker.lanes, context) as exchange:
+            exchange.send([messages.Request(define={"definition": self._definition, "label": self.label[:200]})])
+            try:
+                reply = exchange.receive()
+                if reply.WhichOneof("kind") == "wanted":
+                    self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
+            except LacksGraph:
+                return False
+        return True
+
+    def _send_weights(self, exchange: Exchange, offsets: dict[str, int]) -> None:
+        stored, worker = self.graph.stored, self.worker
+        if not all(digest in stored and offset < stored[digest].stored_bytes for digest, offset in offsets.items()):
+            raise ProtocolError(f"{worker.name} asked for a weight that the graph does not have")
+        total, sent = sum(stored[digest].stored_bytes - offset for digest, offset in offsets.items()), 0
+
+        def on_sent(count: int) -> None:
+            nonlocal sent
+            sent += count
+            exchange.count(weights_sent=count)
+            if sent < total:
+                exchange.events.progress(worker.name, "upload", sent, total)
+
+        exchange.events.progress(worker.name, "upload", 0, total)
+        began = time.perf_counter()
+        exchange.send(weight_requests(stored, offsets, on_sent))
+        exchange.receive()
+        worker.note_upload(total, time.perf_counter() - began)
+        exchange.events.progress(worker.name, "upload", total, total)
+
+
+class RemoteRun:
+    """A run under way. End it with `result` or `cancel`.
+
+    While it waits for a late input it gives the device to other work, so runs that feed each other cannot deadlock.
+    """
+
+    def __init__(
+        self, remote: RemoteGraph, inputs: dict[str, np.ndarray], job: Hashable, half: bool, context: CallContext
+    ) -> None:
+        self._remote, self._inputs, self._half, self._context = remote, inputs, half, context
+        self._lock = threading.RLock()
+        self._cancelled = self._reading = False
+        self._job, new = remote._job_number(job)
+        self._begin(new)
+
+    def _begin(self, brings_job: bool) -> None:
+        remote = self._remote
+        remote._define(self._context)
+        call = messages.Call(
+            kind=messages.Call.RUN, handle=remote._handle, job=self._job, brings_job=brings_job, half=self._half
+        )
+        with self._lock:
+            if self._cancelled:
+                raise Cancelled
+            lifetimes = remote.graph.inputs
+            tensors = {
+                name: tensor for name, tensor in self._inputs.items() if brings_job or lifetimes[name].lifetime != "job"
+            }
+            self._exchange = Exchange(remote.worker.lanes, self._context)
+            self._exchange.send(_with_call(call, framed(messages.Request, tensors)))
+
+    def supply(self, inputs: Mapping[str, np.ndarray]) -> None:
+        """Send late inputs, from any thread, without waiting."""
+        checked = self._remote._checked(inputs)
+        with self._lock:
+            if repeated := checked.keys() & self._inputs.keys():
+                raise GraphError(f"the inputs {sorted(repeated)} were given already")
+            self._inputs.update(checked)
+            if checked:
+                self._exchange.send(framed(messages.Request, checked))
+
+    def result(self) -> Outputs:
+        self._reading = True
+        for tries_left in reversed(range(_TRIES + 1)):
+            try:
+                with self._exchange:
+                    return self._collect()
+            except LacksGraph:
+                self._remote._defined = False
+            except LacksJob:
+                pass
+            if tries_left:
+                self._begin(brings_job=True)
+        raise self._remote._keeps_forgetting()
+
+    def _collect(self) -> Outputs:
+        if self._cancelled:
+            raise Cancelled
+        worker = self._remote.worker
+        assembler = Assembler(self._remote.graph.output_shapes)
+        while True:
+            reply = self._exchange.receive()
+            assembler.add(reply.frames)
+            if reply.WhichOneof("kind") == "done":
+                break
+        if not assembler.complete:
+            raise ProtocolError(f"{worker.name} left out some of the run's outputs")
+        outputs = Outputs(assembler.tensors)
+        outputs.seconds, outputs.queued_seconds = reply.done.seconds, reply.done.queued_seconds
+        outputs.memory = worker.memory = unpack(MemoryReport, reply.done.memory)
+        return outputs
+
+    def cancel(self) -> None:
+        """From any thread. It does nothing once the result has come."""
+        with self._lock:
+            self._cancelled = True
+            self._exchange.cancel()
+            if not self._reading:
+                self._exchange.close()
+
+
+def _with_call(call: Message, requests: Iterator[Message]) -> Iterator[Message]:
+    first = next(requests)
+    first.call.CopyFrom(call)
+    yield first
+    yield from requests

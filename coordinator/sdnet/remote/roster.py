@@ -1,0 +1,388 @@
+"""The workers within reach: given, saved, announced, or started here."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import logging
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Self
+
+from sdnet.remote.client import WorkerClient
+from sdnet.remote.devices import KINDS, local_devices
+from sdnet.remote.dial import JOIN_REMEDY, resolve
+from sdnet.remote.errors import WorkerUnreachable
+from sdnet.remote.local import LocalProcess
+from sdnet.remote.saved import SavedAddresses
+from sdnet_proto.addresses import confined_interface, join_address, split_address
+from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.key import Key, current_key
+from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.wire import version_problem
+
+if TYPE_CHECKING:
+    from sdnet.remote.browser import Browser
+    from sdnet_proto.discovery import Record
+
+_FIRST_RETRY, _LAST_RETRY, _LAST_RETRY_OF_SAVED = 0.25, 2.0, 20.0
+_LOOKUP_SECONDS = 5.0  # between lookups of a given name, whose addresses may come and go
+_GRACE_SECONDS = 0.7  # that `settle` gives to addresses which nobody asked for
+_MAX_TARGETS = 512
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _Target:
+    """An IP:PORT that is dialled whenever its worker is not connected."""
+
+    address: str
+    sources: set[str] = field(default_factory=set)  # "saved", "given NAME" or "announced SERVICE"
+    instance: str = ""  # of the worker that was last announced or met here
+    problem: str | None = None
+    dialling: bool = False
+    tried: bool = False
+    due: float = 0.0
+    delay: float = _FIRST_RETRY
+
+
+class Roster:
+    """Returns at once, and connects and reconnects in the background. The other settings are for local workers.
+
+    SDNET_WORKERS adds addresses, separated by commas; those may be absent. A machine with no key does not browse.
+    """
+
+    def __init__(
+        self,
+        addresses: Sequence[str] = (),
+        *,
+        discover: bool = True,
+        threads: int | None = None,
+        max_memory: int | None = None,
+        max_alloc: int | None = None,
+    ) -> None:
+        self._required = [join_address(*split_address(address)) for address in addresses]
+        standing = [
+            join_address(*split_address(each)) for each in re.findall(r"[^\s,]+", os.getenv("SDNET_WORKERS", ""))
+        ]
+        self._key, self._local_key = current_key(), Key.generate()
+        self._local_settings = {"threads": threads, "max_memory": max_memory, "max_alloc": max_alloc}
+        self._changed = threading.Condition()
+        self._clients: dict[str, WorkerClient] = {}  # by instance
+        self._targets: dict[str, _Target] = {}
+        self._given: dict[str, list[str] | str | None] = {}  # a name's addresses, or why it has none; None until known
+        self._strangers: dict[str, tuple[str, str]] = {}  # by service: the address and what is wrong
+        self._local_locks: dict[str, threading.Lock] = {}
+        self._local_aliases: dict[str, WorkerClient] = {}
+        self._starting: set[LocalProcess] = set()
+        self._subscribers: list[Callable[[], None]] = []
+        self._closed = self._settled = False
+        self._browser: Browser | None = None
+        self._saved = SavedAddresses(self._key.tag) if self._key else None
+        if discover and self._saved:
+            from sdnet.remote.browser import Browser
+
+            self._browser = Browser(self._on_record)
+            confined = confined_interface()
+            for address in self._saved.addresses():
+                if not (confined and _is_loopback(confined)) or _is_loopback(split_address(address)[0]):
+                    self._aim(address, "saved")
+        for address in (*self._required, *standing):
+            self._add_given(address)
+        if self._key:
+            _start(self._keep_dialling)
+        atexit.register(self.close)
+
+    def workers(self) -> list[WorkerClient]:
+        """Those that are alive now, with the local ones that have been started."""
+        with self._changed:
+            return sorted((client for client in self._clients.values() if client.alive), key=lambda client: client.name)
+
+    def settle(self) -> list[WorkerClient]:
+        """Wait for the first round of connecting. Raises WorkerUnreachable if an address that was given failed."""
+        if not self._settled:
+            for address in self._required:
+                self._await_given(address)
+            if self._browser:
+                self._browser.wait_for_answers()
+            with self._changed:
+                self._changed.wait_for(lambda: not self._untried("saved", "announced", "given"), _GRACE_SECONDS)
+                self._changed.wait_for(lambda: not self._untried("announced", "given"), 2 * _GRACE_SECONDS)
+            self._settled = True
+        return self.workers()
+
+    def _untried(self, *sources: str) -> bool:
+        return None in self._given.values() or any(
+            not target.tried
+            and not self._connected(target)
+            and any(each.startswith(sources) for each in target.sources)
+            for target in self._targets.values()
+        )
+
+    def wait_for(self, wanted: Callable[[WorkerClient], bool], seconds: float) -> WorkerClient | None:
+        deadline = time.monotonic() + seconds
+        while True:
+            seen = self.workers()
+            found = next(filter(wanted, seen), None)
+            with self._changed:
+                left = deadline - time.monotonic()
+                if found or self._closed or left <= 0:
+                    return found
+                if self.workers() == seen:
+                    self._changed.wait(left)
+
+    def connect(self, address: str) -> WorkerClient:
+        """The worker at HOST:PORT, or WorkerUnreachable. The address is redialled from then on."""
+        address = join_address(*split_address(address))
+        self._add_given(address)
+        with self._changed:
+            for target in self._targets_of(address):
+                if not self._connected(target):
+                    target.tried, target.due = False, 0.0
+            self._changed.notify_all()
+        return self._await_given(address)
+
+    def problems(self) -> dict[str, str]:
+        """Why each address that was given or announced cannot be used."""
+        with self._changed:
+            problems = {name: found for name, found in self._given.items() if isinstance(found, str)}
+            problems.update(self._strangers.values())
+            for target in self._targets.values():
+                if target.problem and target.sources != {"saved"} and not self._connected(target):
+                    problems[target.address] = target.problem
+            return problems
+
+    def subscribe(self, callback: Callable[[], None]) -> None:
+        """Called, from any thread, after a worker has joined or been lost."""
+        self._subscribers.append(callback)
+
+    def local_devices(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
+        """Quick after the first time on a machine. It starts no worker."""
+        return local_devices(kinds)
+
+    def local(self, device: str | DeviceInfo) -> WorkerClient:
+        """The local worker for a device, started if none lives. Call it from several threads to start several."""
+        spec = device.strip().lower() if isinstance(device, str) else f"{device.kind}:{device.index}"
+        with self._local_locks.setdefault(spec, threading.Lock()):
+            client = self._local_aliases.get(spec) or self._live_local(spec)
+            if client is None or not client.alive:
+                client = self._local_aliases[spec] = self._live_local(spec) or self._start_local(spec)
+            return client
+
+    def _live_local(self, spec: str) -> WorkerClient | None:
+        for client in self.workers():
+            kind, index = client.device.kind, client.device.index
+            # A bare "opencl" prefers a GPU, which need not be the first device.
+            if client.is_local and (spec == f"{kind}:{index}" or (spec == kind != "opencl" and index == 0)):
+                return client
+        return None
+
+    def _start_local(self, spec: str) -> WorkerClient:
+        process = LocalProcess(self._local_key, {"device": spec, **self._local_settings})
+        self._starting.add(process)
+        try:
+            if self._closed:
+                raise Cancelled
+            client = WorkerClient(process.wait_for_address(), self._local_key, process)
+        except BaseException:
+            process.stop(0)
+            if self._closed:
+                raise Cancelled from None
+            raise
+        finally:
+            self._starting.discard(process)
+        device = client.device
+        client.given_name = f"local-{device.kind}{f':{device.index}' if device.index else ''}"
+        return self._admit(client)
+
+    def _admit(self, client: WorkerClient) -> WorkerClient:
+        """The client that stands for this worker: another may have reached it first, by another address."""
+        with self._changed:
+            twin = self._clients.get(client.instance)
+            if client.is_local:
+                twin = self._live_local(f"{client.device.kind}:{client.device.index}")
+            admitted = not self._closed and not (twin and twin.alive)
+            if admitted:
+                taken = {other.name.lower() for other in self.workers()}
+                names = (f"{client.given_name}-{n}" if n > 1 else client.given_name for n in itertools.count(1))
+                client.name = next(name for name in names if name.lower() not in taken)
+                self._clients[client.instance] = client
+                self._changed.notify_all()
+        if not admitted:
+            client.close()
+            if twin is None:
+                raise Cancelled
+            return twin
+        if client.name != client.given_name:
+            log.warning(
+                "two workers are named %s; the one at %s is %s here", client.given_name, client.address, client.name
+            )
+        log.debug("the worker %s at %s has joined: %s", client.name, client.address, client.device.name)
+        client.on_lost(self._on_lost)
+        self._publish()
+        return client
+
+    def _on_lost(self, client: WorkerClient) -> None:
+        with self._changed:
+            if self._clients.get(client.instance) is client:
+                del self._clients[client.instance]
+            self._changed.notify_all()
+        self._publish()
+
+    def _publish(self) -> None:
+        for callback in list(self._subscribers):
+            callback()
+
+    def _add_given(self, address: str) -> None:
+        with self._changed:
+            if address in self._given:
+                return
+            self._given[address] = None
+            if self._key is None:
+                self._given[address] = f"cannot use the worker at {address}: this machine has no key; {JOIN_REMEDY}"
+                return
+        _start(self._keep_looking_up, address)
+
+    def _keep_looking_up(self, address: str) -> None:
+        source = f"given {address}"
+        while not self._closed:
+            try:
+                found = resolve(address)
+            except WorkerUnreachable as problem:
+                with self._changed:
+                    if not isinstance(self._given[address], list):
+                        self._given[address] = str(problem)
+                    self._changed.notify_all()
+            else:
+                with self._changed:
+                    self._given[address] = found
+                    self._withdraw(source, keep=found)
+                    for each in found:
+                        self._aim(each, source)
+                if found == [address]:
+                    return
+            with self._changed:
+                self._changed.wait_for(lambda: self._closed, _LOOKUP_SECONDS)
+
+    def _targets_of(self, address: str) -> list[_Target]:
+        found = self._given[address]
+        return [self._targets[each] for each in found if each in self._targets] if isinstance(found, list) else []
+
+    def _await_given(self, address: str) -> WorkerClient:
+        with self._changed:
+            while not self._closed:
+                found, targets = self._given[address], self._targets_of(address)
+                if isinstance(found, str):
+                    raise WorkerUnreachable(found)
+                if client := next(filter(None, map(self._connected, targets)), None):
+                    return client
+                if targets and all(target.tried and target.problem for target in targets):
+                    raise WorkerUnreachable(str(targets[0].problem).replace(targets[0].address, address))
+                self._changed.wait(1)
+        raise Cancelled
+
+    def _on_record(self, service: str, record: Record | None) -> None:
+        assert self._key
+        with self._changed:
+            self._strangers.pop(service, None)
+            addresses = [join_address(host, record.port) for host in record.hosts] if record else []
+            self._withdraw(f"announced {service}", keep=addresses)
+            if record is None:
+                return
+            problem = version_problem(record.name, record.protocol)
+            if record.cluster != self._key.tag:
+                problem = f"the worker {record.name} has another cluster's key; if it is yours, {JOIN_REMEDY}"
+            if problem is None:
+                for address in addresses:
+                    self._aim(address, f"announced {service}", record.instance)
+            elif len(self._strangers) < _MAX_TARGETS:
+                self._strangers[service] = addresses[0], problem
+                if record.cluster == self._key.tag:
+                    log.warning("%s", problem)
+
+    def _aim(self, address: str, source: str, instance: str = "") -> None:
+        with self._changed:
+            if instance and address not in self._targets and len(self._targets) >= _MAX_TARGETS:
+                return
+            target = self._targets.setdefault(address, _Target(address))
+            if source not in target.sources:
+                target.sources.add(source)
+                target.due, target.delay = 0.0, _FIRST_RETRY
+            if instance and not self._connected(target):
+                target.instance = instance
+            self._changed.notify_all()
+
+    def _withdraw(self, source: str, keep: Sequence[str]) -> None:
+        for target in list(self._targets.values()):
+            if target.address not in keep:
+                target.sources.discard(source)
+                if not target.sources:
+                    del self._targets[target.address]
+
+    def _connected(self, target: _Target) -> WorkerClient | None:
+        client = self._clients.get(target.instance)
+        return client if client and client.alive else None
+
+    def _keep_dialling(self) -> None:
+        with self._changed:
+            while not self._closed:
+                now = time.monotonic()
+                idle = [each for each in self._targets.values() if not each.dialling and not self._connected(each)]
+                for target in idle:
+                    if target.due <= now:
+                        target.dialling = True
+                        _start(self._dial, target)
+                self._changed.wait(min((each.due - now for each in idle if each.due > now), default=None))
+
+    def _dial(self, target: _Target) -> None:
+        assert self._key and self._saved
+        client, problem = None, None
+        try:
+            client = self._admit(WorkerClient(target.address, self._key))
+        except SdnetError as error:
+            problem = str(error)
+        finally:
+            with self._changed:
+                target.dialling, target.tried, target.problem = False, True, problem
+                longest = _LAST_RETRY_OF_SAVED if target.sources == {"saved"} and not target.instance else _LAST_RETRY
+                target.delay = _FIRST_RETRY if client else min(2 * target.delay, longest)
+                target.due = time.monotonic() + target.delay
+                if client:
+                    target.instance = client.instance
+                    if not any(source.startswith("given") for source in target.sources):
+                        target.sources.add("saved")  # it may outlast its announcement
+                self._changed.notify_all()
+        if client and client.address == target.address:
+            self._saved.remember(target.address, client.given_name)
+
+    def close(self) -> None:
+        """Local workers end. Others keep their models warm for the next coordinator."""
+        with self._changed:
+            self._closed = True
+            clients, self._clients = list(self._clients.values()), {}
+            self._changed.notify_all()
+        atexit.unregister(self.close)
+        if self._browser:
+            self._browser.close()
+        for process in list(self._starting):
+            process.stop(0)
+        for client in clients:
+            client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _start(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, name=target.__name__, daemon=True).start()
+
+
+def _is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host == "::1"

@@ -1,0 +1,75 @@
+"""Certificates from the key. Every node derives the same authority, and signs a certificate of its own with it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from functools import lru_cache
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from sdnet_proto.key import Key
+
+# Workers are dialled by address, so every certificate bears this one name.
+NODE_NAME = "node.sdnet.invalid"
+_AUTHORITY_NAME = "sdnet cluster"
+# gRPC's TLS library does not take Ed25519. This is the order of the P-256 group.
+_ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
+
+
+@dataclass(frozen=True)
+class Identity:
+    """All in PEM, and never written to disk."""
+
+    authority: bytes
+    certificate: bytes
+    private_key: bytes = field(repr=False)
+
+
+def _authority_key(key: Key) -> ec.EllipticCurvePrivateKey:
+    return ec.derive_private_key(int.from_bytes(key.derive("authority")) % (_ORDER - 1) + 1, ec.SECP256R1())
+
+
+def _named(name: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
+
+
+def _certificate(name: str, subject: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey) -> bytes:
+    builder = x509.CertificateBuilder(
+        issuer_name=_named(_AUTHORITY_NAME),
+        subject_name=_named(name),
+        public_key=subject.public_key(),
+        serial_number=x509.random_serial_number(),
+        # Valid whatever a device's clock says: the key is the credential, and a date would add nothing.
+        not_valid_before=datetime(1969, 1, 1, tzinfo=UTC),
+        not_valid_after=datetime(9999, 1, 1, tzinfo=UTC),
+    ).add_extension(x509.BasicConstraints(ca=subject is signer, path_length=None), critical=True)
+    if subject is not signer:
+        builder = builder.add_extension(x509.SubjectAlternativeName([x509.DNSName(name)]), critical=False)
+    return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+
+
+@lru_cache(maxsize=16)
+def identity(key: Key) -> Identity:
+    authority, own = _authority_key(key), ec.generate_private_key(ec.SECP256R1())
+    private = own.private_bytes(
+        serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
+    )
+    return Identity(
+        _certificate(_AUTHORITY_NAME, authority, authority), _certificate(NODE_NAME, own, authority), private
+    )
+
+
+def is_of_another_cluster(certificate_der: bytes, key: Key) -> bool:
+    """Whether this is an sdnet node's certificate that the key did not sign. Only for wording an error."""
+    try:
+        certificate = x509.load_der_x509_certificate(certificate_der)
+        certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(identity(key).authority))
+    except InvalidSignature:
+        return True
+    except (ValueError, TypeError):  # another issuer altogether
+        pass
+    return False

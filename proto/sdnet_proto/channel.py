@@ -1,0 +1,97 @@
+"""gRPC channels and servers under mutual TLS. There is no insecure mode."""
+
+from __future__ import annotations
+
+import os
+
+# gRPC reads these when it is first imported. It would print each failed handshake, which sdnet words better, and
+# stall each start of a subprocess in its fork handlers.
+os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from typing import Any
+
+import grpc
+
+from sdnet_proto.addresses import join_address
+from sdnet_proto.authority import NODE_NAME, identity
+from sdnet_proto.key import Key
+from sdnet_proto.wire import MAX_MESSAGE_BYTES, SERVICE, messages
+
+__all__ = ["grpc", "listen", "open_channel", "open_server", "stub"]
+
+MAX_CALLS = 512  # open at once on a worker; each has a thread
+_STREAMING = ("Attend", "Work")
+_COMMON = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.enable_http_proxy", 0)]
+
+
+def open_channel(host: str, port: int, key: Key) -> grpc.Channel:
+    """A connection of its own, so that a heartbeat never queues behind an upload."""
+    own = identity(key)
+    credentials = grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
+    options = [
+        *_COMMON,
+        ("grpc.ssl_target_name_override", NODE_NAME),
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_retries", 0),
+    ]
+    return grpc.secure_channel(f"{'ipv6' if ':' in host else 'ipv4'}:{join_address(host, port)}", credentials, options)
+
+
+def stub(channel: grpc.Channel) -> Any:
+    """An attribute for each method of the service."""
+    return SimpleNamespace(
+        **{
+            method.name: (channel.stream_stream if method.name in _STREAMING else channel.unary_unary)(
+                f"/{SERVICE.full_name}/{method.name}",
+                request_serializer=getattr(messages, method.input_type.name).SerializeToString,
+                response_deserializer=getattr(messages, method.output_type.name).FromString,
+            )
+            for method in SERVICE.methods
+        }
+    )
+
+
+def open_server(handlers: Mapping[str, Callable[..., Any]], *, silent_seconds: float | None) -> grpc.Server:
+    """Connections that answer no ping for `silent_seconds` are dropped. None waits for ever."""
+    options = [*_COMMON, ("grpc.so_reuseport", 0), ("grpc.server_handshake_timeout_ms", 20_000)]
+    if silent_seconds is None:
+        options += [(name, (1 << 31) - 1) for name in ("grpc.keepalive_time_ms", "grpc.http2.ping_timeout_ms")]
+    else:
+        options += [
+            ("grpc.keepalive_time_ms", int(silent_seconds * 250)),
+            ("grpc.keepalive_timeout_ms", int(silent_seconds * 750)),
+            ("grpc.http2.ping_timeout_ms", int(silent_seconds * 750)),
+            ("grpc.http2.max_pings_without_data", 0),
+        ]
+    methods = {}
+    for method in SERVICE.methods:
+        streams = method.name in _STREAMING
+        methods[method.name] = (
+            grpc.stream_stream_rpc_method_handler if streams else grpc.unary_unary_rpc_method_handler
+        )(
+            handlers[method.name],
+            request_deserializer=getattr(messages, method.input_type.name).FromString,
+            response_serializer=getattr(messages, method.output_type.name).SerializeToString,
+        )
+    return grpc.server(
+        ThreadPoolExecutor(MAX_CALLS, "rpc"),
+        [grpc.method_handlers_generic_handler(SERVICE.full_name, methods)],
+        options=options,
+        maximum_concurrent_rpcs=MAX_CALLS,
+    )
+
+
+def listen(server: grpc.Server, host: str, port: int, key: Key) -> int | None:
+    """The port that was bound, or None if it could not be."""
+    own = identity(key)
+    credentials = grpc.ssl_server_credentials(
+        [(own.private_key, own.certificate)], own.authority, require_client_auth=True
+    )
+    try:
+        return server.add_secure_port(join_address(host, port), credentials) or None
+    except RuntimeError:
+        return None

@@ -1,0 +1,87 @@
+"""The record by which a worker announces itself over multicast DNS.
+
+Anyone on the network can read or forge one. It only says where to try the key.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from zeroconf import IPVersion, ServiceInfo, Zeroconf
+
+from sdnet_proto.wire import MAX_NAME, PROTOCOL, printable
+
+SERVICE_TYPE = "_sdnet._tcp.local."
+MAX_HOSTS = 16
+log = logging.getLogger(__name__)
+# It warns, with a traceback, of every interface that carries no multicast.
+logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
+
+
+@dataclass(frozen=True)
+class Record:
+    name: str
+    instance: str
+    cluster: str  # the key's public tag
+    hosts: tuple[str, ...]
+    port: int
+    protocol: int = PROTOCOL
+
+    def to_service(self) -> ServiceInfo:
+        # Not the worker's name, which two devices may share. New addresses make a new service, which no cache has seen.
+        label = hashlib.sha256(repr((self.instance, self.hosts)).encode()).hexdigest()[:16]
+        return ServiceInfo(
+            SERVICE_TYPE,
+            f"{label}.{SERVICE_TYPE}",
+            port=self.port,
+            properties={
+                "protocol": str(self.protocol),
+                "name": self.name.encode()[:240],
+                "instance": self.instance,
+                "cluster": self.cluster,
+            },
+            server=f"sdnet-{label}.local.",
+            parsed_addresses=list(self.hosts[:MAX_HOSTS]),
+            other_ttl=120,  # a worker that was killed says no goodbye
+        )
+
+    @classmethod
+    def from_service(cls, service: ServiceInfo) -> Record | None:
+        def text(field: bytes) -> str:
+            return printable((service.properties.get(field) or b"").decode(errors="replace"), MAX_NAME)
+
+        protocol, hosts = text(b"protocol"), tuple(service.parsed_addresses()[:MAX_HOSTS])
+        if not (protocol.isascii() and protocol.isdigit() and hosts and service.port and text(b"instance")):
+            return None
+        return cls(text(b"name"), text(b"instance"), text(b"cluster"), hosts, service.port, int(protocol))
+
+
+def keep_multicast(
+    interfaces: Callable[[], Sequence[str]],
+    use: Callable[[Zeroconf, Sequence[str], Callable[[float], bool]], None],
+    stop: threading.Event,
+) -> None:
+    """Call `use` with a responder on the current interfaces, and again whenever they change, until `stop` is set.
+
+    `use` gets a function that sleeps for some seconds and tells whether it should go on.
+    """
+    warned = False
+    while not stop.is_set():
+        current = list(interfaces())
+
+        def carry_on(seconds: float, current: list[str] = current) -> bool:
+            return not stop.wait(seconds) and list(interfaces()) == current
+
+        version = IPVersion.V6Only if all(":" in address for address in current) else IPVersion.V4Only
+        try:
+            with Zeroconf(interfaces=current, ip_version=version) as zeroconf:
+                use(zeroconf, current, carry_on)
+        except Exception as error:  # whatever the network does, addresses that were given or saved still work
+            level = logging.DEBUG if warned else logging.WARNING
+            log.log(level, "discovery does not work on %s (%r); use --worker HOST:PORT", ", ".join(current), error)
+            warned = True
+            stop.wait(5)

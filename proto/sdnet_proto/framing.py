@@ -1,0 +1,56 @@
+"""Tensors as frames of about a mebibyte, so that no message is large and small tensors share one."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from sdnet_proto.failures import ProtocolError
+from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message
+
+
+def framed(kind: type[Message], tensors: Mapping[str, np.ndarray]) -> Iterator[Message]:
+    """One or more Requests or Replies that carry the tensors. Half precision stays half; all else becomes f32."""
+    message, room = kind(), FRAME_BYTES
+    for name, tensor in tensors.items():
+        half = tensor.dtype == np.float16
+        data = np.ascontiguousarray(tensor, "<f2" if half else "<f4").reshape(-1).view(np.uint8)
+        offset = 0
+        while offset < len(data):
+            if not room:
+                yield message
+                message, room = kind(), FRAME_BYTES
+            piece = data[offset : offset + room].tobytes()
+            message.frames.add(name=name, half=half, offset=offset, data=piece)
+            offset, room = offset + len(piece), room - len(piece)
+    yield message
+
+
+class Assembler:
+    """Puts tensors of known shapes together again. It holds only the bytes that really came."""
+
+    def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        self.tensors: dict[str, np.ndarray] = {}
+        self._shapes = shapes
+        self._partial: dict[str, tuple[bool, bytearray]] = {}
+
+    @property
+    def complete(self) -> bool:
+        return len(self.tensors) == len(self._shapes)
+
+    def add(self, frames: Iterable[Message]) -> None:
+        for frame in frames:
+            name = frame.name
+            if name not in self._shapes or name in self.tensors:
+                raise ProtocolError(f"the tensor {name[:MAX_NAME]!r} was not expected")
+            half, data = self._partial.setdefault(name, (frame.half, bytearray()))
+            size = math.prod(self._shapes[name]) * (2 if half else 4)
+            piece = frame.data
+            if frame.half != half or frame.offset != len(data) or not 0 < len(piece) <= size - len(data):
+                raise ProtocolError(f"the frames of {name!r} do not make a tensor of {tuple(self._shapes[name])}")
+            data += piece
+            if len(data) == size:
+                self.tensors[name] = np.frombuffer(data, "<f2" if half else "<f4").reshape(self._shapes[name])
+                del self._partial[name]

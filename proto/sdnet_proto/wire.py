@@ -1,0 +1,94 @@
+"""The messages of sdnet.proto, the protocol's version, and reports as messages.
+
+The classes are built from a descriptor set. Generated code would refuse a protobuf or grpcio older than its
+generator, and Termux cannot choose its versions.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import socket
+import unicodedata
+from functools import cache
+from importlib import metadata
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, TypeVar
+
+import psutil
+from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+
+from sdnet_proto.sizes import MIB
+
+PROTOCOL = 1
+FRAME_BYTES = MIB
+MAX_MESSAGE_BYTES = 8 * MIB
+MAX_NAME = 63
+PROTOCOL_HEADER, COORDINATOR_HEADER = "sdnet-protocol", "sdnet-coordinator"
+
+Message = Any
+Report = TypeVar("Report")
+
+
+def _load() -> Any:
+    files = descriptor_pb2.FileDescriptorSet.FromString(Path(__file__).with_name("sdnet.binpb").read_bytes())
+    return descriptor_pool.DescriptorPool().AddSerializedFile(files.file[0].SerializeToString())
+
+
+_FILE = _load()
+SERVICE = _FILE.services_by_name["Worker"]
+messages: Any = SimpleNamespace(
+    **{name: message_factory.GetMessageClass(kind) for name, kind in _FILE.message_types_by_name.items()}
+)
+
+
+def pack(report: Any) -> Message:
+    """A flat dataclass of reports.py as the message of the same name."""
+    return getattr(messages, type(report).__name__)(**vars(report))
+
+
+def unpack(kind: type[Report], message: Message, **given: Any) -> Report:
+    def plain(value: Any) -> Any:
+        if isinstance(value, str):
+            return printable(value)
+        return value if isinstance(value, int | float) else tuple(map(plain, value))
+
+    names = (field.name for field in dataclasses.fields(kind) if field.name not in given)  # type: ignore[arg-type]
+    return kind(**{name: plain(getattr(message, name)) for name in names}, **given)
+
+
+def printable(text: str, limit: int = 2000) -> str:
+    """Text from another machine, without the control characters that would drive a terminal."""
+    return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in text[:limit])
+
+
+@cache
+def release() -> str:
+    try:
+        return metadata.version("sdnet")
+    except metadata.PackageNotFoundError:
+        return "unknown"
+
+
+@cache
+def host_identity() -> str:
+    """Equal for processes on one running system, whatever their containers and addresses."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+    except OSError:
+        try:
+            boot = f"{socket.gethostname()} {psutil.virtual_memory().total}"
+        except OSError:
+            boot = socket.gethostname()
+    return hashlib.sha256(boot.encode()).hexdigest()[:16]
+
+
+def version_problem(worker: str, worker_protocol: int, coordinator_protocol: int = PROTOCOL) -> str | None:
+    if worker_protocol == coordinator_protocol:
+        return None
+    older = "that worker" if worker_protocol < coordinator_protocol else "the coordinator (this machine)"
+    return (
+        f"the worker {worker} speaks protocol {worker_protocol} and the coordinator speaks {coordinator_protocol}: "
+        f"upgrade sdnet on {older}"
+    )

@@ -1,0 +1,123 @@
+"""A private network of namespaces on one bridge, with rate limits and partitions. Nothing leaves it."""
+
+import ctypes
+import os
+import secrets
+import shutil
+import subprocess
+from contextlib import contextmanager
+from functools import cache
+
+_CLONE_NEWNET = 0x40000000
+
+
+def _run(*command, stdin=None):
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True)
+    assert done.returncode == 0, f"{' '.join(command)}: {done.stderr}"
+    return done.stdout
+
+
+@cache
+def available():
+    """Namespaces need root, iproute2 and nftables."""
+    tools = all(map(shutil.which, ("ip", "tc", "nft", "unshare")))
+    return tools and subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode == 0
+
+
+class Host:
+    def __init__(self, network, number):
+        self.name, self._network = f"{network.name}-{number}", network
+        self.ip, self._port = f"10.77.0.{number}", f"port{number}"
+        _run("ip", "netns", "add", self.name)
+
+    def _plug_in(self):
+        switch = self._network.name
+        _run("ip", "-n", switch, "link", "add", self._port, "type", "veth", "peer", "name", "eth0", "netns", self.name)
+        _run("ip", "-n", switch, "link", "set", self._port, "master", "switch", "up")
+        setup = f"link set lo up\nlink set eth0 up\naddress add {self.ip}/24 dev eth0\n"
+        _run("ip", "-n", self.name, "-batch", "-", stdin=setup)
+
+    def command(self, argv):
+        return ["ip", "netns", "exec", self.name, *map(str, argv)]
+
+    def run(self, argv, env=None, **options):
+        """subprocess.run in this host, with text output captured. `env` is added to ours."""
+        options = {"capture_output": True, "text": True, **options}
+        return subprocess.run(self.command(argv), env={**os.environ, "SDNET_INTERFACE": "", **(env or {})}, **options)
+
+    @contextmanager
+    def entered(self):
+        """Sockets, threads and processes that this thread makes meanwhile live in the host.
+
+        gRPC connects from threads of its own, so run a coordinator with `run` or `command` instead.
+        """
+        setns = ctypes.CDLL(None, use_errno=True).setns
+        with open("/proc/thread-self/ns/net") as outer, open(f"/run/netns/{self.name}") as inner:
+            assert setns(inner.fileno(), _CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+            try:
+                yield
+            finally:
+                setns(outer.fileno(), _CLONE_NEWNET)
+
+    def limit(self, rate, delay_ms=0):
+        """Limit both directions to a rate such as "100mbit". A delay, each way, needs the kernel's netem."""
+        shape = ["tbf", "rate", rate, "burst", "512kb" if "gbit" in rate else "64kb", "latency", "50ms"]
+        if delay_ms:
+            shape = ["netem", "rate", rate, "delay", f"{delay_ms}ms", "limit", "10000"]
+        for namespace, device in ((self.name, "eth0"), (self._network.name, self._port)):
+            _run("tc", "-n", namespace, "qdisc", "replace", "dev", device, "root", *shape)
+
+    def drop(self, incoming=None, outgoing=None):
+        """Silently drop the packets that match these nftables expressions, until `heal`."""
+        chains = "".join(
+            f"chain {hook} {{ type filter hook {hook} priority 0; {match} drop; }}\n"
+            for hook, match in (("input", incoming), ("output", outgoing))
+            if match
+        )
+        _run(*self.command(["nft", "-f", "-"]), stdin=f"table inet faults {{\n{chains}}}\n")
+
+    def partition(self):
+        self.drop('iifname "eth0"', 'oifname "eth0"')
+
+    def heal(self):
+        _run(*self.command(["nft", "flush", "ruleset"]))
+
+    def add_address(self, ip):
+        _run("ip", "-n", self.name, "address", "add", f"{ip}/24", "dev", "eth0")
+
+    def change_address(self, ip):
+        _run("ip", "-n", self.name, "address", "del", f"{self.ip}/24", "dev", "eth0")
+        self.add_address(ip)
+        self.ip = ip
+
+    def bytes_moved(self):
+        """Received and sent on its link, headers included."""
+        counters = [f"/sys/class/net/eth0/statistics/{way}_bytes" for way in ("rx", "tx")]
+        return tuple(map(int, _run(*self.command(["cat", *counters])).split()))
+
+
+class Network:
+    """A context manager. End the processes in its hosts before leaving it."""
+
+    def __init__(self):
+        self.name = f"sdnet-{secrets.token_hex(4)}"
+        self._hosts = []
+
+    def __enter__(self):
+        _run("ip", "netns", "add", self.name)
+        try:
+            _run("ip", "-n", self.name, "link", "add", "switch", "up", "type", "bridge", "mcast_snooping", "0")
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def host(self):
+        host = Host(self, len(self._hosts) + 1)
+        self._hosts.append(host)
+        host._plug_in()
+        return host
+
+    def __exit__(self, *_):
+        for name in (*(host.name for host in self._hosts), self.name):
+            _run("ip", "netns", "delete", name)

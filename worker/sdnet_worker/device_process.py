@@ -1,0 +1,254 @@
+"""The process that owns the device. A driver may crash or hang it; supervisor.py then starts another.
+
+It receives `open` once, and then `define`, `files`, `bar`, `careful` and `call`. During a call it may receive `abort`,
+`pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive` and `need`. A call ends with `done`,
+`failed` (an error meant for the user) or `broken` (anything else, after which the process is replaced).
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import logging
+import os
+import pkgutil
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from sdnet_kernels.observer import Observer
+from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.graph import Graph
+from sdnet_proto.reports import LoadOptions
+from sdnet_proto.weights import FileSpan, Weight
+from sdnet_worker.files import WeightFile
+from sdnet_worker.pipe import Pipe
+from sdnet_worker.settings import Settings
+from sdnet_worker.throttle import Duty
+
+_PR_SET_PDEATHSIG = 1
+
+
+class WeightChanged(SdnetError):
+    """A weight's file is gone, or is not what was checked."""
+
+
+class _Relay(Observer):
+    """Passes the engine's reports up the pipe, and obeys what comes down it."""
+
+    def __init__(self, pipe: Pipe, duty: float) -> None:
+        self.busy_seconds = 0.0
+        self._pipe = pipe
+        self._duty = Duty(duty)
+        self._last_report = 0.0
+        self.begin()
+
+    def begin(self) -> None:
+        self._paused = self._attempting = False
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        if done in (0, total) or self._due(0.1):
+            self._pipe.send("progress", stage, done, total)
+        if not self._attempting:
+            self._obey(0)
+
+    def decision(self, text: str, warning: bool = False) -> None:
+        self._pipe.send("decision", text, warning)
+
+    def attempt(self, variant: str | None, seconds: float = 0) -> None:
+        self._attempting = variant is not None
+        self._pipe.send("attempt", variant, seconds)
+
+    def pace(self, busy_seconds: float) -> None:
+        self.busy_seconds += busy_seconds
+        now = time.monotonic()
+        until = now + self._duty.rest_after(busy_seconds, now)
+        if self._attempting:  # a rest here would be taken for a hang; it stays owed
+            return
+        self._obey(0)
+        while True:
+            if self._due(1):
+                self._pipe.send("alive")
+            rest = 0.5 if self._paused else until - time.monotonic()
+            if rest < 0.001:
+                return
+            self._obey(min(rest, 0.5))
+
+    def fetch(self, name: str) -> np.ndarray:
+        self._pipe.send("need", name)
+        while (message := self._receive())[0] != "input":
+            pass
+        return message[1]
+
+    def _due(self, seconds: float) -> bool:
+        now = time.monotonic()
+        if now - self._last_report < seconds:
+            return False
+        self._last_report = now
+        return True
+
+    def _obey(self, seconds: float) -> None:
+        if self._pipe.ready(seconds):
+            self._receive()
+
+    def _receive(self) -> tuple[Any, ...]:
+        message = self._pipe.receive()
+        if message[0] == "abort":
+            raise Cancelled
+        if message[0] == "pause":
+            self._paused = message[1]
+        return message
+
+
+class _Inputs(Mapping[str, np.ndarray]):
+    """Step inputs come with the call. Job and late inputs cross the pipe only when the engine reads them."""
+
+    def __init__(self, graph: Graph, given: dict[str, np.ndarray], relay: _Relay) -> None:
+        self._names, self._values, self._relay = graph.inputs, given, relay
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        if name not in self._values and name in self._names:
+            self._values[name] = self._relay.fetch(name)
+        return self._values[name]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+
+class _Defined:
+    def __init__(self, graph: Graph, options: LoadOptions) -> None:
+        self.graph, self.options = graph, options
+        self.files: dict[str, WeightFile] = {}
+
+    def source(self, weight: Weight) -> memoryview:
+        file = self.files[weight.digest]
+        # Reading a mapped file that has shrunk would kill the process.
+        if file.unchanged():
+            with contextlib.suppress(FileNotFoundError):
+                return FileSpan(Path(file.path), file.offset, file.length).map()
+        raise WeightChanged(f"the file of the weight {weight.digest[:12]} has changed")
+
+
+class _Device:
+    def __init__(self, pipe: Pipe, settings: Settings, careful: bool) -> None:
+        from sdnet_kernels.engine import Engine
+
+        self._pipe = pipe
+        self._relay = _Relay(pipe, settings.duty)
+        self._graphs: dict[bytes, _Defined] = {}
+        self._last_run: bytes | None = None
+        backend = pkgutil.resolve_name(settings.backend)(settings.device, settings.threads)
+        self._engine = Engine(
+            backend, self._relay, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
+        )
+        pipe.send("done", backend.device, self._engine.memory(), 0.0)
+
+    def serve(self) -> None:
+        while True:
+            match self._pipe.receive():
+                case "define", handle, graph, options:
+                    self._graphs[handle] = _Defined(graph, options)
+                case "files", handle, files:
+                    self._graphs[handle].files = files
+                case "bar", variant, reason:
+                    self._engine.bar(variant, reason)
+                case "careful", careful:
+                    self._engine.careful = careful
+                case "call", kind, handle, inputs, job:
+                    self._call(kind, handle, inputs, job)
+                case ("close",):
+                    self._engine.close()
+                    return
+                # Anything else was meant for a call that had just ended.
+
+    def _call(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object) -> None:
+        self._relay.begin()
+        self._relay.busy_seconds = 0.0
+        repeated = kind == "run" and handle == self._last_run
+        self._last_run = None
+        try:
+            result = self._perform(kind, handle, inputs, job)
+        except WeightChanged as error:
+            self._pipe.send("changed", str(error))
+        except SdnetError as error:
+            self._pipe.send("failed", error)
+        else:
+            self._last_run = handle if kind == "run" else None
+            # A repeated step allocates nothing, and asking the system about its memory would slow it.
+            self._pipe.send("done", result, None if repeated else self._engine.memory(), self._relay.busy_seconds)
+
+    def _perform(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object) -> object:
+        if kind in ("speed", "trim", "reset_peak", "memory"):
+            return getattr(self._engine, kind)()
+        if kind == "release":
+            gone = self._graphs.pop(handle)
+            return self._engine.release(gone.graph, gone.options)
+        defined = self._graphs[handle]
+        arguments = defined.graph, defined.source, defined.options
+        if kind == "run":
+            return self._engine.run(*arguments, _Inputs(defined.graph, inputs, self._relay), job)
+        return self._engine.load(*arguments) if kind == "load" else self._engine.profile(*arguments)
+
+
+def _end_with_parent() -> None:
+    """Also when a driver has hung this process, so that it never reads the closed pipe."""
+    if sys.platform in ("linux", "android"):
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        return
+
+    def watch() -> None:
+        os.read(0, 1)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _connect() -> socket.socket:
+    if sys.platform == "win32":
+        return socket.fromshare(bytes.fromhex(sys.stdin.readline()))
+    import resource
+
+    # Each mapped weight holds a descriptor. A core file of this process would fill a phone's disk.
+    most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with contextlib.suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    return socket.socket(fileno=int(sys.stdin.readline()))
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    connection = _connect()
+    connection.set_inheritable(False)
+    _end_with_parent()
+    pipe = Pipe(connection)
+    with contextlib.suppress(EOFError):
+        _, settings, careful, log_level = pipe.receive()
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("sdnet_kernels").setLevel(log_level)
+        try:
+            _Device(pipe, settings, careful).serve()
+        except SdnetError as error:
+            pipe.send("failed", error)
+        except Exception:
+            pipe.send("broken", traceback.format_exc())
+    sys.stderr.flush()
+    os._exit(0)  # drivers are known to hang or crash in their exit handlers
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,299 @@
+"""The worker's side of a Work stream: defining graphs, taking in weights, and calls on the device."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from sdnet_proto.channel import grpc
+from sdnet_proto.encoding import decode_graph, handle_of
+from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.failures import LacksGraph, ProtocolError
+from sdnet_proto.framing import Assembler, framed
+from sdnet_proto.reports import Speed
+from sdnet_proto.wire import Message, messages, pack, printable
+from sdnet_worker.cache import Arrival, WeightCache
+from sdnet_worker.files import WeightFile
+from sdnet_worker.phone import Thermostat
+from sdnet_worker.residency import Coordinator, Residency, Tensors
+from sdnet_worker.settings import Settings
+from sdnet_worker.supervisor import Caller, Program, StaleWeights, Supervisor
+from sdnet_worker.turns import Turns
+
+# A run that waits for a late input gives the device to others after this long. The input may be queued behind it, here
+# or on a worker that is waiting for this one.
+_GIVE_WAY_SECONDS = 0.5
+_KINDS = {1: "load", 2: "run", 3: "profile", 4: "speed"}
+_unnamed_jobs = itertools.count()
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Resources:
+    """What all the streams of one worker share."""
+
+    device: Supervisor
+    cache: WeightCache
+    residency: Residency
+    thermostat: Thermostat
+    settings: Settings
+    is_local: bool
+    turns: Turns = field(default_factory=Turns)
+    shared_files: dict[str, WeightFile] = field(default_factory=dict)  # from the coordinator that started this worker
+    speed: Speed | None = None
+
+
+def _halved(tensor: np.ndarray) -> np.ndarray:
+    fits = tensor.dtype != np.float16 and max(tensor.max(), -tensor.min()) <= np.finfo(np.float16).max
+    return tensor.astype(np.float16) if fits else tensor
+
+
+class Stream(Caller):
+    def __init__(
+        self,
+        resources: Resources,
+        coordinator: Coordinator,
+        requests: Iterator[Message],
+        send: Callable[[Message], None],
+    ) -> None:
+        self._shared, self._coordinator, self._requests, self._send = resources, coordinator, requests, send
+        self._ended = False
+        self._arrived = threading.Condition()
+        self._reset()
+
+    def _reset(self) -> None:
+        self._assembler = Assembler({})
+        self._job_inputs: Tensors = {}
+        self._late_error: SdnetError | None = None
+        self._waited = 0.0
+        self._giving_way = self._told_of_pause = False
+
+    def end(self) -> None:
+        self._ended = True
+
+    def serve(self) -> None:
+        for request in self._requests:
+            match request.WhichOneof("kind"):
+                case "call":
+                    self._call(request)
+                    self._reset()
+                case "define":
+                    self._define(request.define)
+                case "padding":
+                    if request.padding.last:
+                        self._send(messages.Reply(done={}))
+                case _:
+                    raise ProtocolError("a message came out of turn")
+
+    def _next(self) -> Message:
+        try:
+            return next(self._requests)
+        except (StopIteration, grpc.RpcError):
+            raise Cancelled from None
+
+    def _define(self, define: Message) -> None:
+        shared, definition = self._shared, define.definition
+        handle = handle_of(definition)
+        program = shared.residency.known(handle) or Program(handle, *decode_graph(definition))
+        program = shared.residency.add(self._coordinator, program)
+        sizes = {digest: weight.stored_bytes for digest, weight in program.graph.stored.items()}
+        with shared.cache.pinned(sizes):
+            files = self._locate(sizes)
+            wanted = {
+                digest: shared.cache.resume_offset(digest, sizes[digest]) for digest in sizes if digest not in files
+            }
+            if wanted:
+                self._take_weights(wanted, sizes)
+                files = self._locate(sizes)
+        if len(files) < len(sizes):
+            raise LacksGraph("some weights did not match their hashes")
+        if files != program.files:
+            program.files = files
+        if define.label and sizes and not shared.is_local:
+            shared.cache.label(printable(define.label, 200), sizes)
+        self._send(messages.Reply(done={}))
+
+    def _locate(self, sizes: Mapping[str, int]) -> dict[str, WeightFile]:
+        files, damaged = {}, []
+        for digest, size in sizes.items():
+            if self._cancelled():
+                raise Cancelled
+            file = self._shared.shared_files.get(digest)
+            if not (file and file.length == size and file.unchanged()):
+                file = self._shared.cache.find(digest, size, lambda: damaged.append(True))
+            if file:
+                files[digest] = file
+        if damaged:
+            self.decision(f"{len(damaged)} of the cached weights were damaged, and are sent again", warning=True)
+        return files
+
+    def _take_weights(self, wanted: dict[str, int], sizes: Mapping[str, int]) -> None:
+        cache = self._shared.cache
+        arrival: Arrival | None = None
+        with cache.room_for(sum(sizes[digest] - offset for digest, offset in wanted.items())) as written:
+            pieces = [{"digest": bytes.fromhex(digest), "offset": offset} for digest, offset in wanted.items()]
+            self._send(messages.Reply(wanted={"pieces": pieces}))
+            try:
+                while (request := self._next()).WhichOneof("kind") == "weights":
+                    for piece in request.weights.pieces:
+                        digest, data = piece.digest.hex(), piece.data
+                        if arrival is None and digest in wanted:
+                            arrival = cache.receive(digest, sizes[digest], wanted.pop(digest))
+                        if arrival is None or arrival.digest != digest:
+                            raise ProtocolError(f"the weight {digest[:12]} was not asked for")
+                        arrival.write(piece.offset, data)
+                        written(len(data))
+                        if arrival.complete:
+                            arrival.finish()
+                            arrival = None
+                    if request.weights.last:
+                        return
+                raise ProtocolError("a message came in the middle of an upload")
+            finally:
+                if arrival:
+                    arrival.suspend()
+
+    def _call(self, request: Message) -> None:
+        kind = _KINDS.get(request.call.kind)
+        if kind is None or (request.frames and kind != "run"):
+            raise ProtocolError("the call is of no known kind")
+        if kind == "speed":
+            self._send(messages.Reply(done={"speed": pack(self._speed())}))
+            return
+        program = self._shared.residency.use(self._coordinator, request.call.handle)
+        if kind == "run":
+            self._run(program, request)
+            return
+        result, done = self._on_device(kind, program)
+        if kind == "load":
+            done.load.CopyFrom(pack(result))
+        else:
+            done.timings.extend(map(pack, result))
+        self._send(messages.Reply(done=done))
+
+    def _speed(self) -> Speed:
+        shared = self._shared
+        if shared.speed is None:
+            speed, _ = self._on_device("speed")
+            rates = ("conv_flops", "linear_flops", "attention_flops", "bytes_per_second")
+            slowed = {rate: getattr(speed, rate) * shared.settings.duty for rate in rates}
+            shared.speed = replace(speed, launch_seconds=speed.launch_seconds / shared.settings.duty, **slowed)
+        return shared.speed
+
+    def _run(self, program: Program, request: Message) -> None:
+        call, residency, inputs = request.call, self._shared.residency, program.graph.inputs
+        of_job = [name for name, op in inputs.items() if op.lifetime == "job"]
+        if of_job and not call.brings_job:
+            self._job_inputs = residency.job(self._coordinator, program.handle, call.job)
+        self._assembler = assembler = Assembler(
+            {name: op.dims for name, op in inputs.items() if name not in self._job_inputs}
+        )
+        assembler.add(request.frames)
+        early = [name for name, op in inputs.items() if op.lifetime != "late" and name not in self._job_inputs]
+        while not all(name in assembler.tensors for name in early):
+            assembler.add(self._next_frames())
+        if of_job and call.brings_job and call.job:
+            kept = {name: assembler.tensors[name] for name in of_job}
+            residency.keep_job(self._coordinator, program.handle, call.job, kept)
+        given = {name: tensor for name, tensor in assembler.tensors.items() if inputs[name].lifetime != "job"}
+        job = (self._coordinator.name, call.job) if call.job else next(_unnamed_jobs)
+        if not assembler.complete:
+            threading.Thread(target=self._read_late_inputs, args=(assembler,), daemon=True).start()
+        try:
+            outputs, done = self._on_device("run", program, given, job)
+        except Cancelled:
+            if not self._giving_way:
+                raise self._late_error or Cancelled() from None
+            self._await_inputs()
+            self._giving_way = False
+            outputs, done = self._on_device("run", program, given, job)
+        self._await_inputs()  # those that the graph never read must still be taken off the stream
+        if call.half:
+            outputs = {name: _halved(tensor) for name, tensor in outputs.items()}
+        replies = framed(messages.Reply, outputs)
+        reply = next(replies)
+        for following in replies:
+            self._send(reply)
+            reply = following
+        reply.done.CopyFrom(done)
+        self._send(reply)
+
+    def _next_frames(self) -> Any:
+        request = self._next()
+        if request.WhichOneof("kind") is not None or not request.frames:
+            raise ProtocolError("a message came before the run had all its inputs")
+        return request.frames
+
+    def _read_late_inputs(self, assembler: Assembler) -> None:
+        while not assembler.complete and not self._late_error:
+            try:
+                assembler.add(self._next_frames())
+            except SdnetError as error:
+                self._late_error = error
+            with self._arrived:
+                self._arrived.notify_all()
+
+    def _await_inputs(self) -> None:
+        with self._arrived:
+            while not self._assembler.complete:
+                if self._cancelled():
+                    raise self._late_error or Cancelled()
+                self._arrived.wait(0.1)
+
+    def _on_device(
+        self, kind: str, program: Program | None = None, inputs: Tensors | None = None, job: object = None
+    ) -> tuple[Any, Message]:
+        shared = self._shared
+        asked = time.perf_counter()
+        with shared.turns.take(self._coordinator.name, self._cancelled):
+            while self.wants_to_pause() and not self._cancelled():
+                time.sleep(0.1)
+            if self._cancelled():
+                raise Cancelled
+            began = time.perf_counter()
+            try:
+                result = shared.device.call(kind, self, program, inputs, job)
+            except StaleWeights as error:
+                raise LacksGraph(str(error)) from None
+            seconds, memory = time.perf_counter() - began, pack(shared.device.memory)
+            return result, messages.Done(seconds=seconds, queued_seconds=began - asked, memory=memory)
+
+    def _cancelled(self) -> bool:
+        return self._ended or self._coordinator.gone or self._late_error is not None
+
+    def wants_to_stop(self) -> bool:
+        return self._giving_way or self._cancelled()
+
+    def wants_to_pause(self) -> bool:
+        hot = self._shared.thermostat.hot
+        if hot and not self._told_of_pause:
+            self._told_of_pause = True
+            self._send(messages.Reply(decision={"text": self._shared.thermostat.reason, "warning": True}))
+        return hot
+
+    def input(self, name: str, seconds: float) -> np.ndarray | None:
+        if name in self._job_inputs:
+            return self._job_inputs[name]
+        tensors = self._assembler.tensors
+        with self._arrived:
+            if self._arrived.wait_for(lambda: name in tensors, seconds):
+                return tensors[name]
+        self._waited += seconds
+        if self._waited >= _GIVE_WAY_SECONDS and self._shared.turns.waiting:
+            self._giving_way = True
+        return None
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        self._send(messages.Reply(progress={"stage": stage, "done": int(done), "total": int(total)}))
+
+    def decision(self, text: str, warning: bool = False) -> None:
+        if not self._shared.is_local:  # a local worker writes to its coordinator's terminal
+            super().decision(text, warning)
+        self._send(messages.Reply(decision={"text": printable(text), "warning": warning}))

@@ -1,0 +1,109 @@
+"""A worker that a coordinator starts for itself: `python -m sdnet_worker.local`.
+
+Standard input and output are the coordinator's private pipe, with a JSON object on each line. The first line in holds
+the settings and a throw-away key, and the first line out the port or an error. Each later line in says where some
+weights lie, and is acknowledged. The pipe closes however the coordinator ends, and then the worker ends too.
+
+With the arguments `devices KIND`, it lists the devices of that kind instead.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+import os
+import queue
+import subprocess
+import sys
+import threading
+import time
+
+from sdnet_proto.errors import SdnetError
+from sdnet_worker.files import WeightFile
+from sdnet_worker.settings import Settings
+from sdnet_worker.supervisor import Supervisor, device_environment
+
+_LIST_SECONDS = 120
+
+
+def _say(**message: object) -> None:
+    try:
+        print(json.dumps(message), flush=True)
+    except OSError:
+        os._exit(0)
+
+
+def _serve() -> None:
+    line = sys.stdin.readline()
+    if not line:
+        return
+    start = json.loads(line)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("sdnet_worker").setLevel(start["log_level"])
+    settings = Settings(**start["settings"], host="127.0.0.1", port=0, announce=False, silent_seconds=None)
+    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
+    threading.Thread(target=_read_lines, args=(lines,), daemon=True).start()
+    threading.Thread(target=_watch_parent, args=(os.getppid(), lines), daemon=True).start()
+    device = Supervisor(settings)
+    # Imported only now, so that the device process loads its driver meanwhile.
+    from sdnet_proto.key import Key
+    from sdnet_worker.worker import Worker
+
+    try:
+        worker = Worker(settings, Key(start["key"]), device, is_local=True)
+    except SdnetError as error:
+        _say(error=str(error))
+        return
+    with worker:
+        _say(port=worker.port)
+        while line := lines.get():
+            for digest, (path, offset, length, stamp) in json.loads(line)["files"].items():
+                worker.resources.shared_files[digest] = WeightFile(path, offset, length, (stamp[0], stamp[1]))
+            _say(shared=True)
+
+
+def _read_lines(lines: queue.SimpleQueue[str]) -> None:
+    for line in sys.stdin:
+        if line.endswith("\n"):
+            lines.put(line)
+    _end(lines)
+
+
+def _watch_parent(parent: int, lines: queue.SimpleQueue[str]) -> None:
+    """A process that the coordinator forked may hold the pipe open after it."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    _end(lines)
+
+
+def _end(lines: queue.SimpleQueue[str]) -> None:
+    lines.put("")
+    time.sleep(1.5)
+    os._exit(0)  # the main thread is still waiting for the driver
+
+
+def _list_devices(kind: str) -> int:
+    """In a process of its own, which gets the driver's environment and may crash."""
+    command = [sys.executable, "-P", "-m", "sdnet_worker.local", "devices-here", kind]
+    return subprocess.run(command, env=device_environment(kind), timeout=_LIST_SECONDS).returncode
+
+
+def main() -> None:
+    code = 0
+    match sys.argv[1:]:
+        case "devices", kind if device_environment(kind).items() - os.environ.items():
+            code = _list_devices(kind)
+        case "devices" | "devices-here", kind:
+            from sdnet_kernels.devices import list_devices
+
+            print()  # a driver may have left a line unfinished
+            _say(devices=[dataclasses.asdict(device) for device in list_devices([kind])])
+        case _:
+            _serve()
+    sys.stderr.flush()
+    os._exit(code)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,175 @@
+"""The methods of the gRPC service."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from sdnet_proto import wire
+from sdnet_proto.channel import grpc
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.failures import to_failure
+from sdnet_proto.wire import Message, messages, pack
+from sdnet_worker.exchange import Resources, Stream
+from sdnet_worker.residency import Coordinator
+
+Context = grpc.ServicerContext
+_HOUSEKEEPING = object()
+log = logging.getLogger(__name__)
+
+
+def _cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+
+
+class Service:
+    """TLS has refused every caller without the key before any of this runs."""
+
+    def __init__(self, name: str, resources: Resources) -> None:
+        self.name = name
+        self.instance = secrets.token_hex(8)
+        self._shared = resources
+        self._started = time.monotonic()
+
+    def handlers(self) -> dict[str, Callable[..., Any]]:
+        return {
+            "Hello": self.hello,
+            "Attend": self.attend,
+            "Describe": self.describe,
+            "Report": self.report,
+            "Holds": self.holds,
+            "Work": self.work,
+            "Release": self.release,
+            "ResetPeak": self.reset_peak,
+        }
+
+    def _caller_name(self, context: Context) -> str:
+        headers = dict(context.invocation_metadata())
+        protocol, name = str(headers.get(wire.PROTOCOL_HEADER, "")), str(headers.get(wire.COORDINATOR_HEADER, ""))
+        if not (protocol.isascii() and protocol.isdigit() and len(protocol) < 9 and 0 < len(name) <= wire.MAX_NAME):
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call does not name its protocol and coordinator")
+        if problem := wire.version_problem(self.name, wire.PROTOCOL, int(protocol)):
+            context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
+        return name
+
+    def _coordinator(self, context: Context) -> Coordinator:
+        coordinator = self._shared.residency.coordinator(self._caller_name(context))
+        if coordinator is None:
+            context.abort(grpc.StatusCode.ABORTED, "it heard no heartbeat from this coordinator")
+        assert coordinator
+        return coordinator
+
+    def hello(self, _: Message, context: Context) -> Message:
+        return messages.Greeting(protocol=wire.PROTOCOL, release=wire.release())
+
+    def attend(self, beats: Iterator[Message], context: Context) -> Iterator[Message]:
+        try:
+            coordinator = self._shared.residency.arrive(self._caller_name(context))
+        except SdnetError as error:
+            context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        log.debug("a coordinator connected from %s", context.peer())
+        said_goodbye = False
+        try:
+            for beat in beats:
+                if said_goodbye := beat.goodbye:
+                    return
+                yield beat
+        finally:
+            log.debug("a coordinator %s", "left" if said_goodbye else "vanished, so its memory is freed")
+            self._shared.residency.leave(coordinator, said_goodbye)
+            self._shared.turns.forget_absent()
+
+    def describe(self, _: Message, context: Context) -> Message:
+        self._caller_name(context)
+        return messages.Description(
+            name=self.name,
+            instance=self.instance,
+            host=wire.host_identity(),
+            device=pack(self._shared.device.info),
+            duty=self._shared.settings.duty,
+            cores=_cores(),
+            threads=self._shared.settings.threads,
+        )
+
+    def report(self, _: Message, context: Context) -> Message:
+        self._coordinator(context)
+        shared = self._shared
+        queued = shared.turns.queued
+        with shared.turns.take_if_free() as free:
+            if free:
+                shared.device.ask("memory")
+        cache_bytes, models = shared.cache.contents()
+        return messages.Status(
+            memory=pack(shared.device.memory),
+            queued=queued,
+            coordinators=shared.residency.coordinators,
+            busy_seconds=shared.device.busy_seconds,
+            uptime_seconds=time.monotonic() - self._started,
+            paused=shared.thermostat.hot,
+            cache_bytes=cache_bytes,
+            cache_limit_bytes=shared.cache.limit,
+            models=models,
+            loaded=[program.graph.key for program in map(shared.residency.known, list(shared.device.known)) if program],
+        )
+
+    def holds(self, request: Message, context: Context) -> Message:
+        self._coordinator(context)
+        if any(len(digest) != 32 for digest in request.digests):
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a weight's hash must be 32 bytes of SHA-256")
+        return messages.Digests(
+            digests=[digest for digest in request.digests if self._shared.cache.holds(digest.hex())]
+        )
+
+    def work(self, requests: Iterator[Message], context: Context, send: Callable[[Message | None], None]) -> None:
+        stream = Stream(self._shared, self._coordinator(context), requests, send)
+        if not context.add_callback(stream.end):
+            return
+        try:
+            stream.serve()
+        except SdnetError as error:
+            send(messages.Reply(failure=to_failure(error)))
+        except grpc.RpcError:
+            pass  # cancelled between two exchanges
+        except Exception as error:
+            log.exception("a call failed")
+            send(
+                messages.Reply(failure=to_failure(SdnetError(f"internal error ({error!r}); the worker's log has more")))
+            )
+        send(None)
+
+    # gRPC then passes `send` in place of iterating over a generator, as it does for its own health service.
+    work.experimental_non_blocking = True  # type: ignore[attr-defined]
+
+    def release(self, request: Message, context: Context) -> Message:
+        self._shared.residency.release(self._coordinator(context), request.handle)
+        return messages.Empty()
+
+    def reset_peak(self, _: Message, context: Context) -> Message:
+        self._coordinator(context)
+        self._shared.device.reset_peak()
+        return messages.Empty()
+
+    def keep_house(self, stop: threading.Event) -> None:
+        """Free on the device what the books no longer hold."""
+        shared = self._shared
+        trim = False
+        while not stop.is_set():
+            shared.residency.changed.wait(1)
+            shared.residency.changed.clear()
+            trim |= shared.residency.expire()
+            if trim or self._forgotten():
+                with contextlib.suppress(SdnetError), shared.turns.take(_HOUSEKEEPING, stop.is_set):
+                    for handle in self._forgotten():
+                        shared.device.release(handle)
+                    if trim:
+                        trim = False
+                        shared.device.ask("trim")
+
+    def _forgotten(self) -> list[bytes]:
+        return [handle for handle in list(self._shared.device.known) if not self._shared.residency.known(handle)]

@@ -1,0 +1,27 @@
+"""How a worker is set up."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from sdnet_proto.sizes import GIB
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = "auto"
+    name: str | None = None  # by default the host's name and the kind of device
+    host: str | None = None  # by default SDNET_INTERFACE, or else every interface
+    port: int | None = None  # by default the first free one from DEFAULT_PORT
+    threads: int | None = None
+    max_memory: int | None = None
+    max_alloc: int | None = None
+    duty: float = 1.0
+    max_temperature: float | None = 42.0  # of the battery, in degrees Celsius
+    cache_dir: str | None = None
+    cache_size: int = 20 * GIB
+    keep_warm_seconds: float = 600  # how long a model stays on the device once its coordinators have left
+    stall_seconds: float = 600  # the longest that the device may go without finishing a submission
+    silent_seconds: float | None = 20  # after which a coordinator is taken for gone
+    announce: bool = True
+    backend: str = "sdnet_kernels.devices:open_backend"  # called with the device and the threads
