@@ -20,7 +20,8 @@ log = logging.getLogger(__name__)
 LINE_SECONDS = 10.0  # between the lines that stand in for a bar
 QUIET_SECONDS = 0.5  # a stage that ends sooner is not shown
 _STAGES = {"upload": "uploading to {}", "probe": "probing kernels on {}", "load": "loading on {}", "tiles": "tiles"}
-_SHARE_ONLY = "{l_bar}{bar}| [{elapsed}<{remaining}]"
+_SHARE: dict[str, Any] = {"bar_format": "{l_bar}{bar}| [{elapsed}<{remaining}]"}
+_BYTES: dict[str, Any] = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
 
 
 class _Lines:
@@ -66,10 +67,11 @@ class Progress(Events):
         log.log(logging.WARNING if warning else logging.DEBUG, "%s", f"{worker}: {text}" if worker else text)
 
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
-        style: dict[str, Any] = {"bar_format": _SHARE_ONLY}
-        if stage == "upload":
-            style = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+        style = _BYTES if stage == "upload" else _SHARE
         self._show(_STAGES.get(stage, stage + " on {}").format(worker), done, total, QUIET_SECONDS, **style)
+
+    def reading(self, task: str, done: int, total: int) -> None:
+        self._show(task, done, total, QUIET_SECONDS, **_BYTES)
 
     def step(self, step: Step) -> None:
         title = "sampling" if step.pictures == 1 else f"picture {step.picture + 1} of {step.pictures}"

@@ -33,6 +33,9 @@ class Step:
 class Events(cluster.Events):
     """Subclass it to show progress. Methods are called from several threads and should return quickly."""
 
+    def reading(self, task: str, done: int, total: int) -> None:
+        """While a model file is downloaded, converted or hashed, in bytes."""
+
     def step(self, step: Step) -> None:
         """After each sampling step."""
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sdnet import models
-from sdnet.models import ControlNet, Embedding, Model
+from sdnet.models import ControlNet, Embedding, Model, Progress
 from sdnet.options import FileName, Lora, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
@@ -68,24 +68,26 @@ class Library:
     def __init__(self) -> None:
         self._models, self._additions = _Recent(MODELS_KEPT), _Recent(ADDITIONS_KEPT)
 
-    def model(self, options: Options) -> Model:
+    def model(self, options: Options, progress: Progress) -> Model:
         """Without LoRAs."""
-        prediction = "epsilon" if options.prediction == "eps" else options.prediction
+        vae, taesd, prediction = options.vae, options.taesd, options.prediction
         return self._models.get(
-            (*map(_version, (options.model, options.vae, options.taesd)), prediction),
-            lambda: models.load_model(options.model, vae=options.vae, taesd=options.taesd, prediction=prediction),
+            (*map(_version, (options.model, vae, taesd)), prediction),
+            lambda: models.load_model(options.model, vae=vae, taesd=taesd, prediction=prediction, progress=progress),
         )
 
-    def with_loras(self, model: Model, loras: Sequence[Lora]) -> Model:
+    def with_loras(self, model: Model, loras: Sequence[Lora], progress: Progress) -> Model:
         if not loras:
             return model
         return self._additions.get(
             ("loras", model, *((_version(lora.path), lora.weight) for lora in loras)),
-            lambda: models.with_loras(model, [(lora.path, lora.weight) for lora in loras]),
+            lambda: models.with_loras(model, [(lora.path, lora.weight) for lora in loras], progress=progress),
         )
 
-    def controlnet(self, name: FileName, model: Model) -> ControlNet:
-        return self._additions.get(("controlnet", model, _version(name)), lambda: models.load_controlnet(name, model))
+    def controlnet(self, name: FileName, model: Model, progress: Progress) -> ControlNet:
+        return self._additions.get(
+            ("controlnet", model, _version(name)), lambda: models.load_controlnet(name, model, progress=progress)
+        )
 
     def embedding(self, path: Path, model: Model) -> Embedding:
         return self._additions.get(("embedding", model, _version(path)), lambda: models.load_embedding(path, model))

@@ -47,14 +47,27 @@ class Pipeline:
         self._library = Library()
         self._closing = Cancellation()
 
-    def prepare(self, options: Options) -> Prepared:
+    def prepare(
+        self, options: Options, events: Events | None = None, *, cancellation: Cancellation | None = None
+    ) -> Prepared:
         """Read the files and refuse all that can be refused, with no worker. Quick once the model is cached."""
-        return prepare(options, self._library)
 
-    def plan(self, options: Options | Prepared) -> Plan:
+        def progress(task: str, done: int, total: int) -> None:
+            self._closing.check()
+            if cancellation:
+                cancellation.check()
+            if events:
+                events.reading(task, done, total)
+
+        return prepare(options, self._library, progress)
+
+    def _prepared(self, options: Options | Prepared, events: Events | None, stop: Cancellation | None) -> Prepared:
+        return options if isinstance(options, Prepared) else self.prepare(options, events, cancellation=stop)
+
+    def plan(self, options: Options | Prepared, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""
-        prepared = options if isinstance(options, Prepared) else self.prepare(options)
-        return self.cluster.plan(prepared.workload, prepared.place, prepared.load_options)
+        prepared = self._prepared(options, events, None)
+        return self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, events)
 
     def generate(
         self,
@@ -72,7 +85,7 @@ class Pipeline:
         events, cancellation = events or Events(), cancellation or Cancellation()
         with self._closing.stopping(cancellation.cancel):
             with _span(trace, "prepare"):
-                prepared = options if isinstance(options, Prepared) else self.prepare(options)
+                prepared = self._prepared(options, events, cancellation)
             cancellation.check()
             settled = prepared.options
             where = prepared.place if place is None else place

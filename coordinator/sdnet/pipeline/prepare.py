@@ -9,7 +9,7 @@ from pathlib import Path
 
 from sdnet import text, values
 from sdnet.cluster import Pass, Place, Workload, parse_place
-from sdnet.models import Family, Model
+from sdnet.models import Family, Model, Progress
 from sdnet.options import MAX_LORAS, Control, Lora, OptionError, Options
 from sdnet.pipeline.inputs import Inputs, Size, read_inputs
 from sdnet.pipeline.library import Library
@@ -58,7 +58,7 @@ class Prepared:
         return sum(stage.steps for stage in self.stages)
 
 
-def prepare(options: Options, library: Library) -> Prepared:
+def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
     place = parse_place(options.place)
     if options.output is not None:
         check_output(options.output, options.batch_count)
@@ -66,11 +66,11 @@ def prepare(options: Options, library: Library) -> Prepared:
         log.debug("--strength has no effect without --init-img")
     wanted, loras = _without_tags(options)
 
-    base = library.model(options)
+    base = library.model(options, progress)
     recipe = _recipe(options, base, loras)
     inputs = read_inputs(options, base.native_size)
-    model = library.with_loras(base, loras)
-    controlnets = tuple(library.controlnet(unit.model, base) for unit in options.controls)
+    model = library.with_loras(base, loras, progress)
+    controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
     for encoder in model.text_encoders:
         encoder.config.layers_to_run(options.clip_skip)
 

@@ -12,10 +12,10 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sdnet import pictures
+from sdnet.models import SUFFIXES
 from sdnet.options import OptionError, Options, PictureSource, option_name
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pipeline import a1111
-from sdnet.text.files import SUFFIXES
 
 log = logging.getLogger(__name__)
 
