@@ -1,6 +1,7 @@
 """Runs the networks of a picture on workers: planning, splitting, failover and tiling."""
 
 from sdnet.cluster.cluster import Cluster
+from sdnet.cluster.directory import NoWorker
 from sdnet.cluster.events import Events
 from sdnet.cluster.place import Place, parse_place
 from sdnet.cluster.planner import Plan
@@ -13,6 +14,7 @@ __all__ = [
     "Conditioning",
     "EncodedText",
     "Events",
+    "NoWorker",
     "Pass",
     "Place",
     "Plan",

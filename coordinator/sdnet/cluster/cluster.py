@@ -2,16 +2,28 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Self
+from weakref import WeakSet
 
+from sdnet.cluster.crew import Crew
+from sdnet.cluster.directory import Directory
 from sdnet.cluster.events import Events
-from sdnet.cluster.place import Place
+from sdnet.cluster.place import Place, parse_place
+from sdnet.cluster.placer import Placer, Request
 from sdnet.cluster.planner import Plan
 from sdnet.cluster.session import Session
 from sdnet.cluster.trace import Trace
+from sdnet.cluster.warm import WarmGraphs
 from sdnet.cluster.workload import Workload
+from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet_proto.reports import LoadOptions
+
+
+def _request(workload: Workload, place: Place | str | None, options: LoadOptions | None) -> Request:
+    return Request(workload, place if isinstance(place, Place) else parse_place(place), options or LoadOptions())
 
 
 class Cluster:
@@ -26,11 +38,24 @@ class Cluster:
         max_memory: int | None = None,
         max_alloc: int | None = None,
     ) -> None:
-        pass
+        self.roster = Roster(addresses, discover=discover, threads=threads, max_memory=max_memory, max_alloc=max_alloc)
+        self.directory = Directory(self.roster)
+        self._warm = WarmGraphs()
+        self._placer = Placer(self.directory, self._warm)
+        self._crews: WeakSet[Crew] = WeakSet()
+        self._met: WeakSet[WorkerClient] = WeakSet()
+        self._lock = threading.Lock()
+        self.roster.subscribe(self._notice_losses)
 
-    def plan(self, workload: Workload, place: Place | str | None = None, options: LoadOptions | None = None) -> Plan:
+    def plan(
+        self,
+        workload: Workload,
+        place: Place | str | None = None,
+        options: LoadOptions | None = None,
+        events: Events | None = None,
+    ) -> Plan:
         """The placement with its predicted time and memory. Measures the workers that it needs to."""
-        raise NotImplementedError
+        return self._placer.assign(_request(workload, place, options), events or Events(), measure=True).plan
 
     def begin(
         self,
@@ -43,10 +68,31 @@ class Cluster:
         trace: Trace | None = None,
     ) -> Session:
         """Plan, and start loading in the background. `failover=False` forbids moving a module that `place` pins."""
-        raise NotImplementedError
+        events = events or Events()
+        crew = Crew(_request(workload, place, options), self._placer, self._warm, events, failover, trace)
+        with self._lock:
+            self._crews.add(crew)
+            new = [worker for worker in crew.assignment.workers.values() if worker not in self._met]
+            self._met.update(new)
+        for worker in new:
+            if not worker.is_local:
+                with suppress(WorkerLost):
+                    worker.reset_peak()  # so that the report does not show an earlier command's
+        events.planned(crew.assignment.plan)
+        return Session(crew)
+
+    def _live_crews(self) -> list[Crew]:
+        with self._lock:
+            return list(self._crews)
+
+    def _notice_losses(self) -> None:
+        for crew in self._live_crews():
+            crew.notice_losses()
 
     def close(self) -> None:
-        raise NotImplementedError
+        for crew in self._live_crews():
+            crew.cancel()
+        self.roster.close()
 
     def __enter__(self) -> Self:
         return self

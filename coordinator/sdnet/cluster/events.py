@@ -19,8 +19,8 @@ class Events:
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
         """An automatic choice with its reason. `worker` is empty where it concerns no single one."""
-        log.log(logging.WARNING if warning else logging.INFO, "%s", f"{worker}: {text}" if worker else text)
+        log.log(logging.WARNING if warning else logging.DEBUG, "%s", f"{worker}: {text}" if worker else text)
 
     def planned(self, plan: Plan) -> None:
         for reason in plan.reasons:
-            log.info("%s", reason)
+            log.debug("%s", reason)

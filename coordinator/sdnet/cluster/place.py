@@ -32,6 +32,7 @@ class Place:
 
     default: tuple[str, ...] = ()
     modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    scheduled: bool = False  # chosen by a scheduler rather than the user, so free to change without a fuss
 
     def of(self, module: str) -> tuple[str, ...]:
         """The places of clip, unet, vae or controlnet1, controlnet2, ..."""

@@ -1,15 +1,172 @@
-"""Placement as a pure function."""
+"""Placement as a pure function: from costs, measured devices and pins to the placement with the lowest time."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+
+from sdnet.cluster.cost import UNFIT_SECONDS, Device
+from sdnet.cluster.forecast import Demand, Forecast, Forecaster, resident_bytes
+from sdnet.cluster.layout import Placement, stepping
+from sdnet.cluster.reasons import explain
+
+# For each pinned module, one or two seats, each with the workers that may take it. `unet=cuda` may match several.
+Pins = Mapping[str, tuple[tuple[str, ...], ...]]
+Seats = tuple[str, ...]
+
+SHORTLIST = 4  # workers for each module that the search looks at closely
+EXHAUSTIVE = 300  # up to this many placements are all tried
+# Each further worker must save this share of the time, since it is one more that can fail.
+WORTH_A_WORKER = 0.02
+# After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
+TWIN_FACTOR, TWIN_SECONDS = 1.5, 5.0
 
 
 @dataclass(frozen=True)
 class Plan:
-    placement: Mapping[str, tuple[str, ...]]  # worker names by module: clip, unet, vae, controlnet1, ...
+    placement: Placement
     reasons: tuple[str, ...] = ()
     seconds: float | None = None  # None where there was no choice, so nothing was measured
-    stages: Mapping[str, float] = field(default_factory=dict)
-    memory: Mapping[str, int] = field(default_factory=dict)
+    stages: Mapping[str, float] = field(default_factory=dict)  # waiting, text, encode, sampling and decode
+    memory: Mapping[str, int] = field(default_factory=dict)  # the peak by worker, with all that fits kept loaded
+
+
+def plan(demand: Demand, devices: Sequence[Device], pins: Pins | None = None) -> Plan:
+    search = _Search(Forecaster(demand, devices), pins or {})
+    return search.describe(search.best())
+
+
+def replan(
+    demand: Demand, devices: Sequence[Device], placement: Placement, lost: str, kernels: str, pins: Pins
+) -> Plan:
+    """Move what ran on `lost`, which is not among `devices`, and nothing else. `kernels` are the lost worker's."""
+    kept = {module: tuple((name,) for name in seats) for module, seats in placement.items() if lost not in seats}
+    search = _Search(Forecaster(demand, devices), {**pins, **kept})
+    best = search.best()
+    # Merging two runs of a step into one graph changes the last bits, so a twin must not be in the step already.
+    swaps = [
+        {module: tuple(spare.name if name == lost else name for name in seats) for module, seats in placement.items()}
+        for spare in devices
+        if spare.kernels == kernels and not {lost, spare.name} <= stepping(placement)
+    ]
+    twin = min((swap for swap in swaps if search.allows(swap)), key=search.score, default=None)
+    if twin is not None and search.score(twin) <= search.score(best) * TWIN_FACTOR + TWIN_SECONDS:
+        best = twin
+    return search.describe(best)
+
+
+def seatings(pin: tuple[tuple[str, ...], ...]) -> list[Seats]:
+    """The ways to fill a pin's seats, each with a different worker."""
+    return [seats for seats in itertools.product(*pin) if len(set(seats)) == len(seats)]
+
+
+class _Search:
+    def __init__(self, forecaster: Forecaster, pins: Pins) -> None:
+        self._forecast, self._demand, self._pins = forecaster, forecaster.demand, pins
+        self._scores: dict[tuple[Seats, ...], float] = {}
+
+    def score(self, placement: Placement) -> float:
+        key = tuple(placement[module] for module in self._demand.modules)
+        if key not in self._scores:
+            workers = {name for seats in key for name in seats}
+            self._scores[key] = self._forecast(placement).seconds * (1 + WORTH_A_WORKER * (len(workers) - 1))
+        return self._scores[key]
+
+    def allows(self, placement: Placement) -> bool:
+        return all(
+            len(placement[module]) == len(pin) and all(map(tuple.__contains__, pin, placement[module]))
+            for module, pin in self._pins.items()
+        )
+
+    def best(self) -> Placement:
+        modules = self._demand.modules
+        shortlists = {module: self._candidates(module) for module in modules}
+        unets = shortlists.pop("unet")
+        if len(unets) * math.prod(len(seats) + 1 for seats in shortlists.values()) <= EXHAUSTIVE:
+            return min((each for unet in unets for each in self._all(unet, shortlists)), key=self.score)
+
+        best: Placement | None = None
+        for unet in sorted(unets, key=self._least_seconds):
+            if best is not None and self._least_seconds(unet) >= self.score(best):
+                break
+            found = self._descend(unet, shortlists)
+            best = found if best is None else min(best, found, key=self.score)
+        assert best is not None
+        return best
+
+    def _candidates(self, module: str) -> list[Seats]:
+        if module in self._pins:
+            return seatings(tuple(self._shortlist(module, names) for names in self._pins[module]))
+        names = self._shortlist(module, self._forecast.devices)
+        pairs = itertools.combinations(names, 2) if module == "unet" and self._demand.guided else ()
+        return [*((name,) for name in names), *pairs]
+
+    def _shortlist(self, module: str, names: Iterable[str]) -> tuple[str, ...]:
+        ranked = sorted(names, key=lambda name: (self._alone_seconds(module, self._forecast.devices[name]), name))
+        return tuple(ranked[:SHORTLIST])
+
+    def _alone_seconds(self, module: str, device: Device) -> float:
+        """A rough figure, for ranking: the module's upload, load and runs with nothing overlapped."""
+        runs = self._demand.runs(module)
+        if not runs:
+            return 0.0
+        seconds = self._demand.pictures * sum(
+            calls
+            * (device.run_seconds([cost]) + device.round_trip_seconds + device.transfer_seconds(cost.output_bytes))
+            for calls, cost in runs
+        )
+        if module in device.loaded:
+            return seconds
+        upload = device.transfer_seconds(device.missing_bytes.get(module, 0))
+        return seconds + upload + device.load_seconds(runs[0][1].parameters * device.item_bytes)
+
+    def _least_seconds(self, unet: Seats) -> float:
+        """No placement with the UNet there can be quicker."""
+        return self._demand.pictures * sum(
+            steps.calls
+            * max(
+                self._forecast.devices[name].compute_seconds((steps.unet.half if unet[1:] else steps.unet.whole).work)
+                for name in (unet if steps.guided else unet[:1])
+            )
+            for steps in self._demand.steps
+        )
+
+    def _choices(self, module: str, unet: Seats, shortlists: Mapping[str, list[Seats]]) -> list[Seats]:
+        """Beside the UNet comes first, so that it wins a tie."""
+        if module in self._pins:
+            return shortlists[module]
+        beside = [unet] if module.startswith("controlnet") else [(name,) for name in unet]
+        return list(dict.fromkeys([*beside, *shortlists[module]]))
+
+    def _all(self, unet: Seats, shortlists: Mapping[str, list[Seats]]) -> Iterable[Placement]:
+        for chosen in itertools.product(*(self._choices(module, unet, shortlists) for module in shortlists)):
+            yield {"unet": unet, **dict(zip(shortlists, chosen, strict=True))}
+
+    def _descend(self, unet: Seats, shortlists: Mapping[str, list[Seats]]) -> Placement:
+        """Move one module at a time while that helps."""
+        choices = {module: self._choices(module, unet, shortlists) for module in shortlists}
+        best = {"unet": unet, **{module: seats[0] for module, seats in choices.items()}}
+        while True:
+            start = best
+            for module, each in choices.items():
+                best = min((best, *({**best, module: seats} for seats in each)), key=self.score)
+            if best is start:
+                return best
+
+    def describe(self, placement: Placement) -> Plan:
+        placement = {module: placement[module] for module in self._demand.modules}
+        forecast = self._forecast(placement)
+        reasons = tuple(explain(self._forecast, placement, set(self._pins)))
+        if forecast.seconds >= UNFIT_SECONDS:
+            return Plan(placement, reasons, memory=self._memory(forecast))
+        return Plan(placement, reasons, forecast.seconds, forecast.stages, self._memory(forecast))
+
+    def _memory(self, forecast: Forecast) -> dict[str, int]:
+        memory = {}
+        for worker in dict.fromkeys(worker for worker, _ in forecast.fits):
+            own = [fit for (name, _), fit in forecast.fits.items() if name == worker]
+            together = min(resident_bytes(own), self._forecast.devices[worker].budget_bytes)
+            memory[worker] = max(together, *(fit.peak_bytes for fit in own))
+        return memory

@@ -2,27 +2,100 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
 
+from sdnet.cluster.crew import Crew
+from sdnet.cluster.graphs import Autoencoder, Recipe, Stage, Step, Text, step_recipes
+from sdnet.cluster.layout import Part, by_public_name, lay_out
+from sdnet.cluster.place import controlnet_name
 from sdnet.cluster.planner import Plan
+from sdnet.cluster.step import Arrays, late_inputs, part_inputs
+from sdnet.cluster.tiling import smaller_tile, tiled
+from sdnet.cluster.warm import Caller, WarmGraph
 from sdnet.cluster.workload import Conditioning, EncodedText
+from sdnet.remote import Outputs, RemoteRun, WorkerClient
+from sdnet_proto.errors import DoesNotFit
+
+
+def _floats(array: np.ndarray) -> np.ndarray:
+    return array.astype(np.float32, copy=False)
+
+
+def _record(caller: Caller, graph: WarmGraph, sent: float, outputs: Outputs) -> None:
+    if caller.trace:
+        now = time.perf_counter()
+        start = min(sent + outputs.queued_seconds, now)
+        caller.trace.add(graph.worker.name, "device", graph.name, start, min(start + outputs.seconds, now))
 
 
 class Session:
     """Arrays are f32 with channels last. A lost worker is replaced inside whichever call meets the loss."""
 
-    plan: Plan
+    def __init__(self, crew: Crew) -> None:
+        self._crew, self._workload = crew, crew.request.workload
+        self._ran: dict[str, tuple[str, ...]] = {}
+        self._tilings: dict[tuple[WorkerClient, str], None] = {}
+
+    @property
+    def plan(self) -> Plan:
+        return self._crew.assignment.plan
+
+    def _run(self, module: str, recipe: Recipe, inputs: Arrays, caller: Caller) -> Outputs:
+        graph = self._crew.graph(self._crew.placement[module][0], recipe)
+        self._crew.ready([graph], caller)
+        sent = time.perf_counter()
+        outputs = graph.remote.run(inputs, **caller.keywords)
+        _record(caller, graph, sent, outputs)
+        self._ran[module] = (graph.worker.name,)
+        return outputs
 
     def encode_text(self, encoder: int, embedded: np.ndarray) -> EncodedText:
         """Run `model.text_encoders[encoder]` on (chunks, 77, channels) of token plus position embeddings."""
-        raise NotImplementedError
+        recipe = Text(self._workload.model.text_encoders[encoder], len(embedded), self._workload.clip_skip)
+        inputs = {"tokens": embedded.reshape(*embedded.shape[:2], 1, -1)}
+        outputs = self._crew.attempt(Stage.TEXT, ["clip"], lambda caller: self._run("clip", recipe, inputs, caller))
+        pooled = _floats(outputs["pooled"][:, :, 0]) if "pooled" in outputs else None
+        return EncodedText(_floats(outputs["hidden"][:, :, 0]), pooled)
 
     def encode_image(self, pixels: np.ndarray) -> np.ndarray:
         """(1, height, width, 3) from -1 to 1, to the mean latent (1, rows, columns, 4) at the UNet's scale."""
-        raise NotImplementedError
+        return self._crew.attempt(Stage.ENCODE, ["vae"], lambda caller: self._autoencode(pixels, False, caller))
+
+    def decode(self, latent: np.ndarray) -> np.ndarray:
+        """(1, rows, columns, 4) at the UNet's scale to (1, height, width, 3) from about -1 to 1. By TAESD if given."""
+        return self._crew.attempt(Stage.DECODE, ["vae"], lambda caller: self._autoencode(latent, True, caller))
+
+    def _autoencode(self, x: np.ndarray, decoding: bool, caller: Caller) -> np.ndarray:
+        model, name = self._workload.model, self._crew.placement["vae"][0]
+        scales = (1, model.downscale) if decoding else (model.downscale, 1)
+        rows, columns = x.shape[1] // scales[0], x.shape[2] // scales[0]
+
+        def run(area: np.ndarray) -> np.ndarray:
+            recipe = Autoencoder.of(model, decoding, area.shape[1] // scales[0], area.shape[2] // scales[0])
+            return _floats(self._run("vae", recipe, {"x": area}, caller)["y"])
+
+        tile = smaller_tile(rows, columns) if self._workload.vae_tiling else None
+        refusal: DoesNotFit | None = None
+        while True:
+            try:
+                if tile is None:
+                    return run(x)
+                y = tiled(run, x, tile, scales, lambda done, total: caller.events.progress(name, "tiles", done, total))
+                break
+            except DoesNotFit as error:
+                refusal = refusal or error
+                if (tile := smaller_tile(min(rows, tile or rows), min(columns, tile or columns))) is None:
+                    raise
+        measure = f"the VAE {'decodes' if decoding else 'encodes'} in blended tiles of {tile * model.downscale} pixels"
+        if (key := (self._crew.assignment.workers[name], measure)) not in self._tilings:
+            self._tilings[key] = None
+            why = f"since {refusal}" if refusal else "as asked"
+            caller.events.decision(name, f"{measure}, {why}", refusal is not None)
+        return y
 
     def predict(
         self, x: np.ndarray, timestep: float, conditioning: Conditioning, strengths: Sequence[float] = ()
@@ -31,27 +104,87 @@ class Session:
 
         `strengths` has one entry for each ControlNet, 0 outside its range of steps.
         """
-        raise NotImplementedError
+        unet, crew = self._workload.model.unet, self._crew
+        latent = x if conditioning.inpaint is None else np.concatenate([x, conditioning.inpaint], axis=3)
+        shared = {"latent": _floats(latent), "time": unet.time_input(timestep)}
+        bare = Step(unet, x.shape[1], x.shape[2], conditioning.text.shape[0], conditioning.text.shape[1])
+        active = [index for index, strength in enumerate(strengths) if strength]
+        modules = ["unet", *map(controlnet_name, active)]
 
-    def decode(self, latent: np.ndarray) -> np.ndarray:
-        """(1, rows, columns, 4) at the UNet's scale to (1, height, width, 3) from about -1 to 1. By TAESD if given."""
-        raise NotImplementedError
+        def step(caller: Caller) -> np.ndarray:
+            layout = lay_out(crew.placement, active, bare.batch == 2)
+            parts = (*layout.controls, *layout.unets)
+            recipes = dict(zip(parts, step_recipes(bare, layout, self._workload.controlnets), strict=True))
+            graphs = {part: crew.graph(part.worker, recipe) for part, recipe in recipes.items()}
+            crew.ready(list(graphs.values()), caller)
+            sent = time.perf_counter()
+            runs: dict[Part, RemoteRun] = {}
+
+            def result(part: Part) -> Outputs:
+                crew.addressed = graphs[part].worker
+                outputs = runs.pop(part).result()
+                _record(caller, graphs[part], sent, outputs)
+                return outputs
+
+            try:
+                for part, graph in graphs.items():
+                    crew.addressed = graph.worker
+                    inputs, job = part_inputs(part, shared, conditioning, strengths), (conditioning, part.half)
+                    runs[part] = graph.remote.start(inputs, job, half=part in layout.controls, **caller.keywords)
+                residuals = [(part, result(part)) for part in layout.controls]
+                for part in layout.unets:
+                    if recipes[part].late:
+                        runs[part].supply(late_inputs(part, recipes[part], residuals))
+                halves = [result(part)["y"] for part in layout.unets]
+            finally:
+                for run in runs.values():
+                    run.cancel()
+            self._ran.update({module: crew.placement[module][: bare.batch] for module in modules})
+            return _floats(halves[0] if len(halves) == 1 else np.concatenate(halves))
+
+        prediction = crew.attempt(Stage.SAMPLING, modules, step)
+        crew.calls_done += 1
+        return prediction
 
     def cancel(self) -> None:
         """Stop the workers' work, from any thread. The waiting call and all later ones raise `Cancelled`."""
-        raise NotImplementedError
+        self._crew.cancel()
 
     def placement(self) -> dict[str, list[str]]:
         """Where each module last ran."""
-        raise NotImplementedError
+        return by_public_name({**self._crew.placement, **self._ran})
 
     def statistics(self) -> dict[str, Any]:
         """The keys plan, bytes_sent, bytes_received, weight_bytes_sent, failovers and workers of the JSON report."""
-        raise NotImplementedError
+        crew = self._crew
+        workers = {worker.name: self._describe(worker) for worker in dict.fromkeys(g.worker for g in crew.used)}
+        return {
+            "plan": self.placement(),
+            "bytes_sent": crew.traffic.sent,
+            "bytes_received": crew.traffic.received,
+            "weight_bytes_sent": crew.traffic.weights_sent,
+            "failovers": list(crew.failovers),
+            "workers": workers,
+        }
+
+    def _describe(self, worker: WorkerClient) -> dict[str, Any]:
+        reports = [(graph.name, graph.report) for graph in self._crew.used if graph.worker is worker and graph.report]
+        measures = [f"{name}: {measure}" for name, report in reports for measure in report.measures]
+        measures += [measure for owner, measure in self._tilings if owner is worker]
+        figures = ("peak_bytes", "predicted_peak_bytes", "largest_buffer_bytes", "budget_bytes")
+        memory = {figure: getattr(worker.memory, figure, 0) for figure in figures}  # as of its latest reply
+        return {
+            "kind": worker.device.kind,
+            "device": worker.device.name,
+            "types": {name: report.dtype for name, report in reports},
+            **memory,
+            "measures": list(dict.fromkeys(measures)),
+            "lost": not worker.alive,
+        }
 
     def close(self) -> None:
         """Cancel what still runs. Graphs stay warm in the cluster."""
-        raise NotImplementedError
+        self._crew.cancel()
 
     def __enter__(self) -> Self:
         return self

@@ -43,6 +43,11 @@ class Workload:
         return ("clip", "unet", "vae", *map(controlnet_name, range(len(self.controlnets))))
 
     @property
+    def key(self) -> tuple[object, ...]:
+        """Equal for workloads that need the same graphs, as often."""
+        return tuple(vars(self).values())
+
+    @property
     def decoded_sizes(self) -> tuple[tuple[int, int], ...]:
         return self.decodes or ((self.passes[-1].width, self.passes[-1].height),)
 

@@ -1,0 +1,51 @@
+"""`sdnet plan`: where `generate` would run each module with the same flags, and why."""
+
+from __future__ import annotations
+
+import argparse
+import json
+
+from sdnet.cli import flags
+from sdnet.cli.progress import shown_progress
+from sdnet.cli.table import printable, table
+from sdnet.cluster import Plan
+from sdnet.cluster.layout import by_public_name
+from sdnet.cluster.reasons import format_seconds
+from sdnet.pipeline import Pipeline
+from sdnet_proto.sizes import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_picture_flags(parser)
+    flags.add_cluster_flags(parser)
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    for ignored in (("-o", "--output"), ("--trace",)):  # so that any generate command can be planned as it stands
+        parser.add_argument(*ignored, help=argparse.SUPPRESS)
+
+
+def _describe(plan: Plan, devices: dict[str, str]) -> str:
+    rows = [("WORKER", "DEVICE", "MODULES", "PEAK MEMORY")]
+    for worker in dict.fromkeys(name for seats in plan.placement.values() for name in seats):
+        own = [module + " (half)" * (len(seats) - 1) for module, seats in plan.placement.items() if worker in seats]
+        rows.append((worker, devices.get(worker, ""), ", ".join(own), format_size(plan.memory.get(worker, 0))))
+    if plan.seconds is None:
+        time = "No time can be predicted, since a module may not fit."
+    else:
+        names = {"waiting": "uploading and loading"}
+        stages = ", ".join(f"{names.get(name, name)} {format_seconds(t)}" for name, t in plan.stages.items() if t)
+        time = f"Predicted time: {format_seconds(plan.seconds)} ({stages})"
+    return "\n".join([table(rows), "", time, "", *(f"- {printable(reason)}" for reason in plan.reasons)])
+
+
+def run(args: argparse.Namespace) -> int:
+    options = flags.read_options(args)
+    with shown_progress() as progress, Pipeline(**flags.cluster_settings(args)) as pipeline:
+        plan = pipeline.plan(options, progress)
+        devices = {each.name: f"{each.device.name} ({each.device.kind})" for each in pipeline.cluster.roster.workers()}
+    if args.json:
+        workers = {name: {"predicted_peak_bytes": size} for name, size in plan.memory.items()}
+        report = {"seconds": plan.seconds, "stages": plan.stages, "workers": workers, "reasons": plan.reasons}
+        print(json.dumps({"plan": by_public_name(plan.placement), **report}))
+    else:
+        print(_describe(plan, devices))
+    return 0

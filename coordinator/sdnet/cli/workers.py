@@ -1,0 +1,107 @@
+"""`sdnet workers`: who is within reach."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+from sdnet.cli.table import printable, table
+from sdnet.remote import Roster, WorkerClient, WorkerLost
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.sizes import format_size
+
+LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer late
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--worker", action="append", default=[], metavar="HOST:PORT", help="a worker that discovery cannot find")
+    add("--json", action="store_true", help="print the list as JSON")
+
+
+def _device(device: DeviceInfo) -> dict[str, Any]:
+    return {
+        "kind": device.kind,
+        "index": device.index,
+        "device": device.name,
+        "types": device.dtypes,
+        "memory_bytes": device.memory_bytes,
+        "max_alloc_bytes": device.max_alloc_bytes,
+    }
+
+
+def _worker(worker: WorkerClient) -> dict[str, Any] | None:
+    with suppress(WorkerLost):
+        status = worker.status()
+        return {
+            "name": worker.name,
+            "address": worker.address,
+            "version": worker.version,
+            **_device(worker.device),
+            "budget_bytes": status.memory.budget_bytes,
+            "held_bytes": status.memory.held_bytes,
+            "duty": worker.duty,
+            "paused": status.paused,
+            "queued": status.queued,
+            "other_coordinators": max(status.coordinators - 1, 0),
+            "cache_bytes": status.cache_bytes,
+            "cache_limit_bytes": status.cache_limit_bytes,
+            "models": status.models,
+        }
+    return None
+
+
+def _load(worker: dict[str, Any]) -> str:
+    words = [
+        "paused (hot)" if worker["paused"] else f"{worker['queued']} running or queued" if worker["queued"] else "idle"
+    ]
+    if count := worker["other_coordinators"]:
+        words.append(f"{count} connected")
+    if worker["duty"] < 1:
+        words.append(f"duty {worker['duty']:.0%}")
+    return ", ".join(words)
+
+
+def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], problems: dict[str, str]) -> str:
+    rows = [("NAME", "ADDRESS", "DEVICE", "MEMORY", "LARGEST BUFFER", "LOAD", "CACHE")]
+    for worker in workers:
+        memory = f"{format_size(worker['held_bytes'])} of {format_size(worker['budget_bytes'])}"
+        cache = f"{format_size(worker['cache_bytes'])} of {format_size(worker['cache_limit_bytes'])}"
+        device, largest = f"{worker['device']} ({worker['kind']})", format_size(worker["max_alloc_bytes"])
+        rows.append((worker["name"], worker["address"], device, memory, largest, _load(worker), cache))
+    none = "No worker is within reach. Start one with `sdnet serve-worker`, or give its address with --worker."
+    parts = [table(rows) if workers else none]
+    if cached := [(f"  {worker['name']}", ", ".join(worker["models"])) for worker in workers if worker["models"]]:
+        parts.append(f"Cached models:\n{table(cached)}")
+    if devices:
+        own = [(f"  {d['kind']}:{d['index']}", d["device"], format_size(d["memory_bytes"])) for d in devices]
+        parts.append(f"This machine's devices, which get a worker when a picture needs one:\n{table(own)}")
+    if problems:
+        parts.append("\n".join(printable(f"Not usable: {address}: {why}") for address, why in problems.items()))
+    return "\n\n".join(parts)
+
+
+def run(args: argparse.Namespace) -> int:
+    addresses = [address.strip() for given in args.worker for address in given.split(",") if address.strip()]
+    failure: SdnetError | None = None
+    with Roster(addresses) as roster, ThreadPoolExecutor(16) as pool:
+        local = pool.submit(roster.local_devices)
+        try:
+            roster.settle()
+        except SdnetError as error:  # the others are still worth listing
+            failure = error
+        roster.wait_for(lambda _: False, LISTEN_SECONDS)
+        devices = [_device(device) for device in local.result()]
+        workers = sorted(filter(None, pool.map(_worker, roster.workers())), key=lambda worker: worker["name"])
+        problems = roster.problems()
+    if args.json:
+        print(json.dumps({"workers": workers, "local_devices": devices, "problems": problems}))
+    else:
+        print(_describe(workers, devices, problems))
+    if failure:
+        raise failure
+    return 0

@@ -1,0 +1,163 @@
+"""What a graph costs, and how long that takes on a measured device."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sdnet_proto import ops
+from sdnet_proto.graph import Graph, per_step
+from sdnet_proto.reports import Speed
+
+# The engine folds these into their neighbours, so they cost neither a launch nor a trip through memory.
+_FOLDED = (ops.Input, ops.Activation, ops.Add, ops.Shift, ops.Scale, ops.Affine, ops.Upsample)
+TILING_OVERHEAD = 1.6  # tiles overlap
+# A run that probably cannot fit is not ruled out, since only the worker knows. It just loses to any that can.
+UNFIT_SECONDS = 1e6
+
+
+class Work(NamedTuple):
+    """Of one run, apart from what runs once a job."""
+
+    conv_flops: float = 0
+    linear_flops: float = 0
+    attention_flops: float = 0
+    elements: float = 0  # read or written, beyond what the products' rates account for
+    launches: float = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Cost:
+    work: Work
+    parameters: int
+    working_elements: int  # the most that are alive at once
+    input_bytes: int  # of one run, in f32
+    output_bytes: int
+    job_bytes: int = 0  # the inputs that travel once
+    early_share: float = 0.0  # of a UNet's work, what comes before it needs the ControlNets' residuals
+    batch: int = 1
+    tiles: bool = False  # it can be tiled when it does not fit
+
+
+def cost_of(graph: Graph, *, tiles: bool = False) -> Cost:
+    nodes = graph.nodes
+    totals = dict.fromkeys(Work._fields, 0.0)
+    last_use = {source: position for position, node in enumerate(nodes) for source in node.inputs}
+    alive = peak = 0
+    early: float | None = None
+    for position, (node, repeated) in enumerate(zip(nodes, per_step(nodes), strict=True)):
+        folded = isinstance(node.op, _FOLDED)
+        alive += node.shape.size
+        if not folded:
+            peak = max(peak, alive)
+        alive -= sum(nodes[source].shape.size for source in set(node.inputs) if last_use[source] == position)
+        if folded or not repeated:
+            continue
+        totals["launches"] += 1
+        if isinstance(node.op, ops.Conv2d):
+            totals["conv_flops" if node.weights[0].shape[-1] > 1 else "linear_flops"] += graph.node_flops(node)
+            totals["elements"] += node.weights[0].size
+        elif isinstance(node.op, ops.Attention):
+            totals["attention_flops"] += graph.node_flops(node)
+        else:
+            totals["elements"] += node.shape.size + sum(nodes[source].shape.size for source in node.inputs)
+            if early is None and isinstance(node.op, ops.Concat):  # the up path's first skip connection
+                early = totals["conv_flops"] + totals["linear_flops"] + totals["attention_flops"]
+    sizes = [(op.lifetime == "job", 4 * ops.Shape(*op.dims).size) for op in graph.inputs.values()]
+    work = Work(**totals)
+    return Cost(
+        work,
+        graph.parameters,
+        peak,
+        input_bytes=sum(size for once, size in sizes if not once),
+        output_bytes=sum(4 * shape.size for shape in graph.output_shapes.values()),
+        job_bytes=sum(size for once, size in sizes if once),
+        early_share=(early or 0) / max(sum(work[:3]), 1),
+        batch=max(shape.n for shape in graph.output_shapes.values()),
+        tiles=tiles,
+    )
+
+
+class Fit(NamedTuple):
+    """How some graphs that run together would live within a budget."""
+
+    peak_bytes: int
+    weight_bytes: int
+    streamed_bytes: int = 0
+    tiled: bool = False
+    fits: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    """All that the planner knows of a worker."""
+
+    name: str
+    speed: Speed
+    budget_bytes: int
+    link_bytes_per_second: float
+    round_trip_seconds: float
+    missing_bytes: Mapping[str, int] = field(default_factory=dict)  # by module, the weights that it does not hold
+    loaded: frozenset[str] = frozenset()  # modules whose weights are on the device
+    share: float = 1.0  # of the device's time that we would get, given its duty and its other users
+    processor: str = ""  # equal for workers that compute on the same chip; empty if it has its own
+    cores: frozenset[int] = frozenset()  # those that a worker on the host's processor may use
+    threads: int = 1
+    kernels: str = ""  # equal for workers that compute the same bits
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.speed.dtype == "f32" else 2
+
+    def compute_seconds(self, work: Work) -> float:
+        speed = self.speed
+        busy = (
+            work.conv_flops / speed.conv_flops
+            + work.linear_flops / speed.linear_flops
+            + work.attention_flops / speed.attention_flops
+            + work.elements * self.item_bytes / speed.bytes_per_second
+            + work.launches * speed.launch_seconds
+        )
+        return busy / self.share
+
+    def transfer_seconds(self, size: float) -> float:
+        return size / self.link_bytes_per_second
+
+    def load_seconds(self, size: float) -> float:
+        return size / self.speed.load_bytes_per_second
+
+    def fit(self, costs: Sequence[Cost]) -> Fit:
+        """The engine's measures in its order: half weights, the guidance halves in turn, streaming, then tiles."""
+        parameters = sum(cost.parameters for cost in costs)
+        working = max(cost.working_elements for cost in costs) * self.item_bytes
+        lean = working // costs[0].batch
+        for weights, work in (
+            (parameters * self.item_bytes, working),
+            (2 * parameters, working),
+            (2 * parameters, lean),
+        ):
+            if weights + work <= self.budget_bytes:
+                return Fit(weights + work, weights)
+        if lean < self.budget_bytes:
+            return Fit(self.budget_bytes, weights, streamed_bytes=weights + lean - self.budget_bytes)
+        if costs[0].tiles:
+            return Fit(self.budget_bytes, weights, max(0, weights - self.budget_bytes // 2), tiled=True)
+        return Fit(lean, weights, weights, fits=False)
+
+    def run_seconds(self, costs: Sequence[Cost]) -> float:
+        """On the device, for graphs that run as one."""
+        fit = self.fit(costs)
+        seconds = sum(self.compute_seconds(cost.work) for cost in costs) + self.load_seconds(fit.streamed_bytes)
+        return seconds * (TILING_OVERHEAD if fit.tiled else 1) + (0 if fit.fits else UNFIT_SECONDS)
+
+    def crowding(self, others: Sequence[Device]) -> float:
+        """How many times slower it runs while `others` compute too."""
+        if not self.processor:
+            return 1.0
+        rivals = [other for other in others if other is not self and other.processor == self.processor]
+        if not self.cores:
+            return 1.0 + len(rivals)
+        rivals = [self, *(other for other in rivals if other.cores & self.cores)]
+        cores = frozenset().union(*(rival.cores for rival in rivals))
+        return max(1.0, sum(min(rival.threads, len(rival.cores)) for rival in rivals) / len(cores))

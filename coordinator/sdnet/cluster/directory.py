@@ -1,0 +1,162 @@
+"""Which workers a place means, and which there are to choose from."""
+
+from __future__ import annotations
+
+import logging
+import re
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+from sdnet.cluster.place import Place
+from sdnet.cluster.planner import seatings
+from sdnet.remote import Roster, WorkerClient
+from sdnet_proto.errors import DeviceError, SdnetError
+from sdnet_proto.reports import DeviceInfo
+
+log = logging.getLogger("sdnet.cluster")
+
+KINDS = ("cuda", "opencl", "cpu")
+LATE_SECONDS = 2.0  # a worker that is asked for by name may not have announced itself yet
+_KIND = re.compile(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?")
+_ADDRESS = re.compile(r"(\[[^\]]+\]|[^\s:]+):[0-9]{1,5}")
+
+Seats = tuple[tuple[WorkerClient, ...], ...]
+
+
+class NoWorker(SdnetError):
+    """Nothing is left to run a module on."""
+
+
+def _is_device(place: str, device: DeviceInfo) -> bool:
+    if kind := _KIND.fullmatch(place):
+        return device.kind == kind[1] and (kind[2] is None or device.index == int(kind[2]))
+    return place in device.name.casefold()
+
+
+def matching(place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
+    """By name or address if any has it, or else by device."""
+    return _named(place, workers) or [worker for worker in workers if _is_device(place.casefold(), worker.device)]
+
+
+def _named(place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
+    exact = [worker for worker in workers if place in (worker.name, worker.address)]
+    return exact or [worker for worker in workers if place.casefold() == worker.name.casefold()]
+
+
+class Directory:
+    def __init__(self, roster: Roster) -> None:
+        self.roster = roster
+        self._settled = False
+        self._own: list[DeviceInfo] | None = None  # this machine's best devices, once known
+        self._no_device = ""
+        self._lock = threading.Lock()
+
+    def workers(self) -> list[WorkerClient]:
+        if not self._settled:
+            self.roster.settle()
+            self._settled = True
+        return self.roster.workers()
+
+    def everyone(self) -> list[WorkerClient]:
+        """All workers, with one started on this machine's best device unless the machine already serves some."""
+        if not any(worker.same_host and not worker.is_local for worker in self.workers()):
+            self._start_own()
+        return self.workers()
+
+    def nobody(self) -> NoWorker:
+        problems = "".join(f" {address}: {why}." for address, why in self.roster.problems().items())
+        return NoWorker(f"there is no worker within reach.{problems} {self._no_device}".strip())
+
+    def _start_own(self) -> None:
+        with self._lock:
+            try:
+                if self._own is None:
+                    self._own = [worker.device for worker in self._start("auto")]
+                for device in self._own:
+                    self.roster.local(device)
+            except DeviceError as error:
+                log.debug("no worker on this machine: %s", error)
+                self._own, self._no_device = [], str(error)
+
+    def _start(self, place: str) -> list[WorkerClient]:
+        """A worker on the best local device that matches, and one on each further GPU of its kind that does."""
+        first = self.roster.local(place)
+        if first.device.is_cpu:
+            return [first]
+        others = [
+            device
+            for device in self.roster.local_devices((first.device.kind,))
+            if not device.is_cpu and device.index != first.device.index
+            if _is_device(place, device) or (place == "auto" and device.kind == "cuda")
+        ]
+        return [first, *map(self.roster.local, others)]
+
+    def resolve(self, place: str) -> list[WorkerClient]:
+        workers, wanted = self.workers(), place.casefold()
+        if named := _named(place, workers):
+            return named
+        kind = _KIND.fullmatch(wanted)
+        if not kind and _ADDRESS.fullmatch(place):
+            return [self.roster.connect(place)]
+
+        found, absent = matching(place, workers), ""
+        if any(worker.same_host and not worker.is_local for worker in found):
+            return found
+        kinds = (kind[1],) if kind else KINDS
+        # Listing devices costs a process the first time, which a bare kind that nobody else serves can do without.
+        if (kind and not found) or any(_is_device(wanted, device) for device in self.roster.local_devices(kinds)):
+            try:
+                found = list(dict.fromkeys(found + self._start(wanted)))
+            except DeviceError as error:
+                absent = str(error)
+        if not found and self.roster.wait_for(lambda worker: bool(matching(place, [worker])), LATE_SECONDS):
+            found = matching(place, self.workers())
+        if not found:
+            raise self._unknown(place, absent)
+        return found
+
+    def _unknown(self, place: str, absent: str) -> SdnetError:
+        served = [worker for worker in self.workers() if not worker.is_local]
+        workers = ", ".join(f"{worker.name} ({worker.device.kind}, {worker.device.name})" for worker in served)
+        if not absent:
+            devices = ", ".join(f"{d.kind}:{d.index} ({d.name})" for d in self.roster.local_devices())
+            absent = f"This machine has: {devices or 'no device'}."
+        problems = "".join(f"\n{address} is unusable: {why}" for address, why in self.roster.problems().items())
+        return SdnetError(
+            f"there is no place {place!r}. Workers within reach: {workers or 'none'}. {absent}\n"
+            "A place is a worker's name, cpu, cuda, opencl, part of a device's name, or HOST:PORT. "
+            f"`sdnet workers` lists them.{problems}"
+        )
+
+    def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Seats]:
+        """The workers that may take each seat of each pinned module. Local workers start side by side."""
+        for module in place.modules:
+            if module[-1].isdigit() and module not in modules:
+                count = sum(name.startswith("controlnet") for name in modules)
+                raise SdnetError(f"--place names {module}, but this picture has {count} of --control-net")
+        wanted = {module: places for module in modules if (places := place.of(module))}
+        texts = list(dict.fromkeys(text for places in wanted.values() for text in places))
+        workers = self.workers()
+        found = {text: named for text in texts if (named := _named(text, workers))}
+        if rest := [text for text in texts if text not in found]:
+            if place.scheduled:
+                raise NoWorker(f"the worker {rest[0]} was lost")
+            with ThreadPoolExecutor(len(rest)) as pool:
+                found.update(zip(rest, pool.map(self.resolve, rest), strict=True))
+
+        pins: dict[str, Seats] = {}
+        for module, places in wanted.items():
+            seats = tuple(tuple(found[text]) for text in places)
+            if not seatings(names_of(seats)):
+                raise SdnetError(
+                    f"--place {module}={'+'.join(places)} needs two workers, but both mean {seats[0][0].name}; "
+                    "start another with `sdnet serve-worker`"
+                )
+            # Only a step has two halves. The other modules may go to either worker.
+            pins[module] = (tuple(dict.fromkeys(sum(seats, ()))),) if module in ("clip", "vae") else seats
+        return pins
+
+
+def names_of(seats: Seats) -> tuple[tuple[str, ...], ...]:
+    return tuple(tuple(worker.name for worker in seat) for seat in seats)
