@@ -85,6 +85,8 @@ class Layout:
     name: str  # the back end's own word for the arrangement
     dtype: str
     nbytes: int
+    # A library keeps the weight in memory of its own, and the region only stands for it, its pages untouched.
+    external: bool = False
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class Block(NamedTuple):
     nbytes: int
     first: int  # it lives from this moment to `last`, both included
     last: int
+    apart: bool = False  # shares chunks only with others that are
 
 
 class Address(NamedTuple):
@@ -38,13 +39,25 @@ def aligned(nbytes: int) -> int:
 
 def plan_arena(blocks: Sequence[Block], limit: int) -> Arena:
     """The largest block first, each in the tightest gap, or else where a chunk grows least. No chunk passes `limit`."""
+    chunks: list[int] = []
+    addresses: dict[int, Address] = {}
+    for apart in (False, True):
+        members = [index for index, block in enumerate(blocks) if block.apart == apart]
+        arena = _packed([blocks[index] for index in members], limit)
+        for index, (chunk, offset) in zip(members, arena.addresses, strict=True):
+            addresses[index] = Address(len(chunks) + chunk, offset)
+        chunks += arena.chunks
+    return Arena(chunks, [addresses[index] for index in range(len(blocks))])
+
+
+def _packed(blocks: Sequence[Block], limit: int) -> Arena:
     order = sorted(range(len(blocks)), key=lambda index: (-blocks[index].nbytes, blocks[index].first))
     firsts = np.array([blocks[index].first for index in order])
     lasts = np.array([blocks[index].last for index in order])
     chunks: list[int] = []
     placed: list[tuple[int, int, int]] = []  # chunk, start and end, in the order above
     for count, index in enumerate(order):
-        nbytes, first, last = blocks[index]
+        nbytes, first, last, _ = blocks[index]
         size = aligned(nbytes)
         if size > limit:
             raise ValueError(f"a block of {size} bytes cannot lie in chunks of {limit}")

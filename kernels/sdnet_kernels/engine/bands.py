@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from dataclasses import replace
 from itertools import pairwise
+from operator import attrgetter
 from typing import NamedTuple
 
 from sdnet_kernels.engine.program import Feed, Part, Program, Writer
@@ -128,7 +130,8 @@ class _Bander:
 
     def _gather(self, source: int, span: Span, module: str) -> int:
         start, stop = span
-        bands = [band for band in self.bands[source] if band.start < stop and start < band.stop]
+        bands = self.bands[source]
+        bands = bands[bisect(bands, start, key=attrgetter("stop")) : bisect(bands, stop - 1, key=attrgetter("start"))]
         if len(bands) == 1 and (bands[0].start, bands[0].stop) == span:
             return bands[0].position
         return self.writer.apply(Rows(start - bands[0].start, stop - start), [band.position for band in bands], module)

@@ -9,7 +9,7 @@ from sdnet_kernels.backend import Precision, Task, Variant
 from sdnet_kernels.engine.bands import in_bands
 from sdnet_kernels.engine.fusion import merge_siblings
 from sdnet_kernels.engine.plan import Entry, Kernel, Plan, entries_of, entry_bytes, make_plan
-from sdnet_kernels.engine.program import Feed, Program
+from sdnet_kernels.engine.program import Feed, Program, TooManyParts
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.graph import Node
@@ -18,6 +18,7 @@ from sdnet_proto.weights import ITEM_BYTES, Weight
 
 LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
 LEAN_SCRATCH_SLACK = 16 * MIB
+HOPELESS = 4  # budgets in one tensor; below it the full need is worked out, for the message
 THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
 
 # The variants that may run a task in a module, best first.
@@ -61,6 +62,10 @@ class Fitter:
     widens_weights_freely: bool = False
 
     def fit(self, budget: int) -> Plan:
+        # A value's bands all exist at once, so this refuses an absurd size without planning it.
+        largest = max(node.shape.size // node.shape.n for node in self.fused.nodes) * ITEM_BYTES[self.dtype]
+        if largest > HOPELESS * budget:
+            raise DoesNotFit(f"one tensor of the {self.what}", largest, budget)
         failure = None
         for strategy in self._ladder():
             try:
@@ -68,6 +73,9 @@ class Fitter:
                 plan = self._within(budget, program, kernels, strategy.stream)
             except DoesNotFit as error:
                 failure = error
+            except TooManyParts:
+                failure = failure or DoesNotFit(f"the largest tensor of the {self.what}", largest, self.limit)
+                break
             else:
                 return replace(plan, measures=(*cuts, *self._measures(strategy, plan)))
         assert failure is not None

@@ -111,7 +111,7 @@ def make_plan(
             stores = entry not in latest or position - blocks[latest[entry]].last > STREAM_REUSE_DISTANCE
             if stores:
                 latest[entry] = len(blocks)
-                blocks.append(Block(entry.layout.nbytes, position, position))
+                blocks.append(Block(entry.layout.nbytes, position, position, entry.layout.external))
             blocks[latest[entry]] = blocks[latest[entry]]._replace(last=position)
             streams[position, entry] = Stream(latest[entry], stores)
     resident = [entry for entry in entries_of(kernels) if entry not in streamed]

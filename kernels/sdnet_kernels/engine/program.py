@@ -10,9 +10,11 @@ import numpy as np
 
 from sdnet_kernels.fused import MergeMoments, Moments
 from sdnet_proto import ops
-from sdnet_proto.graph import Node, per_step
+from sdnet_proto.graph import MAX_NODES, Node, per_step
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.weights import Weight
+
+MAX_PARTS = 2 * MAX_NODES
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,10 @@ class Program:
         return self.arranged(sorted(range(len(self.nodes)), key=rank))
 
 
+class TooManyParts(Exception):
+    """The buffers are so small for this graph that planning it would take minutes, and running it hours."""
+
+
 class Writer:
     """The nodes of a rewritten program, as they are added."""
 
@@ -81,6 +87,8 @@ class Writer:
         self.nodes: list[Node] = []
 
     def add(self, node: Node) -> int:
+        if len(self.nodes) >= MAX_PARTS:
+            raise TooManyParts
         self.nodes.append(node)
         return len(self.nodes) - 1
 

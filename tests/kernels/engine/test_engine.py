@@ -1,0 +1,217 @@
+"""Graphs on real devices, under limits and budgets."""
+
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from sdnet_kernels.devices import open_backend
+from sdnet_kernels.engine import Engine
+from sdnet_kernels.engine.budget import HostLedger
+from sdnet_kernels.selftest import self_test
+from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
+from sdnet_proto.evaluate import local_bytes
+from sdnet_proto.graph import Builder, Graph
+from sdnet_proto.reports import LoadOptions
+from sdnet_proto.sizes import KIB
+from support.faults import Listener
+from support.random_graphs import inputs_for, random_graph, small_unet, weight
+from support.torch_oracle import relative_error, run_graph
+
+F32 = LoadOptions("f32")
+
+
+def assert_right(engine, graph, options=F32, tolerance=1e-4, runs=3):
+    """Three runs reach the rehearsal and the replay."""
+    for seed in range(runs):
+        inputs = inputs_for(graph, seed)
+        outputs = engine.run(graph, local_bytes, options, inputs, job=seed)
+        for name, expected in run_graph(graph, inputs).items():
+            assert relative_error(outputs[name], expected) < tolerance
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_graph_matches_torch(backend, seed):
+    assert_right(Engine(backend), random_graph(seed), tolerance=1e-3)
+
+
+def test_bands_and_split_weights_give_the_same_result(backend):
+    engine, graph = Engine(backend, max_alloc=32 * KIB), small_unet(side=20)
+    assert_right(engine, graph)
+    assert engine.memory().largest_buffer_bytes <= 32 * KIB
+    assert "computed in bands" in " ".join(engine.load(graph, local_bytes, F32).measures)
+
+
+def test_each_smaller_budget_is_kept_by_a_costlier_measure(backend):
+    graph, seen = small_unet(channels=64, blocks=6), []
+    full = Engine(backend).load(graph, local_bytes, F32)
+    budget = full.weight_bytes + full.working_bytes
+    with pytest.raises(DoesNotFit, match=r"the unet needs .*, but there is"):
+        while True:
+            engine = Engine(backend, max_memory=budget + backend.overhead_bytes)
+            report = engine.load(graph, local_bytes, F32)
+            assert_right(engine, graph, runs=2)
+            assert engine.memory().predicted_peak_bytes <= budget + backend.overhead_bytes
+            seen += report.measures
+            engine.close()
+            assert engine.memory().held_bytes == 0
+            budget = (report.weight_bytes + report.working_bytes) * 7 // 8
+    assert any("in turn" in measure for measure in seen) and any("streamed" in measure for measure in seen)
+
+
+def with_weights(graph, change):
+    return Graph(tuple(replace(node, weights=tuple(map(change, node.weights))) for node in graph.nodes), graph.outputs)
+
+
+def test_a_streamed_lora_is_merged_once(monkeypatch):
+    from sdnet_kernels.engine import fetching
+
+    backend, graph = open_backend("opencl"), with_weights(small_unet(channels=64, side=8), lambda w: w.scale(0.5))
+    engine = Engine(backend, max_memory=400 * KIB + backend.overhead_bytes)
+    assert engine.load(graph, local_bytes, F32).streamed_bytes
+    assert_right(engine, graph, runs=1)
+    monkeypatch.setattr(fetching, "evaluate", None)
+    assert_right(engine, graph)
+
+
+def test_idle_graphs_are_evicted_and_come_back(backend):
+    first, second = small_unet(), with_weights(small_unet(), lambda w: w.scale(0.5))
+    need = Engine(backend).load(second, local_bytes, F32)
+    listener, budget = Listener(), (need.weight_bytes + need.working_bytes) * 11 // 10 + backend.overhead_bytes
+    engine = Engine(backend, listener, max_memory=budget)
+    for graph in (first, second, first):
+        assert_right(engine, graph, runs=1)
+        assert not engine.load(graph, local_bytes, F32).measures
+    assert engine.memory().predicted_peak_bytes <= budget
+    assert any("evicted" in text for text in listener.decisions)
+
+
+def test_weights_serve_every_size_and_outlast_their_graph():
+    engine, asked = Engine(open_backend("opencl")), []
+
+    def source(leaf):
+        asked.append(leaf)
+        return local_bytes(leaf)
+
+    engine.load(small_unet(side=16), source, F32)
+    engine.release(small_unet(side=16), F32)
+    count = len(asked)
+    engine.load(small_unet(side=18), source, F32)
+    assert len(asked) == count
+    engine.release(small_unet(side=18), F32)
+    engine.trim()
+    assert engine.memory().held_bytes == 0
+
+
+def test_memory_levels_off_over_many_sizes():
+    engine, held = Engine(open_backend("cpu")), []
+    for index in range(60):
+        b = Builder("vae")
+        engine.load(b.finish(y=b.affine(b.input("x", (1, 64, 64, 4)), index)), local_bytes, F32)
+        held.append(engine.memory().held_bytes)
+    assert held[30] == held[59]
+
+
+class Watched(dict):
+    def __init__(self, values, log):
+        super().__init__(values)
+        self.log = log
+
+    def __getitem__(self, name):
+        self.log.append(name)
+        return super().__getitem__(name)
+
+
+def test_job_inputs_are_read_once_and_late_ones_after_the_early_work(backend):
+    rng, b, listener = np.random.default_rng(0), Builder("unet"), Listener()
+    late, job, x = (b.input(name, (1, 4, 4, 8), name) for name in ("late", "job", "step"))
+    early = b.activation(b.linear(x, weight(rng, 8, 8)) + b.linear(job, weight(rng, 8, 8)), "tanh")
+    graph, engine = b.finish(y=early + late), Engine(backend, listener)
+    inputs = inputs_for(graph)
+    engine.run(graph, local_bytes, F32, inputs, job=1)
+    for job, names in [(1, ["step", "work", "late", "work"]), (2, ["job", "work", "step", "work", "late", "work"])]:
+        log = []
+        listener.pace = lambda seconds, log=log: log[-1] == "work" or log.append("work")
+        output = engine.run(graph, local_bytes, F32, Watched(inputs, log), job)["y"]
+        assert log == names
+        assert relative_error(output, run_graph(graph, inputs)["y"]) < 1e-5
+
+
+def test_wrong_inputs_are_named():
+    engine, graph = Engine(open_backend("cpu")), small_unet()
+    inputs = inputs_for(graph)
+    for changed, message in [
+        ({"x": inputs["x"]}, "'text' was not given"),
+        (inputs | {"x": inputs["x"][:1]}, "'x' has the shape"),
+        (inputs | {"x": inputs["x"] * np.nan}, "not finite, in its input 'x'"),
+    ]:
+        with pytest.raises(GraphError, match=message):
+            engine.run(graph, local_bytes, F32, changed)
+
+
+@pytest.mark.parametrize("submissions", [0, 3, 10, 25])
+def test_work_can_be_cancelled_between_any_submissions(backend, submissions):
+    listener, graph, left = Listener(), small_unet(), iter(range(submissions))
+
+    def pace(seconds):
+        if next(left, None) is None:
+            raise Cancelled
+
+    listener.pace = pace
+    engine = Engine(backend, listener)
+    with pytest.raises(Cancelled):
+        engine.run(graph, local_bytes, F32, inputs_for(graph), job=0)
+    listener.pace = lambda seconds: None
+    assert_right(engine, graph)
+    engine.close()
+    assert engine.memory().held_bytes == 0
+
+
+def test_long_work_is_cut_into_submissions_with_the_same_result(monkeypatch):
+    graph = small_unet(side=32)
+    whole = Engine(open_backend("opencl")).run(graph, local_bytes, F32, inputs_for(graph))["y"]
+    monkeypatch.setattr("sdnet_kernels.engine.pacing.CPU_SLICE_SECONDS", 1e-5)
+    listener = Listener()
+    engine = Engine(open_backend("opencl"), listener)
+    for _ in range(3):
+        listener.busy.clear()
+        assert np.array_equal(engine.run(graph, local_bytes, F32, inputs_for(graph))["y"], whole)
+        assert len(listener.busy) > len(graph.nodes)
+
+
+def test_workers_on_a_host_see_the_claims_of_the_living(tmp_path):
+    mine, other = HostLedger(tmp_path), HostLedger(tmp_path)
+    claim = f"from pathlib import Path; from {HostLedger.__module__} import *; HostLedger(Path(r'{tmp_path}')).claim(7)"
+    subprocess.run([sys.executable, "-c", claim], check=True)
+    mine.claim(100)
+    other.claim(2000)
+    assert (mine.claimed_by_others(), other.claimed_by_others()) == (2000, 100)
+    other.claim(0)
+    assert mine.claimed_by_others() == 0
+
+
+def test_a_loaded_graph_lowers_a_neighbours_budget(monkeypatch, tmp_path):
+    monkeypatch.setattr("sdnet_kernels.engine.budget.host_memory", lambda: (2 << 30, 4 << 30))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    first, second = Engine(open_backend("cpu")), Engine(open_backend("cpu"))
+    before = second.memory().budget_bytes
+    report = first.load(small_unet(), local_bytes, F32)
+    assert 0 < before - second.memory().budget_bytes <= report.working_bytes
+
+
+def test_speed_is_measured_once_and_the_profile_covers_the_step(backend):
+    speed = Engine(backend).speed()
+    assert min(speed.conv_flops, speed.linear_flops, speed.attention_flops, speed.bytes_per_second) > 0
+    assert Engine(backend).speed() == speed
+    graph = small_unet()
+    rows = Engine(backend).profile(graph, local_bytes, F32)
+    text_flops = sum(graph.node_flops(node) for node in graph.nodes if node.shape.h == 7)
+    assert sum(row.flops for row in rows) == graph.flops - text_flops
+    assert all(row.seconds > 0 for row in rows)
+
+
+def test_the_self_test_passes():
+    results = dict(self_test(open_backend("cpu")))
+    assert len(results) > 3 and not any(results.values())

@@ -1,0 +1,104 @@
+"""No two live blocks overlap and no buffer passes the limit, for any graph and limit."""
+
+from itertools import combinations
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdnet.models import synthetic_model
+from sdnet_kernels.backend import ALIGNMENT, tensor_bytes
+from sdnet_kernels.devices import open_backend
+from sdnet_kernels.engine.arena import Block, plan_arena
+from sdnet_kernels.engine.fitting import Fitter
+from sdnet_kernels.engine.fusion import fuse
+from sdnet_kernels.engine.program import value_dtype
+from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.graph import Builder
+from sdnet_proto.sizes import GIB, MIB
+from support.random_graphs import random_graph
+
+
+@pytest.fixture(scope="module")
+def opencl():
+    return open_backend("opencl")
+
+
+def fitter(backend, graph, dtype, limit):
+    return Fitter(fuse(graph), "graph", dtype, limit, lambda task, module: list(backend.variants(task)))
+
+
+@given(
+    st.lists(st.tuples(st.integers(1, 4096), st.integers(0, 30), st.integers(0, 10)), max_size=40), st.integers(16, 64)
+)
+def test_live_blocks_never_overlap(drawn, units):
+    blocks = [Block(size, first, first + span) for size, first, span in drawn]
+    arena = plan_arena(blocks, units * ALIGNMENT)
+    assert all(size <= units * ALIGNMENT for size in arena.chunks)
+    placed = list(zip(blocks, arena.addresses, strict=True))
+    assert all(at.offset % ALIGNMENT == 0 and at.offset + b.nbytes <= arena.chunks[at.chunk] for b, at in placed)
+    for (a, at_a), (b, at_b) in combinations(placed, 2):
+        if at_a.chunk == at_b.chunk and a.first <= b.last and b.first <= a.last:
+            assert at_a.offset + a.nbytes <= at_b.offset or at_b.offset + b.nbytes <= at_a.offset
+
+
+def replay(plan):
+    """Run a job and two steps on paper: every read must find what was last written there for it."""
+    written = {}
+
+    def write(block, nbytes, content):
+        chunk, start = plan.arena.addresses[block]
+        assert start + nbytes <= plan.arena.chunks[chunk]
+        for other, (c, s, e, _) in list(written.items()):
+            if c == chunk and s < start + nbytes and start < e:
+                del written[other]
+        written[block] = chunk, start, start + nbytes, content
+
+    nodes = plan.program.nodes
+    steps = range(plan.first_step, len(nodes))
+    for phase in (range(plan.first_step), steps, steps):
+        for position in phase:
+            node, kernel = nodes[position], plan.kernels.get(position)
+            streams = {entry: plan.streams.get((position, entry)) for entry in kernel.entries} if kernel else {}
+            for entry, stream in streams.items():
+                assert bool(stream) != (entry in plan.resident)
+                if stream and stream.stores:
+                    write(stream.block, entry.layout.nbytes, entry)
+            if position in plan.scratch:
+                write(plan.scratch[position], kernel.scratch_bytes, "scratch")
+            write(position, tensor_bytes(node.shape, value_dtype(node, plan.dtype)), "value")
+            assert all(source in written for source in node.inputs)
+            assert all(written[stream.block][3] == entry for entry, stream in streams.items() if stream)
+            assert position not in plan.scratch or plan.scratch[position] in written
+    assert all(position in written for position in plan.program.results)
+
+
+@given(st.integers(0, 10**6), st.integers(5, 12), st.floats(0.3, 1.0), st.sampled_from(["f16", "f32"]))
+def test_any_graph_fits_any_limit_or_is_refused(opencl, seed, limit_bits, share, dtype):
+    graph, limit = random_graph(seed, length=6), ALIGNMENT << limit_bits
+    budget = int(share * fitter(opencl, graph, dtype, GIB).fit(GIB).nbytes)
+    try:
+        plan = fitter(opencl, graph, dtype, limit).fit(budget)
+    except DoesNotFit as refusal:
+        assert refusal.needed > refusal.available
+    else:
+        assert plan.nbytes <= budget
+        assert max([*plan.arena.chunks, *(entry.layout.nbytes for entry in plan.resident)]) <= limit
+        replay(plan)
+
+
+def decoder(side):
+    b = Builder("vae")
+    return b.finish(y=synthetic_model().decode(b, b.input("x", (1, side // 8, side // 8, 4))))
+
+
+def test_the_full_size_decode_is_planned_in_400_mib(opencl):
+    plan = fitter(opencl, decoder(512), "f16", GIB).fit(4 * GIB)
+    assert plan.working_bytes <= 400 * MIB and not plan.measures
+
+
+@pytest.mark.parametrize(("side", "dtype", "limit"), [(512, "f32", 64 * MIB), (2048, "f16", GIB)])
+def test_large_decodes_are_planned_in_bands(opencl, side, dtype, limit):
+    plan = fitter(opencl, decoder(side), dtype, limit).fit(16 * GIB)
+    assert max(plan.arena.chunks) <= limit and "bands" in plan.measures[0]
+    replay(plan)
