@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import IO
 
@@ -65,7 +65,9 @@ def _make(entry: Entry, leaves: dict[Weight, memoryview | bytes], spool: Spool |
     return tensor
 
 
-def fetched(entries: Iterable[Entry], source: WeightSource, spool: Spool | None = None) -> Iterator[HostTensor]:
+def fetched(
+    entries: Iterable[Entry], source: WeightSource, spool: Spool | None = None
+) -> Generator[HostTensor, None, None]:
     """The value of each entry in turn. `source` is called on the caller's thread only."""
     queue: deque[tuple[int, Future[HostTensor]]] = deque()
     with ThreadPoolExecutor(1, "sdnet-prefetch") as pool:

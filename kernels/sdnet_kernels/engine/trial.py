@@ -134,5 +134,5 @@ class Trial(ExitStack):
         if not all_finite(result):
             return "gave values that are not finite"
         at, answer = self._answer
-        error = np.linalg.norm(result[at] - answer) / max(np.linalg.norm(answer), 1e-2 * math.sqrt(answer.size))
+        error = np.linalg.norm(result[at] - answer) / max(float(np.linalg.norm(answer)), 1e-2 * math.sqrt(answer.size))
         return f"gave a wrong answer (off by {error:.1%})" if error > TOLERANCE[task.precision.activations] else None

@@ -1,0 +1,38 @@
+# Sourced by the scripts beside it. Installs what is missing, and changes nothing else outside the checkout.
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+venv=${SDNET_VENV:-.venv}
+
+# system_packages NAME...: Debian's and Ubuntu's names.
+system_packages() {
+    if ! command -v apt-get >/dev/null; then
+        echo "This system has no apt-get. If a later step fails, install the equivalents of: $*" >&2
+        return
+    fi
+    local missing=() package sudo=()
+    for package in "$@"; do
+        dpkg-query -W -f='${Status}' "$package" 2>/dev/null | grep -q 'ok installed' || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    [ "$(id -u)" = 0 ] || sudo=(sudo)
+    echo "Installing ${missing[*]}" >&2
+    ${sudo[@]+"${sudo[@]}"} apt-get update -qq
+    ${sudo[@]+"${sudo[@]}"} env DEBIAN_FRONTEND=noninteractive \
+        apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# python_packages EXTRAS: makes the virtual environment, installs the checkout in it and activates it.
+python_packages() {
+    if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "sdnet needs Python 3.11 or later as python3." >&2
+        exit 2
+    fi
+    python3 -c 'import ensurepip' 2>/dev/null || system_packages python3-venv
+    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    # shellcheck disable=SC1091
+    . "$venv/bin/activate"
+    export PIP_DISABLE_PIP_VERSION_CHECK=1
+    echo "Installing sdnet[$1] in $venv" >&2
+    # The release that the tests run on. A torch that is already there is kept.
+    pip show -q torch 2>/dev/null || pip install -q torch==2.13.0
+    pip install -q -e ".[$1]"
+}
