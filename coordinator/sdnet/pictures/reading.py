@@ -48,7 +48,7 @@ def read_picture(
     """
     with opened(source, what, max_pixels) as file:
         picture = _rgba(file, colour_managed=not control)
-    if picture.getextrema()[3] == (255, 255):
+    if picture.getchannel("A").getextrema() == (255, 255):
         return picture.convert("RGB")
     on_black = _flatten(picture, "black") if control else None
     return on_black if on_black and on_black.getbbox() else _flatten(picture, "white")

@@ -17,7 +17,8 @@ class Noise:
     """
 
     def __init__(self, seed: int, rng: str = "cpu") -> None:
-        self._draw = {"cpu": _Twister, "cuda": _Philox}[rng](seed % 2**64).normals
+        sources: dict[str, type[_Twister | _Philox]] = {"cpu": _Twister, "cuda": _Philox}
+        self._draw = sources[rng](seed % 2**64).normals
 
     def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
         """`shape` has channels last, but is filled channel by channel, as torch lays a latent out."""
@@ -58,8 +59,8 @@ class _Philox:
         self._seed, self._calls = seed, 0
 
     def normals(self, count: int) -> np.ndarray:
-        zeros = np.zeros(count, np.uint64)
-        a, b, c, d = zeros + self._calls, zeros, np.arange(count, dtype=np.uint64), zeros
+        a, b, c, d = np.zeros((4, count), np.uint64)
+        a, c = a + self._calls, np.arange(count, dtype=np.uint64)
         self._calls += 1
         for turn in range(10):
             low_key = (self._seed + turn * 0x9E3779B9) & _LOW_32

@@ -1,0 +1,83 @@
+"""Puts the routes, the page and the guard together, and turns errors into answers."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from anyio import CapacityLimiter
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import FileResponse
+from fastapi.staticfiles import StaticFiles
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+import sdnet
+from sdnet.cluster import NoWorker
+from sdnet.farm import Busy
+from sdnet.server import a1111, listings, page
+from sdnet.server.a1111 import TheStudio
+from sdnet.server.gallery import NotFound
+from sdnet.server.guard import RETRY, Guard, error_response
+from sdnet.server.studio import Studio
+from sdnet_proto.errors import Cancelled, SdnetError
+
+STATIC = Path(__file__).with_name("static")
+DECODERS = 2
+
+
+def create_app(studio: Studio, *, credential: str | None, max_request_bytes: int) -> FastAPI:
+    app = FastAPIOffline(
+        title="sdnet",
+        version=sdnet.__version__,
+        summary="The A1111 API, drawn by the devices of an sdnet cluster.",
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None},
+    )
+    app.state.studio, app.state.decoders = studio, CapacityLimiter(DECODERS)
+    for module in (a1111, listings, page):
+        app.include_router(module.router)
+    app.add_api_route("/metrics", metrics, tags=["Monitoring"], response_class=Response)
+    app.add_api_route("/", index, include_in_schema=False)
+    app.mount("/static", StaticFiles(directory=STATIC))
+    app.add_middleware(Guard, credential=credential, max_request_bytes=max_request_bytes)
+    for kind in (SdnetError, HTTPException, RequestValidationError, ValidationError, Exception):
+        app.add_exception_handler(kind, _answer_error)
+    return app
+
+
+def index() -> FileResponse:
+    return FileResponse(STATIC / "index.html")
+
+
+def metrics(studio: TheStudio) -> Response:
+    """In Prometheus's text format."""
+    return Response(generate_latest(studio.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+async def _answer_error(_: Request, error: Exception) -> Response:
+    match error:
+        case Busy() | Cancelled():
+            return error_response(503, str(error), RETRY)
+        case NoWorker():
+            return error_response(503, str(error), name="no worker")
+        case NotFound():
+            return error_response(404, str(error))
+        case SdnetError():
+            return error_response(400, str(error))
+        case HTTPException():
+            return error_response(error.status_code, error.detail, dict(error.headers or {}))
+        case RequestValidationError() | ValidationError():
+            # FastAPI's own answer quotes the input, which may be megabytes of picture.
+            return error_response(422, "; ".join(map(_describe, error.errors()[:5])))
+    return error_response(500, "sdnet met a bug; the server's log has the details")
+
+
+def _describe(problem: Any) -> str:
+    place = ".".join(str(part) for part in problem["loc"] if part != "body")
+    if not place or problem["type"] == "json_invalid":
+        return f"expected a JSON object, sent as application/json ({problem['msg']})"
+    return f"{place}: {problem['msg']}"

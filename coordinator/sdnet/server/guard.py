@@ -1,0 +1,121 @@
+"""Decides which requests reach the routes: who may ask, from which page, and how much."""
+
+from __future__ import annotations
+
+import base64
+import hmac
+import ipaddress
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from sdnet_proto.sizes import format_size
+
+RETRY = {"Retry-After": "2"}
+# Bodies stay in memory while their jobs wait, so their sum is bounded too: at this many of the largest allowed.
+_BODIES_HELD = 16
+_PAGES = ("/", "/docs")
+_POLICY = "default-src 'self'{}; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
+_RESPONSE_HEADERS = {
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+_ERROR_NAMES = {401: "unauthorized", 403: "forbidden", 404: "not found", 413: "too large", 500: "failed", 503: "busy"}
+
+
+def error_response(status: int, detail: str, headers: dict[str, str] | None = None, name: str = "") -> JSONResponse:
+    name = name or _ERROR_NAMES.get(status, "bad request")
+    return JSONResponse({"error": name, "detail": detail.encode(errors="replace").decode()}, status, headers)
+
+
+def is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host.lower() == "localhost"
+
+
+class Guard:
+    """ASGI middleware. `credential` is USER:PASSWORD; without one, only this machine's own names are served."""
+
+    def __init__(self, app: ASGIApp, credential: str | None, max_request_bytes: int) -> None:
+        self._app, self._credential, self._limit = app, credential, max_request_bytes
+        self._held = 0
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        received = 0
+
+        async def counted_receive() -> Message:
+            nonlocal received
+            message = await receive()
+            size = len(message.get("body", b""))
+            received, self._held = received + size, self._held + size
+            if received > self._limit:
+                raise self._too_large()
+            if size and self._held > self._limit * _BODIES_HELD:
+                raise HTTPException(503, "busy: too many large requests are waiting; try again shortly", RETRY)
+            return message
+
+        async def hardened_send(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                policy = _POLICY.format(" 'unsafe-inline'" if scope["path"] == "/docs" else "")  # Swagger UI needs it
+                for name, value in {**_RESPONSE_HEADERS, "Content-Security-Policy": policy}.items():
+                    MutableHeaders(scope=message).setdefault(name, value)
+            await send(message)
+
+        try:
+            self._check(scope, Headers(scope=scope))
+        except HTTPException as refusal:
+            response = error_response(refusal.status_code, refusal.detail, dict(refusal.headers or {}))
+            return await response(scope, receive, hardened_send)
+        try:
+            await self._app(scope, counted_receive, hardened_send)
+        finally:
+            self._held -= received
+
+    def _check(self, scope: Scope, headers: Headers) -> None:
+        if _from_another_origin(scope, headers):
+            raise HTTPException(403, "a web page from another origin may not use this server")
+        if self._credential is None:
+            # Another name means a site that points its own name at this machine, or a proxy that lets others in.
+            if not is_loopback(_host_name(headers)) or "x-forwarded-for" in headers or "forwarded" in headers:
+                raise HTTPException(403, "without --api-auth this server answers only as localhost, and to no proxy")
+        elif not _authorised(headers.get("authorization", ""), self._credential):
+            challenge = {"WWW-Authenticate": 'Basic realm="sdnet", charset="UTF-8"'}
+            raise HTTPException(401, "give the user and password of this server's --api-auth", challenge)
+        if int(headers.get("content-length") or 0) > self._limit:
+            raise self._too_large()
+
+    def _too_large(self) -> HTTPException:
+        limit = format_size(self._limit)
+        return HTTPException(413, f"a request may have {limit}; send a smaller picture, or raise --max-request")
+
+
+def _host_name(headers: Headers) -> str:
+    with suppress(ValueError):
+        return urlsplit(f"//{headers.get('host', '')}").hostname or ""
+    return ""
+
+
+def _from_another_origin(scope: Scope, headers: Headers) -> bool:
+    """Browsers say where a request comes from, and pages cannot change what they say. Other clients say nothing."""
+    if (site := headers.get("sec-fetch-site")) is not None:
+        follows_link = scope["method"] == "GET" and headers.get("sec-fetch-dest") == "document"
+        return site not in ("same-origin", "none") and not (follows_link and scope["path"] in _PAGES)
+    origin = headers.get("origin")
+    return origin is not None and origin.lower().partition("://")[2] != headers.get("host", "").lower()
+
+
+def _authorised(header: str, credential: str) -> bool:
+    scheme, _, given = header.partition(" ")
+    if scheme.lower() == "bearer":
+        return hmac.compare_digest(given.strip().encode("latin-1"), credential.partition(":")[2].encode())
+    with suppress(ValueError):
+        return scheme.lower() == "basic" and hmac.compare_digest(base64.b64decode(given), credential.encode())
+    return False

@@ -1,0 +1,95 @@
+"""The models that a client may name. A name is only ever looked up in a listing, and never used as a path."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from sdnet.text.files import SUFFIXES, named_files
+from sdnet.values import shown
+from sdnet_proto.errors import SdnetError
+
+# The subfolders of A1111's and ComfyUI's models folders, in lower case.
+_FOLDERS = {
+    "model": ("stable-diffusion", "checkpoints", "diffusers"),
+    "VAE": ("vae",),
+    "ControlNet": ("controlnet",),
+    "LoRA": ("lora", "loras"),
+    "embedding": ("embeddings",),
+}
+_BUILT_IN = {"demo": "demo"}
+
+
+class Library:
+    """Folders are read at each call, so a file that is copied in can be used at once."""
+
+    def __init__(self, root: Path | None, model: str | None = None, vae: str | None = None) -> None:
+        """`model` and `vae` were named on the command line, so they are offered wherever they lie."""
+        if root and not root.is_dir():
+            raise SdnetError(f"--models-dir {root} is not a folder")
+        self._root = root.absolute() if root else None
+        self._given = {"model": model, "VAE": vae}
+
+    def folder(self, kind: str) -> Path | None:
+        return next(iter(self._folders(kind)), None)
+
+    def listing(self, kind: str) -> dict[str, str]:
+        """From the name that clients see to what `Options` takes. `kind` is model, VAE or ControlNet."""
+        found: dict[str, str] = {}
+        for folder in self._folders(kind):
+            found = _entries(folder) | found
+        if kind == "model" and self._root:
+            # With a folder for checkpoints, the other subfolders hold upscalers and the like.
+            others, organised = {name for names in _FOLDERS.values() for name in names}, bool(self._folders(kind))
+            for name, path in _entries(self._root).items():
+                if name.partition("/")[0].lower() not in others and not (organised and "/" in name):
+                    found.setdefault(name, path)
+        if (given := self._given.get(kind)) and os.path.abspath(given) not in found.values():
+            found = {_label(given, found): given} | found
+        return found | _BUILT_IN if kind != "VAE" else found
+
+    def name_of(self, kind: str, value: str) -> str:
+        names = (name for name, path in self.listing(kind).items() if path in (value, os.path.abspath(value)))
+        return next(names, _label(value, {}))
+
+    def find(self, kind: str, name: str) -> str:
+        """A name may be written as A1111 titles it: with the file's suffix, a hash, or backslashes."""
+        listing = self.listing(kind)
+        wanted = re.sub(r" ?\[[0-9a-fA-F]{6,64}\]$", "", name.strip()).replace("\\", "/")
+        for candidate in (name, wanted, _without_suffix(wanted)):
+            if candidate in listing:
+                return listing[candidate]
+        for known, path in listing.items():
+            if _without_suffix(wanted).casefold() in (known.casefold(), known.rpartition("/")[2].casefold()):
+                return path
+        offered = ", ".join(list(listing)[:20]) or "none"
+        raise SdnetError(f"there is no {kind} {shown(name)} in this server's --models-dir; it has {offered}")
+
+    def _folders(self, kind: str) -> list[Path]:
+        children = sorted(self._root.iterdir()) if self._root and self._root.is_dir() else []
+        return [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
+
+
+def _entries(folder: Path) -> dict[str, str]:
+    """Single files, and diffusers folders in place of the files inside them."""
+    entries = {}
+    for name, path in named_files(folder).items():
+        if (path.parent.parent / "model_index.json").exists() and path.parent != folder:
+            path = path.parent.parent
+        elif path.name.startswith("diffusion_pytorch_model") and (path.parent / "config.json").exists():
+            path = path.parent
+        if path.is_dir():
+            name = path.relative_to(folder).as_posix() if path != folder else folder.name
+        entries[name] = str(path)
+    return dict(sorted(entries.items(), key=lambda entry: entry[0].casefold()))
+
+
+def _without_suffix(name: str) -> str:
+    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+
+
+def _label(given: str, taken: Mapping[str, str]) -> str:
+    label = _without_suffix(Path(given).name)
+    return f"{label} (default)" if label in taken or (label in _BUILT_IN and given != label) else label

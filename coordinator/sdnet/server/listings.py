@@ -1,0 +1,137 @@
+"""The A1111 routes that say what this server has. What sdnet lacks is listed as empty."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import psutil
+from fastapi import APIRouter
+
+from sdnet.options import MAX_CONTROLS, UPSCALERS
+from sdnet.sampling import SAMPLERS, SCHEDULES
+from sdnet.server.a1111 import TheStudio
+from sdnet.server.inputs import PREPROCESSORS
+from sdnet.text import named_files
+
+router = APIRouter(tags=["A1111: options and listings"])
+
+Rows = list[dict[str, Any]]
+
+
+@router.get("/sdapi/v1/options")
+def get_options(studio: TheStudio) -> dict[str, Any]:
+    return studio.settings.describe()
+
+
+@router.post("/sdapi/v1/options")
+def set_options(options: dict[str, Any], studio: TheStudio) -> None:
+    """Change the defaults for all clients. Options that GET does not list are ignored."""
+    studio.settings.update(options)
+
+
+@router.get("/sdapi/v1/sd-models")
+def models(studio: TheStudio) -> Rows:
+    return [
+        {"title": name, "model_name": name, "hash": None, "sha256": None, "filename": Path(path).name, "config": None}
+        for name, path in studio.library.listing("model").items()
+    ]
+
+
+@router.get("/sdapi/v1/sd-vae")
+def vaes(studio: TheStudio) -> Rows:
+    return [{"model_name": name, "filename": Path(path).name} for name, path in studio.library.listing("VAE").items()]
+
+
+@router.get("/sdapi/v1/loras")
+def loras(studio: TheStudio) -> Rows:
+    folder = studio.settings.overridden({}).lora_model_dir
+    files = named_files(folder) if folder else {}
+    return [
+        {"name": path.stem, "alias": path.stem, "path": name + path.suffix, "metadata": {}}
+        for name, path in files.items()
+    ]
+
+
+@router.get("/sdapi/v1/embeddings")
+def embeddings(studio: TheStudio) -> dict[str, Any]:
+    folder = studio.settings.overridden({}).embd_dir
+    return {"loaded": {path.stem: {} for path in (named_files(folder) if folder else {}).values()}, "skipped": {}}
+
+
+@router.get("/sdapi/v1/samplers")
+def samplers() -> Rows:
+    return [{"name": each.label, "aliases": [each.name, *each.aliases], "options": {}} for each in SAMPLERS.values()]
+
+
+@router.get("/sdapi/v1/schedulers")
+def schedulers() -> Rows:
+    listed = [{"name": each.name, "label": each.label, "aliases": list(each.aliases)} for each in SCHEDULES.values()]
+    return [{"name": "automatic", "label": "Automatic", "aliases": []}, *listed]
+
+
+@router.get("/sdapi/v1/upscalers")
+def upscalers() -> Rows:
+    names = ["None", *(name for name in UPSCALERS if not name.startswith("Latent"))]
+    return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": 4} for name in names]
+
+
+@router.get("/sdapi/v1/latent-upscale-modes")
+def latent_upscale_modes() -> Rows:
+    return [{"name": name} for name in UPSCALERS if name.startswith("Latent")]
+
+
+@router.get("/sdapi/v1/scripts")
+def scripts() -> dict[str, list[str]]:
+    # webuiapi knows ControlNet by the second name. Without it, it sends a call's units again with every later call.
+    return {"txt2img": ["controlnet", "controlnet m2m"], "img2img": ["controlnet", "controlnet m2m"]}
+
+
+@router.get("/sdapi/v1/memory")
+def memory(studio: TheStudio) -> dict[str, Any]:
+    """`cuda` sums the budgets of all workers, whatever their kind."""
+    host, workers = psutil.virtual_memory(), [each for each in studio.scheduler.snapshot().workers if each.online]
+    used, total = sum(each.memory_bytes for each in workers), sum(each.budget_bytes for each in workers)
+    return {
+        "ram": {"free": host.available, "used": host.total - host.available, "total": host.total},
+        "cuda": {"system": {"free": total - used, "used": used, "total": total}},
+    }
+
+
+@router.get("/controlnet/model_list")
+def controlnet_models(studio: TheStudio) -> dict[str, list[str]]:
+    return {"model_list": list(studio.library.listing("ControlNet"))}
+
+
+@router.get("/controlnet/module_list")
+def controlnet_modules() -> dict[str, Any]:
+    details = {name: {"model_free": False, "sliders": []} for name in PREPROCESSORS}
+    return {"module_list": PREPROCESSORS, "module_detail": details}
+
+
+@router.get("/controlnet/version")
+def controlnet_version() -> dict[str, int]:
+    return {"version": 2}
+
+
+@router.get("/controlnet/settings")
+def controlnet_settings() -> dict[str, int]:
+    return {"control_net_unit_count": MAX_CONTROLS, "control_net_max_models_num": MAX_CONTROLS}
+
+
+def absent() -> Rows:
+    """sdnet has none of these."""
+    return []
+
+
+def nothing_to_do() -> dict[str, Any]:
+    """For clients that expect it. Folders are read at every request, so nothing needs refreshing."""
+    return {}
+
+
+for _name in ("hypernetworks", "face-restorers", "realesrgan-models", "prompt-styles", "extensions", "script-info"):
+    router.add_api_route(f"/sdapi/v1/{_name}", absent)
+for _name in ("checkpoints", "vae", "loras", "embeddings"):
+    router.add_api_route(f"/sdapi/v1/refresh-{_name}", nothing_to_do, methods=["POST"])
+for _path in ("/sdapi/v1/cmd-flags", "/internal/ping"):
+    router.add_api_route(_path, nothing_to_do)

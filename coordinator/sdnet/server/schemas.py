@@ -1,0 +1,118 @@
+"""The bodies that A1111's clients post. Unknown fields are ignored, and null means the default."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+
+from sdnet.options import MAX_SIDE, MAX_STEPS, MIN_SIDE
+
+Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, description="Rounded down to a multiple of 8.")]
+Share = Annotated[float, Field(ge=0, le=1)]
+Encoded = Annotated[str, Field(description="A picture file in base64, with or without a data: prefix.")]
+_REFUSED = "Not supported: refused if switched on."
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class ControlUnit(Body):
+    enabled: bool = True
+    model: str = "None"
+    module: str = "none"
+    image: Encoded | dict[str, Any] = Field("", validation_alias=AliasChoices("image", "input_image"))
+    mask: Encoded = Field("", validation_alias=AliasChoices("mask", "mask_image"))
+    weight: float = 1.0
+    guidance_start: Share = 0.0
+    guidance_end: Share = 1.0
+    resize_mode: int | str = "Crop and Resize"
+    threshold_a: float = -1
+    threshold_b: float = -1
+    control_mode: int | str = 0
+    hr_option: int | str = 0
+
+
+class Drawing(Body):
+    prompt: str = ""
+    negative_prompt: str | None = None
+    width: Side | None = None
+    height: Side | None = None
+    steps: int | None = Field(None, ge=1, le=MAX_STEPS)
+    cfg_scale: float | None = None
+    seed: int = Field(-1, description="-1 draws one at random.")
+    batch_size: int = Field(1, ge=1)
+    n_iter: int = Field(1, ge=1, description="batch_size times n_iter pictures are drawn, with seeds counting up.")
+    sampler_name: str = ""
+    sampler_index: str = Field("", description="Used if there is no sampler_name.")
+    scheduler: str = ""
+    eta: float | None = None
+    denoising_strength: Share | None = Field(None, description="For img2img and hires fix.")
+    override_settings: dict[str, Any] = Field({}, description="Any of the options, for this request alone.")
+    override_settings_restore_afterwards: bool = True
+    alwayson_scripts: dict[str, Any] = Field({}, description='ControlNet units: {"controlnet": {"args": [unit, ...]}}.')
+    send_images: bool = True
+    save_images: bool = Field(False, description="Also keep the pictures in the gallery.")
+
+    restore_faces: bool = Field(False, description=_REFUSED)
+    tiling: bool = Field(False, description=_REFUSED)
+    styles: list[str] = Field([], description=_REFUSED)
+    script_name: str = Field("", description=_REFUSED)
+    subseed_strength: float = Field(0, description=_REFUSED)
+    seed_resize_from_w: int = Field(0, description=_REFUSED)
+    seed_resize_from_h: int = Field(0, description=_REFUSED)
+    s_churn: float = Field(0, description=_REFUSED)
+    refiner_checkpoint: str = Field("", description=_REFUSED)
+    refiner_switch_at: float = 0
+
+
+class Txt2Img(Drawing):
+    enable_hr: bool = False
+    hr_scale: float = 2.0
+    hr_resize_x: int = 0
+    hr_resize_y: int = 0
+    hr_upscaler: str = "Latent"
+    hr_second_pass_steps: int = 0
+    hr_checkpoint_name: str = Field("", description=_REFUSED)
+    hr_sampler_name: str = Field("", description=_REFUSED)
+    hr_scheduler: str = Field("", description=_REFUSED)
+    hr_prompt: str = Field("", description=_REFUSED)
+    hr_negative_prompt: str = Field("", description=_REFUSED)
+
+
+class Img2Img(Drawing):
+    init_images: list[Encoded] = Field([], description="One picture.")
+    resize_mode: int = Field(0, ge=0, le=3, description="0 and 3 stretch, 1 crops, 2 extends the edges.")
+    mask: Encoded = ""
+    mask_blur: float = Field(4, ge=0, le=256)
+    inpainting_mask_invert: bool = False
+    inpainting_fill: int = Field(0, ge=0, le=3, description="0 nearby colours, 1 the original, 2 noise, 3 grey.")
+    inpaint_full_res: bool = Field(True, description="Draw only the masked part, at width x height, and paste it back.")
+    inpaint_full_res_padding: int = Field(0, ge=0, le=MAX_SIDE)
+    initial_noise_multiplier: float = Field(1, description=_REFUSED)
+
+
+class Drawn(BaseModel):
+    images: list[str] = Field(description="PNG files in base64.")
+    parameters: dict[str, Any]
+    info: str = Field(description="A JSON object, as text, with the seeds and each picture's parameters.")
+
+
+class PngInfo(Body):
+    image: Encoded
+
+
+class Detect(Body):
+    controlnet_module: str = "none"
+    controlnet_images: list[Encoded] = Field(
+        [], max_length=16, validation_alias=AliasChoices("controlnet_input_images", "controlnet_images")
+    )
+    controlnet_processor_res: int = Field(512, le=4096)
+    controlnet_threshold_a: float = -1
+    controlnet_threshold_b: float = -1

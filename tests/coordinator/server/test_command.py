@@ -1,0 +1,78 @@
+"""Starting and stopping `sdnet serve`, and its credential."""
+
+import datetime
+import ipaddress
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from sdnet.cli.main import main
+from support.server import Server
+from support.workers import has_ended, wait_until
+
+
+@pytest.mark.parametrize(
+    ("args", "remedy"),
+    [
+        (["--host", "0.0.0.0"], "--api-auth USER:PASSWORD"),
+        (["--api-auth", "me:short"], "8 characters"),
+        (["--port", "seventy"], "--port must be"),
+        (["--models-dir", "no-such-folder"], "is not a folder"),
+        (["-m", "missing.safetensors"], "missing.safetensors"),
+        (["--sampling-method", "guess"], "no sampler"),
+        (["-i", "a.png"], "for each request"),
+        (["--tls-cert", "missing.pem"], "--tls-cert"),
+    ],
+)
+def test_mistakes_end_the_command_with_a_remedy(args, remedy, capsys, monkeypatch):
+    if "--host" in args:  # refused before it listens
+        monkeypatch.delenv("SDNET_INTERFACE")
+    assert main(["serve", "-m", "demo", "--port", "0", *args]) == 2
+    assert remedy in capsys.readouterr().err
+
+
+def test_a_port_in_use_is_named(capsys):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert main(["serve", "-m", "demo", "--port", str(taken.getsockname()[1])]) == 2
+    assert "choose another --host or --port" in capsys.readouterr().err
+
+
+def write_certificate(path):
+    key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
+    name = x509.Name.from_rfc4514_string("CN=test")
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now, now + datetime.timedelta(1))
+    names = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    pem = serialization.Encoding.PEM
+    secret = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    path.write_bytes(builder.add_extension(names, False).sign(key, hashes.SHA256()).public_bytes(pem) + secret)
+    return str(path)
+
+
+def test_a_credential_guards_every_route(tmp_path):
+    certificate = write_certificate(tmp_path / "server.pem")
+    with Server("--tls-cert", certificate, env={"SDNET_API_AUTH": "me:long: enough"}) as server:
+        server.session.verify = certificate
+        for path in ("/", "/static/main.js", "/docs", "/openapi.json", "/sdapi/v1/options", "/page/gallery"):
+            assert server.get(path).headers["WWW-Authenticate"].startswith("Basic")
+            assert server.get(path, auth=("me", "long: enough")).status_code == 200
+        for wrong in ("Basic bWU6bm8=", "Basic é", "Bearer é", "Bearer", "Digest x"):
+            assert server.get("/metrics", headers={"Authorization": wrong}).status_code == 401
+        bearer = {"Authorization": "Bearer long: enough", "Host": "studio.example"}
+        assert server.get("/sdapi/v1/options", headers=bearer).status_code == 200
+        assert server.get("/sdapi/v1/options", headers=bearer | {"Origin": "https://b.example"}).status_code == 403
+
+
+def test_ctrl_c_answers_waiting_clients_and_stops_local_workers():
+    with ThreadPoolExecutor(1) as pool:
+        with Server("--place", "cpu", "-t", "1") as server:
+            pending = pool.submit(server.post, "/sdapi/v1/txt2img", {"steps": 1000, "n_iter": 60})
+            wait_until(lambda: any(job["step"] for job in server.state()["jobs"]), 120)
+            children = psutil.Process(server.process.pid).children(recursive=True)
+        assert '"interrupted": true' in pending.result().json()["info"]
+    assert children
+    wait_until(lambda: all(map(has_ended, children)))

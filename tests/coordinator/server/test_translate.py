@@ -1,0 +1,147 @@
+"""How requests become options, with no server."""
+
+import base64
+import io
+from contextlib import suppress
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image
+from pydantic import ValidationError
+
+from sdnet import Options, SdnetError
+from sdnet.pictures import encode_picture
+from sdnet.server.library import Library
+from sdnet.server.schemas import ControlUnit, Img2Img, Txt2Img
+from sdnet.server.settings import Settings
+from sdnet.server.translate import translate
+
+
+def encoded(picture):
+    return base64.b64encode(encode_picture(picture)).decode()
+
+
+PHOTO = Image.new("RGB", (300, 200), "blue")
+PHOTO.paste("red", (260, 20, 290, 40))
+MASK = Image.new("L", PHOTO.size)
+MASK.paste(255, (260, 20, 290, 40))
+INPAINT = {"init_images": [encoded(PHOTO)], "mask": encoded(MASK), "mask_blur": 0, "width": 64, "height": 64}
+
+
+def order(kind, body, **defaults):
+    base = Options(model="demo", **defaults)
+    return translate(kind.model_validate(body), Settings(base, Library(None)), lambda _: 128)
+
+
+def test_the_server_flags_are_defaults():
+    options = order(Txt2Img, {"steps": 3}, steps=9, cfg_scale=2, negative_prompt="fog", width=256).options
+    assert (options.steps, options.cfg_scale, options.negative_prompt) == (3, 2, "fog")
+    assert (options.width, options.height) == (256, 128)
+
+
+def test_sampler_name_wins_over_sampler_index():
+    assert order(Txt2Img, {"sampler_name": "Heun", "sampler_index": "LMS"}).options.sampling_method == "Heun"
+    assert order(Txt2Img, {"sampler_index": "LMS"}).options.sampling_method == "LMS"
+
+
+def test_a_camera_picture_is_drawn_upright_in_its_shape():
+    exif = Image.Exif()
+    exif[0x112] = 6
+    file = io.BytesIO()
+    PHOTO.save(file, "JPEG", exif=exif)
+    options = order(
+        Img2Img, {"init_images": ["data:image/jpeg;base64," + base64.encodebytes(file.getvalue()).decode()]}
+    ).options
+    assert (options.width, options.height) == (104, 152)
+
+
+def test_only_masked_draws_a_square_around_the_mask_and_pastes_it_back():
+    drawing = order(Img2Img, INPAINT | {"inpainting_fill": 1, "inpaint_full_res_padding": 17})
+    red = np.asarray(drawing.options.init_img)[..., 0] > 127
+    np.testing.assert_array_equal(red, np.asarray(drawing.options.mask) > 127)
+    assert red.mean() == pytest.approx(30 * 20 / 57**2, abs=0.02)
+    expected = PHOTO.copy()
+    expected.paste("lime", (260, 20, 290, 40))
+    assert drawing.paste(Image.new("RGB", (64, 64), "lime")) == expected
+
+
+def test_fill_hides_what_was_masked():
+    whole = {"inpaint_full_res": False, "width": 296, "height": 200}
+    centres = [order(Img2Img, INPAINT | whole | {"inpainting_fill": fill}).options.init_img for fill in range(4)]
+    spread, original, noise, grey = (picture.getpixel((271, 30)) for picture in centres)
+    assert spread[2] > 200 and original == (255, 0, 0) and len({original, noise, grey}) == 3
+    assert {picture.getpixel((10, 10)) for picture in centres} == {(0, 0, 255)}
+
+
+def test_an_inverted_mask():
+    mask = order(Img2Img, INPAINT | {"inpainting_mask_invert": 1, "inpaint_full_res": False}).options.mask
+    assert mask.getpixel((0, 0)) == 255 and mask.getpixel((58, 9)) < 10
+
+
+@pytest.mark.parametrize(
+    ("off", "on"),
+    [
+        ({"hr_prompt": "other"}, {"hr_prompt": "other", "enable_hr": True}),
+        ({"hr_upscaler": "ESRGAN_4x"}, {"hr_upscaler": "ESRGAN_4x", "enable_hr": True}),
+        ({"subseed": 5}, {"subseed": 5, "subseed_strength": 0.1}),
+        ({"styles": []}, {"styles": ["anime"]}),
+        *(
+            ({"alwayson_scripts": {name: {"args": off}}}, {"alwayson_scripts": {name: {"args": on}}})
+            for name, off, on in [
+                ("ADetailer", [False, {"ad_model": "face"}], [True, {"ad_model": "face"}]),
+                ("ADetailer", [{"ad_model": "None"}], [{"ad_model": "face"}]),
+                ("ControlNet", [{"module": "depth", "enabled": False}], [{"module": "depth", "model": "demo"}]),
+                ("ControlNet", [{"model": "None"}], [{"module": "reference_only"}]),
+            ]
+        ),
+    ],
+)
+def test_an_absent_feature_is_refused_only_when_switched_on(off, on):
+    assert order(Txt2Img, off | {"seed": 1}) == order(Txt2Img, {"seed": 1})
+    with pytest.raises(SdnetError):
+        order(Txt2Img, on)
+
+
+VALUES = st.recursive(
+    st.none()
+    | st.booleans()
+    | st.integers(-2, 200)
+    | st.floats()
+    | st.sampled_from(["", "demo", "canny", "\0", 10**30]),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["args", "image", "sd_vae"]), inner),
+    max_leaves=3,
+)
+
+
+@settings(max_examples=300)
+@given(st.sampled_from([Txt2Img, Img2Img]), st.data())
+def test_any_body_is_understood_or_refused_clearly(kind, data):
+    def some_of(model):
+        return data.draw(st.dictionaries(st.sampled_from(sorted(model.model_fields)), VALUES, max_size=2))
+
+    unit = {"model": "demo", "image": INPAINT["mask"]} | some_of(ControlUnit)
+    body = INPAINT | {"enable_hr": True, "alwayson_scripts": {"controlnet": {"args": [unit]}}} | some_of(kind)
+    with suppress(SdnetError, ValidationError):
+        assert order(kind, body).options.model == "demo"
+
+
+def touch(root, *names):
+    for name in names:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
+def test_a1111_and_flat_model_folders(tmp_path):
+    touch(tmp_path / "a1111", "Stable-diffusion/real/v1.5.ckpt", "VAE/ft.pt", "ESRGAN/4x.pth", "ControlNet/pose.pth")
+    touch(
+        tmp_path / "flat", "b.gguf", "sub/a.safetensors", "loras/ink.safetensors", "d/model_index.json", "d/unet/w.bin"
+    )
+    a1111, flat = Library(tmp_path / "a1111"), Library(tmp_path / "flat", "/elsewhere/b.safetensors")
+    assert list(a1111.listing("model")) == ["real/v1.5", "demo"]
+    assert list(a1111.listing("VAE")) == ["ft"] and list(a1111.listing("ControlNet")) == ["pose", "demo"]
+    for title in ("real/v1.5", "real\\v1.5.ckpt [cc6cb27103]", "V1.5"):
+        assert a1111.find("model", title) == str(tmp_path / "a1111/Stable-diffusion/real/v1.5.ckpt")
+    assert list(flat.listing("model")) == ["b (default)", "b", "d", "sub/a", "demo"]
+    assert flat.folder("LoRA") == tmp_path / "flat/loras"

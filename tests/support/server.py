@@ -1,0 +1,63 @@
+"""`sdnet serve` as a real process."""
+
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import requests
+
+from support.workers import KEY, wait_until
+
+
+class Server:
+    """Use it as a context manager. It has a gallery of its own, and ends as it does for a user: by Ctrl-C."""
+
+    def __init__(self, *args, workers=(), env=None):
+        self._temporary = tempfile.TemporaryDirectory(prefix="sdnet-server-")
+        self.folder = Path(self._temporary.name)
+        self.gallery = self.folder / "gallery"
+        command = [sys.executable, "-m", "sdnet", "serve", "-m", "demo", "--port", "0", "-o", self.gallery, *args]
+        command += [f"--worker={worker.address}" for worker in workers]
+        env = {**os.environ, **({"SDNET_KEY": KEY} if workers else {}), **(env or {})}
+        with open(self.folder / "log", "w") as log:
+            self.process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log, env=env)
+        self.session = requests.Session()
+        self.session.trust_env = False
+
+    def __enter__(self):
+        def serving():
+            assert self.process.poll() is None, f"the server ended:\n{self.log()}"
+            return re.search(r"Serving on (https?)://\S+:(\d+)", self.log())
+
+        try:
+            found = wait_until(serving, 120, "the server to start")
+        except BaseException:
+            self.process.kill()
+            raise
+        self.port, self.url = int(found[2]), f"{found[1]}://127.0.0.1:{found[2]}"
+        return self
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def get(self, path, **options):
+        return self.session.get(self.url + path, **options)
+
+    def post(self, path, body=None, **options):
+        return self.session.post(self.url + path, json=body, **options)
+
+    def state(self):
+        return self.get("/page/state").json()
+
+    def __exit__(self, *_):
+        self.process.send_signal(signal.SIGINT)
+        try:
+            code, log = self.process.wait(60), self.log()
+        finally:
+            self.process.kill()
+            self._temporary.cleanup()
+        assert code == 0 and "Traceback" not in log, log
