@@ -12,7 +12,7 @@ import psutil
 from sdnet_proto.errors import SdnetError
 
 DEFAULT_PORT = 7733
-_ADDRESS = re.compile(r"(?:[a-z]+://)?(?:\[([0-9a-f:.]+(?:%\w+)?)\]|([\w.-]+))(?::([0-9]{1,5}))?/?", re.IGNORECASE)
+_ADDRESS = re.compile(r"(?:[a-z]+://)?(?:\[([0-9a-f:.]+(?:%[^\]]+)?)\]|([\w.-]+))(?::([0-9]{1,5}))?/?", re.IGNORECASE)
 # Android's stand-in for IPv4 on an IPv6 mobile network. Nobody else can reach it.
 _TRANSLATED = ipaddress.ip_network("192.0.0.0/29")
 _MULTICAST_DNS = ("224.0.0.251", 5353)
@@ -32,7 +32,7 @@ def split_address(text: str) -> tuple[str, int]:
     if is_ip(text):
         return text, DEFAULT_PORT
     match = _ADDRESS.fullmatch(text) if len(text) < 300 else None
-    if match is None or not 0 < int(match[3] or DEFAULT_PORT) < 1 << 16:
+    if match is None or (match[1] and not is_ip(match[1])) or not 0 < int(match[3] or DEFAULT_PORT) < 1 << 16:
         raise SdnetError(f"{text[:80]!r} is not a worker's address; write one like 192.168.1.20:{DEFAULT_PORT}")
     return match[1] or match[2], int(match[3] or DEFAULT_PORT)
 

@@ -59,11 +59,9 @@ class Host:
             finally:
                 setns(outer.fileno(), _CLONE_NEWNET)
 
-    def limit(self, rate, delay_ms=0):
-        """Limit both directions to a rate such as "100mbit". A delay, each way, needs the kernel's netem."""
+    def limit(self, rate):
+        """Limit both directions to a rate such as "100mbit"."""
         shape = ["tbf", "rate", rate, "burst", "512kb" if "gbit" in rate else "64kb", "latency", "50ms"]
-        if delay_ms:
-            shape = ["netem", "rate", rate, "delay", f"{delay_ms}ms", "limit", "10000"]
         for namespace, device in ((self.name, "eth0"), (self._network.name, self._port)):
             _run("tc", "-n", namespace, "qdisc", "replace", "dev", device, "root", *shape)
 

@@ -13,7 +13,6 @@ import secrets
 import shutil
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
 
@@ -44,7 +43,7 @@ class WeightCache:
         self._folder = folder / LAYOUT
         self._labels = self._folder / "labels"
         self._checked: dict[str, Stamp] = {}
-        self._pins: Counter[str] = Counter()
+        self._pins: dict[object, Collection[str]] = {}
         self._promised = 0  # to uploads that are under way
         self._lock = threading.Lock()
         self._adopt_orphans()
@@ -89,14 +88,12 @@ class WeightCache:
     @contextlib.contextmanager
     def pinned(self, digests: Collection[str]) -> Iterator[None]:
         """Keep these entries from being evicted."""
-        pins = Counter(set(digests))
-        with self._lock:
-            self._pins += pins
+        pin = object()
+        self._pins[pin] = digests
         try:
             yield
         finally:
-            with self._lock:
-                self._pins -= pins
+            del self._pins[pin]
 
     @contextlib.contextmanager
     def room_for(self, size: int) -> Iterator[Callable[[int], None]]:
@@ -121,14 +118,16 @@ class WeightCache:
     def _evict(self, size: int) -> None:
         self._adopt_orphans()
         entries = self._entries()
+        pinned = {digest for digests in list(self._pins.values()) for digest in digests}
         spare = sorted(
             (status.st_atime_ns, name, status.st_size)
             for name, status in entries.items()
-            if (match := _ENTRY.fullmatch(name)) and match[1] not in self._pins
+            if (match := _ENTRY.fullmatch(name)) and match[1] not in pinned
         )
         used, evictable = sum(status.st_size for status in entries.values()), sum(entry[2] for entry in spare)
         disk = shutil.disk_usage(self._folder)
-        free = disk.free - min(512 * MIB, disk.total // 20)  # a phone with no space at all stops working
+        # A phone with no space at all stops working. A small upload need not leave much, or it would never be made.
+        free = disk.free - min(512 * MIB, disk.total // 20, 8 * size)
         over_limit, over_disk = used + self._promised + size - self.limit, self._promised + size - free
         if over_limit > evictable:
             needed = format_size(self.limit + over_limit - evictable)

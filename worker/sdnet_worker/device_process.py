@@ -46,6 +46,7 @@ class _Relay(Observer):
 
     def __init__(self, pipe: Pipe, duty: float) -> None:
         self.busy_seconds = 0.0
+        self.muted = False
         self._pipe = pipe
         self._duty = Duty(duty)
         self._last_report = 0.0
@@ -61,7 +62,8 @@ class _Relay(Observer):
             self._obey(0)
 
     def decision(self, text: str, warning: bool = False) -> None:
-        self._pipe.send("decision", text, warning)
+        if not self.muted:
+            self._pipe.send("decision", text, warning)
 
     def attempt(self, variant: str | None, seconds: float = 0) -> None:
         self._attempting = variant is not None
@@ -165,7 +167,9 @@ class _Device:
                 case "files", handle, files:
                     self._graphs[handle].files = files
                 case "bar", variant, reason:
+                    self._relay.muted = True  # the supervisor has told the user, and repeats its bars at each start
                     self._engine.bar(variant, reason)
+                    self._relay.muted = False
                 case "careful", careful:
                     self._engine.careful = careful
                 case "call", kind, handle, inputs, job:

@@ -252,7 +252,8 @@ class Stream(Caller):
     ) -> tuple[Any, Message]:
         shared = self._shared
         asked = time.perf_counter()
-        with shared.turns.take(self._coordinator.name, self._cancelled):
+        weights = program.graph.stored if program else ()
+        with shared.cache.pinned(weights), shared.turns.take(self._coordinator.name, self._cancelled):
             while self.wants_to_pause() and not self._cancelled():
                 time.sleep(0.1)
             if self._cancelled():

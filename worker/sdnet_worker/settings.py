@@ -21,7 +21,7 @@ class Settings:
     cache_dir: str | None = None
     cache_size: int = 20 * GIB
     keep_warm_seconds: float = 600  # how long a model stays on the device once its coordinators have left
-    stall_seconds: float = 600  # the longest that the device may go without finishing a submission
+    stall_seconds: float = 180  # without a finished submission, after which the device is taken to hang
     silent_seconds: float | None = 20  # after which a coordinator is taken for gone
     announce: bool = True
     backend: str = "sdnet_kernels.devices:open_backend"  # called with the device and the threads

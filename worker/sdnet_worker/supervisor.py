@@ -92,6 +92,7 @@ class Supervisor:
         self.known: dict[bytes, Mapping[str, WeightFile] | None] = {}  # the graphs that the child has, with their files
         self._settings = settings
         self._environment = device_environment(settings.device)
+        self._stall_seconds = settings.stall_seconds
         self._bars: dict[str, str] = {}
         self._careful_calls = 0
         self._closed = self._reset_due = False
@@ -223,7 +224,7 @@ class Supervisor:
     def _await(self, caller: Caller) -> Any:
         variant: str | None = None
         needed: str | None = None
-        allowed = stall = self._settings.stall_seconds
+        allowed = self._stall_seconds
         stopping = paused = False
         last = time.monotonic()
         try:
@@ -261,7 +262,9 @@ class Supervisor:
                         self._reap()
                         raise _Crash(f"failed ({trace.strip().splitlines()[-1][:300]})", variant)
                     case "attempt", variant, seconds:
-                        allowed = seconds if variant and seconds > 0 else stall
+                        # A kernel that may honestly take minutes on its first run may do so again, unnamed.
+                        self._stall_seconds = max(self._stall_seconds, seconds)
+                        allowed = seconds or self._stall_seconds
                     case "need", name:
                         needed = None if stopping else name
                     case "progress", stage, done, total:
@@ -269,10 +272,15 @@ class Supervisor:
                     case "decision", text, warning:
                         caller.decision(text, warning)
                 if variant is None:
-                    allowed = stall
+                    allowed = self._stall_seconds
                 last = time.monotonic()
         except EOFError:
             raise self._post_mortem(variant) from None
+        except (SdnetError, _Crash):
+            raise
+        except BaseException:
+            self._reap()  # it is still in the call, and would take the next one's messages for this one's
+            raise
 
     def _tell(self, *message: object) -> None:
         with contextlib.suppress(EOFError):  # what it sent before it died says which variant was running

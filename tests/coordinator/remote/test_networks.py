@@ -1,0 +1,117 @@
+"""Workers and coordinators in network namespaces."""
+
+import json
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from sdnet_proto.key import Key
+from support import netns
+from support.workers import KEY, Worker, wait_until
+
+pytestmark = pytest.mark.skipif(not netns.available(), reason="network namespaces need root, iproute2 and nftables")
+
+# Answers each line with the value of that expression.
+COORDINATOR = """
+import json, sys
+from support.small_graphs import *
+from sdnet.remote import Roster, WorkerLost, heartbeat
+heartbeat.BEAT_SECONDS = 0.4
+roster = Roster()
+
+def use():
+    worker = roster.wait_for(lambda worker: True, 60)
+    graph, expected = projection(60)
+    try:
+        assert_close(worker.graph(graph, F32).run({"x": X}), expected)
+    except WorkerLost as loss:
+        return str(loss)
+    return worker.address
+
+for line in sys.stdin:
+    print(json.dumps(eval(line)), flush=True)
+"""
+
+
+@contextmanager
+def coordinator(host, home, key=KEY, interface=""):
+    env = {"SDNET_HOME": str(home), "SDNET_KEY": key, "SDNET_INTERFACE": interface}
+    env["PYTHONPATH"] = os.pathsep.join(
+        [*os.environ.get("PYTHONPATH", "").split(os.pathsep), str(Path(__file__).parents[2])]
+    )
+    command = host.command([sys.executable, "-c", COORDINATOR])
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=os.environ | env
+    ) as process:
+
+        def ask(expression):
+            print(expression, file=process.stdin, flush=True)
+            return json.loads(process.stdout.readline())
+
+        try:
+            yield ask
+        finally:
+            process.kill()
+
+
+@pytest.fixture(scope="module")
+def home_network():
+    with netns.Network() as network:
+        desk, phone = network.host(), network.host()
+        phone.add_address("10.99.0.2")  # announced too, but the desk has no route to it
+        with Worker(name="phone", namespace=phone, settings={"silent_seconds": 4}) as worker:
+            yield network, desk, phone, worker
+
+
+@pytest.fixture
+def hosts(home_network):
+    yield home_network[1:]
+    for host in home_network[1:3]:
+        host.heal()
+
+
+def test_a_worker_in_another_namespace_is_found_and_used_and_later_found_without_multicast(hosts, tmp_path):
+    desk, phone, worker = hosts
+    with coordinator(desk, tmp_path) as ask:
+        assert ask("use()") == f"{phone.ip}:{worker.port}"
+        assert ask("[worker.name for worker in roster.settle()], roster.problems()") == [["phone"], {}]
+    desk.drop("udp dport 5353", "udp dport 5353")
+    with coordinator(desk, tmp_path) as ask:
+        assert ask("use(), roster.workers()[0].traffic.weights_sent") == [f"{phone.ip}:{worker.port}", 0]
+
+
+def test_a_phone_that_hears_no_query_is_found_by_its_repeated_announcement(hosts, tmp_path):
+    desk, phone, worker = hosts
+    phone.drop(incoming="udp dport 5353")
+    with coordinator(desk, tmp_path) as ask:
+        assert ask("use()") == f"{phone.ip}:{worker.port}"
+
+
+def test_a_neighbours_worker_is_named_but_never_dialled(hosts, tmp_path):
+    with coordinator(hosts[0], tmp_path, key=Key.generate().text) as ask:
+        [problem] = wait_until(lambda: ask("list(roster.problems().values())"))
+        assert "the worker phone has another cluster's key" in problem
+        assert ask("len(roster.settle()), len(roster._targets)") == [0, 0]
+
+
+def test_an_interface_confines_discovery(hosts, tmp_path):
+    with coordinator(hosts[0], tmp_path, interface="127.0.0.1") as ask:
+        assert ask("roster.wait_for(lambda worker: True, 3), roster.problems()") == [None, {}]
+
+
+def test_both_sides_notice_a_partition_and_a_new_address_rejoins(hosts, tmp_path):
+    desk, phone, worker = hosts
+    with coordinator(desk, tmp_path) as ask, coordinator(phone, tmp_path / "own") as ask_on_phone:
+        ask("use()")
+        status = "roster.wait_for(lambda worker: True, 60).status()"
+        assert ask_on_phone(f"{status}.coordinators") == 2
+        phone.partition()
+        assert "has not answered" in ask("use()")
+        wait_until(lambda: ask_on_phone(f"{status}.coordinators, {status}.memory.held_bytes") == [1, 0])
+        phone.change_address("10.77.0.99")
+        phone.heal()
+        assert ask("use()") == f"10.77.0.99:{worker.port}"

@@ -1,0 +1,99 @@
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.serialization import Encoding
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdnet.cli.main import main
+from sdnet_proto.authority import identity, is_of_another_cluster
+from sdnet_proto.key import BadKey, Key, current_key, ensure_key, key_path
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path / "home"))
+    monkeypatch.delenv("SDNET_KEY", raising=False)
+
+
+def test_a_key_is_read_however_it_is_typed():
+    key = Key.generate()
+    typed = key.text.upper().replace("0", "O").replace("1", "l")
+    for variant in (typed, typed.replace("-", ""), typed.replace("-", " – "), f'"{typed}"\r\n'):
+        assert Key.parse(variant) == key
+
+
+def test_a_mistyped_key_is_refused_without_being_shown():
+    text = Key.generate().text
+    wrong = text[:-1] + ("a" if text[-1] != "a" else "b")
+    with pytest.raises(BadKey, match="typing mistake") as refusal:
+        Key.parse(wrong)
+    assert wrong[:9] not in str(refusal.value)
+    assert text not in repr(Key(text))
+
+
+@given(st.text())
+def test_any_text_is_a_key_or_a_bad_key(text):
+    with contextlib.suppress(BadKey):
+        assert len(Key.parse(text).text) == 24
+
+
+def test_workers_that_start_together_make_one_private_key():
+    assert current_key() is None
+    with ThreadPoolExecutor(6) as pool:
+        keys, made = zip(*pool.map(lambda _: ensure_key(), range(6)), strict=True)
+    assert (len(set(keys)), sum(made)) == (1, 1)
+    assert key_path().stat().st_mode & 0o777 == 0o600
+
+
+def test_a_key_file_that_others_can_read_is_made_private():
+    ensure_key()
+    key_path().chmod(0o644)
+    current_key()
+    assert key_path().stat().st_mode & 0o777 == 0o600
+
+
+def test_the_variable_wins_and_stores_nothing(monkeypatch):
+    key = Key.generate()
+    monkeypatch.setenv("SDNET_KEY", key.text)
+    assert ensure_key() == (key, False)
+    assert not key_path().exists()
+
+
+def test_key_prints_the_key_alone_and_join_keeps_the_old_one(capsys):
+    assert main(["key"]) == main(["key"]) == 0
+    first, second = capsys.readouterr().out.splitlines()
+    assert first == second == current_key().text
+    other = Key.generate()
+    assert main(["join", *other.text.split("-")]) == 0
+    assert current_key() == other
+    assert first in key_path().with_name("key.previous").read_text()
+    assert main(["join", "nonsense"]) == 2
+    assert current_key() == other
+    assert main(["key", "--new"]) == 0
+    assert capsys.readouterr().out.strip() == current_key().text != other.text
+
+
+def test_a_newer_key_file_is_refused_and_left_alone(capsys):
+    key_path().parent.mkdir()
+    key_path().write_text("sdnet key file 2\nsomething else\n")
+    assert main(["key"]) == main(["join", Key.generate().text]) == 2
+    assert "upgrade sdnet" in capsys.readouterr().err
+    assert key_path().read_text() == "sdnet key file 2\nsomething else\n"
+
+
+def test_nodes_derive_one_authority_from_one_key():
+    key = Key.generate()
+    ours, theirs = identity(key), identity.__wrapped__(key)
+    certificate = x509.load_pem_x509_certificate(theirs.certificate)
+    assert ours.private_key != theirs.private_key
+    certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(ours.authority))
+    assert not is_of_another_cluster(certificate.public_bytes(Encoding.DER), key)
+    assert is_of_another_cluster(certificate.public_bytes(Encoding.DER), Key.generate())
+
+
+def test_derivation_never_changes():
+    """Devices on different releases must keep finding and trusting each other."""
+    assert Key.parse("0123-4567-89ab-cdef-gh29").tag == "f65b4b12"
