@@ -70,7 +70,7 @@ class Engine:
         if limit < MIN_BUFFER_BYTES:
             raise DeviceError(f"--max-alloc {format_size(limit)} is too small for any buffer; write it like 1024M")
         self.backend = backend
-        self._observer, self._careful = observer or Observer(), careful
+        self._observer, self.careful = observer or Observer(), careful
         self._records = Records(backend)
         self._allocator = Allocator(backend, limit - limit % ALIGNMENT)
         self._pacer = Pacer(backend, self._observer, self._records.get("rate"))
@@ -99,7 +99,7 @@ class Engine:
 
         def attempt() -> tuple[Plan, dict[str, np.ndarray]]:
             executable = self._executable(graph, source, options, widened)
-            self._run(executable, inputs, source, job, (lambda step: None) if self._careful else None)
+            self._run(executable, inputs, source, job, (lambda step: None) if self.careful else None)
             return executable.plan, executable.read(graph.output_shapes)
 
         while True:
