@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import logging
+import os
 import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from tqdm import tqdm
@@ -28,9 +29,8 @@ class _Lines:
     """Stands in for a bar where carriage returns would litter a file."""
 
     def __init__(self, desc: str, total: int, delay: float, **style: Any) -> None:
-        self.n, self.total, self._style = 0, total, {"prefix": desc, "ncols": 0, **style}
-        if "bar_format" in style:
-            self._style["bar_format"] = "{desc}: {percentage:3.0f}% [{elapsed}<{remaining}]"
+        self.n, self.total, self._style = 0, total, {"prefix": desc, **style}
+        self._style["bar_format"] = style.get("bar_format", "{l_bar}{bar}{r_bar}").replace("{bar}", "")
         self._start = time.monotonic()
         self._due, self._delay, self._printed = self._start + LINE_SECONDS, delay, -1
 
@@ -46,7 +46,16 @@ class _Lines:
     def _print(self) -> None:
         now = time.monotonic()
         self._due, self._printed = now + LINE_SECONDS, self.n
-        sys.stderr.write(tqdm.format_meter(self.n, self.total, now - self._start, **self._style) + "\n")
+        line = tqdm.format_meter(self.n, self.total, now - self._start, **self._style)
+        sys.stderr.write(line.replace("||", "") + "\n")
+
+
+def _extent() -> dict[str, Any]:
+    """Terminals that a container or a script opens may report no size, and tqdm then draws nothing."""
+    with suppress(OSError):
+        if all(os.get_terminal_size(sys.stderr.fileno())):
+            return {"dynamic_ncols": True}
+    return {"ncols": 79, "nrows": 24}
 
 
 class Progress(Events):
@@ -86,7 +95,7 @@ class Progress(Events):
                 return
             if title not in self._bars:
                 if self._terminal:
-                    style |= {"file": sys.stderr, "dynamic_ncols": True, "leave": not delay}
+                    style |= {"file": sys.stderr, "leave": not delay, **_extent()}
                 self._bars[title] = (tqdm if self._terminal else _Lines)(desc=title, total=total, delay=delay, **style)
             bar = self._bars[title]
             bar.total = total

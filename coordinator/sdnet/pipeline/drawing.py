@@ -14,7 +14,6 @@ from PIL import Image
 from sdnet import pictures, text
 from sdnet.cluster import Conditioning, Session
 from sdnet.models import Family, Model
-from sdnet.networks import UNet
 from sdnet.pipeline.events import Cancellation, Events, Step
 from sdnet.pipeline.prepare import Prepared, Stage, enlarges_pixels, starts_from_noise
 from sdnet.sampling import Noise, scale_input, to_denoised
@@ -23,17 +22,18 @@ from sdnet_proto.errors import SdnetError
 _LATENT_UPSCALERS = {"Latent": "bilinear"} | {
     f"Latent ({name})": name for name in ("nearest", "nearest-exact", "bicubic")
 }
-# What drawing has found out about a network lasts as long as the network stays loaded.
-_predictions: WeakKeyDictionary[UNet, str] = WeakKeyDictionary()
+# By autoencoder, made at the first preview, and learning from each picture after it.
 _previewers: WeakKeyDictionary[Any, pictures.Previewer] = WeakKeyDictionary()
 
 
 class Drawing:
     """The text, the starting picture and the hints are worked out once, and serve the whole batch."""
 
-    def __init__(self, prepared: Prepared, session: Session, events: Events, cancellation: Cancellation) -> None:
+    def __init__(
+        self, prepared: Prepared, session: Session, events: Events, cancellation: Cancellation, prediction: str
+    ) -> None:
         self._prepared, self._session, self._events, self._cancellation = prepared, session, events, cancellation
-        self._options, self._model = prepared.options, prepared.workload.model
+        self._options, self._model, self._prediction = prepared.options, prepared.workload.model, prediction
         self._conditionings: dict[int, Conditioning] = {}
         self.step_seconds: list[float] = []
         self.decode_seconds = 0.0
@@ -161,24 +161,6 @@ class Drawing:
         if previewer := _previewers.get(self._model.vae or self._model.taesd):
             previewer.learn(latent, picture)
         return picture
-
-    @cached_property
-    def _prediction(self) -> str:
-        """SD 2 files do not say what they predict. A1111's test: a flat input at the last timestep tells."""
-        model = self._model
-        if model.prediction != "unknown":
-            return model.prediction
-        if model.inpainting:
-            return "epsilon"
-        if model.unet not in _predictions:
-            flat = np.full((1, 8, 8, model.latent_channels), 0.5, np.float32)
-            words = Conditioning(np.full((1, *self._text.text.shape[1:]), 0.5, np.float32))
-            offset = float((self._session.predict(flat, 999, words, [0.0] * len(self._options.controls)) - flat).mean())
-            found = _predictions[model.unet] = "v" if offset < -1 else "epsilon"
-            self._events.decision(
-                "", f"{model.label} predicts {found}, going by one UNet run ({offset:.2f}); --prediction overrides this"
-            )
-        return _predictions[model.unet]
 
 
 def _preview(model: Model, latent: np.ndarray) -> Image.Image:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -15,6 +16,7 @@ from sdnet.pipeline.drawing import Drawing
 from sdnet.pipeline.events import Cancellation, Events
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.output import save
+from sdnet.pipeline.prediction import native_size, prediction_of
 from sdnet.pipeline.prepare import Prepared, prepare
 from sdnet.pipeline.record import Record
 from sdnet.pipeline.result import Picture, Result
@@ -87,28 +89,21 @@ class Pipeline:
             with _span(trace, "prepare"):
                 prepared = self._prepared(options, events, cancellation)
             cancellation.check()
-            settled = prepared.options
-            where = prepared.place if place is None else place
+            where, failover = prepared.place if place is None else place, prepared.options.failover
             with _span(trace, "plan"):
                 session = self.cluster.begin(
-                    prepared.workload, where, prepared.load_options, events, failover=settled.failover, trace=trace
+                    prepared.workload, where, prepared.load_options, events, failover=failover, trace=trace
                 )
             with session, cancellation.stopping(session.cancel):
-                drawing, record, finished = Drawing(prepared, session, events, cancellation), Record(settled), []
-                for index, seed in enumerate(range(settled.seed, settled.seed + settled.batch_count)):
-                    with _span(trace, f"picture {index + 1}"):
-                        image = drawing.draw(index)
-                    recorded = None if settled.disable_image_metadata else partial(record.of, seed)
-                    finished.append(picture := Picture(image, seed, str(parameters(prepared, seed)), recorded))
-                    if settled.output is not None:
-                        with _span(trace, "save"):
-                            save(picture, settled.output, index)
-                    events.picture(picture)
-                    if settled.batch_count > PICTURES_HELD:
-                        picture.unload()
+                model = prepared.workload.model
+                prediction = prediction_of(model, session, events)
+                if native_size(model) != prepared.native_size:  # the default size follows from the prediction
+                    prepared = self.prepare(replace(prepared.asked, seed=prepared.options.seed))
+                drawing = Drawing(prepared, session, events, cancellation, prediction)
+                pictures = tuple(_pictures(prepared, drawing, events, trace))
                 statistics = session.statistics()
-        steps = tuple(drawing.step_seconds)
-        return Result(tuple(finished), settled, steps, drawing.decode_seconds, time.perf_counter() - began, statistics)
+        steps, seconds = tuple(drawing.step_seconds), time.perf_counter() - began
+        return Result(pictures, prepared.options, steps, drawing.decode_seconds, seconds, statistics)
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""
@@ -128,6 +123,23 @@ def generate(prompt: str = "", **options: Any) -> Result:
     wanted = Options.from_dict({"prompt": prompt, **options})
     with Pipeline() as pipeline:
         return pipeline.generate(wanted)
+
+
+def _pictures(prepared: Prepared, drawing: Drawing, events: Events, trace: Trace | None) -> Iterator[Picture]:
+    """Each is saved as soon as it is drawn, so a later failure loses none."""
+    options, record = prepared.options, Record(prepared.options)
+    for index, seed in enumerate(range(options.seed, options.seed + options.batch_count)):
+        with _span(trace, f"picture {index + 1}"):
+            image = drawing.draw(index)
+        recorded = None if options.disable_image_metadata else partial(record.of, seed)
+        picture = Picture(image, seed, str(parameters(prepared, seed)), recorded)
+        if options.output is not None:
+            with _span(trace, "save"):
+                save(picture, options.output, index)
+        events.picture(picture)
+        if options.batch_count > PICTURES_HELD:
+            picture.unload()
+        yield picture
 
 
 def _span(trace: Trace | None, name: str) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from sdnet.options import MAX_LORAS, Control, Lora, OptionError, Options
 from sdnet.pipeline.inputs import Inputs, Size, read_inputs
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.output import check_output
+from sdnet.pipeline.prediction import native_size
 from sdnet.sampling import NoiseLevels, Recipe, choose_recipe, guess_preset
 from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
@@ -51,6 +52,8 @@ class Prepared:
     levels: NoiseLevels
     inputs: Inputs
     stages: tuple[Stage, ...]
+    asked: Options  # as they were given
+    native_size: int  # the model's, as far as it was known
 
     @property
     def steps(self) -> int:
@@ -68,8 +71,9 @@ def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
 
     base = library.model(options, progress)
     recipe = _recipe(options, base, loras)
-    inputs = read_inputs(options, base.native_size)
     model = library.with_loras(base, loras, progress)
+    asked, native = options, native_size(model)
+    inputs = read_inputs(options, native)
     controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
     for encoder in model.text_encoders:
         encoder.config.layers_to_run(options.clip_skip)
@@ -101,7 +105,7 @@ def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
         pictures=options.batch_count,
     )
     kernels = LoadOptions(options.type, values.per_module(options.conv_direct), values.per_module(options.flash_attn))
-    return Prepared(options, workload, place, kernels, prompt, negative, recipe, levels, inputs, stages)
+    return Prepared(options, workload, place, kernels, prompt, negative, recipe, levels, inputs, stages, asked, native)
 
 
 def _without_tags(options: Options) -> tuple[tuple[str, str], list[Lora]]:

@@ -1,0 +1,176 @@
+"""All that is settled or refused before a worker is involved."""
+
+import base64
+import json
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from sdnet import Control, Options, SdnetError, options_from_picture
+from sdnet.models import load_model
+from sdnet.options import _NAMES
+from sdnet.pictures import encode_picture
+from sdnet.pipeline import library
+from sdnet.pipeline.prepare import prepare
+from sdnet.pipeline.record import Record
+from support import small_models
+
+GREY, BLACK = Image.new("RGB", (64, 64), "grey"), Image.new("L", (64, 64))
+A1111 = (
+    "a cat <lora:fur:0.5>\nNegative prompt: dog\nSteps: 30, Sampler: DPM++ 2M Karras, CFG scale: 6.5, Seed: 12, "
+    "Size: 512x768, Model hash: 6ce0161689, Model: dream, VAE: kl.vae.pt, Denoising strength: 0.4, Clip skip: 2, "
+    "ENSD: 31337, Hires upscale: 1.5, Hires steps: 10, Hires upscaler: R-ESRGAN 4x+, Version: v1.6.0"
+)
+
+
+def silent(*_):
+    pass
+
+
+def prepared(shelf=None, **options):
+    return prepare(Options.from_dict(options), shelf or library.Library(), silent)
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files")
+    small_models.write_checkpoint(folder / "sd1.safetensors")
+    xl = load_model(small_models.write_checkpoint(folder / "xl.safetensors", "sdxl"))
+    small_models.write_controlnet(folder / "xl-control", "sdxl")
+    small_models.write_lora(folder / "xl-lora.safetensors", xl)
+    small_models.write_embedding(folder / "inversions/xlstyle.safetensors", xl)
+    (folder / "cut.safetensors").write_bytes((folder / "sd1.safetensors").read_bytes()[:900_000])
+    (folder / "notes.txt").write_text("no picture")
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"model": "cut.safetensors"}, "truncated|cut short"),
+        ({"model": "xl-lora.safetensors"}, "LoRA"),
+        ({"controls": [Control("xl-control", GREY)]}, "SDXL.*SD 1|SD 1.*SDXL"),
+        ({"lora": "xl-lora.safetensors"}, "SDXL.*SD 1|SD 1.*SDXL"),
+        ({"prompt": "xlstyle", "embd_dir": "inversions"}, "SDXL.*SD 1|SD 1.*SDXL"),
+        ({"prompt": "<lora:fur:1>"}, "--lora-model-dir"),
+        ({"init_img": "notes.txt"}, "not a picture"),
+        ({"control_net": "xl-control", "control_image": "absent.png"}, "absent.png does not exist"),
+        ({"mask": BLACK}, "--init-img"),
+        ({"init_img": GREY, "mask": BLACK}, "black all over"),
+        ({"init_img": GREY, "mask": GREY, "hires": True}, "--hires would repaint"),
+        ({"width": 4096, "height": 4096, "hires": True}, "too large"),
+        ({"clip_skip": 9}, "clip skip"),
+        ({"sampler": "unipc"}, "no sampler"),
+        ({"place": "unit=cpu"}, "unknown module"),
+        ({"output": "out.gif"}, "cannot write .gif"),
+        ({"output": "notes.txt/out.png"}, "cannot be written"),
+    ],
+)
+def test_a_mistake_is_refused(files, monkeypatch, options, cause):
+    monkeypatch.chdir(files)
+    with pytest.raises(SdnetError, match=cause):
+        prepared(**{"model": "sd1.safetensors", **options})
+
+
+def test_the_workload_foresees_every_call(files):
+    control = Control(files / "xl-control", GREY, end=0.5)
+    hires = {"hires_steps": 4, "hires_upscaler": "Lanczos"}
+    workload = prepared(
+        model=files / "xl.safetensors", prompt="a BREAK b", steps=6, controls=[control], **hires
+    ).workload
+    assert [(p.width, p.calls, p.control_calls) for p in workload.passes] == [(64, 6, (3,)), (128, 4, (2,))]
+    assert (workload.chunks, workload.encodes, workload.decodes) == (2, ((128, 128),), ((64, 64), (128, 128)))
+
+
+def test_turbo_models_get_their_own_defaults(tmp_path):
+    settled = prepared(model=small_models.write_checkpoint(tmp_path / "sd_turbo.safetensors", "sd2"), steps=2).options
+    assert (settled.steps, settled.cfg_scale, settled.scheduler) == (2, 1, "trailing")
+
+
+def test_models_are_loaded_once_and_within_a_bound(tmp_path, monkeypatch):
+    monkeypatch.setattr(library, "MODELS_KEPT", 2)
+    shelf, paths = library.Library(), [small_models.write_checkpoint(tmp_path / f"{n}.safetensors") for n in range(3)]
+
+    def model(path):
+        return shelf.model(Options(model=path), silent)
+
+    with ThreadPoolExecutor(4) as pool:
+        (first,) = set(pool.map(model, paths[:1] * 4))
+    model(paths[1])
+    with pytest.raises(SdnetError):
+        model(tmp_path / "absent.safetensors")
+    assert model(paths[0]) is first
+    model(paths[1]), model(paths[2])
+    assert model(paths[0]) is not first
+
+
+def test_an_a1111_picture_gives_its_options(tmp_path, caplog):
+    path = tmp_path / "00001.png"
+    path.write_bytes(encode_picture(GREY, parameters=A1111))
+    with pytest.raises(SdnetError, match="the model dream; say where it is"):
+        options_from_picture(path)
+    (tmp_path / "dream.safetensors").touch()
+    with caplog.at_level(logging.WARNING):
+        options = options_from_picture(path, {"seed": 5})
+    assert options == Options(
+        prompt="a cat <lora:fur:0.5>",
+        negative_prompt="dog",
+        model=tmp_path / "dream.safetensors",
+        **{"steps": 30, "sampling_method": "DPM++ 2M Karras", "scheduler": "automatic", "cfg_scale": 6.5},
+        **{"seed": 5, "rng": "cuda", "width": 512, "height": 768, "clip_skip": 2, "hires": True, "hires_steps": 10},
+        **{"hires_scale": 1.5, "hires_denoising_strength": 0.4, "hires_upscaler": "Lanczos"},
+    )
+    assert all(word in caplog.text for word in ("ENSD", "R-ESRGAN", "kl.vae.pt"))
+
+
+def test_a_plain_picture_has_no_options():
+    with pytest.raises(SdnetError, match="--init-img"):
+        options_from_picture(encode_picture(GREY))
+
+
+def recorded(options, pictures=None):
+    return encode_picture(GREY, record={"options": options, "pictures": pictures or {}})
+
+
+def test_a_picture_cannot_name_an_output_a_worker_or_another_picture():
+    foreign = {"model": "demo", "Output": "x.png", "place": "elsewhere:1", "init image": "private.png", "mask": "m.png"}
+    assert options_from_picture(recorded(foreign)) == Options(model="demo")
+
+
+def test_a_moved_model_is_found_beside_the_picture(tmp_path):
+    (tmp_path / "a.png").write_bytes(recorded({"model": r"D:\models\dream.ckpt"}))
+    (tmp_path / "dream.ckpt").touch()
+    assert options_from_picture(tmp_path / "a.png").model == str(tmp_path / "dream.ckpt")
+
+
+def test_a_preset_replaces_the_recorded_sampling():
+    picture = encode_picture(GREY, record=Record(prepared(model="demo").options).of(1))
+    assert prepare(options_from_picture(picture, {"preset": "lcm"}), library.Library(), silent).options.steps == 4
+
+
+def test_inputs_too_large_to_record_are_asked_for(monkeypatch):
+    monkeypatch.setattr("sdnet.pipeline.record.MAX_EMBEDDED_BYTES", 10)
+    settled = prepared(model="demo", controls=[Control("demo", GREY, 0.5)]).options
+    picture = encode_picture(GREY, record=Record(settled).of(42))
+    with pytest.raises(SdnetError, match="--control-image; give it again"):
+        options_from_picture(picture)
+    assert options_from_picture(picture, {"control-image": GREY}) == settled
+
+
+scalars = st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just(base64.b64encode(b"x").decode())
+keys = st.sampled_from(sorted(name.replace("_", "-") for name in _NAMES))
+tables = st.dictionaries(keys, scalars | st.lists(scalars, max_size=2), max_size=3) | scalars
+
+
+@given(tables, tables, st.dictionaries(st.sampled_from(A1111.split("\n")[-1].split(", ")), st.text(max_size=6)))
+def test_any_metadata_gives_options_or_a_clear_error(options, pictures, settings):
+    text = "Steps: 3, " + ", ".join(f"{key.split(':')[0]}: {json.dumps(value)}" for key, value in settings.items())
+    for picture in (recorded(options, pictures), encode_picture(GREY, parameters=text)):
+        try:
+            assert isinstance(options_from_picture(picture), Options)
+        except SdnetError as error:
+            assert "picture" in str(error)

@@ -1,0 +1,19 @@
+"""Comparing pictures."""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+
+def pixels(picture):
+    if isinstance(picture, Image.Image):
+        return np.asarray(picture.convert("RGB"), np.float64)
+    with Image.open(picture) as file:
+        return pixels(file)
+
+
+def psnr(a, b):
+    """In decibels, for Pillow images or files' names. Equal pictures give infinity."""
+    error = np.mean((pixels(a) - pixels(b)) ** 2)
+    return 10 * math.log10(255**2 / error) if error else math.inf

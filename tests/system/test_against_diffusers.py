@@ -1,0 +1,206 @@
+"""Whole pictures from small random models, against diffusers' own pipelines."""
+
+import gzip
+from functools import cache
+from importlib.resources import files
+
+import diffusers
+import numpy as np
+import pytest
+import torch
+import transformers
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from PIL import Image
+
+from sdnet import Control, Options
+from sdnet.models import load_model
+from support import small_models
+from support.pixels import psnr
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
+
+PROMPT, NEGATIVE, WIDTH, HEIGHT, STEPS, SEED = "a lighthouse at dusk", "blurry", 96, 64, 4, 7
+AGREES = 45
+# A1111 keeps one step more than diffusers does, so these two mean the same: the last three of four steps.
+STRENGTH, THEIR_STRENGTH = 0.6, 0.75
+
+
+@cache
+def tokenizer(padding="<|endoftext|>"):
+    lines = gzip.decompress((files("sdnet") / "data/clip/merges.txt.gz").read_bytes()).decode().splitlines()
+    merges = [tuple(line.split()) for line in lines if not line.startswith("#version")]
+    printable = [*range(33, 127), *range(161, 173), *range(174, 256)]
+    letters = [chr(b) for b in printable] + [chr(256 + i) for i in range(256 - len(printable))]
+    names = [*letters, *(c + "</w>" for c in letters), *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
+    vocabulary = {name: token for token, name in enumerate(names)}
+    return transformers.CLIPTokenizer(vocab=vocabulary, merges=merges, pad_token=padding, model_max_length=77)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("models")
+
+
+@pytest.fixture(scope="module")
+def model(folder):
+    @cache
+    def written(family="sd1", inpainting=False, prediction="epsilon"):
+        path = folder / f"{family}-{inpainting}-{prediction}"
+        return small_models.write_model(path, family, inpainting=inpainting, prediction=prediction)
+
+    return written
+
+
+@pytest.fixture(autouse=True)
+def mean_latents(monkeypatch):
+    """sdnet takes the encoder's mean, where diffusers draws around it."""
+    monkeypatch.setattr(DiagonalGaussianDistribution, "sample", lambda self, generator=None: self.mode())
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def ours(pipeline):
+    base = {"prompt": PROMPT, "negative_prompt": NEGATIVE, "width": WIDTH, "height": HEIGHT, "steps": STEPS}
+    base |= {"seed": SEED, "type": "f32", "place": "desk"}
+    return lambda path, **changes: pipeline.generate(Options(model=path, **base | changes)).image
+
+
+def theirs(kind, path, parts=(), scheduler=None, edit=None, **call):
+    def load(source, part):
+        return source.from_pretrained(path / part).float()
+
+    settings = diffusers.EulerDiscreteScheduler.load_config(path / "scheduler")
+    scheduler, changes = scheduler or (diffusers.EulerDiscreteScheduler, {"use_karras_sigmas": True})
+    made = {
+        "unet": load(diffusers.UNet2DConditionModel, "unet"),
+        "vae": load(diffusers.AutoencoderKL, "vae"),
+        "text_encoder": load(transformers.CLIPTextModel, "text_encoder"),
+        "tokenizer": tokenizer(),
+        "scheduler": scheduler.from_config(settings, **changes),
+    }
+    if "XL" in kind:
+        made["text_encoder_2"] = load(transformers.CLIPTextModelWithProjection, "text_encoder_2")
+        made |= {"tokenizer_2": tokenizer("!"), "add_watermarker": False}
+    else:
+        made |= {"safety_checker": None, "feature_extractor": None, "requires_safety_checker": False}
+    pipeline = getattr(diffusers, f"StableDiffusion{kind}Pipeline")(**made | dict(parts))
+    pipeline.set_progress_bar_config(disable=True)
+    if edit:
+        edit(pipeline)
+    defaults = {"prompt": PROMPT, "negative_prompt": NEGATIVE, "num_inference_steps": STEPS, "guidance_scale": 7}
+    defaults |= {} if kind == "Img2Img" else {"width": WIDTH, "height": HEIGHT}
+    return pipeline(**defaults | {"generator": torch.Generator().manual_seed(SEED)} | call).images[0]
+
+
+def blotches(seed):
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
+
+
+def box_mask():
+    mask = Image.new("L", (WIDTH, HEIGHT))
+    mask.paste(255, (16, 8, 72, 56))
+    return mask
+
+
+@pytest.mark.parametrize("place", ["desk", "phone", "unet=desk+phone,clip=phone,vae=desk"])
+def test_text_to_picture(ours, model, place):
+    expected = theirs("", model())
+    assert psnr(ours(model(), place=place), expected) >= AGREES
+    assert psnr(ours(model(), prompt="a boat"), expected) < AGREES - 10
+
+
+def test_guidance_of_one_and_clip_skip(ours, model):
+    def drop_last_layer(pipeline):
+        next(module for module in pipeline.text_encoder.modules() if hasattr(module, "layers")).layers.pop(-1)
+
+    expected = theirs("", model(), edit=drop_last_layer, guidance_scale=1)
+    assert psnr(ours(model(), cfg_scale=1, clip_skip=2), expected) >= AGREES
+
+
+def test_a_sampler_that_adds_noise(ours, model):
+    expected = theirs("", model(), scheduler=(diffusers.EulerAncestralDiscreteScheduler, {}))
+    assert psnr(ours(model(), sampling_method="Euler a"), expected) >= AGREES
+
+
+def test_the_lcm_preset(ours, model):
+    expected = theirs("", model(), scheduler=(diffusers.LCMScheduler, {}), guidance_scale=1)
+    assert psnr(ours(model(), preset="lcm"), expected) >= AGREES
+
+
+def test_sd2_with_v_prediction(ours, model):
+    path = model("sd2", prediction="v_prediction")
+    assert psnr(ours(path), theirs("", path, {"tokenizer": tokenizer("!")})) >= AGREES
+
+
+def test_picture_to_picture(ours, model):
+    expected = theirs("Img2Img", model(), image=blotches(0), strength=THEIR_STRENGTH)
+    assert psnr(ours(model(), init_img=blotches(0), strength=STRENGTH), expected) >= AGREES
+
+
+@pytest.mark.parametrize(("inpainting", "strengths"), [(False, (0.6, 0.75)), (True, (0.6, 0.75)), (True, (None, 1.0))])
+def test_inpainting(ours, model, inpainting, strengths):
+    path, start, mask = model(inpainting=inpainting), blotches(0), box_mask()
+    expected = theirs("Inpaint", path, image=start, mask_image=mask, strength=strengths[1])
+    drawn = ours(path, init_img=start, mask=mask, strength=strengths[0])
+    assert psnr(drawn, Image.composite(expected, start, mask)) >= AGREES
+
+
+def test_an_inpainting_model_draws_from_text_alone(ours, model):
+    path, white = model(inpainting=True), Image.new("L", (WIDTH, HEIGHT), 255)
+    assert psnr(ours(path), theirs("Inpaint", path, image=blotches(0), mask_image=white)) >= AGREES
+
+
+@pytest.mark.parametrize("place", ["desk", "desk,controlnet2=phone"])
+def test_two_controlnets_with_ranges(ours, model, folder, place):
+    paths = [small_models.write_controlnet(folder / f"control{seed}-{place}", seed=seed) for seed in (1, 2)]
+    expected = theirs(
+        "ControlNet",
+        model(),
+        {"controlnet": [diffusers.ControlNetModel.from_pretrained(path).float() for path in paths]},
+        image=[blotches(1), blotches(2)],
+        controlnet_conditioning_scale=[0.8, 1.3],
+        control_guidance_start=[0.0, 0.25],
+        control_guidance_end=[0.6, 1.0],
+    )
+    controls = Control(paths[0], blotches(1), 0.8, end=0.6), Control(paths[1], blotches(2), 1.3, start=0.25)
+    assert psnr(ours(model(), controls=controls, place=place), expected) >= AGREES
+    assert psnr(ours(model()), expected) < AGREES - 10
+
+
+@pytest.mark.parametrize("negative", [NEGATIVE, None])
+def test_sdxl(ours, model, negative):
+    expected = theirs("XL", model("sdxl"), negative_prompt=negative)
+    assert psnr(ours(model("sdxl"), negative_prompt=negative or ""), expected) >= AGREES
+
+
+def test_sdxl_with_a_controlnet(ours, model, folder):
+    path = small_models.write_controlnet(folder / "control-xl", "sdxl")
+    parts = {"controlnet": diffusers.ControlNetModel.from_pretrained(path).float()}
+    expected = theirs("XLControlNet", model("sdxl"), parts, image=blotches(1))
+    assert psnr(ours(model("sdxl"), controls=[Control(path, blotches(1))]), expected) >= AGREES
+
+
+def test_taesd(ours, model, folder):
+    path = small_models.write_taesd(folder / "taesd")
+    expected = theirs("", model(), {"vae": diffusers.AutoencoderTiny.from_pretrained(path).float()})
+    assert psnr(ours(model(), taesd=path), expected) >= AGREES
+
+
+def test_hires_fix_is_a_second_pass_over_the_enlarged_latent(ours, model):
+    first = theirs("", model(), output_type="latent")
+    enlarged = torch.nn.functional.interpolate(first[None], scale_factor=2, mode="bilinear")
+    expected = theirs("Img2Img", model(), image=enlarged, strength=0.5, num_inference_steps=6)
+    assert psnr(ours(model(), hires=True, hires_steps=3, hires_denoising_strength=0.5), expected) >= AGREES
+
+
+def test_a_textual_inversion(ours, model, folder):
+    path = small_models.write_embedding(folder / "inversions/mystyle.safetensors", load_model(model()))
+    prompt = "a lighthouse, mystyle"
+
+    def load(pipeline):
+        pipeline.tokenizer = tokenizer.__wrapped__()
+        pipeline.load_textual_inversion(str(path), token="mystyle")
+
+    expected = theirs("", model(), edit=load, prompt=prompt)
+    assert psnr(ours(model(), prompt=prompt, embd_dir=path.parent), expected) >= AGREES
