@@ -94,17 +94,18 @@ def read_zip_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
 def read_legacy_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
     """Five pickles, the last of which orders the storages, and then each storage after its count of values."""
     stream = io.BytesIO(file.read(MAX_HEADER_BYTES))
+    references: list[Persistent] = []
     try:
         if unpickle(stream) != LEGACY_MAGIC:
             raise ModelError(f"{path} is a Python pickle, but not one that torch saved")
-        _version, _machine, root, keys = (unpickle(stream) for _ in range(4))
+        _version, _machine, root, keys = (unpickle(stream, references) for _ in range(4))
     except PickleError as problem:
         raise damaged(path, str(problem)) from None
     if not isinstance(keys, list) or not all(isinstance(key, str) for key in keys):
         raise damaged(path, "it does not list its storages")
     check_count(path, len(keys))
 
-    item_bytes = _item_bytes(root)
+    item_bytes = _item_bytes(references)
     storages: dict[str, _Storage] = {}
     position = stream.tell()
     for key in keys:
@@ -121,22 +122,12 @@ def read_legacy_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
         raise damaged(path, "a tensor's storage is missing") from None
 
 
-def _item_bytes(root: Any) -> dict[str, int]:
-    """For every storage that the pickle mentions, however deep in foreign objects."""
-    found, seen, pending = {}, set(), [root]
-    while pending:
-        if id(value := pending.pop()) in seen:
-            continue
-        seen.add(id(value))
-        match value:
-            case Persistent(("storage", Global(_, kind), str(key), *_)) if kind in _ENCODINGS:
+def _item_bytes(references: list[Persistent]) -> dict[str, int]:
+    found = {}
+    for reference in references:
+        match reference.identifier:
+            case ("storage", Global(_, kind), str(key), *_) if kind in _ENCODINGS:
                 found[key] = _ENCODINGS[kind].block_bytes
-            case Call():
-                pending += [value.arguments, value.state, value.items]
-            case dict():
-                pending += value.values()
-            case list() | tuple():
-                pending += value
     return found
 
 

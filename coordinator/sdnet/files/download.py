@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
+import re
 import time
 from pathlib import Path
-from typing import Self
+from typing import NamedTuple, Self
 from urllib.parse import urlsplit
 
 import requests
@@ -20,6 +21,11 @@ LISTING_SECONDS = 10
 STALL_SECONDS = 60
 PAUSES = (0.5, 2.0, 5.0)  # between attempts that brought nothing
 CHUNK_BYTES = 1 << 16
+
+
+class Expected(NamedTuple):
+    size: int | None
+    sha256: str  # empty for small files
 
 
 class _Transient(Exception):
@@ -46,8 +52,9 @@ class Client:
         try:
             with self._get(url, {}, LISTING_SECONDS) as response:
                 for chunk in response.iter_content(CHUNK_BYTES):
-                    if len(body := body + chunk) > MAX_HEADER_BYTES:
+                    if len(body) + len(chunk) > MAX_HEADER_BYTES:
                         return None
+                    body += chunk
         except (requests.RequestException, _Transient) as problem:
             raise ModelError(f"cannot fetch {self._repository} from {_host(url)}: {_cause(problem)}") from None
         try:
@@ -55,14 +62,14 @@ class Client:
         except (ValueError, RecursionError):
             return None
 
-    def download(self, url: str, name: str, partial: Path, size: int | None, sha256: str, progress: Progress) -> None:
+    def download(self, url: str, name: str, partial: Path, expected: Expected, progress: Progress) -> None:
         """Completes `partial`, which may hold the start of the file from an earlier run."""
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
-        task, pauses, furthest = f"downloading {name}", iter(PAUSES), partial.stat().st_size
-        while size is None or partial.stat().st_size < size:
+        pauses, furthest = iter(PAUSES), partial.stat().st_size
+        while expected.size is None or partial.stat().st_size < expected.size:
             try:
-                self._continue(url, partial, size, task, progress)
+                expected = self._continue(url, partial, expected, f"downloading {name}", progress)
                 break
             except (requests.RequestException, _Transient) as problem:
                 if partial.stat().st_size > furthest:
@@ -75,27 +82,29 @@ class Client:
                         "run the command again to resume it"
                     ) from None
         with open(partial, "rb") as file:
-            intact = not sha256 or hashlib.file_digest(file, "sha256").hexdigest() == sha256
-        if not intact or size not in (None, partial.stat().st_size):
+            intact = not expected.sha256 or hashlib.file_digest(file, "sha256").hexdigest() == expected.sha256
+        if not intact or expected.size not in (None, partial.stat().st_size):
             partial.unlink()
             raise ModelError(f"{name} from {self._repository} arrived damaged; run the command again")
 
-    def _continue(self, url: str, partial: Path, size: int | None, task: str, progress: Progress) -> None:
-        done = partial.stat().st_size if size else 0
+    def _continue(self, url: str, partial: Path, expected: Expected, task: str, progress: Progress) -> Expected:
+        # Asking for the last byte again keeps the range valid when the file is in fact complete.
+        done = max(0, partial.stat().st_size - 1)
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
-        with self._get(url, headers, STALL_SECONDS) as response:
+        with self._get(url, headers, STALL_SECONDS) as response, open(partial, "r+b") as file:
             if not response.headers.get("Content-Range", "").startswith(f"bytes {done}-"):
                 done = 0  # the server sends it all
-            total = size or 0
-            with open(partial, "ab" if done else "wb") as file:
-                for chunk in response.iter_content(CHUNK_BYTES):
-                    done += file.write(chunk)
-                    if size is not None and done > size:
-                        return
-                    if total > CHUNK_BYTES:
-                        progress(task, done, total)
-        if done < total:
+            expected = _completed(expected, response, done)
+            file.truncate(file.seek(done))
+            for chunk in response.iter_content(CHUNK_BYTES):
+                done += file.write(chunk)
+                if expected.size is not None and done > expected.size:
+                    break
+                if expected.size is not None and expected.size > CHUNK_BYTES:
+                    progress(task, done, expected.size)
+        if done < (expected.size or 0):
             raise _Transient("the connection closed early")
+        return expected
 
     def _get(self, url: str, headers: dict[str, str], patience: float) -> requests.Response:
         response = self._session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, patience))
@@ -109,7 +118,18 @@ class Client:
                 f"{_host(url)} refuses {self._repository} ({status}): there is no such model, or it is private or "
                 "gated and needs a token in HF_TOKEN"
             )
-        raise ModelError(f"{_host(url)} does not have {self._repository} ({status}); check the name")
+        raise ModelError(
+            f"{_host(url)} does not have {self._repository} ({status}); check the name, or the folder's path"
+        )
+
+
+def _completed(expected: Expected, response: requests.Response, start: int) -> Expected:
+    """Mirrors list files without their sizes and hashes, which the headers then tell."""
+    length = "" if "Content-Encoding" in response.headers else response.headers.get("Content-Length", "")
+    size = start + int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
+    linked = (response.history or [response])[0].headers.get("X-Linked-Etag", "").strip('"')
+    sha256 = linked if re.fullmatch(r"[0-9a-f]{64}", linked) else ""
+    return Expected(size if expected.size is None else expected.size, expected.sha256 or sha256)
 
 
 def _host(url: str) -> str:

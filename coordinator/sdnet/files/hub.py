@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import quote
 
 from sdnet.files.errors import ModelError, quoted
@@ -44,8 +45,7 @@ class Reference:
         return Reference(match[1], match[2] or "main", match[3] or "")
 
 
-@dataclass(frozen=True)
-class _Listed:
+class _Listed(NamedTuple):
     size: int | None
     sha256: str  # empty for small files
 
@@ -58,7 +58,7 @@ def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Pa
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         raise ModelError(f"{reference.repository} has not been downloaded, and HF_HUB_OFFLINE forbids it")
 
-    from sdnet.files.download import Client  # importing requests takes a tenth of a second
+    from sdnet.files.download import Client, Expected  # importing requests takes a tenth of a second
 
     endpoint = (os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/")
     with Client(reference.repository, _token()) as client:
@@ -73,7 +73,7 @@ def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Pa
                     if not (folder / name).is_file() and not _borrow(reference, listed[name], folder / name):
                         url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
                         partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
-                        client.download(url, name, partial, listed[name].size, listed[name].sha256, progress)
+                        client.download(url, name, partial, Expected(*listed[name]), progress)
                         (folder / name).parent.mkdir(parents=True, exist_ok=True)
                         os.replace(partial, folder / name)
         except OSError as problem:

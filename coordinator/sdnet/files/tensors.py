@@ -22,7 +22,8 @@ MAX_TENSORS = 50_000
 MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1024
 
-_NUMPY_TYPES = {name: np.dtype(carrier) for name, carrier in CARRIER.items()} | {
+_NUMPY_TYPES: dict[str, np.dtype] = {name: np.dtype(carrier) for name, carrier in CARRIER.items()}
+_NUMPY_TYPES |= {
     "f64": np.dtype("<f8"),
     "bool": np.dtype("u1"),
     **{f"{kind}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
@@ -96,14 +97,13 @@ class Tensor:
 
     def decode(self) -> HostTensor:
         """Contiguous values in `decoded_type`, without `scale`."""
-        if max(self.size, self.length // 8) > MAX_ELEMENTS:
+        if max(math.prod(n or 1 for n in self.shape), self.length // 8) > MAX_ELEMENTS:
             raise ModelError(f"{self.path} has a tensor of shape {self.shape}; the limit is {MAX_ELEMENTS:,} values")
+        if not self.size:
+            return HostTensor(np.empty(self.shape, CARRIER[self.decoded_type]), self.decoded_type)
         data = self._read()
-        flat = (
-            np.frombuffer(data, _NUMPY_TYPES[self.encoding.name])
-            if self.encoding.name in PLAIN
-            else self._dequantise(data)
-        )
+        plain = _NUMPY_TYPES.get(self.encoding.name)
+        flat = self._dequantise(data) if plain is None else np.frombuffer(data, plain)
         if self.strides is None:
             values = flat.reshape(self.shape)
         else:

@@ -55,9 +55,12 @@ class Call:
         return self.function.name if isinstance(self.function, Global) else ""
 
 
-def unpickle(stream: BinaryIO) -> Any:
-    """Leaves `stream` just after the pickle. Sets become lists, and dictionaries keep text and number keys as text."""
-    machine = _Machine()
+def unpickle(stream: BinaryIO, references: list[Persistent] | None = None) -> Any:
+    """Leaves `stream` just after the pickle. Sets become lists, and dictionaries keep text and number keys as text.
+
+    `references` is given every reference in the pickle, even those under keys that are dropped.
+    """
+    machine = _Machine([] if references is None else references)
     try:
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # bad escapes in old-style strings
             for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
@@ -70,7 +73,8 @@ def unpickle(stream: BinaryIO) -> Any:
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, references: list[Persistent]) -> None:
+        self._references = references
         self.stack: list[Any] = []
         self._marks: list[int] = []
         self._memo: dict[str, Any] = {}  # by text, as numbers can be chosen to collide
@@ -101,6 +105,7 @@ class _Machine:
                 stack.append(Call(*self._take(2)))
             case "BINPERSID":
                 stack.append(Persistent(stack.pop()))
+                self._references.append(stack[-1])
             case "EMPTY_DICT":
                 stack.append({})
             case "EMPTY_LIST" | "EMPTY_SET":
@@ -108,9 +113,9 @@ class _Machine:
             case "LIST" | "FROZENSET":
                 stack.append(self._take_marked())
             case "DICT":
-                stack.append(dict(text_keyed(self._take_marked())))
+                stack.append(dict(_text_keyed(self._take_marked())))
             case "SETITEM" | "SETITEMS":
-                pairs = text_keyed(self._take(2) if name == "SETITEM" else self._take_marked())
+                pairs = _text_keyed(self._take(2) if name == "SETITEM" else self._take_marked())
                 target = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
                 if isinstance(target, dict):
                     target.update(pairs)
@@ -154,7 +159,7 @@ class _Machine:
         return self._take(len(self.stack) - self._marks.pop())
 
 
-def text_keyed(flat: list[Any]) -> list[tuple[str, Any]]:
+def _text_keyed(flat: list[Any]) -> list[tuple[str, Any]]:
     """From keys and values in turn."""
     pairs = zip(flat[::2], flat[1::2], strict=True)
     return [

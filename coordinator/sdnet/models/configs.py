@@ -41,7 +41,7 @@ _FIXED_UNET_SETTINGS: dict[str, tuple[Any, ...]] = {
     "controlnet_conditioning_channel_order": ("rgb",),
 }
 _INPUT_CHANNELS = {5: "a depth-to-image model", 7: "an upscaling model", 8: "an InstructPix2Pix model"}
-_TRANSFORMER_BLOCK = re.compile(r"(.+)\.transformer_blocks\.\d+\.norm1\.weight")
+_TRANSFORMER_BLOCK = re.compile(r"(.+?)\.transformer_blocks\.([0-9]+)\.")
 
 
 @dataclass(frozen=True)
@@ -63,11 +63,11 @@ class Part:
             raise ModelError(f"{self.shown} is not one that sdnet knows: {name} has the shape {shape}")
         return shape[axis]
 
-    def count(self, pattern: str, most: int = MAX_BLOCKS) -> int:
-        """How many of `pattern`, numbered from 0, there are."""
-        found = next((index for index in range(most + 1) if pattern.format(index) not in self.tensors), None)
-        if found is None:
-            raise ModelError(f"{self.shown} has more than {most} of {pattern.format('N')}; {RUNS}")
+    def count(self, prefix: str, most: int = MAX_BLOCKS) -> int:
+        """How many numbered blocks follow `prefix`. Any tensor vouches for its block, so that a lost one is noticed."""
+        found = max(numbers_after(self.tensors, prefix), default=-1) + 1
+        if found > most:
+            raise ModelError(f"{self.shown} has more than {most} of {prefix}N; {RUNS}")
         return found
 
     def whole(self, key: str, default: int, index: int = 0) -> int:
@@ -120,14 +120,15 @@ def unet_config(part: Part, family: Family, like: UNetConfig | None = None) -> U
     if in_channels not in (out_channels, 2 * out_channels + 1):
         raise part.lacked(_INPUT_CHANNELS.get(in_channels, f"a model with {in_channels} input channels"))
 
-    depths = Counter(match[1] for name in part.tensors if (match := _TRANSFORMER_BLOCK.fullmatch(name)))
-    count = part.count("down_blocks.{}.resnets.0.conv1.weight", MAX_LEVELS)
+    transformer_blocks = {match.groups() for name in part.tensors if (match := _TRANSFORMER_BLOCK.match(name))}
+    depths = Counter(stage for stage, _ in transformer_blocks)
+    count = part.count("down_blocks.", MAX_LEVELS)
     if depths.total() + sum(name.endswith(".conv1.weight") for name in part.tensors) > MAX_BLOCKS:
         raise ModelError(f"{part.shown} has more than {MAX_BLOCKS} blocks; {RUNS}")
 
     def level(block: str, index: int) -> Level:
         channels = part.side(f"{block}.resnets.0.conv1.weight")
-        stages = range(part.count(block + ".resnets.{}.conv1.weight"))
+        stages = range(part.count(f"{block}.resnets."))
         usual = 8 if family is Family.SD1 else max(1, channels // HEAD_SIZE)
         usual = next((known.heads for known in (like.down if like else ()) if known.channels == channels), usual)
         # For historical reasons diffusers' `attention_head_dim` is the number of heads.
@@ -152,7 +153,7 @@ def unet_config(part: Part, family: Family, like: UNetConfig | None = None) -> U
 
 def controlnet_config(part: Part, family: Family, like: UNetConfig, pooled: bool) -> ControlNetConfig:
     hint = "controlnet_cond_embedding"
-    halvings = part.count(hint + ".blocks.{}.weight", 2 * MAX_LEVELS) // 2
+    halvings = part.count(f"{hint}.blocks.", 2 * MAX_LEVELS) // 2
     widths = [part.side(f"{hint}.blocks.{2 * index + 1}.weight") for index in range(halvings)]
     first = f"{hint}.conv_in.weight"
     return ControlNetConfig(unet_config(part, family, like), (part.side(first), *widths), part.side(first, 1), pooled)
@@ -161,9 +162,7 @@ def controlnet_config(part: Part, family: Family, like: UNetConfig, pooled: bool
 def clip_config(part: Part, family: Family, second: bool = False) -> ClipConfig:
     """`second` is SDXL's larger encoder."""
     width, hidden = part.side(TOKEN_TABLE, 1), part.side("encoder.layers.0.mlp.fc1.weight")
-    layers = max(numbers_after(part.tensors, "encoder.layers.")) + 1
-    if layers > MAX_BLOCKS:
-        raise ModelError(f"{part.shown} has more than {MAX_BLOCKS} layers; {RUNS}")
+    layers = part.count("encoder.layers.")
     if family is Family.SD2 and layers == 24:
         layers = 23  # the UNet reads the last layer but one, and only some files keep the last
     elif family is Family.SDXL and not second and layers > 1 and (width, layers) != (768, 11):
@@ -190,11 +189,11 @@ def clip_config(part: Part, family: Family, second: bool = False) -> ClipConfig:
 def vae_config(part: Part, latent_scale: float, groups: int = 32) -> VaeConfig:
     if part.settings.get("latents_mean") is not None:
         raise part.lacked("Playground v2.5")
-    levels = range(max(1, part.count("decoder.up_blocks.{}.resnets.0.conv1.weight", MAX_LEVELS)))
+    levels = range(max(1, part.count("decoder.up_blocks.", MAX_LEVELS)))
     widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in reversed(levels))
     return VaeConfig(
         widths=widths,
-        blocks=part.count("decoder.up_blocks.0.resnets.{}.conv1.weight", MAX_LEVELS) - 1,
+        blocks=part.count("decoder.up_blocks.0.resnets.", MAX_LEVELS) - 1,
         latent_channels=part.side("decoder.conv_in.weight", 1),
         latent_scale=latent_scale,
         groups=part.whole("norm_num_groups", math.gcd(groups, *widths)),

@@ -56,6 +56,7 @@ _FOREIGN = (
     ("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
     ("LTX-Video", ("patchify_proj_",)),
     ("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
+    ("SD3, Flux or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")),
     ("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
     ("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
     ("Playground v2.5", ("\nedm_mean",)),

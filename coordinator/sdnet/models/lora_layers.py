@@ -54,6 +54,8 @@ def read_layers(source: Source) -> list[Layer]:
     for key, tensor in source.file.tensors.items():
         if match := _KEY.fullmatch(key):
             name, role = match[1], _ROLES[match[2]]
+            if match[2] == "lora_magnitude_vector":  # always by output, though shaped (1, outputs, 1, 1) for a kernel
+                tensor = tensor.with_strides((tensor.size,), (1,)) if tensor.strides is None else tensor
             if match[3].endswith((".alpha", ".bias")):
                 role = "alpha" if match[3].endswith(".alpha") else f"{role}_bias"
         else:

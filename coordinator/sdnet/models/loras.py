@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import TypeVar
 
 from sdnet.files.digests import to_weights
 from sdnet.files.errors import ModelError, quoted
@@ -22,6 +23,8 @@ from sdnet_proto.errors import GraphError
 from sdnet_proto.weights import Weight, random
 
 log = logging.getLogger(__name__)
+
+Network = TypeVar("Network", UNet, Clip)
 
 _STATED_FAMILIES = (
     (("sdxl", "stable-diffusion-xl"), Family.SDXL),
@@ -75,8 +78,8 @@ def _with_lora(model: Model, source: Source, strength: float, progress: Progress
     if misfits and (misfits >= len(usable) / 8 or stated not in (None, model.family)):
         refuse_family(source.shown, Kind.LORA, stated, model, f"{misfits} of its layers have other shapes")
     if not usable:
-        reason = skipped[0] if skipped else "it changes only layers that are never run"
-        raise ModelError(f"nothing in {source.shown} applies to {model.label} ({model.family}): {reason}")
+        why = skipped[0] if skipped else "it changes only layers that are never run"
+        raise ModelError(f"nothing in {source.shown} applies to {model.label} ({model.family}): {why}")
     if skipped:
         log.warning(
             "%d of %d layers of %s did not apply, such as %s", len(skipped), len(layers), source.shown, skipped[0]
@@ -94,10 +97,16 @@ def _with_lora(model: Model, source: Source, strength: float, progress: Progress
         weights[layer.network] |= _patch(layer, parts, weights[layer.network], module, strength)
     return replace(
         model,
-        unet=UNet(model.unet.config, weights[UNET]),
-        text_encoders=tuple(Clip(encoder.config, weights[key]) for key, encoder in encoders.items()),
+        unet=_updated(model.unet, weights[UNET]),
+        text_encoders=tuple(_updated(encoder, weights[key]) for key, encoder in encoders.items()),
         loras=(*model.loras, report),
     )
+
+
+def _updated(network: Network, weights: Weights) -> Network:
+    """A network that the LoRA leaves alone stays the same object, and so stays warm."""
+    same = all(weight is network.weights[name] for name, weight in weights.items())
+    return network if same else replace(network, weights=weights)
 
 
 def _stand_ins(layer: Layer) -> dict[str, Weight]:

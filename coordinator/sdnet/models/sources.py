@@ -110,7 +110,9 @@ def read_settings(path: Path) -> Settings:
 def _open(shown: str, label: str, folder: Path, files: Sequence[str]) -> Source:
     paths = [folder / file for file in files if len(files) == 1 or not file.endswith(".json")]
     file = open_shards(paths)
-    config = _STANDARD.get(_stem(paths[0].name), "")
+    # A checkpoint is often called model.safetensors too, in a folder whose config.json is about something else.
+    alone = _stem(paths[0].name) == "model" and len(paths) == len(files)
+    config = "" if alone else _STANDARD.get(_stem(paths[0].name), "")
     return Source(shown, label, file, read_settings(paths[0].with_name(config)) if config else {})
 
 
@@ -125,7 +127,7 @@ def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tup
     if text and os.path.exists(path):
         if path.name in (INDEX, "config.json") or path.name.endswith(".index.json"):
             return _find(path.parent.absolute(), what, choose, progress)
-        standard = _stem(path.name) in _STANDARD and path.stem != "model"
+        standard = _stem(path.name) in _STANDARD and _stem(path.name) != "model"
         files = _shards_of(path.name, [p.name for p in path.parent.iterdir()]) if _SHARD.search(path.name) else []
         return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
 
@@ -171,12 +173,15 @@ def _choose_model(files: Collection[str], folder: Path | None) -> list[str]:
     if lacking := foreign_pipeline(index.get("_class_name"), folders):
         raise _Unsuitable(lacking)
 
+    named = {part for part, library in index.items() if library not in (None, [None, None])}
+    if _is_cache(folder) and "scheduler" in named and SCHEDULER not in files:
+        raise _Unsuitable(f"lacks {SCHEDULER}; download the whole model")
     chosen = [INDEX] if INDEX in files else []
     chosen += [SCHEDULER] if SCHEDULER in files else []
-    second = "text_encoder_2" in folders or index.get("text_encoder_2") not in (None, [None, None])
+    second = "text_encoder_2" in folders or "text_encoder_2" in named
     for part in ("text_encoder", *(["text_encoder_2"] if second else []), "unet", "vae"):
         weights = _standard_weights(files, f"{part}/", folder)
-        if not weights and (part != "vae" or _is_cache(folder)):
+        if not weights and (part != "vae" or (_is_cache(folder) and part in named)):
             raise _Unsuitable(f"has no weights in its {part} folder; download the whole model")
         chosen += weights
     return chosen
@@ -199,7 +204,8 @@ def _standard_weights(files: Collection[str], prefix: str, folder: Path | None) 
         pointer = folder is not None and is_lfs_pointer(folder / name)
         return pointer, variants.index(variant) if variant in variants else len(variants), SUFFIXES.index(path.suffix)
 
-    best = min((name for name in sorted(names) if _stem(name) in _STANDARD), key=rank, default=None)
+    standard = (name for name in sorted(names) if _stem(name) in _STANDARD and (prefix or _stem(name) != "model"))
+    best = min(standard, key=rank, default=None)
     if best is None:
         return []
     config = prefix + _STANDARD[_stem(best)]

@@ -1,0 +1,246 @@
+"""Hub ids, against a hub on loopback."""
+
+import hashlib
+import json
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdnet.files import download, hub
+from sdnet.models import DEFAULT_MODEL, ModelError, load_controlnet, load_model, with_loras
+from support import small_models
+
+COMMIT = "ab" * 20
+UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server, parts = self.server, self.path.partition("?")[0].split("/")[1:]
+        server.requests.append((self.path, self.headers))
+        if parts[0] == "store":
+            return self.send_file(server.files["/".join(parts[1:])])
+        repository = "/".join(parts[1:][1:3] if parts[0] == "api" else parts[:2])
+        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
+            return self.send(401)
+        if repository != "owner/small":
+            return self.send(404)
+        if parts[0] == "api":
+            return self.send(200, json.dumps({"sha": COMMIT, "siblings": list(map(self.entry, server.files))}).encode())
+        name = "/".join(parts[4:])
+        store = f"http://127.0.0.1:{server.store.server_port}/store/{name}"
+        self.send(302, headers={"Location": store, "X-Linked-Etag": f'"{self.sha256(name)}"'})
+
+    def sha256(self, name):
+        return hashlib.sha256(self.server.files[name]).hexdigest()
+
+    def entry(self, name):
+        details = {"lfs": {"sha256": self.sha256(name), "size": len(self.server.files[name])}}
+        return {"rfilename": name} | (details if self.server.details else {})
+
+    def send_file(self, data):
+        server, size = self.server, len(data)
+        data = server.spoil(data)
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
+        headers = {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
+        server.sent += len(data[start:][: server.most])
+        self.send(206 if start else 200, data[start:], headers, server.most)
+
+    def send(self, status, body=b"", headers=(), most=None):
+        self.send_response(status)
+        for header in {"Content-Length": len(body), **dict(headers)}.items():
+            self.send_header(*header)
+        self.end_headers()
+        self.wfile.write(body[:most])
+
+    def log_message(self, *arguments):
+        pass
+
+
+def serve(files):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
+    vars(server).update(files=files, requests=[], token="", details=True, ranges=True, most=None, sent=0, spoil=bytes)
+    server.handle_error = lambda *arguments: None  # clients hang up on purpose
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    return server
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return small_models.write_model(tmp_path_factory.mktemp("hub") / "small")
+
+
+@pytest.fixture
+def server(folder, tmp_path, monkeypatch):
+    """The files come from a second server, `server.store`, as they do from the hub's storage."""
+    files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
+    files[UNET] = files["unet/diffusion_pytorch_model.safetensors"]
+    files |= dict.fromkeys(["big.ckpt", "unet/diffusion_pytorch_model.bin", "safety_checker/model.safetensors"], b"no")
+    server = serve(files)
+    server.store = serve(files)
+    for name in (
+        "HF_TOKEN",
+        "HUGGING_FACE_HUB_TOKEN",
+        "HF_TOKEN_PATH",
+        "HF_HUB_OFFLINE",
+        "HF_HUB_CACHE",
+        "HUGGINGFACE_HUB_CACHE",
+    ):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}/")
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path / "home"))
+    monkeypatch.setattr(download, "PAUSES", (0, 0))
+    yield server
+    for running in (server, server.store):
+        running.shutdown()
+        running.server_close()
+
+
+def fetched(server):
+    return sorted(path.removeprefix("/store/") for path, _ in server.store.requests)
+
+
+def test_fetches_only_what_is_needed_and_then_works_offline(server, folder):
+    model = load_model("owner/small")
+    assert (model.label, model.unet.weights) == ("owner/small", load_model(folder).unet.weights)
+    assert fetched(server) == [
+        *("model_index.json", "scheduler/scheduler_config.json", "text_encoder/config.json"),
+        *("text_encoder/model.safetensors", "unet/config.json", UNET),
+        *("vae/config.json", "vae/diffusion_pytorch_model.safetensors"),
+    ]
+    server.requests.clear()
+    assert load_model("owner/small").unet.weights == model.unet.weights
+    assert not server.requests
+
+
+@pytest.mark.parametrize("details", [True, False])
+def test_an_interrupted_download_resumes(server, details):
+    server.details, reports = details, []
+
+    def interrupt(task, done, total):
+        if UNET in task and done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        load_model("owner/small", progress=interrupt)
+    load_model("owner/small", progress=lambda *report: reports.append(report))
+    size = len(server.files[UNET])
+    assert reports[0][0] == f"downloading {UNET}" and reports[0][1] > size / 2
+    assert (f"downloading {UNET}", size, size) in reports
+
+
+def test_a_connection_that_keeps_breaking_still_delivers(server):
+    server.store.most = 1 << 19
+    load_model("owner/small")
+    assert server.store.sent < sum(len(server.files[name]) for name in set(fetched(server))) + 100
+
+
+def test_a_server_that_cannot_resume_is_given_up_on_and_later_starts_over(server):
+    server.store.most, server.store.ranges = 1 << 19, False
+    with pytest.raises(ModelError, match="run the command again to resume"):
+        load_model("owner/small")
+    server.store.most = None
+    assert load_model("owner/small").label == "owner/small"
+
+
+@pytest.mark.parametrize("details", [True, False])
+def test_a_damaged_download_is_not_kept(server, details):
+    server.details, server.store.spoil = details, lambda data: data[:-1] + b"?"
+    with pytest.raises(ModelError, match="arrived damaged"):
+        load_model("owner/small")
+    server.store.spoil = bytes
+    assert load_model("owner/small").label == "owner/small"
+
+
+@pytest.mark.parametrize("saved", [False, True])
+def test_the_token_goes_to_the_hub_alone(server, monkeypatch, tmp_path, saved):
+    server.token = "hf_example"
+    with pytest.raises(ModelError, match="HF_TOKEN"):
+        load_model("owner/small")
+    if saved:
+        (tmp_path / "huggingface").mkdir()
+        (tmp_path / "huggingface/token").write_text("hf_example\n")
+    else:
+        monkeypatch.setenv("HF_TOKEN", "hf_example")
+    load_model("owner/small")
+    assert {headers["Authorization"] for _, headers in server.store.requests} == {None}
+
+
+def their_cache(tmp_path, folder):
+    cache = tmp_path / "huggingface/hub/models--owner--small"
+    shutil.copytree(folder, cache / "snapshots" / COMMIT)
+    (cache / "refs").mkdir()
+    (cache / "refs/main").write_text(COMMIT)
+    return cache
+
+
+def test_a_hugging_face_cache_is_used_in_place(server, folder, tmp_path):
+    cache = their_cache(tmp_path, folder)
+    assert load_model("owner/small").unet.weights["conv_in.weight"].location.path.is_relative_to(cache.resolve())
+    assert not server.requests
+
+
+def test_a_partial_hugging_face_cache_lends_what_it_has(server, folder, tmp_path):
+    cache = their_cache(tmp_path, folder)
+    shutil.rmtree(cache / "snapshots" / COMMIT / "text_encoder")
+    (cache / "blobs").mkdir()
+    (cache / "blobs" / hashlib.sha256(server.files[UNET]).hexdigest()).write_bytes(server.files[UNET])
+    load_model("owner/small")
+    assert "text_encoder/model.safetensors" in fetched(server) and UNET not in fetched(server)
+
+
+def test_other_files_by_id(server, folder, tmp_path):
+    model = load_model(folder)
+    control = small_models.write_controlnet(tmp_path / "control")
+    server.files.clear()
+    server.files.update({path.name: path.read_bytes() for path in control.iterdir()})
+    server.files["loras/a.safetensors"] = small_models.write_lora(tmp_path / "a", model).read_bytes()
+    assert load_controlnet("owner/small", model).weights == load_controlnet(control, model).weights
+    assert with_loras(model, [("owner/small@v1:loras/a.safetensors", 1)]).loras[0].applied
+    with pytest.raises(ModelError, match=r"has no file b\.safetensors .*loras/a\.safetensors"):
+        with_loras(model, [("owner/small:b.safetensors", 1)])
+
+
+def test_a_transformer_is_refused_before_any_download(server):
+    server.files.clear()
+    server.files.update(
+        dict.fromkeys(["model_index.json", "transformer/config.json", "text_encoder_3/config.json"], b"")
+    )
+    with pytest.raises(ModelError, match="is SD3, an architecture that sdnet lacks"):
+        load_model("owner/small")
+    assert not fetched(server)
+
+
+def test_the_default_models_error_points_to_the_alternatives(server, monkeypatch):
+    with pytest.raises(ModelError, match=rf"does not have {DEFAULT_MODEL}.*-m FILE.*-m demo"):
+        load_model()
+    server.shutdown()
+    server.server_close()
+    with pytest.raises(ModelError, match=r"no connection.*-m FILE.*-m demo"):
+        load_model()
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    with pytest.raises(ModelError, match=r"HF_HUB_OFFLINE.*-m FILE.*-m demo"):
+        load_model()
+
+
+def test_a_missing_file_is_not_looked_for_on_the_hub(server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "models").mkdir()
+    for name in ("owner/small.safetensors", "models/small", "./owner/small", "small"):
+        with pytest.raises(ModelError, match="there is no model at"):
+            load_model(name)
+    assert not server.requests
+
+
+@given(st.lists(st.sampled_from(["a", "b/c", "..", ".", "/", "\\", ":", "@", "-", "\n"]), max_size=6).map("".join))
+def test_a_reference_never_leaves_its_folder(ending):
+    for text in (ending, f"a/b{ending}", f"a/b:{ending}"):
+        if reference := hub.Reference.parse(text):
+            parts = "/".join(filter(None, vars(reference).values())).replace("\\", "/").split("/")
+            assert not {"", ".", ".."} & set(parts)
