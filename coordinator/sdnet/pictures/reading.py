@@ -88,7 +88,8 @@ def opened(source: Source, what: str, max_pixels: int = MAX_INPUT_PIXELS) -> Ite
     name = f"the {what}" if isinstance(source, bytes | Image.Image) else f"the {what} {os.fspath(source)}"
     too_large = f"{name} has more than {max_pixels:,} pixels; scale it down first"
     try:
-        with ExitStack() as stack, warnings.catch_warnings(action="ignore"):
+        with ExitStack() as stack, warnings.catch_warnings():
+            warnings.filterwarnings("ignore", module=r"PIL\.")  # of sizes and oddities that are dealt with here
             if isinstance(source, Image.Image):
                 picture = source
             else:

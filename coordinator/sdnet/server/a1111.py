@@ -64,7 +64,7 @@ async def _draw(request: Drawing, connection: Request, studio: Studio) -> Drawn:
         watcher.cancel()
     return Drawn(
         images=[_base64(picture.png) for picture in finished] if request.send_images else [],
-        parameters=_echo(request),
+        parameters=request.model_dump(exclude={"init_images", "mask", "alwayson_scripts", "override_settings"}),
         info=json.dumps(_info(ticket, finished, studio) | {"interrupted": interrupted}),
     )
 
@@ -74,13 +74,6 @@ async def _cancel_if_abandoned(connection: Request, ticket: Ticket) -> None:
         pass
     if not ticket.keep:
         await to_thread.run_sync(ticket.job.cancel)
-
-
-def _echo(request: Drawing) -> dict[str, Any]:
-    fields = request.model_dump(exclude={"init_images", "mask", "alwayson_scripts", "override_settings"})
-    # JSON can spell half of a surrogate pair, which the reply's UTF-8 cannot.
-    echoed: dict[str, Any] = json.loads(json.dumps(fields, ensure_ascii=False).encode(errors="replace"))
-    return echoed
 
 
 def _info(ticket: Ticket, finished: list[Finished], studio: Studio) -> dict[str, Any]:

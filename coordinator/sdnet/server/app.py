@@ -21,7 +21,7 @@ from sdnet.farm import Busy
 from sdnet.server import a1111, listings, page
 from sdnet.server.a1111 import TheStudio
 from sdnet.server.gallery import NotFound
-from sdnet.server.guard import RETRY, Guard, error_response
+from sdnet.server.guard import RETRY, AsciiJson, Guard, error_response
 from sdnet.server.studio import Studio
 from sdnet_proto.errors import Cancelled, SdnetError
 
@@ -34,6 +34,7 @@ def create_app(studio: Studio, *, credential: str | None, max_request_bytes: int
         title="sdnet",
         version=sdnet.__version__,
         summary="The A1111 API, drawn by the devices of an sdnet cluster.",
+        default_response_class=AsciiJson,
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )

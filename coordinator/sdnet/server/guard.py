@@ -5,7 +5,9 @@ from __future__ import annotations
 import base64
 import hmac
 import ipaddress
+import json
 from contextlib import suppress
+from typing import Any
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers, MutableHeaders
@@ -28,9 +30,16 @@ _RESPONSE_HEADERS = {
 _ERROR_NAMES = {401: "unauthorized", 403: "forbidden", 404: "not found", 413: "too large", 500: "failed", 503: "busy"}
 
 
+class AsciiJson(JSONResponse):
+    """Requests and file names can hold half of a surrogate pair, which JSON can escape but UTF-8 cannot encode."""
+
+    def render(self, content: Any) -> bytes:
+        return json.dumps(content, separators=(",", ":")).encode()
+
+
 def error_response(status: int, detail: str, headers: dict[str, str] | None = None, name: str = "") -> JSONResponse:
     name = name or _ERROR_NAMES.get(status, "bad request")
-    return JSONResponse({"error": name, "detail": detail.encode(errors="replace").decode()}, status, headers)
+    return AsciiJson({"error": name, "detail": detail}, status, headers)
 
 
 def is_loopback(host: str) -> bool:

@@ -139,8 +139,8 @@ class Studio:
         try:
             result = job.result()
             finished = [_encode(picture, ticket.order) for picture in result.pictures]
-            for picture in finished if ticket.keep else ():
-                self.gallery.add(picture.png, picture.seed)
+            if ticket.keep:
+                self._keep(finished, ticket)
             self.metrics.record(result, time.monotonic() - ticket.submitted)
         except BaseException as error:
             self._fail(ticket, error)
@@ -149,6 +149,15 @@ class Studio:
         finally:
             with self._lock:
                 del self._tickets[job.id]
+
+    def _keep(self, finished: list[Finished], ticket: Ticket) -> None:
+        try:
+            for picture in finished:
+                self.gallery.add(picture.png, picture.seed)
+        except SdnetError as error:
+            if ticket.client is None:
+                raise
+            log.error("%s", error)  # the caller still gets its pictures
 
     def _fail(self, ticket: Ticket, error: BaseException) -> None:
         cancelled, expected = isinstance(error, Cancelled), isinstance(error, SdnetError)
@@ -166,5 +175,6 @@ def _encode(picture: Picture, order: Order) -> Finished:
     if order.paste is None:
         return Finished(picture.png(), picture.seed, picture.parameters)
     # Without sdnet's record, which would describe only the part that was drawn.
-    png = pictures.encode_picture(order.paste(picture.image), parameters=picture.parameters)
+    parameters = None if order.options.disable_image_metadata else picture.parameters
+    png = pictures.encode_picture(order.paste(picture.image), parameters=parameters)
     return Finished(png, picture.seed, picture.parameters)

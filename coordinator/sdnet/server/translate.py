@@ -25,6 +25,7 @@ MAX_BATCH_PIXELS = 64 * 1024 * 1024
 
 _UPSCALER_ALIASES = {"none": "Lanczos", "latent (antialiased)": "Latent", "latent (bicubic antialiased)": UPSCALERS[3]}
 _FITS = {"0": "stretch", "just resize": "stretch", "1": "crop", "2": "fill", "resize and fill": "fill"}
+_FITS["envelope (outer fit)"] = "fill"  # its name in older versions
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,9 @@ def translate(request: Drawing, settings: Settings, native_size: Callable[[Optio
     elif isinstance(request, Txt2Img) and request.enable_hr:
         changes |= _hires(request, size)
     options = base.updated({name: value for name, value in changes.items() if value is not None})
-    _check_batch(options.batch_count, whole.size if whole and start and start.paste else _final_size(options, size))
+    size = _final_size(options, size)
+    check_size(*size)
+    _check_batch(options.batch_count, whole.size if whole and start and start.paste else size)
 
     controls = [_control(unit, size, whole, start, settings.library) for unit in _control_units(request)]
     return Order(options.updated({"controls": controls}), start.paste if start else None)
@@ -192,5 +195,8 @@ def _control(
     elif start and not encoded:
         picture = start.picture
     picture = pictures.resize_picture(picture, size, _FITS.get(str(unit.resize_mode).lower(), "crop"))
-    hint = inputs.preprocess(picture, unit.module, unit.threshold_a, unit.threshold_b)
-    return Control(model, hint, unit.weight, unit.guidance_start, unit.guidance_end)
+    # At the usual thresholds the pipeline finds the edges, which it does afresh for each pass of hires fix.
+    usual = all(given < 0 or given == own for given, own in ((unit.threshold_a, 100), (unit.threshold_b, 200)))
+    canny = usual and inputs.preprocessor(unit.module) == "canny"
+    hint = picture if canny else inputs.preprocess(picture, unit.module, unit.threshold_a, unit.threshold_b)
+    return Control(model, hint, unit.weight, unit.guidance_start, unit.guidance_end, canny)

@@ -184,6 +184,31 @@ def test_bad_requests_name_the_cause(server, route, change, status, cause):
     assert answer.status_code == status and cause in answer.json()["detail"]
 
 
+def test_text_that_is_not_unicode_is_tolerated(server, models):
+    answer = server.post("/sdapi/v1/txt2img", SMALL | {"prompt": "a house \ud83d"})
+    assert json.loads(answer.json()["info"])["prompt"] == "a house \ufffd"
+    latin = models / "Lora/caf\udce9.safetensors"
+    latin.touch()
+    assert len(server.get("/sdapi/v1/loras").json()) == 2
+    latin.unlink()
+
+
+@pytest.mark.parametrize("body", [b"", b"{", b"[]", b"\xff", b"[" * 100_000, b'{"cfg_scale": NaN}'], ids=range(6))
+def test_a_body_that_is_no_request_is_refused(server, body):
+    answer = server.post("/sdapi/v1/txt2img", data=body, headers={"Content-Type": "application/json"})
+    assert answer.status_code in (400, 422) and answer.json()["detail"]
+
+
+def test_a_gallery_that_cannot_be_written_loses_no_answer(api, server):
+    server.gallery.touch()
+    assert api.txt2img(**SMALL, save_images=True).image.size == (64, 64)
+    job = server.post("/page/txt2img", SMALL).json()["id"]
+    assert "cannot be saved" in wait_until(lambda: server.state()["failures"])[0]["error"]
+    server.session.delete(f"{server.url}/page/jobs/{job}")
+    assert not server.state()["failures"]
+    server.gallery.unlink()
+
+
 def test_a_body_of_unstated_length_is_bounded_too(server):
     pieces = (b" " * 65536 for _ in range(17))
     answer = server.post("/sdapi/v1/txt2img", data=pieces, headers={"Content-Type": "application/json"})

@@ -67,7 +67,7 @@ def test_drawing_a_picture(page, server):
     open_section(page, "settings")
     expect(page.get_by_label("Width")).to_have_value("128")
     page.get_by_label("Prompt", exact=True).fill(prompt)
-    page.get_by_label("Steps").fill("1000")
+    page.get_by_label("Steps", exact=True).fill("1000")
     page.get_by_label("Pictures").fill("60")
     page.click("#draw")
 
@@ -79,7 +79,7 @@ def test_drawing_a_picture(page, server):
     expect(page.locator(".device", has_text="desk").locator(".modules li")).to_have_text(["CLIP", "VAE"])
     expect(phone.locator(".figures")).to_contain_text(re.compile(r"\d+ MiB of .*/step.*FLOP/s"))
 
-    page.get_by_label("Steps").fill("3")
+    page.get_by_label("Steps", exact=True).fill("3")
     page.get_by_label("Pictures").fill("1")
     page.get_by_label("Seed").fill("9007199254740993")
     page.click("#draw")
