@@ -14,7 +14,8 @@ from sdnet_kernels.backend import Task
 from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.pytorch.blocks import Block, length, row_blocks
 from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
-from sdnet_kernels.pytorch.views import MIB, Parts, front
+from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_proto.sizes import MIB
 
 
 class Sizes(NamedTuple):
@@ -97,12 +98,14 @@ class CudaSdpa(Sdpa):
             return False
         if self.kernel == SDPBackend.EFFICIENT_ATTENTION:
             return True
+        # The others gain only on long sequences, and cuDNN compiles for half a second at each new shape.
         sizes = sizes_of(task)
         return item_bytes(task) == 2 and sizes.head <= 128 and min(sizes.queries, sizes.keys) >= 1024
 
     def hidden_bytes(self, task: Task) -> int:
         accumulates_in_memory = sizes_of(task).head > 128 and item_bytes(task) == 2
-        return super().hidden_bytes(task) * (3 if accumulates_in_memory else 1)
+        splits_keys = self.kernel == SDPBackend.FLASH_ATTENTION  # on small pictures, into f32 partial results
+        return super().hidden_bytes(task) * (3 if accumulates_in_memory else 1) + splits_keys * 8 * MIB
 
 
 class Blocked(TorchVariant):

@@ -6,12 +6,10 @@ import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
 import torch
 
-from sdnet_kernels.backend import Backend, Task, Tensor
+from sdnet_kernels.backend import Backend, Task
 from sdnet_kernels.pytorch.variant import TorchVariant
-from sdnet_kernels.pytorch.views import tensor_view
 from sdnet_proto.reports import DeviceInfo
 
 
@@ -30,10 +28,6 @@ class TorchBackend(Backend):
 
     def variants(self, task: Task) -> Sequence[TorchVariant]:
         return [variant for variant in self.all_variants if variant.accepts(task)]
-
-    def read(self, tensor: Tensor) -> np.ndarray:
-        values = tensor_view(tensor).to("cpu", copy=True)
-        return (values.float() if tensor.dtype == "bf16" else values).numpy()
 
     def is_out_of_memory(self, error: Exception) -> bool:
         signs = ("out of memory", "can't allocate memory", "not enough memory", "alloc_failed", "allocation_failed")

@@ -6,14 +6,18 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 
+def cdiv(a: int, b: int) -> int:
+    return -(-a // b)
+
+
 def length(span: slice) -> int:
     return span.stop - span.start
 
 
 def spans(count: int, most: int, multiple: int = 1) -> list[slice]:
     """Covers `count` with the fewest spans of at most about `most`, of even length. The first is the longest."""
-    pieces = -(-count // max(most, 1))
-    step = -(-count // (pieces * multiple)) * multiple
+    pieces = cdiv(count, max(most, 1))
+    step = cdiv(count, pieces * multiple) * multiple
     return [slice(start, min(start + step, count)) for start in range(0, count, step)]
 
 

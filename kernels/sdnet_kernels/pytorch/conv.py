@@ -8,12 +8,13 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from sdnet_kernels.backend import Layout, Task
+from sdnet_kernels.backend import KernelFailure, Layout, Task
 from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch.blocks import Block, length, row_blocks, spans
 from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, filter_layouts, halves
 from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all
 from sdnet_kernels.pytorch.views import Parts, channels_last, front, planar
+from sdnet_proto.sizes import MIB, format_size
 
 
 def _widens(task: Task) -> bool:
@@ -25,14 +26,12 @@ def _widened(filters: torch.Tensor, scratch: dict[str, torch.Tensor]) -> torch.T
 
 
 class Direct(TorchVariant):
-    """cuDNN, or on a processor whichever library torch was built with."""
+    """Whichever library torch was built with."""
 
     name = "direct"
     family = "direct"
 
-    def __init__(self, block_bytes: int, workspace_bytes: int | None = None) -> None:
-        super().__init__(block_bytes)
-        self.workspace_bytes = workspace_bytes  # the library's limit; without one it makes its own copy of the filters
+    copies_filters = True  # as oneDNN does
 
     def accepts(self, task: Task) -> bool:
         return isinstance(task.op, FusedConv)
@@ -42,7 +41,7 @@ class Direct(TorchVariant):
 
     def _cuts(self, task: Task) -> tuple[list[Block], list[slice]]:
         g, size = Geometry.of(task), item_bytes(task)
-        copied = _widens(task) or self.workspace_bytes is None
+        copied = _widens(task) or self.copies_filters
         channels = spans(g.y.c, self.block_bytes // (g.depth * size), 16) if copied else [slice(0, g.y.c)]
         row = max(g.y.w * length(channels[0]), g.extent[1] * g.x.c * g.op.stride)
         return row_blocks(g.y.n, g.y.h, row * size, self.block_bytes), channels
@@ -54,10 +53,18 @@ class Direct(TorchVariant):
             "filters": (dtype, length(channels[0]) * g.depth * _widens(task)),
         }
 
-    def hidden_bytes(self, task: Task) -> int:
+    def _block_bytes(self, task: Task) -> tuple[int, int, int]:
+        """The input, the filters and the result of one call."""
         g, size, (blocks, channels) = Geometry.of(task), item_bytes(task), self._cuts(task)
-        results = blocks[0].lines * g.y.w * length(channels[0]) * size * (1 + g.gated)
-        return results + (self.workspace_bytes or length(channels[0]) * g.depth * size + results)
+        width = length(channels[0])
+        return g.window_dims(blocks[0]).size * size, width * g.depth * size, blocks[0].lines * g.y.w * width * size
+
+    def workspace_bytes(self, task: Task) -> int:
+        _, filters, result = self._block_bytes(task)
+        return filters + result
+
+    def hidden_bytes(self, task: Task) -> int:
+        return self._block_bytes(task)[2] * (1 + Geometry.of(task).gated) + self.workspace_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, (blocks, channel_spans) = Geometry.of(task), self._cuts(task)
@@ -80,6 +87,33 @@ class Direct(TorchVariant):
                 yield partial(run_all, fill)
             for channels in channel_spans:
                 yield partial(compute, x, padding or (0, 0), block, channels)
+
+
+class Cudnn(Direct):
+    name = "cudnn"
+    copies_filters = False
+    WORKSPACE_BYTES = 16 * MIB
+
+    def workspace_bytes(self, task: Task) -> int:
+        reorders = item_bytes(task) == 4 or task.inputs[0].c % 8 or task.output.c % 8  # to planar, or to padded
+        return max(self.WORKSPACE_BYTES, sum(self._block_bytes(task)) if reorders else 0)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        """torch lets cuDNN take any workspace, so a first run that takes more than was promised disqualifies it."""
+        promised = (self.hidden_bytes(task) + 2 * MIB) * (1 + Geometry.of(task).gated)
+        checked: set[Step] = set()
+
+        def allocated() -> int:
+            return torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]["allocated"]
+
+        def run(step: Step) -> None:
+            before = None if step in checked else allocated()
+            step()
+            if before is not None and (taken := allocated() - before) > promised:
+                raise KernelFailure(f"cuDNN took {format_size(taken)}, which the memory plan does not allow for")
+            checked.add(step)
+
+        return (partial(run, step) for step in super().steps(task, views))
 
 
 class Im2col(TorchVariant):

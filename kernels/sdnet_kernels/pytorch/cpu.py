@@ -17,9 +17,11 @@ from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
-from sdnet_kernels.pytorch.views import MIB, TORCH_TYPE, Buffer, host_bytes, tensor_view, view
+from sdnet_kernels.pytorch.onednn_attention import OneDnnAttention
+from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.sizes import MIB
 
 
 def _processor_name() -> str:
@@ -66,7 +68,7 @@ class CpuBackend(TorchBackend):
         self._held = self._peak = 0
         cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
         if onednn.is_available():
-            self.all_variants += [onednn.OneDnnFolded(16 * MIB), onednn.OneDnn(8 * MIB)]
+            self.all_variants += [onednn.OneDnnFolded(16 * MIB), onednn.OneDnn(8 * MIB), OneDnnAttention(2 * cached)]
         self.all_variants += [
             *(conv.Direct(8 * MIB), conv.Im2col(8 * MIB)),
             *(attention.CpuSdpa(8 * MIB), attention.Blocked(cached)),
@@ -100,7 +102,7 @@ class CpuBackend(TorchBackend):
         for offset in [start for start, old in packed.items() if start < end and region.offset < start + old.nbytes]:
             del packed[offset]
         dims = layouts.stored_dims(layout.name, weight.data.shape)
-        if layout.name.endswith(onednn.PACKED):
+        if layout.external:
             stored = torch.empty(dims, dtype=TORCH_TYPE[layout.dtype])
             packed[region.offset] = onednn.PackedFilters.of(stored, layout)
         else:
@@ -113,6 +115,9 @@ class CpuBackend(TorchBackend):
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         source = host_bytes(np.require(values, requirements="A"))
         tensor_view(tensor).view(-1).copy_(source.view(torch.float16 if values.itemsize == 2 else torch.float32))
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        return tensor_view(tensor).to(torch.float16 if tensor.dtype == "f16" else torch.float32, copy=True).numpy()
 
     def synchronize(self) -> None:
         """Every launch has finished when it returns."""

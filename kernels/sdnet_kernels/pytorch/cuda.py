@@ -4,26 +4,37 @@ from __future__ import annotations
 
 import logging
 import os
+import shutil
+import sys
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch.nn.attention import SDPBackend
 
-from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Tensor
+from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Task, Tensor
+from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
-from sdnet_kernels.pytorch.views import MIB, TORCH_TYPE, Buffer, host_bytes, tensor_view, view
+from sdnet_kernels.pytorch.variant import TorchVariant
+from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.sizes import MIB
+
+if TYPE_CHECKING:
+    from sdnet_kernels.pytorch.jit.choice import TritonVariants
 
 log = logging.getLogger(__name__)
 STAGE_BYTES = 8 * MIB
-CUDNN_WORKSPACE_BYTES = 16 * MIB
+THREADED_COPY_BYTES = MIB  # below this, waking torch's threads takes longer than copying
 
 
 def list_cards() -> list[DeviceInfo]:
@@ -47,7 +58,7 @@ def list_cards() -> list[DeviceInfo]:
 
 def _configure_libraries() -> None:
     """Bounded workspaces, sums in f32, no TF32, and the same result at every run."""
-    os.environ["CUDNN_CONV_WSCAP_DBG"] = str(CUDNN_WORKSPACE_BYTES // MIB)
+    os.environ["CUDNN_CONV_WSCAP_DBG"] = str(conv.Cudnn.WORKSPACE_BYTES // MIB)
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:2"
     torch.backends.cuda.matmul.allow_tf32 = False
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
@@ -63,14 +74,44 @@ def _stream(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
-class _Uploader:
+def _triton_variants(index: int) -> TritonVariants | None:
+    card = torch.cuda.get_device_properties(index)
+    has_compiler = sys.platform == "win32" or any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+    if card.major < 8 or torch.version.hip or not has_compiler or os.environ.get("SDNET_TRITON") == "0":
+        log.info("not using Triton: it needs an Ampere or later card and a C compiler, and SDNET_TRITON not set to 0")
+        return None
+    os.environ.setdefault("TRITON_CACHE_DIR", str(home() / "triton"))
+    try:
+        from sdnet_kernels.pytorch.jit.calls import Card, Compiler
+        from sdnet_kernels.pytorch.jit.choice import TritonVariants
+    except ImportError as error:
+        log.info("not using Triton: %s", error)
+        return None
+    facts = Card(index, card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
+    variants = TritonVariants(Compiler(facts))
+    variants.start_compiling()
+    return variants
+
+
+def _is_plain_product(task: Task) -> bool:
+    """One that cuBLAS finishes in a single kernel, which then beats Triton's."""
+    op = task.op
+    return isinstance(op, FusedConv) and task.weights[0][2] == 1 and op == FusedConv()
+
+
+class _Staging:
     """A ring of pinned blocks, so that the host reads the next weights while the card still works."""
 
     def __init__(self, device: torch.device) -> None:
-        self._pinned = torch.empty(4, STAGE_BYTES, dtype=torch.uint8, pin_memory=True)
-        self._free = [torch.cuda.Event() for _ in self._pinned]
+        self._blocks = list(torch.empty(4, STAGE_BYTES, dtype=torch.uint8, pin_memory=True))
+        self._free = [torch.cuda.Event() for _ in self._blocks]
         self._landing = torch.empty(STAGE_BYTES, dtype=torch.uint8, device=device)
         self._turn = 0
+
+    def _next_block(self, nbytes: int) -> torch.Tensor:
+        self._turn = (self._turn + 1) % len(self._blocks)
+        self._free[self._turn].synchronize()
+        return self._blocks[self._turn][:nbytes]
 
     def send(self, values: np.ndarray, dtype: str) -> torch.Tensor:
         """The values on the card. They last until the next call."""
@@ -78,16 +119,27 @@ class _Uploader:
         if len(source) > STAGE_BYTES:
             landed = source.to(self._landing.device)
         else:
-            self._turn = (self._turn + 1) % len(self._free)
-            self._free[self._turn].synchronize()
-            pinned = self._pinned[self._turn, : len(source)].copy_(source)
+            pinned = self._next_block(len(source))
+            if len(source) < THREADED_COPY_BYTES:
+                pinned.numpy()[:] = source.numpy()
+            else:
+                pinned.copy_(source)
             landed = self._landing[: len(source)].copy_(pinned, non_blocking=True)
             self._free[self._turn].record()
         return landed.view(TORCH_TYPE[dtype]).view(values.shape)
 
+    def fetch(self, values: torch.Tensor) -> np.ndarray:
+        """A copy of flat values, with bf16 widened to f32."""
+        result = np.empty(len(values), np.float16 if values.dtype == torch.float16 else np.float32)
+        for span in spans(len(values), STAGE_BYTES // result.itemsize):
+            part = values[span]
+            if part.dtype == torch.bfloat16:
+                part = self._landing.view(torch.float32)[: len(part)].copy_(part)
+            result[span] = self._next_block(part.nbytes).view(part.dtype).copy_(part).numpy()
+        return result
+
 
 class CudaBackend(TorchBackend):
-    probe_seconds = 1.0
     widens_weights_freely = True
     # The upload block and cuBLAS's workspace share one 20 MiB segment of torch's allocator. The rest is its rounding.
     overhead_bytes = 44 * MIB
@@ -98,16 +150,37 @@ class CudaBackend(TorchBackend):
         self.preferred_dtypes = device.dtypes
         self._card = torch.device("cuda", device.index)
         self._enter()
-        self._uploader = _Uploader(self._card)
-        self._pool = torch.cuda.graph_pool_handle()
-        has_bf16 = "bf16" in device.dtypes
+        self._staging = _Staging(self._card)
+        self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
+        self._triton = _triton_variants(device.index)
+        # With Triton the defaults are close to the best, and its compilation has made the first picture wait already.
+        self.probe_seconds = 0.5 if self._triton else 4.0
+        ampere = "bf16" in device.dtypes
+        kernels = [SDPBackend.CUDNN_ATTENTION] * ampere
+        kernels += [SDPBackend.FLASH_ATTENTION] * (ampere and torch.backends.cuda.is_flash_attention_available())
+        self._im2col = conv.Im2col(24 * MIB)
+        self._blocked = attention.Blocked(32 * MIB, multiplies_halves=ampere)
         self.all_variants += [
-            *(conv.Im2col(24 * MIB), conv.Direct(12 * MIB, CUDNN_WORKSPACE_BYTES)),
-            attention.CudaSdpa(16 * MIB, SDPBackend.EFFICIENT_ATTENTION),
-            attention.Blocked(32 * MIB, multiplies_halves=has_bf16),
+            *(conv.Cudnn(12 * MIB), self._im2col),
+            *(attention.CudaSdpa(16 * MIB, kernel) for kernel in (*kernels, SDPBackend.EFFICIENT_ATTENTION)),
+            self._blocked,
             *(norms.WholeGroupNorm(8 * MIB), norms.BlockedGroupNorm(128 * MIB), norms.LayerNorm(16 * MIB)),
             Elementwise(),
         ]
+
+    def variants(self, task: Task) -> Sequence[TorchVariant]:
+        compiled = self._triton.ranked(task) if self._triton else []
+        favourite = self._favourite(task, bool(compiled))
+        return sorted([*compiled, *super().variants(task)], key=lambda variant: variant is not favourite)
+
+    def _favourite(self, task: Task, has_triton_kernel: bool) -> TorchVariant | None:
+        """The variant that goes before the usual order, as measured on an H100."""
+        if isinstance(task.op, FusedConv):
+            suits_cudnn = task.precision.activations != "f32" and task.weights[0][2] > 1 and task.inputs[0].c % 8 == 0
+            return self._im2col if _is_plain_product(task) or not (has_triton_kernel or suits_cudnn) else None
+        if isinstance(task.op, FusedAttention) and self._blocked.multiplies_halves:
+            return self._blocked if attention.sizes_of(task).head > 256 else None
+        return None
 
     def _enter(self) -> None:
         """The current card and stream belong to a thread, and the one that opened the device may not be its user."""
@@ -129,12 +202,15 @@ class CudaBackend(TorchBackend):
         stored = view(region, layout.dtype, layouts.stored_dims(layout.name, weight.data.shape))
         most = STAGE_BYTES // 8 if layout.name == layouts.FOLDED else STAGE_BYTES  # folding makes wide temporaries
         for span in spans(len(weight.data), most // weight.data[:1].nbytes):
-            layouts.arrange(layout.name, self._uploader.send(weight.data[span], weight.dtype), stored, span.start)
+            layouts.arrange(layout.name, self._staging.send(weight.data[span], weight.dtype), stored, span.start)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         target, flat = tensor_view(tensor).view(-1), values.reshape(-1)
         for span in spans(flat.size, STAGE_BYTES // flat.itemsize):
-            target[span].copy_(self._uploader.send(flat[span], "f16" if flat.itemsize == 2 else "f32"))
+            target[span].copy_(self._staging.send(flat[span], "f16" if flat.itemsize == 2 else "f32"))
+
+    def read(self, tensor: Tensor) -> np.ndarray:
+        return self._staging.fetch(tensor_view(tensor).view(-1)).reshape(tensor.shape)
 
     def synchronize(self) -> None:
         _stream(self.device.index).synchronize()
@@ -154,10 +230,12 @@ class CudaBackend(TorchBackend):
         self._enter()
         torch.cuda.empty_cache()  # the graph's temporaries come from its own pool, so ordinary runs' ones would idle
         graph = torch.cuda.CUDAGraph()
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        sibling = next(iter(self._graphs), None)  # all graphs share one pool, which ends with the last of them
+        graph.capture_begin(None if sibling is None else sibling.pool(), capture_error_mode="thread_local")
         try:
             for launch in launches:
                 launch.run()
         finally:
             graph.capture_end()
+        self._graphs.add(graph)
         return graph.replay

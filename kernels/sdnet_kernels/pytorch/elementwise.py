@@ -80,8 +80,8 @@ class Elementwise(TorchVariant):
                 yield partial(out.copy_, x.narrow(-1, start, count))
             case ops.Upsample(rows):
                 yield from copy_doubled(x, slice(0, rows), out)
-            case ops.Repeat():
-                yield partial(out.copy_, x)
+            case ops.Repeat(times):
+                yield partial(torch.cat, [x] * times, out=out)
             case ops.Add() | ops.Shift():
                 yield partial(torch.add, x, other, out=out)
             case ops.Scale():

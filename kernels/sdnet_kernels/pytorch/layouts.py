@@ -15,6 +15,7 @@ FILTERS = "ohwi"  # (out, k, k, in)
 # A 3x3 filter over a doubled picture sees only 2x2 distinct pixels. So there is one 2x2 filter for each parity of the
 # output's row and column, (2, 2, out, 2, 2, in), and 4/9 of the arithmetic.
 FOLDED = "folded"
+PACKED = "-onednn"  # ends the name of an arrangement that is then handed to oneDNN, and kept in `Buffer.packed`
 _TAPS_ON_PIXEL = ((slice(0, 1), slice(1, 3)), (slice(0, 2), slice(2, 3)))  # by parity, then by pixel
 
 
@@ -27,7 +28,7 @@ def stored_dims(name: str, dims: Dims) -> Dims:
 
 
 def layout(name: str, dims: Dims, dtype: str) -> Layout:
-    return Layout(name, dtype, math.prod(stored_dims(name, dims)) * ITEM_BYTES[dtype])
+    return Layout(name, dtype, math.prod(stored_dims(name, dims)) * ITEM_BYTES[dtype], external=name.endswith(PACKED))
 
 
 def vector(dims: Dims, precision: Precision) -> Layout:

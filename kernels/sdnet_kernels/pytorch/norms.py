@@ -54,7 +54,8 @@ class WholeGroupNorm(TorchVariant):
         return isinstance(task.op, FusedGroupNorm) and len(task.inputs) == 1 and small
 
     def hidden_bytes(self, task: Task) -> int:
-        return 2 * tensor_bytes(task.output, task.output_dtype)  # CUDA first makes a planar copy
+        y = task.output
+        return 2 * tensor_bytes(y, task.output_dtype) + 16 * y.n * y.c  # CUDA first makes a planar copy
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         op, x = task.op, planar(views.inputs[0])

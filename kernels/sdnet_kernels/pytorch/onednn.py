@@ -17,9 +17,9 @@ from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.blocks import Block, length, phases, row_blocks, spans
 from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, can_fold, filter_layouts
 from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all
-from sdnet_kernels.pytorch.views import MIB, Parts, channels_last, planar
+from sdnet_kernels.pytorch.views import Parts, channels_last, planar
+from sdnet_proto.sizes import MIB
 
-PACKED = "-onednn"  # ends the name of a layout that is kept in `Buffer.packed`
 _HALVED = "-halved"
 _PRIMITIVE_BYTES = MIB // 2  # for each thread, oneDNN's own working space
 
@@ -102,7 +102,7 @@ class OneDnn(_OneDnnVariant):
         return isinstance(task.op, FusedConv) and task.precision.weights == task.precision.activations
 
     def layouts(self, task: Task) -> Sequence[Layout]:
-        return filter_layouts(task, layouts.FILTERS + _HALVED * Geometry.of(task).gated + PACKED)
+        return filter_layouts(task, layouts.FILTERS + _HALVED * Geometry.of(task).gated + layouts.PACKED)
 
     def _blocks(self, task: Task) -> list[Block]:
         g = Geometry.of(task)
@@ -161,7 +161,7 @@ class OneDnnFolded(_OneDnnVariant):
         return can_fold(task)
 
     def layouts(self, task: Task) -> Sequence[Layout]:
-        return filter_layouts(task, layouts.FOLDED + PACKED)
+        return filter_layouts(task, layouts.FOLDED + layouts.PACKED)
 
     def _spans(self, task: Task) -> list[slice]:
         """Of the 2x2 convolution's rows, each of which gives up to two of the output."""

@@ -14,7 +14,9 @@ import torch
 from sdnet_kernels.backend import ALIGNMENT, Region, Tensor
 from sdnet_proto.weights import ITEM_BYTES
 
-MIB = 1 << 20
+# torch has no read-only tensors, and warns of each mapped file that it is shown.
+warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
+
 TORCH_TYPE = {
     "f32": torch.float32,
     "f16": torch.float16,
@@ -42,8 +44,7 @@ def tensor_view(tensor: Tensor) -> torch.Tensor:
 
 def host_bytes(values: np.ndarray) -> torch.Tensor:
     """The bytes of `values`, with no copy if they are contiguous. They must only be read."""
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # torch has no read-only tensors
-        return torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
+    return torch.from_numpy(np.ascontiguousarray(values).reshape(-1).view(np.uint8))
 
 
 def planar(x: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,133 @@
+"""Declaring, compiling and launching Triton kernels.
+
+Sizes are run-time arguments, so some two dozen compiled kernels serve every shape of every model. Sizes whose alignment
+matters are passed in units of `UNIT` elements, which the compiler can see without specialising on their values.
+"""
+
+from __future__ import annotations
+
+import inspect
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+from sdnet_kernels.backend import KernelFailure, Task
+from sdnet_kernels.pytorch import layouts
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views
+from sdnet_kernels.pytorch.views import TORCH_TYPE
+
+UNIT = 8
+MOST_ELEMENTS = 2**31 - 2**24  # offsets are 32-bit, and a last tile reaches past the end
+
+
+def kernel(function: Callable[..., None]) -> Any:
+    sizes = [name for name, given in inspect.signature(function).parameters.items() if given.annotation == "int"]
+    return triton.jit(function, do_not_specialize=sizes)
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """From Hopper on a kernel is started while the one before it still runs. It must call this before any access."""
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[torch.Tensor | int | float, ...]
+    constants: Mapping[str, Any]  # constexpr arguments and compiler options
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    processors: int
+    shared_bytes: int  # for one block
+    starts_early: bool  # programmatic dependent launch
+
+
+class Compiler:
+    """Compiles kernels side by side. Triton keeps them on disk."""
+
+    def __init__(self, card: Card) -> None:
+        self.card = card
+        self._compiled: dict[object, Future[None]] = {}
+        self._unfinished: list[Future[None]] = []
+        self._threads = ThreadPoolExecutor(os.cpu_count(), "triton")
+        # Triton builds its driver and hashes its own files on first use. Threads that raced to would each do it.
+        self._ready = [
+            self._threads.submit(lambda: triton.runtime.driver.active.get_current_target()),
+            self._threads.submit(lambda: triton.runtime.cache.triton_key()),
+        ]
+
+    def start(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            self._submit(call)
+
+    def prepare(self, call: Call) -> Step:
+        compiled = self._submit(call)
+        # A thread that is still compiling would spoil the caller's timings, so all of them are awaited.
+        while self._unfinished:
+            self._unfinished.pop().exception()
+        if error := compiled.exception():
+            raise KernelFailure(f"Triton could not build {call.kernel.__name__}: {error}") from error
+        return partial(call.kernel[call.grid], *call.arguments, **self._constants(call))
+
+    def _constants(self, call: Call) -> dict[str, Any]:
+        return {**call.constants, "EARLY": self.card.starts_early, "launch_pdl": self.card.starts_early}
+
+    def _submit(self, call: Call) -> Future[None]:
+        types = tuple(getattr(argument, "dtype", None) for argument in call.arguments)
+        key = (call.kernel.fn, types, tuple(call.constants.items()))
+        if key not in self._compiled:
+            self._compiled[key] = self._threads.submit(self._compile, call)
+            self._unfinished.append(self._compiled[key])
+        return self._compiled[key]
+
+    def _compile(self, call: Call) -> None:
+        wait(self._ready)
+        with torch.cuda.device(self.card.index):
+            compiled = call.kernel.warmup(*call.arguments, grid=call.grid, **self._constants(call))
+            compiled[1, 1, 1]  # builds its launcher and loads it, without running it
+
+
+class TritonVariant(TorchVariant):
+    def __init__(self, compiler: Compiler) -> None:
+        super().__init__()
+        self.compiler = compiler
+
+    @abstractmethod
+    def suits(self, task: Task) -> bool: ...
+
+    @abstractmethod
+    def calls(self, task: Task, views: Views) -> Iterable[Call]: ...
+
+    def accepts(self, task: Task) -> bool:
+        return max(shape.size for shape in (*task.inputs, task.output)) < MOST_ELEMENTS and self.suits(task)
+
+    def steps(self, task: Task, views: Views) -> list[Step]:
+        return [self.compiler.prepare(call) for call in self.calls(task, views)]
+
+    def rehearse(self, task: Task) -> Iterable[Call]:
+        """The task's calls over tensors that have no memory, which is enough to compile them."""
+
+        def empty(dims: Iterable[int], dtype: str) -> torch.Tensor:
+            return torch.empty(tuple(dims), dtype=TORCH_TYPE[dtype], device="meta")
+
+        inputs = [empty(shape, task.input_dtype(position)) for position, shape in enumerate(task.inputs)]
+        stored = zip(self.layouts(task), task.weights, strict=True)
+        weights = [empty(layouts.stored_dims(layout.name, dims), layout.dtype) for layout, dims in stored]
+        scratch = {name: empty([count], dtype) for name, (dtype, count) in self.scratch(task).items() if count}
+        return self.calls(task, Views(inputs, weights, empty(task.output, task.output_dtype), scratch, ()))

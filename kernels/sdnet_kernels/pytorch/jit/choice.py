@@ -1,0 +1,68 @@
+"""Which Triton variants there are, and which is likely fastest for a task."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+from sdnet_kernels.backend import Precision, Task
+from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
+from sdnet_kernels.pytorch.jit import attention, concat, norms
+from sdnet_kernels.pytorch.jit.calls import UNIT, Compiler, TritonVariant
+from sdnet_kernels.pytorch.jit.conv import ImplicitGemm, Tile
+from sdnet_proto import ops
+from sdnet_proto.ops import Op, Shape
+from sdnet_proto.weights import Dims
+
+TILES = (
+    Tile(64, 128, 32, warps=4, stages=4, turn_cost=0.31, tile_cost=1.5),
+    Tile(64, 64, 16, warps=4, stages=6, turn_cost=0.21, tile_cost=1.2),
+    Tile(128, 128, 0, warps=4, stages=3, turn_cost=0.45, tile_cost=2.2),
+    Tile(128, 64, 64, warps=8, stages=3, turn_cost=0.45, tile_cost=2.2, gated=True),
+    Tile(128, 16, 0, warps=4, stages=4, turn_cost=0.35, tile_cost=1.5, out_unit=1),  # to pixels or a latent
+)
+# For inputs whose channels are no multiple of 64, as in a ControlNet's first layers.
+NARROW_TILE = Tile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1.2, depth=32, in_unit=UNIT)
+
+
+def usual_tasks() -> Iterator[Task]:
+    """Between them these need every kernel that SD 1.5 does in f16."""
+
+    def task(op: Op, inputs: Sequence[tuple[int, int, int, int]], weights: Sequence[Dims] = ()) -> Task:
+        shapes = tuple(Shape(*shape) for shape in inputs)
+        return Task(op, shapes, tuple(weights), op.shape(shapes, weights), Precision("f16", "f16"))
+
+    for head, keys in ((160, 77), (80, 77), (40, 77), (80, 1024), (40, 4096)):
+        yield task(FusedAttention(1, False, head), [(1, keys, 1, head)] * 3)
+    for filters in (1280, 4):
+        yield task(FusedConv(padding=(1, 1, 1, 1)), [(2, 8, 8, 1280)], [(filters, 1280, 3, 3)])
+    for activation in ("silu", "geglu"):
+        yield task(FusedConv(activation=activation), [(1, 1, 1, 320)], [(1280, 320, 1, 1)])
+    for side, channels in ((8, 1280), (16, 1280), (512, 128)):
+        yield task(FusedGroupNorm(32, 1e-5), [(1, side, side, channels)], [(channels,)] * 2)
+    for channels in (320, 640, 1280):
+        yield task(ops.LayerNorm(), [(1, 1, 1, channels)], [(channels,)] * 2)
+    yield task(ops.Concat(), [(1, 1, 1, UNIT)] * 2)
+
+
+class TritonVariants:
+    def __init__(self, compiler: Compiler) -> None:
+        self._compiler = compiler
+        self._products = [ImplicitGemm(compiler, tile) for tile in TILES]
+        self._narrow = ImplicitGemm(compiler, NARROW_TILE)
+        self._others = [
+            *(attention.FlashAttention(compiler), concat.Concat(compiler)),
+            *(norms.WholeGroupNorm(compiler), norms.GroupNorm(compiler), norms.LayerNorm(compiler)),
+        ]
+
+    def start_compiling(self) -> None:
+        """In the background, while the coordinator is still reading the model."""
+        for task in usual_tasks():
+            for variant in self.ranked(task):
+                self._compiler.start(variant.rehearse(task))
+
+    def ranked(self, task: Task) -> list[TritonVariant]:
+        if not isinstance(task.op, FusedConv):
+            return [variant for variant in self._others if variant.accepts(task)]
+        offered = self._products if task.inputs[0].c % 64 == 0 else [self._narrow]
+        products = [variant for variant in offered if variant.accepts(task)]
+        return [*sorted(products, key=lambda variant: variant.cost_and_splits(task))]

@@ -1,0 +1,224 @@
+"""Convolution as an implicit matrix product: rows are output positions, columns are filters."""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from sdnet_kernels.pytorch.jit.calls import await_inputs, kernel
+
+ACTIVATION_CODES = ("", "silu", "gelu", "quick_gelu", "relu", "tanh")
+
+
+@triton.jit
+def gelu(x: tl.tensor) -> tl.tensor:
+    """By Abramowitz and Stegun's 7.1.26 for erf, good to 2e-7 and with no branch."""
+    size = tl.abs(x)
+    t = tl.fdiv(1.0, 1 + 0.23164189 * size)
+    series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
+    return 0.5 * (x + size) - size * series * tl.exp2(-0.72134752 * x * x)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return tl.fdiv(1.0, 1 + tl.exp2(-1.44269504 * x))
+
+
+@triton.jit
+def _with_bias(total: tl.tensor, bias: tl.tensor, columns: tl.tensor, bias_count: int) -> tl.tensor:
+    return total + tl.load(bias + columns, columns < bias_count, 0.0).to(tl.float32)[None, :]
+
+
+@triton.jit
+def _write(
+    total: tl.tensor,
+    columns: tl.tensor,
+    channels: int,
+    out_rows: tl.tensor,
+    inside: tl.tensor,
+    addend_rows: tl.tensor,
+    has_addend: int,
+) -> None:
+    mask = inside[:, None] & (columns < channels)[None, :]
+    total += tl.load(addend_rows[:, None] + columns[None, :], mask & (has_addend != 0), 0.0).to(tl.float32)
+    tl.store(out_rows[:, None] + columns[None, :], total, mask)
+
+
+@kernel
+def convolve(
+    x: tl.tensor,
+    filters: tl.tensor,
+    bias: tl.tensor,
+    addend: tl.tensor,  # the residual or the shift
+    out: tl.tensor,
+    partials: tl.tensor,
+    positions: int,  # of one phase
+    rows: int,
+    columns: int,
+    in_rows: int,
+    in_columns: int,
+    in_units: int,
+    out_rows: int,
+    out_columns: int,
+    out_units: int,
+    side: int,  # of a filter, at most 3
+    stride: int,
+    top: int,
+    left: int,
+    folded: int,  # 1 for the four phases of `layouts.FOLDED`
+    splits: int,  # above 1, each program sums a part of the depth into `partials`
+    has_bias: int,
+    has_addend: int,
+    addend_item_units: int,
+    addend_pixel_units: int,
+    POSITIONS: tl.constexpr,
+    FILTERS: tl.constexpr,
+    MORE_FILTERS: tl.constexpr,  # a second block, since widths like 160 are no power of two; or GEGLU's gates
+    DEPTH: tl.constexpr,
+    GATED: tl.constexpr,
+    POINTWISE: tl.constexpr,
+    IN_UNIT: tl.constexpr,
+    OUT_UNIT: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    in_channels, channels = in_units * IN_UNIT, out_units * OUT_UNIT
+    WIDTH: tl.constexpr = FILTERS if GATED else FILTERS + MORE_FILTERS
+    column_tiles = tl.cdiv(channels, WIDTH)
+    position = tl.program_id(0) // column_tiles * POSITIONS + tl.arange(0, POSITIONS)
+    first_channel = tl.program_id(0) % column_tiles * WIDTH
+    split, phase = tl.program_id(1), tl.program_id(2)
+
+    blocks = tl.cdiv(in_channels, DEPTH)
+    if POINTWISE:
+        depth, turns = in_channels, blocks
+        x_rows = x + position * in_channels
+    else:
+        depth, turns = side * side * in_channels, side * side * blocks
+        line = position // columns
+        item = line // rows
+        row, column = line - item * rows, position - line * columns
+        in_row = row * stride - tl.where(folded != 0, 1 - phase // 2, top)
+        in_column = column * stride - tl.where(folded != 0, 1 - phase % 2, left)
+        x_rows = x + ((item * in_rows + in_row) * in_columns + in_column) * in_channels
+        # A bit for each row of taps that falls inside the picture, and one for each column.
+        usable = tl.zeros([POSITIONS], tl.int32)
+        for tap in tl.static_range(3):
+            usable |= tl.where((in_row + tap >= 0) & (in_row + tap < in_rows) & (position < positions), 1 << tap, 0)
+            usable |= tl.where((in_column + tap >= 0) & (in_column + tap < in_columns), 8 << tap, 0)
+
+    # Surplus lanes are masked. Pointing them all at the last valid address instead swamps one line of the cache.
+    lanes = tl.arange(0, DEPTH)
+    channel = first_channel + tl.arange(0, FILTERS)
+    filters += phase * channels * depth
+    filter_columns = filters + (channel * depth)[None, :] + lanes[:, None]
+    present = (channel < channels)[None, :]
+    total = tl.zeros([POSITIONS, FILTERS], tl.float32)
+    if MORE_FILTERS:
+        more_channel = first_channel + tl.arange(0, MORE_FILTERS) + (channels if GATED else FILTERS)
+        more_present = (more_channel < (2 * channels if GATED else channels))[None, :]
+        more_columns = filters + (more_channel * depth)[None, :] + lanes[:, None]
+        more_total = tl.zeros([POSITIONS, MORE_FILTERS], tl.float32)
+
+    first_turn, last_turn = turns * split // splits, turns * (split + 1) // splits
+    block, tap_row, tap_column = first_turn % blocks, first_turn // blocks // side, first_turn // blocks % side
+    await_inputs(EARLY)
+    for turn in range(first_turn, last_turn):
+        if POINTWISE:
+            start = turn * DEPTH
+            x_start, filter_start = start, start
+            x_mask = (position < positions)[:, None]
+        else:
+            start = block * DEPTH
+            x_start = (tap_row * in_columns + tap_column) * in_channels + start
+            filter_start = (tap_row * side + tap_column) * in_channels + start
+            needed = (1 << tap_row) | (8 << tap_column)
+            x_mask = (usable & needed == needed)[:, None]
+            next_tap = block == blocks - 1
+            next_row = next_tap & (tap_column == side - 1)
+            block = tl.where(next_tap, 0, block + 1)
+            tap_column = tl.where(next_row, 0, tap_column + next_tap.to(tl.int32))
+            tap_row += next_row.to(tl.int32)
+        within = lanes < in_channels - start if IN_UNIT % DEPTH else tl.full([DEPTH], True, tl.int1)
+        patch = tl.load(x_rows[:, None] + lanes[None, :] + x_start, x_mask & within[None, :], 0.0)
+        total = tl.dot(patch, tl.load(filter_columns + filter_start, within[:, None] & present, 0.0), total)
+        if MORE_FILTERS:
+            more_filters = tl.load(more_columns + filter_start, within[:, None] & more_present, 0.0)
+            more_total = tl.dot(patch, more_filters, more_total)
+
+    inside = position < positions
+    if POINTWISE:
+        pixel, pixels = position, positions
+        addend_rows = addend + position * channels
+    else:
+        out_row = (row << folded) + folded * (phase // 2 - 1 + top)
+        out_column = (column << folded) + folded * (phase % 2 - 1 + left)
+        inside &= (out_row >= 0) & (out_row < out_rows) & (out_column >= 0) & (out_column < out_columns)
+        pixel = (item * out_rows + out_row) * out_columns + out_column
+        pixels = positions // (rows * columns) * out_rows * out_columns
+        addend_rows = addend + (item * addend_item_units + pixel * addend_pixel_units) * OUT_UNIT
+    bias_count = has_bias * channels
+    if GATED:
+        gates = gelu(_with_bias(more_total, bias, more_channel, 2 * bias_count))
+        total = _with_bias(total, bias, channel, bias_count) * gates
+        tl.store(out + (pixel * channels)[:, None] + channel[None, :], total, inside[:, None] & present)
+    elif splits > 1:
+        partial_rows = (partials + (split * pixels + pixel) * channels)[:, None]
+        tl.store(partial_rows + channel[None, :], total, inside[:, None] & present)
+        if MORE_FILTERS:
+            tl.store(partial_rows + more_channel[None, :], more_total, inside[:, None] & more_present)
+    else:
+        to_rows = out + pixel * channels
+        total = _with_bias(total, bias, channel, bias_count)
+        _write(total, channel, channels, to_rows, inside, addend_rows, has_addend)
+        if MORE_FILTERS:
+            more_total = _with_bias(more_total, bias, more_channel, bias_count)
+            _write(more_total, more_channel, channels, to_rows, inside, addend_rows, has_addend)
+
+
+@kernel
+def finish(
+    partials: tl.tensor,  # may be `out` itself
+    bias: tl.tensor,
+    shift: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    pixels: int,
+    item_pixels: int,
+    units: int,
+    splits: int,
+    has_bias: int,
+    has_shift: int,
+    shift_start_units: int,
+    shift_item_units: int,
+    activation: int,  # an index into ACTIVATION_CODES
+    has_residual: int,
+    UNIT: tl.constexpr,
+    BLOCK: tl.constexpr,  # in units
+    EARLY: tl.constexpr,
+) -> None:
+    """Sums the parts of a product in a fixed order, and applies the whole epilogue."""
+    unit = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    lanes = tl.arange(0, UNIT)[None, :]
+    pixel = unit // units
+    at, channel = (unit * UNIT)[:, None] + lanes, ((unit - pixel * units) * UNIT)[:, None] + lanes
+    mask = (pixel < pixels)[:, None]
+    shift += ((pixel // item_pixels * shift_item_units + shift_start_units) * UNIT)[:, None]
+    await_inputs(EARLY)
+    kept = tl.load(residual + at, mask & (has_residual != 0), 0.0)
+    y = tl.load(bias + channel, mask & (has_bias != 0), 0.0).to(tl.float32)
+    y += tl.load(shift + channel, mask & (has_shift != 0), 0.0).to(tl.float32)
+    for first in range(0, splits, 4):
+        for step in tl.static_range(4):
+            part = partials + (first + step) * pixels * units * UNIT
+            y += tl.load(part + at, mask & (first + step < splits), 0.0).to(tl.float32)
+    if activation == 1:
+        y *= sigmoid(y)
+    elif activation == 2:
+        y = gelu(y)
+    elif activation == 3:
+        y *= sigmoid(1.702 * y)
+    elif activation == 4:
+        y = tl.where(y < 0, 0.0, y)  # a maximum would hide NaN
+    elif activation == 5:
+        y = 2 * sigmoid(2 * y) - 1
+    tl.store(out + at, y + kept.to(tl.float32), mask)
