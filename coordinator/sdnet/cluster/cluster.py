@@ -93,6 +93,7 @@ class Cluster:
         for crew in self._live_crews():
             crew.cancel()
         self.roster.close()
+        self._placer.timings.save()
 
     def __enter__(self) -> Self:
         return self

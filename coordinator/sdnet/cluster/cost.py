@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -15,6 +16,9 @@ _FOLDED = (ops.Input, ops.Activation, ops.Add, ops.Shift, ops.Scale, ops.Affine,
 TILING_OVERHEAD = 1.6  # tiles overlap
 # A run that probably cannot fit is not ruled out, since only the worker knows. It just loses to any that can.
 UNFIT_SECONDS = 1e6
+CALL_SECONDS = 0.001  # that a call takes in the two programs, beyond the link's delay
+BINDING_SECONDS = 0.0015  # to plan and bind one operation, when a graph is loaded
+RELEVANT_DISTANCE = 3.0  # at which a timing of another graph has lost most of its weight
 
 
 class Work(NamedTuple):
@@ -26,9 +30,28 @@ class Work(NamedTuple):
     elements: float = 0  # read or written, beyond what the products' rates account for
     launches: float = 0
 
+    @property
+    def flops(self) -> float:
+        return self.conv_flops + self.linear_flops + self.attention_flops
+
+
+class Timing(NamedTuple):
+    """What a real run took."""
+
+    stage: int
+    parameters: int
+    work: Work
+    seconds: float
+
+    def distance(self, cost: Cost) -> float:
+        """How unlike the two graphs are: 0.7 for twice the work."""
+        ratios = ((self.work.flops + 1) / (cost.work.flops + 1), self.parameters / cost.parameters)
+        return sum(abs(math.log(ratio)) for ratio in ratios)
+
 
 @dataclass(frozen=True, eq=False)
 class Cost:
+    stage: int  # of the picture; only graphs of one stage are compared
     work: Work
     parameters: int
     working_elements: int  # the most that are alive at once
@@ -40,7 +63,7 @@ class Cost:
     tiles: bool = False  # it can be tiled when it does not fit
 
 
-def cost_of(graph: Graph, *, tiles: bool = False) -> Cost:
+def cost_of(graph: Graph, stage: int, *, tiles: bool = False) -> Cost:
     nodes = graph.nodes
     totals = dict.fromkeys(Work._fields, 0.0)
     last_use = {source: position for position, node in enumerate(nodes) for source in node.inputs}
@@ -67,13 +90,14 @@ def cost_of(graph: Graph, *, tiles: bool = False) -> Cost:
     sizes = [(op.lifetime == "job", 4 * ops.Shape(*op.dims).size) for op in graph.inputs.values()]
     work = Work(**totals)
     return Cost(
+        stage,
         work,
         graph.parameters,
         peak,
         input_bytes=sum(size for once, size in sizes if not once),
         output_bytes=sum(4 * shape.size for shape in graph.output_shapes.values()),
         job_bytes=sum(size for once, size in sizes if once),
-        early_share=(early or 0) / max(sum(work[:3]), 1),
+        early_share=(early or 0) / max(work.flops, 1),
         batch=max(shape.n for shape in graph.output_shapes.values()),
         tiles=tiles,
     )
@@ -105,24 +129,42 @@ class Device:
     cores: frozenset[int] = frozenset()  # those that a worker on the host's processor may use
     threads: int = 1
     kernels: str = ""  # equal for workers that compute the same bits
+    timings: tuple[Timing, ...] = ()
 
     @property
     def item_bytes(self) -> int:
         return 4 if self.speed.dtype == "f32" else 2
 
-    def compute_seconds(self, work: Work) -> float:
+    def compute_seconds(self, cost: Cost) -> float:
+        """By its measured rates, corrected by the most similar graph that it has really run."""
+        seconds = self._by_rates(cost.work)
+        known = [(timing.distance(cost), timing) for timing in self.timings if timing.stage == cost.stage]
+        if known:
+            distance, timing = min(known)
+            seconds *= (timing.seconds / self._by_rates(timing.work)) ** math.exp(
+                -((distance / RELEVANT_DISTANCE) ** 2)
+            )
+        return seconds / self.share
+
+    def _by_rates(self, work: Work) -> float:
         speed = self.speed
-        busy = (
+        return (
             work.conv_flops / speed.conv_flops
             + work.linear_flops / speed.linear_flops
             + work.attention_flops / speed.attention_flops
             + work.elements * self.item_bytes / speed.bytes_per_second
             + work.launches * speed.launch_seconds
         )
-        return busy / self.share
 
     def transfer_seconds(self, size: float) -> float:
         return size / self.link_bytes_per_second
+
+    def call_seconds(self, size: float) -> float:
+        """What a call that moves `size` bytes takes, apart from computing."""
+        return CALL_SECONDS + self.round_trip_seconds + self.transfer_seconds(size)
+
+    def first_load_seconds(self, cost: Cost) -> float:
+        return self.load_seconds(cost.parameters * self.item_bytes) + cost.work.launches * BINDING_SECONDS
 
     def load_seconds(self, size: float) -> float:
         return size / self.speed.load_bytes_per_second
@@ -148,7 +190,7 @@ class Device:
     def run_seconds(self, costs: Sequence[Cost]) -> float:
         """On the device, for graphs that run as one."""
         fit = self.fit(costs)
-        seconds = sum(self.compute_seconds(cost.work) for cost in costs) + self.load_seconds(fit.streamed_bytes)
+        seconds = sum(self.compute_seconds(cost) for cost in costs) + self.load_seconds(fit.streamed_bytes)
         return seconds * (TILING_OVERHEAD if fit.tiled else 1) + (0 if fit.fits else UNFIT_SECONDS)
 
     def crowding(self, others: Sequence[Device]) -> float:

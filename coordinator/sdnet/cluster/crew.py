@@ -8,17 +8,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from sdnet.cluster.demand import itinerary
-from sdnet.cluster.directory import NoWorker, matching
+from sdnet.cluster.demand import itinerary, recipe_cost
+from sdnet.cluster.directory import NoWorker
 from sdnet.cluster.events import Events
-from sdnet.cluster.graphs import Recipe, Stage
+from sdnet.cluster.graphs import Recipe, Stage, Step
 from sdnet.cluster.layout import Placement
 from sdnet.cluster.placer import Assignment, Placer, Request
 from sdnet.cluster.preload import Preloader
+from sdnet.cluster.survey import compete
 from sdnet.cluster.trace import Trace
 from sdnet.cluster.warm import Caller, WarmGraph, WarmGraphs
 from sdnet.remote import CacheFull, CancelToken, Traffic, WorkerBusy, WorkerClient, WorkerLost
-from sdnet_proto.errors import Cancelled, DoesNotFit, SdnetError
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError
 
 T = TypeVar("T")
 
@@ -45,6 +46,7 @@ class Crew:
         self._shunned: set[WorkerClient] = set()
         self._stranded: dict[str, str] = {}  # modules that may not move, with the error for whoever needs them
         self._stage = Stage.TEXT
+        self._fastest: dict[WarmGraph, float] = {}
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
         self._adopt(placer.recall(request, events, self._whole.cancel))
@@ -96,7 +98,7 @@ class Crew:
                     raise Cancelled from None
                 if isinstance(error, WorkerBusy):
                     busy_since = self._wait_for_room(error, busy_since)
-                elif isinstance(error, CacheFull | DoesNotFit):
+                elif isinstance(error, CacheFull | DeviceError | DoesNotFit):
                     self._move_from_refusing(error, modules)
                 elif not isinstance(error, WorkerLost | Cancelled) or all(w.alive for w in self._engaged):
                     raise
@@ -145,7 +147,7 @@ class Crew:
                 raise NoWorker(self._stranded[module])
 
     def _spares_for(self, lost: WorkerClient, needed: Sequence[str]) -> list[WorkerClient]:
-        if not self._failover:
+        if not self._placer.restart(lost) and not self._failover:
             for module, seats in self.placement.items():
                 if lost.name in seats and (places := self.request.place.of(module)):
                     self._stranded[module] = (
@@ -171,7 +173,7 @@ class Crew:
         }
         for module, names in moved.items():
             places, workers = self._pinned(module), [new.workers[name] for name in names]
-            strays = places and not all(matching(place, workers) for place in places)
+            strays = places and not self._placer.directory.seats(self.request.place, module, workers)
             despite = f", though --place put it on {'+'.join(places)} (--no-failover forbids this)" if strays else ""
             whole.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{despite}", True)
         self.failovers.append({"worker": source.name, "reason": why, "unet_calls": self.calls_done, "moved": moved})
@@ -186,6 +188,21 @@ class Crew:
             attempt, engaged = self._attempt, self._engaged
         if not all(worker.alive for worker in engaged):
             attempt.cancel.cancel()
+
+    def timed(self, graph: WarmGraph, seconds: float) -> None:
+        """Keep the time of a run that waited for nothing and had its device to itself."""
+        first, graph.has_run = not graph.has_run, True
+        if isinstance(graph.recipe, Step) and (first or graph.recipe.late):
+            return
+        if not any(compete(graph.worker, other) for other in self._engaged):
+            self._fastest[graph] = min(seconds, self._fastest.get(graph, seconds))
+
+    def close(self) -> None:
+        self.cancel()
+        while self._fastest:
+            graph, seconds = self._fastest.popitem()
+            if graph.report and not graph.report.streamed_bytes:
+                self._placer.timings.note(graph.worker, self.request.options.dtype, recipe_cost(graph.recipe), seconds)
 
     def cancel(self) -> None:
         with self._lock:

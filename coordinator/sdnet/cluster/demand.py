@@ -67,8 +67,8 @@ def itinerary(workload: Workload, placement: Placement) -> list[tuple[str, Recip
 
 
 @lru_cache(512)
-def _cost(recipe: Recipe) -> Cost:
-    return cost_of(graph_of(recipe), tiles=isinstance(recipe, Autoencoder))
+def recipe_cost(recipe: Recipe) -> Cost:
+    return cost_of(graph_of(recipe), int(recipe.stage), tiles=isinstance(recipe, Autoencoder))
 
 
 def _control(workload: Workload, bare: Step, index: int) -> Step:
@@ -77,14 +77,14 @@ def _control(workload: Workload, bare: Step, index: int) -> Step:
 
 def demand_of(workload: Workload) -> Demand:
     def halves(recipe: Step) -> Halves:
-        return Halves(_cost(recipe), _cost(replace(recipe, batch=1)))
+        return Halves(recipe_cost(recipe), recipe_cost(replace(recipe, batch=1)))
 
     steps = tuple(
         Steps(calls, bare.batch == 2, halves(bare), {i: halves(_control(workload, bare, i)) for i in active})
         for calls, bare, active in _stretches(workload)
     )
-    encodes, decodes = (tuple(map(_cost, _autoencoders(workload, decoding, False))) for decoding in (False, True))
-    texts = tuple(map(_cost, _texts(workload)))
+    encodes, decodes = (tuple(map(recipe_cost, _autoencoders(workload, decoding, False))) for decoding in (False, True))
+    texts = tuple(map(recipe_cost, _texts(workload)))
     return Demand(texts, encodes, steps, decodes, len(workload.controlnets), workload.pictures)
 
 

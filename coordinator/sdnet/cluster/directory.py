@@ -34,22 +34,13 @@ def _is_device(place: str, device: DeviceInfo) -> bool:
     return place in device.name.casefold()
 
 
-def matching(place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
-    """By name or address if any has it, or else by device."""
-    return _named(place, workers) or [worker for worker in workers if _is_device(place.casefold(), worker.device)]
-
-
-def _named(place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
-    exact = [worker for worker in workers if place in (worker.name, worker.address)]
-    return exact or [worker for worker in workers if place.casefold() == worker.name.casefold()]
-
-
 class Directory:
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
         self._settled = False
         self._own: list[DeviceInfo] | None = None  # this machine's best devices, once known
         self._no_device = ""
+        self._names: set[str] = set()  # of every worker that a place has named
         self._lock = threading.Lock()
 
     def workers(self) -> list[WorkerClient]:
@@ -57,6 +48,25 @@ class Directory:
             self.roster.settle()
             self._settled = True
         return self.roster.workers()
+
+    def _named(self, place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
+        named = [worker for worker in workers if place in (worker.name, worker.address)]
+        named = named or [worker for worker in workers if place.casefold() == worker.name.casefold()]
+        if named:
+            self._names.add(place.casefold())
+        return named
+
+    def _means_device(self, place: str, device: DeviceInfo) -> bool:
+        """The name of a worker that has left does not turn into part of a device's name."""
+        return place.casefold() not in self._names and _is_device(place.casefold(), device)
+
+    def matching(self, place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
+        return self._named(place, workers) or [each for each in workers if self._means_device(place, each.device)]
+
+    def seats(self, place: Place, module: str, workers: Sequence[WorkerClient]) -> tuple[tuple[str, ...], ...]:
+        """The module's pin among these workers alone. Empty if it has none, or if they cannot fill it."""
+        seats = names_of(_for_module(module, tuple(tuple(self.matching(text, workers)) for text in place.of(module))))
+        return seats if seatings(seats) else ()
 
     def everyone(self) -> list[WorkerClient]:
         """All workers, with one started on this machine's best device unless the machine already serves some."""
@@ -94,24 +104,26 @@ class Directory:
 
     def resolve(self, place: str) -> list[WorkerClient]:
         workers, wanted = self.workers(), place.casefold()
-        if named := _named(place, workers):
+        if named := self._named(place, workers):
             return named
         kind = _KIND.fullmatch(wanted)
         if not kind and _ADDRESS.fullmatch(place):
             return [self.roster.connect(place)]
 
-        found, absent = matching(place, workers), ""
+        found, absent = self.matching(place, workers), ""
         if any(worker.same_host and not worker.is_local for worker in found):
             return found
         kinds = (kind[1],) if kind else KINDS
         # Listing devices costs a process the first time, which a bare kind that nobody else serves can do without.
-        if (kind and not found) or any(_is_device(wanted, device) for device in self.roster.local_devices(kinds)):
+        if (kind and not found) or any(
+            self._means_device(place, device) for device in self.roster.local_devices(kinds)
+        ):
             try:
                 found = list(dict.fromkeys(found + self._start(wanted)))
             except DeviceError as error:
                 absent = str(error)
-        if not found and self.roster.wait_for(lambda worker: bool(matching(place, [worker])), LATE_SECONDS):
-            found = matching(place, self.workers())
+        if not found and self.roster.wait_for(lambda worker: bool(self.matching(place, [worker])), LATE_SECONDS):
+            found = self.matching(place, self.workers())
         if not found:
             raise self._unknown(place, absent)
         return found
@@ -138,7 +150,7 @@ class Directory:
         wanted = {module: places for module in modules if (places := place.of(module))}
         texts = list(dict.fromkeys(text for places in wanted.values() for text in places))
         workers = self.workers()
-        found = {text: named for text in texts if (named := _named(text, workers))}
+        found = {text: named for text in texts if (named := self._named(text, workers))}
         if rest := [text for text in texts if text not in found]:
             if place.scheduled:
                 raise NoWorker(f"the worker {rest[0]} was lost")
@@ -153,9 +165,13 @@ class Directory:
                     f"--place {module}={'+'.join(places)} needs two workers, but both mean {seats[0][0].name}; "
                     "start another with `sdnet serve-worker`"
                 )
-            # Only a step has two halves. The other modules may go to either worker.
-            pins[module] = (tuple(dict.fromkeys(sum(seats, ()))),) if module in ("clip", "vae") else seats
+            pins[module] = _for_module(module, seats)
         return pins
+
+
+def _for_module(module: str, seats: Seats) -> Seats:
+    """Only a step has two halves. The other modules may go to either worker."""
+    return (tuple(dict.fromkeys(sum(seats, ()))),) if seats and module in ("clip", "vae") else seats
 
 
 def names_of(seats: Seats) -> tuple[tuple[str, ...], ...]:

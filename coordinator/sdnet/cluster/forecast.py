@@ -106,7 +106,7 @@ class Forecaster:
             device = self.devices[placement[module][0]]
             for cost in costs:
                 seconds, fit = self._run(device, [cost])
-                seconds += device.round_trip_seconds + device.transfer_seconds(cost.input_bytes + cost.output_bytes)
+                seconds += device.call_seconds(cost.input_bytes + cost.output_bytes)
                 note(device.name, module, fit)
                 clock.prepare(device, module, cost)
                 stages[stage] += clock.compute([device], seconds)
@@ -147,21 +147,21 @@ class Forecaster:
             device, costs = self.devices[part.worker], steps.costs(part, False)
             size = max(cost.output_bytes for cost in costs) * device.item_bytes / 4
             free[part.worker] += self._run(device, costs)[0] * device.crowding(busy)
-            travel = device.round_trip_seconds + device.transfer_seconds(costs[0].input_bytes + size)
+            travel = device.call_seconds(costs[0].input_bytes + size)
             arrivals.append((part, free[part.worker] + travel, size / costs[0].batch))
 
         finish = 0.0
         for part in layout.unets:
             device, costs = self.devices[part.worker], steps.costs(part, True)
             seconds = self._run(device, costs)[0]
-            late = (1 - costs[0].early_share) * device.compute_seconds(costs[0].work)
+            late = (1 - costs[0].early_share) * min(self._run(device, costs[:1])[0], seconds)
             early_end = free[part.worker] + device.transfer_seconds(costs[0].input_bytes)
             early_end += (seconds - late) * device.crowding(busy)
             if feeding := [(moment, size) for source, moment, size in arrivals if source.feeds(part)]:
                 moment, size = map(max, zip(*feeding, strict=True))
                 early_end = max(early_end, moment + device.transfer_seconds(size * costs[0].batch))
             late *= device.crowding([self.devices[other.worker] for other in layout.unets])
-            travel = device.round_trip_seconds + device.transfer_seconds(costs[0].output_bytes)
+            travel = device.call_seconds(costs[0].output_bytes)
             finish = max(finish, early_end + late + travel)
         return finish
 
@@ -197,7 +197,7 @@ class _Clock:
         self._prepared.add((device, module))
         self._link[device] += device.transfer_seconds(device.missing_bytes.get(module, 0))
         start = max(self._device[device], self._link[device])
-        self._device[device] = start + device.load_seconds(cost.parameters * device.item_bytes)
+        self._device[device] = start + device.first_load_seconds(cost)
 
     def compute(self, devices: Sequence[Device], seconds: float) -> float:
         start = max(self.now, *(self._device[device] for device in devices))

@@ -11,11 +11,12 @@ from dataclasses import dataclass, replace
 
 from sdnet.cluster import planner
 from sdnet.cluster.demand import demand_of
-from sdnet.cluster.directory import Directory, NoWorker, Seats, matching, names_of
+from sdnet.cluster.directory import Directory, NoWorker, Seats, names_of
 from sdnet.cluster.events import Events
 from sdnet.cluster.place import Place
 from sdnet.cluster.planner import Plan, seatings
 from sdnet.cluster.survey import kernels_of, survey
+from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
 from sdnet.cluster.workload import Workload
 from sdnet.remote import CancelToken, WorkerClient
@@ -60,7 +61,8 @@ def _forced(workload: Workload, pins: Mapping[str, Seats], free: Sequence[Worker
 
 class Placer:
     def __init__(self, directory: Directory, warm: WarmGraphs) -> None:
-        self._directory, self._warm = directory, warm
+        self.directory, self._warm = directory, warm
+        self.timings = Timings()
         self._plans: OrderedDict[tuple[object, ...], tuple[Assignment, float]] = OrderedDict()
         self._lock = threading.Lock()
         directory.roster.subscribe(self._forget)
@@ -88,17 +90,17 @@ class Placer:
     ) -> Assignment:
         """Without `measure`, nothing is measured unless there is a choice to make."""
         workload = request.workload
-        pins = self._directory.pins(request.place, workload.modules)
-        free = self._directory.everyone() if len(pins) < len(workload.modules) else []
+        pins = self.directory.pins(request.place, workload.modules)
+        free = self.directory.everyone() if len(pins) < len(workload.modules) else []
         workers = list(
             dict.fromkeys([*(worker for seats in pins.values() for seat in seats for worker in seat), *free])
         )
         if not workers:
-            raise self._directory.nobody()
+            raise self.directory.nobody()
         if not measure and (plan := _forced(workload, pins, workers)):
             return Assignment.of(plan, workers)
 
-        devices = survey(workers, workload, request.options.dtype, self._warm, events, cancel)
+        devices = survey(workers, workload, request.options.dtype, self._warm, self.timings, events, cancel)
         answered = [worker for worker in workers if any(device.name == worker.name for device in devices)]
         seated = {
             module: names_of(tuple(tuple(worker for worker in seat if worker in answered) for seat in seats))
@@ -109,16 +111,20 @@ class Placer:
             raise NoWorker(f"{silent} could not be measured; `sdnet workers` shows who is within reach")
         return Assignment.of(planner.plan(demand_of(workload), devices, seated), answered)
 
+    def restart(self, lost: WorkerClient) -> bool:
+        """A worker that this coordinator started can simply be started again."""
+        if lost.is_local:
+            with suppress(DeviceError):
+                return self.directory.roster.local(lost.device).alive
+        return False
+
     def spares(
         self, lost: WorkerClient, shunned: Collection[WorkerClient], events: Events, cancel: CancelToken
     ) -> list[WorkerClient]:
         """Who could take over. Waits a while if there is nobody."""
-        roster, deadline = self._directory.roster, None
-        if lost.is_local and not lost.alive:
-            with suppress(DeviceError):
-                roster.local(lost.device)
+        roster, deadline = self.directory.roster, None
         while True:
-            spares = [worker for worker in self._directory.everyone() if worker.alive and worker not in shunned]
+            spares = [worker for worker in self.directory.everyone() if worker.alive and worker not in shunned]
             if spares or lost.alive:
                 return spares
             if deadline is None:
@@ -127,7 +133,7 @@ class Placer:
             if cancel.cancelled:
                 raise Cancelled
             if time.monotonic() > deadline:
-                raise NoWorker(f"{lost.name} was lost, and {self._directory.nobody()}")
+                raise NoWorker(f"{lost.name} was lost, and {self.directory.nobody()}")
             roster.wait_for(lambda worker: worker not in shunned, 0.2)
 
     def reassign(
@@ -144,7 +150,7 @@ class Placer:
         workload = request.workload
         if len(spares) == 1:
             return Assignment.of(Plan(dict.fromkeys(workload.modules, (spares[0].name,))), spares)
-        devices = survey(spares, workload, request.options.dtype, self._warm, events, cancel)
+        devices = survey(spares, workload, request.options.dtype, self._warm, self.timings, events, cancel)
         spares = [worker for worker in spares if any(device.name == worker.name for device in devices)]
         if not spares:
             raise NoWorker(f"{lost.name} was lost, and none of the other workers answers")
@@ -152,12 +158,9 @@ class Placer:
             module: tuple(name if old.workers[name] in spares else _LOST for name in seats)
             for module, seats in old.plan.placement.items()
         }
-        pins = {}
-        for module in workload.modules:
-            pin = tuple(tuple(worker.name for worker in matching(text, spares)) for text in request.place.of(module))
-            pin = (sum(pin, ()),) if module in ("clip", "vae") else pin
-            if pin and seatings(pin):
-                pins[module] = pin
+        pins = {
+            module: pin for module in workload.modules if (pin := self.directory.seats(request.place, module, spares))
+        }
         demand = demand_of(workload).after(calls_done)
         plan = planner.replan(demand, devices, placement, _LOST, kernels_of(lost), pins)
         return Assignment.of(replace(plan, reasons=()), spares)

@@ -113,21 +113,19 @@ class _Search:
         if not runs:
             return 0.0
         seconds = self._demand.pictures * sum(
-            calls
-            * (device.run_seconds([cost]) + device.round_trip_seconds + device.transfer_seconds(cost.output_bytes))
-            for calls, cost in runs
+            calls * (device.run_seconds([cost]) + device.call_seconds(cost.output_bytes)) for calls, cost in runs
         )
         if module in device.loaded:
             return seconds
         upload = device.transfer_seconds(device.missing_bytes.get(module, 0))
-        return seconds + upload + device.load_seconds(runs[0][1].parameters * device.item_bytes)
+        return seconds + upload + device.first_load_seconds(runs[0][1])
 
     def _least_seconds(self, unet: Seats) -> float:
         """No placement with the UNet there can be quicker."""
         return self._demand.pictures * sum(
             steps.calls
             * max(
-                self._forecast.devices[name].compute_seconds((steps.unet.half if unet[1:] else steps.unet.whole).work)
+                self._forecast.devices[name].compute_seconds(steps.unet.half if unet[1:] else steps.unet.whole)
                 for name in (unet if steps.guided else unet[:1])
             )
             for steps in self._demand.steps

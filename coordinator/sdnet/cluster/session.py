@@ -25,13 +25,6 @@ def _floats(array: np.ndarray) -> np.ndarray:
     return array.astype(np.float32, copy=False)
 
 
-def _record(caller: Caller, graph: WarmGraph, sent: float, outputs: Outputs) -> None:
-    if caller.trace:
-        now = time.perf_counter()
-        start = min(sent + outputs.queued_seconds, now)
-        caller.trace.add(graph.worker.name, "device", graph.name, start, min(start + outputs.seconds, now))
-
-
 class Session:
     """Arrays are f32 with channels last. A lost worker is replaced inside whichever call meets the loss."""
 
@@ -49,9 +42,16 @@ class Session:
         self._crew.ready([graph], caller)
         sent = time.perf_counter()
         outputs = graph.remote.run(inputs, **caller.keywords)
-        _record(caller, graph, sent, outputs)
+        self._record(caller, graph, sent, outputs)
         self._ran[module] = (graph.worker.name,)
         return outputs
+
+    def _record(self, caller: Caller, graph: WarmGraph, sent: float, outputs: Outputs) -> None:
+        self._crew.timed(graph, outputs.seconds)
+        if caller.trace:
+            now = time.perf_counter()
+            start = min(sent + outputs.queued_seconds, now)
+            caller.trace.add(graph.worker.name, "device", graph.name, start, min(start + outputs.seconds, now))
 
     def encode_text(self, encoder: int, embedded: np.ndarray) -> EncodedText:
         """Run `model.text_encoders[encoder]` on (chunks, 77, channels) of token plus position embeddings."""
@@ -123,7 +123,7 @@ class Session:
             def result(part: Part) -> Outputs:
                 crew.addressed = graphs[part].worker
                 outputs = runs.pop(part).result()
-                _record(caller, graphs[part], sent, outputs)
+                self._record(caller, graphs[part], sent, outputs)
                 return outputs
 
             try:
@@ -184,7 +184,7 @@ class Session:
 
     def close(self) -> None:
         """Cancel what still runs. Graphs stay warm in the cluster."""
-        self._crew.cancel()
+        self._crew.close()
 
     def __enter__(self) -> Self:
         return self

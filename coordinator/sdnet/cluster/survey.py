@@ -11,6 +11,7 @@ from sdnet.cluster.cost import Device
 from sdnet.cluster.demand import module_recipes, stored_weights
 from sdnet.cluster.events import Events
 from sdnet.cluster.graphs import Recipe, graph_of
+from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
 from sdnet.cluster.workload import Workload
 from sdnet.remote import CancelToken, WorkerClient, WorkerLost
@@ -31,6 +32,13 @@ def processor_of(worker: WorkerClient) -> str:
     """The same card may be reached through CUDA and through OpenCL, and the same cores through torch and PoCL."""
     device = worker.device
     return f"{worker.host}/cpu" if device.is_cpu else f"{worker.host}/{device.name}/{device.index}"
+
+
+def compete(a: WorkerClient, b: WorkerClient) -> bool:
+    """Whether two workers slow each other."""
+    return (
+        a is not b and processor_of(a) == processor_of(b) and not (a.device.is_cpu and set(a.cores).isdisjoint(b.cores))
+    )
 
 
 def in_type(device: Device, dtype: str, kind: str) -> Device:
@@ -66,6 +74,7 @@ def survey(
     workload: Workload,
     dtype: str,
     warm: WarmGraphs,
+    timings: Timings,
     events: Events,
     cancel: CancelToken | None,
 ) -> list[Device]:
@@ -86,7 +95,7 @@ def survey(
             return warm.has_loaded(worker, each) or bool(keys and keys >= {graph_of(one).key for one in each})
 
         loaded = frozenset(module for module, each in recipes.items() if is_loaded(each))
-        return replace(device, missing_bytes=missing, loaded=loaded)
+        return replace(device, missing_bytes=missing, loaded=loaded, timings=timings.of(worker, dtype))
 
     def in_turn(group: list[WorkerClient]) -> list[Device]:
         devices = []

@@ -55,6 +55,7 @@ class WarmGraph:
         self.name = "+".join(graph.modules)
         self.remote = worker.graph(graph, options, f"{model} {self.name}")
         self.uploaded = worker.is_local
+        self.has_run = False
         self.report: LoadReport | None = None
         self._lock = threading.Lock()
 

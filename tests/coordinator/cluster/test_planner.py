@@ -72,8 +72,8 @@ def test_invented_clusters(case):
 def test_costs_are_those_of_the_published_networks():
     sd15 = demand(1)
     unet = sd15.steps[0].unet.whole
-    assert sum(unet.work[:3]) == pytest.approx(1.607e12, rel=0.06)  # the halves share their first blocks
-    assert sum(sd15.decodes[0].work[:3]) == pytest.approx(2.515e12, rel=0.01)
+    assert unet.work.flops == pytest.approx(1.607e12, rel=0.06)  # the halves share their first blocks
+    assert sd15.decodes[0].work.flops == pytest.approx(2.515e12, rel=0.01)
     assert unet.input_bytes + unet.output_bytes < 256 * KIB
     assert 0.25 < unet.early_share < 0.45
     assert sd15.steps[0].controlnets[0].whole.output_bytes / 2 == pytest.approx(26.9e6, rel=0.11)

@@ -1,0 +1,39 @@
+"""Kill, freeze or cut off a module's worker at a random step, many times. Needs root, but no quiet machine."""
+
+import argparse
+import os
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from support.trials import FAULTS, run_trials
+
+LIMITS = {"kill": 2, "freeze": 15, "partition": 15}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--trials", type=int, default=100)
+    parser.add_argument("--at-once", type=int, default=4, help="clusters side by side, since trials mostly wait")
+    args = parser.parse_args()
+    os.environ["SDNET_PROBE_SECONDS"] = "0"  # so that every worker has the same kernels
+    with ThreadPoolExecutor(args.at_once) as pool:
+        shares = [range(first, args.trials, args.at_once) for first in range(args.at_once)]
+        trials = [trial for share in pool.map(run_trials, shares) for trial in share]
+
+    print(f"{'fault':<10}{'trials':>7}{'moved':>7}{'identical':>11}{'slowest notice':>16}{'limit':>7}")
+    for fault in FAULTS:
+        own = [trial for trial in trials if trial["fault"] == fault]
+        moved, identical = (sum(bool(trial[key]) for trial in own) for key in ("failovers", "identical"))
+        slowest = max((trial["noticed_seconds"] for trial in own), default=0)
+        print(f"{fault:<10}{len(own):>7}{moved:>7}{identical:>11}{slowest:>14.2f} s{LIMITS[fault]:>5} s")
+    missed = [each for each in trials if not each["identical"] or each["noticed_seconds"] > LIMITS[each["fault"]]]
+    for trial in missed:
+        print("missed:", trial)
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

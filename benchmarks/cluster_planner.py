@@ -1,0 +1,104 @@
+"""The planner against real clusters: its choice beside every other placement, and its forecast beside the clock.
+
+Needs root and a quiet machine. Each cluster is two workers in network namespaces, drawing the demo model.
+The first plan knows only the workers' measured rates. The second also knows what the graphs took on them.
+"""
+
+import argparse
+import os
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+from sdnet import Control, Options, Pipeline
+from sdnet.cluster.planner import plan
+from support.invented import demand, device
+from support.trials import edges, in_namespaces
+from support.workers import Worker, start_workers
+
+# Each worker's device, core and duty; the links' rate; whether there is a ControlNet.
+CLUSTERS = {
+    "two equals": ([("opencl", 0, 1), ("opencl", 1, 1)], "1gbit", False),
+    "a slow second": ([("opencl", 0, 1), ("opencl", 1, 0.25)], "1gbit", False),
+    "one core for both": ([("opencl", 0, 1), ("opencl", 0, 1)], "1gbit", False),
+    "torch and OpenCL": ([("cpu", 0, 1), ("opencl", 1, 1)], "1gbit", True),
+    "100 Mbit/s": ([("opencl", 0, 1), ("opencl", 1, 0.3)], "100mbit", True),
+}
+SIDE, STEPS, REPEATS = 256, 5, 2
+
+
+def text_of(placement):
+    return ",".join(f"{module}={'+'.join(seats)}" for module, seats in placement.items())
+
+
+def rivals(controlled):
+    """The text encoder takes under 1% of the time, so it stays on the first worker."""
+    for unet in ("a", "b", "a+b"):
+        yield f"clip=a,unet={unet},vae={unet[0]}" + f",controlnet1={unet}" * controlled
+    yield "clip=a,unet=a,vae=b" + ",controlnet1=a" * controlled
+    if controlled:
+        yield from ("clip=a,unet=a,vae=a,controlnet1=b", "clip=a,unet=b,vae=b,controlnet1=a")
+
+
+def measure(hosts, key, name):
+    kinds, rate, controlled = CLUSTERS[name]
+    cores, workers = sorted(os.sched_getaffinity(0)), []
+    for letter, host, (kind, core, duty) in zip("ab", hosts, kinds, strict=True):
+        host.limit(rate)
+        workers.append(Worker(kind, letter, key, ["-t", 1, "--duty", duty], host, [cores[core]]))
+    controls = (Control("demo", edges(SIDE)),) * controlled
+    options = Options(prompt="a red house", model="demo", width=SIDE, height=SIDE, steps=STEPS, controls=controls)
+    with start_workers(*workers), tempfile.TemporaryDirectory() as home:
+        os.environ["SDNET_HOME"] = home  # the coordinator's, with no timings in it
+        addresses = [worker.address for worker in workers]
+        with Pipeline(addresses) as pipeline:
+            many = options.updated({"batch-count": 100})  # the choice for warm pictures, which are what is timed
+            first, seconds = pipeline.plan(many), {}
+
+            def timed(place):
+                if place not in seconds:
+                    pipeline.generate(options.updated({"steps": 1}), place=place)
+                    seconds[place] = min(pipeline.generate(options, place=place).seconds for _ in range(REPEATS))
+                return seconds[place]
+
+            for place in rivals(controlled):
+                timed(place)
+            plans = [first, pipeline.plan(many)]
+            rows = [(text_of(p.placement), (p.seconds - p.stages["waiting"]) / 100) for p in plans]
+            return [(place, forecast, timed(place)) for place, forecast in rows], min(seconds.values())
+
+
+def planning_milliseconds(controlnets):
+    chance, asked = random.Random(0), demand(controlnets)
+    devices = [
+        device(
+            f"w{i}", chance.uniform(0.2, 4), gib=chance.choice([1, 4, 8]), mbit=chance.choice([100, 1000]), cold=i % 2
+        )
+        for i in range(64)
+    ]
+    start = time.perf_counter()
+    plan(asked, devices)
+    return (time.perf_counter() - start) * 1000
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("clusters", nargs="*", default=list(CLUSTERS), metavar="CLUSTER", help=", ".join(CLUSTERS))
+    names = parser.parse_args().clusters
+    os.environ.setdefault("SDNET_PROBE_SECONDS", "0")
+    for count in range(3):
+        print(f"64 invented workers, SD 1.5 with {count} ControlNets: planned in {planning_milliseconds(count):.0f} ms")
+    print(f"\n{'cluster':<19}{'plan':<8}{'forecast':>9}{'real':>8}{'error':>7}{'over best':>11}  choice")
+    for name in names:
+        rows, best = in_namespaces("cluster_planner", "measure", 2, name)
+        for which, (place, forecast, real) in zip(("first", "second"), rows, strict=True):
+            errors = f"{forecast / real - 1:>+7.0%}{real / best - 1:>+11.0%}"
+            print(f"{name:<19}{which:<8}{forecast:>7.2f} s{real:>6.2f} s{errors}  {place}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

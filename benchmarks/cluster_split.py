@@ -1,0 +1,77 @@
+"""One SD 1.5 picture on two equal CPU workers, each on its own core: how much quicker a step gets, and its bytes.
+
+Needs root and a quiet machine. The workers and the coordinator are in network namespaces, on rate-limited links.
+The model is full size, with weights that the workers make up.
+"""
+
+import argparse
+import os
+import statistics
+import sys
+import time
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
+import numpy as np
+
+from sdnet.cluster import Cluster, Conditioning, Pass, Workload
+from sdnet.models import synthetic_controlnet, synthetic_model
+from support.trials import in_namespaces
+from support.workers import Worker, start_workers
+
+# The placement, how many ControlNets it has, and the case that it is compared with.
+CASES = {
+    "one worker": ("a", 0, None),
+    "guidance halves": ("a,unet=a+b", 0, "one worker"),
+    "ControlNet beside": ("a", 1, None),
+    "ControlNet apart": ("a,controlnet=b", 1, "ControlNet beside"),
+}
+
+
+def measure(hosts, key, args):
+    model, rng, cells = synthetic_model(), np.random.default_rng(0), args.side // 8
+    net, x = synthetic_controlnet(model), rng.standard_normal((1, cells, cells, 4), np.float32)
+    text, hint = rng.standard_normal((2, 77, 768), np.float32), rng.random((1, args.side, args.side, 3), np.float32)
+    workers = []
+    for name, host, core in zip("ab", hosts, sorted(os.sched_getaffinity(0)), strict=False):
+        host.limit(args.link)
+        workers.append(Worker(args.device, name, key, ["-t", 1], host, [core]))
+
+    figures = {}
+    with start_workers(*workers), Cluster([worker.address for worker in workers]) as cluster:
+        for case, (place, controls, _) in CASES.items():
+            workload = Workload(model, (Pass(args.side, args.side, args.steps),), (net,) * controls)
+            conditioning, seconds = Conditioning(text, hints=(hint,) * controls), []
+            with cluster.begin(workload, place) as session:
+                session.predict(x, 500, conditioning, [1.0] * controls)  # loads, and sends the text
+                before = [sum(host.bytes_moved()) for host in hosts]
+                for _ in range(args.steps):
+                    start = time.perf_counter()
+                    session.predict(x, 500, conditioning, [1.0] * controls)
+                    seconds.append(time.perf_counter() - start)
+                moved = max(sum(host.bytes_moved()) - old for host, old in zip(hosts, before, strict=True))
+            forecast = cluster.plan(workload, place).stages["sampling"] / args.steps if case == "one worker" else None
+            figures[case] = statistics.median(seconds), moved / args.steps, forecast
+    return figures
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--side", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--link", default="1gbit")
+    args = parser.parse_args()
+    os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels
+    figures = in_namespaces("cluster_split", "measure", 2, args)
+    print(f"{'':<20}{'step':>9}{'speed-up':>10}   on the busiest link, with headers")
+    for case, (seconds, moved, forecast) in figures.items():
+        base = CASES[case][2]
+        gain = f"{figures[base][0] / seconds:.2f}x" if base else ""
+        by_rates = f"   (forecast from measured rates alone: {forecast:.2f} s)" if forecast else ""
+        print(f"{case:<20}{seconds:>7.2f} s{gain:>10}   {moved / 1024:,.0f} KiB a step{by_rates}")
+
+
+if __name__ == "__main__":
+    main()

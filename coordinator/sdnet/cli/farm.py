@@ -1,0 +1,143 @@
+"""`sdnet farm`: draw every row of a job file."""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import logging
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from tqdm import tqdm
+
+from sdnet.cli import flags
+from sdnet.cli.progress import LINE_SECONDS, shown_progress
+from sdnet.cluster.reasons import format_seconds
+from sdnet.farm.batch import Listener, Tally, run_batch
+from sdnet.farm.engine import Engine, LocalEngine
+from sdnet.farm.jobfile import BadRow, read_jobs
+from sdnet.options import Options
+from sdnet_proto.errors import SdnetError
+
+log = logging.getLogger(__name__)
+
+SOME_ROWS_FAILED = 1
+REPEATS_SHOWN = 20  # of one message in a row; the manifest has them all
+COUNT_AFTER_SECONDS = 2.0  # counting the rows would slow the first picture
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("jobs", metavar="JOBS", help="a text file of prompts, a CSV or JSON Lines; a row may set any option below")
+    add("-o", "--output", required=True, metavar="FOLDER", help="for the pictures; the same command resumes there")
+    add("--engine", choices=("local", "ray"), default="local", help="the workers within reach, or a Ray cluster")
+    add("--ray-address", metavar="ADDRESS", help="of the Ray cluster (default: start one on this machine)")
+    add("--json", action="store_true", help="print the totals as JSON")
+    flags.add_picture_flags(parser, prompt_argument=False)
+    flags.add_cluster_flags(parser)
+
+
+class _Progress(Listener):
+    """A bar on a terminal, and a line now and then in a log."""
+
+    def __init__(self, jobs: Path, defaults: Options) -> None:
+        self._jobs, self._defaults = jobs, defaults
+        self._total: int | None = None
+        self._start = time.monotonic()
+        self._due = self._start + LINE_SECONDS
+        self._bar = tqdm(unit="picture", dynamic_ncols=True, smoothing=0.05) if sys.stderr.isatty() else None
+        self._message, self._repeats, self._kept = "", 0, 0
+        self._counter = threading.Timer(COUNT_AFTER_SECONDS, self._count)
+        self._counter.daemon = True
+        if jobs.is_file():  # a pipe can be read only once
+            self._counter.start()
+
+    def _count(self) -> None:
+        with suppress(SdnetError):
+            rows = read_jobs(self._jobs, self._defaults)
+            self._total = sum(1 if isinstance(row, BadRow) else row.options.batch_count for row in rows)
+
+    def progress(self, tally: Tally, activity: Callable[[], str]) -> None:
+        done, now = tally.drawn + tally.kept + tally.failed, time.monotonic()
+        if self._bar is not None:
+            self._bar.total = self._total
+            self._bar.set_postfix_str(activity(), refresh=False)
+            if skipped := tally.kept - self._kept:  # these took no time, and must not count towards the rate
+                self._bar.n, self._bar.last_print_n = self._bar.n + skipped, self._bar.last_print_n + skipped
+                self._bar.initial = self._kept = tally.kept
+            if done > self._bar.n:
+                self._bar.update(done - self._bar.n)
+            else:
+                self._bar.refresh()
+        elif now >= self._due:
+            self._due = now + LINE_SECONDS
+            meter = tqdm.format_meter(done, self._total, now - self._start, 0, unit="picture", initial=tally.kept)
+            log.info("%s %s", meter, activity())
+
+    def failed(self, line: int, message: str) -> None:
+        self._repeats = self._repeats + 1 if message == self._message else 1
+        self._message = message
+        if self._repeats <= REPEATS_SHOWN:
+            log.error("%s line %d: %s", self._jobs.name, line, message)
+        elif self._repeats == REPEATS_SHOWN + 1:
+            log.error("further rows fail in the same way; the manifest lists each")
+
+    def close(self) -> None:
+        self._counter.cancel()
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _open_engine(args: argparse.Namespace) -> Engine:
+    settings = flags.cluster_settings(args)
+    if args.engine == "local":
+        return LocalEngine(**settings)
+    from sdnet.farm.ray_engine import RayEngine
+
+    del settings["addresses"]
+    return RayEngine(args.ray_address, **settings)
+
+
+def run(args: argparse.Namespace) -> int:
+    if args.ray_address and args.engine != "ray":
+        raise SdnetError("--ray-address needs --engine ray")
+    if args.worker and args.engine == "ray":
+        raise SdnetError("--worker has no use with --engine ray, where each node draws on its own device")
+    jobs, folder, start = Path(args.jobs).expanduser(), Path(args.output).expanduser(), time.monotonic()
+    defaults = flags.read_options(args).updated({"output": None})
+    rows = iter(read_jobs(jobs, defaults))
+    first = list(itertools.islice(rows, 1))  # a file that cannot be read leaves no folder behind
+    if not first:
+        raise SdnetError(f"{jobs} has no rows; write a prompt on each line")
+
+    with shown_progress():
+        progress = _Progress(jobs, defaults)
+        try:
+            tally = run_batch(itertools.chain(first, rows), folder, lambda: _open_engine(args), progress)
+            progress.progress(tally, str)
+        except KeyboardInterrupt:
+            log.info("the finished pictures are kept, and the same command draws the rest")
+            raise
+        finally:
+            progress.close()
+
+    seconds = time.monotonic() - start
+    shares = ", ".join(f"{name} {count}" for name, count in sorted(tally.by_worker.items()))
+    log.info(
+        "%d drawn in %s%s, %d already there, %d failed; see %s",
+        *(tally.drawn, format_seconds(seconds), f" ({shares})" if shares else "", tally.kept, tally.failed),
+        tally.manifest,
+    )
+    if args.json:
+        totals = {"drawn": tally.drawn, "kept": tally.kept, "failed": tally.failed, "workers": tally.by_worker}
+        print(json.dumps({**totals, "seconds": round(seconds, 3), "manifest": str(tally.manifest)}))
+    if not tally.failed:
+        return 0
+    if not tally.drawn + tally.kept:
+        raise SdnetError(f"no row of {jobs.name} could be drawn")
+    return SOME_ROWS_FAILED

@@ -1,0 +1,6 @@
+"""Many pictures over all workers: the scheduler, and the journal that lets a batch resume."""
+
+from sdnet.farm.job import Job
+from sdnet.farm.scheduler import Busy, Scheduler, Snapshot, WorkerView
+
+__all__ = ["Busy", "Job", "Scheduler", "Snapshot", "WorkerView"]

@@ -1,0 +1,189 @@
+"""The SQLite file in a farm's folder, which lets the same command carry on where it stopped.
+
+A picture's file name and seed are committed before it is drawn, and its file appears atomically. So after any crash,
+a picture is finished exactly if its file is there.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import sqlite3
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from sdnet.farm.sheet import Entry
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.storage import locked
+
+VERSION = 1
+JOURNAL, LOCK = ".journal.sqlite", ".lock"
+_APPLICATION_ID = int.from_bytes(b"sdnf")
+_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
+_PNG_END = b"IEND\xaeB`\x82"
+_SCHEMA = f"""
+BEGIN;
+CREATE TABLE pictures (
+    id INTEGER PRIMARY KEY,
+    request TEXT NOT NULL,                      -- a hash of all that decides the picture; equal rows share it
+    run INTEGER NOT NULL,                       -- the last run whose job file asked for it
+    file TEXT NOT NULL UNIQUE COLLATE NOCASE,
+    seed INTEGER NOT NULL,
+    workers TEXT NOT NULL DEFAULT '[]',
+    seconds REAL
+);
+CREATE INDEX by_request ON pictures (request, run DESC);
+PRAGMA application_id = {_APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+COMMIT;
+"""
+# What this run's job file holds, in order, for the manifest. On disk, so that memory stays flat.
+_ROWS = "CREATE TEMP TABLE rows (id INTEGER PRIMARY KEY, line INTEGER, prompt TEXT, picture INTEGER, error TEXT, done)"
+
+
+class JournalError(SdnetError):
+    """The folder or its journal cannot be used."""
+
+
+class Claim(NamedTuple):
+    """One picture of this run."""
+
+    row: int
+    picture: int
+    path: Path
+    seed: int
+    finished: bool
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        with open(path, "rb") as file:
+            file.seek(-len(_PNG_END), 2)
+            return file.read() == _PNG_END
+    except OSError:
+        return False
+
+
+class Journal:
+    """Holds the folder against other runs until it is closed. For one thread."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        with ExitStack() as stack, self._explained():
+            try:
+                stack.enter_context(locked(folder / LOCK, wait=False))
+            except BlockingIOError:
+                raise JournalError(
+                    f"another `sdnet farm` is using {folder}; let it finish, or choose another -o"
+                ) from None
+            self._db = sqlite3.connect(folder / JOURNAL)
+            stack.callback(self._db.close)
+            self._open()
+            self._run: int = self._db.execute("SELECT coalesce(max(run), 0) + 1 FROM pictures").fetchone()[0]
+            for path in folder.iterdir():
+                if _PARTIAL.fullmatch(path.name):  # left by a crash
+                    path.unlink()
+            self._stack = stack.pop_all()
+
+    def _open(self) -> None:
+        db = self._db
+        db.execute("PRAGMA locking_mode = EXCLUSIVE")  # the log then needs no shared memory, which network drives lack
+        version, application = (
+            db.execute(f"PRAGMA {name}").fetchone()[0] for name in ("user_version", "application_id")
+        )
+        empty = not db.execute("SELECT 1 FROM sqlite_master").fetchone()
+        if not empty and application != _APPLICATION_ID:
+            raise sqlite3.DatabaseError("it is another program's database")
+        if version > VERSION:
+            raise JournalError(
+                f"{self.folder / JOURNAL} has version {version}, and this sdnet reads up to {VERSION}; "
+                "upgrade sdnet, or choose another -o"
+            )
+        db.execute("PRAGMA journal_mode = WAL")
+        db.execute("PRAGMA synchronous = FULL")
+        if empty:
+            db.executescript(_SCHEMA)
+        db.execute(_ROWS)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.OperationalError) as error:
+            raise JournalError(f"cannot write to {self.folder}: {getattr(error, 'strerror', error)}") from error
+        except sqlite3.DatabaseError as error:
+            raise JournalError(
+                f"cannot read {self.folder / JOURNAL}: {error}. Choose another -o, or delete that file: "
+                "the pictures that are there will be kept, and drawn again under new names"
+            ) from error
+
+    def claim(self, line: int, prompt: str, request: str, seed: int, stem: str, *, numbered: bool) -> Claim:
+        """The picture that an earlier run made or began for this request, or else a new one with `seed`."""
+        db = self._db
+        with self._explained():
+            known = db.execute(
+                "SELECT id, file, seed FROM pictures WHERE request = ? AND run < ? ORDER BY run DESC, id LIMIT 1",
+                (request, self._run),
+            ).fetchone()
+            if known:
+                picture, name, seed = known
+                db.execute("UPDATE pictures SET run = ? WHERE id = ?", (self._run, picture))
+            else:
+                picture = db.execute("SELECT coalesce(max(id), 0) + 1 FROM pictures").fetchone()[0]
+                name = self._free_name(f"{picture:05d}-{stem}".rstrip("-") if numbered else stem, picture)
+                values = (picture, request, self._run, name, seed)
+                db.execute("INSERT INTO pictures (id, request, run, file, seed) VALUES (?, ?, ?, ?, ?)", values)
+            finished = bool(known) and _is_whole(self.folder / name)
+            listed = (line, prompt, picture, finished)
+            row = db.execute("INSERT INTO rows VALUES (NULL, ?, ?, ?, NULL, ?)", listed).lastrowid
+            if not known:
+                db.commit()
+        assert row is not None
+        return Claim(row, picture, self.folder / name, seed, finished)
+
+    def _free_name(self, stem: str, picture: int) -> str:
+        """No file is ever overwritten, whoever made it."""
+        name = f"{stem}.png"
+        while (
+            self._db.execute("SELECT 1 FROM pictures WHERE file = ?", (name,)).fetchone()
+            or (self.folder / name).exists()
+        ):
+            name = f"{name.removesuffix('.png')}-{picture}.png"
+        return name
+
+    def finished(self, claim: Claim, workers: tuple[str, ...], seconds: float) -> None:
+        with self._explained():
+            values = (json.dumps(workers), seconds, claim.picture)
+            self._db.execute("UPDATE pictures SET workers = ?, seconds = ? WHERE id = ?", values)
+            self._db.execute("UPDATE rows SET done = 1 WHERE id = ?", (claim.row,))
+            self._db.commit()
+
+    def failed(self, claim: Claim, error: str) -> None:
+        with self._explained():
+            self._db.execute("UPDATE rows SET error = ? WHERE id = ?", (error, claim.row))
+
+    def refused(self, line: int, error: str) -> None:
+        with self._explained():
+            self._db.execute("INSERT INTO rows VALUES (NULL, ?, '', NULL, ?, 0)", (line, error))
+
+    def entries(self) -> Iterator[Entry]:
+        """This run's finished and failed rows, in the job file's order."""
+        query = (
+            "SELECT line, CASE WHEN done THEN file END, prompt, seed, workers, seconds, error FROM rows "
+            "LEFT JOIN pictures ON pictures.id = picture WHERE done OR error IS NOT NULL ORDER BY rows.id"
+        )
+        with self._explained():
+            for line, file, prompt, seed, workers, seconds, error in self._db.execute(query):
+                yield Entry(line, file, prompt, seed, tuple(json.loads(workers or "[]")), seconds, error)
+
+    def close(self) -> None:
+        with self._stack, suppress(sqlite3.Error):  # what is not yet committed is worked out again by the next run
+            self._db.commit()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

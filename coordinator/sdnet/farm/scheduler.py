@@ -1,0 +1,352 @@
+"""Spreads whole pictures over all workers."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+from sdnet.cluster import NoWorker, Place
+from sdnet.cluster.placer import REJOIN_SECONDS
+from sdnet.farm.job import Attempt, Job
+from sdnet.farm.pool import Formation, Pool
+from sdnet.farm.teams import Team, pinned_placements
+from sdnet_proto.errors import Cancelled, SdnetError
+
+if TYPE_CHECKING:
+    from sdnet.options import Options
+    from sdnet.pipeline.pipeline import Pipeline
+    from sdnet.pipeline.prepare import Prepared
+    from sdnet.pipeline.result import Result
+
+IN_FLIGHT = 2  # on one worker: one picture samples while the one before is decoded and saved
+PATIENCE = 16  # times that a job lets later ones go first because their model is warm
+LOSSES_PER_JOB = 3
+OVERTAKE_FACTOR, OVERTAKE_SECONDS = 1.3, 0.25  # an idle team draws a running job too if it would win by this much
+TICK_SECONDS = 0.2
+REFUSAL_SECONDS = 30.0  # a place that does not exist is not looked for again for this long
+MOST_THREADS = 1024
+
+
+class Busy(SdnetError):
+    """The queue is full."""
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    name: str
+    kind: str
+    device: str
+    online: bool
+    memory_bytes: int
+    budget_bytes: int
+    flops: float | None  # a second, once measured
+    step_seconds: float | None  # of its latest step
+    modules: tuple[str, ...]  # of the jobs that it has now, or else of its last one
+    job: int | None
+    pictures: int  # finished with the UNet here
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    workers: tuple[WorkerView, ...]
+    jobs: tuple[Job, ...]  # unfinished, oldest first
+
+
+class Scheduler:
+    """Thread-safe. `queue_size` bounds the jobs that wait. The pipeline stays open after `close`.
+
+    A job goes to the team that would finish it first, and a lone job may be split as `Pipeline.generate` would split
+    it. With `bulk` every team takes whatever is next until `drain` is called, and no picture is split for speed.
+    """
+
+    def __init__(self, pipeline: Pipeline, *, queue_size: int = 64, bulk: bool = False) -> None:
+        self.queue_size = queue_size
+        self._pipeline, self._bulk, self._more_coming = pipeline, bulk, bulk
+        self._queue: list[Job] = []
+        self._running: dict[Attempt, Job] = {}
+        self._ids = itertools.count(1)
+        self._places: dict[tuple[object, ...], tuple[SdnetError | None, float]] = {}
+        self._lock, self._wake = threading.RLock(), threading.Event()
+        self._closed = self._wants_everyone = self._recruiting = self._began = False
+        self._deserted_since: float | None = None
+        self._pool = Pool(pipeline.cluster, self._wake.set, always_measure=not bulk)
+        self._threads = ThreadPoolExecutor(MOST_THREADS, "sdnet-job")
+        self._dispatcher = threading.Thread(target=self._dispatch_forever, name="sdnet-dispatch", daemon=True)
+        self._dispatcher.start()
+        self._wake.set()
+
+    @property
+    def worker_count(self) -> int:
+        return len(self._pool.members)
+
+    def submit(self, options: Options) -> Job:
+        """Reads the files and checks the options on this thread, so a bad request raises here. So does `Busy`."""
+        self._check_room()
+        prepared = self._pipeline.prepare(options)
+        self._find_workers(prepared)
+        with self._lock:
+            self._check_room()
+            job = Job(next(self._ids), prepared)
+            self._queue.append(job)
+        job.add_done_callback(self._dequeue)
+        self._wake.set()
+        return job
+
+    def drain(self) -> None:
+        """Say that a bulk run has no more jobs, so that slow workers take only what they would finish in time."""
+        self._more_coming = False
+        self._wake.set()
+
+    def snapshot(self) -> Snapshot:
+        """Never waits for a worker. The memory figures are at most a few seconds old."""
+        with self._lock:
+            running, queue = dict(self._running), list(self._queue)
+            if not self._pool.members and not self._bulk:
+                self._recruit()
+        views = []
+        for name, member in self._pool.members.items():
+            here = [
+                (module, job) for a, job in running.items() for module, seats in a.placement.items() if name in seats
+            ]
+            memory = member.status.memory if member.status else None
+            views.append(
+                WorkerView(
+                    name,
+                    member.worker.device.kind,
+                    member.worker.device.name,
+                    member.worker.alive,
+                    memory.held_bytes if memory else 0,
+                    memory.budget_bytes if memory else 0,
+                    member.device.speed.conv_flops if member.device else None,
+                    next((a.latest.seconds for a in running if a.latest and name in a.stepping), member.step_seconds),
+                    tuple(dict.fromkeys(module for module, _ in here)) or member.modules,
+                    here[0][1].id if here else None,
+                    member.pictures,
+                )
+            )
+        jobs = sorted({job for job in (*running.values(), *queue) if not job.done()}, key=lambda job: job.id)
+        return Snapshot(tuple(views), tuple(jobs))
+
+    def close(self) -> None:
+        """Cancel every unfinished job, and wait for them to stop."""
+        with self._lock:
+            self._closed = True
+            jobs = [*self._queue, *self._running.values()]
+        for job in jobs:
+            job.cancel()
+        self._wake.set()
+        self._dispatcher.join()
+        self._pool.close()
+        self._threads.shutdown()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _check_room(self) -> None:
+        if self._closed:
+            raise Cancelled("the scheduler is closed")
+        if len(self._queue) >= self.queue_size:
+            raise Busy(f"busy: {len(self._queue)} requests are waiting already; try again later")
+
+    def _find_workers(self, prepared: Prepared) -> None:
+        """Once for each place: refuse one that does not exist, and start the local workers that it needs."""
+        place, modules, directory = prepared.place, prepared.workload.modules, self._pipeline.cluster.directory
+        key = (place.default, *place.modules.items(), modules)
+        refusal, when = self._places.get(key, (None, None))
+        if when is None or (refusal and time.monotonic() - when > REFUSAL_SECONDS):
+            directory.workers()
+            try:
+                refusal = None
+                if len(directory.pins(place, modules)) < len(modules):
+                    self._wants_everyone = True
+                    if not directory.everyone():
+                        raise directory.nobody()
+            except SdnetError as error:
+                refusal = error
+            if len(self._places) > 256:
+                self._places.clear()
+            self._places[key] = refusal, time.monotonic()
+        if refusal:
+            raise refusal.with_traceback(None)
+
+    def _recruit(self) -> None:
+        """Start this machine's worker, or start it again, without holding up the others."""
+
+        def start() -> None:
+            try:
+                self._pipeline.cluster.directory.everyone()
+            except SdnetError:
+                pass  # the next job meets the same error, and reports it
+            finally:
+                self._recruiting = False
+                self._wake.set()
+
+        if not self._recruiting and not self._closed:
+            self._recruiting = True
+            threading.Thread(target=start, name="sdnet-recruit", daemon=True).start()
+
+    def _dequeue(self, job: Job) -> None:
+        with self._lock:
+            if job in self._queue:
+                self._queue.remove(job)
+
+    def _dispatch_forever(self) -> None:
+        while True:
+            self._wake.wait(TICK_SECONDS if self._queue or self._running else None)
+            self._wake.clear()
+            if self._closed:
+                return
+            try:
+                self._dispatch()
+            except Exception as error:  # a bug: better that jobs fail with it than wait for ever
+                for job in list(self._queue):
+                    job.finish(error)
+
+    def _dispatch(self) -> None:
+        pool, now = self._pool, time.monotonic()
+        if pool.refresh() and (self._wants_everyone or not pool.members):
+            self._recruit()
+        with self._lock:
+            queue, running = list(self._queue), dict(self._running)
+        if self._deserted(queue, now):
+            return
+
+        held = {name for attempt in running if attempt.holding for name in attempt.stepping}
+        flying = Counter(name for attempt in running for name in attempt.stepping)
+        free = {name for name in pool.members if name not in held and flying[name] < IN_FLIGHT}
+        if not free:
+            return
+        clock = dict.fromkeys(pool.members, 0.0)  # when each worker could start another job
+        for attempt in running:
+            for name in attempt.stepping & clock.keys():
+                clock[name] = max(clock[name], attempt.seconds_left(now))
+
+        alone = len(queue) == 1 and not running
+        for job in self._warm_first(queue, free):
+            try:
+                formation = pool.formation(job.prepared)
+            except SdnetError as error:
+                job.finish(error)
+                continue
+            teams = formation.teams or self._unmeasured(job)
+            if self._more_coming:
+                teams = [team for team in teams if team.lead in free and team.stepping <= free]
+            elif alone and formation.together:
+                teams = [*teams, formation.together]
+            if not teams:
+                continue
+            ends = {
+                team: max(clock[name] for name in team.stepping) + self._seconds(team, formation, job) for team in teams
+            }
+            team = min(teams, key=lambda team: (ends[team], not team.stepping <= free))
+            if team.stepping <= free:
+                self._start(job, team, ends[team])
+            free -= team.stepping  # taken now, or kept for this job
+            clock.update(dict.fromkeys(team.stepping, ends[team]))
+            if not free:
+                return
+        if not self._more_coming:
+            self._overtake(running, free - flying.keys(), now)
+
+    def _seconds(self, team: Team, formation: Formation, job: Job) -> float:
+        return self._pool.seconds(team, formation, job.prepared)
+
+    def _deserted(self, queue: list[Job], now: float) -> bool:
+        """With no worker at all, jobs wait a while for one to join."""
+        if not queue or any(not member.unusable for member in self._pool.members.values()):
+            self._deserted_since = None
+            return False
+        self._deserted_since = self._deserted_since or now
+        if now - self._deserted_since > REJOIN_SECONDS:
+            for job in queue:
+                job.finish(self._pipeline.cluster.directory.nobody())
+        return True
+
+    def _warm_first(self, queue: list[Job], free: set[str]) -> list[Job]:
+        if not queue or queue[0].passed_over >= max(PATIENCE, 2 * len(self._pool.members)):
+            return queue
+        warm = {id(self._pool.members[name].model) for name in free}
+        return sorted(queue, key=lambda job: id(job.prepared.workload.model) not in warm)
+
+    def _unmeasured(self, job: Job) -> list[Team]:
+        """A long run's first picture need not wait until the workers are measured."""
+        place, modules = job.prepared.place, job.prepared.workload.modules
+        if self._began or not self._more_coming or any(map(place.of, modules)):
+            return []
+        largest = max(self._pool.members.values(), key=lambda member: member.worker.device.memory_bytes)
+        return [Team(pinned_placements(modules, [largest.worker.name], {})[0])]
+
+    def _overtake(self, running: dict[Attempt, Job], idle: set[str], now: float) -> None:
+        """An idle team draws a slow one's job too, and the first to finish wins. A job that saves files is left."""
+        for attempt in sorted(running, key=lambda attempt: -attempt.seconds_left(now)) if idle else ():
+            job = running[attempt]
+            if job.overtaken or job.options.output is not None or job.done():
+                continue
+            try:
+                formation = self._pool.formation(job.prepared)
+            except NoWorker:
+                continue
+            times = {team: self._seconds(team, formation, job) for team in formation.teams if team.stepping <= idle}
+            team = min((team for team in times if team.seconds), key=times.__getitem__, default=None)
+            if team and times[team] * OVERTAKE_FACTOR + OVERTAKE_SECONDS < attempt.seconds_left(now):
+                job.overtaken = True
+                self._start(job, team, times[team])
+                idle -= team.stepping
+
+    def _start(self, job: Job, team: Team, seconds: float) -> None:
+        members, model = self._pool.members, job.prepared.workload.model
+        attempt = Attempt(team, seconds, members[team.lead].model is not model, self._release)
+        with self._lock:
+            if job.done() or self._closed:
+                return
+            if job in self._queue:
+                self._queue[0].passed_over += self._queue[0].prepared.workload.model is not model
+                self._queue.remove(job)
+            job.attempts += (attempt,)
+            self._running[attempt], self._began = job, True
+            self._threads.submit(self._draw, job, attempt)
+        for name in {name for seats in team.placement.values() for name in seats}:
+            members[name].model = model
+            members[name].modules = tuple(module for module, seats in team.placement.items() if name in seats)
+
+    def _release(self, attempt: Attempt) -> None:
+        attempt.holding = False
+        if not attempt.cold and attempt.placement == attempt.team.placement:
+            self._pool.learn(attempt.team, time.monotonic() - attempt.started)
+        self._wake.set()
+
+    def _draw(self, job: Job, attempt: Attempt) -> None:
+        members = [self._pool.members.get(name) for seats in attempt.placement.values() for name in seats]
+        outcome: Result | BaseException
+        try:
+            if job.done():
+                raise Cancelled
+            place = Place(modules=attempt.placement, scheduled=True)
+            outcome = self._pipeline.generate(job.prepared, attempt, place=place, cancellation=attempt.cancellation)
+        except BaseException as error:
+            outcome = error
+        failed = isinstance(outcome, BaseException)
+        lost = failed and not all(member and member.worker.alive for member in members)
+        with self._lock:
+            del self._running[attempt]
+            job.losses += lost
+            rivals = len(job.attempts) > 1
+            again = lost and not rivals and job.losses <= LOSSES_PER_JOB and not job.done() and not self._closed
+            if again:
+                self._queue.insert(0, job)
+            if again or (failed and rivals):
+                job.attempts = tuple(other for other in job.attempts if other is not attempt)
+        if not failed and not job.done() and (member := self._pool.members.get(attempt.placement["unet"][0])):
+            member.pictures += job.options.batch_count
+            member.step_seconds = attempt.latest.seconds if attempt.latest else None
+        self._wake.set()
+        if not failed or not (again or rivals):
+            job.finish(outcome)

@@ -1,0 +1,91 @@
+"""`sdnet farm` as a process, over two real workers."""
+
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+from PIL import Image
+
+from sdnet import Options, Pipeline
+from support.workers import KEY, Worker, start_workers, wait_until
+
+ROWS = 24
+
+
+@pytest.fixture(scope="module")
+def workers():
+    with start_workers(*(Worker(name=name, args=["-t", 1]) for name in "ab")) as started:
+        yield started
+
+
+def start(workers, jobs, *more):
+    command = [sys.executable, "-m", "sdnet", "farm", jobs, "-o", jobs.parent / "out", "-m", "demo", "--steps", "2"]
+    command += ["-W", "64", "-H", "64", "--json", *more, *(f"--worker={worker.address}" for worker in workers)]
+    env = {**os.environ, "SDNET_KEY": KEY}
+    return subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+
+
+def pictures(folder):
+    """Each file with its identity on the disk, which writing it again would change."""
+    return {path.name: (path.stat().st_ino, path.stat().st_mtime_ns) for path in folder.glob("[0-9]*.png")}
+
+
+def wait_for_more(folder, count, farm):
+    wait_until(lambda: len(pictures(folder)) > count or farm.poll() is not None, 120)
+
+
+def test_kills_at_any_moment_leave_every_picture_once_and_whole(workers, tmp_path, monkeypatch):
+    jobs, out, chance, seen = tmp_path / "jobs.txt", tmp_path / "out", random.Random(7), {}
+    jobs.write_text("a red house\n" * ROWS)
+    for stop in (signal.SIGKILL, signal.SIGINT, signal.SIGKILL):
+        with start(workers, jobs, "--seed", "-1") as farm:
+            wait_for_more(out, len(seen), farm)
+            time.sleep(chance.uniform(0, 0.05))
+            farm.send_signal(stop)
+            assert "Traceback" not in farm.communicate()[1]
+        assert pictures(out).items() >= seen.items()
+        seen = pictures(out)
+    assert 3 <= len(seen) < ROWS - 2
+
+    with start(workers, jobs, "--seed", "-1") as farm:
+        wait_for_more(out, len(seen), farm)
+        workers[0].kill()
+        printed, log = farm.communicate()
+    workers[0].restart()
+    assert farm.returncode == 0, log
+    assert (json.loads(printed)["kept"], json.loads(printed)["drawn"]) == (len(seen), ROWS - len(seen))
+    assert pictures(out).items() >= seen.items() and len(pictures(out)) == ROWS
+    assert not list(out.glob(".*partial"))
+
+    entries = json.loads((out / "manifest.json").read_text())["pictures"]
+    assert [entry["line"] for entry in entries] == list(range(1, ROWS + 1))
+    monkeypatch.setenv("SDNET_KEY", KEY)
+    with Pipeline([workers[1].address], discover=False) as pipeline:
+        for entry in entries:
+            alone = Options(prompt="a red house", model="demo", steps=2, width=64, height=64, seed=entry["seed"])
+            with Image.open(out / entry["file"]) as picture:
+                assert picture.tobytes() == pipeline.generate(alone).image.tobytes()
+
+
+def test_bad_rows_are_told_by_line_and_the_rest_go_on(workers, tmp_path):
+    jobs = tmp_path / "jobs.csv"
+    jobs.write_text(
+        "prompt,steps,batch-count,sampler\na boat,,2,\na tree,many,,\na house,,,nonesuch\na tree,1,,euler\n"
+    )
+    with start(workers, jobs) as farm:
+        printed, log = farm.communicate()
+    assert farm.returncode == 1, log
+    assert "jobs.csv line 3: --steps" in log and "jobs.csv line 4:" in log
+    assert (json.loads(printed)["drawn"], json.loads(printed)["failed"]) == (3, 2)
+    assert list((tmp_path / "out").glob("contact-sheet*"))
+
+
+def test_a_missing_job_file_leaves_no_folder(tmp_path):
+    with start([], tmp_path / "absent.txt") as farm:
+        log = farm.communicate()[1]
+    assert farm.returncode == 2 and "absent.txt" in log and not (tmp_path / "out").exists()

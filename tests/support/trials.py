@@ -1,0 +1,123 @@
+"""Seeded failover trials on the demo model: three workers and a coordinator, each in a network namespace."""
+
+import json
+import pickle
+import random
+import sys
+import threading
+import time
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from sdnet import Control, Options, Pipeline
+from sdnet.pipeline import Events
+from support.netns import Network
+from support.workers import KEY, Worker, start_workers, wait_until
+
+FAULTS = ("kill", "freeze", "partition")
+VICTIMS = ("unet", "controlnet", "vae", "clip", "half")
+STEPS = 6
+
+
+def edges(side=128):
+    picture = Image.new("RGB", (side, side))
+    ImageDraw.Draw(picture).rectangle([side // 4, side // 3, side // 2, side * 3 // 4], outline="white")
+    return picture
+
+
+def in_namespaces(module, function, hosts, *arguments):
+    """Call `function(hosts, *arguments)` in a new process, inside one more host. It returns JSON's types."""
+    with Network() as network:
+        coordinator, others = network.host(), [network.host() for _ in range(hosts)]
+        code = f"import json, pickle, sys, {module}; "
+        code += f"print(json.dumps({module}.{function}(*pickle.loads(bytes.fromhex(sys.stdin.read())))))"
+        env = {"SDNET_KEY": KEY, "PYTHONPATH": ":".join([str(Path(__file__).parents[1]), sys.path[0]])}
+        given = pickle.dumps((others, KEY, *arguments)).hex()
+        done = coordinator.run([sys.executable, "-c", code], env=env, input=given)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def run_trials(seeds):
+    """One record for each seed. Consecutive seeds go through every fault and every victim."""
+    return in_namespaces("support.trials", "_trials", 3, list(seeds))
+
+
+class _Saboteur(Events):
+    def __init__(self, strike, step, delay):
+        self._step, self.timer, self.warnings = step, threading.Timer(delay, strike), []
+
+    def planned(self, plan):
+        self._at(0)
+
+    def step(self, step):
+        self._at(step.done)
+
+    def _at(self, step):
+        if step == self._step and self.timer.ident is None:
+            self.timer.start()
+            if step in (0, STEPS - 1):  # the text encoder and the last step are too quick to be hit by chance
+                self.timer.join()
+
+    def decision(self, worker, text, warning=False):
+        self.warnings += [text] * warning
+
+
+def _trials(hosts, key, seeds):
+    workers = [
+        Worker(name=name, key=key, namespace=host, args=["-t", 1]) for name, host in zip("abc", hosts, strict=True)
+    ]
+    options = Options(prompt="a red house at sunset", model="demo", steps=STEPS, controls=(Control("demo", edges()),))
+    with start_workers(*workers), Pipeline() as pipeline:
+        _wait_for_all(pipeline)
+        undisturbed = {
+            False: pipeline.generate(options, place="a,controlnet=b").image.tobytes(),
+            True: pipeline.generate(options, place="a+b").image.tobytes(),
+        }
+        return [_trial(pipeline, workers, options, undisturbed, seed) for seed in seeds]
+
+
+def _wait_for_all(pipeline):
+    wait_until(lambda: len(pipeline.cluster.roster.workers()) == 3, 90, "the workers to join")
+
+
+def _trial(pipeline, workers, options, undisturbed, seed):
+    chance, fault, module = random.Random(seed), FAULTS[seed % len(FAULTS)], VICTIMS[seed % len(VICTIMS)]
+    victim, second, third = chance.sample(workers, 3)
+    x, y, z = victim.name, second.name, third.name
+    place = {
+        "unet": f"{y},unet={x}",
+        "controlnet": f"{y},controlnet={x}",
+        "vae": f"{y},controlnet={z},vae={x}",
+        "clip": f"{y},controlnet={z},clip={x}",
+        "half": f"{y},unet={x}+{y},controlnet={x}+{y}",
+    }[module]
+    strike, mend = {
+        "kill": (victim.kill, victim.restart),
+        "freeze": (victim.freeze, victim.thaw),
+        "partition": (victim.namespace.partition, victim.namespace.heal),
+    }[fault]
+    moments, noticed = [], threading.Event()
+    client = pipeline.cluster.roster.wait_for(lambda worker: worker.name == x, 0)
+    client.on_lost(lambda _: (moments.append(time.monotonic()), noticed.set()))
+    step = 0 if module == "clip" else chance.randrange(STEPS)
+    delay = 0 if step in (0, STEPS - 1) else chance.uniform(0, 0.03)
+    saboteur = _Saboteur(lambda: (moments.append(time.monotonic()), strike()), step, delay)
+
+    result = pipeline.generate(options, saboteur, place=place)
+    saboteur.timer.join()
+    assert noticed.wait(60)
+    mend()
+    _wait_for_all(pipeline)
+    return {
+        "seed": seed,
+        "fault": fault,
+        "module": module,
+        "step": step,
+        "noticed_seconds": moments[1] - moments[0],
+        "identical": result.image.tobytes() == undisturbed[module == "half"],
+        "steps": len(result.step_seconds),
+        "failovers": result.statistics["failovers"],
+        "warnings": saboteur.warnings,
+    }
