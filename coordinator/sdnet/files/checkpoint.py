@@ -66,6 +66,8 @@ def read_zip_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
     pickle_name = next((name for name in entries if name.rpartition("/")[2] == "data.pkl"), None)
     if pickle_name is None:
         raise ModelError(f"{path} is a zip archive, not a model; unpack it and give the model inside")
+    if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries.values()):
+        raise damaged(path, "its archive is compressed in a way that torch does not read either")
     if entries[pickle_name].file_size > MAX_HEADER_BYTES:
         raise damaged(path, f"its pickle is larger than the limit of {format_size(MAX_HEADER_BYTES)}")
     folder = pickle_name.removesuffix("data.pkl")
@@ -144,7 +146,7 @@ def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage
 
     def visit(name: str, value: Any, depth: int) -> None:
         nonlocal visits
-        if (visits := visits + 1) > MAX_OPERATIONS or len(name) > MAX_NAME_LENGTH:
+        if visits > MAX_OPERATIONS or len(name) > MAX_NAME_LENGTH:
             raise damaged(path, "its contents are nested beyond reason")
         if call := _as_tensor(value):
             if tensor := _tensor(path, name, call, storage):
@@ -152,7 +154,8 @@ def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage
                 check_count(path, len(tensors))
         elif depth < MAX_NESTING and id(value) not in seen:
             seen.add(id(value))
-            for key, child in _children(value).items():
+            visits += len(children := _children(value))
+            for key, child in children.items():
                 if isinstance(child, Call | dict | list | tuple):
                     visit(name if key in _MODULE_FIELDS else f"{name}.{key}" if name else key, child, depth + 1)
 
@@ -169,10 +172,17 @@ def _children(value: Any) -> dict[str, Any]:
         case list() | tuple():
             return {str(index): child for index, child in enumerate(value)}
         case Call(Global(_, "OrderedDict"), [list(pairs)]):  # as Python 2 wrote it
-            return {p[0]: p[1] for p in pairs if isinstance(p, list | tuple) and len(p) == 2 and isinstance(p[0], str)}
+            return dict(_pair(index, pair) for index, pair in enumerate(pairs))
         case Call():
             return value.items or (value.state if isinstance(value.state, dict) else {})
     return {}
+
+
+def _pair(index: int, pair: Any) -> tuple[str, Any]:
+    match pair:
+        case [str(key), value]:
+            return key, value
+    return str(index), None
 
 
 def _as_tensor(value: Any) -> Call | None:

@@ -16,7 +16,7 @@ from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
 from sdnet.files.tensors import MAX_HEADER_BYTES
 
-CONNECT_SECONDS = 4
+CONNECT_SECONDS = 3.1  # for each of the host's addresses; just over TCP's second retry
 LISTING_SECONDS = 10
 STALL_SECONDS = 60
 PAUSES = (0.5, 2.0, 5.0)  # between attempts that brought nothing

@@ -22,6 +22,8 @@ MAX_TENSORS = 50_000
 MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1024
 
+_VALUES_AT_ONCE = 1 << 18
+
 _NUMPY_TYPES: dict[str, np.dtype] = {name: np.dtype(carrier) for name, carrier in CARRIER.items()}
 _NUMPY_TYPES |= {
     "f64": np.dtype("<f8"),
@@ -118,9 +120,14 @@ class Tensor:
         import gguf  # slow to import, and most files never need it
 
         blocks = np.frombuffer(data, np.uint8).reshape(-1, self.encoding.block_bytes)
+        values = np.empty((len(blocks), self.encoding.block_values), np.float16)
+        kind, step = gguf.GGMLQuantizationType[self.encoding.name], _VALUES_AT_ONCE // self.encoding.block_values
         try:
             with np.errstate(all="ignore"):
-                return gguf.dequantize(blocks, gguf.GGMLQuantizationType[self.encoding.name]).reshape(-1)
+                for start in range(0, len(blocks), step):  # as one long row, for the package loops over rows
+                    decoded = gguf.dequantize(blocks[start : start + step].reshape(1, -1), kind)
+                    values[start : start + step] = decoded.reshape(-1, self.encoding.block_values)
+            return values.reshape(-1)
         except NotImplementedError:
             raise ModelError(
                 f"{self.path} is quantised as {self.encoding.name}, which sdnet cannot read; use Q8_0, Q4_0 or a K type"

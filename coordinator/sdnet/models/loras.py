@@ -50,13 +50,14 @@ def with_loras(model: Model, loras: Iterable[tuple[Name, float]], *, progress: P
 def _with_lora(model: Model, source: Source, strength: float, progress: Progress) -> Model:
     expect(source.shown, source.file, Kind.LORA, model=model)
     layers = read_layers(source)
-    family = _family(layers)
-    if family and family is not model.family:
-        refuse_family(source.shown, Kind.LORA, family, model, "")
-
     encoders = dict(zip((FIRST_ENCODER, SECOND_ENCODER), model.text_encoders, strict=False))
     weights = {UNET: dict(model.unet.weights)} | {key: dict(encoder.weights) for key, encoder in encoders.items()}
     targets = _targets(model, weights)
+    families = _families(source, layers, [layer for layer in layers if (layer.network, layer.module) not in targets])
+    made_for = " or ".join(sorted(families))
+    if model.family not in families:
+        refuse_family(source.shown, Kind.LORA, made_for, model, "")
+
     usable: list[tuple[Layer, str]] = []
     skipped, misfits = [], 0
     for layer in layers:
@@ -74,9 +75,9 @@ def _with_lora(model: Model, source: Source, strength: float, progress: Progress
         except GraphError as problem:
             raise ModelError(f"{source.shown} cannot be added: {problem}") from None
 
-    stated = family or _stated_family(source)
-    if misfits and (misfits >= len(usable) / 8 or stated not in (None, model.family)):
-        refuse_family(source.shown, Kind.LORA, stated, model, f"{misfits} of its layers have other shapes")
+    if misfits and misfits >= len(usable) / 8:
+        detail = f"{misfits} of its layers have other shapes"
+        refuse_family(source.shown, Kind.LORA, made_for if len(families) == 1 else None, model, detail)
     if not usable:
         why = skipped[0] if skipped else "it changes only layers that are never run"
         raise ModelError(f"nothing in {source.shown} applies to {model.label} ({model.family}): {why}")
@@ -139,19 +140,22 @@ def _has_no_effect(layer: Layer, encoder: Clip | None) -> bool:
     return layer.module.startswith((f"encoder_layers_{encoder.config.layers}_", "final_layer_norm", "text_projection"))
 
 
-def _family(layers: list[Layer]) -> Family | None:
-    """From the width of the text that its layers read, or else from layers that only one family has."""
+def _families(source: Source, layers: list[Layer], homeless: list[Layer]) -> set[Family]:
+    """Those that it could be for. `homeless` are the layers that the model has no place for."""
     for layer in layers:
         if layer.module.endswith(("attn2_to_k", "attn2_to_v")) and (family := TEXT_WIDTHS.get(_inputs(layer))):
-            return family
-    if any(layer.network == SECOND_ENCODER or _ONLY_SDXL.search(layer.module) for layer in layers):
-        return Family.SDXL
+            return {family}
+    if any(layer.network == SECOND_ENCODER for layer in layers) or any(_ONLY_SDXL.search(x.module) for x in homeless):
+        return {Family.SDXL}
     widths = {_inputs(layer) for layer in layers if layer.module.endswith(("_q_proj", "_fc1"))}
     if 1024 in widths:
-        return Family.SD2
-    if 768 in widths and any(_NEVER_SDXL.search(layer.module) for layer in layers):
-        return Family.SD1
-    return None
+        return {Family.SD2}
+    families = set(Family) - ({Family.SD2} if 768 in widths else set())
+    # kohya numbers SDXL's text encoders, and leaves the others' unnumbered.
+    if any(_NEVER_SDXL.search(x.module) for x in homeless) or all(x.name.startswith("lora_te_") for x in layers):
+        families.remove(Family.SDXL)
+    stated = _stated_family(source)
+    return {stated} if stated and stated in families else families
 
 
 def _inputs(layer: Layer) -> int:
@@ -164,7 +168,7 @@ def _inputs(layer: Layer) -> int:
 
 
 def _stated_family(source: Source) -> Family | None:
-    """Metadata is often copied from another file, so it only names the family of a LoRA that does not fit."""
+    """Metadata is often copied from another file, so it only settles what the layers leave open."""
     metadata = source.file.metadata
     stated = metadata.get("ss_base_model_version") or metadata.get("modelspec.architecture", "")
     return next((family for starts, family in _STATED_FAMILIES if stated.startswith(starts)), None)

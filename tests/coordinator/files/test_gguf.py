@@ -32,7 +32,8 @@ def scratch(tmp_path_factory):
         ("Q4_1", 0.11),
     ],
 )
-def test_types(scratch, kind, error):
+def test_types(scratch, monkeypatch, kind, error):
+    monkeypatch.setattr("sdnet.files.tensors._VALUES_AT_ONCE", 160)
     kernel = VALUES.reshape(6, 4, 4, 4).astype(np.float16)
     tensors = open_tensors(write_gguf(scratch, {"matrix": VALUES, "kernel": kernel}, kind)).tensors
     assert relative_error(tensors["matrix"].floats(), VALUES) <= error

@@ -266,6 +266,24 @@ def test_another_family_is_refused_naming_both(tmp_path, width, family, base):
             with_loras(model, [(path, 1)])
 
 
+@pytest.mark.parametrize(
+    ("module", "width", "metadata", "base", "made_for"),
+    [
+        ("lora_te_text_model_encoder_layers_0_self_attn_q_proj", 768, None, "sdxl", "SD 1.x"),
+        ("lora_te_text_model_encoder_layers_0_self_attn_q_proj", 1024, None, "sd15", "SD 2.x"),
+        ("lora_te1_text_model_encoder_layers_0_self_attn_q_proj", 768, None, "sd2", "SD 1.x or SDXL"),
+        (f"unet.{TO_Q}", 320, None, "sdxl", "SD 1.x or SD 2.x"),
+        (f"unet.{TO_Q}", 320, {"ss_base_model_version": "sd_v2_v"}, "sd15", "SD 2.x"),
+        ("lora_unet_middle_block_1_transformer_blocks_9_attn1_to_q", 1280, None, "sd15", "SDXL"),
+        ("transformer.transformer_blocks.3.attn.to_q", 1536, None, "sdxl", "SD3, Flux or another transformer"),
+    ],
+)
+def test_the_family_of_a_lora_that_leaves_cross_attention_alone(tmp_path, module, width, metadata, base, made_for):
+    state = {f"{module}.lora_down.weight": draw("d", (1, width)), f"{module}.lora_up.weight": draw("u", (width, 1))}
+    with pytest.raises(ModelError, match=f"is a LoRA for {made_for}, but"):
+        with_loras(synthetic_model(base), [(save(tmp_path / "a", state, metadata), 1)])
+
+
 def test_other_refusals(sd1, sdxl, tmp_path):
     for path, cause in [
         (text_lora(tmp_path / "a", 768), r"for an SD 1.x model of another shape, not for sd1"),
