@@ -41,7 +41,7 @@ def test_a_split_picture_and_its_report(served):
 
 def test_a_default_name_overwrites_nothing(served):
     (served.folder / "output.png").write_text("precious")
-    out, err = served(*DEMO, "--place", "desk", "-b", 2)
+    out, err = served(*DEMO, "--place", "desk", "-b", 2, "-n", "-ugly")
     assert out.split() == ["output_2.png", "output_3.png"]
     assert (served.folder / "output.png").read_text() == "precious"
     assert "3/3" in err and "\r" not in err
@@ -147,8 +147,9 @@ def closed_port():
         (("cat", "--max-memory", "lots"), "not a size"),
         (("cat", "-m", "absent.safetensors"), "absent.safetensors"),
         (("cat", "-m", "demo", "--trace", "no/folder/t.json"), "--trace"),
+        (("cat",), "-m demo"),
     ],
 )
 def test_a_mistake_exits_2_with_its_cause(alone, words, cause):
-    out, err = alone(*words, code=2)
+    out, err = alone(*words, code=2, env={"HF_HUB_OFFLINE": "1", "HF_HOME": str(alone.folder / "hub")})
     assert cause in err and not out and not list(alone.folder.iterdir())

@@ -16,6 +16,7 @@ from sdnet_proto.sizes import parse_size
 log = logging.getLogger(__name__)
 
 _CONTROL_SETTINGS = ("control-strength", "control-start", "control-end", "canny")
+_QUANTISED = re.compile(r"q[2-8]_[01k]", re.IGNORECASE)
 _REPEATED = ("lora", "place", "conv-direct", "flash-attn", "control-net", "control-image")
 # stable-diffusion.cpp's switches, as the options that they stand for here.
 _SHORTHANDS = {
@@ -173,6 +174,8 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
             key, value = "place", re.sub(r"(cuda|opencl)(\d)", r"\1:\2", value).replace("&", "+")
         if f"--{key}" in _AUTOMATIC:
             log.debug("--%s has no effect: sdnet decides this by itself", key)
+        elif key == "type" and _QUANTISED.fullmatch(value):
+            log.warning("sdnet does not compute in %s, so each device uses its own best type", value)
         elif key in _CONTROL_SETTINGS:
             settings.setdefault(key, []).append((max(len(given.get("control-net", ())) - 1, 0), value))
         elif key in _REPEATED:

@@ -40,6 +40,7 @@ def run(args: argparse.Namespace) -> int:
     with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
             result = pipeline.generate(options, progress, trace=trace)
+        progress.summarise(result)
         report = result.report()
         log.debug(
             "took %.1f s; sent %s and received %s",

@@ -36,6 +36,18 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(USER_ERROR, f"error: {message}\nSee '{self.prog} --help'.\n")
 
+    def with_values_attached(self, words: Sequence[str]) -> list[str]:
+        """argparse takes the text in `-n -ugly` for a flag, unless it is written `-n=-ugly`."""
+        attached: list[str] = []
+        for word in words:
+            action = self._option_string_actions.get(attached[-1]) if attached else None
+            is_flag = word.partition("=")[0] in self._option_string_actions or word.startswith("--")
+            if action and action.nargs is None and word.startswith("-") and not is_flag:
+                attached[-1] += f"={word}"
+            else:
+                attached.append(word)
+        return attached
+
     def refuse(self, leftovers: list[str]) -> NoReturn:
         flag = next((word.partition("=")[0] for word in leftovers if word.startswith("-")), None)
         if flag is None:
@@ -80,7 +92,7 @@ def _run(command: str, words: Sequence[str]) -> int:
     module.add_arguments(parser)
     if "--verbose" not in parser._option_string_actions:
         parser.add_argument("-v", "--verbose", action="count", default=0, help="log each automatic choice and why")
-    args, leftovers = parser.parse_known_args(words)
+    args, leftovers = parser.parse_known_args(parser.with_values_attached(words))
     if leftovers:
         parser.refuse(leftovers)
     _set_up_logging(args.verbose)

@@ -14,7 +14,7 @@ from typing import Any
 from tqdm import tqdm
 
 from sdnet.cluster import Plan
-from sdnet.pipeline import Events, Picture, Step
+from sdnet.pipeline import Events, Picture, Result, Step
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,8 @@ class Progress(Events):
         self._bars: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._closed = False
+        self._title = ""
+        self._said: list[str] = []
 
     def planned(self, plan: Plan) -> None:
         log.info("%s", ", ".join(f"{module} on {'+'.join(names)}" for module, names in plan.placement.items()))
@@ -73,7 +75,9 @@ class Progress(Events):
             log.debug("%s", reason)
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
-        log.log(logging.WARNING if warning else logging.DEBUG, "%s", f"{worker}: {text}" if worker else text)
+        super().decision(worker, text, warning)
+        if warning or log.isEnabledFor(logging.DEBUG):
+            self._said.append(text)
 
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
         style = _BYTES if stage == "upload" else _SHARE
@@ -82,9 +86,20 @@ class Progress(Events):
     def reading(self, task: str, done: int, total: int) -> None:
         self._show(task, done, total, QUIET_SECONDS, **_BYTES)
 
+    def sampling(self, picture: int, pictures: int, steps: int) -> None:
+        self._title = "sampling" if pictures == 1 else f"picture {picture + 1} of {pictures}"
+        if steps:
+            self._show(self._title, 0, steps, 0, unit="step")
+
     def step(self, step: Step) -> None:
-        title = "sampling" if step.pictures == 1 else f"picture {step.picture + 1} of {step.pictures}"
-        self._show(title, step.done, step.total, 0, unit="step")
+        self._show(self._title, step.done, step.total, 0, unit="step")
+
+    def summarise(self, result: Result) -> None:
+        """Say what was done to fit each device, where that has not been said yet."""
+        for name, worker in result.statistics["workers"].items():
+            for module, _, measure in (entry.rpartition(": ") for entry in worker["measures"]):
+                if not any(measure in text for text in self._said):
+                    log.info("%s: to fit the %s: %s", name, module or "device", measure)
 
     def picture(self, picture: Picture) -> None:
         log.info("saved %s (seed %d)", picture.path, picture.seed)

@@ -43,6 +43,7 @@ class Drawing:
         prepared, done = self._prepared, 0
         self._conditioning(0)  # the text comes first, as the cluster expects when it loads ahead
         latent = self._start
+        self._events.sampling(index, self._options.batch_count, prepared.steps)
         for number, stage in enumerate(prepared.stages):
             if number:
                 assert latent is not None
@@ -134,7 +135,7 @@ class Drawing:
         if self._repainted_pixels is None or self._model.inpainting:
             return None
         (rows, columns), side = self._cells(self._prepared.stages[0]), self._model.downscale
-        return self._repainted_pixels.reshape(1, rows, side, columns, side, 1).any(axis=(2, 4))
+        return self._repainted_pixels.reshape(1, rows, side, columns, side, 1).max(axis=(2, 4))
 
     def _inpainting_input(self, stage: Stage) -> np.ndarray:
         """The mask, then the latent of the picture with grey under the mask. With no mask, all is repainted."""

@@ -36,6 +36,9 @@ class Events(cluster.Events):
     def reading(self, task: str, done: int, total: int) -> None:
         """While a model file is downloaded, converted or hashed, in bytes."""
 
+    def sampling(self, picture: int, pictures: int, steps: int) -> None:
+        """Before a picture's first step, which can be a minute away on a slow device."""
+
     def step(self, step: Step) -> None:
         """After each sampling step."""
 

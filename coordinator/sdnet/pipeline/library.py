@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from sdnet import models
 from sdnet.models import ControlNet, Embedding, Model, Progress
+from sdnet.models.sources import DEMO
 from sdnet.options import FileName, Lora, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
@@ -52,10 +53,15 @@ class _Recent:
                         self._slots.popitem(last=False)
 
 
+def is_local(name: FileName) -> bool:
+    """False for a hub id, and for the built-in model even where a folder has its name."""
+    return name != DEMO and os.path.exists(name)
+
+
 def _version(name: FileName | None) -> Hashable:
     """Changes when the file does, or a file of the diffusers folder, as a LoRA's does while it is trained."""
-    if name is None or not os.path.exists(name):
-        return name
+    if name is None or not is_local(name):
+        return str(name)
     path, stamps = Path(name).absolute(), []
     for file in sorted([*path.glob("*.*"), *path.glob("*/*.*")]) if path.is_dir() else [path]:
         with suppress(OSError):

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from sdnet.cluster import Cluster, Place, Plan, Trace
+from sdnet.cluster import Cluster, Place, Plan, Trace, parse_place
+from sdnet.cluster.place import controlnet_name
 from sdnet.options import Options
 from sdnet.pipeline.a1111 import parameters
 from sdnet.pipeline.drawing import Drawing
@@ -20,8 +22,10 @@ from sdnet.pipeline.prediction import native_size, prediction_of
 from sdnet.pipeline.prepare import Prepared, prepare
 from sdnet.pipeline.record import Record
 from sdnet.pipeline.result import Picture, Result
-from sdnet_proto.errors import Cancelled
+from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.sizes import MIB
 
+SLOW_READ_BYTES = 256 * MIB
 PICTURES_HELD = 16  # a longer batch keeps its saved pictures on disk alone
 
 
@@ -53,18 +57,33 @@ class Pipeline:
         self, options: Options, events: Events | None = None, *, cancellation: Cancellation | None = None
     ) -> Prepared:
         """Read the files and refuse all that can be refused, with no worker. Quick once the model is cached."""
+        return prepare(options, self._library, partial(self._reading, events, cancellation))
+
+    def _reading(self, events: Events | None, stop: Cancellation | None, task: str, done: int, total: int) -> None:
+        self._closing.check()
+        if stop:
+            stop.check()
+        if events:
+            events.reading(task, done, total)
+
+    def _prepared(self, options: Options | Prepared, events: Events | None, stop: Cancellation | None) -> Prepared:
+        """Hashing a new model and starting a worker take seconds each, so they are done side by side."""
+        if isinstance(options, Prepared):
+            return options
+        starter = threading.Thread(target=self._start_workers, args=(options,), daemon=True)
 
         def progress(task: str, done: int, total: int) -> None:
-            self._closing.check()
-            if cancellation:
-                cancellation.check()
-            if events:
-                events.reading(task, done, total)
+            self._reading(events, stop, task, done, total)
+            if total >= SLOW_READ_BYTES and starter.ident is None:
+                starter.start()
 
         return prepare(options, self._library, progress)
 
-    def _prepared(self, options: Options | Prepared, events: Events | None, stop: Cancellation | None) -> Prepared:
-        return options if isinstance(options, Prepared) else self.prepare(options, events, cancellation=stop)
+    def _start_workers(self, options: Options) -> None:
+        modules = ("clip", "unet", "vae", *map(controlnet_name, range(len(options.controls))))
+        with suppress(SdnetError):  # planning meets the same problem, and reports it
+            if len(self.cluster.directory.pins(parse_place(options.place), modules)) < len(modules):
+                self.cluster.directory.everyone()
 
     def plan(self, options: Options | Prepared, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""

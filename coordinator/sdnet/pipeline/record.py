@@ -5,6 +5,7 @@ from __future__ import annotations
 import base64
 import logging
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
@@ -13,9 +14,11 @@ from typing import Any
 
 from sdnet import pictures
 from sdnet.models import SUFFIXES
+from sdnet.models.sources import DEMO
 from sdnet.options import OptionError, Options, PictureSource, option_name
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pipeline import a1111
+from sdnet.pipeline.library import is_local
 
 log = logging.getLogger(__name__)
 
@@ -25,6 +28,7 @@ _FILES = ("model", "vae", "taesd", "control-net", "lora-model-dir", "embd-dir")
 _PICTURES = ("init-img", "mask", "control-image")
 # These belong to one run. They are not written, and a picture from elsewhere may not set them.
 _UNRECORDED = ("output", "place", "failover", "no_failover", "batch_count", "disable_image_metadata")
+_HUB_ID = re.compile(r"[\w.-]+/.+")  # a recorded path is absolute, and A1111 gives a bare name
 _SET_BY_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
 
 
@@ -34,7 +38,7 @@ def _each(change: Any, value: Any) -> Any:
 
 
 def _absolute(name: Any) -> str:
-    return os.path.abspath(name) if os.path.exists(name) else str(name)  # 'demo' and hub ids stay as they are
+    return os.path.abspath(name) if is_local(name) else str(name)
 
 
 class Record:
@@ -122,11 +126,11 @@ def _found_here(options: Options, folders: list[Path]) -> Options:
     """A file that has moved, or is on another machine, is looked for by its name in `folders`."""
 
     def found(name: Any) -> Any:
-        if name is None or os.path.exists(name):
+        if name in (None, DEMO) or os.path.exists(name) or _HUB_ID.fullmatch(name):
             return name
         candidates = (folder / (PureWindowsPath(name).name + end) for folder in folders for end in ("", *SUFFIXES))
         match = next(filter(os.path.isfile, candidates), None)
-        if match and name != "demo":
+        if match:
             log.info("using %s for %s", match, name)
             return match
         return name
@@ -144,7 +148,7 @@ def _found_here(options: Options, folders: list[Path]) -> Options:
 def _with_named_files(options: Options, given: Mapping[str, Any], changes: Mapping[str, Any], name: str) -> Options:
     """A1111 records only what a model is called, which must not be taken for a hub id."""
     model = given.get("model")
-    if model and model != "demo" and "model" not in changes and not os.path.exists(options.model):
+    if model and model != DEMO and "model" not in changes and not os.path.exists(options.model):
         raise PictureError(f"{name} was drawn with the model {model[:100]}; say where it is, with -m FILE")
     if options.vae and "vae" not in changes and not os.path.exists(options.vae):
         log.warning("%s was drawn with the VAE %s, which is not here; the model's own is used", name, options.vae)

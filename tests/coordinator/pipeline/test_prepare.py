@@ -147,6 +147,14 @@ def test_a_moved_model_is_found_beside_the_picture(tmp_path):
     assert options_from_picture(tmp_path / "a.png").model == str(tmp_path / "dream.ckpt")
 
 
+def test_files_here_are_not_taken_for_the_demo_or_a_hub_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "demo").mkdir()
+    (tmp_path / "dream.safetensors").touch()
+    assert Record(Options(model="demo")).of(1)["options"]["model"] == "demo"
+    assert options_from_picture(recorded({"model": "someone/dream"})).model == "someone/dream"
+
+
 def test_a_preset_replaces_the_recorded_sampling():
     picture = encode_picture(GREY, record=Record(prepared(model="demo").options).of(1))
     assert prepare(options_from_picture(picture, {"preset": "lcm"}), library.Library(), silent).options.steps == 4
