@@ -25,7 +25,11 @@ __all__ = ["grpc", "listen", "open_channel", "open_server", "stub"]
 
 MAX_CALLS = 512  # open at once on a worker; each has a thread
 _STREAMING = ("Attend", "Work")
-_COMMON = [("grpc.max_receive_message_length", MAX_MESSAGE_BYTES), ("grpc.enable_http_proxy", 0)]
+_COMMON = [
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.enable_channelz", 0),
+]
 
 
 def open_channel(host: str, port: int, key: Key) -> grpc.Channel:
@@ -64,7 +68,6 @@ def open_server(handlers: Mapping[str, Callable[..., Any]], *, silent_seconds: f
         options += [
             ("grpc.keepalive_time_ms", int(silent_seconds * 250)),
             ("grpc.keepalive_timeout_ms", int(silent_seconds * 750)),
-            ("grpc.http2.ping_timeout_ms", int(silent_seconds * 750)),
             ("grpc.http2.max_pings_without_data", 0),
         ]
     methods = {}

@@ -60,6 +60,10 @@ class Record:
         return cls(text(b"name"), text(b"instance"), text(b"cluster"), hosts, service.port, int(protocol))
 
 
+def ip_version(interfaces: Sequence[str]) -> IPVersion:
+    return IPVersion.V6Only if all(":" in address for address in interfaces) else IPVersion.V4Only
+
+
 def keep_multicast(
     interfaces: Callable[[], Sequence[str]],
     use: Callable[[Zeroconf, Sequence[str], Callable[[float], bool]], None],
@@ -76,9 +80,8 @@ def keep_multicast(
         def carry_on(seconds: float, current: list[str] = current) -> bool:
             return not stop.wait(seconds) and list(interfaces()) == current
 
-        version = IPVersion.V6Only if all(":" in address for address in current) else IPVersion.V4Only
         try:
-            with Zeroconf(interfaces=current, ip_version=version) as zeroconf:
+            with Zeroconf(interfaces=current, ip_version=ip_version(current)) as zeroconf:
                 use(zeroconf, current, carry_on)
         except Exception as error:  # whatever the network does, addresses that were given or saved still work
             level = logging.DEBUG if warned else logging.WARNING

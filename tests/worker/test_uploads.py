@@ -137,7 +137,7 @@ def test_a_restart_checks_entries_again_and_resumes_what_a_killed_worker_was_wri
     (tmp_path / "v2" / ("c" * 64)).write_bytes(bytes(20))
     cache = WeightCache(tmp_path, 100)
     assert cache.resume_offset("a" * 64, 50) == 10
-    assert cache.find("b" * 64, 20) is None and not cache.holds("b" * 64)
+    assert cache.find("b" * 64, 20) is None and not cache.path("b" * 64).exists()
     with cache.room_for(100):
-        assert cache.contents() == (0, [])
+        assert cache.contents().nbytes == 0
     assert (tmp_path / "v2" / ("c" * 64)).exists()

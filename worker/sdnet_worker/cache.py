@@ -13,8 +13,9 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -26,10 +27,17 @@ from sdnet_worker.files import Stamp, WeightFile, stamp_of
 
 LAYOUT = "v1"  # another layout gets a folder of its own, so no release misreads another's files
 _MAX_LABELS = 256
+_COARSEST_CLOCK_NS = 2 * 10**9  # FAT's: a second change this soon may leave a folder's time as it was
 _ENTRY = re.compile(r"([0-9a-f]{64})(\.partial)?")
 _WRITING = re.compile(r"([0-9a-f]{64})\.([0-9]{1,9})-[0-9a-f]+")
-_REMEDY = "free some space, or give the worker another --cache-dir"
+_REMEDY = "free some space, or move it with SDNET_HOME or the worker's --cache-dir"
 log = logging.getLogger(__name__)
+
+
+class Contents(NamedTuple):
+    names: Collection[str]  # unchecked
+    nbytes: int
+    labels: list[str]  # those whose weights are all here
 
 
 class WeightCache:
@@ -45,15 +53,16 @@ class WeightCache:
         self._checked: dict[str, Stamp] = {}
         self._pins: dict[object, Collection[str]] = {}
         self._promised = 0  # to uploads that are under way
+        self._listing: tuple[tuple[int, ...], Contents] | None = None
         self._lock = threading.Lock()
         self._adopt_orphans()
 
+    def create(self) -> None:
+        with _disk_errors():
+            self._folder.mkdir(parents=True, exist_ok=True)
+
     def path(self, digest: str) -> Path:
         return self._folder / digest
-
-    def holds(self, digest: str) -> bool:
-        """Quick, and so unchecked."""
-        return self.path(digest).exists()
 
     def find(self, digest: str, size: int, on_damage: Callable[[], None] = lambda: None) -> WeightFile | None:
         """The checked entry. A damaged one is removed."""
@@ -99,7 +108,7 @@ class WeightCache:
     def room_for(self, size: int) -> Iterator[Callable[[int], None]]:
         """Evict the entries used longest ago until `size` more bytes fit. Gives a function to count bytes written."""
         with self._lock, _disk_errors():
-            self._folder.mkdir(parents=True, exist_ok=True)
+            self.create()
             self._evict(size)
             self._promised += size
         left = size
@@ -181,16 +190,29 @@ class WeightCache:
                 for old in sorted(self._labels.glob("*.json"), key=lambda each: each.stat().st_mtime)[:-_MAX_LABELS]:
                     old.unlink()
 
-    def contents(self) -> tuple[int, list[str]]:
-        """The bytes held, and the labels whose weights are all here."""
+    def contents(self) -> Contents:
+        """Planning asks for this before each picture, so the folder is read again only when it has changed."""
+        times = tuple(_modified(folder) for folder in (self._folder, self._labels))
+        if self._listing and self._listing[0] == times:
+            return self._listing[1]
+        settled = time.time_ns() - max(times) > _COARSEST_CLOCK_NS
         entries = self._entries()
         labels = []
         for path in self._labels.glob("*.json"):
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                stored: Mapping[str, str] = json.loads(path.read_bytes())
+                stored = json.loads(path.read_bytes())
                 if all(digest in entries for digest in stored["digests"]):
                     labels.append(str(stored["label"]))
-        return sum(status.st_size for status in entries.values()), sorted(labels)
+        contents = Contents(entries.keys(), sum(status.st_size for status in entries.values()), sorted(labels))
+        self._listing = (times, contents) if settled else None
+        return contents
+
+
+def _modified(folder: Path) -> int:
+    try:
+        return folder.stat().st_mtime_ns
+    except OSError:
+        return 0
 
 
 class Arrival:

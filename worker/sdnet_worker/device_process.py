@@ -2,7 +2,7 @@
 
 It receives `open` once, and then `define`, `files`, `bar`, `careful` and `call`. During a call it may receive `abort`,
 `pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive` and `need`. A call ends with `done`,
-`failed` (an error meant for the user) or `broken` (anything else, after which the process is replaced).
+`changed` (a weight's file), `failed` (an error meant for the user) or `broken` (after which it is replaced).
 """
 
 from __future__ import annotations
@@ -20,17 +20,17 @@ import time
 import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
 
 from sdnet_kernels.observer import Observer
-from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, Weight
 from sdnet_worker.files import WeightFile
-from sdnet_worker.pipe import Pipe
+from sdnet_worker.pipe import Pipe, take_standard_input
 from sdnet_worker.settings import Settings
 from sdnet_worker.throttle import Duty
 
@@ -39,6 +39,15 @@ _PR_SET_PDEATHSIG = 1
 
 class WeightChanged(SdnetError):
     """A weight's file is gone, or is not what was checked."""
+
+
+def _plain(error: SdnetError) -> SdnetError:
+    """In a class that the service can unpickle without importing the kernels."""
+    if isinstance(error, DoesNotFit):
+        return DoesNotFit(error.what, error.needed, error.available)
+    return next(kind for kind in (Cancelled, GraphError, DeviceError, SdnetError) if isinstance(error, kind))(
+        str(error)
+    )
 
 
 class _Relay(Observer):
@@ -189,7 +198,7 @@ class _Device:
         except WeightChanged as error:
             self._pipe.send("changed", str(error))
         except SdnetError as error:
-            self._pipe.send("failed", error)
+            self._pipe.send("failed", _plain(error))
         else:
             self._last_run = handle if kind == "run" else None
             # A repeated step allocates nothing, and asking the system about its memory would slow it.
@@ -200,7 +209,8 @@ class _Device:
             return getattr(self._engine, kind)()
         if kind == "release":
             gone = self._graphs.pop(handle)
-            return self._engine.release(gone.graph, gone.options)
+            self._engine.release(gone.graph, gone.options)
+            return None
         defined = self._graphs[handle]
         arguments = defined.graph, defined.source, defined.options
         if kind == "run":
@@ -208,22 +218,22 @@ class _Device:
         return self._engine.load(*arguments) if kind == "load" else self._engine.profile(*arguments)
 
 
-def _end_with_parent() -> None:
+def _end_with_parent(lifeline: TextIO) -> None:
     """Also when a driver has hung this process, so that it never reads the closed pipe."""
     if sys.platform in ("linux", "android"):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         return
 
     def watch() -> None:
-        os.read(0, 1)
+        lifeline.read()
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _connect() -> socket.socket:
+def _connect(line: str) -> socket.socket:
     if sys.platform == "win32":
-        return socket.fromshare(bytes.fromhex(sys.stdin.readline()))
+        return socket.fromshare(bytes.fromhex(line))
     import resource
 
     # Each mapped weight holds a descriptor. A core file of this process would fill a phone's disk.
@@ -231,14 +241,17 @@ def _connect() -> socket.socket:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    return socket.socket(fileno=int(sys.stdin.readline()))
+    return socket.socket(fileno=int(line))
 
 
 def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    connection = _connect()
+    lifeline = take_standard_input()
+    if not (line := lifeline.readline()):
+        return
+    connection = _connect(line)
     connection.set_inheritable(False)
-    _end_with_parent()
+    _end_with_parent(lifeline)
     pipe = Pipe(connection)
     with contextlib.suppress(EOFError):
         _, settings, careful, log_level = pipe.receive()
@@ -247,7 +260,7 @@ def main() -> None:
         try:
             _Device(pipe, settings, careful).serve()
         except SdnetError as error:
-            pipe.send("failed", error)
+            pipe.send("failed", _plain(error))
         except Exception:
             pipe.send("broken", traceback.format_exc())
     sys.stderr.flush()

@@ -18,9 +18,11 @@ import subprocess
 import sys
 import threading
 import time
+from typing import TextIO
 
 from sdnet_proto.errors import SdnetError
 from sdnet_worker.files import WeightFile
+from sdnet_worker.pipe import take_standard_input
 from sdnet_worker.settings import Settings
 from sdnet_worker.supervisor import Supervisor, device_environment
 
@@ -35,7 +37,8 @@ def _say(**message: object) -> None:
 
 
 def _serve() -> None:
-    line = sys.stdin.readline()
+    pipe = take_standard_input()
+    line = pipe.readline()
     if not line:
         return
     start = json.loads(line)
@@ -43,7 +46,7 @@ def _serve() -> None:
     logging.getLogger("sdnet_worker").setLevel(start["log_level"])
     settings = Settings(**start["settings"], host="127.0.0.1", port=0, announce=False, silent_seconds=None)
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read_lines, args=(lines,), daemon=True).start()
+    threading.Thread(target=_read_lines, args=(pipe, lines), daemon=True).start()
     threading.Thread(target=_watch_parent, args=(os.getppid(), lines), daemon=True).start()
     device = Supervisor(settings)
     # Imported only now, so that the device process loads its driver meanwhile.
@@ -63,8 +66,8 @@ def _serve() -> None:
             _say(shared=True)
 
 
-def _read_lines(lines: queue.SimpleQueue[str]) -> None:
-    for line in sys.stdin:
+def _read_lines(pipe: TextIO, lines: queue.SimpleQueue[str]) -> None:
+    for line in pipe:
         if line.endswith("\n"):
             lines.put(line)
     _end(lines)

@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+import os
 import pickle
 import select
 import socket
 import struct
-from typing import Any
+from typing import Any, TextIO
 
 _LENGTH = struct.Struct("<Q")
+
+
+def take_standard_input() -> TextIO:
+    """On Windows, loading a library hangs while another thread waits on standard input, so move it out of the way."""
+    taken = os.fdopen(os.dup(0), encoding="utf-8")
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    return taken
 
 
 class Pipe:

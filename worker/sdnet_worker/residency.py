@@ -18,7 +18,7 @@ from sdnet_proto.sizes import MIB
 from sdnet_worker.supervisor import Program
 
 MAX_COORDINATORS = 64
-MAX_GRAPHS = 24
+MAX_GRAPHS = 32
 MAX_JOBS, MAX_JOB_BYTES = 16, 128 * MIB  # for each coordinator; its latest job is kept whatever its size
 
 Tensors = dict[str, np.ndarray]

@@ -9,7 +9,7 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 from sdnet_proto import wire
 from sdnet_proto.channel import grpc
@@ -19,7 +19,7 @@ from sdnet_proto.wire import Message, messages, pack
 from sdnet_worker.exchange import Resources, Stream
 from sdnet_worker.residency import Coordinator
 
-Context = grpc.ServicerContext
+Context: TypeAlias = grpc.ServicerContext
 _HOUSEKEEPING = object()
 log = logging.getLogger(__name__)
 
@@ -104,7 +104,7 @@ class Service:
         with shared.turns.take_if_free() as free:
             if free:
                 shared.device.ask("memory")
-        cache_bytes, models = shared.cache.contents()
+        contents = shared.cache.contents()
         return messages.Status(
             memory=pack(shared.device.memory),
             queued=queued,
@@ -112,9 +112,9 @@ class Service:
             busy_seconds=shared.device.busy_seconds,
             uptime_seconds=time.monotonic() - self._started,
             paused=shared.thermostat.hot,
-            cache_bytes=cache_bytes,
+            cache_bytes=contents.nbytes,
             cache_limit_bytes=shared.cache.limit,
-            models=models,
+            models=contents.labels,
             loaded=[program.graph.key for program in map(shared.residency.known, list(shared.device.known)) if program],
         )
 
@@ -122,9 +122,8 @@ class Service:
         self._coordinator(context)
         if any(len(digest) != 32 for digest in request.digests):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a weight's hash must be 32 bytes of SHA-256")
-        return messages.Digests(
-            digests=[digest for digest in request.digests if self._shared.cache.holds(digest.hex())]
-        )
+        held = self._shared.cache.contents().names
+        return messages.Digests(digests=[digest for digest in request.digests if digest.hex() in held])
 
     def work(self, requests: Iterator[Message], context: Context, send: Callable[[Message | None], None]) -> None:
         stream = Stream(self._shared, self._coordinator(context), requests, send)

@@ -101,15 +101,18 @@ class Supervisor:
         self._spawn()
 
     def _spawn(self) -> None:
+        python, environment = sys.executable, self._environment
+        if sys.platform == "win32":  # a virtual environment's python.exe is a launcher, whose id would get the socket
+            python, environment = sys._base_executable, {**environment, "__PYVENV_LAUNCHER__": python}
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = self._starter.submit(
                 subprocess.Popen,
-                [sys.executable, "-P", "-m", "sdnet_worker.device_process"],
+                [python, "-P", "-m", "sdnet_worker.device_process"],
                 stdin=subprocess.PIPE,
                 stdout=2,  # drivers print, and standard output may be a private pipe
                 bufsize=0,
-                env=self._environment,
+                env=environment,
                 pass_fds=() if sys.platform == "win32" else (theirs.fileno(),),
             ).result()
             assert self._process.stdin
@@ -204,7 +207,7 @@ class Supervisor:
         """Housekeeping, which a process that has died no longer needs."""
         self._reset_if_due()
         if self._opened and self._process.poll() is None:
-            with contextlib.suppress(_Crash, EOFError):
+            with contextlib.suppress(_Crash, EOFError, SdnetError):
                 self._pipe.send("call", kind, handle, None, None)
                 self._await(Caller())
 

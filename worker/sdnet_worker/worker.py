@@ -37,6 +37,8 @@ class Worker:
         self._announcer: threading.Thread | None = None
         self._host = _resolve(settings.host or confined_interface() or "0.0.0.0")
         cache = WeightCache(Path(settings.cache_dir or home() / "weights").expanduser(), settings.cache_size)
+        if not is_local:  # which may never need it
+            cache.create()
         device = device or Supervisor(settings)
         thermostat = Thermostat(settings.max_temperature)
         residency = Residency(settings.keep_warm_seconds)

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 import time
 from collections.abc import Callable, Sequence
 
-from zeroconf import BadTypeInNameException, DNSOutgoing, DNSQuestion, ServiceStateChange, Zeroconf, const
-from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo
+from zeroconf import BadTypeInNameException, DNSQuestionType, NotRunningException, ServiceStateChange, Zeroconf
+from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
 
 from sdnet_proto.addresses import confined_interface, own_addresses
-from sdnet_proto.discovery import SERVICE_TYPE, Record, keep_multicast
+from sdnet_proto.discovery import SERVICE_TYPE, Record, ip_version, keep_multicast
 
 _ANSWER_SECONDS = 0.5
+_DIRECT_SECONDS = 3.0
 
 
 class Browser:
@@ -26,28 +28,37 @@ class Browser:
         self._asked = threading.Event()
         self._asked_at = 0.0
         self._tasks: set[asyncio.Task[None]] = set()
-        arguments = (self._interfaces, self._browse, self._stop)
+        arguments = (self._interfaces, self._keep_browsing, self._stop)
         threading.Thread(target=keep_multicast, args=arguments, name="browser", daemon=True).start()
 
     def _interfaces(self) -> list[str]:
-        return [self._confined] if self._confined and self._confined not in ("0.0.0.0", "::") else own_addresses()
+        if self._confined and self._confined not in ("0.0.0.0", "::"):
+            return [self._confined]
+        return sorted({*own_addresses(), "127.0.0.1"})
 
-    def _browse(self, zeroconf: Zeroconf, _: Sequence[str], carry_on: Callable[[float], bool]) -> None:
-        async def start() -> AsyncServiceBrowser:
-            return AsyncServiceBrowser(zeroconf, SERVICE_TYPE, handlers=[self._changed])
-
+    def _keep_browsing(self, zeroconf: Zeroconf, interfaces: Sequence[str], carry_on: Callable[[float], bool]) -> None:
         assert zeroconf.loop
-        browser = asyncio.run_coroutine_threadsafe(start(), zeroconf.loop).result(30)
-        # The library waits before its first query, and asks for answers by unicast, which reach only one of the
-        # programs that share port 5353 on this machine.
-        query = DNSOutgoing(const._FLAGS_QR_QUERY)
-        query.add_question(DNSQuestion(SERVICE_TYPE, const._TYPE_PTR, const._CLASS_IN))
-        zeroconf.send(query)
-        self._asked_at = self._asked_at or time.monotonic()
-        self._asked.set()
-        while carry_on(2):
+        done = asyncio.Event()
+        browsing = asyncio.run_coroutine_threadsafe(self._browse(zeroconf, interfaces, done), zeroconf.loop)
+        while not browsing.done() and carry_on(2):
             pass
-        asyncio.run_coroutine_threadsafe(browser.async_cancel(), zeroconf.loop).result(30)
+        zeroconf.loop.call_soon_threadsafe(done.set)
+        browsing.result(30)
+
+    async def _browse(self, zeroconf: Zeroconf, interfaces: Sequence[str], done: asyncio.Event) -> None:
+        handlers = [self._changed]
+        async with AsyncServiceBrowser(zeroconf, SERVICE_TYPE, handlers=handlers, question_type=DNSQuestionType.QM):
+            # A worker that has just announced itself holds a multicast answer back for a second, which is longer than
+            # a picture should wait. A query from a port of our own is answered at once.
+            direct = AsyncZeroconf(interfaces=list(interfaces), unicast=True, ip_version=ip_version(interfaces))
+            async with direct, AsyncServiceBrowser(direct.zeroconf, SERVICE_TYPE, handlers=handlers):
+                self._asked_at = self._asked_at or time.monotonic()
+                self._asked.set()
+                with contextlib.suppress(TimeoutError):
+                    await asyncio.wait_for(done.wait(), _DIRECT_SECONDS)
+            await done.wait()
+        for task in list(self._tasks):
+            task.cancel()
 
     def _changed(self, zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange) -> None:
         if state_change is ServiceStateChange.Removed:
@@ -58,12 +69,10 @@ class Browser:
         task.add_done_callback(self._tasks.discard)
 
     async def _read(self, zeroconf: Zeroconf, name: str) -> None:
-        try:
+        with contextlib.suppress(BadTypeInNameException, NotRunningException):
             service = AsyncServiceInfo(SERVICE_TYPE, name)
-        except BadTypeInNameException:
-            return
-        if await service.async_request(zeroconf, 5000) and (record := Record.from_service(service)):
-            self._on_record(name, record)
+            if await service.async_request(zeroconf, 5000) and (record := Record.from_service(service)):
+                self._on_record(name, record)
 
     def wait_for_answers(self) -> None:
         if self._asked.wait(2):

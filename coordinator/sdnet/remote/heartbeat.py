@@ -50,6 +50,7 @@ class Heartbeat:
         except grpc.RpcError as error:
             reason = reason_of(error)
         if not self._stop.is_set():
+            self._stop.set()
             self._on_lost(reason)
         self.answered.set()
 

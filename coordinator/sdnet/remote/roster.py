@@ -81,16 +81,15 @@ class Roster:
         self._starting: set[LocalProcess] = set()
         self._subscribers: list[Callable[[], None]] = []
         self._closed = self._settled = False
+        self._on_loopback_only = _is_loopback(confined_interface() or "")
         self._browser: Browser | None = None
         self._saved = SavedAddresses(self._key.tag) if self._key else None
         if discover and self._saved:
             from sdnet.remote.browser import Browser
 
             self._browser = Browser(self._on_record)
-            confined = confined_interface()
-            for address in self._saved.addresses():
-                if not (confined and _is_loopback(confined)) or _is_loopback(split_address(address)[0]):
-                    self._aim(address, "saved")
+            for address in filter(self._may_discover, self._saved.addresses()):
+                self._aim(address, "saved")
         for address in (*self._required, *standing):
             self._add_given(address)
         if self._key:
@@ -290,8 +289,9 @@ class Roster:
         with self._changed:
             self._strangers.pop(service, None)
             addresses = [join_address(host, record.port) for host in record.hosts] if record else []
+            addresses = list(filter(self._may_discover, addresses))
             self._withdraw(f"announced {service}", keep=addresses)
-            if record is None:
+            if record is None or not addresses:
                 return
             problem = version_problem(record.name, record.protocol)
             if record.cluster != self._key.tag:
@@ -303,6 +303,9 @@ class Roster:
                 self._strangers[service] = addresses[0], problem
                 if record.cluster == self._key.tag:
                     log.warning("%s", problem)
+
+    def _may_discover(self, address: str) -> bool:
+        return not self._on_loopback_only or _is_loopback(split_address(address)[0])
 
     def _aim(self, address: str, source: str, instance: str = "") -> None:
         with self._changed:
