@@ -186,17 +186,20 @@ def clip_config(part: Part, family: Family, second: bool = False) -> ClipConfig:
     )
 
 
-def vae_config(part: Part, latent_scale: float, groups: int = 32) -> VaeConfig:
+def vae_config(part: Part, latent_scale: float, like: Part) -> VaeConfig:
+    """`like` is the model's own VAE. One of the same shape is taken to have its groups too."""
     if part.settings.get("latents_mean") is not None:
         raise part.lacked("Playground v2.5")
     levels = range(max(1, part.count("decoder.up_blocks.", MAX_LEVELS)))
     widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in reversed(levels))
+    alike = like.settings.get("block_out_channels") == list(widths)
+    groups = like.whole("norm_num_groups", 32) if alike else math.gcd(32, *widths)
     return VaeConfig(
         widths=widths,
         blocks=part.count("decoder.up_blocks.0.resnets.", MAX_LEVELS) - 1,
         latent_channels=part.side("decoder.conv_in.weight", 1),
         latent_scale=latent_scale,
-        groups=part.whole("norm_num_groups", math.gcd(groups, *widths)),
+        groups=part.whole("norm_num_groups", groups),
         attention=any(name.startswith("decoder.mid_block.attentions.") for name in part.tensors),
         quant_convs="post_quant_conv.weight" in part or "quant_conv.weight" in part,
     )

@@ -74,7 +74,7 @@ def load_model(
     vae_part, taesd_part = parts.autoencoders.get(Kind.VAE), parts.autoencoders.get(Kind.TAESD)
     # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
     scale = own.fraction("scaling_factor", LATENT_SCALES[family], below=100)
-    vae_config = configs.vae_config(vae_part, scale, own.whole("norm_num_groups", 32)) if vae_part else None
+    vae_config = configs.vae_config(vae_part, scale, own) if vae_part else None
     taesd_config = configs.taesd_config(taesd_part) if taesd_part else None
     if not vae_config and not (taesd_config and taesd_config.decoder_blocks):
         raise ModelError(f"{source.shown} has no VAE; add one with --vae FILE or --taesd FILE")

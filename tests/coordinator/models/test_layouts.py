@@ -12,6 +12,7 @@ from diffusers.loaders import single_file_utils
 from safetensors.torch import save_file
 
 from sdnet.models import Family, ModelError, load_controlnet, load_embedding, load_model, names
+from sdnet.models.sources import DEMO_FOLDER
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import Builder
 from support import small_models
@@ -232,6 +233,12 @@ def test_separate_vaes(tmp_path):
     assert model.decode(b, b.input("latent", (1, 2, 2, 4))).shape == (1, 16, 16, 3)
     with pytest.raises(ModelError, match="has no VAE encoder"):
         model.encode(b, b.input("picture", (1, 16, 16, 3)))
+
+
+def test_a_bare_vae_has_the_usual_groups_unless_it_is_shaped_like_the_models_own(tmp_path):
+    shutil.copy(DEMO_FOLDER / "vae/diffusion_pytorch_model.safetensors", tmp_path / "alike")
+    assert load_model("demo", vae=tmp_path / "alike").vae.config.groups == 8
+    assert load_model("demo", vae=save(tmp_path / "other", small_models.ldm_vae_tensors())).vae.config.groups == 32
 
 
 def test_the_original_taesd_in_two_files(folders, tmp_path):
