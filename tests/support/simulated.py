@@ -33,7 +33,9 @@ class SimulatedWorker:
         return Link(1e10, 1e-5)
 
     def status(self):
-        return WorkerStatus(MemoryReport(8 * GIB, GIB, GIB, GIB, GIB), 0, 1, 0, 0, False, 0, GIB, ("demo unet",), ())
+        return WorkerStatus(
+            MemoryReport(8 * GIB, GIB, GIB, GIB, GIB), 0, 1, 0, 0, False, 0, GIB, ("demo clip+unet+vae",), ()
+        )
 
 
 class SimulatedRoster:

@@ -6,7 +6,6 @@ import random
 import sys
 import threading
 import time
-from pathlib import Path
 
 from PIL import Image, ImageDraw
 
@@ -32,7 +31,7 @@ def in_namespaces(module, function, hosts, *arguments):
         coordinator, others = network.host(), [network.host() for _ in range(hosts)]
         code = f"import json, pickle, sys, {module}; "
         code += f"print(json.dumps({module}.{function}(*pickle.loads(bytes.fromhex(sys.stdin.read())))))"
-        env = {"SDNET_KEY": KEY, "PYTHONPATH": ":".join([str(Path(__file__).parents[1]), sys.path[0]])}
+        env = {"SDNET_KEY": KEY, "PYTHONPATH": ":".join(sys.path)}
         given = pickle.dumps((others, KEY, *arguments)).hex()
         done = coordinator.run([sys.executable, "-c", code], env=env, input=given)
     assert done.returncode == 0, done.stderr

@@ -6,8 +6,8 @@ import logging
 import re
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 
+from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.place import Place
 from sdnet.cluster.planner import seatings
 from sdnet.remote import Roster, WorkerClient
@@ -154,8 +154,7 @@ class Directory:
         if rest := [text for text in texts if text not in found]:
             if place.scheduled:
                 raise NoWorker(f"the worker {rest[0]} was lost")
-            with ThreadPoolExecutor(len(rest)) as pool:
-                found.update(zip(rest, pool.map(self.resolve, rest), strict=True))
+            found.update(zip(rest, side_by_side(self.resolve, rest), strict=True))
 
         pins: dict[str, Seats] = {}
         for module, places in wanted.items():

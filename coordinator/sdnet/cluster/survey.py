@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from sdnet.cluster.cost import Device
 from sdnet.cluster.demand import module_recipes, stored_weights
 from sdnet.cluster.events import Events
 from sdnet.cluster.graphs import Recipe, graph_of
+from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
 from sdnet.cluster.workload import Workload
@@ -114,5 +114,4 @@ def survey(
     groups: dict[str, list[WorkerClient]] = {}
     for worker in workers:
         groups.setdefault(processor_of(worker), []).append(worker)
-    with ThreadPoolExecutor(max(1, min(len(groups), 32))) as pool:
-        return [device for devices in pool.map(in_turn, groups.values()) for device in devices]
+    return [device for devices in side_by_side(in_turn, groups.values()) for device in devices]

@@ -146,12 +146,16 @@ class Journal:
     def _free_name(self, stem: str, picture: int) -> str:
         """No file is ever overwritten, whoever made it."""
         name = f"{stem}.png"
-        while (
-            self._db.execute("SELECT 1 FROM pictures WHERE file = ?", (name,)).fetchone()
-            or (self.folder / name).exists()
-        ):
+        while True:
+            if not (self.folder / name).exists():
+                # An earlier run may have reserved the name for a picture that it never finished.
+                self._db.execute(
+                    "DELETE FROM pictures WHERE file = ? AND file = ? COLLATE BINARY AND run < ?",
+                    (name, name, self._run),
+                )
+                if not self._db.execute("SELECT 1 FROM pictures WHERE file = ?", (name,)).fetchone():
+                    return name
             name = f"{name.removesuffix('.png')}-{picture}.png"
-        return name
 
     def finished(self, claim: Claim, workers: tuple[str, ...], seconds: float) -> None:
         with self._explained():
@@ -161,8 +165,10 @@ class Journal:
             self._db.commit()
 
     def failed(self, claim: Claim, error: str) -> None:
+        """Its number and name are free again, so that a mistyped flag does not use them all up."""
         with self._explained():
-            self._db.execute("UPDATE rows SET error = ? WHERE id = ?", (error, claim.row))
+            self._db.execute("UPDATE rows SET error = ?, picture = NULL WHERE id = ?", (error, claim.row))
+            self._db.execute("DELETE FROM pictures WHERE id = ?", (claim.picture,))
 
     def refused(self, line: int, error: str) -> None:
         with self._explained():

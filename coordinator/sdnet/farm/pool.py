@@ -5,12 +5,12 @@ from __future__ import annotations
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from sdnet.cluster import Cluster, Events, NoWorker
-from sdnet.cluster.cost import Device
+from sdnet.cluster.cost import Cost, Device
 from sdnet.cluster.demand import demand_of
 from sdnet.cluster.planner import Pins, plan
 from sdnet.cluster.survey import in_type, measured, processor_of
@@ -38,6 +38,12 @@ class Member:
     pictures: int = 0
     wake: threading.Event = field(default_factory=threading.Event)
 
+    def holds(self, model: str, module: str) -> bool:
+        """Going by the labels in its cache, such as "sd15 unet+controlnet"."""
+        labels = [label.rpartition(" ") for label in (self.status.models if self.status else ())]
+        kind = module.rstrip("0123456789")
+        return self.worker.is_local or any(name == model and kind in kinds for name, _, kinds in labels)
+
 
 @dataclass(frozen=True)
 class Formation:
@@ -45,7 +51,7 @@ class Formation:
 
     teams: list[Team]
     together: Team | None = None  # the planner's choice for a job that has the cluster to itself
-    parameters: int = 0
+    costs: Mapping[str, Cost] = field(default_factory=dict)  # of one graph of each module
 
 
 class Pool:
@@ -64,10 +70,10 @@ class Pool:
         self._stale = True
         self._changed()
 
-    def refresh(self) -> bool:
-        """Take note of joins, losses and new measurements. Says whether a worker was lost."""
+    def refresh(self) -> list[WorkerClient]:
+        """Take note of joins, losses and new measurements. Gives the workers that were lost."""
         if self.members and not self._stale:
-            return False
+            return []
         self._stale, old = False, self.members
         self._formations.clear()
         members = {}
@@ -82,7 +88,7 @@ class Pool:
                 threading.Thread(target=self._watch, args=(member, chip), name="sdnet-watch", daemon=True).start()
             elif member.device is None:
                 member.wake.set()
-        return any(members.get(name) is not member for name, member in old.items())
+        return [member.worker for name, member in old.items() if members.get(name) is not member]
 
     def _watch(self, member: Member, chip: threading.Lock) -> None:
         worker = member.worker
@@ -125,12 +131,12 @@ class Pool:
         dtype = prepared.load_options.dtype
         devices = [in_type(m.device, dtype, m.worker.device.kind) for m in members if m.device]
         known, demand = {device.name for device in devices}, demand_of(prepared.workload)
-        parameters = sum(runs[0][1].parameters for module in modules if (runs := demand.runs(module)))
+        costs = {module: runs[0][1] for module in modules if (runs := demand.runs(module))}
         if pins or not devices:
             ready = [each for each in placements if all(known.issuperset(seats) for seats in each.values())]
-            return Formation(timed_teams(demand, devices, ready), None, parameters)
+            return Formation(timed_teams(demand, devices, ready), None, costs)
         together = timed_teams(demand, devices, [plan(demand, devices).placement])[0] if self._always_measure else None
-        return Formation(form_teams(demand, devices), together, parameters)
+        return Formation(form_teams(demand, devices), together, costs)
 
     def _pins(self, prepared: Prepared, workers: list[WorkerClient]) -> Pins:
         pins = {}
@@ -147,15 +153,16 @@ class Pool:
 
     def seconds(self, team: Team, formation: Formation, prepared: Prepared) -> float:
         """What the job would take there, with loading and uploading if its model is cold."""
-        member, model = self.members[team.lead], prepared.workload.model
-        seconds = team.seconds * (member.pace or self.usual_pace)
-        if member.model is model or member.device is None:
-            return seconds
-        seconds += member.device.load_seconds(formation.parameters * member.device.item_bytes)
-        labels = member.status.models if member.status else ()
-        if not member.worker.is_local and not any(label.startswith(f"{model.label} unet") for label in labels):
-            seconds += member.device.transfer_seconds(2 * formation.parameters)
-        return seconds
+        model, waits = prepared.workload.model, dict[str, float]()
+        for module, cost in formation.costs.items():
+            for name in team.placement[module]:
+                member = self.members[name]
+                if member.model is not model and member.device:
+                    wait = member.device.first_load_seconds(cost)
+                    if not member.holds(model.label, module):
+                        wait += member.device.transfer_seconds(2 * cost.parameters)
+                    waits[name] = waits.get(name, 0) + wait
+        return team.seconds * (self.members[team.lead].pace or self.usual_pace) + max(waits.values(), default=0)
 
     def learn(self, team: Team, seconds: float) -> None:
         """Forecasts are corrected by what warm pictures really take."""

@@ -6,15 +6,18 @@ import itertools
 import threading
 import time
 from collections import Counter
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from sdnet.cluster import NoWorker, Place
 from sdnet.cluster.placer import REJOIN_SECONDS
 from sdnet.farm.job import Attempt, Job
-from sdnet.farm.pool import Formation, Pool
+from sdnet.farm.pool import Pool
+from sdnet.farm.snapshot import Snapshot, view_of
 from sdnet.farm.teams import Team, pinned_placements
+from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import Cancelled, SdnetError
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from sdnet.pipeline.pipeline import Pipeline
     from sdnet.pipeline.prepare import Prepared
     from sdnet.pipeline.result import Result
+    from sdnet_proto.reports import DeviceInfo
 
 IN_FLIGHT = 2  # on one worker: one picture samples while the one before is decoded and saved
 PATIENCE = 16  # times that a job lets later ones go first because their model is warm
@@ -29,32 +33,12 @@ LOSSES_PER_JOB = 3
 OVERTAKE_FACTOR, OVERTAKE_SECONDS = 1.3, 0.25  # an idle team draws a running job too if it would win by this much
 TICK_SECONDS = 0.2
 REFUSAL_SECONDS = 30.0  # a place that does not exist is not looked for again for this long
+PLACES_KEPT = 256
 MOST_THREADS = 1024
 
 
 class Busy(SdnetError):
     """The queue is full."""
-
-
-@dataclass(frozen=True)
-class WorkerView:
-    name: str
-    kind: str
-    device: str
-    online: bool
-    memory_bytes: int
-    budget_bytes: int
-    flops: float | None  # a second, once measured
-    step_seconds: float | None  # of its latest step
-    modules: tuple[str, ...]  # of the jobs that it has now, or else of its last one
-    job: int | None
-    pictures: int  # finished with the UNet here
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    workers: tuple[WorkerView, ...]
-    jobs: tuple[Job, ...]  # unfinished, oldest first
 
 
 class Scheduler:
@@ -70,13 +54,15 @@ class Scheduler:
         self._queue: list[Job] = []
         self._running: dict[Attempt, Job] = {}
         self._ids = itertools.count(1)
-        self._places: dict[tuple[object, ...], tuple[SdnetError | None, float]] = {}
+        self._places: set[tuple[object, ...]] = set()  # that were found
+        self._refusals: dict[tuple[object, ...], tuple[SdnetError, float]] = {}
         self._lock, self._wake = threading.RLock(), threading.Event()
         self._closed = self._wants_everyone = self._recruiting = self._began = False
         self._deserted_since: float | None = None
         self._pool = Pool(pipeline.cluster, self._wake.set, always_measure=not bulk)
         self._threads = ThreadPoolExecutor(MOST_THREADS, "sdnet-job")
         self._dispatcher = threading.Thread(target=self._dispatch_forever, name="sdnet-dispatch", daemon=True)
+        pipeline.cluster.roster.subscribe(self._refusals.clear)
         self._dispatcher.start()
         self._wake.set()
 
@@ -108,27 +94,7 @@ class Scheduler:
             running, queue = dict(self._running), list(self._queue)
             if not self._pool.members and not self._bulk:
                 self._recruit()
-        views = []
-        for name, member in self._pool.members.items():
-            here = [
-                (module, job) for a, job in running.items() for module, seats in a.placement.items() if name in seats
-            ]
-            memory = member.status.memory if member.status else None
-            views.append(
-                WorkerView(
-                    name,
-                    member.worker.device.kind,
-                    member.worker.device.name,
-                    member.worker.alive,
-                    memory.held_bytes if memory else 0,
-                    memory.budget_bytes if memory else 0,
-                    member.device.speed.conv_flops if member.device else None,
-                    next((a.latest.seconds for a in running if a.latest and name in a.stepping), member.step_seconds),
-                    tuple(dict.fromkeys(module for module, _ in here)) or member.modules,
-                    here[0][1].id if here else None,
-                    member.pictures,
-                )
-            )
+        views = [view_of(member, running) for member in self._pool.members.values()]
         jobs = sorted({job for job in (*running.values(), *queue) if not job.done()}, key=lambda job: job.id)
         return Snapshot(tuple(views), tuple(jobs))
 
@@ -160,36 +126,39 @@ class Scheduler:
         """Once for each place: refuse one that does not exist, and start the local workers that it needs."""
         place, modules, directory = prepared.place, prepared.workload.modules, self._pipeline.cluster.directory
         key = (place.default, *place.modules.items(), modules)
-        refusal, when = self._places.get(key, (None, None))
-        if when is None or (refusal and time.monotonic() - when > REFUSAL_SECONDS):
-            directory.workers()
-            try:
-                refusal = None
-                if len(directory.pins(place, modules)) < len(modules):
-                    self._wants_everyone = True
-                    if not directory.everyone():
-                        raise directory.nobody()
-            except SdnetError as error:
-                refusal = error
-            if len(self._places) > 256:
-                self._places.clear()
-            self._places[key] = refusal, time.monotonic()
-        if refusal:
+        if key in self._places:
+            return
+        if len(self._places) + len(self._refusals) > PLACES_KEPT:
+            self._places.clear()
+            self._refusals.clear()
+        refusal, expiry = self._refusals.get(key, (None, 0.0))
+        if refusal and time.monotonic() < expiry:
             raise refusal.with_traceback(None)
+        directory.workers()  # a --worker that cannot be reached is no fault of this job's
+        try:
+            if len(directory.pins(place, modules)) < len(modules):
+                self._wants_everyone = True
+                if not directory.everyone():
+                    raise directory.nobody()
+        except SdnetError as error:
+            refusal = SdnetError(str(error)) if isinstance(error, WorkerUnreachable) else error
+            self._refusals[key] = refusal, time.monotonic() + REFUSAL_SECONDS
+            raise refusal from None
+        self._places.add(key)
 
-    def _recruit(self) -> None:
-        """Start this machine's worker, or start it again, without holding up the others."""
+    def _recruit(self, lost: Sequence[DeviceInfo] = ()) -> None:
+        """Start this machine's workers, or start them again, without holding up the others."""
+        cluster = self._pipeline.cluster
 
         def start() -> None:
-            try:
-                self._pipeline.cluster.directory.everyone()
-            except SdnetError:
-                pass  # the next job meets the same error, and reports it
-            finally:
-                self._recruiting = False
-                self._wake.set()
+            with suppress(SdnetError):  # a job that finds no worker says why
+                for device in lost:
+                    cluster.roster.local(device)
+                if self._wants_everyone or not cluster.roster.workers():
+                    cluster.directory.everyone()
+            self._recruiting = False
 
-        if not self._recruiting and not self._closed:
+        if (lost or not self._recruiting) and not self._closed:
             self._recruiting = True
             threading.Thread(target=start, name="sdnet-recruit", daemon=True).start()
 
@@ -212,8 +181,8 @@ class Scheduler:
 
     def _dispatch(self) -> None:
         pool, now = self._pool, time.monotonic()
-        if pool.refresh() and (self._wants_everyone or not pool.members):
-            self._recruit()
+        if lost := pool.refresh():
+            self._recruit([worker.device for worker in lost if worker.is_local])
         with self._lock:
             queue, running = list(self._queue), dict(self._running)
         if self._deserted(queue, now):
@@ -244,7 +213,8 @@ class Scheduler:
             if not teams:
                 continue
             ends = {
-                team: max(clock[name] for name in team.stepping) + self._seconds(team, formation, job) for team in teams
+                team: max(clock[name] for name in team.stepping) + pool.seconds(team, formation, job.prepared)
+                for team in teams
             }
             team = min(teams, key=lambda team: (ends[team], not team.stepping <= free))
             if team.stepping <= free:
@@ -255,9 +225,6 @@ class Scheduler:
                 return
         if not self._more_coming:
             self._overtake(running, free - flying.keys(), now)
-
-    def _seconds(self, team: Team, formation: Formation, job: Job) -> float:
-        return self._pool.seconds(team, formation, job.prepared)
 
     def _deserted(self, queue: list[Job], now: float) -> bool:
         """With no worker at all, jobs wait a while for one to join."""
@@ -294,7 +261,11 @@ class Scheduler:
                 formation = self._pool.formation(job.prepared)
             except NoWorker:
                 continue
-            times = {team: self._seconds(team, formation, job) for team in formation.teams if team.stepping <= idle}
+            times = {
+                team: self._pool.seconds(team, formation, job.prepared)
+                for team in formation.teams
+                if team.stepping <= idle
+            }
             team = min((team for team in times if team.seconds), key=times.__getitem__, default=None)
             if team and times[team] * OVERTAKE_FACTOR + OVERTAKE_SECONDS < attempt.seconds_left(now):
                 job.overtaken = True

@@ -131,6 +131,15 @@ def test_bad_rows_are_told_by_line_and_tried_again(tmp_path):
     assert [prompt for prompt, _ in farm(tmp_path, rows()).asked] == ["black", ""]
 
 
+def test_names_of_pictures_that_were_never_drawn_are_used_again(tmp_path):
+    farm(tmp_path, jobs("a", "b", model="absent"))
+    farm(tmp_path, jobs("a"))
+    with pytest.raises(NoWorker):
+        farm(tmp_path, jobs({"prompt": "old", "output": "cover"}), Painter(stop_after=0))
+    farm(tmp_path, jobs({"prompt": "new", "output": "cover"}))
+    assert sorted(pictures(tmp_path)) == ["00001-a.png", "cover.png"]
+
+
 def test_a_full_disk_stops_the_run(tmp_path, monkeypatch):
     def full(path, data):
         raise OSError(errno.ENOSPC, "No space left on device")

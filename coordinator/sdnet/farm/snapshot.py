@@ -1,0 +1,50 @@
+"""The scheduler's state at one moment, for progress lines and the web page."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from sdnet.farm.job import Attempt, Job
+from sdnet.farm.pool import Member
+
+
+@dataclass(frozen=True)
+class WorkerView:
+    name: str
+    kind: str
+    device: str
+    online: bool
+    memory_bytes: int
+    budget_bytes: int
+    flops: float | None  # a second, once measured
+    step_seconds: float | None  # of its latest step
+    modules: tuple[str, ...]  # of the jobs that it has now, or else of its last one
+    job: int | None
+    pictures: int  # finished with the UNet here
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    workers: tuple[WorkerView, ...]
+    jobs: tuple[Job, ...]  # unfinished, oldest first
+
+
+def view_of(member: Member, running: Mapping[Attempt, Job]) -> WorkerView:
+    worker, memory = member.worker, member.status.memory if member.status else None
+    here = [attempt for attempt in running if any(worker.name in seats for seats in attempt.placement.values())]
+    modules = [module for attempt in here for module, seats in attempt.placement.items() if worker.name in seats]
+    steps = (attempt.latest.seconds for attempt in here if attempt.latest and worker.name in attempt.stepping)
+    return WorkerView(
+        name=worker.name,
+        kind=worker.device.kind,
+        device=worker.device.name,
+        online=worker.alive,
+        memory_bytes=memory.held_bytes if memory else 0,
+        budget_bytes=memory.budget_bytes if memory else 0,
+        flops=member.device.speed.conv_flops if member.device else None,
+        step_seconds=next(steps, member.step_seconds),
+        modules=tuple(dict.fromkeys(modules)) or member.modules,
+        job=running[here[0]].id if here else None,
+        pictures=member.pictures,
+    )
