@@ -59,8 +59,9 @@ class _Philox:
         self._seed, self._calls = seed, 0
 
     def normals(self, count: int) -> np.ndarray:
-        a, b, c, d = np.zeros((4, count), np.uint64)
-        a, c = a + self._calls, np.arange(count, dtype=np.uint64)
+        counter: np.ndarray = np.zeros((4, count), np.uint64)
+        a, b, c, d = counter
+        a[:], c[:] = self._calls, np.arange(count)
         self._calls += 1
         for turn in range(10):
             low_key = (self._seed + turn * 0x9E3779B9) & _LOW_32

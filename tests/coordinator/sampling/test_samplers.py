@@ -22,6 +22,8 @@ from sdnet.sampling import (
     to_denoised,
 )
 
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:diffusers.*")
+
 LEVELS = NoiseLevels()
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 RECORDED = json.loads(Path(__file__).with_name("k_diffusion.json").read_text())

@@ -174,7 +174,7 @@ def test_files_outside_the_models_folder_cannot_be_named(server, models):
         ("txt2img", {"alwayson_scripts": {"controlnet": {"args": [{"weight": "x"}]}}}, 422, "weight"),
         ("txt2img", {"prompt": "a" * 2**20}, 413, "--max-request"),
         ("img2img", {}, 400, "init_images"),
-        ("img2img", {"init_images": ["http://localhost/a.png"]}, 400, "base64"),
+        ("img2img", {"init_images": ["pictures/a.png"]}, 400, "base64"),
         ("img2img", {"init_images": ["aGVsbG8="]}, 400, "not a picture"),
         ("nowhere", {}, 404, "Not Found"),
     ],

@@ -19,7 +19,8 @@ from support.workers import has_ended, wait_until
 @pytest.mark.parametrize(
     ("args", "remedy"),
     [
-        (["--host", "0.0.0.0"], "--api-auth USER:PASSWORD"),
+        # The second mistake keeps it from ever listening there, even if the first went unnoticed.
+        (["--host", "0.0.0.0", "--tls-key", "key.pem"], "--api-auth USER:PASSWORD"),
         (["--api-auth", "me:short"], "8 characters"),
         (["--port", "seventy"], "--port must be"),
         (["--models-dir", "no-such-folder"], "is not a folder"),
@@ -30,7 +31,7 @@ from support.workers import has_ended, wait_until
     ],
 )
 def test_mistakes_end_the_command_with_a_remedy(args, remedy, capsys, monkeypatch):
-    if "--host" in args:  # refused before it listens
+    if "--host" in args:
         monkeypatch.delenv("SDNET_INTERFACE")
     assert main(["serve", "-m", "demo", "--port", "0", *args]) == 2
     assert remedy in capsys.readouterr().err

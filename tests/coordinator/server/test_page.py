@@ -12,7 +12,6 @@ from support.server import Server
 from support.workers import Worker, start_workers
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-PHONE = "phone"
 SCREENS = {
     "desktop": {"viewport": {"width": 1360, "height": 900}},
     "phone": {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True},
@@ -22,8 +21,8 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def server():
-    with start_workers(Worker("cpu", "desk", args=["-t", 1]), Worker("cpu", PHONE, args=["-t", 1])) as workers:
-        flags = ["--place", f"desk,unet={PHONE}", "--steps", 3]
+    with start_workers(Worker("cpu", "desk", args=["-t", 1]), Worker("cpu", "phone", args=["-t", 1])) as workers:
+        flags = ["--place", "desk,unet=phone", "--steps", 3]
         with Server(*flags, workers=workers) as running:
             yield running
 
@@ -74,7 +73,7 @@ def test_drawing_a_picture(page, server):
     expect(page.locator("#stage-image.preview")).to_be_visible()
     expect(page.locator("#queue .status")).to_contain_text(re.compile(r"step \d+ of 60000"))
     expect(page.locator("#queue .prompt")).to_have_text(prompt)
-    phone = page.locator(".device", has_text=PHONE)
+    phone = page.locator(".device", has_text="phone")
     expect(phone.locator(".modules li")).to_have_text(["UNet"])
     expect(page.locator(".device", has_text="desk").locator(".modules li")).to_have_text(["CLIP", "VAE"])
     expect(phone.locator(".figures")).to_contain_text(re.compile(r"\d+ MiB of .*/step.*FLOP/s"))
@@ -95,9 +94,9 @@ def test_drawing_a_picture(page, server):
     page.click("#gallery button")
     expect(page.locator("#viewer-parameters")).to_contain_text(MARKUP)
     assert fits(page) and page.title() == "sdnet" and page.locator("b").count() == 0
-    with page.expect_download() as download:
-        page.click("#download")
-    assert download.value.path().read_bytes() == next(server.gallery.iterdir()).read_bytes()
+    link, file = page.locator("#download"), next(server.gallery.iterdir())
+    assert link.get_attribute("download") == file.name
+    assert page.request.get(link.get_attribute("href")).body() == file.read_bytes()
     page.once("dialog", lambda dialog: dialog.accept())
     page.click("#delete")
     expect(page.locator("#gallery img")).to_have_count(0)
