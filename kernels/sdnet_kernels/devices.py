@@ -29,7 +29,8 @@ def _of_kind(kind: str) -> list[DeviceInfo]:
 
         return list(pytorch.list_devices(kind))
     except ImportError as error:
-        log.debug("no %s devices: %s", kind, error)
+        absent = isinstance(error, ModuleNotFoundError) and error.name in ("torch", "pyopencl")
+        log.log(logging.DEBUG if absent else logging.WARNING, "no %s devices: %s", kind, error)
         return []
 
 

@@ -18,7 +18,7 @@ from sdnet_proto.weights import ITEM_BYTES, Weight
 
 LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
 LEAN_SCRATCH_SLACK = 16 * MIB
-HOPELESS = 4  # budgets in one tensor; below it the full need is worked out, for the message
+HOPELESS_BYTES = 1024 * MIB  # in one tensor; below it the whole need is worked out, for the message
 THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
 
 # The variants that may run a task in a module, best first.
@@ -60,12 +60,17 @@ class Fitter:
     limit: int
     ranking: Ranking
     widens_weights_freely: bool = False
+    overhead: int = 0  # what the back end takes from the budget before any graph
+
+    def _refusal(self, what: str, nbytes: int, budget: int) -> DoesNotFit:
+        """Counts the overhead in, so that the need is what `--max-memory` would have to allow."""
+        return DoesNotFit(what, nbytes + self.overhead, budget + self.overhead)
 
     def fit(self, budget: int) -> Plan:
         # A value's bands all exist at once, so this refuses an absurd size without planning it.
         largest = max(node.shape.size // node.shape.n for node in self.fused.nodes) * ITEM_BYTES[self.dtype]
-        if largest > HOPELESS * budget:
-            raise DoesNotFit(f"one tensor of the {self.what}", largest, budget)
+        if largest > max(budget, HOPELESS_BYTES):
+            raise self._refusal(f"one tensor of the {self.what}", largest, budget)
         failure = None
         for strategy in self._ladder():
             try:
@@ -165,7 +170,7 @@ class Fitter:
     def _within(self, budget: int, program: Program, kernels: Mapping[int, Kernel], stream: bool) -> Plan:
         entries = entries_of(kernels)
         if not stream and (weight_bytes := entry_bytes(entries)) > budget:
-            raise DoesNotFit(f"the {self.what}", weight_bytes, budget)
+            raise self._refusal(f"the {self.what}", weight_bytes, budget)
         plan = make_plan(program, self.dtype, kernels, self.limit)
         stepping = {entry for at, kernel in kernels.items() if at >= plan.first_step for entry in kernel.entries}
         # Streamed first, from the end: weights used once a job, then plain before computed and large before small.
@@ -177,7 +182,7 @@ class Fitter:
                 streamed.add(entries.pop())
             plan = make_plan(program, self.dtype, kernels, self.limit, streamed)
         if plan.nbytes > budget:
-            raise DoesNotFit(f"the {self.what}", plan.nbytes, budget)
+            raise self._refusal(f"the {self.what}", plan.nbytes, budget)
         return plan
 
     def _measures(self, strategy: Strategy, plan: Plan) -> Iterator[str]:

@@ -65,7 +65,8 @@ class Planner:
         dtype, reason = (dtype, "the narrower type overflowed") if dtype else self._first_dtype(graph, options.dtype)
         deadline = time.monotonic() + self._prober.allowance
         ranking = partial(self._choices.ranking, options)
-        fitter = partial(Fitter, fuse(graph), title(graph), limit=limit, ranking=ranking)
+        overhead = self._backend.overhead_bytes
+        fitter = partial(Fitter, fuse(graph), title(graph), limit=limit, ranking=ranking, overhead=overhead)
         may_time_types = options.dtype == "auto" and dtype != "f32"
         while True:
             try:

@@ -27,9 +27,9 @@ class Residency:
         self._loaded: OrderedDict[Hashable, Executable] = OrderedDict()  # least recently used first
 
     def room(self) -> int:
-        """What one graph may take if all else leaves."""
+        """What one graph may take if all else leaves. It is negative if the back end's own share is too much."""
         overhead = self._allocator.backend.overhead_bytes
-        return max(0, self._budget.total(self._allocator.held + overhead) - overhead)
+        return self._budget.total(self._allocator.held + overhead) - overhead
 
     def hidden_bytes(self) -> int:
         return max((executable.plan.hidden_bytes for executable in self._loaded.values()), default=0)
