@@ -1,14 +1,64 @@
 """Every variant of the torch back ends against the oracle. The CUDA cases need a card."""
 
 import copy
+import itertools
+import math
 
+import numpy as np
 import pytest
+import torch
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
 
-from sdnet_kernels.backend import Precision
+from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
 from sdnet_kernels.devices import list_devices, open_backend
+from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm, Moments
+from sdnet_proto import ops
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.ops import Shape
 from support import kernel_cases
+from support.kernel_cases import TOLERANCE, make_task
+from support.torch_oracle import apply, relative_error
 
 PRECISIONS = [Precision(*names.split()) for names in ("f32 f32", "f32 f16", "f32 bf16", "f16 f16", "bf16 bf16")]
+
+
+def conv(x, out, k=3, extra=(), **fields):
+    return FusedConv(**{"padding": (k // 2,) * 4, **fields}), [x, *extra], [(out, x[3], k, k), (out,)]
+
+
+def attention(tokens, head, keys=None, heads=2):
+    width = heads * head
+    return FusedAttention(heads, False, width), [(1, tokens, 1, width), *[(1, keys or tokens, 1, width)] * 2], []
+
+
+def group_norm(x):
+    return FusedGroupNorm(32, 1e-5, "silu"), [x], [(x[3],)] * 2
+
+
+# Large and aligned enough for the variants that the shared cases do not reach.
+LARGER_CASES = {
+    "conv-tiles": conv((2, 9, 9, 64), 168, extra=[(2, 9, 9, 168)], residual=True),
+    "conv-split": conv((2, 3, 3, 640), 72, extra=[(2, 1, 1, 88)], shift_start=8, activation="gelu"),
+    "conv-split-folded": conv((2, 3, 4, 512), 40, padding=(0, 1, 0, 1), upsample=(5, 8)),
+    "conv-stride-shift": conv((2, 10, 9, 64), 80, extra=[(1, 1, 1, 96)], stride=2, shift_start=16),
+    "conv-few-filters": conv((1, 12, 13, 128), 3),
+    "conv-many-tiles": conv((1, 18, 21, 128), 128, extra=[(1, 1, 1, 128)], shift_start=0),
+    "linear-geglu-tiles": conv((2, 9, 9, 128), 144, 1, activation="geglu"),
+    "linear-split": conv((1, 5, 1, 2560), 64, 1, extra=[(1, 5, 1, 64)], residual=True),
+    "attention-long-40": attention(1024, 40),
+    "attention-long-ragged-80": attention(130, 80, 531),
+    "attention-text-64": attention(900, 64, 77),
+    "attention-wide": attention(100, 512, heads=1),
+    "group-norm-spans": group_norm((2, 13, 11, 960)),
+    "group-norm-whole": group_norm((2, 5, 7, 1280)),
+    "moments-aligned": (Moments(32), [(2, 23, 9, 128)], []),
+}
+CASES = [*kernel_cases.cases(PRECISIONS[0]), *LARGER_CASES]
+
+
+def case(name, precision):
+    return make_task(*LARGER_CASES[name], precision) if name in LARGER_CASES else kernel_cases.cases(precision)[name]
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])
@@ -18,7 +68,7 @@ def backend(request):
     return open_backend(request.param, threads=1)
 
 
-@pytest.fixture(params=PRECISIONS, ids=lambda precision: f"{precision.activations}-{precision.weights}")
+@pytest.fixture(scope="module", params=PRECISIONS, ids=lambda precision: f"{precision.activations}-{precision.weights}")
 def precision(request, backend):
     if request.param.activations not in backend.device.dtypes:
         pytest.skip(f"{backend.device.name} does not compute in {request.param.activations}")
@@ -31,12 +81,176 @@ def with_blocks_of(variant, nbytes):
     return variant
 
 
-@pytest.mark.parametrize("name", kernel_cases.cases(PRECISIONS[0]))
+def region(backend, nbytes):
+    return Region(backend.allocate(nbytes), 0, nbytes)
+
+
+def drawn(task):
+    rng = np.random.default_rng(1)
+    inputs = [rng.standard_normal(shape, np.float32) for shape in task.inputs]
+    return inputs, [rng.standard_normal(dims, np.float32) / math.sqrt(math.prod(dims[1:])) for dims in task.weights]
+
+
+class Bound:
+    """A variant over operands of the test's choosing."""
+
+    def __init__(self, backend, task, variant, inputs, weights):
+        def tensor(shape, dtype):
+            return Tensor(region(backend, tensor_bytes(shape, dtype)), shape, dtype)
+
+        self.backend, self.layouts = backend, variant.layouts(task)
+        self.inputs = [tensor(shape, task.input_dtype(position)) for position, shape in enumerate(task.inputs)]
+        self.regions = [region(backend, layout.nbytes) for layout in self.layouts]
+        self.output, scratch = tensor(task.output, task.output_dtype), variant.scratch_bytes(task)
+        operands = Operands(self.inputs, self.regions, self.output, region(backend, scratch) if scratch else None)
+        self.launches = variant.bind(task, operands, 1)
+        for target, values in zip(self.inputs, inputs, strict=True):
+            backend.write(target, values)
+        self.store([HostTensor(weight.astype(np.float32), "f32") for weight in weights])
+
+    def store(self, weights):
+        for target, layout, weight in zip(self.regions, self.layouts, weights, strict=True):
+            self.backend.store(target, layout, weight)
+
+    def launch(self):
+        for launch in self.launches:
+            launch.run()
+
+    def result(self):
+        self.launch()
+        return self.backend.read(self.output)
+
+    def stored_inputs(self):
+        return [torch.tensor(self.backend.read(tensor)).float() for tensor in self.inputs]
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_every_variant_matches_torch_whole_and_in_small_blocks(backend, precision, name):
-    task = kernel_cases.cases(precision)[name]
+    task = case(name, precision)
     variants = backend.variants(task)
     assert variants
     for variant in variants:
         kernel_cases.check(backend, task, variant)
         if variant.block_bytes:
-            kernel_cases.check(backend, task, with_blocks_of(variant, 3000), pieces=3)
+            small = 40_000 if name in LARGER_CASES else 3000
+            kernel_cases.check(backend, task, with_blocks_of(variant, small), pieces=3)
+
+
+@st.composite
+def convolutions(draw):
+    x = Shape(draw(st.integers(1, 2)), draw(st.integers(1, 9)), draw(st.integers(1, 9)), draw(st.sampled_from([3, 64])))
+    k, out = draw(st.sampled_from([1, 2, 3, 3, 3])), draw(st.sampled_from([2, 16]))
+    op = FusedConv(
+        stride=draw(st.sampled_from([1, 1, 2])),
+        padding=tuple(draw(st.integers(0, k - 1)) for _ in range(4)),
+        upsample=tuple(2 * side - draw(st.integers(0, 1)) for side in x[1:3]) if draw(st.booleans()) else (),
+        activation=(activation := draw(st.sampled_from(["", "", "geglu", *ops.ACTIVATIONS]))),
+        shift_start=None if activation == "geglu" else draw(st.sampled_from([None, 0, 1, 8])),
+        residual=draw(st.booleans()),
+    )
+    rows, columns = op.upsample or x[1:3]
+    assume(min(rows + sum(op.padding[::2]), columns + sum(op.padding[1::2])) >= k)
+    weights = [(out, x.c, k, k), (out,)][: draw(st.integers(1, 2))]
+    shift = [(draw(st.sampled_from([1, x.n])), 1, 1, out + 8)] * (op.shift_start is not None)
+    return op, [x, *shift, *[op.shape([x], weights)] * op.residual], weights
+
+
+@settings(max_examples=40)
+@given(convolutions(), st.sampled_from([1, 2000, 1 << 20]))
+def test_convolutions_of_any_geometry(backend, precision, convolution, block_bytes):
+    task = make_task(*convolution, precision)
+    for variant in backend.variants(task):
+        kernel_cases.check(backend, task, with_blocks_of(variant, block_bytes))
+
+
+@pytest.mark.parametrize("name", ["conv-tiles", "attention-long-ragged-80", "group-norm-spans"])
+def test_the_result_does_not_depend_on_the_pieces(backend, precision, name):
+    task = case(name, precision)
+    for variant in backend.variants(task):
+        whole, cut = (kernel_cases.check(backend, task, with_blocks_of(variant, 60_000), pieces) for pieces in (1, 5))
+        assert np.array_equal(whole, cut), variant.name
+
+
+@pytest.mark.parametrize("name", ["conv-tiles", "conv-band", "linear-geglu-tiles", "attention-long-40", "layer-norm"])
+def test_a_value_that_is_not_finite_reaches_the_output(backend, precision, name):
+    task = case(name, precision)
+    for variant, poison in itertools.product(backend.variants(task), (np.nan, np.inf)):
+        inputs, weights = drawn(task)
+        inputs[0][0, 1, 0, 1] = poison
+        assert not np.isfinite(Bound(backend, task, variant, inputs, weights).result()).all(), variant.name
+
+
+@pytest.mark.parametrize("boost", [3, 8, 60_000])
+def test_attention_survives_a_key_that_towers_over_the_rest(backend, precision, boost):
+    """The largest boost gives scores that f16 cannot hold."""
+    task = make_task(*attention(1024, 40), precision)
+    inputs, _ = drawn(task)
+    inputs[0] = np.abs(inputs[0]) + 1
+    inputs[1][0, 37] = boost
+    for variant in backend.variants(task):
+        bound = Bound(backend, task, variant, inputs, [])
+        error = relative_error(bound.result(), apply(task.op, bound.stored_inputs(), []))
+        assert error <= TOLERANCE[precision.activations], variant.name
+
+
+@pytest.mark.parametrize("name", ["conv-split-folded", "linear-geglu-tiles"])
+@pytest.mark.parametrize("dtype", ["f16", "bf16", "f8e4m3", "f8e5m2"])
+def test_a_weight_stored_again_from_an_unaligned_file_replaces_the_old_one(backend, precision, name, dtype):
+    def as_in_a_file(weight):
+        types = {"f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2, **kernel_cases.TORCH_TYPE}
+        raw = torch.tensor(-weight).to(types[dtype]).view(torch.uint8).numpy().tobytes()
+        carrier = {"f16": np.float16, "bf16": np.uint16}.get(dtype, np.uint8)
+        return HostTensor(np.frombuffer(b"?" + raw, carrier, offset=1).reshape(weight.shape), dtype)
+
+    task = case(name, precision)
+    inputs, weights = drawn(task)
+    replacements = [as_in_a_file(weight) for weight in weights]
+    for variant in backend.variants(task):
+        bound = Bound(backend, task, variant, inputs, weights)
+        bound.launch()
+        bound.store(replacements)
+        expected = apply(task.op, bound.stored_inputs(), [torch.tensor(weight.floats()) for weight in replacements])
+        assert relative_error(bound.result(), expected) <= TOLERANCE[precision.weights], variant.name
+
+
+def most_allocated_by(work, kind):
+    if kind == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+        work()
+        return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())), default=0)
+
+
+@pytest.mark.parametrize("name", [*LARGER_CASES, "attention-causal", "layer-norm", "concat", "linear-quick-gelu"])
+def test_libraries_allocate_no_more_than_hidden_bytes(backend, precision, name):
+    task = case(name, precision)
+    for variant in backend.variants(task):
+        Bound(backend, task, variant, *drawn(task)).launch()  # workspaces that outlive a task count as overhead
+        bound = Bound(backend, task, variant, *drawn(task))
+        taken = most_allocated_by(bound.launch, backend.device.kind)
+        assert taken <= variant.hidden_bytes(task) + 4096, variant.name
+
+
+def test_both_families_of_each_flag_are_offered(backend, precision):
+    assert {"direct", "im2col"} <= {variant.family for variant in backend.variants(case("conv-tiles", precision))}
+    assert {"fused", "blocked"} == {v.family for v in backend.variants(case("attention-long-40", precision))}
+
+
+def test_the_peak_follows_allocations_and_releases(backend):
+    backend.reset_peak()
+    before, nbytes = backend.peak_bytes(), 64 << 20
+    backend.release(backend.allocate(nbytes))
+    assert backend.peak_bytes() == before + nbytes
+    backend.reset_peak()
+    assert backend.peak_bytes() == before
+
+
+def test_an_impossible_allocation_is_told_from_other_errors(backend):
+    with pytest.raises(Exception) as refusal:
+        backend.allocate(1 << 52)
+    assert backend.is_out_of_memory(refusal.value)
+    assert not backend.is_out_of_memory(RuntimeError("shapes differ"))

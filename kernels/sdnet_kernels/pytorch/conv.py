@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from sdnet_kernels.backend import KernelFailure, Layout, Task
 from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch.blocks import Block, length, row_blocks, spans
-from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, filter_layouts, halves
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all
+from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, filter_layouts, halves
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all, thread_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, front, planar
 from sdnet_proto.sizes import MIB, format_size
 
@@ -60,11 +60,14 @@ class Direct(TorchVariant):
         return g.window_dims(blocks[0]).size * size, width * g.depth * size, blocks[0].lines * g.y.w * width * size
 
     def workspace_bytes(self, task: Task) -> int:
-        _, filters, result = self._block_bytes(task)
-        return filters + result
+        g, (window, _, result) = Geometry.of(task), self._block_bytes(task)
+        filters = blocked_filters_size(length(self._cuts(task)[1][0]), g.kernel**2, g.x.c) * item_bytes(task)
+        # torch unfolds small pictures rather than call oneDNN.
+        unfolds = window <= MIB // 4 or not torch.backends.mkldnn.is_available()
+        return filters + result + (g.kernel**2 + 1) * window * unfolds + thread_bytes(task)
 
     def hidden_bytes(self, task: Task) -> int:
-        return self._block_bytes(task)[2] * (1 + Geometry.of(task).gated) + self.workspace_bytes(task)
+        return self._block_bytes(task)[2] * Geometry.of(task).results + self.workspace_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, (blocks, channel_spans) = Geometry.of(task), self._cuts(task)
@@ -140,8 +143,7 @@ class Im2col(TorchVariant):
         taps = next((t for t in choices if t[0] * t[1] * tap_bytes <= self.block_bytes), choices[-1])
         depth = taps[0] * taps[1] * g.x.c
         channels = spans(g.y.c, self.block_bytes // (depth * size), 16) if _widens(task) else [slice(0, g.y.c)]
-        copies_result = g.gated or g.op.activation == "quick_gelu"
-        row = g.y.w * max(0 if g.pointwise else depth, length(channels[0]) * copies_result, 1)
+        row = g.y.w * max(0 if g.pointwise else depth, length(channels[0]) * (g.results - 1), 1)
         return row_blocks(g.y.n, g.y.h, row * size, self.block_bytes), channels, taps
 
     def scratch(self, task: Task) -> Parts:
@@ -156,7 +158,8 @@ class Im2col(TorchVariant):
 
     def hidden_bytes(self, task: Task) -> int:
         g = Geometry.of(task)
-        return self._cuts(task)[0][0].lines * g.y.w * g.y.c * item_bytes(task) * (g.op.activation == "quick_gelu")
+        result = self._cuts(task)[0][0].lines * g.y.w * g.y.c * item_bytes(task)
+        return result * (g.op.activation == "quick_gelu")
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, (blocks, channel_spans, taps), scratch = Geometry.of(task), self._cuts(task), views.scratch
@@ -194,3 +197,11 @@ class Im2col(TorchVariant):
             patches = window.unfold(1, g.kernel, g.op.stride).unfold(2, g.kernel, g.op.stride).movedim(3, -1)
             for channels in channel_spans:
                 yield partial(compute, patches, block, channels)
+
+
+class CpuIm2col(Im2col):
+    def hidden_bytes(self, task: Task) -> int:
+        """In 16 bits oneDNN does the product, through copies of the result and of panels of the operands."""
+        g, block = Geometry.of(task), self._cuts(task)[0][0]
+        copies = 4 * block.lines * g.y.w * g.y.c + 256 * g.depth * torch.get_num_threads() + thread_bytes(task)
+        return super().hidden_bytes(task) + copies * (item_bytes(task) == 2)

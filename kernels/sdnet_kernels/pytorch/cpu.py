@@ -70,7 +70,7 @@ class CpuBackend(TorchBackend):
         if onednn.is_available():
             self.all_variants += [onednn.OneDnnFolded(16 * MIB), onednn.OneDnn(8 * MIB), OneDnnAttention(2 * cached)]
         self.all_variants += [
-            *(conv.Direct(8 * MIB), conv.Im2col(8 * MIB)),
+            *(conv.Direct(8 * MIB), conv.CpuIm2col(8 * MIB)),
             *(attention.CpuSdpa(8 * MIB), attention.Blocked(cached)),
             *(norms.BlockedGroupNorm(cached), norms.WholeGroupNorm(8 * MIB), norms.LayerNorm(cached // 2)),
             Elementwise(),

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def activate(kind: str, x: torch.Tensor, out: torch.Tensor) -> None:
-    """`out` may be `x`, except for quick_gelu."""
+    """`out` is contiguous (oneDNN's gelu ignores its strides), or for all but quick_gelu it is `x` itself."""
     match kind:
         case "silu":
             aten.silu.out(x, out=out)

@@ -11,7 +11,7 @@ import torch
 from sdnet_kernels.backend import Layout, Task
 from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts
-from sdnet_kernels.pytorch.blocks import Block, length
+from sdnet_kernels.pytorch.blocks import Block, cdiv, length
 from sdnet_kernels.pytorch.elementwise import activate, copy_doubled
 from sdnet_kernels.pytorch.variant import Step, Views
 from sdnet_kernels.pytorch.views import front
@@ -38,6 +38,11 @@ class Geometry:
     @property
     def gated(self) -> bool:
         return self.op.activation == "geglu"
+
+    @property
+    def results(self) -> int:
+        """Tensors of the product's size that the epilogue holds at once."""
+        return 2 if self.op.activation in ("geglu", "quick_gelu") else 1
 
     @property
     def pointwise(self) -> bool:
@@ -94,6 +99,11 @@ def filter_layouts(task: Task, name: str = layouts.FILTERS) -> Sequence[Layout]:
     return [layouts.layout(name, filters, task.precision.weights), *(layouts.vector(b, task.precision) for b in bias)]
 
 
+def blocked_filters_size(filters: int, taps: int, channels: int) -> int:
+    """The most elements that oneDNN's arrangement of filters takes, with its padding."""
+    return cdiv(filters, 64) * 64 * taps * cdiv(channels, 16) * 16
+
+
 def can_fold(task: Task) -> bool:
     """Sums of 16-bit weights would be rounded again, which f32 work must not notice."""
     exact = task.precision.weights == task.precision.activations
@@ -126,20 +136,16 @@ class ConvViews:
             activation=op.activation,
         )
 
-    def finish(
-        self, y: torch.Tensor, block: Block, channels: slice = slice(None), bias: torch.Tensor | None = None
-    ) -> None:
+    def finish(self, y: torch.Tensor, block: Block, channels: slice = slice(None)) -> None:
         """Writes the output from the product `y`, which it may change. `y` may be that part of the output itself."""
         where = (*block, slice(None), channels)
         out = self.out[where]
-        if bias is not None:
-            y.add_(bias)
         if self.shift is not None:
             y.add_(self.shift[block.items, :, :, channels])
-        if self.activation not in ("", "geglu"):
-            needs_copy = self.activation == "quick_gelu" and y.data_ptr() == out.data_ptr()
-            activate(self.activation, y.clone() if needs_copy else y, out)
-            y = out
+        if self.activation == "quick_gelu":
+            y.mul_(y.mul(1.702).sigmoid_())
+        elif self.activation not in ("", "geglu"):
+            activate(self.activation, y, y)
         if self.residual is not None:
             torch.add(y, self.residual[where], out=out)
         elif y.data_ptr() != out.data_ptr():

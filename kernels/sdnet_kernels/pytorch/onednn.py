@@ -15,13 +15,11 @@ from sdnet_kernels.backend import Layout, Region, Task
 from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.blocks import Block, length, phases, row_blocks, spans
-from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, can_fold, filter_layouts
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all
+from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, can_fold, filter_layouts
+from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all, thread_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, planar
-from sdnet_proto.sizes import MIB
 
 _HALVED = "-halved"
-_PRIMITIVE_BYTES = MIB // 2  # for each thread, oneDNN's own working space
 
 
 def is_available() -> bool:
@@ -91,8 +89,10 @@ class _OneDnnVariant(TorchVariant):
 
     def _library_bytes(self, task: Task) -> int:
         """Packing holds a second copy of the filters, and so does a run on a shape that wants them otherwise."""
-        filters = self.layouts(task)[0].nbytes
-        return filters + min(_PRIMITIVE_BYTES, task.output.size * 4) * torch.get_num_threads()
+        filters, rows, columns, channels = layouts.stored_dims(self.layouts(task)[0].name, task.weights[0])
+        return blocked_filters_size(filters + 64 * Geometry.of(task).gated, rows * columns, channels) * item_bytes(
+            task
+        ) + thread_bytes(task)
 
 
 class OneDnn(_OneDnnVariant):
@@ -116,7 +116,7 @@ class OneDnn(_OneDnnVariant):
     def hidden_bytes(self, task: Task) -> int:
         g = Geometry.of(task)
         result = self._blocks(task)[0].lines * g.y.w * g.y.c * item_bytes(task)
-        return result * bool(g.op.activation) + self._library_bytes(task)
+        return result * (bool(g.op.activation) + (g.op.activation == "quick_gelu")) + self._library_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, region = Geometry.of(task), views.weight_regions[0]
@@ -174,7 +174,7 @@ class OneDnnFolded(_OneDnnVariant):
 
     def hidden_bytes(self, task: Task) -> int:
         result = length(self._spans(task)[0]) * (task.inputs[0].w + 1) * 4 * task.output.c * item_bytes(task)
-        return result * (1 + (Geometry.of(task).op.activation == "quick_gelu")) + self._library_bytes(task)
+        return result * Geometry.of(task).results + self._library_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, region = Geometry.of(task), views.weight_regions[0]

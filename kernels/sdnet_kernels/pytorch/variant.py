@@ -11,8 +11,9 @@ import torch
 
 from sdnet_kernels.backend import Launch, Layout, Operands, Region, Task, Variant
 from sdnet_kernels.pytorch import layouts
-from sdnet_kernels.pytorch.blocks import length, spans
+from sdnet_kernels.pytorch.blocks import cdiv, length, spans
 from sdnet_kernels.pytorch.views import Parts, carve, parts_bytes, tensor_view, view
+from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.weights import ITEM_BYTES
 
 Step = Callable[[], object]
@@ -29,6 +30,11 @@ class Views:
 
 def item_bytes(task: Task) -> int:
     return ITEM_BYTES[task.precision.activations]
+
+
+def thread_bytes(task: Task) -> int:
+    """What oneDNN takes for its threads' own use."""
+    return min(MIB // 2, 64 * KIB + 4 * task.output.size) * torch.get_num_threads()
 
 
 def run_all(steps: Iterable[Step]) -> None:
@@ -68,5 +74,5 @@ class TorchVariant(Variant):
 
     def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
         steps = list(self.steps(task, self.views(task, operands)))
-        groups = spans(len(steps), -(-len(steps) // max(pieces, 1)))
+        groups = spans(len(steps), cdiv(len(steps), max(pieces, 1)))
         return [Launch(partial(run_all, steps[group]), length(group) / len(steps)) for group in groups]

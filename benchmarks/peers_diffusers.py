@@ -1,0 +1,135 @@
+"""diffusers' side of peers.py, at its fastest: channels last, and on CUDA with fused QKV and torch.compile."""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from diffusers import AutoencoderKL, UNet2DConditionModel
+
+TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+VAE = {
+    "block_out_channels": (128, 256, 512, 512),
+    "layers_per_block": 2,
+    "down_block_types": ("DownEncoderBlock2D",) * 4,
+    "up_block_types": ("UpDecoderBlock2D",) * 4,
+}
+UNETS: dict[str, dict[str, Any]] = {
+    "sd15": {"cross_attention_dim": 768, "sample_size": 64},
+    "sdxl": {
+        "cross_attention_dim": 2048,
+        "block_out_channels": (320, 640, 1280),
+        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
+        "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
+        "transformer_layers_per_block": (1, 2, 10),
+        "attention_head_dim": (5, 10, 20),
+        "use_linear_projection": True,
+        "addition_embed_type": "text_time",
+        "addition_time_embed_dim": 256,
+        "projection_class_embeddings_input_dim": 2816,
+    },
+}
+
+
+def made_up(kind: type, settings: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
+    """Random weights that keep activations near 1: zeros would run faster than real weights do."""
+    with torch.device("meta"):
+        module = kind(**settings)
+    module = module.to(dtype).to_empty(device=device).eval().requires_grad_(False)
+    block = torch.randn(65521, device=device)
+    for weight in module.parameters():
+        values = (block / weight[0].numel() ** 0.5).to(dtype).repeat(weight.numel() // len(block) + 1)
+        weight.copy_(values[: weight.numel()].view(weight.shape))
+    return module.to(memory_format=torch.channels_last)
+
+
+def as_cuda_graph(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    graph, held = torch.cuda.CUDAGraph(), []
+
+    def replay(*inputs: torch.Tensor) -> torch.Tensor:
+        if not held:
+            held.extend(x.clone() for x in inputs)
+            function(*held)
+            with torch.cuda.graph(graph):
+                held.append(function(*held))
+        for target, x in zip(held, inputs, strict=False):
+            target.copy_(x)
+        graph.replay()
+        return held[-1]
+
+    return replay
+
+
+def whole_picture(args: argparse.Namespace, unet: Any, vae: Any, step: Any, decode: Any) -> Callable[[], object]:
+    from diffusers import EulerDiscreteScheduler, StableDiffusionPipeline
+    from transformers import CLIPTextConfig, CLIPTextModel
+
+    with torch.device(args.device):
+        clip = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
+    clip, tokens = clip.to(unet.dtype).eval(), torch.randint(49000, (2, 77))
+    scheduler = EulerDiscreteScheduler(1000, 0.00085, 0.012, "scaled_linear", steps_offset=1)
+    unet.forward = lambda x, t, encoder_hidden_states, **_: (step(x, t, encoder_hidden_states),)
+    vae.decode = lambda x, **_: (decode(x),)
+    pipeline = StableDiffusionPipeline(vae, None, None, unet, scheduler, None, None, requires_safety_checker=False)
+    pipeline.set_progress_bar_config(disable=True)
+
+    def draw() -> object:
+        negative, positive = clip(tokens.to(args.device)).last_hidden_state.chunk(2)
+        settings = {"height": args.size, "width": args.size, "num_inference_steps": args.steps}
+        return pipeline(prompt_embeds=positive, negative_prompt_embeds=negative, **settings).images[0]
+
+    return draw
+
+
+@contextmanager
+def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
+    cuda, dtype, cells = args.device == "cuda", TYPES[args.dtype], args.size // 8
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
+    if args.threads:
+        torch.set_num_threads(args.threads)
+    unet = made_up(UNet2DConditionModel, UNETS[args.family], args.device, dtype)
+    vae = made_up(AutoencoderKL, VAE, args.device, dtype)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=dtype, device=args.device)
+
+    def fastest(function: Any) -> Any:
+        if not cuda:
+            return function
+        return as_cuda_graph(function) if args.no_compile else torch.compile(function, mode="reduce-overhead")
+
+    if cuda:
+        unet.fuse_qkv_projections()
+    added = {"text_embeds": noise(2, 1280), "time_ids": noise(2, 6)} if args.family == "sdxl" else None
+    predict, expand = unet.forward, vae.decode
+    step = fastest(lambda x, t, text: predict(x, t, text, added_cond_kwargs=added, return_dict=False)[0])
+    decode = fastest(lambda x: expand(x, return_dict=False)[0])
+    latents, text = noise(2, 4, cells, cells), noise(2, 77, unet.config.cross_attention_dim)
+    timestep, latent = torch.tensor(500.0, device=args.device), noise(1, 4, cells, cells)
+    work = {"step": lambda: step(latents, timestep, text), "decode": lambda: decode(latent)}
+    if "picture" in args.rows:
+        work["picture"] = whole_picture(args, unet, vae, step, decode)
+
+    def seconds(row: str) -> float:
+        began = time.perf_counter()
+        work[row]()
+        if cuda:
+            torch.cuda.synchronize()
+        return time.perf_counter() - began
+
+    def measure(row: str) -> dict[str, float]:
+        if not cuda:
+            return {row: seconds(row)}
+        if row != "picture":
+            seconds(row)  # wakes the card from idling, as the step before would
+        return {row: seconds(row), "device_bytes": torch.cuda.max_memory_reserved()}
+
+    for row in work.keys() & args.rows:
+        for _ in range(3 if cuda else 1):
+            seconds(row)
+    yield measure
