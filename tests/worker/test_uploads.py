@@ -49,6 +49,13 @@ def test_an_interrupted_upload_resumes(worker, client):
     assert traffic.weights_sent == 12 * MIB - have <= 10 * MIB
 
 
+def test_a_graph_that_needs_no_upload_does_not_wait_for_one(client):
+    graph, expected = projection(9)
+    client.graph(graph, F32).upload()
+    with client.upload_lock:
+        assert_close(client.graph(graph, F32, "a file name that is not UTF-8: \udcff").run({"x": X}), expected)
+
+
 def test_a_damaged_beginning_is_not_built_on(worker, client):
     graph, expected = projection(12, 64)
     entry(worker, graph).parent.mkdir(parents=True, exist_ok=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
 import time
@@ -21,7 +22,7 @@ from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
-from sdnet_proto.wire import Message, messages, unpack
+from sdnet_proto.wire import Message, messages, printable, unpack
 
 if TYPE_CHECKING:
     from sdnet.remote.client import WorkerClient
@@ -167,36 +168,40 @@ class RemoteGraph:
         if self._defined:
             return
         process = self.worker.process
-        # One upload at a time gets the first module working soonest, and sends a weight that two graphs share once.
-        lock = self._define_lock if process else self.worker.upload_lock
-        while not lock.acquire(timeout=0.1):
-            if context.cancel and context.cancel.cancelled:
-                raise Cancelled
-        try:
+        with _holding(self._define_lock, context):
             for _ in range(_TRIES):
                 if self._defined:
-                    break
+                    return
                 if process and not process.share(self.graph.stored.values()):
                     raise self.worker.lanes.lose("its process ended")
-                self._defined = self._try_to_define(context)
-        finally:
-            lock.release()
-        if not self._defined:
-            raise SdnetError(
-                f"the weights sent to {self.worker.name} do not match their hashes. "
-                "If the model's file has changed, load it again"
-            )
+                with contextlib.suppress(LacksGraph):
+                    self._define_in_turn(context)
+                    self._defined = True
+                    return
+        raise SdnetError(
+            f"the weights sent to {self.worker.name} do not match their hashes. "
+            "If the model's file has changed, load it again"
+        )
 
-    def _try_to_define(self, context: CallContext) -> bool:
+    def _define_in_turn(self, context: CallContext) -> None:
+        """One upload at a time gets the first module working soonest, and sends what two graphs share only once.
+
+        A graph whose weights the worker holds does not wait for that.
+        """
+        lock = self.worker.upload_lock
+        if lock.locked() and len(self.worker.held(self.graph.stored)) == len(self.graph.stored):
+            self._send_definition(context)
+            return
+        with _holding(lock, context):
+            self._send_definition(context)
+
+    def _send_definition(self, context: CallContext) -> None:
+        request = messages.Request(define={"definition": self._definition, "label": printable(self.label, 200)})
         with Exchange(self.worker.lanes, context) as exchange:
-            exchange.send([messages.Request(define={"definition": self._definition, "label": self.label[:200]})])
-            try:
-                reply = exchange.receive()
-                if reply.WhichOneof("kind") == "wanted":
-                    self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
-            except LacksGraph:
-                return False
-        return True
+            exchange.send([request])
+            reply = exchange.receive()
+            if reply.WhichOneof("kind") == "wanted":
+                self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
 
     def _send_weights(self, exchange: Exchange, offsets: dict[str, int]) -> None:
         stored, worker = self.graph.stored, self.worker
@@ -305,3 +310,14 @@ def _with_call(call: Message, requests: Iterator[Message]) -> Iterator[Message]:
     first.call.CopyFrom(call)
     yield first
     yield from requests
+
+
+@contextlib.contextmanager
+def _holding(lock: threading.Lock, context: CallContext) -> Iterator[None]:
+    while not lock.acquire(timeout=0.1):
+        if context.cancel and context.cancel.cancelled:
+            raise Cancelled
+    try:
+        yield
+    finally:
+        lock.release()
