@@ -65,7 +65,7 @@ def memory(workers, pictures):
     print(
         f"{'pictures':>9}{'coordinator':>13}" + "".join(f"{'worker ' + w.name:>13}" for w in workers), "(MiB resident)"
     )
-    with long_farm(workers, range(64, 137, 8)) as (farm, count):  # 100 sizes, more than any cache of graphs holds
+    with long_farm(workers, range(64, 105, 8)) as (farm, count):  # 36 sizes: more graphs than are kept
         for mark in range(pictures // 10, pictures + 1, pictures // 10):
             while count() < mark:
                 time.sleep(0.5)
