@@ -21,6 +21,7 @@ from sdnet_proto.errors import SdnetError
 _HEAD_LINES = 20  # how far down the header may stand, not counting blank lines
 _PATH_OPTIONS = ("model", "vae", "taesd", "lora_model_dir", "embd_dir", "init_img", "mask")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
+_NOTHING = re.compile(r"\s*(#|//|$)")
 _BETWEEN_JSON_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -65,7 +66,7 @@ def _rows(path: Path) -> Iterator[Row]:
     head = list(itertools.islice((line for line in again if line.text.strip(' \t\n,;"')), _HEAD_LINES))
     del again  # or the tee would keep every line for it
     suffix = path.suffix.lower()
-    start = "".join(line.text for line in head if not line.text.startswith("#")).lstrip()
+    start = "".join(line.text for line in head if not _NOTHING.match(line.text)).lstrip()
     if re.match(r'\[\s*\{\s*"|\{\s*\n\s*"', start) or (suffix == ".json" and start.startswith("[")):
         return _json_document_rows(lines, path)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"[^"]*"\s*:', start):
@@ -85,7 +86,7 @@ def _rows(path: Path) -> Iterator[Row]:
 
 
 def _meaningful(lines: Iterable[Line]) -> Iterator[Line]:
-    return (Line(number, text.strip()) for number, text in lines if text.strip()[:1] not in ("", "#"))
+    return (Line(number, text.strip()) for number, text in lines if not _NOTHING.match(text))
 
 
 def _prompt_rows(lines: Iterable[Line]) -> Iterator[Row]:
@@ -135,7 +136,7 @@ def _json_rows(lines: Iterable[Line]) -> Iterator[Row]:
 
 def _json_document_rows(lines: Iterable[Line], path: Path) -> Iterator[Row]:
     """An array, or objects spread over several lines. Unlike the other formats it is read whole."""
-    text = "".join("\n" if line.text.startswith("#") else line.text for line in lines).rstrip()
+    text = "".join("\n" if _NOTHING.match(line.text) else line.text for line in lines).rstrip()
     if text.lstrip().startswith("["):
         text = text.replace("[", " ", 1).removesuffix("]")
     decoder, number, start, end = json.JSONDecoder(strict=False), 1, 0, 0

@@ -32,6 +32,7 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_FENCE = re.compile(r"```\w*\s*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
@@ -81,5 +82,7 @@ def _decoded(path: Path, file: io.TextIOWrapper) -> Iterator[Line]:
                     "%s, line %d is not UTF-8 and is read as %s: %r; %s", path, number, code_page, text[:80], advice
                 )
             warned = True
+        if _FENCE.fullmatch(text):  # pasted from a chat or a web page
+            text = "\n"
         # Files joined with `cat` have marks in the middle, and those joined with Windows's `copy` end in Ctrl-Z.
         yield Line(number, text.lstrip("\ufeff").rstrip("\x1a\0"))

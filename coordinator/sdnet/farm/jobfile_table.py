@@ -23,6 +23,7 @@ Row = tuple[int, dict[str, object] | str]
 _ONE_COLUMN = "\x1f"  # a delimiter that no line holds, so that a prompt keeps its commas
 _DELIMITERS = (_ONE_COLUMN, ",", ";", "\t", "|")
 _NOTES = ("id", "note", "notes", "comment", "comments")
+_TOTALS = ("total", "totals", "grand total", "sum")
 _SYNONYMS = {"prompts": "prompt", "positive prompt": "prompt", "guidance": "cfg_scale", "guidance scale": "cfg_scale"}
 _SPELLINGS = [spec.name for spec in dataclasses.fields(Options)] + ["sampler", "control_net", "control_image"]
 
@@ -146,6 +147,8 @@ def table_rows(lines: Iterable[Line], header: Header, source: str) -> Iterator[R
             yield number, 'a quote is never closed; inside quotes, write a quote as ""'
         elif not any(cell.strip(",; \t") for cell in cells) or tuple(cells) == header.headings or cells[0][:2] == "# ":
             continue
+        elif next(filter(None, cells)).lower().rstrip(":") in _TOTALS and width > 1:
+            yield number, "looks like a row of totals, and is not drawn"
         elif any(cells[width:]):
             yield number, f"has more cells than the header's {width}; put quotes around text with {header.delimiter!r}"
         else:

@@ -7,6 +7,7 @@ import os
 import threading
 import tracemalloc
 import zipfile
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -56,6 +57,7 @@ SPELLINGS = {
     "no-suffix": CLEAN,
     "jobs.jsonl": JSON_LINES,
     "powershell.jsonl": ("# spring\n\n" + JSON_LINES).encode("utf-16"),
+    "pasted.csv": f"```csv\n{CLEAN}```\n",
     "lines.txt": JSON_LINES,
     "array.json": json.dumps(OBJECTS, indent=2),
     "pretty.jsonl": "\n".join(json.dumps(item, indent=1) for item in OBJECTS),
@@ -86,11 +88,20 @@ def test_one_column_keeps_its_commas(tmp_path, header):
 
 
 def test_bad_rows_are_reported_by_line_and_the_rest_go_on(tmp_path):
-    text = 'prompt,steps\n"two\nlines",3\nbad,many\na house, red,3\n"open,3\ngood,5\n,6\n"b, c",7\n'
+    text = 'prompt,steps\n"two\nlines",3\nbad,many\na house, red,3\n"open,3\ngood,5\n,6\n"b, c",7\nTotal,24\n'
     rows = read(tmp_path, text)
-    assert outline(rows) == [(2, "two\nlines"), (4, None), (5, None), (6, None), (7, "good"), (8, None), (9, "b, c")]
+    assert outline(rows) == [
+        (2, "two\nlines"),
+        (4, None),
+        (5, None),
+        (6, None),
+        (7, "good"),
+        (8, None),
+        (9, "b, c"),
+        (10, None),
+    ]
     messages = [row.message for row in rows if isinstance(row, BadRow)]
-    for message, cause in zip(messages, ["'many'", "put quotes", "never closed", "no prompt"], strict=True):
+    for message, cause in zip(messages, ["'many'", "put quotes", "never closed", "no prompt", "totals"], strict=True):
         assert cause in message
 
 
@@ -136,6 +147,13 @@ def workbook():
 def test_an_unusable_file_names_the_cause(tmp_path, name, content, cause):
     with pytest.raises(SdnetError, match=cause):
         read(tmp_path, content, name)
+
+
+@pytest.mark.parametrize("kind", ["text", "csv", "jsonl"])
+def test_the_manuals_examples_are_read(tmp_path, kind):
+    manual = (Path(__file__).parents[3] / "docs/job-files.md").read_text()
+    example = manual.partition(f"```{kind}\n")[2].partition("```")[0]
+    assert [type(row) for row in read(tmp_path, example, f"jobs.{kind}")] == [Job, Job]
 
 
 def test_a_missing_file_and_a_folder(tmp_path):
