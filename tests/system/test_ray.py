@@ -1,0 +1,117 @@
+"""`sdnet farm --engine ray`. Ray runs only inside a network namespace with no route out."""
+
+import json
+import os
+import secrets
+import subprocess
+import sys
+import tempfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from support import netns
+from support.workers import wait_until
+
+pytestmark = pytest.mark.skipif(not netns.available(), reason="needs network namespaces")
+
+PICTURES = 40
+LOOPBACK_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_AUTH_MODE": "token",
+    "RAY_AUTH_TOKEN": secrets.token_hex(32),
+}
+
+
+@pytest.fixture
+def host():
+    with (
+        netns.Network() as network,
+        tempfile.TemporaryDirectory(prefix="ray") as short,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("RAY_TMPDIR", short)  # its sockets' paths must be short
+        yield network.host()
+
+
+def farm(jobs, folder, *flags):
+    common = ["-m", "demo", "-W", "64", "-H", "64", "--steps", "3", "--place", "opencl", "--type", "f32", "--json"]
+    return [sys.executable, "-m", "sdnet", "farm", jobs, "-o", folder, *common, *flags]
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())["pictures"]
+
+
+def pixels(folder):
+    return {
+        entry["file"]: np.asarray(Image.open(folder / entry["file"])) for entry in manifest(folder) if entry["file"]
+    }
+
+
+@pytest.fixture(scope="module")
+def jobs(tmp_path_factory):
+    path = tmp_path_factory.mktemp("ray") / "jobs.csv"
+    Image.radial_gradient("L").save(path.with_name("start.png"))
+    rows = ["a boat,1,start.png", *(f"a red house,{seed}," for seed in range(1, PICTURES))]
+    path.write_text("\n".join(["prompt,seed,init-img", *rows]))
+    return path
+
+
+@pytest.fixture(scope="module")
+def expected(jobs):
+    subprocess.run(farm(jobs, jobs.parent / "local"), check=True, capture_output=True)
+    return pixels(jobs.parent / "local")
+
+
+@contextmanager
+def running(host, command, **options):
+    environment = {**os.environ, **LOOPBACK_RAY}
+    with subprocess.Popen(
+        host.command(command), env=environment, stdout=subprocess.PIPE, text=True, **options
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.stdin.close() if process.stdin else process.kill()
+
+
+def test_two_nodes_draw_the_local_pictures_and_finish_when_one_is_killed(host, jobs, expected, tmp_path):
+    script = Path(netns.__file__).with_name("ray_cluster.py")
+    with running(host, [sys.executable, "-P", script], stdin=subprocess.PIPE) as cluster:
+        address, doomed = cluster.stdout.readline().split()
+        with running(host, farm(jobs, tmp_path, "--engine", "ray", "--ray-address", address)) as batch:
+            wait_until(lambda: len(list(tmp_path.glob("*.png"))) >= PICTURES // 4 or batch.poll() is not None, 200)
+            assert batch.poll() is None
+            print("kill", file=cluster.stdin, flush=True)
+            assert cluster.stdout.readline() == "killed\n"
+            assert len(list(tmp_path.glob("*.png"))) < PICTURES
+            totals = json.loads(batch.communicate()[0])
+    assert (totals["drawn"], totals["failed"]) == (PICTURES, 0)
+    assert any(doomed[:6] not in name for name in totals["workers"])
+    np.testing.assert_equal(pixels(tmp_path), expected)
+
+
+def unroutable_attempts(host):
+    names, counts = (line.split() for line in host.run(["cat", "/proc/net/snmp"]).stdout.splitlines()[:2])
+    return int(counts[names.index("OutNoRoutes")])
+
+
+def test_a_local_ray_draws_reports_bad_rows_and_calls_nobody(host, jobs, expected, tmp_path):
+    (few := tmp_path / "jobs.csv").write_text("prompt,seed,vae\nbad,1,absent.safetensors\na red house,1,\n")
+    done = host.run(farm(few, tmp_path / "out", "--engine", "ray"))
+    assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
+    assert "line 2" in done.stderr and "absent.safetensors" in done.stderr
+    np.testing.assert_equal(list(pixels(tmp_path / "out").values()), list(expected.values())[1:2])
+    assert unroutable_attempts(host) == 0
+    wait_until(lambda: not subprocess.check_output(["ip", "netns", "pids", host.name]), what="Ray's processes to end")
+
+
+@pytest.mark.parametrize(("address", "cause"), [("127.0.0.1:6379", "refused"), ("head", "HOST:PORT")])
+def test_a_wrong_address_ends_at_once_with_the_cause(host, jobs, tmp_path, address, cause):
+    done = host.run(farm(jobs, tmp_path, "--engine", "ray", "--ray-address", address), timeout=60)
+    assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
