@@ -1,0 +1,62 @@
+#!/data/data/com.termux/files/usr/bin/sh
+# shellcheck shell=sh
+# Installs sdnet in Termux and starts a worker. Run it again to upgrade.
+set -eu
+
+usage="usage: sh install.sh [KEY] [--no-start] [FLAGS OF sdnet serve-worker]
+KEY is what 'sdnet key' prints on another device. Without it the phone keeps its key, or makes one."
+
+fail() {
+    echo "error: $1" >&2
+    exit 2
+}
+
+key=
+start=yes
+case "${1:-}" in
+    -h | --help) echo "$usage" && exit 0 ;;
+esac
+# A key may be typed in groups with spaces between them.
+while [ $# -gt 0 ] && [ "${1#-}" = "$1" ]; do
+    key="$key$1"
+    shift
+done
+if [ "${1:-}" = --no-start ]; then
+    start=no
+    shift
+fi
+
+checkout=$(cd "$(dirname "$0")/../.." && pwd)
+[ -f "$checkout/pyproject.toml" ] || fail "run this script from a clone of sdnet, as deploy/termux/install.sh"
+if [ -z "${PREFIX:-}" ] || ! command -v pkg >/dev/null; then
+    fail "this script is for Termux on Android; elsewhere, follow README.md"
+fi
+venv=$PREFIX/opt/sdnet
+
+echo "Installing Termux packages"
+# pip cannot build the first group here. The second builds pyopencl.
+pkg install -y python python-pip python-numpy python-grpcio python-pillow python-cryptography python-psutil \
+    clang cmake ninja pkg-config opencl-headers ocl-icd termux-api
+# Only Mali and PowerVR phones need it, and its set-up fails on some others.
+pkg install -y opencl-vendor-driver || echo "Going on without opencl-vendor-driver"
+
+echo "Installing sdnet in $venv; the first time, pyopencl takes several minutes to compile"
+python -m venv --system-site-packages "$venv"
+pip() { "$venv/bin/python" -m pip --disable-pip-version-check "$@"; }
+# An isolated build would compile numpy, cmake and ninja from source, so the build tools go beside Termux's own.
+pip install scikit-build-core nanobind meson-python cython
+# More compilers at once would run a phone out of memory.
+CMAKE_BUILD_PARALLEL_LEVEL=2 pip install --no-build-isolation pyopencl
+SKIP_CYTHON=1 pip install "$checkout"
+ln -sf "$venv/bin/sdnet" "$PREFIX/bin/sdnet"
+
+[ -z "$key" ] || echo "$key" | "$venv/bin/sdnet" join -
+"$venv/bin/sdnet" doctor --quick || fail "sdnet is installed, but has no usable device; the remedy is above"
+
+if [ "$start" = no ]; then
+    echo "Installed. Start a worker with: sdnet serve-worker --name phone --duty 0.8"
+    exit 0
+fi
+echo "Starting the worker; Ctrl-C stops it. Next time, run: sdnet serve-worker --name phone --duty 0.8 $*"
+# Where a flag is repeated the last wins, so yours replace these.
+exec "$venv/bin/sdnet" serve-worker --name phone --duty 0.8 "$@"
