@@ -31,15 +31,17 @@ def _ask(request: Sequence[str], environment: Mapping[str, str], patience: float
         )
         lines: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=_pump, args=(child.stdout, lines), daemon=True).start()
+        allowed = SILENT_SECONDS  # `patience` begins once the device is open
         try:
-            while line := lines.get(timeout=patience):
+            while line := lines.get(timeout=allowed):
+                allowed = patience
                 yield json.loads(line)
             if code := child.wait():
                 noise.seek(0)
                 last_words = noise.read().decode(errors="replace").strip().splitlines()[-1:]
                 yield ["stopped", ": ".join([f"crashed (signal {-code})" if code < 0 else "failed", *last_words])[:300]]
         except queue.Empty:
-            yield ["stopped", f"hung for {patience:g} s"]
+            yield ["stopped", f"hung for {allowed:g} s"]
         finally:
             child.kill()
             child.wait()

@@ -1,0 +1,89 @@
+"""An invented phone: a vendor folder, and a pyopencl that finds a GPU by one route only."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from sdnet_kernels.opencl import routes
+
+PYOPENCL = """
+import os
+from types import SimpleNamespace as Thing
+Error, device_type = RuntimeError, Thing(GPU=4)
+def get_platforms():
+    print("vendor banner")
+    path, loader = os.environ.get("LD_LIBRARY_PATH", ""), os.environ.get("OCL_ICD_VENDORS", "")
+    if {crashes}:
+        os.kill(os.getpid(), 9)
+    if not ({works}):
+        raise Error("PLATFORM_NOT_FOUND_KHR")
+    return [Thing(get_devices=lambda: [Thing(name="Adreno 830", type=4)])]
+"""
+
+
+@pytest.fixture
+def phone(tmp_path, monkeypatch):
+    vendor = tmp_path / "vendor"
+    (vendor / "egl").mkdir(parents=True)
+    monkeypatch.setattr(routes, "VENDOR_FOLDERS", (vendor,))
+    for name, value in {
+        "TERMUX_VERSION": "1",
+        "PREFIX": "/termux",
+        "PYTHONPATH": tmp_path,
+        "SDNET_HOME": tmp_path,
+    }.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("LD_LIBRARY_PATH", raising=False)
+    (tmp_path / "numpy.py").touch()
+
+    def set_up(libraries, works, crashes="False"):
+        for name in libraries:
+            (vendor / name).write_text(name)
+        (tmp_path / "pyopencl.py").write_text(PYOPENCL.format(works=works, crashes=crashes))
+        return vendor
+
+    routes._working_route.cache_clear()
+    yield set_up
+    routes._working_route.cache_clear()
+
+
+def test_outside_termux_nothing_is_needed_or_imported():
+    code = "import sys, sdnet_kernels.opencl.routes as r; print(r.driver_environment(), 'pyopencl' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{} False\n"
+
+
+def test_a_working_driver_is_left_alone(phone):
+    phone(["libOpenCL.so"], works="True")
+    assert routes.driver_environment() == {}
+
+
+def test_private_copies_come_before_the_vendor_path_and_follow_updates(phone, tmp_path):
+    vendor = phone(["libOpenCL.so", "libOpenCL_adreno.so", "libcrypto.so"], works="path")
+    copies = tmp_path / "opencl-driver"
+    assert routes.driver_environment() == {"LD_LIBRARY_PATH": str(copies)}
+    assert sorted(os.listdir(copies)) == ["libOpenCL.so", "libOpenCL_adreno.so"]
+    assert "LD_LIBRARY_PATH" not in os.environ
+    (vendor / "libOpenCL.so").write_text("updated")
+    list(routes.try_routes())
+    assert (copies / "libOpenCL.so").read_text() == "updated"
+
+
+def test_a_route_that_crashes_gives_way_to_the_next(phone):
+    vendor = phone(["libOpenCL.so"], works="'vendor:' in path", crashes="'opencl-driver' in path")
+    assert routes.driver_environment() == {"LD_LIBRARY_PATH": f"{vendor}:/termux/lib"}
+    installed, copied, found, _ = routes.try_routes()
+    assert "PLATFORM_NOT_FOUND" in installed.problem and "crashed" in copied.problem
+    assert found.devices == ("Adreno 830",)
+
+
+def test_mali_is_reached_through_the_loader(phone):
+    vendor = phone(["egl/libGLES_mali.so"], works="'mali' in loader")
+    assert routes.driver_environment()["OCL_ICD_VENDORS"] == str(vendor / "egl/libGLES_mali.so")
+
+
+def test_a_phone_with_no_driver_says_so(phone):
+    phone([], works="False")
+    assert routes.driver_environment() == {}
+    assert "no OpenCL library" in list(routes.try_routes())[-1].problem

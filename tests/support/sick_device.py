@@ -1,0 +1,45 @@
+"""A real OpenCL device with a few of its kernels, and beside them kernels that are wrong, crash or hang."""
+
+import ctypes
+import time
+
+from sdnet_kernels.devices import open_backend
+from sdnet_proto.errors import DeviceError
+from sdnet_proto.ops import Add
+from support.faults import Spoiled, multiplying
+
+
+def healthy(device, threads):
+    backend = open_backend(device, threads)
+    real = backend.variants
+    backend.variants = lambda task: real(task) if isinstance(task.op, Add) else []
+    return backend
+
+
+def with_faults(device, threads, faults):
+    backend = healthy(device, threads)
+    real = backend.variants
+    known = {
+        "wrong": multiplying(backend, 2),
+        "crashing": lambda *_: ctypes.string_at(0),
+        "hanging": lambda *_: time.sleep(600),
+    }
+
+    def variants(task):
+        offered = list(real(task))
+        return offered and [*(Spoiled(offered[0], name, known[name]) for name in faults), *offered]
+
+    backend.variants = variants
+    return backend
+
+
+def sick(device, threads):
+    return with_faults(device, threads, ["wrong", "crashing"])
+
+
+def hanging(device, threads):
+    return with_faults(device, threads, ["hanging"])
+
+
+def absent(device, threads):
+    raise DeviceError("the card is gone")
