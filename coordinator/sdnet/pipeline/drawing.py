@@ -14,7 +14,6 @@ from PIL import Image
 from sdnet import pictures, text
 from sdnet.cluster import Conditioning, Session
 from sdnet.models import Family, Model
-from sdnet.models.sources import DEMO
 from sdnet.pipeline.events import Cancellation, Events, Step
 from sdnet.pipeline.prepare import Prepared, Stage, enlarges_pixels, starts_from_noise
 from sdnet.sampling import Noise, scale_input, to_denoised
@@ -166,7 +165,5 @@ class Drawing:
 
 
 def _preview(model: Model, latent: np.ndarray) -> Image.Image:
-    fresh = pictures.Previewer(
-        sdxl=model.family is Family.SDXL, demo=model.label == DEMO, channels=model.latent_channels
-    )
+    fresh = pictures.Previewer(sdxl=model.family is Family.SDXL, channels=model.latent_channels)
     return _previewers.setdefault(model.vae or model.taesd, fresh)(latent)
