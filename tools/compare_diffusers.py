@@ -59,7 +59,7 @@ State = dict[str, torch.Tensor]
 
 def tokenizer(padding: str) -> Any:
     lines = gzip.decompress((files("sdnet") / "data/clip/merges.txt.gz").read_bytes()).decode().split("\n")
-    merges = [tuple(line.split()) for line in lines if line]
+    merges: Any = [tuple(line.split()) for line in lines if line]
     spellings = [chr(code) for code in (*range(33, 127), *range(161, 173), *range(174, 324))]
     tokens = [*spellings, *(f"{s}</w>" for s in spellings), *map("".join, merges), "<|startoftext|>", "<|endoftext|>"]
     vocabulary = {token: number for number, token in enumerate(tokens)}
