@@ -40,7 +40,9 @@ class Assembler:
     def complete(self) -> bool:
         return len(self.tensors) == len(self._shapes)
 
-    def add(self, frames: Iterable[Message]) -> None:
+    def add(self, frames: Iterable[Message]) -> list[str]:
+        """Returns the names of the tensors that these frames complete."""
+        completed = []
         for frame in frames:
             name = frame.name
             if name not in self._shapes or name in self.tensors:
@@ -54,3 +56,5 @@ class Assembler:
             if len(data) == size:
                 self.tensors[name] = np.frombuffer(data, "<f2" if half else "<f4").reshape(self._shapes[name])
                 del self._partial[name]
+                completed.append(name)
+        return completed

@@ -61,7 +61,9 @@ def test_a_late_input_may_follow_the_start(client):
     run = client.graph(sum_of_lifetimes(), F32).start({"x": X, "job": X})
     wait_until(lambda: client.status().queued)
     run.supply({"late": X.astype(np.float16)})
-    assert_close(run.result(), 2 * X + X.astype(np.float16))
+    early = {}
+    assert_close(run.result(on_output=early.__setitem__), 2 * X + X.astype(np.float16))
+    assert list(early) == ["y"]
 
 
 def test_a_run_gives_way_to_the_work_that_makes_its_late_input(client):

@@ -7,7 +7,7 @@ import itertools
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -265,12 +265,13 @@ class RemoteRun:
             if checked:
                 self._exchange.send(framed(messages.Request, checked))
 
-    def result(self) -> Outputs:
+    def result(self, on_output: Callable[[str, np.ndarray], None] | None = None) -> Outputs:
+        """`on_output` gets each output as soon as it is whole, on this thread."""
         self._reading = True
         for tries_left in reversed(range(_TRIES + 1)):
             try:
                 with self._exchange:
-                    return self._collect()
+                    return self._collect(on_output)
             except LacksGraph:
                 self._remote._defined = False
             except LacksJob:
@@ -279,14 +280,16 @@ class RemoteRun:
                 self._begin(brings_job=True)
         raise self._remote._keeps_forgetting()
 
-    def _collect(self) -> Outputs:
+    def _collect(self, on_output: Callable[[str, np.ndarray], None] | None) -> Outputs:
         if self._cancelled:
             raise Cancelled
         worker = self._remote.worker
         assembler = Assembler(self._remote.graph.output_shapes)
         while True:
             reply = self._exchange.receive()
-            assembler.add(reply.frames)
+            for name in assembler.add(reply.frames):
+                if on_output:
+                    on_output(name, assembler.tensors[name])
             if reply.WhichOneof("kind") == "done":
                 break
         if not assembler.complete:
