@@ -91,7 +91,9 @@ class Budget:
             free = device.memory_bytes - held if reported is None else reported
             headroom = min(max(device.memory_bytes // 16, 256 * MIB), GIB)
         # Someone who states a budget has chosen their own headroom.
-        bounds.append(held + free - (0 if self._max_memory else headroom))
+        # On a crowded device a small module may still take a part of the headroom.
+        reachable = held + free
+        bounds.append(reachable if self._max_memory else max(reachable - headroom, reachable // 4))
         if self._setback and time.monotonic() < self._setback[1]:
             bounds.append(self._setback[0])
         return max(0, min(bounds))

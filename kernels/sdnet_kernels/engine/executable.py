@@ -195,14 +195,24 @@ class Executable:
         return Submission(run, stores, list(dict.fromkeys(step for step, _ in group)), seconds)
 
     def _replay(self, stage: Stage, submissions: list[Submission], weights: Iterator[HostTensor]) -> None:
+        total = 0.0
         for submission in submissions:
             self._store(submission.stores, weights)
-            overran = self._pacer.submit(submission.run) > 2 * self._pacer.slice_seconds
-            submission.overruns = submission.overruns + 1 if overran else 0
-        # A phone slows down as it warms up.
-        if stage.regroups < MAX_REGROUPS and any(submission.overruns > 1 for submission in submissions):
+            seconds = self._pacer.submit(submission.run)
+            submission.overruns = submission.overruns + 1 if seconds > 2 * self._pacer.slice_seconds else 0
+            total += seconds
+        if stage.regroups >= MAX_REGROUPS or not submissions:
+            return
+        if any(submission.overruns > 1 for submission in submissions):  # a phone slows down as it warms up
             stage.regroups += 1
             stage.submissions, stage.rehearsed = None, False
+        elif not self.plan.streams and 2 * self._pacer.pieces(total) <= len(submissions):
+            # On a fast card, a rehearsal mostly times the host.
+            share = total / sum(submission.seconds for submission in submissions)
+            for step in stage.steps:
+                step.seconds *= share
+            stage.regroups += 1
+            stage.submissions = list(self._grouped(stage))
 
     def read(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
         outputs = {}

@@ -76,12 +76,17 @@ class Residency:
             new_weights = entry_bytes(missing)
             self._budget.claim(new_weights + plan.working_bytes + self._untouched(), self._untouched())
         chunks: list[Region] = []
+
+        def progress(done: int) -> None:
+            # What is stored already shows in the system's own count.
+            self._budget.claim(new_weights - done + plan.working_bytes + self._untouched(), self._untouched())
+            self._pacer.observer.progress("load", done, new_weights)
+
         try:
             self._limit_idle(found, room)
             self.make_room(new_weights + plan.arena.nbytes, plan.hidden_bytes, found, room)
             self._allocator.expect(new_weights + plan.arena.nbytes + max(plan.hidden_bytes, self.hidden_bytes()))
-            progress = self._pacer.observer.progress
-            found += self._shelves.stock(missing, source, lambda done: progress("load", done, new_weights))
+            found += self._shelves.stock(missing, source, progress)
             for size in plan.arena.chunks:
                 chunks.append(self._allocator.allocate(size))
             self._loaded[key] = Executable(plan, chunks, found, self._pacer)
