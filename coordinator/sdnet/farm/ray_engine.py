@@ -39,6 +39,8 @@ class _Painter:
     """The actor. Its failures return as values, because Ray would bury their text under a traceback."""
 
     def __init__(self, node: str, gpu: str | None, settings: dict[str, Any]) -> None:
+        # Ray gives an actor that holds no resources one thread and no GPU, and the worker would inherit both.
+        os.environ.pop("OMP_NUM_THREADS", None)
         if gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
         self._node = node
