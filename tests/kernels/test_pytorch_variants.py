@@ -20,6 +20,7 @@ from support import kernel_cases
 from support.kernel_cases import TOLERANCE, make_task
 from support.torch_oracle import apply, relative_error
 
+pytestmark = pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
 PRECISIONS = [Precision(*names.split()) for names in ("f32 f32", "f32 f16", "f32 bf16", "f16 f16", "bf16 bf16")]
 
 
@@ -36,6 +37,7 @@ def group_norm(x):
     return FusedGroupNorm(32, 1e-5, "silu"), [x], [(x[3],)] * 2
 
 
+EVERYTHING = {"padding": (0, 1, 1, 1), "shift_start": 0, "activation": "silu", "residual": True}
 # Large and aligned enough for the variants that the shared cases do not reach.
 LARGER_CASES = {
     "conv-tiles": conv((2, 9, 9, 64), 168, extra=[(2, 9, 9, 168)], residual=True),
@@ -44,6 +46,7 @@ LARGER_CASES = {
     "conv-stride-shift": conv((2, 10, 9, 64), 80, extra=[(1, 1, 1, 96)], stride=2, shift_start=16),
     "conv-few-filters": conv((1, 12, 13, 128), 3),
     "conv-many-tiles": conv((1, 18, 21, 128), 128, extra=[(1, 1, 1, 128)], shift_start=0),
+    "conv-winograd": conv((2, 35, 31, 256), 264, extra=[(2, 1, 1, 264), (2, 34, 31, 264)], **EVERYTHING),
     "linear-geglu-tiles": conv((2, 9, 9, 128), 144, 1, activation="geglu"),
     "linear-split": conv((1, 5, 1, 2560), 64, 1, extra=[(1, 5, 1, 64)], residual=True),
     "attention-long-40": attention(1024, 40),

@@ -15,8 +15,12 @@ FILTERS = "ohwi"  # (out, k, k, in)
 # A 3x3 filter over a doubled picture sees only 2x2 distinct pixels. So there is one 2x2 filter for each parity of the
 # output's row and column, (2, 2, out, 2, 2, in), and 4/9 of the arithmetic.
 FOLDED = "folded"
+WINOGRAD = "winograd"  # (6, 6, out, in)
+HALVED = "-halved"  # GEGLU's values and gates are packed apart
 PACKED = "-onednn"  # ends the name of an arrangement that is then handed to oneDNN, and kept in `Buffer.packed`
 _TAPS_ON_PIXEL = ((slice(0, 1), slice(1, 3)), (slice(0, 2), slice(2, 3)))  # by parity, then by pixel
+_WINOGRAD_SIDE = torch.tensor([[6, 0, 0], [-4, -4, -4], [-4, 4, -4], [1, 2, 4], [1, -2, 4], [0, 0, 24]]) / 24
+_WINOGRAD_FILTER = torch.kron(_WINOGRAD_SIDE, _WINOGRAD_SIDE)
 
 
 def stored_dims(name: str, dims: Dims) -> Dims:
@@ -24,6 +28,8 @@ def stored_dims(name: str, dims: Dims) -> Dims:
         return (dims[0], dims[2], dims[3], dims[1])
     if name.startswith(FOLDED):
         return (4 * dims[0], 2, 2, dims[1])
+    if name.startswith(WINOGRAD):
+        return (36 * dims[0], 1, 1, dims[1])
     return dims
 
 
@@ -46,5 +52,8 @@ def arrange(name: str, source: torch.Tensor, stored: torch.Tensor, start: int = 
             for column_parity, column_taps in enumerate(_TAPS_ON_PIXEL):
                 for column, taps in enumerate(column_taps):
                     folded[row_parity, column_parity, :, :, column] = rows[:, :, taps].sum(2)
+    elif name.startswith(WINOGRAD):
+        transformed = _WINOGRAD_FILTER @ source.float().view(-1, 9).T
+        stored.unflatten(0, (36, -1))[:, some, 0, 0] = transformed.view(36, len(source), -1)
     else:
         stored[some] = channels_last(source) if name.startswith(FILTERS) else source

@@ -19,8 +19,6 @@ from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_
 from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all, thread_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, planar
 
-_HALVED = "-halved"
-
 
 def is_available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise_")
@@ -67,16 +65,19 @@ class PackedFilters:
     Untouched pages take no memory, so the engine's account remains true.
     """
 
-    parts: list[torch.Tensor]  # the filters, or for GEGLU the values' and the gates'
+    parts: list[torch.Tensor]  # one for each product that the filters take part in
     nbytes: int
     is_packed: bool = False
 
     @staticmethod
     def of(stored: torch.Tensor, layout: Layout) -> PackedFilters:
-        return PackedFilters(list(planar(stored).chunk(2 if _HALVED in layout.name else 1)), layout.nbytes)
+        count = 36 if layout.name.startswith(layouts.WINOGRAD) else 2 if layouts.HALVED in layout.name else 1
+        return PackedFilters(list(planar(stored).chunk(count)), layout.nbytes)
 
 
-def _filters(region: Region, x: torch.Tensor, padding: Sequence[int], stride: int) -> list[torch.Tensor]:
+def packed_filters(
+    region: Region, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
+) -> list[torch.Tensor]:
     """Looked up at every run, as a streamed weight is stored again. They are packed for the first input they meet."""
     entry: PackedFilters = region.buffer.packed[region.offset]
     if not entry.is_packed:
@@ -102,7 +103,7 @@ class OneDnn(_OneDnnVariant):
         return isinstance(task.op, FusedConv) and task.precision.weights == task.precision.activations
 
     def layouts(self, task: Task) -> Sequence[Layout]:
-        return filter_layouts(task, layouts.FILTERS + _HALVED * Geometry.of(task).gated + layouts.PACKED)
+        return filter_layouts(task, layouts.FILTERS + layouts.HALVED * Geometry.of(task).gated + layouts.PACKED)
 
     def _blocks(self, task: Task) -> list[Block]:
         g = Geometry.of(task)
@@ -133,15 +134,15 @@ class OneDnn(_OneDnnVariant):
                 out.copy_(conv.residual[block])
             else:
                 out.zero_()
-            accumulate(out, x, _filters(region, x, padding, stride)[0], conv.bias, padding, stride)
+            accumulate(out, x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride)
 
         def gated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
-            out, (values, gates) = conv.out[block], _filters(region, x, padding, stride)
+            out, (values, gates) = conv.out[block], packed_filters(region, x, padding, stride)
             accumulate(out.zero_(), x, values, biases[0], padding, stride)
             conv.finish(out.mul_(convolve(x, gates, biases[1], padding, stride, "gelu")), block)
 
         def activated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
-            conv.finish(convolve(x, _filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
+            conv.finish(convolve(x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
 
         compute = gated if g.gated else activated if g.op.activation else plain
         for block in self._blocks(task):
@@ -183,7 +184,7 @@ class OneDnnFolded(_OneDnnVariant):
 
         def compute(window: torch.Tensor, block: Block, first: int) -> None:
             bias = None if conv.bias is None else conv.bias.repeat(4)
-            y = convolve(window, _filters(region, window, (0, 0), 1)[0], bias).unflatten(-1, (2, 2, -1))
+            y = convolve(window, packed_filters(region, window)[0], bias).unflatten(-1, (2, 2, -1))
             out = conv.out[block]
             # With padding 1, output position p is at (p + 1) // 2 in the result of the filter for p's parity.
             for row_phase, to_rows, rows in phases(block.rows, 2 - top - 2 * first):

@@ -17,9 +17,11 @@ from sdnet_kernels.pytorch.jit import conv_kernels
 from sdnet_kernels.pytorch.jit.calls import MOST_ELEMENTS, UNIT, Call, Compiler, TritonVariant
 from sdnet_kernels.pytorch.variant import Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts
+from sdnet_proto.sizes import MIB
 
 _SPLIT_COST, _PARTIAL_COST = 2.5, 1.3e-6  # for the second kernel, and for each partial sum
 _MOST_SPLITS = 16
+_PREFETCH_BYTES = 24 * MIB  # half of an H100's cache
 
 
 @dataclass(frozen=True)
@@ -124,10 +126,12 @@ class ImplicitGemm(TritonVariant):
 
         folded = int(bool(op.upsample))
         grid = x if folded else y
+        tiles, turns = self.tiles_and_turns(task)
+        early_turns = min(turns, _PREFETCH_BYTES * turns // (splits * views.weights[0].nbytes))
         arguments = (
             *(views.inputs[0], views.weights[0], views.weights[1] if has_bias else out, addend, out, partials),
             *(grid.n * grid.pixels, grid.h, grid.w, x.h, x.w, x.c // tile.in_unit, y.h, y.w, y.c // tile.out_unit),
-            *(g.kernel - folded, op.stride, *op.padding[:2], folded, splits),
+            *(g.kernel - folded, op.stride, *op.padding[:2], folded, splits, early_turns),
             *(int(has_bias), int((has_shift or op.residual) and not finishes_later)),
             *(item_stride // tile.out_unit, 0 if has_shift else y.c // tile.out_unit),
         )
@@ -144,8 +148,6 @@ class ImplicitGemm(TritonVariant):
             "num_stages": min(tile.stages, self.compiler.card.shared_bytes // tile.stage_bytes),
         }
         phases = 4 if folded else 1
-        yield Call(
-            conv_kernels.convolve, (self.tiles_and_turns(task)[0] // phases, splits, phases), arguments, constants
-        )
+        yield Call(conv_kernels.convolve, (tiles // phases, splits, phases), arguments, constants)
         if finishes_later:
             yield finish_call(task, views, partials if splits > 1 else out, splits)
