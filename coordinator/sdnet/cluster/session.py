@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from sdnet.cluster.graphs import Autoencoder, Recipe, Stage, Step, Text, step_re
 from sdnet.cluster.layout import Part, by_public_name, lay_out
 from sdnet.cluster.place import controlnet_name
 from sdnet.cluster.planner import Plan
-from sdnet.cluster.step import Arrays, late_inputs, part_inputs
+from sdnet.cluster.step import Arrays, Relay, part_inputs
 from sdnet.cluster.tiling import smaller_tile, tiled
 from sdnet.cluster.warm import Caller, WarmGraph
 from sdnet.cluster.workload import Conditioning, EncodedText
@@ -120,9 +121,9 @@ class Session:
             sent = time.perf_counter()
             runs: dict[Part, RemoteRun] = {}
 
-            def result(part: Part) -> Outputs:
+            def result(part: Part, on_output: Callable[[str, np.ndarray], None] | None = None) -> Outputs:
                 crew.addressed = graphs[part].worker
-                outputs = runs.pop(part).result()
+                outputs = runs.pop(part).result(on_output)
                 self._record(caller, graphs[part], sent, outputs)
                 return outputs
 
@@ -131,10 +132,9 @@ class Session:
                     crew.addressed = graph.worker
                     inputs, job = part_inputs(part, shared, conditioning, strengths), (conditioning, part.half)
                     runs[part] = graph.remote.start(inputs, job, half=part in layout.controls, **caller.keywords)
-                residuals = [(part, result(part)) for part in layout.controls]
-                for part in layout.unets:
-                    if recipes[part].late:
-                        runs[part].supply(late_inputs(part, recipes[part], residuals))
+                relay = Relay(layout.controls, [(part, recipes[part], runs[part]) for part in layout.unets])
+                for part in layout.controls:
+                    result(part, partial(relay.add, part))
                 halves = [result(part)["y"] for part in layout.unets]
             finally:
                 for run in runs.values():

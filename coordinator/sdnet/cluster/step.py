@@ -6,9 +6,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sdnet.cluster.graphs import Step, residual_name
+from sdnet.cluster.graphs import Step, graph_of
 from sdnet.cluster.layout import Part
 from sdnet.cluster.workload import Conditioning
+from sdnet.remote import RemoteRun
 
 Arrays = Mapping[str, np.ndarray]
 _HALF_MAX = float(np.finfo(np.float16).max)
@@ -25,25 +26,39 @@ def part_inputs(part: Part, shared: Arrays, conditioning: Conditioning, strength
     return inputs
 
 
-def late_inputs(part: Part, recipe: Step, results: Sequence[tuple[Part, Arrays]]) -> Arrays:
-    """The residuals that a UNet waits for, summed here so that its link carries one set."""
-    feeding = [(source, outputs) for source, outputs in results if source.feeds(part)]
-    late = {}
-    for index, shape in enumerate(recipe.late):
-        name, terms = residual_name(index), []
-        for source, outputs in feeding:
-            residual, rows = outputs[name], slice(None)
-            if part.half is not None and len(residual) == 2:
-                residual = residual[part.half : part.half + 1]
-            elif part.half is None and source.half is not None:
-                rows = slice(source.half, source.half + 1)
-            terms.append((rows, residual))
-        if len(terms) == 1 and terms[0][1].shape == shape:
-            late[name] = terms[0][1]
-            continue
-        total = np.zeros(shape, np.float32)
-        for rows, residual in terms:
-            total[rows] += residual
-        half = all(residual.dtype == np.float16 for _, residual in terms) and np.abs(total).max() <= _HALF_MAX
-        late[name] = total.astype(np.float16) if half else total
-    return late
+class Relay:
+    """Passes each residual on as soon as it has come from every ControlNet worker, so that both links work at once.
+
+    Several workers' residuals are summed here, and a UNet's link carries one set.
+    """
+
+    def __init__(self, controls: Sequence[Part], unets: Sequence[tuple[Part, Step, RemoteRun]]) -> None:
+        self._controls, self._unets = controls, unets
+        self._arrived: dict[str, dict[Part, np.ndarray]] = {}
+
+    def add(self, source: Part, name: str, residual: np.ndarray) -> None:
+        arrived = self._arrived.setdefault(name, {})
+        arrived[source] = residual
+        if len(arrived) == len(self._controls):
+            del self._arrived[name]
+            for part, recipe, run in self._unets:
+                if terms := [(each, arrived[each]) for each in self._controls if each.feeds(part)]:
+                    run.supply({name: _summed(part, graph_of(recipe).inputs[name].dims, terms)})
+
+
+def _summed(part: Part, shape: tuple[int, ...], terms: Sequence[tuple[Part, np.ndarray]]) -> np.ndarray:
+    placed = []
+    for source, residual in terms:
+        rows = slice(None)
+        if part.half is not None and len(residual) == 2:
+            residual = residual[part.half : part.half + 1]
+        elif part.half is None and source.half is not None:
+            rows = slice(source.half, source.half + 1)
+        placed.append((rows, residual))
+    if len(placed) == 1 and placed[0][1].shape == shape:
+        return placed[0][1]
+    total = np.zeros(shape, np.float32)
+    for rows, residual in placed:
+        total[rows] += residual
+    half = all(residual.dtype == np.float16 for _, residual in placed) and np.abs(total).max() <= _HALF_MAX
+    return total.astype(np.float16) if half else total
