@@ -10,7 +10,6 @@ from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task
 from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
-    SCRATCH_LIMIT,
     Argument,
     Binder,
     Call,
@@ -66,10 +65,12 @@ class AttentionTile:
     across: int
     own_q: int
     own_k: int
+    half_math: bool = False  # needs denormals, or the many small probabilities would be lost
 
     def local_bytes(self, head_size: int) -> int:
-        queries, keys, quads = self.down * self.own_q, self.across * self.own_k, head_size // 4
-        return 16 * (queries * quads + keys * (quads | 1) + (keys + self.across) * (queries // 4 + 2))
+        queries, keys, quartets = self.down * self.own_q, self.across * self.own_k, head_size // 4
+        lines = keys // (1 + self.half_math) + self.across
+        return 16 * (queries * quartets + keys * (quartets | 1) + lines * (queries // 4 + 2))
 
 
 class TiledAttention(KernelVariant):
@@ -77,13 +78,14 @@ class TiledAttention(KernelVariant):
 
     def __init__(self, binder: Binder, tile: AttentionTile) -> None:
         name = f"fused/tiled-{tile.down * tile.own_q}x{tile.across * tile.own_k}-{tile.own_q}x{tile.own_k}"
-        super().__init__(binder, name, "fused")
+        super().__init__(binder, name + "-half" * tile.half_math, "fused")
         self.tile = tile
 
     def suits(self, task: Task) -> bool:
         heads, tile = heads_of(task), self.tile
         return (
             not any(value % 4 for value in (heads.size, *heads[6:]))
+            and (not tile.half_math or (task.precision.activations == "f16" and self.traits.half_denormals))
             and heads.size % tile.across == 0
             and tile.own_q * heads.size // tile.across <= 80  # more sums would spill
             and tile.local_bytes(heads.size) <= self.traits.local_bytes
@@ -93,6 +95,7 @@ class TiledAttention(KernelVariant):
     def calls(self, task: Task, operands: Operands) -> list[Call]:
         heads, tile = heads_of(task), self.tile
         shape = {"DOWN": tile.down, "ACROSS": tile.across, "OWN_Q": tile.own_q, "OWN_K": tile.own_k, "HEAD": heads.size}
+        shape["HALF_MATH"] = tile.half_math
         built = program("heads attention_tiled", None, ACT=task.precision.activations, LANES=4, WHOLE=1, **shape)
         groups = task.output.n * heads.heads * ceil_div(heads.queries, tile.down * tile.own_q)
         return [Call(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
@@ -135,7 +138,6 @@ class BlockedAttention(KernelVariant):
     def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
         super().__init__(binder, f"blocked/{multiplier.name}", "blocked")
         self.multiplier = multiplier
-        self.room = SCRATCH_LIMIT
 
     def _blocks(self, task: Task) -> _Blocks:
         heads, item = heads_of(task), ITEM_BYTES[task.precision.activations]

@@ -65,6 +65,8 @@ class Binder(Protocol):
 
 
 class KernelVariant(Variant):
+    room = SCRATCH_LIMIT  # work that needs more scratch space is done in blocks
+
     def __init__(self, binder: Binder, name: str, family: str = "") -> None:
         self.binder, self.traits, self.name, self.family = binder, binder.traits, name, family
 

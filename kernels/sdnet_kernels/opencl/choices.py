@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from sdnet_kernels.backend import Task
 from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, ProcessorAttention, TiledAttention
@@ -15,6 +17,16 @@ from sdnet_kernels.opencl.winograd import Winograd, tile_count
 ANY_SHAPE = Registers(4, 8)
 FEW_ROWS = Registers(1, 4)
 FEW_COLUMNS = Registers(4, 4)
+TILES = (Tiled(64, 64, 8, 4), Tiled(64, 128, 8, 8), Tiled(32, 64, 4, 4))
+# The larger a head, the further down this list is the first tile that it fits.
+ATTENTION_TILES = (
+    AttentionTile(16, 4, 8, 8),
+    AttentionTile(16, 4, 4, 8),
+    AttentionTile(16, 8, 4, 5),
+    AttentionTile(8, 16, 4, 2),
+    AttentionTile(8, 8, 4, 4),
+)
+LONG_ATTENTION_TILES = 2  # the first ones, which need many keys to pay
 
 
 def variants(binder: Binder, task: Task) -> list[KernelVariant]:
@@ -39,7 +51,8 @@ def _winograd_pays(task: Task, tiles: int, channels: int) -> bool:
 
 def _cpu_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
     direct, winograd = [Direct(binder, Cached())], _suited(task, Winograd(binder, Cached()))
-    ordered = [*winograd, *direct] if _winograd_pays(task, 64, 128) else [*direct, *winograd]
+    pays = _winograd_pays(task, 32, 128) and task.flops > 2e9  # less work would not repay compiling it
+    ordered = [*winograd, *direct] if pays else [*direct, *winograd]
     return [*ordered, *_suited(task, Im2col(binder, Cached()))]
 
 
@@ -55,18 +68,24 @@ def _narrow(binder: Binder, task: Task) -> list[KernelVariant]:
 
 
 def _desktop_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
-    tiles = [Tiled(128, 64, half_math=True), Tiled(128, 64)]
-    direct = _suited(task, *(Direct(binder, tile) for tile in tiles))
-    winograd = _suited(task, Winograd(binder, Tiled(128, 64)))
-    ordered = [*winograd, *direct] if _winograd_pays(task, 64, 128) else [*direct, *winograd]
-    im2col = [] if window_of(task).is_plain and direct else _suited(task, *(Im2col(binder, t) for t in tiles), most=1)
-    return [*_narrow(binder, task), *ordered, *im2col, Direct(binder, ANY_SHAPE)]
+    traits, sizes = binder.traits, sizes_of(task)
+    half = sorted((replace(tile, half_math=True) for tile in TILES), key=lambda tile: tile.cycles(traits, sizes))
+    wide = sorted(TILES, key=lambda tile: tile.cycles(traits, sizes))
+    direct = _suited(task, *(Direct(binder, tile) for tile in (*half[:2], *wide[:2])), most=3)
+    block = Winograd(binder, TILES[0]).block_sizes(task)
+    by_block = sorted(TILES, key=lambda tile: tile.cycles(traits, block))
+    winograd = _suited(task, *(Winograd(binder, tile) for tile in by_block), most=2)
+    pays = _winograd_pays(task, 64 if half[0].runs_on(traits, task.precision) else 32, 128)
+    ordered = [*winograd, *direct[:2]] if pays else [*direct, *winograd[:1]]
+    if not (direct and window_of(task).is_plain):
+        ordered += _suited(task, Im2col(binder, half[0]), Im2col(binder, wide[0]), Im2col(binder, ANY_SHAPE), most=1)
+    return [*_narrow(binder, task), *ordered, Direct(binder, ANY_SHAPE)]
 
 
 def _desktop_attention(binder: Binder, task: Task) -> list[KernelVariant]:
-    tiles = [AttentionTile(8, 8, 8, 8), AttentionTile(16, 8, 4, 4), AttentionTile(8, 8, 4, 4)]
-    fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles))
-    return [*fused, *_suited(task, BlockedAttention(binder, Tiled(128, 64)), BlockedAttention(binder, ANY_SHAPE))]
+    tiles = ATTENTION_TILES if task.inputs[1].pixels > 256 else ATTENTION_TILES[LONG_ATTENTION_TILES:]
+    fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=3)
+    return [*fused, *_suited(task, BlockedAttention(binder, TILES[0]), BlockedAttention(binder, ANY_SHAPE))]
 
 
 def _phone_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:

@@ -11,7 +11,6 @@ from sdnet_kernels.backend import Layout, Operands, Region, Task
 from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
-    SCRATCH_LIMIT,
     Binder,
     Call,
     KernelVariant,
@@ -98,7 +97,7 @@ class Direct(Convolution):
         return x.c % self.multiplier.depth_step == 0 and self._can_multiply(task, x_bytes)
 
     def _slice_depth(self, task: Task) -> int:
-        return self.multiplier.slice_depth(self.traits, sizes_of(task), SCRATCH_LIMIT)
+        return self.multiplier.slice_depth(self.traits, sizes_of(task), self.room)
 
     def scratch_bytes(self, task: Task) -> int:
         sizes, slice_depth = sizes_of(task), self._slice_depth(task)
@@ -131,13 +130,13 @@ class Im2col(Convolution):
 
     def suits(self, task: Task) -> bool:
         scratch = self.scratch_bytes(task)
-        return scratch <= SCRATCH_LIMIT and self._can_multiply(task, scratch)
+        return scratch <= self.room and self._can_multiply(task, scratch)
 
     def _block(self, task: Task) -> tuple[int, int]:
         """The matrix's rows and depth."""
         sizes = sizes_of(task)
         depth = round_up(sizes.depth, PANEL)
-        return even_part(sizes.rows, SCRATCH_LIMIT // (depth * ITEM_BYTES[task.precision.activations]), 128), depth
+        return even_part(sizes.rows, self.room // (depth * ITEM_BYTES[task.precision.activations]), 128), depth
 
     def scratch_bytes(self, task: Task) -> int:
         return room_for([math.prod(self._block(task)) * ITEM_BYTES[task.precision.activations]])

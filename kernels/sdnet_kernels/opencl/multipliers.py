@@ -162,17 +162,20 @@ class Tiled(Multiplier):
     def _groups(self, sizes: Sizes, slices: int) -> int:
         return ceil_div(sizes.rows, self.tile_m) * ceil_div(sizes.columns, self.tile_n) * slices
 
-    def cycles(self, traits: Traits, sizes: Sizes, slices: int) -> float:
-        """An estimate, for choosing among tiles and splits. The busiest compute unit sets the time."""
-        groups = ceil_div(self._groups(sizes, slices * sizes.matrices), traits.compute_units)
-        busy = min(1.0, groups * self.threads / 256) ** 0.6
-        rate = 128 * (1 + self.half_math) * busy
-        multiplying = groups * self.tile_m * self.tile_n * (sizes.depth / slices + 32) / rate
-        adding = 5000 + slices * sizes.rows * sizes.columns / (2 * traits.compute_units)
-        return multiplying + adding * (slices > 1)
+    def _cycles(self, traits: Traits, sizes: Sizes, slices: int) -> float:
+        """The busiest compute unit sets the time. The constants are fitted to an H200's timings, to within 7%."""
+        groups = ceil_div(self._groups(sizes, slices * sizes.matrices), traits.compute_units) + 0.3
+        rate = (193 if self.half_math else 113) / (1 + 4 / (self.own_m * self.own_n))
+        depth = sizes.depth / slices + (32 if self.half_math else 16)
+        adding = 14000 + 0.1 * slices * sizes.rows * sizes.columns / traits.compute_units
+        return groups * self.tile_m * self.tile_n * depth / rate + adding * (slices > 1)
+
+    def cycles(self, traits: Traits, sizes: Sizes) -> float:
+        """An estimate at the best split, for ranking tiles before any is timed."""
+        return self._cycles(traits, sizes, self.slices(traits, sizes, sizes.depth // 64 if sizes.matrices == 1 else 1))
 
     def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
-        return _best_slices(self, traits, sizes, min(most, 64))
+        return _best_slices(self, traits, sizes, max(1, min(most, 16)))
 
     def call(self, traits: Traits, product: Product) -> Call:
         tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
@@ -187,7 +190,7 @@ class Tiled(Multiplier):
 
 @lru_cache(maxsize=4096)
 def _best_slices(tiled: Tiled, traits: Traits, sizes: Sizes, most: int) -> int:
-    return min(range(1, most + 1), key=lambda slices: tiled.cycles(traits, sizes, slices))
+    return min(range(1, most + 1), key=lambda slices: tiled._cycles(traits, sizes, slices))
 
 
 @dataclass(frozen=True)
@@ -208,7 +211,7 @@ class Registers(Multiplier):
         return 4 if self.half_math or self.images else 1
 
     def runs_on(self, traits: Traits, precision: Precision) -> bool:
-        readable = precision.weights != "bf16" and (traits.half_images or not self.half_math)
+        readable = precision.weights != "bf16"
         return super().runs_on(traits, precision) and (readable or not self.images)
 
     def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
@@ -222,6 +225,7 @@ class Registers(Multiplier):
     def call(self, traits: Traits, product: Product) -> Call:
         sizes, bundle = product.sizes, 1 if self.own_m == 1 else 16
         macros = {"OWN_M": self.own_m, "OWN_N": self.own_n, "BUNDLE": bundle, "LANES": 4, "IMAGES": self.images}
+        macros |= {"HALF_IMAGES": traits.half_images}
         macros |= {"RAGGED": product.window.channels % 4 > 0, "WHOLE": product.epilogue.is_whole(4)}
         built = program(
             "window epilogue product_registers", product.precision, HALF_MATH=self.half_math, **macros | product.macros

@@ -74,6 +74,8 @@ class Compiler:
         self._context, self._device = context, device
         self._identity = "\n".join((device.platform.version, device.name, device.version, device.driver_version))
         self._built: dict[tuple[Program, Traits], Any] = {}
+        # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
+        self.keeps_binaries = device.platform.name != "Portable Computing Language"
 
     def build(self, wanted: Program, traits: Traits) -> Any:
         if (wanted, traits) not in self._built:
@@ -84,7 +86,8 @@ class Compiler:
             if built is None:
                 started = time.monotonic()
                 built = self._compile(source, options, wanted.files[-1])
-                self._keep(path, built)
+                if self.keeps_binaries:
+                    self._keep(path, built)
                 log.debug("compiled %s in %.1f s", wanted, time.monotonic() - started)
             self._built[wanted, traits] = built
         return self._built[wanted, traits]

@@ -50,7 +50,7 @@ class Runtime:
                 self.compiler.build(program("half_trial", LANES=4), traits)
             except KernelFailure as error:
                 log.info("%s has no half arithmetic: %s", self.device.name, error)
-                return replace(traits, half_prelude="", half_images=False)
+                return replace(traits, half_prelude="", half_images=False, half_denormals=False)
         return traits
 
     def bind(self, calls: Sequence[Call], pieces: int) -> list[Launch]:
@@ -70,7 +70,7 @@ class Runtime:
             kernel = cl.Kernel(built, call.kernel) if first else kernel
             self._set_arguments(kernel, (first, first + count, *call.arguments))
             threads = count * group if call.group else round_up(count, group)
-            launches.append(Launch(self._launcher(kernel, threads, group), share * count / call.count))
+            launches.append(Launch(self._launcher(kernel, call, threads, group), share * count / call.count))
         return launches
 
     def _group_size(self, kernel: Any, call: Call) -> int:
@@ -118,14 +118,15 @@ class Runtime:
             buffer.views[key] = cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, shape, buffer=memory)
         return buffer.views[key], (region.offset - start) // texel_bytes
 
-    def _launcher(self, kernel: Any, threads: int, group: int) -> Callable[[], None]:
+    def _launcher(self, kernel: Any, call: Call, threads: int, group: int) -> Callable[[], None]:
+        """A kernel does not keep its buffers alive. The launch does, through `call`."""
         queue, grid, local, enqueue = self.queue, (threads,), (group,), cl.enqueue_nd_range_kernel
 
         def launch() -> None:
             try:
                 enqueue(queue, kernel, grid, local)
             except cl.Error as error:
-                raise _translated(error, kernel.function_name) from error
+                raise _translated(error, call.kernel) from error
 
         return launch
 

@@ -11,7 +11,6 @@ NVIDIA_VENDOR = 0x10DE
 HALF_PRELUDE = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 typedef half real;
 typedef half2 real2;
-typedef half4 real4;
 """
 _PHONE_NAMES = ("adreno", "qualcomm", "mali", "immortalis", "powervr", "xclipse", "maleoon", "oclgrind")
 
@@ -23,8 +22,9 @@ class Traits:
     local_bytes: int
     max_group: int
     image_texels: int = 0  # in an image over a buffer, or 0 where images are of no use
-    half_prelude: str = ""  # declares real, real2 and real4, if the device computes in half precision
-    half_images: bool = False
+    half_prelude: str = ""  # declares real and real2, if the device computes in half precision
+    half_images: bool = False  # it has read_imageh
+    half_denormals: bool = False
     float_lanes: int = 4  # of a processor's vector registers
 
     @property
@@ -68,5 +68,6 @@ def read_traits(device: Any) -> Traits:
         image_texels=device.image_max_buffer_size if device.image_support else 0,
         half_prelude=HALF_PRELUDE if has_half else "",
         half_images=has_half and listed,
+        half_denormals=has_half and (not listed or bool(device.half_fp_config & cl.device_fp_config.DENORM)),
         float_lanes=device.native_vector_width_float,
     )

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from sdnet_kernels.backend import Operands, Precision, Task
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
-    SCRATCH_LIMIT,
     Argument,
     Binder,
     Call,
@@ -21,7 +20,6 @@ from sdnet_kernels.opencl.calls import (
     ceil_div,
     even_part,
     room_for,
-    round_up,
     spans,
 )
 from sdnet_kernels.opencl.convolution import Convolution, epilogue_of, window_of
@@ -31,6 +29,7 @@ from sdnet_kernels.opencl.programs import program
 from sdnet_proto.weights import ITEM_BYTES
 
 POINTS = 36
+_STAGGER = 64  # values between the 36 sets of filters, which would otherwise all fall in one set of a cache
 _LAUNCH_BYTES = 4 << 20  # the traffic that takes as long as one more small launch
 
 
@@ -49,7 +48,7 @@ def _plan(tiles: int, channels: int, columns: int, item_bytes: int, room: int) -
     """The blocks that fit the scratch space with the least repeated work."""
     options = []
     for block_columns in {even_part(columns, most, 2 * PANEL) for most in range(2 * PANEL, columns + 2 * PANEL, PANEL)}:
-        filters = POINTS * channels * block_columns * item_bytes
+        filters = POINTS * (channels * block_columns + _STAGGER) * item_bytes
         per_tile = (POINTS * channels * item_bytes, POINTS * block_columns * 4)
         block_tiles = even_part(tiles, (room - 1024 - filters) // sum(per_tile), 64)
         blocks = Blocks(block_tiles, block_columns, (filters, block_tiles * per_tile[0], block_tiles * per_tile[1]))
@@ -66,11 +65,15 @@ class Winograd(Convolution):
     def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
         super().__init__(binder, "winograd", multiplier)
         self.lanes = 16 if self.traits.on_cpu else 2  # a thread holds 36 vectors
-        self.room = SCRATCH_LIMIT
 
     def _blocks(self, task: Task) -> Blocks | None:
         item_bytes = ITEM_BYTES[task.precision.activations]
         return _plan(tile_count(task), task.inputs[0].c, task.output.c, item_bytes, self.room)
+
+    def block_sizes(self, task: Task) -> Sizes:
+        """Of the products in one block."""
+        blocks = self._blocks(task)
+        return Sizes(blocks.tiles if blocks else 1, blocks.columns if blocks else 1, task.inputs[0].c, POINTS)
 
     def suits(self, task: Task) -> bool:
         window, epilogue, dtype = window_of(task), epilogue_of(task), task.precision.activations
@@ -105,8 +108,9 @@ class Winograd(Convolution):
 
         calls = []
         for column, columns in spans(task.output.c, blocks.columns):
-            w_step = channels * round_up(columns, PANEL)
-            calls.append(transform("filters", w_step, operands.weights[0], filters, channels, column // PANEL, w_step))
+            w_step = channels * columns + _STAGGER
+            place: tuple[int, ...] = (channels, column // PANEL, w_step)
+            calls.append(transform("filters", channels * columns, operands.weights[0], filters, *place))
             for tile, tiles in tile_spans:
                 x_step, out_step = tiles * channels, tiles * columns
                 if column == 0 or len(tile_spans) > 1:

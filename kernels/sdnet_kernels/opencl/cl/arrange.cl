@@ -9,8 +9,13 @@ INLINE float staged_value(global const uchar *staged, int at, int from) {
     const uint bits = staged[at], size = bits & 127;
     // Both kinds of byte become a float by moving their fields and correcting the exponent's bias.
     float value;
-    if (from == FROM_F8E4M3) value = size == 127 ? NAN : size < 8 ? size * 0x1p-9f : as_float((size << 20) + (120u << 23));
-    else value = size > 124 ? NAN : size == 124 ? INFINITY : size < 4 ? size * 0x1p-16f : as_float((size << 21) + (112u << 23));
+    if (from == FROM_F8E4M3)
+        value = size == 127 ? NAN : size < 8 ? size * 0x1p-9f : as_float((size << 20) + (120u << 23));
+    else
+        value = size > 124    ? NAN
+                : size == 124 ? INFINITY
+                : size < 4    ? size * 0x1p-16f
+                              : as_float((size << 21) + (112u << 23));
     return bits & 128 ? -value : value;
 }
 

@@ -21,14 +21,18 @@ kernel void pack_keys(GRID, OUT(key_panels), OUT(value_panels), BLOCK_ARGUMENTS,
     OPEN_HEADS;
     WRITE(act, key_panels);
     WRITE(act, value_panels);
-    const int key = item % block_keys, d = item / block_keys % (width / LANES) * LANES, head = item / block_keys / (width / LANES);
+    const int key = item % block_keys, d = item / block_keys % (width / LANES) * LANES,
+              head = item / block_keys / (width / LANES);
     const bool present = first_key + key < keys && d < head_size;
-    const vec values = present ? load(v, V_AT(first_head + head) + (first_key + key) * v_pitch + d, head_size - d) : (vec)0;
+    const vec values =
+        present ? load(v, V_AT(first_head + head) + (first_key + key) * v_pitch + d, head_size - d) : (vec)0;
     put_act(value_panels + head * width * block_keys + (d / PANEL * block_keys + key) * PANEL + d % PANEL, values);
     float lanes[LANES];
-    vec_into(present ? load(k, K_AT(first_head + head) + (first_key + key) * k_pitch + d, head_size - d) : (vec)0, 0, lanes);
+    vec_into(present ? load(k, K_AT(first_head + head) + (first_key + key) * k_pitch + d, head_size - d) : (vec)0, 0,
+             lanes);
     key_panels += head * depth * block_keys + (key / PANEL * depth + d) * PANEL + key % PANEL;
-    EACH(i, LANES) if (d + i < depth) put1_act(key_panels + i * PANEL, lanes[i]);
+    EACH(i, LANES)
+        if (d + i < depth) put1_act(key_panels + i * PANEL, lanes[i]);
 }
 
 // One team for each row of scores. Leaves each row's highest score and its total of probabilities in `rows_found`.
@@ -41,7 +45,7 @@ kernel GROUP_OF(CREW) void softmax(GRID, IN(scores), OUT(probabilities), OUT(row
     const int row = min(TEAM_INDEX, rows - 1);
     const int visible = (causal ? first_query + row % block_queries + 1 : keys) - first_key;
     scores += row * block_keys;
-#define EACH_CHUNK _Pragma("unroll 2") for (int key = MEMBER * LANES; key < block_keys; key += TEAM * LANES)
+#define EACH_CHUNK UNROLLED(2) for (int key = MEMBER * LANES; key < block_keys; key += TEAM * LANES)
     vec peaks = MASKED, totals = 0;
     EACH_CHUNK {
         const vec found = first_lanes(fetch_f32(scores + key), visible - key, MASKED);
@@ -52,7 +56,8 @@ kernel GROUP_OF(CREW) void softmax(GRID, IN(scores), OUT(probabilities), OUT(row
     EACH(i, LANES) peak = fmax(peak, lanes[i]);
     peak = team_max(peak, shared);
     EACH_CHUNK {
-        const vec p = first_lanes(power_of_two((fetch_f32(scores + key) - peak) * scale + PROBABILITY_SCALE), visible - key, 0);
+        const vec p =
+            first_lanes(power_of_two((fetch_f32(scores + key) - peak) * scale + PROBABILITY_SCALE), visible - key, 0);
         totals += p;
         if (TEAM_INDEX < rows) put_act(probabilities + row * block_keys + key, p);
     }
@@ -75,7 +80,8 @@ kernel void join_blocks(GRID, IN(sums), IN(rows_found), int rows, int parts, int
         const float2 found = rows_found[part * found_step + row];
         const vec fade = power_of_two((vec)((found.x - peak) * scale));
         total += fade * found.y;
-        for (int slice = 0; slice < slices; slice++) sum += fade * fetch_f32(sums + part * part_step + (slice * rows + row) * width + d);
+        for (int slice = 0; slice < slices; slice++)
+            sum += fade * fetch_f32(sums + part * part_step + (slice * rows + row) * width + d);
     }
     const int at = OUT_AT(first_head + row / block_queries) + (first_query + row % block_queries) * heads * head_size;
     store(out, at + d, head_size - d, sum / total);

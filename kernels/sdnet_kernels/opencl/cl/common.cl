@@ -3,14 +3,24 @@
 //   LANES         the width of `vec`
 //   WHOLE         1 promises that every `load` and `store` is of a whole, aligned vector
 //   ON_CPU        1 on a processor
-//   HALF_TYPES    1 if real, real2, real4 and so on name half-precision types that round to nearest
+//   HALF_TYPES    1 if real and real2 name half-precision types that round to nearest
 
 #define JOIN_(a, b) a##b
 #define JOIN(a, b) JOIN_(a, b)
 #define INLINE static inline __attribute__((always_inline))
-#define UNROLL _Pragma("unroll")
-#define EACH(i, count) UNROLL for (int i = 0; i < (count); i++)
+#define PRAGMA(words) _Pragma(#words)
+#define UNROLLED(times) PRAGMA(unroll times)
+#define EACH(i, count) PRAGMA(unroll) for (int i = 0; i < (count); i++)
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
+#define FOUR_OF(from, i) (float4)(from[4 * (i)], from[4 * (i) + 1], from[4 * (i) + 2], from[4 * (i) + 3])
+#define SPREAD(type, to, at, from) \
+    { \
+        const type four = from; \
+        to[at] = four.x; \
+        to[at + 1] = four.y; \
+        to[at + 2] = four.z; \
+        to[at + 3] = four.w; \
+    }
 #define LOG2_E 1.4426950409f
 
 // Weights lie in panels of this many output channels: [panel][depth][PANEL].
@@ -24,7 +34,9 @@
 
 // Every grid has one dimension and begins at `first`, so the host can cut any kernel into short launches.
 #define GRID int first, int end
-#define TAKE_ITEM(name) const int name = first + (int)get_global_id(0); if (name >= end) return
+#define TAKE_ITEM(name) \
+    const int name = first + (int)get_global_id(0); \
+    if (name >= end) return
 #define GROUP (first + (int)get_group_id(0))
 #define GROUP_OF(size) __attribute__((reqd_work_group_size(size, 1, 1)))
 #define SYNC() barrier(CLK_LOCAL_MEM_FENCE)
@@ -40,7 +52,7 @@ typedef JOIN(float, LANES) vec;
 
 #define get1_f32(p) (*(p))
 #define get1_f16(p) vload_half(0, p)
-#define get1_bf16(p) as_float((uint)*(p) << 16)
+#define get1_bf16(p) as_float((uint) * (p) << 16)
 #define put1_f32(p, v) (*(p) = (v))
 #define put1_f16(p, v) vstore_half_rte(v, 0, p)
 
@@ -56,10 +68,34 @@ typedef JOIN(ushort, LANES) raw_bf16;
 
 #if HALF_TYPES
 // NVIDIA's library has no functions of half types, so they are moved as words and converted by casts.
-INLINE real2 as_pair(uint word) { union { uint word; real2 pair; } u; u.word = word; return u.pair; }
-INLINE uint as_word(real2 pair) { union { uint word; real2 pair; } u; u.pair = pair; return u.word; }
-INLINE float2 unpack(uint word) { const real2 pair = as_pair(word); return (float2)((float)pair.x, (float)pair.y); }
+INLINE real2 as_pair(uint word) {
+    union {
+        uint word;
+        real2 pair;
+    } u;
+    u.word = word;
+    return u.pair;
+}
+INLINE uint as_word(real2 pair) {
+    union {
+        uint word;
+        real2 pair;
+    } u;
+    u.pair = pair;
+    return u.word;
+}
+INLINE float2 unpack(uint word) {
+    const real2 pair = as_pair(word);
+    return (float2)((float)pair.x, (float)pair.y);
+}
 INLINE uint pack(float2 v) { return as_word((real2)((real)v.x, (real)v.y)); }
+
+// Four pairs, each of one value from either quartet.
+INLINE uint4 interleave(uint2 first, uint2 second) {
+    const real2 a = as_pair(first.x), b = as_pair(first.y), c = as_pair(second.x), d = as_pair(second.y);
+    return (uint4)(as_word((real2)(a.x, c.x)), as_word((real2)(a.y, c.y)), as_word((real2)(b.x, d.x)),
+                   as_word((real2)(b.y, d.y)));
+}
 #endif
 
 #if HALF_TYPES && LANES <= 8
@@ -97,13 +133,13 @@ typedef vec raw_f16;
 #define widen_weight JOIN(widen_, WEIGHT)
 #define get_weight(p) widen_weight(fetch_weight(p))
 
-// Up to `count` activations from any index on. Missing lanes read as zero.
+// Up to `count` activations from any index of a region on. Missing lanes read as zero.
 INLINE vec load(global const act *p, int at, int count) {
     if (WHOLE || (count >= LANES && at % LANES == 0)) return get_act(p + at);
     float lanes[LANES];
 #if ON_CPU
     vec_into((vec)0, 0, lanes);
-    _Pragma("nounroll") for (int i = 0; i < min(count, LANES); i++) lanes[i] = get1_act(p + at + i);
+    UNROLLED(1) for (int i = 0; i < min(count, LANES); i++) lanes[i] = get1_act(p + at + i);
 #else
     EACH(i, LANES) lanes[i] = i < count ? get1_act(p + at + i) : 0;
 #endif
@@ -118,9 +154,10 @@ INLINE void store(global act *p, int at, int count, vec v) {
     float lanes[LANES];
     vec_into(v, 0, lanes);
 #if ON_CPU
-    _Pragma("nounroll") for (int i = 0; i < min(count, LANES); i++) put1_act(p + at + i, lanes[i]);
+    UNROLLED(1) for (int i = 0; i < min(count, LANES); i++) put1_act(p + at + i, lanes[i]);
 #else
-    EACH(i, LANES) if (i < count) put1_act(p + at + i, lanes[i]);
+    EACH(i, LANES)
+        if (i < count) put1_act(p + at + i, lanes[i]);
 #endif
 }
 
@@ -132,7 +169,8 @@ INLINE vec power_of_two(vec x) {
     const vec shifted = x + 12582912.0f;  // leaves the nearest integer in the lowest bits
     const vec f = x - (shifted - 12582912.0f);
     const vec series =
-        1.0f + f * (0.69314718f + f * (0.24022651f + f * (0.05550411f + f * (0.00961813f + f * (0.00133336f + f * 0.00015404f)))));
+        1.0f + f * (0.69314718f +
+                    f * (0.24022651f + f * (0.05550411f + f * (0.00961813f + f * (0.00133336f + f * 0.00015404f)))));
     return series * JOIN(as_float, LANES)((JOIN(as_uint, LANES)(shifted) + 127u) << 23);
 }
 #define reciprocal(x) (1.0f / (x))
@@ -146,7 +184,8 @@ INLINE vec sigmoid(vec x) { return reciprocal(1.0f + power_of_two(x * -LOG2_E));
 // The normal distribution's tail by Abramowitz and Stegun 26.2.17, which is right to 1e-7 and has no branch.
 INLINE vec gelu(vec x) {
     const vec t = reciprocal(1.0f + 0.2316419f * fabs(x));
-    const vec series = t * (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
+    const vec series =
+        t * (0.31938153f + t * (-0.356563782f + t * (1.781477937f + t * (-1.821255978f + t * 1.330274429f))));
     const vec tail = 0.3989422804f * series * power_of_two(x * x * (-0.5f * LOG2_E));
     return x * (x > 0.0f ? 1.0f - tail : tail);
 }

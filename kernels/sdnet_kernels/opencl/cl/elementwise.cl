@@ -10,7 +10,8 @@
 enum { MAP_ALONE, MAP_ADD, MAP_MULTIPLY };
 
 // activation(x * factor + offset), then plus y or times y's one value. Each `y_rows` rows share a row of y.
-kernel void map(GRID, IN(x), IN(y), OUT(out), int width, float factor, float offset, int activation, int with_y, int y_rows) {
+kernel void map(GRID, IN(x), IN(y), OUT(out), int width, float factor, float offset, int activation, int with_y,
+                int y_rows) {
     TAKE_CHUNK(width);
     READ(act, y);
     vec v = activate(load(x, row * width + channel, count) * factor + offset, activation);

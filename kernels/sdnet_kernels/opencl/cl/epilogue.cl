@@ -11,11 +11,14 @@ typedef struct {
 // `width` counts the stored channels. A `shift_start` below zero means no shift.
 #define EPILOGUE_ARGUMENTS \
     OUT(out), IN(bias), IN(shift), IN(residual), int width, int first_row, int item_rows, int shift_start, \
-    int shift_step, int activation, int has_bias, int has_residual, int gated
+        int shift_step, int activation, int has_bias, int has_residual, int gated
 #define OPEN_EPILOGUE \
-    WRITE(act, out); READ(float, bias); READ(act, shift); READ(act, residual); \
-    const Epilogue epilogue = {out, bias, shift, residual, width, first_row, item_rows, shift_start, shift_step, \
-                               activation, has_bias, has_residual, gated}
+    WRITE(act, out); \
+    READ(float, bias); \
+    READ(act, shift); \
+    READ(act, residual); \
+    const Epilogue epilogue = {out,         bias,       shift,      residual, width,        first_row, item_rows, \
+                               shift_start, shift_step, activation, has_bias, has_residual, gated}
 
 #if GATED
 #if LANES == 4
@@ -53,7 +56,8 @@ INLINE void finish(Epilogue e, int row, int column, vec sum) {
     }
 #endif
     const int at = row * e.width + column, count = e.width - column;
-    if (e.shift_start >= 0) sum += load(e.shift, (uint)row / e.item_rows * e.shift_step + e.shift_start + column, count);
+    if (e.shift_start >= 0)
+        sum += load(e.shift, (uint)row / e.item_rows * e.shift_step + e.shift_start + column, count);
 #if ACTIVATED
     sum = activate(sum, e.activation);
 #endif
@@ -66,7 +70,8 @@ INLINE void finish(Epilogue e, int row, int column, vec sum) {
 // With `plain`, the sums go to `out` in f32 as [slice][row][plain], and there is no epilogue.
 #define PRODUCT_ARGUMENTS \
     int rows, int columns, int depth, int panel_depth, int slice_depth, int x_step, int w_step, int plain, \
-    WINDOW_ARGUMENTS, EPILOGUE_ARGUMENTS
+        WINDOW_ARGUMENTS, EPILOGUE_ARGUMENTS
 #define DEPTH_BEGIN(slice) ((slice) * slice_depth)
 #define DEPTH_END(slice) (slice_depth ? min(depth, ((slice) + 1) * slice_depth) : depth)
-#define PUT_PLAIN(slice, row, column, sum) put_f32((global float *)out + ((slice) * rows + (row)) * plain + (column), sum)
+#define PUT_PLAIN(slice, row, column, sum) \
+    put_f32((global float *)out + ((slice) * rows + (row)) * plain + (column), sum)

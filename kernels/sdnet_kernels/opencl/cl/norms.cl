@@ -12,7 +12,7 @@ kernel void slab_moments(GRID, IN(x), OUT(slabs), int pixels, int channels, int 
     const int at = (batch_item * pixels + pixel0) * channels + channel;
     const vec pivot = load(x, at, channels - channel);
     vec sum = 0, squares = 0;
-    _Pragma("unroll 4") for (int i = 0; i < count; i++) {
+    UNROLLED(4) for (int i = 0; i < count; i++) {
         const vec deviation = load(x, at + i * channels, channels - channel) - pivot;
         sum += deviation;
         squares += deviation * deviation;
@@ -32,7 +32,7 @@ kernel GROUP_OF(CREW) void group_moments(GRID, IN(slabs), OUT(moments), int pixe
     const float share = 1.0f / ((float)pixels * group_size);
     slabs += GROUP / groups * per_item * 2 * pitch + GROUP % groups * group_size;
 #define EACH_ENTRY(action) \
-    _Pragma("unroll 4") for (int entry = get_local_id(0); entry < entries; entry += CREW) { \
+    UNROLLED(4) for (int entry = get_local_id(0); entry < entries; entry += CREW) { \
         const int slab = (uint)entry / group_size; \
         global const float *found = slabs + 2 * slab * pitch + entry - slab * group_size; \
         const float count = min(slab_pixels, pixels - slab * slab_pixels); \
@@ -68,7 +68,8 @@ kernel void group_norm(GRID, IN(x), IN(moments), IN(gain), IN(bias), OUT(out), i
     READ(float, gain);
     READ(float, bias);
     WRITE(act, out);
-    const uint across = CEIL_DIV(channels, LANES), per_item = CEIL_DIV(pixels, slab_pixels), group_size = channels / groups;
+    const uint across = CEIL_DIV(channels, LANES), per_item = CEIL_DIV(pixels, slab_pixels),
+               group_size = channels / groups;
     const int slab = item / across, channel = (item - slab * across) * LANES, batch_item = slab / per_item;
     const int pixel0 = (slab - batch_item * per_item) * slab_pixels, count = min(slab_pixels, pixels - pixel0);
     float means[LANES], scales[LANES];
@@ -82,14 +83,15 @@ kernel void group_norm(GRID, IN(x), IN(moments), IN(gain), IN(bias), OUT(out), i
     const vec mean = vec_from(0, means), scale = vec_from(0, scales) * fetch_f32(gain + channel);
     const vec offset = fetch_f32(bias + channel);
     const int at = (batch_item * pixels + pixel0) * channels + channel;
-    _Pragma("unroll 2") for (int i = 0; i < count; i++) {
+    UNROLLED(2) for (int i = 0; i < count; i++) {
         const vec v = (load(x, at + i * channels, channels - channel) - mean) * scale + offset;
         store(out, at + i * channels, channels - channel, activation ? v * sigmoid(v) : v);
     }
 }
 
 // One team for each row.
-kernel GROUP_OF(CREW) void layer_norm(GRID, IN(x), IN(gain), IN(bias), OUT(out), int rows, int channels, float epsilon) {
+kernel GROUP_OF(CREW) void layer_norm(GRID, IN(x), IN(gain), IN(bias), OUT(out), int rows, int channels,
+                                      float epsilon) {
     local float shared[CREW];
     READ(act, x);
     READ(float, gain);

@@ -14,7 +14,6 @@ kernel void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     const int row0 = item / blocks_across % blocks_down * BLOCK_M, column0 = item % blocks_across * BLOCK_N;
     const int own_rows = min(BLOCK_M, rows - row0), own_columns = min(BLOCK_N, columns - column0);
     const int padded_rows = CEIL_DIV(own_rows, OWN_M) * OWN_M;
-    x += slice * x_step;
     w += slice * w_step + column0 * panel_depth;
 
     vec sums[BLOCK_M][VECTORS];
@@ -31,12 +30,14 @@ kernel void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
             const int run = min(channels - channel, count - filled);
             if (tap != aimed_at) {
                 const bool windowed = size > 1 || stride > 1 || doubled;
-                for (int m = 0; m < own_rows; m++) x_from[m] = windowed ? tap_at(window, row0 + m, tap) : (row0 + m) * channels;
+                for (int m = 0; m < own_rows; m++)
+                    x_from[m] = windowed ? tap_at(window, row0 + m, tap) : slice * x_step + (row0 + m) * channels;
                 aimed_at = tap;
             }
             for (int m = 0; m < own_rows; m++)
                 for (int k = 0; k < run; k += LANES)
-                    vstore16(x_from[m] < 0 ? (vec)0 : load(x, x_from[m] + channel + k, run - k), 0, block[m] + filled + k);
+                    vstore16(x_from[m] < 0 ? (vec)0 : load(x, x_from[m] + channel + k, run - k), 0,
+                             block[m] + filled + k);
             filled += run;
         }
         for (int panel = 0; panel * PANEL < own_columns; panel++) {
@@ -48,7 +49,8 @@ kernel void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
                     high[m] = k0 == begin ? (vec)0 : sums[m0 + m][2 * panel + 1];
                 }
                 for (int k = 0; k < count; k++) {
-                    const vec w_low = get_weight(panel_rows + k * PANEL), w_high = get_weight(panel_rows + k * PANEL + LANES);
+                    const vec w_low = get_weight(panel_rows + k * PANEL),
+                              w_high = get_weight(panel_rows + k * PANEL + LANES);
                     EACH(m, OWN_M) {
                         const vec a = block[m0 + m][k];
                         low[m] += a * w_low;
@@ -66,7 +68,9 @@ kernel void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     OPEN_EPILOGUE;
     for (int m = 0; m < own_rows; m++)
         for (int n = 0; n * LANES < own_columns; n++) {
-            if (plain) PUT_PLAIN(slice, row0 + m, column0 + n * LANES, sums[m][n]);
-            else finish(epilogue, row0 + m, column0 + n * LANES, sums[m][n]);
+            if (plain)
+                PUT_PLAIN(slice, row0 + m, column0 + n * LANES, sums[m][n]);
+            else
+                finish(epilogue, row0 + m, column0 + n * LANES, sums[m][n]);
         }
 }

@@ -23,11 +23,7 @@ typedef uint4 w_chunk;
 #define fetch_x(p) (*(global const uint4 *)(p))
 #define fetch_w(p) (uint4)(*(global const uint2 *)(p), *(global const uint2 *)((p) + PANEL))
 #define x_words(chunk) (chunk)
-INLINE uint4 w_words(uint4 chunk) {
-    const real2 a = as_pair(chunk.x), b = as_pair(chunk.y), next_a = as_pair(chunk.z), next_b = as_pair(chunk.w);
-    return (uint4)(as_word((real2)(a.x, next_a.x)), as_word((real2)(a.y, next_a.y)),
-                   as_word((real2)(b.x, next_b.x)), as_word((real2)(b.y, next_b.y)));
-}
+#define w_words(chunk) interleave((chunk).lo, (chunk).hi)
 #else
 #define PER_WORD 1
 typedef float word;
@@ -40,8 +36,7 @@ typedef raw_weight w_chunk;
 #define w_words widen_weight
 #endif
 
-#define SPREAD(to, at, from) { const word4 four = from; to[at] = four.x; to[at + 1] = four.y; to[at + 2] = four.z; to[at + 3] = four.w; }
-#define X_CHUNK(i) (thread + (i) * THREADS)
+#define CHUNK(i) (thread + (i) * THREADS)
 #define HAS_CHUNK(i, chunks) (((i) + 1) * THREADS <= (chunks) || thread + (i) * THREADS < (chunks))
 
 kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
@@ -66,43 +61,49 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     int x_from[X_LOADS], w_from[W_LOADS];
 #define AIM_X \
     EACH(i, X_LOADS) { \
-        const int row = min(row0 + (int)(X_CHUNK(i) / (STEP / 4)), rows - 1); \
+        const int row = min(row0 + (int)(CHUNK(i) / (STEP / 4)), rows - 1); \
         const int pixel = WINDOWED ? tap_at(window, row, tap) : row * channels; \
-        x_from[i] = WINDOWED && pixel < 0 ? -1 : pixel + (int)(X_CHUNK(i) % (STEP / 4)) * 4 * PER_WORD; \
+        x_from[i] = WINDOWED && pixel < 0 ? -1 : pixel + (int)(CHUNK(i) % (STEP / 4)) * 4 * PER_WORD; \
     }
     AIM_X
     EACH(i, W_LOADS) {
-        const uint chunk = thread + i * THREADS, column = min(column0 + (int)(chunk % (TILE_N / 4)) * 4, (columns - 1) & ~3);
+        const uint chunk = thread + i * THREADS,
+                   column = min(column0 + (int)(chunk % (TILE_N / 4)) * 4, (columns - 1) & ~3);
         w_from[i] = (column / PANEL * panel_depth + chunk / (TILE_N / 4) * PER_WORD) * PANEL + column % PANEL;
     }
 
     x_chunk x_next[X_LOADS];
     w_chunk w_next[W_LOADS];
 #define FETCH_TILES \
-    EACH(i, X_LOADS) if (HAS_CHUNK(i, X_CHUNKS)) \
-        x_next[i] = WINDOWED && x_from[i] < 0 ? (x_chunk)0 : fetch_x(x + channel + x_from[i]); \
-    EACH(i, W_LOADS) if (HAS_CHUNK(i, W_CHUNKS)) w_next[i] = fetch_w(w + w_from[i]);
-#define PUBLISH_TILES(side) \
-    EACH(i, X_LOADS) if (HAS_CHUNK(i, X_CHUNKS)) { \
-        const word4 words = x_words(x_next[i]); \
-        local word *to = (local word *)x_tiles[side] + X_CHUNK(i) % (STEP / 4) * 4 * X_PITCH + X_CHUNK(i) / (STEP / 4); \
-        to[0] = words.x; to[X_PITCH] = words.y; to[2 * X_PITCH] = words.z; to[3 * X_PITCH] = words.w; \
-    } \
-    EACH(i, W_LOADS) if (HAS_CHUNK(i, W_CHUNKS)) w_tiles[side][thread + i * THREADS] = w_words(w_next[i]); \
-    SYNC();
+    EACH(i, X_LOADS) \
+        if (HAS_CHUNK(i, X_CHUNKS)) \
+            x_next[i] = WINDOWED && x_from[i] < 0 ? (x_chunk)0 : fetch_x(x + channel + x_from[i]); \
+    EACH(i, W_LOADS) \
+        if (HAS_CHUNK(i, W_CHUNKS)) w_next[i] = fetch_w(w + w_from[i]);
 
     float sums[OWN_M][OWN_N];
-    EACH(m, OWN_M) EACH(n, OWN_N) sums[m][n] = 0;
+    EACH(m, OWN_M)
+        EACH(n, OWN_N) sums[m][n] = 0;
 #if HALF_MATH
     real2 recent[OWN_M][OWN_N];
-    EACH(m, OWN_M) EACH(n, OWN_N) recent[m][n] = as_pair(0);
+    EACH(m, OWN_M)
+        EACH(n, OWN_N) recent[m][n] = as_pair(0);
 #endif
 
     FETCH_TILES
-    PUBLISH_TILES(0)
-    _Pragma("unroll 1") for (int step = 0; step < steps; step++) {
+    UNROLLED(1) for (int step = 0; step < steps; step++) {
         const int side = step & 1;
         const bool more = step + 1 < steps;
+        EACH(i, X_LOADS)
+            if (HAS_CHUNK(i, X_CHUNKS)) {
+                const word4 words = x_words(x_next[i]);
+                local word *to =
+                    (local word *)x_tiles[side] + CHUNK(i) % (STEP / 4) * 4 * X_PITCH + CHUNK(i) / (STEP / 4);
+                to[0] = words.x, to[X_PITCH] = words.y, to[2 * X_PITCH] = words.z, to[3 * X_PITCH] = words.w;
+            }
+        EACH(i, W_LOADS)
+            if (HAS_CHUNK(i, W_CHUNKS)) w_tiles[side][CHUNK(i)] = w_words(w_next[i]);
+        // The next loads start before the barrier, and land while this step's arithmetic runs.
         if (more) {
             w += STEP * PER_WORD * PANEL;
             channel += STEP * PER_WORD;
@@ -113,37 +114,58 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
             }
             FETCH_TILES
         }
+        SYNC();
         EACH(k, STEP) {
             word a[OWN_M], b[OWN_N];
-            EACH(m, OWN_M / 4) SPREAD(a, 4 * m, x_tiles[side][k * (X_PITCH / 4) + m * DOWN + down])
-            EACH(n, OWN_N / 4) SPREAD(b, 4 * n, w_tiles[side][k * (TILE_N / 4) + n * ACROSS + across])
+            EACH(m, OWN_M / 4) SPREAD(word4, a, 4 * m, x_tiles[side][k * (X_PITCH / 4) + m * DOWN + down])
+            EACH(n, OWN_N / 4) SPREAD(word4, b, 4 * n, w_tiles[side][k * (TILE_N / 4) + n * ACROSS + across])
 #if HALF_MATH
-            EACH(m, OWN_M) EACH(n, OWN_N) recent[m][n] += as_pair(a[m]) * as_pair(b[n]);
+            EACH(m, OWN_M)
+                EACH(n, OWN_N) recent[m][n] += as_pair(a[m]) * as_pair(b[n]);
 #else
-            EACH(m, OWN_M) EACH(n, OWN_N) sums[m][n] += a[m] * b[n];
+            EACH(m, OWN_M)
+                EACH(n, OWN_N) sums[m][n] += a[m] * b[n];
 #endif
         }
-        if (more) { PUBLISH_TILES(side ^ 1) }
 #if HALF_MATH
         if (!more || step % FLUSH == FLUSH - 1) {
-            EACH(m, OWN_M) EACH(n, OWN_N) {
-                sums[m][n] += (float)(real)(recent[m][n].x + recent[m][n].y);
-                recent[m][n] = as_pair(0);
-            }
+            EACH(m, OWN_M)
+                EACH(n, OWN_N) {
+                    sums[m][n] += (float)(real)(recent[m][n].x + recent[m][n].y);
+                    recent[m][n] = as_pair(0);
+                }
         }
 #endif
     }
 
+    // This is `finish`, a stage at a time over all the results, so that the loads of a stage are in flight together.
     OPEN_EPILOGUE;
+    vec results[OWN_M][OWN_N / 4];
 #define EACH_RESULT(action) \
-    EACH(m, OWN_M) EACH(n, OWN_N / 4) { \
-        const int row = row0 + (m / 4 * DOWN + down) * 4 + m % 4, column = column0 + (n * ACROSS + across) * 4; \
-        const vec sum = (vec)(sums[m][4 * n], sums[m][4 * n + 1], sums[m][4 * n + 2], sums[m][4 * n + 3]); \
-        if (row < rows && column < columns) action; \
-    }
+    EACH(m, OWN_M) \
+        EACH(n, OWN_N / 4) { \
+            const int own_row = row0 + (m / 4 * DOWN + down) * 4 + m % 4, \
+                      own_column = column0 + (n * ACROSS + across) * 4; \
+            const int row = min(own_row, rows - 1) + first_row, column = min(own_column, (columns - 1) & ~3); \
+            const bool inside = own_row < rows && own_column < columns; \
+            action; \
+        }
+#define RESULT results[m][n]
+    EACH_RESULT(RESULT = FOUR_OF(sums[m], n))
     if (plain) {
-        EACH_RESULT(PUT_PLAIN(slice, row, column, sum))
-    } else {
-        EACH_RESULT(finish(epilogue, row, column, sum))
+        EACH_RESULT(if (inside) PUT_PLAIN(slice, own_row, own_column, RESULT))
+        return;
     }
+    if (has_bias) EACH_RESULT(RESULT += fetch_f32(bias + column))
+#if GATED
+    EACH_RESULT(if (inside) finish_gated(epilogue, row, column, RESULT))
+#else
+    if (shift_start >= 0)
+        EACH_RESULT(RESULT += get_act(shift + (uint)row / item_rows * shift_step + shift_start + column))
+#if ACTIVATED
+    EACH_RESULT(RESULT = activate(RESULT, activation))
+#endif
+    if (has_residual) EACH_RESULT(RESULT += get_act(residual + row * width + column))
+    EACH_RESULT(if (inside) put_act(out + row * width + column, RESULT))
+#endif
 }

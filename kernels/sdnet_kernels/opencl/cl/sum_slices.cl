@@ -7,6 +7,7 @@ kernel void sum_slices(GRID, IN(parts), int slices, int rows, int columns, int p
     const uint across = CEIL_DIV(columns, LANES);
     const int row = item / across, column = (item - row * across) * LANES;
     vec sum = 0;
-    _Pragma("unroll 4") for (int slice = 0; slice < slices; slice++) sum += fetch_f32(parts + (slice * rows + row) * pitch + column);
+    UNROLLED(4)
+    for (int slice = 0; slice < slices; slice++) sum += fetch_f32(parts + (slice * rows + row) * pitch + column);
     finish(epilogue, row, column, sum);
 }

@@ -6,7 +6,7 @@ typedef struct {
 
 #define WINDOW_ARGUMENTS \
     int channels, int in_h, int in_w, int doubled, int seen_h, int seen_w, int out_h, int out_w, int size, int stride, \
-    int top, int left
+        int top, int left
 #define OPEN_WINDOW \
     const Window window = {channels, in_h, in_w, doubled, seen_h, seen_w, out_h, out_w, size, stride, top, left}
 
@@ -19,6 +19,7 @@ INLINE int pixel_at(Window w, int item, int y, int x) {
 // The same for one tap of an output pixel. Pixels are counted through the whole batch.
 INLINE int tap_at(Window w, uint pixel, uint tap) {
     const uint line = pixel / w.out_w, item = line / w.out_h, tap_y = tap / w.size;
-    const int y = (line - item * w.out_h) * w.stride + tap_y, x = (pixel - line * w.out_w) * w.stride + tap - tap_y * w.size;
+    const int y = (line - item * w.out_h) * w.stride + tap_y,
+              x = (pixel - line * w.out_w) * w.stride + tap - tap_y * w.size;
     return pixel_at(w, item, y - w.top, x - w.left);
 }

@@ -55,7 +55,8 @@ kernel void winograd_filters(GRID, IN(w), OUT(filters), int channels, int first_
     const uint at = item * LANES, tap_step = channels * PANEL, panel = at / tap_step;
     w += (first_panel + panel) * 9 * tap_step + (at - panel * tap_step);
     vec g[36];
-    EACH(y, 3) EACH(x, 3) g[6 * y + x] = get_weight(w + (3 * y + x) * tap_step) * FILTER_SCALE;
+    EACH(y, 3)
+        EACH(x, 3) g[6 * y + x] = get_weight(w + (3 * y + x) * tap_step) * FILTER_SCALE;
     EACH(x, 3) transform_filter(g + x, 6);
     EACH(y, 6) {
         transform_filter(g + 6 * y, 1);
@@ -72,11 +73,13 @@ kernel void winograd_inputs(GRID, IN(x), OUT(tiles), int first_tile, int step, W
     const uint at = item * LANES, tile = at / channels, channel = at - tile * channels;
     const int3 origin = tile_origin(first_tile + tile, out_h, out_w);
     vec d[36];
-    EACH(i, 6) EACH(j, 6) {
-        const int pixel = pixel_at(window, origin.x, origin.y + i - top, origin.z + j - left);
-        const vec value = get_act(x + max(pixel, 0) + channel);  // no branch, so that all the loads are in flight at once
-        d[6 * i + j] = pixel < 0 ? (vec)0 : value * INPUT_SCALE;
-    }
+    EACH(i, 6)
+        EACH(j, 6) {
+            const int pixel = pixel_at(window, origin.x, origin.y + i - top, origin.z + j - left);
+            const vec value =
+                get_act(x + max(pixel, 0) + channel);  // no branch, so that all the loads are in flight at once
+            d[6 * i + j] = pixel < 0 ? (vec)0 : value * INPUT_SCALE;
+        }
     EACH(j, 6) transform_input(d + j, 6);
     EACH(i, 6) {
         transform_input(d + 6 * i, 1);
@@ -84,8 +87,8 @@ kernel void winograd_inputs(GRID, IN(x), OUT(tiles), int first_tile, int step, W
     }
 }
 
-kernel void winograd_outputs(GRID, IN(sums), int first_tile, int step, int first_column, int columns, int out_h, int out_w,
-                             EPILOGUE_ARGUMENTS) {
+kernel void winograd_outputs(GRID, IN(sums), int first_tile, int step, int first_column, int columns, int out_h,
+                             int out_w, EPILOGUE_ARGUMENTS) {
     TAKE_ITEM(item);
     READ(float, sums);
     OPEN_EPILOGUE;
@@ -97,11 +100,18 @@ kernel void winograd_outputs(GRID, IN(sums), int first_tile, int step, int first
     // The bias and the shift are the same all over a tile.
     vec offset = has_bias ? fetch_f32(bias + column) : (vec)0;
     if (shift_start >= 0) offset += get_act(shift + origin.x * shift_step + shift_start + column);
-#define PLACE(i, j) (((origin.x * out_h + min(origin.y + i, out_h - 1)) * out_w + min(origin.z + j, out_w - 1)) * width + column)
+#define PLACE(i, j) \
+    (((origin.x * out_h + min(origin.y + i, out_h - 1)) * out_w + min(origin.z + j, out_w - 1)) * width + column)
     EACH(i, 4) {
         transform_output(m + 6 * i, 1);
-        EACH(j, 4) m[6 * i + j] = activate(m[6 * i + j] * (1 / (INPUT_SCALE * FILTER_SCALE)) + offset, ACTIVATED ? activation : 0);
+        EACH(j, 4)
+            m[6 * i + j] =
+                activate(m[6 * i + j] * (1 / (INPUT_SCALE * FILTER_SCALE)) + offset, ACTIVATED ? activation : 0);
     }
-    if (has_residual) EACH(i, 4) EACH(j, 4) m[6 * i + j] += get_act(residual + PLACE(i, j));
-    EACH(i, 4) EACH(j, 4) if (origin.y + i < out_h && origin.z + j < out_w) put_act(out + PLACE(i, j), m[6 * i + j]);
+    if (has_residual)
+        EACH(i, 4)
+            EACH(j, 4) m[6 * i + j] += get_act(residual + PLACE(i, j));
+    EACH(i, 4)
+        EACH(j, 4)
+            if (origin.y + i < out_h && origin.z + j < out_w) put_act(out + PLACE(i, j), m[6 * i + j]);
 }

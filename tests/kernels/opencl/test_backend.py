@@ -1,0 +1,160 @@
+"""Memory, uploads, the program cache and the ways a device is opened."""
+
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pyopencl as cl
+import pytest
+
+from sdnet_kernels.backend import KernelFailure, Operands, OutOfMemory, Region, Tensor
+from sdnet_kernels.opencl.backend import MAX_BUFFER_BYTES, OpenClBackend, open_device
+from sdnet_kernels.opencl.calls import Call
+from sdnet_kernels.opencl.context import context_with
+from sdnet_kernels.opencl.layouts import PANEL, Uploader, panel_layout, vector_layout
+from sdnet_kernels.opencl.programs import Compiler, program
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.ops import Affine, Shape
+from support.kernel_cases import cases, check, make_task
+from support.opencl_devices import FULL
+
+MOVER = program("window elementwise", LANES=16)
+
+
+def stored_values(backend, uploader, layout, weight):
+    region = Region(backend.allocate(layout.nbytes), 0, layout.nbytes)
+    whole = Tensor(region, Shape(1, 1, 1, layout.nbytes // 4), "f32")
+    backend.write(whole, np.full(whole.shape, np.nan, np.float32))
+    uploader.store(region, layout, weight)
+    raw = backend.read(whole).ravel()
+    backend.release(region.buffer)
+    return HostTensor(
+        raw.view({"f32": np.float32, "f16": np.float16, "bf16": np.uint16}[layout.dtype]), layout.dtype
+    ).floats()
+
+
+def in_file_type(values, dtype):
+    if dtype.startswith("f8"):
+        return HostTensor((np.arange(values.size) % 256).astype(np.uint8).reshape(values.shape), dtype)
+    if dtype == "bf16":
+        return HostTensor((values.view(np.uint32) >> 16).astype(np.uint16), dtype)
+    return HostTensor(values.astype({"f32": np.float32, "f16": np.float16}[dtype]), dtype)
+
+
+@pytest.mark.parametrize("staging", [1 << 20, 12800, 1024], ids=["at once", "by panels", "by parts of a panel"])
+@pytest.mark.parametrize("gated", [False, True])
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "f8e4m3", "f8e5m2"])
+def test_weights_of_every_file_type_are_arranged_on_the_device(opencl, dtype, gated, staging):
+    uploader = Uploader(opencl.runtime, Region(opencl.allocate(staging), 0, staging))
+    rng = np.random.default_rng(1)
+    order = np.arange(70).reshape(2, 35).T.ravel() if gated else np.arange(70)
+
+    weight = in_file_type(rng.standard_normal((70, 5, 3, 3), np.float32), dtype)
+    expected = np.zeros((96, 64), np.float32)
+    expected[:70, :45] = weight.floats()[order].transpose(0, 2, 3, 1).reshape(70, 45)
+    got = stored_values(opencl, uploader, panel_layout((70, 5, 3, 3), "f32", gated), weight)
+    assert np.array_equal(got.reshape(3, 64, PANEL).transpose(0, 2, 1).reshape(96, 64), expected, equal_nan=True)
+
+    bias = in_file_type(rng.standard_normal(70, np.float32), dtype)
+    got = stored_values(opencl, uploader, vector_layout(70, gated), bias)
+    assert np.array_equal(got, np.pad(bias.floats()[order], (0, 26)), equal_nan=True)
+
+
+def test_the_end_of_the_largest_buffer_is_reached(opencl):
+    size = min(opencl.device.max_alloc_bytes, MAX_BUFFER_BYTES)
+    buffer, task = opencl.allocate(size), make_task(Affine(2.0), [(1, 1, 1, 64)], [], FULL)
+    x, y = (Tensor(Region(buffer, size - back, 256), task.output, "f32") for back in (256, 512))
+    values = np.arange(64, dtype=np.float32).reshape(task.output)
+    opencl.write(x, values)
+    opencl.record(opencl.variants(task)[0].bind(task, Operands([x], [], y, None), 1))()
+    assert np.array_equal(opencl.read(y), 2 * values)
+    opencl.release(buffer)
+
+
+def test_a_refused_buffer_is_out_of_memory(opencl):
+    with pytest.raises(OutOfMemory):
+        opencl.allocate(opencl.device.max_alloc_bytes + 1)
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"), [("MEM_OBJECT_ALLOCATION_FAILURE", OutOfMemory), ("INVALID_VALUE", KernelFailure)]
+)
+def test_a_failure_at_first_use_is_told_apart(opencl, monkeypatch, code, expected):
+    error = cl.Error(cl._cl._ErrorRecord(routine="clEnqueueNDRangeKernel", code=getattr(cl.status_code, code), msg=""))
+
+    def refuse(*arguments):
+        raise error
+
+    monkeypatch.setattr(cl, "enqueue_nd_range_kernel", refuse)
+    task = cases(FULL)["add"]
+    with pytest.raises(expected):
+        check(opencl, task, opencl.variants(task)[0])
+    assert opencl.is_out_of_memory(error) == (expected is OutOfMemory)
+
+
+def test_released_memory_goes_back_to_the_system(opencl):
+    size, process = 128 << 20, psutil.Process()
+    opencl.reset_peak()
+    before, buffer = opencl.peak_bytes(), opencl.allocate(size)
+    cl.enqueue_fill_buffer(opencl.runtime.queue, buffer.memory, np.uint32(1), 0, size).wait()
+    resident = process.memory_info().rss
+    opencl.release(buffer)
+    assert opencl.peak_bytes() == before + size
+    opencl.reset_peak()
+    assert opencl.peak_bytes() == before
+    assert not opencl.device.is_cpu or process.memory_info().rss < resident - 0.9 * size
+
+
+def test_a_group_larger_than_the_kernel_allows_is_refused(opencl):
+    with pytest.raises(KernelFailure, match="threads in a group"):
+        opencl.runtime.bind([Call(MOVER, "copy_rows", 1, (), 1, group=1 << 20)], 1)
+
+
+def test_a_program_that_does_not_compile_says_why(opencl):
+    with pytest.raises(KernelFailure, match=r"(?s)elementwise\.cl did not compile.*float5"):
+        opencl.runtime.compiler.build(program("window elementwise", LANES=5), opencl.runtime.traits)
+
+
+def test_a_device_that_only_claims_half_arithmetic_does_without(opencl):
+    claimed = replace(opencl.runtime.traits, half_prelude="typedef no_such_type real;\n", half_denormals=True)
+    assert opencl.runtime._confirmed(claimed) == replace(claimed, half_prelude="", half_denormals=False)
+
+
+def test_compiled_programs_are_kept_and_damaged_ones_replaced(opencl, tmp_path, monkeypatch):
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path))
+    runtime, wanted = opencl.runtime, program("epilogue sum_slices", LANES=4, WHOLE=1, ACTIVATED=0, GATED=0)
+
+    def compiles():
+        compiler, made = Compiler(runtime.context, runtime.device), []
+        compiler.keeps_binaries, compile_ = True, compiler._compile
+        compiler._compile = lambda *arguments: made.append(1) or compile_(*arguments)
+        assert cl.Kernel(compiler.build(wanted, runtime.traits), "sum_slices").num_args
+        return bool(made)
+
+    assert compiles() and not compiles()
+    [path] = tmp_path.rglob("*.bin")
+    good = path.read_bytes()
+    for damaged in (b"", good[: len(good) // 2], good[:-1] + bytes([good[-1] ^ 1])):
+        path.write_bytes(damaged)
+        assert compiles() and not compiles()
+    monkeypatch.setenv("SDNET_HOME", str(path))  # a home where nothing can be written
+    assert compiles()
+
+
+def test_threads_limit_a_processor(opencl):
+    if not opencl.device.is_cpu:
+        pytest.skip("the first device is a GPU")
+    limited = open_device(opencl.device, threads=1)
+    assert limited.runtime.device.max_compute_units == 1
+    check(limited, cases(FULL)["add"], limited.variants(cases(FULL)["add"])[0])
+
+
+def test_context_properties_reach_the_driver(opencl, monkeypatch):
+    """The route that Qualcomm's priority hint takes. This driver does not know the hint, and says so."""
+    device = opencl.runtime.device
+    if "cl_qcom_priority_hint" not in device.extensions:
+        with pytest.raises(OSError, match="clCreateContext answered"):
+            context_with(device, [0x40C9, 0x40CC])
+    monkeypatch.setattr("sdnet_kernels.opencl.runtime.create_context", lambda device: context_with(device, []))
+    backend = OpenClBackend(opencl.device)
+    check(backend, cases(FULL)["add"], backend.variants(cases(FULL)["add"])[0])

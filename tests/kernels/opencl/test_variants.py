@@ -1,0 +1,131 @@
+"""Every operation and variant against torch."""
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from sdnet_kernels.backend import Precision
+from sdnet_kernels.fused import FusedAttention, FusedConv
+from sdnet_kernels.opencl.attention import AttentionTile, TiledAttention
+from sdnet_kernels.opencl.convolution import Direct
+from sdnet_kernels.opencl.multipliers import Registers, Tiled
+from sdnet_proto.ops import ACTIVATIONS
+from support.kernel_cases import SAME, cases, check, make_task
+from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as
+
+NAMES = list(cases(HALF))
+
+
+@pytest.mark.parametrize("precision", [HALF, FULL], ids=["f16", "f32"])
+@pytest.mark.parametrize("name", NAMES)
+def test_every_variant_matches_torch_in_any_number_of_pieces(opencl, name, precision):
+    task = cases(precision)[name]
+    assert opencl.variants(task)
+    for variant in opencl.variants(task):
+        assert np.array_equal(check(opencl, task, variant), check(opencl, task, variant, pieces=7)), variant.name
+
+
+@pytest.mark.parametrize("weights", ["f16", "bf16"])
+@pytest.mark.parametrize("name", ["conv-everything", "linear-geglu", "layer-norm"])
+def test_narrow_weights_serve_f32_work(opencl, name, weights):
+    task = cases(Precision("f32", weights))[name]
+    check(opencl, task, opencl.variants(task)[0])
+
+
+@st.composite
+def convolutions(draw):
+    size, stride = draw(st.sampled_from([1, 2, 3, 3, 3, 7])), draw(st.sampled_from([1, 1, 2]))
+    channels = st.sampled_from([1, 3, 4, 17, 32, 32, 64, 170])
+    x = (draw(st.integers(1, 3)), draw(st.integers(size, 13)), draw(st.integers(size, 13)), draw(channels))
+    upsample = tuple(2 * side - draw(st.integers(0, 1)) for side in x[1:3]) if draw(st.booleans()) else ()
+    padding = tuple(draw(st.integers(0, size - 1)) for _ in range(4))
+    activation, out = draw(st.sampled_from(["", "geglu", *ACTIVATIONS])), draw(channels)
+    shift_start = None if activation == "geglu" else draw(st.sampled_from([None, 0, 5, 32]))
+    op = FusedConv(stride, padding, upsample, shift_start, activation, draw(st.booleans()))
+    columns = out * (2 if activation == "geglu" else 1)
+    weights = [(columns, x[3], size, size), (columns,)][: draw(st.integers(1, 2))]
+    shift = [] if shift_start is None else [(draw(st.sampled_from([1, x[0]])), 1, 1, shift_start + out)]
+    residual = [make_task(op, [x], weights, FULL).output] if op.residual else []
+    return make_task(op, [x, *shift, *residual], weights, FULL)
+
+
+@st.composite
+def attentions(draw):
+    heads, size = draw(st.integers(1, 3)), draw(st.sampled_from([1, 5, 8, 40, 67]))
+    batch, queries, causal = draw(st.integers(1, 2)), draw(st.integers(1, 170)), draw(st.booleans())
+    keys, starts = queries if causal else draw(st.integers(1, 170)), tuple(draw(st.integers(0, 9)) for _ in range(3))
+    shapes = [(batch, tokens, 1, heads * size + 9) for tokens in (queries, keys, keys)]
+    return make_task(FusedAttention(heads, causal, heads * size, starts), shapes, [], FULL)
+
+
+@settings(max_examples=80)
+@given(task=convolutions() | attentions())
+def test_any_shape_matches_torch(opencl, task):
+    for variant in opencl.variants(task):
+        check(opencl, task, variant, pieces=2)
+
+
+_LARGE_CONV = (FusedConv(padding=SAME, residual=True), [(2, 27, 25, 64), (2, 27, 25, 160)], [(160, 64, 3, 3), (160,)])
+_LONG_ATTENTION = [(2, 200, 1, 48)] * 3
+
+
+@pytest.mark.parametrize(
+    ("family", "case", "room"),
+    [
+        ("winograd", _LARGE_CONV, 1900_000),
+        ("winograd", _LARGE_CONV, 2500_000),
+        ("im2col", _LARGE_CONV, 700_000),
+        ("blocked", (FusedAttention(2, False, 48), _LONG_ATTENTION, []), 150_000),
+        ("blocked", (FusedAttention(2, True, 48), _LONG_ATTENTION, []), 150_000),
+        ("blocked", (FusedAttention(2, False, 48), _LONG_ATTENTION, []), 1300_000),
+    ],
+)
+def test_work_beyond_the_scratch_space_is_done_in_blocks(opencl, family, case, room):
+    task = make_task(*case, FULL)
+    variant = next(variant for variant in opencl.variants(task) if variant.family == family)
+    assert variant.scratch_bytes(task) > room
+    variant.room = room
+    assert 0 < variant.scratch_bytes(task) <= room
+    check(opencl, task, variant)
+
+
+@pytest.fixture(scope="module")
+def card():
+    return posing_as(CARD)
+
+
+@pytest.mark.parametrize(
+    "multiplier",
+    [
+        Tiled(32, 64, 4, 4, half_math=True),
+        Registers(4, 8, half_math=True),
+        Registers(4, 8, half_math=True, images=True),
+    ],
+    ids=lambda multiplier: multiplier.name,
+)
+def test_half_arithmetic_stays_accurate_over_deep_sums(card, multiplier):
+    """The deepest convolution of SD 1.5. Summed in half precision alone, it would be off by 2%."""
+    task = make_task(FusedConv(padding=SAME), [(1, 3, 3, 2560)], [(32, 2560, 3, 3), (32,)], HALF)
+    variant = Direct(card.runtime, multiplier)
+    assert variant.suits(task) and variant.scratch_bytes(task)
+    check(card, task, variant)
+    variant.room = 0  # so that no split shortens the sums
+    check(card, task, variant)
+
+
+def test_attention_in_half_arithmetic(card):
+    task, variant = cases(HALF)["attention-40"], TiledAttention(card.runtime, AttentionTile(4, 4, 4, 2, half_math=True))
+    assert variant.suits(task)
+    check(card, task, variant)
+
+
+@pytest.mark.full_size
+@pytest.mark.timeout(3600)
+@pytest.mark.parametrize("precision", [HALF, FULL, Precision("f32", "f16"), Precision("f32", "bf16")], ids=str)
+@pytest.mark.parametrize("traits", [CARD, ADRENO, AVX2], ids=lambda traits: traits.kind)
+def test_every_variant_of_every_kind_of_device(traits, precision):
+    backend = posing_as(traits)
+    for task in cases(precision).values():
+        for variant in backend.variants(task):
+            assert np.array_equal(check(backend, task, variant), check(backend, task, variant, pieces=5)), variant.name

@@ -1,0 +1,50 @@
+"""Lets the OpenCL driver at hand run the kernels that are meant for other kinds of device."""
+
+from dataclasses import replace
+
+from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
+from sdnet_kernels.opencl.backend import OpenClBackend, list_devices
+from sdnet_kernels.opencl.traits import HALF_PRELUDE, Traits
+from sdnet_proto.evaluate import HostTensor
+
+HALF = Precision("f16", "f16")
+FULL = Precision("f32", "f32")
+
+# The limits are those that the drivers report, with the 128 threads that Adreno allows its larger kernels.
+ADRENO = Traits("phone", 12, 32768, 128, 1 << 27, HALF_PRELUDE, half_images=True)
+MALI = Traits("phone", 2, 32768, 384, 65536, HALF_PRELUDE, half_images=True, half_denormals=True)
+CARD = Traits("desktop", 22, 49152, 256, 1 << 28, HALF_PRELUDE, half_denormals=True)
+AVX2 = Traits("cpu", 2, 32768, 128, float_lanes=8)
+
+# PoCL has no cl_khr_fp16, but its compiler has this type, which rounds in the same way.
+_CLANG_HALF = "typedef _Float16 real;\ntypedef _Float16 real2 __attribute__((ext_vector_type(2)));\n"
+
+
+def posing_as(traits, half=True):
+    """The first device, with another's traits."""
+    info = list_devices()[0]
+    prelude = ""
+    if half and traits.half_prelude:
+        prelude = _CLANG_HALF if info.is_cpu else OpenClBackend(info).runtime.traits.half_prelude
+    denormals = traits.half_denormals and bool(prelude)
+    return OpenClBackend(info, None, replace(traits, half_prelude=prelude, half_images=False, half_denormals=denormals))
+
+
+def run_once(backend, task, variant, inputs, weights=()):
+    """Each operand is a whole buffer, so that a checker sees any access beyond it."""
+
+    def region(nbytes):
+        return Region(backend.allocate(nbytes), 0, nbytes)
+
+    def tensor(shape, dtype):
+        return Tensor(region(tensor_bytes(shape, dtype)), shape, dtype)
+
+    tensors = [tensor(shape, task.input_dtype(position)) for position, shape in enumerate(task.inputs)]
+    for target, values in zip(tensors, inputs, strict=True):
+        backend.write(target, values)
+    stored = [region(layout.nbytes) for layout in variant.layouts(task)]
+    for target, layout, values in zip(stored, variant.layouts(task), weights, strict=True):
+        backend.store(target, layout, HostTensor(values, "f32"))
+    output, scratch = tensor(task.output, task.output_dtype), variant.scratch_bytes(task)
+    backend.record(variant.bind(task, Operands(tensors, stored, output, region(scratch) if scratch else None), 2))()
+    return backend.read(output)

@@ -1,0 +1,79 @@
+"""Run by test_oclgrind.py inside the simulator. It is slow, so each kernel gets a few tiny tasks with ragged edges."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
+from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, TiledAttention
+from sdnet_kernels.opencl.choices import ANY_SHAPE, ATTENTION_TILES, FEW_COLUMNS, FEW_ROWS, TILES
+from sdnet_kernels.opencl.convolution import Direct, Im2col
+from sdnet_kernels.opencl.multipliers import Registers
+from sdnet_kernels.opencl.winograd import Winograd
+from support.kernel_cases import SAME, TOLERANCE, cases, make_task
+from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as, run_once
+from support.torch_oracle import apply, relative_error
+
+CASES = cases(HALF)
+CONV = make_task(
+    FusedConv(padding=SAME, upsample=(5, 3), shift_start=32, residual=True),
+    [(1, 3, 2, 32), (1, 1, 1, 64), (1, 5, 3, 32)],
+    [(32, 32, 3, 3), (32,)],
+    HALF,
+)
+STRIDED = make_task(FusedConv(2, (0, 0, 1, 1)), [(2, 5, 4, 16)], [(12, 16, 2, 2), (12,)], HALF)
+GATED = make_task(FusedConv(activation="geglu"), [(1, 7, 1, 48)], [(44, 48, 1, 1), (44,)], FULL)
+DEEP = make_task(FusedConv(activation="silu"), [(1, 1, 1, 200)], [(7, 200, 1, 1), (7,)], HALF)
+NORM = make_task(FusedGroupNorm(2, 1e-5, "silu"), [(2, 5, 7, 16)], [(16,)] * 2, HALF)
+
+
+def attention(queries, keys, size, causal=False):
+    return make_task(FusedAttention(1, causal, size), [(2, queries, 1, size), *[(2, keys, 1, size)] * 2], [], HALF)
+
+
+def trials(backend):
+    runtime = backend.runtime
+    simple = [task for task in CASES.values() if not isinstance(task.op, FusedConv | FusedAttention)]
+    if runtime.traits.kind == "cpu":
+        for task in (CONV, CASES["conv-odd"], attention(19, 19, 11, True), NORM, CASES["layer-norm-odd"]):
+            yield from ((task, variant) for variant in backend.variants(task))
+    elif runtime.traits.kind == "phone":
+        yield from ((task, backend.variants(task)[0]) for task in (NORM, *simple) if task.output.size < 2000)
+        images = Registers(4, 8, images=True)
+        yield from [(CONV, Direct(runtime, images)), (CONV, Winograd(runtime, ANY_SHAPE))]
+        yield from [(CASES["conv-everything"], Direct(runtime, ANY_SHAPE)), (DEEP, Direct(runtime, FEW_ROWS))]
+        yield from [(CASES["conv-odd"], Direct(runtime, FEW_COLUMNS)), (CASES["conv-odd"], Im2col(runtime, images))]
+        cramped = BlockedAttention(runtime, ANY_SHAPE)
+        cramped.room = 70_000
+        yield attention(35, 35, 5, True), cramped
+    else:
+        yield from [(STRIDED, Direct(runtime, TILES[0])), (GATED, Direct(runtime, TILES[1]))]
+        yield attention(5, 9, 8), BlockedAttention(runtime, TILES[2])
+        yield attention(37, 37, 20, True), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
+        yield attention(3, 70, 8), TiledAttention(runtime, ATTENTION_TILES[-1])
+
+
+def main():
+    rng = np.random.default_rng(3)
+    for traits in (AVX2, ADRENO, CARD):
+        backend = posing_as(replace(traits, image_texels=65536), half=False)
+        bind = backend.runtime.bind
+
+        def announced(calls, pieces, bind=bind):
+            print(*(f"ran {call.program.files[-1]}.cl {call.kernel}" for call in calls), sep="\n")
+            return bind(calls, pieces)
+
+        backend.runtime.bind = announced
+        for task, variant in trials(backend):
+            assert variant.suits(task), (variant.name, task)
+            inputs = [rng.uniform(0.1, 2, shape).astype(np.float16).astype(np.float32) for shape in task.inputs]
+            weights = [rng.standard_normal(dims, np.float32) / math.prod(dims[1:]) ** 0.5 for dims in task.weights]
+            got = run_once(backend, task, variant, inputs, weights)
+            expected = apply(task.op, [*map(torch.tensor, inputs)], [*map(torch.tensor, weights)])
+            assert relative_error(got, expected) <= TOLERANCE[task.precision.activations], (variant.name, task)
+
+
+if __name__ == "__main__":
+    main()
