@@ -72,8 +72,9 @@ def whole_picture(args: argparse.Namespace, unet: Any, vae: Any, step: Any, deco
         clip = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
     clip, tokens = clip.to(unet.dtype).eval(), torch.randint(49000, (2, 77))
     scheduler = EulerDiscreteScheduler(1000, 0.00085, 0.012, "scaled_linear", steps_offset=1)
-    unet.forward = lambda x, t, encoder_hidden_states, **_: (step(x, t, encoder_hidden_states),)
-    vae.decode = lambda x, **_: (decode(x),)
+    # Inputs laid out otherwise than in the other rows would be compiled for again.
+    unet.forward = lambda x, t, encoder_hidden_states, **_: (step(x.contiguous(), t, encoder_hidden_states),)
+    vae.decode = lambda x, **_: (decode(x.contiguous()),)
     pipeline = StableDiffusionPipeline(vae, None, None, unet, scheduler, None, None, requires_safety_checker=False)
     pipeline.set_progress_bar_config(disable=True)
 

@@ -87,8 +87,8 @@ def _triton_variants(index: int) -> TritonVariants | None:
     except ImportError as error:
         log.info("not using Triton: %s", error)
         return None
-    facts = Card(index, card.multi_processor_count, card.shared_memory_per_block_optin, card.major >= 9)
-    variants = TritonVariants(Compiler(facts))
+    shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
+    variants = TritonVariants(Compiler(Card(index, card.multi_processor_count, shared_bytes, card.major >= 9)))
     variants.start_compiling()
     return variants
 
@@ -214,6 +214,14 @@ class CudaBackend(TorchBackend):
 
     def synchronize(self) -> None:
         _stream(self.device.index).synchronize()
+
+    def is_fatal(self, error: Exception) -> bool:
+        """After a fault such as an illegal address every later call fails too, and only a new process helps."""
+        try:
+            self.synchronize()
+        except RuntimeError:
+            return True
+        return False
 
     def free_bytes(self) -> int:
         cached = torch.cuda.memory_reserved(self._card) - torch.cuda.memory_allocated(self._card)

@@ -71,7 +71,8 @@ class Elementwise(TorchVariant):
             case ops.Activation(kind):
                 yield partial(activate, kind, x, out)
             case ops.Geglu():
-                yield partial(geglu, *x.chunk(2, -1), out)
+                value, gate = x.chunk(2, -1)
+                yield partial(geglu, value, gate, out)
             case ops.Affine(factor, offset):
                 yield partial(torch.mul, x, factor, out=out)
                 if offset:

@@ -130,7 +130,7 @@ class BlockedGroupNorm(TorchVariant):
         for item in range(items):
             for span in self._spans(task):
                 out = views.output.flatten(1, 2)[item, span]
-                yield partial(normalize, x[item, span], *moments[:, item].flatten(1), out)
+                yield partial(normalize, x[item, span], moments[0, item].view(-1), moments[1, item].view(-1), out)
 
     def _measure(self, task: Task, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Step]:
         """Fills `mean` and `variance`, (batch, groups, any number of copies)."""

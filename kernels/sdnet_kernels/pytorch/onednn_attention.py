@@ -93,7 +93,7 @@ class OneDnnAttention(TorchVariant):
                 if least.item() >= _LEAST_DIVISOR and most.item() <= _MOST_DIVISOR:
                     torch.div(sums[:, :head], divisors, out=out[rows])
                 else:
-                    out[rows] = F.scaled_dot_product_attention(*(x[None, None] for x in (q[rows], k, v)))[0, 0]
+                    out[rows] = F.scaled_dot_product_attention(q[None, None, rows], k[None, None], v[None, None])[0, 0]
 
         for item in zip(*split_heads(task, views), strict=True):
             for operands in zip(*item, strict=True):

@@ -46,7 +46,7 @@ def await_inputs(EARLY: tl.constexpr) -> None:
 class Call:
     kernel: Any
     grid: tuple[int, ...]
-    arguments: tuple[torch.Tensor | int | float, ...]
+    arguments: tuple[object, ...]  # tensors and numbers
     constants: Mapping[str, Any]  # constexpr arguments and compiler options
 
 

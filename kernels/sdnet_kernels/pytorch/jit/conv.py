@@ -63,9 +63,11 @@ def finish_call(task: Task, views: Views, partials: torch.Tensor, splits: int) -
     has_bias, has_shift = len(views.weights) == 2, op.shift_start is not None
     operands = (views.weights[1] if has_bias else out, views.inputs[has_shift], views.inputs[-1], out)
     numbers = (y.n * y.pixels, y.pixels, y.c // unit, splits, int(has_bias), int(has_shift), start // unit)
-    numbers += (stride // unit, conv_kernels.ACTIVATION_CODES.index(op.activation), int(op.residual))
+    more_numbers = (stride // unit, conv_kernels.ACTIVATION_CODES.index(op.activation), int(op.residual))
     constants = {"UNIT": unit, "BLOCK": 128, "num_warps": 4, "num_stages": 1}
-    return Call(conv_kernels.finish, (cdiv(y.size // unit, 128),), (partials, *operands, *numbers), constants)
+    return Call(
+        conv_kernels.finish, (cdiv(y.size // unit, 128),), (partials, *operands, *numbers, *more_numbers), constants
+    )
 
 
 class ImplicitGemm(TritonVariant):
