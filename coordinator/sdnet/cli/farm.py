@@ -85,7 +85,7 @@ class _Progress(Listener):
         if self._repeats <= REPEATS_SHOWN:
             log.error("%s line %d: %s", self._jobs.name, line, message)
         elif self._repeats == REPEATS_SHOWN + 1:
-            log.error("further rows fail in the same way; the manifest lists each")
+            log.error("further rows fail in the same way")
 
     def close(self) -> None:
         self._counter.cancel()
@@ -126,6 +126,8 @@ def run(args: argparse.Namespace) -> int:
         finally:
             progress.close()
 
+    if tally.manifest is None:
+        raise SdnetError(f"no row of {jobs.name} could be drawn")
     seconds = time.monotonic() - start
     shares = ", ".join(f"{name} {count}" for name, count in sorted(tally.by_worker.items()))
     log.info(
@@ -136,8 +138,4 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         totals = {"drawn": tally.drawn, "kept": tally.kept, "failed": tally.failed, "workers": tally.by_worker}
         print(json.dumps({**totals, "seconds": round(seconds, 3), "manifest": str(tally.manifest)}))
-    if not tally.failed:
-        return 0
-    if not tally.drawn + tally.kept:
-        raise SdnetError(f"no row of {jobs.name} could be drawn")
-    return SOME_ROWS_FAILED
+    return SOME_ROWS_FAILED if tally.failed else 0

@@ -20,6 +20,7 @@ KINDS = ("cuda", "opencl", "cpu")
 LATE_SECONDS = 2.0  # a worker that is asked for by name may not have announced itself yet
 _KIND = re.compile(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?")
 _ADDRESS = re.compile(r"(\[[^\]]+\]|[^\s:]+):[0-9]{1,5}")
+_ELSEWHERE = " For a worker on another machine, run the `sdnet join` line that it printed, or try --worker HOST:PORT."
 
 Seats = tuple[tuple[WorkerClient, ...], ...]
 
@@ -138,7 +139,7 @@ class Directory:
         return SdnetError(
             f"there is no place {place!r}. Workers within reach: {workers or 'none'}. {absent}\n"
             "A place is a worker's name, cpu, cuda, opencl, part of a device's name, or HOST:PORT. "
-            f"`sdnet workers` lists them.{problems}"
+            f"`sdnet workers` lists them.{'' if served else _ELSEWHERE}{problems}"
         )
 
     def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Seats]:

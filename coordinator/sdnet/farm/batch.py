@@ -212,6 +212,7 @@ def run_batch(
     with Journal(folder) as journal:
         batch = _Batch(journal, open_engine, listener or Listener())
         batch.run(rows)
-        batch.tally.manifest = write_manifest(folder, journal.entries())
-        write_contact_sheets(folder, journal.entries())
+        if batch.tally.drawn or batch.tally.kept:  # so that a mistyped flag does not wipe an earlier run's
+            batch.tally.manifest = write_manifest(folder, journal.entries())
+            write_contact_sheets(folder, journal.entries())
         return batch.tally

@@ -71,6 +71,8 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        if folder.is_file():
+            raise JournalError(f"{folder} is a file, but -o takes a folder")
         with ExitStack() as stack, self._explained():
             try:
                 stack.enter_context(locked(folder / LOCK, wait=False))

@@ -9,9 +9,10 @@ import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
-from sdnet.cluster import Trace, warm
+from sdnet.cluster import NoWorker, Trace, placer, warm
 from sdnet.pipeline import Cancellation, Events
 from sdnet.remote import WorkerClient
+from sdnet_proto.errors import DeviceError
 from support.trials import edges
 from support.workers import Worker, start_workers, wait_until
 
@@ -232,3 +233,22 @@ def test_a_local_worker_that_dies_is_started_again(plain):
         result = pipeline.generate(replace(PLAIN, place="opencl", failover=False), Heard(kill))
     assert result.image.tobytes() == plain.image.tobytes()
     assert [move["worker"] for move in result.statistics["failovers"]] == ["local-opencl"]
+
+
+def test_with_no_worker_left_a_picture_waits_for_one(workers, plain, monkeypatch):
+    def no_device(roster, device):
+        raise DeviceError("this machine has no device")
+
+    class Rescue(Heard):
+        def decision(self, worker, text, warning=False):
+            if "waiting" in text:
+                only.restart()
+
+    monkeypatch.setattr("sdnet.remote.Roster.local", no_device)
+    only = workers["b"]
+    with Pipeline([only.address], discover=False) as pipeline:
+        assert pipeline.generate(PLAIN, Rescue(only.kill)).image.tobytes() == plain.image.tobytes()
+
+        monkeypatch.setattr(placer, "REJOIN_SECONDS", 0.2)
+        with pytest.raises(NoWorker, match=r"b was lost, and there is no worker within reach.*has no device"):
+            pipeline.generate(PLAIN, Heard(only.kill))

@@ -140,6 +140,12 @@ def test_names_of_pictures_that_were_never_drawn_are_used_again(tmp_path):
     assert sorted(pictures(tmp_path)) == ["00001-a.png", "cover.png"]
 
 
+def test_a_run_that_draws_nothing_keeps_the_manifest(tmp_path):
+    before = farm(tmp_path, jobs("a")).tally.manifest.read_bytes()
+    assert farm(tmp_path, jobs("a", model="absent")).tally.manifest is None
+    assert (tmp_path / "manifest.json").read_bytes() == before
+
+
 def test_a_full_disk_stops_the_run(tmp_path, monkeypatch):
     def full(path, data):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -157,7 +163,7 @@ def test_a_second_run_on_one_folder_is_refused(tmp_path):
 
 def test_a_file_in_place_of_the_folder(tmp_path):
     (tmp_path / "out").touch()
-    with pytest.raises(SdnetError, match="cannot write to"):
+    with pytest.raises(SdnetError, match="takes a folder"):
         farm(tmp_path / "out", jobs("a"))
 
 
