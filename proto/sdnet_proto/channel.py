@@ -19,7 +19,7 @@ import grpc
 from sdnet_proto.addresses import join_address
 from sdnet_proto.authority import NODE_NAME, identity
 from sdnet_proto.key import Key
-from sdnet_proto.wire import MAX_MESSAGE_BYTES, SERVICE, messages
+from sdnet_proto.wire import FRAME_BYTES, MAX_MESSAGE_BYTES, SERVICE, messages
 
 __all__ = ["grpc", "listen", "open_channel", "open_server", "stub"]
 
@@ -29,6 +29,7 @@ _COMMON = [
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_channelz", 0),
+    ("grpc.http2.lookahead_bytes", 4 * FRAME_BYTES),
 ]
 
 

@@ -1,6 +1,8 @@
 """The worker's rules for sharing, resting and forgetting, on clocks that the tests turn."""
 
+import socket
 import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +11,8 @@ from hypothesis import strategies as st
 
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import LacksGraph, LacksJob
+from sdnet_proto.reports import DeviceInfo
+from sdnet_worker import pipe
 from sdnet_worker.phone import Thermostat
 from sdnet_worker.residency import MAX_JOB_BYTES, Residency
 from sdnet_worker.supervisor import Program
@@ -34,6 +38,26 @@ def test_duty_holds_its_share_whatever_the_submissions_and_oversleeping(share, l
             rest = duty.rest_after(length, now)
             now += rest + oversleep if rest >= 0.001 else 0
     assert busy / now == pytest.approx(share, abs=0.01)
+
+
+def test_only_a_desktop_card_keeps_cores_awake(monkeypatch):
+    monkeypatch.setattr(pipe, "usable_cores", lambda: range(8))
+    card = DeviceInfo("cuda", 0, "card", "driver", 1, 1, False, ("f32",))
+    assert pipe.spin_seconds(card, 1) > 0
+    assert pipe.spin_seconds(card, 0.7) == pipe.spin_seconds(replace(card, shares_host_memory=True), 1) == 0
+
+
+@pytest.mark.parametrize("awake", [0, 0.015])
+def test_the_pipe_carries_more_than_its_buffer_and_tells_when_it_closes(awake):
+    ours, theirs = map(pipe.Pipe, socket.socketpair())
+    ours.stay_awake(awake), theirs.stay_awake(awake)
+    assert not ours.ready(0.001)
+    message = ("input", bytes(range(256)) * 8192)
+    threading.Thread(target=lambda: (theirs.send(*message), theirs.close())).start()
+    assert ours.receive() == message
+    with pytest.raises(EOFError):
+        ours.receive()
+    ours.close()
 
 
 def test_a_long_idle_time_buys_no_burst():

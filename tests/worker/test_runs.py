@@ -1,5 +1,6 @@
 """Running graphs on a real worker, alone and in company."""
 
+import _thread
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 
 from sdnet.remote import CancelToken, Traffic, WorkerBusy, heartbeat
+from sdnet.remote.streams import DirectStream
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
 from sdnet_proto.graph import Builder
 from sdnet_worker.residency import MAX_GRAPHS, MAX_JOBS
@@ -44,6 +46,14 @@ def test_job_inputs_travel_once_and_large_tensors_in_frames(client):
         traffic = Traffic()
         assert_close(remote.run({"x": x, "job": value, "late": late}, key, traffic=traffic), x + value + late)
         assert 0 < traffic.sent - tensors_sent * x.nbytes < 500
+
+
+def test_steps_take_a_direct_stream_or_else_the_public_kind(client, worker, monkeypatch):
+    assert_close(client.graph(affine(2), F32).run({"x": X}), 2 * X)
+    assert client.lanes._idle[DirectStream], "this release of grpcio has changed its core's interface"
+    monkeypatch.setattr(DirectStream, "__init__", lambda self: None)  # raises TypeError, as a changed signature would
+    with worker.connect() as other:
+        assert_close(other.graph(affine(2), F32).run({"x": X}), 2 * X)
 
 
 def test_a_guided_step_moves_at_most_256_kib(client):
@@ -90,14 +100,14 @@ def test_a_graph_that_does_not_fit_says_so_as_itself(client):
     assert refusal.value.needed > 256 << 20 >= refusal.value.available
 
 
-@pytest.mark.parametrize("how", ["token", "run"])
+@pytest.mark.parametrize("how", ["token", "run", "ctrl-c"])
 def test_cancelling_stops_the_work_between_submissions(client, how):
     steps, token = 3000, CancelToken()  # a minute's work
     busy = client.status().busy_seconds
     run = client.graph(affine(SLOW, 1, steps), F32).start({"x": X}, cancel=token)
     wait_until(lambda: client.status().queued)
-    threading.Timer(0.5, token.cancel if how == "token" else run.cancel).start()
-    with pytest.raises(Cancelled):
+    threading.Timer(0.5, {"token": token.cancel, "run": run.cancel, "ctrl-c": _thread.interrupt_main}[how]).start()
+    with pytest.raises(KeyboardInterrupt if how == "ctrl-c" else Cancelled):
         run.result()
     assert_close(client.graph(affine(2), F32).run({"x": X}), 2 * X)
     assert client.alive and client.status().busy_seconds - busy < steps * SLOW_SECONDS / 2

@@ -30,7 +30,7 @@ from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, Weight
 from sdnet_worker.files import WeightFile
-from sdnet_worker.pipe import Pipe, take_standard_input
+from sdnet_worker.pipe import Pipe, spin_seconds, take_standard_input
 from sdnet_worker.settings import Settings
 from sdnet_worker.throttle import Duty
 
@@ -54,7 +54,6 @@ class _Relay(Observer):
     """Passes the engine's reports up the pipe, and obeys what comes down it."""
 
     def __init__(self, pipe: Pipe, duty: float) -> None:
-        self.busy_seconds = 0.0
         self.muted = False
         self._pipe = pipe
         self._duty = Duty(duty)
@@ -62,7 +61,8 @@ class _Relay(Observer):
         self.begin()
 
     def begin(self) -> None:
-        self._paused = self._attempting = False
+        self.busy_seconds = 0.0
+        self._paused = self._attempting = self.has_attempted = False
 
     def progress(self, stage: str, done: int, total: int) -> None:
         if done in (0, total) or self._due(0.1):
@@ -75,7 +75,7 @@ class _Relay(Observer):
             self._pipe.send("decision", text, warning)
 
     def attempt(self, variant: str | None, seconds: float = 0) -> None:
-        self._attempting = variant is not None
+        self._attempting, self.has_attempted = variant is not None, True
         self._pipe.send("attempt", variant, seconds)
 
     def pace(self, busy_seconds: float) -> None:
@@ -120,7 +120,7 @@ class _Relay(Observer):
 
 
 class _Inputs(Mapping[str, np.ndarray]):
-    """Step inputs come with the call. Job and late inputs cross the pipe only when the engine reads them."""
+    """New inputs come with the call. Late ones, and a job's from earlier calls, cross the pipe when they are read."""
 
     def __init__(self, graph: Graph, given: dict[str, np.ndarray], relay: _Relay) -> None:
         self._names, self._values, self._relay = graph.inputs, given, relay
@@ -161,11 +161,11 @@ class _Device:
         self._pipe = pipe
         self._relay = _Relay(pipe, settings.duty)
         self._graphs: dict[bytes, _Defined] = {}
-        self._last_run: bytes | None = None
         backend = pkgutil.resolve_name(settings.backend)(settings.device, settings.threads)
         self._engine = Engine(
             backend, self._relay, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
         )
+        self._spin_seconds = spin_seconds(backend.device, settings.duty)
         pipe.send("done", backend.device, self._engine.memory(), 0.0)
 
     def serve(self) -> None:
@@ -190,9 +190,6 @@ class _Device:
 
     def _call(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object) -> None:
         self._relay.begin()
-        self._relay.busy_seconds = 0.0
-        repeated = kind == "run" and handle == self._last_run
-        self._last_run = None
         try:
             result = self._perform(kind, handle, inputs, job)
         except WeightChanged as error:
@@ -200,8 +197,9 @@ class _Device:
         except SdnetError as error:
             self._pipe.send("failed", _plain(error))
         else:
-            self._last_run = handle if kind == "run" else None
-            # A repeated step allocates nothing, and asking the system about its memory would slow it.
+            # A run that only replays allocates nothing, and asking the system about its memory would slow it.
+            repeated = kind == "run" and not self._relay.has_attempted
+            self._pipe.stay_awake(self._spin_seconds)
             self._pipe.send("done", result, None if repeated else self._engine.memory(), self._relay.busy_seconds)
 
     def _perform(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object) -> object:

@@ -202,7 +202,7 @@ class Stream(Caller):
         if of_job and call.brings_job and call.job:
             kept = {name: assembler.tensors[name] for name in of_job}
             residency.keep_job(self._coordinator, program.handle, call.job, kept)
-        given = {name: tensor for name, tensor in assembler.tensors.items() if inputs[name].lifetime != "job"}
+        given = dict(assembler.tensors)
         job = (self._coordinator.name, call.job) if call.job else next(_unnamed_jobs)
         if not assembler.complete:
             threading.Thread(target=self._read_late_inputs, args=(assembler,), daemon=True).start()

@@ -7,9 +7,14 @@ import pickle
 import select
 import socket
 import struct
+import time
 from typing import Any, TextIO
 
+from sdnet_proto.reports import DeviceInfo
+
 _LENGTH = struct.Struct("<Q")
+_SPIN_SECONDS = 0.015
+_CORES_TO_SPIN = 6
 
 
 def take_standard_input() -> TextIO:
@@ -20,27 +25,34 @@ def take_standard_input() -> TextIO:
     return taken
 
 
-class Pipe:
-    """Every method raises EOFError once the other process has gone."""
+def usable_cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._socket = connection
-        # select() fails on descriptors above 1023, but Windows has nothing else.
-        self._poll = select.poll() if hasattr(select, "poll") else None
-        if self._poll:
-            self._poll.register(connection, select.POLLIN)
+
+def spin_seconds(device: DeviceInfo, duty: float) -> float:
+    """Waking a sleeping core can cost a tenth of a fast card's step. Only a desktop with cores to spare stays awake."""
+    spare = not device.is_cpu and not device.shares_host_memory and duty == 1 and len(usable_cores()) >= _CORES_TO_SPIN
+    return _SPIN_SECONDS if spare else 0.0
+
+
+class Pipe:
+    """Every method raises EOFError once the other process has gone, or has kept a message waiting for `patience`."""
+
+    def __init__(self, connection: socket.socket, patience: float | None = None) -> None:
+        connection.setblocking(False)
+        self._socket, self._patience = connection, patience
+        self._spin_until = 0.0
+
+    def stay_awake(self, seconds: float) -> None:
+        """For this long, wait by asking again and again, and not by sleeping."""
+        self._spin_until = time.perf_counter() + seconds
 
     def send(self, *message: Any) -> None:
         data = pickle.dumps(message, protocol=5)
-        try:
-            self._socket.sendall(_LENGTH.pack(len(data)) + data)
-        except OSError as error:
-            raise EOFError from error
+        self._transfer(memoryview(_LENGTH.pack(len(data)) + data), writing=True)
 
     def ready(self, seconds: float) -> bool:
-        if self._poll:
-            return bool(self._poll.poll(seconds * 1000))
-        return bool(select.select([self._socket], [], [], seconds)[0])
+        return self._wait(False, seconds)
 
     def receive(self) -> tuple[Any, ...]:
         (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
@@ -48,16 +60,37 @@ class Pipe:
 
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)
-        rest = memoryview(data)
+        self._transfer(memoryview(data), writing=False)
+        return data
+
+    def _transfer(self, rest: memoryview, writing: bool) -> None:
         while rest:
             try:
-                count = self._socket.recv_into(rest)
+                count = self._socket.send(rest) if writing else self._socket.recv_into(rest)
+            except BlockingIOError:
+                if self._wait(writing, self._patience):
+                    continue
+                raise EOFError from None
             except OSError as error:
                 raise EOFError from error
             if not count:
                 raise EOFError
             rest = rest[count:]
-        return data
+
+    def _wait(self, writing: bool, seconds: float | None) -> bool:
+        while seconds != 0 and time.perf_counter() < self._spin_until:
+            if self._poll(writing, 0):
+                return True
+        return self._poll(writing, seconds)
+
+    def _poll(self, writing: bool, seconds: float | None) -> bool:
+        # select() fails on descriptors above 1023, but Windows has nothing else.
+        if not hasattr(select, "poll"):
+            own = [self._socket]
+            return any(select.select([] if writing else own, own if writing else [], [], seconds))
+        poll = select.poll()
+        poll.register(self._socket, select.POLLOUT if writing else select.POLLIN)
+        return bool(poll.poll(None if seconds is None else seconds * 1000))
 
     def close(self) -> None:
         self._socket.close()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import os
 import secrets
 import threading
 import time
@@ -17,15 +16,12 @@ from sdnet_proto.errors import SdnetError
 from sdnet_proto.failures import to_failure
 from sdnet_proto.wire import Message, messages, pack
 from sdnet_worker.exchange import Resources, Stream
+from sdnet_worker.pipe import usable_cores
 from sdnet_worker.residency import Coordinator
 
 Context: TypeAlias = grpc.ServicerContext
 _HOUSEKEEPING = object()
 log = logging.getLogger(__name__)
-
-
-def _cores() -> list[int]:
-    return sorted(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
 
 
 class Service:
@@ -93,7 +89,7 @@ class Service:
             host=wire.host_identity(),
             device=pack(self._shared.device.info),
             duty=self._shared.settings.duty,
-            cores=_cores(),
+            cores=usable_cores(),
             threads=self._shared.settings.threads,
         )
 

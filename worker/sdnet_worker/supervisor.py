@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 from sdnet_proto.errors import Cancelled, DeviceError, SdnetError
 from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport
 from sdnet_worker.files import WeightFile
-from sdnet_worker.pipe import Pipe
+from sdnet_worker.pipe import Pipe, spin_seconds
 from sdnet_worker.settings import Settings
 
 if TYPE_CHECKING:
@@ -120,8 +120,7 @@ class Supervisor:
                 self._process.stdin.write(theirs.share(self._process.pid).hex().encode() + b"\n")
             else:
                 self._process.stdin.write(b"%d\n" % theirs.fileno())
-        ours.settimeout(self._settings.stall_seconds)
-        self._pipe = Pipe(ours)
+        self._pipe = Pipe(ours, self._settings.stall_seconds)
         self._opened = False
         self._pipe.send("open", self._settings, self._careful_calls > 0, log.getEffectiveLevel())
 
@@ -134,6 +133,7 @@ class Supervisor:
             return
         try:
             self.info = self._await(Caller())
+            self._spin_seconds = spin_seconds(self.info, self._settings.duty)
         except _Crash as crash:
             raise DeviceError(f"the driver {crash.how} while opening the device; `sdnet doctor` tests it") from None
         except SdnetError:
@@ -221,6 +221,7 @@ class Supervisor:
                 if (files := program.files) is not None and self.known[program.handle] is not files:
                     self._pipe.send("files", program.handle, files)
                     self.known[program.handle] = files
+            self._pipe.stay_awake(self._spin_seconds)
             self._pipe.send("call", kind, program.handle if program else b"", inputs, job)
         return self._await(caller)
 

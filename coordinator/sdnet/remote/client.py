@@ -86,7 +86,7 @@ class WorkerClient:
         control, self.version = dial(address, key, patience * CONNECT_SECONDS)
         work = open_channel(*split_address(address), key)
         self._channels, self._control = (control, work), stub(control)
-        self.lanes = Lanes(stub(work).Work, self._headers, lambda: self.name, self._heard, self._lose)
+        self.lanes = Lanes(work, self._headers, lambda: self.name, self._heard, self._lose)
         self.traffic = self.lanes.traffic
         self._heartbeat: Heartbeat | None = None
         self._heartbeat = Heartbeat(self._control.Attend, self._headers, self._lost_heartbeat, SILENT_BEATS)
@@ -156,7 +156,7 @@ class WorkerClient:
             for start in range(0, max(size, 1), max(len(block), 1)):
                 yield messages.Request(padding={"data": block[: size - start], "last": start + len(block) >= size})
 
-        with Exchange(self.lanes, CallContext()) as exchange:
+        with Exchange(self.lanes, CallContext(), one_request=size <= len(block)) as exchange:
             began = time.perf_counter()
             exchange.send(requests())
             exchange.receive()
@@ -194,10 +194,10 @@ class WorkerClient:
             reply = getattr(self._control, method)(request, metadata=self._headers)
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise WorkerBusy(f"{self.name}: {reason_of(error)}") from None
+                raise WorkerBusy(f"{self.name}: {reason_of(error.code(), error.details())}") from None
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise ProtocolError(f"{self.name}: {wire.printable(error.details() or '')}") from None
-            raise self._lose(reason_of(error)) from None
+            raise self._lose(reason_of(error.code(), error.details())) from None
         except ValueError:  # the channel was closed by another thread
             raise self._lose("the connection closed") from None
         self.traffic.add(sent=request.ByteSize(), received=reply.ByteSize())

@@ -22,7 +22,7 @@ from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
-from sdnet_proto.wire import Message, messages, printable, unpack
+from sdnet_proto.wire import FRAME_BYTES, Message, messages, printable, unpack
 
 if TYPE_CHECKING:
     from sdnet.remote.client import WorkerClient
@@ -252,7 +252,10 @@ class RemoteRun:
             tensors = {
                 name: tensor for name, tensor in self._inputs.items() if brings_job or lifetimes[name].lifetime != "job"
             }
-            self._exchange = Exchange(remote.worker.lanes, self._context)
+            # No value takes more than four bytes on the wire.
+            small = 4 * sum(tensor.size for tensor in tensors.values()) <= FRAME_BYTES
+            whole = len(self._inputs) == len(lifetimes)
+            self._exchange = Exchange(remote.worker.lanes, self._context, one_request=small and whole)
             self._exchange.send(_with_call(call, framed(messages.Request, tensors)))
 
     def supply(self, inputs: Mapping[str, np.ndarray]) -> None:

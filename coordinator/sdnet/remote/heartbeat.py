@@ -13,9 +13,10 @@ BEAT_SECONDS = 1.0
 SILENT_BEATS = 10
 
 
-def reason_of(error: grpc.RpcError) -> str:
+def reason_of(code: grpc.StatusCode, details: str | None) -> str:
+    """The worker's own words, where it has given some."""
     worded = (grpc.StatusCode.ABORTED, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAUSTED)
-    return printable(error.details() or "") if error.code() in worded else "the connection closed"
+    return printable(details or "") if code in worded else "the connection closed"
 
 
 class Heartbeat:
@@ -48,7 +49,7 @@ class Heartbeat:
                 self.heard()
                 self.answered.set()
         except grpc.RpcError as error:
-            reason = reason_of(error)
+            reason = reason_of(error.code(), error.details())
         if not self._stop.is_set():
             self._stop.set()
             self._on_lost(reason)

@@ -2,41 +2,24 @@
 
 from __future__ import annotations
 
-import queue
+import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self
 
+from google.protobuf.message import DecodeError
+
 from sdnet.remote.calls import CallContext, RemoteEvents, Traffic
 from sdnet.remote.errors import WorkerLost
 from sdnet.remote.heartbeat import reason_of
+from sdnet.remote.streams import DirectStream, Stream, StreamEnded, ThreadedStream
 from sdnet_proto.channel import grpc
 from sdnet_proto.errors import Cancelled
-from sdnet_proto.failures import WorkerBusy, from_failure
-from sdnet_proto.wire import MAX_NAME, Message, printable
+from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
+from sdnet_proto.wire import MAX_NAME, Message, messages, printable
 
 _MAX_IDLE = 4
-
-
-class Lane:
-    def __init__(self, work: Any, headers: Any) -> None:
-        self.outbox: queue.SimpleQueue[Iterable[Message] | None] = queue.SimpleQueue()
-        self.error: Exception | None = None
-        self.call = work(self._requests(), metadata=headers)
-
-    def _requests(self) -> Iterator[Message]:
-        """gRPC's thread draws each message only when the last has left, so an upload is read as the link takes it."""
-        while (batch := self.outbox.get()) is not None:
-            try:
-                yield from batch
-            except Exception as error:  # gRPC would log it, and hide it from the caller
-                self.error = error
-                self.call.cancel()
-                return
-
-    def close(self) -> None:
-        self.call.cancel()
-        self.outbox.put(None)
+log = logging.getLogger(__name__)
 
 
 class Lanes:
@@ -44,7 +27,7 @@ class Lanes:
 
     def __init__(
         self,
-        work: Any,
+        channel: grpc.Channel,
         headers: Any,
         name: Callable[[], str],
         heard: Callable[[], None],
@@ -52,42 +35,51 @@ class Lanes:
     ) -> None:
         self.name, self.heard, self.lose = name, heard, lose
         self.traffic = Traffic()
-        self._work, self._headers = work, headers
+        self._channel, self._headers = channel, headers
         self._lock = threading.Lock()
-        self._idle: list[Lane] = []
-        self._open: set[Lane] = set()
+        self._idle: dict[type[Stream], list[Stream]] = {ThreadedStream: [], DirectStream: []}
+        self._open: set[Stream] = set()
         self._closed = False
+        self._quickest: type[Stream] = DirectStream
 
-    def take(self) -> Lane:
+    def take(self, one_request: bool) -> Stream:
         with self._lock:
-            if self._idle:
-                return self._idle.pop()
             if not self._closed:
-                lane = Lane(self._work, self._headers)
-                self._open.add(lane)
-                return lane
+                try:
+                    return self._take(self._quickest if one_request else ThreadedStream)
+                except (ImportError, AttributeError, TypeError) as error:
+                    log.debug("this release of grpcio has no direct streams (%r), so each step takes longer", error)
+                    self._quickest = ThreadedStream
+                    return self._take(ThreadedStream)
         raise self.lose("the connection closed")
 
-    def give_back(self, lane: Lane, reusable: bool) -> None:
+    def _take(self, kind: type[Stream]) -> Stream:
+        if self._idle[kind]:
+            return self._idle[kind].pop()
+        stream = kind(self._channel, self._headers)
+        self._open.add(stream)
+        return stream
+
+    def give_back(self, stream: Stream, reusable: bool) -> None:
         with self._lock:
-            if reusable and not self._closed and len(self._idle) < _MAX_IDLE:
-                self._idle.append(lane)
+            if reusable and not self._closed and len(self._idle[type(stream)]) < _MAX_IDLE:
+                self._idle[type(stream)].append(stream)
                 return
-            self._open.discard(lane)
-        lane.close()
+            self._open.discard(stream)
+        stream.close()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            lanes, self._open, self._idle = self._open, set(), []
-        for lane in lanes:
-            lane.close()
+            streams, self._open = self._open, set()
+        for stream in streams:
+            stream.close()
 
 
 class Exchange:
     """Some requests and their replies. Leaving it before `done` has come cancels the worker's work."""
 
-    def __init__(self, lanes: Lanes, context: CallContext) -> None:
+    def __init__(self, lanes: Lanes, context: CallContext, *, one_request: bool = False) -> None:
         if context.cancel and context.cancel.cancelled:
             raise Cancelled
         self.events = context.events or RemoteEvents()
@@ -95,20 +87,21 @@ class Exchange:
         self._meters = [lanes.traffic, context.traffic] if context.traffic else [lanes.traffic]
         self._lock = threading.RLock()
         self._cancelled = self._finished = self._closed = False
-        self._lane = lanes.take()
+        self._stream = lanes.take(one_request)
         if self._cancel:
             self._cancel.attach(self.cancel)
 
     def send(self, requests: Iterable[Message]) -> None:
-        """Returns at once. The iterable is read on another thread."""
+        """Returns at once. Unless there is only one request, the iterable is read on another thread."""
         with self._lock:
             if not self._closed:
-                self._lane.outbox.put(self._counted(requests))
+                self._stream.send(self._counted(requests))
 
-    def _counted(self, requests: Iterable[Message]) -> Iterator[Message]:
+    def _counted(self, requests: Iterable[Message]) -> Iterator[bytes]:
         for request in requests:
-            self.count(sent=request.ByteSize())
-            yield request
+            data = request.SerializeToString()
+            self.count(sent=len(data))
+            yield data
 
     def count(self, **amounts: int) -> None:
         for meter in self._meters:
@@ -118,8 +111,6 @@ class Exchange:
         """The next reply that is not progress or a decision. A failure is raised."""
         while True:
             reply = self._next()
-            self._lanes.heard()
-            self.count(received=reply.ByteSize())
             match reply.WhichOneof("kind"):
                 case "progress":
                     stage, done, total = reply.progress.stage, reply.progress.done, reply.progress.total
@@ -138,24 +129,26 @@ class Exchange:
 
     def _next(self) -> Message:
         try:
-            return next(self._lane.call)
-        except StopIteration:
-            reason = "it stopped"
-        except grpc.RpcError as error:
-            reason = reason_of(error)
-            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+            data = self._stream.receive()
+        except StreamEnded as end:
+            if self._cancelled:
+                raise Cancelled from None
+            reason = reason_of(end.code, end.details)
+            if end.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise WorkerBusy(f"{self._lanes.name()}: {reason}") from None
-        except ValueError:  # the channel was closed by another thread
-            reason = "the connection closed"
-        if self._cancelled:
-            raise Cancelled
-        raise self._lane.error or self._lanes.lose(reason)
+            raise self._lanes.lose(reason) from None
+        self._lanes.heard()
+        self.count(received=len(data))
+        try:
+            return messages.Reply.FromString(data)
+        except DecodeError:
+            raise ProtocolError(f"{self._lanes.name()} sent a reply that cannot be read") from None
 
     def cancel(self) -> None:
         with self._lock:
             self._cancelled = True
             if not self._closed:
-                self._lane.call.cancel()
+                self._stream.cancel()
 
     def close(self) -> None:
         if self._cancel:
@@ -163,7 +156,7 @@ class Exchange:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._lanes.give_back(self._lane, self._finished and not self._cancelled)
+                self._lanes.give_back(self._stream, self._finished and not self._cancelled)
 
     def __enter__(self) -> Self:
         return self
