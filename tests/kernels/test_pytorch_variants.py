@@ -97,13 +97,13 @@ def drawn(task):
 class Bound:
     """A variant over operands of the test's choosing."""
 
-    def __init__(self, backend, task, variant, inputs, weights):
+    def __init__(self, backend, task, variant, inputs, weights, regions=None):
         def tensor(shape, dtype):
             return Tensor(region(backend, tensor_bytes(shape, dtype)), shape, dtype)
 
         self.backend, self.layouts = backend, variant.layouts(task)
         self.inputs = [tensor(shape, task.input_dtype(position)) for position, shape in enumerate(task.inputs)]
-        self.regions = [region(backend, layout.nbytes) for layout in self.layouts]
+        self.regions = regions or [region(backend, layout.nbytes) for layout in self.layouts]
         self.output, scratch = tensor(task.output, task.output_dtype), variant.scratch_bytes(task)
         operands = Operands(self.inputs, self.regions, self.output, region(backend, scratch) if scratch else None)
         self.launches = variant.bind(task, operands, 1)
@@ -214,6 +214,17 @@ def test_a_weight_stored_again_from_an_unaligned_file_replaces_the_old_one(backe
         bound.store(replacements)
         expected = apply(task.op, bound.stored_inputs(), [torch.tensor(weight.floats()) for weight in replacements])
         assert relative_error(bound.result(), expected) <= TOLERANCE[precision.weights], variant.name
+
+
+def test_weights_serve_pictures_of_two_sizes_in_turn(backend, precision):
+    small, large = (make_task(*conv((1, side, side, 64), 96), precision) for side in (2, 40))
+    (small_inputs, weights), (large_inputs, _) = drawn(small), drawn(large)
+    for variant in backend.variants(small):
+        first = Bound(backend, small, variant, small_inputs, weights)
+        second = Bound(backend, large, variant, large_inputs, weights, regions=first.regions)
+        for task, bound in [(small, first), (large, second)] * 2:
+            expected = apply(task.op, bound.stored_inputs(), [torch.tensor(weight).float() for weight in weights])
+            assert relative_error(bound.result(), expected) <= TOLERANCE[precision.weights], variant.name
 
 
 def most_allocated_by(work, kind):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import mmap
 import platform
 import sys
@@ -54,12 +53,6 @@ def describe_processor() -> DeviceInfo:
     )
 
 
-def _return_freed_heap() -> None:
-    """glibc keeps freed blocks, and the packed filters were such."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
 class CpuBackend(TorchBackend):
     probe_seconds = 5.0
 
@@ -97,7 +90,7 @@ class CpuBackend(TorchBackend):
         buffer.data = torch.empty(0, dtype=torch.uint8)
         if buffer.packed:
             buffer.packed.clear()
-            _return_freed_heap()
+            onednn.heap.trim()
 
     def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
         packed, end = region.buffer.packed, region.offset + layout.nbytes

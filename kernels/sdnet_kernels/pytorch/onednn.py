@@ -5,6 +5,8 @@ Linear layers run as 1x1 convolutions, because torch's matrix product is up to t
 
 from __future__ import annotations
 
+import ctypes
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -18,14 +20,35 @@ from sdnet_kernels.pytorch.blocks import Block, length, phases, row_blocks, span
 from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, can_fold, filter_layouts
 from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all, thread_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, planar
+from sdnet_proto.sizes import MIB
 
 
 def is_available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise_")
 
 
+class _Heap:
+    """glibc keeps freed blocks for itself, which over a UNet's filters comes to most of a gigabyte."""
+
+    _freed = 0
+
+    def note_freed(self, nbytes: int) -> None:
+        """Some are left for the next filters to use, since fresh pages are slow."""
+        self._freed += nbytes
+        if self._freed > 192 * MIB:
+            self.trim()
+
+    def trim(self) -> None:
+        self._freed = 0
+        if sys.platform == "linux" and (malloc_trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            malloc_trim(0)
+
+
+heap = _Heap()
+
+
 def pack(filters: torch.Tensor, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1) -> torch.Tensor:
-    """Planar filters, plain or packed already, in the arrangement that oneDNN wants for inputs like `x`."""
+    """Planar filters in the arrangement that oneDNN wants for inputs like `x`."""
     return torch.ops.mkldnn._reorder_convolution_weight(filters, padding, [stride] * 2, [1, 1], 1, planar(x).shape)
 
 
@@ -67,7 +90,7 @@ class PackedFilters:
 
     parts: list[torch.Tensor]  # one for each product that the filters take part in
     nbytes: int
-    is_packed: bool = False
+    packed_for: int = 0  # the input's columns, which its bands share
 
     @staticmethod
     def of(stored: torch.Tensor, layout: Layout) -> PackedFilters:
@@ -76,12 +99,17 @@ class PackedFilters:
 
 
 def packed_filters(
-    region: Region, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
+    task: Task, region: Region, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
 ) -> list[torch.Tensor]:
-    """Looked up at every run, as a streamed weight is stored again. They are packed for the first input they meet."""
+    """Looked up at every run, as a streamed weight is stored again.
+
+    The best arrangement depends on the picture's size, and given another oneDNN would convert it in every call.
+    """
     entry: PackedFilters = region.buffer.packed[region.offset]
-    if not entry.is_packed:
-        entry.parts, entry.is_packed = [pack(part, x, padding, stride) for part in entry.parts], True
+    if entry.packed_for != task.inputs[0].w:
+        entry.parts = [pack(part.to_dense(), x, padding, stride) for part in entry.parts]
+        entry.packed_for = task.inputs[0].w
+        heap.note_freed(entry.nbytes)
     return entry.parts
 
 
@@ -134,15 +162,17 @@ class OneDnn(_OneDnnVariant):
                 out.copy_(conv.residual[block])
             else:
                 out.zero_()
-            accumulate(out, x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride)
+            accumulate(out, x, packed_filters(task, region, x, padding, stride)[0], conv.bias, padding, stride)
 
         def gated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
-            out, (values, gates) = conv.out[block], packed_filters(region, x, padding, stride)
+            out, (values, gates) = conv.out[block], packed_filters(task, region, x, padding, stride)
             accumulate(out.zero_(), x, values, biases[0], padding, stride)
             conv.finish(out.mul_(convolve(x, gates, biases[1], padding, stride, "gelu")), block)
 
         def activated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
-            conv.finish(convolve(x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
+            conv.finish(
+                convolve(x, packed_filters(task, region, x, padding, stride)[0], conv.bias, padding, stride), block
+            )
 
         compute = gated if g.gated else activated if g.op.activation else plain
         for block in self._blocks(task):
@@ -184,7 +214,7 @@ class OneDnnFolded(_OneDnnVariant):
 
         def compute(window: torch.Tensor, block: Block, first: int) -> None:
             bias = None if conv.bias is None else conv.bias.repeat(4)
-            y = convolve(window, packed_filters(region, window)[0], bias).unflatten(-1, (2, 2, -1))
+            y = convolve(window, packed_filters(task, region, window)[0], bias).unflatten(-1, (2, 2, -1))
             out = conv.out[block]
             # With padding 1, output position p is at (p + 1) // 2 in the result of the filter for p's parity.
             for row_phase, to_rows, rows in phases(block.rows, 2 - top - 2 * first):

@@ -94,7 +94,7 @@ class Winograd(TorchVariant):
             items, down, across = grid = patches.shape[2:5]
             tiles = _transform(_INPUT, front(b, patches.shape).copy_(patches), a).view(36, 1, -1, 1, g.x.c)
             products = front(a, (*tiles.shape[:-1], g.y.c))
-            for index, filters in enumerate(onednn.packed_filters(views.weight_regions[0], tiles[0])):
+            for index, filters in enumerate(onednn.packed_filters(task, views.weight_regions[0], tiles[0])):
                 bias = conv.bias if index == _REACHES_ALL_ALIKE else None
                 onednn.accumulate(products[index].zero_(), tiles[index], filters, bias)
             outputs = _transform(_OUTPUT, products.view(6, 6, *grid, g.y.c), b).permute(2, 3, 0, 4, 1, 5)
