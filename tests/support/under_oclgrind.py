@@ -59,13 +59,13 @@ def main():
     rng = np.random.default_rng(3)
     for traits in (AVX2, ADRENO, CARD):
         backend = posing_as(replace(traits, image_texels=65536), half=False)
-        bind = backend.runtime.bind
+        launcher = backend.runtime._launcher
 
-        def announced(calls, pieces, bind=bind):
-            print(*(f"ran {call.program.files[-1]}.cl {call.kernel}" for call in calls), sep="\n")
-            return bind(calls, pieces)
+        def announced(kernel, call, *grid, launcher=launcher):
+            print(f"ran {call.program.files[-1]}.cl {call.kernel}")
+            return launcher(kernel, call, *grid)
 
-        backend.runtime.bind = announced
+        backend.runtime._launcher = announced
         for task, variant in trials(backend):
             assert variant.suits(task), (variant.name, task)
             inputs = [rng.uniform(0.1, 2, shape).astype(np.float16).astype(np.float32) for shape in task.inputs]

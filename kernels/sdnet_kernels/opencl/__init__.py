@@ -1,1 +1,6 @@
 """The OpenCL back end. docs/opencl.md describes its variants."""
+
+import os
+
+# pyopencl would keep a database outside sdnet's home, and fail where it cannot write one.
+os.environ.setdefault("PYOPENCL_NO_CACHE", "1")

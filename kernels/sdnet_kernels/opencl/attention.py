@@ -207,7 +207,8 @@ class BlockedAttention(KernelVariant):
             if query == 0 or parts > 1:
                 calls.append(moving("pack_keys", together * keys, width, key_panels, value_panels, *block(part)))
             part_found, part_sums = _nth(found, part, blocks.found_bytes), _nth(sums, part, blocks.sums_bytes)
-            softmax = (scores, probabilities, part_found, rows, *block(part), heads.keys, heads.causal, heads.scale)
+            masking = (heads.keys, heads.causal, heads.scale)
+            softmax: tuple[Argument, ...] = (scores, probabilities, part_found, rows, *block(part), *masking)
             crews = ceil_div(rows * macros["TEAM"], traits.crew)
             calls += [
                 multiply(packed, key_panels, scores, keys, depth),

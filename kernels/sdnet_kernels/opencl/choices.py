@@ -18,15 +18,14 @@ ANY_SHAPE = Registers(4, 8)
 FEW_ROWS = Registers(1, 4)
 FEW_COLUMNS = Registers(4, 4)
 TILES = (Tiled(64, 64, 8, 4), Tiled(64, 128, 8, 8), Tiled(32, 64, 4, 4))
-# The larger a head, the further down this list is the first tile that it fits.
-ATTENTION_TILES = (
+# The larger a head, the further down these lists is the first tile that it fits.
+ATTENTION_TILES = (AttentionTile(16, 8, 4, 5), AttentionTile(8, 16, 4, 2), AttentionTile(8, 8, 4, 4))
+MANY_KEYS_TILES = (
+    AttentionTile(16, 4, 8, 8, half_math=True),
+    AttentionTile(16, 8, 4, 4, half_math=True),
     AttentionTile(16, 4, 8, 8),
     AttentionTile(16, 4, 4, 8),
-    AttentionTile(16, 8, 4, 5),
-    AttentionTile(8, 16, 4, 2),
-    AttentionTile(8, 8, 4, 4),
 )
-LONG_ATTENTION_TILES = 2  # the first ones, which need many keys to pay
 
 
 def variants(binder: Binder, task: Task) -> list[KernelVariant]:
@@ -83,7 +82,7 @@ def _desktop_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
 
 
 def _desktop_attention(binder: Binder, task: Task) -> list[KernelVariant]:
-    tiles = ATTENTION_TILES if task.inputs[1].pixels > 256 else ATTENTION_TILES[LONG_ATTENTION_TILES:]
+    tiles = (*MANY_KEYS_TILES, *ATTENTION_TILES) if task.inputs[1].pixels > 256 else ATTENTION_TILES
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=3)
     return [*fused, *_suited(task, BlockedAttention(binder, TILES[0]), BlockedAttention(binder, ANY_SHAPE))]
 

@@ -65,7 +65,7 @@ class Uploader:
                     padded = length if entry + length < entries else depth - entry
                     place = (count, length, padded, entry, first_panel, channels, entries // channels, depth, gated)
                     call = Call(arrange, "arrange_panels", panels * padded, (*source, *place), 1)
-                self._runtime.bind([call], 1)[0].run()
+                self._runtime.run_once(call)
 
     def _stage(self, blocks: np.ndarray) -> None:
         for index, block in enumerate(blocks):

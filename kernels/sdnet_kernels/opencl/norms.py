@@ -6,7 +6,17 @@ from collections.abc import Sequence
 
 from sdnet_kernels.backend import Layout, Operands, Region, Task
 from sdnet_kernels.fused import FusedGroupNorm, MergeMoments, Moments
-from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Binder, Call, KernelVariant, carve, ceil_div, room_for, round_up
+from sdnet_kernels.opencl.calls import (
+    FLOPS_PER_BYTE,
+    Argument,
+    Binder,
+    Call,
+    KernelVariant,
+    carve,
+    ceil_div,
+    room_for,
+    round_up,
+)
 from sdnet_kernels.opencl.layouts import vector_layout
 from sdnet_kernels.opencl.programs import Program, program
 from sdnet_kernels.opencl.traits import Traits
@@ -32,7 +42,7 @@ class Norm(KernelVariant):
 
     def _program(self, task: Task) -> Program:
         whole = not self.traits.on_cpu and task.inputs[0].c % self.traits.lanes == 0
-        return program("team norms", ACT=task.precision.activations, WHOLE=whole, **self._macros)
+        return program("team norms", None, ACT=task.precision.activations, WHOLE=whole, **self._macros)
 
     def _slab_pixels(self, x: Shape) -> int:
         return max(32 if self.traits.on_cpu else 16, ceil_div(x.size, _MOST_SLAB_VALUES))
@@ -69,7 +79,7 @@ class Norm(KernelVariant):
             case LayerNorm(epsilon):
                 rows = x.n * x.pixels
                 crews = ceil_div(rows * self._macros["TEAM"], traits.crew)
-                arguments = (*inputs, *operands.weights, out, rows, x.c, float(epsilon))
+                arguments: tuple[Argument, ...] = (*inputs, *operands.weights, out, rows, x.c, float(epsilon))
                 return [Call(built, "layer_norm", crews, arguments, cost, traits.crew)]
             case Moments(groups):
                 return self._measure(

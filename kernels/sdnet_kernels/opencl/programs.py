@@ -68,7 +68,7 @@ def kernel_version() -> str:
 
 
 class Compiler:
-    """It uses pyopencl's bare programs: the wrapper keeps a cache of its own, outside sdnet's home."""
+    """It uses pyopencl's bare programs, as the wrapper adds build options and turns every log into a warning."""
 
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
@@ -97,7 +97,7 @@ class Compiler:
         try:
             built._build(options=options, devices=[self._device])
         except cl.Error as error:
-            said = built.get_build_info(self._device, cl.program_build_info.LOG).strip()
+            said = str(built.get_build_info(self._device, cl.program_build_info.LOG)).strip()
             raise KernelFailure(f"{name}.cl did not compile: {said[:2000] or error}") from error
         return built
 

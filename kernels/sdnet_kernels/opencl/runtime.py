@@ -13,7 +13,7 @@ import pyopencl as cl
 from sdnet_kernels.backend import KernelFailure, Launch, OutOfMemory, Region
 from sdnet_kernels.opencl.calls import Argument, Call, Texels, ceil_div, round_up, spans
 from sdnet_kernels.opencl.context import create_context
-from sdnet_kernels.opencl.programs import Compiler, program
+from sdnet_kernels.opencl.programs import Compiler, Program, program
 from sdnet_kernels.opencl.traits import Traits, read_traits
 from sdnet_proto.weights import ITEM_BYTES
 
@@ -42,6 +42,7 @@ class Runtime:
         self.context = create_context(device)
         self.queue = cl.CommandQueue(self.context, device)
         self.compiler = Compiler(self.context, device)
+        self._reused: dict[tuple[Program, str], Any] = {}
         self.traits = traits or self._confirmed(read_traits(device))
 
     def _confirmed(self, traits: Traits) -> Traits:
@@ -59,6 +60,19 @@ class Runtime:
             return [launch for call in calls for launch in self._cut(call, call.cost / whole, pieces)]
         except cl.Error as error:
             raise _translated(error, calls[-1].kernel) from error
+
+    def run_once(self, call: Call) -> None:
+        """Queue independent items without making a kernel object for them, which takes longer than a small upload."""
+        key = (call.program, call.kernel)
+        try:
+            if key not in self._reused:
+                self._reused[key] = cl.Kernel(self.compiler.build(call.program, self.traits), call.kernel)
+            kernel = self._reused[key]
+            group = self._group_size(kernel, call)
+            self._set_arguments(kernel, (0, call.count, *call.arguments))
+        except cl.Error as error:
+            raise _translated(error, call.kernel) from error
+        self._launcher(kernel, call, round_up(call.count, group), group)()
 
     def _cut(self, call: Call, share: float, pieces: int) -> list[Launch]:
         built = self.compiler.build(call.program, self.traits)

@@ -1,5 +1,8 @@
 """Memory, uploads, the program cache and the ways a device is opened."""
 
+import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -158,3 +161,14 @@ def test_context_properties_reach_the_driver(opencl, monkeypatch):
     monkeypatch.setattr("sdnet_kernels.opencl.runtime.create_context", lambda device: context_with(device, []))
     backend = OpenClBackend(opencl.device)
     check(backend, cases(FULL)["add"], backend.variants(cases(FULL)["add"])[0])
+
+
+def test_it_works_where_only_its_own_home_can_be_written(tmp_path):
+    script = (
+        "from sdnet_kernels.opencl import backend; import pyopencl.invoker as i; print(hasattr(i, 'invoker_cache'))"
+    )
+    (tmp_path / "file").touch()
+    environment = {name: value for name, value in os.environ.items() if name != "PYOPENCL_NO_CACHE"}
+    environment["XDG_CACHE_HOME"] = str(tmp_path / "file")
+    done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
+    assert done.stdout.strip() == "False", done.stderr

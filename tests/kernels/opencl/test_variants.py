@@ -126,6 +126,7 @@ def test_attention_in_half_arithmetic(card):
 @pytest.mark.parametrize("traits", [CARD, ADRENO, AVX2], ids=lambda traits: traits.kind)
 def test_every_variant_of_every_kind_of_device(traits, precision):
     backend = posing_as(traits)
-    for task in cases(precision).values():
+    many_keys = make_task(FusedAttention(2, False, 80), [(1, 150, 1, 80), *[(1, 300, 1, 80)] * 2], [], precision)
+    for task in (*cases(precision).values(), many_keys):
         for variant in backend.variants(task):
             assert np.array_equal(check(backend, task, variant), check(backend, task, variant, pieces=5)), variant.name
