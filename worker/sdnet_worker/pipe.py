@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import select
@@ -11,6 +12,7 @@ import time
 from typing import Any, TextIO
 
 from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.sizes import MIB
 
 _LENGTH = struct.Struct("<Q")
 _SPIN_SECONDS = 0.015
@@ -40,6 +42,8 @@ class Pipe:
 
     def __init__(self, connection: socket.socket, patience: float | None = None) -> None:
         connection.setblocking(False)
+        with contextlib.suppress(OSError):  # a whole picture at once, if the system allows
+            connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
         self._socket, self._patience = connection, patience
         self._spin_until = 0.0
 

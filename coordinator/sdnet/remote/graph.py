@@ -256,7 +256,11 @@ class RemoteRun:
             small = 4 * sum(tensor.size for tensor in tensors.values()) <= FRAME_BYTES
             whole = len(self._inputs) == len(lifetimes)
             self._exchange = Exchange(remote.worker.lanes, self._context, one_request=small and whole)
-            self._exchange.send(_with_call(call, framed(messages.Request, tensors)))
+            try:
+                self._exchange.send(_with_call(call, framed(messages.Request, tensors)))
+            except BaseException:
+                self._exchange.close()
+                raise
 
     def supply(self, inputs: Mapping[str, np.ndarray]) -> None:
         """Send late inputs, from any thread, without waiting."""

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import queue
+import signal
 import threading
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from sdnet_proto.channel import grpc
@@ -81,6 +83,28 @@ class DirectStream:
             flags, _METHOD.encode(), None, None, headers, None, opening, None, None
         )
 
+    @contextmanager
+    def _ctrl_c_deferred(self) -> Iterator[None]:
+        """Ctrl-C cancels the call, and is raised afterwards: inside gRPC it could leave the channel's lock held."""
+        usual = signal.default_int_handler
+        if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+            yield
+            return
+        pressed = False
+
+        def on_press(*_: object) -> None:
+            nonlocal pressed
+            pressed = True
+            self.cancel()
+
+        signal.signal(signal.SIGINT, on_press)
+        try:
+            yield
+        finally:
+            signal.signal(signal.SIGINT, usual)
+            if pressed:
+                raise KeyboardInterrupt from None
+
     def _start(self, operation: Any, tag: str) -> None:
         if self._due and self._call.operate((operation,), tag):
             self._due.add(tag)
@@ -98,19 +122,19 @@ class DirectStream:
                     )
                 if event.tag == tag:
                     return event.batch_operations[0]
-        except BaseException:  # after Ctrl-C an event may be lost, or gRPC may have taken the call apart
+        except BaseException:  # from a program's own signal handler: an event may be lost, or the call taken apart
             self._due.clear()
             raise
         return None
 
     def send(self, requests: Iterable[bytes]) -> None:
         [request] = requests
-        with self._reading:
+        with self._reading, self._ctrl_c_deferred():
             self._finish("send")
             self._start(self._core.SendMessageOperation(request, 0), "send")
 
     def receive(self) -> bytes:
-        with self._reading:
+        with self._reading, self._ctrl_c_deferred():
             self._start(self._core.ReceiveMessageOperation(0), "receive")
             operation = self._finish("receive")
             if operation and (reply := operation.message()) is not None:
