@@ -8,7 +8,6 @@ import argparse
 import os
 import random
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -17,7 +16,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from sdnet import Control, Options, Pipeline
 from sdnet.cluster.planner import plan
 from support.invented import demand, device
-from support.trials import edges, in_namespaces
+from support.trials import edges, fresh_home, in_namespaces
 from support.workers import Worker, start_workers
 
 # Each worker's device, core and duty; the links' rate; whether there is a ControlNet.
@@ -52,8 +51,7 @@ def measure(hosts, key, name):
         workers.append(Worker(kind, letter, key, ["-t", 1, "--duty", duty], host, [cores[core]]))
     controls = (Control("demo", edges(SIDE)),) * controlled
     options = Options(prompt="a red house", model="demo", width=SIDE, height=SIDE, steps=STEPS, controls=controls)
-    with start_workers(*workers), tempfile.TemporaryDirectory() as home:
-        os.environ["SDNET_HOME"] = home  # the coordinator's, with no timings in it
+    with start_workers(*workers), fresh_home():
         addresses = [worker.address for worker in workers]
         with Pipeline(addresses) as pipeline:
             many = options.updated({"batch-count": 100})  # the choice for warm pictures, which are what is timed

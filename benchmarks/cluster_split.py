@@ -17,15 +17,16 @@ import numpy as np
 
 from sdnet.cluster import Cluster, Conditioning, Pass, Workload
 from sdnet.models import synthetic_controlnet, synthetic_model
-from support.trials import in_namespaces
+from support.trials import fresh_home, in_namespaces
 from support.workers import Worker, start_workers
 
-# The placement, how many ControlNets it has, and the case that it is compared with.
+# The placement, the batch, how many ControlNets there are, and the case that it is compared with.
 CASES = {
-    "one worker": ("a", 0, None),
-    "guidance halves": ("a,unet=a+b", 0, "one worker"),
-    "ControlNet beside": ("a", 1, None),
-    "ControlNet apart": ("a,controlnet=b", 1, "ControlNet beside"),
+    "one worker": ("a", 2, 0, None),
+    "guidance halves": ("a,unet=a+b", 2, 0, "one worker"),
+    "one half alone": ("a", 1, 0, "one worker"),  # the bound: what two cores that shared nothing would reach
+    "ControlNet beside": ("a", 2, 1, None),
+    "ControlNet apart": ("a,controlnet=b", 2, 1, "ControlNet beside"),
 }
 
 
@@ -39,10 +40,10 @@ def measure(hosts, key, args):
         workers.append(Worker(args.device, name, key, ["-t", 1], host, [core]))
 
     figures = {}
-    with start_workers(*workers), Cluster([worker.address for worker in workers]) as cluster:
-        for case, (place, controls, _) in CASES.items():
-            workload = Workload(model, (Pass(args.side, args.side, args.steps),), (net,) * controls)
-            conditioning, seconds = Conditioning(text, hints=(hint,) * controls), []
+    with start_workers(*workers), fresh_home(), Cluster([worker.address for worker in workers]) as cluster:
+        for case, (place, batch, controls, _) in CASES.items():
+            workload = Workload(model, (Pass(args.side, args.side, args.steps, batch == 2),), (net,) * controls)
+            conditioning, seconds = Conditioning(text[:batch], hints=(hint,) * controls), []
             with cluster.begin(workload, place) as session:
                 session.predict(x, 500, conditioning, [1.0] * controls)  # loads, and sends the text
                 before = [sum(host.bytes_moved()) for host in hosts]
@@ -51,7 +52,7 @@ def measure(hosts, key, args):
                     session.predict(x, 500, conditioning, [1.0] * controls)
                     seconds.append(time.perf_counter() - start)
                 moved = max(sum(host.bytes_moved()) - old for host, old in zip(hosts, before, strict=True))
-            forecast = cluster.plan(workload, place).stages["sampling"] / args.steps if case == "one worker" else None
+                forecast = cluster.plan(workload, place).stages["sampling"] / args.steps
             figures[case] = statistics.median(seconds), moved / args.steps, forecast
     return figures
 
@@ -65,12 +66,11 @@ def main():
     args = parser.parse_args()
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels
     figures = in_namespaces("cluster_split", "measure", 2, args)
-    print(f"{'':<20}{'step':>9}{'speed-up':>10}   on the busiest link, with headers")
+    print(f"{'':<20}{'step':>9}{'speed-up':>10}{'forecast':>10}   on the busiest link, with headers")
     for case, (seconds, moved, forecast) in figures.items():
-        base = CASES[case][2]
+        base = CASES[case][-1]
         gain = f"{figures[base][0] / seconds:.2f}x" if base else ""
-        by_rates = f"   (forecast from measured rates alone: {forecast:.2f} s)" if forecast else ""
-        print(f"{case:<20}{seconds:>7.2f} s{gain:>10}   {moved / 1024:,.0f} KiB a step{by_rates}")
+        print(f"{case:<20}{seconds:>7.2f} s{gain:>10}{forecast:>8.2f} s   {moved / 1024:,.0f} KiB a step")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from sdnet import Options
 from sdnet.farm.batch import run_batch
 from sdnet.farm.engine import LocalEngine
 from sdnet.farm.jobfile import Job
+from support.trials import fresh_home
 from support.workers import KEY, Worker, start_workers
 
 
@@ -38,8 +39,7 @@ def main():
     cores = sorted(os.sched_getaffinity(0))
     fast = Worker(name="fast", args=["-t", 1], cpus=cores[:1])
     slow = Worker(name="slow", args=["-t", 1, "--duty", 0.4], cpus=cores[1:2])
-    with start_workers(fast, slow), tempfile.TemporaryDirectory() as home:
-        os.environ["SDNET_HOME"] = home
+    with start_workers(fast, slow), fresh_home():
         alone = [rate([worker], args.pictures // share, args.side)[0] for worker, share in ((fast, 2), (slow, 5))]
         together, shares = rate([fast, slow], args.pictures, args.side)
     print(f"alone: {alone[0]:.2f} and {alone[1]:.2f} pictures a second")

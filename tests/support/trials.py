@@ -1,11 +1,15 @@
 """Seeded failover trials on the demo model: three workers and a coordinator, each in a network namespace."""
 
 import json
+import os
 import pickle
 import random
 import sys
+import tempfile
 import threading
 import time
+from contextlib import contextmanager
+from unittest import mock
 
 from PIL import Image, ImageDraw
 
@@ -23,6 +27,13 @@ def edges(side=128):
     picture = Image.new("RGB", (side, side))
     ImageDraw.Draw(picture).rectangle([side // 4, side // 3, side // 2, side * 3 // 4], outline="white")
     return picture
+
+
+@contextmanager
+def fresh_home():
+    """A coordinator made inside knows no saved addresses and no timings."""
+    with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, SDNET_HOME=home):
+        yield
 
 
 def in_namespaces(module, function, hosts, *arguments):
@@ -68,7 +79,7 @@ def _trials(hosts, key, seeds):
         Worker(name=name, key=key, namespace=host, args=["-t", 1]) for name, host in zip("abc", hosts, strict=True)
     ]
     options = Options(prompt="a red house at sunset", model="demo", steps=STEPS, controls=(Control("demo", edges()),))
-    with start_workers(*workers), Pipeline() as pipeline:
+    with start_workers(*workers), fresh_home(), Pipeline() as pipeline:
         _wait_for_all(pipeline)
         undisturbed = {
             False: pipeline.generate(options, place="a,controlnet=b").image.tobytes(),
