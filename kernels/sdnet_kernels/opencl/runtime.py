@@ -6,9 +6,11 @@ import logging
 import struct
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import pyopencl as cl
+from pyopencl import invoker
 
 from sdnet_kernels.backend import KernelFailure, Launch, OutOfMemory, Region
 from sdnet_kernels.opencl.calls import Argument, Call, Texels, ceil_div, round_up, spans
@@ -25,6 +27,10 @@ MEMORY_CODES = (
 )
 _INT, _FLOAT = struct.Struct("i").pack, struct.Struct("f").pack
 log = logging.getLogger(__name__)
+
+# With its disk cache off, pyopencl would compile a Python function for each of a graph's thousands of kernel objects.
+if generate := getattr(invoker, "_generate_enqueue_and_set_args_module", None):
+    invoker._generate_enqueue_and_set_args_module = cache(generate)
 
 
 @dataclass(eq=False)
