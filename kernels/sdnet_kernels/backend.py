@@ -189,3 +189,7 @@ class Backend(ABC):
     def is_out_of_memory(self, error: Exception) -> bool:
         """Whether an exception from any method or launch means that memory ran out."""
         return isinstance(error, OutOfMemory | MemoryError)
+
+    def is_fatal(self, error: Exception) -> bool:
+        """Whether the error has left the device unusable for the rest of this process."""
+        return False

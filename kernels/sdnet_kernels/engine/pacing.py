@@ -54,15 +54,19 @@ class Pacer:
     @contextmanager
     def _attempt(self, variant: Variant, task: Task) -> Iterator[None]:
         self.observer.attempt(variant.name, HANG_SECONDS + 20 * self.estimate(task))
+        fatal = False
         try:
             yield
         except Exception as error:
             if isinstance(error, SdnetError) or self.backend.is_out_of_memory(error):
                 raise
+            if fatal := self.backend.is_fatal(error):
+                raise  # the process ends with the variant still named, as after a crash
             summary = " ".join(str(error).split())[:300] or type(error).__name__
             raise VariantFailed(variant, task, f"failed: {summary}") from error
         finally:
-            self.observer.attempt(None)
+            if not fatal:
+                self.observer.attempt(None)
 
     def bind(self, variant: Variant, task: Task, operands: Operands, pieces: int) -> list[Launch]:
         with self._attempt(variant, task):

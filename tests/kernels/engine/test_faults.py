@@ -6,7 +6,7 @@ import time
 import numpy as np
 import pytest
 
-from sdnet_kernels.backend import Precision
+from sdnet_kernels.backend import KernelFailure, Precision
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.engine.reference import expected
@@ -123,6 +123,16 @@ def test_a_kernel_that_will_not_launch_is_passed_over(backend):
     listener = Listener()
     assert error_of(Engine(backend, listener), small_unet()) < 1e-4
     assert len(listener.warnings) == 1 and "out of resources" in listener.warnings[0]
+
+
+def test_a_fault_that_ruins_the_device_leaves_its_kernel_named():
+    backend, listener, named = open_backend("cpu"), Listener(), []
+    prefer(backend, "faulty", refuse_to_launch)
+    backend.is_fatal = lambda error: True
+    listener.attempt = lambda variant, seconds=0: named.append(variant)
+    with pytest.raises(KernelFailure):
+        error_of(Engine(backend, listener), small_unet())
+    assert named[-1] == "faulty"
 
 
 def test_the_self_test_names_a_faulty_kernel():
