@@ -68,5 +68,7 @@ def open_backend(spec, threads):
         return attempt(pacer, variant, task)
 
     backend.variants, pacing.Pacer._attempt = variants, impatient_attempt
+    reset_peak = backend.reset_peak
+    backend.reset_peak = lambda: os.abort() if trigger("reset").exists() else reset_peak()
     pacing.CPU_SLICE_SECONDS = pacing.GPU_SLICE_SECONDS
     return backend

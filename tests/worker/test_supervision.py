@@ -1,11 +1,17 @@
 """A driver that crashes or hangs costs one variant."""
 
+import signal
+from pathlib import Path
+
 import pytest
 
+from sdnet_proto.errors import DeviceError
+from sdnet_worker.settings import Settings
+from sdnet_worker.supervisor import Caller, Supervisor
 from support import faulty_device
 from support.faulty_device import trigger
 from support.small_graphs import F32, Recorder, X, affine, assert_close, sum_of_lifetimes
-from support.workers import has_ended, wait_until
+from support.workers import has_ended
 
 
 @pytest.mark.parametrize(
@@ -44,4 +50,18 @@ def test_a_kill_by_the_system_bars_nothing_and_loses_no_job(client):
     assert "killed by the system" in events.warnings[0]
     assert [timing.variant for timing in remote.profile()] == [f"faulty-{factor:g}"]
     assert_close(earlier.run({**inputs, "job": 0 * X}, "job"), 3 * X)
-    wait_until(lambda: not client.status().queued)
+
+
+def test_a_silent_device_is_replaced_and_a_crash_that_nothing_explains_fails_the_call(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path))
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
+    device = Supervisor(Settings("opencl", stall_seconds=2, **faulty_device.FAULTY))
+    try:
+        device.wait_until_open()
+        device._process.send_signal(signal.SIGSTOP)
+        assert device.call("memory", Caller()).held_bytes == 0
+        trigger("reset").touch()
+        with pytest.raises(DeviceError, match=r"crashed \(Abort.*not for the first time"):
+            device.call("reset_peak", Caller())
+    finally:
+        device.close()

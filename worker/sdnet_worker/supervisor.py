@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from sdnet_proto.graph import Graph
 
 _TICK_SECONDS = 0.05
+_OPEN_SECONDS = 180
 _MAX_BARS = 32  # in one call
 _CAREFUL_CALLS = 8  # that must pass before a crash which did not come again is let go
 log = logging.getLogger(__name__)
@@ -132,7 +133,7 @@ class Supervisor:
         if self._opened:
             return
         try:
-            self.info = self._await(Caller())
+            self.info = self._await(Caller(), _OPEN_SECONDS)
             self._spin_seconds = spin_seconds(self.info, self._settings.duty)
         except _Crash as crash:
             raise DeviceError(f"the driver {crash.how} while opening the device; `sdnet doctor` tests it") from None
@@ -225,10 +226,10 @@ class Supervisor:
             self._pipe.send("call", kind, program.handle if program else b"", inputs, job)
         return self._await(caller)
 
-    def _await(self, caller: Caller) -> Any:
+    def _await(self, caller: Caller, seconds: float = 0) -> Any:
         variant: str | None = None
         needed: str | None = None
-        allowed = self._stall_seconds
+        allowed = seconds or self._stall_seconds
         stopping = paused = False
         last = time.monotonic()
         try:
