@@ -30,7 +30,7 @@ class WarmGraph:
         rng = np.random.default_rng(0)
         self.inputs = {name: rng.standard_normal(op.dims, np.float32) for name, op in graph.inputs.items()}
         self.remote = worker.graph(graph, LoadOptions(dtype))
-        for _ in range(1 if worker.device.is_cpu else 3):
+        for _ in range(1 if worker.device.is_cpu else 5):
             self.seconds()
 
     def seconds(self) -> tuple[float, float]:

@@ -31,6 +31,7 @@ def measure(worker: WorkerClient, graph: Graph, args: argparse.Namespace) -> dic
     seconds = statistics.median(warm.seconds()[0] for _ in range(args.runs))
     working = worker.status().memory.peak_bytes - warm.remote.load().weight_bytes
     warm.remote.release()
+    worker.trim()  # or weights that the next size lays out otherwise would count as its working memory
     flops = sum(graph.node_flops(node) for node, each in zip(graph.nodes, per_step(graph.nodes), strict=True) if each)
     return {"flops": flops, "seconds": seconds, "working_bytes": working}
 

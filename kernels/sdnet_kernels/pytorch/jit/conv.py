@@ -17,11 +17,9 @@ from sdnet_kernels.pytorch.jit import conv_kernels
 from sdnet_kernels.pytorch.jit.calls import MOST_ELEMENTS, UNIT, Call, Compiler, TritonVariant
 from sdnet_kernels.pytorch.variant import Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts
-from sdnet_proto.sizes import MIB
 
 _SPLIT_COST, _PARTIAL_COST = 2.5, 1.3e-6  # for the second kernel, and for each partial sum
 _MOST_SPLITS = 16
-_PREFETCH_BYTES = 24 * MIB  # half of an H100's cache
 
 
 @dataclass(frozen=True)
@@ -128,12 +126,11 @@ class ImplicitGemm(TritonVariant):
 
         folded = int(bool(op.upsample))
         grid = x if folded else y
-        tiles, turns = self.tiles_and_turns(task)
-        early_turns = min(turns, _PREFETCH_BYTES * turns // (splits * views.weights[0].nbytes))
+        tiles, _ = self.tiles_and_turns(task)
         arguments = (
             *(views.inputs[0], views.weights[0], views.weights[1] if has_bias else out, addend, out, partials),
             *(grid.n * grid.pixels, grid.h, grid.w, x.h, x.w, x.c // tile.in_unit, y.h, y.w, y.c // tile.out_unit),
-            *(g.kernel - folded, op.stride, *op.padding[:2], folded, splits, early_turns),
+            *(g.kernel - folded, op.stride, *op.padding[:2], folded, splits),
             *(int(has_bias), int((has_shift or op.residual) and not finishes_later)),
             *(item_stride // tile.out_unit, 0 if has_shift else y.c // tile.out_unit),
         )

@@ -44,12 +44,6 @@ def _write(
     tl.store(out_rows[:, None] + columns[None, :], total, mask)
 
 
-@triton.jit
-def _prefetch(addresses: tl.tensor, wanted: tl.tensor) -> None:
-    text: tl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $2, 0; @p prefetch.global.L2 [$1]; mov.b32 $0, 0; }"
-    tl.inline_asm_elementwise(text, "=r,l,r", [addresses, wanted.to(tl.int32)], tl.int32, is_pure=False, pack=1)
-
-
 @kernel
 def convolve(
     x: tl.tensor,
@@ -73,7 +67,6 @@ def convolve(
     left: int,
     folded: int,  # 1 for the four phases of `layouts.FOLDED`
     splits: int,  # above 1, each program sums a part of the depth into `partials`
-    early_turns: int,  # whose filters are fetched into the cache while the kernel before still runs
     has_bias: int,
     has_addend: int,
     addend_item_units: int,
@@ -128,17 +121,6 @@ def convolve(
 
     first_turn, last_turn = turns * split // splits, turns * (split + 1) // splits
     block, tap_row, tap_column = first_turn % blocks, first_turn // blocks // side, first_turn // blocks % side
-    if EARLY and IN_UNIT == DEPTH:
-        # The programs that share these filters share the fetching, in runs of four cache lines.
-        early = tl.minimum(early_turns, last_turn - first_turn)
-        lines = tl.cdiv(early, 4) * 4 * (FILTERS + MORE_FILTERS)
-        for first in range(tl.program_id(0) // column_tiles * 256, lines, tl.cdiv(positions, POSITIONS) * 256):
-            run = (first + tl.arange(0, 256)) // 4
-            ahead = run // (FILTERS + MORE_FILTERS) * 4 + tl.arange(0, 256) % 4
-            own = run % (FILTERS + MORE_FILTERS)
-            fetched = first_channel + own % WIDTH
-            addresses = filters + (fetched + own // WIDTH * channels) * depth + (first_turn + ahead) * DEPTH
-            _prefetch(addresses, (ahead < early) & (fetched < channels))
     await_inputs(EARLY)
     for turn in range(first_turn, last_turn):
         if POINTWISE:
