@@ -29,11 +29,11 @@ def measure(worker: WorkerClient, graph: Graph, args: argparse.Namespace) -> dic
     warm = WarmGraph(worker, graph, args.type)
     worker.reset_peak()  # the probes have had their turn
     seconds = statistics.median(warm.seconds()[0] for _ in range(args.runs))
-    working = worker.status().memory.peak_bytes - warm.remote.load().weight_bytes
+    memory = worker.status().memory
+    weights = memory.held_bytes - warm.remote.load().working_bytes  # with any that an earlier size left behind
     warm.remote.release()
-    worker.trim()  # or weights that the next size lays out otherwise would count as its working memory
     flops = sum(graph.node_flops(node) for node, each in zip(graph.nodes, per_step(graph.nodes), strict=True) if each)
-    return {"flops": flops, "seconds": seconds, "working_bytes": working}
+    return {"flops": flops, "seconds": seconds, "working_bytes": memory.peak_bytes - weights}
 
 
 def main() -> int:
@@ -47,9 +47,8 @@ def main() -> int:
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
     model, report, holds = synthetic_model(args.family), {}, True
-    for row in ("step", "decode"):
-        # A worker for each network, so that the other's weights are not counted.
-        with Roster(discover=False, threads=args.threads) as roster:
+    with Roster(discover=False, threads=args.threads) as roster:
+        for row in ("step", "decode"):
             worker, rows = roster.local(args.device), report.setdefault(row, [])
             for size in args.sizes:
                 now = {"size": size, "pixels": size * size} | measure(worker, graph_of(row, model, size), args)
