@@ -34,14 +34,15 @@ fi
 venv=$PREFIX/opt/sdnet
 
 echo "Installing Termux packages"
-# pip cannot build the first group here. The second builds pyopencl.
+# pip cannot build the first group here. The second builds pyopencl and siphash24, which fetches a library with git.
 pkg install -y python python-pip python-numpy python-grpcio python-pillow python-cryptography python-psutil \
-    clang cmake ninja pkg-config opencl-headers ocl-icd termux-api
+    clang cmake ninja git pkg-config opencl-headers ocl-icd termux-api
 # Only Mali and PowerVR phones need it, and its set-up fails on some others.
 pkg install -y opencl-vendor-driver || echo "Going on without opencl-vendor-driver"
 
 echo "Installing sdnet in $venv; the first time, pyopencl takes several minutes to compile"
 python -m venv --system-site-packages "$venv"
+PATH=$venv/bin:$PATH # the builds look for meson and cython there
 pip() { "$venv/bin/python" -m pip --disable-pip-version-check "$@"; }
 # An isolated build would compile numpy, cmake and ninja from source, so the build tools go beside Termux's own.
 pip install scikit-build-core nanobind meson-python cython
