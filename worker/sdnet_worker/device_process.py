@@ -27,6 +27,7 @@ import numpy as np
 from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
 from sdnet_proto.graph import Graph
+from sdnet_proto.heap import keep_frame_memory
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, Weight
 from sdnet_worker.files import WeightFile
@@ -166,6 +167,8 @@ class _Device:
             backend, self._relay, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
         )
         self._spin_seconds = spin_seconds(backend.device, settings.duty)
+        if not backend.device.shares_host_memory:  # where it does, what is kept would come out of the budget
+            keep_frame_memory()
         pipe.send("done", backend.device, self._engine.memory(), 0.0)
 
     def serve(self) -> None:

@@ -12,6 +12,7 @@ from typing import Self
 from sdnet_proto.addresses import DEFAULT_PORT, confined_interface, join_address, own_addresses
 from sdnet_proto.channel import listen, open_server
 from sdnet_proto.errors import SdnetError
+from sdnet_proto.heap import keep_frame_memory
 from sdnet_proto.home import home
 from sdnet_proto.key import Key
 from sdnet_proto.wire import MAX_NAME
@@ -33,6 +34,7 @@ class Worker:
     def __init__(
         self, settings: Settings, key: Key, device: Supervisor | None = None, *, is_local: bool = False
     ) -> None:
+        keep_frame_memory()
         self._stop = threading.Event()
         self._announcer: threading.Thread | None = None
         self._host = _resolve(settings.host or confined_interface() or "0.0.0.0")

@@ -23,6 +23,7 @@ from sdnet_proto.addresses import split_address
 from sdnet_proto.channel import grpc, open_channel, stub
 from sdnet_proto.failures import ProtocolError, WorkerBusy
 from sdnet_proto.graph import Graph
+from sdnet_proto.heap import keep_frame_memory
 from sdnet_proto.key import Key
 from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport, Speed
 from sdnet_proto.sizes import KIB, MIB
@@ -71,6 +72,7 @@ class WorkerClient:
     def __init__(self, address: str, key: Key, process: LocalProcess | None = None) -> None:
         self.address = self.name = address
         self.process = process
+        keep_frame_memory()
         self.memory: MemoryReport | None = None  # the latest that any reply has brought
         self.upload_lock = threading.Lock()
         self._lock = threading.Lock()
