@@ -47,6 +47,7 @@ LARGER_CASES = {
     "conv-few-filters": conv((1, 12, 13, 128), 3),
     "conv-many-tiles": conv((1, 18, 21, 128), 128, extra=[(1, 1, 1, 128)], shift_start=0),
     "conv-winograd": conv((2, 35, 31, 256), 264, extra=[(2, 1, 1, 264), (2, 34, 31, 264)], **EVERYTHING),
+    "conv-winograd-odd-rows": conv((1, 24, 22, 128), 128, upsample=(47, 44)),
     "linear-geglu-tiles": conv((2, 9, 9, 128), 144, 1, activation="geglu"),
     "linear-split": conv((1, 5, 1, 2560), 64, 1, extra=[(1, 5, 1, 64)], residual=True),
     "attention-long-40": attention(1024, 40),

@@ -18,7 +18,7 @@ from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
 from sdnet_kernels.pytorch.onednn_attention import OneDnnAttention
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
-from sdnet_kernels.pytorch.winograd import Winograd
+from sdnet_kernels.pytorch.winograd import RowWinograd, Winograd
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import MIB
@@ -62,8 +62,8 @@ class CpuBackend(TorchBackend):
         self._held = self._peak = 0
         cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
         if onednn.is_available():
-            self.all_variants += [onednn.OneDnnFolded(16 * MIB), Winograd(12 * MIB), onednn.OneDnn(8 * MIB)]
-            self.all_variants.append(OneDnnAttention(2 * cached))
+            self.all_variants += [onednn.OneDnnFolded(16 * MIB), Winograd(12 * MIB), RowWinograd(2 * cached)]
+            self.all_variants += [onednn.OneDnn(8 * MIB), OneDnnAttention(2 * cached)]
         self.all_variants += [
             *(conv.Direct(8 * MIB), conv.CpuIm2col(8 * MIB)),
             *(attention.CpuSdpa(8 * MIB), attention.Blocked(cached)),
@@ -105,8 +105,9 @@ class CpuBackend(TorchBackend):
         for span in spans(len(weight.data), MIB // weight.data[:1].nbytes):
             part = np.require(weight.data[span], requirements="A")
             source = host_bytes(part).view(TORCH_TYPE[weight.dtype]).view(part.shape)
-            if weight.dtype not in ("f32", layout.dtype):
-                source = source.float().to(stored.dtype)  # torch vectorises conversions only from and to f32
+            if weight.dtype != layout.dtype:
+                source = source.float()  # torch vectorises conversions only from and to f32, and not while permuting
+                source = source.to(stored.dtype) if layout.name.startswith(layouts.FILTERS) else source
             layouts.arrange(layout.name, source, stored, span.start)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:

@@ -16,6 +16,7 @@ FILTERS = "ohwi"  # (out, k, k, in)
 # output's row and column, (2, 2, out, 2, 2, in), and 4/9 of the arithmetic.
 FOLDED = "folded"
 WINOGRAD = "winograd"  # (6, 6, out, in)
+ROW_WINOGRAD = "row-winograd"  # (4, out, 1, 3, in)
 HALVED = "-halved"  # GEGLU's values and gates are packed apart
 PACKED = "-onednn"  # ends the name of an arrangement that is then handed to oneDNN, and kept in `Buffer.packed`
 _TAPS_ON_PIXEL = ((slice(0, 1), slice(1, 3)), (slice(0, 2), slice(2, 3)))  # by parity, then by pixel
@@ -30,7 +31,14 @@ def stored_dims(name: str, dims: Dims) -> Dims:
         return (4 * dims[0], 2, 2, dims[1])
     if name.startswith(WINOGRAD):
         return (36 * dims[0], 1, 1, dims[1])
+    if name.startswith(ROW_WINOGRAD):
+        return (4 * dims[0], 1, 3, dims[1])
     return dims
+
+
+def parts(name: str) -> int:
+    """The separate convolutions whose filters are stacked in a layout."""
+    return 36 if name.startswith(WINOGRAD) else 4 if name.startswith(ROW_WINOGRAD) else 2 if HALVED in name else 1
 
 
 def layout(name: str, dims: Dims, dtype: str) -> Layout:
@@ -55,5 +63,9 @@ def arrange(name: str, source: torch.Tensor, stored: torch.Tensor, start: int = 
     elif name.startswith(WINOGRAD):
         transformed = _WINOGRAD_FILTER @ source.float().view(-1, 9).T
         stored.unflatten(0, (36, -1))[:, some, 0, 0] = transformed.view(36, len(source), -1)
+    elif name.startswith(ROW_WINOGRAD):
+        top, middle, bottom = channels_last(source).float().unbind(1)
+        for index, row in enumerate((top, (top + middle + bottom) / 2, (top - middle + bottom) / 2, -bottom)):
+            stored.unflatten(0, (4, -1))[index, some, 0] = row
     else:
         stored[some] = channels_last(source) if name.startswith(FILTERS) else source

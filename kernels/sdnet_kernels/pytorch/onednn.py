@@ -94,8 +94,7 @@ class PackedFilters:
 
     @staticmethod
     def of(stored: torch.Tensor, layout: Layout) -> PackedFilters:
-        count = 36 if layout.name.startswith(layouts.WINOGRAD) else 2 if layouts.HALVED in layout.name else 1
-        return PackedFilters(list(planar(stored).chunk(count)), layout.nbytes)
+        return PackedFilters(list(planar(stored).chunk(layouts.parts(layout.name))), layout.nbytes)
 
 
 def packed_filters(
@@ -113,18 +112,18 @@ def packed_filters(
     return entry.parts
 
 
-class _OneDnnVariant(TorchVariant):
+class OneDnnVariant(TorchVariant):
     family = "direct"
 
-    def _library_bytes(self, task: Task) -> int:
-        """Packing holds a second copy of the filters, and so does a run on a shape that wants them otherwise."""
-        filters, rows, columns, channels = layouts.stored_dims(self.layouts(task)[0].name, task.weights[0])
-        return blocked_filters_size(filters + 64 * Geometry.of(task).gated, rows * columns, channels) * item_bytes(
-            task
-        ) + thread_bytes(task)
+    def library_bytes(self, task: Task) -> int:
+        """Packing holds a second copy of the filters, and a third of the part in hand."""
+        name = self.layouts(task)[0].name
+        parts, (filters, rows, columns, channels) = layouts.parts(name), layouts.stored_dims(name, task.weights[0])
+        part = blocked_filters_size(filters // parts, rows * columns, channels) * item_bytes(task)
+        return (parts + 1) * part + thread_bytes(task)
 
 
-class OneDnn(_OneDnnVariant):
+class OneDnn(OneDnnVariant):
     name = "onednn"
 
     def accepts(self, task: Task) -> bool:
@@ -145,7 +144,7 @@ class OneDnn(_OneDnnVariant):
     def hidden_bytes(self, task: Task) -> int:
         g = Geometry.of(task)
         result = self._blocks(task)[0].lines * g.y.w * g.y.c * item_bytes(task)
-        return result * (bool(g.op.activation) + (g.op.activation == "quick_gelu")) + self._library_bytes(task)
+        return result * (bool(g.op.activation) + (g.op.activation == "quick_gelu")) + self.library_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, region = Geometry.of(task), views.weight_regions[0]
@@ -183,7 +182,7 @@ class OneDnn(_OneDnnVariant):
                 yield partial(run_all, [*fill, partial(compute, window, (0, 0), block)])
 
 
-class OneDnnFolded(_OneDnnVariant):
+class OneDnnFolded(OneDnnVariant):
     """Upsampling and a 3x3 convolution as one 2x2 convolution of the small picture, to four times the channels."""
 
     name = "onednn-folded"
@@ -205,7 +204,7 @@ class OneDnnFolded(_OneDnnVariant):
 
     def hidden_bytes(self, task: Task) -> int:
         result = length(self._spans(task)[0]) * (task.inputs[0].w + 1) * 4 * task.output.c * item_bytes(task)
-        return result * Geometry.of(task).results + self._library_bytes(task)
+        return result * Geometry.of(task).results + self.library_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         g, region = Geometry.of(task), views.weight_regions[0]

@@ -1,7 +1,6 @@
-"""3x3 convolution by Winograd's F(4x4, 3x3) on a processor (Lavin and Gray 2016): a quarter of the multiplications.
+"""3x3 convolution on a processor by Winograd's minimal filtering (Lavin and Gray 2016).
 
-The transforms amplify rounding a hundredfold, so it is for f32 alone. Its filters take four times the memory, so it is
-for large pictures alone, whose layers are narrow.
+Its filters take more memory, so it is for large pictures alone, whose layers are narrow.
 """
 
 from __future__ import annotations
@@ -12,12 +11,12 @@ from functools import partial
 
 import torch
 
-from sdnet_kernels.backend import Layout, Precision, Task
+from sdnet_kernels.backend import Layout, Task
 from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts, onednn
 from sdnet_kernels.pytorch.blocks import Block, cdiv, length, row_blocks
-from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, filter_layouts
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, run_all, thread_bytes
+from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, filter_layouts
+from sdnet_kernels.pytorch.variant import Step, Views, item_bytes, run_all
 from sdnet_kernels.pytorch.views import Parts, front
 from sdnet_proto.sizes import MIB
 
@@ -38,7 +37,6 @@ _OUTPUT = torch.tensor(
 )
 _REACHES_ALL_ALIKE = 7  # the product at the points (1, 1), which therefore takes the bias
 _LEAST_POSITIONS = 2048
-_LEAST_CHANNELS = 256  # with fewer, the transforms cost all that is saved
 _MOST_FILTER_BYTES = 64 * MIB
 
 
@@ -52,18 +50,24 @@ def _transform(matrix: torch.Tensor, tiles: torch.Tensor, spare: torch.Tensor) -
     return result.view(side, side, *rest)
 
 
-class Winograd(TorchVariant):
+def _is_large_3x3(task: Task, least_channels: int) -> bool:
+    if not isinstance(task.op, FusedConv) or task.precision.weights != task.precision.activations:
+        return False
+    g = Geometry.of(task)
+    large = g.y.n * g.y.pixels >= _LEAST_POSITIONS and min(g.x.c, g.y.c) >= least_channels
+    return large and g.kernel == 3 and g.op.stride == 1 and not g.gated
+
+
+class Winograd(onednn.OneDnnVariant):
+    """F(4x4, 3x3): a quarter of the multiplications. It amplifies rounding a hundredfold, so it is for f32 alone."""
+
     name = "onednn-winograd"
     family = "winograd"
 
     def accepts(self, task: Task) -> bool:
-        if not isinstance(task.op, FusedConv) or task.precision != Precision("f32", "f32"):
-            return False
-        g = Geometry.of(task)
-        large = g.y.n * g.y.pixels >= _LEAST_POSITIONS and min(g.x.c, g.y.c) >= _LEAST_CHANNELS
-        return (
-            large and g.kernel == 3 and g.op.stride == 1 and not g.gated and 144 * g.x.c * g.y.c <= _MOST_FILTER_BYTES
-        )
+        # With fewer channels the transforms cost all that is saved.
+        suits = _is_large_3x3(task, 256) and task.precision.activations == "f32"
+        return suits and self.layouts(task)[0].nbytes <= _MOST_FILTER_BYTES
 
     def layouts(self, task: Task) -> Sequence[Layout]:
         return filter_layouts(task, layouts.WINOGRAD + layouts.PACKED)
@@ -83,7 +87,7 @@ class Winograd(TorchVariant):
     def hidden_bytes(self, task: Task) -> int:
         g, blocks = self._tiled(task)
         result = 16 * blocks[0].lines * g.y.w * g.y.c * (g.results - 1)
-        return 4 * 37 * blocked_filters_size(g.y.c, 1, g.x.c) + result + thread_bytes(task)
+        return result + self.library_bytes(task)
 
     def steps(self, task: Task, views: Views) -> Iterator[Step]:
         (g, blocks), a, b = self._tiled(task), views.scratch["a"], views.scratch["b"]
@@ -106,3 +110,62 @@ class Winograd(TorchVariant):
             window, fill = g.window(conv.x, Block(items, rows), a)
             block = Block(items, slice(rows.start, min(rows.stop, g.y.h)))
             yield partial(run_all, [*fill, partial(compute, window, block)])
+
+
+class RowWinograd(onednn.OneDnnVariant):
+    """F(2, 3) down the rows only: four 1x3 convolutions give two rows, for two thirds of the multiplications.
+
+    The transforms are sums of whole rows, so they are cheap, and exact enough for bf16.
+    """
+
+    name = "onednn-row-winograd"
+    family = "winograd"
+
+    def accepts(self, task: Task) -> bool:
+        return _is_large_3x3(task, 128) and len(set(Geometry.of(task).op.padding[1::2])) == 1
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return filter_layouts(task, layouts.ROW_WINOGRAD + layouts.PACKED)
+
+    def _paired(self, task: Task) -> tuple[Geometry, list[Block]]:
+        """The convolution without the padding at its sides, which oneDNN does, and blocks of its pairs of rows."""
+        g = Geometry.of(task)
+        op = replace(g.op, padding=(g.op.padding[0], 0, g.op.padding[2], 0))
+        pair_bytes = 2 * g.extent[1] * max(g.x.c, g.y.c) * item_bytes(task)
+        return replace(g, op=op), row_blocks(g.y.n, cdiv(g.y.h, 2), pair_bytes, self.block_bytes)
+
+    def scratch(self, task: Task) -> Parts:
+        (g, blocks), dtype = self._paired(task), task.precision.activations
+        pairs, row = blocks[0].lines, g.extent[1] * g.x.c
+        window = 2 * (pairs + length(blocks[0].items)) * row
+        return {"window": (dtype, window), "mixed": (dtype, pairs * row), "sums": (dtype, 3 * pairs * g.y.w * g.y.c)}
+
+    def hidden_bytes(self, task: Task) -> int:
+        g, blocks = self._paired(task)
+        return blocks[0].lines * g.y.w * g.y.c * (g.results - 1) * item_bytes(task) + self.library_bytes(task)
+
+    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+        (g, blocks), whole = self._paired(task), Geometry.of(task)
+        conv, top, padding = ConvViews.of(whole, views), g.op.padding[0], (0, whole.op.padding[1])
+
+        def compute(window: torch.Tensor, items: slice, rows: slice) -> None:
+            a, b, c, d = window.unfold(1, 4, 2).unbind(-1)
+            mixed = front(views.scratch["mixed"], a.shape)
+            even, odd, third = sums = front(views.scratch["sums"], (3, *a.shape[:2], g.y.w, g.y.c))
+            filters = onednn.packed_filters(task, views.weight_regions[0], mixed, padding)
+            sums[1:].zero_()
+            onednn.accumulate(odd, torch.add(b, c, out=mixed), filters[1], conv.bias, padding)
+            onednn.accumulate(third, torch.sub(c, b, out=mixed), filters[2], None, padding)
+            onednn.accumulate(torch.add(odd, third, out=even), torch.sub(a, c, out=mixed), filters[0], None, padding)
+            onednn.accumulate(odd.sub_(third), torch.sub(b, d, out=mixed), filters[3], None, padding)
+            for first, y in enumerate((even, odd), rows.start):
+                present = range(first, min(rows.stop, g.y.h), 2)
+                conv.finish(y[:, : len(present)], Block(items, slice(first, present.stop, 2)))
+
+        for items, pairs in blocks:
+            rows = slice(2 * pairs.start, 2 * pairs.stop)
+            if rows.start >= top and rows.stop - top + 2 <= g.x.h and not g.op.upsample:
+                yield partial(compute, conv.x[items, rows.start - top : rows.stop - top + 2], items, rows)
+            else:
+                window, fill = g.window(conv.x, Block(items, rows), views.scratch["window"])
+                yield partial(run_all, [*fill, partial(compute, window, items, rows)])
