@@ -12,6 +12,8 @@ from sdnet.cluster.cost import Cost, Device, Fit
 from sdnet.cluster.layout import Layout, Part, Placement, lay_out
 from sdnet.cluster.place import controlnet_name
 
+AFTER_LAST_RESIDUAL = 0.15  # the share of the up path that comes after its last skip connection
+
 
 class Halves(NamedTuple):
     whole: Cost
@@ -139,30 +141,33 @@ class Forecaster:
         return self._runs[key]
 
     def _step(self, steps: Steps, layout: Layout, busy: Sequence[Device]) -> float:
-        """ControlNets start first. Each UNet runs its down path meanwhile, and waits for their residuals."""
+        """ControlNets start first. Each UNet runs its down path meanwhile, and takes their residuals as it goes up."""
         busy = list(dict.fromkeys(busy))
         free: dict[str, float] = defaultdict(float)
-        arrivals = []  # of residuals at the coordinator, with their bytes for each guidance half
+        sources = []  # each ControlNet part, when its residuals start to leave, how long that takes, and their bytes
         for part in layout.controls:
             device, costs = self.devices[part.worker], steps.costs(part, False)
             size = max(cost.output_bytes for cost in costs) * device.item_bytes / 4
-            free[part.worker] += self._run(device, costs)[0] * device.crowding(busy)
-            travel = device.call_seconds(costs[0].input_bytes + size)
-            arrivals.append((part, free[part.worker] + travel, size / costs[0].batch))
+            free[part.worker] += self._run(device, costs)[0] * device.crowding(busy) + device.load_seconds(size)
+            start = free[part.worker] + device.call_seconds(costs[0].input_bytes)
+            sources.append((part, start, device.transfer_seconds(size), size / costs[0].batch))
 
         finish = 0.0
         for part in layout.unets:
             device, costs = self.devices[part.worker], steps.costs(part, True)
             seconds = self._run(device, costs)[0]
             late = (1 - costs[0].early_share) * min(self._run(device, costs[:1])[0], seconds)
-            early_end = free[part.worker] + device.transfer_seconds(costs[0].input_bytes)
-            early_end += (seconds - late) * device.crowding(busy)
-            if feeding := [(moment, size) for source, moment, size in arrivals if source.feeds(part)]:
-                moment, size = map(max, zip(*feeding, strict=True))
-                early_end = max(early_end, moment + device.transfer_seconds(size * costs[0].batch))
+            middle = free[part.worker] + device.transfer_seconds(costs[0].input_bytes)
+            middle += (seconds - late) * device.crowding(busy)
             late *= device.crowding([self.devices[other.worker] for other in layout.unets])
-            travel = device.call_seconds(costs[0].output_bytes)
-            finish = max(finish, early_end + late + travel)
+            end = middle + late
+            for source, start, leaving, half_size in sources:
+                if source.feeds(part):
+                    size = half_size * costs[0].batch
+                    arrived = start + max(leaving, device.transfer_seconds(size))
+                    up_path_end = max(max(middle, start) + late, arrived + AFTER_LAST_RESIDUAL * late)
+                    end = max(end, up_path_end + device.load_seconds(size))
+            finish = max(finish, end + device.call_seconds(costs[0].output_bytes))
         return finish
 
     def _reloads(self, fits: Mapping[tuple[str, str], Fit]) -> float:

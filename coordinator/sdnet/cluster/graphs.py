@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import lru_cache
+from typing import TypeVar
 
 from sdnet import networks
 from sdnet.cluster.layout import Layout
@@ -13,6 +14,8 @@ from sdnet.models import Model
 from sdnet.networks import Clip, ControlNet, Taesd, UNet, Vae
 from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.ops import Shape
+
+T = TypeVar("T")
 
 GRAPHS_KEPT = 48
 
@@ -95,20 +98,20 @@ class Step:
                     hint = b.input(f"hint{index}", (1, self.rows * scale, self.columns * scale, channels), "job")
                     strength = b.input(f"strength{index}", (1, 1, 1, 1))
                     each.append(networks.controlnet(b, net, latent, time, text, hint, strength, added))
-            if self.late:
-                each.append([b.input(residual_name(i), shape, "late") for i, shape in enumerate(self.late)])
             return networks.sum_residuals(each)
 
         if self.predicts:
-            return b.finish(y=networks.unet(b, self.unet, latent, time, text, added, residuals))
-        return b.finish(**{residual_name(i): value for i, value in enumerate(residuals())})
+            late = [b.input(name, shape, "late") for name, shape in _named(self.late).items()]
+            return b.finish(y=networks.unet(b, self.unet, latent, time, text, added, residuals, late))
+        return b.finish(**_named(residuals()))
 
 
 Recipe = Text | Autoencoder | Step
 
 
-def residual_name(index: int) -> str:
-    return f"residual{index}"
+def _named(residuals: Sequence[T]) -> dict[str, T]:
+    """Outputs travel in the order of their names, and the up path needs the last residual first."""
+    return {f"residual{len(residuals) - index:03d}": residual for index, residual in enumerate(residuals)}
 
 
 @lru_cache(GRAPHS_KEPT)

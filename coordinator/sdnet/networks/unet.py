@@ -77,10 +77,12 @@ def unet(
     text: Value,
     added: Value | None = None,
     residuals: Callable[[], Sequence[Value]] | None = None,
+    late: Sequence[Value] = (),
 ) -> Value:
     """Predicts for each item of `text`, (n, tokens, 1, text_width). `latent` and `time` may be a batch of one.
 
-    `residuals` gives what `controlnet` does. It is called after the middle block, so that they may arrive late.
+    `residuals` gives what `controlnet` does. It is called after the middle block. `late` holds more of the same,
+    from other workers: each is added only where the up path needs it, so the large ones have longest to arrive.
     """
     config, layers = net.config, Layers(b, net.weights)
     told = Conditioning(embed_time(layers, config, time, added), text)
@@ -90,10 +92,16 @@ def unet(
     if residuals is not None and (control := residuals()):
         *skips, x = (_add_residual(value, extra) for value, extra in zip([*skips, x], control, strict=True))
 
+    waiting = list(late)
+
+    def with_late(value: Value) -> Value:
+        return _add_residual(value, waiting.pop()) if waiting else value
+
+    x = with_late(x)
     for index, level in enumerate(config.up):
         block = layers / "up_blocks" / index
         for position in range(len(level.depths)):
-            x = _stage(block, config, level, position, b.concat(x, skips.pop()), told)
+            x = _stage(block, config, level, position, b.concat(x, with_late(skips.pop())), told)
         if skips:
             x = block.conv("upsamplers.0.conv", b.upsample(x, skips[-1].shape.h, skips[-1].shape.w), level.channels)
 
