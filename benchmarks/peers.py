@@ -21,6 +21,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import importlib.util
+import itertools
 import json
 import os
 import statistics
@@ -56,10 +57,14 @@ class MemoryWatch(threading.Thread):
         self.start()
 
     def run(self) -> None:
-        while self.process.poll() is None:
+        family: list[psutil.Process] = []
+        for turn in itertools.count():
+            if self.process.poll() is not None:
+                return
             with suppress(psutil.Error):
-                root = psutil.Process(self.process.pid)
-                samples = [process.memory_info() for process in (root, *root.children(recursive=True))]
+                if turn % 10 == 0:  # listing processes is slow enough to disturb the timings
+                    family = [root := psutil.Process(self.process.pid), *root.children(recursive=True)]
+                samples = [process.memory_info() for process in family]
                 self.resident = max(self.resident, sum(sample.rss for sample in samples))
                 self.private = max(self.private, sum(sample.rss - getattr(sample, "shared", 0) for sample in samples))
             time.sleep(0.1)

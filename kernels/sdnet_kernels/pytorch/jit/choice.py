@@ -8,7 +8,7 @@ from sdnet_kernels.backend import Precision, Task
 from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_kernels.pytorch.jit import attention, concat, norms
 from sdnet_kernels.pytorch.jit.calls import UNIT, Compiler, TritonVariant
-from sdnet_kernels.pytorch.jit.conv import ImplicitGemm, Tile
+from sdnet_kernels.pytorch.jit.conv import CublasThenFinish, ImplicitGemm, Tile
 from sdnet_proto import ops
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.weights import Dims
@@ -50,6 +50,7 @@ class TritonVariants:
         self._products = [ImplicitGemm(compiler, tile) for tile in TILES]
         self._narrow = ImplicitGemm(compiler, NARROW_TILE)
         self._others = [
+            CublasThenFinish(compiler),
             *(attention.FlashAttention(compiler), concat.Concat(compiler)),
             *(norms.WholeGroupNorm(compiler), norms.GroupNorm(compiler), norms.LayerNorm(compiler)),
         ]
@@ -61,8 +62,7 @@ class TritonVariants:
                 self._compiler.start(variant.rehearse(task))
 
     def ranked(self, task: Task) -> list[TritonVariant]:
-        if not isinstance(task.op, FusedConv):
-            return [variant for variant in self._others if variant.accepts(task)]
         offered = self._products if task.inputs[0].c % 64 == 0 else [self._narrow]
         products = [variant for variant in offered if variant.accepts(task)]
-        return [*sorted(products, key=lambda variant: variant.cost_and_splits(task))]
+        products.sort(key=lambda variant: variant.cost_and_splits(task))
+        return [*products, *(variant for variant in self._others if variant.accepts(task))]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -15,7 +16,7 @@ from sdnet_kernels.pytorch.blocks import cdiv
 from sdnet_kernels.pytorch.geometry import Geometry, can_fold, filter_layouts
 from sdnet_kernels.pytorch.jit import conv_kernels
 from sdnet_kernels.pytorch.jit.calls import MOST_ELEMENTS, UNIT, Call, Compiler, TritonVariant
-from sdnet_kernels.pytorch.variant import Views, item_bytes
+from sdnet_kernels.pytorch.variant import Step, Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts
 
 _SPLIT_COST, _PARTIAL_COST = 2.5, 1.3e-6  # for the second kernel, and for each partial sum
@@ -150,3 +151,26 @@ class ImplicitGemm(TritonVariant):
         yield Call(conv_kernels.convolve, (tiles // phases, splits, phases), arguments, constants)
         if finishes_later:
             yield finish_call(task, views, partials if splits > 1 else out, splits)
+
+
+class CublasThenFinish(TritonVariant):
+    """A linear layer's product by cuBLAS, which is the better at short ones, and its epilogue in one more kernel."""
+
+    name = "cublas-triton"
+    family = "im2col"
+
+    def suits(self, task: Task) -> bool:
+        if not isinstance(task.op, FusedConv) or item_bytes(task) != 2:
+            return False
+        g = Geometry.of(task)
+        return g.pointwise and not g.gated and g.op != FusedConv() and g.x.c % UNIT == g.y.c % UNIT == 0
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return filter_layouts(task)
+
+    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+        yield finish_call(task, views, views.output, 1)
+
+    def steps(self, task: Task, views: Views) -> list[Step]:
+        x, filters, out = views.inputs[0].flatten(0, 2), views.weights[0].flatten(1), views.output.flatten(0, 2)
+        return [partial(torch.mm, x, filters.T, out=out), *super().steps(task, views)]
