@@ -67,7 +67,7 @@ class Progress(Events):
         self._lock = threading.Lock()
         self._closed = False
         self._title = ""
-        self._said: list[str] = []
+        self._said: list[tuple[str, str]] = []
 
     def planned(self, plan: Plan) -> None:
         log.info("%s", ", ".join(f"{module} on {'+'.join(names)}" for module, names in plan.placement.items()))
@@ -75,9 +75,10 @@ class Progress(Events):
             log.debug("%s", reason)
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
-        super().decision(worker, text, warning)
-        if warning or log.isEnabledFor(logging.DEBUG):
-            self._said.append(text)
+        """Each is said once, though a worker repeats some for every module that it loads."""
+        if (warning or log.isEnabledFor(logging.DEBUG)) and (worker, text) not in self._said:
+            self._said.append((worker, text))
+            super().decision(worker, text, warning)
 
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
         style = _BYTES if stage == "upload" else _SHARE
@@ -98,7 +99,7 @@ class Progress(Events):
         """Say what was done to fit each device, where that has not been said yet."""
         for name, worker in result.statistics["workers"].items():
             for module, _, measure in (entry.rpartition(": ") for entry in worker["measures"]):
-                if not any(measure in text for text in self._said):
+                if not any(speaker == name and measure in text for speaker, text in self._said):
                     log.info("%s: to fit the %s: %s", name, module or "device", measure)
 
     def picture(self, picture: Picture) -> None:
