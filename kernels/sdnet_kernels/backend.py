@@ -186,6 +186,9 @@ class Backend(ABC):
 
         return submit
 
+    def cap(self, nbytes: int) -> None:  # noqa: B027
+        """Where a library allocates by itself, make it fail rather than hold more than this in all."""
+
     def is_out_of_memory(self, error: Exception) -> bool:
         """Whether an exception from any method or launch means that memory ran out."""
         return isinstance(error, OutOfMemory | MemoryError)

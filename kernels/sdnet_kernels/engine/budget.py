@@ -16,7 +16,8 @@ from sdnet_kernels.backend import Backend
 from sdnet_proto.sizes import GIB, MIB
 from sdnet_proto.storage import locked
 
-SETBACK_SHARE = 0.8  # of what was held or asked for when an allocation failed
+# Of what was held or asked for when an allocation failed. A first failure is often a near miss.
+FIRST_SETBACK_SHARE, SETBACK_SHARE = 0.95, 0.8
 SETBACK_SECONDS = 600  # after which whatever took the memory may have gone
 _CGROUP = Path("/sys/fs/cgroup")
 
@@ -77,6 +78,8 @@ class Budget:
         self._ledger = HostLedger() if backend.device.shares_host_memory else None
         self._setback: tuple[int, float] | None = None
         self._claimed = 0
+        if max_memory:
+            backend.cap(max_memory)
 
     def total(self, held: int) -> int:
         """The most that the device may hold now, counting the `held` bytes that it does."""
@@ -100,7 +103,8 @@ class Budget:
 
     def set_back(self, failed_at: int) -> int:
         """An allocation failed when the total was `failed_at`, so the driver has less than it says."""
-        self._setback = int(failed_at * SETBACK_SHARE), time.monotonic() + SETBACK_SECONDS
+        share = SETBACK_SHARE if self._setback and time.monotonic() < self._setback[1] else FIRST_SETBACK_SHARE
+        self._setback = int(failed_at * share), time.monotonic() + SETBACK_SECONDS
         return self._setback[0]
 
     @contextmanager
