@@ -33,7 +33,8 @@ def _devices() -> list[Any]:
     except cl.Error as error:
         log.debug("no OpenCL driver: %s", error)
         return []
-    for platform in platforms:
+    # A driver that is registered twice, as in many containers, would make one card look like two.
+    for platform in dict.fromkeys(platforms):
         try:
             found += [device for device in platform.get_devices() if device.available and device.compiler_available]
         except cl.Error as error:

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -172,3 +173,12 @@ def test_it_works_where_only_its_own_home_can_be_written(tmp_path):
     environment["XDG_CACHE_HOME"] = str(tmp_path / "file")
     done = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True, text=True)
     assert done.stdout.strip() == "False", done.stderr
+
+
+def test_a_driver_that_is_registered_twice_lists_its_device_once(tmp_path):
+    library = Path("/etc/OpenCL/vendors/pocl.icd").read_text().strip()
+    (tmp_path / "pocl.icd").write_text(library)
+    count = "from sdnet_kernels.opencl.backend import *; print(len(cl.get_platforms()), len(list_devices()))"
+    environment = os.environ | {"OCL_ICD_VENDORS": str(tmp_path), "OCL_ICD_FILENAMES": library}
+    listed = subprocess.run([sys.executable, "-c", count], env=environment, capture_output=True, text=True, check=True)
+    assert listed.stdout.split() == ["2", "1"]
