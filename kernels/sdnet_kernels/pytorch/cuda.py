@@ -27,13 +27,16 @@ from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_v
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo
-from sdnet_proto.sizes import MIB
+from sdnet_proto.sizes import GIB, MIB
 
 if TYPE_CHECKING:
     from sdnet_kernels.pytorch.jit.choice import TritonVariants
 
 log = logging.getLogger(__name__)
 STAGE_BYTES = 8 * MIB
+# The landing block and cuBLAS's workspaces, in the 20 MiB segments of torch's allocator. The rest of the overhead is
+# that allocator's rounding of each buffer to 2 MiB.
+FIXED_BYTES = 44 * MIB
 THREADED_COPY_BYTES = MIB  # below this, waking torch's threads takes longer than copying
 
 
@@ -141,8 +144,7 @@ class _Staging:
 
 class CudaBackend(TorchBackend):
     widens_weights_freely = True
-    # The upload block and cuBLAS's workspace share one 20 MiB segment of torch's allocator. The rest is its rounding.
-    overhead_bytes = 44 * MIB
+    overhead_bytes = FIXED_BYTES + 32 * MIB
 
     def __init__(self, device: DeviceInfo, threads: int | None) -> None:
         super().__init__(device, threads)
@@ -214,6 +216,12 @@ class CudaBackend(TorchBackend):
 
     def synchronize(self) -> None:
         _stream(self.device.index).synchronize()
+
+    def cap(self, nbytes: int) -> None:
+        """At the limit the allocator first drops what it has cached, and only then refuses."""
+        torch.cuda.set_per_process_memory_fraction(min(1.0, nbytes / self.device.memory_bytes), self._card)
+        # A full budget is mostly 64 MiB buffers of weights. Few models fill more than 6 GiB.
+        self.overhead_bytes = FIXED_BYTES + min(nbytes, 6 * GIB) // 32
 
     def is_fatal(self, error: Exception) -> bool:
         """After a fault such as an illegal address every later call fails too, and only a new process helps."""

@@ -65,4 +65,7 @@ class TritonVariants:
         offered = self._products if task.inputs[0].c % 64 == 0 else [self._narrow]
         products = [variant for variant in offered if variant.accepts(task)]
         products.sort(key=lambda variant: variant.cost_and_splits(task))
-        return [*products, *(variant for variant in self._others if variant.accepts(task))]
+        others = [variant for variant in self._others if variant.accepts(task)]
+        # For a wide layer with a small output, cuBLAS gains more than a second pass over that output costs.
+        wide = task.output.c >= 640 and task.output.size < 3e6
+        return [*others, *products] if wide else [*products, *others]
