@@ -91,7 +91,7 @@ def _triton_variants(index: int) -> TritonVariants | None:
         log.info("not using Triton: %s", error)
         return None
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    variants = TritonVariants(Compiler(Card(index, card.multi_processor_count, shared_bytes, card.major >= 9)))
+    variants = TritonVariants(Compiler(Card(index, card.multi_processor_count, shared_bytes)))
     variants.start_compiling()
     return variants
 

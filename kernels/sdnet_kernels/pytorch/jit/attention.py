@@ -14,7 +14,7 @@ import triton.language as tl
 from sdnet_kernels.backend import Task
 from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.pytorch.attention import is_aligned, sizes_of
-from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, await_inputs, kernel
+from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
 from sdnet_kernels.pytorch.variant import Views, item_bytes
 
 
@@ -44,14 +44,12 @@ def attend(
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
     RAGGED: tl.constexpr,  # the keys may not fill the last block
-    EARLY: tl.constexpr,
 ) -> None:
     head, item = tl.program_id(1), tl.program_id(2)
     query = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES)
     q_rows = q + (item * queries + query) * q_units * 8 + head * HEAD
     k += item * keys * k_units * 8 + head * HEAD
     v += item * keys * v_units * 8 + head * HEAD
-    await_inputs(EARLY)
     q_main = _load(q_rows, query < queries, 0, MAIN, HEAD)
     q_rest = _load(q_rows, query < queries, MAIN, REST, HEAD) if REST else q_main
     highest = tl.full([QUERIES], float("-inf"), tl.float32)

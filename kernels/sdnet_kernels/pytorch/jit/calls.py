@@ -17,8 +17,6 @@ from typing import Any
 
 import torch
 import triton
-import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from sdnet_kernels.backend import KernelFailure, Task
 from sdnet_kernels.pytorch import layouts
@@ -34,14 +32,6 @@ def kernel(function: Callable[..., None]) -> Any:
     return triton.jit(function, do_not_specialize=sizes)
 
 
-@triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
-    """From Hopper on a kernel is started while the one before it still runs. It must call this before any access."""
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
 @dataclass(frozen=True)
 class Call:
     kernel: Any
@@ -55,7 +45,6 @@ class Card:
     index: int
     processors: int
     shared_bytes: int  # for one block
-    starts_early: bool  # programmatic dependent launch
 
 
 class Compiler:
@@ -83,10 +72,7 @@ class Compiler:
             self._unfinished.pop().exception()
         if error := compiled.exception():
             raise KernelFailure(f"Triton could not build {call.kernel.__name__}: {error}") from error
-        return partial(call.kernel[call.grid], *call.arguments, **self._constants(call))
-
-    def _constants(self, call: Call) -> dict[str, Any]:
-        return {**call.constants, "EARLY": self.card.starts_early, "launch_pdl": self.card.starts_early}
+        return partial(call.kernel[call.grid], *call.arguments, **call.constants)
 
     def _submit(self, call: Call) -> Future[None]:
         types = tuple(getattr(argument, "dtype", None) for argument in call.arguments)
@@ -99,7 +85,7 @@ class Compiler:
     def _compile(self, call: Call) -> None:
         wait(self._ready)
         with torch.cuda.device(self.card.index):
-            compiled = call.kernel.warmup(*call.arguments, grid=call.grid, **self._constants(call))
+            compiled = call.kernel.warmup(*call.arguments, grid=call.grid, **call.constants)
             compiled[1, 1, 1]  # builds its launcher and loads it, without running it
 
 

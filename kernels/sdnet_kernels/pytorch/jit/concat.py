@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, await_inputs, kernel
+from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
 from sdnet_kernels.pytorch.variant import Views
 from sdnet_proto import ops
 
@@ -16,15 +16,12 @@ BLOCK = tl.constexpr(512)  # in units
 
 
 @kernel
-def join(
-    a: tl.tensor, b: tl.tensor, out: tl.tensor, pixels: int, a_units: int, b_units: int, EARLY: tl.constexpr
-) -> None:
+def join(a: tl.tensor, b: tl.tensor, out: tl.tensor, pixels: int, a_units: int, b_units: int) -> None:
     unit = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     lanes = tl.arange(0, 8)[None, :]
     pixel = unit // (a_units + b_units)
     within = unit - pixel * (a_units + b_units)
     in_a, inside = within < a_units, pixel < pixels
-    await_inputs(EARLY)
     from_a = tl.load(a + (pixel * a_units + within) * 8 + lanes, inside & in_a)
     from_b = tl.load(b + (pixel * b_units + within - a_units) * 8 + lanes, inside & ~in_a)
     tl.store(out + unit * 8 + lanes, tl.where(in_a, from_a, from_b), inside)

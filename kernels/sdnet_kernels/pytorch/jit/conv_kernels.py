@@ -5,7 +5,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from sdnet_kernels.pytorch.jit.calls import await_inputs, kernel
+from sdnet_kernels.pytorch.jit.calls import kernel
 
 ACTIVATION_CODES = ("", "silu", "gelu", "quick_gelu", "relu", "tanh")
 
@@ -79,7 +79,6 @@ def convolve(
     POINTWISE: tl.constexpr,
     IN_UNIT: tl.constexpr,
     OUT_UNIT: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     in_channels, channels = in_units * IN_UNIT, out_units * OUT_UNIT
     WIDTH: tl.constexpr = FILTERS if GATED else FILTERS + MORE_FILTERS
@@ -121,7 +120,6 @@ def convolve(
 
     first_turn, last_turn = turns * split // splits, turns * (split + 1) // splits
     block, tap_row, tap_column = first_turn % blocks, first_turn // blocks // side, first_turn // blocks % side
-    await_inputs(EARLY)
     for turn in range(first_turn, last_turn):
         if POINTWISE:
             start = turn * DEPTH
@@ -194,7 +192,6 @@ def finish(
     has_residual: int,
     UNIT: tl.constexpr,
     BLOCK: tl.constexpr,  # in units
-    EARLY: tl.constexpr,
 ) -> None:
     """Sums the parts of a product in a fixed order, and applies the whole epilogue."""
     unit = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -203,7 +200,6 @@ def finish(
     at, channel = (unit * UNIT)[:, None] + lanes, ((unit - pixel * units) * UNIT)[:, None] + lanes
     mask = (pixel < pixels)[:, None]
     shift += ((pixel // item_pixels * shift_item_units + shift_start_units) * UNIT)[:, None]
-    await_inputs(EARLY)
     kept = tl.load(residual + at, mask & (has_residual != 0), 0.0)
     y = tl.load(bias + channel, mask & (has_bias != 0), 0.0).to(tl.float32)
     y += tl.load(shift + channel, mask & (has_shift != 0), 0.0).to(tl.float32)

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from sdnet_kernels.backend import Task
 from sdnet_kernels.fused import FusedGroupNorm, Moments
-from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, await_inputs, kernel
+from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
 from sdnet_kernels.pytorch.jit.conv_kernels import sigmoid
 from sdnet_kernels.pytorch.variant import Views
 from sdnet_kernels.pytorch.views import Parts
@@ -35,12 +35,10 @@ def layer_norm(
     epsilon: float,
     ROWS: tl.constexpr,
     WIDTH: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     channels = units * 8
     row, channel = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None], tl.arange(0, WIDTH)[None, :]
     mask = (row < rows) & (channel < channels)
-    await_inputs(EARLY)
     values = tl.load(x + row * channels + channel, mask, 0.0).to(tl.float32)
     gains = tl.load(gain + channel, channel < channels).to(tl.float32)
     biases = tl.load(bias + channel, channel < channels).to(tl.float32)
@@ -64,14 +62,12 @@ def sum_groups(
     span_units: int,
     group_width: int,
     chunk_pixels: int,
-    EARLY: tl.constexpr,
 ) -> None:
     """Sums the distances from each group's first value, and their squares. Plain squares would cancel badly."""
     chunk, item, channels = tl.program_id(0), tl.program_id(2), units * 8
     channel, present = _span(units, span_units)
     x += item * pixels * channels
     end = tl.minimum((chunk + 1) * chunk_pixels, pixels)
-    await_inputs(EARLY)
     pivot = tl.load(x + channel // group_width * group_width, present, 0.0).to(tl.float32)
     total, squares = tl.zeros([ROWS, LANES], tl.float32), tl.zeros([ROWS, LANES], tl.float32)
     for start in tl.range(chunk * chunk_pixels, end, ROWS, num_stages=4):
@@ -106,12 +102,10 @@ def merge_groups(
     group_width: int,
     chunks: int,
     CHUNKS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     group, groups, item = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
     chunk = tl.arange(0, CHUNKS)
     sums += ((item * chunks + chunk) * groups + group) * 2
-    await_inputs(EARLY)
     total, squares = tl.load(sums, chunk < chunks, 0.0), tl.load(sums + 1, chunk < chunks, 0.0)
     pivot = tl.load(x + (item * pixels * groups + group) * group_width)
     mean, variance = _moments(tl.sum(total), tl.sum(squares), pivot, pixels * group_width)
@@ -134,7 +128,6 @@ def apply_groups(
     chunks: int,
     silu: int,
     epsilon: float,
-    EARLY: tl.constexpr,
 ) -> None:
     item, channels = tl.program_id(2), units * 8
     channel, present = _span(units, span_units)
@@ -146,7 +139,6 @@ def apply_groups(
     chunk = tl.arange(0, FEW_CHUNKS)[:, None]
     sums += ((item * stored_chunks + chunk) * groups + group[None, :]) * 2
     known = (group < groups)[None, :] & (chunk < stored_chunks)
-    await_inputs(EARLY)
     pivot = tl.load(x + group * group_width, group < groups, 0.0)
     gains = tl.load(gain + channel, present, 0.0).to(tl.float32)
     biases = tl.load(bias + channel, present, 0.0).to(tl.float32)
@@ -178,7 +170,6 @@ def norm_whole_groups(
     silu: int,
     epsilon: float,
     FOURS: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """One program holds a whole group in its registers, in runs of four channels."""
     group, groups, item = tl.program_id(0), tl.num_programs(0), tl.program_id(1)
@@ -187,7 +178,6 @@ def norm_whole_groups(
     channel = ((group * group_fours + four - pixel * group_fours) * 4)[:, None] + tl.arange(0, 4)[None, :]
     at = ((item * pixels + pixel) * groups * group_fours * 4)[:, None] + channel
     mask, count = (pixel < pixels)[:, None], pixels * group_fours * 4
-    await_inputs(EARLY)
     values = tl.load(x + at, mask, 0.0).to(tl.float32)
     gains, biases = tl.load(gain + channel, mask), tl.load(bias + channel, mask)
     centred = tl.where(mask, values - tl.sum(tl.sum(values, 1)) / count, 0.0)
