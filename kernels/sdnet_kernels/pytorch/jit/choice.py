@@ -14,8 +14,8 @@ from sdnet_proto.ops import Op, Shape
 from sdnet_proto.weights import Dims
 
 TILES = (
-    Tile(64, 128, 32, warps=4, stages=3, turn_cost=0.31, tile_cost=1.5),
-    Tile(64, 64, 16, warps=4, stages=4, turn_cost=0.21, tile_cost=1.2),
+    Tile(64, 128, 32, warps=4, stages=4, turn_cost=0.31, tile_cost=1.5),
+    Tile(64, 64, 16, warps=4, stages=6, turn_cost=0.21, tile_cost=1.2),
     Tile(128, 128, 0, warps=4, stages=3, turn_cost=0.45, tile_cost=2.2),
     Tile(128, 64, 64, warps=8, stages=3, turn_cost=0.45, tile_cost=2.2, gated=True),
     Tile(128, 16, 0, warps=4, stages=4, turn_cost=0.35, tile_cost=1.5, out_unit=1),  # to pixels or a latent
