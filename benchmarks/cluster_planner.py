@@ -99,4 +99,5 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    with fresh_home():  # the workers measure their speed now, not on a busier day
+        main()

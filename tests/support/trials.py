@@ -31,7 +31,7 @@ def edges(side=128):
 
 @contextmanager
 def fresh_home():
-    """A coordinator made inside knows no saved addresses and no timings."""
+    """Whatever starts inside knows no saved addresses, speeds or timings."""
     with tempfile.TemporaryDirectory() as home, mock.patch.dict(os.environ, SDNET_HOME=home):
         yield
 
