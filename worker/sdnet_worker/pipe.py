@@ -14,7 +14,9 @@ from typing import Any, TextIO
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import MIB
 
+_HEADER = struct.Struct("<QQ")  # the pickle's length, and how many arrays follow it
 _LENGTH = struct.Struct("<Q")
+_APART_BYTES = MIB // 4
 _SPIN_SECONDS = 0.015
 _CORES_TO_SPIN = 6
 
@@ -52,15 +54,29 @@ class Pipe:
         self._spin_until = time.perf_counter() + seconds
 
     def send(self, *message: Any) -> None:
-        data = pickle.dumps(message, protocol=5)
-        self._transfer(memoryview(_LENGTH.pack(len(data)) + data), writing=True)
+        large: list[memoryview] = []
+
+        def stays_inside(buffer: pickle.PickleBuffer) -> bool:
+            """A picture goes straight from its array, since each copy of it would fault in fresh pages."""
+            if (raw := buffer.raw()).nbytes < _APART_BYTES:
+                return True
+            large.append(raw)
+            return False
+
+        data = pickle.dumps(message, protocol=5, buffer_callback=stays_inside)
+        self._transfer(memoryview(_HEADER.pack(len(data), len(large)) + data), writing=True)
+        for raw in large:
+            self._transfer(memoryview(_LENGTH.pack(raw.nbytes)), writing=True)
+            self._transfer(raw, writing=True)
 
     def ready(self, seconds: float) -> bool:
         return self._wait(False, seconds)
 
     def receive(self) -> tuple[Any, ...]:
-        (length,) = _LENGTH.unpack(self._read(_LENGTH.size))
-        return pickle.loads(self._read(length))
+        length, count = _HEADER.unpack(self._read(_HEADER.size))
+        data = self._read(length)
+        large = [self._read(*_LENGTH.unpack(self._read(_LENGTH.size))) for _ in range(count)]
+        return pickle.loads(data, buffers=large)
 
     def _read(self, length: int) -> bytearray:
         data = bytearray(length)

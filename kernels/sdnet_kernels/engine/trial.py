@@ -37,7 +37,7 @@ def _tiled(block: np.ndarray, shape: Sequence[int], dtype: type) -> np.ndarray:
 
 def all_finite(values: np.ndarray) -> bool:
     if values.dtype == np.float16:  # numpy's own test converts each value, which is ten times slower
-        return bool((values.view(np.uint16) & 0x7FFF).max() < 0x7C00)
+        return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
     return bool(np.isfinite(values).all())
 
 

@@ -11,6 +11,7 @@ from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.engine.reference import expected
 from sdnet_kernels.engine.tasks import kind_of
+from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.selftest import self_test
 from sdnet_proto.errors import DeviceError, GraphError, SdnetError
 from sdnet_proto.evaluate import local_bytes
@@ -227,3 +228,10 @@ def test_damaged_records_are_measured_again(tmp_path, content):
     path.write_bytes(content)
     assert error_of(Engine(backend), small_unet()) < 1e-4
     assert json.loads(path.read_bytes())["version"] == 1
+
+
+def test_every_half_value_is_judged_finite_as_numpy_does():
+    values = np.arange(1 << 16).astype(np.uint16).view(np.float16)
+    finite = np.isfinite(values)
+    assert all_finite(values[finite])
+    assert not any(all_finite(np.array([1, -1, value], np.float16)) for value in values[~finite])
