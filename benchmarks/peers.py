@@ -3,6 +3,7 @@
 
     peers.py cuda --model sd15.safetensors --json cuda.json
     peers.py cuda --family sdxl --no-compile
+    peers.py opencl             on an NVIDIA card, beside diffusers in f32 through CUDA
     peers.py cpu --model sd15.safetensors --types bf16 f32 --rows step decode first --steps 2
 
 step     one guided UNet call; for sdnet, the worker's time with the copies to and from the device
@@ -103,6 +104,8 @@ def serve(args: argparse.Namespace) -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     name, args.dtype = args.contender
+    if args.device == "opencl" and name == "diffusers":  # it has no OpenCL path, so torch's f32 kernels stand in
+        args.device, args.dtype, args.no_compile = "cuda", "f32", True
     args.prompt, began = PROMPT, time.perf_counter()
     with importlib.import_module(MODULES[name]).contender(args) as measure:
         print(json.dumps({"ready": time.perf_counter() - began}), file=replies, flush=True)
@@ -158,22 +161,22 @@ def show(title: str, results: dict[str, dict[str, Any]]) -> None:
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add = parser.add_argument
-    add("device", choices=("cuda", "cpu"))
+    add("device", choices=("cuda", "opencl", "cpu"))
     add("--model", help="an SD 1.5 checkpoint")
     add("--family", choices=("sd15", "sdxl"), default="sd15", help="sdxl has the rows step and decode")
     add("--size", type=int, help="default: 512, or 1024 for sdxl")
-    add("--types", nargs="+", choices=("f16", "bf16", "f32"), help="default: f16 on CUDA, bf16 and f32 on the CPU")
+    add("--types", nargs="+", choices=("f16", "bf16", "f32"), help="default: f16 on a card, bf16 and f32 on the CPU")
     add("--rows", nargs="+", choices=ROWS, help="default: all that can be run")
     add("--peers", nargs="*", choices=("diffusers", "sdcpp"), help="default: all that can be run")
     add("--steps", type=int, default=20, help="of a whole picture")
-    add("--turns", type=int, help="timings of each row (default: 15 on CUDA, 3 on the CPU)")
+    add("--turns", type=int, help="timings of each row (default: 15 on a card, 3 on the CPU)")
     add("--threads", type=int)
     add("--no-compile", action="store_true", help="replay diffusers as a CUDA graph, which saves minutes")
     add("--wait-for", type=Path, metavar="FILE", help="get ready at once, but time nothing until this file exists")
     add("--json", type=Path, metavar="FILE")
     add("--contender", nargs=2, help=argparse.SUPPRESS)
     args = parser.parse_args()
-    cuda, whole = args.device == "cuda", bool(args.model) and args.family == "sd15"
+    cuda, whole = args.device != "cpu", bool(args.model) and args.family == "sd15"
     args.size = args.size or (1024 if args.family == "sdxl" else 512)
     args.types = args.types or (["f16"] if cuda else ["bf16", "f32"])
     args.rows = args.rows or list(ROWS if whole else ROWS[:2])

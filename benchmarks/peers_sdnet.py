@@ -59,7 +59,7 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
                 # A new prompt each time, so that the text encoder runs as the peer's does.
                 result = pipeline.generate(Options(prompt=f"{args.prompt} {time.time_ns()}", **settings))
                 return {"picture": time.perf_counter() - began, "picture's step": float(np.median(result.step_seconds))}
-            if args.device == "cuda":
+            if args.device != "cpu":
                 graphs[row].seconds()  # wakes the card from idling, as the step before would
             on_worker, round_trip = graphs[row].seconds()
             return {row: on_worker, f"{row} through gRPC": round_trip, "device_bytes": worker.memory.peak_bytes}
