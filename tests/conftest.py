@@ -22,3 +22,10 @@ def shared_home(tmp_path_factory):
     home = tmp_path_factory.mktemp("home")
     os.environ["SDNET_HOME"] = str(home)
     return home
+
+
+@pytest.fixture(scope="module", autouse=True)
+def no_remembered_workers(shared_home):
+    """Other modules' workers may still be running under the same key, and a saved address would bring them in."""
+    for name in ("workers.json", "timings.json"):
+        (shared_home / name).unlink(missing_ok=True)
