@@ -9,6 +9,7 @@ import os
 import statistics
 import sys
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -20,13 +21,12 @@ from sdnet.models import synthetic_controlnet, synthetic_model
 from support.trials import fresh_home, in_namespaces
 from support.workers import Worker, start_workers
 
-# The placement, the batch, how many ControlNets there are, and the case that it is compared with.
+# The placement, how many ControlNets there are, and the case that it is compared with.
 CASES = {
-    "one worker": ("a", 2, 0, None),
-    "guidance halves": ("a,unet=a+b", 2, 0, "one worker"),
-    "one half alone": ("a", 1, 0, "one worker"),  # the bound: what two cores that shared nothing would reach
-    "ControlNet beside": ("a", 2, 1, None),
-    "ControlNet apart": ("a,controlnet=b", 2, 1, "ControlNet beside"),
+    "one worker": ("a", 0, None),
+    "guidance halves": ("a,unet=a+b", 0, "one worker"),
+    "ControlNet beside": ("a", 1, None),
+    "ControlNet apart": ("a,controlnet=b", 1, "ControlNet beside"),
 }
 
 
@@ -39,29 +39,28 @@ def measure(hosts, key, args):
         host.limit(args.link)
         workers.append(Worker(args.device, name, key, ["-t", 1], host, [core]))
 
-    figures = {}
-    with start_workers(*workers), fresh_home(), Cluster([worker.address for worker in workers]) as cluster:
-        for case, (place, batch, controls, _) in CASES.items():
-            workload = Workload(model, (Pass(args.side, args.side, args.steps, batch == 2),), (net,) * controls)
-            conditioning, seconds = Conditioning(text[:batch], hints=(hint,) * controls), []
-            with cluster.begin(workload, place) as session:
-                session.predict(x, 500, conditioning, [1.0] * controls)  # loads, and sends the text
-                before = [sum(host.bytes_moved()) for host in hosts]
-                for _ in range(args.steps):
-                    start = time.perf_counter()
-                    session.predict(x, 500, conditioning, [1.0] * controls)
-                    seconds.append(time.perf_counter() - start)
-                moved = max(sum(host.bytes_moved()) - old for host, old in zip(hosts, before, strict=True))
-                forecast = cluster.plan(workload, place).stages["sampling"] / args.steps
-            figures[case] = statistics.median(seconds), moved / args.steps, forecast
-    return figures
+    cases, seconds, moved = {}, {case: [] for case in CASES}, {}
+    with start_workers(*workers), Cluster([worker.address for worker in workers]) as cluster, ExitStack() as stack:
+        for case, (place, controls, _) in CASES.items():
+            workload = Workload(model, (Pass(args.side, args.side, args.steps),), (net,) * controls)
+            step = (x, 500, Conditioning(text, hints=(hint,) * controls), [1.0] * controls)
+            session = stack.enter_context(cluster.begin(workload, place))
+            session.predict(*step)  # loads, and sends the text
+            cases[case] = session, step, cluster.plan(workload, place).stages["sampling"] / args.steps
+        for _ in range(args.steps):  # in turns, since a machine's speed drifts
+            for case, (session, step, _) in cases.items():
+                before, start = [sum(host.bytes_moved()) for host in hosts], time.perf_counter()
+                session.predict(*step)
+                seconds[case].append(time.perf_counter() - start)
+                moved[case] = max(sum(host.bytes_moved()) - old for host, old in zip(hosts, before, strict=True))
+    return {case: (statistics.median(seconds[case]), moved[case], cases[case][2]) for case in CASES}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--side", type=int, default=512)
-    parser.add_argument("--steps", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=4)
     parser.add_argument("--link", default="1gbit")
     args = parser.parse_args()
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels

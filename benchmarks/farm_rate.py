@@ -32,8 +32,8 @@ def rate(workers, count, side):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pictures", type=int, default=40)
-    parser.add_argument("--side", type=int, default=128)
+    parser.add_argument("--pictures", type=int, default=36)
+    parser.add_argument("--side", type=int, default=192)
     args = parser.parse_args()
     os.environ.update(SDNET_KEY=KEY, SDNET_INTERFACE="127.0.0.1", SDNET_PROBE_SECONDS="0")
     cores = sorted(os.sched_getaffinity(0))

@@ -13,6 +13,8 @@ from sdnet_proto.reports import Speed
 
 # The engine folds these into their neighbours, so they cost neither a launch nor a trip through memory.
 _FOLDED = (ops.Input, ops.Activation, ops.Add, ops.Shift, ops.Scale, ops.Affine, ops.Upsample)
+# Narrow layers run below the rates that workers measure, and wide ones a little above.
+MEASURED_CHANNELS, HALF_RATE_CHANNELS = 320, 80
 TILING_OVERHEAD = 1.6  # tiles overlap
 # A run that probably cannot fit is not ruled out, since only the worker knows. It just loses to any that can.
 UNFIT_SECONDS = 1e6
@@ -22,7 +24,7 @@ RELEVANT_DISTANCE = 3.0  # at which a timing of another graph has lost most of i
 
 
 class Work(NamedTuple):
-    """Of one run, apart from what runs once a job."""
+    """Of one run, apart from what runs once a job. Narrow layers count for more than their FLOPs."""
 
     conv_flops: float = 0
     linear_flops: float = 0
@@ -79,7 +81,9 @@ def cost_of(graph: Graph, stage: int, *, tiles: bool = False) -> Cost:
             continue
         totals["launches"] += 1
         if isinstance(node.op, ops.Conv2d):
-            totals["conv_flops" if node.weights[0].shape[-1] > 1 else "linear_flops"] += graph.node_flops(node)
+            *channels, _, side = node.weights[0].shape
+            slowdown = (1 + HALF_RATE_CHANNELS / min(channels)) / (1 + HALF_RATE_CHANNELS / MEASURED_CHANNELS)
+            totals["conv_flops" if side > 1 else "linear_flops"] += graph.node_flops(node) * slowdown
             totals["elements"] += node.weights[0].size
         elif isinstance(node.op, ops.Attention):
             totals["attention_flops"] += graph.node_flops(node)

@@ -72,8 +72,9 @@ def test_invented_clusters(case):
 def test_costs_are_those_of_the_published_networks():
     sd15 = demand(1)
     unet = sd15.steps[0].unet.whole
-    assert unet.work.flops == pytest.approx(1.607e12, rel=0.06)  # the halves share their first blocks
-    assert sd15.decodes[0].work.flops == pytest.approx(2.515e12, rel=0.01)
+    # The UNet's layers are wider than those that workers are timed on, and most of the VAE's work is in narrower ones.
+    assert 0.85 * 1.607e12 < unet.work.flops < 1.607e12
+    assert 2.515e12 < sd15.decodes[0].work.flops < 1.2 * 2.515e12
     assert unet.input_bytes + unet.output_bytes < 256 * KIB
     assert 0.25 < unet.early_share < 0.45
     assert sd15.steps[0].controlnets[0].whole.output_bytes / 2 == pytest.approx(26.9e6, rel=0.11)
