@@ -36,7 +36,7 @@ _HOMES = {
 
 def __getattr__(name: str) -> Any:
     if name == "__version__":
-        return import_module("importlib.metadata").version("sdnet")
+        return import_module("sdnet_proto.wire").release()
     if name in _HOMES:
         return getattr(import_module(_HOMES[name]), name)
     raise AttributeError(f"module 'sdnet' has no attribute {name!r}")

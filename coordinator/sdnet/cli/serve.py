@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     if not all(map(find_spec, _EXTRA)):
-        raise SdnetError("'sdnet serve' needs the server extra; install it with: pip install 'sdnet[server]'")
+        raise SdnetError("'sdnet serve' needs the server extra; in sdnet's folder, run: pip install '.[server]'")
     from sdnet.options import Options
     from sdnet.pipeline.pipeline import Pipeline
     from sdnet.server.app import create_app
