@@ -63,14 +63,14 @@ class Program:
         return self.arranged(sorted(needed))
 
     def scheduled(self) -> Program:
-        """The job's nodes, then the step's. Each begin with their inputs, but late ones wait until one is needed."""
+        """The job's nodes, then the step's. Each begin with their inputs, but a late one waits until it is needed."""
         changes = per_step(self.nodes)
         late = {i for i, node in enumerate(self.nodes) if isinstance(node.op, Feed) and node.op.lifetime == "late"}
-        barrier = next((i for i, node in enumerate(self.nodes) if late.intersection(node.inputs)), len(self.nodes))
+        first_use = {source: i for i, node in reversed(list(enumerate(self.nodes))) for source in node.inputs}
 
         def rank(position: int) -> tuple[bool, float]:
             if position in late:
-                return True, barrier - 0.5
+                return True, first_use.get(position, len(self.nodes)) - 0.5
             return changes[position], -1 if isinstance(self.nodes[position].op, Feed) else position
 
         return self.arranged(sorted(range(len(self.nodes)), key=rank))
