@@ -7,6 +7,7 @@ The first plan knows only the workers' measured rates. The second also knows wha
 import argparse
 import os
 import random
+import statistics
 import sys
 import time
 from pathlib import Path
@@ -27,7 +28,7 @@ CLUSTERS = {
     "torch and OpenCL": ([("cpu", 0, 1), ("opencl", 1, 1)], "1gbit", True),
     "100 Mbit/s": ([("opencl", 0, 1), ("opencl", 1, 0.3)], "100mbit", True),
 }
-SIDE, STEPS, REPEATS = 256, 5, 2
+SIDE, STEPS, ROUNDS = 256, 5, 5
 
 
 def text_of(placement):
@@ -55,19 +56,20 @@ def measure(hosts, key, name):
         addresses = [worker.address for worker in workers]
         with Pipeline(addresses) as pipeline:
             many = options.updated({"batch-count": 100})  # the choice for warm pictures, which are what is timed
-            first, seconds = pipeline.plan(many), {}
 
-            def timed(place):
-                if place not in seconds:
+            def timed(places, rounds):
+                """In turns, since a machine's speed drifts."""
+                for place in places:
                     pipeline.generate(options.updated({"steps": 1}), place=place)
-                    seconds[place] = min(pipeline.generate(options, place=place).seconds for _ in range(REPEATS))
-                return seconds[place]
+                turns = [[pipeline.generate(options, place=place).seconds for place in places] for _ in range(rounds)]
+                return dict(zip(places, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
-            for place in rivals(controlled):
-                timed(place)
-            plans = [first, pipeline.plan(many)]
+            plans = [pipeline.plan(many)]
+            timed(list(rivals(controlled)), 2)
+            plans.append(pipeline.plan(many))
             rows = [(text_of(p.placement), (p.seconds - p.stages["waiting"]) / 100) for p in plans]
-            return [(place, forecast, timed(place)) for place, forecast in rows], min(seconds.values())
+            seconds = timed(list(dict.fromkeys([*rivals(controlled), *(place for place, _ in rows)])), ROUNDS)
+            return [(place, forecast, seconds[place]) for place, forecast in rows], min(seconds.values())
 
 
 def planning_milliseconds(controlnets):
