@@ -1,6 +1,7 @@
 """Keeps every test on loopback and away from the user's own state."""
 
 import os
+import signal
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -9,6 +10,8 @@ os.environ["SDNET_INTERFACE"] = "127.0.0.1"
 os.environ.pop("SDNET_KEY", None)
 # Timing kernels is slow and makes the choice vary from run to run. The tests of probing ask for it themselves.
 os.environ["SDNET_PROBE_SECONDS"] = "0"
+# A shell starts its background jobs with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
