@@ -1,0 +1,59 @@
+"""A card whose kernels take no time, so that all the time of a picture is the path to it and back."""
+
+import numpy as np
+
+from sdnet_kernels.backend import Backend, Launch, Layout, Variant
+from sdnet_kernels.engine.trial import Trial
+from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.sizes import GIB
+
+IDLE = {"backend": "support.idle_device:open_backend"}
+
+
+class _Nothing(Variant):
+    name = "nothing"
+
+    def layouts(self, task):
+        return [Layout("none", task.precision.weights, 2 * int(np.prod(dims))) for dims in task.weights]
+
+    def bind(self, task, operands, pieces):
+        return [Launch(lambda: None)]
+
+
+class _IdleCard(Backend):
+    kernel_version = "idle"
+    probe_seconds = 0
+
+    def __init__(self):
+        self.device = DeviceInfo("cuda", 0, "idle card", "none", 64 * GIB, 64 * GIB, False, ("f16", "f32"))
+        self._variants = [_Nothing()]
+        self._noise = (np.random.default_rng(0).standard_normal(2**24) / 2).astype(np.float16)
+
+    def variants(self, task):
+        return self._variants
+
+    def allocate(self, nbytes):
+        return object()
+
+    def read(self, tensor):
+        values = self._noise[: tensor.shape.size].reshape(tensor.shape)
+        return values.astype(np.float16 if tensor.dtype == "f16" else np.float32)
+
+    def free_bytes(self):
+        return self.device.memory_bytes
+
+    def peak_bytes(self):
+        return 0
+
+    def record(self, launches):
+        return self._ignore
+
+    def _ignore(self, *_):
+        pass
+
+    release = store = write = synchronize = reset_peak = _ignore
+
+
+def open_backend(spec, threads):
+    Trial.problem = lambda self, variant: None  # the probes would rightly bar a kernel that computes nothing
+    return _IdleCard()
