@@ -1,4 +1,4 @@
-"""What a warm picture costs besides its kernels: the coordinator, gRPC and the worker, on a card that takes no time.
+"""What a warm picture costs besides its kernels: the coordinator, gRPC and the worker, on a card that only sleeps.
 
 It needs no GPU. The tensors have their real sizes and travel the real path, in f16.
 """
@@ -19,29 +19,31 @@ from support.trials import fresh_home
 from support.workers import KEY, Worker
 
 
-def measure(pipeline, options, pictures):
+def measure(pipeline, client, options, pictures):
     seconds = defaultdict(list)
     for index in range(pictures):
-        began = time.perf_counter()
+        busy, began = client.status().busy_seconds, time.perf_counter()
         result = pipeline.generate(options.updated({"prompt": f"a lighthouse at dusk {index}"}))
         whole, steps = time.perf_counter() - began, sum(result.step_seconds)
         seconds["the picture"].append(whole)
-        seconds[f"{options.steps} steps"].append(steps)
-        seconds["the decode"].append(result.decode_seconds)
-        seconds["the text and all else"].append(whole - steps - result.decode_seconds)
+        seconds[f"  {options.steps} steps"].append(steps)
+        seconds["  the decode"].append(result.decode_seconds)
+        seconds["  the text and all else"].append(whole - steps - result.decode_seconds)
+        seconds["with the card idle"].append(whole - (client.status().busy_seconds - busy))
     return {part: statistics.median(times) for part, times in seconds.items()}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", required=True)
-    parser.add_argument("--pictures", type=int, default=200)
+    parser.add_argument("--pictures", type=int, default=100)
     args = parser.parse_args()
     os.environ["SDNET_KEY"] = KEY
     options = Options(model=args.model, place="card", steps=20, sampling_method="euler")
     with Worker("cpu", "card", settings=IDLE) as worker, Pipeline([worker.address], discover=False) as pipeline:
-        measure(pipeline, options, 5)
-        for part, seconds in measure(pipeline, options, args.pictures).items():
+        client = pipeline.cluster.roster.workers()[0]
+        measure(pipeline, client, options, 5)
+        for part, seconds in measure(pipeline, client, options, args.pictures).items():
             print(f"{part:<24}{seconds * 1e3:6.1f} ms")
 
 

@@ -1,4 +1,7 @@
-"""A card whose kernels take no time, so that all the time of a picture is the path to it and back."""
+"""A card that computes nothing and sleeps for as long as an H100 would work. A worker gets it with `settings=IDLE`."""
+
+import time
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,6 +11,15 @@ from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import GIB
 
 IDLE = {"backend": "support.idle_device:open_backend"}
+FLOPS = 275e12  # gives a guided SD 1.5 step its 5.7 ms
+
+
+@dataclass
+class _Work:
+    flops: int
+
+    def __call__(self):
+        pass
 
 
 class _Nothing(Variant):
@@ -17,7 +29,7 @@ class _Nothing(Variant):
         return [Layout("none", task.precision.weights, 2 * int(np.prod(dims))) for dims in task.weights]
 
     def bind(self, task, operands, pieces):
-        return [Launch(lambda: None)]
+        return [Launch(_Work(task.flops))]
 
 
 class _IdleCard(Backend):
@@ -46,7 +58,8 @@ class _IdleCard(Backend):
         return 0
 
     def record(self, launches):
-        return self._ignore
+        seconds = sum(launch.run.flops for launch in launches) / FLOPS
+        return lambda: time.sleep(seconds)
 
     def _ignore(self, *_):
         pass

@@ -1,8 +1,8 @@
 """The process that owns the device. A driver may crash or hang it; supervisor.py then starts another.
 
 It receives `open` once, and then `define`, `files`, `bar`, `careful` and `call`. During a call it may receive `abort`,
-`pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive` and `need`. A call ends with `done`,
-`changed` (a weight's file), `failed` (an error meant for the user) or `broken` (after which it is replaced).
+`pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need` and `interim`. A call ends with
+`done`, `changed` (a weight's file), `failed` (an error meant for the user) or `broken` (after which it is replaced).
 """
 
 from __future__ import annotations
@@ -25,6 +25,7 @@ from typing import Any, TextIO
 import numpy as np
 
 from sdnet_kernels.observer import Observer
+from sdnet_proto.chain import Chain, Tensors
 from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
 from sdnet_proto.graph import Graph
 from sdnet_proto.heap import keep_frame_memory
@@ -184,17 +185,17 @@ class _Device:
                     self._relay.muted = False
                 case "careful", careful:
                     self._engine.careful = careful
-                case "call", kind, handle, inputs, job:
-                    self._call(kind, handle, inputs, job)
+                case "call", kind, handle, inputs, job, chain:
+                    self._call(kind, handle, inputs, job, chain)
                 case ("close",):
                     self._engine.close()
                     return
                 # Anything else was meant for a call that had just ended.
 
-    def _call(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object) -> None:
+    def _call(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object, chain: Chain | None) -> None:
         self._relay.begin()
         try:
-            result = self._perform(kind, handle, inputs, job)
+            result = self._perform(kind, handle, inputs, job, chain)
         except WeightChanged as error:
             self._pipe.send("changed", str(error))
         except SdnetError as error:
@@ -205,7 +206,9 @@ class _Device:
             self._pipe.stay_awake(self._spin_seconds)
             self._pipe.send("done", result, None if repeated else self._engine.memory(), self._relay.busy_seconds)
 
-    def _perform(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object) -> object:
+    def _perform(
+        self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object, chain: Chain | None
+    ) -> object:
         if kind in ("speed", "trim", "reset_peak", "memory"):
             return getattr(self._engine, kind)()
         if kind == "release":
@@ -213,10 +216,26 @@ class _Device:
             self._engine.release(gone.graph, gone.options)
             return None
         defined = self._graphs[handle]
-        arguments = defined.graph, defined.source, defined.options
         if kind == "run":
-            return self._engine.run(*arguments, _Inputs(defined.graph, inputs, self._relay), job)
+            return self._run(defined, inputs, job, chain)
+        arguments = defined.graph, defined.source, defined.options
         return self._engine.load(*arguments) if kind == "load" else self._engine.profile(*arguments)
+
+    def _run(self, defined: _Defined, inputs: dict[str, np.ndarray], job: object, chain: Chain | None) -> Tensors:
+        began = time.perf_counter()
+
+        def run(changed: Tensors) -> Tensors:
+            inputs.update(changed)
+            given = _Inputs(defined.graph, inputs, self._relay)
+            return self._engine.run(defined.graph, defined.source, defined.options, given, job)
+
+        def report(outputs: Tensors) -> None:
+            nonlocal began
+            seconds = time.perf_counter() - began
+            began += seconds
+            self._pipe.send("interim", outputs, seconds)
+
+        return chain.follow(run, report) if chain else run({})
 
 
 def _end_with_parent(lifeline: TextIO) -> None:

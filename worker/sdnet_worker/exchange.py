@@ -6,12 +6,13 @@ import itertools
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from sdnet_proto.chain import Chain, decode_chain
 from sdnet_proto.channel import grpc
 from sdnet_proto.encoding import decode_graph, handle_of
 from sdnet_proto.errors import Cancelled, SdnetError
@@ -72,6 +73,8 @@ class Stream(Caller):
         self._assembler = Assembler({})
         self._job_inputs: Tensors = {}
         self._late_error: SdnetError | None = None
+        self._chain: Chain | None = None
+        self._interim_seconds = 0.0
         self._waited = 0.0
         self._giving_way = self._told_of_pause = False
 
@@ -162,7 +165,7 @@ class Stream(Caller):
 
     def _call(self, request: Message) -> None:
         kind = _KINDS.get(request.call.kind)
-        if kind is None or (request.frames and kind != "run"):
+        if kind is None or ((request.frames or request.call.sequels) and kind != "run"):
             raise ProtocolError("the call is of no known kind")
         if kind == "speed":
             self._send(messages.Reply(done={"speed": pack(self._speed())}))
@@ -192,17 +195,24 @@ class Stream(Caller):
         of_job = [name for name, op in inputs.items() if op.lifetime == "job"]
         if of_job and not call.brings_job:
             self._job_inputs = residency.job(self._coordinator, program.handle, call.job)
-        self._assembler = assembler = Assembler(
-            {name: op.dims for name, op in inputs.items() if name not in self._job_inputs}
-        )
+        shapes: dict[str, Sequence[int]] = {
+            name: op.dims for name, op in inputs.items() if name not in self._job_inputs
+        }
+        early = [name for name in shapes if inputs[name].lifetime != "late"]
+        if call.sequels:
+            self._chain, of_chain = decode_chain(call.sequels, program.graph)
+            shapes.update(of_chain)
+            early += of_chain
+        self._assembler = assembler = Assembler(shapes)
         assembler.add(request.frames)
-        early = [name for name, op in inputs.items() if op.lifetime != "late" and name not in self._job_inputs]
         while not all(name in assembler.tensors for name in early):
             assembler.add(self._next_frames())
         if of_job and call.brings_job and call.job:
             kept = {name: assembler.tensors[name] for name in of_job}
             residency.keep_job(self._coordinator, program.handle, call.job, kept)
-        given = dict(assembler.tensors)
+        given = {name: tensor for name, tensor in assembler.tensors.items() if name in inputs}
+        if self._chain:
+            self._chain.given = {name: assembler.tensors[name] for name in of_chain}
         job = (self._coordinator.name, call.job) if call.job else next(_unnamed_jobs)
         if not assembler.complete:
             threading.Thread(target=self._read_late_inputs, args=(assembler,), daemon=True).start()
@@ -217,12 +227,22 @@ class Stream(Caller):
         self._await_inputs()  # those that the graph never read must still be taken off the stream
         if call.half:
             outputs = {name: _halved(tensor) for name, tensor in outputs.items()}
+        done.seconds -= self._interim_seconds
+        self._send_outputs(outputs, messages.Reply(done=done))
+
+    def interim(self, outputs: Mapping[str, np.ndarray], seconds: float) -> None:
+        assert self._chain
+        self._chain.finished.append(outputs)  # after a crash, the chain goes on from what the coordinator has seen
+        self._interim_seconds += seconds
+        self._send_outputs(outputs, messages.Reply(interim={"seconds": seconds}))
+
+    def _send_outputs(self, outputs: Mapping[str, np.ndarray], ending: Message) -> None:
         replies = framed(messages.Reply, outputs)
         reply = next(replies)
         for following in replies:
             self._send(reply)
             reply = following
-        reply.done.CopyFrom(done)
+        reply.MergeFrom(ending)
         self._send(reply)
 
     def _next_frames(self) -> Any:
@@ -260,7 +280,7 @@ class Stream(Caller):
                 raise Cancelled
             began = time.perf_counter()
             try:
-                result = shared.device.call(kind, self, program, inputs, job)
+                result = shared.device.call(kind, self, program, inputs, job, self._chain)
             except StaleWeights as error:
                 raise LacksGraph(str(error)) from None
             seconds, memory = time.perf_counter() - began, pack(shared.device.memory)

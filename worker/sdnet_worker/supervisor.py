@@ -24,6 +24,7 @@ from sdnet_worker.settings import Settings
 if TYPE_CHECKING:
     import numpy as np
 
+    from sdnet_proto.chain import Chain, Tensors
     from sdnet_proto.graph import Graph
 
 _TICK_SECONDS = 0.05
@@ -58,6 +59,10 @@ class Caller:
 
     def input(self, name: str, seconds: float) -> np.ndarray | None:
         """A job or late input, or None if it has not come within `seconds`."""
+        raise NotImplementedError
+
+    def interim(self, outputs: Tensors, seconds: float) -> None:
+        """A run of a chain has ended, and the next is under way."""
         raise NotImplementedError
 
     def wants_to_stop(self) -> bool:
@@ -153,6 +158,7 @@ class Supervisor:
         program: Program | None = None,
         inputs: Mapping[str, np.ndarray] | None = None,
         job: object = None,
+        chain: Chain | None = None,
     ) -> Any:
         """The result of the engine's method `kind`. The work is tried again for as long as each crash teaches us."""
         unexplained = barred = 0
@@ -160,7 +166,7 @@ class Supervisor:
         while True:
             self.wait_until_open()
             try:
-                result = self._exchange(kind, caller, program, inputs, job)
+                result = self._exchange(kind, caller, program, inputs, job, chain)
             except _Crash as crash:
                 if self._closed or caller.wants_to_stop():
                     self._note(crash, Caller(), may_bar=True)
@@ -209,10 +215,12 @@ class Supervisor:
         self._reset_if_due()
         if self._opened and self._process.poll() is None:
             with contextlib.suppress(_Crash, EOFError, SdnetError):
-                self._pipe.send("call", kind, handle, None, None)
+                self._pipe.send("call", kind, handle, None, None, None)
                 self._await(Caller())
 
-    def _exchange(self, kind: str, caller: Caller, program: Program | None, inputs: object, job: object) -> Any:
+    def _exchange(
+        self, kind: str, caller: Caller, program: Program | None, inputs: object, job: object, chain: Chain | None
+    ) -> Any:
         # If the child has died, _await finds out how.
         with contextlib.suppress(EOFError):
             if program:
@@ -223,7 +231,7 @@ class Supervisor:
                     self._pipe.send("files", program.handle, files)
                     self.known[program.handle] = files
             self._pipe.stay_awake(self._spin_seconds)
-            self._pipe.send("call", kind, program.handle if program else b"", inputs, job)
+            self._pipe.send("call", kind, program.handle if program else b"", inputs, job, chain)
         return self._await(caller)
 
     def _await(self, caller: Caller, seconds: float = 0) -> Any:
@@ -258,6 +266,8 @@ class Supervisor:
                         self.memory = memory or self.memory
                         self.busy_seconds += busy_seconds
                         return result
+                    case "interim", outputs, run_seconds:
+                        caller.interim(outputs, run_seconds)
                     case "failed", error:
                         raise error
                     case "changed", text:

@@ -134,6 +134,7 @@ class Device:
     threads: int = 1
     kernels: str = ""  # equal for workers that compute the same bits
     timings: tuple[Timing, ...] = ()
+    runs_ahead: bool = False  # it is given quick steps in chains
 
     @property
     def item_bytes(self) -> int:

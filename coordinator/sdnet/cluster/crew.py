@@ -191,7 +191,7 @@ class Crew:
 
     def timed(self, graph: WarmGraph, seconds: float) -> None:
         """Keep the time of a run that waited for nothing and had its device to itself."""
-        first, graph.has_run = not graph.has_run, True
+        first, graph.has_run, graph.latest_seconds = not graph.has_run, True, seconds
         if isinstance(graph.recipe, Step) and (first or graph.recipe.late):
             return
         if not any(compete(graph.worker, other) for other in self._engaged):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from sdnet.cluster.cost import Cost, Device, Fit
 from sdnet.cluster.layout import Layout, Part, Placement, lay_out
+from sdnet.cluster.lookahead import chain_length
 from sdnet.cluster.place import controlnet_name
 
 AFTER_LAST_RESIDUAL = 0.15  # the share of the up path that comes after its last skip connection
@@ -142,6 +143,8 @@ class Forecaster:
 
     def _step(self, steps: Steps, layout: Layout, busy: Sequence[Device]) -> float:
         """ControlNets start first. Each UNet runs its down path meanwhile, and takes their residuals as it goes up."""
+        if len(busy) == 1 and busy[0].runs_ahead:
+            return self._chained_step(busy[0], steps.costs(layout.unets[0], True), steps.calls)
         busy = list(dict.fromkeys(busy))
         free: dict[str, float] = defaultdict(float)
         sources = []  # each ControlNet part, when its residuals start to leave, how long that takes, and their bytes
@@ -169,6 +172,13 @@ class Forecaster:
                     end = max(end, up_path_end + device.load_seconds(size))
             finish = max(finish, end + device.call_seconds(costs[0].output_bytes))
         return finish
+
+    def _chained_step(self, device: Device, costs: Sequence[Cost], calls: int) -> float:
+        """A chain makes one round trip, and each other result travels during the next step."""
+        seconds, cost = self._run(device, costs)[0] * device.crowding([device]), costs[0]
+        length = min(chain_length(seconds), max(calls, 1))
+        first = seconds + device.call_seconds(cost.input_bytes + cost.output_bytes)
+        return (first + (length - 1) * max(seconds, device.transfer_seconds(cost.output_bytes))) / length
 
     def _reloads(self, fits: Mapping[tuple[str, str], Fit]) -> float:
         """Modules that do not fit together evict each other, at every further picture."""

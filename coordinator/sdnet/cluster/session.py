@@ -12,18 +12,16 @@ import numpy as np
 from sdnet.cluster.crew import Crew
 from sdnet.cluster.graphs import Autoencoder, Recipe, Stage, Step, Text, step_recipes
 from sdnet.cluster.layout import Part, by_public_name, lay_out
+from sdnet.cluster.lookahead import Upcoming, chain_length
 from sdnet.cluster.place import controlnet_name
 from sdnet.cluster.planner import Plan
-from sdnet.cluster.step import Arrays, Relay, part_inputs
+from sdnet.cluster.step import Arrays, Relay, RunAhead, acting, part_inputs, step_chain
 from sdnet.cluster.tiling import smaller_tile, tiled
 from sdnet.cluster.warm import Caller, WarmGraph
 from sdnet.cluster.workload import Conditioning, EncodedText
 from sdnet.remote import Outputs, RemoteRun, WorkerClient
 from sdnet_proto.errors import DoesNotFit
-
-
-def _floats(array: np.ndarray) -> np.ndarray:
-    return array.astype(np.float32, copy=False)
+from sdnet_proto.halves import widened
 
 
 class Session:
@@ -32,6 +30,7 @@ class Session:
     def __init__(self, crew: Crew) -> None:
         self._crew, self._workload = crew, crew.request.workload
         self._ran: dict[str, tuple[str, ...]] = {}
+        self._ahead = RunAhead()
         self._tilings: dict[tuple[WorkerClient, str], None] = {}
 
     @property
@@ -59,15 +58,20 @@ class Session:
         recipe = Text(self._workload.model.text_encoders[encoder], len(embedded), self._workload.clip_skip)
         inputs = {"tokens": embedded.reshape(*embedded.shape[:2], 1, -1)}
         outputs = self._crew.attempt(Stage.TEXT, ["clip"], lambda caller: self._run("clip", recipe, inputs, caller))
-        pooled = _floats(outputs["pooled"][:, :, 0]) if "pooled" in outputs else None
-        return EncodedText(_floats(outputs["hidden"][:, :, 0]), pooled)
+        pooled = widened(outputs["pooled"][:, :, 0]) if "pooled" in outputs else None
+        return EncodedText(widened(outputs["hidden"][:, :, 0]), pooled)
 
     def encode_image(self, pixels: np.ndarray) -> np.ndarray:
         """(1, height, width, 3) from -1 to 1, to the mean latent (1, rows, columns, 4) at the UNet's scale."""
-        return self._crew.attempt(Stage.ENCODE, ["vae"], lambda caller: self._autoencode(pixels, False, caller))
+        return self._crew.attempt(
+            Stage.ENCODE, ["vae"], lambda caller: widened(self._autoencode(pixels, False, caller))
+        )
 
     def decode(self, latent: np.ndarray) -> np.ndarray:
-        """(1, rows, columns, 4) at the UNet's scale to (1, height, width, 3) from about -1 to 1. By TAESD if given."""
+        """(1, rows, columns, 4) at the UNet's scale to (1, height, width, 3) from about -1 to 1. By TAESD if given.
+
+        The pixels may be in f16, which takes longer to widen than to turn into a picture.
+        """
         return self._crew.attempt(Stage.DECODE, ["vae"], lambda caller: self._autoencode(latent, True, caller))
 
     def _autoencode(self, x: np.ndarray, decoding: bool, caller: Caller) -> np.ndarray:
@@ -77,7 +81,8 @@ class Session:
 
         def run(area: np.ndarray) -> np.ndarray:
             recipe = Autoencoder.of(model, decoding, area.shape[1] // scales[0], area.shape[2] // scales[0])
-            return _floats(self._run("vae", recipe, {"x": area}, caller)["y"])
+            y = self._run("vae", recipe, {"x": area}, caller)["y"]
+            return y if tile is None else widened(y)
 
         tile = smaller_tile(rows, columns) if self._workload.vae_tiling else None
         refusal: DoesNotFit | None = None
@@ -99,17 +104,21 @@ class Session:
         return y
 
     def predict(
-        self, x: np.ndarray, timestep: float, conditioning: Conditioning, strengths: Sequence[float] = ()
+        self,
+        x: np.ndarray,
+        timestep: float,
+        conditioning: Conditioning,
+        strengths: Sequence[float] = (),
+        upcoming: Upcoming | None = None,
     ) -> np.ndarray:
         """The UNet's raw output (n, rows, columns, 4) for the scaled input (1, rows, columns, 4).
 
-        `strengths` has one entry for each ControlNet, 0 outside its range of steps.
+        `strengths` has one entry for each ControlNet, 0 outside its range of steps. With `upcoming`, a fast card works
+        ahead, and the next calls that pass the same function must be those that it gave.
         """
         unet, crew = self._workload.model.unet, self._crew
-        latent = x if conditioning.inpaint is None else np.concatenate([x, conditioning.inpaint], axis=3)
-        shared = {"latent": _floats(latent), "time": unet.time_input(timestep)}
         bare = Step(unet, x.shape[1], x.shape[2], conditioning.text.shape[0], conditioning.text.shape[1])
-        active = [index for index, strength in enumerate(strengths) if strength]
+        active = acting(strengths)
         modules = ["unet", *map(controlnet_name, active)]
 
         def step(caller: Caller) -> np.ndarray:
@@ -118,12 +127,23 @@ class Session:
             recipes = dict(zip(parts, step_recipes(bare, layout, self._workload.controlnets), strict=True))
             graphs = {part: crew.graph(part.worker, recipe) for part, recipe in recipes.items()}
             crew.ready(list(graphs.values()), caller)
-            sent = time.perf_counter()
+            self._ran.update({module: crew.placement[module][: bare.batch] for module in modules})
+            sent, first = time.perf_counter(), graphs[parts[0]]
+            if outputs := self._ahead.take(first, upcoming, caller.cancel):
+                self._record(caller, first, sent, outputs)
+                return widened(outputs["y"])
+
+            latent = x if conditioning.inpaint is None else np.concatenate([x, conditioning.inpaint], axis=3)
+            shared = {"latent": widened(latent), "time": unet.time_input(timestep)}
+            chain = None
+            if upcoming and len(parts) == 1 and conditioning.inpaint is None and not first.worker.device.is_cpu:
+                chain = step_chain(unet, upcoming(chain_length(first.latest_seconds)))
             runs: dict[Part, RemoteRun] = {}
 
             def result(part: Part, on_output: Callable[[str, np.ndarray], None] | None = None) -> Outputs:
-                crew.addressed = graphs[part].worker
-                outputs = runs.pop(part).result(on_output)
+                crew.addressed, run = graphs[part].worker, runs.pop(part)
+                outputs = run.result(on_output)
+                self._ahead.keep(run, graphs[part], upcoming)
                 self._record(caller, graphs[part], sent, outputs)
                 return outputs
 
@@ -131,7 +151,8 @@ class Session:
                 for part, graph in graphs.items():
                     crew.addressed = graph.worker
                     inputs, job = part_inputs(part, shared, conditioning, strengths), (conditioning, part.half)
-                    runs[part] = graph.remote.start(inputs, job, half=part in layout.controls, **caller.keywords)
+                    half = part in layout.controls
+                    runs[part] = graph.remote.start(inputs, job, half=half, chain=chain, **caller.keywords)
                 relay = Relay(layout.controls, [(part, recipes[part], runs[part]) for part in layout.unets])
                 for part in layout.controls:
                     result(part, partial(relay.add, part))
@@ -139,8 +160,7 @@ class Session:
             finally:
                 for run in runs.values():
                     run.cancel()
-            self._ran.update({module: crew.placement[module][: bare.batch] for module in modules})
-            return _floats(halves[0] if len(halves) == 1 else np.concatenate(halves))
+            return widened(halves[0] if len(halves) == 1 else np.concatenate(halves))
 
         prediction = crew.attempt(Stage.SAMPLING, modules, step)
         crew.calls_done += 1
@@ -149,6 +169,7 @@ class Session:
     def cancel(self) -> None:
         """Stop the workers' work, from any thread. The waiting call and all later ones raise `Cancelled`."""
         self._crew.cancel()
+        self._ahead.cancel()
 
     def placement(self) -> dict[str, list[str]]:
         """Where each module last ran."""
@@ -184,6 +205,7 @@ class Session:
 
     def close(self) -> None:
         """Cancel what still runs. Graphs stay warm in the cluster."""
+        self._ahead.cancel()
         self._crew.close()
 
     def __enter__(self) -> Self:

@@ -66,6 +66,7 @@ def measured(worker: WorkerClient, events: Events, cancel: CancelToken | None = 
         cores=frozenset(worker.cores if worker.device.is_cpu else ()),
         threads=worker.threads or len(worker.cores),
         kernels=kernels_of(worker),
+        runs_ahead=not worker.device.is_cpu,
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections import OrderedDict
@@ -56,6 +57,7 @@ class WarmGraph:
         self.remote = worker.graph(graph, options, f"{model} {self.name}")
         self.uploaded = worker.is_local
         self.has_run = False
+        self.latest_seconds = math.inf  # of a run
         self.report: LoadReport | None = None
         self._lock = threading.Lock()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -46,13 +47,19 @@ class UNet:
 
     def time_input(self, timestep: float) -> np.ndarray:
         """The `time` input, (1, 1, 1, time_width). It serves the ControlNets too."""
-        return sinusoid([timestep], self.config.time_width).reshape(1, 1, 1, -1)
+        return _time_input(timestep, self.config.time_width)
 
     def added_input(self, pooled: np.ndarray, height: int, width: int) -> np.ndarray:
         """SDXL's `added` input, (n, 1, 1, added_width), from (n, projection), for an uncropped picture."""
         sizes = sinusoid([height, width, 0, 0, height, width], self.config.size_width).reshape(1, -1)
         rows = pooled.reshape(-1, pooled.shape[-1]).astype(np.float32)
         return np.concatenate([rows, sizes.repeat(len(rows), 0)], axis=1)[:, None, None]
+
+
+@lru_cache(1024)
+def _time_input(timestep: float, width: int) -> np.ndarray:
+    """Every picture with the same schedule has the same ones."""
+    return sinusoid([timestep], width).reshape(1, 1, 1, -1)
 
 
 def sinusoid(values: Sequence[float], width: int) -> np.ndarray:

@@ -2,8 +2,12 @@
 
 from __future__ import annotations
 
+from functools import cache
+
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
+
+from sdnet_proto.halves import EVERY_HALF, looked_up
 
 
 def to_array(picture: Image.Image) -> np.ndarray:
@@ -13,7 +17,16 @@ def to_array(picture: Image.Image) -> np.ndarray:
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
     """From (1, height, width, 3) in about -1 to 1."""
-    return Image.fromarray(np.rint((pixels[0] + 1) * 127.5).clip(0, 255).astype(np.uint8))
+    return Image.fromarray(looked_up(_half_levels(), pixels[0]) if pixels.dtype == np.float16 else _levels(pixels[0]))
+
+
+def _levels(values: np.ndarray) -> np.ndarray:
+    return np.rint((values + 1) * 127.5).clip(0, 255).astype(np.uint8)
+
+
+@cache
+def _half_levels() -> np.ndarray:
+    return _levels(np.nan_to_num(EVERY_HALF, posinf=1, neginf=-1))
 
 
 def resize_picture(

@@ -5,14 +5,14 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from PIL import Image
 
-from sdnet import pictures, text
-from sdnet.cluster import Conditioning, Session
+from sdnet import pictures, sampling, text
+from sdnet.cluster import Call, Conditioning, Deferred, Lookahead, Session, Upcoming
 from sdnet.models import Family, Model
 from sdnet.pipeline.events import Cancellation, Events, Step
 from sdnet.pipeline.prepare import Prepared, Stage, enlarges_pixels, starts_from_noise
@@ -68,27 +68,39 @@ class Drawing:
         if not stage.steps:
             return
         conditioning, prediction, repainted = self._conditioning(number), self._prediction, self._repainted_cells
-        step = 0
+        lookahead, asking = Lookahead(len(conditioning.text)), 0
 
-        def denoise(x: np.ndarray, sigma: float) -> np.ndarray:
-            scaled, timestep = scale_input(x, sigma), levels.timestep(sigma)
-            output = self._session.predict(scaled, timestep, conditioning, stage.strengths[step])
-            if recipe.guided:
-                output = output[:1] + (output[1:] - output[:1]) * recipe.cfg_scale
+        def denoise(x: Any, sigma: float) -> Any:
+            """Takes and gives Deferred arrays, on which the samplers compute as on numpy's."""
+            rows: Any = lookahead.ask(
+                cast(Deferred, scale_input(x, sigma)), levels.timestep(sigma), stage.strengths[asking]
+            )
+            output = rows[0] + (rows[1] - rows[0]) * recipe.cfg_scale if recipe.guided else rows[0]
             denoised = to_denoised(x, output, sigma, prediction)
-            return denoised if repainted is None or latent is None else np.where(repainted, denoised, latent)
+            if repainted is None or latent is None:
+                return denoised
+            return Deferred(x.shape, np.where, (repainted, denoised, latent))
 
-        noise = Noise(seed, self._options.rng)
-        x = recipe.start(noise((1, *self._cells(stage), self._model.latent_channels)), stage.sigmas, latent)
+        def sampler() -> Iterator[sampling.Step]:
+            nonlocal asking
+            noise = Noise(seed, self._options.rng)
+            start = recipe.start(noise((1, *self._cells(stage), self._model.latent_channels)), stage.sigmas, latent)
+            for result in recipe.sample(denoise, cast(np.ndarray, Deferred.of(start)), stage.sigmas, levels, noise):
+                asking += 1
+                yield result
+
+        def predict(call: Call, upcoming: Upcoming) -> np.ndarray:
+            return self._session.predict(call.x.value(), call.timestep, conditioning, call.strengths, upcoming)
+
         began = time.perf_counter()
-        for x, denoised in recipe.sample(denoise, x, stage.sigmas, levels, noise):  # noqa: B020
+        for step, (x, denoised) in enumerate(lookahead.run(sampler(), predict)):
             if not np.isfinite(x).all():
                 raise SdnetError(
                     f"step {step + 1} gave values that are not finite; try --type f32, a lower --cfg-scale or "
                     "weaker LoRAs, and check that the model file is whole"
                 )
             yield x, denoised, time.perf_counter() - began
-            step, began = step + 1, time.perf_counter()
+            began = time.perf_counter()
 
     def _cells(self, stage: Stage) -> tuple[int, int]:
         """The latent's rows and columns."""

@@ -16,6 +16,7 @@ import numpy as np
 from sdnet.remote.calls import CallContext, CancelToken, EventSink, Traffic
 from sdnet.remote.lane import Exchange
 from sdnet.remote.upload import weight_requests
+from sdnet_proto.chain import Chain
 from sdnet_proto.encoding import encode_graph, handle_of
 from sdnet_proto.errors import Cancelled, GraphError, SdnetError
 from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError
@@ -37,7 +38,7 @@ class Outputs(dict[str, np.ndarray]):
 
     seconds: float  # on the device
     queued_seconds: float
-    memory: MemoryReport
+    memory: MemoryReport | None  # the latest that the worker has reported
 
 
 class RemoteGraph:
@@ -85,6 +86,7 @@ class RemoteGraph:
         job: Hashable = None,
         *,
         half: bool = False,
+        chain: Chain | None = None,
         events: EventSink | None = None,
         cancel: CancelToken | None = None,
         traffic: Traffic | None = None,
@@ -93,6 +95,7 @@ class RemoteGraph:
 
         Pass the job inputs every time. They travel only when `job` is new to the worker, or is None. With `half`,
         outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
+        With a `chain`, there is a further result for each of its sequels.
         """
         missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
         if missing:
@@ -100,7 +103,9 @@ class RemoteGraph:
         if half and self.report is None:
             self.load(events=events, cancel=cancel, traffic=traffic)
         narrow = half and self.report is not None and self.report.dtype != "f32"
-        return RemoteRun(self, self._checked(inputs), job, narrow, CallContext(events, cancel, traffic))
+        return RemoteRun(
+            self, self._checked(inputs), job, narrow, chain or Chain(), CallContext(events, cancel, traffic)
+        )
 
     def run(
         self,
@@ -231,13 +236,25 @@ class RemoteRun:
     """
 
     def __init__(
-        self, remote: RemoteGraph, inputs: dict[str, np.ndarray], job: Hashable, half: bool, context: CallContext
+        self,
+        remote: RemoteGraph,
+        inputs: dict[str, np.ndarray],
+        job: Hashable,
+        half: bool,
+        chain: Chain,
+        context: CallContext,
     ) -> None:
         self._remote, self._inputs, self._half, self._context = remote, inputs, half, context
+        self._chain = chain
+        self._results = 0  # that the caller has had
         self._lock = threading.RLock()
         self._cancelled = self._reading = False
         self._job, new = remote._job_number(job)
         self._begin(new)
+
+    @property
+    def results_left(self) -> int:
+        return len(self._chain.sequels) + 1 - self._results
 
     def _begin(self, brings_job: bool) -> None:
         remote = self._remote
@@ -245,13 +262,15 @@ class RemoteRun:
         call = messages.Call(
             kind=messages.Call.RUN, handle=remote._handle, job=self._job, brings_job=brings_job, half=self._half
         )
+        self._chain.encode(call.sequels)
+        self._repeats = self._results  # a chain that starts again sends these once more
         with self._lock:
             if self._cancelled:
                 raise Cancelled
             lifetimes = remote.graph.inputs
             tensors = {
                 name: tensor for name, tensor in self._inputs.items() if brings_job or lifetimes[name].lifetime != "job"
-            }
+            } | self._chain.given
             # No value takes more than four bytes on the wire.
             small = 4 * sum(tensor.size for tensor in tensors.values()) <= FRAME_BYTES
             whole = len(self._inputs) == len(lifetimes)
@@ -277,8 +296,7 @@ class RemoteRun:
         self._reading = True
         for tries_left in reversed(range(_TRIES + 1)):
             try:
-                with self._exchange:
-                    return self._collect(on_output)
+                return self._next_result(on_output)
             except LacksGraph:
                 self._remote._defined = False
             except LacksJob:
@@ -286,6 +304,21 @@ class RemoteRun:
             if tries_left:
                 self._begin(brings_job=True)
         raise self._remote._keeps_forgetting()
+
+    def _next_result(self, on_output: Callable[[str, np.ndarray], None] | None) -> Outputs:
+        try:
+            for _ in range(self._repeats):
+                self._collect(None)
+            self._repeats = 0
+            outputs = self._collect(on_output)
+        except BaseException:
+            self._exchange.close()
+            raise
+        with self._lock:
+            self._results, self._reading = self._results + 1, False
+            if self._cancelled or not self.results_left:
+                self._exchange.close()
+        return outputs
 
     def _collect(self, on_output: Callable[[str, np.ndarray], None] | None) -> Outputs:
         if self._cancelled:
@@ -297,17 +330,19 @@ class RemoteRun:
             for name in assembler.add(reply.frames):
                 if on_output:
                     on_output(name, assembler.tensors[name])
-            if reply.WhichOneof("kind") == "done":
+            if (ending := reply.WhichOneof("kind")) in ("done", "interim"):
                 break
-        if not assembler.complete:
+        if not assembler.complete or (ending == "done") != (self.results_left == 1 and not self._repeats):
             raise ProtocolError(f"{worker.name} left out some of the run's outputs")
         outputs = Outputs(assembler.tensors)
-        outputs.seconds, outputs.queued_seconds = reply.done.seconds, reply.done.queued_seconds
-        outputs.memory = worker.memory = unpack(MemoryReport, reply.done.memory)
+        if ending == "done":
+            worker.memory = unpack(MemoryReport, reply.done.memory)
+        outputs.seconds, outputs.queued_seconds = getattr(reply, ending).seconds, reply.done.queued_seconds
+        outputs.memory = worker.memory
         return outputs
 
     def cancel(self) -> None:
-        """From any thread. It does nothing once the result has come."""
+        """From any thread. It does nothing once the last result has come."""
         with self._lock:
             self._cancelled = True
             self._exchange.cancel()

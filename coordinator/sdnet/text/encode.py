@@ -65,6 +65,8 @@ def _embed(chunk: Sequence[Token], encoder: Clip, index: int) -> np.ndarray:
 
 def _weigh(hidden: np.ndarray, chunk: Sequence[Token]) -> np.ndarray:
     """A1111's emphasis: scale each token's output, then restore the mean of the chunk."""
+    if all(token.weight == 1 for token in chunk):
+        return hidden
     weights = np.ones((POSITIONS, 1), np.float32)
     weights[1 : len(chunk) + 1, 0] = [token.weight for token in chunk]
     weighted = hidden * weights

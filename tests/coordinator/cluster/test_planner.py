@@ -192,3 +192,10 @@ def test_pins_always_hold(cluster, data):
         len(chosen.placement[module]) == 1 and chosen.placement[module][0] in pin[0] for module, pin in pins.items()
     )
     assert sum(chosen.stages.values()) == pytest.approx(chosen.seconds)
+
+
+@pytest.mark.parametrize(("tflops", "gains"), [(100, True), (1, False)])
+def test_only_a_fast_card_hides_its_link_by_running_ahead(tflops, gains):
+    waiting, ahead = (plan(demand(), [device("card", tflops, mbit=100, runs_ahead=flag)]) for flag in (False, True))
+    share = ahead.stages["sampling"] / waiting.stages["sampling"]
+    assert share < 0.7 if gains else share == pytest.approx(1)

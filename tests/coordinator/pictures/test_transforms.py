@@ -33,6 +33,8 @@ def test_fits():
 
 def test_arrays_round_trip():
     assert to_picture(to_array(blobs())) == blobs()
+    halves = np.linspace(-1.2, 1.2, 64 * 64 * 3).astype(np.float16).reshape(1, 64, 64, 3)
+    assert to_picture(halves) == to_picture(halves.astype(np.float32))
 
 
 @pytest.mark.parametrize(("low", "high", "digest"), [(100, 200, "27c77a5fa3c705f5"), (60, 150, "9e2daa8010f1d32d")])

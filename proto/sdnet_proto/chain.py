@@ -1,0 +1,127 @@
+"""Several runs of one graph in one call, each fed by a little arithmetic on the outputs of those before.
+
+A fast card then goes from step to step without waiting for its coordinator. The arithmetic is IEEE f32, one operation
+at a time, so every machine gets the same bits.
+
+Values are numbered as they appear: the batch items of the first run's outputs, by the outputs' names; the terms of the
+first sequel; the items of the second run; and so on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from sdnet_proto.failures import ProtocolError
+from sdnet_proto.graph import Graph
+from sdnet_proto.halves import widened
+from sdnet_proto.sizes import MIB
+from sdnet_proto.wire import MAX_NAME, Message
+
+ARITHMETIC = {function.__name__: function for function in (np.add, np.subtract, np.multiply, np.divide)}
+MAX_SEQUELS = 64
+MAX_TERMS = 4096
+MAX_BYTES = 256 * MIB  # of all its values together
+
+Tensors = Mapping[str, np.ndarray]
+# A key of ARITHMETIC with two values' numbers, "given" with a shape, or "number" with the last field. A chain has
+# hundreds, and a class would take milliseconds to make and to pickle.
+Term = tuple[str, tuple[int, ...], float]
+
+
+class Sequel(NamedTuple):
+    """What leads to a further run. The inputs that it does not name stay as they were."""
+
+    terms: list[Term]
+    inputs: dict[str, int]
+
+
+@dataclass
+class Chain:
+    sequels: list[Sequel] = field(default_factory=list)
+    given: dict[str, np.ndarray] = field(default_factory=dict)  # by `given_name`; they travel as frames
+    finished: list[Tensors] = field(default_factory=list)  # of runs that a crashed device process had reported
+
+    def encode(self, into: Message) -> None:
+        for terms, inputs in self.sequels:
+            sequel = into.add(inputs=inputs)
+            for op, arguments, number in terms:
+                sequel.terms.add(op=op, arguments=arguments, number=number)
+
+    def follow(self, run: Callable[[Tensors], Tensors], report: Callable[[Tensors], None]) -> Tensors:
+        """`run` is given the inputs that have changed. The last run's outputs are returned, and the others reported."""
+        last_use = {value: index for index, sequel in enumerate(self.sequels) for value in _read_by(sequel)}
+        values: dict[int, np.ndarray | np.float32] = {}
+        changed: dict[str, np.ndarray] = {}
+        count = 0
+        for index, (terms, inputs) in enumerate(self.sequels):
+            outputs = self.finished[index] if index < len(self.finished) else run(changed)
+            for name in sorted(outputs):
+                for item in widened(outputs[name]):
+                    values[count], count = item[None], count + 1
+            with np.errstate(all="ignore"):  # the engine refuses inputs that are not finite
+                for op, arguments, number in terms:
+                    if op in ARITHMETIC:
+                        values[count] = ARITHMETIC[op](values[arguments[0]], values[arguments[1]])
+                    else:
+                        values[count] = np.float32(number) if op == "number" else widened(self.given[given_name(count)])
+                    count += 1
+            changed.update({name: np.asarray(values[value]) for name, value in inputs.items()})
+            values = {value: array for value, array in values.items() if last_use.get(value, 0) > index}
+            if index >= len(self.finished):
+                report(outputs)
+        return run(changed)
+
+
+def given_name(value: int) -> str:
+    return f"#{value}"
+
+
+def _read_by(sequel: Sequel) -> list[int]:
+    operands = [value for op, arguments, _ in sequel.terms if op in ARITHMETIC for value in arguments]
+    return [*operands, *sequel.inputs.values()]
+
+
+def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[str, tuple[int, ...]]]:
+    """The checked chain, and the shapes of the given tensors that must follow it."""
+    chain, given, size, term_count = Chain(), {}, 0, 0
+    items = [(1, *shape[1:]) for _, shape in sorted(graph.output_shapes.items()) for _ in range(shape[0])]
+    shapes: list[tuple[int, ...]] = []
+    for sequel in sequels:
+        term_count += len(sequel.terms)
+        if len(chain.sequels) == MAX_SEQUELS or term_count > MAX_TERMS:
+            raise ProtocolError(f"a chain may have {MAX_SEQUELS} sequels and {MAX_TERMS} terms")
+        start, terms = len(shapes), [(term.op, tuple(term.arguments[:]), term.number) for term in sequel.terms]
+        shapes += items
+        for kind, arguments, _ in terms:
+            if kind == "given":
+                given[given_name(len(shapes))] = arguments
+            shapes.append(_shape_of(kind, arguments, shapes))
+        size += 4 * sum(map(math.prod, shapes[start:]))
+        if size > MAX_BYTES:
+            raise ProtocolError(f"the values of a chain may take {MAX_BYTES // MIB} MiB")
+        inputs = dict(sequel.inputs)
+        for name, value in inputs.items():
+            op = graph.inputs.get(name)
+            if op is None or op.lifetime != "step" or value >= len(shapes) or shapes[value] != tuple(op.dims):
+                raise ProtocolError(f"a chain cannot feed its value {value} to the input {name[:MAX_NAME]!r}")
+        chain.sequels.append(Sequel(terms, inputs))
+    if any(op.lifetime == "late" or name in given for name, op in graph.inputs.items()):
+        raise ProtocolError("a graph with late inputs, or with inputs named like given tensors, cannot run in a chain")
+    return chain, given
+
+
+def _shape_of(op: str, arguments: tuple[int, ...], earlier: list[tuple[int, ...]]) -> tuple[int, ...]:
+    if op == "number" and not arguments:
+        return ()
+    if op == "given" and len(arguments) == 4 and all(arguments):
+        return arguments
+    if op in ARITHMETIC and len(arguments) == 2 and max(arguments) < len(earlier):
+        first, second = earlier[arguments[0]], earlier[arguments[1]]
+        if first == second or not first or not second:
+            return first or second
+    raise ProtocolError(f"the value {len(earlier)} of a chain, {op[:MAX_NAME]!r} of {arguments[:5]}, is malformed")

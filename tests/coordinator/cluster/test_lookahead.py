@@ -1,0 +1,75 @@
+"""Every sampler, written as chains and followed as a worker would, gives the bits that it gives on plain arrays."""
+
+import numpy as np
+import pytest
+
+from sdnet.cluster import Deferred, Lookahead
+from sdnet.cluster.lookahead import chain_of
+from sdnet.sampling import SAMPLERS, Noise, NoiseLevels, choose_recipe, scale_input, to_denoised
+from sdnet_proto.chain import decode_chain
+from sdnet_proto.graph import Builder
+from sdnet_proto.wire import messages
+
+SHAPE, LEVELS, STEPS = (1, 4, 4, 4), NoiseLevels(), 7
+
+
+def unet(x):
+    return np.concatenate([np.tanh(x), np.sin(x)]).astype(np.float16)
+
+
+def sample(name, prediction, ask, wrap=np.asarray, finish=lambda denoised: denoised):
+    def denoise(x, sigma):
+        first, second = ask(scale_input(x, sigma))
+        return finish(to_denoised(x, first + (second - first) * 7.5, sigma, prediction))
+
+    recipe, noise = choose_recipe(sampler=name, steps=STEPS), Noise(1)
+    sigmas = recipe.sigmas(LEVELS)
+    return recipe.sample(denoise, wrap(recipe.start(noise(SHAPE), sigmas)), sigmas, LEVELS, noise)
+
+
+def followed(name, prediction, length, **changes):
+    """The steps, and the number of runs in each chain."""
+    b = Builder("unet")
+    graph, lookahead, waiting, lengths = b.finish(y=b.repeat(b.input("x", SHAPE), 2)), Lookahead(2), [], []
+
+    def predict(call, upcoming):
+        if not waiting:
+            first, *later = upcoming(length)
+            written, message = chain_of(first, [(each, {"x": each.x}) for each in later]), messages.Call()
+            written.encode(message.sequels)
+            chain, shapes = decode_chain(message.sequels, graph)
+            chain.given = {name: written.given[name] for name in shapes}
+            last = chain.follow(lambda changed: {"y": unet(changed.get("x", call.x.value()))}, waiting.append)
+            waiting.append(last)
+            lengths.append(len(waiting))
+        return waiting.pop(0)["y"].astype(np.float32)
+
+    steps = sample(name, prediction, lambda x: lookahead.ask(x, 0, ()), Deferred.of, **changes)
+    return list(lookahead.run(steps, predict)), lengths
+
+
+def plain(name, prediction, **changes):
+    return list(sample(name, prediction, lambda x: unet(x).astype(np.float32)[:, None], **changes))
+
+
+@pytest.mark.parametrize("prediction", ["epsilon", "v"])
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_chains_of_any_length_give_the_same_bits(name, prediction):
+    expected = plain(name, prediction)
+    for length in (1, 3, 64):
+        steps, lengths = followed(name, prediction, length)
+        np.testing.assert_array_equal(steps, expected, strict=True)
+        assert lengths[0] == min(length, sum(lengths)) and sum(lengths) >= STEPS
+
+
+def test_a_chain_ends_before_what_a_worker_cannot_compute():
+    steps, lengths = followed("euler", "v", 64, finish=lambda denoised: Deferred(SHAPE, np.tanh, (denoised,)))
+    np.testing.assert_array_equal(steps, plain("euler", "v", finish=np.tanh))
+    assert lengths == [1] * STEPS
+
+
+def test_a_chain_ends_at_the_workers_limit(monkeypatch):
+    monkeypatch.setattr("sdnet.cluster.lookahead.MAX_TERMS", 40)
+    steps, lengths = followed("euler", "epsilon", 64)
+    np.testing.assert_array_equal(steps, plain("euler", "epsilon"))
+    assert 1 < lengths[0] < STEPS

@@ -1,0 +1,95 @@
+"""A card that runs its steps in chains draws the pictures that it draws step by step."""
+
+from unittest import mock
+
+import pytest
+from PIL import Image
+
+from sdnet import Control, Options, Pipeline
+from sdnet.cluster import lookahead
+from sdnet.pipeline import Cancellation, Events
+from sdnet.remote.graph import RemoteGraph
+from sdnet_proto.errors import Cancelled
+from support.as_card import AS_CARD
+from support.trials import edges
+from support.workers import KEY, Worker, start_workers, wait_until
+
+SIDE, STEPS = 64, 8
+BASE = Options(prompt="a red house", model="demo", width=SIDE, height=SIDE, steps=STEPS, seed=3, place="card")
+GREY = Image.new("RGB", (SIDE, SIDE), "grey")
+
+
+@pytest.fixture(scope="module")
+def cards():
+    with start_workers(
+        *(Worker("opencl", name, args=["-t", 1], settings=AS_CARD) for name in ("card", "spare"))
+    ) as made:
+        yield made
+
+
+@pytest.fixture
+def draw(cards, monkeypatch):
+    monkeypatch.setenv("SDNET_KEY", KEY)
+    with Pipeline([card.address for card in cards], discover=False) as pipeline:
+
+        def draw(options, ahead, *events, **settings):
+            monkeypatch.setattr(lookahead, "CHAIN_SECONDS", 1000 if ahead else 0)
+            return pipeline.generate(options, *events, **settings)
+
+        yield draw
+
+
+class AtStep(Events):
+    def __init__(self, number, action):
+        self.number, self.action, self.done = number, action, []
+
+    def step(self, step):
+        self.done.append(step.done)
+        if step.done == self.number:
+            self.action()
+
+
+@pytest.mark.parametrize(
+    ("changes", "unet_calls"),
+    [
+        ({}, 1),
+        ({"cfg_scale": 1, "type": "f32", "sampling_method": "heun", "batch_count": 2}, 2),
+        ({"controls": (Control("demo", edges(SIDE), 0.8, 0.25, 0.75),)}, 3),
+        ({"init_img": GREY, "sampling_method": "dpm++2m", "hires": True, "hires_scale": 1.5}, 2),
+        ({"init_img": GREY, "mask": edges(SIDE), "strength": 1}, STEPS),
+        ({"place": "card,unet=card+spare"}, 2 * STEPS),
+    ],
+)
+def test_the_picture_is_the_same_and_takes_fewer_calls(draw, changes, unet_calls):
+    options = BASE.updated(changes)
+    draw(options, False)
+    one_by_one = draw(options, False)
+    with mock.patch.object(RemoteGraph, "start", autospec=True, side_effect=RemoteGraph.start) as start:
+        ahead = draw(options, True)
+    assert [each.image.tobytes() for each in ahead.pictures] == [each.image.tobytes() for each in one_by_one.pictures]
+    assert len(ahead.step_seconds) == len(one_by_one.step_seconds)
+    assert sum("latent" in call.args[1] for call in start.call_args_list) == unet_calls
+
+
+def test_cancelling_frees_the_card_for_the_next_picture(draw, cards):
+    expected, stop = draw(BASE, True), Cancellation()
+    events = AtStep(2, stop.cancel)
+    with pytest.raises(Cancelled):
+        draw(BASE.updated({"steps": 60}), True, events, cancellation=stop)
+    assert events.done == [1, 2]
+    with cards[0].connect() as client:
+        wait_until(lambda: not client.status().queued)
+    assert draw(BASE, True).image.tobytes() == expected.image.tobytes()
+
+
+def test_a_card_that_is_lost_in_a_chain_costs_no_finished_step(draw, cards):
+    options = BASE.updated({"steps": 60, "width": 128, "height": 128, "sampling_method": "dpm++2m_sde"})
+    expected, events = draw(options, True), AtStep(3, cards[0].kill)
+    try:
+        result = draw(options, True, events)
+    finally:
+        cards[0].restart()
+    [failover] = result.statistics["failovers"]
+    assert failover["unet_calls"] >= 3 and failover["moved"]["unet"] == ["spare"]
+    assert events.done == list(range(1, 61))
+    assert result.image.tobytes() == expected.image.tobytes()
