@@ -41,7 +41,7 @@ def main():
     os.environ["SDNET_KEY"] = KEY
     options = Options(model=args.model, place="card", steps=20, sampling_method="euler")
     with Worker("cpu", "card", settings=IDLE) as worker, Pipeline([worker.address], discover=False) as pipeline:
-        client = pipeline.cluster.roster.workers()[0]
+        client = pipeline.cluster.roster.connect(worker.address)
         measure(pipeline, client, options, 5)
         for part, seconds in measure(pipeline, client, options, args.pictures).items():
             print(f"{part:<24}{seconds * 1e3:6.1f} ms")
