@@ -91,8 +91,8 @@ def region(backend, nbytes):
 
 def drawn(task):
     rng = np.random.default_rng(1)
-    inputs = [rng.standard_normal(shape, np.float32) for shape in task.inputs]
-    return inputs, [rng.standard_normal(dims, np.float32) / math.sqrt(math.prod(dims[1:])) for dims in task.weights]
+    weights = [rng.standard_normal(dims, np.float32) / math.sqrt(math.prod(dims[1:])) for dims in task.weights]
+    return [rng.standard_normal(shape, np.float32) for shape in task.inputs], weights
 
 
 class Bound:
@@ -248,6 +248,23 @@ def test_libraries_allocate_no_more_than_hidden_bytes(backend, precision, name):
         bound = Bound(backend, task, variant, *drawn(task))
         taken = most_allocated_by(bound.launch, backend.device.kind)
         assert taken <= variant.hidden_bytes(task) + 4096, variant.name
+
+
+def test_filters_that_serve_several_shapes_are_not_converted_at_every_run(capfd):
+    backend, regions = open_backend("cpu", threads=1), None
+    for shape in [(1, 32, 32, 640), (1, 16, 32, 640), (2, 32, 32, 640), (1, 3, 32, 640)]:
+        task = make_task(*conv(shape, 2560, k=1), Precision("f32", "f32"))
+        [variant] = [variant for variant in backend.variants(task) if variant.name == "onednn"]
+        bound = Bound(backend, task, variant, *drawn(task))
+        expected, regions = bound.result(), regions or bound.regions
+        bound.launches = variant.bind(task, Operands(bound.inputs, regions, bound.output, None), 1)
+        bound.launch()
+        capfd.readouterr()
+        with torch.backends.mkldnn.verbose(torch.backends.mkldnn.VERBOSE_ON):
+            result = bound.result()
+        log = capfd.readouterr().out
+        assert ",convolution," in log and ",reorder," not in log, shape
+        np.testing.assert_array_equal(result, expected)
 
 
 def test_both_families_of_each_flag_are_offered(backend, precision):

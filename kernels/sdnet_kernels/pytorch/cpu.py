@@ -6,22 +6,27 @@ import contextlib
 import mmap
 import platform
 import sys
+from collections.abc import Sequence
 
 import numpy as np
 import psutil
 import torch
 
-from sdnet_kernels.backend import Layout, OutOfMemory, Region, Tensor
+from sdnet_kernels.backend import Layout, OutOfMemory, Region, Task, Tensor
+from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
 from sdnet_kernels.pytorch.onednn_attention import OneDnnAttention
+from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_kernels.pytorch.winograd import RowWinograd, Winograd
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import MIB
+
+_DEEP_CHANNELS = 4096
 
 
 def _processor_name() -> str:
@@ -60,6 +65,7 @@ class CpuBackend(TorchBackend):
         super().__init__(device, threads)
         self.preferred_dtypes = device.dtypes
         self._held = self._peak = 0
+        self._has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
         cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
         if onednn.is_available():
             self.all_variants += [onednn.OneDnnFolded(16 * MIB), Winograd(12 * MIB), RowWinograd(2 * cached)]
@@ -70,6 +76,18 @@ class CpuBackend(TorchBackend):
             *(norms.BlockedGroupNorm(cached), norms.WholeGroupNorm(8 * MIB), norms.LayerNorm(cached // 2)),
             Elementwise(),
         ]
+
+    def variants(self, task: Task) -> Sequence[TorchVariant]:
+        return sorted(super().variants(task), key=lambda variant: variant.name != self._favourite(task))
+
+    def _favourite(self, task: Task) -> str | None:
+        """The usual order is for AVX-512. With AVX2 these are twice as quick, and take too long to be probed."""
+        if self._has_avx512:
+            return None
+        if isinstance(task.op, FusedAttention):
+            return "sdpa-flash"
+        is_deep = isinstance(task.op, FusedConv) and task.weights[0][2] == 1 and task.inputs[0].c >= _DEEP_CHANNELS
+        return "im2col" if is_deep else None
 
     def allocate(self, nbytes: int) -> Buffer:
         # A mapping of its own goes back to the system when released, and its untouched pages cost nothing.

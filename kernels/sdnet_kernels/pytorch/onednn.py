@@ -22,6 +22,8 @@ from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes,
 from sdnet_kernels.pytorch.views import Parts, channels_last, planar
 from sdnet_proto.sizes import MIB
 
+_SHAPES_KEPT = 4096
+
 
 def is_available() -> bool:
     return torch.backends.mkldnn.is_available() and hasattr(torch.ops.mkldnn, "_convolution_pointwise_")
@@ -90,24 +92,32 @@ class PackedFilters:
 
     parts: list[torch.Tensor]  # one for each product that the filters take part in
     nbytes: int
-    packed_for: int = 0  # the input's columns, which its bands share
+    arrangement: bytes = b""  # oneDNN's description of it; none until they are packed
 
     @staticmethod
     def of(stored: torch.Tensor, layout: Layout) -> PackedFilters:
         return PackedFilters(list(planar(stored).chunk(layouts.parts(layout.name))), layout.nbytes)
 
 
+_wanted: dict[tuple[object, ...], bytes] = {}  # the arrangement for each call's shapes, which only packing finds out
+
+
 def packed_filters(
-    task: Task, region: Region, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
+    region: Region, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
 ) -> list[torch.Tensor]:
     """Looked up at every run, as a streamed weight is stored again.
 
-    The best arrangement depends on the picture's size, and given another oneDNN would convert it in every call.
+    The arrangement depends on the input's batch, rows and columns. Given another, oneDNN converts it in every call,
+    by a generic loop that takes up to ten times as long as the convolution.
     """
     entry: PackedFilters = region.buffer.packed[region.offset]
-    if entry.packed_for != task.inputs[0].w:
+    shapes = (entry.parts[0].shape, x.shape, x.dtype, *padding, stride, torch.get_num_threads())
+    if entry.arrangement != _wanted.get(shapes):
         entry.parts = [pack(part.to_dense(), x, padding, stride) for part in entry.parts]
-        entry.packed_for = task.inputs[0].w
+        if len(_wanted) >= _SHAPES_KEPT:
+            _wanted.clear()
+        description = torch.ops.mkldnn._get_mkldnn_serialized_md(entry.parts[0])
+        entry.arrangement = _wanted[shapes] = description.numpy().tobytes()
         heap.note_freed(entry.nbytes)
     return entry.parts
 
@@ -161,17 +171,15 @@ class OneDnn(OneDnnVariant):
                 out.copy_(conv.residual[block])
             else:
                 out.zero_()
-            accumulate(out, x, packed_filters(task, region, x, padding, stride)[0], conv.bias, padding, stride)
+            accumulate(out, x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride)
 
         def gated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
-            out, (values, gates) = conv.out[block], packed_filters(task, region, x, padding, stride)
+            out, (values, gates) = conv.out[block], packed_filters(region, x, padding, stride)
             accumulate(out.zero_(), x, values, biases[0], padding, stride)
             conv.finish(out.mul_(convolve(x, gates, biases[1], padding, stride, "gelu")), block)
 
         def activated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
-            conv.finish(
-                convolve(x, packed_filters(task, region, x, padding, stride)[0], conv.bias, padding, stride), block
-            )
+            conv.finish(convolve(x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
 
         compute = gated if g.gated else activated if g.op.activation else plain
         for block in self._blocks(task):
@@ -213,7 +221,7 @@ class OneDnnFolded(OneDnnVariant):
 
         def compute(window: torch.Tensor, block: Block, first: int) -> None:
             bias = None if conv.bias is None else conv.bias.repeat(4)
-            y = convolve(window, packed_filters(task, region, window)[0], bias).unflatten(-1, (2, 2, -1))
+            y = convolve(window, packed_filters(region, window)[0], bias).unflatten(-1, (2, 2, -1))
             out = conv.out[block]
             # With padding 1, output position p is at (p + 1) // 2 in the result of the filter for p's parity.
             for row_phase, to_rows, rows in phases(block.rows, 2 - top - 2 * first):

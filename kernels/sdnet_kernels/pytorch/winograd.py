@@ -36,7 +36,9 @@ _OUTPUT = torch.tensor(
     [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]], dtype=torch.float32
 )
 _REACHES_ALL_ALIKE = 7  # the product at the points (1, 1), which therefore takes the bias
-_LEAST_POSITIONS = 2048
+# Of one batch item, so that a guidance half gets the same kernels as the whole step.
+_LEAST_PIXELS = 1024
+_LEAST_PIXELS_FOR_F32_ROWS = 256
 _MOST_FILTER_BYTES = 64 * MIB
 
 
@@ -50,11 +52,11 @@ def _transform(matrix: torch.Tensor, tiles: torch.Tensor, spare: torch.Tensor) -
     return result.view(side, side, *rest)
 
 
-def _is_large_3x3(task: Task, least_channels: int) -> bool:
+def _is_large_3x3(task: Task, least_channels: int, least_pixels: int = _LEAST_PIXELS) -> bool:
     if not isinstance(task.op, FusedConv) or task.precision.weights != task.precision.activations:
         return False
     g = Geometry.of(task)
-    large = g.y.n * g.y.pixels >= _LEAST_POSITIONS and min(g.x.c, g.y.c) >= least_channels
+    large = g.y.pixels >= least_pixels and min(g.x.c, g.y.c) >= least_channels
     return large and g.kernel == 3 and g.op.stride == 1 and not g.gated
 
 
@@ -98,7 +100,7 @@ class Winograd(onednn.OneDnnVariant):
             items, down, across = grid = patches.shape[2:5]
             tiles = _transform(_INPUT, front(b, patches.shape).copy_(patches), a).view(36, 1, -1, 1, g.x.c)
             products = front(a, (*tiles.shape[:-1], g.y.c))
-            for index, filters in enumerate(onednn.packed_filters(task, views.weight_regions[0], tiles[0])):
+            for index, filters in enumerate(onednn.packed_filters(views.weight_regions[0], tiles[0])):
                 bias = conv.bias if index == _REACHES_ALL_ALIKE else None
                 onednn.accumulate(products[index].zero_(), tiles[index], filters, bias)
             outputs = _transform(_OUTPUT, products.view(6, 6, *grid, g.y.c), b).permute(2, 3, 0, 4, 1, 5)
@@ -122,7 +124,8 @@ class RowWinograd(onednn.OneDnnVariant):
     family = "winograd"
 
     def accepts(self, task: Task) -> bool:
-        return _is_large_3x3(task, 128) and len(set(Geometry.of(task).op.padding[1::2])) == 1
+        least_pixels = _LEAST_PIXELS_FOR_F32_ROWS if task.precision.activations == "f32" else _LEAST_PIXELS
+        return _is_large_3x3(task, 128, least_pixels) and len(set(Geometry.of(task).op.padding[1::2])) == 1
 
     def layouts(self, task: Task) -> Sequence[Layout]:
         return filter_layouts(task, layouts.ROW_WINOGRAD + layouts.PACKED)
@@ -152,7 +155,7 @@ class RowWinograd(onednn.OneDnnVariant):
             a, b, c, d = window.unfold(1, 4, 2).unbind(-1)
             mixed = front(views.scratch["mixed"], a.shape)
             even, odd, third = sums = front(views.scratch["sums"], (3, *a.shape[:2], g.y.w, g.y.c))
-            filters = onednn.packed_filters(task, views.weight_regions[0], mixed, padding)
+            filters = onednn.packed_filters(views.weight_regions[0], mixed, padding)
             sums[1:].zero_()
             onednn.accumulate(odd, torch.add(b, c, out=mixed), filters[1], conv.bias, padding)
             onednn.accumulate(third, torch.sub(c, b, out=mixed), filters[2], None, padding)
