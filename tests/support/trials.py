@@ -1,5 +1,6 @@
 """Seeded failover trials on the demo model: three workers and a coordinator, each in a network namespace."""
 
+import faulthandler
 import json
 import os
 import pickle
@@ -117,7 +118,9 @@ def _trial(pipeline, workers, options, undisturbed, seed):
 
     result = pipeline.generate(options, saboteur, place=place)
     saboteur.timer.join()
-    assert noticed.wait(60)
+    if not noticed.wait(60):
+        faulthandler.dump_traceback()
+        raise AssertionError(f"seed {seed}: the {fault} of {client} ({module}, step {step}) was not reported")
     mend()
     _wait_for_all(pipeline)
     return {

@@ -18,6 +18,7 @@ from sdnet.remote.errors import WorkerLost, WorkerUnreachable
 from sdnet.remote.graph import RemoteGraph
 from sdnet.remote.heartbeat import SILENT_BEATS, Heartbeat, reason_of
 from sdnet.remote.lane import Exchange, Lanes
+from sdnet.remote.teardown import close_without_hanging
 from sdnet_proto import wire
 from sdnet_proto.addresses import split_address
 from sdnet_proto.channel import grpc, open_channel, stub
@@ -79,6 +80,7 @@ class WorkerClient:
         self._link_lock = threading.Lock()
         self._loss: str | None = None
         self._callbacks: list[Callable[[WorkerClient], None]] = []
+        self._questions: set[grpc.Future] = set()
         self._speed: Speed | None = None
         self._link: Link | None = None
         self._upload_rate: float | None = None
@@ -191,17 +193,23 @@ class WorkerClient:
 
     def _ask(self, method: str, request: Message) -> Any:
         """There is no deadline: losing the heartbeat ends the call."""
-        self._check_alive()
+        with self._lock:
+            self._check_alive()
+            question = getattr(self._control, method).future(request, metadata=self._headers)
+            self._questions.add(question)
         try:
-            reply = getattr(self._control, method)(request, metadata=self._headers)
+            reply = question.result()
         except grpc.RpcError as error:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise WorkerBusy(f"{self.name}: {reason_of(error.code(), error.details())}") from None
             if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
                 raise ProtocolError(f"{self.name}: {wire.printable(error.details() or '')}") from None
             raise self._lose(reason_of(error.code(), error.details())) from None
-        except ValueError:  # the channel was closed by another thread
+        except grpc.FutureCancelledError:
             raise self._lose("the connection closed") from None
+        finally:
+            with self._lock:
+                self._questions.discard(question)
         self.traffic.add(sent=request.ByteSize(), received=reply.ByteSize())
         return reply
 
@@ -244,6 +252,9 @@ class WorkerClient:
                 return None
             self._loss = reason
             callbacks, self._callbacks = self._callbacks, []
+            questions = list(self._questions)
+        for question in questions:
+            question.cancel()
         self.lanes.close()
         return callbacks
 
@@ -251,7 +262,7 @@ class WorkerClient:
         if self._heartbeat:
             self._heartbeat.stop(wait_seconds)
         for channel in self._channels:
-            channel.close()
+            close_without_hanging(channel.close)
         if self.process:
             self.process.stop(wait_seconds * 3)
 

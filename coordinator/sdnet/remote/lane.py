@@ -60,9 +60,9 @@ class Lanes:
         self._open.add(stream)
         return stream
 
-    def give_back(self, stream: Stream, reusable: bool) -> None:
+    def give_back(self, stream: Stream, finished: bool) -> None:
         with self._lock:
-            if reusable and not self._closed and len(self._idle[type(stream)]) < _MAX_IDLE:
+            if finished and stream.reusable and not self._closed and len(self._idle[type(stream)]) < _MAX_IDLE:
                 self._idle[type(stream)].append(stream)
                 return
             self._open.discard(stream)

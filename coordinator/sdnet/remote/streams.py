@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from sdnet.remote.teardown import close_without_hanging
 from sdnet_proto.channel import grpc
 from sdnet_proto.wire import SERVICE
 
@@ -23,6 +24,8 @@ class StreamEnded(Exception):
 
 class ThreadedStream:
     """gRPC's own: its threads send whatever is queued, whether or not anyone is waiting for a reply."""
+
+    reusable = True
 
     def __init__(self, channel: grpc.Channel, headers: Any) -> None:
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
@@ -73,6 +76,7 @@ class DirectStream:
         self._core = cygrpc
         self._reading = threading.Lock()
         self._ended: StreamEnded | None = None
+        self._cancelled = False
         opening = (
             ((cygrpc.SendInitialMetadataOperation(headers, 0), cygrpc.ReceiveStatusOnClientOperation(0)), "status"),
             ((cygrpc.ReceiveInitialMetadataOperation(0),), "headers"),
@@ -82,6 +86,11 @@ class DirectStream:
         self._call = channel._channel.segregated_call(
             flags, _METHOD.encode(), None, None, headers, None, opening, None, None
         )
+
+    @property
+    def reusable(self) -> bool:
+        """The next request would have to wait until gRPC has confirmed the last, and no cancel could end that wait."""
+        return "send" not in self._due
 
     @contextmanager
     def _ctrl_c_deferred(self) -> Iterator[None]:
@@ -130,7 +139,6 @@ class DirectStream:
     def send(self, requests: Iterable[bytes]) -> None:
         [request] = requests
         with self._reading, self._ctrl_c_deferred():
-            self._finish("send")
             self._start(self._core.SendMessageOperation(request, 0), "send")
 
     def receive(self) -> bytes:
@@ -139,14 +147,19 @@ class DirectStream:
             operation = self._finish("receive")
             if operation and (reply := operation.message()) is not None:
                 return reply
-            self._finish("status")
+            if not self._cancelled:  # the status comes with the sending of the headers, which may be stalled
+                self._finish("status")
             raise self._ended or StreamEnded(grpc.StatusCode.CANCELLED)
 
     def cancel(self) -> None:
+        self._cancelled = True
         self._call.cancel(self._core.StatusCode.cancelled, "cancelled")
 
     def close(self) -> None:
         self.cancel()
+        close_without_hanging(self._drain)
+
+    def _drain(self) -> None:
         with self._reading:  # gRPC frees the call when its last event has been taken
             for tag in list(self._due):
                 self._finish(tag)

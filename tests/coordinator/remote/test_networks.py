@@ -17,9 +17,10 @@ pytestmark = pytest.mark.skipif(not netns.available(), reason="network namespace
 
 # Answers each line with the value of that expression.
 COORDINATOR = """
-import json, sys
+import faulthandler, json, sys, threading
 from support.small_graphs import *
-from sdnet.remote import Roster, WorkerLost, heartbeat
+from sdnet.remote import CancelToken, Roster, WorkerLost, heartbeat
+from sdnet_proto.errors import Cancelled
 heartbeat.BEAT_SECONDS = 0.4
 roster = Roster()
 
@@ -32,7 +33,34 @@ def use():
         return str(loss)
     return worker.address
 
+def warm(kib):
+    global large, inputs, reported
+    inputs, reported = {"x": np.ones((1, kib, 32, 8), np.float32)}, threading.Event()
+    b = Builder("unet")
+    worker = roster.wait_for(lambda worker: True, 60)
+    worker.on_lost(lambda _: reported.set())
+    large = worker.graph(b.finish(y=b.affine(b.input("x", inputs["x"].shape), 2, 0)), F32)
+    large.load()
+
+def send(cancel_after=60):
+    cancel = CancelToken()
+    timer = threading.Timer(cancel_after, cancel.cancel)
+    timer.start()
+    try:
+        large.run(inputs, cancel=cancel)
+    except (Cancelled, WorkerLost) as error:
+        return type(error).__name__
+    finally:
+        timer.cancel()
+
+def ask_for_many_weights():
+    try:
+        large.worker.held(f"{number:064x}" for number in range(50_000))
+    except WorkerLost as error:
+        return type(error).__name__
+
 for line in sys.stdin:
+    faulthandler.dump_traceback_later(90, exit=True)
     print(json.dumps(eval(line)), flush=True)
 """
 
@@ -54,6 +82,8 @@ def coordinator(host, home, key=KEY, interface=""):
 
         try:
             yield ask
+            process.stdin.close()
+            assert process.wait(60) == 0
         finally:
             process.kill()
 
@@ -115,3 +145,27 @@ def test_both_sides_notice_a_partition_and_a_new_address_rejoins(hosts, tmp_path
         phone.change_address("10.77.0.99")
         phone.heal()
         assert ask("use()") == f"10.77.0.99:{worker.port}"
+
+
+@pytest.mark.parametrize(
+    ("kib", "call"),
+    [(900, "send()"), (6000, "send()"), (1, "ask_for_many_weights()")],
+    ids=["one request", "frames", "a question"],
+)
+def test_a_worker_that_is_cut_off_in_a_large_write_is_lost_and_rejoins(hosts, tmp_path, kib, call):
+    desk, phone, worker = hosts
+    with coordinator(desk, tmp_path) as ask:
+        ask(f"warm({kib})")
+        phone.partition()
+        assert ask(f"{call}, reported.wait(60)") == ["WorkerLost", True]
+        phone.heal()
+        assert ask("use()") == f"{phone.ip}:{worker.port}"
+
+
+@pytest.mark.parametrize("kib", [900, 6000], ids=["one request", "frames"])
+def test_a_stalled_write_holds_up_no_cancel_no_later_call_and_no_exit(hosts, tmp_path, kib):
+    desk, phone, _ = hosts
+    with coordinator(desk, tmp_path) as ask:
+        ask(f"setattr(heartbeat, 'BEAT_SECONDS', 60), warm({kib})")
+        phone.partition()
+        assert ask("[send(cancel_after=0.3) for _ in range(2)]") == ["Cancelled"] * 2
