@@ -138,6 +138,8 @@ def test_both_sides_notice_a_partition_and_a_new_address_rejoins(hosts, tmp_path
     with coordinator(desk, tmp_path) as ask, coordinator(phone, tmp_path / "own") as ask_on_phone:
         ask("use()")
         status = "roster.wait_for(lambda worker: True, 60).status()"
+        # The phone reaches itself at both addresses, and counts twice until it has dropped the second connection.
+        wait_until(lambda: ask_on_phone("[target.tried for target in list(roster._targets.values())]") == [True] * 2)
         assert ask_on_phone(f"{status}.coordinators") == 2
         phone.partition()
         assert "has not answered" in ask("use()")
