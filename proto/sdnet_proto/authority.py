@@ -63,13 +63,23 @@ def identity(key: Key) -> Identity:
     )
 
 
-def is_of_another_cluster(certificate_der: bytes, key: Key) -> bool:
-    """Whether this is an sdnet node's certificate that the key did not sign. Only for wording an error."""
+def _signed(certificate_der: bytes, key: Key) -> bool | None:
+    """None for a certificate that is no sdnet node's."""
     try:
         certificate = x509.load_der_x509_certificate(certificate_der)
         certificate.verify_directly_issued_by(x509.load_pem_x509_certificate(identity(key).authority))
     except InvalidSignature:
-        return True
-    except (ValueError, TypeError):  # another issuer altogether
-        pass
-    return False
+        return False
+    except (ValueError, TypeError):
+        return None
+    return True
+
+
+def is_of_another_cluster(certificate_der: bytes, key: Key) -> bool:
+    """Whether this is an sdnet node's certificate that the key did not sign. Only for wording an error."""
+    return _signed(certificate_der, key) is False
+
+
+def is_of_this_cluster(certificate_der: bytes, key: Key) -> bool:
+    """Only for wording an error, like the above."""
+    return _signed(certificate_der, key) is True

@@ -17,6 +17,7 @@ class DeviceInfo:
     shares_host_memory: bool
     dtypes: tuple[str, ...]  # the types it computes in, narrowest first; the last is f32
     is_cpu: bool = False  # the host's processor, whether through torch or an OpenCL driver
+    vendor_id: int = 0  # as on the PCI bus, where the driver says
 
 
 @dataclass(frozen=True)

@@ -26,6 +26,7 @@ FRAME_BYTES = MIB
 MAX_MESSAGE_BYTES = 8 * MIB
 MAX_NAME = 63
 PROTOCOL_HEADER, COORDINATOR_HEADER = "sdnet-protocol", "sdnet-coordinator"
+RESUMES = "resumes"  # a feature: calls, uploads and the heartbeat can go on over a new connection
 
 Message = Any
 Report = TypeVar("Report")

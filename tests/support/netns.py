@@ -1,14 +1,28 @@
 """A private network of namespaces on one bridge, with rate limits and partitions. Nothing leaves it."""
 
 import ctypes
+import fcntl
 import os
 import secrets
 import shutil
+import signal
+import struct
 import subprocess
+import sys
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
+from typing import NamedTuple
 
 _CLONE_NEWNET = 0x40000000
+_TUNSETIFF, _TAP_WITHOUT_HEADER = 0x400454CA, 0x1002
+
+
+class Wifi(NamedTuple):
+    round_trip: float = 0.035
+    loss: float = 0.02  # of the packets in each direction
+    bits_per_second: float = 20e6
+    seed: int = 0
 
 
 def _run(*command, stdin=None):
@@ -24,15 +38,45 @@ def available():
     return tools and subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode == 0
 
 
+@contextmanager
+def _entered(namespace):
+    setns = ctypes.CDLL(None, use_errno=True).setns
+    with open("/proc/thread-self/ns/net") as outer, open(f"/run/netns/{namespace}") as inner:
+        assert setns(inner.fileno(), _CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
+        try:
+            yield
+        finally:
+            setns(outer.fileno(), _CLONE_NEWNET)
+
+
+def _open_tap(namespace, name):
+    with _entered(namespace):
+        tap = os.open("/dev/net/tun", os.O_RDWR | os.O_NONBLOCK)
+        fcntl.ioctl(tap, _TUNSETIFF, struct.pack("16sH22x", name.encode(), _TAP_WITHOUT_HEADER))
+    return tap
+
+
 class Host:
     def __init__(self, network, number):
-        self.name, self._network = f"{network.name}-{number}", network
+        self.name, self._switch, self._radio = f"{network.name}-{number}", network.name, None
         self.ip, self._port = f"10.77.0.{number}", f"port{number}"
         _run("ip", "netns", "add", self.name)
 
+    def _start_radio(self, wifi):
+        taps = _open_tap(self.name, "eth0"), _open_tap(self._switch, self._port)
+        command = [sys.executable, "-P", Path(__file__).with_name("radio.py"), *map(str, (*taps, *wifi))]
+        radio = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=taps)
+        for tap in taps:
+            os.close(tap)
+        assert radio.stdout.readline() == b"ready\n"
+        self._radio = radio.pid
+        return radio
+
     def _plug_in(self):
-        switch = self._network.name
-        _run("ip", "-n", switch, "link", "add", self._port, "type", "veth", "peer", "name", "eth0", "netns", self.name)
+        switch = self._switch
+        if not self._radio:
+            pair = ["type", "veth", "peer", "name", "eth0", "netns", self.name]
+            _run("ip", "-n", switch, "link", "add", self._port, *pair)
         _run("ip", "-n", switch, "link", "set", self._port, "master", "switch", "up")
         setup = f"link set lo up\nlink set eth0 up\naddress add {self.ip}/24 dev eth0\n"
         _run("ip", "-n", self.name, "-batch", "-", stdin=setup)
@@ -45,24 +89,17 @@ class Host:
         options = {"capture_output": True, "text": True, **options}
         return subprocess.run(self.command(argv), env={**os.environ, "SDNET_INTERFACE": "", **(env or {})}, **options)
 
-    @contextmanager
     def entered(self):
         """Sockets, threads and processes that this thread makes meanwhile live in the host.
 
         gRPC connects from threads of its own, so run a coordinator with `run` or `command` instead.
         """
-        setns = ctypes.CDLL(None, use_errno=True).setns
-        with open("/proc/thread-self/ns/net") as outer, open(f"/run/netns/{self.name}") as inner:
-            assert setns(inner.fileno(), _CLONE_NEWNET) == 0, os.strerror(ctypes.get_errno())
-            try:
-                yield
-            finally:
-                setns(outer.fileno(), _CLONE_NEWNET)
+        return _entered(self.name)
 
     def limit(self, rate):
         """Limit both directions to a rate such as "100mbit"."""
         shape = ["tbf", "rate", rate, "burst", "512kb" if "gbit" in rate else "64kb", "latency", "50ms"]
-        for namespace, device in ((self.name, "eth0"), (self._network.name, self._port)):
+        for namespace, device in ((self.name, "eth0"), (self._switch, self._port)):
             _run("tc", "-n", namespace, "qdisc", "replace", "dev", device, "root", *shape)
 
     def drop(self, incoming=None, outgoing=None):
@@ -79,6 +116,13 @@ class Host:
 
     def heal(self):
         _run(*self.command(["nft", "flush", "ruleset"]))
+
+    def cut(self):
+        """For a host on Wi-Fi: lose every frame until `restore`."""
+        os.kill(self._radio, signal.SIGUSR1)
+
+    def restore(self):
+        os.kill(self._radio, signal.SIGUSR2)
 
     def add_address(self, ip):
         _run("ip", "-n", self.name, "address", "add", f"{ip}/24", "dev", "eth0")
@@ -99,7 +143,7 @@ class Network:
 
     def __init__(self):
         self.name = f"sdnet-{secrets.token_hex(4)}"
-        self._hosts = []
+        self._hosts, self._radios = [], []
 
     def __enter__(self):
         _run("ip", "netns", "add", self.name)
@@ -110,12 +154,17 @@ class Network:
             raise
         return self
 
-    def host(self):
+    def host(self, wifi=None):
+        """On a cable, or behind a link with the traits of a `Wifi`."""
         host = Host(self, len(self._hosts) + 1)
         self._hosts.append(host)
+        if wifi:
+            self._radios.append(host._start_radio(wifi))
         host._plug_in()
         return host
 
     def __exit__(self, *_):
+        for radio in self._radios:
+            radio.communicate()
         for name in (*(host.name for host in self._hosts), self.name):
             _run("ip", "netns", "delete", name)

@@ -38,9 +38,13 @@ def fresh_home():
 
 
 def in_namespaces(module, function, hosts, *arguments):
-    """Call `function(hosts, *arguments)` in a new process, inside one more host. It returns JSON's types."""
+    """Call `function(hosts, key, *arguments)` in a new process, inside one more host. It returns JSON's types.
+
+    `hosts` is their number, or a Wifi for each.
+    """
     with Network() as network:
-        coordinator, others = network.host(), [network.host() for _ in range(hosts)]
+        links = [None] * hosts if isinstance(hosts, int) else hosts
+        coordinator, others = network.host(), [network.host(link) for link in links]
         code = f"import json, pickle, sys, {module}; "
         code += f"print(json.dumps({module}.{function}(*pickle.loads(bytes.fromhex(sys.stdin.read())))))"
         env = {"SDNET_KEY": KEY, "PYTHONPATH": ":".join(sys.path)}

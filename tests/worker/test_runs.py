@@ -163,7 +163,7 @@ def test_a_coordinator_that_leaves_keeps_its_graphs_warm_and_one_that_vanishes_d
     with worker.connect() as abrupt:
         abrupt.graph(cold, F32).run({"x": X})
         held = client.status().memory.held_bytes
-        abrupt._heartbeat._call.cancel()
+        abrupt._control._heartbeats[0][0]._call.cancel()
         wait_until(lambda: cold.key not in client.status().loaded and client.status().memory.held_bytes < held)
     events = Recorder()
     client.graph(warm, F32).load(events=events)

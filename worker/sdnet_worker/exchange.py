@@ -1,4 +1,4 @@
-"""The worker's side of a Work stream: defining graphs, taking in weights, and calls on the device."""
+"""The worker's side of a Work stream: defining graphs, and calls on the device."""
 
 from __future__ import annotations
 
@@ -16,17 +16,19 @@ from sdnet_proto.chain import Chain, decode_chain
 from sdnet_proto.channel import grpc
 from sdnet_proto.encoding import decode_graph, handle_of
 from sdnet_proto.errors import Cancelled, SdnetError
-from sdnet_proto.failures import LacksGraph, ProtocolError
+from sdnet_proto.failures import LacksGraph, ProtocolError, to_failure
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.reports import Speed
 from sdnet_proto.wire import Message, messages, pack, printable
-from sdnet_worker.cache import Arrival, WeightCache
+from sdnet_worker.cache import WeightCache
 from sdnet_worker.files import WeightFile
 from sdnet_worker.phone import Thermostat
 from sdnet_worker.residency import Coordinator, Residency, Tensors
+from sdnet_worker.resuming import SharedCalls
 from sdnet_worker.settings import Settings
 from sdnet_worker.supervisor import Caller, Program, StaleWeights, Supervisor
 from sdnet_worker.turns import Turns
+from sdnet_worker.uploads import Upload, Uploads
 
 # A run that waits for a late input gives the device to others after this long. The input may be queued behind it, here
 # or on a worker that is waiting for this one.
@@ -47,6 +49,8 @@ class Resources:
     settings: Settings
     is_local: bool
     turns: Turns = field(default_factory=Turns)
+    uploads: Uploads = field(default_factory=Uploads)
+    calls: SharedCalls = field(default_factory=SharedCalls)
     shared_files: dict[str, WeightFile] = field(default_factory=dict)  # from the coordinator that started this worker
     speed: Speed | None = None
 
@@ -63,8 +67,12 @@ class Stream(Caller):
         coordinator: Coordinator,
         requests: Iterator[Message],
         send: Callable[[Message], None],
+        hang_up: Callable[[], None],
     ) -> None:
-        self._shared, self._coordinator, self._requests, self._send = resources, coordinator, requests, send
+        self._shared, self._coordinator, self._requests = resources, coordinator, requests
+        self._write, self._hang_up = send, hang_up
+        self._writing = threading.Lock()  # a call that this stream has taken over reports from its first thread
+        self._number = 0  # of the latest call
         self._ended = False
         self._arrived = threading.Condition()
         self._reset()
@@ -81,8 +89,17 @@ class Stream(Caller):
     def end(self) -> None:
         self._ended = True
 
+    def _send(self, reply: Message) -> None:
+        with self._writing:
+            self._write(reply)
+
+    def fail(self, error: SdnetError) -> None:
+        self._send(messages.Reply(failure=to_failure(error)))
+
     def serve(self) -> None:
         for request in self._requests:
+            self._shared.calls.forget((self._coordinator, self._number))  # its result has evidently arrived
+            self._number = 0 if request.call.sequels else request.call.number
             match request.WhichOneof("kind"):
                 case "call":
                     self._call(request)
@@ -109,11 +126,11 @@ class Stream(Caller):
         sizes = {digest: weight.stored_bytes for digest, weight in program.graph.stored.items()}
         with shared.cache.pinned(sizes):
             files = self._locate(sizes)
-            wanted = {
-                digest: shared.cache.resume_offset(digest, sizes[digest]) for digest in sizes if digest not in files
-            }
-            if wanted:
-                self._take_weights(wanted, sizes)
+            if shared.uploads.take_over(self._coordinator, sizes.keys() - files.keys()):
+                files = self._locate(sizes)
+            if lacking := {digest: size for digest, size in sizes.items() if digest not in files}:
+                with shared.uploads.listed(Upload(self._coordinator, lacking, self._hang_up)) as upload:
+                    upload.receive(shared.cache, self._next, self._send)
                 files = self._locate(sizes)
         if len(files) < len(sizes):
             raise LacksGraph("some weights did not match their hashes")
@@ -126,7 +143,7 @@ class Stream(Caller):
     def _locate(self, sizes: Mapping[str, int]) -> dict[str, WeightFile]:
         files, damaged = {}, []
         for digest, size in sizes.items():
-            if self._cancelled():
+            if self.has_left():
                 raise Cancelled
             file = self._shared.shared_files.get(digest)
             if not (file and file.length == size and file.unchanged()):
@@ -136,32 +153,6 @@ class Stream(Caller):
         if damaged:
             self.decision(f"{len(damaged)} of the cached weights were damaged, and are sent again", warning=True)
         return files
-
-    def _take_weights(self, wanted: dict[str, int], sizes: Mapping[str, int]) -> None:
-        cache = self._shared.cache
-        arrival: Arrival | None = None
-        with cache.room_for(sum(sizes[digest] - offset for digest, offset in wanted.items())) as written:
-            pieces = [{"digest": bytes.fromhex(digest), "offset": offset} for digest, offset in wanted.items()]
-            self._send(messages.Reply(wanted={"pieces": pieces}))
-            try:
-                while (request := self._next()).WhichOneof("kind") == "weights":
-                    for piece in request.weights.pieces:
-                        digest, data = piece.digest.hex(), piece.data
-                        if arrival is None and digest in wanted:
-                            arrival = cache.receive(digest, sizes[digest], wanted.pop(digest))
-                        if arrival is None or arrival.digest != digest:
-                            raise ProtocolError(f"the weight {digest[:12]} was not asked for")
-                        arrival.write(piece.offset, data)
-                        written(len(data))
-                        if arrival.complete:
-                            arrival.finish()
-                            arrival = None
-                    if request.weights.last:
-                        return
-                raise ProtocolError("a message came in the middle of an upload")
-            finally:
-                if arrival:
-                    arrival.suspend()
 
     def _call(self, request: Message) -> None:
         kind = _KINDS.get(request.call.kind)
@@ -263,7 +254,7 @@ class Stream(Caller):
     def _await_inputs(self) -> None:
         with self._arrived:
             while not self._assembler.complete:
-                if self._cancelled():
+                if self.has_left():
                     raise self._late_error or Cancelled()
                 self._arrived.wait(0.1)
 
@@ -271,26 +262,37 @@ class Stream(Caller):
         self, kind: str, program: Program | None = None, inputs: Tensors | None = None, job: object = None
     ) -> tuple[Any, Message]:
         shared = self._shared
-        asked = time.perf_counter()
-        weights = program.graph.stored if program else ()
-        with shared.cache.pinned(weights), shared.turns.take(self._coordinator.name, self._cancelled):
-            while self.wants_to_pause() and not self._cancelled():
-                time.sleep(0.1)
-            if self._cancelled():
-                raise Cancelled
-            began = time.perf_counter()
-            try:
-                result = shared.device.call(kind, self, program, inputs, job, self._chain)
-            except StaleWeights as error:
-                raise LacksGraph(str(error)) from None
-            seconds, memory = time.perf_counter() - began, pack(shared.device.memory)
-            return result, messages.Done(seconds=seconds, queued_seconds=began - asked, memory=memory)
 
-    def _cancelled(self) -> bool:
+        def work(caller: Caller) -> tuple[Any, dict[str, Any]]:
+            asked = time.perf_counter()
+            weights = program.graph.stored if program else ()
+            with shared.cache.pinned(weights), shared.turns.take(self._coordinator.name, caller.wants_to_stop):
+                while caller.wants_to_pause() and not caller.wants_to_stop():
+                    time.sleep(0.1)
+                if caller.wants_to_stop():
+                    raise Cancelled
+                began = time.perf_counter()
+                try:
+                    result = shared.device.call(kind, caller, program, inputs, job, self._chain)
+                except StaleWeights as error:
+                    raise LacksGraph(str(error)) from None
+                times = {"seconds": time.perf_counter() - began, "queued_seconds": began - asked}
+                return result, {**times, "memory": pack(shared.device.memory)}
+
+        if self._number:
+            result, done = shared.calls.run((self._coordinator, self._number), self, work, self._say_resumed)
+        else:
+            result, done = work(self)
+        return result, messages.Done(**done)
+
+    def _say_resumed(self) -> None:
+        self._send(messages.Reply(resumed={}))
+
+    def has_left(self) -> bool:
         return self._ended or self._coordinator.gone or self._late_error is not None
 
     def wants_to_stop(self) -> bool:
-        return self._giving_way or self._cancelled()
+        return self._giving_way or self.has_left()
 
     def wants_to_pause(self) -> bool:
         hot = self._shared.thermostat.hot

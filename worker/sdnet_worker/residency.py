@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError, WorkerBusy
+from sdnet_proto.failures import LacksGraph, LacksJob, WorkerBusy
 from sdnet_proto.sizes import MIB
 from sdnet_worker.supervisor import Program
 
@@ -28,6 +28,7 @@ Tensors = dict[str, np.ndarray]
 class Coordinator:
     name: str
     gone: bool = False
+    heartbeats: int = 0  # more than one while it moves to a new connection
     handles: set[bytes] = field(default_factory=set)
     jobs: OrderedDict[tuple[bytes, int], Tensors] = field(default_factory=OrderedDict)
 
@@ -50,18 +51,21 @@ class Residency:
 
     def arrive(self, name: str) -> Coordinator:
         with self._lock:
-            if name in self._coordinators:
-                raise ProtocolError("a coordinator of this name is here already")
-            if len(self._coordinators) >= MAX_COORDINATORS:
+            if name not in self._coordinators and len(self._coordinators) >= MAX_COORDINATORS:
                 raise WorkerBusy(f"busy, with {MAX_COORDINATORS} coordinators")
-            self._coordinators[name] = Coordinator(name)
-            return self._coordinators[name]
+            coordinator = self._coordinators.setdefault(name, Coordinator(name))
+            coordinator.heartbeats += 1
+            return coordinator
 
     def coordinator(self, name: str) -> Coordinator | None:
         return self._coordinators.get(name)
 
-    def leave(self, coordinator: Coordinator, said_goodbye: bool) -> None:
+    def leave(self, coordinator: Coordinator, said_goodbye: bool) -> bool:
+        """One of its heartbeats has ended. Says whether the coordinator is gone with it."""
         with self._lock:
+            coordinator.heartbeats -= 1
+            if coordinator.gone or (coordinator.heartbeats and not said_goodbye):
+                return False
             coordinator.gone = True
             del self._coordinators[coordinator.name]
             coordinator.jobs.clear()
@@ -70,6 +74,7 @@ class Residency:
                 if not said_goodbye:
                     self._trim_at = self._clock()
         self.changed.set()
+        return True
 
     def release(self, coordinator: Coordinator, handle: bytes) -> None:
         """The graph's working memory goes now. Its weights stay a while, since another size of it often follows."""

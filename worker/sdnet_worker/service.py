@@ -13,7 +13,6 @@ from typing import Any, TypeAlias
 from sdnet_proto import wire
 from sdnet_proto.channel import grpc
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.failures import to_failure
 from sdnet_proto.wire import Message, messages, pack
 from sdnet_worker.exchange import Resources, Stream
 from sdnet_worker.pipe import usable_cores
@@ -77,9 +76,9 @@ class Service:
                     return
                 yield beat
         finally:
-            log.debug("a coordinator %s", "left" if said_goodbye else "vanished, so its memory is freed")
-            self._shared.residency.leave(coordinator, said_goodbye)
-            self._shared.turns.forget_absent()
+            if self._shared.residency.leave(coordinator, said_goodbye):
+                log.debug("a coordinator %s", "left" if said_goodbye else "vanished, so its memory is freed")
+                self._shared.turns.forget_absent()
 
     def describe(self, _: Message, context: Context) -> Message:
         self._caller_name(context)
@@ -91,6 +90,7 @@ class Service:
             duty=self._shared.settings.duty,
             cores=usable_cores(),
             threads=self._shared.settings.threads,
+            features=[wire.RESUMES],
         )
 
     def report(self, _: Message, context: Context) -> Message:
@@ -122,20 +122,18 @@ class Service:
         return messages.Digests(digests=[digest for digest in request.digests if digest.hex() in held])
 
     def work(self, requests: Iterator[Message], context: Context, send: Callable[[Message | None], None]) -> None:
-        stream = Stream(self._shared, self._coordinator(context), requests, send)
+        stream = Stream(self._shared, self._coordinator(context), requests, send, context.cancel)
         if not context.add_callback(stream.end):
             return
         try:
             stream.serve()
         except SdnetError as error:
-            send(messages.Reply(failure=to_failure(error)))
+            stream.fail(error)
         except grpc.RpcError:
             pass  # cancelled between two exchanges
         except Exception as error:
             log.exception("a call failed")
-            send(
-                messages.Reply(failure=to_failure(SdnetError(f"internal error ({error!r}); the worker's log has more")))
-            )
+            stream.fail(SdnetError(f"internal error ({error!r}); the worker's log has more"))
         send(None)
 
     # gRPC then passes `send` in place of iterating over a generator, as it does for its own health service.
@@ -157,6 +155,7 @@ class Service:
         while not stop.is_set():
             shared.residency.changed.wait(1)
             shared.residency.changed.clear()
+            shared.calls.expire()
             trim |= shared.residency.expire()
             if trim or self._forgotten():
                 with contextlib.suppress(SdnetError), shared.turns.take(_HOUSEKEEPING, stop.is_set):

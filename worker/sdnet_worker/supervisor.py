@@ -65,8 +65,11 @@ class Caller:
         """A run of a chain has ended, and the next is under way."""
         raise NotImplementedError
 
-    def wants_to_stop(self) -> bool:
+    def has_left(self) -> bool:
         return False
+
+    def wants_to_stop(self) -> bool:
+        return self.has_left()
 
     def wants_to_pause(self) -> bool:
         return False

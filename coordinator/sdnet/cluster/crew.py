@@ -23,7 +23,7 @@ from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError
 
 T = TypeVar("T")
 
-MOVES_PER_CALL = 6  # more losses than this in one call mean that the call itself brings workers down
+MOVES_PER_CALL = 6  # more losses than this with no advance mean that the call itself brings workers down
 BUSY_SECONDS = 300.0
 
 
@@ -82,7 +82,10 @@ class Crew:
     def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Caller], T]) -> T:
         """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
         self._stage, moves, busy_since = stage, len(self.failovers), None
+        advances = self.traffic.advances
         while True:
+            if self.traffic.advances > advances:
+                advances, moves = self.traffic.advances, len(self.failovers)
             self._replace_lost(modules)
             if len(self.failovers) - moves > MOVES_PER_CALL:
                 names = ", ".join(dict.fromkeys(move["worker"] for move in self.failovers[moves:]))
@@ -147,16 +150,17 @@ class Crew:
                 raise NoWorker(self._stranded[module])
 
     def _spares_for(self, lost: WorkerClient, needed: Sequence[str]) -> list[WorkerClient]:
-        if not self._placer.restart(lost) and not self._failover:
-            for module, seats in self.placement.items():
-                if lost.name in seats and (places := self.request.place.of(module)):
-                    self._stranded[module] = (
-                        f"the worker {lost.name} was lost, and --no-failover forbids moving {module} from "
-                        f"{'+'.join(places)}"
-                    )
-                    if module in needed:
-                        raise NoWorker(self._stranded[module])
-        self._whole.events.decision(lost.name, "lost; looking for another worker", True)
+        place, events = self.request.place, self._whole.events
+        held = [m for m, seats in self.placement.items() if lost.name in seats and place.of(m) and not self._failover]
+        if not self._placer.recover(lost, events, self._whole.cancel, irreplaceable=any(m in needed for m in held)):
+            for module in held:
+                self._stranded[module] = (
+                    f"the worker {lost.name} was lost, and --no-failover forbids moving {module} from "
+                    f"{'+'.join(place.of(module))}"
+                )
+                if module in needed:
+                    raise NoWorker(self._stranded[module])
+            events.decision(lost.name, "lost; looking for another worker", True)
         return self._placer.spares(lost, self._shunned, self._whole.events, self._whole.cancel)
 
     def _move(self, source: WorkerClient, spares: list[WorkerClient], why: str, only: Sequence[str] = ()) -> None:

@@ -11,6 +11,7 @@ from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.place import Place
 from sdnet.cluster.planner import seatings
 from sdnet.remote import Roster, WorkerClient
+from sdnet.remote.roster import OUTAGE_SECONDS
 from sdnet_proto.errors import DeviceError, SdnetError
 from sdnet_proto.reports import DeviceInfo
 
@@ -123,11 +124,22 @@ class Directory:
                 found = list(dict.fromkeys(found + self._start(wanted)))
             except DeviceError as error:
                 absent = str(error)
-        if not found and self.roster.wait_for(lambda worker: bool(self.matching(place, [worker])), LATE_SECONDS):
+        if not found and self._turns_up(place):
             found = self.matching(place, self.workers())
         if not found:
             raise self._unknown(place, absent)
         return found
+
+    def _turns_up(self, place: str) -> bool:
+        def matches(worker: WorkerClient) -> bool:
+            return bool(self.matching(place, [worker]))
+
+        if self.roster.wait_for(matches, LATE_SECONDS):
+            return True
+        if not self.roster.may_grow:
+            return False
+        log.info("no worker is %r yet; waiting %.0f s, in case its link is down", place, OUTAGE_SECONDS)
+        return self.roster.wait_for(matches, OUTAGE_SECONDS) is not None
 
     def _unknown(self, place: str, absent: str) -> SdnetError:
         served = [worker for worker in self.workers() if not worker.is_local]

@@ -26,6 +26,7 @@ from sdnet_proto.reports import LoadOptions
 PLANS_KEPT = 256
 PLAN_SECONDS = 30.0  # a plan is reused for this long, unless workers come or go
 REJOIN_SECONDS = 60.0  # with no worker left, a picture waits this long for one
+RECONNECT_SECONDS = 0.5  # a worker whose connection was only reset is back by then
 _LOST = "\0lost"  # a restarted worker may already have the lost one's name
 
 
@@ -111,12 +112,18 @@ class Placer:
             raise NoWorker(f"{silent} could not be measured; `sdnet workers` shows who is within reach")
         return Assignment.of(planner.plan(demand_of(workload), devices, seated), answered)
 
-    def restart(self, lost: WorkerClient) -> bool:
-        """A worker that this coordinator started can simply be started again."""
+    def recover(self, lost: WorkerClient, events: Events, cancel: CancelToken, *, irreplaceable: bool) -> bool:
+        """Whether the worker is there again. One that this coordinator started is simply started again."""
+        roster = self.directory.roster
         if lost.is_local:
             with suppress(DeviceError):
-                return self.directory.roster.local(lost.device).alive
-        return False
+                return roster.local(lost.device).alive
+            return False
+        if roster.await_return(lost, RECONNECT_SECONDS, lambda: cancel.cancelled):
+            return True
+        if irreplaceable:
+            events.decision(lost.name, f"lost; waiting up to {REJOIN_SECONDS:.0f} s for it to return", True)
+        return irreplaceable and roster.await_return(lost, REJOIN_SECONDS, lambda: cancel.cancelled)
 
     def spares(
         self, lost: WorkerClient, shunned: Collection[WorkerClient], events: Events, cancel: CancelToken

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -58,7 +58,15 @@ class Traffic:
 
     def __init__(self) -> None:
         self.sent = self.received = self.weights_sent = 0
+        self.advances = 0  # times that an upload or a load came nearer to its end than it had ever been
+        self._left: dict[Hashable, int] = {}
         self._lock = threading.Lock()
+
+    def note_left(self, work: Hashable, left: int) -> None:
+        with self._lock:
+            least = self._left.get(work, left)
+            self._left[work] = min(least, left)
+            self.advances += left < least
 
     def add(self, sent: int = 0, received: int = 0, weights_sent: int = 0) -> None:
         with self._lock:
@@ -72,3 +80,7 @@ class CallContext:
     events: EventSink | None = None
     cancel: CancelToken | None = None
     traffic: Traffic | None = None
+
+    @property
+    def cancelled(self) -> bool:
+        return self.cancel is not None and self.cancel.cancelled

@@ -10,19 +10,20 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from sdnet.remote.calls import CallContext, CancelToken, EventSink
-from sdnet.remote.dial import CONNECT_SECONDS, dial
-from sdnet.remote.errors import WorkerLost, WorkerUnreachable
+from sdnet.remote.control import Control
+from sdnet.remote.dial import CONNECT_SECONDS, Dialler, dial
+from sdnet.remote.errors import NoAnswer, WorkerLost
 from sdnet.remote.graph import RemoteGraph
-from sdnet.remote.heartbeat import SILENT_BEATS, Heartbeat, reason_of
-from sdnet.remote.lane import Exchange, Lanes
-from sdnet.remote.teardown import close_without_hanging
+from sdnet.remote.lane import Exchange, Lanes, numbered_call
+from sdnet.remote.watchdog import Watchdog
 from sdnet_proto import wire
 from sdnet_proto.addresses import split_address
-from sdnet_proto.channel import grpc, open_channel, stub
-from sdnet_proto.failures import ProtocolError, WorkerBusy
+from sdnet_proto.channel import open_channel
+from sdnet_proto.failures import WorkerBusy
 from sdnet_proto.graph import Graph
 from sdnet_proto.heap import keep_frame_memory
 from sdnet_proto.key import Key
@@ -59,7 +60,10 @@ class WorkerStatus:
 
 
 class WorkerClient:
-    """Connects to IP:PORT, or raises WorkerUnreachable. Once the worker is lost, every call raises WorkerLost."""
+    """Connects to IP:PORT, or raises WorkerUnreachable. `dialling` goes to `dial`.
+
+    Calls outlast the connections that carry them. Once the worker is lost, every call raises WorkerLost.
+    """
 
     name: str  # a roster makes it unique among its workers
     given_name: str
@@ -70,7 +74,7 @@ class WorkerClient:
     device: DeviceInfo
     duty: float
 
-    def __init__(self, address: str, key: Key, process: LocalProcess | None = None) -> None:
+    def __init__(self, address: str, key: Key, process: LocalProcess | None = None, **dialling: Any) -> None:
         self.address = self.name = address
         self.process = process
         keep_frame_memory()
@@ -79,29 +83,31 @@ class WorkerClient:
         self._lock = threading.Lock()
         self._link_lock = threading.Lock()
         self._loss: str | None = None
+        self.ended_at = 0.0  # by time.monotonic
         self._callbacks: list[Callable[[WorkerClient], None]] = []
-        self._questions: set[grpc.Future] = set()
         self._speed: Speed | None = None
         self._link: Link | None = None
         self._upload_rate: float | None = None
         self._headers = ((wire.PROTOCOL_HEADER, str(wire.PROTOCOL)), (wire.COORDINATOR_HEADER, secrets.token_hex(12)))
         # A local worker that is slow to answer is on a machine that is short of memory, which no other would mend.
         patience = 6 if process else 1
-        control, self.version = dial(address, key, patience * CONNECT_SECONDS)
+        control, self.version = dial(address, key, patience * CONNECT_SECONDS, **dialling)
         work = open_channel(*split_address(address), key)
-        self._channels, self._control = (control, work), stub(control)
-        self.lanes = Lanes(work, self._headers, lambda: self.name, self._heard, self._lose)
+        self._control = Control(control, self._headers, lambda: self.name, self._lose)
+        self.lanes = Lanes(work, self._headers, lambda: self.name, self._lose)
         self.traffic = self.lanes.traffic
-        self._heartbeat: Heartbeat | None = None
-        self._heartbeat = Heartbeat(self._control.Attend, self._headers, self._lost_heartbeat, SILENT_BEATS)
+        dialler = partial(Dialler, address, key, "Describe", self._headers, CONNECT_SECONDS)
+        self._watchdog = Watchdog(self._control, self.lanes, dialler, self._lose)
         try:
+            self._control.start()
+            self._watchdog.start()
             self._describe(self._ask("Describe", messages.Empty()))
-            self._heartbeat.answered.wait()
+            self._control.answered.wait()
             self._check_alive()
         except BaseException as error:
             self.close()
             if isinstance(error, WorkerLost):
-                raise WorkerUnreachable(f"cannot use the worker at {address}: {error.reason}") from None
+                raise NoAnswer(f"cannot use the worker at {address}: {error.reason}") from None
             raise
 
     def _describe(self, description: Message) -> None:
@@ -109,6 +115,7 @@ class WorkerClient:
         self.instance, self.host = description.instance, description.host
         self.cores, self.threads = tuple(description.cores), description.threads or len(description.cores)
         self.device, self.duty = unpack(DeviceInfo, description.device), description.duty
+        self._watchdog.description = description
 
     def __repr__(self) -> str:
         return f"<worker {self.name} at {self.address}{'' if self.alive else ', lost'}>"
@@ -135,9 +142,9 @@ class WorkerClient:
     def speed(self, events: EventSink | None = None, cancel: CancelToken | None = None) -> Speed:
         """Measured by the worker once, and already lowered by its --duty."""
         if self._speed is None:
-            with Exchange(self.lanes, CallContext(events, cancel)) as exchange:
-                exchange.send([messages.Request(call={"kind": messages.Call.SPEED})])
-                self._speed = unpack(Speed, exchange.receive().done.speed)
+            call = numbered_call(kind=messages.Call.SPEED)
+            done = self.lanes.converse(CallContext(events, cancel), lambda exchange: exchange.call(call))
+            self._speed = unpack(Speed, done.speed)
         return self._speed
 
     def link(self) -> Link:
@@ -160,11 +167,13 @@ class WorkerClient:
             for start in range(0, max(size, 1), max(len(block), 1)):
                 yield messages.Request(padding={"data": block[: size - start], "last": start + len(block) >= size})
 
-        with Exchange(self.lanes, CallContext(), one_request=size <= len(block)) as exchange:
+        def timed(exchange: Exchange) -> float:
             began = time.perf_counter()
             exchange.send(requests())
             exchange.receive()
             return time.perf_counter() - began
+
+        return self.lanes.converse(CallContext(), timed, one_request=size <= len(block))
 
     def note_upload(self, size: int, seconds: float) -> None:
         if size > 4 * _LINK_BYTES and seconds > 1:
@@ -192,24 +201,7 @@ class WorkerClient:
             self._ask("Release", messages.Handle(handle=handle))
 
     def _ask(self, method: str, request: Message) -> Any:
-        """There is no deadline: losing the heartbeat ends the call."""
-        with self._lock:
-            self._check_alive()
-            question = getattr(self._control, method).future(request, metadata=self._headers)
-            self._questions.add(question)
-        try:
-            reply = question.result()
-        except grpc.RpcError as error:
-            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise WorkerBusy(f"{self.name}: {reason_of(error.code(), error.details())}") from None
-            if error.code() == grpc.StatusCode.INVALID_ARGUMENT:
-                raise ProtocolError(f"{self.name}: {wire.printable(error.details() or '')}") from None
-            raise self._lose(reason_of(error.code(), error.details())) from None
-        except grpc.FutureCancelledError:
-            raise self._lose("the connection closed") from None
-        finally:
-            with self._lock:
-                self._questions.discard(question)
+        reply = self._control.ask(method, request)
         self.traffic.add(sent=request.ByteSize(), received=reply.ByteSize())
         return reply
 
@@ -221,16 +213,9 @@ class WorkerClient:
                 return
         callback(self)
 
-    def _heard(self) -> None:
-        if self._heartbeat:
-            self._heartbeat.heard()
-
     def _check_alive(self) -> None:
         if self._loss is not None:
             raise WorkerLost(self.name, self._loss)
-
-    def _lost_heartbeat(self, reason: str) -> None:
-        self._lose(reason)
 
     def _lose(self, reason: str) -> WorkerLost:
         callbacks = self._end(reason)
@@ -250,19 +235,16 @@ class WorkerClient:
         with self._lock:
             if not self.alive:
                 return None
-            self._loss = reason
+            self._loss, self.ended_at = reason, time.monotonic()
             callbacks, self._callbacks = self._callbacks, []
-            questions = list(self._questions)
-        for question in questions:
-            question.cancel()
+        self._watchdog.stop()
+        self._control.close()
         self.lanes.close()
         return callbacks
 
     def _disconnect(self, wait_seconds: float) -> None:
-        if self._heartbeat:
-            self._heartbeat.stop(wait_seconds)
-        for channel in self._channels:
-            close_without_hanging(channel.close)
+        self._control.disconnect(wait_seconds)
+        self.lanes.disconnect()
         if self.process:
             self.process.stop(wait_seconds * 3)
 

@@ -7,6 +7,10 @@ class WorkerUnreachable(SdnetError):
     """No connection was made: nothing answers, or what answers has another key or protocol."""
 
 
+class NoAnswer(WorkerUnreachable):
+    """Nothing came back, not even a refusal, so the link may be down for a moment only."""
+
+
 class WorkerLost(SdnetError):
     """A worker died, froze or was cut off. Its client stays lost; if the worker rejoins, it gets a new one."""
 

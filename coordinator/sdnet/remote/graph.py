@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from sdnet.remote.calls import CallContext, CancelToken, EventSink, Traffic
-from sdnet.remote.lane import Exchange
+from sdnet.remote.connection import Interrupted
+from sdnet.remote.lane import Exchange, numbered_call
 from sdnet.remote.upload import weight_requests
 from sdnet_proto.chain import Chain
 from sdnet_proto.encoding import encode_graph, handle_of
@@ -48,6 +49,7 @@ class RemoteGraph:
         self.worker, self.graph, self.options, self.label = worker, graph, options, label
         self.report: LoadReport | None = None  # of the last `load`
         self._defined = False
+        self._lacking = 0  # bytes, when the latest upload began
         self._lock = threading.Lock()
         self._define_lock = threading.Lock()
         self._jobs: OrderedDict[Hashable, int] = OrderedDict()
@@ -153,15 +155,14 @@ class RemoteGraph:
             return self._jobs[job], new
 
     def _call(self, kind: int, context: CallContext) -> Message:
+        call = numbered_call(kind=kind, handle=self._handle)
         for _ in range(_TRIES):
             self._define(context)
-            with Exchange(self.worker.lanes, context) as exchange:
-                exchange.send([messages.Request(call={"kind": kind, "handle": self._handle})])
-                try:
-                    done = exchange.receive().done
-                except LacksGraph:
-                    self._defined = False
-                    continue
+            try:
+                done = self.worker.lanes.converse(context, lambda exchange: exchange.call(call))
+            except LacksGraph:
+                self._defined = False
+                continue
             self.worker.memory = unpack(MemoryReport, done.memory)
             return done
         raise self._keeps_forgetting()
@@ -195,18 +196,17 @@ class RemoteGraph:
         """
         lock = self.worker.upload_lock
         if lock.locked() and len(self.worker.held(self.graph.stored)) == len(self.graph.stored):
-            self._send_definition(context)
+            self.worker.lanes.converse(context, self._send_definition)
             return
         with _holding(lock, context):
-            self._send_definition(context)
+            self.worker.lanes.converse(context, self._send_definition)
 
-    def _send_definition(self, context: CallContext) -> None:
-        request = messages.Request(define={"definition": self._definition, "label": printable(self.label, 200)})
-        with Exchange(self.worker.lanes, context) as exchange:
-            exchange.send([request])
-            reply = exchange.receive()
-            if reply.WhichOneof("kind") == "wanted":
-                self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
+    def _send_definition(self, exchange: Exchange) -> None:
+        exchange.send([messages.Request(define={"definition": self._definition, "label": printable(self.label, 200)})])
+        reply = exchange.receive()
+        if reply.WhichOneof("kind") == "wanted":
+            self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
+        exchange.note_left(self._handle, "upload", 0)
 
     def _send_weights(self, exchange: Exchange, offsets: dict[str, int]) -> None:
         stored, worker = self.graph.stored, self.worker
@@ -221,6 +221,11 @@ class RemoteGraph:
             if sent < total:
                 exchange.events.progress(worker.name, "upload", sent, total)
 
+        # An upload has advanced by what the worker has kept, not by what was sent.
+        exchange.note_left(self._handle, "upload", total)
+        if total < self._lacking:
+            worker.lanes.advanced()
+        self._lacking = total
         exchange.events.progress(worker.name, "upload", 0, total)
         began = time.perf_counter()
         exchange.send(weight_requests(stored, offsets, on_sent))
@@ -244,12 +249,15 @@ class RemoteRun:
         chain: Chain,
         context: CallContext,
     ) -> None:
-        self._remote, self._inputs, self._half, self._context = remote, inputs, half, context
+        self._remote, self._inputs, self._context = remote, inputs, context
         self._chain = chain
         self._results = 0  # that the caller has had
+        self._passed_on: set[str] = set()  # the next result's outputs that `on_output` has had
         self._lock = threading.RLock()
         self._cancelled = self._reading = False
-        self._job, new = remote._job_number(job)
+        number, new = remote._job_number(job)
+        self._call = numbered_call(kind=messages.Call.RUN, handle=remote._handle, job=number, half=half)
+        chain.encode(self._call.sequels)
         self._begin(new)
 
     @property
@@ -259,15 +267,11 @@ class RemoteRun:
     def _begin(self, brings_job: bool) -> None:
         remote = self._remote
         remote._define(self._context)
-        call = messages.Call(
-            kind=messages.Call.RUN, handle=remote._handle, job=self._job, brings_job=brings_job, half=self._half
-        )
-        self._chain.encode(call.sequels)
         self._repeats = self._results  # a chain that starts again sends these once more
+        lifetimes = remote.graph.inputs
         with self._lock:
             if self._cancelled:
                 raise Cancelled
-            lifetimes = remote.graph.inputs
             tensors = {
                 name: tensor for name, tensor in self._inputs.items() if brings_job or lifetimes[name].lifetime != "job"
             } | self._chain.given
@@ -276,7 +280,7 @@ class RemoteRun:
             whole = len(self._inputs) == len(lifetimes)
             self._exchange = Exchange(remote.worker.lanes, self._context, one_request=small and whole)
             try:
-                self._exchange.send(_with_call(call, framed(messages.Request, tensors)))
+                self._exchange.send(_with_call(self._call, brings_job, framed(messages.Request, tensors)))
             except BaseException:
                 self._exchange.close()
                 raise
@@ -294,16 +298,17 @@ class RemoteRun:
     def result(self, on_output: Callable[[str, np.ndarray], None] | None = None) -> Outputs:
         """`on_output` gets each output as soon as it is whole, on this thread."""
         self._reading = True
-        for tries_left in reversed(range(_TRIES + 1)):
+        forgotten = 0
+        while True:
             try:
                 return self._next_result(on_output)
-            except LacksGraph:
-                self._remote._defined = False
-            except LacksJob:
-                pass
-            if tries_left:
-                self._begin(brings_job=True)
-        raise self._remote._keeps_forgetting()
+            except Interrupted:
+                self._remote.worker.lanes.await_repair(lambda: self._cancelled or self._context.cancelled)
+            except (LacksGraph, LacksJob) as error:
+                self._remote._defined &= isinstance(error, LacksJob)
+                if (forgotten := forgotten + 1) > _TRIES:
+                    raise self._remote._keeps_forgetting() from None
+            self._begin(brings_job=True)
 
     def _next_result(self, on_output: Callable[[str, np.ndarray], None] | None) -> Outputs:
         try:
@@ -315,7 +320,7 @@ class RemoteRun:
             self._exchange.close()
             raise
         with self._lock:
-            self._results, self._reading = self._results + 1, False
+            self._results, self._reading, self._passed_on = self._results + 1, False, set()
             if self._cancelled or not self.results_left:
                 self._exchange.close()
         return outputs
@@ -328,7 +333,8 @@ class RemoteRun:
         while True:
             reply = self._exchange.receive()
             for name in assembler.add(reply.frames):
-                if on_output:
+                if on_output and name not in self._passed_on:
+                    self._passed_on.add(name)
                     on_output(name, assembler.tensors[name])
             if (ending := reply.WhichOneof("kind")) in ("done", "interim"):
                 break
@@ -350,9 +356,10 @@ class RemoteRun:
                 self._exchange.close()
 
 
-def _with_call(call: Message, requests: Iterator[Message]) -> Iterator[Message]:
+def _with_call(call: Message, brings_job: bool, requests: Iterator[Message]) -> Iterator[Message]:
     first = next(requests)
     first.call.CopyFrom(call)
+    first.call.brings_job = brings_job
     yield first
     yield from requests
 
@@ -360,7 +367,7 @@ def _with_call(call: Message, requests: Iterator[Message]) -> Iterator[Message]:
 @contextlib.contextmanager
 def _holding(lock: threading.Lock, context: CallContext) -> Iterator[None]:
     while not lock.acquire(timeout=0.1):
-        if context.cancel and context.cancel.cancelled:
+        if context.cancelled:
             raise Cancelled
     try:
         yield

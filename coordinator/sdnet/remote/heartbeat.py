@@ -1,4 +1,4 @@
-"""Judging whether a worker lives. Its work cannot tell us, since an honest step can take a minute."""
+"""The call that shows both sides that the other lives. Work cannot, since an honest step can take a minute."""
 
 from __future__ import annotations
 
@@ -11,30 +11,25 @@ from sdnet_proto.wire import Message, messages, printable
 
 BEAT_SECONDS = 1.0
 SILENT_BEATS = 10
+WORDED = (grpc.StatusCode.ABORTED, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAUSTED)
 
 
 def reason_of(code: grpc.StatusCode, details: str | None) -> str:
     """The worker's own words, where it has given some."""
-    worded = (grpc.StatusCode.ABORTED, grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.RESOURCE_EXHAUSTED)
-    return printable(details or "") if code in worded else "the connection closed"
+    return printable(details or "") if code in WORDED else "the connection closed"
 
 
 class Heartbeat:
-    """Silence is counted in beats and not by the clock, so a coordinator that was suspended blames nobody."""
+    """`on_end` is called, with the reason, only if the worker or the connection ends the call."""
 
-    def __init__(self, attend: Any, headers: Any, on_lost: Callable[[str], None], silent_beats: int | None) -> None:
-        self.answered = threading.Event()  # set on the first echo, or when the call ends
-        self._on_lost, self._silent_beats = on_lost, silent_beats
-        self._unanswered = 0
+    def __init__(
+        self, attend: Any, headers: Any, on_echo: Callable[[Heartbeat], None], on_end: Callable[[Heartbeat, str], None]
+    ) -> None:
+        self._on_echo, self._on_end = on_echo, on_end
         self._stop = threading.Event()
         self._call = attend(self._beats(), metadata=headers)
         self._listener = threading.Thread(target=self._listen, name="heartbeat", daemon=True)
         self._listener.start()
-        threading.Thread(target=self._watch, name="heartbeat-watch", daemon=True).start()
-
-    def heard(self) -> None:
-        """Any message from the worker shows that it lives."""
-        self._unanswered = 0
 
     def _beats(self) -> Iterator[Message]:
         yield messages.Beat()
@@ -46,20 +41,17 @@ class Heartbeat:
         reason = "it stopped"
         try:
             for _ in self._call:
-                self.heard()
-                self.answered.set()
+                self._on_echo(self)
         except grpc.RpcError as error:
             reason = reason_of(error.code(), error.details())
         if not self._stop.is_set():
             self._stop.set()
-            self._on_lost(reason)
-        self.answered.set()
+            self._on_end(self, reason)
 
-    def _watch(self) -> None:
-        while self._silent_beats and not self._stop.wait(BEAT_SECONDS):
-            self._unanswered += 1
-            if self._unanswered > self._silent_beats:
-                self._on_lost(f"it has not answered for {self._silent_beats * BEAT_SECONDS:.0f} s")
+    def abandon(self) -> None:
+        """End without a goodbye, since another heartbeat goes on."""
+        self._call.cancel()
+        self._stop.set()
 
     def stop(self, wait_seconds: float = 0) -> None:
         """Say goodbye, and wait a little for the worker to take it in."""

@@ -2,48 +2,60 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from google.protobuf.message import DecodeError
 
 from sdnet.remote.calls import CallContext, RemoteEvents, Traffic
+from sdnet.remote.connection import Connection, Interrupted
 from sdnet.remote.errors import WorkerLost
-from sdnet.remote.heartbeat import reason_of
+from sdnet.remote.heartbeat import WORDED, reason_of
 from sdnet.remote.streams import DirectStream, Stream, StreamEnded, ThreadedStream
-from sdnet_proto.channel import grpc
+from sdnet.remote.teardown import close_without_hanging, in_background
+from sdnet_proto.channel import grpc, stub
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
 from sdnet_proto.wire import MAX_NAME, Message, messages, printable
 
 _MAX_IDLE = 4
+T = TypeVar("T")
+_call_numbers = itertools.count(1)
 log = logging.getLogger(__name__)
 
 
-class Lanes:
+def numbered_call(**fields: object) -> Message:
+    """If it is sent again, the worker goes on with it instead of beginning anew."""
+    return messages.Call(number=next(_call_numbers), **fields)
+
+
+class Lanes(Connection):
     """One worker's streams, and what an exchange on them needs to know of that worker."""
 
     def __init__(
-        self,
-        channel: grpc.Channel,
-        headers: Any,
-        name: Callable[[], str],
-        heard: Callable[[], None],
-        lose: Callable[[str], WorkerLost],
+        self, channel: grpc.Channel, headers: Any, name: Callable[[], str], lose: Callable[[str], WorkerLost]
     ) -> None:
-        self.name, self.heard, self.lose = name, heard, lose
+        super().__init__(channel)
+        self.name, self.lose = name, lose
         self.traffic = Traffic()
-        self._channel, self._headers = channel, headers
-        self._lock = threading.Lock()
+        self._headers = headers
+        self._changed = threading.Condition()
         self._idle: dict[type[Stream], list[Stream]] = {ThreadedStream: [], DirectStream: []}
         self._open: set[Stream] = set()
+        self._ping: grpc.Future | None = None
         self._closed = False
         self._quickest: type[Stream] = DirectStream
 
+    def await_repair(self, cancelled: Callable[[], bool]) -> None:
+        with self._changed:
+            while self.broken and not self._closed and not cancelled():
+                self._changed.wait(0.1)
+
     def take(self, one_request: bool) -> Stream:
-        with self._lock:
+        with self._changed:
             if not self._closed:
                 try:
                     return self._take(self._quickest if one_request else ThreadedStream)
@@ -56,37 +68,82 @@ class Lanes:
     def _take(self, kind: type[Stream]) -> Stream:
         if self._idle[kind]:
             return self._idle[kind].pop()
-        stream = kind(self._channel, self._headers)
+        stream = kind(self.channel, self._headers)
         self._open.add(stream)
         return stream
 
     def give_back(self, stream: Stream, finished: bool) -> None:
-        with self._lock:
-            if finished and stream.reusable and not self._closed and len(self._idle[type(stream)]) < _MAX_IDLE:
+        with self._changed:
+            if finished and stream.reusable and stream in self._open and len(self._idle[type(stream)]) < _MAX_IDLE:
                 self._idle[type(stream)].append(stream)
                 return
             self._open.discard(stream)
         stream.close()
 
+    def failed(self, stream: Stream) -> None:
+        with self._changed:
+            self.broken |= stream in self._open
+
+    def tick(self, beats: float) -> None:
+        """A step is silent for as long as it takes, so the connection is asked for a sign of life."""
+        with self._changed:
+            waiting = len(self._open) > sum(map(len, self._idle.values()))
+            self.silence = self.silence + beats if waiting or self.broken else 0.0
+            if self.silence >= 1 and not self._closed and (self._ping is None or self._ping.done()):
+                self._ping = stub(self.channel).Hello.future(messages.Empty())
+                self._ping.add_done_callback(self._pinged)
+
+    def _pinged(self, ping: grpc.Future) -> None:
+        if ping.code() == grpc.StatusCode.OK and ping is self._ping:
+            self.heard()
+
+    def replace(self, channel: grpc.Channel) -> None:
+        with self._changed:
+            old, self.channel, self.broken, self._ping = self.channel, channel, False, None
+            streams = self._forget_streams()
+        for stream in streams:
+            in_background(stream.close)
+        in_background(old.close)
+        if self._closed:
+            in_background(channel.close)
+
+    def _forget_streams(self) -> set[Stream]:
+        streams, self._open, self._idle = self._open, set(), {kind: [] for kind in self._idle}
+        self._changed.notify_all()
+        return streams
+
     def close(self) -> None:
-        with self._lock:
+        with self._changed:
             self._closed = True
-            streams, self._open = self._open, set()
+            streams = self._forget_streams()
         for stream in streams:
             stream.close()
+
+    def disconnect(self) -> None:
+        close_without_hanging(self.channel.close)
+
+    def converse(self, context: CallContext, talk: Callable[[Exchange], T], *, one_request: bool = False) -> T:
+        """Call `talk` with an exchange, and with another whenever that one is interrupted."""
+        while True:
+            try:
+                with Exchange(self, context, one_request=one_request) as exchange:
+                    return talk(exchange)
+            except Interrupted:
+                self.await_repair(lambda: context.cancelled)
 
 
 class Exchange:
     """Some requests and their replies. Leaving it before `done` has come cancels the worker's work."""
 
     def __init__(self, lanes: Lanes, context: CallContext, *, one_request: bool = False) -> None:
-        if context.cancel and context.cancel.cancelled:
+        if context.cancelled:
             raise Cancelled
         self.events = context.events or RemoteEvents()
         self._lanes, self._cancel = lanes, context.cancel
         self._meters = [lanes.traffic, context.traffic] if context.traffic else [lanes.traffic]
         self._lock = threading.RLock()
         self._cancelled = self._finished = self._closed = False
+        self._handle = b""
         self._stream = lanes.take(one_request)
         if self._cancel:
             self._cancel.attach(self.cancel)
@@ -102,18 +159,35 @@ class Exchange:
             data = request.SerializeToString()
             self.count(sent=len(data))
             yield data
+            self._lanes.silence = 0.0  # the connection takes data, though a ping may be queued behind it
 
     def count(self, **amounts: int) -> None:
         for meter in self._meters:
             meter.add(**amounts)
 
+    def note_left(self, handle: bytes, stage: str, left: int) -> None:
+        for meter in self._meters[1:]:  # the caller's, which outlasts this worker's loss and return
+            meter.note_left((self._lanes.name(), handle, stage), left)
+
+    def call(self, call: Message) -> Message:
+        """The `done` of a call that takes no inputs."""
+        self.send([messages.Request(call=call)])
+        self._handle = call.handle
+        return self.receive().done
+
     def receive(self) -> Message:
         """The next reply that is not progress or a decision. A failure is raised."""
         while True:
             reply = self._next()
-            match reply.WhichOneof("kind"):
+            kind = reply.WhichOneof("kind")
+            if kind in ("done", "interim", "progress", "resumed"):
+                self._lanes.advanced()
+            match kind:
+                case "resumed":
+                    pass
                 case "progress":
                     stage, done, total = reply.progress.stage, reply.progress.done, reply.progress.total
+                    self.note_left(self._handle, stage, total - done)
                     self.events.progress(self._lanes.name(), printable(stage, MAX_NAME), done, total)
                 case "decision":
                     self.events.decision(self._lanes.name(), printable(reply.decision.text), reply.decision.warning)
@@ -123,7 +197,7 @@ class Exchange:
                     if isinstance(error, Cancelled) and not self._cancelled:
                         raise self._lanes.lose("it stopped")
                     raise error
-                case kind:
+                case _:
                     self._finished = kind == "done"
                     return reply
 
@@ -136,7 +210,10 @@ class Exchange:
             reason = reason_of(end.code, end.details)
             if end.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise WorkerBusy(f"{self._lanes.name()}: {reason}") from None
-            raise self._lanes.lose(reason) from None
+            if end.code in WORDED:
+                raise self._lanes.lose(reason) from None
+            self._lanes.failed(self._stream)
+            raise Interrupted from None
         self._lanes.heard()
         self.count(received=len(data))
         try:

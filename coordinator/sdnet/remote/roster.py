@@ -12,11 +12,12 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
+from weakref import WeakSet
 
 from sdnet.remote.client import WorkerClient
 from sdnet.remote.devices import KINDS, local_devices
 from sdnet.remote.dial import JOIN_REMEDY, resolve
-from sdnet.remote.errors import WorkerUnreachable
+from sdnet.remote.errors import NoAnswer, WorkerUnreachable
 from sdnet.remote.local import LocalProcess
 from sdnet.remote.saved import SavedAddresses
 from sdnet_proto.addresses import confined_interface, join_address, split_address
@@ -32,7 +33,9 @@ if TYPE_CHECKING:
 _FIRST_RETRY, _LAST_RETRY, _LAST_RETRY_OF_SAVED = 0.25, 2.0, 20.0
 _LOOKUP_SECONDS = 5.0  # between lookups of a given name, whose addresses may come and go
 _GRACE_SECONDS = 0.7  # that `settle` gives to addresses which nobody asked for
+OUTAGE_SECONDS = 10.0  # a worker that was asked for may be silent this long, as on Wi-Fi, before it counts as absent
 _MAX_TARGETS = 512
+_CLOSING_SECONDS = 3.0
 log = logging.getLogger(__name__)
 
 
@@ -43,7 +46,8 @@ class _Target:
     address: str
     sources: set[str] = field(default_factory=set)  # "saved", "given NAME" or "announced SERVICE"
     instance: str = ""  # of the worker that was last announced or met here
-    problem: str | None = None
+    problem: SdnetError | None = None
+    failed_at: float = 0.0
     dialling: bool = False
     tried: bool = False
     due: float = 0.0
@@ -79,6 +83,7 @@ class Roster:
         self._local_locks: dict[str, threading.Lock] = {}
         self._local_aliases: dict[str, WorkerClient] = {}
         self._starting: set[LocalProcess] = set()
+        self._threads: WeakSet[threading.Thread] = WeakSet()
         self._subscribers: list[Callable[[], None]] = []
         self._closed = self._settled = False
         self._on_loopback_only = _is_loopback(confined_interface() or "")
@@ -93,7 +98,7 @@ class Roster:
         for address in (*self._required, *standing):
             self._add_given(address)
         if self._key:
-            _start(self._keep_dialling)
+            self._start(self._keep_dialling)
         atexit.register(self.close)
 
     def workers(self) -> list[WorkerClient]:
@@ -134,6 +139,27 @@ class Roster:
                 if self.workers() == seen:
                     self._changed.wait(left)
 
+    @property
+    def may_grow(self) -> bool:
+        """Whether a worker that is not connected could still turn up."""
+        with self._changed:
+            return self._browser is not None or not all(map(self._connected, self._targets.values()))
+
+    def await_return(self, lost: WorkerClient, seconds: float, cancelled: Callable[[], bool]) -> bool:
+        """Whether the same process is connected again in time. The wait ends early if its address refuses."""
+        began = time.monotonic()
+        with self._changed:
+            while not (self._closed or cancelled()):
+                target, client = self._targets.get(lost.address), self._clients.get(lost.instance)
+                if client and client.alive:
+                    return True
+                if target is None or self._connected(target) or time.monotonic() > began + seconds:
+                    return False
+                if target.problem and target.failed_at >= lost.ended_at and not isinstance(target.problem, NoAnswer):
+                    return False
+                self._changed.wait(0.1)
+        raise Cancelled
+
     def connect(self, address: str) -> WorkerClient:
         """The worker at HOST:PORT, or WorkerUnreachable. The address is redialled from then on."""
         address = join_address(*split_address(address))
@@ -152,7 +178,7 @@ class Roster:
             problems.update(self._strangers.values())
             for target in self._targets.values():
                 if target.problem and target.sources != {"saved"} and not self._connected(target):
-                    problems[target.address] = target.problem
+                    problems[target.address] = str(target.problem)
             return problems
 
     def subscribe(self, callback: Callable[[], None]) -> None:
@@ -244,7 +270,7 @@ class Roster:
             if self._key is None:
                 self._given[address] = f"cannot use the worker at {address}: this machine has no key; {JOIN_REMEDY}"
                 return
-        _start(self._keep_looking_up, address)
+        self._start(self._keep_looking_up, address)
 
     def _keep_looking_up(self, address: str) -> None:
         source = f"given {address}"
@@ -272,6 +298,7 @@ class Roster:
         return [self._targets[each] for each in found if each in self._targets] if isinstance(found, list) else []
 
     def _await_given(self, address: str) -> WorkerClient:
+        deadline = time.monotonic() + OUTAGE_SECONDS
         with self._changed:
             while not self._closed:
                 found, targets = self._given[address], self._targets_of(address)
@@ -279,7 +306,8 @@ class Roster:
                     raise WorkerUnreachable(found)
                 if client := next(filter(None, map(self._connected, targets)), None):
                     return client
-                if targets and all(target.tried and target.problem for target in targets):
+                hopeful = time.monotonic() < deadline and any(isinstance(each.problem, NoAnswer) for each in targets)
+                if targets and not hopeful and all(target.tried and target.problem for target in targets):
                     raise WorkerUnreachable(str(targets[0].problem).replace(targets[0].address, address))
                 self._changed.wait(1)
         raise Cancelled
@@ -338,22 +366,25 @@ class Roster:
                 for target in idle:
                     if target.due <= now:
                         target.dialling = True
-                        _start(self._dial, target)
+                        self._start(self._dial, target)
                 self._changed.wait(min((each.due - now for each in idle if each.due > now), default=None))
 
     def _dial(self, target: _Target) -> None:
         assert self._key and self._saved
-        client, problem = None, None
+        client, problem, began = None, None, time.monotonic()
+        expected = target.sources != {"saved"} or bool(target.instance)
         try:
-            client = self._admit(WorkerClient(target.address, self._key))
+            dialled = WorkerClient(target.address, self._key, insistent=expected, cancelled=lambda: self._closed)
+            client = self._admit(dialled)
         except SdnetError as error:
-            problem = str(error)
+            problem = error.with_traceback(None)
         finally:
             with self._changed:
                 target.dialling, target.tried, target.problem = False, True, problem
-                longest = _LAST_RETRY_OF_SAVED if target.sources == {"saved"} and not target.instance else _LAST_RETRY
+                target.failed_at = time.monotonic()
+                longest = _LAST_RETRY if expected else _LAST_RETRY_OF_SAVED
                 target.delay = _FIRST_RETRY if client else min(2 * target.delay, longest)
-                target.due = time.monotonic() + target.delay
+                target.due = began + target.delay
                 if client:
                     target.instance = client.instance
                     if not any(source.startswith("given") for source in target.sources):
@@ -361,6 +392,13 @@ class Roster:
                 self._changed.notify_all()
         if client and client.address == target.address:
             self._saved.remember(target.address, client.given_name)
+
+    def _start(self, target: Callable[..., None], *arguments: object) -> None:
+        with self._changed:
+            if not self._closed:
+                thread = threading.Thread(target=target, args=arguments, name=target.__name__, daemon=True)
+                thread.start()
+                self._threads.add(thread)
 
     def close(self) -> None:
         """Local workers end. Others keep their models warm for the next coordinator."""
@@ -375,16 +413,16 @@ class Roster:
             process.stop(0)
         for client in clients:
             client.close()
+        # A thread that is inside a native library when the interpreter exits can abort the process.
+        deadline = time.monotonic() + _CLOSING_SECONDS
+        for thread in set(self._threads) - {threading.current_thread()}:
+            thread.join(max(deadline - time.monotonic(), 0))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _start(target: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=target, args=arguments, name=target.__name__, daemon=True).start()
 
 
 def _is_loopback(host: str) -> bool:

@@ -1,0 +1,95 @@
+"""Calls that outlast their connection. A phone's step may take longer than its Wi-Fi stays up."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable
+from concurrent.futures import Future, wait
+from typing import Any, TypeVar
+
+import numpy as np
+
+from sdnet_proto.errors import Cancelled
+from sdnet_worker.supervisor import Caller
+
+RESULT_SECONDS = 30.0  # a result is kept this long for a coordinator that may not have got it
+T = TypeVar("T")
+
+
+class _SharedCall(Caller):
+    """It reports to the newest caller that still wants it, and stops when none does."""
+
+    def __init__(self, first: Caller) -> None:
+        self.callers = [first]
+        self.outcome: Future[Any] = Future()
+        self.expiry = math.inf
+
+    def _present(self) -> Caller:
+        return next((caller for caller in reversed(self.callers) if not caller.has_left()), self.callers[-1])
+
+    def progress(self, stage: str, done: int, total: int) -> None:
+        self._present().progress(stage, done, total)
+
+    def decision(self, text: str, warning: bool = False) -> None:
+        self._present().decision(text, warning)
+
+    def input(self, name: str, seconds: float) -> np.ndarray | None:
+        return self._present().input(name, seconds)
+
+    def wants_to_stop(self) -> bool:
+        return self._present().wants_to_stop()
+
+    def wants_to_pause(self) -> bool:
+        return self._present().wants_to_pause()
+
+
+class SharedCalls:
+    def __init__(self) -> None:
+        self._calls: dict[Hashable, _SharedCall] = {}
+        self._lock = threading.Lock()
+
+    def run(self, key: Hashable, caller: Caller, work: Callable[[Caller], T], on_resumed: Callable[[], None]) -> T:
+        """The result of `work`, which is done only if no call with this key is under way or lately finished."""
+        while True:
+            own = _SharedCall(caller)
+            with self._lock:
+                call = self._calls.setdefault(key, own)
+            try:
+                return self._lead(key, call, work) if call is own else self._follow(call, caller, on_resumed)
+            except Cancelled:
+                if caller.wants_to_stop():  # or else it was stopped for another caller's reasons
+                    raise
+
+    def _lead(self, key: Hashable, call: _SharedCall, work: Callable[[Caller], T]) -> T:
+        try:
+            result = work(call)
+        except BaseException as error:
+            with self._lock:
+                del self._calls[key]
+            call.outcome.set_exception(error)
+            raise
+        call.expiry = time.monotonic() + RESULT_SECONDS
+        call.outcome.set_result(result)
+        return result
+
+    @staticmethod
+    def _follow(call: _SharedCall, caller: Caller, on_resumed: Callable[[], None]) -> Any:
+        call.callers.append(caller)
+        if not call.outcome.done():
+            on_resumed()
+        while not wait([call.outcome], 0.1).done:
+            if caller.has_left():
+                raise Cancelled
+        return call.outcome.result()
+
+    def forget(self, key: Hashable) -> None:
+        with self._lock:
+            if (call := self._calls.get(key)) and call.outcome.done():
+                del self._calls[key]
+
+    def expire(self) -> None:
+        with self._lock:
+            now = time.monotonic()
+            self._calls = {key: call for key, call in self._calls.items() if call.expiry > now}
