@@ -33,7 +33,10 @@ if [ -z "${PREFIX:-}" ] || ! command -v pkg >/dev/null; then
 fi
 venv=$PREFIX/opt/sdnet
 
-echo "Installing Termux packages"
+echo "Upgrading and installing Termux packages"
+# Termux supports no partial upgrade: new packages on an old system end in "CANNOT LINK EXECUTABLE".
+# Nothing is asked, and a settings file that the owner has changed is kept.
+pkg upgrade -y -o Dpkg::Options::=--force-confdef -o Dpkg::Options::=--force-confold
 # pip cannot build the first group here. The second builds pyopencl and siphash24, which fetches a library with git.
 pkg install -y python python-pip python-numpy python-grpcio python-pillow python-cryptography python-psutil \
     clang cmake ninja git pkg-config opencl-headers ocl-icd termux-api
@@ -46,8 +49,14 @@ PATH=$venv/bin:$PATH # the builds look for meson and cython there
 pip() { "$venv/bin/python" -m pip --disable-pip-version-check "$@"; }
 # An isolated build would compile numpy, cmake and ninja from source, so the build tools go beside Termux's own.
 pip install scikit-build-core nanobind meson-python cython
-# More compilers at once would run a phone out of memory.
-CMAKE_BUILD_PARALLEL_LEVEL=2 pip install --no-build-isolation pyopencl
+# Android resolves every symbol at load, and older drivers lack those of OpenCL 2 and 3. pip's cache, like an earlier
+# install, may hold a build that needs them. More compilers at once would run a phone out of memory.
+export PYOPENCL_PRETEND_CL_VERSION=1.2 CMAKE_BUILD_PARALLEL_LEVEL=2
+build_pyopencl() { pip install --no-build-isolation --no-binary pyopencl --no-cache-dir "$@" "pyopencl>=2024.3"; }
+built_for_1_2() { "$venv/bin/python" -c 'import pyopencl; assert pyopencl.get_cl_header_version() == (1, 2)' 2>/dev/null; }
+build_pyopencl
+built_for_1_2 || build_pyopencl --force-reinstall --no-deps
+built_for_1_2 || fail "pyopencl did not build for OpenCL 1.2; the compiler's output is above"
 SKIP_CYTHON=1 pip install "$checkout"
 ln -sf "$venv/bin/sdnet" "$PREFIX/bin/sdnet"
 

@@ -156,7 +156,11 @@ def termux(tmp_path):
         (prefix / program).parent.mkdir(parents=True, exist_ok=True)
         (prefix / program).write_text(
             f'#!/bin/sh\necho "${{0##*/}} $*" >>{tmp_path}/calls\n[ "$1" != join ] || cat >>{tmp_path}/calls\n'
-            'case "$*" in *"$FAILING"*) exit 1 ;; esac\n'
+            'case "$*" in *"$FAILING"*) exit 1 ;;\n'
+            # pip leaves an installed pyopencl alone unless it is forced.
+            f'*--force-reinstall*) echo "$PYOPENCL_PRETEND_CL_VERSION" >{tmp_path}/built ;;\n'
+            f'*install*pyopencl*) [ -e {tmp_path}/built ] || echo "$PYOPENCL_PRETEND_CL_VERSION" >{tmp_path}/built ;;\n'
+            f"*get_cl_header_version*) grep -qx 1.2 {tmp_path}/built ;; esac\n"
         )
         (prefix / program).chmod(0o755)
 
@@ -185,6 +189,18 @@ def test_the_installer_starts_nothing_when_told_not_to_or_after_a_failure(termux
     done, calls = termux(*words, failing=failing)
     assert (done.returncode == 0) == succeeds
     assert not any("serve-worker" in call or "join" in call for call in calls)
+
+
+@pytest.mark.parametrize(("installed", "rebuilds"), [(None, False), ("3.0", True), ("1.2", False)])
+def test_the_installer_upgrades_termux_first_and_ends_with_pyopencl_for_1_2(termux, tmp_path, installed, rebuilds):
+    if installed:
+        (tmp_path / "built").write_text(installed + "\n")
+    done, calls = termux("--no-start")
+    assert done.returncode == 0 and calls[0].startswith("pkg upgrade -y")
+    assert (tmp_path / "built").read_text() == "1.2\n"
+    builds = [call for call in calls if "install" in call and "pyopencl" in call]
+    assert all("--no-cache-dir" in call for call in builds)
+    assert any("--force-reinstall --no-deps" in call for call in builds) == rebuilds
 
 
 def test_the_installer_refuses_to_run_outside_termux():

@@ -15,6 +15,7 @@ Error, device_type = RuntimeError, Thing(GPU=4)
 def get_platforms():
     print("vendor banner")
     path, loader = os.environ.get("LD_LIBRARY_PATH", ""), os.environ.get("OCL_ICD_VENDORS", "")
+    folders = path.split(":")
     if {crashes}:
         os.kill(os.getpid(), 9)
     if not ({works}):
@@ -26,7 +27,7 @@ def get_platforms():
 @pytest.fixture
 def phone(tmp_path, monkeypatch):
     vendor = tmp_path / "vendor"
-    (vendor / "egl").mkdir(parents=True)
+    vendor.mkdir()
     monkeypatch.setattr(routes, "VENDOR_FOLDERS", (vendor,))
     for name, value in {
         "TERMUX_VERSION": "1",
@@ -40,6 +41,7 @@ def phone(tmp_path, monkeypatch):
 
     def set_up(libraries, works, crashes="False"):
         for name in libraries:
+            (vendor / name).parent.mkdir(parents=True, exist_ok=True)
             (vendor / name).write_text(name)
         (tmp_path / "pyopencl.py").write_text(PYOPENCL.format(works=works, crashes=crashes))
         return vendor
@@ -78,9 +80,26 @@ def test_a_route_that_crashes_gives_way_to_the_next(phone):
     assert found.devices == ("Adreno 830",)
 
 
-def test_mali_is_reached_through_the_loader(phone):
-    vendor = phone(["egl/libGLES_mali.so"], works="'mali' in loader")
-    assert routes.driver_environment()["OCL_ICD_VENDORS"] == str(vendor / "egl/libGLES_mali.so")
+@pytest.mark.parametrize("folder", ["egl", "egl/mt6895"])
+def test_mali_is_reached_through_termuxs_loader_with_its_folder_on_the_path(phone, folder):
+    # Android opens a vendor's library only from the library path.
+    works = "'mali' in loader and os.path.dirname(loader) in folders and folders[0] == '/termux/lib'"
+    vendor = phone([f"{folder}/libGLES_mali.so"], works=works)
+    assert routes.driver_environment()["OCL_ICD_VENDORS"] == str(vendor / folder / "libGLES_mali.so")
+
+
+@pytest.mark.parametrize(
+    "needed", [["egl/libGLES_mali.so"], ["egl/mt6895/libGLES_mali.so", "mt6895/libgpudataproducer.so"]]
+)
+def test_malis_stub_finds_its_driver(phone, needed):
+    found = "any(os.path.exists(f'{folder}/{os.path.basename(name)}') for folder in folders)"
+    phone(["libOpenCL.so", *needed], works=f"not loader and all({found} for name in {['libOpenCL.so', *needed]})")
+    assert "LD_LIBRARY_PATH" in routes.driver_environment()
+
+
+def test_a_pixels_library_that_lacks_the_functions_is_not_tried(phone):
+    phone(["libOpenCL-pixel.so", "egl/libGLES_mali.so"], works="False")
+    assert not any("pixel" in attempt.route for attempt in routes.try_routes())
 
 
 def test_a_phone_with_no_driver_says_so(phone):

@@ -6,6 +6,7 @@ that works is given to the device process alone. This module must be importable 
 """
 
 import functools
+import glob
 import json
 import os
 import subprocess
@@ -19,7 +20,9 @@ from sdnet_proto.storage import write_atomically
 
 VENDOR_FOLDERS = (Path("/vendor/lib64"), Path("/system/vendor/lib64"))
 _ADRENO_LIBRARIES = ("libOpenCL.so", "libOpenCL_adreno.so")
-_DRIVER_LIBRARIES = ("libOpenCL_adreno.so", "egl/libGLES_mali.so", "libOpenCL-pixel.so", "libOpenCL.so")
+_DRIVER_LIBRARIES = ("libOpenCL_adreno.so", "libGLES_mali.so", "libOpenCL.so")
+# Mali's libOpenCL.so is a stub. Its driver lies in egl, and on a Dimensity in folders named after the chip.
+_DRIVER_FOLDERS = ("mt*", "egl/mt*", "egl")
 _PROBE_SECONDS = 30
 _PROBE = """
 import json, numpy, pyopencl as cl
@@ -63,24 +66,36 @@ def try_routes() -> Iterator[Attempt]:
     yield _attempt("installed drivers", {})
     if not in_termux():
         return
-    vendor = next((folder for folder in VENDOR_FOLDERS if _present(folder, _DRIVER_LIBRARIES)), None)
+    vendor = next((folder for folder in VENDOR_FOLDERS if _drivers(folder)), None)
     if vendor is None:
         yield Attempt("vendor libraries", problem=f"no OpenCL library can be read in {VENDOR_FOLDERS[0]}")
         return
-    prefix = os.environ.get("PREFIX", sys.base_prefix)
+    termux, below = Path(os.environ.get("PREFIX", sys.base_prefix), "lib"), _folders_below(vendor)
     try:
         copies = _private_copies(vendor)
     except OSError as error:
         yield Attempt("private copies", problem=f"could not copy the driver: {error}")
     else:
-        yield _attempt("private copies", _library_path(str(copies)))
-    yield _attempt("vendor library path", _library_path(str(vendor), f"{prefix}/lib"))
-    for library in _present(vendor, _DRIVER_LIBRARIES):
+        yield _attempt("private copies", _library_path(copies, *below))
+    yield _attempt("vendor library path", _library_path(vendor, *below, termux))
+    # Android refuses a library whose folder is not on the path. Termux's comes first, so that its loader is used.
+    path = _library_path(termux, vendor, *below)
+    for library in _drivers(vendor):
         # ocl-icd reads the first variable and Khronos's loader the second.
-        yield _attempt(f"loader given {library.name}", dict.fromkeys(_LOADER_VARIABLES, str(library)))
+        named = dict.fromkeys(_LOADER_VARIABLES, str(library))
+        yield _attempt(f"loader given {library.relative_to(vendor)}", path | named)
 
 
 _LOADER_VARIABLES = ("OCL_ICD_VENDORS", "OCL_ICD_FILENAMES")
+
+
+def _folders_below(vendor: Path) -> list[Path]:
+    return [Path(folder) for pattern in _DRIVER_FOLDERS for folder in sorted(glob.glob(f"{vendor / pattern}{os.sep}"))]
+
+
+def _drivers(vendor: Path) -> list[Path]:
+    folders = [vendor, *_folders_below(vendor)]
+    return [library for name in _DRIVER_LIBRARIES for folder in folders for library in _present(folder, (name,))]
 
 
 def _present(folder: Path, names: tuple[str, ...]) -> list[Path]:
@@ -88,8 +103,8 @@ def _present(folder: Path, names: tuple[str, ...]) -> list[Path]:
     return [folder / name for name in names if os.access(folder / name, os.R_OK)]
 
 
-def _library_path(*folders: str) -> dict[str, str]:
-    return {"LD_LIBRARY_PATH": ":".join(filter(None, [*folders, os.environ.get("LD_LIBRARY_PATH")]))}
+def _library_path(*folders: Path) -> dict[str, str]:
+    return {"LD_LIBRARY_PATH": ":".join(filter(None, [*map(str, folders), os.environ.get("LD_LIBRARY_PATH")]))}
 
 
 def _private_copies(vendor: Path) -> Path:
