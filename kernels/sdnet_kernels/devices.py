@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from sdnet_kernels.backend import Backend
 from sdnet_proto.errors import DeviceError
+from sdnet_proto.gpus import by_promise, distinct_gpus, torch_has_gpu_support
 from sdnet_proto.reports import DeviceInfo
 
 KINDS = ("cuda", "opencl", "cpu")
@@ -38,23 +39,21 @@ def list_devices(kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
     return [device for kind in kinds for device in _of_kind(kind)]
 
 
-def _best() -> DeviceInfo | None:
-    """A GPU if there is one. On a processor, torch is several times faster than an OpenCL driver."""
-    through_opencl = _of_kind("opencl")
-    gpus = [device for device in through_opencl if not device.is_cpu]
-    if gpus and not any("nvidia" in device.name.lower() for device in gpus):
-        return gpus[0]  # a phone is spared the import of torch
-    return next(iter(_of_kind("cuda") or gpus or _of_kind("cpu") or through_opencl), None)
+def _best_gpu() -> DeviceInfo | None:
+    return next(iter(distinct_gpus(list_devices(("cuda", "opencl") if torch_has_gpu_support() else ("opencl",)))), None)
 
 
 def find_device(spec: str) -> DeviceInfo:
-    """`auto`, a kind with an optional index, or part of a device's name."""
+    """`auto`, `gpu`, a kind with an optional index, or part of a device's name."""
     wanted = spec.strip().lower()
     remedy = _REMEDY["opencl"]
     if wanted == "auto":
-        found = _best()
+        # On a processor, torch is several times faster than an OpenCL driver.
+        found = _best_gpu() or next(iter(_of_kind("cpu") or _of_kind("opencl")), None)
+    elif wanted == "gpu":
+        found = _best_gpu()
     elif match := re.fullmatch(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?", wanted):
-        candidates = sorted(_of_kind(match[1]), key=lambda device: device.is_cpu)
+        candidates = sorted(_of_kind(match[1]), key=by_promise)
         found = next((device for device in candidates if match[2] is None or device.index == int(match[2])), None)
         remedy = "" if candidates else _REMEDY[match[1]]
     else:

@@ -71,7 +71,7 @@ def examine(
 def _matches(wanted: str, info: DeviceInfo) -> bool:
     if wanted.partition(":")[0] in ("cpu", "cuda", "opencl"):
         return wanted in (info.kind, f"{info.kind}:{info.index}")
-    return wanted in info.name.lower()
+    return not info.is_cpu if wanted == "gpu" else wanted in info.name.lower()
 
 
 def _version(package: str) -> str | None:

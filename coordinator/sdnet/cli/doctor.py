@@ -19,7 +19,7 @@ _INDENT = " " * 9
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", metavar="DEVICE", help="only cpu, cuda[:N], opencl[:N] or part of a name (default: all)")
+    add("--device", metavar="DEVICE", help="only gpu, cpu, cuda[:N], opencl[:N] or part of a name (default: all)")
     add("--quick", action="store_true", help="list the devices without testing their kernels")
     add("--json", action="store_true", help="print the findings as JSON")
 

@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(*flags: str, **settings: object) -> None:
         parser.add_argument(*flags, default=argparse.SUPPRESS, **settings)  # type: ignore[arg-type]
 
-    add("--device", help="cpu, cuda[:N], opencl[:N] or part of a device's name (default: the best one)")
+    add("--device", help="gpu, cpu, cuda[:N], opencl[:N] or part of a device's name (default: the best one)")
     add("--name", type=_name, help="what --place calls it (default: the host's name and the kind of device)")
     add("--host", help="the address to listen on (default: SDNET_INTERFACE, or else all)")
     add("--port", type=_whole(0, 65535), help=f"0 takes any (default: the first free one from {DEFAULT_PORT})")

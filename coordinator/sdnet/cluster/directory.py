@@ -13,11 +13,13 @@ from sdnet.cluster.planner import seatings
 from sdnet.remote import Roster, WorkerClient
 from sdnet.remote.roster import OUTAGE_SECONDS
 from sdnet_proto.errors import DeviceError, SdnetError
+from sdnet_proto.gpus import distinct_gpus
 from sdnet_proto.reports import DeviceInfo
 
 log = logging.getLogger("sdnet.cluster")
 
 KINDS = ("cuda", "opencl", "cpu")
+GPU, GPU_KINDS = "gpu", ("cuda", "opencl")
 LATE_SECONDS = 2.0  # a worker that is asked for by name may not have announced itself yet
 _KIND = re.compile(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?")
 _ADDRESS = re.compile(r"(\[[^\]]+\]|[^\s:]+):[0-9]{1,5}")
@@ -33,7 +35,7 @@ class NoWorker(SdnetError):
 def _is_device(place: str, device: DeviceInfo) -> bool:
     if kind := _KIND.fullmatch(place):
         return device.kind == kind[1] and (kind[2] is None or device.index == int(kind[2]))
-    return place in device.name.casefold()
+    return not device.is_cpu if place == GPU else place in device.name.casefold()
 
 
 class Directory:
@@ -71,7 +73,7 @@ class Directory:
         return seats if seatings(seats) else ()
 
     def everyone(self) -> list[WorkerClient]:
-        """All workers, with one started on this machine's best device unless the machine already serves some."""
+        """All workers, with this machine's GPUs, or else its processor, started unless it already serves some."""
         if not any(worker.same_host and not worker.is_local for worker in self.workers()):
             self._start_own()
         return self.workers()
@@ -92,17 +94,19 @@ class Directory:
                 self._own, self._no_device = [], str(error)
 
     def _start(self, place: str) -> list[WorkerClient]:
-        """A worker on the best local device that matches, and one on each further GPU of its kind that does."""
+        """A worker on the best local device that matches, and one on each further GPU that does."""
         first = self.roster.local(place)
         if first.device.is_cpu:
             return [first]
-        others = [
-            device
-            for device in self.roster.local_devices((first.device.kind,))
-            if not device.is_cpu and device.index != first.device.index
-            if _is_device(place, device) or (place == "auto" and device.kind == "cuda")
-        ]
-        return [first, *map(self.roster.local, others)]
+        kind = _KIND.fullmatch(place)
+        listed = self.roster.local_devices((kind[1],) if kind else GPU_KINDS)
+        started = [first]
+        for device in distinct_gpus(each for each in listed if place == "auto" or _is_device(place, each)):
+            try:
+                started.append(self.roster.local(device))
+            except DeviceError as error:
+                log.warning("%s is left out: %s", device.name, error)
+        return list(dict.fromkeys(started))
 
     def resolve(self, place: str) -> list[WorkerClient]:
         workers, wanted = self.workers(), place.casefold()
@@ -115,7 +119,7 @@ class Directory:
         found, absent = self.matching(place, workers), ""
         if any(worker.same_host and not worker.is_local for worker in found):
             return found
-        kinds = (kind[1],) if kind else KINDS
+        kinds = (kind[1],) if kind else GPU_KINDS if wanted == GPU else KINDS
         # Listing devices costs a process the first time, which a bare kind that nobody else serves can do without.
         if (kind and not found) or any(
             self._means_device(place, device) for device in self.roster.local_devices(kinds)
@@ -150,7 +154,7 @@ class Directory:
         problems = "".join(f"\n{address} is unusable: {why}" for address, why in self.roster.problems().items())
         return SdnetError(
             f"there is no place {place!r}. Workers within reach: {workers or 'none'}. {absent}\n"
-            "A place is a worker's name, cpu, cuda, opencl, part of a device's name, or HOST:PORT. "
+            "A place is a worker's name, gpu, cpu, cuda, opencl, part of a device's name, or HOST:PORT. "
             f"`sdnet workers` lists them.{'' if served else _ELSEWHERE}{problems}"
         )
 

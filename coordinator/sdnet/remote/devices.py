@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import importlib.util
 import json
 import logging
 import os
@@ -17,13 +16,14 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sdnet.remote.local import COMMAND
+from sdnet_proto.gpus import package_folder, torch_has_gpu_support
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.storage import write_atomically
 from sdnet_proto.wire import host_identity
 
 KINDS = ("cuda", "opencl", "cpu")
-_VERSION = 1
+_VERSION = 2
 _FRESH_SECONDS = 24 * 3600
 _DRIVER_VARIABLES = ("CUDA_", "NVIDIA_", "OCL_", "OPENCL_", "POCL_", "RUSTICL_", "LD_LIBRARY_PATH", "LD_PRELOAD")
 _locks = {kind: threading.Lock() for kind in KINDS}
@@ -37,10 +37,8 @@ def local_devices(kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
 
 
 def _of_kind(kind: str) -> list[DeviceInfo]:
-    library = _package_folder("pyopencl" if kind == "opencl" else "torch")
-    if library is None or (
-        kind == "cuda" and not [*library.glob("lib/*torch_cuda*"), *library.glob("lib/*torch_hip*")]
-    ):
+    library = package_folder("pyopencl" if kind == "opencl" else "torch")
+    if library is None or (kind == "cuda" and not torch_has_gpu_support()):
         return []
     path = home() / "devices" / f"{kind}.v{_VERSION}.json"
     setting = _fingerprint(library)
@@ -61,14 +59,6 @@ def _of_kind(kind: str) -> list[DeviceInfo]:
 
 def _parsed(listed: list[dict]) -> list[DeviceInfo]:
     return [DeviceInfo(**{**device, "dtypes": tuple(device["dtypes"])}) for device in listed]
-
-
-def _package_folder(name: str) -> Path | None:
-    try:
-        spec = importlib.util.find_spec(name)
-    except (ImportError, ValueError):
-        return None
-    return Path(spec.origin).parent if spec and spec.origin else None
 
 
 def _fingerprint(library: Path) -> str:

@@ -201,8 +201,8 @@ class Roster:
     def _live_local(self, spec: str) -> WorkerClient | None:
         for client in self.workers():
             kind, index = client.device.kind, client.device.index
-            # A bare "opencl" prefers a GPU, which need not be the first device.
-            if client.is_local and (spec == f"{kind}:{index}" or (spec == kind != "opencl" and index == 0)):
+            # A bare kind of GPU means the best one, which need not be the first.
+            if client.is_local and (spec == f"{kind}:{index}" or spec == kind == "cpu"):
                 return client
         return None
 

@@ -16,7 +16,7 @@ from sdnet_kernels.opencl.free_memory import free_memory_reader
 from sdnet_kernels.opencl.layouts import STAGING_BYTES, Uploader
 from sdnet_kernels.opencl.programs import kernel_version
 from sdnet_kernels.opencl.runtime import MEMORY_CODES, Buffer, Runtime
-from sdnet_kernels.opencl.traits import Traits, is_processor
+from sdnet_kernels.opencl.traits import Traits, is_emulated, is_processor
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.evaluate import CARRIER, HostTensor
 from sdnet_proto.reports import DeviceInfo
@@ -52,7 +52,8 @@ def _describe(index: int, device: Any) -> DeviceInfo:
         max_alloc_bytes=min(device.max_mem_alloc_size, MAX_BUFFER_BYTES),
         shares_host_memory=is_processor(device) or bool(device.host_unified_memory),
         dtypes=("f16", "f32"),
-        is_cpu=is_processor(device),
+        is_cpu=is_processor(device) or is_emulated(device),
+        vendor_id=device.vendor_id,
     )
 
 

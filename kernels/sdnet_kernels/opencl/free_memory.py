@@ -10,14 +10,14 @@ from typing import Any
 
 import pyopencl as cl
 
-from sdnet_kernels.opencl.traits import NVIDIA_VENDOR
+from sdnet_proto.gpus import NVIDIA
 
 log = logging.getLogger(__name__)
 
 
 def free_memory_reader(device: Any) -> Callable[[], int | None] | None:
     try:
-        if device.vendor_id == NVIDIA_VENDOR:
+        if device.vendor_id == NVIDIA:
             return _through_nvml(device)
         if "cl_amd_device_attribute_query" in device.extensions.split() and device.global_free_memory_amd:
             return lambda: int(device.global_free_memory_amd[0]) * 1024

@@ -7,7 +7,8 @@ from typing import Any
 
 import pyopencl as cl
 
-NVIDIA_VENDOR = 0x10DE
+from sdnet_proto.gpus import MICROSOFT, NVIDIA
+
 HALF_PRELUDE = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 typedef half real;
 typedef half2 real2;
@@ -46,6 +47,11 @@ def is_processor(device: Any) -> bool:
     return bool(device.type & cl.device_type.CPU)
 
 
+def is_emulated(device: Any) -> bool:
+    """Such as Intel's FPGA emulator and Windows's basic renderer, which run on the processor without saying so."""
+    return not device.type & cl.device_type.GPU or device.vendor_id == MICROSOFT
+
+
 def read_traits(device: Any) -> Traits:
     name = f"{device.vendor} {device.name}".lower()
     if any(word in name for word in _PHONE_NAMES):
@@ -59,7 +65,7 @@ def read_traits(device: Any) -> Traits:
     needed = cl.device_fp_config.ROUND_TO_NEAREST | cl.device_fp_config.INF_NAN
     sound = listed and device.half_fp_config & needed == needed
     # NVIDIA compiles half arithmetic without listing it. The back end tries a program before it believes this.
-    has_half = kind != "cpu" and (sound or device.vendor_id == NVIDIA_VENDOR)
+    has_half = kind != "cpu" and (sound or device.vendor_id == NVIDIA)
     return Traits(
         kind=kind,
         compute_units=device.max_compute_units,

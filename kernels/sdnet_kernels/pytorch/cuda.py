@@ -25,6 +25,7 @@ from sdnet_kernels.pytorch.elementwise import Elementwise
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.gpus import AMD, NVIDIA
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import GIB, MIB
@@ -54,6 +55,7 @@ def list_cards() -> list[DeviceInfo]:
             max_alloc_bytes=card.total_memory,
             shares_host_memory=bool(card.is_integrated),
             dtypes=("f16", "bf16", "f32") if card.major >= 8 else ("f16", "f32"),
+            vendor_id=AMD if torch.version.hip else NVIDIA,
         )
         for index, card in enumerate(cards)
     ]
