@@ -98,7 +98,7 @@ def drawn(task):
 class Bound:
     """A variant over operands of the test's choosing."""
 
-    def __init__(self, backend, task, variant, inputs, weights, regions=None):
+    def __init__(self, backend, task, variant, inputs, weights, regions=None, pieces=1):
         def tensor(shape, dtype):
             return Tensor(region(backend, tensor_bytes(shape, dtype)), shape, dtype)
 
@@ -107,7 +107,7 @@ class Bound:
         self.regions = regions or [region(backend, layout.nbytes) for layout in self.layouts]
         self.output, scratch = tensor(task.output, task.output_dtype), variant.scratch_bytes(task)
         operands = Operands(self.inputs, self.regions, self.output, region(backend, scratch) if scratch else None)
-        self.launches = variant.bind(task, operands, 1)
+        self.launches = variant.bind(task, operands, pieces)
         for target, values in zip(self.inputs, inputs, strict=True):
             backend.write(target, values)
         self.store([HostTensor(weight.astype(np.float32), "f32") for weight in weights])
@@ -265,6 +265,22 @@ def test_filters_that_serve_several_shapes_are_not_converted_at_every_run(capfd)
         log = capfd.readouterr().out
         assert ",convolution," in log and ",reorder," not in log, shape
         np.testing.assert_array_equal(result, expected)
+
+
+def test_attention_over_many_keys_can_be_cut_finely(backend, precision):
+    task = make_task(*attention(1 << 17, 24), precision)
+    inputs, _ = drawn(task)
+    for variant in backend.variants(task):
+        launches = Bound(backend, task, variant, inputs, [], pieces=4096).launches
+        assert task.flops / len(launches) < (4e10 if backend.device.is_cpu else 2e12), variant.name
+
+
+@pytest.mark.parametrize("name", ["attention-long-ragged-80", "attention-joined", "attention-long-40"])
+def test_attention_that_is_cut_by_its_arithmetic_matches_torch(backend, precision, name):
+    task = case(name, precision)
+    for variant in map(copy.copy, backend.variants(task)):
+        variant.block_flops = task.flops // 3
+        kernel_cases.check(backend, task, variant, pieces=3)
 
 
 def test_both_families_of_each_flag_are_offered(backend, precision):

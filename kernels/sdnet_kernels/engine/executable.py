@@ -141,7 +141,7 @@ class Executable:
         for step in stage.steps:
             variant, task = step.kernel.variant, step.kernel.task
             if not step.pieces:
-                step.pieces = pacer.pieces(step.seconds)
+                step.pieces = pacer.pieces(step.seconds) if step.launches else pacer.first_pieces(task)
                 step.launches = pacer.bind(variant, task, step.operands, step.pieces)
             self._store(step.stores, weights)
             times.append(max(pacer.rehearse(variant, task, step.launches), 1e-7))

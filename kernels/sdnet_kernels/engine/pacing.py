@@ -16,7 +16,8 @@ GPU_SLICE_SECONDS = 0.025
 CPU_SLICE_SECONDS = 0.5  # a processor is shared by the system anyway, so this bounds only the wait for a cancellation
 HANG_SECONDS = 120  # a phone's compiler has been seen to need most of a minute
 FLOPS_PER_ELEMENT = 40  # what moving a value costs, as arithmetic
-MAX_PIECES = 1024
+UNTIMED_SLOWDOWN = 10  # how far below the best rate a task may run; a GPU's short slice leaves that room already
+MAX_PIECES = 1024  # each takes time to bind, so beyond this they grow, up to a processor's slice
 REPEAT_BELOW_SECONDS = 0.002  # where the wait for the device would drown the work
 MAX_REPEATS = 12
 
@@ -49,7 +50,12 @@ class Pacer:
         self.rate = max(self.rate, cost(task) / max(seconds, 1e-6))
 
     def pieces(self, seconds: float) -> int:
-        return min(MAX_PIECES, max(1, math.ceil(seconds / self.slice_seconds)))
+        most = max(MAX_PIECES, math.ceil(seconds / CPU_SLICE_SECONDS))
+        return min(most, max(1, math.ceil(seconds / self.slice_seconds)))
+
+    def first_pieces(self, task: Task) -> int:
+        """For a task that has not been timed."""
+        return self.pieces(self.estimate(task) * (UNTIMED_SLOWDOWN if self.backend.device.is_cpu else 1))
 
     @contextmanager
     def _attempt(self, variant: Variant, task: Task) -> Iterator[None]:

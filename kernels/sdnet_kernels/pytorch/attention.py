@@ -17,6 +17,12 @@ from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts, front
 from sdnet_proto.sizes import MIB
 
+# A call into torch cannot be stopped, and a query's work grows with the keys while its bytes do not. One call does at
+# most this much arithmetic: under a second's worth on a slow device of each kind.
+CPU_BLOCK_FLOPS, CARD_BLOCK_FLOPS = 4 * 10**10, 2 * 10**12
+_SOFTMAX_FLOPS = 100  # what a score's exponential costs, as arithmetic
+_LEAST_QUERIES = 32  # in a block of very long rows; fewer would only multiply the calls
+
 
 class Sizes(NamedTuple):
     items: int
@@ -41,6 +47,11 @@ def split_heads(task: Task, views: Views) -> list[torch.Tensor]:
     return [x.flatten(1, 2).unflatten(-1, (op.heads, -1)).transpose(1, 2) for x in (*tensors, views.output)]
 
 
+def most_queries(task: Task, flops: int) -> int:
+    sizes = sizes_of(task)
+    return max(flops // (sizes.keys * sizes.heads * (4 * sizes.head + _SOFTMAX_FLOPS)), 1)
+
+
 def is_aligned(task: Task) -> bool:
     """Whether every head of every token starts on a multiple of 8 elements, as GPU kernels need."""
     assert isinstance(task.op, FusedAttention)
@@ -51,6 +62,7 @@ class Sdpa(TorchVariant):
     """One named kernel: left to choose, torch may fall back to holding the whole score matrix."""
 
     family = "fused"
+    block_flops = CARD_BLOCK_FLOPS
 
     def __init__(self, block_bytes: int, kernel: SDPBackend) -> None:
         super().__init__(block_bytes)
@@ -62,9 +74,9 @@ class Sdpa(TorchVariant):
 
     def _blocks(self, task: Task) -> list[Block]:
         sizes = sizes_of(task)
-        row_bytes = task.output.c * item_bytes(task)
-        limit = max(self.block_bytes, sizes.queries * row_bytes * sizes.causal)  # the mask counts from the first query
-        return row_blocks(sizes.items, sizes.queries, row_bytes, limit)
+        most = min(self.block_bytes // (task.output.c * item_bytes(task)), most_queries(task, self.block_flops))
+        most = max(most, sizes.queries * sizes.causal)  # the mask counts from the first query
+        return row_blocks(sizes.items, sizes.queries, 1, most)
 
     def hidden_bytes(self, task: Task) -> int:
         return self._blocks(task)[0].lines * (task.output.c * item_bytes(task) + 4 * sizes_of(task).heads)
@@ -82,6 +94,8 @@ class Sdpa(TorchVariant):
 
 
 class CpuSdpa(Sdpa):
+    block_flops = CPU_BLOCK_FLOPS
+
     def __init__(self, block_bytes: int) -> None:
         super().__init__(block_bytes, SDPBackend.FLASH_ATTENTION)
 
@@ -124,7 +138,9 @@ class Blocked(TorchVariant):
     def _blocks(self, task: Task) -> list[Block]:
         """Over heads and queries."""
         sizes = sizes_of(task)
-        return row_blocks(sizes.heads, sizes.queries, 4 * max(sizes.keys, sizes.head), self.block_bytes)
+        row_bytes = 4 * max(sizes.keys, sizes.head)
+        least = _LEAST_QUERIES * row_bytes if sizes.keys > 1 << 14 else 0
+        return row_blocks(sizes.heads, sizes.queries, row_bytes, max(self.block_bytes, least))
 
     def scratch(self, task: Task) -> Parts:
         sizes, block = sizes_of(task), self._blocks(task)[0]

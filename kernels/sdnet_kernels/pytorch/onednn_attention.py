@@ -74,27 +74,32 @@ class OneDnnAttention(TorchVariant):
         sampled_keys = keys[:: max(-(-sizes.keys // _SAMPLED_KEYS), 5)]
         one_and_zero = torch.tensor([1.0, 0.0])
 
-        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
+        filters: dict[str, torch.Tensor] = {}  # of the head that is under way
+
+        def prepare(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+            filters.clear()
             queries[:, :head], queries[:, head:], keys[:, head:] = q, 0, one_and_zero
             torch.mul(k, head**-0.5, out=keys[:, :head])
             highest = onednn.convolve(_as_pixels(queries), _as_filters(sampled_keys.contiguous())).amax(-1).view(-1)
             queries[:, head] = highest.add_(_DEPTH).neg_()
-            score_filters = onednn.pack(_as_filters(keys), _as_pixels(queries[blocks[0]]))
-            value_filters = None
+            filters["scores"] = onednn.pack(_as_filters(keys), _as_pixels(queries[blocks[0]]))
             keys[:, :head] = v
-            for rows in blocks:
-                shares = onednn.convolve(_as_pixels(queries[rows]), score_filters, post_op="sigmoid")
-                if value_filters is None:
-                    value_filters = onednn.pack(_as_filters(keys.T.contiguous()), shares)
-                sums = onednn.convolve(shares, value_filters)[0, :, 0]
-                del shares
-                divisors = sums[:, head : head + 1]
-                least, most = torch.aminmax(divisors)
-                if least.item() >= _LEAST_DIVISOR and most.item() <= _MOST_DIVISOR:
-                    torch.div(sums[:, :head], divisors, out=out[rows])
-                else:
-                    out[rows] = F.scaled_dot_product_attention(q[None, None, rows], k[None, None], v[None, None])[0, 0]
+
+        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, rows: slice) -> None:
+            shares = onednn.convolve(_as_pixels(queries[rows]), filters["scores"], post_op="sigmoid")
+            if "values" not in filters:
+                filters["values"] = onednn.pack(_as_filters(keys.T.contiguous()), shares)
+            sums = onednn.convolve(shares, filters["values"])[0, :, 0]
+            del shares
+            divisors = sums[:, head : head + 1]
+            least, most = torch.aminmax(divisors)
+            if least.item() >= _LEAST_DIVISOR and most.item() <= _MOST_DIVISOR:
+                torch.div(sums[:, :head], divisors, out=out[rows])
+            else:
+                out[rows] = F.scaled_dot_product_attention(q[None, None, rows], k[None, None], v[None, None])[0, 0]
 
         for item in zip(*split_heads(task, views), strict=True):
-            for operands in zip(*item, strict=True):
-                yield partial(attend, *operands)
+            for q, k, v, out in zip(*item, strict=True):
+                yield partial(prepare, q, k, v)
+                yield from (partial(attend, q, k, v, out, rows) for rows in blocks)
+        yield filters.clear

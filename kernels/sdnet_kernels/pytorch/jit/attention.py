@@ -13,7 +13,8 @@ import triton.language as tl
 
 from sdnet_kernels.backend import Task
 from sdnet_kernels.fused import FusedAttention
-from sdnet_kernels.pytorch.attention import is_aligned, sizes_of
+from sdnet_kernels.pytorch.attention import CARD_BLOCK_FLOPS, is_aligned, most_queries, sizes_of
+from sdnet_kernels.pytorch.blocks import length, row_blocks
 from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
 from sdnet_kernels.pytorch.variant import Views, item_bytes
 
@@ -97,6 +98,7 @@ def _head_blocks(head: int) -> tuple[int, int]:
 class FlashAttention(TritonVariant):
     name = "triton-flash"
     family = "fused"
+    block_flops = CARD_BLOCK_FLOPS
 
     def suits(self, task: Task) -> bool:
         if not isinstance(task.op, FusedAttention) or task.op.causal:
@@ -109,11 +111,13 @@ class FlashAttention(TritonVariant):
         main, rest = _head_blocks(sizes.head)
         long = sizes.keys > 512 and main == 64  # wider heads would overfill the shared memory of most cards
         queries, keys, warps = (128, 64, 8) if long else (64, 32, 4)
-        arguments = (
-            *(x.flatten()[start:] for x, start in zip(views.inputs, task.op.starts, strict=True)),
-            *(views.output, sizes.queries, sizes.keys, *(x.c // UNIT for x in task.inputs)),
-            math.log2(math.e) / math.sqrt(sizes.head),
-        )
         constants = {"HEAD": sizes.head, "MAIN": main, "REST": rest, "QUERIES": queries, "KEYS": keys}
         constants |= {"RAGGED": not long or sizes.keys % keys > 0, "num_warps": warps, "num_stages": 3}
-        yield Call(attend, (triton.cdiv(sizes.queries, queries), sizes.heads, sizes.items), arguments, constants)
+        q, k, v = (x.flatten(1, 2)[..., start:] for x, start in zip(views.inputs, task.op.starts, strict=True))
+        for items, rows in row_blocks(sizes.items, sizes.queries, 1, most_queries(task, self.block_flops)):
+            arguments = (
+                *(q[items, rows], k[items], v[items], views.output.flatten(1, 2)[items, rows]),
+                *(length(rows), sizes.keys, *(x.c // UNIT for x in task.inputs)),
+                math.log2(math.e) / math.sqrt(sizes.head),
+            )
+            yield Call(attend, (triton.cdiv(length(rows), queries), sizes.heads, length(items)), arguments, constants)
