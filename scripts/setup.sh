@@ -36,3 +36,16 @@ python_packages() {
     pip show -q torch 2>/dev/null || pip install -q torch==2.13.0
     pip install -q -e ".[$1]"
 }
+
+# intel_opencl: Intel's processor runtime from conda-forge, the one driver here with a phone's half arithmetic.
+intel_opencl() {
+    export SDNET_TEST_INTEL_OPENCL=${SDNET_TEST_INTEL_OPENCL:-$VIRTUAL_ENV/intel-opencl}
+    [ ! -d "$SDNET_TEST_INTEL_OPENCL/etc/OpenCL/vendors" ] || return 0
+    if [ "$(uname -m)" != x86_64 ] || ! command -v micromamba >/dev/null; then
+        echo "The tests on Intel's OpenCL runtime need an x86-64 processor and micromamba, and are skipped." >&2
+        unset SDNET_TEST_INTEL_OPENCL
+        return
+    fi
+    echo "Installing Intel's OpenCL runtime in $SDNET_TEST_INTEL_OPENCL" >&2
+    micromamba create -q -y -p "$SDNET_TEST_INTEL_OPENCL" --override-channels -c conda-forge intel-opencl-rt >/dev/null
+}

@@ -18,7 +18,7 @@ from sdnet_proto.ops import Op, Shape
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.weights import ITEM_BYTES, Dims
 
-ALIGNMENT = 256  # of every region's offset
+ALIGNMENT = 512  # of every region's offset; NVIDIA's OpenCL driver asks this much of a sub-buffer
 
 
 class OutOfMemory(Exception):

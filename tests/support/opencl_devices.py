@@ -23,11 +23,14 @@ _CLANG_HALF = "typedef _Float16 real;\ntypedef _Float16 real2 __attribute__((ext
 def posing_as(traits, half=True):
     """The first device, with another's traits."""
     info = list_devices()[0]
+    real = OpenClBackend(info).runtime
+    listed = "cl_khr_fp16" in real.device.extensions.split()
     prelude = ""
     if half and traits.half_prelude:
-        prelude = _CLANG_HALF if info.is_cpu else OpenClBackend(info).runtime.traits.half_prelude
-    denormals = traits.half_denormals and bool(prelude)
-    return OpenClBackend(info, None, replace(traits, half_prelude=prelude, half_images=False, half_denormals=denormals))
+        prelude = HALF_PRELUDE if listed else _CLANG_HALF if info.is_cpu else real.traits.half_prelude
+    changes = {"half_images": traits.half_images and listed, "half_denormals": traits.half_denormals}
+    changes = {name: value and bool(prelude) for name, value in changes.items()}
+    return OpenClBackend(info, None, replace(traits, half_prelude=prelude, **changes))
 
 
 def run_once(backend, task, variant, inputs, weights=()):

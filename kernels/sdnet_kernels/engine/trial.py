@@ -10,13 +10,12 @@ from functools import cache, cached_property
 import numpy as np
 
 from sdnet_kernels.backend import Operands, Region, Task, Tensor, Variant, tensor_bytes
-from sdnet_kernels.engine.arena import aligned
+from sdnet_kernels.engine.arena import Block, aligned, plan_arena
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer
 from sdnet_kernels.engine.reference import Positions, expected
 from sdnet_kernels.fused import FusedGroupNorm, MergeMoments
 from sdnet_proto.evaluate import HostTensor
-from sdnet_proto.ops import Shape
 
 # Of the norm of the sampled answer. Rounding stays well below, and a wrong index or a lost term well above.
 TOLERANCE = {"f32": 1e-3, "f16": 2e-2, "bf16": 4e-2}
@@ -59,9 +58,6 @@ class Trial(ExitStack):
         stack.callback(self._allocator.release, whole)
         return Region(whole.buffer, 0, nbytes)
 
-    def _tensor(self, shape: Shape, dtype: str) -> Tensor:
-        return Tensor(self._allocate(self, tensor_bytes(shape, dtype)), shape, dtype)
-
     @cached_property
     def _values(self) -> list[np.ndarray]:
         task, values = self._task, []
@@ -84,11 +80,19 @@ class Trial(ExitStack):
 
     @cached_property
     def _tensors(self) -> tuple[list[Tensor], Tensor]:
+        """They share a buffer, as they will in a graph's working memory. Some drivers go wrong only then."""
         task = self._task
-        inputs = [self._tensor(shape, task.input_dtype(index)) for index, shape in enumerate(task.inputs)]
+        kinds = [*zip(task.inputs, map(task.input_dtype, range(len(task.inputs))), strict=True)]
+        kinds.append((task.output, task.output_dtype))
+        arena = plan_arena([Block(tensor_bytes(*kind), 0, 0) for kind in kinds], self._allocator.limit)
+        chunks = [self._allocate(self, size).buffer for size in arena.chunks]
+        *inputs, output = (
+            Tensor(Region(chunks[chunk], offset, tensor_bytes(*kind)), *kind)
+            for kind, (chunk, offset) in zip(kinds, arena.addresses, strict=True)
+        )
         for tensor, values in zip(inputs, self._values, strict=True):
             self._pacer.backend.write(tensor, values)
-        return inputs, self._tensor(task.output, task.output_dtype)
+        return inputs, output
 
     @contextmanager
     def _operands(self, variant: Variant) -> Iterator[Operands]:
@@ -105,12 +109,12 @@ class Trial(ExitStack):
         pacer, task = self._pacer, self._task
         with self._operands(variant) as operands:
             while True:
-                pieces = pacer.pieces(pacer.estimate(task))
+                pieces = pacer.first_pieces(task)
                 launches = pacer.bind(variant, task, operands, pieces)
                 pacer.rehearse(variant, task, launches)
                 seconds = pacer.measure(variant, task, launches)
                 pacer.learn(task, seconds)
-                if 2 * pacer.pieces(pacer.estimate(task)) > pieces:  # or it was cut too finely to show its speed
+                if 2 * pacer.first_pieces(task) > pieces:  # or it was cut too finely to show its speed
                     return seconds
 
     @cached_property
@@ -128,7 +132,7 @@ class Trial(ExitStack):
             # What a kernel fails to write must not pass as the answer of the one before.
             carrier = np.float16 if task.output_dtype == "f16" else np.float32
             pacer.backend.write(operands.output, np.full(task.output, np.nan, carrier))
-            launches = pacer.bind(variant, task, operands, pacer.pieces(pacer.estimate(task)))
+            launches = pacer.bind(variant, task, operands, pacer.first_pieces(task))
             pacer.learn(task, pacer.rehearse(variant, task, launches))
             result = pacer.backend.read(operands.output)
         if not all_finite(result):

@@ -215,8 +215,7 @@ class Registers(Multiplier):
         return super().runs_on(traits, precision) and (readable or not self.images)
 
     def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
-        lead = 4096  # an image starts at the driver's alignment, which may be before the region
-        return not self.images or (nbytes + lead) // (4 * ITEM_BYTES[dtype]) <= traits.image_texels
+        return not self.images or nbytes // (4 * ITEM_BYTES[dtype]) <= traits.image_texels
 
     def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
         threads = ceil_div(sizes.rows, self.own_m) * ceil_div(sizes.columns, self.own_n)

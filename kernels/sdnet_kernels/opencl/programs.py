@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import logging
 import time
+import warnings
 from dataclasses import dataclass
 from functools import cache
 from importlib import resources
@@ -68,8 +69,6 @@ def kernel_version() -> str:
 
 
 class Compiler:
-    """It uses pyopencl's bare programs, as the wrapper adds build options and turns every log into a warning."""
-
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._identity = "\n".join((device.platform.version, device.name, device.version, device.driver_version))
@@ -79,7 +78,7 @@ class Compiler:
 
     def build(self, wanted: Program, traits: Traits) -> Any:
         if (wanted, traits) not in self._built:
-            source, options = wanted.source(traits), wanted.options.encode()
+            source, options = wanted.source(traits), wanted.options
             name = hashlib.sha256(f"{self._identity}\n{wanted.options}\n{source}".encode()).hexdigest()[:32]
             path = home() / "programs" / f"opencl-{CACHE_FORMAT}" / f"{name}.bin"
             built = self._load(path, options)
@@ -92,27 +91,27 @@ class Compiler:
             self._built[wanted, traits] = built
         return self._built[wanted, traits]
 
-    def _compile(self, source: str, options: bytes, name: str) -> Any:
-        built = cl._cl._Program(self._context, source)
+    def _compile(self, source: str, options: str, name: str) -> Any:
         try:
-            built._build(options=options, devices=[self._device])
+            return self._build(cl.Program(self._context, source), options)
         except cl.Error as error:
-            said = str(built.get_build_info(self._device, cl.program_build_info.LOG)).strip()
-            raise KernelFailure(f"{name}.cl did not compile: {said[:2000] or error}") from error
-        return built
+            raise KernelFailure(f"{name}.cl did not compile: {str(error)[:2000]}") from error
 
-    def _load(self, path: Path, options: bytes) -> Any | None:
+    def _build(self, unbuilt: Any, options: str) -> Any:
+        # Some drivers write a log for every program, which pyopencl would pass on as a warning.
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            return unbuilt.build(options, [self._device])
+
+    def _load(self, path: Path, options: str) -> Any | None:
         try:
             stored = path.read_bytes()
             digest, binary = stored[len(_MAGIC) :][:32], stored[len(_MAGIC) + 32 :]
             # A driver may crash on a damaged binary, so it never sees one.
             if not stored.startswith(_MAGIC) or hashlib.sha256(binary).digest() != digest:
                 return None
-            built = cl._cl._Program(self._context, [self._device], [binary])
-            built._build(options=options, devices=[self._device])
+            return self._build(cl.Program(self._context, [self._device], [binary]), options)
         except (OSError, cl.Error):
             return None
-        return built
 
     def _keep(self, path: Path, built: Any) -> None:
         try:

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import logging
-import struct
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
-from pyopencl import invoker
 
-from sdnet_kernels.backend import KernelFailure, Launch, OutOfMemory, Region
+from sdnet_kernels.backend import ALIGNMENT, KernelFailure, Launch, OutOfMemory, Region
 from sdnet_kernels.opencl.calls import Argument, Call, Texels, ceil_div, round_up, spans
 from sdnet_kernels.opencl.context import create_context
 from sdnet_kernels.opencl.programs import Compiler, Program, program
@@ -25,12 +25,15 @@ MEMORY_CODES = (
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
-_INT, _FLOAT = struct.Struct("i").pack, struct.Struct("f").pack
+_INT, _FLOAT = np.dtype(np.int32), np.dtype(np.float32)
 log = logging.getLogger(__name__)
 
 # With its disk cache off, pyopencl would compile a Python function for each of a graph's thousands of kernel objects.
-if generate := getattr(invoker, "_generate_enqueue_and_set_args_module", None):
-    invoker._generate_enqueue_and_set_args_module = cache(generate)
+# This is private to pyopencl, and only saves time.
+with suppress(ImportError, AttributeError):
+    from pyopencl import invoker
+
+    invoker._generate_enqueue_and_set_args_module = cache(invoker._generate_enqueue_and_set_args_module)
 
 
 @dataclass(eq=False)
@@ -50,6 +53,18 @@ class Runtime:
         self.compiler = Compiler(self.context, device)
         self._reused: dict[tuple[Program, str], Any] = {}
         self.traits = traits or self._confirmed(read_traits(device))
+        if self.traits.image_texels and not self._makes_images():
+            self.traits = replace(self.traits, image_texels=0)
+
+    def _makes_images(self) -> bool:
+        """OpenCL allows an image over a sub-buffer, but does not test for it, and PoCL refuses."""
+        try:
+            buffer = Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 2 * ALIGNMENT), 2 * ALIGNMENT)
+            self._image(Texels(Region(buffer, ALIGNMENT, ALIGNMENT), "f16"))
+        except cl.Error as error:
+            log.debug("%s makes no image over a part of a buffer: %s", self.device.name, error)
+            return False
+        return True
 
     def _confirmed(self, traits: Traits) -> Traits:
         if traits.half_prelude:
@@ -71,11 +86,11 @@ class Runtime:
         """Queue independent items without making a kernel object for them, which takes longer than a small upload."""
         key = (call.program, call.kernel)
         try:
-            if key not in self._reused:
+            if new := key not in self._reused:
                 self._reused[key] = cl.Kernel(self.compiler.build(call.program, self.traits), call.kernel)
             kernel = self._reused[key]
             group = self._group_size(kernel, call)
-            self._set_arguments(kernel, (0, call.count, *call.arguments))
+            self._set_arguments(kernel, (0, call.count, *call.arguments), new)
         except cl.Error as error:
             raise _translated(error, call.kernel) from error
         self._launcher(kernel, call, round_up(call.count, group), group)()
@@ -104,39 +119,35 @@ class Runtime:
         wanted = (1 if call.heavy else 32) if self.traits.on_cpu else 128
         return min(wanted, 1 << min(allowed, self.traits.max_group).bit_length() - 1)
 
-    def _set_arguments(self, kernel: Any, arguments: Sequence[Argument]) -> None:
+    def _set_arguments(self, kernel: Any, arguments: Sequence[Argument], new: bool = True) -> None:
+        # OpenCL leaves it undefined to write a buffer while reading an image over it, or to use a buffer beside its
+        # own sub-buffer, even at other addresses. Sub-buffers that do not overlap are sound.
+        apart = any(isinstance(argument, Texels) for argument in arguments)
         values: list[Any] = []
+        types: list[np.dtype | None] = []
         for argument in arguments:
-            if isinstance(argument, Region):
-                values += argument.buffer.memory, _INT(argument.offset)
-            elif isinstance(argument, Texels):
-                image, texel = self._image(argument)
-                values += image, _INT(texel)
+            if isinstance(argument, Texels):
+                values.append(self._image(argument))
+                types.append(None)
+            elif isinstance(argument, Region):
+                values += (_sub_buffer(argument), 0) if apart else (argument.buffer.memory, argument.offset)
+                types += None, _INT
             else:
-                values.append(_FLOAT(argument) if isinstance(argument, float) else _INT(argument))
-        for index, value in enumerate(values):
-            (kernel._set_arg_buf if isinstance(value, bytes) else kernel.set_arg)(index, value)
+                values.append(argument)
+                types.append(_FLOAT if isinstance(argument, float) else _INT)
+        if new:
+            kernel.set_scalar_arg_dtypes(types)
+        kernel.set_args(*values)
 
-    def _image(self, texels: Texels) -> tuple[Any, int]:
-        """An image that covers the region, and the region's first texel in it."""
-        region, buffer = texels.region, texels.region.buffer
-        texel_bytes = 4 * ITEM_BYTES[texels.dtype]
-        start, end = 0, buffer.nbytes
-        if end // texel_bytes > self.traits.image_texels:
-            start = region.offset - region.offset % (self.device.mem_base_addr_align // 8)
-            end = region.offset + region.nbytes
-        key = (start, end, texels.dtype)
-        if key not in buffer.views:
-            memory = buffer.memory
-            if end - start < buffer.nbytes:
-                if (start, end, "") not in buffer.views:
-                    buffer.views[start, end, ""] = memory.get_sub_region(start, end - start)
-                memory = buffer.views[start, end, ""]
+    def _image(self, texels: Texels) -> Any:
+        region, views = texels.region, texels.region.buffer.views
+        key = (region.offset, region.nbytes, texels.dtype)
+        if key not in views:
             channel = cl.channel_type.HALF_FLOAT if texels.dtype == "f16" else cl.channel_type.FLOAT
             layout = cl.ImageFormat(cl.channel_order.RGBA, channel)
-            shape = ((end - start) // texel_bytes,)
-            buffer.views[key] = cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, shape, buffer=memory)
-        return buffer.views[key], (region.offset - start) // texel_bytes
+            shape, memory = (region.nbytes // (4 * ITEM_BYTES[texels.dtype]),), _sub_buffer(region)
+            views[key] = cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, shape, buffer=memory)
+        return views[key]
 
     def _launcher(self, kernel: Any, call: Call, threads: int, group: int) -> Callable[[], None]:
         """A kernel does not keep its buffers alive. The launch does, through `call`."""
@@ -149,6 +160,13 @@ class Runtime:
                 raise _translated(error, call.kernel) from error
 
         return launch
+
+
+def _sub_buffer(region: Region) -> Any:
+    views, key = region.buffer.views, (region.offset, region.nbytes, "")
+    if key not in views:
+        views[key] = region.buffer.memory.get_sub_region(region.offset, region.nbytes)
+    return views[key]
 
 
 def _translated(error: Any, kernel: str) -> Exception:

@@ -9,7 +9,7 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import NamedTuple
 
-from sdnet_kernels.backend import Operands, Precision, Task
+from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Task
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Argument,
@@ -50,7 +50,7 @@ def _plan(tiles: int, channels: int, columns: int, item_bytes: int, room: int) -
     for block_columns in {even_part(columns, most, 2 * PANEL) for most in range(2 * PANEL, columns + 2 * PANEL, PANEL)}:
         filters = POINTS * (channels * block_columns + _STAGGER) * item_bytes
         per_tile = (POINTS * channels * item_bytes, POINTS * block_columns * 4)
-        block_tiles = even_part(tiles, (room - 1024 - filters) // sum(per_tile), 64)
+        block_tiles = even_part(tiles, (room - 3 * ALIGNMENT - filters) // sum(per_tile), 64)
         blocks = Blocks(block_tiles, block_columns, (filters, block_tiles * per_tile[0], block_tiles * per_tile[1]))
         if room_for(blocks.sizes) <= room:
             across, down = ceil_div(columns, block_columns), ceil_div(tiles, block_tiles)

@@ -59,6 +59,21 @@ def test_a_miscomputing_kernel_is_barred_for_good(backend, kind, factor):
     assert not later.warnings
 
 
+def test_a_kernel_that_is_wrong_only_when_its_operands_share_a_buffer_is_barred(backend):
+    class Aliasing(Spoiled):
+        def bind(self, task, operands, pieces):
+            shared = operands.inputs[0].region.buffer is operands.output.region.buffer
+            return (super() if shared else self.inner).bind(task, operands, pieces)
+
+    real, listener = backend.variants, Listener()
+    backend.variants = lambda task: (
+        [Aliasing(real(task)[0], "faulty", multiplying(backend, 1.1))] * (kind_of(task) == "conv 3x3")
+        + list(real(task))
+    )
+    assert error_of(Engine(backend, listener), small_unet()) < 1e-4
+    assert "faulty is barred" in listener.warnings[0]
+
+
 def test_a_kernel_that_is_wrong_at_one_shape_is_caught_by_its_probe(probing):
     backend = open_backend("cpu")
     real = backend.variants

@@ -1,6 +1,7 @@
 """Memory, uploads, the program cache and the ways a device is opened."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -12,6 +13,7 @@ import pyopencl as cl
 import pytest
 
 from sdnet_kernels.backend import KernelFailure, Operands, OutOfMemory, Region, Tensor
+from sdnet_kernels.opencl import runtime as runtime_module
 from sdnet_kernels.opencl.backend import MAX_BUFFER_BYTES, OpenClBackend, open_device
 from sdnet_kernels.opencl.calls import Call
 from sdnet_kernels.opencl.context import context_with
@@ -20,7 +22,7 @@ from sdnet_kernels.opencl.programs import Compiler, program
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.ops import Affine, Shape
 from support.kernel_cases import cases, check, make_task
-from support.opencl_devices import FULL
+from support.opencl_devices import ADRENO, FULL, posing_as
 
 MOVER = program("window elementwise", LANES=16)
 
@@ -143,6 +145,24 @@ def test_compiled_programs_are_kept_and_damaged_ones_replaced(opencl, tmp_path, 
         assert compiles() and not compiles()
     monkeypatch.setenv("SDNET_HOME", str(path))  # a home where nothing can be written
     assert compiles()
+
+
+def test_a_driver_that_makes_no_image_over_a_sub_buffer_is_offered_no_image_variant(opencl, monkeypatch):
+    def refuse(*arguments, **settings):
+        raise cl.Error(cl._cl._ErrorRecord(routine="clCreateImage", code=cl.status_code.INVALID_MEM_OBJECT, msg=""))
+
+    monkeypatch.setattr(cl, "create_image", refuse)
+    names = [variant.name for variant in posing_as(ADRENO).variants(cases(FULL)["conv"])]
+    assert names and not any("images" in name for name in names)
+
+
+def test_it_needs_none_of_pyopencls_private_names(opencl, monkeypatch):
+    monkeypatch.delattr(cl.Kernel, "_set_arg_buf", raising=False)
+    check(opencl, cases(FULL)["conv"], opencl.variants(cases(FULL)["conv"])[0])
+    sources = "".join(path.read_text() for path in Path(runtime_module.__file__).parent.glob("*.py"))
+    # These two only save time and lower a priority, and each is guarded.
+    private = set(re.findall(r"\b(?:cl|invoker|kernel|built|unbuilt|memory)(?:\.\w+)*?\._\w+", sources))
+    assert private == {"cl._cl", "invoker._generate_enqueue_and_set_args_module"}
 
 
 def test_threads_limit_a_processor(opencl):

@@ -100,12 +100,14 @@ def card():
     [
         Tiled(32, 64, 4, 4, half_math=True),
         Registers(4, 8, half_math=True),
-        Registers(4, 8, half_math=True, images=True),
     ],
     ids=lambda multiplier: multiplier.name,
 )
 def test_half_arithmetic_stays_accurate_over_deep_sums(card, multiplier):
-    """The deepest convolution of SD 1.5. Summed in half precision alone, it would be off by 2%."""
+    """The deepest convolution of SD 1.5. Summed in half precision alone, it would be off by 2%.
+
+    The variant that reads images has the same check in support/under_intel.py.
+    """
     task = make_task(FusedConv(padding=SAME), [(1, 3, 3, 2560)], [(32, 2560, 3, 3), (32,)], HALF)
     variant = Direct(card.runtime, multiplier)
     assert variant.suits(task) and variant.scratch_bytes(task)

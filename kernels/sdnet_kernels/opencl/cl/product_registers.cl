@@ -30,11 +30,11 @@ typedef float4 quartet;
 #endif
 
 #if IMAGES
-#define OPERAND(name) read_only image1d_buffer_t name, int name##_texel
+#define OPERAND(name) read_only image1d_buffer_t name
 #undef x_quartet
 #undef w_quartet
-#define x_quartet(at) read_texel(x, x_texel + ((at) >> 2))
-#define w_quartet(at) read_texel(w, w_texel + ((at) >> 2))
+#define x_quartet(at) read_texel(x, (at) >> 2)
+#define w_quartet(at) read_texel(w, (at) >> 2)
 #else
 #define OPERAND IN
 #endif
