@@ -1,4 +1,7 @@
-"""The web page in headless Chromium, against a server that splits each picture over two workers."""
+"""The web page in headless Chromium, against a server that splits each picture over two workers.
+
+Tests act as a person does, with keys, clicks and taps. `fill()` and reading attributes would pass on a dead page.
+"""
 
 import os
 import re
@@ -51,9 +54,28 @@ def page(request, browser, server):
     assert not problems
 
 
+def press(page, target):
+    locator = page.locator(target) if isinstance(target, str) else target
+    locator.tap() if page.viewport_size["width"] < 720 else locator.click()
+
+
+def type_in(page, label, text):
+    press(page, page.get_by_label(label, exact=True))
+    page.keyboard.press("ControlOrMeta+A")
+    page.keyboard.press("Backspace")
+    page.keyboard.type(text)
+    expect(page.get_by_label(label, exact=True)).to_have_value(text, timeout=5000)
+
+
+def choose_file(page, name, path):
+    with page.expect_file_chooser() as chooser:
+        press(page, f"[name={name}]")
+    chooser.value.set_files(path)
+
+
 def open_section(page, name):
     if page.locator(f"#{name}").get_attribute("open") is None:
-        page.click(f"#{name} summary")
+        press(page, f"#{name} summary")
 
 
 def fits(page):
@@ -65,10 +87,10 @@ def test_drawing_a_picture(page, server):
     prompt = f"a red house {MARKUP} {'long' * 40}"
     open_section(page, "settings")
     expect(page.get_by_label("Width")).to_have_value("128")
-    page.get_by_label("Prompt", exact=True).fill(prompt)
-    page.get_by_label("Steps", exact=True).fill("1000")
-    page.get_by_label("Pictures").fill("60")
-    page.click("#draw")
+    type_in(page, "Prompt", prompt)
+    type_in(page, "Steps", "1000")
+    type_in(page, "Pictures", "60")
+    press(page, "#draw")
 
     expect(page.locator("#stage-image.preview")).to_be_visible()
     expect(page.locator("#queue .status")).to_contain_text(re.compile(r"step \d+ of 60000"))
@@ -78,55 +100,98 @@ def test_drawing_a_picture(page, server):
     expect(page.locator(".device", has_text="desk").locator(".modules li")).to_have_text(["CLIP", "VAE"])
     expect(phone.locator(".figures")).to_contain_text(re.compile(r"\d+ MiB of .*/step.*FLOP/s"))
 
-    page.get_by_label("Steps", exact=True).fill("3")
-    page.get_by_label("Pictures").fill("1")
-    page.get_by_label("Seed").fill("9007199254740993")
-    page.click("#draw")
+    type_in(page, "Steps", "3")
+    type_in(page, "Pictures", "1")
+    type_in(page, "Seed", "9007199254740993")
+    press(page, "#draw")
     expect(page.locator("#queue .status").nth(1)).to_have_text("waiting")
     assert fits(page)
-    page.get_by_role("button", name="Cancel").first.click()
+    press(page, page.get_by_role("button", name="Cancel").first)
 
     expect(page.locator("#gallery img")).to_have_count(1)
     expect(page.locator("#stage-caption")).to_have_text(f"{prompt} · seed 9007199254740993")
     expect(page.locator("#stage-image")).to_have_js_property("naturalWidth", 128)
     page.reload()
     expect(page.get_by_label("Prompt", exact=True)).to_have_value(prompt)
-    page.click("#gallery button")
+    press(page, "#gallery button")
     expect(page.locator("#viewer-parameters")).to_contain_text(MARKUP)
     assert fits(page) and page.title() == "sdnet" and page.locator("b").count() == 0
-    link, file = page.locator("#download"), next(server.gallery.iterdir())
-    assert link.get_attribute("download") == file.name
-    assert page.request.get(link.get_attribute("href")).body() == file.read_bytes()
+    with page.expect_download(timeout=10_000) as download:
+        press(page, "#download")
+    file = next(server.gallery.iterdir())
+    assert download.value.suggested_filename == file.name and download.value.path().read_bytes() == file.read_bytes()
+    page.once("dialog", lambda dialog: dialog.dismiss())
+    press(page, "#delete")
+    assert file.exists()
     page.once("dialog", lambda dialog: dialog.accept())
-    page.click("#delete")
+    press(page, "#delete")
     expect(page.locator("#gallery img")).to_have_count(0)
     assert not list(server.gallery.iterdir())
 
 
 def test_starting_from_a_picture_with_a_controlnet(page, server, tmp_path):
-    page.get_by_label("Prompt", exact=True).fill("<lora:absent>")
-    page.click("#draw")
+    type_in(page, "Prompt", "<lora:absent>")
+    press(page, "#draw")
     expect(page.get_by_role("alert")).to_contain_text("absent")
-    page.get_by_label("Prompt", exact=True).fill("a green tree")
+    type_in(page, "Prompt", "a green tree")
     page.keyboard.press("Control+Enter")
-    page.click("#gallery button")
-    page.click("#start-from")
+    press(page, "#gallery button")
+    press(page, "#start-from")
     expect(page.locator("#start")).to_have_class("active")
 
     Image.radial_gradient("L").save(tmp_path / "map.png")
     open_section(page, "control")
-    page.set_input_files("[name=control_image]", tmp_path / "map.png")
-    page.set_input_files("[name=mask]", tmp_path / "map.png")
-    page.get_by_label("Prompt", exact=True).fill("a blue boat")
-    page.click("#draw")
+    choose_file(page, "control_image", tmp_path / "map.png")
+    choose_file(page, "mask", tmp_path / "map.png")
+    type_in(page, "Prompt", "a blue boat")
+    press(page, "#draw")
     expect(page.locator("#gallery img")).to_have_count(2)
     parameters = Image.open(max(server.gallery.iterdir())).info["parameters"]
     assert all(part in parameters for part in ("a blue boat", "Denoising strength: 0.75", "Mask blur", "ControlNet 0"))
 
     page.locator("#gallery button").nth(1).click()
-    page.click("#reuse")
+    press(page, "#reuse")
     expect(page.get_by_label("Prompt", exact=True)).to_have_value("a green tree")
     expect(page.get_by_label("Seed")).to_have_value(min(server.gallery.iterdir()).stem.rpartition("-")[2])
+
+
+def test_the_keyboard_alone_draws_and_views_a_picture(page, server):
+    def tab_to(selector):
+        for _ in range(60):
+            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
+                return
+            page.keyboard.press("Tab")
+        raise AssertionError(f"Tab never reaches {selector}")
+
+    tab_to("[name=prompt]")
+    page.keyboard.type("a red hose")
+    for key in ("ArrowLeft", "ArrowLeft", "u", "End", "x", "Backspace", "Enter", "é"):
+        page.keyboard.type(key) if len(key) == 1 else page.keyboard.press(key)
+    tab_to("[name=steps]")
+    page.keyboard.press("ArrowDown")
+    tab_to("[name=sampler_name]")
+    page.keyboard.type("Heun")
+    tab_to("[name=seed]")
+    page.keyboard.type("5")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#gallery img")).to_have_count(1)
+    expect(page.locator("#summary")).to_contain_text("idle")
+    [file] = server.gallery.iterdir()
+    assert Image.open(file).info["parameters"].startswith("a red house\né\nSteps: 2, Sampler: Heun,")
+
+    tab_to("#gallery button")
+    page.keyboard.press("Enter")
+    expect(page.locator("#viewer")).to_be_visible()
+    tab_to("#download")
+    with page.expect_download(timeout=10_000) as download:
+        page.keyboard.press("Enter")
+    assert download.value.path().read_bytes() == file.read_bytes()
+    page.keyboard.press("Escape")
+    expect(page.locator("#viewer")).to_be_hidden()
+    press(page, "#stage-image")
+    expect(page.locator("#viewer")).to_be_visible()
+    page.mouse.click(2, 2)
+    expect(page.locator("#viewer")).to_be_hidden()
 
 
 def test_what_workers_say_stays_text(page, server):

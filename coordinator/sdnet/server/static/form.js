@@ -19,7 +19,12 @@ export async function setUpForm(onSubmitted) {
     }
     $("#draw").disabled = false;
   };
-  form.onkeydown = (event) => event.key === "Enter" && (event.ctrlKey || event.metaKey) && form.requestSubmit();
+  // Not `onkeydown`: such a handler cancels the key by returning false.
+  form.addEventListener("keydown", (event) => {
+    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault(); // or a one-line field would submit a second time
+    $("#draw").click();
+  });
   // A browser cannot point at a bad value inside a closed section.
   form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
   for (const input of form.querySelectorAll("[type=file]")) addClearButton(input);

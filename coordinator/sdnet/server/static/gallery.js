@@ -36,12 +36,16 @@ export async function view(name) {
     startFrom(new File([await (await fetch(pictureUrl(name))).blob()], name, { type: "image/png" }));
   });
   const remove = closing(() => ask(`page/gallery/${name}`, "DELETE").then(refreshGallery));
-  $("#delete").onclick = () => confirm("Delete this picture from the server?") && remove();
+  $("#delete").onclick = () => {
+    if (confirm("Delete this picture from the server?")) remove();
+  };
   viewer.showModal();
 }
 
 $("#close").onclick = () => $("#viewer").close();
-$("#viewer").onclick = (event) => event.target === event.currentTarget && $("#viewer").close();
+$("#viewer").addEventListener("click", (event) => {
+  if (event.target === event.currentTarget) $("#viewer").close();
+});
 $("#more").onclick = () => {
   shown += PAGE;
   refreshGallery().catch(showProblem);

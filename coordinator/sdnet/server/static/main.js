@@ -67,7 +67,9 @@ function showOffline() {
   return false;
 }
 
-image.onclick = () => newest && !image.classList.contains("preview") && view(newest).catch(showProblem);
+image.addEventListener("click", () => {
+  if (newest && !image.classList.contains("preview")) view(newest).catch(showProblem);
+});
 document.addEventListener("visibilitychange", refresh);
 setUpForm((id) => {
   mine.add(id);
