@@ -16,7 +16,8 @@ from support.workers import KEY, wait_until
 class Server:
     """Use it as a context manager. It has a gallery of its own, and ends as it does for a user: by Ctrl-C."""
 
-    def __init__(self, *args, workers=(), env=None):
+    def __init__(self, *args, workers=(), env=None, codes=(0,)):
+        self._codes = codes
         self._temporary = tempfile.TemporaryDirectory(prefix="sdnet-server-")
         self.folder = Path(self._temporary.name)
         self.gallery = self.folder / "gallery"
@@ -60,4 +61,4 @@ class Server:
         finally:
             self.process.kill()
             self._temporary.cleanup()
-        assert code == 0 and "Traceback" not in log, log
+        assert code in self._codes and "Traceback" not in log, log

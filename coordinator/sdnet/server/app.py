@@ -20,8 +20,9 @@ from sdnet.cluster import NoWorker
 from sdnet.farm import Busy
 from sdnet.server import a1111, listings, page
 from sdnet.server.a1111 import TheStudio
+from sdnet.server.bodies import RETRY
 from sdnet.server.gallery import NotFound
-from sdnet.server.guard import RETRY, AsciiJson, Guard, error_response
+from sdnet.server.guard import AsciiJson, Guard, error_response
 from sdnet.server.studio import Studio
 from sdnet_proto.errors import Cancelled, SdnetError
 

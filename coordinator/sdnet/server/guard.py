@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import base64
 import hmac
 import ipaddress
@@ -15,11 +16,8 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sdnet_proto.sizes import format_size
+from sdnet.server.bodies import RETRY, Bodies, Body
 
-RETRY = {"Retry-After": "2"}
-# Bodies stay in memory while their jobs wait, so their sum is bounded too: at this many of the largest allowed.
-_BODIES_HELD = 16
 _PAGES = ("/", "/docs")
 _POLICY = "default-src 'self'{}; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 _RESPONSE_HEADERS = {
@@ -27,7 +25,15 @@ _RESPONSE_HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",
 }
-_ERROR_NAMES = {401: "unauthorized", 403: "forbidden", 404: "not found", 413: "too large", 500: "failed", 503: "busy"}
+_ERROR_NAMES = {
+    401: "unauthorized",
+    403: "forbidden",
+    404: "not found",
+    408: "timed out",
+    413: "too large",
+    500: "failed",
+    503: "busy",
+}
 
 
 class AsciiJson(JSONResponse):
@@ -52,27 +58,17 @@ class Guard:
     """ASGI middleware. `credential` is USER:PASSWORD; without one, only this machine's own names are served."""
 
     def __init__(self, app: ASGIApp, credential: str | None, max_request_bytes: int) -> None:
-        self._app, self._credential, self._limit = app, credential, max_request_bytes
-        self._held = 0
+        self._app, self._credential, self._bodies = app, credential, Bodies(max_request_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        received = 0
-
-        async def counted_receive() -> Message:
-            nonlocal received
-            message = await receive()
-            size = len(message.get("body", b""))
-            received, self._held = received + size, self._held + size
-            if received > self._limit:
-                raise self._too_large()
-            if size and self._held > self._limit * _BODIES_HELD:
-                raise HTTPException(503, "busy: too many large requests are waiting; try again shortly", RETRY)
-            return message
+        body, answering = Body(self._bodies, receive), False
 
         async def hardened_send(message: Message) -> None:
+            nonlocal answering
             if message["type"] == "http.response.start":
+                answering = True
                 policy = _POLICY.format(" 'unsafe-inline'" if scope["path"] == "/docs" else "")  # Swagger UI needs it
                 for name, value in {**_RESPONSE_HEADERS, "Content-Security-Policy": policy}.items():
                     MutableHeaders(scope=message).setdefault(name, value)
@@ -84,9 +80,12 @@ class Guard:
             response = error_response(refusal.status_code, refusal.detail, dict(refusal.headers or {}))
             return await response(scope, receive, hardened_send)
         try:
-            await self._app(scope, counted_receive, hardened_send)
+            await self._app(scope, body.receive, hardened_send)
+        except asyncio.CancelledError:  # by a server that is stopping, which would log it as a bug
+            if not answering:
+                await error_response(503, "the server is stopping", RETRY)(scope, receive, hardened_send)
         finally:
-            self._held -= received
+            body.release()
 
     def _check(self, scope: Scope, headers: Headers) -> None:
         if _from_another_origin(scope, headers):
@@ -98,12 +97,7 @@ class Guard:
         elif not _authorised(headers.get("authorization", ""), self._credential):
             challenge = {"WWW-Authenticate": 'Basic realm="sdnet", charset="UTF-8"'}
             raise HTTPException(401, "give the user and password of this server's --api-auth", challenge)
-        if int(headers.get("content-length") or 0) > self._limit:
-            raise self._too_large()
-
-    def _too_large(self) -> HTTPException:
-        limit = format_size(self._limit)
-        return HTTPException(413, f"a request may have {limit}; send a smaller picture, or raise --max-request")
+        self._bodies.check_size(int(headers.get("content-length") or 0))
 
 
 def _host_name(headers: Headers) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import string
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ MAX_PIXELS = 52_000_000  # a 50-megapixel camera's
 PREPROCESSORS = ("none", "canny", "invert")
 _GREY = (135, 125, 108)  # about what a latent of zeros decodes to
 _BLOCK = 8
+_NO_SPACES = str.maketrans("", "", string.whitespace)
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]
@@ -35,7 +37,7 @@ class Start(NamedTuple):
 
 
 def decode(text: str, what: str) -> bytes:
-    digits = "".join((text.partition(",")[2] if text.startswith("data:") else text).split()).rstrip("=")
+    digits = (text.partition(",")[2] if text.startswith("data:") else text).translate(_NO_SPACES).rstrip("=")
     try:
         return base64.b64decode(digits + "=" * (-len(digits) % 4), b"-_", validate=True)
     except ValueError:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import socket
+import time
 from collections.abc import Callable
 from types import FrameType
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
 
+from sdnet.server import bodies
 from sdnet.server.studio import Studio
 from sdnet_proto.errors import SdnetError
 
@@ -35,6 +38,7 @@ class Server(uvicorn.Server):
             log_config=None,
             access_log=False,
             ws="none",
+            lifespan="off",
             server_header=False,
             limit_concurrency=MAX_CONNECTIONS,
             timeout_graceful_shutdown=GRACE_SECONDS,
@@ -47,14 +51,35 @@ class Server(uvicorn.Server):
             raise SdnetError(f"--tls-cert and --tls-key must be a certificate and its key in PEM: {problem}") from None
         super().__init__(config)
         self._studio, self._on_ready = studio, on_ready
+        self._idle_since: dict[tuple[Any, ...], float] = {}
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         self._on_ready()
 
+    async def on_tick(self, counter: int) -> bool:
+        """uvicorn waits for ever on a client that sends no headers or reads no answer, and its connections run out."""
+        now = time.monotonic()
+        idle = [
+            (connection, connection.cycle, connection.transport.get_write_buffer_size())
+            for connection in self._connections()
+            if connection.cycle is None or connection.cycle.response_complete
+        ]
+        self._idle_since = {state: self._idle_since.get(state, now) for state in idle}
+        for (connection, *_), since in self._idle_since.items():
+            if now - since > bodies.SILENT_SECONDS:
+                connection.transport.abort()
+        return await super().on_tick(counter)
+
+    def _connections(self) -> list[Any]:
+        return list(self.server_state.connections)
+
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Cancel the jobs first: their clients then get an answer, where uvicorn alone would wait and cut them off.
         await asyncio.to_thread(self._studio.scheduler.close)
+        for connection in self._connections():
+            if connection.cycle and connection.cycle.more_body and not connection.cycle.response_started:
+                connection.transport.abort()  # a request that is half sent could not be drawn any more
         await super().shutdown(sockets)
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

@@ -62,7 +62,7 @@ class Drawing(Body):
 
     restore_faces: bool = Field(False, description=_REFUSED)
     tiling: bool = Field(False, description=_REFUSED)
-    styles: list[str] = Field([], description=_REFUSED)
+    styles: list[str] = Field([], fail_fast=True, description=_REFUSED)
     script_name: str = Field("", description=_REFUSED)
     subseed_strength: float = Field(0, description=_REFUSED)
     seed_resize_from_w: int = Field(0, description=_REFUSED)
@@ -87,7 +87,7 @@ class Txt2Img(Drawing):
 
 
 class Img2Img(Drawing):
-    init_images: list[Encoded] = Field([], description="One picture.")
+    init_images: list[Encoded] = Field([], fail_fast=True, description="One picture.")
     resize_mode: int = Field(0, ge=0, le=3, description="0 and 3 stretch, 1 crops, 2 extends the edges.")
     mask: Encoded = ""
     mask_blur: float = Field(4, ge=0, le=256)
@@ -111,7 +111,7 @@ class PngInfo(Body):
 class Detect(Body):
     controlnet_module: str = "none"
     controlnet_images: list[Encoded] = Field(
-        [], max_length=16, validation_alias=AliasChoices("controlnet_input_images", "controlnet_images")
+        [], max_length=16, fail_fast=True, validation_alias=AliasChoices("controlnet_input_images", "controlnet_images")
     )
     controlnet_processor_res: int = Field(512, le=4096)
     controlnet_threshold_a: float = -1

@@ -2,8 +2,11 @@
 
 import datetime
 import ipaddress
+import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, suppress
 
 import psutil
 import pytest
@@ -77,3 +80,50 @@ def test_ctrl_c_answers_waiting_clients_and_stops_local_workers():
         assert '"interrupted": true' in pending.result().json()["info"]
     assert children
     wait_until(lambda: all(map(has_ended, children)))
+
+
+def half_sent(server, stack, size=1000, length=100_000):
+    client = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
+    head = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {length}"
+    client.sendall(f"POST /sdapi/v1/txt2img HTTP/1.1\r\n{head}\r\n\r\n".encode() + b" " * size)
+    return client
+
+
+@pytest.mark.parametrize(
+    "signals", [[signal.SIGTERM], [signal.SIGINT] * 2, [signal.SIGINT] * 6], ids=["SIGTERM", "twice", "again and again"]
+)
+def test_it_stops_without_a_traceback_while_requests_are_half_sent(signals):
+    with ExitStack() as stack:
+        server = stack.enter_context(Server("--place", "opencl", "-t", "1", codes=(0, 130) if signals[2:] else (0,)))
+        server.post("/page/txt2img", {"steps": 1000, "n_iter": 60})
+        for _ in range(3):
+            half_sent(server, stack)
+        server.state()
+        for each in signals:
+            server.process.send_signal(each)
+            time.sleep(0.05)
+        server.process.wait(60)
+
+
+def test_stalled_clients_are_timed_out_and_give_their_room_back():
+    with ExitStack() as stack:
+        server = stack.enter_context(Server("--max-request", "64K"))
+        stalled = [half_sent(server, stack, (64 << 10) - 1, 64 << 10) for _ in range(16)]
+        mute = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
+        mute.sendall(b"GET / HT")
+        wait_until(lambda: server.post("/sdapi/v1/options", {"unknown": "x" * 100}).status_code == 503, 10)
+        for client in stalled:
+            assert client.recv(4096).startswith(b"HTTP/1.1 408")
+        with suppress(ConnectionResetError):
+            assert mute.recv(1) == b""
+        assert server.post("/sdapi/v1/options", {"unknown": "x" * 100}).status_code == 200
+
+
+def test_a_picture_sent_as_a_list_of_pixels_is_refused_before_it_is_parsed():
+    with Server() as server:
+        process = psutil.Process(server.process.pid)
+        before = process.memory_info().rss
+        for pixels in (600_000, 20_000):
+            answer = server.post("/sdapi/v1/img2img", {"init_images": [[128, 128, 128]] * pixels})
+            assert answer.status_code == 422 and answer.json()["detail"].count("init_images") == 1
+        assert process.memory_info().rss < before + (64 << 20)
