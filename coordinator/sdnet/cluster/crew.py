@@ -124,9 +124,11 @@ class Crew:
         """The planner's choice can be wrong. The user's stands."""
         worker = self.addressed
         assert worker is not None
+        refusals = self._placer.directory.refusals
+        refusals.note(worker, self.request.workload, error)
         if any(self._pinned(module) for module in modules if worker.name in self.placement[module]):
             raise error
-        self._shunned.add(worker)
+        self._shunned |= refusals.of(self.request.workload)
         spares = self._placer.spares(worker, self._shunned, self._whole.events, self._whole.cancel)
         if not spares:
             raise error

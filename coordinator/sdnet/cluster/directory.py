@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.place import Place
 from sdnet.cluster.planner import seatings
+from sdnet.cluster.refusals import Refusals
 from sdnet.remote import Roster, WorkerClient
 from sdnet.remote.roster import OUTAGE_SECONDS
 from sdnet_proto.errors import DeviceError, SdnetError
@@ -41,6 +42,7 @@ def _is_device(place: str, device: DeviceInfo) -> bool:
 class Directory:
     def __init__(self, roster: Roster) -> None:
         self.roster = roster
+        self.refusals = Refusals()
         self._settled = False
         self._own: list[DeviceInfo] | None = None  # this machine's best devices, once known
         self._no_device = ""

@@ -74,7 +74,9 @@ class Placer:
 
     def recall(self, request: Request, events: Events, cancel: CancelToken) -> Assignment:
         """A recent plan for the same request, or a new one."""
-        key = (request.workload.key, request.place.default, *request.place.modules.items(), request.options.dtype)
+        workload, place = request.workload, request.place
+        refused = self.directory.refusals.of(workload)
+        key = (workload.key, refused, place.default, *place.modules.items(), request.options.dtype)
         with self._lock:
             assignment, expiry = self._plans.get(key, (None, 0.0))
         if assignment and time.monotonic() < expiry and all(worker.alive for worker in assignment.workers.values()):
@@ -91,8 +93,11 @@ class Placer:
     ) -> Assignment:
         """Without `measure`, nothing is measured unless there is a choice to make."""
         workload = request.workload
-        pins = self.directory.pins(request.place, workload.modules)
-        free = self.directory.everyone() if len(pins) < len(workload.modules) else []
+        pins, willing = self.directory.pins(request.place, workload.modules), self.directory.refusals.willing
+        for module, seats in pins.items():
+            if seatings(names_of(narrowed := tuple(tuple(willing(seat, workload)) for seat in seats))):
+                pins[module] = narrowed
+        free = willing(self.directory.everyone(), workload) if len(pins) < len(workload.modules) else []
         workers = list(
             dict.fromkeys([*(worker for seats in pins.values() for seat in seats for worker in seat), *free])
         )

@@ -112,7 +112,8 @@ class Pool:
     def formation(self, prepared: Prepared) -> Formation:
         """It has no team while its workers are still being measured."""
         place, dtype = prepared.place, prepared.load_options.dtype
-        key = (prepared.workload.key, place.default, *place.modules.items(), dtype, prepared.options.failover)
+        refused = self._cluster.directory.refusals.of(prepared.workload)
+        key = (prepared.workload.key, refused, place.default, *place.modules.items(), dtype, prepared.options.failover)
         if key not in self._formations:
             if len(self._formations) >= _FORMATIONS_KEPT:
                 del self._formations[next(iter(self._formations))]
@@ -123,7 +124,12 @@ class Pool:
         modules, members = prepared.workload.modules, [m for m in self.members.values() if not m.unusable]
         if not members:
             return Formation([])
-        pins = self._pins(prepared, [member.worker for member in members])
+        usable, directory = [member.worker for member in members], self._cluster.directory
+        willing = directory.refusals.willing(usable, prepared.workload)
+        placed = [module for module in modules if prepared.place.of(module) and not prepared.options.failover]
+        if not all(directory.seats(prepared.place, module, willing) for module in placed):
+            willing = usable
+        members, pins = [member for member in members if member.worker in willing], self._pins(prepared, willing)
         placements = pinned_placements(modules, [member.worker.name for member in members], pins)
         if len(placements) == 1:
             return Formation([Team(placements[0])])
@@ -146,7 +152,7 @@ class Pool:
             if pin := self._cluster.directory.seats(prepared.place, module, workers):
                 pins[module] = pin
             elif prepared.options.failover:
-                log.warning("no worker is left at %s, so %s runs elsewhere until one returns", "+".join(places), module)
+                log.warning("no worker at %s can take %s now, so it runs elsewhere", "+".join(places), module)
             else:
                 raise NoWorker(f"no worker is left at {'+'.join(places)}, and --no-failover forbids moving {module}")
         return pins

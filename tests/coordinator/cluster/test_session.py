@@ -162,6 +162,8 @@ def test_a_small_worker_tiles_the_vae_and_a_full_one_is_passed_over(workers):
             pipeline.generate(PLAIN, place="a,unet=full")
         chosen = replace(pipeline.prepare(replace(PLAIN, place="a,unet=full")).place, scheduled=True)
         assert pipeline.generate(PLAIN, place=chosen).statistics["failovers"][0]["worker"] == "full"
+        later = pipeline.generate(replace(PLAIN, steps=2), place="a,unet=opencl").statistics
+        assert not later["failovers"] and later["plan"]["unet"] != ["full"]
 
 
 def test_two_pictures_that_feed_each_other_do_not_deadlock(pipeline, controlled):
