@@ -2,10 +2,13 @@
 
 import os
 import re
+import signal
 import socket
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
 from sdnet.cli.main import main
@@ -43,6 +46,19 @@ def test_a_taken_port_and_an_absent_device_are_named(tmp_path):
     assert done.returncode == 2 and "already in use" in done.stderr and "Traceback" not in done.stderr
     done = serve(tmp_path, "--device", "opencl:99", "--port", "0")
     assert done.returncode == 2 and "no device matches" in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("delay", [0, 0.03, 0.08, 0.15, 0.3, 0.6])
+def test_ctrl_c_while_it_starts_leaves_no_traceback_and_no_process(tmp_path, delay):
+    command = [sys.executable, "-m", "sdnet", "serve-worker", "--no-announce", "--device", "opencl", "--port", "0"]
+    env = {**os.environ, "SDNET_HOME": str(tmp_path)}
+    with subprocess.Popen(command, env=env, stderr=subprocess.PIPE, text=True, start_new_session=True) as process:
+        children = wait_until(psutil.Process(process.pid).children)
+        time.sleep(delay)
+        os.killpg(process.pid, signal.SIGINT)  # as a terminal does
+        log = process.communicate(timeout=60)[1]
+    assert process.returncode in (0, 130) and "Traceback" not in log, log
+    wait_until(lambda: all(map(has_ended, children)))
 
 
 def test_a_phone_makes_a_key_stays_awake_rests_and_pauses_while_hot(tmp_path, monkeypatch):

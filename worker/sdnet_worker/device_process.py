@@ -265,7 +265,8 @@ def _connect(line: str) -> socket.socket:
 
 
 def main() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if hasattr(signal, "SIGTTOU"):  # it logs to the terminal from outside the foreground group
+        signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     lifeline = take_standard_input()
     if not (line := lifeline.readline()):
         return

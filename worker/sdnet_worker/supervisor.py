@@ -123,6 +123,9 @@ class Supervisor:
                 bufsize=0,
                 env=environment,
                 pass_fds=() if sys.platform == "win32" else (theirs.fileno(),),
+                # Ctrl-C is for the service, which ends this process in good order.
+                process_group=None if sys.platform == "win32" else 0,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
             ).result()
             assert self._process.stdin
             if sys.platform == "win32":

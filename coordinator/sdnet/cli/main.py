@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import atexit
 import difflib
 import logging
 import os
+import re
+import signal
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from sdnet_proto.errors import SdnetError
 
@@ -28,13 +32,15 @@ COMMANDS = {
 }
 USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
 _PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
+# Control characters but the newline, and those that turn the direction of text.
+_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Parser(argparse.ArgumentParser):
     """Reports a mistake in a line or two, where argparse would bury it under the whole usage text."""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(USER_ERROR, f"error: {message}\nSee '{self.prog} --help'.\n")
+        self.exit(USER_ERROR, f"error: {_shown(message)}\nSee '{self.prog} --help'.\n")
 
     def with_values_attached(self, words: Sequence[str]) -> list[str]:
         """argparse takes the text in `-n -ugly` for a flag, unless it is written `-n=-ugly`."""
@@ -58,7 +64,13 @@ class _Parser(argparse.ArgumentParser):
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        return prefix + super().format(record)
+        text = _shown(super().format(record))
+        return prefix + (text.replace("\n", "\n  ") if prefix else text)  # so that no name can pose as a message
+
+
+def _shown(text: str) -> str:
+    """Messages quote file names and prompts, which must not drive the terminal."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _suggestion(word: str, known: list[str]) -> str:
@@ -116,13 +128,59 @@ def main(argv: Sequence[str] | None = None) -> int:
         code = _run(words[0], words[1:])
         sys.stdout.flush()
         return code
-    except SdnetError as error:
-        print(f"error: {error}", file=sys.stderr)
-        return USER_ERROR
-    except KeyboardInterrupt:
-        print("\ninterrupted", file=sys.stderr)
-        return INTERRUPTED
     except BrokenPipeError:
         # The reader, such as `head`, has gone. Without this Python fails again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
+    except (KeyboardInterrupt, Exception) as error:
+        if _follows_ctrl_c(error):
+            _say("\ninterrupted")
+            return INTERRUPTED
+        if not isinstance(error, SdnetError | OSError):
+            raise
+        _say(f"error: {error}")
+        return USER_ERROR
+
+
+def _say(text: str) -> None:
+    with suppress(OSError):  # the log may be on the disk that is full
+        print(_shown(text), file=sys.stderr, flush=True)
+
+
+def _follows_ctrl_c(error: BaseException | None) -> bool:
+    """A library that is interrupted while it is imported may report that as some other error."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_ctrl_c(error.__context__))
+
+
+def _end_process(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(code)
+
+
+def script() -> NoReturn:
+    """`main` as a whole process.
+
+    It ends after the exit handlers and before the interpreter is taken apart. That would kill each background thread
+    where it stands, and one that is inside a native library then aborts the process.
+    """
+    code = 1
+
+    def report_unraisable(unraisable: Any) -> None:
+        if isinstance(unraisable.exc_value, KeyboardInterrupt):  # it fell into a finaliser, which would swallow it
+            _end_process(INTERRUPTED)
+        sys.__unraisablehook__(unraisable)
+
+    sys.unraisablehook = report_unraisable
+    atexit.register(lambda: _end_process(code))  # the first to be registered runs last
+    try:
+        try:
+            code = main()
+        finally:
+            signal.signal(signal.SIGINT, lambda *_: _end_process(INTERRUPTED))
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except KeyboardInterrupt:
+        _end_process(INTERRUPTED)
+    sys.exit(code)
