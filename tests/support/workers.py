@@ -61,7 +61,9 @@ class Worker:
         env=None,
         announce=None,
         settings=None,
+        python=sys.executable,
     ):
+        self.python = python
         self.device, self.name, self.key, self.args = device, name, key, list(map(str, args))
         self.namespace, self.cpus, self.env, self.settings = namespace, cpus, env or {}, settings or {}
         self.announce = namespace is not None if announce is None else announce
@@ -71,7 +73,7 @@ class Worker:
         self.process = None
 
     def launch(self):
-        command = [sys.executable, "-P", "-c", _LAUNCH, repr(self.settings), "serve-worker", "--device", self.device]
+        command = [self.python, "-P", "-c", _LAUNCH, repr(self.settings), "serve-worker", "--device", self.device]
         command += ["--port", str(self.port), "--cache-dir", str(self.cache), *self.args]
         command += ["--name", self.name] if self.name else []
         command += [] if self.announce else ["--no-announce"]

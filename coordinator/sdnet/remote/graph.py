@@ -49,7 +49,7 @@ class RemoteGraph:
         self.worker, self.graph, self.options, self.label = worker, graph, options, label
         self.report: LoadReport | None = None  # of the last `load`
         self._defined = False
-        self._lacking = 0  # bytes, when the latest upload began
+        self._upload_bytes = self._lacking = 0  # of the unfinished upload in all, and when it was last resumed
         self._lock = threading.Lock()
         self._define_lock = threading.Lock()
         self._jobs: OrderedDict[Hashable, int] = OrderedDict()
@@ -212,25 +212,27 @@ class RemoteGraph:
         stored, worker = self.graph.stored, self.worker
         if not all(digest in stored and offset < stored[digest].stored_bytes for digest, offset in offsets.items()):
             raise ProtocolError(f"{worker.name} asked for a weight that the graph does not have")
-        total, sent = sum(stored[digest].stored_bytes - offset for digest, offset in offsets.items()), 0
+        lacking = sum(stored[digest].stored_bytes - offset for digest, offset in offsets.items())
+        # An upload has advanced by what the worker has kept, not by what was sent.
+        exchange.note_left(self._handle, "upload", lacking)
+        if lacking < self._lacking:
+            worker.lanes.advanced()
+        total = self._upload_bytes = max(self._upload_bytes, lacking)
+        self._lacking, done = lacking, total - lacking
 
         def on_sent(count: int) -> None:
-            nonlocal sent
-            sent += count
+            nonlocal done
+            done += count
             exchange.count(weights_sent=count)
-            if sent < total:
-                exchange.events.progress(worker.name, "upload", sent, total)
+            if done < total:
+                exchange.events.progress(worker.name, "upload", done, total)
 
-        # An upload has advanced by what the worker has kept, not by what was sent.
-        exchange.note_left(self._handle, "upload", total)
-        if total < self._lacking:
-            worker.lanes.advanced()
-        self._lacking = total
-        exchange.events.progress(worker.name, "upload", 0, total)
+        exchange.events.progress(worker.name, "upload", done, total)
         began = time.perf_counter()
         exchange.send(weight_requests(stored, offsets, on_sent))
         exchange.receive()
-        worker.note_upload(total, time.perf_counter() - began)
+        self._upload_bytes = self._lacking = 0
+        worker.note_upload(lacking, time.perf_counter() - began)
         exchange.events.progress(worker.name, "upload", total, total)
 
 

@@ -14,7 +14,7 @@ from sdnet_proto.key import Key
 from sdnet_proto.sizes import KIB, MIB
 from support.faulty_device import FAULTY, SLOW
 from support.proxy import Proxy
-from support.small_graphs import F32, X, affine, assert_close, projection, sum_of_lifetimes
+from support.small_graphs import F32, Recorder, X, affine, assert_close, projection, sum_of_lifetimes
 from support.workers import KEY, Worker, wait_until
 
 pytestmark = pytest.mark.timeout(120)
@@ -101,8 +101,10 @@ def test_one_weight_crosses_many_connections_within_the_caches_limit(worker):
 
     graph, expected = projection(2, 10 * MIB // 32)
     with Proxy(worker, silence_soon) as proxy, WorkerClient(proxy.address, Key.parse(KEY)) as client:
-        assert_close(client.graph(graph, F32).run({"x": X}), expected)
+        events = Recorder()
+        assert_close(client.graph(graph, F32).run({"x": X}, events=events), expected)
         assert sum(each.silent for each in proxy.connections) >= 4
+    assert {total for stage, _, total in events.stages if stage == "upload"} == {10 * MIB}
 
 
 def test_a_link_that_carries_only_small_messages_loses_the_worker(worker, monkeypatch):
