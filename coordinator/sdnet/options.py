@@ -243,14 +243,22 @@ _NAMES = {name: name for name in (*_DEFAULTS, *_CONTROL_FLAGS.values(), "no_fail
 }
 
 
-def option_name(key: object) -> str:
+def _spelt(key: object) -> str:
+    return "_".join(str(key)[:100].lower().replace("-", " ").replace("_", " ").split())
+
+
+def known_option(key: object) -> str | None:
     """The field for a flag or a column's heading, however it is cased and spaced: 'CFG Scale' is cfg_scale."""
-    name = "_".join(str(key)[:100].lower().replace("-", " ").replace("_", " ").split())
-    if name not in _NAMES:
-        close = difflib.get_close_matches(name, _NAMES, n=1)
-        hint = f"did you mean {_flag(close[0])!r}?" if close else "'sdnet generate --help' lists them"
-        raise OptionError(f"{values.shown(key)} is not an option; {hint}")
-    return _NAMES[name]
+    return _NAMES.get(_spelt(key))
+
+
+def option_name(key: object) -> str:
+    """As `known_option`, but it raises with a suggestion, which is slow to find."""
+    if name := known_option(key):
+        return name
+    close = difflib.get_close_matches(_spelt(key), _NAMES, n=1)
+    hint = f"did you mean {_flag(close[0])!r}?" if close else "'sdnet generate --help' lists them"
+    raise OptionError(f"{values.shown(key)} is not an option; {hint}")
 
 
 def check_size(width: int, height: int) -> None:

@@ -6,6 +6,9 @@ import pty
 import shlex
 import signal
 import socket
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import psutil
@@ -45,6 +48,16 @@ def test_a_default_name_overwrites_nothing(served):
     assert out.split() == ["output_2.png", "output_3.png"]
     assert (served.folder / "output.png").read_text() == "precious"
     assert "3/3" in err and "\r" not in err
+
+
+def test_a_batch_replaces_only_the_named_file_and_sdnets_own_pictures(served):
+    for name in ("out.png", "out_2.png"):
+        Image.new("RGB", (8, 8)).save(served.folder / name)
+    mine = (served.folder / "out_2.png").read_bytes()
+    served(*DEMO, "--place", "desk", "-o", "out_3.png")
+    out, err = served(*DEMO, "--place", "desk", "-b", 3, "-o", "out.png")
+    assert out.split() == ["out.png", "out_2_2.png", "out_3.png"] and "out_2.png was not drawn by sdnet" in err
+    assert (served.folder / "out_2.png").read_bytes() == mine
 
 
 def test_a_terminal_gets_bars(served):
@@ -107,6 +120,28 @@ def test_ctrl_c_stops_a_served_workers_work(served):
         wait_until(lambda: client.status().queued == 0, 5)
     finally:
         client.close()
+
+
+def test_ctrl_c_on_a_huge_picture_frees_a_processor(served):
+    """Each of its attentions is minutes of work."""
+    process = served.start(*DEMO, "--place", "desk", "-W", 4096, "-H", 4096, "-v")
+    next(line for line in process.stderr if "the unet runs in" in line)
+    time.sleep(8)  # for the first convolutions
+    with served.workers[0].connect() as client:
+        assert client.status().queued
+        process.send_signal(signal.SIGINT)
+        process.communicate(timeout=20)
+        wait_until(lambda: client.status().queued == 0)
+
+
+@pytest.mark.parametrize("runs", [20, pytest.param(200, marks=pytest.mark.full_size)])
+def test_a_mistake_exits_2_while_workers_are_still_being_dialled(served, runs):
+    def run(_):
+        process = served.start("cat", "-m", "nope.safetensors")
+        return process.communicate()[1].count("\n"), process.returncode
+
+    with ThreadPoolExecutor(10) as pool:
+        assert Counter(pool.map(run, range(runs))) == {(1, 2): runs}
 
 
 def test_ctrl_c_ends_local_workers(alone):

@@ -115,3 +115,11 @@ def test_a_local_ray_draws_reports_bad_rows_and_calls_nobody(host, jobs, expecte
 def test_a_wrong_address_ends_at_once_with_the_cause(host, jobs, tmp_path, address, cause):
     done = host.run(farm(jobs, tmp_path, "--engine", "ray", "--ray-address", address), timeout=60)
     assert done.returncode == 2 and cause in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_local_ray_that_is_slow_to_start_ends_in_a_message(host, jobs, tmp_path):
+    stalled = "import ray\ndef init(*a, **k): raise Exception('The current node timed out during startup.')\n"
+    script = f"{stalled}ray.init = init\nfrom sdnet.cli.main import script\nscript()"
+    done = host.run([sys.executable, "-c", script, *farm(jobs, tmp_path, "--engine", "ray")[3:]])
+    assert done.returncode == 2 and "a local Ray did not start: The current node timed out" in done.stderr
+    assert "Traceback" not in done.stderr

@@ -26,7 +26,7 @@ from sdnet_proto.storage import write_atomically
 from sdnet_worker.files import Stamp, WeightFile, stamp_of
 
 LAYOUT = "v1"  # another layout gets a folder of its own, so no release misreads another's files
-_MAX_LABELS = 256
+_LABELS, _MAX_LABELS = "[0-9a-f]" * 16 + ".json", 256
 _COARSEST_CLOCK_NS = 2 * 10**9  # FAT's: a second change this soon may leave a folder's time as it was
 _ENTRY = re.compile(r"([0-9a-f]{64})(\.partial)?")
 _WRITING = re.compile(r"([0-9a-f]{64})\.([0-9]{1,9})-[0-9a-f]+")
@@ -187,7 +187,7 @@ class WeightCache:
         with contextlib.suppress(OSError):
             if not path.exists() or path.read_bytes() != data:
                 write_atomically(path, data)
-                for old in sorted(self._labels.glob("*.json"), key=lambda each: each.stat().st_mtime)[:-_MAX_LABELS]:
+                for old in sorted(self._labels.glob(_LABELS), key=lambda each: each.stat().st_mtime)[:-_MAX_LABELS]:
                     old.unlink()
 
     def contents(self) -> Contents:

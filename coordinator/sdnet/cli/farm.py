@@ -11,6 +11,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from os.path import expanduser
 from pathlib import Path
 
 from tqdm import tqdm
@@ -18,7 +19,7 @@ from tqdm import tqdm
 from sdnet.cli import flags
 from sdnet.cli.progress import LINE_SECONDS, shown_progress
 from sdnet.cluster.reasons import format_seconds
-from sdnet.farm.batch import Listener, Tally, run_batch
+from sdnet.farm.batch import Listener, Tally, explained, run_batch
 from sdnet.farm.engine import Engine, LocalEngine
 from sdnet.farm.jobfile import BadRow, read_jobs
 from sdnet.options import Options
@@ -58,7 +59,7 @@ class _Progress(Listener):
             self._counter.start()
 
     def _count(self) -> None:
-        with suppress(SdnetError):
+        with suppress(Exception):  # the run itself meets the same problem, and reports it
             rows = read_jobs(self._jobs, self._defaults)
             self._total = sum(1 if isinstance(row, BadRow) else row.options.batch_count for row in rows)
 
@@ -83,7 +84,7 @@ class _Progress(Listener):
         self._repeats = self._repeats + 1 if message == self._message else 1
         self._message = message
         if self._repeats <= REPEATS_SHOWN:
-            log.error("%s line %d: %s", self._jobs.name, line, message)
+            log.error("%s line %d: %s", self._jobs.name, line, message.replace("\n", " "))
         elif self._repeats == REPEATS_SHOWN + 1:
             log.error("further rows fail in the same way")
 
@@ -104,11 +105,20 @@ def _open_engine(args: argparse.Namespace) -> Engine:
 
 
 def run(args: argparse.Namespace) -> int:
+    try:
+        return _run(args)
+    except (SdnetError, BrokenPipeError):
+        raise
+    except Exception as error:  # Python's own exit code would say that only some rows failed
+        raise SdnetError(f"the run cannot go on: {explained(error)}") from error
+
+
+def _run(args: argparse.Namespace) -> int:
     if args.ray_address and args.engine != "ray":
         raise SdnetError("--ray-address needs --engine ray")
     if args.worker and args.engine == "ray":
         raise SdnetError("--worker has no use with --engine ray, where each node draws on its own device")
-    jobs, folder, start = Path(args.jobs).expanduser(), Path(args.output).expanduser(), time.monotonic()
+    jobs, folder, start = Path(expanduser(args.jobs)), Path(expanduser(args.output)), time.monotonic()
     defaults = flags.read_options(args).updated({"output": None})
     rows = iter(read_jobs(jobs, defaults))
     first = list(itertools.islice(rows, 1))  # a file that cannot be read leaves no folder behind

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
+import logging
 import os
 import queue
 import re
@@ -21,9 +23,11 @@ from sdnet.cluster import NoWorker
 from sdnet.farm import jobfile
 from sdnet.farm.engine import Drawn, Engine
 from sdnet.farm.journal import Claim, Journal, JournalError
+from sdnet.farm.ownership import is_copy_of
 from sdnet.farm.sheet import write_contact_sheets, write_manifest
 from sdnet.models import ModelError
 from sdnet.options import Options
+from sdnet.pictures.writing import write_if_absent
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import write_atomically
@@ -33,6 +37,8 @@ _SLUG_BYTES = 60
 # These say where and how a picture is computed, not what it shows. Changing them draws nothing again.
 _INCIDENTAL = ("place", "failover", "output", "batch-count", "conv-direct", "flash-attn")
 _INPUT_PICTURES = ("init-img", "mask", "control-image")
+_BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # the disk refuses this name, and would take another
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -64,7 +70,7 @@ def _contents(value: Any) -> Any:
     """An input picture counts by what it holds: editing it draws again, and moving it does not."""
     if isinstance(value, list):
         return [_contents(each) for each in value]
-    with suppress(OSError):  # the pipeline will say what is wrong with it
+    with suppress(OSError, ValueError):  # the pipeline will say what is wrong with it
         if os.path.isfile(value):
             status = os.stat(value)
             return _file_digest(os.fspath(value), status.st_size, status.st_mtime_ns)
@@ -95,36 +101,70 @@ def _pictures(job: jobfile.Job) -> Iterator[tuple[Options, str | None]]:
         yield one, f"{stem}_{index + 1}" if stem and index else stem
 
 
+def explained(error: BaseException) -> str:
+    """One row that meets a bug must not end a night's work."""
+    if isinstance(error, SdnetError):
+        return str(error)
+    log.debug("the error came from here", exc_info=error)
+    return "this machine ran out of memory" if isinstance(error, MemoryError) else f"{error!r:.300}; -v shows where"
+
+
+def _write(path: Path, png: bytes) -> bool:
+    """False if another file has the name."""
+    try:
+        if not is_copy_of(path, png):
+            return write_if_absent(path, png)
+        write_atomically(path, png)
+    except OSError as error:
+        kind = SdnetError if error.errno in _BAD_NAME else JournalError
+        raise kind(f"cannot write {path}: {error.strerror}") from error
+    return True
+
+
 class _Batch:
     def __init__(self, journal: Journal, open_engine: Callable[[], Engine], listener: Listener) -> None:
         self.tally = Tally()
         self._journal, self._open_engine, self._listener = journal, open_engine, listener
         self._engine: Engine | None = None
-        self._outcomes: queue.SimpleQueue[tuple[int, Claim, Drawn | BaseException]] = queue.SimpleQueue()
+        self._outcomes: queue.SimpleQueue[tuple[int, Claim, Drawn | BaseException, bool]] = queue.SimpleQueue()
         self._unfinished = 0
         self._told = 0.0
         self._bad_models: dict[tuple[object, ...], str] = {}
 
     def run(self, rows: Iterable[jobfile.Job | jobfile.BadRow]) -> None:
         try:
-            for row in rows:
-                if isinstance(row, jobfile.BadRow):
-                    self._journal.refused(row.line, row.message)
-                    self._fail(row.line, row.message)
-                    continue
-                for options, stem in _pictures(row):
-                    self._collect(wait=False)
-                    while self._engine and self._unfinished >= self._engine.capacity:
-                        self._collect(wait=True)
-                    self._begin(row.line, options, stem)
+            unreadable = self._begin_all(iter(rows))
             if self._engine:
                 self._engine.drain()
             while self._unfinished:
                 self._collect(wait=True)
+            if unreadable:
+                raise unreadable
         finally:
-            if self._engine:
-                self._engine.close()
-            self._keep_last_pictures()
+            try:
+                if self._engine:
+                    self._engine.close()
+            finally:
+                self._keep_last_pictures()
+
+    def _begin_all(self, rows: Iterator[jobfile.Job | jobfile.BadRow]) -> SdnetError | None:
+        """Why the rest of the job file cannot be read, if it cannot. The rows before that are still drawn."""
+        while True:
+            try:
+                row = next(rows, None)
+            except SdnetError as error:
+                return error
+            if row is None:
+                return None
+            if isinstance(row, jobfile.BadRow):
+                self._journal.refused(row.line, row.message)
+                self._fail(row.line, row.message)
+                continue
+            for options, stem in _pictures(row):
+                self._collect(wait=False)
+                while self._engine and self._unfinished >= self._engine.capacity:
+                    self._collect(wait=True)
+                self._begin(row.line, options, stem)
 
     def _begin(self, line: int, options: Options, stem: str | None) -> None:
         seed = options.seed if options.seed >= 0 else secrets.randbits(32)
@@ -143,8 +183,8 @@ class _Batch:
                 future = self._engine.draw(options if options.seed == claim.seed else replace(options, seed=claim.seed))
             except (NoWorker, WorkerUnreachable):
                 raise
-            except SdnetError as error:
-                problem = str(error)
+            except Exception as error:
+                problem = explained(error)
                 prompts_name_files = options.embd_dir or "<" in options.prompt + options.negative_prompt
                 if isinstance(error, ModelError) and not prompts_name_files and len(self._bad_models) < 256:
                     self._bad_models[files] = problem
@@ -157,34 +197,35 @@ class _Batch:
 
     def _save(self, line: int, claim: Claim, future: Future[Drawn]) -> None:
         """On the engine's thread, so that a finished picture reaches the disk even while this one reads a model."""
-        outcome: Drawn | BaseException
         try:
-            outcome = future.result()
-            try:
-                write_atomically(claim.path, outcome.png)
-            except OSError as error:
-                raise JournalError(f"cannot write {claim.path}: {error.strerror}") from error
+            drawn = future.result()
+            self._outcomes.put((line, claim, drawn, _write(claim.path, drawn.png)))
         except BaseException as error:
-            outcome = error
-        self._outcomes.put((line, claim, outcome))
+            self._outcomes.put((line, claim, error, False))
 
     def _collect(self, *, wait: bool) -> None:
         with suppress(queue.Empty):
-            line, claim, outcome = self._outcomes.get(wait, TICK_SECONDS)
+            line, claim, outcome, written = self._outcomes.get(wait, TICK_SECONDS)
             self._unfinished -= 1
             self._told = 0.0
-            if isinstance(outcome, Drawn):
-                self._finish(claim, outcome)
-            elif isinstance(outcome, SdnetError) and not isinstance(outcome, NoWorker | JournalError):
-                self._journal.failed(claim, str(outcome))
-                self._fail(line, str(outcome))
-            else:
-                raise outcome
+            try:
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                self._finish(claim, outcome, written)
+            except (NoWorker, JournalError):
+                raise
+            except Exception as error:
+                self._journal.failed(claim, problem := explained(error))
+                self._fail(line, problem)
         if time.monotonic() - self._told >= TICK_SECONDS:
             self._told = time.monotonic()
             self._listener.progress(self.tally, self._engine.activity if self._engine else str)
 
-    def _finish(self, claim: Claim, drawn: Drawn) -> None:
+    def _finish(self, claim: Claim, drawn: Drawn, written: bool) -> None:
+        while not written:
+            log.warning("%s was not drawn by this farm, so it is kept", claim.path)
+            claim = self._journal.renamed(claim)
+            written = _write(claim.path, drawn.png)
         self._journal.finished(claim, drawn.workers, drawn.seconds)
         self.tally.drawn += 1
         for name in drawn.workers:
@@ -195,11 +236,11 @@ class _Batch:
         self._listener.failed(line, message)
 
     def _keep_last_pictures(self) -> None:
-        with suppress(JournalError):
+        with suppress(SdnetError):
             while not self._outcomes.empty():
-                _, claim, outcome = self._outcomes.get()
+                _, claim, outcome, written = self._outcomes.get()
                 if isinstance(outcome, Drawn):
-                    self._finish(claim, outcome)
+                    self._finish(claim, outcome, written)
 
 
 def run_batch(
@@ -213,6 +254,12 @@ def run_batch(
         batch = _Batch(journal, open_engine, listener or Listener())
         batch.run(rows)
         if batch.tally.drawn or batch.tally.kept:  # so that a mistyped flag does not wipe an earlier run's
-            batch.tally.manifest = write_manifest(folder, journal.entries())
-            write_contact_sheets(folder, journal.entries())
+            try:
+                write_contact_sheets(folder, journal.entries())
+                batch.tally.manifest = write_manifest(folder, journal.entries())
+            except OSError as error:
+                raise JournalError(
+                    f"the pictures are in {folder}, but the manifest and contact sheets cannot be written there: "
+                    f"{error.strerror}. The same command writes them"
+                ) from error
         return batch.tally

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 import os
 import re
-import shlex
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from sdnet.farm.jobfile_lines import Line, read_lines
+from sdnet.farm.jobfile_lines import MAX_LINE, Line, read_lines
 from sdnet.farm.jobfile_table import Row, bare_column, find_header, is_note, option_for, table_rows
 from sdnet.options import OptionError, Options
 from sdnet.values import shown
@@ -22,6 +23,7 @@ _HEAD_LINES = 20  # how far down the header may stand, not counting blank lines
 _PATH_OPTIONS = ("model", "vae", "taesd", "lora_model_dir", "embd_dir", "init_img", "mask")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _NOTHING = re.compile(r"\s*(#|//|$)")
+_WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')  # shlex takes quadratic time on a long word
 _BETWEEN_JSON_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -40,7 +42,7 @@ class BadRow:
 
 def read_jobs(path: str | os.PathLike[str], defaults: Options) -> Iterator[Job | BadRow]:
     """Each row over `defaults`, in order. A problem with the whole file raises SdnetError."""
-    path = Path(path).expanduser()
+    path = Path(os.path.expanduser(path))
     named: dict[str, int] = {}
     line = 0
     for line, given in _rows(path):
@@ -62,7 +64,20 @@ def read_jobs(path: str | os.PathLike[str], defaults: Options) -> Iterator[Job |
 
 
 def _rows(path: Path) -> Iterator[Row]:
-    lines, again = itertools.tee(read_lines(path))
+    overlong: deque[int] = deque()
+
+    def refused(before: float) -> Iterator[Row]:
+        while overlong and overlong[0] < before:
+            yield overlong.popleft(), f"is over {MAX_LINE:,} characters long; put each job on its own line"
+
+    for row in _parsed_rows(path, read_lines(path, overlong.append)):
+        yield from refused(row[0])
+        yield row
+    yield from refused(math.inf)
+
+
+def _parsed_rows(path: Path, source: Iterator[Line]) -> Iterator[Row]:
+    lines, again = itertools.tee(source)
     head = list(itertools.islice((line for line in again if line.text.strip(' \t\n,;"')), _HEAD_LINES))
     del again  # or the tee would keep every line for it
     suffix = path.suffix.lower()
@@ -96,12 +111,9 @@ def _prompt_rows(lines: Iterable[Line]) -> Iterator[Row]:
 
 def _flags(text: str) -> dict[str, object] | str:
     """A line such as --prompt "a red house" --steps 8, as A1111's 'prompts from file' takes them."""
-    lexer = shlex.shlex(text, posix=True)
-    lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
-    try:
-        words = list(lexer)
-    except ValueError:
+    if text.count('"') % 2:
         return "a quote is never closed"
+    words = [word.replace('"', "") for word in _WORD.findall(text)]
     flags: list[tuple[str, list[str]]] = []
     for word in words:
         if word.startswith("--"):

@@ -8,7 +8,7 @@ import locale
 import logging
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,14 +41,14 @@ class Line(NamedTuple):
     text: str
 
 
-def read_lines(path: Path) -> Iterator[Line]:
-    """One pass, so a pipe works too. Each line keeps its newline."""
+def read_lines(path: Path, on_overlong: Callable[[int], None]) -> Iterator[Line]:
+    """One pass, so a pipe works too. Each line keeps its newline. One that is too long is reported, and left blank."""
     try:
         with open(path, "rb") as file:
             encoding = _encoding(path, file.peek(1024)[:1024])
             errors = "surrogateescape" if encoding == "utf-8" else "replace"
             with io.TextIOWrapper(file, encoding, errors) as text:
-                yield from _decoded(path, text)
+                yield from _decoded(path, text, on_overlong)
     except OSError as error:
         raise SdnetError(f"cannot read the job file {path}: {error.strerror}") from None
 
@@ -68,12 +68,15 @@ def _encoding(path: Path, head: bytes) -> str:
     return "utf-8"
 
 
-def _decoded(path: Path, file: io.TextIOWrapper) -> Iterator[Line]:
+def _decoded(path: Path, file: io.TextIOWrapper, on_overlong: Callable[[int], None]) -> Iterator[Line]:
     # Excel's plain "CSV" is in Windows's code page, which the file does not name.
     code_page, warned = locale.getencoding() if sys.platform == "win32" else "cp1252", False
     for number, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
         if len(text) == MAX_LINE and not text.endswith("\n"):
-            raise SdnetError(f"{path}, line {number}: over {MAX_LINE:,} characters long; put each job on its own line")
+            while text and not text.endswith("\n"):
+                text = file.readline(MAX_LINE)
+            on_overlong(number)
+            text = "\n"
         if _UNDECODED.search(text):
             text = text.encode("utf-8", "surrogateescape").decode(code_page, "replace")
             if not warned:

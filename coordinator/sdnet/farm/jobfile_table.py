@@ -12,7 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sdnet.farm.jobfile_lines import Line
-from sdnet.options import OptionError, Options, option_name
+from sdnet.options import OptionError, Options, known_option, option_name
 from sdnet.values import shown
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,6 @@ class Header:
 
     @property
     def options(self) -> set[str]:
-        # Looking a name up is slow when it fails, and no option's name is long.
         return {name for heading in self.headings if 0 < len(heading) < 40 and (name := _known(heading))}
 
 
@@ -47,12 +46,7 @@ def _plain(heading: str) -> str:
 
 
 def _known(heading: str) -> str | None:
-    for spelling in (heading, _SYNONYMS.get(_plain(heading), _plain(heading))):
-        try:
-            return option_name(spelling)
-        except OptionError:
-            continue
-    return None
+    return known_option(heading) or known_option(_SYNONYMS.get(_plain(heading), _plain(heading)))
 
 
 def is_note(heading: str) -> bool:

@@ -7,6 +7,7 @@ a picture is finished exactly if its file is there.
 from __future__ import annotations
 
 import json
+import os
 import re
 import sqlite3
 from collections.abc import Iterator
@@ -14,6 +15,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple, Self
 
+from sdnet.farm.ownership import is_plain_file, is_whole_png, was_drawn_with
 from sdnet.farm.sheet import Entry
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked
@@ -22,7 +24,6 @@ VERSION = 1
 JOURNAL, LOCK = ".journal.sqlite", ".lock"
 _APPLICATION_ID = int.from_bytes(b"sdnf")
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
-_PNG_END = b"IEND\xaeB`\x82"
 _SCHEMA = f"""
 BEGIN;
 CREATE TABLE pictures (
@@ -57,13 +58,9 @@ class Claim(NamedTuple):
     finished: bool
 
 
-def _is_whole(path: Path) -> bool:
-    try:
-        with open(path, "rb") as file:
-            file.seek(-len(_PNG_END), 2)
-            return file.read() == _PNG_END
-    except OSError:
-        return False
+def _storable(text: str) -> str:
+    """A file name in a message may not be Unicode."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 class Journal:
@@ -71,7 +68,7 @@ class Journal:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        if folder.is_file():
+        if os.path.isfile(folder):
             raise JournalError(f"{folder} is a file, but -o takes a folder")
         with ExitStack() as stack, self._explained():
             try:
@@ -85,7 +82,7 @@ class Journal:
             self._open()
             self._run: int = self._db.execute("SELECT coalesce(max(run), 0) + 1 FROM pictures").fetchone()[0]
             for path in folder.iterdir():
-                if _PARTIAL.fullmatch(path.name):  # left by a crash
+                if _PARTIAL.fullmatch(path.name) and is_plain_file(path):  # left by a crash
                     path.unlink()
             self._stack = stack.pop_all()
 
@@ -115,7 +112,7 @@ class Journal:
             yield
         except (OSError, sqlite3.OperationalError) as error:
             raise JournalError(f"cannot write to {self.folder}: {getattr(error, 'strerror', error)}") from error
-        except sqlite3.DatabaseError as error:
+        except (sqlite3.DatabaseError, ValueError, TypeError, OverflowError) as error:  # the last are damaged values
             raise JournalError(
                 f"cannot read {self.folder / JOURNAL}: {error}. Choose another -o, or delete that file: "
                 "the pictures that are there will be kept, and drawn again under new names"
@@ -126,18 +123,23 @@ class Journal:
         db = self._db
         with self._explained():
             known = db.execute(
-                "SELECT id, file, seed FROM pictures WHERE request = ? AND run < ? ORDER BY run DESC, id LIMIT 1",
+                "SELECT id, file, seed, seconds FROM pictures WHERE request = ? AND run < ? "
+                "ORDER BY run DESC, id LIMIT 1",
                 (request, self._run),
             ).fetchone()
             if known:
-                picture, name, seed = known
+                picture, name, seed, seconds = known
+                if Path(name).name != name or not isinstance(seed, int):
+                    raise sqlite3.DatabaseError("a row is damaged")
+                # Where the end was not recorded, the user may have put a file under the reserved name.
+                path = self.folder / name
+                finished = is_whole_png(path) and (seconds is not None or was_drawn_with(path, seed))
                 db.execute("UPDATE pictures SET run = ? WHERE id = ?", (self._run, picture))
             else:
                 picture = db.execute("SELECT coalesce(max(id), 0) + 1 FROM pictures").fetchone()[0]
                 name = self._free_name(f"{picture:05d}-{stem}".rstrip("-") if numbered else stem, picture)
-                values = (picture, request, self._run, name, seed)
+                values, finished = (picture, request, self._run, name, seed), False
                 db.execute("INSERT INTO pictures (id, request, run, file, seed) VALUES (?, ?, ?, ?, ?)", values)
-            finished = bool(known) and _is_whole(self.folder / name)
             listed = (line, prompt, picture, finished)
             row = db.execute("INSERT INTO rows VALUES (NULL, ?, ?, ?, NULL, ?)", listed).lastrowid
             if not known:
@@ -149,7 +151,7 @@ class Journal:
         """No file is ever overwritten, whoever made it."""
         name = f"{stem}.png"
         while True:
-            if not (self.folder / name).exists():
+            if not os.path.lexists(self.folder / name):
                 # An earlier run may have reserved the name for a picture that it never finished.
                 self._db.execute(
                     "DELETE FROM pictures WHERE file = ? AND file = ? COLLATE BINARY AND run < ?",
@@ -158,6 +160,14 @@ class Journal:
                 if not self._db.execute("SELECT 1 FROM pictures WHERE file = ?", (name,)).fetchone():
                     return name
             name = f"{name.removesuffix('.png')}-{picture}.png"
+
+    def renamed(self, claim: Claim) -> Claim:
+        """For a picture whose name another file has taken."""
+        with self._explained():
+            name = self._free_name(f"{claim.path.stem}-{claim.picture}", claim.picture)
+            self._db.execute("UPDATE pictures SET file = ? WHERE id = ?", (name, claim.picture))
+            self._db.commit()
+        return claim._replace(path=self.folder / name)
 
     def finished(self, claim: Claim, workers: tuple[str, ...], seconds: float) -> None:
         with self._explained():
@@ -169,12 +179,12 @@ class Journal:
     def failed(self, claim: Claim, error: str) -> None:
         """Its number and name are free again, so that a mistyped flag does not use them all up."""
         with self._explained():
-            self._db.execute("UPDATE rows SET error = ?, picture = NULL WHERE id = ?", (error, claim.row))
+            self._db.execute("UPDATE rows SET error = ?, picture = NULL WHERE id = ?", (_storable(error), claim.row))
             self._db.execute("DELETE FROM pictures WHERE id = ?", (claim.picture,))
 
     def refused(self, line: int, error: str) -> None:
         with self._explained():
-            self._db.execute("INSERT INTO rows VALUES (NULL, ?, '', NULL, ?, 0)", (line, error))
+            self._db.execute("INSERT INTO rows VALUES (NULL, ?, '', NULL, ?, 0)", (line, _storable(error)))
 
     def entries(self) -> Iterator[Entry]:
         """This run's finished and failed rows, in the job file's order."""
@@ -184,7 +194,8 @@ class Journal:
         )
         with self._explained():
             for line, file, prompt, seed, workers, seconds, error in self._db.execute(query):
-                yield Entry(line, file, prompt, seed, tuple(json.loads(workers or "[]")), seconds, error)
+                names = tuple(map(str, json.loads(workers or "[]")))
+                yield Entry(line, file, prompt, seed, names, seconds and float(seconds), error)
 
     def close(self) -> None:
         with self._stack, suppress(sqlite3.Error):  # what is not yet committed is worked out again by the next run

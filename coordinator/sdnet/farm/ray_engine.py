@@ -119,8 +119,17 @@ def _start_local() -> Any:
     # Ray starts its API server even with no dashboard, and that asks cloud metadata addresses where it is running
     # even with usage statistics off. No setting prevents this, and nothing here needs the server.
     with mock.patch("ray._private.node.Node.start_api_server"):
-        ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **_QUIET)
+        try:
+            ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **_QUIET)
+        except Exception as error:  # Ray raises a plain Exception when it is slow to start
+            raise NoWorker(
+                f"a local Ray did not start: {_gist(error)}. Try again on a quieter machine, or leave out --engine ray"
+            ) from None
     return ray
+
+
+def _gist(error: BaseException) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__
 
 
 def _connect(address: str) -> Any:
@@ -132,9 +141,9 @@ def _connect(address: str) -> Any:
                 raise ValueError("it must be HOST:PORT, ray://HOST:PORT or auto")
             socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
         ray.init(address, **_QUIET)
-    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+    except Exception as error:
         raise WorkerUnreachable(
-            f"cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. "
+            f"cannot join the Ray cluster at {address}: {_gist(error)}. "
             "Give the address that `ray start --head` printed, or leave out --ray-address to start a local Ray"
         ) from None
     return ray
@@ -165,7 +174,10 @@ class RayEngine:
         if time.monotonic() - self._surveyed < _SURVEY_SECONDS:
             return
         self._surveyed = time.monotonic()
-        nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        try:
+            nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+        except Exception as error:
+            raise NoWorker(f"lost the Ray cluster: {_gist(error)}") from None
         if offers := [node["GPU"] for node in nodes if node.get("GPU", 0) >= 1]:
             self._needs, self._slots = {"num_gpus": 1, "num_cpus": 0}, int(sum(offers))
         else:

@@ -7,7 +7,8 @@ import itertools
 import logging
 import os
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -85,11 +86,22 @@ def save_picture(
 
 def write_new(path: Path, data: bytes) -> Path:
     """Write under the first free name of out.png, out_2.png, out_3.png..., even if other processes do the same."""
-    whole = path.with_name(f".{secrets.token_hex(8)}.partial")
+    names = (path.with_stem(f"{path.stem}_{number}") if number > 1 else path for number in itertools.count(1))
+    with _staged(path, data) as whole:
+        return next(name for name in names if _claim(whole, name))
+
+
+def write_if_absent(path: Path, data: bytes) -> bool:
+    with _staged(path, data) as whole:
+        return _claim(whole, path)
+
+
+@contextmanager
+def _staged(beside: Path, data: bytes) -> Iterator[Path]:
+    whole = beside.with_name(f".{secrets.token_hex(8)}.partial")
     write_atomically(whole, data)
     try:
-        names = (path.with_stem(f"{path.stem}_{number}") if number > 1 else path for number in itertools.count(1))
-        return next(name for name in names if _claim(whole, name))
+        yield whole
     finally:
         whole.unlink(missing_ok=True)
 

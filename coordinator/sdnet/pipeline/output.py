@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import re
 import tempfile
@@ -9,12 +10,13 @@ from contextlib import suppress
 from pathlib import Path
 
 from sdnet.options import FileName
-from sdnet.pictures import PictureError, check_destination, write_new
+from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
 from sdnet.pipeline.result import Picture
 from sdnet_proto.home import home
 
 DEFAULT_NAME = "output.png"
 _COUNTER = re.compile(r"%0?[0-9]?d")
+log = logging.getLogger(__name__)
 
 
 def _is_folder(output: FileName) -> bool:
@@ -44,10 +46,24 @@ def check_output(output: FileName, count: int) -> None:
         ) from None
 
 
+def _may_replace(output: FileName, path: Path, index: int) -> bool:
+    """The user named out.png, but not out_2.png."""
+    if _is_folder(output):
+        return False
+    if not index or _COUNTER.search(Path(output).name) or not os.path.lexists(path):
+        return True
+    with suppress(PictureError):
+        if path.is_file() and read_metadata(path).record is not None:
+            return True
+    log.warning("%s was not drawn by sdnet, so it is kept", path)
+    return False
+
+
 def save(picture: Picture, output: FileName, index: int) -> None:
     """A file that the user named is replaced. In a folder, the picture takes the first free name."""
     try:
-        picture.save(_name(output, index), overwrite=not _is_folder(output))
+        path = _name(output, index)
+        picture.save(path, overwrite=_may_replace(output, path, index))
     except PictureError as problem:
         for folder in (home() / "rescued", Path(tempfile.gettempdir())):
             with suppress(OSError):

@@ -85,6 +85,29 @@ def test_bad_rows_are_told_by_line_and_the_rest_go_on(workers, tmp_path):
     assert list((tmp_path / "out").glob("contact-sheet*"))
 
 
+def test_a_worker_whose_cache_is_too_small_is_asked_once(workers, tmp_path):
+    jobs = tmp_path / "jobs.txt"
+    jobs.write_text("".join(f"--prompt house --seed {seed} --width {64 + seed % 3 * 8}\n" for seed in range(30)))
+    with Worker(name="full", args=["--cache-size", "100K"]) as full, start([*workers, full], jobs) as farm:
+        printed, log = farm.communicate()
+    assert json.loads(printed)["drawn"] == 30 and json.loads(printed)["workers"].get("full", 0) <= 2
+    assert 1 <= log.count("unet moves") <= 2 and log.count("warning") <= 6, log
+
+
+def test_hostile_rows_fail_alone_and_cannot_drive_the_terminal(workers, tmp_path):
+    names = ["\x1b[2J\x07\r\x9b\u202e.png", "two\nerror: lines", "half\ud83d", "caf\udce9", "x" * 4000, "~nobody/x"]
+    options = ("model", "vae", "lora", "init-img", "embd-dir")
+    rows = [{"prompt": "a boat", option: name} for name in names for option in options]
+    lines = [*map(json.dumps, rows), "x" * (2 << 20), json.dumps({"prompt": "a tree\x1b[2J"})]
+    (jobs := tmp_path / "jobs.jsonl").write_text("\n".join(lines))
+    with start(workers, jobs) as farm:
+        printed, log = farm.communicate()
+    assert farm.returncode == 1 and "Traceback" not in log, log
+    assert (json.loads(printed)["drawn"], json.loads(printed)["failed"]) == (1, len(rows) + 1)
+    assert all(line.isprintable() and not line.startswith("error: lines") for line in log.split("\n"))
+    assert r"\x1b[2J" in log and "-v shows where" not in log, log
+
+
 def test_a_missing_job_file_leaves_no_folder(tmp_path):
     with start([], tmp_path / "absent.txt") as farm:
         log = farm.communicate()[1]

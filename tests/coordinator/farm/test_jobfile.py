@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shlex
 import threading
 import tracemalloc
 import zipfile
@@ -13,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.farm.jobfile import BadRow, Job, read_jobs
+from sdnet.farm.jobfile import _WORD, BadRow, Job, read_jobs
 from sdnet.options import Options
 from sdnet_proto.errors import SdnetError
 
@@ -140,7 +141,6 @@ def workbook():
         ("jobs.csv", "promt,seed\na,1\n", "did you mean 'prompt'"),
         ("jobs.csv", "prompt,cfg,CFG scale\na,1,2\n", "two columns"),
         ("jobs.json", '[{"prompt": "a"},\n{"prompt" "b"}]', "line 2 is not JSON"),
-        ("jobs.txt", "a" * (1 << 21), "line 1: over"),
     ],
     ids=lambda value: value[:24] if isinstance(value, str) else "bytes",
 )
@@ -154,6 +154,28 @@ def test_the_manuals_examples_are_read(tmp_path, kind):
     manual = (Path(__file__).parents[3] / "docs/job-files.md").read_text()
     example = manual.partition(f"```{kind}\n")[2].partition("```")[0]
     assert [type(row) for row in read(tmp_path, example, f"jobs.{kind}")] == [Job, Job]
+
+
+def test_a_line_that_is_too_long_costs_only_itself(tmp_path):
+    long = "a" * (1 << 21)
+    rows = read(tmp_path, f"{long}\na tree\n{long}\na boat\n{long}", "jobs.txt")
+    assert outline(rows) == [(1, None), (2, "a tree"), (3, None), (4, "a boat"), (5, None)]
+    assert "over 1,048,576 characters" in rows[0].message
+
+
+@pytest.mark.timeout(60)  # work that is quadratic in a line's length would take minutes
+@pytest.mark.parametrize("filling", ["a", '"a b"', "a ", "--hires ", ","])
+def test_long_flag_lines_are_refused(tmp_path, filling):
+    rows = read(tmp_path, f"--steps {filling * (1_000_000 // len(filling))}\n" * 8, "jobs.txt")
+    assert [type(row) for row in rows] == [BadRow] * 8
+
+
+@given(st.text('ab-= \t"', max_size=30))
+def test_a_flag_line_is_split_as_a_shell_splits_it(text):
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
+    if text.count('"') % 2 == 0:
+        assert [word.replace('"', "") for word in _WORD.findall(text)] == list(lexer)
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

@@ -1,66 +1,21 @@
 """The batch and its journal, over an engine that paints each picture one colour from its prompt and seed."""
 
 import errno
-import io
 import json
 import sqlite3
-import zlib
-from concurrent.futures import Future
 from contextlib import closing
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
 
-from sdnet import Options, SdnetError
+from sdnet import SdnetError
 from sdnet.cluster import NoWorker
 from sdnet.farm import batch
-from sdnet.farm.batch import Listener, run_batch
-from sdnet.farm.engine import Drawn
-from sdnet.farm.jobfile import BadRow, Job
+from sdnet.farm.batch import run_batch
+from sdnet.farm.jobfile import BadRow
 from sdnet.farm.journal import JOURNAL, VERSION, Journal
-from sdnet.models import ModelError
-
-
-class Painter(Listener):
-    capacity = 3
-
-    def __init__(self, stop_after=None):
-        self.asked, self.failures, self._stop_after = [], [], stop_after
-
-    def draw(self, options):
-        if len(self.asked) == self._stop_after:
-            self.interrupted = options
-            raise NoWorker("all gone")
-        self.asked.append((options.prompt, options.seed))
-        if options.model == "absent":
-            raise ModelError("there is no such model")
-        future, file = Future(), io.BytesIO()
-        if options.prompt == "black":
-            future.set_exception(SdnetError("not finite"))
-        else:
-            Image.new("RGB", (8, 8), zlib.crc32(repr(self.asked[-1]).encode()) >> 8).save(file, "PNG")
-            future.set_result(Drawn(file.getvalue(), ("painter",), 0.1))
-        return future
-
-    def failed(self, line, message):
-        self.failures.append((line, message))
-
-    drain = close = activity = lambda self: ""
-
-
-def jobs(*rows, **defaults):
-    for line, row in enumerate(rows, 1):
-        row = {"prompt": row} if isinstance(row, str) else dict(row)
-        output = row.pop("output", None)
-        yield Job(line, Options(**{**defaults, **row}), output)
-
-
-def farm(folder, rows, painter=None):
-    painter = painter or Painter()
-    painter.tally = run_batch(rows, folder, lambda: painter, painter)
-    return painter
+from support.painter import Painter, farm, jobs
 
 
 def pictures(folder):
@@ -151,7 +106,7 @@ def test_a_full_disk_stops_the_run(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(SdnetError, match=r"00001-a\.png: No space left"):
-        patch.setattr(batch, "write_atomically", full)
+        patch.setattr(batch, "write_if_absent", full)
         farm(tmp_path, jobs(*"abcdefgh"))
     assert farm(tmp_path, jobs(*"abcdefgh")).tally.drawn == len(pictures(tmp_path)) == 8
 
