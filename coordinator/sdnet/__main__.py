@@ -1,4 +1,4 @@
-from sdnet.cli.main import script
+from sdnet.cli.process import script
 
 if __name__ == "__main__":
     script()

@@ -7,7 +7,9 @@ from contextlib import suppress
 
 class Relayed:
     def __init__(self, near, far, proxy):
-        self.sent, self.silent, self._sockets, self._proxy = 0, False, (near, far), proxy
+        self.sent, self._sockets, self._proxy = 0, (near, far), proxy
+        self.silent = False  # both ways
+        self.deaf = False  # only the worker's replies are lost
         for ends in ((near, far), (far, near)):
             ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             threading.Thread(target=self._pump, args=ends, daemon=True).start()
@@ -15,7 +17,8 @@ class Relayed:
     def _pump(self, source, target):
         with suppress(OSError):
             while (data := source.recv(16384)) and not self.silent:
-                target.sendall(data)
+                if source is self._sockets[0] or not self.deaf:
+                    target.sendall(data)
                 if source is self._sockets[0]:
                     self.sent += len(data)
                     self._proxy.after_sending(self)

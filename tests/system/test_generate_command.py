@@ -144,6 +144,12 @@ def test_a_mistake_exits_2_while_workers_are_still_being_dialled(served, runs):
         assert Counter(pool.map(run, range(runs))) == {(1, 2): runs}
 
 
+def test_ctrl_c_that_a_library_turns_into_another_error_is_still_ctrl_c(alone, tmp_path):
+    swallows = "import signal\ntry: signal.raise_signal(2)\nexcept KeyboardInterrupt: pass\nraise ImportError"
+    (tmp_path / "tqdm.py").write_text(swallows)
+    alone(*DEMO, code=130, env={"PYTHONPATH": str(tmp_path)})
+
+
 def test_ctrl_c_ends_local_workers(alone):
     started = interrupt_while_sampling(alone, "--place", "opencl", "-t", 1)
     assert started

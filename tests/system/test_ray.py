@@ -119,7 +119,7 @@ def test_a_wrong_address_ends_at_once_with_the_cause(host, jobs, tmp_path, addre
 
 def test_a_local_ray_that_is_slow_to_start_ends_in_a_message(host, jobs, tmp_path):
     stalled = "import ray\ndef init(*a, **k): raise Exception('The current node timed out during startup.')\n"
-    script = f"{stalled}ray.init = init\nfrom sdnet.cli.main import script\nscript()"
+    script = f"{stalled}ray.init = init\nfrom sdnet.cli.process import script\nscript()"
     done = host.run([sys.executable, "-c", script, *farm(jobs, tmp_path, "--engine", "ray")[3:]])
     assert done.returncode == 2 and "a local Ray did not start: The current node timed out" in done.stderr
     assert "Traceback" not in done.stderr

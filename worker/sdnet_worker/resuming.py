@@ -25,14 +25,26 @@ class _SharedCall(Caller):
         self.callers = [first]
         self.outcome: Future[Any] = Future()
         self.expiry = math.inf
+        self._stages: dict[str, tuple[int, int]] = {}
+        self._warnings: list[str] = []
+
+    def join(self, caller: Caller) -> None:
+        """It is told what may have been lost with the last connection."""
+        self.callers.append(caller)
+        for text in list(self._warnings):
+            caller.decision(text, True)
+        for stage in list(self._stages):
+            caller.progress(stage, *self._stages[stage])
 
     def _present(self) -> Caller:
         return next((caller for caller in reversed(self.callers) if not caller.has_left()), self.callers[-1])
 
     def progress(self, stage: str, done: int, total: int) -> None:
+        self._stages[stage] = done, total
         self._present().progress(stage, done, total)
 
     def decision(self, text: str, warning: bool = False) -> None:
+        self._warnings += [text] * warning
         self._present().decision(text, warning)
 
     def input(self, name: str, seconds: float) -> np.ndarray | None:
@@ -76,7 +88,7 @@ class SharedCalls:
 
     @staticmethod
     def _follow(call: _SharedCall, caller: Caller, on_resumed: Callable[[], None]) -> Any:
-        call.callers.append(caller)
+        call.join(caller)
         if not call.outcome.done():
             on_resumed()
         while not wait([call.outcome], 0.1).done:

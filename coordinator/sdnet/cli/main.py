@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import argparse
-import atexit
 import difflib
 import logging
 import os
 import re
-import signal
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import Any, NoReturn
+from typing import NoReturn
 
+from sdnet.cli.process import INTERRUPTED
 from sdnet_proto.errors import SdnetError
 
 # Each module has add_arguments(parser) and run(args), which returns the exit code.
@@ -30,7 +29,7 @@ COMMANDS = {
     "farm": ("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
     "serve": ("sdnet.cli.serve", "Serve the web page and the A1111 API."),
 }
-USER_ERROR, INTERRUPTED, BROKEN_PIPE = 2, 130, 141
+USER_ERROR, BROKEN_PIPE = 2, 141
 _PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
 # Control characters but the newline, and those that turn the direction of text.
 _UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -132,55 +131,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         # The reader, such as `head`, has gone. Without this Python fails again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
-    except (KeyboardInterrupt, Exception) as error:
-        if _follows_ctrl_c(error):
-            _say("\ninterrupted")
-            return INTERRUPTED
-        if not isinstance(error, SdnetError | OSError):
-            raise
+    except (SdnetError, OSError) as error:
         _say(f"error: {error}")
         return USER_ERROR
+    except KeyboardInterrupt:
+        _say("\ninterrupted")
+        return INTERRUPTED
 
 
 def _say(text: str) -> None:
     with suppress(OSError):  # the log may be on the disk that is full
         print(_shown(text), file=sys.stderr, flush=True)
-
-
-def _follows_ctrl_c(error: BaseException | None) -> bool:
-    """A library that is interrupted while it is imported may report that as some other error."""
-    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_ctrl_c(error.__context__))
-
-
-def _end_process(code: int) -> NoReturn:
-    for stream in (sys.stdout, sys.stderr):
-        with suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    os._exit(code)
-
-
-def script() -> NoReturn:
-    """`main` as a whole process.
-
-    It ends after the exit handlers and before the interpreter is taken apart. That would kill each background thread
-    where it stands, and one that is inside a native library then aborts the process.
-    """
-    code = 1
-
-    def report_unraisable(unraisable: Any) -> None:
-        if isinstance(unraisable.exc_value, KeyboardInterrupt):  # it fell into a finaliser, which would swallow it
-            _end_process(INTERRUPTED)
-        sys.__unraisablehook__(unraisable)
-
-    sys.unraisablehook = report_unraisable
-    atexit.register(lambda: _end_process(code))  # the first to be registered runs last
-    try:
-        try:
-            code = main()
-        finally:
-            signal.signal(signal.SIGINT, lambda *_: _end_process(INTERRUPTED))
-    except SystemExit as leaving:
-        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
-    except KeyboardInterrupt:
-        _end_process(INTERRUPTED)
-    sys.exit(code)

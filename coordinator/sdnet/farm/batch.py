@@ -103,7 +103,7 @@ def _pictures(job: jobfile.Job) -> Iterator[tuple[Options, str | None]]:
 
 def explained(error: BaseException) -> str:
     """One row that meets a bug must not end a night's work."""
-    if isinstance(error, SdnetError):
+    if isinstance(error, SdnetError | OSError):
         return str(error)
     log.debug("the error came from here", exc_info=error)
     return "this machine ran out of memory" if isinstance(error, MemoryError) else f"{error!r:.300}; -v shows where"

@@ -192,7 +192,10 @@ def _with_paths_from(folder: Path, options: Options, given: dict[str, object]) -
         if not isinstance(name, str) or name == "demo":
             return name
         beside = (folder / spelling for spelling in (name, name.replace("\\", "/")))
-        return next((str(path) for path in beside if os.path.exists(path)), name)
+        path = next((str(path) for path in beside if os.path.exists(path)), name)
+        if os.path.exists(path) and not (os.path.isfile(path) or os.path.isdir(path)):
+            raise OptionError(f"{shown(name)} is a pipe or a device, which could hold up every other row; give a file")
+        return path
 
     changes = {name: found(getattr(options, name)) for name in _PATH_OPTIONS if name in given}
     if "lora" in given:

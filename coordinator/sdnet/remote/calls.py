@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 log = logging.getLogger("sdnet.remote")
@@ -80,6 +80,7 @@ class CallContext:
     events: EventSink | None = None
     cancel: CancelToken | None = None
     traffic: Traffic | None = None
+    warnings: set[str] = field(default_factory=set)  # passed on already; a worker repeats them when a call resumes
 
     @property
     def cancelled(self) -> bool:

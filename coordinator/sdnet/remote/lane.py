@@ -139,7 +139,7 @@ class Exchange:
         if context.cancelled:
             raise Cancelled
         self.events = context.events or RemoteEvents()
-        self._lanes, self._cancel = lanes, context.cancel
+        self._lanes, self._cancel, self._warnings = lanes, context.cancel, context.warnings
         self._meters = [lanes.traffic, context.traffic] if context.traffic else [lanes.traffic]
         self._lock = threading.RLock()
         self._cancelled = self._finished = self._closed = False
@@ -180,7 +180,7 @@ class Exchange:
         while True:
             reply = self._next()
             kind = reply.WhichOneof("kind")
-            if kind in ("done", "interim", "progress", "resumed"):
+            if kind in ("done", "interim", "resumed"):
                 self._lanes.advanced()
             match kind:
                 case "resumed":
@@ -190,7 +190,10 @@ class Exchange:
                     self.note_left(self._handle, stage, total - done)
                     self.events.progress(self._lanes.name(), printable(stage, MAX_NAME), done, total)
                 case "decision":
-                    self.events.decision(self._lanes.name(), printable(reply.decision.text), reply.decision.warning)
+                    text, warning = printable(reply.decision.text), reply.decision.warning
+                    if text not in self._warnings:
+                        self._warnings.update([text] * warning)
+                        self.events.decision(self._lanes.name(), text, warning)
                 case "failure":
                     error = from_failure(reply.failure, self._lanes.name())
                     # Had we cancelled, no reply would have come: the worker is stopping, or has given us up.

@@ -95,8 +95,9 @@ class DirectStream:
     @contextmanager
     def _ctrl_c_deferred(self) -> Iterator[None]:
         """Ctrl-C cancels the call, and is raised afterwards: inside gRPC it could leave the channel's lock held."""
-        usual = signal.default_int_handler
-        if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is not usual:
+        usual = signal.getsignal(signal.SIGINT)
+        raises = getattr(usual, "__wrapped__", usual) is signal.default_int_handler
+        if threading.current_thread() is not threading.main_thread() or not raises:
             yield
             return
         pressed = False

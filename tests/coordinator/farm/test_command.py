@@ -96,6 +96,8 @@ def test_a_worker_whose_cache_is_too_small_is_asked_once(workers, tmp_path):
 
 def test_hostile_rows_fail_alone_and_cannot_drive_the_terminal(workers, tmp_path):
     names = ["\x1b[2J\x07\r\x9b\u202e.png", "two\nerror: lines", "half\ud83d", "caf\udce9", "x" * 4000, "~nobody/x"]
+    os.mkfifo(tmp_path / "pipe")
+    names.append("pipe")
     options = ("model", "vae", "lora", "init-img", "embd-dir")
     rows = [{"prompt": "a boat", option: name} for name in names for option in options]
     lines = [*map(json.dumps, rows), "x" * (2 << 20), json.dumps({"prompt": "a tree\x1b[2J"})]

@@ -11,6 +11,7 @@ from sdnet import Options, Pipeline, SdnetError
 from sdnet.remote import Roster, WorkerClient, WorkerLost, heartbeat, watchdog
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.key import Key
+from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import KIB, MIB
 from support.faulty_device import FAULTY, SLOW
 from support.proxy import Proxy
@@ -71,6 +72,16 @@ def test_a_result_that_was_lost_on_the_way_is_not_computed_again(worker):
         assert client.status().busy_seconds == busy
 
 
+def test_progress_and_warnings_that_were_lost_on_the_way_come_once(worker):
+    with proxied(worker) as (proxy, client):
+        events, remote = Recorder(), client.graph(projection(5)[0], LoadOptions("bf16"))
+        remote.upload()
+        proxy.busiest().deaf = True
+        remote.load(events=events)
+    assert [text.endswith("does not compute in bf16, so f16 is used") for text in events.warnings] == [True]
+    assert any(stage == "load" and done == total for stage, done, total in events.stages)
+
+
 def test_a_late_input_reaches_a_run_over_the_new_connection(worker):
     with proxied(worker) as (proxy, client):
         run, passed_on = client.graph(sum_of_lifetimes(), F32).start({"x": X, "job": X}, "job"), []
@@ -79,6 +90,15 @@ def test_a_late_input_reaches_a_run_over_the_new_connection(worker):
         run.supply({"late": X})
         assert_close(run.result(lambda name, _: passed_on.append(name)), 3 * X)
         assert passed_on == ["y"]
+
+
+def test_a_worker_that_cannot_resume_still_gets_a_new_connection(worker):
+    with proxied(worker) as (proxy, client):
+        del client._watchdog.description.features[:]
+        proxy.busiest().silent = True
+        run = client.graph(affine(2), F32).start({"x": X})
+        assert_close(run.result(), 2 * X)
+        assert client.alive
 
 
 def test_a_silent_heartbeat_moves_and_the_worker_keeps_the_graphs(worker):

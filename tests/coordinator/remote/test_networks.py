@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -131,6 +132,16 @@ def test_a_neighbours_worker_is_named_but_never_dialled(hosts, tmp_path):
 def test_an_interface_confines_discovery(hosts, tmp_path):
     with coordinator(hosts[0], tmp_path, interface="127.0.0.1") as ask:
         assert ask("roster.wait_for(lambda worker: True, 3), roster.problems()") == [None, {}]
+
+
+def test_dropping_only_the_work_connections_packets_hangs_nothing(hosts, tmp_path):
+    desk, phone, _ = hosts
+    with coordinator(desk, tmp_path) as ask:
+        ask("warm(900), send()")
+        listed = desk.run(["ss", "-HtiOn", "state", "established", "dst", phone.ip]).stdout
+        port = max(re.findall(rf"{desk.ip}\]?:(\d+).*bytes_acked:(\d+)", listed), key=lambda found: int(found[1]))[0]
+        phone.drop(f"tcp sport {port}", f"tcp dport {port}")
+        assert ask("send(), large.worker.alive") == [None, True]
 
 
 def test_both_sides_notice_a_partition_and_a_new_address_rejoins(hosts, tmp_path):

@@ -1,0 +1,60 @@
+"""The `sdnet` command as a whole process: Ctrl-C, and how it ends. It imports little, so as to be ready early."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import sys
+from contextlib import suppress
+from functools import wraps
+from typing import Any, NoReturn
+
+INTERRUPTED = 130
+
+
+def _end(code: int) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError, AttributeError):
+            stream.flush()
+    os._exit(code)
+
+
+def _report_unraisable(unraisable: Any) -> None:
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):  # it fell into a finaliser, which would swallow it
+        _end(INTERRUPTED)
+    sys.__unraisablehook__(unraisable)
+
+
+def script() -> NoReturn:
+    """It ends after the exit handlers and before the interpreter is taken apart.
+
+    That would kill each background thread where it stands, and one inside a native library then aborts the process.
+    """
+    code, pressed, finished = 1, False, False
+
+    @wraps(signal.default_int_handler)
+    def interrupt(*_: object) -> None:
+        nonlocal pressed
+        if finished:
+            _end(INTERRUPTED)
+        pressed = True
+        raise KeyboardInterrupt
+
+    sys.unraisablehook = _report_unraisable
+    atexit.register(lambda: _end(code))  # the first to be registered runs last
+    try:
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell's background job ignores it
+            signal.signal(signal.SIGINT, interrupt)
+        from sdnet.cli.main import main
+
+        code = main()
+    except SystemExit as leaving:
+        code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
+    except BaseException:
+        if not pressed:  # a library that is interrupted while it is imported may raise any error
+            raise
+        code = INTERRUPTED
+    finally:
+        finished = True
+    sys.exit(code)
