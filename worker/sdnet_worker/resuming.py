@@ -15,6 +15,7 @@ from sdnet_proto.errors import Cancelled
 from sdnet_worker.supervisor import Caller
 
 RESULT_SECONDS = 30.0  # a result is kept this long for a coordinator that may not have got it
+WORTH_KEEPING_SECONDS = 0.5  # a quicker call is simply made again, so a fast card's results do not pile up
 T = TypeVar("T")
 
 
@@ -35,6 +36,10 @@ class _SharedCall(Caller):
             caller.decision(text, True)
         for stage in list(self._stages):
             caller.progress(stage, *self._stages[stage])
+
+    @property
+    def has_reported(self) -> bool:
+        return bool(self._stages or self._warnings)
 
     def _present(self) -> Caller:
         return next((caller for caller in reversed(self.callers) if not caller.has_left()), self.callers[-1])
@@ -75,16 +80,23 @@ class SharedCalls:
                     raise
 
     def _lead(self, key: Hashable, call: _SharedCall, work: Callable[[Caller], T]) -> T:
+        began = time.monotonic()
         try:
             result = work(call)
         except BaseException as error:
-            with self._lock:
-                del self._calls[key]
+            self._settle(key, call, keep=False)
             call.outcome.set_exception(error)
             raise
-        call.expiry = time.monotonic() + RESULT_SECONDS
+        self._settle(key, call, keep=call.has_reported or time.monotonic() - began > WORTH_KEEPING_SECONDS)
         call.outcome.set_result(result)
         return result
+
+    def _settle(self, key: Hashable, call: _SharedCall, keep: bool) -> None:
+        with self._lock:
+            if keep:
+                call.expiry = time.monotonic() + RESULT_SECONDS
+            else:
+                del self._calls[key]
 
     @staticmethod
     def _follow(call: _SharedCall, caller: Caller, on_resumed: Callable[[], None]) -> Any:

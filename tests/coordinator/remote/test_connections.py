@@ -61,14 +61,14 @@ def test_a_long_step_outlasts_its_connection(worker, fault):
 
 def test_a_result_that_was_lost_on_the_way_is_not_computed_again(worker):
     with proxied(worker) as (proxy, client):
-        remote = client.graph(affine(SLOW, 2, 15), F32)
+        remote = client.graph(affine(SLOW, 2, 40), F32)
         remote.run({"x": X})
         run = remote.start({"x": X})
         wait_until(lambda: client.status().queued)
         proxy.busiest().silent = True
         wait_until(lambda: not client.status().queued)
         busy = client.status().busy_seconds
-        assert_close(run.result(), X + 30)
+        assert_close(run.result(), X + 80)
         assert client.status().busy_seconds == busy
 
 
