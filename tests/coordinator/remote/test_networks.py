@@ -134,16 +134,6 @@ def test_an_interface_confines_discovery(hosts, tmp_path):
         assert ask("roster.wait_for(lambda worker: True, 3), roster.problems()") == [None, {}]
 
 
-def test_dropping_only_the_work_connections_packets_hangs_nothing(hosts, tmp_path):
-    desk, phone, _ = hosts
-    with coordinator(desk, tmp_path) as ask:
-        ask("warm(900), send()")
-        listed = desk.run(["ss", "-HtiOn", "state", "established", "dst", phone.ip]).stdout
-        port = max(re.findall(rf"{desk.ip}\]?:(\d+).*bytes_acked:(\d+)", listed), key=lambda found: int(found[1]))[0]
-        phone.drop(f"tcp sport {port}", f"tcp dport {port}")
-        assert ask("send(), large.worker.alive") == [None, True]
-
-
 def test_both_sides_notice_a_partition_and_a_new_address_rejoins(hosts, tmp_path):
     desk, phone, worker = hosts
     with coordinator(desk, tmp_path) as ask, coordinator(phone, tmp_path / "own") as ask_on_phone:
@@ -182,3 +172,13 @@ def test_a_stalled_write_holds_up_no_cancel_no_later_call_and_no_exit(hosts, tmp
         ask(f"setattr(heartbeat, 'BEAT_SECONDS', 60), warm({kib})")
         phone.partition()
         assert ask("[send(cancel_after=0.3) for _ in range(2)]") == ["Cancelled"] * 2
+
+
+def test_dropping_only_the_work_connections_packets_hangs_nothing(hosts, tmp_path):
+    desk, phone, _ = hosts
+    with coordinator(desk, tmp_path) as ask:
+        ask("warm(900), send()")
+        listed = desk.run(["ss", "-HtiOn", "state", "established", "dst", phone.ip]).stdout
+        port = max(re.findall(rf"{desk.ip}\]?:(\d+).*bytes_acked:(\d+)", listed), key=lambda found: int(found[1]))[0]
+        phone.drop(f"tcp sport {port}", f"tcp dport {port}")
+        assert ask("send(), large.worker.alive") == [None, True]
