@@ -8,7 +8,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from support.trials import FAULTS, run_trials
+from support.trials import FAULTS, fresh_home, run_trials
 
 LIMITS = {"kill": 2, "freeze": 15, "partition": 15}
 
@@ -19,7 +19,8 @@ def main():
     parser.add_argument("--at-once", type=int, default=4, help="clusters side by side, since trials mostly wait")
     args = parser.parse_args()
     os.environ["SDNET_PROBE_SECONDS"] = "0"  # so that every worker has the same kernels
-    with ThreadPoolExecutor(args.at_once) as pool:
+    # Stored probe results would give the first workers other kernels than those that are restarted.
+    with fresh_home(), ThreadPoolExecutor(args.at_once) as pool:
         shares = [range(first, args.trials, args.at_once) for first in range(args.at_once)]
         trials = [trial for share in pool.map(run_trials, shares) for trial in share]
 
