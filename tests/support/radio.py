@@ -44,7 +44,8 @@ def relay(taps, round_trip, loss, bits_per_second, seed):
                         flying[tap].append((free_at[tap] + round_trip / 2, frame))
         for tap, queue in flying.items():
             while queue and queue[0][0] <= now:
-                os.write(other[tap], queue.popleft()[1])
+                with suppress(OSError):  # that end is not up yet
+                    os.write(other[tap], queue.popleft()[1])
 
 
 if __name__ == "__main__":
