@@ -81,5 +81,5 @@ def is_of_another_cluster(certificate_der: bytes, key: Key) -> bool:
 
 
 def is_of_this_cluster(certificate_der: bytes, key: Key) -> bool:
-    """Only for wording an error, like the above."""
+    """Whether the key signed this certificate. It explains a failed connection and admits no one."""
     return _signed(certificate_der, key) is True

@@ -11,10 +11,15 @@ from contextlib import contextmanager
 from pathlib import Path
 
 
+def partial_beside(path: Path) -> Path:
+    """Where to write before taking `path`. The farm knows its own leftovers by the shape of this name."""
+    return path.with_name(f".{secrets.token_hex(8)}.partial")
+
+
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:
     """A reader sees the old content or the new, never a part. Missing folders are made."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = partial_beside(path)
     try:
         with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
             file.write(data)

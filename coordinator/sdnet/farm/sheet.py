@@ -10,7 +10,6 @@ import itertools
 import json
 import math
 import os
-import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -24,7 +23,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from sdnet.farm.ownership import head, is_plain_file, own_name
 from sdnet.pictures.reading import PictureError, opened
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.storage import partial_beside, write_atomically
 
 MANIFEST_VERSION = 1
 PICTURES_A_SHEET = 100
@@ -63,7 +62,7 @@ class Entry:
 @contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{secrets.token_hex(8)}.partial")
+    partial = partial_beside(path)
     try:
         with open(partial, "x", encoding="utf-8", errors="replace", newline="\n") as file:
             yield file

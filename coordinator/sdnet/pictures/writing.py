@@ -6,7 +6,6 @@ import io
 import itertools
 import logging
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,7 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, record_text
 from sdnet.pictures.reading import PictureError
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.storage import partial_beside, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +97,7 @@ def write_if_absent(path: Path, data: bytes) -> bool:
 
 @contextmanager
 def _staged(beside: Path, data: bytes) -> Iterator[Path]:
-    whole = beside.with_name(f".{secrets.token_hex(8)}.partial")
+    whole = partial_beside(beside)
     write_atomically(whole, data)
     try:
         yield whole
