@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import base64
-import string
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -20,7 +19,7 @@ MAX_PIXELS = 52_000_000  # a 50-megapixel camera's
 PREPROCESSORS = ("none", "canny", "invert")
 _GREY = (135, 125, 108)  # about what a latent of zeros decodes to
 _BLOCK = 8
-_NO_SPACES = str.maketrans("", "", string.whitespace)
+_NO_SPACES = dict.fromkeys(code for code in range(0x3001) if chr(code).isspace())  # U+3000 is the last space
 
 Size = tuple[int, int]
 Box = tuple[int, int, int, int]
