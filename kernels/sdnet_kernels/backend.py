@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from sdnet_kernels.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.weights import ITEM_BYTES, Dims

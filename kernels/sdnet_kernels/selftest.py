@@ -9,33 +9,26 @@ from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed
 from sdnet_kernels.engine.tasks import describe
 from sdnet_kernels.engine.trial import Trial
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_kernels.observer import Observer
 from sdnet_proto import ops
-from sdnet_proto.ops import Op, Shape
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
+from sdnet_proto.operation import Lowered, Op, Shape
 from sdnet_proto.weights import Dims
 
 _X, _VECTOR, _MOMENTS = Shape(2, 17, 18, 128), Shape(1, 1, 1, 128), Shape(2, 1, 32, 2)
-_NORM = [(128,), (128,)]
 _CASES: list[tuple[Op, Sequence[Shape], Sequence[Dims]]] = [
     (FusedConv(padding=(1, 1, 1, 1), shift_start=0, residual=True), [_X, _VECTOR, _X], [(128, 128, 3, 3), (128,)]),
     (FusedConv(activation="geglu"), [_X], [(256, 128, 1, 1), (256,)]),
     (FusedAttention(2, False, 128), [_X, *[Shape(2, 77, 1, 128)] * 2], []),
-    (FusedGroupNorm(32, 1e-5, "silu"), [_X], _NORM),
-    (ops.LayerNorm(), [_X], _NORM),
+    (FusedGroupNorm(32, 1e-5, "silu"), [_X], [(128,), (128,)]),
     (Moments(32), [_X], []),
     (MergeMoments(0.25), [_MOMENTS] * 2, []),
     (Rows(5, 20), [_X, _X], []),
-    (ops.Activation("quick_gelu"), [_X], []),
-    (ops.Geglu(), [_X], []),
-    (ops.Affine(0.5, 1.0), [_X], []),
-    (ops.Slice(3, 7), [_X], []),
-    (ops.Upsample(33, 36), [_X], []),
-    (ops.Repeat(2), [_VECTOR], []),
-    (ops.Add(), [_X, _X], []),
-    (ops.Shift(), [_X, _VECTOR], []),
-    (ops.Scale(), [_X, Shape(1, 1, 1, 1)], []),
-    (ops.Concat(), [_X, _X], []),
+    *(
+        (kind(*kind.example.arguments), kind.example.inputs, kind.example.weights)
+        for kind in ops.WIRE_OPS.values()
+        if not issubclass(kind, Lowered)
+    ),
 ]
 
 

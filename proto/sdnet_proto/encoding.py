@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError
 
 from sdnet_proto import ops
-from sdnet_proto.errors import GraphError
+from sdnet_proto.errors import GraphError, Unsupported
 from sdnet_proto.graph import MAX_NODES, Graph, Node
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import GIB, KIB, format_size
-from sdnet_proto.weights import MAX_TERMS, Weight
+from sdnet_proto.weights import ITEM_BYTES, KINDS, MAX_TERMS, Weight
 from sdnet_proto.wire import MAX_MESSAGE_BYTES, MAX_NAME, Message, messages
 
 MAX_DEFINITION_BYTES = MAX_MESSAGE_BYTES - 4 * KIB
@@ -71,10 +71,13 @@ def encode_graph(graph: Graph, options: LoadOptions) -> bytes:
     return data
 
 
+def _slots(kind: type[ops.Op]) -> list[str]:
+    return [_SLOTS[str(field.type)] for field in dataclasses.fields(kind)]
+
+
 def _encode_op(op: ops.Op) -> Message:
     message = messages.Op(name=type(op).__name__)
-    for field in dataclasses.fields(op):
-        slot, value = _SLOTS[str(field.type)], getattr(op, field.name)
+    for slot, value in zip(_slots(type(op)), op.arguments().values(), strict=False):
         message.arguments.add(**{slot: messages.Wholes(values=value) if slot == "wholes" else value})
     return message
 
@@ -112,6 +115,8 @@ def _decode_weights(entries: Sequence[Message]) -> list[Weight]:
         _at_most(entry.operands, MAX_TERMS, "operands in a weight")
         if entry.kind != "stored" and (entry.digest or entry.dtype):
             raise GraphError("only a stored weight has a hash and a type")
+        if entry.kind not in KINDS or (entry.dtype and entry.dtype not in ITEM_BYTES):
+            raise _unknown(f"{f'{entry.kind} {entry.dtype}'.strip()[:MAX_NAME]!r} is not a kind of weight")
         kind, operands = _name(entry.kind), _pick(weights, entry.operands)
         weight = Weight(kind, tuple(entry.shape), operands, entry.digest.hex(), entry.dtype, entry.index, entry.factor)
         if kind == "stored" and sizes.setdefault(weight.digest, weight.stored_bytes) != weight.stored_bytes:
@@ -126,18 +131,25 @@ def _decode_weights(entries: Sequence[Message]) -> list[Weight]:
 def _decode_op(message: Message) -> ops.Op:
     kind = ops.WIRE_OPS.get(message.name)
     if kind is None:
-        raise GraphError(f"{message.name[:MAX_NAME]!r} is not an operation of the protocol")
-    slots = [_SLOTS[str(field.type)] for field in dataclasses.fields(kind)]
-    if [argument.WhichOneof("value") for argument in message.arguments] != slots:
+        raise _unknown(f"{message.name[:MAX_NAME]!r} is not an operation")
+    slots, given = _slots(kind), [argument.WhichOneof("value") for argument in message.arguments]
+    required = sum(not field.metadata.get("added") for field in dataclasses.fields(kind))
+    if len(given) > len(slots):
+        raise _unknown(f"{message.name} with {len(given)} arguments is not an operation")
+    if given != slots[: max(required, len(given))]:
         raise GraphError(f"{message.name} takes the arguments ({', '.join(slots)})")
     values: list[Any] = []
-    for argument, slot in zip(message.arguments, slots, strict=True):
+    for argument, slot in zip(message.arguments, slots, strict=False):
         value = getattr(argument, slot)
         if slot == "wholes":
             _at_most(value.values, 4, "numbers in an argument")
             value = tuple(value.values)
         values.append(_name(value) if slot == "text" else value)
     return kind(*values)
+
+
+def _unknown(what: str) -> Unsupported:
+    return Unsupported(f"{what} that this worker knows; upgrade sdnet there")
 
 
 def _decode_options(message: Message) -> LoadOptions:

@@ -1,14 +1,25 @@
 """Errors whose text is meant for the user. Any other exception is a bug and keeps its traceback."""
 
+import re
+
 from sdnet_proto.sizes import format_size
+
+# What no message may hold: control characters but the newline, and those that turn the direction of text.
+UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class SdnetError(Exception):
     """Names the cause and, where there is one, the remedy."""
 
+    worker = ""  # the name of the worker that it came from or is about, if any
+
 
 class GraphError(SdnetError):
     """A graph or weight breaks a shape rule or a limit."""
+
+
+class Unsupported(GraphError):
+    """A graph needs a feature that a worker is too old to have."""
 
 
 class DeviceError(SdnetError):

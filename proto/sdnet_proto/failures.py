@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError, Unsupported
 from sdnet_proto.wire import Message, messages, printable
 
 _LARGEST = (1 << 63) - 1
@@ -30,7 +30,10 @@ class LacksJob(SdnetError):
 
 _KINDS = {
     kind.__name__: kind
-    for kind in (Cancelled, DeviceError, GraphError, ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob)
+    for kind in (
+        *(Cancelled, DeviceError, Unsupported, GraphError),  # a subclass comes before its base
+        *(ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob),
+    )
 }
 
 
@@ -44,6 +47,10 @@ def to_failure(error: SdnetError) -> Message:
 
 def from_failure(failure: Message, worker: str) -> SdnetError:
     text = printable(failure.text)
-    if failure.kind == "DoesNotFit":
-        return DoesNotFit(text, failure.needed, failure.available)
-    return _KINDS.get(failure.kind, SdnetError)(f"{worker}: {text}")
+    error = (
+        DoesNotFit(text, failure.needed, failure.available)
+        if failure.kind == "DoesNotFit"
+        else _KINDS.get(failure.kind, SdnetError)(f"{worker}: {text}")
+    )
+    error.worker = worker
+    return error

@@ -74,8 +74,19 @@ class Graph:
         return {leaf.digest: leaf for node in self.nodes for weight in node.weights for leaf in weight.leaves()}
 
     @cached_property
+    def weights(self) -> frozenset[Weight]:
+        return frozenset(weight for node in self.nodes for weight in node.weights)
+
+    @cached_property
     def parameters(self) -> int:
-        return sum(weight.size for weight in {weight for node in self.nodes for weight in node.weights})
+        return sum(weight.size for weight in self.weights)
+
+    @cached_property
+    def needs(self) -> frozenset[str]:
+        """The features that a worker must have to run it."""
+        needs = {feature for op in {node.op for node in self.nodes} for feature in op.needs()}
+        needs.update(f"weight:{term.kind}" for weight in self.weights for term in weight.walk())
+        return frozenset(needs.union(f"dtype:{leaf.dtype}" for weight in self.weights for leaf in weight.leaves()))
 
     def node_flops(self, node: Node) -> int:
         return node.op.flops([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights], node.shape)

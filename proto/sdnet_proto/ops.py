@@ -1,63 +1,73 @@
-"""The operations a graph may hold, each with its shape rule and its cost.
+"""The operations that a graph may hold. docs/extending.md says how to add one.
 
 Every value is (batch, rows, columns, channels) with channels last. A sequence is (batch, tokens, 1, channels) and a
-vector is (batch, 1, 1, channels), so no operation only reshapes. Batch items never mix.
+vector is (batch, 1, 1, channels), so no operation only reshapes.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import TypeVar, dataclass_transform
 
-from sdnet_proto.errors import GraphError
+import numpy as np
+
+from sdnet_proto.operation import (
+    Arrays,
+    Example,
+    Lowered,
+    Op,
+    Positions,
+    RowsOfFirst,
+    RowWise,
+    Shape,
+    Shapes,
+    Span,
+    values_at,
+    vector_at,
+)
 from sdnet_proto.weights import Dims
 
-ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # gelu is the exact one, by erf
+T = TypeVar("T", bound=Op)
+
 MAX_KERNEL = 7
+WIRE_OPS: dict[str, type[Op]] = {}  # the only operations that a worker accepts from the network
+
+_X, _VECTOR = Shape(2, 17, 18, 128), Shape(1, 1, 1, 128)
+_GRID = np.linspace(-6, 6, 4097)
+_NORMAL_CDF = np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in _GRID])
 
 
-class Shape(NamedTuple):
-    n: int
-    h: int
-    w: int
-    c: int
-
-    @property
-    def pixels(self) -> int:
-        """Positions in one batch item."""
-        return self.h * self.w
-
-    @property
-    def size(self) -> int:
-        return self.n * self.h * self.w * self.c
+def _sigmoid(x: np.ndarray) -> np.ndarray:
+    return (1 + np.tanh(x / 2)) / 2
 
 
-Shapes = Sequence[Shape]
+# The OpenCL kernels number them in this order.
+ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
+    "silu": lambda x: x * _sigmoid(x),
+    "gelu": lambda x: x * np.interp(x, _GRID, _NORMAL_CDF),
+    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+    "relu": lambda x: np.maximum(x, 0),
+    "tanh": np.tanh,
+}
 
 
-@dataclass(frozen=True)
-class Op:
-    """Fields are ints, floats, bools, strings or tuples of ints."""
-
-    def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
-        """The result's shape, or None if the operands do not suit."""
-        raise NotImplementedError
-
-    def shape(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape:
-        shape = self.rule(inputs, weights)
-        if shape is None or min(shape) < 1:
-            raise GraphError(f"{self} cannot take inputs {[tuple(s) for s in inputs]} and weights {list(weights)}")
-        return shape
-
-    def flops(self, inputs: Shapes, weights: Sequence[Dims], output: Shape) -> int:
-        """Only products count, as in published figures."""
-        return 0
+def geglu(x: np.ndarray) -> np.ndarray:
+    value, gate = np.split(x, 2, axis=-1)
+    return value * ACTIVATIONS["gelu"](gate)
 
 
-@dataclass(frozen=True)
-class Input(Op):
+@dataclass_transform(frozen_default=True)
+def operation(kind: type[T]) -> type[T]:
+    """Makes the class an operation of the protocol, with its annotated attributes as arguments."""
+    WIRE_OPS[kind.__name__] = dataclass(frozen=True, repr=False)(kind)
+    return kind
+
+
+@operation
+class Input(Lowered):
     """A `job` input stays the same over a picture's steps, so work that depends on nothing else runs once.
 
     A `late` input is a step input that may arrive after the run has started.
@@ -67,17 +77,21 @@ class Input(Op):
     dims: tuple[int, ...]
     lifetime: str = "step"
 
+    example = Example([], ("x", tuple(_X)))
+
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         valid = not inputs and not weights and len(self.dims) == 4 and self.lifetime in ("job", "step", "late")
         return Shape(*self.dims) if valid else None
 
 
-@dataclass(frozen=True)
-class Conv2d(Op):
+@operation
+class Conv2d(Lowered):
     """Weights: (out, in, k, k) and optionally a bias. A linear layer is the case k = 1."""
 
     stride: int = 1
     padding: tuple[int, ...] = (0, 0, 0, 0)  # top, left, bottom, right
+
+    example = Example([_X], (2, (0, 0, 1, 1)), [(8, 128, 3, 3)])
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         match inputs, weights, self.padding:
@@ -94,35 +108,46 @@ class Conv2d(Op):
         return 2 * output.n * output.pixels * math.prod(weights[0])
 
 
-@dataclass(frozen=True)
-class LayerNorm(Op):
+@operation
+class LayerNorm(RowWise):
     """Weights: gain and bias."""
 
     epsilon: float = 1e-5
+
+    example = Example([_X], weights=[(128,), (128,)])
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         valid = len(inputs) == 1 and list(weights) == [(inputs[0].c,)] * 2 and 0 < self.epsilon < 1
         return inputs[0] if valid else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        x = values_at(inputs[0], at)
+        centred = x - x.mean(1, keepdims=True)
+        return centred / np.sqrt(centred.var(1, keepdims=True) + self.epsilon) * weights[0] + weights[1]
 
-@dataclass(frozen=True)
-class GroupNorm(Op):
+
+@operation
+class GroupNorm(Lowered):
     """Weights: gain and bias."""
 
     groups: int
     epsilon: float = 1e-5
+
+    example = Example([_X], (32,), [(128,), (128,)])
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         shape = LayerNorm(self.epsilon).rule(inputs, weights)
         return shape if shape and self.groups > 0 and shape.c % self.groups == 0 else None
 
 
-@dataclass(frozen=True)
-class Attention(Op):
+@operation
+class Attention(Lowered):
     """softmax(q k^T / sqrt(head size)) v, with every position a token and the heads side by side in the channels."""
 
     heads: int
     causal: bool = False
+
+    example = Example([_X, *[Shape(2, 7, 1, 128)] * 2], (2,))
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         match inputs, weights:
@@ -134,124 +159,175 @@ class Attention(Op):
         return 4 * output.size * inputs[1].pixels
 
 
-@dataclass(frozen=True)
 class UnaryOp(Op):
     """One input and no weights."""
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         return self.result(inputs[0]) if len(inputs) == 1 and not weights else None
 
-    def result(self, x: Shape) -> Shape | None:
-        raise NotImplementedError
+    @abstractmethod
+    def result(self, x: Shape) -> Shape | None: ...
 
 
-@dataclass(frozen=True)
-class Activation(UnaryOp):
+@operation
+class Activation(UnaryOp, RowWise):
     kind: str
+
+    example = Example([_X], ("quick_gelu",))
 
     def result(self, x: Shape) -> Shape | None:
         return x if self.kind in ACTIVATIONS else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return ACTIVATIONS[self.kind](values_at(inputs[0], at))
 
-@dataclass(frozen=True)
-class Geglu(UnaryOp):
+    def needs(self) -> Iterator[str]:
+        yield from (*super().needs(), f"activation:{self.kind}")
+
+    @classmethod
+    def features(cls) -> Iterator[str]:
+        yield from (*super().features(), *(f"activation:{kind}" for kind in ACTIVATIONS))
+
+
+@operation
+class Geglu(UnaryOp, RowWise):
     """The first half of the channels times the gelu of the second."""
+
+    example = Example([_X])
 
     def result(self, x: Shape) -> Shape | None:
         return None if x.c % 2 else x._replace(c=x.c // 2)
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return geglu(values_at(inputs[0], at))
 
-@dataclass(frozen=True)
-class Affine(UnaryOp):
+
+@operation
+class Affine(UnaryOp, RowWise):
     """x * factor + offset."""
 
     factor: float
     offset: float = 0.0
 
+    example = Example([_X], (0.5, 1.0))
+
     def result(self, x: Shape) -> Shape | None:
         return x if math.isfinite(self.factor) and math.isfinite(self.offset) else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return values_at(inputs[0], at) * self.factor + self.offset
 
-@dataclass(frozen=True)
-class Slice(UnaryOp):
+
+@operation
+class Slice(UnaryOp, RowWise):
     """A range of channels."""
 
     start: int
     count: int
 
+    example = Example([_X], (3, 7))
+
     def result(self, x: Shape) -> Shape | None:
         return x._replace(c=self.count) if 0 <= self.start <= x.c - self.count else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return values_at(inputs[0], at)[:, self.start : self.start + self.count]
 
-@dataclass(frozen=True)
+
+@operation
 class Upsample(UnaryOp):
     """Doubles each pixel. The last row or column may be left off, to meet a skip connection of odd size."""
 
     rows: int
     columns: int
 
+    example = Example([_X], (33, 36))
+
     def result(self, x: Shape) -> Shape | None:
         valid = (self.rows + 1) // 2 == x.h and (self.columns + 1) // 2 == x.w
         return x._replace(h=self.rows, w=self.columns) if valid else None
 
+    def band(self, inputs: Shapes, weights: Sequence[Dims], rows: Span) -> tuple[Op, list[Span]]:
+        start, stop = rows
+        return replace(self, rows=stop - start), [(start // 2, (stop + 1) // 2)]
 
-@dataclass(frozen=True)
-class Repeat(UnaryOp):
+    def can_start(self, row: int) -> bool:
+        return row % 2 == 0
+
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return inputs[0][at[0], at[1] // 2, at[2] // 2]
+
+
+@operation
+class Repeat(UnaryOp, RowWise):
     """Copies a batch of one. Everything before it is shared by the guidance halves."""
 
     times: int
 
+    example = Example([_X._replace(n=1)], (2,))
+
     def result(self, x: Shape) -> Shape | None:
         return x._replace(n=self.times) if x.n == 1 else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return inputs[0][0, at[1], at[2]]
 
-@dataclass(frozen=True)
+
 class BinaryOp(Op):
     """Two inputs and no weights."""
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         return self.result(*inputs) if len(inputs) == 2 and not weights else None
 
-    def result(self, a: Shape, b: Shape) -> Shape | None:
-        raise NotImplementedError
+    @abstractmethod
+    def result(self, a: Shape, b: Shape) -> Shape | None: ...
 
 
-@dataclass(frozen=True)
-class Add(BinaryOp):
+@operation
+class Add(BinaryOp, RowWise):
+    example = Example([_X, _X])
+
     def result(self, a: Shape, b: Shape) -> Shape | None:
         return a if a == b else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return values_at(inputs[0], at) + values_at(inputs[1], at)
 
-@dataclass(frozen=True)
-class Shift(BinaryOp):
+
+@operation
+class Shift(BinaryOp, RowsOfFirst):
     """Adds a vector to every position. A batch of one vector serves all items."""
+
+    example = Example([_X, _VECTOR])
 
     def result(self, a: Shape, b: Shape) -> Shape | None:
         return a if b.n in (1, a.n) and b[1:] == (1, 1, a.c) else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return values_at(inputs[0], at) + vector_at(inputs[1], at)
 
-@dataclass(frozen=True)
-class Scale(BinaryOp):
+
+@operation
+class Scale(BinaryOp, RowsOfFirst):
     """Multiplies by a single number that is known only at run time."""
+
+    example = Example([_X, Shape(1, 1, 1, 1)])
 
     def result(self, a: Shape, b: Shape) -> Shape | None:
         return a if b.size == 1 else None
 
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return values_at(inputs[0], at) * vector_at(inputs[1], at)
 
-@dataclass(frozen=True)
-class Concat(BinaryOp):
+
+@operation
+class Concat(BinaryOp, RowWise):
     """Joins channels."""
+
+    example = Example([_X, _X])
 
     def result(self, a: Shape, b: Shape) -> Shape | None:
         return a._replace(c=a.c + b.c) if a[:3] == b[:3] else None
 
-
-# The only operations that a worker accepts from the network.
-WIRE_OPS: dict[str, type[Op]] = {
-    op.__name__: op
-    for op in (
-        *(Input, Conv2d, LayerNorm, GroupNorm, Attention),
-        *(Activation, Geglu, Affine, Slice, Upsample, Repeat),
-        *(Add, Shift, Scale, Concat),
-    )
-}
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return np.concatenate([values_at(x, at) for x in inputs], 1)

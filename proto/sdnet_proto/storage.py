@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import os
 import secrets
-import sys
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -34,23 +32,9 @@ def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:
 def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """Hold the lock file `path` against all other holders. It is freed if this process dies.
 
-    Without `wait`, a lock that is taken raises BlockingIOError.
+    Without `wait`, a lock that is taken raises TimeoutError.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with open(path, "ab") as file:
-        if sys.platform == "win32":
-            import msvcrt
+    import filelock  # here, since it brings in asyncio and many commands take no lock
 
-            while True:
-                try:
-                    msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-                    break
-                except PermissionError:
-                    if not wait:
-                        raise BlockingIOError(f"{path} is locked") from None
-                time.sleep(0.02)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+    with filelock.FileLock(path, blocking=wait, poll_interval=0.005):
         yield

@@ -19,6 +19,10 @@ import numpy as np
 from sdnet_proto.errors import GraphError
 
 ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "f8e4m3": 1, "f8e5m2": 1}
+KINDS = (
+    *("stored", "random", "reshape", "transpose", "rows", "concat"),
+    *("scale", "inverse_norm", "add", "multiply", "matmul", "kron"),
+)
 MAX_ELEMENTS = 1 << 28
 MAX_DEPTH = 128
 MAX_TERMS = 4096

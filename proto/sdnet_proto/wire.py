@@ -9,7 +9,6 @@ from __future__ import annotations
 import dataclasses
 import hashlib
 import socket
-import unicodedata
 from functools import cache
 from importlib import metadata
 from pathlib import Path
@@ -19,6 +18,7 @@ from typing import Any, TypeVar
 import psutil
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
+from sdnet_proto.errors import UNPRINTABLE
 from sdnet_proto.sizes import MIB
 
 PROTOCOL = 1
@@ -26,7 +26,6 @@ FRAME_BYTES = MIB
 MAX_MESSAGE_BYTES = 8 * MIB
 MAX_NAME = 63
 PROTOCOL_HEADER, COORDINATOR_HEADER = "sdnet-protocol", "sdnet-coordinator"
-RESUMES = "resumes"  # a feature: calls, uploads and the heartbeat can go on over a new connection
 
 Message = Any
 Report = TypeVar("Report")
@@ -60,8 +59,8 @@ def unpack(kind: type[Report], message: Message, **given: Any) -> Report:
 
 
 def printable(text: str, limit: int = 2000) -> str:
-    """Text from another machine, without the control characters that would drive a terminal."""
-    return "".join(" " if unicodedata.category(letter) in ("Cc", "Cs") else letter for letter in text[:limit])
+    """Text from another machine, as one line that cannot drive a terminal."""
+    return UNPRINTABLE.sub(" ", text[:limit]).replace("\n", " ")
 
 
 @cache

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
 from sdnet_kernels.devices import list_devices, open_backend
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm, Moments
 from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, Moments
 from sdnet_proto.ops import Shape
 from support import kernel_cases
 from support.kernel_cases import TOLERANCE, make_task

@@ -84,5 +84,5 @@ def test_a_failed_write_leaves_the_old_file_alone(tmp_path):
 
 
 def test_a_lock_has_one_holder(tmp_path):
-    with locked(tmp_path / "lock"), pytest.raises(BlockingIOError), locked(tmp_path / "lock", wait=False):
+    with locked(tmp_path / "lock"), pytest.raises(TimeoutError), locked(tmp_path / "lock", wait=False):
         pass

@@ -6,9 +6,9 @@ import numpy as np
 import torch
 
 from sdnet_kernels.backend import ALIGNMENT, Operands, Region, Task, Tensor, tensor_bytes
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_proto.ops import Shape
 from support.torch_oracle import apply, relative_error
 

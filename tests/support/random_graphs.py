@@ -55,7 +55,7 @@ def random_graph(seed, length=14):
 
     layers = [
         *(conv, residual, attention, upsample, skip),
-        lambda x: b.activation(conv(x), pick(ops.ACTIVATIONS)),
+        lambda x: b.activation(conv(x), pick(list(ops.ACTIVATIONS))),
         lambda x: b.geglu(linear(x, 12)),
         lambda x: b.layer_norm(x, weight(rng, x.shape.c), weight(rng, x.shape.c)),
         lambda x: b.affine(b.slice(conv(x, 8), 1, 6), 0.5, 0.25),

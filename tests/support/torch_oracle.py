@@ -4,8 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from sdnet_kernels import fused
-from sdnet_proto import ops
+from sdnet_proto import fused, ops
 from sdnet_proto.evaluate import evaluate
 
 ACTIVATIONS = {

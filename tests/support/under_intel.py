@@ -7,8 +7,8 @@ import numpy as np
 import pyopencl as cl
 
 from sdnet_kernels.engine import Engine
-from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_proto.evaluate import local_bytes
+from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.reports import LoadOptions
 from support import opencl_devices
 from support.faults import Listener

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, TiledAttention
 from sdnet_kernels.opencl.choices import ANY_SHAPE, ATTENTION_TILES, FEW_COLUMNS, FEW_ROWS, TILES
 from sdnet_kernels.opencl.convolution import Direct, Im2col
 from sdnet_kernels.opencl.multipliers import Registers
 from sdnet_kernels.opencl.winograd import Winograd
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from support.kernel_cases import SAME, TOLERANCE, cases, make_task
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as, run_once
 from support.torch_oracle import apply, relative_error

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from sdnet.remote import CancelToken, Traffic, WorkerBusy, heartbeat
-from sdnet.remote.streams import DirectStream
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
 from sdnet_proto.graph import Builder
-from sdnet_worker.residency import MAX_GRAPHS, MAX_JOBS
+from sdnet_proto.graph_cache import LEAST_NODES, NODES_KEPT
+from sdnet_worker.residency import MAX_JOBS
 from sdnet_worker.turns import MAX_WAITING_EACH
 from support.faulty_device import SLOW, SLOW_SECONDS
 from support.small_graphs import F32, SHAPE, Recorder, X, affine, assert_close, projection, sum_of_lifetimes
@@ -46,14 +46,6 @@ def test_job_inputs_travel_once_and_large_tensors_in_frames(client):
         traffic = Traffic()
         assert_close(remote.run({"x": x, "job": value, "late": late}, key, traffic=traffic), x + value + late)
         assert 0 < traffic.sent - tensors_sent * x.nbytes < 500
-
-
-def test_steps_take_a_direct_stream_or_else_the_public_kind(client, worker, monkeypatch):
-    assert_close(client.graph(affine(2), F32).run({"x": X}), 2 * X)
-    assert client.lanes._idle[DirectStream], "this release of grpcio has changed its core's interface"
-    monkeypatch.setattr(DirectStream, "__init__", lambda self: None)  # raises TypeError, as a changed signature would
-    with worker.connect() as other:
-        assert_close(other.graph(affine(2), F32).run({"x": X}), 2 * X)
 
 
 def test_a_guided_step_moves_at_most_256_kib(client):
@@ -147,10 +139,11 @@ def test_what_the_worker_forgets_is_sent_again(client):
     traffic = Traffic()
     assert_close(first.run(inputs, "kept", traffic=traffic), 3 * X)
     assert traffic.sent > 5 * X.nbytes
-    for offset in range(MAX_GRAPHS + 4):
+    kept = NODES_KEPT // LEAST_NODES
+    for offset in range(kept + 4):
         assert_close(client.graph(affine(2, offset), F32).run({"x": X}), 2 * X + offset)
     wait_until(lambda: first.graph.key not in client.status().loaded)
-    assert len(wait_until(lambda: not client.status().queued and client.status().loaded)) <= MAX_GRAPHS
+    assert len(wait_until(lambda: not client.status().queued and client.status().loaded)) <= kept
     run = first.start({"x": X, "job": X}, "kept")
     run.supply({"late": X})
     assert_close(run.result(), 3 * X)

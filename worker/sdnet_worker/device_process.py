@@ -192,7 +192,7 @@ class _Device:
                     return
                 # Anything else was meant for a call that had just ended.
 
-    def _call(self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object, chain: Chain | None) -> None:
+    def _call(self, kind: str, handle: bytes, inputs: Any, job: object, chain: Chain | None) -> None:
         self._relay.begin()
         try:
             result = self._perform(kind, handle, inputs, job, chain)
@@ -206,9 +206,10 @@ class _Device:
             self._pipe.stay_awake(self._spin_seconds)
             self._pipe.send("done", result, None if repeated else self._engine.memory(), self._relay.busy_seconds)
 
-    def _perform(
-        self, kind: str, handle: bytes, inputs: dict[str, np.ndarray], job: object, chain: Chain | None
-    ) -> object:
+    def _perform(self, kind: str, handle: bytes, inputs: Any, job: object, chain: Chain | None) -> object:
+        """`inputs` are a run's arrays, or a forecast's graphs with their options."""
+        if kind == "forecast":
+            return self._engine.forecast(inputs)
         if kind in ("speed", "trim", "reset_peak", "memory"):
             return getattr(self._engine, kind)()
         if kind == "release":

@@ -18,6 +18,7 @@ from sdnet_proto.encoding import decode_graph, handle_of
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.failures import LacksGraph, ProtocolError, to_failure
 from sdnet_proto.framing import Assembler, framed
+from sdnet_proto.graph import MAX_NODES
 from sdnet_proto.reports import Speed
 from sdnet_proto.wire import Message, messages, pack, printable
 from sdnet_worker.cache import WeightCache
@@ -33,6 +34,7 @@ from sdnet_worker.uploads import Upload, Uploads
 # A run that waits for a late input gives the device to others after this long. The input may be queued behind it, here
 # or on a worker that is waiting for this one.
 _GIVE_WAY_SECONDS = 0.5
+MAX_FORECAST_GRAPHS = 256
 _KINDS = {1: "load", 2: "run", 3: "profile", 4: "speed"}
 _unnamed_jobs = itertools.count()
 log = logging.getLogger(__name__)
@@ -106,6 +108,8 @@ class Stream(Caller):
                     self._reset()
                 case "define":
                     self._define(request.define)
+                case "forecast":
+                    self._forecast(request)
                 case "padding":
                     if request.padding.last:
                         self._send(messages.Reply(done={}))
@@ -139,6 +143,21 @@ class Stream(Caller):
         if define.label and sizes and not shared.is_local:
             shared.cache.label(printable(define.label, 200), sizes)
         self._send(messages.Reply(done={}))
+
+    def _forecast(self, request: Message) -> None:
+        graphs = [decode_graph(request.forecast.definition)]
+        while not request.forecast.last:
+            request = self._next()
+            if request.WhichOneof("kind") != "forecast":
+                raise ProtocolError("a message came before the forecast had all its graphs")
+            graphs.append(decode_graph(request.forecast.definition))
+            if len(graphs) > MAX_FORECAST_GRAPHS or sum(len(graph.nodes) for graph, _ in graphs) > 2 * MAX_NODES:
+                raise ProtocolError(f"a forecast may have {MAX_FORECAST_GRAPHS} graphs and {2 * MAX_NODES} nodes")
+        (fits, peak), done = self._on_device("forecast", None, graphs)
+        done.peak_bytes = peak
+        for fit in fits:
+            done.fits.add(**({"failure": to_failure(fit)} if isinstance(fit, SdnetError) else {"load": pack(fit)}))
+        self._send(messages.Reply(done=done))
 
     def _locate(self, sizes: Mapping[str, int]) -> dict[str, WeightFile]:
         files, damaged = {}, []
@@ -259,7 +278,7 @@ class Stream(Caller):
                 self._arrived.wait(0.1)
 
     def _on_device(
-        self, kind: str, program: Program | None = None, inputs: Tensors | None = None, job: object = None
+        self, kind: str, program: Program | None = None, inputs: object = None, job: object = None
     ) -> tuple[Any, Message]:
         shared = self._shared
 

@@ -14,11 +14,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from sdnet_proto.failures import LacksGraph, LacksJob, WorkerBusy
+from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.sizes import MIB
 from sdnet_worker.supervisor import Program
 
 MAX_COORDINATORS = 64
-MAX_GRAPHS = 32
 MAX_JOBS, MAX_JOB_BYTES = 16, 128 * MIB  # for each coordinator; its latest job is kept whatever its size
 
 Tensors = dict[str, np.ndarray]
@@ -34,14 +34,14 @@ class Coordinator:
 
 
 class Residency:
-    """Only the books. `changed` is set when the device has something to free."""
+    """It records who holds what, and frees nothing. `changed` is set when the device has something to free."""
 
     def __init__(self, keep_warm_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.changed = threading.Event()
         self._keep_warm, self._clock = keep_warm_seconds, clock
         self._lock = threading.Lock()
         self._coordinators: dict[str, Coordinator] = {}
-        self._programs: OrderedDict[bytes, Program] = OrderedDict()
+        self._programs: GraphCache[bytes, Program] = GraphCache()
         self._expiries: dict[bytes, float] = {}  # of graphs that no coordinator holds
         self._trim_at: float | None = None
 
@@ -101,10 +101,10 @@ class Residency:
 
     def add(self, coordinator: Coordinator, program: Program) -> Program:
         with self._lock:
-            program = self._programs.setdefault(program.handle, program)
+            program = self._programs.get(program.handle, program)
+            dropped = self._programs.put(program.handle, program, program.graph)
             self._hold(coordinator, program.handle)
-            while len(self._programs) > MAX_GRAPHS:
-                oldest, _ = self._programs.popitem(last=False)
+            for oldest in dropped:
                 self._expiries.pop(oldest, None)
                 for other in self._coordinators.values():
                     self._drop(other, oldest)
@@ -114,14 +114,13 @@ class Residency:
 
     def use(self, coordinator: Coordinator, handle: bytes) -> Program:
         with self._lock:
-            program = self._programs.get(handle)
+            program = self._programs.use(handle)
             if program is None or program.files is None:
                 raise LacksGraph("the graph is not defined")
             self._hold(coordinator, handle)
             return program
 
     def _hold(self, coordinator: Coordinator, handle: bytes) -> None:
-        self._programs.move_to_end(handle)
         coordinator.handles.add(handle)
         self._expiries.pop(handle, None)
         if coordinator.gone:  # a call that outlived its coordinator
@@ -147,7 +146,8 @@ class Residency:
         with self._lock:
             now = self._clock()
             for handle in [handle for handle, expiry in self._expiries.items() if expiry <= now]:
-                del self._expiries[handle], self._programs[handle]
+                del self._expiries[handle]
+                self._programs.discard(handle)
             trim = self._trim_at is not None and self._trim_at <= now
             if trim:
                 self._trim_at = max(self._expiries.values(), default=None)

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from sdnet_proto import wire
+from sdnet_proto import features, wire
 from sdnet_proto.channel import grpc
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.wire import Message, messages, pack
@@ -90,7 +90,7 @@ class Service:
             duty=self._shared.settings.duty,
             cores=usable_cores(),
             threads=self._shared.settings.threads,
-            features=[wire.RESUMES],
+            features=[features.RESUMES, features.FORECASTS, *sorted(features.of_graphs())],
         )
 
     def report(self, _: Message, context: Context) -> Message:
@@ -149,7 +149,7 @@ class Service:
         return messages.Empty()
 
     def keep_house(self, stop: threading.Event) -> None:
-        """Free on the device what the books no longer hold."""
+        """Free the device memory of graphs that have expired or been released, and later their idle weights."""
         shared = self._shared
         trim = False
         while not stop.is_set():

@@ -162,7 +162,7 @@ class Supervisor:
         kind: str,
         caller: Caller,
         program: Program | None = None,
-        inputs: Mapping[str, np.ndarray] | None = None,
+        inputs: object = None,
         job: object = None,
         chain: Chain | None = None,
     ) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from sdnet import values
 from sdnet.options import DEFAULT_MODEL, UPSCALERS, OptionError, Options
+from sdnet.text_files import as_text
 from sdnet_proto.sizes import parse_size
 
 log = logging.getLogger(__name__)
@@ -207,14 +208,10 @@ def _control_column(key: str, typed: list[tuple[int, Any]], nets: int) -> list[A
 
 def _read_prompt(flag: str, name: str) -> str:
     try:
-        with open(values.path(name), "rb") as file:
-            data = file.read(1 << 20)
+        with open(values.path(name), "rb") as file, as_text(file) as text:
+            return text.read(1 << 20).strip()
     except (OSError, ValueError) as problem:
         raise OptionError(f"--{flag} {name}: {getattr(problem, 'strerror', problem)}") from None
-    try:
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
-    except UnicodeDecodeError:
-        return data.decode("cp1252", "replace").strip()
 
 
 def read_options(args: argparse.Namespace) -> Options:

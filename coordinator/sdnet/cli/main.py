@@ -6,7 +6,6 @@ import argparse
 import difflib
 import logging
 import os
-import re
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,7 +13,7 @@ from importlib import import_module
 from typing import NoReturn
 
 from sdnet.cli.process import INTERRUPTED
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import UNPRINTABLE, SdnetError
 
 # Each module has add_arguments(parser) and run(args), which returns the exit code.
 COMMANDS = {
@@ -31,8 +30,6 @@ COMMANDS = {
 }
 USER_ERROR, BROKEN_PIPE = 2, 141
 _PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
-# Control characters but the newline, and those that turn the direction of text.
-_UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -69,7 +66,7 @@ class _Formatter(logging.Formatter):
 
 def _shown(text: str) -> str:
     """Messages quote file names and prompts, which must not drive the terminal."""
-    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def _suggestion(word: str, known: list[str]) -> str:

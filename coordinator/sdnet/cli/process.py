@@ -7,7 +7,6 @@ import os
 import signal
 import sys
 from contextlib import suppress
-from functools import wraps
 from typing import Any, NoReturn
 
 INTERRUPTED = 130
@@ -33,7 +32,6 @@ def script() -> NoReturn:
     """
     code, pressed, finished = 1, False, False
 
-    @wraps(signal.default_int_handler)
     def interrupt(*_: object) -> None:
         nonlocal pressed
         if finished:

@@ -4,10 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-
-def printable(text: str) -> str:
-    """Names come from other machines, and must not steer the terminal."""
-    return "".join(character if character.isprintable() else "?" for character in text)
+from sdnet_proto.wire import printable
 
 
 def table(rows: Sequence[Sequence[str]]) -> str:

@@ -8,11 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from sdnet.cli.table import printable, table
+from sdnet.cli.table import table
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import format_size
+from sdnet_proto.wire import printable
 
 LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer late
 

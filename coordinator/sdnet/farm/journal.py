@@ -73,7 +73,7 @@ class Journal:
         with ExitStack() as stack, self._explained():
             try:
                 stack.enter_context(locked(folder / LOCK, wait=False))
-            except BlockingIOError:
+            except TimeoutError:
                 raise JournalError(
                     f"another `sdnet farm` is using {folder}; let it finish, or choose another -o"
                 ) from None

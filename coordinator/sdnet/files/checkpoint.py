@@ -23,7 +23,7 @@ from sdnet.files.tensors import (
     checked_shape,
     is_count,
 )
-from sdnet.files.unpickle import MAX_OPERATIONS, Call, Global, Persistent, PickleError, unpickle
+from sdnet.files.unpickle import MAX_OPERATIONS, Global, Invocation, Persistent, PickleError, unpickle
 from sdnet_proto.sizes import format_size
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -156,7 +156,7 @@ def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage
             seen.add(id(value))
             visits += len(children := _children(value))
             for key, child in children.items():
-                if isinstance(child, Call | dict | list | tuple):
+                if isinstance(child, Invocation | dict | list | tuple):
                     visit(name if key in _MODULE_FIELDS else f"{name}.{key}" if name else key, child, depth + 1)
 
     visit("", root, 0)
@@ -171,9 +171,9 @@ def _children(value: Any) -> dict[str, Any]:
             return value
         case list() | tuple():
             return {str(index): child for index, child in enumerate(value)}
-        case Call(Global(_, "OrderedDict"), [list(pairs)]):  # as Python 2 wrote it
+        case Invocation(Global(_, "OrderedDict"), [list(pairs)]):  # as Python 2 wrote it
             return dict(_pair(index, pair) for index, pair in enumerate(pairs))
-        case Call():
+        case Invocation():
             return value.items or (value.state if isinstance(value.state, dict) else {})
     return {}
 
@@ -185,22 +185,22 @@ def _pair(index: int, pair: Any) -> tuple[str, Any]:
     return str(index), None
 
 
-def _as_tensor(value: Any) -> Call | None:
+def _as_tensor(value: Any) -> Invocation | None:
     """The call that rebuilds a tensor, from inside a parameter or a subclass if need be."""
     for _ in range(4):
         match value:
-            case Call(Global("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
+            case Invocation(Global("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
                 return value
-            case Call(Global(_, "_rebuild_parameter" | "_rebuild_parameter_with_state"), [inner, *_]):
+            case Invocation(Global(_, "_rebuild_parameter" | "_rebuild_parameter_with_state"), [inner, *_]):
                 value = inner
-            case Call(Global(_, "_rebuild_from_type" | "_rebuild_from_type_v2"), [function, _, arguments, *_]):
-                value = Call(function, arguments)
+            case Invocation(Global(_, "_rebuild_from_type" | "_rebuild_from_type_v2"), [function, _, arguments, *_]):
+                value = Invocation(function, arguments)
             case _:
                 break
     return None
 
 
-def _tensor(path: Path, name: str, call: Call, storage: Callable[[str], _Storage]) -> Tensor | None:
+def _tensor(path: Path, name: str, call: Invocation, storage: Callable[[str], _Storage]) -> Tensor | None:
     """None for a type that holds no weights, such as a complex one."""
     encoding: Encoding | None
     match call.arguments:

@@ -1,4 +1,4 @@
-"""Reads a pickle as data. Nothing that it names is imported or called: a call becomes a `Call` record.
+"""Reads a pickle as data. Nothing that it names is imported or called: a call becomes an `Invocation`.
 
 `pickle.Unpickler` with a harmless `find_class` would run no code either, but a few bytes can make it allocate
 gigabytes or hash a tuple for ever.
@@ -42,7 +42,7 @@ class Persistent:
 
 
 @dataclass(eq=False)
-class Call:
+class Invocation:
     """The object that a call would have made, with what the pickle then put into it."""
 
     function: Any
@@ -102,7 +102,7 @@ class _Machine:
             case "TUPLE":
                 stack.append(tuple(self._take_marked()))
             case "REDUCE" | "NEWOBJ":
-                stack.append(Call(*self._take(2)))
+                stack.append(Invocation(*self._take(2)))
             case "BINPERSID":
                 stack.append(Persistent(stack.pop()))
                 self._references.append(stack[-1])
@@ -116,7 +116,7 @@ class _Machine:
                 stack.append(dict(_text_keyed(self._take_marked())))
             case "SETITEM" | "SETITEMS":
                 pairs = _text_keyed(self._take(2) if name == "SETITEM" else self._take_marked())
-                target = stack[-1].items if isinstance(stack[-1], Call) else stack[-1]
+                target = stack[-1].items if isinstance(stack[-1], Invocation) else stack[-1]
                 if isinstance(target, dict):
                     target.update(pairs)
             case "APPEND" | "APPENDS" | "ADDITEMS":
@@ -130,12 +130,12 @@ class _Machine:
                 stack.append(Global(*(part if isinstance(part, str) else "" for part in self._take(2))))
             case "BUILD":
                 state = stack.pop()
-                if isinstance(stack[-1], Call):
+                if isinstance(stack[-1], Invocation):
                     stack[-1].state = state
             case "NEWOBJ_EX":
-                stack.append(Call(*self._take(3)[:2]))
+                stack.append(Invocation(*self._take(3)[:2]))
             case "INST" | "OBJ":
-                stack.append(Call(None, self._take_marked()))
+                stack.append(Invocation(None, self._take_marked()))
             case "DUP":
                 stack.append(stack[-1])
             case "POP":

@@ -17,6 +17,7 @@ from sdnet.files.errors import ModelError, quoted, unreadable
 from sdnet.files.progress import Progress
 from sdnet.files.tensors import TensorFile
 from sdnet.models.kinds import foreign_pipeline
+from sdnet.text_files import as_text
 from sdnet_proto.sizes import MIB
 
 Name: TypeAlias = "str | os.PathLike[str]"
@@ -97,7 +98,8 @@ def read_settings(path: Path) -> Settings:
             return {}
         if path.stat().st_size > MAX_CONFIG_BYTES:
             raise ModelError(f"{path} is too large to be a configuration; the limit is {MAX_CONFIG_BYTES:,} bytes")
-        settings = json.loads(path.read_bytes())
+        with open(path, "rb") as file, as_text(file) as text:
+            settings = json.load(text)
     except OSError as problem:
         raise unreadable(path, problem) from None
     except (ValueError, RecursionError):

@@ -13,6 +13,7 @@ from sdnet.files.tensors import TensorFile
 from sdnet.models.configs import Part
 from sdnet.models.model import Family, Model
 from sdnet.models.sources import MAX_CONFIG_BYTES, Settings
+from sdnet.text_files import as_text
 
 log = logging.getLogger(__name__)
 
@@ -103,7 +104,8 @@ def yaml_parameters(model_file: Path) -> Settings:
         if path.stat().st_size > MAX_CONFIG_BYTES // 16:
             raise ValueError("too large")
         # The base loader builds only text, lists and mappings, whatever tags the file has.
-        parameters = dig(yaml.load(path.read_bytes(), yaml.BaseLoader), "model", "params")
+        with open(path, "rb") as file, as_text(file) as text:
+            parameters = dig(yaml.load(text, yaml.BaseLoader), "model", "params")
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
         log.warning("%s cannot be read as a model's configuration, so it is ignored", path)
         return {}

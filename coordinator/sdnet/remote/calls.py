@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
+
+from sdnet_proto.errors import Cancelled
 
 log = logging.getLogger("sdnet.remote")
 
@@ -38,19 +41,32 @@ class CancelToken:
 
     def cancel(self) -> None:
         with self._lock:
-            self.cancelled = True
-            for callback in list(self._callbacks):
-                callback()
+            self.cancelled, callbacks = True, list(self._callbacks)
+        for callback in callbacks:
+            callback()
 
     def attach(self, callback: Callable[[], object]) -> None:
         with self._lock:
             self._callbacks.add(callback)
-            if self.cancelled:
-                callback()
+            cancelled = self.cancelled
+        if cancelled:
+            callback()
 
     def detach(self, callback: Callable[[], object]) -> None:
         with self._lock:
             self._callbacks.discard(callback)
+
+
+@contextmanager
+def holding(lock: threading.Lock, cancel: CancelToken | None) -> Iterator[None]:
+    """Raises Cancelled if `cancel` comes while it waits for the lock."""
+    while not lock.acquire(timeout=0.05):
+        if cancel and cancel.cancelled:
+            raise Cancelled
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 class Traffic:

@@ -8,7 +8,7 @@ import os
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -20,14 +20,16 @@ from sdnet.remote.errors import NoAnswer, WorkerLost
 from sdnet.remote.graph import RemoteGraph
 from sdnet.remote.lane import Exchange, Lanes, numbered_call
 from sdnet.remote.watchdog import Watchdog
-from sdnet_proto import wire
+from sdnet_proto import features, wire
 from sdnet_proto.addresses import split_address
 from sdnet_proto.channel import open_channel
-from sdnet_proto.failures import WorkerBusy
+from sdnet_proto.encoding import encode_graph
+from sdnet_proto.errors import SdnetError, Unsupported
+from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
 from sdnet_proto.graph import Graph
 from sdnet_proto.heap import keep_frame_memory
 from sdnet_proto.key import Key
-from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport, Speed
+from sdnet_proto.reports import DeviceInfo, LoadOptions, LoadReport, MemoryReport, Speed
 from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.wire import Message, messages, unpack
 
@@ -73,6 +75,7 @@ class WorkerClient:
     threads: int
     device: DeviceInfo
     duty: float
+    features: frozenset[str]
 
     def __init__(self, address: str, key: Key, process: LocalProcess | None = None, **dialling: Any) -> None:
         self.address = self.name = address
@@ -115,6 +118,7 @@ class WorkerClient:
         self.instance, self.host = description.instance, description.host
         self.cores, self.threads = tuple(description.cores), description.threads or len(description.cores)
         self.device, self.duty = unpack(DeviceInfo, description.device), description.duty
+        self.features = features.supported(description.features)
         self._watchdog.description = description
 
     def __repr__(self) -> str:
@@ -173,7 +177,7 @@ class WorkerClient:
             exchange.receive()
             return time.perf_counter() - began
 
-        return self.lanes.converse(CallContext(), timed, one_request=size <= len(block))
+        return self.lanes.converse(CallContext(), timed)
 
     def note_upload(self, size: int, seconds: float) -> None:
         if size > 4 * _LINK_BYTES and seconds > 1:
@@ -188,6 +192,35 @@ class WorkerClient:
             reply = self._ask("Holds", messages.Digests(digests=asked[start : start + _HASHES_AT_ONCE]))
             held |= {digest.hex() for digest in reply.digests}
         return held
+
+    def lacks(self, graph: Graph) -> frozenset[str]:
+        """The features that the graph needs and this worker is too old to have."""
+        return frozenset() if self.features >= features.of_graphs() else graph.needs - self.features
+
+    def require(self, graph: Graph) -> None:
+        if lacking := self.lacks(graph):
+            error = Unsupported(f"{self.name} {features.upgrade_advice(lacking)}")
+            error.worker = self.name
+            raise error
+
+    def forecast(
+        self, graphs: Sequence[Graph], options: LoadOptions, cancel: CancelToken | None = None
+    ) -> tuple[list[LoadReport | SdnetError], int]:
+        """How each graph would be loaded or why not, and the peak over them all. It needs the feature FORECASTS."""
+        requests = [messages.Request(forecast={"definition": encode_graph(graph, options)}) for graph in graphs]
+        requests[-1].forecast.last = True
+
+        def ask(exchange: Exchange) -> Message:
+            exchange.send(requests)
+            return exchange.receive().done
+
+        done = self.lanes.converse(CallContext(cancel=cancel), ask)
+        if len(done.fits) != len(graphs):
+            raise ProtocolError(f"{self.name} left some graphs out of its forecast")
+        return [
+            unpack(LoadReport, fit.load) if fit.HasField("load") else from_failure(fit.failure, self.name)
+            for fit in done.fits
+        ], done.peak_bytes
 
     def reset_peak(self) -> None:
         self._ask("ResetPeak", messages.Empty())

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdnet.remote.calls import CallContext, CancelToken, EventSink, Traffic
+from sdnet.remote.calls import CallContext, CancelToken, EventSink, Traffic, holding
 from sdnet.remote.connection import Interrupted
 from sdnet.remote.lane import Exchange, numbered_call
 from sdnet.remote.upload import weight_requests
@@ -24,7 +24,7 @@ from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
-from sdnet_proto.wire import FRAME_BYTES, Message, messages, printable, unpack
+from sdnet_proto.wire import Message, messages, printable, unpack
 
 if TYPE_CHECKING:
     from sdnet.remote.client import WorkerClient
@@ -173,8 +173,9 @@ class RemoteGraph:
     def _define(self, context: CallContext) -> None:
         if self._defined:
             return
+        self.worker.require(self.graph)
         process = self.worker.process
-        with _holding(self._define_lock, context):
+        with holding(self._define_lock, context.cancel):
             for _ in range(_TRIES):
                 if self._defined:
                     return
@@ -198,7 +199,7 @@ class RemoteGraph:
         if lock.locked() and len(self.worker.held(self.graph.stored)) == len(self.graph.stored):
             self.worker.lanes.converse(context, self._send_definition)
             return
-        with _holding(lock, context):
+        with holding(lock, context.cancel):
             self.worker.lanes.converse(context, self._send_definition)
 
     def _send_definition(self, exchange: Exchange) -> None:
@@ -277,10 +278,7 @@ class RemoteRun:
             tensors = {
                 name: tensor for name, tensor in self._inputs.items() if brings_job or lifetimes[name].lifetime != "job"
             } | self._chain.given
-            # No value takes more than four bytes on the wire.
-            small = 4 * sum(tensor.size for tensor in tensors.values()) <= FRAME_BYTES
-            whole = len(self._inputs) == len(lifetimes)
-            self._exchange = Exchange(remote.worker.lanes, self._context, one_request=small and whole)
+            self._exchange = Exchange(remote.worker.lanes, self._context)
             try:
                 self._exchange.send(_with_call(self._call, brings_job, framed(messages.Request, tensors)))
             except BaseException:
@@ -364,14 +362,3 @@ def _with_call(call: Message, brings_job: bool, requests: Iterator[Message]) -> 
     first.call.brings_job = brings_job
     yield first
     yield from requests
-
-
-@contextlib.contextmanager
-def _holding(lock: threading.Lock, context: CallContext) -> Iterator[None]:
-    while not lock.acquire(timeout=0.1):
-        if context.cancelled:
-            raise Cancelled
-    try:
-        yield
-    finally:
-        lock.release()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -14,7 +13,7 @@ from sdnet.remote.calls import CallContext, RemoteEvents, Traffic
 from sdnet.remote.connection import Connection, Interrupted
 from sdnet.remote.errors import WorkerLost
 from sdnet.remote.heartbeat import WORDED, reason_of
-from sdnet.remote.streams import DirectStream, Stream, StreamEnded, ThreadedStream
+from sdnet.remote.streams import Stream, StreamEnded
 from sdnet.remote.teardown import close_without_hanging, in_background
 from sdnet_proto.channel import grpc, stub
 from sdnet_proto.errors import Cancelled
@@ -24,7 +23,6 @@ from sdnet_proto.wire import MAX_NAME, Message, messages, printable
 _MAX_IDLE = 4
 T = TypeVar("T")
 _call_numbers = itertools.count(1)
-log = logging.getLogger(__name__)
 
 
 def numbered_call(**fields: object) -> Message:
@@ -43,39 +41,28 @@ class Lanes(Connection):
         self.traffic = Traffic()
         self._headers = headers
         self._changed = threading.Condition()
-        self._idle: dict[type[Stream], list[Stream]] = {ThreadedStream: [], DirectStream: []}
+        self._idle: list[Stream] = []
         self._open: set[Stream] = set()
         self._ping: grpc.Future | None = None
         self._closed = False
-        self._quickest: type[Stream] = DirectStream
 
     def await_repair(self, cancelled: Callable[[], bool]) -> None:
         with self._changed:
             while self.broken and not self._closed and not cancelled():
                 self._changed.wait(0.1)
 
-    def take(self, one_request: bool) -> Stream:
+    def take(self) -> Stream:
         with self._changed:
             if not self._closed:
-                try:
-                    return self._take(self._quickest if one_request else ThreadedStream)
-                except (ImportError, AttributeError, TypeError) as error:
-                    log.debug("this release of grpcio has no direct streams (%r), so each step takes longer", error)
-                    self._quickest = ThreadedStream
-                    return self._take(ThreadedStream)
+                stream = self._idle.pop() if self._idle else Stream(self.channel, self._headers)
+                self._open.add(stream)
+                return stream
         raise self.lose("the connection closed")
-
-    def _take(self, kind: type[Stream]) -> Stream:
-        if self._idle[kind]:
-            return self._idle[kind].pop()
-        stream = kind(self.channel, self._headers)
-        self._open.add(stream)
-        return stream
 
     def give_back(self, stream: Stream, finished: bool) -> None:
         with self._changed:
-            if finished and stream.reusable and stream in self._open and len(self._idle[type(stream)]) < _MAX_IDLE:
-                self._idle[type(stream)].append(stream)
+            if finished and stream in self._open and len(self._idle) < _MAX_IDLE:
+                self._idle.append(stream)
                 return
             self._open.discard(stream)
         stream.close()
@@ -87,7 +74,7 @@ class Lanes(Connection):
     def tick(self, beats: float) -> None:
         """A step is silent for as long as it takes, so the connection is asked for a sign of life."""
         with self._changed:
-            waiting = len(self._open) > sum(map(len, self._idle.values()))
+            waiting = len(self._open) > len(self._idle)
             self.silence = self.silence + beats if waiting or self.broken else 0.0
             if self.silence >= 1 and not self._closed and (self._ping is None or self._ping.done()):
                 self._ping = stub(self.channel).Hello.future(messages.Empty())
@@ -108,7 +95,7 @@ class Lanes(Connection):
             in_background(channel.close)
 
     def _forget_streams(self) -> set[Stream]:
-        streams, self._open, self._idle = self._open, set(), {kind: [] for kind in self._idle}
+        streams, self._open, self._idle = self._open, set(), []
         self._changed.notify_all()
         return streams
 
@@ -122,11 +109,11 @@ class Lanes(Connection):
     def disconnect(self) -> None:
         close_without_hanging(self.channel.close)
 
-    def converse(self, context: CallContext, talk: Callable[[Exchange], T], *, one_request: bool = False) -> T:
+    def converse(self, context: CallContext, talk: Callable[[Exchange], T]) -> T:
         """Call `talk` with an exchange, and with another whenever that one is interrupted."""
         while True:
             try:
-                with Exchange(self, context, one_request=one_request) as exchange:
+                with Exchange(self, context) as exchange:
                     return talk(exchange)
             except Interrupted:
                 self.await_repair(lambda: context.cancelled)
@@ -135,7 +122,7 @@ class Lanes(Connection):
 class Exchange:
     """Some requests and their replies. Leaving it before `done` has come cancels the worker's work."""
 
-    def __init__(self, lanes: Lanes, context: CallContext, *, one_request: bool = False) -> None:
+    def __init__(self, lanes: Lanes, context: CallContext) -> None:
         if context.cancelled:
             raise Cancelled
         self.events = context.events or RemoteEvents()
@@ -144,12 +131,12 @@ class Exchange:
         self._lock = threading.RLock()
         self._cancelled = self._finished = self._closed = False
         self._handle = b""
-        self._stream = lanes.take(one_request)
+        self._stream = lanes.take()
         if self._cancel:
             self._cancel.attach(self.cancel)
 
     def send(self, requests: Iterable[Message]) -> None:
-        """Returns at once. Unless there is only one request, the iterable is read on another thread."""
+        """Returns at once. The iterable is read on another thread."""
         with self._lock:
             if not self._closed:
                 self._stream.send(self._counted(requests))

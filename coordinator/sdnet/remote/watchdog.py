@@ -15,7 +15,8 @@ from sdnet.remote import heartbeat
 from sdnet.remote.connection import Connection
 from sdnet.remote.dial import Dialler
 from sdnet.remote.teardown import in_background
-from sdnet_proto.wire import RESUMES, Message
+from sdnet_proto.features import RESUMES
+from sdnet_proto.wire import Message
 
 TICK = 0.5  # all in beats
 LEAST_PATIENCE = 3  # it doubles while nothing advances, since a slow link may carry one message for longer

@@ -8,14 +8,11 @@ from itertools import pairwise
 from operator import attrgetter
 from typing import NamedTuple
 
-from sdnet_kernels.engine.program import Feed, Part, Program, Writer
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
-from sdnet_proto import ops
-from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.errors import DoesNotFit, GraphError
+from sdnet_proto.fused import FusedAttention, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_proto.graph import Node
-from sdnet_proto.ops import Op, Shape
-
-Span = tuple[int, int]  # the first row, and the one after the last
+from sdnet_proto.operation import Op, Shape, Span
+from sdnet_proto.program import Part, Program, Writer
 
 
 class Band(NamedTuple):
@@ -38,39 +35,15 @@ def in_bands(program: Program, limit: int, item_bytes: int, wanted: int | None =
 
 
 def _restricted(node: Node, shapes: list[Shape], start: int, stop: int) -> tuple[Op, list[Span]]:
-    """The operation that gives only these rows of the node, and the rows that it reads of each input."""
-    op, own = node.op, (start, stop)
-    whole = [(0, shape.h) for shape in shapes]
-    match op:
-        case Feed():
-            return replace(op, row=start), []
-        case FusedConv():
-            top, left, _, right = op.padding
-            height = op.upsample[0] if op.upsample else shapes[0].h
-            first, last = start * op.stride - top, (stop - 1) * op.stride - top + node.weights[0].shape[-1]
-            op = replace(op, padding=(max(0, -first), left, max(0, last - height), right))
-            first, last = max(0, first), min(height, last)
-            if op.upsample:
-                op = replace(op, upsample=(last - first, op.upsample[1]))
-                first, last = first // 2, (last + 1) // 2
-            return op, [(first, last), *([*whole[1:-1], own] if op.residual else whole[1:])]
-        case ops.Upsample():
-            return replace(op, rows=stop - start), [(start // 2, (stop + 1) // 2)]
-        case FusedAttention() | ops.Shift() | ops.Scale():
-            return op, [own, *whole[1:]]
-    return op, [own] * len(shapes)
+    return node.op.band(shapes, [weight.shape for weight in node.weights], (start, stop))
 
 
-def _can_start(node: Node, row: int) -> bool:
-    """A band that doubles its input must begin between two pairs of rows. A causal mask counts from the first."""
-    match node.op:
-        case FusedConv(upsample=(_, _), padding=(top, *_)):
-            return (row - top) % 2 == 0
-        case ops.Upsample():
-            return row % 2 == 0
-        case FusedAttention(causal=True):
-            return False
-    return True
+def _check(node: Node, shapes: list[Shape], op: Op, spans: list[Span], rows: int) -> None:
+    """Kernels do not check their indices, so an operation that declares the wrong rows is stopped here."""
+    inside = all(0 <= first < last <= shape.h for shape, (first, last) in zip(shapes, spans, strict=True))
+    parts = [shape._replace(h=last - first) for shape, (first, last) in zip(shapes, spans, strict=True)]
+    if shapes and not (inside and op.rule(parts, [w.shape for w in node.weights]) == node.shape._replace(h=rows)):
+        raise GraphError(f"{node.op} declares the rows {spans} of its inputs, which do not give {rows} of its own")
 
 
 class _Bander:
@@ -91,6 +64,8 @@ class _Bander:
         bands = []
         for start, stop in pairwise(cuts):
             op, spans = _restricted(node, shapes, start, stop)
+            if len(cuts) > 2:
+                _check(node, shapes, op, spans, stop - start)
             reads = list(zip(node.inputs, spans, strict=True))
             for read in reads:
                 if read not in gathered:
@@ -115,13 +90,13 @@ class _Bander:
         if (whole := self._largest(node, shapes, cuts)) > self._wanted:
             # Cutting where an input is cut saves copying its rows.
             inherited = [[0, *(band.stop for band in self.bands[source])] for source in node.inputs]
-            suitable = (c for c in inherited if c[-1] == height and all(_can_start(node, row) for row in c[1:-1]))
+            suitable = (c for c in inherited if c[-1] == height and all(node.op.can_start(row) for row in c[1:-1]))
             cuts = next((c for c in suitable if self._largest(node, shapes, c) <= self._wanted), cuts)
             # Otherwise bands start at half the allowed size, which leaves later operations room to inherit them.
             rows = max(1, height * self._wanted // (2 * whole))
             while rows and self._largest(node, shapes, cuts) > self._wanted:
-                starts = {row if _can_start(node, row) else row + 1 for row in range(rows, height, rows)}
-                cuts = [0, *sorted(row for row in starts if row < height and _can_start(node, row)), height]
+                starts = {row if node.op.can_start(row) else row + 1 for row in range(rows, height, rows)}
+                cuts = [0, *sorted(row for row in starts if row < height and node.op.can_start(row)), height]
                 rows //= 2
         if (needed := self._largest(node, shapes, cuts, keys=True)) > self._limit:
             part = "the keys of its attention" if isinstance(node.op, FusedAttention) else "its thinnest band"

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable, Mapping
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -14,9 +14,10 @@ import numpy as np
 from sdnet_kernels.backend import ALIGNMENT, Backend, Task
 from sdnet_kernels.engine.budget import Budget
 from sdnet_kernels.engine.choices import Choices, NoVariant
-from sdnet_kernels.engine.executable import Executable, Step
-from sdnet_kernels.engine.loading import Planner, title, weights_key
-from sdnet_kernels.engine.memory import Allocator
+from sdnet_kernels.engine.compiler import Compiler, title, weights_key
+from sdnet_kernels.engine.executable import BoundKernel, Executable
+from sdnet_kernels.engine.forecast import peak_of
+from sdnet_kernels.engine.memory import Allocator, Shelves
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed
 from sdnet_kernels.engine.plan import Plan
 from sdnet_kernels.engine.probes import Prober
@@ -29,10 +30,10 @@ from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DeviceError, DoesNotFit, GraphError
 from sdnet_proto.evaluate import WeightSource
 from sdnet_proto.graph import Graph
+from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming, Speed
 from sdnet_proto.sizes import KIB, MIB, format_size
 
-MAX_PLANS = 48
 MAX_SETBACKS = 10
 MIN_BUFFER_BYTES = 4 * KIB
 T = TypeVar("T")
@@ -75,15 +76,30 @@ class Engine:
         self._allocator = Allocator(backend, limit - limit % ALIGNMENT)
         self._pacer = Pacer(backend, self._observer, self._records.get("rate"))
         self._budget = Budget(backend, max_memory)
-        self._residency = Residency(self._allocator, self._pacer, self._budget)
+        self._residency = Residency(self._allocator, Shelves(self._allocator, self._pacer), self._pacer, self._budget)
         self._choices = Choices(backend, self._records, self._observer)
         self._prober = Prober(self._allocator, self._pacer, self._records, self._choices, self._residency.make_room)
-        self._planner = Planner(backend, self._observer, self._records, self._choices, self._prober)
-        self._plans: OrderedDict[Hashable, _Planned] = OrderedDict()
+        self._compiler = Compiler(backend, self._observer, self._records, self._choices, self._prober)
+        self._plans: GraphCache[Hashable, _Planned] = GraphCache()
 
     def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
-        plan = self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan
-        return LoadReport(plan.dtype, plan.weight_bytes, plan.working_bytes, plan.streamed_bytes, plan.measures)
+        return self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan.report
+
+    def forecast(self, graphs: Sequence[tuple[Graph, LoadOptions]]) -> tuple[list[LoadReport | DoesNotFit], int]:
+        """How each graph would be loaded, and the peak over those that fit. Nothing is probed or allocated."""
+        room, limit = self._residency.room(), self._allocator.limit
+        outcomes: list[Plan | DoesNotFit] = []
+        for graph, options in graphs:
+            self._observer.pace(0)  # shows that the process is alive, and lets it be cancelled
+            if (planned := self._plans.get(_key(graph, options))) and planned.suits(room):
+                outcomes.append(planned.plan)
+                continue
+            try:
+                outcomes.append(self._compiler.draft(graph, options, limit, room))
+            except DoesNotFit as refusal:
+                outcomes.append(refusal)
+        peak = peak_of((each for each in outcomes if isinstance(each, Plan)), self.backend, limit, room)
+        return [each.report if isinstance(each, Plan) else each for each in outcomes], peak
 
     def run(
         self,
@@ -99,7 +115,7 @@ class Engine:
 
         def attempt() -> tuple[Plan, dict[str, np.ndarray]]:
             executable = self._executable(graph, source, options, widened)
-            self._run(executable, inputs, source, job, (lambda step: None) if self.careful else None)
+            self._run(executable, inputs, source, job, (lambda bound: None) if self.careful else None)
             return executable.plan, executable.read(graph.output_shapes)
 
         while True:
@@ -119,7 +135,7 @@ class Engine:
         inputs: Mapping[str, np.ndarray],
         source: WeightSource,
         job: Hashable,
-        watch: Callable[[Step], None] | None,
+        watch: Callable[[BoundKernel], None] | None,
     ) -> None:
         first = not executable.has_run
         self._allocator.expect(self._residency.hidden_bytes())
@@ -135,7 +151,7 @@ class Engine:
         for name in graph.inputs:
             if name in inputs and not all_finite(np.asarray(inputs[name])):
                 raise GraphError(f"the {title(graph)} was given values that are not finite, in its input {name!r}")
-        if wider := self._planner.wider(plan.dtype):
+        if wider := self._compiler.wider(plan.dtype):
             text = f"the {title(graph)} gave values that are not finite in {plan.dtype}, so it now runs in {wider}"
             self._observer.decision(text, warning=True)
             return wider
@@ -153,13 +169,11 @@ class Engine:
         key = _key(graph, options)
         executable = self._residency.get(key)
         while executable is None:
-            room, planned = self._residency.room(), self._plans.pop(key, None)
+            room, planned = self._residency.room(), self._plans.get(key)
             if planned is None or not planned.suits(room):
-                plan = self._planner.plan(graph, options, dtype, self._allocator.limit, self._residency.room)
+                plan = self._compiler.plan(graph, options, dtype, self._allocator.limit, self._residency.room)
                 planned = _Planned(plan, room)
-            self._plans[key] = planned
-            if len(self._plans) > MAX_PLANS:
-                self._plans.popitem(last=False)
+            self._plans.put(key, planned, graph)
             executable = self._residency.admit(key, planned.plan, source)
         return executable
 
@@ -194,11 +208,11 @@ class Engine:
 
     def _forget(self, key: Hashable) -> None:
         self._residency.drop(key)
-        self._plans.pop(key, None)
+        self._plans.discard(key)
 
     def _forget_all(self) -> None:
         self._residency.drop_all()
-        self._plans.clear()
+        self._plans = GraphCache()
 
     def release(self, graph: Graph, options: LoadOptions | None = None) -> None:
         """Free the graph's working memory. Its weights stay until `trim`, or until the room is needed."""
@@ -247,10 +261,10 @@ class Engine:
         inputs = {name: rng.standard_normal(op.dims, np.float32) for name, op in graph.inputs.items()}
         seconds: dict[tuple[Task, str], float] = {}
 
-        def watch(step: Step) -> None:
-            variant, task = step.kernel.variant, step.kernel.task
+        def watch(bound: BoundKernel) -> None:
+            variant, task = bound.kernel.variant, bound.kernel.task
             if (task, variant.name) not in seconds:
-                seconds[task, variant.name] = self._pacer.measure(variant, task, step.launches)
+                seconds[task, variant.name] = self._pacer.measure(variant, task, bound.launches)
 
         def attempt() -> Plan:
             executable = self._executable(graph, source, options or LoadOptions())

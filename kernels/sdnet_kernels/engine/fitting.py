@@ -7,12 +7,12 @@ from dataclasses import dataclass, replace
 
 from sdnet_kernels.backend import Precision, Task, Variant
 from sdnet_kernels.engine.bands import in_bands
-from sdnet_kernels.engine.fusion import merge_siblings
 from sdnet_kernels.engine.plan import Entry, Kernel, Plan, entries_of, entry_bytes, make_plan
-from sdnet_kernels.engine.program import Feed, Program, TooManyParts
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights
 from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.fusion import merge_siblings
 from sdnet_proto.graph import Node
+from sdnet_proto.program import Feed, Program, TooManyParts
 from sdnet_proto.sizes import MIB, format_size
 from sdnet_proto.weights import ITEM_BYTES, Weight
 

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from sdnet_kernels.backend import Layout, Task, Variant, tensor_bytes
 from sdnet_kernels.engine.arena import Arena, Block, aligned, plan_arena
-from sdnet_kernels.engine.program import Program, value_dtype
 from sdnet_proto.graph import per_step
+from sdnet_proto.program import Program, value_dtype
+from sdnet_proto.reports import LoadReport
 from sdnet_proto.weights import Weight
 
 # A streamed weight stays for another use this many nodes on, as the bands of one convolution make.
@@ -74,6 +75,10 @@ class Plan:
     @property
     def nbytes(self) -> int:
         return self.weight_bytes + self.working_bytes
+
+    @property
+    def report(self) -> LoadReport:
+        return LoadReport(self.dtype, self.weight_bytes, self.working_bytes, self.streamed_bytes, self.measures)
 
 
 def entry_bytes(entries: Collection[Entry]) -> int:

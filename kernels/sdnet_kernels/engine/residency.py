@@ -21,9 +21,8 @@ MAX_IDLE_WEIGHT_BYTES = 8 * GIB
 
 
 class Residency:
-    def __init__(self, allocator: Allocator, pacer: Pacer, budget: Budget) -> None:
-        self._allocator, self._pacer, self._budget = allocator, pacer, budget
-        self._shelves = Shelves(allocator, pacer)
+    def __init__(self, allocator: Allocator, shelves: Shelves, pacer: Pacer, budget: Budget) -> None:
+        self._allocator, self._shelves, self._pacer, self._budget = allocator, shelves, pacer, budget
         self._loaded: OrderedDict[Hashable, Executable] = OrderedDict()  # least recently used first
 
     def room(self) -> int:

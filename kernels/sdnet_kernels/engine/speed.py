@@ -12,9 +12,9 @@ from sdnet_kernels.backend import Precision, Region, Task, tensor_bytes
 from sdnet_kernels.engine.arena import aligned
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.probes import Prober
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.reports import Speed
 from sdnet_proto.weights import Dims

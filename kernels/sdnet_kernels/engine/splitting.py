@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import reduce
 
-from sdnet_kernels.engine.program import Feed, Part, Program, Writer
-from sdnet_kernels.fused import FusedConv
 from sdnet_proto import ops
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.graph import Node
+from sdnet_proto.program import Feed, Part, Program, Writer
 from sdnet_proto.weights import Weight, concat
 
 CHANNEL_STEP = 64  # kernels are fastest on round numbers of channels

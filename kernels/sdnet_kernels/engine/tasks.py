@@ -7,7 +7,7 @@ import re
 from functools import lru_cache
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import FusedAttention, FusedConv
+from sdnet_proto.fused import FusedAttention, FusedConv
 
 
 def kind_of(task: Task) -> str:

@@ -13,9 +13,9 @@ from sdnet_kernels.backend import Operands, Region, Task, Tensor, Variant, tenso
 from sdnet_kernels.engine.arena import Block, aligned, plan_arena
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer
-from sdnet_kernels.engine.reference import Positions, expected
-from sdnet_kernels.fused import FusedGroupNorm, MergeMoments
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedGroupNorm, MergeMoments
+from sdnet_proto.operation import Positions
 
 # Of the norm of the sampled answer. Rounding stays well below, and a wrong index or a lost term well above.
 TOLERANCE = {"f32": 1e-3, "f16": 2e-2, "bf16": 4e-2}
@@ -123,7 +123,7 @@ class Trial(ExitStack):
         drawn = np.random.default_rng(0).integers(0, [[n], [h], [w]], (3, SAMPLES))
         drawn[:, :4] = [[0, 0, n - 1, n - 1], [0, h - 1, 0, h - 1], [0, w - 1, 0, w - 1]]  # edges go wrong most
         at = (drawn[0], drawn[1], drawn[2])
-        return at, expected(self._task, self._values, self._weights(np.float32), at).astype(np.float64)
+        return at, self._task.op.reference(self._values, self._weights(np.float32), at).astype(np.float64)
 
     def problem(self, variant: Variant) -> str | None:
         """What is wrong with the variant's answer, if anything."""

@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task
-from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Argument,
     Binder,
-    Call,
+    KernelCall,
     KernelVariant,
     Window,
     carve,
@@ -26,6 +25,7 @@ from sdnet_kernels.opencl.layouts import PANEL
 from sdnet_kernels.opencl.multipliers import Multiplier, Product, Sizes
 from sdnet_kernels.opencl.norms import team_macros
 from sdnet_kernels.opencl.programs import program
+from sdnet_proto.fused import FusedAttention
 from sdnet_proto.weights import ITEM_BYTES
 
 
@@ -92,13 +92,13 @@ class TiledAttention(KernelVariant):
             and tile.down * tile.across <= self.traits.max_group
         )
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         heads, tile = heads_of(task), self.tile
         shape = {"DOWN": tile.down, "ACROSS": tile.across, "OWN_Q": tile.own_q, "OWN_K": tile.own_k, "HEAD": heads.size}
         shape["HALF_MATH"] = tile.half_math
         built = program("heads attention_tiled", None, ACT=task.precision.activations, LANES=4, WHOLE=1, **shape)
         groups = task.output.n * heads.heads * ceil_div(heads.queries, tile.down * tile.own_q)
-        return [Call(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
+        return [KernelCall(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
 
 
 class ProcessorAttention(KernelVariant):
@@ -112,12 +112,12 @@ class ProcessorAttention(KernelVariant):
     def suits(self, task: Task) -> bool:
         return heads_of(task).size <= self.MAX_HEAD
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         heads, vectors = heads_of(task), 4 if self.traits.float_lanes >= 16 else 1
         macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD}
         built = program("heads attention_cpu", None, ACT=task.precision.activations, **macros)
         items = task.output.n * heads.heads * ceil_div(heads.queries, 16 * vectors)
-        return [Call(built, "attention", items, _arguments(task, operands), task.flops, heavy=True)]
+        return [KernelCall(built, "attention", items, _arguments(task, operands), task.flops, heavy=True)]
 
 
 class _Blocks(NamedTuple):
@@ -168,7 +168,7 @@ class BlockedAttention(KernelVariant):
     def scratch_bytes(self, task: Task) -> int:
         return room_for(self._blocks(task).sizes)
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         heads, blocks = heads_of(task), self._blocks(task)
         return [
             call
@@ -179,7 +179,7 @@ class BlockedAttention(KernelVariant):
 
     def _block_calls(
         self, task: Task, operands: Operands, blocks: _Blocks, head_span: tuple[int, int], query_span: tuple[int, int]
-    ) -> list[Call]:
+    ) -> list[KernelCall]:
         (head, together), (query, queries) = head_span, query_span
         heads, traits, dtype = heads_of(task), self.traits, task.precision.activations
         packed, key_panels, value_panels, scores, probabilities, found, sums = carve(operands.scratch, blocks.sizes)
@@ -191,11 +191,11 @@ class BlockedAttention(KernelVariant):
         def block(part: int) -> tuple[int, ...]:
             return head, query, queries, part * keys, keys, depth, width
 
-        def moving(kernel: str, lines: int, length: int, *arguments: Argument) -> Call:
+        def moving(kernel: str, lines: int, length: int, *arguments: Argument) -> KernelCall:
             items = lines * ceil_div(length, traits.lanes)
-            return Call(built, kernel, items, (*arguments, *tensors), 6 * lines * length * FLOPS_PER_BYTE)
+            return KernelCall(built, kernel, items, (*arguments, *tensors), 6 * lines * length * FLOPS_PER_BYTE)
 
-        def multiply(x: Region, w: Region, out: Region, columns: int, inner: int, split: int = 0) -> Call:
+        def multiply(x: Region, w: Region, out: Region, columns: int, inner: int, split: int = 0) -> KernelCall:
             steps = (queries * inner, inner * round_up(columns, PANEL)) if together > 1 else (0, 0)
             sizes = Sizes(queries, columns, inner, together)
             return self.multiplier.call(
@@ -212,7 +212,7 @@ class BlockedAttention(KernelVariant):
             crews = ceil_div(rows * macros["TEAM"], traits.crew)
             calls += [
                 multiply(packed, key_panels, scores, keys, depth),
-                Call(built, "softmax", crews, softmax, 10 * rows * keys * FLOPS_PER_BYTE, traits.crew),
+                KernelCall(built, "softmax", crews, softmax, 10 * rows * keys * FLOPS_PER_BYTE, traits.crew),
                 multiply(
                     probabilities, value_panels, part_sums, round_up(heads.size, traits.lanes), keys, blocks.slice_depth
                 ),

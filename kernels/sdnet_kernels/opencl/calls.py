@@ -48,7 +48,7 @@ Argument = Region | Texels | int | float
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     program: Program
     kernel: str
     count: int  # work-groups if `group` is given, and otherwise items
@@ -61,7 +61,7 @@ class Call:
 class Binder(Protocol):
     traits: Traits
 
-    def bind(self, calls: Sequence[Call], pieces: int) -> list[Launch]: ...
+    def bind(self, calls: Sequence[KernelCall], pieces: int) -> list[Launch]: ...
 
 
 class KernelVariant(Variant):
@@ -75,7 +75,7 @@ class KernelVariant(Variant):
         return True
 
     @abstractmethod
-    def calls(self, task: Task, operands: Operands) -> list[Call]: ...
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]: ...
 
     def layouts(self, task: Task) -> Sequence[Layout]:
         return []

@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, ProcessorAttention, TiledAttention
 from sdnet_kernels.opencl.calls import Binder, KernelVariant
 from sdnet_kernels.opencl.convolution import Direct, Im2col, sizes_of, window_of
@@ -13,6 +12,7 @@ from sdnet_kernels.opencl.elementwise import Elementwise
 from sdnet_kernels.opencl.multipliers import Cached, Registers, Tiled
 from sdnet_kernels.opencl.norms import Norm
 from sdnet_kernels.opencl.winograd import Winograd, tile_count
+from sdnet_proto.fused import FusedAttention, FusedConv
 
 ANY_SHAPE = Registers(4, 8)
 FEW_ROWS = Registers(1, 4)

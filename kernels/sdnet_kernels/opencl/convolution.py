@@ -8,11 +8,10 @@ from dataclasses import replace
 from typing import cast
 
 from sdnet_kernels.backend import Layout, Operands, Region, Task
-from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Binder,
-    Call,
+    KernelCall,
     KernelVariant,
     Window,
     carve,
@@ -26,6 +25,7 @@ from sdnet_kernels.opencl.elementwise import activation_code, row_call
 from sdnet_kernels.opencl.layouts import PANEL, panel_layout, vector_layout
 from sdnet_kernels.opencl.multipliers import Epilogue, Multiplier, Product, Sizes
 from sdnet_kernels.opencl.programs import program
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.weights import ITEM_BYTES
 
 _NOWHERE = Region(None, 0, 0)
@@ -105,7 +105,7 @@ class Direct(Convolution):
             return 0
         return room_for([4 * ceil_div(sizes.depth, slice_depth) * sizes.rows * round_up(sizes.columns, PANEL)])
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         sizes, epilogue = sizes_of(task), epilogue_of(task, operands)
         x, w = operands.inputs[0].region, operands.weights[0]
         product = Product(x, w, epilogue, sizes, task.precision, window_of(task), round_up(sizes.depth, PANEL))
@@ -118,7 +118,7 @@ class Direct(Convolution):
         items = sizes.rows * ceil_div(sizes.columns, 4)
         return [
             self.multiplier.call(self.traits, product),
-            Call(adder, "sum_slices", items, arguments, parts.nbytes * FLOPS_PER_BYTE),
+            KernelCall(adder, "sum_slices", items, arguments, parts.nbytes * FLOPS_PER_BYTE),
         ]
 
 
@@ -141,7 +141,7 @@ class Im2col(Convolution):
     def scratch_bytes(self, task: Task) -> int:
         return room_for([math.prod(self._block(task)) * ITEM_BYTES[task.precision.activations]])
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         sizes, (block_rows, depth) = sizes_of(task), self._block(task)
         [matrix] = carve(operands.scratch, [self.scratch_bytes(task)])
         calls = []

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sdnet_kernels.backend import Operands, Region, Task
-from sdnet_kernels.fused import Rows
-from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Argument, Binder, Call, KernelVariant, Window, ceil_div
+from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Argument, Binder, KernelCall, KernelVariant, Window, ceil_div
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.traits import Traits
 from sdnet_proto import ops
+from sdnet_proto.fused import Rows
 
 _ADD, _MULTIPLY = 1, 2
 
@@ -20,11 +20,11 @@ def activation_code(kind: str) -> int:
 
 def row_call(
     traits: Traits, task: Task, kernel: str, regions: Sequence[Region], rows: int, width: int, *rest: Argument
-) -> Call:
+) -> KernelCall:
     """A kernel of elementwise.cl that writes `rows` by `width` values."""
     built = program("window elementwise", ACT=task.precision.activations, LANES=traits.lanes)
     cost = 4 * rows * width * FLOPS_PER_BYTE
-    return Call(built, kernel, rows * ceil_div(width, traits.lanes), (*regions, width, *rest), cost)
+    return KernelCall(built, kernel, rows * ceil_div(width, traits.lanes), (*regions, width, *rest), cost)
 
 
 class Elementwise(KernelVariant):
@@ -34,17 +34,17 @@ class Elementwise(KernelVariant):
     def suits(self, task: Task) -> bool:
         return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | Rows)
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         regions, out = [tensor.region for tensor in operands.inputs], operands.output.region
         x, y = task.inputs[0], task.output
         pixels = y.n * y.pixels
 
-        def call(kernel: str, rows: int, width: int, *rest: Argument, source: int = 0) -> Call:
+        def call(kernel: str, rows: int, width: int, *rest: Argument, source: int = 0) -> KernelCall:
             return row_call(self.traits, task, kernel, (regions[source], out), rows, width, *rest)
 
         def mapped(
             rows: int, factor: float = 1, offset: float = 0, kind: str = "", with_y: int = 0, y_rows: int = 1
-        ) -> Call:
+        ) -> KernelCall:
             rest = (float(factor), float(offset), activation_code(kind), with_y, y_rows)
             return row_call(self.traits, task, "map", (regions[0], regions[-1], out), rows, y.size // rows, *rest)
 

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from sdnet_kernels.backend import Layout, Region
-from sdnet_kernels.opencl.calls import Call, ceil_div, round_up, spans
+from sdnet_kernels.opencl.calls import KernelCall, ceil_div, round_up, spans
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.runtime import Runtime
 from sdnet_proto.evaluate import HostTensor
@@ -57,14 +57,14 @@ class Uploader:
             for entry, length in spans(entries, span):
                 self._stage(halves[:, row : row + count, entry : entry + length])
                 if layout.name.endswith("vector"):
-                    call = Call(
+                    call = KernelCall(
                         arrange, "arrange_vector", panels * PANEL, (*source, count, first_panel * PANEL, gated), 1
                     )
                 else:
                     channels, depth = weight.data.shape[1], round_up(entries, PANEL)
                     padded = length if entry + length < entries else depth - entry
                     place = (count, length, padded, entry, first_panel, channels, entries // channels, depth, gated)
-                    call = Call(arrange, "arrange_panels", panels * padded, (*source, *place), 1)
+                    call = KernelCall(arrange, "arrange_panels", panels * padded, (*source, *place), 1)
                 self._runtime.run_once(call)
 
     def _stage(self, blocks: np.ndarray) -> None:

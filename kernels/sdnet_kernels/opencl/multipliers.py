@@ -8,7 +8,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from sdnet_kernels.backend import Precision, Region
-from sdnet_kernels.opencl.calls import Argument, Call, Texels, Window, ceil_div, round_up
+from sdnet_kernels.opencl.calls import Argument, KernelCall, Texels, Window, ceil_div, round_up
 from sdnet_kernels.opencl.layouts import PANEL
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.traits import Traits
@@ -121,7 +121,7 @@ class Multiplier(ABC):
         return round_up(ceil_div(sizes.depth, slices), max(self.depth_step, 4)) if slices > 1 else 0
 
     @abstractmethod
-    def call(self, traits: Traits, product: Product) -> Call: ...
+    def call(self, traits: Traits, product: Product) -> KernelCall: ...
 
 
 @dataclass(frozen=True)
@@ -177,7 +177,7 @@ class Tiled(Multiplier):
     def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
         return _best_slices(self, traits, sizes, max(1, min(most, 16)))
 
-    def call(self, traits: Traits, product: Product) -> Call:
+    def call(self, traits: Traits, product: Product) -> KernelCall:
         tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
         built = program(
             "window epilogue product_tiled",
@@ -185,7 +185,7 @@ class Tiled(Multiplier):
             **tiles | product.macros | {"STEP": self.step, "HALF_MATH": self.half_math, "LANES": 4, "WHOLE": 1},
         )
         groups = self._groups(product.sizes, product.slices)
-        return Call(built, "product", groups, product.arguments(), product.sizes.flops, self.threads)
+        return KernelCall(built, "product", groups, product.arguments(), product.sizes.flops, self.threads)
 
 
 @lru_cache(maxsize=4096)
@@ -221,7 +221,7 @@ class Registers(Multiplier):
         threads = ceil_div(sizes.rows, self.own_m) * ceil_div(sizes.columns, self.own_n)
         return max(1, min(most, 64, 512 * traits.compute_units // threads))
 
-    def call(self, traits: Traits, product: Product) -> Call:
+    def call(self, traits: Traits, product: Product) -> KernelCall:
         sizes, bundle = product.sizes, 1 if self.own_m == 1 else 16
         macros = {"OWN_M": self.own_m, "OWN_N": self.own_n, "BUNDLE": bundle, "LANES": 4, "IMAGES": self.images}
         macros |= {"HALF_IMAGES": traits.half_images}
@@ -231,7 +231,7 @@ class Registers(Multiplier):
         )
         across = min(PANEL // self.own_n, ceil_div(sizes.columns, self.own_n)) * ceil_div(sizes.columns, PANEL)
         items = round_up(ceil_div(sizes.rows, self.own_m), bundle) * across * product.slices
-        return Call(built, "product", items, product.arguments(self.images), sizes.flops)
+        return KernelCall(built, "product", items, product.arguments(self.images), sizes.flops)
 
 
 @dataclass(frozen=True)
@@ -245,10 +245,10 @@ class Cached(Multiplier):
     def name(self) -> str:
         return f"cached-{self.block_m}x{self.block_n}"
 
-    def call(self, traits: Traits, product: Product) -> Call:
+    def call(self, traits: Traits, product: Product) -> KernelCall:
         # As many rows as leave a few registers free: AVX-512 holds 512 floats, and AVX2 and NEON hold 128.
         macros = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "OWN_M": 12 if traits.float_lanes >= 16 else 3}
         built = program("window epilogue product_cpu", product.precision, LANES=16, ACTIVATED=1, GATED=1, **macros)
         sizes = product.sizes
         items = ceil_div(sizes.rows, self.block_m) * ceil_div(sizes.columns, self.block_n) * product.slices
-        return Call(built, "product", items, product.arguments(), sizes.flops, heavy=True)
+        return KernelCall(built, "product", items, product.arguments(), sizes.flops, heavy=True)

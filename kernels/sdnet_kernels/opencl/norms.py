@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from sdnet_kernels.backend import Layout, Operands, Region, Task
-from sdnet_kernels.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Argument,
     Binder,
-    Call,
+    KernelCall,
     KernelVariant,
     carve,
     ceil_div,
@@ -20,6 +19,7 @@ from sdnet_kernels.opencl.calls import (
 from sdnet_kernels.opencl.layouts import vector_layout
 from sdnet_kernels.opencl.programs import Program, program
 from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.ops import LayerNorm, Shape
 
 _MOST_SLAB_VALUES = 1 << 19  # bounds the partial statistics, which few threads then have to merge
@@ -57,30 +57,30 @@ class Norm(KernelVariant):
     def scratch_bytes(self, task: Task) -> int:
         return room_for(self._scratch_sizes(task))
 
-    def _measure(self, task: Task, groups: int, source: Region, slabs: Region, moments: Region) -> list[Call]:
+    def _measure(self, task: Task, groups: int, source: Region, slabs: Region, moments: Region) -> list[KernelCall]:
         x, built = task.inputs[0], self._program(task)
         slab, pitch = self._slab_pixels(x), round_up(x.c, self.traits.lanes)
         items = x.n * ceil_div(x.pixels, slab) * pitch // self.traits.lanes
         merging = (slabs, moments, x.pixels, groups, x.c // groups, slab, pitch)
         return [
-            Call(
+            KernelCall(
                 built, "slab_moments", items, (source, slabs, x.pixels, x.c, slab, pitch), 2 * x.size * FLOPS_PER_BYTE
             ),
-            Call(built, "group_moments", x.n * groups, merging, slabs.nbytes * FLOPS_PER_BYTE, self.traits.crew),
+            KernelCall(built, "group_moments", x.n * groups, merging, slabs.nbytes * FLOPS_PER_BYTE, self.traits.crew),
         ]
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         x, built, traits = task.inputs[0], self._program(task), self.traits
         inputs, out = [tensor.region for tensor in operands.inputs], operands.output.region
         cost = 4 * x.size * FLOPS_PER_BYTE
         match task.op:
             case MergeMoments(share):
-                return [Call(built, "merge_moments", x.size // 2, (*inputs, out, float(share)), cost)]
+                return [KernelCall(built, "merge_moments", x.size // 2, (*inputs, out, float(share)), cost)]
             case LayerNorm(epsilon):
                 rows = x.n * x.pixels
                 crews = ceil_div(rows * self._macros["TEAM"], traits.crew)
                 arguments: tuple[Argument, ...] = (*inputs, *operands.weights, out, rows, x.c, float(epsilon))
-                return [Call(built, "layer_norm", crews, arguments, cost, traits.crew)]
+                return [KernelCall(built, "layer_norm", crews, arguments, cost, traits.crew)]
             case Moments(groups):
                 return self._measure(
                     task, groups, inputs[0], carve(operands.scratch, self._scratch_sizes(task))[0], out
@@ -96,6 +96,8 @@ class Norm(KernelVariant):
                 numbers = (x.pixels, x.c, groups, slab, float(epsilon), bool(activation))
                 return [
                     *calls,
-                    Call(built, "group_norm", items, (inputs[0], moments, *operands.weights, out, *numbers), cost),
+                    KernelCall(
+                        built, "group_norm", items, (inputs[0], moments, *operands.weights, out, *numbers), cost
+                    ),
                 ]
         raise ValueError(f"{self.name} cannot run {task}")

@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from sdnet_kernels.backend import ALIGNMENT, KernelFailure, Launch, OutOfMemory, Region
-from sdnet_kernels.opencl.calls import Argument, Call, Texels, ceil_div, round_up, spans
+from sdnet_kernels.opencl.calls import Argument, KernelCall, Texels, ceil_div, round_up, spans
 from sdnet_kernels.opencl.context import create_context
 from sdnet_kernels.opencl.programs import Compiler, Program, program
 from sdnet_kernels.opencl.traits import Traits, read_traits
@@ -75,14 +75,14 @@ class Runtime:
                 return replace(traits, half_prelude="", half_images=False, half_denormals=False)
         return traits
 
-    def bind(self, calls: Sequence[Call], pieces: int) -> list[Launch]:
+    def bind(self, calls: Sequence[KernelCall], pieces: int) -> list[Launch]:
         whole = sum(call.cost for call in calls)
         try:
             return [launch for call in calls for launch in self._cut(call, call.cost / whole, pieces)]
         except cl.Error as error:
             raise _translated(error, calls[-1].kernel) from error
 
-    def run_once(self, call: Call) -> None:
+    def run_once(self, call: KernelCall) -> None:
         """Queue independent items without making a kernel object for them, which takes longer than a small upload."""
         key = (call.program, call.kernel)
         try:
@@ -95,7 +95,7 @@ class Runtime:
             raise _translated(error, call.kernel) from error
         self._launcher(kernel, call, round_up(call.count, group), group)()
 
-    def _cut(self, call: Call, share: float, pieces: int) -> list[Launch]:
+    def _cut(self, call: KernelCall, share: float, pieces: int) -> list[Launch]:
         built = self.compiler.build(call.program, self.traits)
         kernel = cl.Kernel(built, call.kernel)
         group = self._group_size(kernel, call)
@@ -108,7 +108,7 @@ class Runtime:
             launches.append(Launch(self._launcher(kernel, call, threads, group), share * count / call.count))
         return launches
 
-    def _group_size(self, kernel: Any, call: Call) -> int:
+    def _group_size(self, kernel: Any, call: KernelCall) -> int:
         """A kernel that needs many registers may be allowed far fewer threads than its device."""
         allowed = kernel.get_work_group_info(cl.kernel_work_group_info.WORK_GROUP_SIZE, self.device)
         if call.group > allowed:
@@ -149,7 +149,7 @@ class Runtime:
             views[key] = cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, shape, buffer=memory)
         return views[key]
 
-    def _launcher(self, kernel: Any, call: Call, threads: int, group: int) -> Callable[[], None]:
+    def _launcher(self, kernel: Any, call: KernelCall, threads: int, group: int) -> Callable[[], None]:
         """A kernel does not keep its buffers alive. The launch does, through `call`."""
         queue, grid, local, enqueue = self.queue, (threads,), (group,), cl.enqueue_nd_range_kernel
 

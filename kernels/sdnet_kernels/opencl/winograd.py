@@ -14,7 +14,7 @@ from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Argument,
     Binder,
-    Call,
+    KernelCall,
     Window,
     carve,
     ceil_div,
@@ -91,7 +91,7 @@ class Winograd(Convolution):
         blocks = self._blocks(task)
         return room_for(blocks.sizes) if blocks else 0
 
-    def calls(self, task: Task, operands: Operands) -> list[Call]:
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         blocks = self._blocks(task)
         if blocks is None:
             raise ValueError(f"{self.name} cannot run {task}")
@@ -102,9 +102,9 @@ class Winograd(Convolution):
         macros = {"LANES": self.lanes, "WHOLE": 1, "ACTIVATED": activated, "GATED": 0}
         transforms = program("window epilogue winograd", task.precision, **macros)
 
-        def transform(kernel: str, values: int, *arguments: Argument) -> Call:
+        def transform(kernel: str, values: int, *arguments: Argument) -> KernelCall:
             cost = POINTS * values * 4 * FLOPS_PER_BYTE
-            return Call(transforms, f"winograd_{kernel}", values // self.lanes, arguments, cost)
+            return KernelCall(transforms, f"winograd_{kernel}", values // self.lanes, arguments, cost)
 
         calls = []
         for column, columns in spans(task.output.c, blocks.columns):

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.pytorch.blocks import Block, length, row_blocks
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_proto.fused import FusedAttention
 from sdnet_proto.sizes import MIB
 
 # A call into torch cannot be stopped, and a query's work grows with the keys while its bytes do not. One call does at
@@ -81,7 +81,7 @@ class Sdpa(TorchVariant):
     def hidden_bytes(self, task: Task) -> int:
         return self._blocks(task)[0].lines * (task.output.c * item_bytes(task) + 4 * sizes_of(task).heads)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         causal = sizes_of(task).causal
 
         def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
@@ -158,7 +158,7 @@ class Blocked(TorchVariant):
         sizes = sizes_of(task)
         return 2 * length(self._blocks(task)[0].rows) * sizes.keys * sizes.causal
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         sizes, scratch = sizes_of(task), views.scratch
 
         def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, first: int) -> None:

@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from sdnet_kernels.backend import KernelFailure, Layout, Task
-from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch.blocks import Block, length, row_blocks, spans
 from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, filter_layouts, halves
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all, thread_bytes
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes, run_all, thread_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, front, planar
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.sizes import MIB, format_size
 
 
@@ -69,7 +69,7 @@ class Direct(TorchVariant):
     def hidden_bytes(self, task: Task) -> int:
         return self._block_bytes(task)[2] * Geometry.of(task).results + self.workspace_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         g, (blocks, channel_spans) = Geometry.of(task), self._cuts(task)
         conv = ConvViews.of(g, views)
 
@@ -101,15 +101,15 @@ class Cudnn(Direct):
         reorders = item_bytes(task) == 4 or task.inputs[0].c % 8 or task.output.c % 8  # to planar, or to padded
         return max(self.WORKSPACE_BYTES, sum(self._block_bytes(task)) if reorders else 0)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         """torch lets cuDNN take any workspace, so a first run that takes more than was promised disqualifies it."""
         promised = (self.hidden_bytes(task) + 2 * MIB) * (1 + Geometry.of(task).gated)
-        checked: set[Step] = set()
+        checked: set[Action] = set()
 
         def allocated() -> int:
             return torch.cuda.memory_stats_as_nested_dict()["requested_bytes"]["all"]["allocated"]
 
-        def run(step: Step) -> None:
+        def run(step: Action) -> None:
             before = None if step in checked else allocated()
             step()
             if before is not None and (taken := allocated() - before) > promised:
@@ -161,7 +161,7 @@ class Im2col(TorchVariant):
         result = self._cuts(task)[0][0].lines * g.y.w * g.y.c * item_bytes(task)
         return result * (g.op.activation == "quick_gelu")
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         g, (blocks, channel_spans, taps), scratch = Geometry.of(task), self._cuts(task), views.scratch
         conv = ConvViews.of(g, views)
         tap_groups = [(rows, columns) for rows in spans(g.kernel, taps[0]) for columns in spans(g.kernel, taps[1])]

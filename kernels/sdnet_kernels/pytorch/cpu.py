@@ -13,7 +13,6 @@ import psutil
 import torch
 
 from sdnet_kernels.backend import Layout, OutOfMemory, Region, Task, Tensor
-from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
@@ -23,6 +22,7 @@ from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_kernels.pytorch.winograd import RowWinograd, Winograd
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import MIB
 

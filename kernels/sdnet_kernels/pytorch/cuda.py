@@ -17,7 +17,6 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Task, Tensor
-from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
@@ -25,6 +24,7 @@ from sdnet_kernels.pytorch.elementwise import Elementwise
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.gpus import AMD, NVIDIA
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo

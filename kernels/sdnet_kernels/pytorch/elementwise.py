@@ -8,10 +8,10 @@ from functools import partial
 import torch
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import MergeMoments, Rows
 from sdnet_kernels.pytorch.blocks import phases
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
 from sdnet_proto import ops
+from sdnet_proto.fused import MergeMoments, Rows
 
 aten = torch.ops.aten
 
@@ -38,7 +38,7 @@ def geglu(value: torch.Tensor, gate: torch.Tensor, out: torch.Tensor) -> None:
     out.mul_(value)
 
 
-def copy_doubled(x: torch.Tensor, rows: slice, out: torch.Tensor) -> Iterator[Step]:
+def copy_doubled(x: torch.Tensor, rows: slice, out: torch.Tensor) -> Iterator[Action]:
     """Fills `out` with these rows of `x` after each of its pixels is doubled."""
     for _, to_rows, from_rows in phases(rows, 0):
         for _, to_columns, from_columns in phases(slice(0, out.shape[2]), 0):
@@ -50,7 +50,7 @@ def _merge_moments(a: torch.Tensor, b: torch.Tensor, share: float, out: torch.Te
     out[..., 1].add_((a[..., 0] - b[..., 0]).square_(), alpha=share * (1 - share))
 
 
-def _copy_rows(op: Rows, views: Views) -> Iterator[Step]:
+def _copy_rows(op: Rows, views: Views) -> Iterator[Action]:
     top = -op.start  # of each input, in the output's rows
     for x in views.inputs:
         first, last = max(top, 0), min(top + x.shape[1], op.count)
@@ -65,7 +65,7 @@ class Elementwise(TorchVariant):
     def accepts(self, task: Task) -> bool:
         return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | Rows)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         x, other, out = views.inputs[0], views.inputs[-1], views.output
         match task.op:
             case ops.Activation(kind):

@@ -9,12 +9,12 @@ from functools import partial
 import torch
 
 from sdnet_kernels.backend import Layout, Task
-from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.blocks import Block, cdiv, length
 from sdnet_kernels.pytorch.elementwise import activate, copy_doubled
-from sdnet_kernels.pytorch.variant import Step, Views
+from sdnet_kernels.pytorch.variant import Action, Views
 from sdnet_kernels.pytorch.views import front
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.ops import Shape
 
 
@@ -77,7 +77,7 @@ class Geometry:
         whole = length(block.rows) == self.y.h and (top, left) == (bottom, right) and not self.op.upsample
         return (top, left) if self.pointwise or whole else None
 
-    def window(self, x: torch.Tensor, block: Block, flat: torch.Tensor) -> tuple[torch.Tensor, list[Step]]:
+    def window(self, x: torch.Tensor, block: Block, flat: torch.Tensor) -> tuple[torch.Tensor, list[Action]]:
         """All that a block of the output reads, upsampled and padded, and the steps that copy it into `flat`."""
         window = front(flat, self.window_dims(block))
         top, left = self.op.padding[:2]
@@ -85,7 +85,7 @@ class Geometry:
         rows = slice(max(first, 0), min(first + window.shape[1], self.extent[0]))
         above, below, after = rows.start - first, rows.stop - first, left + self.extent[1]
         borders = (window[:, :above], window[:, below:], window[:, :, :left], window[:, :, after:])
-        steps: list[Step] = [border.zero_ for border in borders if border.numel()]
+        steps: list[Action] = [border.zero_ for border in borders if border.numel()]
         inside = window[:, above:below, left:after]
         if self.op.upsample:
             steps += copy_doubled(x[block.items], rows, inside)

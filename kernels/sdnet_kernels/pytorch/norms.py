@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 
 from sdnet_kernels.backend import Task, tensor_bytes
-from sdnet_kernels.fused import FusedGroupNorm, Moments
 from sdnet_kernels.pytorch.blocks import length, spans
 from sdnet_kernels.pytorch.elementwise import activate
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, planar
 from sdnet_proto import ops
+from sdnet_proto.fused import FusedGroupNorm, Moments
 
 _TINY = 1e-12  # keeps the inverse deviation of a constant channel finite
 
@@ -32,7 +32,7 @@ class LayerNorm(TorchVariant):
     def hidden_bytes(self, task: Task) -> int:
         return length(self._spans(task)[0]) * (task.output.c * item_bytes(task) + 8)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         assert isinstance(task.op, ops.LayerNorm)
         epsilon, (gain, bias) = task.op.epsilon, views.weights
 
@@ -57,7 +57,7 @@ class WholeGroupNorm(TorchVariant):
         y = task.output
         return 2 * tensor_bytes(y, task.output_dtype) + 16 * y.n * y.c  # CUDA first makes a planar copy
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         op, x = task.op, planar(views.inputs[0])
         assert isinstance(op, FusedGroupNorm)
 
@@ -103,7 +103,7 @@ class BlockedGroupNorm(TorchVariant):
         x = task.inputs[0]
         return self.scratch_bytes(task) + 12 * x.c * min(x.pixels, 512)  # the partial sums of threads
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         op, x = task.op, views.inputs[0].flatten(1, 2)
         if isinstance(op, Moments):
             yield from self._measure(task, views, *views.output[:, 0].unsqueeze(2).unbind(-1))
@@ -132,7 +132,7 @@ class BlockedGroupNorm(TorchVariant):
                 out = views.output.flatten(1, 2)[item, span]
                 yield partial(normalize, x[item, span], moments[0, item].view(-1), moments[1, item].view(-1), out)
 
-    def _measure(self, task: Task, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Step]:
+    def _measure(self, task: Task, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Action]:
         """Fills `mean` and `variance`, (batch, groups, any number of copies)."""
         x, blocks, (items, groups, _) = views.inputs[0].flatten(1, 2), self._spans(task), mean.shape
         found = views.scratch["blocks"].view(2, items, len(blocks), -1)

@@ -14,12 +14,12 @@ from functools import partial
 import torch
 
 from sdnet_kernels.backend import Layout, Region, Task
-from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.blocks import Block, length, phases, row_blocks, spans
 from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, can_fold, filter_layouts
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes, run_all, thread_bytes
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes, run_all, thread_bytes
 from sdnet_kernels.pytorch.views import Parts, channels_last, planar
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.sizes import MIB
 
 _SHAPES_KEPT = 4096
@@ -156,7 +156,7 @@ class OneDnn(OneDnnVariant):
         result = self._blocks(task)[0].lines * g.y.w * g.y.c * item_bytes(task)
         return result * (bool(g.op.activation) + (g.op.activation == "quick_gelu")) + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         g, region = Geometry.of(task), views.weight_regions[0]
         conv, stride = ConvViews.of(g, views), g.op.stride
         biases = [None, None] if conv.bias is None else conv.bias.chunk(1 + g.gated)
@@ -214,7 +214,7 @@ class OneDnnFolded(OneDnnVariant):
         result = length(self._spans(task)[0]) * (task.inputs[0].w + 1) * 4 * task.output.c * item_bytes(task)
         return result * Geometry.of(task).results + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         g, region = Geometry.of(task), views.weight_regions[0]
         conv, (top, left) = ConvViews.of(g, views), g.op.padding[:2]
         small = Geometry(FusedConv(padding=(1, 1, 1, 1)), g.x, g.x._replace(h=g.x.h + 1, w=g.x.w + 1), 2)

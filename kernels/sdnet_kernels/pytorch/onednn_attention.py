@@ -15,12 +15,12 @@ import torch
 import torch.nn.functional as F
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.pytorch import onednn
 from sdnet_kernels.pytorch.attention import sizes_of, split_heads
 from sdnet_kernels.pytorch.blocks import length, spans
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views, item_bytes
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_proto.fused import FusedAttention
 
 # The highest score among a sample of the keys is lowered to -_DEPTH. Scores 30 below it still do not underflow.
 _DEPTH = 55.0
@@ -66,7 +66,7 @@ class OneDnnAttention(TorchVariant):
         block = length(self._spans(task)[0]) * (sizes.keys + 2 * width)
         return (block + 3 * sizes.keys * width + sizes.queries * (_SAMPLED_KEYS + 1)) * item_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         sizes, blocks = sizes_of(task), self._spans(task)
         head = sizes.head
         queries = front(views.scratch["queries"], (sizes.queries, head + _EXTRA))

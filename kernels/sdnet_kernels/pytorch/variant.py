@@ -16,7 +16,7 @@ from sdnet_kernels.pytorch.views import Parts, carve, parts_bytes, tensor_view, 
 from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.weights import ITEM_BYTES
 
-Step = Callable[[], object]
+Action = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def thread_bytes(task: Task) -> int:
     return min(MIB // 2, 64 * KIB + 4 * task.output.size) * torch.get_num_threads()
 
 
-def run_all(steps: Iterable[Step]) -> None:
+def run_all(steps: Iterable[Action]) -> None:
     for step in steps:
         step()
 
@@ -52,7 +52,7 @@ class TorchVariant(Variant):
     def accepts(self, task: Task) -> bool: ...
 
     @abstractmethod
-    def steps(self, task: Task, views: Views) -> Iterable[Step]: ...
+    def steps(self, task: Task, views: Views) -> Iterable[Action]: ...
 
     def scratch(self, task: Task) -> Parts:
         return {}

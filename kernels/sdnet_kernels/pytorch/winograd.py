@@ -12,12 +12,12 @@ from functools import partial
 import torch
 
 from sdnet_kernels.backend import Layout, Task
-from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts, onednn
 from sdnet_kernels.pytorch.blocks import Block, cdiv, length, row_blocks
 from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, filter_layouts
-from sdnet_kernels.pytorch.variant import Step, Views, item_bytes, run_all
+from sdnet_kernels.pytorch.variant import Action, Views, item_bytes, run_all
 from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.sizes import MIB
 
 # For the points 0, 1, -1, 2, -2 and infinity, as is the filters' transform in layouts.py.
@@ -91,7 +91,7 @@ class Winograd(onednn.OneDnnVariant):
         result = 16 * blocks[0].lines * g.y.w * g.y.c * (g.results - 1)
         return result + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         (g, blocks), a, b = self._tiled(task), views.scratch["a"], views.scratch["b"]
         conv = ConvViews.of(Geometry.of(task), views)
 
@@ -147,7 +147,7 @@ class RowWinograd(onednn.OneDnnVariant):
         g, blocks = self._paired(task)
         return blocks[0].lines * g.y.w * g.y.c * (g.results - 1) * item_bytes(task) + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Step]:
+    def steps(self, task: Task, views: Views) -> Iterator[Action]:
         (g, blocks), whole = self._paired(task), Geometry.of(task)
         conv, top, padding = ConvViews.of(whole, views), g.op.padding[0], (0, whole.op.padding[1])
 

@@ -190,6 +190,13 @@ def test_guesses_are_announced(tmp_path, caplog):
     assert "line 2 is not UTF-8" in caplog.text and "'client' is not an option" in caplog.text
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("before", [32765, 32766, 32767, 100_000])
+def test_the_only_accent_may_come_late_in_a_long_file(tmp_path, encoding, before):
+    text = "# notes\n" * (before // 8) + "a" * (before % 8) + "é\n"
+    assert [row.options.prompt for row in read(tmp_path, text.encode(encoding), "a.txt")] == [text.split()[-1]]
+
+
 def test_paths_are_relative_to_the_file(tmp_path):
     (tmp_path / "maps").mkdir()
     for name in ("maps/a.png", "style.safetensors", "demo", "default.png"):

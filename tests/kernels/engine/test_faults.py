@@ -9,7 +9,6 @@ import pytest
 from sdnet_kernels.backend import KernelFailure, Precision
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
-from sdnet_kernels.engine.reference import expected
 from sdnet_kernels.engine.tasks import kind_of
 from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.selftest import self_test
@@ -45,7 +44,7 @@ def test_the_probes_reference_matches_torch(name):
     weights = [rng.standard_normal(dims, np.float32) for dims in task.weights]
     at = tuple(np.indices(task.output[:3]).reshape(3, -1))
     answer = apply(task.op, [*map(torch.tensor, inputs)], [*map(torch.tensor, weights)]).numpy()
-    assert relative_error(expected(task, inputs, weights, at), answer[at]) < 1e-5
+    assert relative_error(task.op.reference(inputs, weights, at), answer[at]) < 1e-5
 
 
 @pytest.mark.parametrize("factor", [np.nan, 1.1], ids=["nan", "wrong"])

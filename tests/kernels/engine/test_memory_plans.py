@@ -11,10 +11,10 @@ from sdnet_kernels.backend import ALIGNMENT, tensor_bytes
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine.arena import Block, plan_arena
 from sdnet_kernels.engine.fitting import Fitter
-from sdnet_kernels.engine.fusion import fuse
-from sdnet_kernels.engine.program import value_dtype
 from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Builder
+from sdnet_proto.program import value_dtype
 from sdnet_proto.sizes import GIB, MIB
 from support.random_graphs import random_graph
 

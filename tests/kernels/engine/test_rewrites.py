@@ -8,13 +8,13 @@ from hypothesis import strategies as st
 from sdnet.models import synthetic_model
 from sdnet.networks import unet
 from sdnet_kernels.engine.bands import in_bands
-from sdnet_kernels.engine.fusion import fuse, merge_siblings
-from sdnet_kernels.engine.program import window
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights
-from sdnet_kernels.fused import FusedConv
 from sdnet_proto import ops
 from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.fused import FusedConv
+from sdnet_proto.fusion import fuse, merge_siblings
 from sdnet_proto.graph import Builder, per_step
+from sdnet_proto.program import window
 from support.random_graphs import inputs_for, random_graph
 from support.torch_oracle import relative_error, run_graph, run_nodes
 

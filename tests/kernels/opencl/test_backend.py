@@ -15,7 +15,7 @@ import pytest
 from sdnet_kernels.backend import KernelFailure, Operands, OutOfMemory, Region, Tensor
 from sdnet_kernels.opencl import runtime as runtime_module
 from sdnet_kernels.opencl.backend import MAX_BUFFER_BYTES, OpenClBackend, open_device
-from sdnet_kernels.opencl.calls import Call
+from sdnet_kernels.opencl.calls import KernelCall
 from sdnet_kernels.opencl.context import context_with
 from sdnet_kernels.opencl.layouts import PANEL, Uploader, panel_layout, vector_layout
 from sdnet_kernels.opencl.programs import Compiler, program
@@ -113,7 +113,7 @@ def test_released_memory_goes_back_to_the_system(opencl):
 
 def test_a_group_larger_than_the_kernel_allows_is_refused(opencl):
     with pytest.raises(KernelFailure, match="threads in a group"):
-        opencl.runtime.bind([Call(MOVER, "copy_rows", 1, (), 1, group=1 << 20)], 1)
+        opencl.runtime.bind([KernelCall(MOVER, "copy_rows", 1, (), 1, group=1 << 20)], 1)
 
 
 def test_a_program_that_does_not_compile_says_why(opencl):

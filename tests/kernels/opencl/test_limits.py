@@ -10,10 +10,10 @@ import pytest
 from sdnet.models import synthetic_model
 from sdnet.networks import unet, vae_decode
 from sdnet_kernels.backend import Operands, Precision, Region, Task, Tensor, tensor_bytes
-from sdnet_kernels.engine.fusion import fuse, merge_siblings
-from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.opencl.calls import SCRATCH_LIMIT, Texels
 from sdnet_kernels.opencl.choices import variants
+from sdnet_proto.fused import FusedAttention, FusedConv
+from sdnet_proto.fusion import fuse, merge_siblings
 from sdnet_proto.graph import Builder
 from sdnet_proto.weights import ITEM_BYTES
 from support.kernel_cases import cases, make_task

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto import ops
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from support.kernel_cases import SAME, make_task
 from support.opencl_devices import FULL, HALF, run_once
 from support.torch_oracle import apply, relative_error

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Precision
-from sdnet_kernels.fused import FusedAttention, FusedConv
 from sdnet_kernels.opencl.attention import AttentionTile, TiledAttention
 from sdnet_kernels.opencl.convolution import Direct
 from sdnet_kernels.opencl.multipliers import Registers, Tiled
+from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.ops import ACTIVATIONS
 from support.kernel_cases import SAME, cases, check, make_task
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as

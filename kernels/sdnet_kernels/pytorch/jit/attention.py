@@ -12,11 +12,11 @@ import triton
 import triton.language as tl
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import FusedAttention
 from sdnet_kernels.pytorch.attention import CARD_BLOCK_FLOPS, is_aligned, most_queries, sizes_of
 from sdnet_kernels.pytorch.blocks import length, row_blocks
-from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
+from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
 from sdnet_kernels.pytorch.variant import Views, item_bytes
+from sdnet_proto.fused import FusedAttention
 
 
 @triton.jit
@@ -105,7 +105,7 @@ class FlashAttention(TritonVariant):
             return False
         return item_bytes(task) == 2 and is_aligned(task) and sizes_of(task).head <= 160
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         assert isinstance(task.op, FusedAttention)
         sizes = sizes_of(task)
         main, rest = _head_blocks(sizes.head)
@@ -120,4 +120,6 @@ class FlashAttention(TritonVariant):
                 *(length(rows), sizes.keys, *(x.c // UNIT for x in task.inputs)),
                 math.log2(math.e) / math.sqrt(sizes.head),
             )
-            yield Call(attend, (triton.cdiv(length(rows), queries), sizes.heads, length(items)), arguments, constants)
+            yield TritonCall(
+                attend, (triton.cdiv(length(rows), queries), sizes.heads, length(items)), arguments, constants
+            )

@@ -20,7 +20,7 @@ import triton
 
 from sdnet_kernels.backend import KernelFailure, Task
 from sdnet_kernels.pytorch import layouts
-from sdnet_kernels.pytorch.variant import Step, TorchVariant, Views
+from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
 from sdnet_kernels.pytorch.views import TORCH_TYPE
 
 UNIT = 8
@@ -33,7 +33,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 
 @dataclass(frozen=True)
-class Call:
+class TritonCall:
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[object, ...]  # tensors and numbers
@@ -61,11 +61,11 @@ class Compiler:
             self._threads.submit(lambda: triton.runtime.cache.triton_key()),
         ]
 
-    def start(self, calls: Iterable[Call]) -> None:
+    def start(self, calls: Iterable[TritonCall]) -> None:
         for call in calls:
             self._submit(call)
 
-    def prepare(self, call: Call) -> Step:
+    def prepare(self, call: TritonCall) -> Action:
         compiled = self._submit(call)
         # A thread that is still compiling would spoil the caller's timings, so all of them are awaited.
         while self._unfinished:
@@ -74,7 +74,7 @@ class Compiler:
             raise KernelFailure(f"Triton could not build {call.kernel.__name__}: {error}") from error
         return partial(call.kernel[call.grid], *call.arguments, **call.constants)
 
-    def _submit(self, call: Call) -> Future[None]:
+    def _submit(self, call: TritonCall) -> Future[None]:
         types = tuple(getattr(argument, "dtype", None) for argument in call.arguments)
         key = (call.kernel.fn, types, tuple(call.constants.items()))
         if key not in self._compiled:
@@ -82,7 +82,7 @@ class Compiler:
             self._unfinished.append(self._compiled[key])
         return self._compiled[key]
 
-    def _compile(self, call: Call) -> None:
+    def _compile(self, call: TritonCall) -> None:
         wait(self._ready)
         with torch.cuda.device(self.card.index):
             compiled = call.kernel.warmup(*call.arguments, grid=call.grid, **call.constants)
@@ -98,15 +98,15 @@ class TritonVariant(TorchVariant):
     def suits(self, task: Task) -> bool: ...
 
     @abstractmethod
-    def calls(self, task: Task, views: Views) -> Iterable[Call]: ...
+    def calls(self, task: Task, views: Views) -> Iterable[TritonCall]: ...
 
     def accepts(self, task: Task) -> bool:
         return max(shape.size for shape in (*task.inputs, task.output)) < MOST_ELEMENTS and self.suits(task)
 
-    def steps(self, task: Task, views: Views) -> list[Step]:
+    def steps(self, task: Task, views: Views) -> list[Action]:
         return [self.compiler.prepare(call) for call in self.calls(task, views)]
 
-    def rehearse(self, task: Task) -> Iterable[Call]:
+    def rehearse(self, task: Task) -> Iterable[TritonCall]:
         """The task's calls over tensors that have no memory, which is enough to compile them."""
 
         def empty(dims: Iterable[int], dtype: str) -> torch.Tensor:

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from sdnet_kernels.backend import Precision, Task
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_kernels.pytorch.jit import attention, concat, norms
 from sdnet_kernels.pytorch.jit.calls import UNIT, Compiler, TritonVariant
 from sdnet_kernels.pytorch.jit.conv import CublasThenFinish, ImplicitGemm, Tile
 from sdnet_proto import ops
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.weights import Dims
 

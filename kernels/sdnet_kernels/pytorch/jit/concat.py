@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
+from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
 from sdnet_kernels.pytorch.variant import Views
 from sdnet_proto import ops
 
@@ -33,7 +33,7 @@ class Concat(TritonVariant):
     def suits(self, task: Task) -> bool:
         return isinstance(task.op, ops.Concat) and all(shape.c % UNIT == 0 for shape in task.inputs)
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         y = task.output
         arguments = (*views.inputs, views.output, y.n * y.pixels, *(shape.c // UNIT for shape in task.inputs))
-        yield Call(join, (triton.cdiv(y.size // UNIT, BLOCK.value),), arguments, {})
+        yield TritonCall(join, (triton.cdiv(y.size // UNIT, BLOCK.value),), arguments, {})

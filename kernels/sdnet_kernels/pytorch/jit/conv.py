@@ -10,14 +10,14 @@ from functools import partial
 import torch
 
 from sdnet_kernels.backend import Layout, Task
-from sdnet_kernels.fused import FusedConv
 from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.blocks import cdiv
 from sdnet_kernels.pytorch.geometry import Geometry, can_fold, filter_layouts
 from sdnet_kernels.pytorch.jit import conv_kernels
-from sdnet_kernels.pytorch.jit.calls import MOST_ELEMENTS, UNIT, Call, Compiler, TritonVariant
-from sdnet_kernels.pytorch.variant import Step, Views, item_bytes
+from sdnet_kernels.pytorch.jit.calls import MOST_ELEMENTS, UNIT, Compiler, TritonCall, TritonVariant
+from sdnet_kernels.pytorch.variant import Action, Views, item_bytes
 from sdnet_kernels.pytorch.views import Parts
+from sdnet_proto.fused import FusedConv
 
 _SPLIT_COST, _PARTIAL_COST = 2.5, 1.3e-6  # for the second kernel, and for each partial sum
 _MOST_SPLITS = 16
@@ -54,7 +54,7 @@ def _shift_numbers(task: Task) -> tuple[int, int]:
     return task.op.shift_start, task.inputs[1].c * (task.inputs[1].n > 1)
 
 
-def finish_call(task: Task, views: Views, partials: torch.Tensor, splits: int) -> Call:
+def finish_call(task: Task, views: Views, partials: torch.Tensor, splits: int) -> TritonCall:
     op, y, out = task.op, task.output, views.output
     assert isinstance(op, FusedConv)
     start, stride = _shift_numbers(task)
@@ -64,7 +64,7 @@ def finish_call(task: Task, views: Views, partials: torch.Tensor, splits: int) -
     numbers = (y.n * y.pixels, y.pixels, y.c // unit, splits, int(has_bias), int(has_shift), start // unit)
     more_numbers = (stride // unit, conv_kernels.ACTIVATION_CODES.index(op.activation), int(op.residual))
     constants = {"UNIT": unit, "BLOCK": 128, "num_warps": 4, "num_stages": 1}
-    return Call(
+    return TritonCall(
         conv_kernels.finish, (cdiv(y.size // unit, 128),), (partials, *operands, *numbers, *more_numbers), constants
     )
 
@@ -113,7 +113,7 @@ class ImplicitGemm(TritonVariant):
         _, splits = self.cost_and_splits(task)
         return {"partials": ("f32", splits * task.output.size if splits > 1 else 0)}
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         g, tile, (_, splits), out = Geometry.of(task), self.tile, self.cost_and_splits(task), views.output
         op, x, y = g.op, g.x, g.y
         start, item_stride = _shift_numbers(task)
@@ -148,7 +148,7 @@ class ImplicitGemm(TritonVariant):
             "num_stages": min(tile.stages, self.compiler.card.shared_bytes // tile.stage_bytes),
         }
         phases = 4 if folded else 1
-        yield Call(conv_kernels.convolve, (tiles // phases, splits, phases), arguments, constants)
+        yield TritonCall(conv_kernels.convolve, (tiles // phases, splits, phases), arguments, constants)
         if finishes_later:
             yield finish_call(task, views, partials if splits > 1 else out, splits)
 
@@ -168,9 +168,9 @@ class CublasThenFinish(TritonVariant):
     def layouts(self, task: Task) -> Sequence[Layout]:
         return filter_layouts(task)
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         yield finish_call(task, views, views.output, 1)
 
-    def steps(self, task: Task, views: Views) -> list[Step]:
+    def steps(self, task: Task, views: Views) -> list[Action]:
         x, filters, out = views.inputs[0].flatten(0, 2), views.weights[0].flatten(1), views.output.flatten(0, 2)
         return [partial(torch.mm, x, filters.T, out=out), *super().steps(task, views)]

@@ -10,12 +10,12 @@ import triton
 import triton.language as tl
 
 from sdnet_kernels.backend import Task
-from sdnet_kernels.fused import FusedGroupNorm, Moments
-from sdnet_kernels.pytorch.jit.calls import UNIT, Call, TritonVariant, kernel
+from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
 from sdnet_kernels.pytorch.jit.conv_kernels import sigmoid
 from sdnet_kernels.pytorch.variant import Views
 from sdnet_kernels.pytorch.views import Parts
 from sdnet_proto import ops
+from sdnet_proto.fused import FusedGroupNorm, Moments
 
 # A program of the group norm takes a span of whole groups, and a chunk of the pixels.
 LANES = tl.constexpr(128)  # the widest span
@@ -194,14 +194,14 @@ class LayerNorm(TritonVariant):
     def suits(self, task: Task) -> bool:
         return isinstance(task.op, ops.LayerNorm) and task.output.c % UNIT == 0 and task.output.c <= 2048
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         assert isinstance(task.op, ops.LayerNorm)
         y = task.output
         width = max(512, triton.next_power_of_2(y.c))
         rows = max(1, 2048 // width)
         arguments = (views.inputs[0], *views.weights, views.output, y.n * y.pixels, y.c // UNIT, task.op.epsilon)
         constants = {"ROWS": rows, "WIDTH": width, "num_warps": 2}
-        yield Call(layer_norm, (triton.cdiv(y.n * y.pixels, rows),), arguments, constants)
+        yield TritonCall(layer_norm, (triton.cdiv(y.n * y.pixels, rows),), arguments, constants)
 
 
 class WholeGroupNorm(TritonVariant):
@@ -215,14 +215,14 @@ class WholeGroupNorm(TritonVariant):
         width = task.output.c // task.op.groups
         return width % 4 == 0 and width * task.output.pixels <= 16384
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         op, y = task.op, task.output
         assert isinstance(op, FusedGroupNorm)
         group_fours = y.c // op.groups // 4
         fours = max(2048, triton.next_power_of_2(group_fours * y.pixels))
         numbers = (y.pixels, group_fours, int(op.activation == "silu"), op.epsilon)
         arguments = (views.inputs[0], *views.weights, views.output, *numbers)
-        yield Call(norm_whole_groups, (op.groups, y.n), arguments, {"FOURS": fours, "num_warps": 32})
+        yield TritonCall(norm_whole_groups, (op.groups, y.n), arguments, {"FOURS": fours, "num_warps": 32})
 
 
 class _Cut(NamedTuple):
@@ -265,7 +265,7 @@ class GroupNorm(TritonVariant):
         count = 2 * task.output.n * task.op.groups * (len(task.inputs) == 1)
         return {"sums": ("f32", count * self._summed_chunks(task)[0]), "moments": ("f32", count)}
 
-    def calls(self, task: Task, views: Views) -> Iterator[Call]:
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
         op, shape, x, cut = task.op, task.inputs[0], views.inputs[0], self._cut(task)
         assert isinstance(op, FusedGroupNorm | Moments)
         sizes, options = (shape.pixels, shape.c // UNIT, cut.span // UNIT, cut.group_width), {"num_warps": 8}
@@ -273,14 +273,14 @@ class GroupNorm(TritonVariant):
             sums, chunks = views.inputs[1], 0
         else:
             sums, (chunks, pixels) = views.scratch["sums"], self._summed_chunks(task)
-            yield Call(sum_groups, (chunks, cut.spans, shape.n), (x, sums, *sizes, pixels), options)
+            yield TritonCall(sum_groups, (chunks, cut.spans, shape.n), (x, sums, *sizes, pixels), options)
             if isinstance(op, Moments) or chunks > FEW_CHUNKS.value:
                 moments = views.output if isinstance(op, Moments) else views.scratch["moments"]
                 merged = (x, sums, moments, shape.pixels, cut.group_width, chunks)
-                yield Call(merge_groups, (op.groups, shape.n), merged, {"CHUNKS": self.MOST_CHUNKS})
+                yield TritonCall(merge_groups, (op.groups, shape.n), merged, {"CHUNKS": self.MOST_CHUNKS})
                 sums, chunks = moments, 0
         if isinstance(op, FusedGroupNorm):
             count, pixels = self._chunks(task, self.MOST_CHUNKS)
             numbers = (*sizes, pixels, chunks, int(op.activation == "silu"), op.epsilon)
             arguments = (x, sums, *views.weights, views.output, *numbers)
-            yield Call(apply_groups, (count, cut.spans, shape.n), arguments, options)
+            yield TritonCall(apply_groups, (count, cut.spans, shape.n), arguments, options)

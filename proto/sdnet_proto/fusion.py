@@ -6,10 +6,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
 
-from sdnet_kernels.engine.program import Feed, Part, Program, Writer
-from sdnet_kernels.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto import ops, weights
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.graph import Graph, Node, per_step
+from sdnet_proto.program import Feed, Part, Program, Writer
 
 MAX_MERGED_WEIGHTS = 1 << 25  # joining copies them on the host
 

@@ -10,13 +10,13 @@ from functools import partial
 from sdnet_kernels.backend import Backend
 from sdnet_kernels.engine.choices import Choices, NoVariant
 from sdnet_kernels.engine.fitting import Fitter
-from sdnet_kernels.engine.fusion import fuse
 from sdnet_kernels.engine.plan import Plan
 from sdnet_kernels.engine.probes import Prober
 from sdnet_kernels.engine.records import Records
 from sdnet_kernels.engine.tasks import describe
 from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DoesNotFit, GraphError
+from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import format_size
@@ -30,11 +30,11 @@ def title(graph: Graph) -> str:
 
 def weights_key(graph: Graph) -> str:
     """The same for a model's module at every picture size."""
-    keys = sorted({weight.key for node in graph.nodes for weight in node.weights})
+    keys = sorted({weight.key for weight in graph.weights})
     return hashlib.sha256("".join(keys).encode()).hexdigest()[:32]
 
 
-class Planner:
+class Compiler:
     def __init__(
         self, backend: Backend, observer: Observer, records: Records, choices: Choices, prober: Prober
     ) -> None:
@@ -50,27 +50,44 @@ class Planner:
         dtype, reason = self._backend.preferred_dtypes[0], "the device's preferred type"
         if asked in device.dtypes:
             dtype, reason = asked, "as asked"
-        elif asked in BY_RANGE:
-            self._observer.decision(f"{device.name} does not compute in {asked}, so {dtype} is used", warning=True)
-        elif asked != "auto":
+        elif asked not in ("auto", *BY_RANGE):
             raise GraphError(f"there is no type {asked!r}; choose auto, {', '.join(BY_RANGE)}")
         remembered = self._records.get("widened", weights_key(graph))
         if remembered in device.dtypes and BY_RANGE.index(remembered) > BY_RANGE.index(dtype):
             return remembered, f"these weights gave values that were not finite in {dtype}"
         return dtype, reason
 
+    def _fitter(self, graph: Graph, options: LoadOptions, limit: int) -> Callable[..., Fitter]:
+        """It takes the type to compute in."""
+        return partial(
+            Fitter,
+            fuse(graph),
+            title(graph),
+            limit=limit,
+            ranking=partial(self._choices.ranking, options),
+            widens_weights_freely=self._backend.widens_weights_freely,
+            overhead=self._backend.overhead_bytes,
+        )
+
+    def draft(self, graph: Graph, options: LoadOptions, limit: int, room: int) -> Plan:
+        """What `plan` would give if its probes changed no choice. It leaves the device alone."""
+        self._records.sync()
+        return self._fitter(graph, options, limit)(self._first_dtype(graph, options.dtype)[0]).fit(room)
+
     def plan(self, graph: Graph, options: LoadOptions, dtype: str | None, limit: int, room: Callable[[], int]) -> Plan:
         """`dtype` overrules the options."""
         self._records.sync()
+        device = self._backend.device
+        if not dtype and options.dtype in BY_RANGE and options.dtype not in device.dtypes:
+            text = f"{device.name} does not compute in {options.dtype}, so {self._backend.preferred_dtypes[0]} is used"
+            self._observer.decision(text, warning=True)
         dtype, reason = (dtype, "the narrower type overflowed") if dtype else self._first_dtype(graph, options.dtype)
         deadline = time.monotonic() + self._prober.allowance
-        ranking = partial(self._choices.ranking, options)
-        overhead = self._backend.overhead_bytes
-        fitter = partial(Fitter, fuse(graph), title(graph), limit=limit, ranking=ranking, overhead=overhead)
+        fitter = self._fitter(graph, options, limit)
         may_time_types = options.dtype == "auto" and dtype != "f32"
         while True:
             try:
-                plan = fitter(dtype, widens_weights_freely=self._backend.widens_weights_freely).fit(room())
+                plan = fitter(dtype).fit(room())
                 if may_time_types:
                     may_time_types = False
                     slower = self._prober.wide_is_faster(plan.kernels.values())

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdnet_kernels.fused import MergeMoments, Moments
 from sdnet_proto import ops
+from sdnet_proto.fused import MergeMoments, Moments
 from sdnet_proto.graph import MAX_NODES, Node, per_step
-from sdnet_proto.ops import Op, Shape
-from sdnet_proto.weights import Weight
+from sdnet_proto.operation import Op, Shape, Shapes, Span
+from sdnet_proto.weights import Dims, Weight
 
 MAX_PARTS = 2 * MAX_NODES
 
@@ -23,6 +23,12 @@ class Feed(ops.Input):
 
     item: int = 0
     row: int = 0
+
+    def band(self, inputs: Shapes, weights: Sequence[Dims], rows: Span) -> tuple[Op, list[Span]]:
+        return replace(self, row=rows[0]), []
+
+    def can_start(self, row: int) -> bool:
+        return True
 
 
 class Part(NamedTuple):
