@@ -15,8 +15,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from sdnet import Control, Options, Pipeline
-from sdnet.cluster.planner import plan
-from support.invented import demand, device
+from sdnet.planning.search import plan
+from support.invented import device, workload
 from support.trials import edges, fresh_home, in_namespaces
 from support.workers import Worker, start_workers
 
@@ -73,7 +73,7 @@ def measure(hosts, key, name):
 
 
 def planning_milliseconds(controlnets):
-    chance, asked = random.Random(0), demand(controlnets)
+    chance, asked = random.Random(0), workload(controlnets)
     devices = [
         device(
             f"w{i}", chance.uniform(0.2, 4), gib=chance.choice([1, 4, 8]), mbit=chance.choice([100, 1000]), cold=i % 2

@@ -14,10 +14,9 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-import numpy as np
 
-from sdnet.cluster import Cluster, Conditioning, Pass, Workload
-from sdnet.models import synthetic_controlnet, synthetic_model
+from sdnet.cluster import Cluster
+from support import invented
 from support.trials import fresh_home, in_namespaces
 from support.workers import Worker, start_workers
 
@@ -31,9 +30,6 @@ CASES = {
 
 
 def measure(hosts, key, args):
-    model, rng, cells = synthetic_model(), np.random.default_rng(0), args.side // 8
-    net, x = synthetic_controlnet(model), rng.standard_normal((1, cells, cells, 4), np.float32)
-    text, hint = rng.standard_normal((2, 77, 768), np.float32), rng.random((1, args.side, args.side, 3), np.float32)
     workers = []
     for name, host, core in zip("ab", hosts, sorted(os.sched_getaffinity(0)), strict=False):
         host.limit(args.link)
@@ -42,15 +38,16 @@ def measure(hosts, key, args):
     cases, seconds, moved = {}, {case: [] for case in CASES}, {}
     with start_workers(*workers), Cluster([worker.address for worker in workers]) as cluster, ExitStack() as stack:
         for case, (place, controls, _) in CASES.items():
-            workload = Workload(model, (Pass(args.side, args.side, args.steps),), (net,) * controls)
-            step = (x, 500, Conditioning(text, hints=(hint,) * controls), [1.0] * controls)
+            workload = invented.workload(controls, side=args.side, calls=args.steps)
+            [(phase, _)] = workload.runs_of("unet")
+            step = (phase, invented.inputs_for(phase), case)
             session = stack.enter_context(cluster.begin(workload, place))
-            session.predict(*step)  # loads, and sends the text
+            session.run(*step)  # loads, and sends the text
             cases[case] = session, step, cluster.plan(workload, place).stages["sampling"] / args.steps
         for _ in range(args.steps):  # in turns, since a machine's speed drifts
             for case, (session, step, _) in cases.items():
                 before, start = [sum(host.bytes_moved()) for host in hosts], time.perf_counter()
-                session.predict(*step)
+                session.run(*step)
                 seconds[case].append(time.perf_counter() - start)
                 moved[case] = max(sum(host.bytes_moved()) - old for host, old in zip(hosts, before, strict=True))
     return {case: (statistics.median(seconds[case]), moved[case], cases[case][2]) for case in CASES}

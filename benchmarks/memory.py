@@ -31,17 +31,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+
 import numpy as np
 import psutil
 from agreement import psnr
 
 from sdnet import Options, Pipeline, Result
-from sdnet.cluster import Cluster, Conditioning, Pass, Session, Workload
-from sdnet.models import Model, load_model, synthetic_controlnet, synthetic_model
+from sdnet.cluster import Cluster, Session
+from sdnet.families import Model, load_model
+from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster
-from sdnet_proto.graph import Builder
+from sdnet.runs import Stage, graph_of
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import GIB, MIB
+from support import invented
 
 
 def mib(size: float) -> str:
@@ -123,8 +127,8 @@ def budget(row: Row) -> None:
 
 def decoded(row: Row, side: int, dtype: str, max_alloc: int | None = None) -> tuple[Any, Any]:
     """Runs the decoder as one graph on a fresh worker, and gives its load report and its outputs."""
-    model, builder, shape = synthetic_model(), Builder("vae"), (1, side // 8, side // 8, 4)
-    graph = builder.finish(y=model.decode(builder, builder.input("x", shape)))
+    shape = (1, side // 8, side // 8, 4)
+    graph = graph_of(synthetic_model().latent.decoding(*shape[1:3]).blueprint)
     with Roster(discover=False, max_alloc=max_alloc) as roster:
         worker = roster.local(row.device)
         remote = worker.graph(graph, LoadOptions(dtype))
@@ -154,11 +158,9 @@ def picture(
 ) -> Iterator[tuple[Session, Callable[[], float]]]:
     """Text, steps and decode on a fresh worker. Gives the session, and a function that times one more step."""
     width, height = map(row.side, size)
-    controlnets = tuple(synthetic_controlnet(model, seed) for seed in range(nets))
-    workload, config = Workload(model, (Pass(width, height, row.args.steps),), controlnets), model.unet.config
-    hints = (noise(1, height, width, 3).clip(0, 1),) * nets
-    added = noise(2, config.added_width) if config.added_width else None
-    told, x = Conditioning(noise(2, 77, config.text_width), added, None, hints), noise(1, height // 8, width // 8, 4)
+    workload = invented.workload(nets, model=model, side=width, height=height, calls=row.args.steps)
+    [(sampling, _)] = workload.runs_of("unet")
+    inputs = invented.inputs_for(sampling)
     with (
         Cluster(discover=False, max_memory=max_memory) as cluster,
         cluster.begin(workload, row.device, LoadOptions(dtype)) as session,
@@ -166,14 +168,15 @@ def picture(
 
         def step() -> float:
             began = time.perf_counter()
-            session.predict(x, 500, told, [1.0] * nets)
+            session.run(sampling, inputs, "job")
             return time.perf_counter() - began
 
-        for index, encoder in enumerate(model.text_encoders):
-            session.encode_text(index, noise(2, 77, encoder.config.width))
-        for _ in range(row.args.steps):
-            step()
-        if not np.isfinite(session.decode(x)).all():
+        for phase in workload.phases:
+            for _ in range(phase.calls):
+                outputs = session.run(
+                    phase, invented.inputs_for(phase), "job" if phase.stage == Stage.SAMPLING else None
+                )
+        if not np.isfinite(outputs["y"]).all():
             row.say("the picture is not finite", False)
         yield session, step
 

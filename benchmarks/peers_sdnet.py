@@ -9,18 +9,18 @@ from contextlib import ExitStack, contextmanager
 
 import numpy as np
 
-from sdnet import Options, Pipeline
-from sdnet.cluster.graphs import Autoencoder, Step
-from sdnet.models import Model, synthetic_model
+from sdnet import Options, Pipeline, runs
+from sdnet.families import Model, Prompts
+from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
 
 
 def graph_of(row: str, model: Model, size: int) -> Graph:
-    cells = size // model.downscale
-    recipe = Step(model.unet, cells, cells, 2, 77) if row == "step" else Autoencoder.of(model, True, cells, cells)
-    return recipe.build()
+    cells = model.latent.cells((size, size))
+    run = model.step(model.parse(Prompts("", "")), *cells, {})[0] if row == "step" else model.latent.decoding(*cells)
+    return runs.graph_of(run.blueprint)
 
 
 class WarmGraph:

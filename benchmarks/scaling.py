@@ -18,7 +18,7 @@ from pathlib import Path
 
 from peers_sdnet import WarmGraph, graph_of
 
-from sdnet.models import synthetic_model
+from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Graph, per_step
 

@@ -27,14 +27,16 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import sdnet
-from sdnet.models import Family, Model, load_model
+from sdnet.families import load_model
+from sdnet.families.sd.model import SdModel
+from sdnet.families.sd.versions import Version
 
 PROMPT, NEGATIVE, SEED, GUIDANCE = "a lighthouse at dusk", "blurry", 42, 7.0
 
-UNETS: dict[Family, dict[str, Any]] = {
-    Family.SD1: {"cross_attention_dim": 768},
-    Family.SD2: {"cross_attention_dim": 1024, "attention_head_dim": (5, 10, 20, 20), "use_linear_projection": True},
-    Family.SDXL: {
+UNETS: dict[Version, dict[str, Any]] = {
+    Version.SD1: {"cross_attention_dim": 768},
+    Version.SD2: {"cross_attention_dim": 1024, "attention_head_dim": (5, 10, 20, 20), "use_linear_projection": True},
+    Version.SDXL: {
         "block_out_channels": (320, 640, 1280),
         "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
         "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
@@ -91,10 +93,10 @@ def text_encoder(state: State, width: int, layers: int, open_clip_prefix: str = 
     return filled(network, convert.convert_ldm_clip_checkpoint(state)).float()
 
 
-def their_pipeline(path: Path, model: Model) -> Any:
-    state, xl = load_file(path), model.family is Family.SDXL
+def their_pipeline(path: Path, model: SdModel) -> Any:
+    state, xl = load_file(path), model.version is Version.SDXL
     with init_empty_weights():
-        unet: Any = diffusers.UNet2DConditionModel(64, 9 if model.inpainting else 4, **UNETS[model.family])
+        unet: Any = diffusers.UNet2DConditionModel(64, 9 if model.inpainting else 4, **UNETS[model.version])
         vae: Any = diffusers.AutoencoderKL(scaling_factor=0.13025 if xl else 0.18215, **VAE)
     filled(vae, convert.convert_ldm_vae_checkpoint(state, vae.config)).float()
     filled(unet, convert.convert_ldm_unet_checkpoint(state, unet.config))
@@ -114,7 +116,7 @@ def their_pipeline(path: Path, model: Model) -> Any:
         prediction_type="v_prediction" if model.prediction == "v" else "epsilon",
     )
     parts = {"unet": unet, "vae": vae, "scheduler": scheduler}
-    if model.family is Family.SD2:
+    if model.version is Version.SD2:
         prefix = "cond_stage_model.model."
         prefix = prefix if f"{prefix}ln_final.weight" in state else "conditioner.embedders.0.model."
         parts |= {"text_encoder": text_encoder(state, 1024, 23, prefix), "tokenizer": tokenizer("!")}
@@ -130,7 +132,7 @@ def their_pipeline(path: Path, model: Model) -> Any:
 
 @torch.no_grad()
 def their_picture(
-    path: Path, model: Model, size: int, steps: int, start: Image.Image, mask: Image.Image
+    path: Path, model: SdModel, size: int, steps: int, start: Image.Image, mask: Image.Image
 ) -> Image.Image:
     pipeline, inpainting = their_pipeline(path, model), {}
     if model.inpainting:
@@ -190,7 +192,7 @@ def main() -> int:
     got, expected = (np.asarray(picture.crop(box), np.float64) for picture in (ours, theirs))
     error = float(np.square(got - expected).mean())
     psnr = round(10 * math.log10(255**2 / error), 1) if error else None  # None: identical
-    report = {"family": model.family, "prediction": model.prediction, "inpainting": model.inpainting}
+    report = {"family": model.version, "prediction": model.prediction, "inpainting": model.inpainting}
     print(
         json.dumps(report | {"unexplained": model.unexplained, "psnr_db": psnr, "deviation": round(expected.std(), 1)})
     )

@@ -11,15 +11,14 @@ import numpy as np
 
 import sdnet
 from sdnet.cluster import Events
-from sdnet.cluster.graphs import Autoencoder, Step
-from sdnet.models import Model
+from sdnet.families import Model, Prompts
 from sdnet.remote import WorkerClient
+from sdnet.runs import graph_of
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.graph import Graph, per_step
 from sdnet_proto.reports import LoadOptions
 
 REPORT_VERSION = 1
-TEXT_TOKENS = 77
 # Without a count of runs: enough for a steady median on a card, and no more than a phone's owner will wait for.
 _FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 2, 50, 3.0
 
@@ -34,11 +33,11 @@ def measure(
     events: Events | None = None,
 ) -> dict[str, Any]:
     """The report, as `sdnet bench --json` prints it. It holds no name or address, so that it can be shared."""
-    cells = size // model.downscale
+    cells = size // model.latent.downscale
     speed = worker.speed(events)
     graphs = {
-        "step": Step(model.unet, cells, cells, batch=2, tokens=TEXT_TOKENS).build(),
-        "decode": Autoencoder.of(model, True, cells, cells).build(),
+        "step": graph_of(model.step(model.parse(Prompts("", "")), cells, cells, {})[0].blueprint),
+        "decode": graph_of(model.latent.decoding(cells, cells).blueprint),
     }
     report = {
         "version": REPORT_VERSION,

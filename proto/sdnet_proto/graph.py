@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -25,7 +24,7 @@ class Node:
     inputs: tuple[int, ...]  # positions of earlier nodes
     weights: tuple[Weight, ...]
     shape: Shape
-    module: str = ""  # clip, unet, vae or controlnet: one graph may hold several that share a worker
+    module: str = ""  # what reports and kernel choices call it; one graph may hold several
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,21 +124,13 @@ class Builder:
     """Where a batch of one meets a larger batch it is repeated, so the work before that point is done once."""
 
     def __init__(self, module: str) -> None:
-        self._module = module
+        self.module = module  # of the nodes that are added next
         self._nodes: list[Node] = []
         self._repeats: dict[tuple[int, int], Value] = {}
 
-    @contextmanager
-    def module(self, name: str) -> Iterator[None]:
-        outer, self._module = self._module, name
-        try:
-            yield
-        finally:
-            self._module = outer
-
     def apply(self, op: Op, *inputs: Value, weights: Sequence[Weight] = ()) -> Value:
         shape = op.shape([value.shape for value in inputs], [weight.shape for weight in weights])
-        self._nodes.append(Node(op, tuple(value.position for value in inputs), tuple(weights), shape, self._module))
+        self._nodes.append(Node(op, tuple(value.position for value in inputs), tuple(weights), shape, self.module))
         return Value(len(self._nodes) - 1, shape, self)
 
     def finish(self, **outputs: Value) -> Graph:

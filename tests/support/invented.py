@@ -2,10 +2,15 @@
 
 from functools import cache
 
-from sdnet.cluster import Pass, Workload
-from sdnet.cluster.cost import Device
-from sdnet.cluster.demand import demand_of
-from sdnet.models import synthetic_controlnet, synthetic_model
+import numpy as np
+from PIL import Image
+
+from sdnet import Control, Options
+from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
+from sdnet.pipeline.library import Library
+from sdnet.pipeline.prepare import prepare
+from sdnet.planning.device import Device
+from sdnet.runs import graph_of
 from sdnet_proto.reports import Speed
 from sdnet_proto.sizes import GIB
 
@@ -24,17 +29,30 @@ def device(name, tflops, *, gib=8.0, mbit=1000, cold=False, dtype="f16", **other
     return Device(name, speed(tflops, dtype), int(gib * GIB), mbit * MBIT, 0.001, missing, **others)
 
 
-@cache
-def _networks():
-    model = synthetic_model("sd15")
-    return model, tuple(synthetic_controlnet(model, seed) for seed in range(2))
+_controlnet = cache(synthetic_controlnet)
+_sd15 = cache(synthetic_model)
 
 
-def workload(controlnets=0, *, side=512, calls=20, guided=True, control_calls=(), pictures=1):
-    model, nets = _networks()
-    passes = (Pass(side, side, calls, guided, control_calls),)
-    return Workload(model, passes, nets[:controlnets], pictures=pictures)
+class _OneModel(Library):
+    def __init__(self, model):
+        self._model = model
+
+    def model(self, options, progress):
+        return self._model
+
+    def controlnet(self, name, model, progress):
+        return _controlnet(model, int(name))
 
 
-def demand(*args, **settings):
-    return demand_of(workload(*args, **settings))
+def workload(controlnets=0, *, model=None, side=512, height=None, calls=20, guided=True, control_end=1.0, pictures=1):
+    """Of SD 1.5 unless `model` is given. The ControlNets have made-up weights."""
+    controls = tuple(Control(str(seed), Image.new("RGB", (8, 8)), end=control_end) for seed in range(controlnets))
+    size = {"width": side, "height": height or side}
+    options = Options(steps=calls, cfg_scale=7 if guided else 1, controls=controls, batch_count=pictures, **size)
+    return prepare(options, _OneModel(model or _sd15()), lambda *_: None).workload
+
+
+def inputs_for(phase):
+    """Made-up values for all that the phase's runs read, between 0 and 1."""
+    rng, inputs = np.random.default_rng(0), [op for run in phase.runs for op in graph_of(run.blueprint).inputs.values()]
+    return {op.name: rng.random(op.dims, np.float32) for op in inputs if op.lifetime != "late"}

@@ -4,6 +4,8 @@ import numpy as np
 import torch
 
 from sdnet import networks
+from sdnet.families import Canvas, Prompts
+from sdnet.planning.rewrites import joined
 from sdnet_proto.graph import Builder
 from support.torch_oracle import run_graph
 
@@ -29,13 +31,13 @@ def noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
-class Step:
+class GuidedStep:
     """One guided step's inputs, at a size that does not halve evenly."""
 
     def __init__(self, model, rows=7, columns=10):
         self.model, config = model, model.unet.config
         self.latent, self.timestep = noise(1, config.in_channels, rows, columns), 731.25
-        self.text = noise(2, 9, config.text_width, seed=1)
+        self.text = noise(2, 77, config.text_width, seed=1)
         self.hint = noise(1, 3, rows * 8, columns * 8, seed=2).sigmoid()
         self.pooled = noise(2, model.text_encoders[-1].config.projection, seed=3) if config.added_width else None
         self.size = (rows * 8, columns * 8)
@@ -56,24 +58,18 @@ class Step:
             return unet(latent, timestep, self.text, **added).sample
 
     def ours(self, model=None, controls=()):
-        unet = (model or self.model).unet
-
-        def build(b, latent, time, text, hint, one, added=None):
-            each = [
-                networks.controlnet(b, net, latent, time, text, hint, b.affine(one, s), added) for net, s in controls
-            ]
-            return [networks.unet(b, unet, latent, time, text, added, lambda: networks.sum_residuals(each))]
-
-        (prediction,) = run(
-            build,
-            latent=channels_last(self.latent),
-            time=unet.time_input(self.timestep),
-            text=self.text[:, :, None],
-            hint=channels_last(self.hint),
-            one=np.ones((1, 1, 1, 1)),
-            added=None if self.pooled is None else unet.added_input(self.pooled.numpy(), *self.size),
+        """Through the family's own runs, joined as they are on one worker."""
+        model, latent = model or self.model, channels_last(self.latent).numpy()
+        runs = model.step(model.parse(Prompts("", "")), *latent.shape[1:3], dict(enumerate(net for net, _ in controls)))
+        encoded = {"text": self.text.numpy()} | ({} if self.pooled is None else {"pooled": self.pooled.numpy()})
+        hints, inpaint = (
+            [channels_last(self.hint).numpy()] * len(controls),
+            latent[..., 4:] if model.inpainting else None,
         )
-        return planar(prediction)
+        inputs = model.condition(encoded, Canvas(*self.size[::-1], hints, inpaint))
+        inputs |= model.step_inputs(latent, 1.0, dict(enumerate(strength for _, strength in controls)))
+        inputs |= {"latent": latent[..., :4], "time": model.unet.time_input(self.timestep)}
+        return planar(torch.tensor(run_graph(joined(runs, halved=False), inputs)["y"]))
 
 
 TOKENS = [49406, 320, 13717, 536, 18812, 49407, *[0] * 71]

@@ -8,10 +8,10 @@ from PIL import Image
 
 from sdnet import Options, SdnetError
 from sdnet.cluster import NoWorker
+from sdnet.families import ModelError
 from sdnet.farm.batch import Listener, run_batch
 from sdnet.farm.engine import Drawn
 from sdnet.farm.jobfile import Job
-from sdnet.models import ModelError
 
 
 class Painter(Listener):

@@ -6,9 +6,10 @@ from types import SimpleNamespace
 
 from sdnet import Pipeline
 from sdnet.cluster import NoWorker
-from sdnet.cluster.directory import Directory
+from sdnet.cluster.resolver import PlaceResolver
 from sdnet.pipeline import Step
 from sdnet.remote import Link, WorkerStatus
+from sdnet_proto import features
 from sdnet_proto.reports import DeviceInfo, MemoryReport
 from sdnet_proto.sizes import GIB
 from support.invented import speed
@@ -18,6 +19,7 @@ class SimulatedWorker:
     """`claimed` is the step time that its measured speed suggests, if that differs from the real one."""
 
     is_local, same_host, version, cores, threads, duty = False, True, "0", (), 1, 1.0
+    features = features.of_graphs()
 
     def __init__(self, name, step_seconds, claimed=None):
         self.name = self.address = self.host = name
@@ -66,12 +68,12 @@ class SimulatedRoster:
 class SimulatedPipeline(Pipeline):
     def __init__(self, *workers):
         self.roster = SimulatedRoster(workers)
-        super().__init__(cluster=SimpleNamespace(roster=self.roster, directory=Directory(self.roster)))
+        super().__init__(cluster=SimpleNamespace(roster=self.roster, resolver=PlaceResolver(self.roster)))
 
     def generate(self, prepared, events, *, place, cancellation):
         (name,) = place.of("unet")
         worker = next(worker for worker in reversed(self.roster._workers) if worker.name == name)
-        worker.models.append(prepared.workload.model)
+        worker.models.append(prepared.model)
         stopped = threading.Event()
         with cancellation.stopping(stopped.set):
             for done in range(1, prepared.steps + 1):

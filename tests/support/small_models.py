@@ -13,9 +13,11 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-from sdnet.models import names
-from sdnet.models.layout import made_up_weights
-from sdnet.networks import ClipConfig, ControlNetConfig, Level, TaesdConfig, UNetConfig, VaeConfig
+from sdnet.families.sd import names
+from sdnet.families.sd.controlnet import ControlNetConfig
+from sdnet.families.sd.layout import made_up_weights
+from sdnet.families.sd.unet import Level, UNetConfig
+from sdnet.networks import ClipConfig, TaesdConfig, VaeConfig
 
 FAMILIES = ("sd1", "sd2", "sdxl")
 TEXT_WIDTHS = {"sd1": (32,), "sd2": (48,), "sdxl": (32, 48)}

@@ -47,6 +47,7 @@ class Worker:
     """`sdnet serve-worker` with a weight cache of its own. Use it as a context manager.
 
     `namespace` is a netns.Host, `cpus` the cores to pin it to, and `settings` replaces fields of its Settings.
+    `prelude` is Python that its service runs first.
     On loopback it announces itself only if asked to, so that tests which run at once do not find each other's workers.
     """
 
@@ -62,8 +63,9 @@ class Worker:
         announce=None,
         settings=None,
         python=sys.executable,
+        prelude="",
     ):
-        self.python = python
+        self.python, self.prelude = python, prelude
         self.device, self.name, self.key, self.args = device, name, key, list(map(str, args))
         self.namespace, self.cpus, self.env, self.settings = namespace, cpus, env or {}, settings or {}
         self.announce = namespace is not None if announce is None else announce
@@ -73,7 +75,16 @@ class Worker:
         self.process = None
 
     def launch(self):
-        command = [self.python, "-P", "-c", _LAUNCH, repr(self.settings), "serve-worker", "--device", self.device]
+        command = [
+            self.python,
+            "-P",
+            "-c",
+            self.prelude + _LAUNCH,
+            repr(self.settings),
+            "serve-worker",
+            "--device",
+            self.device,
+        ]
         command += ["--port", str(self.port), "--cache-dir", str(self.cache), *self.args]
         command += ["--name", self.name] if self.name else []
         command += [] if self.announce else ["--no-announce"]

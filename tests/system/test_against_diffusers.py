@@ -13,7 +13,7 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
 from sdnet import Control, Options
-from sdnet.models import load_model
+from sdnet.families import load_model
 from support import small_models
 from support.pixels import psnr
 

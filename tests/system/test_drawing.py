@@ -11,7 +11,7 @@ from PIL import Image
 
 import sdnet
 from sdnet import Cancellation, Cancelled, Control, Events, Lora, Options, Pipeline, SdnetError
-from sdnet.models import load_model
+from sdnet.families import load_model
 from sdnet.pictures import Parameters, encode_picture
 from support import small_models
 from support.pixels import pixels, psnr
@@ -134,7 +134,7 @@ def test_a_tiled_vae_gives_nearly_the_same_picture(draw):
 
 
 def test_the_prediction_of_an_sd2_file_is_found_once(draw, tmp_path, monkeypatch):
-    monkeypatch.setattr("sdnet.pipeline.prediction.V_SIZE", 96)  # 768 would take long
+    monkeypatch.setattr("sdnet.families.sd.model.V_SIZE", 96)  # 768 would take long
     state = small_models.checkpoint_tensors("sd2")
     # A v-predicting UNet answers the flat test input with a strongly negative mean.
     for name, bias, height, width in (("eps", 0.5, 64, 64), ("v", -3, None, 96)):

@@ -12,8 +12,9 @@ import torch
 from PIL import Image
 
 from sdnet import pictures
-from sdnet.cluster import Pass, Workload
-from sdnet.models import load_model
+from sdnet.families import load_model
+from sdnet.runs import Phase, Stage, Workload
+from sdnet_proto.halves import widened
 from sdnet_proto.reports import LoadOptions
 from support import small_models
 from support.pixels import psnr
@@ -43,10 +44,15 @@ def reference(model, shared_home):
 @pytest.mark.parametrize(("place", "dtype"), [("desk", "f32"), ("desk", "auto"), ("phone", "f32"), ("phone", "f16")])
 def test_a_picture_is_encoded_and_decoded_as_diffusers_does_it(pipeline, model, reference, place, dtype):
     original, their_latent, their_picture = reference
-    workload = Workload(model, (Pass(SIDE, SIDE, 0),), encodes=((SIDE, SIDE),))
+    cells = model.latent.cells((SIDE, SIDE))
+    encode, decode = (
+        Phase(Stage.ENCODE, (model.latent.encoding(*cells),)),
+        Phase(Stage.DECODE, (model.latent.decoding(*cells),)),
+    )
+    workload = Workload(model.label, ("unet", "vae"), ("unet",), (encode, decode))
     with pipeline.cluster.begin(workload, place, LoadOptions(dtype)) as session:
-        latent = session.encode_image(pictures.to_array(original))
-        picture = pictures.to_picture(session.decode(latent))
+        latent = widened(session.run(encode, {"x": pictures.to_array(original)})["y"])
+        picture = pictures.to_picture(session.run(decode, {"x": latent})["y"])
         used = session.statistics()["workers"][place]["types"]["vae"]
     agreement = psnr(picture, their_picture)
     print(

@@ -12,8 +12,9 @@ from sdnet import values
 from sdnet.bench import measure
 from sdnet.cli import flags
 from sdnet.cli.progress import shown_progress
-from sdnet.cluster.directory import Directory
-from sdnet.models import load_model, synthetic_model
+from sdnet.cluster.resolver import PlaceResolver
+from sdnet.families import load_model
+from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.options import OptionError, Options
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.errors import SdnetError
@@ -48,7 +49,7 @@ def _choose(roster: Roster, place: str | None, addresses: tuple[str, ...]) -> Wo
     if place is None:
         return roster.local("auto")
     # A kind of device may also match other machines' workers, but means this machine's first.
-    return min(Directory(roster).resolve(place), key=lambda worker: not worker.same_host)
+    return min(PlaceResolver(roster).resolve(place), key=lambda worker: not worker.same_host)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -66,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
     with Roster(**settings, discover=place is not None) as roster, shown_progress() as progress:
         worker = _choose(roster, place, settings["addresses"])
         log.info("measuring %s; the first time, it also probes its kernels", worker.name)
-        report = measure(worker, model, asked.width or model.native_size, options, runs=args.runs, events=progress)
+        report = measure(worker, model, asked.width or model.defaults.size, options, runs=args.runs, events=progress)
     print(json.dumps(report) if args.json else "\n".join(_lines(report)))
     if "error" in report["step"] and "error" in report["decode"]:
         raise SdnetError(f"nothing fits on {worker.name}; try a smaller --size")

@@ -18,11 +18,11 @@ from tqdm import tqdm
 
 from sdnet.cli import flags
 from sdnet.cli.progress import LINE_SECONDS, shown_progress
-from sdnet.cluster.reasons import format_seconds
 from sdnet.farm.batch import Listener, Tally, explained, run_batch
 from sdnet.farm.engine import Engine, LocalEngine
 from sdnet.farm.jobfile import BadRow, read_jobs
 from sdnet.options import Options
+from sdnet.planning.reasons import format_seconds
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)

@@ -9,9 +9,9 @@ from sdnet.cli import flags
 from sdnet.cli.progress import shown_progress
 from sdnet.cli.table import table
 from sdnet.cluster import Plan
-from sdnet.cluster.layout import by_public_name
-from sdnet.cluster.reasons import format_seconds
 from sdnet.pipeline import Pipeline
+from sdnet.planning.place import by_public_name
+from sdnet.planning.reasons import format_seconds
 from sdnet_proto.sizes import format_size
 from sdnet_proto.wire import printable
 

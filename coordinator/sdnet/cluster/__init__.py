@@ -1,31 +1,35 @@
-"""Runs the networks of a picture on workers: planning, splitting, failover and tiling."""
+"""Runs a workload on workers: measuring them, loading ahead, running ahead, tiling and failover. It knows no model.
+
+Locks are taken in this order, and a thread that holds one never waits for an earlier one:
+
+1. `PlaceResolver._lock` or `Failover._lock`
+2. `WarmGraph._lock`
+3. in `sdnet.remote`: `RemoteGraph._define_lock`, `WorkerClient.upload_lock`, `RemoteRun._lock`, `Exchange._lock` and
+   `Lanes._changed`
+
+Every other lock here guards one table, and nothing else is locked while it is held.
+"""
 
 from sdnet.cluster.cluster import Cluster
 from sdnet.cluster.deferred import Deferred
-from sdnet.cluster.directory import NoWorker
 from sdnet.cluster.events import Events
-from sdnet.cluster.lookahead import Call, Lookahead, Upcoming
-from sdnet.cluster.place import Place, parse_place
-from sdnet.cluster.planner import Plan
+from sdnet.cluster.lookahead import DenoiserCall, Lookahead, Upcoming
+from sdnet.cluster.resolver import NoWorker
 from sdnet.cluster.session import Session
 from sdnet.cluster.trace import Trace
-from sdnet.cluster.workload import Conditioning, EncodedText, Pass, Workload
+from sdnet.planning import Place, Plan, parse_place
 
 __all__ = [
-    "Call",
     "Cluster",
-    "Conditioning",
     "Deferred",
-    "EncodedText",
+    "DenoiserCall",
     "Events",
     "Lookahead",
     "NoWorker",
-    "Pass",
     "Place",
     "Plan",
     "Session",
     "Trace",
     "Upcoming",
-    "Workload",
     "parse_place",
 ]

@@ -8,17 +8,16 @@ from contextlib import suppress
 from typing import Self
 from weakref import WeakSet
 
-from sdnet.cluster.crew import Crew
-from sdnet.cluster.directory import Directory
 from sdnet.cluster.events import Events
-from sdnet.cluster.place import Place, parse_place
-from sdnet.cluster.placer import Placer, Request
-from sdnet.cluster.planner import Plan
+from sdnet.cluster.failover import Failover
+from sdnet.cluster.planner import Planner, Request
+from sdnet.cluster.resolver import PlaceResolver
 from sdnet.cluster.session import Session
 from sdnet.cluster.trace import Trace
 from sdnet.cluster.warm import WarmGraphs
-from sdnet.cluster.workload import Workload
+from sdnet.planning import Place, Plan, parse_place
 from sdnet.remote import Roster, WorkerClient, WorkerLost
+from sdnet.runs import Workload
 from sdnet_proto.reports import LoadOptions
 
 
@@ -39,10 +38,10 @@ class Cluster:
         max_alloc: int | None = None,
     ) -> None:
         self.roster = Roster(addresses, discover=discover, threads=threads, max_memory=max_memory, max_alloc=max_alloc)
-        self.directory = Directory(self.roster)
+        self.resolver = PlaceResolver(self.roster)
         self._warm = WarmGraphs()
-        self._placer = Placer(self.directory, self._warm)
-        self._crews: WeakSet[Crew] = WeakSet()
+        self._planner = Planner(self.resolver, self._warm)
+        self._failovers: WeakSet[Failover] = WeakSet()
         self._met: WeakSet[WorkerClient] = WeakSet()
         self._lock = threading.Lock()
         self.roster.subscribe(self._notice_losses)
@@ -55,7 +54,7 @@ class Cluster:
         events: Events | None = None,
     ) -> Plan:
         """The placement with its predicted time and memory. Measures the workers that it needs to."""
-        return self._placer.assign(_request(workload, place, options), events or Events(), measure=True).plan
+        return self._planner.assign(_request(workload, place, options), events or Events(), measure=True).plan
 
     def begin(
         self,
@@ -69,31 +68,31 @@ class Cluster:
     ) -> Session:
         """Plan, and start loading in the background. `failover=False` forbids moving a module that `place` pins."""
         events = events or Events()
-        crew = Crew(_request(workload, place, options), self._placer, self._warm, events, failover, trace)
+        workers = Failover(_request(workload, place, options), self._planner, self._warm, events, failover, trace)
         with self._lock:
-            self._crews.add(crew)
-            new = [worker for worker in crew.assignment.workers.values() if worker not in self._met]
+            self._failovers.add(workers)
+            new = [worker for worker in workers.assignment.workers.values() if worker not in self._met]
             self._met.update(new)
         for worker in new:
             if not worker.is_local:
                 with suppress(WorkerLost):
                     worker.reset_peak()  # so that the report does not show an earlier command's
-        events.planned(crew.assignment.plan)
-        return Session(crew)
+        events.planned(workers.assignment.plan)
+        return Session(workers, self._planner.timings)
 
-    def _live_crews(self) -> list[Crew]:
+    def _live_failovers(self) -> list[Failover]:
         with self._lock:
-            return list(self._crews)
+            return list(self._failovers)
 
     def _notice_losses(self) -> None:
-        for crew in self._live_crews():
-            crew.notice_losses()
+        for each in self._live_failovers():
+            each.notice_losses()
 
     def close(self) -> None:
-        for crew in self._live_crews():
-            crew.cancel()
+        for each in self._live_failovers():
+            each.cancel()
         self.roster.close()
-        self._placer.timings.save()
+        self._planner.timings.save()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""Arrays that are computed only when they are read, so that a sampler can be run ahead of the UNet."""
+"""Arrays that are computed only when they are read, so that a sampler can be run ahead of the denoiser."""
 
 from __future__ import annotations
 

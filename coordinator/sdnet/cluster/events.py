@@ -6,7 +6,7 @@ import logging
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from sdnet.cluster.planner import Plan
+    from sdnet.planning import Plan
 
 log = logging.getLogger("sdnet.cluster")
 

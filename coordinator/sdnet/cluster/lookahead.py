@@ -1,51 +1,53 @@
-"""A sampler's calls of the UNet, learnt before they are due, and written as a chain that a worker can follow."""
+"""A sampler's calls of the denoiser, learnt before they are due, and written as a chain that a worker can follow."""
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from sdnet.cluster.deferred import Deferred
-from sdnet_proto.chain import ARITHMETIC, MAX_BYTES, MAX_SEQUELS, MAX_TERMS, Chain, Sequel, Term, given_name
+from sdnet.cluster.warm import WarmGraph
+from sdnet.remote import CancelToken, Outputs, RemoteRun
+from sdnet.runs import Phase
+from sdnet_proto.chain import ARITHMETIC, MAX_BYTES, MAX_TERMS, Chain, Sequel, Term, given_name
 
-CHAIN_SECONDS = 0.25  # a chain is one turn on the device, so other coordinators wait this long
 _OPS: dict[object, str] = {function: name for name, function in ARITHMETIC.items()}
 
 
-class Call(NamedTuple):
-    x: Deferred
-    timestep: float
-    strengths: Sequence[float]
+class DenoiserCall(NamedTuple):
+    phase: Phase
+    inputs: Mapping[str, Deferred | np.ndarray]  # those that change from call to call
     rows: tuple[Deferred, ...]  # of the prediction, one for each guidance half
+
+    def values(self) -> dict[str, np.ndarray]:
+        return {name: each.value() if isinstance(each, Deferred) else each for name, each in self.inputs.items()}
 
 
 # Gives the call that is due and those after it, up to a number in all.
-Upcoming = Callable[[int], Sequence[Call]]
-
-
-def chain_length(step_seconds: float) -> int:
-    """How many steps a card is asked for at once."""
-    return max(1, min(MAX_SEQUELS, int(CHAIN_SECONDS / max(step_seconds, 1e-6))))
+Upcoming = Callable[[int], Sequence[DenoiserCall]]
 
 
 class Lookahead:
     """The sampler computes on Deferred arrays, and its denoiser calls `ask`."""
 
-    def __init__(self, rows: int) -> None:
-        self._rows = rows
-        self._calls: deque[Call] = deque()  # asked, and not yet answered
+    def __init__(self) -> None:
+        self._calls: deque[DenoiserCall] = deque()  # asked, and not yet answered
         self._answered = 0
 
-    def ask(self, x: Deferred, timestep: float, strengths: Sequence[float]) -> tuple[Deferred, ...]:
-        self._calls.append(Call(x, timestep, strengths, tuple(Deferred(x.shape) for _ in range(self._rows))))
+    def ask(
+        self, phase: Phase, inputs: Mapping[str, Deferred | np.ndarray], shape: tuple[int, ...]
+    ) -> tuple[Deferred, ...]:
+        """`shape` is that of one half's prediction."""
+        self._calls.append(DenoiserCall(phase, inputs, tuple(Deferred(shape) for _ in range(1 + phase.guided))))
         return self._calls[-1].rows
 
     def run(
-        self, sampler: Iterator[Sequence[Any]], predict: Callable[[Call, Upcoming], np.ndarray]
+        self, sampler: Iterator[Sequence[Any]], predict: Callable[[DenoiserCall, Upcoming], np.ndarray]
     ) -> Iterator[list[np.ndarray]]:
         """The values of each step that the sampler yields. It is run ahead only as far as `predict` looks."""
         steps: deque[tuple[Sequence[Deferred], int]] = deque()  # each with the number of calls made by its end
@@ -55,7 +57,7 @@ class Lookahead:
                 steps.append((step, self._answered + len(self._calls)))
             return step is not None
 
-        def upcoming(count: int) -> list[Call]:
+        def upcoming(count: int) -> list[DenoiserCall]:
             while len(self._calls) < count and advance():
                 pass
             return list(self._calls)[:count]
@@ -74,9 +76,9 @@ class _Unchainable(Exception):
     pass
 
 
-def chain_of(first: Call, later: Iterable[tuple[Call, Mapping[str, object]]]) -> Chain:
-    """`later` has calls with their inputs, deferred or not. The chain ends where a worker could not work one out."""
-    chain, previous = Chain(), first
+def chain_of(calls: Sequence[DenoiserCall]) -> Chain:
+    """It ends before a call that needs another graph, or whose inputs a worker could not work out."""
+    chain, previous = Chain(), calls[0]
     numbers: dict[int, int] = {}  # by id
     alive: list[object] = []  # every value so far, which keeps the ids apart
     terms: list[Term] = []
@@ -107,15 +109,47 @@ def chain_of(first: Call, later: Iterable[tuple[Call, Mapping[str, object]]]) ->
             terms.append(("number", (), float(known)))
         return count(value)
 
-    for call, inputs in later:
+    for call in takewhile(lambda call: call.phase == calls[0].phase, calls[1:]):
         terms, given = [], {}
         try:
             for row in previous.rows:
                 count(row)
-            fed = {name: number_of(value) for name, value in inputs.items()}
+            fed = {name: number_of(value) for name, value in call.inputs.items()}
         except _Unchainable:
             break
         chain.sequels.append(Sequel(terms, fed))
         chain.given.update(given)
         previous = call
     return chain
+
+
+class RunAhead:
+    """Holds a chain whose later results are still to be read."""
+
+    def __init__(self) -> None:
+        self._held: tuple[RemoteRun, WarmGraph, Upcoming | None] | None = None
+
+    def keep(self, run: RemoteRun, graph: WarmGraph, upcoming: Upcoming | None) -> None:
+        self._held = (run, graph, upcoming) if run.results_left else None
+
+    def take(self, graph: WarmGraph, upcoming: Upcoming | None, cancel: CancelToken) -> Outputs | None:
+        """The next result, unless the chain has ended or failed, or is for another graph or sampler."""
+        held, self._held = self._held, None
+        if held is None:
+            return None
+        run = held[0]
+        if held[1:] != (graph, upcoming):
+            run.cancel()
+            return None
+        cancel.attach(run.cancel)
+        try:
+            outputs = run.result()
+        finally:
+            cancel.detach(run.cancel)
+        self.keep(run, graph, upcoming)
+        return outputs
+
+    def cancel(self) -> None:
+        """From any thread."""
+        if held := self._held:
+            held[0].cancel()

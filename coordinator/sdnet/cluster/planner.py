@@ -1,170 +1,198 @@
-"""Placement as a pure function: from costs, measured devices and pins to the placement with the lowest time."""
+"""Surveys the workers and has `sdnet.planning` choose among them, at a workload's start and after a loss."""
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
-from sdnet.cluster.cost import UNFIT_SECONDS, Device
-from sdnet.cluster.forecast import Demand, Forecast, Forecaster, resident_bytes
-from sdnet.cluster.layout import Placement, stepping
-from sdnet.cluster.reasons import explain
+from sdnet.cluster.events import Events
+from sdnet.cluster.memory import with_forecasts
+from sdnet.cluster.resolver import NoWorker, PlaceResolver, Seats, names_of
+from sdnet.cluster.survey import kernels_of, shortfalls, survey
+from sdnet.cluster.timings import Timings
+from sdnet.cluster.warm import WarmGraphs
+from sdnet.planning import Place, Plan, search
+from sdnet.planning.search import seatings
+from sdnet.remote import CancelToken, WorkerClient
+from sdnet.runs import Workload
+from sdnet_proto.errors import Cancelled, DeviceError, Unsupported
+from sdnet_proto.features import upgrade_advice
+from sdnet_proto.reports import LoadOptions
 
-# For each pinned module, one or two seats, each with the workers that may take it. `unet=cuda` may match several.
-Pins = Mapping[str, tuple[tuple[str, ...], ...]]
-Seats = tuple[str, ...]
-
-SHORTLIST = 4  # workers for each module that the search looks at closely
-EXHAUSTIVE = 300  # up to this many placements are all tried
-# Each further worker must save this share of the time, since it is one more that can fail.
-WORTH_A_WORKER = 0.02
-# After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
-TWIN_FACTOR, TWIN_SECONDS = 1.5, 5.0
+PLANS_KEPT = 256
+MEMORY_ROUNDS = 3  # of asking workers about a plan's memory, and planning again with their answers
+PLAN_SECONDS = 30.0  # a plan is reused for this long, unless workers come or go
+REJOIN_SECONDS = 60.0  # with no worker left, a picture waits this long for one
+RECONNECT_SECONDS = 0.5  # a worker whose connection was only reset is back by then
+_LOST = "\0lost"  # a restarted worker may already have the lost one's name
 
 
 @dataclass(frozen=True)
-class Plan:
-    placement: Placement
-    reasons: tuple[str, ...] = ()
-    seconds: float | None = None  # None where there was no choice, so nothing was measured
-    stages: Mapping[str, float] = field(default_factory=dict)  # waiting, text, encode, sampling and decode
-    memory: Mapping[str, int] = field(default_factory=dict)  # the peak by worker, with all that fits kept loaded
+class Request:
+    workload: Workload
+    place: Place
+    options: LoadOptions
 
 
-def plan(demand: Demand, devices: Sequence[Device], pins: Pins | None = None) -> Plan:
-    search = _Search(Forecaster(demand, devices), pins or {})
-    return search.describe(search.best())
+@dataclass(frozen=True)
+class Assignment:
+    plan: Plan
+    workers: Mapping[str, WorkerClient]  # those in the plan, by name
+
+    @classmethod
+    def of(cls, plan: Plan, workers: Sequence[WorkerClient]) -> Assignment:
+        used = {name for seats in plan.placement.values() for name in seats}
+        return cls(plan, {worker.name: worker for worker in workers if worker.name in used})
 
 
-def replan(
-    demand: Demand, devices: Sequence[Device], placement: Placement, lost: str, kernels: str, pins: Pins
-) -> Plan:
-    """Move what ran on `lost`, which is not among `devices`, and nothing else. `kernels` are the lost worker's."""
-    kept = {module: tuple((name,) for name in seats) for module, seats in placement.items() if lost not in seats}
-    search = _Search(Forecaster(demand, devices), {**pins, **kept})
-    best = search.best()
-    # Merging two runs of a step into one graph changes the last bits, so a twin must not be in the step already.
-    swaps = [
-        {module: tuple(spare.name if name == lost else name for name in seats) for module, seats in placement.items()}
-        for spare in devices
-        if spare.kernels == kernels and not {lost, spare.name} <= stepping(placement)
-    ]
-    twin = min((swap for swap in swaps if search.allows(swap)), key=search.score, default=None)
-    if twin is not None and search.score(twin) <= search.score(best) * TWIN_FACTOR + TWIN_SECONDS:
-        best = twin
-    return search.describe(best)
+def _forced(workload: Workload, pins: Mapping[str, Seats], free: Sequence[WorkerClient]) -> Plan | None:
+    """The plan, if there is only one."""
+    placement = {}
+    for module in workload.modules:
+        ways = seatings(names_of(pins.get(module, (tuple(free),))))
+        if len({frozenset(way) for way in ways}) != 1:
+            return None
+        placement[module] = ways[0]
+    why = {module: "as placed" if module in pins else "the only worker" for module in placement}
+    return Plan(placement, tuple(f"{module} on {'+'.join(placement[module])}: {why[module]}" for module in placement))
 
 
-def seatings(pin: tuple[tuple[str, ...], ...]) -> list[Seats]:
-    """The ways to fill a pin's seats, each with a different worker."""
-    return [seats for seats in itertools.product(*pin) if len(set(seats)) == len(seats)]
+class Planner:
+    def __init__(self, resolver: PlaceResolver, warm: WarmGraphs) -> None:
+        self.resolver, self._warm = resolver, warm
+        self.timings = Timings()
+        self._plans: OrderedDict[tuple[object, ...], tuple[Assignment, float]] = OrderedDict()
+        self._lock = threading.Lock()
+        resolver.roster.subscribe(self._forget)
 
+    def _forget(self) -> None:
+        with self._lock:
+            self._plans.clear()
 
-class _Search:
-    def __init__(self, forecaster: Forecaster, pins: Pins) -> None:
-        self._forecast, self._demand, self._pins = forecaster, forecaster.demand, pins
-        self._scores: dict[tuple[Seats, ...], float] = {}
+    def recall(self, request: Request, events: Events, cancel: CancelToken) -> Assignment:
+        """A recent plan for the same request, or a new one."""
+        workload, place = request.workload, request.place
+        refused = self.resolver.refusals.of(workload)
+        key = (workload, refused, place.default, *place.modules.items(), request.options.dtype)
+        with self._lock:
+            assignment, expiry = self._plans.get(key, (None, 0.0))
+        if assignment and time.monotonic() < expiry and all(worker.alive for worker in assignment.workers.values()):
+            return assignment
+        assignment = self.assign(request, events, cancel)
+        with self._lock:
+            self._plans[key] = assignment, time.monotonic() + PLAN_SECONDS
+            if len(self._plans) > PLANS_KEPT:
+                self._plans.popitem(last=False)
+        return assignment
 
-    def score(self, placement: Placement) -> float:
-        key = tuple(placement[module] for module in self._demand.modules)
-        if key not in self._scores:
-            workers = {name for seats in key for name in seats}
-            self._scores[key] = self._forecast(placement).seconds * (1 + WORTH_A_WORKER * (len(workers) - 1))
-        return self._scores[key]
+    def assign(
+        self, request: Request, events: Events, cancel: CancelToken | None = None, *, measure: bool = False
+    ) -> Assignment:
+        """Without `measure`, workers are surveyed only if there is a choice, and asked of memory only if tight."""
+        assignment = self._choose(request, events, cancel, measure)
+        for module, names in assignment.plan.placement.items() if not request.place.scheduled else ():
+            for name in names:  # so that nothing is uploaded for a picture that cannot be finished
+                if lacking := shortfalls(assignment.workers[name], request.workload).get(module):
+                    raise Unsupported(f"{name} cannot run {module}: it {upgrade_advice(lacking)}")
+        return assignment
 
-    def allows(self, placement: Placement) -> bool:
-        return all(
-            len(placement[module]) == len(pin) and all(map(tuple.__contains__, pin, placement[module]))
-            for module, pin in self._pins.items()
+    def _choose(self, request: Request, events: Events, cancel: CancelToken | None, measure: bool) -> Assignment:
+        workload = request.workload
+        pins, willing = (
+            self.resolver.pins(request.place, workload.modules, workload.stepping),
+            self.resolver.refusals.willing,
         )
+        for module, seats in pins.items():
+            if seatings(names_of(narrowed := tuple(tuple(willing(seat, workload)) for seat in seats))):
+                pins[module] = narrowed
+        free = willing(self.resolver.everyone(), workload) if len(pins) < len(workload.modules) else []
+        workers = list(
+            dict.fromkeys([*(worker for seats in pins.values() for seat in seats for worker in seat), *free])
+        )
+        if not workers:
+            raise self.resolver.nobody()
+        if not measure and (plan := _forced(workload, pins, workers)):
+            return Assignment.of(plan, workers)
 
-    def best(self) -> Placement:
-        modules = self._demand.modules
-        shortlists = {module: self._candidates(module) for module in modules}
-        unets = shortlists.pop("unet")
-        if len(unets) * math.prod(len(seats) + 1 for seats in shortlists.values()) <= EXHAUSTIVE:
-            return min((each for unet in unets for each in self._all(unet, shortlists)), key=self.score)
-
-        best: Placement | None = None
-        for unet in sorted(unets, key=self._least_seconds):
-            if best is not None and self._least_seconds(unet) >= self.score(best):
+        devices = survey(workers, workload, request.options.dtype, self._warm, self.timings, events, cancel)
+        answered = [worker for worker in workers if any(device.name == worker.name for device in devices)]
+        seated = {
+            module: names_of(tuple(tuple(worker for worker in seat if worker in answered) for seat in seats))
+            for module, seats in pins.items()
+        }
+        if not answered or not all(map(seatings, seated.values())):
+            silent = ", ".join(worker.name for worker in workers if worker not in answered)
+            raise NoWorker(f"{silent} could not be measured; `sdnet workers` shows who is within reach")
+        plan = search.plan(workload, devices, seated)
+        for rounds_left in reversed(range(MEMORY_ROUNDS)):
+            informed = with_forecasts(devices, answered, workload, plan, request.options, cancel, always=measure)
+            if informed == devices:
                 break
-            found = self._descend(unet, shortlists)
-            best = found if best is None else min(best, found, key=self.score)
-        assert best is not None
-        return best
+            devices = informed
+            plan = search.plan(workload, devices, seated, settled=None if rounds_left else plan.placement)
+        return Assignment.of(plan, answered)
 
-    def _candidates(self, module: str) -> list[Seats]:
-        if module in self._pins:
-            return seatings(tuple(self._shortlist(module, names) for names in self._pins[module]))
-        names = self._shortlist(module, self._forecast.devices)
-        pairs = itertools.combinations(names, 2) if module == "unet" and self._demand.guided else ()
-        return [*((name,) for name in names), *pairs]
+    def recover(self, lost: WorkerClient, events: Events, cancel: CancelToken, *, irreplaceable: bool) -> bool:
+        """Whether the worker is there again. One that this coordinator started is simply started again."""
+        roster = self.resolver.roster
+        if lost.is_local:
+            with suppress(DeviceError):
+                return roster.local(lost.device).alive
+            return False
+        if roster.await_return(lost, RECONNECT_SECONDS, lambda: cancel.cancelled):
+            return True
+        if irreplaceable:
+            events.decision(lost.name, f"lost; waiting up to {REJOIN_SECONDS:.0f} s for it to return", True)
+        return irreplaceable and roster.await_return(lost, REJOIN_SECONDS, lambda: cancel.cancelled)
 
-    def _shortlist(self, module: str, names: Iterable[str]) -> tuple[str, ...]:
-        ranked = sorted(names, key=lambda name: (self._alone_seconds(module, self._forecast.devices[name]), name))
-        return tuple(ranked[:SHORTLIST])
-
-    def _alone_seconds(self, module: str, device: Device) -> float:
-        """A rough figure, for ranking: the module's upload, load and runs with nothing overlapped."""
-        runs = self._demand.runs(module)
-        if not runs:
-            return 0.0
-        seconds = self._demand.pictures * sum(
-            calls * (device.run_seconds([cost]) + device.call_seconds(cost.output_bytes)) for calls, cost in runs
-        )
-        if module in device.loaded:
-            return seconds
-        upload = device.transfer_seconds(device.missing_bytes.get(module, 0))
-        return seconds + upload + device.first_load_seconds(runs[0][1])
-
-    def _least_seconds(self, unet: Seats) -> float:
-        """No placement with the UNet there can be quicker."""
-        return self._demand.pictures * sum(
-            steps.calls
-            * max(
-                self._forecast.devices[name].compute_seconds(steps.unet.half if unet[1:] else steps.unet.whole)
-                for name in (unet if steps.guided else unet[:1])
-            )
-            for steps in self._demand.steps
-        )
-
-    def _choices(self, module: str, unet: Seats, shortlists: Mapping[str, list[Seats]]) -> list[Seats]:
-        """Beside the UNet comes first, so that it wins a tie."""
-        if module in self._pins:
-            return shortlists[module]
-        beside = [unet] if module.startswith("controlnet") else [(name,) for name in unet]
-        return list(dict.fromkeys([*beside, *shortlists[module]]))
-
-    def _all(self, unet: Seats, shortlists: Mapping[str, list[Seats]]) -> Iterable[Placement]:
-        for chosen in itertools.product(*(self._choices(module, unet, shortlists) for module in shortlists)):
-            yield {"unet": unet, **dict(zip(shortlists, chosen, strict=True))}
-
-    def _descend(self, unet: Seats, shortlists: Mapping[str, list[Seats]]) -> Placement:
-        """Move one module at a time while that helps."""
-        choices = {module: self._choices(module, unet, shortlists) for module in shortlists}
-        best = {"unet": unet, **{module: seats[0] for module, seats in choices.items()}}
+    def spares(
+        self, lost: WorkerClient, shunned: Collection[WorkerClient], events: Events, cancel: CancelToken
+    ) -> list[WorkerClient]:
+        """Who could take over. Waits a while if there is nobody."""
+        roster, deadline = self.resolver.roster, None
         while True:
-            start = best
-            for module, each in choices.items():
-                best = min((best, *({**best, module: seats} for seats in each)), key=self.score)
-            if best is start:
-                return best
+            spares = [worker for worker in self.resolver.everyone() if worker.alive and worker not in shunned]
+            if spares or lost.alive:
+                return spares
+            if deadline is None:
+                deadline = time.monotonic() + REJOIN_SECONDS
+                events.decision("", f"no worker is left; waiting {REJOIN_SECONDS:.0f} s for one to join", True)
+            if cancel.cancelled:
+                raise Cancelled
+            if time.monotonic() > deadline:
+                raise NoWorker(f"{lost.name} was lost, and {self.resolver.nobody()}")
+            roster.wait_for(lambda worker: worker not in shunned, 0.2)
 
-    def describe(self, placement: Placement) -> Plan:
-        placement = {module: placement[module] for module in self._demand.modules}
-        forecast = self._forecast(placement)
-        reasons = tuple(explain(self._forecast, placement, set(self._pins)))
-        if forecast.seconds >= UNFIT_SECONDS:
-            return Plan(placement, reasons, memory=self._memory(forecast))
-        return Plan(placement, reasons, forecast.seconds, forecast.stages, self._memory(forecast))
-
-    def _memory(self, forecast: Forecast) -> dict[str, int]:
-        memory = {}
-        for worker in dict.fromkeys(worker for worker, _ in forecast.fits):
-            own = [fit for (name, _), fit in forecast.fits.items() if name == worker]
-            together = min(resident_bytes(own), self._forecast.devices[worker].budget_bytes)
-            memory[worker] = max(together, *(fit.peak_bytes for fit in own))
-        return memory
+    def reassign(
+        self,
+        request: Request,
+        old: Assignment,
+        lost: WorkerClient,
+        spares: Sequence[WorkerClient],
+        calls_done: int,
+        events: Events,
+        cancel: CancelToken,
+    ) -> Assignment:
+        """Move the modules of `lost`. One that the user placed stays within its place if anybody there is left."""
+        workload = request.workload
+        if len(spares) == 1:
+            return Assignment.of(Plan(dict.fromkeys(workload.modules, (spares[0].name,))), spares)
+        devices = survey(spares, workload, request.options.dtype, self._warm, self.timings, events, cancel)
+        spares = [worker for worker in spares if any(device.name == worker.name for device in devices)]
+        if not spares:
+            raise NoWorker(f"{lost.name} was lost, and none of the other workers answers")
+        placement = {
+            module: tuple(name if old.workers[name] in spares else _LOST for name in seats)
+            for module, seats in old.plan.placement.items()
+        }
+        pins = {
+            module: pin
+            for module in workload.modules
+            if (pin := self.resolver.seats(request.place, module, workload.stepping, spares))
+        }
+        plan = search.replan(workload.after(calls_done), devices, placement, _LOST, kernels_of(lost), pins)
+        return Assignment.of(replace(plan, reasons=()), spares)

@@ -31,9 +31,9 @@ class Preloader:
 
     def running(self, graphs: Sequence[WarmGraph]) -> None:
         """These are about to run: load them side by side, and load the next graph of every other worker."""
-        stage, busy = graphs[0].recipe.stage, {graph.worker for graph in graphs}
+        stage, busy = graphs[0].stage, {graph.worker for graph in graphs}
         for worker, upcoming in self._upcoming.items():
-            upcoming[:] = [graph for graph in upcoming if graph.recipe.stage > stage]
+            upcoming[:] = [graph for graph in upcoming if graph.stage > stage]
             if upcoming and worker not in busy:
                 self._load(upcoming[0])
         for graph in graphs[1:]:

@@ -6,11 +6,11 @@ import threading
 import time
 from collections.abc import Hashable, Sequence
 
-from sdnet.cluster.workload import Workload
 from sdnet.remote import CacheFull, WorkerClient
+from sdnet.runs import Workload
 from sdnet_proto.errors import SdnetError
 
-KEPT_SECONDS = 600.0  # its owner may free some room. A worker that is restarted is asked again at once
+KEPT_SECONDS = 600.0  # by then its owner may have freed some room. A restarted worker is asked again at once
 
 
 class Refusals:
@@ -23,7 +23,7 @@ class Refusals:
         now = time.monotonic()
         with self._lock:
             standing = {key: expiry for key, expiry in self._expiries.items() if expiry > now and key[0].alive}
-            scope = workload.model.label if isinstance(error, CacheFull) else workload.key
+            scope = workload.label if isinstance(error, CacheFull) else workload
             self._expiries = standing | {(worker, scope): now + KEPT_SECONDS}
 
     def of(self, workload: Workload) -> frozenset[WorkerClient]:
@@ -31,7 +31,7 @@ class Refusals:
         return frozenset(
             worker
             for (worker, scope), expiry in self._expiries.items()
-            if expiry > now and scope in (workload.model.label, workload.key)
+            if expiry > now and scope in (workload.label, workload)
         )
 
     def willing(self, workers: Sequence[WorkerClient], workload: Workload) -> list[WorkerClient]:

@@ -6,16 +6,16 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from sdnet.cluster.cost import Device
-from sdnet.cluster.demand import module_recipes, stored_weights
 from sdnet.cluster.events import Events
-from sdnet.cluster.graphs import Recipe, graph_of
 from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
-from sdnet.cluster.workload import Workload
+from sdnet.planning.device import Device
 from sdnet.remote import CancelToken, WorkerClient, WorkerLost
+from sdnet.runs import Workload, graph_of
+from sdnet_proto import features
 from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.graph import Graph
 
 log = logging.getLogger("sdnet.cluster")
 
@@ -70,6 +70,28 @@ def measured(worker: WorkerClient, events: Events, cancel: CancelToken | None = 
     )
 
 
+def _graphs_by_module(workload: Workload) -> dict[str, list[Graph]]:
+    return {module: [graph_of(run.blueprint) for _, run in workload.runs_of(module)] for module in workload.modules}
+
+
+def shortfalls(worker: WorkerClient, workload: Workload) -> dict[str, frozenset[str]]:
+    """For each module that the worker is too old to run, the features that it lacks."""
+    if worker.features >= features.of_graphs():
+        return {}
+    each = {
+        module: frozenset().union(*map(worker.lacks, graphs)) for module, graphs in _graphs_by_module(workload).items()
+    }
+    return {module: lacking for module, lacking in each.items() if lacking}
+
+
+def too_old(worker: WorkerClient, workload: Workload, events: Events) -> dict[str, frozenset[str]]:
+    """Its shortfalls, which the user is told of."""
+    lacks = shortfalls(worker, workload)
+    for module, lacking in lacks.items():
+        events.decision(worker.name, f"left out of {module}, since it {features.upgrade_advice(lacking)}", True)
+    return lacks
+
+
 def survey(
     workers: Sequence[WorkerClient],
     workload: Workload,
@@ -80,8 +102,8 @@ def survey(
     cancel: CancelToken | None,
 ) -> list[Device]:
     """Those that answer, with what each lacks for this workload."""
-    recipes = module_recipes(workload)
-    weights = {module: stored_weights(each) for module, each in recipes.items()}
+    graphs = _graphs_by_module(workload)
+    weights = {module: {k: w for graph in each for k, w in graph.stored.items()} for module, each in graphs.items()}
 
     def describe(worker: WorkerClient) -> Device:
         device = in_type(measured(worker, events, cancel), dtype, worker.device.kind)
@@ -91,12 +113,13 @@ def survey(
             for module, stored in weights.items()
         }
         keys = set(worker.status().loaded)  # an earlier command may have left its graphs warm
-
-        def is_loaded(each: list[Recipe]) -> bool:
-            return warm.has_loaded(worker, each) or bool(keys and keys >= {graph_of(one).key for one in each})
-
-        loaded = frozenset(module for module, each in recipes.items() if is_loaded(each))
-        return replace(device, missing_bytes=missing, loaded=loaded, timings=timings.of(worker, dtype))
+        loaded = frozenset(
+            module
+            for module, each in graphs.items()
+            if all(warm.has_loaded(worker, graph) or (keys and graph.key in keys) for graph in each)
+        )
+        lacks = too_old(worker, workload, events)
+        return replace(device, missing_bytes=missing, loaded=loaded, timings=timings.of(worker, dtype), lacks=lacks)
 
     def in_turn(group: list[WorkerClient]) -> list[Device]:
         devices = []

@@ -1,4 +1,4 @@
-"""Running the VAE over overlapping tiles, and blending them."""
+"""Running a graph over overlapping tiles, and blending them."""
 
 from __future__ import annotations
 
@@ -6,16 +6,6 @@ import math
 from collections.abc import Callable
 
 import numpy as np
-
-LARGEST_TILE, SMALLEST_TILE = 64, 8  # latent cells to a side
-
-
-def smaller_tile(rows: int, columns: int) -> int | None:
-    """The next side to try for an area that did not fit, or None when there is none."""
-    side = LARGEST_TILE
-    while side >= max(rows, columns):
-        side //= 2
-    return side if side >= SMALLEST_TILE else None
 
 
 def starts(length: int, tile: int) -> list[int]:

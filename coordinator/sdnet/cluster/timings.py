@@ -10,7 +10,7 @@ import time
 from statistics import median_low
 from typing import Any
 
-from sdnet.cluster.cost import Cost, Timing, Work
+from sdnet.planning.cost import Cost, Timing, Work
 from sdnet.remote import WorkerClient
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
@@ -77,7 +77,7 @@ class Timings:
             return tuple(_timing(*entry) for entry in self._table.get(_device_key(worker, dtype), {}).items())
 
     def note(self, worker: WorkerClient, dtype: str, cost: Cost, seconds: float) -> None:
-        device, graph = _device_key(worker, dtype), str([cost.stage, cost.parameters, *map(int, cost.work)])
+        device, graph = _device_key(worker, dtype), str([cost.stage, max(cost.parameters, 1), *map(int, cost.work)])
         with self._lock:
             samples = [*self._table.get(device, {}).get(graph, ()), max(round(seconds, 6), 1e-6)][-SAMPLES:]
             _put(self._table, device, graph, samples)

@@ -5,20 +5,19 @@ from __future__ import annotations
 import math
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from sdnet.cluster.events import Events
-from sdnet.cluster.graphs import Autoencoder, Recipe, Text, graph_of
 from sdnet.cluster.trace import Trace
 from sdnet.remote import CancelToken, Traffic, WorkerClient
-from sdnet_proto.errors import Cancelled
+from sdnet.remote.calls import holding
+from sdnet.runs import Blueprint, Stage, graph_of
+from sdnet_proto.graph import Graph
+from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport
-
-GRAPHS_PER_WORKER = 24
 
 
 @dataclass(frozen=True)
@@ -35,24 +34,15 @@ class Caller:
         return {"events": self.events, "cancel": self.cancel, "traffic": self.traffic}
 
 
-def options_key(options: LoadOptions) -> tuple[object, ...]:
+def _options_key(options: LoadOptions) -> tuple[object, ...]:
     return (options.dtype, tuple(options.conv_direct.items()), tuple(options.flash_attention.items()))
-
-
-def _networks(recipe: Recipe) -> list[object]:
-    if isinstance(recipe, Text):
-        return [recipe.net]
-    if isinstance(recipe, Autoencoder):
-        return [recipe.nets]
-    return [recipe.unet] * recipe.predicts + [net for _, net in recipe.controlnets]
 
 
 class WarmGraph:
     """One graph on one worker. Whichever thread comes first uploads or loads it, and the others wait."""
 
-    def __init__(self, worker: WorkerClient, recipe: Recipe, options: LoadOptions, model: str) -> None:
-        graph = graph_of(recipe)
-        self.worker, self.recipe = worker, recipe
+    def __init__(self, worker: WorkerClient, graph: Graph, stage: Stage, options: LoadOptions, model: str) -> None:
+        self.worker, self.graph, self.stage = worker, graph, stage
         self.name = "+".join(graph.modules)
         self.remote = worker.graph(graph, options, f"{model} {self.name}")
         self.uploaded = worker.is_local
@@ -77,46 +67,40 @@ class WarmGraph:
 
     @contextmanager
     def _turn(self, caller: Caller, track: str, action: str) -> Iterator[None]:
-        waited = False
-        while not self._lock.acquire(timeout=0.05 if waited else 0):
-            waited = True
-            if caller.cancel.cancelled:
-                raise Cancelled
-        start = time.perf_counter()
-        try:
+        waited = self._lock.locked()
+        with holding(self._lock, caller.cancel):
+            start = time.perf_counter()
             yield
-        finally:
-            self._lock.release()
         if caller.trace and not waited:
             caller.trace.add(self.worker.name, track, f"{action} {self.name}", start, time.perf_counter())
 
 
 class WarmGraphs:
-    """Bounded for each worker: the graph used longest ago is released."""
+    """A `GraphCache` for each worker. A graph that it drops is released there."""
 
     def __init__(self) -> None:
-        self._graphs: dict[WorkerClient, OrderedDict[tuple[object, ...], WarmGraph]] = {}
+        self._graphs: dict[WorkerClient, GraphCache[tuple[object, ...], WarmGraph]] = {}
         self._lock = threading.Lock()
 
-    def get(self, worker: WorkerClient, recipe: Recipe, options: LoadOptions, model: str) -> WarmGraph:
-        key = (recipe, options_key(options))
+    def get(
+        self, worker: WorkerClient, blueprint: Blueprint, stage: Stage, options: LoadOptions, model: str
+    ) -> WarmGraph:
+        key = (blueprint, stage, _options_key(options))
         with self._lock:
-            if (kept := self._graphs.get(worker)) and (graph := kept.get(key)):
-                kept.move_to_end(key)
-                return graph
-        made = WarmGraph(worker, recipe, options, model)  # slow, so outside the lock
+            if (kept := self._graphs.get(worker)) and (warm := kept.use(key)):
+                return warm
+        made = WarmGraph(worker, graph_of(blueprint), stage, options, model)  # slow, so outside the lock
         with self._lock:
             self._graphs = {owner: kept for owner, kept in self._graphs.items() if owner.alive}
-            kept = self._graphs.setdefault(worker, OrderedDict())
-            graph = kept.setdefault(key, made)
-            oldest = kept.popitem(last=False)[1] if len(kept) > GRAPHS_PER_WORKER else None
-        if oldest:
-            oldest.remote.release()
-        return graph
+            kept = self._graphs.setdefault(worker, GraphCache())
+            warm = kept.get(key, made)
+            dropped = kept.put(key, warm, warm.graph)
+        for old in dropped.values():
+            old.remote.release()
+        return warm
 
-    def has_loaded(self, worker: WorkerClient, recipes: list[Recipe]) -> bool:
-        """Whether the networks of these recipes have been on the device, at whatever size."""
+    def has_loaded(self, worker: WorkerClient, graph: Graph) -> bool:
+        """Whether the graph's weights have been on the device, at whatever size."""
         with self._lock:
-            graphs = [graph for graph in self._graphs.get(worker, {}).values() if graph.report]
-        loaded = {network for graph in graphs for network in _networks(graph.recipe)}
-        return all(network in loaded for recipe in recipes for network in _networks(recipe))
+            loaded = [warm.graph for warm in self._graphs.get(worker, GraphCache()).values() if warm.report]
+        return any(graph.weights <= other.weights for other in loaded)

@@ -20,12 +20,12 @@ from pathlib import Path
 from typing import Any
 
 from sdnet.cluster import NoWorker
+from sdnet.families import ModelError
 from sdnet.farm import jobfile
 from sdnet.farm.engine import Drawn, Engine
 from sdnet.farm.journal import Claim, Journal, JournalError
 from sdnet.farm.ownership import is_copy_of
 from sdnet.farm.sheet import write_contact_sheets, write_manifest
-from sdnet.models import ModelError
 from sdnet.options import Options
 from sdnet.pictures.writing import write_if_absent
 from sdnet.remote import WorkerUnreachable

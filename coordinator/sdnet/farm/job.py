@@ -9,8 +9,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sdnet.cluster import Plan
-from sdnet.cluster.layout import stepping
-from sdnet.farm.teams import Team
+from sdnet.farm.replicas import Replica
 from sdnet.pipeline.events import Cancellation, Events, Step
 from sdnet_proto.errors import Cancelled
 
@@ -99,11 +98,11 @@ class Job:
 
 
 class Attempt(Events):
-    """A job on a team. It holds the team's workers until its last step begins, when the next job may start."""
+    """A job on a replica. It holds the replica's workers until its last step begins, when the next job may start."""
 
-    def __init__(self, team: Team, seconds: float, cold: bool, on_release: Callable[[Attempt], None]) -> None:
-        self.team, self.cold = team, cold
-        self.placement = team.placement
+    def __init__(self, replica: Replica, seconds: float, cold: bool, on_release: Callable[[Attempt], None]) -> None:
+        self.replica, self.cold = replica, cold
+        self.placement = replica.placement
         self.cancellation = Cancellation()
         self.holding = True
         self.done = self.total = 0
@@ -115,7 +114,7 @@ class Attempt(Events):
     @property
     def stepping(self) -> set[str]:
         """The workers that it samples on, which a failover changes."""
-        return stepping(self.placement)
+        return self.replica.workload.stepping_workers(self.placement)
 
     def planned(self, plan: Plan) -> None:
         self.placement = plan.placement
@@ -124,7 +123,7 @@ class Attempt(Events):
         self.latest, self._heard = step, time.monotonic()
         self.done, self.total = step.picture * step.total + step.done, step.pictures * step.total
         if step.done > 1:  # the first step may have waited for a load
-            self._seconds_left = step.seconds * (self.total - self.done + self.team.decode_share * self.total)
+            self._seconds_left = step.seconds * (self.total - self.done + self.replica.decode_share * self.total)
         if self.holding and self.done >= self.total - 1:
             self._on_release(self)
 

@@ -12,11 +12,11 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Self
 
 from sdnet.cluster import NoWorker, Place
-from sdnet.cluster.placer import REJOIN_SECONDS
+from sdnet.cluster.planner import REJOIN_SECONDS
 from sdnet.farm.job import Attempt, Job
-from sdnet.farm.pool import Pool
+from sdnet.farm.monitor import Monitor
+from sdnet.farm.replicas import Replica, pinned_placements
 from sdnet.farm.snapshot import Snapshot, view_of
-from sdnet.farm.teams import Team, pinned_placements
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import Cancelled, SdnetError
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 IN_FLIGHT = 2  # on one worker: one picture samples while the one before is decoded and saved
 PATIENCE = 16  # times that a job lets later ones go first because their model is warm
 LOSSES_PER_JOB = 3
-OVERTAKE_FACTOR, OVERTAKE_SECONDS = 1.3, 0.25  # an idle team draws a running job too if it would win by this much
+OVERTAKE_FACTOR, OVERTAKE_SECONDS = 1.3, 0.25  # an idle replica draws a running job too if it would win by this much
 TICK_SECONDS = 0.2
 REFUSAL_SECONDS = 30.0  # a place that does not exist is not looked for again for this long
 PLACES_KEPT = 256
@@ -44,8 +44,8 @@ class Busy(SdnetError):
 class Scheduler:
     """Thread-safe. `queue_size` bounds the jobs that wait. The pipeline stays open after `close`.
 
-    A job goes to the team that would finish it first, and a lone job may be split as `Pipeline.generate` would split
-    it. With `bulk` every team takes whatever is next until `drain` is called, and no picture is split for speed.
+    A job goes to the replica that would finish it first, and a lone job may be split as `Pipeline.generate` would split
+    it. With `bulk` every replica takes whatever is next until `drain` is called, and no picture is split for speed.
     """
 
     def __init__(self, pipeline: Pipeline, *, queue_size: int = 64, bulk: bool = False) -> None:
@@ -59,7 +59,7 @@ class Scheduler:
         self._lock, self._wake = threading.RLock(), threading.Event()
         self._closed = self._wants_everyone = self._recruiting = self._began = False
         self._deserted_since: float | None = None
-        self._pool = Pool(pipeline.cluster, self._wake.set, always_measure=not bulk)
+        self._monitor = Monitor(pipeline.cluster, self._wake.set, always_measure=not bulk)
         self._threads = ThreadPoolExecutor(MOST_THREADS, "sdnet-job")
         self._dispatcher = threading.Thread(target=self._dispatch_forever, name="sdnet-dispatch", daemon=True)
         pipeline.cluster.roster.subscribe(self._refusals.clear)
@@ -68,7 +68,7 @@ class Scheduler:
 
     @property
     def worker_count(self) -> int:
-        return len(self._pool.members)
+        return len(self._monitor.states)
 
     def submit(self, options: Options) -> Job:
         """Reads the files and checks the options on this thread, so a bad request raises here. So does `Busy`."""
@@ -92,9 +92,9 @@ class Scheduler:
         """Never waits for a worker. The memory figures are at most a few seconds old."""
         with self._lock:
             running, queue = dict(self._running), list(self._queue)
-            if not self._pool.members and not self._bulk:
+            if not self._monitor.states and not self._bulk:
                 self._recruit()
-        views = [view_of(member, running) for member in self._pool.members.values()]
+        views = [view_of(state, running) for state in self._monitor.states.values()]
         jobs = sorted({job for job in (*running.values(), *queue) if not job.done()}, key=lambda job: job.id)
         return Snapshot(tuple(views), tuple(jobs))
 
@@ -107,7 +107,7 @@ class Scheduler:
             job.cancel()
         self._wake.set()
         self._dispatcher.join()
-        self._pool.close()
+        self._monitor.close()
         self._threads.shutdown()
 
     def __enter__(self) -> Self:
@@ -124,7 +124,7 @@ class Scheduler:
 
     def _find_workers(self, prepared: Prepared) -> None:
         """Once for each place: refuse one that does not exist, and start the local workers that it needs."""
-        place, modules, directory = prepared.place, prepared.workload.modules, self._pipeline.cluster.directory
+        place, modules, resolver = prepared.place, prepared.workload.modules, self._pipeline.cluster.resolver
         key = (place.default, *place.modules.items(), modules)
         if key in self._places:
             return
@@ -134,12 +134,12 @@ class Scheduler:
         refusal, expiry = self._refusals.get(key, (None, 0.0))
         if refusal and time.monotonic() < expiry:
             raise refusal.with_traceback(None)
-        directory.workers()  # a --worker that cannot be reached is no fault of this job's
+        resolver.workers()  # a --worker that cannot be reached is no fault of this job's
         try:
-            if len(directory.pins(place, modules)) < len(modules):
+            if len(resolver.pins(place, modules, prepared.workload.stepping)) < len(modules):
                 self._wants_everyone = True
-                if not directory.everyone():
-                    raise directory.nobody()
+                if not resolver.everyone():
+                    raise resolver.nobody()
         except SdnetError as error:
             refusal = SdnetError(str(error)) if isinstance(error, WorkerUnreachable) else error
             self._refusals[key] = refusal, time.monotonic() + REFUSAL_SECONDS
@@ -155,7 +155,7 @@ class Scheduler:
                 for device in lost:
                     cluster.roster.local(device)
                 if self._wants_everyone or not cluster.roster.workers():
-                    cluster.directory.everyone()
+                    cluster.resolver.everyone()
             self._recruiting = False
 
         if (lost or not self._recruiting) and not self._closed:
@@ -180,8 +180,8 @@ class Scheduler:
                     job.finish(error)
 
     def _dispatch(self) -> None:
-        pool, now = self._pool, time.monotonic()
-        if lost := pool.refresh():
+        monitor, now = self._monitor, time.monotonic()
+        if lost := monitor.refresh():
             self._recruit([worker.device for worker in lost if worker.is_local])
         with self._lock:
             queue, running = list(self._queue), dict(self._running)
@@ -190,10 +190,10 @@ class Scheduler:
 
         held = {name for attempt in running if attempt.holding for name in attempt.stepping}
         flying = Counter(name for attempt in running for name in attempt.stepping)
-        free = {name for name in pool.members if name not in held and flying[name] < IN_FLIGHT}
+        free = {name for name in monitor.states if name not in held and flying[name] < IN_FLIGHT}
         if not free:
             return
-        clock = dict.fromkeys(pool.members, 0.0)  # when each worker could start another job
+        clock = dict.fromkeys(monitor.states, 0.0)  # when each worker could start another job
         for attempt in running:
             for name in attempt.stepping & clock.keys():
                 clock[name] = max(clock[name], attempt.seconds_left(now))
@@ -201,26 +201,26 @@ class Scheduler:
         alone = len(queue) == 1 and not running
         for job in self._warm_first(queue, free):
             try:
-                formation = pool.formation(job.prepared)
+                choices = monitor.choices(job.prepared)
             except SdnetError as error:
                 job.finish(error)
                 continue
-            teams = formation.teams or self._unmeasured(job)
+            replicas = choices.replicas or self._unmeasured(job)
             if self._more_coming:
-                teams = [team for team in teams if team.lead in free and team.stepping <= free]
-            elif alone and formation.together:
-                teams = [*teams, formation.together]
-            if not teams:
+                replicas = [replica for replica in replicas if replica.lead in free and replica.stepping <= free]
+            elif alone and choices.together:
+                replicas = [*replicas, choices.together]
+            if not replicas:
                 continue
             ends = {
-                team: max(clock[name] for name in team.stepping) + pool.seconds(team, formation, job.prepared)
-                for team in teams
+                replica: max(clock[name] for name in replica.stepping) + monitor.seconds(replica, choices, job.prepared)
+                for replica in replicas
             }
-            team = min(teams, key=lambda team: (ends[team], not team.stepping <= free))
-            if team.stepping <= free:
-                self._start(job, team, ends[team])
-            free -= team.stepping  # taken now, or kept for this job
-            clock.update(dict.fromkeys(team.stepping, ends[team]))
+            replica = min(replicas, key=lambda replica: (ends[replica], not replica.stepping <= free))
+            if replica.stepping <= free:
+                self._start(job, replica, ends[replica])
+            free -= replica.stepping  # taken now, or kept for this job
+            clock.update(dict.fromkeys(replica.stepping, ends[replica]))
             if not free:
                 return
         if not self._more_coming:
@@ -228,74 +228,74 @@ class Scheduler:
 
     def _deserted(self, queue: list[Job], now: float) -> bool:
         """With no worker at all, jobs wait a while for one to join."""
-        if not queue or any(not member.unusable for member in self._pool.members.values()):
+        if not queue or any(not state.unusable for state in self._monitor.states.values()):
             self._deserted_since = None
             return False
         self._deserted_since = self._deserted_since or now
         if now - self._deserted_since > REJOIN_SECONDS:
             for job in queue:
-                job.finish(self._pipeline.cluster.directory.nobody())
+                job.finish(self._pipeline.cluster.resolver.nobody())
         return True
 
     def _warm_first(self, queue: list[Job], free: set[str]) -> list[Job]:
-        if not queue or queue[0].passed_over >= max(PATIENCE, 2 * len(self._pool.members)):
+        if not queue or queue[0].passed_over >= max(PATIENCE, 2 * len(self._monitor.states)):
             return queue
-        warm = {id(self._pool.members[name].model) for name in free}
-        return sorted(queue, key=lambda job: id(job.prepared.workload.model) not in warm)
+        warm = {id(self._monitor.states[name].model) for name in free}
+        return sorted(queue, key=lambda job: id(job.prepared.model) not in warm)
 
-    def _unmeasured(self, job: Job) -> list[Team]:
+    def _unmeasured(self, job: Job) -> list[Replica]:
         """A long run's first picture need not wait until the workers are measured."""
-        place, modules = job.prepared.place, job.prepared.workload.modules
-        if self._began or not self._more_coming or any(map(place.of, modules)):
+        place, workload = job.prepared.place, job.prepared.workload
+        if self._began or not self._more_coming or any(map(place.of, workload.modules)):
             return []
-        largest = max(self._pool.members.values(), key=lambda member: member.worker.device.memory_bytes)
-        return [Team(pinned_placements(modules, [largest.worker.name], {})[0])]
+        largest = max(self._monitor.states.values(), key=lambda state: state.worker.device.memory_bytes)
+        return [Replica(workload, pinned_placements(workload, [largest.worker.name], {})[0])]
 
     def _overtake(self, running: dict[Attempt, Job], idle: set[str], now: float) -> None:
-        """An idle team draws a slow one's job too, and the first to finish wins. A job that saves files is left."""
+        """An idle replica draws a slow one's job too, and the first to finish wins. A job that saves files is left."""
         for attempt in sorted(running, key=lambda attempt: -attempt.seconds_left(now)) if idle else ():
             job = running[attempt]
             if job.overtaken or job.options.output is not None or job.done():
                 continue
             try:
-                formation = self._pool.formation(job.prepared)
+                choices = self._monitor.choices(job.prepared)
             except NoWorker:
                 continue
             times = {
-                team: self._pool.seconds(team, formation, job.prepared)
-                for team in formation.teams
-                if team.stepping <= idle
+                replica: self._monitor.seconds(replica, choices, job.prepared)
+                for replica in choices.replicas
+                if replica.stepping <= idle
             }
-            team = min((team for team in times if team.seconds), key=times.__getitem__, default=None)
-            if team and times[team] * OVERTAKE_FACTOR + OVERTAKE_SECONDS < attempt.seconds_left(now):
+            replica = min((replica for replica in times if replica.seconds), key=times.__getitem__, default=None)
+            if replica and times[replica] * OVERTAKE_FACTOR + OVERTAKE_SECONDS < attempt.seconds_left(now):
                 job.overtaken = True
-                self._start(job, team, times[team])
-                idle -= team.stepping
+                self._start(job, replica, times[replica])
+                idle -= replica.stepping
 
-    def _start(self, job: Job, team: Team, seconds: float) -> None:
-        members, model = self._pool.members, job.prepared.workload.model
-        attempt = Attempt(team, seconds, members[team.lead].model is not model, self._release)
+    def _start(self, job: Job, replica: Replica, seconds: float) -> None:
+        states, model = self._monitor.states, job.prepared.model
+        attempt = Attempt(replica, seconds, states[replica.lead].model is not model, self._release)
         with self._lock:
             if job.done() or self._closed:
                 return
             if job in self._queue:
-                self._queue[0].passed_over += self._queue[0].prepared.workload.model is not model
+                self._queue[0].passed_over += self._queue[0].prepared.model is not model
                 self._queue.remove(job)
             job.attempts += (attempt,)
             self._running[attempt], self._began = job, True
             self._threads.submit(self._draw, job, attempt)
-        for name in {name for seats in team.placement.values() for name in seats}:
-            members[name].model = model
-            members[name].modules = tuple(module for module, seats in team.placement.items() if name in seats)
+        for name in {name for seats in replica.placement.values() for name in seats}:
+            states[name].model = model
+            states[name].modules = tuple(module for module, seats in replica.placement.items() if name in seats)
 
     def _release(self, attempt: Attempt) -> None:
         attempt.holding = False
-        if not attempt.cold and attempt.placement == attempt.team.placement:
-            self._pool.learn(attempt.team, time.monotonic() - attempt.started)
+        if not attempt.cold and attempt.placement == attempt.replica.placement:
+            self._monitor.learn(attempt.replica, time.monotonic() - attempt.started)
         self._wake.set()
 
     def _draw(self, job: Job, attempt: Attempt) -> None:
-        members = [self._pool.members.get(name) for seats in attempt.placement.values() for name in seats]
+        states = [self._monitor.states.get(name) for seats in attempt.placement.values() for name in seats]
         outcome: Result | BaseException
         try:
             if job.done():
@@ -305,7 +305,7 @@ class Scheduler:
         except BaseException as error:
             outcome = error
         failed = isinstance(outcome, BaseException)
-        lost = failed and not all(member and member.worker.alive for member in members)
+        lost = failed and not all(state and state.worker.alive for state in states)
         with self._lock:
             del self._running[attempt]
             job.losses += lost
@@ -315,9 +315,13 @@ class Scheduler:
                 self._queue.insert(0, job)
             if again or (failed and rivals):
                 job.attempts = tuple(other for other in job.attempts if other is not attempt)
-        if not failed and not job.done() and (member := self._pool.members.get(attempt.placement["unet"][0])):
-            member.pictures += job.options.batch_count
-            member.step_seconds = attempt.latest.seconds if attempt.latest else None
+        if (
+            not failed
+            and not job.done()
+            and (state := self._monitor.states.get(attempt.placement[attempt.replica.workload.denoiser][0]))
+        ):
+            state.pictures += job.options.batch_count
+            state.step_seconds = attempt.latest.seconds if attempt.latest else None
         self._wake.set()
         if not failed or not (again or rivals):
             job.finish(outcome)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from sdnet.farm.job import Attempt, Job
-from sdnet.farm.pool import Member
+from sdnet.farm.monitor import WorkerState
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class WorkerView:
     step_seconds: float | None  # of its latest step
     modules: tuple[str, ...]  # of the jobs that it has now, or else of its last one
     job: int | None
-    pictures: int  # finished with the UNet here
+    pictures: int  # finished with the denoiser here
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Snapshot:
     jobs: tuple[Job, ...]  # unfinished, oldest first
 
 
-def view_of(member: Member, running: Mapping[Attempt, Job]) -> WorkerView:
-    worker, memory = member.worker, member.status.memory if member.status else None
+def view_of(state: WorkerState, running: Mapping[Attempt, Job]) -> WorkerView:
+    worker, memory = state.worker, state.status.memory if state.status else None
     here = [attempt for attempt in running if any(worker.name in seats for seats in attempt.placement.values())]
     modules = [module for attempt in here for module, seats in attempt.placement.items() if worker.name in seats]
     steps = (attempt.latest.seconds for attempt in here if attempt.latest and worker.name in attempt.stepping)
@@ -42,9 +42,9 @@ def view_of(member: Member, running: Mapping[Attempt, Job]) -> WorkerView:
         online=worker.alive,
         memory_bytes=memory.held_bytes if memory else 0,
         budget_bytes=memory.budget_bytes if memory else 0,
-        flops=member.device.speed.conv_flops if member.device else None,
-        step_seconds=next(steps, member.step_seconds),
-        modules=tuple(dict.fromkeys(modules)) or member.modules,
+        flops=state.device.speed.conv_flops if state.device else None,
+        step_seconds=next(steps, state.step_seconds),
+        modules=tuple(dict.fromkeys(modules)) or state.modules,
         job=running[here[0]].id if here else None,
-        pictures=member.pictures,
+        pictures=state.pictures,
     )

@@ -38,7 +38,7 @@ def parameters(prepared: Prepared, seed: int) -> Parameters:
         "CFG scale": recipe.cfg_scale,
         "Seed": seed,
         "Size": f"{options.width}x{options.height}",
-        "Model": prepared.workload.model.label,
+        "Model": prepared.model.label,
         "VAE": options.vae and Path(options.vae).name,
         "VAE Decoder": options.taesd and "TAESD",
         "Denoising strength": options.strength,
@@ -50,7 +50,7 @@ def parameters(prepared: Prepared, seed: int) -> Parameters:
     if options.hires:
         settings["Denoising strength"] = options.hires_denoising_strength
         if options.hires_width or options.hires_height:
-            settings["Hires resize"] = "{}x{}".format(*prepared.stages[-1].size)
+            settings["Hires resize"] = "{}x{}".format(*prepared.passes[-1].size)
         else:
             settings["Hires upscale"] = options.hires_scale
         settings |= {"Hires steps": options.hires_steps, "Hires upscaler": options.hires_upscaler}

@@ -13,9 +13,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from sdnet import models
-from sdnet.models import ControlNet, Embedding, Model, Progress
-from sdnet.models.sources import DEMO
+from sdnet.families import Model, load_model
+from sdnet.files.progress import Progress
+from sdnet.files.sources import DEMO
 from sdnet.options import FileName, Lora, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
@@ -79,7 +79,7 @@ class Library:
         vae, taesd, prediction = options.vae, options.taesd, options.prediction
         return self._models.get(
             (*map(_version, (options.model, vae, taesd)), prediction),
-            lambda: models.load_model(options.model, vae=vae, taesd=taesd, prediction=prediction, progress=progress),
+            lambda: load_model(options.model, vae=vae, taesd=taesd, prediction=prediction, progress=progress),
         )
 
     def with_loras(self, model: Model, loras: Sequence[Lora], progress: Progress) -> Model:
@@ -87,13 +87,11 @@ class Library:
             return model
         return self._additions.get(
             ("loras", model, *((_version(lora.path), lora.weight) for lora in loras)),
-            lambda: models.with_loras(model, [(lora.path, lora.weight) for lora in loras], progress=progress),
+            lambda: model.with_loras([(lora.path, lora.weight) for lora in loras], progress),
         )
 
-    def controlnet(self, name: FileName, model: Model, progress: Progress) -> ControlNet:
-        return self._additions.get(
-            ("controlnet", model, _version(name)), lambda: models.load_controlnet(name, model, progress=progress)
-        )
+    def controlnet(self, name: FileName, model: Model, progress: Progress) -> Hashable:
+        return self._additions.get(("controlnet", model, _version(name)), lambda: model.load_controlnet(name, progress))
 
-    def embedding(self, path: Path, model: Model) -> Embedding:
-        return self._additions.get(("embedding", model, _version(path)), lambda: models.load_embedding(path, model))
+    def embedding(self, path: Path, model: Model) -> Any:
+        return self._additions.get(("embedding", model, _version(path)), lambda: model.load_embedding(path))

@@ -10,16 +10,14 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from sdnet.cluster import Cluster, Place, Plan, Trace, parse_place
-from sdnet.cluster.place import controlnet_name
+from sdnet.cluster import Cluster, Place, Plan, Trace
 from sdnet.options import Options
 from sdnet.pipeline.a1111 import parameters
 from sdnet.pipeline.drawing import Drawing
 from sdnet.pipeline.events import Cancellation, Events
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.output import save
-from sdnet.pipeline.prediction import native_size, prediction_of
-from sdnet.pipeline.prepare import Prepared, prepare
+from sdnet.pipeline.prepare import Prepared, modules_of, prepare, read_place
 from sdnet.pipeline.record import Record
 from sdnet.pipeline.result import Picture, Result
 from sdnet_proto.errors import Cancelled, SdnetError
@@ -80,10 +78,10 @@ class Pipeline:
         return prepare(options, self._library, progress)
 
     def _start_workers(self, options: Options) -> None:
-        modules = ("clip", "unet", "vae", *map(controlnet_name, range(len(options.controls))))
+        modules = modules_of(len(options.controls))
         with suppress(SdnetError):  # planning meets the same problem, and reports it
-            if len(self.cluster.directory.pins(parse_place(options.place), modules)) < len(modules):
-                self.cluster.directory.everyone()
+            if len(self.cluster.resolver.pins(read_place(options.place), modules)) < len(modules):
+                self.cluster.resolver.everyone()
 
     def plan(self, options: Options | Prepared, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""
@@ -108,17 +106,18 @@ class Pipeline:
             with _span(trace, "prepare"):
                 prepared = self._prepared(options, events, cancellation)
             cancellation.check()
-            where, failover = prepared.place if place is None else place, prepared.options.failover
+            where = read_place(place) if isinstance(place, str) else place or prepared.place
+            failover = prepared.options.failover
             with _span(trace, "plan"):
                 session = self.cluster.begin(
                     prepared.workload, where, prepared.load_options, events, failover=failover, trace=trace
                 )
             with session, cancellation.stopping(session.cancel):
-                model = prepared.workload.model
-                prediction = prediction_of(model, session, events)
-                if native_size(model) != prepared.native_size:  # the default size follows from the prediction
+                if found := prepared.model.calibrate(session.run):
+                    events.decision("", found)
+                if prepared.model.defaults.size != prepared.native_size:
                     prepared = self.prepare(replace(prepared.asked, seed=prepared.options.seed))
-                drawing = Drawing(prepared, session, events, cancellation, prediction)
+                drawing = Drawing(prepared, session, events, cancellation)
                 pictures = tuple(_pictures(prepared, drawing, events, trace))
                 statistics = session.statistics()
         steps, seconds = tuple(drawing.step_seconds), time.perf_counter() - began

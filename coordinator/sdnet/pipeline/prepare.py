@@ -4,19 +4,24 @@ from __future__ import annotations
 
 import logging
 import secrets
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from sdnet import text, values
-from sdnet.cluster import Pass, Place, Workload, parse_place
-from sdnet.models import Family, Model, Progress
+from sdnet.families import Model, ModelError, Prompts, families
+from sdnet.families.interface import AUTOENCODER, DENOISER, TEXT_ENCODER, controlnet_module
+from sdnet.files.progress import Progress
 from sdnet.options import MAX_LORAS, Control, Lora, OptionError, Options
 from sdnet.pipeline.inputs import Inputs, Size, read_inputs
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.output import check_output
-from sdnet.pipeline.prediction import native_size
-from sdnet.sampling import NoiseLevels, Recipe, choose_recipe, guess_preset
-from sdnet_proto.graph import Builder
+from sdnet.planning import Place, parse_place
+from sdnet.runs import Phase, Stage, Workload
+from sdnet.sampling import NoiseProcess, Recipe, choose_recipe
 from sdnet_proto.reports import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -26,12 +31,13 @@ RANDOM_SEEDS = 2**32  # other tools take no larger seed
 
 
 @dataclass(frozen=True)
-class Stage:
+class Pass:
     """One run of the sampler. Hires fix has two."""
 
     size: Size
     sigmas: list[float]
-    strengths: list[tuple[float, ...]]  # at each step, of each ControlNet
+    strengths: list[dict[int, float]]  # at each step, of the ControlNets that act in it
+    phases: list[Phase]  # at each step
 
     @property
     def steps(self) -> int:
@@ -43,26 +49,34 @@ class Prepared:
     """A batch that is ready to draw, any number of times and on any placement."""
 
     options: Options  # with every default filled in, and a random seed drawn
-    workload: Workload  # equal model options give the same Model and ControlNet objects while they stay cached
+    model: Model  # equal model options give the same object while it stays cached
+    workload: Workload
     place: Place
     load_options: LoadOptions
-    prompt: text.Prompt
-    negative: text.Prompt | None  # None without guidance
+    text: Any  # the prompts, as the model parsed them
     recipe: Recipe
-    levels: NoiseLevels
     inputs: Inputs
-    stages: tuple[Stage, ...]
+    passes: tuple[Pass, ...]
     asked: Options  # as they were given
     native_size: int  # the model's, as far as it was known
 
     @property
     def steps(self) -> int:
         """Of one picture."""
-        return sum(stage.steps for stage in self.stages)
+        return sum(each.steps for each in self.passes)
+
+
+def read_place(place: str) -> Place:
+    return parse_place(place, [module for family in families() for module in family.modules])
+
+
+def modules_of(controlnets: int) -> tuple[str, ...]:
+    """Those of a picture in any family."""
+    return (TEXT_ENCODER, DENOISER, AUTOENCODER, *map(controlnet_module, range(controlnets)))
 
 
 def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
-    place = parse_place(options.place)
+    place = read_place(options.place)
     if options.output is not None:
         check_output(options.output, options.batch_count)
     if options.strength is not None and options.init_img is None:
@@ -72,40 +86,26 @@ def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
     base = library.model(options, progress)
     recipe = _recipe(options, base, loras)
     model = library.with_loras(base, loras, progress)
-    asked, native = options, native_size(model)
+    asked, native = options, model.defaults.size
     inputs = read_inputs(options, native)
     controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
-    for encoder in model.text_encoders:
-        encoder.config.layers_to_run(options.clip_skip)
-
-    inversions = None
-    if options.embd_dir is not None:
-        inversions = text.Inversions(options.embd_dir, lambda path: library.embedding(path, base))
-    prompt = text.parse_prompt(wanted[0], inversions)
-    negative = text.parse_prompt(wanted[1], inversions) if recipe.guided else None
+    negative, embedding = wanted[1] if recipe.guided else None, partial(library.embedding, model=base)
+    parsed = model.parse(Prompts(wanted[0], negative, options.clip_skip, options.embd_dir, embedding))
     if wanted[1].strip() and not recipe.guided:
         log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")
 
     options = _filled(inputs.within(options), recipe, model)
-    levels = NoiseLevels(model.betas, model.zero_snr, model.family is Family.SDXL)
-    stages = _stages(options, inputs, recipe, levels)
-    encodes, decodes = _autoencoder_calls(options, model, inputs.sizes)
-    if encodes:  # a file may lack the encoder, which building its graph finds out
-        builder = Builder("vae")
-        model.encode(builder, builder.input("x", (1, model.downscale, model.downscale, 3)))
-    workload = Workload(
-        model,
-        tuple(_pass(stage, recipe, len(controlnets)) for stage in stages),
-        controlnets,
-        chunks=text.chunk_count(prompt, negative),
-        clip_skip=options.clip_skip,
-        encodes=encodes,
-        decodes=decodes,
-        vae_tiling=options.vae_tiling,
-        pictures=options.batch_count,
+    schedules = _schedules(options, recipe, model.noise)
+    passes = tuple(
+        _pass(model, parsed, controlnets, size, sigmas, _strengths(options.controls, len(sigmas) - 1), recipe.guided)
+        for size, sigmas in zip(inputs.sizes, schedules, strict=True)
     )
+    for index, unit in enumerate(options.controls):
+        if unit.strength and not any(index in step for each in passes for step in each.strengths):
+            log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
+    workload = _workload(options, model, parsed, recipe, passes)
     kernels = LoadOptions(options.type, values.per_module(options.conv_direct), values.per_module(options.flash_attn))
-    return Prepared(options, workload, place, kernels, prompt, negative, recipe, levels, inputs, stages, asked, native)
+    return Prepared(options, model, workload, place, kernels, parsed, recipe, inputs, passes, asked, native)
 
 
 def _without_tags(options: Options) -> tuple[tuple[str, str], list[Lora]]:
@@ -126,17 +126,18 @@ def _recipe(options: Options, model: Model, loras: list[Lora]) -> Recipe:
         # Hub repositories call the file pytorch_lora_weights, so the folder's name counts too.
         paths = [Path(lora.path).absolute() for lora in loras if lora.weight > 0]
         folders = [path.parent.name for path in paths if path.stem == "pytorch_lora_weights"]
-        preset = guess_preset([*(path.stem for path in paths), *folders, model.label])
+        preset = model.preset_for([*(path.stem for path in paths), *folders, model.label])
         if preset and None in (options.steps, options.cfg_scale, options.sampling_method):
             log.info("using the %s preset, going by a file's name; --preset none turns it off", preset)
     return choose_recipe(
+        model.defaults.sampling,
         sampler=options.sampling_method,
         scheduler=options.scheduler,
         steps=options.steps,
         cfg_scale=options.cfg_scale,
         eta=options.eta,
         preset=preset,
-        zero_snr=model.zero_snr,
+        zero_snr=model.noise.zero_snr,
     )
 
 
@@ -156,37 +157,63 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     )
 
 
-def _stages(options: Options, inputs: Inputs, recipe: Recipe, levels: NoiseLevels) -> tuple[Stage, ...]:
-    schedules = [recipe.sigmas(levels, 1.0 if options.strength is None else options.strength)]
+def _schedules(options: Options, recipe: Recipe, process: NoiseProcess) -> Iterator[list[float]]:
+    yield recipe.sigmas(process, 1.0 if options.strength is None else options.strength)
     if options.hires:
-        steps = options.hires_steps or recipe.steps
-        schedules.append(recipe.sigmas(levels, options.hires_denoising_strength, exact_steps=steps))
-    stages = tuple(
-        Stage(size, sigmas, _strengths(options.controls, len(sigmas) - 1))
-        for size, sigmas in zip(inputs.sizes, schedules, strict=True)
-    )
-    for index, unit in enumerate(options.controls):
-        if unit.strength and not any(step[index] for stage in stages for step in stage.strengths):
-            log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
-    return stages
+        yield recipe.sigmas(process, options.hires_denoising_strength, exact_steps=options.hires_steps or recipe.steps)
 
 
-def _strengths(controls: tuple[Control, ...], steps: int) -> list[tuple[float, ...]]:
+def _strengths(controls: tuple[Control, ...], steps: int) -> list[dict[int, float]]:
     """A ControlNet acts on the steps that lie wholly within its range."""
     return [
-        tuple(unit.strength * (unit.start <= step / steps and (step + 1) / steps <= unit.end) for unit in controls)
+        {
+            index: unit.strength
+            for index, unit in enumerate(controls)
+            if unit.strength and unit.start <= step / steps and (step + 1) / steps <= unit.end
+        }
         for step in range(steps)
     ]
 
 
-def _pass(stage: Stage, recipe: Recipe, controlnets: int) -> Pass:
-    calls = recipe.calls(stage.sigmas)
-    acting = [sum(step[index] > 0 for step in stage.strengths) for index in range(controlnets)]
-    return Pass(*stage.size, calls, recipe.guided, tuple(min(steps * recipe.sampler.order, calls) for steps in acting))
+def _pass(
+    model: Model,
+    parsed: Any,
+    controlnets: Sequence[Hashable],
+    size: Size,
+    sigmas: list[float],
+    strengths: list[dict[int, float]],
+    guided: bool,
+) -> Pass:
+    def phase(acting: tuple[int, ...]) -> Phase:
+        runs = model.step(parsed, *model.latent.cells(size), {index: controlnets[index] for index in acting})
+        return Phase(Stage.SAMPLING, tuple(runs), guided=guided)
+
+    phases = {acting: phase(acting) for acting in set(map(tuple, strengths))}
+    return Pass(size, sigmas, strengths, [phases[tuple(step)] for step in strengths])
+
+
+def _workload(options: Options, model: Model, parsed: Any, recipe: Recipe, passes: Sequence[Pass]) -> Workload:
+    latent, tiled = model.latent, options.vae_tiling
+    encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
+    if encodes and latent.encoder is None:
+        raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture; add --vae FILE")
+    calls: Counter[Phase] = Counter()
+    for each in passes:
+        for step, phase in enumerate(each.phases, 1):
+            calls[phase] += recipe.sampler.order if step < each.steps else 1
+    phases = (
+        *(Phase(Stage.TEXT, (run,)) for run in model.encoders(parsed)),
+        *(Phase(Stage.ENCODE, (latent.encoding(*latent.cells(size), tiled),)) for size in encodes),
+        *(phase._replace(calls=count) for phase, count in calls.items()),
+        *(Phase(Stage.DECODE, (latent.decoding(*latent.cells(size), tiled),)) for size in decodes),
+    )
+    modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
+    stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
+    return Workload(model.label, tuple(modules), stepping, phases, options.batch_count)
 
 
 def starts_from_noise(options: Options, model: Model) -> bool:
-    """An inpainting UNet sees the picture through its own input, so at full strength it needs none in the latent."""
+    """An inpainting model sees the picture through its own input, so at full strength it needs none in the latent."""
     return options.init_img is None or (model.inpainting and options.strength == 1)
 
 
@@ -194,12 +221,11 @@ def enlarges_pixels(options: Options) -> bool:
     return options.hires and not options.hires_upscaler.startswith("Latent")
 
 
-def _autoencoder_calls(
-    options: Options, model: Model, sizes: tuple[Size, ...]
-) -> tuple[tuple[Size, ...], tuple[Size, ...]]:
+def _autoencoder_calls(options: Options, model: Model, sizes: list[Size]) -> tuple[list[Size], list[Size]]:
+    """The sizes that a picture encodes, and those that it decodes."""
     encodes = [] if starts_from_noise(options, model) else [sizes[0]]
     if model.inpainting:
         encodes += sizes
     if enlarges_pixels(options):
-        return (*encodes, sizes[1]), sizes
-    return tuple(encodes), sizes[-1:]
+        return [*encodes, sizes[1]], sizes
+    return encodes, sizes[-1:]

@@ -13,8 +13,8 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sdnet import pictures
-from sdnet.models import SUFFIXES
-from sdnet.models.sources import DEMO
+from sdnet.files.containers import SUFFIXES
+from sdnet.files.sources import DEMO
 from sdnet.options import OptionError, Options, PictureSource, option_name
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pipeline import a1111

@@ -1,37 +1,35 @@
-"""Schedules, samplers and noise, in numpy. Latents are f32 with channels last.
+"""Noise processes, schedules, samplers and noise, in numpy. Latents are f32 with channels last.
 
-recipe = choose_recipe(sampler="DPM++ 2M Karras", steps=20)
-levels, noise = NoiseLevels(model.betas, model.zero_snr), Noise(seed, "cpu")
-sigmas = recipe.sigmas(levels)
+recipe, noise = choose_recipe(defaults, sampler="DPM++ 2M Karras", steps=20), Noise(seed, "cpu")
+sigmas = recipe.sigmas(process)
 
 def denoise(x, sigma):
-    output = unet(scale_input(x, sigma), levels.timestep(sigma))
-    return to_denoised(x, output, sigma, model.prediction)
+    return process.denoised(x, network(process.model_input(x, sigma), sigma), sigma)
 
-for x, denoised in recipe.sample(denoise, recipe.start(noise(shape), sigmas), sigmas, levels, noise):
+for x, denoised in recipe.sample(denoise, recipe.start(noise(shape), sigmas, process), sigmas, process, noise):
     ...
 """
 
-from sdnet.sampling.levels import NoiseLevels, scale_input, to_denoised
 from sdnet.sampling.noise import Noise
-from sdnet.sampling.recipe import PRESETS, SAMPLERS, Recipe, Sampler, SamplingError, choose_recipe, guess_preset
-from sdnet.sampling.samplers import Denoiser, Step
-from sdnet.sampling.schedules import SCHEDULES, Schedule
+from sdnet.sampling.processes import Diffusion, Flow, NoiseProcess
+from sdnet.sampling.recipe import PRESETS, SAMPLERS, Preset, Recipe, Sampler, choose_recipe
+from sdnet.sampling.samplers import Denoiser, Iterate
+from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 
 __all__ = [
     "PRESETS",
     "SAMPLERS",
     "SCHEDULES",
     "Denoiser",
+    "Diffusion",
+    "Flow",
+    "Iterate",
     "Noise",
-    "NoiseLevels",
+    "NoiseProcess",
+    "Preset",
     "Recipe",
     "Sampler",
     "SamplingError",
     "Schedule",
-    "Step",
     "choose_recipe",
-    "guess_preset",
-    "scale_input",
-    "to_denoised",
 ]

@@ -11,22 +11,17 @@ from typing import NamedTuple
 import numpy as np
 
 from sdnet.sampling import samplers
-from sdnet.sampling.levels import NoiseLevels
-from sdnet.sampling.samplers import Context, Denoiser, Sigmas, Step
-from sdnet.sampling.schedules import SCHEDULES, Schedule
+from sdnet.sampling.processes import NoiseProcess
+from sdnet.sampling.samplers import Context, Denoiser, Iterate, Sigmas
+from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 from sdnet.values import shown
-from sdnet_proto.errors import SdnetError
-
-
-class SamplingError(SdnetError):
-    """An unknown sampler, schedule or preset, or a setting that a sampler cannot take."""
 
 
 @dataclass(frozen=True)
 class Sampler:
     name: str  # stable-diffusion.cpp's
     label: str  # A1111's
-    function: Callable[[Denoiser, np.ndarray, Sigmas, Context], Iterator[Step]]
+    function: Callable[[Denoiser, np.ndarray, Sigmas, Context], Iterator[Iterate]]
     schedule: str  # what "automatic" means for it
     eta: float | None = None  # the default; None if it never adds noise
     order: int = 1  # calls of the denoiser in a step
@@ -65,7 +60,6 @@ class Preset(NamedTuple):
     eta: float | None = None
 
 
-_DEFAULT = Preset("euler", None, 20, 7.0)
 PRESETS = {
     "lcm": Preset("lcm", "lcm", 4, 1.0),
     "tcd": Preset("tcd", "lcm", 4, 1.0),
@@ -93,7 +87,7 @@ class Recipe:
         """At guidance 1 the negative prompt has no effect, so its half of the batch is not run."""
         return self.cfg_scale != 1
 
-    def sigmas(self, levels: NoiseLevels, strength: float = 1.0, *, exact_steps: int | None = None) -> list[float]:
+    def sigmas(self, process: NoiseProcess, strength: float = 1.0, *, exact_steps: int | None = None) -> list[float]:
         """The levels to walk, ending in zero. There is one step fewer than levels.
 
         A `strength` below 1 keeps the end of the schedule, cut where A1111 cuts it for img2img. With `exact_steps` the
@@ -106,32 +100,31 @@ class Recipe:
             total, kept = int(exact_steps / share) if strength < 1 else exact_steps, exact_steps
         else:
             total, kept = self.steps, int(share * self.steps) + 1
-        return self.schedule.sigmas(total, levels)[-kept - 1 :]
+        return self.schedule.sigmas(total, process)[-kept - 1 :]
 
-    def calls(self, sigmas: Sigmas) -> int:
-        """How often `sample` calls the denoiser, at most."""
-        steps = len(sigmas) - 1
-        return steps + max(steps - 1, 0) * (self.sampler.order - 1)
-
-    def start(self, noise: np.ndarray, sigmas: Sigmas, latent: np.ndarray | None = None) -> np.ndarray:
+    def start(
+        self, noise: np.ndarray, sigmas: Sigmas, process: NoiseProcess, latent: np.ndarray | None = None
+    ) -> np.ndarray:
         """The first x: pure noise, or `latent` noised to the first level."""
+        signal = process.signal(sigmas[0])
         if latent is not None:
-            return latent + noise * sigmas[0]
-        return noise * (math.hypot(sigmas[0], 1) if self.sampler.unit_start else sigmas[0])
+            return latent * signal + noise * sigmas[0]
+        return noise * (math.hypot(sigmas[0], signal) if self.sampler.unit_start else sigmas[0])
 
     def sample(
         self,
         denoise: Denoiser,
         x: np.ndarray,
         sigmas: Sigmas,
-        levels: NoiseLevels,
+        process: NoiseProcess,
         noise: Callable[[tuple[int, ...]], np.ndarray],
-    ) -> Iterator[Step]:
+    ) -> Iterator[Iterate]:
         """Yields after each step. Pass the `Noise` that drew the start, so that its stream goes on."""
-        return self.sampler.function(denoise, x, sigmas, Context(levels, noise, self.eta or 0.0))
+        return self.sampler.function(denoise, x, sigmas, Context(process, noise, self.eta or 0.0))
 
 
 def choose_recipe(
+    defaults: Preset,
     *,
     sampler: str | None = None,
     scheduler: str | None = None,
@@ -141,11 +134,11 @@ def choose_recipe(
     preset: str | None = None,
     zero_snr: bool = False,
 ) -> Recipe:
-    """What is given wins over the preset, and the preset over the defaults: Euler, Karras, 20 steps, guidance 7.
+    """What is given wins over the preset, and the preset over the model's `defaults`.
 
     Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's may end in a schedule's.
     """
-    base = _preset(preset)
+    base = _preset(preset, defaults)
     chosen, named_schedule = _sampler(sampler or base.sampler)
     automatic = scheduler is not None and _key(scheduler) in ("automatic", "auto", "default")
     if scheduler and not automatic:
@@ -167,21 +160,6 @@ def choose_recipe(
     elif chosen.name == "tcd" and eta > 1:
         raise SamplingError(f"TCD takes an --eta from 0 to 1, not {eta:g}")
     return Recipe(chosen, schedule, steps or base.steps, base.cfg_scale if cfg_scale is None else cfg_scale, eta)
-
-
-def guess_preset(names: Iterable[str]) -> str | None:
-    """The preset for a few-step model or LoRA that goes by its published file name, if one of `names` does."""
-    for name in map(_key, names):
-        if match := re.search(r"hypersd(?:15|xl)(\d+)steps?(cfg)?", name):
-            if (preset := f"hyper-sd-{match[1]}{'-cfg' if match[2] else ''}") in PRESETS:
-                return preset
-        elif "lcmlora" in name:
-            return "lcm"
-        elif re.search(r"tcdsd(?:15|21|xl)", name):
-            return "tcd"
-        elif re.match(r"(?:stabilityai/)?sd(?:xl)?turbo", name):
-            return "turbo"
-    return None
 
 
 def _key(name: str) -> str:
@@ -211,9 +189,9 @@ def _schedule(name: str) -> Schedule:
     return SCHEDULES[_SCHEDULE_NAMES[_key(name)]]
 
 
-def _preset(name: str | None) -> Preset:
+def _preset(name: str | None, defaults: Preset) -> Preset:
     known = {_key(each): preset for each, preset in PRESETS.items()}
-    known |= {"none": _DEFAULT, "hypersd": PRESETS["hyper-sd-4"]}
+    known |= {"none": defaults, "hypersd": PRESETS["hyper-sd-4"]}
     if name and _key(name) not in known:
         raise SamplingError(f"there is no preset {shown(name)}; --preset takes {', '.join(PRESETS)} or none")
     return known[_key(name or "none")]

@@ -10,31 +10,47 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdnet.sampling.levels import NoiseLevels, scale_input
+from sdnet.sampling.processes import NoiseProcess
 
 # Gives the clean latent that the model sees in x at noise level sigma.
 Denoiser = Callable[[np.ndarray, float], np.ndarray]
 Sigmas = Sequence[float]
 
 
-class Step(NamedTuple):
+class Iterate(NamedTuple):
     x: np.ndarray  # the latent after the step
     denoised: np.ndarray  # the model's guess at the result, for previews
 
 
+class Split(NamedTuple):
+    """Go down to a level, multiply by a factor, and add so much fresh noise."""
+
+    down: float
+    factor: float = 1.0
+    up: float = 0.0
+
+
 @dataclass(frozen=True)
 class Context:
-    levels: NoiseLevels
+    process: NoiseProcess
     noise: Callable[[tuple[int, ...]], np.ndarray]
     eta: float
 
-    def split(self, sigma: float, following: float) -> tuple[float, float]:
-        """An ancestral step goes down to the first level, then adds the second in fresh noise to reach `following`."""
-        up = following * min(1.0, self.eta * math.sqrt(1 - (following / sigma) ** 2))
-        return math.sqrt(following**2 - up**2), up
+    def split(self, sigma: float, following: float) -> Split:
+        """An ancestral step from `sigma` to `following`."""
+        if not self.eta:
+            return Split(following)
+        ratio = following / sigma * self.signal_share(sigma, following)  # of the two levels' noise to signal
+        up = following * min(1.0, self.eta * math.sqrt(1 - ratio**2))
+        return Split(*self.process.rescale(following, math.sqrt(following**2 - up**2)), up)
 
-    def renoise(self, x: np.ndarray, amount: float) -> np.ndarray:
-        return x + self.noise(x.shape) * amount if amount else x
+    def signal_share(self, sigma: float, following: float) -> float:
+        """How much of the signal at `following` there is at `sigma`."""
+        return self.process.signal(sigma) / self.process.signal(following)
+
+    def renoise(self, x: np.ndarray, factor: float, amount: float, noise: np.ndarray | None = None) -> np.ndarray:
+        x = x if factor == 1 else x * factor
+        return x + (self.noise(x.shape) if noise is None else noise) * amount if amount else x
 
 
 def _toward(x: np.ndarray, denoised: np.ndarray, share: float) -> np.ndarray:
@@ -42,16 +58,16 @@ def _toward(x: np.ndarray, denoised: np.ndarray, share: float) -> np.ndarray:
     return denoised + (x - denoised) * share
 
 
-def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """With eta above 0 this is Euler ancestral. DDIM (Song et al. 2021) is the same update in other variables."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
-        down, up = context.split(sigma, following)
-        x = context.renoise(_toward(x, denoised, down / sigma), up)
-        yield Step(x, denoised)
+        down, factor, up = context.split(sigma, following)
+        x = context.renoise(_toward(x, denoised, down / sigma), factor, up)
+        yield Iterate(x, denoised)
 
 
-def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """Karras et al. 2022, algorithm 1."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
@@ -60,23 +76,23 @@ def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> 
             slope = (x - denoised) / sigma + (trial - denoise(trial, following)) / following
             trial = x + slope * ((following - sigma) / 2)
         x = trial
-        yield Step(x, denoised)
+        yield Iterate(x, denoised)
 
 
-def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """The midpoint method in log sigma, after DPM-Solver-2 (Lu et al. 2022). Ancestral with eta above 0."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
-        down, up = context.split(sigma, following)
+        down, factor, up = context.split(sigma, following)
         if down:
             middle = math.sqrt(sigma * down)
             trial = _toward(x, denoised, middle / sigma)
             x = x + (trial - denoise(trial, middle)) * ((down - sigma) / middle)
-        x = context.renoise(x if down else denoised, up)
-        yield Step(x, denoised)
+        x = context.renoise(x if down else denoised, factor, up)
+        yield Iterate(x, denoised)
 
 
-def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """Integrates the polynomial through the last four slopes."""
     history: list[tuple[float, np.ndarray]] = []
     for sigma, following in pairwise(sigmas):
@@ -88,22 +104,22 @@ def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> I
         for level, slope in history:
             others = [other for other, _ in history if other != level]
             x = x + slope * (half * sum(math.prod((at - o) / (level - o) for o in others) for at in points))
-        yield Step(x, denoised)
+        yield Iterate(x, denoised)
 
 
-def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """DPM-Solver++(2S) (Lu et al. 2022, algorithm 1) with ancestral noise."""
     for sigma, following in pairwise(sigmas):
         denoised = estimate = denoise(x, sigma)
-        down, up = context.split(sigma, following)
+        down, factor, up = context.split(sigma, following)
         if down:
             middle = math.sqrt(sigma * down)
             estimate = denoise(_toward(x, denoised, middle / sigma), middle)
-        x = context.renoise(_toward(x, estimate, down / sigma), up)
-        yield Step(x, denoised)
+        x = context.renoise(_toward(x, estimate, down / sigma), factor, up)
+        yield Iterate(x, denoised)
 
 
-def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """The stochastic DPM-Solver++(2S)."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
@@ -112,16 +128,16 @@ def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context
             # The half step and the whole step follow one Brownian path, so the second noise contains the first.
             early, share = context.noise(x.shape), (sigma - middle) / (sigma - following)
             whole = early * math.sqrt(share) + context.noise(x.shape) * math.sqrt(1 - share)
-            down, up = context.split(sigma, middle)
-            estimate = denoise(_toward(x, denoised, down / sigma) + early * up, middle)
-            down, up = context.split(sigma, following)
-            x = _toward(x, estimate, down / sigma) + whole * up
+            down, factor, up = context.split(sigma, middle)
+            estimate = denoise(context.renoise(_toward(x, denoised, down / sigma), factor, up, early), middle)
+            down, factor, up = context.split(sigma, following)
+            x = context.renoise(_toward(x, estimate, down / sigma), factor, up, whole)
         else:
             x = denoised
-        yield Step(x, denoised)
+        yield Iterate(x, denoised)
 
 
-def dpmpp_2m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def dpmpp_2m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """DPM-Solver++(2M) (Lu et al. 2022, algorithm 2). With eta above 0 it is the SDE solver, in its midpoint form."""
     previous: tuple[np.ndarray, float] | None = None
     for sigma, following in pairwise(sigmas):
@@ -130,33 +146,38 @@ def dpmpp_2m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context)
             h = math.log(sigma / following)
             if previous:
                 estimate = denoised + (denoised - previous[0]) * (h / previous[1] / 2)
-            x = _toward(x, estimate, math.exp(-h * (1 + context.eta)))
-            x = context.renoise(x, following * math.sqrt(-math.expm1(-2 * h * context.eta)))
+            # The old noise decays as the signal-to-noise ratio grows, and fresh noise makes up the rest.
+            faded, decay = context.signal_share(sigma, following) ** context.eta, -2 * h * context.eta
+            share = math.exp(-h * (1 + context.eta)) * faded
+            fresh = following * math.sqrt(math.exp(decay) * (1 - faded**2) - math.expm1(decay))
+            _, factor = context.process.rescale(following, share * sigma)
+            x = context.renoise(_toward(x, estimate, share / factor), factor, fresh)
             previous = denoised, h
         else:
             x = denoised
-        yield Step(x, denoised)
+        yield Iterate(x, denoised)
 
 
-def lcm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def lcm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """Multistep consistency sampling (Luo et al. 2023): jump to the result, then noise it afresh."""
     for sigma, following in pairwise(sigmas):
         # The boundary condition, with timesteps scaled by 10 and a data deviation of 0.5.
-        skip = 0.25 / ((10 * context.levels.timestep(sigma)) ** 2 + 0.25)
-        denoised = denoise(x, sigma) * math.sqrt(1 - skip) + scale_input(x, sigma) * skip
-        x = context.renoise(denoised, following)
-        yield Step(x, denoised)
+        skip = 0.25 / ((10 * context.process.timestep(sigma)) ** 2 + 0.25)
+        denoised = denoise(x, sigma) * math.sqrt(1 - skip) + context.process.model_input(x, sigma) * skip
+        x = context.renoise(denoised, context.process.signal(following), following)
+        yield Iterate(x, denoised)
 
 
-def tcd(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Step]:
+def tcd(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
     """Strategic stochastic sampling (Zheng et al. 2024, algorithm 4): overshoot by the share eta, and noise back."""
-    levels = context.levels
+    process = context.process
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
-        down = float(levels.sigmas(math.floor((1 - context.eta) * levels.timestep(following))))
+        down = float(process.sigmas(math.floor((1 - context.eta) * process.timestep(following))))
         x = _toward(x, denoised, down / sigma)
         if not following:
-            x = scale_input(x, down)
+            x = process.model_input(x, down)
         elif context.eta:
-            x = context.renoise(x, math.sqrt(max(following**2 - down**2, 0)))
-        yield Step(x, denoised)
+            factor = context.signal_share(following, down)
+            x = context.renoise(x, factor, math.sqrt(max(following**2 - (down * factor) ** 2, 0)))
+        yield Iterate(x, denoised)

@@ -9,7 +9,7 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import FileResponse
 
 from sdnet import pictures
-from sdnet.sampling import choose_recipe
+from sdnet.sampling import SAMPLERS, SCHEDULES
 from sdnet.server.a1111 import TheStudio, describe_picture, with_pictures
 from sdnet.server.gallery import NotFound
 from sdnet.server.schemas import Img2Img, Txt2Img
@@ -23,15 +23,14 @@ _PROMPT_SHOWN = 300
 @router.get("/defaults")
 def defaults(studio: TheStudio, model: str | None = None) -> dict[str, Any]:
     options = studio.defaults(model)
-    recipe = choose_recipe(sampler=options.sampling_method, scheduler=options.scheduler)
     return {
         "model": studio.library.name_of("model", str(options.model)),
         "width": options.width,
         "height": options.height,
         "steps": options.steps,
         "cfg_scale": options.cfg_scale,
-        "sampler_name": recipe.sampler.label,
-        "scheduler": recipe.schedule.label,
+        "sampler_name": SAMPLERS[str(options.sampling_method)].label,
+        "scheduler": SCHEDULES[str(options.scheduler)].label,
     }
 
 

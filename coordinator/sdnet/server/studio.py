@@ -132,7 +132,7 @@ class Studio:
         self._finisher.shutdown()
 
     def _native_size(self, options: Options) -> int:
-        return self._pipeline.prepare(options).workload.model.native_size
+        return self._pipeline.prepare(options).model.defaults.size
 
     def _finish(self, ticket: Ticket) -> None:
         job = ticket.job

@@ -4,16 +4,10 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING
 
 from sdnet.text.syntax import PromptError
-from sdnet.text.tokenizer import words
 from sdnet.values import shown
-
-if TYPE_CHECKING:
-    from sdnet.models import Embedding
 
 # Where one name comes in several formats, the earliest here is taken.
 SUFFIXES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
@@ -35,7 +29,7 @@ def named_files(folder: str | os.PathLike[str]) -> dict[str, Path]:
     return files
 
 
-def _existing(folder: str | os.PathLike[str], flag: str) -> str | os.PathLike[str]:
+def existing_folder(folder: str | os.PathLike[str], flag: str) -> str | os.PathLike[str]:
     if not os.path.isdir(folder):
         raise PromptError(f"{flag} {os.fspath(folder)} is not a folder")
     return folder
@@ -45,7 +39,7 @@ def find_lora(name: str, folder: str | os.PathLike[str] | None) -> Path:
     """The file for <lora:name>, in any letter case and any subfolder. No name leads out of `folder`."""
     if folder is None:
         raise PromptError(f"the prompt names the LoRA {shown(name)}; give the folder that holds it as --lora-model-dir")
-    files = named_files(_existing(folder, "--lora-model-dir"))
+    files = named_files(existing_folder(folder, "--lora-model-dir"))
     wanted = name.replace("\\", "/")
     if wanted.lower().endswith(SUFFIXES):
         wanted = wanted.rpartition(".")[0]
@@ -56,29 +50,3 @@ def find_lora(name: str, folder: str | os.PathLike[str] | None) -> Path:
     close = difflib.get_close_matches(wanted[:200], [PurePosixPath(known).name for known in files], n=3)
     hint = f"did you mean {' or '.join(close)}?" if close else "put its file there, or take the tag out of the prompt"
     raise PromptError(f"the LoRA folder has no {shown(name)}; {hint}")
-
-
-class Inversions:
-    """The textual inversions below a folder. A file's name calls it up, and only those called up are loaded."""
-
-    def __init__(self, folder: str | os.PathLike[str], load: Callable[[Path], Embedding]) -> None:
-        self._load = load
-        self._loaded: dict[Path, Embedding] = {}
-        self._by_first_word: dict[str, list[tuple[list[str], Path]]] = {}
-        spelled = [(words(path.stem), path) for path in named_files(_existing(folder, "--embd-dir")).values()]
-        for name, path in sorted(spelled, key=lambda entry: -len(entry[0])):
-            if name:
-                self._by_first_word.setdefault(name[0], []).append((name, path))
-
-    @property
-    def used(self) -> dict[Path, Embedding]:
-        return dict(self._loaded)
-
-    def match(self, text: Sequence[str], start: int) -> tuple[Embedding, int] | None:
-        """The inversion with the longest name that stands at `text[start]`, and how many words the name has."""
-        for name, path in self._by_first_word.get(text[start], ()):
-            if text[start : start + len(name)] == name:
-                if path not in self._loaded:
-                    self._loaded[path] = self._load(path)
-                return self._loaded[path], len(name)
-        return None

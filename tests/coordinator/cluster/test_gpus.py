@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sdnet.cluster.directory import Directory
+from sdnet.cluster.resolver import PlaceResolver
 from sdnet_kernels import devices
 from sdnet_proto.errors import DeviceError, SdnetError
 from sdnet_proto.gpus import AMD, NVIDIA
@@ -71,14 +71,14 @@ def machine(monkeypatch):
 def test_the_best_gpu_is_served_and_each_is_offered_once(machine, listed, gpus):
     machine(listed)
     assert devices.find_device("auto") == devices.find_device("GPU") == gpus[0]
-    assert [worker.device for worker in Directory(LocalRoster()).everyone()] == gpus
-    assert [worker.device for worker in Directory(LocalRoster()).resolve("gpu")] == gpus
+    assert [worker.device for worker in PlaceResolver(LocalRoster()).everyone()] == gpus
+    assert [worker.device for worker in PlaceResolver(LocalRoster()).resolve("gpu")] == gpus
 
 
 def test_a_kind_means_its_best_device_and_a_broken_gpu_costs_only_itself(machine, caplog):
     machine([IRIS, T4, T4_CUDA, CPU])
     assert devices.find_device("opencl") == T4
-    assert [worker.device for worker in Directory(LocalRoster(broken=IRIS)).everyone()] == [T4_CUDA]
+    assert [worker.device for worker in PlaceResolver(LocalRoster(broken=IRIS)).everyone()] == [T4_CUDA]
     assert "Iris(R) Xe Graphics is left out: the driver crashed" in caplog.text
 
 
@@ -86,7 +86,7 @@ def test_without_a_gpu_auto_takes_torch_and_gpu_is_refused(machine):
     machine([POCL, CPU])
     assert devices.find_device("auto") == CPU
     with pytest.raises(SdnetError, match=r"no place 'gpu'.*This machine has: opencl:3"):
-        Directory(LocalRoster()).resolve("gpu")
+        PlaceResolver(LocalRoster()).resolve("gpu")
 
 
 def test_a_phone_is_spared_the_import_of_torch(monkeypatch):

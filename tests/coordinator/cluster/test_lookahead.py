@@ -5,12 +5,16 @@ import pytest
 
 from sdnet.cluster import Deferred, Lookahead
 from sdnet.cluster.lookahead import chain_of
-from sdnet.sampling import SAMPLERS, Noise, NoiseLevels, choose_recipe, scale_input, to_denoised
+from sdnet.families.sd.model import SAMPLING
+from sdnet.families.sd.versions import BETAS
+from sdnet.runs import Phase, Stage
+from sdnet.sampling import SAMPLERS, Diffusion, Flow, Noise, choose_recipe
 from sdnet_proto.chain import decode_chain
 from sdnet_proto.graph import Builder
 from sdnet_proto.wire import messages
 
-SHAPE, LEVELS, STEPS = (1, 4, 4, 4), NoiseLevels(), 7
+SHAPE, STEPS, PHASE = (1, 4, 4, 4), 7, Phase(Stage.SAMPLING, (), guided=True)
+PROCESSES = {"epsilon": Diffusion(BETAS), "v": Diffusion(BETAS, prediction="v"), "flow": Flow(3)}
 
 
 def unet(x):
@@ -18,33 +22,34 @@ def unet(x):
 
 
 def sample(name, prediction, ask, wrap=np.asarray, finish=lambda denoised: denoised):
-    def denoise(x, sigma):
-        first, second = ask(scale_input(x, sigma))
-        return finish(to_denoised(x, first + (second - first) * 7.5, sigma, prediction))
+    process = PROCESSES[prediction]
 
-    recipe, noise = choose_recipe(sampler=name, steps=STEPS), Noise(1)
-    sigmas = recipe.sigmas(LEVELS)
-    return recipe.sample(denoise, wrap(recipe.start(noise(SHAPE), sigmas)), sigmas, LEVELS, noise)
+    def denoise(x, sigma):
+        first, second = ask(process.model_input(x, sigma))
+        return finish(process.denoised(x, first + (second - first) * 7.5, sigma))
+
+    recipe, noise = choose_recipe(SAMPLING, sampler=name, steps=STEPS), Noise(1)
+    sigmas = recipe.sigmas(process)
+    return recipe.sample(denoise, wrap(recipe.start(noise(SHAPE), sigmas, process)), sigmas, process, noise)
 
 
 def followed(name, prediction, length, **changes):
     """The steps, and the number of runs in each chain."""
     b = Builder("unet")
-    graph, lookahead, waiting, lengths = b.finish(y=b.repeat(b.input("x", SHAPE), 2)), Lookahead(2), [], []
+    graph, lookahead, waiting, lengths = b.finish(y=b.repeat(b.input("x", SHAPE), 2)), Lookahead(), [], []
 
     def predict(call, upcoming):
         if not waiting:
-            first, *later = upcoming(length)
-            written, message = chain_of(first, [(each, {"x": each.x}) for each in later]), messages.Call()
+            written, message = chain_of(upcoming(length)), messages.Call()
             written.encode(message.sequels)
             chain, shapes = decode_chain(message.sequels, graph)
             chain.given = {name: written.given[name] for name in shapes}
-            last = chain.follow(lambda changed: {"y": unet(changed.get("x", call.x.value()))}, waiting.append)
+            last = chain.follow(lambda changed: {"y": unet(changed.get("x", call.values()["x"]))}, waiting.append)
             waiting.append(last)
             lengths.append(len(waiting))
         return waiting.pop(0)["y"].astype(np.float32)
 
-    steps = sample(name, prediction, lambda x: lookahead.ask(x, 0, ()), Deferred.of, **changes)
+    steps = sample(name, prediction, lambda x: lookahead.ask(PHASE, {"x": x}, SHAPE), Deferred.of, **changes)
     return list(lookahead.run(steps, predict)), lengths
 
 
@@ -52,7 +57,7 @@ def plain(name, prediction, **changes):
     return list(sample(name, prediction, lambda x: unet(x).astype(np.float32)[:, None], **changes))
 
 
-@pytest.mark.parametrize("prediction", ["epsilon", "v"])
+@pytest.mark.parametrize("prediction", PROCESSES)
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_chains_of_any_length_give_the_same_bits(name, prediction):
     expected = plain(name, prediction)

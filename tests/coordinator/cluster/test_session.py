@@ -9,9 +9,10 @@ import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
-from sdnet.cluster import NoWorker, Trace, placer, warm
+from sdnet.cluster import NoWorker, Trace, planner
 from sdnet.pipeline import Cancellation, Events
 from sdnet.remote import WorkerClient
+from sdnet_proto import graph_cache
 from sdnet_proto.errors import DeviceError
 from support.trials import edges
 from support.workers import Worker, start_workers, wait_until
@@ -189,7 +190,7 @@ def test_cancelling_leaves_the_workers_ready(pipeline, controlled):
 
 
 def test_the_graphs_on_a_worker_are_bounded(pipeline, plain, monkeypatch):
-    monkeypatch.setattr(warm, "GRAPHS_PER_WORKER", 3)
+    monkeypatch.setattr(graph_cache, "NODES_KEPT", 3 * graph_cache.LEAST_NODES)
     with Pipeline([worker.address for worker in pipeline.cluster.roster.workers()], discover=False) as other:
         released = []
         monkeypatch.setattr(WorkerClient, "release", lambda worker, handle: released.append(handle))
@@ -251,6 +252,6 @@ def test_with_no_worker_left_a_picture_waits_for_one(workers, plain, monkeypatch
     with Pipeline([only.address], discover=False) as pipeline:
         assert pipeline.generate(PLAIN, Rescue(only.kill)).image.tobytes() == plain.image.tobytes()
 
-        monkeypatch.setattr(placer, "REJOIN_SECONDS", 0.2)
+        monkeypatch.setattr(planner, "REJOIN_SECONDS", 0.2)
         with pytest.raises(NoWorker, match=r"b was lost, and there is no worker within reach.*has no device"):
             pipeline.generate(PLAIN, Heard(only.kill))

@@ -2,7 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.cluster.tiling import smaller_tile, starts, tiled
+from sdnet.cluster.tiling import starts, tiled
+from sdnet.runs import Blueprint, Tiling
 
 sides, tiles = st.integers(1, 70), st.sampled_from([8, 16, 32])
 
@@ -41,4 +42,8 @@ def test_tiles_that_disagree_leave_no_seam():
 
 
 def test_tiles_shrink_until_they_are_too_small():
-    assert [smaller_tile(side, 8) for side in (256, 64, 33, 16, 8)] == [64, 32, 32, 8, None]
+    def sides(rows, asked):
+        return [side for side, _ in Tiling(Blueprint(print), rows, 8, (1, 8), "", asked).tries("vae")]
+
+    assert [sides(rows, True)[0] for rows in (256, 64, 33, 16, 8)] == [64, 32, 32, 8, None]
+    assert sides(64, False) == [None, 32, 16, 8]

@@ -4,7 +4,8 @@ from dataclasses import replace
 import pytest
 
 from sdnet.cluster.timings import GRAPHS_KEPT, VERSION, Timings
-from support.invented import demand, device
+from sdnet.planning.forecast import Forecaster
+from support.invented import device, workload
 from support.simulated import SimulatedWorker
 
 WORKER = SimulatedWorker("a", 1)
@@ -16,6 +17,11 @@ def file(tmp_path, monkeypatch):
     return tmp_path / "timings.json"
 
 
+def cost_in(module, halved=False, **settings):
+    asked = workload(**settings)
+    return Forecaster(asked, []).cost(*asked.runs_of(module)[0], halved)
+
+
 def note(cost, *samples):
     timings = Timings()
     for seconds in samples:
@@ -24,24 +30,24 @@ def note(cost, *samples):
 
 
 def test_a_real_run_corrects_the_forecasts_of_similar_graphs():
-    unet, decode, tiny = demand().steps[0].unet, demand().decodes[0], demand(side=64).steps[0].unet.half
+    unet, decode, tiny = cost_in("unet"), cost_in("vae"), cost_in("unet", True, side=64)
     by_rates = device("a", 1)
-    real = 2 * by_rates.compute_seconds(unet.whole)
-    note(unet.whole, real, 9 * real, real)
+    real = 2 * by_rates.compute_seconds(unet)
+    note(unet, real, 9 * real, real)
     taught = replace(by_rates, timings=Timings().of(WORKER, "auto"))
 
     def ratio(cost):
         return taught.compute_seconds(cost) / by_rates.compute_seconds(cost)
 
-    assert ratio(unet.whole) == pytest.approx(2)
-    assert 1.9 < ratio(unet.half) < 2 and ratio(tiny) < 1.1 and ratio(decode) == 1
+    assert ratio(unet) == pytest.approx(2)
+    assert 1.9 < ratio(cost_in("unet", True)) < 2 and ratio(tiny) < 1.1 and ratio(decode) == 1
     assert not Timings().of(WORKER, "f32")
 
 
 def test_coordinators_add_to_one_bounded_file():
-    cost, other = demand().decodes[0], Timings()
+    cost, other = cost_in("vae"), Timings()
     note(cost, 1)
-    other.note(WORKER, "auto", demand().texts[0], 2)
+    other.note(WORKER, "auto", cost_in("clip"), 2)
     other.save()
     assert [timing.seconds for timing in Timings().of(WORKER, "auto")] == [1, 2]
     for parameters in range(1, 2 * GRAPHS_KEPT):
@@ -53,11 +59,11 @@ def test_coordinators_add_to_one_bounded_file():
 @pytest.mark.parametrize("text", ["", "[]", '{"version": 1}', '{"version": 1, "devices": {"a": {"[1, 2]": []}}}'])
 def test_a_damaged_file_is_replaced(file, text):
     file.write_text(text)
-    note(demand().decodes[0], 1)
+    note(cost_in("vae"), 1)
     assert len(Timings().of(WORKER, "auto")) == 1
 
 
 def test_a_newer_file_is_left_alone(file):
     file.write_text(newer := json.dumps({"version": VERSION + 1}))
-    note(demand().decodes[0], 1)
+    note(cost_in("vae"), 1)
     assert file.read_text() == newer

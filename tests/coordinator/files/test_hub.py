@@ -10,8 +10,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sdnet.families import ModelError, load_model
+from sdnet.families.sd.controlnets import load_controlnet
+from sdnet.families.sd.loras import with_loras
 from sdnet.files import download, hub
-from sdnet.models import DEFAULT_MODEL, ModelError, load_controlnet, load_model, with_loras
+from sdnet.options import DEFAULT_MODEL
 from support import small_models
 
 COMMIT = "ab" * 20

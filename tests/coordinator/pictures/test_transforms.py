@@ -49,7 +49,7 @@ def test_previews_learn_a_vae_from_one_picture():
     rng = np.random.default_rng(0)
     colours = rng.normal(0, 0.15, (4, 3))
     seen, unseen = rng.normal(size=(2, 1, 32, 32, 4))
-    previewer = Previewer()
+    previewer = Previewer(4)
 
     def error():
         return np.abs(to_array(previewer(unseen)) - unseen @ colours).mean()

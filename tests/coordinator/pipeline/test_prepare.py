@@ -11,12 +11,14 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sdnet import Control, Options, SdnetError, options_from_picture
-from sdnet.models import load_model
+from sdnet.families import load_model
 from sdnet.options import _NAMES
 from sdnet.pictures import encode_picture
 from sdnet.pipeline import library
 from sdnet.pipeline.prepare import prepare
 from sdnet.pipeline.record import Record
+from sdnet.runs import graph_of
+from sdnet.sampling import SAMPLERS, Noise
 from support import small_models
 
 GREY, BLACK = Image.new("RGB", (64, 64), "grey"), Image.new("L", (64, 64))
@@ -82,8 +84,30 @@ def test_the_workload_foresees_every_call(files):
     workload = prepared(
         model=files / "xl.safetensors", prompt="a BREAK b", steps=6, controls=[control], **hires
     ).workload
-    assert [(p.width, p.calls, p.control_calls) for p in workload.passes] == [(64, 6, (3,)), (128, 4, (2,))]
-    assert (workload.chunks, workload.encodes, workload.decodes) == (2, ((128, 128),), ((64, 64), (128, 128)))
+
+    def outline(phase):
+        first = next(iter(graph_of(phase.runs[0].blueprint).inputs.values()))
+        return phase.stage.name, "+".join(run.module for run in phase.runs), first.dims[:2], phase.calls
+
+    assert list(map(outline, workload.phases)) == [
+        *[("TEXT", "clip", (4, 77), 1)] * 2,
+        ("ENCODE", "vae", (1, 128), 1),
+        *[("SAMPLING", "unet+controlnet1", (1, 8), 3), ("SAMPLING", "unet", (1, 8), 3)],
+        *[("SAMPLING", "unet+controlnet1", (1, 16), 2), ("SAMPLING", "unet", (1, 16), 2)],
+        *[("DECODE", "vae", (1, 8), 1), ("DECODE", "vae", (1, 16), 1)],
+    ]
+
+
+@pytest.mark.parametrize("sampler", SAMPLERS)
+def test_the_workload_foresees_each_samplers_calls(sampler):
+    ready, calls = prepared(model="demo", sampler=sampler, steps=5), []
+
+    def denoise(x, sigma):
+        calls.append(sigma)
+        return x / (1 + sigma**2)
+
+    list(ready.recipe.sample(denoise, Noise(1)((1, 2, 2, 4)), ready.passes[0].sigmas, ready.model.noise, Noise(2)))
+    assert len(calls) == sum(phase.calls for phase, _ in ready.workload.runs_of("unet"))
 
 
 def test_turbo_models_get_their_own_defaults(tmp_path):

@@ -1,5 +1,6 @@
 import json
 import math
+from functools import partial
 from pathlib import Path
 
 import diffusers
@@ -9,29 +10,22 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.sampling import (
-    PRESETS,
-    SAMPLERS,
-    SCHEDULES,
-    Noise,
-    NoiseLevels,
-    SamplingError,
-    choose_recipe,
-    guess_preset,
-    scale_input,
-    to_denoised,
-)
+from sdnet import sampling
+from sdnet.families.sd.model import SAMPLING, guess_preset
+from sdnet.families.sd.versions import BETAS, TUNED_SIGMAS, Version
+from sdnet.sampling import PRESETS, SAMPLERS, SCHEDULES, Diffusion, Flow, Noise, SamplingError
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:diffusers.*")
 
-LEVELS = NoiseLevels()
+choose_recipe = partial(sampling.choose_recipe, SAMPLING)
+LEVELS = Diffusion(BETAS, tuned=TUNED_SIGMAS[Version.SD1])
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 RECORDED = json.loads(Path(__file__).with_name("k_diffusion.json").read_text())
 
 
 def run(recipe, denoise, levels=LEVELS, shape=(1, 2, 2, 4)):
     noise, sigmas = Noise(7), recipe.sigmas(levels)
-    steps = list(recipe.sample(denoise, recipe.start(noise(shape), sigmas), sigmas, levels, noise))
+    steps = list(recipe.sample(denoise, recipe.start(noise(shape), sigmas, levels), sigmas, levels, noise))
     assert len(steps) == recipe.steps and steps[-1].x.dtype == np.float32
     return steps[-1].x.transpose(0, 3, 1, 2)
 
@@ -84,11 +78,11 @@ def test_matches_diffusers(sampler, schedule, eta, kind, config, steps, predicti
         output = torch.from_numpy(unet(theirs.scale_model_input(x, t).numpy(), float(t)))
         x = theirs.step(output, t, x, **extra).prev_sample
 
-    levels = NoiseLevels(zero_snr=zero_snr)
+    levels = Diffusion(BETAS, zero_snr, prediction)
     recipe = choose_recipe(sampler=sampler, scheduler=schedule, steps=steps, eta=eta)
 
     def denoise(x, sigma):
-        return to_denoised(x, unet(scale_input(x, sigma), levels.timestep(sigma)), sigma, prediction)
+        return levels.denoised(x, unet(levels.model_input(x, sigma), levels.timestep(sigma)), sigma)
 
     np.testing.assert_allclose(run(recipe, denoise, levels, (1, 3, 5, 4)), x.numpy(), atol=1e-3, rtol=1e-4)
 
@@ -97,11 +91,38 @@ def test_every_sampler_has_an_oracle():
     assert {case.split()[0] for case in RECORDED} | {case[0] for case in DIFFUSERS} == set(SAMPLERS)
 
 
+@pytest.mark.parametrize("shift", [1.0, 3.0])
+def test_euler_on_a_flow_matches_diffusers(shift):
+    def network(x, sigma):
+        return 0.8 * x + 0.2 * np.sin(x * 0.5 + 2 * sigma)
+
+    theirs, flow = diffusers.FlowMatchEulerDiscreteScheduler(shift=shift), Flow(shift)
+    theirs.set_timesteps(sigmas=np.linspace(1, 1 / 8, 8))
+    x = torch.randn(1, 4, 3, 5, generator=torch.Generator().manual_seed(7))
+    for t in theirs.timesteps:
+        x = theirs.step(torch.from_numpy(network(x.numpy(), float(t) / 1000)), t, x).prev_sample
+    recipe = choose_recipe(sampler="euler", scheduler="simple", steps=8)
+    ours = run(recipe, lambda x, sigma: flow.denoised(x, network(x, sigma), sigma), flow, (1, 3, 5, 4))
+    np.testing.assert_allclose(ours, x.numpy(), atol=1e-4)
+
+
+@pytest.mark.parametrize("process", [LEVELS, Flow(3.0)], ids=["diffusion", "flow"])
 @pytest.mark.parametrize("name", SAMPLERS)
-def test_calls_are_forecast(name):
-    recipe, calls = choose_recipe(sampler=name, steps=5), []
-    run(recipe, lambda x, sigma: calls.append(sigma) or x / (1 + sigma**2))
-    assert len(calls) == recipe.calls(recipe.sigmas(LEVELS))
+def test_each_step_keeps_the_signal_and_noise_of_its_level(name, process):
+    """With a denoiser that knows the one clean latent, what is left of x must be noise of exactly sigma."""
+    recipe, noise, clean = choose_recipe(sampler=name, scheduler="simple", steps=6), Noise(3), np.float32(2)
+    sigmas = recipe.sigmas(process)
+    start = recipe.start(noise((1, 100, 100, 4)), sigmas, process, np.full((1, 100, 100, 4), clean))
+    steps = recipe.sample(lambda x, sigma: np.full_like(x, clean), start, sigmas, process, noise)
+    for (x, _), sigma in zip(steps, sigmas[1:], strict=True):
+        assert x.mean() == pytest.approx(process.signal(sigma) * clean, abs=0.01 + 0.02 * sigma)
+        # TCD ends at the lowest level, not at zero.
+        assert x.std() == pytest.approx(sigma, rel=0.02, abs=0.03 if name == "tcd" else 1e-4)
+
+
+def test_a_schedule_that_was_tuned_for_other_models_is_refused():
+    with pytest.raises(SamplingError, match="another --scheduler"):
+        SCHEDULES["ays"].sigmas(10, Flow())
 
 
 @given(
@@ -113,7 +134,9 @@ def test_calls_are_forecast(name):
 )
 def test_any_combination_stays_finite(sampler, schedule, steps, eta, zero_snr):
     recipe = choose_recipe(sampler=sampler, scheduler=schedule, steps=steps, eta=eta)
-    assert np.isfinite(run(recipe, lambda x, sigma: x / (1 + sigma**2), NoiseLevels(zero_snr=zero_snr))).all()
+    assert np.isfinite(
+        run(recipe, lambda x, sigma: x / (1 + sigma**2), Diffusion(BETAS, zero_snr, tuned=LEVELS.tuned))
+    ).all()
 
 
 @pytest.mark.parametrize("name", SCHEDULES)
@@ -139,9 +162,9 @@ def test_timesteps_of_schedules(name, timesteps):
 
 @pytest.mark.parametrize(("sdxl", "table"), [(False, "StableDiffusionSigmas"), (True, "StableDiffusionXLSigmas")])
 def test_align_your_steps_gives_the_published_levels(sdxl, table):
-    assert SCHEDULES["ays"].sigmas(10, NoiseLevels(sdxl=sdxl)) == pytest.approx(
-        diffusers.schedulers.AysSchedules[table]
-    )
+    assert SCHEDULES["ays"].sigmas(
+        10, Diffusion(BETAS, tuned=TUNED_SIGMAS[Version.SDXL if sdxl else Version.SD1])
+    ) == pytest.approx(diffusers.schedulers.AysSchedules[table])
 
 
 def test_img2img_keeps_the_end_of_the_schedule():

@@ -15,7 +15,7 @@ import webuiapi
 from PIL import Image
 from prometheus_client.parser import text_string_to_metric_families
 
-from sdnet.models import load_model
+from sdnet.families import load_model
 from support import small_models
 from support.server import Server
 from support.workers import wait_until

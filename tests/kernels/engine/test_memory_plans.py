@@ -6,14 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.models import synthetic_model
+from sdnet.families.sd.synthetic import synthetic_model
+from sdnet.runs import graph_of
 from sdnet_kernels.backend import ALIGNMENT, tensor_bytes
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine.arena import Block, plan_arena
 from sdnet_kernels.engine.fitting import Fitter
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fusion import fuse
-from sdnet_proto.graph import Builder
 from sdnet_proto.program import value_dtype
 from sdnet_proto.sizes import GIB, MIB
 from support.random_graphs import random_graph
@@ -88,8 +88,7 @@ def test_any_graph_fits_any_limit_or_is_refused(opencl, seed, limit_bits, share,
 
 
 def decoder(side):
-    b = Builder("vae")
-    return b.finish(y=synthetic_model().decode(b, b.input("x", (1, side // 8, side // 8, 4))))
+    return graph_of(synthetic_model().latent.decoding(side // 8, side // 8).blueprint)
 
 
 def test_the_full_size_decode_is_planned_in_400_mib(opencl):

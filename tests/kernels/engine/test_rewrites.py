@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.models import synthetic_model
+from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.networks import unet
 from sdnet_kernels.engine.bands import in_bands
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pyopencl as cl
 import pytest
 
-from sdnet.models import synthetic_model
+from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.networks import unet, vae_decode
 from sdnet_kernels.backend import Operands, Precision, Region, Task, Tensor, tensor_bytes
 from sdnet_kernels.opencl.calls import SCRATCH_LIMIT, Texels

@@ -1,0 +1,213 @@
+"""The workers of one session, and how one that is lost is replaced."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from sdnet.cluster.events import Events
+from sdnet.cluster.planner import Assignment, Planner, Request
+from sdnet.cluster.preload import Preloader
+from sdnet.cluster.resolver import NoWorker
+from sdnet.cluster.trace import Trace
+from sdnet.cluster.warm import Caller, WarmGraph, WarmGraphs
+from sdnet.planning import Placement
+from sdnet.planning.cuts import parts_of, tries_of
+from sdnet.remote import CacheFull, CancelToken, Traffic, WorkerBusy, WorkerClient, WorkerLost
+from sdnet.runs import Blueprint, Stage
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError, Unsupported
+
+T = TypeVar("T")
+
+MOVES_PER_CALL = 6  # more losses than this with no advance mean that the call itself brings workers down
+BUSY_SECONDS = 300.0
+
+
+class Failover:
+    """Used by one thread at a time, apart from `cancel` and `notice_losses`. The lock guards what those two read."""
+
+    def __init__(
+        self, request: Request, planner: Planner, warm: WarmGraphs, events: Events, may_unpin: bool, trace: Trace | None
+    ) -> None:
+        self.request, self._planner, self._warm, self._may_unpin = request, planner, warm, may_unpin
+        self.traffic = Traffic()
+        self.failovers: list[dict[str, Any]] = []
+        self.calls_done = 0
+        self._whole = Caller(events, CancelToken(), self.traffic, trace)  # each attempt has its own token besides
+        self._attempt = self._whole
+        self._engaged: Sequence[WorkerClient] = ()
+        self._preloader: Preloader | None = None
+        self._shunned: set[WorkerClient] = set()
+        self._stranded: dict[str, str] = {}  # modules that may not move, with the error for whoever needs them
+        self._stage = Stage.TEXT
+        self._cancelled = threading.Event()
+        self._lock = threading.Lock()
+        self._adopt(planner.recall(request, events, self._whole.cancel))
+
+    @property
+    def placement(self) -> Placement:
+        return self.assignment.plan.placement
+
+    def _adopt(self, assignment: Assignment) -> None:
+        self.assignment: Assignment = assignment
+        ahead = [
+            (phase, part)
+            for phase, part in parts_of(self.request.workload, self.placement)
+            if phase.stage >= self._stage
+        ]
+        graphs = list(dict.fromkeys(self.graph(part.worker, tries_of(part)[0], phase.stage) for phase, part in ahead))
+        with self._lock:
+            if self._preloader:
+                self._preloader.stop()
+            if not self._cancelled.is_set():
+                self._preloader = Preloader(graphs, replace(self._whole, cancel=CancelToken()))
+
+    def graph(self, worker: str, blueprint: Blueprint, stage: Stage) -> WarmGraph:
+        request = self.request
+        return self._warm.get(
+            self.assignment.workers[worker], blueprint, stage, request.options, request.workload.label
+        )
+
+    def ready(self, graphs: Sequence[WarmGraph], caller: Caller) -> None:
+        """Have these loaded, for the attempt that is under way."""
+        self._engage([graph.worker for graph in graphs])
+        if self._preloader:
+            self._preloader.running(graphs)
+        for graph in graphs:
+            graph.load(caller)
+
+    def _engage(self, workers: Sequence[WorkerClient]) -> None:
+        with self._lock:
+            self._engaged = workers
+
+    def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Caller], T]) -> T:
+        """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
+        self._stage, moves, busy_since = stage, len(self.failovers), None
+        advances = self.traffic.advances
+        while True:
+            if self.traffic.advances > advances:
+                advances, moves = self.traffic.advances, len(self.failovers)
+            self._replace_lost(modules)
+            if len(self.failovers) - moves > MOVES_PER_CALL:
+                names = ", ".join(dict.fromkeys(move["worker"] for move in self.failovers[moves:]))
+                raise SdnetError(f"{names} failed again and again while running {modules[0]}; try `sdnet doctor` there")
+            with self._lock:
+                if self._cancelled.is_set():
+                    raise Cancelled
+                self._attempt = caller = replace(self._whole, cancel=CancelToken())
+            try:
+                return action(caller)
+            except BaseException as error:
+                if self._cancelled.is_set() and isinstance(error, SdnetError):
+                    raise Cancelled from None
+                if isinstance(error, WorkerBusy):
+                    busy_since = self._wait_for_room(error, busy_since)
+                elif isinstance(error, CacheFull | DeviceError | DoesNotFit | Unsupported):
+                    self._move_from_refusing(error, modules)
+                elif not isinstance(error, WorkerLost | Cancelled) or all(w.alive for w in self._engaged):
+                    raise
+            finally:
+                self._engage(())
+
+    def _pinned(self, module: str) -> tuple[str, ...]:
+        return () if self.request.place.scheduled else self.request.place.of(module)
+
+    def _wait_for_room(self, error: WorkerBusy, since: float | None) -> float:
+        if since is None:
+            since = time.monotonic()
+            self._whole.events.decision("", f"{error}; waiting for a turn", True)
+        if time.monotonic() - since > BUSY_SECONDS:
+            raise error
+        self._cancelled.wait(0.25)
+        return since
+
+    def _move_from_refusing(self, error: SdnetError, modules: Sequence[str]) -> None:
+        """Moves the modules that the planner gave the refusing worker. Those that the user pinned there raise."""
+        if (worker := self.assignment.workers.get(error.worker)) is None:
+            raise error
+        refusals = self._planner.resolver.refusals
+        refusals.note(worker, self.request.workload, error)
+        if any(self._pinned(module) for module in modules if worker.name in self.placement[module]):
+            raise error
+        self._shunned |= refusals.of(self.request.workload)
+        spares = self._planner.spares(worker, self._shunned, self._whole.events, self._whole.cancel)
+        if not spares:
+            raise error
+        self._move(worker, spares, str(error), only=modules)
+
+    def _replace_lost(self, needed: Sequence[str]) -> None:
+        """Also the workers of later modules, so that their spares load while this one computes."""
+        later = [
+            run.module for phase in self.request.workload.phases if phase.stage >= self._stage for run in phase.runs
+        ]
+        while lost := next(
+            (
+                worker
+                for module in (*needed, *later)
+                for name in self.placement[module]
+                if not (worker := self.assignment.workers[name]).alive
+            ),
+            None,
+        ):
+            self._move(lost, self._spares_for(lost, (*needed, *later)), f"{lost.name} was lost")
+        for module in needed:
+            if module in self._stranded:
+                raise NoWorker(self._stranded[module])
+
+    def _spares_for(self, lost: WorkerClient, needed: Sequence[str]) -> list[WorkerClient]:
+        place, events = self.request.place, self._whole.events
+        held = [m for m, seats in self.placement.items() if lost.name in seats and place.of(m) and not self._may_unpin]
+        if not self._planner.recover(lost, events, self._whole.cancel, irreplaceable=any(m in needed for m in held)):
+            for module in held:
+                self._stranded[module] = (
+                    f"the worker {lost.name} was lost, and --no-failover forbids moving {module} from "
+                    f"{'+'.join(place.of(module))}"
+                )
+                if module in needed:
+                    raise NoWorker(self._stranded[module])
+            events.decision(lost.name, "lost; looking for another worker", True)
+        return self._planner.spares(lost, self._shunned, self._whole.events, self._whole.cancel)
+
+    def _move(self, source: WorkerClient, spares: list[WorkerClient], why: str, only: Sequence[str] = ()) -> None:
+        start, old, whole = time.perf_counter(), self.assignment, self._whole
+        new = self._planner.reassign(self.request, old, source, spares, self.calls_done, whole.events, whole.cancel)
+        if only:  # a worker that refuses one module keeps those that the user gave it
+            kept = {module: seats for module, seats in old.plan.placement.items() if self._pinned(module)}
+            plan = replace(new.plan, placement={**new.plan.placement, **kept})
+            new = Assignment.of(plan, [*old.workers.values(), *new.workers.values()])
+        moved = {
+            module: list(seats)
+            for module, seats in new.plan.placement.items()
+            if [new.workers[name] for name in seats] != [old.workers[name] for name in old.plan.placement[module]]
+        }
+        for module, names in moved.items():
+            places, workers = self._pinned(module), [new.workers[name] for name in names]
+            strays = places and not self._planner.resolver.seats(
+                self.request.place, module, self.request.workload.stepping, workers
+            )
+            despite = f", though --place put it on {'+'.join(places)} (--no-failover forbids this)" if strays else ""
+            whole.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{despite}", True)
+        self.failovers.append({"worker": source.name, "reason": why, "unet_calls": self.calls_done, "moved": moved})
+        if whole.trace:
+            whole.trace.add("coordinator", "failover", why, start, time.perf_counter(), moved=moved)
+        self._adopt(new)
+        whole.events.planned(new.plan)
+
+    def notice_losses(self) -> None:
+        """Stop waiting for one worker's share of a step when another's can no longer come."""
+        with self._lock:
+            attempt, engaged = self._attempt, self._engaged
+        if not all(worker.alive for worker in engaged):
+            attempt.cancel.cancel()
+
+    def cancel(self) -> None:
+        with self._lock:
+            self._cancelled.set()
+            attempt, preloader = self._attempt, self._preloader
+        self._whole.cancel.cancel()
+        attempt.cancel.cancel()
+        if preloader:
+            preloader.stop()

@@ -1,0 +1,79 @@
+"""Asks workers what memory a plan would take. They answer with the code that would load it, so nothing is imitated."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sdnet.cluster.parallel import side_by_side
+from sdnet.planning import Plan
+from sdnet.planning.cuts import Part, parts_of, tries_of
+from sdnet.planning.device import Device, Fit
+from sdnet.remote import CancelToken, WorkerClient
+from sdnet.runs import Workload, graph_of
+from sdnet_proto.errors import Cancelled, DoesNotFit, SdnetError
+from sdnet_proto.features import FORECASTS
+from sdnet_proto.reports import LoadOptions, LoadReport
+
+log = logging.getLogger("sdnet.cluster")
+
+TIGHT = 0.5  # the share of its budget above which a rough figure may be wrong about whether a worker streams
+
+
+def with_forecasts(
+    devices: list[Device],
+    workers: Sequence[WorkerClient],
+    workload: Workload,
+    plan: Plan,
+    options: LoadOptions,
+    cancel: CancelToken | None,
+    *,
+    always: bool,
+) -> list[Device]:
+    """The devices, with the answers of those in the plan. One that was not asked, or gave none, is the same object."""
+    clients, placed = {worker.name: worker for worker in workers}, parts_of(workload, plan.placement)
+
+    def informed(device: Device) -> Device:
+        worker, parts = clients[device.name], {part.key: part for _, part in placed if part.worker == device.name}
+        if not parts or frozenset(parts) in device.peaks or FORECASTS not in worker.features:
+            return device
+        if not always and plan.memory[device.name] < TIGHT * device.budget_bytes:
+            return device
+        try:
+            fits, peak = _ask(worker, list(parts.values()), options, cancel)
+        except Cancelled:
+            raise
+        except SdnetError as error:  # loading meets the same problem, and moves the module or reports it
+            log.debug("%s gave no forecast of its memory: %s", worker.name, error)
+            return device
+        answers = {**device.fits, **dict(zip(parts, fits, strict=True))}
+        return replace(device, fits=answers, peaks={**device.peaks, frozenset(parts): peak})
+
+    return side_by_side(informed, devices)
+
+
+def _ask(
+    worker: WorkerClient, parts: Sequence[Part], options: LoadOptions, cancel: CancelToken | None
+) -> tuple[list[Fit], int]:
+    """A part that does not fit is asked about again in smaller tiles, as a session would try it."""
+    tries, chosen = [tries_of(part) for part in parts], [0] * len(parts)
+    while True:
+        graphs = [graph_of(each[index]) for each, index in zip(tries, chosen, strict=True)]
+        answers, peak = worker.forecast(graphs, options, cancel)
+        smaller = [
+            index + (isinstance(answer, DoesNotFit) and index + 1 < len(each))
+            for answer, each, index in zip(answers, tries, chosen, strict=True)
+        ]
+        if smaller == chosen:
+            fits = [_fit(answer, tiled=index > 0) for answer, index in zip(answers, chosen, strict=True)]
+            return fits, max(peak, *(fit.peak_bytes for fit in fits))
+        chosen = smaller
+
+
+def _fit(answer: LoadReport | SdnetError, tiled: bool) -> Fit:
+    if isinstance(answer, LoadReport):
+        return Fit(answer.weight_bytes, answer.working_bytes, answer.streamed_bytes, tiled)
+    if isinstance(answer, DoesNotFit):
+        return Fit(0, answer.needed, fits=False)
+    raise answer

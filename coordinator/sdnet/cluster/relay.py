@@ -1,0 +1,59 @@
+"""Carries the outputs of one part of a phase to the parts that it feeds."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from sdnet.cluster.warm import WarmGraph
+from sdnet.planning.cuts import Part
+from sdnet.remote import RemoteRun
+
+_HALF_MAX = float(np.finfo(np.float16).max)
+
+
+class Started(NamedTuple):
+    part: Part
+    warm: WarmGraph
+    run: RemoteRun
+
+
+class Relay:
+    """Passes each output on as soon as it has come from all of a part's sources, so that both links work at once.
+
+    Several sources' values are summed here, so the receiver's link carries one set.
+    """
+
+    def __init__(self, started: Sequence[Started]) -> None:
+        self._started = started
+        self._arrived: dict[tuple[int, str], list[tuple[Part, np.ndarray]]] = {}
+
+    def add(self, source: Part, name: str, value: np.ndarray) -> None:
+        for index, (part, warm, run) in enumerate(self._started):
+            if source in part.sources and name in warm.graph.inputs:
+                terms = self._arrived.setdefault((index, name), [])
+                terms.append((source, value))
+                senders = sum(each.part in part.sources and name in each.warm.graph.outputs for each in self._started)
+                if len(terms) == senders:
+                    del self._arrived[index, name]
+                    run.supply({name: _summed(part, warm.graph.inputs[name].dims, terms)})
+
+
+def _summed(part: Part, shape: tuple[int, ...], terms: Sequence[tuple[Part, np.ndarray]]) -> np.ndarray:
+    placed = []
+    for source, value in terms:
+        rows = slice(None)
+        if part.half is not None and len(value) == 2:
+            value = value[part.half : part.half + 1]
+        elif part.half is None and source.half is not None:
+            rows = slice(source.half, source.half + 1)
+        placed.append((rows, value))
+    if len(placed) == 1 and placed[0][1].shape == shape:
+        return placed[0][1]
+    total = np.zeros(shape, np.float32)
+    for rows, value in placed:
+        total[rows] += value
+    half = all(value.dtype == np.float16 for _, value in placed) and np.abs(total).max() <= _HALF_MAX
+    return total.astype(np.float16) if half else total

@@ -1,0 +1,20 @@
+"""One folder for each family of models, and what they share. docs/extending.md says how to add one."""
+
+from sdnet.families.interface import Canvas, Defaults, Family, LatentSpace, Model, ModelFiles, Prompts
+from sdnet.families.loading import load_model
+from sdnet.families.registry import families, register
+from sdnet.files.errors import ModelError
+
+__all__ = [
+    "Canvas",
+    "Defaults",
+    "Family",
+    "LatentSpace",
+    "Model",
+    "ModelError",
+    "ModelFiles",
+    "Prompts",
+    "families",
+    "load_model",
+    "register",
+]

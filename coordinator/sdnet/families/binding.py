@@ -1,0 +1,119 @@
+"""Matches a file's tensors to the weights that a configuration needs, before anything is hashed."""
+
+from __future__ import annotations
+
+import logging
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from sdnet.families.registry import what_runs
+from sdnet.files.digests import to_weights
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.progress import Progress
+from sdnet.files.tensors import Tensors
+from sdnet.networks.layers import Weights
+from sdnet_proto.weights import Dims
+
+log = logging.getLogger(__name__)
+
+MAX_BLOCKS = 256  # in one network; SDXL's UNet has 87
+
+
+def numbers_after(names: Iterable[str], prefix: str) -> list[int]:
+    pattern = re.compile(rf"{re.escape(prefix)}([0-9]{{1,4}})\.")
+    return sorted({int(match[1]) for name in names if (match := pattern.match(name))})
+
+
+@dataclass(frozen=True)
+class Part:
+    """One network's tensors under sdnet's names."""
+
+    shown: str  # in messages, such as "the UNet of model.safetensors"
+    tensors: Tensors
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.tensors
+
+    def side(self, name: str, axis: int = 0) -> int:
+        if name not in self.tensors:
+            raise ModelError(f"{self.shown} is incomplete: it lacks {name}")
+        shape = self.tensors[name].shape
+        if len(shape) <= axis or not 0 < shape[axis] < 1 << 20:
+            raise ModelError(f"{self.shown} is not one that sdnet knows: {name} has the shape {shape}")
+        return shape[axis]
+
+    def count(self, prefix: str, most: int = MAX_BLOCKS) -> int:
+        """How many numbered blocks follow `prefix`. Any tensor vouches for its block, so that a lost one is noticed."""
+        found = max(numbers_after(self.tensors, prefix), default=-1) + 1
+        if found > most:
+            raise ModelError(f"{self.shown} has more than {most} of {prefix}N; {what_runs()}")
+        return found
+
+    def whole(self, key: str, default: int, index: int = 0) -> int:
+        """A positive setting, which may be listed level by level."""
+        value = self.settings.get(key)
+        if isinstance(value, list) and value:
+            value = value[min(index, len(value) - 1)]
+        if value is not None and (type(value) is not int or not 0 < value < 1 << 20):
+            raise self.bad_setting(key)
+        return value or default
+
+    def fraction(self, key: str, default: float, below: float = 1) -> float:
+        value = self.settings.get(key)
+        if value is not None and (type(value) not in (int, float) or not 0 < value < below):
+            raise self.bad_setting(key)
+        return float(value or default)
+
+    def bad_setting(self, key: str) -> ModelError:
+        return ModelError(f"{self.shown} sets {key} to {quoted(str(self.settings[key]))}, which sdnet does not support")
+
+    def lacked(self, architecture: str) -> ModelError:
+        return ModelError(f"{self.shown} belongs to {architecture}, an architecture that sdnet lacks; {what_runs()}")
+
+
+@dataclass(frozen=True)
+class Binding:
+    layout: Mapping[str, Dims]
+    tensors: Tensors
+    unexplained: tuple[str, ...]
+
+
+def bind(part: Part, layout: Mapping[str, Dims], needless: Callable[[str], object] = lambda name: False) -> Binding:
+    """`layout` has the shape of each weight that the network reads."""
+    if missing := [name for name in layout if name not in part]:
+        more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+        raise ModelError(f"{part.shown} is incomplete: it lacks {missing[0]}{more}")
+    for name, shape in layout.items():
+        tensor = part.tensors[name]
+        if squeezed(tensor.shape) != squeezed(shape):
+            raise ModelError(
+                f"{part.shown} is not one that sdnet knows: {name} has the shape {tensor.shape}, not {squeezed(shape)}"
+            )
+        if tensor.encoding.name[0] in "iu" or tensor.encoding.name == "bool":
+            raise ModelError(f"{part.shown} stores {name} as integers, a quantisation that sdnet cannot read; use F16")
+    left = (name for name in part.tensors if name not in layout)
+    unexplained = tuple(name for name in left if not needless(name))
+    return Binding(layout, {name: part.tensors[name] for name in layout}, unexplained)
+
+
+def squeezed(shape: Dims) -> Dims:
+    """A linear layer and a 1x1 convolution are the same to sdnet."""
+    return tuple(n for n in shape if n != 1)
+
+
+def weigh(bindings: Sequence[Binding], progress: Progress) -> list[Weights]:
+    """All at once, so that a file that holds several networks is read in one pass."""
+    tensors = {(index, name): t for index, binding in enumerate(bindings) for name, t in binding.tensors.items()}
+    weights = to_weights(tensors, progress)
+    return [
+        {name: weights[index, name].reshape(*shape) for name, shape in binding.layout.items()}
+        for index, binding in enumerate(bindings)
+    ]
+
+
+def warn_unexplained(shown: str, names: Sequence[str]) -> None:
+    if names:
+        log.warning("%s has %d tensors that sdnet does not use, such as %s", shown, len(names), quoted(names[0]))

@@ -1,0 +1,172 @@
+"""All that a family supplies. It knows its model, and nothing of workers. Arrays are f32 with channels last."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress
+from sdnet.files.sources import Folder, Name, Settings, Source
+from sdnet.pictures.preview import Previewer
+from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
+from sdnet.sampling import NoiseProcess, Preset
+
+# The modules of every family, as `--place` names them.
+TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
+
+
+def controlnet_module(index: int) -> str:
+    return f"controlnet{index + 1}"
+
+
+class ModelFiles(NamedTuple):
+    """The model's file or folder, opened, with the options that bear on loading it."""
+
+    source: Source | Folder
+    vae: Name | None = None
+    taesd: Name | None = None
+    prediction: str | None = None
+
+
+class Family(ABC):
+    names: tuple[str, ...]  # of its models, for messages
+    modules: tuple[str, ...] = ()  # that take part in its steps beside the denoiser and ControlNets
+
+    def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
+        """For a diffusers pipeline of this family: the folders to read, each with whether it must hold weights.
+
+        It is asked before anything is downloaded. `index` is None if there is no model_index.json.
+        """
+        return {}
+
+    @abstractmethod
+    def recognises(self, files: ModelFiles) -> bool:
+        """By the names and shapes of tensors, never by a file's name."""
+
+    @abstractmethod
+    def load(self, files: ModelFiles, progress: Progress) -> Model:
+        """Raises ModelError for anything that it cannot use, before it hashes any tensor."""
+
+
+@dataclass(frozen=True, eq=False)
+class LatentSpace:
+    """Each blueprint takes the latent's rows and columns, and gives a graph from `x` to `y`. Pixels are in -1..1."""
+
+    channels: int
+    downscale: int  # pixels to a side of a cell
+    decoder: Blueprint
+    encoder: Blueprint | None
+    previewer: Previewer
+
+    def cells(self, size: tuple[int, int]) -> tuple[int, int]:
+        """The rows and columns for a width and height in pixels."""
+        return size[1] // self.downscale, size[0] // self.downscale
+
+    def decoding(self, rows: int, columns: int, tiled: bool = False) -> Run:
+        return Tiling(self.decoder, rows, columns, (1, self.downscale), "the VAE decodes", tiled).run(AUTOENCODER)
+
+    def encoding(self, rows: int, columns: int, tiled: bool = False) -> Run:
+        assert self.encoder is not None
+        return Tiling(self.encoder, rows, columns, (self.downscale, 1), "the VAE encodes", tiled).run(AUTOENCODER)
+
+
+class Defaults(NamedTuple):
+    size: int  # the side of the pictures that it was trained on
+    sampling: Preset
+
+
+class Prompts(NamedTuple):
+    """Without their LoRA tags. A family follows each of these, or refuses it by name."""
+
+    prompt: str
+    negative: str | None  # None without guidance
+    clip_skip: int | None = None
+    embedding_folder: Name | None = None
+    load_embedding: Callable[[Path], Any] | None = None  # `Model.load_embedding`, cached
+
+
+class Canvas(NamedTuple):
+    """What one pass of the sampler is told besides the text."""
+
+    width: int
+    height: int
+    hints: Sequence[np.ndarray] = ()  # for each ControlNet: (1, height, width, 3), from 0 to 1
+    inpaint: np.ndarray | None = None  # for an inpainting model: the mask and then the masked latent, in cells
+
+
+class Model(ABC):
+    """Configurations and weight expressions; no tensor is held in memory. `text` is whatever `parse` gave.
+
+    With guidance, job inputs and the prediction have two batch items, the negative prompt's first.
+    """
+
+    label: str  # the file's stem, the hub id or "demo"
+
+    @property
+    @abstractmethod
+    def latent(self) -> LatentSpace: ...
+
+    @property
+    @abstractmethod
+    def noise(self) -> NoiseProcess: ...
+
+    @property
+    @abstractmethod
+    def defaults(self) -> Defaults: ...
+
+    @abstractmethod
+    def parse(self, prompts: Prompts) -> Any:
+        """Tokenise and check the prompts, with no worker."""
+
+    @abstractmethod
+    def encoders(self, text: Any) -> Sequence[Run]:
+        """The runs that `encode` will make, so that they can be planned."""
+
+    @abstractmethod
+    def encode(self, text: Any, run: Runner) -> Arrays:
+        """Run the text encoders, once for a batch."""
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        """The job inputs of `step`, once for each pass."""
+        return encoded
+
+    @abstractmethod
+    def step(self, text: Any, rows: int, columns: int, controlnets: Mapping[int, Any]) -> Sequence[Run]:
+        """The denoiser, whose output is `y`, and then the runs that feed it. `controlnets` are those that act."""
+
+    @abstractmethod
+    def step_inputs(self, x: Any, sigma: float, strengths: Mapping[int, float]) -> Mapping[str, Any]:
+        """The other inputs of `step`. `x` may not be computed yet, and takes only + - * and /."""
+
+    # A family overrides those of the rest that it has.
+
+    @property
+    def inpainting(self) -> bool:
+        """Whether the denoiser reads a mask and the masked picture."""
+        return False
+
+    def calibrate(self, run: Runner) -> str | None:
+        """Find out what the files left open about `noise` and `defaults`. Says what it found, the first time."""
+        return None
+
+    def preset_for(self, names: Sequence[str]) -> str | None:
+        """The preset for a few-step model or LoRA that goes by one of these file names."""
+        return None
+
+    def with_loras(self, loras: Sequence[tuple[Name, float]], progress: Progress) -> Model:
+        self._lacks("LoRAs")
+
+    def load_controlnet(self, name: Name, progress: Progress) -> Hashable:
+        self._lacks("ControlNets")
+
+    def load_embedding(self, path: Name) -> Any:
+        self._lacks("textual inversions")
+
+    def _lacks(self, what: str) -> NoReturn:
+        raise ModelError(f"sdnet has no {what} for models like {self.label}")

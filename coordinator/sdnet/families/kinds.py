@@ -1,0 +1,134 @@
+"""Tells what a file is from the names of its tensors, so that a refusal can say what it was given."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+from enum import StrEnum
+
+from sdnet.families.registry import what_runs
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.sources import Settings
+from sdnet.files.tensors import TensorFile, Tensors
+
+
+class Kind(StrEnum):
+    MODEL = "a model"
+    LORA = "a LoRA"
+    CONTROLNET = "a ControlNet"
+    VAE = "a VAE"
+    TAESD = "a TAESD"
+    TEXT_ENCODER = "a text encoder"
+    EMBEDDING = "a textual inversion"
+
+
+_REMEDIES = {
+    Kind.MODEL: "give it with -m",
+    Kind.LORA: "give it with --lora, and a checkpoint with -m",
+    Kind.CONTROLNET: "give it with --control-net",
+    Kind.VAE: "give it with --vae",
+    Kind.TAESD: "give it with --taesd",
+    Kind.TEXT_ENCODER: "sdnet takes text encoders only as part of a checkpoint or a diffusers folder",
+    Kind.EMBEDDING: "put it in the folder given with --embd-dir, and its name in the prompt",
+}
+
+# Each is known by parts of names, with dots as underscores so that its LoRAs match too. The first match counts.
+_FOREIGN = (
+    ("a Control-LoRA", ("\nlora_controlnet",)),
+    ("a ControlNet-LLLite", ("lllite_unet",)),
+    ("a ControlNet Union", ("\ntask_embedding", "control_add_embedding")),
+    ("a ControlNet-XS", ("base_to_ctrl", "enc_zero_convs_in")),
+    ("a T2I-Adapter", ("body_0_block1_", "body_0_resnets_0_block1_", "\nstyle_embedding")),
+    ("an IP-Adapter", ("\nip_adapter_", "_to_k_ip_")),
+    ("an AnimateDiff motion module", ("motion_modules_",)),
+    ("Stable Video Diffusion", ("time_stack_", "temporal_transformer_blocks_")),
+    ("Hunyuan Video", ("individual_token_refiner",)),
+    ("Chroma", ("distilled_guidance_layer",)),
+    ("HiDream", ("double_stream_blocks_",)),
+    ("AuraFlow", ("double_layers_0_", "joint_transformer_blocks_")),
+    ("Flux", ("double_blocks_", "single_blocks_", "single_transformer_blocks_")),
+    ("Qwen-Image", ("_img_mlp_net_", "_img_mod_1_")),
+    ("SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_")),
+    ("Lumina or Z-Image", ("cap_embedder_", "noise_refiner_")),
+    ("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
+    ("LTX-Video", ("patchify_proj_",)),
+    ("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
+    ("SD3, Flux or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")),
+    ("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
+    ("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
+    ("Playground v2.5", ("\nedm_mean",)),
+    ("CosXL", ("\nedm_vpred_",)),
+    ("an ESRGAN upscaler", ("_rdb1_conv1_", "_RDB1_conv1_")),
+    ("a T5 text encoder", ("\nencoder_block_0_layer_0_", "\nenc_blk_0_")),
+    ("a language model", ("\nblk_0_attn_", "\nmodel_layers_0_self_attn_", "\nh_0_attn_", "\ntransformer_h_0_")),
+)
+_FOREIGN_PIPELINES = {
+    "StableDiffusion3": "SD3",
+    "StableCascade": "Stable Cascade",
+    "StableVideo": "Stable Video Diffusion",
+}
+
+_LORA = re.compile(r"lora[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|oft_blocks|oft_diag|diff\n)")
+_SIGNS = (
+    (Kind.MODEL, ("model.diffusion_model.input_blocks.",)),
+    (Kind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
+    (Kind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
+    (Kind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight")),
+    (Kind.TAESD, (".conv.4.weight",)),
+    (Kind.TEXT_ENCODER, ("token_embedding.weight",)),
+    (Kind.EMBEDDING, ("\nstring_to_param.", "\nemb_params\n", "\nclip_l\n", "\nclip_g\n")),
+)
+
+
+def kind_of(tensors: Tensors) -> Kind | None:
+    names = "\n".join(["", *tensors, ""])
+    kind = next((kind for kind, signs in _SIGNS if any(sign in names for sign in signs)), None)
+    if kind is not Kind.MODEL and _LORA.search(names):
+        return Kind.LORA
+    if kind is None and len(tensors) == 1 and len(next(iter(tensors.values())).shape) in (1, 2, 3):
+        return Kind.EMBEDDING
+    return kind
+
+
+def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind:
+    """The file's kind, if it is one of `wanted`. `model` says what it is to go with, as in "demo is SD 1.x"."""
+    kind = kind_of(file.tensors)
+    if foreign := _foreign_architecture(file.tensors, kind):
+        if foreign.startswith(("a ", "an ")):
+            raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; give {wanted[0]} instead")
+        subject = f"{kind} for {foreign}" if kind in (Kind.LORA, Kind.CONTROLNET) else f"a model of {foreign}"
+        ours = f", but {model}" if model else ", an architecture that sdnet lacks"
+        raise ModelError(f"{shown} is {subject}{ours}; {what_runs()}")
+    if kind is None:
+        found = f"its tensors have names like {quoted(min(file.tensors))}" if file.tensors else "it holds no tensors"
+        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}; {what_runs()}")
+    if kind not in wanted:
+        raise ModelError(f"{shown} is {kind}, not {wanted[0]}; {_REMEDIES[kind]}")
+    return kind
+
+
+def _foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
+    names = "\n".join(["", *tensors]).replace(".", "_")
+    # A checkpoint may carry some other network's tensors along, as merges often do.
+    stowaways = kind is Kind.MODEL
+    return next(
+        (
+            label
+            for label, signs in _FOREIGN
+            if not (stowaways and label.startswith(("a ", "an "))) and any(sign in names for sign in signs)
+        ),
+        None,
+    )
+
+
+def pipeline_class(index: Settings) -> str:
+    name = index.get("_class_name")
+    return name if isinstance(name, str) and name.isidentifier() else ""
+
+
+def foreign_pipeline(index: Settings, folders: Collection[str]) -> str:
+    """What to call a diffusers pipeline that no family claims."""
+    name = pipeline_class(index)
+    label = next((label for start, label in _FOREIGN_PIPELINES.items() if name.startswith(start)), None)
+    label = label or name.removesuffix("Pipeline") or ("SD3" if "text_encoder_3" in folders else "")
+    return label or ("a diffusion transformer, such as Flux" if "transformer" in folders else "a pipeline with no UNet")

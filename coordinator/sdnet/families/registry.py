@@ -1,0 +1,34 @@
+"""The families that sdnet knows."""
+
+from __future__ import annotations
+
+import pkgutil
+from functools import cache
+from importlib import import_module
+from pathlib import Path
+
+from sdnet.families.interface import Family
+
+_registered: list[Family] = []
+
+
+def register(family: Family) -> None:
+    """Add a family from outside the package. It is asked before sdnet's own."""
+    _registered.append(family)
+
+
+@cache
+def _built_in() -> list[Family]:
+    """Each folder here exports one as FAMILY."""
+    folders = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg]
+    return [import_module(f"{__package__}.{folder}").FAMILY for folder in folders]
+
+
+def families() -> list[Family]:
+    return [*_registered, *_built_in()]
+
+
+def what_runs() -> str:
+    """The end of a refusal."""
+    *others, last = [name for family in (*_built_in(), *_registered) for name in family.names]
+    return f"sdnet runs {', '.join(others)} and {last}"

@@ -1,0 +1,38 @@
+"""Stable Diffusion 1.x, 2.x and XL, with their ControlNets, LoRAs and textual inversions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+
+from sdnet.families.interface import Family, ModelFiles
+from sdnet.families.kinds import Kind, kind_of, pipeline_class
+from sdnet.families.sd.loading import load
+from sdnet.families.sd.model import SdModel
+from sdnet.families.sd.versions import Version
+from sdnet.files.progress import Progress
+from sdnet.files.sources import Folder, Settings, Unsuitable, named_parts
+
+
+class StableDiffusion(Family):
+    names = tuple(map(str, Version))
+
+    def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
+        name = pipeline_class(index or {})
+        unnamed_and_empty = index is not None and not (folders or name)
+        if not ("unet" in folders or unnamed_and_empty or re.match(r"StableDiffusion(?!3)", name)):
+            return {}
+        if "unet" in folders and "text_encoder_2" in folders and "text_encoder" not in folders:
+            raise Unsuitable("is the SDXL refiner, an architecture that sdnet lacks; use an SDXL base model")
+        second = {"text_encoder_2": True} if "text_encoder_2" in {*folders, *named_parts(index or {})} else {}
+        return {"text_encoder": True, **second, "unet": True, "vae": False}
+
+    def recognises(self, files: ModelFiles) -> bool:
+        source = files.source
+        return "unet" in source.parts if isinstance(source, Folder) else kind_of(source.file.tensors) is Kind.MODEL
+
+    def load(self, files: ModelFiles, progress: Progress) -> SdModel:
+        return load(files, progress)
+
+
+FAMILY = StableDiffusion()

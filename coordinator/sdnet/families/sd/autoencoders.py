@@ -1,0 +1,68 @@
+"""VAEs and TAESDs: a model's own, and those given beside it."""
+
+from __future__ import annotations
+
+import re
+
+from sdnet.families.binding import Part
+from sdnet.families.kinds import Kind, expect, kind_of
+from sdnet.families.sd import names
+from sdnet.families.sd.versions import LATENT_SCALES, Version
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress
+from sdnet.files.sources import Name, Source, open_part, other_taesd_half
+from sdnet.files.tensors import Tensors, under
+
+VAE_PREFIXES = ("first_stage_model.", "vae.")
+
+_SHARED = f"{Version.SD1} and {Version.SD2}"  # they have the same latents
+_PUBLISHED_NAMES = (
+    (re.compile(r"sd[-_. ]?xl|xl[-_. ]?vae|vae[-_. ]?xl"), str(Version.SDXL)),
+    (re.compile(r"ft[-_](mse|ema)|kl[-_]f8|taesd_(en|de)coder|/taesd$"), _SHARED),
+)
+
+
+def autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) -> tuple[Kind, Part]:
+    if kind_of(tensors) is Kind.TAESD:
+        return Kind.TAESD, Part(f"the TAESD of {shown}", names.taesd_tensors(tensors), settings)
+    return Kind.VAE, Part(f"the VAE of {shown}", names.vae_tensors(tensors), settings)
+
+
+def open_autoencoder(name: Name, asked: Kind, label: str, version: Version, progress: Progress) -> tuple[Kind, Part]:
+    """Either kind is taken under either flag. A whole checkpoint lends its VAE."""
+    source = open_part(name, asked.removeprefix("a "), "vae", progress)
+    tensors = next(filter(None, (under(source.file.tensors, prefix) for prefix in VAE_PREFIXES)), source.file.tensors)
+    lender = tensors is not source.file.tensors and kind_of(source.file.tensors) is Kind.MODEL
+    if not lender:
+        expect(source.shown, source.file, asked, Kind.VAE, Kind.TAESD)
+    kind, part = autoencoder_part(source.shown, tensors, source.settings)
+    if kind is Kind.TAESD and (other := other_taesd_half(source)):
+        part = Part(part.shown, names.taesd_tensors(other.file.tensors) | part.tensors)
+
+    made_for, evidence = _lender_version(source) if lender else _stated_version(source, part)
+    if made_for and version not in made_for:
+        raise ModelError(
+            f"{source.shown} is {kind} for {made_for}{evidence}, but {label} is {version}; use one for {version}"
+        )
+    return kind, part
+
+
+def _lender_version(source: Source) -> tuple[str, str]:
+    return str(Version.SDXL) if any(".label_emb." in name for name in source.file.tensors) else _SHARED, ""
+
+
+def _stated_version(source: Source, part: Part) -> tuple[str, str]:
+    """The autoencoders of SD 1.x and SDXL have the same shapes, so only what is said about one tells them apart."""
+    first = part.tensors.get("decoder.conv_in.weight") or part.tensors.get("decoder.layers.0.weight")
+    if first is not None and first.shape[1:2] in ((16,), (32,)):
+        return "SD3 or Flux", ""
+    scale = source.settings.get("scaling_factor")
+    if scale in LATENT_SCALES.values():
+        return str(Version.SDXL) if scale == LATENT_SCALES[Version.SDXL] else _SHARED, ", by its scaling_factor"
+    architecture = source.file.metadata.get("modelspec.architecture", "")
+    if architecture.startswith(("stable-diffusion-xl", "stable-diffusion-v1", "stable-diffusion-v2")):
+        return str(Version.SDXL) if "-xl" in architecture else _SHARED, ", by its metadata"
+    for pattern, made_for in _PUBLISHED_NAMES:
+        if pattern.search(source.label.lower()):
+            return made_for, ", by its name"
+    return "", ""

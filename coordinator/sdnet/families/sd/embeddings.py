@@ -1,0 +1,98 @@
+"""Textual inversions: loading one, and finding those that a prompt names."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from sdnet.families.kinds import Kind, expect
+from sdnet.families.sd.versions import Version, refuse_version
+from sdnet.files.errors import ModelError, damaged
+from sdnet.files.progress import silent
+from sdnet.files.sources import Name, open_part
+from sdnet.files.tensors import Tensor, Tensors, under
+from sdnet.text.files import existing_folder, named_files
+from sdnet.text.tokenizer import words
+
+if TYPE_CHECKING:
+    from sdnet.families.sd.model import SdModel
+
+MAX_VECTORS = 1024  # the longest in use have about 75
+
+_VERSIONS = {(768,): Version.SD1, (1024,): Version.SD2, (768, 1280): Version.SDXL, (1280,): Version.SDXL}
+
+
+@dataclass(frozen=True, eq=False)
+class Embedding:
+    name: str
+    vectors: tuple[np.ndarray, ...]  # (tokens, width) for each of the model's text encoders
+
+    @property
+    def tokens(self) -> int:
+        return len(self.vectors[0])
+
+
+def load_embedding(path: Name, model: SdModel) -> Embedding:
+    """It is named after its file. One that does not suit `model` raises ModelError."""
+    source = open_part(path, "textual inversion", "", silent)
+    expect(source.shown, source.file, Kind.EMBEDDING, model=f"{model.label} is {model.version}")
+    tensors = _vectors(source.file.tensors)
+    if not tensors or not all(tensor.shape and tensor.size for tensor in tensors):
+        raise damaged(source.file.path, "it holds no vectors")
+
+    widths = tuple(tensor.shape[-1] for tensor in tensors)
+    wanted = tuple(encoder.config.width for encoder in model.text_encoders)
+    if widths != wanted:
+        version = _VERSIONS.get(widths, Version.SDXL if len(widths) == 2 else None)
+        detail = f"its vectors are {' and '.join(map(str, widths))} wide, not {' and '.join(map(str, wanted))}"
+        refuse_version(source.shown, Kind.EMBEDDING, version, model, detail)
+    counts = {tensor.size // tensor.shape[-1] for tensor in tensors}
+    if max(counts) > MAX_VECTORS:
+        raise ModelError(
+            f"{source.shown} has {max(counts):,} vectors, and a textual inversion may have {MAX_VECTORS:,}"
+        )
+    if len(counts) > 1:
+        raise damaged(source.file.path, "it has more vectors for one text encoder than for the other")
+    vectors = tuple(tensor.floats().reshape(-1, tensor.shape[-1]) for tensor in tensors)
+    if not all(np.isfinite(rows).all() for rows in vectors):
+        raise damaged(source.file.path, "some of its values are not finite")
+    return Embedding(source.label, vectors)
+
+
+def _vectors(tensors: Tensors) -> list[Tensor]:
+    if halves := [tensors[name] for name in ("clip_l", "clip_g") if name in tensors]:
+        return halves
+    if "emb_params" in tensors:
+        return [tensors["emb_params"]]
+    return list((under(tensors, "string_to_param.") or tensors).values())[:1]
+
+
+class Inversions:
+    """The textual inversions below a folder. A file's name calls it up, and only those called up are loaded."""
+
+    def __init__(self, folder: str | os.PathLike[str], load: Callable[[Path], Embedding]) -> None:
+        self._load = load
+        self._loaded: dict[Path, Embedding] = {}
+        self._by_first_word: dict[str, list[tuple[list[str], Path]]] = {}
+        spelled = [(words(path.stem), path) for path in named_files(existing_folder(folder, "--embd-dir")).values()]
+        for name, path in sorted(spelled, key=lambda entry: -len(entry[0])):
+            if name:
+                self._by_first_word.setdefault(name[0], []).append((name, path))
+
+    @property
+    def used(self) -> dict[Path, Embedding]:
+        return dict(self._loaded)
+
+    def match(self, text: Sequence[str], start: int) -> tuple[Embedding, int] | None:
+        """The inversion with the longest name that stands at `text[start]`, and how many words the name has."""
+        for name, path in self._by_first_word.get(text[start], ()):
+            if text[start : start + len(name)] == name:
+                if path not in self._loaded:
+                    self._loaded[path] = self._load(path)
+                return self._loaded[path], len(name)
+        return None

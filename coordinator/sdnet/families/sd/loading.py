@@ -1,0 +1,177 @@
+"""Loads a whole model, from a single file or a diffusers folder."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from sdnet.families.binding import Part, warn_unexplained, weigh
+from sdnet.families.interface import ModelFiles
+from sdnet.families.kinds import Kind, expect
+from sdnet.families.sd import configs, names, training
+from sdnet.families.sd.autoencoders import VAE_PREFIXES, autoencoder_part, open_autoencoder
+from sdnet.families.sd.layout import NEEDLESS, Config, bind_config
+from sdnet.families.sd.model import SdModel
+from sdnet.families.sd.unet import UNet, UNetConfig
+from sdnet.families.sd.versions import LATENT_SCALES, Version
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress
+from sdnet.files.sources import Folder, Source
+from sdnet.files.tensors import Tensors, under
+from sdnet.networks import Clip, ClipConfig, Taesd, Vae
+from sdnet.networks.clip import TOKEN_TABLE
+
+_UNET_PREFIXES = ("model.diffusion_model.", "unet.")
+# As LDM, Stability's later code, stable-diffusion.cpp and ComfyUI name them. A prefix comes before any that starts it.
+_SECOND_ENCODER_PREFIXES = (
+    "conditioner.embedders.1.model.",
+    "conditioner.embedders.1.",
+    "cond_stage_model.1.",
+    "text_encoders.clip_g.",
+    "text_encoder_2.",
+    "te.1.",
+)
+_FIRST_ENCODER_PREFIXES = (
+    "cond_stage_model.model.",
+    "cond_stage_model.",
+    "conditioner.embedders.0.model.",
+    "conditioner.embedders.0.",
+    "text_encoders.clip_l.",
+    "text_encoder.",
+    "te.",
+)
+
+
+@dataclass
+class _Parts:
+    unet: Part
+    text_encoders: list[Part]
+    autoencoders: dict[Kind, Part]
+    left_over: list[str] = field(default_factory=list)
+
+
+def load(files: ModelFiles, progress: Progress) -> SdModel:
+    """`files.prediction` (eps, epsilon or v) overrides what the files say."""
+    source, vae, taesd, prediction = files
+    parts = _folder_parts(source) if isinstance(source, Folder) else _checkpoint_parts(source)
+    version = configs.unet_version(parts.unet)
+    unet = configs.unet_config(parts.unet, version)
+    encoders = [configs.clip_config(part, version, index == 1) for index, part in enumerate(parts.text_encoders)]
+    unet = _fit_to_text(source.shown, unet, encoders, version)
+
+    own = parts.autoencoders.get(Kind.VAE) or Part("", {})
+    for asked, given in ((Kind.VAE, vae), (Kind.TAESD, taesd)):
+        if given is not None:
+            parts.autoencoders.update([open_autoencoder(given, asked, source.label, version, progress)])
+    vae_part, taesd_part = parts.autoencoders.get(Kind.VAE), parts.autoencoders.get(Kind.TAESD)
+    # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
+    scale = own.fraction("scaling_factor", LATENT_SCALES[version], below=100)
+    vae_config = configs.vae_config(vae_part, scale, own) if vae_part else None
+    taesd_config = configs.taesd_config(taesd_part) if taesd_part else None
+    if not vae_config and not (taesd_config and taesd_config.decoder_blocks):
+        raise ModelError(f"{source.shown} has no VAE; add one with --vae FILE or --taesd FILE")
+    downscale = next(config.downscale for config in (vae_config, taesd_config) if config)
+    for part, config in ((vae_part, vae_config), (taesd_part, taesd_config)):
+        if part and config and (config.latent_channels, config.downscale) != (unet.out_channels, downscale):
+            raise ModelError(
+                f"{part.shown} is for another family than {source.label} ({version}): its latents have "
+                f"{config.latent_channels} channels at 1/{config.downscale}, not {unet.out_channels} at 1/{downscale}"
+            )
+
+    inpainting = unet.in_channels != unet.out_channels
+    if isinstance(source, Folder):
+        trained = training.from_scheduler(source.shown, source.scheduler, version, inpainting)
+        trained = replace(trained, native_size=_sample_size(parts.unet, downscale))
+    else:
+        trained = training.from_checkpoint(source.file, version, inpainting)
+    trained = trained.overridden(prediction)
+
+    networks: list[tuple[Part | None, Config | None]] = [*zip(parts.text_encoders, encoders, strict=True)]
+    networks += [(parts.unet, unet), (vae_part, vae_config), (taesd_part, taesd_config)]
+    bindings = [bind_config(part, config) for part, config in networks if part and config]
+    unexplained = (*parts.left_over, *(name for binding in bindings for name in binding.unexplained))
+    warn_unexplained(source.shown, unexplained)
+    weights = iter(weigh(bindings, progress))
+    return SdModel(
+        version=version,
+        label=source.label,
+        text_encoders=tuple(Clip(config, next(weights)) for config in encoders),
+        unet=UNet(unet, next(weights)),
+        vae=Vae(vae_config, next(weights)) if vae_config else None,
+        taesd=Taesd(taesd_config, next(weights)) if taesd_config else None,
+        prediction=trained.prediction,
+        zero_snr=trained.zero_snr,
+        betas=trained.betas,
+        native_size=trained.size(version),
+        unexplained=unexplained,
+    )
+
+
+def _folder_parts(folder: Folder) -> _Parts:
+    unet = folder.parts["unet"]
+    expect(unet.shown, unet.file, Kind.MODEL)
+    encoders = [
+        Part(f"the text encoder {source.shown}", names.clip_tensors(source.file.tensors), source.settings)
+        for key in ("text_encoder", "text_encoder_2")
+        if (source := folder.parts.get(key))
+    ]
+    vae = folder.parts.get("vae")
+    return _Parts(
+        Part(f"the UNet of {folder.shown}", names.unet_tensors(unet.file.tensors), unet.settings),
+        encoders,
+        dict([autoencoder_part(folder.shown, vae.file.tensors, vae.settings)] if vae else []),
+    )
+
+
+def _checkpoint_parts(source: Source) -> _Parts:
+    expect(source.shown, source.file, Kind.MODEL)
+    left = dict(source.file.tensors)
+
+    def take(prefixes: tuple[str, ...]) -> list[Tensors]:
+        groups = []
+        for prefix in prefixes:
+            if group := under(left, prefix):
+                groups.append(group)
+                for name in group:
+                    del left[prefix + name]
+        return groups
+
+    def text_encoder(prefixes: tuple[str, ...], shown: str) -> list[Part]:
+        """A merge of two versions' files may hold a text encoder of each. The UNet's width picks one."""
+        found = [Part(f"{shown} of {source.shown}", names.clip_tensors(group)) for group in take(prefixes)]
+        found.sort(key=lambda part: TOKEN_TABLE not in part or part.side(TOKEN_TABLE, 1) not in widths)
+        return found[:1]
+
+    unets = take(_UNET_PREFIXES)
+    if not unets:
+        raise ModelError(
+            f"{source.shown} is a UNet alone; give a whole checkpoint, or the folder with model_index.json"
+        )
+    unet = Part(f"the UNet of {source.shown}", names.unet_tensors(unets[0]))
+    widths = (configs.text_width(unet), 768 if "add_embedding.linear_1.weight" in unet else 0)
+    second = text_encoder(_SECOND_ENCODER_PREFIXES, "the second text encoder")
+    first = text_encoder(_FIRST_ENCODER_PREFIXES, "the text encoder")
+    encoders = first + second if first and configs.unet_version(unet) is Version.SDXL else first
+    autoencoders = dict(autoencoder_part(source.shown, group, {}) for group in take(VAE_PREFIXES)[:1])
+    return _Parts(unet, encoders, autoencoders, [name for name in left if not NEEDLESS.match(name)])
+
+
+def _fit_to_text(shown: str, unet: UNetConfig, encoders: list[ClipConfig], version: Version) -> UNetConfig:
+    if len(encoders) != (2 if version is Version.SDXL else 1):
+        count = "no text encoder" if not encoders else "one text encoder" if len(encoders) == 1 else "two text encoders"
+        raise ModelError(f"{shown} has the UNet of {version} but {count}; use the model's full checkpoint")
+    if (width := sum(config.width for config in encoders)) != unet.text_width:
+        raise ModelError(f"{shown} mixes families: its UNet reads text {unet.text_width} wide, but is given {width}")
+    if version is not Version.SDXL:
+        return unet
+    size_width, rest = divmod(unet.added_width - encoders[-1].projection, 6)
+    if rest or size_width < 2 or size_width % 2:
+        raise ModelError(f"{shown} is conditioned on something other than SDXL's pooled text and six sizes")
+    return replace(unet, size_width=size_width)
+
+
+def _sample_size(unet: Part, downscale: int) -> int | None:
+    size = unet.settings.get("sample_size")
+    if type(size) is not int or not 64 <= size * downscale <= 2048:
+        return None
+    # Early conversions of SD 1.x wrote 32 by mistake, which diffusers corrects too.
+    return max(size * downscale, 512) if unet.side("conv_in.weight") >= 320 else size * downscale

@@ -1,0 +1,185 @@
+"""A loaded Stable Diffusion model."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sdnet.families.interface import (
+    DENOISER,
+    TEXT_ENCODER,
+    Canvas,
+    Defaults,
+    LatentSpace,
+    Model,
+    Prompts,
+    controlnet_module,
+)
+from sdnet.families.sd import controlnets, embeddings, graphs, loras
+from sdnet.families.sd.chunks import parse_prompt
+from sdnet.families.sd.controlnet import ControlNet
+from sdnet.families.sd.embeddings import Embedding, Inversions
+from sdnet.families.sd.loras import LoraReport
+from sdnet.families.sd.text_encoding import POSITIONS, ParsedPrompts, encode_prompts
+from sdnet.families.sd.unet import UNet
+from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, Version
+from sdnet.files.progress import Progress, silent
+from sdnet.files.sources import Name
+from sdnet.networks import Clip, Taesd, Vae
+from sdnet.pictures.preview import Previewer
+from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
+from sdnet.sampling import PRESETS, Diffusion, Preset
+from sdnet_proto.halves import widened
+
+SAMPLING = Preset("euler", None, 20, 7.0)
+V_SIZE = 768  # the SD 2 models that predict v were trained at this size
+
+
+@dataclass(eq=False)
+class _Learnt:
+    """What drawing has shown of a checkpoint. It holds for the checkpoint with any LoRAs too."""
+
+    prediction: str | None = None
+    previewer: Previewer | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class SdModel(Model):
+    version: Version
+    label: str
+    text_encoders: tuple[Clip, ...]  # the UNet reads their outputs side by side
+    unet: UNet
+    vae: Vae | None  # None only where there is a TAESD
+    taesd: Taesd | None = None  # stands in for the VAE in each direction that it has
+    prediction: str = "epsilon"  # epsilon, v, or unknown: an SD 2 file that does not say
+    zero_snr: bool = False  # trained with no signal left at the last timestep
+    betas: tuple[float, float] = BETAS
+    native_size: int = 512  # the side of the pictures it was trained on, as far as its files say
+    loras: tuple[LoraReport, ...] = ()
+    unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
+    learnt: _Learnt = field(default_factory=_Learnt)
+
+    @cached_property
+    def latent(self) -> LatentSpace:
+        taesd, vae, channels = self.taesd, self.vae, self.unet.config.out_channels
+        decoder = taesd if taesd and taesd.config.decoder_blocks else vae
+        encoder: Vae | Taesd | None = vae if vae and "encoder.conv_in.weight" in vae.weights else None
+        encoder = taesd if taesd and taesd.config.encoder_blocks else encoder
+        assert decoder is not None
+        if self.learnt.previewer is None:
+            self.learnt.previewer = Previewer(channels, COLOURS[self.version] if channels == 4 else None)
+        return LatentSpace(
+            channels,
+            decoder.config.downscale,
+            Blueprint(graphs.decoder_graph, (decoder,)),
+            Blueprint(graphs.encoder_graph, (encoder,)) if encoder else None,
+            self.learnt.previewer,
+        )
+
+    @property
+    def noise(self) -> Diffusion:
+        return self._processes[self.learnt.prediction or self.prediction]
+
+    @cached_property
+    def _processes(self) -> dict[str, Diffusion]:
+        v, epsilon = (
+            Diffusion(self.betas, self.zero_snr, each, TUNED_SIGMAS[self.version]) for each in ("v", "epsilon")
+        )
+        return {"v": v, "epsilon": epsilon, "unknown": epsilon}
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults(V_SIZE if self.learnt.prediction == "v" else self.native_size, SAMPLING)
+
+    @property
+    def inpainting(self) -> bool:
+        return self.unet.config.in_channels == 2 * self.unet.config.out_channels + 1
+
+    def parse(self, prompts: Prompts) -> ParsedPrompts:
+        for encoder in self.text_encoders:
+            encoder.config.layers_to_run(prompts.clip_skip)  # refuses too large a skip
+        inversions = None
+        if prompts.embedding_folder is not None:
+            inversions = Inversions(prompts.embedding_folder, prompts.load_embedding or self.load_embedding)
+        prompt = parse_prompt(prompts.prompt, inversions)
+        negative = None if prompts.negative is None else parse_prompt(prompts.negative, inversions)
+        return ParsedPrompts(prompt, negative, prompts.clip_skip)
+
+    def encoders(self, text: ParsedPrompts) -> list[Run]:
+        return [
+            Run(TEXT_ENCODER, Blueprint(graphs.text_graph, (net, text.batch * text.chunks, text.clip_skip)))
+            for net in self.text_encoders
+        ]
+
+    def encode(self, text: ParsedPrompts, run: Runner) -> Arrays:
+        def run_encoder(index: int, tokens: np.ndarray) -> Arrays:
+            outputs = run(Phase(Stage.TEXT, (self.encoders(text)[index],)), {"tokens": tokens[:, :, None]})
+            return {name: widened(values[:, :, 0]) for name, values in outputs.items()}
+
+        return encode_prompts(text, self.text_encoders, run_encoder)
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        inputs = {"text": encoded["text"][:, :, None], **{f"hint{i}": hint for i, hint in enumerate(canvas.hints)}}
+        if "pooled" in encoded:
+            inputs["added"] = self.unet.added_input(encoded["pooled"], canvas.height, canvas.width)
+        if canvas.inpaint is not None:
+            inputs["inpaint"] = canvas.inpaint
+        return inputs
+
+    def step(self, text: ParsedPrompts, rows: int, columns: int, controlnets: Mapping[int, ControlNet]) -> list[Run]:
+        sizes = (rows, columns, text.batch, text.chunks * POSITIONS)
+        feeding = [
+            Run(controlnet_module(index), Blueprint(graphs.controlnet_graph, (net, index, *sizes)), feeds=DENOISER)
+            for index, net in controlnets.items()
+        ]
+        return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding)))), *feeding]
+
+    def step_inputs(self, x: Any, sigma: float, strengths: Mapping[int, float]) -> dict[str, Any]:
+        inputs = {"latent": self.noise.model_input(x, sigma), "time": self.unet.time_input(self.noise.timestep(sigma))}
+        return inputs | {f"strength{i}": np.full((1, 1, 1, 1), each, np.float32) for i, each in strengths.items()}
+
+    def calibrate(self, run: Runner) -> str | None:
+        """A1111's test: at the last timestep a noise predictor echoes a flat input, and a v predictor does not."""
+        if self.prediction != "unknown" or self.inpainting or self.learnt.prediction:
+            return None
+        flat = np.full((1, 8, 8, self.latent.channels), 0.5, np.float32)
+        text = np.full((1, POSITIONS, 1, self.unet.config.text_width), 0.5, np.float32)
+        probe = Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, 8, 8, 1, POSITIONS, False)))
+        outputs = run(
+            Phase(Stage.SAMPLING, (probe,)), {"latent": flat, "time": self.unet.time_input(999), "text": text}
+        )
+        offset = float((widened(outputs["y"]) - flat).mean())
+        found = self.learnt.prediction = "v" if offset < -1 else "epsilon"
+        return f"{self.label} predicts {found}, by one UNet run ({offset:.2f}); --prediction overrides it"
+
+    def preset_for(self, names: Sequence[str]) -> str | None:
+        return guess_preset(names)
+
+    def with_loras(self, given: Sequence[tuple[Name, float]], /, progress: Progress = silent) -> SdModel:
+        return loras.with_loras(self, given, progress=progress)
+
+    def load_controlnet(self, name: Name, progress: Progress = silent) -> ControlNet:
+        return controlnets.load_controlnet(name, self, progress=progress)
+
+    def load_embedding(self, path: Name) -> Embedding:
+        return embeddings.load_embedding(path, self)
+
+
+def guess_preset(names: Sequence[str]) -> str | None:
+    """By the published file names of the few-step models and LoRAs."""
+    for name in (re.sub(r"[\s_-]", "", name.lower()) for name in names):
+        if match := re.search(r"hypersd(?:15|xl)(\d+)steps?(cfg)?", name):
+            if (preset := f"hyper-sd-{match[1]}{'-cfg' if match[2] else ''}") in PRESETS:
+                return preset
+        elif "lcmlora" in name:
+            return "lcm"
+        elif re.search(r"tcdsd(?:15|21|xl)", name):
+            return "tcd"
+        elif re.match(r"(?:stabilityai/)?sd(?:xl)?turbo", name):
+            return "turbo"
+    return None

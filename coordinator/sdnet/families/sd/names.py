@@ -1,0 +1,178 @@
+"""Other tools' names for weights. sdnet's own are those of diffusers and transformers.
+
+Each function gives the same tensors under sdnet's names, and leaves a name that it does not know as it is.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from itertools import count
+
+from sdnet.families.binding import numbers_after
+from sdnet.families.sd.unet import UNetConfig
+from sdnet.files.tensors import Tensors
+
+# From the names of the original latent diffusion code (LDM).
+_UNET_ENDS = {
+    "time_embed.0": "time_embedding.linear_1",
+    "time_embed.2": "time_embedding.linear_2",
+    "label_emb.0.0": "add_embedding.linear_1",
+    "label_emb.0.2": "add_embedding.linear_2",
+    "input_blocks.0.0": "conv_in",
+    "out.0": "conv_norm_out",
+    "out.2": "conv_out",
+    "middle_block_out.0": "controlnet_mid_block",
+}
+_RESNET = {
+    "in_layers.0": "norm1",
+    "in_layers.2": "conv1",
+    "emb_layers.1": "time_emb_proj",
+    "out_layers.0": "norm2",
+    "out_layers.3": "conv2",
+    "skip_connection": "conv_shortcut",
+}
+_VAE_ATTENTION = {
+    **{"norm": "group_norm", "q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"},
+    **{"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"},  # diffusers before 0.17
+}
+_OPEN_CLIP = {
+    "token_embedding": "embeddings.token_embedding",
+    "positional_embedding": "embeddings.position_embedding.weight",
+    "ln_final": "final_layer_norm",
+    "transformer.resblocks": "encoder.layers",
+}
+_OPEN_CLIP_LAYER = {
+    "ln_1": "layer_norm1",
+    "ln_2": "layer_norm2",
+    "attn": "self_attn",
+    "mlp.c_fc": "mlp.fc1",
+    "mlp.c_proj": "mlp.fc2",
+}
+_NUMBER = r"([0-9]{1,4})"
+_FUSED = re.compile(r"(.*\.self_attn\.)in_proj[._](weight|bias)")
+
+
+def rename(name: str, prefixes: Mapping[str, str]) -> str:
+    """Replaces the longest of `prefixes` that `name` starts with, up to a dot."""
+    end = len(name)
+    while end > 0:
+        if name[:end] in prefixes:
+            return prefixes[name[:end]] + name[end:]
+        end = name.rfind(".", 0, end)
+    return name
+
+
+def _renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
+    return {rename(name, prefixes): tensor for name, tensor in tensors.items()}
+
+
+def _stage(ldm: str, block: str, position: int) -> dict[str, str]:
+    return _resnet(f"{ldm}.0", f"{block}.resnets.{position}") | {f"{ldm}.1": f"{block}.attentions.{position}"}
+
+
+def _resnet(ldm: str, own: str) -> dict[str, str]:
+    return {f"{ldm}.{theirs}": f"{own}.{ours}" for theirs, ours in _RESNET.items()}
+
+
+def _common_prefixes() -> dict[str, str]:
+    middle = _resnet("middle_block.0", "mid_block.resnets.0") | _resnet("middle_block.2", "mid_block.resnets.1")
+    return _UNET_ENDS | middle | {"middle_block.1": "mid_block.attentions.0"}
+
+
+def unet_tensors(tensors: Tensors) -> Tensors:
+    """For a UNet or a ControlNet. LDM numbers blocks straight through, with gaps in some pruned models."""
+    if "input_blocks.0.0.weight" not in tensors:
+        return tensors
+    prefixes = _common_prefixes()
+    if "middle_block.1.in_layers.0.weight" in tensors:  # a middle block pruned of its attention
+        prefixes |= _resnet("middle_block.1", "mid_block.resnets.1")
+
+    level = position = 0
+    for number in numbers_after(tensors, "input_blocks.")[1:]:
+        if f"input_blocks.{number}.0.op.weight" in tensors:
+            prefixes[f"input_blocks.{number}.0.op"] = f"down_blocks.{level}.downsamplers.0.conv"
+            level, position = level + 1, 0
+        else:
+            prefixes |= _stage(f"input_blocks.{number}", f"down_blocks.{level}", position)
+            position += 1
+
+    level = position = 0
+    for number in numbers_after(tensors, "output_blocks."):
+        prefixes |= _stage(f"output_blocks.{number}", f"up_blocks.{level}", position)
+        position += 1
+        for slot in range(3):
+            if f"output_blocks.{number}.{slot}.conv.weight" in tensors:
+                prefixes[f"output_blocks.{number}.{slot}.conv"] = f"up_blocks.{level}.upsamplers.0.conv"
+                level, position = level + 1, 0
+
+    hint = numbers_after(tensors, "input_hint_block.")
+    inner = (f"blocks.{index}" for index in range(len(hint) - 2))
+    for number, name in zip(hint, ("conv_in", *inner, "conv_out"), strict=False):
+        prefixes[f"input_hint_block.{number}"] = f"controlnet_cond_embedding.{name}"
+    for index, number in enumerate(numbers_after(tensors, "zero_convs.")):
+        prefixes[f"zero_convs.{number}.0"] = f"controlnet_down_blocks.{index}"
+    return _renamed(tensors, prefixes)
+
+
+def ldm_prefixes(config: UNetConfig) -> dict[str, str]:
+    """For `rename`, from sdnet's names to those that LDM would give this UNet."""
+    prefixes, numbers = _common_prefixes(), count(1)
+    for index, level in enumerate(config.down):
+        for position in range(len(level.depths)):
+            prefixes |= _stage(f"input_blocks.{next(numbers)}", f"down_blocks.{index}", position)
+        prefixes[f"input_blocks.{next(numbers)}.0.op"] = f"down_blocks.{index}.downsamplers.0.conv"
+    number = -1
+    for index, level in enumerate(config.up):
+        for position in range(len(level.depths)):
+            prefixes |= _stage(f"output_blocks.{(number := number + 1)}", f"up_blocks.{index}", position)
+        prefixes[f"output_blocks.{number}.{2 if level.depths[-1] else 1}.conv"] = f"up_blocks.{index}.upsamplers.0.conv"
+    return {ours: theirs for theirs, ours in prefixes.items()}
+
+
+def vae_tensors(tensors: Tensors) -> Tensors:
+    prefixes = {}
+    for half in ("encoder", "decoder"):
+        prefixes[f"{half}.norm_out"] = f"{half}.conv_norm_out"
+        for position in range(2):
+            prefixes[f"{half}.mid.block_{position + 1}"] = f"{half}.mid_block.resnets.{position}"
+        attention = f"{half}.mid_block.attentions.0"
+        for theirs, ours in _VAE_ATTENTION.items():
+            prefixes[f"{half}.mid.attn_1.{theirs}"] = prefixes[f"{attention}.{theirs}"] = f"{attention}.{ours}"
+        prefixes[f"{half}.mid.attn_1"] = attention
+    for half, way in (("encoder", "down"), ("decoder", "up")):
+        levels = numbers_after(tensors, f"{half}.{way}.")
+        # LDM numbers the decoder's levels by resolution, not in the order they run.
+        for index, number in enumerate(levels if way == "down" else reversed(levels)):
+            prefixes[f"{half}.{way}.{number}.block"] = f"{half}.{way}_blocks.{index}.resnets"
+            prefixes[f"{half}.{way}.{number}.{way}sample"] = f"{half}.{way}_blocks.{index}.{way}samplers.0"
+    return {rename(name, prefixes).replace(".nin_shortcut.", ".conv_shortcut."): t for name, t in tensors.items()}
+
+
+def taesd_tensors(tensors: Tensors) -> Tensors:
+    """The original's decoder starts with a clamp, which diffusers does not count as a layer."""
+    renamed = {}
+    bare = "encoder" if "0.weight" in tensors else "decoder"
+    for name, tensor in tensors.items():
+        if match := re.fullmatch(rf"(?:(?:taesd_)?(encoder|decoder)\.)?{_NUMBER}\.(.+)", name):
+            half = match[1] or bare
+            name = f"{half}.layers.{int(match[2]) - (half == 'decoder')}.{match[3]}"
+        renamed[name] = tensor
+    return renamed
+
+
+def clip_tensors(tensors: Tensors) -> Tensors:
+    renamed = {}
+    for theirs, tensor in tensors.items():
+        name = rename(theirs, _OPEN_CLIP).removeprefix("transformer.").removeprefix("text_model.")
+        if match := re.match(rf"encoder\.layers\.{_NUMBER}\.", name):
+            name = match[0] + rename(name[match.end() :], _OPEN_CLIP_LAYER)
+        if (fused := _FUSED.fullmatch(name)) and tensor.shape and tensor.shape[0] % 3 == 0:
+            third = tensor.shape[0] // 3
+            for index, letter in enumerate("qkv"):
+                renamed[f"{fused[1]}{letter}_proj.{fused[2]}"] = tensor.rows(index * third, (index + 1) * third)
+        elif name == "text_projection" and len(tensor.shape) == 2:  # a matrix to multiply by, not a linear layer
+            renamed["text_projection.weight"] = tensor.transposed()
+        else:
+            renamed[name] = tensor
+    return renamed

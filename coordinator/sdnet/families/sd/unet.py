@@ -1,0 +1,176 @@
+"""The denoising UNet of SD 1.x, SD 2.x and SDXL (Rombach et al. 2022; Podell et al. 2023)."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from sdnet.networks.layers import Layers, Weights, resnet
+from sdnet_proto.graph import Builder, Value
+
+
+@dataclass(frozen=True)
+class Level:
+    """The blocks at one resolution."""
+
+    channels: int
+    heads: int
+    depths: tuple[int, ...]  # for each residual block, the transformer blocks that follow it
+
+
+@dataclass(frozen=True)
+class UNetConfig:
+    down: tuple[Level, ...]
+    middle: Level | None  # pruned models have none
+    up: tuple[Level, ...]  # empty in a ControlNet
+    text_width: int
+    in_channels: int = 4  # 9 when inpainting: the latent, the mask, the latent of the masked picture
+    out_channels: int = 4
+    groups: int = 32
+    epsilon: float = 1e-5
+    added_width: int = 0  # SDXL: the pooled text, then the sinusoids of six sizes
+    size_width: int = 256  # of each of those sinusoids
+
+    @property
+    def time_width(self) -> int:
+        return self.down[0].channels
+
+
+@dataclass(frozen=True, eq=False)
+class UNet:
+    config: UNetConfig
+    weights: Weights
+
+    def time_input(self, timestep: float) -> np.ndarray:
+        """The `time` input, (1, 1, 1, time_width). It serves the ControlNets too."""
+        return _time_input(timestep, self.config.time_width)
+
+    def added_input(self, pooled: np.ndarray, height: int, width: int) -> np.ndarray:
+        """SDXL's `added` input, (n, 1, 1, added_width), from (n, projection), for an uncropped picture."""
+        sizes = sinusoid([height, width, 0, 0, height, width], self.config.size_width).reshape(1, -1)
+        rows = pooled.reshape(-1, pooled.shape[-1]).astype(np.float32)
+        return np.concatenate([rows, sizes.repeat(len(rows), 0)], axis=1)[:, None, None]
+
+
+@lru_cache(1024)
+def _time_input(timestep: float, width: int) -> np.ndarray:
+    """Every picture with the same schedule has the same ones."""
+    return sinusoid([timestep], width).reshape(1, 1, 1, -1)
+
+
+def sinusoid(values: Sequence[float], width: int) -> np.ndarray:
+    """A row for each value: cosines, then sines."""
+    half = width // 2
+    angles = np.outer(values, 10000.0 ** (-np.arange(half) / half))
+    return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+
+
+class Conditioning(NamedTuple):
+    """What every block is told."""
+
+    time: Value
+    text: Value
+
+
+def unet(
+    b: Builder,
+    net: UNet,
+    latent: Value,
+    time: Value,
+    text: Value,
+    added: Value | None = None,
+    residual: Callable[[int, Value], Value] | None = None,
+) -> Value:
+    """Predicts for each item of `text`, (n, tokens, 1, text_width). `latent` and `time` may be a batch of one.
+
+    `residual` gives what the ControlNets add to a value. They are counted from the middle block's, and each is asked
+    for only where the up path needs it, so that the large ones have longest to arrive from another worker.
+    """
+    config, layers = net.config, Layers(b, net.weights)
+    told = Conditioning(embed_time(layers, config, time, added), text)
+
+    skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels), told)
+    x = middle_block(layers, config, skips[-1], told)
+    numbers = count()
+
+    def controlled(value: Value) -> Value:
+        return value + residual(next(numbers), value) if residual else value
+
+    x = controlled(x)
+    for index, level in enumerate(config.up):
+        block = layers / "up_blocks" / index
+        for position in range(len(level.depths)):
+            x = _stage(block, config, level, position, b.concat(x, controlled(skips.pop())), told)
+        if skips:
+            x = block.conv("upsamplers.0.conv", b.upsample(x, skips[-1].shape.h, skips[-1].shape.w), level.channels)
+
+    x = layers.silu(layers.group_norm("conv_norm_out", x, config.groups, config.epsilon))
+    return b.repeat(layers.conv("conv_out", x, config.out_channels), text.shape.n)
+
+
+def embed_time(layers: Layers, config: UNetConfig, time: Value, added: Value | None) -> Value:
+    """Every residual block starts with the same SiLU of this vector, so it is applied here."""
+
+    def perceptron(inner: Layers, x: Value) -> Value:
+        width = 4 * config.time_width
+        return inner.linear("linear_2", inner.silu(inner.linear("linear_1", x, width)), width)
+
+    embedding = perceptron(layers / "time_embedding", time)
+    if config.added_width:
+        if added is None:
+            raise ValueError("an SDXL network needs the `added` input")
+        embedding = embedding + perceptron(layers / "add_embedding", added)
+    return layers.silu(embedding)
+
+
+def down_path(layers: Layers, config: UNetConfig, x: Value, told: Conditioning) -> list[Value]:
+    """The skip connections, starting with `x` itself."""
+    skips = [x]
+    for index, level in enumerate(config.down):
+        block = layers / "down_blocks" / index
+        for position in range(len(level.depths)):
+            skips.append(_stage(block, config, level, position, skips[-1], told))
+        if index < len(config.down) - 1:
+            skips.append(block.conv("downsamplers.0.conv", skips[-1], level.channels, stride=2))
+    return skips
+
+
+def middle_block(layers: Layers, config: UNetConfig, x: Value, told: Conditioning) -> Value:
+    if config.middle is not None:
+        for position in range(len(config.middle.depths)):
+            x = _stage(layers / "mid_block", config, config.middle, position, x, told)
+    return x
+
+
+def _stage(block: Layers, config: UNetConfig, level: Level, position: int, x: Value, told: Conditioning) -> Value:
+    x = resnet(block / "resnets" / position, x, level.channels, config.groups, config.epsilon, told.time)
+    if not level.depths[position]:
+        return x
+    layers = block / "attentions" / position
+    h = layers.linear("proj_in", layers.group_norm("norm", x, config.groups, 1e-6), level.channels)
+    for index in range(level.depths[position]):
+        h = _transformer_block(layers / "transformer_blocks" / index, h, told.text, level.heads)
+    x, h = layers.builder.same_batch(x, h)
+    return layers.linear("proj_out", h, level.channels) + x
+
+
+def _transformer_block(layers: Layers, x: Value, text: Value, heads: int) -> Value:
+    h = layers.layer_norm("norm1", x)
+    x = _attend(layers / "attn1", h, h, heads, x)
+    x = _attend(layers / "attn2", layers.layer_norm("norm2", x), text, heads, x)
+    h = layers.builder.geglu(layers.linear("ff.net.0.proj", layers.layer_norm("norm3", x), 8 * x.shape.c))
+    return layers.linear("ff.net.2", h, x.shape.c) + x
+
+
+def _attend(layers: Layers, x: Value, context: Value, heads: int, residual: Value) -> Value:
+    b, channels = layers.builder, x.shape.c
+    q = layers.linear("to_q", x, channels, bias=False)
+    k = layers.linear("to_k", context, channels, bias=False)
+    v = layers.linear("to_v", context, channels, bias=False)
+    h, residual = b.same_batch(b.attention(q, k, v, heads), residual)
+    return layers.linear("to_out.0", h, channels) + residual

@@ -1,0 +1,268 @@
+"""From what the user typed (a file, a folder, a hub id or `demo`) to opened files."""
+
+from __future__ import annotations
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeAlias
+
+from sdnet.files import hub
+from sdnet.files.containers import SUFFIXES, is_lfs_pointer, open_shards
+from sdnet.files.errors import ModelError, quoted, unreadable
+from sdnet.files.progress import Progress
+from sdnet.files.tensors import TensorFile
+from sdnet.text_files import as_text
+from sdnet_proto.sizes import MIB
+
+Name: TypeAlias = "str | os.PathLike[str]"
+Settings = dict[str, Any]
+# From a pipeline's folders and its model_index.json to the folders to read, each with whether it must hold weights.
+PartsOf = Callable[[Collection[str], Settings | None], Mapping[str, bool]]
+
+DEMO = "demo"
+DEMO_FOLDER = Path(__file__).resolve().parent.parent / "data" / "demo"
+INDEX = "model_index.json"
+SCHEDULER = "scheduler/scheduler_config.json"
+MAX_CONFIG_BYTES = MIB
+
+# The names that libraries save weights under, each with the configuration that lies beside it.
+_STANDARD = {
+    "diffusion_pytorch_model": "config.json",
+    "model": "config.json",
+    "pytorch_model": "config.json",
+    "adapter_model": "adapter_config.json",
+    "pytorch_lora_weights": "",
+    "learned_embeds": "",
+}
+_SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
+_TAESD_HALF = re.compile(r"(?<![a-z])(de|en)coder")
+
+
+@dataclass(frozen=True)
+class Source:
+    """One network's tensors, or a single-file checkpoint's, with the diffusers configuration if there is one."""
+
+    shown: str  # in messages
+    label: str
+    file: TensorFile
+    settings: Settings = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Folder:
+    """A diffusers pipeline."""
+
+    shown: str
+    label: str
+    parts: dict[str, Source]
+    scheduler: Settings
+
+
+def open_model(name: Name, parts_of: PartsOf, progress: Progress) -> Source | Folder:
+    shown, label, folder, files = _find(name, "model", partial(_choose_model, parts_of), progress)
+    if len({file.partition("/")[0] for file in files if "/" in file}) < 2 and INDEX not in files:
+        return _open(shown, label, folder, files)
+    parts = {}
+    for part in sorted({file.partition("/")[0] for file in files if file.endswith(SUFFIXES)}):
+        parts[part] = _open(f"{shown}/{part}", label, folder, [file for file in files if file.startswith(f"{part}/")])
+    return Folder(shown, label, parts, read_settings(folder / SCHEDULER))
+
+
+def open_part(name: Name, what: str, subfolder: str, progress: Progress) -> Source:
+    """A file that goes with a model. A pipeline's folder would hold it in `subfolder`."""
+
+    def choose(files: Collection[str], folder: Path | None) -> list[str]:
+        inside = _standard_weights(files, f"{subfolder}/", folder) if subfolder else []
+        return inside or _standard_weights(files, "", folder) or _only_file(files, what)
+
+    return _open(*_find(name, what, choose, progress))
+
+
+def other_taesd_half(source: Source) -> Source | None:
+    """The original TAESD is two files, `..._encoder` and `..._decoder`."""
+    path = source.file.path
+    other = path.with_name(_TAESD_HALF.sub(lambda half: "encoder" if half[1] == "de" else "decoder", path.name))
+    if other == path or not other.is_file():
+        return None
+    return _open(str(other), source.label, other.parent, [other.name])
+
+
+def read_settings(path: Path) -> Settings:
+    """Empty if the file is absent."""
+    try:
+        if not path.is_file():
+            return {}
+        if path.stat().st_size > MAX_CONFIG_BYTES:
+            raise ModelError(f"{path} is too large to be a configuration; the limit is {MAX_CONFIG_BYTES:,} bytes")
+        with open(path, "rb") as file, as_text(file) as text:
+            settings = json.load(text)
+    except OSError as problem:
+        raise unreadable(path, problem) from None
+    except (ValueError, RecursionError):
+        settings = None
+    if not isinstance(settings, dict):
+        raise ModelError(f"{path} is not a JSON object; restore it from where the model came from")
+    return settings
+
+
+def _open(shown: str, label: str, folder: Path, files: Sequence[str]) -> Source:
+    paths = [folder / file for file in files if len(files) == 1 or not file.endswith(".json")]
+    file = open_shards(paths)
+    # A checkpoint is often called model.safetensors too, in a folder whose config.json is about something else.
+    alone = _stem(paths[0].name) == "model" and len(paths) == len(files)
+    config = "" if alone else _STANDARD.get(_stem(paths[0].name), "")
+    return Source(shown, label, file, read_settings(paths[0].with_name(config)) if config else {})
+
+
+def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tuple[str, str, Path, list[str]]:
+    """What to call it in messages and in pictures, a folder, and the files in it to read."""
+    text = os.fspath(name)
+    if text == DEMO:
+        return DEMO, DEMO, DEMO_FOLDER, _choose_in(DEMO_FOLDER, DEMO, choose)
+    path = Path(os.path.expanduser(text))
+    if text and os.path.isdir(path):
+        return text.rstrip("/") or text, path.resolve().name, path, _choose_in(path, text, choose)
+    if text and os.path.exists(path):
+        if path.name in (INDEX, "config.json") or path.name.endswith(".index.json"):
+            return _find(path.parent.absolute(), what, choose, progress)
+        standard = _stem(path.name) in _STANDARD and _stem(path.name) != "model"
+        files = _shards_of(path.name, [p.name for p in path.parent.iterdir()]) if _SHARD.search(path.name) else []
+        return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
+
+    reference = hub.Reference.parse(text)
+    if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
+        raise ModelError(f"there is no {what} at {text or 'an empty name'}{_suggestion(path)}")
+
+    def choose_from_hub(files: Collection[str], folder: Path | None) -> list[str]:
+        if not reference.file:
+            return _chosen(text, choose, files, folder)
+        if reference.file not in files:
+            raise ModelError(f"{reference.repository} has no file {reference.file}{_listed(_weight_files(files))}")
+        config = _STANDARD.get(_stem(reference.file), "")
+        beside = str(PurePosixPath(reference.file).with_name(config)) if config else ""
+        return [reference.file, *([beside] if beside in files else [])]
+
+    return text, text, *hub.fetch(reference, choose_from_hub, progress)
+
+
+def _choose_in(folder: Path, shown: str, choose: hub.Chooser) -> list[str]:
+    try:
+        return _chosen(shown, choose, hub.files_in(folder), folder)
+    except OSError as problem:
+        raise unreadable(folder, problem) from None
+
+
+def _chosen(shown: str, choose: hub.Chooser, files: Collection[str], folder: Path | None) -> list[str]:
+    try:
+        return choose(files, folder)
+    except Unsuitable as problem:
+        raise ModelError(f"{shown} {problem}") from None
+
+
+class Unsuitable(Exception):
+    """The rest of a sentence about a folder or a repository."""
+
+
+def named_parts(index: Settings) -> set[str]:
+    return {part for part, library in index.items() if library not in (None, [None, None])}
+
+
+def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None) -> list[str]:
+    index = read_settings(folder / INDEX) if folder and INDEX in files else {}
+    parts = parts_of({file.partition("/")[0] for file in files if "/" in file}, index if INDEX in files else None)
+    if not parts:
+        return _standard_weights(files, "", folder) or _only_file(files, "model")
+
+    named = named_parts(index)
+    if _is_cache(folder) and "scheduler" in named and SCHEDULER not in files:
+        raise Unsuitable(f"lacks {SCHEDULER}; download the whole model")
+    chosen = [INDEX] if INDEX in files else []
+    chosen += [SCHEDULER] if SCHEDULER in files else []
+    for part, needed in parts.items():
+        weights = _standard_weights(files, f"{part}/", folder)
+        if not weights and (needed or (_is_cache(folder) and part in named)):
+            raise Unsuitable(f"has no weights in its {part} folder; download the whole model")
+        chosen += weights
+    return chosen
+
+
+def _is_cache(folder: Path | None) -> bool:
+    """A hub's cache may hold part of a model, and the rest can be fetched."""
+    return folder is not None and folder.parent.name == "snapshots"
+
+
+def _standard_weights(files: Collection[str], prefix: str, folder: Path | None) -> list[str]:
+    """The best complete set of weights directly under `prefix`, with its configuration."""
+    names = [file for file in _weight_files(files) if file.startswith(prefix) and "/" not in file[len(prefix) :]]
+    # Half precision halves a download. Of files that are here already, the plain one is what diffusers would read.
+    variants = ("", "fp16", "bf16") if folder and not _is_cache(folder) else ("fp16", "bf16", "")
+
+    def rank(name: str) -> tuple[bool, int, int]:
+        path = PurePosixPath(_SHARD.sub("", name))
+        variant = path.stem.partition(".")[2]
+        pointer = folder is not None and is_lfs_pointer(folder / name)
+        return pointer, variants.index(variant) if variant in variants else len(variants), SUFFIXES.index(path.suffix)
+
+    standard = (name for name in sorted(names) if _stem(name) in _STANDARD and (prefix or _stem(name) != "model"))
+    best = min(standard, key=rank, default=None)
+    if best is None:
+        return []
+    config = prefix + _STANDARD[_stem(best)]
+    return [*(_shards_of(best, names) if _SHARD.search(best) else [best]), *([config] if config in files else [])]
+
+
+def _shards_of(one: str, names: Collection[str]) -> list[str]:
+    match = _SHARD.search(one)
+    assert match is not None
+    shards = [_SHARD.sub(f"-{number:05}-of-{match[2]}", one) for number in range(1, int(match[2]) + 1)]
+    if missing := sorted(set(shards) - set(names)):
+        raise ModelError(f"{one} is one of {len(shards)} shards, and {missing[0]} is missing; download them all")
+    return shards or [one]
+
+
+def _only_file(files: Collection[str], what: str) -> list[str]:
+    """Copies in several containers count as one, and so do the two halves of a TAESD."""
+    names = sorted((name for name in _weight_files(files) if "/" not in name), key=_container_rank)
+    if not names:
+        raise Unsuitable(f"holds no {what}{_listed(_weight_files(files))}")
+    stems = {PurePosixPath(name).stem for name in names}
+    if len({_TAESD_HALF.sub("", stem) for stem in stems}) > 1:
+        raise Unsuitable(f"holds several files; name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}")
+    return names[:1]
+
+
+def _container_rank(name: str) -> tuple[int, str]:
+    return SUFFIXES.index(PurePosixPath(name).suffix), name
+
+
+def _weight_files(files: Collection[str]) -> list[str]:
+    """Without the `._` shadows that macOS leaves on other systems' disks."""
+    return [file for file in files if file.endswith(SUFFIXES) and not PurePosixPath(file).name.startswith(".")]
+
+
+def _stem(name: str) -> str:
+    return _SHARD.sub("", PurePosixPath(name).name).partition(".")[0]
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return f" (it has {', '.join(map(quoted, sorted(names)[:8]))}{more})" if names else ""
+
+
+def _suggestion(path: Path) -> str:
+    if os.path.islink(path):
+        return ": it is a link to a file that is gone"
+    try:
+        names = [name for name in os.listdir(path.parent) if name.lower().endswith(SUFFIXES)]
+    except (OSError, ValueError):
+        names = []
+    close = difflib.get_close_matches(path.name[:200], names, n=1, cutoff=0.5)
+    return (
+        f"; did you mean {path.with_name(close[0])}?" if close else "; give a file, a folder or a hub id (OWNER/NAME)"
+    )

@@ -1,0 +1,127 @@
+"""All that planning knows of a worker, and how long work takes there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from sdnet.planning.cost import Cost, Timing, Work
+from sdnet.planning.cuts import PartKey
+from sdnet_proto.chain import MAX_SEQUELS
+from sdnet_proto.reports import Speed
+
+# A run that probably cannot fit is not ruled out, since the worker's memory may change. It loses to any that can.
+UNFIT_SECONDS = 1e6
+CALL_SECONDS = 0.001  # that a call takes in the two programs, beyond the link's delay
+BINDING_SECONDS = 0.0015  # to plan and bind one operation, when a graph is loaded
+RELEVANT_DISTANCE = 3.0  # at which a timing of another graph has lost most of its weight
+CHAIN_SECONDS = 0.25  # a chain is one turn on the device, so other coordinators wait this long
+
+
+def chain_length(step_seconds: float) -> int:
+    """How many steps a card is asked for at once."""
+    return max(1, min(MAX_SEQUELS, int(CHAIN_SECONDS / max(step_seconds, 1e-6))))
+
+
+class Fit(NamedTuple):
+    """How a part would live within a worker's budget."""
+
+    weight_bytes: int  # resident
+    working_bytes: int
+    streamed_bytes: int = 0
+    tiled: bool = False
+    fits: bool = True
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.weight_bytes + self.working_bytes
+
+    def tightness(self) -> tuple[int, ...]:
+        return not self.fits, self.tiled, self.streamed_bytes, self.peak_bytes
+
+
+@dataclass(frozen=True, eq=False)
+class Device:
+    name: str
+    speed: Speed
+    budget_bytes: int
+    link_bytes_per_second: float
+    round_trip_seconds: float
+    missing_bytes: Mapping[str, int] = field(default_factory=dict)  # by module, the weights that it does not hold
+    loaded: frozenset[str] = frozenset()  # modules whose weights are on the device
+    share: float = 1.0  # of the device's time that we would get, given its duty and its other users
+    processor: str = ""  # equal for workers that compute on the same chip; empty if it has its own
+    cores: frozenset[int] = frozenset()  # those that a worker on the host's processor may use
+    threads: int = 1
+    kernels: str = ""  # equal for workers that compute the same bits
+    timings: tuple[Timing, ...] = ()
+    runs_ahead: bool = False  # it is given quick steps in chains
+    lacks: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by module, the features that it is too old for
+    # The worker's own forecasts, where it was asked: how each part fits, and the peak over a set of them.
+    fits: Mapping[PartKey, Fit] = field(default_factory=dict)
+    peaks: Mapping[frozenset[PartKey], int] = field(default_factory=dict)
+
+    @property
+    def item_bytes(self) -> int:
+        return 4 if self.speed.dtype == "f32" else 2
+
+    def compute_seconds(self, cost: Cost) -> float:
+        """By its measured rates, corrected by the most similar graph that it has really run."""
+        seconds = self._by_rates(cost.work)
+        known = [(timing.distance(cost), timing) for timing in self.timings if timing.stage == cost.stage]
+        if known:
+            distance, timing = min(known)
+            seconds *= (timing.seconds / self._by_rates(timing.work)) ** math.exp(
+                -((distance / RELEVANT_DISTANCE) ** 2)
+            )
+        return seconds / self.share
+
+    def _by_rates(self, work: Work) -> float:
+        speed = self.speed
+        return (
+            work.conv_flops / speed.conv_flops
+            + work.linear_flops / speed.linear_flops
+            + work.attention_flops / speed.attention_flops
+            + work.elements * self.item_bytes / speed.bytes_per_second
+            + work.launches * speed.launch_seconds
+        )
+
+    def transfer_seconds(self, size: float) -> float:
+        return size / self.link_bytes_per_second
+
+    def call_seconds(self, size: float) -> float:
+        """What a call that moves `size` bytes takes, apart from computing."""
+        return CALL_SECONDS + self.round_trip_seconds + self.transfer_seconds(size)
+
+    def first_load_seconds(self, cost: Cost) -> float:
+        return self.load_seconds(cost.parameters * self.item_bytes) + cost.work.launches * BINDING_SECONDS
+
+    def load_seconds(self, size: float) -> float:
+        return size / self.speed.load_bytes_per_second
+
+    def rough_fit(self, costs: Sequence[Cost], tiles: bool) -> Fit:
+        """A lower bound, for choosing which workers to ask. Only a worker knows its kernels, bands and buffer limit."""
+        parameters, budget = sum(cost.parameters for cost in costs), self.budget_bytes
+        working = max(cost.working_elements for cost in costs) * self.item_bytes
+        if parameters * self.item_bytes + working <= budget:
+            return Fit(parameters * self.item_bytes, working)
+        weights, working = 2 * parameters, working // costs[0].batch  # half precision, and one batch item at a time
+        tiled = working >= budget
+        if tiled and not tiles:
+            return Fit(0, working, weights, fits=False)
+        working = budget // 2 if tiled else working
+        streamed = max(0, weights + working - budget)
+        return Fit(weights - streamed, working, streamed, tiled)
+
+    def crowding(self, others: Sequence[Device]) -> float:
+        """How many times slower it runs while `others` compute too."""
+        if not self.processor:
+            return 1.0
+        rivals = [other for other in others if other is not self and other.processor == self.processor]
+        if not self.cores:
+            return 1.0 + len(rivals)
+        rivals = [self, *(other for other in rivals if other.cores & self.cores)]
+        cores = frozenset().union(*(rival.cores for rival in rivals))
+        return max(1.0, sum(min(rival.threads, len(rival.cores)) for rival in rivals) / len(cores))

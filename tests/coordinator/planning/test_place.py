@@ -1,0 +1,54 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from sdnet.planning.place import by_public_name, parse_place
+from sdnet_proto.errors import SdnetError
+
+
+@pytest.mark.parametrize(
+    ("text", "module", "places"),
+    [
+        ("", "unet", ()),
+        ("cpu", "controlnet2", ("cpu",)),
+        ("cpu, Diffusion = a + b", "unet", ("a", "b")),
+        ("TE=phone", "clip", ("phone",)),
+        ("control=a,controlnet2=b", "controlnet1", ("a",)),
+        ("controlnet2=b,control=a", "controlnet2", ("b",)),
+        ("vae=a,vae=[::1]:7", "vae", ("[::1]:7",)),
+        ("cpu,unet=auto", "unet", ()),
+    ],
+)
+def test_places(text, module, places):
+    assert parse_place(text).of(module) == places
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [("unit=a", "unknown module"), ("vae2=a", "unknown"), ("unet=", "cannot read"), ("a+b+c", "at most two")],
+)
+def test_mistakes(text, cause):
+    with pytest.raises(SdnetError, match=cause):
+        parse_place(text)
+
+
+@given(st.lists(st.sampled_from([*"=+, :ab2İ", "unet", "auto", "control"])).map("".join))
+def test_any_text_is_read_or_refused(text):
+    try:
+        place = parse_place(text)
+    except SdnetError as error:
+        assert "--place" in str(error)
+    else:
+        assert all(len(places) <= 2 and all(places) for places in (place.default, *place.modules.values()))
+
+
+def test_a_family_may_add_a_module():
+    assert parse_place("Guide=a", further=["guide"]).of("guide") == ("a",)
+    with pytest.raises(SdnetError, match=r"the modules are .*guide"):
+        parse_place("gide=a", further=["guide"])
+
+
+def test_numbered_modules_are_reported_by_their_kind():
+    placement = {"unet": ("a",), "controlnet1": ("b",), "controlnet2": ("a",), "controlnet3": ("b",)}
+    assert by_public_name(placement)["controlnet"] == ["b", "a"]
+    assert by_public_name({"controlnet1": ("a",)}) == {"controlnet": ["a"]}
