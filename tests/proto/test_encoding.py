@@ -24,8 +24,8 @@ def every_operation():
     b = Builder("unet")
     x = b.linear(b.input("x", (1, 4, 4, 8)), merged, vector)
     x = b.layer_norm(b.group_norm(x, vector, vector, 2, 1e-6), vector, vector)
-    with b.module("controlnet"):
-        x = b.activation(b.attention(x, x, x, 2, causal=True), "silu")
+    b.module = "controlnet"
+    x = b.activation(b.attention(x, x, x, 2, causal=True), "silu")
     x = b.scale(b.shift(x, b.input("t", (2, 1, 1, 8), "job")), b.input("s", (1, 1, 1, 1), "late"))
     return b.finish(y=b.upsample(b.slice(b.affine(b.geglu(b.concat(x, x + x)), 2, 1), 1, 3)), hidden=x)
 

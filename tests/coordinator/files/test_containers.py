@@ -9,7 +9,8 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors import SafetensorError
+from safetensors.torch import load, save_file
 
 from sdnet.files.containers import open_shards, open_tensors
 from sdnet.files.errors import ModelError
@@ -44,6 +45,20 @@ def test_reads_what_safetensors_writes(scratch, specs):
     assert opened.tensors.keys() == state.keys()
     for name, tensor in opened.tensors.items():
         np.testing.assert_array_equal(tensor.floats(), state[name].float().numpy(), strict=True)
+
+
+@given(damages)
+def test_whatever_the_safetensors_library_reads_is_read_alike(scratch, damage):
+    save_file({"a": torch.rand(3, 2), "b": torch.rand(2).half(), "c": torch.rand(4).bfloat16()}, scratch, {"k": "v"})
+    scratch.write_bytes(damage(scratch.read_bytes()))
+    try:
+        theirs = load(scratch.read_bytes())
+    except SafetensorError:
+        return  # sdnet also opens some files that the library refuses; the next test covers those
+    ours = open_tensors(scratch).tensors
+    assert ours.keys() == theirs.keys()
+    for name, tensor in theirs.items():
+        np.testing.assert_array_equal(ours[name].floats(), tensor.float().numpy(), strict=True)
 
 
 @given(damages)

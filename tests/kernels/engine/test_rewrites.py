@@ -6,14 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.families.sd.synthetic import synthetic_model
-from sdnet.networks import unet
+from sdnet.families.sd.unet import unet
 from sdnet_kernels.engine.bands import in_bands
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights
-from sdnet_proto import ops
-from sdnet_proto.errors import DoesNotFit
+from sdnet_proto import ops, weights
+from sdnet_proto.errors import DoesNotFit, GraphError
+from sdnet_proto.evaluate import evaluate
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.fusion import fuse, merge_siblings
 from sdnet_proto.graph import Builder, per_step
+from sdnet_proto.operation import Lowered, RowWise
 from sdnet_proto.program import window
 from support.random_graphs import inputs_for, random_graph
 from support.torch_oracle import relative_error, run_graph, run_nodes
@@ -87,3 +89,37 @@ def test_a_unet_step_is_left_with_little_but_products_and_norms():
     linears = [node for node in step if isinstance(node.op, FusedConv)]
     assert sum(node.shape.pixels == 1 for node in linears) == 3, "the time perceptron, then all projections as one"
     assert not any(node.shape.h == 77 for node in linears), "the text's keys and values belong to the job"
+
+
+def example_graph(kind):
+    b, (shapes, arguments, dims) = Builder("unet"), kind.example
+    inputs = [b.input(f"x{index}", shape) for index, shape in enumerate(shapes)]
+    return b.finish(y=b.apply(kind(*arguments), *inputs, weights=[weights.random(each, 1, 0.1) for each in dims]))
+
+
+@pytest.mark.parametrize("kind", ops.WIRE_OPS.values())
+def test_every_operations_bands_and_reference_give_its_result(kind):
+    """A new operation is tried here on its `example`, with no edit to any test."""
+    graph = example_graph(kind)
+    program = fuse(graph)
+    banded = in_bands(program, 1 << 30, 4, max(node.shape.size for node in graph.nodes))
+    assert len(banded.nodes) > len(program.nodes) or not graph.nodes[-1].op.can_start(2)
+    if not issubclass(kind, Lowered):
+        assert relative_error(by_reference(banded, graph), by_reference(program, graph)) < 1e-6
+
+
+def by_reference(program, graph):
+    inputs, values = inputs_for(graph), []
+    for node in program.nodes:
+        if isinstance(node.op, ops.Input):
+            values.append(window(inputs[node.op.name], node.op.item, node.op.row, node.shape))
+            continue
+        at, own = tuple(np.indices(node.shape[:3]).reshape(3, -1)), [evaluate(each).floats() for each in node.weights]
+        values.append(node.op.reference([values[source] for source in node.inputs], own, at).reshape(node.shape))
+    return np.concatenate([values[part.position] for part in program.outputs["y"]], axis=1)
+
+
+def test_an_operation_that_asks_for_rows_that_its_input_lacks_is_stopped(monkeypatch):
+    monkeypatch.setattr(ops.Upsample, "band", RowWise.band)
+    with pytest.raises(GraphError, match="declares the rows"):
+        in_bands(fuse(example_graph(ops.Upsample)), 100_000, 4)
