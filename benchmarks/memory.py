@@ -1,15 +1,15 @@
 #!/usr/bin/env python3
 """How sdnet fits into small devices. Each row is NAME@DEVICE, and runs in a process of its own.
 
-    memory.py decode@opencl prediction@cuda controlnets@cuda
-    memory.py buffers@opencl budget@cuda --model sd15.safetensors --jobs 2
+    memory.py decode@opencl controlnets@cuda
+    memory.py buffers@opencl forecast@cuda --model sd15.safetensors --jobs 2
 
 buffers      a 512x512 f32 picture with --max-alloc 64M, against the unlimited one (needs --model)
 huge-decode  an untiled 2048x2048 decode under a 1024M buffer limit
 decode       the working memory of the untiled 512x512 decode in half precision
 controlnets  512x768 with two ControlNets in f32 under 4500M: peak and step time, beside diffusers with no limit
 budget       a 512x512 picture under --max-memory 1G, against the unlimited one (needs --model)
-prediction   the predicted peak of a 512x512 picture, against the measured one
+forecast     a plan's memory against the measured peak: roomy, in bands and streamed (needs --model)
 sdxl         SDXL with a ControlNet at 1024x1024 in f32 under 5500M, and the host memory that it takes
 
 Rows that compare no picture use full-size networks with made-up weights. Linux only.
@@ -181,15 +181,17 @@ def picture(
         yield session, step
 
 
-def prediction(row: Row) -> None:
-    for dtype in dict.fromkeys((row.args.type, "f32")):
-        with picture(row, synthetic_model(), (512, 512), 0, dtype) as (session, _):
-            worker = worker_of(session.statistics())
-        predicted, measured = worker["predicted_peak_bytes"], worker["peak_bytes"]
-        text = f"{worker['types']['unet']}: predicted {mib(predicted)}, measured {mib(measured)}"
-        row.say(f"{text} ({predicted / measured - 1:+.1%}; within 10%)", abs(predicted / measured - 1) <= 0.1)
-        if worker["types"]["unet"] == "f32":
-            break
+def forecast(row: Row) -> None:
+    options = row.options(row.args.type)
+    for name, limits in (("roomy", {}), ("bands", {"max_alloc": 64 * MIB}), ("streamed", {"max_memory": GIB})):
+        with Pipeline(discover=False, **limits) as pipeline:
+            [planned] = pipeline.plan(options).memory.values()
+            pipeline.generate(options)
+            pipeline.cluster.roster.workers()[0].reset_peak()  # probes are no part of a picture
+            worker = worker_of(pipeline.generate(options).statistics)
+        error = planned / worker["peak_bytes"] - 1
+        text = f"{name}, {worker['types']['unet']}: planned {mib(planned)}, measured {mib(worker['peak_bytes'])}"
+        row.say(f"{text} ({error:+.1%}; within 10%); {measures(worker)}", abs(error) <= 0.1)
 
 
 def diffusers_step(row: Row) -> tuple[Callable[[], float], Callable[[], str]]:
@@ -267,7 +269,7 @@ def sdxl(row: Row) -> None:
 
 
 ROWS = {
-    row.__name__.replace("_", "-"): row for row in (buffers, huge_decode, decode, controlnets, budget, prediction, sdxl)
+    row.__name__.replace("_", "-"): row for row in (buffers, huge_decode, decode, controlnets, budget, forecast, sdxl)
 }
 
 

@@ -6,7 +6,6 @@ import pytest
 from PIL import Image
 
 from sdnet import Control, Options, Pipeline
-from sdnet.cluster import lookahead
 from sdnet.pipeline import Cancellation, Events
 from sdnet.remote.graph import RemoteGraph
 from sdnet_proto.errors import Cancelled
@@ -33,7 +32,7 @@ def draw(cards, monkeypatch):
     with Pipeline([card.address for card in cards], discover=False) as pipeline:
 
         def draw(options, ahead, *events, **settings):
-            monkeypatch.setattr(lookahead, "CHAIN_SECONDS", 1000 if ahead else 0)
+            monkeypatch.setattr("sdnet.planning.device.CHAIN_SECONDS", 1000 if ahead else 0)
             return pipeline.generate(options, *events, **settings)
 
         yield draw

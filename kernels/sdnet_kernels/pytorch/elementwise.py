@@ -93,3 +93,5 @@ class Elementwise(TorchVariant):
                 yield partial(_merge_moments, x, other, share, out)
             case Rows() as op:
                 yield from _copy_rows(op, views)
+            case op:
+                raise NotImplementedError(f"torch has no kernel for {op}")

@@ -8,7 +8,8 @@ import pyopencl as cl
 import pytest
 
 from sdnet.families.sd.synthetic import synthetic_model
-from sdnet.networks import unet, vae_decode
+from sdnet.families.sd.unet import unet
+from sdnet.networks import vae_decode
 from sdnet_kernels.backend import Operands, Precision, Region, Task, Tensor, tensor_bytes
 from sdnet_kernels.opencl.calls import SCRATCH_LIMIT, Texels
 from sdnet_kernels.opencl.choices import variants
