@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,11 @@ class Clip:
         rows = HostTensor(table.data[ids], table.dtype).floats()
         for position, vector in (vectors or {}).items():
             rows[position] = vector
-        return (rows + evaluate(self.weights[POSITION_TABLE]).floats()[: len(rows)])[:, None]
+        return (rows + self._positions[: len(rows)])[:, None]
+
+    @cached_property
+    def _positions(self) -> np.ndarray:
+        return evaluate(self.weights[POSITION_TABLE]).floats().copy()  # a copy, so that the file is not kept open
 
 
 class ClipOutput(NamedTuple):
