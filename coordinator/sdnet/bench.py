@@ -1,4 +1,4 @@
-"""Measures one worker on a guided step and a decode. The worker makes up the weights, so nothing is uploaded."""
+"""Measures one worker on a step and a decode. The worker makes up the weights, so nothing is uploaded."""
 
 from __future__ import annotations
 
@@ -36,7 +36,11 @@ def measure(
     cells = size // model.latent.downscale
     speed = worker.speed(events)
     graphs = {
-        "step": graph_of(model.step(model.parse(Prompts("", "")), cells, cells, {})[0].blueprint),
+        "step": graph_of(
+            model.step(
+                model.parse(Prompts("", None if model.defaults.sampling.cfg_scale == 1 else "")), cells, cells, {}
+            )[0].blueprint
+        ),
         "decode": graph_of(model.latent.decoding(cells, cells).blueprint),
     }
     report = {

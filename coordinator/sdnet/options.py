@@ -30,6 +30,10 @@ MAX_BATCH = 1000
 MAX_SEED = 2**63 - 1
 MAX_LORAS = 32
 MAX_CONTROLS = 8
+MAX_REFERENCES = 10
+QUANTISED_TYPES = ("q8_0", "q4_0")
+SEPARATE_FILES = ("diffusion_model", "llm", "llm_vision", "clip_l", "clip_g")
+MODEL_FILES = ("model", "vae", "taesd", *SEPARATE_FILES)
 UPSCALERS = ("Latent", "Latent (nearest)", "Latent (nearest-exact)", "Latent (bicubic)", "Lanczos", "Nearest")
 
 
@@ -125,6 +129,12 @@ def _controls(value: Any) -> tuple[Control, ...]:
     return tuple(controls)
 
 
+def _references(value: Any) -> tuple[PictureSource, ...]:
+    if len(pictures := _listed(value)) > MAX_REFERENCES:
+        raise ValueError(f"may be given {MAX_REFERENCES} times, not {len(pictures)}")
+    return tuple(map(values.picture, pictures))
+
+
 def _side(value: Any) -> int:
     side: int = whole(MIN_SIDE, MAX_SIDE)(value)
     if side % 8:
@@ -142,7 +152,18 @@ def _modes(value: Any) -> str:
     return ",".join(f"{module}={mode}" if module else mode for module, mode in sorted(modes.items()))
 
 
-_precision = choice("auto", "f32", "f16", "bf16", fp32="f32", fp16="f16", float32="f32", float16="f16", bfloat16="bf16")
+_precision = choice(
+    "auto",
+    "f32",
+    "f16",
+    "bf16",
+    *QUANTISED_TYPES,
+    fp32="f32",
+    fp16="f16",
+    float32="f32",
+    float16="f16",
+    bfloat16="bf16",
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -156,6 +177,11 @@ class Options:
     model: FileName = _option(DEFAULT_MODEL, values.path)
     vae: FileName | None = _option(None, values.path)
     taesd: FileName | None = _option(None, values.path)
+    diffusion_model: FileName | None = _option(None, values.path)
+    llm: FileName | None = _option(None, values.path)
+    llm_vision: FileName | None = _option(None, values.path)
+    clip_l: FileName | None = _option(None, values.path)
+    clip_g: FileName | None = _option(None, values.path)
     prediction: str | None = _option(None, choice("eps", "v", epsilon="eps", v_prediction="v"))
     lora: tuple[Lora, ...] = _option((), _loras)
     lora_model_dir: FileName | None = _option(None, values.path)
@@ -174,7 +200,9 @@ class Options:
     sampling_method: str | None = _option(None, values.text(100))
     scheduler: str | None = _option(None, values.text(100))
     eta: float | None = _option(None, number(0, 10))
+    flow_shift: float | None = _option(None, _or_unset(number(0.01, 100)))
 
+    ref_image: tuple[PictureSource, ...] = _option((), _references)
     init_img: PictureSource | None = _option(None, values.picture)
     strength: float | None = _option(None, number(0, 1))
     mask: PictureSource | None = _option(None, values.picture)
@@ -204,6 +232,24 @@ class Options:
         if self.seed + self.batch_count - 1 > MAX_SEED:
             raise OptionError(f"the batch's last seed would be above {MAX_SEED}; use a smaller --seed")
 
+    @property
+    def model_files(self) -> tuple[FileName | None, ...]:
+        return tuple(getattr(self, name) for name in MODEL_FILES)
+
+    @property
+    def main_file(self) -> str:
+        """What the model is known by."""
+        return os.fspath(self.diffusion_model or self.model)
+
+    @property
+    def quantise(self) -> str:
+        """The type that plain weights are stored in, if `type` is such a one."""
+        return self.type if self.type in QUANTISED_TYPES else ""
+
+    @property
+    def compute_type(self) -> str:
+        return "auto" if self.quantise else self.type
+
     @classmethod
     def from_dict(cls, given: Mapping[str, Any]) -> Options:
         return cls().updated(given)
@@ -215,6 +261,8 @@ class Options:
             changes["failover"] = not Options(failover=forbidden).failover
         if any(name.startswith("hires_") and value is not None for name, value in changes.items()):
             changes.setdefault("hires", True)
+        if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
+            changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # another model, so its files go with it
         columns = {name: changes.pop(flag) for name, flag in _CONTROL_FLAGS.items() if flag in changes}
         if columns:
             changes["controls"] = _merge_controls(self.controls, columns)
@@ -226,6 +274,8 @@ class Options:
         given = {name: getattr(self, name) for name in _DEFAULTS if getattr(self, name) != _DEFAULTS[name]}
         if any(name.startswith("hires_") for name in given):
             given["hires"] = self.hires
+        if self.ref_image:
+            given["ref_image"] = list(self.ref_image)
         if self.lora:
             given["lora"] = [str(lora) for lora in self.lora]
         if given.pop("controls", None):

@@ -15,6 +15,7 @@ import numpy as np
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.ops import Op, Shape
+from sdnet_proto.quants import QUANTS
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.weights import ITEM_BYTES, Dims
 
@@ -32,7 +33,7 @@ class KernelFailure(Exception):
 @dataclass(frozen=True)
 class Precision:
     activations: str  # f16, bf16 or f32
-    weights: str  # the same, or a 16-bit type under f32 activations
+    weights: str  # the same, a 16-bit type under f32 activations, or the type of a quantised matrix
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,10 @@ class Task:
     @property
     def flops(self) -> int:
         return self.op.flops(self.inputs, self.weights, self.output)
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.precision.weights in QUANTS
 
     def input_dtype(self, position: int) -> str:
         moments = isinstance(self.op, MergeMoments) or (isinstance(self.op, FusedGroupNorm) and position == 1)
@@ -72,6 +77,10 @@ class Tensor:
     region: Region
     shape: Shape
     dtype: str
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def tensor_bytes(shape: Shape, dtype: str) -> int:

@@ -10,9 +10,10 @@ from sdnet_kernels.engine.pacing import Pacer, VariantFailed
 from sdnet_kernels.engine.tasks import describe
 from sdnet_kernels.engine.trial import Trial
 from sdnet_kernels.observer import Observer
-from sdnet_proto import ops
-from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments
+from sdnet_proto.graph import WIRE_OPS
 from sdnet_proto.operation import Lowered, Op, Shape
+from sdnet_proto.quants import QUANTS
 from sdnet_proto.weights import Dims
 
 _X, _VECTOR, _MOMENTS = Shape(2, 17, 18, 128), Shape(1, 1, 1, 128), Shape(2, 1, 32, 2)
@@ -23,10 +24,10 @@ _CASES: list[tuple[Op, Sequence[Shape], Sequence[Dims]]] = [
     (FusedGroupNorm(32, 1e-5, "silu"), [_X], [(128,), (128,)]),
     (Moments(32), [_X], []),
     (MergeMoments(0.25), [_MOMENTS] * 2, []),
-    (Rows(5, 20), [_X, _X], []),
+    (FusedAttention(2, False, 128), [_X, *[Shape(2, 300, 1, 128)] * 2, _X._replace(c=2)], []),
     *(
         (kind(*kind.example.arguments), kind.example.inputs, kind.example.weights)
-        for kind in ops.WIRE_OPS.values()
+        for kind in WIRE_OPS.values()
         if not issubclass(kind, Lowered)
     ),
 ]
@@ -41,7 +42,11 @@ def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tu
             task = Task(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
             for variant in backend.variants(task):
                 trials.setdefault(variant.name, []).append((variant, task))
-
+    for quant in QUANTS:  # the products are those above, so one is enough to try each type's expansion
+        x, y = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64)
+        task = Task(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, Precision(backend.preferred_dtypes[0], quant))
+        variant = backend.variants(task)[0]
+        trials.setdefault(variant.name, []).append((variant, task))
     for name, pairs in trials.items():
         problem = None
         for variant, task in pairs:

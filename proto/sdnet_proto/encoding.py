@@ -11,10 +11,10 @@ from google.protobuf.message import DecodeError
 
 from sdnet_proto import ops
 from sdnet_proto.errors import GraphError, Unsupported
-from sdnet_proto.graph import MAX_NODES, Graph, Node
+from sdnet_proto.graph import MAX_INPUTS, MAX_NODES, Graph, Node
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import GIB, KIB, format_size
-from sdnet_proto.weights import ITEM_BYTES, KINDS, MAX_TERMS, Weight
+from sdnet_proto.weights import DTYPES, KINDS, MAX_TERMS, Weight
 from sdnet_proto.wire import MAX_MESSAGE_BYTES, MAX_NAME, Message, messages
 
 MAX_DEFINITION_BYTES = MAX_MESSAGE_BYTES - 4 * KIB
@@ -95,7 +95,7 @@ def decode_graph(data: bytes) -> tuple[Graph, LoadOptions]:
     operations = [_decode_op(op) for op in message.ops]
     nodes: list[Node] = []
     for node in message.nodes:
-        _at_most(node.inputs, 8, "inputs to a node")
+        _at_most(node.inputs, MAX_INPUTS, "inputs to a node")
         _at_most(node.weights, 8, "weights in a node")
         [op], own = _pick(operations, [node.op]), _pick(weights, node.weights)
         shape = op.shape([source.shape for source in _pick(nodes, node.inputs)], [weight.shape for weight in own])
@@ -113,9 +113,9 @@ def _decode_weights(entries: Sequence[Message]) -> list[Weight]:
     for entry in entries:
         _at_most(entry.shape, 4, "axes in a weight")
         _at_most(entry.operands, MAX_TERMS, "operands in a weight")
-        if entry.kind != "stored" and (entry.digest or entry.dtype):
+        if entry.kind != "stored" and (entry.digest or (entry.dtype and entry.kind != "random")):
             raise GraphError("only a stored weight has a hash and a type")
-        if entry.kind not in KINDS or (entry.dtype and entry.dtype not in ITEM_BYTES):
+        if entry.kind not in KINDS or (entry.dtype and entry.dtype not in DTYPES):
             raise _unknown(f"{f'{entry.kind} {entry.dtype}'.strip()[:MAX_NAME]!r} is not a kind of weight")
         kind, operands = _name(entry.kind), _pick(weights, entry.operands)
         weight = Weight(kind, tuple(entry.shape), operands, entry.digest.hex(), entry.dtype, entry.index, entry.factor)

@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
 
 import numpy as np
 
 from sdnet_proto.errors import GraphError
-from sdnet_proto.weights import FileSpan, Weight
+from sdnet_proto.quants import BLOCK_TYPES, QUANTS, dequantise, random_blocks, row_bytes
+from sdnet_proto.weights import ITEM_BYTES, Dims, FileSpan, Weight
 
-# numpy lacks bf16 and the FP8 types, so their bits are carried as integers.
-CARRIER = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, "f8e4m3": np.uint8, "f8e5m2": np.uint8}
+# numpy lacks bf16 and the quantised types, so their bits are carried as integers.
+CARRIER = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, **dict.fromkeys(QUANTS, np.uint8)}
 
 # Gives the bytes of a stored weight.
 WeightSource = Callable[[Weight], memoryview | bytes]
@@ -21,28 +21,39 @@ WeightSource = Callable[[Weight], memoryview | bytes]
 
 @dataclass(frozen=True)
 class HostTensor:
-    """Contiguous values in `dtype`. They may be a read-only, unaligned view of a mapped file."""
+    """Contiguous values in `dtype`. They may be a read-only, unaligned view of a mapped file.
+
+    In a block type, the second axis counts bytes.
+    """
 
     data: np.ndarray
     dtype: str
+    scales: np.ndarray | None = None  # of a quantised matrix: a multiplier for each row
 
     def floats(self) -> np.ndarray:
         if self.dtype == "bf16":
             return (self.data.astype(np.uint32) << 16).view(np.float32)
-        if self.dtype.startswith("f8"):
-            return _fp8_table(self.dtype)[self.data]
-        return self.data.astype(np.float32, copy=False)
+        if self.dtype not in QUANTS:
+            return self.data.astype(np.float32, copy=False)
+        shape = (len(self.data), -1, *self.data.shape[2:]) if self.dtype in BLOCK_TYPES else self.data.shape
+        values = dequantise(self.data, self.dtype).reshape(shape)
+        if self.scales is not None:
+            values *= self.scales.reshape(-1, *[1] * (values.ndim - 1))
+        return values
+
+    def plain(self) -> HostTensor:
+        """In a type whose every element is one value."""
+        return self if self.dtype in ITEM_BYTES and self.scales is None else HostTensor(self.floats(), "f32")
+
+    def row_scales(self) -> np.ndarray:
+        return np.ones(len(self.data), np.float32) if self.scales is None else self.scales
+
+    def take(self, rows: slice | np.ndarray) -> HostTensor:
+        return HostTensor(self.data[rows], self.dtype, None if self.scales is None else self.scales[rows])
 
 
-@cache
-def _fp8_table(dtype: str) -> np.ndarray:
-    bits = np.arange(256)
-    if dtype == "f8e5m2":  # the top byte of a half
-        return (bits << 8).astype(np.uint16).view(np.float16).astype(np.float32)
-    exponent, mantissa = (bits >> 3) & 15, (bits & 7) / 8
-    magnitude = np.where(exponent == 0, mantissa * 2.0**-6, (1 + mantissa) * 2.0 ** (exponent - 7))
-    magnitude[(bits & 127) == 127] = np.nan
-    return np.where(bits & 128, -magnitude, magnitude).astype(np.float32)
+def _carried(dtype: str, shape: Dims) -> Dims:
+    return (shape[0], row_bytes(dtype, shape[1]), *shape[2:]) if dtype in BLOCK_TYPES else shape
 
 
 def local_bytes(weight: Weight) -> memoryview | bytes:
@@ -53,7 +64,7 @@ def local_bytes(weight: Weight) -> memoryview | bytes:
 
 
 def evaluate(weight: Weight, source: WeightSource = local_bytes) -> HostTensor:
-    """Selecting and joining keep the stored type. Arithmetic gives f32."""
+    """Selecting and joining keep the stored type. Arithmetic gives f32, unless it leaves a matrix quantised."""
     terms = list(weight.walk())
     uses = Counter(id(operand) for term in terms for operand in term.operands)
     values: dict[int, HostTensor] = {}
@@ -67,12 +78,17 @@ def evaluate(weight: Weight, source: WeightSource = local_bytes) -> HostTensor:
 
 
 def _apply(weight: Weight, operands: list[HostTensor], source: WeightSource) -> HostTensor:
+    if weight.quant and operands:
+        return _still_quantised(weight, operands)
+    operands = [operand.plain() for operand in operands]
     match weight.kind, operands:
         case "stored", _:
-            data = source(weight)
+            data, dtype = source(weight), weight.dtype
             if len(data) != weight.stored_bytes:
                 raise GraphError(f"the weight {weight.digest[:12]} has {len(data)} bytes, not {weight.stored_bytes}")
-            return HostTensor(np.frombuffer(data, CARRIER[weight.dtype]).reshape(weight.shape), weight.dtype)
+            return HostTensor(np.frombuffer(data, CARRIER[dtype]).reshape(_carried(dtype, weight.shape)), dtype)
+        case "random", _ if weight.dtype:
+            return made_up_matrix(weight.dtype, weight.shape, weight.index, weight.factor)
         case "random", _:
             return HostTensor(_made_up(weight), "f16")
         case "reshape", [a]:
@@ -85,6 +101,20 @@ def _apply(weight: Weight, operands: list[HostTensor], source: WeightSource) -> 
             return HostTensor(np.concatenate([part.data for part in operands]), first.dtype)
     result = _arithmetic(weight, [operand.floats() for operand in operands])
     return HostTensor(np.asarray(result, np.float32, order="C"), "f32")
+
+
+def _still_quantised(weight: Weight, operands: list[HostTensor]) -> HostTensor:
+    a = operands[0]
+    match weight.kind:
+        case "reshape":
+            return HostTensor(a.data.reshape(_carried(a.dtype, weight.shape)), a.dtype, a.scales)
+        case "rows":
+            return a.take(slice(weight.index, weight.index + weight.shape[0]))
+        case "concat":
+            data, scales = [part.data for part in operands], [part.row_scales() for part in operands]
+            return HostTensor(np.concatenate(data), a.dtype, np.concatenate(scales))
+    factor = np.float32(weight.factor) if weight.kind == "scale" else operands[1].floats().reshape(-1)
+    return HostTensor(a.data, a.dtype, a.row_scales() * factor)
 
 
 def _arithmetic(weight: Weight, x: list[np.ndarray]) -> np.ndarray:
@@ -101,6 +131,8 @@ def _arithmetic(weight: Weight, x: list[np.ndarray]) -> np.ndarray:
             return x[0] @ x[1]
         case "kron":
             return np.kron(x[0], x[1])
+        case "rotate":
+            return (x[0].reshape(-1, len(x[1])) @ x[1]).reshape(weight.shape)
     others = tuple(axis for axis in range(x[0].ndim) if axis != weight.index)
     return 1 / np.maximum(np.sqrt(np.square(x[0]).sum(others, keepdims=True)), 1e-20)
 
@@ -109,3 +141,9 @@ def _made_up(weight: Weight) -> np.ndarray:
     # Drawing a billion normals takes a phone minutes. A repeating block of prime length is as good for timing.
     block = np.random.default_rng(weight.index).standard_normal(min(weight.size, 65521), np.float32) * weight.factor
     return np.resize(block.astype(np.float16), weight.shape)
+
+
+def made_up_matrix(dtype: str, shape: Dims, seed: int, deviation: float) -> HostTensor:
+    data, values = random_blocks(dtype, seed)
+    scales = np.full(shape[0], deviation / values.std(), np.float32)
+    return HostTensor(np.resize(data, _carried(dtype, shape)), dtype, scales)

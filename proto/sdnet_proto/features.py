@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from sdnet_proto import ops, weights
+from sdnet_proto import weights
+from sdnet_proto.graph import WIRE_OPS
 
 RESUMES = "resumes"  # calls, uploads and the heartbeat can go on over a new connection
 FORECASTS = "forecasts"  # it says what memory some graphs would take, without being sent their weights
@@ -27,9 +28,9 @@ def of_graphs() -> frozenset[str]:
     """All that a graph of this release can need."""
     return frozenset(
         [
-            *(feature for kind in ops.WIRE_OPS.values() for feature in kind.features()),
+            *(feature for kind in WIRE_OPS.values() for feature in kind.features()),
             *(f"weight:{kind}" for kind in weights.KINDS),
-            *(f"dtype:{dtype}" for dtype in weights.ITEM_BYTES),
+            *(f"dtype:{dtype}" for dtype in weights.DTYPES),
         ]
     )
 

@@ -24,7 +24,10 @@ from sdnet_proto.operation import (
     values_at,
     vector_at,
 )
+from sdnet_proto.ops import Rows as Rows
 from sdnet_proto.weights import Dims
+
+FUSED_ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # that every product can end in
 
 
 def _activated(kind: str, x: np.ndarray) -> np.ndarray:
@@ -42,7 +45,7 @@ class FusedConv(Op):
     padding: tuple[int, ...] = (0, 0, 0, 0)  # top, left, bottom, right
     upsample: tuple[int, ...] = ()  # the rows and columns that x is first doubled to
     shift_start: int | None = None  # the shift is (1 or batch, 1, 1, at least out) and is read from this channel on
-    activation: str = ""  # one of ACTIVATIONS, or "geglu", which halves the channels and takes no shift
+    activation: str = ""  # one of FUSED_ACTIVATIONS, or "geglu", which halves the channels and takes no shift
     residual: bool = False
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
@@ -102,10 +105,10 @@ class FusedGroupNorm(RowsOfFirst):
 
 
 @dataclass(frozen=True)
-class FusedAttention(RowsOfFirst):
+class FusedAttention(Op):
     """Reads `width` channels of q, k and v from `starts` on, so all three may be one product's result.
 
-    Scores and their sums are kept in f32 whatever the storage type.
+    A fourth input limits the keys. Scores and their sums are kept in f32 whatever the storage type.
     """
 
     heads: int
@@ -119,12 +122,16 @@ class FusedAttention(RowsOfFirst):
     def flops(self, inputs: Shapes, weights: Sequence[Dims], output: Shape) -> int:
         return ops.Attention(self.heads).flops(inputs, weights, output)
 
+    def band(self, inputs: Shapes, weights: Sequence[Dims], rows: Span) -> tuple[Op, list[Span]]:
+        limits = [rows if shape.h > 1 else (0, 1) for shape in inputs[3:]]
+        return self, [rows, (0, inputs[1].h), (0, inputs[2].h), *limits]
+
     def can_start(self, row: int) -> bool:
         """A causal mask counts from the first row."""
         return not self.causal
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
-        q, k, v = (x[..., start : start + self.width] for x, start in zip(inputs, self.starts, strict=True))
+        q, k, v = (x[..., start : start + self.width] for x, start in zip(inputs[:3], self.starts, strict=True))
         size = self.width // self.heads
 
         def by_head(values: np.ndarray) -> np.ndarray:
@@ -137,6 +144,9 @@ class FusedAttention(RowsOfFirst):
             scores = by_head(q[item, y, x]) @ by_head(k[item]).transpose(0, 2, 1) / math.sqrt(size)
             if self.causal:
                 scores[:, np.arange(scores.shape[2]) > (y * q.shape[2] + x)[:, None]] = -np.inf
+            for limits in inputs[3:]:
+                high, low = np.floor(limits[item, y % limits.shape[1], x % limits.shape[2]].astype(np.float32)).T
+                scores[:, np.arange(scores.shape[2]) >= np.maximum(256 * high + low, 1)[:, None]] = -np.inf
             shares = np.exp(scores - scores.max(2, keepdims=True))
             mixed = shares / shares.sum(2, keepdims=True) @ by_head(v[item])
             result[mine] = mixed.transpose(1, 0, 2).reshape(-1, self.width)
@@ -170,20 +180,6 @@ class MergeMoments(Uncut):
         share = self.share
         variance = (1 - share) * variance_a + share * variance_b + share * (1 - share) * (mean_a - mean_b) ** 2
         return np.stack([(1 - share) * mean_a + share * mean_b, variance], 1)
-
-
-@dataclass(frozen=True)
-class Rows(Uncut):
-    """Stacks any number of inputs along their rows, and takes `count` rows from `start` on."""
-
-    start: int
-    count: int
-
-    def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
-        return inputs[0]._replace(h=self.count)
-
-    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
-        return np.concatenate(inputs, 1)[at[0], at[1] + self.start, at[2]]
 
 
 def _moments(values: np.ndarray, groups: int) -> np.ndarray:

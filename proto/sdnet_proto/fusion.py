@@ -7,16 +7,25 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from sdnet_proto import ops, weights
-from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
+from sdnet_proto.factoring import factored
+from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.graph import Graph, Node, per_step
+from sdnet_proto.headroom import is_marked, with_headroom
 from sdnet_proto.program import Feed, Part, Program, Writer
+from sdnet_proto.transformer_ops import SwiGlu
 
 MAX_MERGED_WEIGHTS = 1 << 25  # joining copies them on the host
 
 
-def fuse(graph: Graph) -> Program:
-    """Fold upsampling, shifts, activations and residuals into the convolution or norm beside them."""
+def fuse(graph: Graph, stretch: int = 0) -> Program:
+    """Fold upsampling, shifts, activations and residuals into the convolution or norm beside them.
+
+    `stretch` is for f16, as `with_headroom` takes it.
+    """
     program = Program(graph.nodes, {name: [Part(position)] for name, position in graph.outputs.items()}).pruned()
+    program = factored(program)
+    if is_marked(graph):
+        program = with_headroom(program, stretch)
     uses = Counter([*program.results, *(source for node in program.nodes for source in node.inputs)])
     changes = per_step(program.nodes)
     nodes: list[Node] = []
@@ -55,8 +64,10 @@ def _absorb(node: Node, producer: Node, source: int) -> Node | None:
             if node.inputs[0] != source:
                 return None
             op = replace(conv, shift_start=0)
-        case ops.Activation(kind), FusedConv(activation="", residual=False) as conv:
+        case ops.Activation(kind), FusedConv(activation="", residual=False) as conv if kind in FUSED_ACTIVATIONS:
             op = replace(conv, activation=kind)
+        case ops.Affine(factor, 0.0), SwiGlu(own):
+            op = SwiGlu(own * factor)
         case ops.Geglu(), FusedConv(shift_start=None, activation="", residual=False) as conv if _is_linear(producer):
             op = replace(conv, activation="geglu")
         case ops.Add(), FusedConv(residual=False) as conv if conv.activation != "geglu":
@@ -92,7 +103,7 @@ def merge_siblings(program: Program, max_elements: int) -> Program:
             continue
         op = node.op
         if isinstance(op, FusedAttention):
-            op = replace(op, starts=tuple(starts.get(source, 0) for source in node.inputs))
+            op = replace(op, starts=tuple(starts.get(source, 0) for source in node.inputs[:3]))
         elif isinstance(op, FusedConv) and op.shift_start is not None:
             op = replace(op, shift_start=starts.get(node.inputs[1], 0))
         moved[position] = writer.add(replace(node, op=op, inputs=inputs))
@@ -103,13 +114,12 @@ def _sibling_groups(program: Program, max_elements: int) -> Iterator[list[int]]:
     read_whole = program.results
     for node in program.nodes:
         shifted = isinstance(node.op, FusedConv) and node.op.shift_start is not None
-        if not isinstance(node.op, FusedAttention):
-            read_whole.update(source for slot, source in enumerate(node.inputs) if not (shifted and slot == 1))
-
+        sliced = range(3) if isinstance(node.op, FusedAttention) else [1] if shifted else []
+        read_whole.update(source for slot, source in enumerate(node.inputs) if slot not in sliced)
     siblings = defaultdict(list)
     for position, (node, changes) in enumerate(zip(program.nodes, per_step(program.nodes), strict=True)):
         if changes and node.op == FusedConv() and _is_linear(node) and position not in read_whole:
-            siblings[node.inputs[0], len(node.weights), node.module].append(position)
+            siblings[node.inputs[0], len(node.weights), node.module, node.weights[0].quant].append(position)
     for group in siblings.values():
         members = [program.nodes[position] for position in group]
         values, parameters = sum(m.shape.size for m in members), sum(m.weights[0].size for m in members)

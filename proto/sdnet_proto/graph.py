@@ -7,14 +7,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sdnet_proto import ops
+from sdnet_proto import ops, transformer_ops
 from sdnet_proto.errors import GraphError
-from sdnet_proto.ops import Op, Shape
+from sdnet_proto.ops import WIRE_OPS, Op, Shape
 from sdnet_proto.weights import Weight
 
 MAX_NODES = 50_000
+MAX_INPUTS = 8  # of one node
 MAX_BATCH = 256
 MAX_SIDE = 1 << 15
+MAX_TOKENS = 1 << 16
 MAX_CHANNELS = 1 << 16
 
 
@@ -45,14 +47,15 @@ class Graph:
             raise GraphError("a graph's outputs must be some of its nodes")
 
     def _check(self, position: int, node: Node) -> None:
-        if ops.WIRE_OPS.get(type(node.op).__name__) is not type(node.op):
+        if WIRE_OPS.get(type(node.op).__name__) is not type(node.op):
             raise GraphError(f"{node.op} is not an operation of the protocol")
         if not all(0 <= source < position for source in node.inputs):
             raise GraphError(f"node {position} reads a node that does not come before it")
         shape = node.op.shape([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights])
         if shape != node.shape:
             raise GraphError(f"node {position} has the shape {tuple(shape)}, not {tuple(node.shape)}")
-        if shape.n > MAX_BATCH or max(shape.h, shape.w) > MAX_SIDE or shape.c > MAX_CHANNELS:
+        side = MAX_TOKENS if shape.w == 1 else MAX_SIDE
+        if shape.n > MAX_BATCH or max(shape.h, shape.w) > side or shape.c > MAX_CHANNELS:
             raise GraphError(f"the shape {tuple(shape)} is beyond the protocol's limits")
 
     @cached_property
@@ -84,8 +87,9 @@ class Graph:
     def needs(self) -> frozenset[str]:
         """The features that a worker must have to run it."""
         needs = {feature for op in {node.op for node in self.nodes} for feature in op.needs()}
-        needs.update(f"weight:{term.kind}" for weight in self.weights for term in weight.walk())
-        return frozenset(needs.union(f"dtype:{leaf.dtype}" for weight in self.weights for leaf in weight.leaves()))
+        terms = [term for weight in self.weights for term in weight.walk()]
+        needs.update(f"weight:{term.kind}" for term in terms)
+        return frozenset(needs.union(f"dtype:{term.dtype}" for term in terms if term.dtype))
 
     def node_flops(self, node: Node) -> int:
         return node.op.flops([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights], node.shape)
@@ -167,8 +171,12 @@ class Builder:
     def layer_norm(self, x: Value, gain: Weight, bias: Weight, epsilon: float = 1e-5) -> Value:
         return self.apply(ops.LayerNorm(epsilon), x, weights=[gain, bias])
 
-    def attention(self, q: Value, k: Value, v: Value, heads: int, causal: bool = False) -> Value:
-        return self.apply(ops.Attention(heads, causal), *self.same_batch(q, k, v))
+    def attention(
+        self, q: Value, k: Value, v: Value, heads: int, causal: bool = False, visible: Value | None = None
+    ) -> Value:
+        """`visible` is fed by `ops.visible_keys`."""
+        inputs = self.same_batch(q, k, v, *([visible] if visible else []))
+        return self.apply(ops.Attention(heads, causal, bool(visible)), *inputs)
 
     def activation(self, x: Value, kind: str) -> Value:
         return self.apply(ops.Activation(kind), x)
@@ -193,3 +201,37 @@ class Builder:
 
     def concat(self, a: Value, b: Value) -> Value:
         return self.apply(ops.Concat(), *self.same_batch(a, b))
+
+    def rows(self, x: Value, start: int, count: int) -> Value:
+        return x if (start, count) == (0, x.shape.h) else self.apply(ops.Rows(start, count), x)
+
+    def stack(self, *parts: Value) -> Value:
+        """Joins rows, or tokens."""
+        if len(parts) > MAX_INPUTS:
+            return self.stack(self.stack(*parts[:MAX_INPUTS]), *parts[MAX_INPUTS:])
+        op = ops.Rows(0, sum(part.shape.h for part in parts))
+        return self.apply(op, *self.same_batch(*parts)) if len(parts) > 1 else parts[0]
+
+    def _serving(self, x: Value, *others: Value) -> list[Value]:
+        """For operations whose other inputs may keep a batch of one."""
+        return [self.repeat(x, max(value.shape.n for value in (x, *others))), *others]
+
+    def ada_norm(
+        self, x: Value, epsilon: float, *modulation: Value, centred: bool = False, gain: Weight | None = None
+    ) -> Value:
+        """`modulation` is the scale, and then the shift."""
+        op = transformer_ops.AdaNorm(epsilon, centred)
+        return self.apply(op, *self._serving(x, *modulation), weights=[gain] if gain else [])
+
+    def rotary(self, x: Value, table: Value, gain: Weight | None, epsilon: float, halves: bool = False) -> Value:
+        op = transformer_ops.Rotary(epsilon, halves)
+        return self.apply(op, *self._serving(x, table), weights=[gain] if gain else [])
+
+    def swiglu(self, gate: Value, value: Value) -> Value:
+        return self.apply(transformer_ops.SwiGlu(), gate, value)
+
+    def gated_add(self, x: Value, y: Value, gate: Value) -> Value:
+        return self.apply(transformer_ops.GatedAdd(), *self.same_batch(self._serving(x, gate)[0], y), gate)
+
+    def headroom(self, x: Value, factor: float) -> Value:
+        return self.apply(transformer_ops.Headroom(float(factor)), x)

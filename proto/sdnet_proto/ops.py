@@ -1,7 +1,7 @@
 """The operations that a graph may hold. docs/extending.md says how to add one.
 
 Every value is (batch, rows, columns, channels) with channels last. A sequence is (batch, tokens, 1, channels) and a
-vector is (batch, 1, 1, channels), so no operation only reshapes.
+vector is (batch, 1, 1, channels). transformer_ops.py has more.
 """
 
 from __future__ import annotations
@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 from typing import TypeVar, dataclass_transform
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sdnet_proto.operation import (
     Arrays,
@@ -25,6 +26,8 @@ from sdnet_proto.operation import (
     Shape,
     Shapes,
     Span,
+    Uncut,
+    added,
     values_at,
     vector_at,
 )
@@ -51,6 +54,7 @@ ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
+    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
 }
 
 
@@ -142,14 +146,22 @@ class GroupNorm(Lowered):
 
 @operation
 class Attention(Lowered):
-    """softmax(q k^T / sqrt(head size)) v, with every position a token and the heads side by side in the channels."""
+    """softmax(q k^T / sqrt(head size)) v, with every position a token and the heads side by side in the channels.
+
+    If `limited`, a fourth input from `visible_keys` says how many keys a batch item sees, or each of its queries.
+    """
 
     heads: int
     causal: bool = False
+    limited: bool = added(False)
 
     example = Example([_X, *[Shape(2, 7, 1, 128)] * 2], (2,))
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
+        if self.limited:
+            *inputs, limits = inputs or [Shape(0, 0, 0, 0)]
+            if self.causal or not inputs or limits not in ((inputs[0].n, 1, 1, 2), (*inputs[0][:3], 2)):
+                return None
         match inputs, weights:
             case [q, k, v], [] if k == v and (q.n, q.c) == (k.n, k.c) and self.heads > 0 and q.c % self.heads == 0:
                 return None if self.causal and q.pixels != k.pixels else q
@@ -157,6 +169,11 @@ class Attention(Lowered):
 
     def flops(self, inputs: Shapes, weights: Sequence[Dims], output: Shape) -> int:
         return 4 * output.size * inputs[1].pixels
+
+
+def visible_keys(counts: ArrayLike) -> np.ndarray:
+    """From (batch, 1 or queries) counts. Each becomes two digits in base 256, which even bf16 holds exactly."""
+    return np.stack(np.divmod(counts, 256), -1)[:, :, None].astype(np.float32)
 
 
 class UnaryOp(Op):
@@ -271,6 +288,63 @@ class Repeat(UnaryOp, RowWise):
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
         return inputs[0][0, at[1], at[2]]
+
+
+@operation
+class Rearrange(UnaryOp):
+    """Each `rows[0]` rows of x give `rows[1]` rows of the result: those that a strided view of their values holds."""
+
+    rows: tuple[int, ...]
+    columns: int
+    channels: int
+    dims: tuple[int, ...]  # four
+    strides: tuple[int, ...]
+    start: int = 0
+
+    example = Example([_X], ((1, 2), 36, 32, (2, 18, 2, 32), (2, 128, 1, 4)))
+
+    def result(self, x: Shape) -> Shape | None:
+        match self.rows, self.dims, self.strides:
+            case (taken, given), (_, _, _, _), (_, _, _, _) if min(taken, given, *self.dims) > 0 and x.h % taken == 0:
+                last = self.start + sum((n - 1) * stride for n, stride in zip(self.dims, self.strides, strict=True))
+                inside = min(self.start, *self.strides) >= 0 and last < taken * x.w * x.c
+                if inside and math.prod(self.dims) == given * self.columns * self.channels:
+                    return Shape(x.n, x.h // taken * given, self.columns, self.channels)
+        return None
+
+    def band(self, inputs: Shapes, weights: Sequence[Dims], rows: Span) -> tuple[Op, list[Span]]:
+        taken, given = self.rows
+        return self, [(rows[0] // given * taken, rows[1] // given * taken)]
+
+    def can_start(self, row: int) -> bool:
+        return row % self.rows[1] == 0
+
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        (n, y, x), (taken, given) = (index[:, None] for index in at), self.rows
+        places = np.unravel_index((y % given * self.columns + x) * self.channels + np.arange(self.channels), self.dims)
+        offsets = self.start + sum(place * stride for place, stride in zip(places, self.strides, strict=True))
+        return inputs[0].reshape(len(inputs[0]), inputs[0].shape[1] // taken, -1)[n, y // given, offsets]
+
+
+@operation
+class Rows(Uncut):
+    """Stacks any number of inputs along their rows, and takes `count` rows from `start` on.
+
+    It is what bands are gathered with, so the engine cuts it by itself.
+    """
+
+    start: int
+    count: int
+
+    example = Example([_X, _X], (5, 20))
+
+    def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
+        alike = len({shape._replace(h=self.count) for shape in inputs}) == 1 and not weights
+        inside = 0 <= self.start <= sum(shape.h for shape in inputs) - self.count
+        return inputs[0]._replace(h=self.count) if alike and inside else None
+
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return np.concatenate(inputs, 1)[at[0], at[1] + self.start, at[2]]
 
 
 class BinaryOp(Op):

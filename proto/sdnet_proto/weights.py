@@ -17,11 +17,13 @@ from pathlib import Path
 import numpy as np
 
 from sdnet_proto.errors import GraphError
+from sdnet_proto.quants import BLOCK_TYPES, QUANTS, can_hold, is_matrix, row_bytes
 
 ITEM_BYTES = {"f32": 4, "f16": 2, "bf16": 2, "f8e4m3": 1, "f8e5m2": 1}
+DTYPES = {*ITEM_BYTES, *QUANTS}
 KINDS = (
     *("stored", "random", "reshape", "transpose", "rows", "concat"),
-    *("scale", "inverse_norm", "add", "multiply", "matmul", "kron"),
+    *("scale", "inverse_norm", "add", "multiply", "matmul", "kron", "rotate"),
 )
 MAX_ELEMENTS = 1 << 28
 MAX_DEPTH = 128
@@ -55,7 +57,7 @@ class Weight:
     shape: Dims
     operands: tuple[Weight, ...] = ()
     digest: str = ""  # stored: the SHA-256 of the bytes
-    dtype: str = ""  # stored
+    dtype: str = ""  # stored; random, where it is quantised
     index: int = 0  # rows: the first one; inverse_norm: the axis kept; random: the seed
     factor: float = 1.0  # scale: the multiplier; random: the standard deviation
     location: FileSpan | bytes | None = field(default=None, compare=False, repr=False)
@@ -73,9 +75,9 @@ class Weight:
         shape = self.shape
         match self.kind, [operand.shape for operand in self.operands]:
             case "stored", []:
-                return self.dtype in ITEM_BYTES and bool(_DIGEST.fullmatch(self.digest))
+                return _suits(self.dtype, shape) and bool(_DIGEST.fullmatch(self.digest))
             case "random", []:
-                return self.index >= 0
+                return self.index >= 0 and (not self.dtype or can_hold(self.dtype, shape))
             case "reshape", [a]:
                 return math.prod(a) == self.size
             case "transpose", [a]:
@@ -92,6 +94,8 @@ class Weight:
                 return len(a) == len(b) == 2 and a[1] == b[0] and shape == (a[0], b[1])
             case "kron", [a, b]:
                 return len(a) == len(b) and shape == tuple(n * m for n, m in zip(a, b, strict=True))
+            case "rotate", [a, (size, other)]:
+                return a == shape and len(a) == 2 and size == other and a[1] % size == 0
             case "concat", [*parts] if parts and all(parts):
                 return all((sum(p[0] for p in parts), *part[1:]) == shape for part in parts)
         return False
@@ -111,7 +115,23 @@ class Weight:
 
     @property
     def stored_bytes(self) -> int:
-        return self.size * ITEM_BYTES[self.dtype]
+        return self.size * ITEM_BYTES[self.dtype] if self.dtype in ITEM_BYTES else row_bytes(self.dtype, self.size)
+
+    @cached_property
+    def quant(self) -> str:
+        """The type of a matrix that stays quantised, with a multiplier for each row. Empty for any other weight."""
+        match self.kind, self.operands:
+            case _ if not is_matrix(self.shape):
+                return ""
+            case "stored" | "random", _:
+                return self.dtype if self.dtype in QUANTS else ""
+            case "rows" | "scale" | "reshape", [a] if a.shape[1:2] == self.shape[1:2]:
+                return a.quant
+            case "multiply", [a, b] if b.size == b.shape[0]:
+                return a.quant
+            case "concat", [first, *rest] if all(part.quant == first.quant for part in rest):
+                return first.quant
+        return ""
 
     @cached_property
     def key(self) -> str:
@@ -140,7 +160,7 @@ class Weight:
     def reshape(self, *shape: int) -> Weight:
         if shape == self.shape:
             return self
-        if self.kind == "stored" and math.prod(shape) == self.size:
+        if self.kind == "stored" and math.prod(shape) == self.size and _suits(self.dtype, shape):
             return stored(self.digest, self.dtype, shape, self.location)
         return Weight("reshape", shape, (self,))
 
@@ -160,6 +180,10 @@ class Weight:
     def kron(self, other: Weight) -> Weight:
         return Weight("kron", tuple(n * m for n, m in zip(self.shape, other.shape, strict=False)), (self, other))
 
+    def rotate(self, rotation: Weight) -> Weight:
+        """Each group of columns times the square `rotation`."""
+        return Weight("rotate", self.shape, (self, rotation))
+
     def __add__(self, other: Weight) -> Weight:
         return Weight("add", self.shape, (self, other))
 
@@ -168,6 +192,10 @@ class Weight:
 
     def __matmul__(self, other: Weight) -> Weight:
         return Weight("matmul", (*self.shape[:1], *other.shape[1:]), (self, other))
+
+
+def _suits(dtype: str, shape: Dims) -> bool:
+    return can_hold(dtype, shape) if dtype in BLOCK_TYPES else dtype in DTYPES
 
 
 def _keep_axis(shape: Dims, axis: int) -> Dims:
@@ -185,9 +213,9 @@ def from_array(array: np.ndarray) -> Weight:
     return stored(hashlib.sha256(data).hexdigest(), "f16" if half else "f32", array.shape, data)
 
 
-def random(shape: Dims, seed: int, deviation: float) -> Weight:
+def random(shape: Dims, seed: int, deviation: float, quant: str = "") -> Weight:
     """Made up by the worker, so that a device can be measured with no model file and no upload."""
-    return Weight("random", tuple(shape), index=seed, factor=float(deviation))
+    return Weight("random", tuple(shape), dtype=quant, index=seed, factor=float(deviation))
 
 
 def concat(parts: list[Weight]) -> Weight:

@@ -14,8 +14,9 @@ from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_by
 from sdnet_kernels.devices import list_devices, open_backend
 from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
-from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, Moments
+from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, Moments
 from sdnet_proto.ops import Shape
+from sdnet_proto.quants import QUANTS
 from support import kernel_cases
 from support.kernel_cases import TOLERANCE, make_task
 from support.torch_oracle import apply, relative_error
@@ -148,7 +149,7 @@ def convolutions(draw):
         stride=draw(st.sampled_from([1, 1, 2])),
         padding=tuple(draw(st.integers(0, k - 1)) for _ in range(4)),
         upsample=tuple(2 * side - draw(st.integers(0, 1)) for side in x[1:3]) if draw(st.booleans()) else (),
-        activation=(activation := draw(st.sampled_from(["", "", "geglu", *ops.ACTIVATIONS]))),
+        activation=(activation := draw(st.sampled_from(["", "", "geglu", *FUSED_ACTIVATIONS]))),
         shift_start=None if activation == "geglu" else draw(st.sampled_from([None, 0, 1, 8])),
         residual=draw(st.booleans()),
     )
@@ -302,3 +303,13 @@ def test_an_impossible_allocation_is_told_from_other_errors(backend):
         backend.allocate(1 << 52)
     assert backend.is_out_of_memory(refusal.value)
     assert not backend.is_out_of_memory(RuntimeError("shapes differ"))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "f16", "bf16"])
+@pytest.mark.parametrize("quant", QUANTS)
+def test_each_quantised_type_matches_its_reference_expansion(backend, quant, dtype):
+    aligned = make_task(*conv((1, 150, 1, 512), 320, 1), Precision(dtype, quant))
+    for task in (kernel_cases.quantised_task(quant, dtype), aligned):
+        assert backend.variants(task)
+        for variant in backend.variants(task):
+            kernel_cases.check(backend, task, variant, pieces=2)

@@ -24,6 +24,11 @@ def every_operation():
     b = Builder("unet")
     x = b.linear(b.input("x", (1, 4, 4, 8)), merged, vector)
     x = b.layer_norm(b.group_norm(x, vector, vector, 2, 1e-6), vector, vector)
+    x = b.rows(b.stack(x, b.headroom(b.swiglu(x, x), 4)), 2, 4)
+    x = b.rotary(b.apply(ops.Rearrange((1, 1), 4, 8, (1, 1, 8, 4), (0, 0, 1, 8)), x), x, vector, 1e-6, halves=True)
+    x = b.gated_add(b.ada_norm(x, 1e-6, gate := b.input("gate", (1, 1, 1, 8)), gain=vector), x, gate)
+    x = b.attention(x, x, x, 2, visible=b.input("visible", (1, 1, 1, 2)))
+    x = b.linear(x, weights.random((8, 8), 1, 0.1, "i8").rotate(small))
     b.module = "controlnet"
     x = b.activation(b.attention(x, x, x, 2, causal=True), "silu")
     x = b.scale(b.shift(x, b.input("t", (2, 1, 1, 8), "job")), b.input("s", (1, 1, 1, 1), "late"))

@@ -2,14 +2,17 @@
 
 import math
 
+import gguf
 import numpy as np
 import torch
 
-from sdnet_kernels.backend import ALIGNMENT, Operands, Region, Task, Tensor, tensor_bytes
+from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task, Tensor, tensor_bytes
 from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_proto.ops import Shape
+from sdnet_proto.quants import QUANTS
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
 from support.torch_oracle import apply, relative_error
 
 TOLERANCE = {"f32": 5e-5, "f16": 5e-3, "bf16": 2e-2}
@@ -69,6 +72,8 @@ _CASES = {
     "attention-causal": _attention((2, 77, 1, 128), 77, 2, causal=True),
     "attention-joined": (FusedAttention(4, False, 32, (0, 32, 64)), [(2, 7, 5, 96)] * 3, []),
     "attention-joined-text": (FusedAttention(2, False, 32, (0, 64, 96)), [(2, 4, 4, 32), *[(2, 77, 1, 160)] * 2], []),
+    "attention-limited": (FusedAttention(2, False, 32), [(2, 9, 1, 32), *[(2, 300, 1, 32)] * 2, (2, 1, 1, 2)], []),
+    "attention-limited-by-query": (FusedAttention(1, False, 128), [*[(2, 70, 1, 128)] * 3, (2, 70, 1, 2)], []),
     "group-norm": (FusedGroupNorm(32, 1e-5, "silu"), [(2, 9, 7, 320)], [(320,)] * 2),
     "group-norm-odd": (FusedGroupNorm(3, 1e-6), [(1, 37, 29, 9)], [(9,)] * 2),
     "group-norm-given": (FusedGroupNorm(4, 1e-5, "silu"), [(2, 5, 6, 16), (2, 1, 4, 2)], [(16,)] * 2),
@@ -89,12 +94,59 @@ _CASES = {
     "concat": (ops.Concat(), [(2, 3, 5, 8), (2, 3, 5, 12)], []),
     "concat-odd": (ops.Concat(), [(2, 3, 5, 4), (2, 3, 5, 5)], []),
     "rows": (Rows(2, 6), [(2, 3, 5, 3), (2, 4, 5, 3), (2, 2, 5, 3)], []),
+    "rms-norm": (AdaNorm(1e-6), [(2, 3, 5, 13)], [(13,)]),
+    "ada-norm": (AdaNorm(1e-6, True), [(2, 9, 1, 320), (1, 1, 1, 320), (2, 1, 1, 320)], []),
+    "ada-norm-scaled": (AdaNorm(1e-5), [(2, 5, 1, 96), (2, 1, 1, 96)], [(96,)]),
+    "rotary": (Rotary(), [(2, 7, 1, 256), (1, 7, 1, 128)], [(128,)]),
+    "rotary-halves": (Rotary(halves=True), [(2, 7, 1, 30), (2, 7, 1, 10)], []),
+    "swiglu": (SwiGlu(0.25), [(2, 3, 5, 7)] * 2, []),
+    "gated-add": (GatedAdd(), [(2, 9, 1, 16), (2, 9, 1, 16), (2, 1, 1, 16)], []),
+    "gated-add-odd": (GatedAdd(), [(2, 3, 5, 7), (2, 3, 5, 7), (1, 1, 1, 7)], []),
+    "unpack": _unary(ops.Rearrange((1, 2), 6, 3, (2, 3, 2, 3), (2, 12, 1, 4)), (2, 5, 3, 12)),
+    "repeat-heads": _unary(ops.Rearrange((1, 1), 1, 96, (1, 2, 3, 16), (32, 16, 0, 1)), (2, 5, 1, 32)),
     "rows-of-one": (Rows(1, 2), [(1, 4, 2, 8)], []),
 }  # fmt: skip
 
 
 def cases(precision):
     return {name: make_task(*case, precision) for name, case in _CASES.items()}
+
+
+def quantised_task(quant, dtype, rows=37):
+    """With sides that fill no tile, as far as the type's blocks allow."""
+    depth = {1: 75, 32: 96}.get(QUANTS[quant].values, 512)
+    return make_task(*_conv((1, rows, 1, depth), 43, 1, extra=[(1, rows, 1, 43)], residual=True), Precision(dtype, quant))
+
+
+def quantised_matrix(quant, dims, rng):
+    """Random bytes, and what gguf or torch expands them to. The gguf package cannot quantise to the K types."""
+    rows, block = dims[0], QUANTS[quant]
+    data = rng.integers(0, 256, (rows, dims[1] // block.values, block.nbytes), np.uint8)
+    for offset in block.halves:
+        data[..., offset : offset + 2] = rng.uniform(-0.01, 0.01, (*data.shape[:2], 1)).astype("<f2").view(np.uint8)
+    data = data.reshape(rows, -1)
+    if block.halves:
+        values = gguf.dequantize(data, gguf.GGMLQuantizationType[quant.upper()])
+    else:
+        kind = {"i8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}[quant]
+        data[~torch.tensor(data).view(kind).float().isfinite().numpy()] = 1
+        values = torch.tensor(data).view(kind).float().numpy()
+    scales = (rng.uniform(0.5, 2, rows) / np.linalg.norm(values, axis=1)).astype(np.float32)
+    return HostTensor(data[..., None, None], quant, scales), torch.tensor(values * scales[:, None]).reshape(dims)
+
+
+def draw_weights(task, rng):
+    """Each as a back end is given it, and as torch takes it."""
+    dtype, drawn = task.precision.activations if task.is_quantised else task.precision.weights, []
+    for dims in task.weights:
+        values = _rounded(rng.standard_normal(dims) / math.sqrt(math.prod(dims[1:])), dtype)
+        drawn.append((HostTensor(values.numpy(), "f32"), values))
+    return [quantised_matrix(task.precision.weights, task.weights[0], rng), *drawn[1:]] if task.is_quantised else drawn
+
+
+def draw_limits(task, rng):
+    """The fourth input of attention."""
+    return ops.visible_keys(rng.integers(1, task.inputs[1].pixels + 1, task.inputs[3][:2]))
 
 
 def _rounded(values, dtype):
@@ -137,14 +189,16 @@ def check(backend, task, variant, pieces=1):
             drawn = np.abs(drawn) + 0.1  # variances
         elif isinstance(task.op, FusedGroupNorm | Moments | ops.LayerNorm):
             drawn += 3
+        elif isinstance(task.op, FusedAttention) and position == 3:
+            drawn = draw_limits(task, rng)
         values.append(_rounded(drawn, dtype))
         inputs.append(Tensor(regions.new(tensor_bytes(shape, dtype)), shape, dtype))
         backend.write(inputs[-1], values[-1].numpy())
     stored, weights = [], []
-    for dims, layout in zip(task.weights, variant.layouts(task), strict=True):
-        weights.append(_rounded(rng.standard_normal(dims) / math.sqrt(math.prod(dims[1:])), task.precision.weights))
+    for (host, weight), layout in zip(draw_weights(task, rng), variant.layouts(task), strict=True):
+        weights.append(weight)
         stored.append(regions.new(layout.nbytes))
-        backend.store(stored[-1], layout, HostTensor(weights[-1].numpy(), "f32"))
+        backend.store(stored[-1], layout, host)
     output = Tensor(regions.new(tensor_bytes(task.output, task.output_dtype)), task.output, task.output_dtype)
     scratch_bytes = variant.scratch_bytes(task)
     operands = Operands(inputs, stored, output, regions.new(scratch_bytes) if scratch_bytes else None)

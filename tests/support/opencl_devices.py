@@ -47,7 +47,7 @@ def run_once(backend, task, variant, inputs, weights=()):
         backend.write(target, values)
     stored = [region(layout.nbytes) for layout in variant.layouts(task)]
     for target, layout, values in zip(stored, variant.layouts(task), weights, strict=True):
-        backend.store(target, layout, HostTensor(values, "f32"))
+        backend.store(target, layout, values if isinstance(values, HostTensor) else HostTensor(values, "f32"))
     output, scratch = tensor(task.output, task.output_dtype), variant.scratch_bytes(task)
     backend.record(variant.bind(task, Operands(tensors, stored, output, region(scratch) if scratch else None), 2))()
     return backend.read(output)

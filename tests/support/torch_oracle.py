@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from sdnet_proto import fused, ops
+from sdnet_proto import fused, ops, transformer_ops
 from sdnet_proto.evaluate import evaluate
 
 ACTIVATIONS = {
@@ -12,6 +12,7 @@ ACTIVATIONS = {
     "silu": F.silu,
     "gelu": F.gelu,
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
     "relu": F.relu,
     "tanh": torch.tanh,
     "geglu": lambda x: x.chunk(2, -1)[0] * F.gelu(x.chunk(2, -1)[1]),
@@ -31,9 +32,26 @@ def _upsample(x, size):
     return _planar(lambda p: F.interpolate(p, size=size, mode="nearest"), x)
 
 
-def _attention(op, q, k, v):
+def _attention(op, q, k, v, limits=None):
     split = [t.flatten(1, 2).unflatten(-1, (op.heads, -1)).transpose(1, 2) for t in (q, k, v)]
-    return F.scaled_dot_product_attention(*split, is_causal=op.causal).transpose(1, 2).reshape(q.shape)
+    counts = None if limits is None else (limits.flatten(1, 2) @ limits.new_tensor([256, 1]))[:, None, :, None]
+    mask = None if limits is None else torch.arange(split[1].shape[2]) < counts
+    return F.scaled_dot_product_attention(*split, mask, is_causal=op.causal).transpose(1, 2).reshape(q.shape)
+
+
+def _rotary(op, x, table, gain):
+    cos, sin = table.unsqueeze(3).chunk(2, -1)
+    heads = x.unflatten(-1, (-1, table.shape[-1]))
+    heads = F.rms_norm(heads, gain[0].shape, gain[0], op.epsilon) if gain else heads
+    pairs = torch.complex(*(heads.chunk(2, -1) if op.halves else heads.unflatten(-1, (-1, 2)).unbind(-1)))
+    turned = pairs * torch.complex(cos, sin)
+    return (torch.cat([turned.real, turned.imag], -1) if op.halves else torch.view_as_real(turned)).reshape(x.shape)
+
+
+def _rearranged(op, x):
+    groups = x.contiguous().clone().reshape(x.shape[0] * x.shape[1] // op.rows[0], -1)
+    view = groups.as_strided((len(groups), *op.dims), (groups.shape[1], *op.strides), op.start)
+    return view.reshape(len(x), -1, op.columns, op.channels)
 
 
 def apply(op, inputs, weights):
@@ -67,7 +85,22 @@ def apply(op, inputs, weights):
         case ops.Attention():
             return _attention(op, *inputs)
         case fused.FusedAttention():
-            return _attention(op, *(t[..., s : s + op.width] for t, s in zip(inputs, op.starts, strict=True)))
+            parts = (t[..., s : s + op.width] for t, s in zip(inputs[:3], op.starts, strict=True))
+            return _attention(op, *parts, *inputs[3:])
+        case ops.Rearrange():
+            return _rearranged(op, x)
+        case transformer_ops.AdaNorm(epsilon, centred):
+            y = F.layer_norm(x, x.shape[-1:], eps=epsilon) if centred else F.rms_norm(x, x.shape[-1:], eps=epsilon)
+            scale, shift, *_ = *inputs[1:], 0, 0
+            return y * (weights[0] if weights else 1) * (1 + scale) + shift
+        case transformer_ops.Rotary():
+            return _rotary(op, *inputs, weights)
+        case transformer_ops.SwiGlu(factor):
+            return F.silu(x) * inputs[1] * factor
+        case transformer_ops.GatedAdd():
+            return x + inputs[1] * inputs[2]
+        case transformer_ops.Headroom():
+            return x
         case ops.Activation(kind):
             return ACTIVATIONS[kind](x)
         case ops.Geglu():

@@ -77,8 +77,8 @@ class ToyModel(Model):
             Run("palette", Blueprint(palette_graph, (self._widen, len(text))), feeds="unet"),
         ]
 
-    def step_inputs(self, x, sigma, strengths):
-        return {"x": x, "rate": np.full((1, 1, 1, 1), 1 / sigma, np.float32)}
+    def step_inputs(self, x, moment):
+        return {"x": x, "rate": np.full((1, 1, 1, 1), 1 / moment.sigma, np.float32)}
 
 
 class Toy(Family):

@@ -1,6 +1,5 @@
 """Run by test_oclgrind.py inside the simulator. It is slow, so each kernel gets a few tiny tasks with ragged edges."""
 
-import math
 from dataclasses import replace
 
 import numpy as np
@@ -12,7 +11,8 @@ from sdnet_kernels.opencl.convolution import Direct, Im2col
 from sdnet_kernels.opencl.multipliers import Registers
 from sdnet_kernels.opencl.winograd import Winograd
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
-from support.kernel_cases import SAME, TOLERANCE, cases, make_task
+from sdnet_proto.quants import QUANTS
+from support.kernel_cases import SAME, TOLERANCE, cases, draw_limits, draw_weights, make_task, quantised_task
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as, run_once
 from support.torch_oracle import apply, relative_error
 
@@ -33,11 +33,16 @@ def attention(queries, keys, size, causal=False):
     return make_task(FusedAttention(1, causal, size), [(2, queries, 1, size), *[(2, keys, 1, size)] * 2], [], HALF)
 
 
+def limited(queries, keys):
+    shapes = [(1, queries, 1, 8), *[(1, keys, 1, 8)] * 2, (1, queries, 1, 2)]
+    return make_task(FusedAttention(1, False, 8), shapes, [], HALF)
+
+
 def trials(backend):
     runtime = backend.runtime
     simple = [task for task in CASES.values() if not isinstance(task.op, FusedConv | FusedAttention)]
     if runtime.traits.kind == "cpu":
-        for task in (CONV, CASES["conv-odd"], attention(19, 19, 11, True), NORM, CASES["layer-norm-odd"]):
+        for task in (CONV, CASES["conv-odd"], attention(19, 19, 11, True), NORM, CASES["layer-norm-odd"], limited(5, 19)):
             yield from ((task, variant) for variant in backend.variants(task))
     elif runtime.traits.kind == "phone":
         yield from ((task, backend.variants(task)[0]) for task in (NORM, *simple) if task.output.size < 2000)
@@ -45,6 +50,8 @@ def trials(backend):
         yield from [(CONV, Direct(runtime, images)), (CONV, Winograd(runtime, ANY_SHAPE))]
         yield from [(CASES["conv-everything"], Direct(runtime, ANY_SHAPE)), (DEEP, Direct(runtime, FEW_ROWS))]
         yield from [(CASES["conv-odd"], Direct(runtime, FEW_COLUMNS)), (CASES["conv-odd"], Im2col(runtime, images))]
+        for quant in QUANTS:
+            yield (task := quantised_task(quant, "f16", rows=2)), backend.variants(task)[0]
         cramped = BlockedAttention(runtime, ANY_SHAPE)
         cramped.room = 70_000
         yield attention(35, 35, 5, True), cramped
@@ -52,6 +59,7 @@ def trials(backend):
         yield from [(STRIDED, Direct(runtime, TILES[0])), (GATED, Direct(runtime, TILES[1]))]
         yield attention(5, 9, 8), BlockedAttention(runtime, TILES[2])
         yield attention(37, 37, 20, True), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
+        yield limited(5, 37), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
         yield attention(3, 70, 8), TiledAttention(runtime, ATTENTION_TILES[-1])
 
 
@@ -67,11 +75,13 @@ def main():
 
         backend.runtime._launcher = announced
         for task, variant in trials(backend):
-            assert variant.suits(task), (variant.name, task)
+            assert task.is_quantised or variant.suits(task), (variant.name, task)
             inputs = [rng.uniform(0.1, 2, shape).astype(np.float16).astype(np.float32) for shape in task.inputs]
-            weights = [rng.standard_normal(dims, np.float32) / math.prod(dims[1:]) ** 0.5 for dims in task.weights]
-            got = run_once(backend, task, variant, inputs, weights)
-            expected = apply(task.op, [*map(torch.tensor, inputs)], [*map(torch.tensor, weights)])
+            if isinstance(task.op, FusedAttention) and inputs[3:]:
+                inputs[3] = draw_limits(task, rng)
+            weights = draw_weights(task, rng)
+            got = run_once(backend, task, variant, inputs, [host for host, _ in weights])
+            expected = apply(task.op, [*map(torch.tensor, inputs)], [values for _, values in weights])
             assert relative_error(got, expected) <= TOLERANCE[task.precision.activations], (variant.name, task)
 
 

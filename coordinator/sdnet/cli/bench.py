@@ -13,8 +13,7 @@ from sdnet.bench import measure
 from sdnet.cli import flags
 from sdnet.cli.progress import shown_progress
 from sdnet.cluster.resolver import PlaceResolver
-from sdnet.families import load_model
-from sdnet.families.sd.synthetic import synthetic_model
+from sdnet.families import families, load_model
 from sdnet.options import OptionError, Options
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.errors import SdnetError
@@ -24,17 +23,23 @@ from sdnet_proto.sizes import format_size
 log = logging.getLogger(__name__)
 
 OPERATIONS_SHOWN = 8
-_MODELS = ("sd15", "sd2", "sdxl", "demo")
+_FAMILIES = {name: family for family in families() for name in family.synthetic_names}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("bare_place", nargs="?", metavar="PLACE", help="a worker or a device (default: this machine's best device)")
     add("--place", "--device", metavar="PLACE", help="the same as PLACE")
-    add("-m", "--model", choices=_MODELS, default="sd15", help="the architecture to measure (default: sd15)")
+    add(
+        "-m",
+        "--model",
+        choices=[*_FAMILIES, "demo"],
+        default="sd15",
+        help="the architecture to measure (default: sd15)",
+    )
     add("--size", metavar="N", help="the picture's side (default: the model's own, 512 for sd15)")
     add("--runs", type=int, metavar="N", help="timed runs of each part (default: 2 to 50, for about 3 s)")
-    add("--type", default="auto", metavar="auto|f32|f16|bf16", help="the type to compute in")
+    add("--type", default="auto", metavar="TYPE", help="as for generate")
     add("--conv-direct", default="auto", metavar="MODES", help="as for generate")
     add("--flash-attn", default="auto", metavar="MODES", help="as for generate")
     add("--json", action="store_true", help="print every figure as JSON, with no name or address in it")
@@ -61,8 +66,14 @@ def run(args: argparse.Namespace) -> int:
         )
     except OptionError as error:
         raise OptionError(str(error).replace("--width", "--size")) from None
-    options = LoadOptions(asked.type, values.per_module(asked.conv_direct), values.per_module(asked.flash_attn))
-    model = load_model("demo") if args.model == "demo" else synthetic_model(args.model)
+    options = LoadOptions(asked.compute_type, values.per_module(asked.conv_direct), values.per_module(asked.flash_attn))
+    model = (
+        load_model("demo", quantise=asked.quantise)
+        if args.model == "demo"
+        else _FAMILIES[args.model].synthetic(args.model, asked.quantise)
+    )
+    if (asked.width or 0) % model.defaults.multiple:
+        raise OptionError(f"--size must be a multiple of {model.defaults.multiple} for {args.model}, not {asked.width}")
     settings, place = flags.cluster_settings(args), args.place or args.bare_place
     with Roster(**settings, discover=place is not None) as roster, shown_progress() as progress:
         worker = _choose(roster, place, settings["addresses"])

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sdnet import values
-from sdnet.options import DEFAULT_MODEL, UPSCALERS, OptionError, Options
+from sdnet.options import DEFAULT_MODEL, QUANTISED_TYPES, UPSCALERS, OptionError, Options
 from sdnet.text_files import as_text
 from sdnet_proto.sizes import parse_size
 
@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 _CONTROL_SETTINGS = ("control-strength", "control-start", "control-end", "canny")
 _QUANTISED = re.compile(r"q[2-8]_[01k]", re.IGNORECASE)
-_REPEATED = ("lora", "place", "conv-direct", "flash-attn", "control-net", "control-image")
+_REPEATED = ("lora", "place", "conv-direct", "flash-attn", "control-net", "control-image", "ref-image")
 # stable-diffusion.cpp's switches, as the options that they stand for here.
 _SHORTHANDS = {
     "--fa": ("flash-attn", "on"),
@@ -78,7 +78,12 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
 
     add = _adder(parser, "model")
     add("-m --model", "MODEL", f"a file, a diffusers folder, a hub id or 'demo' (default: {DEFAULT_MODEL})")
-    add("--vae", "FILE", "a VAE in place of the model's")
+    add("--diffusion-model", "FILE", "a denoiser alone: FLUX.2 klein, Z-Image, FLUX 3 klein, Qwen-Image 2.1 or a UNet")
+    add("--llm", "FILE", "its Qwen3 text encoder")
+    add("--llm_vision --llm-vision", "FILE", "a GGUF encoder's vision tower, for Qwen-Image's references")
+    add("--clip_l --clip-l", "FILE", "a UNet's text encoder")
+    add("--clip_g --clip-g", "FILE", "SDXL's second text encoder")
+    add("--vae", "FILE", "its VAE, or one in place of the model's")
     add("--taesd --tae", "FILE", "a tiny autoencoder in place of the VAE: quicker and rougher")
     add("--prediction", "eps|v", "what the UNet predicts (default: detected)")
     add("--lora", "FILE[:WEIGHT]", "apply a LoRA; may be repeated")
@@ -88,17 +93,23 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add = _adder(parser, "sampling")
     add("-W --width", "N", "a multiple of 8 (default: the input picture's, or the model's own)")
     add("-H --height", "N", "as --width")
-    add("--steps", "N", "default: 20")
-    add("--cfg-scale", "X", "guidance; 1 skips the negative prompt and halves the work (default: 7)")
+    add("--steps", "N", "default: the model's own, 20 for Stable Diffusion")
+    add(
+        "--cfg-scale",
+        "X",
+        "guidance; 1 skips the negative prompt and halves the work (default: the model's own, 7 for SD)",
+    )
     add("-s --seed", "N", "a negative seed is drawn at random (default: 42)")
     add("-b --batch-count", "N", "pictures to draw, with seeds counting up (default: 1)")
     add("--sampling-method", "NAME", "euler (default), euler_a, heun, dpm++2m and others; A1111's names work too")
     add("--scheduler --schedule", "NAME", "karras, discrete, exponential and others (default: to suit the sampler)")
     add("--eta", "X", "how much fresh noise a sampler adds (default: the sampler's own)")
-    add("--preset", "NAME", "sampler, schedule, steps and guidance for LCM, Hyper-SD and Turbo models")
+    add("--preset", "NAME", "sampler, schedule, steps and guidance for LCM, Hyper-SD, Turbo and base models")
+    add("--flow-shift", "X", "more of a flow model's steps at high noise (default: the model's own)")
     add("--rng", "cpu|cuda", "torch's CPU noise (default), or A1111's")
 
     add = _adder(parser, "starting from a picture")
+    add("-r --ref-image", "FILE", "a picture to edit or draw from, for FLUX and Qwen-Image; may be repeated")
     add("-i --init-img", "FILE", "the picture to start from")
     add("--strength", "X", "0 keeps it, 1 replaces it (default: 0.75, or 1 with a mask on an inpainting model)")
     add("--mask", "FILE", "white is repainted, black is kept")
@@ -125,7 +136,9 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add = _adder(parser, "placement and kernels")
     add("--place", "PLACES", "such as unet=phone,vae=cpu; a+b shares a module (default: the planner's choice)")
     add("--no-failover", None, "fail, rather than move a placed module, when its worker is lost")
-    add("--type", "auto|f32|f16|bf16", "the type to compute in")
+    add(
+        "--type", "TYPE", "f32, f16 or bf16 to compute in it, or q8_0 or q4_0 to quantise plain weights (default: auto)"
+    )
     add("--vae-tiling", None, "run the VAE in tiles (default: only when it does not fit)")
     add("--conv-direct", "MODES", "on, off or auto, with overrides such as auto,vae=off", nargs="?", const="on")
     add("--flash-attn", "MODES", "as --conv-direct", nargs="?", const="on")
@@ -175,8 +188,8 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
             key, value = "place", re.sub(r"(cuda|opencl)(\d)", r"\1:\2", value).replace("&", "+")
         if f"--{key}" in _AUTOMATIC:
             log.debug("--%s has no effect: sdnet decides this by itself", key)
-        elif key == "type" and _QUANTISED.fullmatch(value):
-            log.warning("sdnet does not compute in %s, so each device uses its own best type", value)
+        elif key == "type" and _QUANTISED.fullmatch(value) and value.lower() not in QUANTISED_TYPES:
+            log.warning("sdnet does not quantise to %s, so the weights stay as they are; it has q8_0 and q4_0", value)
         elif key in _CONTROL_SETTINGS:
             settings.setdefault(key, []).append((max(len(given.get("control-net", ())) - 1, 0), value))
         elif key in _REPEATED:

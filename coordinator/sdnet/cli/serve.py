@@ -20,7 +20,7 @@ from sdnet_proto.sizes import parse_size
 
 MIN_PASSWORD = 8
 _EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn")
-_PER_REQUEST = ("from", "init-img", "mask", "control-net", "control-image", "seed", "batch-count")
+_PER_REQUEST = ("from", "init-img", "ref-image", "mask", "control-net", "control-image", "seed", "batch-count")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,10 +62,11 @@ def run(args: argparse.Namespace) -> int:
         raise SdnetError(f"--{misplaced[0]} is for each request to choose; leave it out of 'sdnet serve'")
 
     folder = Path(args.models_dir).expanduser() if args.models_dir else None
-    if "model" not in given:
+    if "model" not in given and "diffusion-model" not in given:
         given["model"] = next(iter(Library(folder).listing("model").values())) if folder else DEFAULT_MODEL
     base = Options.from_dict(given)
-    settings = Settings(base, Library(folder, os.fspath(base.model), os.fspath(base.vae) if base.vae else None))
+    settings = Settings(base, Library(folder, base.main_file, os.fspath(base.vae) if base.vae else None))
+    settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
     gallery = Gallery(Path(args.gallery).expanduser() if args.gallery else home() / "gallery")
 
     with (

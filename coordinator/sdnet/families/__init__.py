@@ -1,6 +1,6 @@
 """One folder for each family of models, and what they share. docs/extending.md says how to add one."""
 
-from sdnet.families.interface import Canvas, Defaults, Family, LatentSpace, Model, ModelFiles, Prompts
+from sdnet.families.interface import Canvas, Defaults, Family, LatentSpace, Model, ModelFiles, Moment, Prompts
 from sdnet.families.loading import load_model
 from sdnet.families.registry import families, register
 from sdnet.files.errors import ModelError
@@ -13,6 +13,7 @@ __all__ = [
     "Model",
     "ModelError",
     "ModelFiles",
+    "Moment",
     "Prompts",
     "families",
     "load_model",

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import logging
+import math
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from sdnet.families.registry import what_runs
@@ -13,17 +14,31 @@ from sdnet.files.digests import to_weights
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.progress import Progress
 from sdnet.files.tensors import Tensors
-from sdnet.networks.layers import Weights
-from sdnet_proto.weights import Dims
+from sdnet.networks.layers import MadeUp, Weights
+from sdnet_proto.errors import GraphError
+from sdnet_proto.quants import can_hold
+from sdnet_proto.weights import Dims, random
 
 log = logging.getLogger(__name__)
 
+_LEFT_BY_QUANTISING = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$")
+MAX_LEVELS = 8
 MAX_BLOCKS = 256  # in one network; SDXL's UNet has 87
 
 
 def numbers_after(names: Iterable[str], prefix: str) -> list[int]:
     pattern = re.compile(rf"{re.escape(prefix)}([0-9]{{1,4}})\.")
     return sorted({int(match[1]) for name in names if (match := pattern.match(name))})
+
+
+def rename(name: str, prefixes: Mapping[str, str]) -> str:
+    """Replaces the longest of `prefixes` that `name` starts with, up to a dot."""
+    end = len(name)
+    while end > 0:
+        if name[:end] in prefixes:
+            return prefixes[name[:end]] + name[end:]
+        end = name.rfind(".", 0, end)
+    return name
 
 
 @dataclass(frozen=True)
@@ -67,6 +82,21 @@ class Part:
             raise self.bad_setting(key)
         return float(value or default)
 
+    def wholes(self, key: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        values = self.reals(key, default)
+        if not all(value % 1 == 0 and value >= 0 for value in values):
+            raise self.bad_setting(key)
+        return tuple(map(int, values))
+
+    def reals(self, key: str, default: Sequence[float]) -> tuple[float, ...]:
+        """A list as long as its default."""
+        values = self.settings.get(key) or default
+        if not isinstance(values, list | tuple) or len(values) != len(default):
+            raise self.bad_setting(key)
+        if not all(type(value) in (int, float) and abs(value) < 1 << 20 for value in values):
+            raise self.bad_setting(key)
+        return tuple(values)
+
     def bad_setting(self, key: str) -> ModelError:
         return ModelError(f"{self.shown} sets {key} to {quoted(str(self.settings[key]))}, which sdnet does not support")
 
@@ -80,6 +110,43 @@ class Binding:
     tensors: Tensors
     unexplained: tuple[str, ...]
 
+    def quantised(self, dtype: str) -> Binding:
+        """For `--type q8_0` and `q4_0`. What is quantised already stays as it is."""
+        plain = (name for name, tensor in self.tensors.items() if tensor.encoding.name in ("f32", "f16", "bf16"))
+        chosen = [name for name in plain if _worth_quantising(name, self.layout[name], dtype)]
+        return replace(
+            self, tensors=self.tensors | {name: replace(self.tensors[name], target=dtype) for name in chosen}
+        )
+
+
+def _worth_quantising(name: str, shape: Dims, dtype: str) -> bool:
+    """The small layers before and after a network's numbered blocks matter most to the picture."""
+    return can_hold(dtype, shape) and (
+        bool(re.search(r"(blocks?|layers|refiner|attentions)\.[0-9]", name)) or math.prod(shape) >= 1 << 22
+    )
+
+
+def made_up(build: Callable[[Weights], object], seed: str = "", quantise: str = "") -> Weights:
+    """The weights that `build` asks for, as ones that workers invent."""
+    build(weights := MadeUp(seed))
+    return {
+        name: random(each.shape, each.index, each.factor, quantise)
+        if _worth_quantising(name, each.shape, quantise)
+        else each
+        for name, each in weights.items()
+    }
+
+
+def bind_network(
+    part: Part, build: Callable[[Weights], object], needless: Callable[[str], object], left_out: tuple[str, ...] = ()
+) -> Binding:
+    """The layout is what `build` asks for, less the names that start with `left_out`."""
+    try:
+        layout = {name: weight.shape for name, weight in made_up(build).items() if not name.startswith(left_out)}
+    except (GraphError, ValueError, IndexError, ZeroDivisionError):
+        raise ModelError(f"{part.shown} is not one that sdnet knows: its layers do not fit together") from None
+    return bind(part, layout, lambda name: _LEFT_BY_QUANTISING.search(name) or needless(name))
+
 
 def bind(part: Part, layout: Mapping[str, Dims], needless: Callable[[str], object] = lambda name: False) -> Binding:
     """`layout` has the shape of each weight that the network reads."""
@@ -92,11 +159,16 @@ def bind(part: Part, layout: Mapping[str, Dims], needless: Callable[[str], objec
             raise ModelError(
                 f"{part.shown} is not one that sdnet knows: {name} has the shape {tensor.shape}, not {squeezed(shape)}"
             )
-        if tensor.encoding.name[0] in "iu" or tensor.encoding.name == "bool":
+        scaled = tensor.encoding.name == "i8" and tensor.scale != 1
+        if (tensor.encoding.name[0] in "iu" and not scaled) or tensor.encoding.name == "bool":
             raise ModelError(f"{part.shown} stores {name} as integers, a quantisation that sdnet cannot read; use F16")
     left = (name for name in part.tensors if name not in layout)
     unexplained = tuple(name for name in left if not needless(name))
-    return Binding(layout, {name: part.tensors[name] for name in layout}, unexplained)
+    tensors = {name: part.tensors[name] for name in layout}
+    tensors |= {
+        name: replace(t, shape=layout[name]) for name, t in tensors.items() if len(t.shape) > 4 and not t.strides
+    }
+    return Binding(layout, tensors, unexplained)
 
 
 def squeezed(shape: Dims) -> Dims:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
+from PIL.Image import Image
 
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
@@ -28,15 +29,39 @@ def controlnet_module(index: int) -> str:
 class ModelFiles(NamedTuple):
     """The model's file or folder, opened, with the options that bear on loading it."""
 
-    source: Source | Folder
+    source: Source | Folder  # the same as `diffusion_model` if there is no other
     vae: Name | None = None
     taesd: Name | None = None
     prediction: str | None = None
+    diffusion_model: Source | None = None
+    llm: Name | None = None
+    llm_vision: Name | None = None
+    clip_l: Name | None = None
+    clip_g: Name | None = None
+    quantise: str = ""  # the type for the large matrices of plain files
+
+    @property
+    def label(self) -> str:
+        return (self.diffusion_model or self.source).label
+
+    def denoiser(self, folder: str) -> Source | None:
+        """A diffusers pipeline has it in `folder`."""
+        return self.diffusion_model or (
+            self.source.parts.get(folder) if isinstance(self.source, Folder) else self.source
+        )
+
+    def refuse(self, model: str, *names: str) -> None:
+        """For the fields that a model has no use for. `model` says what it is, as in "demo is SD 1.x"."""
+        for name in names:
+            if getattr(self, name) is not None:
+                raise ModelError(f"{model}, which takes no --{name}; leave it out")
 
 
 class Family(ABC):
     names: tuple[str, ...]  # of its models, for messages
     modules: tuple[str, ...] = ()  # that take part in its steps beside the denoiser and ControlNets
+    signs: tuple[str, ...] = ()  # parts of tensor names that only its denoisers have, to tell a user what a file is
+    synthetic_names: tuple[str, ...] = ()
 
     def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
         """For a diffusers pipeline of this family: the folders to read, each with whether it must hold weights.
@@ -53,6 +78,14 @@ class Family(ABC):
     def load(self, files: ModelFiles, progress: Progress) -> Model:
         """Raises ModelError for anything that it cannot use, before it hashes any tensor."""
 
+    def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
+        """For a model that lacks some of its parts: the first of `offered` that suits each, by its field in `files`."""
+        return {}
+
+    def synthetic(self, name: str, quantise: str = "") -> Model:
+        """A published architecture with weights that the workers make up, for `sdnet bench`."""
+        raise NotImplementedError
+
 
 @dataclass(frozen=True, eq=False)
 class LatentSpace:
@@ -63,6 +96,8 @@ class LatentSpace:
     decoder: Blueprint
     encoder: Blueprint | None
     previewer: Previewer
+    packing: int = 1  # a cell holds a square of so many of the VAE's own to a side, channel by channel
+    alpha: bool = False  # its pictures are RGBA
 
     def cells(self, size: tuple[int, int]) -> tuple[int, int]:
         """The rows and columns for a width and height in pixels."""
@@ -79,6 +114,23 @@ class LatentSpace:
 class Defaults(NamedTuple):
     size: int  # the side of the pictures that it was trained on
     sampling: Preset
+    multiple: int = 8  # that a picture's sides must be
+    presets: Mapping[str, Preset] = {}  # beside those of every model, or in their place
+
+
+class References(NamedTuple):
+    """Pictures to edit or to draw from, as the model takes them. Fitting them again changes nothing."""
+
+    pictures: tuple[Image, ...]
+    size: tuple[int, int]  # to draw at, unless the user gives one
+
+
+class Moment(NamedTuple):
+    """Of one call of the denoiser."""
+
+    sigma: float
+    target: float  # the level that the step leads to
+    strengths: Mapping[int, float] = {}  # of the ControlNets that act
 
 
 class Prompts(NamedTuple):
@@ -89,6 +141,7 @@ class Prompts(NamedTuple):
     clip_skip: int | None = None
     embedding_folder: Name | None = None
     load_embedding: Callable[[Path], Any] | None = None  # `Model.load_embedding`, cached
+    references: tuple[Image, ...] = ()
 
 
 class Canvas(NamedTuple):
@@ -98,6 +151,7 @@ class Canvas(NamedTuple):
     height: int
     hints: Sequence[np.ndarray] = ()  # for each ControlNet: (1, height, width, 3), from 0 to 1
     inpaint: np.ndarray | None = None  # for an inpainting model: the mask and then the masked latent, in cells
+    references: Sequence[np.ndarray] = ()  # their latents
 
 
 class Model(ABC):
@@ -141,7 +195,7 @@ class Model(ABC):
         """The denoiser, whose output is `y`, and then the runs that feed it. `controlnets` are those that act."""
 
     @abstractmethod
-    def step_inputs(self, x: Any, sigma: float, strengths: Mapping[int, float]) -> Mapping[str, Any]:
+    def step_inputs(self, x: Any, moment: Moment) -> Mapping[str, Any]:
         """The other inputs of `step`. `x` may not be computed yet, and takes only + - * and /."""
 
     # A family overrides those of the rest that it has.
@@ -150,6 +204,13 @@ class Model(ABC):
     def inpainting(self) -> bool:
         """Whether the denoiser reads a mask and the masked picture."""
         return False
+
+    def noise_for(self, rows: int, columns: int, steps: int, shift: float | None) -> NoiseProcess:
+        """`noise`, for a family whose schedule depends on the picture. `shift` is `--flow-shift`."""
+        return self.noise
+
+    def fit_references(self, pictures: Sequence[Image], progress: Progress) -> References:
+        raise ModelError(f"{self.label} does not draw from reference pictures; to start from one, use --init-img")
 
     def calibrate(self, run: Runner) -> str | None:
         """Find out what the files left open about `noise` and `defaults`. Says what it found, the first time."""

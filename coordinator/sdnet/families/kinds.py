@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from enum import StrEnum
 
-from sdnet.families.registry import what_runs
+from sdnet.families.registry import families, what_runs
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Settings
 from sdnet.files.tensors import TensorFile, Tensors
@@ -19,6 +19,9 @@ class Kind(StrEnum):
     VAE = "a VAE"
     TAESD = "a TAESD"
     TEXT_ENCODER = "a text encoder"
+    DENOISER = "a denoiser"
+    LLM = "a Qwen3 text encoder"
+    VISION = "a vision tower"
     EMBEDDING = "a textual inversion"
 
 
@@ -28,7 +31,10 @@ _REMEDIES = {
     Kind.CONTROLNET: "give it with --control-net",
     Kind.VAE: "give it with --vae",
     Kind.TAESD: "give it with --taesd",
-    Kind.TEXT_ENCODER: "sdnet takes text encoders only as part of a checkpoint or a diffusers folder",
+    Kind.TEXT_ENCODER: "give it with --clip_l or --clip_g",
+    Kind.DENOISER: "give it with --diffusion-model",
+    Kind.LLM: "give it with --llm",
+    Kind.VISION: "give it with --llm_vision",
     Kind.EMBEDDING: "put it in the folder given with --embd-dir, and its name in the prompt",
 }
 
@@ -46,24 +52,34 @@ _FOREIGN = (
     ("Chroma", ("distilled_guidance_layer",)),
     ("HiDream", ("double_stream_blocks_",)),
     ("AuraFlow", ("double_layers_0_", "joint_transformer_blocks_")),
-    ("Flux", ("double_blocks_", "single_blocks_", "single_transformer_blocks_")),
-    ("Qwen-Image", ("_img_mlp_net_", "_img_mod_1_")),
+    ("Krea 2", ("txtfusion_", "text_fusion_")),
+    ("Anima", ("llm_adapter_",)),
+    ("Cosmos or Anima", ("adaln_modulation_self_attn_",)),
+    ("FLUX.1", ("double_blocks_", "single_blocks_", "single_transformer_blocks_")),
+    ("Qwen-Image before 2.1", ("_img_mlp_net_", "_img_mod_1_")),
     ("SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_")),
-    ("Lumina or Z-Image", ("cap_embedder_", "noise_refiner_")),
+    ("Lumina", ("cap_embedder_", "noise_refiner_")),
     ("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
     ("LTX-Video", ("patchify_proj_",)),
     ("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
-    ("SD3, Flux or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")),
+    ("SD3, FLUX or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")),
     ("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
     ("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
     ("Playground v2.5", ("\nedm_mean",)),
     ("CosXL", ("\nedm_vpred_",)),
     ("an ESRGAN upscaler", ("_rdb1_conv1_", "_RDB1_conv1_")),
     ("a T5 text encoder", ("\nencoder_block_0_layer_0_", "\nenc_blk_0_")),
-    ("a language model", ("\nblk_0_attn_", "\nmodel_layers_0_self_attn_", "\nh_0_attn_", "\ntransformer_h_0_")),
+    (
+        "a language model other than Qwen3",
+        ("\nblk_0_attn_", "\nmodel_layers_0_self_attn_", "\nh_0_attn_", "\ntransformer_h_0_"),
+    ),
 )
+_SAME_LORA_NAMES = {"FLUX.1": "FLUX", "Lumina": "Lumina or Z-Image"}
 _FOREIGN_PIPELINES = {
     "StableDiffusion3": "SD3",
+    "Flux2": "FLUX.2 dev",
+    "Flux": "FLUX.1",
+    "Krea2": "Krea 2",
     "StableCascade": "Stable Cascade",
     "StableVideo": "Stable Video Diffusion",
 }
@@ -73,7 +89,9 @@ _SIGNS = (
     (Kind.MODEL, ("model.diffusion_model.input_blocks.",)),
     (Kind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
     (Kind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
-    (Kind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight")),
+    (Kind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight", "decoder.head.0.gamma")),
+    (Kind.LLM, ("layers.0.self_attn.q_norm.weight", "\nblk.0.attn_q_norm.weight")),
+    (Kind.VISION, ("\nv.blk.0.", "visual.blocks.0.")),
     (Kind.TAESD, (".conv.4.weight",)),
     (Kind.TEXT_ENCODER, ("token_embedding.weight",)),
     (Kind.EMBEDDING, ("\nstring_to_param.", "\nemb_params\n", "\nclip_l\n", "\nclip_g\n")),
@@ -82,7 +100,8 @@ _SIGNS = (
 
 def kind_of(tensors: Tensors) -> Kind | None:
     names = "\n".join(["", *tensors, ""])
-    kind = next((kind for kind, signs in _SIGNS if any(sign in names for sign in signs)), None)
+    known = [*((Kind.DENOISER, family.signs) for family in families()), *_SIGNS]
+    kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
     if kind is not Kind.MODEL and _LORA.search(names):
         return Kind.LORA
     if kind is None and len(tensors) == 1 and len(next(iter(tensors.values())).shape) in (1, 2, 3):
@@ -96,6 +115,7 @@ def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind
     if foreign := _foreign_architecture(file.tensors, kind):
         if foreign.startswith(("a ", "an ")):
             raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; give {wanted[0]} instead")
+        foreign = _SAME_LORA_NAMES.get(foreign, foreign) if kind is Kind.LORA else foreign
         subject = f"{kind} for {foreign}" if kind in (Kind.LORA, Kind.CONTROLNET) else f"a model of {foreign}"
         ours = f", but {model}" if model else ", an architecture that sdnet lacks"
         raise ModelError(f"{shown} is {subject}{ours}; {what_runs()}")
@@ -108,6 +128,8 @@ def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind
 
 
 def _foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
+    if kind in (Kind.DENOISER, Kind.LLM):
+        return None
     names = "\n".join(["", *tensors]).replace(".", "_")
     # A checkpoint may carry some other network's tensors along, as merges often do.
     stowaways = kind is Kind.MODEL
@@ -131,4 +153,6 @@ def foreign_pipeline(index: Settings, folders: Collection[str]) -> str:
     name = pipeline_class(index)
     label = next((label for start, label in _FOREIGN_PIPELINES.items() if name.startswith(start)), None)
     label = label or name.removesuffix("Pipeline") or ("SD3" if "text_encoder_3" in folders else "")
-    return label or ("a diffusion transformer, such as Flux" if "transformer" in folders else "a pipeline with no UNet")
+    return label or (
+        "a diffusion transformer, such as FLUX.1" if "transformer" in folders else "a pipeline with no UNet"
+    )

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from contextlib import suppress
+from functools import partial
 
 from sdnet.families.interface import Model, ModelFiles
 from sdnet.families.kinds import Kind, expect, foreign_pipeline
 from sdnet.families.registry import families, what_runs
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress, silent
-from sdnet.files.sources import Folder, Name, Settings, Source, Unsuitable, open_model
+from sdnet.files.sources import Folder, Name, Settings, Source, Unsuitable, open_model, open_part
 from sdnet.options import DEFAULT_MODEL
 
 
@@ -20,21 +22,50 @@ def load_model(
     vae: Name | None = None,
     taesd: Name | None = None,
     prediction: str | None = None,
+    diffusion_model: Name | None = None,
+    llm: Name | None = None,
+    llm_vision: Name | None = None,
+    clip_l: Name | None = None,
+    clip_g: Name | None = None,
+    quantise: str = "",
     progress: Progress = silent,
 ) -> Model:
-    """Each name is a file, a folder or a hub id, and `name` may be "demo". Raises ModelError."""
-    files = ModelFiles(source := _open(name, progress), vae, taesd, prediction)
+    """Each name is a file, a folder or a hub id, and `name` may be "demo". Raises ModelError.
+
+    With a `diffusion_model`, `name` only lends the parts that are not given, and the default model lends none.
+    """
+    denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet", progress)
+    given = {"unet": denoiser, "transformer": denoiser, "text_encoder": llm}
+    needless = [folder for folder, each in given.items() if each]
+    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else _open(name, needless, progress)
+    files = ModelFiles(source, vae, taesd, prediction, denoiser, llm, llm_vision, clip_l, clip_g, quantise)
     for family in families():
         if family.recognises(files):
             return family.load(files, progress)
-    if isinstance(source, Source):
-        expect(source.shown, source.file, Kind.MODEL)  # says what else the file is
+    if unknown := files.denoiser("transformer"):
+        expect(unknown.shown, unknown.file, Kind.DENOISER if denoiser else Kind.MODEL)  # says what else the file is
     raise ModelError(f"{source.shown} is not a model that sdnet knows; {what_runs()}")
 
 
-def _open(name: Name, progress: Progress) -> Source | Folder:
+def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
+    """Those of the `offered` files that a denoiser's file needs beside it, as arguments of `load_model`."""
+    if not os.path.isfile(name):
+        return {}
+    files, names = ModelFiles(_open(name, (), silent)), {}
+    family = next((family for family in families() if family.recognises(files)), None)
+    if family is None or not family.signs:
+        return {}
+    for each in offered:
+        with suppress(ModelError):
+            source = open_part(each, "file", "", silent)
+            names[id(source)] = source, os.fspath(each)
+    found = family.companions(files, [source for source, _ in names.values()])
+    return {field: names[id(source)][1] for field, source in found.items()}
+
+
+def _open(name: Name, needless: Collection[str], progress: Progress) -> Source | Folder:
     try:
-        return open_model(name, _folder_parts, progress)
+        return open_model(name, partial(_folder_parts, needless), progress)
     except ModelError as problem:
         if os.fspath(name) != DEFAULT_MODEL:
             raise
@@ -44,8 +75,8 @@ def _open(name: Name, progress: Progress) -> Source | Folder:
         ) from None
 
 
-def _folder_parts(folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
+def _folder_parts(needless: Collection[str], folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
     parts = next(filter(None, (family.folder_parts(folders, index) for family in families())), {})
     if not parts and index is not None:
         raise Unsuitable(f"is {foreign_pipeline(index, folders)}, an architecture that sdnet lacks; {what_runs()}")
-    return parts
+    return {folder: needed for folder, needed in parts.items() if folder not in needless} or parts

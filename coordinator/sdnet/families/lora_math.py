@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
@@ -40,6 +41,31 @@ class Layer:
         return 1.0 if alpha is None or not rank else alpha / (math.sqrt(rank) if self.stabilised else rank)
 
 
+class Rows(NamedTuple):
+    """Of a layer's outputs, those that go to one weight. A trainer may see query, key and value as one layer."""
+
+    start: int
+    stop: int
+    total: int
+
+    def of(self, whole: Weight) -> Weight:
+        """Taken from the factors where that can be done, so that the rest is never computed."""
+        start, stop, total = self
+        if whole.shape[0] != total:
+            raise GraphError("the outputs differ")
+        match whole.kind, whole.operands:
+            case _ if stop - start == total:
+                return whole
+            case "matmul", [a, b]:
+                return self.of(a) @ b
+            case "multiply", [a, b] if a.shape == b.shape:
+                return self.of(a) * self.of(b)
+            case "kron", [a, b]:
+                first, last = start // b.shape[0], -(-stop // b.shape[0])
+                return a.rows(first, last).kron(b).rows(start % b.shape[0], start % b.shape[0] + stop - start)
+        return whole.rows(start, stop)
+
+
 class Unusable(Exception):
     """Says why a layer cannot be applied."""
 
@@ -54,17 +80,19 @@ def check_roles(layer: Layer) -> None:
         raise Unusable(f"sdnet does not know this kind of layer ({', '.join(sorted(roles))[:100]})")
 
 
-def patched(layer: Layer, parts: Parts, weight: Weight, bias: Weight | None, strength: float) -> dict[str, Weight]:
+def patched(
+    layer: Layer, parts: Parts, weight: Weight, bias: Weight | None, strength: float, rows: Rows
+) -> dict[str, Weight]:
     """The module's new "weight" and "bias", where they change. `parts` has the layer's tensors by role."""
     try:
         changed = {}
         if parts.keys() - {"bias"} or not parts:
-            changed["weight"] = _patched_weight(layer, parts, weight, strength)
+            changed["weight"] = _patched_weight(layer, parts, weight, strength, rows)
         for role in parts.keys() & {"bias", "up_bias"}:
             if bias is None:
                 raise Unusable("it changes a bias that the model does not have")
             scale = layer.scale(parts["down"].shape[0]) if role == "up_bias" else 1
-            changed["bias"] = bias + parts[role].reshape(*bias.shape).scale(strength * scale)
+            changed["bias"] = bias + rows.of(parts[role].reshape(rows.total)).scale(strength * scale)
         return changed
     except KeyError as missing:
         raise Unusable(f"it lacks its {missing.args[0]} tensor") from None
@@ -74,17 +102,21 @@ def patched(layer: Layer, parts: Parts, weight: Weight, bias: Weight | None, str
         raise Misfit(f"its shapes do not fit the model's {weight.shape}") from None
 
 
-def _patched_weight(layer: Layer, parts: Parts, weight: Weight, strength: float) -> Weight:
+def _patched_weight(layer: Layer, parts: Parts, weight: Weight, strength: float, rows: Rows) -> Weight:
     if "magnitude" not in parts:
-        return weight + _change(layer, parts, weight.shape, strength)
+        return weight + _change(layer, parts, weight.shape, strength, rows)
     # DoRA (Liu et al. 2024) keeps the sum's direction and learns its length, for each output or for each input.
-    direction, magnitude = weight + _change(layer, parts, weight.shape, 1), parts["magnitude"]
-    inverse = direction.inverse_norm(1 if len(magnitude.shape) > 1 and magnitude.shape[0] == 1 else 0)
+    direction, magnitude = weight + _change(layer, parts, weight.shape, 1, rows), parts["magnitude"]
+    by_input = len(magnitude.shape) > 1 and magnitude.shape[0] == 1
+    if by_input and weight.shape[0] != rows.total:
+        raise Unusable("its DoRA lengths are by input, across layers that sdnet keeps apart")
+    inverse = direction.inverse_norm(int(by_input))
+    magnitude = magnitude if by_input else rows.of(magnitude)
     whole = direction * (inverse * magnitude.reshape(*inverse.shape))
     return whole if strength == 1 else weight.scale(1 - strength) + whole.scale(strength)
 
 
-def _change(layer: Layer, parts: Parts, shape: Dims, strength: float) -> Weight:
+def _change(layer: Layer, parts: Parts, shape: Dims, strength: float, rows: Rows) -> Weight:
     """The scale goes on a small factor, where it costs nothing."""
     if "difference" in parts:
         change = parts["difference"].scale(strength)
@@ -97,9 +129,7 @@ def _change(layer: Layer, parts: Parts, shape: Dims, strength: float) -> Weight:
         up, down = _matrix(parts["up"]), _matrix(parts["down"])
         right = _core_times(parts["mid"], down) if "mid" in parts else down
         change = up.scale(strength * layer.scale(down.shape[0])) @ right
-    if change.shape[0] != shape[0]:
-        raise GraphError("the outputs differ")
-    return change.reshape(*shape)
+    return rows.of(change).reshape(*shape)
 
 
 def _kronecker(layer: Layer, parts: Parts, shape: Dims, strength: float) -> Weight:

@@ -19,9 +19,10 @@ def register(family: Family) -> None:
 
 @cache
 def _built_in() -> list[Family]:
-    """Each folder here exports one as FAMILY."""
+    """Each folder here exports one as FAMILY, unless it only holds what several share."""
     folders = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg]
-    return [import_module(f"{__package__}.{folder}").FAMILY for folder in folders]
+    modules = [import_module(f"{__package__}.{folder}") for folder in sorted(folders, key=lambda name: name != "sd")]
+    return [module.FAMILY for module in modules if hasattr(module, "FAMILY")]
 
 
 def families() -> list[Family]:

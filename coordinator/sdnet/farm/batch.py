@@ -36,7 +36,7 @@ TICK_SECONDS = 0.25
 _SLUG_BYTES = 60
 # These say where and how a picture is computed, not what it shows. Changing them draws nothing again.
 _INCIDENTAL = ("place", "failover", "output", "batch-count", "conv-direct", "flash-attn")
-_INPUT_PICTURES = ("init-img", "mask", "control-image")
+_INPUT_PICTURES = ("ref-image", "init-img", "mask", "control-image")
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # the disk refuses this name, and would take another
 log = logging.getLogger(__name__)
 
@@ -175,7 +175,7 @@ class _Batch:
             self.tally.kept += 1
             return
         # Looking for a model that is not there can take seconds, and ten thousand rows may name it.
-        files = (options.model, options.vae, options.taesd, options.lora, *(unit.model for unit in options.controls))
+        files = (*options.model_files, options.lora, *(unit.model for unit in options.controls))
         problem = self._bad_models.get(files)
         if problem is None:
             self._engine = self._engine or self._open_engine()

@@ -15,12 +15,12 @@ from typing import Any
 
 from sdnet.farm.jobfile_lines import MAX_LINE, Line, read_lines
 from sdnet.farm.jobfile_table import Row, bare_column, find_header, is_note, option_for, table_rows
-from sdnet.options import OptionError, Options
+from sdnet.options import MODEL_FILES, OptionError, Options
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
 _HEAD_LINES = 20  # how far down the header may stand, not counting blank lines
-_PATH_OPTIONS = ("model", "vae", "taesd", "lora_model_dir", "embd_dir", "init_img", "mask")
+_PATH_OPTIONS = (*MODEL_FILES, "lora_model_dir", "embd_dir", "init_img", "mask")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _NOTHING = re.compile(r"\s*(#|//|$)")
 _WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')  # shlex takes quadratic time on a long word
@@ -166,7 +166,7 @@ def _job(line: int, row: dict[str, object], defaults: Options, folder: Path) -> 
     given = {option_for(key): value for key, value in row.items()}
     output = _output_name(given.pop("output", None))
     options = defaults.updated(given)
-    if not ("prompt" in given or options.prompt or options.init_img or options.controls):
+    if not ("prompt" in given or options.prompt or options.init_img or options.controls or options.ref_image):
         raise OptionError("has no prompt; fill it in, or give a default with --prompt")
     return Job(line, _with_paths_from(folder, options, given), output)
 
@@ -198,6 +198,8 @@ def _with_paths_from(folder: Path, options: Options, given: dict[str, object]) -
         return path
 
     changes = {name: found(getattr(options, name)) for name in _PATH_OPTIONS if name in given}
+    if "ref_image" in given:
+        changes["ref_image"] = list(map(found, options.ref_image))
     if "lora" in given:
         changes["lora"] = [replace(lora, path=found(lora.path)) for lora in options.lora]
     for flag, part in (("control_net", "model"), ("control_image", "image")):

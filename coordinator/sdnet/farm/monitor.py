@@ -175,7 +175,7 @@ class Monitor:
                 if state.model is not model and state.device:
                     wait = state.device.first_load_seconds(cost)
                     if not state.holds(model.label, module):
-                        wait += state.device.transfer_seconds(2 * cost.parameters)
+                        wait += state.device.transfer_seconds(cost.weight_bytes(2))
                     waits[name] = waits.get(name, 0) + wait
         return replica.seconds * (self.states[replica.lead].pace or self.usual_pace) + max(waits.values(), default=0)
 

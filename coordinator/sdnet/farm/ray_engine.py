@@ -22,7 +22,7 @@ from unittest import mock
 
 from sdnet.cluster import NoWorker
 from sdnet.farm.engine import Drawn
-from sdnet.options import Options
+from sdnet.options import MODEL_FILES, Options
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import SdnetError
@@ -31,7 +31,7 @@ log = logging.getLogger(__name__)
 
 RETRIES = 5
 _SURVEY_SECONDS = 2.0
-_MODEL_FILES = ("model", "vae", "taesd", "lora_model_dir", "embd_dir")
+_MODEL_FILES = (*MODEL_FILES, "lora_model_dir", "embd_dir")
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -97,6 +97,7 @@ def _portable(options: Options) -> Options:
         controls=tuple(replace(unit, model=full(unit.model), image=content(unit.image)) for unit in options.controls),
         init_img=content(options.init_img),
         mask=content(options.mask),
+        ref_image=tuple(map(content, options.ref_image)),
     )
 
 

@@ -12,7 +12,8 @@ from sdnet.files.checkpoint import read_legacy_checkpoint, read_zip_checkpoint
 from sdnet.files.errors import ModelError, unreadable
 from sdnet.files.gguf import read_gguf
 from sdnet.files.safetensors import read_safetensors
-from sdnet.files.tensors import TensorFile, Tensors
+from sdnet.files.scaled import with_scales
+from sdnet.files.tensors import TensorFile
 
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
 
@@ -48,13 +49,14 @@ def open_tensors(path: Path) -> TensorFile:
                 raise ModelError(f"{path} {_describe(path, start)}")
     except OSError as problem:
         raise unreadable(path, problem) from None
-    return replace(opened, tensors=_fold_scales(opened.tensors))
+    return with_scales(opened)
 
 
 def open_shards(paths: Sequence[Path]) -> TensorFile:
     """Several files as one."""
     shards = [open_tensors(path) for path in paths]
-    return replace(shards[0], tensors={name: tensor for shard in shards for name, tensor in shard.tensors.items()})
+    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    return with_scales(replace(shards[0], tensors=tensors))  # a scale may lie in the shard after its weight
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -78,14 +80,3 @@ def _describe(path: Path, start: bytes) -> str:
         return "is an ONNX file, which sdnet cannot run; use the model's safetensors file"
     known = (description for magic, description in _OTHER_FILES.items() if text.startswith(magic))
     return next(known, "is not a model file: sdnet reads safetensors, GGUF and torch checkpoints (.ckpt, .pt, .bin)")
-
-
-def _fold_scales(tensors: Tensors) -> Tensors:
-    """ComfyUI's scaled FP8 keeps a multiplier beside each weight."""
-    for name in [name for name in tensors if name.endswith((".scale_weight", ".weight_scale"))]:
-        target = name.rpartition(".")[0] + ".weight"
-        if target in tensors:
-            if tensors[name].size != 1:
-                raise ModelError(f"{tensors[name].path} is quantised row by row, which sdnet cannot read; use F16")
-            tensors[target] = replace(tensors[target], scale=tensors.pop(name).number())
-    return tensors

@@ -1,31 +1,39 @@
 """Turns tensors in files into weights, which are addressed by the hash of their bytes.
 
-Hashes are remembered until the file changes. A tensor that a worker could not map as it lies (quantised, strided,
-compressed, f64) is converted once, into a file of its own.
+Hashes are remembered until the file changes. A tensor that a worker could not map as it lies (strided, compressed, f64,
+or in a rare quantised type) is converted once, into a file of its own.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import os
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
+import numpy as np
+
 from sdnet.files.errors import ModelError, truncated, unreadable
 from sdnet.files.progress import Progress, silent
-from sdnet.files.tensors import Tensor
+from sdnet.files.tensors import Tensor, hadamard
 from sdnet_proto.home import home
+from sdnet_proto.quants import BLOCK_TYPES
 from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import locked, write_atomically
-from sdnet_proto.weights import ITEM_BYTES, MAX_ELEMENTS, FileSpan, Weight, stored
+from sdnet_proto.weights import MAX_ELEMENTS, FileSpan, Weight, from_array, stored
+
+log = logging.getLogger(__name__)
 
 VERSION = 1
+_VALUES_AT_ONCE = 1 << 22  # of a tensor that is converted
 # Less than this is hashed in milliseconds, so it gets neither a record nor a progress bar.
 WORTH_REMEMBERING = 16 * MIB
 
@@ -36,21 +44,36 @@ Key = TypeVar("Key")
 def to_weights(tensors: Mapping[Key, Tensor], progress: Progress = silent) -> dict[Key, Weight]:
     """A weight for each tensor, of the same shape."""
     sources = {key: _source(tensor) for key, tensor in tensors.items()}
+    scales = {key: tensor.scale for key, tensor in tensors.items() if isinstance(tensor.scale, Tensor)}
     by_file: dict[Path, dict[str, Tensor]] = {}
-    for tensor in sources.values():
+    for tensor in (*sources.values(), *scales.values()):
         if not 0 < tensor.size <= MAX_ELEMENTS or len(tensor.shape) > 4:
             raise ModelError(f"{tensor.path} has a weight of shape {tensor.shape}, which no network of sdnet takes")
         by_file.setdefault(tensor.path, {})[_recipe(tensor)] = tensor
     records = {path: _Record(path) for path in by_file}
     for path, wanted in by_file.items():
+        if rare := [
+            t.encoding.name for t in wanted.values() if t.encoding.block_values > 1 and not (t.mappable or t.target)
+        ]:
+            kinds = ", ".join(sorted(set(rare)))
+            log.warning("%d tensors of %s cannot stay in %s, so they are converted to f16", len(rare), path.name, kinds)
         records[path].complete(wanted, progress)
 
     weights = {}
     for key, source in sources.items():
         weight, tensor = records[source.path].weight(source), tensors[key]
         weight = weight if source is tensor else weight.transpose()
-        weights[key] = weight if tensor.scale == 1 else weight.scale(tensor.scale)
+        if isinstance(tensor.scale, Tensor):
+            weight *= records[tensor.scale.path].weight(tensor.scale)
+        elif tensor.scale != 1:
+            weight = weight.scale(tensor.scale)
+        weights[key] = weight.rotate(_rotation(tensor.rotation)) if tensor.rotation else weight
     return weights
+
+
+@cache
+def _rotation(size: int) -> Weight:
+    return from_array(hadamard(size).astype(np.float16))
 
 
 def _source(tensor: Tensor) -> Tensor:
@@ -64,7 +87,29 @@ def _recipe(tensor: Tensor) -> str:
     """What decides a tensor's bytes, within one version of a file."""
     if tensor.mappable:
         return f"{tensor.offset}+{tensor.length}"
-    return repr((tensor.offset, tensor.encoding.name, tensor.shape, tensor.strides, tensor.member))
+    recipe = repr((tensor.offset, tensor.encoding.name, tensor.shape, tensor.strides, tensor.member))
+    return f"{recipe} {tensor.target}" if tensor.target in BLOCK_TYPES else recipe
+
+
+def _converted(tensor: Tensor) -> Iterator[bytes]:
+    """A few rows at a time, where they can be read apart."""
+    parts = [tensor]
+    if (
+        len(tensor.shape) > 1
+        and not tensor.member
+        and (columns := tensor.size // tensor.shape[0]) % tensor.encoding.block_values == 0
+    ):
+        rows, step = tensor.shape[0], max(1, _VALUES_AT_ONCE // columns)
+        parts = [tensor.rows(start, min(start + step, rows)) for start in range(0, rows, step)]
+    for values in (part.decode() for part in parts):
+        if tensor.target in BLOCK_TYPES:
+            import gguf  # slow to import
+
+            yield gguf.quantize(
+                values.floats().reshape(1, -1), gguf.GGMLQuantizationType[tensor.target.upper()]
+            ).tobytes()
+        else:
+            yield values.data.tobytes()
 
 
 class _Record:
@@ -80,7 +125,7 @@ class _Record:
 
     def weight(self, tensor: Tensor) -> Weight:
         digest = self._digests[_recipe(tensor)]
-        return stored(digest, tensor.decoded_type, tensor.shape, self._span(tensor, digest))
+        return stored(digest, tensor.stored_type, tensor.shape, self._span(tensor, digest))
 
     def complete(self, wanted: Mapping[str, Tensor], progress: Progress) -> None:
         if self._stamp[0] < WORTH_REMEMBERING and all(tensor.mappable for tensor in wanted.values()):
@@ -115,7 +160,7 @@ class _Record:
     def _span(self, tensor: Tensor, digest: str) -> FileSpan:
         if tensor.mappable:
             return FileSpan(self._path, tensor.offset, tensor.length)
-        return FileSpan(self._converted / digest, 0, tensor.size * ITEM_BYTES[tensor.decoded_type])
+        return FileSpan(self._converted / digest, 0, stored(digest, tensor.stored_type, tensor.shape).stored_bytes)
 
     def _add(self, lacking: Mapping[str, Tensor], progress: Progress) -> None:
         converting = not all(tensor.mappable for tensor in lacking.values())
@@ -144,7 +189,7 @@ class _Record:
         return _hash_span(tensor) if tensor.mappable else self._convert(tensor)
 
     def _convert(self, tensor: Tensor) -> str:
-        data = tensor.decode().data.tobytes()
+        data = b"".join(_converted(tensor))
         digest = hashlib.sha256(data).hexdigest()
         try:
             write_atomically(self._converted / digest, data)

@@ -26,6 +26,7 @@ _REFERENCE = re.compile(rf"({_WORD}/{_WORD})(?:@({_WORD}))?(?::(.+))?", re.ASCII
 _HEX = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
 # Picks the files that are needed from those on offer, or raises ModelError. It may read the folder, if there is one.
+# If it picks one JSON file alone, it is asked again once that is in the folder.
 Chooser = Callable[[Collection[str], Path | None], list[str]]
 
 
@@ -64,18 +65,24 @@ def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Pa
     with Client(reference.repository, _token()) as client:
         answer = client.json(f"{endpoint}/api/models/{reference.repository}/revision/{reference.revision}?blobs=true")
         commit, listed = _listing(reference, answer)
-        names = choose(listed, None)
-        folder = root / "snapshots" / commit
+        names, folder = choose(listed, None), root / "snapshots" / commit
+
+        def download(name: str) -> None:
+            if not (folder / name).is_file() and not _borrow(reference, listed[name], folder / name):
+                url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
+                partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
+                client.download(url, name, partial, Expected(*listed[name]), progress)
+                (folder / name).parent.mkdir(parents=True, exist_ok=True)
+                os.replace(partial, folder / name)
+
         try:
             with locked(root / "lock"):
                 _write_record(root / "refs" / f"{reference.revision}.json", commit, listed)
+                if len(names) == 1 and names[0].endswith(".json"):
+                    download(names[0])
+                    names = choose(listed, folder)
                 for name in names:
-                    if not (folder / name).is_file() and not _borrow(reference, listed[name], folder / name):
-                        url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
-                        partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
-                        client.download(url, name, partial, Expected(*listed[name]), progress)
-                        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                        os.replace(partial, folder / name)
+                    download(name)
         except OSError as problem:
             raise ModelError(
                 f"cannot save {reference.repository} in {root}: {problem.strerror}; "

@@ -62,6 +62,7 @@ class Folder:
     label: str
     parts: dict[str, Source]
     scheduler: Settings
+    index: Settings = field(default_factory=dict)
 
 
 def open_model(name: Name, parts_of: PartsOf, progress: Progress) -> Source | Folder:
@@ -71,14 +72,14 @@ def open_model(name: Name, parts_of: PartsOf, progress: Progress) -> Source | Fo
     parts = {}
     for part in sorted({file.partition("/")[0] for file in files if file.endswith(SUFFIXES)}):
         parts[part] = _open(f"{shown}/{part}", label, folder, [file for file in files if file.startswith(f"{part}/")])
-    return Folder(shown, label, parts, read_settings(folder / SCHEDULER))
+    return Folder(shown, label, parts, read_settings(folder / SCHEDULER), read_settings(folder / INDEX))
 
 
-def open_part(name: Name, what: str, subfolder: str, progress: Progress) -> Source:
-    """A file that goes with a model. A pipeline's folder would hold it in `subfolder`."""
+def open_part(name: Name, what: str, subfolders: str, progress: Progress) -> Source:
+    """A file that goes with a model. A pipeline's folder would hold it in one of `subfolders`."""
 
     def choose(files: Collection[str], folder: Path | None) -> list[str]:
-        inside = _standard_weights(files, f"{subfolder}/", folder) if subfolder else []
+        inside = next(filter(None, (_standard_weights(files, f"{each}/", folder) for each in subfolders.split())), [])
         return inside or _standard_weights(files, "", folder) or _only_file(files, what)
 
     return _open(*_find(name, what, choose, progress))
@@ -174,6 +175,9 @@ def named_parts(index: Settings) -> set[str]:
 
 
 def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None) -> list[str]:
+    unread = INDEX in files and not (folder and (folder / INDEX).is_file())
+    if unread and any(file.startswith("transformer/") for file in files):
+        return [INDEX]  # many families have the same folders
     index = read_settings(folder / INDEX) if folder and INDEX in files else {}
     parts = parts_of({file.partition("/")[0] for file in files if "/" in file}, index if INDEX in files else None)
     if not parts:

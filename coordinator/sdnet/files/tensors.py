@@ -6,6 +6,7 @@ import math
 import zipfile
 import zlib
 from dataclasses import dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from sdnet.files.errors import ModelError, damaged, quoted, truncated, unreadable
 from sdnet_proto.evaluate import CARRIER, HostTensor
+from sdnet_proto.quants import can_hold, dequantise
 from sdnet_proto.sizes import MIB
 from sdnet_proto.weights import ITEM_BYTES, MAX_ELEMENTS, Dims
 
@@ -22,9 +24,8 @@ MAX_TENSORS = 50_000
 MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1024
 
-_VALUES_AT_ONCE = 1 << 18
 
-_NUMPY_TYPES: dict[str, np.dtype] = {name: np.dtype(carrier) for name, carrier in CARRIER.items()}
+_NUMPY_TYPES: dict[str, np.dtype] = {name: np.dtype(CARRIER[name]) for name in ITEM_BYTES}
 _NUMPY_TYPES |= {
     "f64": np.dtype("<f8"),
     "bool": np.dtype("u1"),
@@ -51,7 +52,9 @@ class Tensor:
     offset: int  # in the file, or in `member`
     strides: Dims | None = None  # in values; None when the tensor is contiguous
     member: str = ""  # the compressed entry of a zip file that holds it
-    scale: float = 1.0  # scaled FP8 files keep a multiplier beside each weight
+    scale: float | Tensor = 1.0  # FP8 and int8 files keep a multiplier beside each weight, or one for each row
+    rotation: int = 0  # the values were stored after a Hadamard rotation of so many columns at a time
+    target: str = ""  # the type to convert it to, if not the nearest that workers take
 
     @property
     def size(self) -> int:
@@ -68,7 +71,14 @@ class Tensor:
     @property
     def mappable(self) -> bool:
         """Whether a worker can take the file's bytes as they are."""
-        return self.encoding.name in ITEM_BYTES and self.strides is None and not self.member
+        name = self.encoding.name.lower()
+        known = name in ITEM_BYTES or can_hold(name, self.shape)
+        return known and self.strides is None and not self.member and not self.target
+
+    @property
+    def stored_type(self) -> str:
+        """As workers get it."""
+        return self.target or (self.encoding.name.lower() if self.mappable else self.decoded_type)
 
     def with_strides(self, shape: Dims, strides: Dims) -> Tensor:
         plain = all(n == 1 or a == b for n, a, b in zip(shape, strides, _contiguous_strides(shape), strict=True))
@@ -80,11 +90,23 @@ class Tensor:
     def rows(self, start: int, stop: int) -> Tensor:
         skipped = start * (self.strides or _contiguous_strides(self.shape))[0]
         offset = self.offset + skipped // self.encoding.block_values * self.encoding.block_bytes
-        return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset)
+        scale = self.scale.rows(start, stop) if isinstance(self.scale, Tensor) else self.scale
+        return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset, scale=scale)
+
+    def selected(self, axis: int, index: int) -> Tensor:
+        """One slice, without that axis. Not for a block type."""
+        strides = self.strides or _contiguous_strides(self.shape)
+        moved = replace(self, offset=self.offset + index * strides[axis] * self.encoding.block_bytes)
+        return moved.with_strides(self.shape[:axis] + self.shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
 
     def floats(self) -> np.ndarray:
-        values = self.decode().floats()
-        return values if self.scale == 1 else values * np.float32(self.scale)
+        """What it stands for, with its scale and its rotation."""
+        values = self._values("f32" if self.encoding.block_values > 1 else self.decoded_type).floats()
+        if self.scale != 1:
+            values = values * (self.scale.floats() if isinstance(self.scale, Tensor) else np.float32(self.scale))
+        if self.rotation:
+            values = (values.reshape(-1, self.rotation) @ hadamard(self.rotation)).reshape(self.shape)
+        return values
 
     def number(self) -> float:
         if self.size != 1 or not math.isfinite(value := float(self.floats().reshape(-1)[0])):
@@ -98,11 +120,14 @@ class Tensor:
         return self.encoding.name if self.encoding.name in ITEM_BYTES else "f32"
 
     def decode(self) -> HostTensor:
-        """Contiguous values in `decoded_type`, without `scale`."""
+        """Contiguous values in `decoded_type`, without `scale` and `rotation`."""
+        return self._values(self.decoded_type)
+
+    def _values(self, dtype: str) -> HostTensor:
         if max(math.prod(n or 1 for n in self.shape), self.length // 8) > MAX_ELEMENTS:
             raise ModelError(f"{self.path} has a tensor of shape {self.shape}; the limit is {MAX_ELEMENTS:,} values")
         if not self.size:
-            return HostTensor(np.empty(self.shape, CARRIER[self.decoded_type]), self.decoded_type)
+            return HostTensor(np.empty(self.shape, CARRIER[dtype]), dtype)
         data = self._read()
         plain = _NUMPY_TYPES.get(self.encoding.name)
         flat = self._dequantise(data) if plain is None else np.frombuffer(data, plain)
@@ -114,20 +139,11 @@ class Tensor:
             ]
             values = np.lib.stride_tricks.as_strided(flat, self.shape, strides)
         with np.errstate(over="ignore"):
-            return HostTensor(np.asarray(values, CARRIER[self.decoded_type], order="C"), self.decoded_type)
+            return HostTensor(np.asarray(values, CARRIER[dtype], order="C"), dtype)
 
     def _dequantise(self, data: bytes) -> np.ndarray:
-        import gguf  # slow to import, and most files never need it
-
-        blocks = np.frombuffer(data, np.uint8).reshape(-1, self.encoding.block_bytes)
-        values = np.empty((len(blocks), self.encoding.block_values), np.float16)
-        kind, step = gguf.GGMLQuantizationType[self.encoding.name], _VALUES_AT_ONCE // self.encoding.block_values
         try:
-            with np.errstate(all="ignore"):
-                for start in range(0, len(blocks), step):  # as one long row, for the package loops over rows
-                    decoded = gguf.dequantize(blocks[start : start + step].reshape(1, -1), kind)
-                    values[start : start + step] = decoded.reshape(-1, self.encoding.block_values)
-            return values.reshape(-1)
+            return dequantise(np.frombuffer(data, np.uint8), self.encoding.name)
         except NotImplementedError:
             raise ModelError(
                 f"{self.path} is quantised as {self.encoding.name}, which sdnet cannot read; use Q8_0, Q4_0 or a K type"
@@ -163,6 +179,12 @@ class TensorFile:
     path: Path
     tensors: Tensors
     metadata: dict[str, str] = field(default_factory=dict)
+
+
+def hadamard(size: int) -> np.ndarray:
+    """ComfyUI's rotation, for a power of four. It is symmetric, and its own inverse."""
+    four = (0.5 - np.eye(4, dtype=np.float32))[::-1]
+    return reduce(np.kron, [four] * (size.bit_length() // 2))
 
 
 def _contiguous_strides(shape: Dims) -> Dims:

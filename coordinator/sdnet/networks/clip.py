@@ -11,7 +11,7 @@ import numpy as np
 
 from sdnet.networks.layers import Layers, Weights
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.evaluate import HostTensor, evaluate
+from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import Builder, Value
 
 TOKEN_TABLE = "embeddings.token_embedding.weight"
@@ -54,7 +54,7 @@ class Clip:
         ids = np.asarray(tokens)
         if ids.min() < 0 or ids.max() >= self.config.vocabulary:
             raise SdnetError(f"this text encoder knows {self.config.vocabulary} tokens, so it cannot read the prompt")
-        rows = HostTensor(table.data[ids], table.dtype).floats()
+        rows = table.take(ids).floats()
         for position, vector in (vectors or {}).items():
             rows[position] = vector
         return (rows + self._positions[: len(rows)])[:, None]

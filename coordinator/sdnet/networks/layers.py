@@ -1,4 +1,4 @@
-"""Layers that look their weights up by name. Names are those of diffusers and transformers."""
+"""Layers that look their weights up by name."""
 
 from __future__ import annotations
 
@@ -64,8 +64,8 @@ class Layers:
     def group_norm(self, name: str, x: Value, groups: int, epsilon: float) -> Value:
         return self.builder.group_norm(x, *self._gain_and_bias(name, x), groups, epsilon)
 
-    def layer_norm(self, name: str, x: Value) -> Value:
-        return self.builder.layer_norm(x, *self._gain_and_bias(name, x))
+    def layer_norm(self, name: str, x: Value, epsilon: float = 1e-5) -> Value:
+        return self.builder.layer_norm(x, *self._gain_and_bias(name, x), epsilon)
 
     def silu(self, x: Value) -> Value:
         return self.builder.activation(x, "silu")

@@ -19,6 +19,8 @@ class VaeConfig:
     groups: int = 32
     attention: bool = True
     quant_convs: bool = True
+    latent_shift: float = 0.0  # the mean that is taken off before scaling
+    encoder_widths: tuple[int, ...] = ()  # where they are not the decoder's
 
     @property
     def downscale(self) -> int:
@@ -35,8 +37,9 @@ def vae_encode(b: Builder, net: Vae, picture: Value) -> Value:
     """From a picture in -1..1 to the mean of its latent, scaled for the UNet."""
     config, root = net.config, Layers(b, net.weights)
     layers = root / "encoder"
-    x = layers.conv("conv_in", picture, config.widths[0])
-    for index, width in enumerate(config.widths):
+    widths = config.encoder_widths or config.widths
+    x = layers.conv("conv_in", picture, widths[0])
+    for index, width in enumerate(widths):
         block = layers / "down_blocks" / index
         for position in range(config.blocks):
             x = resnet(block / "resnets" / position, x, width, config.groups, EPSILON)
@@ -46,14 +49,15 @@ def vae_encode(b: Builder, net: Vae, picture: Value) -> Value:
     moments = _head(layers, config, x, 2 * config.latent_channels)
     if config.quant_convs:
         moments = root.linear("quant_conv", moments, moments.shape.c)
-    return b.affine(b.slice(moments, 0, config.latent_channels), config.latent_scale)
+    offset = 0.0 - config.latent_shift * config.latent_scale
+    return b.affine(b.slice(moments, 0, config.latent_channels), config.latent_scale, offset)
 
 
 def vae_decode(b: Builder, net: Vae, latent: Value) -> Value:
     """From the UNet's latent to a picture in about -1..1."""
     config, root = net.config, Layers(b, net.weights)
     layers = root / "decoder"
-    x = b.affine(latent, 1 / config.latent_scale)
+    x = b.affine(latent, 1 / config.latent_scale, config.latent_shift)
     if config.quant_convs:
         x = root.linear("post_quant_conv", x, config.latent_channels)
     x = _middle_block(layers / "mid_block", config, layers.conv("conv_in", x, config.widths[-1]))

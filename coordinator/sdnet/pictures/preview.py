@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from PIL import Image
 
+from sdnet.pictures.reading import flattened
 from sdnet.pictures.resizing import to_picture
 
 _PRIOR_CELLS = 16.0  # how much evidence the starting colours count for
@@ -17,6 +18,7 @@ class Previewer:
     def __init__(self, channels: int, colours: ArrayLike | None = None) -> None:
         """`colours` has the RGB of each channel and last the offset, to start from."""
         prior = np.eye(channels + 1, 3) / 3 if colours is None else np.array(colours)
+        self.has_colours = colours is not None
         self.used = False  # learning takes a millisecond, which is wasted until somebody looks
         # The two sides of the normal equations, as one value so that threads never see half an update.
         self._sums = np.eye(channels + 1) * _PRIOR_CELLS, prior * _PRIOR_CELLS
@@ -32,5 +34,8 @@ class Previewer:
         _, rows, columns, channels = latent.shape
         if np.isfinite(latent).all():
             cells = np.column_stack([latent[0].reshape(-1, channels), np.ones(rows * columns)])
-            colours = np.asarray(picture.resize((columns, rows), Image.Resampling.BOX)).reshape(-1, 3) / 127.5 - 1
+            colours = (
+                np.asarray(flattened(picture).resize((columns, rows), Image.Resampling.BOX)).reshape(-1, 3) / 127.5 - 1
+            )
             self._sums = self._sums[0] + cells.T @ cells, self._sums[1] + cells.T @ colours
+            self.has_colours = True

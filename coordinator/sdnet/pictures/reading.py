@@ -39,9 +39,14 @@ class PictureError(SdnetError):
 
 
 def read_picture(
-    source: Source, what: str = "picture", *, control: bool = False, max_pixels: int = MAX_INPUT_PIXELS
+    source: Source,
+    what: str = "picture",
+    *,
+    control: bool = False,
+    alpha: bool = False,
+    max_pixels: int = MAX_INPUT_PIXELS,
 ) -> Image.Image:
-    """Upright 8-bit sRGB, with transparency laid on white. `what` names the picture in errors.
+    """Upright 8-bit sRGB, with transparency laid on white unless `alpha` is kept. `what` names the picture in errors.
 
     In a `control` map (pose, depth, edges) the values are data: no colour profile applies, and transparency is black
     unless all that is drawn is black too.
@@ -50,6 +55,8 @@ def read_picture(
         picture = _rgba(file, colour_managed=not control)
     if picture.getchannel("A").getextrema() == (255, 255):
         return picture.convert("RGB")
+    if alpha:
+        return picture
     on_black = _flatten(picture, "black") if control else None
     return on_black if on_black and on_black.getbbox() else _flatten(picture, "white")
 
@@ -174,6 +181,11 @@ def _to_srgb(picture: Image.Image, profile: bytes) -> Image.Image | None:
     except Exception as problem:  # a damaged profile, or a Pillow built without littlecms
         log.warning("a picture's colour profile cannot be used (%s), so it is read as sRGB", problem)
         return None
+
+
+def flattened(picture: Image.Image) -> Image.Image:
+    """RGB, from that or RGBA."""
+    return _flatten(picture, "white") if picture.mode == "RGBA" else picture
 
 
 def _flatten(picture: Image.Image, background: str) -> Image.Image:

@@ -9,6 +9,8 @@ from PIL import Image, ImageFilter, ImageOps
 
 from sdnet_proto.halves import EVERY_HALF, looked_up
 
+_OPAQUE = 224
+
 
 def to_array(picture: Image.Image) -> np.ndarray:
     """(1, height, width, 3) from -1 to 1."""
@@ -16,8 +18,9 @@ def to_array(picture: Image.Image) -> np.ndarray:
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
-    """From (1, height, width, 3) in about -1 to 1."""
-    return Image.fromarray(looked_up(_half_levels(), pixels[0]) if pixels.dtype == np.float16 else _levels(pixels[0]))
+    """From (1, height, width, 3 or 4) in about -1 to 1. An alpha that is opaque but for a VAE's noise is left out."""
+    levels = looked_up(_half_levels(), pixels[0]) if pixels.dtype == np.float16 else _levels(pixels[0])
+    return Image.fromarray(levels[..., :3] if levels.shape[2] == 4 and levels[..., 3].min() >= _OPAQUE else levels)
 
 
 def _levels(values: np.ndarray) -> np.ndarray:
@@ -56,8 +59,22 @@ def latent_mask(mask: Image.Image, rows: int, columns: int) -> np.ndarray:
     return np.asarray(mask.resize((columns, rows), Image.Resampling.BOX), np.float32)[None, :, :, None] / 255
 
 
-def resize_latent(latent: np.ndarray, rows: int, columns: int, method: str = "bilinear") -> np.ndarray:
-    """As torch's `interpolate` does it, by "bilinear", "bicubic", "nearest" or "nearest-exact"."""
+def resize_latent(
+    latent: np.ndarray, rows: int, columns: int, method: str = "bilinear", packing: int = 1
+) -> np.ndarray:
+    """As torch's `interpolate` does it, by "bilinear", "bicubic", "nearest" or "nearest-exact".
+
+    Each channel of a cell may hold a square of `packing` values to a side, which are resized as what they are.
+    """
+    if packing > 1:
+        n, h, w, _ = latent.shape
+        fine = latent.reshape(n, h, w, -1, packing, packing).transpose(0, 1, 4, 2, 5, 3)
+        fine = resize_latent(fine.reshape(n, h * packing, w * packing, -1), rows * packing, columns * packing, method)
+        return (
+            fine.reshape(n, rows, packing, columns, packing, -1)
+            .transpose(0, 1, 3, 5, 2, 4)
+            .reshape(n, rows, columns, -1)
+        )
     for axis, size in ((1, rows), (2, columns)):
         indices, weights = _taps(latent.shape[axis], size, method)
         taps = np.moveaxis(latent, axis, -1)[..., indices.clip(0, latent.shape[axis] - 1)]

@@ -14,7 +14,7 @@ from typing import Any
 from PIL import Image, PngImagePlugin
 
 from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, record_text
-from sdnet.pictures.reading import PictureError
+from sdnet.pictures.reading import PictureError, flattened
 from sdnet_proto.storage import partial_beside, write_atomically
 
 log = logging.getLogger(__name__)
@@ -45,6 +45,9 @@ def encode_picture(
     if format == "JPEG" and len(exif) > _JPEG_EXIF_BYTES:
         log.warning("a JPEG has no room for all of this picture's settings; save it as PNG to keep them")
         exif = exif_bytes(text if text and len(text.encode("utf-16-be", "replace")) < _JPEG_EXIF_BYTES else None, None)
+    if format == "JPEG" and picture.mode == "RGBA":
+        log.warning("a JPEG has no transparency, so the picture is laid on white; save it as PNG to keep that")
+        picture = flattened(picture)
     picture.save(file, format, quality=95, exif=exif)
     return file.getvalue()
 

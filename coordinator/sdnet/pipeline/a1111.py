@@ -20,6 +20,7 @@ _OPTIONS = {
     "Seed": "seed",
     "Clip skip": "clip-skip",
     "Eta": "eta",
+    "Flow shift": "flow-shift",
     "Eta DDIM": "eta",
 }
 # The starts of settings that change the picture, and that sdnet cannot follow or has no picture for.
@@ -45,6 +46,7 @@ def parameters(prepared: Prepared, seed: int) -> Parameters:
         "Clip skip": options.clip_skip,
         "RNG": "CPU" if options.rng == "cpu" else "NV",
         "Eta": options.eta,
+        "Flow shift": options.flow_shift,
         "Mask blur": options.mask_blur if options.mask is not None else None,
     }
     if options.hires:

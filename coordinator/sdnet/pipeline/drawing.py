@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Iterator
 from functools import cached_property, partial
@@ -12,9 +13,9 @@ from PIL import Image
 
 from sdnet import pictures
 from sdnet.cluster import Deferred, DenoiserCall, Lookahead, Session, Upcoming
-from sdnet.families import Canvas
+from sdnet.families import Canvas, Moment
 from sdnet.pipeline.events import Cancellation, Events, Step
-from sdnet.pipeline.prepare import Pass, Prepared, enlarges_pixels, starts_from_noise
+from sdnet.pipeline.prepare import Pass, Prepared, enlarges_pixels, noise_of, starts_from_noise
 from sdnet.runs import Arrays, Phase, Stage
 from sdnet.sampling import Iterate, Noise
 from sdnet_proto.errors import SdnetError
@@ -52,12 +53,14 @@ class Drawing:
                 preview = partial(self._space.previewer, denoised)
                 self._events.step(Step(index, self._options.batch_count, done, prepared.steps, seconds, preview))
                 self._cancellation.check()
+                if self._space.previewer.used and not self._space.previewer.has_colours and done < prepared.steps:
+                    self._learn_colours()
         assert latent is not None
         picture, start, mask = self._decode(latent), prepared.inputs.start, prepared.inputs.mask
         if start is None or mask is None:
             return picture
         # The VAE alters every pixel a little, so what the mask keeps is taken from the original.
-        return Image.composite(picture, start, pictures.blur_mask(mask, self._options.mask_blur))
+        return Image.composite(picture, start.convert(picture.mode), pictures.blur_mask(mask, self._options.mask_blur))
 
     def _sample(
         self, number: int, latent: np.ndarray | None, seed: int
@@ -65,12 +68,13 @@ class Drawing:
         pass_, recipe, model = self._prepared.passes[number], self._prepared.recipe, self._model
         if not pass_.steps:
             return
-        conditioning, process, repainted = self._conditioning(number), model.noise, self._repainted_cells
+        conditioning, repainted = self._conditioning(number), self._repainted_cells
+        process = noise_of(model, self._options, pass_.size)
         lookahead, asking = Lookahead(), 0
 
         def denoise(x: Any, sigma: float) -> Any:
             """Takes and gives Deferred arrays, on which the samplers compute as on numpy's."""
-            inputs = model.step_inputs(x, sigma, pass_.strengths[asking])
+            inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[asking + 1], pass_.strengths[asking]))
             rows: Any = lookahead.ask(pass_.phases[asking], inputs, x.shape)
             output = rows[0] + (rows[1] - rows[0]) * recipe.cfg_scale if recipe.guided else rows[0]
             denoised = process.denoised(x, output, sigma)
@@ -100,6 +104,11 @@ class Drawing:
             yield x, denoised, time.perf_counter() - began
             began = time.perf_counter()
 
+    def _learn_colours(self) -> None:
+        """For previews of a first picture. A few cells for each channel show what the VAE makes of it."""
+        side = math.ceil(2 * math.sqrt(self._space.channels))
+        self._decode(Noise(0)((1, side, side, self._space.channels)))
+
     def _cells(self, pass_: Pass) -> tuple[int, int]:
         return self._space.cells(pass_.size)
 
@@ -115,9 +124,14 @@ class Drawing:
                 *pass_.size,
                 [np.asarray(hint, np.float32)[None] / 255 for hint in hints],
                 self._inpainting_input(pass_) if self._model.inpainting else None,
+                self._references,
             )
             self._conditionings[number] = self._model.condition(encoded, canvas)
         return self._conditionings[number]
+
+    @cached_property
+    def _references(self) -> list[np.ndarray]:
+        return [self._encode(pictures.to_array(picture)) for picture in self._prepared.inputs.references]
 
     @cached_property
     def _start(self) -> np.ndarray | None:
@@ -155,11 +169,13 @@ class Drawing:
     def _enlarge(self, latent: np.ndarray, pass_: Pass) -> np.ndarray:
         upscaler = self._options.hires_upscaler
         if not enlarges_pixels(self._options):
-            return pictures.resize_latent(latent, *self._cells(pass_), _LATENT_UPSCALERS[upscaler])
+            return pictures.resize_latent(latent, *self._cells(pass_), _LATENT_UPSCALERS[upscaler], self._space.packing)
         enlarged = pictures.resize_picture(self._decode(latent), pass_.size, nearest=upscaler == "Nearest")
         return self._encode(pictures.to_array(enlarged))
 
     def _encode(self, pixels: np.ndarray) -> np.ndarray:
+        if self._space.alpha and pixels.shape[3] == 3:
+            pixels = np.concatenate([pixels, np.ones_like(pixels[..., :1])], -1)
         run = self._space.encoding(*self._space.cells((pixels.shape[2], pixels.shape[1])), self._options.vae_tiling)
         return widened(self._session.run(Phase(Stage.ENCODE, (run,)), {"x": pixels})["y"])
 

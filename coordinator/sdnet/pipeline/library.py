@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 from sdnet.families import Model, load_model
 from sdnet.files.progress import Progress
 from sdnet.files.sources import DEMO
-from sdnet.options import FileName, Lora, Options
+from sdnet.options import MODEL_FILES, FileName, Lora, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
 
@@ -58,7 +58,7 @@ def is_local(name: FileName) -> bool:
     return name != DEMO and os.path.exists(name)
 
 
-def _version(name: FileName | None) -> Hashable:
+def file_version(name: FileName | None) -> Hashable:
     """Changes when the file does, or a file of the diffusers folder, as a LoRA's does while it is trained."""
     if name is None or not is_local(name):
         return str(name)
@@ -76,22 +76,25 @@ class Library:
 
     def model(self, options: Options, progress: Progress) -> Model:
         """Without LoRAs."""
-        vae, taesd, prediction = options.vae, options.taesd, options.prediction
+        files: dict[str, Any] = {name: getattr(options, name) for name in MODEL_FILES[1:]}
+        settings: dict[str, Any] = {"prediction": options.prediction, "quantise": options.quantise}
         return self._models.get(
-            (*map(_version, (options.model, vae, taesd)), prediction),
-            lambda: load_model(options.model, vae=vae, taesd=taesd, prediction=prediction, progress=progress),
+            (*map(file_version, options.model_files), *settings.values()),
+            lambda: load_model(options.model, **files | settings, progress=progress),
         )
 
     def with_loras(self, model: Model, loras: Sequence[Lora], progress: Progress) -> Model:
         if not loras:
             return model
         return self._additions.get(
-            ("loras", model, *((_version(lora.path), lora.weight) for lora in loras)),
+            ("loras", model, *((file_version(lora.path), lora.weight) for lora in loras)),
             lambda: model.with_loras([(lora.path, lora.weight) for lora in loras], progress),
         )
 
     def controlnet(self, name: FileName, model: Model, progress: Progress) -> Hashable:
-        return self._additions.get(("controlnet", model, _version(name)), lambda: model.load_controlnet(name, progress))
+        return self._additions.get(
+            ("controlnet", model, file_version(name)), lambda: model.load_controlnet(name, progress)
+        )
 
     def embedding(self, path: Path, model: Model) -> Any:
-        return self._additions.get(("embedding", model, _version(path)), lambda: model.load_embedding(path))
+        return self._additions.get(("embedding", model, file_version(path)), lambda: model.load_embedding(path))

@@ -87,15 +87,19 @@ def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
     recipe = _recipe(options, base, loras)
     model = library.with_loras(base, loras, progress)
     asked, native = options, model.defaults.size
-    inputs = read_inputs(options, native)
+    inputs = read_inputs(options, model, progress)
     controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
     negative, embedding = wanted[1] if recipe.guided else None, partial(library.embedding, model=base)
-    parsed = model.parse(Prompts(wanted[0], negative, options.clip_skip, options.embd_dir, embedding))
+    parsed = model.parse(
+        Prompts(wanted[0], negative, options.clip_skip, options.embd_dir, embedding, inputs.references)
+    )
     if wanted[1].strip() and not recipe.guided:
         log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")
 
     options = _filled(inputs.within(options), recipe, model)
-    schedules = _schedules(options, recipe, model.noise)
+    if options.flow_shift and not model.noise.fade:
+        log.warning("--flow-shift has no effect on %s, which is not a flow model", model.label)
+    schedules = _schedules(options, recipe, [noise_of(model, options, size) for size in inputs.sizes])
     passes = tuple(
         _pass(model, parsed, controlnets, size, sigmas, _strengths(options.controls, len(sigmas) - 1), recipe.guided)
         for size, sigmas in zip(inputs.sizes, schedules, strict=True)
@@ -103,8 +107,10 @@ def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
     for index, unit in enumerate(options.controls):
         if unit.strength and not any(index in step for each in passes for step in each.strengths):
             log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
-    workload = _workload(options, model, parsed, recipe, passes)
-    kernels = LoadOptions(options.type, values.per_module(options.conv_direct), values.per_module(options.flash_attn))
+    workload = _workload(options, model, parsed, recipe, passes, inputs)
+    kernels = LoadOptions(
+        options.compute_type, values.per_module(options.conv_direct), values.per_module(options.flash_attn)
+    )
     return Prepared(options, model, workload, place, kernels, parsed, recipe, inputs, passes, asked, native)
 
 
@@ -138,6 +144,7 @@ def _recipe(options: Options, model: Model, loras: list[Lora]) -> Recipe:
         eta=options.eta,
         preset=preset,
         zero_snr=model.noise.zero_snr,
+        presets=model.defaults.presets,
     )
 
 
@@ -157,10 +164,17 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     )
 
 
-def _schedules(options: Options, recipe: Recipe, process: NoiseProcess) -> Iterator[list[float]]:
-    yield recipe.sigmas(process, 1.0 if options.strength is None else options.strength)
+def noise_of(model: Model, options: Options, size: Size) -> NoiseProcess:
+    assert options.steps is not None
+    return model.noise_for(*model.latent.cells(size), options.steps, options.flow_shift)
+
+
+def _schedules(options: Options, recipe: Recipe, processes: Sequence[NoiseProcess]) -> Iterator[list[float]]:
+    yield recipe.sigmas(processes[0], 1.0 if options.strength is None else options.strength)
     if options.hires:
-        yield recipe.sigmas(process, options.hires_denoising_strength, exact_steps=options.hires_steps or recipe.steps)
+        yield recipe.sigmas(
+            processes[1], options.hires_denoising_strength, exact_steps=options.hires_steps or recipe.steps
+        )
 
 
 def _strengths(controls: tuple[Control, ...], steps: int) -> list[dict[int, float]]:
@@ -192,9 +206,12 @@ def _pass(
     return Pass(size, sigmas, strengths, [phases[tuple(step)] for step in strengths])
 
 
-def _workload(options: Options, model: Model, parsed: Any, recipe: Recipe, passes: Sequence[Pass]) -> Workload:
+def _workload(
+    options: Options, model: Model, parsed: Any, recipe: Recipe, passes: Sequence[Pass], inputs: Inputs
+) -> Workload:
     latent, tiled = model.latent, options.vae_tiling
     encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
+    encodes = [*dict.fromkeys(picture.size for picture in inputs.references), *encodes]
     if encodes and latent.encoder is None:
         raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture; add --vae FILE")
     calls: Counter[Phase] = Counter()

@@ -15,7 +15,7 @@ from typing import Any
 from sdnet import pictures
 from sdnet.files.containers import SUFFIXES
 from sdnet.files.sources import DEMO
-from sdnet.options import OptionError, Options, PictureSource, option_name
+from sdnet.options import DEFAULT_MODEL, MODEL_FILES, OptionError, Options, PictureSource, option_name
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pipeline import a1111
 from sdnet.pipeline.library import is_local
@@ -24,8 +24,8 @@ log = logging.getLogger(__name__)
 
 # Pillow refuses to open a PNG with more than 64 MiB of text.
 MAX_EMBEDDED_BYTES = 60 << 20
-_FILES = ("model", "vae", "taesd", "control-net", "lora-model-dir", "embd-dir")
-_PICTURES = ("init-img", "mask", "control-image")
+_FILES = (*(name.replace("_", "-") for name in MODEL_FILES), "control-net", "lora-model-dir", "embd-dir")
+_PICTURES = ("init-img", "mask", "control-image", "ref-image")
 # These belong to one run. They are not written, and a picture from elsewhere may not set them.
 _UNRECORDED = ("output", "place", "failover", "no_failover", "batch_count", "disable_image_metadata")
 _HUB_ID = re.compile(r"[\w.-]+/.+")  # a recorded path is absolute, and A1111 gives a bare name
@@ -33,7 +33,7 @@ _SET_BY_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
 
 
 def _each(change: Any, value: Any) -> Any:
-    """The control flags hold a list, with an entry for each ControlNet."""
+    """The control flags hold a list, with an entry for each ControlNet. So do references."""
     return list(map(change, value)) if isinstance(value, list) else change(value)
 
 
@@ -90,7 +90,7 @@ def options_from_picture(source: PictureSource, changes: Mapping[str, Any] | Non
 
     if "preset" in changes:
         given = {flag: value for flag, value in given.items() if flag not in _SET_BY_PRESET}
-    folders = [Path(), Path(name).parent, Path(changes.get("model") or ".").parent]
+    folders = [Path(), Path(name).parent, Path(changes.get("model") or changes.get("diffusion-model") or ".").parent]
     folders += [Path(changes["lora-model-dir"])] if changes.get("lora-model-dir") else []
     try:
         options = _found_here(Options.from_dict(given | _pictures_in(changes, given)), folders)
@@ -137,9 +137,7 @@ def _found_here(options: Options, folders: list[Path]) -> Options:
 
     return replace(
         options,
-        model=found(options.model),
-        vae=found(options.vae),
-        taesd=found(options.taesd),
+        **{name: found(getattr(options, name)) for name in MODEL_FILES},
         lora=tuple(replace(lora, path=found(lora.path)) for lora in options.lora),
         controls=tuple(replace(unit, model=found(unit.model)) for unit in options.controls),
     )
@@ -148,6 +146,8 @@ def _found_here(options: Options, folders: list[Path]) -> Options:
 def _with_named_files(options: Options, given: Mapping[str, Any], changes: Mapping[str, Any], name: str) -> Options:
     """A1111 records only what a model is called, which must not be taken for a hub id."""
     model = given.get("model")
+    if "diffusion-model" in changes:
+        return replace(options, model=DEFAULT_MODEL, vae=None)
     if model and model != DEMO and "model" not in changes and not os.path.exists(options.model):
         raise PictureError(f"{name} was drawn with the model {model[:100]}; say where it is, with -m FILE")
     if options.vae and "vae" not in changes and not os.path.exists(options.vae):

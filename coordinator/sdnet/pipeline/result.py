@@ -26,8 +26,8 @@ class Picture:
 
     @property
     def image(self) -> Image:
-        """In RGB."""
-        return pictures.read_picture(self._pixels) if isinstance(self._pixels, Path) else self._pixels
+        """In RGB, or in RGBA where the model drew transparency."""
+        return pictures.read_picture(self._pixels, alpha=True) if isinstance(self._pixels, Path) else self._pixels
 
     def png(self) -> bytes:
         """The file's bytes, with the parameters and all that `--from` needs."""

@@ -12,6 +12,7 @@ from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph, per_step
 from sdnet_proto.ops import Shape
 from sdnet_proto.program import Feed
+from sdnet_proto.quants import row_bytes
 
 # Narrow layers run below the rates that workers measure, and wide ones a little above.
 MEASURED_CHANNELS, HALF_RATE_CHANNELS = 320, 80
@@ -57,6 +58,11 @@ class Cost:
     late_share: float  # of its work, what comes after it needs its first late input
     last_share: float  # of that, what comes after the last
     batch: int
+    quantised_parameters: int = 0
+    quantised_bytes: int = 0
+
+    def weight_bytes(self, item_bytes: int) -> int:
+        return (self.parameters - self.quantised_parameters) * item_bytes + self.quantised_bytes
 
 
 _costs: WeakKeyDictionary[Graph, Cost] = WeakKeyDictionary()  # each is kept as long as its graph
@@ -99,12 +105,13 @@ def _counted(graph: Graph, stage: int) -> Cost:
     def input_bytes(lifetime: str) -> int:
         return sum(4 * Shape(*op.dims).size for op in graph.inputs.values() if op.lifetime == lifetime)
 
-    work = Work(**totals)
+    work, weights = Work(**totals), {weight for node in nodes for weight in node.weights}
+    quantised = [weight for weight in weights if weight.quant]
     after_late = [work.flops - done for done in before_late] or [0.0]
     return Cost(
         stage,
         work,
-        graph.parameters,
+        sum(weight.size for weight in weights) if quantised else graph.parameters,
         peak,
         input_bytes=input_bytes("step"),
         output_bytes=sum(4 * shape.size for shape in graph.output_shapes.values()),
@@ -112,4 +119,6 @@ def _counted(graph: Graph, stage: int) -> Cost:
         late_share=after_late[0] / max(work.flops, 1),
         last_share=after_late[-1] / max(after_late[0], 1),
         batch=max(shape.n for shape in graph.output_shapes.values()),
+        quantised_parameters=sum(weight.size for weight in quantised),
+        quantised_bytes=sum(row_bytes(weight.quant, weight.size) for weight in quantised),
     )

@@ -96,18 +96,19 @@ class Device:
         return CALL_SECONDS + self.round_trip_seconds + self.transfer_seconds(size)
 
     def first_load_seconds(self, cost: Cost) -> float:
-        return self.load_seconds(cost.parameters * self.item_bytes) + cost.work.launches * BINDING_SECONDS
+        return self.load_seconds(cost.weight_bytes(self.item_bytes)) + cost.work.launches * BINDING_SECONDS
 
     def load_seconds(self, size: float) -> float:
         return size / self.speed.load_bytes_per_second
 
     def rough_fit(self, costs: Sequence[Cost], tiles: bool) -> Fit:
         """A lower bound, for choosing which workers to ask. Only a worker knows its kernels, bands and buffer limit."""
-        parameters, budget = sum(cost.parameters for cost in costs), self.budget_bytes
+        weights, budget = sum(cost.weight_bytes(self.item_bytes) for cost in costs), self.budget_bytes
         working = max(cost.working_elements for cost in costs) * self.item_bytes
-        if parameters * self.item_bytes + working <= budget:
-            return Fit(parameters * self.item_bytes, working)
-        weights, working = 2 * parameters, working // costs[0].batch  # half precision, and one batch item at a time
+        if weights + working <= budget:
+            return Fit(weights, working)
+        # Half precision, and one batch item at a time.
+        weights, working = sum(cost.weight_bytes(2) for cost in costs), working // costs[0].batch
         tiled = working >= budget
         if tiled and not tiles:
             return Fit(0, working, weights, fits=False)

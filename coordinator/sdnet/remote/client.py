@@ -17,6 +17,7 @@ from sdnet.remote.calls import CallContext, CancelToken, EventSink
 from sdnet.remote.control import Control
 from sdnet.remote.dial import CONNECT_SECONDS, Dialler, dial
 from sdnet.remote.errors import NoAnswer, WorkerLost
+from sdnet.remote.expansion import EXPANDABLE, expanded
 from sdnet.remote.graph import RemoteGraph
 from sdnet.remote.lane import Exchange, Lanes, numbered_call
 from sdnet.remote.watchdog import Watchdog
@@ -194,8 +195,14 @@ class WorkerClient:
         return held
 
     def lacks(self, graph: Graph) -> frozenset[str]:
-        """The features that the graph needs and this worker is too old to have."""
-        return frozenset() if self.features >= features.of_graphs() else graph.needs - self.features
+        """The features that the graph needs and this worker is too old to have. `graph` makes up for some."""
+        return frozenset() if self.features >= features.of_graphs() else graph.needs - self.features - EXPANDABLE
+
+    def _suited(self, graph: Graph) -> Graph:
+        if self.features >= EXPANDABLE or self.lacks(graph) or not (graph.needs & EXPANDABLE) - self.features:
+            return graph
+        log.warning("%s is sent quantised weights in f16, which takes more memory; upgrade sdnet there", self.name)
+        return expanded(graph)
 
     def require(self, graph: Graph) -> None:
         if lacking := self.lacks(graph):
@@ -227,7 +234,7 @@ class WorkerClient:
 
     def graph(self, graph: Graph, options: LoadOptions | None = None, label: str = "") -> RemoteGraph:
         """Sends nothing yet. `label`, such as "sd15 unet", names the cached weights in `sdnet workers`."""
-        return RemoteGraph(self, graph, options or LoadOptions(), label)
+        return RemoteGraph(self, self._suited(graph), options or LoadOptions(), label)
 
     def release(self, handle: bytes) -> None:
         with contextlib.suppress(WorkerLost, WorkerBusy):

@@ -35,6 +35,10 @@ class NoiseProcess(ABC):
         """From 0 to 999, and fractional between two trained levels."""
         return round(float(np.interp(math.log(max(sigma, self.lowest)), self._log_sigmas, _TIMES)), 8)
 
+    def evenly(self, steps: int) -> np.ndarray:
+        """The levels at equal distances in time, from the highest on."""
+        return self.sigmas(np.linspace(TIMESTEPS, 0, steps, endpoint=False) - 1)
+
     def signal(self, sigma: float) -> float:
         return max(1 - self.fade * sigma, 0.0)
 
@@ -90,10 +94,22 @@ class Flow(NoiseProcess):
 
     fade = 1.0
 
-    def __init__(self, shift: float = 1.0) -> None:
-        """A `shift` above 1 spends more of the timesteps at high noise (Esser et al. 2024, equation 23)."""
-        times = (_TIMES + 1) / TIMESTEPS
-        super().__init__(np.log(shift * times / (1 + (shift - 1) * times)))
+    def __init__(self, shift: float = 1.0, terminal: float = 0.0, times: Sequence[float] = ()) -> None:
+        """A `shift` above 1 spends more of the timesteps at high noise (Esser et al. 2024, equation 23).
+
+        `evenly` is stretched to end at `terminal`, if given. `times` replace it for a model distilled on just those.
+        """
+        self.shift, self.terminal, self.times = shift, terminal, times
+        super().__init__(np.log(self._shifted((_TIMES + 1) / TIMESTEPS)))
+
+    def _shifted(self, times: np.ndarray) -> np.ndarray:
+        return self.shift * times / (1 + (self.shift - 1) * times)
+
+    def evenly(self, steps: int) -> np.ndarray:
+        sigmas = self._shifted(np.array(self.times) if len(self.times) == steps else np.linspace(1, 1 / steps, steps))
+        if not self.terminal or sigmas[-1] >= 1:
+            return sigmas
+        return 1 - (1 - sigmas) * (1 - self.terminal) / (1 - sigmas[-1])
 
     def model_input(self, x: np.ndarray, sigma: float) -> np.ndarray:
         return x

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -98,8 +98,12 @@ class Recipe:
         share = min(strength, 0.999)
         if exact_steps:
             total, kept = int(exact_steps / share) if strength < 1 else exact_steps, exact_steps
+        elif process.fade:  # where diffusers cuts it
+            total, kept = self.steps, math.ceil(round(strength * self.steps, 6))
         else:
             total, kept = self.steps, int(share * self.steps) + 1
+        if process.fade and strength < 1:  # a flow's first level keeps nothing of the picture
+            total = max(total, kept + 1)
         return self.schedule.sigmas(total, process)[-kept - 1 :]
 
     def start(
@@ -133,12 +137,13 @@ def choose_recipe(
     eta: float | None = None,
     preset: str | None = None,
     zero_snr: bool = False,
+    presets: Mapping[str, Preset] = {},
 ) -> Recipe:
-    """What is given wins over the preset, and the preset over the model's `defaults`.
+    """What is given wins over the preset, and the preset over the model's `defaults`. `presets` are its own.
 
     Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's may end in a schedule's.
     """
-    base = _preset(preset, defaults)
+    base = _preset(preset, defaults, {**PRESETS, **presets})
     chosen, named_schedule = _sampler(sampler or base.sampler)
     automatic = scheduler is not None and _key(scheduler) in ("automatic", "auto", "default")
     if scheduler and not automatic:
@@ -189,9 +194,9 @@ def _schedule(name: str) -> Schedule:
     return SCHEDULES[_SCHEDULE_NAMES[_key(name)]]
 
 
-def _preset(name: str | None, defaults: Preset) -> Preset:
-    known = {_key(each): preset for each, preset in PRESETS.items()}
+def _preset(name: str | None, defaults: Preset, presets: Mapping[str, Preset]) -> Preset:
+    known = {_key(each): preset for each, preset in presets.items()}
     known |= {"none": defaults, "hypersd": PRESETS["hyper-sd-4"]}
     if name and _key(name) not in known:
-        raise SamplingError(f"there is no preset {shown(name)}; --preset takes {', '.join(PRESETS)} or none")
+        raise SamplingError(f"there is no preset {shown(name)}; --preset takes {', '.join(presets)} or none")
     return known[_key(name or "none")]

@@ -103,5 +103,6 @@ SCHEDULES = {
         Schedule("ays", "Align Your Steps", align_your_steps),
         Schedule("kl_optimal", "KL Optimal", kl_optimal),
         Schedule("beta", "Beta", beta),
+        Schedule("flow", "Flow Match", lambda steps, process: process.evenly(steps)),
     )
 }

@@ -64,7 +64,9 @@ async def _draw(request: Drawing, connection: Request, studio: Studio) -> Drawn:
         watcher.cancel()
     return Drawn(
         images=[_base64(picture.png) for picture in finished] if request.send_images else [],
-        parameters=request.model_dump(exclude={"init_images", "mask", "alwayson_scripts", "override_settings"}),
+        parameters=request.model_dump(
+            exclude={"init_images", "ref_images", "mask", "alwayson_scripts", "override_settings"}
+        ),
         info=json.dumps(_info(ticket, finished, studio) | {"interrupted": interrupted}),
     )
 
@@ -97,7 +99,7 @@ def _info(ticket: Ticket, finished: list[Finished], studio: Studio) -> dict[str,
         "batch_size": options.batch_count,
         "denoising_strength": options.hires_denoising_strength if options.hires else options.strength,
         "clip_skip": options.clip_skip or 1,
-        "sd_model_name": studio.library.name_of("model", str(options.model)),
+        "sd_model_name": studio.library.name_of("model", options.main_file),
         "sd_model_hash": settings.get("Model hash"),
         "extra_generation_params": {},
         "index_of_first_image": 0,

@@ -43,8 +43,8 @@ def decode(text: str, what: str) -> bytes:
         raise PictureError(f"the {what} must be a file's bytes in base64; addresses and paths are not read") from None
 
 
-def read_picture(text: str, what: str, *, control: bool = False) -> Image.Image:
-    return pictures.read_picture(decode(text, what), what, control=control, max_pixels=MAX_PIXELS)
+def read_picture(text: str, what: str, *, control: bool = False, alpha: bool = False) -> Image.Image:
+    return pictures.read_picture(decode(text, what), what, control=control, alpha=alpha, max_pixels=MAX_PIXELS)
 
 
 def read_mask(text: str, what: str) -> Image.Image:

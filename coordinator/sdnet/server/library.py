@@ -4,21 +4,26 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Hashable, Mapping, Sequence
+from functools import lru_cache
+from pathlib import Path, PureWindowsPath
 
+from sdnet.families.loading import find_companions
+from sdnet.pipeline.library import file_version
 from sdnet.text.files import SUFFIXES, named_files
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
 # The subfolders of A1111's and ComfyUI's models folders, in lower case.
 _FOLDERS = {
-    "model": ("stable-diffusion", "checkpoints", "diffusers"),
+    "model": ("stable-diffusion", "checkpoints", "diffusers", "diffusion_models", "unet"),
+    "text encoder": ("text_encoders", "text_encoder", "clip"),
     "VAE": ("vae",),
     "ControlNet": ("controlnet",),
     "LoRA": ("lora", "loras"),
     "embedding": ("embeddings",),
 }
+MODULES = ("VAE", "text encoder")
 _BUILT_IN = {"demo": "demo"}
 
 
@@ -36,7 +41,7 @@ class Library:
         return next(iter(self._folders(kind)), None)
 
     def listing(self, kind: str) -> dict[str, str]:
-        """From the name that clients see to what `Options` takes. `kind` is model, VAE or ControlNet."""
+        """From the name that clients see to what `Options` takes. `kind` is any but a LoRA or an embedding."""
         found: dict[str, str] = {}
         for folder in self._folders(kind):
             found = _entries(folder) | found
@@ -48,7 +53,7 @@ class Library:
                     found.setdefault(name, path)
         if (given := self._given.get(kind)) and os.path.abspath(given) not in found.values():
             found = {_label(given, found): given} | found
-        return found | _BUILT_IN if kind != "VAE" else found
+        return found | _BUILT_IN if kind in ("model", "ControlNet") else found
 
     def name_of(self, kind: str, value: str) -> str:
         names = (name for name, path in self.listing(kind).items() if path in (value, os.path.abspath(value)))
@@ -67,9 +72,27 @@ class Library:
         offered = ", ".join(list(listing)[:20]) or "none"
         raise SdnetError(f"there is no {kind} {shown(name)} in this server's --models-dir; it has {offered}")
 
+    def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
+        """The encoder and the VAE for a denoiser that comes alone, as options."""
+        files = [model, *preferred, *(path for kind in MODULES for path in self.listing(kind).values())]
+        return _companions(tuple(files), tuple(map(file_version, files)))
+
+    def find_module(self, name: str) -> str:
+        """Forge names a VAE or a text encoder by its whole path."""
+        name = PureWindowsPath(name).name
+        try:
+            return self.find("VAE", name)
+        except SdnetError:
+            return self.find("text encoder", name)
+
     def _folders(self, kind: str) -> list[Path]:
         children = sorted(self._root.iterdir()) if self._root and self._root.is_dir() else []
         return [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
+
+
+@lru_cache(maxsize=32)
+def _companions(files: tuple[str, ...], versions: Hashable) -> dict[str, str]:
+    return find_companions(files[0], files[1:])
 
 
 def _entries(folder: Path) -> dict[str, str]:

@@ -12,6 +12,7 @@ from sdnet.options import MAX_CONTROLS, UPSCALERS
 from sdnet.sampling import SAMPLERS, SCHEDULES
 from sdnet.server.a1111 import TheStudio
 from sdnet.server.inputs import PREPROCESSORS
+from sdnet.server.library import MODULES
 from sdnet.text import named_files
 
 router = APIRouter(tags=["A1111: options and listings"])
@@ -41,6 +42,13 @@ def models(studio: TheStudio) -> Rows:
 @router.get("/sdapi/v1/sd-vae")
 def vaes(studio: TheStudio) -> Rows:
     return [{"model_name": name, "filename": Path(path).name} for name, path in studio.library.listing("VAE").items()]
+
+
+@router.get("/sdapi/v1/sd-modules")
+def modules(studio: TheStudio) -> Rows:
+    """The VAEs and text encoders that the option forge_additional_modules may name."""
+    listed = (entry for kind in MODULES for entry in studio.library.listing(kind).items())
+    return [{"model_name": name, "filename": Path(path).name} for name, path in listed]
 
 
 @router.get("/sdapi/v1/loras")

@@ -24,7 +24,7 @@ _PROMPT_SHOWN = 300
 def defaults(studio: TheStudio, model: str | None = None) -> dict[str, Any]:
     options = studio.defaults(model)
     return {
-        "model": studio.library.name_of("model", str(options.model)),
+        "model": studio.library.name_of("model", options.main_file),
         "width": options.width,
         "height": options.height,
         "steps": options.steps,

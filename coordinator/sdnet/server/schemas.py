@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
 
-from sdnet.options import MAX_SIDE, MAX_STEPS, MIN_SIDE
+from sdnet.options import MAX_REFERENCES, MAX_SIDE, MAX_STEPS, MIN_SIDE
 
-Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, description="Rounded down to a multiple of 8.")]
+Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, description="Rounded down to what the model takes.")]
 Share = Annotated[float, Field(ge=0, le=1)]
 Encoded = Annotated[str, Field(description="A picture file in base64, with or without a data: prefix.")]
 _REFUSED = "Not supported: refused if switched on."
@@ -53,6 +53,14 @@ class Drawing(Body):
     sampler_index: str = Field("", description="Used if there is no sampler_name.")
     scheduler: str = ""
     eta: float | None = None
+    flow_shift: float | None = None
+    ref_images: list[Encoded] = Field(
+        [],
+        max_length=MAX_REFERENCES,
+        fail_fast=True,
+        validation_alias=AliasChoices("ref_images", "extra_images"),
+        description="Pictures to edit or to draw from, for the models that take them.",
+    )
     denoising_strength: Share | None = Field(None, description="For img2img and hires fix.")
     override_settings: dict[str, Any] = Field({}, description="Any of the options, for this request alone.")
     override_settings_restore_afterwards: bool = True

@@ -6,8 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from sdnet.options import Options
+from sdnet.options import MODEL_FILES, Options
 from sdnet.server.library import Library
+from sdnet_proto.errors import SdnetError
 
 
 class Settings:
@@ -19,9 +20,10 @@ class Settings:
 
     def describe(self) -> dict[str, Any]:
         options = self.options
+        chosen_vae = options.vae and not options.llm  # or a client would post it back with another family's model
         return {
-            "sd_model_checkpoint": self.library.name_of("model", os.fspath(options.model)),
-            "sd_vae": self.library.name_of("VAE", os.fspath(options.vae)) if options.vae else "Automatic",
+            "sd_model_checkpoint": self.library.name_of("model", options.main_file),
+            "sd_vae": self.library.name_of("VAE", str(options.vae)) if chosen_vae else "Automatic",
             "CLIP_stop_at_last_layers": options.clip_skip or 1,
             "randn_source": "NV" if options.rng == "cuda" else "CPU",
             "samples_format": "png",
@@ -30,11 +32,16 @@ class Settings:
     def overridden(self, given: Mapping[str, Any]) -> Options:
         """The defaults with `given` applied. A name that is not in the library is refused."""
         changes: dict[str, Any] = {}
-        if model := given.get("sd_model_checkpoint"):
-            changes["model"] = self.library.find("model", str(model))
-        if vae := given.get("sd_vae"):
-            own = {"automatic": self._base.vae, "auto": self._base.vae, "none": None}
-            changes["vae"] = own[key] if (key := str(vae).lower()) in own else self.library.find("VAE", str(vae))
+        modules, vae = given.get("forge_additional_modules") or [], str(given.get("sd_vae") or "")
+        if not isinstance(modules, list):
+            raise SdnetError("forge_additional_modules must be a list of names")
+        if (model := given.get("sd_model_checkpoint")) or modules:
+            model = self.library.find("model", str(model)) if model else self.options.main_file
+            changes = self._files_of(model, [self.library.find_module(str(name)) for name in modules])
+        if vae.lower() not in ("", "automatic", "auto", "none"):
+            changes["vae"] = self.library.find("VAE", vae)
+        elif vae and not changes.get("llm", self.options.llm):
+            changes["vae"] = None if vae.lower() == "none" or self._base.llm else self._base.vae
         if skip := given.get("CLIP_stop_at_last_layers"):
             changes["clip_skip"] = None if skip == 1 else skip
         if source := given.get("randn_source"):
@@ -43,6 +50,18 @@ class Settings:
         changes["lora_model_dir"] = self._base.lora_model_dir or self.library.folder("LoRA")
         changes["embd_dir"] = self._base.embd_dir or self.library.folder("embedding")
         return self.options.updated(changes)
+
+    def _files_of(self, model: str, preferred: list[str]) -> dict[str, Any]:
+        """A transformer brings its own VAE, while whole checkpoints share the one that was chosen."""
+        base = {name: getattr(self._base, name) for name in MODEL_FILES}
+        is_base = os.path.abspath(model) == os.path.abspath(self._base.main_file)
+        given = filter(None, map(base.get, ("llm", "llm_vision", "vae")))
+        found = self.library.companions(model, [*preferred, *given])
+        if is_base and (base["llm"] or base["diffusion_model"]):
+            return base | {name: path for name, path in found.items() if path in preferred or not base[name]}
+        vaes = [path for path in preferred if path in self.library.listing("VAE").values()]
+        shared = {"vae": next(iter(vaes), None if self.options.llm else self.options.vae), "taesd": base["taesd"]}
+        return dict.fromkeys(MODEL_FILES) | {"model": model} | (found or shared)
 
     def update(self, given: Mapping[str, Any]) -> None:
         self.options = self.overridden(given)

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from PIL import Image
 
 from sdnet import pictures
+from sdnet.families.interface import Defaults
 from sdnet.farm import Busy, Job, Scheduler
 from sdnet.options import Options
 from sdnet.pipeline.pipeline import Pipeline
@@ -77,7 +78,7 @@ class Studio:
             # The scheduler has the last word. Asking first spares decoding pictures that would be turned away.
             if sum(ticket.job.state == "queued" for ticket in self.tickets()) >= self.scheduler.queue_size:
                 raise Busy(f"busy: {self.scheduler.queue_size} requests are waiting already; try again later")
-            order = translate(request, self.settings, self._native_size)
+            order = translate(request, self.settings, self._model_defaults)
             job = self.scheduler.submit(order.options)
         except Busy:
             self.metrics.jobs.labels("busy").inc()
@@ -131,8 +132,8 @@ class Studio:
         self.scheduler.close()
         self._finisher.shutdown()
 
-    def _native_size(self, options: Options) -> int:
-        return self._pipeline.prepare(options).model.defaults.size
+    def _model_defaults(self, options: Options) -> Defaults:
+        return self._pipeline.prepare(options).model.defaults
 
     def _finish(self, ticket: Ticket) -> None:
         job = ticket.job

@@ -10,6 +10,7 @@ from typing import Any
 from PIL import Image
 
 from sdnet import pictures
+from sdnet.families.interface import Defaults
 from sdnet.options import MAX_CONTROLS, MIN_SIDE, UPSCALERS, Control, Options, check_size
 from sdnet.server import inputs
 from sdnet.server.inputs import Size, Start
@@ -34,7 +35,7 @@ class Order:
     paste: Callable[[Image.Image], Image.Image] | None = None  # puts each drawn picture back into a larger one
 
 
-def translate(request: Drawing, settings: Settings, native_size: Callable[[Options], int]) -> Order:
+def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Order:
     _refuse_absent_features(request)
     base = settings.overridden(request.override_settings)
     sampler = request.sampler_name or request.sampler_index
@@ -44,6 +45,7 @@ def translate(request: Drawing, settings: Settings, native_size: Callable[[Optio
         "steps": request.steps,
         "cfg_scale": request.cfg_scale,
         "eta": request.eta,
+        "flow_shift": request.flow_shift,
         "sampling_method": sampler or None,
         "scheduler": request.scheduler or ("automatic" if sampler and not base.scheduler else None),
         # Below 2^32 as in A1111, so that JavaScript reads it exactly.
@@ -51,7 +53,10 @@ def translate(request: Drawing, settings: Settings, native_size: Callable[[Optio
         "batch_count": request.batch_size * request.n_iter,
     }
     whole = _init_image(request) if isinstance(request, Img2Img) else None
-    size = _size(request.width or base.width, request.height or base.height, whole, lambda: native_size(base))
+    references = [inputs.read_picture(each, "reference picture", alpha=True) for each in request.ref_images]
+    defaults, changes["ref_image"] = defaults_of(base), references
+    shaped = whole or next(iter(references), None)
+    size = _size(request.width or base.width, request.height or base.height, shaped, defaults)
     changes["width"], changes["height"] = size
 
     start = None
@@ -60,7 +65,7 @@ def translate(request: Drawing, settings: Settings, native_size: Callable[[Optio
         changes |= {"init_img": start.picture, "mask": start.mask, "strength": request.denoising_strength}
         changes |= {"mask_blur": 0, "hires": False}
     elif isinstance(request, Txt2Img) and request.enable_hr:
-        changes |= _hires(request, size)
+        changes |= _hires(request, size, defaults.multiple)
     options = base.updated({name: value for name, value in changes.items() if value is not None})
     size = _final_size(options, size)
     check_size(*size)
@@ -121,21 +126,21 @@ def _init_image(request: Img2Img) -> Image.Image:
     return inputs.read_picture(request.init_images[0], "init image")
 
 
-def _size(width: int | None, height: int | None, picture: Image.Image | None, native: Callable[[], int]) -> Size:
+def _size(width: int | None, height: int | None, picture: Image.Image | None, defaults: Defaults) -> Size:
     """What is not given follows from the model's own size and the picture's shape."""
     shape = picture.width / picture.height if picture else 1.0
     if not width and not height:
-        width = round(native() * shape**0.5)
+        width = round(defaults.size * shape**0.5)
     if not width:
-        width = round(height * shape) if picture and height else native()
+        width = round(height * shape) if picture and height else defaults.size
     if not height:
-        height = round(width / shape) if picture else native()
-    size = max(width // 8 * 8, MIN_SIDE), max(height // 8 * 8, MIN_SIDE)
+        height = round(width / shape) if picture else defaults.size
+    size = max(width - width % defaults.multiple, MIN_SIDE), max(height - height % defaults.multiple, MIN_SIDE)
     check_size(*size)
     return size
 
 
-def _hires(request: Txt2Img, size: Size) -> dict[str, Any]:
+def _hires(request: Txt2Img, size: Size, multiple: int) -> dict[str, Any]:
     changes = {
         "hires": True,
         "hires_steps": request.hr_second_pass_steps,
@@ -146,7 +151,7 @@ def _hires(request: Txt2Img, size: Size) -> dict[str, Any]:
         return changes | {"hires_scale": request.hr_scale}
     width = request.hr_resize_x if request.hr_resize_x > 0 else request.hr_resize_y * size[0] // size[1]
     height = request.hr_resize_y if request.hr_resize_y > 0 else width * size[1] // size[0]
-    return changes | {"hires_width": width // 8 * 8, "hires_height": height // 8 * 8}
+    return changes | {"hires_width": width - width % multiple, "hires_height": height - height % multiple}
 
 
 def _final_size(options: Options, size: Size) -> Size:

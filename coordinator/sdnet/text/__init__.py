@@ -1,4 +1,4 @@
-"""What prompts share across families: A1111's syntax, the files that they name, and CLIP's tokenizer."""
+"""What prompts share across families: A1111's syntax, the files that they name, and the tokenizers."""
 
 from sdnet.text.files import find_lora, named_files
 from sdnet.text.syntax import LoraTag, PromptError, extract_loras

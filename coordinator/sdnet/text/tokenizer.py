@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import gzip
-import heapq
 import re
 import unicodedata
 from functools import cache, lru_cache
 from importlib.resources import files
+
+from sdnet.text.byte_pairs import merged
 
 START, END = 49406, 49407
 COMMA = 267
@@ -52,38 +53,17 @@ def _stand_in(character: str) -> str:
 
 
 @cache
-def _ranks() -> dict[str, int]:
+def _merges() -> dict[str, int]:
     merges = gzip.decompress((files("sdnet") / "data/clip/merges.txt.gz").read_bytes()).decode().split("\n")
-    return dict(zip(merges, range(len(merges)), strict=True))
+    return dict(zip(merges, range(_FIRST_MERGE, _FIRST_MERGE + len(merges)), strict=True))
 
 
 @lru_cache(maxsize=1024)
 def word_tokens(word: str) -> tuple[int, ...]:
-    """Merge the best-ranked pair until none is left. A heap keeps this quick for scripts that use no spaces."""
     if word in _SPECIAL:
         return (_SPECIAL[word],)
-    ranks, data = _ranks(), word.encode(errors="replace")
+    merges, data = _merges(), word.encode(errors="replace")
     symbols, tokens = [_SPELLING[byte] for byte in data], [_BYTE_TOKEN[byte] for byte in data]
     symbols[-1] += "</w>"
     tokens[-1] += _FIRST_WORD_END
-    before, after = list(range(-1, len(data) - 1)), list(range(1, len(data) + 1))
-
-    def rank_at(left: int) -> int | None:
-        if left < 0 or after[left] == len(data):
-            return None
-        return ranks.get(f"{symbols[left]} {symbols[after[left]]}")
-
-    heap = sorted((rank, left) for left in range(len(data)) if (rank := rank_at(left)) is not None)
-    while heap:
-        rank, left = heapq.heappop(heap)
-        if rank_at(left) != rank:  # one of the pair has been merged since
-            continue
-        right = after[left]
-        symbols[left], symbols[right] = symbols[left] + symbols[right], ""
-        tokens[left], after[left] = _FIRST_MERGE + rank, after[right]
-        if after[left] < len(data):
-            before[after[left]] = left
-        for neighbour in (before[left], left):
-            if (rank := rank_at(neighbour)) is not None:
-                heapq.heappush(heap, (rank, neighbour))
-    return tuple(token for token, symbol in zip(tokens, symbols, strict=True) if symbol)
+    return merged(symbols, tokens, lambda a, b: merges.get(f"{a} {b}"))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdnet_kernels.backend import ALIGNMENT
+from sdnet_kernels.backend import aligned
 
 
 class Block(NamedTuple):
@@ -31,10 +31,6 @@ class Arena:
     @property
     def nbytes(self) -> int:
         return sum(self.chunks)
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
 def plan_arena(blocks: Sequence[Block], limit: int) -> Arena:

@@ -9,9 +9,10 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from sdnet_proto.errors import DoesNotFit, GraphError
-from sdnet_proto.fused import FusedAttention, FusedGroupNorm, MergeMoments, Moments, Rows
+from sdnet_proto.fused import FusedAttention, FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.graph import Node
 from sdnet_proto.operation import Op, Shape, Span
+from sdnet_proto.ops import Rows
 from sdnet_proto.program import Part, Program, Writer
 
 
@@ -55,6 +56,8 @@ class _Bander:
             self.bands.append(self._rewrite(node))
 
     def _rewrite(self, node: Node) -> list[Band]:
+        if isinstance(node.op, Rows):
+            return self._stacked(node, node.op)
         shapes = [self._old[source].shape for source in node.inputs]
         cuts = self._cuts(node, shapes)
         moments = []
@@ -73,6 +76,17 @@ class _Bander:
             inputs = (*(gathered[read] for read in reads), *moments)
             band = replace(node, op=op, inputs=inputs, shape=node.shape._replace(h=stop - start))
             bands.append(Band(self.writer.add(band), start, stop))
+        return bands
+
+    def _stacked(self, node: Node, op: Rows) -> list[Band]:
+        """It keeps the bands of its inputs, so only the ends of the range are copied."""
+        bands, top = [], -op.start
+        for source in node.inputs:
+            for band in self.bands[source]:
+                start, stop = max(band.start, -top), min(band.stop, op.count - top)
+                if start < stop:
+                    bands.append(Band(self._gather(source, (start, stop), node.module), top + start, top + stop))
+            top += self._old[source].shape.h
         return bands
 
     def _largest(self, node: Node, shapes: list[Shape], cuts: list[int], keys: bool = False) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 from sdnet_kernels.backend import Backend
 from sdnet_kernels.engine.choices import Choices, NoVariant
@@ -18,6 +18,7 @@ from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DoesNotFit, GraphError
 from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph
+from sdnet_proto.headroom import STRETCHES, is_marked
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import format_size
 
@@ -57,17 +58,24 @@ class Compiler:
             return remembered, f"these weights gave values that were not finite in {dtype}"
         return dtype, reason
 
+    def stretch(self, graph: Graph, plan: Plan) -> bool:
+        """Gives these weights more headroom in f16 than `plan` had, if there is more to give."""
+        further = next((each for each in STRETCHES if each > plan.stretch > 0), None)
+        if further:
+            self._records.put("stretch", weights_key(graph), further)
+        return bool(further)
+
     def _fitter(self, graph: Graph, options: LoadOptions, limit: int) -> Callable[..., Fitter]:
         """It takes the type to compute in."""
-        return partial(
-            Fitter,
-            fuse(graph),
-            title(graph),
-            limit=limit,
-            ranking=partial(self._choices.ranking, options),
-            widens_weights_freely=self._backend.widens_weights_freely,
-            overhead=self._backend.overhead_bytes,
-        )
+        fused = cache(partial(fuse, graph))
+        in_f16 = (self._records.get("stretch", weights_key(graph)) or STRETCHES[0]) if is_marked(graph) else 0
+
+        def fitter(dtype: str, widens_weights_freely: bool = self._backend.widens_weights_freely) -> Fitter:
+            stretch, ranking = in_f16 if dtype == "f16" else 0, partial(self._choices.ranking, options)
+            overhead = self._backend.overhead_bytes
+            return Fitter(fused(stretch), title(graph), dtype, limit, ranking, widens_weights_freely, stretch, overhead)
+
+        return fitter
 
     def draft(self, graph: Graph, options: LoadOptions, limit: int, room: int) -> Plan:
         """What `plan` would give if its probes changed no choice. It leaves the device alone."""

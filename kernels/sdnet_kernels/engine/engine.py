@@ -147,10 +147,13 @@ class Engine:
                 self._records.sync()
 
     def _remedy(self, graph: Graph, plan: Plan, inputs: Mapping[str, np.ndarray]) -> str | None:
-        """The type to try after a result that was not finite. None means the same again, without a faulty kernel."""
+        """The type to try after a result that was not finite. None: the same, with more headroom or other kernels."""
         for name in graph.inputs:
             if name in inputs and not all_finite(np.asarray(inputs[name])):
                 raise GraphError(f"the {title(graph)} was given values that are not finite, in its input {name!r}")
+        if self._compiler.stretch(graph, plan):
+            self._observer.decision(f"the {title(graph)} overflowed f16, so its large values are scaled further down")
+            return None
         if wider := self._compiler.wider(plan.dtype):
             text = f"the {title(graph)} gave values that are not finite in {plan.dtype}, so it now runs in {wider}"
             self._observer.decision(text, warning=True)

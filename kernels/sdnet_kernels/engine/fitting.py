@@ -10,6 +10,7 @@ from sdnet_kernels.engine.bands import in_bands
 from sdnet_kernels.engine.plan import Entry, Kernel, Plan, entries_of, entry_bytes, make_plan
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights
 from sdnet_proto.errors import DoesNotFit
+from sdnet_proto.fused import FusedConv
 from sdnet_proto.fusion import merge_siblings
 from sdnet_proto.graph import Node
 from sdnet_proto.program import Feed, Program, TooManyParts
@@ -36,7 +37,7 @@ class Strategy:
 
 def is_computed(weight: Weight) -> bool:
     """Whether making it takes arithmetic, as a LoRA does, rather than just reading a file."""
-    return any(term.kind not in ("stored", "reshape", "rows", "concat") for term in weight.walk())
+    return not weight.quant and any(term.kind not in ("stored", "reshape", "rows", "concat") for term in weight.walk())
 
 
 def _exact_dtype(node: Node) -> str:
@@ -60,6 +61,7 @@ class Fitter:
     limit: int
     ranking: Ranking
     widens_weights_freely: bool = False
+    stretch: int = 0  # that `fused` was made with
     overhead: int = 0  # what the back end takes from the budget before any graph
 
     def _refusal(self, what: str, nbytes: int, budget: int) -> DoesNotFit:
@@ -82,7 +84,7 @@ class Fitter:
                 failure = failure or DoesNotFit(f"the largest tensor of the {self.what}", largest, self.limit)
                 break
             else:
-                return replace(plan, measures=(*cuts, *self._measures(strategy, plan)))
+                return replace(plan, measures=(*cuts, *self._measures(strategy, plan)), stretch=self.stretch)
         assert failure is not None
         raise DoesNotFit(failure.what, failure.needed, failure.available)
 
@@ -147,6 +149,8 @@ class Fitter:
         return kernels
 
     def _weight_dtype(self, node: Node, strategy: Strategy) -> str:
+        if isinstance(node.op, FusedConv) and node.weights[0].quant:
+            return node.weights[0].quant
         if self.dtype != "f32" or not node.weights:
             return self.dtype
         exact = _exact_dtype(node)

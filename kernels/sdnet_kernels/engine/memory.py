@@ -7,8 +7,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 
-from sdnet_kernels.backend import Backend, Region
-from sdnet_kernels.engine.arena import aligned
+from sdnet_kernels.backend import Backend, Region, aligned
 from sdnet_kernels.engine.fetching import fetched
 from sdnet_kernels.engine.pacing import Pacer
 from sdnet_kernels.engine.plan import Entry, entry_bytes

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from sdnet_kernels.backend import Layout, Task, Variant, tensor_bytes
-from sdnet_kernels.engine.arena import Arena, Block, aligned, plan_arena
+from sdnet_kernels.backend import Layout, Task, Variant, aligned, tensor_bytes
+from sdnet_kernels.engine.arena import Arena, Block, plan_arena
 from sdnet_proto.graph import per_step
 from sdnet_proto.program import Program, value_dtype
 from sdnet_proto.reports import LoadReport
@@ -52,6 +52,7 @@ class Plan:
     streams: Mapping[tuple[int, Entry], Stream]
     resident: Sequence[Entry]
     measures: tuple[str, ...] = ()
+    stretch: int = 0  # of its headroom in f16
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sdnet_kernels.backend import Precision, Region, Task, tensor_bytes
-from sdnet_kernels.engine.arena import aligned
+from sdnet_kernels.backend import Precision, Region, Task, aligned, tensor_bytes
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.probes import Prober
 from sdnet_proto.errors import DeviceError

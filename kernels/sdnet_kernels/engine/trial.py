@@ -9,13 +9,14 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from sdnet_kernels.backend import Operands, Region, Task, Tensor, Variant, tensor_bytes
-from sdnet_kernels.engine.arena import Block, aligned, plan_arena
+from sdnet_kernels.backend import Operands, Region, Task, Tensor, Variant, aligned, tensor_bytes
+from sdnet_kernels.engine.arena import Block, plan_arena
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer
-from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.evaluate import HostTensor, made_up_matrix
 from sdnet_proto.fused import FusedGroupNorm, MergeMoments
 from sdnet_proto.operation import Positions
+from sdnet_proto.quants import random_blocks
 
 # Of the norm of the sampled answer. Rounding stays well below, and a wrong index or a lost term well above.
 TOLERANCE = {"f32": 1e-3, "f16": 2e-2, "bf16": 4e-2}
@@ -31,7 +32,12 @@ def _block(seed: int) -> np.ndarray:
 
 def _tiled(block: np.ndarray, shape: Sequence[int], dtype: type) -> np.ndarray:
     size = math.prod(shape)
-    return np.tile(block[:size].astype(dtype), -(-size // _PERIOD))[:size].reshape(shape)
+    return np.tile(block[:size].astype(dtype), -(-size // len(block)))[:size].reshape(shape)
+
+
+def _scale(dims: Sequence[int]) -> float:
+    """Of a weight. A power of two keeps its values exact."""
+    return 2.0 ** -round(math.log2(math.prod(dims[1:])) / 2)
 
 
 def all_finite(values: np.ndarray) -> bool:
@@ -70,13 +76,19 @@ class Trial(ExitStack):
     def _weights(self, dtype: type) -> list[np.ndarray]:
         weights = []
         for index, dims in enumerate(self._task.weights):
-            scale = 2.0 ** -round(math.log2(math.prod(dims[1:])) / 2)  # a power of two keeps the values exact
-            weights.append(_tiled(_block(100 + index) * scale, dims, dtype))
+            block = _block(100 + index)
+            if self._task.is_quantised and not index:  # what `made_up_matrix` holds, without expanding all of it
+                _, block = random_blocks(self._task.precision.weights, 0)
+                block = block / block.std()
+            weights.append(_tiled(block * _scale(dims), dims, dtype))
         return weights
 
     @cached_property
     def _stored_weights(self) -> list[HostTensor]:
-        return [HostTensor(values, "f16") for values in self._weights(np.float16)]
+        task, weights = self._task, [HostTensor(values, "f16") for values in self._weights(np.float16)]
+        if task.is_quantised:
+            weights[0] = made_up_matrix(task.precision.weights, task.weights[0], 0, _scale(task.weights[0]))
+        return weights
 
     @cached_property
     def _tensors(self) -> tuple[list[Tensor], Tensor]:

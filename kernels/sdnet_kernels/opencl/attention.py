@@ -44,17 +44,19 @@ class Heads(NamedTuple):
     k_start: int
     v_pitch: int
     v_start: int
+    limit_rows: int  # 0 if every query sees all keys
 
 
 def heads_of(task: Task) -> Heads:
-    op, (q, k, v) = cast(FusedAttention, task.op), task.inputs
+    op, (q, k, v, *limits) = cast(FusedAttention, task.op), task.inputs
     size = op.width // op.heads
-    places = (q.c, op.starts[0], k.c, op.starts[1], v.c, op.starts[2])
+    places = (q.c, op.starts[0], k.c, op.starts[1], v.c, op.starts[2], sum(each.pixels for each in limits))
     return Heads(op.heads, size, q.pixels, k.pixels, op.causal, math.log2(math.e) / math.sqrt(size), *places)
 
 
 def _arguments(task: Task, operands: Operands) -> tuple[Argument, ...]:
-    return (*(tensor.region for tensor in operands.inputs), operands.output.region, *heads_of(task))
+    inputs = [*operands.inputs[:3], operands.inputs[-1]]
+    return (*(tensor.region for tensor in inputs), operands.output.region, *heads_of(task))
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ class TiledAttention(KernelVariant):
     def suits(self, task: Task) -> bool:
         heads, tile = heads_of(task), self.tile
         return (
-            not any(value % 4 for value in (heads.size, *heads[6:]))
+            not any(value % 4 for value in (heads.size, *heads[6:12]))
             and (not tile.half_math or (task.precision.activations == "f16" and self.traits.half_denormals))
             and heads.size % tile.across == 0
             and tile.own_q * heads.size // tile.across <= 80  # more sums would spill
@@ -95,7 +97,7 @@ class TiledAttention(KernelVariant):
     def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         heads, tile = heads_of(task), self.tile
         shape = {"DOWN": tile.down, "ACROSS": tile.across, "OWN_Q": tile.own_q, "OWN_K": tile.own_k, "HEAD": heads.size}
-        shape["HALF_MATH"] = tile.half_math
+        shape |= {"HALF_MATH": tile.half_math, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_tiled", None, ACT=task.precision.activations, LANES=4, WHOLE=1, **shape)
         groups = task.output.n * heads.heads * ceil_div(heads.queries, tile.down * tile.own_q)
         return [KernelCall(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
@@ -114,7 +116,7 @@ class ProcessorAttention(KernelVariant):
 
     def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         heads, vectors = heads_of(task), 4 if self.traits.float_lanes >= 16 else 1
-        macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD}
+        macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_cpu", None, ACT=task.precision.activations, **macros)
         items = task.output.n * heads.heads * ceil_div(heads.queries, 16 * vectors)
         return [KernelCall(built, "attention", items, _arguments(task, operands), task.flops, heavy=True)]
@@ -185,7 +187,7 @@ class BlockedAttention(KernelVariant):
         packed, key_panels, value_panels, scores, probabilities, found, sums = carve(operands.scratch, blocks.sizes)
         keys, depth, width, rows = blocks.keys, blocks.depth, blocks.width, together * queries
         macros, precision, tensors = team_macros(traits, 32), Precision(dtype, dtype), _arguments(task, operands)
-        built = program("team heads attention_blocked", None, ACT=dtype, **macros)
+        built = program("team heads attention_blocked", None, ACT=dtype, LIMITED=heads.limit_rows > 0, **macros)
         parts = ceil_div(heads.keys, keys)
 
         def block(part: int) -> tuple[int, ...]:
@@ -207,8 +209,7 @@ class BlockedAttention(KernelVariant):
             if query == 0 or parts > 1:
                 calls.append(moving("pack_keys", together * keys, width, key_panels, value_panels, *block(part)))
             part_found, part_sums = _nth(found, part, blocks.found_bytes), _nth(sums, part, blocks.sums_bytes)
-            masking = (heads.keys, heads.causal, heads.scale)
-            softmax: tuple[Argument, ...] = (scores, probabilities, part_found, rows, *block(part), *masking)
+            softmax: tuple[Argument, ...] = (scores, probabilities, part_found, rows, *block(part), *tensors)
             crews = ceil_div(rows * macros["TEAM"], traits.crew)
             calls += [
                 multiply(packed, key_panels, scores, keys, depth),

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from sdnet_kernels.backend import Task
+from sdnet_kernels.backend import Task, Variant
 from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, ProcessorAttention, TiledAttention
 from sdnet_kernels.opencl.calls import Binder, KernelVariant
 from sdnet_kernels.opencl.convolution import Direct, Im2col, sizes_of, window_of
 from sdnet_kernels.opencl.elementwise import Elementwise
+from sdnet_kernels.opencl.expansion import PanelExpander
 from sdnet_kernels.opencl.multipliers import Cached, Registers, Tiled
-from sdnet_kernels.opencl.norms import Norm
+from sdnet_kernels.opencl.norms import Norm, RowNorm
 from sdnet_kernels.opencl.winograd import Winograd, tile_count
 from sdnet_proto.fused import FusedAttention, FusedConv
 
@@ -28,14 +31,16 @@ MANY_KEYS_TILES = (
 )
 
 
-def variants(binder: Binder, task: Task) -> list[KernelVariant]:
+def variants(binder: Binder, task: Task) -> Sequence[Variant]:
+    if task.is_quantised:
+        return PanelExpander(binder).variants(task, partial(variants, binder))
     kind = binder.traits.kind
     if isinstance(task.op, FusedConv):
         offered = {"cpu": _cpu_convolutions, "desktop": _desktop_convolutions, "phone": _phone_convolutions}[kind]
     elif isinstance(task.op, FusedAttention):
         offered = {"cpu": _cpu_attention, "desktop": _desktop_attention, "phone": _phone_attention}[kind]
     else:
-        return _suited(task, Norm(binder), Elementwise(binder))
+        return _suited(task, Norm(binder), RowNorm(binder), Elementwise(binder))
     return offered(binder, task)
 
 

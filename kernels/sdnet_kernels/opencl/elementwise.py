@@ -9,7 +9,7 @@ from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Argument, Binder, KernelC
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.traits import Traits
 from sdnet_proto import ops
-from sdnet_proto.fused import Rows
+from sdnet_proto.transformer_ops import GatedAdd, SwiGlu
 
 _ADD, _MULTIPLY = 1, 2
 
@@ -32,7 +32,7 @@ class Elementwise(KernelVariant):
         super().__init__(binder, "elementwise")
 
     def suits(self, task: Task) -> bool:
-        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | Rows)
+        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | ops.Rows | GatedAdd)
 
     def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
         regions, out = [tensor.region for tensor in operands.inputs], operands.output.region
@@ -61,6 +61,14 @@ class Elementwise(KernelVariant):
                 return [mapped(pixels, with_y=_ADD, y_rows=pixels // task.inputs[1].n)]
             case ops.Geglu():
                 return [call("geglu", pixels, y.c)]
+            case SwiGlu(factor):
+                return [row_call(self.traits, task, "swiglu", (*regions, out), 1, y.size, float(factor))]
+            case GatedAdd():
+                return [
+                    row_call(self.traits, task, "gated_add", (*regions, out), pixels, y.c, pixels // task.inputs[2].n)
+                ]
+            case ops.Rearrange((taken, _), _, _, (*dims, width), strides, start):
+                return [call("rearrange", y.size // width, width, taken * x.w * x.c, start, *dims, *strides)]
             case ops.Upsample():
                 return [call("gather_taps", pixels, y.c, 0, *Window(x.c, x.h, x.w, 1, y.h, y.w, y.h, y.w))]
             case ops.Slice(start, _):
@@ -73,7 +81,7 @@ class Elementwise(KernelVariant):
                     call("copy_rows", pixels, x.c, 0, x.c, 0, y.c),
                     call("copy_rows", pixels, second, 0, second, x.c, y.c, source=1),
                 ]
-            case Rows(start, count):
+            case ops.Rows(start, count):
                 calls, line, top = [], y.w * y.c, 0
                 for source, part in enumerate(task.inputs):
                     first, end = max(start, top), min(start + count, top + part.h)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from sdnet_kernels.backend import Layout, Region
+from sdnet_kernels.backend import Layout, Region, aligned
+from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.opencl.calls import KernelCall, ceil_div, round_up, spans
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.runtime import Runtime
@@ -21,7 +22,7 @@ from sdnet_proto.weights import ITEM_BYTES, Dims
 
 PANEL = 32  # output channels side by side; the depth is padded to a multiple of it too
 STAGING_BYTES = 8 << 20
-_FILE_TYPES = ("f32", "f16", "bf16", "f8e4m3", "f8e5m2")  # in the order of arrange.cl
+_FILE_TYPES = ("f32", "f16", "bf16", "f8e4m3", "f8e5m2")  # in the order of staged.cl
 _COPIES_IN_FLIGHT = 4
 
 
@@ -44,13 +45,17 @@ class Uploader:
         self.in_flight: deque[Any] = deque(maxlen=_COPIES_IN_FLIGHT)
 
     def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+        if layout.name == QUANTISED:
+            self._copy(region, 0, weight.data)
+            self._copy(region, aligned(weight.data.nbytes), weight.row_scales())
+            return
         gated = layout.name.startswith("gated")
         halves = weight.data.reshape(1 + gated, len(weight.data) // (1 + gated), -1)
         _, rows, entries = halves.shape
         panel_rows = PANEL // len(halves)
         room = self._staging.nbytes // weight.data.itemsize
         span = min(entries, room // PANEL)
-        arrange = program("arrange", WEIGHT=layout.dtype, LANES=8)
+        arrange = program("staged arrange", WEIGHT=layout.dtype, LANES=8)
         source = (self._staging, region, _FILE_TYPES.index(weight.dtype))
         for row, count in spans(rows, room // (PANEL * span) * panel_rows):
             first_panel, panels = row // panel_rows, ceil_div(count, panel_rows)
@@ -69,8 +74,10 @@ class Uploader:
 
     def _stage(self, blocks: np.ndarray) -> None:
         for index, block in enumerate(blocks):
-            data = np.ascontiguousarray(block)
-            memory, offset = self._staging.buffer.memory, index * data.nbytes
-            self.in_flight.append(
-                cl.enqueue_copy(self._runtime.queue, memory, data, dst_offset=offset, is_blocking=False)
-            )
+            self._copy(self._staging, index * block.nbytes, block)
+
+    def _copy(self, region: Region, offset: int, values: np.ndarray) -> None:
+        queue, data = self._runtime.queue, np.ascontiguousarray(values)
+        self.in_flight.append(
+            cl.enqueue_copy(queue, region.buffer.memory, data, dst_offset=region.offset + offset, is_blocking=False)
+        )

@@ -1,4 +1,4 @@
-"""Group norms, layer norms and their statistics."""
+"""Norms of groups, rows and heads, and their statistics."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from sdnet_kernels.opencl.programs import Program, program
 from sdnet_kernels.opencl.traits import Traits
 from sdnet_proto.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.ops import LayerNorm, Shape
+from sdnet_proto.transformer_ops import AdaNorm, Rotary
 
 _MOST_SLAB_VALUES = 1 << 19  # bounds the partial statistics, which few threads then have to merge
 
@@ -101,3 +102,42 @@ class Norm(KernelVariant):
                     ),
                 ]
         raise ValueError(f"{self.name} cannot run {task}")
+
+
+class RowNorm(Norm):
+    """row_norms.cl"""
+
+    def __init__(self, binder: Binder) -> None:
+        super().__init__(binder)
+        self.name = "row-norm"
+
+    def suits(self, task: Task) -> bool:
+        return isinstance(task.op, AdaNorm | Rotary)
+
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+        (x, *others), inputs = task.inputs, [tensor.region for tensor in operands.inputs]
+        gain, out, has_gain = (*operands.weights, inputs[0])[0], operands.output.region, bool(task.weights)
+        arguments: tuple[Argument, ...]
+        if isinstance(task.op, Rotary):
+            kernel, size = "rotary", others[0].c
+            numbers = (x.c // size, others[0].n * x.pixels, has_gain, task.op.halves, float(task.op.epsilon))
+            arguments = (*inputs, gain, out, x.size // size, size, *numbers)
+        else:
+            assert isinstance(task.op, AdaNorm)
+            kernel, size = "ada_norm", x.c
+            steps = [*(x.c * (vector.n > 1) for vector in others), -1, -1][:2]
+            regions = (inputs[0], gain, *(*inputs[1:], inputs[0], inputs[0])[:2], out)
+            arguments = (
+                *regions,
+                x.size // size,
+                size,
+                x.pixels,
+                has_gain,
+                *steps,
+                task.op.centred,
+                float(task.op.epsilon),
+            )
+        whole = not self.traits.on_cpu and size % self.traits.lanes == 0
+        built = program("team row_norms", None, ACT=task.precision.activations, WHOLE=whole, **self._macros)
+        crews = ceil_div(x.size // size * self._macros["TEAM"], self.traits.crew)
+        return [KernelCall(built, kernel, crews, arguments, 4 * x.size * FLOPS_PER_BYTE, self.traits.crew)]

@@ -31,20 +31,41 @@ class Sizes(NamedTuple):
     keys: int
     head: int
     causal: bool
+    limit_rows: int  # 0 if every query sees all keys
 
 
 def sizes_of(task: Task) -> Sizes:
-    op, (q, k, _) = task.op, task.inputs
+    op, (q, k, *_) = task.op, task.inputs
     assert isinstance(op, FusedAttention)
-    return Sizes(q.n, op.heads, q.pixels, k.pixels, op.width // op.heads, op.causal)
+    return Sizes(
+        q.n, op.heads, q.pixels, k.pixels, op.width // op.heads, op.causal, sum(x.pixels for x in task.inputs[3:])
+    )
 
 
 def split_heads(task: Task, views: Views) -> list[torch.Tensor]:
     """q, k, v and the output, each as (batch, heads, tokens, head size)."""
     op = task.op
     assert isinstance(op, FusedAttention)
-    tensors = [x.narrow(-1, start, op.width) for x, start in zip(views.inputs, op.starts, strict=True)]
+    tensors = [x.narrow(-1, start, op.width) for x, start in zip(views.inputs[:3], op.starts, strict=True)]
     return [x.flatten(1, 2).unflatten(-1, (op.heads, -1)).transpose(1, 2) for x in (*tensors, views.output)]
+
+
+def limits_of(task: Task, views: Views, items: slice, rows: slice) -> torch.Tensor | None:
+    """The fourth input for some queries, as (batch, 1, 1 or queries, 2)."""
+    count = sizes_of(task).limit_rows
+    return views.inputs[3].flatten(1, 2)[items, None, rows if count > 1 else slice(None)] if count else None
+
+
+def key_bias(limits: torch.Tensor, keys: int, dtype: torch.dtype) -> torch.Tensor:
+    """What to add to the scores. Its rows are aligned, as GPU kernels need."""
+    high, low = limits.float().floor().chunk(2, -1)
+    hidden = torch.arange(-(-keys // 16) * 16, device=limits.device) >= (256 * high + low).clamp_min(1)
+    return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[..., :keys]
+
+
+def _bias_bytes(task: Task, items: int, queries: int) -> int:
+    sizes = sizes_of(task)
+    return (5 * items * min(sizes.limit_rows, queries) + 12 * bool(sizes.limit_rows)) * (sizes.keys + 16)
 
 
 def most_queries(task: Task, flops: int) -> int:
@@ -55,7 +76,7 @@ def most_queries(task: Task, flops: int) -> int:
 def is_aligned(task: Task) -> bool:
     """Whether every head of every token starts on a multiple of 8 elements, as GPU kernels need."""
     assert isinstance(task.op, FusedAttention)
-    return all(number % 8 == 0 for number in (sizes_of(task).head, *task.op.starts, *(x.c for x in task.inputs)))
+    return all(number % 8 == 0 for number in (sizes_of(task).head, *task.op.starts, *(x.c for x in task.inputs[:3])))
 
 
 class Sdpa(TorchVariant):
@@ -75,22 +96,31 @@ class Sdpa(TorchVariant):
     def _blocks(self, task: Task) -> list[Block]:
         sizes = sizes_of(task)
         most = min(self.block_bytes // (task.output.c * item_bytes(task)), most_queries(task, self.block_flops))
+        if sizes.limit_rows > 1:
+            most = min(most, max(self.block_bytes // (4 * sizes.keys), 1))
         most = max(most, sizes.queries * sizes.causal)  # the mask counts from the first query
         return row_blocks(sizes.items, sizes.queries, 1, most)
 
     def hidden_bytes(self, task: Task) -> int:
-        return self._blocks(task)[0].lines * (task.output.c * item_bytes(task) + 4 * sizes_of(task).heads)
+        block = self._blocks(task)[0]
+        result = block.lines * (task.output.c * item_bytes(task) + 4 * sizes_of(task).heads)
+        return result + _bias_bytes(task, *map(length, block))
 
     def steps(self, task: Task, views: Views) -> Iterator[Action]:
-        causal = sizes_of(task).causal
+        sizes = sizes_of(task)
 
-        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor) -> None:
+        def attend(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, limits: torch.Tensor | None
+        ) -> None:
+            bias = None if limits is None else key_bias(limits, sizes.keys, q.dtype)
             with sdpa_kernel(self.kernel):
-                out.copy_(F.scaled_dot_product_attention(q, k, v, is_causal=causal))
+                out.copy_(F.scaled_dot_product_attention(q, k, v, bias, is_causal=sizes.causal))
 
         q, k, v, out = split_heads(task, views)
         for items, rows in self._blocks(task):
-            yield partial(attend, q[items, :, rows], k[items], v[items], out[items, :, rows])
+            yield partial(
+                attend, q[items, :, rows], k[items], v[items], out[items, :, rows], limits_of(task, views, items, rows)
+            )
 
 
 class CpuSdpa(Sdpa):
@@ -114,6 +144,8 @@ class CudaSdpa(Sdpa):
             return True
         # The others gain only on long sequences, and cuDNN compiles for half a second at each new shape.
         sizes = sizes_of(task)
+        if sizes.limit_rows and self.kernel == SDPBackend.FLASH_ATTENTION:
+            return False
         return item_bytes(task) == 2 and sizes.head <= 128 and min(sizes.queries, sizes.keys) >= 1024
 
     def hidden_bytes(self, task: Task) -> int:
@@ -155,26 +187,30 @@ class Blocked(TorchVariant):
         }
 
     def hidden_bytes(self, task: Task) -> int:
-        sizes = sizes_of(task)
-        return 2 * length(self._blocks(task)[0].rows) * sizes.keys * sizes.causal
+        sizes, queries = sizes_of(task), length(self._blocks(task)[0].rows)
+        return 2 * queries * sizes.keys * sizes.causal + _bias_bytes(task, 1, queries)
 
     def steps(self, task: Task, views: Views) -> Iterator[Action]:
         sizes, scratch = sizes_of(task), views.scratch
 
-        def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, first: int) -> None:
+        def attend(
+            q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, item: int, some: slice
+        ) -> None:
             rows, scores = front(scratch["rows"], q.shape), front(scratch["scores"], (*q.shape[:2], sizes.keys))
             if rows.dtype == torch.float32:
                 torch.bmm(rows.copy_(q).mul_(sizes.head**-0.5), k.mT, out=scores)
             else:
                 torch.bmm(q, k.mT, torch.float32, out=scores).mul_(sizes.head**-0.5)
             if sizes.causal:
-                scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(first + 1), -torch.inf)
+                scores.masked_fill_(torch.ones_like(scores[0], dtype=torch.bool).triu_(some.start + 1), -torch.inf)
+            if (limits := limits_of(task, views, slice(item, item + 1), some)) is not None:
+                scores.add_(key_bias(limits, sizes.keys, scores.dtype)[0])
             shares = torch.softmax(scores, -1, out=scores)
             if "shares" in scratch:
                 shares = front(scratch["shares"], scores.shape).copy_(scores)
             out.copy_(torch.bmm(shares, v, out=rows))
 
-        for q, k, v, out in zip(*split_heads(task, views), strict=True):
+        for item, (q, k, v, out) in enumerate(zip(*split_heads(task, views), strict=True)):
             for heads, rows in self._blocks(task):
                 keys, values = k[heads], v[heads]
                 if "keys" in scratch:
@@ -182,4 +218,4 @@ class Blocked(TorchVariant):
                     if rows.start == 0:
                         yield partial(keys.copy_, k[heads])
                         yield partial(values.copy_, v[heads])
-                yield partial(attend, q[heads, rows], keys, values, out[heads, rows], rows.start)
+                yield partial(attend, q[heads, rows], keys, values, out[heads, rows], item, rows)

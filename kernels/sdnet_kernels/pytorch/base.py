@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from sdnet_kernels.backend import Backend, Task
+from sdnet_kernels.backend import Backend, Task, Variant
+from sdnet_kernels.pytorch.expansion import TorchExpander
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_proto.reports import DeviceInfo
 
@@ -19,14 +20,17 @@ def _source_digest() -> str:
 
 
 class TorchBackend(Backend):
-    def __init__(self, device: DeviceInfo, threads: int | None) -> None:
-        self.device = device
+    def __init__(self, device: DeviceInfo, threads: int | None, expander: TorchExpander) -> None:
+        self.device, self._expander = device, expander
         self.kernel_version = _source_digest()
         self.all_variants: list[TorchVariant] = []  # the usually fastest first
         if threads:
             torch.set_num_threads(threads)
 
-    def variants(self, task: Task) -> Sequence[TorchVariant]:
+    def variants(self, task: Task) -> Sequence[Variant]:
+        return self._expander.variants(task, self.plain_variants) if task.is_quantised else self.plain_variants(task)
+
+    def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
         return [variant for variant in self.all_variants if variant.accepts(task)]
 
     def is_out_of_memory(self, error: Exception) -> bool:

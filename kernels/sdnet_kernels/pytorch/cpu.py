@@ -13,11 +13,14 @@ import psutil
 import torch
 
 from sdnet_kernels.backend import Layout, OutOfMemory, Region, Task, Tensor
+from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
+from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
 from sdnet_kernels.pytorch.onednn_attention import OneDnnAttention
+from sdnet_kernels.pytorch.transformer import Transformer
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_kernels.pytorch.winograd import RowWinograd, Winograd
@@ -62,7 +65,7 @@ class CpuBackend(TorchBackend):
     probe_seconds = 5.0
 
     def __init__(self, device: DeviceInfo, threads: int | None) -> None:
-        super().__init__(device, threads)
+        super().__init__(device, threads, TorchExpander(1 << 19))
         self.preferred_dtypes = device.dtypes
         self._held = self._peak = 0
         self._has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -74,11 +77,11 @@ class CpuBackend(TorchBackend):
             *(conv.Direct(8 * MIB), conv.CpuIm2col(8 * MIB)),
             *(attention.CpuSdpa(8 * MIB), attention.Blocked(cached)),
             *(norms.BlockedGroupNorm(cached), norms.WholeGroupNorm(8 * MIB), norms.LayerNorm(cached // 2)),
-            Elementwise(),
+            *(Transformer(cached // 2), Elementwise()),
         ]
 
-    def variants(self, task: Task) -> Sequence[TorchVariant]:
-        return sorted(super().variants(task), key=lambda variant: variant.name != self._favourite(task))
+    def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
+        return sorted(super().plain_variants(task), key=lambda variant: variant.name != self._favourite(task))
 
     def _favourite(self, task: Task) -> str | None:
         """The usual order is for AVX-512. With AVX2 these are twice as quick, and take too long to be probed."""
@@ -114,6 +117,10 @@ class CpuBackend(TorchBackend):
         packed, end = region.buffer.packed, region.offset + layout.nbytes
         for offset in [start for start, old in packed.items() if start < end and region.offset < start + old.nbytes]:
             del packed[offset]
+        if layout.name == QUANTISED:
+            for target, values in quantised_parts(region, weight):
+                target.copy_(host_bytes(values))
+            return
         dims = layouts.stored_dims(layout.name, weight.data.shape)
         if layout.external:
             stored = torch.empty(dims, dtype=TORCH_TYPE[layout.dtype])

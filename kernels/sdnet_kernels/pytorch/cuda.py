@@ -17,10 +17,13 @@ import torch
 from torch.nn.attention import SDPBackend
 
 from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Task, Tensor
+from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
+from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
+from sdnet_kernels.pytorch.transformer import Transformer
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
@@ -149,7 +152,7 @@ class CudaBackend(TorchBackend):
     overhead_bytes = FIXED_BYTES + 32 * MIB
 
     def __init__(self, device: DeviceInfo, threads: int | None) -> None:
-        super().__init__(device, threads)
+        super().__init__(device, threads, TorchExpander(1 << 23))
         _configure_libraries()
         self.preferred_dtypes = device.dtypes
         self._card = torch.device("cuda", device.index)
@@ -169,13 +172,13 @@ class CudaBackend(TorchBackend):
             *(attention.CudaSdpa(16 * MIB, kernel) for kernel in (*kernels, SDPBackend.EFFICIENT_ATTENTION)),
             self._blocked,
             *(norms.WholeGroupNorm(8 * MIB), norms.BlockedGroupNorm(128 * MIB), norms.LayerNorm(16 * MIB)),
-            Elementwise(),
+            *(Transformer(16 * MIB), Elementwise()),
         ]
 
-    def variants(self, task: Task) -> Sequence[TorchVariant]:
+    def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
         compiled = self._triton.ranked(task) if self._triton else []
         favourite = self._favourite(task, bool(compiled))
-        return sorted([*compiled, *super().variants(task)], key=lambda variant: variant is not favourite)
+        return sorted([*compiled, *super().plain_variants(task)], key=lambda variant: variant is not favourite)
 
     def _favourite(self, task: Task, has_triton_kernel: bool) -> TorchVariant | None:
         """The variant that goes before the usual order, as measured on an H100."""
@@ -203,6 +206,11 @@ class CudaBackend(TorchBackend):
         torch.cuda.empty_cache()
 
     def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+        if layout.name == QUANTISED:
+            for target, values in quantised_parts(region, weight):
+                for span in spans(len(values), STAGE_BYTES):
+                    target[span].copy_(self._staging.send(values[span], "u8"))
+            return
         stored = view(region, layout.dtype, layouts.stored_dims(layout.name, weight.data.shape))
         most = STAGE_BYTES // 8 if layout.name == layouts.FOLDED else STAGE_BYTES  # folding makes wide temporaries
         for span in spans(len(weight.data), most // weight.data[:1].nbytes):

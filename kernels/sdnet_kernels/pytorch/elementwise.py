@@ -11,7 +11,8 @@ from sdnet_kernels.backend import Task
 from sdnet_kernels.pytorch.blocks import phases
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
 from sdnet_proto import ops
-from sdnet_proto.fused import MergeMoments, Rows
+from sdnet_proto.fused import MergeMoments
+from sdnet_proto.transformer_ops import SwiGlu
 
 aten = torch.ops.aten
 
@@ -23,6 +24,8 @@ def activate(kind: str, x: torch.Tensor, out: torch.Tensor) -> None:
             aten.silu.out(x, out=out)
         case "gelu":
             aten.gelu.out(x, out=out)
+        case "gelu_tanh":
+            aten.gelu.out(x, approximate="tanh", out=out)
         case "quick_gelu":
             torch.mul(x, 1.702, out=out).sigmoid_().mul_(x)
         case "relu":
@@ -50,7 +53,7 @@ def _merge_moments(a: torch.Tensor, b: torch.Tensor, share: float, out: torch.Te
     out[..., 1].add_((a[..., 0] - b[..., 0]).square_(), alpha=share * (1 - share))
 
 
-def _copy_rows(op: Rows, views: Views) -> Iterator[Action]:
+def _copy_rows(op: ops.Rows, views: Views) -> Iterator[Action]:
     top = -op.start  # of each input, in the output's rows
     for x in views.inputs:
         first, last = max(top, 0), min(top + x.shape[1], op.count)
@@ -63,7 +66,9 @@ class Elementwise(TorchVariant):
     name = "torch"
 
     def accepts(self, task: Task) -> bool:
-        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | Rows)
+        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | ops.Rows) and not isinstance(
+            task.op, SwiGlu
+        )
 
     def steps(self, task: Task, views: Views) -> Iterator[Action]:
         x, other, out = views.inputs[0], views.inputs[-1], views.output
@@ -81,6 +86,10 @@ class Elementwise(TorchVariant):
                 yield partial(out.copy_, x.narrow(-1, start, count))
             case ops.Upsample(rows):
                 yield from copy_doubled(x, slice(0, rows), out)
+            case ops.Rearrange((taken, _), _, _, dims, strides, start):
+                units = x.view(-1, taken * x.shape[2] * x.shape[3])
+                source = units.as_strided((len(units), *dims), (units.shape[1], *strides), x.storage_offset() + start)
+                yield partial(out.view(source.shape).copy_, source)
             case ops.Repeat(times):
                 yield partial(torch.cat, [x] * times, out=out)
             case ops.Add() | ops.Shift():
@@ -91,7 +100,7 @@ class Elementwise(TorchVariant):
                 yield partial(torch.cat, [x, other], -1, out=out)
             case MergeMoments(share):
                 yield partial(_merge_moments, x, other, share, out)
-            case Rows() as op:
+            case ops.Rows() as op:
                 yield from _copy_rows(op, views)
             case op:
                 raise NotImplementedError(f"torch has no kernel for {op}")

@@ -48,7 +48,8 @@ class OneDnnAttention(TorchVariant):
         if not isinstance(task.op, FusedAttention):
             return False
         sizes = sizes_of(task)
-        return not sizes.causal and sizes.queries * sizes.keys * sizes.head >= 1 << 22  # else the calls cost most
+        masked = sizes.causal or sizes.limit_rows
+        return not masked and sizes.queries * sizes.keys * sizes.head >= 1 << 22  # else the calls cost most
 
     def _spans(self, task: Task) -> list[slice]:
         sizes = sizes_of(task)

@@ -42,6 +42,11 @@ def run_all(steps: Iterable[Action]) -> None:
         step()
 
 
+def launches_of(steps: Sequence[Action], pieces: int) -> list[Launch]:
+    groups = spans(len(steps), cdiv(len(steps), max(pieces, 1)))
+    return [Launch(partial(run_all, steps[group]), length(group) / len(steps)) for group in groups]
+
+
 class TorchVariant(Variant):
     """The steps are fixed by the task alone, so the result does not depend on how they are grouped into launches."""
 
@@ -73,6 +78,4 @@ class TorchVariant(Variant):
         return Views(inputs, weights, tensor_view(operands.output), scratch, operands.weights)
 
     def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
-        steps = list(self.steps(task, self.views(task, operands)))
-        groups = spans(len(steps), cdiv(len(steps), max(pieces, 1)))
-        return [Launch(partial(run_all, steps[group]), length(group) / len(steps)) for group in groups]
+        return launches_of(list(self.steps(task, self.views(task, operands))), pieces)

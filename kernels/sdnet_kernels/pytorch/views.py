@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from sdnet_kernels.backend import ALIGNMENT, Region, Tensor
-from sdnet_proto.weights import ITEM_BYTES
+from sdnet_kernels.backend import Region, Tensor, aligned
 
 # torch has no read-only tensors, and warns of each mapped file that it is shown.
 warnings.filterwarnings("ignore", "The given NumPy array is not writable", module=__name__)
@@ -23,6 +22,8 @@ TORCH_TYPE = {
     "bf16": torch.bfloat16,
     "f8e4m3": torch.float8_e4m3fn,
     "f8e5m2": torch.float8_e5m2,
+    "i8": torch.int8,
+    "u8": torch.uint8,
 }
 
 
@@ -34,7 +35,7 @@ class Buffer:
 
 
 def view(region: Region, dtype: str, dims: Sequence[int]) -> torch.Tensor:
-    end = region.offset + math.prod(dims) * ITEM_BYTES[dtype]
+    end = region.offset + math.prod(dims) * TORCH_TYPE[dtype].itemsize
     return region.buffer.data[region.offset : end].view(TORCH_TYPE[dtype]).view(*dims)
 
 
@@ -65,7 +66,7 @@ Parts = dict[str, tuple[str, int]]
 
 
 def _padded_bytes(dtype: str, count: int) -> int:
-    return -(-count * ITEM_BYTES[dtype] // ALIGNMENT) * ALIGNMENT
+    return aligned(count * TORCH_TYPE[dtype].itemsize)
 
 
 def parts_bytes(parts: Parts) -> int:

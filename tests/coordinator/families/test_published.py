@@ -8,13 +8,14 @@ import json
 import math
 import os
 import struct
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
 
-from sdnet.families import load_model
+from sdnet.families import families, load_model
 from sdnet.families.sd import names
 from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.loras import with_loras
@@ -139,3 +140,29 @@ def test_every_listed_lora_name_finds_its_target(tmp_path, stem):
     shapes = listed(**{"": stem})
     (report,) = with_loras(synthetic_model(), [(hollow(tmp_path / "lora", shapes), 1)]).loras
     assert (3 * report.applied, report.skipped) == (len(shapes), ())
+
+
+KLEIN, QWEN3, FLUX2_VAE = "DiT-FLUX2-klein-4B", "TE-Qwen3-4B", "VAE-FLUX2-32ch"
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize(
+    ("name", "denoiser", "encoder", "vae"),
+    [
+        ("klein", KLEIN, QWEN3, FLUX2_VAE),
+        ("klein", KLEIN, f"{QWEN3}-llamacpp", f"{FLUX2_VAE}-diffusers"),
+        ("klein-9b", "DiT-FLUX2-klein-9B", "TE-Qwen3-8B", FLUX2_VAE),
+        ("z-image", "DiT-Z-Image", QWEN3, "VAE-FLUX1-16ch"),
+        ("flux3", "DiT-FLUX3-klein", "TE-Qwen3-VL-4B", FLUX2_VAE),
+        ("flux3", "DiT-FLUX3-klein-base", "TE-Qwen3-VL-4B", FLUX2_VAE),
+        ("qwen-image", "DiT-Qwen-Image-2.1", "TE-Qwen3-VL-8B", "VAE-Qwen-Image-2.1-diffusers"),
+    ],
+)
+def test_listed_transformers_leave_no_weight_unexplained(tmp_path, caplog, name, denoiser, encoder, vae):
+    lists = {"diffusion_model": denoiser, "llm": encoder, "vae": vae}
+    model = load_model(**{option: hollow(tmp_path / option, listed(**{"": stem})) for option, stem in lists.items()})
+    published = next(family.synthetic(name) for family in families() if name in family.synthetic_names)
+    config = replace(published.denoiser.config, distilled=False) if "base" in denoiser else published.denoiser.config
+    assert (model.unexplained, caplog.messages, model.denoiser.config) == ((), [], config)
+    assert replace(model.encoder.config, base=1e6) == published.encoder.config
+    assert (model.latent.channels, model.latent.downscale) == (published.latent.channels, published.latent.downscale)

@@ -13,6 +13,7 @@ from pydantic import ValidationError
 
 from sdnet import Options, SdnetError
 from sdnet.pictures import encode_picture
+from sdnet.families.interface import Defaults
 from sdnet.server.library import Library
 from sdnet.server.schemas import ControlUnit, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
@@ -32,7 +33,7 @@ INPAINT = {"init_images": [encoded(PHOTO)], "mask": encoded(MASK), "mask_blur": 
 
 def order(kind, body, **defaults):
     base = Options(model="demo", **defaults)
-    return translate(kind.model_validate(body), Settings(base, Library(None)), lambda _: 128)
+    return translate(kind.model_validate(body), Settings(base, Library(None)), lambda _: Defaults(128, None))
 
 
 def test_the_server_flags_are_defaults():

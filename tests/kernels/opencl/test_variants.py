@@ -9,9 +9,9 @@ from sdnet_kernels.backend import Precision
 from sdnet_kernels.opencl.attention import AttentionTile, TiledAttention
 from sdnet_kernels.opencl.convolution import Direct
 from sdnet_kernels.opencl.multipliers import Registers, Tiled
-from sdnet_proto.fused import FusedAttention, FusedConv
-from sdnet_proto.ops import ACTIVATIONS
-from support.kernel_cases import SAME, cases, check, make_task
+from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv
+from sdnet_proto.quants import QUANTS
+from support.kernel_cases import SAME, cases, check, make_task, quantised_task
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as
 
 NAMES = list(cases(HALF))
@@ -33,6 +33,13 @@ def test_narrow_weights_serve_f32_work(opencl, name, weights):
     check(opencl, task, opencl.variants(task)[0])
 
 
+@pytest.mark.parametrize("quant", QUANTS)
+def test_each_quantised_type_matches_its_reference_expansion(opencl, quant):
+    task = quantised_task(quant, "f32")
+    for variant in opencl.variants(task):
+        assert np.array_equal(check(opencl, task, variant), check(opencl, task, variant, pieces=7)), variant.name
+
+
 @st.composite
 def convolutions(draw):
     size, stride = draw(st.sampled_from([1, 2, 3, 3, 3, 7])), draw(st.sampled_from([1, 1, 2]))
@@ -40,7 +47,7 @@ def convolutions(draw):
     x = (draw(st.integers(1, 3)), draw(st.integers(size, 13)), draw(st.integers(size, 13)), draw(channels))
     upsample = tuple(2 * side - draw(st.integers(0, 1)) for side in x[1:3]) if draw(st.booleans()) else ()
     padding = tuple(draw(st.integers(0, size - 1)) for _ in range(4))
-    activation, out = draw(st.sampled_from(["", "geglu", *ACTIVATIONS])), draw(channels)
+    activation, out = draw(st.sampled_from(["", "geglu", *FUSED_ACTIVATIONS])), draw(channels)
     shift_start = None if activation == "geglu" else draw(st.sampled_from([None, 0, 5, 32]))
     op = FusedConv(stride, padding, upsample, shift_start, activation, draw(st.booleans()))
     columns = out * (2 if activation == "geglu" else 1)
@@ -129,6 +136,7 @@ def test_attention_in_half_arithmetic(card):
 def test_every_variant_of_every_kind_of_device(traits, precision):
     backend = posing_as(traits)
     many_keys = make_task(FusedAttention(2, False, 80), [(1, 150, 1, 80), *[(1, 300, 1, 80)] * 2], [], precision)
-    for task in (*cases(precision).values(), many_keys):
+    quantised = [quantised_task(quant, precision.activations) for quant in QUANTS]
+    for task in (*cases(precision).values(), many_keys, *quantised):
         for variant in backend.variants(task):
             assert np.array_equal(check(backend, task, variant), check(backend, task, variant, pieces=5)), variant.name

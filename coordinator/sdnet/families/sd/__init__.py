@@ -9,13 +9,14 @@ from sdnet.families.interface import Family, ModelFiles
 from sdnet.families.kinds import Kind, kind_of, pipeline_class
 from sdnet.families.sd.loading import load
 from sdnet.families.sd.model import SdModel
+from sdnet.families.sd.synthetic import PUBLISHED, synthetic_model
 from sdnet.families.sd.versions import Version
 from sdnet.files.progress import Progress
 from sdnet.files.sources import Folder, Settings, Unsuitable, named_parts
 
 
 class StableDiffusion(Family):
-    names = tuple(map(str, Version))
+    names, synthetic_names = tuple(map(str, Version)), tuple(PUBLISHED)
 
     def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
         name = pipeline_class(index or {})
@@ -28,11 +29,16 @@ class StableDiffusion(Family):
         return {"text_encoder": True, **second, "unet": True, "vae": False}
 
     def recognises(self, files: ModelFiles) -> bool:
-        source = files.source
-        return "unet" in source.parts if isinstance(source, Folder) else kind_of(source.file.tensors) is Kind.MODEL
+        source = files.denoiser("unet")
+        if isinstance(files.source, Folder) and not files.diffusion_model:
+            return source is not None
+        return source is not None and kind_of(source.file.tensors) is Kind.MODEL
 
     def load(self, files: ModelFiles, progress: Progress) -> SdModel:
         return load(files, progress)
+
+    def synthetic(self, name: str, quantise: str = "") -> SdModel:
+        return synthetic_model(name, quantise)
 
 
 FAMILY = StableDiffusion()

@@ -8,12 +8,11 @@ from sdnet.families.binding import Part
 from sdnet.families.kinds import Kind, expect, kind_of
 from sdnet.families.sd import names
 from sdnet.families.sd.versions import LATENT_SCALES, Version
+from sdnet.families.vae import VAE_PREFIXES, vae_tensors
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
 from sdnet.files.sources import Name, Source, open_part, other_taesd_half
 from sdnet.files.tensors import Tensors, under
-
-VAE_PREFIXES = ("first_stage_model.", "vae.")
 
 _SHARED = f"{Version.SD1} and {Version.SD2}"  # they have the same latents
 _PUBLISHED_NAMES = (
@@ -25,7 +24,7 @@ _PUBLISHED_NAMES = (
 def autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) -> tuple[Kind, Part]:
     if kind_of(tensors) is Kind.TAESD:
         return Kind.TAESD, Part(f"the TAESD of {shown}", names.taesd_tensors(tensors), settings)
-    return Kind.VAE, Part(f"the VAE of {shown}", names.vae_tensors(tensors), settings)
+    return Kind.VAE, Part(f"the VAE of {shown}", vae_tensors(tensors), settings)
 
 
 def open_autoencoder(name: Name, asked: Kind, label: str, version: Version, progress: Progress) -> tuple[Kind, Part]:
@@ -54,8 +53,8 @@ def _lender_version(source: Source) -> tuple[str, str]:
 def _stated_version(source: Source, part: Part) -> tuple[str, str]:
     """The autoencoders of SD 1.x and SDXL have the same shapes, so only what is said about one tells them apart."""
     first = part.tensors.get("decoder.conv_in.weight") or part.tensors.get("decoder.layers.0.weight")
-    if first is not None and first.shape[1:2] in ((16,), (32,)):
-        return "SD3 or Flux", ""
+    if first is not None and first.shape[1:2] in ((16,), (32,), (64,)):
+        return {16: "SD3, FLUX.1 or Z-Image", 32: "FLUX.2", 64: "Qwen-Image"}[first.shape[1]], ""
     scale = source.settings.get("scaling_factor")
     if scale in LATENT_SCALES.values():
         return str(Version.SDXL) if scale == LATENT_SCALES[Version.SDXL] else _SHARED, ", by its scaling_factor"

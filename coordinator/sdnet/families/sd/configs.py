@@ -5,22 +5,20 @@ What weights cannot tell (heads, groups) comes from a diffusers configuration, o
 
 from __future__ import annotations
 
-import math
 import re
 from collections import Counter
 from typing import Any
 
-from sdnet.families.binding import MAX_BLOCKS, Part, numbers_after
+from sdnet.families.binding import MAX_BLOCKS, MAX_LEVELS, Part, numbers_after
 from sdnet.families.registry import what_runs
 from sdnet.families.sd.controlnet import ControlNetConfig
 from sdnet.families.sd.unet import Level, UNetConfig
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version
 from sdnet.files.errors import ModelError
-from sdnet.networks import ClipConfig, TaesdConfig, VaeConfig
+from sdnet.networks import ClipConfig, TaesdConfig
 from sdnet.networks.clip import END_TOKEN, POSITION_TABLE, TOKEN_TABLE
 
 HEAD_SIZE = 64
-MAX_LEVELS = 8
 
 # Settings that change what a network computes without changing its weights, and the values that sdnet implements.
 _FIXED_UNET_SETTINGS: dict[str, tuple[Any, ...]] = {
@@ -134,25 +132,6 @@ def clip_config(part: Part, version: Version, second: bool = False) -> ClipConfi
         default_skip=1 if version is Version.SD1 else 2,
         final_norm=version is not Version.SDXL,
         projection=part.side("text_projection.weight") if second else 0,
-    )
-
-
-def vae_config(part: Part, latent_scale: float, like: Part) -> VaeConfig:
-    """`like` is the model's own VAE. One of the same shape is taken to have its groups too."""
-    if part.settings.get("latents_mean") is not None:
-        raise part.lacked("Playground v2.5")
-    levels = range(max(1, part.count("decoder.up_blocks.", MAX_LEVELS)))
-    widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in reversed(levels))
-    alike = like.settings.get("block_out_channels") == list(widths)
-    groups = like.whole("norm_num_groups", 32) if alike else math.gcd(32, *widths)
-    return VaeConfig(
-        widths=widths,
-        blocks=part.count("decoder.up_blocks.0.resnets.", MAX_LEVELS) - 1,
-        latent_channels=part.side("decoder.conv_in.weight", 1),
-        latent_scale=latent_scale,
-        groups=part.whole("norm_num_groups", groups),
-        attention=any(name.startswith("decoder.mid_block.attentions.") for name in part.tensors),
-        quant_convs="post_quant_conv.weight" in part or "quant_conv.weight" in part,
     )
 
 

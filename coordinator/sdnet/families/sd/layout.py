@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import re
-from functools import lru_cache
+from functools import lru_cache, partial
 
 from sdnet import networks
-from sdnet.families.binding import Binding, Part, bind
+from sdnet.families.binding import Binding, Part, bind_network, made_up
 from sdnet.families.sd.controlnet import ControlNet, ControlNetConfig, controlnet
 from sdnet.families.sd.unet import UNet, UNetConfig, unet
-from sdnet.files.errors import ModelError
 from sdnet.networks import ClipConfig, TaesdConfig, VaeConfig
 from sdnet.networks.clip import POSITION_TABLE, TOKEN_TABLE
-from sdnet.networks.layers import MadeUp, Weights
-from sdnet_proto.errors import GraphError
+from sdnet.networks.layers import Layers, Weights
 from sdnet_proto.graph import Builder, Value
 
 Config = ClipConfig | UNetConfig | ControlNetConfig | VaeConfig | TaesdConfig
@@ -27,8 +25,12 @@ NEEDLESS = re.compile(
 
 
 @lru_cache(maxsize=16)
-def made_up_weights(config: Config, seed: str = "") -> Weights:
-    b, weights = Builder(""), MadeUp(seed)
+def made_up_weights(config: Config, seed: str = "", quantise: str = "") -> Weights:
+    return made_up(partial(_build, config), seed, quantise)
+
+
+def _build(config: Config, weights: Weights) -> None:
+    b = Builder("")
 
     def blank(channels: int, side: int = 1) -> Value:
         return b.input("", (1, side, side, channels))
@@ -38,8 +40,8 @@ def made_up_weights(config: Config, seed: str = "") -> Weights:
 
     match config:
         case ClipConfig():
-            weights.invent(TOKEN_TABLE, (config.vocabulary, config.width))
-            weights.invent(POSITION_TABLE, (config.positions, config.width))
+            Layers(b, weights).weight(TOKEN_TABLE, config.vocabulary, config.width)
+            Layers(b, weights).weight(POSITION_TABLE, config.positions, config.width)
             networks.clip(b, networks.Clip(config, weights), blank(config.width))
         case UNetConfig():
             unet(b, UNet(config, weights), *unet_inputs(config), blank(config.added_width or 1))
@@ -54,17 +56,14 @@ def made_up_weights(config: Config, seed: str = "") -> Weights:
                 networks.taesd_encode(b, networks.Taesd(config, weights), blank(3, config.downscale))
             if config.decoder_blocks:
                 networks.taesd_decode(b, networks.Taesd(config, weights), blank(config.latent_channels))
-    return dict(weights)
 
 
 def bind_config(part: Part, config: Config) -> Binding:
-    try:
-        layout = {name: weight.shape for name, weight in made_up_weights(config).items()}
-    except (GraphError, ValueError, IndexError):
-        raise ModelError(f"{part.shown} is not one that sdnet knows: its layers do not fit together") from None
-    if isinstance(config, VaeConfig) and "encoder.conv_in.weight" not in part:  # some are saved for decoding alone
-        layout = {name: shape for name, shape in layout.items() if not name.startswith(("encoder.", "quant_conv."))}
-    return bind(part, layout, lambda name: NEEDLESS.match(name) or _never_run(name, config))
+    decodes_only = isinstance(config, VaeConfig) and "encoder.conv_in.weight" not in part
+    left_out = ("encoder.", "quant_conv.") if decodes_only else ()
+    return bind_network(
+        part, partial(_build, config), lambda name: NEEDLESS.match(name) or _never_run(name, config), left_out
+    )
 
 
 def _never_run(name: str, config: Config) -> bool:

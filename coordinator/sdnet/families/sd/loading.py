@@ -1,4 +1,4 @@
-"""Loads a whole model, from a single file or a diffusers folder."""
+"""Loads a whole model, from a single file, a diffusers folder or a file for each network."""
 
 from __future__ import annotations
 
@@ -6,16 +6,18 @@ from dataclasses import dataclass, field, replace
 
 from sdnet.families.binding import Part, warn_unexplained, weigh
 from sdnet.families.interface import ModelFiles
-from sdnet.families.kinds import Kind, expect
+from sdnet.families.kinds import Kind, expect, kind_of
 from sdnet.families.sd import configs, names, training
-from sdnet.families.sd.autoencoders import VAE_PREFIXES, autoencoder_part, open_autoencoder
+from sdnet.families.sd.autoencoders import autoencoder_part, open_autoencoder
 from sdnet.families.sd.layout import NEEDLESS, Config, bind_config
 from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.unet import UNet, UNetConfig
 from sdnet.families.sd.versions import LATENT_SCALES, Version
+from sdnet.families.vae import VAE_PREFIXES
+from sdnet.families.vae import vae_config as read_vae_config
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
-from sdnet.files.sources import Folder, Source
+from sdnet.files.sources import Folder, Name, Source, open_part
 from sdnet.files.tensors import Tensors, under
 from sdnet.networks import Clip, ClipConfig, Taesd, Vae
 from sdnet.networks.clip import TOKEN_TABLE
@@ -51,21 +53,30 @@ class _Parts:
 
 def load(files: ModelFiles, progress: Progress) -> SdModel:
     """`files.prediction` (eps, epsilon or v) overrides what the files say."""
-    source, vae, taesd, prediction = files
-    parts = _folder_parts(source) if isinstance(source, Folder) else _checkpoint_parts(source)
+    source, vae, taesd, prediction = files[:4]
+    parts = _parts(files, progress)
     version = configs.unet_version(parts.unet)
+    files.refuse(
+        f"{source.shown} is {version}", "llm", "llm_vision", *(["clip_g"] if version is not Version.SDXL else [])
+    )
     unet = configs.unet_config(parts.unet, version)
+    if files.clip_l and len(parts.text_encoders) == 2:
+        first, second = parts.text_encoders
+        if first.side(TOKEN_TABLE, 1) > second.side(TOKEN_TABLE, 1):
+            raise ModelError(
+                f"{first.shown} is the larger of SDXL's two; give it as --clip_g, and the other as --clip_l"
+            )
     encoders = [configs.clip_config(part, version, index == 1) for index, part in enumerate(parts.text_encoders)]
     unet = _fit_to_text(source.shown, unet, encoders, version)
 
     own = parts.autoencoders.get(Kind.VAE) or Part("", {})
     for asked, given in ((Kind.VAE, vae), (Kind.TAESD, taesd)):
         if given is not None:
-            parts.autoencoders.update([open_autoencoder(given, asked, source.label, version, progress)])
+            parts.autoencoders.update([open_autoencoder(given, asked, files.label, version, progress)])
     vae_part, taesd_part = parts.autoencoders.get(Kind.VAE), parts.autoencoders.get(Kind.TAESD)
     # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
     scale = own.fraction("scaling_factor", LATENT_SCALES[version], below=100)
-    vae_config = configs.vae_config(vae_part, scale, own) if vae_part else None
+    vae_config = read_vae_config(vae_part, scale, own) if vae_part else None
     taesd_config = configs.taesd_config(taesd_part) if taesd_part else None
     if not vae_config and not (taesd_config and taesd_config.decoder_blocks):
         raise ModelError(f"{source.shown} has no VAE; add one with --vae FILE or --taesd FILE")
@@ -73,7 +84,7 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     for part, config in ((vae_part, vae_config), (taesd_part, taesd_config)):
         if part and config and (config.latent_channels, config.downscale) != (unet.out_channels, downscale):
             raise ModelError(
-                f"{part.shown} is for another family than {source.label} ({version}): its latents have "
+                f"{part.shown} is for another family than {files.label} ({version}): its latents have "
                 f"{config.latent_channels} channels at 1/{config.downscale}, not {unet.out_channels} at 1/{downscale}"
             )
 
@@ -88,12 +99,13 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     networks: list[tuple[Part | None, Config | None]] = [*zip(parts.text_encoders, encoders, strict=True)]
     networks += [(parts.unet, unet), (vae_part, vae_config), (taesd_part, taesd_config)]
     bindings = [bind_config(part, config) for part, config in networks if part and config]
+    bindings[: len(encoders) + 1] = [binding.quantised(files.quantise) for binding in bindings[: len(encoders) + 1]]
     unexplained = (*parts.left_over, *(name for binding in bindings for name in binding.unexplained))
     warn_unexplained(source.shown, unexplained)
     weights = iter(weigh(bindings, progress))
     return SdModel(
         version=version,
-        label=source.label,
+        label=files.label,
         text_encoders=tuple(Clip(config, next(weights)) for config in encoders),
         unet=UNet(unet, next(weights)),
         vae=Vae(vae_config, next(weights)) if vae_config else None,
@@ -106,9 +118,43 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     )
 
 
-def _folder_parts(folder: Folder) -> _Parts:
-    unet = folder.parts["unet"]
-    expect(unet.shown, unet.file, Kind.MODEL)
+def _parts(files: ModelFiles, progress: Progress) -> _Parts:
+    source, denoiser = files.source, files.denoiser("unet")
+    assert denoiser is not None
+    expect(denoiser.shown, denoiser.file, Kind.MODEL)
+    tensors = denoiser.file.tensors
+    tensors = next(filter(None, (under(tensors, prefix) for prefix in _UNET_PREFIXES)), tensors)
+    shown = denoiser.shown if files.diffusion_model else source.shown
+    unet = Part(f"the UNet of {shown}", names.unet_tensors(tensors), denoiser.settings)
+    if isinstance(source, Folder):
+        parts = _folder_parts(source, unet)
+    elif any(name.startswith(_UNET_PREFIXES) for name in source.file.tensors):
+        parts = _checkpoint_parts(source, unet)
+    elif files.diffusion_model or files.clip_l:
+        parts = _Parts(unet, [], {})
+    else:
+        raise ModelError(
+            f"{source.shown} is a UNet alone; give a whole checkpoint, the folder with model_index.json, "
+            "or the rest with --clip_l and --vae"
+        )
+    if files.clip_l:
+        parts.text_encoders[:1] = [_open_encoder(files.clip_l, "text_encoder", progress)]
+    if files.clip_g:
+        parts.text_encoders[1:] = [_open_encoder(files.clip_g, "text_encoder_2", progress)]
+    return parts
+
+
+def _open_encoder(name: Name, folder: str, progress: Progress) -> Part:
+    source = open_part(name, "text encoder", folder, progress)
+    tensors = source.file.tensors
+    if kind_of(tensors) is not Kind.MODEL:  # which lends its own
+        expect(source.shown, source.file, Kind.TEXT_ENCODER)
+    prefixes = _FIRST_ENCODER_PREFIXES if folder == "text_encoder" else _SECOND_ENCODER_PREFIXES
+    tensors = next(filter(None, (under(tensors, prefix) for prefix in prefixes)), tensors)
+    return Part(f"the text encoder {source.shown}", names.clip_tensors(tensors), source.settings)
+
+
+def _folder_parts(folder: Folder, unet: Part) -> _Parts:
     encoders = [
         Part(f"the text encoder {source.shown}", names.clip_tensors(source.file.tensors), source.settings)
         for key in ("text_encoder", "text_encoder_2")
@@ -116,14 +162,13 @@ def _folder_parts(folder: Folder) -> _Parts:
     ]
     vae = folder.parts.get("vae")
     return _Parts(
-        Part(f"the UNet of {folder.shown}", names.unet_tensors(unet.file.tensors), unet.settings),
+        unet,
         encoders,
         dict([autoencoder_part(folder.shown, vae.file.tensors, vae.settings)] if vae else []),
     )
 
 
-def _checkpoint_parts(source: Source) -> _Parts:
-    expect(source.shown, source.file, Kind.MODEL)
+def _checkpoint_parts(source: Source, unet: Part) -> _Parts:
     left = dict(source.file.tensors)
 
     def take(prefixes: tuple[str, ...]) -> list[Tensors]:
@@ -141,12 +186,7 @@ def _checkpoint_parts(source: Source) -> _Parts:
         found.sort(key=lambda part: TOKEN_TABLE not in part or part.side(TOKEN_TABLE, 1) not in widths)
         return found[:1]
 
-    unets = take(_UNET_PREFIXES)
-    if not unets:
-        raise ModelError(
-            f"{source.shown} is a UNet alone; give a whole checkpoint, or the folder with model_index.json"
-        )
-    unet = Part(f"the UNet of {source.shown}", names.unet_tensors(unets[0]))
+    take(_UNET_PREFIXES)
     widths = (configs.text_width(unet), 768 if "add_embedding.linear_1.weight" in unet else 0)
     second = text_encoder(_SECOND_ENCODER_PREFIXES, "the second text encoder")
     first = text_encoder(_FIRST_ENCODER_PREFIXES, "the text encoder")
@@ -158,7 +198,8 @@ def _checkpoint_parts(source: Source) -> _Parts:
 def _fit_to_text(shown: str, unet: UNetConfig, encoders: list[ClipConfig], version: Version) -> UNetConfig:
     if len(encoders) != (2 if version is Version.SDXL else 1):
         count = "no text encoder" if not encoders else "one text encoder" if len(encoders) == 1 else "two text encoders"
-        raise ModelError(f"{shown} has the UNet of {version} but {count}; use the model's full checkpoint")
+        flags = "--clip_l and --clip_g" if version is Version.SDXL else "--clip_l"
+        raise ModelError(f"{shown} has the UNet of {version} but {count}; use the model's full checkpoint, or {flags}")
     if (width := sum(config.width for config in encoders)) != unet.text_width:
         raise ModelError(f"{shown} mixes families: its UNet reads text {unet.text_width} wide, but is given {width}")
     if version is not Version.SDXL:

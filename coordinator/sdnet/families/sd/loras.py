@@ -1,35 +1,37 @@
-"""Applies LoRAs to a model. The base weights stay as they are, inside expressions, so workers keep what they hold."""
+"""Finds the layers of Stable Diffusion that a LoRA is for, and refuses one for another version."""
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
-from sdnet.families import lora_math
+from sdnet.families.binding import rename
 from sdnet.families.kinds import Kind, expect
+from sdnet.families.lora_layers import read_layers
 from sdnet.families.lora_math import Layer
+from sdnet.families.loras import Patching, open_loras
 from sdnet.families.sd import names
-from sdnet.families.sd.lora_layers import FIRST_ENCODER, SECOND_ENCODER, UNET, read_layers
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version, refuse_version
-from sdnet.files.digests import to_weights
-from sdnet.files.errors import ModelError, quoted
 from sdnet.files.progress import Progress, silent
-from sdnet.files.sources import Name, Source, open_part
+from sdnet.files.sources import Name, Source
 from sdnet.networks import Clip
 from sdnet.networks.layers import Weights
-from sdnet_proto.errors import GraphError
-from sdnet_proto.weights import Weight, random
+from sdnet_proto.weights import Weight
 
 if TYPE_CHECKING:
     from sdnet.families.sd.model import SdModel
 
-log = logging.getLogger(__name__)
+UNET, FIRST_ENCODER, SECOND_ENCODER = "unet", "text_encoder", "text_encoder_2"
+_NETWORKS = {
+    SECOND_ENCODER: r"(lora_)?(te2|text_encoder_2|text_encoders_clip_g_transformer)_(text_model_)?",
+    FIRST_ENCODER: r"(lora_)?(te1?|text_encoder|text_encoders_clip_l_transformer)_(text_model_)?"
+    r"|text_model_|(?=encoder_layers_)",
+    UNET: r"((lora_|lycoris_)?unet_|lycoris_|(model_)?diffusion_model_)?",
+}
 
 Network = TypeVar("Network", UNet, Clip)
 
@@ -42,29 +44,19 @@ _ONLY_SDXL = re.compile(r"transformer_blocks_[1-9]|^label_emb_|^add_embedding_")
 _NEVER_SDXL = re.compile(r"^(down_blocks_0_attentions|up_blocks_3|input_blocks_[12]_1|output_blocks_(9|10|11))_")
 
 
-@dataclass(frozen=True)
-class LoraReport:
-    path: Path
-    strength: float
-    applied: int  # weights changed
-    skipped: tuple[str, ...]  # layers of the LoRA that found no target, each with the reason
-
-
 def with_loras(model: SdModel, loras: Iterable[tuple[Name, float]], *, progress: Progress = silent) -> SdModel:
     """A new model; `model` is unchanged. Layers that did not apply are logged, and listed in `SdModel.loras`.
 
     A LoRA for another version, or one of which nothing applies, raises ModelError.
     """
-    for name, strength in loras:
-        if not math.isfinite(strength):
-            raise ModelError(f"a LoRA's strength must be a number, not {strength}")
-        model = _with_lora(model, open_part(name, "LoRA", "", progress), strength, progress)
+    for source, strength in open_loras(loras, progress):
+        model = _with_lora(model, source, strength, progress)
     return model
 
 
 def _with_lora(model: SdModel, source: Source, strength: float, progress: Progress) -> SdModel:
     expect(source.shown, source.file, Kind.LORA, model=f"{model.label} is {model.version}")
-    layers = read_layers(source)
+    layers = [replace(layer, module=_usual_name(layer)) for layer in read_layers(source, _NETWORKS)]
     encoders = dict(zip((FIRST_ENCODER, SECOND_ENCODER), model.text_encoders, strict=False))
     weights = {UNET: dict(model.unet.weights)} | {key: dict(encoder.weights) for key, encoder in encoders.items()}
     targets = _targets(model, weights)
@@ -73,44 +65,15 @@ def _with_lora(model: SdModel, source: Source, strength: float, progress: Progre
     if model.version not in versions:
         refuse_version(source.shown, Kind.LORA, made_for, model, "")
 
-    usable: list[tuple[Layer, str]] = []
-    skipped, misfits = [], 0
-    for layer in layers:
-        if (module := targets.get((layer.network, layer.module))) is None:
-            if not _has_no_effect(layer, encoders.get(layer.network)):
-                skipped.append(f"{quoted(layer.name)}: the model has no such layer")
-            continue
-        try:  # on made-up tensors, so that nothing is hashed for a LoRA that is then refused
-            lora_math.check_roles(layer)
-            _patch(layer, _stand_ins(layer), weights[layer.network], module, strength)
-            usable.append((layer, module))
-        except lora_math.Unusable as reason:
-            misfits += isinstance(reason, lora_math.Misfit)
-            skipped.append(f"{quoted(layer.name)}: {reason}")
-        except GraphError as problem:
-            raise ModelError(f"{source.shown} cannot be added: {problem}") from None
+    def modules(layer: Layer) -> list[str]:
+        return [targets[key]] if (key := (layer.network, layer.module)) in targets else []
 
-    if misfits and misfits >= len(usable) / 8:
-        detail = f"{misfits} of its layers have other shapes"
+    layers = [layer for layer in layers if modules(layer) or not _has_no_effect(layer, encoders.get(layer.network))]
+    patching = Patching(source, layers, modules, weights, strength)
+    if patching.is_for_another_model:
+        detail = f"{patching.misfits} of its layers have other shapes"
         refuse_version(source.shown, Kind.LORA, made_for if len(versions) == 1 else None, model, detail)
-    if not usable:
-        why = skipped[0] if skipped else "it changes only layers that are never run"
-        raise ModelError(f"nothing in {source.shown} applies to {model.label} ({model.version}): {why}")
-    if skipped:
-        log.warning(
-            "%d of %d layers of %s did not apply, such as %s", len(skipped), len(layers), source.shown, skipped[0]
-        )
-
-    report = LoraReport(source.file.path, strength, len(usable), tuple(skipped))
-    if strength == 0:
-        return replace(model, loras=(*model.loras, report))
-    tensors = {
-        (i, role): t for i, (layer, _) in enumerate(usable) for role, t in layer.tensors.items() if role != "alpha"
-    }
-    stored = to_weights(tensors, progress)
-    for index, (layer, module) in enumerate(usable):
-        parts = {role: stored[index, role] for role in layer.tensors if role != "alpha"}
-        weights[layer.network] |= _patch(layer, parts, weights[layer.network], module, strength)
+    report = patching.apply(f"{model.label} ({model.version})", progress)
     return replace(
         model,
         unet=_updated(model.unet, weights[UNET]),
@@ -125,16 +88,11 @@ def _updated(network: Network, weights: Weights) -> Network:
     return network if same else replace(network, weights=weights)
 
 
-def _stand_ins(layer: Layer) -> dict[str, Weight]:
-    try:
-        return {role: random(tensor.shape, 0, 1) for role, tensor in layer.tensors.items() if role != "alpha"}
-    except GraphError:
-        raise lora_math.Unusable("one of its tensors is empty or too large") from None
-
-
-def _patch(layer: Layer, parts: lora_math.Parts, weights: Weights, module: str, strength: float) -> dict[str, Weight]:
-    changed = lora_math.patched(layer, parts, weights[f"{module}.weight"], weights.get(f"{module}.bias"), strength)
-    return {f"{module}.{name}": weight for name, weight in changed.items()}
+def _usual_name(layer: Layer) -> str:
+    """For the names that older diffusers gave."""
+    if layer.network == UNET:
+        return layer.module + "_0" if layer.module.endswith("_to_out") else layer.module
+    return re.sub(r"_to_(q|k|v|out)$", r"_\1_proj", layer.module)
 
 
 def _targets(model: SdModel, weights: dict[str, dict[str, Weight]]) -> dict[tuple[str, str], str]:
@@ -143,7 +101,7 @@ def _targets(model: SdModel, weights: dict[str, dict[str, Weight]]) -> dict[tupl
     ldm = names.ldm_prefixes(model.unet.config)
     for network, own in weights.items():
         for module in (name.removesuffix(".weight") for name in own if name.endswith(".weight")):
-            for alias in (module, names.rename(module, ldm)) if network == UNET else (module,):
+            for alias in (module, rename(module, ldm)) if network == UNET else (module,):
                 targets[network, alias.replace(".", "_")] = module
     return targets
 

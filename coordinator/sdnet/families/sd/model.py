@@ -17,14 +17,15 @@ from sdnet.families.interface import (
     Defaults,
     LatentSpace,
     Model,
+    Moment,
     Prompts,
     controlnet_module,
 )
+from sdnet.families.loras import LoraReport
 from sdnet.families.sd import controlnets, embeddings, graphs, loras
 from sdnet.families.sd.chunks import parse_prompt
 from sdnet.families.sd.controlnet import ControlNet
 from sdnet.families.sd.embeddings import Embedding, Inversions
-from sdnet.families.sd.loras import LoraReport
 from sdnet.families.sd.text_encoding import POSITIONS, ParsedPrompts, encode_prompts
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, Version
@@ -139,7 +140,8 @@ class SdModel(Model):
         ]
         return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding)))), *feeding]
 
-    def step_inputs(self, x: Any, sigma: float, strengths: Mapping[int, float]) -> dict[str, Any]:
+    def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
+        sigma, _, strengths = moment
         inputs = {"latent": self.noise.model_input(x, sigma), "time": self.unet.time_input(self.noise.timestep(sigma))}
         return inputs | {f"strength{i}": np.full((1, 1, 1, 1), each, np.float32) for i, each in strengths.items()}
 

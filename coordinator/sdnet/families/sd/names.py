@@ -9,7 +9,7 @@ import re
 from collections.abc import Mapping
 from itertools import count
 
-from sdnet.families.binding import numbers_after
+from sdnet.families.binding import numbers_after, rename
 from sdnet.families.sd.unet import UNetConfig
 from sdnet.files.tensors import Tensors
 
@@ -32,10 +32,6 @@ _RESNET = {
     "out_layers.3": "conv2",
     "skip_connection": "conv_shortcut",
 }
-_VAE_ATTENTION = {
-    **{"norm": "group_norm", "q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"},
-    **{"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"},  # diffusers before 0.17
-}
 _OPEN_CLIP = {
     "token_embedding": "embeddings.token_embedding",
     "positional_embedding": "embeddings.position_embedding.weight",
@@ -51,16 +47,6 @@ _OPEN_CLIP_LAYER = {
 }
 _NUMBER = r"([0-9]{1,4})"
 _FUSED = re.compile(r"(.*\.self_attn\.)in_proj[._](weight|bias)")
-
-
-def rename(name: str, prefixes: Mapping[str, str]) -> str:
-    """Replaces the longest of `prefixes` that `name` starts with, up to a dot."""
-    end = len(name)
-    while end > 0:
-        if name[:end] in prefixes:
-            return prefixes[name[:end]] + name[end:]
-        end = name.rfind(".", 0, end)
-    return name
 
 
 def _renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
@@ -128,25 +114,6 @@ def ldm_prefixes(config: UNetConfig) -> dict[str, str]:
             prefixes |= _stage(f"output_blocks.{(number := number + 1)}", f"up_blocks.{index}", position)
         prefixes[f"output_blocks.{number}.{2 if level.depths[-1] else 1}.conv"] = f"up_blocks.{index}.upsamplers.0.conv"
     return {ours: theirs for theirs, ours in prefixes.items()}
-
-
-def vae_tensors(tensors: Tensors) -> Tensors:
-    prefixes = {}
-    for half in ("encoder", "decoder"):
-        prefixes[f"{half}.norm_out"] = f"{half}.conv_norm_out"
-        for position in range(2):
-            prefixes[f"{half}.mid.block_{position + 1}"] = f"{half}.mid_block.resnets.{position}"
-        attention = f"{half}.mid_block.attentions.0"
-        for theirs, ours in _VAE_ATTENTION.items():
-            prefixes[f"{half}.mid.attn_1.{theirs}"] = prefixes[f"{attention}.{theirs}"] = f"{attention}.{ours}"
-        prefixes[f"{half}.mid.attn_1"] = attention
-    for half, way in (("encoder", "down"), ("decoder", "up")):
-        levels = numbers_after(tensors, f"{half}.{way}.")
-        # LDM numbers the decoder's levels by resolution, not in the order they run.
-        for index, number in enumerate(levels if way == "down" else reversed(levels)):
-            prefixes[f"{half}.{way}.{number}.block"] = f"{half}.{way}_blocks.{index}.resnets"
-            prefixes[f"{half}.{way}.{number}.{way}sample"] = f"{half}.{way}_blocks.{index}.{way}samplers.0"
-    return {rename(name, prefixes).replace(".nin_shortcut.", ".conv_shortcut."): t for name, t in tensors.items()}
 
 
 def taesd_tensors(tensors: Tensors) -> Tensors:

@@ -24,7 +24,7 @@ def _unet(levels: list[tuple[int, int, int]], middle_depth: int, text_width: int
     )
 
 
-_PUBLISHED = {
+PUBLISHED = {
     "sd15": (
         Version.SD1,
         [ClipConfig(768, 12, 12, 3072)],
@@ -46,17 +46,17 @@ _PUBLISHED = {
 }
 
 
-def synthetic_model(version: str = "sd15") -> SdModel:
+def synthetic_model(version: str = "sd15", quantise: str = "") -> SdModel:
     """`version` is sd15, sd2 or sdxl."""
-    if version not in _PUBLISHED:
-        raise ModelError(f"there is no synthetic model {version!r}; choose from {', '.join(_PUBLISHED)}")
-    kind, encoders, unet = _PUBLISHED[version]
+    if version not in PUBLISHED:
+        raise ModelError(f"there is no synthetic model {version!r}; choose from {', '.join(PUBLISHED)}")
+    kind, encoders, unet = PUBLISHED[version]
     vae = VaeConfig(latent_scale=LATENT_SCALES[kind])
     return SdModel(
         version=kind,
         label=f"synthetic {version}",
         text_encoders=tuple(Clip(config, made_up_weights(config, "clip")) for config in encoders),
-        unet=UNet(unet, made_up_weights(unet, "unet")),
+        unet=UNet(unet, made_up_weights(unet, "unet", quantise)),
         vae=Vae(vae, made_up_weights(vae, "vae")),
         native_size=1024 if kind is Version.SDXL else 512,
     )

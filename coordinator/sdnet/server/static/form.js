@@ -98,7 +98,8 @@ async function request() {
     override_settings: { sd_model_checkpoint: field.model.value },
   };
   for (const name of ["width", "height", "steps", "cfg_scale", "n_iter"]) body[name] = number(name);
-  const [init, mask, hint] = await Promise.all([field.init, field.mask, field.control_image].map(encoded));
+  const [init, mask, hint] = await Promise.all([field.init, field.mask, field.control_image].map((input) => encoded(input.files[0])));
+  body.ref_images = await Promise.all([...field.references.files].map(encoded));
   if (mask && !init) throw new Error("A mask needs a picture to start from.");
   if (init && field.hr_scale.value) throw new Error("Hires fix does not apply when starting from a picture.");
   if (init) {
@@ -114,13 +115,13 @@ async function request() {
   return body;
 }
 
-function encoded(input) {
+function encoded(file) {
   return new Promise((resolve, reject) => {
-    if (!input.files.length) return resolve(null);
+    if (!file) return resolve(null);
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${input.files[0].name} cannot be read; choose it again.`));
-    reader.readAsDataURL(input.files[0]);
+    reader.onerror = () => reject(new Error(`${file.name} cannot be read; choose it again.`));
+    reader.readAsDataURL(file);
   });
 }
 
@@ -149,6 +150,7 @@ function addClearButton(input) {
 function showSwitches() {
   for (const input of form.querySelectorAll("[type=file]")) input.nextSibling.hidden = !input.files.length;
   $("#start").classList.toggle("active", field.init.files.length > 0);
+  $("#references").classList.toggle("active", field.references.files.length > 0);
   $("#control").classList.toggle("active", field.control_image.files.length > 0);
   $("#hires").classList.toggle("active", field.hr_scale.value !== "");
 }

@@ -37,13 +37,14 @@ kernel void pack_keys(GRID, OUT(key_panels), OUT(value_panels), BLOCK_ARGUMENTS,
 
 // One team for each row of scores. Leaves each row's highest score and its total of probabilities in `rows_found`.
 kernel GROUP_OF(CREW) void softmax(GRID, IN(scores), OUT(probabilities), OUT(rows_found), int rows, BLOCK_ARGUMENTS,
-                                   int keys, int causal, float scale) {
+                                   HEADS_ARGUMENTS) {
     local float shared[CREW];
     READ(float, scores);
     WRITE(act, probabilities);
     WRITE(float2, rows_found);
     const int row = min(TEAM_INDEX, rows - 1);
-    const int visible = (causal ? first_query + row % block_queries + 1 : keys) - first_key;
+    const int query = first_query + row % block_queries;
+    const int visible = (LIMITED ? VISIBLE(first_head + row / block_queries, query) : causal ? query + 1 : keys) - first_key;
     scores += row * block_keys;
 #define EACH_CHUNK UNROLLED(2) for (int key = MEMBER * LANES; key < block_keys; key += TEAM * LANES)
     vec peaks = MASKED, totals = 0;

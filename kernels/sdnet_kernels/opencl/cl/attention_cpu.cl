@@ -39,6 +39,10 @@ kernel void attention(GRID, HEADS_ARGUMENTS) {
         EACH(i, VECTORS) sums[d][i] = 0;
     EACH(i, VECTORS) highest[i] = MASKED, total[i] = 0;
 
+#if LIMITED
+    vec visible[VECTORS];
+    for (int i = 0; i < VECTORS * LANES; i++) ((float *)visible)[i] = VISIBLE(head, query0 + i);
+#endif
     const int stop = causal ? query0 + own_queries : keys;
     for (int key0 = 0; key0 < stop; key0 += BLOCK_K) {
         const int count = min(BLOCK_K, stop - key0);
@@ -58,6 +62,10 @@ kernel void attention(GRID, HEADS_ARGUMENTS) {
             for (int key = 0; key < count; key++)
                 EACH(i, VECTORS) scores[key][i] = lane + query0 + i * LANES < key0 + key ? (vec)MASKED : scores[key][i];
         }
+#if LIMITED
+        for (int key = 0; key < count; key++)
+            EACH(i, VECTORS) scores[key][i] = visible[i] <= (float)(key0 + key) ? (vec)MASKED : scores[key][i];
+#endif
         EACH(i, VECTORS) peak[i] = highest[i];
         for (int key = 0; key < count; key++)
             EACH(i, VECTORS) peak[i] = scores[key][i] > peak[i] ? scores[key][i] : peak[i];

@@ -68,6 +68,10 @@ kernel GROUP_OF(THREADS) void attention(GRID, HEADS_ARGUMENTS) {
         EACH(d, OWN_D) sums[i][d] = 0;
     }
 
+#if LIMITED
+    int visible[OWN_Q];
+    EACH(i, OWN_Q) visible[i] = VISIBLE(head, QUERY(i));
+#endif
     const int stop = causal ? min(keys, query0 + TILE_Q) : keys;
     UNROLLED(1) for (int key0 = 0; key0 < stop; key0 += TILE_K) {
         PUBLISH_KEYS
@@ -93,6 +97,11 @@ kernel GROUP_OF(THREADS) void attention(GRID, HEADS_ARGUMENTS) {
                     if (key0 + j * ACROSS + (int)across > (causal ? min(QUERY(i), keys - 1) : keys - 1))
                         scores[i][j] = MASKED;
         }
+#if LIMITED
+        EACH(i, OWN_Q)
+            EACH(j, OWN_K)
+                if (key0 + j * ACROSS + (int)across >= visible[i]) scores[i][j] = MASKED;
+#endif
         float peak[OWN_Q];
         EACH(i, OWN_Q) {
             peak[i] = highest[i];

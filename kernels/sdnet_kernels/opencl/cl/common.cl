@@ -191,7 +191,7 @@ INLINE vec gelu(vec x) {
 }
 
 // In the order of sdnet_proto.ops.ACTIVATIONS.
-enum { NO_ACTIVATION, SILU, GELU, QUICK_GELU, RELU, TANH };
+enum { NO_ACTIVATION, SILU, GELU, QUICK_GELU, RELU, TANH, GELU_TANH };
 
 INLINE vec activate(vec x, int kind) {
     if (kind == NO_ACTIVATION) return x;

@@ -14,7 +14,8 @@ kernel void map(GRID, IN(x), IN(y), OUT(out), int width, float factor, float off
                 int y_rows) {
     TAKE_CHUNK(width);
     READ(act, y);
-    vec v = activate(load(x, row * width + channel, count) * factor + offset, activation);
+    vec v = load(x, row * width + channel, count) * factor + offset;
+    v = activation == GELU_TANH ? v * sigmoid(1.5957691216f * (v + 0.044715f * v * v * v)) : activate(v, activation);
     if (with_y == MAP_ADD) v += load(y, (uint)row / y_rows * width + channel, count);
     if (with_y == MAP_MULTIPLY) v *= get1_act(y);
     store(out, row * width + channel, count, v);
@@ -24,6 +25,35 @@ kernel void geglu(GRID, IN(x), OUT(out), int width) {
     TAKE_CHUNK(width);
     const int at = 2 * row * width + channel;
     store(out, row * width + channel, count, load(x, at, count) * gelu(load(x, at + width, count)));
+}
+
+kernel void swiglu(GRID, IN(x), IN(y), OUT(out), int width, float factor) {
+    TAKE_CHUNK(width);
+    READ(act, y);
+    const vec gate = load(x, channel, count);
+    store(out, channel, count, gate * sigmoid(gate) * load(y, channel, count) * factor);
+}
+
+// Each `gate_rows` rows share a row of the gate.
+kernel void gated_add(GRID, IN(x), IN(y), IN(gate), OUT(out), int width, int gate_rows) {
+    TAKE_CHUNK(width);
+    READ(act, y);
+    READ(act, gate);
+    const int at = row * width + channel;
+    const vec factor = load(gate, (uint)row / gate_rows * width + channel, count);
+    store(out, at, count, load(x, at, count) + load(y, at, count) * factor);
+}
+
+// Copies a view of four axes out of each `unit` values. The last axis is `width` long, and the others count the rows.
+kernel void rearrange(GRID, IN(x), OUT(out), int width, int unit, int start, int n0, int n1, int n2, int s0, int s1,
+                      int s2, int s3) {
+    TAKE_CHUNK(width);
+    const uint middle = (uint)row / n2, outer = middle / n1;
+    const int at = outer / n0 * unit + start + outer % n0 * s0 + middle % n1 * s1 + row % n2 * s2 + channel * s3;
+    float lanes[LANES];
+    if (s3 != 1)
+        for (int i = 0; i < LANES; i++) lanes[i] = i < count ? get1_act(x + at + i * s3) : 0;
+    store(out, row * width + channel, count, s3 == 1 ? load(x, at, count) : vec_from(0, lanes));
 }
 
 kernel void copy_rows(GRID, IN(x), OUT(out), int width, int x_start, int x_pitch, int out_start, int out_pitch) {

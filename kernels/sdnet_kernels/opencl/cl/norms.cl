@@ -57,9 +57,6 @@ kernel void merge_moments(GRID, IN(a), IN(b), OUT(moments), float share) {
     moments[item] = (float2)(a[item].x + share * gap, variance);
 }
 
-// A variance that overflowed must give NaN, where rsqrt alone would give a harmless-looking zero.
-INLINE float inverse_deviation(float variance, float epsilon) { return rsqrt(variance + epsilon) + variance * 0.0f; }
-
 kernel void group_norm(GRID, IN(x), IN(moments), IN(gain), IN(bias), OUT(out), int pixels, int channels, int groups,
                        int slab_pixels, float epsilon, int activation) {
     TAKE_ITEM(item);

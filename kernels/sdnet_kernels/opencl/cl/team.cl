@@ -50,3 +50,6 @@ INLINE vec first_lanes(vec v, int count, float other) {
 #endif
     return lane < (float)count ? v : (vec)other;
 }
+
+// A variance that overflowed must give NaN, where rsqrt alone would give a harmless-looking zero.
+INLINE float inverse_deviation(float variance, float epsilon) { return rsqrt(variance + epsilon) + variance * 0.0f; }

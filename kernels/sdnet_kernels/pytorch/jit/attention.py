@@ -101,7 +101,7 @@ class FlashAttention(TritonVariant):
     block_flops = CARD_BLOCK_FLOPS
 
     def suits(self, task: Task) -> bool:
-        if not isinstance(task.op, FusedAttention) or task.op.causal:
+        if not isinstance(task.op, FusedAttention) or task.op.causal or sizes_of(task).limit_rows:
             return False
         return item_bytes(task) == 2 and is_aligned(task) and sizes_of(task).head <= 160
 

@@ -4,13 +4,11 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from sdnet.families.lora_math import Layer
 from sdnet.files.sources import Settings, Source
-
-UNET, FIRST_ENCODER, SECOND_ENCODER = "unet", "text_encoder", "text_encoder_2"
 
 _ROLES = {
     **{f"lora{joint}{role}": role for role in ("up", "down", "mid") for joint in ("_", ".", "_linear_layer.")},
@@ -21,17 +19,12 @@ _ROLES = {
 }
 # The module, the role, and what may follow: PEFT's adapter name, "weight", and the older diffusers' ".alpha".
 _KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})((?:\.\w+){{0,2}})")
-_NETWORKS = (
-    (re.compile(r"(lora_)?(te2|text_encoder_2|text_encoders_clip_g_transformer)_(text_model_)?"), SECOND_ENCODER),
-    (re.compile(r"(lora_)?(te1?|text_encoder|text_encoders_clip_l_transformer)_(text_model_)?"), FIRST_ENCODER),
-    (re.compile(r"text_model_|(?=encoder_layers_)"), FIRST_ENCODER),
-    (re.compile(r"((lora_|lycoris_)?unet_|lycoris_|(model_)?diffusion_model_)?"), UNET),
-)
 
 
-def read_layers(source: Source) -> list[Layer]:
+def read_layers(source: Source, networks: Mapping[str, str]) -> list[Layer]:
+    """`networks` has a pattern for the start of each one's names, with underscores for dots. The last takes any."""
     layers: dict[tuple[str, str], Layer] = {}
-    configurations = _peft_configurations(source)
+    configurations = _peft_configurations(source, networks)
     for key, tensor in source.file.tensors.items():
         if match := _KEY.fullmatch(key):
             name, role = match[1], _ROLES[match[2]]
@@ -41,7 +34,7 @@ def read_layers(source: Source) -> list[Layer]:
                 role = "alpha" if match[3].endswith(".alpha") else f"{role}_bias"
         else:
             name, _, role = key.partition(".") if key.startswith("lora_") else key.rpartition(".")
-        place = _place(name)
+        place = _place(name, networks)
         if place not in layers:
             layers[place] = Layer(name, *place)
             _configure(layers[place], configurations.get(place[0], {}))
@@ -49,18 +42,14 @@ def read_layers(source: Source) -> list[Layer]:
     return list(layers.values())
 
 
-def _place(name: str) -> tuple[str, str]:
+def _place(name: str, networks: Mapping[str, str]) -> tuple[str, str]:
     flat = name.replace(".", "_").replace("base_model_model_", "", 1).replace("_processor_", "_")
-    match, network = next((match, network) for pattern, network in _NETWORKS if (match := pattern.match(flat)))
-    module = flat[match.end() :]
-    if network == UNET:
-        return network, module + "_0" if module.endswith("_to_out") else module
-    return network, re.sub(r"_to_(q|k|v|out)$", r"_\1_proj", module)
+    match, network = next((match, name) for name, pattern in networks.items() if (match := re.match(pattern, flat)))
+    return network, flat[match.end() :]
 
 
-def _peft_configurations(source: Source) -> dict[str, Settings]:
+def _peft_configurations(source: Source, networks: Iterable[str]) -> dict[str, Settings]:
     """PEFT keeps alpha in a file beside the weights. diffusers keeps it in their metadata, network by network."""
-    networks = (UNET, FIRST_ENCODER, SECOND_ENCODER)
     try:
         stated = json.loads(source.file.metadata.get("lora_adapter_metadata", "null"))
     except (ValueError, RecursionError):

@@ -1,0 +1,119 @@
+"""Qwen3 as a text encoder: its files, its graph, and running it."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from sdnet.families.binding import Binding, Part, bind_network
+from sdnet.families.dit.aliases import Aliases, within
+from sdnet.families.interface import TEXT_ENCODER
+from sdnet.files.sources import Source
+from sdnet.networks.layers import Weights
+from sdnet.networks.qwen3 import Qwen3, Qwen3Config, qwen3
+from sdnet.runs import Blueprint, Phase, Run, Runner, Stage
+from sdnet_proto.graph import Builder, Graph
+from sdnet_proto.halves import widened
+from sdnet_proto.ops import visible_keys
+
+TABLE = "embed_tokens.weight"
+STATE_SCALE = 16  # states travel divided by it, since a few of their values come near f16's limit
+# transformers' names, and llama.cpp's.
+ALIASES = Aliases(
+    {
+        "token_embd": "embed_tokens",
+        **within(
+            "layers.# blk.#",
+            "layers.#",
+            {
+                **{f"self_attn.{name}_proj attn_{name}": name for name in "qkv"},
+                **{f"self_attn.{name}_norm attn_{name}_norm": f"{name}_norm" for name in "qk"},
+                **{f"mlp.{name}_proj ffn_{name}": name for name in ("gate", "up", "down")},
+                "self_attn.o_proj attn_output": "out",
+                "input_layernorm attn_norm": "input_norm",
+                "post_attention_layernorm ffn_norm": "post_norm",
+            },
+        ),
+    }
+)
+_PREFIX = re.compile(r"(text_encoders\.\w+\.(transformer\.)?)?(model\.)?(language_model\.(model\.)?)?")
+_NEVER_RUN = re.compile(r"(norm|output_norm|lm_head|output|visual|logit_scale|rope_freqs)(\.|$)")
+
+
+def encoder_part(source: Source) -> Part:
+    tensors = {_PREFIX.sub("", name, 1): tensor for name, tensor in source.file.tensors.items()}
+    settings = source.settings.get("text_config", source.settings)
+    settings = settings if isinstance(settings, dict) else {}
+    for key in ("rope_scaling", "rope_parameters"):
+        settings = settings | (settings[key] if isinstance(settings.get(key), dict) else {})
+    return Part(f"the text encoder {source.shown}", ALIASES.renamed(tensors), settings)
+
+
+def sees_pictures(source: Source) -> bool:
+    """Qwen3-VL has Qwen3's shapes, but other weights and another rotary base."""
+    stated = source.file.metadata.get("general.architecture") or source.settings.get("model_type")
+    named = any("language_model." in name or "visual." in name for name in source.file.tensors)
+    return named or stated in ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
+
+
+def encoder_config(part: Part, base: float) -> Qwen3Config:
+    width, head_norms = part.side(TABLE, 1), "layers.0.q_norm.weight" in part
+    head = part.side("layers.0.q_norm.weight") if head_norms else width // part.whole("num_attention_heads", 1)
+    return Qwen3Config(
+        width=width,
+        layers=part.count("layers."),
+        hidden=part.side("layers.0.gate.weight"),
+        heads=max(1, part.side("layers.0.q.weight") // head),
+        key_heads=max(1, part.side("layers.0.k.weight") // head),
+        head=head,
+        base=part.fraction("rope_theta", base, below=1e12),
+        epsilon=part.fraction("rms_norm_eps", 1e-6),
+        head_norms=head_norms,
+        sections=part.wholes("mrope_section", Qwen3Config.sections),
+    )
+
+
+def bind_encoder(part: Part, config: Qwen3Config) -> Binding:
+    def needless(name: str) -> bool:
+        later = re.match(r"layers\.([0-9]{1,4})\.", name)
+        return name == TABLE or bool(_NEVER_RUN.match(name) or (later and int(later[1]) >= config.layers))
+
+    def build(weights: Weights) -> Graph:
+        return text_graph(Qwen3(config, weights), (config.layers,), 1, 1, 0)
+
+    return bind_network(part, build, needless)
+
+
+def text_graph(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int) -> Graph:
+    b, shape = Builder(TEXT_ENCODER), (batch, tokens, 1, net.config.width)
+    x, angles = b.input("embeddings", shape), b.input("angles", (batch, tokens, 1, net.config.head))
+    added = [b.input(f"addition{index}", (1, *shape[1:])) for index in range(additions)]
+    found = qwen3(b, net, x, angles, b.input("visible", (batch, tokens, 1, 2)), added)
+    return b.finish(**{f"state{index}": b.affine(found[index], 1 / STATE_SCALE) for index in states})
+
+
+def text_run(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int = 0) -> Run:
+    """The prompts' own lengths are inputs, so that one graph serves many prompts."""
+    return Run(TEXT_ENCODER, Blueprint(text_graph, (net, tuple(states), batch, tokens, additions)))
+
+
+def states_of(
+    run: Runner,
+    text: Run,
+    lengths: Sequence[int],
+    embeddings: np.ndarray,
+    places: np.ndarray,
+    more: Mapping[str, np.ndarray] = {},
+) -> np.ndarray:
+    """The run's states side by side, over STATE_SCALE. `places` is (batch, tokens, 3). No token sees the padding."""
+    net, states = text.blueprint.arguments[:2]
+    assert isinstance(net, Qwen3) and isinstance(states, tuple)
+    inputs = {
+        "embeddings": embeddings,
+        "angles": np.concatenate([net.angles(each) for each in places]),
+        "visible": visible_keys(np.minimum.outer(lengths, np.arange(embeddings.shape[1]) + 1)),
+    }
+    outputs = run(Phase(Stage.TEXT, (text,)), {**inputs, **more})
+    return np.concatenate([widened(outputs[f"state{index}"]) for index in states], -1)

@@ -1,0 +1,214 @@
+"""Loads a diffusion transformer with its encoder and its VAE. All three are checked before any is hashed."""
+
+from __future__ import annotations
+
+import re
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, ClassVar, NamedTuple
+
+from sdnet.families.binding import Part, bind_network, made_up, warn_unexplained, weigh
+from sdnet.families.dit import encoder
+from sdnet.families.dit.autoencoders import Autoencoder, bind_autoencoder, vae_name
+from sdnet.families.dit.model import Dit, DitModel
+from sdnet.families.interface import Family, ModelFiles
+from sdnet.families.kinds import Kind, expect, kind_of, pipeline_class
+from sdnet.families.vae import VAE_PREFIXES
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress, silent
+from sdnet.files.sources import Folder, Name, Settings, Source, open_part
+from sdnet.files.tensors import under
+from sdnet.networks.layers import Weights
+from sdnet.networks.qwen3 import Qwen3, Qwen3Config
+from sdnet.text.qwen import VOCABULARY
+
+_DENOISER_PREFIX = re.compile(r"(model\.)?diffusion_model\.")
+_ENCODER_PREFIX = "text_encoders."
+_SIZES = {1024: "-0.6B", 2048: "-1.7B", 2560: "-4B", 4096: "-8B", 5120: "-14B"}  # by width
+
+
+class Needs(NamedTuple):
+    """What a denoiser's weights say of it, and of the files that go with it."""
+
+    name: str
+    config: Any
+    text_width: int  # of all the states that it reads
+    channels: int
+
+
+def encoder_name(width: int, vision: bool) -> str:
+    return f"Qwen3{'-VL' * vision}{_SIZES.get(width, f' of width {width}')}"
+
+
+class DitFamily(Family):
+    model: ClassVar[type[DitModel[Any]]]
+    pipeline: ClassVar[str]  # what its diffusers classes start with
+    vae: ClassVar[str]
+    vision: ClassVar[bool] = False  # its encoder is Qwen3-VL
+    needless: ClassVar[tuple[str, ...]] = ()
+    refused: ClassVar[tuple[str, ...]] = ("llm_vision",)
+    published: ClassVar[Mapping[str, Any]]  # configurations, by the names that `sdnet bench` takes
+
+    def __init__(self) -> None:
+        self.synthetic_names = tuple(self.published)
+
+    @abstractmethod
+    def read_denoiser(self, part: Part) -> Needs: ...
+
+    @abstractmethod
+    def build(self, net: Dit[Any]) -> object:
+        """The smallest graph that reads all the denoiser's weights."""
+
+    @abstractmethod
+    def read_autoencoder(self, part: Part) -> tuple[Part, Autoencoder]: ...
+
+    @abstractmethod
+    def published_autoencoder(self) -> Autoencoder: ...
+
+    def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
+        unnamed = index is None and {"transformer", "vae"} <= {*folders} and "text_encoder_2" not in folders
+        claimed = unnamed or pipeline_class(index or {}).startswith(self.pipeline)
+        return dict.fromkeys(("transformer", "text_encoder", "vae"), True) if claimed else {}
+
+    def recognises(self, files: ModelFiles) -> bool:
+        source = files.denoiser("transformer")
+        names = "\n".join(source.file.tensors) if source and kind_of(source.file.tensors) is Kind.DENOISER else ""
+        return any(sign in names for sign in self.signs)
+
+    def _denoiser(self, files: ModelFiles) -> tuple[Source, Part]:
+        source = files.denoiser("transformer")
+        assert source is not None
+        tensors = {
+            _DENOISER_PREFIX.sub("", name, 1): tensor
+            for name, tensor in source.file.tensors.items()
+            if not name.startswith((_ENCODER_PREFIX, *VAE_PREFIXES))
+        }
+        return source, Part(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
+
+    def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
+        own, part = self._denoiser(files)
+        width, found = self.read_denoiser(part).text_width // len(self.model.states(0)), dict[str, Source]()
+        for source in offered:
+            kind = kind_of(source.file.tensors)
+            with suppress(ModelError):
+                if kind is Kind.LLM and not under(own.file.tensors, _ENCODER_PREFIX):
+                    self._read_encoder(source, width, "")
+                    found.setdefault("llm", source)
+                elif kind is Kind.VAE and vae_name(Part("", source.file.tensors)) == self.vae:
+                    found.setdefault("vae", source)
+                elif kind is Kind.VISION and "llm_vision" not in self.refused:
+                    self.extras(files, source, width, silent)
+                    found.setdefault("llm_vision", source)
+        return found
+
+    def load(self, files: ModelFiles, progress: Progress) -> DitModel[Any]:
+        source, part = self._denoiser(files)
+        needs = self.read_denoiser(part)
+        whose = f"{source.shown} is {needs.name}"
+        files.refuse(whose, "taesd", "prediction", "clip_l", "clip_g", *self.refused)
+        width = needs.text_width // len(self.model.states(0))
+        wanted = {"--llm": encoder_name(width, self.vision), "--vae": self.vae}
+        llm = _companion(files, files.llm, "text_encoder", Kind.LLM, (_ENCODER_PREFIX,), progress)
+        vae = _companion(files, files.vae, "vae", Kind.VAE, VAE_PREFIXES, progress)
+        if not (llm and vae):
+            missing = [
+                f"{name} as {flag} FILE"
+                for (flag, name), had in zip(wanted.items(), (llm, vae), strict=True)
+                if not had
+            ]
+            raise ModelError(f"{whose}, which also needs {' and '.join(missing)}")
+
+        text_part, text_config = self._read_encoder(llm, width, f"{whose}, which needs {wanted['--llm']}")
+        vae_part = Part(f"the VAE {vae.shown}", vae.file.tensors, vae.settings)
+        if (found := vae_name(vae_part)) != self.vae:
+            raise ModelError(f"{vae.shown} is {found}, but {whose}, which needs {self.vae}")
+        vae_part, autoencoder = self.read_autoencoder(vae_part)
+        if autoencoder.channels != needs.channels:
+            raise ModelError(
+                f"{vae.shown} has latents of {autoencoder.channels} channels, but {whose}, which needs {self.vae} "
+                f"with {needs.channels}"
+            )
+
+        def build(weights: Weights) -> object:
+            return self.build(Dit(needs.config, weights))
+
+        bindings = [
+            bind_network(part, build, lambda name: name.startswith(self.needless)).quantised(files.quantise),
+            encoder.bind_encoder(text_part, text_config).quantised(files.quantise),
+            bind_autoencoder(vae_part, autoencoder),
+        ]
+        for each, binding in zip((source, llm, vae), bindings, strict=True):
+            warn_unexplained(each.shown, binding.unexplained)
+        extras = self.extras(files, llm, width, progress)
+        denoiser_weights, text_weights, vae_weights = weigh(bindings, progress)
+        folder = files.source if isinstance(files.source, Folder) else None
+        return self.model(
+            label=files.label,
+            name=needs.name,
+            denoiser=Dit(needs.config, denoiser_weights),
+            encoder=Qwen3(text_config, text_weights, text_part.tensors[encoder.TABLE]),
+            space=autoencoder.space(vae_weights),
+            settings=folder.scheduler | folder.index if folder else {},
+            unexplained=tuple(name for binding in bindings for name in binding.unexplained),
+            **extras,
+        )
+
+    def extras(self, files: ModelFiles, llm: Source, width: int, progress: Progress) -> dict[str, Any]:
+        """Further fields of the family's model."""
+        return {}
+
+    def _read_encoder(self, source: Source, width: int, needed: str) -> tuple[Part, Qwen3Config]:
+        part, vision = encoder.encoder_part(source), encoder.sees_pictures(source)
+        if not VOCABULARY <= part.side(encoder.TABLE) < 1.01 * VOCABULARY:
+            raise ModelError(f"{source.shown} is a language model other than Qwen3, but {needed}")
+        config = encoder.encoder_config(part, 5e6 if vision else 1e6)
+        if (config.width, vision) != (width, self.vision):
+            raise ModelError(f"{source.shown} is {encoder_name(config.width, vision)}, but {needed}")
+        last = self.model.states(config.layers)[-1]
+        if not 0 < last <= config.layers:
+            raise ModelError(
+                f"{source.shown} has only {config.layers} layers, but {needed} with {max(last, 2)} or more"
+            )
+        return part, replace(config, layers=last)
+
+    def synthetic(self, name: str, quantise: str = "") -> DitModel[Any]:
+        config, autoencoder = self.published[name], self.published_autoencoder()
+        width = config.text_width // len(self.model.states(0))
+        text = Qwen3Config(width, self.model.states(36)[-1], {2560: 9728, 4096: 12288}[width])
+        return self.model(
+            label=f"synthetic {name}",
+            name=self.names[0],
+            denoiser=Dit(config, made_up(lambda weights: self.build(Dit(config, weights)), "denoiser", quantise)),
+            encoder=Qwen3(
+                text, made_up(lambda weights: encoder.text_graph(Qwen3(text, weights), (1,), 1, 1, 0), "llm", quantise)
+            ),
+            space=autoencoder.space(made_up(autoencoder.build, "vae")),
+        )
+
+
+def _companion(
+    files: ModelFiles, given: Name | None, folder: str, kind: Kind, prefixes: tuple[str, ...], progress: Progress
+) -> Source | None:
+    """The file that was given, or else the model's own. A whole checkpoint lends its part."""
+    source: Source | Folder | None
+    if given is None and isinstance(files.source, Folder):
+        source = files.source.parts.get(folder)
+    else:
+        source = files.source if given is None else open_part(given, kind.removeprefix("a "), folder, progress)
+    if not isinstance(source, Source):
+        return None
+    for prefix in prefixes:
+        if inside := under(source.file.tensors, prefix):
+            tensors = {prefix + name: each for name, each in inside.items()} if kind is Kind.LLM else inside
+            return replace(source, file=replace(source.file, tensors=tensors))
+    if source is files.source:
+        return None
+    expect(source.shown, source.file, kind)
+    return source
+
+
+def rotary_axes(part: Part, key: str, head: int, shares: tuple[int, ...]) -> tuple[int, ...]:
+    """How many of a head's channels each axis turns. Weights do not tell, so they have the published proportions."""
+    return part.wholes(key, tuple(head * share // sum(shares) for share in shares))

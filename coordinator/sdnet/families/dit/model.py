@@ -1,0 +1,213 @@
+"""A loaded diffusion transformer. A family adds its prompt template, its positions and its graph."""
+
+from __future__ import annotations
+
+import logging
+import math
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+
+import numpy as np
+from PIL import Image
+
+from sdnet.families.dit import encoder
+from sdnet.families.dit.aliases import Aliases
+from sdnet.families.interface import Defaults, LatentSpace, Model, Moment, Prompts
+from sdnet.families.kinds import Kind, expect, kind_of
+from sdnet.families.lora_layers import read_layers
+from sdnet.families.lora_math import Layer
+from sdnet.families.loras import LoraReport, Patching, open_loras
+from sdnet.files.progress import Progress, silent
+from sdnet.files.sources import Name, Settings
+from sdnet.networks.layers import Weights
+from sdnet.networks.qwen3 import Qwen3
+from sdnet.networks.transformer import time_waves
+from sdnet.runs import Arrays, Run, Runner
+from sdnet.sampling import Flow, Preset
+from sdnet.text import qwen
+
+log = logging.getLogger(__name__)
+
+Config = TypeVar("Config")
+NATIVE_SIZE = 1024
+USER_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
+_LORA_PREFIXES = {
+    "text_encoder": r"(lora_)?(te1?|text_encoder|text_encoders_\w+?_transformer)_(model_)?(language_model_)?",
+    "transformer": r"((lora_|lycoris_)?(unet_|transformer_(?!blocks_))|lycoris_|(model_)?diffusion_model_)?",
+}
+
+
+def euler(steps: int, guidance: float) -> Preset:
+    return Preset("euler", "flow", steps, guidance)
+
+
+def padded(length: int, multiple: int) -> int:
+    return -(-length // multiple) * multiple
+
+
+@dataclass(frozen=True, eq=False)
+class Dit(Generic[Config]):
+    config: Config
+    weights: Weights
+
+
+class Text(NamedTuple):
+    tokens: tuple[Sequence[int], ...]  # of each prompt, the negative first
+    references: tuple[Image.Image, ...]
+
+    @property
+    def batch(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(each) for each in self.tokens]
+
+
+@dataclass(frozen=True, eq=False)
+class DitModel(Model, Generic[Config]):
+    label: str
+    name: str  # of the architecture
+    denoiser: Dit[Config]
+    encoder: Qwen3
+    space: LatentSpace
+    settings: Settings = field(default_factory=dict)  # of a diffusers folder and of its scheduler
+    loras: tuple[LoraReport, ...] = ()
+    unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
+
+    aliases: ClassVar[Aliases]
+    template: ClassVar[str] = USER_TURN
+    most_tokens: ClassVar[int] = 512
+    token_multiple: ClassVar[int]  # that prompts are padded to
+    presets: ClassVar[Mapping[str, Preset]]  # "turbo" for the distilled model, and "base"
+
+    @staticmethod
+    @abstractmethod
+    def states(layers: int) -> tuple[int, ...]:
+        """Those of an encoder's states that the denoiser reads."""
+
+    @abstractmethod
+    def flow(self, tokens: int, steps: int) -> Flow:
+        """As it was published, for a picture of so many tokens."""
+
+    @property
+    def is_base(self) -> bool:
+        """Whether its files say that it is not distilled."""
+        return False
+
+    @property
+    def latent(self) -> LatentSpace:
+        return self.space
+
+    @property
+    def noise(self) -> Flow:
+        return Flow()
+
+    def noise_for(self, rows: int, columns: int, steps: int, shift: float | None) -> Flow:
+        flow = self.flow(rows * columns, steps)
+        return Flow(shift, flow.terminal, flow.times) if shift else flow
+
+    def setting(self, key: str, default: float) -> float:
+        value: Any = self.settings.get(key)
+        return float(value) if type(value) in (int, float) and 0 < value < 1e6 else default
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults(NATIVE_SIZE, self.presets["base" if self.is_base else "turbo"], 16, self.presets)
+
+    def preset_for(self, names: Sequence[str]) -> str | None:
+        """A distilled model and its base have the same tensors. The last name is the model's, and the rest LoRAs'."""
+        return "base" if not self.settings and "base" in names[-1].lower().replace("based", "") else None
+
+    def _prompts(self, prompts: Prompts) -> list[str]:
+        for flag, given in (("--clip-skip", (prompts.clip_skip or 1) > 1), ("--embd-dir", prompts.embedding_folder)):
+            if given:
+                log.warning("%s has no effect on %s", flag, self.name)
+        return [prompts.prompt] if prompts.negative is None else [prompts.negative, prompts.prompt]
+
+    def _tokens(self, text: str) -> list[int]:
+        tokens = qwen.tokenize(text)
+        if len(tokens) > self.most_tokens:
+            log.warning(
+                "%s reads %d tokens, so the last %d of a prompt are left out",
+                self.name,
+                self.most_tokens,
+                len(tokens) - self.most_tokens,
+            )
+        return tokens[: self.most_tokens]
+
+    def parse(self, prompts: Prompts) -> Text:
+        return Text(
+            tuple(self._tokens(self.template.format(each)) for each in self._prompts(prompts)), prompts.references
+        )
+
+    def text_rows(self, text: Text) -> int:
+        return padded(max(text.lengths), self.token_multiple)
+
+    def is_uneven(self, text: Text) -> bool:
+        """Whether the two prompts are padded to different lengths."""
+        return len({padded(length, self.token_multiple) for length in text.lengths}) > 1
+
+    def pad_places(self, places: np.ndarray) -> np.ndarray | int:
+        """Where the encoder takes the padding to be."""
+        return places
+
+    def encoders(self, text: Text) -> list[Run]:
+        return [encoder.text_run(self.encoder, self.states_read, text.batch, self.text_rows(text))]
+
+    @property
+    def states_read(self) -> tuple[int, ...]:
+        """The encoder is loaded only as far as the last of them."""
+        return (*self.states(self.encoder.config.layers)[:-1], self.encoder.config.layers)
+
+    def encode(self, text: Text, run: Runner) -> Arrays:
+        rows, lengths = self.text_rows(text), np.array(text.lengths)
+        embeddings = np.stack([self.encoder.embed([*each, *[qwen.PAD] * (rows - len(each))]) for each in text.tokens])
+        places = np.arange(rows)
+        places = np.where(places < lengths[:, None], places, self.pad_places(places))[..., None].repeat(3, -1)
+        states = encoder.states_of(run, self.encoders(text)[0], text.lengths, embeddings, places)
+        return {"text": states, "lengths": lengths}
+
+    def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
+        return {"latent": x, "time": time_waves(moment.sigma)}
+
+    def reference_cells(self, text: Text) -> tuple[tuple[int, int], ...]:
+        return tuple(self.space.cells(picture.size) for picture in text.references)
+
+    def with_loras(self, loras: Sequence[tuple[Name, float]], progress: Progress = silent) -> Self:
+        aliases = {"transformer": self.aliases, "text_encoder": encoder.ALIASES}
+        weights = {"transformer": dict(self.denoiser.weights), "text_encoder": dict(self.encoder.weights)}
+
+        def targets(layer: Layer) -> list[str]:
+            pieces = aliases[layer.network].pieces(layer.module) or aliases[layer.network].pieces(f"{layer.module}_0")
+            return pieces if all(f"{piece}.weight" in weights[layer.network] for piece in pieces) else []
+
+        reports = []
+        for source, strength in open_loras(loras, progress):
+            if kind_of(source.file.tensors) is not Kind.LORA:
+                expect(source.shown, source.file, Kind.LORA)
+            patching = Patching(source, read_layers(source, _LORA_PREFIXES), targets, weights, strength)
+            reports.append(patching.apply(f"{self.label} ({self.name})", progress))
+
+        def patched(net: Any, key: str) -> Any:
+            """One that no LoRA changed stays the same object, so that its graphs are found again."""
+            return net if weights[key] == net.weights else replace(net, weights=weights[key])
+
+        denoiser, text_encoder = patched(self.denoiser, "transformer"), patched(self.encoder, "text_encoder")
+        return replace(self, denoiser=denoiser, encoder=text_encoder, loras=(*self.loras, *reports))
+
+
+def cropped_to_cells(picture: Image.Image, side: int, most_pixels: int) -> Image.Image:
+    """A reference as FLUX takes it: scaled down if it is large, with the edges that fill no cell cut off."""
+    if (scale := math.sqrt(most_pixels / (picture.width * picture.height))) < 1:
+        picture = picture.resize((int(picture.width * scale), int(picture.height * scale)), Image.Resampling.LANCZOS)
+    width, height = (length // side * side for length in picture.size)
+    left, top = (picture.width - width) // 2, (picture.height - height) // 2
+    return picture.crop((left, top, left + width, top + height))
+
+
+def joined_references(latents: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    tokens = [latent.reshape(1, -1, 1, latent.shape[3]) for latent in latents]
+    return {"references": np.concatenate(tokens, 1)} if tokens else {}

@@ -1,0 +1,153 @@
+"""FLUX.2's transformer: blocks with a stream each for text and picture, and then blocks with one for both."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sdnet.families.dit.aliases import Aliases, within
+from sdnet.families.dit.encoder import STATE_SCALE
+from sdnet.families.dit.model import Dit
+from sdnet.families.interface import DENOISER
+from sdnet.networks.arranging import as_grid, as_sequence
+from sdnet.networks.layers import Layers
+from sdnet.networks.transformer import (
+    STREAM_HEADROOM,
+    TIME_WIDTH,
+    Modulation,
+    feed_forward,
+    final_layer,
+    linear,
+    modulation,
+    projected,
+    query_key_value,
+    swiglu,
+    time_embedding,
+)
+from sdnet_proto.graph import Builder, Graph, Value
+
+EPSILON = 1e-6
+_TWICE = "first.shift first.scale first.gate second.shift second.scale second.gate"
+
+# Black Forest Labs' names, and diffusers'.
+ALIASES = Aliases(
+    {
+        "img_in x_embedder": "img_in",
+        "txt_in context_embedder": "txt_in",
+        "time_in.in_layer time_guidance_embed.timestep_embedder.linear_1": "time_in.in_layer",
+        "time_in.out_layer time_guidance_embed.timestep_embedder.linear_2": "time_in.out_layer",
+        **within("double_stream_modulation_img", "modulation.img", {"lin linear": _TWICE}),
+        **within("double_stream_modulation_txt", "modulation.txt", {"lin linear": _TWICE}),
+        **within("single_stream_modulation", "modulation.single", {"lin linear": "shift scale gate"}),
+        "final_layer.adaLN_modulation.1": "final_layer.shift final_layer.scale",
+        "norm_out.linear": "final_layer.scale final_layer.shift",
+        "final_layer.linear proj_out": "final_layer.linear",
+        **within(
+            "double_blocks.# transformer_blocks.#",
+            "double_blocks.#.img",
+            {
+                "img_attn.qkv attn.to_qkv": "q k v",
+                **{f"attn.to_{name}": name for name in "qkv"},
+                "img_attn.norm.query_norm attn.norm_q": "q_norm",
+                "img_attn.norm.key_norm attn.norm_k": "k_norm",
+                "img_attn.proj attn.to_out.0": "out",
+                "img_mlp.0 ff.linear_in": "gate up",
+                "img_mlp.2 ff.linear_out": "down",
+            },
+        ),
+        **within(
+            "double_blocks.# transformer_blocks.#",
+            "double_blocks.#.txt",
+            {
+                "txt_attn.qkv attn.to_added_qkv": "q k v",
+                **{f"attn.add_{name}_proj": name for name in "qkv"},
+                "txt_attn.norm.query_norm attn.norm_added_q": "q_norm",
+                "txt_attn.norm.key_norm attn.norm_added_k": "k_norm",
+                "txt_attn.proj attn.to_add_out": "out",
+                "txt_mlp.0 ff_context.linear_in": "gate up",
+                "txt_mlp.2 ff_context.linear_out": "down",
+            },
+        ),
+        **within(
+            "single_blocks.# single_transformer_blocks.#",
+            "single_blocks.#",
+            {
+                "linear1 attn.to_qkv_mlp_proj": "q k v gate up",
+                "linear2 attn.to_out": "out",
+                "norm.query_norm attn.norm_q": "q_norm",
+                "norm.key_norm attn.norm_k": "k_norm",
+            },
+        ),
+    }
+)
+
+
+@dataclass(frozen=True)
+class KleinConfig:
+    width: int = 3072
+    hidden: int = 9216
+    double_blocks: int = 5
+    single_blocks: int = 20
+    text_width: int = 7680
+    channels: int = 128
+    axes: tuple[int, ...] = (32, 32, 32, 32)
+    base: float = 2000.0
+
+    @property
+    def heads(self) -> int:
+        return self.width // sum(self.axes)
+
+
+class _Stream(NamedTuple):
+    name: str
+    x: Value
+    angles: Value
+    first: Modulation
+    second: Modulation
+
+
+def klein_graph(net: Dit[KleinConfig], rows: int, columns: int, batch: int, tokens: int, references: int) -> Graph:
+    """The sequence is the text, the picture and then the references."""
+    b, config = Builder(DENOISER), net.config
+    layers, width = Layers(b, net.weights), config.width
+    image = as_sequence(b.input("latent", (1, rows, columns, config.channels)))
+    if references:
+        image = b.stack(image, b.input("references", (1, references, 1, config.channels), "job"))
+    text = b.affine(b.input("text", (batch, tokens, 1, config.text_width), "job"), STATE_SCALE)
+    angles = b.input("angles", (1, tokens + image.shape.h, 1, sum(config.axes)), "job")
+    time = layers.silu(time_embedding(layers / "time_in", b.input("time", (1, 1, 1, TIME_WIDTH)), width))
+
+    def stream(name: str, x: Value, start: int) -> _Stream:
+        first, second = (modulation(layers / "modulation" / name / each, time) for each in ("first", "second"))
+        x = b.headroom(linear(layers, f"{name}_in", x, width), STREAM_HEADROOM)
+        return _Stream(name, x, b.rows(angles, start, x.shape.h), first, second)
+
+    streams = [stream("txt", text, 0), stream("img", image, tokens)]
+    for index in range(config.double_blocks):
+        streams = _double_block(layers / "double_blocks" / index, config, streams)
+    x, shared = b.stack(*(each.x for each in streams)), modulation(layers / "modulation.single", time)
+    for index in range(config.single_blocks):
+        x = _single_block(layers / "single_blocks" / index, config, x, angles, shared)
+    y = final_layer(layers / "final_layer", b.rows(x, tokens, rows * columns), time, config.channels)
+    return b.finish(y=as_grid(y, columns))
+
+
+def _double_block(layers: Layers, config: KleinConfig, streams: list[_Stream]) -> list[_Stream]:
+    b, start, results = layers.builder, 0, []
+    parts = [query_key_value(layers / each.name, each.first.normed(each.x), each.angles, EPSILON) for each in streams]
+    q, k, v = (b.stack(*each) for each in zip(*parts, strict=True))
+    attended = b.attention(q, k, v, config.heads)
+    for stream in streams:
+        own, x = layers / stream.name, stream.x
+        x = b.gated_add(x, projected(own, "out", b.rows(attended, start, x.shape.h), config.width), stream.first.gate)
+        x = b.gated_add(x, feed_forward(own, stream.second.normed(x), config.hidden), stream.second.gate)
+        results.append(stream._replace(x=x))
+        start += x.shape.h
+    return results
+
+
+def _single_block(layers: Layers, config: KleinConfig, x: Value, angles: Value, mod: Modulation) -> Value:
+    b, h = layers.builder, mod.normed(x)
+    activated = b.headroom(swiglu(layers, h, config.hidden), 1)
+    attended = b.attention(*query_key_value(layers, h, angles, EPSILON), config.heads)
+    return b.gated_add(x, linear(layers, "out", b.concat(attended, activated), config.width), mod.gate)

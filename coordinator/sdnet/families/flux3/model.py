@@ -1,0 +1,71 @@
+"""A loaded FLUX 3 klein."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL.Image import Image
+
+from sdnet.families.dit.model import DitModel, Text, cropped_to_cells, euler, joined_references, padded
+from sdnet.families.flux3.network import ALIASES, Flux3Config, flux3_graph
+from sdnet.families.interface import DENOISER, Canvas, Moment, References
+from sdnet.files.progress import Progress
+from sdnet.networks.transformer import axial_table, grid, time_waves
+from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.sampling import Flow
+from sdnet_proto.ops import visible_keys
+
+
+class Flux3Model(DitModel[Flux3Config]):
+    aliases, token_multiple, most_tokens = ALIASES, 80, 8160
+    presets: ClassVar = {"turbo": euler(16, 1), "base": euler(50, 3.5)}
+
+    @staticmethod
+    def states(layers: int) -> tuple[int, ...]:
+        return tuple(range(4, 33, 4))
+
+    @property
+    def is_base(self) -> bool:
+        return not self.denoiser.config.distilled
+
+    def preset_for(self, names: Sequence[str]) -> None:
+        """Its weights say which it is."""
+
+    def flow(self, tokens: int, steps: int) -> Flow:
+        return Flow(self.setting("shift", 6.93))
+
+    def pad_places(self, places: np.ndarray) -> int:
+        return 1
+
+    def fit_references(self, pictures: Sequence[Image], progress: Progress) -> References:
+        most_pixels = 4 << 20 if len(pictures) == 1 else 1 << 20
+        fitted = tuple(cropped_to_cells(picture, self.space.downscale, most_pixels) for picture in pictures)
+        return References(fitted, fitted[0].size)
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        config, tokens = self.denoiser.config, encoded["text"].shape[1]
+        sizes = [self.space.cells((canvas.width, canvas.height)), *(latent.shape[1:3] for latent in canvas.references)]
+        places = [
+            grid(0, np.arange(rows) / 2, np.arange(columns) / 2, -index) for index, (rows, columns) in enumerate(sizes)
+        ]
+        ends = np.array([[padded(length, self.token_multiple)] for length in encoded["lengths"]])
+        return {
+            "text": encoded["text"],
+            "zero": time_waves(0),
+            "angles": axial_table(np.concatenate([*places, grid(0, 0, 0, range(tokens))]), config.axes, config.base),
+            "visible_text": visible_keys(ends),
+            "visible": visible_keys(ends + sum(map(len, places))),
+            **joined_references(canvas.references),
+        }
+
+    def step(self, text: Text, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
+        references = sum(map(math.prod, self.reference_cells(text)))
+        sizes = rows, columns, text.batch, self.text_rows(text), references, self.is_uneven(text)
+        return [Run(DENOISER, Blueprint(flux3_graph, (self.denoiser, *sizes)))]
+
+    def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
+        target = {"target": time_waves(moment.target)} if self.denoiser.config.distilled else {}
+        return super().step_inputs(x, moment) | target

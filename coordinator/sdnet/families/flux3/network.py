@@ -1,0 +1,146 @@
+"""FLUX 3's transformer: picture, references and text have blocks of their own, and then share the rest."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from sdnet.families.dit.aliases import Aliases, within
+from sdnet.families.dit.encoder import STATE_SCALE
+from sdnet.families.dit.model import Dit
+from sdnet.families.interface import DENOISER
+from sdnet.networks.arranging import as_grid, as_sequence
+from sdnet.networks.layers import Layers
+from sdnet.networks.transformer import (
+    STREAM_HEADROOM,
+    TIME_WIDTH,
+    Modulation,
+    feed_forward,
+    final_layer,
+    linear,
+    modulation,
+    projected,
+    query_key_value,
+    time_embedding,
+)
+from sdnet_proto.graph import Builder, Graph, Value
+
+EPSILON = 1e-6
+
+_BLOCK = {
+    **{f"{name}_proj attn.to_{name}": name for name in "qkv"},
+    "norm.query_norm attn.norm_q": "q_norm",
+    "norm.key_norm attn.norm_k": "k_norm",
+    "attn_out attn.to_out.0": "out",
+    "mlp_in ff.linear_in": "gate up",
+    "mlp_out ff.linear_out": "down",
+}
+
+
+def _stream_aliases(name: str, embedder: str, blocks: str) -> dict[str, str]:
+    three = {"lin linear": "shift scale gate"}
+    return {
+        embedder: f"{name}.in",
+        **within(blocks, f"{name}.blocks.#", _BLOCK),
+        **within(f"early_stream_modulations.{name}", f"{name}.early", three),
+        **within(f"single_stream_modulations.{name}", f"{name}.single", three),
+    }
+
+
+# Black Forest Labs' names, and diffusers'.
+ALIASES = Aliases(
+    {
+        **_stream_aliases("txt", "txt_in context_embedder", "txt_mode_blocks.#"),
+        **_stream_aliases("image", "emb_in.image x_embedders.image", "content_mode_blocks.image.# mode_blocks.image.#"),
+        **_stream_aliases(
+            "image_cond",
+            "emb_in.image_cond x_embedders.image_cond",
+            "content_mode_blocks.image_cond.# mode_blocks.image_cond.#",
+        ),
+        **within("single_blocks.# single_transformer_blocks.#", "single_blocks.#", _BLOCK),
+        **within(
+            "time_in timestep_embedder", "time_in", {"in_layer linear_1": "in_layer", "out_layer linear_2": "out_layer"}
+        ),
+        **within(
+            "ref_time_in target_timestep_embedder",
+            "ref_time_in",
+            {"in_layer linear_1": "in_layer", "out_layer linear_2": "out_layer"},
+        ),
+        "final_layer.image.adaLN_modulation.1": "final_layer.shift final_layer.scale",
+        "norm_out.linear": "final_layer.scale final_layer.shift",
+        "final_layer.image.linear proj_out": "final_layer.linear",
+    }
+)
+
+
+@dataclass(frozen=True)
+class Flux3Config:
+    width: int = 3072
+    hidden: int = 9216
+    early_blocks: int = 5
+    single_blocks: int = 28
+    text_width: int = 20480
+    channels: int = 128
+    axes: tuple[int, ...] = (32, 32, 32, 32)
+    base: float = 10000.0
+    distilled: bool = True  # it is told the time that a step leads to, and predicts the mean velocity until then
+
+    @property
+    def heads(self) -> int:
+        return self.width // sum(self.axes)
+
+
+def flux3_graph(
+    net: Dit[Flux3Config], rows: int, columns: int, batch: int, tokens: int, references: int, uneven: bool
+) -> Graph:
+    """The sequence is the picture, the references and the text. `uneven` hides the shorter prompt's end."""
+    b, config = Builder(DENOISER), net.config
+    layers, width = Layers(b, net.weights), config.width
+
+    def embedded(layer: str, name: str, lifetime: str = "step") -> Value:
+        return time_embedding(layers / layer, b.input(name, (1, 1, 1, TIME_WIDTH), lifetime), width)
+
+    times = [embedded("time_in", "time"), embedded("time_in", "zero", "job")]
+    if config.distilled:
+        target = embedded("ref_time_in", "target")
+        times = [time + target for time in times]
+    noisy, clean = map(layers.silu, times)
+    words, both = (b.input(name, (batch, 1, 1, 2), "job") if uneven else None for name in ("visible_text", "visible"))
+    angles = b.input("angles", (1, rows * columns + references + tokens, 1, sum(config.axes)), "job")
+    inputs = {"image": as_sequence(b.input("latent", (1, rows, columns, config.channels)))}
+    if references:
+        inputs["image_cond"] = b.input("references", (1, references, 1, config.channels), "job")
+    inputs["txt"] = b.affine(b.input("text", (batch, tokens, 1, config.text_width), "job"), STATE_SCALE)
+
+    streams, modulations, start = [], [], 0
+    for name, given in inputs.items():
+        own, time = layers / name, noisy if name == "image" else clean
+        x, early = b.headroom(linear(own, "in", given, width), STREAM_HEADROOM), modulation(own / "early", time)
+        own_angles, start = b.rows(angles, start, x.shape.h), start + x.shape.h
+        for index in range(config.early_blocks):
+            [x] = _block(own / "blocks" / index, config, [x], [early], own_angles, words if name == "txt" else None)
+        streams.append(x)
+        modulations.append(modulation(own / "single", time))
+    for index in range(config.single_blocks):
+        streams = _block(layers / "single_blocks" / index, config, streams, modulations, angles, both)
+    return b.finish(y=as_grid(final_layer(layers / "final_layer", streams[0], noisy, config.channels), columns))
+
+
+def _block(
+    layers: Layers,
+    config: Flux3Config,
+    streams: list[Value],
+    modulations: list[Modulation],
+    angles: Value,
+    visible: Value | None,
+) -> list[Value]:
+    b = layers.builder
+    h = b.stack(*(mod.normed(x) for x, mod in zip(streams, modulations, strict=True)))
+    fed = feed_forward(layers, h, config.hidden)
+    attended = b.attention(*query_key_value(layers, h, angles, EPSILON), config.heads, visible=visible)
+    y = projected(layers, "out", attended, config.width) + fed
+    starts = accumulate((x.shape.h for x in streams), initial=0)
+    return [
+        b.gated_add(x, b.rows(y, start, x.shape.h), mod.gate)
+        for x, mod, start in zip(streams, modulations, starts, strict=False)
+    ]

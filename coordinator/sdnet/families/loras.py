@@ -1,0 +1,116 @@
+"""Applies a LoRA's layers. The base weights stay as they are, inside expressions, so workers keep what they hold."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from sdnet.families import lora_math
+from sdnet.families.lora_math import Layer
+from sdnet.files.digests import to_weights
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.progress import Progress
+from sdnet.files.sources import Name, Source, open_part
+from sdnet_proto.errors import GraphError
+from sdnet_proto.factoring import summands
+from sdnet_proto.weights import Weight, random
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class LoraReport:
+    path: Path
+    strength: float
+    applied: int  # layers
+    skipped: tuple[str, ...]  # layers of the LoRA that found no target, each with the reason
+
+
+def open_loras(loras: Iterable[tuple[Name, float]], progress: Progress) -> Iterator[tuple[Source, float]]:
+    for name, strength in loras:
+        if not math.isfinite(strength):
+            raise ModelError(f"a LoRA's strength must be a number, not {strength}")
+        yield open_part(name, "LoRA", "", progress), strength
+
+
+class Patching:
+    """Tries the layers on made-up tensors, so that nothing is hashed for a LoRA that is then refused.
+
+    `targets` gives the modules whose rows a layer covers, one below the other. `weights` has them by network.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        layers: Sequence[Layer],
+        targets: Callable[[Layer], Sequence[str]],
+        weights: Mapping[str, dict[str, Weight]],
+        strength: float,
+    ) -> None:
+        self._source, self._targets, self._weights, self._strength = source, targets, weights, strength
+        self._usable: list[Layer] = []
+        self._skipped: list[str] = []
+        self.misfits = 0
+        for layer in layers:
+            try:
+                if not targets(layer):
+                    raise lora_math.Unusable("the model has no such layer")
+                lora_math.check_roles(layer)
+                self._patched(layer, _stand_ins(layer))
+                self._usable.append(layer)
+            except lora_math.Unusable as reason:
+                self.misfits += isinstance(reason, lora_math.Misfit)
+                self._skipped.append(f"{quoted(layer.name)}: {reason}")
+            except GraphError as problem:
+                raise ModelError(f"{source.shown} cannot be added: {problem}") from None
+
+    @property
+    def is_for_another_model(self) -> bool:
+        return self.misfits > 0 and self.misfits >= len(self._usable) / 8
+
+    def _patched(self, layer: Layer, parts: lora_math.Parts) -> dict[str, Weight]:
+        weights, changed, start = self._weights[layer.network], dict[str, Weight](), 0
+        own = {module: weights[f"{module}.weight"] for module in self._targets(layer)}
+        total = sum(weight.shape[0] for weight in own.values())
+        for module, weight in own.items():
+            rows = lora_math.Rows(start, start := start + weight.shape[0], total)
+            new = lora_math.patched(layer, parts, weight, weights.get(f"{module}.bias"), self._strength, rows)
+            changed |= {f"{module}.{name}": each for name, each in new.items()}
+        return changed
+
+    def apply(self, model: str, progress: Progress) -> LoraReport:
+        """Changes `weights`. `model` names it in messages."""
+        shown, usable, skipped = self._source.shown, self._usable, self._skipped
+        if self.is_for_another_model:
+            raise ModelError(
+                f"{shown} is a LoRA for another model than {model}: {self.misfits} of its layers have other shapes"
+            )
+        if not usable:
+            why = skipped[0] if skipped else "it changes only layers that are never run"
+            raise ModelError(f"nothing in {shown} applies to {model}: {why}")
+        if skipped:
+            total = len(skipped) + len(usable)
+            log.warning("%d of %d layers of %s did not apply, such as %s", len(skipped), total, shown, skipped[0])
+        if self._strength:
+            tensors = {
+                (i, role): t for i, layer in enumerate(usable) for role, t in layer.tensors.items() if role != "alpha"
+            }
+            stored, expanded = to_weights(tensors, progress), 0
+            for index, layer in enumerate(usable):
+                weights = self._weights[layer.network]
+                changed = self._patched(layer, {role: stored[index, role] for role in layer.tensors if role != "alpha"})
+                expanded += sum(bool(summands(weights[name]) and not summands(new)) for name, new in changed.items())
+                weights.update(changed)
+            if expanded:
+                log.warning("%s is not of low rank, so %d quantised weights are expanded to take it", shown, expanded)
+        return LoraReport(self._source.file.path, self._strength, len(usable), tuple(skipped))
+
+
+def _stand_ins(layer: Layer) -> dict[str, Weight]:
+    try:
+        return {role: random(tensor.shape, 0, 1) for role, tensor in layer.tensors.items() if role != "alpha"}
+    except GraphError:
+        raise lora_math.Unusable("one of its tensors is empty or too large") from None

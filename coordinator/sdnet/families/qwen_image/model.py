@@ -1,0 +1,175 @@
+"""A loaded Qwen-Image 2.1."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from PIL import Image
+
+from sdnet.families.dit import encoder
+from sdnet.families.dit.model import NATIVE_SIZE, USER_TURN, DitModel, Text, euler, joined_references, padded
+from sdnet.families.interface import DENOISER, Canvas, Defaults, Prompts, References
+from sdnet.families.qwen_image.network import ALIASES, BASE, QwenImageConfig, qwen_image_graph
+from sdnet.families.qwen_image.vision import Tower
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress
+from sdnet.networks.transformer import axial_table, grid, time_waves
+from sdnet.runs import Arrays, Blueprint, Run, Runner
+from sdnet.sampling import Flow
+from sdnet.text import qwen
+from sdnet_proto.ops import visible_keys
+
+SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
+REFERENCE_SIDE = NATIVE_SIZE  # references are scaled to the area of this square
+MULTIPLE = 32  # pixels to a side of one of the encoder's tokens
+
+
+def _openings(references: int) -> list[list[int]]:
+    """The words before each reference."""
+    starts = ["<|im_start|>user\n", *["<|vision_end|> "] * (references - 1)][:references]
+    return [qwen.tokenize(f"{start}<image{number}><|vision_start|>") for number, start in enumerate(starts, 1)]
+
+
+def _fitted(picture: Image.Image) -> Image.Image:
+    """A size that this can give is kept, so that a recorded reference is drawn from as it is."""
+    area, (across, down) = (REFERENCE_SIDE / MULTIPLE) ** 2, (side / MULTIPLE for side in picture.size)
+    if not (across % 1 or down % 1) and (across - 0.5) * (down - 0.5) <= area <= (across + 0.5) * (down + 0.5):
+        return picture
+    width, height = (max(1, round(side * math.sqrt(area / (across * down)))) * MULTIPLE for side in (across, down))
+    return picture.resize((width, height), Image.Resampling.LANCZOS)
+
+
+@dataclass(frozen=True, eq=False)
+class QwenImageModel(DitModel[QwenImageConfig]):
+    """`Text.tokens` has the words after the last reference."""
+
+    tower: Tower | None = None
+
+    aliases, token_multiple, most_tokens = ALIASES, 32, 8192
+    presets: ClassVar = {"turbo": euler(8, 1), "base": euler(40, 1)}
+
+    @staticmethod
+    def states(layers: int) -> tuple[int, ...]:
+        return (layers,)
+
+    @property
+    def _times(self) -> tuple[float, ...]:
+        """A Turbo folder lists its steps."""
+        listed = self.settings.get("sample_sigmas")
+        valid = isinstance(listed, list) and all(type(each) in (int, float) and 0 < each <= 1 for each in listed)
+        return tuple(listed) if listed and valid else ()
+
+    @property
+    def defaults(self) -> Defaults:
+        return Defaults(NATIVE_SIZE, euler(len(self._times) or 40, 1), MULTIPLE, self.presets)
+
+    def preset_for(self, names: Sequence[str]) -> str | None:
+        return "turbo" if not self._times and any("turbo" in name.lower() for name in names) else None
+
+    def flow(self, tokens: int, steps: int) -> Flow:
+        sizes = self.setting("base_image_seq_len", 256), self.setting("max_image_seq_len", 8192)
+        low, high = self.setting("base_shift", 0.5), self.setting("max_shift", 0.9)
+        shift = math.exp(low + (high - low) * (tokens - sizes[0]) / max(sizes[1] - sizes[0], 1))
+        if self.settings.get("use_dynamic_shifting") is False:
+            shift = self.setting("shift", 1.0)
+        return Flow(
+            shift, self.setting("shift_terminal", 0 if "shift_terminal" in self.settings else 0.02), self._times
+        )
+
+    def fit_references(self, pictures: Sequence[Image.Image], progress: Progress) -> References:
+        self._tower.load(progress)
+        fitted = tuple(map(_fitted, pictures))
+        return References(fitted, fitted[-1].size)
+
+    @property
+    def _tower(self) -> Tower:
+        if self.tower is None:
+            raise ModelError(
+                f"{self.name} reads references through Qwen3-VL's vision tower; give its mmproj file with --llm_vision"
+            )
+        return self.tower
+
+    def parse(self, prompts: Prompts) -> Text:
+        template = USER_TURN.replace("<|im_start|>user\n", "<|vision_end|>") if prompts.references else USER_TURN
+        return Text(
+            tuple(self._tokens(template.format(each or " ")) for each in self._prompts(prompts)), prompts.references
+        )
+
+    def _lead(self, text: Text) -> tuple[list[int], np.ndarray, np.ndarray]:
+        """The encoder's tokens before the prompt, their places, and which of them stand for pictures."""
+        tokens = qwen.tokenize(SYSTEM_TURN)
+        places, pictured = [np.arange(len(tokens))[:, None].repeat(3, 1)], [False] * len(tokens)
+        for words, picture in zip(_openings(len(text.references)), text.references, strict=True):
+            places.append(places[-1].max() + 1 + np.arange(len(words))[:, None].repeat(3, 1))
+            places.append(
+                places[-1].max() + 1 + grid(0, range(picture.height // MULTIPLE), range(picture.width // MULTIPLE))
+            )
+            tokens += [*words, *[qwen.PAD] * len(places[-1])]
+            pictured += [False] * len(words) + [True] * len(places[-1])
+        return tokens, np.concatenate(places), np.array(pictured)
+
+    def encoders(self, text: Text) -> list[Run]:
+        seeing = [self._tower.run(picture) for picture in text.references]
+        rows, additions = len(self._lead(text)[0]) + self.text_rows(text), len(self._tower.config.taps) if seeing else 0
+        return [*dict.fromkeys(seeing), encoder.text_run(self.encoder, self.states_read, text.batch, rows, additions)]
+
+    def encode(self, text: Text, run: Runner) -> Arrays:
+        (lead, places, pictured), rows = self._lead(text), self.text_rows(text)
+        places = np.concatenate([places, places.max() + 1 + np.arange(rows)[:, None].repeat(3, 1)])
+        pictured = np.pad(pictured, (0, rows))
+        embeddings = np.stack(
+            [self.encoder.embed([*lead, *each, *[qwen.PAD] * (rows - len(each))]) for each in text.tokens]
+        )
+        additions = {}
+        if text.references:
+            seen = (self._tower.features(picture, run) for picture in text.references)
+            embeddings[:, pictured], *deep = (np.concatenate(each, 1) for each in zip(*seen, strict=True))
+            for index, features in enumerate(deep):
+                additions[f"addition{index}"] = np.zeros_like(embeddings[:1])
+                additions[f"addition{index}"][:, pictured] = features
+        lengths = [len(lead) + length for length in text.lengths]
+        states = encoder.states_of(
+            run, self.encoders(text)[-1], lengths, embeddings, np.stack([places] * text.batch), additions
+        )
+        # The denoiser reads the words alone, and a reference's latent where the encoder had the picture.
+        return {"text": states[:, ~pictured][:, len(qwen.tokenize(SYSTEM_TURN)) :], "lengths": np.array(text.lengths)}
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        rows, columns = self.space.cells((canvas.width, canvas.height))
+        places, visible, place = list[np.ndarray](), list[int](), 0
+
+        def centred(frame: int, height: int, width: int) -> np.ndarray:
+            return grid(frame, range(height // 2 - height, height // 2), range(width // 2 - width, width // 2))
+
+        def add_words(count: int) -> None:
+            places.append(np.arange(place, place + count)[:, None].repeat(3, 1))
+            visible.extend(range(len(visible) + 1, len(visible) + count + 1))
+
+        for words, latent in zip(_openings(len(canvas.references)), canvas.references, strict=True):
+            add_words(len(words))
+            places.append(centred(place + len(words), *latent.shape[1:3]))
+            visible += [len(visible) + len(places[-1])] * len(places[-1])  # a reference sees all of itself
+            place += len(words) + max(latent.shape[1:3])
+        lengths, before = encoded["lengths"], len(visible)
+        add_words(padded(lengths.max(), self.token_multiple))
+        axes = self.denoiser.config.axes
+        return {
+            "text": encoded["text"],
+            "zero": time_waves(0),
+            "prefix_angles": axial_table(np.concatenate(places), axes, BASE).repeat(len(lengths), 0),
+            "angles": np.concatenate(
+                [axial_table(centred(place + each, rows, columns), axes, BASE) for each in lengths]
+            ),
+            "visible_prefix": visible_keys([visible] * len(lengths)),
+            "visible": visible_keys(rows * columns + before + lengths[:, None]),
+            **joined_references(canvas.references),
+        }
+
+    def step(self, text: Text, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
+        pairs = zip(map(len, _openings(len(text.references))), map(math.prod, self.reference_cells(text)), strict=True)
+        segments = (*(length for pair in pairs for length in pair), self.text_rows(text))
+        return [Run(DENOISER, Blueprint(qwen_image_graph, (self.denoiser, rows, columns, text.batch, segments)))]

@@ -1,0 +1,132 @@
+"""Qwen-Image 2.1's transformer. Text and references never see the picture, so they are computed once for all steps."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdnet.families.dit.aliases import Aliases, within
+from sdnet.families.dit.encoder import STATE_SCALE
+from sdnet.families.dit.model import Dit
+from sdnet.families.interface import DENOISER
+from sdnet.networks.arranging import as_grid, as_sequence
+from sdnet.networks.layers import Layers
+from sdnet.networks.transformer import (
+    STREAM_HEADROOM,
+    TIME_WIDTH,
+    feed_forward,
+    linear,
+    projected,
+    query_key_value,
+    time_embedding,
+)
+from sdnet_proto.graph import Builder, Graph, Value
+from sdnet_proto.weights import from_array
+
+EPSILON = 1e-6
+BASE = 10000.0
+
+ALIASES = Aliases(
+    {
+        **{name: name for name in ("img_in", "proj_out", "norm_out.linear", "txt_in.in_layer", "txt_in.out_layer")},
+        **within("time_text_embed.timestep_embedder", "time_in", {"linear_1": "in_layer", "linear_2": "out_layer"}),
+        **within("modulation", "modulation", {"1": "attention_scale attention_gate mlp_scale mlp_gate"}),
+        **within(
+            "transformer_blocks.#",
+            "transformer_blocks.#",
+            {
+                **{f"attn.to_{name}": name for name in "qkv"},
+                **{f"attn.norm_{name}": f"{name}_norm" for name in "qk"},
+                "attn.to_out.0": "out",
+                "img_mlp.gate_up": "gate up",
+                "img_mlp.gate_layer": "gate",
+                "img_mlp.proj": "up",
+                "img_mlp.out": "down",
+            },
+        ),
+    }
+)
+
+
+@dataclass(frozen=True)
+class QwenImageConfig:
+    width: int = 4096
+    hidden: int = 12288
+    blocks: int = 32
+    text_width: int = 4096
+    channels: int = 64
+    axes: tuple[int, ...] = (16, 56, 56)
+
+    @property
+    def heads(self) -> int:
+        return self.width // sum(self.axes)
+
+
+class _Stream:
+    """Some tokens at one time. All blocks share the modulation."""
+
+    def __init__(self, layers: Layers, config: QwenImageConfig, x: Value, angles: Value, waves: Value) -> None:
+        b, self._config, self._angles = layers.builder, config, angles
+        self.x = b.headroom(x, STREAM_HEADROOM)
+        self.time = layers.silu(time_embedding(layers / "time_in", waves, config.width))
+        self._scales, gates = (
+            [linear(layers / "modulation", f"{half}_{name}", self.time, config.width) for half in ("attention", "mlp")]
+            for name in ("scale", "gate")
+        )
+        self._gates = [b.activation(gate, "tanh") for gate in gates]
+
+    def _normed(self, half: int) -> Value:
+        return self.x.builder.ada_norm(self.x, EPSILON, self._scales[half], centred=True)
+
+    def query_key_value(self, block: Layers) -> tuple[Value, Value, Value]:
+        return query_key_value(block, self._normed(0), self._angles, EPSILON)
+
+    def advance(self, block: Layers, q: Value, k: Value, v: Value, visible: Value) -> None:
+        b, config = block.builder, self._config
+        attended = b.attention(q, k, v, config.heads, visible=visible)
+        self.x = b.gated_add(self.x, projected(block, "out", attended, config.width), self._gates[0])
+        self.x = b.gated_add(self.x, feed_forward(block, self._normed(1), config.hidden), self._gates[1])
+
+
+def qwen_image_graph(net: Dit[QwenImageConfig], rows: int, columns: int, batch: int, segments: Sequence[int]) -> Graph:
+    """`segments` are the lengths of the prefix's parts: text and a reference in turn, and last the padded text."""
+    b, config = Builder(DENOISER), net.config
+    layers, length = Layers(b, net.weights), sum(segments)
+
+    def stream(name: str, x: Value, waves: Value) -> _Stream:
+        return _Stream(layers, config, x, b.input(name, (batch, x.shape.h, 1, sum(config.axes)), "job"), waves)
+
+    latent = as_sequence(b.input("latent", (1, rows, columns, config.channels)))
+    image = stream("angles", linear(layers, "img_in", latent, config.width), b.input("time", (1, 1, 1, TIME_WIDTH)))
+    prefix = stream(
+        "prefix_angles", _prefix(layers, config, batch, segments), b.input("zero", (1, 1, 1, TIME_WIDTH), "job")
+    )
+    causal, visible = (
+        b.input("visible_prefix", (batch, length, 1, 2), "job"),
+        b.input("visible", (batch, 1, 1, 2), "job"),
+    )
+    for index in range(config.blocks):
+        block = layers / "transformer_blocks" / index
+        (q, k, v), (their_q, their_k, their_v) = image.query_key_value(block), prefix.query_key_value(block)
+        prefix.advance(block, their_q, their_k, their_v, causal)
+        image.advance(block, q, b.stack(k, their_k), b.stack(v, their_v), visible)
+    scale = linear(layers, "norm_out.linear", image.time, config.width)
+    y = linear(layers, "proj_out", b.ada_norm(image.x, EPSILON, scale, centred=True), config.channels)
+    return b.finish(y=as_grid(y, columns))
+
+
+def _prefix(layers: Layers, config: QwenImageConfig, batch: int, segments: Sequence[int]) -> Value:
+    b, own = layers.builder, layers / "txt_in"
+    text = b.affine(b.input("text", (batch, sum(segments[::2]), 1, config.text_width), "job"), STATE_SCALE)
+    gain = own.weight("text_norm.weight", config.text_width) + from_array(
+        np.ones(1)
+    )  # it is stored as an offset from 1
+    text = b.activation(linear(own, "in_layer", b.ada_norm(text, EPSILON, gain=gain), config.width), "gelu_tanh")
+    sources = [projected(own, "out_layer", text, config.width)]
+    if references := sum(segments[1::2]):
+        sources.append(
+            linear(layers, "img_in", b.input("references", (1, references, 1, config.channels), "job"), config.width)
+        )
+    return b.stack(*(b.rows(sources[i % 2], sum(segments[i % 2 : i : 2]), count) for i, count in enumerate(segments)))

@@ -1,0 +1,61 @@
+"""A loaded Z-Image."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+
+from sdnet.families.dit.model import DitModel, Text, euler, padded
+from sdnet.families.interface import DENOISER, Canvas, Moment
+from sdnet.families.z_image.network import ALIASES, MULTIPLE, ZImageConfig, z_image_graph
+from sdnet.networks.transformer import axial_table, grid, time_waves
+from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.sampling import Flow
+from sdnet_proto.ops import visible_keys
+
+TURBO_SHIFT = 3.0
+
+
+class ZImageModel(DitModel[ZImageConfig]):
+    aliases, token_multiple = ALIASES, MULTIPLE
+    presets: ClassVar = {"turbo": euler(8, 1), "base": euler(50, 5)}
+
+    @staticmethod
+    def states(layers: int) -> tuple[int, ...]:
+        return (layers - 1,)
+
+    @property
+    def is_base(self) -> bool:
+        return self.setting("shift", TURBO_SHIFT) > TURBO_SHIFT
+
+    def flow(self, tokens: int, steps: int) -> Flow:
+        return Flow(self.setting("shift", TURBO_SHIFT))
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        config, (rows, columns) = self.denoiser.config, self.space.cells((canvas.width, canvas.height))
+        tokens, lengths, patches = encoded["text"].shape[1], encoded["lengths"], rows * columns // 4
+        ends = [padded(length, MULTIPLE) for length in lengths]
+        padding = (np.arange(tokens) >= lengths[:, None])[..., None, None]
+
+        def angles(end: int) -> np.ndarray:
+            picture = grid(end + 1, range(rows // 2), range(columns // 2))
+            places = [picture, np.zeros((-patches % MULTIPLE, 3)), grid(range(1, tokens + 1), 0, 0)]
+            return axial_table(np.concatenate(places), config.axes, config.base)
+
+        return {
+            "text": np.where(padding, np.float32(0), encoded["text"]),
+            "padding": padding.astype(np.float32),
+            "ones": np.ones((1, -patches % MULTIPLE, 1, 1), np.float32),
+            "angles": np.concatenate([angles(end) for end in dict.fromkeys(ends)]),
+            "visible_text": visible_keys(np.array(ends)[:, None]),
+            "visible": visible_keys(np.array(ends)[:, None] + padded(patches, MULTIPLE)),
+        }
+
+    def step(self, text: Text, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
+        sizes = rows, columns, text.batch, self.text_rows(text), self.is_uneven(text)
+        return [Run(DENOISER, Blueprint(z_image_graph, (self.denoiser, *sizes)))]
+
+    def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
+        return {"latent": x, "time": time_waves(1 - moment.sigma)}

@@ -1,0 +1,99 @@
+"""What the diffusion transformers and their language model are all made of.
+
+A block's layers are q, k, v and out, with q_norm and k_norm; and gate, up and down.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from sdnet.networks.layers import Layers
+from sdnet_proto.graph import Value
+
+TIME_WIDTH = 256
+STREAM_HEADROOM = 16  # diffusers clamps the denoisers' residual streams in f16
+
+
+def linear(layers: Layers, name: str, x: Value, channels: int) -> Value:
+    return layers.linear(name, x, channels, bias=False)
+
+
+def rms_norm(layers: Layers, name: str, x: Value, epsilon: float, *scale: Value) -> Value:
+    return layers.builder.ada_norm(x, epsilon, *scale, gain=layers.weight(f"{name}.weight", x.shape.c))
+
+
+def rotated(layers: Layers, name: str, x: Value, angles: Value, epsilon: float, halves: bool = False) -> Value:
+    """Queries or keys, with each head normed."""
+    return layers.builder.rotary(x, angles, layers.weight(f"{name}_norm.weight", angles.shape.c), epsilon, halves)
+
+
+def query_key_value(layers: Layers, x: Value, angles: Value, epsilon: float) -> tuple[Value, Value, Value]:
+    q, k = (rotated(layers, name, linear(layers, name, x, x.shape.c), angles, epsilon) for name in "qk")
+    return q, k, linear(layers, "v", x, x.shape.c)
+
+
+def projected(layers: Layers, name: str, x: Value, channels: int, headroom: float = 1) -> Value:
+    """The last layer of attention or of a feed-forward network, which is where f16 overflows."""
+    return linear(layers, name, layers.builder.headroom(x, headroom), channels)
+
+
+def swiglu(layers: Layers, x: Value, hidden: int) -> Value:
+    return layers.builder.swiglu(linear(layers, "gate", x, hidden), linear(layers, "up", x, hidden))
+
+
+def feed_forward(layers: Layers, x: Value, hidden: int, headroom: float = 1) -> Value:
+    return projected(layers, "down", swiglu(layers, x, hidden), x.shape.c, headroom)
+
+
+class Modulation(NamedTuple):
+    """FLUX's: what the time does to a block's input, and to its output."""
+
+    shift: Value
+    scale: Value
+    gate: Value
+
+    def normed(self, x: Value) -> Value:
+        return x.builder.ada_norm(x, 1e-6, self.scale, self.shift, centred=True)
+
+
+def modulation(layers: Layers, time: Value) -> Modulation:
+    return Modulation(*(linear(layers, name, time, time.shape.c) for name in Modulation._fields))
+
+
+def final_layer(layers: Layers, x: Value, time: Value, channels: int) -> Value:
+    scale, shift = (linear(layers, name, time, x.shape.c) for name in ("scale", "shift"))
+    return linear(layers, "linear", layers.builder.ada_norm(x, 1e-6, scale, shift, centred=True), channels)
+
+
+def time_embedding(layers: Layers, waves: Value, width: int) -> Value:
+    return linear(layers, "out_layer", layers.silu(linear(layers, "in_layer", waves, width)), width)
+
+
+def time_waves(time: float) -> np.ndarray:
+    """The input of `time_embedding`, for a time from 0 to 1."""
+    return angle_table(1000 * time * frequencies(TIME_WIDTH, 10000)[None])
+
+
+def frequencies(channels: int, base: float) -> np.ndarray:
+    return base ** -(np.arange(0, channels, 2) / channels)
+
+
+def angle_table(angles: np.ndarray) -> np.ndarray:
+    """From (tokens, pairs) to the table that `Builder.rotary` reads."""
+    return np.concatenate([np.cos(angles), np.sin(angles)], -1, dtype=np.float32)[None, :, None]
+
+
+def axial_table(places: np.ndarray, axes: Sequence[int], base: float) -> np.ndarray:
+    """`places` is (tokens, axes), and each axis turns so many of a head's channels."""
+    return angle_table(
+        np.hstack([np.outer(places[:, i], frequencies(channels, base)) for i, channels in enumerate(axes)])
+    )
+
+
+def grid(*axes: ArrayLike) -> np.ndarray:
+    """Every combination of places on the axes, the last changing fastest."""
+    return np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(-1, len(axes))

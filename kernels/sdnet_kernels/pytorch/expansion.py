@@ -1,0 +1,147 @@
+"""From a quantised matrix to a plain one, with torch's own operations and no allocation.
+
+Every block type is `codes * step + least`, with a step and a minimum for each run of 16 or 32 values.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from sdnet_kernels.backend import Launch, Layout, Region, Task, aligned
+from sdnet_kernels.expanding import Expander, code_bytes
+from sdnet_kernels.pytorch import layouts
+from sdnet_kernels.pytorch.blocks import length, spans
+from sdnet_kernels.pytorch.variant import launches_of
+from sdnet_kernels.pytorch.views import TORCH_TYPE, Parts, carve, front, parts_bytes, view
+from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.quants import BLOCK_TYPES, QUANTS
+
+Tensor = torch.Tensor
+
+
+def quantised_parts(region: Region, weight: HostTensor) -> list[tuple[Tensor, np.ndarray]]:
+    """Where a quantised matrix's bytes go."""
+    data, start = region.buffer.data[region.offset :], aligned(weight.data.nbytes)
+    parts = ((0, weight.data), (start, weight.row_scales()))
+    return [(data[at : at + values.nbytes], values.reshape(-1).view(np.uint8)) for at, values in parts]
+
+
+def _unpack(packed: Tensor, width: int, bits: int, out: Tensor) -> Tensor:
+    """Each `width` bytes hold several runs of `width` values, the first in the lowest bits."""
+    packed, fields = packed.unflatten(1, (-1, width)), out.view(len(out), -1, 8 // bits, width)
+    for field in range(8 // bits):
+        torch.bitwise_right_shift(packed, field * bits, out=fields[:, :, field])
+    return out.bitwise_and_((1 << bits) - 1)
+
+
+class _Blocks:
+    """Some blocks of one type, as (count, bytes), and the room to decode them in."""
+
+    def __init__(self, blocks: Tensor, dtype: str, scratch: dict[str, Tensor]) -> None:
+        self.bytes, self._dtype, self._scratch = blocks, dtype, scratch
+
+    def _room(self, name: str, width: int) -> Tensor:
+        return front(self._scratch[name], (len(self.bytes), width))
+
+    def half(self, offset: int, name: str) -> Tensor:
+        return self._room(name, 1).copy_(self.bytes[:, offset : offset + 2].view(torch.float16))
+
+    def codes(self, name: str, start: int, count: int, width: int, bits: int) -> Tensor:
+        return _unpack(self.bytes[:, start : start + count], width, bits, self._room(name, count * 8 // bits))
+
+    def joined(self, low: tuple[int, int, int, int], high: tuple[int, int, int, int]) -> Tensor:
+        return self.codes("codes", *low).add_(self.codes("more", *high), alpha=1 << low[-1])
+
+    def times(self, numbers: Tensor, offset: int, name: str) -> Tensor:
+        return self._room(name, numbers.shape[1]).copy_(numbers).mul_(self.half(offset, "half"))
+
+    def six_bit(self, start: int, shift: int, offset: int, name: str) -> Tensor:
+        """Q4_K's eight scales or minimums. The last four lie in the others' spare bits and in shared bytes."""
+        numbers, own = self._room("more", 8), self.bytes[:, start : start + 4]
+        torch.bitwise_right_shift(self.bytes[:, 12:16], shift, out=numbers[:, 4:]).bitwise_and_(15)
+        numbers[:, 4:].add_(torch.bitwise_right_shift(own, 6, out=self._room("codes", 4)), alpha=16)
+        torch.bitwise_and(own, 63, out=numbers[:, :4])
+        return self.times(numbers, offset, name)
+
+    def parts(self) -> tuple[Tensor, int, Tensor, Tensor | None]:
+        """The codes, the code of zero, the steps and the minimums."""
+        match self._dtype:
+            case "q4_0":
+                return self.codes("codes", 2, 16, 16, 4), 8, self.half(0, "step"), None
+            case "q4_1":
+                return self.codes("codes", 4, 16, 16, 4), 0, self.half(0, "step"), self.half(2, "least")
+            case "q5_0":
+                return self.joined((6, 16, 16, 4), (2, 4, 1, 1)), 16, self.half(0, "step"), None
+            case "q5_1":
+                return self.joined((8, 16, 16, 4), (4, 4, 1, 1)), 0, self.half(0, "step"), self.half(2, "least")
+            case "q8_0":
+                return self.bytes[:, 2:].view(torch.int8), 0, self.half(0, "step"), None
+            case "q2_k":
+                numbers = self.codes("more", 0, 16, 16, 4)
+                step, least = self.times(numbers[:, :16], 80, "step"), self.times(numbers[:, 16:], 82, "least")
+                return self.codes("codes", 16, 64, 32, 2), 0, step, least.neg_()
+            case "q3_k":
+                step = self.times(self.joined((96, 8, 8, 4), (104, 4, 4, 2)).view(torch.int8).sub_(32), 108, "step")
+                return self.joined((32, 64, 32, 2), (0, 32, 32, 1)), 4, step, None
+            case "q6_k":
+                step = self.times(self.bytes[:, 192:208].view(torch.int8), 208, "step")
+                return self.joined((0, 128, 64, 4), (128, 64, 32, 2)), 32, step, None
+        step, least = self.six_bit(4, 0, 0, "step"), self.six_bit(8, 4, 2, "least").neg_()
+        if self._dtype == "q4_k":
+            return self.codes("codes", 16, 128, 32, 4), 0, step, least
+        return self.joined((48, 128, 32, 4), (16, 32, 32, 1)), 0, step, least
+
+
+def _expand(data: Tensor, dtype: str, scales: Tensor, out: Tensor, scratch: dict[str, Tensor]) -> None:
+    values = out if out.dtype == torch.float32 else front(scratch["values"], out.shape)
+    if dtype in BLOCK_TYPES:
+        codes, zero, step, least = _Blocks(data.view(-1, QUANTS[dtype].nbytes), dtype, scratch).parts()
+        values.view(codes.shape).copy_(codes.view(torch.int8).sub_(zero) if zero else codes)
+        runs = values.view(*step.shape, -1).mul_(step[..., None])
+        if least is not None:
+            runs.add_(least[..., None])
+    else:
+        values.copy_(data.view(TORCH_TYPE[dtype]).view(out.shape))
+    values.mul_(scales)
+    if values is not out:
+        out.copy_(values)
+
+
+class TorchExpander(Expander):
+    def __init__(self, block_values: int) -> None:
+        self._block_values = block_values  # expanded at a time
+
+    def writes(self, layout: Layout) -> bool:
+        return layout.name == layouts.FILTERS
+
+    def _spans(self, task: Task) -> list[slice]:
+        rows, columns = task.weights[0][:2]
+        return spans(rows, self._block_values // columns)
+
+    def _scratch(self, task: Task) -> Parts:
+        count = length(self._spans(task)[0]) * task.weights[0][1]
+        coded = count * (task.precision.weights in BLOCK_TYPES)
+        return {
+            "values": ("f32", count * (task.precision.activations != "f32")),
+            **dict.fromkeys(("codes", "more"), ("u8", coded)),
+            **dict.fromkeys(("step", "least", "half"), ("f32", coded // 16)),
+        }
+
+    def scratch_bytes(self, task: Task) -> int:
+        return parts_bytes(self._scratch(task))
+
+    def bind(
+        self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
+    ) -> list[Launch]:
+        dims, dtype = task.weights[0], task.precision.weights
+        nbytes, room = code_bytes(dims, dtype), carve(scratch, self._scratch(task))
+        data, out = view(source, "u8", (dims[0], nbytes // dims[0])), view(target, layout.dtype, dims[:2])
+        scales = view(Region(source.buffer, source.offset + aligned(nbytes), 0), "f32", (dims[0], 1))
+        steps: list[Callable[[], object]] = [
+            partial(_expand, data[rows], dtype, scales[rows], out[rows], room) for rows in self._spans(task)
+        ]
+        return launches_of(steps, pieces)

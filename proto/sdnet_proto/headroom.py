@@ -1,0 +1,56 @@
+"""Keeps f16 from overflowing: values that a network has marked are held scaled down until a norm undoes the scale."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import cache
+
+from sdnet_proto import ops
+from sdnet_proto.graph import Graph, Node
+from sdnet_proto.program import Program, Writer
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Headroom
+
+# How many times its marks' own factors a graph is given. Each further one is tried after an overflow.
+STRETCHES = (1, 8, 64, 512)
+
+
+def is_marked(graph: Graph) -> bool:
+    return "op:Headroom" in graph.needs
+
+
+def with_headroom(program: Program, stretch: int) -> Program:
+    """The same result. A `stretch` of 0 scales nothing, for types that have the range."""
+    writer = Writer()
+    held: list[tuple[int, float]] = []  # for each node: where it went, and what is stored over its true value
+
+    @cache
+    def at_scale(source: int, wanted: float) -> int:
+        position, scale = held[source]
+        module = writer.nodes[position].module
+        return position if scale == wanted else writer.apply(ops.Affine(wanted / scale), [position], module)
+
+    def rewritten(node: Node) -> tuple[int, float]:
+        scales = [held[source][1] for source in node.inputs]
+        wanted, result = [1.0] * len(scales), 1.0
+        match node.op:
+            case Headroom(factor):
+                scale = min(scales[0], 1 / (factor * stretch)) if stretch else scales[0]
+                return at_scale(node.inputs[0], scale), scale
+            case ops.Affine(factor, 0.0) if stretch and 2**-8 <= factor <= 2**8:
+                return held[node.inputs[0]][0], scales[0] / factor
+            case AdaNorm(epsilon) | ops.LayerNorm(epsilon) if 0 < epsilon * scales[0] ** 2 < 1:
+                wanted[0], node = scales[0], replace(node, op=replace(node.op, epsilon=epsilon * scales[0] ** 2))
+            case ops.Conv2d() if scales[0] != 1:
+                wanted[0] = result = scales[0]
+                node = replace(node, weights=(node.weights[0], *(bias.scale(result) for bias in node.weights[1:])))
+            case ops.Add() | ops.Concat() | ops.Rows() | ops.Slice() | ops.Rearrange() | ops.Repeat():
+                wanted = [result := min(scales)] * len(scales)
+            case GatedAdd():  # the gate takes up the difference, since it is small
+                result = min(scales[:2])
+                wanted = [result, scales[1], result / scales[1]]
+        return writer.add(replace(node, inputs=tuple(map(at_scale, node.inputs, wanted)))), result
+
+    for node in program.nodes:
+        held.append(rewritten(node))
+    outputs = program.outputs_at({position: at_scale(position, 1.0) for position in sorted(program.results)})
+    return Program(writer.nodes, outputs)

@@ -1,0 +1,93 @@
+"""The types that a matrix keeps on the device. Each row is whole blocks, so rows are taken and joined as bytes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+_VALUES_AT_ONCE = 1 << 18
+
+
+class Quant(NamedTuple):
+    values: int  # in a block
+    nbytes: int
+    # By their offset, the f16 fields of a block, each with a value that centres a block of random bytes on zero.
+    halves: Mapping[int, float] = {}
+
+
+# The block types are ggml's, byte for byte.
+QUANTS = {
+    "q4_0": Quant(32, 18, {0: 1}),
+    "q4_1": Quant(32, 20, {0: 1, 2: -7.5}),
+    "q5_0": Quant(32, 22, {0: 1}),
+    "q5_1": Quant(32, 24, {0: 1, 2: -15.5}),
+    "q8_0": Quant(32, 34, {0: 1}),
+    "q2_k": Quant(256, 84, {80: 1, 82: 1.5}),
+    "q3_k": Quant(256, 110, {108: 1}),
+    "q4_k": Quant(256, 144, {0: 1, 2: 7.5}),
+    "q5_k": Quant(256, 176, {0: 1, 2: 15.5}),
+    "q6_k": Quant(256, 210, {208: 1}),
+    "i8": Quant(1, 1),
+    "f8e4m3": Quant(1, 1),
+    "f8e5m2": Quant(1, 1),
+}
+BLOCK_TYPES = tuple(name for name, quant in QUANTS.items() if quant.values > 1)
+
+
+def is_matrix(shape: tuple[int, ...]) -> bool:
+    """A linear layer's weight, which may be written as a 1x1 convolution's."""
+    return len(shape) > 1 and math.prod(shape[2:]) == 1
+
+
+def can_hold(dtype: str, shape: tuple[int, ...]) -> bool:
+    return dtype in QUANTS and is_matrix(shape) and shape[1] % QUANTS[dtype].values == 0
+
+
+def row_bytes(dtype: str, columns: int) -> int:
+    return columns // QUANTS[dtype].values * QUANTS[dtype].nbytes
+
+
+def dequantise(data: np.ndarray, dtype: str) -> np.ndarray:
+    """Flat f32 values from bytes. It takes any type that the gguf package reads."""
+    if dtype == "i8":
+        return data.view(np.int8).astype(np.float32).reshape(-1)
+    if dtype.startswith("f8"):
+        return _fp8_table(dtype)[data].reshape(-1)
+    import gguf  # slow to import, and most work never needs it
+
+    kind = gguf.GGMLQuantizationType[dtype.upper()]
+    count, nbytes = gguf.GGML_QUANT_SIZES[kind]
+    blocks, step = data.reshape(-1, nbytes), _VALUES_AT_ONCE // count
+    values = np.empty((len(blocks), count), np.float32)
+    with np.errstate(all="ignore"):
+        for start in range(0, len(blocks), step):  # as one long row, for the package loops over rows
+            some = slice(start, start + step)
+            values[some] = gguf.dequantize(blocks[some].reshape(1, -1), kind).reshape(-1, count)
+    return values.reshape(-1)
+
+
+@cache
+def _fp8_table(dtype: str) -> np.ndarray:
+    bits = np.arange(256)
+    if dtype == "f8e5m2":  # the top byte of a half
+        return (bits << 8).astype(np.uint16).view(np.float16).astype(np.float32)
+    exponent, mantissa = (bits >> 3) & 15, (bits & 7) / 8
+    magnitude = np.where(exponent == 0, mantissa * 2.0**-6, (1 + mantissa) * 2.0 ** (exponent - 7))
+    magnitude[(bits & 127) == 127] = np.nan
+    return np.where(bits & 128, -magnitude, magnitude).astype(np.float32)
+
+
+def random_blocks(dtype: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes and the values of a prime number of blocks, to be repeated. No row then meets the same ones again."""
+    quant = QUANTS[dtype]
+    data = np.random.default_rng(seed).integers(0, 256, ({1: 65521, 32: 2039}.get(quant.values, 251), quant.nbytes))
+    blocks = data.astype(np.uint8)
+    if dtype.startswith("f8"):
+        blocks &= 0xBF  # which keeps it finite
+    for offset, value in quant.halves.items():
+        blocks[:, offset : offset + 2] = np.array([value], "<f2").view(np.uint8)
+    return blocks.reshape(-1), dequantise(blocks, dtype)

@@ -1,0 +1,196 @@
+"""Whole pictures from small random transformers, against diffusers' own pipelines."""
+
+from functools import cache
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+from PIL import Image
+
+from sdnet import Options
+from sdnet.pipeline import Events, options_from_picture
+from sdnet.sampling import SAMPLERS
+from sdnet.families.qwen_image import model as qwen_image
+from support import small_transformers
+from support.pixels import psnr
+from support.small_models import draw, save
+from support.small_transformers import FAMILIES, changed, state, write_files
+
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
+
+PROMPT = 'a (lighthouse:1.3) at [dusk] # {"sign": "Café 灯台"} BREAK'
+LONG = "blurry, " * 45
+WIDTH, HEIGHT, STEPS, SEED, AGREES = 96, 64, 3, 7, 70
+REFERENCE_SIDE = 96
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return cache(lambda family: small_transformers.write_folder(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(autouse=True)
+def small_references(monkeypatch):
+    monkeypatch.setattr(qwen_image, "REFERENCE_SIDE", REFERENCE_SIDE)
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def generate(pipeline, folder):
+    base = {"prompt": PROMPT, "width": WIDTH, "height": HEIGHT, "steps": STEPS, "seed": SEED, "rng": "cpu"}
+    base |= {"type": "f32", "place": "desk"}
+
+    def drawn(family, events=None, **changes):
+        model = {} if "diffusion_model" in changes else {"model": folder(family)}
+        return pipeline.generate(Options(**base | model | changes), events)
+
+    return drawn
+
+
+@pytest.fixture(scope="module")
+def ours(generate):
+    return lambda family, **changes: generate(family, **changes).image
+
+
+def theirs(family, **call):
+    call = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": STEPS} | call
+    call |= {"output_resolution": REFERENCE_SIDE} if family == "qwen-image" else {}
+    return small_transformers.reference(family, PROMPT, seed=SEED, **call)
+
+
+def blotches(seed, size=(WIDTH, HEIGHT)):
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_text_to_picture(ours, family):
+    expected = theirs(family)
+    assert psnr(ours(family), expected) >= AGREES
+    assert psnr(ours(family, place="phone,vae=desk"), expected) >= AGREES
+    assert psnr(ours(family, prompt="a boat"), expected) < AGREES - 10
+
+
+@pytest.mark.parametrize("family", ["klein", "z-image", "flux3-base", "qwen-image"])
+def test_guidance_with_prompts_of_uneven_length(ours, family):
+    negative = "" if family == "klein" else LONG  # diffusers gives klein no other
+    expected = theirs(family, guidance=3, negative=negative)
+    assert psnr(ours(family, cfg_scale=3, negative_prompt=negative), expected) >= AGREES
+    assert psnr(ours(family, cfg_scale=3, negative_prompt=negative, place="desk,unet=desk+phone"), expected) >= AGREES
+
+
+@pytest.mark.parametrize("family", ["klein", "flux3", "qwen-image"])
+def test_references(ours, family):
+    references = [blotches(1, (128, 64)), blotches(2, (64, 96))]
+    expected = theirs(family, references=references)
+    assert psnr(ours(family, ref_image=references), expected) >= AGREES
+    assert psnr(ours(family, ref_image=references[::-1]), expected) < AGREES - 10
+
+
+def test_picture_to_picture(ours, monkeypatch):
+    monkeypatch.setattr(DiagonalGaussianDistribution, "sample", lambda self, generator=None: self.mode())
+    expected = theirs("z-image", references=[blotches(0)], strength=0.6, num_inference_steps=5)
+    assert psnr(ours("z-image", init_img=blotches(0), strength=0.6, steps=5), expected) >= AGREES
+
+
+class Previews(Events):
+    def __init__(self):
+        self.seen = []
+
+    def step(self, step):
+        self.seen.append(step.preview())
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_inpainting_hires_fix_previews_and_drawing_again(pipeline, generate, family, tmp_path):
+    mask, previews = Image.new("L", (WIDTH, HEIGHT)), Previews()
+    mask.paste(255, (32, 0, 64, 32))
+    painted = np.asarray(generate(family, init_img=blotches(0), mask=mask).image.convert("RGB"))
+    assert np.array_equal((painted != np.asarray(blotches(0))).any(-1)[:, 64:], np.zeros((HEIGHT, 32), bool))
+    assert psnr(Image.fromarray(painted), blotches(0)) < 30
+
+    references = [] if family == "z-image" else [blotches(1)]
+    result = generate(family, previews, hires=True, ref_image=references, output=tmp_path / "a.png")
+    assert result.image.size == (2 * WIDTH, 2 * HEIGHT)
+    assert len(previews.seen) == 2 * STEPS and np.asarray(previews.seen[-1]).std() > 1
+    again = pipeline.generate(options_from_picture(tmp_path / "a.png", {"place": "desk"}))
+    assert again.image.tobytes() == result.image.tobytes()
+
+
+def test_every_sampler_leads_to_a_picture(ours):
+    """Those that add no noise solve one equation, so they must come close to each other."""
+    exact = ours("z-image", steps=24, sampling_method="heun")
+    for name, sampler in SAMPLERS.items():
+        drawn = ours("z-image", steps=12, sampling_method=name, scheduler="flow")
+        assert psnr(drawn, exact) > 25 or ((sampler.eta or name == "lcm") and np.asarray(drawn).std() > 5), name
+
+
+def lora_factors(family):
+    """diffusers' names. The queries, keys and values are apart."""
+    matrices = {name: value.shape for name, value in state(family, "transformer").items() if value.ndim == 2}
+    return {
+        name.removesuffix(".weight"): (draw(f"{name} up", (rows, 4)) / 2, draw(f"{name} down", (4, columns)))
+        for name, (rows, columns) in matrices.items()
+        if name.endswith(".weight")
+    }
+
+
+def rounded(value, kind):
+    kind = gguf.GGMLQuantizationType[kind]
+    fits = value.ndim == 2 and value.shape[1] % 32 == 0
+    return torch.tensor(gguf.dequantize(gguf.quantize(value.numpy(), kind), kind)) if fits else value
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
+    files, factors = write_files(tmp_path, family, "Q4_0"), lora_factors(family)
+    halves = {"A": 1, "B": 0}
+    lora = {f"transformer.{n}.lora_{half}.weight": pair[i] for n, pair in factors.items() for half, i in halves.items()}
+
+    def merged(name, value):
+        up, down = factors.get(name.removesuffix(".weight"), (np.zeros((1, 1)),) * 2)
+        return rounded(value, "Q4_0") + torch.tensor(0.5 * up.astype(np.float32) @ down).squeeze().float()
+
+    replaced = {
+        "transformer": changed(family, "transformer", merged),
+        "text_encoder": changed(family, "text_encoder", lambda _, value: rounded(value, "Q4_0")),
+    }
+    if family == "qwen-image":  # a single file does not hold its latents' statistics
+        files["vae"] = small_transformers.write_folder(tmp_path / "folder", family) / "vae"
+    if family in ("flux3", "qwen-image"):  # nor these small encoders' rotary sections
+        replaced.pop("text_encoder")
+        files["llm"] = small_transformers.write_folder(tmp_path / "folder", family) / "text_encoder"
+    expected, weight = theirs(family, replaced=replaced), [(save(tmp_path / "style.safetensors", lora), 0.5)]
+    for place in ("desk", "phone,vae=desk"):
+        assert psnr(generate(family, **files, lora=weight, place=place).image, expected) >= AGREES
+    assert psnr(generate(family, **files).image, expected) < 40
+
+
+def test_type_quantises_a_plain_file(generate):
+    plain, quantised = generate("klein"), generate("klein", type="q8_0")
+    assert 25 < psnr(quantised.image, plain.image) < AGREES
+
+
+class Decisions(Events):
+    def __init__(self):
+        self.said = []
+
+    def decision(self, worker, text, warning=False):
+        self.said.append(text)
+
+
+@pytest.mark.parametrize(("factor", "rescaled"), [(2**9, False), (2**13, True)])
+def test_values_beyond_the_range_of_f16_are_scaled_and_stay_in_f16(generate, tmp_path, factor, rescaled):
+    """As in the published Z-Image, the feed-forward network's product and output overflow."""
+    large = {
+        name: value * np.float16(factor if ".w2." in name or ".w3." in name else 1)
+        for name, value in state("z-image", "transformer").items()
+    }
+    files = write_files(tmp_path, "z-image") | {"diffusion_model": save(tmp_path / "large.safetensors", large)}
+    decisions = Decisions()
+    half = generate("z-image", decisions, **files, type="f16", place="desk,unet=phone").image
+    assert psnr(half, generate("z-image", **files).image) > 45
+    assert not any("now runs in" in text for text in decisions.said)
+    assert any("scaled further down" in text for text in decisions.said) == rescaled
