@@ -45,8 +45,8 @@ def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tu
     for quant in QUANTS:  # the products are those above, so one is enough to try each type's expansion
         x, y = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64)
         task = Task(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, Precision(backend.preferred_dtypes[0], quant))
-        variant = backend.variants(task)[0]
-        trials.setdefault(variant.name, []).append((variant, task))
+        for variant in backend.variants(task)[:1]:
+            trials.setdefault(variant.name, []).append((variant, task))
     for name, pairs in trials.items():
         problem = None
         for variant, task in pairs:

@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
 from sdnet_kernels.devices import list_devices, open_backend
-from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, Moments
 from sdnet_proto.ops import Shape

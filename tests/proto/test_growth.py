@@ -44,8 +44,8 @@ def test_an_added_argument_needs_a_new_worker_only_where_it_is_used(monkeypatch)
 
 
 def test_an_unknown_kind_of_weight_asks_for_an_upgrade_and_names_its_worker():
-    definition = messages.Definition(weights=[{"kind": "stored", "dtype": "q4_0", "shape": [32]}])
-    with pytest.raises(Unsupported, match="q4_0") as refusal:
+    definition = messages.Definition(weights=[{"kind": "stored", "dtype": "iq9_z", "shape": [32]}])
+    with pytest.raises(Unsupported, match="iq9_z") as refusal:
         decode_graph(definition.SerializeToString())
     arrived = from_failure(to_failure(refusal.value), "phone")
     assert (type(arrived), arrived.worker) == (Unsupported, "phone")

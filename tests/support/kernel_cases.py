@@ -115,7 +115,9 @@ def cases(precision):
 def quantised_task(quant, dtype, rows=37):
     """With sides that fill no tile, as far as the type's blocks allow."""
     depth = {1: 75, 32: 96}.get(QUANTS[quant].values, 512)
-    return make_task(*_conv((1, rows, 1, depth), 43, 1, extra=[(1, rows, 1, 43)], residual=True), Precision(dtype, quant))
+    return make_task(
+        *_conv((1, rows, 1, depth), 43, 1, extra=[(1, rows, 1, 43)], residual=True), Precision(dtype, quant)
+    )
 
 
 def quantised_matrix(quant, dims, rng):

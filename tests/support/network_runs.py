@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from sdnet import networks
-from sdnet.families import Canvas, Prompts
+from sdnet.families import Canvas, Moment, Prompts
 from sdnet.planning.rewrites import joined
 from sdnet_proto.graph import Builder
 from support.torch_oracle import run_graph
@@ -67,7 +67,7 @@ class GuidedStep:
             latent[..., 4:] if model.inpainting else None,
         )
         inputs = model.condition(encoded, Canvas(*self.size[::-1], hints, inpaint))
-        inputs |= model.step_inputs(latent, 1.0, dict(enumerate(strength for _, strength in controls)))
+        inputs |= model.step_inputs(latent, Moment(1.0, 0.0, dict(enumerate(strength for _, strength in controls))))
         inputs |= {"latent": latent[..., :4], "time": model.unet.time_input(self.timestep)}
         return planar(torch.tensor(run_graph(joined(runs, halved=False), inputs)["y"]))
 

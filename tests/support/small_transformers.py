@@ -141,7 +141,9 @@ def write_folder(folder, family):
 
 
 def state(family, part):
-    return {name: value.half().numpy() for name, value in parts(family)[part].state_dict().items() if "lm_head" not in name}
+    return {
+        name: value.half().numpy() for name, value in parts(family)[part].state_dict().items() if "lm_head" not in name
+    }
 
 
 def write_files(folder, family, kind="F16"):

@@ -42,7 +42,14 @@ def trials(backend):
     runtime = backend.runtime
     simple = [task for task in CASES.values() if not isinstance(task.op, FusedConv | FusedAttention)]
     if runtime.traits.kind == "cpu":
-        for task in (CONV, CASES["conv-odd"], attention(19, 19, 11, True), NORM, CASES["layer-norm-odd"], limited(5, 19)):
+        for task in (
+            CONV,
+            CASES["conv-odd"],
+            attention(19, 19, 11, True),
+            NORM,
+            CASES["layer-norm-odd"],
+            limited(5, 19),
+        ):
             yield from ((task, variant) for variant in backend.variants(task))
     elif runtime.traits.kind == "phone":
         yield from ((task, backend.variants(task)[0]) for task in (NORM, *simple) if task.output.size < 2000)

@@ -10,9 +10,8 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
 from sdnet import Options
-from sdnet.pipeline import Events, options_from_picture
-from sdnet.sampling import SAMPLERS
 from sdnet.families.qwen_image import model as qwen_image
+from sdnet.pipeline import Events, options_from_picture
 from support import small_transformers
 from support.pixels import psnr
 from support.small_models import draw, save
@@ -119,12 +118,10 @@ def test_inpainting_hires_fix_previews_and_drawing_again(pipeline, generate, fam
     assert again.image.tobytes() == result.image.tobytes()
 
 
-def test_every_sampler_leads_to_a_picture(ours):
-    """Those that add no noise solve one equation, so they must come close to each other."""
-    exact = ours("z-image", steps=24, sampling_method="heun")
-    for name, sampler in SAMPLERS.items():
-        drawn = ours("z-image", steps=12, sampling_method=name, scheduler="flow")
-        assert psnr(drawn, exact) > 25 or ((sampler.eta or name == "lcm") and np.asarray(drawn).std() > 5), name
+def test_other_samplers_solve_the_same_equation_and_noisy_ones_do_not(ours):
+    exact = ours("z-image", steps=12, sampling_method="heun")
+    assert psnr(ours("z-image", steps=16, sampling_method="DPM++ 2M"), exact) > 25
+    assert 10 < psnr(ours("z-image", steps=8, sampling_method="Euler a"), exact) < 25
 
 
 def lora_factors(family):

@@ -176,8 +176,8 @@ def named_parts(index: Settings) -> set[str]:
 
 def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None) -> list[str]:
     unread = INDEX in files and not (folder and (folder / INDEX).is_file())
-    if unread and any(file.startswith("transformer/") for file in files):
-        return [INDEX]  # many families have the same folders
+    if unread and {"transformer", "text_encoder_3"} & {file.partition("/")[0] for file in files} == {"transformer"}:
+        return [INDEX]  # many families have the same folders, though only SD 3 has three encoders
     index = read_settings(folder / INDEX) if folder and INDEX in files else {}
     parts = parts_of({file.partition("/")[0] for file in files if "/" in file}, index if INDEX in files else None)
     if not parts:

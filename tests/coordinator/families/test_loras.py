@@ -278,7 +278,7 @@ def test_another_family_is_refused_naming_both(tmp_path, width, family, base):
         (f"unet.{TO_Q}", 320, None, "sdxl", "SD 1.x or SD 2.x"),
         (f"unet.{TO_Q}", 320, {"ss_base_model_version": "sd_v2_v"}, "sd15", "SD 2.x"),
         ("lora_unet_middle_block_1_transformer_blocks_9_attn1_to_q", 1280, None, "sd15", "SDXL"),
-        ("transformer.transformer_blocks.3.attn.to_q", 1536, None, "sdxl", "SD3, Flux or another transformer"),
+        ("transformer.transformer_blocks.3.attn.to_q", 1536, None, "sdxl", "SD3, FLUX or another transformer"),
     ],
 )
 def test_the_family_of_a_lora_that_leaves_cross_attention_alone(tmp_path, module, width, metadata, base, made_for):
@@ -293,7 +293,7 @@ def test_other_refusals(sd1, sdxl, tmp_path):
         (small_models.write_lora(tmp_path / "b", sdxl), r"for SDXL, but sd1 is SD 1.x"),
         (
             save(tmp_path / "c", {"lora_unet_double_blocks_0_img_attn_qkv.lora_up.weight": draw("u", (2, 2))}),
-            "for Flux, but",
+            "for FLUX, but",
         ),
         (save(tmp_path / "d", {"lora_unet_nowhere.lora_up.weight": draw("u", (2, 2))}), "nothing in .* applies to sd1"),
     ]:

@@ -101,8 +101,8 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
     ("architecture", "tensors"),
     [
         ("SD3", [f"{UNET}joint_blocks.0.x_block.attn.qkv.weight", "first_stage_model.decoder.conv_in.weight"]),
-        ("Flux", ["double_blocks.0.img_attn.qkv.weight"]),
-        ("Flux", ["single_transformer_blocks.0.proj_mlp.weight", "context_embedder.weight"]),
+        ("FLUX.1", ["double_blocks.0.img_attn.qkv.weight"]),
+        ("FLUX.1", ["single_transformer_blocks.0.proj_mlp.weight", "context_embedder.weight"]),
         ("PixArt", ["adaln_single.linear.weight"]),
         ("Stable Cascade", ["clip_txt_pooled_mapper.weight"]),
         ("Stable Video Diffusion", [f"{UNET}input_blocks.1.0.time_stack.in_layers.0.weight"]),
@@ -161,7 +161,7 @@ def test_unusable_folders(root, tmp_path, refused, file, content, cause):
 
 def test_another_pipeline_is_named(tmp_path, refused):
     (tmp_path / "model_index.json").write_text('{"_class_name": "FluxPipeline"}')
-    with refused("is Flux, an architecture that sdnet lacks"):
+    with refused("is FLUX.1, an architecture that sdnet lacks"):
         load_model(tmp_path)
 
 
@@ -185,7 +185,7 @@ def test_an_autoencoder_for_another_family(root, tmp_path, refused):
         ): "SDXL, by its metadata",
         small_models.write_checkpoint(tmp_path / "b", "sdxl"): "SDXL",
         small_models.write_taesd(tmp_path / "taesdxl"): "SDXL, by its name",
-        save(tmp_path / "ae", vae | {"decoder.conv_in.weight": np.ones((64, 16, 3, 3))}): "SD3 or Flux",
+        save(tmp_path / "ae", vae | {"decoder.conv_in.weight": np.ones((64, 16, 3, 3))}): "SD3, FLUX.1 or Z-Image",
     }.items():
         with refused(f"for {made_for}, but sd1 is SD 1.x"):
             load_model(root / "sd1", vae=path)

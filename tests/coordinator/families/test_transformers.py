@@ -103,7 +103,10 @@ def test_only_what_is_run_is_sent(files):
 
 def test_a_lora_patches_the_rows_of_a_fused_weight_and_the_reverse(files, tmp_path):
     up, down, model = draw("up", (288, 2)), draw("down", (2, 96)), load_model(**files("z-image"))
-    fused = {"lora_unet_layers_1_attention_qkv.lora_up.weight": up, "lora_unet_layers_1_attention_qkv.lora_down.weight": down}
+    fused = {
+        "lora_unet_layers_1_attention_qkv.lora_up.weight": up,
+        "lora_unet_layers_1_attention_qkv.lora_down.weight": down,
+    }
     apart = {
         f"transformer.layers.1.attention.to_{name}.lora_{half}.weight": value
         for name, rows in zip("qkv", np.split(up, 3), strict=True)
@@ -141,7 +144,10 @@ def test_comfyui_files_stay_in_eight_bits_also_under_a_lokr(files, tmp_path, kin
         tensors |= comfy_tensors(name, value, kind) if "blocks" in name and value.ndim == 2 else {name: value}
     save_file(tensors, tmp_path / "comfy.safetensors")
     module = "transformer.single_transformer_blocks.1.attn.to_qkv_mlp_proj"
-    lokr = save(tmp_path / "lokr.safetensors", {f"{module}.lokr_w1": draw("1", (8, 4)), f"{module}.lokr_w2": draw("2", (72, 16))})
+    lokr = save(
+        tmp_path / "lokr.safetensors",
+        {f"{module}.lokr_w1": draw("1", (8, 4)), f"{module}.lokr_w2": draw("2", (72, 16))},
+    )
     options = files("klein", "F16") | {"width": 64, "height": 64, "lora": [(lokr, 1)]}
     plain, narrow = (
         graph_of(prepared(**options | changes).workload.phases[1].runs[0].blueprint)

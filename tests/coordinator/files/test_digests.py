@@ -18,6 +18,7 @@ from sdnet_proto.evaluate import evaluate, local_bytes
 from support.gguf_files import write_gguf
 from support.small_models import draw, save
 
+CONVERTED = "MXFP4"  # a type that workers do not keep
 STATE = {name: draw(name, (8, 32)) for name in "abc"}
 
 
@@ -91,7 +92,7 @@ def test_a_spoiled_record_is_made_again(tmp_path, home, spoil):
 
 
 def test_another_version_is_neither_read_nor_touched(tmp_path, home, monkeypatch):
-    path = write_gguf(tmp_path / "m.gguf", STATE, "Q8_0")
+    path = write_gguf(tmp_path / "m.gguf", STATE, CONVERTED)
     with monkeypatch.context() as newer:
         newer.setattr(digests, "VERSION", 2)
         load(path)
@@ -104,29 +105,30 @@ def test_a_home_that_cannot_be_written_stops_only_conversion(tmp_path, home):
     home.write_text("a file in the way")
     assert len(load(save(tmp_path / "m.safetensors", STATE))[0]) == 3
     with pytest.raises(ModelError, match="SDNET_HOME"):
-        load(write_gguf(tmp_path / "m.gguf", STATE, "Q8_0"))
+        load(write_gguf(tmp_path / "m.gguf", STATE, CONVERTED))
 
 
-def test_converts_once_and_again_if_the_cache_is_deleted(tmp_path, home):
-    path = write_gguf(tmp_path / "m.gguf", STATE, "Q4_0")
+def test_converts_once_and_again_if_the_cache_is_deleted(tmp_path, home, caplog):
+    path = write_gguf(tmp_path / "m.gguf", STATE, CONVERTED)
     weights, reports = load(path)
     assert reports[0][0] == "converting m.gguf"
+    assert caplog.messages == ["3 tensors of m.gguf cannot stay in MXFP4, so they are converted to f16"]
     assert load(path) == (weights, [])
     shutil.rmtree(home / "converted")
     assert load(path) == (weights, reports)
 
 
 def test_conversions_of_changed_and_deleted_files_are_dropped(tmp_path, home):
-    load(write_gguf(tmp_path / "gone.gguf", STATE, "Q4_0"))
-    load(write_gguf(tmp_path / "m.gguf", STATE, "Q4_0"))
+    load(write_gguf(tmp_path / "gone.gguf", STATE, CONVERTED))
+    load(write_gguf(tmp_path / "m.gguf", STATE, CONVERTED))
     (tmp_path / "gone.gguf").unlink()
-    weights, _ = load(write_gguf(tmp_path / "m.gguf", STATE, "Q8_0"))
+    weights, _ = load(write_gguf(tmp_path / "m.gguf", {"d": draw("d", (8, 32))}, CONVERTED))
     assert {file.name for file in home.glob("converted/v1/*/*")} == {weight.digest for weight in weights.values()}
 
 
 def test_conversion_holds_one_tensor_at_a_time(tmp_path):
     state = {str(number): draw(str(number), (256, 256)) for number in range(48)}
-    tensors = open_tensors(write_gguf(tmp_path / "m.gguf", state, "Q8_0")).tensors
+    tensors = open_tensors(write_gguf(tmp_path / "m.gguf", state, CONVERTED)).tensors
     tracemalloc.start()
     digests.to_weights(tensors)
     peak = tracemalloc.get_traced_memory()[1]
@@ -135,7 +137,9 @@ def test_conversion_holds_one_tensor_at_a_time(tmp_path):
 
 
 def test_processes_share_the_work(tmp_path):
-    path = write_gguf(tmp_path / "m.gguf", {str(number): draw(str(number), (64, 64)) for number in range(40)}, "Q8_0")
+    path = write_gguf(
+        tmp_path / "m.gguf", {str(number): draw(str(number), (64, 64)) for number in range(40)}, CONVERTED
+    )
     script = (
         "import pathlib, sys; from sdnet.files import containers, digests; tasks = []; "
         "digests.to_weights(containers.open_tensors(pathlib.Path(sys.argv[1])).tensors, lambda *r: tasks.append(r)); "

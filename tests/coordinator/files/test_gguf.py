@@ -33,7 +33,7 @@ def scratch(tmp_path_factory):
     ],
 )
 def test_types(scratch, monkeypatch, kind, error):
-    monkeypatch.setattr("sdnet.files.tensors._VALUES_AT_ONCE", 160)
+    monkeypatch.setattr("sdnet_proto.quants._VALUES_AT_ONCE", 160)
     kernel = VALUES.reshape(6, 4, 4, 4).astype(np.float16)
     tensors = open_tensors(write_gguf(scratch, {"matrix": VALUES, "kernel": kernel}, kind)).tensors
     assert relative_error(tensors["matrix"].floats(), VALUES) <= error

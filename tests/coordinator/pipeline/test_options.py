@@ -60,7 +60,7 @@ def test_stable_diffusion_cpp_spellings():
     options = read(
         "-M img_gen --schedule karras --clip-skip -1 --backend diffusion=cuda0 --vae-on-cpu --mmap --tae t --type q8_0"
     )
-    assert options == Options(scheduler="karras", place="diffusion=cuda:0,vae=cpu", taesd="t")
+    assert options == Options(scheduler="karras", place="diffusion=cuda:0,vae=cpu", taesd="t", type="q8_0")
     assert flags.cluster_settings(typed("-t -1 --max-memory 1.5G --worker a:1,b:2")) == {
         "addresses": ("a:1", "b:2"),
         "threads": None,

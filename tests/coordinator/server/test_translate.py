@@ -12,8 +12,8 @@ from PIL import Image
 from pydantic import ValidationError
 
 from sdnet import Options, SdnetError
-from sdnet.pictures import encode_picture
 from sdnet.families.interface import Defaults
+from sdnet.pictures import encode_picture
 from sdnet.server.library import Library
 from sdnet.server.schemas import ControlUnit, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
