@@ -9,7 +9,7 @@ import os
 import random
 import statistics
 import sys
-import time
+import timeit
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
@@ -80,9 +80,8 @@ def planning_milliseconds(controlnets):
         )
         for i in range(64)
     ]
-    start = time.perf_counter()
-    plan(asked, devices)
-    return (time.perf_counter() - start) * 1000
+    # The first plan of a workload also builds and counts its graphs.
+    return [round(timeit.timeit(lambda: plan(asked, devices), number=1) * 1000) for _ in range(2)]
 
 
 def main():
@@ -91,7 +90,8 @@ def main():
     names = parser.parse_args().clusters
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")
     for count in range(3):
-        print(f"64 invented workers, SD 1.5 with {count} ControlNets: planned in {planning_milliseconds(count):.0f} ms")
+        first, again = planning_milliseconds(count)
+        print(f"64 invented workers, SD 1.5 with {count} ControlNets: planned in {first} ms, and again in {again} ms")
     print(f"\n{'cluster':<19}{'plan':<8}{'forecast':>9}{'real':>8}{'error':>7}{'over best':>11}  choice")
     for name in names:
         rows, best = in_namespaces("cluster_planner", "measure", 2, name)

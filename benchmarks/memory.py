@@ -238,18 +238,20 @@ def controlnets(row: Row) -> None:
     row.say(f"a step takes {ours * 1e3:.0f} ms; diffusers {theirs * 1e3:.0f} ms, peak {their_peak()}", ours <= theirs)
 
 
+def private_bytes_of(pid: int) -> int:
+    """All that is resident and not a mapped file."""
+    with suppress(OSError):
+        fields = dict(line.split(":", 1) for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+        if "RssAnon" in fields:
+            return sum(int(fields[name].split()[0]) << 10 for name in ("RssAnon", "RssShmem"))
+        lines = Path(f"/proc/{pid}/smaps").read_text().splitlines()  # sandboxed kernels leave those out
+        return sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Anonymous:"))
+    return 0
+
+
 def private_bytes() -> int:
-    """Of this process and its workers: all that is resident and not a mapped file."""
-    total = 0
-    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
-        with suppress(OSError):
-            fields = dict(line.split(":", 1) for line in Path(f"/proc/{process.pid}/status").read_text().splitlines())
-            if "RssAnon" in fields:
-                total += sum(int(fields[name].split()[0]) << 10 for name in ("RssAnon", "RssShmem"))
-            else:  # sandboxed kernels leave those out
-                lines = Path(f"/proc/{process.pid}/smaps").read_text().splitlines()
-                total += sum(int(line.split()[1]) << 10 for line in lines if line.startswith("Anonymous:"))
-    return total
+    """Of this process and its workers."""
+    return sum(private_bytes_of(each.pid) for each in (psutil.Process(), *psutil.Process().children(recursive=True)))
 
 
 def sdxl(row: Row) -> None:

@@ -204,3 +204,12 @@ def test_a_textual_inversion(ours, model, folder):
 
     expected = theirs("", model(), edit=load, prompt=prompt)
     assert psnr(ours(model(), prompt=prompt, embd_dir=path.parent), expected) >= AGREES
+
+
+def test_separate_files_and_a_quantised_unet(ours, pipeline, model, folder):
+    path = model("sdxl")
+    parts = {"diffusion_model": "unet", "clip_l": "text_encoder", "clip_g": "text_encoder_2", "vae": "vae"}
+    separate = {option: path / part for option, part in parts.items()}
+    whole = ours(path)
+    assert psnr(ours(Options().model, **separate), whole) >= AGREES
+    assert 25 < psnr(ours(path, type="q8_0"), whole) < 60

@@ -1,5 +1,8 @@
 """Whole pictures from small random transformers, against diffusers' own pipelines."""
 
+import base64
+import io
+import json
 from functools import cache
 
 import gguf
@@ -10,12 +13,15 @@ from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
 from sdnet import Options
+from sdnet.cli.main import main
 from sdnet.families.qwen_image import model as qwen_image
 from sdnet.pipeline import Events, options_from_picture
 from support import small_transformers
 from support.pixels import psnr
+from support.server import Server
 from support.small_models import draw, save
 from support.small_transformers import FAMILIES, changed, state, write_files
+from support.workers import KEY
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
 
@@ -191,3 +197,47 @@ def test_values_beyond_the_range_of_f16_are_scaled_and_stay_in_f16(generate, tmp
     assert psnr(half, generate("z-image", **files).image) > 45
     assert not any("now runs in" in text for text in decisions.said)
     assert any("scaled further down" in text for text in decisions.said) == rescaled
+
+
+def test_the_server_finds_each_familys_files_and_takes_references(generate, desk_and_phone, tmp_path):
+    for family in ("z-image", "klein"):
+        files = write_files(tmp_path / "all", family, "Q8_0")
+        for option, folder in {"diffusion_model": "diffusion_models", "llm": "text_encoders", "vae": "vae"}.items():
+            (tmp_path / "models" / folder).mkdir(parents=True, exist_ok=True)
+            (tmp_path / "models" / folder / files[option].name).symlink_to(files[option])
+    blotches(1).save(tmp_path / "reference.png")
+    body = {"prompt": PROMPT, "seed": SEED, "width": WIDTH + 8, "height": HEIGHT, "steps": STEPS}
+    flags = [
+        "--models-dir",
+        tmp_path / "models",
+        "-m",
+        tmp_path / "models/diffusion_models/klein.gguf",
+        "--place",
+        "desk",
+        "--type",
+        "f32",
+    ]
+    with Server(*flags, workers=desk_and_phone) as server:
+        assert server.get("/page/defaults", params={"model": "z-image"}).json()["steps"] == 8
+        reference = base64.b64encode((tmp_path / "reference.png").read_bytes()).decode()
+        answer = server.post("/sdapi/v1/txt2img", body | {"ref_images": [reference]})
+        assert answer.ok, answer.text
+        [edited] = answer.json()["images"]
+        for model in ("z-image", "demo", "klein"):  # as clients do, with all the options posted back
+            server.post("/sdapi/v1/options", server.get("/sdapi/v1/options").json() | {"sd_model_checkpoint": model})
+            info = json.loads(server.post("/sdapi/v1/txt2img", body).json()["info"])
+            assert (info["sd_model_name"], info["width"]) == (model, WIDTH + 8 * (model == "demo"))
+    expected = generate("klein", **files, ref_image=[blotches(1)]).image
+    assert Image.open(io.BytesIO(base64.b64decode(edited))).tobytes() == expected.tobytes()
+
+
+def test_a_farm_row_names_its_own_files_and_references(generate, served, tmp_path, monkeypatch):
+    files = write_files(tmp_path / "jobs", "klein", "Q4_0")
+    blotches(1).save(tmp_path / "jobs/reference.png")
+    row = {option: path.name for option, path in files.items()} | {"ref-image": ["reference.png"], "output": "edit"}
+    (tmp_path / "jobs/rows.jsonl").write_text(json.dumps(row | {"prompt": PROMPT, "seed": SEED, "steps": STEPS}))
+    monkeypatch.setenv("SDNET_KEY", KEY)
+    words = ["farm", tmp_path / "jobs/rows.jsonl", "-o", tmp_path / "out", "--type", "f32", "--place", "desk"]
+    assert main([*map(str, words), "--worker", served.workers[0].address]) == 0
+    expected = generate("klein", **files, ref_image=[blotches(1)]).image
+    assert Image.open(tmp_path / "out/edit.png").tobytes() == expected.tobytes()

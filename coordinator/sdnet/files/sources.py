@@ -80,7 +80,7 @@ def open_part(name: Name, what: str, subfolders: str, progress: Progress) -> Sou
 
     def choose(files: Collection[str], folder: Path | None) -> list[str]:
         inside = next(filter(None, (_standard_weights(files, f"{each}/", folder) for each in subfolders.split())), [])
-        return inside or _standard_weights(files, "", folder) or _only_file(files, what)
+        return inside or _standard_weights(files, "", folder, "text_encoder" in subfolders) or _only_file(files, what)
 
     return _open(*_find(name, what, choose, progress))
 
@@ -201,7 +201,7 @@ def _is_cache(folder: Path | None) -> bool:
     return folder is not None and folder.parent.name == "snapshots"
 
 
-def _standard_weights(files: Collection[str], prefix: str, folder: Path | None) -> list[str]:
+def _standard_weights(files: Collection[str], prefix: str, folder: Path | None, is_encoder: bool = False) -> list[str]:
     """The best complete set of weights directly under `prefix`, with its configuration."""
     names = [file for file in _weight_files(files) if file.startswith(prefix) and "/" not in file[len(prefix) :]]
     # Half precision halves a download. Of files that are here already, the plain one is what diffusers would read.
@@ -213,7 +213,8 @@ def _standard_weights(files: Collection[str], prefix: str, folder: Path | None) 
         pointer = folder is not None and is_lfs_pointer(folder / name)
         return pointer, variants.index(variant) if variant in variants else len(variants), SUFFIXES.index(path.suffix)
 
-    standard = (name for name in sorted(names) if _stem(name) in _STANDARD and (prefix or _stem(name) != "model"))
+    stems = _STANDARD.keys() - (() if prefix or is_encoder else {"model"})  # which is a checkpoint's name too
+    standard = (name for name in sorted(names) if _stem(name) in stems)
     best = min(standard, key=rank, default=None)
     if best is None:
         return []
