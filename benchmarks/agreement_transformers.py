@@ -110,6 +110,7 @@ def main() -> int:
     args = parser.parse_args()
 
     rows, passed = [row.rpartition("@")[::2] for row in args.rows], True
+    torch.backends.cudnn.allow_tf32 = False
     with torch.no_grad():
         drawn = theirs(args, [dtype for dtype in ("f32", "f16", "bf16") if dtype in ("f32", *(t for _, t in rows))])
     gc.collect()

@@ -27,15 +27,20 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from agreement import HALF_DECIBELS, psnr
 from memory import mib, private_bytes_of
 
-from sdnet import Options, Pipeline, Result
+from sdnet import Events, Options, Pipeline, Result
 from sdnet.families import Model, load_model
 from sdnet.pipeline.library import Library
 from sdnet_proto.graph import Builder
 from sdnet_proto.sizes import GIB, MIB, parse_size
 from support.workers import KEY, Worker
 
-# Products reach about 300,000 and outputs a million, where f16 ends at 65,504.
-OVERFLOWING = {".up.weight": 2.0**14, ".down.weight": 2.0**4, ".out.weight": 2.0**17}
+# As in the published model, the SwiGLU product and both outputs go far beyond f16's 65,504.
+OVERFLOWING = {".gate.weight": 2.0**8, ".up.weight": 2.0**8, ".down.weight": 2.0**2, ".out.weight": 2.0**18}
+
+
+class Warnings(Events, list[str]):
+    def decision(self, worker: str, text: str, warning: bool = False) -> None:
+        self.extend([text] * warning)
 
 
 def say(passed: bool, text: str) -> bool:
@@ -82,9 +87,11 @@ def overflowing(args: argparse.Namespace) -> bool:
         prompt="a lighthouse at dusk", width=args.size, height=args.size, steps=args.steps, place=args.device
     )
 
+    warnings = Warnings()
+
     def draw(model: Model, dtype: str) -> Result:
         with mock.patch.object(Library, "model", lambda *_: model):
-            return pipeline.generate(replace(options, type=dtype))
+            return pipeline.generate(replace(options, type=dtype), warnings)
 
     with Pipeline(discover=False) as pipeline:
         with mock.patch.object(Builder, "headroom", lambda _, x, factor: x):
@@ -95,7 +102,8 @@ def overflowing(args: argparse.Namespace) -> bool:
     before, after = map(statistics.median, zip(*rounds, strict=True))
     text = f"overflowing weights in {used['types']['unet']}: {decibels:.1f} dB against f32; a step takes "
     text += f"{after * 1e3:.0f} ms against {before * 1e3:.0f} ({after / before:.2f}x; at most 1.15)"
-    return say(used["types"]["unet"] == "f16" and decibels >= HALF_DECIBELS and after <= 1.15 * before, text)
+    in_f16 = used["types"]["unet"] == "f16" and not warnings
+    return say(in_f16 and decibels >= HALF_DECIBELS and after <= 1.15 * before, "; ".join([text, *warnings]))
 
 
 def main() -> int:

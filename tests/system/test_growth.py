@@ -10,12 +10,14 @@ from sdnet.families import register, registry
 from sdnet.farm import Scheduler
 from sdnet.planning import Place
 from sdnet_proto.errors import Unsupported
+from support.pixels import psnr
 from support.toy_family import Toy, write_toy
 from support.trials import edges
 from support.workers import KEY, Worker, start_workers, wait_until
 
 # A worker from before the operation that scales a ControlNet's residuals.
 WITHOUT_SCALE = "from sdnet_proto import ops; del ops.WIRE_OPS['Scale']"
+WITHOUT_Q4_0 = "; from sdnet_proto import weights; weights.DTYPES.remove('q4_0')"
 CONTROLLED = Options(prompt="a house", model="demo", steps=2, type="f32", controls=(Control("demo", edges()),))
 
 
@@ -39,7 +41,7 @@ def workers():
         patch.setattr(registry, "_registered", [])
         register(Toy())
         new = [Worker(name=name, args=["-t", 1]) for name in "ab"]
-        with start_workers(*new, Worker(name="old", args=["-t", 1], prelude=WITHOUT_SCALE)) as started:
+        with start_workers(*new, Worker(name="old", args=["-t", 1], prelude=WITHOUT_SCALE + WITHOUT_Q4_0)) as started:
             yield {worker.name: worker for worker in started}
 
 
@@ -132,3 +134,10 @@ def test_a_farm_gives_an_old_worker_only_what_it_can_draw(mixed):
         jobs = [scheduler.submit(replace(CONTROLLED, seed=seed)) for seed in range(4)]
         reports = [job.result().statistics for job in jobs]
     assert [(report["plan"]["controlnet"], report["failovers"]) for report in reports] == [(["a"], [])] * 4
+
+
+def test_an_old_worker_is_sent_quantised_weights_expanded(mixed):
+    quantised = Options(prompt="a house", model="demo", steps=2, type="q4_0")
+    new, old = (mixed.generate(quantised, place=f"a,unet={name}") for name in ("a", "old"))
+    assert old.statistics["plan"]["unet"] == ["old"] and psnr(old.image, new.image) > 45
+    assert psnr(new.image, mixed.generate(replace(quantised, type="auto"), place="a").image) < 45

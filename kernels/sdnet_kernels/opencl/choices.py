@@ -41,7 +41,13 @@ def variants(binder: Binder, task: Task) -> Sequence[Variant]:
         offered = {"cpu": _cpu_attention, "desktop": _desktop_attention, "phone": _phone_attention}[kind]
     else:
         return _suited(task, Norm(binder), RowNorm(binder), Elementwise(binder))
-    return offered(binder, task)
+    return [each for each in offered(binder, task) if not (each.name.endswith("-half") and _is_outermost(task))]
+
+
+def _is_outermost(task: Task) -> bool:
+    """A transformer's first and last layers are little work, and their rounding goes straight into the picture."""
+    narrow, wide = sorted((task.inputs[0].c, task.output.c))
+    return narrow <= 128 and wide >= 2048
 
 
 def _suited(task: Task, *candidates: KernelVariant, most: int | None = None) -> list[KernelVariant]:

@@ -87,6 +87,11 @@ class Product:
         epilogue = self.epilogue
         return {"WINDOWED": not self.window.is_plain, "ACTIVATED": bool(epilogue.activation), "GATED": epilogue.gated}
 
+    @property
+    def half_terms(self) -> int:
+        """How many products a half sum takes in. A transformer's wide layers are many, so their errors add up."""
+        return 16 if self.window.is_plain and min(self.sizes.columns, self.sizes.depth) >= 2048 else 64
+
 
 class Multiplier(ABC):
     half_math: bool = False
@@ -182,6 +187,7 @@ class Tiled(Multiplier):
         built = program(
             "window epilogue product_tiled",
             product.precision,
+            HALF_TERMS=product.half_terms,
             **tiles | product.macros | {"STEP": self.step, "HALF_MATH": self.half_math, "LANES": 4, "WHOLE": 1},
         )
         groups = self._groups(product.sizes, product.slices)

@@ -97,6 +97,10 @@ class Cudnn(Direct):
     copies_filters = False
     WORKSPACE_BYTES = 16 * MIB
 
+    def accepts(self, task: Task) -> bool:
+        """For a linear layer this deep it takes more workspace than it is allowed."""
+        return super().accepts(task) and task.inputs[0].c <= 8192
+
     def workspace_bytes(self, task: Task) -> int:
         reorders = item_bytes(task) == 4 or task.inputs[0].c % 8 or task.output.c % 8  # to planar, or to padded
         return max(self.WORKSPACE_BYTES, sum(self._block_bytes(task)) if reorders else 0)

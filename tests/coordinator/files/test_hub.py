@@ -15,7 +15,7 @@ from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.loras import with_loras
 from sdnet.files import download, hub
 from sdnet.options import DEFAULT_MODEL
-from support import small_models
+from support import small_models, small_transformers
 
 COMMIT = "ab" * 20
 UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
@@ -208,6 +208,17 @@ def test_other_files_by_id(server, folder, tmp_path):
     assert with_loras(model, [("owner/small@v1:loras/a.safetensors", 1)]).loras[0].applied
     with pytest.raises(ModelError, match=r"has no file b\.safetensors .*loras/a\.safetensors"):
         with_loras(model, [("owner/small:b.safetensors", 1)])
+
+
+def test_a_transformer_loads_by_its_id_and_its_encoder_by_another(server, tmp_path):
+    folder = small_transformers.write_folder(tmp_path / "z-image", "z-image")
+    for each in (server, server.store):
+        each.files.clear()
+        each.files.update({path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")})
+        each.files.update({path.name: path.read_bytes() for path in (folder / "text_encoder").iterdir()})
+    local = load_model(folder)
+    assert load_model("owner/small").denoiser.weights == local.denoiser.weights
+    assert load_model(folder, llm="owner/small@v1").encoder.weights == local.encoder.weights
 
 
 def test_a_transformer_is_refused_before_any_download(server):

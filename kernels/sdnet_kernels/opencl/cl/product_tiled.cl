@@ -15,7 +15,7 @@
 
 #if HALF_MATH
 #define PER_WORD 2
-#define FLUSH (64 / STEP)
+#define FLUSH CEIL_DIV(HALF_TERMS, STEP)
 typedef uint word;
 typedef uint4 word4;
 typedef uint4 x_chunk;
