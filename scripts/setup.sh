@@ -32,9 +32,9 @@ python_packages() {
     . "$venv/bin/activate"
     export PIP_DISABLE_PIP_VERSION_CHECK=1
     echo "Installing sdnet[$1] in $venv" >&2
-    # The release that the tests run on. A torch that is already there is kept.
-    pip show -q torch 2>/dev/null || pip install -q torch==2.13.0
-    pip install -q -e ".[$1]"
+    # The release that the tests run on. A torch that is already there is kept. Few modules are ever imported.
+    pip show -q torch 2>/dev/null || pip install -q --no-compile torch==2.13.0
+    pip install -q --no-compile -e ".[$1]"
 }
 
 # intel_opencl: Intel's processor runtime from conda-forge, the one driver here with a phone's half arithmetic.

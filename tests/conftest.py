@@ -10,6 +10,8 @@ os.environ["SDNET_INTERFACE"] = "127.0.0.1"
 os.environ.pop("SDNET_KEY", None)
 # Timing kernels is slow and makes the choice vary from run to run. The tests of probing ask for it themselves.
 os.environ["SDNET_PROBE_SECONDS"] = "0"
+# Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # A shell starts its background jobs with Ctrl-C ignored, and some tests press it.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

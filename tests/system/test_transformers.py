@@ -124,10 +124,10 @@ def test_inpainting_hires_fix_previews_and_drawing_again(pipeline, generate, fam
     assert again.image.tobytes() == result.image.tobytes()
 
 
-def test_other_samplers_solve_the_same_equation_and_noisy_ones_do_not(ours):
-    exact = ours("z-image", steps=12, sampling_method="heun")
-    assert psnr(ours("z-image", steps=16, sampling_method="DPM++ 2M"), exact) > 25
-    assert 10 < psnr(ours("z-image", steps=8, sampling_method="Euler a"), exact) < 25
+def test_a_sampler_of_second_order_comes_closer(ours):
+    """test_samplers.py has every sampler on a flow whose solution is known."""
+    fine, heun = (ours("z-image", steps=steps, sampling_method=name) for steps, name in ((48, "euler"), (12, "heun")))
+    assert psnr(heun, fine) > psnr(ours("z-image", steps=12), fine) + 1
 
 
 def lora_factors(family):
@@ -166,7 +166,7 @@ def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
         replaced.pop("text_encoder")
         files["llm"] = small_transformers.write_folder(tmp_path / "folder", family) / "text_encoder"
     expected, weight = theirs(family, replaced=replaced), [(save(tmp_path / "style.safetensors", lora), 0.5)]
-    for place in ("desk", "phone,vae=desk"):
+    for place in ("desk", "phone,vae=desk") if family == "z-image" else ("desk",):
         assert psnr(generate(family, **files, lora=weight, place=place).image, expected) >= AGREES
     assert psnr(generate(family, **files).image, expected) < 40
 

@@ -47,7 +47,7 @@ def variants(binder: Binder, task: Task) -> Sequence[Variant]:
 def _is_outermost(task: Task) -> bool:
     """A transformer's first and last layers are little work, and their rounding goes straight into the picture."""
     narrow, wide = sorted((task.inputs[0].c, task.output.c))
-    return narrow <= 128 and wide >= 2048
+    return narrow <= 128 and wide >= 2048 and window_of(task).is_plain
 
 
 def _suited(task: Task, *candidates: KernelVariant, most: int | None = None) -> list[KernelVariant]:

@@ -18,7 +18,7 @@ from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import from_array
 from support.faults import Listener, Spoiled, limit_memory_late, multiplying, prefer, refuse_to_launch
-from support.kernel_cases import cases
+from support.kernel_cases import cases, draw_limits
 from support.random_graphs import inputs_for, small_unet
 from support.torch_oracle import apply, relative_error, run_graph
 
@@ -41,6 +41,8 @@ def test_the_probes_reference_matches_torch(name):
     task, rng = cases(Precision("f32", "f32"))[name], np.random.default_rng(0)
     inputs = [rng.standard_normal(shape, np.float32) for shape in task.inputs]
     inputs = [np.abs(values) if values.shape[-1] == 2 else values for values in inputs]  # variances
+    if name.startswith("attention-limited"):
+        inputs[3] = draw_limits(task, rng)
     weights = [rng.standard_normal(dims, np.float32) for dims in task.weights]
     at = tuple(np.indices(task.output[:3]).reshape(3, -1))
     answer = apply(task.op, [*map(torch.tensor, inputs)], [*map(torch.tensor, weights)]).numpy()
