@@ -3,8 +3,9 @@
 import base64
 import io
 import json
-from functools import cache
+from functools import cache, partial
 
+import diffusers
 import gguf
 import numpy as np
 import pytest
@@ -124,10 +125,12 @@ def test_inpainting_hires_fix_previews_and_drawing_again(pipeline, generate, fam
     assert again.image.tobytes() == result.image.tobytes()
 
 
-def test_a_sampler_of_second_order_comes_closer(ours):
-    """test_samplers.py has every sampler on a flow whose solution is known."""
-    fine, heun = (ours("z-image", steps=steps, sampling_method=name) for steps, name in ((48, "euler"), (12, "heun")))
-    assert psnr(heun, fine) > psnr(ours("z-image", steps=12), fine) + 1
+def test_a_sampler_that_adds_noise(ours):
+    scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=3.0, stochastic_sampling=True)
+    step, generator = scheduler.step, torch.Generator().manual_seed(SEED)
+    torch.randn(8, HEIGHT // 8, WIDTH // 8, generator=generator)  # the start's noise, which diffusers draws apart
+    scheduler.step = partial(step, generator=generator)
+    assert psnr(ours("z-image", sampling_method="lcm"), theirs("z-image", replaced={"scheduler": scheduler})) >= AGREES
 
 
 def lora_factors(family):

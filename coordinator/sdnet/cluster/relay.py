@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -14,10 +13,23 @@ from sdnet.remote import RemoteRun
 _HALF_MAX = float(np.finfo(np.float16).max)
 
 
-class Started(NamedTuple):
-    part: Part
-    warm: WarmGraph
-    run: RemoteRun
+class Turn:
+    """A part's run. One that its own worker feeds starts only once that source has computed.
+
+    It could otherwise reach the device first, and hold it while it waits for the source.
+    """
+
+    def __init__(self, part: Part, warm: WarmGraph, start: Callable[[], RemoteRun]) -> None:
+        self.part, self.warm, self._start = part, warm, start
+        self._run = None if any(source.worker == part.worker for source in part.sources) else start()
+
+    def started(self) -> RemoteRun:
+        self._run = self._run or self._start()
+        return self._run
+
+    def cancel(self) -> None:
+        if self._run:
+            self._run.cancel()
 
 
 class Relay:
@@ -26,16 +38,18 @@ class Relay:
     Several sources' values are summed here, so the receiver's link carries one set.
     """
 
-    def __init__(self, started: Sequence[Started]) -> None:
-        self._started = started
+    def __init__(self, turns: Sequence[Turn]) -> None:
+        self._turns = turns
         self._arrived: dict[tuple[int, str], list[tuple[Part, np.ndarray]]] = {}
 
     def add(self, source: Part, name: str, value: np.ndarray) -> None:
-        for index, (part, warm, run) in enumerate(self._started):
+        for index, turn in enumerate(self._turns):
+            part, warm = turn.part, turn.warm
             if source in part.sources and name in warm.graph.inputs:
+                run = turn.started()
                 terms = self._arrived.setdefault((index, name), [])
                 terms.append((source, value))
-                senders = sum(each.part in part.sources and name in each.warm.graph.outputs for each in self._started)
+                senders = sum(each.part in part.sources and name in each.warm.graph.outputs for each in self._turns)
                 if len(terms) == senders:
                     del self._arrived[index, name]
                     run.supply({name: _summed(part, warm.graph.inputs[name].dims, terms)})

@@ -11,7 +11,7 @@ import numpy as np
 
 from sdnet.cluster.failover import Failover
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
-from sdnet.cluster.relay import Relay, Started
+from sdnet.cluster.relay import Relay, Turn
 from sdnet.cluster.survey import compete
 from sdnet.cluster.tiling import tiled
 from sdnet.cluster.timings import Timings
@@ -82,21 +82,21 @@ class Session:
         chain = None
         if upcoming and len(parts) == 1 and not first.worker.device.is_cpu:
             chain = chain_of(upcoming(chain_length(first.latest_seconds)))
-        started: list[Started] = []
+        turns: list[Turn] = []
         results: list[Outputs] = []
         try:
             for part, warm in parts:
                 given, key = _inputs_of(part, warm, inputs), None if job is None else (job, part.half)
-                run = warm.remote.start(given, key, half=bool(part.feeds), chain=chain, **caller.keywords)
-                started.append(Started(part, warm, run))
-            relay = Relay(started)
-            for part, warm, run in started:
-                results.append(run.result(partial(relay.add, part) if part.feeds else None))
-                self._ahead.keep(run, warm, upcoming)
-                self._record(caller, warm, graphs, sent, results[-1])
+                start = partial(warm.remote.start, given, key, half=bool(part.feeds), chain=chain, **caller.keywords)
+                turns.append(Turn(part, warm, start))
+            relay = Relay(turns)
+            for turn in turns:
+                results.append(turn.started().result(partial(relay.add, turn.part) if turn.part.feeds else None))
+                self._ahead.keep(turn.started(), turn.warm, upcoming)
+                self._record(caller, turn.warm, graphs, sent, results[-1])
         finally:
-            for unread in started[len(results) :]:
-                unread.run.cancel()
+            for unread in turns[len(results) :]:
+                unread.cancel()
         halves = [result for (part, _), result in zip(parts, results, strict=True) if not part.feeds]
         return (
             halves[0] if len(halves) == 1 else {name: np.concatenate([h[name] for h in halves]) for name in halves[0]}

@@ -106,6 +106,19 @@ def test_euler_on_a_flow_matches_diffusers(shift):
     np.testing.assert_allclose(ours, x.numpy(), atol=1e-4)
 
 
+@pytest.mark.parametrize("name", [name for name in SAMPLERS if name not in ("lcm", "tcd")])  # for distilled models
+def test_every_sampler_turns_noise_into_the_data_of_a_flow(name):
+    """The best denoiser for normal data is known."""
+    recipe, noise, flow = choose_recipe(sampler=name, scheduler="flow", steps=200), Noise(3), Flow(3.0)
+    sigmas, spread = recipe.sigmas(flow), 2.0
+
+    def denoise(x, sigma):
+        return x * ((1 - sigma) * spread**2 / ((1 - sigma) ** 2 * spread**2 + sigma**2))
+
+    *_, (x, _) = recipe.sample(denoise, recipe.start(noise((1, 50, 50, 4)), sigmas, flow, None), sigmas, flow, noise)
+    assert x.std() == pytest.approx(spread, rel=0.04)
+
+
 @pytest.mark.parametrize("process", [LEVELS, Flow(3.0)], ids=["diffusion", "flow"])
 @pytest.mark.parametrize("name", SAMPLERS)
 def test_each_step_keeps_the_signal_and_noise_of_its_level(name, process):
