@@ -17,3 +17,8 @@ def psnr(a, b):
     """In decibels, for Pillow images or files' names. Equal pictures give infinity."""
     error = np.mean((pixels(a) - pixels(b)) ** 2)
     return 10 * math.log10(255**2 / error) if error else math.inf
+
+
+def blotches(seed, size=(96, 64)):
+    coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
+    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)

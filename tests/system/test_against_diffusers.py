@@ -5,7 +5,6 @@ from functools import cache
 from importlib.resources import files
 
 import diffusers
-import numpy as np
 import pytest
 import torch
 import transformers
@@ -15,7 +14,7 @@ from PIL import Image
 from sdnet import Control, Options
 from sdnet.families import load_model
 from support import small_models
-from support.pixels import psnr
+from support.pixels import blotches, psnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
 
@@ -90,11 +89,6 @@ def theirs(kind, path, parts=(), scheduler=None, edit=None, **call):
     defaults = {"prompt": PROMPT, "negative_prompt": NEGATIVE, "num_inference_steps": STEPS, "guidance_scale": 7}
     defaults |= {} if kind == "Img2Img" else {"width": WIDTH, "height": HEIGHT}
     return pipeline(**defaults | {"generator": torch.Generator().manual_seed(SEED)} | call).images[0]
-
-
-def blotches(seed):
-    coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
-    return Image.fromarray(coarse).resize((WIDTH, HEIGHT), Image.Resampling.BICUBIC)
 
 
 def box_mask():

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -18,6 +17,7 @@ from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.reports import LoadOptions
+from support.gguf_files import rounded
 
 pytestmark = pytest.mark.full_size
 
@@ -31,19 +31,14 @@ def decibels(got, expected):
     return -20 * np.log10((np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)).max())
 
 
-def theirs(tokens, dtype, weights=()):
+def theirs(tokens, dtype, quantise):
     model = transformers.AutoModelForCausalLM.from_pretrained(NAME, dtype=dtype)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
-            if weights and "layers" in name and parameter.ndim == 2:
-                parameter.copy_(weights(parameter))
+            if quantise and "layers" in name and parameter.ndim == 2:
+                parameter.copy_(torch.tensor(rounded(parameter.float().numpy(), quantise.upper())))
         states = model(torch.tensor([tokens]), output_hidden_states=True).hidden_states
     return torch.cat([states[index] for index in STATES], -1).float().numpy()
-
-
-def in_q8_0(values):
-    kind = gguf.GGMLQuantizationType.Q8_0
-    return torch.tensor(gguf.dequantize(gguf.quantize(values.float().numpy(), kind), kind))
 
 
 @pytest.mark.parametrize(
@@ -68,9 +63,8 @@ def test_the_states_match_transformers(device, dtype, quantise):
         return engine.run(graph_of(text.blueprint), local_bytes, options, inputs)
 
     ours = encoder.states_of(run, text, [len(tokens)], net.embed(tokens)[None], places) * encoder.STATE_SCALE
-    rounded = in_q8_0 if quantise else ()
     exact, narrow = (
-        theirs(tokens, kind, rounded)
+        theirs(tokens, kind, quantise)
         for kind in (torch.float32, getattr(torch, {"f16": "half", "bf16": "bfloat16"}.get(dtype, "float")))
     )
     least = 75 if dtype == "f32" else decibels(narrow, exact) - 3

@@ -6,7 +6,6 @@ import json
 from functools import cache, partial
 
 import diffusers
-import gguf
 import numpy as np
 import pytest
 import torch
@@ -18,7 +17,8 @@ from sdnet.cli.main import main
 from sdnet.families.qwen_image import model as qwen_image
 from sdnet.pipeline import Events, options_from_picture
 from support import small_transformers
-from support.pixels import psnr
+from support.gguf_files import rounded
+from support.pixels import blotches, psnr
 from support.server import Server
 from support.small_models import draw, save
 from support.small_transformers import FAMILIES, changed, state, write_files
@@ -64,11 +64,6 @@ def theirs(family, **call):
     call = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": STEPS} | call
     call |= {"output_resolution": REFERENCE_SIDE} if family == "qwen-image" else {}
     return small_transformers.reference(family, PROMPT, seed=SEED, **call)
-
-
-def blotches(seed, size=(WIDTH, HEIGHT)):
-    coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
-    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -143,12 +138,6 @@ def lora_factors(family):
     }
 
 
-def rounded(value, kind):
-    kind = gguf.GGMLQuantizationType[kind]
-    fits = value.ndim == 2 and value.shape[1] % 32 == 0
-    return torch.tensor(gguf.dequantize(gguf.quantize(value.numpy(), kind), kind)) if fits else value
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
     files, factors = write_files(tmp_path, family, "Q4_0"), lora_factors(family)
@@ -157,11 +146,14 @@ def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
 
     def merged(name, value):
         up, down = factors.get(name.removesuffix(".weight"), (np.zeros((1, 1)),) * 2)
-        return rounded(value, "Q4_0") + torch.tensor(0.5 * up.astype(np.float32) @ down).squeeze().float()
+        return (
+            torch.tensor(rounded(value.numpy(), "Q4_0"))
+            + torch.tensor(0.5 * up.astype(np.float32) @ down).squeeze().float()
+        )
 
     replaced = {
         "transformer": changed(family, "transformer", merged),
-        "text_encoder": changed(family, "text_encoder", lambda _, value: rounded(value, "Q4_0")),
+        "text_encoder": changed(family, "text_encoder", lambda _, value: rounded(value.numpy(), "Q4_0")),
     }
     if family == "qwen-image":  # a single file does not hold its latents' statistics
         files["vae"] = small_transformers.write_folder(tmp_path / "folder", family) / "vae"

@@ -51,16 +51,14 @@ def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
     """Those of the `offered` files that a denoiser's file needs beside it, as arguments of `load_model`."""
     if not os.path.isfile(name):
         return {}
-    files, names = ModelFiles(_open(name, (), silent)), {}
+    files, sources = ModelFiles(_open(name, (), silent)), []
     family = next((family for family in families() if family.recognises(files)), None)
     if family is None or not family.signs:
         return {}
     for each in offered:
         with suppress(ModelError):
-            source = open_part(each, "file", "", silent)
-            names[id(source)] = source, os.fspath(each)
-    found = family.companions(files, [source for source, _ in names.values()])
-    return {field: names[id(source)][1] for field, source in found.items()}
+            sources.append(open_part(each, "file", "", silent))
+    return {field: source.shown for field, source in family.companions(files, sources).items()}
 
 
 def _open(name: Name, needless: Collection[str], progress: Progress) -> Source | Folder:

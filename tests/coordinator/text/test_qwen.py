@@ -7,10 +7,8 @@ from importlib.resources import files
 import tiktoken
 
 from sdnet.text import qwen
+from support.small_transformers import WORDS
 
-WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _WORDS = "a lighthouse Dusk it's I'LL we'Re 8k 2026 3.14 ½ ² ٣ é e\u0301 ß ſ İ \u212a 灯台 夕暮れ маяк منارة दीपस्तंभ"
 _MARKS = "🙂 👩\u200d👧 ( ) [ ] { } # \" ' ’ : , . ... -- \\ / _ <lora> <|im_end|> <think> <|im"
 PIECES = [*_WORDS.split(), *_MARKS.split(), *"   \n\t\xa0\u3000\x1c\x85\u2028\u200b\x00", "  ", "\r\n", "\n\n"]
