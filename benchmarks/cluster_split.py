@@ -41,7 +41,7 @@ def measure(hosts, key, args):
             workload = invented.workload(controls, side=args.side, calls=args.steps)
             [(phase, _)] = workload.runs_of("unet")
             step = (phase, invented.inputs_for(phase), case)
-            session = stack.enter_context(cluster.begin(workload, place))
+            [session] = stack.enter_context(cluster.begin(workload, place)).sessions
             session.run(*step)  # loads, and sends the text
             cases[case] = session, step, cluster.plan(workload, place).stages["sampling"] / args.steps
         for _ in range(args.steps):  # in turns, since a machine's speed drifts

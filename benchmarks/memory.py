@@ -38,7 +38,7 @@ import psutil
 from agreement import psnr
 
 from sdnet import Options, Pipeline, Result
-from sdnet.cluster import Cluster, Session
+from sdnet.cluster import Batch, Cluster
 from sdnet.families import Model, load_model
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster
@@ -155,16 +155,17 @@ def huge_decode(row: Row) -> None:
 @contextmanager
 def picture(
     row: Row, model: Model, size: tuple[int, int], nets: int, dtype: str, max_memory: int | None = None
-) -> Iterator[tuple[Session, Callable[[], float]]]:
-    """Text, steps and decode on a fresh worker. Gives the session, and a function that times one more step."""
+) -> Iterator[tuple[Batch, Callable[[], float]]]:
+    """Text, steps and decode on a fresh worker. Gives the batch, and a function that times one more step."""
     width, height = map(row.side, size)
     workload = invented.workload(nets, model=model, side=width, height=height, calls=row.args.steps)
     [(sampling, _)] = workload.runs_of("unet")
     inputs = invented.inputs_for(sampling)
     with (
         Cluster(discover=False, max_memory=max_memory) as cluster,
-        cluster.begin(workload, row.device, LoadOptions(dtype)) as session,
+        cluster.begin(workload, row.device, LoadOptions(dtype)) as batch,
     ):
+        [session] = batch.sessions
 
         def step() -> float:
             began = time.perf_counter()
@@ -178,7 +179,7 @@ def picture(
                 )
         if not np.isfinite(outputs["y"]).all():
             row.say("the picture is not finite", False)
-        yield session, step
+        yield batch, step
 
 
 def forecast(row: Row) -> None:
@@ -226,9 +227,9 @@ def diffusers_step(row: Row) -> tuple[Callable[[], float], Callable[[], str]]:
 def controlnets(row: Row) -> None:
     with ThreadPoolExecutor() as pool:
         peer = pool.submit(diffusers_step, row)
-        with picture(row, synthetic_model(), (512, 768), 2, "f32", 4500 * MIB) as (session, step):
+        with picture(row, synthetic_model(), (512, 768), 2, "f32", 4500 * MIB) as (batch, step):
             step()  # the decode may have evicted some of its weights
-            worker = worker_of(session.statistics())
+            worker = worker_of(batch.statistics())
             text = f"peak {mib(worker['peak_bytes'])} (at most 4,500); {measures(worker)}"
             row.say(text, worker["peak_bytes"] <= 4500 * MIB)
             their_step, their_peak = peer.result()
@@ -263,8 +264,8 @@ def sdxl(row: Row) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     model = load_model(row.args.sdxl) if row.args.sdxl else synthetic_model("sdxl")
-    with picture(row, model, (1024, 1024), 1, "f32", 5500 * MIB) as (session, _):
-        worker = worker_of(session.statistics())
+    with picture(row, model, (1024, 1024), 1, "f32", 5500 * MIB) as (batch, _):
+        worker = worker_of(batch.statistics())
     finished.set()
     row.say(f"peak {mib(worker['peak_bytes'])} (at most 5,500); {measures(worker)}", worker["peak_bytes"] <= 5500 * MIB)
     row.say(f"{max(samples) / 1e9:.2f} GB of host memory beyond mapped files (at most 4)", 0 < max(samples) <= 4e9)

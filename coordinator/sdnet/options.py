@@ -221,6 +221,7 @@ class Options:
     conv_direct: str = _option("auto", _modes)
     flash_attn: str = _option("auto", _modes)
     place: str = _option("", values.joined)
+    split: str = _option("auto", choice("auto", "guidance", "layers", "tokens"))
     failover: bool = _option(True, values.switch)
 
     output: FileName | None = _option(None, values.path)  # a file or a folder; None saves nothing

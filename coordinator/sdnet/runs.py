@@ -106,7 +106,8 @@ class Workload:
     modules: tuple[str, ...]  # all that get a worker, in the order of reports
     stepping: tuple[str, ...]  # those that take part in sampling steps, the denoiser first
     phases: tuple[Phase, ...]  # of one picture, in order
-    pictures: int = 1  # drawn one after another; more of them justify a longer upload
+    pictures: int = 1  # more of them justify a longer upload, and may be drawn side by side
+    farmed: bool = False  # each picture has a prompt of its own, and a scheduler spreads them over the workers
 
     @property
     def denoiser(self) -> str:
@@ -119,12 +120,17 @@ class Workload:
     def runs_of(self, module: str) -> list[tuple[Phase, Run]]:
         return [(phase, run) for phase in self.phases for run in phase.runs if run.module == module]
 
+    @property
+    def calls(self) -> int:
+        """Of the denoiser, in one picture."""
+        return sum(phase.calls for phase in self.phases if phase.stage == Stage.SAMPLING)
+
     def stepping_workers(self, placement: Mapping[str, tuple[str, ...]]) -> set[str]:
         return {name for module in self.stepping for name in placement[module]}
 
     def after(self, calls: int) -> Workload:
         """Roughly what is left once the denoiser has been called so many times."""
-        each = sum(phase.calls for phase in self.phases if phase.stage == Stage.SAMPLING)
+        each = self.calls
         if not calls or self.pictures - calls // max(each, 1) > 1:
             return replace(self, pictures=self.pictures - calls // max(each, 1))
         calls, left = calls - each * (self.pictures - 1), []

@@ -172,6 +172,10 @@ class Backend(ABC):
     def read(self, tensor: Tensor) -> np.ndarray:
         """Waits for queued work, and gives a copy in f32, or in f16 where that is the tensor's type."""
 
+    def read_half(self, tensor: Tensor) -> np.ndarray:
+        """As `read`, but bf16 may come as f16 too, with infinities where it does not fit."""
+        return self.read(tensor)
+
     @abstractmethod
     def synchronize(self) -> None: ...
 

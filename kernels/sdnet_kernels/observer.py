@@ -1,5 +1,7 @@
 """How the engine tells its owner what it is doing, and lets the owner slow or stop it."""
 
+import numpy as np
+
 
 class Observer:
     """Every method is called on the engine's thread, and by default does nothing."""
@@ -15,3 +17,6 @@ class Observer:
 
     def pace(self, busy_seconds: float) -> None:
         """A submission has finished and the device is idle. Sleep here, or raise Cancelled."""
+
+    def send(self, name: str, values: np.ndarray) -> None:
+        """An output that leaves during the run. It comes again if the engine has to begin the run again."""

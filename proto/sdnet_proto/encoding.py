@@ -21,6 +21,7 @@ MAX_DEFINITION_BYTES = MAX_MESSAGE_BYTES - 4 * KIB
 MAX_WEIGHTS = 200_000
 MAX_TENSORS = 256  # inputs, and outputs
 MAX_TENSOR_BYTES = 2 * GIB  # all the inputs together, and all the outputs
+MAX_TRADED = 4096  # sent or received during a run. They pass one by one, so each may have MAX_TENSOR_BYTES
 # Checking a formula walks all of it, so a small message could otherwise cost minutes.
 MAX_TOTAL_TERMS = 5_000_000
 
@@ -90,7 +91,7 @@ def decode_graph(data: bytes) -> tuple[Graph, LoadOptions]:
         raise GraphError("the graph is not a well-formed message") from None
     _at_most(message.nodes, MAX_NODES, "nodes")
     _at_most(message.ops, MAX_NODES, "operations")
-    _at_most(message.outputs, MAX_TENSORS, "outputs")
+    _at_most(message.outputs, MAX_TENSORS + MAX_TRADED, "outputs")
     weights = _decode_weights(message.weights)
     operations = [_decode_op(op) for op in message.ops]
     nodes: list[Node] = []
@@ -166,9 +167,12 @@ def _modes(modes: Mapping[str, str]) -> dict[str, str]:
 
 
 def _check_tensors(graph: Graph) -> None:
-    _at_most(graph.inputs, MAX_TENSORS, "inputs")
-    inputs = [ops.Shape(*op.dims) for op in graph.inputs.values()]
-    for what, shapes in (("inputs", inputs), ("outputs", list(graph.output_shapes.values()))):
+    inputs, outputs = {name: ops.Shape(*op.dims) for name, op in graph.inputs.items()}, dict(graph.output_shapes)
+    traded = [*map(inputs.pop, graph.received), *map(outputs.pop, graph.sent)]
+    _at_most(traded, MAX_TRADED, "values to send and receive")
+    groups = {"inputs": [*inputs.values()], "outputs": [*outputs.values()]}
+    for what, shapes in (*groups.items(), *(("traded values", [shape]) for shape in traded)):
+        _at_most(shapes, MAX_TENSORS, what)
         total = 4 * sum(shape.size for shape in shapes)
         if total > MAX_TENSOR_BYTES:
             limit = format_size(MAX_TENSOR_BYTES)

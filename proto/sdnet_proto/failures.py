@@ -28,11 +28,15 @@ class LacksJob(SdnetError):
     """The worker has forgotten a job's inputs. Sending them again mends that."""
 
 
+class StartAgain(SdnetError):
+    """A share of a step has lost what its peers sent it. Starting all the shares again mends that."""
+
+
 _KINDS = {
     kind.__name__: kind
     for kind in (
         *(Cancelled, DeviceError, Unsupported, GraphError),  # a subclass comes before its base
-        *(ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob),
+        *(ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob, StartAgain),
     )
 }
 

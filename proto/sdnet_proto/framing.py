@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from sdnet_proto.encoding import MAX_TENSOR_BYTES
 from sdnet_proto.failures import ProtocolError
 from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message
 
@@ -34,19 +35,26 @@ class Assembler:
     def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._shapes = shapes
+        self._whole: set[str] = set()
         self._partial: dict[str, tuple[bool, bytearray]] = {}
 
     @property
     def complete(self) -> bool:
-        return len(self.tensors) == len(self._shapes)
+        return len(self._whole) == len(self._shapes)
+
+    def has_had(self, name: str) -> bool:
+        """Also if its owner has since taken it out of `tensors`."""
+        return name in self._whole
 
     def add(self, frames: Iterable[Message]) -> list[str]:
         """Returns the names of the tensors that these frames complete."""
         completed = []
         for frame in frames:
             name = frame.name
-            if name not in self._shapes or name in self.tensors:
+            if name not in self._shapes or name in self._whole:
                 raise ProtocolError(f"the tensor {name[:MAX_NAME]!r} was not expected")
+            if name not in self._partial:
+                self._check_room()
             half, data = self._partial.setdefault(name, (frame.half, bytearray()))
             size = math.prod(self._shapes[name]) * (2 if half else 4)
             piece = frame.data
@@ -56,5 +64,12 @@ class Assembler:
             if len(data) == size:
                 self.tensors[name] = np.frombuffer(data, "<f2" if half else "<f4").reshape(self._shapes[name])
                 del self._partial[name]
+                self._whole.add(name)
                 completed.append(name)
         return completed
+
+    def _check_room(self) -> None:
+        """A graph's limits bound all else, but not how much its peers send before it reads any."""
+        whole = sum(tensor.nbytes for tensor in list(self.tensors.values()))
+        if whole + sum(len(data) for _, data in self._partial.values()) > 2 * MAX_TENSOR_BYTES:
+            raise ProtocolError("more tensors came than the run has read")

@@ -22,8 +22,11 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
 
     `stretch` is for f16, as `with_headroom` takes it.
     """
-    program = Program(graph.nodes, {name: [Part(position)] for name, position in graph.outputs.items()}).pruned()
-    program = factored(program)
+    outputs = {
+        name: [Part(graph.nodes[position].inputs[0], sent=True) if name in graph.sent else Part(position)]
+        for name, position in graph.outputs.items()
+    }
+    program = factored(Program(graph.nodes, outputs).pruned())
     if is_marked(graph):
         program = with_headroom(program, stretch)
     uses = Counter([*program.results, *(source for node in program.nodes for source in node.inputs)])

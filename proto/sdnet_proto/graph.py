@@ -9,6 +9,7 @@ from functools import cached_property
 
 from sdnet_proto import ops, transformer_ops
 from sdnet_proto.errors import GraphError
+from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.ops import WIRE_OPS, Op, Shape
 from sdnet_proto.weights import Weight
 
@@ -35,6 +36,7 @@ class Graph:
 
     nodes: tuple[Node, ...]
     outputs: Mapping[str, int]
+    blocks: tuple[int, ...] = ()  # the positions where the network's blocks begin. They do not travel
 
     def __post_init__(self) -> None:
         if len(self.nodes) > MAX_NODES:
@@ -51,6 +53,8 @@ class Graph:
             raise GraphError(f"{node.op} is not an operation of the protocol")
         if not all(0 <= source < position for source in node.inputs):
             raise GraphError(f"node {position} reads a node that does not come before it")
+        if any(isinstance(self.nodes[source].op, Send) for source in node.inputs):
+            raise GraphError(f"node {position} reads a value that is sent")
         shape = node.op.shape([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights])
         if shape != node.shape:
             raise GraphError(f"node {position} has the shape {tuple(shape)}, not {tuple(node.shape)}")
@@ -65,6 +69,16 @@ class Graph:
     @cached_property
     def output_shapes(self) -> dict[str, Shape]:
         return {name: self.nodes[position].shape for name, position in self.outputs.items()}
+
+    @cached_property
+    def sent(self) -> frozenset[str]:
+        """The outputs that leave during the run."""
+        return frozenset(name for name, position in self.outputs.items() if isinstance(self.nodes[position].op, Send))
+
+    @cached_property
+    def received(self) -> frozenset[str]:
+        """The inputs that its peers send during the run."""
+        return frozenset(name for name, op in self.inputs.items() if isinstance(op, Receive))
 
     @cached_property
     def modules(self) -> tuple[str, ...]:
@@ -131,6 +145,11 @@ class Builder:
         self.module = module  # of the nodes that are added next
         self._nodes: list[Node] = []
         self._repeats: dict[tuple[int, int], Value] = {}
+        self._blocks: list[int] = []
+
+    def begin_block(self) -> None:
+        """The network may be cut here, between two workers. What comes before its first block counts to that one."""
+        self._blocks.append(len(self._nodes))
 
     def apply(self, op: Op, *inputs: Value, weights: Sequence[Weight] = ()) -> Value:
         shape = op.shape([value.shape for value in inputs], [weight.shape for weight in weights])
@@ -138,7 +157,8 @@ class Builder:
         return Value(len(self._nodes) - 1, shape, self)
 
     def finish(self, **outputs: Value) -> Graph:
-        return Graph(tuple(self._nodes), {name: value.position for name, value in outputs.items()})
+        positions = {name: value.position for name, value in outputs.items()}
+        return Graph(tuple(self._nodes), positions, tuple(self._blocks))
 
     def input(self, name: str, shape: Sequence[int], lifetime: str = "step") -> Value:
         return self.apply(ops.Input(name, tuple(shape), lifetime))

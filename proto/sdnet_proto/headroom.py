@@ -20,6 +20,17 @@ def is_marked(graph: Graph) -> bool:
 
 def with_headroom(program: Program, stretch: int) -> Program:
     """The same result. A `stretch` of 0 scales nothing, for types that have the range."""
+    return _scaled(program, stretch)[0]
+
+
+def headroom_of(graph: Graph) -> list[float]:
+    """For each node, how many times too large for f16 the marks say that it may be."""
+    if not is_marked(graph):
+        return [1.0] * len(graph.nodes)
+    return [max(1 / scale, 1.0) for scale in _scaled(Program(graph.nodes, {}), STRETCHES[0])[1]]
+
+
+def _scaled(program: Program, stretch: int) -> tuple[Program, list[float]]:
     writer = Writer()
     held: list[tuple[int, float]] = []  # for each node: where it went, and what is stored over its true value
 
@@ -50,7 +61,9 @@ def with_headroom(program: Program, stretch: int) -> Program:
                 wanted = [result, scales[1], result / scales[1]]
         return writer.add(replace(node, inputs=tuple(map(at_scale, node.inputs, wanted)))), result
 
-    for node in program.nodes:
+    results, restored = program.results, {}
+    for position, node in enumerate(program.nodes):
         held.append(rewritten(node))
-    outputs = program.outputs_at({position: at_scale(position, 1.0) for position in sorted(program.results)})
-    return Program(writer.nodes, outputs)
+        if position in results:  # at once, since a peer may be waiting for it
+            restored[position] = at_scale(position, 1.0)
+    return Program(writer.nodes, program.outputs_at(restored)), [scale for _, scale in held]

@@ -37,6 +37,7 @@ class Part(NamedTuple):
     position: int
     item: int = 0
     row: int = 0
+    sent: bool = False  # the output leaves as soon as it is whole
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Program:
     @property
     def results(self) -> set[int]:
         return {part.position for parts in self.outputs.values() for part in parts}
+
+    def departures(self) -> dict[str, int]:
+        """For each output that is sent, the position after which it is whole."""
+        return {name: max(part.position for part in parts) for name, parts in self.outputs.items() if parts[0].sent}
 
     def arranged(self, order: Iterable[int]) -> Program:
         """Only the nodes in `order`, in that order."""

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from sdnet_proto import ops, weights
 from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.errors import GraphError
+from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.wire import messages
@@ -32,7 +33,11 @@ def every_operation():
     b.module = "controlnet"
     x = b.activation(b.attention(x, x, x, 2, causal=True), "silu")
     x = b.scale(b.shift(x, b.input("t", (2, 1, 1, 8), "job")), b.input("s", (1, 1, 1, 1), "late"))
-    return b.finish(y=b.upsample(b.slice(b.affine(b.geglu(b.concat(x, x + x)), 2, 1), 1, 3)), hidden=x)
+    return b.finish(
+        y=b.upsample(b.slice(b.affine(b.geglu(b.concat(x, x + x)), 2, 1), 1, 3)),
+        hidden=x,
+        sent=b.apply(Send(), b.apply(Receive("peer", (1, 2, 1, 8)))),
+    )
 
 
 GRAPH = every_operation()

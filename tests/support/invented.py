@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image
 
 from sdnet import Control, Options
+from sdnet.families import families
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.prepare import prepare
@@ -50,6 +51,15 @@ def workload(controlnets=0, *, model=None, side=512, height=None, calls=20, guid
     size = {"width": side, "height": height or side}
     options = Options(steps=calls, cfg_scale=7 if guided else 1, controls=controls, batch_count=pictures, **size)
     return prepare(options, _OneModel(model or _sd15()), lambda *_: None).workload
+
+
+@cache
+def _synthetic(name, quantise):
+    return next(each for each in families() if name in each.synthetic_names).synthetic(name, quantise)
+
+
+def transformer(name="klein", quantise="q4_0", **settings):
+    return workload(model=_synthetic(name, quantise), **{"calls": 4, "guided": False, **settings})
 
 
 def inputs_for(phase):

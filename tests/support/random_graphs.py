@@ -66,6 +66,53 @@ def random_graph(seed, length=14):
     text = b.input("text", (batch, 5, 1, 6), "job")
     values = [b.input("x", (1, int(rng.integers(3, 24)), int(rng.integers(2, 9)), 4), pick(["job", "step"]))]
     for _ in range(length):
+        b.begin_block()
+        values.append(pick(layers)(values[-1]))
+    return b.finish(y=values[-1], other=pick(values))
+
+
+def random_transformer(seed, length=8):
+    """Sequences that are stacked, sliced and mixed, also in ways that no token can compute by itself."""
+    rng, b = np.random.default_rng(seed), Builder("unet")
+    batch = int(rng.integers(1, 3))
+
+    def pick(options):
+        return options[rng.integers(len(options))]
+
+    def linear(x, channels=8):
+        return b.linear(x, weight(rng, channels, x.shape.c))
+
+    def given(rows, lifetime="job", channels=8):
+        return b.input(f"x{rng.integers(1 << 40)}", (pick([1, batch]), rows, 1, channels), lifetime)
+
+    def attention(x):
+        keys = pick([x, x, b.stack(x, text), b.stack(pick(values), x), text])
+        q, k = (b.rotary(linear(each), given(each.shape.h, channels=4), None, 1e-6) for each in (x, keys))
+        counts = b.affine(given(pick([1, x.shape.h]), channels=1), 0)
+        limits = b.concat(counts, b.affine(counts, 1, int(rng.integers(1, keys.shape.h + 1))))
+        causal = keys is x and rng.random() < 0.2
+        visible = None if causal else pick([None, limits])
+        return linear(b.headroom(b.attention(q, k, linear(keys), 2, causal, visible), 4)) + x
+
+    def window(x):
+        start = int(rng.integers(x.shape.h))
+        return b.rows(x, start, int(rng.integers(1, x.shape.h - start + 1)))
+
+    def turned(x):
+        return b.stack(b.rows(x, 1, x.shape.h - 1), b.rows(x, 0, 1)) + x if x.shape.h > 1 else x
+
+    layers = [
+        *(attention, attention, window, turned),
+        lambda x: b.gated_add(x, linear(b.swiglu(*(linear(b.ada_norm(x, 1e-6, time)) for _ in "ab"))), time),
+        lambda x: b.stack(*pick([(x, text), (linear(pick(values)), x)])),
+        lambda x: b.group_norm(x, weight(rng, 8), weight(rng, 8), 2, 1e-5),
+        lambda x: b.conv2d(x, weight(rng, 8, 8, 3, 3)),
+        lambda x: b.headroom(x, 16),
+    ]
+    time, text = linear(given(1, "step")), linear(given(int(rng.integers(1, 9))))
+    values = [linear(given(int(rng.integers(2, 40)), "step"))]
+    for _ in range(length):
+        b.begin_block()
         values.append(pick(layers)(values[-1]))
     return b.finish(y=values[-1], other=pick(values))
 

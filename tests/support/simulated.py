@@ -19,6 +19,7 @@ class SimulatedWorker:
     """`claimed` is the step time that its measured speed suggests, if that differs from the real one."""
 
     is_local, same_host, version, cores, threads, duty = False, True, "0", (), 1, 1.0
+    is_over_network = False
     features = features.of_graphs()
 
     def __init__(self, name, step_seconds, claimed=None):

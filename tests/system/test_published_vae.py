@@ -50,10 +50,11 @@ def test_a_picture_is_encoded_and_decoded_as_diffusers_does_it(pipeline, model, 
         Phase(Stage.DECODE, (model.latent.decoding(*cells),)),
     )
     workload = Workload(model.label, ("unet", "vae"), ("unet",), (encode, decode))
-    with pipeline.cluster.begin(workload, place, LoadOptions(dtype)) as session:
+    with pipeline.cluster.begin(workload, place, LoadOptions(dtype)) as batch:
+        [session] = batch.sessions
         latent = widened(session.run(encode, {"x": pictures.to_array(original)})["y"])
         picture = pictures.to_picture(session.run(decode, {"x": latent})["y"])
-        used = session.statistics()["workers"][place]["types"]["vae"]
+        used = batch.statistics()["workers"][place]["types"]["vae"]
     agreement = psnr(picture, their_picture)
     print(
         f"{place} in {used}: {agreement:.0f} dB against diffusers, {psnr(picture, original):.0f} against the original"

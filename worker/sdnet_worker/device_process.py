@@ -1,8 +1,8 @@
 """The process that owns the device. A driver may crash or hang it; supervisor.py then starts another.
 
 It receives `open` once, and then `define`, `files`, `bar`, `careful` and `call`. During a call it may receive `abort`,
-`pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need` and `interim`. A call ends with
-`done`, `changed` (a weight's file), `failed` (an error meant for the user) or `broken` (after which it is replaced).
+`pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and `interim`. A call ends
+with `done`, `changed` (a weight's file), `failed` (an error meant for the user) or `broken` (it is then replaced).
 """
 
 from __future__ import annotations
@@ -59,6 +59,8 @@ class _Relay(Observer):
         self.muted = False
         self._pipe = pipe
         self._duty = Duty(duty)
+        self.on_processor = False
+        self._processor_time = time.process_time()
         self._last_report = 0.0
         self.begin()
 
@@ -81,6 +83,9 @@ class _Relay(Observer):
         self._pipe.send("attempt", variant, seconds)
 
     def pace(self, busy_seconds: float) -> None:
+        if self.on_processor:  # while another process has the core, this one rests
+            before, self._processor_time = self._processor_time, time.process_time()
+            busy_seconds = min(busy_seconds, self._processor_time - before)
         self.busy_seconds += busy_seconds
         now = time.monotonic()
         until = now + self._duty.rest_after(busy_seconds, now)
@@ -94,6 +99,9 @@ class _Relay(Observer):
             if rest < 0.001:
                 return
             self._obey(min(rest, 0.5))
+
+    def send(self, name: str, values: np.ndarray) -> None:
+        self._pipe.send("send", name, values)
 
     def fetch(self, name: str) -> np.ndarray:
         self._pipe.send("need", name)
@@ -125,9 +133,11 @@ class _Inputs(Mapping[str, np.ndarray]):
     """New inputs come with the call. Late ones, and a job's from earlier calls, cross the pipe when they are read."""
 
     def __init__(self, graph: Graph, given: dict[str, np.ndarray], relay: _Relay) -> None:
-        self._names, self._values, self._relay = graph.inputs, given, relay
+        self._names, self._received, self._values, self._relay = graph.inputs, graph.received, given, relay
 
     def __getitem__(self, name: str) -> np.ndarray:
+        if name in self._received:
+            return self._relay.fetch(name)
         if name not in self._values and name in self._names:
             self._values[name] = self._relay.fetch(name)
         return self._values[name]
@@ -167,6 +177,7 @@ class _Device:
         self._engine = Engine(
             backend, self._relay, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
         )
+        self._relay.on_processor = backend.device.is_cpu
         self._spin_seconds = spin_seconds(backend.device, settings.duty)
         if not backend.device.shares_host_memory:  # where it does, what is kept would come out of the budget
             keep_frame_memory()

@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -16,9 +17,9 @@ from sdnet_proto.chain import Chain, decode_chain
 from sdnet_proto.channel import grpc
 from sdnet_proto.encoding import decode_graph, handle_of
 from sdnet_proto.errors import Cancelled, SdnetError
-from sdnet_proto.failures import LacksGraph, ProtocolError, to_failure
+from sdnet_proto.failures import LacksGraph, ProtocolError, StartAgain, WorkerBusy, to_failure
 from sdnet_proto.framing import Assembler, framed
-from sdnet_proto.graph import MAX_NODES
+from sdnet_proto.graph import MAX_NODES, Graph
 from sdnet_proto.reports import Speed
 from sdnet_proto.wire import Message, messages, pack, printable
 from sdnet_worker.cache import WeightCache
@@ -27,6 +28,7 @@ from sdnet_worker.phone import Thermostat
 from sdnet_worker.residency import Coordinator, Residency, Tensors
 from sdnet_worker.resuming import SharedCalls
 from sdnet_worker.settings import Settings
+from sdnet_worker.sharing import Share
 from sdnet_worker.supervisor import Caller, Program, StaleWeights, Supervisor
 from sdnet_worker.turns import Turns
 from sdnet_worker.uploads import Upload, Uploads
@@ -54,6 +56,7 @@ class Resources:
     uploads: Uploads = field(default_factory=Uploads)
     calls: SharedCalls = field(default_factory=SharedCalls)
     shared_files: dict[str, WeightFile] = field(default_factory=dict)  # from the coordinator that started this worker
+    shares: set[Share] = field(default_factory=set)  # that run or wait for a turn
     speed: Speed | None = None
 
 
@@ -84,6 +87,8 @@ class Stream(Caller):
         self._job_inputs: Tensors = {}
         self._late_error: SdnetError | None = None
         self._chain: Chain | None = None
+        self._share: Share | None = None
+        self._received: frozenset[str] = frozenset()
         self._interim_seconds = 0.0
         self._waited = 0.0
         self._giving_way = self._told_of_pause = False
@@ -111,6 +116,8 @@ class Stream(Caller):
                 case "forecast":
                     self._forecast(request)
                 case "padding":
+                    if request.padding.echo:
+                        self._send(messages.Reply(frames=[{"data": request.padding.data}]))
                     if request.padding.last:
                         self._send(messages.Reply(done={}))
                 case _:
@@ -140,8 +147,9 @@ class Stream(Caller):
             raise LacksGraph("some weights did not match their hashes")
         if files != program.files:
             program.files = files
-        if define.label and sizes and not shared.is_local:
-            shared.cache.label(printable(define.label, 200), sizes)
+        program.label, program.part = printable(define.label, 200), printable(define.part, 200)
+        if program.label and sizes and not shared.is_local:
+            shared.cache.label(program.label, sizes)
         self._send(messages.Reply(done={}))
 
     def _forecast(self, request: Message) -> None:
@@ -182,7 +190,8 @@ class Stream(Caller):
             return
         program = self._shared.residency.use(self._coordinator, request.call.handle)
         if kind == "run":
-            self._run(program, request)
+            with self._sharing(program.graph):
+                self._run(program, request)
             return
         result, done = self._on_device(kind, program)
         if kind == "load":
@@ -190,6 +199,19 @@ class Stream(Caller):
         else:
             done.timings.extend(map(pack, result))
         self._send(messages.Reply(done=done))
+
+    @contextmanager
+    def _sharing(self, graph: Graph) -> Iterator[None]:
+        if not (graph.sent or graph.received):
+            yield
+            return
+        self._share, self._received, self._number = Share(self._send), graph.received, 0
+        self._shared.shares.add(self._share)
+        try:
+            yield
+        finally:
+            self._shared.shares.discard(self._share)
+            self._share.finish()
 
     def _speed(self) -> Speed:
         shared = self._shared
@@ -220,7 +242,9 @@ class Stream(Caller):
         if of_job and call.brings_job and call.job:
             kept = {name: assembler.tensors[name] for name in of_job}
             residency.keep_job(self._coordinator, program.handle, call.job, kept)
-        given = {name: tensor for name, tensor in assembler.tensors.items() if name in inputs}
+        given = {
+            name: tensor for name, tensor in assembler.tensors.items() if name in inputs and name not in self._received
+        }
         if self._chain:
             self._chain.given = {name: assembler.tensors[name] for name in of_chain}
         job = (self._coordinator.name, call.job) if call.job else next(_unnamed_jobs)
@@ -237,7 +261,9 @@ class Stream(Caller):
         self._await_inputs()  # those that the graph never read must still be taken off the stream
         if call.half:
             outputs = {name: _halved(tensor) for name, tensor in outputs.items()}
-        done.seconds -= self._interim_seconds
+        done.seconds, done.waited_seconds = done.seconds - self._interim_seconds, self._waited
+        if self._share:
+            self._share.finish()
         self._send_outputs(outputs, messages.Reply(done=done))
 
     def interim(self, outputs: Mapping[str, np.ndarray], seconds: float) -> None:
@@ -245,6 +271,13 @@ class Stream(Caller):
         self._chain.finished.append(outputs)  # after a crash, the chain goes on from what the coordinator has seen
         self._interim_seconds += seconds
         self._send_outputs(outputs, messages.Reply(interim={"seconds": seconds}))
+
+    def send(self, name: str, values: np.ndarray) -> None:
+        assert self._share
+        try:
+            self._share.send(name, values)
+        except StartAgain as error:
+            self._late_error = error
 
     def _send_outputs(self, outputs: Mapping[str, np.ndarray], ending: Message) -> None:
         replies = framed(messages.Reply, outputs)
@@ -323,14 +356,28 @@ class Stream(Caller):
     def input(self, name: str, seconds: float) -> np.ndarray | None:
         if name in self._job_inputs:
             return self._job_inputs[name]
-        tensors = self._assembler.tensors
+        assembler, began = self._assembler, time.perf_counter()
         with self._arrived:
-            if self._arrived.wait_for(lambda: name in tensors, seconds):
-                return tensors[name]
-        self._waited += seconds
-        if self._waited >= _GIVE_WAY_SECONDS and self._shared.turns.waiting:
-            self._giving_way = True
+            arrived = self._arrived.wait_for(lambda: assembler.has_had(name), seconds)
+        self._waited += time.perf_counter() - began
+        if arrived:
+            return self._take(name) if name in self._received else assembler.tensors[name]
+        if self._waited < _GIVE_WAY_SECONDS:
+            return None
+        if not self._share:
+            self._giving_way |= bool(self._shared.turns.waiting)
+        elif not self._share.peers_run and len(self._shared.shares) > 1:
+            # Two steps may each hold a device that the other needs. Any other kind of run ends, or gives way itself.
+            self._late_error = WorkerBusy("busy with a share of another picture's tokens")
         return None
+
+    def _take(self, name: str) -> np.ndarray | None:
+        assert self._share
+        try:
+            self._share.note_received(name)
+        except StartAgain as error:
+            self._late_error = error
+        return self._assembler.tensors.pop(name, None)
 
     def progress(self, stage: str, done: int, total: int) -> None:
         self._send(messages.Reply(progress={"stage": stage, "done": int(done), "total": int(total)}))

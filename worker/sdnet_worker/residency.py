@@ -8,7 +8,7 @@ from __future__ import annotations
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -98,6 +98,12 @@ class Residency:
 
     def known(self, handle: bytes) -> Program | None:
         return self._programs.get(handle)
+
+    def parts(self, loaded: Container[bytes]) -> list[str]:
+        """In words. Of graphs with the same label, the one that was used last speaks for all."""
+        with self._lock:
+            latest = {each.label: each.part for each in self._programs.values() if each.handle in loaded}
+        return list(filter(None, latest.values()))
 
     def add(self, coordinator: Coordinator, program: Program) -> Program:
         with self._lock:

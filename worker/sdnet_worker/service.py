@@ -112,6 +112,7 @@ class Service:
             cache_limit_bytes=shared.cache.limit,
             models=contents.labels,
             loaded=[program.graph.key for program in map(shared.residency.known, list(shared.device.known)) if program],
+            parts=shared.residency.parts(shared.device.known),
         )
 
     def holds(self, request: Message, context: Context) -> Message:

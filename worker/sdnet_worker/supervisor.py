@@ -42,6 +42,8 @@ class Program:
     graph: Graph
     options: LoadOptions
     files: Mapping[str, WeightFile] | None = None  # replaced whole, never changed
+    label: str = ""
+    part: str = ""  # which part of a module it is, in words
 
 
 class StaleWeights(SdnetError):
@@ -63,6 +65,10 @@ class Caller:
 
     def interim(self, outputs: Tensors, seconds: float) -> None:
         """A run of a chain has ended, and the next is under way."""
+        raise NotImplementedError
+
+    def send(self, name: str, values: np.ndarray) -> None:
+        """An output that leaves during the run."""
         raise NotImplementedError
 
     def has_left(self) -> bool:
@@ -274,6 +280,8 @@ class Supervisor:
                         return result
                     case "interim", outputs, run_seconds:
                         caller.interim(outputs, run_seconds)
+                    case "send", name, values:
+                        caller.send(name, values)
                     case "failed", error:
                         raise error
                     case "changed", text:

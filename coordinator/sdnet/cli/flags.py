@@ -134,7 +134,8 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--hires-upscaler", "NAME", ", ".join(UPSCALERS))
 
     add = _adder(parser, "placement and kernels")
-    add("--place", "PLACES", "such as unet=phone,vae=cpu; a+b shares a module (default: the planner's choice)")
+    add("--place", "PLACES", "such as unet=phone,vae=cpu; a+b+c share a module (default: the planner's choice)")
+    add("--split", "METHOD", "how workers share the denoiser: guidance, layers or tokens (default: auto)")
     add("--no-failover", None, "fail, rather than move a placed module, when its worker is lost")
     add(
         "--type", "TYPE", "f32, f16 or bf16 to compute in it, or q8_0 or q4_0 to quantise plain weights (default: auto)"

@@ -12,6 +12,7 @@ from sdnet.cluster import Plan
 from sdnet.pipeline import Pipeline
 from sdnet.planning.place import by_public_name
 from sdnet.planning.reasons import format_seconds
+from sdnet.planning.splits import held_in_words, splits_report
 from sdnet_proto.sizes import format_size
 from sdnet_proto.wire import printable
 
@@ -27,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _describe(plan: Plan, devices: dict[str, str]) -> str:
     rows = [("WORKER", "DEVICE", "MODULES", "PEAK MEMORY")]
     for worker in dict.fromkeys(name for seats in plan.placement.values() for name in seats):
-        own = [module + " (half)" * (len(seats) - 1) for module, seats in plan.placement.items() if worker in seats]
+        own = [held_in_words(module, seats, worker) for module, seats in plan.placement.items() if worker in seats]
         rows.append((worker, devices.get(worker, ""), ", ".join(own), format_size(plan.memory.get(worker, 0))))
     if plan.seconds is None:
         time = "No time can be predicted, since a module may not fit."
@@ -46,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         workers = {name: {"predicted_peak_bytes": size} for name, size in plan.memory.items()}
         report = {"seconds": plan.seconds, "stages": plan.stages, "workers": workers, "reasons": plan.reasons}
-        print(json.dumps({"plan": by_public_name(plan.placement), **report}))
+        print(json.dumps({"plan": by_public_name(plan.placement), "splits": splits_report(plan.placement), **report}))
     else:
         print(_describe(plan, devices))
     return 0

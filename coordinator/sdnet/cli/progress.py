@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from sdnet.cluster import Plan
 from sdnet.pipeline import Events, Picture, Result, Step
+from sdnet.planning.splits import placed_in_words
 
 log = logging.getLogger(__name__)
 
@@ -58,19 +59,22 @@ def _extent() -> dict[str, Any]:
     return {"ncols": 79, "nrows": 24}
 
 
+def _title(picture: int, pictures: int) -> str:
+    return "sampling" if pictures == 1 else f"picture {picture + 1} of {pictures}"
+
+
 class Progress(Events):
-    """One bar for each worker and stage, and one for the steps."""
+    """One bar for each worker and stage, and one for each picture's steps."""
 
     def __init__(self) -> None:
         self._terminal = sys.stderr.isatty()
         self._bars: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._closed = False
-        self._title = ""
         self._said: list[tuple[str, str]] = []
 
     def planned(self, plan: Plan) -> None:
-        log.info("%s", ", ".join(f"{module} on {'+'.join(names)}" for module, names in plan.placement.items()))
+        log.info("%s", ", ".join(placed_in_words(module, seats) for module, seats in plan.placement.items()))
         for reason in plan.reasons:
             log.debug("%s", reason)
 
@@ -88,12 +92,11 @@ class Progress(Events):
         self._show(task, done, total, QUIET_SECONDS, **_BYTES)
 
     def sampling(self, picture: int, pictures: int, steps: int) -> None:
-        self._title = "sampling" if pictures == 1 else f"picture {picture + 1} of {pictures}"
         if steps:
-            self._show(self._title, 0, steps, 0, unit="step")
+            self._show(_title(picture, pictures), 0, steps, 0, unit="step")
 
     def step(self, step: Step) -> None:
-        self._show(self._title, step.done, step.total, 0, unit="step")
+        self._show(_title(step.picture, step.pictures), step.done, step.total, 0, unit="step")
 
     def summarise(self, result: Result) -> None:
         """Say what was done to fit each device, where that has not been said yet."""

@@ -52,6 +52,7 @@ def _worker(worker: WorkerClient) -> dict[str, Any] | None:
             "cache_bytes": status.cache_bytes,
             "cache_limit_bytes": status.cache_limit_bytes,
             "models": status.models,
+            "parts": status.parts,
         }
     return None
 
@@ -76,6 +77,8 @@ def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], prob
         rows.append((worker["name"], worker["address"], device, memory, largest, _load(worker), cache))
     none = "No worker is within reach. Start one with `sdnet serve-worker`, or give its address with --worker."
     parts = [table(rows) if workers else none]
+    if loaded := [(f"  {worker['name']}", ", ".join(worker["parts"])) for worker in workers if worker["parts"]]:
+        parts.append(f"Loaded parts of models:\n{table(loaded)}")
     if cached := [(f"  {worker['name']}", ", ".join(worker["models"])) for worker in workers if worker["models"]]:
         parts.append(f"Cached models:\n{table(cached)}")
     if devices:

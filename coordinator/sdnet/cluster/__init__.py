@@ -2,14 +2,16 @@
 
 Locks are taken in this order, and a thread that holds one never waits for an earlier one:
 
-1. `PlaceResolver._lock` or `Failover._lock`
-2. `WarmGraph._lock`
-3. in `sdnet.remote`: `RemoteGraph._define_lock`, `WorkerClient.upload_lock`, `RemoteRun._lock`, `Exchange._lock` and
+1. `Planner._choosing`
+2. `PlaceResolver._lock` or `Failover._lock`
+3. `WarmGraph._lock`
+4. in `sdnet.remote`: `RemoteGraph._define_lock`, `WorkerClient.upload_lock`, `RemoteRun._lock`, `Exchange._lock` and
    `Lanes._changed`
 
 Every other lock here guards one table, and nothing else is locked while it is held.
 """
 
+from sdnet.cluster.batch import Batch
 from sdnet.cluster.cluster import Cluster
 from sdnet.cluster.deferred import Deferred
 from sdnet.cluster.events import Events
@@ -20,6 +22,7 @@ from sdnet.cluster.trace import Trace
 from sdnet.planning import Place, Plan, parse_place
 
 __all__ = [
+    "Batch",
     "Cluster",
     "Deferred",
     "DenoiserCall",

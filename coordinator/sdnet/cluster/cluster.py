@@ -5,18 +5,21 @@ from __future__ import annotations
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Self
 from weakref import WeakSet
 
+from sdnet.cluster.batch import Batch
 from sdnet.cluster.events import Events
-from sdnet.cluster.failover import Failover
+from sdnet.cluster.failover import Failover, Tally
 from sdnet.cluster.planner import Planner, Request
 from sdnet.cluster.resolver import PlaceResolver
 from sdnet.cluster.session import Session
 from sdnet.cluster.trace import Trace
-from sdnet.cluster.warm import WarmGraphs
+from sdnet.cluster.warm import Caller, WarmGraphs
 from sdnet.planning import Place, Plan, parse_place
-from sdnet.remote import Roster, WorkerClient, WorkerLost
+from sdnet.planning.batches import in_flight
+from sdnet.remote import CancelToken, Roster, WorkerClient, WorkerLost
 from sdnet.runs import Workload
 from sdnet_proto.reports import LoadOptions
 
@@ -65,20 +68,24 @@ class Cluster:
         *,
         failover: bool = True,
         trace: Trace | None = None,
-    ) -> Session:
+    ) -> Batch:
         """Plan, and start loading in the background. `failover=False` forbids moving a module that `place` pins."""
-        events = events or Events()
-        workers = Failover(_request(workload, place, options), self._planner, self._warm, events, failover, trace)
+        events, request, tally = events or Events(), _request(workload, place, options), Tally()
+        assignment, failovers = self._planner.recall(request, events), []
+        for placement in in_flight(workload, assignment.plan.placement):
+            own = replace(assignment, plan=replace(assignment.plan, placement=placement))
+            caller = Caller(events, CancelToken(), tally.traffic, trace)
+            failovers.append(Failover(request, own, self._planner, self._warm, caller, tally, failover))
         with self._lock:
-            self._failovers.add(workers)
-            new = [worker for worker in workers.assignment.workers.values() if worker not in self._met]
+            self._failovers.update(failovers)
+            new = [worker for worker in assignment.workers.values() if worker not in self._met]
             self._met.update(new)
         for worker in new:
             if not worker.is_local:
                 with suppress(WorkerLost):
                     worker.reset_peak()  # so that the report does not show an earlier command's
-        events.planned(workers.assignment.plan)
-        return Session(workers, self._planner.timings)
+        events.planned(assignment.plan)
+        return Batch(assignment.plan, [Session(each, self._planner.timings) for each in failovers], tally)
 
     def _live_failovers(self) -> list[Failover]:
         with self._lock:

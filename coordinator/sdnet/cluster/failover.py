@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
+import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from sdnet.cluster.events import Events
 from sdnet.cluster.planner import Assignment, Planner, Request
 from sdnet.cluster.preload import Preloader
 from sdnet.cluster.resolver import NoWorker
-from sdnet.cluster.trace import Trace
 from sdnet.cluster.warm import Caller, WarmGraph, WarmGraphs
 from sdnet.planning import Placement
-from sdnet.planning.cuts import parts_of, tries_of
-from sdnet.remote import CacheFull, CancelToken, Traffic, WorkerBusy, WorkerClient, WorkerLost
+from sdnet.planning.cuts import Part, parts_of, tries_of
+from sdnet.planning.splits import Seats, Split, parts_in_words
+from sdnet.remote import CacheFull, CancelToken, LinkBroke, StartAgain, Traffic, WorkerBusy, WorkerClient, WorkerLost
 from sdnet.runs import Blueprint, Stage
 from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError, Unsupported
 
@@ -24,19 +24,36 @@ T = TypeVar("T")
 
 MOVES_PER_CALL = 6  # more losses than this with no advance mean that the call itself brings workers down
 BUSY_SECONDS = 300.0
+# Of one step by tokens. A worker may need a few starts to find its type, but a link that keeps breaking will not mend.
+MOST_STARTS, MOST_BREAKS = 64, 3
+
+
+@dataclass
+class Tally:
+    """What the sessions of a batch count together."""
+
+    traffic: Traffic = field(default_factory=Traffic)
+    failovers: list[dict[str, Any]] = field(default_factory=list)
+    calls: int = 0  # of the denoiser
 
 
 class Failover:
     """Used by one thread at a time, apart from `cancel` and `notice_losses`. The lock guards what those two read."""
 
     def __init__(
-        self, request: Request, planner: Planner, warm: WarmGraphs, events: Events, may_unpin: bool, trace: Trace | None
+        self,
+        request: Request,
+        assignment: Assignment,
+        planner: Planner,
+        warm: WarmGraphs,
+        caller: Caller,
+        tally: Tally,
+        may_unpin: bool,
     ) -> None:
         self.request, self._planner, self._warm, self._may_unpin = request, planner, warm, may_unpin
-        self.traffic = Traffic()
-        self.failovers: list[dict[str, Any]] = []
-        self.calls_done = 0
-        self._whole = Caller(events, CancelToken(), self.traffic, trace)  # each attempt has its own token besides
+        self.tally = tally
+        self._left: list[str] = []  # the worker of each move
+        self._whole = caller  # each attempt has its own token besides
         self._attempt = self._whole
         self._engaged: Sequence[WorkerClient] = ()
         self._preloader: Preloader | None = None
@@ -45,7 +62,7 @@ class Failover:
         self._stage = Stage.TEXT
         self._cancelled = threading.Event()
         self._lock = threading.Lock()
-        self._adopt(planner.recall(request, events, self._whole.cancel))
+        self._adopt(assignment)
 
     @property
     def placement(self) -> Placement:
@@ -55,21 +72,19 @@ class Failover:
         self.assignment: Assignment = assignment
         ahead = [
             (phase, part)
-            for phase, part in parts_of(self.request.workload, self.placement)
+            for phase, part in parts_of(self.request.workload, [self.placement])
             if phase.stage >= self._stage
         ]
-        graphs = list(dict.fromkeys(self.graph(part.worker, tries_of(part)[0], phase.stage) for phase, part in ahead))
+        graphs = list(dict.fromkeys(self.graph(part, tries_of(part)[0], phase.stage) for phase, part in ahead))
         with self._lock:
             if self._preloader:
                 self._preloader.stop()
             if not self._cancelled.is_set():
                 self._preloader = Preloader(graphs, replace(self._whole, cancel=CancelToken()))
 
-    def graph(self, worker: str, blueprint: Blueprint, stage: Stage) -> WarmGraph:
-        request = self.request
-        return self._warm.get(
-            self.assignment.workers[worker], blueprint, stage, request.options, request.workload.label
-        )
+    def graph(self, part: Part, blueprint: Blueprint, stage: Stage) -> WarmGraph:
+        worker, request = self.assignment.workers[part.worker], self.request
+        return self._warm.get(worker, blueprint, stage, request.options, request.workload.label, part.piece)
 
     def ready(self, graphs: Sequence[WarmGraph], caller: Caller) -> None:
         """Have these loaded, for the attempt that is under way."""
@@ -85,14 +100,14 @@ class Failover:
 
     def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Caller], T]) -> T:
         """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
-        self._stage, moves, busy_since = stage, len(self.failovers), None
-        advances = self.traffic.advances
+        self._stage, moves, busy_since = stage, len(self._left), None
+        advances, starts = self.tally.traffic.advances, list[StartAgain]()
         while True:
-            if self.traffic.advances > advances:
-                advances, moves = self.traffic.advances, len(self.failovers)
+            if self.tally.traffic.advances > advances:
+                advances, moves = self.tally.traffic.advances, len(self._left)
             self._replace_lost(modules)
-            if len(self.failovers) - moves > MOVES_PER_CALL:
-                names = ", ".join(dict.fromkeys(move["worker"] for move in self.failovers[moves:]))
+            if len(self._left) - moves > MOVES_PER_CALL:
+                names = ", ".join(dict.fromkeys(self._left[moves:]))
                 raise SdnetError(f"{names} failed again and again while running {modules[0]}; try `sdnet doctor` there")
             with self._lock:
                 if self._cancelled.is_set():
@@ -105,6 +120,9 @@ class Failover:
                     raise Cancelled from None
                 if isinstance(error, WorkerBusy):
                     busy_since = self._wait_for_room(error, busy_since)
+                elif isinstance(error, StartAgain):
+                    starts += [error] * all(worker.alive for worker in self._engaged)
+                    self._start_again(modules[0], starts)
                 elif isinstance(error, CacheFull | DeviceError | DoesNotFit | Unsupported):
                     self._move_from_refusing(error, modules)
                 elif not isinstance(error, WorkerLost | Cancelled) or all(w.alive for w in self._engaged):
@@ -115,13 +133,38 @@ class Failover:
     def _pinned(self, module: str) -> tuple[str, ...]:
         return () if self.request.place.scheduled else self.request.place.of(module)
 
+    def is_asked_for(self, module: str) -> bool:
+        """Whether the user, and not the planner, chose to divide it."""
+        place = self.request.place
+        return not place.scheduled and (len(place.of(module)) > 1 or bool(place.method(module, module)))
+
+    def _start_again(self, module: str, errors: Sequence[StartAgain]) -> None:
+        if len(errors) < MOST_STARTS and sum(isinstance(error, LinkBroke) for error in errors) < MOST_BREAKS:
+            return
+        split = self.placement[module]
+        if not isinstance(split, Split) or (self.is_asked_for(module) and not self._may_unpin):
+            raise SdnetError(f"{errors[-1]}, again and again; leave out --no-failover, or use --split layers")
+        largest = split[split.shares.index(max(split.shares))]
+        self.reshare(module, (largest,), f"{errors[-1]}, again and again")
+
+    def reshare(self, module: str, seats: Seats, why: str) -> None:
+        """Divide a module's tokens anew among its workers, or leave them all to one."""
+        old, events = self.assignment, self._whole.events
+        parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(seats).items())
+        events.decision("", f"{why}, so now {parts or f'{seats[0]} runs {module} alone'}", len(seats) == 1)
+        plan = replace(old.plan, placement={**self.placement, module: seats}, reasons=())
+        left_out = [old.workers[name] for name in self.placement[module] if name not in seats]
+        self._planner.note_shares(self.request.workload, plan.placement, left_out)
+        self._adopt(replace(old, plan=plan))
+        events.planned(plan)
+
     def _wait_for_room(self, error: WorkerBusy, since: float | None) -> float:
         if since is None:
             since = time.monotonic()
             self._whole.events.decision("", f"{error}; waiting for a turn", True)
         if time.monotonic() - since > BUSY_SECONDS:
             raise error
-        self._cancelled.wait(0.25)
+        self._cancelled.wait(random.uniform(0.1, 0.4))  # two pictures that gave way to each other must not meet again
         return since
 
     def _move_from_refusing(self, error: SdnetError, modules: Sequence[str]) -> None:
@@ -173,7 +216,7 @@ class Failover:
 
     def _move(self, source: WorkerClient, spares: list[WorkerClient], why: str, only: Sequence[str] = ()) -> None:
         start, old, whole = time.perf_counter(), self.assignment, self._whole
-        new = self._planner.reassign(self.request, old, source, spares, self.calls_done, whole.events, whole.cancel)
+        new = self._planner.reassign(self.request, old, source, spares, self.tally.calls, whole.events, whole.cancel)
         if only:  # a worker that refuses one module keeps those that the user gave it
             kept = {module: seats for module, seats in old.plan.placement.items() if self._pinned(module)}
             plan = replace(new.plan, placement={**new.plan.placement, **kept})
@@ -189,8 +232,13 @@ class Failover:
                 self.request.place, module, self.request.workload.stepping, workers
             )
             despite = f", though --place put it on {'+'.join(places)} (--no-failover forbids this)" if strays else ""
-            whole.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{despite}", True)
-        self.failovers.append({"worker": source.name, "reason": why, "unet_calls": self.calls_done, "moved": moved})
+            seats = new.plan.placement[module]
+            how = f" by {seats.method}" if isinstance(seats, Split) else ""
+            whole.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{how}{despite}", True)
+        self._left.append(source.name)
+        move = {"worker": source.name, "reason": why, "unet_calls": self.tally.calls, "moved": moved}
+        if move not in self.tally.failovers[-1:] or self._left[-2:] == [source.name] * 2:  # another picture's too
+            self.tally.failovers.append(move)
         if whole.trace:
             whole.trace.add("coordinator", "failover", why, start, time.perf_counter(), moved=moved)
         self._adopt(new)

@@ -8,11 +8,12 @@ from dataclasses import replace
 
 from sdnet.cluster.parallel import side_by_side
 from sdnet.planning import Plan
+from sdnet.planning.batches import in_flight
 from sdnet.planning.cuts import Part, parts_of, tries_of
 from sdnet.planning.device import Device, Fit
-from sdnet.remote import CancelToken, WorkerClient
+from sdnet.remote import WorkerClient
 from sdnet.runs import Workload, graph_of
-from sdnet_proto.errors import Cancelled, DoesNotFit, SdnetError
+from sdnet_proto.errors import DoesNotFit, SdnetError
 from sdnet_proto.features import FORECASTS
 from sdnet_proto.reports import LoadOptions, LoadReport
 
@@ -27,12 +28,14 @@ def with_forecasts(
     workload: Workload,
     plan: Plan,
     options: LoadOptions,
-    cancel: CancelToken | None,
     *,
     always: bool,
 ) -> list[Device]:
     """The devices, with the answers of those in the plan. One that was not asked, or gave none, is the same object."""
-    clients, placed = {worker.name: worker for worker in workers}, parts_of(workload, plan.placement)
+    clients, placed = (
+        {worker.name: worker for worker in workers},
+        parts_of(workload, in_flight(workload, plan.placement)),
+    )
 
     def informed(device: Device) -> Device:
         worker, parts = clients[device.name], {part.key: part for _, part in placed if part.worker == device.name}
@@ -41,9 +44,7 @@ def with_forecasts(
         if not always and plan.memory[device.name] < TIGHT * device.budget_bytes:
             return device
         try:
-            fits, peak = _ask(worker, list(parts.values()), options, cancel)
-        except Cancelled:
-            raise
+            fits, peak = _ask(worker, list(parts.values()), options)
         except SdnetError as error:  # loading meets the same problem, and moves the module or reports it
             log.debug("%s gave no forecast of its memory: %s", worker.name, error)
             return device
@@ -53,14 +54,12 @@ def with_forecasts(
     return side_by_side(informed, devices)
 
 
-def _ask(
-    worker: WorkerClient, parts: Sequence[Part], options: LoadOptions, cancel: CancelToken | None
-) -> tuple[list[Fit], int]:
+def _ask(worker: WorkerClient, parts: Sequence[Part], options: LoadOptions) -> tuple[list[Fit], int]:
     """A part that does not fit is asked about again in smaller tiles, as a session would try it."""
     tries, chosen = [tries_of(part) for part in parts], [0] * len(parts)
     while True:
         graphs = [graph_of(each[index]) for each, index in zip(tries, chosen, strict=True)]
-        answers, peak = worker.forecast(graphs, options, cancel)
+        answers, peak = worker.forecast(graphs, options)
         smaller = [
             index + (isinstance(answer, DoesNotFit) and index + 1 < len(each))
             for answer, each, index in zip(answers, tries, chosen, strict=True)

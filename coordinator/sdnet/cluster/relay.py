@@ -2,15 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from sdnet.cluster.warm import WarmGraph
 from sdnet.planning.cuts import Part
-from sdnet.remote import RemoteRun
+from sdnet.planning.layers import is_carried
+from sdnet.remote import Outputs, RemoteRun
+from sdnet.runs import Arrays
 
 _HALF_MAX = float(np.finfo(np.float16).max)
+
+
+class Finished(NamedTuple):
+    part: Part
+    warm: WarmGraph
+    sent: float  # when it was started, by time.perf_counter
+    outputs: Outputs
+
+
+def inputs_of(part: Part, warm: WarmGraph, inputs: Arrays) -> dict[str, np.ndarray]:
+    """Those that the part's graph reads, and of a batch of two the part's half."""
+    own = {name: inputs[name] for name in warm.graph.inputs if name in inputs}
+    if part.half is None:
+        return own
+    return {name: value[part.half : part.half + 1] if len(value) == 2 else value for name, value in own.items()}
+
+
+def job_of(part: Part, job: Hashable) -> Hashable:
+    return None if job is None else (job, part.half)
+
+
+def result_of(results: Sequence[tuple[Part, Arrays]]) -> Arrays:
+    """The phase's outputs, from those of its parts."""
+    halves: dict[int, dict[str, np.ndarray]] = {}
+    for part, outputs in results:
+        if not part.feeds:
+            own = {name: value for name, value in outputs.items() if not is_carried(name, part.runs[0].module)}
+            halves.setdefault(part.half or 0, {}).update(own)
+    return (
+        halves[0] if len(halves) == 1 else {name: np.concatenate([x, halves[1][name]]) for name, x in halves[0].items()}
+    )
 
 
 class Turn:
@@ -52,10 +86,10 @@ class Relay:
                 senders = sum(each.part in part.sources and name in each.warm.graph.outputs for each in self._turns)
                 if len(terms) == senders:
                     del self._arrived[index, name]
-                    run.supply({name: _summed(part, warm.graph.inputs[name].dims, terms)})
+                    run.supply({name: summed(part, warm.graph.inputs[name].dims, terms)})
 
 
-def _summed(part: Part, shape: tuple[int, ...], terms: Sequence[tuple[Part, np.ndarray]]) -> np.ndarray:
+def summed(part: Part, shape: tuple[int, ...], terms: Sequence[tuple[Part, np.ndarray]]) -> np.ndarray:
     placed = []
     for source, value in terms:
         rows = slice(None)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.refusals import Refusals
 from sdnet.planning import Place
-from sdnet.planning.search import seatings
+from sdnet.planning.pins import Pin, anyone, can_fill
 from sdnet.remote import Roster, WorkerClient
 from sdnet.remote.roster import OUTAGE_SECONDS
 from sdnet_proto.errors import DeviceError, SdnetError
@@ -71,13 +71,12 @@ class PlaceResolver:
     def matching(self, place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
         return self._named(place, workers) or [each for each in workers if self._means_device(place, each.device)]
 
-    def seats(
-        self, place: Place, module: str, stepping: Collection[str], workers: Sequence[WorkerClient]
-    ) -> tuple[tuple[str, ...], ...]:
+    def seats(self, place: Place, module: str, stepping: Collection[str], workers: Sequence[WorkerClient]) -> Pin:
         """The module's pin among these workers alone. Empty if it has none, or if they cannot fill it."""
-        seats = tuple(tuple(self.matching(text, workers)) for text in place.of(module))
-        names = names_of(seats if module in stepping else _as_one(seats))
-        return names if seatings(names) else ()
+        pin = names_of(tuple(tuple(self.matching(text, workers)) for text in place.of(module)))
+        if can_fill(pin):
+            return pin
+        return (anyone(pin),) if module not in stepping and anyone(pin) else ()  # any one of them will do
 
     def everyone(self) -> list[WorkerClient]:
         """All workers, with this machine's GPUs, or else its processor, started unless it already serves some."""
@@ -165,7 +164,7 @@ class PlaceResolver:
             f"`sdnet workers` lists them.{'' if served else _ELSEWHERE}{problems}"
         )
 
-    def pins(self, place: Place, modules: Sequence[str], stepping: Collection[str] = ()) -> dict[str, Seats]:
+    def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Seats]:
         """The workers that may take each seat of each pinned module. Local workers start side by side."""
         place.check(modules)
         wanted = {module: places for module in modules if (places := place.of(module))}
@@ -180,19 +179,18 @@ class PlaceResolver:
         pins: dict[str, Seats] = {}
         for module, places in wanted.items():
             seats = tuple(tuple(found[text]) for text in places)
-            if not seatings(names_of(seats)):
-                raise SdnetError(
-                    f"--place {module}={'+'.join(places)} needs two workers, but both mean {seats[0][0].name}; "
-                    "start another with `sdnet serve-worker`"
+            if not can_fill(names_of(seats)):
+                names = anyone(names_of(seats))
+                need = f"two workers, but both mean {names[0]}"
+                need = (
+                    need if len(places) == 2 else f"{len(places)} different workers, but finds only {', '.join(names)}"
                 )
-            pins[module] = seats if module in stepping else _as_one(seats)
+                raise SdnetError(
+                    f"--place {module}={'+'.join(places)} needs {need}; start another with `sdnet serve-worker`"
+                )
+            pins[module] = seats
         return pins
 
 
-def _as_one(seats: Seats) -> Seats:
-    """Only a step has two halves. The other modules may go to either worker."""
-    return (tuple(dict.fromkeys(sum(seats, ()))),) if seats else seats
-
-
-def names_of(seats: Seats) -> tuple[tuple[str, ...], ...]:
+def names_of(seats: Seats) -> Pin:
     return tuple(tuple(worker.name for worker in seat) for seat in seats)

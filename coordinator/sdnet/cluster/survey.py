@@ -3,25 +3,34 @@
 from __future__ import annotations
 
 import logging
+import math
+import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from sdnet.cluster.events import Events
 from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
+from sdnet.planning.cuts import main_run
 from sdnet.planning.device import Device
+from sdnet.planning.layers import blocks_of
 from sdnet.remote import CancelToken, WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet_proto import features
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.graph import Graph
+from sdnet_proto.sizes import MIB
 
 log = logging.getLogger("sdnet.cluster")
 
 # Workers are timed in their own type. These say roughly how much slower their products are when f32 is forced.
 _F32_SLOWDOWN = {"cuda": 7.0, "cpu": 2.0, "opencl": 2.0}
 _PAUSED_SHARE = 0.05
+_HUB_SECONDS, _HUB_BYTES, _HUB_WORKERS = 0.15, 8 * MIB, 8  # of the trial, for each of its fastest links
+_hubs: WeakKeyDictionary[WorkerClient, tuple[list[str], float]] = WeakKeyDictionary()
 
 
 def kernels_of(worker: WorkerClient) -> str:
@@ -67,6 +76,35 @@ def measured(worker: WorkerClient, events: Events, cancel: CancelToken | None = 
         threads=worker.threads or len(worker.cores),
         kernels=kernels_of(worker),
         runs_ahead=not worker.device.is_cpu,
+        cache_bytes=math.inf if worker.is_local else status.cache_limit_bytes,
+        streams_from_storage=worker.device.shares_host_memory,
+        exchanges=worker.features >= features.EXCHANGES,
+    )
+
+
+def hub_rate(workers: Sequence[WorkerClient]) -> float:
+    """What this machine's link carries each way while it relays among these workers. Wi-Fi shares one channel."""
+    fastest = sorted(workers, key=lambda worker: worker.instance)
+    fastest = sorted(fastest, key=lambda worker: -worker.link().bytes_per_second)[:_HUB_WORKERS]
+    owner, names = min(fastest, key=lambda worker: worker.instance), sorted(worker.instance for worker in fastest)
+    if _hubs.get(owner, ([], 0.0))[0] != names:
+        sizes = {worker: min(int(_HUB_SECONDS * worker.link().bytes_per_second), _HUB_BYTES) for worker in fastest}
+        seconds = math.inf
+        for _ in range(2):  # the first time, TCP is still opening its windows
+            began = time.perf_counter()
+            side_by_side(lambda worker: worker.time_padding(sizes[worker], echo=True), fastest)
+            seconds = min(seconds, time.perf_counter() - began)
+        _hubs[owner] = names, sum(sizes.values()) / seconds
+    return _hubs[owner][1]
+
+
+def _held_blocks(workload: Workload, module: str, held: set[str]) -> frozenset[int]:
+    """Those that it has most of, so that a new LoRA moves nothing."""
+    blocks = blocks_of(graph_of(main_run(workload, module)[1].blueprint))
+    return frozenset(
+        index
+        for index, stored in enumerate(blocks.stored)
+        if 2 * sum(size for digest, size in stored.items() if digest in held) > sum(stored.values())
     )
 
 
@@ -119,7 +157,10 @@ def survey(
             if all(warm.has_loaded(worker, graph) or (keys and graph.key in keys) for graph in each)
         )
         lacks = too_old(worker, workload, events)
-        return replace(device, missing_bytes=missing, loaded=loaded, timings=timings.of(worker, dtype), lacks=lacks)
+        partly = (module for module, stored in weights.items() if missing[module] and not held.isdisjoint(stored))
+        blocks = {module: _held_blocks(workload, module, held) for module in partly}
+        device = replace(device, missing_bytes=missing, held_blocks=blocks, loaded=loaded, lacks=lacks)
+        return replace(device, timings=timings.of(worker, dtype))
 
     def in_turn(group: list[WorkerClient]) -> list[Device]:
         devices = []
@@ -138,4 +179,10 @@ def survey(
     groups: dict[str, list[WorkerClient]] = {}
     for worker in workers:
         groups.setdefault(processor_of(worker), []).append(worker)
-    return [device for devices in side_by_side(in_turn, groups.values()) for device in devices]
+    devices = {device.name: device for devices in side_by_side(in_turn, groups.values()) for device in devices}
+
+    remote = [worker for worker in workers if worker.name in devices and worker.is_over_network]
+    with suppress(WorkerLost):  # the picture meets the loss too
+        rate = hub_rate(remote) if len(remote) > 1 else math.inf
+        devices |= {worker.name: replace(devices[worker.name], hub_bytes_per_second=rate) for worker in remote}
+    return list(devices.values())

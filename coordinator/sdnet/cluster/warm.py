@@ -12,6 +12,7 @@ from typing import Any
 
 from sdnet.cluster.events import Events
 from sdnet.cluster.trace import Trace
+from sdnet.planning.cuts import Layers, Piece
 from sdnet.remote import CancelToken, Traffic, WorkerClient
 from sdnet.remote.calls import holding
 from sdnet.runs import Blueprint, Stage, graph_of
@@ -41,10 +42,14 @@ def _options_key(options: LoadOptions) -> tuple[object, ...]:
 class WarmGraph:
     """One graph on one worker. Whichever thread comes first uploads or loads it, and the others wait."""
 
-    def __init__(self, worker: WorkerClient, graph: Graph, stage: Stage, options: LoadOptions, model: str) -> None:
+    def __init__(
+        self, worker: WorkerClient, graph: Graph, stage: Stage, options: LoadOptions, model: str, piece: Piece
+    ) -> None:
         self.worker, self.graph, self.stage = worker, graph, stage
         self.name = "+".join(graph.modules)
-        self.remote = worker.graph(graph, options, f"{model} {self.name}")
+        self.title = f"{self.name} ({piece})" if piece else self.name
+        cached = self.title if isinstance(piece, Layers) else self.name  # a share of the tokens needs every weight
+        self.remote = worker.graph(graph, options, f"{model} {cached}", f"{model} {self.title}" if piece else "")
         self.uploaded = worker.is_local
         self.has_run = False
         self.latest_seconds = math.inf  # of a run
@@ -72,7 +77,7 @@ class WarmGraph:
             start = time.perf_counter()
             yield
         if caller.trace and not waited:
-            caller.trace.add(self.worker.name, track, f"{action} {self.name}", start, time.perf_counter())
+            caller.trace.add(self.worker.name, track, f"{action} {self.title}", start, time.perf_counter())
 
 
 class WarmGraphs:
@@ -83,13 +88,13 @@ class WarmGraphs:
         self._lock = threading.Lock()
 
     def get(
-        self, worker: WorkerClient, blueprint: Blueprint, stage: Stage, options: LoadOptions, model: str
+        self, worker: WorkerClient, blueprint: Blueprint, stage: Stage, options: LoadOptions, model: str, piece: Piece
     ) -> WarmGraph:
         key = (blueprint, stage, _options_key(options))
         with self._lock:
             if (kept := self._graphs.get(worker)) and (warm := kept.use(key)):
                 return warm
-        made = WarmGraph(worker, graph_of(blueprint), stage, options, model)  # slow, so outside the lock
+        made = WarmGraph(worker, graph_of(blueprint), stage, options, model, piece)  # slow, so outside the lock
         with self._lock:
             self._graphs = {owner: kept for owner, kept in self._graphs.items() if owner.alive}
             kept = self._graphs.setdefault(worker, GraphCache())

@@ -35,7 +35,7 @@ from sdnet_proto.storage import write_atomically
 TICK_SECONDS = 0.25
 _SLUG_BYTES = 60
 # These say where and how a picture is computed, not what it shows. Changing them draws nothing again.
-_INCIDENTAL = ("place", "failover", "output", "batch-count", "conv-direct", "flash-attn")
+_INCIDENTAL = ("place", "split", "failover", "output", "batch-count", "conv-direct", "flash-attn")
 _INPUT_PICTURES = ("ref-image", "init-img", "mask", "control-image")
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # the disk refuses this name, and would take another
 log = logging.getLogger(__name__)

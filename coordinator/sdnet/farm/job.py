@@ -108,6 +108,7 @@ class Attempt(Events):
         self.done = self.total = 0
         self.latest: Step | None = None
         self.started = self._heard = time.monotonic()
+        self._steps: dict[int, int] = {}
         self._seconds_left = seconds
         self._on_release = on_release
 
@@ -121,7 +122,8 @@ class Attempt(Events):
 
     def step(self, step: Step) -> None:
         self.latest, self._heard = step, time.monotonic()
-        self.done, self.total = step.picture * step.total + step.done, step.pictures * step.total
+        self._steps[step.picture] = step.done  # several pictures may be in flight
+        self.done, self.total = sum(list(self._steps.values())), step.pictures * step.total
         if step.done > 1:  # the first step may have waited for a load
             self._seconds_left = step.seconds * (self.total - self.done + self.replica.decode_share * self.total)
         if self.holding and self.done >= self.total - 1:

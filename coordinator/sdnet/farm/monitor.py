@@ -11,12 +11,13 @@ from statistics import fmean
 
 from sdnet.cluster import Cluster, Events, NoWorker
 from sdnet.cluster.survey import in_type, measured, processor_of, too_old
-from sdnet.farm.replicas import Replica, form_replicas, pinned_placements, timed_replicas
+from sdnet.farm.replicas import Replica, divided, form_replicas, pinned_placements, timed_replicas
 from sdnet.pipeline.prepare import Prepared
 from sdnet.planning.cost import Cost, cost_of
 from sdnet.planning.device import Device
-from sdnet.planning.place import kind_of
-from sdnet.planning.search import Pins, plan
+from sdnet.planning.pins import Pins
+from sdnet.planning.place import Placement, kind_of
+from sdnet.planning.search import Wishes, plan
 from sdnet.remote import WorkerClient, WorkerStatus
 from sdnet.runs import graph_of
 from sdnet_proto.errors import SdnetError
@@ -25,6 +26,7 @@ log = logging.getLogger("sdnet.farm")
 
 STATUS_SECONDS = 2.0
 _CHOICES_KEPT = 128
+GROUPS_TRIED = 128  # of those that a place such as cuda+cuda allows
 
 
 @dataclass(eq=False)
@@ -35,7 +37,7 @@ class WorkerState:
     unusable: bool = False
     model: object = None  # the one it drew with last
     pace: float | None = None  # its real time for a picture over the forecast
-    modules: tuple[str, ...] = ()
+    placement: Placement = field(default_factory=dict)  # of its last job
     step_seconds: float | None = None
     pictures: int = 0
     wake: threading.Event = field(default_factory=threading.Event)
@@ -115,7 +117,7 @@ class Monitor:
         """It has no replica while its workers are still being measured."""
         place, dtype = prepared.place, prepared.load_options.dtype
         refused = self._cluster.resolver.refusals.of(prepared.workload)
-        key = (prepared.workload, refused, place.default, *place.modules.items(), dtype, prepared.options.failover)
+        key = (prepared.workload, refused, place.key, dtype, prepared.options.failover)
         if key not in self._choices:
             if len(self._choices) >= _CHOICES_KEPT:
                 del self._choices[next(iter(self._choices))]
@@ -133,7 +135,8 @@ class Monitor:
             willing = usable
         states, pins = [state for state in states if state.worker in willing], self._pins(prepared, willing)
         placements = pinned_placements(workload, [state.worker.name for state in states], pins)
-        if len(placements) == 1:
+        denoiser = workload.denoiser
+        if len(placements) == 1 and len(placements[0][denoiser]) == 1:
             return Choices([Replica(workload, placements[0])])
 
         dtype = prepared.load_options.dtype
@@ -145,8 +148,19 @@ class Monitor:
         known = {device.name for device in devices}
         firsts = {module: runs[0] for module in workload.modules if (runs := workload.runs_of(module))}
         costs = {module: cost_of(graph_of(run.blueprint), phase.stage) for module, (phase, run) in firsts.items()}
-        if pins or not devices:
+        if len(devices) > 1:  # it is not measured here, and is at least as fast as any link through it
+            remote = {m.worker.name: m.device for m in states if m.device and m.worker.is_over_network}
+            hub = max((device.link_bytes_per_second for device in remote.values()), default=0.0)
+            devices = [replace(each, hub_bytes_per_second=hub) if each.name in remote else each for each in devices]
+        method = prepared.place.method(denoiser, denoiser)
+        if pins or method or not devices:
             ready = [each for each in placements if all(known.issuperset(seats) for seats in each.values())]
+            if method or len(pins.get(denoiser, ())) > 1:
+                methods = {module: prepared.place.method(module, denoiser) for module in workload.modules}
+                wishes, bulk = Wishes({m: each for m, each in methods.items() if each}), not self._always_measure
+                groups = [each[denoiser] for each in ready[: GROUPS_TRIED if len(pins.get(denoiser, ())) > 1 else 1]]
+                measuring = len(devices) < len(states)
+                ready = [] if measuring else [divided(workload, devices, each, pins, wishes, bulk) for each in groups]
             return Choices(timed_replicas(workload, devices, ready), None, costs)
         together = (
             timed_replicas(workload, devices, [plan(workload, devices).placement])[0] if self._always_measure else None

@@ -5,14 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate
 
 from sdnet.planning import Placement
+from sdnet.planning.batches import depth
 from sdnet.planning.device import UNFIT_SECONDS, Device
 from sdnet.planning.forecast import Forecaster, resident_bytes
-from sdnet.planning.search import Pins, plan, seatings
-from sdnet.runs import Stage, Workload
+from sdnet.planning.pins import Pins, anyone, seatings
+from sdnet.planning.search import Wishes, plan
+from sdnet.planning.splits import LAYERS, MOST_WORKERS, Seats, method_of
+from sdnet.runs import Workload
 
-LARGEST_REPLICA = 3
+LARGEST_REPLICA = 3  # unless the denoiser needs more
 WORTH_A_REPLICA = 1.05  # times the rate of its members apart
 _MANY = 100  # pictures: enough for the first load not to matter
 
@@ -29,6 +33,16 @@ class Replica:
         return self.placement[self.workload.denoiser][0]
 
     @cached_property
+    def members(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for seats in self.placement.values() for name in seats))
+
+    @cached_property
+    def depth(self) -> int:
+        """The jobs that may sample on it at once."""
+        seats = self.placement[self.workload.denoiser]
+        return depth(self.workload, seats) if method_of(seats) == LAYERS and self.workload.pictures == 1 else 1
+
+    @cached_property
     def stepping(self) -> set[str]:
         """The workers that a job keeps to itself. Those that only encode and decode may serve several."""
         return self.workload.stepping_workers(self.placement)
@@ -36,19 +50,14 @@ class Replica:
 
 def _replica(forecaster: Forecaster, placement: Placement, workload: Workload) -> Replica:
     """What other workers do for the next and the last picture overlaps this one's sampling."""
-    stages, seats, pictures = forecaster(placement).stages, placement[workload.denoiser], workload.pictures
-    busy = {seats[0]: stages["sampling"] + stages["waiting"]}
-    for stage, module in {phase.stage: phase.runs[0].module for phase in workload.phases}.items():
-        if stage != Stage.SAMPLING:
-            name = seats[0] if placement[module][0] in seats else placement[module][0]
-            busy[name] = busy.get(name, 0) + stages[stage.name.lower()]
-    decode_share = stages["decode"] / max(stages["sampling"], 1e-9) / pictures
-    return Replica(workload, placement, max(busy.values()) / _MANY * pictures, min(decode_share, 100))
+    forecast = forecaster(placement)
+    decode_share = forecast.stages["decode"] / max(forecast.stages["sampling"], 1e-9) / workload.pictures
+    return Replica(workload, placement, forecast.period * workload.pictures, min(decode_share, 100))
 
 
 def _warm_forecaster(workload: Workload, devices: Sequence[Device]) -> Forecaster:
     warm = [replace(device, loaded=frozenset(workload.modules)) for device in devices]
-    return Forecaster(replace(workload, pictures=_MANY), warm)
+    return Forecaster(replace(workload, pictures=_MANY, farmed=True), warm)
 
 
 def _usable(replicas: list[Replica]) -> list[Replica]:
@@ -71,17 +80,28 @@ def form_replicas(workload: Workload, devices: Sequence[Device]) -> list[Replica
     small.sort(key=lambda replica: replica.seconds)
     while small:
         replica = small.pop(0)
-        members = [replica.lead]
-        while small and len(members) < LARGEST_REPLICA:
-            helper = small[-1]  # the slowest has the least to lose
-            group = [forecaster.devices[name] for name in (*members, helper.lead)]
-            larger = _replica(forecaster, plan(forecaster.workload, group).placement, workload)
-            if 1 / larger.seconds < WORTH_A_REPLICA * (1 / replica.seconds + 1 / helper.seconds):
-                break
-            replica = larger
-            members.append(small.pop().lead)
+        for size in _sizes(forecaster, [replica, *reversed(small)]):
+            helpers = small[len(small) - size + len(replica.members) :]  # the slowest have the least to lose
+            names = dict.fromkeys([*replica.members, *(helper.lead for helper in helpers)])
+            if not helpers or len(names) < size:
+                continue
+            larger = _replica(
+                forecaster, plan(forecaster.workload, [forecaster.devices[n] for n in names]).placement, workload
+            )
+            apart = sum(1 / each.seconds for each in (replica, *helpers))
+            if 1 / larger.seconds >= WORTH_A_REPLICA * apart and set(larger.members) == set(names):
+                replica, small = larger, small[: -len(helpers)]
         replicas.append(replica)
     return _usable(replicas)
+
+
+def _sizes(forecaster: Forecaster, alone: Sequence[Replica]) -> list[int]:
+    """The groups worth trying: small ones, and the first that together have room for the denoiser."""
+    runs = forecaster.workload.runs_of(forecaster.workload.denoiser)
+    weights = max((forecaster.cost(*each).weight_bytes(2) for each in runs), default=0)
+    least = 1 + sum(size < weights for size in accumulate(forecaster.devices[each.lead].budget_bytes for each in alone))
+    sizes = {*range(2, LARGEST_REPLICA + 1), least, *[least + 1] * (least > 1)}
+    return sorted({min(size, MOST_WORKERS, len(alone)) for size in sizes} - {1})
 
 
 def pinned_placements(workload: Workload, names: Sequence[str], pins: Pins) -> list[Placement]:
@@ -91,10 +111,25 @@ def pinned_placements(workload: Workload, names: Sequence[str], pins: Pins) -> l
         placement = {}
         for module in workload.modules:
             beside = seats if module in workload.stepping else seats[:1]
-            ways = seatings(pins[module]) if module in pins else [beside]
+            pin = pins.get(module, ()) if module in workload.stepping else (anyone(pins.get(module, ())),)
+            ways = seatings(pin) if module in pins else [beside]
             placement[module] = beside if beside in ways else ways[index % len(ways)]
         placements.setdefault(frozenset(seats), placement)
     return list(placements.values())
+
+
+def divided(
+    workload: Workload, devices: Sequence[Device], seats: Seats, pins: Pins, wishes: Wishes, bulk: bool
+) -> Placement:
+    """The planner's placement for a denoiser that is pinned to these workers together, or must be divided."""
+    names = {*seats, *(name for module, pin in pins.items() if module != workload.denoiser for name in anyone(pin))}
+    if len(seats) > 1:
+        devices = [device for device in devices if device.name in names]
+        pins = {**pins, workload.denoiser: tuple((name,) for name in seats)}
+    if bulk:
+        forecaster = _warm_forecaster(workload, devices)
+        workload, devices = forecaster.workload, list(forecaster.devices.values())
+    return plan(workload, devices, pins, wishes).placement
 
 
 def timed_replicas(workload: Workload, devices: Sequence[Device], placements: Sequence[Placement]) -> list[Replica]:

@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, Self
@@ -17,6 +17,8 @@ from sdnet.farm.job import Attempt, Job
 from sdnet.farm.monitor import Monitor
 from sdnet.farm.replicas import Replica, pinned_placements
 from sdnet.farm.snapshot import Snapshot, view_of
+from sdnet.planning.batches import turn
+from sdnet.planning.splits import AUTO
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import Cancelled, SdnetError
 
@@ -41,6 +43,17 @@ class Busy(SdnetError):
     """The queue is full."""
 
 
+def _pipe(replica: Replica) -> tuple[object, ...]:
+    """Equal for replicas that run the same layers of the same model on the same workers."""
+    return replica.workload.label, replica.placement[replica.workload.denoiser]
+
+
+def _with_room(running: Iterable[Attempt]) -> Counter[tuple[object, ...]]:
+    """How many more jobs each replica that is at work needs, to keep all the parts of its layers busy."""
+    holders = [attempt.replica for attempt in running if attempt.holding]
+    return Counter({_pipe(replica): replica.depth for replica in holders}) - Counter(map(_pipe, holders))
+
+
 class Scheduler:
     """Thread-safe. `queue_size` bounds the jobs that wait. The pipeline stays open after `close`.
 
@@ -53,7 +66,7 @@ class Scheduler:
         self._pipeline, self._bulk, self._more_coming = pipeline, bulk, bulk
         self._queue: list[Job] = []
         self._running: dict[Attempt, Job] = {}
-        self._ids = itertools.count(1)
+        self._ids, self._turns = itertools.count(1), itertools.count()
         self._places: set[tuple[object, ...]] = set()  # that were found
         self._refusals: dict[tuple[object, ...], tuple[SdnetError, float]] = {}
         self._lock, self._wake = threading.RLock(), threading.Event()
@@ -125,7 +138,7 @@ class Scheduler:
     def _find_workers(self, prepared: Prepared) -> None:
         """Once for each place: refuse one that does not exist, and start the local workers that it needs."""
         place, modules, resolver = prepared.place, prepared.workload.modules, self._pipeline.cluster.resolver
-        key = (place.default, *place.modules.items(), modules)
+        key = (place.key, modules)
         if key in self._places:
             return
         if len(self._places) + len(self._refusals) > PLACES_KEPT:
@@ -136,7 +149,7 @@ class Scheduler:
             raise refusal.with_traceback(None)
         resolver.workers()  # a --worker that cannot be reached is no fault of this job's
         try:
-            if len(resolver.pins(place, modules, prepared.workload.stepping)) < len(modules):
+            if len(resolver.pins(place, modules)) < len(modules):
                 self._wants_everyone = True
                 if not resolver.everyone():
                     raise resolver.nobody()
@@ -191,7 +204,8 @@ class Scheduler:
         held = {name for attempt in running if attempt.holding for name in attempt.stepping}
         flying = Counter(name for attempt in running for name in attempt.stepping)
         free = {name for name in monitor.states if name not in held and flying[name] < IN_FLIGHT}
-        if not free:
+        piped = _with_room(running)
+        if not free and not piped:
             return
         clock = dict.fromkeys(monitor.states, 0.0)  # when each worker could start another job
         for attempt in running:
@@ -206,6 +220,10 @@ class Scheduler:
                 job.finish(error)
                 continue
             replicas = choices.replicas or self._unmeasured(job)
+            if joinable := next((replica for replica in replicas if piped[_pipe(replica)] > 0), None):
+                piped[_pipe(joinable)] -= 1
+                self._start(job, joinable, monitor.seconds(joinable, choices, job.prepared) * joinable.depth)
+                continue
             if self._more_coming:
                 replicas = [replica for replica in replicas if replica.lead in free and replica.stepping <= free]
             elif alone and choices.together:
@@ -218,10 +236,11 @@ class Scheduler:
             }
             replica = min(replicas, key=lambda replica: (ends[replica], not replica.stepping <= free))
             if replica.stepping <= free:
-                self._start(job, replica, ends[replica])
+                self._start(job, replica, ends[replica] * replica.depth)
+                piped[_pipe(replica)] = replica.depth - 1
             free -= replica.stepping  # taken now, or kept for this job
             clock.update(dict.fromkeys(replica.stepping, ends[replica]))
-            if not free:
+            if not free and not +piped:
                 return
         if not self._more_coming:
             self._overtake(running, free - flying.keys(), now)
@@ -246,7 +265,7 @@ class Scheduler:
     def _unmeasured(self, job: Job) -> list[Replica]:
         """A long run's first picture need not wait until the workers are measured."""
         place, workload = job.prepared.place, job.prepared.workload
-        if self._began or not self._more_coming or any(map(place.of, workload.modules)):
+        if self._began or not self._more_coming or any(map(place.of, workload.modules)) or place.split != AUTO:
             return []
         largest = max(self._monitor.states.values(), key=lambda state: state.worker.device.memory_bytes)
         return [Replica(workload, pinned_placements(workload, [largest.worker.name], {})[0])]
@@ -275,6 +294,8 @@ class Scheduler:
     def _start(self, job: Job, replica: Replica, seconds: float) -> None:
         states, model = self._monitor.states, job.prepared.model
         attempt = Attempt(replica, seconds, states[replica.lead].model is not model, self._release)
+        if replica.depth > 1:
+            attempt.placement = turn(replica.placement, next(self._turns))
         with self._lock:
             if job.done() or self._closed:
                 return
@@ -284,13 +305,12 @@ class Scheduler:
             job.attempts += (attempt,)
             self._running[attempt], self._began = job, True
             self._threads.submit(self._draw, job, attempt)
-        for name in {name for seats in replica.placement.values() for name in seats}:
-            states[name].model = model
-            states[name].modules = tuple(module for module, seats in replica.placement.items() if name in seats)
+        for name in replica.members:
+            states[name].model, states[name].placement = model, attempt.placement
 
     def _release(self, attempt: Attempt) -> None:
         attempt.holding = False
-        if not attempt.cold and attempt.placement == attempt.replica.placement:
+        if not attempt.cold and attempt.placement == attempt.replica.placement and attempt.replica.depth == 1:
             self._monitor.learn(attempt.replica, time.monotonic() - attempt.started)
         self._wake.set()
 
@@ -305,6 +325,8 @@ class Scheduler:
         except BaseException as error:
             outcome = error
         failed = isinstance(outcome, BaseException)
+        for each in filter(None, states):  # the planner or a failover may have changed the shares
+            each.placement = attempt.placement
         lost = failed and not all(state and state.worker.alive for state in states)
         with self._lock:
             del self._running[attempt]

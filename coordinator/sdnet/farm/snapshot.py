@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from sdnet.farm.job import Attempt, Job
 from sdnet.farm.monitor import WorkerState
+from sdnet.planning.splits import parts_in_words
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,7 @@ class WorkerView:
     flops: float | None  # a second, once measured
     step_seconds: float | None  # of its latest step
     modules: tuple[str, ...]  # of the jobs that it has now, or else of its last one
+    parts: Mapping[str, str]  # in words, of those modules that it has only a part of
     job: int | None
     pictures: int  # finished with the denoiser here
 
@@ -33,7 +35,8 @@ class Snapshot:
 def view_of(state: WorkerState, running: Mapping[Attempt, Job]) -> WorkerView:
     worker, memory = state.worker, state.status.memory if state.status else None
     here = [attempt for attempt in running if any(worker.name in seats for seats in attempt.placement.values())]
-    modules = [module for attempt in here for module, seats in attempt.placement.items() if worker.name in seats]
+    placements = [attempt.placement for attempt in here] or [state.placement]
+    held = {module: seats for each in placements for module, seats in each.items() if worker.name in seats}
     steps = (attempt.latest.seconds for attempt in here if attempt.latest and worker.name in attempt.stepping)
     return WorkerView(
         name=worker.name,
@@ -44,7 +47,8 @@ def view_of(state: WorkerState, running: Mapping[Attempt, Job]) -> WorkerView:
         budget_bytes=memory.budget_bytes if memory else 0,
         flops=state.device.speed.conv_flops if state.device else None,
         step_seconds=next(steps, state.step_seconds),
-        modules=tuple(dict.fromkeys(modules)) or state.modules,
+        modules=tuple(held),
+        parts={module: parts_in_words(seats)[worker.name] for module, seats in held.items() if len(seats) > 1},
         job=running[here[0]].id if here else None,
         pictures=state.pictures,
     )

@@ -75,6 +75,7 @@ def clip(b: Builder, net: Clip, x: Value, clip_skip: int | None = None) -> ClipO
     wanted = config.layers_to_run(clip_skip)
     states = [x]
     for index in range(config.layers if config.projection else wanted):
+        b.begin_block()
         states.append(_layer(layers / "encoder.layers" / index, config, states[-1]))
 
     hidden = layers.layer_norm("final_layer_norm", states[wanted]) if config.final_norm else states[wanted]

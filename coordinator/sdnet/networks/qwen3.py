@@ -52,6 +52,7 @@ def qwen3(
     """The input and each layer's output. `additions` are a vision tower's features, for the first layers' outputs."""
     states = [x]
     for index in range(net.config.layers):
+        b.begin_block()
         x = _layer(Layers(b, net.weights) / "layers" / index, net.config, x, angles, visible)
         x = x + additions[index] if index < len(additions) else x
         states.append(x)

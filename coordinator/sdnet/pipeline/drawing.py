@@ -1,10 +1,11 @@
-"""Draws the pictures of one batch on a session."""
+"""Draws the pictures of one batch."""
 
 from __future__ import annotations
 
+import copy
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -34,8 +35,20 @@ class Drawing:
         self._options, self._model, self._space = prepared.options, prepared.model, prepared.model.latent
         self._conditionings: dict[int, Arrays] = {}
         self._identity = object()  # keeps its jobs apart from other drawings' on the workers
-        self.step_seconds: list[float] = []
-        self.decode_seconds = 0.0
+        self.step_seconds: dict[int, list[float]] = {}  # by picture
+        self.decode_seconds: list[float] = []
+
+    def on(self, sessions: Sequence[Session]) -> list[Drawing]:
+        """One for each session, to draw side by side. They share all that is worked out once, and the times."""
+        if len(sessions) == 1:
+            return [self]
+        for number in range(len(self._prepared.passes)):
+            self._conditioning(number)
+        _ = self._start, self._repainted_cells
+        drawings = [copy.copy(self) for _ in sessions]
+        for drawing, session in zip(drawings, sessions, strict=True):
+            drawing._session = session
+        return drawings
 
     def draw(self, index: int) -> Image.Image:
         """The picture at `index` in the batch. It is the one that its seed gives alone."""
@@ -49,7 +62,7 @@ class Drawing:
                 latent = self._enlarge(latent, pass_)
             for x, denoised, seconds in self._sample(number, latent, self._options.seed + index):
                 latent, done = x, done + 1
-                self.step_seconds.append(seconds)
+                self.step_seconds.setdefault(index, []).append(seconds)
                 preview = partial(self._space.previewer, denoised)
                 self._events.step(Step(index, self._options.batch_count, done, prepared.steps, seconds, preview))
                 self._cancellation.check()
@@ -185,7 +198,7 @@ class Drawing:
             self._space.decoding(latent.shape[1], latent.shape[2], self._options.vae_tiling),
         )
         pixels = self._session.run(Phase(Stage.DECODE, (run,)), {"x": latent})["y"]
-        self.decode_seconds += time.perf_counter() - began
+        self.decode_seconds.append(time.perf_counter() - began)
         picture = pictures.to_picture(pixels)  # which takes f16 faster than widening it would
         if self._space.previewer.used:
             self._space.previewer.learn(latent, picture)

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
-from sdnet.cluster import Cluster, Place, Plan, Trace
+from sdnet.cluster import Batch, Cluster, Place, Plan, Trace
+from sdnet.cluster.parallel import all_or_none
 from sdnet.options import Options
 from sdnet.pipeline.a1111 import parameters
+from sdnet.pipeline.batching import Handout, in_order
 from sdnet.pipeline.drawing import Drawing
 from sdnet.pipeline.events import Cancellation, Events
 from sdnet.pipeline.library import Library
@@ -80,7 +82,7 @@ class Pipeline:
     def _start_workers(self, options: Options) -> None:
         modules = modules_of(len(options.controls))
         with suppress(SdnetError):  # planning meets the same problem, and reports it
-            if len(self.cluster.resolver.pins(read_place(options.place), modules)) < len(modules):
+            if len(self.cluster.resolver.pins(read_place(options.place, options.split), modules)) < len(modules):
                 self.cluster.resolver.everyone()
 
     def plan(self, options: Options | Prepared, events: Events | None = None) -> Plan:
@@ -106,22 +108,24 @@ class Pipeline:
             with _span(trace, "prepare"):
                 prepared = self._prepared(options, events, cancellation)
             cancellation.check()
-            where = read_place(place) if isinstance(place, str) else place or prepared.place
+            where = read_place(place, prepared.options.split) if isinstance(place, str) else place or prepared.place
             failover = prepared.options.failover
             with _span(trace, "plan"):
-                session = self.cluster.begin(
+                batch = self.cluster.begin(
                     prepared.workload, where, prepared.load_options, events, failover=failover, trace=trace
                 )
-            with session, cancellation.stopping(session.cancel):
-                if found := prepared.model.calibrate(session.run):
+            with batch, cancellation.stopping(batch.cancel):
+                if found := prepared.model.calibrate(batch.sessions[0].run):
                     events.decision("", found)
                 if prepared.model.defaults.size != prepared.native_size:
                     prepared = self.prepare(replace(prepared.asked, seed=prepared.options.seed))
-                drawing = Drawing(prepared, session, events, cancellation)
-                pictures = tuple(_pictures(prepared, drawing, events, trace))
-                statistics = session.statistics()
-        steps, seconds = tuple(drawing.step_seconds), time.perf_counter() - began
-        return Result(pictures, prepared.options, steps, drawing.decode_seconds, seconds, statistics)
+                drawing = Drawing(prepared, batch.sessions[0], events, cancellation)
+                pictures = _pictures(prepared, batch, drawing, events, trace)
+                statistics = batch.statistics()
+        steps = tuple(seconds for _, own in sorted(drawing.step_seconds.items()) for seconds in own)
+        return Result(
+            pictures, prepared.options, steps, sum(drawing.decode_seconds), time.perf_counter() - began, statistics
+        )
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""
@@ -143,22 +147,38 @@ def generate(prompt: str = "", **options: Any) -> Result:
         return pipeline.generate(wanted)
 
 
-def _pictures(prepared: Prepared, drawing: Drawing, events: Events, trace: Trace | None) -> Iterator[Picture]:
-    """Each is saved as soon as it is drawn, so a later failure loses none."""
-    options, record = prepared.options, Record(prepared.options)
-    for index, seed in enumerate(range(options.seed, options.seed + options.batch_count)):
-        with _span(trace, f"picture {index + 1}"):
-            image = drawing.draw(index)
-        recorded = None if options.disable_image_metadata else partial(record.of, seed)
-        picture = Picture(image, seed, str(parameters(prepared, seed)), recorded)
-        if options.output is not None:
-            with _span(trace, "save"):
-                save(picture, options.output, index)
-        events.picture(picture)
+def _pictures(
+    prepared: Prepared, batch: Batch, drawing: Drawing, events: Events, trace: Trace | None
+) -> tuple[Picture, ...]:
+    """Each is saved as soon as it is drawn, so a later failure loses none. The caller hears of them in their order."""
+    options, record, drawings = prepared.options, Record(prepared.options), drawing.on(batch.sessions)
+    pictures: dict[int, Picture] = {}
+    handout, saving = Handout(options.batch_count, len(drawings)), threading.Lock()
+
+    def draw(number: int) -> None:
+        track = f"pictures {number + 1}" if number else "picture"
+        for index in handout.indices(number):
+            with _span(trace, f"picture {index + 1}", track):
+                image, seed = drawings[number].draw(index), options.seed + index
+            recorded = None if options.disable_image_metadata else partial(record.of, seed)
+            picture = pictures[index] = Picture(image, seed, str(parameters(prepared, seed)), recorded)
+            if options.output is not None:
+                with saving, _span(trace, "save", track):
+                    save(picture, options.output, index)
+            finished(index)
+
+    def announce(index: int) -> None:
+        events.picture(pictures[index])
         if options.batch_count > PICTURES_HELD:
-            picture.unload()
-        yield picture
+            pictures[index].unload()
+
+    with in_order(announce) as finished:
+        if len(drawings) == 1:
+            draw(0)
+        else:
+            all_or_none(draw, range(len(drawings)), batch.cancel)
+    return tuple(pictures[index] for index in range(options.batch_count))
 
 
-def _span(trace: Trace | None, name: str) -> AbstractContextManager[None]:
-    return trace.span(name) if trace else nullcontext()
+def _span(trace: Trace | None, name: str, track: str = "picture") -> AbstractContextManager[None]:
+    return trace.span(name, track=track) if trace else nullcontext()

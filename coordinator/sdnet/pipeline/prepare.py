@@ -20,6 +20,7 @@ from sdnet.pipeline.inputs import Inputs, Size, read_inputs
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.output import check_output
 from sdnet.planning import Place, parse_place
+from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
 from sdnet.sampling import NoiseProcess, Recipe, choose_recipe
 from sdnet_proto.reports import LoadOptions
@@ -66,8 +67,8 @@ class Prepared:
         return sum(each.steps for each in self.passes)
 
 
-def read_place(place: str) -> Place:
-    return parse_place(place, [module for family in families() for module in family.modules])
+def read_place(place: str, split: str) -> Place:
+    return parse_place(place, [module for family in families() for module in family.modules], split)
 
 
 def modules_of(controlnets: int) -> tuple[str, ...]:
@@ -76,7 +77,7 @@ def modules_of(controlnets: int) -> tuple[str, ...]:
 
 
 def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
-    place = read_place(options.place)
+    place = read_place(options.place, options.split)
     if options.output is not None:
         check_output(options.output, options.batch_count)
     if options.strength is not None and options.init_img is None:
@@ -108,6 +109,7 @@ def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
         if unit.strength and not any(index in step for each in passes for step in each.strengths):
             log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
     workload = _workload(options, model, parsed, recipe, passes, inputs)
+    check_method(workload, place.method(DENOISER, DENOISER))
     kernels = LoadOptions(
         options.compute_type, values.per_module(options.conv_direct), values.per_module(options.flash_attn)
     )

@@ -27,7 +27,7 @@ MAX_EMBEDDED_BYTES = 60 << 20
 _FILES = (*(name.replace("_", "-") for name in MODEL_FILES), "control-net", "lora-model-dir", "embd-dir")
 _PICTURES = ("init-img", "mask", "control-image", "ref-image")
 # These belong to one run. They are not written, and a picture from elsewhere may not set them.
-_UNRECORDED = ("output", "place", "failover", "no_failover", "batch_count", "disable_image_metadata")
+_UNRECORDED = ("output", "place", "split", "failover", "no_failover", "batch_count", "disable_image_metadata")
 _HUB_ID = re.compile(r"[\w.-]+/.+")  # a recorded path is absolute, and A1111 gives a bare name
 _SET_BY_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
 

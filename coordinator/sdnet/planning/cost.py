@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
+from sdnet.planning.layers import blocks_of
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph, per_step
@@ -16,6 +17,7 @@ from sdnet_proto.quants import row_bytes
 
 # Narrow layers run below the rates that workers measure, and wide ones a little above.
 MEASURED_CHANNELS, HALF_RATE_CHANNELS = 320, 80
+EXPANDING_PASSES = 4  # over a quantised matrix, which is expanded before each product
 
 
 class Work(NamedTuple):
@@ -60,9 +62,17 @@ class Cost:
     batch: int
     quantised_parameters: int = 0
     quantised_bytes: int = 0
+    stored_bytes: int = 0  # in a worker's cache
+    job_flops: float = 0
+    taken_elements: int = 0  # of a part of the layers: from the parts before it, and to those after it
+    given_elements: int = 0
 
     def weight_bytes(self, item_bytes: int) -> int:
         return (self.parameters - self.quantised_parameters) * item_bytes + self.quantised_bytes
+
+    def least_bytes(self, item_bytes: int) -> int:
+        """To run without streaming, with the weights in half precision."""
+        return self.weight_bytes(2) + self.working_elements * item_bytes // self.batch
 
 
 _costs: WeakKeyDictionary[Graph, Cost] = WeakKeyDictionary()  # each is kept as long as its graph
@@ -74,11 +84,60 @@ def cost_of(graph: Graph, stage: int) -> Cost:
     return _costs[graph]
 
 
+_block_costs: WeakKeyDictionary[Graph, list[Cost | None]] = WeakKeyDictionary()
+
+
+def block_costs(graph: Graph, stage: int) -> list[Cost | None]:
+    """None for a block that no output needs."""
+    if graph not in _block_costs:
+        blocks = blocks_of(graph)
+        _block_costs[graph] = [
+            _counted(blocks.part("", index, index + 1), int(stage))
+            if blocks.given(index, index + 1) or blocks.results(index, index + 1)
+            else None
+            for index in range(blocks.count)
+        ]
+    return _block_costs[graph]
+
+
+def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> Cost:
+    """Summed over the blocks, since a search tries too many cuts to build the graph of each."""
+    whole, blocks, costs = (
+        cost_of(graph, stage),
+        blocks_of(graph),
+        list(filter(None, block_costs(graph, stage)[start:stop])),
+    )
+    taken, given = (blocks.elements(each(start, stop)) for each in (blocks.taken, blocks.given))
+    summed = ("parameters", "quantised_parameters", "quantised_bytes", "stored_bytes", "job_flops")
+    return replace(
+        whole,
+        work=Work(*map(sum, zip(*(cost.work for cost in costs), strict=True))),
+        working_elements=max(cost.working_elements for cost in costs) + max(taken, given),
+        output_bytes=4 * blocks.elements(list(blocks.results(start, stop).values())),
+        late_share=float(blocks.is_fed(start, stop)),
+        taken_elements=taken,
+        given_elements=given,
+        **{name: sum(getattr(cost, name) for cost in costs) for name in summed},
+    )
+
+
+def cost_of_share(whole: Cost, share: float) -> Cost:
+    """Whatever its share of the tokens, a worker reads every weight and makes every launch."""
+    work = whole.work
+    fixed = min(work.elements, whole.parameters + (EXPANDING_PASSES - 1) * whole.quantised_parameters)
+    flops = (share * each for each in (work.conv_flops, work.linear_flops, work.attention_flops))
+    return replace(
+        whole,
+        work=Work(*flops, fixed + share * (work.elements - fixed), work.launches),  # type: ignore[call-arg]
+        working_elements=int(whole.working_elements * (1 + share) / 2),  # keys and values stay whole
+    )
+
+
 def _counted(graph: Graph, stage: int) -> Cost:
     nodes = fuse(graph).scheduled().nodes
     totals = dict.fromkeys(Work._fields, 0.0)
     last_use = {source: position for position, node in enumerate(nodes) for source in node.inputs}
-    alive = peak = 0
+    alive = peak = job_flops = 0
     before_late: list[float] = []  # the FLOPs done when each late input is needed
     for position, (node, repeated) in enumerate(zip(nodes, per_step(nodes), strict=True)):
         op, inputs = node.op, [nodes[source].shape for source in node.inputs]
@@ -87,15 +146,16 @@ def _counted(graph: Graph, stage: int) -> Cost:
         alive -= sum(nodes[source].shape.size for source in set(node.inputs) if last_use[source] == position)
         if isinstance(op, Feed) and op.lifetime == "late":
             before_late.append(Work(**totals).flops)
+        flops = op.flops(inputs, [weight.shape for weight in node.weights], node.shape)
         if isinstance(op, Feed) or not repeated:
+            job_flops += flops
             continue
         totals["launches"] += 1
-        flops = op.flops(inputs, [weight.shape for weight in node.weights], node.shape)
         if isinstance(op, FusedConv):
             *channels, _, side = node.weights[0].shape
             slowdown = (1 + HALF_RATE_CHANNELS / min(channels)) / (1 + HALF_RATE_CHANNELS / MEASURED_CHANNELS)
             totals["conv_flops" if side > 1 else "linear_flops"] += flops * slowdown
-            totals["elements"] += node.weights[0].size
+            totals["elements"] += node.weights[0].size * (EXPANDING_PASSES if node.weights[0].quant else 1)
         elif isinstance(op, FusedAttention):
             totals["attention_flops"] += flops
         else:
@@ -121,4 +181,6 @@ def _counted(graph: Graph, stage: int) -> Cost:
         batch=max(shape.n for shape in graph.output_shapes.values()),
         quantised_parameters=sum(weight.size for weight in quantised),
         quantised_bytes=sum(row_bytes(weight.quant, weight.size) for weight in quantised),
+        stored_bytes=sum(weight.stored_bytes for weight in graph.stored.values()),
+        job_flops=job_flops,
     )

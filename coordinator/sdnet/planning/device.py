@@ -17,6 +17,7 @@ UNFIT_SECONDS = 1e6
 CALL_SECONDS = 0.001  # that a call takes in the two programs, beyond the link's delay
 BINDING_SECONDS = 0.0015  # to plan and bind one operation, when a graph is loaded
 RELEVANT_DISTANCE = 3.0  # at which a timing of another graph has lost most of its weight
+STORAGE_BYTES_PER_SECOND = 1e9  # of a phone's flash. It was not measured
 CHAIN_SECONDS = 0.25  # a chain is one turn on the device, so other coordinators wait this long
 
 
@@ -59,6 +60,11 @@ class Device:
     timings: tuple[Timing, ...] = ()
     runs_ahead: bool = False  # it is given quick steps in chains
     lacks: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by module, the features that it is too old for
+    held_blocks: Mapping[str, frozenset[int]] = field(default_factory=dict)  # by module, where it holds only some
+    cache_bytes: float = math.inf
+    streams_from_storage: bool = False  # its memory is the host's, so what does not fit is read from its cache again
+    exchanges: bool = True  # it can take a share of the tokens
+    hub_bytes_per_second: float = math.inf  # of the coordinator's link, which the workers on other machines share
     # The worker's own forecasts, where it was asked: how each part fits, and the peak over a set of them.
     fits: Mapping[PartKey, Fit] = field(default_factory=dict)
     peaks: Mapping[frozenset[PartKey], int] = field(default_factory=dict)
@@ -69,16 +75,14 @@ class Device:
 
     def compute_seconds(self, cost: Cost) -> float:
         """By its measured rates, corrected by the most similar graph that it has really run."""
-        seconds = self._by_rates(cost.work)
+        seconds = self.by_rates(cost.work)
         known = [(timing.distance(cost), timing) for timing in self.timings if timing.stage == cost.stage]
         if known:
             distance, timing = min(known)
-            seconds *= (timing.seconds / self._by_rates(timing.work)) ** math.exp(
-                -((distance / RELEVANT_DISTANCE) ** 2)
-            )
+            seconds *= (timing.seconds / self.by_rates(timing.work)) ** math.exp(-((distance / RELEVANT_DISTANCE) ** 2))
         return seconds / self.share
 
-    def _by_rates(self, work: Work) -> float:
+    def by_rates(self, work: Work) -> float:
         speed = self.speed
         return (
             work.conv_flops / speed.conv_flops
@@ -91,6 +95,10 @@ class Device:
     def transfer_seconds(self, size: float) -> float:
         return size / self.link_bytes_per_second
 
+    def hub_seconds(self, size: float) -> float:
+        """For an upload. The hub's rate is measured with traffic both ways, and is never below that of one link."""
+        return size / max(self.hub_bytes_per_second, self.link_bytes_per_second)
+
     def call_seconds(self, size: float) -> float:
         """What a call that moves `size` bytes takes, apart from computing."""
         return CALL_SECONDS + self.round_trip_seconds + self.transfer_seconds(size)
@@ -101,9 +109,13 @@ class Device:
     def load_seconds(self, size: float) -> float:
         return size / self.speed.load_bytes_per_second
 
-    def rough_fit(self, costs: Sequence[Cost], tiles: bool) -> Fit:
+    def stream_seconds(self, size: float) -> float:
+        limit = STORAGE_BYTES_PER_SECOND if self.streams_from_storage else math.inf
+        return size / min(self.speed.load_bytes_per_second, limit)
+
+    def rough_fit(self, costs: Sequence[Cost], tiles: bool, budget: int) -> Fit:
         """A lower bound, for choosing which workers to ask. Only a worker knows its kernels, bands and buffer limit."""
-        weights, budget = sum(cost.weight_bytes(self.item_bytes) for cost in costs), self.budget_bytes
+        weights = sum(cost.weight_bytes(self.item_bytes) for cost in costs)
         working = max(cost.working_elements for cost in costs) * self.item_bytes
         if weights + working <= budget:
             return Fit(weights, working)

@@ -6,13 +6,13 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
+from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Seats, method_of
 from sdnet.values import MODULES
 from sdnet_proto.errors import SdnetError
 
-Placement = Mapping[str, tuple[str, ...]]  # worker names by module; two share it as guidance halves
+Placement = Mapping[str, Seats]  # by module
 
 _MODULE = re.compile(r"([a-z]+)([1-9][0-9]?)?")
-AUTO = "auto"
 
 
 def kind_of(module: str) -> str:
@@ -38,9 +38,21 @@ class Place:
     default: tuple[str, ...] = ()
     modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     scheduled: bool = False  # chosen by a scheduler rather than the user, so free to change without a fuss
+    split: str = AUTO
 
     def of(self, module: str) -> tuple[str, ...]:
         return self.modules.get(module, self.modules.get(kind_of(module), self.default))
+
+    def method(self, module: str, denoiser: str) -> str:
+        """How the module must be divided, or nothing. `--split layers` also holds for one that is named with a+b."""
+        if self.scheduled:
+            return method_of(self.of(module))
+        named = self.split == LAYERS and len(self.modules.get(module, self.modules.get(kind_of(module), ()))) > 1
+        return self.split if self.split != AUTO and (module == denoiser or named) else ""
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.default, *self.modules.items(), self.scheduled, self.split
 
     def check(self, modules: Collection[str]) -> None:
         """`modules` are those of a picture."""
@@ -50,7 +62,7 @@ class Place:
                 raise SdnetError(f"--place names {module}, but this picture has {count} of --control-net")
 
 
-def parse_place(text: str | None, further: Collection[str] = ()) -> Place:
+def parse_place(text: str | None, further: Collection[str] = (), split: str = AUTO) -> Place:
     """Read `unet=a+b,vae=cpu,controlnet2=c`. A bare place is the default for all modules. The last repeat wins.
 
     `further` are the modules that some family has beyond the usual ones.
@@ -63,7 +75,10 @@ def parse_place(text: str | None, further: Collection[str] = ()) -> Place:
             modules[_module(name, further)] = _places(places, item)
         else:
             default = _places(item, item)
-    return Place(default, modules)
+    place = Place(default, modules, split=split)
+    if split == GUIDANCE and len(named := place.of("unet")) > 2:
+        raise SdnetError(f"--split guidance is for two workers, not {'+'.join(named)}; use layers or tokens")
+    return place
 
 
 def _module(name: str, further: Collection[str]) -> str:
@@ -84,13 +99,13 @@ def _places(text: str, item: str) -> tuple[str, ...]:
     places = tuple(place.strip() for place in text.split("+"))
     if not all(places) or "=" in text:
         raise SdnetError(f"--place cannot read {item!r}; write it like unet=phone,vae=cpu or unet=desk+laptop")
-    if len(places) > 2:
+    if len(places) > MOST_WORKERS:
         raise SdnetError(
-            f"--place {item} names {len(places)} workers, but a module is shared by at most two, one for each "
-            "guidance half; `sdnet farm` spreads many pictures over any number"
+            f"--place names {len(places)} workers for one module, but at most {MOST_WORKERS} can share it; "
+            "`sdnet farm` spreads many pictures over any number"
         )
     if AUTO not in map(str.lower, places):
         return places
     if len(places) > 1:
-        raise SdnetError(f"--place {item} mixes auto with a worker; name both workers, or write auto alone")
+        raise SdnetError(f"--place {item} mixes auto with a worker; name every worker, or write auto alone")
     return ()

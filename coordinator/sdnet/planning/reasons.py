@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
+from sdnet.planning.cuts import main_run
 from sdnet.planning.device import UNFIT_SECONDS
 from sdnet.planning.forecast import UNSUPPORTED_SECONDS, Forecast, Forecaster
 from sdnet.planning.place import Placement
+from sdnet.planning.splits import GUIDANCE, LAYERS, PICTURES, TOKENS, Seats, Split, method_of, parts_in_words
 from sdnet_proto.features import upgrade_advice
 from sdnet_proto.sizes import format_size
 
 WORKERS_EXPLAINED = 6
+_HOW = {"": "whole", GUIDANCE: "in guidance halves", LAYERS: "by layers", TOKENS: "by tokens", PICTURES: "by pictures"}
 
 
 def format_seconds(seconds: float) -> str:
@@ -19,7 +22,23 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
 
 
-def explain(forecaster: Forecaster, placement: Placement, pinned: Collection[str]) -> Iterator[str]:
+def _divided(forecaster: Forecaster, module: str, seats: Seats) -> str:
+    """How, as the start of a reason."""
+    method, parts = method_of(seats), ", ".join(f"{name} has {part}" for name, part in parts_in_words(seats).items())
+    if method == LAYERS and not any(forecaster.holds(forecaster.devices[name], module) for name in seats):
+        size = format_size(forecaster.cost(*main_run(forecaster.workload, module)).weight_bytes(2))
+        return f"by layers, since none of them holds its {size} ({parts}); "
+    if method in (LAYERS, TOKENS):
+        return f"{_HOW[method]} ({parts}); "
+    return {GUIDANCE: "one guidance half on each; ", PICTURES: "each takes whole pictures of the batch; "}.get(
+        method, ""
+    )
+
+
+def explain(
+    forecaster: Forecaster, placement: Placement, pinned: Collection[str], rivals: Sequence[Placement]
+) -> Iterator[str]:
+    """`rivals` are the best placements with the denoiser divided in each other way."""
     chosen, (denoiser, *helpers) = forecaster(placement), forecaster.workload.stepping
     used = list(dict.fromkeys(name for seats in placement.values() for name in seats))
     idle = [device for device in forecaster.devices.values() if device.name not in used]
@@ -35,14 +54,20 @@ def explain(forecaster: Forecaster, placement: Placement, pinned: Collection[str
         where = f"{module} on {'+'.join(seats)}"
         others: list[tuple[str, ...]] = [(name,) for name in used + unused[:2] if (name,) != seats]
         if module in pinned or not others:
-            yield f"{where}: {'as placed' if module in pinned else 'the only worker'}"
+            how = _divided(forecaster, module, seats) if isinstance(seats, Split) else ""
+            yield f"{where}: {how}{'as placed' if module in pinned else 'the only worker'}"
             continue
         other, forecast = min(((each, moved(module, each)) for each in others), key=lambda pair: pair[1].seconds)
-        how = "one guidance half on each; " if len(seats) == 2 else ""
-        if module in helpers:
+        how = _divided(forecaster, module, seats)
+        if module in helpers and not isinstance(seats, Split):
             beside = seats == placement[denoiser]
             how = f"beside {denoiser}, so its outputs do not travel; " if beside else f"overlaps {denoiser}; "
         yield f"{where}: {how}on {other[0]} {_compared(forecast, chosen)}"
+
+    for rival in rivals:
+        seats = rival[denoiser]
+        if len(seats) > 1 or denoiser in pinned:
+            yield f"{denoiser} {_HOW[method_of(seats)]} on {'+'.join(seats)}: {_compared(forecaster(rival), chosen)}"
 
     for device in forecaster.devices.values():
         for module, lacking in device.lacks.items():
@@ -57,8 +82,7 @@ def explain(forecaster: Forecaster, placement: Placement, pinned: Collection[str
             yield f"{module} streams about {format_size(fit.streamed_bytes)} at each run, to fit in {worker}'s {budget}"
     for name in used:
         device = forecaster.devices[name]
-        size = sum(device.missing_bytes.get(module, 0) for module, seats in placement.items() if name in seats)
-        if size:
+        if size := int(chosen.uploads.get(name, 0)):
             yield f"{name} needs {format_size(size)} of weights first: {format_seconds(device.transfer_seconds(size))}"
 
     free = [module for module in placement if module not in pinned]
@@ -67,6 +91,9 @@ def explain(forecaster: Forecaster, placement: Placement, pinned: Collection[str
         if denoiser in free and forecaster.workload.guided and name not in placement[denoiser]:
             roles.append((denoiser, (placement[denoiser][0], name)))
         forecasts = {f"{module}={'+'.join(seats)}": moved(module, seats) for module, seats in roles}
+        for rival in rivals:
+            if method_of(seats := rival[denoiser]) in (LAYERS, TOKENS) and name in seats and name not in used:
+                forecasts[f"{denoiser}={'+'.join(seats)} --split {method_of(seats)}"] = forecaster(rival)
         role, forecast = min(forecasts.items(), key=lambda pair: pair[1].warm_seconds)
         if forecast.warm_seconds < 0.9 * chosen.warm_seconds:
             yield (

@@ -62,6 +62,8 @@ class _Joiner:
         local: dict[str, Value] | None = None
         added_early: dict[int, Value] = {}
         for position, node in enumerate(nodes):
+            for _ in range(graph.blocks.count(position)):
+                self.builder.begin_block()
             if _late_name(node):
                 continue
             if local is None and any(_late_name(nodes[source]) for source in node.inputs):

@@ -2,20 +2,24 @@
 
 from sdnet.remote.calls import CancelToken, RemoteEvents, Traffic
 from sdnet.remote.client import Link, WorkerClient, WorkerStatus
-from sdnet.remote.errors import WorkerLost, WorkerUnreachable
+from sdnet.remote.errors import LinkBroke, WorkerLost, WorkerUnreachable
 from sdnet.remote.graph import Outputs, RemoteGraph, RemoteRun
 from sdnet.remote.roster import Roster
-from sdnet_proto.failures import CacheFull, WorkerBusy
+from sdnet.remote.share import ShareRun
+from sdnet_proto.failures import CacheFull, StartAgain, WorkerBusy
 
 __all__ = [
     "CacheFull",
     "CancelToken",
     "Link",
+    "LinkBroke",
     "Outputs",
     "RemoteEvents",
     "RemoteGraph",
     "RemoteRun",
     "Roster",
+    "ShareRun",
+    "StartAgain",
     "Traffic",
     "WorkerBusy",
     "WorkerClient",

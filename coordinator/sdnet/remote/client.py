@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any, Self
 
 from sdnet.remote.calls import CallContext, CancelToken, EventSink
@@ -22,7 +23,7 @@ from sdnet.remote.graph import RemoteGraph
 from sdnet.remote.lane import Exchange, Lanes, numbered_call
 from sdnet.remote.watchdog import Watchdog
 from sdnet_proto import features, wire
-from sdnet_proto.addresses import split_address
+from sdnet_proto.addresses import own_addresses, split_address
 from sdnet_proto.channel import open_channel
 from sdnet_proto.encoding import encode_graph
 from sdnet_proto.errors import SdnetError, Unsupported
@@ -60,6 +61,7 @@ class WorkerStatus:
     cache_limit_bytes: int
     models: tuple[str, ...]  # the labels of graphs whose weights are all in its cache
     loaded: tuple[str, ...]  # the keys of the graphs that its device has been given
+    parts: tuple[str, ...] = ()  # those of them that are a part of a module, in words
 
 
 class WorkerClient:
@@ -138,6 +140,12 @@ class WorkerClient:
     def same_host(self) -> bool:
         return self.host == wire.host_identity()
 
+    @property
+    def is_over_network(self) -> bool:
+        """Whether its traffic takes this machine's link."""
+        host = split_address(self.address)[0]
+        return not (self.is_local or ip_address(host).is_loopback or host in own_addresses())
+
     def status(self) -> WorkerStatus:
         """One round trip, which never waits behind work."""
         reply = self._ask("Report", messages.Empty())
@@ -156,26 +164,29 @@ class WorkerClient:
         """Measured once, in about 0.3 s. After a large upload, the rate is that upload's."""
         with self._link_lock:
             if self._link is None:
-                delay = min(self._time_padding(0) for _ in range(4))
+                delay = min(self.time_padding(0) for _ in range(4))
                 size = 64 * KIB
-                while (seconds := self._time_padding(size) - delay) < _LINK_SECONDS and size < _LINK_BYTES:
+                while (seconds := self.time_padding(size) - delay) < _LINK_SECONDS and size < _LINK_BYTES:
                     size = min(
                         4 * size, _LINK_BYTES, max(2 * size, int(size * 1.5 * _LINK_SECONDS / max(seconds, 1e-6)))
                     )
                 self._link = Link(size / max(seconds, 1e-4), delay)
             return Link(self._upload_rate or self._link.bytes_per_second, self._link.round_trip_seconds)
 
-    def _time_padding(self, size: int) -> float:
+    def time_padding(self, size: int, echo: bool = False) -> float:
+        """The seconds to send so many bytes. With `echo` they come back meanwhile, unless the worker is too old."""
         block = os.urandom(min(size, wire.FRAME_BYTES // 4))  # random, in case something on the way compresses
 
         def requests() -> Iterator[Message]:
             for start in range(0, max(size, 1), max(len(block), 1)):
-                yield messages.Request(padding={"data": block[: size - start], "last": start + len(block) >= size})
+                last = start + len(block) >= size
+                yield messages.Request(padding={"data": block[: size - start], "last": last, "echo": echo})
 
         def timed(exchange: Exchange) -> float:
             began = time.perf_counter()
             exchange.send(requests())
-            exchange.receive()
+            while exchange.receive().WhichOneof("kind") != "done":
+                pass
             return time.perf_counter() - began
 
         return self.lanes.converse(CallContext(), timed)
@@ -232,9 +243,12 @@ class WorkerClient:
     def reset_peak(self) -> None:
         self._ask("ResetPeak", messages.Empty())
 
-    def graph(self, graph: Graph, options: LoadOptions | None = None, label: str = "") -> RemoteGraph:
-        """Sends nothing yet. `label`, such as "sd15 unet", names the cached weights in `sdnet workers`."""
-        return RemoteGraph(self, self._suited(graph), options or LoadOptions(), label)
+    def graph(self, graph: Graph, options: LoadOptions | None = None, label: str = "", part: str = "") -> RemoteGraph:
+        """Sends nothing yet. `label`, such as "sd15 unet", names the cached weights in `sdnet workers`.
+
+        `part` names the graph there, if it is a part of a module.
+        """
+        return RemoteGraph(self, self._suited(graph), options or LoadOptions(), label, part)
 
     def release(self, handle: bytes) -> None:
         with contextlib.suppress(WorkerLost, WorkerBusy):

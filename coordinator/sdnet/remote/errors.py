@@ -1,6 +1,7 @@
 """The ways in which a worker can be out of reach."""
 
 from sdnet_proto.errors import SdnetError
+from sdnet_proto.failures import StartAgain
 
 
 class WorkerUnreachable(SdnetError):
@@ -9,6 +10,10 @@ class WorkerUnreachable(SdnetError):
 
 class NoAnswer(WorkerUnreachable):
     """Nothing came back, not even a refusal, so the link may be down for a moment only."""
+
+
+class LinkBroke(StartAgain):
+    """A connection was replaced while it carried a share of the tokens."""
 
 
 class WorkerLost(SdnetError):

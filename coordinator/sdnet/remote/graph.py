@@ -37,16 +37,19 @@ _job_numbers = itertools.count(1)
 class Outputs(dict[str, np.ndarray]):
     """In f32, or in f16 where the device computed in that."""
 
-    seconds: float  # on the device
-    queued_seconds: float
-    memory: MemoryReport | None  # the latest that the worker has reported
+    def __init__(self, tensors: Mapping[str, np.ndarray], done: Message, memory: MemoryReport | None) -> None:
+        super().__init__(tensors)
+        self.seconds: float = done.seconds  # on the device
+        self.waited_seconds: float = done.waited_seconds  # of those, for late inputs
+        self.queued_seconds: float = done.queued_seconds
+        self.memory = memory  # the latest that the worker has reported
 
 
 class RemoteGraph:
     """Keep it: the graph is encoded once. The worker may forget it, a weight or a job; calls then send that again."""
 
-    def __init__(self, worker: WorkerClient, graph: Graph, options: LoadOptions, label: str) -> None:
-        self.worker, self.graph, self.options, self.label = worker, graph, options, label
+    def __init__(self, worker: WorkerClient, graph: Graph, options: LoadOptions, label: str, part: str) -> None:
+        self.worker, self.graph, self.options, self.label, self.part = worker, graph, options, label, part
         self.report: LoadReport | None = None  # of the last `load`
         self._defined = False
         self._upload_bytes = self._lacking = 0  # of the unfinished upload in all, and when it was last resumed
@@ -154,6 +157,10 @@ class RemoteGraph:
                 self._jobs.popitem(last=False)
             return self._jobs[job], new
 
+    def forget_job(self, job: Hashable) -> None:
+        with self._lock:
+            self._jobs.pop(job, None)
+
     def _call(self, kind: int, context: CallContext) -> Message:
         call = numbered_call(kind=kind, handle=self._handle)
         for _ in range(_TRIES):
@@ -203,7 +210,8 @@ class RemoteGraph:
             self.worker.lanes.converse(context, self._send_definition)
 
     def _send_definition(self, exchange: Exchange) -> None:
-        exchange.send([messages.Request(define={"definition": self._definition, "label": printable(self.label, 200)})])
+        names = {"label": printable(self.label, 200), "part": printable(self.part, 200)}
+        exchange.send([messages.Request(define={"definition": self._definition, **names})])
         reply = exchange.receive()
         if reply.WhichOneof("kind") == "wanted":
             self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
@@ -271,16 +279,13 @@ class RemoteRun:
         remote = self._remote
         remote._define(self._context)
         self._repeats = self._results  # a chain that starts again sends these once more
-        lifetimes = remote.graph.inputs
         with self._lock:
             if self._cancelled:
                 raise Cancelled
-            tensors = {
-                name: tensor for name, tensor in self._inputs.items() if brings_job or lifetimes[name].lifetime != "job"
-            } | self._chain.given
+            requests = run_requests(self._call, remote.graph, self._inputs | self._chain.given, brings_job)
             self._exchange = Exchange(remote.worker.lanes, self._context)
             try:
-                self._exchange.send(_with_call(self._call, brings_job, framed(messages.Request, tensors)))
+                self._exchange.send(requests)
             except BaseException:
                 self._exchange.close()
                 raise
@@ -340,12 +345,9 @@ class RemoteRun:
                 break
         if not assembler.complete or (ending == "done") != (self.results_left == 1 and not self._repeats):
             raise ProtocolError(f"{worker.name} left out some of the run's outputs")
-        outputs = Outputs(assembler.tensors)
         if ending == "done":
             worker.memory = unpack(MemoryReport, reply.done.memory)
-        outputs.seconds, outputs.queued_seconds = getattr(reply, ending).seconds, reply.done.queued_seconds
-        outputs.memory = worker.memory
-        return outputs
+        return Outputs(assembler.tensors, getattr(reply, ending), worker.memory)
 
     def cancel(self) -> None:
         """From any thread. It does nothing once the last result has come."""
@@ -356,7 +358,9 @@ class RemoteRun:
                 self._exchange.close()
 
 
-def _with_call(call: Message, brings_job: bool, requests: Iterator[Message]) -> Iterator[Message]:
+def run_requests(call: Message, graph: Graph, tensors: Mapping[str, np.ndarray], brings_job: bool) -> Iterator[Message]:
+    kept = set() if brings_job else {name for name, op in graph.inputs.items() if op.lifetime == "job"}
+    requests = framed(messages.Request, {name: tensor for name, tensor in tensors.items() if name not in kept})
     first = next(requests)
     first.call.CopyFrom(call)
     first.call.brings_job = brings_job

@@ -13,7 +13,7 @@ from sdnet_proto.fused import FusedAttention, FusedGroupNorm, MergeMoments, Mome
 from sdnet_proto.graph import Node
 from sdnet_proto.operation import Op, Shape, Span
 from sdnet_proto.ops import Rows
-from sdnet_proto.program import Part, Program, Writer
+from sdnet_proto.program import Program, Writer
 
 
 class Band(NamedTuple):
@@ -29,7 +29,11 @@ def in_bands(program: Program, limit: int, item_bytes: int, wanted: int | None =
         return program
     bander = _Bander(program, limit, item_bytes, wanted)
     outputs = {
-        name: [Part(band.position, part.item, band.start) for part in parts for band in bander.bands[part.position]]
+        name: [
+            part._replace(position=band.position, row=band.start)
+            for part in parts
+            for band in bander.bands[part.position]
+        ]
         for name, parts in program.outputs.items()
     }
     return Program(bander.writer.nodes, outputs)

@@ -15,7 +15,7 @@ from sdnet_kernels.backend import ALIGNMENT, Backend, Task
 from sdnet_kernels.engine.budget import Budget
 from sdnet_kernels.engine.choices import Choices, NoVariant
 from sdnet_kernels.engine.compiler import Compiler, title, weights_key
-from sdnet_kernels.engine.executable import BoundKernel, Executable
+from sdnet_kernels.engine.executable import BoundKernel, Executable, NotFinite
 from sdnet_kernels.engine.forecast import peak_of
 from sdnet_kernels.engine.memory import Allocator, Shelves
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed
@@ -81,6 +81,7 @@ class Engine:
         self._prober = Prober(self._allocator, self._pacer, self._records, self._choices, self._residency.make_room)
         self._compiler = Compiler(backend, self._observer, self._records, self._choices, self._prober)
         self._plans: GraphCache[Hashable, _Planned] = GraphCache()
+        self._widening: dict[Hashable, str] = {}  # types on trial. A share of tokens is stopped before its second try
 
     def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
         return self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan.report
@@ -111,20 +112,25 @@ class Engine:
     ) -> dict[str, np.ndarray]:
         """Job inputs are read when `job` is None or not the last run's, and again whenever the graph was reloaded."""
         options, job = options or LoadOptions(), object() if job is None else job
-        widened: str | None = None
+        key = _key(graph, options)
 
-        def attempt() -> tuple[Plan, dict[str, np.ndarray]]:
-            executable = self._executable(graph, source, options, widened)
-            self._run(executable, inputs, source, job, (lambda bound: None) if self.careful else None)
-            return executable.plan, executable.read(graph.output_shapes)
+        def attempt() -> tuple[Plan, dict[str, np.ndarray] | None]:
+            executable = self._executable(graph, source, options, self._widening.get(key))
+            try:
+                self._run(executable, inputs, source, job, (lambda bound: None) if self.careful else None)
+            except NotFinite:
+                return executable.plan, None
+            return executable.plan, executable.read()
 
         while True:
             plan, outputs = self._recovering(attempt)
-            if all(map(all_finite, outputs.values())):
+            if outputs is not None and all(map(all_finite, outputs.values())):
                 break
-            self._forget(_key(graph, options))
-            widened = self._remedy(graph, plan, inputs) or widened
-        if widened:
+            self._forget(key)
+            tried = self._widening.pop(key, None)  # out of the table, in case there is no remedy
+            if wider := self._remedy(graph, plan, inputs) or tried:
+                self._widening[key] = wider
+        if self._widening.pop(key, None):
             self._records.put("widened", weights_key(graph), plan.dtype)
             self._records.sync()
         return outputs
@@ -149,7 +155,7 @@ class Engine:
     def _remedy(self, graph: Graph, plan: Plan, inputs: Mapping[str, np.ndarray]) -> str | None:
         """The type to try after a result that was not finite. None: the same, with more headroom or other kernels."""
         for name in graph.inputs:
-            if name in inputs and not all_finite(np.asarray(inputs[name])):
+            if name in inputs and name not in graph.received and not all_finite(np.asarray(inputs[name])):
                 raise GraphError(f"the {title(graph)} was given values that are not finite, in its input {name!r}")
         if self._compiler.stretch(graph, plan):
             self._observer.decision(f"the {title(graph)} overflowed f16, so its large values are scaled further down")

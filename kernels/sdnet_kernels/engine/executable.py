@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -14,14 +15,18 @@ from sdnet_kernels.engine.fetching import Spool, fetched
 from sdnet_kernels.engine.memory import Shelf
 from sdnet_kernels.engine.pacing import Pacer, cost
 from sdnet_kernels.engine.plan import Entry, Kernel, Plan
+from sdnet_kernels.engine.trial import all_finite
 from sdnet_proto.errors import GraphError
 from sdnet_proto.evaluate import HostTensor, WeightSource
-from sdnet_proto.ops import Shape
 from sdnet_proto.program import Feed, value_dtype, window
 
 OUTLIER = 8  # a first run this much slower than the others' rate was compiling
 MAX_REGROUPS = 3
 _NO_JOB = object()
+
+
+class NotFinite(Exception):
+    """A value that was about to be sent has overflowed. The peers are spared it."""
 
 
 @dataclass(eq=False)
@@ -45,10 +50,11 @@ class Submission:
 
 @dataclass(eq=False)
 class Segment:
-    """Some inputs to write, and the kernels that can run before the next are needed."""
+    """Some inputs to write, the kernels that can run before the next are needed, and the outputs to send then."""
 
     feeds: list[tuple[Feed, Tensor]] = field(default_factory=list)
     kernels: list[BoundKernel] = field(default_factory=list)
+    sends: list[str] = field(default_factory=list)
     submissions: list[Submission] | None = None
     rehearsed: bool = False
     regroups: int = 0
@@ -66,8 +72,11 @@ class Executable:
             dtype = value_dtype(node, plan.dtype)
             self._values.append(Tensor(self._region(position, tensor_bytes(node.shape, dtype)), node.shape, dtype))
         self._resident = {entry: region for shelf in shelves for entry, region in shelf.regions.items()}
+        self._departures = plan.program.departures()
         self._job_segments = self._segments(range(plan.first_step))
         self._step_segments = self._segments(range(plan.first_step, len(self._values)))
+        if of_job := [name for name, end in self._departures.items() if end < plan.first_step]:
+            self._step_segments.insert(0, Segment(sends=of_job))  # the peers keep nothing, so every step sends them
 
     def _region(self, block: int, nbytes: int) -> Region:
         chunk, offset = self.plan.arena.addresses[block]
@@ -77,12 +86,14 @@ class Executable:
         segments: list[Segment] = []
         for position in positions:
             op = self.plan.program.nodes[position].op
-            if not segments or (isinstance(op, Feed) and segments[-1].kernels):
+            if not segments or segments[-1].sends or (isinstance(op, Feed) and segments[-1].kernels):
                 segments.append(Segment())
             if isinstance(op, Feed):
                 segments[-1].feeds.append((op, self._values[position]))
             else:
                 segments[-1].kernels.append(self._bound(position))
+            if position >= self.plan.first_step:
+                segments[-1].sends += [name for name, end in self._departures.items() if end == position]
         return segments
 
     def _bound(self, position: int) -> BoundKernel:
@@ -121,17 +132,32 @@ class Executable:
         watch: Callable[[BoundKernel], None] | None,
     ) -> None:
         kernels = (bound for segment in segments for bound in segment.kernels) if self.plan.streams else ()
+        feeds_left = Counter(feed.name for segment in segments for feed, _ in segment.feeds)
+        arrays: dict[str, np.ndarray] = {}  # an input may be readable only once, and come in several bands
         with closing(
             fetched((entry for bound in kernels for entry, _ in bound.stores), source, self._spool)
         ) as weights:
             for segment in segments:
                 for feed, tensor in segment.feeds:
-                    values = window(input_array(inputs, feed), feed.item, feed.row, tensor.shape)
+                    whole = arrays.pop(feed.name) if feed.name in arrays else input_array(inputs, feed)
+                    feeds_left[feed.name] -= 1
+                    if feeds_left[feed.name]:
+                        arrays[feed.name] = whole
+                    values = window(whole, feed.item, feed.row, tensor.shape)
                     self._pacer.backend.write(tensor, np.ascontiguousarray(values))
                 if watch or segment.submissions is None:
                     self._rehearse(segment, weights, watch)
                 else:
                     self._replay(segment, segment.submissions, weights)
+                for name in segment.sends:
+                    self._send(name)
+
+    def _send(self, name: str) -> None:
+        for read in (self._pacer.backend.read_half, self._pacer.backend.read):
+            if all_finite(values := self._output(name, read)):
+                self._pacer.observer.send(name, values)
+                return
+        raise NotFinite
 
     def _store(self, stores: list[tuple[Entry, Region]], weights: Iterator[HostTensor]) -> None:
         for entry, region in stores:
@@ -218,18 +244,25 @@ class Executable:
             segment.regroups += 1
             segment.submissions = list(self._grouped(segment))
 
-    def read(self, shapes: Mapping[str, Shape]) -> dict[str, np.ndarray]:
-        outputs = {}
-        for name, parts in self.plan.program.outputs.items():
-            for position, item, row in parts:
-                values = self._pacer.backend.read(self._values[position])
-                if len(parts) == 1:
-                    outputs[name] = values
-                    continue
-                if name not in outputs:
-                    outputs[name] = np.empty(shapes[name], values.dtype)
-                window(outputs[name], item, row, self._values[position].shape)[...] = values
-        return outputs
+    def read(self) -> dict[str, np.ndarray]:
+        """The outputs that were not sent."""
+        read = self._pacer.backend.read
+        return {name: self._output(name, read) for name in self.plan.program.outputs if name not in self._departures}
+
+    def _output(self, name: str, read: Callable[[Tensor], np.ndarray]) -> np.ndarray:
+        parts = [(part, self._values[part.position]) for part in self.plan.program.outputs[name]]
+        whole = None
+        for part, tensor in parts:
+            values = read(tensor)
+            if len(parts) == 1:
+                return values
+            if whole is None:
+                batch = max(each.item + other.shape.n for each, other in parts)
+                rows = max(each.row + other.shape.h for each, other in parts)
+                whole = np.empty(tensor.shape._replace(n=batch, h=rows), values.dtype)
+            window(whole, part.item, part.row, tensor.shape)[...] = values
+        assert whole is not None
+        return whole
 
     def close(self) -> None:
         """Drop every view of the buffers, so that releasing them frees their memory."""

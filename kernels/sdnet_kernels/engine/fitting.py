@@ -90,7 +90,9 @@ class Fitter:
 
     def _ladder(self) -> Iterator[Strategy]:
         """In order of cost."""
-        batched = any(node.shape.n > 1 for node in self.fused.nodes)
+        # Peers wait for every item of what is sent, so such items cannot take turns.
+        sends = any(parts[0].sent for parts in self.fused.outputs.values())
+        batched = not sends and any(node.shape.n > 1 for node in self.fused.nodes)
         yield Strategy()
         if self.dtype == "f32":
             yield Strategy(half_weights=True)

@@ -100,8 +100,10 @@ def make_plan(
     for position, node in enumerate(nodes):
         for source in node.inputs:
             last_use[source] = end if source < first_step <= position else position  # the next step reads it again
-    for position in program.results:
-        last_use[position] = end
+    departures = program.departures()
+    for name, parts in program.outputs.items():
+        for position in (part.position for part in parts):
+            last_use[position] = max(last_use[position], departures.get(name, end) if position >= first_step else end)
     blocks = [Block(tensor_bytes(node.shape, value_dtype(node, dtype)), i, last_use[i]) for i, node in enumerate(nodes)]
 
     scratch: dict[int, int] = {}

@@ -142,6 +142,9 @@ class CpuBackend(TorchBackend):
     def read(self, tensor: Tensor) -> np.ndarray:
         return tensor_view(tensor).to(torch.float16 if tensor.dtype == "f16" else torch.float32, copy=True).numpy()
 
+    def read_half(self, tensor: Tensor) -> np.ndarray:
+        return tensor_view(tensor).half().numpy() if tensor.dtype == "bf16" else self.read(tensor)
+
     def synchronize(self) -> None:
         """Every launch has finished when it returns."""
 

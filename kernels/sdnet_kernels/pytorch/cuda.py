@@ -136,13 +136,14 @@ class _Staging:
             self._free[self._turn].record()
         return landed.view(TORCH_TYPE[dtype]).view(values.shape)
 
-    def fetch(self, values: torch.Tensor) -> np.ndarray:
-        """A copy of flat values, with bf16 widened to f32."""
-        result = np.empty(len(values), np.float16 if values.dtype == torch.float16 else np.float32)
+    def fetch(self, values: torch.Tensor, bf16_as: torch.dtype = torch.float32) -> np.ndarray:
+        """A copy of flat values."""
+        dtype = bf16_as if values.dtype == torch.bfloat16 else values.dtype
+        result = np.empty(len(values), np.float16 if dtype == torch.float16 else np.float32)
         for span in spans(len(values), STAGE_BYTES // result.itemsize):
             part = values[span]
             if part.dtype == torch.bfloat16:
-                part = self._landing.view(torch.float32)[: len(part)].copy_(part)
+                part = self._landing.view(dtype)[: len(part)].copy_(part)
             result[span] = self._next_block(part.nbytes).view(part.dtype).copy_(part).numpy()
         return result
 
@@ -223,6 +224,9 @@ class CudaBackend(TorchBackend):
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return self._staging.fetch(tensor_view(tensor).view(-1)).reshape(tensor.shape)
+
+    def read_half(self, tensor: Tensor) -> np.ndarray:
+        return self._staging.fetch(tensor_view(tensor).view(-1), torch.float16).reshape(tensor.shape)
 
     def synchronize(self) -> None:
         _stream(self.device.index).synchronize()

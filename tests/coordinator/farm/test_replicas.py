@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.farm.replicas import form_replicas, pinned_placements
-from support.invented import device, workload
+from support.invented import device, transformer, workload
 
 MODULES = ("clip", "unet", "vae")
 
@@ -21,9 +21,16 @@ def test_small_workers_split_the_model_between_them():
     devices = [device("desk", 10), device("a", 20, gib=1.9), device("b", 20, gib=0.8)]
     replicas = {replica.lead: replica for replica in form_replicas(workload(calls=4), devices)}
     assert members(replicas["desk"]) == {"desk"}
-    assert replicas["a"].placement["unet"] == ("a",) and members(replicas["a"]) == {"a", "b"}
+    assert replicas["a"].placement["unet"].method == "layers" and members(replicas["a"]) == {"a", "b"}
     alone = [form_replicas(workload(calls=4), [each])[0] for each in devices[1:]]
     assert 1 / replicas["a"].seconds > sum(1 / replica.seconds for replica in alone)
+
+
+def test_as_many_phones_pool_their_memory_as_the_denoiser_needs():
+    phones = [device(f"p{n}", 1, gib=1.8, streams_from_storage=True) for n in range(10)]
+    replicas = form_replicas(transformer("z-image", "q8_0", side=256), phones)
+    assert sum(len(members(replica)) for replica in replicas) == 10
+    assert all(len(replica.placement["unet"]) >= 4 and replica.depth > 4 for replica in replicas[:2])
 
 
 def test_a_worker_that_fits_nothing_is_used_only_as_the_last_resort():

@@ -1,29 +1,49 @@
 """However a phase is cut, its parts together compute what its runs do."""
 
+from concurrent.futures import Future, ThreadPoolExecutor
+
 import numpy as np
+import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.cluster.relay import _summed
+from sdnet.cluster.pieces import supplies
+from sdnet.cluster.relay import result_of, summed
 from sdnet.planning.cuts import blueprint_of, cut
+from sdnet.planning.splits import LAYERS, TOKENS, Split, bounds
+from sdnet.planning.tokens import tokens_of
 from sdnet.runs import Blueprint, Phase, Run, Stage, graph_of
+from sdnet_proto.encoding import decode_graph, encode_graph
+from sdnet_proto.evaluate import evaluate
+from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Builder
-from support.torch_oracle import run_graph
+from sdnet_proto.ops import Attention
+from sdnet_proto.reports import LoadOptions
+from sdnet_proto.weights import from_array
+from support import invented
+from support.random_graphs import inputs_for, random_graph, random_transformer
+from support.torch_oracle import apply, relative_error, run_graph
 
 X, TEXT = np.random.default_rng(0).standard_normal((2, 2, 3, 3, 4), np.float32)
 INPUTS = {"x": X[:1], "text": TEXT, "vector": TEXT[:, :1, :1]}
+MIXER = from_array(np.eye(4) / 2 + 0.1)
 
 
 def network(number, fed, pooled, output):
     """Like a UNet, it has a batch of one until it meets the text. A pooled one gives a single vector."""
     b = Builder(f"m{number}")
+    b.begin_block()
     if pooled:
         y = b.affine(b.input("vector", (2, 1, 1, 4), "job"), number)
     else:
         y = b.affine(b.input("x", (1, 3, 3, 4)), number + 1) + b.input("text", (2, 3, 3, 4), "job")
+    y = skip = b.linear(y, MIXER)
+    b.begin_block()
     if fed:
         y = b.activation(y + b.input(f"to{number}", y.shape, "late"), "tanh")
-    return b.finish(**{output: y})
+    b.begin_block()
+    return b.finish(**{output: y + skip})
 
 
 @st.composite
@@ -46,22 +66,99 @@ def uncut(phase, run):
     return y
 
 
-seats = st.lists(st.sampled_from("abc"), min_size=1, max_size=2, unique=True).map(tuple)
+def by_parts(phase, placement, inputs):
+    outputs = {}
+    for part in cut(phase, placement):
+        graph = graph_of(blueprint_of(part))
+        own = {k: x if part.half is None or len(x) == 1 else x[part.half, None] for k, x in inputs.items()}
+        for name, op in graph.inputs.items():
+            if terms := [(other, y[name]) for other, y in outputs.items() if name in y and supplies(other, part, name)]:
+                own[name] = summed(part, op.dims, terms)
+        outputs[part] = run_graph(graph, own)
+    return result_of(list(outputs.items()))
+
+
+shares = st.lists(st.integers(1, 9), min_size=2, max_size=6)
+layers = shares.map(lambda each: Split("abcdef"[: len(each)], LAYERS, each))
+seats = st.lists(st.sampled_from("abc"), min_size=1, max_size=2, unique=True).map(tuple) | layers
+graphs = st.builds(Blueprint, st.sampled_from([random_graph, random_transformer]), st.tuples(st.integers(0, 1 << 20)))
 
 
 @given(phases(), st.lists(seats, min_size=5, max_size=5))
 def test_any_placement_of_any_tree_of_runs_gives_the_same_result(phase, chosen):
-    outputs = {}
-    for part in cut(phase, {f"m{number}": each for number, each in enumerate(chosen)}):
-        graph = graph_of(blueprint_of(part))
-        given = {k: x if part.half is None or len(x) == 1 else x[part.half, None] for k, x in INPUTS.items()}
-        for name, op in graph.inputs.items():
-            if op.lifetime == "late":
-                terms = [(source, outputs[source][name]) for source in part.sources if name in outputs[source]]
-                given[name] = _summed(part, op.dims, terms)
-        outputs[part] = run_graph(graph, given)
-    result = np.concatenate([each["y"] for part, each in outputs.items() if not part.feeds])
-    np.testing.assert_allclose(result, uncut(phase, phase.runs[0]), atol=1e-5)
+    result = by_parts(phase, {f"m{number}": each for number, each in enumerate(chosen)}, INPUTS)
+    np.testing.assert_allclose(result["y"], uncut(phase, phase.runs[0]), atol=1e-5)
+
+
+@given(graphs, layers)
+def test_any_graph_cut_between_any_blocks_gives_the_same_result(blueprint, split):
+    graph, phase = graph_of(blueprint), Phase(Stage.SAMPLING, (Run("unet", blueprint),))
+    inputs = inputs_for(graph)
+    result, expected = by_parts(phase, {"unet": split}, inputs), run_graph(graph, inputs)
+    assert result.keys() == expected.keys()
+    assert all(np.array_equal(result[name], expected[name]) for name in expected)
+    weights = [weight for part in cut(phase, {"unet": split}) for weight in graph_of(blueprint_of(part)).weights]
+    assert len(weights) == len(set(weights))
+
+
+def in_lockstep(graphs, inputs, stretch):
+    """In the order that an engine runs them, each on a thread. One that waits before it has sent times out."""
+    traded = {name: Future() for graph in graphs for name in graph.sent}
+
+    def run(graph):
+        assert decode_graph(encode_graph(graph, LoadOptions()))[0].key == graph.key
+        program, values = fuse(graph, stretch).scheduled(), []
+        departures = program.departures()
+        for position, node in enumerate(program.nodes):
+            if node.inputs:
+                weights = [torch.tensor(evaluate(weight).floats()) for weight in node.weights]
+                values.append(apply(node.op, [values[source] for source in node.inputs], weights))
+            else:
+                name = node.op.name
+                values.append(traded[name].result(10) if name in graph.received else torch.tensor(inputs[name]))
+            for name in (name for name, end in departures.items() if end == position):
+                traded[name].set_result(values[program.outputs[name][0].position])
+        return {name: values[part.position] for name, [part] in program.outputs.items() if name not in graph.sent}
+
+    with ThreadPoolExecutor(len(graphs)) as pool:
+        first, *others = pool.map(run, graphs)
+    assert not any(others)
+    return first
+
+
+@given(graphs, shares, st.sampled_from([0, 8]))
+def test_any_graph_in_any_shares_of_its_tokens_gives_the_same_result(blueprint, shares, stretch):
+    graph = graph_of(blueprint)
+    tokens, inputs = tokens_of(graph), inputs_for(graph)
+    result = in_lockstep([tokens.share(shares, worker) for worker in tokens.workers(shares)], inputs, stretch)
+    for name, expected in run_graph(graph, inputs).items():
+        assert relative_error(result[name], expected) < 1e-4
+
+
+@given(st.integers(0, 100), shares)
+def test_shares_are_in_proportion_and_not_empty(length, shares):
+    sizes = np.diff(bounds(length, shares))
+    assert sizes.sum() == length and (sizes > 0).sum() == min(length, len(shares))
+    assert np.abs(sizes - length * np.array(shares) / sum(shares)).max() <= len(shares)
+
+
+@pytest.mark.parametrize(("name", "megabytes", "attentions"), [("klein", 708, 25), ("z-image", 1036, 32)])
+def test_published_transformers_trade_their_keys_and_values_and_nothing_else(name, megabytes, attentions):
+    [(phase, run)] = invented.transformer(name, side=1024).runs_of("unet")
+    whole = graph_of(run.blueprint)
+    first, second = (graph_of(blueprint_of(part)) for part in cut(phase, {"unet": Split("ab", TOKENS)}))
+    assert sum(2 * second.output_shapes[each].size for each in second.sent) == pytest.approx(1e6 * megabytes, rel=0.03)
+    assert first.received == second.sent and len(tokens_of(whole).rounds) == attentions + 2
+    assert first.flops == pytest.approx(whole.flops / 2, rel=0.01)
+
+
+def test_work_that_needs_no_keys_comes_between_sending_and_receiving_them():
+    [(phase, _)] = invented.transformer("klein").runs_of("unet")
+    graph = graph_of(blueprint_of(cut(phase, {"unet": Split("ab", TOKENS)})[0]))
+    *_, before, last = (at for at, node in enumerate(graph.nodes) if isinstance(node.op, Attention))
+    sent = min(graph.outputs[name] for name in graph.sent if graph.outputs[name] > before)
+    block, hidden = (sum(map(graph.node_flops, graph.nodes[start:last])) for start in (before, sent))
+    assert hidden > 0.55 * block
 
 
 def test_runs_on_one_seat_share_a_graph():

@@ -12,6 +12,7 @@ from sdnet_proto.errors import SdnetError
         ("", "unet", ()),
         ("cpu", "controlnet2", ("cpu",)),
         ("cpu, Diffusion = a + b", "unet", ("a", "b")),
+        ("unet=a+b+c", "unet", ("a", "b", "c")),
         ("TE=phone", "clip", ("phone",)),
         ("control=a,controlnet2=b", "controlnet1", ("a",)),
         ("controlnet2=b,control=a", "controlnet2", ("b",)),
@@ -25,7 +26,7 @@ def test_places(text, module, places):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("unit=a", "unknown module"), ("vae2=a", "unknown"), ("unet=", "cannot read"), ("a+b+c", "at most two")],
+    [("unit=a", "unknown module"), ("vae2=a", "unknown"), ("unet=", "cannot read"), ("a+" * 16 + "b", "at most 16")],
 )
 def test_mistakes(text, cause):
     with pytest.raises(SdnetError, match=cause):
@@ -39,7 +40,14 @@ def test_any_text_is_read_or_refused(text):
     except SdnetError as error:
         assert "--place" in str(error)
     else:
-        assert all(len(places) <= 2 and all(places) for places in (place.default, *place.modules.values()))
+        assert all(len(places) <= 16 and all(places) for places in (place.default, *place.modules.values()))
+
+
+def test_a_method_is_for_the_denoiser_and_for_layers_that_are_named():
+    place = parse_place("a+b+c,controlnet=a+b", split="layers")
+    assert [place.method(module, "unet") for module in ("unet", "clip", "controlnet1")] == ["layers", "", "layers"]
+    with pytest.raises(SdnetError, match=r"for two workers, not a\+b\+c"):
+        parse_place("unet=a+b+c", split="guidance")
 
 
 def test_a_family_may_add_a_module():

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sdnet.planning.cuts import PartKey
 from sdnet.planning.device import Fit
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.search import WORTH_A_WORKER, plan, replan
@@ -48,7 +49,7 @@ CASES = {
     "many pictures pay for the upload": (
         [device("new", 20, mbit=100, cold=True), device("old", 2)],
         {"pictures": 50},
-        {"unet": "new"},
+        {"unet": "new+old"},
     ),
     "streaming costs more than it saves": (
         [device("small", 40, gib=0.5), device("large", 10)],
@@ -138,7 +139,7 @@ def test_a_workers_own_forecast_overrules_the_rough_one():
     asked, fast, slow = workload(guided=False), device("fast", 2), device("slow", 1)
     assert where(plan(asked, [fast, slow]))["unet"] == "fast"
     [(phase, _)] = asked.runs_of("unet")
-    streaming = replace(fast, fits={(phase.runs, False): Fit(GIB // 2, GIB // 2, streamed_bytes=2 * GIB)})
+    streaming = replace(fast, fits={PartKey(phase.runs): Fit(GIB // 2, GIB // 2, streamed_bytes=2 * GIB)})
     assert where(plan(asked, [streaming, slow]))["unet"] == "slow"
 
 

@@ -124,9 +124,11 @@ def klein_graph(net: Dit[KleinConfig], rows: int, columns: int, batch: int, toke
 
     streams = [stream("txt", text, 0), stream("img", image, tokens)]
     for index in range(config.double_blocks):
+        b.begin_block()
         streams = _double_block(layers / "double_blocks" / index, config, streams)
     x, shared = b.stack(*(each.x for each in streams)), modulation(layers / "modulation.single", time)
     for index in range(config.single_blocks):
+        b.begin_block()
         x = _single_block(layers / "single_blocks" / index, config, x, angles, shared)
     y = final_layer(layers / "final_layer", b.rows(x, tokens, rows * columns), time, config.channels)
     return b.finish(y=as_grid(y, columns))

@@ -112,18 +112,26 @@ def flux3_graph(
         inputs["image_cond"] = b.input("references", (1, references, 1, config.channels), "job")
     inputs["txt"] = b.affine(b.input("text", (batch, tokens, 1, config.text_width), "job"), STATE_SCALE)
 
-    streams, modulations, start = [], [], 0
+    streams, early, modulations = {}, {}, []
     for name, given in inputs.items():
         own, time = layers / name, noisy if name == "image" else clean
-        x, early = b.headroom(linear(own, "in", given, width), STREAM_HEADROOM), modulation(own / "early", time)
-        own_angles, start = b.rows(angles, start, x.shape.h), start + x.shape.h
-        for index in range(config.early_blocks):
-            [x] = _block(own / "blocks" / index, config, [x], [early], own_angles, words if name == "txt" else None)
-        streams.append(x)
+        streams[name] = b.headroom(linear(own, "in", given, width), STREAM_HEADROOM)
+        early[name] = modulation(own / "early", time)
         modulations.append(modulation(own / "single", time))
+    starts = accumulate((x.shape.h for x in streams.values()), initial=0)
+    tables = {name: b.rows(angles, start, x.shape.h) for (name, x), start in zip(streams.items(), starts, strict=False)}
+
+    # The streams' own blocks go side by side, so that a cut falls in the same place with and without references.
+    for index in range(config.early_blocks):
+        b.begin_block()
+        for name, x in streams.items():
+            own, visible = layers / name / "blocks" / index, words if name == "txt" else None
+            [streams[name]] = _block(own, config, [x], [early[name]], tables[name], visible)
+    joint = list(streams.values())
     for index in range(config.single_blocks):
-        streams = _block(layers / "single_blocks" / index, config, streams, modulations, angles, both)
-    return b.finish(y=as_grid(final_layer(layers / "final_layer", streams[0], noisy, config.channels), columns))
+        b.begin_block()
+        joint = _block(layers / "single_blocks" / index, config, joint, modulations, angles, both)
+    return b.finish(y=as_grid(final_layer(layers / "final_layer", joint[0], noisy, config.channels), columns))
 
 
 def _block(

@@ -108,6 +108,7 @@ def qwen_image_graph(net: Dit[QwenImageConfig], rows: int, columns: int, batch: 
         b.input("visible", (batch, 1, 1, 2), "job"),
     )
     for index in range(config.blocks):
+        b.begin_block()
         block = layers / "transformer_blocks" / index
         (q, k, v), (their_q, their_k, their_v) = image.query_key_value(block), prefix.query_key_value(block)
         prefix.advance(block, their_q, their_k, their_v, causal)

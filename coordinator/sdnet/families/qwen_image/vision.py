@@ -166,6 +166,7 @@ def vision_graph(net: Dit[VisionConfig], patches: int) -> Graph:
     )
     angles = b.input("angles", (1, patches, 1, width // config.heads))
     for index in range(config.blocks):
+        b.begin_block()
         x = _block(layers / "blocks" / index, config, x, angles)
         if (number := dict(config.taps).get(index)) is not None:
             merger = layers / "deepstack" / number

@@ -148,12 +148,14 @@ def middle_block(layers: Layers, config: UNetConfig, x: Value, told: Conditionin
 
 
 def _stage(block: Layers, config: UNetConfig, level: Level, position: int, x: Value, told: Conditioning) -> Value:
+    block.builder.begin_block()
     x = resnet(block / "resnets" / position, x, level.channels, config.groups, config.epsilon, told.time)
     if not level.depths[position]:
         return x
     layers = block / "attentions" / position
     h = layers.linear("proj_in", layers.group_norm("norm", x, config.groups, 1e-6), level.channels)
     for index in range(level.depths[position]):
+        block.builder.begin_block()
         h = _transformer_block(layers / "transformer_blocks" / index, h, told.text, level.heads)
     x, h = layers.builder.same_batch(x, h)
     return layers.linear("proj_out", h, level.channels) + x

@@ -85,10 +85,13 @@ def z_image_graph(net: Dit[ZImageConfig], rows: int, columns: int, batch: int, t
     image_angles, text_angles = b.rows(angles, 0, image.shape.h), b.rows(angles, image.shape.h, tokens)
     words, both = (b.input(name, (batch, 1, 1, 2), "job") if uneven else None for name in ("visible_text", "visible"))
     for index in range(config.refiners):
+        b.begin_block()
         image = _block(layers / "noise_refiner" / index, config, image, image_angles, time, None)
+        b.begin_block()
         text = _block(layers / "context_refiner" / index, config, text, text_angles, None, words)
     x = b.stack(image, text)
     for index in range(config.blocks):
+        b.begin_block()
         x = _block(layers / "layers" / index, config, x, angles, time, both)
     scale = layers.linear("final_layer.scale", layers.silu(time), width)
     y = layers.linear(

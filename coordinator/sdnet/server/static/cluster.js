@@ -38,7 +38,8 @@ export function showDevices({ workers, jobs }) {
     $(".kind", row).textContent = worker.online ? (KINDS[worker.kind] ?? worker.kind) : "offline";
     Object.assign($(".model", row), { textContent: worker.device, title: worker.device });
     showRows($(".modules", row), "#module-template", worker.modules, (name) => name, (chip, name) => {
-      chip.textContent = MODULES[name] ?? name.replace("controlnet", "ControlNet ").trim();
+      const module = MODULES[name] ?? name.replace("controlnet", "ControlNet ").trim();
+      chip.textContent = worker.parts[name] ? `${module}: ${worker.parts[name]}` : module;
     });
     Object.assign($(".memory", row), { max: worker.budget_bytes || 1, value: worker.memory_bytes });
     $(".held", row).textContent = worker.budget_bytes ? `${size(worker.memory_bytes)} of ${size(worker.budget_bytes)}` : "";
