@@ -25,6 +25,14 @@ class Wifi(NamedTuple):
     seed: int = 0
 
 
+JUMBO = 60_000  # bytes in a frame. With smaller ones, a delayed gigabit link would take a core to itself
+
+
+def cable(megabits):
+    """With 2 ms of delay each way. Use it in a network of JUMBO frames."""
+    return Wifi(0.004, 0, 1e6 * megabits)
+
+
 def _run(*command, stdin=None):
     done = subprocess.run(command, input=stdin, capture_output=True, text=True)
     assert done.returncode == 0, f"{' '.join(command)}: {done.stderr}"
@@ -59,6 +67,7 @@ def _open_tap(namespace, name):
 class Host:
     def __init__(self, network, number):
         self.name, self._switch, self._radio = f"{network.name}-{number}", network.name, None
+        self._mtu = str(network.mtu)
         self.ip, self._port = f"10.77.0.{number}", f"port{number}"
         _run("ip", "netns", "add", self.name)
 
@@ -77,8 +86,8 @@ class Host:
         if not self._radio:
             pair = ["type", "veth", "peer", "name", "eth0", "netns", self.name]
             _run("ip", "-n", switch, "link", "add", self._port, *pair)
-        _run("ip", "-n", switch, "link", "set", self._port, "master", "switch", "up")
-        setup = f"link set lo up\nlink set eth0 up\naddress add {self.ip}/24 dev eth0\n"
+        _run("ip", "-n", switch, "link", "set", self._port, "mtu", self._mtu, "master", "switch", "up")
+        setup = f"link set lo up\nlink set eth0 mtu {self._mtu} up\naddress add {self.ip}/24 dev eth0\n"
         _run("ip", "-n", self.name, "-batch", "-", stdin=setup)
 
     def command(self, argv):
@@ -141,8 +150,8 @@ class Host:
 class Network:
     """A context manager. End the processes in its hosts before leaving it."""
 
-    def __init__(self):
-        self.name = f"sdnet-{secrets.token_hex(4)}"
+    def __init__(self, mtu=1500):
+        self.name, self.mtu = f"sdnet-{secrets.token_hex(4)}", mtu
         self._hosts, self._radios = [], []
 
     def __enter__(self):

@@ -38,7 +38,7 @@ def relay(taps, round_trip, loss, bits_per_second, seed):
         for tap in readable:
             with suppress(BlockingIOError):
                 for _ in range(256):
-                    frame = os.read(tap, 2048)
+                    frame = os.read(tap, 65536)
                     if not cut and free_at[tap] - now < QUEUE_SECONDS and chance.random() >= loss:
                         free_at[tap] = max(free_at[tap], now) + 8 * len(frame) / bits_per_second
                         flying[tap].append((free_at[tap] + round_trip / 2, frame))

@@ -37,14 +37,16 @@ def fresh_home():
         yield
 
 
-def in_namespaces(module, function, hosts, *arguments):
+def in_namespaces(module, function, hosts, *arguments, mtu=1500, own_rate=None):
     """Call `function(hosts, key, *arguments)` in a new process, inside one more host. It returns JSON's types.
 
-    `hosts` is their number, or a Wifi for each.
+    `hosts` is their number, or a Wifi for each. `own_rate` limits the link of that process, as in "1gbit".
     """
-    with Network() as network:
+    with Network(mtu) as network:
         links = [None] * hosts if isinstance(hosts, int) else hosts
         coordinator, others = network.host(), [network.host(link) for link in links]
+        if own_rate:
+            coordinator.limit(own_rate)
         code = f"import json, pickle, sys, {module}; "
         code += f"print(json.dumps({module}.{function}(*pickle.loads(bytes.fromhex(sys.stdin.read())))))"
         env = {"SDNET_KEY": KEY, "PYTHONPATH": ":".join(sys.path)}

@@ -113,7 +113,7 @@ def test_a_unet_its_controlnets_and_its_encoder_by_layers(pipeline, alone, place
 @pytest.mark.parametrize("split", ["layers", "tokens"])
 def test_every_family_with_references_and_uneven_guidance(pipeline, small, alone, family, split, monkeypatch):
     monkeypatch.setattr("sdnet.families.qwen_image.model.REFERENCE_SIDE", 96)
-    references = () if family == "z-image" else (blotches(96, 64),)
+    references = () if family == "z-image" else (blotches(1),)
     options = small(family, steps=2, cfg_scale=2, negative_prompt="blurry, " * 45, ref_image=references)
     trace, place = Trace(), "a,unet=b+a" + ",clip=b+a" * (split == "layers" and family == "z-image")
     result = pipeline.generate(replace(options, split=split), place=place, trace=trace)
@@ -163,7 +163,7 @@ def test_a_farm_keeps_every_part_of_the_layers_busy(pipeline, alone):
     with Scheduler(pipeline, bulk=True) as scheduler:
         jobs = [scheduler.submit(replace(options, place="b+c", split="layers")) for _ in range(6)]
         wait_until(lambda: sum(0 < job.step < job.steps - 1 for job in jobs) > 1, what="two pictures in flight")
-        assert all("blocks" in each.parts["unet"] for each in scheduler.snapshot().workers if each.name != "a")
+        assert all("block" in each.parts["unet"] for each in scheduler.snapshot().workers if each.name != "a")
         results = [job.result(120) for job in jobs]
     assert all(psnr(each.image, alone(options).image) > SAME for each in results)
     assert len({json.dumps(each.statistics["splits"]["unet"]) for each in results}) == 1

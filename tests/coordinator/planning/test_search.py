@@ -140,7 +140,7 @@ def test_a_workers_own_forecast_overrules_the_rough_one():
     assert where(plan(asked, [fast, slow]))["unet"] == "fast"
     [(phase, _)] = asked.runs_of("unet")
     streaming = replace(fast, fits={PartKey(phase.runs): Fit(GIB // 2, GIB // 2, streamed_bytes=2 * GIB)})
-    assert where(plan(asked, [streaming, slow]))["unet"] == "slow"
+    assert where(plan(asked, [streaming, slow]))["unet"] == "fast+slow"
 
 
 class TestAfterALoss:

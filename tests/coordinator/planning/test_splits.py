@@ -50,7 +50,8 @@ def holding(devices, split):
 
 CASES = {
     "a cable carries tokens": (KLEIN, phones(2), TOKENS, 2),
-    "to all four": (KLEIN, phones(4), TOKENS, 4),
+    "to as many as the coordinator's link serves": (KLEIN, phones(4), TOKENS, 2),
+    "which is more of slower ones": (KLEIN, phones(4, 0.1), TOKENS, 4),
     "a slow link does not": (KLEIN, phones(2, mbit=20), "", 1),
     "nor a shared channel": (KLEIN, phones(4, 2, hub=100), "", 1),
     "cards outrun a cable": (KLEIN, phones(2, 100), "", 1),
@@ -77,7 +78,7 @@ def test_named_workers_all_take_part_and_two_that_hold_the_model_take_halves():
         return plan(asked, devices, named(each.name for each in devices), wishes).placement["unet"]
 
     assert chosen(transformer(guided=True), phones(2, 0.01)) == chosen(workload(), phones(2)) == ("a", "b")
-    assert chosen(workload(), phones(2, gib=1.2)).method == LAYERS
+    assert chosen(workload(), phones(2, 5, gib=1.2)).method == LAYERS
     assert tuple(chosen(workload(), phones(3)[::-1])) == ("c", "b", "a")
     assert chosen(KLEIN, phones(3)).method == chosen(Z_IMAGE, phones(2, gib=2), TOKENS).method == TOKENS
     assert chosen(KLEIN, phones(3, mbit=20)).method == chosen(KLEIN, phones(3), LAYERS).method == LAYERS
