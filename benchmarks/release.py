@@ -135,6 +135,11 @@ def main():
             differing += others != [expected] * 3
             print(f"{name:<44}", *("same   " if each == expected else "DIFFERS" for each in others), flush=True)
         print(f"{len(cases) - differing} of {len(cases)} are byte-identical")
+        for name in ("demo", "SDXL with a ControlNet"):  # only this checkout's coordinator can cut by layers
+            cut = cases[name] | {"place": "a,unet=a+b", "split": "layers"}
+            same = len({draw(("new", side), cut)[0] for side in paths}) == 1
+            differing += not same
+            print(f"{name + ', by layers':<44}", "the same on old workers" if same else "DIFFERS on old workers")
         print(f"\nA warm picture, the median of {args.rounds}")
         for name in ("demo", "two ControlNets, a", "two ControlNets, a,controlnet=b", "two ControlNets, a+b", *full):
             turns = [[draw((side, side), cases[name])[1] for side in paths] for _ in range(args.rounds + 1)]

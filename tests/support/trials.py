@@ -1,4 +1,4 @@
-"""Seeded failover trials on the demo model: three workers and a coordinator, each in a network namespace."""
+"""Seeded failover trials on small models: three workers and a coordinator, each in a network namespace."""
 
 import faulthandler
 import json
@@ -10,18 +10,22 @@ import tempfile
 import threading
 import time
 from contextlib import contextmanager
+from dataclasses import replace
 from unittest import mock
 
 from PIL import Image, ImageDraw
 
 from sdnet import Control, Options, Pipeline
 from sdnet.pipeline import Events
-from support.netns import Network
+from support.netns import JUMBO, Network, cable
+from support.pixels import psnr
 from support.workers import KEY, Worker, start_workers, wait_until
 
 FAULTS = ("kill", "freeze", "partition")
 VICTIMS = ("unet", "controlnet", "vae", "clip", "half")
+SPLITS = ("layers", "tokens")
 STEPS = 6
+SAME = 70  # dB, in f32. Other shares take other kernels, which round differently
 
 
 def edges(side=128):
@@ -61,9 +65,15 @@ def run_trials(seeds):
     return in_namespaces("support.trials", "_trials", 3, list(seeds))
 
 
+def run_split_trials(seeds, transformer):
+    """As `run_trials`, with a folder's model cut by layers or by tokens, over links with a delay."""
+    return in_namespaces("support.trials", "_split_trials", [cable(200)] * 3, list(seeds), transformer, mtu=JUMBO)
+
+
 class _Saboteur(Events):
     def __init__(self, strike, step, delay):
         self._step, self.timer, self.warnings = step, threading.Timer(delay, strike), []
+        self._once = threading.Lock()
 
     def planned(self, plan):
         self._at(0)
@@ -72,7 +82,7 @@ class _Saboteur(Events):
         self._at(step.done)
 
     def _at(self, step):
-        if step == self._step and self.timer.ident is None:
+        if step == self._step and self._once.acquire(blocking=False):  # a batch's pictures report side by side
             self.timer.start()
             if step in (0, STEPS - 1):  # the text encoder and the last step are too quick to be hit by chance
                 self.timer.join()
@@ -81,10 +91,12 @@ class _Saboteur(Events):
         self.warnings += [text] * warning
 
 
+def _three(hosts, key):
+    return [Worker(name=name, key=key, namespace=host, args=["-t", 1]) for name, host in zip("abc", hosts, strict=True)]
+
+
 def _trials(hosts, key, seeds):
-    workers = [
-        Worker(name=name, key=key, namespace=host, args=["-t", 1]) for name, host in zip("abc", hosts, strict=True)
-    ]
+    workers = _three(hosts, key)
     options = Options(prompt="a red house at sunset", model="demo", steps=STEPS, controls=(Control("demo", edges()),))
     with start_workers(*workers), fresh_home(), Pipeline() as pipeline:
         _wait_for_all(pipeline)
@@ -100,7 +112,7 @@ def _wait_for_all(pipeline):
 
 
 def _trial(pipeline, workers, options, undisturbed, seed):
-    chance, fault, module = random.Random(seed), FAULTS[seed % len(FAULTS)], VICTIMS[seed % len(VICTIMS)]
+    chance, module = random.Random(seed), VICTIMS[seed % len(VICTIMS)]
     victim, second, third = chance.sample(workers, 3)
     x, y, z = victim.name, second.name, third.name
     place = {
@@ -110,33 +122,59 @@ def _trial(pipeline, workers, options, undisturbed, seed):
         "clip": f"{y},controlnet={z},clip={x}",
         "half": f"{y},unet={x}+{y},controlnet={x}+{y}",
     }[module]
+    step = 0 if module == "clip" else chance.randrange(STEPS)
+    result, record = _struck(pipeline, replace(options, place=place), victim, seed, step, chance)
+    return {**record, "module": module, "matches": result.image.tobytes() == undisturbed[module == "half"]}
+
+
+def _split_trials(hosts, key, seeds, transformer):
+    options = Options(prompt="a lighthouse", model=transformer, width=96, height=64, steps=STEPS, type="f32")
+    with start_workers(*_three(hosts, key)) as workers, fresh_home(), Pipeline() as pipeline:
+        _wait_for_all(pipeline)
+        undisturbed = {
+            scale: pipeline.generate(replace(options, cfg_scale=scale, batch_count=3), place="a").pictures
+            for scale in (1, 3)
+        }
+        return [_split_trial(pipeline, workers, options, undisturbed, seed) for seed in seeds]
+
+
+def _split_trial(pipeline, workers, options, undisturbed, seed):
+    """A share is lost, with a spare or with none, from one picture or from several in flight."""
+    chance, split = random.Random(seed), SPLITS[seed % len(SPLITS)]
+    group, scale = chance.sample(workers, chance.choice([2, 3])), chance.choice(list(undisturbed))
+    place = f"{chance.choice(workers).name},unet={'+'.join(worker.name for worker in group)}"
+    options = replace(options, place=place, split=split, cfg_scale=scale, batch_count=chance.choice([1, 3]))
+    result, record = _struck(pipeline, options, chance.choice(group), seed, chance.randrange(STEPS), chance)
+    worst = min(psnr(x.image, y.image) for x, y in zip(result.pictures, undisturbed[scale], strict=False))
+    return {**record, "module": split, "place": place, "matches": bool(worst > SAME)}
+
+
+def _struck(pipeline, options, victim, seed, step, chance):
+    fault = FAULTS[seed % len(FAULTS)]
     strike, mend = {
         "kill": (victim.kill, victim.restart),
         "freeze": (victim.freeze, victim.thaw),
         "partition": (victim.namespace.partition, victim.namespace.heal),
     }[fault]
     moments, noticed = [], threading.Event()
-    client = pipeline.cluster.roster.wait_for(lambda worker: worker.name == x, 0)
+    client = pipeline.cluster.roster.wait_for(lambda worker: worker.name == victim.name, 0)
     client.on_lost(lambda _: (moments.append(time.monotonic()), noticed.set()))
-    step = 0 if module == "clip" else chance.randrange(STEPS)
     delay = 0 if step in (0, STEPS - 1) else chance.uniform(0, 0.03)
     saboteur = _Saboteur(lambda: (moments.append(time.monotonic()), strike()), step, delay)
 
-    result = pipeline.generate(options, saboteur, place=place)
+    result = pipeline.generate(options, saboteur)
     saboteur.timer.join()
     if not noticed.wait(60):
         faulthandler.dump_traceback()
-        raise AssertionError(f"seed {seed}: the {fault} of {client} ({module}, step {step}) was not reported")
+        raise AssertionError(f"seed {seed}: the {fault} of {client} ({options.place}, step {step}) was not reported")
     mend()
     _wait_for_all(pipeline)
-    return {
+    return result, {
         "seed": seed,
         "fault": fault,
-        "module": module,
         "step": step,
         "noticed_seconds": moments[1] - moments[0],
-        "identical": result.image.tobytes() == undisturbed[module == "half"],
-        "steps": len(result.step_seconds),
+        "steps": len(result.step_seconds) / options.batch_count,
         "failovers": result.statistics["failovers"],
         "warnings": saboteur.warnings,
     }

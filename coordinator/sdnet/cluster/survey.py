@@ -74,6 +74,7 @@ def measured(worker: WorkerClient, events: Events, cancel: CancelToken | None = 
         processor=processor_of(worker),
         cores=frozenset(worker.cores if worker.device.is_cpu else ()),
         threads=worker.threads or len(worker.cores),
+        duty=worker.duty,
         kernels=kernels_of(worker),
         runs_ahead=not worker.device.is_cpu,
         cache_bytes=math.inf if worker.is_local else status.cache_limit_bytes,

@@ -52,10 +52,11 @@ class Device:
     round_trip_seconds: float
     missing_bytes: Mapping[str, int] = field(default_factory=dict)  # by module, the weights that it does not hold
     loaded: frozenset[str] = frozenset()  # modules whose weights are on the device
-    share: float = 1.0  # of the device's time that we would get, given its duty and its other users
+    share: float = 1.0  # of the device's time that we would get, given its other users
     processor: str = ""  # equal for workers that compute on the same chip; empty if it has its own
     cores: frozenset[int] = frozenset()  # those that a worker on the host's processor may use
     threads: int = 1
+    duty: float = 1.0  # its speed allows for this already, but its rests leave the processor to others
     kernels: str = ""  # equal for workers that compute the same bits
     timings: tuple[Timing, ...] = ()
     runs_ahead: bool = False  # it is given quick steps in chains
@@ -134,7 +135,7 @@ class Device:
             return 1.0
         rivals = [other for other in others if other is not self and other.processor == self.processor]
         if not self.cores:
-            return 1.0 + len(rivals)
+            return max(1.0, self.duty + sum(rival.duty for rival in rivals))
         rivals = [self, *(other for other in rivals if other.cores & self.cores)]
         cores = frozenset().union(*(rival.cores for rival in rivals))
-        return max(1.0, sum(min(rival.threads, len(rival.cores)) for rival in rivals) / len(cores))
+        return max(1.0, sum(min(rival.threads, len(rival.cores)) * rival.duty for rival in rivals) / len(cores))

@@ -5,6 +5,7 @@ import threading
 from dataclasses import replace
 from functools import cache
 
+import numpy as np
 import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
@@ -17,7 +18,7 @@ from sdnet.planning.splits import TOKENS, Split
 from sdnet.remote import ShareRun
 from sdnet.remote.connection import Interrupted
 from support.pixels import blotches, psnr
-from support.small_transformers import FAMILIES, write_folder
+from support.small_transformers import FAMILIES, save, state, write_files, write_folder
 from support.trials import edges
 from support.workers import Worker, start_workers, wait_until
 
@@ -129,6 +130,33 @@ def test_workers_of_different_half_types_share_tokens_in_sixteen_bits(pipeline, 
     assert psnr(wide.image, alone(small()).image) > SAME and psnr(narrow.image, wide.image) > 35
     if narrow.statistics["workers"]["a"]["types"]["unet"] != "f32":
         assert narrow.statistics["bytes_received"] < 0.6 * wide.statistics["bytes_received"]
+
+
+@pytest.mark.parametrize(("split", "factor"), [("layers", 2**13), ("tokens", 2**12 * 3)])
+def test_a_part_that_overflows_f16_is_scaled_down_and_run_again(pipeline, small, alone, tmp_path, split, factor):
+    large = {
+        name: value * np.float16(factor if ".w2." in name or ".w3." in name else 1)
+        for name, value in state("z-image", "transformer").items()
+    }
+    files = write_files(tmp_path, "z-image") | {"diffusion_model": save(tmp_path / "large.safetensors", large)}
+    options, said = replace(small(), model=None, **files), []
+    heard = Events()
+    heard.decision = lambda worker, text, warning=False: said.append(text)
+    result = pipeline.generate(replace(options, split=split, type="f16"), heard, place="a,unet=b+c")
+    assert psnr(result.image, alone(options).image) > 45 and result.statistics["splits"]["unet"]["method"] == split
+    assert any("scaled further down" in text for text in said) and not any("now runs in" in text for text in said)
+
+
+def test_keys_and_values_beyond_a_workers_buffer_limit_are_traded_in_bands(workers, small, alone):
+    options = small(width=512, height=512, steps=1)
+    with (
+        Worker("opencl", "narrow", args=["-t", 1, "--max-alloc", "256K"]) as narrow,
+        Pipeline([workers["a"].address, narrow.address], discover=False) as own,
+    ):
+        result = own.generate(replace(options, split="tokens"), place="a,unet=narrow+a")
+    used = result.statistics["workers"]["narrow"]
+    assert used["largest_buffer_bytes"] <= 256 << 10 and any("bands" in measure for measure in used["measures"])
+    assert psnr(result.image, alone(options).image) > SAME
 
 
 def test_a_batch_by_layers_has_several_pictures_in_flight(pipeline, alone, tmp_path):

@@ -23,11 +23,15 @@ expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
-def server():
-    with start_workers(Worker("cpu", "desk", args=["-t", 1]), Worker("cpu", "phone", args=["-t", 1])) as workers:
-        flags = ["--place", "desk,unet=phone", "--steps", 3]
-        with Server(*flags, workers=workers) as running:
-            yield running
+def workers():
+    with start_workers(Worker("cpu", "desk", args=["-t", 1]), Worker("cpu", "phone", args=["-t", 1])) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def server(workers):
+    with Server("--place", "desk,unet=phone", "--steps", 3, workers=workers) as running:
+        yield running
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +196,21 @@ def test_the_keyboard_alone_draws_and_views_a_picture(page, server):
     expect(page.locator("#viewer")).to_be_visible()
     page.mouse.click(2, 2)
     expect(page.locator("#viewer")).to_be_hidden()
+
+
+@pytest.mark.parametrize("page", ["phone"], indirect=True)
+def test_each_card_says_which_part_its_worker_holds(page, workers):
+    with Server("--place", "desk,unet=desk+phone", "--split", "layers", "--steps", 1000, workers=workers) as cut:
+        own = page.context.new_page()
+        own.goto(cut.url)
+        expect(own.locator("#draw")).to_be_enabled()
+        type_in(own, "Prompt", "a red house")
+        press(own, "#draw")
+        expect(own.locator(".device", has_text="desk")).to_contain_text(re.compile(r"UNet: blocks? 1(-\d+)? of"))
+        expect(own.locator(".device", has_text="phone")).to_contain_text(re.compile(r"UNet: blocks? .*(\d+) of \1"))
+        assert fits(own)
+        own.screenshot(path="/tmp/parts.png", full_page=True)
+        press(own, own.get_by_role("button", name="Cancel"))
 
 
 def test_what_workers_say_stays_text(page, server):

@@ -39,7 +39,7 @@ export function showDevices({ workers, jobs }) {
     Object.assign($(".model", row), { textContent: worker.device, title: worker.device });
     showRows($(".modules", row), "#module-template", worker.modules, (name) => name, (chip, name) => {
       const module = MODULES[name] ?? name.replace("controlnet", "ControlNet ").trim();
-      chip.textContent = worker.parts[name] ? `${module}: ${worker.parts[name]}` : module;
+      chip.textContent = worker.parts?.[name] ? `${module}: ${worker.parts[name]}` : module;
     });
     Object.assign($(".memory", row), { max: worker.budget_bytes || 1, value: worker.memory_bytes });
     $(".held", row).textContent = worker.budget_bytes ? `${size(worker.memory_bytes)} of ${size(worker.budget_bytes)}` : "";

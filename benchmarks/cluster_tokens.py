@@ -1,0 +1,79 @@
+"""A transformer's step by tokens, beside the same step on one worker. Needs root and a quiet machine.
+
+Every worker has one thread. The cases take turns, since a machine's speed drifts, and ratios are taken in each turn.
+"""
+
+import argparse
+import tempfile
+import time
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+from cabled import Seat, on_cables, steps_alone, workers_on
+
+from sdnet import Options, Pipeline
+from sdnet.cluster import parse_place
+from support import invented, netns
+from support.workers import start_workers
+
+CLUSTERS = {"equal": [1, 1], "unequal": [1, 0.5], "four": [0.4] * 4}  # the workers' duties
+WARM_UP = 3  # steps: the first loads, and the next two show whether the shares should change
+
+
+def measure(hosts: list[netns.Host], key: str, seats: list[Seat], args: argparse.Namespace) -> dict[str, Any]:
+    workers = workers_on(hosts, key, seats, args.cache)
+    options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
+    with start_workers(*workers), Pipeline([worker.address for worker in workers]) as pipeline, ExitStack() as stack:
+        workload, phase = steps_alone(pipeline, options, WARM_UP + args.steps)
+        names, inputs = [worker.name for worker in workers], invented.inputs_for(phase)
+        alone = [names[seats.index(seat)] for seat in dict.fromkeys(seats)]
+        batches, seconds = {}, dict[str, list[float]]()
+        for group in (*alone, "+".join(names)):
+            place = parse_place(f"a,unet={group}", split="tokens" if "+" in group else "auto")
+            batches[group] = batch = stack.enter_context(pipeline.cluster.begin(workload, place))
+            for _ in range(WARM_UP if "+" in group else 1):
+                batch.sessions[0].run(phase, inputs, "job")
+        for _ in range(args.steps):
+            for group, batch in batches.items():
+                moved, began = sum(hosts[0].bytes_moved()), time.perf_counter()
+                batch.sessions[0].run(phase, inputs, "job")
+                seconds.setdefault(group, []).append(time.perf_counter() - began)
+        moved, report = sum(hosts[0].bytes_moved()) - moved, batch.statistics()
+    return {
+        "seconds": list(seconds.values()),
+        "parts": report["splits"]["unet"]["parts"],
+        "type": report["workers"]["a"]["types"]["unet"],
+        "bytes": moved,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("denoiser", "llm", "vae"):
+        parser.add_argument(name)
+    parser.add_argument("--clusters", nargs="+", default=list(CLUSTERS), choices=CLUSTERS)
+    parser.add_argument("--side", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--megabits", type=int, default=1000)
+    parser.add_argument("--cache", help="a folder to keep the workers' weights in")
+    args = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as cache:
+        args.cache = args.cache or cache
+        for name in args.clusters:
+            seats = [Seat(args.megabits, duty) for duty in CLUSTERS[name]]
+            found = on_cables("cluster_tokens", "measure", seats, args)
+            *alone, together = np.array(found["seconds"])
+            gains, summed = alone[0] / together, sum(1 / each for each in alone) * len(seats) / len(alone)
+            print(
+                f"{name}, in {found['type']}: alone {' and '.join(f'{np.median(each):.2f} s' for each in alone)}; "
+                f"together {np.median(together):.2f} s, {np.median(gains):.2f}x the first (from {gains.min():.2f} to "
+                f"{gains.max():.2f}) and {np.median(1 / together / summed):.0%} of the summed speeds; "
+                f"{found['bytes'] / 1e6:.0f} MB a step on its link; {', '.join(found['parts'].values())}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
