@@ -139,7 +139,7 @@ def test_a_part_that_overflows_f16_is_scaled_down_and_run_again(pipeline, small,
         for name, value in state("z-image", "transformer").items()
     }
     files = write_files(tmp_path, "z-image") | {"diffusion_model": save(tmp_path / "large.safetensors", large)}
-    options, said = replace(small(), model=None, **files), []
+    options, said = Options(prompt="a lighthouse", width=96, height=64, steps=3, type="f32", **files), []
     heard = Events()
     heard.decision = lambda worker, text, warning=False: said.append(text)
     result = pipeline.generate(replace(options, split=split, type="f16"), heard, place="a,unet=b+c")
@@ -147,15 +147,15 @@ def test_a_part_that_overflows_f16_is_scaled_down_and_run_again(pipeline, small,
     assert any("scaled further down" in text for text in said) and not any("now runs in" in text for text in said)
 
 
-def test_keys_and_values_beyond_a_workers_buffer_limit_are_traded_in_bands(workers, small, alone):
+def test_a_share_beyond_a_workers_buffer_limit_is_computed_in_bands(workers, small, alone):
     options = small(width=512, height=512, steps=1)
     with (
-        Worker("opencl", "narrow", args=["-t", 1, "--max-alloc", "256K"]) as narrow,
+        Worker("opencl", "narrow", args=["-t", 1, "--max-alloc", "400K"]) as narrow,
         Pipeline([workers["a"].address, narrow.address], discover=False) as own,
     ):
         result = own.generate(replace(options, split="tokens"), place="a,unet=narrow+a")
     used = result.statistics["workers"]["narrow"]
-    assert used["largest_buffer_bytes"] <= 256 << 10 and any("bands" in measure for measure in used["measures"])
+    assert used["largest_buffer_bytes"] <= 400 << 10 and any("bands" in measure for measure in used["measures"])
     assert psnr(result.image, alone(options).image) > SAME
 
 

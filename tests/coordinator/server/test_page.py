@@ -209,7 +209,6 @@ def test_each_card_says_which_part_its_worker_holds(page, workers):
         expect(own.locator(".device", has_text="desk")).to_contain_text(re.compile(r"UNet: blocks? 1(-\d+)? of"))
         expect(own.locator(".device", has_text="phone")).to_contain_text(re.compile(r"UNet: blocks? .*(\d+) of \1"))
         assert fits(own)
-        own.screenshot(path="/tmp/parts.png", full_page=True)
         press(own, own.get_by_role("button", name="Cancel"))
 
 
