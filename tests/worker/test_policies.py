@@ -66,6 +66,10 @@ def test_a_long_idle_time_buys_no_burst():
     assert duty.rest_after(0.1, 1000) == pytest.approx(0.05)
 
 
+def test_time_lost_to_another_process_counts_as_rest():
+    assert Duty(0.4).rest_after(0.5, 1.0, displaced_seconds=0.5) == pytest.approx(0.25)
+
+
 def test_turns_share_time_and_not_calls():
     clock, order = Clock(), []
     turns = Turns(clock)

@@ -83,12 +83,13 @@ class _Relay(Observer):
         self._pipe.send("attempt", variant, seconds)
 
     def pace(self, busy_seconds: float) -> None:
-        if self.on_processor:  # while another process has the core, this one rests
+        elapsed = busy_seconds
+        if self.on_processor:
             before, self._processor_time = self._processor_time, time.process_time()
             busy_seconds = min(busy_seconds, self._processor_time - before)
         self.busy_seconds += busy_seconds
         now = time.monotonic()
-        until = now + self._duty.rest_after(busy_seconds, now)
+        until = now + self._duty.rest_after(busy_seconds, now, elapsed - busy_seconds)
         if self._attempting:  # a rest here would be taken for a hang; it stays owed
             return
         self._obey(0)

@@ -12,9 +12,13 @@ class Duty:
         self._owed = 0.0
         self._last: float | None = None
 
-    def rest_after(self, busy_seconds: float, now: float) -> float:
-        """How long to rest after a submission that has just finished. All the time between submissions is rest."""
-        idle = 0.0 if self._last is None else max(now - self._last - busy_seconds, 0.0)
+    def rest_after(self, busy_seconds: float, now: float, displaced_seconds: float = 0.0) -> float:
+        """How long to rest after a submission that has just finished. All the time between submissions is rest.
+
+        So is the time within it for which another process had the core.
+        """
+        idle = 0.0 if self._last is None else max(now - self._last - busy_seconds - displaced_seconds, 0.0)
         self._last = now
-        self._owed = max(self._owed - idle, -_MAX_CREDIT_SECONDS) + busy_seconds * self._rest_per_busy
+        earned = busy_seconds * self._rest_per_busy - displaced_seconds
+        self._owed = max(self._owed - idle, -_MAX_CREDIT_SECONDS) + earned
         return max(self._owed, 0.0)
