@@ -16,13 +16,13 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers.loaders import single_file_utils as single_file
+from peers_diffusers import KLEIN_4B
 from safetensors.torch import load_file
 
 from support.small_transformers import tokenizer
 
 State = dict[str, torch.Tensor]
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
-KLEIN_4B = {"num_attention_heads": 24, "joint_attention_dim": 7680, "guidance_embeds": False}
 FLUX1_VAE = {
     "block_out_channels": [128, 256, 512, 512],
     "down_block_types": ["DownEncoderBlock2D"] * 4,

@@ -8,10 +8,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
-from diffusers import AutoencoderKL, UNet2DConditionModel
+from diffusers import AutoencoderKL, Flux2Transformer2DModel, UNet2DConditionModel, ZImageTransformer2DModel
+
+from sdnet_proto.quants import QUANTS, random_blocks, row_bytes
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
+KLEIN_4B = {"num_attention_heads": 24, "joint_attention_dim": 7680, "guidance_embeds": False}
 VAE = {
     "block_out_channels": (128, 256, 512, 512),
     "layers_per_block": 2,
@@ -45,6 +49,41 @@ def made_up(kind: type, settings: dict[str, Any], device: str, dtype: torch.dtyp
         values = (block / weight[0].numel() ** 0.5).to(dtype).repeat(weight.numel() // len(block) + 1)
         weight.copy_(values[: weight.numel()].view(weight.shape))
     return module.to(memory_format=torch.channels_last)
+
+
+def _as_gguf(module: Any, quant: str, dtype: torch.dtype) -> None:
+    """The layers that sdnet's made-up model has quantised, in diffusers' own GGUF layer."""
+    import gguf
+    from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
+
+    data, values = random_blocks(quant, 0)
+    for name, layer in list(module.named_modules()):
+        if isinstance(layer, torch.nn.Linear) and layer.weight.numel() >= 1 << 22:
+            blocks, (rows, depth) = data.reshape(-1, QUANTS[quant].nbytes).copy(), layer.weight.shape
+            for offset, value in QUANTS[quant].halves.items():
+                blocks[:, offset : offset + 2] = np.float16([value / values.std() / depth**0.5]).view(np.uint8)
+            stored = torch.tensor(np.resize(blocks, (rows, row_bytes(quant, depth))), device=layer.weight.device)
+            packed = GGUFLinear(depth, rows, compute_dtype=dtype, device="meta")
+            packed.weight = GGUFParameter(stored, quant_type=gguf.GGMLQuantizationType[quant.upper()])
+            packed.bias = layer.bias
+            module.set_submodule(name, packed)
+
+
+def transformer_step(args: argparse.Namespace, noise: Callable[..., torch.Tensor]) -> Callable[[], object]:
+    dtype, side, time = TYPES[args.dtype], args.size // 16, noise(1).fill_(0.5)
+    if args.family == "klein":
+        depths = {"num_layers": 5, "num_single_layers": 20}
+        model = made_up(Flux2Transformer2DModel, KLEIN_4B | depths, args.device, dtype)
+        places = [torch.randint(64, (count, 4), device=args.device) for count in (side**2, 512)]
+        inputs = (noise(1, side**2, 128), noise(1, 512, 7680), time, *places)
+    else:
+        model = made_up(ZImageTransformer2DModel, {}, args.device, dtype)
+        inputs = ([noise(16, 1, 2 * side, 2 * side)], time, [noise(128, 2560)])
+    if args.weights != "plain":
+        _as_gguf(model, args.weights, dtype)
+    if args.device == "cuda" and not args.no_compile:
+        model.compile_repeated_blocks()
+    return lambda: model(*inputs)
 
 
 def as_cuda_graph(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -86,18 +125,10 @@ def whole_picture(args: argparse.Namespace, unet: Any, vae: Any, step: Any, deco
     return draw
 
 
-@contextmanager
-def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
+def unet_work(args: argparse.Namespace, noise: Callable[..., torch.Tensor]) -> dict[str, Callable[[], object]]:
     cuda, dtype, cells = args.device == "cuda", TYPES[args.dtype], args.size // 8
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False
-    if args.threads:
-        torch.set_num_threads(args.threads)
     unet = made_up(UNet2DConditionModel, UNETS[args.family], args.device, dtype)
     vae = made_up(AutoencoderKL, VAE, args.device, dtype)
-
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=dtype, device=args.device)
 
     def fastest(function: Any) -> Any:
         if not cuda:
@@ -115,6 +146,21 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
     work = {"step": lambda: step(latents, timestep, text), "decode": lambda: decode(latent)}
     if "picture" in args.rows:
         work["picture"] = whole_picture(args, unet, vae, step, decode)
+    return work
+
+
+@contextmanager
+def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
+    cuda, dtype = args.device == "cuda", TYPES[args.dtype]
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
+    if args.threads:
+        torch.set_num_threads(args.threads)
+
+    def noise(*shape: int) -> torch.Tensor:
+        return torch.randn(shape, dtype=dtype, device=args.device)
+
+    work = unet_work(args, noise) if args.family in UNETS else {"step": transformer_step(args, noise)}
 
     def seconds(row: str) -> float:
         began = time.perf_counter()
@@ -124,6 +170,8 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
         return time.perf_counter() - began
 
     def measure(row: str) -> dict[str, float]:
+        if row not in work:
+            return {}
         if not cuda:
             return {row: seconds(row)}
         if row != "picture":

@@ -14,7 +14,11 @@ from stable_diffusion_cpp import StableDiffusion
 @contextmanager
 def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
     threads = args.threads or psutil.cpu_count(logical=False)
-    model = StableDiffusion(model_path=args.model, n_threads=threads, vae_decode_only=True, verbose=False)
+    files, guidance = {"model_path": args.model}, 7.0
+    if args.family != "sd15":
+        files = {"diffusion_model_path": args.gguf.format(args.weights.upper()), "llm_path": args.llm}
+        files, guidance = files | {"vae_path": args.vae}, 1.0
+    model = StableDiffusion(**files, n_threads=threads, vae_decode_only=True, verbose=False)
 
     def measure(_: str) -> dict[str, float]:
         """It draws only whole pictures, so its step is as it reports it, and its decode is all that follows."""
@@ -25,6 +29,7 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
             args.prompt,
             width=args.size,
             height=args.size,
+            cfg_scale=guidance,
             sample_method="euler",
             sample_steps=steps,
             progress_callback=lambda _step, _steps, seconds: reports.append((seconds, time.perf_counter())),

@@ -3,23 +3,37 @@
 from __future__ import annotations
 
 import argparse
+import os
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import numpy as np
 
 from sdnet import Options, Pipeline, runs
-from sdnet.families import Model, Prompts
-from sdnet.families.sd.synthetic import synthetic_model
+from sdnet.families import Model, Prompts, families
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
+from support.as_phone import AS_PHONE
+from support.workers import Worker
+
+
+def made_up(family: str, weights: str = "plain") -> Model:
+    [found] = (each for each in families() if family in each.synthetic_names)
+    return found.synthetic(family, weights.removeprefix("plain"))
 
 
 def graph_of(row: str, model: Model, size: int) -> Graph:
     cells = model.latent.cells((size, size))
-    run = model.step(model.parse(Prompts("", "")), *cells, {})[0] if row == "step" else model.latent.decoding(*cells)
+    # Z-Image's sequence grows with its prompt, and this one makes 128 tokens.
+    prompts = Prompts("a " * 110, None) if model.defaults.sampling.cfg_scale == 1 else Prompts("", "")
+    run = model.step(model.parse(prompts), *cells, {})[0] if row == "step" else model.latent.decoding(*cells)
     return runs.graph_of(run.blueprint)
 
 
@@ -39,14 +53,37 @@ class WarmGraph:
         return self.remote.run(self.inputs, "job").seconds, time.perf_counter() - began
 
 
+def bus_seconds(nbytes: int) -> float:
+    """Of one copy from pinned memory to the card."""
+    import torch
+
+    source, seconds = torch.empty(nbytes, dtype=torch.uint8, pin_memory=True), []
+    target = source.cuda()
+    for _ in range(3):
+        began = time.perf_counter()
+        target.copy_(source)
+        seconds.append(time.perf_counter() - began)
+    return min(seconds)
+
+
 @contextmanager
 def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
     with ExitStack() as stack:
-        graphs = {}
+
+        def served(**how: Any) -> WorkerClient:
+            return stack.enter_context(stack.enter_context(Worker(args.device, **how)).connect())
+
+        graphs, model = {}, made_up(args.family, args.weights)
         if rows := [row for row in ("step", "decode") if row in args.rows]:
-            worker = stack.enter_context(Roster(discover=False, threads=args.threads)).local(args.device)
-            model = synthetic_model(args.family)
+            if "no-triton" in args.limits:
+                os.environ["SDNET_TRITON"] = "0"
+            if "phone" in args.limits:
+                worker = served(settings=AS_PHONE)
+            else:
+                worker = stack.enter_context(Roster(discover=False, threads=args.threads)).local(args.device)
             graphs = {row: WarmGraph(worker, graph_of(row, model, args.size), args.dtype) for row in rows}
+        if "streamed" in args.rows:
+            streamed = WarmGraph(served(args=["--max-memory", "1G"]), graph_of("step", model, args.size), args.dtype)
         if "picture" in args.rows:
             pipeline = stack.enter_context(Pipeline(discover=False, threads=args.threads))
             settings = {"width": args.size, "height": args.size, "steps": args.steps, "sampling_method": "euler"}
@@ -59,6 +96,9 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
                 # A new prompt each time, so that the text encoder runs as the peer's does.
                 result = pipeline.generate(Options(prompt=f"{args.prompt} {time.time_ns()}", **settings))
                 return {"picture": time.perf_counter() - began, "picture's step": float(np.median(result.step_seconds))}
+            if row == "streamed":
+                nbytes = streamed.remote.load().streamed_bytes
+                return {row: min(streamed.seconds()[0] for _ in range(2)), "on the bus": bus_seconds(nbytes)}
             if args.device != "cpu":
                 graphs[row].seconds()  # wakes the card from idling, as the step before would
             on_worker, round_trip = graphs[row].seconds()

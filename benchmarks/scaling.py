@@ -16,9 +16,8 @@ import statistics
 import sys
 from pathlib import Path
 
-from peers_sdnet import WarmGraph, graph_of
+from peers_sdnet import WarmGraph, graph_of, made_up
 
-from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Graph, per_step
 
@@ -40,13 +39,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("device", help="cuda, cpu or opencl")
     parser.add_argument("--sizes", type=int, nargs="+", default=[512, 1024, 1664], help="sides, the smallest first")
-    parser.add_argument("--family", choices=("sd15", "sd2", "sdxl"), default="sd15")
+    parser.add_argument("--family", choices=("sd15", "sd2", "sdxl", "klein", "z-image"), default="sd15")
+    parser.add_argument("--weights", default="plain", help="or a quantised type, such as q4_0")
     parser.add_argument("--type", default="auto")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--threads", type=int)
     parser.add_argument("--json", type=Path, metavar="FILE")
     args = parser.parse_args()
-    model, report, holds = synthetic_model(args.family), {}, True
+    model, report, holds = made_up(args.family, args.weights), {}, True
     with Roster(discover=False, threads=args.threads) as roster:
         for row in ("step", "decode"):
             worker, rows = roster.local(args.device), report.setdefault(row, [])

@@ -34,6 +34,7 @@ class KernelFailure(Exception):
 class Precision:
     activations: str  # f16, bf16 or f32
     weights: str  # the same, a 16-bit type under f32 activations, or the type of a quantised matrix
+    may_round: bool = False  # a product may round its input to 8 bits
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,21 @@ class Variant(ABC):
         """Cut the work into about `pieces` launches where it can be cut, with the same result for any number."""
 
 
+class WeightStore(ABC):
+    """The host's copies of streamed weights as they lie on the device, which it fetches while it computes."""
+
+    @abstractmethod
+    def keep(self, start: int, region: Region) -> None:
+        """Copies a stored weight to here, from the byte `start` on."""
+
+    @abstractmethod
+    def prefetch(self, weights: Sequence[tuple[int, Region]]) -> Launch:
+        """For `record`. It waits for the weights that were last asked for, and starts on these."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
 class Backend(ABC):
     """Used from one thread. Everything queued runs in order."""
 
@@ -146,6 +162,8 @@ class Backend(ABC):
     preferred_dtypes: tuple[str, ...] = ("f16", "f32")  # what `auto` chooses among and widens through; ends in f32
     overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
+    joins_swiglu: bool = False  # it runs JoinedSwiGlu
+    prefetches: bool = False  # it may give a `weight_store`
     threads: int | None = None  # as the user limited them
     probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants
 
@@ -198,6 +216,10 @@ class Backend(ABC):
                 launch.run()
 
         return submit
+
+    def weight_store(self, nbytes: int) -> WeightStore | None:
+        """If the host can spare the memory."""
+        return None
 
     def cap(self, nbytes: int) -> None:  # noqa: B027
         """Where a library allocates by itself, make it fail rather than hold more than this in all."""

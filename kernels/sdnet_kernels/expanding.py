@@ -19,11 +19,24 @@ def code_bytes(dims: Dims, dtype: str) -> int:
     return dims[0] * row_bytes(dtype, dims[1])
 
 
+def quantised_layout(dims: Dims, dtype: str) -> Layout:
+    return Layout(QUANTISED, dtype, aligned(code_bytes(dims, dtype)) + 4 * dims[0])
+
+
 class Expander(ABC):
     """A back end's way from the quantised layout to its plain ones."""
 
+    name = "expanded"
+
+    def takes(self, task: Task) -> bool:
+        return True
+
     @abstractmethod
     def writes(self, layout: Layout) -> bool: ...
+
+    def layout(self, task: Task) -> Layout:
+        """Of the quantised matrix."""
+        return quantised_layout(task.weights[0], task.precision.weights)
 
     def scratch_bytes(self, task: Task) -> int:
         return 0
@@ -36,7 +49,8 @@ class Expander(ABC):
 
     def variants(self, task: Task, plain: Callable[[Task], Sequence[Variant]]) -> list[Variant]:
         expanded = _expanded(task)
-        return [_Expanding(self, inner) for inner in plain(expanded) if self.writes(inner.layouts(expanded)[0])]
+        inners = plain(expanded) if self.takes(task) else ()
+        return [_Expanding(self, inner) for inner in inners if self.writes(inner.layouts(expanded)[0])]
 
 
 def _expanded(task: Task) -> Task:
@@ -47,12 +61,10 @@ def _expanded(task: Task) -> Task:
 class _Expanding(Variant):
     def __init__(self, expander: Expander, inner: Variant) -> None:
         self._expander, self._inner = expander, inner
-        self.name, self.family = f"expanded/{inner.name}", inner.family
+        self.name, self.family = f"{expander.name}/{inner.name}", inner.family
 
     def layouts(self, task: Task) -> Sequence[Layout]:
-        dims, dtype = task.weights[0], task.precision.weights
-        own = Layout(QUANTISED, dtype, aligned(code_bytes(dims, dtype)) + 4 * dims[0])
-        return [own, *self._inner.layouts(_expanded(task))[1:]]
+        return [self._expander.layout(task), *self._inner.layouts(_expanded(task))[1:]]
 
     def scratch_bytes(self, task: Task) -> int:
         plain = _expanded(task)

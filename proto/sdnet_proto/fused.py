@@ -17,6 +17,7 @@ from sdnet_proto.operation import (
     Op,
     Positions,
     RowsOfFirst,
+    RowWise,
     Shape,
     Shapes,
     Span,
@@ -25,6 +26,7 @@ from sdnet_proto.operation import (
     vector_at,
 )
 from sdnet_proto.ops import Rows as Rows
+from sdnet_proto.transformer_ops import SwiGlu
 from sdnet_proto.weights import Dims
 
 FUSED_ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # that every product can end in
@@ -151,6 +153,19 @@ class FusedAttention(Op):
             mixed = shares / shares.sum(2, keepdims=True) @ by_head(v[item])
             result[mine] = mixed.transpose(1, 0, 2).reshape(-1, self.width)
         return result
+
+
+@dataclass(frozen=True)
+class JoinedSwiGlu(RowWise):
+    """Concat(front, SwiGlu(gate, value)), for a back end that `joins_swiglu`. Inputs: gate, value and front."""
+
+    factor: float
+
+    def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
+        return inputs[0]._replace(c=inputs[0].c + inputs[2].c)
+
+    def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
+        return np.hstack([values_at(inputs[2], at), SwiGlu(self.factor).reference(inputs, weights, at)])
 
 
 @dataclass(frozen=True)

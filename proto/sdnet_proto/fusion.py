@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from sdnet_proto import ops, weights
 from sdnet_proto.factoring import factored
-from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm
+from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, JoinedSwiGlu
 from sdnet_proto.graph import Graph, Node, per_step
 from sdnet_proto.headroom import is_marked, with_headroom
 from sdnet_proto.program import Feed, Part, Program, Writer
@@ -84,6 +84,19 @@ def _absorb(node: Node, producer: Node, source: int) -> Node | None:
 def _is_linear(node: Node) -> bool:
     op = node.op
     return isinstance(op, FusedConv) and node.weights[0].shape[-1] == op.stride == 1 and not op.upsample
+
+
+def join_swiglu(program: Program) -> Program:
+    """Write a SwiGLU straight into the concatenation that it ends. Its inputs are then held for longer."""
+    nodes, changes = list(program.nodes), per_step(program.nodes)
+    uses = Counter([*program.results, *(source for node in nodes for source in node.inputs)])
+    for position, node in enumerate(program.nodes):
+        if isinstance(node.op, ops.Concat) and uses[last := node.inputs[1]] == 1 and changes[last]:
+            op, inputs = nodes[last].op, (*nodes[last].inputs, node.inputs[0])
+            nodes[position] = (
+                replace(node, op=JoinedSwiGlu(op.factor), inputs=inputs) if isinstance(op, SwiGlu) else node
+            )
+    return Program(nodes, program.outputs).pruned()
 
 
 def merge_siblings(program: Program, max_elements: int) -> Program:

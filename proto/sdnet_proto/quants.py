@@ -36,6 +36,7 @@ QUANTS = {
     "f8e5m2": Quant(1, 1),
 }
 BLOCK_TYPES = tuple(name for name, quant in QUANTS.items() if quant.values > 1)
+ONE_STEP_TYPES = ("q4_0", "q4_1", "q4_k", "q5_0", "q5_1", "q5_k")  # few bits, and one step to each 32 values
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:

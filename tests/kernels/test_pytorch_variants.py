@@ -3,6 +3,7 @@
 import copy
 import itertools
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -12,10 +13,13 @@ from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
 from sdnet_kernels.devices import list_devices, open_backend
+from sdnet_kernels.pytorch.native.building import can_build
+from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct
 from sdnet_proto.evaluate import HostTensor
-from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, Moments
+from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, JoinedSwiGlu, Moments
 from sdnet_proto.ops import Shape
-from sdnet_proto.quants import QUANTS
+from sdnet_proto.quants import BLOCK_TYPES, ONE_STEP_TYPES, QUANTS
+from sdnet_proto.transformer_ops import Rotary, SwiGlu
 from support import kernel_cases
 from support.kernel_cases import TOLERANCE, make_task
 from support.torch_oracle import apply, relative_error
@@ -53,6 +57,10 @@ LARGER_CASES = {
     "attention-long-40": attention(1024, 40),
     "attention-long-ragged-80": attention(130, 80, 531),
     "attention-text-64": attention(900, 64, 77),
+    "attention-long-128": attention(1030, 128),
+    "rotary-halves-128": (Rotary(halves=True), [(2, 11, 1, 384), (2, 11, 1, 128)], [(128,)]),
+    "swiglu-aligned": (SwiGlu(0.5), [(2, 37, 1, 72)] * 2, []),
+    "swiglu-joined": (JoinedSwiGlu(0.5), [*[(2, 37, 1, 72)] * 2, (2, 37, 1, 24)], []),
     "attention-wide": attention(100, 512, heads=1),
     "group-norm-spans": group_norm((2, 13, 11, 960)),
     "group-norm-whole": group_norm((2, 5, 7, 1280)),
@@ -110,7 +118,7 @@ class Bound:
         self.launches = variant.bind(task, operands, pieces)
         for target, values in zip(self.inputs, inputs, strict=True):
             backend.write(target, values)
-        self.store([HostTensor(weight.astype(np.float32), "f32") for weight in weights])
+        self.store([w if isinstance(w, HostTensor) else HostTensor(w.astype(np.float32), "f32") for w in weights])
 
     def store(self, weights):
         for target, layout, weight in zip(self.regions, self.layouts, weights, strict=True):
@@ -312,3 +320,51 @@ def test_each_quantised_type_matches_its_reference_expansion(backend, quant, dty
         assert backend.variants(task)
         for variant in backend.variants(task):
             kernel_cases.check(backend, task, variant, pieces=2)
+
+
+@pytest.mark.parametrize("quant", [*ONE_STEP_TYPES, "i8", "f8e4m3"])
+def test_products_that_may_round_their_input_match_torch(backend, quant):
+    task = kernel_cases.rounding_task(quant, backend.preferred_dtypes[0], 150, 1040, 1024)
+    for variant in (variant for variant in backend.variants(task) if "8-bit" in variant.name):
+        whole, cut = (kernel_cases.check(backend, task, variant, pieces) for pieces in (1, 5))
+        assert np.array_equal(whole, cut), variant.name
+    assert not any("8-bit" in each.name for each in backend.variants(replace(task, precision=Precision("f32", quant))))
+
+
+@pytest.mark.parametrize("poison", [None, np.nan, np.inf])
+@pytest.mark.parametrize(("quant", "most_error"), [("q4_0", 0.01), ("i8", 0.02), ("f8e4m3", 0.04)])
+def test_rounding_is_to_the_nearest_and_hides_no_overflow(backend, quant, most_error, poison):
+    task = kernel_cases.rounding_task(quant, backend.preferred_dtypes[0], 20, 1024, 1024)
+    variants = [variant for variant in backend.variants(task) if "8-bit" in variant.name]
+    if not variants:
+        pytest.skip(f"{backend.device.name} has no 8-bit product for {quant}")
+    stored, weights = zip(*kernel_cases.draw_weights(task, np.random.default_rng(0)), strict=True)
+    inputs, _ = drawn(task)
+    inputs[0][0, 1], inputs[0][0, 2, 0, 5] = 0, poison or 0
+    for variant in variants:
+        bound = Bound(backend, task, variant, inputs, stored)
+        if poison:
+            assert not np.isfinite(bound.result()[0, 2]).any(), variant.name
+        else:
+            assert relative_error(bound.result(), apply(task.op, bound.stored_inputs(), weights)) < most_error
+
+
+needs_gcc = pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, Linux and AVX2")
+
+
+@needs_gcc
+@pytest.mark.parametrize("quant", BLOCK_TYPES)
+def test_the_c_kernels_decode_each_type(quant):
+    backend = open_backend("cpu", threads=2)
+    task = kernel_cases.quantised_task(quant, "f32")
+    kernel_cases.check(backend, task, NativeExpander(0).variants(task, backend.plain_variants)[0])
+    if quant in ("q8_0", "q6_k") and torch.cpu._is_avx512_bf16_supported():
+        kernel_cases.check(backend, kernel_cases.quantised_task(quant, "bf16", 205), NativeProduct(False, 0), pieces=2)
+
+
+@needs_gcc
+@pytest.mark.parametrize("quant", ["q4_0", "q5_k"])
+def test_the_c_product_with_avx2_alone_and_in_several_parts(quant):
+    variant = NativeProduct(True, 0, target="haswell")
+    variant.PACKED_BYTES = 50_000
+    kernel_cases.check(open_backend("cpu", threads=2), kernel_cases.rounding_task(quant, "f32", 131, 171), variant, 3)

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task, Tensor, tensor_bytes
+from sdnet_kernels.engine.trial import exact_in_8_bits
 from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
@@ -120,6 +121,12 @@ def quantised_task(quant, dtype, rows=37):
     )
 
 
+def rounding_task(quant, dtype, rows=150, columns=176, depth=768):
+    """It may round its input to 8 bits."""
+    case = _conv((1, rows, 1, depth), columns, 1, extra=[(1, rows, 1, columns)], residual=True)
+    return make_task(*case, Precision(dtype, quant, may_round=True))
+
+
 def quantised_matrix(quant, dims, rng):
     """Random bytes, and what gguf or torch expands them to. The gguf package cannot quantise to the K types."""
     rows, block = dims[0], QUANTS[quant]
@@ -193,6 +200,8 @@ def check(backend, task, variant, pieces=1):
             drawn += 3
         elif isinstance(task.op, FusedAttention) and position == 3:
             drawn = draw_limits(task, rng)
+        elif task.precision.may_round and position == 0:
+            drawn = exact_in_8_bits(drawn, task) * 2.0 ** rng.integers(-2, 2, (*shape[:3], 1))
         values.append(_rounded(drawn, dtype))
         inputs.append(Tensor(regions.new(tensor_bytes(shape, dtype)), shape, dtype))
         backend.write(inputs[-1], values[-1].numpy())

@@ -97,6 +97,8 @@ def apply(op, inputs, weights):
             return _rotary(op, *inputs, weights)
         case transformer_ops.SwiGlu(factor):
             return F.silu(x) * inputs[1] * factor
+        case fused.JoinedSwiGlu(factor):
+            return torch.cat([inputs[2], F.silu(x) * inputs[1] * factor], -1)
         case transformer_ops.GatedAdd():
             return x + inputs[1] * inputs[2]
         case transformer_ops.Headroom() | exchange_ops.Send():

@@ -72,8 +72,14 @@ class Compiler:
 
         def fitter(dtype: str, widens_weights_freely: bool = self._backend.widens_weights_freely) -> Fitter:
             stretch, ranking = in_f16 if dtype == "f16" else 0, partial(self._choices.ranking, options)
-            overhead = self._backend.overhead_bytes
-            return Fitter(fused(stretch), title(graph), dtype, limit, ranking, widens_weights_freely, stretch, overhead)
+            backend = self._backend
+            return Fitter(
+                *(fused(stretch), title(graph), dtype, limit, ranking, widens_weights_freely, stretch),
+                overhead=backend.overhead_bytes,
+                rounds=options.dtype == "auto",
+                joins_swiglu=backend.joins_swiglu,
+                prefetches=backend.prefetches,
+            )
 
         return fitter
 

@@ -15,6 +15,7 @@ from sdnet_kernels.engine.fetching import Spool, fetched
 from sdnet_kernels.engine.memory import Shelf
 from sdnet_kernels.engine.pacing import Pacer, cost
 from sdnet_kernels.engine.plan import Entry, Kernel, Plan
+from sdnet_kernels.engine.prefetching import Prefetcher
 from sdnet_kernels.engine.trial import all_finite
 from sdnet_proto.errors import GraphError
 from sdnet_proto.evaluate import HostTensor, WeightSource
@@ -77,6 +78,8 @@ class Executable:
         self._step_segments = self._segments(range(plan.first_step, len(self._values)))
         if of_job := [name for name, end in self._departures.items() if end < plan.first_step]:
             self._step_segments.insert(0, Segment(sends=of_job))  # the peers keep nothing, so every step sends them
+        stores = [{bound: bound.stores for bound in segment.kernels} for segment in self._step_segments]
+        self._prefetcher = Prefetcher(pacer.backend, stores if plan.prefetches else [])
 
     def _region(self, block: int, nbytes: int) -> Region:
         chunk, offset = self.plan.arena.addresses[block]
@@ -174,6 +177,7 @@ class Executable:
                 bound.pieces = pacer.pieces(bound.seconds) if bound.launches else pacer.first_pieces(task)
                 bound.launches = pacer.bind(variant, task, bound.operands, bound.pieces)
             self._store(bound.stores, weights)
+            self._prefetcher.keep(bound)
             times.append(max(pacer.rehearse(variant, task, bound.launches), 1e-7))
             if watch:
                 watch(bound)
@@ -202,9 +206,10 @@ class Executable:
         group: list[tuple[BoundKernel, Launch]] = []
         seconds = 0.0
         for bound in segment.kernels:
-            for index, launch in enumerate(bound.launches):
+            stores = bound.stores and not self._prefetcher.serves(bound)
+            for index, launch in enumerate([*self._prefetcher.launches(bound), *bound.launches]):
                 full = seconds + bound.seconds * launch.share > self._pacer.slice_seconds
-                if group and (full or (bound.stores and not index)):
+                if group and (full or (stores and not index)):
                     yield self._submission(group, seconds)
                     group, seconds = [], 0.0
                 group.append((bound, launch))
@@ -216,12 +221,9 @@ class Executable:
         first, opening = group[0]
         launches = [launch for _, launch in group]
         # Streaming cuts a run into hundreds of submissions, each too short to be worth recording.
-        run = (
-            (lambda: [launch.run() for launch in launches])
-            if self.plan.streams
-            else self._pacer.backend.record(launches)
-        )
-        stores = first.stores if opening is first.launches[0] else []
+        in_pieces = self.plan.streams and not self._prefetcher.serves(first)
+        run = (lambda: [launch.run() for launch in launches]) if in_pieces else self._pacer.backend.record(launches)
+        stores = first.stores if in_pieces and opening is first.launches[0] else []
         return Submission(run, stores, list(dict.fromkeys(bound for bound, _ in group)), seconds)
 
     def _replay(self, segment: Segment, submissions: list[Submission], weights: Iterator[HostTensor]) -> None:
@@ -268,6 +270,7 @@ class Executable:
         """Drop every view of the buffers, so that releasing them frees their memory."""
         self._job_segments, self._step_segments, self._values, self._resident = [], [], [], {}
         self._spool.close()
+        self._prefetcher.close()
 
 
 def input_array(inputs: Mapping[str, np.ndarray], feed: Feed) -> np.ndarray:

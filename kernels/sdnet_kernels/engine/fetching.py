@@ -13,9 +13,9 @@ import numpy as np
 
 from sdnet_kernels.engine.fitting import is_computed
 from sdnet_kernels.engine.plan import Entry
-from sdnet_kernels.expanding import QUANTISED
 from sdnet_proto.evaluate import HostTensor, WeightSource, evaluate
 from sdnet_proto.home import home
+from sdnet_proto.quants import QUANTS
 from sdnet_proto.sizes import MIB
 from sdnet_proto.weights import Weight
 
@@ -60,7 +60,7 @@ def _make(entry: Entry, leaves: dict[Weight, memoryview | bytes], spool: Spool |
     if spool and (spooled := spool.get(entry)):
         return spooled
     tensor = evaluate(entry.weight, leaves.__getitem__)
-    tensor = tensor if entry.layout.name == QUANTISED else tensor.plain()
+    tensor = tensor if entry.layout.dtype in QUANTS else tensor.plain()
     tensor.data.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # takes the page faults on this thread
     if spool:
         spool.put(entry, tensor)

@@ -11,15 +11,17 @@ from sdnet_kernels.engine.plan import Entry, Kernel, Plan, entries_of, entry_byt
 from sdnet_kernels.engine.splitting import items_in_turn, split_weights
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fused import FusedConv
-from sdnet_proto.fusion import merge_siblings
+from sdnet_proto.fusion import join_swiglu, merge_siblings
 from sdnet_proto.graph import Node
 from sdnet_proto.program import Feed, Program, TooManyParts
+from sdnet_proto.quants import ONE_STEP_TYPES
 from sdnet_proto.sizes import MIB, format_size
 from sdnet_proto.weights import ITEM_BYTES, Weight
 
 LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
 LEAN_SCRATCH_SLACK = 16 * MIB
 HOPELESS_BYTES = 1024 * MIB  # in one tensor; below it the whole need is worked out, for the message
+ROUNDED_WIDTH = 2048
 THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
 
 # The variants that may run a task in a module, best first.
@@ -38,6 +40,17 @@ class Strategy:
 def is_computed(weight: Weight) -> bool:
     """Whether making it takes arithmetic, as a LoRA does, rather than just reading a file."""
     return not weight.quant and any(term.kind not in ("stored", "reshape", "rows", "concat") for term in weight.walk())
+
+
+def may_round(node: Node) -> bool:
+    """Whether rounding its input to 8 bits is what its matrix was made for, or adds little to the matrix's own error.
+
+    Only a transformer's wide layers count, so SD's pictures stay as they are. A modulation would pass its error to
+    every token.
+    """
+    if not isinstance(node.op, FusedConv) or node.weights[0].quant not in (*ONE_STEP_TYPES, "i8", "f8e4m3"):
+        return False
+    return min(node.weights[0].shape[:2]) >= ROUNDED_WIDTH and node.shape.pixels > 1
 
 
 def _exact_dtype(node: Node) -> str:
@@ -63,6 +76,9 @@ class Fitter:
     widens_weights_freely: bool = False
     stretch: int = 0  # that `fused` was made with
     overhead: int = 0  # what the back end takes from the budget before any graph
+    rounds: bool = False  # products may round their inputs to 8 bits, where `may_round` allows it
+    joins_swiglu: bool = False
+    prefetches: bool = False
 
     def _refusal(self, what: str, nbytes: int, budget: int) -> DoesNotFit:
         """Counts the overhead in, so that the need is what `--max-memory` would have to allow."""
@@ -77,7 +93,7 @@ class Fitter:
         for strategy in self._ladder():
             try:
                 program, kernels, cuts = self._lower(strategy)
-                plan = self._within(budget, program, kernels, strategy.stream)
+                plan = self._within(budget, program, kernels, strategy)
             except DoesNotFit as error:
                 failure = error
             except TooManyParts:
@@ -122,6 +138,7 @@ class Fitter:
         elements = size // item_bytes
         # Merged weights are copied together on the host, which streaming would do at every step.
         whole = self.fused if strategy.stream else merge_siblings(self.fused, elements)
+        whole = join_swiglu(whole) if self.joins_swiglu and not strategy.lean else whole
         split = split_weights(whole, elements)
         turns = items_in_turn(split) if strategy.in_turn else split
         if strategy.thin:
@@ -141,7 +158,7 @@ class Fitter:
             if isinstance(node.op, Feed):
                 continue
             inputs = tuple(program.nodes[source].shape for source in node.inputs)
-            precision = Precision(self.dtype, self._weight_dtype(node, strategy))
+            precision = Precision(self.dtype, self._weight_dtype(node, strategy), self.rounds and may_round(node))
             task = Task(node.op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
             if (task, node.module) not in chosen:
                 chosen[task, node.module] = self._variant(task, node.module, strategy.lean)
@@ -173,20 +190,29 @@ class Fitter:
             fitting = [v for v, size in zip(fitting, extras, strict=True) if size <= min(extras) + LEAN_SCRATCH_SLACK]
         return fitting[0]
 
-    def _within(self, budget: int, program: Program, kernels: Mapping[int, Kernel], stream: bool) -> Plan:
-        entries = entries_of(kernels)
+    def _within(self, budget: int, program: Program, kernels: Mapping[int, Kernel], strategy: Strategy) -> Plan:
+        entries, stream = entries_of(kernels), strategy.stream
         if not stream and (weight_bytes := entry_bytes(entries)) > budget:
             raise self._refusal(f"the {self.what}", weight_bytes, budget)
         plan = make_plan(program, self.dtype, kernels, self.limit)
-        stepping = {entry for at, kernel in kernels.items() if at >= plan.first_step for entry in kernel.entries}
-        # Streamed first, from the end: weights used once a job, then plain before computed and large before small.
-        entries.sort(key=lambda entry: (entry not in stepping, not is_computed(entry.weight), entry.layout.nbytes))
+        stepping = {e: kernel for at, kernel in kernels.items() if at >= plan.first_step for e in kernel.entries}
+
+        def rank(entry: Entry) -> tuple[bool, bool, int, int]:
+            """Streamed first are those used once a job, then plain before computed, and then the large.
+
+            Where a weight comes while the kernels run, those with the most work to hide behind go before the large.
+            """
+            hidden = self.prefetches and entry in stepping and entry.layout.nbytes >= MIB
+            work = stepping[entry].task.output.pixels if hidden else 0
+            return entry not in stepping, not is_computed(entry.weight), work, entry.layout.nbytes
+
+        entries.sort(key=rank)
         streamed: set[Entry] = set()
         while stream and entries and (excess := plan.nbytes - budget) > 0:
             while entries and excess > 0:
                 excess -= entries[-1].layout.nbytes
                 streamed.add(entries.pop())
-            plan = make_plan(program, self.dtype, kernels, self.limit, streamed)
+            plan = make_plan(program, self.dtype, kernels, self.limit, streamed, self.prefetches and not strategy.thin)
         if plan.nbytes > budget:
             raise self._refusal(f"the {self.what}", plan.nbytes, budget)
         return plan

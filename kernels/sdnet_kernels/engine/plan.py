@@ -51,6 +51,7 @@ class Plan:
     scratch: Mapping[int, int]  # blocks, by position
     streams: Mapping[tuple[int, Entry], Stream]
     resident: Sequence[Entry]
+    prefetches: bool = False  # a step's streamed weights have their places from when those before them are first read
     measures: tuple[str, ...] = ()
     stretch: int = 0  # of its headroom in f16
 
@@ -91,7 +92,12 @@ def entries_of(kernels: Mapping[int, Kernel]) -> list[Entry]:
 
 
 def make_plan(
-    program: Program, dtype: str, kernels: Mapping[int, Kernel], limit: int, streamed: Collection[Entry] = ()
+    program: Program,
+    dtype: str,
+    kernels: Mapping[int, Kernel],
+    limit: int,
+    streamed: Collection[Entry] = (),
+    prefetches: bool = False,
 ) -> Plan:
     """`program` is scheduled. The `streamed` weights pass through the working memory, and the others stay."""
     nodes, end = program.nodes, len(program.nodes)
@@ -109,7 +115,9 @@ def make_plan(
     scratch: dict[int, int] = {}
     streams: dict[tuple[int, Entry], Stream] = {}
     latest: dict[Entry, int] = {}
+    last_store = first_step
     for position, kernel in kernels.items():
+        first = min(last_store, position) if prefetches else position
         if position >= first_step and latest and blocks[next(iter(latest.values()))].first < first_step:
             latest.clear()  # a step cannot count on what the job stored
         if kernel.scratch_bytes:
@@ -119,8 +127,9 @@ def make_plan(
             stores = entry not in latest or position - blocks[latest[entry]].last > STREAM_REUSE_DISTANCE
             if stores:
                 latest[entry] = len(blocks)
-                blocks.append(Block(entry.layout.nbytes, position, position, entry.layout.external))
+                blocks.append(Block(entry.layout.nbytes, first, position, entry.layout.external))
+                last_store = max(position, first_step)
             blocks[latest[entry]] = blocks[latest[entry]]._replace(last=position)
             streams[position, entry] = Stream(latest[entry], stores)
     resident = [entry for entry in entries_of(kernels) if entry not in streamed]
-    return Plan(program, dtype, kernels, first_step, plan_arena(blocks, limit), scratch, streams, resident)
+    return Plan(program, dtype, kernels, first_step, plan_arena(blocks, limit), scratch, streams, resident, prefetches)

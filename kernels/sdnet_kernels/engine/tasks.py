@@ -35,7 +35,10 @@ def describe(task: Task) -> str:
 @lru_cache(maxsize=4096)
 def record_key(task: Task) -> str:
     """Convolutions that differ only in a shift or a residual share a record, and so one probe."""
-    op, precision = task.op, f"{task.precision.activations}/{task.precision.weights}"
+    op, precision = (
+        task.op,
+        f"{task.precision.activations}/{task.precision.weights}" + "/8-bit" * task.precision.may_round,
+    )
     if isinstance(op, FusedConv):
         identity: object = (
             task.inputs[0],

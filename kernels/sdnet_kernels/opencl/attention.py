@@ -103,6 +103,45 @@ class TiledAttention(KernelVariant):
         return [KernelCall(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
 
 
+class WideAttention(KernelVariant):
+    """attention_wide.cl, on as many heads at a time as fit the scratch space."""
+
+    HEAD, QUERIES, KEYS, THREADS = 128, 64, 128, 128
+
+    def __init__(self, binder: Binder) -> None:
+        super().__init__(binder, "fused/wide-half", "fused")
+
+    def _head_bytes(self, heads: Heads) -> int:
+        return 2 * self.HEAD * (round_up(heads.queries, self.QUERIES) + 2 * round_up(heads.keys, self.KEYS))
+
+    def _together(self, task: Task) -> int:
+        heads = heads_of(task)
+        return even_part(task.output.n * heads.heads, self.room // self._head_bytes(heads))
+
+    def suits(self, task: Task) -> bool:
+        heads, traits = heads_of(task), self.traits
+        takes = heads.size == self.HEAD and not heads.causal and not any(value % 4 for value in heads[6:12])
+        fits = traits.local_bytes >= 32768 and traits.max_group >= self.THREADS and self._head_bytes(heads) <= self.room
+        return takes and fits and task.precision.activations == "f16" and traits.half_denormals
+
+    def scratch_bytes(self, task: Task) -> int:
+        return room_for([self._together(task) * self._head_bytes(heads_of(task))])
+
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+        heads, calls = heads_of(task), []
+        macros = {"LANES": 4, "WHOLE": 1, "HALF_MATH": 1, "LIMITED": heads.limit_rows > 0}
+        built, all_heads = program("heads attention_wide", None, ACT="f16", **macros), task.output.n * heads.heads
+        [tiles] = carve(operands.scratch, [self.scratch_bytes(task)])
+        for first, count in spans(all_heads, self._together(task)):
+            arguments, nbytes = (tiles, first, *_arguments(task, operands)), count * self._head_bytes(heads)
+            groups, flops = count * ceil_div(heads.queries, self.QUERIES), task.flops * count / all_heads
+            calls += [
+                KernelCall(built, "pack_tiles", nbytes // 16, arguments, 2 * nbytes * FLOPS_PER_BYTE),
+                KernelCall(built, "attention", groups, arguments, flops, self.THREADS),
+            ]
+        return calls
+
+
 class ProcessorAttention(KernelVariant):
     """attention_cpu.cl"""
 

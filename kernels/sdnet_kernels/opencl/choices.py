@@ -7,13 +7,19 @@ from dataclasses import replace
 from functools import partial
 
 from sdnet_kernels.backend import Task, Variant
-from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, ProcessorAttention, TiledAttention
+from sdnet_kernels.opencl.attention import (
+    AttentionTile,
+    BlockedAttention,
+    ProcessorAttention,
+    TiledAttention,
+    WideAttention,
+)
 from sdnet_kernels.opencl.calls import Binder, KernelVariant
 from sdnet_kernels.opencl.convolution import Direct, Im2col, sizes_of, window_of
 from sdnet_kernels.opencl.elementwise import Elementwise
-from sdnet_kernels.opencl.expansion import PanelExpander
 from sdnet_kernels.opencl.multipliers import Cached, Registers, Tiled
 from sdnet_kernels.opencl.norms import Norm, RowNorm
+from sdnet_kernels.opencl.quantised import Blocks, IntegerProduct, PanelExpander
 from sdnet_kernels.opencl.winograd import Winograd, tile_count
 from sdnet_proto.fused import FusedAttention, FusedConv
 
@@ -33,7 +39,7 @@ MANY_KEYS_TILES = (
 
 def variants(binder: Binder, task: Task) -> Sequence[Variant]:
     if task.is_quantised:
-        return PanelExpander(binder).variants(task, partial(variants, binder))
+        return _quantised_products(binder, task)
     kind = binder.traits.kind
     if isinstance(task.op, FusedConv):
         offered = {"cpu": _cpu_convolutions, "desktop": _desktop_convolutions, "phone": _phone_convolutions}[kind]
@@ -42,6 +48,23 @@ def variants(binder: Binder, task: Task) -> Sequence[Variant]:
     else:
         return _suited(task, Norm(binder), RowNorm(binder), Elementwise(binder))
     return [each for each in offered(binder, task) if not (each.name.endswith("-half") and _is_outermost(task))]
+
+
+def _quantised_products(binder: Binder, task: Task) -> list[Variant]:
+    expanded, kind = PanelExpander(binder).variants(task, partial(variants, binder)), binder.traits.kind
+    if kind == "cpu" or not window_of(task).is_plain or _is_outermost(task):
+        return expanded
+    if sizes_of(task).rows <= 4:
+        return [*_suited(task, Direct(binder, Blocks(1, 4))), *expanded[:2]]
+    if kind == "desktop":
+        # With many rows, decoding a tile for each 128 of them costs more than expanding it once.
+        tiles = (Tiled(128, 64, half_math=True), Tiled(128, 64))
+        decoding = _suited(task, *(Direct(binder, tile) for tile in tiles), most=1)
+        return [*_suited(task, IntegerProduct(binder, tiled=True)), *expanded[:3], *decoding]
+    half = (Blocks(8, 4, half_math=True, images=True), Blocks(8, 4, half_math=True))
+    decoding = _suited(task, *(Direct(binder, each) for each in (*half, Blocks(8, 4))), most=2)
+    integer = _suited(task, IntegerProduct(binder, tiled=False), IntegerProduct(binder, tiled=True))
+    return [*integer, *decoding, *expanded[:1], *expanded[1:][-1:]]
 
 
 def _is_outermost(task: Task) -> bool:
@@ -92,10 +115,16 @@ def _desktop_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
     return [*_narrow(binder, task), *ordered, Direct(binder, ANY_SHAPE)]
 
 
+def _wide_attention(binder: Binder, task: Task) -> list[KernelVariant]:
+    """Not for a text encoder, whose scores are large."""
+    return _suited(task, WideAttention(binder)) if task.inputs[1].pixels > 512 else []
+
+
 def _desktop_attention(binder: Binder, task: Task) -> list[KernelVariant]:
     tiles = (*MANY_KEYS_TILES, *ATTENTION_TILES) if task.inputs[1].pixels > 256 else ATTENTION_TILES
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=3)
-    return [*fused, *_suited(task, BlockedAttention(binder, TILES[0]), BlockedAttention(binder, ANY_SHAPE))]
+    blocked = _suited(task, BlockedAttention(binder, TILES[0]), BlockedAttention(binder, ANY_SHAPE))
+    return [*_wide_attention(binder, task), *fused, *blocked]
 
 
 def _phone_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
@@ -108,7 +137,8 @@ def _phone_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
     winograd = _suited(task, Winograd(binder, images), Winograd(binder, ANY_SHAPE), most=1)
     ordered = [*winograd, *direct] if _winograd_pays(task, 128, 128) else [*direct, *winograd]
     if window_of(task).is_plain:
-        last = _suited(task, *(Direct(binder, Tiled(64, 32, 4, 4, half_math=half)) for half in (True, False)), most=1)
+        tile = Tiled(64, 64, 8, 4) if min(sizes_of(task)[:3]) >= 512 and task.inputs[0].w == 1 else Tiled(64, 32, 4, 4)
+        last = _suited(task, *(Direct(binder, replace(tile, half_math=half)) for half in (True, False)), most=1)
     else:
         last = _suited(task, *(Im2col(binder, multiplier) for multiplier in (*half, images, ANY_SHAPE)), most=1)
     return [*_narrow(binder, task), *ordered, *last]
@@ -117,4 +147,5 @@ def _phone_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
 def _phone_attention(binder: Binder, task: Task) -> list[KernelVariant]:
     blocked = _suited(task, BlockedAttention(binder, Registers(4, 8, images=True)), BlockedAttention(binder, ANY_SHAPE))
     tiles = (AttentionTile(16, 8, 4, 4), AttentionTile(8, 8, 4, 4), AttentionTile(4, 16, 4, 1))
-    return [*blocked, *_suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=1)]
+    fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=1)
+    return [*blocked, *_wide_attention(binder, task), *fused]

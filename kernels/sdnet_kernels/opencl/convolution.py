@@ -66,14 +66,18 @@ def epilogue_of(task: Task, operands: Operands | None = None) -> Epilogue:
     )
 
 
+def layouts_of(task: Task) -> list[Layout]:
+    gated, (dims, *bias) = cast(FusedConv, task.op).activation == "geglu", task.weights
+    return [panel_layout(dims, task.precision.weights, gated), *(vector_layout(dims[0], gated) for _ in bias)]
+
+
 class Convolution(KernelVariant):
     def __init__(self, binder: Binder, family: str, multiplier: Multiplier) -> None:
         super().__init__(binder, f"{family}/{multiplier.name}", family)
         self.multiplier = multiplier
 
     def layouts(self, task: Task) -> Sequence[Layout]:
-        gated, (dims, *bias) = cast(FusedConv, task.op).activation == "geglu", task.weights
-        return [panel_layout(dims, task.precision.weights, gated), *(vector_layout(dims[0], gated) for _ in bias)]
+        return layouts_of(task)
 
     def _can_multiply(self, task: Task, x_bytes: int) -> bool:
         multiplier, traits, precision = self.multiplier, self.traits, task.precision
@@ -81,7 +85,7 @@ class Convolution(KernelVariant):
             multiplier.runs_on(traits, precision)
             and (not multiplier.needs_whole_vectors or epilogue_of(task).is_whole(4))
             and multiplier.can_read(traits, x_bytes, precision.activations)
-            and multiplier.can_read(traits, self.layouts(task)[0].nbytes, precision.weights)
+            and (task.is_quantised or multiplier.can_read(traits, self.layouts(task)[0].nbytes, precision.weights))
         )
 
 

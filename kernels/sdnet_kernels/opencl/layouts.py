@@ -12,24 +12,35 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from sdnet_kernels.backend import Layout, Region, aligned
-from sdnet_kernels.expanding import QUANTISED
+from sdnet_kernels.backend import Layout, Region
 from sdnet_kernels.opencl.calls import KernelCall, ceil_div, round_up, spans
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.runtime import Runtime
 from sdnet_proto.evaluate import HostTensor
+from sdnet_proto.quants import QUANTS, row_bytes
 from sdnet_proto.weights import ITEM_BYTES, Dims
 
 PANEL = 32  # output channels side by side; the depth is padded to a multiple of it too
+RUN = 32  # as in blocks.cl
 STAGING_BYTES = 8 << 20
 _FILE_TYPES = ("f32", "f16", "bf16", "f8e4m3", "f8e5m2")  # in the order of staged.cl
 _COPIES_IN_FLIGHT = 4
 
 
 def panel_layout(dims: Dims, dtype: str, gated: bool) -> Layout:
-    """[panel][tap, input channel][PANEL]. When `gated`, each value's column is followed by its gate's."""
-    count = round_up(dims[0], PANEL) * round_up(math.prod(dims[1:]), PANEL)
-    return Layout("gated panels" if gated else "panels", dtype, count * ITEM_BYTES[dtype])
+    """[panel][tap, input channel][PANEL], or for a quantised type as in blocks.cl.
+
+    When `gated`, each value's column is followed by its gate's.
+    """
+    columns, depth = round_up(dims[0], PANEL), round_up(math.prod(dims[1:]), PANEL)
+    column_bytes = row_bytes(dtype, depth) + 4 if dtype in QUANTS else depth * ITEM_BYTES[dtype]
+    return Layout("gated panels" if gated else "panels", dtype, columns * column_bytes)
+
+
+def block_macros(dtype: str, columns: int) -> dict[str, int]:
+    """For blocks.cl, which takes 32 values of a type without blocks as one."""
+    values = max(QUANTS[dtype].values, RUN)
+    return {dtype.upper(): 1, "BLOCK_VALUES": values, "BLOCK_BYTES": row_bytes(dtype, values), "COLUMNS": columns}
 
 
 def vector_layout(length: int, gated: bool = False) -> Layout:
@@ -45,23 +56,28 @@ class Uploader:
         self.in_flight: deque[Any] = deque(maxlen=_COPIES_IN_FLIGHT)
 
     def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
-        if layout.name == QUANTISED:
-            self._copy(region, 0, weight.data)
-            self._copy(region, aligned(weight.data.nbytes), weight.row_scales())
-            return
-        gated = layout.name.startswith("gated")
+        gated, quantised = layout.name.startswith("gated"), layout.dtype in QUANTS
+        if quantised:
+            scales = vector_layout(len(weight.data), gated)
+            after = Region(region.buffer, region.offset + layout.nbytes - scales.nbytes, scales.nbytes)
+            self.store(after, scales, HostTensor(weight.row_scales(), "f32"))
         halves = weight.data.reshape(1 + gated, len(weight.data) // (1 + gated), -1)
         _, rows, entries = halves.shape
         panel_rows = PANEL // len(halves)
         room = self._staging.nbytes // weight.data.itemsize
         span = min(entries, room // PANEL)
-        arrange = program("staged arrange", WEIGHT=layout.dtype, LANES=8)
-        source = (self._staging, region, _FILE_TYPES.index(weight.dtype))
+        arrange = program("staged arrange", WEIGHT="f32" if quantised else layout.dtype, LANES=8)
+        source = (self._staging, region, *([] if quantised else [_FILE_TYPES.index(weight.dtype)]))
         for row, count in spans(rows, room // (PANEL * span) * panel_rows):
             first_panel, panels = row // panel_rows, ceil_div(count, panel_rows)
             for entry, length in spans(entries, span):
                 self._stage(halves[:, row : row + count, entry : entry + length])
-                if layout.name.endswith("vector"):
+                if quantised:
+                    whole = round_up(entries, block_macros(layout.dtype, 0)["BLOCK_BYTES"])
+                    padded = length if entry + length < entries else whole - entry
+                    part = (count, length, padded, entry, first_panel, whole, gated)
+                    call = KernelCall(arrange, "arrange_blocks", panels * padded // 2 * PANEL, (*source, *part), 1)
+                elif layout.name.endswith("vector"):
                     call = KernelCall(
                         arrange, "arrange_vector", panels * PANEL, (*source, count, first_panel * PANEL, gated), 1
                     )

@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from sdnet_kernels.backend import Precision, Region
 from sdnet_kernels.opencl.calls import Argument, KernelCall, Texels, Window, ceil_div, round_up
-from sdnet_kernels.opencl.layouts import PANEL
+from sdnet_kernels.opencl.layouts import PANEL, block_macros
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto.quants import BLOCK_TYPES, QUANTS
 from sdnet_proto.weights import ITEM_BYTES
 
 
@@ -76,7 +77,8 @@ class Product:
     def arguments(self, images: bool = False) -> tuple[Argument, ...]:
         operands: tuple[Argument, ...] = (self.x, self.w)
         if images:
-            operands = (Texels(self.x, self.precision.activations), Texels(self.w, self.precision.weights))
+            w = self.w if self.precision.weights in QUANTS else Texels(self.w, self.precision.weights)
+            operands = (Texels(self.x, self.precision.activations), w)
         pitch = 0 if isinstance(self.out, Epilogue) else round_up(self.sizes.columns, PANEL)
         steps = (self.panel_depth, self.slice_depth, self.x_step, self.w_step, pitch)
         return (*operands, *self.sizes[:3], *steps, *self.window, *self.epilogue)
@@ -110,7 +112,7 @@ class Multiplier(ABC):
         return False
 
     def runs_on(self, traits: Traits, precision: Precision) -> bool:
-        return not self.half_math or (bool(traits.half_prelude) and precision == Precision("f16", "f16"))
+        return not self.half_math or (bool(traits.half_prelude) and precision.activations == "f16")
 
     def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
         return True
@@ -160,6 +162,7 @@ class Tiled(Multiplier):
         local_bytes = 2 * 4 * self.step * (self.tile_m + 4 + self.tile_n)
         return (
             super().runs_on(traits, precision)
+            and (precision.weights in BLOCK_TYPES or precision.weights not in QUANTS)
             and self.threads <= traits.max_group
             and local_bytes <= traits.local_bytes
         )
@@ -184,8 +187,10 @@ class Tiled(Multiplier):
 
     def call(self, traits: Traits, product: Product) -> KernelCall:
         tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
+        if quantised := product.precision.weights in QUANTS:
+            tiles |= block_macros(product.precision.weights, 4)
         built = program(
-            "window epilogue product_tiled",
+            "window epilogue" + " blocks" * quantised + " product_tiled",
             product.precision,
             HALF_TERMS=product.half_terms,
             **tiles | product.macros | {"STEP": self.step, "HALF_MATH": self.half_math, "LANES": 4, "WHOLE": 1},

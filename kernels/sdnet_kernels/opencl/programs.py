@@ -15,7 +15,7 @@ from typing import Any
 import pyopencl as cl
 
 from sdnet_kernels.backend import KernelFailure, Precision
-from sdnet_kernels.opencl.traits import Traits
+from sdnet_kernels.opencl.traits import KHRONOS_DOT, Traits
 from sdnet_proto.home import home
 from sdnet_proto.storage import write_atomically
 
@@ -35,13 +35,18 @@ class Program:
     def source(self, traits: Traits) -> str:
         macros = {"WHOLE": 0, "ON_CPU": int(traits.on_cpu), "HALF_TYPES": int(bool(traits.half_prelude))}
         lines = [f"#define {name} {value}\n" for name, value in (macros | dict(self.macros)).items()]
-        return "".join([traits.half_prelude, *lines, *(_text(f"{name}.cl") for name in ("common", *self.files))])
+        preludes = traits.half_prelude, traits.dot_prelude * self._has_dots
+        return "".join([*preludes, *lines, *(_text(f"{name}.cl") for name in ("common", *self.files))])
 
     @property
-    def options(self) -> str:
+    def _has_dots(self) -> bool:
+        return "DOTS" in dict(self.macros)
+
+    def options(self, traits: Traits) -> str:
         # Never fast-math, which would let a compiler drop the infinities and NaNs that reveal an overflow.
         flush = "" if dict(self.macros).get("HALF_MATH") else " -cl-denorms-are-zero"
-        return "-cl-std=CL1.2 -cl-mad-enable -w" + flush
+        version = "3.0" if self._has_dots and traits.dot_prelude == KHRONOS_DOT else "1.2"
+        return f"-cl-std=CL{version} -cl-mad-enable -w{flush}"
 
 
 def program(files: str, precision: Precision | None = None, **macros: int | str) -> Program:
@@ -78,8 +83,8 @@ class Compiler:
 
     def build(self, wanted: Program, traits: Traits) -> Any:
         if (wanted, traits) not in self._built:
-            source, options = wanted.source(traits), wanted.options
-            name = hashlib.sha256(f"{self._identity}\n{wanted.options}\n{source}".encode()).hexdigest()[:32]
+            source, options = wanted.source(traits), wanted.options(traits)
+            name = hashlib.sha256(f"{self._identity}\n{options}\n{source}".encode()).hexdigest()[:32]
             path = home() / "programs" / f"opencl-{CACHE_FORMAT}" / f"{name}.bin"
             built = self._load(path, options)
             if built is None:

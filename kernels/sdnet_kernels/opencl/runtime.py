@@ -67,13 +67,19 @@ class Runtime:
         return True
 
     def _confirmed(self, traits: Traits) -> Traits:
-        if traits.half_prelude:
-            try:
-                self.compiler.build(program("half_trial", LANES=4), traits)
-            except KernelFailure as error:
-                log.info("%s has no half arithmetic: %s", self.device.name, error)
-                return replace(traits, half_prelude="", half_images=False, half_denormals=False)
+        if traits.half_prelude and not self._compiles(program("half_trial", LANES=4), traits, "half arithmetic"):
+            traits = replace(traits, half_prelude="", half_images=False, half_denormals=False)
+        if traits.dot_prelude and not self._compiles(program("dot_trial", LANES=4, DOTS=1), traits, "dot products"):
+            traits = replace(traits, dot_prelude="")
         return traits
+
+    def _compiles(self, trial: Program, traits: Traits, what: str) -> bool:
+        try:
+            self.compiler.build(trial, traits)
+        except KernelFailure as error:
+            log.info("%s has no %s: %s", self.device.name, what, error)
+            return False
+        return True
 
     def bind(self, calls: Sequence[KernelCall], pieces: int) -> list[Launch]:
         whole = sum(call.cost for call in calls)

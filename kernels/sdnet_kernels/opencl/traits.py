@@ -13,6 +13,16 @@ HALF_PRELUDE = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 typedef half real;
 typedef half2 real2;
 """
+# Each driver's word for the sum of four products of signed bytes.
+_DOT = "#define dot_bytes(a, b, sum) "
+KHRONOS_DOT = _DOT + "((sum) + dot_4x8packed_ss_int(a, b))\n"
+_ARM_DOT = "#pragma OPENCL EXTENSION cl_arm_integer_dot_product_int8 : enable\n" + _DOT
+_ARM_DOT += "((sum) + arm_dot(as_char4(a), as_char4(b)))\n"
+_NVIDIA_DOT = """static inline int dot_bytes(uint a, uint b, int sum) {
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+"""
 _PHONE_NAMES = ("adreno", "qualcomm", "mali", "immortalis", "powervr", "xclipse", "maleoon", "oclgrind")
 
 
@@ -27,6 +37,7 @@ class Traits:
     half_images: bool = False  # it has read_imageh
     half_denormals: bool = False
     float_lanes: int = 4  # of a processor's vector registers
+    dot_prelude: str = ""  # defines dot_bytes, if the device has integer dot products
 
     @property
     def on_cpu(self) -> bool:
@@ -50,6 +61,15 @@ def is_processor(device: Any) -> bool:
 def is_emulated(device: Any) -> bool:
     """Such as Intel's FPGA emulator and Windows's basic renderer, which run on the processor without saying so."""
     return not device.type & cl.device_type.GPU or device.vendor_id == MICROSOFT
+
+
+def _dot_prelude(device: Any) -> str:
+    extensions = device.extensions.split()
+    if device.vendor_id == NVIDIA:
+        return _NVIDIA_DOT
+    if "cl_khr_integer_dot_product" in extensions:
+        return KHRONOS_DOT
+    return _ARM_DOT if "cl_arm_integer_dot_product_int8" in extensions else ""
 
 
 def read_traits(device: Any) -> Traits:
@@ -76,4 +96,5 @@ def read_traits(device: Any) -> Traits:
         half_images=has_half and listed,
         half_denormals=has_half and (not listed or bool(device.half_fp_config & cl.device_fp_config.DENORM)),
         float_lanes=device.native_vector_width_float,
+        dot_prelude="" if kind == "cpu" else _dot_prelude(device),
     )

@@ -15,7 +15,7 @@ from sdnet_proto.reports import DeviceInfo
 
 
 def _source_digest() -> str:
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(path for path in Path(__file__).parent.rglob("*") if path.suffix in (".py", ".c", ".h"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
 
 
@@ -28,7 +28,10 @@ class TorchBackend(Backend):
             torch.set_num_threads(threads)
 
     def variants(self, task: Task) -> Sequence[Variant]:
-        return self._expander.variants(task, self.plain_variants) if task.is_quantised else self.plain_variants(task)
+        return self.quantised_variants(task) if task.is_quantised else self.plain_variants(task)
+
+    def quantised_variants(self, task: Task) -> Sequence[Variant]:
+        return self._expander.variants(task, self.plain_variants)
 
     def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
         return [variant for variant in self.all_variants if variant.accepts(task)]

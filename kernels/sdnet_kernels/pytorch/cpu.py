@@ -12,13 +12,15 @@ import numpy as np
 import psutil
 import torch
 
-from sdnet_kernels.backend import Layout, OutOfMemory, Region, Task, Tensor
+from sdnet_kernels.backend import Layout, OutOfMemory, Region, Task, Tensor, Variant
 from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
 from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
+from sdnet_kernels.pytorch.native.building import can_build
+from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct
 from sdnet_kernels.pytorch.onednn_attention import OneDnnAttention
 from sdnet_kernels.pytorch.transformer import Transformer
 from sdnet_kernels.pytorch.variant import TorchVariant
@@ -69,6 +71,8 @@ class CpuBackend(TorchBackend):
         self.preferred_dtypes = device.dtypes
         self._held = self._peak = 0
         self._has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+        self._has_native = can_build()
+        self._products = [NativeProduct(integer=True), *[NativeProduct(integer=False)] * ("bf16" in device.dtypes)]
         cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
         if onednn.is_available():
             self.all_variants += [onednn.OneDnnFolded(16 * MIB), Winograd(12 * MIB), RowWinograd(2 * cached)]
@@ -79,6 +83,12 @@ class CpuBackend(TorchBackend):
             *(norms.BlockedGroupNorm(cached), norms.WholeGroupNorm(8 * MIB), norms.LayerNorm(cached // 2)),
             *(Transformer(cached // 2), Elementwise()),
         ]
+
+    def quantised_variants(self, task: Task) -> Sequence[Variant]:
+        by_torch = super().quantised_variants(task)
+        if not self._has_native or not (expanded := NativeExpander().variants(task, self.plain_variants)):
+            return by_torch
+        return [*(product for product in self._products if product.accepts(task)), *expanded, *by_torch[:1]]
 
     def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
         return sorted(super().plain_variants(task), key=lambda variant: variant.name != self._favourite(task))

@@ -13,19 +13,21 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import numpy as np
+import psutil
 import torch
 from torch.nn.attention import SDPBackend
 
-from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Task, Tensor
+from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Task, Tensor, Variant, WeightStore
 from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.blocks import spans
 from sdnet_kernels.pytorch.elementwise import Elementwise
 from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
+from sdnet_kernels.pytorch.transfers import STAGE_BYTES, PinnedWeights, SideStream, Staging
 from sdnet_kernels.pytorch.transformer import Transformer
 from sdnet_kernels.pytorch.variant import TorchVariant
-from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
+from sdnet_kernels.pytorch.views import Buffer, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.gpus import AMD, NVIDIA
@@ -37,11 +39,10 @@ if TYPE_CHECKING:
     from sdnet_kernels.pytorch.jit.choice import TritonVariants
 
 log = logging.getLogger(__name__)
-STAGE_BYTES = 8 * MIB
 # The landing block and cuBLAS's workspaces, in the 20 MiB segments of torch's allocator. The rest of the overhead is
 # that allocator's rounding of each buffer to 2 MiB.
 FIXED_BYTES = 44 * MIB
-THREADED_COPY_BYTES = MIB  # below this, waking torch's threads takes longer than copying
+PINNED_SHARE = 0.5  # of the host's free memory, at most
 
 
 def list_cards() -> list[DeviceInfo]:
@@ -96,7 +97,8 @@ def _triton_variants(index: int) -> TritonVariants | None:
         log.info("not using Triton: %s", error)
         return None
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
-    variants = TritonVariants(Compiler(Card(index, card.multi_processor_count, shared_bytes)))
+    has_fp8 = (card.major, card.minor) >= (8, 9)
+    variants = TritonVariants(Compiler(Card(index, card.multi_processor_count, shared_bytes, has_fp8)))
     variants.start_compiling()
     return variants
 
@@ -107,49 +109,8 @@ def _is_plain_product(task: Task) -> bool:
     return isinstance(op, FusedConv) and task.weights[0][2] == 1 and op == FusedConv()
 
 
-class _Staging:
-    """A ring of pinned blocks, so that the host reads the next weights while the card still works."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._blocks = list(torch.empty(4, STAGE_BYTES, dtype=torch.uint8, pin_memory=True))
-        self._free = [torch.cuda.Event() for _ in self._blocks]
-        self._landing = torch.empty(STAGE_BYTES, dtype=torch.uint8, device=device)
-        self._turn = 0
-
-    def _next_block(self, nbytes: int) -> torch.Tensor:
-        self._turn = (self._turn + 1) % len(self._blocks)
-        self._free[self._turn].synchronize()
-        return self._blocks[self._turn][:nbytes]
-
-    def send(self, values: np.ndarray, dtype: str) -> torch.Tensor:
-        """The values on the card. They last until the next call."""
-        source = host_bytes(values)
-        if len(source) > STAGE_BYTES:
-            landed = source.to(self._landing.device)
-        else:
-            pinned = self._next_block(len(source))
-            if len(source) < THREADED_COPY_BYTES:
-                pinned.numpy()[:] = source.numpy()
-            else:
-                pinned.copy_(source)
-            landed = self._landing[: len(source)].copy_(pinned, non_blocking=True)
-            self._free[self._turn].record()
-        return landed.view(TORCH_TYPE[dtype]).view(values.shape)
-
-    def fetch(self, values: torch.Tensor, bf16_as: torch.dtype = torch.float32) -> np.ndarray:
-        """A copy of flat values."""
-        dtype = bf16_as if values.dtype == torch.bfloat16 else values.dtype
-        result = np.empty(len(values), np.float16 if dtype == torch.float16 else np.float32)
-        for span in spans(len(values), STAGE_BYTES // result.itemsize):
-            part = values[span]
-            if part.dtype == torch.bfloat16:
-                part = self._landing.view(dtype)[: len(part)].copy_(part)
-            result[span] = self._next_block(part.nbytes).view(part.dtype).copy_(part).numpy()
-        return result
-
-
 class CudaBackend(TorchBackend):
-    widens_weights_freely = True
+    widens_weights_freely = joins_swiglu = prefetches = True
     overhead_bytes = FIXED_BYTES + 32 * MIB
 
     def __init__(self, device: DeviceInfo, threads: int | None) -> None:
@@ -158,23 +119,29 @@ class CudaBackend(TorchBackend):
         self.preferred_dtypes = device.dtypes
         self._card = torch.device("cuda", device.index)
         self._enter()
-        self._staging = _Staging(self._card)
+        self._staging = Staging(self._card)
+        self._side = SideStream(self._card)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._triton = _triton_variants(device.index)
         # With Triton the defaults are close to the best, and its compilation has made the first picture wait already.
         self.probe_seconds = 0.5 if self._triton else 4.0
         ampere = "bf16" in device.dtypes
-        kernels = [SDPBackend.CUDNN_ATTENTION] * ampere
-        kernels += [SDPBackend.FLASH_ATTENTION] * (ampere and torch.backends.cuda.is_flash_attention_available())
+        self._cudnn_attention = attention.CudaSdpa(32 * MIB, SDPBackend.CUDNN_ATTENTION)
+        kernels = [SDPBackend.FLASH_ATTENTION] * (ampere and torch.backends.cuda.is_flash_attention_available())
         self._im2col = conv.Im2col(24 * MIB)
         self._blocked = attention.Blocked(32 * MIB, multiplies_halves=ampere)
         self.all_variants += [
             *(conv.Cudnn(12 * MIB), self._im2col),
+            *[self._cudnn_attention] * ampere,
             *(attention.CudaSdpa(16 * MIB, kernel) for kernel in (*kernels, SDPBackend.EFFICIENT_ATTENTION)),
             self._blocked,
             *(norms.WholeGroupNorm(8 * MIB), norms.BlockedGroupNorm(128 * MIB), norms.LayerNorm(16 * MIB)),
             *(Transformer(16 * MIB), Elementwise()),
         ]
+
+    def quantised_variants(self, task: Task) -> Sequence[Variant]:
+        compiled = self._triton.quantised(task, self.plain_variants) if self._triton else []
+        return [*compiled, *super().quantised_variants(task)[: 1 if compiled else None]]
 
     def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
         compiled = self._triton.ranked(task) if self._triton else []
@@ -187,7 +154,8 @@ class CudaBackend(TorchBackend):
             suits_cudnn = task.precision.activations != "f32" and task.weights[0][2] > 1 and task.inputs[0].c % 8 == 0
             return self._im2col if _is_plain_product(task) or not (has_triton_kernel or suits_cudnn) else None
         if isinstance(task.op, FusedAttention) and self._blocked.multiplies_halves:
-            return self._blocked if attention.sizes_of(task).head > 256 else None
+            head = attention.sizes_of(task).head
+            return self._blocked if head > 256 else self._cudnn_attention if head == 128 else None
         return None
 
     def _enter(self) -> None:
@@ -231,6 +199,15 @@ class CudaBackend(TorchBackend):
     def synchronize(self) -> None:
         _stream(self.device.index).synchronize()
 
+    def weight_store(self, nbytes: int) -> WeightStore | None:
+        if self.device.shares_host_memory or nbytes > PINNED_SHARE * psutil.virtual_memory().available:
+            return None
+        try:
+            return PinnedWeights(nbytes, self._side)
+        except (OSError, torch.cuda.CudaError) as error:
+            log.info("streamed weights are not pinned: %s", error)
+            return None
+
     def cap(self, nbytes: int) -> None:
         """At the limit the allocator first drops what it has cached, and only then refuses."""
         torch.cuda.set_per_process_memory_fraction(min(1.0, nbytes / self.device.memory_bytes), self._card)
@@ -266,6 +243,7 @@ class CudaBackend(TorchBackend):
             for launch in launches:
                 launch.run()
         finally:
+            self._side.join()
             graph.capture_end()
         self._graphs.add(graph)
         return graph.replay

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from sdnet_kernels.backend import Launch, Layout, Region, Task, aligned
-from sdnet_kernels.expanding import Expander, code_bytes
+from sdnet_kernels.expanding import Expander, code_bytes, quantised_layout
 from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.blocks import length, spans
 from sdnet_kernels.pytorch.variant import launches_of
@@ -28,6 +28,18 @@ def quantised_parts(region: Region, weight: HostTensor) -> list[tuple[Tensor, np
     data, start = region.buffer.data[region.offset :], aligned(weight.data.nbytes)
     parts = ((0, weight.data), (start, weight.row_scales()))
     return [(data[at : at + values.nbytes], values.reshape(-1).view(np.uint8)) for at, values in parts]
+
+
+def quantised_layouts(task: Task) -> list[Layout]:
+    matrix, *bias = task.weights
+    return [quantised_layout(matrix, task.precision.weights), *(layouts.vector(each, task.precision) for each in bias)]
+
+
+def quantised_views(region: Region, task: Task) -> tuple[Tensor, Tensor]:
+    """A stored matrix's rows of bytes, and their multipliers."""
+    rows, nbytes = task.weights[0][0], code_bytes(task.weights[0], task.precision.weights)
+    scales = Region(region.buffer, region.offset + aligned(nbytes), 4 * rows)
+    return view(region, "u8", (rows, nbytes // rows)), view(scales, "f32", (rows, 1))
 
 
 def _unpack(packed: Tensor, width: int, bits: int, out: Tensor) -> Tensor:
@@ -111,12 +123,14 @@ def _expand(data: Tensor, dtype: str, scales: Tensor, out: Tensor, scratch: dict
         out.copy_(values)
 
 
-class TorchExpander(Expander):
-    def __init__(self, block_values: int) -> None:
-        self._block_values = block_values  # expanded at a time
-
+class FilterExpander(Expander):
     def writes(self, layout: Layout) -> bool:
         return layout.name == layouts.FILTERS
+
+
+class TorchExpander(FilterExpander):
+    def __init__(self, block_values: int) -> None:
+        self._block_values = block_values  # expanded at a time
 
     def _spans(self, task: Task) -> list[slice]:
         rows, columns = task.weights[0][:2]
@@ -137,10 +151,8 @@ class TorchExpander(Expander):
     def bind(
         self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
     ) -> list[Launch]:
-        dims, dtype = task.weights[0], task.precision.weights
-        nbytes, room = code_bytes(dims, dtype), carve(scratch, self._scratch(task))
-        data, out = view(source, "u8", (dims[0], nbytes // dims[0])), view(target, layout.dtype, dims[:2])
-        scales = view(Region(source.buffer, source.offset + aligned(nbytes), 0), "f32", (dims[0], 1))
+        (data, scales), dtype = quantised_views(source, task), task.precision.weights
+        out, room = view(target, layout.dtype, task.weights[0][:2]), carve(scratch, self._scratch(task))
         steps: list[Callable[[], object]] = [
             partial(_expand, data[rows], dtype, scales[rows], out[rows], room) for rows in self._spans(task)
         ]

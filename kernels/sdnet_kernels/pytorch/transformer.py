@@ -11,6 +11,7 @@ from sdnet_kernels.backend import Task
 from sdnet_kernels.pytorch.blocks import Block, row_blocks
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
 from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_proto.fused import JoinedSwiGlu
 from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
 
 
@@ -24,7 +25,7 @@ class Transformer(TorchVariant):
     name = "transformer"
 
     def accepts(self, task: Task) -> bool:
-        return isinstance(task.op, AdaNorm | Rotary | SwiGlu | GatedAdd)
+        return isinstance(task.op, AdaNorm | Rotary | SwiGlu | JoinedSwiGlu | GatedAdd)
 
     def _blocks(self, task: Task) -> list[Block]:
         y = task.output
@@ -53,10 +54,13 @@ class Transformer(TorchVariant):
         if isinstance(task.op, GatedAdd):
             torch.addcmul(inputs[0], inputs[1], inputs[2], out=out)
             return
+        if isinstance(task.op, JoinedSwiGlu):
+            first, out = out.tensor_split([task.inputs[2].c], -1)
+            first.copy_(inputs[2])
         scratch = views.scratch
         x = front(scratch["x"], out.shape).copy_(inputs[0])
         match task.op:
-            case SwiGlu(factor):
+            case SwiGlu(factor) | JoinedSwiGlu(factor):
                 torch.ops.aten.silu_(x).mul_(inputs[1])
                 if factor != 1:
                     x.mul_(factor)

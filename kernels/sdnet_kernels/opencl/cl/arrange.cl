@@ -35,3 +35,16 @@ kernel void arrange_vector(GRID, IN(staged), OUT(vector), int from, int rows, in
     const int row = gated ? column / 2 : column;
     vector[first_column + column] = row < rows ? staged_value(staged, row + (gated && column % 2 ? rows : 0), from) : 0;
 }
+
+// The same for a quantised matrix, as blocks.cl reads it. A staged row is `span` bytes, and an item moves two of them.
+kernel void arrange_blocks(GRID, IN(staged), OUT(w), int rows, int span, int padded_span, int first_byte, int first_panel,
+                           int row_bytes, int gated) {
+    TAKE_ITEM(item);
+    READ(uchar, staged);
+    WRITE(ushort, w);
+    const uint words = padded_span / 2, panel = item / PANEL / words, at = item / PANEL % words * 2;
+    const int column = panel * PANEL + item % PANEL, row = gated ? column / 2 : column;
+    staged += (row + (gated && column % 2 ? rows : 0)) * span;
+    const uint low = row < rows && at < span ? staged[at] : 0, high = row < rows && at + 1 < span ? staged[at + 1] : 0;
+    w[((first_panel + panel) * row_bytes + first_byte + at) / 2 * PANEL + item % PANEL] = low | high << 8;
+}

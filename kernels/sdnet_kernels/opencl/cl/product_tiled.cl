@@ -3,6 +3,8 @@
 //
 // With HALF_MATH a word holds two neighbours in depth, so one instruction does two products and needs no broadcast.
 // The half sums are moved into f32 ones every FLUSH steps, before their rounding errors add up.
+//
+// After blocks.cl, w is a quantised matrix, and each thread decodes its part on the way to local memory.
 
 #define ACROSS (TILE_N / OWN_N)
 #define DOWN (TILE_M / OWN_M)
@@ -19,21 +21,53 @@
 typedef uint word;
 typedef uint4 word4;
 typedef uint4 x_chunk;
-typedef uint4 w_chunk;
 #define fetch_x(p) (*(global const uint4 *)(p))
-#define fetch_w(p) (uint4)(*(global const uint2 *)(p), *(global const uint2 *)((p) + PANEL))
 #define x_words(chunk) (chunk)
-#define w_words(chunk) interleave((chunk).lo, (chunk).hi)
 #else
 #define PER_WORD 1
 typedef float word;
 typedef float4 word4;
 typedef raw_act x_chunk;
-typedef raw_weight w_chunk;
 #define fetch_x fetch_act
-#define fetch_w fetch_weight
 #define x_words widen_act
-#define w_words widen_weight
+#endif
+
+#ifdef COLUMNS
+typedef ushort stored;
+typedef struct {
+    Codes codes;
+    Range range;
+} w_chunk;
+#define W_FROM(column, k) (COLUMNS_AT(w, column, depth) - w)
+#define W_DEPTH(i) (CHUNK(i) / (TILE_N / 4) * PER_WORD)
+#define FETCH_W(i) fetch_chunk(w + w_from[i], channel, W_DEPTH(i), multipliers)
+INLINE w_chunk fetch_chunk(Block own, uint k, uint further, vec multipliers) {
+    const uint i = (STEP * PER_WORD < RUN ? k % RUN : 0) + further;
+    const w_chunk chunk = {codes_at(BLOCK_AT(own, k), RUN_AT(k), i & ~1),
+                           scaled(range_at(BLOCK_AT(own, k), RUN_AT(k), i), multipliers)};
+    return chunk;
+}
+#if HALF_MATH
+INLINE uint4 decoded(w_chunk chunk) {
+    const vec a = values_of(chunk.codes, 0, chunk.range), b = values_of(chunk.codes, 1, chunk.range);
+    return (uint4)(pack((float2)(a.x, b.x)), pack((float2)(a.y, b.y)), pack((float2)(a.z, b.z)), pack((float2)(a.w, b.w)));
+}
+#define W_WORDS(i) decoded(w_next[i])
+#else
+#define W_WORDS(i) values_of(w_next[i].codes, (int)W_DEPTH(i) % 2, w_next[i].range)
+#endif
+#else
+typedef weight stored;
+#define W_FROM(column, k) ((column) / PANEL * panel_depth + (k)) * PANEL + (column) % PANEL
+#if HALF_MATH
+typedef uint4 w_chunk;
+#define FETCH_W(i) (uint4)(*(global const uint2 *)(w + w_from[i]), *(global const uint2 *)(w + w_from[i] + PANEL))
+#define W_WORDS(i) interleave(w_next[i].lo, w_next[i].hi)
+#else
+typedef raw_weight w_chunk;
+#define FETCH_W(i) fetch_weight(w + w_from[i])
+#define W_WORDS(i) widen_weight(w_next[i])
+#endif
 #endif
 
 #define CHUNK(i) (thread + (i) * THREADS)
@@ -42,7 +76,7 @@ typedef raw_weight w_chunk;
 kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     local word4 x_tiles[2][STEP * X_PITCH / 4], w_tiles[2][STEP * TILE_N / 4];
     READ(act, x);
-    READ(weight, w);
+    READ(stored, w);
     OPEN_WINDOW;
     const uint thread = get_local_id(0);
     const uint tiles_across = CEIL_DIV(columns, TILE_N), tiles_down = CEIL_DIV(rows, TILE_M);
@@ -55,7 +89,11 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     const int begin = DEPTH_BEGIN(slice), steps = (DEPTH_END(slice) - begin) / (STEP * PER_WORD);
     int tap = WINDOWED ? begin / channels : 0, channel = begin - tap * channels;
     x += slice * x_step;
+#ifdef COLUMNS
+    const vec multipliers = MULTIPLIERS(w, min(column0 + (int)(thread % (TILE_N / 4)) * 4, (columns - 1) & ~3), columns, depth);
+#else
     w += slice * w_step + begin * PANEL;
+#endif
 
     // Rows and columns past the edge read the last real ones, and their sums are dropped.
     int x_from[X_LOADS], w_from[W_LOADS];
@@ -69,7 +107,7 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     EACH(i, W_LOADS) {
         const uint chunk = thread + i * THREADS,
                    column = min(column0 + (int)(chunk % (TILE_N / 4)) * 4, (columns - 1) & ~3);
-        w_from[i] = (column / PANEL * panel_depth + chunk / (TILE_N / 4) * PER_WORD) * PANEL + column % PANEL;
+        w_from[i] = W_FROM(column, chunk / (TILE_N / 4) * PER_WORD);
     }
 
     x_chunk x_next[X_LOADS];
@@ -79,7 +117,7 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
         if (HAS_CHUNK(i, X_CHUNKS)) \
             x_next[i] = WINDOWED && x_from[i] < 0 ? (x_chunk)0 : fetch_x(x + channel + x_from[i]); \
     EACH(i, W_LOADS) \
-        if (HAS_CHUNK(i, W_CHUNKS)) w_next[i] = fetch_w(w + w_from[i]);
+        if (HAS_CHUNK(i, W_CHUNKS)) w_next[i] = FETCH_W(i);
 
     float sums[OWN_M][OWN_N];
     EACH(m, OWN_M)
@@ -102,10 +140,12 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
                 to[0] = words.x, to[X_PITCH] = words.y, to[2 * X_PITCH] = words.z, to[3 * X_PITCH] = words.w;
             }
         EACH(i, W_LOADS)
-            if (HAS_CHUNK(i, W_CHUNKS)) w_tiles[side][CHUNK(i)] = w_words(w_next[i]);
+            if (HAS_CHUNK(i, W_CHUNKS)) w_tiles[side][CHUNK(i)] = W_WORDS(i);
         // The next loads start before the barrier, and land while this step's arithmetic runs.
         if (more) {
+#ifndef COLUMNS
             w += STEP * PER_WORD * PANEL;
+#endif
             channel += STEP * PER_WORD;
             if (WINDOWED && channel == channels) {
                 channel = 0;

@@ -45,6 +45,7 @@ class Card:
     index: int
     processors: int
     shared_bytes: int  # for one block
+    has_fp8: bool
 
 
 class Compiler:
@@ -75,7 +76,8 @@ class Compiler:
         return partial(call.kernel[call.grid], *call.arguments, **call.constants)
 
     def _submit(self, call: TritonCall) -> Future[None]:
-        types = tuple(getattr(argument, "dtype", None) for argument in call.arguments)
+        tensors = (getattr(argument, "base", argument) for argument in call.arguments)  # a descriptor has a base
+        types = tuple(getattr(tensor, "dtype", None) for tensor in tensors)
         key = (call.kernel.fn, types, tuple(call.constants.items()))
         if key not in self._compiled:
             self._compiled[key] = self._threads.submit(self._compile, call)

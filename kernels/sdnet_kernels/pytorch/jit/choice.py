@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-from sdnet_kernels.backend import Precision, Task
-from sdnet_kernels.pytorch.jit import attention, concat, norms
+from sdnet_kernels.backend import Precision, Task, Variant
+from sdnet_kernels.pytorch.jit import attention, concat, norms, transformer
 from sdnet_kernels.pytorch.jit.calls import UNIT, Compiler, TritonVariant
 from sdnet_kernels.pytorch.jit.conv import CublasThenFinish, ImplicitGemm, Tile
+from sdnet_kernels.pytorch.jit.expansion import TritonExpander
+from sdnet_kernels.pytorch.jit.rounded import Rounded, RoundedByCublas
 from sdnet_proto import ops
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.ops import Op, Shape
@@ -53,7 +55,9 @@ class TritonVariants:
             CublasThenFinish(compiler),
             *(attention.FlashAttention(compiler), concat.Concat(compiler)),
             *(norms.WholeGroupNorm(compiler), norms.GroupNorm(compiler), norms.LayerNorm(compiler)),
+            transformer.Transformer(compiler),
         ]
+        self._rounded, self._expander = (RoundedByCublas(compiler), Rounded(compiler)), TritonExpander(compiler)
 
     def start_compiling(self) -> None:
         """In the background, while the coordinator is still reading the model."""
@@ -61,11 +65,15 @@ class TritonVariants:
             for variant in self.ranked(task):
                 self._compiler.start(variant.rehearse(task))
 
+    def quantised(self, task: Task, plain: Callable[[Task], Sequence[Variant]]) -> list[Variant]:
+        return [*(each for each in self._rounded if each.accepts(task)), *self._expander.variants(task, plain)]
+
     def ranked(self, task: Task) -> list[TritonVariant]:
         offered = self._products if task.inputs[0].c % 64 == 0 else [self._narrow]
         products = [variant for variant in offered if variant.accepts(task)]
         products.sort(key=lambda variant: variant.cost_and_splits(task))
         others = [variant for variant in self._others if variant.accepts(task)]
         # For a wide layer with a small output, cuBLAS gains more than a second pass over that output costs.
-        wide = task.output.c >= 640 and task.output.size < 3e6
+        # So it does for any of a transformer's.
+        wide = (task.output.c >= 640 and task.output.size < 3e6) or min(task.inputs[0].c, task.output.c) > 2560
         return [*others, *products] if wide else [*products, *others]

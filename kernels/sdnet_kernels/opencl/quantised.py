@@ -1,0 +1,126 @@
+"""Products on a quantised matrix: expanded into scratch space first, decoded in registers, or in integers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from sdnet_kernels.backend import Launch, Layout, Operands, Precision, Region, Task
+from sdnet_kernels.expanding import Expander
+from sdnet_kernels.opencl.calls import (
+    FLOPS_PER_BYTE,
+    Binder,
+    KernelCall,
+    KernelVariant,
+    Window,
+    carve,
+    ceil_div,
+    even_part,
+    room_for,
+    round_up,
+    spans,
+)
+from sdnet_kernels.opencl.convolution import epilogue_of, layouts_of, sizes_of
+from sdnet_kernels.opencl.layouts import PANEL, RUN, block_macros
+from sdnet_kernels.opencl.multipliers import Multiplier, Product, Registers, Sizes
+from sdnet_kernels.opencl.programs import Program, program
+from sdnet_kernels.opencl.traits import Traits
+from sdnet_proto.quants import BLOCK_TYPES, ONE_STEP_TYPES
+
+_WAVE, _BUNDLE = 32, 4  # as in places.cl
+
+
+def _program(kernel: str, product: Product, columns: int, **macros: int) -> Program:
+    macros |= {"WAVE": _WAVE, "BUNDLE": _BUNDLE, "LANES": 4, "WHOLE": product.epilogue.is_whole(4)}
+    macros |= product.macros | block_macros(product.precision.weights, columns)
+    return program(f"window epilogue blocks places {kernel}", None, ACT=product.precision.activations, **macros)
+
+
+def _places(product: Product, own_m: int, own_n: int) -> int:
+    rows, columns = ceil_div(product.sizes.rows, own_m), ceil_div(product.sizes.columns, own_n)
+    return round_up(rows, _BUNDLE) * round_up(columns, _WAVE) * product.slices
+
+
+class PanelExpander(Expander):
+    def __init__(self, binder: Binder) -> None:
+        self._binder = binder
+
+    def writes(self, layout: Layout) -> bool:
+        return layout.name.endswith("panels")
+
+    def layout(self, task: Task) -> Layout:
+        return layouts_of(task)[0]
+
+    def bind(
+        self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
+    ) -> list[Launch]:
+        (columns, depth), macros = task.weights[0][:2], block_macros(task.precision.weights, 8)
+        built = program("staged blocks expand", None, WEIGHT=layout.dtype, LANES=8, **macros)
+        items = round_up(columns, PANEL) // 8 * ceil_div(depth, RUN)
+        return self._binder.bind([KernelCall(built, "expand", items, (source, target, columns, depth), 1)], pieces)
+
+
+@dataclass(frozen=True)
+class Blocks(Registers):
+    """product_blocks.cl"""
+
+    @property
+    def name(self) -> str:
+        return super().name.replace("registers", "blocks")
+
+    @property
+    def depth_step(self) -> int:
+        return RUN
+
+    def runs_on(self, traits: Traits, precision: Precision) -> bool:
+        return precision.weights in BLOCK_TYPES and Multiplier.runs_on(self, traits, precision)
+
+    def call(self, traits: Traits, product: Product) -> KernelCall:
+        reading = {"HALF_MATH": self.half_math, "IMAGES": self.images, "HALF_IMAGES": traits.half_images}
+        built = _program("product_blocks", product, self.own_n, OWN_M=self.own_m, **reading)
+        items = _places(product, self.own_m, self.own_n)
+        return KernelCall(built, "product", items, product.arguments(self.images), product.sizes.flops)
+
+
+class IntegerProduct(KernelVariant):
+    """product_integer.cl. It rounds the input to 8 bits, as many rows at a time as fit the scratch space."""
+
+    TILE_M, TILE_N, THREADS, RUN_BYTES = 64, 128, 128, 40
+
+    def __init__(self, binder: Binder, tiled: bool) -> None:
+        super().__init__(binder, "8-bit/tiled" if tiled else "8-bit/blocks", "direct")
+        self._tiled = tiled
+
+    def suits(self, task: Task) -> bool:
+        runs_here = bool(self.traits.dot_prelude) and self.traits.max_group >= self.THREADS * self._tiled
+        return runs_here and task.precision.may_round and task.precision.weights in ONE_STEP_TYPES
+
+    def layouts(self, task: Task) -> Sequence[Layout]:
+        return layouts_of(task)
+
+    def _part(self, task: Task) -> tuple[int, int]:
+        """Its rows, and the bytes of each."""
+        rows, _, depth, _ = sizes_of(task)
+        row_bytes = depth // RUN * self.RUN_BYTES
+        return even_part(round_up(rows, self.TILE_M), self.room // row_bytes, self.TILE_M), row_bytes
+
+    def scratch_bytes(self, task: Task) -> int:
+        return room_for([math.prod(self._part(task))])
+
+    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+        (all_rows, columns, depth, _), calls = sizes_of(task), []
+        [rounded] = carve(operands.scratch, [self.scratch_bytes(task)])
+        for first, rows in spans(all_rows, self._part(task)[0]):
+            epilogue, sizes = epilogue_of(task, operands)._replace(first_row=first), Sizes(rows, columns, depth)
+            product = Product(rounded, operands.weights[0], epilogue, sizes, task.precision, Window(depth), depth)
+            own = {"OWN_M": 8, "OWN_N": 8 if self._tiled else 4, "TILED": self._tiled}
+            built, runs = _program("product_integer", product, 4, DOTS=1, **own), depth // RUN
+            tiles = ceil_div(rows, self.TILE_M) * ceil_div(columns, self.TILE_N)
+            count, group = (tiles, self.THREADS) if self._tiled else (_places(product, 8, 4), 0)
+            rounding, cost = (operands.inputs[0].region, rounded, first, rows, runs), 3 * rows * depth * FLOPS_PER_BYTE
+            calls += [
+                KernelCall(built, "round_runs", round_up(rows, self.TILE_M) * runs, rounding, cost),
+                KernelCall(built, "product", count, product.arguments(), sizes.flops, group),
+            ]
+        return calls

@@ -1,0 +1,148 @@
+"""The norms and gates of transformers, each in one pass."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import triton
+import triton.language as tl
+
+from sdnet_kernels.backend import Task
+from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
+from sdnet_kernels.pytorch.jit.conv_kernels import sigmoid
+from sdnet_kernels.pytorch.variant import Views
+from sdnet_proto.fused import JoinedSwiGlu
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
+
+BLOCK = tl.constexpr(256)  # in units
+MOST_CHANNELS = 8192
+HEADS_AT_ONCE = tl.constexpr(16)
+
+
+@kernel
+def ada_norm(
+    x: tl.tensor,
+    gain: tl.tensor,
+    scale: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    units: int,
+    item_rows: int,
+    has_gain: int,
+    scale_units: int,  # from item to item; below 0 if there is none
+    shift_units: int,
+    centred: int,
+    epsilon: float,
+    WIDTH: tl.constexpr,
+) -> None:
+    row, channel, channels = tl.program_id(0), tl.arange(0, WIDTH), units * 8
+    item, present = row // item_rows, channel < channels
+    values = tl.load(x + row * channels + channel, present, 0.0).to(tl.float32)
+    if centred:
+        values = tl.where(present, values - tl.sum(values) / channels, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / channels + epsilon)
+    values *= tl.load(gain + channel, present & (has_gain != 0), 1.0).to(tl.float32)
+    values *= 1 + tl.load(scale + item * scale_units * 8 + channel, present & (scale_units >= 0), 0.0).to(tl.float32)
+    values += tl.load(shift + item * shift_units * 8 + channel, present & (shift_units >= 0), 0.0).to(tl.float32)
+    tl.store(out + row * channels + channel, values, present)
+
+
+@kernel
+def rotary(
+    x: tl.tensor,
+    table: tl.tensor,
+    gain: tl.tensor,
+    out: tl.tensor,
+    count: int,  # of all the heads
+    heads: int,  # to a position
+    table_rows: int,
+    has_gain: int,
+    epsilon: float,
+    HEAD: tl.constexpr,
+    HALVES: tl.constexpr,
+) -> None:
+    head = tl.program_id(0) * HEADS_AT_ONCE + tl.arange(0, HEADS_AT_ONCE)[:, None]
+    channel, pair, present = tl.arange(0, HEAD)[None, :], tl.arange(0, HEAD // 2)[None, :], head < count
+    values = tl.load(x + head * HEAD + channel, present, 0.0).to(tl.float32)
+    angles = table + head // heads % table_rows * HEAD + pair
+    cos, sin = tl.load(angles).to(tl.float32), tl.load(angles + HEAD // 2).to(tl.float32)
+    if has_gain:
+        values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / HEAD + epsilon)
+        values *= tl.load(gain + channel).to(tl.float32)
+    if HALVES:
+        a, b = values.reshape(HEADS_AT_ONCE, 2, HEAD // 2).permute(0, 2, 1).split()
+        tl.store(out + head * HEAD + pair, a * cos - b * sin, present)
+        tl.store(out + head * HEAD + HEAD // 2 + pair, b * cos + a * sin, present)
+    else:
+        a, b = values.reshape(HEADS_AT_ONCE, HEAD // 2, 2).split()
+        tl.store(out + head * HEAD + channel, tl.interleave(a * cos - b * sin, b * cos + a * sin), present)
+
+
+@triton.jit
+def _units(count: int) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    unit = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
+    return unit, tl.arange(0, 8)[None, :], unit < count
+
+
+@kernel
+def swiglu(
+    gate: tl.tensor,
+    value: tl.tensor,
+    front: tl.tensor,
+    out: tl.tensor,
+    count: int,
+    units: int,
+    front_units: int,
+    factor: float,
+) -> None:
+    """Each row of the result starts with `front_units` of `front`."""
+    unit, lanes, present = _units(count)
+    row, within = unit // units, unit % units
+    in_front, at = within < front_units, (unit - (row + 1) * front_units) * 8 + lanes
+    gates = tl.load(gate + at, present & ~in_front).to(tl.float32)
+    values = tl.load(value + at, present & ~in_front).to(tl.float32)
+    copied = tl.load(front + (row * front_units + within) * 8 + lanes, present & in_front).to(tl.float32)
+    tl.store(out + unit * 8 + lanes, tl.where(in_front, copied, gates * sigmoid(gates) * values * factor), present)
+
+
+@kernel
+def gated_add(
+    x: tl.tensor, y: tl.tensor, gate: tl.tensor, out: tl.tensor, count: int, units: int, gate_units: int
+) -> None:
+    """Each `gate_units` share a row of the gate."""
+    unit, lanes, present = _units(count)
+    gates = tl.load(gate + (unit // gate_units * units + unit % units) * 8 + lanes, present).to(tl.float32)
+    added = tl.load(y + unit * 8 + lanes, present).to(tl.float32) * gates
+    tl.store(out + unit * 8 + lanes, tl.load(x + unit * 8 + lanes, present).to(tl.float32) + added, present)
+
+
+class Transformer(TritonVariant):
+    name = "triton-transformer"
+
+    def suits(self, task: Task) -> bool:
+        if isinstance(task.op, Rotary):
+            return task.inputs[1].c in (64, 128)
+        aligned = all(x.c % UNIT == 0 for x in task.inputs)
+        narrow = not isinstance(task.op, AdaNorm) or task.output.c <= MOST_CHANNELS
+        return isinstance(task.op, AdaNorm | SwiGlu | JoinedSwiGlu | GatedAdd) and aligned and narrow
+
+    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
+        y, out, inputs = task.output, views.output, views.inputs
+        units, count, gain = y.c // UNIT, y.size // UNIT, (*views.weights, out)[0]
+        grid, has_gain = (triton.cdiv(count, BLOCK.value),), len(views.weights)
+        match task.op:
+            case AdaNorm(epsilon, centred):
+                vectors, steps = (*inputs[1:], out, out)[:2], (*(units * (x.n > 1) for x in task.inputs[1:]), -1, -1)
+                arguments = (inputs[0], gain, *vectors, out, units, y.pixels, has_gain, *steps[:2], int(centred))
+                constants = {"WIDTH": max(triton.next_power_of_2(y.c), 1024), "num_warps": 4}
+                yield TritonCall(ada_norm, (y.n * y.pixels,), (*arguments, epsilon), constants)
+            case Rotary(epsilon, halves):
+                table = task.inputs[1]
+                sizes = (y.size // table.c, y.c // table.c, table.n * table.pixels, has_gain, epsilon)
+                grid = (triton.cdiv(sizes[0], HEADS_AT_ONCE.value),)
+                yield TritonCall(rotary, grid, (*inputs, gain, out, *sizes), {"HEAD": table.c, "HALVES": halves})
+            case SwiGlu(factor) | JoinedSwiGlu(factor):
+                sizes = (count, units, units - task.inputs[0].c // UNIT, float(factor))
+                yield TritonCall(swiglu, grid, (*inputs[:2], inputs[-1], out, *sizes), {})
+            case GatedAdd():
+                yield TritonCall(gated_add, grid, (*inputs, out, count, units, count // task.inputs[2].n), {})
