@@ -103,8 +103,13 @@ class Contender:
         self.memory = MemoryWatch(self.process)
         self.samples: dict[str, list[float]] = defaultdict(list)
 
+    def await_ready(self) -> None:
+        if not self.samples:
+            self.ask()
+            print(f"{self.name} is {'ready' if self.samples else 'lost'}", file=sys.stderr, flush=True)
+
     def ask(self, row: str = "") -> None:
-        """With no row, waits until it is ready. One that has failed says why on standard error, and gives nothing."""
+        """One that has failed says why on standard error, and gives nothing."""
         assert self.process.stdin and self.process.stdout
         if row and self.process.poll() is None:
             print(row, file=self.process.stdin, flush=True)
@@ -160,9 +165,13 @@ def model_flags(args: argparse.Namespace, weights: str) -> list[str]:
 def race(args: argparse.Namespace, dtype: str, names: list[str]) -> dict[str, dict[str, Any]]:
     rows = [row for row in args.rows if row != "first"]
     with ExitStack() as stack:
-        contenders = [Contender(name, args, stack) for name in names] if rows else []
+        contenders = []
+        for name in names if rows else ():
+            contenders.append(Contender(name, args, stack))
+            if args.device == "opencl":  # its probes need the device to themselves
+                contenders[-1].await_ready()
         for contender in contenders:
-            contender.ask()
+            contender.await_ready()
         while args.wait_for and not args.wait_for.exists():
             time.sleep(0.2)
         for row in rows:

@@ -42,10 +42,12 @@ def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tu
             task = Task(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
             for variant in backend.variants(task):
                 trials.setdefault(variant.name, []).append((variant, task))
-    for quant in QUANTS:  # the products are those above, so one is enough to try each type's expansion
-        x, y = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64)
-        task = Task(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, Precision(backend.preferred_dtypes[0], quant))
-        for variant in backend.variants(task)[:1]:
+    for quant in QUANTS:  # the expanded products are those above, so one is enough to try each type's expansion
+        x, y, precision = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64), Precision(backend.preferred_dtypes[0], quant, True)
+        task = Task(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, precision)
+        expanding = [variant for variant in backend.variants(task) if "expanded/" in variant.name]
+        in_place = [variant for variant in backend.variants(task) if "expanded/" not in variant.name]
+        for variant in (*expanding[:1], *(in_place if quant in ("q4_0", "i8", "f8e4m3") else ())):
             trials.setdefault(variant.name, []).append((variant, task))
     for name, pairs in trials.items():
         problem = None

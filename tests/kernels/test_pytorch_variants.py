@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
 from sdnet_kernels.devices import list_devices, open_backend
+from sdnet_kernels.pytorch.native import products
 from sdnet_kernels.pytorch.native.building import can_build
 from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct
 from sdnet_proto.evaluate import HostTensor
@@ -354,17 +355,18 @@ needs_gcc = pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, 
 
 @needs_gcc
 @pytest.mark.parametrize("quant", BLOCK_TYPES)
-def test_the_c_kernels_decode_each_type(quant):
+def test_the_c_kernels_decode_each_type(quant, monkeypatch):
+    monkeypatch.setattr(products, "LEAST_VALUES", 0)
     backend = open_backend("cpu", threads=2)
     task = kernel_cases.quantised_task(quant, "f32")
-    kernel_cases.check(backend, task, NativeExpander(0).variants(task, backend.plain_variants)[0])
+    kernel_cases.check(backend, task, NativeExpander().variants(task, backend.plain_variants)[0])
     if quant in ("q8_0", "q6_k") and torch.cpu._is_avx512_bf16_supported():
-        kernel_cases.check(backend, kernel_cases.quantised_task(quant, "bf16", 205), NativeProduct(False, 0), pieces=2)
+        kernel_cases.check(backend, kernel_cases.quantised_task(quant, "bf16", 205), NativeProduct(False), pieces=2)
 
 
 @needs_gcc
 @pytest.mark.parametrize("quant", ["q4_0", "q5_k"])
 def test_the_c_product_with_avx2_alone_and_in_several_parts(quant):
-    variant = NativeProduct(True, 0, target="haswell")
+    variant = NativeProduct(True, target="haswell")
     variant.PACKED_BYTES = 50_000
     kernel_cases.check(open_backend("cpu", threads=2), kernel_cases.rounding_task(quant, "f32", 131, 171), variant, 3)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
 from sdnet_kernels.opencl.backend import OpenClBackend, list_devices
-from sdnet_kernels.opencl.traits import HALF_PRELUDE, Traits
+from sdnet_kernels.opencl.traits import HALF_PRELUDE, KHRONOS_DOT, Traits
 from sdnet_proto.evaluate import HostTensor
 
 HALF = Precision("f16", "f16")
@@ -20,6 +20,12 @@ AVX2 = Traits("cpu", 2, 32768, 128, float_lanes=8)
 _CLANG_HALF = "typedef _Float16 real;\ntypedef _Float16 real2 __attribute__((ext_vector_type(2)));\n"
 
 
+# For drivers without integer dot products.
+PLAIN_DOT = (
+    "#define dot_bytes(a, b, sum) ((sum) + (int)dot(convert_float4(as_char4(a)), convert_float4(as_char4(b))))\n"
+)
+
+
 def posing_as(traits, half=True):
     """The first device, with another's traits."""
     info = list_devices()[0]
@@ -30,7 +36,9 @@ def posing_as(traits, half=True):
         prelude = HALF_PRELUDE if listed else _CLANG_HALF if info.is_cpu else real.traits.half_prelude
     changes = {"half_images": traits.half_images and listed, "half_denormals": traits.half_denormals}
     changes = {name: value and bool(prelude) for name, value in changes.items()}
-    return OpenClBackend(info, None, replace(traits, half_prelude=prelude, **changes))
+    dots = KHRONOS_DOT if "cl_khr_integer_dot_product" in real.device.extensions else PLAIN_DOT
+    dots = "" if traits.on_cpu else real.traits.dot_prelude or dots
+    return OpenClBackend(info, None, replace(traits, half_prelude=prelude, dot_prelude=dots, **changes))
 
 
 def run_once(backend, task, variant, inputs, weights=()):

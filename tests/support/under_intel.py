@@ -7,17 +7,19 @@ import numpy as np
 import pyopencl as cl
 
 from sdnet_kernels.engine import Engine
+from sdnet_kernels.opencl.traits import KHRONOS_DOT
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.reports import LoadOptions
 from support import opencl_devices
 from support.faults import Listener
-from support.kernel_cases import SAME, cases, check, make_task
+from support.kernel_cases import SAME, cases, check, make_task, rounding_task
 from support.opencl_devices import FULL, HALF, posing_as
 from support.random_graphs import inputs_for, small_unet
 from support.torch_oracle import relative_error, run_graph
 
 DEEP = make_task(FusedConv(padding=SAME), [(1, 3, 3, 2560)], [(32, 2560, 3, 3), (32,)], HALF)
+QUANTISED = rounding_task("q4_0", "f16", 21, 44, 96)
 NAMES = ["conv-shift", "conv-upsample-odd", "conv-to-pixels", "linear-vector", "linear-geglu", "attention-40"]
 
 
@@ -49,12 +51,13 @@ def forbid_overlaps(runtime):
 def main(phone):
     backend = posing_as(getattr(opencl_devices, phone))
     print("driver", backend.device.driver)
+    print("dot products of its own", backend.runtime.traits.dot_prelude == KHRONOS_DOT)
     forbid_overlaps(backend.runtime)
     for variant in backend.variants(DEEP)[:2]:
         variant.room = 0  # so that no split shortens the sums
         check(backend, DEEP, variant)
     others = [task for task in cases(HALF).values() if not isinstance(task.op, FusedConv | FusedAttention)]
-    for task in (DEEP, *others, *(cases(HALF)[name] for name in NAMES), cases(FULL)["conv-shift"]):
+    for task in (DEEP, *others, *(cases(HALF)[name] for name in NAMES), cases(FULL)["conv-shift"], QUANTISED):
         for variant in backend.variants(task):
             assert np.array_equal(check(backend, task, variant), check(backend, task, variant, pieces=3)), variant.name
             print("ran", variant.name)

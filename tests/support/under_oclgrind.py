@@ -5,14 +5,25 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, TiledAttention
+from sdnet_kernels.opencl import programs
+from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, TiledAttention, WideAttention
 from sdnet_kernels.opencl.choices import ANY_SHAPE, ATTENTION_TILES, FEW_COLUMNS, FEW_ROWS, TILES
 from sdnet_kernels.opencl.convolution import Direct, Im2col
 from sdnet_kernels.opencl.multipliers import Registers
+from sdnet_kernels.opencl.quantised import Blocks, IntegerProduct
 from sdnet_kernels.opencl.winograd import Winograd
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.quants import QUANTS
-from support.kernel_cases import SAME, TOLERANCE, cases, draw_limits, draw_weights, make_task, quantised_task
+from support.kernel_cases import (
+    SAME,
+    TOLERANCE,
+    cases,
+    draw_limits,
+    draw_weights,
+    make_task,
+    quantised_task,
+    rounding_task,
+)
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as, run_once
 from support.torch_oracle import apply, relative_error
 
@@ -26,7 +37,22 @@ CONV = make_task(
 STRIDED = make_task(FusedConv(2, (0, 0, 1, 1)), [(2, 5, 4, 16)], [(12, 16, 2, 2), (12,)], HALF)
 GATED = make_task(FusedConv(activation="geglu"), [(1, 7, 1, 48)], [(44, 48, 1, 1), (44,)], FULL)
 DEEP = make_task(FusedConv(activation="silu"), [(1, 1, 1, 200)], [(7, 200, 1, 1), (7,)], HALF)
+ROUNDING = rounding_task("q4_0", "f16", 3, 12, 64)
 NORM = make_task(FusedGroupNorm(2, 1e-5, "silu"), [(2, 5, 7, 16)], [(16,)] * 2, HALF)
+
+
+# The simulator has no half arithmetic, so attention_wide.cl gets its pairs in f32.
+WIDE_PAIRS = """
+typedef float real;
+typedef float2 real2;
+INLINE float2 unpack(uint word) { return vload_half2(0, (const half *)&word); }
+INLINE uint pack(float2 v) { uint word; vstore_half2(v, 0, (half *)&word); return word; }
+INLINE uint4 interleave(float4 a, float4 b) {
+    const float8 both = (float8)(a, b);
+    return (uint4)(pack(both.s04), pack(both.s15), pack(both.s26), pack(both.s37));
+}
+#define as_pair unpack
+"""
 
 
 def attention(queries, keys, size, causal=False):
@@ -58,12 +84,20 @@ def trials(backend):
         yield from [(CASES["conv-everything"], Direct(runtime, ANY_SHAPE)), (DEEP, Direct(runtime, FEW_ROWS))]
         yield from [(CASES["conv-odd"], Direct(runtime, FEW_COLUMNS)), (CASES["conv-odd"], Im2col(runtime, images))]
         for quant in QUANTS:
-            yield (task := quantised_task(quant, "f16", rows=2)), backend.variants(task)[0]
+            task = quantised_task(quant, "f16", rows=2)
+            yield task, next(each for each in backend.variants(task) if each.name.startswith("expanded"))
+        yield quantised_task("q5_0", "f16", rows=9), Direct(runtime, Blocks(8, 4, images=True))
+        yield ROUNDING, IntegerProduct(runtime, tiled=False)
         cramped = BlockedAttention(runtime, ANY_SHAPE)
         cramped.room = 70_000
         yield attention(35, 35, 5, True), cramped
     else:
         yield from [(STRIDED, Direct(runtime, TILES[0])), (GATED, Direct(runtime, TILES[1]))]
+        yield rounding_task("q4_1", "f16", 3, 12, 32), Direct(runtime, TILES[2])
+        yield ROUNDING, IntegerProduct(runtime, tiled=True)
+        wide = WideAttention(runtime)
+        wide.traits = replace(wide.traits, half_denormals=True)
+        yield make_task(FusedAttention(1, False, 128), [(1, 3, 1, 128), *[(1, 130, 1, 128)] * 2], [], HALF), wide
         yield attention(5, 9, 8), BlockedAttention(runtime, TILES[2])
         yield attention(37, 37, 20, True), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
         yield limited(5, 37), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
@@ -71,7 +105,8 @@ def trials(backend):
 
 
 def main():
-    rng = np.random.default_rng(3)
+    rng, text = np.random.default_rng(3), programs._text
+    programs._text = lambda name: WIDE_PAIRS * (name == "attention_wide.cl") + text(name)
     for traits in (AVX2, ADRENO, CARD):
         backend = posing_as(replace(traits, image_texels=65536), half=False)
         launcher = backend.runtime._launcher

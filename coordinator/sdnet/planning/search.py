@@ -22,6 +22,8 @@ SHORTLIST = 4  # workers for each module that the search looks at closely
 EXHAUSTIVE = 300  # up to this many placements are all tried
 # Each further worker must save this share of the time, since it is one more that can fail.
 WORTH_A_WORKER = 0.02
+# Streaming the denoiser counts as this much slower. Storage's speed is a guess, and the worker must store all of it.
+STREAMING_DOUBT = 0.07
 # After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
 TWIN_FACTOR, TWIN_SECONDS = 1.5, 5.0
 
@@ -106,7 +108,9 @@ class _Search:
         key = tuple(placement[module] for module in self._workload.modules)
         if key not in self._scores:
             workers = {name for seats in key for name in seats}
-            self._scores[key] = self._forecast(placement).seconds * (1 + WORTH_A_WORKER * (len(workers) - 1))
+            forecast, denoiser = self._forecast(placement), self._workload.denoiser
+            streams = any(fit.streamed_bytes for (_, module), fit in forecast.fits.items() if module == denoiser)
+            self._scores[key] = forecast.seconds * (1 + WORTH_A_WORKER * (len(workers) - 1) + STREAMING_DOUBT * streams)
         return self._scores[key]
 
     def allows(self, placement: Placement) -> bool:

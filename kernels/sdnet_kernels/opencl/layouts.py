@@ -13,7 +13,7 @@ import numpy as np
 import pyopencl as cl
 
 from sdnet_kernels.backend import Layout, Region
-from sdnet_kernels.opencl.calls import KernelCall, ceil_div, round_up, spans
+from sdnet_kernels.opencl.calls import Argument, KernelCall, ceil_div, round_up, spans
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.runtime import Runtime
 from sdnet_proto.evaluate import HostTensor
@@ -67,7 +67,11 @@ class Uploader:
         room = self._staging.nbytes // weight.data.itemsize
         span = min(entries, room // PANEL)
         arrange = program("staged arrange", WEIGHT="f32" if quantised else layout.dtype, LANES=8)
-        source = (self._staging, region, *([] if quantised else [_FILE_TYPES.index(weight.dtype)]))
+        source: tuple[Argument, ...] = (
+            self._staging,
+            region,
+            *([] if quantised else [_FILE_TYPES.index(weight.dtype)]),
+        )
         for row, count in spans(rows, room // (PANEL * span) * panel_rows):
             first_panel, panels = row // panel_rows, ceil_div(count, panel_rows)
             for entry, length in spans(entries, span):

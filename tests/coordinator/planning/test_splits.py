@@ -57,6 +57,7 @@ CASES = {
     "cards outrun a cable": (KLEIN, phones(2, 100), "", 1),
     "one slow link is left out": (KLEIN, [*phones(2), device("far", 0.6, mbit=10)], TOKENS, 2),
     "an older worker takes none": (KLEIN, [*phones(2), device("old", 0.4, exchanges=False)], TOKENS, 2),
+    "slow ones pool their memory, though streaming adds little": (Z_IMAGE, phones(3, 0.05, gib=2.6), LAYERS, 3),
     "halves need no exchange": (transformer(guided=True), phones(2, mbit=50), "guidance", 2),
     "small devices pool their memory": (Z_IMAGE, phones(3, 2, gib=2.5), LAYERS, 3),
     "but no more than it takes": (Z_IMAGE, phones(6, 2, gib=3.6), LAYERS, 2),

@@ -6,16 +6,21 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
+from sdnet_kernels.backend import Launch, WeightStore
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.engine.budget import HostLedger
+from sdnet_kernels.pytorch.native.building import can_build
+from sdnet_kernels.pytorch.views import view
 from sdnet_kernels.selftest import self_test
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.graph import Builder, Graph
 from sdnet_proto.reports import LoadOptions
-from sdnet_proto.sizes import KIB
+from sdnet_proto.sizes import KIB, MIB
+from sdnet_proto.weights import random
 from support.faults import Listener
 from support.random_graphs import inputs_for, random_graph, small_unet, weight
 from support.torch_oracle import relative_error, run_graph
@@ -74,6 +79,81 @@ def test_a_streamed_lora_is_merged_once(monkeypatch):
     assert_right(engine, graph, runs=1)
     monkeypatch.setattr(fetching, "evaluate", None)
     assert_right(engine, graph)
+
+
+class Copier(WeightStore):
+    """Each copy lands at the first or at the last moment that a card's could."""
+
+    def __init__(self, nbytes, early):
+        self.bytes, self.early, self.pending, self.copies = torch.zeros(nbytes, dtype=torch.uint8), early, [], 0
+
+    def keep(self, start, region):
+        self.bytes[start : start + region.nbytes] = view(region, "u8", [region.nbytes])
+
+    def land(self):
+        for start, region in self.pending:
+            view(region, "u8", [region.nbytes]).copy_(self.bytes[start : start + region.nbytes])
+        self.copies, self.pending = self.copies + len(self.pending), []
+
+    def prefetch(self, weights):
+        def run():
+            self.land()
+            self.pending = weights
+            if self.early:
+                self.land()
+
+        return Launch(run, 0)
+
+    def close(self):
+        self.bytes = None
+
+
+@pytest.mark.parametrize("early", [True, False])
+def test_prefetched_weights_overwrite_nothing_and_come_in_time(early, monkeypatch):
+    backend, graph, stores = open_backend("cpu"), small_unet(channels=64, side=8), []
+    backend.all_variants = [each for each in backend.all_variants if not each.name.startswith("onednn")]
+    backend.prefetches, backend.weight_store = True, lambda nbytes: stores.append(Copier(nbytes, early)) or stores[-1]
+    engine = Engine(backend, max_memory=1200 * KIB)
+    assert engine.load(graph, local_bytes, F32).streamed_bytes
+    assert_right(engine, graph, runs=4)
+    assert stores[-1].copies
+    engine.close()
+    assert all(store.bytes is None for store in stores)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+def test_a_card_streams_from_pinned_memory():
+    backend, graph = open_backend("cuda"), small_unet(channels=1024, side=8)
+    engine = Engine(backend, max_memory=300 * MIB)
+    assert engine.load(graph, local_bytes, F32).streamed_bytes
+    assert_right(engine, graph, runs=4)
+
+
+@pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, Linux and AVX2")
+@pytest.mark.parametrize(
+    ("quant", "width", "rows", "dtype", "rounded"),
+    [
+        ("q4_0", 2048, 8, "auto", True),
+        ("q4_0", 2048, 8, "f32", False),
+        ("q8_0", 2048, 8, "auto", False),
+        ("q4_0", 1280, 8, "auto", False),
+        ("q4_0", 2048, 1, "auto", False),
+    ],
+)
+def test_inputs_are_rounded_to_8_bits_only_where_it_costs_little(quant, width, rows, dtype, rounded, monkeypatch):
+    monkeypatch.setenv("SDNET_PROBE_SECONDS", "0")
+    b, listener = Builder("unet"), Listener()
+    graph = b.finish(y=b.linear(b.input("x", (1, rows, 1, width)), random((width, width), 0, 0.02, quant)))
+    assert_right(Engine(open_backend("cpu"), listener), graph, LoadOptions(dtype), tolerance=0.012, runs=1)
+    assert any("8-bit" in text for text in listener.decisions) == rounded
+
+
+def test_a_swiglu_may_write_straight_into_its_concatenation():
+    backend, b, listener = open_backend("cpu"), Builder("unet"), Listener()
+    x, gate, value = (b.input(name, (2, 9, 1, 24)) for name in ("x", "gate", "value"))
+    graph, backend.joins_swiglu = b.finish(y=b.concat(x, b.affine(b.swiglu(gate, value), 0.5))), True
+    assert_right(engine := Engine(backend, listener), graph)
+    assert [each.description for each in engine.profile(graph, local_bytes, F32)] == ["joined swi glu 2x9x1x24"]
 
 
 def test_idle_graphs_are_evicted_and_come_back(backend):

@@ -32,3 +32,5 @@ def test_the_phone_variants_match_torch(phone, tmp_path):
     assert lines >= {f"ran direct/{name}" for name in products}
     assert lines >= {f"ran {family}/registers-4x8-images" for family in ("winograd", "blocked")}
     assert "ran im2col/registers-4x8-images-half" in lines and any(line.startswith("ran fused/") for line in lines)
+    assert lines >= {"ran direct/blocks-8x4-images-half", "ran direct/blocks-8x4-half", "ran 8-bit/blocks"}
+    assert "dot products of its own True" in lines

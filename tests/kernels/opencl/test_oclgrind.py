@@ -39,7 +39,8 @@ def test_every_kernel_is_clean(tmp_path):
         for file in (resources.files("sdnet_kernels.opencl") / "cl").iterdir()
         for name in re.findall(r"(?m)^kernel .*?void (\w+)", file.read_text())
     }
-    assert kernels - set(output.splitlines()) == {"ran half_trial.cl half_trial"}  # which is only ever compiled
+    only_compiled = {"ran half_trial.cl half_trial", "ran dot_trial.cl dot_trial"}
+    assert kernels - set(output.splitlines()) == only_compiled
 
 
 def test_the_simulator_notices_an_overrun(tmp_path):

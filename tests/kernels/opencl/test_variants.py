@@ -1,17 +1,20 @@
 """Every operation and variant against torch."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Precision
-from sdnet_kernels.opencl.attention import AttentionTile, TiledAttention
+from sdnet_kernels.opencl.attention import AttentionTile, TiledAttention, WideAttention
 from sdnet_kernels.opencl.convolution import Direct
 from sdnet_kernels.opencl.multipliers import Registers, Tiled
+from sdnet_kernels.opencl.quantised import Blocks, IntegerProduct
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv
 from sdnet_proto.quants import QUANTS
-from support.kernel_cases import SAME, cases, check, make_task, quantised_task
+from support.kernel_cases import SAME, cases, check, make_task, quantised_task, rounding_task
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as
 
 NAMES = list(cases(HALF))
@@ -129,6 +132,50 @@ def test_attention_in_half_arithmetic(card):
     check(card, task, variant)
 
 
+@pytest.mark.parametrize(
+    "shapes",
+    [[(2, 70, 1, 256), *[(2, 200, 1, 256)] * 2], [(1, 9, 1, 256), *[(1, 257, 1, 256)] * 2, (1, 9, 1, 2)]],
+    ids=["plain", "limited"],
+)
+def test_attention_over_wide_heads_a_few_at_a_time(card, shapes):
+    task, variant = make_task(FusedAttention(2, False, 256), shapes, [], HALF), WideAttention(card.runtime)
+    whole = check(card, task, variant)
+    variant.room = variant.scratch_bytes(task) // 2
+    assert variant.suits(task) and np.array_equal(whole, check(card, task, variant, pieces=3))
+
+
+@pytest.mark.parametrize(
+    ("quant", "dtype", "multiplier"),
+    [
+        ("q4_k", "f16", Blocks(8, 4, half_math=True)),
+        ("q3_k", "f32", Blocks(1, 4)),
+        ("q4_0", "f16", Tiled(32, 64, 4, 4, half_math=True)),
+        ("q6_k", "f32", Tiled(32, 64, 4, 4)),
+    ],
+)
+def test_products_that_decode_a_quantised_matrix_themselves(card, quant, dtype, multiplier):
+    task, variant = rounding_task(quant, dtype, 37, 44, 2560), Direct(card.runtime, multiplier)
+    assert variant.suits(task) and variant.scratch_bytes(task)
+    check(card, task, variant)
+    variant.room = 0  # so that the depth is not split
+    check(card, task, variant)
+
+
+@pytest.mark.parametrize(("quant", "tiled"), [("q4_k", True), ("q5_0", False)])
+def test_integer_products_in_several_parts(card, quant, tiled):
+    task, variant = rounding_task(quant, "f32", columns=171), IntegerProduct(card.runtime, tiled)
+    whole = check(card, task, variant)
+    variant.room = variant.scratch_bytes(task) // 2
+    assert np.array_equal(whole, check(card, task, variant, pieces=3))
+    assert variant.suits(task) and not variant.suits(replace(task, precision=Precision("f32", quant)))
+
+
+def test_a_quantised_matrix_with_values_and_gates(opencl):
+    case = FusedConv(activation="geglu"), [(1, 5, 1, 64)], [(44, 64, 1, 1), (44,)]
+    task = make_task(*case, Precision("f32", "q8_0"))
+    check(opencl, task, opencl.variants(task)[0])
+
+
 @pytest.mark.full_size
 @pytest.mark.timeout(3600)
 @pytest.mark.parametrize("precision", [HALF, FULL, Precision("f32", "f16"), Precision("f32", "bf16")], ids=str)
@@ -137,6 +184,7 @@ def test_every_variant_of_every_kind_of_device(traits, precision):
     backend = posing_as(traits)
     many_keys = make_task(FusedAttention(2, False, 80), [(1, 150, 1, 80), *[(1, 300, 1, 80)] * 2], [], precision)
     quantised = [quantised_task(quant, precision.activations) for quant in QUANTS]
+    quantised += [rounding_task(quant, precision.activations) for quant in QUANTS if precision in (HALF, FULL)]
     for task in (*cases(precision).values(), many_keys, *quantised):
         for variant in backend.variants(task):
             assert np.array_equal(check(backend, task, variant), check(backend, task, variant, pieces=5)), variant.name

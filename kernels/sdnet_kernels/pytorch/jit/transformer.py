@@ -142,7 +142,7 @@ class Transformer(TritonVariant):
                 grid = (triton.cdiv(sizes[0], HEADS_AT_ONCE.value),)
                 yield TritonCall(rotary, grid, (*inputs, gain, out, *sizes), {"HEAD": table.c, "HALVES": halves})
             case SwiGlu(factor) | JoinedSwiGlu(factor):
-                sizes = (count, units, units - task.inputs[0].c // UNIT, float(factor))
-                yield TritonCall(swiglu, grid, (*inputs[:2], inputs[-1], out, *sizes), {})
+                numbers = (count, units, units - task.inputs[0].c // UNIT, float(factor))
+                yield TritonCall(swiglu, grid, (*inputs[:2], inputs[-1], out, *numbers), {})
             case GatedAdd():
                 yield TritonCall(gated_add, grid, (*inputs, out, count, units, count // task.inputs[2].n), {})

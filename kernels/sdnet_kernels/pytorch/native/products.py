@@ -20,19 +20,16 @@ LEAST_VALUES = 1 << 20  # in a matrix. A small model's would not repay the compi
 _RUN = 32
 
 
-def _is_worth_building(task: Task, least_values: int) -> bool:
+def _is_worth_building(task: Task) -> bool:
     takes = task.precision.weights in BLOCK_TYPES and task.precision.activations != "f16"
-    return takes and math.prod(task.weights[0]) >= least_values
+    return takes and math.prod(task.weights[0]) >= LEAST_VALUES
 
 
 class NativeExpander(FilterExpander):
     name = "c-expanded"
 
-    def __init__(self, least_values: int = LEAST_VALUES) -> None:
-        self._least_values = least_values
-
     def takes(self, task: Task) -> bool:
-        return _is_worth_building(task, self._least_values)
+        return _is_worth_building(task)
 
     def bind(
         self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
@@ -51,9 +48,9 @@ class NativeProduct(Variant):
     THREAD_BYTES, MOST_ROWS = 1 << 20, 1536
     PACKED_BYTES = 24 << 20
 
-    def __init__(self, integer: bool, least_values: int = LEAST_VALUES, target: str = "native") -> None:
+    def __init__(self, integer: bool, target: str = "native") -> None:
         self.name = "c-8-bit" if integer else "c-bf16"
-        self._integer, self._least_values, self._target = integer, least_values, target
+        self._integer, self._target = integer, target
         self._run_bytes = 40 if integer else 64
 
     def accepts(self, task: Task) -> bool:
@@ -61,7 +58,7 @@ class NativeProduct(Variant):
         rounds = precision.may_round and precision.weights in ONE_STEP_TYPES
         is_linear = task.op in (FusedConv(), FusedConv(residual=True))
         in_type = rounds if self._integer else precision.activations == "bf16"
-        return is_linear and in_type and _is_worth_building(task, self._least_values)
+        return is_linear and in_type and _is_worth_building(task)
 
     def layouts(self, task: Task) -> Sequence[Layout]:
         return quantised_layouts(task)
