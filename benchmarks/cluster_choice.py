@@ -61,15 +61,16 @@ def measure(hosts: list[netns.Host], key: str, seats: list[Seat], options: Optio
         places = {way: parse_place(f"a,unet={way[0]}", split=way[1]) for way in seconds}
         batches = {way: stack.enter_context(pipeline.cluster.begin(workload, places[way])) for way in seconds}
         inputs = invented.inputs_for(phase)
-        for turn in range(args.steps + 1):  # in turns, since a machine's speed drifts; the first loads
+        for turn in range(args.steps):  # in turns, since a machine's speed drifts
             for way, batch in batches.items():
-                if turn < 2 or min(seconds[way][1:]) < 1.6 * min(each[1] for each in seconds.values()):
-                    began = time.perf_counter()
-                    batch.sessions[0].run(phase, inputs, "job")
+                if not turn or min(seconds[way]) < 1.6 * min(map(min, seconds.values())):
+                    for _ in range(2):  # the first loads, or rearranges the weights that another way has used
+                        began = time.perf_counter()
+                        batch.sessions[0].run(phase, inputs, "job")
                     seconds[way].append(time.perf_counter() - began)
-    medians = {" by ".join(way).removesuffix(" by auto"): np.median(each[1:]) for way, each in seconds.items()}
-    real, best = np.median(seconds[choice][1:]), min(medians.values())
-    added = max(real / np.median(seconds[way][1:]) for way in fewer)
+    medians = {" by ".join(way).removesuffix(" by auto"): np.median(each) for way, each in seconds.items()}
+    real, best = np.median(seconds[choice]), min(medians.values())
+    added = max(real / np.median(seconds[way]) for way in fewer)
     return {"choice": choice, "forecast": forecast, "real": real, "best": best, "added": added, "all": medians}
 
 

@@ -118,7 +118,8 @@ class Contender:
 
     def figures(self) -> dict[str, Any]:
         medians = {figure: statistics.median(values) for figure, values in self.samples.items()}
-        return medians | self.memory.figures() | {"failed": self.process.poll() is not None, "samples": self.samples}
+        failed = self.process.poll() is not None or not self.samples
+        return medians | self.memory.figures() | {"failed": failed, "samples": self.samples}
 
 
 def serve(args: argparse.Namespace) -> None:

@@ -181,4 +181,7 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
     for row in work.keys() & args.rows:
         for _ in range(3 if cuda else 1):
             seconds(row)
+    if cuda:
+        torch.cuda.empty_cache()  # the plain weights that quantised ones replaced
+        torch.cuda.reset_peak_memory_stats()
     yield measure

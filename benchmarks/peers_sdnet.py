@@ -101,7 +101,13 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
                 return {row: min(streamed.seconds()[0] for _ in range(2)), "on the bus": bus_seconds(nbytes)}
             if args.device != "cpu":
                 graphs[row].seconds()  # wakes the card from idling, as the step before would
-            on_worker, round_trip = graphs[row].seconds()
-            return {row: on_worker, f"{row} through gRPC": round_trip, "device_bytes": worker.memory.peak_bytes}
+            busy, (on_worker, round_trip) = worker.status().busy_seconds, graphs[row].seconds()
+            times = {f"{row}'s kernels": worker.status().busy_seconds - busy} if args.device != "cpu" else {}
+            return {
+                row: on_worker,
+                **times,
+                f"{row} through gRPC": round_trip,
+                "device_bytes": worker.memory.peak_bytes,
+            }
 
         yield measure

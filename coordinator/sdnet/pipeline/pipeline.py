@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from sdnet.cluster import Batch, Cluster, Place, Plan, Trace
@@ -51,7 +53,7 @@ class Pipeline:
             addresses, discover=discover, threads=threads, max_memory=max_memory, max_alloc=max_alloc
         )
         self._library = Library()
-        self._closing = Cancellation()
+        self._closing, self._has_prepared = Cancellation(), False
 
     def prepare(
         self, options: Options, events: Events | None = None, *, cancellation: Cancellation | None = None
@@ -67,7 +69,7 @@ class Pipeline:
             events.reading(task, done, total)
 
     def _prepared(self, options: Options | Prepared, events: Events | None, stop: Cancellation | None) -> Prepared:
-        """Hashing a new model and starting a worker take seconds each, so they are done side by side."""
+        """Reading a large model and starting a worker take seconds each, so they are done side by side."""
         if isinstance(options, Prepared):
             return options
         starter = threading.Thread(target=self._start_workers, args=(options,), daemon=True)
@@ -77,6 +79,10 @@ class Pipeline:
             if total >= SLOW_READ_BYTES and starter.ident is None:
                 starter.start()
 
+        files = [Path(name) for name in (options.model, options.diffusion_model) if name and os.path.isfile(name)]
+        if not self._has_prepared and any(file.stat().st_size >= SLOW_READ_BYTES for file in files):
+            starter.start()
+        self._has_prepared = True
         return prepare(options, self._library, progress)
 
     def _start_workers(self, options: Options) -> None:

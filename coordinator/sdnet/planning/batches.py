@@ -18,6 +18,11 @@ def depth(workload: Workload, seats: Seats) -> int:
     return len(seats) if method_of(seats) == PICTURES else 1
 
 
+def is_crowded(workload: Workload, parts: int) -> bool:
+    """Whether whole steps keep so many layers busy. They cost less than their halves, which each read all weights."""
+    return workload.guided and parts < min(workload.pictures, MOST_CALLS_IN_FLIGHT // 2)
+
+
 def turn(placement: Placement, number: int) -> Placement:
     """Of one picture. Workers that share a module by pictures take it in turn."""
     return {

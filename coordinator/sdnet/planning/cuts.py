@@ -10,7 +10,7 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.layers import blocks_of, layer_part
 from sdnet.planning.place import Placement
 from sdnet.planning.rewrites import joined
-from sdnet.planning.splits import LAYERS, TOKENS, Seats, Split, blocks_text, bounds, method_of, tokens_text
+from sdnet.planning.splits import LAYERS, TOKENS, Seats, Split, blocks_text, bounds, tokens_text
 from sdnet.planning.tokens import token_share, tokens_of
 from sdnet.runs import Blueprint, Phase, Run, Workload, graph_of
 from sdnet_proto.ops import Shape
@@ -97,9 +97,9 @@ def cut(phase: Phase, placement: Placement) -> tuple[Part, ...]:
     for run in phase.runs:
         own, fed = placement[run.module], workers[run.feeds]
         depths[run.module] = depths[run.feeds] + 1
-        if method_of(own) == LAYERS:
+        if isinstance(own, Split) and own.method == LAYERS:
             workers[run.module] = ()
-            for half in (0, 1) if in_halves(phase, run) else (None,):
+            for half in (0, 1) if in_halves(phase, run) and not own.crowded else (None,):
                 groups[run.feeds, ("", half), run.module] = [run]
             continue
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import accumulate
 
+from sdnet.planning.batches import is_crowded
 from sdnet.planning.cuts import has_tokens, main_run
 from sdnet.planning.device import Device
 from sdnet.planning.forecast import Forecaster
@@ -71,6 +72,7 @@ class Groups:
 
         if not ordered:
             devices.sort(key=lambda device: (min(device.held_blocks.get(self._module) or [math.inf]), device.name))
+        kept = [Split(each, LAYERS, each.shares, is_crowded(self._forecaster.workload, len(each))) for each in kept]
         sized = [*kept, *by_layers(self._forecaster, self._module, devices[: self._blocks])]
         best = sized[0] if sized else None
         for each in sized[1:]:

@@ -7,6 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from sdnet.planning.batches import is_crowded
 from sdnet.planning.cost import block_costs, cost_of_share
 from sdnet.planning.cuts import in_halves, main_run
 from sdnet.planning.device import Device
@@ -36,7 +37,8 @@ def by_tokens(forecaster: Forecaster, module: str, devices: Sequence[Device]) ->
 
 def by_layers(forecaster: Forecaster, module: str, devices: Sequence[Device]) -> Iterator[Split]:
     """In order of preference: with the blocks that the workers hold, at an even pace, and for one quick call."""
-    tables = _Tables(forecaster, module)
+    crowded = is_crowded(forecaster.workload, len(devices))
+    tables = _Tables(forecaster, module, crowded)
     seconds, uploads, excess = (np.array(each) for each in zip(*map(tables.of, devices), strict=True))
     streaming = np.array([device.stream_seconds(each) for device, each in zip(devices, excess, strict=True)])
     resident = np.where(excess > 0, np.inf, seconds)
@@ -44,10 +46,10 @@ def by_layers(forecaster: Forecaster, module: str, devices: Sequence[Device]) ->
     names = [device.name for device in devices]
     held = np.array([tables.sums(tables.lacking(device)) == 0 for device in devices])
     if shares := _cheapest(np.where(held, resident, np.inf), np.maximum):
-        yield Split(names, LAYERS, shares)
+        yield Split(names, LAYERS, shares, crowded)
     for combine in (np.maximum, np.add):
         if shares := _cheapest(resident + uploads, combine) or _cheapest(seconds + uploads + streaming, combine):
-            yield Split(names, LAYERS, shares)
+            yield Split(names, LAYERS, shares, crowded)
 
 
 def _cheapest(costs: np.ndarray, combine: np.ufunc) -> list[int] | None:
@@ -69,10 +71,10 @@ def _cheapest(costs: np.ndarray, combine: np.ufunc) -> list[int] | None:
 class _Tables:
     """What each range of a module's blocks would take, by its first block and its end."""
 
-    def __init__(self, forecaster: Forecaster, module: str) -> None:
+    def __init__(self, forecaster: Forecaster, module: str, crowded: bool) -> None:
         self._forecaster, self._module, workload = forecaster, module, forecaster.workload
         phase, run = main_run(workload, module)
-        halved = in_halves(phase, run)
+        halved = in_halves(phase, run) and not crowded
         graph, self._whole = forecaster.graph(run, halved), forecaster.cost(phase, run, halved)
         self._calls = sum(each.calls for each, _ in workload.runs_of(module)) * workload.pictures * (1 + halved)
         self._costs, blocks = block_costs(graph, phase.stage), blocks_of(graph)

@@ -17,28 +17,36 @@ class Split(tuple[str, ...]):
     """Workers' names, as in any placement, with the method and each one's share.
 
     Shares are proportions, so that they serve a module's graphs at every size. For layers they count the blocks of the
-    largest one.
+    largest one. Layers are `crowded` where other pictures keep the parts busy, so guidance halves need not go apart.
     """
 
     method: str
     shares: tuple[int, ...]
+    crowded: bool
 
-    def __new__(cls, workers: Iterable[str], method: str = PICTURES, shares: Iterable[int] = ()) -> Self:
+    def __new__(
+        cls, workers: Iterable[str], method: str = PICTURES, shares: Iterable[int] = (), crowded: bool = False
+    ) -> Self:
         split = super().__new__(cls, workers)
         split.method, split.shares = method, tuple(map(int, shares)) or (1,) * len(split)
+        split.crowded = crowded
         return split
 
+    @property
+    def _identity(self) -> tuple[object, ...]:
+        return *self, self.method, self.shares, self.crowded
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Split) and (*self, self.method, self.shares) == (*other, other.method, other.shares)
+        return isinstance(other, Split) and self._identity == other._identity
 
     def __ne__(self, other: object) -> bool:
         return not self == other
 
     def __hash__(self) -> int:
-        return hash((*self, self.method, self.shares))
+        return hash(self._identity)
 
     def __repr__(self) -> str:
-        return f"Split({tuple(self)}, {self.method!r}, {self.shares})"
+        return f"Split({tuple(self)}, {self.method!r}, {self.shares}{', crowded=True' * self.crowded})"
 
 
 def method_of(seats: Seats) -> str:
@@ -48,7 +56,7 @@ def method_of(seats: Seats) -> str:
 
 def renamed(seats: Seats, names: Iterable[str]) -> Seats:
     """The same division, among other workers."""
-    return Split(names, seats.method, seats.shares) if isinstance(seats, Split) else tuple(names)
+    return Split(names, seats.method, seats.shares, seats.crowded) if isinstance(seats, Split) else tuple(names)
 
 
 def bounds(length: int, shares: Sequence[float]) -> list[int]:

@@ -149,12 +149,11 @@ def test_a_part_that_overflows_f16_is_scaled_down_and_run_again(pipeline, small,
 
 def test_a_share_beyond_a_workers_buffer_limit_is_computed_in_bands(workers, small, alone):
     options = small(width=512, height=512, steps=1)
-    with (
-        Worker("opencl", "narrow", args=["-t", 1, "--max-alloc", "400K"]) as narrow,
-        Pipeline([workers["a"].address, narrow.address], discover=False) as own,
-    ):
-        result = own.generate(replace(options, split="tokens"), place="a,unet=narrow+a")
-    used = result.statistics["workers"]["narrow"]
+    narrow = [Worker("opencl", name, args=["-t", 1, "--max-alloc", "400K"]) for name in ("x", "y")]
+    with start_workers(*narrow), Pipeline([each.address for each in (workers["a"], *narrow)], discover=False) as own:
+        result = own.generate(replace(options, split="tokens"), place="a,unet=x+y")
+    parts = result.statistics["splits"]["unet"]["parts"]
+    used = result.statistics["workers"][max(parts, key=lambda name: int(parts[name].split("%")[0]))]
     assert used["largest_buffer_bytes"] <= 400 << 10 and any("bands" in measure for measure in used["measures"])
     assert psnr(result.image, alone(options).image) > SAME
 

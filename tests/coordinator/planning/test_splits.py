@@ -85,6 +85,14 @@ def test_named_workers_all_take_part_and_two_that_hold_the_model_take_halves():
     assert chosen(KLEIN, phones(3, mbit=20)).method == chosen(KLEIN, phones(3), LAYERS).method == LAYERS
 
 
+@pytest.mark.parametrize(("pictures", "halves"), [(1, {0, 1}), (2, {0, 1}), (8, {None})])
+def test_guidance_halves_go_apart_only_where_other_pictures_would_leave_layers_idle(pictures, halves):
+    asked = replace(workload(), pictures=pictures)
+    placement = plan(asked, phones(2), named("ab"), Wishes({"unet": LAYERS})).placement
+    [(phase, _)] = asked.runs_of("unet")
+    assert {part.half for part in cut(phase, placement)} == halves
+
+
 def test_a_method_that_cannot_be_is_refused_with_those_that_can():
     with pytest.raises(SdnetError, match=r"not a transformer; use --split guidance or layers or auto"):
         check_method(workload(), TOKENS)
