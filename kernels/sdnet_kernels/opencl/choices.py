@@ -148,4 +148,4 @@ def _phone_attention(binder: Binder, task: Task) -> list[KernelVariant]:
     blocked = _suited(task, BlockedAttention(binder, Registers(4, 8, images=True)), BlockedAttention(binder, ANY_SHAPE))
     tiles = (AttentionTile(16, 8, 4, 4), AttentionTile(8, 8, 4, 4), AttentionTile(4, 16, 4, 1))
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=1)
-    return [*blocked, *_wide_attention(binder, task), *fused]
+    return [*blocked[:1], *_wide_attention(binder, task), *blocked[1:], *fused]

@@ -124,9 +124,12 @@ def test_prefetched_weights_overwrite_nothing_and_come_in_time(early, monkeypatc
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
 def test_a_card_streams_from_pinned_memory():
     backend, graph = open_backend("cuda"), small_unet(channels=1024, side=8)
-    engine = Engine(backend, max_memory=300 * MIB)
-    assert engine.load(graph, local_bytes, F32).streamed_bytes
-    assert_right(engine, graph, runs=4)
+    try:
+        engine = Engine(backend, max_memory=170 * MIB)
+        assert engine.load(graph, local_bytes, F32).streamed_bytes
+        assert_right(engine, graph, runs=4)
+    finally:
+        backend.cap(backend.device.memory_bytes)  # the cap is the process's
 
 
 @pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, Linux and AVX2")
