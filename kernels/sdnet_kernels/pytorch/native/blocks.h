@@ -1,6 +1,7 @@
 // Decodes ggml's blocks a run of 32 values at a time. The host defines BLOCK_VALUES, BLOCK_BYTES, the type's name such
 // as Q4_0, and BF16 if activations are stored so.
 
+#include <immintrin.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -38,9 +39,9 @@ typedef struct {
 } Run;
 
 INLINE float half_at(const uint8_t *bytes) {
-    _Float16 value;
-    memcpy(&value, bytes, 2);
-    return value;
+    uint16_t bits;
+    memcpy(&bits, bytes, 2);
+    return _cvtsh_ss(bits);
 }
 
 INLINE Bytes fifth_bits(const uint8_t *two) {

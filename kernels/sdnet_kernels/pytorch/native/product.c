@@ -4,7 +4,6 @@
 // `pack` lays x out in tiles of a few rows. `multiply` then takes GROUP channels at a time: it decodes CHUNK runs of them
 // into panels that stay in the first cache, and passes every tile by each. No sum depends on the number of threads.
 
-#include <immintrin.h>
 #include <math.h>
 #include <omp.h>
 
