@@ -18,7 +18,8 @@ from sdnet_proto.errors import SdnetError
 
 MOST_TRIED = 8  # workers in a group, unless the model needs more
 LINK_CLASSES = 4
-WORTH_MOVING = 0.1  # the share of the time that other shares must save, beyond their uploads
+# Other shares must save this share of the time beyond their uploads, and these seconds, since short timings are noisy.
+WORTH_MOVING, WORTH_MOVING_SECONDS = 0.1, 2.0
 
 
 def methods_for(workload: Workload, module: str) -> list[str]:
@@ -78,7 +79,8 @@ class Groups:
         for each in sized[1:]:
             assert best
             mends = self._forecaster.streams(self._module, best) and not self._forecaster.streams(self._module, each)
-            if self._seconds(each) < (1 if mends else 1 - WORTH_MOVING) * self._seconds(best):
+            worth = 0 if mends else max(WORTH_MOVING * self._seconds(best), WORTH_MOVING_SECONDS)
+            if self._seconds(best) - self._seconds(each) > worth:
                 best = each
         return best
 

@@ -85,13 +85,27 @@ def test_bad_rows_are_told_by_line_and_the_rest_go_on(workers, tmp_path):
     assert list((tmp_path / "out").glob("contact-sheet*"))
 
 
-def test_a_worker_whose_cache_is_too_small_is_asked_once(workers, tmp_path):
+def farm_beside(full, workers, tmp_path):
     jobs = tmp_path / "jobs.txt"
     jobs.write_text("".join(f"--prompt house --seed {seed} --width {64 + seed % 3 * 8}\n" for seed in range(30)))
-    with Worker(name="full", args=["--cache-size", "100K"]) as full, start([*workers, full], jobs) as farm:
+    with start([full, *workers], jobs) as farm:
         printed, log = farm.communicate()
     assert json.loads(printed)["drawn"] == 30 and json.loads(printed)["workers"].get("full", 0) <= 2
-    assert 1 <= log.count("unet moves") <= 2 and log.count("warning") <= 6, log
+    assert log.count("unet moves") <= 2 and log.count("warning") <= 6, log
+    return log
+
+
+def test_a_worker_whose_disk_is_full_is_asked_once(workers, tmp_path):
+    no_room = "import shutil; usage = shutil.disk_usage; shutil.disk_usage = lambda path: usage(path)._replace(free=0)"
+    with Worker(name="full", prelude=no_room) as full:
+        log = farm_beside(full, workers, tmp_path)
+    assert "unet moves" in log and "disk is full" in log, log
+
+
+def test_a_worker_whose_cache_is_too_small_is_passed_over(workers, tmp_path):
+    # Its limit is known once it is measured, so only a first picture that begins before that can reach it.
+    with Worker(name="full", args=["--cache-size", "100K"]) as full:
+        farm_beside(full, workers, tmp_path)
 
 
 def test_hostile_rows_fail_alone_and_cannot_drive_the_terminal(workers, tmp_path):

@@ -30,7 +30,7 @@ def assert_same(graph, program):
     )
     for name, expected in run_graph(graph, inputs).items():
         whole = np.full(expected.shape, np.nan)
-        for position, item, row in program.outputs[name]:
+        for position, item, row, _ in program.outputs[name]:
             window(whole, item, row, program.nodes[position].shape)[...] = values[position]
         assert relative_error(whole, expected) < 2e-4
 
