@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
+from sdnet.planning.device import Device
 from sdnet.planning.place import Placement
 from sdnet.planning.splits import LAYERS, PICTURES, Seats, method_of
 from sdnet.runs import Workload
@@ -18,9 +20,10 @@ def depth(workload: Workload, seats: Seats) -> int:
     return len(seats) if method_of(seats) == PICTURES else 1
 
 
-def is_crowded(workload: Workload, parts: int) -> bool:
-    """Whether whole steps keep so many layers busy. They cost less than their halves, which each read all weights."""
-    return workload.guided and parts < min(workload.pictures, MOST_CALLS_IN_FLIGHT // 2)
+def is_crowded(workload: Workload, devices: Sequence[Device]) -> bool:
+    """Whether whole steps keep their chips busy. They cost less than their halves, which each read all weights."""
+    enough_pictures = len(devices) < min(workload.pictures, MOST_CALLS_IN_FLIGHT // 2)
+    return workload.guided and (enough_pictures or all(device.crowding(devices) >= 2 for device in devices))
 
 
 def turn(placement: Placement, number: int) -> Placement:

@@ -73,7 +73,7 @@ class Groups:
 
         if not ordered:
             devices.sort(key=lambda device: (min(device.held_blocks.get(self._module) or [math.inf]), device.name))
-        kept = [Split(each, LAYERS, each.shares, is_crowded(self._forecaster.workload, len(each))) for each in kept]
+        kept = [Split(each, LAYERS, each.shares, is_crowded(self._forecaster.workload, devices)) for each in kept]
         sized = [*kept, *by_layers(self._forecaster, self._module, devices[: self._blocks])]
         best = sized[0] if sized else None
         for each in sized[1:]:

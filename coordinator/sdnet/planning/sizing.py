@@ -37,7 +37,7 @@ def by_tokens(forecaster: Forecaster, module: str, devices: Sequence[Device]) ->
 
 def by_layers(forecaster: Forecaster, module: str, devices: Sequence[Device]) -> Iterator[Split]:
     """In order of preference: with the blocks that the workers hold, at an even pace, and for one quick call."""
-    crowded = is_crowded(forecaster.workload, len(devices))
+    crowded = is_crowded(forecaster.workload, devices)
     tables = _Tables(forecaster, module, crowded)
     seconds, uploads, excess = (np.array(each) for each in zip(*map(tables.of, devices), strict=True))
     streaming = np.array([device.stream_seconds(each) for device, each in zip(devices, excess, strict=True)])

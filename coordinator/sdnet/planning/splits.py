@@ -17,7 +17,7 @@ class Split(tuple[str, ...]):
     """Workers' names, as in any placement, with the method and each one's share.
 
     Shares are proportions, so that they serve a module's graphs at every size. For layers they count the blocks of the
-    largest one. Layers are `crowded` where other pictures keep the parts busy, so guidance halves need not go apart.
+    largest one. Layers are `crowded` where whole steps keep the chips busy, so guidance halves need not go apart.
     """
 
     method: str
