@@ -30,8 +30,8 @@ CLUSTERS = {
     "60": ([Seat(60), Seat(60)], 1),
     "20": ([Seat(20, 0.7), Seat(20)], 1),
     "20-guided": ([Seat(20), Seat(20)], 4),
-    "600-guided-unequal": ([Seat(600), Seat(600, 0.35)], 4),
-    "800-and-a-far-one": ([Seat(800, 0.45), Seat(800), Seat(25, 0.45)], 1),
+    "700-guided-unequal": ([Seat(700), Seat(700, 0.3)], 4),
+    "900-and-a-far-one": ([Seat(900, 0.8), Seat(900), Seat(30, 0.5)], 1),
 }
 CALLS = 20  # that the planner is told of
 

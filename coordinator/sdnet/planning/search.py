@@ -24,6 +24,8 @@ EXHAUSTIVE = 300  # up to this many placements are all tried
 WORTH_A_WORKER = 0.02
 # Streaming the denoiser counts as this much slower. Storage's speed is a guess, and the worker must store all of it.
 STREAMING_DOUBT = 0.07
+# And steps by tokens as this much. Each exchange waits for whoever is late, and the transport takes processor time.
+TOKENS_DOUBT = 0.2
 # After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
 TWIN_FACTOR, TWIN_SECONDS = 1.5, 5.0
 
@@ -110,7 +112,9 @@ class _Search:
             workers = {name for seats in key for name in seats}
             forecast, denoiser = self._forecast(placement), self._workload.denoiser
             streams = any(fit.streamed_bytes for (_, module), fit in forecast.fits.items() if module == denoiser)
-            self._scores[key] = forecast.seconds * (1 + WORTH_A_WORKER * (len(workers) - 1) + STREAMING_DOUBT * streams)
+            margin = WORTH_A_WORKER * (len(workers) - 1) + STREAMING_DOUBT * streams
+            exchanging = forecast.stages["sampling"] * (method_of(placement[denoiser]) == TOKENS)
+            self._scores[key] = forecast.seconds * (1 + margin) + TOKENS_DOUBT * exchanging
         return self._scores[key]
 
     def allows(self, placement: Placement) -> bool:
