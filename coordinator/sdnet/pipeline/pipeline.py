@@ -9,7 +9,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 from sdnet.cluster import Batch, Cluster, Place, Plan, Trace
@@ -74,15 +73,19 @@ class Pipeline:
             return options
         starter = threading.Thread(target=self._start_workers, args=(options,), daemon=True)
 
-        def progress(task: str, done: int, total: int) -> None:
-            self._reading(events, stop, task, done, total)
-            if total >= SLOW_READ_BYTES and starter.ident is None:
+        def start_if_slow(nbytes: int) -> None:
+            if nbytes >= SLOW_READ_BYTES and starter.ident is None:
                 starter.start()
 
-        files = [Path(name) for name in (options.model, options.diffusion_model) if name and os.path.isfile(name)]
-        if not self._has_prepared and any(file.stat().st_size >= SLOW_READ_BYTES for file in files):
-            starter.start()
-        self._has_prepared = True
+        def progress(task: str, done: int, total: int) -> None:
+            self._reading(events, stop, task, done, total)
+            start_if_slow(total)
+
+        if not self._has_prepared:  # a file whose hashes are cached reports no progress
+            self._has_prepared = True
+            for name in (options.model, options.diffusion_model):
+                if name and os.path.isfile(name):
+                    start_if_slow(os.path.getsize(name))
         return prepare(options, self._library, progress)
 
     def _start_workers(self, options: Options) -> None:
