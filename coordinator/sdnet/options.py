@@ -7,6 +7,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -31,6 +32,8 @@ MAX_SEED = 2**63 - 1
 MAX_LORAS = 32
 MAX_CONTROLS = 8
 MAX_REFERENCES = 10
+MAX_AXES = 3
+UPSCALE = "upscale"  # the mode that only enlarges `init_img`
 QUANTISED_TYPES = ("q8_0", "q4_0")
 SEPARATE_FILES = ("diffusion_model", "llm", "llm_vision", "clip_l", "clip_g")
 MODEL_FILES = ("model", "vae", "taesd", *SEPARATE_FILES)
@@ -135,6 +138,23 @@ def _references(value: Any) -> tuple[PictureSource, ...]:
     return tuple(map(values.picture, pictures))
 
 
+def _axes(value: Any) -> tuple[str, ...]:
+    """Each is OPTION=A,B,C. A prompt's {red|blue} does not divide a cell."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={values.commas(each)}" for name, each in value.items()]
+    elif isinstance(value, str):
+        value = re.split(r"\|(?=[\w -]{1,40}=)", value) if value.strip() else []
+    if len(axes := _listed(value)) > MAX_AXES:
+        raise ValueError(f"may be given {MAX_AXES} times, not {len(axes)}")
+    return tuple(values.text(MAX_PROMPT_CHARACTERS)(axis).strip() for axis in axes)
+
+
+def _upscaler(value: Any) -> str:
+    """One of `UPSCALERS`, or else a network's file."""
+    name = values.path(value)
+    return next((known for known in UPSCALERS if known.lower() == name.strip().lower()), name)
+
+
 def _side(value: Any) -> int:
     side: int = whole(MIN_SIDE, MAX_SIDE)(value)
     if side % 8:
@@ -173,6 +193,9 @@ class Options:
     prompt: str = _option("", values.text(MAX_PROMPT_CHARACTERS))
     negative_prompt: str = _option("", values.text(MAX_PROMPT_CHARACTERS))
     clip_skip: int | None = _option(None, _or_unset(whole(1, 32)))
+    wildcards_dir: FileName | None = _option(None, values.path)
+    vary: tuple[str, ...] = _option((), _axes)
+    mode: str = _option("img_gen", choice("img_gen", UPSCALE, txt2img="img_gen", img2img="img_gen"))
 
     model: FileName = _option(DEFAULT_MODEL, values.path)
     vae: FileName | None = _option(None, values.path)
@@ -191,6 +214,8 @@ class Options:
     width: int | None = _option(None, _side)
     height: int | None = _option(None, _side)
     seed: int = _option(42, whole(-MAX_SEED, MAX_SEED))  # a negative one is drawn at random
+    subseed: int = _option(0, whole(-MAX_SEED, MAX_SEED - MAX_BATCH))  # the same
+    subseed_strength: float = _option(0.0, number(0, 1))
     batch_count: int = _option(1, whole(1, MAX_BATCH))
     rng: str = _option("cpu", choice("cpu", "cuda"))
 
@@ -207,6 +232,23 @@ class Options:
     strength: float | None = _option(None, number(0, 1))
     mask: PictureSource | None = _option(None, values.picture)
     mask_blur: float = _option(0.0, number(0, 256))
+    only_masked: bool | None = _option(None, values.switch)
+    only_masked_padding: int = _option(32, whole(0, 1 << 16))
+
+    ip_adapter: FileName | None = _option(None, values.path)
+    clip_vision: FileName | None = _option(None, values.path)
+    ip_adapter_image: tuple[PictureSource, ...] = _option((), _references)
+    ip_adapter_strength: float = _option(1.0, number(-10, 10))
+
+    tiled: bool | None = _option(None, values.switch)
+    tile_size: int | None = _option(None, _or_unset(_side))
+    tile_overlap: int | None = _option(None, whole(0, 1024))
+
+    upscale_model: FileName | None = _option(None, _upscaler)
+    upscale_repeats: int = _option(1, whole(1, 8))
+    upscale_scale: float | None = _option(None, number(0.1, 64))
+    upscale_tile_size: int | None = _option(None, _or_unset(whole(32, 2048)))
+    upscalers_dir: FileName | None = _option(None, values.path)
 
     hires: bool = _option(False, values.switch)
     hires_scale: float = _option(2.0, number(1, 8))
@@ -214,7 +256,7 @@ class Options:
     hires_height: int | None = _option(None, _or_unset(_side))
     hires_steps: int | None = _option(None, _or_unset(whole(1, MAX_STEPS)))
     hires_denoising_strength: float = _option(0.7, number(0.01, 1))
-    hires_upscaler: str = _option("Latent", choice(*UPSCALERS))
+    hires_upscaler: str = _option("Latent", _upscaler)
 
     type: str = _option("auto", _precision)
     vae_tiling: bool = _option(False, values.switch)
@@ -229,7 +271,8 @@ class Options:
 
     def __post_init__(self) -> None:
         _read_fields(self, {"controls": "control_net"})
-        check_size(self.width or MIN_SIDE, self.height or MIN_SIDE)
+        if self.init_img is None or self.tiled is False:
+            check_size(self.width or MIN_SIDE, self.height or MIN_SIDE)
         if self.seed + self.batch_count - 1 > MAX_SEED:
             raise OptionError(f"the batch's last seed would be above {MAX_SEED}; use a smaller --seed")
 
@@ -250,6 +293,10 @@ class Options:
     @property
     def compute_type(self) -> str:
         return "auto" if self.quantise else self.type
+
+    def seeds(self, index: int) -> tuple[int, int]:
+        """The seed and the subseed of a picture in the batch. As in A1111, variations all keep the seed."""
+        return (self.seed, self.subseed + index) if self.subseed_strength else (self.seed + index, self.subseed)
 
     @classmethod
     def from_dict(cls, given: Mapping[str, Any]) -> Options:
@@ -275,8 +322,7 @@ class Options:
         given = {name: getattr(self, name) for name in _DEFAULTS if getattr(self, name) != _DEFAULTS[name]}
         if any(name.startswith("hires_") for name in given):
             given["hires"] = self.hires
-        if self.ref_image:
-            given["ref_image"] = list(self.ref_image)
+        given |= {name: list(given[name]) for name in ("ref_image", "ip_adapter_image", "vary") if name in given}
         if self.lora:
             given["lora"] = [str(lora) for lora in self.lora]
         if given.pop("controls", None):
@@ -291,6 +337,9 @@ _NAMES = {name: name for name in (*_DEFAULTS, *_CONTROL_FLAGS.values(), "no_fail
     "cfg": "cfg_scale",
     "controlnet": "control_net",
     "init_image": "init_img",
+    "variation_seed": "subseed",
+    "variation_strength": "subseed_strength",
+    "hires_upscalers_dir": "upscalers_dir",
 }
 
 
@@ -312,11 +361,11 @@ def option_name(key: object) -> str:
     raise OptionError(f"{values.shown(key)} is not an option; {hint}")
 
 
-def check_size(width: int, height: int) -> None:
-    if max(width, height) > MAX_SIDE or width * height > MAX_PIXELS:
+def check_size(width: int, height: int, tiled: bool = False) -> None:
+    if max(width, height) > MAX_SIDE or (width * height > MAX_PIXELS and not tiled):
         raise OptionError(
             f"a picture of {width}x{height} is too large: a side may be {MAX_SIDE}, "
-            f"and the whole {MAX_PIXELS:,} pixels (4096x4096)"
+            f"and the whole {MAX_PIXELS:,} pixels (4096x4096) unless it is redrawn in tiles"
         )
 
 

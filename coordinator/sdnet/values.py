@@ -5,6 +5,8 @@ A reader raises ValueError with the end of a sentence that begins with the optio
 
 from __future__ import annotations
 
+import csv
+import io
 import math
 import numbers
 import os
@@ -130,6 +132,15 @@ def per_module(value: Any) -> dict[str, str]:
             raise ValueError(f"takes on, off or auto, as in 'auto,vae=off', not {shown(entry)}")
         modes[MODULES.get(module, "")] = "auto" if mode == "auto" else "on" if mode in _TRUE else "off"
     return modes
+
+
+def commas(value: Any) -> str:
+    """A list as one row of CSV, so that an entry may hold a comma."""
+    if not isinstance(value, list | tuple | range):
+        return str(value)
+    row = io.StringIO()
+    csv.writer(row, lineterminator="").writerow(value[:10_000])
+    return row.getvalue()
 
 
 def joined(value: Any) -> str:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from sdnet import values
-from sdnet.options import DEFAULT_MODEL, QUANTISED_TYPES, UPSCALERS, OptionError, Options
+from sdnet.options import DEFAULT_MODEL, QUANTISED_TYPES, UPSCALE, UPSCALERS, OptionError, Options
 from sdnet.text_files import as_text
 from sdnet_proto.sizes import parse_size
 
@@ -18,7 +18,10 @@ log = logging.getLogger(__name__)
 
 _CONTROL_SETTINGS = ("control-strength", "control-start", "control-end", "canny")
 _QUANTISED = re.compile(r"q[2-8]_[01k]", re.IGNORECASE)
-_REPEATED = ("lora", "place", "conv-direct", "flash-attn", "control-net", "control-image", "ref-image")
+_REPEATED = (
+    *("lora", "place", "conv-direct", "flash-attn", "control-net", "control-image"),
+    *("ref-image", "ip-adapter-image", "vary"),
+)
 # stable-diffusion.cpp's switches, as the options that they stand for here.
 _SHORTHANDS = {
     "--fa": ("flash-attn", "on"),
@@ -34,7 +37,7 @@ _AUTOMATIC = {
     **dict.fromkeys(("--offload-to-cpu", "--mmap", "--stream-layers", "--eager-load", "--auto-fit"), 0),
     **dict.fromkeys(("--force-sdxl-vae-conv-scale", "--color"), 0),
     **dict.fromkeys(("--params-backend", "--lora-apply-mode", "--max-vram", "--guidance"), 1),
-    **dict.fromkeys(("--split-mode", "--hires-upscalers-dir", "--hires-upscale-tile-size"), 1),
+    **dict.fromkeys(("--split-mode", "--hires-upscale-tile-size"), 1),
     **dict.fromkeys(("--vae-tile-size", "--vae-tile-overlap", "--vae-relative-tile-size"), 1),
 }
 
@@ -68,10 +71,12 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     if prompt_argument:
         parser.add_argument("bare_prompt", nargs="?", metavar="PROMPT", help="what to draw")
     add = _adder(parser, "prompt")
-    add("-p --prompt", "TEXT", "what to draw; takes (word:1.2), [word], BREAK and <lora:name:0.8>")
+    add("-p --prompt", "TEXT", "what to draw; takes (word:1.2), [word], BREAK, <lora:name:0.8>, {a|b}, __file__")
     add("-n --negative-prompt", "TEXT", "what to avoid")
     add("--prompt-file", "FILE", "read the prompt from a file")
     add("--negative-prompt-file", "FILE", "read the negative prompt from a file")
+    add("--wildcards-dir", "FOLDER", "the lists that __name__ draws from (default: ~/.sdnet/wildcards)")
+    add("--vary", "OPTION=A,B,C", "draw a labelled grid, as in cfg-scale=3,5,7 or seed=1-4; may be repeated")
     add("--clip-skip", "N", "1 uses the text encoder's last layer, 2 the one before (default: the model's own)")
     add("--from", "PICTURE", "draw a saved picture again; other flags change its settings")
     add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input pictures")
@@ -100,6 +105,8 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
         "guidance; 1 skips the negative prompt and halves the work (default: the model's own, 7 for SD)",
     )
     add("-s --seed", "N", "a negative seed is drawn at random (default: 42)")
+    add("--subseed --variation-seed", "N", "a second seed, whose noise is mixed in; a batch counts it up (default: 0)")
+    add("--subseed-strength --variation-strength", "X", "0 is the seed's picture, 1 the subseed's (default: 0)")
     add("-b --batch-count", "N", "pictures to draw, with seeds counting up (default: 1)")
     add("--sampling-method", "NAME", "euler (default), euler_a, heun, dpm++2m and others; A1111's names work too")
     add("--scheduler --schedule", "NAME", "karras, discrete, exponential and others (default: to suit the sampler)")
@@ -110,14 +117,23 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
 
     add = _adder(parser, "starting from a picture")
     add("-r --ref-image", "FILE", "a picture to edit or draw from, for FLUX and Qwen-Image; may be repeated")
-    add("-i --init-img", "FILE", "the picture to start from")
+    add("-i --init-img", "FILE", "the picture to start from, or a folder of them")
     add("--strength", "X", "0 keeps it, 1 replaces it (default: 0.75, or 1 with a mask on an inpainting model)")
     add("--mask", "FILE", "white is repainted, black is kept")
     add("--mask-blur", "PIXELS", "soften the mask's edge (default: 0)")
+    add("--only-masked", None, "draw the masked region alone, at the model's size (default: for large pictures)")
+    add("--no-only-masked", None, "draw the whole picture", key="only-masked", const=False)
+    add("--only-masked-padding", "PIXELS", "of surroundings that are drawn with it (default: 32)")
+
+    add = _adder(parser, "IP-Adapter")
+    add("--ip-adapter", "FILE", "base or plus, for SD 1.5 or SDXL")
+    add("--clip_vision --clip-vision", "FILE", "its image encoder")
+    add("--ip-adapter-image", "FILE", "a picture whose subject and style to follow; may be repeated")
+    add("--ip-adapter-strength", "X", "default: 1")
 
     add = _adder(parser, "ControlNets (repeat the group for each)")
     add("--control-net", "FILE", "a ControlNet, or 'demo'")
-    add("--control-image", "FILE", "its edge, pose or depth map")
+    add("--control-image", "FILE", "its edge, pose or depth map, or a folder of them")
     add("--control-strength", "X", "default: 1")
     add("--control-start", "X", "the share of the steps after which it acts (default: 0)")
     add("--control-end", "X", "the share of the steps after which it stops (default: 1)")
@@ -131,7 +147,14 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--hires-height", "N", "in place of --hires-scale")
     add("--hires-steps", "N", "default: as --steps")
     add("--hires-denoising-strength", "X", "default: 0.7")
-    add("--hires-upscaler", "NAME", ", ".join(UPSCALERS))
+    add("--hires-upscaler", "NAME", f"{', '.join(UPSCALERS)}, or an upscaler's file")
+
+    add = _adder(parser, "redrawing in tiles")
+    add("--tiled", None, "redraw --init-img, or the hires pass, tile by tile (default: above 4096x4096)")
+    add("--no-tiled", None, key="tiled", const=False)
+    add("--tile-size", "PIXELS", "default: the model's size")
+    add("--tile-overlap", "PIXELS", "the least that neighbours share (default: an eighth of a tile)")
+    add_upscale_flags(parser)
 
     add = _adder(parser, "placement and kernels")
     add("--place", "PLACES", "such as unet=phone,vae=cpu; a+b+c share a module (default: the planner's choice)")
@@ -149,6 +172,15 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
         add(flag, None, key=key, const=value)
     for flag, count in _AUTOMATIC.items():
         add(flag, "X" if count else None)
+
+
+def add_upscale_flags(parser: argparse.ArgumentParser) -> None:
+    add = _adder(parser, "upscaling")
+    add("--upscale-model", "FILE", "an ESRGAN or Real-ESRGAN network that enlarges the finished picture")
+    add("--upscale-repeats", "N", "run it so many times (default: 1)")
+    add("--upscale-scale", "X", "resize its result to so many times the picture (default: the network's own)")
+    add("--upscale-tile-size", "PIXELS", "default: 256")
+    add("--upscalers-dir --hires-upscalers-dir", "FOLDER", "where an upscaler's bare name is looked up")
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -201,8 +233,8 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
             given[key] = value
     for key, typed in settings.items():
         given[key] = _control_column(key, typed, len(given.get("control-net", ())))
-    if given.pop("mode", "img_gen") not in ("img_gen", "txt2img", "img2img"):
-        raise OptionError("sdnet only draws pictures: --mode must be img_gen, txt2img or img2img")
+    if given.get("mode", "img_gen") not in ("img_gen", "txt2img", "img2img", UPSCALE):
+        raise OptionError("sdnet only draws pictures: --mode must be img_gen, txt2img, img2img or upscale")
     if getattr(args, "bare_prompt", None) is not None:
         if "prompt" in given:
             raise OptionError(

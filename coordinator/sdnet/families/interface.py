@@ -20,6 +20,7 @@ from sdnet.sampling import NoiseProcess, Preset
 
 # The modules of every family, as `--place` names them.
 TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
+IMAGE_ENCODER, UPSCALER = "clip_vision", "upscaler"  # of the pictures that use one
 
 
 def controlnet_module(index: int) -> str:
@@ -142,6 +143,8 @@ class Prompts(NamedTuple):
     embedding_folder: Name | None = None
     load_embedding: Callable[[Path], Any] | None = None  # `Model.load_embedding`, cached
     references: tuple[Image, ...] = ()
+    image_prompt: tuple[Image, ...] = ()  # for the IP-Adapter, from `Model.fit_image_prompt`
+    image_strength: float = 1.0
 
 
 class Canvas(NamedTuple):
@@ -222,6 +225,14 @@ class Model(ABC):
 
     def with_loras(self, loras: Sequence[tuple[Name, float]], progress: Progress) -> Model:
         self._lacks("LoRAs")
+
+    def with_ip_adapter(self, adapter: Name, encoder: Name | None, progress: Progress) -> Model:
+        """Its `encoders` then include runs of IMAGE_ENCODER."""
+        self._lacks("IP-Adapter")
+
+    def fit_image_prompt(self, picture: Image) -> Image:
+        """As the image encoder takes it. Fitting it again changes nothing."""
+        self._lacks("IP-Adapter")
 
     def load_controlnet(self, name: Name, progress: Progress) -> Hashable:
         self._lacks("ControlNets")

@@ -52,7 +52,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return self.prepared.steps * self.options.batch_count
+        return self.prepared.total_steps
 
     @property
     def placement(self) -> Mapping[str, tuple[str, ...]]:

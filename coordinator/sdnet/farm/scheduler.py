@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 from sdnet.cluster import NoWorker, Place
 from sdnet.cluster.planner import REJOIN_SECONDS
+from sdnet.families.interface import UPSCALER
 from sdnet.farm.job import Attempt, Job
 from sdnet.farm.monitor import Monitor
 from sdnet.farm.replicas import Replica, pinned_placements
@@ -320,7 +321,8 @@ class Scheduler:
         try:
             if job.done():
                 raise Cancelled
-            place = Place(modules=attempt.placement, scheduled=True)
+            tilers = attempt.replica.members if self._bulk else ()  # otherwise tiles go to every worker
+            place = Place(modules={**attempt.placement, UPSCALER: tilers}, scheduled=True)
             outcome = self._pipeline.generate(job.prepared, attempt, place=place, cancellation=attempt.cancellation)
         except BaseException as error:
             outcome = error
@@ -342,7 +344,7 @@ class Scheduler:
             and not job.done()
             and (state := self._monitor.states.get(attempt.placement[attempt.replica.workload.denoiser][0]))
         ):
-            state.pictures += job.options.batch_count
+            state.pictures += job.prepared.pictures
             state.step_seconds = attempt.latest.seconds if attempt.latest else None
         self._wake.set()
         if not failed or not (again or rivals):

@@ -66,6 +66,14 @@ class Prepared:
         """Of one picture."""
         return sum(each.steps for each in self.passes)
 
+    @property
+    def pictures(self) -> int:
+        return self.options.batch_count
+
+    @property
+    def total_steps(self) -> int:
+        return self.steps * self.pictures
+
 
 def read_place(place: str, split: str) -> Place:
     return parse_place(place, [module for family in families() for module in family.modules], split)
