@@ -83,6 +83,10 @@ class Family(ABC):
         """For a model that lacks some of its parts: the first of `offered` that suits each, by its field in `files`."""
         return {}
 
+    def image_encoder_for(self, adapter: Source, offered: Sequence[Source]) -> Source | None:
+        """The first of `offered` that suits an IP-Adapter of this family."""
+        return None
+
     def synthetic(self, name: str, quantise: str = "") -> Model:
         """A published architecture with weights that the workers make up, for `sdnet bench`."""
         raise NotImplementedError

@@ -23,6 +23,9 @@ class Kind(StrEnum):
     LLM = "a Qwen3 text encoder"
     VISION = "a vision tower"
     EMBEDDING = "a textual inversion"
+    IP_ADAPTER = "an IP-Adapter"
+    IMAGE_ENCODER = "an image encoder"
+    UPSCALER = "an upscaler"
 
 
 _REMEDIES = {
@@ -36,6 +39,15 @@ _REMEDIES = {
     Kind.LLM: "give it with --llm",
     Kind.VISION: "give it with --llm_vision",
     Kind.EMBEDDING: "put it in the folder given with --embd-dir, and its name in the prompt",
+    Kind.IP_ADAPTER: "give it with --ip-adapter",
+    Kind.IMAGE_ENCODER: "give it with --clip_vision",
+    Kind.UPSCALER: "give it with --upscale-model",
+}
+# How a refusal ends for the kinds that are no part of a model.
+WHAT_RUNS = {
+    Kind.IP_ADAPTER: "sdnet runs the base and plus IP-Adapters of SD 1.5 and SDXL",
+    Kind.IMAGE_ENCODER: "sdnet runs CLIP's image encoders, such as ViT-H and ViT-bigG",
+    Kind.UPSCALER: "sdnet runs ESRGAN, Real-ESRGAN and its compact network",
 }
 
 # Each is known by parts of names, with dots as underscores so that its LoRAs match too. The first match counts.
@@ -45,7 +57,7 @@ _FOREIGN = (
     ("a ControlNet Union", ("\ntask_embedding", "control_add_embedding")),
     ("a ControlNet-XS", ("base_to_ctrl", "enc_zero_convs_in")),
     ("a T2I-Adapter", ("body_0_block1_", "body_0_resnets_0_block1_", "\nstyle_embedding")),
-    ("an IP-Adapter", ("\nip_adapter_", "_to_k_ip_")),
+    ("a SigLIP encoder", ("vision_model_head_probe",)),
     ("an AnimateDiff motion module", ("motion_modules_",)),
     ("Stable Video Diffusion", ("time_stack_", "temporal_transformer_blocks_")),
     ("Hunyuan Video", ("individual_token_refiner",)),
@@ -67,7 +79,12 @@ _FOREIGN = (
     ("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
     ("Playground v2.5", ("\nedm_mean",)),
     ("CosXL", ("\nedm_vpred_",)),
-    ("an ESRGAN upscaler", ("_rdb1_conv1_", "_RDB1_conv1_")),
+    ("a SwinIR or HAT upscaler", ("_residual_group_blocks_",)),
+    ("a DAT upscaler", ("before_RG_",)),
+    ("a SPAN upscaler", ("block_1_c1_r_",)),
+    ("an OmniSR upscaler", ("residual_layer_0_residual_layer_",)),
+    ("a Real-CUGAN upscaler", ("unet1_conv1_conv_",)),
+    ("a PLKSR upscaler", ("feats_1_channel_mixer_",)),
     ("a T5 text encoder", ("\nencoder_block_0_layer_0_", "\nenc_blk_0_")),
     (
         "a language model other than Qwen3",
@@ -87,6 +104,7 @@ _FOREIGN_PIPELINES = {
 _LORA = re.compile(r"lora[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|oft_blocks|oft_diag|diff\n)")
 _SIGNS = (
     (Kind.MODEL, ("model.diffusion_model.input_blocks.",)),
+    (Kind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),
     (Kind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
     (Kind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
     (Kind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight", "decoder.head.0.gamma")),
@@ -94,6 +112,9 @@ _SIGNS = (
     (Kind.VISION, ("\nv.blk.0.", "visual.blocks.0.")),
     (Kind.TAESD, (".conv.4.weight",)),
     (Kind.TEXT_ENCODER, ("token_embedding.weight",)),
+    (Kind.IMAGE_ENCODER, ("class_embedding\n",)),  # after the text encoder, since a whole CLIP serves as either
+    (Kind.IP_ADAPTER, ("to_k_ip.",)),
+    (Kind.UPSCALER, (".rdb1.conv1.", ".RDB1.conv1.", "body.1.weight\n")),
     (Kind.EMBEDDING, ("\nstring_to_param.", "\nemb_params\n", "\nclip_l\n", "\nclip_g\n")),
 )
 
@@ -102,7 +123,7 @@ def kind_of(tensors: Tensors) -> Kind | None:
     names = "\n".join(["", *tensors, ""])
     known = [*((Kind.DENOISER, family.signs) for family in families()), *_SIGNS]
     kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
-    if kind is not Kind.MODEL and _LORA.search(names):
+    if kind not in (Kind.MODEL, Kind.IP_ADAPTER) and _LORA.search(names):
         return Kind.LORA
     if kind is None and len(tensors) == 1 and len(next(iter(tensors.values())).shape) in (1, 2, 3):
         return Kind.EMBEDDING
@@ -111,24 +132,25 @@ def kind_of(tensors: Tensors) -> Kind | None:
 
 def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind:
     """The file's kind, if it is one of `wanted`. `model` says what it is to go with, as in "demo is SD 1.x"."""
-    kind = kind_of(file.tensors)
+    kind, runs = kind_of(file.tensors), WHAT_RUNS.get(wanted[0]) or what_runs()
     if foreign := _foreign_architecture(file.tensors, kind):
         if foreign.startswith(("a ", "an ")):
-            raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; give {wanted[0]} instead")
+            remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
+            raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; {remedy}")
         foreign = _SAME_LORA_NAMES.get(foreign, foreign) if kind is Kind.LORA else foreign
         subject = f"{kind} for {foreign}" if kind in (Kind.LORA, Kind.CONTROLNET) else f"a model of {foreign}"
         ours = f", but {model}" if model else ", an architecture that sdnet lacks"
-        raise ModelError(f"{shown} is {subject}{ours}; {what_runs()}")
+        raise ModelError(f"{shown} is {subject}{ours}; {runs}")
     if kind is None:
         found = f"its tensors have names like {quoted(min(file.tensors))}" if file.tensors else "it holds no tensors"
-        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}; {what_runs()}")
+        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}; {runs}")
     if kind not in wanted:
         raise ModelError(f"{shown} is {kind}, not {wanted[0]}; {_REMEDIES[kind]}")
     return kind
 
 
 def _foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
-    if kind in (Kind.DENOISER, Kind.LLM):
+    if kind in (Kind.DENOISER, Kind.LLM, Kind.IP_ADAPTER):
         return None
     names = "\n".join(["", *tensors]).replace(".", "_")
     # A checkpoint may carry some other network's tensors along, as merges often do.

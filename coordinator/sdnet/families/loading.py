@@ -61,6 +61,16 @@ def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
     return {field: source.shown for field, source in family.companions(files, sources).items()}
 
 
+def image_encoder_for(adapter: Name, offered: Iterable[Name]) -> str | None:
+    """The first of the `offered` files and folders that suits an IP-Adapter. One that cannot run raises ModelError."""
+    source, sources = open_part(adapter, "IP-Adapter", "", silent), []
+    for each in offered:
+        with suppress(ModelError):
+            sources.append(open_part(each, "image encoder", "image_encoder", silent))
+    found = next(filter(None, (family.image_encoder_for(source, sources) for family in families())), None)
+    return found.shown if found else None
+
+
 def _open(name: Name, needless: Collection[str], progress: Progress) -> Source | Folder:
     try:
         return open_model(name, partial(_folder_parts, needless), progress)

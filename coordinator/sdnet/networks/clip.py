@@ -76,7 +76,8 @@ def clip(b: Builder, net: Clip, x: Value, clip_skip: int | None = None) -> ClipO
     states = [x]
     for index in range(config.layers if config.projection else wanted):
         b.begin_block()
-        states.append(_layer(layers / "encoder.layers" / index, config, states[-1]))
+        layer = layers / "encoder.layers" / index
+        states.append(encoder_layer(layer, states[-1], config.heads, config.hidden, config.activation, causal=True))
 
     hidden = layers.layer_norm("final_layer_norm", states[wanted]) if config.final_norm else states[wanted]
     if not config.projection:
@@ -85,11 +86,12 @@ def clip(b: Builder, net: Clip, x: Value, clip_skip: int | None = None) -> ClipO
     return ClipOutput(hidden, layers.linear("text_projection", last, config.projection, bias=False))
 
 
-def _layer(layers: Layers, config: ClipConfig, x: Value) -> Value:
-    b = layers.builder
+def encoder_layer(layers: Layers, x: Value, heads: int, hidden: int, activation: str, causal: bool = False) -> Value:
+    """The image encoder is made of the same layers."""
+    b, width = layers.builder, x.shape.c
     h = layers.layer_norm("layer_norm1", x)
-    q, k, v = (layers.linear(f"self_attn.{name}_proj", h, config.width) for name in "qkv")
-    x = layers.linear("self_attn.out_proj", b.attention(q, k, v, config.heads, causal=True), config.width) + x
+    q, k, v = (layers.linear(f"self_attn.{name}_proj", h, width) for name in "qkv")
+    x = layers.linear("self_attn.out_proj", b.attention(q, k, v, heads, causal), width) + x
 
-    h = layers.linear("mlp.fc1", layers.layer_norm("layer_norm2", x), config.hidden)
-    return layers.linear("mlp.fc2", b.activation(h, config.activation), config.width) + x
+    h = layers.linear("mlp.fc1", layers.layer_norm("layer_norm2", x), hidden)
+    return layers.linear("mlp.fc2", b.activation(h, activation), width) + x

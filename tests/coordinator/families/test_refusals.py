@@ -112,7 +112,7 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
         ("Control-LoRA", ["lora_controlnet", "input_hint_block.0.weight", "input_blocks.1.0.in_layers.2.up"]),
         ("ControlNet Union", ["task_embedding", "controlnet_cond_embedding.conv_in.weight"]),
         ("ControlNet-LLLite", ["lllite_unet_input_blocks_4_1.down.0.weight"]),
-        ("IP-Adapter", ["ip_adapter.1.to_k_ip.weight"]),
+        ("SigLIP", ["vision_model.head.probe"]),
         ("language model", ["blk.0.attn_q.weight"]),
     ],
 )

@@ -1,18 +1,19 @@
-"""Stable Diffusion 1.x, 2.x and XL, with their ControlNets, LoRAs and textual inversions."""
+"""Stable Diffusion 1.x, 2.x and XL, with their ControlNets, IP-Adapters, LoRAs and textual inversions."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 from sdnet.families.interface import Family, ModelFiles
 from sdnet.families.kinds import Kind, kind_of, pipeline_class
+from sdnet.families.sd.ip_adapters import image_encoder_for
 from sdnet.families.sd.loading import load
 from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.synthetic import PUBLISHED, synthetic_model
 from sdnet.families.sd.versions import Version
 from sdnet.files.progress import Progress
-from sdnet.files.sources import Folder, Settings, Unsuitable, named_parts
+from sdnet.files.sources import Folder, Settings, Source, Unsuitable, named_parts
 
 
 class StableDiffusion(Family):
@@ -36,6 +37,9 @@ class StableDiffusion(Family):
 
     def load(self, files: ModelFiles, progress: Progress) -> SdModel:
         return load(files, progress)
+
+    def image_encoder_for(self, adapter: Source, offered: Sequence[Source]) -> Source | None:
+        return image_encoder_for(adapter, offered)
 
     def synthetic(self, name: str, quantise: str = "") -> SdModel:
         return synthetic_model(name, quantise)

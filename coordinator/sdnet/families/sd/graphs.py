@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from sdnet import networks
-from sdnet.families.interface import AUTOENCODER, DENOISER, TEXT_ENCODER
+from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER
 from sdnet.families.sd.controlnet import ControlNet, controlnet
-from sdnet.families.sd.unet import UNet, UNetConfig, unet
+from sdnet.families.sd.ip_adapter import IpAdapter, Projector, project, resample
+from sdnet.families.sd.unet import ImagePrompt, UNet, UNetConfig, unet
 from sdnet.networks import Clip, Taesd, Vae
+from sdnet.networks.clip_vision import ClipVision, clip_vision
 from sdnet_proto.graph import Builder, Graph, Value
 
 
@@ -14,6 +16,21 @@ def text_graph(net: Clip, chunks: int, clip_skip: int | None) -> Graph:
     b, config = Builder(TEXT_ENCODER), net.config
     hidden, pooled = networks.clip(b, net, b.input("tokens", (chunks, config.positions, 1, config.width)), clip_skip)
     return b.finish(hidden=hidden) if pooled is None else b.finish(hidden=hidden, pooled=pooled)
+
+
+def image_graph(net: ClipVision) -> Graph:
+    b, config = Builder(IMAGE_ENCODER), net.config
+    patches = b.input("patches", (1, config.tokens, 1, 3 * config.patch**2))
+    return b.finish(y=clip_vision(b, net, patches, b.input("positions", (1, config.tokens, 1, config.width))))
+
+
+def projector_graph(net: Projector, states: int) -> Graph:
+    """`states` counts the image encoder's tokens."""
+    b, config = Builder(IMAGE_ENCODER), net.config
+    if config.resampler is None:
+        return b.finish(y=project(b, net, b.input("features", (1, 1, 1, config.features))))
+    features = b.input("features", (1, states, 1, config.features))
+    return b.finish(y=resample(b, net, features, b.input("queries", (1, config.tokens, 1, config.resampler.width))))
 
 
 def encoder_graph(net: Vae | Taesd, rows: int, columns: int) -> Graph:
@@ -28,14 +45,28 @@ def decoder_graph(net: Vae | Taesd, rows: int, columns: int) -> Graph:
     return b.finish(y=networks.vae_decode(b, net, x) if isinstance(net, Vae) else networks.taesd_decode(b, net, x))
 
 
-def unet_graph(net: UNet, rows: int, columns: int, batch: int, tokens: int, controlled: bool) -> Graph:
+def unet_graph(
+    net: UNet,
+    rows: int,
+    columns: int,
+    batch: int,
+    tokens: int,
+    controlled: bool,
+    adapter: IpAdapter | None = None,
+    pictures: int = 0,
+) -> Graph:
     b = Builder(DENOISER)
 
     def residual(index: int, like: Value) -> Value:
         return b.input(_residual_name(index), like.shape, "late")
 
     inputs = _step_inputs(b, net.config, rows, columns, batch, tokens)
-    return b.finish(y=unet(b, net, *inputs, residual if controlled else None))
+    image = None
+    if adapter:
+        shape = (batch, pictures * adapter.projector.config.tokens, 1, net.config.text_width)
+        strength = b.input("image_strength", (1, 1, 1, 1), "job")
+        image = ImagePrompt(adapter.attention, b.input("image", shape, "job"), strength)
+    return b.finish(y=unet(b, net, *inputs, residual if controlled else None, image))
 
 
 def controlnet_graph(net: ControlNet, number: int, rows: int, columns: int, batch: int, tokens: int) -> Graph:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
+from PIL.Image import Image
 
 from sdnet.families.interface import (
     DENOISER,
@@ -22,13 +23,16 @@ from sdnet.families.interface import (
     controlnet_module,
 )
 from sdnet.families.loras import LoraReport
-from sdnet.families.sd import controlnets, embeddings, graphs, loras
+from sdnet.families.sd import controlnets, embeddings, graphs, ip_adapters, loras
 from sdnet.families.sd.chunks import parse_prompt
 from sdnet.families.sd.controlnet import ControlNet
 from sdnet.families.sd.embeddings import Embedding, Inversions
+from sdnet.families.sd.image_encoding import encode_pictures, image_runs
+from sdnet.families.sd.ip_adapter import IpAdapter
 from sdnet.families.sd.text_encoding import POSITIONS, ParsedPrompts, encode_prompts
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, Version
+from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name
 from sdnet.networks import Clip, Taesd, Vae
@@ -62,6 +66,7 @@ class SdModel(Model):
     betas: tuple[float, float] = BETAS
     native_size: int = 512  # the side of the pictures it was trained on, as far as its files say
     loras: tuple[LoraReport, ...] = ()
+    ip_adapter: IpAdapter | None = None
     unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
     learnt: _Learnt = field(default_factory=_Learnt)
 
@@ -109,25 +114,32 @@ class SdModel(Model):
             inversions = Inversions(prompts.embedding_folder, prompts.load_embedding or self.load_embedding)
         prompt = parse_prompt(prompts.prompt, inversions)
         negative = None if prompts.negative is None else parse_prompt(prompts.negative, inversions)
-        return ParsedPrompts(prompt, negative, prompts.clip_skip)
+        pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))
+        return ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength)
 
     def encoders(self, text: ParsedPrompts) -> list[Run]:
-        return [
+        runs = [
             Run(TEXT_ENCODER, Blueprint(graphs.text_graph, (net, text.batch * text.chunks, text.clip_skip)))
             for net in self.text_encoders
         ]
+        return runs + (image_runs(self._adapter, len(text.pictures), text.batch > 1) if text.pictures else [])
 
     def encode(self, text: ParsedPrompts, run: Runner) -> Arrays:
         def run_encoder(index: int, tokens: np.ndarray) -> Arrays:
             outputs = run(Phase(Stage.TEXT, (self.encoders(text)[index],)), {"tokens": tokens[:, :, None]})
             return {name: widened(values[:, :, 0]) for name, values in outputs.items()}
 
-        return encode_prompts(text, self.text_encoders, run_encoder)
+        encoded = dict(encode_prompts(text, self.text_encoders, run_encoder))
+        if text.pictures:
+            encoded["image"] = encode_pictures(self._adapter, text.pictures, text.batch > 1, run)
+            encoded["image_strength"] = np.full((1, 1, 1, 1), text.image_strength, np.float32)
+        return encoded
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
         inputs = {"text": encoded["text"][:, :, None], **{f"hint{i}": hint for i, hint in enumerate(canvas.hints)}}
         if "pooled" in encoded:
             inputs["added"] = self.unet.added_input(encoded["pooled"], canvas.height, canvas.width)
+        inputs |= {name: encoded[name] for name in ("image", "image_strength") if name in encoded}
         if canvas.inpaint is not None:
             inputs["inpaint"] = canvas.inpaint
         return inputs
@@ -138,7 +150,8 @@ class SdModel(Model):
             Run(controlnet_module(index), Blueprint(graphs.controlnet_graph, (net, index, *sizes)), feeds=DENOISER)
             for index, net in controlnets.items()
         ]
-        return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding)))), *feeding]
+        image = (self._adapter, len(text.pictures)) if text.pictures else ()
+        return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding), *image))), *feeding]
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
         sigma, _, strengths = moment
@@ -164,6 +177,18 @@ class SdModel(Model):
 
     def with_loras(self, given: Sequence[tuple[Name, float]], /, progress: Progress = silent) -> SdModel:
         return loras.with_loras(self, given, progress=progress)
+
+    def with_ip_adapter(self, adapter: Name, encoder: Name | None = None, progress: Progress = silent) -> SdModel:
+        return replace(self, ip_adapter=ip_adapters.load_ip_adapter(adapter, encoder, self, progress=progress))
+
+    def fit_image_prompt(self, picture: Image) -> Image:
+        return self._adapter.encoder.fit(picture)
+
+    @property
+    def _adapter(self) -> IpAdapter:
+        if self.ip_adapter is None:
+            raise ModelError("--ip-adapter-image needs --ip-adapter FILE")
+        return self.ip_adapter
 
     def load_controlnet(self, name: Name, progress: Progress = silent) -> ControlNet:
         return controlnets.load_controlnet(name, self, progress=progress)

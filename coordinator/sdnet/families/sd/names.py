@@ -11,7 +11,7 @@ from itertools import count
 
 from sdnet.families.binding import numbers_after, rename
 from sdnet.families.sd.unet import UNetConfig
-from sdnet.files.tensors import Tensors
+from sdnet.files.tensors import Tensors, under
 
 # From the names of the original latent diffusion code (LDM).
 _UNET_ENDS = {
@@ -45,6 +45,13 @@ _OPEN_CLIP_LAYER = {
     "mlp.c_fc": "mlp.fc1",
     "mlp.c_proj": "mlp.fc2",
 }
+_OPEN_CLIP_VISION = {
+    "class_embedding": "embeddings.class_embedding",
+    "conv1": "embeddings.patch_embedding",
+    "ln_pre": "pre_layrnorm",
+    "ln_post": "post_layernorm",
+}
+_CLASS_TOKEN = re.compile(r"(.*?)(embeddings\.)?class_embedding")
 _NUMBER = r"([0-9]{1,4})"
 _FUSED = re.compile(r"(.*\.self_attn\.)in_proj[._](weight|bias)")
 
@@ -142,4 +149,17 @@ def clip_tensors(tensors: Tensors) -> Tensors:
             renamed["text_projection.weight"] = tensor.transposed()
         else:
             renamed[name] = tensor
+    return renamed
+
+
+def clip_vision_tensors(tensors: Tensors) -> Tensors:
+    """Those of the image encoder alone, under whatever prefix it has. Empty if there is none."""
+    prefix = next((match[1] for name in tensors if (match := _CLASS_TOKEN.fullmatch(name))), None)
+    if prefix is None:
+        return {}
+    renamed = clip_tensors(_renamed(under(tensors, prefix), _OPEN_CLIP_VISION))
+    if matrix := renamed.pop("proj", None):  # to multiply by, not a linear layer
+        renamed["visual_projection.weight"] = matrix.transposed()
+    elif layer := tensors.get(prefix.removesuffix("vision_model.") + "visual_projection.weight"):
+        renamed["visual_projection.weight"] = layer
     return renamed

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from PIL.Image import Image
 
 from sdnet.families.sd.chunks import CHUNK_TOKENS, Prompt, Token
 from sdnet.networks import Clip
@@ -19,6 +20,8 @@ class ParsedPrompts(NamedTuple):
     prompt: Prompt
     negative: Prompt | None  # None without guidance
     clip_skip: int | None = None  # 1 is the last layer; None is the model's own
+    pictures: tuple[Image, ...] = ()  # for the IP-Adapter
+    image_strength: float = 1.0
 
     @property
     def batch(self) -> int:
@@ -37,7 +40,7 @@ def encode_prompts(
 
     `encode` is called once for each encoder, on (batch * chunks, 77, channels). It gives "hidden" and perhaps "pooled".
     """
-    prompt, negative, _ = parsed
+    prompt, negative = parsed.prompt, parsed.negative
     prompts, count = [negative, prompt] if negative else [prompt], parsed.chunks
     chunks = [chunk for each in prompts for chunk in each.chunks + ((),) * (count - len(each.chunks))]
     hidden, pooled = [], None

@@ -70,11 +70,20 @@ def sinusoid(values: Sequence[float], width: int) -> np.ndarray:
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
 
 
+class ImagePrompt(NamedTuple):
+    """An IP-Adapter's second cross-attention, which shares the queries of the text's."""
+
+    weights: Weights
+    tokens: Value  # (n, tokens, 1, text_width)
+    strength: Value  # (1, 1, 1, 1)
+
+
 class Conditioning(NamedTuple):
     """What every block is told."""
 
     time: Value
     text: Value
+    image: ImagePrompt | None = None
 
 
 def unet(
@@ -85,6 +94,7 @@ def unet(
     text: Value,
     added: Value | None = None,
     residual: Callable[[int, Value], Value] | None = None,
+    image: ImagePrompt | None = None,
 ) -> Value:
     """Predicts for each item of `text`, (n, tokens, 1, text_width). `latent` and `time` may be a batch of one.
 
@@ -92,7 +102,7 @@ def unet(
     for only where the up path needs it, so that the large ones have longest to arrive from another worker.
     """
     config, layers = net.config, Layers(b, net.weights)
-    told = Conditioning(embed_time(layers, config, time, added), text)
+    told = Conditioning(embed_time(layers, config, time, added), text, image)
 
     skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels), told)
     x = middle_block(layers, config, skips[-1], told)
@@ -156,23 +166,30 @@ def _stage(block: Layers, config: UNetConfig, level: Level, position: int, x: Va
     h = layers.linear("proj_in", layers.group_norm("norm", x, config.groups, 1e-6), level.channels)
     for index in range(level.depths[position]):
         block.builder.begin_block()
-        h = _transformer_block(layers / "transformer_blocks" / index, h, told.text, level.heads)
+        h = _transformer_block(layers / "transformer_blocks" / index, h, told, level.heads)
     x, h = layers.builder.same_batch(x, h)
     return layers.linear("proj_out", h, level.channels) + x
 
 
-def _transformer_block(layers: Layers, x: Value, text: Value, heads: int) -> Value:
+def _transformer_block(layers: Layers, x: Value, told: Conditioning, heads: int) -> Value:
     h = layers.layer_norm("norm1", x)
     x = _attend(layers / "attn1", h, h, heads, x)
-    x = _attend(layers / "attn2", layers.layer_norm("norm2", x), text, heads, x)
+    x = _attend(layers / "attn2", layers.layer_norm("norm2", x), told.text, heads, x, told.image)
     h = layers.builder.geglu(layers.linear("ff.net.0.proj", layers.layer_norm("norm3", x), 8 * x.shape.c))
     return layers.linear("ff.net.2", h, x.shape.c) + x
 
 
-def _attend(layers: Layers, x: Value, context: Value, heads: int, residual: Value) -> Value:
+def _attend(
+    layers: Layers, x: Value, context: Value, heads: int, residual: Value, image: ImagePrompt | None = None
+) -> Value:
     b, channels = layers.builder, x.shape.c
     q = layers.linear("to_q", x, channels, bias=False)
     k = layers.linear("to_k", context, channels, bias=False)
     v = layers.linear("to_v", context, channels, bias=False)
-    h, residual = b.same_batch(b.attention(q, k, v, heads), residual)
+    h = b.attention(q, k, v, heads)
+    if image:
+        adapter = Layers(b, image.weights, layers.prefix)
+        k, v = (adapter.linear(name, image.tokens, channels, bias=False) for name in ("to_k_ip", "to_v_ip"))
+        h = h + b.attention(q, k, b.scale(v, image.strength), heads)  # the values are scaled once a picture
+    h, residual = b.same_batch(h, residual)
     return layers.linear("to_out.0", h, channels) + residual

@@ -1,0 +1,169 @@
+"""Finds and reads the CLIP image encoder that an IP-Adapter needs."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from sdnet.families.binding import Binding, Part, bind_network
+from sdnet.families.kinds import Kind, expect
+from sdnet.families.sd import graphs, names
+from sdnet.families.sd.configs import HEAD_SIZE
+from sdnet.files.errors import ModelError
+from sdnet.files.hub import Reference
+from sdnet.files.progress import Progress, silent
+from sdnet.files.sources import Name, Settings, Source, open_part, read_settings
+from sdnet.networks.clip import POSITION_TABLE
+from sdnet.networks.clip_vision import CLASS_TOKEN, PATCH_FILTERS, PROJECTION, ClipVision, ClipVisionConfig
+from sdnet.networks.layers import Layers, Weights
+from sdnet_proto.graph import Builder
+
+log = logging.getLogger(__name__)
+
+FOLDER = "image_encoder"
+
+
+class Published(NamedTuple):
+    name: str
+    width: int
+    embedding: int
+    activation: str
+    folder: str = ""  # of h94/IP-Adapter, that has it as FOLDER
+    heads: int = 16
+
+
+_PUBLISHED = (
+    Published("ViT-L", 1024, 768, "quick_gelu"),
+    Published("ViT-H", 1280, 1024, "gelu", "models"),
+    Published("ViT-bigG", 1664, 1280, "gelu", "sdxl_models"),
+)
+_H94_FOLDERS = [each.folder for each in _PUBLISHED if each.folder]
+
+
+class Need(NamedTuple):
+    """What an adapter reads: the embedding of a picture, or else the states of the last layer but one."""
+
+    states: bool
+    width: int
+
+    @property
+    def published(self) -> Published | None:
+        return next(
+            (each for each in _PUBLISHED if self.width == (each.width if self.states else each.embedding)), None
+        )
+
+    def __str__(self) -> str:
+        what = f"{'states' if self.states else 'embeddings'} {self.width} wide"
+        return f"{what} ({self.published.name})" if self.published else what
+
+    def offered_by(self, encoder: Part) -> Need | None:
+        name = PATCH_FILTERS if self.states else PROJECTION
+        return Need(self.states, encoder.side(name)) if self.states or name in encoder else None
+
+    def is_met_by(self, source: Source) -> bool:
+        with suppress(ModelError):
+            return self.offered_by(_part(source)) == self
+        return False
+
+
+def open_encoder(name: Name | None, adapter: Source, need: Need, progress: Progress) -> Part:
+    """Without a `name`, it is looked for beside the adapter."""
+    source = _beside(adapter, need, progress) if name is None else _open(name, need, progress)
+    part = _part(source)
+    if (offered := need.offered_by(part)) != need:
+        has = f"gives {offered}" if offered else "was saved without the projection that gives them"
+        raise ModelError(f"{adapter.shown} reads {need}, but {part.shown} {has}; {_remedy(need)}")
+    return part
+
+
+def encoder_config(part: Part, need: Need) -> ClipVisionConfig:
+    """Weights tell neither the heads nor the activation, so without a configuration they are the published ones."""
+    width = part.side(PATCH_FILTERS)
+    unknown = Published("", width, 0, "quick_gelu", heads=max(1, width // HEAD_SIZE))
+    usual = next((each for each in _PUBLISHED if each.width == width), unknown)
+    activation = part.settings.get("hidden_act") or usual.activation
+    if activation not in ("gelu", "quick_gelu"):
+        raise part.bad_setting("hidden_act")
+    if not math.isclose(part.fraction("layer_norm_eps", 1e-5), 1e-5, rel_tol=1e-3):
+        raise part.bad_setting("layer_norm_eps")
+    return ClipVisionConfig(
+        width=width,
+        heads=part.whole("num_attention_heads", usual.heads),
+        layers=part.count("encoder.layers.") - need.states,
+        hidden=part.side("encoder.layers.0.mlp.fc1.weight"),
+        activation=activation,
+        patch=part.side(PATCH_FILTERS, 2),
+        grid=max(1, math.isqrt(part.side(POSITION_TABLE) - 1)),
+        projection=0 if need.states else need.width,
+    )
+
+
+def bind_encoder(part: Part, config: ClipVisionConfig) -> Binding:
+    def build(weights: Weights) -> None:
+        Layers(Builder(""), weights).weight(CLASS_TOKEN, config.width)
+        Layers(Builder(""), weights).weight(POSITION_TABLE, config.tokens, config.width)
+        graphs.image_graph(ClipVision(config, weights))
+
+    never_run = (f"encoder.layers.{config.layers}.", "post_layernorm.", PROJECTION, "embeddings.position_ids")
+    return bind_network(part, build, lambda name: name.startswith(never_run))
+
+
+def _open(name: Name, need: Need, progress: Progress) -> Source:
+    """h94/IP-Adapter, or a copy of it, holds two encoders."""
+    inside = f"{need.published.folder}/{FOLDER}" if need.published and need.published.folder else FOLDER
+    if os.path.isdir(folder := os.path.join(os.path.expanduser(name), inside)) and os.fspath(name):
+        name = folder
+    return open_part(name, "image encoder", f"{inside} {FOLDER}", progress)
+
+
+def _beside(adapter: Source, need: Need, progress: Progress) -> Source:
+    lacking = f"{adapter.shown} needs an image encoder that gives {need}"
+    reference = None if os.path.exists(os.path.expanduser(adapter.shown)) else Reference.parse(adapter.shown)
+    if reference:
+        repository, folder = adapter.shown.partition(":")[0], PurePosixPath(reference.file).parent
+        if folder.name in _H94_FOLDERS and need.published and need.published.folder:
+            folder = folder.with_name(need.published.folder)
+        try:
+            return open_part(repository, "image encoder", str(folder / FOLDER), progress)
+        except ModelError as problem:
+            raise ModelError(f"{lacking}, but {problem}; {_remedy(need)}") from None
+    for path in _neighbours(adapter.file.path.absolute().parent):
+        with suppress(ModelError):
+            if need.is_met_by(source := open_part(path, "image encoder", FOLDER, silent)):
+                log.info("using the image encoder %s; --clip_vision gives another", path)
+                return source
+    raise ModelError(f"{lacking}, and none lies beside it; {_remedy(need)}")
+
+
+def _neighbours(folder: Path) -> Iterator[Path]:
+    """In h94's layout most SDXL adapters need the encoder among those for SD 1.5. The last is ComfyUI's layout."""
+    yield folder / FOLDER
+    yield from (folder.parent / each / FOLDER for each in _H94_FOLDERS)
+    yield from sorted(folder.parent.glob("clip_vision/*"))
+
+
+def _remedy(need: Need) -> str:
+    if need.published and need.published.folder:
+        return f"give {need.published.name} with --clip_vision FILE, or fetch it with --clip_vision h94/IP-Adapter"
+    return "give the one that it was trained with as --clip_vision FILE"
+
+
+def _part(source: Source) -> Part:
+    """The file may hold a whole CLIP, with its text encoder."""
+    tensors = names.clip_vision_tensors(source.file.tensors)
+    if not tensors:
+        expect(source.shown, source.file, Kind.IMAGE_ENCODER)
+    return Part(f"the image encoder {source.shown}", tensors, _settings(source))
+
+
+def _settings(source: Source) -> Settings:
+    path, settings = source.file.path, source.settings
+    if not settings and path.name.startswith("model."):  # a checkpoint's name too, so `open_part` read nothing
+        settings = read_settings(path.with_name("config.json"))
+    inner = settings.get("vision_config")
+    return inner if isinstance(inner, dict) else settings
