@@ -14,17 +14,34 @@ class Noise:
 
     `rng` "cpu" follows `torch.randn(generator=torch.Generator().manual_seed(seed))`, and "cuda" follows A1111's
     NVIDIA-compatible source. Both are matched to the rounding of the logarithm and sine.
+
+    With a `subseed_strength`, the first latent is turned towards the first of `subseed`, as A1111's variations are.
     """
 
-    def __init__(self, seed: int, rng: str = "cpu") -> None:
+    def __init__(self, seed: int, rng: str = "cpu", subseed: int = 0, subseed_strength: float = 0.0) -> None:
         sources: dict[str, type[_Twister | _Philox]] = {"cpu": _Twister, "cuda": _Philox}
         self._draw = sources[rng](seed % 2**64).normals
+        self._variation = (Noise(subseed, rng), subseed_strength) if subseed_strength else None
 
     def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
         """`shape` has channels last, but is filled channel by channel, as torch lays a latent out."""
         batch, rows, columns, channels = shape
         values = self._draw(math.prod(shape)).reshape(batch, channels, rows, columns)
-        return np.ascontiguousarray(values.transpose(0, 2, 3, 1), np.float32)
+        values = values.transpose(0, 2, 3, 1)
+        if self._variation:
+            (other, strength), self._variation = self._variation, None
+            values = _slerp(values.astype(np.float32), other(shape), strength)
+        return np.ascontiguousarray(values, np.float32)
+
+
+def _slerp(start: np.ndarray, end: np.ndarray, share: float) -> np.ndarray:
+    """A1111 takes each column of each channel as one vector, and not the whole latent."""
+    start, end = start.astype(np.float64), end.astype(np.float64)
+    lengths = np.linalg.norm(start, axis=1, keepdims=True) * np.linalg.norm(end, axis=1, keepdims=True)
+    angle = np.arccos(((start * end).sum(axis=1, keepdims=True) / lengths).clip(-1, 1))
+    sine = np.sin(angle)
+    turned = np.sin((1 - share) * angle) * start + np.sin(share * angle) * end
+    return np.divide(turned, sine, out=start + (end - start) * share, where=sine > 1e-6)  # equal seeds have no angle
 
 
 class _Twister:

@@ -1,0 +1,167 @@
+"""Writes labels in any script. Pillow draws a text in one font, so a line is cut into runs of one font and direction."""
+
+from __future__ import annotations
+
+import bisect
+import itertools
+import unicodedata
+from functools import cache
+from typing import NamedTuple
+
+from PIL import ImageDraw, ImageFont
+
+from sdnet.pictures.fonts import SHIPPED, font, font_for
+
+_JOINERS = "\u200c\u200d"
+_MIRRORED = str.maketrans("()[]{}<>«»", ")(][}{><»«")
+_LONGEST = 600  # characters; no label has room for more
+
+
+class _Run(NamedTuple):
+    text: str
+    font: str
+    level: int  # odd runs from right to left
+
+
+def _is_mark(character: str) -> bool:
+    return unicodedata.category(character)[0] == "M" or character in _JOINERS
+
+
+def _clusters(text: str) -> list[str]:
+    """Each letter with the marks that belong to it."""
+    clusters: list[str] = []
+    for character in text:
+        if clusters and _is_mark(character):
+            clusters[-1] += character
+        else:
+            clusters.append(character)
+    return clusters
+
+
+def drawable(text: str) -> str:
+    """On one line, with the number of each character that no font has in place of a box."""
+
+    def one(character: str) -> str:
+        if character in _JOINERS:
+            return character
+        if unicodedata.category(character) == "Cf" or "\ufe00" <= character <= "\ufe0f":  # these have no shape
+            return ""
+        unprintable = unicodedata.category(character) in ("Cc", "Cs")
+        return f"[U+{ord(character):04X}]" if unprintable or not font_for(character) else character
+
+    return "".join(map(one, unicodedata.normalize("NFC", " ".join(text.split()))))
+
+
+def _levels(clusters: list[str]) -> list[int]:
+    """Unicode's bidirectional algorithm, without explicit embeddings or paired brackets."""
+    kinds = [unicodedata.bidirectional(cluster[0]).replace("AL", "R").replace("AN", "EN") for cluster in clusters]
+    base = strong = next((kind for kind in kinds if kind in ("L", "R")), "L")
+    sides: list[str | None] = []
+    for index, kind in enumerate(kinds):
+        if kind in ("CS", "ES") and kinds[index - 1 : index] == kinds[index + 1 : index + 2] == ["EN"]:
+            kind = kinds[index] = "EN"
+        strong = kind if kind in ("L", "R") else strong
+        sides.append(strong if kind in ("L", "R", "EN") else None)
+    levels = []
+    before = itertools.accumulate(sides, lambda last, side: side or last, initial=base)
+    after = list(itertools.accumulate(sides[::-1], lambda last, side: side or last, initial=base))[:0:-1]
+    for kind, side, left, right in zip(kinds, sides, before, after, strict=False):
+        side = side or (left if left == right else base)
+        levels.append((2 if kind == "EN" else 1) if side == "R" else 2 * (base == "R"))
+    return levels
+
+
+def _runs(line: str) -> list[_Run]:
+    """From left to right."""
+    if line.isascii():
+        return [_Run(line, SHIPPED, 0)]
+    clusters = _clusters(line)
+    fonts = (next((own for each in cluster if (own := _font(each)) != SHIPPED), SHIPPED) for cluster in clusters)
+    marked = zip(clusters, fonts, _levels(clusters), strict=True)
+    runs = [
+        _Run("".join(cluster for cluster, *_ in group), *key)
+        for key, group in itertools.groupby(marked, lambda each: each[1:])
+    ]
+    for level in (2, 1):
+        groups = [(turned, list(group)) for turned, group in itertools.groupby(runs, lambda run: run.level >= level)]  # noqa: B023
+        runs = [run for turned, group in groups for run in (group[::-1] if turned else group)]
+    return runs
+
+
+def _font(character: str) -> str:
+    return SHIPPED if character in _JOINERS else font_for(character) or SHIPPED
+
+
+@cache
+def _arabic_forms() -> dict[tuple[str, str], str]:
+    """By letter and by <initial>, <medial>, <final> or <isolated>."""
+    forms = {}
+    for form in map(chr, (*range(0xFB50, 0xFC00), *range(0xFE80, 0xFEFD))):
+        tag, *letters = unicodedata.decomposition(form).split() or [""]
+        forms["".join(chr(int(letter, 16)) for letter in letters), tag] = form
+    return forms
+
+
+def _unshaped(text: str) -> str:
+    """A right-to-left run for a Pillow without FriBiDi, which neither joins Arabic letters nor turns the line."""
+    forms, clusters = _arabic_forms(), _clusters(text)
+    letters = [cluster[0] for cluster in clusters]
+    links = [(one, "<initial>") in forms and (two, "<final>") in forms for one, two in itertools.pairwise(letters)]
+    tags = {(False, True): "<initial>", (True, True): "<medial>", (True, False): "<final>"}
+    shaped = [
+        forms.get((cluster[0], tags.get(linked, "")), cluster[0]) + cluster[1:]
+        for cluster, linked in zip(clusters, itertools.pairwise([False, *links, False]), strict=True)
+    ]
+    return "".join(shaped[::-1]).translate(_MIRRORED)
+
+
+class Lettering:
+    """`wrap` and `shortened` give the lines that `width` and `draw` take."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.line_height = size, round(size * 1.3)
+
+    def _pieces(self, line: str) -> list[tuple[str, ImageFont.FreeTypeFont, str | None]]:
+        pieces: list[tuple[str, ImageFont.FreeTypeFont, str | None]] = []
+        for text, path, level in _runs(line):
+            face = font(path, self.size)
+            if face.layout_engine == ImageFont.Layout.RAQM:
+                pieces.append((text, face, "rtl" if level % 2 else "ltr"))
+            else:
+                pieces.append((_unshaped(text) if level % 2 else text, face, None))
+        return pieces
+
+    def width(self, line: str) -> float:
+        return sum(face.getlength(text, direction=direction) for text, face, direction in self._pieces(line))
+
+    def draw(self, pen: ImageDraw.ImageDraw, left: float, top: float, line: str, colour: str) -> None:
+        for text, face, direction in self._pieces(line):
+            pen.text((left, top + self.size), text, colour, face, "ls", direction=direction)
+            left += face.getlength(text, direction=direction)
+
+    def _fitting(self, clusters: list[str], width: float, ending: str = "") -> int:
+        """How many of them fit."""
+        counts = range(1, min(len(clusters), int(4 * width / self.size) + 1) + 1)
+        return bisect.bisect_right(counts, width, key=lambda count: self.width("".join(clusters[:count]) + ending))
+
+    def wrap(self, text: str, width: float, most: int) -> list[str]:
+        """At most so many lines, broken between words where there are any."""
+        lines, rest = [], _clusters(drawable(text[:_LONGEST]))
+        while rest:
+            count = max(self._fitting(rest, width), 1)
+            if count < len(rest) and len(lines) == most - 1:
+                return [*lines, "".join(rest[: self._fitting(rest, width, "…")]).rstrip() + "…"]
+            if count < len(rest):
+                breaks = (at for at in range(count, count // 3, -1) if rest[at] == " " or rest[at - 1] in "-_/")
+                count = next(breaks, count)
+            lines.append("".join(rest[:count]).rstrip())
+            rest = rest[count + (rest[count : count + 1] == [" "]) :]
+        return lines
+
+    def shortened(self, text: str, width: float) -> str:
+        """One line, cut in the middle, since file names often differ only at their ends."""
+        clusters = _clusters(drawable(text[:_LONGEST]))
+        if self.width(line := "".join(clusters)) <= width:
+            return line
+        end = "…" + "".join(clusters[len(clusters) - self._fitting(clusters[::-1], width * 0.45) :])
+        return "".join(clusters[: self._fitting(clusters, width, end)]) + end
