@@ -36,6 +36,7 @@ class Encoder(NamedTuple):
 
 
 SMALL = Encoder()
+VIT_H, VIT_BIG_G = Encoder(1280, 1024, 32, 5120, 16, side=224), Encoder(1664, 1280, 48, 8192, 16, side=224)
 # The text's width, and those of the cross-attention layers in the files' order.
 UNETS = {
     "demo": (32, [48, 80, 80, 80, 48, 48, 96]),
@@ -107,3 +108,20 @@ def write_for_demo(folder, plus=False):
     """An adapter's file, and its encoder's folder `image_encoder` beside it."""
     adapter = write_adapter(Path(folder) / f"ip-adapter{'-plus' * plus}_demo.safetensors", "demo", plus)
     return adapter, write_encoder(Path(folder) / "image_encoder")
+
+
+def nested(path):
+    """An adapter's tensors as its .bin file holds them, and as diffusers takes them."""
+    from safetensors.torch import load_file
+
+    halves = {"image_proj": {}, "ip_adapter": {}}
+    for name, tensor in load_file(path).items():
+        half, _, rest = name.partition(".")
+        halves[half][rest] = tensor
+    return halves
+
+
+def their_processor(encoder=SMALL):
+    from transformers import CLIPImageProcessorPil
+
+    return CLIPImageProcessorPil(size=encoder.side, crop_size=encoder.side)

@@ -15,6 +15,7 @@ from sdnet_proto.graph import Builder, Value
 CLASS_TOKEN = "embeddings.class_embedding"
 PATCH_FILTERS = "embeddings.patch_embedding.weight"
 PROJECTION = "visual_projection.weight"
+MOST_ASPECT = 64  # a longer picture loses its ends first, since it would be huge when scaled whole
 # Of red, green and blue in CLIP's training pictures.
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 _DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
@@ -48,11 +49,9 @@ class ClipVision:
     def fit(self, picture: Image.Image) -> Image.Image:
         """As CLIP's processor does: the short side is scaled to the encoder's, and the middle square is kept."""
         side, short = self.config.side, min(picture.size)
-        scaled = np.array(picture.size) * side // short
-        corner = (scaled - side) // 2
-        # Only that square is resized, since a long thin picture would be huge when scaled whole.
-        (left, top), (right, bottom) = np.array([corner, corner + side]) * picture.size / scaled
-        return picture.convert("RGB").resize((side, side), Image.Resampling.BICUBIC, (left, top, right, bottom))
+        picture = _middle(picture, *(min(each, MOST_ASPECT * short) for each in picture.size)).convert("RGB")
+        scaled = picture.width * side // short, picture.height * side // short
+        return _middle(picture.resize(scaled, Image.Resampling.BICUBIC), side, side)
 
     def patches(self, picture: Image.Image | None) -> np.ndarray:
         """Of a fitted picture, after a blank one for the class token. None is a picture of the mean colour."""
@@ -68,6 +67,11 @@ class ClipVision:
         rows = evaluate(self.weights[POSITION_TABLE]).floats().copy()
         rows[0] += evaluate(self.weights[CLASS_TOKEN]).floats()
         return rows[None, :, None]
+
+
+def _middle(picture: Image.Image, width: int, height: int) -> Image.Image:
+    left, top = (picture.width - width) // 2, (picture.height - height) // 2
+    return picture.crop((left, top, left + width, top + height))
 
 
 def clip_vision(b: Builder, net: ClipVision, patches: Value, positions: Value) -> Value:

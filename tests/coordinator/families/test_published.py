@@ -14,13 +14,17 @@ from pathlib import Path
 import pytest
 import torch
 from diffusers import UNet2DConditionModel
+from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
-from sdnet.families import families, load_model
+from sdnet.families import ModelError, families, load_model
 from sdnet.families.sd import names
 from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.loras import with_loras
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.files import digests
+from sdnet.files.containers import open_tensors
+from sdnet.networks.clip_vision import ClipVisionConfig
+from support.ip_adapters import VIT_BIG_G, VIT_H, adapter_shapes
 
 UNET, VAE = "model.diffusion_model.", "first_stage_model."
 CLIP = "cond_stage_model.transformer.text_model."
@@ -87,6 +91,54 @@ def test_every_layer_of_diffusers_unet_is_loaded_and_takes_a_lora(tmp_path, name
         lora |= {f"{key}.lora_down.weight": (1, *shape[1:]), f"{key}.lora_up.weight": (shape[0], 1)}
     (report,) = with_loras(model, [(hollow(tmp_path / "lora", lora), 1)]).loras
     assert (report.applied, report.skipped) == (len(layers), ())
+
+
+@pytest.fixture(scope="module")
+def h94(tmp_path_factory):
+    """The two encoders where h94/IP-Adapter has them, without their configurations."""
+    root = tmp_path_factory.mktemp("h94")
+    for folder, encoder in {"models": VIT_H, "sdxl_models": VIT_BIG_G}.items():
+        with torch.device("meta"):
+            state = CLIPVisionModelWithProjection(CLIPVisionConfig(**encoder.settings)).state_dict()
+        (root / folder / "image_encoder").mkdir(parents=True)
+        hollow(root / folder / "image_encoder/model.safetensors", {k: v.shape for k, v in state.items()})
+    return root
+
+
+@pytest.mark.parametrize(
+    ("name", "folder", "resampler"),
+    [("sd15", "models", {"width": 768, "heads": 12}), ("sdxl", "sdxl_models", {"width": 1280, "heads": 20})],
+)
+def test_the_published_ip_adapters_find_their_layers_and_their_encoder(h94, caplog, name, folder, resampler):
+    with torch.device("meta"):
+        unet = UNet2DConditionModel(**DIFFUSERS_UNETS[name])
+    numbered = {number: key.removesuffix(".processor") for number, key in enumerate(unet.attn_processors)}
+    layers = {number: key for number, key in numbered.items() if key.endswith("attn2")}
+    widths, model = [unet.get_submodule(key).inner_dim for key in layers.values()], synthetic_model(name)
+    for plus, encoder, other in [
+        (False, VIT_H, "sdxl_models"),
+        (False, VIT_BIG_G, "models"),
+        (True, VIT_H, "sdxl_models"),
+    ]:
+        shapes = adapter_shapes(unet.config.cross_attention_dim, widths, plus, encoder, tokens=16, **resampler)
+        path = hollow(h94 / folder / f"{plus}{encoder.width}.safetensors", shapes)
+        adapter, tensors = model.with_ip_adapter(path).ip_adapter, open_tensors(path).tensors
+        assert {key: int(weight.digest, 16) for key, weight in adapter.attention.items()} == {
+            f"{key}.{role}.weight": tensors[f"ip_adapter.{number}.{role}.weight"].offset
+            for number, key in layers.items()
+            for role in ("to_k_ip", "to_v_ip")
+        }
+        assert adapter.encoder.config == ClipVisionConfig(
+            encoder.width, 16, encoder.layers - plus, encoder.hidden, "gelu", 14, 16, 0 if plus else encoder.embedding
+        )
+        config = adapter.projector.config
+        assert (config.tokens, plus and config.resampler.heads) == ((16, resampler["heads"]) if plus else (4, False))
+        assert model.with_ip_adapter(path, h94).ip_adapter.encoder.weights == adapter.encoder.weights
+        with pytest.raises(ModelError, match=r"reads .* \(ViT-\w+\), but .* gives .* \(ViT-\w+\); give ViT-"):
+            model.with_ip_adapter(path, h94 / other)
+    with pytest.raises(ModelError, match=f"is an IP-Adapter for {model.version}, but synthetic sd2 is SD 2.x"):
+        synthetic_model("sd2").with_ip_adapter(path)
+    assert not caplog.text
 
 
 def listed(**lists):

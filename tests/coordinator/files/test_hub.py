@@ -15,7 +15,7 @@ from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.loras import with_loras
 from sdnet.files import download, hub
 from sdnet.options import DEFAULT_MODEL
-from support import small_models, small_transformers
+from support import ip_adapters, small_models, small_transformers
 
 COMMIT = "ab" * 20
 UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
@@ -258,3 +258,24 @@ def test_a_reference_never_leaves_its_folder(ending):
         if reference := hub.Reference.parse(text):
             parts = "/".join(filter(None, vars(reference).values())).replace("\\", "/").split("/")
             assert not {"", ".", ".."} & set(parts)
+
+
+def test_an_ip_adapter_brings_the_encoder_that_it_needs(server, folder, tmp_path):
+    """As in h94/IP-Adapter, where the encoder beside an SDXL adapter for ViT-H is ViT-bigG."""
+    encoder, model = ip_adapters.SMALL._replace(embedding=ip_adapters.VIT_H.embedding), load_model(folder)
+    adapter, files = "sdxl_models/adapter_vit-h.safetensors", ("config.json", "model.safetensors")
+    server.files[adapter] = ip_adapters.write_adapter(tmp_path / "adapter", encoder=encoder).read_bytes()
+    with pytest.raises(
+        ModelError, match=r"needs an image encoder .* but owner/small has no file.*--clip_vision h94/IP-Adapter"
+    ):
+        model.with_ip_adapter(f"owner/small:{adapter}")
+
+    shutil.rmtree(tmp_path / "home")
+    for file in files:
+        server.files[f"models/image_encoder/{file}"] = (
+            ip_adapters.write_encoder(tmp_path, encoder) / file
+        ).read_bytes()
+        server.files[f"sdxl_models/image_encoder/{file}"] = b"no"
+    for named in (None, "owner/small", "owner/small:models/image_encoder/model.safetensors"):
+        assert model.with_ip_adapter(f"owner/small:{adapter}", named).ip_adapter.encoder.config.heads == encoder.heads
+    assert set(fetched(server)) == {adapter, *(f"models/image_encoder/{file}" for file in files)}

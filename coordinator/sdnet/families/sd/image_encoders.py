@@ -129,7 +129,7 @@ def _beside(adapter: Source, need: Need, progress: Progress) -> Source:
         if folder.name in _H94_FOLDERS and need.published and need.published.folder:
             folder = folder.with_name(need.published.folder)
         try:
-            return open_part(repository, "image encoder", str(folder / FOLDER), progress)
+            return open_part(f"{repository}:{folder / FOLDER}/model.safetensors", "image encoder", "", progress)
         except ModelError as problem:
             raise ModelError(f"{lacking}, but {problem}; {_remedy(need)}") from None
     for path in _neighbours(adapter.file.path.absolute().parent):
