@@ -6,11 +6,12 @@ import argparse
 import itertools
 import json
 import logging
+import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from os.path import expanduser
 from pathlib import Path
 
@@ -20,14 +21,16 @@ from sdnet.cli import flags
 from sdnet.cli.progress import LINE_SECONDS, shown_progress
 from sdnet.farm.batch import Listener, Tally, explained, run_batch
 from sdnet.farm.engine import Engine, LocalEngine
-from sdnet.farm.jobfile import BadRow, read_jobs
+from sdnet.farm.jobfile import BadRow, Job, read_jobs
 from sdnet.options import Options
 from sdnet.planning.reasons import format_seconds
+from sdnet.series import picture_count
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
 SOME_ROWS_FAILED = 1
+TERMINATED = 128 + signal.SIGTERM
 REPEATS_SHOWN = 20  # of one message in a row; the manifest has them all
 COUNT_AFTER_SECONDS = 2.0  # counting the rows would slow the first picture
 
@@ -41,6 +44,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the totals as JSON")
     flags.add_picture_flags(parser, prompt_argument=False)
     flags.add_cluster_flags(parser)
+
+
+def _pictures_of(row: Job | BadRow) -> int:
+    """A row that is refused counts as one."""
+    with suppress(SdnetError):
+        if isinstance(row, Job):
+            return picture_count(row.options)
+    return 1
 
 
 class _Progress(Listener):
@@ -61,7 +72,7 @@ class _Progress(Listener):
     def _count(self) -> None:
         with suppress(Exception):  # the run itself meets the same problem, and reports it
             rows = read_jobs(self._jobs, self._defaults)
-            self._total = sum(1 if isinstance(row, BadRow) else row.options.batch_count for row in rows)
+            self._total = sum(map(_pictures_of, rows))
 
     def progress(self, tally: Tally, activity: Callable[[], str]) -> None:
         done, now = tally.drawn + tally.kept + tally.failed, time.monotonic()
@@ -94,6 +105,23 @@ class _Progress(Listener):
             self._bar.close()
 
 
+def _terminate(*_: object) -> None:
+    raise SystemExit(TERMINATED)
+
+
+@contextmanager
+def _unwinding_on_sigterm() -> Iterator[None]:
+    """As on Ctrl-C, so that the manifest is written. Only the main thread may set a handler."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.signal(signal.SIGTERM, _terminate)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 def _open_engine(args: argparse.Namespace) -> Engine:
     settings = flags.cluster_settings(args)
     if args.engine == "local":
@@ -101,7 +129,8 @@ def _open_engine(args: argparse.Namespace) -> Engine:
     from sdnet.farm.ray_engine import RayEngine
 
     del settings["addresses"]
-    return RayEngine(args.ray_address, **settings)
+    with _unwinding_on_sigterm():  # Ray sets a handler of its own, which this takes away again
+        return RayEngine(args.ray_address, **settings)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -125,12 +154,12 @@ def _run(args: argparse.Namespace) -> int:
     if not first:
         raise SdnetError(f"{jobs} has no rows; write a prompt on each line")
 
-    with shown_progress():
+    with shown_progress(), _unwinding_on_sigterm():
         progress = _Progress(jobs, defaults)
         try:
             tally = run_batch(itertools.chain(first, rows), folder, lambda: _open_engine(args), progress)
             progress.progress(tally, str)
-        except KeyboardInterrupt:
+        except (KeyboardInterrupt, SystemExit):
             log.info("the finished pictures are kept, and the same command draws the rest")
             raise
         finally:

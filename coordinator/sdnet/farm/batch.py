@@ -3,40 +3,35 @@
 from __future__ import annotations
 
 import errno
-import hashlib
-import json
 import logging
-import os
 import queue
-import re
 import secrets
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from sdnet.cluster import NoWorker
 from sdnet.families import ModelError
 from sdnet.farm import jobfile
 from sdnet.farm.engine import Drawn, Engine
-from sdnet.farm.journal import Claim, Journal, JournalError
+from sdnet.farm.journal import Claim, Journal, JournalError, Request
+from sdnet.farm.manifest import listed_before, write_manifest
 from sdnet.farm.ownership import is_copy_of
-from sdnet.farm.sheet import write_contact_sheets, write_manifest
+from sdnet.farm.requests import Rows
+from sdnet.farm.sheet import earlier_sheets, write_contact_sheets
 from sdnet.options import Options
+from sdnet.pictures import encode_picture, read_picture
 from sdnet.pictures.writing import write_if_absent
 from sdnet.remote import WorkerUnreachable
+from sdnet.series import Series
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import write_atomically
 
 TICK_SECONDS = 0.25
-_SLUG_BYTES = 60
-# These say where and how a picture is computed, not what it shows. Changing them draws nothing again.
-_INCIDENTAL = ("place", "split", "failover", "output", "batch-count", "conv-direct", "flash-attn")
-_INPUT_PICTURES = ("ref-image", "init-img", "mask", "control-image")
 _BAD_NAME = (errno.ENAMETOOLONG, errno.EINVAL, errno.EILSEQ)  # the disk refuses this name, and would take another
 log = logging.getLogger(__name__)
 
@@ -60,45 +55,15 @@ class Listener:
         """A row, or one picture of it, cannot be drawn. The rest go on."""
 
 
-@lru_cache(256)
-def _file_digest(path: str, _size: int, _modified: int) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+@dataclass
+class _Grid:
+    """That of a row with `vary`. It is made when the last of its pictures is there."""
 
-
-def _contents(value: Any) -> Any:
-    """An input picture counts by what it holds: editing it draws again, and moving it does not."""
-    if isinstance(value, list):
-        return [_contents(each) for each in value]
-    with suppress(OSError, ValueError):  # the pipeline will say what is wrong with it
-        if os.path.isfile(value):
-            status = os.stat(value)
-            return _file_digest(os.fspath(value), status.st_size, status.st_mtime_ns)
-    return value
-
-
-def request_key(options: Options, output: str | None) -> str:
-    given = {flag: value for flag, value in options.to_dict().items() if flag not in _INCIDENTAL}
-    given |= {flag: _contents(given[flag]) for flag in _INPUT_PICTURES if flag in given}
-    return hashlib.sha256(json.dumps([given, output], sort_keys=True, default=str).encode()).hexdigest()[:32]
-
-
-def _slug(prompt: str) -> str:
-    words = "-".join(re.findall(r"[^\W_]+", prompt[:200].lower()))
-    return words.encode()[:_SLUG_BYTES].decode(errors="ignore").rstrip("-")
-
-
-def _pictures(job: jobfile.Job) -> Iterator[tuple[Options, str | None]]:
-    """A row with a batch count is that many pictures, which may go to different workers."""
-    options, count = job.options, job.options.batch_count
-    stem = re.sub(r"\.(png|jpe?g|webp)$", "", job.output, flags=re.IGNORECASE) if job.output else None
-    if stem and stem.lower().startswith("contact-sheet"):
-        stem = f"picture-{stem}"
-    for index in range(count):
-        seed = options.seed + index if options.seed >= 0 else -1
-        same = count == 1 and seed == options.seed and options.output is None
-        one = options if same else replace(options, seed=seed, batch_count=1, output=None)
-        yield one, f"{stem}_{index + 1}" if stem and index else stem
+    line: int
+    series: Series
+    files: dict[int, Path | None] = field(default_factory=dict)  # by claim, in order; None for one that failed
+    waiting: int = 0
+    claim: Claim | None = None  # made after those of its pictures
 
 
 def explained(error: BaseException) -> str:
@@ -129,6 +94,8 @@ class _Batch:
         self._outcomes: queue.SimpleQueue[tuple[int, Claim, Drawn | BaseException, bool]] = queue.SimpleQueue()
         self._unfinished = 0
         self._told = 0.0
+        self._rows = Rows(journal)
+        self._grids: dict[int, _Grid] = {}  # by the claims that they wait for
         self._bad_models: dict[tuple[object, ...], str] = {}
 
     def run(self, rows: Iterable[jobfile.Job | jobfile.BadRow]) -> None:
@@ -157,25 +124,44 @@ class _Batch:
             if row is None:
                 return None
             if isinstance(row, jobfile.BadRow):
-                self._journal.refused(row.line, row.message)
-                self._fail(row.line, row.message)
-                continue
-            for options, stem in _pictures(row):
-                self._collect(wait=False)
-                while self._engine and self._unfinished >= self._engine.capacity:
-                    self._collect(wait=True)
-                self._begin(row.line, options, stem)
+                self._refuse(row.line, row.message)
+            else:
+                self._begin_row(row)
 
-    def _begin(self, line: int, options: Options, stem: str | None) -> None:
-        seed = options.seed if options.seed >= 0 else secrets.randbits(32)
-        prompt = options.prompt.encode(errors="replace").decode()
-        key = request_key(options, stem)
-        claim = self._journal.claim(line, prompt, key, seed, stem or _slug(prompt), numbered=not stem)
+    def _begin_row(self, job: jobfile.Job) -> None:
+        try:
+            row = self._rows.read(job)
+        except JournalError:
+            raise
+        except Exception as error:
+            self._refuse(job.line, explained(error))
+            return
+        grid = _Grid(job.line, row.series) if row.series else None
+        for options, request in row.pictures:
+            self._collect(wait=False)
+            while self._engine and self._unfinished >= self._engine.capacity:
+                self._collect(wait=True)
+            self._begin(options, request, grid)
+        if grid and row.grid:
+            grid.claim = self._journal.claim(row.grid, 0)
+            self._write_grid(grid)
+
+    def _begin(self, options: Options, request: Request, grid: _Grid | None) -> None:
+        line = request.line
+        claim = self._journal.claim(request, options.seed if options.seed >= 0 else secrets.randbits(32))
+        if grid:
+            self._grids[claim.row], grid.files[claim.row] = grid, None
+            grid.waiting += 1
         if claim.finished:
             self.tally.kept += 1
+            self._settle(claim, claim.path)
             return
         # Looking for a model that is not there can take seconds, and ten thousand rows may name it.
-        files = (*options.model_files, options.lora, *(unit.model for unit in options.controls))
+        files = (
+            *(options.mode, *options.model_files, options.lora, *(unit.model for unit in options.controls)),
+            *(options.ip_adapter, options.clip_vision),
+            *(options.upscale_model, options.hires and options.hires_upscaler, options.upscalers_dir),
+        )
         problem = self._bad_models.get(files)
         if problem is None:
             self._engine = self._engine or self._open_engine()
@@ -194,6 +180,7 @@ class _Batch:
                 return
         self._journal.failed(claim, problem)
         self._fail(line, problem)
+        self._settle(claim, None)
 
     def _save(self, line: int, claim: Claim, future: Future[Drawn]) -> None:
         """On the engine's thread, so that a finished picture reaches the disk even while this one reads a model."""
@@ -217,19 +204,53 @@ class _Batch:
             except Exception as error:
                 self._journal.failed(claim, problem := explained(error))
                 self._fail(line, problem)
+                self._settle(claim, None)
         if time.monotonic() - self._told >= TICK_SECONDS:
             self._told = time.monotonic()
             self._listener.progress(self.tally, self._engine.activity if self._engine else str)
 
-    def _finish(self, claim: Claim, drawn: Drawn, written: bool) -> None:
+    def _record(self, claim: Claim, drawn: Drawn, written: bool) -> Path:
         while not written:
             log.warning("%s was not drawn by this farm, so it is kept", claim.path)
             claim = self._journal.renamed(claim)
             written = _write(claim.path, drawn.png)
         self._journal.finished(claim, drawn.workers, drawn.seconds)
+        return claim.path
+
+    def _finish(self, claim: Claim, drawn: Drawn, written: bool) -> None:
+        path = self._record(claim, drawn, written)
         self.tally.drawn += 1
         for name in drawn.workers:
             self.tally.by_worker[name] = self.tally.by_worker.get(name, 0) + 1
+        self._settle(claim, path)
+
+    def _settle(self, claim: Claim, file: Path | None) -> None:
+        if grid := self._grids.pop(claim.row, None):
+            grid.files[claim.row] = file
+            grid.waiting -= 1
+            self._write_grid(grid)
+
+    def _write_grid(self, grid: _Grid) -> None:
+        if grid.waiting or not grid.claim or grid.claim.finished:
+            return
+        if len(files := [file for file in grid.files.values() if file]) < len(grid.files):
+            log.warning("line %d gets its grid once all its pictures can be drawn", grid.line)
+            self._journal.failed(grid.claim, None)
+            return
+        try:
+            picture = grid.series.grid(map(read_picture, files))
+            assert picture is not None
+            drawn = Drawn(encode_picture(picture), (), 0.0)
+            self._record(grid.claim, drawn, _write(grid.claim.path, drawn.png))
+        except JournalError:
+            raise
+        except Exception as error:
+            self._journal.failed(grid.claim, None)
+            self._refuse(grid.line, f"its grid cannot be made: {explained(error)}")
+
+    def _refuse(self, line: int, message: str) -> None:
+        self._journal.refused(line, message)
+        self._fail(line, message)
 
     def _fail(self, line: int, message: str) -> None:
         self.tally.failed += 1
@@ -249,17 +270,38 @@ def run_batch(
     open_engine: Callable[[], Engine],
     listener: Listener | None = None,
 ) -> Tally:
-    """The engine is opened only if there is something to draw. A run that is stopped writes no manifest."""
+    """The engine is opened only if there is something to draw. A run that is stopped lists what there is."""
     with Journal(folder) as journal:
         batch = _Batch(journal, open_engine, listener or Listener())
-        batch.run(rows)
-        if batch.tally.drawn or batch.tally.kept:  # so that a mistyped flag does not wipe an earlier run's
+        try:
+            batch.run(rows)
+        except BaseException:
             try:
-                write_contact_sheets(folder, journal.entries())
-                batch.tally.manifest = write_manifest(folder, journal.entries())
-            except OSError as error:
-                raise JournalError(
-                    f"the pictures are in {folder}, but the manifest and contact sheets cannot be written there: "
-                    f"{error.strerror}. The same command writes them"
-                ) from error
+                if _write_lists(journal, batch.tally, unfinished=True):
+                    log.info("%s lists the pictures so far", batch.tally.manifest)
+            except Exception as error:  # what stopped the run matters more
+                log.warning("%s", explained(error))
+            raise
+        if batch.tally.drawn or batch.tally.kept:
+            journal.ended()
+        _write_lists(journal, batch.tally, unfinished=False)
         return batch.tally
+
+
+def _write_lists(journal: Journal, tally: Tally, *, unfinished: bool) -> bool:
+    if not (tally.drawn or tally.kept):  # so that a mistyped flag does not wipe an earlier run's
+        return False
+    folder = journal.folder
+    try:
+        sheets = earlier_sheets(folder)
+        if unfinished:
+            journal.carry_over(listed_before(folder))
+        # The manifest is quick, and a process that is told to stop may soon be killed.
+        tally.manifest = write_manifest(folder, journal.entries(), unfinished=unfinished)
+        write_contact_sheets(folder, journal.entries(), sheets)
+    except OSError as error:
+        raise JournalError(
+            f"the pictures are in {folder}, but the manifest and contact sheets cannot be written there: "
+            f"{error.strerror}. The same command writes them"
+        ) from error
+    return True

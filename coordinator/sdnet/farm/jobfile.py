@@ -15,12 +15,17 @@ from typing import Any
 
 from sdnet.farm.jobfile_lines import MAX_LINE, Line, read_lines
 from sdnet.farm.jobfile_table import Row, bare_column, find_header, is_note, option_for, table_rows
-from sdnet.options import MODEL_FILES, OptionError, Options
+from sdnet.options import MODEL_FILES, UPSCALE, UPSCALERS, OptionError, Options
+from sdnet.series.axes import with_paths
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
 _HEAD_LINES = 20  # how far down the header may stand, not counting blank lines
-_PATH_OPTIONS = (*MODEL_FILES, "lora_model_dir", "embd_dir", "init_img", "mask")
+_PATH_OPTIONS = (
+    *(*MODEL_FILES, "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler", "init_img", "mask"),
+    *("lora_model_dir", "embd_dir", "upscalers_dir", "wildcards_dir"),
+)
+_PICTURE_LISTS = ("ref_image", "ip_adapter_image")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _NOTHING = re.compile(r"\s*(#|//|$)")
 _WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')  # shlex takes quadratic time on a long word
@@ -32,6 +37,7 @@ class Job:
     line: int
     options: Options
     output: str | None = None  # a plain file name, if the row chose one
+    wildcards: Path | None = None  # the folder of that name beside the job file, if there is one
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,14 @@ def read_jobs(path: str | os.PathLike[str], defaults: Options) -> Iterator[Job |
     """Each row over `defaults`, in order. A problem with the whole file raises SdnetError."""
     path = Path(os.path.expanduser(path))
     named: dict[str, int] = {}
-    line = 0
+    line, folder = 0, path.absolute().parent
+    wildcards = folder / "wildcards" if os.path.isdir(folder / "wildcards") else None
     for line, given in _rows(path):
         if isinstance(given, str):
             yield BadRow(line, given)
             continue
         try:
-            job = _job(line, given, defaults, path.absolute().parent)
+            job = _job(line, given, defaults, folder, wildcards)
         except OptionError as problem:
             yield BadRow(line, str(problem))
             continue
@@ -162,13 +169,14 @@ def _json_document_rows(lines: Iterable[Line], path: Path) -> Iterator[Row]:
         yield number, _json_item(item)
 
 
-def _job(line: int, row: dict[str, object], defaults: Options, folder: Path) -> Job:
+def _job(line: int, row: dict[str, object], defaults: Options, folder: Path, wildcards: Path | None) -> Job:
     given = {option_for(key): value for key, value in row.items()}
     output = _output_name(given.pop("output", None))
     options = defaults.updated(given)
-    if not ("prompt" in given or options.prompt or options.init_img or options.controls or options.ref_image):
+    pictures = options.init_img or options.controls or options.ref_image or options.ip_adapter_image
+    if not ("prompt" in given or options.prompt or pictures or options.vary or options.mode == UPSCALE):
         raise OptionError("has no prompt; fill it in, or give a default with --prompt")
-    return Job(line, _with_paths_from(folder, options, given), output)
+    return Job(line, _with_paths_from(folder, options, given), output, wildcards)
 
 
 def _output_name(value: object) -> str | None:
@@ -189,7 +197,7 @@ def _with_paths_from(folder: Path, options: Options, given: dict[str, object]) -
     """A row's paths are relative to the job file. A name that is not there is left alone: it may be a hub id."""
 
     def found(name: Any) -> Any:
-        if not isinstance(name, str) or name == "demo":
+        if not isinstance(name, str) or name in ("demo", *UPSCALERS):
             return name
         beside = (folder / spelling for spelling in (name, name.replace("\\", "/")))
         path = next((str(path) for path in beside if os.path.exists(path)), name)
@@ -198,8 +206,9 @@ def _with_paths_from(folder: Path, options: Options, given: dict[str, object]) -
         return path
 
     changes = {name: found(getattr(options, name)) for name in _PATH_OPTIONS if name in given}
-    if "ref_image" in given:
-        changes["ref_image"] = list(map(found, options.ref_image))
+    changes |= {name: list(map(found, getattr(options, name))) for name in _PICTURE_LISTS if name in given}
+    if "vary" in given:
+        changes["vary"] = [with_paths(axis, found) for axis in options.vary]
     if "lora" in given:
         changes["lora"] = [replace(lora, path=found(lora.path)) for lora in options.lora]
     for flag, part in (("control_net", "model"), ("control_image", "image")):

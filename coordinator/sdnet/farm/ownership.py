@@ -28,12 +28,12 @@ def head(path: Path, size: int = _HEAD_BYTES) -> bytes:
     return b""
 
 
-def own_name(path: Path, is_ours: Callable[[Path], bool]) -> Path:
+def own_name(path: Path, is_ours: Callable[[Path], bool], *, quietly: bool = False) -> Path:
     """The first of NAME, sdnet-NAME, sdnet-2-NAME and so on that is free or holds what an earlier run wrote there."""
     prefixes = itertools.chain(("", "sdnet-"), (f"sdnet-{number}-" for number in itertools.count(2)))
     names = (path.with_name(prefix + path.name) for prefix in prefixes)
     chosen = next(name for name in names if not os.path.lexists(name) or is_ours(name))
-    if chosen != path and not chosen.exists():
+    if chosen != path and not chosen.exists() and not quietly:
         log.warning("%s was not made by sdnet, so it is kept, and the farm writes %s", path, chosen.name)
     return chosen
 

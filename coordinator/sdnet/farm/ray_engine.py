@@ -22,7 +22,7 @@ from unittest import mock
 
 from sdnet.cluster import NoWorker
 from sdnet.farm.engine import Drawn
-from sdnet.options import MODEL_FILES, Options
+from sdnet.options import MODEL_FILES, UPSCALERS, Options
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import SdnetError
@@ -31,7 +31,8 @@ log = logging.getLogger(__name__)
 
 RETRIES = 5
 _SURVEY_SECONDS = 2.0
-_MODEL_FILES = (*MODEL_FILES, "lora_model_dir", "embd_dir")
+_MODEL_FILES = (*MODEL_FILES, "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler")
+_MODEL_FOLDERS = ("lora_model_dir", "embd_dir", "upscalers_dir")
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
 
 
@@ -82,7 +83,7 @@ def _portable(options: Options) -> Options:
     """Input pictures travel with the job. Models are too large to, so each node reads them at the same full path."""
 
     def full(name: Any) -> Any:
-        return os.path.abspath(name) if name not in (None, "demo") and os.path.exists(name) else name
+        return os.path.abspath(name) if name not in (None, "demo", *UPSCALERS) and os.path.exists(name) else name
 
     def content(picture: Any) -> Any:
         try:
@@ -92,12 +93,13 @@ def _portable(options: Options) -> Options:
 
     return replace(
         options,
-        **{name: full(getattr(options, name)) for name in _MODEL_FILES},
+        **{name: full(getattr(options, name)) for name in (*_MODEL_FILES, *_MODEL_FOLDERS)},
         lora=tuple(replace(lora, path=full(lora.path)) for lora in options.lora),
         controls=tuple(replace(unit, model=full(unit.model), image=content(unit.image)) for unit in options.controls),
         init_img=content(options.init_img),
         mask=content(options.mask),
         ref_image=tuple(map(content, options.ref_image)),
+        ip_adapter_image=tuple(map(content, options.ip_adapter_image)),
     )
 
 

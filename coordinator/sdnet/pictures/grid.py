@@ -15,7 +15,7 @@ MAX_SIDE, MAX_PIXELS = 8192, 4096 * 4096
 LONGEST_ROW = 6  # a single axis with more values is wrapped
 _NARROWEST = 128  # a cell keeps room for its label, however small the pictures
 _LINES = 4  # of one label
-_PAPER, _INK, _FAINT, _EMPTY = "#ffffff", "#18181b", "#71717a", "#f1f1f3"
+_PAPER, _INK, _BAND = "#ffffff", "#18181b", "#e9e9ed"
 
 Size = tuple[int, int]
 
@@ -26,7 +26,7 @@ class _Layout:
     def __init__(self, headings: Sequence[Sequence[str]], largest: Size, scale: float) -> None:
         if len(headings) == 1 and len(headings[0]) > LONGEST_ROW:
             headings = [[""], [""], *headings]
-        columns, rows, *others = *headings, *[[""]] * (len(headings) == 1)
+        columns, rows, *others = headings if len(headings) > 1 else [*headings, [""]]
         titles = ["\n".join(each[::-1]) for each in itertools.product(*others[::-1])]
         width = max(round(max(largest[0], _NARROWEST) * scale), 1)
         self.cell = width, max(round(largest[1] * scale), 1)
@@ -42,7 +42,7 @@ class _Layout:
         inner = len(columns) * self.step[0] - self.gap
         self.titles = [self._lines(text, inner, _LINES) for text in titles]
         self.title_height, heading_height = (max(map(len, each)) * line for each in (self.titles, self.columns))
-        self.top = self.title_height + heading_height + self.gap
+        self.top = self.title_height + heading_height + self.gap * (2 if self.title_height and heading_height else 1)
         self.panel = self.left + inner + self.margin, self.top + len(rows) * self.step[1] - self.gap + self.margin
         self.across = min(range(1, len(titles) + 1), key=self._awkwardness)
         self.size = self._size(self.across)
@@ -67,15 +67,17 @@ class _Layout:
         (left, top), (row, column) = self.corner(panel), divmod(within, len(self.columns))
         return left + self.left + column * self.step[0], top + self.top + row * self.step[1]
 
-    def centre(self, pen: ImageDraw.ImageDraw, lines: Sequence[str], x: float, y: float, colour: str = _INK) -> None:
+    def centre(self, pen: ImageDraw.ImageDraw, lines: Sequence[str], x: float, y: float) -> None:
         """Write lines around a point."""
         for number, line in enumerate(lines):
             top = y + (number - len(lines) / 2) * self.font.line_height
-            self.font.draw(pen, x - self.font.width(line) / 2, top, line, colour)
+            self.font.draw(pen, x - self.font.width(line) / 2, top, line, _INK)
 
     def label(self, pen: ImageDraw.ImageDraw) -> None:
         for panel, title in enumerate(self.titles):
             (left, top), first = self.corner(panel), panel * len(self.columns) * len(self.rows)
+            if title and self.columns[0]:  # a band shows how far the title holds
+                pen.rectangle((left, top, left + self.panel[0] - self.margin - 1, top + self.title_height), _BAND)
             self.centre(pen, title, left + (self.left + self.panel[0] - self.margin) / 2, top + self.title_height / 2)
             for column, lines in enumerate(self.columns):
                 x, y = self.place(first + column)
@@ -90,17 +92,17 @@ def _scaled(picture: Image.Image, size: Size, scale: float) -> Image.Image:
     return picture.resize(wanted, Image.Resampling.LANCZOS, reducing_gap=3)
 
 
-def labelled_grid(images: Iterable[Image.Image | None], headings: Sequence[Sequence[str]]) -> Image.Image:
+def labelled_grid(images: Iterable[Image.Image], headings: Sequence[Sequence[str]]) -> Image.Image:
     """`headings` are those of the columns, of the rows, and of any further axes, which make panels.
 
     The pictures come in reading order, one at a time, and all are scaled alike so that their sizes can be compared.
     """
     count = math.prod(map(len, headings))
-    kept: list[tuple[Image.Image, Size] | None] = []
-    for image in itertools.islice(images, count):
-        share = math.sqrt(MAX_PIXELS / count / (image.width * image.height)) if image else 0
-        kept.append(image and (_scaled(flattened(image), image.size, min(share, 1)), image.size))
-    sizes = [each[1] for each in kept if each] or [(_NARROWEST, _NARROWEST)]
+    kept, sizes = [], []
+    for image in images:
+        share = math.sqrt(MAX_PIXELS / count / (image.width * image.height))
+        kept.append(_scaled(flattened(image), image.size, min(share, 1)))
+        sizes.append(image.size)
     largest, scale = (max(width for width, _ in sizes), max(height for _, height in sizes)), 1.0
     while True:
         layout = _Layout(headings, largest, scale)
@@ -112,12 +114,7 @@ def labelled_grid(images: Iterable[Image.Image | None], headings: Sequence[Seque
     grid = Image.new("RGB", layout.size, _PAPER)
     pen, (width, height) = ImageDraw.Draw(grid), layout.cell
     layout.label(pen)
-    for index, each in itertools.zip_longest(range(count), kept):
-        left, top = layout.place(index)
-        if each:
-            small = _scaled(*each, scale)
-            grid.paste(small, (left + (width - small.width) // 2, top + (height - small.height) // 2))
-        else:
-            pen.rectangle((left, top, left + width - 1, top + height - 1), _EMPTY)
-            layout.centre(pen, ["not drawn"], left + width / 2, top + height / 2, _FAINT)
+    for index, image, size in zip(range(count), kept, sizes, strict=True):
+        (left, top), small = layout.place(index), _scaled(image, size, scale)
+        grid.paste(small, (left + (width - small.width) // 2, top + (height - small.height) // 2))
     return grid if room >= 1 else _scaled(grid, grid.size, room * 0.999)  # the labels alone were too large

@@ -1,9 +1,11 @@
-"""Writes labels in any script. Pillow draws a text in one font, so a line is cut into runs of one font and direction."""
+"""Writes labels in any script. A line is cut into runs of one font and direction, which is what Pillow draws."""
 
 from __future__ import annotations
 
 import bisect
 import itertools
+import logging
+import re
 import unicodedata
 from functools import cache
 from typing import NamedTuple
@@ -12,6 +14,11 @@ from PIL import ImageDraw, ImageFont
 
 from sdnet.pictures.fonts import SHIPPED, font, font_for
 
+log = logging.getLogger(__name__)
+
+_CONJUNCTS = re.compile(
+    "[\u0900-\u0dff\u0f00-\u109f\u1780-\u17ff]"
+)  # the scripts of India, Tibet, Myanmar and Cambodia
 _JOINERS = "\u200c\u200d"
 _MIRRORED = str.maketrans("()[]{}<>«»", ")(][}{><»«")
 _LONGEST = 600  # characters; no label has room for more
@@ -82,10 +89,12 @@ def _runs(line: str) -> list[_Run]:
         _Run("".join(cluster for cluster, *_ in group), *key)
         for key, group in itertools.groupby(marked, lambda each: each[1:])
     ]
-    for level in (2, 1):
-        groups = [(turned, list(group)) for turned, group in itertools.groupby(runs, lambda run: run.level >= level)]  # noqa: B023
-        runs = [run for turned, group in groups for run in (group[::-1] if turned else group)]
-    return runs
+    return _turned(_turned(runs, 2), 1)
+
+
+def _turned(runs: list[_Run], level: int) -> list[_Run]:
+    groups = itertools.groupby(runs, lambda run: run.level >= level)
+    return [run for deep, group in groups for run in list(group)[:: -1 if deep else 1]]
 
 
 def _font(character: str) -> str:
@@ -115,6 +124,11 @@ def _unshaped(text: str) -> str:
     return "".join(shaped[::-1]).translate(_MIRRORED)
 
 
+@cache
+def _warn_of_shaping() -> None:
+    log.warning("Pillow finds no FriBiDi library, so labels in Indic scripts have their signs unjoined; install it")
+
+
 class Lettering:
     """`wrap` and `shortened` give the lines that `width` and `draw` take."""
 
@@ -128,6 +142,8 @@ class Lettering:
             if face.layout_engine == ImageFont.Layout.RAQM:
                 pieces.append((text, face, "rtl" if level % 2 else "ltr"))
             else:
+                if _CONJUNCTS.search(text):
+                    _warn_of_shaping()
                 pieces.append((_unshaped(text) if level % 2 else text, face, None))
         return pieces
 
@@ -146,7 +162,8 @@ class Lettering:
 
     def wrap(self, text: str, width: float, most: int) -> list[str]:
         """At most so many lines, broken between words where there are any."""
-        lines, rest = [], _clusters(drawable(text[:_LONGEST]))
+        lines: list[str] = []
+        rest = _clusters(drawable(text[:_LONGEST]))
         while rest:
             count = max(self._fitting(rest, width), 1)
             if count < len(rest) and len(lines) == most - 1:

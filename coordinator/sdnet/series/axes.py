@@ -140,6 +140,8 @@ def label(name: str, value: object) -> str:
     """An option's value as a grid or a contact sheet shows it."""
     if isinstance(value, list | tuple):
         return " | ".join(label(name, each) for each in value)
+    if value is None:
+        return "none"
     if isinstance(value, bool):
         return "on" if value else "off"
     if isinstance(value, float):

@@ -25,7 +25,7 @@ _NEEDS = {
     "subseed": "subseed_strength",
     "strength": "init_img",
     "ip_adapter_strength": "ip_adapter",
-    **dict.fromkeys(("mask_blur", "only_masked", "only_masked_padding"), "mask"),
+    **dict.fromkeys(("mask_blur", "mask_fill", "only_masked", "only_masked_padding"), "mask"),
     **dict.fromkeys(("upscale_repeats", "upscale_scale"), "upscale_model"),
 }
 
@@ -41,8 +41,8 @@ class Series:
     cells: list[Cell]  # in the grid's reading order
     headings: tuple[tuple[str, ...], ...] = ()  # of the grid's columns, its rows, and then its panels
 
-    def grid(self, images: Iterable[Image | None]) -> Image | None:
-        """None without `vary`. A picture that is None is shown as missing."""
+    def grid(self, images: Iterable[Image]) -> Image | None:
+        """None without `vary`."""
         if not self.headings:
             return None
         from sdnet.pictures.grid import labelled_grid
@@ -109,7 +109,8 @@ def expand(options: Options) -> Series | None:
         }
         if picks := [pick for each in drawn.values() for pick in each.picks if pick]:
             varied["wildcards"] = ", ".join(picks)
-        one = replace(corner, **changes | {name: escaped(each.text) for name, each in drawn.items()})
+        changes |= {name: escaped(each.text) for name, each in drawn.items()}
+        one = replace(corner, **changes)
         if folders_in(one):
             raise OptionError("--vary: a value that joins several pictures with | cannot hold a folder")
         cells.append(Cell(one, varied))

@@ -122,7 +122,13 @@ def test_the_rows_before_an_unreadable_part_are_finished(tmp_path):
 
     with pytest.raises(SdnetError, match="line 3"):
         farm(tmp_path, rows(), Slow())
-    assert contents(tmp_path).keys() == {"00001-a.png", "00002-b.png"}
+    assert contents(tmp_path).keys() == {
+        "00001-a.png",
+        "00002-b.png",
+        "manifest.json",
+        "index.html",
+        "contact-sheet.jpg",
+    }
 
 
 def test_a_disk_that_fills_at_the_end_is_named_and_the_next_run_finishes(tmp_path, monkeypatch):

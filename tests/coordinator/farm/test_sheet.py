@@ -5,7 +5,8 @@ from urllib.parse import unquote
 import pytest
 from PIL import Image
 
-from sdnet.farm.sheet import PICTURES_A_SHEET, Entry, write_contact_sheets, write_manifest
+from sdnet.farm.manifest import Entry, write_manifest
+from sdnet.farm.sheet import PICTURES_A_SHEET, earlier_sheets, write_contact_sheets
 
 MARKUP = '"><script>alert(1)</script><img src=x onerror=alert(1)> & 猫'
 
@@ -51,7 +52,7 @@ def test_a_sheet_shows_each_picture_in_order_and_survives_a_lost_one(tmp_path):
     Image.new("RGB", (512, 256), "blue").save(tmp_path / "b.png")
     (tmp_path / "broken.png").write_bytes(b"not a picture")
     files = ["a.png", None, "deleted.png", "broken.png", "b.png"]
-    [path] = write_contact_sheets(tmp_path, (Entry(1, file, MARKUP + "\n", 1) for file in files))
+    [path] = write_contact_sheets(tmp_path, (Entry(1, file, MARKUP + "\n", 1) for file in files), set())
     with Image.open(path) as sheet:
         assert sheet.getpixel((sheet.width // 4, sheet.height // 4)) == pytest.approx((255, 0, 0), abs=8)
         assert sheet.getpixel((sheet.width * 3 // 4, sheet.height * 3 // 4)) == pytest.approx((0, 0, 255), abs=8)
@@ -65,8 +66,8 @@ def test_a_long_run_is_paged_as_it_is_read_and_old_pages_go(tmp_path):
         assert (tmp_path / "contact-sheet.jpg").exists()
         yield Entry(1, "a.png", "a", 1)
 
-    paths = write_contact_sheets(tmp_path, entries())
+    paths = write_contact_sheets(tmp_path, entries(), set())
     assert [path.name for path in paths] == ["contact-sheet.jpg", "contact-sheet-2.jpg"]
     (tmp_path / "contact-sheet-mine.jpg").touch()
-    write_contact_sheets(tmp_path, [Entry(1, "a.png", "a", 1)])
+    write_contact_sheets(tmp_path, [Entry(1, "a.png", "a", 1)], earlier_sheets(tmp_path))
     assert sorted(path.name for path in tmp_path.glob("*.jpg")) == ["contact-sheet-mine.jpg", "contact-sheet.jpg"]
