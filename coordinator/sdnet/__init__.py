@@ -7,7 +7,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from sdnet.options import Control, Lora, Options
-    from sdnet.pipeline import Cancellation, Events, Picture, Pipeline, Result, Step, generate, options_from_picture
+    from sdnet.pipeline import (
+        Cancellation,
+        Events,
+        Picture,
+        Pipeline,
+        Result,
+        Step,
+        generate,
+        options_from_picture,
+        upscale,
+    )
     from sdnet_proto.errors import Cancelled, SdnetError
 
 __all__ = [
@@ -24,6 +34,7 @@ __all__ = [
     "Step",
     "generate",
     "options_from_picture",
+    "upscale",
 ]
 
 # Imported on first use, because `sdnet serve-worker` on a phone must not load the coordinator's libraries.

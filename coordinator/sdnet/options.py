@@ -8,7 +8,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -33,6 +33,7 @@ MAX_LORAS = 32
 MAX_CONTROLS = 8
 MAX_REFERENCES = 10
 MAX_AXES = 3
+SIDES = ("width", "height", "hires_width", "hires_height")
 UPSCALE = "upscale"  # the mode that only enlarges `init_img`
 QUANTISED_TYPES = ("q8_0", "q4_0")
 SEPARATE_FILES = ("diffusion_model", "llm", "llm_vision", "clip_l", "clip_g")
@@ -86,10 +87,10 @@ _CONTROL_FLAGS = {
 
 @dataclass(frozen=True)
 class Control:
-    """One ControlNet. It acts from `start` to `end`, as shares of the steps."""
+    """One ControlNet. It acts from `start` to `end`, as shares of the steps. With no image, it sees what is redrawn."""
 
     model: FileName = field(metadata={"read": values.path})
-    image: PictureSource = field(metadata={"read": values.picture})
+    image: PictureSource | None = _option(None, values.picture)
     strength: float = _option(1.0, number(0, 10))
     start: float = _option(0.0, number(0, 1))
     end: float = _option(1.0, number(0, 1))
@@ -155,11 +156,13 @@ def _upscaler(value: Any) -> str:
     return next((known for known in UPSCALERS if known.lower() == name.strip().lower()), name)
 
 
-def _side(value: Any) -> int:
-    side: int = whole(MIN_SIDE, MAX_SIDE)(value)
-    if side % 8:
-        raise ValueError(f"must be a multiple of 8, such as {side // 8 * 8} or {side // 8 * 8 + 8}, not {side}")
-    return side
+def _fill(value: Any) -> str:
+    if isinstance(value, str) and re.fullmatch(r"noise:[0-9]{1,19}", value):
+        return value
+    return str(choice("original", "colours", "grey", "noise", colors="colours", fill="colours", gray="grey")(value))
+
+
+_side = whole(MIN_SIDE, MAX_SIDE)
 
 
 def _or_unset(read: Reader) -> Reader:
@@ -232,6 +235,7 @@ class Options:
     strength: float | None = _option(None, number(0, 1))
     mask: PictureSource | None = _option(None, values.picture)
     mask_blur: float = _option(0.0, number(0, 256))
+    mask_fill: str = _option("original", _fill)
     only_masked: bool | None = _option(None, values.switch)
     only_masked_padding: int = _option(32, whole(0, 1 << 16))
 
@@ -271,10 +275,23 @@ class Options:
 
     def __post_init__(self) -> None:
         _read_fields(self, {"controls": "control_net"})
-        if self.init_img is None or self.tiled is False:
-            check_size(self.width or MIN_SIDE, self.height or MIN_SIDE)
+        width, height, hires_width, hires_height = (getattr(self, name) or MIN_SIDE for name in SIDES)
+        check_size(width, height, tiled=self.init_img is not None if self.tiled is None else self.tiled)
+        if not self.tiled and max(width * height, hires_width * hires_height) <= MAX_PIXELS:  # tiles cover any size
+            self.check_multiples(SIDES, 8)
+        if self.init_img is None and not self.tiled and any(unit.image is None for unit in self.controls):
+            raise OptionError("each --control-net FILE needs a --control-image FILE")
         if self.seed + self.batch_count - 1 > MAX_SEED:
             raise OptionError(f"the batch's last seed would be above {MAX_SEED}; use a smaller --seed")
+
+    def check_multiples(self, names: Iterable[str], multiple: int, model: str = "") -> None:
+        for name in names:
+            if (side := getattr(self, name)) and side % multiple:
+                lower, whose = side // multiple * multiple, f" for {model}" if model else ""
+                raise OptionError(
+                    f"--{_flag(name)} must be a multiple of {multiple}{whose}, "
+                    f"such as {lower} or {lower + multiple}, not {side}"
+                )
 
     @property
     def model_files(self) -> tuple[FileName | None, ...]:
@@ -307,7 +324,10 @@ class Options:
         changes = {option_name(key): value for key, value in given.items()}
         if (forbidden := changes.pop("no_failover", None)) is not None:
             changes["failover"] = not Options(failover=forbidden).failover
-        if any(name.startswith("hires_") and value is not None for name, value in changes.items()):
+        hires = {name for name, value in changes.items() if name.startswith("hires_") and value is not None}
+        if changes.get("tiled", self.tiled) and changes.get("init_img", self.init_img) is not None:
+            hires.discard("hires_upscaler")  # it enlarges the init image for the tiles
+        if hires:
             changes.setdefault("hires", True)
         if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
             changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # another model, so its files go with it
@@ -389,7 +409,6 @@ def _merge_controls(old: tuple[Control, ...], given: Mapping[str, Any]) -> tuple
         for unit, value in zip(units, column, strict=False):
             if value is not None and value != "":
                 unit[name] = value
-    for unit in units:
-        if "model" not in unit or "image" not in unit:
-            raise OptionError("each --control-net FILE needs a --control-image FILE")
+    if not all("model" in unit for unit in units):
+        raise OptionError("each --control-image FILE needs a --control-net FILE")
     return tuple(Control(**unit) for unit in units)

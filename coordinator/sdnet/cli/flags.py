@@ -6,6 +6,7 @@ import argparse
 import logging
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -121,6 +122,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--strength", "X", "0 keeps it, 1 replaces it (default: 0.75, or 1 with a mask on an inpainting model)")
     add("--mask", "FILE", "white is repainted, black is kept")
     add("--mask-blur", "PIXELS", "soften the mask's edge (default: 0)")
+    add("--mask-fill", "FILL", "what the masked part starts as: original (default), colours, grey or noise")
     add("--only-masked", None, "draw the masked region alone, at the model's size (default: for large pictures)")
     add("--no-only-masked", None, "draw the whole picture", key="only-masked", const=False)
     add("--only-masked-padding", "PIXELS", "of surroundings that are drawn with it (default: 32)")
@@ -133,7 +135,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
 
     add = _adder(parser, "ControlNets (repeat the group for each)")
     add("--control-net", "FILE", "a ControlNet, or 'demo'")
-    add("--control-image", "FILE", "its edge, pose or depth map, or a folder of them")
+    add("--control-image", "FILE", "its edge, pose or depth map, or a folder of them (default: what is redrawn)")
     add("--control-strength", "X", "default: 1")
     add("--control-start", "X", "the share of the steps after which it acts (default: 0)")
     add("--control-end", "X", "the share of the steps after which it stops (default: 1)")
@@ -183,6 +185,16 @@ def add_upscale_flags(parser: argparse.ArgumentParser) -> None:
     add("--upscalers-dir --hires-upscalers-dir", "FOLDER", "where an upscaler's bare name is looked up")
 
 
+def add_tile_placement_flags(parser: argparse.ArgumentParser) -> None:
+    """Those of the rest that `sdnet upscale` has a use for."""
+    add = _adder(parser, "placement and kernels")
+    add("--place", "PLACES", "such as phone+laptop (default: every worker)")
+    add("--no-failover", None, "fail, rather than move its tiles, when a placed worker is lost")
+    add("--type", "TYPE", "f32, f16 or bf16 to compute in it (default: auto)")
+    add("--conv-direct", "MODE", "on, off or auto", nargs="?", const="on")
+    add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input picture")
+
+
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     """The flags that choose workers. Read them with `cluster_settings`."""
     add = parser.add_argument_group("workers").add_argument
@@ -216,6 +228,9 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
     """Only what was typed, keyed by flag, for `Options.updated`."""
     given: dict[str, Any] = {}
     settings: dict[str, list[tuple[int, Any]]] = {}
+    # A ControlNet may then go without an image, so the images no longer pair up with the nets by their number.
+    counts = Counter(key for key, _ in args.given)
+    redraws = (counts["tiled"] or counts["init-img"]) and counts["control-image"] < counts["control-net"]
     for key, value in args.given:
         if key == "backend":
             key, value = "place", re.sub(r"(cuda|opencl)(\d)", r"\1:\2", value).replace("&", "+")
@@ -223,7 +238,7 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
             log.debug("--%s has no effect: sdnet decides this by itself", key)
         elif key == "type" and _QUANTISED.fullmatch(value) and value.lower() not in QUANTISED_TYPES:
             log.warning("sdnet does not quantise to %s, so the weights stay as they are; it has q8_0 and q4_0", value)
-        elif key in _CONTROL_SETTINGS:
+        elif key in _CONTROL_SETTINGS or (key == "control-image" and redraws):
             settings.setdefault(key, []).append((max(len(given.get("control-net", ())) - 1, 0), value))
         elif key in _REPEATED:
             given.setdefault(key, []).append(value)

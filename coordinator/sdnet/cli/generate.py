@@ -9,6 +9,7 @@ import os
 from pathlib import Path
 
 from sdnet.cli import flags
+from sdnet.options import Options
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.sizes import format_size
 
@@ -18,6 +19,10 @@ log = logging.getLogger(__name__)
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_picture_flags(parser)
     flags.add_cluster_flags(parser)
+    add_output_flags(parser)
+
+
+def add_output_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="OUT.png", help="a .png, .jpg or .webp file, or a folder (default: a new name here)")
     add("--json", action="store_true", help="print a report of the run, in place of the pictures' names")
@@ -27,7 +32,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.given and args.bare_prompt is None:
         raise SdnetError('say what to draw, as in: sdnet generate "a red house at sunset" -m demo')
-    options = flags.read_options(args).updated({"output": os.curdir if args.output is None else args.output})
+    return draw(flags.read_options(args), args)
+
+
+def draw(options: Options, args: argparse.Namespace) -> int:
+    options = options.updated({"output": os.curdir if args.output is None else args.output})
     if args.trace is not None and (os.path.isdir(args.trace) or not os.access(Path(args.trace).parent, os.W_OK)):
         raise SdnetError(f"--trace {args.trace} cannot be written; name a file in a folder that exists")
 
@@ -47,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
             result.seconds,
             *(format_size(report[key]) for key in ("bytes_sent", "bytes_received")),
         )
-        print(json.dumps(report) if args.json else "\n".join(report["images"]), flush=True)
+        names = [*report["images"], *([report["grid"]] if "grid" in report else [])]
+        print(json.dumps(report) if args.json else "\n".join(names), flush=True)
     if trace:
         trace.write(args.trace)
     return 0

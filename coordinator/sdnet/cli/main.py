@@ -18,6 +18,7 @@ from sdnet_proto.errors import UNPRINTABLE, SdnetError
 # Each module has add_arguments(parser) and run(args), which returns the exit code.
 COMMANDS = {
     "generate": ("sdnet.cli.generate", "Draw a picture."),
+    "upscale": ("sdnet.cli.upscale", "Enlarge a picture with an ESRGAN network, over all workers."),
     "plan": ("sdnet.cli.plan", "Show where each module would run, its memory and time, and why."),
     "serve-worker": ("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
     "workers": ("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),

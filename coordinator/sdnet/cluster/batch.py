@@ -9,7 +9,7 @@ from sdnet.cluster.failover import Tally
 from sdnet.cluster.session import Session
 from sdnet.planning import Plan
 from sdnet.planning.place import by_public_name
-from sdnet.planning.splits import Seats, Split, splits_report
+from sdnet.planning.splits import PICTURES, TILES, Seats, Split, method_of, splits_report
 from sdnet.remote import WorkerClient
 
 
@@ -25,7 +25,8 @@ class Batch:
         for module in placement:
             ran = list(dict.fromkeys(each.ran[module] for each in self.sessions if module in each.ran))
             if ran:
-                placement[module] = ran[0] if len(ran) == 1 else Split(dict.fromkeys(sum(ran, ())))
+                method = TILES if method_of(self.plan.placement[module]) == TILES else PICTURES
+                placement[module] = ran[0] if len(ran) == 1 else Split(dict.fromkeys(sum(ran, ())), method)
         return placement
 
     def statistics(self) -> dict[str, Any]:
@@ -72,3 +73,19 @@ class Batch:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def merged(reports: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """The statistics of several batches, as those of one."""
+    counts = ("bytes_sent", "bytes_received", "weight_bytes_sent")
+    total: dict[str, Any] = {"plan": {}, "splits": {}, **{key: sum(each[key] for each in reports) for key in counts}}
+    total |= {"failovers": [move for each in reports for move in each["failovers"]], "workers": {}}
+    for report in reports:
+        total["splits"] |= report["splits"]
+        for module, names in report["plan"].items():
+            total["plan"][module] = list(dict.fromkeys([*total["plan"].get(module, ()), *names]))
+        for name, worker in report["workers"].items():
+            earlier = total["workers"].get(name, worker)
+            measures = list(dict.fromkeys(earlier["measures"] + worker["measures"]))
+            total["workers"][name] = worker | {"types": earlier["types"] | worker["types"], "measures": measures}
+    return total

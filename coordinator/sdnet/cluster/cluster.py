@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,13 +13,14 @@ from weakref import WeakSet
 from sdnet.cluster.batch import Batch
 from sdnet.cluster.events import Events
 from sdnet.cluster.failover import Failover, Tally
-from sdnet.cluster.planner import Planner, Request
+from sdnet.cluster.planner import Assignment, Planner, Request
 from sdnet.cluster.resolver import PlaceResolver
 from sdnet.cluster.session import Session
 from sdnet.cluster.trace import Trace
 from sdnet.cluster.warm import Caller, WarmGraphs
-from sdnet.planning import Place, Plan, parse_place
+from sdnet.planning import Place, Placement, Plan, parse_place
 from sdnet.planning.batches import in_flight
+from sdnet.planning.splits import TILES, Split
 from sdnet.remote import CancelToken, Roster, WorkerClient, WorkerLost
 from sdnet.runs import Workload
 from sdnet_proto.reports import LoadOptions
@@ -70,9 +72,43 @@ class Cluster:
         trace: Trace | None = None,
     ) -> Batch:
         """Plan, and start loading in the background. `failover=False` forbids moving a module that `place` pins."""
-        events, request, tally = events or Events(), _request(workload, place, options), Tally()
-        assignment, failovers = self._planner.recall(request, events), []
-        for placement in in_flight(workload, assignment.plan.placement):
+        events, request = events or Events(), _request(workload, place, options)
+        assignment = self._planner.recall(request, events)
+        return self._batch(request, assignment, in_flight(workload, assignment.plan.placement), events, failover, trace)
+
+    def begin_everywhere(
+        self,
+        workload: Workload,
+        place: Place,
+        options: LoadOptions,
+        events: Events,
+        *,
+        failover: bool = True,
+        trace: Trace | None = None,
+    ) -> Batch:
+        """For a single module's tiles: a session on each worker that its place allows, with nothing measured."""
+        [module], resolver = workload.modules, self.resolver
+        seats = resolver.pins(place, [module]).get(module) or (tuple(resolver.everyone()),)
+        workers = resolver.refusals.willing(list(dict.fromkeys(itertools.chain(*seats))), workload)
+        if not workers:
+            raise resolver.nobody()
+        workers.sort(key=lambda worker: worker.device.is_cpu)  # for a picture of fewer tiles than there are workers
+        names = [worker.name for worker in workers]
+        assignment = Assignment.of(Plan({module: Split(names, TILES) if names[1:] else (names[0],)}), workers)
+        placements = [{module: (name,)} for name in names[: workload.calls]]
+        return self._batch(Request(workload, place, options), assignment, placements, events, failover, trace)
+
+    def _batch(
+        self,
+        request: Request,
+        assignment: Assignment,
+        placements: Sequence[Placement],
+        events: Events,
+        failover: bool,
+        trace: Trace | None,
+    ) -> Batch:
+        tally, failovers = Tally(), []
+        for placement in placements:
             own = replace(assignment, plan=replace(assignment.plan, placement=placement))
             caller = Caller(events, CancelToken(), tally.traffic, trace)
             failovers.append(Failover(request, own, self._planner, self._warm, caller, tally, failover))

@@ -80,7 +80,7 @@ def open_part(name: Name, what: str, subfolders: str, progress: Progress) -> Sou
 
     def choose(files: Collection[str], folder: Path | None) -> list[str]:
         inside = next(filter(None, (_standard_weights(files, f"{each}/", folder) for each in subfolders.split())), [])
-        return inside or _standard_weights(files, "", folder, "text_encoder" in subfolders) or _only_file(files, what)
+        return inside or _standard_weights(files, "", folder, "_encoder" in subfolders) or _only_file(files, what)
 
     return _open(*_find(name, what, choose, progress))
 

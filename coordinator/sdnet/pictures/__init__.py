@@ -3,7 +3,7 @@
 from sdnet.pictures.edges import canny
 from sdnet.pictures.metadata import Metadata, Parameters, read_metadata
 from sdnet.pictures.preview import Previewer
-from sdnet.pictures.reading import PictureError, flattened, read_mask, read_picture
+from sdnet.pictures.reading import PictureError, flattened, read_mask, read_picture, read_size
 from sdnet.pictures.resizing import blur_mask, latent_mask, resize_latent, resize_picture, to_array, to_picture
 from sdnet.pictures.writing import check_destination, encode_picture, save_picture, write_new
 
@@ -21,6 +21,7 @@ __all__ = [
     "read_mask",
     "read_metadata",
     "read_picture",
+    "read_size",
     "resize_latent",
     "resize_picture",
     "save_picture",

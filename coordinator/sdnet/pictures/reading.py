@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 Source: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
 MAX_INPUT_PIXELS = 160_000_000
+_SPECK = 32
 # Not all that Pillow knows: some of its readers, such as the one for EPS, start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "PSD", "JPEG2000", "QOI", "TGA")
 _UPRIGHT = {
@@ -61,14 +62,23 @@ def read_picture(
     return on_black if on_black and on_black.getbbox() else _flatten(picture, "white")
 
 
-def read_mask(source: Source, what: str = "mask", *, max_pixels: int = MAX_INPUT_PIXELS) -> Image.Image:
+def read_size(source: Source, what: str = "picture") -> tuple[int, int]:
+    """That `read_picture` will give. It decodes the file too, so that a damaged one is refused early."""
+    return read_picture(source, what, control=True, alpha=True).size
+
+
+def read_mask(
+    source: Source, what: str = "mask", *, cleaned: bool = False, max_pixels: int = MAX_INPUT_PIXELS
+) -> Image.Image:
     """255 where to repaint and 0 where to keep.
 
     An opaque mask repaints its white. With transparency, strokes painted on an empty layer are repainted, and so are
-    holes erased from a picture or from a black sheet.
+    holes erased from a picture or from a black sheet. `cleaned` takes a lossy file's specks for black and white.
     """
     with opened(source, what, max_pixels) as file:
         picture = _rgba(file, colour_managed=False)
+        if cleaned and file.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF"):
+            picture = picture.point(lambda value: 0 if value < _SPECK else 255 if value > 255 - _SPECK else value)
     alpha = np.asarray(picture.getchannel("A"))
     colours = np.asarray(picture)[..., :3]
     if alpha.min() >= 250:

@@ -1,7 +1,7 @@
 """From `Options` to pictures: files, prompts, guidance and sampling, over a `Cluster` that runs the networks."""
 
 from sdnet.pipeline.events import Cancellation, Events, Step
-from sdnet.pipeline.pipeline import Pipeline, generate
+from sdnet.pipeline.pipeline import Pipeline, generate, upscale
 from sdnet.pipeline.prepare import Prepared
 from sdnet.pipeline.record import options_from_picture
 from sdnet.pipeline.result import Picture, Result
@@ -16,4 +16,5 @@ __all__ = [
     "Step",
     "generate",
     "options_from_picture",
+    "upscale",
 ]

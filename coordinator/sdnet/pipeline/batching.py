@@ -7,7 +7,27 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from sdnet.cluster import Batch
+from sdnet.cluster.parallel import all_or_none
+
 CLEARLY = 1.1  # a session leaves a picture to the others only if they would be this much quicker
+
+
+def hand_out(count: int, batch: Batch, draw: Callable[[int, int], None], announce: Callable[[int], None]) -> None:
+    """`draw` takes a session's number and a picture's, or a tile's. `announce` gets the latter, in their order."""
+    sessions = min(len(batch.sessions), count)
+    handout = Handout(count, sessions)
+
+    def run(session: int) -> None:
+        for index in handout.indices(session):
+            draw(session, index)
+            finished(index)
+
+    with in_order(announce) as finished:
+        if sessions == 1:
+            run(0)
+        else:
+            all_or_none(run, range(sessions), batch.cancel)
 
 
 class Handout:

@@ -1,11 +1,11 @@
-"""Draws the pictures of one batch."""
+"""Draws one picture, or one tile, on one session."""
 
 from __future__ import annotations
 
 import copy
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -15,31 +15,38 @@ from PIL import Image
 from sdnet import pictures
 from sdnet.cluster import Deferred, DenoiserCall, Lookahead, Session, Upcoming
 from sdnet.families import Canvas, Moment
-from sdnet.pipeline.events import Cancellation, Events, Step
-from sdnet.pipeline.prepare import Pass, Prepared, enlarges_pixels, noise_of, starts_from_noise
+from sdnet.pipeline.enlargement import LATENT_UPSCALERS
+from sdnet.pipeline.enlarging import Enlarger
+from sdnet.pipeline.library import Recent
+from sdnet.pipeline.prepare import Pass, Prepared, noise_of, starts_from_noise
+from sdnet.pipeline.steps import Steps
 from sdnet.runs import Arrays, Phase, Stage
 from sdnet.sampling import Iterate, Noise
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
 
-_LATENT_UPSCALERS = {"Latent": "bilinear"} | {
-    f"Latent ({name})": name for name in ("nearest", "nearest-exact", "bicubic")
-}
+Normals = Callable[[tuple[int, ...]], np.ndarray]
+
+
+class Shared:
+    """Among all the drawings of one call."""
+
+    def __init__(self, enlarge: Enlarger, decode_seconds: list[float]) -> None:
+        self.enlarge, self.decode_seconds = enlarge, decode_seconds
+        self.texts = Recent(16)  # a grid's cells and a picture's tiles mostly have one prompt
 
 
 class Drawing:
     """The text, the starting picture and the hints are worked out once, and serve the whole batch."""
 
-    def __init__(self, prepared: Prepared, session: Session, events: Events, cancellation: Cancellation) -> None:
-        self._prepared, self._session, self._events, self._cancellation = prepared, session, events, cancellation
+    def __init__(self, prepared: Prepared, session: Session, shared: Shared) -> None:
+        self._prepared, self._session, self._shared = prepared, session, shared
         self._options, self._model, self._space = prepared.options, prepared.model, prepared.model.latent
         self._conditionings: dict[int, Arrays] = {}
         self._identity = object()  # keeps its jobs apart from other drawings' on the workers
-        self.step_seconds: dict[int, list[float]] = {}  # by picture
-        self.decode_seconds: list[float] = []
 
     def on(self, sessions: Sequence[Session]) -> list[Drawing]:
-        """One for each session, to draw side by side. They share all that is worked out once, and the times."""
+        """One for each session, to draw side by side. They share all that is worked out once."""
         if len(sessions) == 1:
             return [self]
         for number in range(len(self._prepared.passes)):
@@ -50,33 +57,32 @@ class Drawing:
             drawing._session = session
         return drawings
 
-    def draw(self, index: int) -> Image.Image:
-        """The picture at `index` in the batch. It is the one that its seed gives alone."""
-        prepared, done = self._prepared, 0
+    def draw(self, noise: Callable[[], Normals], steps: Steps) -> Image.Image:
+        """`noise` gives each pass its source."""
+        prepared, previewer = self._prepared, self._space.previewer
         self._conditioning(0)  # the text comes first, as the cluster expects when it loads ahead
         latent = self._start
-        self._events.sampling(index, self._options.batch_count, prepared.steps)
+        steps.begin()
         for number, pass_ in enumerate(prepared.passes):
             if number:
                 assert latent is not None
                 latent = self._enlarge(latent, pass_)
-            for x, denoised, seconds in self._sample(number, latent, self._options.seed + index):
-                latent, done = x, done + 1
-                self.step_seconds.setdefault(index, []).append(seconds)
-                preview = partial(self._space.previewer, denoised)
-                self._events.step(Step(index, self._options.batch_count, done, prepared.steps, seconds, preview))
-                self._cancellation.check()
-                if self._space.previewer.used and not self._space.previewer.has_colours and done < prepared.steps:
+            for x, denoised, seconds in self._sample(number, latent, noise()):
+                latent = x
+                steps.add(seconds, partial(previewer, denoised))
+                if previewer.used and not previewer.has_colours and steps.left:
                     self._learn_colours()
         assert latent is not None
-        picture, start, mask = self._decode(latent), prepared.inputs.start, prepared.inputs.mask
-        if start is None or mask is None:
+        picture, inputs = self._decode(latent), prepared.inputs
+        if inputs.start is None or inputs.mask is None:
             return picture
         # The VAE alters every pixel a little, so what the mask keeps is taken from the original.
-        return Image.composite(picture, start.convert(picture.mode), pictures.blur_mask(mask, self._options.mask_blur))
+        soft = inputs.mask if inputs.region else pictures.blur_mask(inputs.mask, self._options.mask_blur)
+        picture = Image.composite(picture, inputs.start.convert(picture.mode), soft)
+        return inputs.region.paste(picture) if inputs.region else picture
 
     def _sample(
-        self, number: int, latent: np.ndarray | None, seed: int
+        self, number: int, latent: np.ndarray | None, noise: Normals
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
         pass_, recipe, model = self._prepared.passes[number], self._prepared.recipe, self._model
         if not pass_.steps:
@@ -97,7 +103,6 @@ class Drawing:
 
         def sampler() -> Iterator[Iterate]:
             nonlocal asking
-            noise = Noise(seed, self._options.rng)
             start = recipe.start(noise((1, *self._cells(pass_), self._space.channels)), pass_.sigmas, process, latent)
             for result in recipe.sample(denoise, cast(np.ndarray, Deferred.of(start)), pass_.sigmas, process, noise):
                 asking += 1
@@ -127,12 +132,18 @@ class Drawing:
 
     @cached_property
     def _text(self) -> Arrays:
-        return self._model.encode(self._prepared.text, self._session.run)
+        options, inputs = self._options, self._prepared.inputs
+        negative = options.negative_prompt if self._prepared.recipe.guided else None
+        key: tuple[object, ...] = (
+            *(self._model, options.prompt, negative, options.clip_skip, options.embd_dir, options.ip_adapter_strength),
+            *map(id, (*inputs.references, *inputs.image_prompt)),
+        )
+        return self._shared.texts.get(key, partial(self._model.encode, self._prepared.text, self._session.run))
 
     def _conditioning(self, number: int) -> Arrays:
         if number not in self._conditionings:
             pass_, encoded = self._prepared.passes[number], self._text
-            hints = self._prepared.inputs.hints(self._options.controls, pass_.size)
+            hints = self._prepared.inputs.hints(self._options, pass_.size)
             canvas = Canvas(
                 *pass_.size,
                 [np.asarray(hint, np.float32)[None] / 255 for hint in hints],
@@ -180,11 +191,10 @@ class Drawing:
         return np.concatenate([mask[:, ::side, ::side], self._encode(pixels)], axis=-1)
 
     def _enlarge(self, latent: np.ndarray, pass_: Pass) -> np.ndarray:
-        upscaler = self._options.hires_upscaler
-        if not enlarges_pixels(self._options):
-            return pictures.resize_latent(latent, *self._cells(pass_), _LATENT_UPSCALERS[upscaler], self._space.packing)
-        enlarged = pictures.resize_picture(self._decode(latent), pass_.size, nearest=upscaler == "Nearest")
-        return self._encode(pictures.to_array(enlarged))
+        if (how := self._prepared.between) is None:
+            method = LATENT_UPSCALERS[self._options.hires_upscaler]
+            return pictures.resize_latent(latent, *self._cells(pass_), method, self._space.packing)
+        return self._encode(pictures.to_array(self._shared.enlarge(self._decode(latent), how)))
 
     def _encode(self, pixels: np.ndarray) -> np.ndarray:
         if self._space.alpha and pixels.shape[3] == 3:
@@ -198,7 +208,7 @@ class Drawing:
             self._space.decoding(latent.shape[1], latent.shape[2], self._options.vae_tiling),
         )
         pixels = self._session.run(Phase(Stage.DECODE, (run,)), {"x": latent})["y"]
-        self.decode_seconds.append(time.perf_counter() - began)
+        self._shared.decode_seconds.append(time.perf_counter() - began)
         picture = pictures.to_picture(pixels)  # which takes f16 faster than widening it would
         if self._space.previewer.used:
             self._space.previewer.learn(latent, picture)

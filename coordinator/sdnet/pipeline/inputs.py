@@ -1,79 +1,175 @@
-"""Reads the input pictures, settles the size to draw, and fits them to it."""
+"""Reads the input pictures, and fits them to the size that is drawn."""
 
 from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
+from PIL import Image as Pillow
 from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.files.progress import Progress
-from sdnet.options import MAX_SIDE, MIN_SIDE, Control, OptionError, Options, check_size
+from sdnet.options import OptionError, Options
+from sdnet.pictures.filling import fill_masked
+from sdnet.pictures.regions import Region, Size, region
+from sdnet.pictures.tiles import Tiles
+from sdnet.pipeline import sizes
 
 log = logging.getLogger(__name__)
 
-Size = tuple[int, int]
-# An input with more than this many times the pixels that the model was trained on is a camera's, and is scaled down.
-LARGEST_KEPT = 4
 MAX_ASPECT = 32  # of a reference
+WHOLE_PICTURE = 1 << 16  # as a padding
+# All that `read_inputs` goes by, besides the model and the ControlNets' pictures.
+_READ = (
+    *("init_img", "mask", "ref_image", "ip_adapter_image", "width", "height", "tiled", "tile_size", "tile_overlap"),
+    *("hires", "hires_scale", "hires_width", "hires_height", "only_masked", "only_masked_padding"),
+    *("mask_blur", "mask_fill", "upscale_model", "upscale_scale", "upscale_repeats", "hires_upscaler"),
+)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Fitting these again changes nothing, which is what lets a saved picture hold them and be drawn again."""
+    """Fitting what is `settled` gives these again, which is what lets a saved picture hold it and be drawn again."""
 
     sizes: tuple[Size, ...]  # of each pass
-    start: Image | None  # at the first size
-    mask: Image | None  # the same
-    maps: tuple[Image, ...]  # at the last size, before Canny
+    start: Image | None  # at the first size, unless tiles redraw it
+    mask: Image | None = None  # the same
+    maps: tuple[Image | None, ...] = ()  # before Canny. With tiles, None stands for the picture that they redraw
     references: tuple[Image, ...] = ()
+    image_prompt: tuple[Image, ...] = ()
+    region: Region | None = None  # that `start` and `mask` were cut from
+    tiles: Tiles | None = None  # of the last pass
+    settled: Mapping[str, Any] | None = None  # as options, with "controls" for their pictures alone
 
-    def hints(self, controls: tuple[Control, ...], size: Size) -> list[Image]:
+    @property
+    def final_size(self) -> Size:
+        return self.region.whole.size if self.region else self.sizes[-1]
+
+    def hints(self, options: Options, size: Size) -> list[Image]:
         """Edges are found after resizing, so that they are one pixel wide at every size."""
-        fitted = [pictures.resize_picture(picture, size) for picture in self.maps]
-        return [pictures.canny(each) if unit.canny else each for unit, each in zip(controls, fitted, strict=True)]
+        fit = "crop" if self.tiles else "stretch"
+        fitted = [pictures.resize_picture(each, size, fit) if each else Pillow.new("RGB", size) for each in self.maps]
+        return [
+            pictures.canny(each) if unit.canny else each for unit, each in zip(options.controls, fitted, strict=True)
+        ]
 
     def within(self, options: Options) -> Options:
-        controls = tuple(replace(unit, image=each) for unit, each in zip(options.controls, self.maps, strict=True))
-        width, height = self.sizes[0]
-        given = {"init_img": self.start, "mask": self.mask, "controls": controls, "ref_image": self.references}
-        return replace(options, width=width, height=height, **given)  # type: ignore[arg-type]
+        given = dict(self.settled or {})
+        units = zip(options.controls, given["controls"], strict=True)
+        given["controls"] = tuple(replace(unit, image=each) for unit, each in units)
+        return replace(options, **given)
 
 
-def read_inputs(options: Options, model: Model, progress: Progress) -> Inputs:
-    native, multiple = model.defaults.size, model.defaults.multiple
-    for name in ("width", "height", "hires_width", "hires_height"):
-        if (side := getattr(options, name)) and side % multiple:
-            lower = side // multiple * multiple
-            raise OptionError(
-                f"--{name.replace('_', '-')} must be a multiple of {multiple} for {model.label}, "
-                f"such as {lower} or {lower + multiple}, not {side}"
-            )
+def inputs_key(options: Options) -> tuple[object, ...]:
+    """Equal for options that one model reads the same inputs for."""
+    return *(getattr(options, name) for name in _READ), *((unit.image, unit.canny) for unit in options.controls)
+
+
+def read_inputs(options: Options, model: Model, scale: float, progress: Progress) -> Inputs:
+    """Tiles with no size given enlarge the init image by `scale`."""
+    _check(options)
+    keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
+    start = None if options.init_img is None else pictures.read_picture(options.init_img, "init image", alpha=keeps)
+    maps = [
+        None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
+        for unit in options.controls
+    ]
+    references = model.fit_references(_read_references(options, model), progress) if options.ref_image else None
+    prompt = [pictures.read_picture(each, "IP-Adapter image") for each in options.ip_adapter_image]
+
+    if start and options.mask is not None and keeps:
+        inputs = _keeping(options, model, start, pictures.read_mask(options.mask, cleaned=True), maps)
+    else:
+        if references and start is None:
+            size = sizes.completed(options.width, options.height, references.size, model)
+        else:
+            size = sizes.first_size(options, start or next(filter(None, maps), None), model, scale)
+        both = (size, sizes.hires_size(options, size, model)) if options.hires else (size,)
+        if sizes.is_tiled(options, both, model):
+            inputs = _in_tiles(options, model, both, start, maps)
+        else:
+            inputs = _fitted(both, start, None if options.mask is None else pictures.read_mask(options.mask), maps)
+    if inputs.start and inputs.mask:
+        inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
+    fitted, prompted = references.pictures if references else (), tuple(map(model.fit_image_prompt, prompt))
+    settled = {**(inputs.settled or {}), "ref_image": fitted, "ip_adapter_image": prompted}
+    return replace(inputs, references=fitted, image_prompt=prompted, settled=settled)
+
+
+def _check(options: Options) -> None:
     if options.mask is not None and options.init_img is None:
         raise OptionError("--mask needs the picture to repaint; give it as --init-img FILE")
     if options.mask is not None and options.hires:
         raise OptionError("--hires would repaint what --mask keeps; inpaint at the size you want, with -W and -H")
-    start = None if options.init_img is None else pictures.read_picture(options.init_img, "init image")
-    maps = [pictures.read_picture(unit.image, "control image", control=not unit.canny) for unit in options.controls]
-    references = model.fit_references(_read_references(options, model), progress) if options.ref_image else None
-    if references and start is None:
-        size = _completed(options.width, options.height, references.size, multiple)
+    if options.tiled and options.mask is not None:
+        raise OptionError("--tiled would repaint what --mask keeps; a large picture needs only the mask")
+    if options.tiled and options.ref_image:
+        raise OptionError("--tiled cannot be combined with --ref-image, since every tile would draw it")
+    if (options.ip_adapter is None) == bool(options.ip_adapter_image):
+        raise OptionError("--ip-adapter FILE and --ip-adapter-image FILE go together; give both")
+    if options.only_masked and options.mask is None:
+        raise OptionError("--only-masked needs a --mask FILE")
+
+
+def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:
+    """Everything is cropped to the size that is drawn."""
+    if start and mask:
+        mask = _painted(pictures.resize_picture(_covering(mask, start.size, both[0]), both[0], "crop"))
+    hints = tuple(pictures.resize_picture(each, both[-1], "crop") for each in _or_start(maps, start))
+    start = start and pictures.resize_picture(start, both[0], "crop")
+    recorded = [each and hint for each, hint in zip(maps, hints, strict=True)]
+    settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "mask": mask, "controls": recorded}
+    return Inputs(both, start, mask, hints, settled=settled | {"only_masked": None, "tiled": None})
+
+
+def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: list[Image | None]) -> Inputs:
+    """The result has the size of `whole`, and its pixels outside the mask."""
+    options.check_multiples(("width", "height"), model.defaults.multiple, model.label)
+    mask = _painted(pictures.resize_picture(_covering(mask, whole.size, whole.size), whole.size))
+    soft, padding = pictures.blur_mask(mask, options.mask_blur), options.only_masked_padding
+    painted = _painted(soft).getbbox() or (0, 0, *whole.size)
+    if options.only_masked or (options.only_masked is None and sizes.is_too_large(whole.size, model)):
+        size = sizes.region_size(options, painted, whole.size, model)
+        if options.only_masked is None:
+            log.info(
+                "drawing only the masked region, at %dx%d, since %dx%d is large for this model", *size, *whole.size
+            )
     else:
-        size = _size(options, start or next(iter(maps), None), native, multiple)
-    sizes = (size, _hires_size(options, size, multiple)) if options.hires else (size,)
-    mask = None
-    if start is not None and options.mask is not None:
-        mask = _fit_mask(pictures.read_mask(options.mask), start.size, size)
-    return Inputs(
-        sizes,
-        start and pictures.resize_picture(start, size, "crop"),
-        mask,
-        tuple(pictures.resize_picture(picture, sizes[-1], "crop") for picture in maps),
-        references.pictures if references else (),
-    )
+        size, padding = sizes.first_size(options, whole, model), WHOLE_PICTURE
+        if size == whole.size and whole.mode == "RGB":
+            return _fitted((size,), whole, mask, maps)
+    part, start = Region(whole, soft, region(painted, padding, whole.size, size)), pictures.flattened(whole)
+    hints = tuple(part.cut(each, size) for each in _or_start(maps, start))
+    settled = {"width": size[0], "height": size[1], "init_img": whole, "mask": mask, "controls": maps}
+    settled |= {"only_masked": True, "only_masked_padding": padding}
+    return Inputs((size,), part.cut(start, size), part.cut(soft, size), hints, region=part, settled=settled)
+
+
+def _in_tiles(
+    options: Options, model: Model, both: tuple[Size, ...], start: Image | None, maps: list[Image | None]
+) -> Inputs:
+    """The pictures stay at their own size, which is most often far below the result's."""
+    side = options.tile_size or model.defaults.size
+    overlap = side // 8 if options.tile_overlap is None else options.tile_overlap
+    if overlap > side // 2:
+        raise OptionError(f"--tile-overlap may be half of a tile, which is {side // 2} here, not {overlap}")
+    if start and options.hires:
+        start = pictures.resize_picture(start, both[0], "crop")
+    settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "controls": maps, "tiled": True}
+    tiles = Tiles.over(both[-1], side, overlap, model.defaults.multiple)
+    return Inputs(both, start, maps=tuple(maps), tiles=tiles, settled=settled)
+
+
+def _or_start(maps: list[Image | None], start: Image | None) -> list[Image]:
+    found = [each or start for each in maps]
+    if not all(found):
+        raise OptionError("each --control-net FILE needs a --control-image FILE")
+    return list(filter(None, found))
 
 
 def _read_references(options: Options, model: Model) -> list[Image]:
@@ -87,44 +183,14 @@ def _read_references(options: Options, model: Model) -> list[Image]:
     return found
 
 
-def _side(length: float, multiple: int) -> int:
-    return min(max(round(length / multiple) * multiple, MIN_SIDE), MAX_SIDE)
-
-
-def _completed(width: int | None, height: int | None, shape: Size, multiple: int) -> Size:
-    """The side that is missing follows from the other and the proportions of `shape`."""
-    scale = width / shape[0] if width else height / shape[1] if height else 1
-    size = width or _side(shape[0] * scale, multiple), height or _side(shape[1] * scale, multiple)
-    check_size(*size)
-    return size
-
-
-def _size(options: Options, picture: Image | None, native: int, multiple: int) -> Size:
-    if picture is None:
-        size = options.width or native, options.height or native
-        check_size(*size)
-        return size
-    share = picture.width * picture.height / native**2
-    if options.width or options.height or share <= LARGEST_KEPT:
-        return _completed(options.width, options.height, picture.size, multiple)
-    size = _side(picture.width / math.sqrt(share), multiple), _side(picture.height / math.sqrt(share), multiple)
-    log.info("drawing at %dx%d, since %dx%d is far above this model's size; -W sets another", *size, *picture.size)
-    return size
-
-
-def _hires_size(options: Options, size: Size, multiple: int) -> Size:
-    if options.hires_width or options.hires_height:
-        return _completed(options.hires_width, options.hires_height, size, multiple)
-    width, height = (int(side * options.hires_scale) // multiple * multiple for side in size)
-    check_size(width, height)
-    return width, height
-
-
-def _fit_mask(mask: Image, start: Size, size: Size) -> Image:
+def _covering(mask: Image, start: Size, size: Size) -> Image:
     if mask.size != size and abs(math.log(mask.width * start[1] / (mask.height * start[0]))) > 0.02:
         log.warning("the mask is %dx%d but the init image is %dx%d, so the mask is stretched", *mask.size, *start)
-        mask = pictures.resize_picture(mask, start)
-    mask = pictures.resize_picture(mask, size, "crop")
+        return pictures.resize_picture(mask, start)
+    return mask
+
+
+def _painted(mask: Image) -> Image:
     if not mask.getbbox():
         raise OptionError("the mask is black all over the picture; paint in white what should be repainted")
     return mask

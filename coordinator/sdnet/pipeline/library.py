@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sdnet.families import Model, load_model
+from sdnet.families.upscalers import Upscaler, load_upscaler
 from sdnet.files.progress import Progress
 from sdnet.files.sources import DEMO
 from sdnet.options import MODEL_FILES, FileName, Lora, Options
@@ -29,7 +30,7 @@ class _Slot:
         self.value: Any = None
 
 
-class _Recent:
+class Recent:
     """Each value is made once however many threads ask, and making one holds up no other."""
 
     def __init__(self, limit: int) -> None:
@@ -72,7 +73,7 @@ def file_version(name: FileName | None) -> Hashable:
 
 class Library:
     def __init__(self) -> None:
-        self._models, self._additions = _Recent(MODELS_KEPT), _Recent(ADDITIONS_KEPT)
+        self._models, self._additions = Recent(MODELS_KEPT), Recent(ADDITIONS_KEPT)
 
     def model(self, options: Options, progress: Progress) -> Model:
         """Without LoRAs."""
@@ -90,6 +91,18 @@ class Library:
             ("loras", model, *((file_version(lora.path), lora.weight) for lora in loras)),
             lambda: model.with_loras([(lora.path, lora.weight) for lora in loras], progress),
         )
+
+    def with_ip_adapter(self, model: Model, options: Options, progress: Progress) -> Model:
+        adapter, encoder = options.ip_adapter, options.clip_vision
+        if adapter is None:
+            return model
+        return self._additions.get(
+            ("ip-adapter", model, file_version(adapter), file_version(encoder)),
+            lambda: model.with_ip_adapter(adapter, encoder, progress),
+        )
+
+    def upscaler(self, name: FileName, progress: Progress) -> Upscaler:
+        return self._additions.get(("upscaler", file_version(name)), lambda: load_upscaler(name, progress))
 
     def controlnet(self, name: FileName, model: Model, progress: Progress) -> Hashable:
         return self._additions.get(

@@ -6,28 +6,22 @@ import os
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import replace
+from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from sdnet.cluster import Batch, Cluster, Place, Plan, Trace
-from sdnet.cluster.parallel import all_or_none
-from sdnet.options import Options
-from sdnet.pipeline.a1111 import parameters
-from sdnet.pipeline.batching import Handout, in_order
-from sdnet.pipeline.drawing import Drawing
+from sdnet.cluster import Cluster, Place, Plan, Trace
+from sdnet.options import UPSCALE, FileName, Options, PictureSource
+from sdnet.pipeline.call import Call, span
 from sdnet.pipeline.events import Cancellation, Events
 from sdnet.pipeline.library import Library
-from sdnet.pipeline.output import save
-from sdnet.pipeline.prepare import Prepared, modules_of, prepare, read_place
-from sdnet.pipeline.record import Record
-from sdnet.pipeline.result import Picture, Result
+from sdnet.pipeline.prepare import modules_of, read_place
+from sdnet.pipeline.request import Request, read_request
+from sdnet.pipeline.result import Result
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB
 
 SLOW_READ_BYTES = 256 * MIB
-PICTURES_HELD = 16  # a longer batch keeps its saved pictures on disk alone
 
 
 class Pipeline:
@@ -56,9 +50,9 @@ class Pipeline:
 
     def prepare(
         self, options: Options, events: Events | None = None, *, cancellation: Cancellation | None = None
-    ) -> Prepared:
+    ) -> Request:
         """Read the files and refuse all that can be refused, with no worker. Quick once the model is cached."""
-        return prepare(options, self._library, partial(self._reading, events, cancellation))
+        return read_request(options, self._library, partial(self._reading, events, cancellation))
 
     def _reading(self, events: Events | None, stop: Cancellation | None, task: str, done: int, total: int) -> None:
         self._closing.check()
@@ -67,9 +61,9 @@ class Pipeline:
         if events:
             events.reading(task, done, total)
 
-    def _prepared(self, options: Options | Prepared, events: Events | None, stop: Cancellation | None) -> Prepared:
+    def _prepared(self, options: Options | Request, events: Events | None, stop: Cancellation | None) -> Request:
         """Reading a large model and starting a worker take seconds each, so they are done side by side."""
-        if isinstance(options, Prepared):
+        if not isinstance(options, Options):
             return options
         starter = threading.Thread(target=self._start_workers, args=(options,), daemon=True)
 
@@ -86,7 +80,7 @@ class Pipeline:
             for name in (options.model, options.diffusion_model):
                 if name and os.path.isfile(name):
                     start_if_slow(os.path.getsize(name))
-        return prepare(options, self._library, progress)
+        return read_request(options, self._library, progress)
 
     def _start_workers(self, options: Options) -> None:
         modules = modules_of(len(options.controls))
@@ -94,14 +88,14 @@ class Pipeline:
             if len(self.cluster.resolver.pins(read_place(options.place, options.split), modules)) < len(modules):
                 self.cluster.resolver.everyone()
 
-    def plan(self, options: Options | Prepared, events: Events | None = None) -> Plan:
+    def plan(self, options: Options | Request, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""
         prepared = self._prepared(options, events, None)
         return self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, events)
 
     def generate(
         self,
-        options: Options | Prepared,
+        options: Options | Request,
         events: Events | None = None,
         *,
         place: Place | str | None = None,
@@ -114,27 +108,10 @@ class Pipeline:
             raise Cancelled("this Pipeline is closed")
         events, cancellation = events or Events(), cancellation or Cancellation()
         with self._closing.stopping(cancellation.cancel):
-            with _span(trace, "prepare"):
-                prepared = self._prepared(options, events, cancellation)
-            cancellation.check()
-            where = read_place(place, prepared.options.split) if isinstance(place, str) else place or prepared.place
-            failover = prepared.options.failover
-            with _span(trace, "plan"):
-                batch = self.cluster.begin(
-                    prepared.workload, where, prepared.load_options, events, failover=failover, trace=trace
-                )
-            with batch, cancellation.stopping(batch.cancel):
-                if found := prepared.model.calibrate(batch.sessions[0].run):
-                    events.decision("", found)
-                if prepared.model.defaults.size != prepared.native_size:
-                    prepared = self.prepare(replace(prepared.asked, seed=prepared.options.seed))
-                drawing = Drawing(prepared, batch.sessions[0], events, cancellation)
-                pictures = _pictures(prepared, batch, drawing, events, trace)
-                statistics = batch.statistics()
-        steps = tuple(seconds for _, own in sorted(drawing.step_seconds.items()) for seconds in own)
-        return Result(
-            pictures, prepared.options, steps, sum(drawing.decode_seconds), time.perf_counter() - began, statistics
-        )
+            with span(trace, "prepare"):
+                request = self._prepared(options, events, cancellation)
+            where = read_place(place, request.options.split) if isinstance(place, str) else place
+            return Call(request, self.cluster, self.prepare, where, events, cancellation, trace).run(began)
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""
@@ -156,38 +133,6 @@ def generate(prompt: str = "", **options: Any) -> Result:
         return pipeline.generate(wanted)
 
 
-def _pictures(
-    prepared: Prepared, batch: Batch, drawing: Drawing, events: Events, trace: Trace | None
-) -> tuple[Picture, ...]:
-    """Each is saved as soon as it is drawn, so a later failure loses none. The caller hears of them in their order."""
-    options, record, drawings = prepared.options, Record(prepared.options), drawing.on(batch.sessions)
-    pictures: dict[int, Picture] = {}
-    handout, saving = Handout(options.batch_count, len(drawings)), threading.Lock()
-
-    def draw(number: int) -> None:
-        track = f"pictures {number + 1}" if number else "picture"
-        for index in handout.indices(number):
-            with _span(trace, f"picture {index + 1}", track):
-                image, seed = drawings[number].draw(index), options.seed + index
-            recorded = None if options.disable_image_metadata else partial(record.of, seed)
-            picture = pictures[index] = Picture(image, seed, str(parameters(prepared, seed)), recorded)
-            if options.output is not None:
-                with saving, _span(trace, "save", track):
-                    save(picture, options.output, index)
-            finished(index)
-
-    def announce(index: int) -> None:
-        events.picture(pictures[index])
-        if options.batch_count > PICTURES_HELD:
-            pictures[index].unload()
-
-    with in_order(announce) as finished:
-        if len(drawings) == 1:
-            draw(0)
-        else:
-            all_or_none(draw, range(len(drawings)), batch.cancel)
-    return tuple(pictures[index] for index in range(options.batch_count))
-
-
-def _span(trace: Trace | None, name: str, track: str = "picture") -> AbstractContextManager[None]:
-    return trace.span(name, track=track) if trace else nullcontext()
+def upscale(picture: PictureSource, upscale_model: FileName, **options: Any) -> Result:
+    """Enlarge one picture, or a folder of them. With a `Pipeline`, give `generate` the mode "upscale"."""
+    return generate(mode=UPSCALE, init_img=picture, upscale_model=upscale_model, **options)

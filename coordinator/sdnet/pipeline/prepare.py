@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import secrets
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,22 +12,25 @@ from typing import Any
 
 from sdnet import text, values
 from sdnet.families import Model, ModelError, Prompts, families
-from sdnet.families.interface import AUTOENCODER, DENOISER, TEXT_ENCODER, controlnet_module
+from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
 from sdnet.files.progress import Progress
 from sdnet.options import MAX_LORAS, Control, Lora, OptionError, Options
-from sdnet.pipeline.inputs import Inputs, Size, read_inputs
+from sdnet.pictures.regions import Size
+from sdnet.pipeline.enlargement import LATENT_UPSCALERS, Enlargement, Enlargements, is_network, scaled
+from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.output import check_output
+from sdnet.pipeline.sizes import TILE_STRENGTH, with_first_pass
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
 from sdnet.sampling import NoiseProcess, Recipe, choose_recipe
+from sdnet.text import wildcards
 from sdnet_proto.reports import LoadOptions
 
 log = logging.getLogger(__name__)
 
 DEFAULT_STRENGTH = 0.75
-RANDOM_SEEDS = 2**32  # other tools take no larger seed
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ class Pass:
     sigmas: list[float]
     strengths: list[dict[int, float]]  # at each step, of the ControlNets that act in it
     phases: list[Phase]  # at each step
+    tiles: int = 1  # that it runs for, each of `size`
 
     @property
     def steps(self) -> int:
@@ -60,11 +63,13 @@ class Prepared:
     passes: tuple[Pass, ...]
     asked: Options  # as they were given
     native_size: int  # the model's, as far as it was known
+    between: Enlargement | None = None  # of the pixels that hires fix or the tiles redraw
+    after: Enlargement | None = None  # of the finished picture
 
     @property
     def steps(self) -> int:
         """Of one picture."""
-        return sum(each.steps for each in self.passes)
+        return sum(each.steps * each.tiles for each in self.passes)
 
     @property
     def pictures(self) -> int:
@@ -74,9 +79,21 @@ class Prepared:
     def total_steps(self) -> int:
         return self.steps * self.pictures
 
+    @property
+    def sizes(self) -> tuple[Size, ...]:
+        """Of the finished pictures."""
+        return (self.after.size if self.after else self.inputs.final_size,) * self.pictures
+
 
 def read_place(place: str, split: str) -> Place:
-    return parse_place(place, [module for family in families() for module in family.modules], split)
+    further = [module for family in families() for module in family.modules]
+    return parse_place(place, [*further, IMAGE_ENCODER, UPSCALER], split)
+
+
+def load_options_of(options: Options) -> LoadOptions:
+    return LoadOptions(
+        options.compute_type, values.per_module(options.conv_direct), values.per_module(options.flash_attn)
+    )
 
 
 def modules_of(controlnets: int) -> tuple[str, ...]:
@@ -84,50 +101,90 @@ def modules_of(controlnets: int) -> tuple[str, ...]:
     return (TEXT_ENCODER, DENOISER, AUTOENCODER, *map(controlnet_module, range(controlnets)))
 
 
-def prepare(options: Options, library: Library, progress: Progress) -> Prepared:
-    place = read_place(options.place, options.split)
-    if options.output is not None:
-        check_output(options.output, options.batch_count)
+def prepare(options: Options, library: Library, progress: Progress, like: Prepared | None = None) -> Prepared:
+    """Of a plain batch, whose seeds are drawn. It shares the input pictures of `like`, if they are the same."""
+    asked, place = options, read_place(options.place, options.split)
+    check_output(options.output, options.batch_count)
     if options.strength is not None and options.init_img is None:
         log.debug("--strength has no effect without --init-img")
     wanted, loras = _without_tags(options)
 
     base = library.model(options, progress)
     recipe = _recipe(options, base, loras)
-    model = library.with_loras(base, loras, progress)
-    asked, native = options, model.defaults.size
-    inputs = read_inputs(options, model, progress)
+    model = library.with_ip_adapter(library.with_loras(base, loras, progress), options, progress)
+    options, enlargements = with_first_pass(options, model), Enlargements(options, library, progress)
+    if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
+        inputs = like.inputs
+    else:
+        inputs = read_inputs(options, model, enlargements.scale if _enlarges_first(options) else 1, progress)
     controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
     negative, embedding = wanted[1] if recipe.guided else None, partial(library.embedding, model=base)
-    parsed = model.parse(
-        Prompts(wanted[0], negative, options.clip_skip, options.embd_dir, embedding, inputs.references)
-    )
+    pictured = inputs.references, inputs.image_prompt, options.ip_adapter_strength
+    parsed = model.parse(Prompts(wanted[0], negative, options.clip_skip, options.embd_dir, embedding, *pictured))
     if wanted[1].strip() and not recipe.guided:
         log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")
 
-    options = _filled(inputs.within(options), recipe, model)
+    options = _filled(_for_tiles(inputs.within(options), asked), recipe, model)
     if options.flow_shift and not model.noise.fade:
         log.warning("--flow-shift has no effect on %s, which is not a flow model", model.label)
-    schedules = _schedules(options, recipe, [noise_of(model, options, size) for size in inputs.sizes])
-    passes = tuple(
-        _pass(model, parsed, controlnets, size, sigmas, _strengths(options.controls, len(sigmas) - 1), recipe.guided)
-        for size, sigmas in zip(inputs.sizes, schedules, strict=True)
-    )
+    passes = _passes(options, model, parsed, recipe, controlnets, inputs)
+    workload = _workload(options, model, parsed, recipe, passes, inputs)
+    check_method(workload, place.method(DENOISER, DENOISER))
+
+    enlargements, between = Enlargements(options, library, progress), None
+    if inputs.tiles or enlarges_pixels(options):
+        small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
+        between = enlargements.between(small, inputs.sizes[-1], options.hires_upscaler)
+    drawing = load_options_of(options), parsed, recipe, inputs, passes, asked, model.defaults.size
+    return Prepared(options, model, workload, place, *drawing, between, enlargements.of_finished(inputs.final_size))
+
+
+def _enlarges_first(options: Options) -> bool:
+    """Where tiles redraw the init image, the upscaler works before them, unless another is named for that."""
+    return not options.hires and not (options.upscale_model and is_network(options.hires_upscaler))
+
+
+def _for_tiles(options: Options, asked: Options) -> Options:
+    if not options.tiled:
+        return options
+    if _enlarges_first(options):
+        if options.upscale_scale and (asked.width or asked.height):
+            log.warning("--upscale-scale has no effect on tiles whose size is given with --width or --height")
+        upscaler = options.upscale_model or options.hires_upscaler
+        options = replace(
+            options, hires_upscaler=str(upscaler), upscale_model=None, upscale_scale=None, upscale_repeats=1
+        )
+    if (options.hires_denoising_strength if options.hires else options.strength or 0) > 0.5 and not options.controls:
+        flag = "--hires-denoising-strength" if options.hires else "--strength"
+        log.warning("with %s above 0.5, each tile may draw the whole prompt; lower it, or add a tile ControlNet", flag)
+    return replace(options, hires_upscaler="Lanczos") if options.hires_upscaler in LATENT_UPSCALERS else options
+
+
+def _cropped(size: Size, shape: Size) -> Size:
+    """The largest part of `size` with the proportions of `shape`."""
+    return scaled(shape, min(size[0] / shape[0], size[1] / shape[1]))
+
+
+def _passes(
+    options: Options, model: Model, parsed: Any, recipe: Recipe, controlnets: Sequence[Hashable], inputs: Inputs
+) -> tuple[Pass, ...]:
+    sizes = (*inputs.sizes[:-1], inputs.tiles.tile) if inputs.tiles else inputs.sizes
+    schedules, passes = _schedules(options, recipe, [noise_of(model, options, size) for size in sizes]), []
+    for number, (size, sigmas) in enumerate(zip(sizes, schedules, strict=True), 1):
+        strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and number < len(sizes))
+        passes.append(_pass(model, parsed, controlnets, size, sigmas, strengths, recipe.guided))
+    if inputs.tiles:
+        passes[-1] = replace(passes[-1], tiles=len(inputs.tiles))
     for index, unit in enumerate(options.controls):
         if unit.strength and not any(index in step for each in passes for step in each.strengths):
             log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
-    workload = _workload(options, model, parsed, recipe, passes, inputs)
-    check_method(workload, place.method(DENOISER, DENOISER))
-    kernels = LoadOptions(
-        options.compute_type, values.per_module(options.conv_direct), values.per_module(options.flash_attn)
-    )
-    return Prepared(options, model, workload, place, kernels, parsed, recipe, inputs, passes, asked, native)
+    return tuple(passes)
 
 
 def _without_tags(options: Options) -> tuple[tuple[str, str], list[Lora]]:
     """Both prompts without their <lora:...> tags, and all the LoRAs to apply."""
-    prompt, tags = text.extract_loras(options.prompt)
-    negative, ignored = text.extract_loras(options.negative_prompt)
+    prompt, tags = text.extract_loras(wildcards.literal(options.prompt))
+    negative, ignored = text.extract_loras(wildcards.literal(options.negative_prompt))
     if ignored:
         log.warning("a LoRA in the negative prompt is ignored; put it in the prompt, with a negative weight")
     if len(options.lora) + len(tags) > MAX_LORAS:
@@ -161,10 +218,10 @@ def _recipe(options: Options, model: Model, loras: list[Lora]) -> Recipe:
 def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     strength = None if options.init_img is None else options.strength
     if options.init_img is not None and strength is None:
-        strength = 1.0 if model.inpainting and options.mask is not None else DEFAULT_STRENGTH
+        usual = TILE_STRENGTH if options.tiled and not options.hires else DEFAULT_STRENGTH
+        strength = 1.0 if model.inpainting and options.mask is not None else usual
     return replace(
         options,
-        seed=secrets.randbelow(RANDOM_SEEDS - options.batch_count) if options.seed < 0 else options.seed,
         sampling_method=recipe.sampler.name,
         scheduler=recipe.schedule.name,
         steps=recipe.steps,
@@ -187,13 +244,14 @@ def _schedules(options: Options, recipe: Recipe, processes: Sequence[NoiseProces
         )
 
 
-def _strengths(controls: tuple[Control, ...], steps: int) -> list[dict[int, float]]:
+def _strengths(controls: tuple[Control, ...], steps: int, before_tiles: bool) -> list[dict[int, float]]:
     """A ControlNet acts on the steps that lie wholly within its range."""
     return [
         {
             index: unit.strength
             for index, unit in enumerate(controls)
             if unit.strength and unit.start <= step / steps and (step + 1) / steps <= unit.end
+            if not (before_tiles and unit.image is None)
         }
         for step in range(steps)
     ]
@@ -220,7 +278,11 @@ def _workload(
     options: Options, model: Model, parsed: Any, recipe: Recipe, passes: Sequence[Pass], inputs: Inputs
 ) -> Workload:
     latent, tiled = model.latent, options.vae_tiling
-    encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
+    if inputs.tiles:  # the cluster is planned for the tiles, each of which is a picture to it
+        passes = passes[-1:]
+        encodes, decodes = [passes[0].size] * (1 + model.inpainting), [passes[0].size]
+    else:
+        encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
     encodes = [*dict.fromkeys(picture.size for picture in inputs.references), *encodes]
     if encodes and latent.encoder is None:
         raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture; add --vae FILE")
@@ -236,7 +298,8 @@ def _workload(
     )
     modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
-    return Workload(model.label, tuple(modules), stepping, phases, options.batch_count)
+    modules |= dict.fromkeys(run.module for phase in phases for run in phase.runs)
+    return Workload(model.label, tuple(modules), stepping, phases, options.batch_count * passes[-1].tiles)
 
 
 def starts_from_noise(options: Options, model: Model) -> bool:
@@ -245,7 +308,7 @@ def starts_from_noise(options: Options, model: Model) -> bool:
 
 
 def enlarges_pixels(options: Options) -> bool:
-    return options.hires and not options.hires_upscaler.startswith("Latent")
+    return options.hires and options.hires_upscaler not in LATENT_UPSCALERS
 
 
 def _autoencoder_calls(options: Options, model: Model, sizes: list[Size]) -> tuple[list[Size], list[Size]]:

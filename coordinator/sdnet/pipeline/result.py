@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,9 @@ class Picture:
         self.seed = seed
         self.parameters = parameters  # as A1111 writes them
         self.path: Path | None = None  # where it was last saved
+        self.index = self.subseed = 0
+        self.prompt = self.negative_prompt = ""  # with the wildcards as they were drawn
+        self.varied: Mapping[str, str] = {}  # by flag, what sets it apart in a grid or a folder
 
     @property
     def image(self) -> Image:
@@ -55,6 +58,7 @@ class Result:
     decode_seconds: float  # summed over the batch
     seconds: float
     statistics: dict[str, Any]  # plan, bytes_sent, bytes_received, weight_bytes_sent, failovers and workers
+    grid: Picture | None = None  # of all the pictures, with `vary`
 
     @property
     def image(self) -> Image:
@@ -65,6 +69,7 @@ class Result:
         """What `--json` prints."""
         return {
             "images": [str(picture.path) for picture in self.pictures if picture.path],
+            **({"grid": str(self.grid.path)} if self.grid and self.grid.path else {}),
             "seed": self.options.seed,
             "step_seconds": [round(seconds, 6) for seconds in self.step_seconds],
             "decode_seconds": round(self.decode_seconds, 6),

@@ -8,6 +8,7 @@ from typing import Any, Self
 
 AUTO, GUIDANCE, LAYERS, TOKENS = "auto", "guidance", "layers", "tokens"
 PICTURES = "pictures"  # each worker draws some of a batch. `--split` does not take it
+TILES = "tiles"  # the same, for the tiles of one picture
 MOST_WORKERS = 16  # for one module of one picture
 
 Seats = tuple[str, ...]  # one worker, two for the guidance halves, or a Split
@@ -85,7 +86,7 @@ def parts_in_words(seats: Seats) -> dict[str, str]:
         return {name: blocks_text(cuts[index], cuts[index + 1], cuts[-1]) for index, name in enumerate(seats)}
     if seats.method == TOKENS:
         return {name: tokens_text(seats.shares, index) for index, name in enumerate(seats)}
-    return dict.fromkeys(seats, "whole pictures")
+    return dict.fromkeys(seats, "tiles" if seats.method == TILES else "whole pictures")
 
 
 def held_in_words(module: str, seats: Seats, worker: str) -> str:

@@ -1,0 +1,141 @@
+"""Reads an upscaler's file, in any of the layouts that ESRGAN and Real-ESRGAN are published in."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from sdnet.families.binding import Part, bind_network, numbers_after, warn_unexplained, weigh
+from sdnet.families.interface import UPSCALER
+from sdnet.families.kinds import Kind, expect
+from sdnet.files.errors import ModelError
+from sdnet.files.progress import Progress, silent
+from sdnet.files.sources import Name, open_part
+from sdnet.files.tensors import Tensors, under
+from sdnet.networks.esrgan import CompactConfig, EsrganConfig, compact, esrgan
+from sdnet.networks.layers import Weights
+from sdnet.runs import Blueprint, Run
+from sdnet_proto.graph import Builder, Graph
+
+Config = EsrganConfig | CompactConfig
+
+_FIRST_LAYERS = ("conv_first.weight", "model.0.weight", "body.0.weight")
+_NEW_NAMES = {"RRDB_trunk": "body", "trunk_conv": "conv_body", "upconv": "conv_up", "HRconv": "conv_hr", "RDB": "rdb"}
+
+
+@dataclass(frozen=True, eq=False)
+class Upscaler:
+    label: str
+    config: Config
+    weights: Weights
+
+    @property
+    def multiple(self) -> int:
+        """That a tile's sides and corners must be."""
+        return self.config.unshuffle if isinstance(self.config, EsrganConfig) else 1
+
+    @property
+    def scale(self) -> int:
+        config = self.config
+        return (1 << config.doublings) // config.unshuffle if isinstance(config, EsrganConfig) else config.scale
+
+    @property
+    def margin(self) -> int:
+        """The pixels around a tile that it is shown and does not keep. What lies further has too little effect."""
+        return 32 if isinstance(self.config, EsrganConfig) else min(self.config.layers + 1, 16)
+
+    def run(self, width: int, height: int) -> Run:
+        return Run(UPSCALER, Blueprint(_blueprint, (self, height // self.multiple, width // self.multiple)))
+
+    def input(self, pixels: np.ndarray) -> np.ndarray:
+        """The run's `x`, from (height, width, 3) bytes."""
+        (height, width, _), side = pixels.shape, self.multiple
+        squares = pixels.reshape(height // side, side, width // side, side, 3).transpose(0, 2, 4, 1, 3)
+        return squares.reshape(1, height // side, width // side, -1).astype(np.float32) / 255
+
+    def output(self, pixels: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The enlarged pixels, from 0 to 255 and not rounded."""
+        if isinstance(self.config, EsrganConfig):
+            return y[0] * 255
+        (height, width, _), side = pixels.shape, self.scale
+        squares = y.reshape(height, width, 3, side, side) * 255 + pixels[..., None, None]  # here, since bf16 would band
+        return squares.transpose(0, 3, 1, 4, 2).reshape(height * side, width * side, 3)
+
+
+def _graph(config: Config, weights: Weights, rows: int, columns: int) -> Graph:
+    b = Builder(UPSCALER)
+    if isinstance(config, EsrganConfig):
+        return b.finish(y=esrgan(b, config, weights, b.input("x", (1, rows, columns, 3 * config.unshuffle**2))))
+    return b.finish(y=compact(b, config, weights, b.input("x", (1, rows, columns, 3))))
+
+
+def _blueprint(upscaler: Upscaler, rows: int, columns: int) -> Graph:
+    return _graph(upscaler.config, upscaler.weights, rows, columns)
+
+
+def load_upscaler(name: Name, progress: Progress = silent) -> Upscaler:
+    source = open_part(name, "upscaler", "", progress)
+    expect(source.shown, source.file, Kind.UPSCALER)
+    tensors = _unwrapped(source.file.tensors)
+    part = Part(source.shown, _from_old_layout(tensors) if "model.0.weight" in tensors else _from_new_layout(tensors))
+    config = _compact_config(part) if "body.0.weight" in part else _esrgan_config(part)
+    binding = bind_network(part, lambda weights: _graph(config, weights, 8, 8), lambda _: False)
+    warn_unexplained(part.shown, binding.unexplained)
+    return Upscaler(source.label, config, weigh([binding], progress)[0])
+
+
+def _unwrapped(tensors: Tensors) -> Tensors:
+    """Trainers nest the network under some key, and may keep its moving average, which is the better one, beside it."""
+    prefixes = {name.removesuffix(first) for name in tensors for first in _FIRST_LAYERS if name.endswith(first)}
+    return under(tensors, min(prefixes, key=lambda prefix: ("ema" not in prefix, len(prefix), prefix), default=""))
+
+
+def _from_new_layout(tensors: Tensors) -> Tensors:
+    pattern = re.compile("|".join(_NEW_NAMES))
+    return {pattern.sub(lambda found: _NEW_NAMES[found[0]], name): tensor for name, tensor in tensors.items()}
+
+
+def _from_old_layout(tensors: Tensors) -> Tensors:
+    """It numbers the layers of one sequence, counting those that have no weights too."""
+    tail, blocks = numbers_after(tensors, "model.")[2:], numbers_after(tensors, "model.1.sub.")
+    titles = [*(f"conv_up{number + 1}" for number in range(len(tail) - 2)), "conv_hr", "conv_last"]
+    layers = {"model.0": "conv_first", f"model.1.sub.{max(blocks, default=0)}": "conv_body"}
+    layers |= {f"model.{number}": title for number, title in zip(tail, titles, strict=False)}
+
+    def renamed(name: str) -> str:
+        layer, _, kind = name.rpartition(".")
+        layer = layers.get(layer) or re.sub(r"model\.1\.sub\.(\d+)\.RDB(\d\.\w+)(\.0)?", r"body.\1.rdb\2", layer)
+        return f"{layer}.{kind}"
+
+    return {renamed(name): tensor for name, tensor in tensors.items()}
+
+
+def _esrgan_config(part: Part) -> EsrganConfig:
+    doublings = sum(bool(re.fullmatch(r"conv_up\d\.weight", name)) for name in part.tensors)
+    channels = part.side("conv_first.weight", 1), part.side("conv_last.weight")
+    if channels not in ((3, 3), (12, 3), (48, 3)) or channels[0] > 3 << 2 * doublings:
+        raise _not_rgb(part, *channels)
+    return EsrganConfig(
+        width=part.side("conv_first.weight"),
+        growth=part.side("body.0.rdb1.conv1.weight"),
+        blocks=part.count("body."),
+        doublings=doublings,
+        unshuffle=math.isqrt(channels[0] // 3),
+        plus="body.0.rdb1.conv1x1.weight" in part,
+    )
+
+
+def _compact_config(part: Part) -> CompactConfig:
+    layers = part.count("body.") // 2
+    taken, given = part.side("body.0.weight", 1), part.side(f"body.{2 * layers}.weight")
+    scale = math.isqrt(given // 3)
+    if (taken, given) != (3, 3 * scale**2):
+        raise _not_rgb(part, taken, given)
+    return CompactConfig(part.side("body.0.weight"), layers, scale)
+
+
+def _not_rgb(part: Part, taken: int, given: int) -> ModelError:
+    return ModelError(f"{part.shown} turns {taken} channels into {given}; sdnet runs upscalers from RGB to RGB")

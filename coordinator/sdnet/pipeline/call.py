@@ -1,0 +1,215 @@
+"""One call of `Pipeline.generate`: has a request's pictures drawn, enlarged and saved, and reports on them."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, cast
+
+from PIL import Image, ImageOps
+
+from sdnet import cluster
+from sdnet.cluster import Batch, Cluster, Place, Trace
+from sdnet.cluster.batch import merged
+from sdnet.families.interface import UPSCALER
+from sdnet.options import UPSCALE, Options
+from sdnet.pipeline import a1111
+from sdnet.pipeline.batching import hand_out
+from sdnet.pipeline.drawing import Drawing, Shared
+from sdnet.pipeline.enlarging import Enlarger
+from sdnet.pipeline.events import Cancellation, Events
+from sdnet.pipeline.output import Output
+from sdnet.pipeline.prepare import Prepared
+from sdnet.pipeline.record import Record
+from sdnet.pipeline.redrawing import PREVIEW_SIDE, redraw
+from sdnet.pipeline.request import Part, PreparedSeries, Request, Upscaling, groups, workload_of
+from sdnet.pipeline.result import Picture, Result
+from sdnet.pipeline.steps import Steps
+from sdnet.runs import Workload
+from sdnet.sampling import Noise
+from sdnet.text import wildcards
+
+log = logging.getLogger(__name__)
+
+PICTURES_HELD = 16  # a longer batch keeps its saved pictures on disk alone
+
+
+def span(trace: Trace | None, name: str, track: str = "picture") -> AbstractContextManager[None]:
+    return trace.span(name, track=track) if trace else nullcontext()
+
+
+class Call:
+    """Each picture is saved as soon as it is drawn, so a later failure loses none. The caller hears of them in order.
+
+    `place` overrides the request's own. `prepare` reads options again, once a model has shown its true size.
+    """
+
+    def __init__(
+        self,
+        request: Request,
+        workers: Cluster,
+        prepare: Callable[[Options], Request],
+        place: Place | None,
+        events: Events,
+        cancellation: Cancellation,
+        trace: Trace | None,
+    ) -> None:
+        self._request, self._cluster, self._prepare, self._place = request, workers, prepare, place
+        self._events, self._cancellation, self._trace = events, cancellation, trace
+        self._series = request.series if isinstance(request, PreparedSeries) else None
+        self._output = Output(request.options.output, has_grid=bool(request.options.vary))
+        self._options = request.options
+        self._pictures: dict[int, Picture] = {}
+        self._steps: dict[int, Steps] = {}
+        self._statistics: list[dict[str, Any]] = []
+        self._decode_seconds: list[float] = []
+
+    def run(self, began: float) -> Result:
+        request, first = self._request, 0
+        for group in groups(request.parts if isinstance(request, PreparedSeries) else (request,)):
+            self._cancellation.check()
+            enlarger = Enlarger(partial(self._begin_tiles, group[0]), self._events, self._cancellation)
+            if isinstance(group[0], Upscaling):
+                self._upscale(group[0], first, enlarger)
+            else:
+                self._draw(cast(list[Prepared], group), first, Shared(enlarger, self._decode_seconds))
+            self._statistics += enlarger.statistics
+            first += sum(part.pictures for part in group)
+        pictures = tuple(self._pictures[index] for index in range(first))
+        steps = tuple(seconds for index in range(first) for seconds in self._steps[index].seconds)
+        grid, statistics = self._grid(pictures), merged(self._statistics)
+        return Result(
+            pictures, self._options, steps, sum(self._decode_seconds), time.perf_counter() - began, statistics, grid
+        )
+
+    def _where(self, part: Part) -> Place:
+        """A scheduler chose its workers for the first model of a series."""
+        other = self._place and self._place.scheduled and part.workload.label != self._request.workload.label
+        return part.place if other else self._place or part.place
+
+    def _where_tiles(self, part: Part) -> Place:
+        """A scheduler has its say only where the user has none, and only among the workers that are left."""
+        where = self._where(part)
+        if not where.scheduled or part.place.of(UPSCALER):
+            return part.place if where.scheduled else where
+        present = {worker.name for worker in self._cluster.roster.workers()}
+        return Place(modules={UPSCALER: tuple(filter(present.__contains__, where.of(UPSCALER)))}, scheduled=True)
+
+    def _begin_tiles(self, part: Part, workload: Workload, events: cluster.Events) -> Batch:
+        where, failover = self._where_tiles(part), part.options.failover
+        failover = failover or where.scheduled
+        return self._cluster.begin_everywhere(
+            workload, where, part.load_options, events, failover=failover, trace=self._trace
+        )
+
+    def _counter(self, index: int, total: int) -> Steps:
+        steps = self._steps[index] = Steps(index, self._request.pictures, total, self._events, self._cancellation)
+        return steps
+
+    def _upscale(self, part: Upscaling, index: int, enlarge: Enlarger) -> None:
+        source, steps = part.picture(), self._counter(index, part.total_steps)
+        preview = cache(lambda: ImageOps.contain(source.convert("RGB"), (PREVIEW_SIDE, PREVIEW_SIDE)))
+        steps.begin()
+        with span(self._trace, f"picture {index + 1}"):
+            image = enlarge(source, part.how, lambda seconds: steps.add(seconds, preview))
+        record = Record(replace(part.options, init_img=source))
+        self._keep(index, image, part.options, 0, str(a1111.upscaled(part.options, part.how)), record, part.options)
+        self._announce(index)
+
+    def _draw(self, group: list[Prepared], first: int, shared: Shared) -> None:
+        lead = group[0]
+        if any(how and how.network for part in group for how in (part.between, part.after)):
+            self._cluster.resolver.pins(self._where_tiles(lead), [UPSCALER])  # a wrong place is refused before drawing
+        with span(self._trace, "plan"):
+            batch = self._cluster.begin(
+                workload_of(group),
+                self._where(lead),
+                lead.load_options,
+                self._events,
+                failover=lead.options.failover,
+                trace=self._trace,
+            )
+        with batch, self._cancellation.stopping(batch.cancel):
+            if found := lead.model.calibrate(batch.sessions[0].run):
+                self._events.decision("", found)
+            if lead.model.defaults.size != lead.native_size:
+                group = [cast(Prepared, self._prepare(part.asked)) for part in group]
+                self._options = self._options if self._series else group[0].options
+            self._draw_on(batch, group, first, shared)
+            self._statistics.append(batch.statistics())
+
+    def _draw_on(self, batch: Batch, group: Sequence[Prepared], first: int, shared: Shared) -> None:
+        records = {part: Record(part.options, None if part.after else part.inputs.region) for part in group}
+        jobs = [(part, number) for part in group for number in range(part.pictures)]
+        in_tiles = group[0].inputs.tiles is not None
+        drawings = [] if in_tiles or len(group) > 1 else Drawing(group[0], batch.sessions[0], shared).on(batch.sessions)
+
+        def draw(session: int, job: int) -> None:
+            (part, number), index = jobs[job], first + job
+            (seed, subseed), steps = part.options.seeds(number), self._counter(index, part.steps)
+            noise = partial(Noise, seed, part.options.rng, subseed, part.options.subseed_strength)
+            with span(self._trace, f"picture {index + 1}", f"pictures {session + 1}" if session else "picture"):
+                if in_tiles:
+                    image = redraw(part, batch, shared, noise, steps)
+                else:
+                    drawing = drawings[session] if drawings else Drawing(part, batch.sessions[session], shared)
+                    image = drawing.draw(noise, steps)
+            keep = partial(
+                self._keep, index, options=part.options, number=number, record=records[part], asked=part.asked
+            )
+            keep = partial(keep, parameters=str(a1111.parameters(part, seed, subseed)))
+            try:
+                image = shared.enlarge(image, part.after) if part.after else image
+            except BaseException:
+                if (kept := keep(image)).path:
+                    log.warning("%s is saved as it was drawn; `sdnet upscale` can enlarge it", kept.path)
+                raise
+            keep(image)
+
+        if in_tiles:  # each picture has all the sessions
+            for job in range(len(jobs)):
+                draw(0, job)
+                self._announce(first + job)
+        else:
+            hand_out(len(jobs), batch, draw, lambda job: self._announce(first + job))
+
+    def _keep(
+        self,
+        index: int,
+        image: Image.Image,
+        options: Options,
+        number: int,
+        parameters: str,
+        record: Record,
+        asked: Options,
+    ) -> Picture:
+        """`number` is its place in the batch that `options` describe."""
+        seed, subseed = options.seeds(number)
+        recorded = None if options.disable_image_metadata else partial(record.of, seed, subseed)
+        picture = self._pictures[index] = Picture(image, seed, parameters, recorded)
+        picture.index, picture.subseed = index, subseed
+        picture.prompt, picture.negative_prompt = map(wildcards.literal, (options.prompt, options.negative_prompt))
+        picture.varied = self._series.cells[index].varied if self._series else {}
+        from_folder = asked.init_img != self._request.options.init_img and self._series is not None
+        named = isinstance(asked.init_img, str | os.PathLike) and (from_folder or options.mode == UPSCALE)
+        with span(self._trace, "save"):
+            self._output.save(picture, index, Path(str(asked.init_img)).stem if named else None)
+        return picture
+
+    def _announce(self, index: int) -> None:
+        self._events.picture(self._pictures[index])
+        if self._request.pictures > PICTURES_HELD:
+            self._pictures[index].unload()
+
+    def _grid(self, pictures: Sequence[Picture]) -> Picture | None:
+        if self._series is None or (image := self._series.grid(each.image for each in pictures)) is None:
+            return None
+        grid = Picture(image, pictures[0].seed, pictures[0].parameters, None)
+        self._output.save_grid(grid)
+        return grid

@@ -1,0 +1,106 @@
+"""Settles the sizes to draw at, from the options, the input pictures and the model's own size."""
+
+from __future__ import annotations
+
+import logging
+import math
+from dataclasses import replace
+
+from PIL.Image import Image
+
+from sdnet.families import Model
+from sdnet.options import MAX_PIXELS, MAX_SIDE, MIN_SIDE, SIDES, Options, check_size
+from sdnet.pictures.regions import Box, Size, region, size_of
+from sdnet.pipeline.enlargement import scaled
+
+log = logging.getLogger(__name__)
+
+# An input with more than this many times the pixels that the model was trained on is too large to draw whole.
+LARGEST_KEPT = 4
+REGION_STEP = 64  # few sizes, so that the next mask finds its graphs loaded
+TILE_STRENGTH = 0.35  # much above it, each tile draws the whole prompt
+
+
+def _side(length: float, multiple: int) -> int:
+    return min(max(round(length / multiple) * multiple, MIN_SIDE), MAX_SIDE)
+
+
+def completed(width: int | None, height: int | None, shape: Size, model: Model) -> Size:
+    """The side that is missing follows from the other and the proportions of `shape`."""
+    scale, multiple = width / shape[0] if width else height / shape[1] if height else 1, model.defaults.multiple
+    return width or _side(shape[0] * scale, multiple), height or _side(shape[1] * scale, multiple)
+
+
+def is_too_large(size: Size, model: Model) -> bool:
+    return size[0] * size[1] > LARGEST_KEPT * model.defaults.size**2
+
+
+def _native(shape: Size, model: Model, multiple: int) -> Size:
+    """With the proportions of `shape`, and as many pixels as the model was trained on."""
+    excess = math.sqrt(shape[0] * shape[1] / model.defaults.size**2)
+    return _side(shape[0] / excess, multiple), _side(shape[1] / excess, multiple)
+
+
+def first_size(options: Options, picture: Image | None, model: Model, scale: float = 1) -> Size:
+    if picture is None:
+        return options.width or model.defaults.size, options.height or model.defaults.size
+    if options.width or options.height:
+        return completed(options.width, options.height, picture.size, model)
+    if options.tiled and not options.hires:
+        return scaled(picture.size, scale)
+    if not is_too_large(picture.size, model):
+        return completed(None, None, picture.size, model)
+    size = _native(picture.size, model, model.defaults.multiple)
+    log.info("drawing at %dx%d, since %dx%d is far above this model's size; -W sets another", *size, *picture.size)
+    return size
+
+
+def hires_size(options: Options, size: Size, model: Model) -> Size:
+    if options.hires_width or options.hires_height:
+        return completed(options.hires_width, options.hires_height, size, model)
+    width, height = (
+        int(side * options.hires_scale) // model.defaults.multiple * model.defaults.multiple for side in size
+    )
+    return width, height
+
+
+def region_size(options: Options, painted: Box, whole: Size, model: Model) -> Size:
+    """A long mask gets surroundings up to a shape of 2:1, since models draw narrower ones badly."""
+    width, height = size_of(region(painted, options.only_masked_padding, whole, size_of(painted)))
+    shape = size_of(
+        region(painted, options.only_masked_padding, whole, (max(width, height // 2), max(height, width // 2)))
+    )
+    if options.width or options.height:
+        size = completed(options.width, options.height, shape, model)
+    else:
+        size = _native(shape, model, max(model.defaults.multiple, min(REGION_STEP, model.defaults.size // 8)))
+    check_size(*size)
+    return size
+
+
+def is_tiled(options: Options, sizes: tuple[Size, ...], model: Model) -> bool:
+    """Whether the last pass is. It refuses the sizes that cannot be drawn either way."""
+    has_picture = not is_too_large(sizes[0], model) if options.hires else options.init_img is not None
+    able = has_picture and options.mask is None and not options.ref_image
+    tiled = able and math.prod(sizes[-1]) > MAX_PIXELS if options.tiled is None else options.tiled
+    whole = sizes[:-1] if tiled else sizes
+    options.check_multiples(SIDES[: 2 * len(whole)], model.defaults.multiple, model.label)
+    for number, size in enumerate(sizes):
+        check_size(*size, tiled=number >= len(whole))
+    return tiled
+
+
+def with_first_pass(options: Options, model: Model) -> Options:
+    """Tiles need a picture to redraw. With none given, it is drawn first, at the model's own size."""
+    if not options.tiled or options.hires or options.init_img is not None:
+        return options
+    target = first_size(options, None, model)
+    width, height = _native(target, model, model.defaults.multiple)
+    if width * height >= math.prod(target):
+        return replace(options, tiled=None)
+    hires = {
+        "hires_width": target[0],
+        "hires_height": target[1],
+        "hires_denoising_strength": options.strength or TILE_STRENGTH,
+    }
+    return options.updated({"width": width, "height": height, **hires})
