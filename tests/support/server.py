@@ -14,13 +14,16 @@ from support.workers import KEY, wait_until
 
 
 class Server:
-    """Use it as a context manager. It has a gallery of its own, and ends as it does for a user: by Ctrl-C."""
+    """Use it as a context manager. It ends as it does for a user: by Ctrl-C.
 
-    def __init__(self, *args, workers=(), env=None, codes=(0,)):
+    It has a gallery of its own, and so a queue of its own, unless it is given the `gallery` of an earlier one.
+    """
+
+    def __init__(self, *args, workers=(), env=None, codes=(0,), gallery=None):
         self._codes = codes
         self._temporary = tempfile.TemporaryDirectory(prefix="sdnet-server-")
         self.folder = Path(self._temporary.name)
-        self.gallery = self.folder / "gallery"
+        self.gallery = gallery or self.folder / "gallery"
         command = [sys.executable, "-m", "sdnet", "serve", "-m", "demo", "--port", "0", "-o", self.gallery, *args]
         command += [f"--worker={worker.address}" for worker in workers]
         env = {**os.environ, **({"SDNET_KEY": KEY} if workers else {}), **(env or {})}
@@ -53,6 +56,12 @@ class Server:
 
     def state(self):
         return self.get("/page/state").json()
+
+    def kill(self):
+        """As a crash or a power cut would."""
+        self._codes = (-signal.SIGKILL,)
+        self.process.kill()
+        self.process.wait()
 
     def __exit__(self, *_):
         self.process.send_signal(signal.SIGINT)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sdnet import values
 from sdnet.cli import flags
-from sdnet.options import DEFAULT_MODEL
+from sdnet.options import DEFAULT_MODEL, UPSCALE, Options
 from sdnet_proto.addresses import confined_interface
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
@@ -20,7 +20,10 @@ from sdnet_proto.sizes import parse_size
 
 MIN_PASSWORD = 8
 _EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn")
-_PER_REQUEST = ("from", "init-img", "ref-image", "mask", "control-net", "control-image", "seed", "batch-count")
+_PER_REQUEST = (
+    *("from", "init-img", "ref-image", "mask", "control-net", "control-image", "ip-adapter-image"),
+    *("seed", "subseed", "batch-count", "vary"),
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,13 +44,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not all(map(find_spec, _EXTRA)):
         raise SdnetError("'sdnet serve' needs the server extra; in sdnet's folder, run: pip install '.[server]'")
-    from sdnet.options import Options
     from sdnet.pipeline.pipeline import Pipeline
     from sdnet.server.app import create_app
     from sdnet.server.gallery import Gallery
     from sdnet.server.library import Library
     from sdnet.server.running import Server, listen
     from sdnet.server.settings import Settings
+    from sdnet.server.store import Store
     from sdnet.server.studio import Studio
 
     port = _read("--port", values.whole(0, 65535), args.port)
@@ -60,19 +63,24 @@ def run(args: argparse.Namespace) -> int:
     given = flags.given_options(args)
     if misplaced := [flag for flag in _PER_REQUEST if flag in given]:
         raise SdnetError(f"--{misplaced[0]} is for each request to choose; leave it out of 'sdnet serve'")
+    if given.get("mode") == UPSCALE:
+        raise SdnetError("--mode upscale is for each request to choose; leave it out of 'sdnet serve'")
 
     folder = Path(args.models_dir).expanduser() if args.models_dir else None
     if "model" not in given and "diffusion-model" not in given:
         given["model"] = next(iter(Library(folder).listing("model").values())) if folder else DEFAULT_MODEL
     base = Options.from_dict(given)
-    settings = Settings(base, Library(folder, base.main_file, os.fspath(base.vae) if base.vae else None))
+    _check_named(base)
+    settings = Settings(base, Library(folder, base.main_file, os.fspath(base.vae) if base.vae else None, base), given)
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
-    gallery = Gallery(Path(args.gallery).expanduser() if args.gallery else home() / "gallery")
+    pictures = Path(args.gallery).expanduser() if args.gallery else home() / "gallery"
+    gallery = Gallery(pictures)
 
     with (
         listen(host, port) as listener,
         Pipeline(**flags.cluster_settings(args)) as pipeline,
-        closing(Studio(pipeline, settings, gallery, queue_size=queue_size)) as studio,
+        closing(Store(home() / "queue", pictures, port)) as store,
+        closing(Studio(pipeline, settings, gallery, store, queue_size=queue_size)) as studio,
     ):
         studio.defaults()  # a bad model or flag ends the command now, rather than each request later
         app = create_app(studio, credential=credential, max_request_bytes=max_request)
@@ -83,8 +91,17 @@ def run(args: argparse.Namespace) -> int:
             everywhere = ", and on this machine's other addresses" if host in ("0.0.0.0", "::") else ""
             print(f"Serving on {address}{everywhere}. Ctrl-C stops it.", file=sys.stderr, flush=True)
 
-        Server(app, studio, announce, args.tls_cert, args.tls_key).run([listener])
+        server = Server(app, studio, announce, args.tls_cert, args.tls_key)
+        studio.restore()
+        server.run([listener])
     return 0
+
+
+def _check_named(base: Options) -> None:
+    """Only some requests use these, so drawing with the defaults would not find them missing."""
+    for name in ("wildcards_dir", "upscalers_dir", "ip_adapter", "clip_vision"):
+        if (path := getattr(base, name)) and not os.path.exists(path):
+            raise SdnetError(f"--{name.replace('_', '-')} {path} does not exist")
 
 
 def _read(flag: str, read: values.Reader, value: object) -> int:

@@ -11,8 +11,9 @@ from statistics import fmean
 
 from sdnet.cluster import Cluster, Events, NoWorker
 from sdnet.cluster.survey import in_type, measured, processor_of, too_old
+from sdnet.families.interface import UPSCALER
 from sdnet.farm.replicas import Replica, divided, form_replicas, pinned_placements, timed_replicas
-from sdnet.pipeline.prepare import Prepared
+from sdnet.pipeline.request import Request
 from sdnet.planning.cost import Cost, cost_of
 from sdnet.planning.device import Device
 from sdnet.planning.pins import Pins
@@ -113,7 +114,7 @@ class Monitor:
             state.wake.wait(STATUS_SECONDS)
             state.wake.clear()
 
-    def choices(self, prepared: Prepared) -> Choices:
+    def choices(self, prepared: Request) -> Choices:
         """It has no replica while its workers are still being measured."""
         place, dtype = prepared.place, prepared.load_options.dtype
         refused = self._cluster.resolver.refusals.of(prepared.workload)
@@ -124,7 +125,7 @@ class Monitor:
             self._choices[key] = self._form(prepared)
         return self._choices[key]
 
-    def _form(self, prepared: Prepared) -> Choices:
+    def _form(self, prepared: Request) -> Choices:
         workload, states = prepared.workload, [m for m in self.states.values() if not m.unusable]
         if not states:
             return Choices([])
@@ -138,6 +139,9 @@ class Monitor:
         denoiser = workload.denoiser
         if len(placements) == 1 and len(placements[0][denoiser]) == 1:
             return Choices([Replica(workload, placements[0])])
+        if denoiser == UPSCALER:  # it starts when any worker is free, and then its tiles find their own way
+            names = dict.fromkeys(name for each in placements for name in each[UPSCALER])
+            return Choices([Replica(workload, {UPSCALER: (name,)}) for name in names])
 
         dtype = prepared.load_options.dtype
         devices = [
@@ -167,7 +171,7 @@ class Monitor:
         )
         return Choices(form_replicas(workload, devices), together, costs)
 
-    def _pins(self, prepared: Prepared, workers: list[WorkerClient]) -> Pins:
+    def _pins(self, prepared: Request, workers: list[WorkerClient]) -> Pins:
         pins = {}
         for module in prepared.workload.modules:
             if not (places := prepared.place.of(module)):
@@ -180,7 +184,7 @@ class Monitor:
                 raise NoWorker(f"no worker is left at {'+'.join(places)}, and --no-failover forbids moving {module}")
         return pins
 
-    def seconds(self, replica: Replica, choices: Choices, prepared: Prepared) -> float:
+    def seconds(self, replica: Replica, choices: Choices, prepared: Request) -> float:
         """What the job would take there, with loading and uploading if its model is cold."""
         model, waits = prepared.model, dict[str, float]()
         for module, cost in choices.costs.items():
@@ -188,7 +192,7 @@ class Monitor:
                 state = self.states[name]
                 if state.model is not model and state.device:
                     wait = state.device.first_load_seconds(cost)
-                    if not state.holds(model.label, module):
+                    if not state.holds(prepared.workload.label, module):
                         wait += state.device.transfer_seconds(cost.weight_bytes(2))
                     waits[name] = waits.get(name, 0) + wait
         return replica.seconds * (self.states[replica.lead].pace or self.usual_pace) + max(waits.values(), default=0)

@@ -6,27 +6,29 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Self
 
 from sdnet.cluster import NoWorker, Place
 from sdnet.cluster.planner import REJOIN_SECONDS
 from sdnet.families.interface import UPSCALER
 from sdnet.farm.job import Attempt, Job
+from sdnet.farm.losses import Losses
 from sdnet.farm.monitor import Monitor
 from sdnet.farm.replicas import Replica, pinned_placements
 from sdnet.farm.snapshot import Snapshot, view_of
+from sdnet.options import Options
 from sdnet.planning.batches import turn
 from sdnet.planning.splits import AUTO
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import Cancelled, SdnetError
 
 if TYPE_CHECKING:
-    from sdnet.options import Options
     from sdnet.pipeline.pipeline import Pipeline
-    from sdnet.pipeline.prepare import Prepared
+    from sdnet.pipeline.request import Request
     from sdnet.pipeline.result import Result
     from sdnet_proto.reports import DeviceInfo
 
@@ -55,6 +57,14 @@ def _with_room(running: Iterable[Attempt]) -> Counter[tuple[object, ...]]:
     return Counter({_pipe(replica): replica.depth for replica in holders}) - Counter(map(_pipe, holders))
 
 
+def _next_in_turn(queue: list[Job], running: list[Job]) -> list[Job]:
+    """The jobs that may start, given that some must run alone."""
+    if any(job.alone for job in running):
+        return []
+    ahead = list(itertools.takewhile(lambda job: not job.alone, queue))
+    return ahead if ahead or running else queue[:1]
+
+
 class Scheduler:
     """Thread-safe. `queue_size` bounds the jobs that wait. The pipeline stays open after `close`.
 
@@ -62,12 +72,15 @@ class Scheduler:
     it. With `bulk` every replica takes whatever is next until `drain` is called, and no picture is split for speed.
     """
 
-    def __init__(self, pipeline: Pipeline, *, queue_size: int = 64, bulk: bool = False) -> None:
+    def __init__(
+        self, pipeline: Pipeline, *, queue_size: int = 64, bulk: bool = False, ids: Iterator[int] | None = None
+    ) -> None:
         self.queue_size = queue_size
         self._pipeline, self._bulk, self._more_coming = pipeline, bulk, bulk
         self._queue: list[Job] = []
         self._running: dict[Attempt, Job] = {}
-        self._ids, self._turns = itertools.count(1), itertools.count()
+        self._ids, self._turns = ids or itertools.count(1), itertools.count()
+        self.losses = Losses(self._ids)  # stays empty in a bulk run, which nobody watches
         self._places: set[tuple[object, ...]] = set()  # that were found
         self._refusals: dict[tuple[object, ...], tuple[SdnetError, float]] = {}
         self._lock, self._wake = threading.RLock(), threading.Event()
@@ -84,14 +97,19 @@ class Scheduler:
     def worker_count(self) -> int:
         return len(self._monitor.states)
 
-    def submit(self, options: Options) -> Job:
-        """Reads the files and checks the options on this thread, so a bad request raises here. So does `Busy`."""
-        self._check_room()
-        prepared = self._pipeline.prepare(options)
+    def submit(
+        self, options: Options | Request, *, id: int | None = None, admitted: bool = False, alone: bool = False
+    ) -> Job:
+        """Reads the files and checks the options on this thread, so a bad request raises here.
+
+        So does `Busy`, unless the job was `admitted` before, as one is that comes back after a restart with its `id`.
+        """
+        self.check_room(admitted)
+        prepared = self._pipeline.prepare(options) if isinstance(options, Options) else options
         self._find_workers(prepared)
         with self._lock:
-            self._check_room()
-            job = Job(next(self._ids), prepared)
+            self.check_room(admitted)
+            job = Job(id or next(self._ids), prepared, alone)
             self._queue.append(job)
         job.add_done_callback(self._dequeue)
         self._wake.set()
@@ -108,7 +126,8 @@ class Scheduler:
             running, queue = dict(self._running), list(self._queue)
             if not self._monitor.states and not self._bulk:
                 self._recruit()
-        views = [view_of(state, running) for state in self._monitor.states.values()]
+        states = {state.worker.name: state for state in self.losses.states()} | self._monitor.states
+        views = [view_of(state, running) for _, state in sorted(states.items())]
         jobs = sorted({job for job in (*running.values(), *queue) if not job.done()}, key=lambda job: job.id)
         return Snapshot(tuple(views), tuple(jobs))
 
@@ -130,13 +149,13 @@ class Scheduler:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _check_room(self) -> None:
+    def check_room(self, admitted: bool = False) -> None:
         if self._closed:
             raise Cancelled("the scheduler is closed")
-        if len(self._queue) >= self.queue_size:
+        if len(self._queue) >= self.queue_size and not admitted:
             raise Busy(f"busy: {len(self._queue)} requests are waiting already; try again later")
 
-    def _find_workers(self, prepared: Prepared) -> None:
+    def _find_workers(self, prepared: Request) -> None:
         """Once for each place: refuse one that does not exist, and start the local workers that it needs."""
         place, modules, resolver = prepared.place, prepared.workload.modules, self._pipeline.cluster.resolver
         key = (place.key, modules)
@@ -180,6 +199,7 @@ class Scheduler:
         with self._lock:
             if job in self._queue:
                 self._queue.remove(job)
+        self.losses.ended(job.id, job.state)
 
     def _dispatch_forever(self) -> None:
         while True:
@@ -199,8 +219,12 @@ class Scheduler:
             self._recruit([worker.device for worker in lost if worker.is_local])
         with self._lock:
             queue, running = list(self._queue), dict(self._running)
+            if not self._bulk:
+                works = {job.id: attempt.work_left for attempt, job in running.items() if not job.done()}
+                self.losses.update(monitor.states, works)
         if self._deserted(queue, now):
             return
+        queue = _next_in_turn(queue, list(running.values()))
 
         held = {name for attempt in running if attempt.holding for name in attempt.stepping}
         flying = Counter(name for attempt in running for name in attempt.stepping)
@@ -261,7 +285,7 @@ class Scheduler:
         if not queue or queue[0].passed_over >= max(PATIENCE, 2 * len(self._monitor.states)):
             return queue
         warm = {id(self._monitor.states[name].model) for name in free}
-        return sorted(queue, key=lambda job: id(job.prepared.model) not in warm)
+        return sorted(queue, key=lambda job: id(job.prepared.model) not in warm and not job.only_enlarges)
 
     def _unmeasured(self, job: Job) -> list[Replica]:
         """A long run's first picture need not wait until the workers are measured."""
@@ -272,10 +296,13 @@ class Scheduler:
         return [Replica(workload, pinned_placements(workload, [largest.worker.name], {})[0])]
 
     def _overtake(self, running: dict[Attempt, Job], idle: set[str], now: float) -> None:
-        """An idle replica draws a slow one's job too, and the first to finish wins. A job that saves files is left."""
+        """An idle replica draws a slow one's job too, and the first to finish wins.
+
+        A job that saves files is left, and so is one whose time is not known.
+        """
         for attempt in sorted(running, key=lambda attempt: -attempt.seconds_left(now)) if idle else ():
             job = running[attempt]
-            if job.overtaken or job.options.output is not None or job.done():
+            if job.overtaken or job.options.output is not None or not job.is_forecast or job.done():
                 continue
             try:
                 choices = self._monitor.choices(job.prepared)
@@ -294,7 +321,8 @@ class Scheduler:
 
     def _start(self, job: Job, replica: Replica, seconds: float) -> None:
         states, model = self._monitor.states, job.prepared.model
-        attempt = Attempt(replica, seconds, states[replica.lead].model is not model, self._release)
+        cold = states[replica.lead].model is not model
+        attempt = Attempt(job, replica, seconds, cold, self._release, partial(self.losses.moved, job.id))
         if replica.depth > 1:
             attempt.placement = turn(replica.placement, next(self._turns))
         with self._lock:
@@ -306,12 +334,16 @@ class Scheduler:
             job.attempts += (attempt,)
             self._running[attempt], self._began = job, True
             self._threads.submit(self._draw, job, attempt)
+        self.losses.restarted(job.id, replica.members)
         for name in replica.members:
-            states[name].model, states[name].placement = model, attempt.placement
+            states[name].placement = attempt.placement
+            if not job.only_enlarges:  # an upscaler is too small to push a model out
+                states[name].model = model
 
     def _release(self, attempt: Attempt) -> None:
         attempt.holding = False
-        if not attempt.cold and attempt.placement == attempt.replica.placement and attempt.replica.depth == 1:
+        is_typical = attempt.is_forecast and not attempt.cold and attempt.replica.depth == 1
+        if is_typical and attempt.placement == attempt.replica.placement:
             self._monitor.learn(attempt.replica, time.monotonic() - attempt.started)
         self._wake.set()
 
@@ -321,6 +353,7 @@ class Scheduler:
         try:
             if job.done():
                 raise Cancelled
+            job.harvest.changed()
             tilers = attempt.replica.members if self._bulk else ()  # otherwise tiles go to every worker
             place = Place(modules={**attempt.placement, UPSCALER: tilers}, scheduled=True)
             outcome = self._pipeline.generate(job.prepared, attempt, place=place, cancellation=attempt.cancellation)
@@ -337,6 +370,7 @@ class Scheduler:
             again = lost and not rivals and job.losses <= LOSSES_PER_JOB and not job.done() and not self._closed
             if again:
                 self._queue.insert(0, job)
+                self.losses.requeued(job.id, attempt.work)
             if again or (failed and rivals):
                 job.attempts = tuple(other for other in job.attempts if other is not attempt)
         if (
@@ -346,6 +380,9 @@ class Scheduler:
         ):
             state.pictures += job.prepared.pictures
             state.step_seconds = attempt.latest.seconds if attempt.latest else None
+        if again:
+            job.harvest.changed()
+        attempt.stopped.set()
         self._wake.set()
         if not failed or not (again or rivals):
             job.finish(outcome)

@@ -34,8 +34,8 @@ class Snapshot:
 
 def view_of(state: WorkerState, running: Mapping[Attempt, Job]) -> WorkerView:
     worker, memory = state.worker, state.status.memory if state.status else None
-    here = [attempt for attempt in running if any(worker.name in seats for seats in attempt.placement.values())]
-    placements = [attempt.placement for attempt in here] or [state.placement]
+    here = [each for each in running if worker.alive and any(worker.name in seats for seats in each.work.values())]
+    placements = [attempt.work for attempt in here] or [state.placement]
     held = {module: seats for each in placements for module, seats in each.items() if worker.name in seats}
     steps = (attempt.latest.seconds for attempt in here if attempt.latest and worker.name in attempt.stepping)
     return WorkerView(

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import base64
-import json
 import time
 from typing import Annotated, Any
 
@@ -13,9 +11,11 @@ from fastapi import APIRouter, Depends, Request
 
 from sdnet import pictures
 from sdnet.server import inputs
+from sdnet.server.answers import answer, encoded
 from sdnet.server.schemas import Detect, Drawing, Drawn, Img2Img, PngInfo, Txt2Img
-from sdnet.server.studio import Finished, Studio, Ticket
-from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet.server.studio import Studio
+from sdnet.server.tickets import Outcome, Ticket
+from sdnet_proto.errors import SdnetError
 
 router = APIRouter(tags=["A1111: drawing"])
 
@@ -33,12 +33,8 @@ async def with_pictures(connection: Request, function: Any, *arguments: Any) -> 
     return await to_thread.run_sync(function, *arguments, limiter=connection.app.state.decoders)
 
 
-def _client(connection: Request) -> str:
+def address_of(connection: Request) -> str:
     return connection.client.host if connection.client else ""
-
-
-def _base64(data: bytes) -> str:
-    return base64.b64encode(data).decode()
 
 
 @router.post("/sdapi/v1/txt2img")
@@ -54,21 +50,16 @@ async def img2img(request: Img2Img, connection: Request, studio: TheStudio) -> D
 
 
 async def _draw(request: Drawing, connection: Request, studio: Studio) -> Drawn:
-    ticket: Ticket = await with_pictures(connection, studio.submit, request, _client(connection))
+    ticket: Ticket = await with_pictures(connection, studio.submit, request, address_of(connection))
+    return await to_thread.run_sync(answer, request, ticket, await outcome_of(ticket, connection), studio.library)
+
+
+async def outcome_of(ticket: Ticket, connection: Request) -> Outcome:
     watcher = asyncio.create_task(_cancel_if_abandoned(connection, ticket))
     try:
-        finished, interrupted = await asyncio.wrap_future(ticket.pictures), False
-    except Cancelled:
-        finished, interrupted = await to_thread.run_sync(studio.unfinished_picture, ticket), True
+        return await asyncio.wrap_future(ticket.outcome)
     finally:
         watcher.cancel()
-    return Drawn(
-        images=[_base64(picture.png) for picture in finished] if request.send_images else [],
-        parameters=request.model_dump(
-            exclude={"init_images", "ref_images", "mask", "alwayson_scripts", "override_settings"}
-        ),
-        info=json.dumps(_info(ticket, finished, studio) | {"interrupted": interrupted}),
-    )
 
 
 async def _cancel_if_abandoned(connection: Request, ticket: Ticket) -> None:
@@ -78,40 +69,9 @@ async def _cancel_if_abandoned(connection: Request, ticket: Ticket) -> None:
         await to_thread.run_sync(ticket.job.cancel)
 
 
-def _info(ticket: Ticket, finished: list[Finished], studio: Studio) -> dict[str, Any]:
-    options = ticket.job.options
-    settings = pictures.Parameters.parse(finished[0].parameters).settings if finished else {}
-    return {
-        "prompt": options.prompt,
-        "all_prompts": [options.prompt] * len(finished),
-        "negative_prompt": options.negative_prompt,
-        "all_negative_prompts": [options.negative_prompt] * len(finished),
-        "seed": options.seed,
-        "all_seeds": [picture.seed for picture in finished],
-        "subseed": -1,
-        "all_subseeds": [-1] * len(finished),
-        "subseed_strength": 0,
-        "width": options.width,
-        "height": options.height,
-        "sampler_name": settings.get("Sampler", options.sampling_method),
-        "cfg_scale": options.cfg_scale,
-        "steps": options.steps,
-        "batch_size": options.batch_count,
-        "denoising_strength": options.hires_denoising_strength if options.hires else options.strength,
-        "clip_skip": options.clip_skip or 1,
-        "sd_model_name": studio.library.name_of("model", options.main_file),
-        "sd_model_hash": settings.get("Model hash"),
-        "extra_generation_params": {},
-        "index_of_first_image": 0,
-        "infotexts": [picture.parameters for picture in finished],
-        "styles": [],
-        "plan": dict(ticket.job.placement),
-    }
-
-
 def _own(connection: Request, studio: Studio) -> Ticket | None:
     """A1111 has one current job. Here it is the oldest that came from the caller's address."""
-    mine = (ticket for ticket in studio.tickets() if ticket.client == _client(connection) and not ticket.job.done())
+    mine = (ticket for ticket in studio.tickets() if ticket.client == address_of(connection) and not ticket.job.done())
     return next(mine, None)
 
 
@@ -132,11 +92,11 @@ def progress(connection: Request, studio: TheStudio, skip_current_image: bool = 
             "job": f"job {ticket.job.id}" if ticket else "",
             "job_count": len(unfinished),
             "job_timestamp": "0",
-            "job_no": 0,
+            "job_no": len(ticket.job.finished()) if ticket else 0,
             "sampling_step": step,
             "sampling_steps": steps,
         },
-        "current_image": _base64(pictures.encode_picture(preview)) if preview else None,
+        "current_image": encoded(pictures.encode_picture(preview)) if preview else None,
         "textinfo": ticket.job.state if ticket else None,
     }
 
@@ -144,9 +104,9 @@ def progress(connection: Request, studio: TheStudio, skip_current_image: bool = 
 @router.post("/sdapi/v1/interrupt")
 @router.post("/sdapi/v1/skip")
 def interrupt(connection: Request, studio: TheStudio) -> dict[str, Any]:
-    """Stop the oldest unfinished request from the caller's address. It answers with the last preview."""
+    """Stop the oldest unfinished request from the caller's address. It answers with its finished pictures."""
     if ticket := _own(connection, studio):
-        ticket.job.cancel()
+        studio.dismiss(ticket.id)
     return {}
 
 
@@ -174,8 +134,8 @@ def _detect(request: Detect) -> list[str]:
     if not request.controlnet_images:
         raise SdnetError("controlnet_input_images holds no picture")
     maps = []
-    for encoded in request.controlnet_images:
-        picture = inputs.read_picture(encoded, "image")
+    for text in request.controlnet_images:
+        picture = inputs.read_picture(text, "image")
         side = request.controlnet_processor_res if request.controlnet_processor_res > 0 else 512
         scale = min(side / min(picture.size), 4096 / max(picture.size))
         picture = pictures.resize_picture(
@@ -183,6 +143,6 @@ def _detect(request: Detect) -> list[str]:
         )
         thresholds = request.controlnet_threshold_a, request.controlnet_threshold_b
         maps.append(
-            _base64(pictures.encode_picture(inputs.preprocess(picture, request.controlnet_module, *thresholds)))
+            encoded(pictures.encode_picture(inputs.preprocess(picture, request.controlnet_module, *thresholds)))
         )
     return maps

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +19,13 @@ from starlette.exceptions import HTTPException
 import sdnet
 from sdnet.cluster import NoWorker
 from sdnet.farm import Busy
-from sdnet.server import a1111, listings, page
+from sdnet.server import a1111, extras, listings, page
 from sdnet.server.a1111 import TheStudio
+from sdnet.server.answers import Unfinished
 from sdnet.server.bodies import RETRY
 from sdnet.server.gallery import NotFound
 from sdnet.server.guard import AsciiJson, Guard, error_response
-from sdnet.server.studio import Studio
+from sdnet.server.studio import BUG, Studio
 from sdnet_proto.errors import Cancelled, SdnetError
 
 STATIC = Path(__file__).with_name("static")
@@ -40,13 +42,13 @@ def create_app(studio: Studio, *, credential: str | None, max_request_bytes: int
         swagger_ui_parameters={"validatorUrl": None},
     )
     app.state.studio, app.state.decoders = studio, CapacityLimiter(DECODERS)
-    for module in (a1111, listings, page):
+    for module in (a1111, extras, listings, page):
         app.include_router(module.router)
     app.add_api_route("/metrics", metrics, tags=["Monitoring"], response_class=Response)
     app.add_api_route("/", index, include_in_schema=False)
     app.mount("/static", StaticFiles(directory=STATIC))
     app.add_middleware(Guard, credential=credential, max_request_bytes=max_request_bytes)
-    for kind in (SdnetError, HTTPException, RequestValidationError, ValidationError, Exception):
+    for kind in (SdnetError, Unfinished, HTTPException, RequestValidationError, ValidationError, Exception):
         app.add_exception_handler(kind, _answer_error)
     return app
 
@@ -60,8 +62,11 @@ def metrics(studio: TheStudio) -> Response:
     return Response(generate_latest(studio.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-async def _answer_error(_: Request, error: Exception) -> Response:
+async def _answer_error(request: Request, error: BaseException) -> Response:
     match error:
+        case Unfinished():
+            plain = await _answer_error(request, error.error)
+            return AsciiJson(json.loads(bytes(plain.body)) | {"images": error.images}, plain.status_code)
         case Busy() | Cancelled():
             return error_response(503, str(error), RETRY)
         case NoWorker():
@@ -75,7 +80,7 @@ async def _answer_error(_: Request, error: Exception) -> Response:
         case RequestValidationError() | ValidationError():
             # FastAPI's own answer quotes the input, which may be megabytes of picture.
             return error_response(422, "; ".join(map(_describe, error.errors()[:5])))
-    return error_response(500, "sdnet met a bug; the server's log has the details")
+    return error_response(500, BUG)
 
 
 def _describe(problem: Any) -> str:

@@ -3,36 +3,30 @@
 from __future__ import annotations
 
 import base64
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
-import numpy as np
-from PIL import Image, ImageChops, ImageOps
+from PIL import Image, ImageOps
 
 from sdnet import pictures
 from sdnet.pictures import PictureError
-from sdnet.server.schemas import Img2Img
+from sdnet.pictures.regions import Size
+from sdnet.server.schemas import FILLS, Img2Img
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
 MAX_PIXELS = 52_000_000  # a 50-megapixel camera's
-PREPROCESSORS = ("none", "canny", "invert")
-_GREY = (135, 125, 108)  # about what a latent of zeros decodes to
-_BLOCK = 8
+PREPROCESSORS = ("none", "canny", "invert", "tile_resample")
+CANNY_LEVELS = (100, 200)
+_RATES = (1.1, 8)  # at which tile_resample shrinks a picture; the extension takes any other for 1
+_FITS = ("stretch", "crop", "fill", "stretch")  # by resize_mode
 _NO_SPACES = dict.fromkeys(code for code in range(0x3001) if chr(code).isspace())  # U+3000 is the last space
-
-Size = tuple[int, int]
-Box = tuple[int, int, int, int]
 
 
 class Start(NamedTuple):
-    """At the size that is drawn."""
-
     picture: Image.Image
-    mask: Image.Image | None = None
-    # For "only masked": cuts the same part from another picture, and pastes what was drawn into the whole.
-    cut: Callable[[Image.Image], Image.Image] | None = None
-    paste: Callable[[Image.Image], Image.Image] | None = None
+    options: dict[str, Any]  # that go with it
+    is_fitted: bool = True  # to the size that is drawn; otherwise the pipeline cuts it into a region or tiles
 
 
 def decode(text: str, what: str) -> bytes:
@@ -60,73 +54,61 @@ def preprocessor(module: str) -> str:
     return name
 
 
-def preprocess(picture: Image.Image, module: str, low: float, high: float) -> Image.Image:
+def canny_levels(low: float, high: float) -> tuple[float, float]:
     """A negative threshold asks for the default."""
-    if preprocessor(module) == "canny":
-        return pictures.canny(picture, low if low >= 0 else 100, high if high >= 0 else 200)
-    return ImageOps.invert(picture) if preprocessor(module) == "invert" else picture
+    return low if low >= 0 else CANNY_LEVELS[0], high if high >= 0 else CANNY_LEVELS[1]
 
 
-def prepare_start(request: Img2Img, whole: Image.Image, size: Size, seed: int) -> Start:
-    fit = ("stretch", "crop", "fill", "stretch")[request.resize_mode]
-    if not request.mask:
-        return Start(pictures.resize_picture(whole, size, fit))
-    mask = read_mask(request.mask, "mask").resize(whole.size, Image.Resampling.BILINEAR)
-    mask = pictures.blur_mask(ImageOps.invert(mask) if request.inpainting_mask_invert else mask, request.mask_blur)
-    if (painted := mask.getbbox()) is None:
-        raise PictureError("the mask leaves nothing to repaint; paint in white what should change")
-    if not request.inpaint_full_res:
-        mask = pictures.resize_picture(mask, size, fit)
-        return Start(_fill(pictures.resize_picture(whole, size, fit), mask, request.inpainting_fill, seed), mask)
-
-    box = _region(painted, request.inpaint_full_res_padding, whole.size, size)
-
-    def cut(picture: Image.Image) -> Image.Image:
-        return pictures.resize_picture(pictures.resize_picture(picture, whole.size).crop(box), size)
-
-    def paste(drawn: Image.Image) -> Image.Image:
-        result, part = whole.copy(), mask.crop(box)
-        # The pipeline has blended the soft edge already. A steep mask only keeps resampling away from the rest.
-        result.paste(pictures.resize_picture(drawn, part.size), box, part.point(lambda value: min(255, value * 8)))
-        return result
-
-    return Start(_fill(cut(whole), cut(mask), request.inpainting_fill, seed), cut(mask), cut, paste)
+def changes_nothing(module: str, first: float) -> bool:
+    return module == "none" or (module == "tile_resample" and not _RATES[0] <= first <= _RATES[1])
 
 
-def _region(painted: Box, padding: int, whole: Size, size: Size) -> Box:
-    """The painted box with its padding, widened to the shape of `size` as far as the picture allows."""
-    left, top = max(painted[0] - padding, 0), max(painted[1] - padding, 0)
-    right, bottom = min(painted[2] + padding, whole[0]), min(painted[3] + padding, whole[1])
-    scale = max((right - left) / size[0], (bottom - top) / size[1])
-    width, height = min(round(size[0] * scale), whole[0]), min(round(size[1] * scale), whole[1])
-    left = min(max((left + right - width) // 2, 0), whole[0] - width)
-    top = min(max((top + bottom - height) // 2, 0), whole[1] - height)
-    return left, top, left + width, top + height
-
-
-def _fill(picture: Image.Image, mask: Image.Image, mode: int, seed: int) -> Image.Image:
-    """Replace what is masked, so that the sampler does not start from it."""
-    if mode == 1:
+def preprocess(picture: Image.Image, module: str, first: float, second: float) -> Image.Image:
+    """With a unit's two thresholds."""
+    name = preprocessor(module)
+    if changes_nothing(name, first):
         return picture
-    # Only where the mask is nearly full: under its soft edge the picture still shows in the result.
-    hole = mask.point(lambda value: 255 * (value > 240))
-    if mode == 0:
-        filling = _spread(picture, hole)
-    elif mode == 2:
-        blocks = np.random.default_rng(seed).normal(_GREY, 60, (picture.height // _BLOCK, picture.width // _BLOCK, 3))
-        filling = Image.fromarray(blocks.clip(0, 255).astype(np.uint8)).resize(picture.size)
-    else:
-        filling = Image.new("RGB", picture.size, _GREY)
-    return Image.composite(filling, picture, hole)
+    if name == "canny":
+        return pictures.canny(picture, *canny_levels(first, second))
+    if name == "tile_resample":
+        size = max(int(picture.width / first), 1), max(int(picture.height / first), 1)
+        return picture.resize(size, Image.Resampling.BOX)
+    return ImageOps.invert(picture)
 
 
-def _spread(picture: Image.Image, hole: Image.Image) -> Image.Image:
-    """Blur the colours around the hole into it: from coarse to fine, each level covering what it can reach."""
-    known = picture.convert("RGBA")
-    known.putalpha(ImageChops.invert(hole))
-    result = Image.new("RGBA", picture.size, _GREY)
-    for level in reversed(range(2, max(picture.size).bit_length() + 1)):
-        coarse = known.reduce(1 << level).resize(picture.size, Image.Resampling.BILINEAR)
-        coarse.putalpha(coarse.getchannel("A").point(lambda value: min(255, value * 4)))
-        result.alpha_composite(coarse)
-    return result.convert("RGB")
+def plain_start(request: Img2Img, whole: Image.Image, size: Size | None) -> Start:
+    """With no `size`, each picture of a grid has its own."""
+    if size is None:
+        return Start(whole, {}, is_fitted=False)
+    return Start(pictures.resize_picture(whole, size, _FITS[request.resize_mode]), {})
+
+
+def tiled_start(request: Img2Img, whole: Image.Image, size: Size | None) -> Start:
+    """It gets the shape of `size` and keeps its own scale, since enlarging it is the upscaler's part."""
+    if size is None:
+        return Start(whole, {"tiled": True, "width": None, "height": None}, is_fitted=False)
+    scale = min(whole.width / size[0], whole.height / size[1])
+    shape = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+    if max(whole.width - shape[0], whole.height - shape[1]) > 8 * scale:  # less is the rounding of the size
+        whole = pictures.resize_picture(whole, shape, _FITS[request.resize_mode])
+    return Start(whole, {"tiled": True}, is_fitted=False)
+
+
+def masked_start(
+    request: Img2Img, whole: Image.Image, size: Size, sized: bool, seed: int, varied: Collection[str]
+) -> Start:
+    """Unless the request is `sized` and draws the whole picture, the pipeline keeps the size and pixels of `whole`."""
+    mask = read_mask(request.mask, "mask").resize(whole.size, Image.Resampling.BILINEAR)
+    mask = ImageOps.invert(mask) if request.inpainting_mask_invert else mask
+    mask = pictures.blur_mask(mask, 0 if "mask-blur" in varied else request.mask_blur)
+    if mask.getbbox() is None:
+        raise PictureError("the mask leaves nothing to repaint; paint in white what should change")
+    fill = FILLS[request.inpainting_fill].replace("noise", f"noise:{seed}")
+    options = {"mask": mask, "mask_blur": 0, "mask_fill": fill, "only_masked": request.inpaint_full_res}
+    if request.inpaint_full_res:
+        return Start(whole, options | {"only_masked_padding": request.inpaint_full_res_padding}, is_fitted=False)
+    if not sized:
+        return Start(whole, options | {"width": None, "height": None}, is_fitted=False)
+    fit = _FITS[request.resize_mode]
+    picture = pictures.resize_picture(pictures.flattened(whole), size, fit)
+    return Start(picture, options | {"mask": pictures.resize_picture(mask, size, fit)})

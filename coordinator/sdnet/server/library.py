@@ -8,7 +8,8 @@ from collections.abc import Hashable, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
-from sdnet.families.loading import find_companions
+from sdnet.families import loading
+from sdnet.options import UPSCALERS, Options
 from sdnet.pipeline.library import file_version
 from sdnet.text.files import SUFFIXES, named_files
 from sdnet.values import shown
@@ -22,7 +23,35 @@ _FOLDERS = {
     "ControlNet": ("controlnet",),
     "LoRA": ("lora", "loras"),
     "embedding": ("embeddings",),
+    "upscaler": ("esrgan", "realesrgan", "upscale_models"),
+    "IP-Adapter": ("ipadapter", "ip-adapter", "ip_adapter"),
+    "image encoder": ("clip_vision",),
+    "wildcards": ("wildcards",),
 }
+# The options of `sdnet serve` that add a file to a kind, and those that add a folder.
+_GIVEN_FILES = {
+    "upscaler": ("upscale_model", "hires_upscaler"),
+    "IP-Adapter": ("ip_adapter",),
+    "image encoder": ("clip_vision",),
+}
+_GIVEN_FOLDERS = {
+    "LoRA": "lora_model_dir",
+    "embedding": "embd_dir",
+    "upscaler": "upscalers_dir",
+    "wildcards": "wildcards_dir",
+}
+# What A1111 calls the files that Real-ESRGAN's authors published.
+UPSCALER_TITLES = {
+    "realesrgan_x4plus": "R-ESRGAN 4x+",
+    "realesrgan_x4plus_anime_6b": "R-ESRGAN 4x+ Anime6B",
+    "realesrgan_x2plus": "R-ESRGAN 2x+",
+    "realesr-general-x4v3": "R-ESRGAN General 4xV3",
+    "realesr-general-wdn-x4v3": "R-ESRGAN General WDN 4xV3",
+    "realesr-animevideov3": "R-ESRGAN AnimeVideo",
+}
+# A1111 keeps adapters among the ControlNets, and they are published with their encoders in a subfolder.
+_ADAPTER = re.compile(r"ip[-_ ]?adapter", re.IGNORECASE)
+_ENCODER = re.compile(r"image_encoder|clip[-_]vi", re.IGNORECASE)
 MODULES = ("VAE", "text encoder")
 _BUILT_IN = {"demo": "demo"}
 
@@ -30,29 +59,43 @@ _BUILT_IN = {"demo": "demo"}
 class Library:
     """Folders are read at each call, so a file that is copied in can be used at once."""
 
-    def __init__(self, root: Path | None, model: str | None = None, vae: str | None = None) -> None:
-        """`model` and `vae` were named on the command line, so they are offered wherever they lie."""
+    def __init__(
+        self, root: Path | None, model: str | None = None, vae: str | None = None, flags: Options | None = None
+    ) -> None:
+        """`model`, `vae` and the files in `flags` were named on the command line, and are offered wherever they lie."""
         if root and not root.is_dir():
             raise SdnetError(f"--models-dir {root} is not a folder")
         self._root = root.absolute() if root else None
-        self._given = {"model": model, "VAE": vae}
+        flags = flags or Options()
+        self._given = {"model": [model], "VAE": [vae]} | {
+            kind: [file for name in names if (file := getattr(flags, name)) not in UPSCALERS]
+            for kind, names in _GIVEN_FILES.items()
+        }
+        self._given_folders = {kind: getattr(flags, name) for kind, name in _GIVEN_FOLDERS.items()}
 
     def folder(self, kind: str) -> Path | None:
         return next(iter(self._folders(kind)), None)
 
     def listing(self, kind: str) -> dict[str, str]:
-        """From the name that clients see to what `Options` takes. `kind` is any but a LoRA or an embedding."""
-        found: dict[str, str] = {}
-        for folder in self._folders(kind):
-            found = _entries(folder) | found
+        """From the name that clients see to what `Options` takes."""
+        found = self._inside(kind)
+        if kind == "ControlNet":
+            found = {name: path for name, path in found.items() if not is_adapter(name)}
+        elif kind == "IP-Adapter":
+            found |= {name: path for name, path in self._inside("ControlNet").items() if is_adapter(name)}
+            found = {name: path for name, path in found.items() if not _ENCODER.search(name)}
+        elif kind == "image encoder":
+            found |= {name: path for name, path in self._inside("IP-Adapter").items() if _ENCODER.search(name)}
         if kind == "model" and self._root:
             # With a folder for checkpoints, the other subfolders hold upscalers and the like.
             others, organised = {name for names in _FOLDERS.values() for name in names}, bool(self._folders(kind))
             for name, path in _entries(self._root).items():
                 if name.partition("/")[0].lower() not in others and not (organised and "/" in name):
                     found.setdefault(name, path)
-        if (given := self._given.get(kind)) and os.path.abspath(given) not in found.values():
-            found = {_label(given, found): given} | found
+        for given in self._given.get(kind, ()):
+            is_bare_name = kind == "upscaler" and given and not os.path.exists(given)  # of a file in --upscalers-dir
+            if given and not is_bare_name and not {given, os.path.abspath(given)} & set(found.values()):
+                found = {_label(given, found): given} | found
         return found | _BUILT_IN if kind in ("model", "ControlNet") else found
 
     def name_of(self, kind: str, value: str) -> str:
@@ -69,6 +112,10 @@ class Library:
         for known, path in listing.items():
             if _without_suffix(wanted).casefold() in (known.casefold(), known.rpartition("/")[2].casefold()):
                 return path
+        if kind == "upscaler":
+            titled = {upscaler_title(known).casefold(): path for known, path in listing.items()}
+            if found := (titled | {each.casefold(): each for each in UPSCALERS}).get(wanted.casefold()):
+                return found
         offered = ", ".join(list(listing)[:20]) or "none"
         raise SdnetError(f"there is no {kind} {shown(name)} in this server's --models-dir; it has {offered}")
 
@@ -76,6 +123,11 @@ class Library:
         """The encoder and the VAE for a denoiser that comes alone, as options."""
         files = [model, *preferred, *(path for kind in MODULES for path in self.listing(kind).values())]
         return _companions(tuple(files), tuple(map(file_version, files)))
+
+    def image_encoder_for(self, adapter: str) -> str | None:
+        """The one that suits an IP-Adapter, going by their weights."""
+        files = [adapter, *self.listing("image encoder").values()]
+        return _image_encoder(tuple(files), tuple(map(file_version, files)))
 
     def find_module(self, name: str) -> str:
         """Forge names a VAE or a text encoder by its whole path."""
@@ -85,14 +137,42 @@ class Library:
         except SdnetError:
             return self.find("text encoder", name)
 
+    def _inside(self, kind: str) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for folder in self._folders(kind):
+            found = _entries(folder) | found
+        return found
+
     def _folders(self, kind: str) -> list[Path]:
+        """A folder that was given stands in for the usual one, but upscalers have several anyway."""
         children = sorted(self._root.iterdir()) if self._root and self._root.is_dir() else []
-        return [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
+        usual = [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
+        if given := self._given_folders.get(kind):
+            return [Path(given).absolute(), *(usual if kind == "upscaler" else ())]
+        return usual
+
+
+def is_adapter(name: str) -> bool:
+    return bool(_ADAPTER.search(name))
+
+
+def upscaler_names(library: Library) -> list[str]:
+    """As A1111 lists them. Its scripts choose one by its place here."""
+    return ["None", "Lanczos", "Nearest", *map(upscaler_title, library.listing("upscaler"))]
+
+
+def upscaler_title(name: str) -> str:
+    return UPSCALER_TITLES.get(name.rpartition("/")[2].casefold(), name)
+
+
+@lru_cache(maxsize=32)
+def _image_encoder(files: tuple[str, ...], versions: Hashable) -> str | None:
+    return loading.image_encoder_for(files[0], files[1:])
 
 
 @lru_cache(maxsize=32)
 def _companions(files: tuple[str, ...], versions: Hashable) -> dict[str, str]:
-    return find_companions(files[0], files[1:])
+    return loading.find_companions(files[0], files[1:])
 
 
 def _entries(folder: Path) -> dict[str, str]:

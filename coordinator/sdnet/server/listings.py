@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,9 @@ from sdnet.options import MAX_CONTROLS, UPSCALERS
 from sdnet.sampling import SAMPLERS, SCHEDULES
 from sdnet.server.a1111 import TheStudio
 from sdnet.server.inputs import PREPROCESSORS
-from sdnet.server.library import MODULES
+from sdnet.server.library import MODULES, upscaler_names
+from sdnet.server.scripts import PLOT, SD_UPSCALE, ULTIMATE
+from sdnet.server.units import ADAPTER_MODULES
 from sdnet.text import named_files
 
 router = APIRouter(tags=["A1111: options and listings"])
@@ -79,9 +82,32 @@ def schedulers() -> Rows:
 
 
 @router.get("/sdapi/v1/upscalers")
-def upscalers() -> Rows:
-    names = ["None", *(name for name in UPSCALERS if not name.startswith("Latent"))]
-    return [{"name": name, "model_name": None, "model_path": None, "model_url": None, "scale": 4} for name in names]
+def upscalers(studio: TheStudio) -> Rows:
+    files = [Path(path).name for path in studio.library.listing("upscaler").values()]
+    names = upscaler_names(studio.library)
+    return [
+        {
+            "name": name,
+            "model_name": file and Path(file).stem,
+            "model_path": file,
+            "model_url": None,
+            "scale": _scale(file),
+        }
+        for name, file in zip(names, [None] * (len(names) - len(files)) + files, strict=True)
+    ]
+
+
+@router.get("/sdapi/v1/realesrgan-models")
+def realesrgan_models(studio: TheStudio) -> Rows:
+    """All the networks, whichever their architecture."""
+    networks = (row for row in upscalers(studio) if row["model_path"])
+    return [{"name": row["name"], "path": row["model_path"], "scale": row["scale"]} for row in networks]
+
+
+def _scale(file: str | None) -> int:
+    """As its name says, or else A1111's default. Reading every network would make a listing slow."""
+    found = re.search(r"(?<!\d)([1-8])x|x([1-8])(?!\d)", (file or "").lower())
+    return int(found[1] or found[2]) if found else 4
 
 
 @router.get("/sdapi/v1/latent-upscale-modes")
@@ -92,7 +118,8 @@ def latent_upscale_modes() -> Rows:
 @router.get("/sdapi/v1/scripts")
 def scripts() -> dict[str, list[str]]:
     # webuiapi knows ControlNet by the second name. Without it, it sends a call's units again with every later call.
-    return {"txt2img": ["controlnet", "controlnet m2m"], "img2img": ["controlnet", "controlnet m2m"]}
+    both = ["controlnet", "controlnet m2m", PLOT]
+    return {"txt2img": both, "img2img": [*both, SD_UPSCALE, ULTIMATE]}
 
 
 @router.get("/sdapi/v1/memory")
@@ -108,13 +135,13 @@ def memory(studio: TheStudio) -> dict[str, Any]:
 
 @router.get("/controlnet/model_list")
 def controlnet_models(studio: TheStudio) -> dict[str, list[str]]:
-    return {"model_list": list(studio.library.listing("ControlNet"))}
+    return {"model_list": [*studio.library.listing("ControlNet"), *studio.library.listing("IP-Adapter")]}
 
 
 @router.get("/controlnet/module_list")
 def controlnet_modules() -> dict[str, Any]:
-    details = {name: {"model_free": False, "sliders": []} for name in PREPROCESSORS}
-    return {"module_list": PREPROCESSORS, "module_detail": details}
+    details = {name: {"model_free": False, "sliders": []} for name in (*PREPROCESSORS, *ADAPTER_MODULES)}
+    return {"module_list": list(details), "module_detail": details}
 
 
 @router.get("/controlnet/version")
@@ -137,7 +164,7 @@ def nothing_to_do() -> dict[str, Any]:
     return {}
 
 
-for _name in ("hypernetworks", "face-restorers", "realesrgan-models", "prompt-styles", "extensions", "script-info"):
+for _name in ("hypernetworks", "face-restorers", "prompt-styles", "extensions", "script-info"):
     router.add_api_route(f"/sdapi/v1/{_name}", absent)
 for _name in ("checkpoints", "vae", "loras", "embeddings"):
     router.add_api_route(f"/sdapi/v1/refresh-{_name}", nothing_to_do, methods=["POST"])

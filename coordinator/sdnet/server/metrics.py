@@ -47,6 +47,10 @@ class Metrics(Collector):
         for direction in ("sent", "received"):
             self._bytes.labels(direction).inc(result.statistics[f"bytes_{direction}"])
 
+    def record_unfinished(self, outcome: str, pictures: int) -> None:
+        self.jobs.labels(outcome).inc()
+        self._pictures.inc(pictures)
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
         snapshot = self._scheduler.snapshot()
         states = [job.state for job in snapshot.jobs]

@@ -76,7 +76,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         # Cancel the jobs first: their clients then get an answer, where uvicorn alone would wait and cut them off.
-        await asyncio.to_thread(self._studio.scheduler.close)
+        await asyncio.to_thread(self._studio.stop)
         for connection in self._connections():
             if connection.cycle and connection.cycle.more_body and not connection.cycle.response_started:
                 connection.transport.abort()  # a request that is half sent could not be drawn any more
@@ -85,3 +85,4 @@ class Server(uvicorn.Server):
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         # uvicorn's own raises the signal again at the end, which would skip stopping the local workers.
         self.force_exit, self.should_exit = self.should_exit, True
+        self._studio.stopping = True  # at once, since the signal may have reached the local workers too

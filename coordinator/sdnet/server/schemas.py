@@ -4,14 +4,20 @@ from __future__ import annotations
 
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from sdnet.options import MAX_REFERENCES, MAX_SIDE, MAX_STEPS, MIN_SIDE
+from sdnet.server.limits import MAX_PICTURES
 
 Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, description="Rounded down to what the model takes.")]
 Share = Annotated[float, Field(ge=0, le=1)]
 Encoded = Annotated[str, Field(description="A picture file in base64, with or without a data: prefix.")]
+FILLS = ("colours", "original", "noise", "grey")  # by inpainting_fill
 _REFUSED = "Not supported: refused if switched on."
+
+
+def _several(given: Any) -> Any:
+    return [given] * bool(given) if isinstance(given, str) else given
 
 
 class Body(BaseModel):
@@ -27,7 +33,7 @@ class ControlUnit(Body):
     enabled: bool = True
     model: str = "None"
     module: str = "none"
-    image: Encoded | dict[str, Any] = Field("", validation_alias=AliasChoices("image", "input_image"))
+    image: Encoded | dict[str, Any] | list[Any] = Field("", validation_alias=AliasChoices("image", "input_image"))
     mask: Encoded = Field("", validation_alias=AliasChoices("mask", "mask_image"))
     weight: float = 1.0
     guidance_start: Share = 0.0
@@ -47,6 +53,8 @@ class Drawing(Body):
     steps: int | None = Field(None, ge=1, le=MAX_STEPS)
     cfg_scale: float | None = None
     seed: int = Field(-1, description="-1 draws one at random.")
+    subseed: int = Field(-1, description="The variation seed. -1 draws one at random.")
+    subseed_strength: float | None = Field(None, le=1, description="Above 0, a batch counts the subseed up instead.")
     batch_size: int = Field(1, ge=1)
     n_iter: int = Field(1, ge=1, description="batch_size times n_iter pictures are drawn, with seeds counting up.")
     sampler_name: str = ""
@@ -67,12 +75,29 @@ class Drawing(Body):
     alwayson_scripts: dict[str, Any] = Field({}, description='ControlNet units: {"controlnet": {"args": [unit, ...]}}.')
     send_images: bool = True
     save_images: bool = Field(False, description="Also keep the pictures in the gallery.")
+    script_name: str = Field("", description="X/Y/Z plot, or for img2img also SD upscale or Ultimate SD upscale.")
+    script_args: list[Any] = Field([], max_length=64)
+
+    vary: list[str] | dict[str, Any] | str = Field(
+        [], description='Draws a grid, as in ["cfg-scale=3,5,7", "seed=1-4"].'
+    )
+    upscale_model: str = Field("", description="Enlarges the finished picture, or the one that tiles redraw.")
+    upscale_scale: float | None = Field(None, description="By default the network's own.")
+    upscale_repeats: int | None = None
+    upscale_tile_size: int | None = None
+    tiled: bool | None = Field(None, description="Redraw the init image, or the hires pass, tile by tile.")
+    tile_size: int | None = None
+    tile_overlap: int | None = None
+    ip_adapter: str = Field("", description="A name from /controlnet/model_list.")
+    ip_adapter_images: Annotated[list[Encoded], BeforeValidator(_several)] = Field(
+        [], fail_fast=True, validation_alias=AliasChoices("ip_adapter_images", "ip_adapter_image")
+    )
+    ip_adapter_strength: float | None = None
+    clip_vision: str = Field("", description="Its image encoder. By default the one that suits it.")
 
     restore_faces: bool = Field(False, description=_REFUSED)
     tiling: bool = Field(False, description=_REFUSED)
     styles: list[str] = Field([], fail_fast=True, description=_REFUSED)
-    script_name: str = Field("", description=_REFUSED)
-    subseed_strength: float = Field(0, description=_REFUSED)
     seed_resize_from_w: int = Field(0, description=_REFUSED)
     seed_resize_from_h: int = Field(0, description=_REFUSED)
     s_churn: float = Field(0, description=_REFUSED)
@@ -110,6 +135,32 @@ class Drawn(BaseModel):
     images: list[str] = Field(description="PNG files in base64.")
     parameters: dict[str, Any]
     info: str = Field(description="A JSON object, as text, with the seeds and each picture's parameters.")
+
+
+class Extras(Body):
+    resize_mode: int = Field(0, ge=0, le=1, description="0 enlarges by upscaling_resize, 1 to the width and height.")
+    upscaling_resize: float = Field(2, ge=0.1, le=64)
+    upscaling_resize_w: int = Field(512, ge=1, le=1 << 16)
+    upscaling_resize_h: int = Field(512, ge=1, le=1 << 16)
+    upscaling_crop: bool = Field(True, description="In mode 1, cut off what is beyond the width or the height.")
+    upscaler_1: str = Field("None", description="A name from /sdapi/v1/upscalers.")
+    upscaler_2: str = "None"
+    extras_upscaler_2_visibility: Share = Field(0, description="The share of the second upscaler in the result.")
+    gfpgan_visibility: float = Field(0, description=_REFUSED)
+    codeformer_visibility: float = Field(0, description=_REFUSED)
+
+
+class ExtrasSingle(Extras):
+    image: Encoded = ""
+
+
+class NamedFile(Body):
+    data: Encoded
+    name: str = ""
+
+
+class ExtrasBatch(Extras):
+    imageList: list[NamedFile] = Field([], max_length=MAX_PICTURES, fail_fast=True)
 
 
 class PngInfo(Body):

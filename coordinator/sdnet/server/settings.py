@@ -3,20 +3,29 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 from sdnet.options import MODEL_FILES, Options
 from sdnet.server.library import Library
+from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
+
+# A1111's fields whose defaults differ from sdnet's, by the flags that can change them.
+_MASK_FIELDS = {
+    "only-masked": "inpaint_full_res",
+    "only-masked-padding": "inpaint_full_res_padding",
+}
 
 
 class Settings:
     """The defaults for every request. They last until the server stops."""
 
-    def __init__(self, base: Options, library: Library) -> None:
+    def __init__(self, base: Options, library: Library, flags: Collection[str] = ()) -> None:
+        """`flags` are those that were given for `base`."""
         self.options, self.library = base, library
-        self._base = base
+        self._base, self._flags = base, flags
 
     def describe(self) -> dict[str, Any]:
         options = self.options
@@ -49,7 +58,24 @@ class Settings:
         # Looked up each time, because the folders may be made while the server runs.
         changes["lora_model_dir"] = self._base.lora_model_dir or self.library.folder("LoRA")
         changes["embd_dir"] = self._base.embd_dir or self.library.folder("embedding")
+        changes["wildcards_dir"] = self._base.wildcards_dir or self.library.folder("wildcards")
         return self.options.updated(changes)
+
+    def applicable(self, options: Options) -> Options:
+        """Without the defaults that are for another kind of request, and would make this one an error."""
+        idle = ["only_masked"] * (options.mask is None) + ["ip_adapter", "clip_vision"] * (not options.ip_adapter_image)
+        idle += ["tiled"] * bool(options.mask is not None or options.ref_image)
+        defaults: dict[str, Any] = {name: None for name in idle if getattr(options, name) == getattr(self._base, name)}
+        return replace(options, **defaults)
+
+    def with_mask_defaults(self, request: Img2Img) -> Img2Img:
+        unset = {flag: name for flag, name in _MASK_FIELDS.items() if name not in request.model_fields_set}
+        given = {
+            name: getattr(self._base, flag.replace("-", "_")) for flag, name in unset.items() if flag in self._flags
+        }
+        if "mask-fill" in self._flags and "inpainting_fill" not in request.model_fields_set:
+            given["inpainting_fill"] = FILLS.index(self._base.mask_fill.partition(":")[0])
+        return request.model_copy(update=given)
 
     def _files_of(self, model: str, preferred: list[str]) -> dict[str, Any]:
         """A transformer brings its own VAE, while whole checkpoints share the one that was chosen."""

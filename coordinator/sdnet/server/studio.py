@@ -2,38 +2,42 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import threading
 import time
 from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
-from PIL import Image
-
-from sdnet import pictures
 from sdnet.families.interface import Defaults
-from sdnet.farm import Busy, Job, Scheduler
+from sdnet.farm import Busy, Job, Notice, Scheduler
+from sdnet.farm.job import parts_of
 from sdnet.options import Options
 from sdnet.pipeline.pipeline import Pipeline
-from sdnet.pipeline.result import Picture
+from sdnet.pipeline.prepare import Prepared
 from sdnet.server.gallery import Gallery, NotFound
+from sdnet.server.limits import check_count, check_pixels
 from sdnet.server.metrics import Metrics
+from sdnet.server.notices import Notices, title_of
+from sdnet.server.restarts import MOST_CRASHES, Restorer
 from sdnet.server.schemas import Drawing
 from sdnet.server.settings import Settings
-from sdnet.server.translate import Order, translate
+from sdnet.server.store import Store, StoredJob
+from sdnet.server.tickets import Ended, Outcome, Ticket
+from sdnet.server.translate import translate
+from sdnet.server.varying import with_library_axes
 from sdnet_proto.errors import Cancelled, SdnetError
 
 log = logging.getLogger(__name__)
 
 FAILURES_KEPT = 8
-
-
-class Finished(NamedTuple):
-    png: bytes
-    seed: int
-    parameters: str
+REQUEST_IDS_KEPT = 1024
+SETTLE_SECONDS = 2.0  # for a job that was stopped to hand over the pictures that it had finished
+BUG = "sdnet met a bug; the server's log has the details"
 
 
 class Failure(NamedTuple):
@@ -42,64 +46,89 @@ class Failure(NamedTuple):
     error: str
 
 
-@dataclass(eq=False)
-class Ticket:
-    """A job, and who waits for it."""
-
-    job: Job
-    order: Order
-    client: str | None  # the address of an API caller; None for the page's jobs
-    keep: bool  # in the gallery
-    submitted: float = field(default_factory=time.monotonic)
-    pictures: Future[list[Finished]] = field(default_factory=Future)
-
-
 class Studio:
-    """Thread-safe."""
+    """Thread-safe. Jobs and notices draw their ids from one count, which starts at the time in milliseconds."""
 
-    def __init__(self, pipeline: Pipeline, settings: Settings, gallery: Gallery, *, queue_size: int) -> None:
+    def __init__(
+        self, pipeline: Pipeline, settings: Settings, gallery: Gallery, store: Store, *, queue_size: int
+    ) -> None:
         self.settings, self.library, self.gallery = settings, settings.library, gallery
-        self.scheduler = Scheduler(pipeline, queue_size=queue_size)
+        stored = (int(job.name) + 1 for job in store.jobs() if job.name.isdecimal())
+        ids = itertools.count(max([time.time_ns() // 1_000_000, *stored]))
+        self.scheduler = Scheduler(pipeline, queue_size=queue_size, ids=ids)
         self.metrics = Metrics(self.scheduler)
-        self._pipeline = pipeline
+        self.stopping = False  # from then on, a job that ends unfinished stays stored
+        self._pipeline, self._store, self._notices = pipeline, store, Notices(ids)
+        self._restorer = Restorer(store, gallery, self._notices, self._resume)
         self._tickets: dict[int, Ticket] = {}
+        self._requests: dict[str, Ticket | Ended] = {}
         self._failures: deque[Failure] = deque(maxlen=FAILURES_KEPT)
-        self._lock = threading.Lock()
+        self._lock, self._page_lock = threading.Lock(), threading.Lock()
         # Encoding and saving must not hold up the scheduler's threads.
-        self._finisher = ThreadPoolExecutor(2, "sdnet-finish")
+        self._finisher = ThreadPoolExecutor(4, "sdnet-finish")
 
     def defaults(self, model: str | None = None) -> Options:
         """What an empty request would draw with, every default filled in. It raises if the model cannot be loaded."""
-        return self._pipeline.prepare(self.settings.overridden({"sd_model_checkpoint": model})).options
+        return self._prepare(self.settings.overridden({"sd_model_checkpoint": model})).options
+
+    def restore(self) -> None:
+        """Take up the jobs that were unfinished when the server last stopped."""
+        self._restorer.restore()
+        self._pipeline.cluster.roster.subscribe(self._restorer.retry)
 
     def submit(self, request: Drawing, client: str | None) -> Ticket:
         """Raises `Busy`, or whatever is wrong with the request."""
-        try:
-            # The scheduler has the last word. Asking first spares decoding pictures that would be turned away.
-            if sum(ticket.job.state == "queued" for ticket in self.tickets()) >= self.scheduler.queue_size:
-                raise Busy(f"busy: {self.scheduler.queue_size} requests are waiting already; try again later")
-            order = translate(request, self.settings, self._model_defaults)
-            job = self.scheduler.submit(order.options)
-        except Busy:
-            self.metrics.jobs.labels("busy").inc()
-            raise
+        ticket = self.submit_request(
+            lambda: translate(request, self.settings, self._model_defaults),
+            client,
+            keep=client is None or request.save_images,
+        )
         if not request.override_settings_restore_afterwards:
             self.settings.update(request.override_settings)
-        ticket = Ticket(job, order, client, keep=client is None or request.save_images)
-        ticket.pictures.set_running_or_notify_cancel()  # so that no waiter can cancel it
-        with self._lock:
-            self._tickets[job.id] = ticket
-
-        def finish_later(_: Job) -> None:
-            self._finisher.submit(self._finish, ticket)
-
-        job.add_done_callback(finish_later)
         return ticket
+
+    def submit_options(self, options: Options, request_id: str | None = None) -> Ticket | Ended:
+        """A job of the page. A `request_id` that was seen before queues nothing, and gives that job."""
+        with self._page_lock:
+            if request_id and (known := self._requests.get(request_id)):
+                return known
+            return self.submit_request(lambda: options, None, keep=True, request_id=request_id)
+
+    def submit_request(
+        self,
+        read: Callable[[], Options],
+        client: str | None,
+        *,
+        keep: bool = False,
+        request_id: str | None = None,
+        admitted: bool = False,
+    ) -> Ticket:
+        """`read` is called only if there is room, which spares decoding pictures that would be turned away.
+
+        A further job of a request that was `admitted` finds room in any case.
+        """
+        with self._counting_busy():
+            if not admitted:
+                self.scheduler.check_room()
+            options = self.settings.applicable(with_library_axes(read(), self.library))
+            check_count(options)
+            prepared = self._pipeline.prepare(options)
+            check_pixels(prepared.sizes, bool(options.vary))
+            job = self.scheduler.submit(prepared, admitted=admitted)
+        stored = self._store.new(job.id, title_of(options), client, request_id)
+        try:
+            stored.write(replace(options, seed=job.options.seed, subseed=job.options.subseed) if keep else None)
+        except OSError as problem:
+            stored.remove()
+            self._notices.add(
+                f"Jobs cannot be stored in {self._store.folder} ({problem.strerror}), so a restart would lose them."
+            )
+        return self._follow(Ticket(job, stored, client, keep))
 
     def tickets(self) -> list[Ticket]:
         """Unfinished, oldest first."""
         with self._lock:
-            return list(self._tickets.values())
+            return sorted(self._tickets.values(), key=lambda ticket: ticket.id)
 
     def ticket(self, id: int) -> Ticket:
         if ticket := self._tickets.get(id):
@@ -111,71 +140,112 @@ class Studio:
         with self._lock:
             return list(self._failures)
 
+    def notices(self) -> list[Notice]:
+        """Who was lost and where its work went, and what a restart did to the queue. Oldest first."""
+        return sorted([*self._notices.all(), *self.scheduler.losses.notices()])
+
     def dismiss(self, id: int) -> None:
-        """Cancel a job, or forget that it failed."""
+        """Cancel a job, or forget a failure or a notice."""
         with self._lock:
             self._failures = deque((each for each in self._failures if each.id != id), FAILURES_KEPT)
+        self._notices.dismiss(id)
+        self.scheduler.losses.dismiss(id)
         if ticket := self._tickets.get(id):
+            ticket.stored.remove()  # first, so that no restart brings it back
             ticket.job.cancel()
 
-    def unfinished_picture(self, ticket: Ticket) -> list[Finished]:
-        """What an interrupted job had come to, since A1111's clients expect a picture even then."""
-        options, preview = ticket.job.options, ticket.job.preview()
-        if preview is None or not options.width or not options.height:
-            return []
-        picture = preview.resize((options.width, options.height), Image.Resampling.BICUBIC)
-        if ticket.order.paste:
-            picture = ticket.order.paste(picture)
-        return [Finished(pictures.encode_picture(picture), options.seed, "")]
+    def stop(self) -> None:
+        """End every job, and leave it stored."""
+        self.stopping = True
+        self.scheduler.close()
 
     def close(self) -> None:
-        self.scheduler.close()
+        self.stop()
         self._finisher.shutdown()
 
+    @contextmanager
+    def _counting_busy(self) -> Iterator[None]:
+        try:
+            yield
+        except Busy:
+            self.metrics.jobs.labels("busy").inc()
+            raise
+
     def _model_defaults(self, options: Options) -> Defaults:
-        return self._pipeline.prepare(options).model.defaults
+        return self._prepare(options).model.defaults
+
+    def _prepare(self, defaults: Options) -> Prepared:
+        [first, *_] = parts_of(self._pipeline.prepare(self.settings.applicable(defaults)))  # they may hold wildcards
+        assert isinstance(first, Prepared)
+        return first
+
+    def _resume(self, stored: StoredJob, options: Options, skipped: int) -> None:
+        now = self.settings.options  # where to draw is for the server that runs to say
+        options = replace(options, place=now.place, split=now.split, failover=now.failover)
+        alone = stored.entry.crashes >= MOST_CRASHES - 1
+        job = self.scheduler.submit(options, id=stored.entry.id, admitted=True, alone=alone)
+        self._follow(Ticket(job, stored, None, keep=True, restored=True, skipped=skipped))
+
+    def _follow(self, ticket: Ticket) -> Ticket:
+        ticket.outcome.set_running_or_notify_cancel()  # so that no waiter can cancel it
+        with self._lock:
+            self._tickets[ticket.id] = ticket
+            self._remember(ticket, ticket)
+
+        def collect_later() -> None:
+            self._finisher.submit(self._collect, ticket)
+
+        def finish_later(_: Job) -> None:
+            self._finisher.submit(self._finish, ticket)
+
+        ticket.job.watch(collect_later)
+        ticket.job.add_done_callback(finish_later)
+        return ticket
+
+    def _remember(self, ticket: Ticket, answer: Ticket | Ended) -> None:
+        if request_id := ticket.stored.entry.request_id:
+            self._requests[request_id] = answer
+            if len(self._requests) > REQUEST_IDS_KEPT:
+                del self._requests[next(iter(self._requests))]
+
+    def _collect(self, ticket: Ticket) -> None:
+        try:
+            ticket.collect(self.gallery)
+        except Exception as error:
+            ticket.job.finish(error)
 
     def _finish(self, ticket: Ticket) -> None:
-        job = ticket.job
+        job, outcome = ticket.job, Outcome([])
         try:
+            if job.state != "done":
+                job.settle(SETTLE_SECONDS)
+            outcome = ticket.collect(self.gallery)
             result = job.result()
-            finished = [_encode(picture, ticket.order) for picture in result.pictures]
-            if ticket.keep:
-                self._keep(finished, ticket)
+            outcome = ticket.collect(self.gallery, result.grid)
             self.metrics.record(result, time.monotonic() - ticket.submitted)
+            ticket.stored.remove()
         except BaseException as error:
+            outcome = outcome._replace(error=error)
             self._fail(ticket, error)
-        else:
-            ticket.pictures.set_result(finished)
         finally:
+            job.watch(None)
             with self._lock:
-                del self._tickets[job.id]
-
-    def _keep(self, finished: list[Finished], ticket: Ticket) -> None:
-        try:
-            for picture in finished:
-                self.gallery.add(picture.png, picture.seed)
-        except SdnetError as error:
-            if ticket.client is None:
-                raise
-            log.error("%s", error)  # the caller still gets its pictures
+                del self._tickets[ticket.id]
+                self._remember(ticket, Ended(ticket.id, ticket.kept, ticket.restored))
+            ticket.outcome.set_result(outcome)
 
     def _fail(self, ticket: Ticket, error: BaseException) -> None:
         cancelled, expected = isinstance(error, Cancelled), isinstance(error, SdnetError)
-        self.metrics.jobs.labels("cancelled" if cancelled else "failed").inc()
+        self.metrics.record_unfinished("cancelled" if cancelled else "failed", len(ticket.job.finished()))
         if not cancelled:
-            log.error("job %d failed: %s", ticket.job.id, error, exc_info=None if expected else error)
-        if not cancelled and ticket.client is None:
-            text = str(error) if expected else "sdnet met a bug; the server's log has the details"
-            with self._lock:
-                self._failures.append(Failure(ticket.job.id, ticket.job.options.prompt, text))
-        ticket.pictures.set_exception(error)
-
-
-def _encode(picture: Picture, order: Order) -> Finished:
-    if order.paste is None:
-        return Finished(picture.png(), picture.seed, picture.parameters)
-    # Without sdnet's record, which would describe only the part that was drawn.
-    parameters = None if order.options.disable_image_metadata else picture.parameters
-    png = pictures.encode_picture(order.paste(picture.image), parameters=parameters)
-    return Finished(png, picture.seed, picture.parameters)
+            log.error("job %d failed: %s", ticket.id, error, exc_info=None if expected else error)
+        text = str(error) if expected else BUG
+        if self.stopping:
+            ticket.note(drawing=False)
+        elif ticket.restored and not cancelled:
+            self._restorer.hold(ticket.stored, text)
+        else:
+            ticket.stored.remove()
+            if not cancelled and ticket.client is None:
+                with self._lock:
+                    self._failures.append(Failure(ticket.id, ticket.job.options.prompt, text))

@@ -1,0 +1,177 @@
+"""Three of A1111's scripts, as the request with sdnet's own fields that does the same."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sdnet import values
+from sdnet.options import MAX_SIDE, MIN_SIDE
+from sdnet.pictures.regions import Size
+from sdnet.series.axes import read_axis
+from sdnet.server.library import Library, upscaler_names
+from sdnet.server.schemas import Drawing, Img2Img
+from sdnet.values import Reader, number, shown, whole
+from sdnet_proto.errors import SdnetError
+
+PLOT, SD_UPSCALE, ULTIMATE = "x/y/z plot", "sd upscale", "ultimate sd upscale"
+
+# By the names in A1111's menu.
+_AXES = {
+    "seed": "seed",
+    "var. seed": "subseed",
+    "var. strength": "subseed-strength",
+    "steps": "steps",
+    "hires steps": "hires-steps",
+    "cfg scale": "cfg-scale",
+    "prompt s/r": "prompt-sr",
+    "sampler": "sampling-method",
+    "schedule type": "scheduler",
+    "checkpoint name": "model",
+    "eta": "eta",
+    "clip skip": "clip-skip",
+    "denoising": "strength",
+    "hires upscaler": "hires-upscaler",
+    "vae": "vae",
+}
+# Clients give an axis by its place in that menu, and further down the places differ from one version to the next.
+_FIRST_AXES = ("nothing", "seed", "var. seed", "var. strength", "steps")
+_TXT2IMG_AXES = (*_FIRST_AXES, "hires steps", "cfg scale", "prompt s/r", "prompt order", "sampler")
+_IMG2IMG_AXES = (*_FIRST_AXES, "cfg scale", "image cfg scale", "prompt s/r", "prompt order", "sampler")
+
+
+class Plot(NamedTuple):
+    vary: list[str]
+    lone_images: bool  # whether the answer holds the pictures after the grid
+    remarks: list[str]
+
+
+class _Arguments:
+    """A script takes them by position. Those left out have their defaults."""
+
+    def __init__(self, request: Drawing) -> None:
+        self.given, self._script = list(request.script_args), request.script_name
+
+    def read(self, index: int, name: str, reader: Reader, default: Any) -> Any:
+        if index >= len(self.given) or self.given[index] in (None, ""):
+            return default
+        try:
+            return reader(self.given[index])
+        except ValueError as problem:
+            raise SdnetError(f"in the script_args of {shown(self._script)}, {name} {problem}") from None
+
+
+def name_of(request: Drawing) -> str:
+    """Empty for no script."""
+    name = request.script_name.strip().lower()
+    offered = (PLOT, SD_UPSCALE, ULTIMATE) if isinstance(request, Img2Img) else (PLOT,)
+    if name not in ("", "none", *offered):
+        raise SdnetError(
+            f"sdnet does not support the script_name {shown(request.script_name)}; here it has {', '.join(offered)}"
+        )
+    return name if name in offered else ""
+
+
+def plain_fields(request: Drawing, picture: Size | None, library: Library) -> dict[str, Any]:
+    """What the request's script changes in it. `picture` is the size of its init image."""
+    script = name_of(request)
+    if script == PLOT:
+        return {"vary": plot(request).vary}
+    if not script or not picture:
+        return {}
+    read = _sd_upscale if script == SD_UPSCALE else _ultimate
+    size, tile, overlap, upscaler = read(request, picture, _upscaler_reader(library))
+    width, height = (max(int(side) // 8 * 8, MIN_SIDE) for side in size)
+    if max(width, height) > MAX_SIDE:
+        raise SdnetError(f"{request.script_name} would draw {width}x{height}, and a side may be {MAX_SIDE}")
+    fields = {"tiled": True, "width": width, "height": height, "tile_size": tile, "upscale_model": upscaler}
+    fields["tile_overlap"] = min(overlap, tile // 2) if tile else overlap
+    # There batch_size is the number of tiles that are drawn at once.
+    return fields | {"batch_size": 1}
+
+
+def remarks(request: Drawing) -> list[str]:
+    """On the script's arguments that have no effect here."""
+    script = name_of(request)
+    if script == ULTIMATE and _ultimate_arguments(request).read(13, "seams_fix_type", whole(0, 3), 0):
+        return ["No seams fix was run: the tiles overlap and are blended."]
+    return plot(request).remarks if script == PLOT else []
+
+
+def _upscaler_reader(library: Library) -> Reader:
+    def read(value: Any) -> str:
+        if isinstance(value, str) and not value.isdecimal():
+            return value
+        names = upscaler_names(library)
+        return str(names[whole(0, len(names) - 1)(value)])
+
+    return read
+
+
+_Tiling = tuple[Sequence[float], int | None, int, str]  # the size to reach, a tile's side, the overlap and the upscaler
+
+
+def _sd_upscale(request: Drawing, picture: Size, upscalers: Reader) -> _Tiling:
+    read = _Arguments(request).read
+    upscaler, scale = read(2, "upscaler_index", upscalers, "None"), read(3, "scale_factor", number(1, 64), 2.0)
+    size = [side * (1 if upscaler == "None" else scale) for side in picture]
+    tile = max(request.width or 0, request.height or 0) or None
+    return size, tile, read(1, "overlap", whole(0, 1024), 64), upscaler
+
+
+def _ultimate_arguments(request: Drawing) -> _Arguments:
+    arguments = _Arguments(request)
+    if len(arguments.given) == 17:  # from before a tile had a height of its own
+        arguments.given.insert(2, 0)
+    return arguments
+
+
+def _ultimate(request: Drawing, picture: Size, upscalers: Reader) -> _Tiling:
+    read: Callable[..., Any] = _ultimate_arguments(request).read
+    if read(10, "redraw_mode", whole(0, 2), 0) == 2:
+        raise SdnetError("with the redraw_mode None nothing is redrawn; use /sdapi/v1/extra-single-image")
+    size: Sequence[float] = request.width or picture[0], request.height or picture[1]
+    if (sizing := read(14, "target_size_type", whole(0, 2), 0)) == 1:
+        size = [read(index, "the custom size", whole(MIN_SIDE, MAX_SIDE), 2048) for index in (15, 16)]
+    elif sizing == 2:
+        size = [side * read(17, "custom_scale", number(1, 64), 2.0) for side in picture]
+    tile = max(read(1, "tile_width", whole(0, MAX_SIDE), 512), read(2, "tile_height", whole(0, MAX_SIDE), 0)) or None
+    return size, tile, 2 * read(4, "padding", whole(0, 512), 32), read(8, "upscaler_index", upscalers, "None")
+
+
+def plot(request: Drawing) -> Plot:
+    arguments = _Arguments(request)
+    given = arguments.given
+    each = 2 if len(given) > 2 and type(given[2]) is int else 3  # later versions add a list to each axis
+    axes = [_axis(request, given[at : at + each]) for at in range(0, 3 * each, each)]
+
+    def switch(offset: int, name: str, default: bool = False) -> bool:
+        return bool(arguments.read(3 * each + offset, name, values.switch, default))
+
+    if len(given) >= 18 and any(switch(offset, "vary_seeds") for offset in (4, 5, 6)):
+        raise SdnetError("sdnet does not support vary_seeds in X/Y/Z plot; add an axis of seeds")
+    notes = [] if switch(0, "draw_legend", True) else ["The grid is labelled, although draw_legend is off."]
+    notes += ["There are no sub-grids: the one grid holds every panel."] * switch(2, "include_sub_grids")
+    return Plot(list(filter(None, axes)), switch(1, "include_lone_images"), notes)
+
+
+def _axis(request: Drawing, arguments: list[Any]) -> str:
+    kind, typed, chosen = [*arguments, None, None, None][:3]
+    places = _IMG2IMG_AXES if isinstance(request, Img2Img) else _TXT2IMG_AXES
+    name = places[kind] if type(kind) is int and 0 <= kind < len(places) else str(kind or "nothing").lower()
+    if name == "nothing":
+        return ""
+    if name not in _AXES:
+        raise SdnetError(
+            f"X/Y/Z plot: sdnet has no axis {shown(name)}, or its number differs between versions of A1111; "
+            f"give one of these names in its place: {', '.join(_AXES)}"
+        )
+    flag = "hires-denoising-strength" if name == "denoising" and not isinstance(request, Img2Img) else _AXES[name]
+    text = f"{flag}={values.commas(chosen if isinstance(chosen, list) and chosen else typed or '')}"
+    if flag not in ("seed", "subseed", "vae"):
+        return text
+    entries = read_axis(text).entries
+    if flag == "vae":
+        return f"vae={values.commas(['none' if entry.lower() == 'automatic' else entry for entry in entries])}"
+    return f"{flag}={values.commas([secrets.randbelow(2**32) if entry == '-1' else entry for entry in entries])}"

@@ -1,0 +1,37 @@
+"""`vary` from a client, who may name what the library offers but never a path."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+from sdnet.options import Options
+from sdnet.series.axes import FILES, is_unset, read_axis, with_paths
+from sdnet.server.library import Library
+from sdnet_proto.errors import SdnetError
+
+_KINDS = {
+    "model": "model",
+    "vae": "VAE",
+    "lora": "LoRA",
+    "control_net": "ControlNet",
+    "ip_adapter": "IP-Adapter",
+    "clip_vision": "image encoder",
+    "upscale_model": "upscaler",
+    "hires_upscaler": "upscaler",
+}
+
+
+def with_library_axes(options: Options, library: Library) -> Options:
+    return replace(options, vary=tuple(_looked_up(text, library) for text in options.vary))
+
+
+def _looked_up(text: str, library: Library) -> str:
+    axis = read_axis(text)  # which refuses folders and places
+    if axis.name not in FILES:
+        return text
+    if axis.name not in _KINDS:
+        raise SdnetError(f"the server cannot vary {axis.flag}, whose values are files; send a request for each")
+    if axis.name == "model" and any(is_unset(axis, entry) for entry in axis.entries):
+        raise SdnetError("to vary the model, give the name of each")  # the default one is on the hub
+    return with_paths(text, partial(library.find, _KINDS[axis.name]))
