@@ -49,3 +49,11 @@ intel_opencl() {
     echo "Installing Intel's OpenCL runtime in $SDNET_TEST_INTEL_OPENCL" >&2
     micromamba create -q -y -p "$SDNET_TEST_INTEL_OPENCL" --override-channels -c conda-forge intel-opencl-rt >/dev/null
 }
+
+# node_packages: ESLint, as package-lock.json pins it. It needs Node 18.18 or later.
+node_packages() {
+    command -v npm >/dev/null || system_packages nodejs npm
+    [ ! node_modules/.package-lock.json -nt package-lock.json ] || return 0
+    echo "Installing ESLint in node_modules" >&2
+    npm ci --silent --ignore-scripts --no-audit --no-fund
+}

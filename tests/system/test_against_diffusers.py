@@ -13,7 +13,7 @@ from PIL import Image
 
 from sdnet import Control, Options
 from sdnet.families import load_model
-from support import small_models
+from support import ip_adapters, small_models
 from support.pixels import blotches, psnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
@@ -207,3 +207,72 @@ def test_separate_files_and_a_quantised_unet(ours, pipeline, model, folder):
     whole = ours(path)
     assert psnr(ours(Options().model, **separate), whole) >= AGREES
     assert 25 < psnr(ours(path, type="q8_0"), whole) < 60
+
+
+@pytest.fixture(scope="module")
+def adapted(folder):
+    """For an IP-Adapter: sdnet's options, and the arguments of `theirs`."""
+    encoder = ip_adapters.write_encoder(folder / "image_encoder")
+
+    def both(family, plus, pictures, strength=1.0):
+        path = ip_adapters.write_adapter(folder / f"adapter-{family}-{plus}.safetensors", family, plus)
+
+        def load(pipeline):
+            pipeline.register_modules(
+                image_encoder=transformers.CLIPVisionModelWithProjection.from_pretrained(encoder).float(),
+                feature_extractor=ip_adapters.their_processor(),
+            )
+            pipeline.load_ip_adapter(str(folder), "", path.name, image_encoder_folder=None)
+            pipeline.set_ip_adapter_scale(strength)
+
+        options = {"ip_adapter": path, "ip_adapter_image": pictures, "ip_adapter_strength": strength}
+        return options, {"edit": load, "ip_adapter_image": [pictures]}
+
+    return both
+
+
+@pytest.mark.parametrize("plus", [False, True])
+@pytest.mark.parametrize(("family", "kind"), [("sd1", ""), ("sdxl", "XL")])
+def test_an_ip_adapter(ours, model, adapted, family, kind, plus):
+    options, call = adapted(family, plus, [blotches(3)])
+    expected = theirs(kind, model(family), **call)
+    torch_db, opencl_db = (psnr(ours(model(family), place=place, **options), expected) for place in ("desk", "phone"))
+    other = psnr(ours(model(family), **options | {"ip_adapter_image": [blotches(4)]}), expected)
+    without = psnr(ours(model(family)), expected)
+    print(f"torch {torch_db:.1f} dB, OpenCL {opencl_db:.1f}, another picture {other:.1f}, no adapter {without:.1f}")
+    assert min(torch_db, opencl_db) >= AGREES and max(other, without) < AGREES - 10
+
+
+@pytest.mark.parametrize(("plus", "guidance"), [(False, 7), (True, 7), (True, 1)])
+def test_an_ip_adapter_with_several_pictures_and_a_strength(ours, model, adapted, plus, guidance):
+    options, call = adapted("sd1", plus, [blotches(3), blotches(4, (50, 120)), blotches(5)], 0.6)
+    expected = theirs("", model(), guidance_scale=guidance, **call)
+    assert psnr(ours(model(), cfg_scale=guidance, **options), expected) >= AGREES
+
+
+def test_an_ip_adapter_with_a_controlnet_and_a_lora(ours, model, adapted, folder):
+    control = small_models.write_controlnet(folder / "control-adapted")
+    lora = small_models.write_lora(folder / "lora.safetensors", load_model(model()))
+    options, call = adapted("sd1", True, [blotches(3)])
+
+    def load(pipeline):
+        call["edit"](pipeline)
+        pipeline.load_lora_weights(str(folder), weight_name=lora.name)
+
+    parts = {"controlnet": diffusers.ControlNetModel.from_pretrained(control).float()}
+    expected = theirs("ControlNet", model(), parts, image=blotches(1), **call | {"edit": load})
+    options |= {"controls": [Control(control, blotches(1))], "lora": [lora]}
+    for place in ("desk", "desk,unet=desk+phone,controlnet=phone"):
+        assert psnr(ours(model(), place=place, **options), expected) >= AGREES
+
+
+def test_an_ip_adapter_in_inpainting_and_in_both_passes_of_hires_fix(ours, model, adapted):
+    (options, call), start, mask = adapted("sd1", False, [blotches(3)]), blotches(0), box_mask()
+    expected = theirs("Inpaint", model(inpainting=True), image=start, mask_image=mask, **call)
+    drawn = ours(model(inpainting=True), init_img=start, mask=mask, **options)
+    assert psnr(drawn, Image.composite(expected, start, mask)) >= AGREES
+
+    first = theirs("", model(), output_type="latent", **call)
+    enlarged = torch.nn.functional.interpolate(first[None], scale_factor=2, mode="bilinear")
+    expected = theirs("Img2Img", model(), image=enlarged, strength=0.5, num_inference_steps=6, **call)
+    assert psnr(ours(model(), hires=True, hires_steps=3, hires_denoising_strength=0.5, **options), expected) >= AGREES

@@ -49,7 +49,7 @@ def plus(state):
     }
 
 
-XINNTAO = {"body.": "RRDB_trunk.", "rdb": "RDB", "conv_body": "trunk_conv", "conv_up": "upconv", "conv_hr": "HRconv"}
+XINNTAO = {"conv_body": "trunk_conv", "body.": "RRDB_trunk.", "rdb": "RDB", "conv_up": "upconv", "conv_hr": "HRconv"}
 LAYOUTS = {
     "old": ("old", 4, lambda state: state),
     "old 1x": ("old", 1, lambda state: state),

@@ -91,7 +91,8 @@ def write_manifest(folder: Path, entries: Iterable[Entry], *, unfinished: bool =
         for entry in entries:
             page.write(_figure(entry))
             if entry.grid:
-                grids.append(json.dumps({"line": entry.line, "file": entry.file, "prompt": entry.prompt}))
+                listed = {"line": entry.line, "file": entry.file, "prompt": entry.prompt}
+                grids.append(json.dumps(listed, ensure_ascii=False))
                 continue
             listed = {key: value for key, value in asdict(entry).items() if value or key not in ("varied", "grid")}
             manifest.write(separator + json.dumps(listed, ensure_ascii=False))

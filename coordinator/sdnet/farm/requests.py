@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import unicodedata
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -69,7 +70,9 @@ def request_key(options: Options, output: str | None) -> str:
 
 
 def _slug(text: str) -> str:
-    words = "-".join(re.findall(r"[^\W_]+", text[:200].lower()))
+    """Marks are kept, since many scripts write their vowels with them."""
+    kept = (each if each.isalnum() or unicodedata.category(each)[0] == "M" else " " for each in text[:200].lower())
+    words = "-".join("".join(kept).split())
     return words.encode()[:_SLUG_BYTES].decode(errors="ignore").rstrip("-")
 
 
@@ -80,7 +83,8 @@ def _stem(output: str | None) -> str | None:
 
 def _title(options: Options, varied: dict[str, str]) -> str:
     """For the name of a picture whose row gives none."""
-    told = {flag: value for flag, value in varied.items() if not flag.startswith(("prompt", "wildcards"))}
+    implied = ("prompt", "wildcards", *(("mask",) if "init-img" in varied else ()), "seed")
+    told = {flag: value for flag, value in varied.items() if not flag.startswith(implied)}
     if options.mode == UPSCALE and isinstance(options.init_img, str):
         told = {"init-img": Path(options.init_img).name} | told
     words = (
@@ -93,8 +97,8 @@ def _request(line: int, options: Options, stem: str | None, index: int, varied: 
     """A series' pictures are not known by their numbers, which a new value or input picture would shift."""
     name = f"{stem}_{index + 1}" if stem and index else stem
     settings = _settings(options)
-    if options.subseed_strength:
-        settings["subseed"] = options.subseed
+    if options.subseed_strength:  # also where it is the default
+        settings = {"subseed": options.subseed} | settings
     prompt = settings.pop("prompt", "")
     shown = {flag: label(option_name(flag), value) for flag, value in settings.items() if flag != "seed"}
     key = request_key(options, name if varied is None else stem)

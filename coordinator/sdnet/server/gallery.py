@@ -5,13 +5,11 @@ from __future__ import annotations
 import os
 import re
 from datetime import datetime
-from functools import lru_cache
 from pathlib import Path
 
 from sdnet import pictures
 from sdnet_proto.errors import SdnetError
 
-THUMBNAIL_SIDE = 384
 # Only files that the server named are listed, served or deleted, whatever else the folder holds.
 _NAME = re.compile(r"\d{8}-\d{6}-\d{6}-\d{1,20}(?:_\d{1,9})?\.png", re.ASCII)
 
@@ -44,16 +42,6 @@ class Gallery:
             raise NotFound("the gallery has no such picture")
         return self._folder / name
 
-    def thumbnail(self, name: str) -> bytes:
-        return _thumbnail(self.path(name))
-
     def delete(self, name: str) -> None:
         self.path(name).unlink(missing_ok=True)
         self.changes += 1
-
-
-@lru_cache(maxsize=256)
-def _thumbnail(path: Path) -> bytes:
-    picture = pictures.read_picture(path)
-    picture.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-    return pictures.encode_picture(picture, "JPEG")

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Request, Response
 
 from sdnet import pictures
+from sdnet.options import UPSCALE
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.a1111 import TheStudio, describe_picture, with_pictures
+from sdnet.server import page_form, page_pictures
+from sdnet.server.a1111 import TheStudio, with_pictures
 from sdnet.server.gallery import NotFound
 from sdnet.server.schemas import Img2Img, Txt2Img
+from sdnet.server.tickets import Ticket
 
 router = APIRouter(prefix="/page", include_in_schema=False)
+router.include_router(page_form.router)
+router.include_router(page_pictures.router)
 
-_NEVER_CHANGES = {"Cache-Control": "private, max-age=31536000, immutable"}
 _PROMPT_SHOWN = 300
 
 
@@ -36,27 +39,32 @@ def defaults(studio: TheStudio, model: str | None = None) -> dict[str, Any]:
 
 @router.get("/state")
 def state(studio: TheStudio) -> dict[str, Any]:
-    jobs = [ticket.job for ticket in studio.tickets()]
     return {
         "workers": [dataclasses.asdict(worker) for worker in studio.scheduler.snapshot().workers],
-        "jobs": [
-            {"id": job.id, "prompt": job.options.prompt[:_PROMPT_SHOWN], "state": job.state}
-            | {"step": job.step, "steps": job.steps, "workers": job.workers}
-            for job in jobs
-        ],
+        "jobs": list(map(_describe, studio.tickets())),
         "failures": [each._replace(prompt=each.prompt[:_PROMPT_SHOWN])._asdict() for each in studio.failures()],
+        "notices": [notice._asdict() for notice in studio.notices()],
         "gallery": studio.gallery.changes,
     }
 
 
+def _describe(ticket: Ticket) -> dict[str, Any]:
+    job, upscaling = ticket.job, ticket.job.options.mode == UPSCALE
+    return (
+        {"id": ticket.id, "prompt": "" if upscaling else job.options.prompt[:_PROMPT_SHOWN], "upscaling": upscaling}
+        | {"state": job.state, "step": job.step, "steps": job.steps, "workers": job.workers}
+        | {"kept": ticket.kept, "pictures": ticket.total, "restored": ticket.restored}
+    )
+
+
 @router.post("/txt2img")
 async def txt2img(request: Txt2Img, connection: Request, studio: TheStudio) -> dict[str, int]:
-    return {"id": (await with_pictures(connection, studio.submit, request, None)).job.id}
+    return {"id": (await with_pictures(connection, studio.submit, request, None)).id}
 
 
 @router.post("/img2img")
 async def img2img(request: Img2Img, connection: Request, studio: TheStudio) -> dict[str, int]:
-    return {"id": (await with_pictures(connection, studio.submit, request, None)).job.id}
+    return {"id": (await with_pictures(connection, studio.submit, request, None)).id}
 
 
 @router.delete("/jobs/{id}")
@@ -72,29 +80,3 @@ def preview(id: int, studio: TheStudio) -> Response:
     except NotFound:
         picture = None
     return Response(pictures.encode_picture(picture), media_type="image/png") if picture else Response(status_code=204)
-
-
-@router.get("/gallery")
-def gallery(studio: TheStudio, count: Annotated[int, Query(ge=1)] = 24) -> dict[str, Any]:
-    names = studio.gallery.names()
-    return {"names": names[:count], "total": len(names)}
-
-
-@router.get("/gallery/{name}")
-def picture(name: str, studio: TheStudio) -> FileResponse:
-    return FileResponse(studio.gallery.path(name), headers=_NEVER_CHANGES)
-
-
-@router.get("/gallery/{name}/thumbnail")
-def thumbnail(name: str, studio: TheStudio) -> Response:
-    return Response(studio.gallery.thumbnail(name), media_type="image/jpeg", headers=_NEVER_CHANGES)
-
-
-@router.get("/gallery/{name}/parameters")
-def parameters(name: str, studio: TheStudio) -> dict[str, Any]:
-    return describe_picture(studio.gallery.path(name).read_bytes())
-
-
-@router.delete("/gallery/{name}")
-def delete(name: str, studio: TheStudio) -> None:
-    studio.gallery.delete(name)

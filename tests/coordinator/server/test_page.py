@@ -1,25 +1,18 @@
-"""The web page in headless Chromium, against a server that splits each picture over two workers.
+"""The web page's form, queue and gallery, against a server that splits each picture over two workers."""
 
-Tests act as a person does, with keys, clicks and taps. `fill()` and reading attributes would pass on a dead page.
-"""
-
-import os
 import re
-import shutil
+import signal
 
 import pytest
-from PIL import Image
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
+from support.browser import SCREENS, chromium, visit
 from support.server import Server
-from support.workers import Worker, start_workers
+from support.workers import Worker, start_workers, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-SCREENS = {
-    "desktop": {"viewport": {"width": 1360, "height": 900}},
-    "phone": {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True},
-}
-expect.set_options(timeout=60_000)
+on_both_screens = pytest.mark.parametrize("user", SCREENS, indirect=True)
+on_a_phone = pytest.mark.parametrize("user", ["phone"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -30,206 +23,261 @@ def workers():
 
 @pytest.fixture(scope="module")
 def server(workers):
-    with Server("--place", "desk,unet=phone", "--steps", 3, workers=workers) as running:
+    with Server("--place", "desk,unet=phone", "--steps", 3, "--queue-size", 3, workers=workers) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
 def browser():
-    program = os.environ.get("SDNET_TEST_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "install chromium, or name a browser in SDNET_TEST_BROWSER"
-    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*quiet, "--disable-sync"])
+    with chromium() as running:
+        yield running
 
 
 @pytest.fixture
-def page(request, browser, server):
-    shutil.rmtree(server.gallery, ignore_errors=True)
-    context = browser.new_context(**SCREENS[getattr(request, "param", "desktop")])
-    page, problems = context.new_page(), []
-    page.on("pageerror", problems.append)
-    page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
-    page.on("request", lambda each: server.url in each.url or each.url[:5] == "data:" or problems.append(each.url))
-    page.goto(server.url)
-    expect(page.locator("#draw")).to_be_enabled()
-    yield page
-    context.close()
-    assert not problems
+def user(request, browser, server):
+    with visit(browser, server, getattr(request, "param", "desktop")) as visitor:
+        yield visitor
 
 
-def press(page, target):
-    locator = page.locator(target) if isinstance(target, str) else target
-    locator.tap() if page.viewport_size["width"] < 720 else locator.click()
+def queue_endless(server, prompt="endless"):
+    return server.post("/page/txt2img", {"prompt": prompt, "steps": 1000, "n_iter": 60}).json()["id"]
 
 
-def type_in(page, label, text):
-    press(page, page.get_by_label(label, exact=True))
-    page.keyboard.press("ControlOrMeta+A")
-    page.keyboard.press("Backspace")
-    page.keyboard.type(text)
-    expect(page.get_by_label(label, exact=True)).to_have_value(text, timeout=5000)
+def prompts(server):
+    return [job["prompt"] for job in server.state()["jobs"]]
 
 
-def choose_file(page, name, path):
-    with page.expect_file_chooser() as chooser:
-        press(page, f"[name={name}]")
-    chooser.value.set_files(path)
+@on_both_screens
+def test_drawing_a_picture(user, server):
+    prompt, page = f"a red house {MARKUP} {'long' * 10}", user.page
+    expect(user.field("Width")).to_have_attribute("placeholder", "128")
+    user.type("Prompt", prompt)
+    user.type("Steps", "1000")
+    user.type("Pictures", "60")
+    user.press("#draw")
 
-
-def open_section(page, name):
-    if page.locator(f"#{name}").get_attribute("open") is None:
-        press(page, f"#{name} summary")
-
-
-def fits(page):
-    return page.evaluate("document.documentElement.scrollWidth") <= page.viewport_size["width"]
-
-
-@pytest.mark.parametrize("page", SCREENS, indirect=True)
-def test_drawing_a_picture(page, server):
-    prompt = f"a red house {MARKUP} {'long' * 40}"
-    open_section(page, "settings")
-    expect(page.get_by_label("Width")).to_have_value("128")
-    type_in(page, "Prompt", prompt)
-    type_in(page, "Steps", "1000")
-    type_in(page, "Pictures", "60")
-    press(page, "#draw")
-
-    expect(page.locator("#stage-image.preview")).to_be_visible()
-    expect(page.locator("#queue .status")).to_contain_text(re.compile(r"step \d+ of 60000"))
-    expect(page.locator("#queue .prompt")).to_have_text(prompt)
-    phone = page.locator(".device", has_text="phone")
-    expect(phone.locator(".modules li")).to_have_text(["UNet"])
-    expect(page.locator(".device", has_text="desk").locator(".modules li")).to_have_text(["CLIP", "VAE"])
+    expect(user("#stage-image.preview")).to_be_visible()
+    expect(user("#queue .status")).to_contain_text(re.compile(r"step \d+ of 60000"))
+    expect(user("#queue .prompt")).to_have_text(prompt)
+    phone = user(".device", has_text="phone")
+    expect(phone.locator(".modules li")).to_have_text(["Denoiser"])
+    expect(user(".device", has_text="desk").locator(".modules li")).to_have_text(["Text encoder", "VAE"])
     expect(phone.locator(".figures")).to_contain_text(re.compile(r"\d+ MiB of .*/step.*FLOP/s"))
 
-    type_in(page, "Steps", "3")
-    type_in(page, "Pictures", "1")
-    type_in(page, "Seed", "9007199254740993")
-    press(page, "#draw")
-    expect(page.locator("#queue .status").nth(1)).to_have_text("waiting")
-    assert fits(page)
-    press(page, page.get_by_role("button", name="Cancel").first)
+    user.type("Steps", "3")
+    user.type("Pictures", "1")
+    user.type("Seed", "9007199254740993 ")
+    user.press("#draw")
+    expect(user("#queue .status").nth(1)).to_have_text("waiting")
+    assert user.fits()
+    user.press(user.button("Cancel").first)
 
-    expect(page.locator("#gallery img")).to_have_count(1)
-    expect(page.locator("#stage-caption")).to_have_text(f"{prompt} · seed 9007199254740993")
-    expect(page.locator("#stage-image")).to_have_js_property("naturalWidth", 128)
-    page.reload()
-    expect(page.get_by_label("Prompt", exact=True)).to_have_value(prompt)
-    press(page, "#gallery button")
-    expect(page.locator("#viewer-parameters")).to_contain_text(MARKUP)
-    assert fits(page) and page.title() == "sdnet" and page.locator("b").count() == 0
-    with page.expect_download(timeout=10_000) as download:
-        press(page, "#download")
-    file = next(server.gallery.iterdir())
+    expect(user("#stage-caption")).to_have_text(f"{prompt} · seed 9007199254740993")
+    expect(user("#stage-image")).to_have_js_property("naturalWidth", 128)
+    file = user.files()[-1]
+    with page.expect_download() as download:
+        user.press(user("#stage").get_by_role("link", name="Save"))
     assert download.value.suggested_filename == file.name and download.value.path().read_bytes() == file.read_bytes()
+    page.reload()
+    expect(user.field("Prompt")).to_have_value(prompt)
+    user.press(user("#gallery button").first)
+    expect(user("#viewer-parameters")).to_contain_text(MARKUP)
+    assert user.fits() and page.title() == "sdnet" and user("b").count() == 0
     page.once("dialog", lambda dialog: dialog.dismiss())
-    press(page, "#delete")
+    user.press("#delete")
     assert file.exists()
     page.once("dialog", lambda dialog: dialog.accept())
-    press(page, "#delete")
-    expect(page.locator("#gallery img")).to_have_count(0)
-    assert not list(server.gallery.iterdir())
+    user.press("#delete")
+    expect(user("#viewer")).to_be_hidden()
+    expect(user.button(f"Open {file.name}")).to_have_count(0)
+    assert not file.exists()
 
 
-def test_starting_from_a_picture_with_a_controlnet(page, server, tmp_path):
-    type_in(page, "Prompt", "<lora:absent>")
-    press(page, "#draw")
-    expect(page.get_by_role("alert")).to_contain_text("absent")
-    type_in(page, "Prompt", "a green tree")
-    page.keyboard.press("Control+Enter")
-    press(page, "#gallery button")
-    press(page, "#start-from")
-    expect(page.locator("#start")).to_have_class("active")
-
-    Image.radial_gradient("L").save(tmp_path / "map.png")
-    open_section(page, "control")
-    choose_file(page, "control_image", tmp_path / "map.png")
-    choose_file(page, "mask", tmp_path / "map.png")
-    type_in(page, "Prompt", "a blue boat")
-    press(page, "#draw")
-    expect(page.locator("#gallery img")).to_have_count(2)
-    parameters = Image.open(max(server.gallery.iterdir())).info["parameters"]
-    assert all(part in parameters for part in ("a blue boat", "Denoising strength: 0.75", "Mask blur", "ControlNet 0"))
-
-    page.locator("#gallery button").nth(1).click()
-    press(page, "#reuse")
-    expect(page.get_by_label("Prompt", exact=True)).to_have_value("a green tree")
-    expect(page.get_by_label("Seed")).to_have_value(min(server.gallery.iterdir()).stem.rpartition("-")[2])
-
-
-def test_the_keyboard_alone_draws_and_views_a_picture(page, server):
-    def tab_to(selector):
-        for _ in range(60):
-            if page.evaluate("selector => document.activeElement.matches(selector)", selector):
-                return
-            page.keyboard.press("Tab")
-        raise AssertionError(f"Tab never reaches {selector}")
-
-    tab_to("[name=prompt]")
-    page.keyboard.type("a red hose")
+def test_the_keyboard_alone_draws_and_views_a_picture(user):
+    keyboard = user.page.keyboard
+    expect(user.field("Steps")).to_have_attribute("placeholder", "3")
+    user.tab_to("[name=prompt]")
+    keyboard.type("a red hose")
     for key in ("ArrowLeft", "ArrowLeft", "u", "End", "x", "Backspace", "Enter", "é"):
-        page.keyboard.type(key) if len(key) == 1 else page.keyboard.press(key)
-    tab_to("[name=steps]")
-    page.keyboard.press("ArrowDown")
-    tab_to("[name=sampler_name]")
-    page.keyboard.type("Heun")
-    tab_to("[name=seed]")
-    page.keyboard.type("5")
-    page.keyboard.press("Control+Enter")
-    expect(page.locator("#gallery img")).to_have_count(1)
-    expect(page.locator("#summary")).to_contain_text("idle")
-    [file] = server.gallery.iterdir()
-    assert Image.open(file).info["parameters"].startswith("a red house\né\nSteps: 2, Sampler: Heun,")
+        keyboard.type(key) if len(key) == 1 else keyboard.press(key)
+    user.tab_to("[name=steps]")
+    keyboard.press("ArrowDown")
+    user.tab_to("[name=sampling-method]")
+    keyboard.type("Heun")
+    with user.page.expect_response("**/page/jobs"):
+        keyboard.press("Control+Enter")
+    [picture] = user.wait_for_pictures(1)
+    assert picture.info["parameters"].startswith("a red house\né\nSteps: 2, Sampler: Heun,")
 
-    tab_to("#gallery button")
-    page.keyboard.press("Enter")
-    expect(page.locator("#viewer")).to_be_visible()
-    tab_to("#download")
-    with page.expect_download(timeout=10_000) as download:
-        page.keyboard.press("Enter")
-    assert download.value.path().read_bytes() == file.read_bytes()
-    page.keyboard.press("Escape")
-    expect(page.locator("#viewer")).to_be_hidden()
-    press(page, "#stage-image")
-    expect(page.locator("#viewer")).to_be_visible()
-    page.mouse.click(2, 2)
-    expect(page.locator("#viewer")).to_be_hidden()
+    user.tab_to("#gallery button")
+    keyboard.press("Enter")
+    expect(user("#viewer")).to_be_visible()
+    user.tab_to("#viewer a")
+    with user.page.expect_download() as download:
+        keyboard.press("Enter")
+    assert download.value.path().read_bytes() == user.files()[0].read_bytes()
+    keyboard.press("Escape")
+    expect(user("#viewer")).to_be_hidden()
+    user.press("#stage-image")
+    expect(user("#viewer")).to_be_visible()
+    user.page.mouse.click(2, 2)
+    expect(user("#viewer")).to_be_hidden()
 
 
-@pytest.mark.parametrize("page", ["phone"], indirect=True)
-def test_each_card_says_which_part_its_worker_holds(page, workers):
-    with Server("--place", "desk,unet=desk+phone", "--split", "layers", "--steps", 1000, workers=workers) as cut:
-        own = page.context.new_page()
-        own.goto(cut.url)
-        expect(own.locator("#draw")).to_be_enabled()
-        type_in(own, "Prompt", "a red house")
-        press(own, "#draw")
-        expect(own.locator(".device", has_text="desk")).to_contain_text(re.compile(r"UNet: blocks? 1(-\d+)? of"))
-        expect(own.locator(".device", has_text="phone")).to_contain_text(re.compile(r"UNet: blocks? .*(\d+) of \1"))
-        assert fits(own)
-        press(own, own.get_by_role("button", name="Cancel"))
+def test_cancelling_keeps_the_finished_pictures(user, server):
+    user.type("Pictures", "60")
+    user.type("Steps", "6")
+    user.press("#draw")
+    expect(user("#queue .status")).to_contain_text(re.compile(r"([3-9]|\d\d) of 60 pictures saved"))
+    finished = user.files()
+    user.press(user.button("Cancel"))
+    kept = len(wait_until(lambda: not server.state()["jobs"] and user.files()))
+    assert 3 <= len(finished) <= kept < 60 and all(file.exists() for file in finished)
+    expect(user("#gallery img")).to_have_count(min(kept, 24))
 
 
-def test_what_workers_say_stays_text(page, server):
+@on_both_screens
+def test_a_double_click_acts_once(user, server):
+    for name in ("first", "second"):
+        queue_endless(server, name)
+    user.type("Prompt", "third")
+    user.press_twice(user("#draw"), between=lambda: expect(user(".job")).to_have_count(3))
+    expect(user("#queue .prompt")).to_have_text(["first", "second", "third"])
+    user.press_twice(user.button("Cancel").first, between=lambda: expect(user(".job")).to_have_count(2))
+    user.type("Prompt", "fourth")
+    user.press("#draw")
+    expect(user("#queue .prompt")).to_have_text(["second", "third", "fourth"])
+
+
+def test_a_request_whose_answer_was_lost_is_not_queued_twice(user, server):
+    queue_endless(server)
+    user.page.route("**/page/jobs", lambda route: (route.fetch(), route.abort()), times=1)
+    user.press("#draw")
+    expect(user("#problem")).to_have_text("The server does not answer.")
+    with user.page.expect_response("**/page/jobs"):
+        user.type("Seed", "")
+        user.press("#draw")
+    assert prompts(server) == ["endless", "a red house at sunset"]
+
+
+@on_a_phone
+def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(user, server):
+    problem = user.page.get_by_role("alert")
+    for label, wrong, message in [
+        ("Seed", "--vae", r"^Seed must be a whole number .*, not '--vae'\.$"),
+        ("Width", "100", r"^Width must be a multiple of 8, such as 96 or 104"),
+        ("Guidance", "200", "100"),
+    ]:
+        user.type(label, wrong)
+        user.press("#settings summary")
+        user.press("#draw")
+        expect(problem).to_have_text(re.compile(message))
+        expect(problem).to_be_in_viewport()
+        expect(user.field(label)).to_be_focused()
+        expect(user.field(label)).to_have_attribute("aria-invalid", "true")
+        user.type(label, "")
+        expect(problem).to_have_count(0)
+
+    user.type("Prompt", "<lora:absent>")
+    user.press("#draw")
+    expect(problem).to_have_text(re.compile(r"^The prompt names the LoRA 'absent'[^-]*$"))
+
+    ids = [queue_endless(server)]
+    wait_until(lambda: server.state()["jobs"][0]["state"] == "running")
+    ids += [queue_endless(server) for _ in range(3)]
+    expect(user(".job")).to_have_count(4)
+    user.type("Prompt", "a tree")
+    user.press("#draw")
+    expect(problem).to_contain_text("The server is busy")
+    server.session.delete(f"{server.url}/page/jobs/{ids[-1]}")
+    expect(problem).to_have_count(0)
+
+    user.type("Negative prompt", "rain")
+    user.type("Guidance", "1")
+    user.press("#draw")
+    expect(user("#notes")).to_have_text("The negative prompt has no effect at guidance 1; raise Guidance to use it.")
+    user.type("Guidance", "2")
+    expect(user("#notes")).to_be_hidden()
+
+
+def test_a_blank_prompt_draws_its_placeholder_and_a_field_that_is_off_blocks_nothing(user):
+    user.pick("Hires fix", "2×")
+    user.type("Redraw", "0")
+    user.press("#draw")
+    expect(user.field("Redraw")).to_have_attribute("aria-invalid", "true")
+    user.pick("Hires fix", "Off")
+    user.type("Prompt", "")
+    example = user.field("Prompt").get_attribute("placeholder")
+    [picture] = user.draw()
+    assert picture.info["parameters"].startswith(f"{example}\n") and picture.size == (128, 128)
+
+
+def test_a_slow_load_keeps_what_was_typed_and_a_failed_listing_is_asked_for_again(user):
+    page, held = user.page, []
+    user.type("Prompt", "saved")
+    user.type("Guidance", "5")
+    page.route("**/main.js", lambda route: held.append(route))
+    page.route("**/page/placeholders*", lambda route: held.append(route))
+    page.route("**/page/choices", lambda route: route.fulfill(status=500))
+    page.reload(wait_until="commit")
+    user.type("Prompt", "typed early")
+    held.pop().continue_()
+    expect(user.field("Guidance")).to_have_value("5")
+    user.type("Steps", "2")
+    [picture] = user.draw()
+    assert picture.info["parameters"].startswith("typed early\nSteps: 2,")
+
+    held.pop().continue_()
+    page.unroute("**/page/choices")
+    expect(user.field("Steps")).to_have_attribute("placeholder", "3")
+    user.pick("Sampler", "Heun")
+    expect(user.field("Steps")).to_have_value("2")
+
+
+def test_the_form_that_the_first_release_saved_is_taken_over(user):
+    saved = '{"prompt": "a boat", "model": "demo", "cfg_scale": "4", "sampler_name": "Heun", "control_weight": "1"}'
+    user.page.evaluate("saved => (localStorage.clear(), localStorage['sdnet.form.1'] = saved)", saved)
+    user.page.reload()
+    expect(user("#draw")).to_be_enabled()
+    assert re.match(r"a boat\n.*Sampler: Heun.*CFG scale: 4,", user.draw()[0].info["parameters"])
+
+
+@on_a_phone
+def test_a_frozen_server_is_noticed_on_screen(user, server):
+    user.page.clock.install()
+    user.page.reload()
+    queue_endless(server)
+    expect(user("#queue .status")).to_contain_text("step")
+    user("#gallery-card").scroll_into_view_if_needed()
+    server.process.send_signal(signal.SIGSTOP)
+    try:
+        for _ in range(20):  # ten seconds, by the page's clock
+            user.page.clock.run_for(500)
+        user.page.clock.pause_at(user.page.evaluate("Date.now()") / 1000 + 2)
+        expect(user("#offline")).to_be_in_viewport(ratio=1)
+        expect(user("h1")).not_to_be_in_viewport()
+        expect(user("#queue .status")).to_have_text("no news")
+        expect(user("#stage-progress")).to_be_hidden()
+    finally:
+        server.process.send_signal(signal.SIGCONT)
+    user.page.clock.resume()
+    expect(user("#offline")).to_be_hidden()
+    expect(user("#queue .status")).to_contain_text("step")
+
+
+def test_what_workers_say_stays_text(user):
     worker = {"name": MARKUP, "kind": MARKUP, "device": MARKUP, "modules": [MARKUP], "online": True, "job": None}
-    failure = {"id": 1, "prompt": MARKUP, "error": MARKUP}
-    state = {"workers": [worker | {"memory_bytes": 1}], "jobs": [], "failures": [failure], "gallery": 0}
-    page.route("**/page/state", lambda route: route.fulfill(json=state))
-    expect(page.locator(".device .name")).to_have_text([MARKUP])
-    expect(page.locator(".job.failed .status")).to_have_text(MARKUP)
-    assert page.locator("b").count() == 0
-
-    page.route("**/page/state", lambda route: route.abort())
-    expect(page.locator("#summary")).to_contain_text("does not answer")
-    page.unroute("**/page/state")
-    expect(page.locator("#summary")).to_contain_text("idle")
+    state = {"workers": [worker | {"memory_bytes": 1}], "jobs": [], "gallery": 0}
+    state |= {"failures": [{"id": 1, "prompt": MARKUP, "error": MARKUP}], "notices": [{"id": 2, "text": MARKUP}]}
+    user.page.route("**/page/state", lambda route: route.fulfill(json=state))
+    for part in (".device .name", ".job.failed .status", "#notices p"):
+        expect(user(part)).to_contain_text([MARKUP])
+    assert user("b").count() == 0
 
 
-def test_the_openapi_page_needs_no_internet(page):
-    page.get_by_role("link", name="API").click()
-    expect(page.locator('[data-path="/sdapi/v1/txt2img"]')).to_be_visible()
+def test_the_openapi_page_needs_no_internet(user):
+    user.page.get_by_role("link", name="API").click()
+    expect(user('[data-path="/sdapi/v1/txt2img"]')).to_be_visible()
 
 
 def test_a_page_from_another_origin_cannot_draw(browser, server):
@@ -242,3 +290,25 @@ def test_a_page_from_another_origin_cannot_draw(browser, server):
         page.click("button")
     assert answer.value.status == 403
     page.close()
+
+
+def test_cards_say_which_part_each_worker_holds_and_who_was_lost(browser, workers):
+    """Last, since it kills a worker."""
+    flags = ("--place", "desk,unet=desk+phone", "--split", "layers", "--steps", 1000)
+    with Server(*flags, workers=workers) as server, visit(browser, server, "phone") as user:
+        user.type("Pictures", "60")
+        user.press("#draw")
+        desk, phone = user(".device", has_text="desk"), user(".device", has_text="phone")
+        expect(desk).to_contain_text(re.compile(r"Denoiser: blocks? 1(-\d+)? of"))
+        expect(phone).to_contain_text(re.compile(r"Denoiser: blocks? .*(\d+) of \1"))
+        expect(user("#queue .status")).to_contain_text("step")
+        workers[1].kill()
+        expect(user("#notices li")).to_contain_text(re.compile(r"phone.*desk"))
+        expect(user("#notices li")).to_be_in_viewport()
+        expect(phone.locator(".kind")).to_have_text("lost")
+        assert user.fits() and "unet" not in user("body").inner_text().lower()
+        user.press(user.button("Dismiss", "#notices"))
+        expect(user("#notices li")).to_have_count(0)
+        expect(phone).to_have_count(0)
+        user.press(user.button("Cancel"))
+        expect(user(".job")).to_have_count(0)

@@ -55,6 +55,7 @@ def resample(b: Builder, net: Projector, states: Value, queries: Value) -> Value
     assert config is not None
     states, x = layers.linear("proj_in", states, config.width), queries
     for index in range(config.layers):
+        b.begin_block()
         attention, feed_forward = (layers / "layers" / index / half for half in (0, 1))
         h = attention.layer_norm("norm2", x)
         both = attention.linear(

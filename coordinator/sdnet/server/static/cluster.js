@@ -1,33 +1,58 @@
-// The queue, and the map of modules on devices.
+// The queue, the server's notices, and the map of modules on devices.
 
-import { $, ask, counted, showProblem, showRows } from "./common.js";
+import { $, $$, counted, setText, showRows } from "./common.js";
+import { showProblem } from "./messages.js";
+import { ask } from "./server.js";
+import { translate } from "./words.js";
 
-const MODULES = { clip: "CLIP", unet: "UNet", vae: "VAE" };
+const MODULES = { clip: "Text encoder", unet: "Denoiser", vae: "VAE", clip_vision: "Image encoder", upscaler: "Upscaler" };
 const KINDS = { cpu: "CPU", cuda: "CUDA", opencl: "OpenCL" };
 
 const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
 const rate = (flops) => (flops >= 1e12 ? `${(flops / 1e12).toFixed(1)} TFLOP/s` : `${Math.ceil(flops / 1e9)} GFLOP/s`);
 const pace = (seconds) => (seconds >= 1 ? `${seconds.toFixed(1)} s/step` : `${Math.round(seconds * 1000)} ms/step`);
 
+export const title = (job) => job.prompt || (job.upscaling ? "Upscaling" : "(no prompt)");
+
 export function status(job) {
-  if (job.error) return job.error;
-  if (job.state === "queued") return "waiting";
+  if (job.error) return translate(job.error).text;
+  if (job.state === "queued") return job.restored ? "waiting since before the restart" : "waiting";
   const where = job.workers.length ? ` on ${job.workers.join(", ")}` : "";
+  const kept = job.kept && job.kept < job.pictures ? `, ${job.kept} of ${job.pictures} pictures saved` : "";
   if (job.step === 0) return `loading${where}`;
-  return job.step < job.steps ? `step ${job.step} of ${job.steps}${where}` : "finishing";
+  return job.step < job.steps ? `${job.upscaling ? "tile" : "step"} ${job.step} of ${job.steps}${where}${kept}` : "finishing";
 }
+
+const dismiss = (id, refresh) => ask(`page/jobs/${id}`, "DELETE").then(refresh, (error) => showProblem(error, $("#queue")));
 
 export function showQueue({ jobs, failures }, refresh) {
   const rows = [...jobs.filter((job) => !failures.some((failure) => failure.id === job.id)), ...failures];
   showRows($("#queue"), "#job-template", rows, (job) => job.id, (row, job) => {
     row.classList.toggle("failed", Boolean(job.error));
-    $(".prompt", row).textContent = job.prompt || "(no prompt)";
+    $(".prompt", row).textContent = title(job);
     $(".status", row).textContent = status(job);
     Object.assign($("progress", row), { hidden: job.state !== "running", max: job.steps || 1, value: job.step ?? 0 });
     const button = $("button", row);
     button.title = button.ariaLabel = job.error ? "Dismiss" : "Cancel";
-    button.onclick = () => ask(`page/jobs/${job.id}`, "DELETE").then(refresh, showProblem);
+    button.onclick = () => dismiss(job.id, refresh);
   });
+}
+
+export function showNotices({ notices }, refresh) {
+  showRows($("#notices"), "#notice-template", notices, (notice) => notice.id, (row, notice) => {
+    setText($("p", row), notice.text);
+    $("button", row).onclick = () => dismiss(notice.id, refresh);
+  });
+}
+
+// What was last heard must not pass for the present.
+export function showClusterSilent() {
+  for (const row of $$(".job:not(.failed)")) {
+    $(".status", row).textContent = "no news";
+    $("progress", row).hidden = true;
+  }
+  for (const row of $$(".device")) row.className = "device offline";
+  $("#summary").textContent = "Not connected";
 }
 
 export function showDevices({ workers, jobs }) {
@@ -35,9 +60,9 @@ export function showDevices({ workers, jobs }) {
     row.classList.toggle("offline", !worker.online);
     row.classList.toggle("working", worker.job !== null);
     $(".name", row).textContent = worker.name;
-    $(".kind", row).textContent = worker.online ? (KINDS[worker.kind] ?? worker.kind) : "offline";
+    $(".kind", row).textContent = worker.online ? (KINDS[worker.kind] ?? worker.kind) : "lost";
     Object.assign($(".model", row), { textContent: worker.device, title: worker.device });
-    showRows($(".modules", row), "#module-template", worker.modules, (name) => name, (chip, name) => {
+    showRows($(".modules", row), "#line-template", worker.modules, (name) => name, (chip, name) => {
       const module = MODULES[name] ?? name.replace("controlnet", "ControlNet ").trim();
       chip.textContent = worker.parts?.[name] ? `${module}: ${worker.parts[name]}` : module;
     });

@@ -1,174 +1,114 @@
-// The prompt and its controls.
+// What the form does when it is typed in, pressed and sent.
 
-import { $, ask, showProblem } from "./common.js";
+import { loadChoices, offered } from "./choices.js";
+import { $, $$ } from "./common.js";
+import { changed, draft, onChange, replaceDraft } from "./draft.js";
+import { blankPrompt, showForm } from "./fields.js";
+import { jobsOfDraft } from "./jobs.js";
+import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
+import { queue } from "./queueing.js";
+import { PRINT_SIZES } from "./sizes.js";
+import { uploadsDone } from "./wells.js";
 
 const form = $("#form");
-const field = form.elements;
-const STORE = "sdnet.form.1";
+const field = (flag) => form.elements.namedItem(flag);
+const button = $("#draw");
+let sending = false;
 
-export async function setUpForm(onSubmitted) {
-  form.onsubmit = async (event) => {
-    event.preventDefault();
-    showProblem(null);
-    $("#draw").disabled = true;
-    try {
-      const body = await request();
-      onSubmitted((await ask(body.init_images ? "page/img2img" : "page/txt2img", "POST", body)).id);
-    } catch (error) {
-      showProblem(error);
-    }
-    $("#draw").disabled = false;
-  };
-  // Not `onkeydown`: such a handler cancels the key by returning false.
-  form.addEventListener("keydown", (event) => {
-    if (event.key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
-    event.preventDefault(); // or a one-line field would submit a second time
-    $("#draw").click();
+export function setUpForm() {
+  $("#print-sizes").append(...[...PRINT_SIZES.keys()].map((name) => new Option(name, name)));
+  // What was typed while the page was loading wins over what was saved.
+  for (const each of $$("[name]", form)) if (each.value) draft.values[each.name] = each.value;
+  onChange(() => {
+    clearProblem();
+    showNotes([]);
+    chooseOnlyAdapter();
+    showForm();
+    refreshChoices();
   });
-  // A browser cannot point at a bad value inside a closed section.
-  form.addEventListener("invalid", (event) => event.target.closest("details")?.setAttribute("open", ""), true);
-  for (const input of form.querySelectorAll("[type=file]")) addClearButton(input);
-  $("#settings").open = matchMedia("(min-width: 720px)").matches;
-
-  const [defaults, models, samplers, schedules, controlNets] = await Promise.all(
-    ["page/defaults", "sdapi/v1/sd-models", "sdapi/v1/samplers", "sdapi/v1/schedulers", "controlnet/model_list"].map(
-      (path) => ask(path).catch((error) => (path === "page/defaults" ? showProblem(error) : Promise.reject(error))),
-    ),
-  );
-  offer(field.model, models.map((model) => model.title));
-  offer(field.sampler_name, samplers.map((sampler) => sampler.name));
-  offer(field.scheduler, schedules.map((schedule) => schedule.label));
-  offer(field.control_model, controlNets.model_list);
-  const { prompt, ...saved } = recall();
-  fill({ ...defaults, ...(models.some((model) => model.title === saved.model) && saved) });
-  field.prompt.value ||= prompt ?? "";
-  form.oninput = changed;
-  field.sampler_name.onchange = () => {
-    field.scheduler.value = "Automatic";
-    changed();
-  };
-  field.model.onchange = () =>
-    ask(`page/defaults?model=${encodeURIComponent(field.model.value)}`).then((own) => {
-      showProblem(null);
-      fill(own);
-      changed();
-    }, showProblem);
-  showSwitches();
-  $("#draw").disabled = false;
-}
-
-export function useSettings(parameters) {
-  const [width, height] = (parameters.Size ?? "").split("x");
-  fill({
-    prompt: parameters.Prompt,
-    negative_prompt: parameters["Negative prompt"],
-    model: parameters.Model,
-    steps: parameters.Steps,
-    cfg_scale: parameters["CFG scale"],
-    sampler_name: parameters.Sampler,
-    scheduler: parameters["Schedule type"],
-    seed: parameters.Seed,
-    hr_scale: parameters["Hires upscale"] ?? "",
-    hr_strength: parameters["Hires upscale"] && parameters["Denoising strength"],
-    width,
-    height,
-  });
-  $("#settings").open = true;
   changed();
-  form.scrollIntoView({ block: "start" });
+  $("#settings").open ||= matchMedia("(min-width: 720px)").matches;
+  for (const section of $$("details.active", form)) section.open = true;
+  button.disabled = false;
 }
 
-export function startFrom(file) {
-  const transfer = new DataTransfer();
-  transfer.items.add(file);
-  field.init.files = transfer.files;
-  $("#start").open = true;
+export async function refreshChoices() {
+  if (!(await loadChoices(draft.values.model ?? ""))) return;
+  chooseOnlyAdapter();
+  showForm();
+}
+
+const only = (list) => (offered.lists[list]?.length === 1 ? offered.lists[list][0] : "");
+
+function chooseOnlyAdapter() {
+  if (draft["ip-adapter-image"].length && !offered.defaults["ip-adapter"]) draft.values["ip-adapter"] ||= only("adapters");
+}
+
+function addRow(name, item) {
+  draft[name].push(item);
   changed();
-  $("#start").scrollIntoView({ block: "nearest" });
+  const list = $(`[data-rows=${name}]`);
+  list.closest("details").open = true;
+  $("select", list.lastElementChild).focus();
 }
 
-async function request() {
-  const number = (name) => (field[name].value === "" ? null : Number(field[name].value));
-  const body = {
-    prompt: field.prompt.value,
-    negative_prompt: field.negative_prompt.value,
-    sampler_name: field.sampler_name.value,
-    scheduler: field.scheduler.value,
-    seed: field.seed.value || -1, // as text, because a seed can be too large for a JavaScript number
-    override_settings: { sd_model_checkpoint: field.model.value },
-  };
-  for (const name of ["width", "height", "steps", "cfg_scale", "n_iter"]) body[name] = number(name);
-  const [init, mask, hint] = await Promise.all([field.init, field.mask, field.control_image].map((input) => encoded(input.files[0])));
-  body.ref_images = await Promise.all([...field.references.files].map(encoded));
-  if (mask && !init) throw new Error("A mask needs a picture to start from.");
-  if (init && field.hr_scale.value) throw new Error("Hires fix does not apply when starting from a picture.");
-  if (init) {
-    Object.assign(body, { init_images: [init], mask, denoising_strength: number("strength") });
-    Object.assign(body, { resize_mode: 1, inpainting_fill: 1, inpaint_full_res: false });
-  } else if (field.hr_scale.value) {
-    Object.assign(body, { enable_hr: true, hr_scale: number("hr_scale"), denoising_strength: number("hr_strength") });
-  }
-  if (hint) {
-    const unit = { model: field.control_model.value, module: field.control_module.value };
-    body.alwayson_scripts = { controlnet: { args: [{ ...unit, image: hint, weight: number("control_weight") }] } };
-  }
-  return body;
-}
-
-function encoded(file) {
-  return new Promise((resolve, reject) => {
-    if (!file) return resolve(null);
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(new Error(`${file.name} cannot be read; choose it again.`));
-    reader.readAsDataURL(file);
-  });
-}
-
-function offer(select, names) {
-  select.replaceChildren(...names.map((name) => new Option(name, name)));
-}
-
-function fill(values) {
-  for (const [name, value] of Object.entries(values)) {
-    const input = field[name];
-    const offered = !input?.options || [...input.options].some((option) => option.value === value);
-    if (input && value != null && offered) input.value = value;
-  }
-}
-
-function addClearButton(input) {
-  const button = Object.assign(document.createElement("button"), { type: "button", className: "clear", hidden: true });
-  button.textContent = "Remove";
-  button.onclick = () => {
-    input.value = "";
+async function draw() {
+  clearProblem();
+  if (!(await uploadsDone()).every(Boolean)) return;
+  if (!field("prompt").value.trim() && blankPrompt()) {
+    draft.values.prompt = blankPrompt();
     changed();
-  };
-  input.after(button);
-}
-
-function showSwitches() {
-  for (const input of form.querySelectorAll("[type=file]")) input.nextSibling.hidden = !input.files.length;
-  $("#start").classList.toggle("active", field.init.files.length > 0);
-  $("#references").classList.toggle("active", field.references.files.length > 0);
-  $("#control").classList.toggle("active", field.control_image.files.length > 0);
-  $("#hires").classList.toggle("active", field.hr_scale.value !== "");
-}
-
-function changed() {
-  showSwitches();
-  const typed = [...new FormData(form)].filter(([, value]) => typeof value === "string");
-  try {
-    localStorage.setItem(STORE, JSON.stringify(Object.fromEntries(typed)));
-  } catch {
-    // Storage is switched off. The form then starts afresh each time.
   }
+  checkFields(form);
+  const notes = await queue(jobsOfDraft());
+  showNotes(notes);
+  $(notes.length ? "#notes" : "#stage").scrollIntoView({ block: "nearest" });
 }
 
-function recall() {
-  try {
-    return JSON.parse(localStorage.getItem(STORE)) ?? {};
-  } catch {
-    return {};
-  }
-}
+form.onsubmit = async (event) => {
+  event.preventDefault();
+  if (sending) return;
+  button.setAttribute("aria-busy", (sending = true));
+  await draw().catch(showProblem);
+  button.setAttribute("aria-busy", (sending = false));
+};
+form.oninput = ({ target }) => {
+  if (target.id === "wildcard") {
+    const { value, selectionEnd: end } = field("prompt");
+    const before = value.slice(0, end).replace(/\S$/, "$& ");
+    draft.values.prompt = `${before}__${target.value}__${value.slice(end)}`;
+    target.value = "";
+  } else if (target.name) draft.values[target.name] = target.value;
+  // A schedule that suited the last sampler may not suit this one.
+  if (target.name === "sampling-method") draft.values.scheduler = "";
+  changed();
+};
+// Not `onkeydown`: such a handler cancels the key by returning false.
+form.addEventListener("keydown", (event) => {
+  const { key, target } = event;
+  // The arrows of a blank number count from its default.
+  if (/^Arrow(Up|Down)$/.test(key) && target.type === "number" && Number(target.placeholder)) target.value ||= target.placeholder;
+  if (key === "Enter" && event.repeat && target.type !== "textarea") event.preventDefault();
+  if (key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
+  event.preventDefault(); // or a one-line field would submit a second time
+  if (!event.repeat) button.click();
+});
+
+$("[data-add=lora]").onclick = () => addRow("lora", { name: only("loras") });
+$("[data-add=controls]").onclick = () => addRow("controls", { model: only("controlnets"), pictures: [] });
+$("[data-add=vary]").onclick = () => addRow("vary", {});
+$("#tile-control").onclick = () => {
+  const model = offered.lists.controlnets?.find((name) => /tile/i.test(name)) ?? only("controlnets");
+  addRow("controls", { model, pictures: [] });
+};
+$("#crop button").onclick = () => {
+  draft.values.width = draft.values.height = "";
+  changed();
+  button.focus();
+};
+$("#carried button").onclick = () => {
+  draft.carried = {};
+  changed();
+  button.focus();
+};
+$("#reset").onclick = () => confirm("Clear the prompt, the settings and the pictures in this form?") && replaceDraft({});

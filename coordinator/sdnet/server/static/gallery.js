@@ -1,52 +1,46 @@
 // Finished pictures, and the viewer that one opens in.
 
-import { $, ask, showProblem, showRows, url } from "./common.js";
-import { startFrom, useSettings } from "./form.js";
+import { showActions, startFrom } from "./actions.js";
+import { $, showRows } from "./common.js";
+import { clearProblem, showProblem } from "./messages.js";
+import { ask, pictureUrl } from "./server.js";
 
 const PAGE = 24;
+const viewer = $("#viewer");
 let shown = PAGE;
 
-export const pictureUrl = (name) => url(`page/gallery/${name}`);
 export const describe = (name) => ask(`page/gallery/${name}/parameters`);
+const underGallery = (error) => showProblem(error, $("#gallery"));
+const inViewer = (error) => showProblem(error, $("#viewer-actions"));
 
 // Gives the newest picture's name, if there is one.
-export async function refreshGallery() {
-  const { names, total } = await ask(`page/gallery?count=${shown}`);
-  showRows($("#gallery"), "#picture-template", names, (name) => name, (row, name) => {
+export async function refreshGallery(signal) {
+  const { names, total } = await ask(`page/gallery?count=${shown}`, "GET", undefined, signal);
+  showRows($("#gallery"), "#picture-template", names, String, (row, name) => {
     $("img", row).src ||= `${pictureUrl(name)}/thumbnail`;
-    $("button", row).ariaLabel = `Open ${name}`;
-    $("button", row).onclick = () => view(name).catch(showProblem);
+    $("button", row).setAttribute("aria-label", `Open ${name}`);
+    $("button", row).onclick = () => view(name).catch(underGallery);
   });
   $("#more").hidden = total <= shown;
   return names[0];
 }
 
 export async function view(name) {
-  const viewer = $("#viewer");
   const { info, parameters } = await describe(name);
+  $("#viewer-image").removeAttribute("src"); // or the last picture shows until this one has come
   Object.assign($("#viewer-image"), { src: pictureUrl(name), alt: parameters.Prompt ?? "" });
-  Object.assign($("#download"), { href: pictureUrl(name), download: name });
   $("#viewer-parameters").textContent = info;
-  const closing = (action) => () => {
-    viewer.close();
-    action().catch(showProblem);
-  };
-  $("#reuse").onclick = closing(async () => useSettings(parameters));
-  $("#start-from").onclick = closing(async () => {
-    startFrom(new File([await (await fetch(pictureUrl(name))).blob()], name, { type: "image/png" }));
-  });
-  const remove = closing(() => ask(`page/gallery/${name}`, "DELETE").then(refreshGallery));
+  showActions($("#viewer-actions"), name);
+  $("#start-from").onclick = () => startFrom(name).catch(inViewer);
   $("#delete").onclick = () => {
-    if (confirm("Delete this picture from the server?")) remove();
+    if (!confirm("Delete this picture from the server?")) return;
+    ask(`page/gallery/${name}`, "DELETE").then(() => refreshGallery()).then(() => viewer.close(), inViewer);
   };
   viewer.showModal();
 }
 
-$("#close").onclick = () => $("#viewer").close();
-$("#viewer").addEventListener("click", (event) => {
-  if (event.target === event.currentTarget) $("#viewer").close();
-});
+viewer.onclose = () => $(".problem", viewer) && clearProblem();
 $("#more").onclick = () => {
   shown += PAGE;
-  refreshGallery().catch(showProblem);
+  refreshGallery().catch(underGallery);
 };

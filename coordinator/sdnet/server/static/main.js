@@ -1,17 +1,22 @@
-// Asks the server for its state, and shows the picture that is being drawn or else the newest.
+// Starts the page, and keeps asking the server for its state.
 
-import { showDevices, showQueue, status } from "./cluster.js";
-import { $, ask, showProblem, url } from "./common.js";
-import { setUpForm } from "./form.js";
-import { describe, pictureUrl, refreshGallery, view } from "./gallery.js";
+import { forgetChoices } from "./choices.js";
+import { setUpClicks } from "./clicks.js";
+import { showClusterSilent, showDevices, showNotices, showQueue } from "./cluster.js";
+import { $ } from "./common.js";
+import { refreshChoices, setUpForm } from "./form.js";
+import { refreshGallery } from "./gallery.js";
+import { clearPassingProblem } from "./messages.js";
+import { whenQueued } from "./queueing.js";
+import { abandonCalls, ask } from "./server.js";
+import { showStage, showStageSilent } from "./stage.js";
 
 const BUSY_MS = 300;
 const IDLE_MS = 2000;
-const image = $("#stage-image");
-const mine = new Set();
+const SILENCE_MS = 7000; // a frozen server keeps its connections open, and only time tells
 let galleryChanges = null;
 let newest = null;
-let onStage = null; // a picture's name, or a job and its step
+let last = null; // state
 let wake = () => {};
 let woken = false;
 
@@ -20,65 +25,44 @@ function refresh() {
   wake();
 }
 
-function putOnStage(key, source, preview) {
-  if (image.src.startsWith("blob:")) URL.revokeObjectURL(image.src);
-  onStage = key;
-  if (source) image.src = source;
-  image.hidden = !source;
-  image.classList.toggle("preview", preview);
-  $("#stage-empty").hidden = Boolean(source);
-}
-
-async function showStage({ jobs }) {
-  const running = jobs.filter((job) => job.state !== "queued");
-  const job = running.find((each) => mine.has(each.id)) ?? running[0];
-  Object.assign($("#stage-progress"), { hidden: !job, max: job?.steps || 1, value: job?.step ?? 0 });
-  if (job) {
-    $("#stage-caption").textContent = image.alt = `${status(job)}: ${job.prompt}`;
-    const key = `${job.id}:${job.step}`;
-    const response = key !== onStage && (await fetch(url(`page/jobs/${job.id}/preview`)));
-    if (response.status === 200) putOnStage(key, URL.createObjectURL(await response.blob()), true);
-    else if (onStage === newest) onStage = null; // so that its caption comes back
-  } else if (onStage !== newest) {
-    putOnStage(newest, newest && pictureUrl(newest), false);
-    const { parameters } = newest ? await describe(newest).catch(() => ({})) : {};
-    image.alt = parameters?.Prompt ?? "";
-    $("#stage-caption").textContent = parameters?.Seed ? `${parameters.Prompt} · seed ${parameters.Seed}` : "";
-  }
-}
+const online = (state) => state.workers.filter((worker) => worker.online).length;
 
 async function update() {
-  const state = await ask("page/state");
+  const signal = AbortSignal.timeout(SILENCE_MS);
+  const state = await ask("page/state", "GET", undefined, signal);
+  $("#offline").hidden = true;
+  if (!last || state.jobs.length < last.jobs.length || online(state) > online(last)) clearPassingProblem();
+  last = state;
+  refreshChoices();
   if (state.gallery !== galleryChanges) {
-    newest = await refreshGallery();
-    galleryChanges = state.gallery;
+    // A listing that fails is asked for again next time.
+    await refreshGallery(signal).then((name) => ([newest, galleryChanges] = [name, state.gallery]), () => {});
   }
-  $("#summary").classList.remove("offline");
+  showNotices(state, refresh);
   showQueue(state, refresh);
   showDevices(state);
-  await showStage(state);
-  return state.jobs.length > 0;
+  showStage(state.jobs, newest);
+  return state.jobs.length > 0 || signal.aborted;
 }
 
-function showOffline() {
-  $("#summary").textContent = "The server does not answer. Trying again…";
-  $("#summary").classList.add("offline");
-  galleryChanges = null; // it may come back with another count
+function showSilence() {
+  $("#offline").hidden = false;
+  showClusterSilent();
+  showStageSilent();
+  abandonCalls();
+  forgetChoices();
+  last = galleryChanges = null; // it may come back with another count
   return false;
 }
 
-image.addEventListener("click", () => {
-  if (newest && !image.classList.contains("preview")) view(newest).catch(showProblem);
-});
+setUpClicks();
+setUpForm();
+whenQueued(refresh);
 document.addEventListener("visibilitychange", refresh);
-setUpForm((id) => {
-  mine.add(id);
-  refresh();
-  $("#stage").scrollIntoView({ block: "nearest", behavior: "smooth" });
-}).catch(showProblem);
+window.addEventListener("focus", forgetChoices);
 
 for (;;) {
   woken = false;
-  const busy = !document.hidden && (await update().catch(showOffline));
+  const busy = !document.hidden && (await update().catch(showSilence));
   if (!woken) await new Promise((resolve) => setTimeout((wake = resolve), busy ? BUSY_MS : IDLE_MS));
 }

@@ -1,0 +1,154 @@
+"""From a job of the page to `Options`. It has sdnet's flags, but names files by the library and pictures by upload."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from PIL import Image, ImageOps
+from pydantic import BaseModel, ConfigDict, Field
+
+from sdnet import pictures
+from sdnet.options import MAX_CONTROLS, MAX_LORAS, MAX_REFERENCES, UPSCALERS, Control, Lora, OptionError, Options
+from sdnet.server.gallery import NotFound
+from sdnet.server.page_masks import Stroke, paint
+from sdnet.server.settings import Settings
+from sdnet.server.uploads import Uploads
+from sdnet.values import shown
+from sdnet_proto.errors import SdnetError
+
+# The rest are for whoever starts the server: paths, placement, precision and kernels.
+VALUE_FLAGS = (
+    *("mode", "prompt", "negative-prompt", "clip-skip", "vary", "prediction", "vae-tiling", "width", "height"),
+    *("seed", "subseed", "subseed-strength", "batch-count", "rng"),
+    *("preset", "steps", "cfg-scale", "sampling-method", "scheduler", "eta", "flow-shift"),
+    *("strength", "mask-blur", "mask-fill", "only-masked", "only-masked-padding", "ip-adapter-strength"),
+    *("tiled", "tile-size", "tile-overlap", "upscale-repeats", "upscale-scale", "upscale-tile-size"),
+    *("hires", "hires-scale", "hires-width", "hires-height", "hires-steps", "hires-denoising-strength"),
+)
+# With their kinds in the library.
+FILE_FLAGS = {
+    "model": "model",
+    "vae": "VAE",
+    "llm": "text encoder",
+    "llm-vision": "text encoder",
+    "ip-adapter": "IP-Adapter",
+    "clip-vision": "image encoder",
+    "upscale-model": "upscaler",
+    "hires-upscaler": "upscaler",
+}
+_Number = str | float  # as typed; `Options` reads it, and says what is wrong
+
+
+class Uploaded(BaseModel):
+    id: str
+    name: str = Field("a picture", max_length=1000)
+
+
+class Mask(BaseModel):
+    file: Uploaded | None = None
+    strokes: list[Stroke] = []
+
+
+class LoraRow(BaseModel):
+    name: str
+    weight: _Number = 1.0
+
+
+class ControlRow(BaseModel):
+    model: str
+    image: Uploaded | None = None  # None follows the picture that is redrawn
+    kind: Literal["", "canny", "invert"] = ""
+    strength: _Number = 1.0
+    start: _Number = 0.0
+    end: _Number = 1.0
+
+
+class PageJob(BaseModel):
+    """Its other keys are `VALUE_FLAGS` and `FILE_FLAGS`. One left out is the server's default, and null is sdnet's."""
+
+    model_config = ConfigDict(extra="allow", alias_generator=lambda name: name.replace("_", "-"))
+
+    init_img: Uploaded | None = None
+    mask: Mask | None = None
+    ref_image: list[Uploaded] = []
+    ip_adapter_image: list[Uploaded] = []
+    lora: list[LoraRow] = Field([], max_length=MAX_LORAS)  # beside the server's own
+    controls: list[ControlRow] = Field([], max_length=MAX_CONTROLS)
+
+
+class JobReader:
+    def __init__(self, settings: Settings, uploads: Uploads) -> None:
+        self._settings, self._library, self._uploads = settings, settings.library, uploads
+
+    def options(self, job: PageJob) -> Options:
+        given = dict(job.model_extra or {})
+        if unknown := [flag for flag in given if flag not in VALUE_FLAGS and flag not in FILE_FLAGS]:
+            raise OptionError(f"the page cannot set {shown(unknown[0])}")
+        base = self.base(given.pop("model", None))
+        given |= {flag: self._file(flag, given[flag]) for flag in FILE_FLAGS if given.get(flag) is not None}
+        given.setdefault("hires", base.hires or "hires-scale" in given)  # tiles use its upscaler without it
+        given |= {
+            "init-img": job.init_img and self._bytes(job.init_img, "init-img"),
+            "mask": job.mask and self._mask(job.mask, job.init_img),
+            "ref-image": self._several(job.ref_image, "ref-image"),
+            "ip-adapter-image": self._several(job.ip_adapter_image, "ip-adapter-image"),
+            "lora": [*base.lora, *(Lora(self._file("lora", row.name, "LoRA"), row.weight) for row in job.lora)],  # type: ignore[arg-type]
+            "controls": list(map(self._control, job.controls)),
+        }
+        return base.updated(given | self._adapter(job, given, base))
+
+    def base(self, model: object) -> Options:
+        """The server's defaults for a model, with the files that go with it."""
+        if model:
+            self._file("model", model)
+        return self._settings.overridden({"sd_model_checkpoint": model})
+
+    def _file(self, flag: str, name: object, kind: str = "") -> str:
+        kind = kind or FILE_FLAGS[flag]
+        try:
+            return str(name) if kind == "upscaler" and name in UPSCALERS else self._library.find(kind, str(name))
+        except SdnetError as problem:
+            raise OptionError(f"--{flag}: {problem}") from None
+
+    def _adapter(self, job: PageJob, given: dict[str, Any], base: Options) -> dict[str, Any]:
+        if not job.ip_adapter_image:
+            return {"ip-adapter": None, "clip-vision": None}
+        if not (adapter := given.get("ip-adapter") or base.ip_adapter):
+            missing = "" if self._library.listing("IP-Adapter") else "; the server's ipadapter folder has none"
+            raise OptionError(f"--ip-adapter: these pictures need an IP-Adapter{missing}")
+        if "clip-vision" in given or (base.clip_vision and adapter == base.ip_adapter):
+            return {}
+        if not (encoder := self._library.image_encoder_for(str(adapter))):
+            raise OptionError("--ip-adapter: the server's clip_vision folder has no image encoder that suits it")
+        return {"clip-vision": encoder}
+
+    def _bytes(self, picture: Uploaded, flag: str) -> bytes:
+        try:
+            return self._uploads.path(picture.id, picture.name).read_bytes()
+        except NotFound as problem:
+            raise OptionError(f"--{flag}: {problem}") from None
+
+    def _several(self, given: list[Uploaded], flag: str) -> list[bytes]:
+        if len(given) > MAX_REFERENCES:
+            raise OptionError(f"--{flag}: there may be {MAX_REFERENCES} of these pictures, not {len(given)}")
+        return [self._bytes(each, flag) for each in given]
+
+    def _mask(self, mask: Mask, start: Uploaded | None) -> bytes:
+        if start is None:
+            raise OptionError("--mask needs --init-img")
+        file = mask.file and self._bytes(mask.file, "mask")
+        if file and not mask.strokes:
+            return file
+        size = pictures.read_picture(self._bytes(start, "init-img"), alpha=True).size
+        painted = pictures.read_mask(file).resize(size, Image.Resampling.BILINEAR) if file else Image.new("L", size)
+        paint(painted, mask.strokes)
+        return pictures.encode_picture(painted)
+
+    def _control(self, row: ControlRow) -> Control:
+        image = row.image and self._bytes(row.image, "control-image")
+        if row.kind == "invert":
+            if not image:
+                raise OptionError("--control-image: black lines on white need a picture of their own")
+            image = pictures.encode_picture(ImageOps.invert(pictures.read_picture(image)))
+        model = self._file("control-net", row.model, "ControlNet")
+        return Control(model, image, row.strength, row.start, row.end, row.kind == "canny")  # type: ignore[arg-type]

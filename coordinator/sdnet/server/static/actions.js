@@ -1,0 +1,95 @@
+// What can be done with a finished picture, beside the stage and in the viewer.
+
+import { openBrush } from "./brush.js";
+import { $, $$ } from "./common.js";
+import { openUpscale, openVary, whenPrinting } from "./dialogs.js";
+import { changed, draft, replaceDraft } from "./draft.js";
+import { draftOfJob } from "./jobs.js";
+import { clearProblem, showNotes, showProblem } from "./messages.js";
+import { ask, pictureUrl } from "./server.js";
+
+const SOFT_EDGE = "4";
+const FIRST_PRINT_SIZE = "A4 at 300 dpi";
+// What makes a picture look as it does, and so should go on when part of it is redrawn.
+const STYLE = [
+  ...["prompt", "negative-prompt", "model", "vae", "llm", "llm-vision", "lora", "clip-skip", "prediction"],
+  ...["steps", "cfg-scale", "sampling-method", "scheduler", "eta", "flow-shift"],
+];
+
+const asUpload = (name) => ask(`page/gallery/${name}/upload`, "POST");
+const settingsOf = (name) => ask(`page/gallery/${name}/settings`, "POST");
+
+// A picture with no record, such as an upscaled photo, leaves the form's own prompt and model.
+async function styleOf(name) {
+  const { job } = name ? await settingsOf(name).catch(() => ({})) : {};
+  const { values, carried, lora } = job && job.mode !== "upscale" ? draftOfJob(job) : draft;
+  const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => STYLE.includes(flag)));
+  return { values: kept(values), carried: kept(carried), lora };
+}
+
+function reveal(element) {
+  $("#viewer").close();
+  for (const section of $$("#form details.active")) section.open = true;
+  element.focus({ preventScroll: true });
+  element.scrollIntoView({ block: "center" });
+}
+
+const ACTIONS = {
+  async upscale(name) {
+    const picture = await asUpload(name);
+    $("#viewer").close();
+    openUpscale(picture, { drawn: name });
+  },
+  async vary(name) {
+    const { job, notes } = await settingsOf(name);
+    if (job.mode === "upscale") throw new Error("This picture was only upscaled. Vary the one that it was made from.");
+    $("#viewer").close();
+    openVary(job, notes);
+  },
+  async inpaint(name) {
+    const [picture, style] = await Promise.all([asUpload(name), styleOf(name)]);
+    replaceDraft({ ...style, values: { ...style.values, "mask-blur": SOFT_EDGE }, "init-img": [picture] });
+    reveal($("#draw"));
+    openBrush(picture);
+  },
+  async reuse(name) {
+    const { job, notes } = await settingsOf(name);
+    if (job.mode === "upscale") {
+      $("#viewer").close();
+      return openUpscale(job["init-img"], { earlier: job });
+    }
+    replaceDraft(draftOfJob(job));
+    showNotes(notes);
+    $("#settings").open = true;
+    reveal($("#draw"));
+  },
+};
+
+export async function startFrom(name) {
+  draft["init-img"] = [await asUpload(name)];
+  draft.values.width = draft.values.height = "";
+  changed();
+  reveal($("#start .mask"));
+}
+
+whenPrinting(async (picture, drawn) => {
+  if (drawn) replaceDraft(await styleOf(drawn));
+  draft["init-img"] = [{ ...picture, mask: [] }];
+  Object.assign(draft.values, { tiled: FIRST_PRINT_SIZE, strength: "", "hires-scale": "" });
+  changed();
+  reveal($("#form [name=tiled]"));
+});
+
+export function showActions(bar, name) {
+  if (!bar.children.length) bar.append($("#actions-template").content.cloneNode(true));
+  Object.assign($("a", bar), { href: pictureUrl(name), download: name });
+  for (const button of $$("button", bar)) {
+    button.onclick = async () => {
+      if (button.getAttribute("aria-busy") === "true") return;
+      clearProblem();
+      button.setAttribute("aria-busy", true);
+      await ACTIONS[button.dataset.action](name).catch((error) => showProblem(error, bar));
+      button.setAttribute("aria-busy", false);
+    };
+  }
+}

@@ -1,0 +1,180 @@
+// The dialog in which a mask is painted, with a mouse, a pen, a finger or the keys.
+
+import { $ } from "./common.js";
+import { changed } from "./draft.js";
+import { chooseFiles } from "./files.js";
+import { drawMask, drawStroke, maskOf } from "./mask.js";
+import { clearProblem, showProblem } from "./messages.js";
+import { upload, uploadUrl } from "./server.js";
+import { fit, pinch } from "./zoom.js";
+
+const CANVAS_SIDE = 2048;
+const PEN_ERASER = 32; // in `buttons`
+const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
+const dialog = $("#brush");
+const sheet = $("#brush-sheet");
+const canvas = $("canvas", sheet);
+const cursor = $("#brush-cursor");
+const size = $("#brush-size");
+const fingers = new Map();
+let picture = null;
+let erasing = false;
+let position = null; // of the brush, in the picture's pixels
+let stroke = null; // under way
+let painter = null; // the event that began it
+
+export function openBrush(start) {
+  picture = start;
+  picture.mask ??= [];
+  position = [picture.width / 2, picture.height / 2];
+  stroke = painter = null;
+  fingers.clear();
+  cursor.hidden = true;
+  $("img", sheet).removeAttribute("src"); // or the last picture shows until this one has come
+  $("img", sheet).src = uploadUrl(picture, "view");
+  chooseTool(false);
+  redraw();
+  dialog.showModal();
+  fit(picture);
+}
+
+function chooseTool(erase) {
+  erasing = erase;
+  $("#brush-paint").setAttribute("aria-pressed", !erase);
+  $("#brush-erase").setAttribute("aria-pressed", erase);
+}
+
+function showButtons() {
+  // Not `disabled`, which would take the focus out of the dialog.
+  $("#brush-undo").setAttribute("aria-disabled", !picture.mask.length);
+  $("#brush-clear").setAttribute("aria-disabled", !maskOf(picture));
+}
+
+function redraw() {
+  drawMask(canvas, picture, CANVAS_SIDE);
+  showButtons();
+}
+
+// Adds an edit, or with none takes the last one back.
+function edit(next) {
+  end();
+  if (next) picture.mask.push(next);
+  else picture.mask.pop();
+  redraw();
+  changed();
+}
+
+// The size is in the screen's pixels, so zooming in gives a finer brush.
+const brushWidth = () => Math.max(1, (size.valueAsNumber * picture.width) / sheet.offsetWidth);
+const rounded = (value) => Math.round(value * 10) / 10;
+
+function pointOf({ clientX, clientY }) {
+  const { left, top, width, height } = sheet.getBoundingClientRect();
+  return [((clientX - left) / width) * picture.width, ((clientY - top) / height) * picture.height];
+}
+
+function moveCursor(point, shown = true) {
+  position = point;
+  cursor.hidden = !shown;
+  cursor.style.width = cursor.style.height = `${size.value}px`;
+  cursor.style.left = `${(100 * point[0]) / picture.width}%`;
+  cursor.style.top = `${(100 * point[1]) / picture.height}%`;
+}
+
+function begin(event, erase) {
+  painter = event;
+  stroke = { erase, width: rounded(brushWidth()), points: [position.map(rounded)] };
+  drawStroke(canvas, picture, stroke);
+}
+
+function extend(point) {
+  const [x, y] = stroke.points.at(-1);
+  if (Math.hypot(point[0] - x, point[1] - y) < stroke.width / 8) return;
+  stroke.points.push(point.map(rounded));
+  drawStroke(canvas, picture, stroke, stroke.points.length - 2);
+}
+
+function end() {
+  if (!stroke) return;
+  picture.mask.push(stroke);
+  stroke = painter = null;
+  showButtons();
+  changed();
+}
+
+function abandon() {
+  stroke = painter = null;
+  redraw();
+}
+
+sheet.onpointerdown = (event) => {
+  const touch = event.pointerType === "touch";
+  if (touch && painter?.pointerType === "pen") return; // the hand that holds it
+  if (touch) fingers.set(event.pointerId, [event.clientX, event.clientY]);
+  if (painter?.pointerType === "touch") abandon(); // it was the start of a pinch, or a palm
+  if ((touch && fingers.size > 1) || !(event.buttons & (1 | PEN_ERASER))) return;
+  end();
+  sheet.setPointerCapture(event.pointerId);
+  moveCursor(pointOf(event), !touch);
+  begin(event, erasing || Boolean(event.buttons & PEN_ERASER));
+};
+sheet.onpointermove = (event) => {
+  if (fingers.has(event.pointerId)) {
+    const before = [...fingers.values()];
+    fingers.set(event.pointerId, [event.clientX, event.clientY]);
+    if (fingers.size === 2 && !stroke) pinch(before, [...fingers.values()]);
+  }
+  if (event.pointerType !== "touch") moveCursor(pointOf(event));
+  if (event.pointerId !== painter?.pointerId) return;
+  for (const each of [...(event.getCoalescedEvents?.() ?? []), event]) extend(pointOf(each));
+};
+sheet.onpointerup = sheet.onpointercancel = (event) => {
+  fingers.delete(event.pointerId);
+  if (event.pointerId === painter?.pointerId) end();
+};
+sheet.onpointerleave = () => (cursor.hidden = true);
+// After a quick stroke, Chrome would take the next tap for stopping a fling, and Undo would not be pressed.
+sheet.addEventListener("touchmove", (event) => event.preventDefault());
+sheet.oncontextmenu = (event) => event.preventDefault(); // a finger that rests would open it
+
+sheet.addEventListener("keydown", (event) => {
+  const arrow = ARROWS[event.key];
+  if (!arrow && event.key !== " ") return;
+  event.preventDefault();
+  if (!event.shiftKey) end();
+  if ((event.shiftKey || !arrow) && !stroke) begin(event, erasing);
+  const moved = (side, axis) => Math.min(Math.max(position[axis] + ((arrow?.[axis] ?? 0) * brushWidth()) / 3, 0), side);
+  moveCursor([picture.width, picture.height].map(moved));
+  cursor.scrollIntoView({ block: "nearest", inline: "nearest" });
+  if (stroke) extend(position);
+});
+dialog.addEventListener("keyup", (event) => painter?.key && !event.shiftKey && end());
+dialog.addEventListener("keydown", (event) => {
+  if (event.key.toLowerCase() === "z" && (event.ctrlKey || event.metaKey) && !event.shiftKey) {
+    event.preventDefault();
+    edit(null);
+  } else if (event.key === "[" || event.key === "]") {
+    size.valueAsNumber += event.key === "[" ? -4 : 4;
+    moveCursor(position);
+  }
+});
+dialog.addEventListener("close", () => {
+  end();
+  clearProblem();
+});
+
+export async function loadMask([file]) {
+  try {
+    edit({ file: await upload(file) });
+  } catch (error) {
+    showProblem(error, $("#brush-actions"));
+  }
+}
+
+size.oninput = () => moveCursor(position);
+size.onchange = () => (cursor.hidden = true);
+$("#brush-paint").onclick = () => chooseTool(false);
+$("#brush-erase").onclick = () => chooseTool(true);
+$("#brush-undo").onclick = () => edit(null);
+$("#brush-clear").onclick = () => maskOf(picture) && edit({ clear: true });
+$("#brush-load").onclick = () => chooseFiles(false, loadMask);

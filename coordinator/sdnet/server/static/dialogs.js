@@ -1,0 +1,67 @@
+// The two questions that queue a job without touching the form: Upscale and Vary.
+
+import { offered, setValue } from "./choices.js";
+import { $ } from "./common.js";
+import { typedValues } from "./jobs.js";
+import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
+import { queue } from "./queueing.js";
+import { dimensions } from "./sizes.js";
+
+const PLAIN_SCALE = "2"; // for Lanczos and Nearest, which have none of their own
+const upscale = $("#upscale");
+const { "upscale-model": upscaler, "upscale-scale": scale } = $("form", upscale).elements;
+let toPrint = () => {};
+
+export const whenPrinting = (listener) => (toPrint = listener);
+
+function open(dialog, jobOf, notes = []) {
+  const form = $("form", dialog);
+  let sending = false;
+  form.onsubmit = async (event) => {
+    event.preventDefault();
+    if (sending) return;
+    sending = true;
+    try {
+      checkFields(form);
+      showNotes([...notes, ...(await queue([jobOf(typedValues(form))]))]);
+      dialog.close();
+      $("#stage").scrollIntoView({ block: "nearest" });
+    } catch (error) {
+      showProblem(error, $(".primary", form));
+    }
+    sending = false;
+  };
+  form.oninput = dialog.onclose = clearProblem;
+  dialog.showModal();
+}
+
+const isNetwork = () => offered.lists.networks?.includes(upscaler.value);
+
+upscaler.onchange = () => (scale.placeholder = isNetwork() ? "the upscaler's own" : PLAIN_SCALE);
+
+// `drawn` is the gallery's name for the picture, and `earlier` a job whose settings to start from.
+export function openUpscale(picture, { drawn, earlier } = {}) {
+  $(".subject", upscale).textContent = `${picture.name}, ${dimensions(picture)}`;
+  if (earlier) {
+    setValue(upscaler, earlier["upscale-model"] ?? "");
+    setValue(scale, String(earlier["upscale-scale"] ?? ""));
+  }
+  upscaler.onchange();
+  $("#to-print").onclick = () => {
+    upscale.close();
+    toPrint(picture, drawn);
+  };
+  open(upscale, (typed) => ({
+    ...earlier,
+    mode: "upscale",
+    "init-img": picture,
+    "upscale-scale": isNetwork() ? null : PLAIN_SCALE,
+    ...typed,
+  }));
+}
+
+export function openVary(job, notes) {
+  const same = { ...job };
+  delete same.subseed;
+  open($("#vary"), (typed) => ({ ...same, ...typed }), notes);
+}

@@ -1,0 +1,128 @@
+// Shows the draft in the form: values, rows, which fields apply, and the defaults behind blank ones.
+
+import { offered, setValue, showChoices } from "./choices.js";
+import { $, $$, identity, setText, showRows } from "./common.js";
+import { changed, draft } from "./draft.js";
+import { maskOf } from "./mask.js";
+import { PRINT_SIZES, crops, dimensions, printSize } from "./sizes.js";
+import { showWell } from "./wells.js";
+import { flagName } from "./words.js";
+
+const TILE_STRENGTH = "0.35";
+const form = $("#form");
+const field = (flag) => form.elements.namedItem(flag);
+const EXAMPLE = field("prompt").placeholder;
+// What each field shows while it is blank, unless the server has a default for it.
+const BLANKS = new Map($$("[name]", form).map((each) => [each, each.options?.[0].text ?? each.placeholder]));
+
+const value = (flag) => draft.values[flag] ?? "";
+const chosen = (flag) => Boolean(value(flag) || (flag in draft.carried ? draft.carried[flag] : offered.defaults[flag]));
+const controlPictures = () => draft.controls.flatMap((unit) => unit.pictures);
+const shaper = () => draft["init-img"][0] ?? draft["ref-image"][0] ?? controlPictures()[0];
+
+// What a blank prompt draws. Beside a picture it is nothing, since the picture may say enough.
+export function blankPrompt() {
+  if ("prompt" in draft.carried) return "";
+  return offered.defaults.prompt ?? (shaper() || draft["ip-adapter-image"].length ? "" : EXAMPLE);
+}
+
+function switches() {
+  const start = draft["init-img"].length > 0;
+  const [hires, tiles] = [chosen("hires-scale"), Boolean(value("tiled"))];
+  return {
+    start,
+    mask: draft["init-img"].some(maskOf),
+    "image-prompt": draft["ip-adapter-image"].length > 0,
+    hires,
+    tiles,
+    enlarging: hires || tiles,
+    upscaler: chosen("upscale-model"),
+  };
+}
+
+export function showForm() {
+  for (const list of $$("[data-rows]", form)) showList(list);
+  showChoices(document);
+  for (const each of BLANKS.keys()) setValue(each, value(each.name));
+  for (const well of $$(".well[data-flag]", form)) showWell(well, draft[well.dataset.flag.split(" ")[0]]);
+  const on = switches();
+  for (const part of $$("[data-needs]", form)) {
+    part.hidden = (part.control ?? part).disabled = !on[part.dataset.needs];
+  }
+  const sections = {
+    start: on.start,
+    loras: draft.lora.length,
+    references: on["image-prompt"] || draft["ref-image"].length,
+    control: draft.controls.length,
+    explore: draft.vary.length || Number(value("subseed-strength")),
+    enlarge: on.hires || on.tiles || on.upscaler,
+  };
+  for (const [id, active] of Object.entries(sections)) $(`#${id}`).classList.toggle("active", Boolean(active));
+  $("#wildcard").closest("label").hidden = !offered.lists.wildcards?.length;
+  showBlanks();
+  showCrop(on);
+  showCarried();
+}
+
+function showList(list) {
+  const name = list.dataset.rows;
+  const add = $(`[data-add=${name}]`);
+  showRows(list, `#${name}-template`, draft[name], identity, (row, item) => {
+    showChoices(row);
+    for (const each of $$("[data-key]", row)) {
+      setValue(each, item[each.dataset.key] ?? "");
+      each.oninput = () => (item[each.dataset.key] = each.value);
+    }
+    if (item.pictures) showWell($(".well", row), item.pictures);
+    if (name === "vary") {
+      const { example = "", names } = $("select", row).selectedOptions[0].dataset;
+      $("input", row).placeholder = offered.lists[names]?.slice(0, 3).join(", ") ?? example;
+    }
+    $(":scope > .remove", row).onclick = () => {
+      draft[name].splice(draft[name].indexOf(item), 1);
+      changed();
+      add.focus();
+    };
+  });
+  add.hidden = draft[name].length >= Number(list.dataset.most);
+}
+
+function showBlanks() {
+  const { defaults } = offered;
+  for (const [each, blank] of BLANKS) {
+    const own = each.name in draft.carried ? undefined : defaults[each.name];
+    if (each.options) setText(each.options[0], own === undefined ? blank : `${own} (default)`);
+    else each.placeholder = own ?? blank;
+  }
+  field("prompt").placeholder = blankPrompt() || "What the result should show (optional)";
+  if (value("tiled") && !chosen("hires-scale")) field("strength").placeholder = TILE_STRENGTH;
+  const [start] = draft["init-img"];
+  const print = start && PRINT_SIZES.has(value("tiled")) && printSize(value("tiled"), start);
+  for (const side of ["width", "height"]) {
+    field(side).disabled = Boolean(print);
+    if (print) field(side).value = print[side];
+    else if (shaper()) field(side).placeholder = "automatic";
+  }
+}
+
+// Nothing is cropped in silence.
+function showCrop({ mask }) {
+  const typed = !field("width").disabled && value("width") >= 64 && value("height") >= 64;
+  const starts = draft["init-img"];
+  const regionOnly = mask && value("only-masked") === "true"; // the size is then that of the region
+  const size = typed && !regionOnly ? { width: value("width"), height: value("height") } : null;
+  const shapes = size ? [size] : starts.length ? starts : draft["ref-image"].slice(0, 1);
+  const pictures = [...(size ? starts : []), ...controlPictures()];
+  const [shape, cropped] = shapes.flatMap((each) => pictures.map((picture) => [each, picture])).find((pair) => crops(...pair)) ?? [];
+  $("#crop").hidden = !cropped;
+  $("#crop button").hidden = !size;
+  if (cropped) setText($("#crop span"), `“${cropped.name}” is ${dimensions(cropped)}, and will be cropped to fit ${dimensions(shape)}.`);
+}
+
+function showCarried() {
+  const shown = (given) => (given === true ? "on" : given === false ? "off" : given === "" ? "none" : (given ?? "none"));
+  const carried = Object.entries(draft.carried).filter(([flag]) => !value(flag));
+  $("#carried").hidden = !carried.length;
+  const list = carried.map(([flag, given]) => `${flagName(flag)}: ${shown(given)}`).join(", ");
+  setText($("#carried span"), `Also from the picture: ${list}.`);
+}

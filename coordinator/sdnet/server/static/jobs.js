@@ -1,0 +1,75 @@
+// From the form's draft to the jobs that the server takes, and back. A job is sdnet's options, by flag.
+
+import { $, $$ } from "./common.js";
+import { draft, emptyDraft } from "./draft.js";
+import { maskOf } from "./mask.js";
+import { Mistake } from "./messages.js";
+import { PRINT_SIZES, printSize } from "./sizes.js";
+
+const MOST_JOBS = 64;
+const PROMPTS = ["prompt", "negative-prompt"];
+const form = $("#form");
+const field = (flag) => form.elements.namedItem(flag);
+
+const reference = ({ id, name }) => ({ id, name });
+const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));
+
+export function typedValues(within) {
+  const text = (each) => (PROMPTS.includes(each.name) ? each.value : each.value.trim());
+  return filled(Object.fromEntries($$("[name]:enabled", within).map((each) => [each.name, text(each)])));
+}
+
+// One for each start picture and each control picture, as a folder of them gives on the command line.
+export function jobsOfDraft() {
+  const shared = {
+    ...draft.carried,
+    ...typedValues(form),
+    lora: draft.lora.map(filled),
+    vary: draft.vary.map(({ flag, values }) => `${flag}=${values}`),
+    "ref-image": draft["ref-image"].map(reference),
+    "ip-adapter-image": draft["ip-adapter-image"].map(reference),
+  };
+  const starts = draft["init-img"].length ? draft["init-img"] : [null];
+  const count = draft.controls.reduce((product, unit) => product * (unit.pictures.length || 1), starts.length);
+  if (count > MOST_JOBS) throw new Error(`These pictures make ${count} jobs, and ${MOST_JOBS} is the most.`);
+  return starts.flatMap((start) =>
+    controlSets(start, shared).map((controls) => ({ ...shared, ...startOptions(start, shared), controls })),
+  );
+}
+
+function startOptions(start, { tiled }) {
+  if (!start && PRINT_SIZES.has(tiled)) {
+    throw new Mistake(field("tiled"), "This size needs a start picture. Draw one first, then choose Upscale beside it.");
+  }
+  if (!start) return {};
+  const size = PRINT_SIZES.has(tiled) && { tiled: true, ...printSize(tiled, start) };
+  return { "init-img": reference(start), mask: maskOf(start), ...size };
+}
+
+// A ControlNet with no picture follows the one that is redrawn.
+function controlSets(start, { tiled }) {
+  return draft.controls.reduce((sets, { pictures, ...unit }, index) => {
+    if (!pictures.length && !start && !tiled) {
+      throw new Mistake($$("#control .well")[index], "This ControlNet needs a picture, or a start picture to follow.");
+    }
+    const images = pictures.length ? pictures.map(reference) : [null];
+    return sets.flatMap((set) => images.map((image) => [...set, { ...filled(unit), image }]));
+  }, [[]]);
+}
+
+export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], vary = [], ...options }) {
+  const text = (object) => Object.fromEntries(Object.entries(object).map(([key, value]) => [key, String(value)]));
+  const next = emptyDraft();
+  if (start) next["init-img"] = [{ ...start, mask: mask ? [{ file: mask.file }] : [] }];
+  next.lora = lora.map(text);
+  next.vary = vary.map((axis) => ({ flag: axis.split("=")[0], values: axis.slice(axis.indexOf("=") + 1) }));
+  next.controls = controls.map(({ image, ...unit }) => ({ ...text(unit), pictures: image ? [image] : [] }));
+  for (const [flag, value] of Object.entries(options)) {
+    // A blank field means the default, so it cannot say "none".
+    const typed = field(flag) && value !== null && value !== "" && !(flag === "tiled" && value === false);
+    if (Array.isArray(value)) next[flag] = value;
+    else if (typed) next.values[flag] = String(value);
+    else next.carried[flag] = value;
+  }
+  return next;
+}

@@ -1,0 +1,43 @@
+// Calls to the server.
+
+// Relative, so that the page works under a proxy's prefix; and without any user:password@, which fetch refuses.
+export const url = (path) => new URL(path, location.origin + location.pathname).href;
+export const pictureUrl = (name) => url(`page/gallery/${name}`);
+export const uploadUrl = (picture, form) => url(`page/uploads/${picture.id}/${form}`);
+
+// The server is away or busy, so the same request may work later.
+export class Unavailable extends Error {}
+export class Silence extends Unavailable {}
+
+let waiting = new AbortController();
+
+// Reading a large model can take minutes, so calls have no time limit. They end when the server is found silent.
+export function abandonCalls() {
+  waiting.abort();
+  waiting = new AbortController();
+}
+
+export async function ask(path, method = "GET", body = undefined, signal = waiting.signal) {
+  let response, text;
+  try {
+    const headers = body ? { "Content-Type": "application/json" } : {};
+    response = await fetch(url(path), { method, headers, body: body && JSON.stringify(body), signal });
+    text = await response.text();
+  } catch {
+    throw new Silence("The server does not answer.");
+  }
+  const answer = response.headers.get("Content-Type") === "application/json" ? JSON.parse(text) : null;
+  if (response.ok) return answer;
+  const Kind = response.status > 500 ? Unavailable : Error;
+  throw new Kind(answer?.detail ?? `The server answered ${response.status}.`);
+}
+
+export async function upload(file) {
+  const data = await new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Error(`“${file.name}” cannot be read; choose it again.`));
+    reader.readAsDataURL(file);
+  });
+  return ask("page/uploads", "POST", { name: file.name, data });
+}
