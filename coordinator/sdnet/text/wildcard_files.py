@@ -76,6 +76,10 @@ class WildcardFolder:
         self._read: dict[Path, Choice] = {}
         self._used = [0, 0, 0, 0]
 
+    def names(self) -> list[str]:
+        """Of its lists, as a prompt writes them between __ and __."""
+        return [name[:-4] for name in self._lists.values()]
+
     def find(self, name: str) -> tuple[Path, ...]:
         """The file of that name, in any letter case and any subfolder, or all that a name with * matches."""
         if PureWindowsPath(name).anchor or ".." in name.split("/") or "\0" in name:
