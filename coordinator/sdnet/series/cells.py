@@ -9,9 +9,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sdnet.options import MAX_BATCH, MAX_PROMPT_CHARACTERS, OptionError, Options
+from sdnet.options import MAX_BATCH, MAX_PROMPT_CHARACTERS, UPSCALE, OptionError, Options
 from sdnet.series.axes import PROMPTS, REPLACE, Axis, is_unset, label, labels, read_axis, spelt_out
 from sdnet.series.folders import Slot, folders_in, paired
+from sdnet.series.upscaling import OF_UPSCALING, relevant
 from sdnet.text.wildcards import Wildcards, escaped, has_wildcards
 from sdnet.values import shown
 
@@ -24,10 +25,13 @@ log = logging.getLogger(__name__)
 _NEEDS = {
     "subseed": "subseed_strength",
     "strength": "init_img",
-    "ip_adapter_strength": "ip_adapter",
+    **dict.fromkeys(("ip_adapter_strength", "clip_vision"), "ip_adapter"),
+    **dict.fromkeys(("control_image", "control_strength", "control_start", "control_end", "canny"), "control_net"),
+    **dict.fromkeys(("tile_size", "tile_overlap"), "tiled"),
     **dict.fromkeys(("mask_blur", "mask_fill", "only_masked", "only_masked_padding"), "mask"),
-    **dict.fromkeys(("upscale_repeats", "upscale_scale"), "upscale_model"),
+    **dict.fromkeys(("upscale_repeats", "upscale_scale", "upscale_tile_size"), "upscale_model"),
 }
+_TOGETHER = {"ip_adapter": "ip_adapter_image", "ip_adapter_image": "ip_adapter", "init_img": "mask"}
 
 
 @dataclass(frozen=True)
@@ -67,7 +71,7 @@ def is_series(options: Options) -> bool:
 
 def picture_count(options: Options) -> int:
     """Without building any."""
-    return math.prod(_plan(options).sizes)
+    return math.prod(_plan(relevant(options)).sizes)
 
 
 def _plan(options: Options) -> _Plan:
@@ -87,7 +91,7 @@ def expand(options: Options) -> Series | None:
         return None
     axes, files, sizes = _plan(options)
     _check_axes(options, axes, files)
-    base = replace(options, vary=(), batch_count=1, output=None, wildcards_dir=None)
+    base = replace(options, batch_count=1, output=None, wildcards_dir=None)
     corners = [
         _varied(base, axes, entries[::-1]) for entries in itertools.product(*(axis.entries for axis in axes[::-1]))
     ]
@@ -133,7 +137,10 @@ def _check_axes(options: Options, axes: list[Axis], files: dict[Slot, list[str]]
             raise OptionError(f"--vary names {axis.flag} twice; list all its values in one")
         if any(slot.flag == axis.flag for slot in files):
             raise OptionError(f"--{axis.flag} is a folder, so --vary cannot vary it too")
-        if (needed := _NEEDS.get(axis.name)) and needed not in names and not getattr(options, needed):
+        if options.mode == UPSCALE and (axis.flag not in OF_UPSCALING or axis.name == "seed"):
+            raise OptionError(f"--vary {axis.flag} has no effect on a picture that is only enlarged")
+        needed = _NEEDS.get(axis.name)
+        if needed and needed not in names and not getattr(options, needed.replace("control_net", "controls")):
             raise OptionError(f"--vary {axis.flag} has no effect without --{needed.replace('_', '-')}")
         if axis.name in ("seed", "subseed") and any(entry.startswith("-") for entry in axis.entries):
             raise OptionError(
@@ -154,7 +161,7 @@ def _searches(options: Options, axis: Axis) -> list[str]:
 
 
 def _varied(base: Options, axes: list[Axis], entries: Sequence[str]) -> Options:
-    changes: dict[str, Any] = {}
+    changes: dict[str, Any] = {"vary": ()}
     try:
         for axis, entry in zip(axes, entries, strict=True):
             if prompts := _searches(base, axis):
@@ -165,12 +172,16 @@ def _varied(base: Options, axes: list[Axis], entries: Sequence[str]) -> Options:
                 changes["lora"] = list({lora.path: lora for lora in (*changes.get("lora", base.lora), *added)}.values())
             else:
                 changes[axis.name] = None if is_unset(axis, entry) else entry
-        if "control_net" in changes and changes["control_net"] is None:
-            changes = {name: value for name, value in changes.items() if not name.startswith(("control", "canny"))}
-            changes["controls"] = ()
-        return base.updated(changes)
+        return base.updated(changes | dict.fromkeys(_left_out(changes)))
     except OptionError as problem:
         raise OptionError(f"--vary: {problem}") from None
+
+
+def _left_out(changes: dict[str, Any]) -> set[str]:
+    """What is varied to none takes its settings with it, so that a grid can compare with and without."""
+    gone = {name for name, value in changes.items() if value is None}
+    gone |= {_TOGETHER[name] for name in gone if name in _TOGETHER}
+    return gone | {name for name, needed in _NEEDS.items() if needed in gone and needed != "tiled"}
 
 
 def _replaced(prompt: str, old: str, new: str) -> str:
@@ -191,9 +202,8 @@ def _batch(options: Options, axes: list[Axis], corners: list[Options]) -> list[d
 
 
 def _inputs(options: Options, files: dict[Slot, str]) -> dict[str, Any]:
-    changes: dict[str, Any] = {
-        slot.flag.replace("-", "_"): file for slot, file in files.items() if slot.control is None
-    }
+    kept = (slot for slot in folders_in(options) if slot in files and slot.control is None)
+    changes: dict[str, Any] = {slot.flag.replace("-", "_"): files[slot] for slot in kept}
     if any(slot.control is not None for slot in files):
         changes["controls"] = tuple(
             replace(unit, image=files.get(Slot("control-image", index), unit.image))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import fnmatch
+import logging
 import os
 import re
 import unicodedata
@@ -15,6 +16,8 @@ from sdnet.text.wildcard_syntax import Choice, Template, parse, weight_at
 from sdnet.text_files import as_text
 from sdnet.values import shown
 from sdnet_proto.sizes import MIB
+
+log = logging.getLogger(__name__)
 
 # Each is for all the files that one prompt can reach.
 MAX_FILES = 2000
@@ -33,8 +36,12 @@ def _folded(name: str) -> str:
 
 @lru_cache(64)
 def _text(path: str, _size: int, _modified: int) -> str:
-    with open(path, "rb") as file, as_text(file) as text:
-        return text.read(MAX_BYTES)
+    with open(path, "rb") as file, as_text(file) as decoded:
+        text = decoded.read(MAX_BYTES)
+    if not decoded.encoding.lower().startswith("utf") or "\ufffd" in text:
+        line = next((line for line in text.split("\n") if not line.isascii()), "")
+        log.warning("%s is not UTF-8 and is read as %s; if that is wrong, save it as UTF-8", path, shown(line))
+    return text
 
 
 @lru_cache(64)

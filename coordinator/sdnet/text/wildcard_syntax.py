@@ -24,8 +24,8 @@ UNIT_WEIGHT = 10**9  # weights are whole numbers, so that no rounding can differ
 
 _NAME = r"__(?![\s_])(?:(?!__)[^{}|<>,\"^$\n]){1,255}(?<=[\w*)\]])(?<!_)__"
 # Between letters, as in <lora:ink__v2__final>, the underscores are part of a name.
-_MARK = re.compile(rf"[{{}}]|(?<!\\)\||(?<![A-Za-z0-9]){_NAME}|{_NAME}(?![A-Za-z0-9])")
-_JSON_KEY = re.compile(r'\s*"[^"]*"\s*:')
+_MARK = re.compile(rf'[{{}}]|(?<!\\)(?:\||(?:\\\\)*")|(?<![A-Za-z0-9]){_NAME}|{_NAME}(?![A-Za-z0-9])')
+_JSON_KEY = re.compile(r"""\s*(?:"(?:[^"\\]|\\.)*+"|'[^']*')\s*:""", re.DOTALL)
 _COUNT = re.compile(r"\s*~?(?=-?[0-9])([0-9]{0,9})(-?)([0-9]{0,9})\$\$(?:((?:(?!__)[^${}|])*)\$\$)?")
 _WEIGHT = re.compile(r"\s*([0-9]{1,9}(?:\.[0-9]{0,9})?|\.[0-9]{1,9})\s?::")
 _ASSIGNMENT = re.compile(r"(?<!\$)\$\\*\{(?=[A-Za-z](?:_?[A-Za-z0-9])*\??=)")
@@ -74,21 +74,29 @@ class _Site(NamedTuple):
 
 
 def _sites(text: str) -> list[_Site]:
-    """Every wildcard, escaped or not, in the order of their starts."""
+    """Every wildcard, escaped or not, in the order of their starts.
+
+    A JSON object is none, and one that begins in a string of it must end there.
+    """
     sites: list[_Site] = []
-    opened: list[tuple[int, list[int]]] = []
+    opened: list[tuple[int, list[int], bool]] = []  # with the bars so far, and whether it is a JSON object
+    outside = 0  # in a JSON string, how many of them were opened before it
     assignments = {match.end() - 1 for match in _ASSIGNMENT.finditer(text)}
     for mark in _MARK.finditer(text):
         if mark[0] == "{":
-            opened.append((mark.start(), []))
+            opened.append((mark.start(), [], bool(_JSON_KEY.match(text, mark.end()))))
         elif mark[0].startswith("_"):
             sites.append(_Site(*mark.span(), None))
-        elif opened and mark[0] == "|":
+        elif mark[0].endswith('"'):
+            if outside:
+                del opened[outside:]
+            outside = len(opened) if not outside and opened and opened[-1][2] else 0
+        elif len(opened) > outside and mark[0] == "|":
             opened[-1][1].append(mark.start())
-        elif opened:
-            start, bars = opened.pop()
+        elif len(opened) > outside:
+            start, bars, is_object = opened.pop()
             chooses = bars or start in assignments or _COUNT.match(text, start + 1) or _WEIGHT.match(text, start + 1)
-            if chooses and not _JSON_KEY.match(text, start + 1):
+            if chooses and not is_object:
                 sites.append(_Site(start, mark.end(), bars))
     return sorted(sites, key=lambda site: site.start)
 
