@@ -279,7 +279,11 @@ class Options:
         check_size(width, height, tiled=self.init_img is not None if self.tiled is None else self.tiled)
         if not self.tiled and max(width * height, hires_width * hires_height) <= MAX_PIXELS:  # tiles cover any size
             self.check_multiples(SIDES, 8)
-        if self.init_img is None and not self.tiled and any(unit.image is None for unit in self.controls):
+        if (
+            self.init_img is None
+            and not (self.tiled or self.vary)
+            and any(unit.image is None for unit in self.controls)
+        ):
             raise OptionError("each --control-net FILE needs a --control-image FILE")
         if self.seed + self.batch_count - 1 > MAX_SEED:
             raise OptionError(f"the batch's last seed would be above {MAX_SEED}; use a smaller --seed")

@@ -1,6 +1,7 @@
 """Inpainting that keeps the picture, redrawing in tiles, and series, on the demo model with real workers."""
 
 import io
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -94,7 +95,8 @@ def test_a_resized_copy_is_not_taken_for_the_picture_that_was_repainted(draw):
 
 
 def test_tiles_redraw_any_size_on_all_workers_without_seams(draw, pipeline, house):
-    settings, heard = {"init_img": house, "tiled": True, "width": 301, "height": 219, "strength": 0.25}, Heard()
+    # The demo knows only whole scenes, so from any more noise it draws one in each tile.
+    settings, heard = {"init_img": house, "tiled": True, "width": 301, "height": 219, "strength": 0.1}, Heard()
     alone, shared = draw(heard, **settings), draw(**settings, place="desk+phone")
     assert alone.image.size == (301, 219) and psnr(alone.image, shared.image) > 50
     assert sorted(shared.report()["plan"]["unet"]) == ["desk", "phone"]
@@ -104,9 +106,10 @@ def test_tiles_redraw_any_size_on_all_workers_without_seams(draw, pipeline, hous
     base = sdnet.pictures.resize_picture(house, (301, 219), "crop")
     change = np.asarray(alone.image, float) - np.asarray(base)
     assert 18 < psnr(alone.image, base) < 45
-    for axis in (0, 1):  # a seam would be a line along which the change jumps
-        jumps = np.abs(np.diff(change, axis=axis).mean(axis=1 - axis)).max(axis=-1)
-        assert jumps.max() < 12
+    tiles = pipeline.prepare(alone.options).inputs.tiles
+    for axis, starts in enumerate((tiles.tops, tiles.lefts)):  # at a seam the change would jump along a tile's edge
+        jumps = np.median(np.abs(np.diff(change, axis=axis)).max(axis=-1), axis=1 - axis)
+        assert max(max(jumps[start - 1], jumps[before + 127]) for before, start in pairwise(starts)) <= 4
     assert again(pipeline, alone).pictures[0].png() == alone.pictures[0].png()
 
 
@@ -122,7 +125,7 @@ def test_a_tile_controlnet_sees_its_own_tile_and_an_upscaler_goes_first(draw, pi
 
 
 def test_tiles_with_no_picture_draw_one_first(draw, pipeline):
-    result = draw(tiled=True, width=224, height=224, steps=2)
+    result = draw(tiled=True, width=224, height=224, steps=2, strength=0.05)
     assert result.image.size == (224, 224) and len(result.step_seconds) == 2 + 4 * 2
     assert psnr(result.image, draw(steps=2).image.resize((224, 224))) > 17
     assert not changed(again(pipeline, result).image, result.image).any()

@@ -14,6 +14,7 @@ import pytest
 from PIL import Image
 
 from support import netns
+from support.upscalers import write_upscaler
 from support.workers import wait_until
 
 pytestmark = pytest.mark.skipif(not netns.available(), reason="needs network namespaces")
@@ -102,11 +103,18 @@ def unroutable_attempts(host):
 
 
 def test_a_local_ray_draws_reports_bad_rows_and_calls_nobody(host, jobs, expected, tmp_path):
-    (few := tmp_path / "jobs.csv").write_text("prompt,seed,vae\nbad,1,absent.safetensors\na red house,1,\n")
+    Image.radial_gradient("L").resize((64, 64)).save(tmp_path / "start.png")
+    write_upscaler(tmp_path / "x2.safetensors", "compact", 2)
+    (few := tmp_path / "jobs.csv").write_text(
+        "prompt,seed,vae,mode,init-img,upscale-model\nbad,1,absent.safetensors\na {red|red} house,1\n"
+        ",,,upscale,start.png,x2.safetensors\n"
+    )
     done = host.run(farm(few, tmp_path / "out", "--engine", "ray"))
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     assert "line 2" in done.stderr and "absent.safetensors" in done.stderr
-    np.testing.assert_equal(list(pixels(tmp_path / "out").values()), list(expected.values())[1:2])
+    house, enlarged = pixels(tmp_path / "out").values()
+    np.testing.assert_equal(house, list(expected.values())[1])
+    assert enlarged.shape == (128, 128, 3)
     assert unroutable_attempts(host) == 0
     wait_until(lambda: not subprocess.check_output(["ip", "netns", "pids", host.name]), what="Ray's processes to end")
 

@@ -142,15 +142,15 @@ def test_scale_repeats_and_transparency(pipeline, networks):
     picture = speckled((20, 12))
     picture.putalpha(Image.linear_gradient("L").resize(picture.size))
 
-    def size(**changes):
+    def size(resample=Image.Resampling.LANCZOS, **changes):
         image = pipeline.generate(upscaling(picture, networks["compact"], place="desk", **changes)).image
-        assert psnr(image.getchannel("A"), picture.getchannel("A").resize(image.size)) > 35
+        assert psnr(image.getchannel("A"), picture.getchannel("A").resize(image.size, resample)) > 35
         return image.size
 
     assert [size(), size(upscale_repeats=2), size(upscale_scale=1.5), size(upscale_scale=5)] == [
         *((40, 24), (80, 48), (30, 18), (100, 60))
     ]
-    assert size(upscale_model="nearest", upscale_scale=8) == (160, 96)
+    assert size(Image.Resampling.NEAREST, upscale_model="nearest", upscale_scale=8) == (160, 96)
 
 
 def test_generate_enlarges_afterwards_and_between_the_passes(draw, pipeline, networks):
@@ -171,7 +171,7 @@ def test_generate_enlarges_afterwards_and_between_the_passes(draw, pipeline, net
 def test_a_picture_that_cannot_be_enlarged_is_saved_as_drawn(draw, networks, tmp_path, caplog):
     state = load_file(networks["compact"])
     save_file(state | {"body.0.bias": state["body.0.bias"] * torch.nan}, broken := tmp_path / "broken.safetensors")
-    with pytest.raises(SdnetError, match="finite|NaN"):
+    with pytest.raises(SdnetError, match=r"finite|NaN"):
         draw(steps=1, upscale_model=broken, output=tmp_path / "out.png")
     assert Image.open(tmp_path / "out.png").size == (128, 128) and "saved as it was drawn" in caplog.text
 

@@ -10,8 +10,9 @@ import signal
 import sys
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from os.path import expanduser
 from pathlib import Path
 
@@ -30,7 +31,6 @@ from sdnet_proto.errors import SdnetError
 log = logging.getLogger(__name__)
 
 SOME_ROWS_FAILED = 1
-TERMINATED = 128 + signal.SIGTERM
 REPEATS_SHOWN = 20  # of one message in a row; the manifest has them all
 COUNT_AFTER_SECONDS = 2.0  # counting the rows would slow the first picture
 
@@ -105,21 +105,40 @@ class _Progress(Listener):
             self._bar.close()
 
 
-def _terminate(*_: object) -> None:
-    raise SystemExit(TERMINATED)
+def _terminate(number: int, _frame: object) -> None:
+    raise SystemExit(128 + number)
 
 
 @contextmanager
-def _unwinding_on_sigterm() -> Iterator[None]:
+def _unwinding_on_signals() -> Iterator[None]:
     """As on Ctrl-C, so that the manifest is written. Only the main thread may set a handler."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, _terminate)
+    # SIGHUP comes when the terminal closes. Windows has none, and under nohup it stays ignored.
+    numbers = [each for each in signal.Signals if each.name in ("SIGTERM", "SIGHUP")]
+    before = {each: signal.signal(each, _terminate) for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+@contextmanager
+def _each_warning_once() -> Iterator[None]:
+    """Ten thousand rows may hold the same wildcard."""
+    loggers, said = [logging.getLogger(name) for name in ("sdnet.text.wildcards", "sdnet.series.cells")], Counter[str]()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        said[record.getMessage()] += 1
+        return said[record.getMessage()] == 1
+
+    with ExitStack() as stack:
+        for logger in loggers:
+            logger.addFilter(is_new)
+            stack.callback(logger.removeFilter, is_new)
+        yield
 
 
 def _open_engine(args: argparse.Namespace) -> Engine:
@@ -129,7 +148,7 @@ def _open_engine(args: argparse.Namespace) -> Engine:
     from sdnet.farm.ray_engine import RayEngine
 
     del settings["addresses"]
-    with _unwinding_on_sigterm():  # Ray sets a handler of its own, which this takes away again
+    with _unwinding_on_signals():  # Ray sets a handler of its own, which this takes away again
         return RayEngine(args.ray_address, **settings)
 
 
@@ -154,7 +173,7 @@ def _run(args: argparse.Namespace) -> int:
     if not first:
         raise SdnetError(f"{jobs} has no rows; write a prompt on each line")
 
-    with shown_progress(), _unwinding_on_sigterm():
+    with shown_progress(), _unwinding_on_signals(), _each_warning_once():
         progress = _Progress(jobs, defaults)
         try:
             tally = run_batch(itertools.chain(first, rows), folder, lambda: _open_engine(args), progress)

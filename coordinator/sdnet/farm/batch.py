@@ -92,6 +92,7 @@ class _Batch:
         self._journal, self._open_engine, self._listener = journal, open_engine, listener
         self._engine: Engine | None = None
         self._outcomes: queue.SimpleQueue[tuple[int, Claim, Drawn | BaseException, bool]] = queue.SimpleQueue()
+        self._unrecorded: dict[Claim, tuple[Drawn, bool]] = {}  # Ctrl-C may come after the queue has given one up
         self._unfinished = 0
         self._told = 0.0
         self._rows = Rows(journal)
@@ -186,7 +187,8 @@ class _Batch:
         """On the engine's thread, so that a finished picture reaches the disk even while this one reads a model."""
         try:
             drawn = future.result()
-            self._outcomes.put((line, claim, drawn, _write(claim.path, drawn.png)))
+            self._unrecorded[claim] = saved = drawn, _write(claim.path, drawn.png)
+            self._outcomes.put((line, claim, *saved))
         except BaseException as error:
             self._outcomes.put((line, claim, error, False))
 
@@ -205,6 +207,7 @@ class _Batch:
                 self._journal.failed(claim, problem := explained(error))
                 self._fail(line, problem)
                 self._settle(claim, None)
+            self._unrecorded.pop(claim, None)
         if time.monotonic() - self._told >= TICK_SECONDS:
             self._told = time.monotonic()
             self._listener.progress(self.tally, self._engine.activity if self._engine else str)
@@ -258,10 +261,8 @@ class _Batch:
 
     def _keep_last_pictures(self) -> None:
         with suppress(SdnetError):
-            while not self._outcomes.empty():
-                _, claim, outcome, written = self._outcomes.get()
-                if isinstance(outcome, Drawn):
-                    self._finish(claim, outcome, written)
+            for claim, saved in self._unrecorded.copy().items():
+                self._finish(claim, *saved)
 
 
 def run_batch(

@@ -25,6 +25,7 @@ _PATH_OPTIONS = (
     *(*MODEL_FILES, "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler", "init_img", "mask"),
     *("lora_model_dir", "embd_dir", "upscalers_dir", "wildcards_dir"),
 )
+_SWITCHED_OFF = ("no-hires", "no-tiled", "no-only-masked")
 _PICTURE_LISTS = ("ref_image", "ip_adapter_image")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _NOTHING = re.compile(r"\s*(#|//|$)")
@@ -130,6 +131,8 @@ def _flags(text: str) -> dict[str, object] | str:
             flags[-1][1].append(word)
     given: dict[str, list[object]] = {}
     for flag, parts in flags:
+        if flag in _SWITCHED_OFF and not parts:
+            flag, parts = flag.removeprefix("no-"), ["off"]
         given.setdefault(flag, []).append(" ".join(parts) if parts else True)
     return {flag: repeats if len(repeats) > 1 else repeats[0] for flag, repeats in given.items()}
 

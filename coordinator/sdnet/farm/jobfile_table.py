@@ -26,6 +26,15 @@ _NOTES = ("id", "note", "notes", "comment", "comments")
 _TOTALS = ("total", "totals", "grand total", "sum")
 _SYNONYMS = {"prompts": "prompt", "positive prompt": "prompt", "guidance": "cfg_scale", "guidance scale": "cfg_scale"}
 _SPELLINGS = [spec.name for spec in dataclasses.fields(Options)] + ["sampler", "control_net", "control_image"]
+# The first release's options. A later one must not stop a file that worked, as 'tiled' would for a column 'title'.
+_FIRST_SPELLINGS = (
+    *("prompt", "negative_prompt", "clip_skip", "model", "vae", "taesd", "prediction", "lora", "lora_model_dir"),
+    *("embd_dir", "controls", "width", "height", "seed", "batch_count", "rng", "preset", "steps", "cfg_scale"),
+    *("sampling_method", "scheduler", "eta", "init_img", "strength", "mask", "mask_blur", "hires", "hires_scale"),
+    *("hires_width", "hires_height", "hires_steps", "hires_denoising_strength", "hires_upscaler", "type"),
+    *("vae_tiling", "conv_direct", "flash_attn", "place", "failover", "output", "disable_image_metadata"),
+    *("sampler", "control_net", "control_image"),
+)
 
 
 @dataclass(frozen=True)
@@ -99,12 +108,15 @@ def _columns(header: Header, source: str) -> list[str | None]:
         if name and name in columns:
             raise OptionError(f"{source}, line {header.line}: two columns give {name}; remove or rename one")
         if heading and not name and not is_note(heading):
-            if close := difflib.get_close_matches(_plain(heading).replace(" ", "_"), _SPELLINGS, 1, 0.75):
+            spelt = _plain(heading).replace(" ", "_")
+            close = difflib.get_close_matches(spelt, _SPELLINGS, 1, 0.75)
+            hint = f"; did you mean {close[0].replace('_', '-')!r}?" if close else ""
+            if difflib.get_close_matches(spelt, _FIRST_SPELLINGS, 1, 0.75):
                 raise OptionError(
-                    f"{source}, line {header.line}: the column {shown(heading)} is not an option; did you mean "
-                    f"{close[0].replace('_', '-')!r}? To keep a column of notes, put # before its heading"
+                    f"{source}, line {header.line}: the column {shown(heading)} is not an option{hint} "
+                    "To keep a column of notes, put # before its heading"
                 )
-            log.warning("%s: the column %s is not an option, and is ignored", source, shown(heading))
+            log.warning("%s: the column %s is not an option, and is ignored%s", source, shown(heading), hint)
         columns.append(name)
     return columns
 

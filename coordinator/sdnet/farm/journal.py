@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 
 from sdnet.farm.manifest import Entry
 from sdnet.farm.ownership import is_plain_file, is_whole_png, was_drawn_with
-from sdnet.options import MAX_BATCH
+from sdnet.options import MAX_BATCH, UPSCALE
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked
 
@@ -295,9 +295,10 @@ class Journal:
         with self._explained():
             for line, file, prompt, seed, workers, seconds, error, settings, own, grid in self._db.execute(query):
                 names, varied = tuple(map(str, json.loads(workers or "[]"))), json.loads(own)
-                for flag, value in json.loads(settings).items():
+                for flag, value in (given := json.loads(settings)).items():
                     if flag in self._differences:
                         varied.setdefault(flag, value)
+                seed = None if given.get("mode") == UPSCALE else seed
                 yield Entry(line, file, prompt, seed, names, seconds and float(seconds), error, varied, bool(grid))
 
     def close(self) -> None:

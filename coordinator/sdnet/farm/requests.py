@@ -21,6 +21,7 @@ from sdnet.options import UPSCALE, OptionError, Options, option_name
 from sdnet.series import Series, expand, is_series
 from sdnet.series.axes import PICTURES, label
 from sdnet.series.folders import folders_in
+from sdnet.series.upscaling import relevant
 from sdnet.text.wildcards import escaped, literal
 
 log = logging.getLogger(__name__)
@@ -48,7 +49,7 @@ def _contents(value: Any) -> Any:
     if isinstance(value, list):
         return [_contents(each) for each in value]
     with suppress(OSError, ValueError):  # the pipeline will say what is wrong with it
-        if os.path.isfile(value):
+        if value is not None and os.path.isfile(value):
             status = os.stat(value)
             return _file_digest(os.fspath(value), status.st_size, status.st_mtime_ns)
     return value
@@ -121,14 +122,16 @@ class Rows:
 
     def read(self, job: Job) -> Row:
         stem = _stem(job.output)
-        options = self._as_first_drawn(job.options, stem, job.line)
+        if job.options.mode == UPSCALE:  # the flags for other rows must not repeat it, nor have it done again
+            options = replace(relevant(job.options), seed=0)
+        else:
+            options = self._as_first_drawn(job.options, stem, job.line)
         for slot, folder in folders_in(options).items():
             if os.path.samefile(folder, self._journal.folder):
                 raise OptionError(f"--{slot.flag} is the output folder, so each run would find more; choose another -o")
         # The pictures of a grid or of variations share a seed, and wildcards need one before a picture has a key.
-        if (options.seed < 0 and is_series(options)) or (
-            options.subseed_strength and min(options.seed, options.subseed) < 0
-        ):
+        shared = options.subseed_strength or options.vary
+        if (options.seed < 0 and is_series(options)) or (shared and min(options.seed, options.subseed) < 0):
             seed, subseed = self._journal.random_seeds(request_key(options, stem))
             seed, subseed = (
                 own if own >= 0 else new for own, new in ((options.seed, seed), (options.subseed, subseed))

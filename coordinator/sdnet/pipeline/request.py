@@ -23,14 +23,10 @@ from sdnet.pipeline.prepare import Prepared, load_options_of, prepare, read_plac
 from sdnet.planning import Place
 from sdnet.runs import Workload
 from sdnet.series import Series, expand
+from sdnet.series.upscaling import relevant
 from sdnet_proto.reports import LoadOptions
 
 RANDOM_SEEDS = 2**32  # other tools take no larger seed
-# All that bears on `--mode upscale`. A job file's other defaults are for its other rows.
-_OF_UPSCALING = (
-    *("mode", "init-img", "upscale-model", "upscale-repeats", "upscale-scale", "upscale-tile-size", "upscalers-dir"),
-    *("type", "conv-direct", "place", "failover", "output", "disable-image-metadata", "vary", "seed"),
-)
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,9 +119,7 @@ def workload_of(group: Sequence[Part]) -> Workload:
 
 
 def read_request(options: Options, library: Library, progress: Progress) -> Request:
-    if options.mode == UPSCALE:
-        options = Options.from_dict({flag: value for flag, value in options.to_dict().items() if flag in _OF_UPSCALING})
-    options = _with_seeds(options)
+    options = _with_seeds(relevant(options))
     series = expand(options)
     if series is None:
         return _part(options, library, progress)
@@ -142,7 +136,7 @@ def _with_seeds(options: Options) -> Options:
     seed, subseed = (
         secrets.randbelow(RANDOM_SEEDS - MAX_BATCH) if each < 0 else each for each in (options.seed, options.subseed)
     )
-    return replace(options, seed=seed, subseed=subseed if options.subseed_strength else 0)
+    return replace(options, seed=seed, subseed=subseed if options.subseed_strength or options.vary else 0)
 
 
 def _as_filled(options: Options, first: Options) -> Options:

@@ -18,7 +18,7 @@ from sdnet.server.answers import Unfinished, encoded
 from sdnet.server.limits import check_pixels
 from sdnet.server.schemas import Extras, ExtrasBatch, ExtrasSingle
 from sdnet.server.studio import Studio
-from sdnet.server.tickets import Finished
+from sdnet.server.tickets import Finished, Ticket
 from sdnet_proto.errors import Cancelled, SdnetError
 
 router = APIRouter(tags=["A1111: upscaling"])
@@ -38,7 +38,8 @@ async def single(request: ExtrasSingle, connection: Request, studio: TheStudio) 
 async def batch(request: ExtrasBatch, connection: Request, studio: TheStudio) -> dict[str, Any]:
     """Enlarge several, one after the other. When interrupted, it answers with those that are finished."""
     images = await _enlarged(request, [each.data for each in request.imageList], connection, studio)
-    return {"images": images, "html_info": _described(request)}
+    cut_short = f"<p>Interrupted after {len(images)} of {len(request.imageList)}.</p>"
+    return {"images": images, "html_info": _described(request) + cut_short * (len(images) < len(request.imageList))}
 
 
 async def _enlarged(request: Extras, sent: list[str], connection: Request, studio: Studio) -> list[str]:
@@ -61,7 +62,7 @@ async def _enlarged(request: Extras, sent: list[str], connection: Request, studi
     return images
 
 
-def _submit(studio: Studio, options: Options, connection: Request, admitted: bool) -> Any:
+def _submit(studio: Studio, options: Options, connection: Request, admitted: bool) -> Ticket:
     return studio.submit_request(lambda: options, address_of(connection), admitted=admitted)
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import time
 from datetime import datetime
 from pathlib import Path
 
@@ -22,7 +23,8 @@ class Gallery:
     def __init__(self, folder: Path) -> None:
         pictures.check_destination(folder / "picture.png")
         self._folder = folder
-        self.changes = 0  # the page asks for the listing again when this moves
+        # The page asks for the listing again when this moves, so it must not come back to a value after a restart.
+        self.changes = time.time_ns() // 1_000_000
 
     def add(self, png: bytes, seed: int) -> str:
         name = self._folder / f"{datetime.now():%Y%m%d-%H%M%S-%f}-{seed}.png"

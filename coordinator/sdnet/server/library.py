@@ -49,6 +49,7 @@ UPSCALER_TITLES = {
     "realesr-general-wdn-x4v3": "R-ESRGAN General WDN 4xV3",
     "realesr-animevideov3": "R-ESRGAN AnimeVideo",
 }
+HIRES_ALIASES = {"none": "Lanczos", "latent (antialiased)": "Latent", "latent (bicubic antialiased)": UPSCALERS[3]}
 # A1111 keeps adapters among the ControlNets, and they are published with their encoders in a subfolder.
 _ADAPTER = re.compile(r"ip[-_ ]?adapter", re.IGNORECASE)
 _ENCODER = re.compile(r"image_encoder|clip[-_]vi", re.IGNORECASE)
@@ -96,6 +97,8 @@ class Library:
             is_bare_name = kind == "upscaler" and given and not os.path.exists(given)  # of a file in --upscalers-dir
             if given and not is_bare_name and not {given, os.path.abspath(given)} & set(found.values()):
                 found = {_label(given, found): given} | found
+        if kind == "upscaler":  # in A1111's order, since its scripts choose one by number
+            found = dict(sorted(found.items(), key=lambda entry: upscaler_title(entry[0]).lower()))
         return found | _BUILT_IN if kind in ("model", "ControlNet") else found
 
     def name_of(self, kind: str, value: str) -> str:

@@ -20,7 +20,7 @@ def title_of(options: Options) -> str:
     """What a notice calls a job."""
     prompt = "".join(letter for letter in " ".join(options.prompt.split()) if letter.isprintable())
     if options.mode == UPSCALE or not prompt:
-        return "an upscale" if options.mode == UPSCALE else "a job with no prompt"
+        return "an upscale" if options.mode == UPSCALE else "an empty prompt"
     return f'"{prompt[:_PROMPT_SHOWN]}{"..." if len(prompt) > _PROMPT_SHOWN else ""}"'
 
 

@@ -65,7 +65,11 @@ async def view(name: str, connection: Request, studio: TheStudio) -> Response:
 
 @router.get("/gallery/{name}/parameters")
 def parameters(name: str, studio: TheStudio) -> dict[str, Any]:
-    return describe_picture(studio.gallery.path(name).read_bytes())
+    with opened(path := studio.gallery.path(name), "picture") as file:
+        width, height = file.size
+    png = path.read_bytes()
+    has_settings = pictures.read_metadata(png).record is not None  # a grid has none
+    return describe_picture(png) | {"width": width, "height": height, "has_settings": has_settings}
 
 
 @router.delete("/gallery/{name}")

@@ -64,7 +64,7 @@ def job_of_picture(path: Path, reader: JobReader, library: Library, uploads: Upl
         if flag != "model" and not _same(flag, options, chosen):
             job[flag] = file and name(kind, file)
     others = (flag for flag in _SERVERS_OWN if not _same(flag, options, base))
-    notes += [f"this server has another --{flag} than the picture had, so it may differ" for flag in others]
+    notes += [f"--{flag} is not the one that drew this picture, so it may differ" for flag in others]
 
     own = [(os.path.abspath(lora.path), lora.weight) for lora in base.lora]
     if [(os.path.abspath(lora.path), lora.weight) for lora in options.lora[: len(own)]] != own:

@@ -104,6 +104,13 @@ class Drawing(Body):
     refiner_checkpoint: str = Field("", description=_REFUSED)
     refiner_switch_at: float = 0
 
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_idle_arguments(cls, given: Any) -> Any:
+        """With no script named, clients leave anything in script_args."""
+        is_idle = isinstance(given, dict) and given.get("script_name") in (None, "", "None")
+        return given | {"script_args": []} if is_idle else given
+
 
 class Txt2Img(Drawing):
     enable_hr: bool = False

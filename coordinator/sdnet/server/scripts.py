@@ -10,7 +10,7 @@ from sdnet import values
 from sdnet.options import MAX_SIDE, MIN_SIDE
 from sdnet.pictures.regions import Size
 from sdnet.series.axes import read_axis
-from sdnet.server.library import Library, upscaler_names
+from sdnet.server.library import HIRES_ALIASES, Library, upscaler_names
 from sdnet.server.schemas import Drawing, Img2Img
 from sdnet.values import Reader, number, shown, whole
 from sdnet_proto.errors import SdnetError
@@ -38,7 +38,16 @@ _AXES = {
 # Clients give an axis by its place in that menu, and further down the places differ from one version to the next.
 _FIRST_AXES = ("nothing", "seed", "var. seed", "var. strength", "steps")
 _TXT2IMG_AXES = (*_FIRST_AXES, "hires steps", "cfg scale", "prompt s/r", "prompt order", "sampler")
-_IMG2IMG_AXES = (*_FIRST_AXES, "cfg scale", "image cfg scale", "prompt s/r", "prompt order", "sampler")
+_IMG2IMG_AXES = (
+    *_FIRST_AXES,
+    "cfg scale",
+    "image cfg scale",
+    "prompt s/r",
+    "prompt order",
+    "sampler",
+    "checkpoint name",
+)
+_CHOSEN_FROM_A_LIST = ("sampler", "schedule type", "checkpoint name", "hires upscaler", "vae")
 
 
 class Plot(NamedTuple):
@@ -77,6 +86,8 @@ def plain_fields(request: Drawing, picture: Size | None, library: Library) -> di
     """What the request's script changes in it. `picture` is the size of its init image."""
     script = name_of(request)
     if script == PLOT:
+        if request.vary:
+            raise SdnetError("vary and X/Y/Z plot both describe the grid; leave one of them out")
         return {"vary": plot(request).vary}
     if not script or not picture:
         return {}
@@ -143,8 +154,9 @@ def _ultimate(request: Drawing, picture: Size, upscalers: Reader) -> _Tiling:
 def plot(request: Drawing) -> Plot:
     arguments = _Arguments(request)
     given = arguments.given
-    each = 2 if len(given) > 2 and type(given[2]) is int else 3  # later versions add a list to each axis
-    axes = [_axis(request, given[at : at + each]) for at in range(0, 3 * each, each)]
+    each = 2 if len(given) > 2 and _is_axis(given[2]) else 3  # later versions add a list to each axis
+    as_text = len(given) >= 15 and str(given[-1]).lower() == "true"  # csv_mode, which is always the last
+    axes = [_axis(request, given[at : at + each], as_text) for at in range(0, 3 * each, each)]
 
     def switch(offset: int, name: str, default: bool = False) -> bool:
         return bool(arguments.read(3 * each + offset, name, values.switch, default))
@@ -153,10 +165,17 @@ def plot(request: Drawing) -> Plot:
         raise SdnetError("sdnet does not support vary_seeds in X/Y/Z plot; add an axis of seeds")
     notes = [] if switch(0, "draw_legend", True) else ["The grid is labelled, although draw_legend is off."]
     notes += ["There are no sub-grids: the one grid holds every panel."] * switch(2, "include_sub_grids")
+    if switch(3, "no_fixed_seeds") and request.seed < 0 and not any(axis.startswith("seed=") for axis in axes):
+        notes.append("All cells have one seed, although no_fixed_seeds is on.")
     return Plot(list(filter(None, axes)), switch(1, "include_lone_images"), notes)
 
 
-def _axis(request: Drawing, arguments: list[Any]) -> str:
+def _is_axis(argument: Any) -> bool:
+    return type(argument) is int or str(argument).lower() in ("nothing", *_AXES)
+
+
+def _axis(request: Drawing, arguments: list[Any], as_text: bool) -> str:
+    """Clients leave stale values in whichever of the text and the list A1111 does not read."""
     kind, typed, chosen = [*arguments, None, None, None][:3]
     places = _IMG2IMG_AXES if isinstance(request, Img2Img) else _TXT2IMG_AXES
     name = places[kind] if type(kind) is int and 0 <= kind < len(places) else str(kind or "nothing").lower()
@@ -168,10 +187,14 @@ def _axis(request: Drawing, arguments: list[Any]) -> str:
             f"give one of these names in its place: {', '.join(_AXES)}"
         )
     flag = "hires-denoising-strength" if name == "denoising" and not isinstance(request, Img2Img) else _AXES[name]
-    text = f"{flag}={values.commas(chosen if isinstance(chosen, list) and chosen else typed or '')}"
-    if flag not in ("seed", "subseed", "vae"):
+    chosen = chosen if isinstance(chosen, list) else []
+    given = chosen or typed if name in _CHOSEN_FROM_A_LIST and not as_text else typed or chosen
+    text = f"{flag}={values.commas(given or '')}"
+    if flag not in ("seed", "subseed", "vae", "hires-upscaler"):
         return text
     entries = read_axis(text).entries
+    if flag == "hires-upscaler":
+        return f"{flag}={values.commas([HIRES_ALIASES.get(entry.lower(), entry) for entry in entries])}"
     if flag == "vae":
         return f"vae={values.commas(['none' if entry.lower() == 'automatic' else entry for entry in entries])}"
     return f"{flag}={values.commas([secrets.randbelow(2**32) if entry == '-1' else entry for entry in entries])}"

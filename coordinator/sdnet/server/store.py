@@ -68,7 +68,9 @@ class StoredJob:
             given = json.loads((folder / _JOB).read_bytes())
             if given["version"] > VERSION:
                 raise Unreadable("was stored by a newer sdnet, which can draw it")
-            return cls(folder, Entry.model_validate(given))
+            if str((entry := Entry.model_validate(given)).id) != folder.name:  # a copy would be drawn twice
+                raise Unreadable("is in a folder that is not its own")
+            return cls(folder, entry)
         except OSError as problem:
             raise Unreadable(f"cannot be read ({problem.strerror})") from None
         except (ValueError, KeyError, TypeError, RecursionError, ValidationError):

@@ -9,19 +9,17 @@ from typing import Any
 from PIL import Image
 
 from sdnet.families.interface import Defaults
-from sdnet.options import MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, UPSCALERS, Options, check_size
+from sdnet.options import MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, Options, check_size
 from sdnet.pictures.regions import Size
 from sdnet.series import varied_options
 from sdnet.server import inputs, scripts, units
 from sdnet.server.inputs import Start
-from sdnet.server.library import Library
+from sdnet.server.library import HIRES_ALIASES, Library
 from sdnet.server.limits import MAX_PICTURES
 from sdnet.server.schemas import Drawing, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
-
-_UPSCALER_ALIASES = {"none": "Lanczos", "latent (antialiased)": "Latent", "latent (bicubic antialiased)": UPSCALERS[3]}
 
 
 def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
@@ -193,7 +191,7 @@ def _size(width: int | None, height: int | None, picture: Image.Image | None, na
 
 
 def _enlarger(name: str, library: Library) -> str:
-    return _UPSCALER_ALIASES.get(name.lower()) or library.find("upscaler", name)
+    return HIRES_ALIASES.get(name.lower()) or library.find("upscaler", name)
 
 
 def _hires(request: Txt2Img, size: Size, multiple: int, library: Library) -> dict[str, Any]:

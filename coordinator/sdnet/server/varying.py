@@ -28,6 +28,8 @@ def with_library_axes(options: Options, library: Library) -> Options:
 
 def _looked_up(text: str, library: Library) -> str:
     axis = read_axis(text)  # which refuses folders and places
+    if axis.name == "type":  # a quantised type writes a copy of the model to the server's disk
+        raise SdnetError("the server cannot vary type, which is for whoever starts it to choose")
     if axis.name not in FILES:
         return text
     if axis.name not in _KINDS:

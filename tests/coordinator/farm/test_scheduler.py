@@ -128,3 +128,29 @@ def test_finished_jobs_are_freed_without_the_garbage_collector():
             assert wait_until(lambda: job() is None)
         finally:
             gc.enable()
+
+
+def test_a_job_that_must_run_alone_has_nothing_beside_it():
+    with scheduled(SimulatedWorker("a", HOUR), SimulatedWorker("b", HOUR)) as (scheduler, _):
+        jobs = [scheduler.submit(JOB, alone=alone) for alone in (False, True, False)]
+        for turn, job in enumerate(jobs):
+            wait_until(lambda job=job: job.state == "running")
+            assert [each.state for each in jobs[turn + 1 :]] == ["queued"] * (2 - turn)
+            job.cancel()
+
+
+def test_a_notice_says_who_was_lost_and_where_its_job_went():
+    def told():
+        return [notice.text for notice in scheduler.losses.notices()]
+
+    busy, idle = SimulatedWorker("busy", 0.05), SimulatedWorker("idle", HOUR)
+    with scheduled(busy, idle, SimulatedWorker("heir", 10)) as (scheduler, roster):
+        job = scheduler.submit(replace(JOB, steps=1000, place="busy"))
+        wait_until(lambda: job.step)
+        roster.lose(idle)
+        wait_until(lambda: told() == ["idle was lost. It was idle."])
+        roster.lose(busy)
+        wait_until(lambda: told()[1:] == ["busy was lost. Its job began again on heir."])
+        assert [view.name for view in scheduler.snapshot().workers if not view.online] == ["busy", "idle"]
+        roster.join(SimulatedWorker("idle", HOUR))
+        wait_until(lambda: len(told()) == 1)

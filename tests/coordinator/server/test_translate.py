@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from pydantic import ValidationError
 
-from sdnet import Options, SdnetError
+from sdnet import Options, Pipeline, SdnetError
 from sdnet.families.interface import Defaults
 from sdnet.pictures import encode_picture
 from sdnet.server.library import Library
@@ -36,15 +36,20 @@ def order(kind, body, **defaults):
     return translate(kind.model_validate(body), Settings(base, Library(None)), lambda _: Defaults(128, None))
 
 
+def prepared(body):
+    with Pipeline(discover=False) as pipeline:
+        return pipeline.prepare(order(Img2Img, body)).inputs
+
+
 def test_the_server_flags_are_defaults():
-    options = order(Txt2Img, {"steps": 3}, steps=9, cfg_scale=2, negative_prompt="fog", width=256).options
+    options = order(Txt2Img, {"steps": 3}, steps=9, cfg_scale=2, negative_prompt="fog", width=256)
     assert (options.steps, options.cfg_scale, options.negative_prompt) == (3, 2, "fog")
     assert (options.width, options.height) == (256, 128)
 
 
 def test_sampler_name_wins_over_sampler_index():
-    assert order(Txt2Img, {"sampler_name": "Heun", "sampler_index": "LMS"}).options.sampling_method == "Heun"
-    assert order(Txt2Img, {"sampler_index": "LMS"}).options.sampling_method == "LMS"
+    assert order(Txt2Img, {"sampler_name": "Heun", "sampler_index": "LMS"}).sampling_method == "Heun"
+    assert order(Txt2Img, {"sampler_index": "LMS"}).sampling_method == "LMS"
 
 
 def test_a_camera_picture_is_drawn_upright_in_its_shape():
@@ -54,30 +59,30 @@ def test_a_camera_picture_is_drawn_upright_in_its_shape():
     PHOTO.save(file, "JPEG", exif=exif)
     options = order(
         Img2Img, {"init_images": ["data:image/jpeg;base64," + base64.encodebytes(file.getvalue()).decode()]}
-    ).options
+    )
     assert (options.width, options.height) == (104, 152)
 
 
 def test_only_masked_draws_a_square_around_the_mask_and_pastes_it_back():
-    drawing = order(Img2Img, INPAINT | {"inpainting_fill": 1, "inpaint_full_res_padding": 17})
-    red = np.asarray(drawing.options.init_img)[..., 0] > 127
-    np.testing.assert_array_equal(red, np.asarray(drawing.options.mask) > 127)
+    drawing = prepared(INPAINT | {"inpainting_fill": 1, "inpaint_full_res_padding": 17})
+    red = np.asarray(drawing.start)[..., 0] > 127
+    np.testing.assert_array_equal(red, np.asarray(drawing.mask) > 127)
     assert red.mean() == pytest.approx(30 * 20 / 57**2, abs=0.02)
     expected = PHOTO.copy()
     expected.paste("lime", (260, 20, 290, 40))
-    assert drawing.paste(Image.new("RGB", (64, 64), "lime")) == expected
+    assert drawing.region.paste(Image.new("RGB", (64, 64), "lime")) == expected
 
 
 def test_fill_hides_what_was_masked():
     whole = {"inpaint_full_res": False, "width": 296, "height": 200}
-    centres = [order(Img2Img, INPAINT | whole | {"inpainting_fill": fill}).options.init_img for fill in range(4)]
+    centres = [prepared(INPAINT | whole | {"inpainting_fill": fill}).start for fill in range(4)]
     spread, original, noise, grey = (picture.getpixel((271, 30)) for picture in centres)
     assert spread[2] > 200 and original == (255, 0, 0) and len({original, noise, grey}) == 3
     assert {picture.getpixel((10, 10)) for picture in centres} == {(0, 0, 255)}
 
 
 def test_an_inverted_mask():
-    mask = order(Img2Img, INPAINT | {"inpainting_mask_invert": 1, "inpaint_full_res": False}).options.mask
+    mask = order(Img2Img, INPAINT | {"inpainting_mask_invert": 1, "inpaint_full_res": False}).mask
     assert mask.getpixel((0, 0)) == 255 and mask.getpixel((58, 9)) < 10
 
 
@@ -86,7 +91,9 @@ def test_an_inverted_mask():
     [
         ({"hr_prompt": "other"}, {"hr_prompt": "other", "enable_hr": True}),
         ({"hr_upscaler": "ESRGAN_4x"}, {"hr_upscaler": "ESRGAN_4x", "enable_hr": True}),
-        ({"subseed": 5}, {"subseed": 5, "subseed_strength": 0.1}),
+        ({"subseed": 5}, {"seed_resize_from_w": 64, "seed_resize_from_h": 64}),
+        ({"script_args": [None] * 200}, {"script_name": "Prompt matrix"}),
+        ({"script_name": "None", "script_args": {}}, {"script_name": "SD upscale"}),
         ({"styles": []}, {"styles": ["anime"]}),
         *(
             ({"alwayson_scripts": {name: {"args": off}}}, {"alwayson_scripts": {name: {"args": on}}})
@@ -125,7 +132,7 @@ def test_any_body_is_understood_or_refused_clearly(kind, data):
     unit = {"model": "demo", "image": INPAINT["mask"]} | some_of(ControlUnit)
     body = INPAINT | {"enable_hr": True, "alwayson_scripts": {"controlnet": {"args": [unit]}}} | some_of(kind)
     with suppress(SdnetError, ValidationError):
-        assert order(kind, body).options.model == "demo"
+        assert order(kind, body).model == "demo"
 
 
 def touch(root, *names):

@@ -8,7 +8,6 @@ import { draftOfJob } from "./jobs.js";
 import { clearProblem, showNotes, showProblem } from "./messages.js";
 import { ask, pictureUrl } from "./server.js";
 
-const SOFT_EDGE = "4";
 const FIRST_PRINT_SIZE = "A4 at 300 dpi";
 // What makes a picture look as it does, and so should go on when part of it is redrawn.
 const STYLE = [
@@ -48,8 +47,8 @@ const ACTIONS = {
   },
   async inpaint(name) {
     const [picture, style] = await Promise.all([asUpload(name), styleOf(name)]);
-    replaceDraft({ ...style, values: { ...style.values, "mask-blur": SOFT_EDGE }, "init-img": [picture] });
-    reveal($("#draw"));
+    replaceDraft({ ...style, "init-img": [picture] });
+    reveal($("#start .mask"));
     openBrush(picture);
   },
   async reuse(name) {
@@ -80,8 +79,10 @@ whenPrinting(async (picture, drawn) => {
   reveal($("#form [name=tiled]"));
 });
 
-export function showActions(bar, name) {
-  if (!bar.children.length) bar.append($("#actions-template").content.cloneNode(true));
+for (const bar of $$("#stage-actions, #viewer-actions")) bar.append($("#actions-template").content.cloneNode(true));
+
+export function showActions(bar, name, { has_settings: recorded = true } = {}) {
+  for (const button of $$("[data-recorded]", bar)) button.hidden = !recorded;
   Object.assign($("a", bar), { href: pictureUrl(name), download: name });
   for (const button of $$("button", bar)) {
     button.onclick = async () => {

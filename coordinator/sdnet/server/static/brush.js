@@ -1,7 +1,8 @@
 // The dialog in which a mask is painted, with a mouse, a pen, a finger or the keys.
 
+import { offered } from "./choices.js";
 import { $ } from "./common.js";
-import { changed } from "./draft.js";
+import { changed, draft } from "./draft.js";
 import { chooseFiles } from "./files.js";
 import { drawMask, drawStroke, maskOf } from "./mask.js";
 import { clearProblem, showProblem } from "./messages.js";
@@ -9,6 +10,7 @@ import { upload, uploadUrl } from "./server.js";
 import { fit, pinch } from "./zoom.js";
 
 const CANVAS_SIDE = 2048;
+const SOFT_EDGE = "4"; // a hard one shows as a seam
 const PEN_ERASER = 32; // in `buttons`
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const dialog = $("#brush");
@@ -26,6 +28,7 @@ let painter = null; // the event that began it
 export function openBrush(start) {
   picture = start;
   picture.mask ??= [];
+  if (!picture.mask.length && !offered.defaults["mask-blur"]) draft.values["mask-blur"] ||= SOFT_EDGE;
   position = [picture.width / 2, picture.height / 2];
   stroke = painter = null;
   fingers.clear();

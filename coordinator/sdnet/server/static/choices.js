@@ -19,6 +19,7 @@ export function setValue(field, value) {
 const shownLists = new WeakMap();
 
 export function showChoices(within) {
+  for (const hint of $$("[data-lacking]", within)) hint.hidden = offered.lists[hint.dataset.lacking]?.length !== 0;
   for (const select of $$("[data-choices]", within)) {
     const names = offered.lists[select.dataset.choices] ?? [];
     if (shownLists.get(select) === names.join("\n")) continue;

@@ -6,16 +6,20 @@ const DOUBLE_MS = 500;
 const DOUBLE_PIXELS = 16;
 let last = null;
 
-// The second half of a double click must not act, even on the button that has moved into the first one's place.
-// Not every browser counts taps in `detail`, and a key gives none.
+// Not every browser counts taps in `detail`. A key gives 0, and no place.
+function repeats(event) {
+  const near = Math.hypot(event.clientX - last.clientX, event.clientY - last.clientY) < DOUBLE_PIXELS;
+  const soon = event.detail > 1 || event.timeStamp - last.timeStamp < DOUBLE_MS;
+  return soon && (event.detail ? near : event.target === last.target);
+}
+
+// The second half of a double click must not act, even on whatever has moved into the button's place.
 function ignoreSecondClick(event) {
-  if (!event.target.closest("[data-once]")) return;
-  const near = last && Math.hypot(event.clientX - last.clientX, event.clientY - last.clientY) < DOUBLE_PIXELS;
-  if (near && (event.detail > 1 || event.timeStamp - last.timeStamp < DOUBLE_MS)) {
+  if (last && repeats(event)) {
     event.preventDefault();
     event.stopPropagation();
-  }
-  last = event;
+    last = event;
+  } else last = event.target.closest("[data-once]") ? event : null;
 }
 
 export function setUpClicks() {

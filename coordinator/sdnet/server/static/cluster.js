@@ -3,7 +3,7 @@
 import { $, $$, counted, setText, showRows } from "./common.js";
 import { showProblem } from "./messages.js";
 import { ask } from "./server.js";
-import { translate } from "./words.js";
+import { reworded, translate } from "./words.js";
 
 const MODULES = { clip: "Text encoder", unet: "Denoiser", vae: "VAE", clip_vision: "Image encoder", upscaler: "Upscaler" };
 const KINDS = { cpu: "CPU", cuda: "CUDA", opencl: "OpenCL" };
@@ -40,7 +40,7 @@ export function showQueue({ jobs, failures }, refresh) {
 
 export function showNotices({ notices }, refresh) {
   showRows($("#notices"), "#notice-template", notices, (notice) => notice.id, (row, notice) => {
-    setText($("p", row), notice.text);
+    setText($("p", row), reworded(notice.text).text);
     $("button", row).onclick = () => dismiss(notice.id, refresh);
   });
 }

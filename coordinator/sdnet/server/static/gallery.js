@@ -26,11 +26,12 @@ export async function refreshGallery(signal) {
 }
 
 export async function view(name) {
-  const { info, parameters } = await describe(name);
+  const about = await describe(name);
   $("#viewer-image").removeAttribute("src"); // or the last picture shows until this one has come
-  Object.assign($("#viewer-image"), { src: pictureUrl(name), alt: parameters.Prompt ?? "" });
-  $("#viewer-parameters").textContent = info;
-  showActions($("#viewer-actions"), name);
+  Object.assign($("#viewer-image"), { src: `${pictureUrl(name)}/view`, alt: about.parameters.Prompt ?? name });
+  $("#viewer-link").href = pictureUrl(name);
+  $("#viewer-parameters").textContent = about.info;
+  showActions($("#viewer-actions"), name, about);
   $("#start-from").onclick = () => startFrom(name).catch(inViewer);
   $("#delete").onclick = () => {
     if (!confirm("Delete this picture from the server?")) return;

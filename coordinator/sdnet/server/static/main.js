@@ -51,10 +51,15 @@ function showSilence() {
   showStageSilent();
   abandonCalls();
   forgetChoices();
-  last = galleryChanges = null; // it may come back with another count
+  last = null;
   return false;
 }
 
+// What else sticks to the top of the screen goes under the banner, and what is scrolled to goes under both.
+for (const id of ["banner", "go"]) {
+  const measure = ([{ target }]) => document.documentElement.style.setProperty(`--${id}`, `${target.offsetHeight}px`);
+  new ResizeObserver(measure).observe($(`#${id}`));
+}
 setUpClicks();
 setUpForm();
 whenQueued(refresh);

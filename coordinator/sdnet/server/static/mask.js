@@ -3,7 +3,8 @@
 
 import { uploadUrl } from "./server.js";
 
-const COLOUR = "#ff2d78";
+const COLOURS = ["#ff2d78", "#ffffff"];
+const STRIPES = 120;
 const files = new Map();
 
 // A file, like Clear, replaces all that came before it.
@@ -18,12 +19,23 @@ export function maskOf(picture) {
   return mask.file || mask.strokes.some((stroke) => !stroke.erase) ? mask : null;
 }
 
+// Stripes show on any picture, which one colour does not.
+function stripes(context, { width, height }) {
+  const side = (width + height) / 2;
+  const gradient = context.createLinearGradient(0, 0, side, side);
+  for (let index = 0; index < STRIPES; index++) {
+    for (const end of [index, index + 1]) gradient.addColorStop(end / STRIPES, COLOURS[index % 3 ? 0 : 1]);
+  }
+  return gradient;
+}
+
 // Draws the stroke from one of its points on.
 export function drawStroke(canvas, picture, { erase, width, points }, from = 0) {
   const context = canvas.getContext("2d");
   context.setTransform(canvas.width / picture.width, 0, 0, canvas.height / picture.height, 0, 0);
   context.globalCompositeOperation = erase ? "destination-out" : "source-over";
-  Object.assign(context, { strokeStyle: COLOUR, fillStyle: COLOUR, lineWidth: width, lineCap: "round", lineJoin: "round" });
+  context.strokeStyle = context.fillStyle = stripes(context, picture);
+  Object.assign(context, { lineWidth: width, lineCap: "round", lineJoin: "round" });
   context.beginPath();
   context.arc(...points[from], width / 2, 0, 2 * Math.PI);
   context.fill();
@@ -49,6 +61,6 @@ export function drawMask(canvas, picture, side) {
 function drawFile(canvas, image) {
   const context = canvas.getContext("2d");
   context.drawImage(image, 0, 0, canvas.width, canvas.height);
-  Object.assign(context, { globalCompositeOperation: "source-in", fillStyle: COLOUR });
+  Object.assign(context, { globalCompositeOperation: "source-in", fillStyle: stripes(context, canvas) });
   context.fillRect(0, 0, canvas.width, canvas.height);
 }

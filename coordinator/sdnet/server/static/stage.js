@@ -7,6 +7,7 @@ import { describe, view } from "./gallery.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { ownJobs } from "./queueing.js";
 import { pictureUrl, url } from "./server.js";
+import { dimensions } from "./sizes.js";
 
 const image = $("#stage-image");
 const actions = $("#stage-actions");
@@ -46,17 +47,19 @@ async function showPicture(name) {
   if ($("#stage .problem")) clearProblem();
   if (!name) return;
   showActions(actions, name);
-  const { parameters = {} } = await describe(name).catch(() => ({}));
-  if (onStage !== name) return;
-  image.alt = parameters.Prompt ?? "";
-  caption.textContent = [parameters.Prompt, parameters.Seed && `seed ${parameters.Seed}`].filter(Boolean).join(" · ");
+  const about = await describe(name).catch(() => null);
+  if (!about || onStage !== name) return;
+  showActions(actions, name, about);
+  const { Prompt: prompt = "", Seed: seed } = about.parameters;
+  image.alt = prompt;
+  caption.textContent = [dimensions(about), seed && `seed ${seed}`, prompt].filter(Boolean).join(" · ");
 }
 
 export function showStage(jobs, newest) {
   const running = jobs.filter((job) => job.state !== "queued");
   const job = running.find((each) => ownJobs.has(each.id)) ?? running[0];
   Object.assign($("#stage-progress"), { hidden: !job, max: job?.steps || 1, value: job?.step ?? 0 });
-  actions.hidden = Boolean(job) || !newest;
+  actions.classList.toggle("absent", Boolean(job) || !newest);
   if (job) showPreview(job);
   else if (onStage !== newest) showPicture(newest);
 }
@@ -67,4 +70,4 @@ export function showStageSilent() {
   caption.textContent = "No news from the server.";
 }
 
-image.onclick = () => !actions.hidden && view(onStage).catch((error) => showProblem(error, actions));
+image.onclick = () => !actions.matches(".absent") && view(onStage).catch((error) => showProblem(error, actions));

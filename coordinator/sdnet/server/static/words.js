@@ -45,6 +45,8 @@ const FLAGS = {
   "llm-vision": "Vision tower",
   rng: "Noise source",
 };
+// The page has no field for these, so only whoever starts the server can change them.
+const SERVERS_OWN = /^(?:type|place|split|no-failover|worker|port|taesd|clip-[lg]|diffusion-model|conv-direct|flash-attn|cache-size)$/;
 const SHORT = { W: "width", H: "height", m: "model", i: "init-img", r: "ref-image", b: "batch-count", s: "seed" };
 
 // Advice that only someone at a terminal can follow.
@@ -56,13 +58,23 @@ const ADVICE = [
   [/; inpaint at the size you want, with -W and -H/, "; switch one of them off"],
   [/; '?sdnet farm'? draws more/, ""],
   [/, or run 'pip install [\w-]+'/, ""],
+  [/; (?:give it with -|put it in the folder given).*/, "; it is in the wrong one of the server's folders"],
+  [/; see --wildcards-dir/, " on the server"],
+  [/--vary prompt=A,B/, "a grid that compares Prompt"],
+  [/; for random ones give .*/, ""],
+  [/so --from will need them given again/, "so “Use settings” cannot bring them back"],
+  [/ was too large to hold its (--[\w-]+); give it again/, " was too large to keep $1 with its settings"],
   [/^busy: /, "the server is busy: "],
 ];
 const TERMS = [
   [/\binit image\b/g, "start picture"],
   [/\bcontrol image\b/g, "control picture"],
-  [/\b(?:the )?(?:UNet|unet)\b(?!=)/g, "the denoiser"],
+  [/\b(?:(the|an?|one) )?(?:UNet|unet)\b(?!=)/g, (_, article = "the") => `${article} denoiser`],
+  [/--vary ([a-z-]+)(?= (?:has|takes) |:)/g, "the grid's --$1"],
+  [/--vary names ([a-z-]+)/g, "--vary names --$1"],
 ];
+// A flag's name may bring an article of its own.
+const ARTICLES = [[/\b(an?|each|its) (?:a|the) /g, "$1 "]];
 
 // What the user typed comes back in quotes, and is left as it is.
 const QUOTED = /((?<!\w)'[^']*'(?!\w)|"[^"]*"|“[^”]*”)/;
@@ -74,18 +86,25 @@ const replaced = (text, pairs) => pairs.reduce((result, [old, better]) => result
 
 export const flagName = (flag) => FLAGS[flag] ?? upper(flag.replaceAll("-", " "));
 
-// Gives the sentence, and the flags that it named.
-export function translate(message) {
+// Gives the text, and the flags that it named.
+export function reworded(message) {
   const flags = [];
-  const named = (_, long, short) => {
+  const named = (written, long, short) => {
     flags.push(long?.replaceAll("_", "-") ?? SHORT[short]);
-    return flagName(flags.at(-1));
+    return SERVERS_OWN.test(flags.at(-1)) ? `the server's ${written}` : flagName(flags.at(-1));
   };
   const [, field, rest] = message.match(/^(?:--([\w-]+): )?(.*)$/s); // "--flag: " only says where it belongs
   if (field) flags.push(field);
+  if (rest.startsWith("--vary ")) flags.push("vary");
   const parts = replaced(rest, ADVICE)
     .split(QUOTED)
-    .map((part, index) => (index % 2 ? part : replaced(part, TERMS).replace(FLAG, named)));
-  const text = capitalised(parts.join(""));
+    .map((part, index) => (index % 2 ? part : replaced(part, [...TERMS, [FLAG, named], ...ARTICLES])));
+  return { text: parts.join(""), flags };
+}
+
+// The same, as a sentence.
+export function translate(message) {
+  const { text: words, flags } = reworded(message);
+  const text = capitalised(words);
   return { text: /[.?!…]$/.test(text) ? text : `${text}.`, flags };
 }

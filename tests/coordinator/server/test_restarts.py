@@ -1,0 +1,266 @@
+"""The queue outlasts the server. All servers here share one worker, and most run in this process, to start quickly."""
+
+import base64
+import json
+import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from sdnet import Control, Options, Pipeline
+from sdnet.pictures import encode_picture
+from sdnet.server.gallery import Gallery
+from sdnet.server.library import Library
+from sdnet.server.schemas import Txt2Img
+from sdnet.server.settings import Settings
+from sdnet.server.store import Store, StoredJob
+from sdnet.server.studio import Studio
+from support.server import Server
+from support.upscalers import write_upscaler
+from support.workers import KEY, Worker, wait_until
+
+SMALL = {"prompt": "a red house", "width": 64, "height": 64, "steps": 2, "seed": 1}
+JOB = Options(model="demo", type="f32", **SMALL)
+ENDLESS = replace(JOB, prompt="for ever", steps=1000, batch_count=60)
+PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (4, 4, 3), np.uint8)).resize((64, 64))
+
+
+@pytest.fixture(scope="module")
+def worker():
+    with Worker("cpu", "ann", args=["-t", 1]) as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def pipeline(worker):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SDNET_KEY", KEY)
+        with Pipeline([worker.address], discover=False) as pipeline:
+            yield pipeline
+
+
+@pytest.fixture
+def serving(pipeline, tmp_path):
+    @contextmanager
+    def start(port=7860, gallery=tmp_path / "gallery", queue_size=16):
+        settings = Settings(Options(model="demo", type="f32"), Library(None))
+        with (
+            closing(Store(tmp_path / "queue", gallery, port)) as store,
+            closing(Studio(pipeline, settings, Gallery(gallery), store, queue_size=queue_size)) as studio,
+        ):
+            studio.restore()
+            yield studio
+
+    return start
+
+
+def leave(serving, *jobs, **where):
+    """Stop a server while these wait. Gives their folders."""
+    with serving(**where) as studio:
+        blocker = studio.submit_options(ENDLESS)
+        wait_until(lambda: blocker.job.state == "running")
+        folders = [studio.submit_options(job).stored.folder for job in jobs]
+    shutil.rmtree(blocker.stored.folder)
+    return folders
+
+
+def finish(studio):
+    """Gives the gallery's pictures, oldest first."""
+    wait_until(lambda: not studio.tickets(), 120)
+    return [Image.open(studio.gallery.path(name)) for name in reversed(studio.gallery.names())]
+
+
+def said(studio):
+    return " ".join(notice.text for notice in studio.notices())
+
+
+def seeds_in(gallery):
+    return sorted(int(path.stem.rpartition("-")[2]) for path in gallery.glob("[0-9]*.png"))
+
+
+def are_equal(a, b):
+    return np.array_equal(np.asarray(a), np.asarray(b))
+
+
+def test_jobs_outlast_a_kill_and_a_clean_stop(worker, pipeline, tmp_path):
+    gallery = tmp_path / "gallery"
+
+    def start():
+        return Server("--type", "f32", workers=[worker], gallery=gallery)
+
+    def queue(server):
+        return [(job["id"], job["restored"]) for job in server.state()["jobs"]]
+
+    with ThreadPoolExecutor(1) as pool, start() as server:
+        batch = server.post("/page/txt2img", SMALL | {"seed": 100, "n_iter": 60, "steps": 100}).json()["id"]
+        start_picture = {"init_images": [base64.b64encode(encode_picture(PHOTO)).decode()], "denoising_strength": 0.5}
+        waiting = server.post("/page/img2img", SMALL | start_picture).json()["id"]
+        cut_off = pool.submit(server.post, "/sdapi/v1/txt2img", SMALL | {"prompt": "unheard"})
+        wait_until(lambda: len(queue(server)) == 3 and seeds_in(gallery), 120)
+        server.kill()
+    assert cut_off.exception()
+    before = {path: path.read_bytes() for path in gallery.glob("[0-9]*.png")}
+
+    with start() as server:
+        assert queue(server) == [(batch, True), (waiting, True)]
+        back, dropped = (notice["text"] for notice in server.state()["notices"])
+        assert "2 unfinished jobs are back" in back and '"unheard" from 127.0.0.1' in dropped
+        job = server.state()["jobs"][0]
+        assert (job["pictures"], job["steps"]) == (60, 100 * (60 - len(before)))
+        wait_until(lambda: len(seeds_in(gallery)) > len(before), 120)
+        server.process.send_signal(signal.SIGTERM)
+        server.process.wait(60)
+
+    with start() as server:
+        assert queue(server) == [(batch, True), (waiting, True)]
+        server.session.delete(f"{server.url}/page/jobs/{batch}")
+        wait_until(lambda: not queue(server), 120)
+    first, *others = seeds_in(gallery)
+    assert first == 1 and others == list(range(100, 100 + len(others))) and len(others) > len(before)
+    assert all(path.read_bytes() == data for path, data in before.items())
+    expected = pipeline.generate(replace(JOB, init_img=PHOTO, strength=0.5)).image
+    assert are_equal(Image.open(next(gallery.glob("*-1.png"))), expected)
+
+
+def test_every_kind_of_job_comes_back_as_it_was(serving, pipeline, tmp_path, monkeypatch):
+    mask = Image.new("L", PHOTO.size)
+    mask.paste(255, (8, 8, 40, 40))
+    monkeypatch.chdir(tmp_path)
+    jobs = [
+        replace(JOB, init_img=encode_picture(PHOTO), mask=mask, only_masked=True, mask_fill="noise:5"),
+        replace(JOB, controls=(Control("demo", PHOTO, 0.8, canny=True),), prompt="a {red|blue} house \ud83d é"),
+        Options(mode="upscale", init_img=PHOTO, upscale_model=write_upscaler("x2.safetensors", scale=2), type="f32"),
+        Options(mode="upscale", init_img=PHOTO, upscale_model="Lanczos"),
+    ]
+    expected = [pipeline.generate(job).image for job in jobs]
+    leave(serving, *jobs)
+    monkeypatch.chdir(tmp_path / "queue")
+    with serving(queue_size=1) as studio:
+        drawn = finish(studio)
+    assert len(drawn) == 4 and all(any(are_equal(each, wanted) for each in drawn) for wanted in expected)
+    assert not list(tmp_path.glob("queue/*/[0-9]*"))
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        replace(JOB, batch_count=3, seed=-1, prompt="a {red|blue|green} house"),
+        replace(JOB, batch_count=3, subseed=-1, subseed_strength=0.5),
+        replace(JOB, vary=("seed=1-3",)),
+    ],
+    ids=["random seed", "variations", "grid"],
+)
+def test_a_job_goes_on_after_the_pictures_that_it_saved(serving, pipeline, job):
+    [folder] = leave(serving, job)
+    stored = StoredJob.read(folder)
+    whole = pipeline.generate(stored.options())
+    stored.update(kept=[0])
+    with serving() as studio:
+        drawn = finish(studio)
+    expected = [*whole.pictures[1:], *filter(None, [whole.grid])]
+    assert len(drawn) == len(expected) and all(map(are_equal, drawn, (each.image for each in expected)))
+
+
+@pytest.mark.parametrize("was_saved", [False, True])
+def test_a_kill_while_a_picture_is_saved_neither_loses_nor_doubles_it(serving, tmp_path, monkeypatch, was_saved):
+    add = Gallery.add
+
+    def add_and_copy(gallery, png, seed):
+        """The copy of the queue is what a kill at this moment would leave."""
+        shutil.copytree(tmp_path / "queue", tmp_path / "at the kill")
+        return add(gallery, png, seed) if was_saved else ""
+
+    with monkeypatch.context() as patch, serving() as studio:
+        patch.setattr(Gallery, "add", add_and_copy)
+        studio.submit_options(JOB).outcome.result(120)
+    shutil.copytree(tmp_path / "at the kill", tmp_path / "queue", dirs_exist_ok=True)
+    with serving() as studio:
+        assert len(finish(studio)) == 1 and ("back in the queue" in said(studio)) != was_saved
+
+
+def test_damaged_and_newer_jobs_are_named_and_left_alone(serving):
+    *bad, good = leave(serving, *[JOB] * 6)
+    entry = json.loads((bad[0] / "job.json").read_text())
+    texts = [json.dumps(entry | {"version": 2}), "", '{"version": 1, "id": ', "[]", (good / "job.json").read_text()]
+    for folder, text in zip(bad, texts, strict=True):
+        (folder / "job.json").write_text(text)
+    with serving() as studio:
+        assert len(finish(studio)) == 1
+        assert all(str(folder) in said(studio) for folder in bad)
+        assert said(studio).count("newer sdnet") == 1 and said(studio).count("is damaged") == 3
+        for notice in studio.notices():
+            studio.dismiss(notice.id)
+    assert [(folder / "job.json").read_text() for folder in bad] == texts
+
+
+def test_a_job_whose_files_are_gone_is_kept_until_it_is_dismissed(serving, tmp_path):
+    network = write_upscaler(tmp_path / "x2.safetensors", scale=2)
+    _, pictureless = leave(serving, replace(JOB, upscale_model=network), replace(JOB, init_img=PHOTO))
+    network.unlink()
+    (pictureless / "picture-1").unlink()
+    with serving() as studio:
+        model, picture = studio.notices()
+        assert "x2.safetensors" in model.text and "input pictures is missing" in picture.text
+        studio.dismiss(picture.id)
+    write_upscaler(network, scale=2)
+    with serving() as studio:
+        assert [each.size for each in finish(studio)] == [(128, 128)] and not pictureless.exists()
+
+
+def test_a_job_that_the_server_dies_of_runs_alone_and_is_then_set_aside(serving, tmp_path):
+    queue, copy = tmp_path / "queue", tmp_path / "at the crash"
+    [deadly] = leave(serving, ENDLESS)
+
+    def is_marked(studio):
+        return studio.tickets()[0].job.step and StoredJob.read(deadly).entry.drawing
+
+    for crashes in range(3):
+        with serving() as studio:
+            wait_until(lambda: is_marked(studio), 120)
+            assert studio.tickets()[0].job.alone == (crashes == 2)
+            if not crashes:
+                studio.submit_options(JOB)
+            wait_until(lambda: not studio.tickets()[1].stored.entry.drawing)
+            shutil.copytree(queue, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+        assert not StoredJob.read(deadly).entry.drawing  # a clean stop is not held against it
+        shutil.copytree(copy, queue, dirs_exist_ok=True)
+    with serving() as studio:
+        assert len(finish(studio)) == 1
+        assert 'died 3 times while it drew "for ever"' in said(studio) and deadly.exists()
+        studio.dismiss(studio.notices()[0].id)
+    assert not deadly.exists()
+
+
+def test_two_servers_on_one_folder_draw_each_job_once(serving, tmp_path):
+    with serving(port=1) as first:
+        first.submit_options(ENDLESS)
+        for port in (1, 2):  # the same number on another address, and another port
+            with serving(port=port) as second:
+                assert not second.tickets() and not second.notices()
+    with serving(port=2) as known, serving(port=3, gallery=tmp_path / "other") as stranger:
+        assert not known.tickets() and "--port 1 -o" in said(known)
+        assert not stranger.tickets() and not stranger.notices()
+    with serving(port=4) as heir, serving(port=1) as first:
+        assert len(heir.tickets()) == 1 and not first.tickets()
+
+
+def test_a_request_with_save_images_is_finished_into_the_gallery(serving):
+    with serving() as studio:
+        blocker = studio.submit_options(ENDLESS, "once")
+        studio.submit(Txt2Img(**SMALL, save_images=True), "127.0.0.1")
+    with serving() as studio:
+        assert studio.submit_options(ENDLESS, "once").id == blocker.id  # as the page repeats an unanswered request
+        studio.dismiss(blocker.id)
+        assert len(finish(studio)) == 1
+
+
+def test_a_queue_that_cannot_be_stored_is_told_and_still_drawn(serving, tmp_path):
+    (tmp_path / "queue").touch()
+    with serving() as studio:
+        studio.submit_options(JOB)
+        assert len(finish(studio)) == 1 and "a restart would lose them" in said(studio)
