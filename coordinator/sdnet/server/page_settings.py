@@ -50,7 +50,9 @@ def job_of_picture(path: Path, reader: JobReader, library: Library, uploads: Upl
         row |= {"image": upload(unit.image, "control picture")} if unit.image else {}
         return row | {"strength": unit.strength, "start": unit.start, "end": unit.end}
 
-    job: dict[str, Any] = {"init-img": upload(options.init_img, "start picture")} if options.init_img else {}
+    job: dict[str, Any] = {}
+    if options.init_img:
+        job["init-img"] = upload(options.init_img, "start picture")
     if options.mode == UPSCALE:
         job |= {flag: as_shown(flag, options) for flag in VALUE_FLAGS if flag.startswith(("mode", "upscale"))}
         return {"job": job | {"upscale-model": name("upscaler", options.upscale_model or "Lanczos")}, "notes": notes}
