@@ -85,6 +85,13 @@ _CONTROL_FLAGS = {
 }
 
 
+def _canny(value: Any) -> bool | str:
+    """On, off, or the two thresholds as LOW:HIGH."""
+    if isinstance(value, str) and ":" in value:
+        return "{:g}:{:g}".format(*map(number(0, 1e6), value.split(":", 1)))
+    return bool(values.switch(value))
+
+
 @dataclass(frozen=True)
 class Control:
     """One ControlNet. It acts from `start` to `end`, as shares of the steps. With no image, it sees what is redrawn."""
@@ -94,10 +101,15 @@ class Control:
     strength: float = _option(1.0, number(0, 10))
     start: float = _option(0.0, number(0, 1))
     end: float = _option(1.0, number(0, 1))
-    canny: bool = _option(False, values.switch)
+    canny: bool | str = _option(False, _canny)
 
     def __post_init__(self) -> None:
         _read_fields(self, _CONTROL_FLAGS)
+
+    @property
+    def thresholds(self) -> tuple[float, ...]:
+        """Empty for Canny's usual ones."""
+        return tuple(map(float, self.canny.split(":"))) if isinstance(self.canny, str) else ()
         if self.start > self.end:
             raise OptionError(f"--control-start {self.start:g} comes after --control-end {self.end:g}")
 

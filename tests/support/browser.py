@@ -5,6 +5,7 @@
 
 import os
 import shutil
+import time
 from contextlib import contextmanager
 
 from PIL import Image
@@ -78,7 +79,13 @@ class Visitor:
         locator.scroll_into_view_if_needed()
         x, y = self.spot(locator, 0.5, 0.5)
         if self.touch:
-            self.devtools.send("Input.synthesizeTapGesture", {"x": x, "y": y, "tapCount": 2})
+            # Stamped 150 ms apart, however long a busy machine takes to deliver them.
+            began = time.time()
+            for delay in (0, 0.15):
+                for kind, points in (("touchStart", [{"x": x, "y": y}]), ("touchEnd", [])):
+                    touch = {"type": kind, "touchPoints": points, "timestamp": began + delay + 0.04 * (not points)}
+                    self.devtools.send("Input.dispatchTouchEvent", touch)
+                between()
             return
         self.page.mouse.move(x, y)
         for count in (1, 2):

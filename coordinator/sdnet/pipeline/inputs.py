@@ -55,7 +55,8 @@ class Inputs:
         fit = "crop" if self.tiles else "stretch"
         fitted = [pictures.resize_picture(each, size, fit) if each else Pillow.new("RGB", size) for each in self.maps]
         return [
-            pictures.canny(each) if unit.canny else each for unit, each in zip(options.controls, fitted, strict=True)
+            pictures.canny(each, *unit.thresholds) if unit.canny else each
+            for unit, each in zip(options.controls, fitted, strict=True)
         ]
 
     def within(self, options: Options) -> Options:

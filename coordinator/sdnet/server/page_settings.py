@@ -46,7 +46,9 @@ def job_of_picture(path: Path, reader: JobReader, library: Library, uploads: Upl
         return uploads.add(picture if isinstance(picture, bytes) else pictures.encode_picture(picture), title)
 
     def control(unit: Control) -> dict[str, Any]:
-        row = {"model": name("ControlNet", unit.model), "kind": "canny" if unit.canny else ""}
+        row: dict[str, Any] = {"model": name("ControlNet", unit.model), "kind": "canny" if unit.canny else ""}
+        if unit.thresholds:
+            notes.append("the page finds edges with other thresholds than this picture's, so it may differ")
         row |= {"image": upload(unit.image, "control picture")} if unit.image else {}
         return row | {"strength": unit.strength, "start": unit.start, "end": unit.end}
 

@@ -71,7 +71,7 @@ def control(unit: ControlUnit, size: Size | None, start: Start | None, tiled: bo
         raise SdnetError(f"the ControlNet unit {shown(unit.model)} may have one image, not {len(encoded)}")
     thresholds = unit.threshold_a, unit.threshold_b
     # Where it can, the pipeline finds the edges, which it does afresh for each pass, region or tile.
-    canny: Any = False
+    canny: bool | str = False
     if module == "canny" and (levels := inputs.canny_levels(*thresholds)) == inputs.CANNY_LEVELS:
         canny = True
     elif module == "canny" and not size:

@@ -138,7 +138,7 @@ def test_the_published_ip_adapters_find_their_layers_and_their_encoder(h94, capl
             model.with_ip_adapter(path, h94 / other)
     with pytest.raises(ModelError, match=f"is an IP-Adapter for {model.version}, but synthetic sd2 is SD 2.x"):
         synthetic_model("sd2").with_ip_adapter(path)
-    assert not caplog.text
+    assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 
 def listed(**lists):

@@ -1,6 +1,7 @@
 """The scheduler's decisions, over simulated workers. A job's result is the name of the worker that drew it."""
 
 import gc
+import time
 import weakref
 from collections import Counter
 from contextlib import contextmanager
@@ -134,7 +135,8 @@ def test_a_job_that_must_run_alone_has_nothing_beside_it():
     with scheduled(SimulatedWorker("a", HOUR), SimulatedWorker("b", HOUR)) as (scheduler, _):
         jobs = [scheduler.submit(JOB, alone=alone) for alone in (False, True, False)]
         for turn, job in enumerate(jobs):
-            wait_until(lambda job=job: job.state == "running")
+            wait_until(lambda job=job: job.state != "queued")
+            time.sleep(0.1)  # in which the next would start
             assert [each.state for each in jobs[turn + 1 :]] == ["queued"] * (2 - turn)
             job.cancel()
 

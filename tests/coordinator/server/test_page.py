@@ -72,7 +72,7 @@ def test_drawing_a_picture(user, server):
     assert user.fits()
     user.press(user.button("Cancel").first)
 
-    expect(user("#stage-caption")).to_have_text(f"{prompt} · seed 9007199254740993")
+    expect(user("#stage-caption")).to_have_text(f"128×128 · seed 9007199254740993 · {prompt}")
     expect(user("#stage-image")).to_have_js_property("naturalWidth", 128)
     file = user.files()[-1]
     with page.expect_download() as download:
@@ -112,7 +112,7 @@ def test_the_keyboard_alone_draws_and_views_a_picture(user):
     user.tab_to("#gallery button")
     keyboard.press("Enter")
     expect(user("#viewer")).to_be_visible()
-    user.tab_to("#viewer a")
+    user.tab_to("#viewer a[download]")
     with user.page.expect_download() as download:
         keyboard.press("Enter")
     assert download.value.path().read_bytes() == user.files()[0].read_bytes()

@@ -133,6 +133,7 @@ def test_two_fingers_zoom_without_painting_and_the_brush_stays_under_the_finger(
     assert user.spot(sheet, 0.7, 0.6) == pytest.approx((x, y), abs=8)
     user.stroke((0.7, 0.6))
     user.press(user.button("Done"))
+    user.type("Soft edge", "0")
     rows, columns = np.nonzero(changed(user.draw()[0], Image.open(path)))
     assert (columns.mean(), rows.mean()) == pytest.approx((420, 480), abs=3) and 16 < np.ptp(columns) < 32
 
@@ -226,7 +227,7 @@ def test_an_upload_is_upscaled_and_redrawn_in_tiles(user, saved):
     start_from(user, saved("sketch.png", (101, 67)))
     user.press(user.button("Upscale", "#start"))
     user.pick("Upscaler", "Lanczos")
-    user.type("Times", "3")
+    user.type("Upscale by", "3")
     assert user.draw(1, user.button("Upscale", "#upscale"))[0].size == (303, 201)
 
     user.press(user.button("Upscale", "#start"))
