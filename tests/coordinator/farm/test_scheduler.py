@@ -133,7 +133,8 @@ def test_finished_jobs_are_freed_without_the_garbage_collector():
 
 def test_a_job_that_must_run_alone_has_nothing_beside_it():
     with scheduled(SimulatedWorker("a", HOUR), SimulatedWorker("b", HOUR)) as (scheduler, _):
-        jobs = [scheduler.submit(JOB, alone=alone) for alone in (False, True, False)]
+        unguided = replace(JOB, cfg_scale=1)  # so that it leaves the second worker free
+        jobs = [scheduler.submit(unguided, alone=alone) for alone in (False, True, False)]
         for turn, job in enumerate(jobs):
             wait_until(lambda job=job: job.state != "queued")
             time.sleep(0.1)  # in which the next would start
