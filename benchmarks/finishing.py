@@ -4,12 +4,13 @@
     finishing.py workers photo.jpg --upscale-model FILE                        two one-core workers and one; needs root
     finishing.py memory photo.jpg --upscale-model FILE                         a worker's, as the picture grows
     finishing.py inpaint photo.jpg -m sd15.safetensors --steps 4               3000x2000, beside a plain picture
-    finishing.py print photo.jpg -m sd15.safetensors --max-memory 3G           A4 at 600 dpi, on two workers
+    finishing.py print photo.jpg -m sd15.safetensors --max-memory 3G           A4 at 600 dpi, or -W and -H
 
 Other flags are read as by `sdnet generate`. `workers` and `inpaint` need a quiet machine.
 """
 
 import argparse
+import os
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -27,7 +28,7 @@ from sdnet.options import UPSCALE
 from support import netns
 from support.pixels import psnr
 from support.trials import fresh_home
-from support.workers import Worker, start_workers
+from support.workers import KEY, Worker, start_workers
 
 ROUNDS = 3
 A4 = 4961, 7016
@@ -123,7 +124,8 @@ def inpaint(options: Options, folder: Path) -> Iterator[str]:
 
 def print_size(options: Options, budget: str, folder: Path) -> Iterator[str]:
     workers = [Worker("cpu", name, args=["--max-memory", budget, "-t", 1]) for name in "ab"]
-    options = replace(options, init_img=_photo(options, (832, 1176)), width=A4[0], height=A4[1], output=folder)
+    size = {"width": options.width or A4[0], "height": options.height or A4[1]}
+    options = options.updated({"init_img": _photo(options, (832, 1176)), "tiled": True, "output": folder, **size})
     with start_workers(*workers), Pipeline([each.address for each in workers], discover=False) as pipeline:
         result = pipeline.generate(options)
         yield f"{result.image.size} in {len(result.step_seconds)} steps and {result.seconds:.0f} s"
@@ -142,6 +144,7 @@ def main() -> None:
     if args.row == "workers":
         print(*on_cables("finishing", "two_workers", [Seat()] * 2, replace(options, mode=UPSCALE)), sep="\n")
         return
+    os.environ.update(SDNET_KEY=KEY, SDNET_INTERFACE="127.0.0.1")
     with fresh_home(), tempfile.TemporaryDirectory() as folder:
         rows = {
             "agreement": agreement(options),

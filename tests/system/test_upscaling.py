@@ -161,6 +161,8 @@ def test_generate_enlarges_afterwards_and_between_the_passes(draw, pipeline, net
     assert Parameters.parse(after.pictures[0].parameters).settings["Postprocess upscaler"] == "esrgan"
     again = sdnet.options_from_picture(after.pictures[0].png(), {"place": "desk,upscaler=phone"})
     assert pipeline.generate(again).pictures[0].png() == after.pictures[0].png()
+    assert "leaves out the upscaler" in pipeline.plan(again).reasons[-1]
+    assert "covers 1 of the 2 pictures" in pipeline.plan(again.updated({"vary": "type=f32,bf16"})).reasons[-2]
 
     hires = {"steps": 2, "hires_scale": 1.5, "hires_steps": 1, "hires_denoising_strength": 0.1}
     network, lanczos = draw(hires_upscaler=networks["esrgan"], **hires), draw(hires_upscaler="Lanczos", **hires)

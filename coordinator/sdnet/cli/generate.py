@@ -9,7 +9,7 @@ import os
 from pathlib import Path
 
 from sdnet.cli import flags
-from sdnet.options import Options
+from sdnet.options import UPSCALE, Options
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.sizes import format_size
 
@@ -48,6 +48,7 @@ def draw(options: Options, args: argparse.Namespace) -> int:
     trace = Trace() if args.trace else None
     with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
+            progress.with_seeds = options.mode != UPSCALE
             result = pipeline.generate(options, progress, trace=trace)
         progress.summarise(result)
         report = result.report()

@@ -72,6 +72,7 @@ class Progress(Events):
         self._lock = threading.Lock()
         self._closed = False
         self._said: list[tuple[str, str]] = []
+        self.with_seeds = True
 
     def planned(self, plan: Plan) -> None:
         log.info("%s", ", ".join(placed_in_words(module, seats) for module, seats in plan.placement.items()))
@@ -106,7 +107,7 @@ class Progress(Events):
                     log.info("%s: to fit the %s: %s", name, module or "device", measure)
 
     def picture(self, picture: Picture) -> None:
-        log.info("saved %s (seed %d)", picture.path, picture.seed)
+        log.info("saved %s%s", picture.path, f" (seed {picture.seed})" * self.with_seeds)
 
     def _show(self, title: str, done: int, total: int, delay: float, **style: Any) -> None:
         with self._lock:

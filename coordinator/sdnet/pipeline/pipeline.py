@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from sdnet.pipeline.call import Call, span
 from sdnet.pipeline.events import Cancellation, Events
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.prepare import modules_of, read_place
-from sdnet.pipeline.request import Request, read_request
+from sdnet.pipeline.request import Request, read_request, unplanned
 from sdnet.pipeline.result import Result
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB
@@ -91,7 +92,8 @@ class Pipeline:
     def plan(self, options: Options | Request, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""
         prepared = self._prepared(options, events, None)
-        return self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, events)
+        plan = self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, events)
+        return replace(plan, reasons=(*plan.reasons, *unplanned(prepared)))
 
     def generate(
         self,

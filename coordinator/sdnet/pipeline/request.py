@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TypeAlias
@@ -116,6 +116,16 @@ def groups(parts: Sequence[Part]) -> list[list[Part]]:
 
 def workload_of(group: Sequence[Part]) -> Workload:
     return replace(group[0].workload, pictures=sum(part.workload.pictures for part in group))
+
+
+def unplanned(request: Request) -> Iterator[str]:
+    """What its `workload` leaves out."""
+    planned = groups(request.parts)[0] if isinstance(request, PreparedSeries) else [request]
+    if isinstance(request, PreparedSeries) and len(planned) < request.pictures:
+        yield f"this covers {len(planned)} of the {request.pictures} pictures; the rest are planned in their turn"
+    drawn = [part for part in planned if isinstance(part, Prepared)]
+    if tiles := sum(how.tiles for part in drawn for how in (part.between, part.after) if how):
+        yield f"the time leaves out the upscaler, whose tiles ({tiles}) go to its workers as they come free"
 
 
 def read_request(options: Options, library: Library, progress: Progress) -> Request:

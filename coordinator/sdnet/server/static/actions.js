@@ -18,10 +18,17 @@ const STYLE = [
 const asUpload = (name) => ask(`page/gallery/${name}/upload`, "POST");
 const settingsOf = (name) => ask(`page/gallery/${name}/settings`, "POST");
 
-// A picture with no record, such as an upscaled photo, leaves the form's own prompt and model.
+// An upscaled picture keeps only the text of its prompts, in which the LoRAs are tags. A photo has none.
+async function promptedForm(name) {
+  const { parameters } = name ? await ask(`page/gallery/${name}/parameters`).catch(() => ({})) : {};
+  if (!parameters?.Prompt) return draft;
+  const prompts = { prompt: parameters.Prompt, "negative-prompt": parameters["Negative prompt"] ?? "" };
+  return { ...draft, values: { ...draft.values, ...prompts }, lora: [] };
+}
+
 async function styleOf(name) {
   const { job } = name ? await settingsOf(name).catch(() => ({})) : {};
-  const { values, carried, lora } = job && job.mode !== "upscale" ? draftOfJob(job) : draft;
+  const { values, carried, lora } = job && job.mode !== "upscale" ? draftOfJob(job) : await promptedForm(name);
   const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => STYLE.includes(flag)));
   return { values: kept(values), carried: kept(carried), lora };
 }
