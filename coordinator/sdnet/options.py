@@ -105,13 +105,13 @@ class Control:
 
     def __post_init__(self) -> None:
         _read_fields(self, _CONTROL_FLAGS)
+        if self.start > self.end:
+            raise OptionError(f"--control-start {self.start:g} comes after --control-end {self.end:g}")
 
     @property
     def thresholds(self) -> tuple[float, ...]:
         """Empty for Canny's usual ones."""
         return tuple(map(float, self.canny.split(":"))) if isinstance(self.canny, str) else ()
-        if self.start > self.end:
-            raise OptionError(f"--control-start {self.start:g} comes after --control-end {self.end:g}")
 
 
 def _listed(value: Any) -> list[Any]:
