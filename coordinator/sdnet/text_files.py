@@ -26,6 +26,11 @@ def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
     return io.TextIOWrapper(file, encoding, "replace")
 
 
+def may_be_misread(text: str, file: io.TextIOWrapper) -> bool:
+    """Whether this part of the file depends on a guessed code page, or had bytes that could not be decoded."""
+    return not text.isascii() and (not file.encoding.lower().startswith("utf") or "\ufffd" in text)
+
+
 def _sample(file: io.BufferedReader) -> bytes:
     """The first block that is not all ASCII, or else the first block. Of a pipe, what has come so far."""
     if not file.seekable():

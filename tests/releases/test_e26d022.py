@@ -13,7 +13,7 @@ import pytest
 from google.protobuf import descriptor_pb2
 from PIL import Image
 
-from sdnet import Control, Options, Pipeline, options_from_picture
+from sdnet import Control, Options, options_from_picture
 from sdnet.cli.main import main
 from sdnet.remote.calls import CallContext
 from sdnet_proto import features, wire
@@ -22,7 +22,7 @@ from sdnet_proto.framing import Assembler
 from sdnet_proto.key import stored_key
 from sdnet_proto.wire import messages
 from support.pixels import psnr
-from support.workers import Worker
+from support.workers import Worker, pipeline_on
 
 SAMPLES = Path(__file__).with_name("e26d022")
 EXCHANGE = [
@@ -52,10 +52,8 @@ def worker():
 
 @pytest.fixture(scope="module")
 def pipeline(worker):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SDNET_KEY", KEY)
-        with Pipeline([worker.address], discover=False) as pipeline:
-            yield pipeline
+    with pipeline_on(worker, KEY) as pipeline:
+        yield pipeline
 
 
 def tensors(shapes, carriers):

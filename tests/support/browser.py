@@ -8,6 +8,7 @@ import shutil
 import time
 from contextlib import contextmanager
 
+import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
@@ -17,6 +18,8 @@ SCREENS = {
     "desktop": {"viewport": {"width": 1360, "height": 900}},
     "phone": {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True},
 }
+on_both_screens = pytest.mark.parametrize("user", SCREENS, indirect=True)
+on_a_phone = pytest.mark.parametrize("user", ["phone"], indirect=True)
 expect.set_options(timeout=60_000)
 
 

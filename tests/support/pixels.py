@@ -19,6 +19,10 @@ def psnr(a, b):
     return 10 * math.log10(255**2 / error) if error else math.inf
 
 
+def difference(a, b):
+    return np.abs(np.asarray(a, float) - np.asarray(b, float)).max(axis=-1)
+
+
 def blotches(seed, size=(96, 64)):
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)

@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import requests
+import webuiapi
 
 from support.workers import KEY, wait_until
 
@@ -53,6 +54,11 @@ class Server:
 
     def post(self, path, body=None, **options):
         return self.session.post(self.url + path, json=body, **options)
+
+    def client(self, **defaults):
+        client = webuiapi.WebUIApi(port=self.port, **defaults)
+        client.session.trust_env = False
+        return client
 
     def state(self):
         return self.get("/page/state").json()

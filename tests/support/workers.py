@@ -9,9 +9,11 @@ import tempfile
 import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from unittest import mock
 
 import psutil
 
+import sdnet
 from sdnet.remote import WorkerClient
 from sdnet_proto.key import Key
 
@@ -172,3 +174,9 @@ def start_workers(*workers):
             stack.callback(worker.close)
             worker.launch()
         yield [worker.wait_ready() for worker in workers]
+
+
+@contextmanager
+def pipeline_on(worker, key=KEY):
+    with mock.patch.dict(os.environ, SDNET_KEY=key), sdnet.Pipeline([worker.address], discover=False) as pipeline:
+        yield pipeline

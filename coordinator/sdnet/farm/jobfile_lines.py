@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sdnet.text_files import as_text
+from sdnet.text_files import as_text, may_be_misread
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
@@ -51,14 +51,14 @@ def _opened(path: Path, file: io.BufferedReader) -> io.TextIOWrapper:
 
 
 def _numbered(path: Path, file: io.TextIOWrapper, on_overlong: Callable[[int], None]) -> Iterator[Line]:
-    guessed, warned = not file.encoding.lower().startswith("utf"), False
+    warned = False
     for number, text in enumerate(iter(lambda: file.readline(MAX_LINE), ""), 1):
         if len(text) == MAX_LINE and not text.endswith("\n"):
             while text and not text.endswith("\n"):
                 text = file.readline(MAX_LINE)
             on_overlong(number)
             text = "\n"
-        if not warned and not text.isascii() and (guessed or "\ufffd" in text):
+        if not warned and may_be_misread(text, file):
             warned, advice = True, "if that is wrong, save the file as UTF-8"
             log.warning("%s, line %d is not UTF-8 and is read as %r; %s", path, number, text[:80], advice)
         if _FENCE.fullmatch(text):  # pasted from a chat or a web page

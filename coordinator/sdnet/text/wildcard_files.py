@@ -13,7 +13,7 @@ from pathlib import Path, PureWindowsPath
 
 from sdnet.text.syntax import MAX_CHARACTERS, PromptError
 from sdnet.text.wildcard_syntax import Choice, Template, parse, weight_at
-from sdnet.text_files import as_text
+from sdnet.text_files import as_text, may_be_misread
 from sdnet.values import shown
 from sdnet_proto.sizes import MIB
 
@@ -38,7 +38,7 @@ def _folded(name: str) -> str:
 def _text(path: str, _size: int, _modified: int) -> str:
     with open(path, "rb") as file, as_text(file) as decoded:
         text = decoded.read(MAX_BYTES)
-    if not decoded.encoding.lower().startswith("utf") or "\ufffd" in text:
+    if may_be_misread(text, decoded):
         line = next((line for line in text.split("\n") if not line.isascii()), "")
         log.warning("%s is not UTF-8 and is read as %s; if that is wrong, save it as UTF-8", path, shown(line))
     return text

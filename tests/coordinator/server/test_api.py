@@ -8,7 +8,6 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from importlib.resources import files
 
-import numpy as np
 import pytest
 import requests
 import webuiapi
@@ -17,6 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sdnet.families import load_model
 from support import small_models
+from support.pixels import difference
 from support.server import Server
 from support.workers import wait_until
 
@@ -46,18 +46,12 @@ def server(models):
 
 @pytest.fixture(scope="module")
 def api(server):
-    client = webuiapi.WebUIApi(port=server.port, steps=4)
-    client.session.trust_env = False
-    return client
+    return server.client(steps=4)
 
 
 @pytest.fixture(scope="module")
 def house(api):
     return api.txt2img(**SMALL | {"width": 128, "height": 128, "steps": 6}).image
-
-
-def difference(a, b):
-    return np.abs(np.asarray(a, float) - np.asarray(b, float)).max(axis=-1)
 
 
 def encoded(picture):

@@ -11,6 +11,7 @@ import webuiapi
 from PIL import Image
 
 from support.ip_adapters import write_for_demo
+from support.pixels import difference
 from support.server import Server
 from support.upscalers import write_upscaler
 from support.workers import Worker, start_workers, wait_until
@@ -50,13 +51,7 @@ def server(models, workers):
 
 @pytest.fixture(scope="module")
 def api(server):
-    client = webuiapi.WebUIApi(port=server.port, steps=2)
-    client.session.trust_env = False
-    return client
-
-
-def difference(a, b):
-    return np.abs(np.asarray(a, float) - np.asarray(b, float)).max(axis=-1)
+    return server.client(steps=2)
 
 
 def are_alike(a, b):

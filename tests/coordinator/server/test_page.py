@@ -6,13 +6,11 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import SCREENS, chromium, visit
+from support.browser import on_a_phone, on_both_screens, visit
 from support.server import Server
 from support.workers import Worker, start_workers, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
-on_both_screens = pytest.mark.parametrize("user", SCREENS, indirect=True)
-on_a_phone = pytest.mark.parametrize("user", ["phone"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -25,18 +23,6 @@ def workers():
 def server(workers):
     with Server("--place", "desk,unet=phone", "--steps", 3, "--queue-size", 3, workers=workers) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def user(request, browser, server):
-    with visit(browser, server, getattr(request, "param", "desktop")) as visitor:
-        yield visitor
 
 
 def queue_endless(server, prompt="endless"):

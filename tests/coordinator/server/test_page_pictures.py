@@ -14,12 +14,9 @@ from sdnet import pictures
 from sdnet.families import load_model
 from sdnet.pipeline.record import options_from_picture
 from support import ip_adapters, small_models, upscalers
-from support.browser import SCREENS, chromium, visit
+from support.browser import on_a_phone, on_both_screens
 from support.pixels import blotches
 from support.server import Server
-
-on_both_screens = pytest.mark.parametrize("user", SCREENS, indirect=True)
-on_a_phone = pytest.mark.parametrize("user", ["phone"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -39,18 +36,6 @@ def server(models):
     flags = ("--place", "cpu", "--type", "f32", "-t", 1, "--steps", 2, "--queue-size", 4, "--max-request", "4M")
     with Server("--models-dir", models, *flags) as running:
         yield running
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with chromium() as running:
-        yield running
-
-
-@pytest.fixture
-def user(request, browser, server):
-    with visit(browser, server, getattr(request, "param", "desktop")) as visitor:
-        yield visitor
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sdnet import Control, Options, Pipeline
+from sdnet import Control, Options
 from sdnet.pictures import encode_picture
 from sdnet.server.gallery import Gallery
 from sdnet.server.library import Library
@@ -22,7 +22,7 @@ from sdnet.server.store import Store, StoredJob
 from sdnet.server.studio import Studio
 from support.server import Server
 from support.upscalers import write_upscaler
-from support.workers import KEY, Worker, wait_until
+from support.workers import Worker, pipeline_on, wait_until
 
 SMALL = {"prompt": "a red house", "width": 64, "height": 64, "steps": 2, "seed": 1}
 JOB = Options(model="demo", type="f32", **SMALL)
@@ -38,10 +38,8 @@ def worker():
 
 @pytest.fixture(scope="module")
 def pipeline(worker):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("SDNET_KEY", KEY)
-        with Pipeline([worker.address], discover=False) as pipeline:
-            yield pipeline
+    with pipeline_on(worker) as pipeline:
+        yield pipeline
 
 
 @pytest.fixture

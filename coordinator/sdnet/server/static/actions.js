@@ -6,7 +6,7 @@ import { openUpscale, openVary, whenPrinting } from "./dialogs.js";
 import { changed, draft, replaceDraft } from "./draft.js";
 import { draftOfJob } from "./jobs.js";
 import { clearProblem, showNotes, showProblem } from "./messages.js";
-import { ask, pictureUrl } from "./server.js";
+import { ask, describe, pictureUrl } from "./server.js";
 
 const FIRST_PRINT_SIZE = "A4 at 300 dpi";
 // What makes a picture look as it does, and so should go on when part of it is redrawn.
@@ -20,7 +20,7 @@ const settingsOf = (name) => ask(`page/gallery/${name}/settings`, "POST");
 
 // An upscaled picture keeps only the text of its prompts, in which the LoRAs are tags. A photo has none.
 async function promptedForm(name) {
-  const { parameters } = name ? await ask(`page/gallery/${name}/parameters`).catch(() => ({})) : {};
+  const { parameters } = name ? await describe(name).catch(() => ({})) : {};
   if (!parameters?.Prompt) return draft;
   const prompts = { prompt: parameters.Prompt, "negative-prompt": parameters["Negative prompt"] ?? "" };
   return { ...draft, values: { ...draft.values, ...prompts }, lora: [] };

@@ -2,6 +2,7 @@
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 export const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
+export const field = (flag) => $("#form").elements.namedItem(flag);
 
 // Rows are kept from one update to the next, so that focus and a tap in progress survive it.
 export function showRows(list, template, items, keyOf, fill) {

@@ -1,7 +1,7 @@
 // Shows the draft in the form: values, rows, which fields apply, and the defaults behind blank ones.
 
 import { offered, setValue, showChoices } from "./choices.js";
-import { $, $$, identity, setText, showRows } from "./common.js";
+import { $, $$, field, identity, setText, showRows } from "./common.js";
 import { changed, draft } from "./draft.js";
 import { maskOf } from "./mask.js";
 import { PRINT_SIZES, crops, dimensions, printSize } from "./sizes.js";
@@ -10,7 +10,6 @@ import { flagName } from "./words.js";
 
 const TILE_STRENGTH = "0.35";
 const form = $("#form");
-const field = (flag) => form.elements.namedItem(flag);
 const EXAMPLE = field("prompt").placeholder;
 // What each field shows while it is blank, unless the server has a default for it.
 const BLANKS = new Map($$("[name]", form).map((each) => [each, each.options?.[0].text ?? each.placeholder]));

@@ -1,7 +1,7 @@
 // What the form does when it is typed in, pressed and sent.
 
 import { loadChoices, offered } from "./choices.js";
-import { $, $$ } from "./common.js";
+import { $, $$, field } from "./common.js";
 import { changed, draft, onChange, replaceDraft } from "./draft.js";
 import { blankPrompt, showForm } from "./fields.js";
 import { jobsOfDraft } from "./jobs.js";
@@ -11,7 +11,6 @@ import { PRINT_SIZES } from "./sizes.js";
 import { uploadsDone } from "./wells.js";
 
 const form = $("#form");
-const field = (flag) => form.elements.namedItem(flag);
 const button = $("#draw");
 let sending = false;
 

@@ -3,13 +3,12 @@
 import { showActions, startFrom } from "./actions.js";
 import { $, showRows } from "./common.js";
 import { clearProblem, showProblem } from "./messages.js";
-import { ask, pictureUrl } from "./server.js";
+import { ask, describe, pictureUrl } from "./server.js";
 
 const PAGE = 24;
 const viewer = $("#viewer");
 let shown = PAGE;
 
-export const describe = (name) => ask(`page/gallery/${name}/parameters`);
 const underGallery = (error) => showProblem(error, $("#gallery"));
 const inViewer = (error) => showProblem(error, $("#viewer-actions"));
 

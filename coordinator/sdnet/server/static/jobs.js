@@ -1,6 +1,6 @@
 // From the form's draft to the jobs that the server takes, and back. A job is sdnet's options, by flag.
 
-import { $, $$ } from "./common.js";
+import { $, $$, field } from "./common.js";
 import { draft, emptyDraft } from "./draft.js";
 import { maskOf } from "./mask.js";
 import { Mistake } from "./messages.js";
@@ -9,7 +9,6 @@ import { PRINT_SIZES, printSize } from "./sizes.js";
 const MOST_JOBS = 64;
 const PROMPTS = ["prompt", "negative-prompt"];
 const form = $("#form");
-const field = (flag) => form.elements.namedItem(flag);
 
 const reference = ({ id, name }) => ({ id, name });
 const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));

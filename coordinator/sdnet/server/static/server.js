@@ -32,6 +32,8 @@ export async function ask(path, method = "GET", body = undefined, signal = waiti
   throw new Kind(answer?.detail ?? `The server answered ${response.status}.`);
 }
 
+export const describe = (name) => ask(`page/gallery/${name}/parameters`);
+
 export async function upload(file) {
   const data = await new Promise((resolve, reject) => {
     const reader = new FileReader();

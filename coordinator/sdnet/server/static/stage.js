@@ -3,10 +3,10 @@
 import { showActions } from "./actions.js";
 import { status, title } from "./cluster.js";
 import { $ } from "./common.js";
-import { describe, view } from "./gallery.js";
+import { view } from "./gallery.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { ownJobs } from "./queueing.js";
-import { pictureUrl, url } from "./server.js";
+import { describe, pictureUrl, url } from "./server.js";
 import { dimensions } from "./sizes.js";
 
 const image = $("#stage-image");
