@@ -113,12 +113,12 @@ def interrupt(connection: Request, studio: TheStudio) -> dict[str, Any]:
 @router.post("/sdapi/v1/png-info")
 async def png_info(request: PngInfo, connection: Request) -> dict[str, Any]:
     """The parameters that a picture records."""
-    described: dict[str, Any] = await with_pictures(connection, describe_picture, inputs.decode(request.image, "image"))
-    return described
+    file = inputs.decode(request.image, "image")
+    metadata = await with_pictures(connection, lambda: pictures.read_metadata(file, max_pixels=inputs.MAX_PIXELS))
+    return describe_parameters(metadata.parameters or "")
 
 
-def describe_picture(file: bytes) -> dict[str, Any]:
-    text = pictures.read_metadata(file, max_pixels=inputs.MAX_PIXELS).parameters or ""
+def describe_parameters(text: str) -> dict[str, Any]:
     parsed = pictures.Parameters.parse(text)
     fields = {"Prompt": parsed.prompt, "Negative prompt": parsed.negative_prompt, **parsed.settings}
     return {"info": text, "items": {}, "parameters": fields if text else {}}

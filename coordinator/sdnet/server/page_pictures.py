@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 
 from sdnet import pictures, values
 from sdnet.pictures.reading import opened
-from sdnet.server.a1111 import TheStudio, describe_picture, with_pictures
+from sdnet.server.a1111 import TheStudio, describe_parameters, with_pictures
 from sdnet.server.inputs import decode
 from sdnet.server.uploads import Uploads
 from sdnet_proto.home import home
@@ -67,9 +67,13 @@ async def view(name: str, connection: Request, studio: TheStudio) -> Response:
 def parameters(name: str, studio: TheStudio) -> dict[str, Any]:
     with opened(path := studio.gallery.path(name), "picture") as file:
         width, height = file.size
-    png = path.read_bytes()
-    has_settings = pictures.read_metadata(png).record is not None  # a grid has none
-    return describe_picture(png) | {"width": width, "height": height, "has_settings": has_settings}
+    metadata = pictures.read_metadata(path)
+    has_settings = metadata.record is not None  # a grid has none
+    return describe_parameters(metadata.parameters or "") | {
+        "width": width,
+        "height": height,
+        "has_settings": has_settings,
+    }
 
 
 @router.delete("/gallery/{name}")

@@ -283,6 +283,25 @@ def test_use_settings_draws_that_very_picture_and_clears_the_rest(user, server, 
     assert settings(user.draw()[0]).rng == "cpu"
 
 
+def test_starting_from_a_gallery_picture(user):
+    user.type("Width", "64")
+    [first] = user.draw()
+    user.press(user("#gallery button"))
+    user.press("#start-from")
+    expect(user("#start")).to_have_class("active")
+    [second] = user.draw()
+    assert not changed(pictures.read_picture(settings(second).init_img), first).any()
+
+
+def test_a_result_that_is_larger_than_any_upload_is_described(server):
+    server.gallery.mkdir(exist_ok=True)
+    file = server.gallery / "20260101-000000-000000-1.png"
+    Image.new("1", (8000, 8000)).save(file)
+    about = server.get(f"/page/gallery/{file.name}/parameters").json()
+    file.unlink()
+    assert (about["width"], about["height"], about["has_settings"]) == (8000, 8000, False)
+
+
 def test_use_settings_says_when_a_file_has_gone(user, models):
     shutil.copytree(files("sdnet") / "data/demo", models / "copy")
     user.page.reload()
