@@ -1,6 +1,6 @@
 """Everything that can be asked of one `generate` call, checked as soon as it is stated."""
 
-# `_option` returns a dataclass field, which ruff cannot see.
+# `option` returns a dataclass field, which ruff cannot see.
 # ruff: noqa: RUF009
 from __future__ import annotations
 
@@ -9,18 +9,31 @@ import difflib
 import os
 import re
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
 
 from sdnet import values
+from sdnet.option_parts import (
+    CONTROL_FLAGS,
+    MAX_CONTROLS,
+    MAX_LORAS,
+    Control,
+    FileName,
+    Lora,
+    OptionError,
+    PictureSource,
+    flag_of,
+    listed,
+    merge_controls,
+    option,
+    read_controls,
+    read_fields,
+    read_loras,
+)
 from sdnet.values import Reader, choice, number, whole
-from sdnet_proto.errors import SdnetError
 
-if TYPE_CHECKING:
-    from PIL.Image import Image
-
-FileName: TypeAlias = "str | os.PathLike[str]"
-PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+__all__ = ["MAX_CONTROLS", "MAX_LORAS", "Control", "FileName", "Lora", "OptionError", "Options", "PictureSource"]
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 MAX_PROMPT_CHARACTERS = 20_000
@@ -29,8 +42,6 @@ MAX_PIXELS = 4096 * 4096
 MAX_STEPS = 1000
 MAX_BATCH = 1000
 MAX_SEED = 2**63 - 1
-MAX_LORAS = 32
-MAX_CONTROLS = 8
 MAX_REFERENCES = 10
 MAX_AXES = 3
 SIDES = ("width", "height", "hires_width", "hires_height")
@@ -38,115 +49,13 @@ UPSCALE = "upscale"  # the mode that only enlarges `init_img`
 QUANTISED_TYPES = ("q8_0", "q4_0")
 SEPARATE_FILES = ("diffusion_model", "llm", "llm_vision", "clip_l", "clip_g")
 MODEL_FILES = ("model", "vae", "taesd", *SEPARATE_FILES)
+PROMPT_OPTIONS = ("prompt", "negative_prompt", "hires_prompt", "hires_negative_prompt")
+PROMPT_SYNTAXES = ("a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1")
 UPSCALERS = ("Latent", "Latent (nearest)", "Latent (nearest-exact)", "Latent (bicubic)", "Lanczos", "Nearest")
 
 
-class OptionError(SdnetError):
-    """An option that does not exist, a value that it cannot take, or options that contradict each other."""
-
-
-def _option(default: Any, read: Reader) -> Any:
-    return field(default=default, metadata={"read": read})
-
-
-def _flag(name: str) -> str:
-    return name.replace("_", "-")
-
-
-def _read_fields(instance: Any, flags: Mapping[str, str]) -> None:
-    for spec in dataclasses.fields(instance):
-        value = getattr(instance, spec.name)
-        if value is not None or spec.default is not None:
-            try:
-                object.__setattr__(instance, spec.name, spec.metadata["read"](value))
-            except ValueError as problem:
-                raise OptionError(f"--{_flag(flags.get(spec.name, spec.name))} {problem}") from None
-
-
-@dataclass(frozen=True)
-class Lora:
-    path: FileName = field(metadata={"read": values.path})
-    weight: float = _option(1.0, number(-100, 100))
-
-    def __post_init__(self) -> None:
-        _read_fields(self, {"path": "lora", "weight": "lora weight"})
-
-    def __str__(self) -> str:
-        return f"{self.path}:{self.weight!r}"
-
-
-_CONTROL_FLAGS = {
-    "model": "control_net",
-    "image": "control_image",
-    "strength": "control_strength",
-    "start": "control_start",
-    "end": "control_end",
-    "canny": "canny",
-}
-
-
-def _canny(value: Any) -> bool | str:
-    """On, off, or the two thresholds as LOW:HIGH."""
-    if isinstance(value, str) and ":" in value:
-        return "{:g}:{:g}".format(*map(number(0, 1e6), value.split(":", 1)))
-    return bool(values.switch(value))
-
-
-@dataclass(frozen=True)
-class Control:
-    """One ControlNet. It acts from `start` to `end`, as shares of the steps. With no image, it sees what is redrawn."""
-
-    model: FileName = field(metadata={"read": values.path})
-    image: PictureSource | None = _option(None, values.picture)
-    strength: float = _option(1.0, number(0, 10))
-    start: float = _option(0.0, number(0, 1))
-    end: float = _option(1.0, number(0, 1))
-    canny: bool | str = _option(False, _canny)
-
-    def __post_init__(self) -> None:
-        _read_fields(self, _CONTROL_FLAGS)
-        if self.start > self.end:
-            raise OptionError(f"--control-start {self.start:g} comes after --control-end {self.end:g}")
-
-    @property
-    def thresholds(self) -> tuple[float, ...]:
-        """Empty for Canny's usual ones."""
-        return tuple(map(float, self.canny.split(":"))) if isinstance(self.canny, str) else ()
-
-
-def _listed(value: Any) -> list[Any]:
-    """Several values come as a list, or in one cell with | between them."""
-    if isinstance(value, str):
-        return [part.strip() for part in value.split("|")] if value.strip() else []
-    return list(value) if isinstance(value, list | tuple) else [value]
-
-
-def _lora(value: Any) -> Lora:
-    if isinstance(value, Lora):
-        return value
-    if isinstance(value, list | tuple) and len(value) == 2:
-        return Lora(*value)
-    name, colon, weight = values.path(value).rpartition(":")
-    return Lora(name, weight) if colon and values.is_number(weight) else Lora(value)  # type: ignore[arg-type]
-
-
-def _loras(value: Any) -> tuple[Lora, ...]:
-    if len(loras := _listed(value)) > MAX_LORAS:
-        raise ValueError(f"may be given {MAX_LORAS} times, not {len(loras)}")
-    return tuple(map(_lora, loras))
-
-
-def _controls(value: Any) -> tuple[Control, ...]:
-    controls = _listed(value)
-    if not all(isinstance(control, Control) for control in controls):
-        raise ValueError("takes sdnet.Control objects; in a file, use control-net and control-image")
-    if len(controls) > MAX_CONTROLS:
-        raise ValueError(f"may be given {MAX_CONTROLS} times, not {len(controls)}")
-    return tuple(controls)
-
-
 def _references(value: Any) -> tuple[PictureSource, ...]:
-    if len(pictures := _listed(value)) > MAX_REFERENCES:
+    if len(pictures := listed(value)) > MAX_REFERENCES:
         raise ValueError(f"may be given {MAX_REFERENCES} times, not {len(pictures)}")
     return tuple(map(values.picture, pictures))
 
@@ -157,7 +66,7 @@ def _axes(value: Any) -> tuple[str, ...]:
         value = [f"{name}={values.commas(each)}" for name, each in value.items()]
     elif isinstance(value, str):
         value = re.split(r"\|(?=[\w -]{1,40}=)", value) if value.strip() else []
-    if len(axes := _listed(value)) > MAX_AXES:
+    if len(axes := listed(value)) > MAX_AXES:
         raise ValueError(f"may be given {MAX_AXES} times, not {len(axes)}")
     return tuple(values.text(MAX_PROMPT_CHARACTERS)(axis).strip() for axis in axes)
 
@@ -165,7 +74,16 @@ def _axes(value: Any) -> tuple[str, ...]:
 def _upscaler(value: Any) -> str:
     """One of `UPSCALERS`, or else a network's file."""
     name = values.path(value)
-    return next((known for known in UPSCALERS if known.lower() == name.strip().lower()), name)
+    plain = re.sub(r" \(antialiased\)| antialiased", "", name.strip().lower())  # which acts only when shrinking
+    return next((known for known in UPSCALERS if known.lower() == plain), name)
+
+
+def _sigmas(value: Any) -> tuple[float, ...]:
+    entries = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else listed(value)
+    levels = tuple(map(number(0, 1e6), entries[: MAX_STEPS + 2]))
+    if levels and not (1 < len(levels) <= MAX_STEPS + 1 and all(a > b for a, b in pairwise(levels))):
+        raise ValueError(f"takes 2 to {MAX_STEPS + 1} falling levels, as in 14.6,7.8,3.5,0, not {values.shown(value)}")
+    return levels
 
 
 def _fill(value: Any) -> str:
@@ -175,6 +93,7 @@ def _fill(value: Any) -> str:
 
 
 _side = whole(MIN_SIDE, MAX_SIDE)
+_rng = choice("cpu", "cuda")
 
 
 def _or_unset(read: Reader) -> Reader:
@@ -205,88 +124,103 @@ _precision = choice(
 class Options:
     """Each field is the `generate` flag of the same name. None leaves the choice to the model or the preset."""
 
-    prompt: str = _option("", values.text(MAX_PROMPT_CHARACTERS))
-    negative_prompt: str = _option("", values.text(MAX_PROMPT_CHARACTERS))
-    clip_skip: int | None = _option(None, _or_unset(whole(1, 32)))
-    wildcards_dir: FileName | None = _option(None, values.path)
-    vary: tuple[str, ...] = _option((), _axes)
-    mode: str = _option("img_gen", choice("img_gen", UPSCALE, txt2img="img_gen", img2img="img_gen"))
+    prompt: str = option("", values.text(MAX_PROMPT_CHARACTERS))
+    negative_prompt: str = option("", values.text(MAX_PROMPT_CHARACTERS))
+    prompt_syntax: str | None = option(None, choice(*PROMPT_SYNTAXES))
+    emphasis: str = option("original", choice("original", "no-norm", "ignore", "none", **{"no norm": "no-norm"}))
+    pad_prompts: bool = option(True, values.switch)
+    clip_skip: int | None = option(None, _or_unset(whole(1, 32)))
+    wildcards_dir: FileName | None = option(None, values.path)
+    vary: tuple[str, ...] = option((), _axes)
+    mode: str = option("img_gen", choice("img_gen", UPSCALE, txt2img="img_gen", img2img="img_gen"))
 
-    model: FileName = _option(DEFAULT_MODEL, values.path)
-    vae: FileName | None = _option(None, values.path)
-    taesd: FileName | None = _option(None, values.path)
-    diffusion_model: FileName | None = _option(None, values.path)
-    llm: FileName | None = _option(None, values.path)
-    llm_vision: FileName | None = _option(None, values.path)
-    clip_l: FileName | None = _option(None, values.path)
-    clip_g: FileName | None = _option(None, values.path)
-    prediction: str | None = _option(None, choice("eps", "v", epsilon="eps", v_prediction="v"))
-    lora: tuple[Lora, ...] = _option((), _loras)
-    lora_model_dir: FileName | None = _option(None, values.path)
-    embd_dir: FileName | None = _option(None, values.path)
-    controls: tuple[Control, ...] = _option((), _controls)
+    model: FileName = option(DEFAULT_MODEL, values.path)
+    vae: FileName | None = option(None, values.path)
+    taesd: FileName | None = option(None, values.path)
+    diffusion_model: FileName | None = option(None, values.path)
+    llm: FileName | None = option(None, values.path)
+    llm_vision: FileName | None = option(None, values.path)
+    clip_l: FileName | None = option(None, values.path)
+    clip_g: FileName | None = option(None, values.path)
+    prediction: str | None = option(None, choice("eps", "v", epsilon="eps", v_prediction="v"))
+    lora: tuple[Lora, ...] = option((), read_loras)
+    models_dir: FileName | None = option(None, values.path)
+    lora_model_dir: FileName | None = option(None, values.path)
+    embd_dir: FileName | None = option(None, values.path)
+    controls: tuple[Control, ...] = option((), read_controls)
 
-    width: int | None = _option(None, _side)
-    height: int | None = _option(None, _side)
-    seed: int = _option(42, whole(-MAX_SEED, MAX_SEED))  # a negative one is drawn at random
-    subseed: int = _option(0, whole(-MAX_SEED, MAX_SEED - MAX_BATCH))  # the same
-    subseed_strength: float = _option(0.0, number(0, 1))
-    batch_count: int = _option(1, whole(1, MAX_BATCH))
-    rng: str = _option("cpu", choice("cpu", "cuda"))
+    width: int | None = option(None, _side)
+    height: int | None = option(None, _side)
+    seed: int = option(42, whole(-MAX_SEED, MAX_SEED))  # a negative one is drawn at random
+    subseed: int = option(0, whole(-MAX_SEED, MAX_SEED - MAX_BATCH))  # the same
+    subseed_strength: float = option(0.0, number(0, 1))
+    batch_count: int = option(1, whole(1, MAX_BATCH))
+    rng: str = option("cpu", _rng)
+    sampler_rng: str | None = option(None, _rng)
+    eta_noise_seed_delta: int = option(0, whole(-MAX_SEED, MAX_SEED))
 
-    preset: str | None = _option(None, values.text(100))
-    steps: int | None = _option(None, whole(1, MAX_STEPS))
-    cfg_scale: float | None = _option(None, number(0, 100))
-    sampling_method: str | None = _option(None, values.text(100))
-    scheduler: str | None = _option(None, values.text(100))
-    eta: float | None = _option(None, number(0, 10))
-    flow_shift: float | None = _option(None, _or_unset(number(0.01, 100)))
+    preset: str | None = option(None, values.text(100))
+    steps: int | None = option(None, whole(1, MAX_STEPS))
+    cfg_scale: float | None = option(None, number(0, 100))
+    sampling_method: str | None = option(None, values.text(100))
+    scheduler: str | None = option(None, values.text(100))
+    eta: float | None = option(None, number(0, 10))
+    sigmas: tuple[float, ...] = option((), _sigmas)
+    discard_penultimate_sigma: bool | None = option(None, values.switch)
+    sgm_noise_multiplier: bool = option(False, values.switch)
+    flow_shift: float | None = option(None, _or_unset(number(0.01, 100)))
 
-    ref_image: tuple[PictureSource, ...] = _option((), _references)
-    init_img: PictureSource | None = _option(None, values.picture)
-    strength: float | None = _option(None, number(0, 1))
-    mask: PictureSource | None = _option(None, values.picture)
-    mask_blur: float = _option(0.0, number(0, 256))
-    mask_fill: str = _option("original", _fill)
-    only_masked: bool | None = _option(None, values.switch)
-    only_masked_padding: int = _option(32, whole(0, 1 << 16))
+    ref_image: tuple[PictureSource, ...] = option((), _references)
+    init_img: PictureSource | None = option(None, values.picture)
+    strength: float | None = option(None, number(0, 1))
+    mask: PictureSource | None = option(None, values.picture)
+    mask_blur: float = option(0.0, number(0, 256))
+    mask_fill: str = option("original", _fill)
+    only_masked: bool | None = option(None, values.switch)
+    only_masked_padding: int = option(32, whole(0, 1 << 16))
 
-    ip_adapter: FileName | None = _option(None, values.path)
-    clip_vision: FileName | None = _option(None, values.path)
-    ip_adapter_image: tuple[PictureSource, ...] = _option((), _references)
-    ip_adapter_strength: float = _option(1.0, number(-10, 10))
+    ip_adapter: FileName | None = option(None, values.path)
+    clip_vision: FileName | None = option(None, values.path)
+    ip_adapter_image: tuple[PictureSource, ...] = option((), _references)
+    ip_adapter_strength: float = option(1.0, number(-10, 10))
 
-    tiled: bool | None = _option(None, values.switch)
-    tile_size: int | None = _option(None, _or_unset(_side))
-    tile_overlap: int | None = _option(None, whole(0, 1024))
+    tiled: bool | None = option(None, values.switch)
+    tile_size: int | None = option(None, _or_unset(_side))
+    tile_overlap: int | None = option(None, whole(0, 1024))
 
-    upscale_model: FileName | None = _option(None, _upscaler)
-    upscale_repeats: int = _option(1, whole(1, 8))
-    upscale_scale: float | None = _option(None, number(0.1, 64))
-    upscale_tile_size: int | None = _option(None, _or_unset(whole(32, 2048)))
-    upscalers_dir: FileName | None = _option(None, values.path)
+    upscale_model: FileName | None = option(None, _upscaler)
+    upscale_repeats: int = option(1, whole(1, 8))
+    upscale_scale: float | None = option(None, number(0.1, 64))
+    upscale_tile_size: int | None = option(None, _or_unset(whole(32, 2048)))
+    upscalers_dir: FileName | None = option(None, values.path)
 
-    hires: bool = _option(False, values.switch)
-    hires_scale: float = _option(2.0, number(1, 8))
-    hires_width: int | None = _option(None, _or_unset(_side))
-    hires_height: int | None = _option(None, _or_unset(_side))
-    hires_steps: int | None = _option(None, _or_unset(whole(1, MAX_STEPS)))
-    hires_denoising_strength: float = _option(0.7, number(0.01, 1))
-    hires_upscaler: str = _option("Latent", _upscaler)
+    hires: bool = option(False, values.switch)
+    hires_scale: float = option(2.0, number(1, 8))
+    hires_width: int | None = option(None, _or_unset(_side))
+    hires_height: int | None = option(None, _or_unset(_side))
+    hires_steps: int | None = option(None, _or_unset(whole(1, MAX_STEPS)))
+    hires_denoising_strength: float = option(0.7, number(0.01, 1))
+    hires_upscaler: str = option("Latent", _upscaler)
+    hires_cfg_scale: float | None = option(None, number(0, 100))
+    hires_sampling_method: str | None = option(None, values.text(100))
+    hires_scheduler: str | None = option(None, values.text(100))
+    hires_sigmas: tuple[float, ...] = option((), _sigmas)
+    hires_prompt: str = option("", values.text(MAX_PROMPT_CHARACTERS))  # empty is the first pass's
+    hires_negative_prompt: str = option("", values.text(MAX_PROMPT_CHARACTERS))
 
-    type: str = _option("auto", _precision)
-    vae_tiling: bool = _option(False, values.switch)
-    conv_direct: str = _option("auto", _modes)
-    flash_attn: str = _option("auto", _modes)
-    place: str = _option("", values.joined)
-    split: str = _option("auto", choice("auto", "guidance", "layers", "tokens"))
-    failover: bool = _option(True, values.switch)
+    type: str = option("auto", _precision)
+    vae_tiling: bool = option(False, values.switch)
+    conv_direct: str = option("auto", _modes)
+    flash_attn: str = option("auto", _modes)
+    place: str = option("", values.joined)
+    split: str = option("auto", choice("auto", "guidance", "layers", "tokens"))
+    failover: bool = option(True, values.switch)
 
-    output: FileName | None = _option(None, values.path)  # a file or a folder; None saves nothing
-    disable_image_metadata: bool = _option(False, values.switch)
+    output: FileName | None = option(None, values.path)  # a file or a folder; None saves nothing
+    disable_image_metadata: bool = option(False, values.switch)
 
     def __post_init__(self) -> None:
-        _read_fields(self, {"controls": "control_net"})
+        read_fields(self, {"controls": "control_net"})
         width, height, hires_width, hires_height = (getattr(self, name) or MIN_SIDE for name in SIDES)
         check_size(width, height, tiled=self.init_img is not None if self.tiled is None else self.tiled)
         if not self.tiled and max(width * height, hires_width * hires_height) <= MAX_PIXELS:  # tiles cover any size
@@ -305,7 +239,7 @@ class Options:
             if (side := getattr(self, name)) and side % multiple:
                 lower, whose = side // multiple * multiple, f" for {model}" if model else ""
                 raise OptionError(
-                    f"--{_flag(name)} must be a multiple of {multiple}{whose}, "
+                    f"--{flag_of(name)} must be a multiple of {multiple}{whose}, "
                     f"such as {lower} or {lower + multiple}, not {side}"
                 )
 
@@ -347,9 +281,9 @@ class Options:
             changes.setdefault("hires", True)
         if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
             changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # another model, so its files go with it
-        columns = {name: changes.pop(flag) for name, flag in _CONTROL_FLAGS.items() if flag in changes}
+        columns = {name: changes.pop(flag) for name, flag in CONTROL_FLAGS.items() if flag in changes}
         if columns:
-            changes["controls"] = _merge_controls(self.controls, columns)
+            changes["controls"] = merge_controls(self.controls, columns)
         changes = {name: _DEFAULTS[name] if value is None else value for name, value in changes.items()}
         return dataclasses.replace(self, **changes)
 
@@ -358,16 +292,16 @@ class Options:
         given = {name: getattr(self, name) for name in _DEFAULTS if getattr(self, name) != _DEFAULTS[name]}
         if any(name.startswith("hires_") for name in given):
             given["hires"] = self.hires
-        given |= {name: list(given[name]) for name in ("ref_image", "ip_adapter_image", "vary") if name in given}
+        given |= {name: list(value) for name, value in given.items() if isinstance(value, tuple)}
         if self.lora:
             given["lora"] = [str(lora) for lora in self.lora]
         if given.pop("controls", None):
-            given |= {flag: [getattr(unit, name) for unit in self.controls] for name, flag in _CONTROL_FLAGS.items()}
-        return {_flag(name): value for name, value in given.items()}
+            given |= {flag: [getattr(unit, name) for unit in self.controls] for name, flag in CONTROL_FLAGS.items()}
+        return {flag_of(name): value for name, value in given.items()}
 
 
 _DEFAULTS = {spec.name: spec.default for spec in dataclasses.fields(Options)}
-_NAMES = {name: name for name in (*_DEFAULTS, *_CONTROL_FLAGS.values(), "no_failover")} | {
+_NAMES = {name: name for name in (*_DEFAULTS, *CONTROL_FLAGS.values(), "no_failover")} | {
     "negative": "negative_prompt",
     "sampler": "sampling_method",
     "cfg": "cfg_scale",
@@ -375,6 +309,8 @@ _NAMES = {name: name for name in (*_DEFAULTS, *_CONTROL_FLAGS.values(), "no_fail
     "init_image": "init_img",
     "variation_seed": "subseed",
     "variation_strength": "subseed_strength",
+    "ensd": "eta_noise_seed_delta",
+    "hires_sampler": "hires_sampling_method",
     "hires_upscalers_dir": "upscalers_dir",
 }
 
@@ -393,7 +329,7 @@ def option_name(key: object) -> str:
     if name := known_option(key):
         return name
     close = difflib.get_close_matches(_spelt(key), _NAMES, n=1)
-    hint = f"did you mean {_flag(close[0])!r}?" if close else "'sdnet generate --help' lists them"
+    hint = f"did you mean {flag_of(close[0])!r}?" if close else "'sdnet generate --help' lists them"
     raise OptionError(f"{values.shown(key)} is not an option; {hint}")
 
 
@@ -403,28 +339,3 @@ def check_size(width: int, height: int, tiled: bool = False) -> None:
             f"a picture of {width}x{height} is too large: a side may be {MAX_SIDE}, "
             f"and the whole {MAX_PIXELS:,} pixels (4096x4096) unless it is redrawn in tiles"
         )
-
-
-def _merge_controls(old: tuple[Control, ...], given: Mapping[str, Any]) -> tuple[Control, ...]:
-    """One column for each control flag. What a column leaves out stays as it was; one setting serves every net."""
-    columns = {name: [] if value is None else _listed(value) for name, value in given.items()}
-    count = len(columns.get("model", old))
-    if count > MAX_CONTROLS:
-        raise OptionError(f"--control-net may be given {MAX_CONTROLS} times, not {count}")
-    units = [dict(vars(old[index])) if index < len(old) else {} for index in range(count)]
-    for name, column in columns.items():
-        if len(column) == 1 and name not in ("model", "image"):
-            column = column * count
-        elif column and not count:
-            raise OptionError(f"--{_flag(_CONTROL_FLAGS[name])} needs a --control-net FILE")
-        if column and len(column) != count:
-            raise OptionError(
-                f"there are {count} of --control-net but {len(column)} of --{_flag(_CONTROL_FLAGS[name])}; "
-                "give one for each"
-            )
-        for unit, value in zip(units, column, strict=False):
-            if value is not None and value != "":
-                unit[name] = value
-    if not all("model" in unit for unit in units):
-        raise OptionError("each --control-image FILE needs a --control-net FILE")
-    return tuple(Control(**unit) for unit in units)

@@ -127,17 +127,19 @@ def _unwinding_on_signals() -> Iterator[None]:
 
 @contextmanager
 def _each_warning_once() -> Iterator[None]:
-    """Ten thousand rows may hold the same wildcard."""
-    loggers, said = [logging.getLogger(name) for name in ("sdnet.text.wildcards", "sdnet.series.cells")], Counter[str]()
+    """Ten thousand rows may hold the same wildcard, or the same form of prompt."""
+    sources, said = ("sdnet.text", "sdnet.series", "sdnet.pipeline.prompting"), Counter[str]()
 
     def is_new(record: logging.LogRecord) -> bool:
+        if not record.name.startswith(sources):
+            return True
         said[record.getMessage()] += 1
         return said[record.getMessage()] == 1
 
     with ExitStack() as stack:
-        for logger in loggers:
-            logger.addFilter(is_new)
-            stack.callback(logger.removeFilter, is_new)
+        for handler in logging.getLogger().handlers[:1]:
+            handler.addFilter(is_new)
+            stack.callback(handler.removeFilter, is_new)
         yield
 
 

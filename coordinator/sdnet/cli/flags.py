@@ -7,16 +7,19 @@ import logging
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from sdnet import values
+from sdnet.cli import saved
+from sdnet.foreign import flags as foreign_flags
 from sdnet.options import DEFAULT_MODEL, QUANTISED_TYPES, UPSCALE, UPSCALERS, OptionError, Options
 from sdnet.text_files import as_text
 from sdnet_proto.sizes import parse_size
 
 log = logging.getLogger(__name__)
 
+MODELS_DIR_HELP = "A1111's or ComfyUI's models folder, where bare names are looked up"
 _CONTROL_SETTINGS = ("control-strength", "control-start", "control-end", "canny")
 _QUANTISED = re.compile(r"q[2-8]_[01k]", re.IGNORECASE)
 _REPEATED = (
@@ -32,14 +35,6 @@ _SHORTHANDS = {
     "--clip-on-cpu": ("place", "clip=cpu"),
     "--vae-on-cpu": ("place", "vae=cpu"),
     "--control-net-cpu": ("place", "controlnet=cpu"),
-}
-# Its tuning flags for what sdnet decides by itself, with the number of values each takes.
-_AUTOMATIC = {
-    **dict.fromkeys(("--offload-to-cpu", "--mmap", "--stream-layers", "--eager-load", "--auto-fit"), 0),
-    **dict.fromkeys(("--force-sdxl-vae-conv-scale", "--color"), 0),
-    **dict.fromkeys(("--params-backend", "--lora-apply-mode", "--max-vram", "--guidance"), 1),
-    **dict.fromkeys(("--split-mode", "--hires-upscale-tile-size"), 1),
-    **dict.fromkeys(("--vae-tile-size", "--vae-tile-overlap", "--vae-relative-tile-size"), 1),
 }
 
 
@@ -72,27 +67,37 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     if prompt_argument:
         parser.add_argument("bare_prompt", nargs="?", metavar="PROMPT", help="what to draw")
     add = _adder(parser, "prompt")
-    add("-p --prompt", "TEXT", "what to draw; takes (word:1.2), [word], BREAK, <lora:name:0.8>, {a|b}, __file__")
-    add("-n --negative-prompt", "TEXT", "what to avoid")
+    add("-p --prompt", "TEXT", "what to draw; takes (word:1.2), [a:b:0.5], AND, <lora:name:0.8>, {a|b}, __file__")
+    add("-n --negative-prompt --negative", "TEXT", "what to avoid")
     add("--prompt-file", "FILE", "read the prompt from a file")
     add("--negative-prompt-file", "FILE", "read the negative prompt from a file")
+    add("--prompt-syntax", "TOOL", "a1111, a1111-1.5, sd.cpp, comfyui or plain (default: a1111 for SD, else plain)")
+    add("--emphasis", "MODE", "how weights act: original (default), no-norm, ignore or none")
+    add("--no-pad-prompts", None, "leave the shorter prompt short, as other tools do", key="pad-prompts", const=False)
+    add("--pad-prompts", None)
     add("--wildcards-dir", "FOLDER", "the lists that __name__ draws from (default: ~/.sdnet/wildcards)")
     add("--vary", "OPTION=A,B,C", "draw a labelled grid, as in cfg-scale=3,5,7 or seed=1-4; may be repeated")
     add("--clip-skip", "N", "1 uses the text encoder's last layer, 2 the one before (default: the model's own)")
-    add("--from", "PICTURE", "draw a saved picture again; other flags change its settings")
+    add("--from", "FILE", "draw again from a picture, its parameters or a workflow; other flags change them")
     add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input pictures")
 
     add = _adder(parser, "model")
     add("-m --model", "MODEL", f"a file, a diffusers folder, a hub id or 'demo' (default: {DEFAULT_MODEL})")
+    add("--models-dir", "FOLDER", MODELS_DIR_HELP)
     add("--diffusion-model", "FILE", "a denoiser alone: FLUX.2 klein, Z-Image, FLUX 3 klein, Qwen-Image 2.1 or a UNet")
-    add("--llm", "FILE", "its Qwen3 text encoder")
-    add("--llm_vision --llm-vision", "FILE", "a GGUF encoder's vision tower, for Qwen-Image's references")
-    add("--clip_l --clip-l", "FILE", "a UNet's text encoder")
-    add("--clip_g --clip-g", "FILE", "SDXL's second text encoder")
+    add("--llm --qwen2vl", "FILE", "its Qwen3 text encoder")
+    add(
+        "--llm-vision --llm_vision --qwen2vl_vision",
+        "FILE",
+        "a GGUF encoder's vision tower, for Qwen-Image's references",
+    )
+    add("--clip-l --clip_l", "FILE", "a UNet's text encoder")
+    add("--clip-g --clip_g", "FILE", "SDXL's second text encoder")
     add("--vae", "FILE", "its VAE, or one in place of the model's")
     add("--taesd --tae", "FILE", "a tiny autoencoder in place of the VAE: quicker and rougher")
+    add("--taesd-preview-only", None)
     add("--prediction", "eps|v", "what the UNet predicts (default: detected)")
-    add("--lora", "FILE[:WEIGHT]", "apply a LoRA; may be repeated")
+    add("--lora", "FILE[:WEIGHT]", "apply a LoRA; a further :te=X is the text encoder's weight; may be repeated")
     add("--lora-model-dir", "FOLDER", "where <lora:name:weight> tags are looked up")
     add("--embd-dir", "FOLDER", "textual inversions, each used by its file's name in a prompt")
 
@@ -101,7 +106,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("-H --height", "N", "as --width")
     add("--steps", "N", "default: the model's own, 20 for Stable Diffusion")
     add(
-        "--cfg-scale",
+        "--cfg-scale --cfg",
         "X",
         "guidance; 1 skips the negative prompt and halves the work (default: the model's own, 7 for SD)",
     )
@@ -109,12 +114,18 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--subseed --variation-seed", "N", "a second seed, whose noise is mixed in; a batch counts it up (default: 0)")
     add("--subseed-strength --variation-strength", "X", "0 is the seed's picture, 1 the subseed's (default: 0)")
     add("-b --batch-count", "N", "pictures to draw, with seeds counting up (default: 1)")
-    add("--sampling-method", "NAME", "euler (default), euler_a, heun, dpm++2m and others; A1111's names work too")
+    add("--sampling-method --sampler", "NAME", "euler (default), euler_a, dpm++2m and more, by any tool's name")
     add("--scheduler --schedule", "NAME", "karras, discrete, exponential and others (default: to suit the sampler)")
     add("--eta", "X", "how much fresh noise a sampler adds (default: the sampler's own)")
     add("--preset", "NAME", "sampler, schedule, steps and guidance for LCM, Hyper-SD, Turbo and base models")
     add("--flow-shift", "X", "more of a flow model's steps at high noise (default: the model's own)")
     add("--rng", "cpu|cuda", "torch's CPU noise (default), or A1111's")
+    add("--sampler-rng", "cpu|cuda", "for the noise that a sampler adds (default: as --rng)")
+    add("--eta-noise-seed-delta --ensd", "N", "added to the seed for that noise (default: 0)")
+    add("--sigmas", "A,B,C", "the noise levels themselves, in place of --scheduler and --steps")
+    add("--discard-penultimate-sigma", None, "skip the last level before zero (default: for some samplers)")
+    add("--no-discard-penultimate-sigma", None, key="discard-penultimate-sigma", const=False)
+    add("--sgm-noise-multiplier", None, "start from slightly more noise, as ComfyUI does")
 
     add = _adder(parser, "starting from a picture")
     add("-r --ref-image", "FILE", "a picture to edit or draw from, for FLUX and Qwen-Image; may be repeated")
@@ -129,7 +140,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
 
     add = _adder(parser, "IP-Adapter")
     add("--ip-adapter", "FILE", "base or plus, for SD 1.5 or SDXL")
-    add("--clip_vision --clip-vision", "FILE", "its image encoder")
+    add("--clip-vision --clip_vision", "FILE", "its image encoder")
     add("--ip-adapter-image", "FILE", "a picture whose subject and style to follow; may be repeated")
     add("--ip-adapter-strength", "X", "default: 1")
 
@@ -150,6 +161,12 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--hires-steps", "N", "default: as --steps")
     add("--hires-denoising-strength", "X", "default: 0.7")
     add("--hires-upscaler", "NAME", f"{', '.join(UPSCALERS)}, or an upscaler's file")
+    add("--hires-cfg-scale", "X", "default: as --cfg-scale, and so for the rest")
+    add("--hires-sampling-method --hires-sampler", "NAME", "the second pass's sampler")
+    add("--hires-scheduler", "NAME", "its schedule")
+    add("--hires-sigmas", "A,B,C", "or its noise levels")
+    add("--hires-prompt", "TEXT", "its prompt")
+    add("--hires-negative-prompt", "TEXT", "its negative prompt")
 
     add = _adder(parser, "redrawing in tiles")
     add("--tiled", None, "redraw --init-img, or the hires pass, tile by tile (default: above 4096x4096)")
@@ -172,8 +189,8 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("-M --mode", "MODE")
     for flag, (key, value) in _SHORTHANDS.items():
         add(flag, None, key=key, const=value)
-    for flag, count in _AUTOMATIC.items():
-        add(flag, "X" if count else None)
+    for flag, theirs in foreign_flags.FLAGS.items():
+        add(f"--{flag}", "X" if theirs.takes_value else None)
 
 
 def add_upscale_flags(parser: argparse.ArgumentParser) -> None:
@@ -191,6 +208,7 @@ def add_tile_placement_flags(parser: argparse.ArgumentParser) -> None:
     add("--place", "PLACES", "such as phone+laptop (default: every worker)")
     add("--no-failover", None, "fail, rather than move its tiles, when a placed worker is lost")
     add("--type", "TYPE", "f32, f16 or bf16 to compute in it (default: auto)")
+    add("--models-dir", "FOLDER", MODELS_DIR_HELP)
     add("--conv-direct", "MODE", "on, off or auto", nargs="?", const="on")
     add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input picture")
 
@@ -225,17 +243,33 @@ def cluster_settings(args: argparse.Namespace) -> dict[str, Any]:
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:
-    """Only what was typed, keyed by flag, for `Options.updated`."""
+    """What was typed over the saved defaults, keyed by flag, for `Options.updated`."""
+    given = _by_flag(args.given)
+    if getattr(args, "bare_prompt", None) is not None:
+        if "prompt" in given:
+            raise OptionError(
+                f"there are two prompts, {values.shown(given['prompt'])} and {values.shown(args.bare_prompt)}; "
+                "put quotes around text that has spaces"
+            )
+        given["prompt"] = args.bare_prompt
+    given = saved.beneath(given, _by_flag(getattr(args, "saved", ()))) | given
+    if given.pop("taesd-preview-only", False):
+        given.pop("taesd", None)
+    return given
+
+
+def _by_flag(typed: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     settings: dict[str, list[tuple[int, Any]]] = {}
     # A ControlNet may then go without an image, so the images no longer pair up with the nets by their number.
-    counts = Counter(key for key, _ in args.given)
+    counts = Counter(key for key, _ in typed)
     redraws = (counts["tiled"] or counts["init-img"]) and counts["control-image"] < counts["control-net"]
-    for key, value in args.given:
+    foreign_flags.judge_mode(dict(typed).get("mode", ""))
+    for key, value in typed:
         if key == "backend":
-            key, value = "place", re.sub(r"(cuda|opencl)(\d)", r"\1:\2", value).replace("&", "+")
-        if f"--{key}" in _AUTOMATIC:
-            log.debug("--%s has no effect: sdnet decides this by itself", key)
+            key, value = "place", foreign_flags.place_of(value)
+        if key in foreign_flags.FLAGS:
+            foreign_flags.judge(key, value)
         elif key == "type" and _QUANTISED.fullmatch(value) and value.lower() not in QUANTISED_TYPES:
             log.warning("sdnet does not quantise to %s, so the weights stay as they are; it has q8_0 and q4_0", value)
         elif key in _CONTROL_SETTINGS or (key == "control-image" and redraws):
@@ -246,17 +280,10 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
             given[key.removesuffix("-file")] = _read_prompt(key, value)
         else:
             given[key] = value
-    for key, typed in settings.items():
-        given[key] = _control_column(key, typed, len(given.get("control-net", ())))
+    for key, column in settings.items():
+        given[key] = _control_column(key, column, len(given.get("control-net", ())))
     if given.get("mode", "img_gen") not in ("img_gen", "txt2img", "img2img", UPSCALE):
         raise OptionError("sdnet only draws pictures: --mode must be img_gen, txt2img, img2img or upscale")
-    if getattr(args, "bare_prompt", None) is not None:
-        if "prompt" in given:
-            raise OptionError(
-                f"there are two prompts, {values.shown(given['prompt'])} and {values.shown(args.bare_prompt)}; "
-                "put quotes around text that has spaces"
-            )
-        given["prompt"] = args.bare_prompt
     return given
 
 

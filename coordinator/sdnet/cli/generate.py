@@ -26,6 +26,9 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("output").add_argument
     add("-o", "--output", metavar="OUT.png", help="a .png, .jpg or .webp file, or a folder (default: a new name here)")
     add("--json", action="store_true", help="print a report of the run, in place of the pictures' names")
+    add("--preview", default="none", choices=("none", "proj", "tae", "vae"), help="write a rough picture as it samples")
+    add("--preview-path", default="preview.png", metavar="FILE", help="default: preview.png")
+    add("--preview-interval", default=1, metavar="N", help="steps between previews (default: 1)")
     add("--trace", metavar="FILE", help="write a timeline across the workers, which Perfetto opens")
 
 
@@ -41,14 +44,15 @@ def draw(options: Options, args: argparse.Namespace) -> int:
         raise SdnetError(f"--trace {args.trace} cannot be written; name a file in a folder that exists")
 
     # Imported late, so that --help and a mistyped flag answer at once.
+    from sdnet.cli.preview import Preview
     from sdnet.cli.progress import shown_progress
     from sdnet.cluster import Trace
     from sdnet.pipeline import Pipeline
 
-    trace = Trace() if args.trace else None
+    trace, preview = Trace() if args.trace else None, Preview(args) if args.preview != "none" else None
     with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
-            progress.with_seeds = options.mode != UPSCALE
+            progress.with_seeds, progress.preview = options.mode != UPSCALE, preview
             result = pipeline.generate(options, progress, trace=trace)
         progress.summarise(result)
         report = result.report()

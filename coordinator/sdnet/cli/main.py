@@ -12,6 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NoReturn
 
+from sdnet.cli import saved
 from sdnet.cli.process import INTERRUPTED
 from sdnet_proto.errors import UNPRINTABLE, SdnetError
 
@@ -22,12 +23,14 @@ COMMANDS = {
     "plan": ("sdnet.cli.plan", "Show where each module would run, its memory and time, and why."),
     "serve-worker": ("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
     "workers": ("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),
+    "models": ("sdnet.cli.models", "List the files in --models-dir, with each one's family."),
+    "cache": ("sdnet.cli.cache", "List or free what this machine and each worker keep on disk, by model."),
     "doctor": ("sdnet.cli.doctor", "Find this machine's drivers, test the kernels and say how to fix what fails."),
     "bench": ("sdnet.cli.bench", "Measure a worker, with no model file."),
     "key": ("sdnet.cli.key", "Print the cluster's key, making one if there is none."),
     "join": ("sdnet.cli.join", "Store a cluster's key on this machine."),
     "farm": ("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
-    "serve": ("sdnet.cli.serve", "Serve the web page and the A1111 API."),
+    "serve": ("sdnet.cli.serve", "Serve the web page, and A1111's and OpenAI's APIs."),
 }
 USER_ERROR, BROKEN_PIPE = 2, 141
 _PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
@@ -36,8 +39,10 @@ _PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
 class _Parser(argparse.ArgumentParser):
     """Reports a mistake in a line or two, where argparse would bury it under the whole usage text."""
 
+    _hint = ""
+
     def error(self, message: str) -> NoReturn:
-        self.exit(USER_ERROR, f"error: {_shown(message)}\nSee '{self.prog} --help'.\n")
+        self.exit(USER_ERROR, f"error: {_shown(message)}\nSee '{self.prog} --help'.{self._hint}\n")
 
     def with_values_attached(self, words: Sequence[str]) -> list[str]:
         """argparse takes the text in `-n -ugly` for a flag, unless it is written `-n=-ugly`."""
@@ -51,11 +56,33 @@ class _Parser(argparse.ArgumentParser):
                 attached.append(word)
         return attached
 
+    def parsed(self, words: Sequence[str]) -> argparse.Namespace:
+        args, leftovers = self.parse_known_args(words)
+        if leftovers:
+            self.refuse(leftovers)
+        return args
+
+    def parsed_over(self, words: Sequence[str], defaults: Sequence[str]) -> argparse.Namespace:
+        """A picture's options stay apart in `saved`, since some of them go together."""
+        actions = self._option_string_actions
+        typed = {actions[flag].dest for word in words if (flag := word.partition("=")[0]) in actions} - {"given"}
+        kept = [word for word in defaults if actions[word.partition("=")[0]].dest not in typed]
+        of_picture = [word for word in kept if actions[word.partition("=")[0]].dest == "given"]
+        self._hint = f" Some flags come from {saved.path()}." if kept else ""
+        args = self.parsed([*kept, *words])
+        if of_picture:
+            args.saved, args.given = args.given[: len(of_picture)], args.given[len(of_picture) :]
+        return args
+
     def refuse(self, leftovers: list[str]) -> NoReturn:
         flag = next((word.partition("=")[0] for word in leftovers if word.startswith("-")), None)
         if flag is None:
             self.error(f"unexpected words: {' '.join(leftovers)[:200]}. Put quotes around text that has spaces.")
-        self.error(f"{self.prog} has no option {flag[:80]}.{_suggestion(flag, list(self._option_string_actions))}")
+        self.error(f"{self.prog} has no option {flag[:80]}.{_suggestion(flag, self._own_flags())}")
+
+    def _own_flags(self) -> list[str]:
+        """Without other tools' flags that are only there to be named, which would be poor guesses."""
+        return [flag for flag, action in self._option_string_actions.items() if action.help != argparse.SUPPRESS]
 
 
 class _Formatter(logging.Formatter):
@@ -101,9 +128,14 @@ def _run(command: str, words: Sequence[str]) -> int:
     module.add_arguments(parser)
     if "--verbose" not in parser._option_string_actions:
         parser.add_argument("-v", "--verbose", action="count", default=0, help="log each automatic choice and why")
-    args, leftovers = parser.parse_known_args(parser.with_values_attached(words))
-    if leftovers:
-        parser.refuse(leftovers)
+    if "--models-dir" not in parser._option_string_actions:  # so that an alias may give it to every command
+        parser.add_argument("--models-dir", help=argparse.SUPPRESS)
+    parser.add_argument("--no-defaults", action="store_true", help=f"pass over the saved defaults, {saved.path().name}")
+    words = parser.with_values_attached(words)
+    if "--no-defaults" in words or {"-h", "--help"} & set(words):
+        args = parser.parsed(words)
+    else:
+        args = parser.parsed_over(words, saved.words_for(command, list(COMMANDS), parser._option_string_actions))
     _set_up_logging(args.verbose)
     return int(module.run(args))
 

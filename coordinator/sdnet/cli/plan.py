@@ -21,8 +21,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_picture_flags(parser)
     flags.add_cluster_flags(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
-    for ignored in (("-o", "--output"), ("--trace",)):  # so that any generate command can be planned as it stands
-        parser.add_argument(*ignored, help=argparse.SUPPRESS)
+    # So that any generate command can be planned as it stands.
+    for ignored in ("-o --output", "--trace", "--preview", "--preview-path", "--preview-interval"):
+        parser.add_argument(*ignored.split(), help=argparse.SUPPRESS)
 
 
 def _describe(plan: Plan, devices: dict[str, str]) -> str:

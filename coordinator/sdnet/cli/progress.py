@@ -7,7 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -73,6 +73,7 @@ class Progress(Events):
         self._closed = False
         self._said: list[tuple[str, str]] = []
         self.with_seeds = True
+        self.preview: Callable[[Step], None] | None = None
 
     def planned(self, plan: Plan) -> None:
         log.info("%s", ", ".join(placed_in_words(module, seats) for module, seats in plan.placement.items()))
@@ -98,6 +99,8 @@ class Progress(Events):
 
     def step(self, step: Step) -> None:
         self._show(_title(step.picture, step.pictures), step.done, step.total, 0, unit="step")
+        if self.preview:
+            self.preview(step)
 
     def summarise(self, result: Result) -> None:
         """Say what was done to fit each device, where that has not been said yet."""

@@ -1,4 +1,4 @@
-"""`sdnet serve`: the web page and the A1111 API."""
+"""`sdnet serve`: the web page, and A1111's and OpenAI's APIs."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from sdnet_proto.home import home
 from sdnet_proto.sizes import parse_size
 
 MIN_PASSWORD = 8
-_EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "uvicorn")
+_EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn")
 _PER_REQUEST = (
     *("from", "init-img", "ref-image", "mask", "control-net", "control-image", "ip-adapter-image"),
     *("seed", "subseed", "batch-count", "vary"),
@@ -28,12 +28,17 @@ _PER_REQUEST = (
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("server").add_argument
-    add("--host", default="127.0.0.1", help="where to listen; 0.0.0.0 is everywhere (default: this machine only)")
-    add("--port", default=7860, help="0 takes any free one (default: 7860)")
+    add(
+        "--host",
+        "-l",
+        "--listen-ip",
+        default="127.0.0.1",
+        help="where to listen; 0.0.0.0 is everywhere (default: this machine only)",
+    )
+    add("--port", "--listen-port", default=7860, help="0 takes any free one (default: 7860)")
     add("--api-auth", metavar="USER:PASSWORD", help="needed on any other --host; also read from SDNET_API_AUTH")
     add("--tls-cert", metavar="FILE", help="serve HTTPS with this certificate")
     add("--tls-key", metavar="FILE", help="its key, unless the certificate's file holds it")
-    add("--models-dir", metavar="FOLDER", help="the models that clients may choose from")
     add("-o", "--output", dest="gallery", metavar="FOLDER", help="the gallery (default: ~/.sdnet/gallery)")
     add("--queue-size", default=16, metavar="N", help="requests that may wait; more are told 'busy' (default: 16)")
     add("--max-request", default="32M", metavar="SIZE", help="the largest request (default: 32M)")
@@ -44,10 +49,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not all(map(find_spec, _EXTRA)):
         raise SdnetError("'sdnet serve' needs the server extra; in sdnet's folder, run: pip install '.[server]'")
+    from sdnet.pipeline.models_folder import ModelsFolder
+    from sdnet.pipeline.naming import with_files_found
     from sdnet.pipeline.pipeline import Pipeline
     from sdnet.server.app import create_app
     from sdnet.server.gallery import Gallery
-    from sdnet.server.library import Library
     from sdnet.server.running import Server, listen
     from sdnet.server.settings import Settings
     from sdnet.server.store import Store
@@ -61,17 +67,20 @@ def run(args: argparse.Namespace) -> int:
     if args.tls_key and not args.tls_cert:
         raise SdnetError("--tls-key needs a --tls-cert FILE")
     given = flags.given_options(args)
-    if misplaced := [flag for flag in _PER_REQUEST if flag in given]:
+    if misplaced := [flag for flag in _PER_REQUEST if flag in dict(args.given)]:
         raise SdnetError(f"--{misplaced[0]} is for each request to choose; leave it out of 'sdnet serve'")
+    given = {flag: value for flag, value in given.items() if flag not in _PER_REQUEST}  # saved for other commands
     if given.get("mode") == UPSCALE:
         raise SdnetError("--mode upscale is for each request to choose; leave it out of 'sdnet serve'")
 
-    folder = Path(args.models_dir).expanduser() if args.models_dir else None
+    folder = Path(given["models-dir"]).expanduser() if "models-dir" in given else None
     if "model" not in given and "diffusion-model" not in given:
-        given["model"] = next(iter(Library(folder).listing("model").values())) if folder else DEFAULT_MODEL
-    base = Options.from_dict(given)
+        given["model"] = next(iter(ModelsFolder(folder).listing("model").values())) if folder else DEFAULT_MODEL
+    base = with_files_found(Options.from_dict(given), complete=False)
     _check_named(base)
-    settings = Settings(base, Library(folder, base.main_file, os.fspath(base.vae) if base.vae else None, base), given)
+    settings = Settings(
+        base, ModelsFolder(folder, base.main_file, os.fspath(base.vae) if base.vae else None, base), given
+    )
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
     pictures = Path(args.gallery).expanduser() if args.gallery else home() / "gallery"
     gallery = Gallery(pictures)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -23,6 +23,7 @@ class DenoiserCall(NamedTuple):
     phase: Phase
     inputs: Mapping[str, Deferred | np.ndarray]  # those that change from call to call
     rows: tuple[Deferred, ...]  # of the prediction, one for each guidance half
+    job: Hashable = None  # stands for its other inputs
 
     def values(self) -> dict[str, np.ndarray]:
         return {name: each.value() if isinstance(each, Deferred) else each for name, each in self.inputs.items()}
@@ -40,11 +41,12 @@ class Lookahead:
         self._answered = 0
 
     def ask(
-        self, phase: Phase, inputs: Mapping[str, Deferred | np.ndarray], shape: tuple[int, ...]
+        self, phase: Phase, inputs: Mapping[str, Deferred | np.ndarray], shape: tuple[int, ...], job: Hashable = None
     ) -> tuple[Deferred, ...]:
         """`shape` is that of one half's prediction."""
-        self._calls.append(DenoiserCall(phase, inputs, tuple(Deferred(shape) for _ in range(1 + phase.guided))))
-        return self._calls[-1].rows
+        rows = tuple(Deferred(shape) for _ in range(1 + phase.guided))
+        self._calls.append(DenoiserCall(phase, inputs, rows, job))
+        return rows
 
     def run(
         self, sampler: Iterator[Sequence[Any]], predict: Callable[[DenoiserCall, Upcoming], np.ndarray]
@@ -77,7 +79,7 @@ class _Unchainable(Exception):
 
 
 def chain_of(calls: Sequence[DenoiserCall]) -> Chain:
-    """It ends before a call that needs another graph, or whose inputs a worker could not work out."""
+    """It ends before a call that needs another graph or job, or whose inputs a worker could not work out."""
     chain, previous = Chain(), calls[0]
     numbers: dict[int, int] = {}  # by id
     alive: list[object] = []  # every value so far, which keeps the ids apart
@@ -109,7 +111,7 @@ def chain_of(calls: Sequence[DenoiserCall]) -> Chain:
             terms.append(("number", (), float(known)))
         return count(value)
 
-    for call in takewhile(lambda call: call.phase == calls[0].phase, calls[1:]):
+    for call in takewhile(lambda call: (call.phase, call.job) == (calls[0].phase, calls[0].job), calls[1:]):
         terms, given = [], {}
         try:
             for row in previous.rows:

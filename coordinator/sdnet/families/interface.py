@@ -17,6 +17,7 @@ from sdnet.files.sources import Folder, Name, Settings, Source
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
 from sdnet.sampling import NoiseProcess, Preset
+from sdnet.text.dialects import A1111, DIALECTS, PLAIN, Dialect
 
 # The modules of every family, as `--place` names them.
 TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
@@ -121,6 +122,8 @@ class Defaults(NamedTuple):
     sampling: Preset
     multiple: int = 8  # that a picture's sides must be
     presets: Mapping[str, Preset] = {}  # beside those of every model, or in their place
+    prompt_syntax: str = PLAIN
+    takes_references: bool = False  # it has `fit_references`
 
 
 class References(NamedTuple):
@@ -139,16 +142,28 @@ class Moment(NamedTuple):
 
 
 class Prompts(NamedTuple):
-    """Without their LoRA tags. A family follows each of these, or refuses it by name."""
+    """At one step, without their comments and LoRA tags. A family follows each of these, or refuses it by name."""
 
     prompt: str
     negative: str | None  # None without guidance
     clip_skip: int | None = None
-    embedding_folder: Name | None = None
+    embedding_folder: Name | None = None  # as the user gave it
     load_embedding: Callable[[Path], Any] | None = None  # `Model.load_embedding`, cached
     references: tuple[Image, ...] = ()
     image_prompt: tuple[Image, ...] = ()  # for the IP-Adapter, from `Model.fit_image_prompt`
     image_strength: float = 1.0
+    further_folders: Sequence[Name] = ()  # of textual inversions, under --models-dir
+    dialect: Dialect = DIALECTS[A1111]
+    emphasis: str = "original"  # as --emphasis
+    padded: bool = True  # as --pad-prompts
+
+
+class LoraUse(NamedTuple):
+    name: Name
+    strength: float
+    text_strength: float | None = None  # the text encoders', where it is another
+    rank: int | None = None  # that it is cut down to
+    layers_only: bool = False  # without its inversions and its settings by pattern, as the first release read it
 
 
 class Canvas(NamedTuple):
@@ -227,7 +242,7 @@ class Model(ABC):
         """The preset for a few-step model or LoRA that goes by one of these file names."""
         return None
 
-    def with_loras(self, loras: Sequence[tuple[Name, float]], progress: Progress) -> Model:
+    def with_loras(self, loras: Sequence[LoraUse], progress: Progress) -> Model:
         self._lacks("LoRAs")
 
     def with_ip_adapter(self, adapter: Name, encoder: Name | None, progress: Progress) -> Model:

@@ -60,6 +60,16 @@ _FOREIGN = (
     ("a SigLIP encoder", ("vision_model_head_probe",)),
     ("an AnimateDiff motion module", ("motion_modules_",)),
     ("Stable Video Diffusion", ("time_stack_", "temporal_transformer_blocks_")),
+    ("PiD", ("lq_proj_latent_proj_",)),
+    ("Ideogram 4", ("embed_image_indicator_",)),
+    ("HiDream-O1", ("x_embedder_proj1_",)),
+    ("MiniT2I", ("img_embedder_proj1_",)),
+    ("Ovis-Image", ("double_blocks_0_img_mlp_gate_proj_",)),
+    ("Boogu-Image", ("img_instruct_attn_",)),
+    ("ERNIE-Image", ("_adaLN_sa_ln_",)),
+    ("MiniMax-H3", ("video_patch_proj_",)),
+    ("LingBot-Video", ("patch_embedder_weight",)),
+    ("Lens", ("transformer_blocks_0_img_mlp_w1_",)),
     ("Hunyuan Video", ("individual_token_refiner",)),
     ("Chroma", ("distilled_guidance_layer",)),
     ("HiDream", ("double_stream_blocks_",)),
@@ -91,6 +101,11 @@ _FOREIGN = (
         ("\nblk_0_attn_", "\nmodel_layers_0_self_attn_", "\nh_0_attn_", "\ntransformer_h_0_"),
     ),
 )
+# These have another model's names, and are told from it by the inputs of one layer.
+_LOOKALIKES = {
+    "FLUX.1": ("txt_in.weight", 3584, "LongCat-Image"),
+    "Qwen-Image before 2.1": ("img_in.weight", 128, "Mage-Flow"),
+}
 _SAME_LORA_NAMES = {"FLUX.1": "FLUX", "Lumina": "Lumina or Z-Image"}
 _FOREIGN_PIPELINES = {
     "StableDiffusion3": "SD3",
@@ -150,12 +165,12 @@ def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind
 
 
 def _foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
-    if kind in (Kind.DENOISER, Kind.LLM, Kind.IP_ADAPTER):
-        return None
     names = "\n".join(["", *tensors]).replace(".", "_")
+    if kind in (Kind.DENOISER, Kind.LLM, Kind.IP_ADAPTER):
+        return "SeFi-Image" if "dual_time_embed_" in names else None
     # A checkpoint may carry some other network's tensors along, as merges often do.
     stowaways = kind is Kind.MODEL
-    return next(
+    found = next(
         (
             label
             for label, signs in _FOREIGN
@@ -163,6 +178,9 @@ def _foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
         ),
         None,
     )
+    layer, inputs, other = _LOOKALIKES.get(found or "", ("", 0, ""))
+    is_other = other and any(name.endswith(layer) and each.shape[1:] == (inputs,) for name, each in tensors.items())
+    return other if is_other else found
 
 
 def pipeline_class(index: Settings) -> str:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import json
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Mapping
 
+from sdnet.families.interface import LoraUse
 from sdnet.families.lora_math import Layer
-from sdnet.files.sources import Settings, Source
+from sdnet.families.lora_settings import TrainerSettings
+from sdnet.files.sources import Source
 
+BUNDLED = "bundle_emb."  # starts the names of the textual inversions that a LoRA brings along
 _ROLES = {
     **{f"lora{joint}{role}": role for role in ("up", "down", "mid") for joint in ("_", ".", "_linear_layer.")},
     **{"lora_A": "down", "lora_B": "up", "lora_magnitude_vector": "magnitude", "dora_scale": "magnitude"},
@@ -21,10 +22,10 @@ _ROLES = {
 _KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})((?:\.\w+){{0,2}})")
 
 
-def read_layers(source: Source, networks: Mapping[str, str]) -> list[Layer]:
+def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> list[Layer]:
     """`networks` has a pattern for the start of each one's names, with underscores for dots. The last takes any."""
     layers: dict[tuple[str, str], Layer] = {}
-    configurations = _peft_configurations(source, networks)
+    settings = TrainerSettings(source, networks, use.layers_only)
     for key, tensor in source.file.tensors.items():
         if match := _KEY.fullmatch(key):
             name, role = match[1], _ROLES[match[2]]
@@ -36,9 +37,9 @@ def read_layers(source: Source, networks: Mapping[str, str]) -> list[Layer]:
             name, _, role = key.partition(".") if key.startswith("lora_") else key.rpartition(".")
         place = _place(name, networks)
         if place not in layers:
-            layers[place] = Layer(name, *place)
-            _configure(layers[place], configurations.get(place[0], {}))
+            layers[place] = settings.applied(Layer(name, *place, kept_rank=use.rank))
         layers[place].tensors[role] = tensor
+    settings.name_unfollowed(layers.values())
     return list(layers.values())
 
 
@@ -46,34 +47,3 @@ def _place(name: str, networks: Mapping[str, str]) -> tuple[str, str]:
     flat = name.replace(".", "_").replace("base_model_model_", "", 1).replace("_processor_", "_")
     match, network = next((match, name) for name, pattern in networks.items() if (match := re.match(pattern, flat)))
     return network, flat[match.end() :]
-
-
-def _peft_configurations(source: Source, networks: Iterable[str]) -> dict[str, Settings]:
-    """PEFT keeps alpha in a file beside the weights. diffusers keeps it in their metadata, network by network."""
-    try:
-        stated = json.loads(source.file.metadata.get("lora_adapter_metadata", "null"))
-    except (ValueError, RecursionError):
-        stated = None
-    if not isinstance(stated, dict):
-        return dict.fromkeys(networks, source.settings)
-    return {network: {key.removeprefix(f"{network}."): value for key, value in stated.items()} for network in networks}
-
-
-def _configure(layer: Layer, settings: Settings) -> None:
-    alpha = _for_layer(layer, settings.get("alpha_pattern"), settings.get("lora_alpha", settings.get("alpha")))
-    rank = _for_layer(layer, settings.get("rank_pattern"), settings.get("r"))
-    layer.alpha = float(alpha) if type(alpha) in (int, float) and abs(alpha) < 1e9 else None
-    layer.rank = rank if type(rank) is int and 0 < rank < 1 << 20 else None
-    layer.stabilised = settings.get("use_rslora") is True
-
-
-def _for_layer(layer: Layer, patterns: Any, default: Any) -> Any:
-    """PEFT's patterns are the ends of module names. They are matched as text, never as regular expressions."""
-    if not isinstance(patterns, dict):
-        return default
-    return next((patterns[ending] for ending in _endings(layer.name) if ending in patterns), default)
-
-
-def _endings(name: str) -> Iterable[str]:
-    parts = name.split(".")
-    return (".".join(parts[start:]) for start in range(len(parts)))

@@ -15,7 +15,8 @@ from sdnet_proto.weights import Dims, Weight, from_array
 
 Parts = Mapping[str, Weight]
 
-_COMMON = {"alpha", "magnitude", "bias"}
+_NUMBERS = {"alpha", "scale"}
+_COMMON = {*_NUMBERS, "magnitude", "bias"}
 _KINDS = (
     {"up", "down", "mid", "up_bias"},
     {"hada_w1_a", "hada_w1_b", "hada_w2_a", "hada_w2_b", "hada_t1", "hada_t2"},
@@ -33,9 +34,16 @@ class Layer:
     alpha: float | None = None  # from PEFT's configuration; other trainers store a tensor
     rank: int | None = None  # likewise
     stabilised: bool = False  # rsLoRA divides by the root of the rank
+    kept_rank: int | None = None  # a DyLoRA is trained to work with only its first rows
+
+    @property
+    def matrices(self) -> Tensors:
+        return {role: tensor for role, tensor in self.tensors.items() if role not in _NUMBERS}
 
     def scale(self, rank: int | None) -> float:
         """`rank` is None where nothing is factored."""
+        if "scale" in self.tensors:
+            return self.tensors["scale"].number()
         alpha = self.tensors["alpha"].number() if "alpha" in self.tensors else self.alpha
         rank = rank or self.rank
         return 1.0 if alpha is None or not rank else alpha / (math.sqrt(rank) if self.stabilised else rank)
@@ -128,6 +136,8 @@ def _change(layer: Layer, parts: Parts, shape: Dims, strength: float, rows: Rows
     else:
         up, down = _matrix(parts["up"]), _matrix(parts["down"])
         right = _core_times(parts["mid"], down) if "mid" in parts else down
+        if layer.kept_rank and layer.kept_rank < min(down.shape[0], up.shape[1]) and "mid" not in parts:
+            up, right = up.transpose().rows(0, layer.kept_rank).transpose(), down.rows(0, layer.kept_rank)
         change = up.scale(strength * layer.scale(down.shape[0])) @ right
     return rows.of(change).reshape(*shape)
 

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sdnet.families import lora_math
+from sdnet.families.interface import LoraUse
 from sdnet.families.lora_math import Layer
 from sdnet.files.digests import to_weights
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.progress import Progress
-from sdnet.files.sources import Name, Source, open_part
+from sdnet.files.sources import Source, open_part
 from sdnet_proto.errors import GraphError
 from sdnet_proto.factoring import summands
 from sdnet_proto.weights import Weight, random
@@ -29,11 +30,11 @@ class LoraReport:
     skipped: tuple[str, ...]  # layers of the LoRA that found no target, each with the reason
 
 
-def open_loras(loras: Iterable[tuple[Name, float]], progress: Progress) -> Iterator[tuple[Source, float]]:
-    for name, strength in loras:
-        if not math.isfinite(strength):
-            raise ModelError(f"a LoRA's strength must be a number, not {strength}")
-        yield open_part(name, "LoRA", "", progress), strength
+def open_loras(loras: Iterable[LoraUse], progress: Progress) -> Iterator[tuple[Source, LoraUse]]:
+    for use in (LoraUse(*each) for each in loras):
+        if not math.isfinite(use.strength):
+            raise ModelError(f"a LoRA's strength must be a number, not {use.strength}")
+        yield open_part(use.name, "LoRA", "", progress), use
 
 
 class Patching:
@@ -48,9 +49,9 @@ class Patching:
         layers: Sequence[Layer],
         targets: Callable[[Layer], Sequence[str]],
         weights: Mapping[str, dict[str, Weight]],
-        strength: float,
+        use: LoraUse,
     ) -> None:
-        self._source, self._targets, self._weights, self._strength = source, targets, weights, strength
+        self._source, self._targets, self._weights, self._use = source, targets, weights, use
         self._usable: list[Layer] = []
         self._skipped: list[str] = []
         self.misfits = 0
@@ -71,13 +72,17 @@ class Patching:
     def is_for_another_model(self) -> bool:
         return self.misfits > 0 and self.misfits >= len(self._usable) / 8
 
+    def _strength(self, layer: Layer) -> float:
+        _, strength, text_strength, *_ = self._use
+        return text_strength if text_strength is not None and layer.network.startswith("text_encoder") else strength
+
     def _patched(self, layer: Layer, parts: lora_math.Parts) -> dict[str, Weight]:
         weights, changed, start = self._weights[layer.network], dict[str, Weight](), 0
         own = {module: weights[f"{module}.weight"] for module in self._targets(layer)}
-        total = sum(weight.shape[0] for weight in own.values())
+        total, strength = sum(weight.shape[0] for weight in own.values()), self._strength(layer)
         for module, weight in own.items():
             rows = lora_math.Rows(start, start := start + weight.shape[0], total)
-            new = lora_math.patched(layer, parts, weight, weights.get(f"{module}.bias"), self._strength, rows)
+            new = lora_math.patched(layer, parts, weight, weights.get(f"{module}.bias"), strength, rows)
             changed |= {f"{module}.{name}": each for name, each in new.items()}
         return changed
 
@@ -94,23 +99,23 @@ class Patching:
         if skipped:
             total = len(skipped) + len(usable)
             log.warning("%d of %d layers of %s did not apply, such as %s", len(skipped), total, shown, skipped[0])
-        if self._strength:
-            tensors = {
-                (i, role): t for i, layer in enumerate(usable) for role, t in layer.tensors.items() if role != "alpha"
-            }
-            stored, expanded = to_weights(tensors, progress), 0
-            for index, layer in enumerate(usable):
-                weights = self._weights[layer.network]
-                changed = self._patched(layer, {role: stored[index, role] for role in layer.tensors if role != "alpha"})
-                expanded += sum(bool(summands(weights[name]) and not summands(new)) for name, new in changed.items())
-                weights.update(changed)
-            if expanded:
-                log.warning("%s is not of low rank, so %d quantised weights are expanded to take it", shown, expanded)
-        return LoraReport(self._source.file.path, self._strength, len(usable), tuple(skipped))
+        if self._use.rank and not all("down" in layer.tensors and "mid" not in layer.tensors for layer in usable):
+            log.warning("only the plain LoRA layers of %s are cut to the rank %d", shown, self._use.rank)
+        acting = [layer for layer in usable if self._strength(layer)]
+        tensors = {(i, role): t for i, layer in enumerate(acting) for role, t in layer.matrices.items()}
+        stored, expanded = to_weights(tensors, progress) if acting else {}, 0
+        for index, layer in enumerate(acting):
+            weights = self._weights[layer.network]
+            changed = self._patched(layer, {role: stored[index, role] for role in layer.matrices})
+            expanded += sum(bool(summands(weights[name]) and not summands(new)) for name, new in changed.items())
+            weights.update(changed)
+        if expanded:
+            log.warning("%s is not of low rank, so %d quantised weights are expanded to take it", shown, expanded)
+        return LoraReport(self._source.file.path, self._use.strength, len(usable), tuple(skipped))
 
 
 def _stand_ins(layer: Layer) -> dict[str, Weight]:
     try:
-        return {role: random(tensor.shape, 0, 1) for role, tensor in layer.tensors.items() if role != "alpha"}
+        return {role: random(tensor.shape, 0, 1) for role, tensor in layer.matrices.items()}
     except GraphError:
         raise lora_math.Unusable("one of its tensors is empty or too large") from None

@@ -9,12 +9,14 @@ import os
 import re
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from sdnet.farm.jobfile_lines import MAX_LINE, Line, read_lines
 from sdnet.farm.jobfile_table import Row, bare_column, find_header, is_note, option_for, table_rows
+from sdnet.foreign import job_lines
 from sdnet.options import MODEL_FILES, UPSCALE, UPSCALERS, OptionError, Options
 from sdnet.series.axes import with_paths
 from sdnet.values import shown
@@ -23,13 +25,13 @@ from sdnet_proto.errors import SdnetError
 _HEAD_LINES = 20  # how far down the header may stand, not counting blank lines
 _PATH_OPTIONS = (
     *(*MODEL_FILES, "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler", "init_img", "mask"),
-    *("lora_model_dir", "embd_dir", "upscalers_dir", "wildcards_dir"),
+    *("lora_model_dir", "embd_dir", "upscalers_dir", "wildcards_dir", "models_dir"),
 )
-_SWITCHED_OFF = ("no-hires", "no-tiled", "no-only-masked")
+_SWITCHED_OFF = ("no-hires", "no-tiled", "no-only-masked", "no-pad-prompts", "no-discard-penultimate-sigma")
 _PICTURE_LISTS = ("ref_image", "ip_adapter_image")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
 _NOTHING = re.compile(r"\s*(#|//|$)")
-_WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')  # shlex takes quadratic time on a long word
+_AT_FIRST = "\0"  # the key under which a line's row holds itself as the first release read it
 _BETWEEN_JSON_ITEMS = re.compile(r"[\s,]*")
 
 
@@ -39,6 +41,7 @@ class Job:
     options: Options
     output: str | None = None  # a plain file name, if the row chose one
     wildcards: Path | None = None  # the folder of that name beside the job file, if there is one
+    at_first: Options | None = None  # as the first release read the row, if it read its quotes otherwise
 
 
 @dataclass(frozen=True)
@@ -119,9 +122,13 @@ def _prompt_rows(lines: Iterable[Line]) -> Iterator[Row]:
 
 def _flags(text: str) -> dict[str, object] | str:
     """A line such as --prompt "a red house" --steps 8, as A1111's 'prompts from file' takes them."""
-    if text.count('"') % 2:
+    words, at_first = job_lines.words(text), job_lines.words(text, as_at_first=True)
+    if words is None:
         return "a quote is never closed"
-    words = [word.replace('"', "") for word in _WORD.findall(text)]
+    return _given(words) | ({_AT_FIRST: _given(at_first)} if at_first and at_first != words else {})
+
+
+def _given(words: list[str]) -> dict[str, object]:
     flags: list[tuple[str, list[str]]] = []
     for word in words:
         if word.startswith("--"):
@@ -173,13 +180,19 @@ def _json_document_rows(lines: Iterable[Line], path: Path) -> Iterator[Row]:
 
 
 def _job(line: int, row: dict[str, object], defaults: Options, folder: Path, wildcards: Path | None) -> Job:
-    given = {option_for(key): value for key, value in row.items()}
+    at_first = None
+    if isinstance(first_row := row.pop(_AT_FIRST, None), dict):
+        with suppress(OptionError):
+            at_first = _job(line, first_row, defaults, folder, wildcards).options
+    named = {option_for(key): value for key, value in row.items()}
+    theirs = job_lines.translate(named, has_schedule=bool(defaults.scheduler) or "scheduler" in named)
+    given = {option_for(key): value for key, value in (named | theirs).items() if key not in job_lines.FIELDS}
     output = _output_name(given.pop("output", None))
     options = defaults.updated(given)
     pictures = options.init_img or options.controls or options.ref_image or options.ip_adapter_image
     if not ("prompt" in given or options.prompt or pictures or options.vary or options.mode == UPSCALE):
         raise OptionError("has no prompt; fill it in, or give a default with --prompt")
-    return Job(line, _with_paths_from(folder, options, given), output, wildcards)
+    return Job(line, _with_paths_from(folder, options, given), output, wildcards, at_first)
 
 
 def _output_name(value: object) -> str | None:

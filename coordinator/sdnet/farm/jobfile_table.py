@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from sdnet.farm.jobfile_lines import Line
+from sdnet.foreign.job_lines import field_name
 from sdnet.options import OptionError, Options, known_option, option_name
 from sdnet.values import shown
 
@@ -55,7 +56,8 @@ def _plain(heading: str) -> str:
 
 
 def _known(heading: str) -> str | None:
-    return known_option(heading) or known_option(_SYNONYMS.get(_plain(heading), _plain(heading)))
+    plain = _plain(heading)
+    return known_option(heading) or known_option(_SYNONYMS.get(plain, plain)) or field_name(plain)
 
 
 def is_note(heading: str) -> bool:

@@ -188,7 +188,7 @@ class Journal:
         return seed, subseed
 
     def is_first_releases(self, key: str) -> bool:
-        """Whether a release without wildcards began this picture, or was stopped in a run that may have held it."""
+        """Whether the first release began this picture, or was stopped in a run that may have held it."""
         query = (
             "SELECT 1 FROM first_release WHERE last_picture = ? "
             "OR EXISTS (SELECT 1 FROM pictures WHERE request = ? AND id <= last_picture)"

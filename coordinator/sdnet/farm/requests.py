@@ -18,17 +18,23 @@ from typing import Any, NamedTuple
 from sdnet.farm.jobfile import Job
 from sdnet.farm.journal import Journal, Request
 from sdnet.options import UPSCALE, OptionError, Options, option_name
+from sdnet.pipeline.naming import with_wildcards_found
+from sdnet.sampling import SamplingError, find_sampler
 from sdnet.series import Series, expand, is_series
 from sdnet.series.axes import PICTURES, label
 from sdnet.series.folders import folders_in
 from sdnet.series.upscaling import relevant
+from sdnet.text.dialects import FIRST_RELEASE, meant_otherwise_at_first
 from sdnet.text.wildcards import escaped, literal
 
 log = logging.getLogger(__name__)
 
 _SLUG_BYTES = 60
 # These say where and how a picture is computed, not what it shows. Changing them draws nothing again.
-_INCIDENTAL = ("place", "split", "failover", "output", "batch-count", "conv-direct", "flash-attn", "wildcards-dir")
+_INCIDENTAL = (
+    *("place", "split", "failover", "output", "batch-count", "conv-direct", "flash-attn"),
+    *("wildcards-dir", "models-dir"),
+)
 _INPUT_PICTURES = tuple(name.replace("_", "-") for name in PICTURES)
 
 
@@ -124,8 +130,10 @@ class Rows:
         stem = _stem(job.output)
         if job.options.mode == UPSCALE:  # the flags for other rows must not repeat it, nor have it done again
             options = replace(relevant(job.options), seed=0)
+        elif first := self._as_first_drawn(job, stem):
+            return first
         else:
-            options = self._as_first_drawn(job.options, stem, job.line)
+            options = job.options
         for slot, folder in folders_in(options).items():
             if os.path.samefile(folder, self._journal.folder):
                 raise OptionError(f"--{slot.flag} is the output folder, so each run would find more; choose another -o")
@@ -138,7 +146,7 @@ class Rows:
             )
             options = replace(options, seed=seed, subseed=subseed)
         beside = job.wildcards if options.wildcards_dir is None else None
-        series = expand(replace(options, wildcards_dir=beside) if beside else options)
+        series = expand(replace(options, wildcards_dir=beside) if beside else with_wildcards_found(options))
         if series is None:
             return Row([(one, _request(job.line, one, stem, at, None)) for at, one in enumerate(_batch(options))])
         cells = enumerate(series.cells)
@@ -149,19 +157,32 @@ class Rows:
         name = f"{stem}-grid" if stem else f"{_title(options, {})}-grid".lstrip("-")
         return Row(row.pictures, series, Request(job.line, key, name, not stem, options.prompt, {}, {}, grid=True))
 
-    def _as_first_drawn(self, options: Options, stem: str | None, line: int) -> Options:
-        """The first release drew wildcards as text, and what it began is finished in the same way."""
-        prompts = escaped(options.prompt), escaped(options.negative_prompt)
-        if options.vary or options.wildcards_dir or prompts == (options.prompt, options.negative_prompt):
-            return options
-        text = replace(options, prompt=prompts[0], negative_prompt=prompts[1])
-        if not self._journal.is_first_releases(request_key(next(_batch(text)), stem)):
-            return options
+    def _as_first_drawn(self, job: Job, stem: str | None) -> Row | None:
+        """What the first release began is finished as it would have drawn it, where that differs."""
+        known = job.at_first or job.options
+        known = replace(known, prompt=escaped(known.prompt), negative_prompt=escaped(known.negative_prompt))
+        changes = _first_rules(known)
+        if known.wildcards_dir or is_series(known) or (known == job.options and not changes):
+            return None
+        if not self._journal.is_first_releases(request_key(next(_batch(known)), stem)):
+            return None
         if not self._warned:
             self._warned = True
             log.warning(
-                "the sdnet that began %s drew wildcards as text, so line %d and others like it stay so; "
-                "choose another -o to draw them",
-                *(self._journal.folder, line),
+                "the sdnet that began %s drew wildcards as text, and comments, edits and single quotes too, so line %d "
+                "and others like it keep its rules; choose another -o to draw them by today's",
+                *(self._journal.folder, job.line),
             )
-        return text
+        batch = enumerate(_batch(known))
+        return Row([(replace(one, **changes), _request(job.line, one, stem, at, None)) for at, one in batch])
+
+
+def _first_rules(options: Options) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    if options.lora or meant_otherwise_at_first(literal(options.prompt), literal(options.negative_prompt)):
+        changes["prompt_syntax"] = options.prompt_syntax or FIRST_RELEASE
+    with suppress(SamplingError):
+        sampler, schedule = find_sampler(options.sampling_method or "")
+        if sampler.plain is not sampler:  # it had no Brownian tree
+            changes["sampling_method"] = f"{sampler.plain.name} {schedule.name if schedule else ''}".strip()
+    return changes

@@ -67,13 +67,25 @@ def _settings(line: str) -> dict[str, str]:
     while position < len(line):
         if match := _SETTING.match(line, position):
             value, position = match[2].strip(), match.end()
-            if value.startswith('"'):
-                with suppress(ValueError):
-                    value = json.loads(value)
-            settings[match[1].strip()] = value
+            key = match[1].strip()
+            if value.startswith(('"', "[", "{")):
+                value, position = _structured(line, match.start(2), value, position)
+            # stable-diffusion.cpp repeats this one for each text encoder.
+            settings[f"{key} {len(settings)}" if key == "TE" and key in settings else key] = value
         else:
             position = line.find(",", position) + 1 or len(line)
     return settings
+
+
+def _structured(line: str, start: int, value: str, following: int) -> tuple[str, int]:
+    """Quoted text, or the lists and JSON that some tools write without quotes, with where the next setting starts."""
+    with suppress(ValueError, RecursionError):
+        decoded, end = json.JSONDecoder().raw_decode(value if value[0] == '"' else line[start:])
+        if value[0] == '"':
+            return decoded if end == len(value) else value, following
+        if line[start + end : start + end + 1] in ("", ","):
+            return line[start : start + end], start + end + 1
+    return value, following
 
 
 class Metadata(NamedTuple):
@@ -92,6 +104,16 @@ def read_metadata(source: Source, *, max_pixels: int = MAX_INPUT_PIXELS) -> Meta
             record = record or exif.get(ExifTags.Base.ImageDescription, "").partition(f"{RECORD_KEY}:")[2]
             parameters = parameters or _read_comment(exif.get_ifd(ExifTags.IFD.Exif)[ExifTags.Base.UserComment])
     return Metadata(str(parameters) if parameters else None, _read_record(record) if record else None)
+
+
+def read_texts(source: Source) -> dict[str, str]:
+    """All the text that a picture holds, by name. ComfyUI's JPEG and WebP files have theirs in EXIF, as NAME:TEXT."""
+    with opened(source, "picture", MAX_INPUT_PIXELS) as picture:
+        texts = {key: each for key, each in getattr(picture, "text", {}).items() if isinstance(each, str)}
+        with suppress(Exception):  # damaged EXIF data says nothing
+            tagged = (each.partition(":") for each in picture.getexif().values() if isinstance(each, str))
+            texts = {name.lower() if text else name: text for name, _, text in tagged} | texts
+    return texts
 
 
 def record_text(record: Mapping[str, Any]) -> str:

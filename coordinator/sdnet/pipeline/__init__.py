@@ -3,7 +3,7 @@
 from sdnet.pipeline.events import Cancellation, Events, Step
 from sdnet.pipeline.pipeline import Pipeline, generate, upscale
 from sdnet.pipeline.prepare import Prepared
-from sdnet.pipeline.record import options_from_picture
+from sdnet.pipeline.reproducing import options_from_picture
 from sdnet.pipeline.result import Picture, Result
 
 __all__ = [

@@ -1,48 +1,26 @@
-"""Between options and the "parameters" text that A1111 and stable-diffusion.cpp put in their pictures."""
+"""Writes the "parameters" text that A1111 and picture sites read."""
 
 from __future__ import annotations
 
-import logging
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sdnet.options import UPSCALERS, Options
+from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS
+from sdnet.options import Lora, Options
 from sdnet.pictures.metadata import MAX_PARAMETERS, Parameters, read_metadata
-from sdnet.pipeline.enlargement import Enlargement, find_upscaler
+from sdnet.pipeline.enlargement import Enlargement
 from sdnet.pipeline.prepare import Prepared
-from sdnet.text import wildcards
-
-log = logging.getLogger(__name__)
-
-_OPTIONS = {
-    "Steps": "steps",
-    "Sampler": "sampling-method",
-    "Schedule type": "scheduler",
-    "CFG scale": "cfg-scale",
-    "Seed": "seed",
-    "Clip skip": "clip-skip",
-    "Eta": "eta",
-    "Flow shift": "flow-shift",
-    "Eta DDIM": "eta",
-    "Variation seed": "subseed",
-    "Variation seed strength": "subseed-strength",
-}
-# The starts of settings that change the picture, and that sdnet cannot follow or has no picture for.
-_LOST = (
-    *("ENSD", "Seed resize", "Face restoration", "Refiner", "ADetailer", "ControlNet", "Tiling"),
-    *("Token merging", "NGMS", "Hires checkpoint", "Hires sampler", "Hires prompt", "Hires negative", "Hypernet"),
-    *("IP-Adapter",),
-)
+from sdnet.sampling.catalogue import PLAIN
+from sdnet.text import dialects, wildcards
 
 
 def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
     options, recipe = prepared.options, prepared.recipe
     settings: dict[str, Any] = {
         "Steps": recipe.steps,
-        "Sampler": recipe.sampler.label,
+        "Sampler": recipe.sampler.label.removesuffix(PLAIN),
         "Schedule type": recipe.schedule.label,
         "CFG scale": recipe.cfg_scale,
         "Seed": seed,
@@ -57,6 +35,9 @@ def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
         "Flow shift": options.flow_shift,
         "Mask blur": options.mask_blur if options.mask is not None else None,
     }
+    if recipe.sampler.brownian:
+        settings["SDE noise"] = "Brownian"
+    settings |= _stated(options, PLAIN_SETTINGS)
     if options.subseed_strength:
         settings |= {"Variation seed": subseed, "Variation seed strength": options.subseed_strength}
     if options.only_masked:
@@ -72,15 +53,28 @@ def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
         else:
             settings["Hires upscale"] = options.hires_scale
         upscaler = prepared.between.label if prepared.between else options.hires_upscaler
-        settings |= {"Hires steps": options.hires_steps, "Hires upscaler": upscaler}
+        settings |= _stated(options, HIRES_SETTINGS) | {"Hires upscaler": upscaler}
     for index, unit in enumerate(options.controls):
         settings[f"ControlNet {index}"] = (
             f"Module: {'canny' if unit.canny else 'none'}, Model: {Path(unit.model).stem}, "
             f"Weight: {unit.strength:g}, Guidance Start: {unit.start:g}, Guidance End: {unit.end:g}"
         )
-    tags = "".join(f" <lora:{Path(lora.path).stem}:{lora.weight:g}>" for lora in options.lora)
+    prompt, tags = wildcards.literal(options.prompt), "".join(map(_tag, options.lora))
+    ends_in_comment = tags and options.prompt_syntax == dialects.A1111 and "#" in prompt.rpartition("\n")[2]
+    prompt += "\n" * bool(ends_in_comment) + tags
     settings |= (_postprocessing(prepared.after) if prepared.after else {}) | {"Version": "sdnet"}
-    return Parameters(wildcards.literal(options.prompt) + tags, wildcards.literal(options.negative_prompt), settings)
+    return Parameters(prompt, wildcards.literal(options.negative_prompt), settings)
+
+
+def _stated(options: Options, flags: Mapping[str, str]) -> dict[str, Any]:
+    given = options.to_dict()
+    given |= {flag: wildcards.literal(given[flag]) for flag in given if flag.endswith("prompt")}
+    return {key: given[flag] for key, flag in flags.items() if flag in given}
+
+
+def _tag(lora: Lora) -> str:
+    weights = f"{lora.weight:g}" if lora.text_weight is None else f"{lora.text_weight:g}:{lora.weight:g}"
+    return f" <lora:{Path(lora.path).stem}:{weights}{f':dyn={lora.rank}' if lora.rank else ''}>"
 
 
 def _postprocessing(how: Enlargement) -> dict[str, Any]:
@@ -94,55 +88,3 @@ def upscaled(options: Options, how: Enlargement) -> Parameters:
     return replace(
         own, settings={**own.settings, **_postprocessing(how), "Version": own.settings.get("Version", "sdnet")}
     )
-
-
-def given_by(parameters: Parameters, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Options by flag. The model and the VAE are bare names, for the caller to find."""
-    settings = parameters.settings
-    given: dict[str, Any] = {"prompt": parameters.prompt, "negative-prompt": parameters.negative_prompt}
-    given["scheduler"] = "automatic"
-    given |= {flag: settings[key] for key, flag in _OPTIONS.items() if key in settings}
-    given |= {flag: settings[key] for key, flag in (("Model", "model"), ("VAE", "vae")) if settings.get(key)}
-    given["rng"] = "cpu" if settings.get("RNG", "").lower() == "cpu" else "cuda"  # A1111 leaves its default unsaid
-    if "Size" in settings:
-        given["width"], _, given["height"] = settings["Size"].partition("x")
-
-    lost = [key for key in settings if key.startswith(_LOST)]
-    strength = settings.get("Denoising strength")
-    if "Hires upscale" in settings or "Hires resize" in settings:
-        width, _, height = settings.get("Hires resize", "0x0").partition("x")
-        upscaler = settings.get("Hires upscaler", "Latent")
-        if found := _upscaler_here(upscaler, changes):
-            upscaler = found
-        else:
-            lost += [f"the upscaler {upscaler[:40]}"] * ("hires-upscaler" not in changes)
-            upscaler = "Latent" if upscaler.startswith("Latent") else "Lanczos"
-        given |= {
-            "hires": True,
-            "hires-scale": settings.get("Hires upscale"),
-            "hires-steps": settings.get("Hires steps"),
-        }
-        given |= {"hires-width": width, "hires-height": height, "hires-upscaler": upscaler}
-        given["hires-denoising-strength"] = strength
-    elif strength is not None:
-        given |= {"strength": strength, "mask-blur": settings.get("Mask blur")}
-        if "init-img" not in changes:
-            lost.append("its starting picture (give it as --init-img)")
-        if settings.get("Inpaint area") == "Only masked" and "mask" in changes:
-            given |= {"only-masked": True, "only-masked-padding": settings.get("Masked area padding")}
-        if "Redraw tiles" in settings or "SD upscale overlap" in settings:
-            lost += ["its tiles (give --tiled)"] * ("tiled" not in changes)
-    if (upscaler := settings.get("Postprocess upscaler")) and "upscale-model" not in changes:
-        if found := _upscaler_here(upscaler, changes):
-            given |= {"upscale-model": found, "upscale-scale": settings.get("Postprocess upscale by")}
-        else:
-            lost.append(f"the upscaler {upscaler[:40]}")
-    if lost:
-        log.warning("the picture will differ, since it is drawn without %s", ", ".join(lost[:8]))
-    return given
-
-
-def _upscaler_here(name: str, changes: Mapping[str, Any]) -> str | None:
-    """A picture from elsewhere may name a file in --upscalers-dir, and no other."""
-    found = os.fspath(find_upscaler(Path(name).name, changes.get("upscalers-dir")))
-    return found if found in UPSCALERS or found != Path(name).name else None

@@ -153,7 +153,8 @@ class Call:
         def draw(session: int, job: int) -> None:
             (part, number), index = jobs[job], first + job
             (seed, subseed), steps = part.options.seeds(number), self._counter(index, part.steps)
-            noise = partial(Noise, seed, part.options.rng, subseed, part.options.subseed_strength)
+            later = part.options.sampler_rng, part.options.eta_noise_seed_delta
+            noise = partial(Noise, seed, part.options.rng, subseed, part.options.subseed_strength, *later)
             with span(self._trace, f"picture {index + 1}", f"pictures {session + 1}" if session else "picture"):
                 if in_tiles:
                     image = redraw(part, batch, shared, noise, steps)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -18,14 +18,14 @@ from sdnet.families import Canvas, Moment
 from sdnet.pipeline.enlargement import LATENT_UPSCALERS
 from sdnet.pipeline.enlarging import Enlarger
 from sdnet.pipeline.library import Recent
-from sdnet.pipeline.prepare import Pass, Prepared, noise_of, starts_from_noise
+from sdnet.pipeline.passes import Pass, noise_of
+from sdnet.pipeline.prepare import Prepared, starts_from_noise
+from sdnet.pipeline.prompting import MAX_READINGS, Reading
 from sdnet.pipeline.steps import Steps
 from sdnet.runs import Arrays, Phase, Stage
 from sdnet.sampling import Iterate, Noise
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
-
-Normals = Callable[[tuple[int, ...]], np.ndarray]
 
 
 class Shared:
@@ -33,7 +33,7 @@ class Shared:
 
     def __init__(self, enlarge: Enlarger, decode_seconds: list[float]) -> None:
         self.enlarge, self.decode_seconds = enlarge, decode_seconds
-        self.texts = Recent(16)  # a grid's cells and a picture's tiles mostly have one prompt
+        self.texts = Recent(MAX_READINGS)  # a grid's cells and a picture's tiles mostly have one prompt
 
 
 class Drawing:
@@ -42,7 +42,7 @@ class Drawing:
     def __init__(self, prepared: Prepared, session: Session, shared: Shared) -> None:
         self._prepared, self._session, self._shared = prepared, session, shared
         self._options, self._model, self._space = prepared.options, prepared.model, prepared.model.latent
-        self._conditionings: dict[int, Arrays] = {}
+        self._conditionings: dict[int, dict[Hashable, Arrays]] = {}
         self._identity = object()  # keeps its jobs apart from other drawings' on the workers
 
     def on(self, sessions: Sequence[Session]) -> list[Drawing]:
@@ -57,7 +57,7 @@ class Drawing:
             drawing._session = session
         return drawings
 
-    def draw(self, noise: Callable[[], Normals], steps: Steps) -> Image.Image:
+    def draw(self, noise: Callable[[], Noise], steps: Steps) -> Image.Image:
         """`noise` gives each pass its source."""
         prepared, previewer = self._prepared, self._space.previewer
         self._conditioning(0)  # the text comes first, as the cluster expects when it loads ahead
@@ -82,44 +82,50 @@ class Drawing:
         return inputs.region.paste(picture) if inputs.region else picture
 
     def _sample(
-        self, number: int, latent: np.ndarray | None, noise: Normals
+        self, number: int, latent: np.ndarray | None, noise: Noise
     ) -> Iterator[tuple[np.ndarray, np.ndarray, float]]:
-        pass_, recipe, model = self._prepared.passes[number], self._prepared.recipe, self._model
+        pass_, model = self._prepared.passes[number], self._model
         if not pass_.steps:
             return
-        conditioning, repainted = self._conditioning(number), self._repainted_cells
+        conditionings, repainted, recipe = self._conditioning(number), self._repainted_cells, pass_.recipe
         process = noise_of(model, self._options, pass_.size)
-        lookahead, asking = Lookahead(), 0
+        lookahead, predictions = Lookahead(), iter(pass_.predictions)
+        latest: tuple[Any, Any, float]  # x, the negative prompt's output and sigma
+
+        def denoised(x: Any, output: Any, sigma: float) -> Any:
+            clean = process.denoised(x, output, sigma)
+            is_whole = repainted is None or latent is None
+            return clean if is_whole else Deferred(x.shape, np.where, (repainted, clean, latent))
 
         def denoise(x: Any, sigma: float) -> Any:
             """Takes and gives Deferred arrays, on which the samplers compute as on numpy's."""
-            inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[asking + 1], pass_.strengths[asking]))
-            rows: Any = lookahead.ask(pass_.phases[asking], inputs, x.shape)
-            output = rows[0] + (rows[1] - rows[0]) * recipe.cfg_scale if recipe.guided else rows[0]
-            denoised = process.denoised(x, output, sigma)
-            if repainted is None or latent is None:
-                return denoised
-            return Deferred(x.shape, np.where, (repainted, denoised, latent))
+            nonlocal latest
+            step, strengths, runs = next(predictions)
+            inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[step + 1], strengths))
+            rows: Any = [lookahead.ask(run.phase, inputs, x.shape, run.reading) for run in runs]
+            output = unguided = rows[0][0]
+            for run, own in zip(runs, rows, strict=True) if runs[0].phase.guided else ():
+                output = output + (own[-1] - unguided) * (recipe.cfg_scale * run.weight)
+            latest = x, unguided, sigma
+            return denoised(x, output, sigma)
 
         def sampler() -> Iterator[Iterate]:
-            nonlocal asking
             start = recipe.start(noise((1, *self._cells(pass_), self._space.channels)), pass_.sigmas, process, latent)
-            for result in recipe.sample(denoise, cast(np.ndarray, Deferred.of(start)), pass_.sigmas, process, noise):
-                asking += 1
-                yield result
+            x = cast(np.ndarray, Deferred.of(start))
+            return recipe.sample(denoise, x, pass_.sigmas, process, noise, lambda: denoised(*latest), pass_.highest)
 
         def predict(call: DenoiserCall, upcoming: Upcoming) -> np.ndarray:
-            job = self._identity, number
-            return widened(self._session.run(call.phase, {**conditioning, **call.values()}, job, upcoming)["y"])
+            inputs, job = {**conditionings[call.job], **call.values()}, (self._identity, number, call.job)
+            return widened(self._session.run(call.phase, inputs, job, upcoming)["y"])
 
         began = time.perf_counter()
-        for step, (x, denoised) in enumerate(lookahead.run(sampler(), predict)):
+        for step, (x, clean) in enumerate(lookahead.run(sampler(), predict)):
             if not np.isfinite(x).all():
                 raise SdnetError(
                     f"step {step + 1} gave values that are not finite; try --type f32, a lower --cfg-scale or "
                     "weaker LoRAs, and check that the model file is whole"
                 )
-            yield x, denoised, time.perf_counter() - began
+            yield x, clean, time.perf_counter() - began
             began = time.perf_counter()
 
     def _learn_colours(self) -> None:
@@ -131,18 +137,22 @@ class Drawing:
         return self._space.cells(pass_.size)
 
     @cached_property
-    def _text(self) -> Arrays:
+    def _texts(self) -> dict[Reading, Arrays]:
         options, inputs = self._options, self._prepared.inputs
-        negative = options.negative_prompt if self._prepared.recipe.guided else None
-        key: tuple[object, ...] = (
-            *(self._model, options.prompt, negative, options.clip_skip, options.embd_dir, options.ip_adapter_strength),
+        settings: tuple[object, ...] = (
+            *(self._model, options.clip_skip, options.embd_dir, options.ip_adapter_strength),
+            *(options.prompt_syntax, options.emphasis, options.pad_prompts),
             *map(id, (*inputs.references, *inputs.image_prompt)),
         )
-        return self._shared.texts.get(key, partial(self._model.encode, self._prepared.text, self._session.run))
+        return {
+            reading: self._shared.texts.get((reading, settings), partial(self._model.encode, text, self._session.run))
+            for reading, text in self._prepared.texts.items()
+        }
 
-    def _conditioning(self, number: int) -> Arrays:
+    def _conditioning(self, number: int) -> dict[Hashable, Arrays]:
+        """By the reading."""
         if number not in self._conditionings:
-            pass_, encoded = self._prepared.passes[number], self._text
+            pass_, encoded = self._prepared.passes[number], self._texts
             hints = self._prepared.inputs.hints(self._options, pass_.size)
             canvas = Canvas(
                 *pass_.size,
@@ -150,7 +160,8 @@ class Drawing:
                 self._inpainting_input(pass_) if self._model.inpainting else None,
                 self._references,
             )
-            self._conditionings[number] = self._model.condition(encoded, canvas)
+            readings = {run.reading for prediction in pass_.predictions for run in prediction.runs}
+            self._conditionings[number] = {each: self._model.condition(encoded[each], canvas) for each in readings}
         return self._conditionings[number]
 
     @cached_property

@@ -14,10 +14,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from sdnet.families import Model, load_model
+from sdnet.families.interface import LoraUse
 from sdnet.families.upscalers import Upscaler, load_upscaler
 from sdnet.files.progress import Progress
 from sdnet.files.sources import DEMO
-from sdnet.options import MODEL_FILES, FileName, Lora, Options
+from sdnet.options import MODEL_FILES, FileName, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
 
@@ -84,12 +85,12 @@ class Library:
             lambda: load_model(options.model, **files | settings, progress=progress),
         )
 
-    def with_loras(self, model: Model, loras: Sequence[Lora], progress: Progress) -> Model:
+    def with_loras(self, model: Model, loras: Sequence[LoraUse], progress: Progress) -> Model:
         if not loras:
             return model
         return self._additions.get(
-            ("loras", model, *((file_version(lora.path), lora.weight) for lora in loras)),
-            lambda: model.with_loras([(lora.path, lora.weight) for lora in loras], progress),
+            ("loras", model, *((file_version(lora.name), *lora[1:]) for lora in loras)),
+            lambda: model.with_loras(loras, progress),
         )
 
     def with_ip_adapter(self, model: Model, options: Options, progress: Progress) -> Model:

@@ -4,48 +4,35 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from pathlib import Path
+from functools import cache, partial
 from typing import Any
 
-from sdnet import text, values
+from sdnet import values
 from sdnet.families import Model, ModelError, Prompts, families
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
 from sdnet.files.progress import Progress
-from sdnet.options import MAX_LORAS, Control, Lora, OptionError, Options
+from sdnet.options import PROMPT_OPTIONS, Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.enlargement import LATENT_UPSCALERS, Enlargement, Enlargements, is_network, scaled
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
 from sdnet.pipeline.library import Library
+from sdnet.pipeline.naming import folder_of
 from sdnet.pipeline.output import check_output
+from sdnet.pipeline.passes import Pass, first_recipe, lay_out
+from sdnet.pipeline.prompting import Prompting, Reading
 from sdnet.pipeline.sizes import TILE_STRENGTH, with_first_pass
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
-from sdnet.sampling import NoiseProcess, Recipe, choose_recipe
-from sdnet.text import wildcards
+from sdnet.sampling import Recipe
+from sdnet.text import dialects, wildcards
 from sdnet_proto.reports import LoadOptions
 
 log = logging.getLogger(__name__)
 
 DEFAULT_STRENGTH = 0.75
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One run of the sampler. Hires fix has two."""
-
-    size: Size
-    sigmas: list[float]
-    strengths: list[dict[int, float]]  # at each step, of the ControlNets that act in it
-    phases: list[Phase]  # at each step
-    tiles: int = 1  # that it runs for, each of `size`
-
-    @property
-    def steps(self) -> int:
-        return len(self.strengths)
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,8 +44,8 @@ class Prepared:
     workload: Workload
     place: Place
     load_options: LoadOptions
-    text: Any  # the prompts, as the model parsed them
-    recipe: Recipe
+    texts: Mapping[Reading, Any]  # as the model parsed them
+    recipe: Recipe  # of the first pass
     inputs: Inputs
     passes: tuple[Pass, ...]
     asked: Options  # as they were given
@@ -107,10 +94,10 @@ def prepare(options: Options, library: Library, progress: Progress, like: Prepar
     check_output(options.output, options.batch_count)
     if options.strength is not None and options.init_img is None:
         log.debug("--strength has no effect without --init-img")
-    wanted, loras = _without_tags(options)
 
     base = library.model(options, progress)
-    recipe = _recipe(options, base, loras)
+    prompting = Prompting(options, base)
+    recipe = first_recipe(options, base, loras := prompting.loras())
     model = library.with_ip_adapter(library.with_loras(base, loras, progress), options, progress)
     options, enlargements = with_first_pass(options, model), Enlargements(options, library, progress)
     if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
@@ -118,24 +105,34 @@ def prepare(options: Options, library: Library, progress: Progress, like: Prepar
     else:
         inputs = read_inputs(options, model, enlargements.scale if _enlarges_first(options) else 1, progress)
     controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
-    negative, embedding = wanted[1] if recipe.guided else None, partial(library.embedding, model=base)
-    pictured = inputs.references, inputs.image_prompt, options.ip_adapter_strength
-    parsed = model.parse(Prompts(wanted[0], negative, options.clip_skip, options.embd_dir, embedding, *pictured))
-    if wanted[1].strip() and not recipe.guided:
-        log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")
+    prompts = Prompts(
+        *("", None, options.clip_skip, options.embd_dir, partial(library.embedding, model=base)),
+        references=inputs.references,
+        image_prompt=inputs.image_prompt,
+        image_strength=options.ip_adapter_strength,
+        further_folders=folder_of(options).folders("embedding"),
+        dialect=prompting.dialect,
+        emphasis=options.emphasis,
+        padded=options.pad_prompts,
+    )
+    parse = cache(lambda reading: model.parse(prompts._replace(**reading._asdict())))
 
     options = _filled(_for_tiles(inputs.within(options), asked), recipe, model)
+    if loras or dialects.meant_otherwise_at_first(*(wildcards.literal(getattr(options, n)) for n in PROMPT_OPTIONS)):
+        options = replace(options, prompt_syntax=prompting.syntax)  # a record without it is the first release's
     if options.flow_shift and not model.noise.fade:
         log.warning("--flow-shift has no effect on %s, which is not a flow model", model.label)
-    passes = _passes(options, model, parsed, recipe, controlnets, inputs)
-    workload = _workload(options, model, parsed, recipe, passes, inputs)
+    passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
+    prompting.name_idle_negative()
+    texts = {reading: parse(reading) for reading in prompting.readings}
+    workload = _workload(options, model, texts, passes, inputs)
     check_method(workload, place.method(DENOISER, DENOISER))
 
     enlargements, between = Enlargements(options, library, progress), None
     if inputs.tiles or enlarges_pixels(options):
         small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
         between = enlargements.between(small, inputs.sizes[-1], options.hires_upscaler)
-    drawing = load_options_of(options), parsed, recipe, inputs, passes, asked, model.defaults.size
+    drawing = load_options_of(options), texts, recipe, inputs, passes, asked, model.defaults.size
     return Prepared(options, model, workload, place, *drawing, between, enlargements.of_finished(inputs.final_size))
 
 
@@ -165,56 +162,6 @@ def _cropped(size: Size, shape: Size) -> Size:
     return scaled(shape, min(size[0] / shape[0], size[1] / shape[1]))
 
 
-def _passes(
-    options: Options, model: Model, parsed: Any, recipe: Recipe, controlnets: Sequence[Hashable], inputs: Inputs
-) -> tuple[Pass, ...]:
-    sizes = (*inputs.sizes[:-1], inputs.tiles.tile) if inputs.tiles else inputs.sizes
-    schedules, passes = _schedules(options, recipe, [noise_of(model, options, size) for size in sizes]), []
-    for number, (size, sigmas) in enumerate(zip(sizes, schedules, strict=True), 1):
-        strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and number < len(sizes))
-        passes.append(_pass(model, parsed, controlnets, size, sigmas, strengths, recipe.guided))
-    if inputs.tiles:
-        passes[-1] = replace(passes[-1], tiles=len(inputs.tiles))
-    for index, unit in enumerate(options.controls):
-        if unit.strength and not any(index in step for each in passes for step in each.strengths):
-            log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
-    return tuple(passes)
-
-
-def _without_tags(options: Options) -> tuple[tuple[str, str], list[Lora]]:
-    """Both prompts without their <lora:...> tags, and all the LoRAs to apply."""
-    prompt, tags = text.extract_loras(wildcards.literal(options.prompt))
-    negative, ignored = text.extract_loras(wildcards.literal(options.negative_prompt))
-    if ignored:
-        log.warning("a LoRA in the negative prompt is ignored; put it in the prompt, with a negative weight")
-    if len(options.lora) + len(tags) > MAX_LORAS:
-        raise OptionError(f"a picture may use {MAX_LORAS} LoRAs, not {len(options.lora) + len(tags)}")
-    named = [Lora(text.find_lora(tag.name, options.lora_model_dir), tag.weight) for tag in tags]
-    return (prompt, negative), [*options.lora, *named]
-
-
-def _recipe(options: Options, model: Model, loras: list[Lora]) -> Recipe:
-    preset = options.preset
-    if preset is None:
-        # Hub repositories call the file pytorch_lora_weights, so the folder's name counts too.
-        paths = [Path(lora.path).absolute() for lora in loras if lora.weight > 0]
-        folders = [path.parent.name for path in paths if path.stem == "pytorch_lora_weights"]
-        preset = model.preset_for([*(path.stem for path in paths), *folders, model.label])
-        if preset and None in (options.steps, options.cfg_scale, options.sampling_method):
-            log.info("using the %s preset, going by a file's name; --preset none turns it off", preset)
-    return choose_recipe(
-        model.defaults.sampling,
-        sampler=options.sampling_method,
-        scheduler=options.scheduler,
-        steps=options.steps,
-        cfg_scale=options.cfg_scale,
-        eta=options.eta,
-        preset=preset,
-        zero_snr=model.noise.zero_snr,
-        presets=model.defaults.presets,
-    )
-
-
 def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     strength = None if options.init_img is None else options.strength
     if options.init_img is not None and strength is None:
@@ -231,51 +178,8 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     )
 
 
-def noise_of(model: Model, options: Options, size: Size) -> NoiseProcess:
-    assert options.steps is not None
-    return model.noise_for(*model.latent.cells(size), options.steps, options.flow_shift)
-
-
-def _schedules(options: Options, recipe: Recipe, processes: Sequence[NoiseProcess]) -> Iterator[list[float]]:
-    yield recipe.sigmas(processes[0], 1.0 if options.strength is None else options.strength)
-    if options.hires:
-        yield recipe.sigmas(
-            processes[1], options.hires_denoising_strength, exact_steps=options.hires_steps or recipe.steps
-        )
-
-
-def _strengths(controls: tuple[Control, ...], steps: int, before_tiles: bool) -> list[dict[int, float]]:
-    """A ControlNet acts on the steps that lie wholly within its range."""
-    return [
-        {
-            index: unit.strength
-            for index, unit in enumerate(controls)
-            if unit.strength and unit.start <= step / steps and (step + 1) / steps <= unit.end
-            if not (before_tiles and unit.image is None)
-        }
-        for step in range(steps)
-    ]
-
-
-def _pass(
-    model: Model,
-    parsed: Any,
-    controlnets: Sequence[Hashable],
-    size: Size,
-    sigmas: list[float],
-    strengths: list[dict[int, float]],
-    guided: bool,
-) -> Pass:
-    def phase(acting: tuple[int, ...]) -> Phase:
-        runs = model.step(parsed, *model.latent.cells(size), {index: controlnets[index] for index in acting})
-        return Phase(Stage.SAMPLING, tuple(runs), guided=guided)
-
-    phases = {acting: phase(acting) for acting in set(map(tuple, strengths))}
-    return Pass(size, sigmas, strengths, [phases[tuple(step)] for step in strengths])
-
-
 def _workload(
-    options: Options, model: Model, parsed: Any, recipe: Recipe, passes: Sequence[Pass], inputs: Inputs
+    options: Options, model: Model, texts: Mapping[Reading, Any], passes: Sequence[Pass], inputs: Inputs
 ) -> Workload:
     latent, tiled = model.latent, options.vae_tiling
     if inputs.tiles:  # the cluster is planned for the tiles, each of which is a picture to it
@@ -286,12 +190,10 @@ def _workload(
     encodes = [*dict.fromkeys(picture.size for picture in inputs.references), *encodes]
     if encodes and latent.encoder is None:
         raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture; add --vae FILE")
-    calls: Counter[Phase] = Counter()
-    for each in passes:
-        for step, phase in enumerate(each.phases, 1):
-            calls[phase] += recipe.sampler.order if step < each.steps else 1
+    calls = Counter(run.phase for each in passes for prediction in each.predictions for run in prediction.runs)
+    encoders = Counter(run for parsed in texts.values() for run in model.encoders(parsed))
     phases = (
-        *(Phase(Stage.TEXT, (run,)) for run in model.encoders(parsed)),
+        *(Phase(Stage.TEXT, (run,), count) for run, count in encoders.items()),
         *(Phase(Stage.ENCODE, (latent.encoding(*latent.cells(size), tiled),)) for size in encodes),
         *(phase._replace(calls=count) for phase, count in calls.items()),
         *(Phase(Stage.DECODE, (latent.decoding(*latent.cells(size), tiled),)) for size in decodes),

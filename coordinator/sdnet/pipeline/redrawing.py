@@ -14,7 +14,7 @@ from sdnet.cluster import Batch
 from sdnet.pictures.regions import Box, size_of
 from sdnet.pictures.tiles import Mosaic, Tiles
 from sdnet.pipeline.batching import hand_out
-from sdnet.pipeline.drawing import Drawing, Normals, Shared
+from sdnet.pipeline.drawing import Drawing, Shared
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.prepare import Prepared
 from sdnet.pipeline.steps import Steps
@@ -23,7 +23,7 @@ from sdnet.sampling import Noise
 PREVIEW_SIDE = 256
 
 
-def redraw(prepared: Prepared, batch: Batch, shared: Shared, noise: Callable[[], Normals], steps: Steps) -> Image.Image:
+def redraw(prepared: Prepared, batch: Batch, shared: Shared, noise: Callable[[], Noise], steps: Steps) -> Image.Image:
     """Neighbours start from the same noise where they overlap, so they draw much the same there."""
     options, inputs, space, tiles = prepared.options, prepared.inputs, prepared.model.latent, prepared.inputs.tiles
     assert tiles is not None
@@ -42,7 +42,7 @@ def redraw(prepared: Prepared, batch: Batch, shared: Shared, noise: Callable[[],
             passes=prepared.passes[-1:],
         )
         left, top, right, bottom = (length // space.downscale for length in tiles.box(index))
-        own = partial(_tile_noise, field[:, top:bottom, left:right], options.rng)
+        own = partial(_TileNoise, field[:, top:bottom, left:right], options.rng)
         drawing = Drawing(tile, batch.sessions[session], shared)
         drawn[index] = pictures.flattened(drawing.draw(own, steps.framed(partial(sketch.shown, index))))
         sketch.add(index, drawn[index])
@@ -52,7 +52,7 @@ def redraw(prepared: Prepared, batch: Batch, shared: Shared, noise: Callable[[],
 
 
 def _enlarged(
-    prepared: Prepared, batch: Batch, shared: Shared, noise: Callable[[], Normals], steps: Steps
+    prepared: Prepared, batch: Batch, shared: Shared, noise: Callable[[], Noise], steps: Steps
 ) -> Image.Image:
     how, inputs = prepared.between, prepared.inputs
     assert how is not None
@@ -64,10 +64,15 @@ def _enlarged(
     return shared.enlarge(pictures.flattened(picture), how)
 
 
-def _tile_noise(first: np.ndarray, rng: str) -> Normals:
+class _TileNoise(Noise):
     """What a sampler adds later is the tile's own. Its seed follows from the first, and so from the picture's."""
-    waiting, later = [np.ascontiguousarray(first)], Noise(int(first[0, 0, 0, :1].view(np.uint32)[0]), rng)
-    return lambda shape: waiting.pop() if waiting else later(shape)
+
+    def __init__(self, first: np.ndarray, rng: str) -> None:
+        super().__init__(int(first[0, 0, 0, :1].view(np.uint32)[0]), rng)
+        self._waiting = [np.ascontiguousarray(first)]
+
+    def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self._waiting.pop() if self._waiting else super().__call__(shape)
 
 
 class _Sketch:

@@ -18,6 +18,7 @@ from sdnet.options import MAX_BATCH, UPSCALE, OptionError, Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.enlargement import Enlargement, Enlargements, find_upscaler
 from sdnet.pipeline.library import Library
+from sdnet.pipeline.naming import with_files_found, with_wildcards_found
 from sdnet.pipeline.output import check_output
 from sdnet.pipeline.prepare import Prepared, load_options_of, prepare, read_place
 from sdnet.planning import Place
@@ -130,7 +131,7 @@ def unplanned(request: Request) -> Iterator[str]:
 
 def read_request(options: Options, library: Library, progress: Progress) -> Request:
     options = _with_seeds(relevant(options))
-    series = expand(options)
+    series = expand(with_wildcards_found(options))
     if series is None:
         return _part(options, library, progress)
     check_output(options.output, len(series.cells))
@@ -163,6 +164,7 @@ def _part(options: Options, library: Library, progress: Progress, before: Part |
             hires_upscaler=str(find_upscaler(options.hires_upscaler, folder)),
             upscalers_dir=None,
         )
+    options = with_files_found(options)
     if options.mode != UPSCALE:
         return prepare(options, library, progress, before if isinstance(before, Prepared) else None)
     check_output(options.output, 1)

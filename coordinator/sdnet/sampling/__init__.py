@@ -10,9 +10,10 @@ for x, denoised in recipe.sample(denoise, recipe.start(noise(shape), sigmas, pro
     ...
 """
 
+from sdnet.sampling.catalogue import SAMPLERS, Sampler
 from sdnet.sampling.noise import Noise
 from sdnet.sampling.processes import Diffusion, Flow, NoiseProcess
-from sdnet.sampling.recipe import PRESETS, SAMPLERS, Preset, Recipe, Sampler, choose_recipe
+from sdnet.sampling.recipe import PRESETS, Preset, Recipe, choose_recipe, find_sampler, find_schedule
 from sdnet.sampling.samplers import Denoiser, Iterate
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 
@@ -32,4 +33,6 @@ __all__ = [
     "SamplingError",
     "Schedule",
     "choose_recipe",
+    "find_sampler",
+    "find_schedule",
 ]

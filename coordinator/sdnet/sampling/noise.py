@@ -6,6 +6,8 @@ import math
 
 import numpy as np
 
+from sdnet.sampling.brownian import BrownianTree
+
 _LOW_32 = 0xFFFFFFFF
 
 
@@ -16,22 +18,38 @@ class Noise:
     NVIDIA-compatible source. Both are matched to the rounding of the logarithm and sine.
 
     With a `subseed_strength`, the first latent is turned towards the first of `subseed`, as A1111's variations are.
+    With another `sampler_rng` or a `seed_delta`, all after the first come from a stream of their own.
     """
 
-    def __init__(self, seed: int, rng: str = "cpu", subseed: int = 0, subseed_strength: float = 0.0) -> None:
+    def __init__(
+        self,
+        seed: int,
+        rng: str = "cpu",
+        subseed: int = 0,
+        subseed_strength: float = 0.0,
+        sampler_rng: str | None = None,
+        seed_delta: int = 0,
+    ) -> None:
         sources: dict[str, type[_Twister | _Philox]] = {"cpu": _Twister, "cuda": _Philox}
-        self._draw = sources[rng](seed % 2**64).normals
+        self._seed, self._sampler_rng = seed % 2**64, sampler_rng or rng
+        self._draw = self._later = sources[rng](self._seed).normals
+        if seed_delta or self._sampler_rng != rng:
+            self._later = sources[self._sampler_rng]((seed + seed_delta) % 2**64).normals
         self._variation = (Noise(subseed, rng), subseed_strength) if subseed_strength else None
 
     def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
         """`shape` has channels last, but is filled channel by channel, as torch lays a latent out."""
         batch, rows, columns, channels = shape
         values = self._draw(math.prod(shape)).reshape(batch, channels, rows, columns)
-        values = values.transpose(0, 2, 3, 1)
+        values, self._draw = values.transpose(0, 2, 3, 1), self._later
         if self._variation:
             (other, strength), self._variation = self._variation, None
             values = _slerp(values.astype(np.float32), other(shape), strength)
         return np.ascontiguousarray(values, np.float32)
+
+    def path(self, shape: tuple[int, ...], low: float, high: float) -> BrownianTree:
+        """For the SDE samplers. It depends on the seed alone, and takes nothing from the stream."""
+        return BrownianTree(self._seed, low, high, lambda seed: Noise(seed, self._sampler_rng)(shape))
 
 
 def _slerp(start: np.ndarray, end: np.ndarray, share: float) -> np.ndarray:

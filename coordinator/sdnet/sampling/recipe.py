@@ -10,46 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from sdnet.sampling import samplers
+from sdnet.sampling.catalogue import SAMPLERS, Sampler
+from sdnet.sampling.noise import Noise
 from sdnet.sampling.processes import NoiseProcess
 from sdnet.sampling.samplers import Context, Denoiser, Iterate, Sigmas
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 from sdnet.values import shown
-
-
-@dataclass(frozen=True)
-class Sampler:
-    name: str  # stable-diffusion.cpp's
-    label: str  # A1111's
-    function: Callable[[Denoiser, np.ndarray, Sigmas, Context], Iterator[Iterate]]
-    schedule: str  # what "automatic" means for it
-    eta: float | None = None  # the default; None if it never adds noise
-    order: int = 1  # calls of the denoiser in a step
-    unit_start: bool = False  # it is defined on latents of unit variance, so it starts from slightly more noise
-    aliases: tuple[str, ...] = ()
-
-
-SAMPLERS = {
-    sampler.name: sampler
-    for sampler in (
-        Sampler("euler", "Euler", samplers.euler, "discrete"),
-        Sampler("euler_a", "Euler a", samplers.euler, "discrete", eta=1.0, aliases=("euler_ancestral",)),
-        Sampler("heun", "Heun", samplers.heun, "discrete", order=2),
-        Sampler("lms", "LMS", samplers.lms, "discrete"),
-        Sampler("dpm2", "DPM2", samplers.dpm2, "karras", order=2),
-        Sampler("dpm2_a", "DPM2 a", samplers.dpm2, "karras", eta=1.0, order=2, aliases=("dpm_2_ancestral",)),
-        Sampler("dpm++2m", "DPM++ 2M", samplers.dpmpp_2m, "karras"),
-        Sampler("dpm++2m_sde", "DPM++ 2M SDE", samplers.dpmpp_2m, "exponential", eta=1.0),
-        Sampler(
-            "dpm++2s_a", "DPM++ 2S a", samplers.dpmpp_2s_a, "karras", eta=1.0, order=2, aliases=("dpmpp_2s_ancestral",)
-        ),
-        Sampler("dpm++sde", "DPM++ SDE", samplers.dpmpp_sde, "karras", eta=1.0, order=2),
-        Sampler("ddim", "DDIM", samplers.euler, "ddim", eta=0.0, unit_start=True),
-        Sampler("ddim_trailing", "DDIM Trailing", samplers.euler, "trailing", eta=0.0, unit_start=True),
-        Sampler("lcm", "LCM", samplers.lcm, "lcm", unit_start=True),
-        Sampler("tcd", "TCD", samplers.tcd, "lcm", eta=0.3, unit_start=True),
-    )
-}
 
 
 class Preset(NamedTuple):
@@ -81,11 +47,14 @@ class Recipe:
     steps: int
     cfg_scale: float
     eta: float | None  # None if the sampler takes none
+    skips_penultimate: bool = False  # the schedule gets one more level, and loses the last before zero
+    unit_start: bool = False  # whatever the sampler
+    levels: tuple[float, ...] = ()  # in place of the schedule
 
     @property
     def guided(self) -> bool:
         """At guidance 1 the negative prompt has no effect, so its half of the batch is not run."""
-        return self.cfg_scale != 1
+        return self.cfg_scale != 1 or self.sampler.reads_unguided
 
     def sigmas(self, process: NoiseProcess, strength: float = 1.0, *, exact_steps: int | None = None) -> list[float]:
         """The levels to walk, ending in zero. There is one step fewer than levels.
@@ -95,7 +64,18 @@ class Recipe:
         """
         if strength <= 0:
             return [0.0]
+        sigmas, kept = self.whole_schedule(process, strength, exact_steps)
+        return sigmas[-kept - 1 :]
+
+    def whole_schedule(
+        self, process: NoiseProcess, strength: float, exact_steps: int | None
+    ) -> tuple[list[float], int]:
+        """Before the cut, with the number of steps that remain after it."""
         share = min(strength, 0.999)
+        if self.levels and process.fade and self.levels[0] > 1:
+            raise SamplingError(f"a flow model's sigmas lie from 0 to 1, but these start at {self.levels[0]:g}")
+        if self.levels:
+            return list(self.levels), self.steps if exact_steps else int(share * self.steps) + 1
         if exact_steps:
             total, kept = int(exact_steps / share) if strength < 1 else exact_steps, exact_steps
         elif process.fade:  # where diffusers cuts it
@@ -104,7 +84,9 @@ class Recipe:
             total, kept = self.steps, int(share * self.steps) + 1
         if process.fade and strength < 1:  # a flow's first level keeps nothing of the picture
             total = max(total, kept + 1)
-        return self.schedule.sigmas(total, process)[-kept - 1 :]
+        if self.skips_penultimate:
+            return [*self.schedule.sigmas(total + 1, process)[:-2], 0.0], kept
+        return self.schedule.sigmas(total, process), kept
 
     def start(
         self, noise: np.ndarray, sigmas: Sigmas, process: NoiseProcess, latent: np.ndarray | None = None
@@ -113,7 +95,7 @@ class Recipe:
         signal = process.signal(sigmas[0])
         if latent is not None:
             return latent * signal + noise * sigmas[0]
-        return noise * (math.hypot(sigmas[0], signal) if self.sampler.unit_start else sigmas[0])
+        return noise * (math.hypot(sigmas[0], signal) if self.unit_start or self.sampler.unit_start else sigmas[0])
 
     def sample(
         self,
@@ -121,10 +103,17 @@ class Recipe:
         x: np.ndarray,
         sigmas: Sigmas,
         process: NoiseProcess,
-        noise: Callable[[tuple[int, ...]], np.ndarray],
+        noise: Noise,
+        unguided: Callable[[], np.ndarray] | None = None,
+        highest: float | None = None,
     ) -> Iterator[Iterate]:
-        """Yields after each step. Pass the `Noise` that drew the start, so that its stream goes on."""
-        return self.sampler.function(denoise, x, sigmas, Context(process, noise, self.eta or 0.0))
+        """Yields after each step. Pass the `Noise` that drew the start, so that its stream goes on.
+
+        `unguided` is as in `Context`. `highest` is the level at which the schedule began before it was cut.
+        """
+        has_path = self.sampler.brownian and any(sigmas)
+        path = noise.path(x.shape, min(filter(None, sigmas)), highest or sigmas[0]) if has_path else None
+        return self.sampler.function(denoise, x, sigmas, Context(process, noise, self.eta or 0.0, path, unguided))
 
 
 def choose_recipe(
@@ -144,10 +133,10 @@ def choose_recipe(
     Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's may end in a schedule's.
     """
     base = _preset(preset, defaults, {**PRESETS, **presets})
-    chosen, named_schedule = _sampler(sampler or base.sampler)
+    chosen, named_schedule = find_sampler(sampler or base.sampler)
     automatic = scheduler is not None and _key(scheduler) in ("automatic", "auto", "default")
     if scheduler and not automatic:
-        schedule = _schedule(scheduler)
+        schedule = find_schedule(scheduler)
     elif named_schedule:
         schedule = named_schedule
     elif base.scheduler:
@@ -164,7 +153,8 @@ def choose_recipe(
         eta = base.eta if base.eta is not None and chosen.name == base.sampler else chosen.eta
     elif chosen.name == "tcd" and eta > 1:
         raise SamplingError(f"TCD takes an --eta from 0 to 1, not {eta:g}")
-    return Recipe(chosen, schedule, steps or base.steps, base.cfg_scale if cfg_scale is None else cfg_scale, eta)
+    cfg_scale = base.cfg_scale if cfg_scale is None else cfg_scale
+    return Recipe(chosen, schedule, steps or base.steps, cfg_scale, eta, chosen.skips_penultimate)
 
 
 def _key(name: str) -> str:
@@ -172,14 +162,20 @@ def _key(name: str) -> str:
 
 
 def _by_key(entries: Iterable[Sampler | Schedule]) -> dict[str, str]:
+    """Of two that are spelt alike, the later wins."""
     return {_key(name): entry.name for entry in entries for name in (entry.name, entry.label, *entry.aliases)}
 
 
 _SAMPLER_NAMES, _SCHEDULE_NAMES = _by_key(SAMPLERS.values()), _by_key(SCHEDULES.values())
 
 
-def _sampler(name: str) -> tuple[Sampler, Schedule | None]:
-    key = _key(name)
+def find_sampler(name: str) -> tuple[Sampler, Schedule | None]:
+    """A name as it stands in the catalogue comes first, since the tools tell some samplers apart by spelling alone."""
+    (exact, _, ending), key = name.strip().lower().partition(" "), _key(name)
+    if exact in SAMPLERS and not ending:
+        return SAMPLERS[exact], None
+    if exact in SAMPLERS and key not in _SAMPLER_NAMES and _key(ending) in _SCHEDULE_NAMES:
+        return SAMPLERS[exact], find_schedule(ending)
     if key in _SAMPLER_NAMES:
         return SAMPLERS[_SAMPLER_NAMES[key]], None
     for ending, schedule in (_SCHEDULE_NAMES | {"ka": "karras"}).items():
@@ -188,7 +184,7 @@ def _sampler(name: str) -> tuple[Sampler, Schedule | None]:
     raise SamplingError(f"sdnet has no sampler {shown(name)}; --sampling-method takes {', '.join(SAMPLERS)}")
 
 
-def _schedule(name: str) -> Schedule:
+def find_schedule(name: str) -> Schedule:
     if _key(name) not in _SCHEDULE_NAMES:
         raise SamplingError(f"sdnet has no schedule {shown(name)}; --scheduler takes {', '.join(SCHEDULES)}")
     return SCHEDULES[_SCHEDULE_NAMES[_key(name)]]

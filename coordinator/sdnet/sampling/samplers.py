@@ -35,6 +35,8 @@ class Context:
     process: NoiseProcess
     noise: Callable[[tuple[int, ...]], np.ndarray]
     eta: float
+    path: Callable[[float, float], np.ndarray] | None = None  # noise between two levels, in place of `noise`
+    unguided: Callable[[], np.ndarray] | None = None  # what the latest call saw with the negative prompt alone
 
     def split(self, sigma: float, following: float) -> Split:
         """An ancestral step from `sigma` to `following`."""
@@ -53,9 +55,14 @@ class Context:
         return x + (self.noise(x.shape) if noise is None else noise) * amount if amount else x
 
 
-def _toward(x: np.ndarray, denoised: np.ndarray, share: float) -> np.ndarray:
+def toward(x: np.ndarray, denoised: np.ndarray, share: float) -> np.ndarray:
     """Keep `share` of the noise in x. With share = following / sigma this is an Euler step."""
     return denoised + (x - denoised) * share
+
+
+def phi_ratio(h: float) -> float:
+    """phi_2(-h) / phi_1(-h), of the exponential integrators' functions. It tends to a half as h shrinks."""
+    return -1 / math.expm1(-h) - 1 / h
 
 
 def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
@@ -63,7 +70,18 @@ def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) ->
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
         down, factor, up = context.split(sigma, following)
-        x = context.renoise(_toward(x, denoised, down / sigma), factor, up)
+        x = context.renoise(toward(x, denoised, down / sigma), factor, up)
+        yield Iterate(x, denoised)
+
+
+def euler_cfg_pp(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+    """CFG++ (Chung et al. 2024): the noise that is kept is the unguided prediction's. Ancestral with eta above 0."""
+    signal = context.process.signal
+    for sigma, following in pairwise(sigmas):
+        denoised = denoise(x, sigma)
+        noise = (x - (context.unguided() if context.unguided else denoised) * signal(sigma)) / sigma
+        down, factor, up = context.split(sigma, following)
+        x = context.renoise(denoised * signal(down) + noise * down, factor, up)
         yield Iterate(x, denoised)
 
 
@@ -71,7 +89,7 @@ def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> 
     """Karras et al. 2022, algorithm 1."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
-        trial = _toward(x, denoised, following / sigma)
+        trial = toward(x, denoised, following / sigma)
         if following:
             slope = (x - denoised) / sigma + (trial - denoise(trial, following)) / following
             trial = x + slope * ((following - sigma) / 2)
@@ -86,24 +104,9 @@ def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> 
         down, factor, up = context.split(sigma, following)
         if down:
             middle = math.sqrt(sigma * down)
-            trial = _toward(x, denoised, middle / sigma)
+            trial = toward(x, denoised, middle / sigma)
             x = x + (trial - denoise(trial, middle)) * ((down - sigma) / middle)
         x = context.renoise(x if down else denoised, factor, up)
-        yield Iterate(x, denoised)
-
-
-def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
-    """Integrates the polynomial through the last four slopes."""
-    history: list[tuple[float, np.ndarray]] = []
-    for sigma, following in pairwise(sigmas):
-        denoised = denoise(x, sigma)
-        history = [*history[-3:], (sigma, (x - denoised) / sigma)]
-        # Two Gauss-Legendre points integrate a cubic exactly.
-        half = (following - sigma) / 2
-        points = [sigma + half * (1 + side / math.sqrt(3)) for side in (-1, 1)]
-        for level, slope in history:
-            others = [other for other, _ in history if other != level]
-            x = x + slope * (half * sum(math.prod((at - o) / (level - o) for o in others) for at in points))
         yield Iterate(x, denoised)
 
 
@@ -114,8 +117,21 @@ def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Contex
         down, factor, up = context.split(sigma, following)
         if down:
             middle = math.sqrt(sigma * down)
-            estimate = denoise(_toward(x, denoised, middle / sigma), middle)
-        x = context.renoise(_toward(x, estimate, down / sigma), factor, up)
+            estimate = denoise(toward(x, denoised, middle / sigma), middle)
+        x = context.renoise(toward(x, estimate, down / sigma), factor, up)
+        yield Iterate(x, denoised)
+
+
+def res_2s(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+    """The refined exponential solver (Zhang et al. 2023) with two stages. Ancestral with eta above 0."""
+    for sigma, following in pairwise(sigmas):
+        denoised = estimate = denoise(x, sigma)
+        down, factor, up = context.split(sigma, following)
+        if down:
+            middle, h = math.sqrt(sigma * down), math.log(sigma / down)
+            later = denoise(toward(x, denoised, middle / sigma), middle)
+            estimate = denoised + (later - denoised) * (2 * phi_ratio(h))
+        x = context.renoise(toward(x, estimate, down / sigma), factor, up)
         yield Iterate(x, denoised)
 
 
@@ -126,33 +142,15 @@ def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context
         if following:
             middle = math.sqrt(sigma * following)
             # The half step and the whole step follow one Brownian path, so the second noise contains the first.
-            early, share = context.noise(x.shape), (sigma - middle) / (sigma - following)
-            whole = early * math.sqrt(share) + context.noise(x.shape) * math.sqrt(1 - share)
+            if context.path:
+                early, whole = context.path(sigma, middle), context.path(sigma, following)
+            else:
+                early, share = context.noise(x.shape), (sigma - middle) / (sigma - following)
+                whole = early * math.sqrt(share) + context.noise(x.shape) * math.sqrt(1 - share)
             down, factor, up = context.split(sigma, middle)
-            estimate = denoise(context.renoise(_toward(x, denoised, down / sigma), factor, up, early), middle)
+            estimate = denoise(context.renoise(toward(x, denoised, down / sigma), factor, up, early), middle)
             down, factor, up = context.split(sigma, following)
-            x = context.renoise(_toward(x, estimate, down / sigma), factor, up, whole)
-        else:
-            x = denoised
-        yield Iterate(x, denoised)
-
-
-def dpmpp_2m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
-    """DPM-Solver++(2M) (Lu et al. 2022, algorithm 2). With eta above 0 it is the SDE solver, in its midpoint form."""
-    previous: tuple[np.ndarray, float] | None = None
-    for sigma, following in pairwise(sigmas):
-        denoised = estimate = denoise(x, sigma)
-        if following:
-            h = math.log(sigma / following)
-            if previous:
-                estimate = denoised + (denoised - previous[0]) * (h / previous[1] / 2)
-            # The old noise decays as the signal-to-noise ratio grows, and fresh noise makes up the rest.
-            faded, decay = context.signal_share(sigma, following) ** context.eta, -2 * h * context.eta
-            share = math.exp(-h * (1 + context.eta)) * faded
-            fresh = following * math.sqrt(math.exp(decay) * (1 - faded**2) - math.expm1(decay))
-            _, factor = context.process.rescale(following, share * sigma)
-            x = context.renoise(_toward(x, estimate, share / factor), factor, fresh)
-            previous = denoised, h
+            x = context.renoise(toward(x, estimate, down / sigma), factor, up, whole)
         else:
             x = denoised
         yield Iterate(x, denoised)
@@ -174,7 +172,7 @@ def tcd(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> I
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
         down = float(process.sigmas(math.floor((1 - context.eta) * process.timestep(following))))
-        x = _toward(x, denoised, down / sigma)
+        x = toward(x, denoised, down / sigma)
         if not following:
             x = process.model_input(x, down)
         elif context.eta:

@@ -53,6 +53,11 @@ def lcm(steps: int, process: NoiseProcess) -> np.ndarray:
     return process.sigmas(LAST - 20 * np.floor(np.linspace(0, 50, steps, endpoint=False)))
 
 
+def smoothstep(steps: int, process: NoiseProcess) -> np.ndarray:
+    shares = np.linspace(1, 0, steps, endpoint=False)
+    return process.sigmas(np.floor(shares**2 * (3 - 2 * shares) * LAST + 0.5))
+
+
 def align_your_steps(steps: int, process: NoiseProcess) -> np.ndarray:
     """Sabour et al. 2024: ten steps, stretched log-linearly. The last level gives way to zero."""
     if not (tuned := process.tuned):
@@ -97,12 +102,13 @@ SCHEDULES = {
         Schedule("exponential", "Exponential", exponential, ("polyexponential",)),
         Schedule("sgm_uniform", "SGM Uniform", sgm_uniform),
         Schedule("simple", "Simple", simple),
-        Schedule("trailing", "Trailing", trailing),
+        Schedule("trailing", "Trailing", trailing, ("turbo",)),
         Schedule("ddim", "DDIM", leading, ("ddim_uniform", "leading")),
         Schedule("lcm", "LCM", lcm),
         Schedule("ays", "Align Your Steps", align_your_steps),
         Schedule("kl_optimal", "KL Optimal", kl_optimal),
         Schedule("beta", "Beta", beta),
-        Schedule("flow", "Flow Match", lambda steps, process: process.evenly(steps)),
+        Schedule("smoothstep", "Smoothstep", smoothstep),
+        Schedule("flow", "Flow Match", lambda steps, process: process.evenly(steps), ("flux2",)),
     )
 }

@@ -12,6 +12,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from sdnet import values
+from sdnet.option_parts import split_lora
 from sdnet.options import MAX_BATCH, MODEL_FILES, Lora, OptionError, Options, known_option, option_name
 from sdnet.series.folders import pictures_in
 from sdnet.values import shown
@@ -24,7 +25,7 @@ _SEVERAL = ("lora", "control_net", "control_image", "ref_image", "ip_adapter_ima
 _FIXED = (
     *("output", "batch_count", "vary", "mode", "controls", "disable_image_metadata"),
     *("place", "split", "failover", "no_failover", "conv_direct", "flash_attn"),
-    *("wildcards_dir", "lora_model_dir", "embd_dir", "upscalers_dir"),
+    *("wildcards_dir", "lora_model_dir", "embd_dir", "upscalers_dir", "models_dir"),
 )
 _TYPES = {spec.name: str(spec.type).removesuffix(" | None") for spec in dataclasses.fields(Options)}
 _TYPES |= dict.fromkeys(("control_strength", "control_start", "control_end"), "float")
@@ -114,9 +115,8 @@ def _decimal(number: Fraction) -> str:
 
 def _with_files(name: str, entry: str, change: Callable[[str], Any]) -> str:
     def one(file: str) -> str:
-        path, colon, weight = file.rpartition(":")
-        weighted = name == "lora" and colon and values.is_number(weight)
-        return f"{change(path)}:{weight}" if weighted else str(change(file))
+        path, weights = split_lora(file) if name == "lora" else (file, "")
+        return f"{change(path)}{weights}"
 
     return "|".join(one(file.strip()) for file in (entry.split("|") if name in _SEVERAL else [entry]))
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sdnet.options import MAX_BATCH, MAX_PROMPT_CHARACTERS, UPSCALE, OptionError, Options
+from sdnet.options import MAX_BATCH, MAX_PROMPT_CHARACTERS, PROMPT_OPTIONS, UPSCALE, OptionError, Options
 from sdnet.series.axes import PROMPTS, REPLACE, Axis, is_unset, label, labels, read_axis, spelt_out
 from sdnet.series.folders import Slot, folders_in, paired
 from sdnet.series.upscaling import OF_UPSCALING, relevant
@@ -66,7 +66,8 @@ def varied_options(options: Options) -> list[str]:
 
 
 def is_series(options: Options) -> bool:
-    return bool(options.vary or folders_in(options) or any(has_wildcards(getattr(options, name)) for name in PROMPTS))
+    prompts = (getattr(options, name) for name in PROMPT_OPTIONS)
+    return bool(options.vary or folders_in(options) or any(map(has_wildcards, prompts)))
 
 
 def picture_count(options: Options) -> int:
@@ -108,10 +109,11 @@ def expand(options: Options) -> Series | None:
         corner = corners[number % len(corners)]
         changes = batch[in_batch] | _inputs(corner, dict(zip(files, rows[in_folder], strict=True)))
         varied = {key: text for own, index in zip(captions, place, strict=True) for key, text in own[index].items()}
+        seed = changes.get("seed", corner.seed)  # a wildcard picks the same in the hires prompt as in the first
         drawn = {
-            name: wildcards.draw(getattr(corner, name), changes.get("seed", corner.seed), name) for name in PROMPTS
+            name: wildcards.draw(getattr(corner, name), seed, name.removeprefix("hires_")) for name in PROMPT_OPTIONS
         }
-        if picks := [pick for each in drawn.values() for pick in each.picks if pick]:
+        if picks := [pick for name in PROMPTS for pick in drawn[name].picks if pick]:
             varied["wildcards"] = ", ".join(picks)
         changes |= {name: escaped(each.text) for name, each in drawn.items()}
         one = replace(corner, **changes)

@@ -10,10 +10,10 @@ from PIL import Image
 
 from sdnet import pictures
 from sdnet.farm.job import parts_of
+from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.pipeline.prepare import Prepared
 from sdnet.pipeline.result import Picture
 from sdnet.server import scripts
-from sdnet.server.library import Library
 from sdnet.server.schemas import Drawing, Drawn
 from sdnet.server.tickets import Finished, Outcome, Ticket
 from sdnet.text import wildcards
@@ -33,7 +33,7 @@ def encoded(file: bytes) -> str:
     return base64.b64encode(file).decode()
 
 
-def answer(request: Drawing, ticket: Ticket, outcome: Outcome, library: Library) -> Drawn:
+def answer(request: Drawing, ticket: Ticket, outcome: Outcome, library: ModelsFolder) -> Drawn:
     shown, interrupted = outcome.pictures, isinstance(outcome.error, Cancelled)
     if outcome.error and not interrupted:
         images = [encoded(each.png) for each in shown if request.send_images]
@@ -47,12 +47,12 @@ def answer(request: Drawing, ticket: Ticket, outcome: Outcome, library: Library)
     info = _info(ticket, drawn, library) | {
         "index_of_first_image": int(outcome.grid is not None),
         "infotexts": [each.picture.parameters for each in shown],
-        "comments": "\n".join(scripts.remarks(request)),
+        "comments": "\n".join([*scripts.remarks(request), *ticket.warnings]),
         "interrupted": interrupted,
     }
     return Drawn(
         images=[encoded(each.png) for each in shown] if request.send_images else [],
-        parameters=request.model_dump(exclude=_NOT_ECHOED),
+        parameters=request.model_dump(exclude={*_NOT_ECHOED, *(request.model_extra or ())}),
         info=json.dumps(info),
     )
 
@@ -71,7 +71,7 @@ def _last_preview(ticket: Ticket) -> list[Finished]:
     return [Finished(picture, picture.png())]
 
 
-def _info(ticket: Ticket, drawn: list[Picture], library: Library) -> dict[str, Any]:
+def _info(ticket: Ticket, drawn: list[Picture], library: ModelsFolder) -> dict[str, Any]:
     options = parts_of(ticket.job.prepared)[0].options  # of the first picture, with every default filled in
     settings = pictures.Parameters.parse(drawn[0].parameters).settings if drawn else {}
     is_varied = options.subseed_strength or any("subseed-strength" in picture.varied for picture in drawn)

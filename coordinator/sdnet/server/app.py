@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from starlette.exceptions import HTTPException
 import sdnet
 from sdnet.cluster import NoWorker
 from sdnet.farm import Busy
-from sdnet.server import a1111, extras, listings, page
+from sdnet.server import a1111, extras, listings, openai, page
 from sdnet.server.a1111 import TheStudio
 from sdnet.server.answers import Unfinished
 from sdnet.server.bodies import RETRY
@@ -36,13 +37,13 @@ def create_app(studio: Studio, *, credential: str | None, max_request_bytes: int
     app = FastAPIOffline(
         title="sdnet",
         version=sdnet.__version__,
-        summary="The A1111 API, drawn by the devices of an sdnet cluster.",
+        summary="A1111's API and OpenAI's images API, drawn by the devices of an sdnet cluster.",
         default_response_class=AsciiJson,
         redoc_url=None,
         swagger_ui_parameters={"validatorUrl": None},
     )
-    app.state.studio, app.state.decoders = studio, CapacityLimiter(DECODERS)
-    for module in (a1111, extras, listings, page):
+    app.state.studio, app.state.decoders, app.state.links = studio, CapacityLimiter(DECODERS), openai.Links()
+    for module in (a1111, extras, listings, openai, page):
         app.include_router(module.router)
     app.add_api_route("/metrics", metrics, tags=["Monitoring"], response_class=Response)
     app.add_api_route("/", index, include_in_schema=False)
@@ -63,24 +64,25 @@ def metrics(studio: TheStudio) -> Response:
 
 
 async def _answer_error(request: Request, error: BaseException) -> Response:
+    refusal = partial(error_response, path=request.url.path)
     match error:
         case Unfinished():
             plain = await _answer_error(request, error.error)
             return AsciiJson(json.loads(bytes(plain.body)) | {"images": error.images}, plain.status_code)
         case Busy() | Cancelled():
-            return error_response(503, str(error), RETRY)
+            return refusal(503, str(error), RETRY)
         case NoWorker():
-            return error_response(503, str(error), name="no worker")
+            return refusal(503, str(error), name="no worker")
         case NotFound():
-            return error_response(404, str(error))
+            return refusal(404, str(error))
         case SdnetError():
-            return error_response(400, str(error))
+            return refusal(400, str(error))
         case HTTPException():
-            return error_response(error.status_code, error.detail, dict(error.headers or {}))
+            return refusal(error.status_code, error.detail, dict(error.headers or {}))
         case RequestValidationError() | ValidationError():
             # FastAPI's own answer quotes the input, which may be megabytes of picture.
-            return error_response(422, "; ".join(map(_describe, error.errors()[:5])))
-    return error_response(500, BUG)
+            return refusal(422, "; ".join(map(_describe, error.errors()[:5])))
+    return refusal(500, BUG)
 
 
 def _describe(problem: Any) -> str:

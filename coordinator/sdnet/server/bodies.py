@@ -36,8 +36,8 @@ class Bodies:
 class Body:
     """`receive` stands in for ASGI's. Call `release` when the request has been answered."""
 
-    def __init__(self, bodies: Bodies, receive: Receive) -> None:
-        self._bodies, self._receive = bodies, receive
+    def __init__(self, bodies: Bodies, receive: Receive, is_json: bool = True) -> None:
+        self._bodies, self._receive, self._is_json = bodies, receive, is_json
         self._size = self._values = 0
         self._whole = False
         self._due_size, self._deadline = _LEAST_BYTES, time.monotonic() + SILENT_SECONDS
@@ -61,7 +61,7 @@ class Body:
         bodies.check_size(self._size)
         if data and bodies.held > bodies.limit * _BODIES_HELD:
             raise HTTPException(503, "busy: too many large requests are waiting; try again shortly", RETRY)
-        self._values += sum(map(data.count, b",[{"))
+        self._values += sum(map(data.count, b",[{")) if self._is_json else 0
         if self._values > _MOST_VALUES:
             raise HTTPException(
                 422,

@@ -18,6 +18,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from sdnet.server.bodies import RETRY, Bodies, Body
 
+OPENAI, LINKS = "/v1/", "/v1/images/files/"
 _PAGES = ("/", "/docs")
 _POLICY = "default-src 'self'{}; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 _RESPONSE_HEADERS = {
@@ -43,8 +44,15 @@ class AsciiJson(JSONResponse):
         return json.dumps(content, separators=(",", ":")).encode()
 
 
-def error_response(status: int, detail: str, headers: dict[str, str] | None = None, name: str = "") -> JSONResponse:
+def error_response(
+    status: int, detail: str, headers: dict[str, str] | None = None, name: str = "", *, path: str = ""
+) -> JSONResponse:
+    """In the form that the API at `path` has."""
     name = name or _ERROR_NAMES.get(status, "bad request")
+    if path.startswith(OPENAI):
+        kind = "invalid_request_error" if status < 500 else "server_error"
+        error = {"message": detail, "type": kind, "param": None, "code": name.replace(" ", "_")}
+        return AsciiJson({"error": error}, 400 if status == 422 else status, headers)
     return AsciiJson({"error": name, "detail": detail}, status, headers)
 
 
@@ -63,7 +71,7 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        body, answering = Body(self._bodies, receive), False
+        body, answering = Body(self._bodies, receive, is_json=scope["path"] != f"{OPENAI}images/edits"), False
 
         async def hardened_send(message: Message) -> None:
             nonlocal answering
@@ -77,13 +85,17 @@ class Guard:
         try:
             self._check(scope, Headers(scope=scope))
         except HTTPException as refusal:
-            response = error_response(refusal.status_code, refusal.detail, dict(refusal.headers or {}))
+            response = error_response(
+                refusal.status_code, refusal.detail, dict(refusal.headers or {}), path=scope["path"]
+            )
             return await response(scope, receive, hardened_send)
         try:
             await self._app(scope, body.receive, hardened_send)
         except asyncio.CancelledError:  # by a server that is stopping, which would log it as a bug
             if not answering:
-                await error_response(503, "the server is stopping", RETRY)(scope, receive, hardened_send)
+                await error_response(503, "the server is stopping", RETRY, path=scope["path"])(
+                    scope, receive, hardened_send
+                )
         finally:
             body.release()
 
@@ -94,6 +106,8 @@ class Guard:
             # Another name means a site that points its own name at this machine, or a proxy that lets others in.
             if not is_loopback(_host_name(headers)) or "x-forwarded-for" in headers or "forwarded" in headers:
                 raise HTTPException(403, "without --api-auth this server answers only as localhost, and to no proxy")
+        elif scope["path"].startswith(LINKS) and scope["method"] == "GET":
+            pass  # clients fetch a link without their key, and its name is the secret
         elif not _authorised(headers.get("authorization", ""), self._credential):
             challenge = {"WWW-Authenticate": 'Basic realm="sdnet", charset="UTF-8"'}
             raise HTTPException(401, "give the user and password of this server's --api-auth", challenge)
@@ -118,7 +132,8 @@ def _from_another_origin(scope: Scope, headers: Headers) -> bool:
 def _authorised(header: str, credential: str) -> bool:
     scheme, _, given = header.partition(" ")
     if scheme.lower() == "bearer":
-        return hmac.compare_digest(given.strip().encode("latin-1"), credential.partition(":")[2].encode())
+        keys = credential.partition(":")[2], credential
+        return any(hmac.compare_digest(given.strip().encode("latin-1"), key.encode()) for key in keys)
     with suppress(ValueError):
         return scheme.lower() == "basic" and hmac.compare_digest(base64.b64decode(given), credential.encode())
     return False

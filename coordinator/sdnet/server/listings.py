@@ -10,13 +10,14 @@ import psutil
 from fastapi import APIRouter
 
 from sdnet.options import MAX_CONTROLS, UPSCALERS
+from sdnet.pipeline.models_folder import MODULES, upscaler_names
 from sdnet.sampling import SAMPLERS, SCHEDULES
 from sdnet.server.a1111 import TheStudio
 from sdnet.server.inputs import PREPROCESSORS
-from sdnet.server.library import MODULES, upscaler_names
 from sdnet.server.scripts import PLOT, SD_UPSCALE, ULTIMATE
+from sdnet.server.studio import Studio
 from sdnet.server.units import ADAPTER_MODULES
-from sdnet.text import named_files
+from sdnet.text.files import named_files, trained_name
 
 router = APIRouter(tags=["A1111: options and listings"])
 
@@ -30,7 +31,7 @@ def get_options(studio: TheStudio) -> dict[str, Any]:
 
 @router.post("/sdapi/v1/options")
 def set_options(options: dict[str, Any], studio: TheStudio) -> None:
-    """Change the defaults for all clients. Options that GET does not list are ignored."""
+    """Change the defaults for all clients. One that sdnet cannot follow is named in the log."""
     studio.settings.update(options)
 
 
@@ -56,18 +57,19 @@ def modules(studio: TheStudio) -> Rows:
 
 @router.get("/sdapi/v1/loras")
 def loras(studio: TheStudio) -> Rows:
-    folder = studio.settings.overridden({}).lora_model_dir
-    files = named_files(folder) if folder else {}
     return [
-        {"name": path.stem, "alias": path.stem, "path": name + path.suffix, "metadata": {}}
-        for name, path in files.items()
+        {"name": path.stem, "alias": trained_name(path) or path.stem, "path": name + path.suffix, "metadata": {}}
+        for name, path in _files(studio, "LoRA")
     ]
+
+
+def _files(studio: Studio, kind: str) -> list[tuple[str, Path]]:
+    return [entry for folder in studio.library.folders(kind) for entry in named_files(folder).items()]
 
 
 @router.get("/sdapi/v1/embeddings")
 def embeddings(studio: TheStudio) -> dict[str, Any]:
-    folder = studio.settings.overridden({}).embd_dir
-    return {"loaded": {path.stem: {} for path in (named_files(folder) if folder else {}).values()}, "skipped": {}}
+    return {"loaded": {path.stem: {} for _, path in _files(studio, "embedding")}, "skipped": {}}
 
 
 @router.get("/sdapi/v1/samplers")

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import logging
-import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 from fastapi import APIRouter, Request
@@ -18,6 +14,7 @@ from sdnet.server.a1111 import TheStudio, with_pictures
 from sdnet.server.page_jobs import FILE_FLAGS, JobReader, PageJob
 from sdnet.server.page_pictures import TheUploads
 from sdnet.server.page_settings import as_shown, job_of_picture
+from sdnet.server.remarks import warnings_heard
 from sdnet.server.studio import Studio
 from sdnet.text.wildcard_files import WildcardFolder
 from sdnet.text.wildcards import default_folder
@@ -82,29 +79,11 @@ def _submit(request: Jobs, studio: Studio, reader: JobReader) -> dict[str, Any]:
         raise Busy(f"these pictures make {len(request.jobs)} jobs, and the queue holds {studio.scheduler.queue_size}")
     ids: list[int] = []
     try:
-        with _warnings() as notes:
+        with warnings_heard() as notes:
             for number, job in enumerate(request.jobs):
                 ids.append(studio.submit_options(reader.options(job), f"{request.id}-{number}").id)
     except BaseException:
         for id in ids:
             studio.dismiss(id)
         raise
-    return {"ids": ids, "notes": list(dict.fromkeys(notes))}
-
-
-@contextmanager
-def _warnings() -> Iterator[list[str]]:
-    """Those that this thread logs, since whoever uses the page does not see the log."""
-    thread, notes = threading.get_ident(), []
-
-    class Collector(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            if record.thread == thread:
-                notes.append(record.getMessage())
-
-    logger, collector = logging.getLogger("sdnet"), Collector(logging.WARNING)
-    logger.addHandler(collector)
-    try:
-        yield notes
-    finally:
-        logger.removeHandler(collector)
+    return {"ids": ids, "notes": notes}

@@ -24,6 +24,9 @@ VALUE_FLAGS = (
     *("strength", "mask-blur", "mask-fill", "only-masked", "only-masked-padding", "ip-adapter-strength"),
     *("tiled", "tile-size", "tile-overlap", "upscale-repeats", "upscale-scale", "upscale-tile-size"),
     *("hires", "hires-scale", "hires-width", "hires-height", "hires-steps", "hires-denoising-strength"),
+    *("hires-cfg-scale", "hires-sampling-method", "hires-scheduler", "hires-sigmas"),
+    *("hires-prompt", "hires-negative-prompt", "prompt-syntax", "emphasis", "pad-prompts"),
+    *("sampler-rng", "eta-noise-seed-delta", "sigmas", "discard-penultimate-sigma", "sgm-noise-multiplier"),
 )
 # With their kinds in the library.
 FILE_FLAGS = {

@@ -8,11 +8,12 @@ from typing import Any
 
 from sdnet import pictures
 from sdnet.options import UPSCALE, UPSCALERS, Control, Options, option_name
-from sdnet.pipeline.record import options_from_picture
+from sdnet.pipeline.models_folder import ModelsFolder
+from sdnet.pipeline.reproducing import options_from_picture
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.library import Library
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader
 from sdnet.server.uploads import Uploads
+from sdnet.text.dialects import A1111, PLAIN
 from sdnet_proto.errors import SdnetError
 
 # Blank fields would stand for other values: a random seed, or a preset's steps.
@@ -29,7 +30,7 @@ def as_shown(flag: str, options: Options) -> Any:
     return str(value) if flag in ("seed", "subseed") else value
 
 
-def job_of_picture(path: Path, reader: JobReader, library: Library, uploads: Uploads) -> dict[str, Any]:
+def job_of_picture(path: Path, reader: JobReader, library: ModelsFolder, uploads: Uploads) -> dict[str, Any]:
     """The job, and notes on whatever would keep it from giving the same pixels."""
     if pictures.read_metadata(path).record is None:
         raise SdnetError("this picture was saved without its settings")
@@ -74,6 +75,8 @@ def job_of_picture(path: Path, reader: JobReader, library: Library, uploads: Upl
     if [(os.path.abspath(lora.path), lora.weight) for lora in options.lora[: len(own)]] != own:
         notes.append("this server adds a LoRA of its own, so the picture will differ")
         own = []
+    if any(lora.text_weight is not None or lora.rank for lora in options.lora[len(own) :]):
+        notes.append("the page gives a LoRA one weight, so the picture will differ; a tag in the prompt takes more")
     job["lora"] = [{"name": name("LoRA", lora.path), "weight": lora.weight} for lora in options.lora[len(own) :]]
     job["controls"] = list(map(control, options.controls))
     job["ref-image"] = [upload(each, "reference picture") for each in options.ref_image]
@@ -85,6 +88,8 @@ def job_of_picture(path: Path, reader: JobReader, library: Library, uploads: Upl
 def _stated(options: Options, base: Options) -> list[str]:
     flags = [flag for flag in _ALWAYS if as_shown(flag, options) is not None]
     flags += [flag for flag in VALUE_FLAGS if as_shown(flag, options) != as_shown(flag, base)]
+    if options.prompt_syntax in (A1111, PLAIN) and not base.prompt_syntax:  # a record states the model's own
+        flags.remove("prompt-syntax")
     flags += ["subseed"] if options.subseed_strength else []
     if options.hires:  # its scale is the form's switch
         return [*(flag for flag in flags if flag != "hires"), "hires-scale"]

@@ -1,4 +1,4 @@
-"""The bodies that A1111's clients post. Unknown fields are ignored, and null means the default."""
+"""The bodies that A1111's clients post. Null means the default. Other fields are for `sdnet.foreign.api` to judge."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from sdnet.options import MAX_REFERENCES, MAX_SIDE, MAX_STEPS, MIN_SIDE
+from sdnet.options import MAX_LORAS, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, MIN_SIDE
 from sdnet.server.limits import MAX_PICTURES
 
 Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, description="Rounded down to what the model takes.")]
@@ -29,7 +29,15 @@ class Body(BaseModel):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
+class LoraEntry(Body):
+    path: str = Field(validation_alias=AliasChoices("path", "name"), description="As /sdapi/v1/loras lists it.")
+    multiplier: float = 1.0
+    is_high_noise: bool = Field(False, description=_REFUSED)
+
+
 class ControlUnit(Body):
+    model_config = ConfigDict(extra="allow")
+
     enabled: bool = True
     model: str = "None"
     module: str = "none"
@@ -46,6 +54,8 @@ class ControlUnit(Body):
 
 
 class Drawing(Body):
+    model_config = ConfigDict(extra="allow")
+
     prompt: str = ""
     negative_prompt: str | None = None
     width: Side | None = None
@@ -62,6 +72,11 @@ class Drawing(Body):
     scheduler: str = ""
     eta: float | None = None
     flow_shift: float | None = None
+    clip_skip: int | None = None
+    lora: list[LoraEntry] = Field([], max_length=MAX_LORAS, fail_fast=True)
+    sigmas: list[float] = Field([], max_length=MAX_STEPS + 1, fail_fast=True)
+    sampler_rng: str | None = None
+    prompt_syntax: str | None = None
     ref_images: list[Encoded] = Field(
         [],
         max_length=MAX_REFERENCES,
@@ -118,19 +133,20 @@ class Txt2Img(Drawing):
     hr_resize_x: int = 0
     hr_resize_y: int = 0
     hr_upscaler: str = "Latent"
-    hr_second_pass_steps: int = 0
+    hr_second_pass_steps: int = Field(0, validation_alias=AliasChoices("hr_second_pass_steps", "hr_steps"))
+    hr_cfg: float | None = None
     hr_checkpoint_name: str = Field("", description=_REFUSED)
-    hr_sampler_name: str = Field("", description=_REFUSED)
-    hr_scheduler: str = Field("", description=_REFUSED)
-    hr_prompt: str = Field("", description=_REFUSED)
-    hr_negative_prompt: str = Field("", description=_REFUSED)
+    hr_sampler_name: str = ""
+    hr_scheduler: str = ""
+    hr_prompt: str = ""
+    hr_negative_prompt: str = ""
 
 
 class Img2Img(Drawing):
     init_images: list[Encoded] = Field([], fail_fast=True, description="One picture.")
     resize_mode: int = Field(0, ge=0, le=3, description="0 and 3 stretch, 1 crops, 2 extends the edges.")
     mask: Encoded = ""
-    mask_blur: float = Field(4, ge=0, le=256)
+    mask_blur: float = Field(4, ge=0, le=256, validation_alias=AliasChoices("mask_blur", "mask_blur_x"))
     inpainting_mask_invert: bool = False
     inpainting_fill: int = Field(0, ge=0, le=3, description="0 nearby colours, 1 the original, 2 noise, 3 grey.")
     inpaint_full_res: bool = Field(True, description="Draw only the masked part, at width x height, and paste it back.")

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from sdnet import values
 from sdnet.options import MAX_SIDE, MIN_SIDE
 from sdnet.pictures.regions import Size
+from sdnet.pipeline.models_folder import HIRES_ALIASES, ModelsFolder, upscaler_names
 from sdnet.series.axes import read_axis
-from sdnet.server.library import HIRES_ALIASES, Library, upscaler_names
 from sdnet.server.schemas import Drawing, Img2Img
 from sdnet.values import Reader, number, shown, whole
 from sdnet_proto.errors import SdnetError
@@ -82,7 +82,7 @@ def name_of(request: Drawing) -> str:
     return name if name in offered else ""
 
 
-def plain_fields(request: Drawing, picture: Size | None, library: Library) -> dict[str, Any]:
+def plain_fields(request: Drawing, picture: Size | None, library: ModelsFolder) -> dict[str, Any]:
     """What the request's script changes in it. `picture` is the size of its init image."""
     script = name_of(request)
     if script == PLOT:
@@ -110,7 +110,7 @@ def remarks(request: Drawing) -> list[str]:
     return plot(request).remarks if script == PLOT else []
 
 
-def _upscaler_reader(library: Library) -> Reader:
+def _upscaler_reader(library: ModelsFolder) -> Reader:
     def read(value: Any) -> str:
         if isinstance(value, str) and not value.isdecimal():
             return value

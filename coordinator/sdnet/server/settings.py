@@ -1,4 +1,4 @@
-"""The few of A1111's options that mean something here. Clients post the whole object back, so the rest is ignored."""
+"""A1111's options, as the defaults for every request."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
+from sdnet.foreign import api
+from sdnet.foreign.fields import warn_unfollowed
 from sdnet.options import MODEL_FILES, Options
-from sdnet.server.library import Library
+from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
 
@@ -22,7 +24,7 @@ _MASK_FIELDS = {
 class Settings:
     """The defaults for every request. They last until the server stops."""
 
-    def __init__(self, base: Options, library: Library, flags: Collection[str] = ()) -> None:
+    def __init__(self, base: Options, library: ModelsFolder, flags: Collection[str] = ()) -> None:
         """`flags` are those that were given for `base`."""
         self.options, self.library = base, library
         self._base, self._flags = base, flags
@@ -35,12 +37,13 @@ class Settings:
             "sd_vae": self.library.name_of("VAE", str(options.vae)) if chosen_vae else "Automatic",
             "CLIP_stop_at_last_layers": options.clip_skip or 1,
             "randn_source": "NV" if options.rng == "cuda" else "CPU",
+            "eta_noise_seed_delta": options.eta_noise_seed_delta,
             "samples_format": "png",
         }
 
     def overridden(self, given: Mapping[str, Any]) -> Options:
         """The defaults with `given` applied. A name that is not in the library is refused."""
-        changes: dict[str, Any] = {}
+        found, changes = api.translate_settings(given), dict[str, Any]()
         modules, vae = given.get("forge_additional_modules") or [], str(given.get("sd_vae") or "")
         if not isinstance(modules, list):
             raise SdnetError("forge_additional_modules must be a list of names")
@@ -51,15 +54,10 @@ class Settings:
             changes["vae"] = self.library.find("VAE", vae)
         elif vae and not changes.get("llm", self.options.llm):
             changes["vae"] = None if vae.lower() == "none" or self._base.llm else self._base.vae
-        if skip := given.get("CLIP_stop_at_last_layers"):
-            changes["clip_skip"] = None if skip == 1 else skip
-        if source := given.get("randn_source"):
-            changes["rng"] = "cpu" if str(source).upper() == "CPU" else "cuda"
-        # Looked up each time, because the folders may be made while the server runs.
-        changes["lora_model_dir"] = self._base.lora_model_dir or self.library.folder("LoRA")
-        changes["embd_dir"] = self._base.embd_dir or self.library.folder("embedding")
+        warn_unfollowed(found.unfollowed)
+        # Looked up each time, because the folder may be made while the server runs.
         changes["wildcards_dir"] = self._base.wildcards_dir or self.library.folder("wildcards")
-        return self.options.updated(changes)
+        return self.options.updated(changes | found.given | {"models_dir": self.library.root})
 
     def applicable(self, options: Options) -> Options:
         """Without the defaults that are for another kind of request, and would make this one an error."""

@@ -23,6 +23,7 @@ from sdnet.server.gallery import Gallery, NotFound
 from sdnet.server.limits import check_count, check_pixels
 from sdnet.server.metrics import Metrics
 from sdnet.server.notices import Notices, title_of
+from sdnet.server.remarks import warnings_heard
 from sdnet.server.restarts import MOST_CRASHES, Restorer
 from sdnet.server.schemas import Drawing
 from sdnet.server.settings import Settings
@@ -78,11 +79,13 @@ class Studio:
 
     def submit(self, request: Drawing, client: str | None) -> Ticket:
         """Raises `Busy`, or whatever is wrong with the request."""
-        ticket = self.submit_request(
-            lambda: translate(request, self.settings, self._model_defaults),
-            client,
-            keep=client is None or request.save_images,
-        )
+        with warnings_heard() as heard:
+            ticket = self.submit_request(
+                lambda: translate(request, self.settings, self.model_defaults),
+                client,
+                keep=client is None or request.save_images,
+            )
+        ticket.warnings = heard
         if not request.override_settings_restore_afterwards:
             self.settings.update(request.override_settings)
         return ticket
@@ -171,7 +174,7 @@ class Studio:
             self.metrics.jobs.labels("busy").inc()
             raise
 
-    def _model_defaults(self, options: Options) -> Defaults:
+    def model_defaults(self, options: Options) -> Defaults:
         return self._prepare(options).model.defaults
 
     def _prepare(self, defaults: Options) -> Prepared:

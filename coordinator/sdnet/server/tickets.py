@@ -50,6 +50,7 @@ class Ticket:
     keep: bool  # in the gallery
     restored: bool = False
     skipped: int = 0  # pictures at the start of the batch that were finished before a restart, and are not in `job`
+    warnings: list[str] = field(default_factory=list)  # for an API caller
     submitted: float = field(default_factory=time.monotonic)
     outcome: Future[Outcome] = field(default_factory=Future)
     _encoded: dict[int, Finished] = field(default_factory=dict)

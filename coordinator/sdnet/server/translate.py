@@ -9,14 +9,16 @@ from typing import Any
 from PIL import Image
 
 from sdnet.families.interface import Defaults
-from sdnet.options import MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, Options, check_size
+from sdnet.foreign import api
+from sdnet.foreign.fields import HARMLESS, Translation, unless, warn_unfollowed
+from sdnet.options import MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, Lora, Options, check_size
 from sdnet.pictures.regions import Size
+from sdnet.pipeline.models_folder import HIRES_ALIASES, ModelsFolder
 from sdnet.series import varied_options
 from sdnet.server import inputs, scripts, units
 from sdnet.server.inputs import Start
-from sdnet.server.library import HIRES_ALIASES, Library
 from sdnet.server.limits import MAX_PICTURES
-from sdnet.server.schemas import Drawing, Img2Img, Txt2Img
+from sdnet.server.schemas import ControlUnit, Drawing, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
@@ -24,7 +26,9 @@ from sdnet_proto.errors import SdnetError
 
 def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
     _refuse_absent_features(request)
-    base, library = settings.overridden(request.override_settings), settings.library
+    overrides, library = dict(request.override_settings), settings.library
+    etas = {key: overrides.pop(key, None) for key in ("eta_ddim", "eta_ancestral")}
+    base = settings.overridden(overrides)
     whole = _init_image(request) if isinstance(request, Img2Img) else None
     controls, adapters = units.units_of(request)
     request = request.model_copy(
@@ -34,6 +38,7 @@ def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Optio
     references = [inputs.read_picture(each, "reference picture", alpha=True) for each in request.ref_images]
     defaults = defaults_of(base)
     base = base.updated(_sampling(request, base) | _finishing(request, library) | {"ref_image": references})
+    base = base.updated(_others(request, controls + adapters, base, etas, library))
     base = base.updated(_variation(request, base) | _image_prompt(request, base, library))
 
     width, height = request.width or base.width, request.height or base.height
@@ -81,8 +86,37 @@ def _sampling(request: Drawing, base: Options) -> dict[str, Any]:
         "seed": _seed(request.seed),
         "batch_count": request.batch_size * request.n_iter,
         "vary": request.vary or None,
+        "sigmas": request.sigmas or None,
+        "sampler_rng": request.sampler_rng,
+        "prompt_syntax": request.prompt_syntax,
+        "clip_skip": request.clip_skip if (request.clip_skip or 0) > 0 else None,
     }
     return _given(changes)
+
+
+def _others(
+    request: Drawing, units: list[ControlUnit], base: Options, etas: dict[str, Any], library: ModelsFolder
+) -> dict[str, Any]:
+    """What depends on the sampler, the LoRAs, and the fields that no schema has."""
+    found, sampler = Translation(), base.sampling_method or ""
+    if request.sampler_name or request.sampler_index:
+        found.as_a1111_samples(sampler, base.scheduler or "")
+    if request.eta is None:
+        found.given |= _given({"eta": etas["eta_ddim" if "ddim" in sampler.lower() else "eta_ancestral"]})
+    found.given["lora"] = [
+        *base.lora,
+        *(Lora(library.find("LoRA", each.path), each.multiplier) for each in request.lora),
+    ]
+    # Clients send the fields of both routes to each, and the same blur once for each axis.
+    known = {*Txt2Img.model_fields, *Img2Img.model_fields} - {"init_images", "mask", "enable_hr"}
+    blurs = dict.fromkeys(("mask_blur_x", "mask_blur_y"), HARMLESS)
+    if isinstance(request, Img2Img) and request.mask:
+        blurs = dict.fromkeys(blurs, unless(request.mask_blur))
+    found.take(api.FIELDS | blurs, {key: each for key, each in (request.model_extra or {}).items() if key not in known})
+    for unit in units:
+        found.take(api.UNIT_FIELDS, unit.model_extra or {})
+    warn_unfollowed(found.unfollowed)
+    return found.given
 
 
 def _variation(request: Drawing, base: Options) -> dict[str, Any]:
@@ -91,7 +125,7 @@ def _variation(request: Drawing, base: Options) -> dict[str, Any]:
     return {"subseed_strength": strength, "subseed": _seed(request.subseed) if is_used else None}
 
 
-def _finishing(request: Drawing, library: Library) -> dict[str, Any]:
+def _finishing(request: Drawing, library: ModelsFolder) -> dict[str, Any]:
     names = ("upscale_scale", "upscale_repeats", "upscale_tile_size", "tiled", "tile_size", "tile_overlap")
     changes = _given({name: getattr(request, name) for name in names})
     if request.upscale_model.lower() == "none":
@@ -101,7 +135,7 @@ def _finishing(request: Drawing, library: Library) -> dict[str, Any]:
     return changes
 
 
-def _image_prompt(request: Drawing, base: Options, library: Library) -> dict[str, Any]:
+def _image_prompt(request: Drawing, base: Options, library: ModelsFolder) -> dict[str, Any]:
     is_named = request.ip_adapter.lower() not in ("", "none")
     if not request.ip_adapter_images:
         if is_named:
@@ -128,19 +162,14 @@ def _refuse_absent_features(request: Drawing) -> None:
         "tiling": request.tiling,
         "styles": any(style not in ("", "None") for style in request.styles),
         "seed_resize_from_w": request.seed_resize_from_w > 0 and request.seed_resize_from_h > 0,
+        "a high-noise LoRA": any(lora.is_high_noise for lora in request.lora),
         "s_churn": request.s_churn > 0,
         "refiner_checkpoint": request.refiner_checkpoint not in ("", "None") and request.refiner_switch_at < 1,
     }
     if isinstance(request, Img2Img):
         switched_on["initial_noise_multiplier"] = request.initial_noise_multiplier != 1
     if isinstance(request, Txt2Img) and request.enable_hr:
-        switched_on |= {
-            "hr_checkpoint_name": request.hr_checkpoint_name not in ("", "Use same checkpoint"),
-            "hr_sampler_name": request.hr_sampler_name not in ("", "Use same sampler", request.sampler_name),
-            "hr_scheduler": request.hr_scheduler not in ("", "Use same scheduler", "Automatic", request.scheduler),
-            "hr_prompt": request.hr_prompt not in ("", request.prompt),
-            "hr_negative_prompt": request.hr_negative_prompt not in ("", request.negative_prompt),
-        }
+        switched_on["hr_checkpoint_name"] = request.hr_checkpoint_name not in ("", "Use same checkpoint")
     for name, script in request.alwayson_scripts.items():
         if name.lower() != "controlnet":
             switched_on[f"the script {shown(name)}"] = _script_is_on(units.script_arguments(name, script))
@@ -190,22 +219,31 @@ def _size(width: int | None, height: int | None, picture: Image.Image | None, na
     return size
 
 
-def _enlarger(name: str, library: Library) -> str:
+def _enlarger(name: str, library: ModelsFolder) -> str:
     return HIRES_ALIASES.get(name.lower()) or library.find("upscaler", name)
 
 
-def _hires(request: Txt2Img, size: Size, multiple: int, library: Library) -> dict[str, Any]:
+def _hires(request: Txt2Img, size: Size, multiple: int, library: ModelsFolder) -> dict[str, Any]:
     changes = {
         "hires": True,
         "hires_steps": request.hr_second_pass_steps,
         "hires_denoising_strength": request.denoising_strength,
         "hires_upscaler": _enlarger(request.hr_upscaler, library) if request.hr_upscaler else None,
+        "hires_cfg_scale": request.hr_cfg,
+        "hires_sampling_method": _if_other(request.hr_sampler_name, request.sampler_name),
+        "hires_scheduler": _if_other(request.hr_scheduler, request.scheduler, "Automatic"),
+        "hires_prompt": _if_other(request.hr_prompt, request.prompt),
+        "hires_negative_prompt": _if_other(request.hr_negative_prompt, request.negative_prompt),
     }
     if request.hr_resize_x <= 0 and request.hr_resize_y <= 0:
         return _given(changes) | {"hires_scale": request.hr_scale}
     width = request.hr_resize_x if request.hr_resize_x > 0 else request.hr_resize_y * size[0] // size[1]
     height = request.hr_resize_y if request.hr_resize_y > 0 else width * size[1] // size[0]
     return _given(changes) | {"hires_width": width - width % multiple, "hires_height": height - height % multiple}
+
+
+def _if_other(value: str, *same: str | None) -> str | None:
+    return None if value in ("", "Use same sampler", "Use same scheduler", *same) else value
 
 
 def _final_size(options: Options, size: Size) -> Size:

@@ -8,9 +8,9 @@ from typing import Any
 from sdnet import pictures
 from sdnet.options import MAX_CONTROLS, Control
 from sdnet.pictures.regions import Size
+from sdnet.pipeline.models_folder import ModelsFolder, is_adapter
 from sdnet.server import inputs
 from sdnet.server.inputs import Start
-from sdnet.server.library import Library, is_adapter
 from sdnet.server.schemas import ControlUnit, Drawing, Txt2Img
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
@@ -64,7 +64,7 @@ def _pictures_of(unit: ControlUnit) -> list[str]:
     return [str(found) for each in given if (found := each.get("image") if isinstance(each, dict) else each)]
 
 
-def control(unit: ControlUnit, size: Size | None, start: Start | None, tiled: bool, library: Library) -> Control:
+def control(unit: ControlUnit, size: Size | None, start: Start | None, tiled: bool, library: ModelsFolder) -> Control:
     """With no `size` the pipeline cuts the map itself, to a region or into tiles."""
     model, module = library.find("ControlNet", unit.model), inputs.preprocessor(unit.module)
     if len(encoded := _pictures_of(unit)) > 1:

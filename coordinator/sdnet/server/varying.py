@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 
 from sdnet.options import Options
+from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.series.axes import FILES, is_unset, read_axis, with_paths
-from sdnet.server.library import Library
 from sdnet_proto.errors import SdnetError
 
 _KINDS = {
@@ -22,11 +22,11 @@ _KINDS = {
 }
 
 
-def with_library_axes(options: Options, library: Library) -> Options:
+def with_library_axes(options: Options, library: ModelsFolder) -> Options:
     return replace(options, vary=tuple(_looked_up(text, library) for text in options.vary))
 
 
-def _looked_up(text: str, library: Library) -> str:
+def _looked_up(text: str, library: ModelsFolder) -> str:
     axis = read_axis(text)  # which refuses folders and places
     if axis.name == "type":  # a quantised type writes a copy of the model to the server's disk
         raise SdnetError("the server cannot vary type, which is for whoever starts it to choose")

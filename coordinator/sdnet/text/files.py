@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import difflib
 import os
+from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
+from sdnet.files.containers import open_tensors
+from sdnet.files.errors import ModelError
 from sdnet.text.syntax import PromptError
 from sdnet.values import shown
 
@@ -35,18 +38,41 @@ def existing_folder(folder: str | os.PathLike[str], flag: str) -> str | os.PathL
     return folder
 
 
-def find_lora(name: str, folder: str | os.PathLike[str] | None) -> Path:
-    """The file for <lora:name>, in any letter case and any subfolder. No name leads out of `folder`."""
-    if folder is None:
-        raise PromptError(f"the prompt names the LoRA {shown(name)}; give the folder that holds it as --lora-model-dir")
-    files = named_files(existing_folder(folder, "--lora-model-dir"))
+def find_lora(name: str, *folders: str | os.PathLike[str] | None) -> Path:
+    """The file for <lora:name>, in any letter case and any subfolder. No name leads out of `folders`."""
+    if not any(folders):
+        raise PromptError(
+            f"the prompt names the LoRA {shown(name)}; give the folder that holds it as --lora-model-dir, "
+            "or the one above that as --models-dir"
+        )
+    listings = [named_files(existing_folder(folder, "--lora-model-dir")) for folder in folders if folder]
+    files = [entry for listing in listings for entry in listing.items()]
     wanted = name.replace("\\", "/")
     if wanted.lower().endswith(SUFFIXES):
         wanted = wanted.rpartition(".")[0]
     for fold in (str, str.casefold):
-        for known, path in files.items():
+        for known, path in files:
             if fold(wanted) in (fold(known), fold(path.stem)):
                 return path
-    close = difflib.get_close_matches(wanted[:200], [PurePosixPath(known).name for known in files], n=3)
+    trained = [path for _, path in files if trained_name(path).casefold() == name.casefold()]
+    if len(trained) > 1:
+        stems = " and ".join(path.stem for path in trained[:4])
+        raise PromptError(f"the LoRAs {stems} were all trained as {shown(name)}; write the file's name in the tag")
+    if trained:
+        return trained[0]
+    close = difflib.get_close_matches(wanted[:200], [PurePosixPath(known).name for known, _ in files], n=3)
     hint = f"did you mean {' or '.join(close)}?" if close else "put its file there, or take the tag out of the prompt"
     raise PromptError(f"the LoRA folder has no {shown(name)}; {hint}")
+
+
+def trained_name(path: Path) -> str:
+    """What its trainer called a LoRA, which is the name that A1111 puts in a prompt. Empty if the file does not say."""
+    try:
+        return _trained_name(path, path.stat().st_mtime_ns) if path.suffix.lower() == ".safetensors" else ""
+    except (OSError, ModelError):  # one damaged file must not hide the others
+        return ""
+
+
+@lru_cache(maxsize=1 << 14)
+def _trained_name(path: Path, modified: int) -> str:
+    return open_tensors(path).metadata.get("ss_output_name", "")

@@ -1,22 +1,18 @@
-"""A1111's prompt syntax: weights, escapes, BREAK and <lora:name:weight>."""
+"""The weights in a prompt: brackets, escapes and BREAK."""
 
 from __future__ import annotations
 
-import logging
 import re
 from typing import NamedTuple
 
-from sdnet.values import is_number, shown
+from sdnet.values import is_number
 from sdnet_proto.errors import SdnetError
-
-log = logging.getLogger(__name__)
 
 MAX_CHARACTERS = 20_000
 MAX_NESTING = 64
 MAX_WEIGHT = 1000.0
 EMPHASIS = 1.1
 
-_NETWORK_TAG = re.compile(r"<\s{0,8}(lora|lyco|hypernet)\s{0,8}:([^<>]*)>", re.IGNORECASE)
 _PIECE = re.compile(
     r"""\\(?P<escaped>[()\[\]\\])
       | (?P<opening>[(\[])
@@ -26,16 +22,11 @@ _PIECE = re.compile(
       | (?P<plain>.)""",
     re.VERBOSE | re.DOTALL,
 )
-_SCHEDULED = re.compile(r"(?<!\\)\[[^\[\]]{0,300}(?:\|[^\[\]|]{0,300}|:\s{0,8}[0-9.]{1,8}\s{0,8})\]")
+_COMFY_PIECE = re.compile(r"\\([()])|.", re.DOTALL)
 
 
 class PromptError(SdnetError):
     """A prompt is beyond a limit, or names something that cannot be found."""
-
-
-class LoraTag(NamedTuple):
-    name: str
-    weight: float
 
 
 class Span(NamedTuple):
@@ -48,27 +39,11 @@ def check_length(text: str) -> None:
         raise PromptError(f"the prompt has {len(text):,} characters; shorten it to {MAX_CHARACTERS:,}")
 
 
-def extract_loras(text: str) -> tuple[str, list[LoraTag]]:
-    """The prompt without its <lora:name:weight> tags, and the tags in order."""
-    check_length(text)
-    return _NETWORK_TAG.sub("", text), [_lora_tag(match) for match in _NETWORK_TAG.finditer(text)]
-
-
-def _lora_tag(match: re.Match[str]) -> LoraTag:
-    if match[1].lower() == "hypernet":
-        raise PromptError(f"sdnet has no hypernetworks; take {shown(match[0])} out of the prompt")
-    name, *arguments = (part.strip() for part in match[2].split(":"))
-    if not name:
-        raise PromptError(f"{shown(match[0])} names no LoRA; write <lora:NAME:0.8>")
-    weights = [argument.removeprefix("te=").removeprefix("unet=") for argument in arguments if argument]
-    if not all(map(is_number, weights)):
-        raise PromptError(f"the weight in {shown(match[0])} is not a number; write <lora:NAME:0.8>")
-    numbers = [float(weight.replace(",", ".")) for weight in weights[:2]] or [1.0]
-    if max(map(abs, numbers)) > 100:
-        raise PromptError(f"the weight in {shown(match[0])} must be from -100 to 100")
-    if numbers[0] != numbers[-1]:
-        log.warning("%s has two weights; the text encoder and the UNet both get %g", match[0], numbers[-1])
-    return LoraTag(name, numbers[-1])
+def check_nesting(depth: int) -> None:
+    if depth > MAX_NESTING:
+        raise PromptError(
+            f"the prompt nests more than {MAX_NESTING} brackets; close them, or write \\( for a plain one"
+        )
 
 
 def weighted_spans(text: str) -> list[list[Span]]:
@@ -78,9 +53,6 @@ def weighted_spans(text: str) -> list[list[Span]]:
     pair up without regard to each other.
     """
     check_length(text)
-    if scheduled := _SCHEDULED.search(text):
-        log.warning("sdnet does not change prompts between steps, so %s is read as text", shown(scheduled[0]))
-
     pieces: list[str | None] = []  # None is a BREAK
     opened: dict[str, list[int]] = {"(": [], "[": []}
     groups: list[tuple[int, int, float]] = []
@@ -88,10 +60,7 @@ def weighted_spans(text: str) -> list[list[Span]]:
         partner = "[" if match[0] == "]" else "("
         if match["opening"]:
             opened[match[0]].append(len(pieces))
-            if sum(map(len, opened.values())) > MAX_NESTING:
-                raise PromptError(
-                    f"the prompt nests more than {MAX_NESTING} brackets; close them, or write \\( for a plain one"
-                )
+            check_nesting(sum(map(len, opened.values())))
         elif (match["weight"] or match["closing"]) and opened[partner]:
             factor = float(match["weight"]) if match["weight"] else _factor(partner)
             groups.append((opened[partner].pop(), len(pieces), factor))
@@ -102,9 +71,30 @@ def weighted_spans(text: str) -> list[list[Span]]:
     weights = [1.0] * len(pieces)
     for start, stop, factor in groups:
         weights[start:stop] = [weight * factor for weight in weights[start:stop]]
-    if not all(abs(weight) <= MAX_WEIGHT for weight in weights):
-        raise PromptError(f"a weight in the prompt comes to more than {MAX_WEIGHT:g}; useful ones lie from 0 to 2")
     return _join(pieces, weights)
+
+
+def comfy_spans(text: str) -> list[Span]:
+    """In ComfyUI only round brackets weigh, a stated weight replaces those around it, and one left open is text."""
+    check_length(text)
+    opened: list[list[tuple[str, float | None, int]]] = [[]]  # each character, its stated weight and its plain brackets
+    for match in _COMFY_PIECE.finditer(text):
+        if match[0] == "(":
+            opened.append([])
+            check_nesting(len(opened) - 1)
+        elif match[0] == ")" and len(opened) > 1:
+            inner = opened.pop()
+            head, _, tail = "".join(piece for piece, _, _ in inner).rpartition(":")
+            stated = float(tail) if head and "," not in tail and is_number(tail) else None
+            opened[-1] += [
+                (piece, own, depth) if own is not None else (piece, stated, depth + (stated is None))
+                for piece, own, depth in (inner if stated is None else inner[: len(head)])
+            ]
+        else:
+            opened[-1].append((match[1] or match[0], None, 0))
+    pieces = [each for number, level in enumerate(opened) for each in [("(", None, 0)] * bool(number) + level]
+    weights = [(1.0 if stated is None else stated) * EMPHASIS**depth for _, stated, depth in pieces]
+    return _join([piece for piece, _, _ in pieces], weights)[0]
 
 
 def _factor(bracket: str) -> float:
@@ -112,6 +102,8 @@ def _factor(bracket: str) -> float:
 
 
 def _join(pieces: list[str | None], weights: list[float]) -> list[list[Span]]:
+    if not all(abs(weight) <= MAX_WEIGHT for weight in weights):
+        raise PromptError(f"a weight in the prompt comes to more than {MAX_WEIGHT:g}; useful ones lie from 0 to 2")
     parts: list[list[Span]] = [[]]
     for piece, weight in zip(pieces, weights, strict=True):
         if piece is None:

@@ -21,6 +21,10 @@ choose_recipe = partial(sampling.choose_recipe, SAMPLING)
 LEVELS = Diffusion(BETAS, tuned=TUNED_SIGMAS[Version.SD1])
 SD = {"beta_start": 0.00085, "beta_end": 0.012, "beta_schedule": "scaled_linear"}
 RECORDED = json.loads(Path(__file__).with_name("k_diffusion.json").read_text())
+# What other tools' own samplers make of the same problem: those with a Brownian tree and UniPC are Forge's (dfdcbab,
+# with torchsde 0.2.6), and the rest stable-diffusion.cpp's (97d2990), whose unguided guess was 0.8 of the guided one.
+OTHER_TOOLS = json.loads(Path(__file__).with_name("other_tools.json").read_text())
+INEXACT = ("dpm++2mv2",)  # by its own rule, its steps do not land on the schedule's levels
 
 
 def run(recipe, denoise, levels=LEVELS, shape=(1, 2, 2, 4)):
@@ -36,6 +40,51 @@ def test_matches_k_diffusion(case):
     recipe = choose_recipe(sampler=name, scheduler="karras", steps=7, eta=float(eta))
     result = run(recipe, lambda x, sigma: np.tanh(x / (1 + sigma)) + 0.1 * math.sin(sigma))
     np.testing.assert_allclose(result.ravel(), RECORDED[case], atol=2e-5)
+
+
+@pytest.mark.parametrize("case", OTHER_TOOLS)
+def test_matches_the_tool_that_it_comes_from(case):
+    name, eta, *flow = case.split()
+    schedule, levels = ("flow", Flow(3.0)) if flow else ("karras", LEVELS)
+    recipe = choose_recipe(sampler=name, scheduler=None if name == "unipc" else schedule, steps=7, eta=float(eta))
+    noise, sigmas, latest = Noise(7), recipe.sigmas(levels), []
+
+    def denoise(x, sigma):
+        latest.append(np.tanh(x / (1 + sigma)) + 0.1 * math.sin(sigma))
+        return latest[-1]
+
+    start = recipe.start(noise((1, 2, 2, 4)), sigmas, levels)
+    *_, (x, _) = recipe.sample(denoise, start, sigmas, levels, noise, lambda: latest[-1] * 0.8)
+    # The tree resolves levels to 1e-6, so the last bit of one in f32 moves its noise by about the root of that.
+    tolerance = 2e-3 if recipe.sampler.brownian and float(eta) else 1e-4
+    np.testing.assert_allclose(x.transpose(0, 3, 1, 2).ravel(), OTHER_TOOLS[case], atol=tolerance)
+
+
+@pytest.mark.parametrize("variant", ["bh1", "bh2"])
+def test_comfyuis_unipc_matches_diffusers(variant):
+    theirs = diffusers.UniPCMultistepScheduler(**SD, solver_order=3, solver_type=variant, use_karras_sigmas=True)
+    theirs.set_timesteps(9)
+    sigmas, noise = theirs.sigmas.tolist(), Noise(7)
+    recipe = choose_recipe(sampler={"bh1": "uni_pc", "bh2": "uni_pc_bh2"}[variant])
+    start = recipe.start(noise((1, 2, 2, 4)), sigmas, LEVELS)
+
+    def denoise(x, sigma):
+        return np.tanh(x / (1 + sigma)) + 0.1 * math.sin(sigma)
+
+    x = torch.from_numpy(LEVELS.model_input(start, sigmas[0]))
+    for t, sigma in zip(theirs.timesteps[:-1], sigmas, strict=False):
+        plain = x.numpy() * math.hypot(sigma, 1)
+        x = theirs.step(torch.from_numpy((plain - denoise(plain, sigma)) / sigma), t, x).prev_sample
+    # Its last step divides by zero with bh1, so the one before is compared.
+    *_, (ours, _), _ = recipe.sample(denoise, start, sigmas, LEVELS, noise)
+    np.testing.assert_allclose(LEVELS.model_input(ours, sigmas[-2]), x.numpy(), atol=1e-4)
+
+
+def test_a_second_stream_begins_after_the_first_latent():
+    shape = 1, 4, 4, 4
+    for noise, later in ((Noise(5, seed_delta=31337), Noise(31342)), (Noise(5, sampler_rng="cuda"), Noise(5, "cuda"))):
+        assert np.array_equal(noise(shape), Noise(5)(shape))
+        assert np.array_equal([noise(shape), noise(shape)], [later(shape), later(shape)])
 
 
 TRAILING, DDIM = {"timestep_spacing": "trailing"}, {"clip_sample": False, "set_alpha_to_one": True}
@@ -88,7 +137,8 @@ def test_matches_diffusers(sampler, schedule, eta, kind, config, steps, predicti
 
 
 def test_every_sampler_has_an_oracle():
-    assert {case.split()[0] for case in RECORDED} | {case[0] for case in DIFFUSERS} == set(SAMPLERS)
+    recorded = {case.split()[0] for case in (*RECORDED, *OTHER_TOOLS)}
+    assert recorded | {case[0] for case in DIFFUSERS} | {"uni_pc", "uni_pc_bh2"} == set(SAMPLERS)
 
 
 @pytest.mark.parametrize("shift", [1.0, 3.0])
@@ -106,9 +156,9 @@ def test_euler_on_a_flow_matches_diffusers(shift):
     np.testing.assert_allclose(ours, x.numpy(), atol=1e-4)
 
 
-@pytest.mark.parametrize("name", [name for name in SAMPLERS if name not in ("lcm", "tcd")])  # for distilled models
+@pytest.mark.parametrize("name", [name for name in SAMPLERS if name not in ("lcm", "tcd", *INEXACT)])
 def test_every_sampler_turns_noise_into_the_data_of_a_flow(name):
-    """The best denoiser for normal data is known."""
+    """The best denoiser for normal data is known. LCM and TCD are for distilled models."""
     recipe, noise, flow = choose_recipe(sampler=name, scheduler="flow", steps=200), Noise(3), Flow(3.0)
     sigmas, spread = recipe.sigmas(flow), 2.0
 
@@ -120,7 +170,7 @@ def test_every_sampler_turns_noise_into_the_data_of_a_flow(name):
 
 
 @pytest.mark.parametrize("process", [LEVELS, Flow(3.0)], ids=["diffusion", "flow"])
-@pytest.mark.parametrize("name", SAMPLERS)
+@pytest.mark.parametrize("name", [name for name in SAMPLERS if name not in INEXACT])
 def test_each_step_keeps_the_signal_and_noise_of_its_level(name, process):
     """With a denoiser that knows the one clean latent, what is left of x must be noise of exactly sigma."""
     recipe, noise, clean = choose_recipe(sampler=name, scheduler="simple", steps=6), Noise(3), np.float32(2)
@@ -129,8 +179,8 @@ def test_each_step_keeps_the_signal_and_noise_of_its_level(name, process):
     steps = recipe.sample(lambda x, sigma: np.full_like(x, clean), start, sigmas, process, noise)
     for (x, _), sigma in zip(steps, sigmas[1:], strict=True):
         assert x.mean() == pytest.approx(process.signal(sigma) * clean, abs=0.01 + 0.02 * sigma)
-        # TCD ends at the lowest level, not at zero.
-        assert x.std() == pytest.approx(sigma, rel=0.02, abs=0.03 if name == "tcd" else 1e-4)
+        # These two end at the lowest level, not at zero.
+        assert x.std() == pytest.approx(sigma, rel=0.02, abs=0.03 if name in ("tcd", "unipc") else 1e-4)
 
 
 def test_a_schedule_that_was_tuned_for_other_models_is_refused():
@@ -197,7 +247,12 @@ def test_img2img_keeps_the_end_of_the_schedule():
         ({"sampler": "Euler a"}, "euler_a", "discrete"),
         ({"sampler": "k_euler_ancestral", "scheduler": "SGM Uniform"}, "euler_a", "sgm_uniform"),
         ({"sampler": "dpm++2m"}, "dpm++2m", "karras"),
-        ({"sampler": "DPM++ 2M SDE Karras", "scheduler": "automatic"}, "dpm++2m_sde", "karras"),
+        ({"sampler": "DPM++ 2M SDE Karras", "scheduler": "automatic"}, "dpm++2m_sde_bt", "karras"),
+        ({"sampler": "dpmpp_2m_sde"}, "dpm++2m_sde_bt", "exponential"),
+        ({"sampler": "dpm++2m_sde karras"}, "dpm++2m_sde", "karras"),
+        ({"sampler": "UniPC"}, "unipc", "sgm_uniform"),
+        ({"sampler": "uni_pc"}, "uni_pc", "discrete"),
+        ({"sampler": "DDIM Trailing"}, "ddim_trailing", "trailing"),
         ({"sampler": "DPM++ 2S a Karras", "scheduler": "Align Your Steps"}, "dpm++2s_a", "ays"),
         ({"sampler": "DDIM", "zero_snr": True}, "ddim", "trailing"),
         ({"preset": "Hyper-SD-4"}, "ddim_trailing", "trailing"),
@@ -212,7 +267,7 @@ def test_names(given, sampler, schedule):
 @pytest.mark.parametrize(
     ("given", "remedy"),
     [
-        ({"sampler": "UniPC"}, "euler_a"),
+        ({"sampler": "DPM adaptive"}, "euler_a"),
         ({"scheduler": "gits"}, "karras"),
         ({"preset": "fast"}, "lcm"),
         ({"sampler": "tcd", "eta": 2}, "0 to 1"),
@@ -221,6 +276,10 @@ def test_names(given, sampler, schedule):
 def test_unknown_names_list_the_known(given, remedy):
     with pytest.raises(SamplingError, match=remedy):
         choose_recipe(**given)
+
+
+def test_each_label_leads_back_to_its_sampler():
+    assert all(choose_recipe(sampler=sampler.label).sampler is sampler for sampler in SAMPLERS.values())
 
 
 def test_presets():

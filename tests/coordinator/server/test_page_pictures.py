@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 
 from sdnet import pictures
 from sdnet.families import load_model
-from sdnet.pipeline.record import options_from_picture
+from sdnet.pipeline.reproducing import options_from_picture
 from support import ip_adapters, small_models, upscalers
 from support.browser import on_a_phone, on_both_screens
 from support.pixels import blotches

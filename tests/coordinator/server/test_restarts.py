@@ -14,8 +14,8 @@ from PIL import Image
 
 from sdnet import Control, Options
 from sdnet.pictures import encode_picture
+from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.server.gallery import Gallery
-from sdnet.server.library import Library
 from sdnet.server.schemas import Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.store import Store, StoredJob
@@ -46,7 +46,7 @@ def pipeline(worker):
 def serving(pipeline, tmp_path):
     @contextmanager
     def start(port=7860, gallery=tmp_path / "gallery", queue_size=16):
-        settings = Settings(Options(model="demo", type="f32"), Library(None))
+        settings = Settings(Options(model="demo", type="f32"), ModelsFolder(None))
         with (
             closing(Store(tmp_path / "queue", gallery, port)) as store,
             closing(Studio(pipeline, settings, Gallery(gallery), store, queue_size=queue_size)) as studio,

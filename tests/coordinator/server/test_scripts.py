@@ -11,9 +11,9 @@ from PIL import Image
 from sdnet import Options, SdnetError
 from sdnet.families.interface import Defaults
 from sdnet.pictures import encode_picture
+from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.series.axes import FILES
 from sdnet.server import scripts
-from sdnet.server.library import Library
 from sdnet.server.schemas import Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.translate import translate
@@ -35,8 +35,8 @@ def root(tmp_path_factory):
 
 def order(root, kind, script, arguments, **fields):
     request = kind.model_validate({"init_images": [PHOTO], "script_name": script, "script_args": arguments} | fields)
-    options = translate(request, Settings(Options(model="demo"), Library(root)), lambda _: Defaults(128, None))
-    return with_library_axes(options, Library(root))
+    options = translate(request, Settings(Options(model="demo"), ModelsFolder(root)), lambda _: Defaults(128, None))
+    return with_library_axes(options, ModelsFolder(root))
 
 
 @pytest.mark.parametrize(

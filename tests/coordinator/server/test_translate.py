@@ -14,7 +14,7 @@ from pydantic import ValidationError
 from sdnet import Options, Pipeline, SdnetError
 from sdnet.families.interface import Defaults
 from sdnet.pictures import encode_picture
-from sdnet.server.library import Library
+from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.server.schemas import ControlUnit, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.translate import translate
@@ -33,7 +33,7 @@ INPAINT = {"init_images": [encoded(PHOTO)], "mask": encoded(MASK), "mask_blur": 
 
 def order(kind, body, **defaults):
     base = Options(model="demo", **defaults)
-    return translate(kind.model_validate(body), Settings(base, Library(None)), lambda _: Defaults(128, None))
+    return translate(kind.model_validate(body), Settings(base, ModelsFolder(None)), lambda _: Defaults(128, None))
 
 
 def prepared(body):
@@ -146,7 +146,7 @@ def test_a1111_and_flat_model_folders(tmp_path):
     touch(
         tmp_path / "flat", "b.gguf", "sub/a.safetensors", "loras/ink.safetensors", "d/model_index.json", "d/unet/w.bin"
     )
-    a1111, flat = Library(tmp_path / "a1111"), Library(tmp_path / "flat", "/elsewhere/b.safetensors")
+    a1111, flat = ModelsFolder(tmp_path / "a1111"), ModelsFolder(tmp_path / "flat", "/elsewhere/b.safetensors")
     assert list(a1111.listing("model")) == ["real/v1.5", "demo"]
     assert list(a1111.listing("VAE")) == ["ft"] and list(a1111.listing("ControlNet")) == ["pose", "demo"]
     for title in ("real/v1.5", "real\\v1.5.ckpt [cc6cb27103]", "V1.5"):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import math
+import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,13 +15,13 @@ from PIL import Image
 
 from sdnet.families.dit import encoder
 from sdnet.families.dit.aliases import Aliases
-from sdnet.families.interface import Defaults, LatentSpace, Model, Moment, Prompts
+from sdnet.families.interface import Defaults, LatentSpace, LoraUse, Model, Moment, Prompts
 from sdnet.families.kinds import Kind, expect, kind_of
 from sdnet.families.lora_layers import read_layers
 from sdnet.families.lora_math import Layer
 from sdnet.families.loras import LoraReport, Patching, open_loras
 from sdnet.files.progress import Progress, silent
-from sdnet.files.sources import Name, Settings
+from sdnet.files.sources import Settings
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import time_waves
@@ -79,6 +80,7 @@ class DitModel(Model, Generic[Config]):
 
     aliases: ClassVar[Aliases]
     template: ClassVar[str] = USER_TURN
+    edits: ClassVar[bool] = True  # from reference pictures
     most_tokens: ClassVar[int] = 512
     token_multiple: ClassVar[int]  # that prompts are padded to
     presets: ClassVar[Mapping[str, Preset]]  # "turbo" for the distilled model, and "base"
@@ -115,16 +117,21 @@ class DitModel(Model, Generic[Config]):
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(NATIVE_SIZE, self.presets["base" if self.is_base else "turbo"], 16, self.presets)
+        sampling = self.presets["base" if self.is_base else "turbo"]
+        return Defaults(NATIVE_SIZE, sampling, 16, self.presets, takes_references=self.edits)
 
     def preset_for(self, names: Sequence[str]) -> str | None:
         """A distilled model and its base have the same tensors. The last name is the model's, and the rest LoRAs'."""
         return "base" if not self.settings and "base" in names[-1].lower().replace("based", "") else None
 
     def _prompts(self, prompts: Prompts) -> list[str]:
-        for flag, given in (("--clip-skip", (prompts.clip_skip or 1) > 1), ("--embd-dir", prompts.embedding_folder)):
-            if given:
-                log.warning("%s has no effect on %s", flag, self.name)
+        idle = {
+            "--clip-skip": (prompts.clip_skip or 1) > 1,
+            "--embd-dir": prompts.embedding_folder,
+            "a weight in brackets": prompts.dialect.weights != "none" and re.search(r":[\s\d.]{1,9}\)", prompts.prompt),
+        }
+        for what in filter(idle.get, idle):
+            log.warning("%s has no effect on %s", what, self.name)
         return [prompts.prompt] if prompts.negative is None else [prompts.negative, prompts.prompt]
 
     def _tokens(self, text: str) -> list[int]:
@@ -176,7 +183,7 @@ class DitModel(Model, Generic[Config]):
     def reference_cells(self, text: Text) -> tuple[tuple[int, int], ...]:
         return tuple(self.space.cells(picture.size) for picture in text.references)
 
-    def with_loras(self, loras: Sequence[tuple[Name, float]], progress: Progress = silent) -> Self:
+    def with_loras(self, loras: Sequence[LoraUse], progress: Progress = silent) -> Self:
         aliases = {"transformer": self.aliases, "text_encoder": encoder.ALIASES}
         weights = {"transformer": dict(self.denoiser.weights), "text_encoder": dict(self.encoder.weights)}
 
@@ -185,10 +192,10 @@ class DitModel(Model, Generic[Config]):
             return pieces if all(f"{piece}.weight" in weights[layer.network] for piece in pieces) else []
 
         reports = []
-        for source, strength in open_loras(loras, progress):
+        for source, use in open_loras(loras, progress):
             if kind_of(source.file.tensors) is not Kind.LORA:
                 expect(source.shown, source.file, Kind.LORA)
-            patching = Patching(source, read_layers(source, _LORA_PREFIXES), targets, weights, strength)
+            patching = Patching(source, read_layers(source, _LORA_PREFIXES, use), targets, weights, use)
             reports.append(patching.apply(f"{self.label} ({self.name})", progress))
 
         def patched(net: Any, key: str) -> Any:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from sdnet.families.kinds import Kind, expect
+from sdnet.families.lora_layers import BUNDLED
 from sdnet.families.sd.versions import Version, refuse_version
 from sdnet.files.errors import ModelError, damaged
 from sdnet.files.progress import silent
-from sdnet.files.sources import Name, open_part
+from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import Tensor, Tensors, under
-from sdnet.text.files import existing_folder, named_files
+from sdnet.text.files import SUFFIXES, existing_folder, named_files
 from sdnet.text.tokenizer import words
 
 if TYPE_CHECKING:
@@ -41,7 +42,19 @@ def load_embedding(path: Name, model: SdModel) -> Embedding:
     """It is named after its file. One that does not suit `model` raises ModelError."""
     source = open_part(path, "textual inversion", "", silent)
     expect(source.shown, source.file, Kind.EMBEDDING, model=f"{model.label} is {model.version}")
-    tensors = _vectors(source.file.tensors)
+    return _embedding(source, source.label, source.file.tensors, model)
+
+
+def bundled_embeddings(lora: Source, model: SdModel) -> list[Embedding]:
+    named: dict[str, Tensors] = {}
+    for key, tensor in under(lora.file.tensors, BUNDLED).items():
+        name, _, role = key.replace(".string_to_param.", ".").rpartition(".")
+        named.setdefault(name, {})[role] = tensor
+    return [_embedding(lora, name, tensors, model) for name, tensors in named.items()]
+
+
+def _embedding(source: Source, name: str, stored: Tensors, model: SdModel) -> Embedding:
+    tensors = _vectors(stored)
     if not tensors or not all(tensor.shape and tensor.size for tensor in tensors):
         raise damaged(source.file.path, "it holds no vectors")
 
@@ -61,7 +74,7 @@ def load_embedding(path: Name, model: SdModel) -> Embedding:
     vectors = tuple(tensor.floats().reshape(-1, tensor.shape[-1]) for tensor in tensors)
     if not all(np.isfinite(rows).all() for rows in vectors):
         raise damaged(source.file.path, "some of its values are not finite")
-    return Embedding(source.label, vectors)
+    return Embedding(name, vectors)
 
 
 def _vectors(tensors: Tensors) -> list[Tensor]:
@@ -73,26 +86,38 @@ def _vectors(tensors: Tensors) -> list[Tensor]:
 
 
 class Inversions:
-    """The textual inversions below a folder. A file's name calls it up, and only those called up are loaded."""
+    """The textual inversions below some folders. A name calls one up, and only those called up are loaded."""
 
-    def __init__(self, folder: str | os.PathLike[str], load: Callable[[Path], Embedding]) -> None:
-        self._load = load
-        self._loaded: dict[Path, Embedding] = {}
-        self._by_first_word: dict[str, list[tuple[list[str], Path]]] = {}
-        spelled = [(words(path.stem), path) for path in named_files(existing_folder(folder, "--embd-dir")).values()]
-        for name, path in sorted(spelled, key=lambda entry: -len(entry[0])):
-            if name:
-                self._by_first_word.setdefault(name[0], []).append((name, path))
+    def __init__(
+        self, folders: Sequence[Name], load: Callable[[Path], Embedding], bundled: Sequence[Embedding] = ()
+    ) -> None:
+        """As in A1111, a file takes the place of a LoRA's own inversion of its name."""
+        self._load = cache(load)
+        self._by_name: dict[str, Path | Embedding] = {}
+        for folder in folders:
+            for name, path in named_files(existing_folder(folder, "--embd-dir")).items():
+                self._by_name.setdefault(name.lower(), path)
+        for own in bundled:
+            self._by_name.setdefault(own.name.lower(), own)
+        self._by_first_word: dict[str, list[tuple[list[str], Path | Embedding]]] = {}
+        spelled = [(words(name.rpartition("/")[2]), each) for name, each in self._by_name.items()]
+        for spelling, each in sorted(spelled, key=lambda entry: -len(entry[0])):
+            if spelling:
+                self._by_first_word.setdefault(spelling[0], []).append((spelling, each))
 
-    @property
-    def used(self) -> dict[Path, Embedding]:
-        return dict(self._loaded)
+    def _loaded(self, found: Path | Embedding) -> Embedding:
+        return self._load(found) if isinstance(found, Path) else found
+
+    def named(self, name: str) -> Embedding | None:
+        """As ComfyUI names one: by its path below the folder, with or without its suffix."""
+        name = name.replace("\\", "/").lower()
+        name = name.rpartition(".")[0] if name.endswith(SUFFIXES) else name
+        matches = (each for known, each in self._by_name.items() if name in (known, known.rpartition("/")[2]))
+        return next(map(self._loaded, matches), None)
 
     def match(self, text: Sequence[str], start: int) -> tuple[Embedding, int] | None:
         """The inversion with the longest name that stands at `text[start]`, and how many words the name has."""
-        for name, path in self._by_first_word.get(text[start], ()):
+        for name, found in self._by_first_word.get(text[start], ()):
             if text[start : start + len(name)] == name:
-                if path not in self._loaded:
-                    self._loaded[path] = self._load(path)
-                return self._loaded[path], len(name)
+                return self._loaded(found), len(name)
         return None

@@ -13,7 +13,7 @@ from sdnet.families.sd.layout import NEEDLESS, Config, bind_config
 from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.unet import UNet, UNetConfig
 from sdnet.families.sd.versions import LATENT_SCALES, Version
-from sdnet.families.vae import VAE_PREFIXES
+from sdnet.families.vae import VAE_PREFIXES, vae_tensors
 from sdnet.families.vae import vae_config as read_vae_config
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
@@ -191,7 +191,12 @@ def _checkpoint_parts(source: Source, unet: Part) -> _Parts:
     second = text_encoder(_SECOND_ENCODER_PREFIXES, "the second text encoder")
     first = text_encoder(_FIRST_ENCODER_PREFIXES, "the text encoder")
     encoders = first + second if first and configs.unet_version(unet) is Version.SDXL else first
-    autoencoders = dict(autoencoder_part(source.shown, group, {}) for group in take(VAE_PREFIXES)[:1])
+    if source.file.path.suffix.lower() == ".gguf":
+        # stable-diffusion.cpp's converter adds a --vae beside the checkpoint's own, and reads it over that one.
+        vaes = [{name: each for group in take(VAE_PREFIXES) for name, each in vae_tensors(group).items()}]
+    else:
+        vaes = take(VAE_PREFIXES[:1]) or take(VAE_PREFIXES)
+    autoencoders = dict(autoencoder_part(source.shown, group, {}) for group in vaes if group)
     return _Parts(unet, encoders, autoencoders, [name for name in left if not NEEDLESS.match(name)])
 
 

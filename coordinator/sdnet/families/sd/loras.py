@@ -9,15 +9,17 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, TypeVar
 
 from sdnet.families.binding import rename
+from sdnet.families.interface import LoraUse
 from sdnet.families.kinds import Kind, expect
-from sdnet.families.lora_layers import read_layers
+from sdnet.families.lora_layers import BUNDLED, read_layers
 from sdnet.families.lora_math import Layer
 from sdnet.families.loras import Patching, open_loras
 from sdnet.families.sd import names
+from sdnet.families.sd.embeddings import bundled_embeddings
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version, refuse_version
 from sdnet.files.progress import Progress, silent
-from sdnet.files.sources import Name, Source
+from sdnet.files.sources import Source
 from sdnet.networks import Clip
 from sdnet.networks.layers import Weights
 from sdnet_proto.weights import Weight
@@ -44,19 +46,20 @@ _ONLY_SDXL = re.compile(r"transformer_blocks_[1-9]|^label_emb_|^add_embedding_")
 _NEVER_SDXL = re.compile(r"^(down_blocks_0_attentions|up_blocks_3|input_blocks_[12]_1|output_blocks_(9|10|11))_")
 
 
-def with_loras(model: SdModel, loras: Iterable[tuple[Name, float]], *, progress: Progress = silent) -> SdModel:
+def with_loras(model: SdModel, loras: Iterable[LoraUse], *, progress: Progress = silent) -> SdModel:
     """A new model; `model` is unchanged. Layers that did not apply are logged, and listed in `SdModel.loras`.
 
     A LoRA for another version, or one of which nothing applies, raises ModelError.
     """
-    for source, strength in open_loras(loras, progress):
-        model = _with_lora(model, source, strength, progress)
+    for source, use in open_loras(loras, progress):
+        model = _with_lora(model, source, use, progress)
     return model
 
 
-def _with_lora(model: SdModel, source: Source, strength: float, progress: Progress) -> SdModel:
+def _with_lora(model: SdModel, source: Source, use: LoraUse, progress: Progress) -> SdModel:
     expect(source.shown, source.file, Kind.LORA, model=f"{model.label} is {model.version}")
-    layers = [replace(layer, module=_usual_name(layer)) for layer in read_layers(source, _NETWORKS)]
+    layers = [replace(layer, module=_usual_name(layer)) for layer in read_layers(source, _NETWORKS, use)]
+    layers = [layer for layer in layers if use.layers_only or not layer.name.startswith(BUNDLED)]
     encoders = dict(zip((FIRST_ENCODER, SECOND_ENCODER), model.text_encoders, strict=False))
     weights = {UNET: dict(model.unet.weights)} | {key: dict(encoder.weights) for key, encoder in encoders.items()}
     targets = _targets(model, weights)
@@ -69,7 +72,7 @@ def _with_lora(model: SdModel, source: Source, strength: float, progress: Progre
         return [targets[key]] if (key := (layer.network, layer.module)) in targets else []
 
     layers = [layer for layer in layers if modules(layer) or not _has_no_effect(layer, encoders.get(layer.network))]
-    patching = Patching(source, layers, modules, weights, strength)
+    patching = Patching(source, layers, modules, weights, use)
     if patching.is_for_another_model:
         detail = f"{patching.misfits} of its layers have other shapes"
         refuse_version(source.shown, Kind.LORA, made_for if len(versions) == 1 else None, model, detail)
@@ -79,6 +82,7 @@ def _with_lora(model: SdModel, source: Source, strength: float, progress: Progre
         unet=_updated(model.unet, weights[UNET]),
         text_encoders=tuple(_updated(encoder, weights[key]) for key, encoder in encoders.items()),
         loras=(*model.loras, report),
+        bundled=(*model.bundled, *(() if use.layers_only else bundled_embeddings(source, model))),
     )
 
 

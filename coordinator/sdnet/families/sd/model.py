@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ from sdnet.families.interface import (
     Canvas,
     Defaults,
     LatentSpace,
+    LoraUse,
     Model,
     Moment,
     Prompts,
@@ -39,6 +40,7 @@ from sdnet.networks import Clip, Taesd, Vae
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
 from sdnet.sampling import PRESETS, Diffusion, Preset
+from sdnet.text.dialects import A1111
 from sdnet_proto.halves import widened
 
 SAMPLING = Preset("euler", None, 20, 7.0)
@@ -66,6 +68,7 @@ class SdModel(Model):
     betas: tuple[float, float] = BETAS
     native_size: int = 512  # the side of the pictures it was trained on, as far as its files say
     loras: tuple[LoraReport, ...] = ()
+    bundled: tuple[Embedding, ...] = ()  # the textual inversions that its LoRAs brought along
     ip_adapter: IpAdapter | None = None
     unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
     learnt: _Learnt = field(default_factory=_Learnt)
@@ -100,7 +103,7 @@ class SdModel(Model):
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(V_SIZE if self.learnt.prediction == "v" else self.native_size, SAMPLING)
+        return Defaults(V_SIZE if self.learnt.prediction == "v" else self.native_size, SAMPLING, prompt_syntax=A1111)
 
     @property
     def inpainting(self) -> bool:
@@ -109,17 +112,16 @@ class SdModel(Model):
     def parse(self, prompts: Prompts) -> ParsedPrompts:
         for encoder in self.text_encoders:
             encoder.config.layers_to_run(prompts.clip_skip)  # refuses too large a skip
-        inversions = None
-        if prompts.embedding_folder is not None:
-            inversions = Inversions(prompts.embedding_folder, prompts.load_embedding or self.load_embedding)
-        prompt = parse_prompt(prompts.prompt, inversions)
-        negative = None if prompts.negative is None else parse_prompt(prompts.negative, inversions)
+        folders = [prompts.embedding_folder] if prompts.embedding_folder else prompts.further_folders
+        inversions = Inversions(folders, prompts.load_embedding or self.load_embedding, self.bundled)
+        read = partial(parse_prompt, inversions=inversions, dialect=prompts.dialect, emphasis=prompts.emphasis)
+        prompt, negative = read(prompts.prompt), None if prompts.negative is None else read(prompts.negative)
         pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))
-        return ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength)
+        return ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength, prompts.padded)
 
     def encoders(self, text: ParsedPrompts) -> list[Run]:
         runs = [
-            Run(TEXT_ENCODER, Blueprint(graphs.text_graph, (net, text.batch * text.chunks, text.clip_skip)))
+            Run(TEXT_ENCODER, Blueprint(graphs.text_graph, (net, len(text.encoded_chunks), text.clip_skip)))
             for net in self.text_encoders
         ]
         return runs + (image_runs(self._adapter, len(text.pictures), text.batch > 1) if text.pictures else [])
@@ -175,7 +177,7 @@ class SdModel(Model):
     def preset_for(self, names: Sequence[str]) -> str | None:
         return guess_preset(names)
 
-    def with_loras(self, given: Sequence[tuple[Name, float]], /, progress: Progress = silent) -> SdModel:
+    def with_loras(self, given: Sequence[LoraUse], /, progress: Progress = silent) -> SdModel:
         return loras.with_loras(self, given, progress=progress)
 
     def with_ip_adapter(self, adapter: Name, encoder: Name | None = None, progress: Progress = silent) -> SdModel:

@@ -145,8 +145,10 @@ def clip_tensors(tensors: Tensors) -> Tensors:
             third = tensor.shape[0] // 3
             for index, letter in enumerate("qkv"):
                 renamed[f"{fused[1]}{letter}_proj.{fused[2]}"] = tensor.rows(index * third, (index + 1) * third)
-        elif name == "text_projection" and len(tensor.shape) == 2:  # a matrix to multiply by, not a linear layer
-            renamed["text_projection.weight"] = tensor.transposed()
+        elif name == "text_projection" and len(tensor.shape) == 2:
+            # OpenCLIP's is a matrix to multiply by. The one that stable-diffusion.cpp names is a linear layer's weight.
+            is_linear = theirs.endswith("text_model.text_projection")
+            renamed["text_projection.weight"] = tensor if is_linear else tensor.transposed()
         else:
             renamed[name] = tensor
     return renamed

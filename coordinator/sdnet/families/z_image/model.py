@@ -19,6 +19,7 @@ TURBO_SHIFT = 3.0
 
 
 class ZImageModel(DitModel[ZImageConfig]):
+    edits = False
     aliases, token_multiple = ALIASES, MULTIPLE
     presets: ClassVar = {"turbo": euler(8, 1), "base": euler(50, 5)}
 

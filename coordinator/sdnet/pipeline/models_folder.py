@@ -1,4 +1,4 @@
-"""The models that a client may name. A name is only ever looked up in a listing, and never used as a path."""
+"""The files under --models-dir, by kind and name. A name is only looked up in a listing, and never used as a path."""
 
 from __future__ import annotations
 
@@ -20,8 +20,9 @@ _FOLDERS = {
     "model": ("stable-diffusion", "checkpoints", "diffusers", "diffusion_models", "unet"),
     "text encoder": ("text_encoders", "text_encoder", "clip"),
     "VAE": ("vae",),
+    "TAESD": ("vae-taesd", "vae_approx", "taesd"),
     "ControlNet": ("controlnet",),
-    "LoRA": ("lora", "loras"),
+    "LoRA": ("lora", "loras", "lycoris"),
     "embedding": ("embeddings",),
     "upscaler": ("esrgan", "realesrgan", "upscale_models"),
     "IP-Adapter": ("ipadapter", "ip-adapter", "ip_adapter"),
@@ -57,7 +58,7 @@ MODULES = ("VAE", "text encoder")
 _BUILT_IN = {"demo": "demo"}
 
 
-class Library:
+class ModelsFolder:
     """Folders are read at each call, so a file that is copied in can be used at once."""
 
     def __init__(
@@ -66,7 +67,8 @@ class Library:
         """`model`, `vae` and the files in `flags` were named on the command line, and are offered wherever they lie."""
         if root and not root.is_dir():
             raise SdnetError(f"--models-dir {root} is not a folder")
-        self._root = root.absolute() if root else None
+        root = root and root.absolute()
+        self._root = root / "models" if root and (root / "models").is_dir() and not _usual(root, "model") else root
         flags = flags or Options()
         self._given = {"model": [model], "VAE": [vae]} | {
             kind: [file for name in names if (file := getattr(flags, name)) not in UPSCALERS]
@@ -74,8 +76,12 @@ class Library:
         }
         self._given_folders = {kind: getattr(flags, name) for kind, name in _GIVEN_FOLDERS.items()}
 
+    @property
+    def root(self) -> Path | None:
+        return self._root
+
     def folder(self, kind: str) -> Path | None:
-        return next(iter(self._folders(kind)), None)
+        return next(iter(self.folders(kind)), None)
 
     def listing(self, kind: str) -> dict[str, str]:
         """From the name that clients see to what `Options` takes."""
@@ -89,7 +95,7 @@ class Library:
             found |= {name: path for name, path in self._inside("IP-Adapter").items() if _ENCODER.search(name)}
         if kind == "model" and self._root:
             # With a folder for checkpoints, the other subfolders hold upscalers and the like.
-            others, organised = {name for names in _FOLDERS.values() for name in names}, bool(self._folders(kind))
+            others, organised = {name for names in _FOLDERS.values() for name in names}, bool(self.folders(kind))
             for name, path in _entries(self._root).items():
                 if name.partition("/")[0].lower() not in others and not (organised and "/" in name):
                     found.setdefault(name, path)
@@ -120,7 +126,7 @@ class Library:
             if found := (titled | {each.casefold(): each for each in UPSCALERS}).get(wanted.casefold()):
                 return found
         offered = ", ".join(list(listing)[:20]) or "none"
-        raise SdnetError(f"there is no {kind} {shown(name)} in this server's --models-dir; it has {offered}")
+        raise SdnetError(f"there is no {kind} {shown(name)} in --models-dir; it has {offered}")
 
     def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
         """The encoder and the VAE for a denoiser that comes alone, as options."""
@@ -142,24 +148,30 @@ class Library:
 
     def _inside(self, kind: str) -> dict[str, str]:
         found: dict[str, str] = {}
-        for folder in self._folders(kind):
+        for folder in self.folders(kind):
             found = _entries(folder) | found
         return found
 
-    def _folders(self, kind: str) -> list[Path]:
+    def folders(self, kind: str) -> list[Path]:
         """A folder that was given stands in for the usual one, but upscalers have several anyway."""
-        children = sorted(self._root.iterdir()) if self._root and self._root.is_dir() else []
-        usual = [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
+        usual = _usual(self._root, kind) if self._root else []
+        if self._root and kind == "embedding":  # A1111 keeps them beside its models folder
+            usual += filter(Path.is_dir, [self._root.parent / "embeddings"])
         if given := self._given_folders.get(kind):
             return [Path(given).absolute(), *(usual if kind == "upscaler" else ())]
         return usual
+
+
+def _usual(root: Path, kind: str) -> list[Path]:
+    children = sorted(root.iterdir()) if root.is_dir() else []
+    return [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
 
 
 def is_adapter(name: str) -> bool:
     return bool(_ADAPTER.search(name))
 
 
-def upscaler_names(library: Library) -> list[str]:
+def upscaler_names(library: ModelsFolder) -> list[str]:
     """As A1111 lists them. Its scripts choose one by its place here."""
     return ["None", "Lanczos", "Nearest", *map(upscaler_title, library.listing("upscaler"))]
 

@@ -1,0 +1,99 @@
+"""Saved defaults: a TOML file whose keys are flags. What is typed overrides them."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import tomllib
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from sdnet.options import MODEL_FILES, known_option
+from sdnet.text_files import as_text
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.home import home
+
+VERSION = 1
+# Beside the flags of a picture, these may stand at the top of the file, for every command that has them.
+_SHARED = ("worker", "threads", "max-memory", "max-alloc", "models-dir")
+_NEVER = ("from", "mode", "output", "help", "no-defaults")
+# These say where things are, and so also hold for a picture that --from draws again.
+_OF_THE_MACHINE = ("place", "split", "failover", "no-failover", "conv-direct", "flash-attn")
+_OF_THE_MODEL = tuple(name.replace("_", "-") for name in MODEL_FILES)
+_OF_A_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
+
+
+def path() -> Path:
+    return home() / "defaults.toml"
+
+
+def _read() -> dict[str, Any]:
+    try:
+        with open(path(), "rb") as file, as_text(file) as text:
+            saved = tomllib.loads(text.read().replace("\r", "\n"))
+    except FileNotFoundError:
+        return {}
+    except (OSError, ValueError, RecursionError) as problem:
+        raise SdnetError(
+            f"{path()} cannot be read: {getattr(problem, 'strerror', problem)}. A line looks like steps = 30 or "
+            "model = 'dreamy', and a Windows path takes single quotes; --no-defaults passes the file over"
+        ) from None
+    if saved.pop("version", VERSION) != VERSION:
+        raise SdnetError(f"{path()} is for a newer sdnet; upgrade, or pass it over with --no-defaults")
+    return saved
+
+
+def words_for(command: str, commands: Sequence[str], flags: Mapping[str, argparse.Action]) -> list[str]:
+    """The flags that the file gives a command. `flags` are those that the command has."""
+    saved = _read()
+    own = {key: saved.pop(key) for key in commands if isinstance(saved.get(key), dict)}.get(command, {})
+    chosen: dict[str, Any] = {}
+    for key, value in saved.items():
+        flag = _flag(key, flags)
+        if flag[2:] in _NEVER or not (flag[2:] in _SHARED or known_option(key) or hasattr(flags.get(flag), "key")):
+            raise SdnetError(
+                f"{path()}: {key[:80]!r} is not an option of a picture; a command's own flags go under its name, "
+                "such as [generate] or [serve]"
+            )
+        if flag in flags and (flag[2:] in _SHARED or hasattr(flags[flag], "key")):
+            chosen[flag] = value
+    for key, value in own.items():
+        if (flag := _flag(key, flags)) not in flags or flag[2:] in set(_NEVER) - {"output"}:
+            raise SdnetError(f"{path()}: [{command}] cannot set {key[:80]!r}; see 'sdnet {command} --help'")
+        chosen[flag] = value
+    return [word for flag, value in chosen.items() for word in _words(flag, value, flags)]
+
+
+def _flag(key: str, flags: Mapping[str, argparse.Action]) -> str:
+    spellings = (f"--{key.lstrip('-').lower().replace('_', '-')}", f"--{known_option(key) or key}".replace("_", "-"))
+    return next((flag for flag in spellings if flag in flags), spellings[0])
+
+
+def _words(flag: str, value: Any, flags: Mapping[str, argparse.Action]) -> Iterator[str]:
+    if flags[flag].nargs == 0:
+        if not isinstance(value, bool):
+            raise SdnetError(f"{path()}: {flag[2:]} must be true or false, without quotes")
+        yield from [flag] if value else [f"--no-{flag[2:]}"] * (f"--no-{flag[2:]}" in flags)
+    elif isinstance(value, dict):  # such as place = { unet = "phone" }
+        yield f"{flag}={','.join(f'{key}={each}' for key, each in value.items())}"
+    elif flag.endswith("sigmas"):
+        yield f"{flag}={value}"
+    else:
+        for each in value if isinstance(value, list) else [value]:
+            # A command may run anywhere, so a folder is relative to the file.
+            yield f"{flag}={home() / os.path.expanduser(str(each)) if flag.endswith('-dir') else each}"
+
+
+def beneath(typed: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The saved options of a picture that still hold beside the `typed` ones."""
+    if "from" in typed:
+        return {flag: value for flag, value in saved.items() if flag in _OF_THE_MACHINE or flag.endswith("-dir")}
+    gone = set(typed)
+    if "diffusion-model" in typed or ("model" in typed and saved.keys() & {"model", "diffusion-model"}):
+        gone.update(_OF_THE_MODEL)  # the saved files went with the saved model
+    if "preset" in typed:
+        gone.update(_OF_A_PRESET)
+    if "control-net" in typed:
+        gone.update(flag for flag in saved if flag.startswith("control-") or flag == "canny")
+    return {flag: value for flag, value in saved.items() if flag not in gone}

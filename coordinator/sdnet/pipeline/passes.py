@@ -1,0 +1,145 @@
+"""Lays out each run of the sampler: its recipe, its levels, and what the denoiser is given at every call."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sdnet.families import Model
+from sdnet.families.interface import LoraUse
+from sdnet.options import Control, Options
+from sdnet.pictures.regions import Size
+from sdnet.pipeline.inputs import Inputs
+from sdnet.pipeline.prompting import Prompting, Reading, Term
+from sdnet.runs import Phase, Stage
+from sdnet.sampling import NoiseProcess, Recipe, choose_recipe
+
+log = logging.getLogger(__name__)
+
+
+class DenoiserRun(NamedTuple):
+    reading: Reading
+    weight: float
+    phase: Phase
+
+
+class Prediction(NamedTuple):
+    """One call of the sampler's denoiser. It makes a run for each prompt that AND joins."""
+
+    step: int
+    strengths: Mapping[int, float]  # of the ControlNets that act in it
+    runs: tuple[DenoiserRun, ...]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One run of the sampler. Hires fix has two."""
+
+    size: Size
+    recipe: Recipe
+    sigmas: list[float]
+    highest: float  # where its schedule began, before it was cut
+    predictions: list[Prediction]
+    tiles: int = 1  # that it runs for, each of `size`
+
+    @property
+    def steps(self) -> int:
+        return len(self.sigmas) - 1
+
+
+def first_recipe(options: Options, model: Model, loras: Sequence[LoraUse]) -> Recipe:
+    preset = options.preset
+    if preset is None:
+        # Hub repositories call the file pytorch_lora_weights, so the folder's name counts too.
+        paths = [Path(lora.name).absolute() for lora in loras if lora.strength > 0]
+        folders = [path.parent.name for path in paths if path.stem == "pytorch_lora_weights"]
+        preset = model.preset_for([*(path.stem for path in paths), *folders, model.label])
+        if preset and None in (options.steps, options.cfg_scale, options.sampling_method):
+            log.info("using the %s preset, going by a file's name; --preset none turns it off", preset)
+    return _recipe(options, model, preset)
+
+
+def _recipe(options: Options, model: Model, preset: str | None) -> Recipe:
+    recipe = choose_recipe(
+        model.defaults.sampling,
+        sampler=options.sampling_method,
+        scheduler=options.scheduler,
+        steps=len(options.sigmas) - 1 if options.sigmas else options.steps,
+        cfg_scale=options.cfg_scale,
+        eta=options.eta,
+        preset=preset,
+        zero_snr=model.noise.zero_snr,
+        presets=model.defaults.presets,
+    )
+    if options.sigmas and options.steps not in (None, recipe.steps):
+        log.warning("the sigmas that are given make %d steps, not %d", recipe.steps, options.steps)
+    skips = recipe.skips_penultimate if options.discard_penultimate_sigma is None else options.discard_penultimate_sigma
+    return replace(recipe, levels=options.sigmas, skips_penultimate=skips, unit_start=options.sgm_noise_multiplier)
+
+
+def _hires_recipe(options: Options, model: Model) -> Recipe:
+    """`options` have the first pass's settings filled in. As in A1111, another sampler keeps the schedule."""
+    names = ("cfg_scale", "sampling_method", "scheduler")
+    own = {name: value for name in names if (value := getattr(options, f"hires_{name}")) is not None}
+    steps = options.hires_steps or (None if options.hires_sigmas else options.steps)
+    return _recipe(replace(options, **own, steps=steps, sigmas=options.hires_sigmas), model, None)
+
+
+def noise_of(model: Model, options: Options, size: Size) -> NoiseProcess:
+    assert options.steps is not None
+    return model.noise_for(*model.latent.cells(size), options.steps, options.flow_shift)
+
+
+def lay_out(
+    options: Options,
+    model: Model,
+    recipe: Recipe,
+    prompting: Prompting,
+    parse: Callable[[Reading], Any],
+    controlnets: Sequence[Hashable],
+    inputs: Inputs,
+) -> tuple[Pass, ...]:
+    @cache
+    def phase(reading: Reading, size: Size, acting: tuple[int, ...]) -> Phase:
+        runs = model.step(parse(reading), *model.latent.cells(size), {index: controlnets[index] for index in acting})
+        return Phase(Stage.SAMPLING, tuple(runs), guided=reading.negative is not None)
+
+    def runs(terms: Sequence[Term], size: Size, acting: tuple[int, ...]) -> tuple[DenoiserRun, ...]:
+        return tuple(DenoiserRun(*term, phase(term.reading, size, acting)) for term in terms)
+
+    sizes, passes = (*inputs.sizes[:-1], inputs.tiles.tile) if inputs.tiles else inputs.sizes, []
+    for is_hires, size in enumerate(sizes):
+        own, process = _hires_recipe(options, model) if is_hires else recipe, noise_of(model, options, size)
+        strength = options.hires_denoising_strength if is_hires else options.strength
+        strength, exact_steps = 1.0 if strength is None else strength, own.steps if is_hires else None
+        sigmas = own.sigmas(process, strength, exact_steps=exact_steps)
+        strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and is_hires < len(sizes) - 1)
+        predictions = [
+            Prediction(step, strengths[step], runs(terms, size, tuple(strengths[step])))
+            for step, calls in enumerate(prompting.calls(own, len(strengths), recipe if is_hires else None))
+            for terms in calls
+        ]
+        passes.append(Pass(size, own, sigmas, own.whole_schedule(process, strength, exact_steps)[0][0], predictions))
+    if inputs.tiles:
+        passes[-1] = replace(passes[-1], tiles=len(inputs.tiles))
+    for index, unit in enumerate(options.controls):
+        if unit.strength and not any(index in call.strengths for each in passes for call in each.predictions):
+            log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
+    return tuple(passes)
+
+
+def _strengths(controls: tuple[Control, ...], steps: int, before_tiles: bool) -> list[dict[int, float]]:
+    """A ControlNet acts on the steps that lie wholly within its range."""
+    return [
+        {
+            index: unit.strength
+            for index, unit in enumerate(controls)
+            if unit.strength and unit.start <= step / steps and (step + 1) / steps <= unit.end
+            if not (before_tiles and unit.image is None)
+        }
+        for step in range(steps)
+    ]

@@ -1,0 +1,113 @@
+"""What the denoiser is told at each of its calls, once comments, tags, edits and AND are worked out."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from sdnet import text
+from sdnet.families import Model
+from sdnet.families.interface import LoraUse
+from sdnet.options import MAX_LORAS, Lora, OptionError, Options
+from sdnet.pipeline.naming import folder_of
+from sdnet.sampling import Recipe
+from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
+from sdnet.text.editing import Part, Schedule, Timeline
+
+log = logging.getLogger(__name__)
+
+MAX_READINGS = 64  # each is encoded, and held for the whole batch
+
+
+class Reading(NamedTuple):
+    """The texts of one run of the denoiser."""
+
+    prompt: str
+    negative: str | None
+
+
+class Term(NamedTuple):
+    reading: Reading
+    weight: float = 1.0
+
+
+class _Pair(NamedTuple):
+    parts: tuple[Part, ...]
+    negative: Schedule
+
+
+class Prompting:
+    def __init__(self, options: Options, model: Model) -> None:
+        self._options, self._label = options, model.label
+        self.syntax = options.prompt_syntax or model.defaults.prompt_syntax
+        self.dialect = dialects.DIALECTS[self.syntax]
+        self.readings: dict[Reading, None] = {}  # all that `calls` has given
+        parts, self._tags = self._positive(options.prompt)
+        self._first = self._hires = _Pair(parts, self._negative(options.negative_prompt))
+        if options.hires and options.hires_prompt:
+            parts, own = self._positive(options.hires_prompt)
+            self._hires = self._hires._replace(parts=parts)
+            if own != self._tags:
+                log.warning("the hires pass keeps the first prompt's LoRAs, though the hires prompt names others")
+        if options.hires and options.hires_negative_prompt:
+            self._hires = self._hires._replace(negative=self._negative(options.hires_negative_prompt))
+
+    def _cleaned(self, prompt: str) -> tuple[str, list[LoraTag]]:
+        prompt = dialects.without_comments(wildcards.literal(prompt), self.dialect)
+        prompt, found = text.extract_loras(prompt, self.dialect.first_release)
+        dialects.name_unfollowed(prompt, self.syntax, self._label)
+        return tags.without_other_tags(prompt) if self.dialect.schedules else prompt, found
+
+    def _positive(self, prompt: str) -> tuple[tuple[Part, ...], list[LoraTag]]:
+        prompt, found = self._cleaned(prompt)
+        return editing.parse_parts(prompt) if self.dialect.schedules else (Part((prompt,)),), found
+
+    def _negative(self, prompt: str) -> Schedule:
+        prompt, ignored = self._cleaned(prompt)
+        if ignored:
+            log.warning("a LoRA in the negative prompt is ignored; put it in the prompt, with a negative weight")
+        return editing.parse(prompt) if self.dialect.schedules else (prompt,)
+
+    def loras(self) -> list[LoraUse]:
+        """Those of --lora, and then the prompt's."""
+        options = self._options
+        if (count := len(options.lora) + len(self._tags)) > MAX_LORAS:
+            raise OptionError(f"a picture may use {MAX_LORAS} LoRAs, not {count}")
+        folders = [options.lora_model_dir] if options.lora_model_dir else folder_of(options).folders("LoRA")
+        if self._tags and options.models_dir and not folders:
+            raise PromptError(f"the prompt names a LoRA, but {options.models_dir} has no folder Lora or loras")
+        named = [Lora(text.find_lora(tag.name, *folders), *tag[1:]) for tag in self._tags]
+        return [
+            LoraUse(lora.path, lora.weight, lora.text_weight, lora.rank, self.dialect.first_release)
+            for lora in (*options.lora, *named)
+        ]
+
+    def calls(self, recipe: Recipe, steps: int, earlier: Recipe | None) -> Iterator[list[tuple[Term, ...]]]:
+        """For each step, the terms of each of its calls. The first term has the negative prompt, if that is needed.
+
+        `earlier` is the recipe of the pass before, if this is hires fix.
+        """
+        (parts, negative), order = self._hires if earlier else self._first, recipe.sampler.order
+        before = earlier.steps * earlier.sampler.order if earlier else 0
+        timeline = Timeline(recipe.steps * order, before, self.dialect.old_timeline)
+        guided = recipe.guided or [part.weight for part in parts] != [1]
+
+        def terms(call: int) -> tuple[Term, ...]:
+            avoided = editing.text_at(negative, call, timeline) if guided else None
+            found = tuple(
+                Term(Reading(editing.text_at(part.schedule, call, timeline), None if number else avoided), part.weight)
+                for number, part in enumerate(parts)
+            )
+            self.readings |= dict.fromkeys(term.reading for term in found)
+            if len(self.readings) > MAX_READINGS:
+                raise PromptError(f"the prompts' edits and alternations come to more than {MAX_READINGS} texts")
+            return found
+
+        for step in range(steps):
+            yield [terms(step * order + call) for call in range(order if step < steps - 1 else 1)]
+
+    def name_idle_negative(self) -> None:
+        is_read = any(reading.negative is not None for reading in self.readings)
+        if self.readings and not is_read and any(str(node).strip() for node in self._first.negative):
+            log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")

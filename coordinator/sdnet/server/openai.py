@@ -1,0 +1,184 @@
+"""OpenAI's images API. A request becomes one of A1111's, whose fields it may also carry."""
+
+from __future__ import annotations
+
+import io
+import re
+import secrets
+import time
+from collections import OrderedDict
+from typing import Annotated, Any, Literal
+
+from anyio import to_thread
+from fastapi import APIRouter, Request, Response
+from PIL import Image, ImageOps
+from pydantic import ConfigDict, Field
+from starlette.datastructures import UploadFile
+
+from sdnet import pictures
+from sdnet.foreign.fields import HARMLESS, Rule, Translation, unless, warn_unfollowed
+from sdnet.options import MAX_REFERENCES
+from sdnet.server import inputs
+from sdnet.server.a1111 import TheStudio, address_of, outcome_of, with_pictures
+from sdnet.server.answers import encoded
+from sdnet.server.gallery import NotFound
+from sdnet.server.guard import LINKS
+from sdnet.server.limits import MAX_PICTURES
+from sdnet.server.remarks import warnings_heard
+from sdnet.server.schemas import Body, Drawing, Img2Img, Txt2Img
+from sdnet.server.studio import Studio
+from sdnet.server.tickets import Finished, Ticket
+from sdnet.values import shown
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.sizes import MIB
+
+router = APIRouter(tags=["OpenAI"])
+
+LINK_SECONDS, LINK_BYTES = 3600, 256 * MIB
+_THEIR_MODELS = re.compile(r"dall-e|(chat)?gpt-image|$")  # clients send these by default, and get the server's own
+FIELDS: dict[str, Rule] = {
+    **dict.fromkeys(("user", "moderation", "partial_images"), HARMLESS),
+    "quality": unless("auto", "standard"),
+    "background": unless("auto", "opaque"),
+    "input_fidelity": unless("low"),
+    "style": unless(),
+}
+
+
+class Generation(Body):
+    model_config = ConfigDict(extra="allow")
+
+    prompt: str
+    model: str = ""
+    n: int = Field(1, ge=1, le=MAX_PICTURES)
+    size: Annotated[str, Field(pattern=r"^(auto|[0-9]{1,5}x[0-9]{1,5})?$")] = "auto"
+    response_format: Literal["b64_json", "url"] = "b64_json"
+    output_format: Literal["png", "jpeg", "webp"] = "png"
+    output_compression: int = Field(100, ge=0, le=100)
+    stream: bool = False
+
+
+class Links:
+    """The pictures behind `response_format=url`. They are held in memory, and the oldest give way."""
+
+    def __init__(self) -> None:
+        self._files: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
+
+    def add(self, file: bytes, suffix: str) -> str:
+        name = f"{secrets.token_urlsafe(24)}.{suffix}"
+        self._files[name] = time.monotonic() + LINK_SECONDS, file
+        while len(self._files) > MAX_PICTURES and sum(len(each) for _, each in self._files.values()) > LINK_BYTES:
+            self._files.popitem(last=False)
+        return name
+
+    def get(self, name: str) -> bytes:
+        expiry, file = self._files.get(name, (0.0, b""))
+        if expiry < time.monotonic():
+            raise NotFound("this link has expired")
+        return file
+
+
+@router.get("/v1/models")
+def models(studio: TheStudio) -> dict[str, Any]:
+    return {"object": "list", "data": list(map(_described, studio.library.listing("model")))}
+
+
+@router.get("/v1/models/{name:path}")
+def model(name: str, studio: TheStudio) -> dict[str, Any]:
+    if name not in studio.library.listing("model"):
+        raise NotFound(f"there is no model {shown(name)}; /v1/models lists them")
+    return _described(name)
+
+
+def _described(name: str) -> dict[str, Any]:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "sdnet"}
+
+
+@router.get(LINKS + "{name}", include_in_schema=False)
+async def link(name: str, connection: Request) -> Response:
+    return Response(connection.app.state.links.get(name), media_type=f"image/{name.rpartition('.')[2]}")
+
+
+@router.post("/v1/images/generations")
+async def generations(request: Generation, connection: Request, studio: TheStudio) -> dict[str, Any]:
+    """Further fields are txt2img's, such as negative_prompt, steps and seed."""
+    return await _draw(request, [], None, connection, studio)
+
+
+@router.post("/v1/images/edits")
+async def edits(connection: Request, studio: TheStudio) -> dict[str, Any]:
+    """A multipart form with image, an optional mask whose transparent part is repainted, and the fields above."""
+    async with connection.form(max_files=MAX_REFERENCES + 1, max_fields=100) as form:
+        files = [(key, await each.read()) for key, each in form.multi_items() if isinstance(each, UploadFile)]
+        request = Generation.model_validate({key: each for key, each in form.items() if isinstance(each, str)})
+    images = [file for key, file in files if key.partition("[")[0] == "image"]
+    if not images:
+        raise SdnetError("an edit needs its picture, as the file 'image' of a multipart form")
+    return await _draw(request, images, dict(files).get("mask"), connection, studio)
+
+
+async def _draw(
+    request: Generation, images: list[bytes], mask: bytes | None, connection: Request, studio: Studio
+) -> dict[str, Any]:
+    if request.stream:
+        raise SdnetError("sdnet does not stream partial pictures; leave stream out")
+    ticket: Ticket = await with_pictures(connection, _submit, request, images, mask, studio, address_of(connection))
+    outcome = await outcome_of(ticket, connection)
+    if outcome.error:
+        raise outcome.error
+    data = []
+    for finished in outcome.pictures:
+        file = await to_thread.run_sync(_file, finished, request)
+        if request.response_format == "url":
+            name = connection.app.state.links.add(file, request.output_format)
+            data.append({"url": str(connection.url_for("link", name=name))})
+        else:
+            data.append({"b64_json": encoded(file)})
+        data[-1] |= {"revised_prompt": finished.picture.prompt, "seed": finished.picture.seed}  # type: ignore[dict-item]
+    answer = {"created": int(time.time()), "data": data, "output_format": request.output_format}
+    return answer | {"warnings": ticket.warnings}
+
+
+def _submit(request: Generation, images: list[bytes], mask: bytes | None, studio: Studio, client: str) -> Ticket:
+    extra, found = dict(request.model_extra or {}), Translation()
+    found.take(FIELDS, {key: extra.pop(key) for key in FIELDS if key in extra})
+    fields = extra | {"prompt": request.prompt, "batch_size": request.n}
+    if "x" in request.size:
+        fields["width"], fields["height"] = request.size.split("x")
+    chosen = None if _THEIR_MODELS.match(request.model) else request.model
+    with warnings_heard() as heard:
+        warn_unfollowed(found.unfollowed)
+        drawing = _edit(fields, images, mask, studio, chosen) if images else Txt2Img.model_validate(fields)
+    drawing.override_settings.setdefault("sd_model_checkpoint", chosen)
+    ticket = studio.submit(drawing, client)
+    ticket.warnings[:0] = [each for each in heard if each not in ticket.warnings]
+    return ticket
+
+
+def _edit(
+    fields: dict[str, Any], images: list[bytes], mask: bytes | None, studio: Studio, model: str | None
+) -> Drawing:
+    """With no mask, a model that edits takes the pictures as references, and any other starts from the one."""
+    defaults = studio.model_defaults(studio.settings.overridden({"sd_model_checkpoint": model}))
+    if mask is None and defaults.takes_references:
+        return Txt2Img.model_validate(fields | {"ref_images": list(map(encoded, images))})
+    fields |= {"init_images": [encoded(images[0])], "ref_images": list(map(encoded, images[1:]))}
+    marked = pictures.read_picture(
+        mask or images[0], "mask" if mask else "image", alpha=True, max_pixels=inputs.MAX_PIXELS
+    )
+    painted = ImageOps.invert(marked.getchannel("A")) if marked.mode == "RGBA" else Image.new("L", (1, 1))
+    if painted.getbbox():
+        # Opaque, since the pipeline would keep the hole that marks the place.
+        flat = pictures.read_picture(images[0], "image", max_pixels=inputs.MAX_PIXELS)
+        fields["init_images"], mask = [encoded(pictures.encode_picture(flat))], pictures.encode_picture(painted)
+    inpainting = {"mask": encoded(mask), "denoising_strength": 1, "inpaint_full_res": False} if mask else {}
+    return Img2Img.model_validate({"resize_mode": 1} | inpainting | fields)
+
+
+def _file(finished: Finished, request: Generation) -> bytes:
+    if request.output_format == "png":
+        return finished.png
+    image, file = finished.picture.image, io.BytesIO()
+    image = pictures.flattened(image) if request.output_format == "jpeg" else image
+    image.save(file, request.output_format, quality=request.output_compression)
+    return file.getvalue()

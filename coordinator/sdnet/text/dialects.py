@@ -1,0 +1,68 @@
+"""Each tool's rules for prompts, and the forms that none of them lets sdnet follow."""
+
+from __future__ import annotations
+
+import logging
+import re
+from typing import NamedTuple
+
+from sdnet.text import editing
+from sdnet.values import shown
+
+log = logging.getLogger(__name__)
+
+
+class Dialect(NamedTuple):
+    comments: re.Pattern[str] | None = None  # its group "comment" is dropped, and any other match is kept
+    schedules: bool = False  # [a:b:0.5], [a|b] and AND
+    old_timeline: bool = False  # a number below 1 is a share and any other a step, afresh in each pass
+    weights: str = "a1111"  # whose brackets: a1111, comfyui or none
+    first_release: bool = False  # `embedding:` is text, and a LoRA has one weight and no settings beyond its layers'
+
+
+A1111, OLD_A1111, SD_CPP, COMFYUI, PLAIN, FIRST_RELEASE = "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1"
+DIALECTS = {
+    A1111: Dialect(re.compile(r"\\.|<\w{1,20}:[^<>\n]*>|(?P<comment>#[^\n]*)"), schedules=True),
+    OLD_A1111: Dialect(schedules=True, old_timeline=True),
+    SD_CPP: Dialect(),
+    COMFYUI: Dialect(re.compile(r"(?P<comment>/\*(?:(?!\*/|/\*).)*+\*/|//[^\n]*)", re.DOTALL), weights="comfyui"),
+    PLAIN: Dialect(weights="none"),
+    FIRST_RELEASE: Dialect(first_release=True),
+}
+
+# Forms of extensions and of other tools, which are drawn as text.
+_UNFOLLOWED = {
+    "Regional Prompter's regions": re.compile(r"\bADD(?:COL|ROW|COMM|BASE)\b"),
+    "Neutral Prompt's guidance": re.compile(r"\bAND_(?:PERP|SALT|TOPK)\b"),
+    "Compel's weights": re.compile(r"\)(?:[0-9]\.[0-9]{1,9}|\+{1,9}|-{2,9})(?![\w+-])|\b\w{3,30}\+\+(?=,|$)"),
+    "Compel's blends": re.compile(r"\)\.(?:blend|swap|and)\("),
+    "NovelAI's weights": re.compile(r"\{\{[^{}|]{1,200}\}\}|(?<![\w.])[0-9.]{1,5}::[^:]{1,200}::"),
+}
+_WEIGHT = re.compile(r":\s{0,8}[0-9.]{1,8}\s{0,8}\)")
+_NEWER_THAN_FIRST_RELEASE = re.compile(r"[#<]|\\[:|]|\bAND\b|embedding:|\s:\s{0,8}[-+.0-9]{1,20}\s*$")
+
+
+def without_comments(text: str, dialect: Dialect) -> str:
+    def kept(match: re.Match[str]) -> str:
+        if not match["comment"]:
+            return match[0]
+        if re.match(r"#\w", match[0]) or text[match.start() - 1 : match.start()].strip():  # as in #ff0000 or C#
+            log.warning("%s is left out as a comment; write \\# for the character", shown(match[0]))
+        return ""
+
+    return dialect.comments.sub(kept, text) if dialect.comments else text
+
+
+def name_unfollowed(text: str, name: str, model: str) -> None:
+    """Warn of what looks like syntax, and will be drawn as text."""
+    if name == PLAIN and (_WEIGHT.search(text) or editing.has_edits(text)):
+        log.warning("%s reads a prompt as it is typed, so its weights and edits in brackets are text", model)
+    elif name != PLAIN:
+        for what, pattern in _UNFOLLOWED.items():
+            if found := pattern.search(text):
+                log.warning("%s is drawn as text, since sdnet does not follow %s", shown(found[0]), what)
+
+
+def meant_otherwise_at_first(*prompts: str) -> bool:
+    """Whether the first release may have read one of these differently."""
+    return any(_NEWER_THAN_FIRST_RELEASE.search(text) or editing.has_edits(text) for text in prompts)
