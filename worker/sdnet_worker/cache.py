@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import errno
 import hashlib
-import json
 import logging
 import os
 import re
@@ -22,11 +21,11 @@ import psutil
 from sdnet_proto.errors import GraphError
 from sdnet_proto.failures import CacheFull, ProtocolError
 from sdnet_proto.sizes import MIB, format_size
-from sdnet_proto.storage import write_atomically
 from sdnet_worker.files import Stamp, WeightFile, stamp_of
+from sdnet_worker.labels import Labels
 
 LAYOUT = "v1"  # another layout gets a folder of its own, so no release misreads another's files
-_LABELS, _MAX_LABELS = "[0-9a-f]" * 16 + ".json", 256
+FREE_SHARE = 0.75  # of the space that a cache with no fixed limit could have
 _COARSEST_CLOCK_NS = 2 * 10**9  # FAT's: a second change this soon may leave a folder's time as it was
 _ENTRY = re.compile(r"([0-9a-f]{64})(\.partial)?")
 _WRITING = re.compile(r"([0-9a-f]{64})\.([0-9]{1,9})-[0-9a-f]+")
@@ -46,16 +45,24 @@ class WeightCache:
     That also catches a write that a power cut lost, so nothing here waits for the disk.
     """
 
-    def __init__(self, folder: Path, limit: int) -> None:
-        self.limit = limit
+    def __init__(self, folder: Path, limit: int | None) -> None:
+        """With no `limit`, it follows the free space."""
+        self._limit = limit
         self._folder = folder / LAYOUT
-        self._labels = self._folder / "labels"
+        self._labels = Labels(self._folder / "labels")
         self._checked: dict[str, Stamp] = {}
         self._pins: dict[object, Collection[str]] = {}
         self._promised = 0  # to uploads that are under way
         self._listing: tuple[tuple[int, ...], Contents] | None = None
         self._lock = threading.Lock()
         self._adopt_orphans()
+
+    @property
+    def limit(self) -> int:
+        if self._limit is not None:
+            return self._limit
+        existing = next(folder for folder in self.path("x").absolute().parents if folder.exists())
+        return int((shutil.disk_usage(existing).free + self.contents().nbytes) * FREE_SHARE)
 
     def create(self) -> None:
         with _disk_errors():
@@ -124,10 +131,12 @@ class WeightCache:
         finally:
             written(left)
 
+    def _pinned(self) -> set[str]:
+        return {digest for digests in list(self._pins.values()) for digest in digests}
+
     def _evict(self, size: int) -> None:
         self._adopt_orphans()
-        entries = self._entries()
-        pinned = {digest for digests in list(self._pins.values()) for digest in digests}
+        entries, pinned, limit = self._entries(), self._pinned(), self.limit
         spare = sorted(
             (status.st_atime_ns, name, status.st_size)
             for name, status in entries.items()
@@ -137,11 +146,11 @@ class WeightCache:
         disk = shutil.disk_usage(self._folder)
         # A phone with no space at all stops working. A small upload need not leave much, or it would never be made.
         free = disk.free - min(512 * MIB, disk.total // 20, 8 * size)
-        over_limit, over_disk = used + self._promised + size - self.limit, self._promised + size - free
+        over_limit, over_disk = used + self._promised + size - limit, self._promised + size - free
         if over_limit > evictable:
-            needed = format_size(self.limit + over_limit - evictable)
+            needed = format_size(limit + over_limit - evictable)
             raise CacheFull(
-                f"the weights need {needed} of cache and the limit is {format_size(self.limit)}; "
+                f"the weights need {needed} of cache and the limit is {format_size(limit)}; "
                 "give the worker a larger --cache-size"
             )
         if over_disk > evictable:
@@ -182,27 +191,40 @@ class WeightCache:
 
     def label(self, label: str, digests: Collection[str]) -> None:
         """Remember what people call these weights."""
-        path = self._labels / f"{hashlib.sha256(label.encode()).hexdigest()[:16]}.json"
-        data = json.dumps({"label": label, "digests": sorted(digests)}).encode()
-        with contextlib.suppress(OSError):
-            if not path.exists() or path.read_bytes() != data:
-                write_atomically(path, data)
-                for old in sorted(self._labels.glob(_LABELS), key=lambda each: each.stat().st_mtime)[:-_MAX_LABELS]:
-                    old.unlink()
+        self._labels.add(label, digests, lambda digest: self.path(digest).exists())
+
+    def _models(self) -> dict[str, dict[str, int]]:
+        """Each one's entries with their sizes. Those that no label names, such as unfinished ones, are under ""."""
+        sizes, models = {name: status.st_size for name, status in self._entries().items()}, dict[str, dict[str, int]]()
+        for label in self._labels:
+            models.setdefault(label.model, {}).update({name: sizes[name] for name in label.digests & sizes.keys()})
+        named = {name for own in models.values() for name in own}
+        models[""] = {name: size for name, size in sizes.items() if name not in named and _ENTRY.fullmatch(name)}
+        return {model: own for model, own in sorted(models.items()) if own}
+
+    def by_model(self) -> dict[str, int]:
+        """A weight that two models share counts for each."""
+        return {model: sum(own.values()) for model, own in self._models().items()}
+
+    def free(self, model: str) -> int:
+        """Gives the bytes freed. What is in use stays, and so does what another model shares."""
+        with self._lock:
+            models = self._models()
+            own = models.pop(model, {})
+            kept = self._pinned().union(*models.values())
+            spare = [name for name in own if name.removesuffix(".partial") not in kept]
+            for path in [*map(self.path, spare), *(label.path for label in self._labels if label.model == model)]:
+                self._remove(path)
+            return sum(own[name] for name in spare if not self.path(name).exists())
 
     def contents(self) -> Contents:
         """Planning asks for this before each picture, so the folder is read again only when it has changed."""
-        times = tuple(_modified(folder) for folder in (self._folder, self._labels))
+        times = tuple(_modified(folder) for folder in (self._folder, self._labels.folder))
         if self._listing and self._listing[0] == times:
             return self._listing[1]
         settled = time.time_ns() - max(times) > _COARSEST_CLOCK_NS
         entries = self._entries()
-        labels = []
-        for path in self._labels.glob("*.json"):
-            with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-                stored = json.loads(path.read_bytes())
-                if all(digest in entries for digest in stored["digests"]):
-                    labels.append(str(stored["label"]))
+        labels = [label.text for label in self._labels if label.digests <= entries.keys()]
         contents = Contents(entries.keys(), sum(status.st_size for status in entries.values()), sorted(labels))
         self._listing = (times, contents) if settled else None
         return contents

@@ -42,6 +42,8 @@ class Service:
             "Work": self.work,
             "Release": self.release,
             "ResetPeak": self.reset_peak,
+            "ListCache": self.list_cache,
+            "FreeCache": self.free_cache,
         }
 
     def _caller_name(self, context: Context) -> str:
@@ -90,7 +92,7 @@ class Service:
             duty=self._shared.settings.duty,
             cores=usable_cores(),
             threads=self._shared.settings.threads,
-            features=[features.RESUMES, features.FORECASTS, *sorted(features.of_graphs())],
+            features=[features.RESUMES, features.FORECASTS, features.CACHES, *sorted(features.of_graphs())],
         )
 
     def report(self, _: Message, context: Context) -> Message:
@@ -148,6 +150,15 @@ class Service:
         self._coordinator(context)
         self._shared.device.reset_peak()
         return messages.Empty()
+
+    def list_cache(self, _: Message, context: Context) -> Message:
+        self._coordinator(context)
+        sizes = self._shared.cache.by_model()
+        return messages.CachedModels(models=[{"model": model, "bytes": size} for model, size in sizes.items()])
+
+    def free_cache(self, request: Message, context: Context) -> Message:
+        self._coordinator(context)
+        return messages.CachedModel(model=request.model, bytes=self._shared.cache.free(request.model))
 
     def keep_house(self, stop: threading.Event) -> None:
         """Free the device memory of graphs that have expired or been released, and later their idle weights."""

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 from sdnet_proto.sizes import GIB
 
+CACHE_SIZE = 20 * GIB
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -19,7 +21,7 @@ class Settings:
     duty: float = 1.0
     max_temperature: float | None = 42.0  # of the battery, in degrees Celsius
     cache_dir: str | None = None
-    cache_size: int = 20 * GIB
+    cache_size: int | None = None  # by default CACHE_SIZE, but on a phone it follows the free space
     keep_warm_seconds: float = 600  # how long a model stays on the device once its coordinators have left
     stall_seconds: float = 180  # without a finished submission, after which the device is taken to hang
     silent_seconds: float | None = 20  # after which a coordinator is taken for gone

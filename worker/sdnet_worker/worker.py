@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Self
 
+from sdnet_kernels.opencl.routes import in_termux
 from sdnet_proto.addresses import DEFAULT_PORT, confined_interface, join_address, own_addresses
 from sdnet_proto.channel import listen, open_server
 from sdnet_proto.errors import SdnetError
@@ -21,7 +22,7 @@ from sdnet_worker.exchange import Resources
 from sdnet_worker.phone import Thermostat
 from sdnet_worker.residency import Residency
 from sdnet_worker.service import Service
-from sdnet_worker.settings import Settings
+from sdnet_worker.settings import CACHE_SIZE, Settings
 from sdnet_worker.supervisor import Supervisor
 
 _EVERYWHERE = ("0.0.0.0", "::")
@@ -38,7 +39,8 @@ class Worker:
         self._stop = threading.Event()
         self._announcer: threading.Thread | None = None
         self._host = _resolve(settings.host or confined_interface() or "0.0.0.0")
-        cache = WeightCache(Path(settings.cache_dir or home() / "weights").expanduser(), settings.cache_size)
+        limit = CACHE_SIZE if settings.cache_size is None and not in_termux() else settings.cache_size
+        cache = WeightCache(Path(settings.cache_dir or home() / "weights").expanduser(), limit)
         if not is_local:  # which may never need it
             cache.create()
         device = device or Supervisor(settings)

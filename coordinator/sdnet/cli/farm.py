@@ -19,7 +19,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from sdnet.cli import flags
-from sdnet.cli.progress import LINE_SECONDS, shown_progress
+from sdnet.cli.bars import LINE_SECONDS
+from sdnet.cli.progress import shown_progress
 from sdnet.farm.batch import Listener, Tally, explained, run_batch
 from sdnet.farm.engine import Engine, LocalEngine
 from sdnet.farm.jobfile import BadRow, Job, read_jobs

@@ -238,8 +238,13 @@ def _threads(text: str) -> int | None:
 
 def cluster_settings(args: argparse.Namespace) -> dict[str, Any]:
     """Keyword arguments for `Roster` and `Cluster`."""
-    addresses = tuple(address.strip() for given in args.worker for address in given.split(",") if address.strip())
-    return {"addresses": addresses, "threads": args.threads, "max_memory": args.max_memory, "max_alloc": args.max_alloc}
+    return {"addresses": addresses(args)} | {
+        name: getattr(args, name) for name in ("threads", "max_memory", "max_alloc")
+    }
+
+
+def addresses(args: argparse.Namespace) -> tuple[str, ...]:
+    return tuple(address.strip() for given in args.worker for address in given.split(",") if address.strip())
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:

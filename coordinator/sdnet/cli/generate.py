@@ -57,8 +57,7 @@ def draw(options: Options, args: argparse.Namespace) -> int:
         progress.summarise(result)
         report = result.report()
         log.debug(
-            "took %.1f s; sent %s and received %s",
-            result.seconds,
+            "sent %s and received %s",
             *(format_size(report[key]) for key in ("bytes_sent", "bytes_received")),
         )
         names = [*report["images"], *([report["grid"]] if "grid" in report else [])]

@@ -17,7 +17,7 @@ from sdnet_proto.addresses import DEFAULT_PORT
 from sdnet_proto.key import ensure_key
 from sdnet_proto.sizes import format_size, parse_size
 from sdnet_worker.phone import wake_lock
-from sdnet_worker.settings import Settings
+from sdnet_worker.settings import CACHE_SIZE, Settings
 from sdnet_worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help=f"pause while a phone's battery is hotter, or 'off' (default: {Settings.max_temperature:g})",
     )
     add("--cache-dir", metavar="FOLDER", help="where uploaded weights are kept (default: weights in SDNET_HOME)")
-    add("--cache-size", type=_size, metavar="SIZE", help=f"their limit (default: {format_size(Settings.cache_size)})")
+    limit = f"their limit (default: {format_size(CACHE_SIZE)}, or on a phone three quarters of the free space)"
+    add("--cache-size", type=_size, metavar="SIZE", help=limit)
     add(
         "--keep-warm",
         dest="keep_warm_seconds",

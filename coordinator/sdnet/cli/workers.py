@@ -8,12 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
+from sdnet.cli.flags import addresses
 from sdnet.cli.table import table
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import format_size
-from sdnet_proto.wire import printable
+from sdnet_proto.wire import printable, release
 
 LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer late
 
@@ -69,14 +70,20 @@ def _load(worker: dict[str, Any]) -> str:
 
 
 def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], problems: dict[str, str]) -> str:
-    rows = [("NAME", "ADDRESS", "DEVICE", "MEMORY", "LARGEST BUFFER", "LOAD", "CACHE")]
+    rows = [("NAME", "ADDRESS", "VERSION", "DEVICE", "MEMORY", "LARGEST BUFFER", "LOAD", "CACHE")]
     for worker in workers:
         memory = f"{format_size(worker['held_bytes'])} of {format_size(worker['budget_bytes'])}"
         cache = f"{format_size(worker['cache_bytes'])} of {format_size(worker['cache_limit_bytes'])}"
         device, largest = f"{worker['device']} ({worker['kind']})", format_size(worker["max_alloc_bytes"])
-        rows.append((worker["name"], worker["address"], device, memory, largest, _load(worker), cache))
+        rows.append(
+            (worker["name"], worker["address"], worker["version"], device, memory, largest, _load(worker), cache)
+        )
     none = "No worker is within reach. Start one with `sdnet serve-worker`, or give its address with --worker."
     parts = [table(rows) if workers else none]
+    if any(worker["version"] != release() for worker in workers):
+        parts.append(
+            f"This machine has sdnet {release()}. Any versions work together, but an older one lacks some features."
+        )
     if loaded := [(f"  {worker['name']}", ", ".join(worker["parts"])) for worker in workers if worker["parts"]]:
         parts.append(f"Loaded parts of models:\n{table(loaded)}")
     if cached := [(f"  {worker['name']}", ", ".join(worker["models"])) for worker in workers if worker["models"]]:
@@ -90,9 +97,8 @@ def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], prob
 
 
 def run(args: argparse.Namespace) -> int:
-    addresses = [address.strip() for given in args.worker for address in given.split(",") if address.strip()]
     failure: SdnetError | None = None
-    with Roster(addresses) as roster, ThreadPoolExecutor(16) as pool:
+    with Roster(addresses(args)) as roster, ThreadPoolExecutor(16) as pool:
         local = pool.submit(roster.local_devices)
         try:
             roster.settle()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import logging
 import re
 import threading
@@ -24,7 +25,7 @@ GPU, GPU_KINDS = "gpu", ("cuda", "opencl")
 LATE_SECONDS = 2.0  # a worker that is asked for by name may not have announced itself yet
 _KIND = re.compile(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?")
 _ADDRESS = re.compile(r"(\[[^\]]+\]|[^\s:]+):[0-9]{1,5}")
-_ELSEWHERE = " For a worker on another machine, run the `sdnet join` line that it printed, or try --worker HOST:PORT."
+_NAMED = 6  # workers in a message
 
 Seats = tuple[tuple[WorkerClient, ...], ...]
 
@@ -152,16 +153,21 @@ class PlaceResolver:
         return self.roster.wait_for(matches, OUTAGE_SECONDS) is not None
 
     def _unknown(self, place: str, absent: str) -> SdnetError:
-        served = [worker for worker in self.workers() if not worker.is_local]
-        workers = ", ".join(f"{worker.name} ({worker.device.kind}, {worker.device.name})" for worker in served)
-        if not absent:
-            devices = ", ".join(f"{d.kind}:{d.index} ({d.name})" for d in self.roster.local_devices())
-            absent = f"This machine has: {devices or 'no device'}."
-        problems = "".join(f"\n{address} is unusable: {why}" for address, why in self.roster.problems().items())
+        served = sorted(worker.name for worker in self.workers() if not worker.is_local)
+        close = difflib.get_close_matches(place[:80], served, n=1)
+        names = ", ".join(served[:_NAMED]) + (f" and {len(served) - _NAMED} more" if served[_NAMED:] else "")
+        devices = ", ".join(f"{device.kind}:{device.index}" for device in self.roster.local_devices())
+        if close:
+            hint = f"Did you mean {close[0]!r}?"
+        elif problems := list(self.roster.problems().items()):
+            hint = "{} is unusable: {}".format(*problems[0])
+        elif absent:  # its last sentence says what such a device needs
+            hint = absent.rpartition("). ")[2] if "). " in absent else "`sdnet doctor` says why."
+        else:
+            hint = "`sdnet workers` says more." if served else "Run its `sdnet join` line, or give --worker HOST:PORT."
         return SdnetError(
-            f"there is no place {place!r}. Workers within reach: {workers or 'none'}. {absent}\n"
-            "A place is a worker's name, gpu, cpu, cuda, opencl, part of a device's name, or HOST:PORT. "
-            f"`sdnet workers` lists them.{'' if served else _ELSEWHERE}{problems}"
+            f"there is no place {place[:80]!r}. Workers within reach: {names or 'none'}. "
+            f"This machine has: {devices or 'no device'}. {hint}"
         )
 
     def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Seats]:

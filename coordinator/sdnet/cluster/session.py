@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from sdnet.cluster.events import in_stage
 from sdnet.cluster.failover import Failover
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
 from sdnet.cluster.pieces import run_layers, run_shares
@@ -36,6 +37,7 @@ class Session:
         self.ran: dict[str, Seats] = {}  # where each module last ran
         self.used: dict[WarmGraph, None] = {}
         self.tilings: dict[tuple[WorkerClient, str], None] = {}
+        self.loading_seconds = 0.0  # that its runs have waited for uploads and loads
         self._ahead, self._balancer = RunAhead(), Balancer()
         self._cuts: dict[Hashable, list[tuple[Part, Blueprint]]] = {}
         self._fastest: dict[WarmGraph, float] = {}
@@ -72,16 +74,19 @@ class Session:
     ) -> Arrays:
         parts = self._cut(phase)
         graphs = [warm for _, warm in parts]
+        began = time.perf_counter()
         self._failover.ready(graphs, caller)
+        self.loading_seconds += time.perf_counter() - began
         self.used.update(dict.fromkeys(graphs))
         for module, seats in ((run.module, self.placement[run.module]) for run in phase.runs):
             self.ran[module] = seats if isinstance(seats, Split) else seats[: 1 + phase.guided]
 
         by_tokens, rehearsed = isinstance(parts[0][0].piece, Share), all(warm.has_run for warm in graphs)
-        if any(part.piece for part, _ in parts):
-            results = (run_shares if by_tokens else run_layers)(parts, inputs, job, caller)
-        else:
-            results = self._run_whole(parts, inputs, job, upcoming, caller)
+        with in_stage(caller.events, phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
+            if any(part.piece for part, _ in parts):
+                results = (run_shares if by_tokens else run_layers)(parts, inputs, job, caller)
+            else:
+                results = self._run_whole(parts, inputs, job, upcoming, caller)
         for result in results:
             self._record(caller, result, graphs)
         if by_tokens and rehearsed:

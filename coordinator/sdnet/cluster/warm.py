@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from sdnet.cluster.events import Events
+from sdnet.cluster.events import Events, in_stage
 from sdnet.cluster.trace import Trace
 from sdnet.planning.cuts import Layers, Piece
 from sdnet.remote import CancelToken, Traffic, WorkerClient
@@ -73,7 +73,7 @@ class WarmGraph:
     @contextmanager
     def _turn(self, caller: Caller, track: str, action: str) -> Iterator[None]:
         waited = self._lock.locked()
-        with holding(self._lock, caller.cancel):
+        with in_stage(caller.events, action, self.worker.name, self.title), holding(self._lock, caller.cancel):
             start = time.perf_counter()
             yield
         if caller.trace and not waited:

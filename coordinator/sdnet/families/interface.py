@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import numpy as np
 from PIL.Image import Image
@@ -18,6 +18,9 @@ from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
 from sdnet.sampling import NoiseProcess, Preset
 from sdnet.text.dialects import A1111, DIALECTS, PLAIN, Dialect
+
+if TYPE_CHECKING:
+    from sdnet.families.kinds import Kind
 
 # The modules of every family, as `--place` names them.
 TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
@@ -79,6 +82,10 @@ class Family(ABC):
     @abstractmethod
     def load(self, files: ModelFiles, progress: Progress) -> Model:
         """Raises ModelError for anything that it cannot use, before it hashes any tensor."""
+
+    def made_for(self, source: Source, kind: Kind) -> str | None:
+        """For `sdnet models`: those of its models that a denoiser, or a file to add to one, is of."""
+        return None
 
     def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
         """For a model that lacks some of its parts: the first of `offered` that suits each, by its field in `files`."""

@@ -148,7 +148,7 @@ def kind_of(tensors: Tensors) -> Kind | None:
 def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind:
     """The file's kind, if it is one of `wanted`. `model` says what it is to go with, as in "demo is SD 1.x"."""
     kind, runs = kind_of(file.tensors), WHAT_RUNS.get(wanted[0]) or what_runs()
-    if foreign := _foreign_architecture(file.tensors, kind):
+    if foreign := foreign_architecture(file.tensors, kind):
         if foreign.startswith(("a ", "an ")):
             remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
             raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; {remedy}")
@@ -164,7 +164,7 @@ def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind
     return kind
 
 
-def _foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
+def foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
     names = "\n".join(["", *tensors]).replace(".", "_")
     if kind in (Kind.DENOISER, Kind.LLM, Kind.IP_ADAPTER):
         return "SeFi-Image" if "dual_time_embed_" in names else None

@@ -37,7 +37,7 @@ def load_model(
     denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet", progress)
     given = {"unet": denoiser, "transformer": denoiser, "text_encoder": llm}
     needless = [folder for folder, each in given.items() if each]
-    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else _open(name, needless, progress)
+    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, needless, progress)
     files = ModelFiles(source, vae, taesd, prediction, denoiser, llm, llm_vision, clip_l, clip_g, quantise)
     for family in families():
         if family.recognises(files):
@@ -51,7 +51,7 @@ def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
     """Those of the `offered` files that a denoiser's file needs beside it, as arguments of `load_model`."""
     if not os.path.isfile(name):
         return {}
-    files, sources = ModelFiles(_open(name, (), silent)), []
+    files, sources = ModelFiles(open_whole(name, (), silent)), []
     family = next((family for family in families() if family.recognises(files)), None)
     if family is None or not family.signs:
         return {}
@@ -71,7 +71,7 @@ def image_encoder_for(adapter: Name, offered: Iterable[Name]) -> str | None:
     return found.shown if found else None
 
 
-def _open(name: Name, needless: Collection[str], progress: Progress) -> Source | Folder:
+def open_whole(name: Name, needless: Collection[str], progress: Progress) -> Source | Folder:
     try:
         return open_model(name, partial(_folder_parts, needless), progress)
     except ModelError as problem:

@@ -1,4 +1,4 @@
-"""The fields and settings that A1111's, Forge's and stable-diffusion.cpp's APIs take beyond the server's own schemas."""
+"""What the APIs of A1111, Forge and stable-diffusion.cpp take beyond the fields of the server's own schemas."""
 
 from __future__ import annotations
 

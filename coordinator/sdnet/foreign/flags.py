@@ -1,4 +1,4 @@
-"""stable-diffusion.cpp's flags that sdnet has no option for, old ones included. It imports little, for --help's sake."""
+"""stable-diffusion.cpp's flags that sdnet has no option for, old ones included. --help needs it to import little."""
 
 from __future__ import annotations
 

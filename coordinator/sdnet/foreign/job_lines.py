@@ -1,4 +1,4 @@
-"""The lines of A1111's script "Prompts from file or textbox": their quotes, and the names that sdnet spells otherwise."""
+"""The lines of A1111's "Prompts from file" script: their quotes, and the names that sdnet spells otherwise."""
 
 from __future__ import annotations
 

@@ -63,7 +63,7 @@ def _quote(value: Any) -> str:
 
 
 def _settings(line: str) -> dict[str, str]:
-    settings, position = {}, 0
+    settings, position = dict[str, str](), 0
     while position < len(line):
         if match := _SETTING.match(line, position):
             value, position = match[2].strip(), match.end()

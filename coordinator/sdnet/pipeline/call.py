@@ -17,6 +17,7 @@ from PIL import Image, ImageOps
 from sdnet import cluster
 from sdnet.cluster import Batch, Cluster, Place, Trace
 from sdnet.cluster.batch import merged
+from sdnet.cluster.events import in_stage
 from sdnet.families.interface import UPSCALER
 from sdnet.options import UPSCALE, Options
 from sdnet.pipeline import a1111
@@ -31,6 +32,7 @@ from sdnet.pipeline.redrawing import PREVIEW_SIDE, redraw
 from sdnet.pipeline.request import Part, PreparedSeries, Request, Upscaling, groups, workload_of
 from sdnet.pipeline.result import Picture, Result
 from sdnet.pipeline.steps import Steps
+from sdnet.pipeline.stopwatch import Stopwatch
 from sdnet.runs import Workload
 from sdnet.sampling import Noise
 from sdnet.text import wildcards
@@ -59,9 +61,10 @@ class Call:
         events: Events,
         cancellation: Cancellation,
         trace: Trace | None,
+        stopwatch: Stopwatch,
     ) -> None:
         self._request, self._cluster, self._prepare, self._place = request, workers, prepare, place
-        self._events, self._cancellation, self._trace = events, cancellation, trace
+        self._events, self._cancellation, self._trace, self._stopwatch = events, cancellation, trace, stopwatch
         self._series = request.series if isinstance(request, PreparedSeries) else None
         self._output = Output(request.options.output, has_grid=bool(request.options.vary))
         self._options = request.options
@@ -74,7 +77,7 @@ class Call:
         request, first = self._request, 0
         for group in groups(request.parts if isinstance(request, PreparedSeries) else (request,)):
             self._cancellation.check()
-            enlarger = Enlarger(partial(self._begin_tiles, group[0]), self._events, self._cancellation)
+            enlarger = Enlarger(partial(self._begin_tiles, group[0]), self._stopwatch, self._cancellation)
             if isinstance(group[0], Upscaling):
                 self._upscale(group[0], first, enlarger)
             else:
@@ -84,9 +87,8 @@ class Call:
         pictures = tuple(self._pictures[index] for index in range(first))
         steps = tuple(seconds for index in range(first) for seconds in self._steps[index].seconds)
         grid, statistics = self._grid(pictures), merged(self._statistics)
-        return Result(
-            pictures, self._options, steps, sum(self._decode_seconds), time.perf_counter() - began, statistics, grid
-        )
+        times = steps, sum(self._decode_seconds), time.perf_counter() - began
+        return Result(pictures, self._options, *times, statistics, grid, self._stopwatch.seconds())
 
     def _where(self, part: Part) -> Place:
         """A scheduler chose its workers for the first model of a series."""
@@ -126,12 +128,12 @@ class Call:
         lead = group[0]
         if any(how and how.network for part in group for how in (part.between, part.after)):
             self._cluster.resolver.pins(self._where_tiles(lead), [UPSCALER])  # a wrong place is refused before drawing
-        with span(self._trace, "plan"):
+        with span(self._trace, "plan"), in_stage(self._stopwatch, "plan"):
             batch = self._cluster.begin(
                 workload_of(group),
                 self._where(lead),
                 lead.load_options,
-                self._events,
+                self._stopwatch,
                 failover=lead.options.failover,
                 trace=self._trace,
             )

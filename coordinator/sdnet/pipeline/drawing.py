@@ -118,15 +118,19 @@ class Drawing:
             inputs, job = {**conditionings[call.job], **call.values()}, (self._identity, number, call.job)
             return widened(self._session.run(call.phase, inputs, job, upcoming)["y"])
 
-        began = time.perf_counter()
+        began = self._clock()
         for step, (x, clean) in enumerate(lookahead.run(sampler(), predict)):
             if not np.isfinite(x).all():
                 raise SdnetError(
                     f"step {step + 1} gave values that are not finite; try --type f32, a lower --cfg-scale or "
                     "weaker LoRAs, and check that the model file is whole"
                 )
-            yield x, clean, time.perf_counter() - began
-            began = time.perf_counter()
+            yield x, clean, self._clock() - began
+            began = self._clock()
+
+    def _clock(self) -> float:
+        """It stands still while a graph is uploaded or loaded, so that a first step shows its own time."""
+        return time.perf_counter() - self._session.loading_seconds
 
     def _learn_colours(self) -> None:
         """For previews of a first picture. A few cells for each channel show what the VAE makes of it."""
@@ -214,12 +218,9 @@ class Drawing:
         return widened(self._session.run(Phase(Stage.ENCODE, (run,)), {"x": pixels})["y"])
 
     def _decode(self, latent: np.ndarray) -> Image.Image:
-        began, run = (
-            time.perf_counter(),
-            self._space.decoding(latent.shape[1], latent.shape[2], self._options.vae_tiling),
-        )
+        began, run = self._clock(), self._space.decoding(latent.shape[1], latent.shape[2], self._options.vae_tiling)
         pixels = self._session.run(Phase(Stage.DECODE, (run,)), {"x": latent})["y"]
-        self._shared.decode_seconds.append(time.perf_counter() - began)
+        self._shared.decode_seconds.append(self._clock() - began)
         picture = pictures.to_picture(pixels)  # which takes f16 faster than widening it would
         if self._space.previewer.used:
             self._space.previewer.learn(latent, picture)

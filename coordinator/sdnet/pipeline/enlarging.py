@@ -18,7 +18,7 @@ from sdnet.cluster.spreading import spread
 from sdnet.families.interface import UPSCALER
 from sdnet.pictures.tiles import Mosaic, Tiles
 from sdnet.pipeline.enlargement import Enlargement
-from sdnet.pipeline.events import Cancellation, Events
+from sdnet.pipeline.events import Cancellation
 from sdnet.runs import Workload
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
@@ -27,11 +27,14 @@ from sdnet_proto.halves import widened
 class _Unplanned(cluster.Events):
     """A tile's failover must not pass for the plan of the whole picture."""
 
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: cluster.Events) -> None:
         self._events = events
 
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
         self._events.progress(worker, stage, done, total)
+
+    def stage(self, stage: str, worker: str, what: str, running: bool) -> None:
+        self._events.stage(stage if stage in ("upload", "load") else "upscale", worker, what, running)
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
         self._events.decision(worker, text, warning)
@@ -45,7 +48,7 @@ class Enlarger:
     """One picture at a time, since each has all the workers. `begin` gives a session on each."""
 
     begin: Callable[[Workload, cluster.Events], Batch]
-    events: Events
+    events: cluster.Events
     cancellation: Cancellation
     statistics: list[dict[str, Any]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)

@@ -29,6 +29,7 @@ _FOLDERS = {
     "image encoder": ("clip_vision",),
     "wildcards": ("wildcards",),
 }
+FILE_KINDS = tuple(kind for kind in _FOLDERS if kind != "wildcards")
 # The options of `sdnet serve` that add a file to a kind, and those that add a folder.
 _GIVEN_FILES = {
     "upscaler": ("upscale_model", "hires_upscaler"),

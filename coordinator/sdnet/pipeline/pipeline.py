@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, Self
 
 from sdnet.cluster import Cluster, Place, Plan, Trace
+from sdnet.cluster.events import in_stage
 from sdnet.options import UPSCALE, FileName, Options, PictureSource
 from sdnet.pipeline.call import Call, span
 from sdnet.pipeline.events import Cancellation, Events
@@ -19,6 +20,7 @@ from sdnet.pipeline.library import Library
 from sdnet.pipeline.prepare import modules_of, read_place
 from sdnet.pipeline.request import Request, read_request, unplanned
 from sdnet.pipeline.result import Result
+from sdnet.pipeline.stopwatch import Stopwatch
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB
 
@@ -109,11 +111,12 @@ class Pipeline:
         if self._closing.cancelled:
             raise Cancelled("this Pipeline is closed")
         events, cancellation = events or Events(), cancellation or Cancellation()
+        stopwatch = Stopwatch(events)
         with self._closing.stopping(cancellation.cancel):
-            with span(trace, "prepare"):
+            with span(trace, "prepare"), in_stage(stopwatch, "read"):
                 request = self._prepared(options, events, cancellation)
             where = read_place(place, request.options.split) if isinstance(place, str) else place
-            return Call(request, self.cluster, self.prepare, where, events, cancellation, trace).run(began)
+            return Call(request, self.cluster, self.prepare, where, events, cancellation, trace, stopwatch).run(began)
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""

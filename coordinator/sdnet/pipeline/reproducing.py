@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import io
 import json
 import logging
 import os
@@ -83,16 +82,22 @@ def _read(source: PictureSource) -> tuple[dict[str, str], dict[str, Any] | None]
     try:
         text, record = pictures.read_metadata(source)
     except PictureError:
-        with suppress(OSError, ValueError, TypeError):
-            raw = io.BufferedReader(io.BytesIO(source)) if isinstance(source, bytes) else open(source, "rb")  # type: ignore[arg-type]  # noqa: SIM115
-            with raw, as_text(raw) as file:
-                text = file.read(8 * MAX_PARAMETERS)
-            if text.lstrip().startswith("{") and '"inputs"' in text:
-                return {"prompt": text}, None
-            if re.search(r"\b(Steps|Seed): -?\d", text):
-                return {"parameters": text}, None
+        text = _text_in(source)
+        if text.lstrip().startswith("{") and '"inputs"' in text:
+            return {"prompt": text}, None
+        if re.search(r"\b(Steps|Seed): -?\d", text):
+            return {"parameters": text}, None
         raise
     return {} if record else read_texts(source) | {"parameters": text or ""}, record
+
+
+def _text_in(source: PictureSource) -> str:
+    """Empty unless it is a text file."""
+    with suppress(OSError, ValueError):
+        if isinstance(source, str | os.PathLike) and os.path.isfile(source):
+            with open(source, "rb") as file, as_text(file) as text:
+                return text.read(8 * MAX_PARAMETERS)
+    return ""
 
 
 def _translated(texts: Mapping[str, str], name: str, changes: Mapping[str, Any]) -> Translation:

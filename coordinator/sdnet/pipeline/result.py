@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -54,11 +54,12 @@ class Picture:
 class Result:
     pictures: tuple[Picture, ...]
     options: Options  # with every default filled in, and a random seed drawn
-    step_seconds: tuple[float, ...]  # of every step of every picture
+    step_seconds: tuple[float, ...]  # of every step of every picture, without uploading and loading
     decode_seconds: float  # summed over the batch
     seconds: float
     statistics: dict[str, Any]  # plan, bytes_sent, bytes_received, weight_bytes_sent, failovers and workers
     grid: Picture | None = None  # of all the pictures, with `vary`
+    stage_seconds: Mapping[str, float] = field(default_factory=dict)  # stages on different workers may overlap
 
     @property
     def image(self) -> Image:
@@ -73,6 +74,7 @@ class Result:
             "seed": self.options.seed,
             "step_seconds": [round(seconds, 6) for seconds in self.step_seconds],
             "decode_seconds": round(self.decode_seconds, 6),
+            "stage_seconds": {stage: round(seconds, 6) for stage, seconds in self.stage_seconds.items()},
             "seconds": round(self.seconds, 6),
             **self.statistics,
         }

@@ -240,6 +240,13 @@ class WorkerClient:
             for fit in done.fits
         ], done.peak_bytes
 
+    def cached(self) -> dict[str, int]:
+        """The bytes on its disk, by model. This and `free_cached` need the feature CACHES."""
+        return {each.model: each.bytes for each in self._ask("ListCache", messages.Empty()).models}
+
+    def free_cached(self, model: str) -> int:
+        return int(self._ask("FreeCache", messages.CachedModel(model=model)).bytes)
+
     def reset_peak(self) -> None:
         self._ask("ResetPeak", messages.Empty())
 

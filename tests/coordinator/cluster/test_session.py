@@ -131,7 +131,7 @@ def test_places_by_address_kind_and_device(pipeline, workers, plain):
 @pytest.mark.parametrize(
     ("place", "cause"),
     [
-        ("unet=opencl:7", r"no place 'opencl:7'. Workers within reach: a \(opencl"),
+        ("unet=opencl:7", r"no place 'opencl:7'. Workers within reach: a"),
         ("unet=a+a", "needs two workers"),
         ("controlnet2=a", "has 0 of --control-net"),
     ],

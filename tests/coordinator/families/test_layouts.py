@@ -150,7 +150,19 @@ def test_a_gguf_with_the_names_that_stable_diffusion_cpp_converts_to(models, tmp
         *[(".attn.in_proj_", ".self_attn.in_proj."), (".attn.out_proj", ".self_attn.out_proj")],
         *[("ln_final", "final_layer_norm"), (".ln_", ".layer_norm"), ("c_fc", "fc1"), ("c_proj", "fc2")],
     )
+    projection = "cond_stage_model.1.transformer.text_model.text_projection"
+    state[projection] = state[projection].T.copy()  # under this name, that tool reads it as a linear layer's weight
     assert_same_model(load_model(write_gguf(tmp_path / "m.gguf", state, "Q8_0")), models["sdxl"], 0.01)
+
+
+def test_the_vae_that_stable_diffusion_cpp_adds_to_a_gguf_replaces_the_first(models, tmp_path, caplog):
+    state = checkpoint_tensors()
+    for name in [name for name in state if name.startswith("first_stage_model.")]:
+        state[name.replace("first_stage_model.", "vae.")], state[name] = state[name], state[name] * 0
+    assert_same_model(load_model(write_gguf(tmp_path / "m.gguf", state, "Q8_0")), models["sd1"], 0.01)
+    assert not caplog.text
+    # Other tools keep the first in a checkpoint.
+    assert any(name.startswith("vae.") for name in load_model(save(tmp_path / "m", state)).unexplained)
 
 
 def test_a_pruned_unet_whose_blocks_are_numbered_with_gaps(models, tmp_path):

@@ -73,12 +73,6 @@ def test_limits_name_themselves(text, cause):
         parse_prompt(text)
 
 
-@pytest.mark.parametrize("text", ["[cat:dog:0.5]", "[cat|dog]", "[hat:10]"])
-def test_prompt_editing_is_pointed_out(text, caplog):
-    parse_prompt(text)
-    assert "read as text" in caplog.text
-
-
 @settings(max_examples=300)
 @given(SYNTAX.map("".join) | st.text())
 def test_any_text_parses_or_is_refused_clearly(text):
@@ -98,7 +92,7 @@ def test_escaped_text_loses_nothing(text):
 def test_lora_tags():
     text, tags = extract_loras("a <lora:ink v1.5:0.8>boat<LYCO:b><lora:c:-0,5> <3 <lora:d:1:0.3>")
     assert text == "a boat <3 "
-    assert tags == [("ink v1.5", 0.8), ("b", 1), ("c", -0.5), ("d", 0.3)]
+    assert [tag[:3] for tag in tags] == [("ink v1.5", 0.8, None), ("b", 1, None), ("c", -0.5, None), ("d", 0.3, 1)]
 
 
 @pytest.mark.parametrize("tag", ["<lora::1>", "<lora:a:strong>", "<lora:a:nan>", "<lora:a:1e9>", "<hypernet:a:1>"])
@@ -130,16 +124,15 @@ def inversions(tmp_path):
     for name in (*sizes, "unreadable"):
         (tmp_path / f"{name}.pt").touch()
 
-    def load(path):
+    def load(path):  # which fails for a file that no prompt here names
         rows = np.arange(sizes[path.stem] * 4, dtype=np.float32).reshape(-1, 4)
         return Embedding(path.stem, (rows, -rows))
 
-    return Inversions(tmp_path, load)
+    return Inversions([tmp_path], load)
 
 
 def test_inversions_match_whole_words_and_the_longest_name(inversions):
     assert lengths("BAD-HANDS-5, bad-hands", inversions) == [3 + 1 + 2]
-    assert sorted(path.stem for path in inversions.used) == ["bad-hands", "bad-hands-5"]
     assert lengths("bobcat", inversions) == [len(tokenize("bobcat"))]
     assert lengths("dog " * 73 + "bad-hands-5", inversions) == [73, 3]
     assert lengths("cat", inversions) == [75, 5]

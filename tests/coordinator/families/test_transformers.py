@@ -87,8 +87,8 @@ def test_a_prompt_is_taken_as_typed_but_for_its_lora_tags(files, tmp_path):
     lora = {"diffusion_model.layers.0.attention.qkv.lora_A.weight": draw("a", (2, 96))}
     save(tmp_path / "ink.safetensors", lora | {next(iter(lora)).replace("_A", "_B"): draw("b", (288, 2))})
     typed = '(a:1.2) [b] \\( # {"c": "d"}  BREAK\n'
-    tokens = prepared(**files("z-image"), prompt=f"{typed}<lora:ink:1>", lora_model_dir=tmp_path).text.tokens
-    assert tokens == (qwen.tokenize(f"<|im_start|>user\n{typed}<|im_end|>\n<|im_start|>assistant\n"),)
+    [text] = prepared(**files("z-image"), prompt=f"{typed}<lora:ink:1>", lora_model_dir=tmp_path).texts.values()
+    assert text.tokens == (qwen.tokenize(f"<|im_start|>user\n{typed}<|im_end|>\n<|im_start|>assistant\n"),)
 
 
 def test_only_what_is_run_is_sent(files):

@@ -14,7 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.farm.jobfile import _WORD, BadRow, Job, read_jobs
+from sdnet.farm.jobfile import BadRow, Job, read_jobs
+from sdnet.foreign.job_lines import words
 from sdnet.options import Options
 from sdnet_proto.errors import SdnetError
 
@@ -175,7 +176,7 @@ def test_a_flag_line_is_split_as_a_shell_splits_it(text):
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
     if text.count('"') % 2 == 0:
-        assert [word.replace('"', "") for word in _WORD.findall(text)] == list(lexer)
+        assert words(text, as_at_first=True) == list(lexer)
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

@@ -66,7 +66,7 @@ def files(tmp_path_factory):
         ({"init_img": GREY, "mask": GREY, "hires": True}, "--hires would repaint"),
         ({"width": 4096, "height": 4096, "hires": True}, "too large"),
         ({"clip_skip": 9}, "clip skip"),
-        ({"sampler": "unipc"}, "no sampler"),
+        ({"sampler": "dpm_adaptive"}, "no sampler"),
         ({"place": "unit=cpu"}, "unknown module"),
         ({"output": "out.gif"}, "cannot write .gif"),
         ({"output": "notes.txt/out.png"}, "cannot be written"),
@@ -147,8 +147,9 @@ def test_an_a1111_picture_gives_its_options(tmp_path, caplog):
         **{"steps": 30, "sampling_method": "DPM++ 2M Karras", "scheduler": "automatic", "cfg_scale": 6.5},
         **{"seed": 5, "rng": "cuda", "width": 512, "height": 768, "clip_skip": 2, "hires": True, "hires_steps": 10},
         **{"hires_scale": 1.5, "hires_denoising_strength": 0.4, "hires_upscaler": "Lanczos"},
+        **{"eta_noise_seed_delta": 31337, "pad_prompts": False},
     )
-    assert all(word in caplog.text for word in ("ENSD", "R-ESRGAN", "kl.vae.pt"))
+    assert all(word in caplog.text for word in ("R-ESRGAN", "kl.vae.pt"))
 
 
 def test_a_plain_picture_has_no_options():

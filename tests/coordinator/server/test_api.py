@@ -160,7 +160,7 @@ def test_files_outside_the_models_folder_cannot_be_named(server, models):
     ("route", "change", "status", "cause"),
     [
         ("txt2img", {"restore_faces": True}, 400, "restore_faces"),
-        ("txt2img", {"sampler_name": "UniPC"}, 400, "no sampler 'UniPC'"),
+        ("txt2img", {"sampler_name": "Restart"}, 400, "no sampler 'Restart'"),
         ("txt2img", {"width": 10**6}, 422, "width"),
         ("txt2img", {"steps": "many"}, 422, "steps"),
         ("txt2img", {"n_iter": 65}, 400, "64 pictures"),

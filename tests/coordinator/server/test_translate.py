@@ -89,7 +89,7 @@ def test_an_inverted_mask():
 @pytest.mark.parametrize(
     ("off", "on"),
     [
-        ({"hr_prompt": "other"}, {"hr_prompt": "other", "enable_hr": True}),
+        ({"hr_checkpoint_name": "other"}, {"hr_checkpoint_name": "other", "enable_hr": True}),
         ({"hr_upscaler": "ESRGAN_4x"}, {"hr_upscaler": "ESRGAN_4x", "enable_hr": True}),
         ({"subseed": 5}, {"seed_resize_from_w": 64, "seed_resize_from_h": 64}),
         ({"script_args": [None] * 200}, {"script_name": "Prompt matrix"}),

@@ -12,9 +12,10 @@ from typing import Any, ClassVar, NamedTuple
 from sdnet.families.binding import Part, bind_network, made_up, warn_unexplained, weigh
 from sdnet.families.dit import encoder
 from sdnet.families.dit.autoencoders import Autoencoder, bind_autoencoder, vae_name
-from sdnet.families.dit.model import Dit, DitModel
-from sdnet.families.interface import Family, ModelFiles
+from sdnet.families.dit.model import LORA_PREFIXES, Dit, DitModel
+from sdnet.families.interface import Family, LoraUse, ModelFiles
 from sdnet.families.kinds import Kind, expect, kind_of, pipeline_class
+from sdnet.families.lora_layers import read_layers
 from sdnet.families.vae import VAE_PREFIXES
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress, silent
@@ -86,6 +87,14 @@ class DitFamily(Family):
             if not name.startswith((_ENCODER_PREFIX, *VAE_PREFIXES))
         }
         return source, Part(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
+
+    def made_for(self, source: Source, kind: Kind) -> str | None:
+        if kind is Kind.LORA:  # by its names alone, which some families share
+            layers = read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1))
+            own = [self.model.aliases.pieces(each.module) for each in layers if each.network == "transformer"]
+            return self.names[0] if own and sum(map(bool, own)) > len(own) * 0.8 else None
+        files = ModelFiles(source)
+        return self.read_denoiser(self._denoiser(files)[1]).name if self.recognises(files) else None
 
     def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
         own, part = self._denoiser(files)

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config")
 NATIVE_SIZE = 1024
 USER_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-_LORA_PREFIXES = {
+LORA_PREFIXES = {
     "text_encoder": r"(lora_)?(te1?|text_encoder|text_encoders_\w+?_transformer)_(model_)?(language_model_)?",
     "transformer": r"((lora_|lycoris_)?(unet_|transformer_(?!blocks_))|lycoris_|(model_)?diffusion_model_)?",
 }
@@ -195,7 +195,7 @@ class DitModel(Model, Generic[Config]):
         for source, use in open_loras(loras, progress):
             if kind_of(source.file.tensors) is not Kind.LORA:
                 expect(source.shown, source.file, Kind.LORA)
-            patching = Patching(source, read_layers(source, _LORA_PREFIXES, use), targets, weights, use)
+            patching = Patching(source, read_layers(source, LORA_PREFIXES, use), targets, weights, use)
             reports.append(patching.apply(f"{self.label} ({self.name})", progress))
 
         def patched(net: Any, key: str) -> Any:

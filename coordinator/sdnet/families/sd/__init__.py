@@ -5,15 +5,22 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 
+from sdnet.families.binding import Part
 from sdnet.families.interface import Family, ModelFiles
 from sdnet.families.kinds import Kind, kind_of, pipeline_class
+from sdnet.families.sd.configs import unet_version
+from sdnet.families.sd.controlnets import CONTROLNET_PREFIXES
+from sdnet.families.sd.embeddings import embedding_version
 from sdnet.families.sd.ip_adapters import image_encoder_for
 from sdnet.families.sd.loading import load
+from sdnet.families.sd.loras import possible_versions
 from sdnet.families.sd.model import SdModel
+from sdnet.families.sd.names import unet_tensors
 from sdnet.families.sd.synthetic import PUBLISHED, synthetic_model
-from sdnet.families.sd.versions import Version
+from sdnet.families.sd.versions import TEXT_WIDTHS, Version
 from sdnet.files.progress import Progress
 from sdnet.files.sources import Folder, Settings, Source, Unsuitable, named_parts
+from sdnet.files.tensors import under
 
 
 class StableDiffusion(Family):
@@ -37,6 +44,19 @@ class StableDiffusion(Family):
 
     def load(self, files: ModelFiles, progress: Progress) -> SdModel:
         return load(files, progress)
+
+    def made_for(self, source: Source, kind: Kind) -> str | None:
+        tensors = source.file.tensors
+        if kind in (Kind.MODEL, Kind.CONTROLNET):
+            prefixes = (*(("model.diffusion_model.", "unet.") if kind is Kind.MODEL else CONTROLNET_PREFIXES), "")
+            own = next(filter(None, (under(tensors, prefix) for prefix in prefixes)))
+            return str(unet_version(Part(source.shown, unet_tensors(own))))
+        if kind is Kind.LORA:
+            return " or ".join(sorted(possible_versions(source)))
+        if kind is Kind.IP_ADAPTER:
+            widths = (tensor.shape[-1] for name, tensor in tensors.items() if "to_k_ip" in name and tensor.shape)
+            return TEXT_WIDTHS.get(next(widths, 0))
+        return embedding_version(tensors) if kind is Kind.EMBEDDING else None
 
     def image_encoder_for(self, adapter: Source, offered: Sequence[Source]) -> Source | None:
         return image_encoder_for(adapter, offered)

@@ -21,13 +21,15 @@ from sdnet.networks.layers import Weights
 if TYPE_CHECKING:
     from sdnet.families.sd.model import SdModel
 
-_PREFIXES = ("control_model.", "controlnet.")
+CONTROLNET_PREFIXES = ("control_model.", "controlnet.")
 
 
 def load_controlnet(name: Name, model: SdModel, *, progress: Progress = silent) -> ControlNet:
     """`name` is a file, a folder, a hub id or "demo". One that does not suit `model` raises ModelError."""
     source = open_part(name, "ControlNet", "controlnet", progress)
-    tensors = next(filter(None, (under(source.file.tensors, prefix) for prefix in _PREFIXES)), source.file.tensors)
+    tensors = next(
+        filter(None, (under(source.file.tensors, prefix) for prefix in CONTROLNET_PREFIXES)), source.file.tensors
+    )
     # The first ControlNets were published inside whole checkpoints.
     if "model.diffusion_model.input_blocks.0.0.weight" not in source.file.tensors or tensors is source.file.tensors:
         expect(source.shown, source.file, Kind.CONTROLNET, model=f"{model.label} is {model.version}")

@@ -61,9 +61,8 @@ def _embedding(source: Source, name: str, stored: Tensors, model: SdModel) -> Em
     widths = tuple(tensor.shape[-1] for tensor in tensors)
     wanted = tuple(encoder.config.width for encoder in model.text_encoders)
     if widths != wanted:
-        version = _VERSIONS.get(widths, Version.SDXL if len(widths) == 2 else None)
         detail = f"its vectors are {' and '.join(map(str, widths))} wide, not {' and '.join(map(str, wanted))}"
-        refuse_version(source.shown, Kind.EMBEDDING, version, model, detail)
+        refuse_version(source.shown, Kind.EMBEDDING, embedding_version(stored), model, detail)
     counts = {tensor.size // tensor.shape[-1] for tensor in tensors}
     if max(counts) > MAX_VECTORS:
         raise ModelError(
@@ -75,6 +74,11 @@ def _embedding(source: Source, name: str, stored: Tensors, model: SdModel) -> Em
     if not all(np.isfinite(rows).all() for rows in vectors):
         raise damaged(source.file.path, "some of its values are not finite")
     return Embedding(name, vectors)
+
+
+def embedding_version(stored: Tensors) -> Version | None:
+    widths = tuple(tensor.shape[-1] for tensor in _vectors(stored) if tensor.shape)
+    return _VERSIONS.get(widths, Version.SDXL if len(widths) == 2 else None)
 
 
 def _vectors(tensors: Tensors) -> list[Tensor]:

@@ -42,6 +42,7 @@ _STATED_VERSIONS = (
     (("sd_v2", "stable-diffusion-v2"), Version.SD2),
     (("sd_v1", "stable-diffusion-v1"), Version.SD1),
 )
+_OF_SD = re.compile(r"^((down|up|input|output)_blocks|mid(dle)?_block|encoder_layers)_")
 _ONLY_SDXL = re.compile(r"transformer_blocks_[1-9]|^label_emb_|^add_embedding_")
 _NEVER_SDXL = re.compile(r"^(down_blocks_0_attentions|up_blocks_3|input_blocks_[12]_1|output_blocks_(9|10|11))_")
 
@@ -115,6 +116,13 @@ def _has_no_effect(layer: Layer, encoder: Clip | None) -> bool:
     if encoder is None or encoder.config.default_skip == 1:
         return False
     return layer.module.startswith((f"encoder_layers_{encoder.config.layers}_", "final_layer_norm", "text_projection"))
+
+
+def possible_versions(source: Source) -> set[Version]:
+    """With no model to try it on. Empty for another family's LoRA."""
+    layers = read_layers(source, _NETWORKS, LoraUse(source.shown, 1))
+    is_ours = any(_OF_SD.search(layer.module) for layer in layers)
+    return _versions(source, layers, layers) if is_ours else set()
 
 
 def _versions(source: Source, layers: list[Layer], unplaced: list[Layer]) -> set[Version]:

@@ -1,0 +1,46 @@
+"""`sdnet models`: the files that a bare name can mean."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from sdnet.cli import saved
+from sdnet.cli.flags import MODELS_DIR_HELP
+from sdnet.cli.table import table
+from sdnet.families.describing import describe
+from sdnet.files.holdings import size_of
+from sdnet.files.sources import DEMO
+from sdnet.pipeline.models_folder import FILE_KINDS, ModelsFolder
+from sdnet_proto.sizes import format_size
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--models-dir", metavar="FOLDER", help=MODELS_DIR_HELP)
+    parser.add_argument("--json", action="store_true", help="print the list as JSON")
+
+
+def _files(folder: ModelsFolder) -> Iterator[dict[str, Any]]:
+    for kind in FILE_KINDS:
+        for name, path in folder.listing(kind).items():
+            family, problem = describe(path, kind)
+            size = None if path == DEMO else size_of(Path(path))
+            yield {"name": name, "kind": kind, "family": family, "problem": problem, "bytes": size, "path": path}
+
+
+def run(args: argparse.Namespace) -> int:
+    files = list(_files(ModelsFolder(Path(args.models_dir).expanduser() if args.models_dir else None)))
+    if args.json:
+        print(json.dumps({"models": files}))
+        return 0
+    rows = [("NAME", "KIND", "SIZE", "FAMILY")]
+    for file in files:
+        size = "built in" if file["bytes"] is None else format_size(file["bytes"])
+        rows.append((file["name"], file["kind"], size, ": ".join(filter(None, (file["family"], file["problem"])))))
+    print(table(rows))
+    if not args.models_dir:
+        print(f"\nTo list your own, give --models-dir FOLDER, or put models-dir = 'FOLDER' in {saved.path()}")
+    return 0
