@@ -15,12 +15,14 @@ from PIL import Image
 
 from sdnet import Control, Options, options_from_picture
 from sdnet.cli.main import main
+from sdnet.families import load_model
 from sdnet.remote.calls import CallContext
 from sdnet_proto import features, wire
 from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.framing import Assembler
 from sdnet_proto.key import stored_key
 from sdnet_proto.wire import messages
+from support import small_models
 from support.pixels import psnr
 from support.workers import Worker, pipeline_on
 
@@ -141,3 +143,46 @@ def test_its_farm_resumes(pipeline, worker, tmp_path):
     assert len(before) == 2 and all((folder / name).read_bytes() == png for name, png in before.items())
     listed = json.loads((folder / "manifest.json").read_text())["pictures"]
     assert listed[:2] == json.loads((SAMPLES / "farm/manifest.json").read_text())["pictures"] and len(listed) == 3
+
+
+@pytest.fixture
+def loras(tmp_path):
+    """As prompts/jobs.txt was drawn with."""
+    return small_models.write_bundling_lora(tmp_path / "loras/ink.safetensors", load_model("demo")).parent
+
+
+@pytest.mark.parametrize("text_only", [False, True], ids=["record", "parameters"])
+@pytest.mark.parametrize("picture", sorted((SAMPLES / "prompts/farm").glob("*.png")), ids=lambda path: path.stem)
+def test_what_was_text_in_its_prompts_stays_text(pipeline, loras, tmp_path, picture, text_only):
+    with Image.open(picture) as stored:
+        (tmp_path / "parameters.txt").write_text(stored.info["parameters"])
+        source = tmp_path / "parameters.txt" if text_only else picture
+        options = options_from_picture(source, {"place": "old", "type": "f32", "lora-model-dir": loras})
+        [again] = pipeline.generate(options).pictures
+        assert psnr(again.image, stored) > 55
+        # It says so itself, and today's rules draw another picture.
+        assert psnr(pipeline.generate(options_from_picture(again.png(), {"place": "old"})).image, stored) > 55
+        if options.prompt_syntax:
+            assert psnr(pipeline.generate(options.updated({"prompt-syntax": None})).image, stored) < 45
+
+
+def test_its_farm_draws_a_lost_picture_by_its_own_rules(pipeline, worker, loras, tmp_path, monkeypatch):
+    folder = tmp_path / "farm"
+    shutil.copytree(SAMPLES / "prompts/farm", folder, ignore=shutil.ignore_patterns("*.png"))
+    # The journal knows a row by its flags, and so by the folder that the LoRA was in.
+    monkeypatch.setattr("sdnet.text.find_lora", lambda name, _: loras / f"{name}.safetensors")
+    flags = f"-m demo -W 64 -H 64 --steps 4 --type f32 --place old --worker {worker.address}".split()
+    flags += ["--lora-model-dir", "/tmp/example/loras"]
+    assert main(["farm", str(SAMPLES / "prompts/jobs.txt"), "-o", str(folder), *flags]) == 0
+    theirs = sorted((SAMPLES / "prompts/farm").glob("*.png"))
+    assert [path.name for path in sorted(folder.glob("*.png"))] == [path.name for path in theirs] and len(theirs) == 5
+    for path in theirs:
+        with Image.open(path) as stored, Image.open(folder / path.name) as drawn:
+            assert psnr(drawn, stored) > 55, path.name
+
+
+def test_its_worker_is_listed_but_cannot_free_its_cache(pipeline, worker, capsys):
+    assert main(["cache", "--on", "old", "--worker", worker.address]) == 0
+    assert "sample unet" in capsys.readouterr().out
+    assert main(["cache", "free", "sample", "--worker", worker.address]) == 2
+    assert "old is too old to free its cache" in capsys.readouterr().err

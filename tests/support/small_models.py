@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from sdnet.families.sd import names
 from sdnet.families.sd.controlnet import ControlNetConfig
@@ -257,3 +257,10 @@ def _write_part(folder, state, settings, stem="diffusion_pytorch_model"):
 def _write_json(path, value):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(json.dumps(value))
+
+
+def write_bundling_lora(path, model, name="gloom", metadata=None):
+    """A LoRA that brings a textual inversion along, as A1111 takes them."""
+    state = load_file(write_lora(path, model))
+    state[f"bundle_emb.{name}.string_to_param.*"] = draw(name, (2, model.text_encoders[0].config.width))
+    return save(path, state, metadata)

@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shlex
 import signal
 import socket
@@ -30,6 +31,14 @@ def test_a_split_picture_and_its_report(served):
     assert report["images"] == ["out.png"] and report["seed"] == 42
     assert report["plan"] == {"clip": ["desk"], "unet": ["phone"], "vae": ["desk"]}
     assert len(report["step_seconds"]) == 3 and report["decode_seconds"] > 0
+    stages = report["stage_seconds"]
+    assert (
+        stages.keys() >= {"upload", "probe", "load", "sampling", "decode"} and max(stages.values()) < report["seconds"]
+    )
+    assert (
+        stages["load"] > 0
+        and stages["sampling"] <= sum(report["step_seconds"]) < report["seconds"] - stages["load"] / 2
+    )
     assert report["bytes_sent"] > 0 and report["bytes_received"] > 0
     assert all(0 < each["largest_buffer_bytes"] <= each["peak_bytes"] for each in report["workers"].values())
     with Image.open(served.folder / "out.png") as picture:
@@ -48,6 +57,14 @@ def test_a_default_name_overwrites_nothing(served):
     assert out.split() == ["output_2.png", "output_3.png"]
     assert (served.folder / "output.png").read_text() == "precious"
     assert "3/3" in err and "\r" not in err
+    assert re.fullmatch(r"took .*upload .*, probe .*, load .*sampling .*, decode .*s", err.splitlines()[-1])
+
+
+def test_a_preview_is_written_and_a_step_cache_is_named(served):
+    _, err = served(*DEMO, "--place", "desk", "--preview", "proj", "--preview-path", "p.png", "--cache-mode", "ucache")
+    with Image.open(served.folder / "p.png") as preview:
+        assert preview.size == (16, 16) and len(preview.getcolors()) > 20
+    assert "warning: --cache-mode has no effect" in err
 
 
 def test_a_batch_replaces_only_the_named_file_and_sdnets_own_pictures(served):

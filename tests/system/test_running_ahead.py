@@ -56,6 +56,9 @@ class AtStep(Events):
         ({"controls": (Control("demo", edges(SIDE), 0.8, 0.25, 0.75),)}, 3),
         ({"init_img": GREY, "sampling_method": "dpm++2m", "hires": True, "hires_scale": 1.5}, 2),
         ({"init_img": GREY, "mask": edges(SIDE), "strength": 1}, STEPS),
+        ({"prompt": "a [red:blue:0.5] house", "sampling_method": "unipc"}, 2),
+        ({"sampling_method": "euler_cfg_pp", "cfg_scale": 1}, 1),
+        ({"prompt": "a red house AND a green tree :0.5"}, 2 * STEPS),
         ({"place": "card,unet=card+spare"}, 2 * STEPS),
     ],
 )

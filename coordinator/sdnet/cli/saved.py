@@ -6,10 +6,12 @@ import argparse
 import os
 import tomllib
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from sdnet.options import MODEL_FILES, known_option
+from sdnet.option_parts import flag_of
+from sdnet.options import MODEL_FILES, SIDES, OptionError, Options, known_option
 from sdnet.text_files import as_text
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
@@ -20,7 +22,9 @@ _SHARED = ("worker", "threads", "max-memory", "max-alloc", "models-dir")
 _NEVER = ("from", "mode", "output", "help", "no-defaults")
 # These say where things are, and so also hold for a picture that --from draws again.
 _OF_THE_MACHINE = ("place", "split", "failover", "no-failover", "conv-direct", "flash-attn")
-_OF_THE_MODEL = tuple(name.replace("_", "-") for name in MODEL_FILES)
+_OF_THE_MODEL = tuple(map(flag_of, MODEL_FILES))
+# These can be checked apart from what is typed.
+_PLAIN = {flag_of(spec.name) for spec in fields(Options)} - set(map(flag_of, SIDES))
 _OF_A_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
 
 
@@ -96,4 +100,9 @@ def beneath(typed: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any
         gone.update(_OF_A_PRESET)
     if "control-net" in typed:
         gone.update(flag for flag in saved if flag.startswith("control-") or flag == "canny")
-    return {flag: value for flag, value in saved.items() if flag not in gone}
+    kept = {flag: value for flag, value in saved.items() if flag not in gone}
+    try:
+        Options.from_dict({flag: value for flag, value in kept.items() if flag in _PLAIN})
+    except OptionError as problem:
+        raise OptionError(f"{path()}: {problem}") from None
+    return kept

@@ -64,6 +64,7 @@ _FOREIGN = (
     ("Ideogram 4", ("embed_image_indicator_",)),
     ("HiDream-O1", ("x_embedder_proj1_",)),
     ("MiniT2I", ("img_embedder_proj1_",)),
+    ("SeFi-Image", ("dual_time_embed_",)),
     ("Ovis-Image", ("double_blocks_0_img_mlp_gate_proj_",)),
     ("Boogu-Image", ("img_instruct_attn_",)),
     ("ERNIE-Image", ("_adaLN_sa_ln_",)),
@@ -136,6 +137,8 @@ _SIGNS = (
 
 def kind_of(tensors: Tensors) -> Kind | None:
     names = "\n".join(["", *tensors, ""])
+    if "dual_time_embed." in names or "x_embedder.proj1." in names:  # foreign, but built on FLUX.2 and on Qwen3
+        return None
     known = [*((Kind.DENOISER, family.signs) for family in families()), *_SIGNS]
     kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
     if kind not in (Kind.MODEL, Kind.IP_ADAPTER) and _LORA.search(names):
@@ -165,9 +168,9 @@ def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind
 
 
 def foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
-    names = "\n".join(["", *tensors]).replace(".", "_")
     if kind in (Kind.DENOISER, Kind.LLM, Kind.IP_ADAPTER):
-        return "SeFi-Image" if "dual_time_embed_" in names else None
+        return None
+    names = "\n".join(["", *tensors]).replace(".", "_")
     # A checkpoint may carry some other network's tensors along, as merges often do.
     stowaways = kind is Kind.MODEL
     found = next(

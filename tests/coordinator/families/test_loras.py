@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from sdnet.families import ModelError, load_model
+from sdnet.families.interface import LoraUse
 from sdnet.families.sd import names
 from sdnet.families.sd.loras import with_loras
 from sdnet.families.sd.synthetic import synthetic_model
@@ -115,6 +116,71 @@ def test_peft_options(root, sd1, tmp_path):
     theirs, step = adapted(pretrained(UNet2DConditionModel, root / "sd1/unet"), config), GuidedStep(sd1)
     theirs.save_pretrained(tmp_path)
     assert relative_error(step.ours(with_loras(sd1, [(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
+
+
+def test_peft_patterns_that_are_regular_expressions(root, sd1, tmp_path, caplog):
+    alphas = {r"^down_blocks\.0\..*to_q": 16, r"attn[12]\.to_(k|v)": 1, "to_q": 9}
+    config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["to_q", "to_k", "to_v"], alpha_pattern=alphas)
+    theirs, step = adapted(pretrained(UNet2DConditionModel, root / "sd1/unet"), config), GuidedStep(sd1)
+    theirs.save_pretrained(tmp_path)
+    # PEFT takes the first pattern that matches, but sorts them as it saves, so the file is what counts.
+    stated = json.loads((tmp_path / "adapter_config.json").read_text())
+    (tmp_path / "adapter_config.json").write_text(json.dumps(stated | {"alpha_pattern": alphas}))
+    assert relative_error(step.ours(with_loras(sd1, [(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
+    assert not caplog.text
+
+    unfollowed = {"alpha_pattern": {"(.*)*x": 1}, "fan_in_fan_out": True, "init_lora_weights": "pissa"}
+    (tmp_path / "adapter_config.json").write_text(json.dumps(stated | unfollowed))
+    with_loras(sd1, [(tmp_path, 1)])
+    assert all(name in caplog.text for name in ("(.*)*x", "fan_in_fan_out", "pissa"))
+
+
+QUERY = "down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q"
+
+
+def query_lora(model, **more):
+    side, key = model.unet.weights[f"{QUERY}.weight"].shape[0], f"lora_unet_{QUERY.replace('.', '_')}"
+    up, down = draw("up", (side, 4)).astype("f4"), draw("down", (4, side)).astype("f4")
+    state = {"lora_up.weight": up, "lora_down.weight": down} | more
+    return {f"{key}.{role}": tensor for role, tensor in state.items()}, up, down
+
+
+def change_by(model, use):
+    name = f"{QUERY}.weight"
+    return (values(with_loras(model, [use]).unet.weights, name) - values(model.unet.weights, name)).squeeze()
+
+
+def test_a_layers_own_scale_and_a_cut_rank(sd1, tmp_path):
+    state, up, down = query_lora(sd1, scale=np.float32(3), alpha=np.float32(1))
+    path = save(tmp_path / "a", state)
+    np.testing.assert_allclose(change_by(sd1, LoraUse(path, 0.5)), 1.5 * up @ down, atol=1e-4)
+    np.testing.assert_allclose(change_by(sd1, LoraUse(path, 1, rank=2)), 3 * up[:, :2] @ down[:2], atol=1e-4)
+
+
+# All that A1111, ComfyUI and stable-diffusion.cpp read beside a layer's two matrices, or in their place.
+ROLES = "alpha scale dora_scale lora_mid.weight diff diff_b w_norm b_norm set_weight reshape_weight a1.weight "
+ROLES += "oft_blocks oft_diag rescale weight on_input bias bias_indices hada_w1_a lokr_w1 lora_magnitude_vector"
+
+
+@pytest.mark.parametrize("role", ROLES.split())
+def test_a_known_tensor_of_a_layer_is_applied_or_named(sd1, tmp_path, role):
+    plain, up, _ = query_lora(sd1)
+    tensor = np.float32(2) if role in ("alpha", "scale") else np.full((len(up), 1), 2, "f4")
+    state = query_lora(sd1, **{role: tensor})[0]
+    try:
+        changed = change_by(sd1, LoraUse(save(tmp_path / "a", state), 1))
+    except ModelError as refusal:
+        assert "to_q" in str(refusal) or "other shapes" in str(refusal)
+    else:
+        assert not np.allclose(changed, change_by(sd1, LoraUse(save(tmp_path / "b", plain), 1)))
+
+
+def test_an_alpha_that_only_the_metadata_has_is_named(sd1, tmp_path, caplog):
+    metadata = {"ss_network_alpha": "1.0", "ss_network_dim": "4"}
+    with_loras(sd1, [(save(tmp_path / "a", query_lora(sd1, alpha=np.float32(1))[0], metadata), 1)])
+    assert not caplog.text
+    with_loras(sd1, [(save(tmp_path / "b", query_lora(sd1)[0], metadata), 1)])
+    assert "ss_network_alpha" in caplog.text
 
 
 def test_sdxl_with_both_text_encoders_as_diffusers_and_kohya_save_it(root, sdxl, tmp_path):

@@ -11,6 +11,7 @@ from sdnet.families.sd.embeddings import Embedding, Inversions
 from sdnet.families.sd.text_encoding import ParsedPrompts, encode_prompts
 from sdnet.networks.clip import POSITION_TABLE, TOKEN_TABLE, Clip, ClipConfig
 from sdnet.text import PromptError, extract_loras, find_lora, tokenize
+from sdnet.text.dialects import DIALECTS
 from sdnet.text.syntax import weighted_spans
 from sdnet.text.tokenizer import END, START
 from sdnet_proto.weights import from_array
@@ -170,6 +171,35 @@ def test_prompts_are_padded_to_one_length_and_weighted(encoder, tables):
     assert pooled is None and text.dtype == np.float32
     np.testing.assert_array_equal(text[0], np.concatenate([embedded("fog"), embedded("")]))
     np.testing.assert_allclose(text[1], np.concatenate([weighted, embedded("dog")]), rtol=1e-5)
+
+
+def test_unpadded_prompts_are_repeated_to_one_length(encoder):
+    long, short = parse_prompt("a BREAK b BREAK c"), parse_prompt("d BREAK e")
+    text = encode_prompts(ParsedPrompts(long, short, padded=False), [encoder], unchanged)["text"]
+    np.testing.assert_array_equal(text[0], np.tile(encoded(short, None, [encoder], unchanged)[0][0], (3, 1)))
+    np.testing.assert_array_equal(text[1], np.tile(encoded(long, None, [encoder], unchanged)[0][0], (2, 1)))
+
+
+def test_each_way_to_apply_a_weight(encoder):
+    def weighed(text="a (cat:2)", **rules):
+        return encoded(parse_prompt(text, **rules), None, [encoder], unchanged)[0][0]
+
+    plain, empty = weighed("a cat"), weighed("")
+    np.testing.assert_array_equal(weighed(emphasis="ignore"), plain)
+    np.testing.assert_array_equal(weighed(emphasis="none"), weighed(r"a \(cat:2\)"))
+    np.testing.assert_allclose(weighed(emphasis="no-norm")[1:3], [plain[1], 2 * plain[2]])
+    np.testing.assert_allclose(
+        weighed(dialect=DIALECTS["comfyui"])[1:3], [plain[1], 2 * plain[2] - empty[2]], atol=1e-6
+    )
+
+
+def test_comfyui_names_an_inversion_with_a_prefix(inversions, caplog):
+    def rows(text, syntax):
+        return sum(bool(token.inversion) for token in parse_prompt(text, inversions, DIALECTS[syntax]).chunks[0])
+
+    assert rows("(embedding:bad-hands.pt:1.2), bad-hands-5", "comfyui") == 2
+    assert parse_prompt("embedding:bad-hands", inversions).tokens == 2 and not caplog.text
+    assert parse_prompt("embedding:absent", inversions).tokens == 0 and "'absent'" in caplog.text
 
 
 def test_two_encoders_as_in_sdxl(encoder, tables, inversions):

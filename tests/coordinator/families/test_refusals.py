@@ -102,6 +102,10 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
     [
         ("SD3", [f"{UNET}joint_blocks.0.x_block.attn.qkv.weight", "first_stage_model.decoder.conv_in.weight"]),
         ("FLUX.1", ["double_blocks.0.img_attn.qkv.weight"]),
+        ("PiD", ["net.lq_proj.latent_proj.0.weight", "net.a"]),
+        ("Ideogram 4", ["embed_image_indicator.weight", "a"]),
+        ("ERNIE-Image", ["layers.0.adaLN_sa_ln.weight", "a"]),
+        ("Ovis-Image", ["double_blocks.0.img_mlp.gate_proj.weight", "a"]),
         ("FLUX.1", ["single_transformer_blocks.0.proj_mlp.weight", "context_embedder.weight"]),
         ("PixArt", ["adaln_single.linear.weight"]),
         ("Stable Cascade", ["clip_txt_pooled_mapper.weight"]),
