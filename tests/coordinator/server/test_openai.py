@@ -42,7 +42,7 @@ def upload(picture):
 
 
 def test_models(client):
-    assert [model.id for model in client.models.list()] == ["klein", "demo"]
+    assert [model.id for model in client.models.list()] == ["demo", "klein"]
     assert client.models.retrieve("demo").owned_by == "sdnet"
     with pytest.raises(openai.NotFoundError, match="no model"):
         client.models.retrieve("other")

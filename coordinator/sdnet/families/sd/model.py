@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -42,6 +43,8 @@ from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
 from sdnet.sampling import PRESETS, Diffusion, Preset
 from sdnet.text.dialects import A1111
 from sdnet_proto.halves import widened
+
+log = logging.getLogger(__name__)
 
 SAMPLING = Preset("euler", None, 20, 7.0)
 V_SIZE = 768  # the SD 2 models that predict v were trained at this size
@@ -117,7 +120,10 @@ class SdModel(Model):
         read = partial(parse_prompt, inversions=inversions, dialect=prompts.dialect, emphasis=prompts.emphasis)
         prompt, negative = read(prompts.prompt), None if prompts.negative is None else read(prompts.negative)
         pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))
-        return ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength, prompts.padded)
+        parsed = ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength, prompts.padded)
+        if not parsed.padded and parsed.lengths != [len(each.chunks) for each in parsed.prompts]:
+            log.warning("the shorter prompt is padded after all, since no common length of the two is short enough")
+        return parsed
 
     def encoders(self, text: ParsedPrompts) -> list[Run]:
         runs = [
