@@ -79,6 +79,14 @@ def test_flags_override_the_saved_defaults(sdnet, tmp_path, models):
     assert "there is no model at dreamy" in sdnet("generate", "a", "-m", "dreamy", "--no-defaults", code=2)
 
 
+def test_a_saved_folder_brings_no_inversion_into_a_picture_that_is_drawn_again(sdnet, tmp_path, worker):
+    where = "--worker", worker.address, "--place", "desk"
+    sdnet("generate", "haze", "-m", "demo", "--steps", 1, "-o", "first.png", "--no-defaults", *where)
+    sdnet("generate", "--from", "first.png", "-o", "again.png", saved="failover = false")
+    assert (tmp_path / "again.png").read_bytes() == (tmp_path / "first.png").read_bytes()
+    assert "SDXL" in sdnet("generate", "--from", "first.png", "-p", "a haze", code=2)
+
+
 def test_a_lone_denoiser_finds_its_files_and_leaves_the_saved_models_behind(sdnet):
     saved = "model = 'dreamy'\nvae = 'absent'\nsteps = 1"
     options = options_from_picture(sdnet("generate", "a", "-m", "z-diffusion_model", saved=saved).strip())
@@ -111,6 +119,7 @@ def test_models(sdnet):
     families = {name: each["family"] for (_, name), each in listed.items() if not each["problem"]}
     assert families.items() >= {"dreamy": "SD 1.x", "xl/large": "SDXL", "z-diffusion_model": "Z-Image"}.items()
     assert families.items() >= {"ink": "SDXL", "edges": "SDXL", "haze": "SDXL", "z-vae": "FLUX.1's VAE"}.items()
+    assert families["z-llm"].startswith("Qwen3")
     assert listed["model", "flux"]["family"] == "FLUX.1" and "empty" in listed["model", "cut"]["problem"]
     assert "FLUX.1: sdnet lacks it" in sdnet("models")
 

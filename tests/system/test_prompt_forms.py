@@ -90,7 +90,12 @@ def test_the_hires_pass_takes_settings_of_its_own(small):
     assert (
         psnr(small(**hires, hires_cfg_scale=1, hires_prompt="a red house", hires_sampling_method="euler"), plain) > 60
     )
-    for change in ({"hires_cfg_scale": 7}, {"hires_prompt": "a blue boat"}, {"hires_sigmas": "9,2,0"}):
+    for change in (
+        {"hires_cfg_scale": 7},
+        {"hires_prompt": "a blue boat"},
+        {"hires_sigmas": "9,2,0"},
+        {"hires_sampler": "Euler Exponential"},
+    ):
         assert psnr(small(**hires, **change), plain) < 45
 
 

@@ -313,4 +313,5 @@ def read_options(args: argparse.Namespace) -> Options:
         return Options.from_dict(given)
     from sdnet.pipeline import options_from_picture  # imported late, since it brings in numpy and gRPC
 
-    return options_from_picture(os.path.expanduser(given.pop("from")), given)
+    defaults = {flag: given.pop(flag) for flag in given.keys() - dict(args.given).keys() if flag.endswith("-dir")}
+    return options_from_picture(os.path.expanduser(given.pop("from")), given, defaults)

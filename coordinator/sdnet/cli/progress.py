@@ -75,7 +75,7 @@ class Progress(Events):
         style = _BYTES if stage == "upload" else _SHARE
         self._show(_STAGES.get(stage, stage + " on {}").format(worker), done, total, QUIET_SECONDS, **style)
 
-    def stage(self, stage: str, worker: str, what: str, running: bool) -> None:
+    def stage_changed(self, stage: str, worker: str, what: str, running: bool) -> None:
         if stage in _ACTIVITIES:
             title = _ACTIVITIES[stage].format(worker=worker, what=what)
             with self._lock:

@@ -55,15 +55,16 @@ def words_for(command: str, commands: Sequence[str], flags: Mapping[str, argpars
     chosen: dict[str, Any] = {}
     for key, value in saved.items():
         flag = _flag(key, flags)
-        if flag[2:] in _NEVER or not (flag[2:] in _SHARED or known_option(key) or hasattr(flags.get(flag), "key")):
+        is_shared = flag[2:] not in _NEVER and (flag[2:] in _SHARED or hasattr(_action(flag, flags), "key"))
+        if is_shared and _action(flag, flags):
+            chosen[flag] = value
+        elif not is_shared and ("--prompt" in flags or (flag in flags and not known_option(key))):
             raise SdnetError(
                 f"{path()}: {key[:80]!r} is not an option of a picture; a command's own flags go under its name, "
                 "such as [generate] or [serve]"
             )
-        if flag in flags and (flag[2:] in _SHARED or hasattr(flags[flag], "key")):
-            chosen[flag] = value
     for key, value in own.items():
-        if (flag := _flag(key, flags)) not in flags or flag[2:] in set(_NEVER) - {"output"}:
+        if not _action(flag := _flag(key, flags), flags) or flag[2:] in set(_NEVER) - {"output"}:
             raise SdnetError(f"{path()}: [{command}] cannot set {key[:80]!r}; see 'sdnet {command} --help'")
         chosen[flag] = value
     return [word for flag, value in chosen.items() for word in _words(flag, value, flags)]
@@ -74,11 +75,16 @@ def _flag(key: str, flags: Mapping[str, argparse.Action]) -> str:
     return next((flag for flag in spellings if flag in flags), spellings[0])
 
 
+def _action(flag: str, flags: Mapping[str, argparse.Action]) -> argparse.Action | None:
+    """Some switches, such as failover, have a flag only for switching them off."""
+    return flags.get(flag) or flags.get(f"--no-{flag[2:]}")
+
+
 def _words(flag: str, value: Any, flags: Mapping[str, argparse.Action]) -> Iterator[str]:
-    if flags[flag].nargs == 0:
+    if flag not in flags or flags[flag].nargs == 0:
         if not isinstance(value, bool):
             raise SdnetError(f"{path()}: {flag[2:]} must be true or false, without quotes")
-        yield from [flag] if value else [f"--no-{flag[2:]}"] * (f"--no-{flag[2:]}" in flags)
+        yield from {flag if value else f"--no-{flag[2:]}"} & flags.keys()
     elif isinstance(value, dict):  # such as place = { unet = "phone" }
         yield f"{flag}={','.join(f'{key}={each}' for key, each in value.items())}"
     elif flag.endswith("sigmas"):

@@ -19,7 +19,7 @@ class Events:
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
         """The stages are upload (in bytes), probe, load and tiles."""
 
-    def stage(self, stage: str, worker: str, what: str, running: bool) -> None:
+    def stage_changed(self, stage: str, worker: str, what: str, running: bool) -> None:
         """When read, plan, upload, load, text, encode, sampling, decode or upscale starts, and when it ends."""
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
@@ -33,8 +33,8 @@ class Events:
 
 @contextmanager
 def in_stage(events: Events, stage: str, worker: str = "", what: str = "") -> Iterator[None]:
-    events.stage(stage, worker, what, True)
+    events.stage_changed(stage, worker, what, True)
     try:
         yield
     finally:
-        events.stage(stage, worker, what, False)
+        events.stage_changed(stage, worker, what, False)

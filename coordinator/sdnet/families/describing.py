@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from sdnet.families.binding import Part
+from sdnet.families.dit import encoder
 from sdnet.families.dit.autoencoders import vae_name
+from sdnet.families.dit.family import encoder_name
 from sdnet.families.interface import ModelFiles
 from sdnet.families.kinds import Kind, foreign_architecture, kind_of
 from sdnet.families.loading import open_whole
@@ -15,10 +17,11 @@ from sdnet.files.progress import silent
 from sdnet.files.sources import Source, open_part
 
 _FOLDERS = {"ControlNet": "controlnet", "VAE": "vae", "text encoder": "text_encoder", "image encoder": "image_encoder"}
+_SHARED_KINDS = {Kind.TEXT_ENCODER: "CLIP", Kind.IMAGE_ENCODER: "CLIP", Kind.VISION: "Qwen3-VL", Kind.UPSCALER: "any"}
 
 
 class Description(NamedTuple):
-    family: str  # empty where a file serves any, or does not show which
+    family: str  # empty where a file does not show it
     problem: str = ""  # why sdnet cannot use it
 
 
@@ -28,7 +31,10 @@ def describe(name: str, listed_as: str) -> Description:
             return _of_part(open_part(name, listed_as, _FOLDERS.get(listed_as, ""), silent))
         files = ModelFiles(open_whole(name, (), silent))
         source = files.denoiser("unet") or files.denoiser("transformer")
-        return _of_part(source) if source else Description("", "it has no denoiser")
+        kind = source and kind_of(source.file.tensors)
+        if not source or kind not in (None, Kind.MODEL, Kind.DENOISER):
+            return Description("", f"it is {kind}" if kind else "it has no denoiser")
+        return _of_part(source)
     except ModelError as problem:
         return Description("", str(problem).removeprefix(name).strip().partition(";")[0])
 
@@ -41,4 +47,10 @@ def _of_part(source: Source) -> Description:
         return Description(foreign, "sdnet lacks it")
     if kind is Kind.VAE:
         return Description(vae_name(Part("", source.file.tensors)))
+    if kind is Kind.LLM:
+        return Description(
+            encoder_name(encoder.encoder_part(source).side(encoder.TABLE, 1), encoder.sees_pictures(source))
+        )
+    if kind in _SHARED_KINDS:
+        return Description(_SHARED_KINDS[kind])
     return Description(" or ".join(names), "" if kind else "sdnet does not know its tensors")

@@ -43,7 +43,7 @@ def translate(nodes: Mapping[str, Any], flags: Collection[str] = ()) -> Translat
         elif not node.kind.startswith(("VAEDecode", *SAVERS)):
             found.unfollowed.append(node.name)
     for node in stages:
-        *_, source = (None, *workflow.chain(node.source("vae"), "vae"))
+        source = next(workflow.chain(node.source("vae")), None)
         if source and source.kind == "VAELoader":
             found.given["vae"] = _file(source, "vae_name")
     return found

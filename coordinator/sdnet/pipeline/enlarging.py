@@ -33,8 +33,8 @@ class _Unplanned(cluster.Events):
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
         self._events.progress(worker, stage, done, total)
 
-    def stage(self, stage: str, worker: str, what: str, running: bool) -> None:
-        self._events.stage(stage if stage in ("upload", "load") else "upscale", worker, what, running)
+    def stage_changed(self, stage: str, worker: str, what: str, running: bool) -> None:
+        self._events.stage_changed(stage if stage in ("upload", "load") else "upscale", worker, what, running)
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
         self._events.decision(worker, text, warning)

@@ -82,7 +82,7 @@ def _recipe(options: Options, model: Model, preset: str | None) -> Recipe:
 
 
 def _hires_recipe(options: Options, model: Model) -> Recipe:
-    """`options` have the first pass's settings filled in. As in A1111, another sampler keeps the schedule."""
+    """`options` have the first pass's settings filled in."""
     names = ("cfg_scale", "sampling_method", "scheduler")
     own = {name: value for name in names if (value := getattr(options, f"hires_{name}")) is not None}
     steps = options.hires_steps or (None if options.hires_sigmas else options.steps)

@@ -26,7 +26,7 @@ from sdnet.pipeline.sizes import TILE_STRENGTH, with_first_pass
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
-from sdnet.sampling import Recipe
+from sdnet.sampling import Recipe, find_sampler
 from sdnet.text import dialects, wildcards
 from sdnet_proto.reports import LoadOptions
 
@@ -167,6 +167,9 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     if options.init_img is not None and strength is None:
         usual = TILE_STRENGTH if options.tiled and not options.hires else DEFAULT_STRENGTH
         strength = 1.0 if model.inpainting and options.mask is not None else usual
+    if options.hires_sampling_method and not options.hires_scheduler:  # its name may end in a schedule's
+        named = find_sampler(options.hires_sampling_method)[1]
+        options = replace(options, hires_scheduler=named.name if named else options.scheduler)
     return replace(
         options,
         sampling_method=recipe.sampler.name,

@@ -24,7 +24,7 @@ from sdnet.options import DEFAULT_MODEL, UPSCALERS, OptionError, Options, Pictur
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pictures.metadata import MAX_PARAMETERS, read_texts
 from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.pipeline.naming import KINDS
+from sdnet.pipeline.naming import KINDS, folder_of, with_files_found
 from sdnet.pipeline.record import PICTURES, PROMPTS, recorded
 from sdnet.text import dialects, named_files, wildcards
 from sdnet.text_files import as_text
@@ -47,12 +47,18 @@ _OTHER_TOOLS = {
 }
 
 
-def options_from_picture(source: PictureSource, changes: Mapping[str, Any] | None = None) -> Options:
-    """For a picture, a text file of parameters or a workflow, with `changes` as `Options.updated` takes them."""
+def options_from_picture(
+    source: PictureSource, changes: Mapping[str, Any] | None = None, folders: Mapping[str, Any] | None = None
+) -> Options:
+    """For a picture, a text file of parameters or a workflow, with `changes` as `Options.updated` takes them.
+
+    `folders` are flags such as models-dir that say where to look, and are not meant to change a picture.
+    """
     changes = {flag_of(option_name(key)): value for key, value in (changes or {}).items()}
     name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the picture"
     texts, record = _read(source)
-    finder = _Finder(name, changes)
+    folders = {flag: folder for flag, folder in (folders or {}).items() if flag not in changes}
+    finder = _Finder(name, folders | changes)
     try:
         if record is None:
             given = finder.with_files(_translated(texts, name, changes))
@@ -65,7 +71,21 @@ def options_from_picture(source: PictureSource, changes: Mapping[str, Any] | Non
         options = Options.from_dict(given | {flag: changes[flag] for flag in stand_ins if flag not in PROMPTS})
     except (OptionError, WorkflowError) as problem:
         raise PictureError(f"the settings in {name} cannot be used: {problem}") from None
-    return (options if record is None else finder.with_moved_files(options)).updated(changes)
+    if record is None:
+        return options.updated(folders | changes)
+    options = finder.with_moved_files(options)
+    unset = {flag: folder for flag, folder in folders.items() if getattr(options, option_name(flag)) is None}
+    if changes.keys() & {*PROMPTS, "vary"} or given.keys() & {"embd-dir", "models-dir"}:
+        return options.updated(unset | changes)
+    return _without_inversions(options.updated(unset | changes), changes)
+
+
+def _without_inversions(options: Options, changes: Mapping[str, Any]) -> Options:
+    """The picture was drawn with no folder of them, so a word that now names one must stay a word."""
+    options = with_files_found(options)
+    needs_loras = not options.lora_model_dir and "<" in options.prompt
+    loras = folder_of(options).folder("LoRA") if needs_loras else options.lora_model_dir
+    return replace(options, models_dir=None, embd_dir=changes.get("embd-dir"), lora_model_dir=loras)
 
 
 def _outdated(given: Mapping[str, Any], changes: Mapping[str, Any]) -> Iterator[str]:

@@ -34,13 +34,13 @@ class Stopwatch(cluster.Events):
             self._catch_up()
             return dict(self._seconds)
 
-    def stage(self, stage: str, worker: str, what: str, running: bool) -> None:
+    def stage_changed(self, stage: str, worker: str, what: str, running: bool) -> None:
         with self._lock:
             self._catch_up()
             self._running[stage, worker] += 1 if running else -1
             if stage == "load" and not self._running[stage, worker]:
                 self._probing.discard(worker)
-        self._events.stage(stage, worker, what, running)
+        self._events.stage_changed(stage, worker, what, running)
 
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
         if stage == "probe":

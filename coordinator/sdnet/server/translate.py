@@ -89,7 +89,6 @@ def _sampling(request: Drawing, base: Options) -> dict[str, Any]:
         "sigmas": request.sigmas or None,
         "sampler_rng": request.sampler_rng,
         "prompt_syntax": request.prompt_syntax,
-        "clip_skip": request.clip_skip if (request.clip_skip or 0) > 0 else None,
     }
     return _given(changes)
 
@@ -101,6 +100,8 @@ def _others(
     found, sampler = Translation(), base.sampling_method or ""
     if request.sampler_name or request.sampler_index:
         found.as_a1111_samples(sampler, base.scheduler or "")
+    if (request.clip_skip or 0) > 0:  # clients send 1 for every model, and SD 2 and SDXL then take their own layer
+        found.given["clip-skip"] = None if request.clip_skip == 1 else request.clip_skip
     if request.eta is None:
         found.given |= _given({"eta": etas["eta_ddim" if "ddim" in sampler.lower() else "eta_ancestral"]})
     found.given["lora"] = [

@@ -38,7 +38,7 @@ _UNFOLLOWED = {
     "Compel's blends": re.compile(r"\)\.(?:blend|swap|and)\("),
     "NovelAI's weights": re.compile(r"\{\{[^{}|]{1,200}\}\}|(?<![\w.])[0-9.]{1,5}::[^:]{1,200}::"),
 }
-_WEIGHT = re.compile(r":\s{0,8}[0-9.]{1,8}\s{0,8}\)")
+_WEIGHT = re.compile(r":\s{0,8}[0-9.]{1,8}\s{0,8}(?:\)|AND\b)|\bBREAK\b")
 _NEWER_THAN_FIRST_RELEASE = re.compile(r"[#<]|\\[:|]|\bAND\b|embedding:|\s:\s{0,8}[-+.0-9]{1,20}\s*$")
 
 
@@ -56,7 +56,7 @@ def without_comments(text: str, dialect: Dialect) -> str:
 def name_unfollowed(text: str, name: str, model: str) -> None:
     """Warn of what looks like syntax, and will be drawn as text."""
     if name == PLAIN and (_WEIGHT.search(text) or editing.has_edits(text)):
-        log.warning("%s reads a prompt as it is typed, so its weights and edits in brackets are text", model)
+        log.warning("%s reads a prompt as it is typed, so weights, edits, AND and BREAK are text to it", model)
     elif name != PLAIN:
         for what, pattern in _UNFOLLOWED.items():
             if found := pattern.search(text):

@@ -12,7 +12,7 @@ from sdnet.values import shown
 
 log = logging.getLogger(__name__)
 
-MAX_PARTS = 16
+MAX_PARTS, MAX_EDITS = 16, 200
 
 _TOKEN = re.compile(r"\\.|[\[\]():|]|[^\\\[\]():|]+|\\", re.DOTALL)
 _NUMBER = re.compile(r"\s*([+-]?(?:[0-9]{1,20}\.?[0-9]{0,20}|\.[0-9]{1,20}))\s*")
@@ -111,9 +111,16 @@ def _parse(text: str, doubts: list[str]) -> Schedule:
 def parse(text: str) -> Schedule:
     doubts: list[str] = []
     schedule = _parse(text, doubts)
+    if (count := _count(schedule)) > MAX_EDITS:
+        raise PromptError(f"a prompt may hold {MAX_EDITS} edits and alternations, not {count}")
     if doubts:
         log.warning("%s is drawn as text, since it is neither [from:to:when] nor [one|other]", shown(doubts[0]))
     return schedule
+
+
+def _count(schedule: Schedule) -> int:
+    parts = (node[:2] if isinstance(node, Edit) else node.choices for node in schedule if not isinstance(node, str))
+    return sum(1 + sum(map(_count, inner)) for inner in parts)
 
 
 def has_edits(text: str) -> bool:

@@ -82,7 +82,13 @@ def test_and(prompt, parts, caplog):
 
 
 @pytest.mark.parametrize(
-    ("prompt", "cause"), [(" AND ".join("a" * 17), "16 prompts"), ("a :5000", "beyond"), ("[" * 65, "64 brackets")]
+    ("prompt", "cause"),
+    [
+        (" AND ".join("a" * 17), "16 prompts"),
+        ("a :5000", "beyond"),
+        ("[" * 65, "64 brackets"),
+        ("[a|[b:1]]" * 101, "200 edits"),
+    ],
 )
 def test_limits(prompt, cause):
     with pytest.raises(PromptError, match=cause):
