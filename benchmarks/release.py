@@ -19,6 +19,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+# Those that every release has.
+SAMPLERS = "euler euler_a heun lms dpm2 dpm2_a dpm++2m dpm++2m_sde dpm++2s_a dpm++sde ddim ddim_trailing lcm tcd"
 PACKAGES = ("proto", "kernels", "worker", "coordinator")
 sys.path.insert(0, str(ROOT / "tests"))
 
@@ -38,7 +40,6 @@ def write_cases(folder):
     from PIL import Image
 
     from sdnet.families import load_model
-    from sdnet.sampling import SAMPLERS
     from support import small_models
 
     outline, start, mask = str(ROOT / "docs/demo-outline.png"), str(folder / "start.png"), str(folder / "mask.png")
@@ -81,7 +82,7 @@ def write_cases(folder):
     }
     for place in ("a", "a,controlnet=b", "a,controlnet1=b", "a+b", "a,controlnet=a+b", "a,unet=a+b,controlnet2=b"):
         cases[f"two ControlNets, {place}"] = {**two, "place": place}
-    return cases | {f"sampler {name}": {"sampler": name} for name in SAMPLERS}
+    return cases | {f"sampler {name}": {"sampler": name} for name in SAMPLERS.split()}
 
 
 def main():

@@ -12,6 +12,7 @@ from sdnet.foreign.fields import HARMLESS, READ, UNLESS_OFF, Rule, Translation, 
 from sdnet.pictures.metadata import Parameters
 from sdnet.sampling import SamplingError, find_sampler
 from sdnet.text import dialects
+from sdnet.values import shown
 
 # These are written just as they are read, wherever they differ from sdnet's default.
 PLAIN_SETTINGS = {
@@ -94,6 +95,7 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
     found.given |= {"prompt": parameters.prompt, "negative-prompt": parameters.negative_prompt}
     found.modules += [value for key, value in settings.items() if _MODULE.fullmatch(key)]
     found.take(SETTINGS, {key: value for key, value in settings.items() if value != "" and not _MODULE.fullmatch(key)})
+    found.unfollowed += map(shown, parameters.unread)
     given, version = found.given, settings.get("Version", "")
     given.setdefault("scheduler", "automatic")
     given["rng"] = settings.get("RNG", "GPU")  # A1111 leaves its default unsaid

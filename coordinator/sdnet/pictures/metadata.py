@@ -8,6 +8,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
@@ -31,6 +32,7 @@ class Parameters:
     prompt: str = ""
     negative_prompt: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)  # None is left out; parsed values are all text
+    unread: tuple[str, ...] = field(default=(), compare=False)  # what stood among the settings, and is none
 
     def __str__(self) -> str:
         lines = [self.prompt]
@@ -46,15 +48,17 @@ class Parameters:
                 f"the picture's parameters have {len(text):,} characters; the limit is {MAX_PARAMETERS:,}"
             )
         lines = text.replace("\r\n", "\n").strip().split("\n")
-        # Extensions add lines of their own below the settings.
         row = next((i for i in reversed(range(len(lines))) if re.match(r"Steps: \d", lines[i])), len(lines) - 1)
-        settings = _settings(lines[row])
+        # Copying from a page wraps the settings. Dynamic Prompts adds its templates below them.
+        below = takewhile(lambda line: not line.startswith(("Template:", "Negative Template:")), lines[row + 1 :])
+        settings, unread = _settings(", ".join(line.rstrip(", ") for line in (lines[row], *below)))
         if len(settings) >= 3 or "Steps" in settings:
             lines = lines[:row]
         else:
-            settings = {}
+            settings, unread = {}, []
         cut = next((i for i, line in enumerate(lines) if line.startswith(_NEGATIVE)), len(lines))
-        return cls("\n".join(lines[:cut]).strip(), "\n".join(lines[cut:]).removeprefix(_NEGATIVE).strip(), settings)
+        prompt, negative = "\n".join(lines[:cut]), "\n".join(lines[cut:]).removeprefix(_NEGATIVE)
+        return cls(prompt.strip(), negative.strip(), settings, tuple(filter(None, unread)))
 
 
 def _quote(value: Any) -> str:
@@ -62,8 +66,8 @@ def _quote(value: Any) -> str:
     return json.dumps(text, ensure_ascii=False) if re.search(r'[,:"\r\n]|^\s|\s$|^$', text) else text
 
 
-def _settings(line: str) -> dict[str, str]:
-    settings, position = dict[str, str](), 0
+def _settings(line: str) -> tuple[dict[str, str], list[str]]:
+    settings, unread, position = dict[str, str](), [], 0
     while position < len(line):
         if match := _SETTING.match(line, position):
             value, position = match[2].strip(), match.end()
@@ -73,8 +77,9 @@ def _settings(line: str) -> dict[str, str]:
             # stable-diffusion.cpp repeats this one for each text encoder.
             settings[f"{key} {len(settings)}" if key == "TE" and key in settings else key] = value
         else:
-            position = line.find(",", position) + 1 or len(line)
-    return settings
+            start, position = position, line.find(",", position) + 1 or len(line)
+            unread.append(line[start:position].strip(", "))
+    return settings, unread
 
 
 def _structured(line: str, start: int, value: str, following: int) -> tuple[str, int]:

@@ -107,6 +107,11 @@ def _read(source: PictureSource) -> tuple[dict[str, str], dict[str, Any] | None]
             return {"prompt": text}, None
         if re.search(r"\b(Steps|Seed): -?\d", text):
             return {"parameters": text}, None
+        if text.strip() and str(source).lower().endswith((".txt", ".json")):
+            raise PictureError(
+                f"{source!s} holds neither a ComfyUI workflow nor a line such as 'Steps: 20, Seed: 1'; "
+                "for a prompt alone, use --prompt-file"
+            ) from None
         raise
     return {} if record else read_texts(source) | {"parameters": text or ""}, record
 
@@ -116,7 +121,7 @@ def _text_in(source: PictureSource) -> str:
     with suppress(OSError, ValueError):
         if isinstance(source, str | os.PathLike) and os.path.isfile(source):
             with open(source, "rb") as file, as_text(file) as text:
-                return text.read(8 * MAX_PARAMETERS)
+                return text.read(8 * MAX_PARAMETERS).replace("\xa0", " ")  # as a web page has its spaces
     return ""
 
 

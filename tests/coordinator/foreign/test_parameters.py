@@ -184,6 +184,16 @@ def test_a_text_file_is_read_as_people_save_it(tmp_path, encoding):
     assert options_from_picture(tmp_path / "params.txt") == read(text)
 
 
+def test_settings_copied_from_a_page_may_be_wrapped(tmp_path, caplog):
+    text = str(Parameters("a cat", "", PLAIN))
+    (tmp_path / "a.txt").write_text(text.replace(", ", ",\n").replace(": ", ":\xa0") + "\nTemplate: a {cat|dog},\nx: y")
+    assert options_from_picture(tmp_path / "a.txt") == read(text) and not caplog.text
+    assert read(f"{text}, upscaled twice").steps == 20 and "'upscaled twice'" in caplog.text
+    (tmp_path / "a.txt").write_text("a cat")
+    with pytest.raises(SdnetError, match="--prompt-file"):
+        options_from_picture(tmp_path / "a.txt")
+
+
 @pytest.mark.parametrize(
     ("chunks", "tool"),
     [

@@ -4,6 +4,7 @@ import base64
 import re
 import shutil
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from sdnet.families import load_model
 from sdnet.pipeline.reproducing import options_from_picture
 from support import ip_adapters, small_models, upscalers
 from support.browser import on_a_phone, on_both_screens
-from support.pixels import blotches
+from support.pixels import blotches, psnr
 from support.server import Server
 
 
@@ -74,6 +75,23 @@ def draws_again(user, picture):
     expect(user("#notes")).to_be_hidden()
     [again] = user.draw()
     return again.size == picture.size and not changed(again, picture).any()
+
+
+def test_prompt_forms_are_followed_and_the_first_releases_pictures_keep_theirs(user):
+    user.type("Prompt", "a [red:blue:0.5] house AND a tree :0.5 #ff0000")
+    user.pick("Sampler", "DPM++ 3M SDE")
+    [first] = user.draw()
+    expect(user("#notes")).to_contain_text("'#ff0000' is left out as a comment")
+    assert settings(first).prompt_syntax == "a1111"
+
+    [old] = (Path(__file__).parents[2] / "releases/e26d022/prompts/farm").glob("00002-*")
+    shutil.copy(old, user.server.gallery)
+    user.page.reload()
+    user.press(user.button(f"Open {old.name}"))
+    user.press(user.button("Use settings", "#viewer"))
+    expect(user("#carried")).to_contain_text("sdnet-1")
+    with Image.open(old) as stored:
+        assert psnr(user.draw()[0], stored) > 45  # the server computes in a type of its own choice
 
 
 @on_both_screens
