@@ -166,7 +166,8 @@ class Rows:
             return None
         if not self._journal.is_first_releases(request_key(next(_batch(known)), stem)):
             return None
-        if not self._warned:
+        # Nearly every LoRA is read as it was, which is not worth a warning.
+        if not self._warned and (known != job.options or _first_rules(replace(known, lora=()))):
             self._warned = True
             log.warning(
                 "the sdnet that began %s drew wildcards as text, and comments, edits and single quotes too, so line %d "

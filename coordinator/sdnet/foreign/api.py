@@ -20,8 +20,7 @@ FIELDS: dict[str, Rule] = {
     "hr_additional_modules": unless([], ["Use same choices"]),
 }
 UNIT_FIELDS: dict[str, Rule] = {
-    # Canny's edges are found at the size that is drawn, as with pixel_perfect.
-    **dict.fromkeys(("pixel_perfect", "processor_res", "lowvram", "low_vram", "save_detected_map"), HARMLESS),
+    **dict.fromkeys(("lowvram", "low_vram", "save_detected_map"), HARMLESS),
     **dict.fromkeys(("is_ui", "input_mode", "output_dir", "generated_image", "pulid_mode"), HARMLESS),
     **dict.fromkeys(("inpaint_crop_input_image", "guidance"), unless(1)),
     "union_control_type": unless("Unknown"),

@@ -104,6 +104,8 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
             given[flag] = _source(given[flag], found)
     given["clip-skip"] = settings.get("Clip skip")
     given["eta"] = settings.get("Eta DDIM" if "DDIM" in settings.get("Sampler", "") else "Eta", settings.get("Eta"))
+    if given["eta"] == "inf":  # stable-diffusion.cpp's word for the sampler's own
+        given["eta"] = None
     if "Size" in settings:
         given["width"], given["height"] = _size(settings["Size"], 1 if version == "sdnet" else 8)
     if settings.get("VAE Decoder", "Full") != "Full" and "taesd" not in flags:
@@ -122,7 +124,7 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
 
     if version == "sdnet":
         _as_sdnet(settings, found)
-    elif version == "stable-diffusion.cpp":
+    elif version.startswith("stable-diffusion.cpp") or "SDCPP" in settings:
         sd_cpp.amend(settings, found, flags)
     else:
         _as_a1111(settings, found, version)

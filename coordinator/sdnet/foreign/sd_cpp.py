@@ -51,12 +51,10 @@ def amend(settings: Mapping[str, str], found: Translation, flags: Collection[str
         if not schedule and "diffusion-model" not in given:
             given["scheduler"] = _OWN_SCHEDULES.get(sampler.name, "discrete")
         # Older versions wrote their default of 0 for every sampler, and only DDIM and TCD read it.
-        if given["eta"] in (None, "inf") or (sampler.eta == 1 and UNLESS_OFF.covers(given["eta"])):
+        if given["eta"] is None or (sampler.eta == 1 and UNLESS_OFF.covers(given["eta"])):
             given["eta"] = 0 if sampler.name == "tcd" else None
         if sampler.brownian:
             found.unfollowed.append("stable-diffusion.cpp's own Brownian tree")
-    if given["eta"] == "inf":
-        given["eta"] = None
 
     try:
         fields = dict(_flat(json.loads(settings.get("SDCPP", "{}"))))

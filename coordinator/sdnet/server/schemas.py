@@ -49,6 +49,8 @@ class ControlUnit(Body):
     resize_mode: int | str = "Crop and Resize"
     threshold_a: float = -1
     threshold_b: float = -1
+    pixel_perfect: Any = False
+    processor_res: Any = Field(-1, description="Edges are found at the size that is drawn, as with pixel_perfect.")
     control_mode: int | str = 0
     hr_option: int | str = 0
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from sdnet import pictures
+from sdnet.foreign.fields import described, unless, warn_unfollowed
 from sdnet.options import MAX_CONTROLS, Control
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.models_folder import ModelsFolder, is_adapter
@@ -76,6 +77,13 @@ def control(unit: ControlUnit, size: Size | None, start: Start | None, tiled: bo
         canny = True
     elif module == "canny" and not size:
         canny = f"{levels[0]:g}:{levels[1]:g}"
+    if (
+        module == "canny"
+        and size
+        and not unit.pixel_perfect
+        and not unless(-1, 0, min(size)).covers(unit.processor_res)
+    ):
+        warn_unfollowed([described("processor_res", unit.processor_res)])
     with_map = partial(
         Control, model, strength=unit.weight, start=unit.guidance_start, end=unit.guidance_end, canny=canny
     )

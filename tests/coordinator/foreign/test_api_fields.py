@@ -76,6 +76,7 @@ CASES = {
     **{f"hires {key}": ({"enable_hr": True}, {key: value}) for key, value in HIRES_FIELDS.items()},
     **{f"inpaint {key}": (INPAINT, {key: value}) for key, value in INPAINT_FIELDS.items()},
     **{f"setting {key}": ({}, {"override_settings": {key: value}}) for key, value in SETTINGS.items()},
+    "canny processor_res": (with_unit({"module": "canny"}), with_unit({"module": "canny", "processor_res": 64})),
     **{f"unit {key}": (with_unit({}), with_unit({key: value})) for key, value in UNIT_FIELDS.items()},
 }
 

@@ -85,9 +85,9 @@ def test_prompt_forms_are_followed_and_the_first_releases_pictures_keep_theirs(u
     assert settings(first).prompt_syntax == "a1111"
 
     [old] = (Path(__file__).parents[2] / "releases/e26d022/prompts/farm").glob("00002-*")
-    shutil.copy(old, user.server.gallery)
+    name = shutil.copy(old, user.server.gallery / "20260101-000000-000000-42.png").name
     user.page.reload()
-    user.press(user.button(f"Open {old.name}"))
+    user.press(user.button(f"Open {name}"))
     user.press(user.button("Use settings", "#viewer"))
     expect(user("#carried")).to_contain_text("sdnet-1")
     with Image.open(old) as stored:
