@@ -35,7 +35,7 @@ const FLAGS = {
   "hires-upscaler": "“Enlarge first with”",
   tiled: "“Redraw in tiles”",
   "tile-overlap": "Overlap",
-  "models-dir": "models folder",
+  "models-dir": "this server's models folder",
   "lora-model-dir": "the LoRA folder",
   "wildcards-dir": "the wildcards folder",
   "embd-dir": "the embeddings folder",
