@@ -79,6 +79,12 @@ def test_flags_override_the_saved_defaults(sdnet, tmp_path, models):
     assert "there is no model at dreamy" in sdnet("generate", "a", "-m", "dreamy", "--no-defaults", code=2)
 
 
+def test_a_schedule_in_a_typed_samplers_name_wins(sdnet):
+    saved = "model = 'demo'\nscheduler = 'simple'\nsigmas = [9, 3, 0]"
+    name = sdnet("generate", "a", "--sampler", "Euler Exponential", "--steps", 1, saved=saved).strip()
+    assert (options_from_picture(name).scheduler, options_from_picture(name).steps) == ("exponential", 1)
+
+
 def test_a_saved_folder_brings_no_inversion_into_a_picture_that_is_drawn_again(sdnet, tmp_path, worker):
     where = "--worker", worker.address, "--place", "desk"
     sdnet("generate", "haze", "-m", "demo", "--steps", 1, "-o", "first.png", "--no-defaults", *where)

@@ -33,11 +33,11 @@ def path() -> Path:
 
 
 def _read() -> dict[str, Any]:
+    if not os.path.exists(path()):
+        return {}
     try:
         with open(path(), "rb") as file, as_text(file) as text:
-            saved = tomllib.loads(text.read().replace("\r", "\n"))
-    except FileNotFoundError:
-        return {}
+            saved = tomllib.loads(text.read())
     except (OSError, ValueError, RecursionError) as problem:
         raise SdnetError(
             f"{path()} cannot be read: {getattr(problem, 'strerror', problem)}. A line looks like steps = 30 or "
@@ -104,6 +104,12 @@ def beneath(typed: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any
         gone.update(_OF_THE_MODEL)  # the saved files went with the saved model
     if "preset" in typed:
         gone.update(_OF_A_PRESET)
+    if "sampling-method" in typed and "scheduler" in saved:
+        from sdnet.sampling import find_sampler  # imported late, since it brings in numpy
+
+        gone.update(["scheduler"] if find_sampler(typed["sampling-method"])[1] else [])  # as in "DPM++ 2M Karras"
+    if typed.keys() & {"steps", "scheduler"}:
+        gone.add("sigmas")
     if "control-net" in typed:
         gone.update(flag for flag in saved if flag.startswith("control-") or flag == "canny")
     kept = {flag: value for flag, value in saved.items() if flag not in gone}
