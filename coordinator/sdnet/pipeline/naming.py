@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import os
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -38,6 +39,15 @@ def with_wildcards_found(options: Options) -> Options:
     return replace(options, wildcards_dir=folder) if folder else options
 
 
+def files_of(options: Options, found: Callable[[str, Any], Any]) -> dict[str, Any]:
+    """The options that name files, each name put through `found` with its kind."""
+    return {
+        **{name: found(kind, getattr(options, name)) for name, kind in KINDS.items()},
+        "lora": tuple(replace(lora, path=found("LoRA", lora.path)) for lora in options.lora),
+        "controls": tuple(replace(unit, model=found("ControlNet", unit.model)) for unit in options.controls),
+    }
+
+
 def with_files_found(options: Options, complete: bool = True) -> Options:
     """A name that is a file from here stays that file. `complete` finds a lone denoiser its encoder and VAE."""
     if options.models_dir is None:
@@ -54,12 +64,7 @@ def with_files_found(options: Options, complete: bool = True) -> Options:
                 return name
             raise
 
-    options = replace(
-        options,
-        **{name: found(kind, getattr(options, name)) for name, kind in KINDS.items()},
-        lora=tuple(replace(lora, path=found("LoRA", lora.path)) for lora in options.lora),
-        controls=tuple(replace(unit, model=found("ControlNet", unit.model)) for unit in options.controls),
-    )
+    options = replace(options, **files_of(options, found))
     return _completed(options, folder) if complete and options.mode != UPSCALE else options
 
 

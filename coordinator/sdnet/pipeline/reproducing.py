@@ -24,7 +24,7 @@ from sdnet.options import DEFAULT_MODEL, UPSCALERS, OptionError, Options, Pictur
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pictures.metadata import MAX_PARAMETERS, read_texts
 from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.pipeline.naming import KINDS, folder_of, with_files_found
+from sdnet.pipeline.naming import KINDS, files_of, folder_of, with_files_found
 from sdnet.pipeline.record import PICTURES, PROMPTS, recorded
 from sdnet.text import dialects, named_files, wildcards
 from sdnet.text_files import as_text
@@ -65,7 +65,8 @@ def options_from_picture(
         else:
             given = recorded(source, record, name, changes)
         given |= {flag: wildcards.escaped(given[flag]) for flag in PROMPTS if isinstance(given.get(flag), str)}
-        given = {flag: value for flag, value in given.items() if flag not in _outdated(given, changes)}
+        outdated = set(_outdated(given, changes))
+        given = {flag: value for flag, value in given.items() if flag not in outdated}
         # A flag stands in before anything is checked, since it may be there to mend a setting.
         stand_ins = (flag for flag in changes if flag in given and (flag not in _COLUMNS or given[flag] is None))
         options = Options.from_dict(given | {flag: changes[flag] for flag in stand_ins if flag not in PROMPTS})
@@ -182,14 +183,9 @@ class _Finder:
                 log.info("using %s for %s", match, name)
             return match or name
 
-        files = {name: found(kind, getattr(options, name)) for name, kind in KINDS.items()}
+        files = files_of(options, found)
         files |= {name: None for name in ("models_dir", "lora_model_dir", "embd_dir") if self._is_gone(options, name)}
-        return replace(
-            options,
-            **files,
-            lora=tuple(replace(lora, path=found("LoRA", lora.path)) for lora in options.lora),
-            controls=tuple(replace(unit, model=found("ControlNet", unit.model)) for unit in options.controls),
-        )
+        return replace(options, **files)
 
     def _is_gone(self, options: Options, name: str) -> bool:
         """A recorded folder that is not here, and that the picture can do without."""
@@ -217,7 +213,8 @@ class _Finder:
             loras = [(lora, self.find(lora.path, "LoRA")) for lora in given["lora"]]
             given["lora"] = [replace(lora, path=path) for lora, path in loras if path]
             found.unfollowed += [f"the LoRA {lora.path[:80]}" for lora, path in loras if not path]
-        here = {path.stem.lower() for each in self._models.folders("embedding") for path in named_files(each).values()}
+        folders = self._models.folders("embedding") if found.embeddings else ()
+        here = {path.stem.lower() for folder in folders for path in named_files(folder).values()}
         missing = [name for name in found.embeddings if name.lower() not in here]
         warn_unfollowed([*found.unfollowed, *(f"the textual inversion {name[:80]}" for name in missing)])
         return given
