@@ -9,7 +9,7 @@ from dataclasses import replace
 from PIL.Image import Image
 
 from sdnet.families import Model
-from sdnet.options import MAX_PIXELS, MAX_SIDE, MIN_SIDE, SIDES, Options, check_size
+from sdnet.options import MAX_PIXELS, MAX_SIDE, MIN_SIDE, SIDES, OptionError, Options, check_size
 from sdnet.pictures.regions import Box, Size, region, size_of
 from sdnet.pipeline.enlargement import scaled
 
@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 # An input with more than this many times the pixels that the model was trained on is too large to draw whole.
 LARGEST_KEPT = 4
 REGION_STEP = 64  # few sizes, so that the next mask finds its graphs loaded
+MOST_CROPPED = 0.02  # of a side, where sdnet chooses the size
 TILE_STRENGTH = 0.35  # much above it, each tile draws the whole prompt
 
 
@@ -41,17 +42,60 @@ def _native(shape: Size, model: Model, multiple: int) -> Size:
     return _side(shape[0] / excess, multiple), _side(shape[1] / excess, multiple)
 
 
+def size_for(shape: Size, model: Model) -> Size:
+    """The nearest that the model takes, unless the picture is too large for it."""
+    if is_too_large(shape, model):
+        return _native(shape, model, model.defaults.multiple)
+    return completed(None, None, shape, model)
+
+
+def _cropped_share(shape: Size, size: Size) -> float:
+    """Of a picture of this shape that is scaled to cover `size`."""
+    ratio = shape[0] * size[1] / (shape[1] * size[0])
+    return 1 - min(ratio, 1 / ratio)
+
+
+def uncropped(size: Size, shape: Size, multiple: int) -> Size:
+    """`size`, or else one near it with the proportions of `shape`, which rounding and the limits on a side change."""
+    if _cropped_share(shape, size) <= MOST_CROPPED:
+        return size
+    aspect = max(shape) / min(shape)
+    if MIN_SIDE * aspect > MAX_SIDE:
+        raise OptionError(
+            f"a picture of {shape[0]}x{shape[1]} is too narrow to draw whole, since a side must have {MIN_SIDE} to "
+            f"{MAX_SIDE} pixels; give both --width and --height to crop it"
+        )
+    short = min(min(size), int(MAX_SIDE / aspect) // multiple * multiple)
+    long = _side(short * aspect, multiple)
+    return (long, short) if shape[0] > shape[1] else (short, long)
+
+
+def _with_other_side(options: Options, shape: Size, model: Model) -> Size:
+    """One side was given, and the other must not crop the picture by running into its limits."""
+    size = completed(options.width, options.height, shape, model)
+    scale = size[0] / shape[0] if options.width else size[1] / shape[1]
+    other = scale * (shape[1] if options.width else shape[0])
+    if not MIN_SIDE - model.defaults.multiple / 2 <= other <= MAX_SIDE:
+        given = f"--width {size[0]}" if options.width else f"--height {size[1]}"
+        raise OptionError(
+            f"at {given}, the other side of a {shape[0]}x{shape[1]} picture would have {other:.0f} pixels, and a side "
+            f"must have {MIN_SIDE} to {MAX_SIDE}; leave the size out, or give both --width and --height to crop it"
+        )
+    return size
+
+
 def first_size(options: Options, picture: Image | None, model: Model, scale: float = 1) -> Size:
     if picture is None:
         return options.width or model.defaults.size, options.height or model.defaults.size
+    if options.width and options.height:
+        return options.width, options.height
     if options.width or options.height:
-        return completed(options.width, options.height, picture.size, model)
+        return _with_other_side(options, picture.size, model)
     if options.tiled and not options.hires:
         return scaled(picture.size, scale)
-    if not is_too_large(picture.size, model):
-        return completed(None, None, picture.size, model)
-    size = _native(picture.size, model, model.defaults.multiple)
-    log.info("drawing at %dx%d, since %dx%d is far above this model's size; -W sets another", *size, *picture.size)
+    size = uncropped(size_for(picture.size, model), picture.size, model.defaults.multiple)
+    if is_too_large(picture.size, model):
+        log.info("drawing at %dx%d, since %dx%d is far above this model's size; -W sets another", *size, *picture.size)
     return size
 
 

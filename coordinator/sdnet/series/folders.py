@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import os
 import re
 import unicodedata
@@ -13,12 +12,13 @@ from typing import NamedTuple
 
 from sdnet.options import MAX_BATCH, OptionError, Options
 
-log = logging.getLogger(__name__)
-
 _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".tif", ".tiff", ".bmp", ".gif", ".avif", ".heic", ".heif"),
     *(".ppm", ".pgm", ".pbm", ".psd", ".jp2", ".qoi", ".tga"),
 )
+
+# What tools add to a photo's name when they save its mask or its control map.
+_ROLE = re.compile(r"[-_. ](mask|control|(open|dw)?pose|depth|canny|edges?|lineart|scribble|normal|seg)$")
 
 
 class Slot(NamedTuple):
@@ -71,7 +71,7 @@ def paired(options: Options) -> dict[Slot, list[str]]:
     folders = folders_in(options)
     listed = {slot: pictures_in(folder, slot.flag) for slot, folder in folders.items()}
     if list(listed) == [Slot("mask")] and isinstance(options.init_img, str):
-        own = _namesakes([options.init_img], listed[Slot("mask")], "mask")[0]
+        own = _namesakes([options.init_img], listed[Slot("mask")])[0]
         return {Slot("mask"): [own]} if own else listed
     for slot in list(listed)[1:]:
         leader = next(iter(listed))
@@ -79,21 +79,23 @@ def paired(options: Options) -> dict[Slot, list[str]]:
     return listed
 
 
-def _namesakes(leaders: Sequence[str], others: Sequence[str], flag: str) -> list[str | None]:
-    """For cat.jpg that is cat.jpg, else cat.png or the like, and among masks also cat_mask.png."""
+def _namesakes(leaders: Sequence[str], others: Sequence[str]) -> list[str | None]:
+    """For cat.jpg that is cat.jpg, else cat.png or the like, else cat_mask.png or cat_pose.png."""
     names = {Path(path).name: path for path in others}
-    stems = {re.sub(r"[-_. ]mask$", "", _stem(path)): path for path in others} if flag == "mask" else {}
+    stems = {_ROLE.sub("", _stem(path)): path for path in others}
     stems |= {_stem(path): path for path in reversed(others)}
-    return [names.get(Path(path).name) or stems.get(_stem(path)) for path in leaders]
+    return [
+        names.get(Path(path).name) or stems.get(_stem(path)) or stems.get(_ROLE.sub("", _stem(path)))
+        for path in leaders
+    ]
 
 
 def _partners(leaders: list[str], others: list[str], flag: str, folder: str) -> list[str]:
-    partners = _namesakes(leaders, others, flag)
+    partners = _namesakes(leaders, others)
     if all(partners):
         return list(filter(None, partners))
-    # Where some names agree, the rest are mistakes, and going by order would shift every later pair.
-    if flag != "mask" and not any(partners) and len(others) == len(leaders):
-        log.info("no names in %s match the other folder's, so its pictures are paired in order", folder)
-        return others
-    alone = Path(leaders[partners.index(None)]).name
-    raise OptionError(f"--{flag}: the folder {folder} has no picture named like {alone}; folders are paired by name")
+    alone = Path(leaders[partners.index(None)])
+    raise OptionError(
+        f"--{flag}: the folder {folder} has no picture named like {alone.name}; folders are paired by name, "
+        f"so give its partner a name such as {alone.stem}.png"
+    )

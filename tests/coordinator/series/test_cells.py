@@ -151,11 +151,18 @@ def test_a_folder_is_drawn_in_natural_order_with_the_masks_of_the_same_names():
 
 def test_each_controlnet_may_have_a_folder_a_file_or_no_picture():
     touch("in", "a.png", "b.png")
-    touch("poses", "1.png", "2.png")
+    touch("poses", "b.png", "a_pose.png")
     units = column("controls", init_img="in", control_net=[*"xyz"], control_image=["poses", None, "one.png"])
     assert [[unit.image for unit in own] for own in units] == [
-        [str(Path("poses", name)), None, "one.png"] for name in ("1.png", "2.png")
+        [str(Path("poses", name)), None, "one.png"] for name in ("a_pose.png", "b.png")
     ]
+
+
+def test_control_pictures_whose_names_do_not_match_are_not_paired_by_order():
+    touch("in", "cat.png", "dog.png")
+    touch("poses", "1.png", "2.png")
+    with pytest.raises(SdnetError, match=r"no picture named like cat\.png"):
+        series(init_img="in", control_net="x", control_image="poses")
 
 
 def test_a_controlnets_pictures_may_all_come_from_the_grid():
