@@ -1,4 +1,4 @@
-"""The options that have parts of their own: a LoRA and a ControlNet."""
+"""The options that have parts of their own: a LoRA, a ControlNet and a prompt's files."""
 
 # `option` returns a dataclass field, which ruff cannot see.
 # ruff: noqa: RUF009
@@ -9,7 +9,7 @@ import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from sdnet import values
 from sdnet.values import Reader, number, whole
@@ -23,10 +23,23 @@ PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 
 MAX_LORAS = 32
 MAX_CONTROLS = 8
+MAX_PROMPT_FILES = 1000
+LORA_TAG, EMBEDDING = PROMPT_FILE_KINDS = "lora-tag", "embedding"
 
 
 class OptionError(SdnetError):
     """An option that does not exist, a value that it cannot take, or options that contradict each other."""
+
+
+class NamedPicture(bytes):
+    """A picture file's bytes, with the bare name that its user knows it by."""
+
+    name: str
+
+    def __new__(cls, data: bytes, name: str = "") -> Self:
+        picture = super().__new__(cls, data)
+        picture.name = name
+        return picture
 
 
 def option(default: Any, read: Reader) -> Any:
@@ -130,6 +143,27 @@ def read_loras(value: Any) -> tuple[Lora, ...]:
     if len(loras := listed(value)) > MAX_LORAS:
         raise ValueError(f"may be given {MAX_LORAS} times, not {len(loras)}")
     return tuple(map(_lora, loras))
+
+
+class PromptFile(NamedTuple):
+    """The file that a name in a prompt means, whatever the folders hold. With no path, a word stays a word."""
+
+    kind: str
+    name: str
+    path: str | None
+
+
+def read_prompt_files(value: Any) -> tuple[PromptFile, ...]:
+    entries = listed(value)
+    if len(entries) > MAX_PROMPT_FILES or not all(
+        isinstance(each, list | tuple) and len(each) == 3 for each in entries
+    ):
+        raise ValueError(f"takes up to {MAX_PROMPT_FILES} lists of a kind, a name and a file")
+    read_kind, read_name = values.choice(*PROMPT_FILE_KINDS), values.text(values.MAX_PATH)
+    return tuple(
+        PromptFile(read_kind(kind), read_name(name), values.path(path) if path else None)
+        for kind, name, path in entries
+    )
 
 
 def read_controls(value: Any) -> tuple[Control, ...]:

@@ -23,6 +23,7 @@ from sdnet.option_parts import (
     Lora,
     OptionError,
     PictureSource,
+    PromptFile,
     flag_of,
     listed,
     merge_controls,
@@ -30,6 +31,7 @@ from sdnet.option_parts import (
     read_controls,
     read_fields,
     read_loras,
+    read_prompt_files,
 )
 from sdnet.values import Reader, choice, number, whole
 
@@ -50,7 +52,7 @@ QUANTISED_TYPES = ("q8_0", "q4_0")
 SEPARATE_FILES = ("diffusion_model", "llm", "llm_vision", "clip_l", "clip_g")
 MODEL_FILES = ("model", "vae", "taesd", *SEPARATE_FILES)
 PROMPT_OPTIONS = ("prompt", "negative_prompt", "hires_prompt", "hires_negative_prompt")
-PROMPT_SYNTAXES = ("a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1")
+PROMPT_SYNTAXES = ("sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1")
 UPSCALERS = ("Latent", "Latent (nearest)", "Latent (nearest-exact)", "Latent (bicubic)", "Lanczos", "Nearest")
 
 
@@ -147,6 +149,7 @@ class Options:
     models_dir: FileName | None = option(None, values.path)
     lora_model_dir: FileName | None = option(None, values.path)
     embd_dir: FileName | None = option(None, values.path)
+    prompt_files: tuple[PromptFile, ...] = option((), read_prompt_files)
     controls: tuple[Control, ...] = option((), read_controls)
 
     width: int | None = option(None, _side)
@@ -218,6 +221,7 @@ class Options:
 
     output: FileName | None = option(None, values.path)  # a file or a folder; None saves nothing
     disable_image_metadata: bool = option(False, values.switch)
+    embed_inputs: bool = option(False, values.switch)
 
     def __post_init__(self) -> None:
         read_fields(self, {"controls": "control_net"})

@@ -53,7 +53,7 @@ def test_a_photo_keeps_its_size_and_every_pixel_outside_the_soft_edge(draw, pipe
     assert not differs[~soft].any() and differs[np.asarray(mask) > 0].mean() > 0.95
 
     png = result.pictures[0].png()
-    assert len(read_metadata(png).record["pictures"]["init-img"]) < len(png) / 10
+    assert len(str(read_metadata(png).record)) < 1000
     assert again(pipeline, result).pictures[0].png() == png
     assert Parameters.parse(result.pictures[0].parameters).settings["Inpaint area"] == "Only masked"
 
@@ -86,12 +86,11 @@ def test_a_size_that_is_given_still_crops_and_a_jpeg_masks_specks_are_no_strokes
     assert pipeline.prepare(options).inputs.region.mask.getbbox() == mask.getbbox()
 
 
-def test_a_resized_copy_is_not_taken_for_the_picture_that_was_repainted(draw):
+def test_a_resized_copy_draws_the_repair_again_at_its_full_size(draw, pipeline):
     result = draw(init_img=blotches(3, (600, 400)), mask=spot((600, 400), (10, 10, 70, 60)), steps=1)
     record = read_metadata(result.pictures[0].png()).record
     smaller = sdnet.pictures.encode_picture(result.image.reduce(2), record=record)
-    with pytest.raises(SdnetError, match="resized after it was drawn"):
-        sdnet.options_from_picture(smaller)
+    assert not changed(pipeline.generate(sdnet.options_from_picture(smaller), place="desk").image, result.image).any()
 
 
 def test_tiles_redraw_any_size_on_all_workers_without_seams(draw, pipeline, house):

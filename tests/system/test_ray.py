@@ -13,7 +13,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
+from sdnet import options_from_picture
 from support import netns
+from support.models_folder import write_models
 from support.upscalers import write_upscaler
 from support.workers import wait_until
 
@@ -58,14 +60,15 @@ def pixels(folder):
 def jobs(tmp_path_factory):
     path = tmp_path_factory.mktemp("ray") / "jobs.csv"
     Image.radial_gradient("L").save(path.with_name("start.png"))
-    rows = ["a boat,1,start.png", *(f"a red house,{seed}," for seed in range(1, PICTURES))]
+    write_models(path.with_name("models"))
+    rows = ["a boat in fog,1,start.png", *(f"a red house,{seed}," for seed in range(1, PICTURES))]
     path.write_text("\n".join(["prompt,seed,init-img", *rows]))
     return path
 
 
 @pytest.fixture(scope="module")
 def expected(jobs):
-    subprocess.run(farm(jobs, jobs.parent / "local"), check=True, capture_output=True)
+    subprocess.run(farm(jobs, "local", "--models-dir", "models"), cwd=jobs.parent, check=True, capture_output=True)
     return pixels(jobs.parent / "local")
 
 
@@ -85,7 +88,8 @@ def test_two_nodes_draw_the_local_pictures_and_finish_when_one_is_killed(host, j
     script = Path(netns.__file__).with_name("ray_cluster.py")
     with running(host, [sys.executable, "-P", script], stdin=subprocess.PIPE) as cluster:
         address, doomed = cluster.stdout.readline().split()
-        with running(host, farm(jobs, tmp_path, "--engine", "ray", "--ray-address", address)) as batch:
+        command = farm(jobs, tmp_path, "--engine", "ray", "--ray-address", address, "--models-dir", "models")
+        with running(host, command, cwd=jobs.parent) as batch:  # the nodes run in another folder
             wait_until(lambda: len(list(tmp_path.glob("*.png"))) >= PICTURES // 4 or batch.poll() is not None, 200)
             assert batch.poll() is None
             print("kill", file=cluster.stdin, flush=True)
@@ -114,7 +118,9 @@ def test_a_local_ray_draws_reports_bad_rows_and_calls_nobody(host, jobs, expecte
     assert "line 2" in done.stderr and "absent.safetensors" in done.stderr
     house, enlarged = pixels(tmp_path / "out").values()
     np.testing.assert_equal(house, list(expected.values())[1])
-    assert enlarged.shape == (128, 128, 3)
+    assert enlarged.shape == (128, 128)
+    kept = options_from_picture(tmp_path / "out" / manifest(tmp_path / "out")[-1]["file"]).init_img
+    assert (kept.name, kept) == ("start.png", (tmp_path / "start.png").read_bytes())
     assert unroutable_attempts(host) == 0
     wait_until(lambda: not subprocess.check_output(["ip", "netns", "pids", host.name]), what="Ray's processes to end")
 

@@ -9,11 +9,13 @@ import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from sdnet.cli import flags, workers
 from sdnet.cli.table import table
-from sdnet.files.holdings import Holding, holdings, size_of
+from sdnet.files.holdings import holdings, size_of
+from sdnet.pipeline import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet.values import shown
 from sdnet_proto import features
@@ -24,7 +26,7 @@ from sdnet_worker.cache import WeightCache
 
 log = logging.getLogger(__name__)
 
-HERE, UNNAMED, WEIGHTS = "here", "(unnamed)", "weights"
+HERE, UNNAMED, WEIGHTS, INPUTS = "here", "(unnamed)", "weights", "inputs"
 
 
 class Entry(NamedTuple):
@@ -45,10 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the list, or what was freed, as JSON")
 
 
-def _remove(holding: Holding) -> int:
-    before = size_of(holding.folder)
-    shutil.rmtree(holding.folder, ignore_errors=True)  # Windows keeps a file that is mapped
-    return before - size_of(holding.folder)
+def _remove(folder: Path) -> int:
+    before = size_of(folder)
+    shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a file that is mapped
+    return before - size_of(folder)
 
 
 def _weights(place: str, sizes: dict[str, int], free: Callable[[str], int]) -> list[Entry]:
@@ -63,7 +65,10 @@ def _of_worker(worker: WorkerClient) -> list[Entry]:
 
 
 def _entries(reached: Sequence[WorkerClient]) -> Iterator[Entry]:
-    yield from (Entry(HERE, each.model, each.what, size_of(each.folder), partial(_remove, each)) for each in holdings())
+    for each in holdings():
+        yield Entry(HERE, each.model, each.what, size_of(each.folder), partial(_remove, each.folder))
+    if nbytes := size_of(inputs := kept_inputs.folder(kept_inputs.PICTURES)):
+        yield Entry(HERE, INPUTS, "input pictures, for --from", nbytes, partial(_remove, inputs))
     cache = WeightCache(home() / "weights", None)
     own = _weights(HERE, cache.by_model(), cache.free)
     for worker in reached:

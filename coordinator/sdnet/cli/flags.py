@@ -71,7 +71,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("-n --negative-prompt --negative", "TEXT", "what to avoid")
     add("--prompt-file", "FILE", "read the prompt from a file")
     add("--negative-prompt-file", "FILE", "read the negative prompt from a file")
-    add("--prompt-syntax", "TOOL", "a1111, a1111-1.5, sd.cpp, comfyui or plain (default: a1111 for SD, else plain)")
+    add("--prompt-syntax", "TOOL", "sdnet (default for SD), a1111, a1111-1.5, sd.cpp, comfyui or plain (for the rest)")
     add("--emphasis", "MODE", "how weights act: original (default), no-norm, ignore or none")
     add("--no-pad-prompts", None, "leave the shorter prompt short, as other tools do", key="pad-prompts", const=False)
     add("--pad-prompts", None)
@@ -79,7 +79,7 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     add("--vary", "OPTION=A,B,C", "draw a labelled grid, as in cfg-scale=3,5,7 or seed=1-4; may be repeated")
     add("--clip-skip", "N", "1 uses the text encoder's last layer, 2 the one before (default: the model's own)")
     add("--from", "FILE", "draw again from a picture, its parameters or a workflow; other flags change them")
-    add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input pictures")
+    _add_metadata_flags(add)
 
     add = _adder(parser, "model")
     add("-m --model", "MODEL", f"a file, a diffusers folder, a hub id or 'demo' (default: {DEFAULT_MODEL})")
@@ -210,7 +210,12 @@ def add_tile_placement_flags(parser: argparse.ArgumentParser) -> None:
     add("--type", "TYPE", "f32, f16 or bf16 to compute in it (default: auto)")
     add("--models-dir", "FOLDER", MODELS_DIR_HELP)
     add("--conv-direct", "MODE", "on, off or auto", nargs="?", const="on")
-    add("--disable-image-metadata", None, "save the pixels alone, without the settings and the input picture")
+    _add_metadata_flags(add)
+
+
+def _add_metadata_flags(add: Callable[..., None]) -> None:
+    add("--embed-inputs", None, "put the input pictures in the result, so that --from needs none on another machine")
+    add("--disable-image-metadata", None, "save the pixels alone, without the settings")
 
 
 def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
@@ -311,7 +316,15 @@ def read_options(args: argparse.Namespace) -> Options:
     given = given_options(args)
     if "from" not in given:
         return Options.from_dict(given)
-    from sdnet.pipeline import options_from_picture  # imported late, since it brings in numpy and gRPC
+    from sdnet.cli.progress import shown_progress  # imported late, since these bring in numpy and gRPC
+    from sdnet.pipeline import options_from_picture
 
     defaults = {flag: given.pop(flag) for flag in given.keys() - dict(args.given).keys() if flag.endswith("-dir")}
-    return options_from_picture(os.path.expanduser(given.pop("from")), given, defaults)
+    with shown_progress() as progress:
+        return options_from_picture(os.path.expanduser(given.pop("from")), given, defaults, progress.reading)
+
+
+def files_read(args: argparse.Namespace) -> list[str]:
+    """Those that `read_options` takes settings from."""
+    given = (*getattr(args, "saved", ()), *args.given)
+    return [os.path.expanduser(value) for key, value in given if key == "from" or key.endswith("prompt-file")]

@@ -27,7 +27,7 @@ def add_output_flags(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", metavar="OUT.png", help="a .png, .jpg or .webp file, or a folder (default: a new name here)")
     add("--json", action="store_true", help="print a report of the run, in place of the pictures' names")
     add("--preview", default="none", choices=("none", "proj", "tae", "vae"), help="write a rough picture as it samples")
-    add("--preview-path", default="preview.png", metavar="FILE", help="default: preview.png")
+    add("--preview-path", metavar="FILE", help="default: preview.png, or a free name if that file is yours")
     add("--preview-interval", default=1, metavar="N", help="steps between previews (default: 1)")
     add("--trace", metavar="FILE", help="write a timeline across the workers, which Perfetto opens")
 
@@ -48,12 +48,20 @@ def draw(options: Options, args: argparse.Namespace) -> int:
     from sdnet.cli.progress import shown_progress
     from sdnet.cluster import Trace
     from sdnet.pipeline import Pipeline
+    from sdnet.pipeline.output import InputFiles
 
-    trace, preview = Trace() if args.trace else None, Preview(args) if args.preview != "none" else None
+    also_read = flags.files_read(args)
+    inputs = InputFiles(options, also_read)
+    if args.trace:
+        inputs.refuse("--trace", args.trace)
+        if os.path.realpath(args.trace) == os.path.realpath(options.output or ""):
+            raise SdnetError(f"--trace would replace the picture {args.trace}; choose another name")
+    trace = Trace() if args.trace else None
+    preview = Preview(args, inputs) if args.preview != "none" else None
     with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
             progress.with_seeds, progress.preview = options.mode != UPSCALE, preview
-            result = pipeline.generate(options, progress, trace=trace)
+            result = pipeline.generate(options, progress, trace=trace, also_read=also_read)
         progress.summarise(result)
         report = result.report()
         log.debug(

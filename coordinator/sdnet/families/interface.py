@@ -160,6 +160,7 @@ class Prompts(NamedTuple):
     image_prompt: tuple[Image, ...] = ()  # for the IP-Adapter, from `Model.fit_image_prompt`
     image_strength: float = 1.0
     further_folders: Sequence[Name] = ()  # of textual inversions, under --models-dir
+    chosen_embeddings: Mapping[str, Path | None] = {}  # by bare name, over the folders' own; None keeps it a word
     dialect: Dialect = DIALECTS[A1111]
     emphasis: str = "original"  # as --emphasis
     padded: bool = True  # as --pad-prompts

@@ -22,12 +22,14 @@ from sdnet.farm.journal import Claim, Journal, JournalError, Request
 from sdnet.farm.manifest import listed_before, write_manifest
 from sdnet.farm.ownership import is_copy_of
 from sdnet.farm.requests import Rows
+from sdnet.farm.same_files import SameFiles
 from sdnet.farm.sheet import earlier_sheets, write_contact_sheets
 from sdnet.options import Options
 from sdnet.pictures import encode_picture, read_picture
 from sdnet.pictures.writing import write_if_absent
 from sdnet.remote import WorkerUnreachable
 from sdnet.series import Series
+from sdnet.text.dialects import A1111, has_a1111_comment
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import write_atomically
 
@@ -96,6 +98,8 @@ class _Batch:
         self._unfinished = 0
         self._told = 0.0
         self._rows = Rows(journal)
+        self._same_files = SameFiles(journal)
+        self._file_lists: dict[int, Callable[[], str]] = {}  # by claim, until it is settled
         self._grids: dict[int, _Grid] = {}  # by the claims that they wait for
         self._bad_models: dict[tuple[object, ...], str] = {}
 
@@ -153,7 +157,16 @@ class _Batch:
         if grid:
             self._grids[claim.row], grid.files[claim.row] = grid, None
             grid.waiting += 1
+        if (
+            claim.a1111_comments
+            and not options.prompt_syntax
+            and has_a1111_comment(options.prompt, options.negative_prompt)
+        ):
+            options = replace(options, prompt_syntax=A1111)
+        options, used = self._same_files.settle(options, claim.files)
+        self._file_lists[claim.row] = partial(self._same_files.drawn, options, used)
         if claim.finished:
+            self._note_files(claim)
             self.tally.kept += 1
             self._settle(claim, claim.path)
             return
@@ -172,7 +185,9 @@ class _Batch:
                 raise
             except Exception as error:
                 problem = explained(error)
-                prompts_name_files = options.embd_dir or "<" in options.prompt + options.negative_prompt
+                prompts_name_files = (
+                    options.embd_dir or options.prompt_files or "<" in options.prompt + options.negative_prompt
+                )
                 if isinstance(error, ModelError) and not prompts_name_files and len(self._bad_models) < 256:
                     self._bad_models[files] = problem
             else:
@@ -217,8 +232,14 @@ class _Batch:
             log.warning("%s was not drawn by this farm, so it is kept", claim.path)
             claim = self._journal.renamed(claim)
             written = _write(claim.path, drawn.png)
+        self._note_files(claim)
         self._journal.finished(claim, drawn.workers, drawn.seconds)
         return claim.path
+
+    def _note_files(self, claim: Claim) -> None:
+        """A picture of an earlier release is taken to have been drawn with the files that are there now."""
+        if (file_list := self._file_lists.get(claim.row)) and claim.files is None:
+            self._journal.note_files(claim, file_list())
 
     def _finish(self, claim: Claim, drawn: Drawn, written: bool) -> None:
         path = self._record(claim, drawn, written)
@@ -228,6 +249,7 @@ class _Batch:
         self._settle(claim, path)
 
     def _settle(self, claim: Claim, file: Path | None) -> None:
+        self._file_lists.pop(claim.row, None)
         if grid := self._grids.pop(claim.row, None):
             grid.files[claim.row] = file
             grid.waiting -= 1

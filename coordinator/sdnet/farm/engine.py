@@ -20,9 +20,9 @@ class Drawn(NamedTuple):
     seconds: float
 
     @classmethod
-    def of(cls, result: Result) -> Drawn:
+    def of(cls, result: Result, png: bytes) -> Drawn:
         workers = dict.fromkeys(name for seats in result.statistics["plan"].values() for name in seats)
-        return cls(result.pictures[0].png(), tuple(workers), result.seconds)
+        return cls(png, tuple(workers), result.seconds)
 
 
 class Engine(Protocol):
@@ -62,7 +62,8 @@ class LocalEngine:
 
         def finish(job: Job) -> None:
             try:
-                future.set_result(Drawn.of(job.result()))
+                result = job.result()
+                future.set_result(Drawn.of(result, result.pictures[0].png()))
             except BaseException as error:
                 future.set_exception(error)
 

@@ -19,6 +19,7 @@ from sdnet.farm.jobfile_table import Row, bare_column, find_header, is_note, opt
 from sdnet.foreign import job_lines
 from sdnet.options import MODEL_FILES, UPSCALE, UPSCALERS, OptionError, Options
 from sdnet.series.axes import with_paths
+from sdnet.text.dialects import COMMENT_LINE
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
@@ -30,7 +31,7 @@ _PATH_OPTIONS = (
 _SWITCHED_OFF = ("no-hires", "no-tiled", "no-only-masked", "no-pad-prompts", "no-discard-penultimate-sigma")
 _PICTURE_LISTS = ("ref_image", "ip_adapter_image")
 _UNSAFE_NAME = re.compile(r'[\x00-\x1f<>:"/\\|?*]|^\.|[. ]$|^(con|prn|aux|nul|com\d|lpt\d)(\.|$)', re.IGNORECASE)
-_NOTHING = re.compile(r"\s*(#|//|$)")
+_NOTHING = re.compile(rf"\s*({COMMENT_LINE}|//|$)")
 _AT_FIRST = "\0"  # the key under which a line's row holds itself as the first release read it
 _BETWEEN_JSON_ITEMS = re.compile(r"[\s,]*")
 

@@ -23,7 +23,7 @@ from sdnet.options import MAX_BATCH, UPSCALE
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked
 
-VERSION = 2
+VERSION = 3
 JOURNAL, LOCK = ".journal.sqlite", ".lock"
 _APPLICATION_ID = int.from_bytes(b"sdnf")
 _PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
@@ -55,6 +55,16 @@ CREATE TABLE first_release AS
     SELECT CASE WHEN count(seconds) < count(*) THEN {_EVERY_PICTURE} ELSE coalesce(max(id), 0) END AS last_picture
     FROM pictures;
 PRAGMA user_version = 2;
+COMMIT;
+"""
+_VERSION_3 = """
+BEGIN;
+-- The model files that drew a picture, as `same_files.py` lists them. NULL until it is seen finished.
+ALTER TABLE pictures ADD COLUMN files TEXT;
+-- Version 2 took any # for the start of a comment, in the pictures that it began.
+ALTER TABLE pictures ADD COLUMN a1111_comments INTEGER NOT NULL DEFAULT 0;
+UPDATE pictures SET a1111_comments = 1;
+PRAGMA user_version = 3;
 COMMIT;
 """
 # What this run's job file holds, in order, for the manifest. On disk, so that memory stays flat.
@@ -90,6 +100,8 @@ class Claim(NamedTuple):
     path: Path
     seed: int
     finished: bool
+    files: str | None = None  # that drew it in an earlier run
+    a1111_comments: bool = False
 
 
 def _storable(text: str) -> str:
@@ -161,6 +173,8 @@ class Journal:
             db.executescript(_VERSION_1)
         if empty or version < 2:
             db.executescript(_VERSION_2)
+        if empty or version < 3:
+            db.executescript(_VERSION_3)
         db.execute(_ROWS)
 
     @contextmanager
@@ -209,12 +223,12 @@ class Journal:
         db = self._db
         with self._explained():
             known = db.execute(
-                "SELECT id, file, seed, seconds FROM pictures WHERE request = ? AND run < ? "
+                "SELECT id, file, seed, seconds, files, a1111_comments FROM pictures WHERE request = ? AND run < ? "
                 "ORDER BY run DESC, id LIMIT 1",
                 (request.key, self._run),
             ).fetchone()
             if known:
-                picture, name, seed, seconds = known
+                picture, name, seed, seconds, *earlier = known
                 if Path(name).name != name or not isinstance(seed, int):
                     raise sqlite3.DatabaseError("a row is damaged")
                 # Where the end was not recorded, the user may have put a file under the reserved name.
@@ -226,6 +240,7 @@ class Journal:
                 stem = f"{picture:05d}-{request.stem}".rstrip("-") if request.numbered else request.stem
                 name = self._free_name(stem, picture)
                 values, finished = (picture, request.key, self._run, name, seed), False
+                earlier = []
                 db.execute("INSERT INTO pictures (id, request, run, file, seed) VALUES (?, ?, ?, ?, ?)", values)
             shown = json.dumps(request.settings), json.dumps(request.varied)
             listed = (request.line, request.prompt, picture, None, finished, *shown, request.grid)
@@ -233,7 +248,7 @@ class Journal:
             if not known:
                 db.commit()
         assert row is not None
-        return Claim(row, picture, self.folder / name, seed, finished)
+        return Claim(row, picture, self.folder / name, seed, finished, *earlier)
 
     def _free_name(self, stem: str, picture: int) -> str:
         """No file is ever overwritten, whoever made it."""
@@ -264,12 +279,22 @@ class Journal:
             self._db.execute("UPDATE rows SET done = 1 WHERE id = ?", (claim.row,))
             self._db.commit()
 
+    def note_files(self, claim: Claim, files: str) -> None:
+        with self._explained():
+            self._db.execute("UPDATE pictures SET files = ? WHERE id = ?", (files, claim.picture))
+
+    def file_lists(self) -> list[str]:
+        with self._explained():
+            query = "SELECT DISTINCT files FROM pictures WHERE files IS NOT NULL"
+            return [files for (files,) in self._db.execute(query)]
+
     def failed(self, claim: Claim, error: str | None) -> None:
         """Its number and name are free again, so that a mistyped flag does not use them all up."""
         error = error and _storable(error)
         with self._explained():
             self._db.execute("UPDATE rows SET error = ?, picture = NULL WHERE id = ?", (error, claim.row))
-            self._db.execute("DELETE FROM pictures WHERE id = ?", (claim.picture,))
+            if claim.files is None:  # one that was drawn before keeps its name, its seed and its files
+                self._db.execute("DELETE FROM pictures WHERE id = ?", (claim.picture,))
 
     def refused(self, line: int, error: str) -> None:
         with self._explained():

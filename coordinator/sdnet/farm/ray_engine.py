@@ -17,12 +17,15 @@ from concurrent.futures import Future
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 from sdnet.cluster import NoWorker
 from sdnet.farm.engine import Drawn
-from sdnet.options import MODEL_FILES, UPSCALERS, Options
+from sdnet.option_parts import NamedPicture
+from sdnet.options import Options
+from sdnet.pipeline import kept_inputs
+from sdnet.pipeline.naming import with_absolute_paths
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import SdnetError
@@ -31,9 +34,12 @@ log = logging.getLogger(__name__)
 
 RETRIES = 5
 _SURVEY_SECONDS = 2.0
-_MODEL_FILES = (*MODEL_FILES, "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler")
-_MODEL_FOLDERS = ("lora_model_dir", "embd_dir", "upscalers_dir")
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+
+
+class _Returned(NamedTuple):
+    drawn: Drawn
+    private: dict[tuple[str, str], bytes]  # what --from needs, which the user's machine keeps and the node does not
 
 
 class _Painter:
@@ -47,18 +53,21 @@ class _Painter:
         self._node = node
         self._pipeline = Pipeline(discover=False, **settings)
 
-    def draw(self, options: Options) -> Drawn | SdnetError:
+    def draw(self, options: Options) -> _Returned | SdnetError:
         try:
-            drawn = Drawn.of(self._pipeline.generate(options))
+            result = self._pipeline.generate(options)
+            png, private = result.pictures[0].for_another_machine()
         except SdnetError as error:
             return (NoWorker if isinstance(error, NoWorker) else SdnetError)(f"on the Ray node {self._node}: {error}")
-        return drawn._replace(workers=tuple(f"{self._node}/{name.removeprefix('local-')}" for name in drawn.workers))
+        drawn = Drawn.of(result, png)
+        workers = tuple(f"{self._node}/{name.removeprefix('local-')}" for name in drawn.workers)
+        return _Returned(drawn._replace(workers=workers), private)
 
 
 _painters: dict[str, Any] = {}  # Ray ends an actor once nobody holds its handle
 
 
-def _draw_here(options: Options, settings: dict[str, Any]) -> Drawn | SdnetError:
+def _draw_here(options: Options, settings: dict[str, Any]) -> _Returned | SdnetError:
     """The task."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -82,20 +91,16 @@ def _draw_here(options: Options, settings: dict[str, Any]) -> Drawn | SdnetError
 def _portable(options: Options) -> Options:
     """Input pictures travel with the job. Models are too large to, so each node reads them at the same full path."""
 
-    def full(name: Any) -> Any:
-        return os.path.abspath(name) if name not in (None, "demo", *UPSCALERS) and os.path.exists(name) else name
-
     def content(picture: Any) -> Any:
         try:
-            return Path(picture).read_bytes() if isinstance(picture, str) else picture
+            return NamedPicture(Path(picture).read_bytes(), Path(picture).name) if isinstance(picture, str) else picture
         except OSError as error:
             raise SdnetError(f"cannot read the picture {picture}: {error.strerror}") from None
 
+    options = with_absolute_paths(options)
     return replace(
         options,
-        **{name: full(getattr(options, name)) for name in (*_MODEL_FILES, *_MODEL_FOLDERS)},
-        lora=tuple(replace(lora, path=full(lora.path)) for lora in options.lora),
-        controls=tuple(replace(unit, model=full(unit.model), image=content(unit.image)) for unit in options.controls),
+        controls=tuple(replace(unit, image=content(unit.image)) for unit in options.controls),
         init_img=content(options.init_img),
         mask=content(options.mask),
         ref_image=tuple(map(content, options.ref_image)),
@@ -200,17 +205,18 @@ class RayEngine:
         task.future().add_done_callback(partial(self._finish, future, task))
         return future
 
-    def _finish(self, future: Future[Drawn], _task: object, done: Future[Drawn | SdnetError]) -> None:
+    def _finish(self, future: Future[Drawn], _task: object, done: Future[_Returned | SdnetError]) -> None:
         """`_task` is only held, so that Ray keeps its result until now."""
         if self._closed:
             return
-        outcome: Drawn | BaseException
+        outcome: _Returned | BaseException
         try:
             outcome = done.result()
         except BaseException as error:
             outcome = self._explained(error)
-        if isinstance(outcome, Drawn):
-            future.set_result(outcome)
+        if isinstance(outcome, _Returned):
+            kept_inputs.keep({name: partial(bytes, data) for name, data in outcome.private.items()})
+            future.set_result(outcome.drawn)
         else:
             future.set_exception(outcome)
 

@@ -33,7 +33,7 @@ _SLUG_BYTES = 60
 # These say where and how a picture is computed, not what it shows. Changing them draws nothing again.
 _INCIDENTAL = (
     *("place", "split", "failover", "output", "batch-count", "conv-direct", "flash-attn"),
-    *("wildcards-dir", "models-dir"),
+    *("wildcards-dir", "models-dir", "prompt-files", "embed-inputs"),
 )
 _INPUT_PICTURES = tuple(name.replace("_", "-") for name in PICTURES)
 

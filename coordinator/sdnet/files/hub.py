@@ -53,7 +53,7 @@ class _Listed(NamedTuple):
 
 def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]]:
     """A folder and the chosen files in it. The network is used only when no cache has them all."""
-    root = home().absolute() / "hub" / f"v{VERSION}" / reference.repository.replace("/", "--")
+    root = _root(reference)
     if found := _cached(root, reference, choose):
         return found
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
@@ -89,6 +89,16 @@ def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Pa
                 "make room there, or point SDNET_HOME at another disk"
             ) from None
     return folder, names
+
+
+def cached_commit(reference: Reference) -> str | None:
+    """That of the files which were downloaded, if any were."""
+    snapshots = (folder for folder, _ in _snapshots(_root(reference), reference))
+    return next((folder.name for folder in snapshots if folder.is_dir()), None)
+
+
+def _root(reference: Reference) -> Path:
+    return home().absolute() / "hub" / f"v{VERSION}" / reference.repository.replace("/", "--")
 
 
 def files_in(folder: Path) -> list[str]:

@@ -200,3 +200,5 @@ def _as_a1111(settings: Mapping[str, str], found: Translation, version: str) -> 
         given["prompt-syntax"] = dialects.OLD_A1111
     elif release and release < (1, 8):  # which brought comments
         given |= {flag: re.sub(r"(?<!\\)#", r"\\#", given[flag]) for flag in given if flag.endswith("prompt")}
+    elif dialects.has_a1111_comment(*(given[flag] for flag in given if flag.endswith("prompt"))):
+        given.setdefault("prompt-syntax", dialects.A1111)

@@ -1,9 +1,11 @@
 """Pictures on their way in and out. A picture is a Pillow image in RGB, a mask one in L, and a size (width, height)."""
 
 from sdnet.pictures.edges import canny
+from sdnet.pictures.masks import read_mask
 from sdnet.pictures.metadata import Metadata, Parameters, read_metadata
 from sdnet.pictures.preview import Previewer
-from sdnet.pictures.reading import PictureError, flattened, read_mask, read_picture, read_size
+from sdnet.pictures.raster import Raster, read_raster
+from sdnet.pictures.reading import PictureError, flattened, read_picture
 from sdnet.pictures.resizing import blur_mask, latent_mask, resize_latent, resize_picture, to_array, to_picture
 from sdnet.pictures.writing import check_destination, encode_picture, save_picture, write_new
 
@@ -12,6 +14,7 @@ __all__ = [
     "Parameters",
     "PictureError",
     "Previewer",
+    "Raster",
     "blur_mask",
     "canny",
     "check_destination",
@@ -21,7 +24,7 @@ __all__ = [
     "read_mask",
     "read_metadata",
     "read_picture",
-    "read_size",
+    "read_raster",
     "resize_latent",
     "resize_picture",
     "save_picture",

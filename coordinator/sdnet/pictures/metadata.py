@@ -18,7 +18,7 @@ from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, Source, opene
 log = logging.getLogger(__name__)
 
 RECORD_KEY = "sdnet"
-RECORD_VERSION = 1
+RECORD_VERSION = 2
 MAX_PARAMETERS = 200_000
 
 _NEGATIVE = "Negative prompt:"
@@ -95,7 +95,7 @@ def _structured(line: str, start: int, value: str, following: int) -> tuple[str,
 
 class Metadata(NamedTuple):
     parameters: str | None  # for `Parameters.parse`
-    record: dict[str, Any] | None  # as given to `save_picture`; None if absent, damaged or from a newer sdnet
+    record: dict[str, Any] | None  # with its "version"; None if absent, damaged or from a newer sdnet
 
 
 def read_metadata(source: Source, *, max_pixels: int = MAX_INPUT_PIXELS) -> Metadata:
@@ -128,7 +128,7 @@ def record_text(record: Mapping[str, Any]) -> str:
 def _read_record(text: str) -> dict[str, Any] | None:
     with suppress(ValueError, RecursionError, TypeError, KeyError, AttributeError):
         record: dict[str, Any] = json.loads(text)
-        if record.pop("version") <= RECORD_VERSION:
+        if record["version"] <= RECORD_VERSION:
             return record
     log.warning("the picture's sdnet record is damaged or from a newer sdnet, so only its A1111 parameters are read")
     return None

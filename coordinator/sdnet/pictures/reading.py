@@ -1,4 +1,4 @@
-"""Reads pictures and masks as cameras and editors save them, and gives what a viewer would show."""
+"""Reads pictures as cameras and editors save them, and gives what a viewer would show."""
 
 from __future__ import annotations
 
@@ -21,7 +21,6 @@ log = logging.getLogger(__name__)
 Source: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
 MAX_INPUT_PIXELS = 160_000_000
-_SPECK = 32
 # Not all that Pillow knows: some of its readers, such as the one for EPS, start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "PSD", "JPEG2000", "QOI", "TGA")
 _UPRIGHT = {
@@ -53,50 +52,13 @@ def read_picture(
     unless all that is drawn is black too.
     """
     with opened(source, what, max_pixels) as file:
-        picture = _rgba(file, colour_managed=not control)
+        picture = as_rgba(file, colour_managed=not control)
     if picture.getchannel("A").getextrema() == (255, 255):
         return picture.convert("RGB")
     if alpha:
         return picture
-    on_black = _flatten(picture, "black") if control else None
-    return on_black if on_black and on_black.getbbox() else _flatten(picture, "white")
-
-
-def read_size(source: Source, what: str = "picture") -> tuple[int, int]:
-    """That `read_picture` will give. It decodes the file too, so that a damaged one is refused early."""
-    return read_picture(source, what, control=True, alpha=True).size
-
-
-def read_mask(
-    source: Source, what: str = "mask", *, cleaned: bool = False, max_pixels: int = MAX_INPUT_PIXELS
-) -> Image.Image:
-    """255 where to repaint and 0 where to keep.
-
-    An opaque mask repaints its white. With transparency, strokes painted on an empty layer are repainted, and so are
-    holes erased from a picture or from a black sheet. `cleaned` takes a lossy file's specks for black and white.
-    """
-    with opened(source, what, max_pixels) as file:
-        picture = _rgba(file, colour_managed=False)
-        if cleaned and file.format in ("JPEG", "MPO", "WEBP", "AVIF", "HEIF"):
-            picture = picture.point(lambda value: 0 if value < _SPECK else 255 if value > 255 - _SPECK else value)
-    alpha = np.asarray(picture.getchannel("A"))
-    colours = np.asarray(picture)[..., :3]
-    if alpha.min() >= 250:
-        # The brightest channel, so that a red brush counts in full.
-        return Image.fromarray(colours.max(axis=-1))
-    visible = colours[alpha > alpha.max() // 2]
-    if not len(visible):
-        raise PictureError(f"the {what} is wholly transparent; paint in white what should be repainted")
-    visible = visible[:: len(visible) // 100_000 + 1].astype(np.int16)
-    black, white = visible.max(axis=-1) < 16, visible.min(axis=-1) > 239
-    if black.any() and white.any() and (black | white).mean() > 0.9:
-        return _flatten(picture, "black").convert("L")
-    one_colour = (np.abs(visible - np.median(visible, axis=0)).max(axis=-1) < 16).mean() > 0.98
-    border = np.concatenate([alpha[0], alpha[-1], alpha[:, 0], alpha[:, -1]])
-    if one_colour and not (black.mean() > 0.5 and border.mean() > 127):
-        # Brushes are often half transparent, so that the picture shows through while one paints.
-        return Image.fromarray((alpha.astype(np.uint16) * 255 // alpha.max()).astype(np.uint8))
-    return Image.fromarray(255 - alpha)
+    on_black = flattened(picture, "black") if control else None
+    return on_black if on_black and on_black.getbbox() else flattened(picture)
 
 
 @contextmanager
@@ -155,28 +117,38 @@ def _identify(file: IO[bytes], name: str) -> Image.Image:
     raise PictureError(f"{name} is {kind}; sdnet reads PNG, JPEG, WebP, TIFF, BMP and GIF")
 
 
-def _rgba(file: Image.Image, *, colour_managed: bool) -> Image.Image:
-    file.load()  # before asking for the orientation, because loading a TIFF already applies it
-    picture = _eight_bit(file) if file.mode == "F" or file.mode.startswith("I") else file
+def as_rgba(file: Image.Image, *, colour_managed: bool) -> Image.Image:
+    file.load()
+    picture = grey_levels(file, np.uint8) if is_deep_grey(file) else file
     if picture.mode == "LAB":
         picture = picture.convert("RGB")
     result = picture.convert("RGBA")
     if colour_managed and (profile := file.info.get("icc_profile")) and (converted := _to_srgb(picture, profile)):
         converted.putalpha(result.getchannel("A"))
         result = converted
-    with suppress(Exception):  # damaged EXIF data is common, and viewers ignore it
-        result = result.transpose(_UPRIGHT[file.getexif()[ExifTags.Base.Orientation]])
+    result = upright(result, file)
     result.info = {}
     return result
 
 
-def _eight_bit(picture: Image.Image) -> Image.Image:
+def upright(picture: Image.Image, file: Image.Image) -> Image.Image:
+    """Turned as the file says. That must be loaded by now, because loading a TIFF already applies its orientation."""
+    with suppress(Exception):  # damaged EXIF data is common, and viewers ignore it
+        return picture.transpose(_UPRIGHT[file.getexif()[ExifTags.Base.Orientation]])
+    return picture
+
+
+def is_deep_grey(file: Image.Image) -> bool:
+    return file.mode == "F" or file.mode.startswith("I")
+
+
+def grey_levels(picture: Image.Image, depth: type[np.uint8] | type[np.uint16]) -> Image.Image:
     """Pillow's own conversion clips deep greys, which turns a 16-bit depth map white."""
     values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0, neginf=0)
     highest = float(values.max())
     ranges = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535) if picture.mode == "F" else (255, 65535)
     white = next((limit for limit in ranges if highest <= limit), highest)
-    return Image.fromarray(np.rint(values.clip(0) * (255 / white)).astype(np.uint8))
+    return Image.fromarray(np.rint(values.clip(0) * (np.iinfo(depth).max / white)).astype(depth))
 
 
 def _to_srgb(picture: Image.Image, profile: bytes) -> Image.Image | None:
@@ -193,10 +165,8 @@ def _to_srgb(picture: Image.Image, profile: bytes) -> Image.Image | None:
         return None
 
 
-def flattened(picture: Image.Image) -> Image.Image:
+def flattened(picture: Image.Image, background: str = "white") -> Image.Image:
     """RGB, from that or RGBA."""
-    return _flatten(picture, "white") if picture.mode == "RGBA" else picture
-
-
-def _flatten(picture: Image.Image, background: str) -> Image.Image:
+    if picture.mode != "RGBA":
+        return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")

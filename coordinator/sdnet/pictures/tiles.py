@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import DTypeLike
 from PIL import Image
 
 from sdnet.pictures.regions import Box, Size
@@ -49,11 +50,18 @@ class Tiles:
         return left, top, left + self.tile[0], top + self.tile[1]
 
     def cut(self, picture: Image.Image, index: int) -> Image.Image:
-        """What lies beyond the edge mirrors what lies before it."""
         left, top, right, bottom = self.box(index)
         inside = picture.crop((left, top, min(right, picture.width), min(bottom, picture.height)))
-        lacking = [(0, self.tile[1] - inside.height), (0, self.tile[0] - inside.width), (0, 0)]
-        return Image.fromarray(np.pad(np.asarray(inside), lacking, mode="reflect"))
+        return Image.fromarray(self._padded(np.asarray(inside)))
+
+    def cut_values(self, values: np.ndarray, index: int) -> np.ndarray:
+        left, top, right, bottom = self.box(index)
+        return self._padded(values[top:bottom, left:right])
+
+    def _padded(self, inside: np.ndarray) -> np.ndarray:
+        """What lies beyond the edge mirrors what lies before it."""
+        lacking = [(0, self.tile[1] - inside.shape[0]), (0, self.tile[0] - inside.shape[1]), (0, 0)]
+        return np.pad(inside, lacking, mode="reflect")
 
     def scaled(self, factor: int) -> Tiles:
         (width, height), (across, down) = self.size, self.tile
@@ -67,19 +75,22 @@ class Mosaic:
     Each fades in over its overlap with the one before, leaving out `margin` pixels at both ends.
     """
 
-    def __init__(self, tiles: Tiles, margin: int = 0) -> None:
-        self.picture = Image.new("RGB", tiles.size)
+    def __init__(self, tiles: Tiles, margin: int = 0, channels: int = 3, depth: DTypeLike = np.uint8) -> None:
+        self.values = np.zeros((tiles.size[1], tiles.size[0], channels), depth)
         self._tiles, self._margin = tiles, margin
-        self._row = Image.new("RGB", (tiles.size[0], tiles.tile[1]))
+        self._row = np.zeros((tiles.tile[1], tiles.size[0], channels), depth)
 
-    def add(self, index: int, tile: Image.Image) -> None:
+    @property
+    def picture(self) -> Image.Image:
+        return Image.fromarray(self.values)
+
+    def add(self, index: int, tile: Image.Image | np.ndarray) -> None:
         tiles = self._tiles
         row, column = divmod(index, len(tiles.lefts))
         across = self._fade(tiles.lefts, column, tiles.tile[0])
-        self._row.paste(tile, (tiles.lefts[column], 0), _stretched(across[None], tile.size))
+        _fade_in(self._row.swapaxes(0, 1)[tiles.lefts[column] :], np.asarray(tile).swapaxes(0, 1), across)
         if column == len(tiles.lefts) - 1:
-            down = self._fade(tiles.tops, row, tiles.tile[1])
-            self.picture.paste(self._row, (0, tiles.tops[row]), _stretched(down[:, None], self._row.size))
+            _fade_in(self.values[tiles.tops[row] :], self._row, self._fade(tiles.tops, row, tiles.tile[1]))
 
     def _fade(self, starts: Sequence[int], index: int, side: int) -> np.ndarray:
         if not index:
@@ -88,5 +99,10 @@ class Mosaic:
         return np.rint(255 * np.clip((np.arange(side) + 0.5 - self._margin) / blended, 0, 1)).astype(np.uint8)
 
 
-def _stretched(line: np.ndarray, size: Size) -> Image.Image:
-    return Image.fromarray(line).resize(size, Image.Resampling.NEAREST)
+def _fade_in(old: np.ndarray, new: np.ndarray, fade: np.ndarray) -> None:
+    """Along the first axis, as far as both reach. `fade` rises to 255, and stays there."""
+    length = min(len(old), len(new))
+    blended = min(int(np.searchsorted(fade, 255)), length)
+    share = fade[:blended, None, None].astype(np.uint32)
+    old[:blended] = (old[:blended] * (255 - share) + new[:blended] * share + 127) // 255
+    old[blended:length] = new[blended:length]

@@ -6,40 +6,53 @@ import io
 import itertools
 import logging
 import os
+import struct
+import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from PIL import Image, PngImagePlugin
 
-from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, record_text
-from sdnet.pictures.reading import PictureError, flattened
+from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, read_metadata, record_text
+from sdnet.pictures.raster import Raster, read_raster
+from sdnet.pictures.reading import PictureError, Source, flattened
 from sdnet_proto.storage import partial_beside, write_atomically
 
 log = logging.getLogger(__name__)
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _JPEG_EXIF_BYTES = 65_000
+_COMPRESSION = 1  # the default level takes several times as long, to save a few percent
+_PNG_COLOUR_TYPES = {"L": 0, "RGB": 2, "LA": 4, "RGBA": 6}
+_MODES = {"PNG": tuple(_PNG_COLOUR_TYPES), "JPEG": ("L", "RGB", "CMYK"), "WEBP": ("RGB", "RGBA")}
 
 
 def encode_picture(
-    picture: Image.Image,
+    picture: Image.Image | Raster,
     format: str = "PNG",
     *,
     parameters: Parameters | str | None = None,
     record: Mapping[str, Any] | None = None,
 ) -> bytes:
-    """The file's bytes. `record` is any JSON object; its "version" is added here and checked by `read_metadata`."""
+    """The file's bytes. `record` is any JSON object, and gets today's "version" unless it has one."""
     text, file = str(parameters) if parameters else None, io.BytesIO()
+    chunks = PngImagePlugin.PngInfo()
     if format == "PNG":
-        chunks = PngImagePlugin.PngInfo()
         if text:
             chunks.add_text("parameters", text)
         if record is not None:
             chunks.add_text(RECORD_KEY, record_text(record))
-        # The default level takes several times as long, to save a few percent.
-        picture.save(file, format, pnginfo=chunks, compress_level=1)
+    profile = None
+    if isinstance(picture, Raster):
+        if picture.is_deep and format == "PNG":
+            return _deep_png(picture, chunks)
+        picture = _in_format(picture, format)
+        profile = picture.info.get("icc_profile")
+    if format == "PNG":
+        picture.save(file, format, pnginfo=chunks, compress_level=_COMPRESSION)
         return file.getvalue()
     exif = exif_bytes(text, record)
     if format == "JPEG" and len(exif) > _JPEG_EXIF_BYTES:
@@ -48,7 +61,58 @@ def encode_picture(
     if format == "JPEG" and picture.mode == "RGBA":
         log.warning("a JPEG has no transparency, so the picture is laid on white; save it as PNG to keep that")
         picture = flattened(picture)
-    picture.save(file, format, quality=95, exif=exif)
+    picture.save(file, format, quality=95, exif=exif, icc_profile=profile)
+    return file.getvalue()
+
+
+def file_bytes(source: Source) -> bytes:
+    """A file that holds the picture. A Pillow image's keeps the parameters that it was opened with."""
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, Image.Image):
+        return encode_losslessly(read_raster(source), read_metadata(source).parameters)
+    try:
+        return Path(source).read_bytes()
+    except OSError as problem:
+        raise PictureError(f"the picture {os.fspath(source)} cannot be read: {problem.strerror}") from None
+
+
+def encode_losslessly(raster: Raster, parameters: str | None = None) -> bytes:
+    """As PNG, or as TIFF where PNG lacks the colour mode."""
+    if raster.mode in _MODES["PNG"]:
+        return encode_picture(raster, parameters=parameters)
+    file = io.BytesIO()
+    raster.image().save(file, "TIFF", icc_profile=raster.profile)
+    return file.getvalue()
+
+
+def _in_format(raster: Raster, format: str) -> Image.Image:
+    if raster.is_deep:
+        log.warning("%s has only 8 bits a channel; save the picture as PNG to keep its 16", format)
+    if raster.mode in _MODES[format]:
+        return raster.image()
+    if raster.mode == "CMYK":
+        log.warning("%s has no CMYK, so the picture is converted to sRGB; save it as JPEG to keep its inks", format)
+    return raster.in_srgb()
+
+
+def _deep_png(raster: Raster, chunks: PngImagePlugin.PngInfo) -> bytes:
+    """Pillow writes 16 bits only for plain grey."""
+    rows = raster.values.astype(">u2", order="C").view(np.uint8).reshape(raster.size[1], -1)
+    lines = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
+    lines[:, 0] = 2  # the filter that stores each row's difference from the one above
+    lines[0, 1:] = rows[0]
+    np.subtract(rows[1:], rows[:-1], out=lines[1:, 1:])
+    header = struct.pack(">IIBBBBB", *raster.size, 16, _PNG_COLOUR_TYPES[raster.mode], 0, 0, 0)
+    file = io.BytesIO()
+    file.write(b"\x89PNG\r\n\x1a\n")
+    PngImagePlugin.putchunk(file, b"IHDR", header)
+    if raster.profile:
+        PngImagePlugin.putchunk(file, b"iCCP", b"ICC Profile\0\0", zlib.compress(raster.profile))
+    for kind, data, _ in chunks.chunks:
+        PngImagePlugin.putchunk(file, kind, data)
+    PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(lines.data, _COMPRESSION))
+    PngImagePlugin.putchunk(file, b"IEND")
     return file.getvalue()
 
 
@@ -67,7 +131,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
 
 
 def save_picture(
-    picture: Image.Image,
+    picture: Image.Image | Raster,
     path: str | os.PathLike[str],
     *,
     overwrite: bool,
@@ -86,22 +150,27 @@ def save_picture(
     return path
 
 
+def numbered_names(path: Path) -> Iterator[Path]:
+    """out.png, out_2.png, out_3.png and so on."""
+    yield path
+    yield from (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
+
+
 def write_new(path: Path, data: bytes) -> Path:
-    """Write under the first free name of out.png, out_2.png, out_3.png..., even if other processes do the same."""
-    names = (path.with_stem(f"{path.stem}_{number}") if number > 1 else path for number in itertools.count(1))
+    """Write under the first free one of `numbered_names`, even if other processes do the same."""
     with _staged(path, data) as whole:
-        return next(name for name in names if _claim(whole, name))
+        return next(name for name in numbered_names(path) if _claim(whole, name))
 
 
-def write_if_absent(path: Path, data: bytes) -> bool:
-    with _staged(path, data) as whole:
+def write_if_absent(path: Path, data: bytes, *, mode: int = 0o666) -> bool:
+    with _staged(path, data, mode) as whole:
         return _claim(whole, path)
 
 
 @contextmanager
-def _staged(beside: Path, data: bytes) -> Iterator[Path]:
+def _staged(beside: Path, data: bytes, mode: int = 0o666) -> Iterator[Path]:
     whole = partial_beside(beside)
-    write_atomically(whole, data)
+    write_atomically(whole, data, mode=mode)
     try:
         yield whole
     finally:

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS
+from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS, SETTINGS
 from sdnet.options import Lora, Options
 from sdnet.pictures.metadata import MAX_PARAMETERS, Parameters, read_metadata
 from sdnet.pipeline.enlargement import Enlargement
 from sdnet.pipeline.prepare import Prepared
 from sdnet.sampling.catalogue import PLAIN
 from sdnet.text import dialects, wildcards
+
+_PERSONAL = ("User", "Created Date", "Civitai metadata", "SDCPP")
 
 
 def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
@@ -60,7 +63,9 @@ def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
             f"Weight: {unit.strength:g}, Guidance Start: {unit.start:g}, Guidance End: {unit.end:g}"
         )
     prompt, tags = wildcards.literal(options.prompt), "".join(map(_tag, options.lora))
-    ends_in_comment = tags and options.prompt_syntax == dialects.A1111 and "#" in prompt.rpartition("\n")[2]
+    ends_in_comment = (
+        tags and options.prompt_syntax in (dialects.SDNET, dialects.A1111) and "#" in prompt.rpartition("\n")[2]
+    )
     prompt += "\n" * bool(ends_in_comment) + tags
     settings |= (_postprocessing(prepared.after) if prepared.after else {}) | {"Version": "sdnet"}
     return Parameters(prompt, wildcards.literal(options.negative_prompt), settings)
@@ -81,10 +86,11 @@ def _postprocessing(how: Enlargement) -> dict[str, Any]:
     return {"Postprocess upscale by": round(how.size[0] / how.source[0], 3), "Postprocess upscaler": how.label}
 
 
-def upscaled(options: Options, how: Enlargement) -> Parameters:
-    """An enlarged picture still says how it was drawn."""
-    assert options.init_img is not None
-    own = Parameters.parse((read_metadata(options.init_img).parameters or "")[:MAX_PARAMETERS])
-    return replace(
-        own, settings={**own.settings, **_postprocessing(how), "Version": own.settings.get("Version", "sdnet")}
-    )
+def upscaled(source: bytes, how: Enlargement) -> Parameters:
+    """An enlarged picture still says how it was drawn. A photo's comment, and whatever names a folder, stay behind."""
+    own = Parameters.parse((read_metadata(source).parameters or "")[:MAX_PARAMETERS])
+    if not own.settings.keys() >= {"Steps", "Seed"}:
+        own = Parameters()
+    known = {key: value for key, value in own.settings.items() if key in SETTINGS and key not in _PERSONAL}
+    settings = {key: value if "prompt" in key else re.split(r"[/\\]", value)[-1] for key, value in known.items()}
+    return replace(own, settings={**settings, **_postprocessing(how), "Version": settings.get("Version", "sdnet")})

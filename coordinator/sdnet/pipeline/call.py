@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-import os
+import math
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -19,17 +20,19 @@ from sdnet.cluster import Batch, Cluster, Place, Trace
 from sdnet.cluster.batch import merged
 from sdnet.cluster.events import in_stage
 from sdnet.families.interface import UPSCALER
-from sdnet.options import UPSCALE, Options
+from sdnet.options import FileName, Options
+from sdnet.pictures import Raster, flattened, read_raster
+from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import a1111
 from sdnet.pipeline.batching import hand_out
 from sdnet.pipeline.drawing import Drawing, Shared
 from sdnet.pipeline.enlarging import Enlarger
 from sdnet.pipeline.events import Cancellation, Events
-from sdnet.pipeline.output import Output
+from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.prepare import Prepared
 from sdnet.pipeline.record import Record
 from sdnet.pipeline.redrawing import PREVIEW_SIDE, redraw
-from sdnet.pipeline.request import Part, PreparedSeries, Request, Upscaling, groups, workload_of
+from sdnet.pipeline.request import PICTURES_HELD, Part, PreparedSeries, Request, Upscaling, groups, workload_of
 from sdnet.pipeline.result import Picture, Result
 from sdnet.pipeline.steps import Steps
 from sdnet.pipeline.stopwatch import Stopwatch
@@ -39,7 +42,7 @@ from sdnet.text import wildcards
 
 log = logging.getLogger(__name__)
 
-PICTURES_HELD = 16  # a longer batch keeps its saved pictures on disk alone
+PIXELS_HELD = 64_000_000  # beyond these too, a run keeps its saved pictures on disk alone
 
 
 def span(trace: Trace | None, name: str, track: str = "picture") -> AbstractContextManager[None]:
@@ -50,6 +53,7 @@ class Call:
     """Each picture is saved as soon as it is drawn, so a later failure loses none. The caller hears of them in order.
 
     `place` overrides the request's own. `prepare` reads options again, once a model has shown its true size.
+    No output replaces one of the request's files, or of `also_read`.
     """
 
     def __init__(
@@ -62,11 +66,17 @@ class Call:
         cancellation: Cancellation,
         trace: Trace | None,
         stopwatch: Stopwatch,
+        also_read: Sequence[FileName],
     ) -> None:
         self._request, self._cluster, self._prepare, self._place = request, workers, prepare, place
         self._events, self._cancellation, self._trace, self._stopwatch = events, cancellation, trace, stopwatch
         self._series = request.series if isinstance(request, PreparedSeries) else None
-        self._output = Output(request.options.output, has_grid=bool(request.options.vary))
+        self._parts = request.parts if isinstance(request, PreparedSeries) else (request,)
+        names = [self._name_in_folder(part) for part in self._parts for _ in range(part.pictures)]
+        asked = request.asked if isinstance(request, Prepared) else request.options  # whose inputs still have names
+        self._output = Output(asked, names, InputFiles(asked, also_read))
+        pixels = sum(map(math.prod, request.sizes))
+        self._unloads = request.pictures > PICTURES_HELD or (request.pictures > 1 and pixels > PIXELS_HELD)
         self._options = request.options
         self._pictures: dict[int, Picture] = {}
         self._steps: dict[int, Steps] = {}
@@ -74,8 +84,8 @@ class Call:
         self._decode_seconds: list[float] = []
 
     def run(self, began: float) -> Result:
-        request, first = self._request, 0
-        for group in groups(request.parts if isinstance(request, PreparedSeries) else (request,)):
+        first = 0
+        for group in groups(self._parts):
             self._cancellation.check()
             enlarger = Enlarger(partial(self._begin_tiles, group[0]), self._stopwatch, self._cancellation)
             if isinstance(group[0], Upscaling):
@@ -89,6 +99,22 @@ class Call:
         grid, statistics = self._grid(pictures), merged(self._statistics)
         times = steps, sum(self._decode_seconds), time.perf_counter() - began
         return Result(pictures, self._options, *times, statistics, grid, self._stopwatch.seconds())
+
+    def _name_in_folder(self, part: Part) -> str:
+        """A picture from an input folder, or one that is only enlarged, is named after its input."""
+        source = part.options.init_img if isinstance(part, Upscaling) else part.asked.init_img
+        is_named = isinstance(part, Upscaling) or (self._series and source != self._request.options.init_img)
+        stem = Path(source).stem if is_named and isinstance(source, str) else Path(DEFAULT_NAME).stem
+        return stem + (".jpg" if isinstance(part, Upscaling) and part.mode == "CMYK" else ".png")  # PNG has no CMYK
+
+    def _record(self, options: Options, asked: Options) -> Record | None:
+        """Its files are hashed and its inputs stored while the picture is drawn."""
+        if options.disable_image_metadata:
+            return None
+        record = Record(options, asked)
+        work = record.work_out if self._request.options.output is None else record.keep_inputs
+        threading.Thread(target=work, name="sdnet-record", daemon=True).start()
+        return record
 
     def _where(self, part: Part) -> Place:
         """A scheduler chose its workers for the first model of a series."""
@@ -114,14 +140,16 @@ class Call:
         steps = self._steps[index] = Steps(index, self._request.pictures, total, self._events, self._cancellation)
         return steps
 
-    def _upscale(self, part: Upscaling, index: int, enlarge: Enlarger) -> None:
-        source, steps = part.picture(), self._counter(index, part.total_steps)
-        preview = cache(lambda: ImageOps.contain(source.convert("RGB"), (PREVIEW_SIDE, PREVIEW_SIDE)))
+    def _upscale(self, part: Upscaling, index: int, enlarger: Enlarger) -> None:
+        assert part.options.init_img is not None
+        file = file_bytes(part.options.init_img)
+        source, steps = read_raster(file), self._counter(index, part.total_steps)
+        record = self._record(replace(part.options, init_img=file), part.options)
+        preview = cache(lambda: ImageOps.contain(flattened(source.in_srgb()), (PREVIEW_SIDE, PREVIEW_SIDE)))
         steps.begin()
         with span(self._trace, f"picture {index + 1}"):
-            image = enlarge(source, part.how, lambda seconds: steps.add(seconds, preview))
-        record = Record(replace(part.options, init_img=source))
-        self._keep(index, image, part.options, 0, str(a1111.upscaled(part.options, part.how)), record, part.options)
+            image = enlarger.enlarge(source, part.how, lambda seconds: steps.add(seconds, preview))
+        self._keep(index, image, part.options, 0, str(a1111.upscaled(file, part.how)), record)
         self._announce(index)
 
     def _draw(self, group: list[Prepared], first: int, shared: Shared) -> None:
@@ -141,19 +169,26 @@ class Call:
             if found := lead.model.calibrate(batch.sessions[0].run):
                 self._events.decision("", found)
             if lead.model.defaults.size != lead.native_size:
-                group = [cast(Prepared, self._prepare(part.asked)) for part in group]
+                group = [self._prepared_again(part) if part.has_pixels else part for part in group]
                 self._options = self._options if self._series else group[0].options
             self._draw_on(batch, group, first, shared)
             self._statistics.append(batch.statistics())
 
+    def _prepared_again(self, part: Prepared) -> Prepared:
+        return cast(Prepared, self._prepare(part.asked))
+
     def _draw_on(self, batch: Batch, group: Sequence[Prepared], first: int, shared: Shared) -> None:
-        records = {part: Record(part.options, None if part.after else part.inputs.region) for part in group}
         jobs = [(part, number) for part in group for number in range(part.pictures)]
         in_tiles = group[0].inputs.tiles is not None
-        drawings = [] if in_tiles or len(group) > 1 else Drawing(group[0], batch.sessions[0], shared).on(batch.sessions)
+        is_batch = len(group) == 1 and group[0].has_pixels  # its pictures share their text, start and record
+        drawings = Drawing(group[0], batch.sessions[0], shared).on(batch.sessions) if is_batch and not in_tiles else []
+        shared_record = self._record(group[0].options, group[0].asked) if is_batch else None
 
         def draw(session: int, job: int) -> None:
             (part, number), index = jobs[job], first + job
+            if not part.has_pixels:
+                part = self._prepared_again(part)
+            record = shared_record or self._record(part.options, part.asked)
             (seed, subseed), steps = part.options.seeds(number), self._counter(index, part.steps)
             later = part.options.sampler_rng, part.options.eta_noise_seed_delta
             noise = partial(Noise, seed, part.options.rng, subseed, part.options.subseed_strength, *later)
@@ -163,10 +198,8 @@ class Call:
                 else:
                     drawing = drawings[session] if drawings else Drawing(part, batch.sessions[session], shared)
                     image = drawing.draw(noise, steps)
-            keep = partial(
-                self._keep, index, options=part.options, number=number, record=records[part], asked=part.asked
-            )
-            keep = partial(keep, parameters=str(a1111.parameters(part, seed, subseed)))
+            parameters = str(a1111.parameters(part, seed, subseed))
+            keep = partial(self._keep, index, options=part.options, number=number, parameters=parameters, record=record)
             try:
                 image = shared.enlarge(image, part.after) if part.after else image
             except BaseException:
@@ -185,29 +218,25 @@ class Call:
     def _keep(
         self,
         index: int,
-        image: Image.Image,
+        image: Image.Image | Raster,
         options: Options,
         number: int,
         parameters: str,
-        record: Record,
-        asked: Options,
+        record: Record | None,
     ) -> Picture:
         """`number` is its place in the batch that `options` describe."""
         seed, subseed = options.seeds(number)
-        recorded = None if options.disable_image_metadata else partial(record.of, seed, subseed)
-        picture = self._pictures[index] = Picture(image, seed, parameters, recorded)
+        picture = self._pictures[index] = Picture(image, seed, parameters, record)
         picture.index, picture.subseed = index, subseed
         picture.prompt, picture.negative_prompt = map(wildcards.literal, (options.prompt, options.negative_prompt))
         picture.varied = self._series.cells[index].varied if self._series else {}
-        from_folder = asked.init_img != self._request.options.init_img and self._series is not None
-        named = isinstance(asked.init_img, str | os.PathLike) and (from_folder or options.mode == UPSCALE)
         with span(self._trace, "save"):
-            self._output.save(picture, index, Path(str(asked.init_img)).stem if named else None)
+            self._output.save(picture, index)
         return picture
 
     def _announce(self, index: int) -> None:
         self._events.picture(self._pictures[index])
-        if self._request.pictures > PICTURES_HELD:
+        if self._unloads:
             self._pictures[index].unload()
 
     def _grid(self, pictures: Sequence[Picture]) -> Picture | None:

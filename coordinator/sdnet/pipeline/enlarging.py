@@ -5,17 +5,18 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from sdnet import cluster, pictures
+from sdnet import cluster
 from sdnet.cluster import Batch, Plan, Session
 from sdnet.cluster.spreading import spread
 from sdnet.families.interface import UPSCALER
+from sdnet.pictures.raster import Raster, resize_values
 from sdnet.pictures.tiles import Mosaic, Tiles
 from sdnet.pipeline.enlargement import Enlargement
 from sdnet.pipeline.events import Cancellation
@@ -53,29 +54,40 @@ class Enlarger:
     statistics: list[dict[str, Any]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def __call__(
-        self, picture: Image.Image, how: Enlargement, stepped: Callable[[float], None] | None = None
-    ) -> Image.Image:
+    def __call__(self, picture: Image.Image, how: Enlargement) -> Image.Image:
+        return self.enlarge(Raster.of(picture), how).image()
+
+    def enlarge(self, raster: Raster, how: Enlargement, stepped: Callable[[float], None] | None = None) -> Raster:
         """`stepped` hears of each tile, with its seconds. Transparency is resampled, as the networks know none."""
+        values = raster.with_clean_edges().values
         if how.network is None:
-            return pictures.resize_picture(picture, how.size, nearest=how.label == "Nearest")
-        result = picture.convert("RGB")
+            return replace(raster, values=resize_values(values, how.size, nearest=how.label == "Nearest"))
+        if raster.mode == "CMYK":  # the networks know light, so each ink is inverted, and black is a grey picture
+            inks = [self._by_network(~values[..., :3], how, stepped), self._by_network(~values[..., 3:], how)]
+            return replace(raster, values=~np.concatenate(inks, axis=-1))
+        if not raster.has_alpha:
+            return replace(raster, values=self._by_network(values, how, stepped))
+        colours, alpha = self._by_network(values[..., :-1], how, stepped), resize_values(values[..., -1:], how.size)
+        return replace(raster, values=np.concatenate([colours, alpha], axis=-1))
+
+    def _by_network(
+        self, values: np.ndarray, how: Enlargement, stepped: Callable[[float], None] | None = None
+    ) -> np.ndarray:
+        """Of one channel or three."""
         with self._lock:
             for number, tiles in enumerate(how.rounds):
-                result = self._round(pictures.resize_picture(result, tiles.size), how, number, stepped)
-        result = result if result.size == how.size else pictures.resize_picture(result, how.size)
-        if picture.mode == "RGBA":
-            result.putalpha(pictures.resize_picture(picture.getchannel("A"), how.size))
-        return result
+                values = self._round(resize_values(values, tiles.size), how, number, stepped)
+        return resize_values(values, how.size)
 
     def _round(
-        self, picture: Image.Image, how: Enlargement, number: int, stepped: Callable[[float], None] | None
-    ) -> Image.Image:
+        self, values: np.ndarray, how: Enlargement, number: int, stepped: Callable[[float], None] | None
+    ) -> np.ndarray:
         assert how.network is not None
         tiles, before = how.rounds[number], sum(map(len, how.rounds[:number]))
-        mosaic = Mosaic(tiles.scaled(how.network.scale), how.margin * how.network.scale)
+        scale = how.network.scale
+        mosaic = Mosaic(tiles.scaled(scale), how.margin * scale, values.shape[2], values.dtype)
 
-        def take(index: int, made: tuple[Image.Image, str, float]) -> None:
+        def take(index: int, made: tuple[np.ndarray, str, float]) -> None:
             tile, worker, seconds = made
             mosaic.add(index, tile)
             if stepped:
@@ -86,20 +98,25 @@ class Enlarger:
         with self.begin(how.workload, _Unplanned(self.events)) as batch, self.cancellation.stopping(batch.cancel):
             if stepped:  # enlarging is the whole job
                 self.events.planned(batch.plan)
-            spread(batch, len(tiles), partial(_tile, picture, how, tiles), take)
+            spread(batch, len(tiles), partial(_tile, values, how, tiles), take)
             self.statistics.append(batch.statistics())
-        return mosaic.picture
+        return mosaic.values
 
 
 def _tile(
-    picture: Image.Image, how: Enlargement, tiles: Tiles, session: Session, index: int
-) -> tuple[Image.Image, str, float]:
+    values: np.ndarray, how: Enlargement, tiles: Tiles, session: Session, index: int
+) -> tuple[np.ndarray, str, float]:
     assert how.network is not None
-    began, pixels = time.perf_counter(), np.asarray(tiles.cut(picture, index))
+    began, tile = time.perf_counter(), tiles.cut_values(values, index)
+    white = np.iinfo(values.dtype).max
+    pixels = np.broadcast_to(tile / np.float32(white / 255), (*tile.shape[:2], 3))
     y = widened(session.run(how.phase(tiles), {"x": how.network.input(pixels)})["y"])
     if not np.isfinite(y).all():
         raise SdnetError(
             f"{how.label} gave values that are not finite; try --type f32, and check that its file is whole"
         )
-    levels = np.rint(how.network.output(pixels, y)).clip(0, 255).astype(np.uint8)
-    return Image.fromarray(levels), session.placement[UPSCALER][0], time.perf_counter() - began
+    enlarged = how.network.output(pixels, y)
+    if values.shape[2] == 1:
+        enlarged = enlarged.mean(axis=-1, keepdims=True)
+    levels = np.rint(enlarged * (white // 255)).clip(0, white).astype(values.dtype)
+    return levels, session.placement[UPSCALER][0], time.perf_counter() - began

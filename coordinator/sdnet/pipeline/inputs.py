@@ -82,9 +82,10 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
     ]
     references = model.fit_references(_read_references(options, model), progress) if options.ref_image else None
     prompt = [pictures.read_picture(each, "IP-Adapter image") for each in options.ip_adapter_image]
+    mask = None if options.mask is None else pictures.read_mask(options.mask, picture=start)
 
-    if start and options.mask is not None and keeps:
-        inputs = _keeping(options, model, start, pictures.read_mask(options.mask, cleaned=True), maps)
+    if start and mask and keeps:
+        inputs = _keeping(options, model, start, mask, maps)
     else:
         if references and start is None:
             size = sizes.completed(options.width, options.height, references.size, model)
@@ -94,7 +95,7 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
         if sizes.is_tiled(options, both, model):
             inputs = _in_tiles(options, model, both, start, maps)
         else:
-            inputs = _fitted(both, start, None if options.mask is None else pictures.read_mask(options.mask), maps)
+            inputs = _fitted(both, start, mask, maps)
     if inputs.start and inputs.mask:
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
     fitted, prompted = references.pictures if references else (), tuple(map(model.fit_image_prompt, prompt))
@@ -141,7 +142,7 @@ def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: li
                 "drawing only the masked region, at %dx%d, since %dx%d is large for this model", *size, *whole.size
             )
     else:
-        size, padding = sizes.first_size(options, whole, model), WHOLE_PICTURE
+        size, padding = sizes.size_for(whole.size, model), WHOLE_PICTURE  # it is stretched to that, and back
         if size == whole.size and whole.mode == "RGB":
             return _fitted((size,), whole, mask, maps)
     part, start = Region(whole, soft, region(painted, padding, whole.size, size)), pictures.flattened(whole)

@@ -8,11 +8,15 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sdnet.files.sources import DEMO
+from sdnet.option_parts import EMBEDDING, LORA_TAG, flag_of
 from sdnet.options import DEFAULT_MODEL, UPSCALE, UPSCALERS, Options
+from sdnet.pipeline.enlargement import find_upscaler
+from sdnet.pipeline.library import is_local
 from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet_proto.errors import SdnetError
 
@@ -27,6 +31,13 @@ KINDS = {
     "ip_adapter": "IP-Adapter",
     "clip_vision": "image encoder",
 }
+KIND_OF_FLAG = {flag_of(name): kind for name, kind in KINDS.items()} | {
+    "lora": "LoRA",
+    "control-net": "ControlNet",
+    LORA_TAG: "LoRA",
+    EMBEDDING: "embedding",
+}
+FOLDERS = ("models_dir", "lora_model_dir", "embd_dir", "upscalers_dir", "wildcards_dir")
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+([@:].+)?")
 
 
@@ -39,33 +50,75 @@ def with_wildcards_found(options: Options) -> Options:
     return replace(options, wildcards_dir=folder) if folder else options
 
 
-def files_of(options: Options, found: Callable[[str, Any], Any]) -> dict[str, Any]:
-    """The options that name files, each name put through `found` with its kind."""
-    return {
-        **{name: found(kind, getattr(options, name)) for name, kind in KINDS.items()},
-        "lora": tuple(replace(lora, path=found("LoRA", lora.path)) for lora in options.lora),
-        "controls": tuple(replace(unit, model=found("ControlNet", unit.model)) for unit in options.controls),
-    }
+def is_built_in(name: str) -> bool:
+    return name in (DEMO, *UPSCALERS)
+
+
+def bare_name(path: str) -> str:
+    return os.path.basename(os.path.abspath(path))
+
+
+def is_read(options: Options, flag: str) -> bool:
+    """False for a flag whose file has no part in the picture."""
+    if flag == "model":
+        return options.mode != UPSCALE and not (options.diffusion_model and options.model == DEFAULT_MODEL)
+    if flag == "hires-upscaler":
+        return bool(options.hires or options.tiled)
+    return flag != "clip-vision" or options.ip_adapter is not None
+
+
+def with_files(options: Options, change: Callable[[str, str], str]) -> Options:
+    """With each model file's name put through `change`, which is also given its key in `KIND_OF_FLAG`."""
+    single: dict[str, Any] = {name: change(flag_of(name), file) for name in KINDS if (file := getattr(options, name))}
+    return replace(
+        options,
+        **single,
+        lora=tuple(replace(lora, path=change("lora", os.fspath(lora.path))) for lora in options.lora),
+        controls=tuple(replace(unit, model=change("control-net", os.fspath(unit.model))) for unit in options.controls),
+        prompt_files=tuple(
+            each._replace(path=change(each.kind, each.path)) if each.path else each for each in options.prompt_files
+        ),
+    )
+
+
+def with_absolute_paths(options: Options) -> Options:
+    """For a process in another folder. Hub ids and bare names stay as they are."""
+
+    def absolute(_flag: str, name: str) -> str:
+        return os.path.abspath(name) if is_local(name) and not is_built_in(name) else name
+
+    folders: dict[str, Any] = {name: os.path.abspath(folder) for name in FOLDERS if (folder := getattr(options, name))}
+    return replace(with_files(options, absolute), **folders)
+
+
+def find_file(options: Options, flag: str, name: str) -> str:
+    """In the folders that `options` give. A name that is a file from here stays that file."""
+    if is_built_in(name) or name == DEFAULT_MODEL or os.path.exists(name) or os.path.isabs(name):
+        return name
+    if KIND_OF_FLAG[flag] == "upscaler" and (found := find_upscaler(name, options.upscalers_dir)) != name:
+        return os.fspath(found)
+    if options.models_dir is None:
+        return name
+    try:
+        return _with_upscalers(options).find(KIND_OF_FLAG[flag], name)
+    except SdnetError:
+        if _HUB_ID.fullmatch(name):
+            return name
+        raise
 
 
 def with_files_found(options: Options, complete: bool = True) -> Options:
-    """A name that is a file from here stays that file. `complete` finds a lone denoiser its encoder and VAE."""
-    if options.models_dir is None:
+    """`complete` finds a lone denoiser its encoder and VAE."""
+    if options.models_dir is None and options.upscalers_dir is None:
         return options
-    folder = ModelsFolder(Path(options.models_dir), flags=Options(upscalers_dir=options.upscalers_dir))
+    folder = _with_upscalers(options)
+    options = with_files(options, partial(find_file, options))
+    return _completed(options, folder) if complete and folder.root and options.mode != UPSCALE else options
 
-    def found(kind: str, name: Any) -> Any:
-        if name in (None, DEMO, DEFAULT_MODEL, *UPSCALERS) or os.path.exists(name) or os.path.isabs(name):
-            return name
-        try:
-            return folder.find(kind, name)
-        except SdnetError:
-            if _HUB_ID.fullmatch(name):
-                return name
-            raise
 
-    options = replace(options, **files_of(options, found))
-    return _completed(options, folder) if complete and options.mode != UPSCALE else options
+def _with_upscalers(options: Options) -> ModelsFolder:
+    root = Path(options.models_dir) if options.models_dir else None
+    return ModelsFolder(root, flags=Options(upscalers_dir=options.upscalers_dir))
 
 
 def _completed(options: Options, folder: ModelsFolder) -> Options:

@@ -7,12 +7,17 @@ import os
 import re
 import tempfile
 import threading
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from sdnet.options import FileName
+from sdnet.options import FileName, Options
 from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
+from sdnet.pictures.writing import FORMATS, numbered_names
+from sdnet.pipeline.naming import with_files
+from sdnet.pipeline.record import input_pictures
 from sdnet.pipeline.result import Picture
+from sdnet.series.axes import with_paths
 from sdnet_proto.home import home
 
 DEFAULT_NAME, GRID_NAME = "output.png", "grid.png"
@@ -34,11 +39,44 @@ def _name(output: FileName, index: int) -> Path:
     return path.with_stem(f"{path.stem}_{index + 1}") if index else path
 
 
-def check_output(output: FileName | None, count: int) -> None:
-    if output is None:
+class InputFiles:
+    """The files that a run reads, which none of its outputs may replace under any name."""
+
+    def __init__(self, options: Options, further: Iterable[FileName] = ()) -> None:
+        names = [*further, *(each for own in input_pictures(options).values() for each in own if isinstance(each, str))]
+        for axis in options.vary:
+            with_paths(axis, names.append)
+        names += [file for name in names if os.path.isdir(name) for file in Path(name).glob("*")]
+
+        def add(_flag: str, name: str) -> str:
+            names.append(name)
+            return name
+
+        with_files(options, add)
+        self._identities = set(map(_identity, names)) - {None}
+
+    def __contains__(self, path: FileName) -> bool:
+        return _identity(path) in self._identities
+
+    def refuse(self, flag: str, path: FileName) -> None:
+        if path in self:
+            raise PictureError(f"{flag} would replace {os.fspath(path)}, which this run reads; choose another name")
+
+
+def _identity(path: FileName) -> tuple[int, int] | None:
+    with suppress(OSError, ValueError):
+        status = os.stat(os.path.expanduser(path))
+        return status.st_dev, status.st_ino
+    return None
+
+
+def check_output(options: Options, count: int) -> None:
+    if (output := options.output) is None:
         return
     for path in dict.fromkeys(_name(output, index) for index in range(count)):
         check_destination(path)
+    if options.embed_inputs and FORMATS.get(path.suffix.lower()) == "JPEG" and input_pictures(options):
+        raise PictureError(f"a JPEG has no room for --embed-inputs; save {path.name} as PNG or WebP")
     # Permissions tell only part: a disk may be read-only, and root is told that it may write anywhere.
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     try:
@@ -50,49 +88,83 @@ def check_output(output: FileName | None, count: int) -> None:
 
 
 def _is_ours(path: Path) -> bool:
-    """The user named out.png, but not out_2.png."""
-    if not os.path.lexists(path):
-        return True
     with suppress(PictureError):
-        if path.is_file() and read_metadata(path).record is not None:
-            return True
-    log.warning("%s was not drawn by sdnet, so it is kept", path)
+        return path.is_file() and read_metadata(path).record is not None
     return False
 
 
 class Output:
-    """Thread-safe. A file that the user named is replaced. In a folder, a picture takes the first free name."""
+    """Thread-safe. A file that the user named is replaced. In a folder, a picture takes the first free name.
 
-    def __init__(self, output: FileName | None, has_grid: bool) -> None:
-        self._output, self._has_grid, self._lock = output, has_grid, threading.Lock()
+    `names` has each picture's name in a folder. A grid takes the name that was given, and its cells count from 1.
+    """
 
-    def save(self, picture: Picture, index: int, stem: str | None = None) -> None:
-        """`stem` is its name in a folder. A grid takes the name that was given, and its cells count from 1."""
+    def __init__(self, options: Options, names: Sequence[str], inputs: InputFiles) -> None:
+        self._output, self._has_grid, self._names, self._inputs = options.output, bool(options.vary), names, inputs
+        self._free_names: list[Path] = []
+        self._candidates: dict[str, Iterator[Path]] = {}
+        self._lock = threading.Lock()
+        if self._output is not None and not _is_folder(self._output):
+            named = [*map(self._named, range(len(names))), self._grid_name() if self._has_grid else None]
+            for path in filter(None, named):
+                inputs.refuse("-o", path)
+
+    def save(self, picture: Picture, index: int) -> None:
         if (output := self._output) is None:
             return
         if _is_folder(output):
-            self._write(picture, Path(output, f"{stem}.png" if stem else DEFAULT_NAME), named=False)
-        elif _COUNTER.search(Path(output).name) or not (index or self._has_grid):
-            self._write(picture, _name(output, index), named=True)
+            self._write(picture, self._free_name(Path(output), index), overwrite=False)
+        elif path := self._named(index):
+            self._write(picture, path, overwrite=True)
         else:
             path = Path(output).with_stem(f"{Path(output).stem}_{index + 1}")
-            self._write(picture, path, named=_is_ours(path))
+            self._write(picture, path, overwrite=self._may_replace(path))
 
     def save_grid(self, grid: Picture) -> None:
         if (output := self._output) is None:
             return
         if _is_folder(output):
-            self._write(grid, Path(output, GRID_NAME), named=False)
+            self._write(grid, Path(output, GRID_NAME), overwrite=False)
         else:
-            self._write(grid, Path(output).with_name(_COUNTER.sub("grid", Path(output).name)), named=True)
+            self._write(grid, self._grid_name(), overwrite=True)
 
-    def _write(self, picture: Picture, path: Path, named: bool) -> None:
+    def _named(self, index: int) -> Path | None:
+        """The user named out.png and every out_%d.png, but not out_2.png."""
+        assert self._output is not None
+        is_named = _COUNTER.search(Path(self._output).name) or not (index or self._has_grid)
+        return _name(self._output, index) if is_named else None
+
+    def _grid_name(self) -> Path:
+        assert self._output is not None
+        return Path(self._output).with_name(_COUNTER.sub("grid", Path(self._output).name))
+
+    def _may_replace(self, path: Path) -> bool:
+        if path in self._inputs:
+            log.warning("%s is an input of this run, so it is kept", path)
+        elif os.path.lexists(path) and not _is_ours(path):
+            log.warning("%s was not drawn by sdnet, so it is kept", path)
+        else:
+            return True
+        return False
+
+    def _free_name(self, folder: Path, index: int) -> Path:
+        """Names are handed out in the batch's order, whichever worker finishes first."""
+        with self._lock:
+            for wanted in self._names[len(self._free_names) : index + 1]:
+                candidates = self._candidates.setdefault(wanted, numbered_names(folder / wanted))
+                free = (path for path in candidates if not os.path.lexists(path))
+                self._free_names.append(
+                    next(path for path in free if path.name == wanted or path.name not in self._names)
+                )
+            return self._free_names[index]
+
+    def _write(self, picture: Picture, path: Path, overwrite: bool) -> None:
         try:
-            with self._lock:
-                picture.save(path, overwrite=named)
+            picture.save(path, overwrite=overwrite)
         except PictureError as problem:
-            for folder in (home() / "rescued", Path(tempfile.gettempdir())):
+            # The temporary folder is everyone's, so the picture gets one of its own there.
+            for folder in (lambda: home() / "rescued", lambda: Path(tempfile.mkdtemp(prefix="sdnet-rescued-"))):
                 with suppress(OSError):
-                    rescued = write_new(folder / f"sdnet-{picture.seed}.png", picture.png())
+                    rescued = write_new(folder() / f"sdnet-{picture.seed}.png", picture.png())
                     raise PictureError(f"{problem}. The picture was saved as {rescued} instead") from None
             raise

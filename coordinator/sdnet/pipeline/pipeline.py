@@ -105,8 +105,12 @@ class Pipeline:
         place: Place | str | None = None,
         cancellation: Cancellation | None = None,
         trace: Trace | None = None,
+        also_read: Sequence[FileName] = (),
     ) -> Result:
-        """Draw the batch, saving each picture if there is an `output`. `place` overrides the options' own."""
+        """Draw the batch, saving each picture if there is an `output`. `place` overrides the options' own.
+
+        No output replaces an input, nor one of `also_read`, such as the picture that the options came from.
+        """
         began = time.perf_counter()
         if self._closing.cancelled:
             raise Cancelled("this Pipeline is closed")
@@ -116,7 +120,8 @@ class Pipeline:
             with span(trace, "prepare"), in_stage(stopwatch, "read"):
                 request = self._prepared(options, events, cancellation)
             where = read_place(place, request.options.split) if isinstance(place, str) else place
-            return Call(request, self.cluster, self.prepare, where, events, cancellation, trace, stopwatch).run(began)
+            call = Call(request, self.cluster, self.prepare, where, events, cancellation, trace, stopwatch, also_read)
+            return call.run(began)
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""

@@ -6,14 +6,16 @@ import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 from sdnet import values
 from sdnet.families import Model, ModelError, Prompts, families
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
 from sdnet.files.progress import Progress
-from sdnet.options import PROMPT_OPTIONS, Options
+from sdnet.option_parts import EMBEDDING, LORA_TAG, PromptFile
+from sdnet.options import Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.enlargement import LATENT_UPSCALERS, Enlargement, Enlargements, is_network, scaled
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
@@ -21,13 +23,13 @@ from sdnet.pipeline.library import Library
 from sdnet.pipeline.naming import folder_of
 from sdnet.pipeline.output import check_output
 from sdnet.pipeline.passes import Pass, first_recipe, lay_out
+from sdnet.pipeline.prompt_files import embedding_name, pinned
 from sdnet.pipeline.prompting import Prompting, Reading
 from sdnet.pipeline.sizes import TILE_STRENGTH, with_first_pass
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
 from sdnet.sampling import Recipe, find_sampler
-from sdnet.text import dialects, wildcards
 from sdnet_proto.reports import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -52,6 +54,12 @@ class Prepared:
     native_size: int  # the model's, as far as it was known
     between: Enlargement | None = None  # of the pixels that hires fix or the tiles redraw
     after: Enlargement | None = None  # of the finished picture
+    has_pixels: bool = True
+
+    def without_pixels(self) -> Prepared:
+        """Enough to plan and count by. To be drawn, it must be prepared again from `asked`."""
+        inputs = Inputs((self.inputs.final_size,), None, tiles=self.inputs.tiles)
+        return replace(self, options=self.asked, inputs=inputs, texts={}, has_pixels=False)
 
     @property
     def steps(self) -> int:
@@ -91,7 +99,7 @@ def modules_of(controlnets: int) -> tuple[str, ...]:
 def prepare(options: Options, library: Library, progress: Progress, like: Prepared | None = None) -> Prepared:
     """Of a plain batch, whose seeds are drawn. It shares the input pictures of `like`, if they are the same."""
     asked, place = options, read_place(options.place, options.split)
-    check_output(options.output, options.batch_count)
+    check_output(options, options.batch_count)
     if options.strength is not None and options.init_img is None:
         log.debug("--strength has no effect without --init-img")
 
@@ -105,12 +113,21 @@ def prepare(options: Options, library: Library, progress: Progress, like: Prepar
     else:
         inputs = read_inputs(options, model, enlargements.scale if _enlarges_first(options) else 1, progress)
     controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
+    called = [PromptFile(LORA_TAG, name, str(path)) for name, path in prompting.tagged.items()]
+    chosen = pinned(options, EMBEDDING)
+
+    def load_embedding(path: Path) -> Any:
+        names = [name for name, file in chosen.items() if file == path] or [embedding_name(path)]
+        called.extend(PromptFile(EMBEDDING, name, str(path)) for name in names)
+        return library.embedding(path, base)
+
     prompts = Prompts(
-        *("", None, options.clip_skip, options.embd_dir, partial(library.embedding, model=base)),
+        *("", None, options.clip_skip, options.embd_dir, load_embedding),
         references=inputs.references,
         image_prompt=inputs.image_prompt,
         image_strength=options.ip_adapter_strength,
         further_folders=folder_of(options).folders("embedding"),
+        chosen_embeddings=chosen,
         dialect=prompting.dialect,
         emphasis=options.emphasis,
         padded=options.pad_prompts,
@@ -118,13 +135,14 @@ def prepare(options: Options, library: Library, progress: Progress, like: Prepar
     parse = cache(lambda reading: model.parse(prompts._replace(**reading._asdict())))
 
     options = _filled(_for_tiles(inputs.within(options), asked), recipe, model)
-    if loras or dialects.meant_otherwise_at_first(*(wildcards.literal(getattr(options, n)) for n in PROMPT_OPTIONS)):
-        options = replace(options, prompt_syntax=prompting.syntax)  # a record without it is the first release's
+    options = replace(options, prompt_syntax=prompting.syntax)
     if options.flow_shift and not model.noise.fade:
         log.warning("--flow-shift has no effect on %s, which is not a flow model", model.label)
     passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
     prompting.name_idle_negative()
     texts = {reading: parse(reading) for reading in prompting.readings}
+    called += (each for each in options.prompt_files if each.path is None)
+    options = replace(options, prompt_files=tuple(dict.fromkeys(called)))
     workload = _workload(options, model, texts, passes, inputs)
     check_method(workload, place.method(DENOISER, DENOISER))
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
 from typing import NamedTuple
 
 from sdnet import text
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
 from sdnet.options import MAX_LORAS, Lora, OptionError, Options
-from sdnet.pipeline.naming import folder_of
+from sdnet.pipeline.prompt_files import lora_for_tag
 from sdnet.sampling import Recipe
 from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
 from sdnet.text.editing import Part, Schedule, Timeline
@@ -69,15 +71,17 @@ class Prompting:
             log.warning("a LoRA in the negative prompt is ignored; put it in the prompt, with a negative weight")
         return editing.parse(prompt) if self.dialect.schedules else (prompt,)
 
+    @cached_property
+    def tagged(self) -> dict[str, Path]:
+        """The file for each name in a LoRA tag."""
+        return {tag.name: lora_for_tag(self._options, tag.name) for tag in self._tags}
+
     def loras(self) -> list[LoraUse]:
         """Those of --lora, and then the prompt's."""
         options = self._options
         if (count := len(options.lora) + len(self._tags)) > MAX_LORAS:
             raise OptionError(f"a picture may use {MAX_LORAS} LoRAs, not {count}")
-        folders = [options.lora_model_dir] if options.lora_model_dir else folder_of(options).folders("LoRA")
-        if self._tags and options.models_dir and not folders:
-            raise PromptError(f"the prompt names a LoRA, but {options.models_dir} has no folder Lora or loras")
-        named = [Lora(text.find_lora(tag.name, *folders), *tag[1:]) for tag in self._tags]
+        named = [Lora(self.tagged[tag.name], *tag[1:]) for tag in self._tags]
         return [
             LoraUse(lora.path, lora.weight, lora.text_weight, lora.rank, self.dialect.first_release)
             for lora in (*options.lora, *named)

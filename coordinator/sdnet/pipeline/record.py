@@ -1,120 +1,168 @@
-"""What a saved picture records of how it was drawn."""
+"""Writes a picture's record: its settings, and the bare name and fingerprint of each file that it was drawn from.
+
+docs/formats.md describes the format, and `recorded.py` reads it.
+"""
 
 from __future__ import annotations
 
 import base64
+import json
 import logging
 import os
-from collections.abc import Mapping
+import threading
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 from PIL.Image import Image
 
 from sdnet import pictures
-from sdnet.option_parts import flag_of
-from sdnet.options import MODEL_FILES, PROMPT_OPTIONS, UPSCALERS, OptionError, Options, PictureSource, option_name
-from sdnet.pictures import PictureError
-from sdnet.pictures.regions import Region
+from sdnet.option_parts import NamedPicture, flag_of
+from sdnet.options import PROMPT_OPTIONS, Options, PictureSource, option_name
+from sdnet.pictures.writing import encode_losslessly
+from sdnet.pipeline import kept_inputs
+from sdnet.pipeline.fingerprints import Fingerprints
 from sdnet.pipeline.library import is_local
-from sdnet.text import dialects, wildcards
+from sdnet.pipeline.naming import bare_name, is_built_in, is_read, with_files
+from sdnet.text import wildcards
 
 log = logging.getLogger(__name__)
 
 # Pillow refuses to open a PNG with more than 64 MiB of text.
 MAX_EMBEDDED_BYTES = 60 << 20
-_NETWORKS = (*MODEL_FILES, "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler")
-_FILES = (*map(flag_of, _NETWORKS), "control-net", "models-dir", "lora-model-dir", "embd-dir")
 PICTURES = ("init-img", "mask", "control-image", "ref-image", "ip-adapter-image")
 PROMPTS = tuple(map(flag_of, PROMPT_OPTIONS))  # recorded as they were drawn, so nothing in them is a wildcard
+FOLDERS = ("models-dir", "lora-model-dir", "embd-dir")
 # These belong to one run. They are not written, and a picture from elsewhere may not set them.
-_UNRECORDED = (
-    *("output", "place", "split", "failover", "no_failover", "batch_count", "disable_image_metadata"),
-    *("vary", "wildcards_dir", "upscalers_dir"),
+UNRECORDED = (
+    *("output", "place", "split", "failover", "no_failover", "batch_count", "disable_image_metadata", "embed_inputs"),
+    *("vary", "wildcards_dir", "upscalers_dir", "prompt_files"),
 )
-_OF_THE_INIT_IMAGE = ("width", "height", "only-masked", "only-masked-padding")
+
+PrivateFiles = dict[tuple[str, str], Callable[[], bytes]]
 
 
-def _each(change: Any, value: Any) -> Any:
-    """The control flags hold a list, with an entry for each ControlNet. So do references."""
-    return [each and change(each) for each in value] if isinstance(value, list) else change(value)
-
-
-def _absolute(name: Any) -> str:
-    return os.path.abspath(name) if is_local(name) and name not in UPSCALERS else str(name)
+def input_pictures(options: Options) -> dict[str, list[PictureSource | None]]:
+    """By flag. A ControlNet may have none."""
+    found: dict[str, list[PictureSource | None]] = {
+        "init-img": [options.init_img],
+        "mask": [options.mask],
+        "control-image": [unit.image for unit in options.controls],
+        "ref-image": list(options.ref_image),
+        "ip-adapter-image": list(options.ip_adapter_image),
+    }
+    return {flag: each for flag, each in found.items() if any(picture is not None for picture in each)}
 
 
 class Record:
-    """For `Prepared.options`. The input pictures are encoded when first needed, and once for the batch.
+    """Of a batch. It is worked out when first needed, and once. Thread-safe.
 
-    Outside a `region`, the picture itself is the init image, so only what lay within is kept.
+    `options` are as they were settled, with each picture as a Pillow image or a file's bytes. `asked` has their names.
     """
 
-    def __init__(self, options: Options, region: Region | None = None) -> None:
-        self._region = region
-        loras = tuple(replace(lora, path=_absolute(lora.path)) for lora in options.lora)
-        given = replace(options, lora=loras, seed=0).to_dict() | {"model": options.model}
-        self._given = {
-            flag: _each(_absolute, value) if flag in _FILES else value
-            for flag, value in given.items()
-            if option_name(flag) not in _UNRECORDED
-        }
-        self._given |= {flag: wildcards.literal(str(given[flag])) for flag in PROMPTS if flag in given}
-
-    @cached_property
-    def _pictures(self) -> dict[str, Any]:
-        sizes = []
-
-        def embedded(picture: Any) -> str:
-            text = base64.b64encode(pictures.encode_picture(picture)).decode()
-            sizes.append(len(text))
-            return text
-
-        given = self._given | ({"init-img": self._region.whole.crop(self._region.box)} if self._region else {})
-        found = {flag: _each(embedded, given[flag]) for flag in PICTURES if flag in given}
-        if sum(sizes) > MAX_EMBEDDED_BYTES:
-            log.warning("the input pictures are too large to keep in the PNG, so --from will need them given again")
-            return dict.fromkeys(found)
-        return found
+    def __init__(self, options: Options, asked: Options) -> None:
+        self._options, self._asked = options, asked
+        self._content: dict[str, Any] = {}
+        self._private: PrivateFiles = {}
+        self._lock = threading.Lock()
 
     def of(self, seed: int, subseed: int = 0) -> dict[str, Any]:
-        settings = {flag: value for flag, value in self._given.items() if flag not in PICTURES} | {"seed": seed}
-        settings |= {"subseed": subseed} if "subseed-strength" in settings else {}
-        region = {"region": {"corner": self._region.box[:2], "of": self._region.whole.size}} if self._region else {}
-        return {"options": dict(sorted(settings.items())), "pictures": self._pictures, **region}
+        self.work_out()
+        settings = self._content["options"] | {"seed": seed}
+        if "subseed-strength" in settings:
+            settings["subseed"] = subseed
+        return self._content | {"options": dict(sorted(settings.items()))}
+
+    def private_files(self) -> PrivateFiles:
+        """What belongs in `kept_inputs`."""
+        self.work_out()
+        return self._private
+
+    def keep_inputs(self) -> None:
+        files = self.private_files()
+        with self._lock:
+            kept_inputs.keep(files)
+
+    def work_out(self) -> None:
+        """The first call for a new model file reads all of it."""
+        with self._lock:
+            if not self._content:
+                self._content = self._with_files() | self._with_pictures()
+
+    def _with_files(self) -> dict[str, Any]:
+        options, fingerprints = self._options, Fingerprints(self._options)
+        files: dict[str, list[dict[str, Any] | None]] = {}
+        paths: dict[str, str] = {}
+
+        def listed(flag: str, name: str) -> str:
+            if not is_read(options, flag):
+                return bare_name(name)
+            entry = None if is_built_in(name) else _file_entry(name, fingerprints.of(flag, name))
+            files.setdefault(flag, []).append(entry)
+            if entry and is_local(name):
+                paths[entry["fingerprint"] or entry["name"]] = os.path.abspath(name)
+            return entry["name"] if entry else name
+
+        bare = replace(with_files(options, listed), seed=0)
+        given = bare.to_dict() | {"model": bare.model}  # also where it is the default, which a release may change
+        for kind in dict.fromkeys(each.kind for each in options.prompt_files if each.path):
+            names = [each.name for each in options.prompt_files if each.kind == kind and each.path]
+            files[kind] = [(entry or {}) | {"called": name} for entry, name in zip(files[kind], names, strict=True)]
+        given |= {flag: wildcards.literal(str(given[flag])) for flag in PROMPTS if flag in given}
+        folders = {flag: os.path.abspath(given[flag]) for flag in FOLDERS if flag in given}
+        settings = {
+            flag: value
+            for flag, value in given.items()
+            if flag not in (*PICTURES, *FOLDERS) and option_name(flag) not in UNRECORDED and is_read(options, flag)
+        }
+        content: dict[str, Any] = {"options": settings, "files": {flag: own for flag, own in files.items() if any(own)}}
+        if paths or folders:
+            locations = json.dumps({"files": paths, "folders": folders}, sort_keys=True).encode()
+            content["locations"] = kept_inputs.fingerprint(locations)
+            self._private[kept_inputs.LOCATIONS, content["locations"]] = lambda: locations
+        return content
+
+    def _with_pictures(self) -> dict[str, Any]:
+        asked = input_pictures(self._asked)
+        found = {
+            flag: [
+                picture and self._picture_entry(picture, source)
+                for picture, source in zip(own, asked[flag], strict=True)
+            ]
+            for flag, own in input_pictures(self._options).items()
+        }
+        entries = [entry for own in found.values() for entry in own if entry]
+        if sum(len(entry.get("data", "")) for entry in entries) > MAX_EMBEDDED_BYTES:
+            log.warning("the input pictures are too large to embed, so they are only kept on this machine")
+            for entry in entries:
+                del entry["data"]
+        return {"pictures": found}
+
+    def _picture_entry(self, picture: Any, source: PictureSource | None) -> dict[str, Any]:
+        if isinstance(picture, Image):
+            fingerprint = kept_inputs.fingerprint(f"{picture.mode} {picture.size}".encode(), picture.tobytes())
+            self._private[kept_inputs.PICTURES, fingerprint] = partial(pictures.encode_picture, picture)
+        else:
+            fingerprint = kept_inputs.fingerprint(picture)
+            self._private[kept_inputs.PICTURES, fingerprint] = lambda: picture
+        entry = {"name": _picture_name(source), "fingerprint": fingerprint}
+        if self._options.embed_inputs:  # a file is encoded again, which leaves its EXIF data behind
+            entry["data"] = base64.b64encode(encode_losslessly(pictures.read_raster(picture))).decode()
+        return entry
 
 
-def recorded(source: PictureSource, record: Mapping[str, Any], name: str, changes: Mapping[str, Any]) -> dict[str, Any]:
-    """Options by flag. A picture that was too large to keep is None, and `changes` must give it."""
-    try:
-        # Input pictures come only from within the file, so that it cannot point at others on this machine.
-        barred = (*_UNRECORDED, *map(option_name, PICTURES))
-        given = {flag: value for flag, value in record["options"].items() if option_name(flag) not in barred}
-        for flag in set(PICTURES).intersection(record["pictures"]):
-            if (stored := record["pictures"][flag]) is None and flag not in changes:
-                raise PictureError(f"{name} was too large to hold its --{flag}; give it again")
-            given[flag] = stored and _each(base64.b64decode, stored)
-        if "region" in record and given["init-img"] and "init-img" not in changes:
-            given["init-img"] = _restored(source, name, given["init-img"], record["region"])
-        # Later releases state the syntax wherever it matters.
-        if given.get("lora") or dialects.meant_otherwise_at_first(*(str(given.get(flag, "")) for flag in PROMPTS)):
-            given.setdefault("prompt-syntax", dialects.FIRST_RELEASE)
-        another = changes.get("init-img") and changes.get("mask") and given.get("init-img", True)
-        if another or (given.get("only-masked") and changes.get("only-masked") is False):
-            given = {flag: value for flag, value in given.items() if flag not in _OF_THE_INIT_IMAGE}
-    except OptionError as problem:
-        raise PictureError(f"{name} is from a newer sdnet: {problem}") from None
-    except (KeyError, TypeError, AttributeError, ValueError):
-        raise PictureError(f"the record of how {name} was drawn is damaged") from None
-    return given
+def _file_entry(name: str, fingerprint: str | None) -> dict[str, Any]:
+    if fingerprint and not is_local(name):
+        return {"name": name, "commit": fingerprint}
+    entry: dict[str, Any] = {"name": bare_name(name), "fingerprint": fingerprint}
+    with suppress(OSError):  # it may be gone by now
+        entry |= {"bytes": os.path.getsize(name)} if os.path.isfile(name) else {}
+    return entry
 
 
-def _restored(source: PictureSource, name: str, part: bytes, region: Mapping[str, Any]) -> Image:
-    whole, (left, top) = pictures.read_picture(source, alpha=True), region["corner"]
-    if list(whole.size) != region["of"]:
-        raise PictureError(
-            f"{name} was resized after it was drawn; give the picture that it started from as --init-img"
-        )
-    whole.paste(pictures.read_picture(part, alpha=True), (left, top))
-    return whole
+def _picture_name(source: PictureSource | None) -> str:
+    if isinstance(source, NamedPicture):
+        return source.name
+    return bare_name(source) if isinstance(source, str) else ""

@@ -6,36 +6,35 @@ import json
 import logging
 import os
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdnet import pictures
-from sdnet.families.kinds import Kind, kind_of
-from sdnet.files.containers import SUFFIXES, open_tensors
-from sdnet.files.sources import DEMO
+from sdnet.files.progress import Progress, silent
 from sdnet.foreign import comfyui, parameters
 from sdnet.foreign.comfyui_nodes import WorkflowError
-from sdnet.foreign.fields import Translation, warn_unfollowed
-from sdnet.option_parts import CONTROL_FLAGS, flag_of
-from sdnet.options import DEFAULT_MODEL, UPSCALERS, OptionError, Options, PictureSource, option_name
+from sdnet.foreign.fields import Translation
+from sdnet.option_parts import CONTROL_FLAGS, EMBEDDING, LORA_TAG, PROMPT_FILE_KINDS, PromptFile, flag_of, listed
+from sdnet.options import OptionError, Options, PictureSource, option_name
 from sdnet.pictures import Parameters, PictureError
 from sdnet.pictures.metadata import MAX_PARAMETERS, read_texts
-from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.pipeline.naming import KINDS, files_of, folder_of, with_files_found
-from sdnet.pipeline.record import PICTURES, PROMPTS, recorded
-from sdnet.text import dialects, named_files, wildcards
+from sdnet.pipeline.finding import Finder
+from sdnet.pipeline.fingerprints import Fingerprints
+from sdnet.pipeline.naming import KIND_OF_FLAG, KINDS, bare_name, is_built_in, is_read, with_files
+from sdnet.pipeline.prompt_files import embeddings_on_offer, mentioned, pinned
+from sdnet.pipeline.record import PICTURES, PROMPTS
+from sdnet.pipeline.recorded import Missing, Recorded, RecordedFile, read_record
+from sdnet.text import dialects, wildcards
 from sdnet.text_files import as_text
-from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
-_HUB_ID = re.compile(r"[\w.-]+/.+")  # a recorded path is absolute
 _SET_BY_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta", "sigmas")
 _COLUMNS = (*PICTURES, *map(flag_of, (*CONTROL_FLAGS.values(), *KINDS)), "lora")
-_MODULE_FLAGS = {Kind.VAE: "vae", Kind.LLM: "llm", Kind.VISION: "llm-vision", Kind.TEXT_ENCODER: "clip-l"}
+_OF_THE_INIT_IMAGE = ("width", "height", "only-masked", "only-masked-padding")
 # By the text chunk that they write, or by a word in it.
 _OTHER_TOOLS = {
     "invokeai_metadata": "InvokeAI",
@@ -47,46 +46,196 @@ _OTHER_TOOLS = {
 }
 
 
+class Lack(NamedTuple):
+    """A file that the picture was drawn from, and that this machine does not have."""
+
+    flag: str
+    name: str
+    namesake: str | None = None  # a file of its name, with other contents
+
+
 def options_from_picture(
-    source: PictureSource, changes: Mapping[str, Any] | None = None, folders: Mapping[str, Any] | None = None
+    source: PictureSource,
+    changes: Mapping[str, Any] | None = None,
+    folders: Mapping[str, Any] | None = None,
+    progress: Progress = silent,
 ) -> Options:
     """For a picture, a text file of parameters or a workflow, with `changes` as `Options.updated` takes them.
 
     `folders` are flags such as models-dir that say where to look, and are not meant to change a picture.
     """
-    changes = {flag_of(option_name(key)): value for key, value in (changes or {}).items()}
-    name = os.fspath(source) if isinstance(source, str | os.PathLike) else "the picture"
+    options, lacks = nearest_options(source, changes or {}, folders or {}, progress)
+    if lacks:
+        raise PictureError(_remedies(_name_of(source), lacks))
+    return options
+
+
+def nearest_options(
+    source: PictureSource, changes: Mapping[str, Any], folders: Mapping[str, Any], progress: Progress = silent
+) -> tuple[Options, list[Lack]]:
+    """As `options_from_picture`, but whatever is lacking stands in the options by its bare name."""
+    changes = {flag_of(option_name(key)): value for key, value in changes.items()}
+    folders = {flag: folder for flag, folder in folders.items() if flag not in changes}
+    name = _name_of(source)
     texts, record = _read(source)
-    folders = {flag: folder for flag, folder in (folders or {}).items() if flag not in changes}
-    finder = _Finder(name, folders | changes)
+    if record is not None:
+        return _from_record(read_record(record, source, name, changes), name, changes, folders, progress)
     try:
-        if record is None:
-            given = finder.with_files(_translated(texts, name, changes))
-        else:
-            given = recorded(source, record, name, changes)
-        given |= {flag: wildcards.escaped(given[flag]) for flag in PROMPTS if isinstance(given.get(flag), str)}
-        outdated = set(_outdated(given, changes))
-        given = {flag: value for flag, value in given.items() if flag not in outdated}
-        # A flag stands in before anything is checked, since it may be there to mend a setting.
-        stand_ins = (flag for flag in changes if flag in given and (flag not in _COLUMNS or given[flag] is None))
-        options = Options.from_dict(given | {flag: changes[flag] for flag in stand_ins if flag not in PROMPTS})
+        given = Finder(name, folders | changes).with_files(_translated(texts, name, changes))
     except (OptionError, WorkflowError) as problem:
         raise PictureError(f"the settings in {name} cannot be used: {problem}") from None
-    if record is None:
-        return options.updated(folders | changes)
-    options = finder.with_moved_files(options)
-    unset = {flag: folder for flag, folder in folders.items() if getattr(options, option_name(flag)) is None}
-    if changes.keys() & {*PROMPTS, "vary"} or given.keys() & {"embd-dir", "models-dir"}:
-        return options.updated(unset | changes)
-    return _without_inversions(options.updated(unset | changes), changes)
+    return _options(given, name, changes).updated(folders | changes), []
 
 
-def _without_inversions(options: Options, changes: Mapping[str, Any]) -> Options:
-    """The picture was drawn with no folder of them, so a word that now names one must stay a word."""
-    options = with_files_found(options)
-    needs_loras = not options.lora_model_dir and "<" in options.prompt
-    loras = folder_of(options).folder("LoRA") if needs_loras else options.lora_model_dir
-    return replace(options, models_dir=None, embd_dir=changes.get("embd-dir"), lora_model_dir=loras)
+def _name_of(source: PictureSource) -> str:
+    return os.fspath(source) if isinstance(source, str | os.PathLike) else "the picture"
+
+
+def _options(given: dict[str, Any], name: str, changes: Mapping[str, Any]) -> Options:
+    given = given | {flag: wildcards.escaped(given[flag]) for flag in PROMPTS if isinstance(given.get(flag), str)}
+    outdated = set(_outdated(given, changes))
+    given = {flag: value for flag, value in given.items() if flag not in outdated}
+    # A flag stands in before anything is checked, since it may be there to mend a setting.
+    stand_ins = (flag for flag in changes if flag in given and (flag not in _COLUMNS or given[flag] is None))
+    try:
+        return Options.from_dict(given | {flag: changes[flag] for flag in stand_ins if flag not in PROMPTS})
+    except OptionError as problem:
+        raise PictureError(f"the settings in {name} cannot be used: {problem}") from None
+
+
+def _from_record(
+    recorded: Recorded, name: str, changes: dict[str, Any], folders: Mapping[str, Any], progress: Progress
+) -> tuple[Options, list[Lack]]:
+    changes = _with_control_images_placed(recorded, changes)
+    drawn = _options(_settings(recorded, changes), name, changes)
+    own_folders = {flag: folder for flag, folder in recorded.folders.items() if os.path.isdir(folder)}
+    searched = {**folders, **own_folders, **changes}
+    if not recorded.lists_embeddings and not searched.keys() & {"models-dir", "embd-dir"}:
+        log.warning("the picture's folder of textual inversions is not here, so their names would be text")
+    has_new_names = bool(changes.keys() & {*PROMPTS, "vary", *KIND_OF_FLAG}) or not recorded.lists_tags
+
+    # Each file is only marked at first, so that none is looked for which a flag replaces.
+    marked, files = _marked(drawn, recorded)
+    options = _without_retyped_names(marked, changes).updated(searched if has_new_names else own_folders | changes)
+    finders = [Finder(name, searched), Finder(name, {**folders, **changes})]
+    fingerprints = Fingerprints(drawn, progress)
+    lacks = [
+        Lack(flag, each.name)
+        for flag, own in sorted(recorded.inputs.items(), key=lambda item: PICTURES.index(item[0]))
+        for each in own
+        if isinstance(each, Missing) and flag not in changes
+    ]
+
+    def found(flag: str, mark: str) -> str:
+        if (file := files.get(mark)) is None:
+            _compare(flag, mark, recorded, fingerprints)
+            return mark
+        namesake = None
+        for finder in finders:
+            path, is_same = finder.find_recorded(flag, file, fingerprints)
+            if path and is_same:
+                return path
+            namesake = namesake or path
+        lacks.append(Lack(flag, file.name, namesake))
+        return namesake or file.name
+
+    options = with_files(options, found)
+    adds_embeddings = "embd-dir" in changes and EMBEDDING not in recorded.files
+    if recorded.lists_embeddings and not adds_embeddings and not changes.keys() & {*PROMPTS, "vary"}:
+        options = _without_new_embeddings(options, [options, options.updated(folders)])
+    return options, lacks
+
+
+def _settings(recorded: Recorded, changes: Mapping[str, Any]) -> dict[str, Any]:
+    """With the input pictures. One that is missing stands there by its name."""
+    given = dict(recorded.settings)
+    for flag, own in recorded.inputs.items():
+        named = [(each.name or flag) if isinstance(each, Missing) else each for each in own]
+        given[flag] = named[0] if flag in ("init-img", "mask") else named
+    is_another = changes.get("mask") and _is_another_start(recorded, changes.get("init-img"))
+    if is_another or (given.get("only-masked") and changes.get("only-masked") is False):
+        return {flag: value for flag, value in given.items() if flag not in _OF_THE_INIT_IMAGE}
+    return given
+
+
+def _is_another_start(recorded: Recorded, start: object) -> bool:
+    """False where the user gives the picture's own init image again."""
+    own = recorded.inputs.get("init-img", [None])[0]
+    if start is None or isinstance(own, Missing):
+        return False
+    return not (isinstance(start, str | os.PathLike) and bare_name(os.fspath(start)) == getattr(own, "name", None))
+
+
+def _with_control_images_placed(recorded: Recorded, changes: dict[str, Any]) -> dict[str, Any]:
+    """Control images that are given again pass over the ControlNets that had none."""
+    own, given = recorded.inputs.get("control-image", []), listed(changes.get("control-image") or [])
+    if "control-net" in changes or not given or len(given) != sum(each is not None for each in own):
+        return changes
+    return changes | {"control-image": [None if each is None else given.pop(0) for each in own]}
+
+
+def _marked(options: Options, recorded: Recorded) -> tuple[Options, dict[str, RecordedFile]]:
+    """With a mark in place of each file's name, and the files by their marks."""
+    entries = {flag: iter(own) for flag, own in recorded.files.items()}
+    called = [(kind, file) for kind in PROMPT_FILE_KINDS for file in recorded.files.get(kind, ()) if file]
+    files: dict[str, RecordedFile] = {}
+
+    def mark(flag: str, name: str) -> str:
+        file = next(entries.get(flag, iter(())), None)
+        if not is_read(options, flag) or (file is None and is_built_in(name)):
+            return name
+        files[key := f"<file {len(files)}>"] = file or RecordedFile.named(name)
+        return key
+
+    options = replace(options, prompt_files=tuple(PromptFile(kind, file.called, "?") for kind, file in called))
+    return with_files(options, mark), files
+
+
+def _without_retyped_names(options: Options, changes: Mapping[str, Any]) -> Options:
+    """A name in a prompt that is typed anew means what the folders hold now."""
+    if not (retyped := changes.keys() & set(PROMPTS)):
+        return options
+    rest = options.updated(dict.fromkeys(retyped))
+    kept = (each for each in options.prompt_files if mentioned([each.name.lower()], rest))
+    return replace(options, prompt_files=tuple(kept))
+
+
+def _compare(flag: str, given: str, recorded: Recorded, fingerprints: Fingerprints) -> None:
+    """A flag may replace any file, but one of the recorded name was probably meant to be the same."""
+    for file in filter(None, recorded.files.get(flag, ())):
+        is_namesake = file.fingerprint and file.name == bare_name(given) and os.path.exists(given)
+        if is_namesake and fingerprints.of(flag, given) != file.fingerprint:
+            log.warning("%s holds other weights or settings than the picture was drawn with", given)
+
+
+def _without_new_embeddings(options: Options, with_folders: list[Options]) -> Options:
+    """A word that was only a word stays one, though a textual inversion now has its name."""
+    new = {name for each in with_folders for name in embeddings_on_offer(each)} - pinned(options, EMBEDDING).keys()
+    words = tuple(PromptFile(EMBEDDING, name, None) for name in mentioned(sorted(new), options))
+    return replace(options, prompt_files=(*options.prompt_files, *words))
+
+
+def _remedies(picture: str, lacks: list[Lack]) -> str:
+    lines = []
+    for flag, name, namesake in lacks:
+        if flag in PICTURES:
+            continue
+        what = f"the {KIND_OF_FLAG[flag]} {name}"
+        folder = {LORA_TAG: "--lora-model-dir", EMBEDDING: "--embd-dir"}.get(flag)
+        if namesake:
+            instead = "type the prompt that names it again" if folder else f"give it as --{flag}"
+            lines.append(
+                f"{picture} was drawn with {what}, and {namesake} now holds other weights or settings. Restore the "
+                f"earlier version, or put it in --models-dir under any name. To draw with the present one, {instead}"
+            )
+        else:
+            where = folder or f"--{flag} FILE"
+            lines.append(f"{picture} was drawn with {what}; say where it is, with {where} or --models-dir")
+    if again := [f"--{flag} {shlex.quote(name) if name else 'FILE'}" for flag, name, _ in lacks if flag in PICTURES]:
+        lines.append(
+            f"{picture} was drawn from pictures that this machine has not kept. Give them again: {' '.join(again)}"
+        )
+    return "\n".join(lines)
 
 
 def _outdated(given: Mapping[str, Any], changes: Mapping[str, Any]) -> Iterator[str]:
@@ -148,95 +297,3 @@ def _translated(texts: Mapping[str, str], name: str, changes: Mapping[str, Any])
         f"{name} does not say how it was drawn; editors and chat programs strip that. "
         "To start from its pixels, use --init-img"
     )
-
-
-class _Finder:
-    """Looks for files by their names alone, so that a picture from elsewhere cannot point at any other."""
-
-    def __init__(self, picture: str, changes: Mapping[str, Any]) -> None:
-        self._picture, self._changes = picture, changes
-        model = changes.get("model") or changes.get("diffusion-model") or "."
-        self._folders = [Path(), Path(picture).parent, Path(model).parent]
-        self._folders += [Path(changes[flag]) for flag in ("lora-model-dir", "upscalers-dir") if changes.get(flag)]
-        own = Options.from_dict({flag: value for flag, value in changes.items() if flag.endswith("-dir")})
-        self._models = ModelsFolder(Path(own.models_dir) if own.models_dir else None, flags=own)
-
-    def find(self, name: str, *kinds: str) -> str | None:
-        if name == DEMO or ("upscaler" in kinds and name.startswith("Latent")):
-            return name
-        for kind in kinds:
-            for spelling in (name, PureWindowsPath(name).name):
-                with suppress(SdnetError):
-                    return self._models.find(kind, spelling)
-        candidates = (
-            folder / (PureWindowsPath(name).name + end) for folder in self._folders for end in ("", *SUFFIXES)
-        )
-        return next((str(path) for path in candidates if os.path.isfile(path)), None)
-
-    def with_moved_files(self, options: Options) -> Options:
-        """For sdnet's own record. A file that has moved, or is on another machine, is looked for by its name."""
-
-        def found(kind: str, name: Any) -> Any:
-            if name in (None, DEMO, *UPSCALERS) or os.path.exists(name) or _HUB_ID.fullmatch(name):
-                return name
-            if match := self.find(name, kind):
-                log.info("using %s for %s", match, name)
-            return match or name
-
-        files = files_of(options, found)
-        files |= {name: None for name in ("models_dir", "lora_model_dir", "embd_dir") if self._is_gone(options, name)}
-        return replace(options, **files)
-
-    def _is_gone(self, options: Options, name: str) -> bool:
-        """A recorded folder that is not here, and that the picture can do without."""
-        folder, flag = getattr(options, name), flag_of(name)
-        if not folder or os.path.isdir(folder) or not (self._models.root or name == "models_dir"):
-            return False
-        if not self._models.root:
-            log.warning("the picture's --%s %s is not here, so its textual inversions would be text", flag, folder)
-        return True
-
-    def with_files(self, found: Translation) -> dict[str, Any]:
-        """For another tool's names. Warns of all that the picture is drawn without."""
-        given, changes = found.given, self._changes
-        if "diffusion-model" in changes or ("model" in changes and "diffusion-model" in given):
-            given |= {"model": DEFAULT_MODEL, "diffusion-model": None}
-        for option, kind in KINDS.items():
-            flag = flag_of(option)
-            if flag in changes:
-                given.pop(flag, None)
-            elif given.get(flag) not in (None, DEFAULT_MODEL):
-                given[flag] = self.find(name := str(given[flag]), kind) or self._stand_in(flag, kind, name, found)
-        for name in dict.fromkeys(found.modules):
-            self._add_module(name, found)
-        if "lora" in given and "lora" not in changes:
-            loras = [(lora, self.find(lora.path, "LoRA")) for lora in given["lora"]]
-            given["lora"] = [replace(lora, path=path) for lora, path in loras if path]
-            found.unfollowed += [f"the LoRA {lora.path[:80]}" for lora, path in loras if not path]
-        folders = self._models.folders("embedding") if found.embeddings else ()
-        here = {path.stem.lower() for folder in folders for path in named_files(folder).values()}
-        missing = [name for name in found.embeddings if name.lower() not in here]
-        warn_unfollowed([*found.unfollowed, *(f"the textual inversion {name[:80]}" for name in missing)])
-        return given
-
-    def _stand_in(self, flag: str, kind: str, name: str, found: Translation) -> str | None:
-        if kind == "model":
-            raise PictureError(
-                f"{self._picture} was drawn with the model {name[:100]}; say where it is, with -m FILE or --models-dir"
-            )
-        found.unfollowed.append(f"the {kind} {name[:80]}, which is not here")
-        return "Lanczos" if flag == "hires-upscaler" else None
-
-    def _add_module(self, name: str, found: Translation) -> None:
-        flag = None
-        if path := self.find(name, "VAE", "text encoder"):
-            tensors = open_tensors(Path(path)).tensors if os.path.isfile(path) else {}
-            flag = _MODULE_FLAGS.get(kind_of(tensors) or Kind.MODEL)
-            is_large = any(key.endswith("token_embedding.weight") and 1280 in t.shape for key, t in tensors.items())
-            flag = "clip-g" if flag == "clip-l" and is_large else flag
-        if flag:
-            found.given[flag] = path
-        elif not any(
-            PureWindowsPath(name).stem in str(value) for value in self._changes.values() if type(value) is str
-        ):
-            found.unfollowed.append(f"the VAE or text encoder {name[:80]}")

@@ -8,15 +8,13 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import TypeAlias
 
-from PIL.Image import Image
-
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.families.upscalers import Upscaler
 from sdnet.files.progress import Progress
 from sdnet.options import MAX_BATCH, UPSCALE, OptionError, Options
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.enlargement import Enlargement, Enlargements, find_upscaler
+from sdnet.pipeline.enlargement import Enlargement, Enlargements
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.naming import with_files_found, with_wildcards_found
 from sdnet.pipeline.output import check_output
@@ -28,6 +26,7 @@ from sdnet.series.upscaling import relevant
 from sdnet_proto.reports import LoadOptions
 
 RANDOM_SEEDS = 2**32  # other tools take no larger seed
+PICTURES_HELD = 16  # a longer run keeps its inputs and its saved pictures on disk alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +37,8 @@ class Upscaling:
     how: Enlargement
     place: Place
     load_options: LoadOptions
+    mode: str  # its colour mode
     pictures = 1
-
-    def picture(self) -> Image:
-        assert self.options.init_img is not None
-        return pictures.read_picture(self.options.init_img, alpha=True)
 
     @property
     def model(self) -> Upscaler | None:
@@ -134,11 +130,27 @@ def read_request(options: Options, library: Library, progress: Progress) -> Requ
     series = expand(with_wildcards_found(options))
     if series is None:
         return _part(options, library, progress)
-    check_output(options.output, len(series.cells))
+    check_output(options, len(series.cells))
     parts: list[Part] = []
+    latest = None
     for cell in series.cells:
-        parts.append(_part(cell.options, library, progress, parts[-1] if parts else None))
+        latest = _part(cell.options, library, progress, latest)
+        if (
+            parts
+            and isinstance(latest, Prepared)
+            and len(series.cells) > PICTURES_HELD
+            and _has_own_pixels(latest, parts[0])
+        ):
+            parts.append(latest.without_pixels())
+        else:
+            parts.append(latest)
     return PreparedSeries(_as_filled(options, parts[0].options), series, tuple(parts))
+
+
+def _has_own_pixels(part: Prepared, first: Part) -> bool:
+    inputs = part.inputs
+    is_shared = isinstance(first, Prepared) and inputs is first.inputs
+    return not is_shared and bool(inputs.start or inputs.maps or inputs.references)
 
 
 def _with_seeds(options: Options) -> Options:
@@ -157,20 +169,16 @@ def _as_filled(options: Options, first: Options) -> Options:
 
 
 def _part(options: Options, library: Library, progress: Progress, before: Part | None = None) -> Part:
-    if (folder := options.upscalers_dir) is not None:
-        options = replace(
-            options,
-            upscale_model=options.upscale_model and find_upscaler(options.upscale_model, folder),
-            hires_upscaler=str(find_upscaler(options.hires_upscaler, folder)),
-            upscalers_dir=None,
-        )
     options = with_files_found(options)
     if options.mode != UPSCALE:
         return prepare(options, library, progress, before if isinstance(before, Prepared) else None)
-    check_output(options.output, 1)
+    check_output(options, 1)
     if options.init_img is None:
         raise OptionError("--init-img must name the picture to enlarge")
-    how = Enlargements(options, library, progress).of_finished(pictures.read_size(options.init_img))
+    raster = pictures.read_raster(options.init_img)  # decoded now, so that a damaged file is refused early
+    how = Enlargements(options, library, progress).of_finished(raster.size)
     if how is None:
         raise OptionError("--upscale-model must name the network's file, or Lanczos")
-    return Upscaling(options, how, read_place(options.place, "auto"), load_options_of(options))
+    # Half precision has too few digits for 16 bits.
+    computed = replace(options, type="f32") if raster.is_deep and options.type == "auto" else options
+    return Upscaling(options, how, read_place(options.place, "auto"), load_options_of(computed), raster.mode)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,16 @@ from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.options import FileName, Options
+from sdnet.pictures import Raster
+from sdnet.pipeline.record import Record
 
 
 class Picture:
     """A finished picture, with what it takes to draw it again."""
 
-    def __init__(self, image: Image, seed: int, parameters: str, record: Callable[[], dict[str, Any]] | None) -> None:
+    def __init__(self, image: Image | Raster, seed: int, parameters: str, record: Record | None) -> None:
         """With no `record`, its files hold nothing but pixels."""
-        self._pixels: Image | Path = image
+        self._pixels: Image | Raster | Path = image
         self._record = record
         self.seed = seed
         self.parameters = parameters  # as A1111 writes them
@@ -29,25 +31,51 @@ class Picture:
 
     @property
     def image(self) -> Image:
-        """In RGB, or in RGBA where the model drew transparency."""
-        return pictures.read_picture(self._pixels, alpha=True) if isinstance(self._pixels, Path) else self._pixels
+        """In 8-bit RGB, or in RGBA where it has transparency."""
+        pixels = self._loaded()
+        return pixels.in_srgb() if isinstance(pixels, Raster) else pixels
+
+    @property
+    def raster(self) -> Raster:
+        """With the depth and the colour mode that its files get."""
+        pixels = self._loaded()
+        return pixels if isinstance(pixels, Raster) else Raster.of(pixels)
 
     def png(self) -> bytes:
-        """The file's bytes, with the parameters and all that `--from` needs."""
-        return pictures.encode_picture(self.image, **self._metadata())
+        """The file's bytes, with the parameters and the record that `--from` reads."""
+        self._keep_inputs()
+        return pictures.encode_picture(self._loaded(), **self._metadata())
+
+    def for_another_machine(self) -> tuple[bytes, dict[tuple[str, str], bytes]]:
+        """The PNG, and what that machine is to keep for `--from`. This one keeps nothing."""
+        private = self._record.private_files() if self._record else {}
+        png = pictures.encode_picture(self._loaded(), **self._metadata())
+        return png, {name: data() for name, data in private.items()}
 
     def save(self, path: FileName, *, overwrite: bool = True) -> Path:
         """Write it atomically as PNG, JPEG or WebP, by the name's ending. Without `overwrite` a free name is found."""
-        self.path = pictures.save_picture(self.image, path, overwrite=overwrite, **self._metadata())
+        self.path = pictures.save_picture(self._loaded(), path, overwrite=overwrite, **self._metadata())
+        self._keep_inputs()
         return self.path
 
     def unload(self) -> None:
-        """Free the pixels if they were saved without loss. `image` then reads the file."""
-        if self.path is not None and self.path.suffix.lower() == ".png":
-            self._pixels = self.path.absolute()
+        """Free its pixels and its inputs, if it was saved. From then on, it is what its file holds."""
+        if self.path is not None:
+            self._pixels, self._record = self.path.absolute(), None
+
+    def _loaded(self) -> Image | Raster:
+        return pictures.read_raster(self._pixels) if isinstance(self._pixels, Path) else self._pixels
+
+    def _keep_inputs(self) -> None:
+        if self._record:
+            self._record.keep_inputs()
 
     def _metadata(self) -> dict[str, Any]:
-        return {"parameters": self.parameters, "record": self._record()} if self._record else {}
+        if isinstance(self._pixels, Path):
+            return pictures.read_metadata(self._pixels)._asdict()
+        return (
+            {"parameters": self.parameters, "record": self._record.of(self.seed, self.subseed)} if self._record else {}
+        )
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from sdnet.options import UPSCALE, Options
 OF_UPSCALING = (
     *("mode", "init-img", "upscale-model", "upscale-repeats", "upscale-scale", "upscale-tile-size", "upscalers-dir"),
     *("type", "conv-direct", "place", "failover", "output", "disable-image-metadata", "vary", "seed", "models-dir"),
+    "embed-inputs",
 )
 
 

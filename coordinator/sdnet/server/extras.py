@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import html
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
 from fastapi import APIRouter, Request
-from PIL import Image
 
 from sdnet import pictures
 from sdnet.options import UPSCALE, Options
@@ -23,7 +24,10 @@ from sdnet_proto.errors import Cancelled, SdnetError
 
 router = APIRouter(tags=["A1111: upscaling"])
 
-_FROM_THE_SERVER = ("type", "conv_direct", "place", "failover", "upscale_tile_size", "disable_image_metadata")
+_FROM_THE_SERVER = (
+    *("type", "conv_direct", "place", "failover", "upscale_tile_size"),
+    *("disable_image_metadata", "embed_inputs"),
+)
 
 
 @router.post("/sdapi/v1/extra-single-image")
@@ -78,8 +82,8 @@ def _factor(request: Extras, size: Size) -> float:
     return max(request.upscaling_resize_w / size[0], request.upscaling_resize_h / size[1])
 
 
-def _read(file: bytes) -> Image.Image:
-    return pictures.read_picture(file, "image", alpha=True, max_pixels=inputs.MAX_PIXELS)
+def _read(file: bytes) -> pictures.Raster:
+    return pictures.read_raster(file, "image", max_pixels=inputs.MAX_PIXELS)
 
 
 def _jobs(request: Extras, sent: list[str], studio: Studio) -> list[tuple[bytes, list[Options]]]:
@@ -103,15 +107,17 @@ def _jobs(request: Extras, sent: list[str], studio: Studio) -> list[tuple[bytes,
 def _combined(request: Extras, file: bytes, drawn: list[Finished]) -> bytes:
     if not drawn:
         return pictures.encode_picture(_read(file))
-    first = picture = drawn[0].picture.image
+    raster = drawn[0].picture.raster
+    values = raster.values
     if len(drawn) > 1:
-        picture = Image.blend(picture, drawn[1].picture.image, request.extras_upscaler_2_visibility)
+        share = np.float32(request.extras_upscaler_2_visibility)
+        values = np.rint(values * (1 - share) + drawn[1].picture.raster.values * share).astype(values.dtype)
     width, height = request.upscaling_resize_w, request.upscaling_resize_h
-    if request.resize_mode == 1 and request.upscaling_crop and picture.size != (width, height):
-        left, top = picture.width // 2 - width // 2, picture.height // 2 - height // 2
-        picture = picture.crop((left, top, left + width, top + height))
+    if request.resize_mode == 1 and request.upscaling_crop and raster.size != (width, height):
+        left, top = raster.size[0] // 2 - width // 2, raster.size[1] // 2 - height // 2
+        values = values[top : top + height, left : left + width]
     # The record would draw it again without the blend or the crop.
-    return drawn[0].png if picture is first else pictures.encode_picture(picture)
+    return drawn[0].png if values is raster.values else pictures.encode_picture(replace(raster, values=values))
 
 
 def _described(request: Extras) -> str:

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sdnet import pictures
-from sdnet.options import UPSCALE, UPSCALERS, Control, Options, option_name
+from sdnet.option_parts import LORA_TAG, PromptFile
+from sdnet.options import PROMPT_OPTIONS, UPSCALE, UPSCALERS, Control, Lora, Options, option_name
+from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.pipeline.reproducing import options_from_picture
+from sdnet.pipeline.naming import KIND_OF_FLAG, with_absolute_paths
+from sdnet.pipeline.prompt_files import embeddings_on_offer, lora_for_tag
+from sdnet.pipeline.record import PICTURES
+from sdnet.pipeline.reproducing import Lack, nearest_options
 from sdnet.sampling import SAMPLERS, SCHEDULES
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader
 from sdnet.server.uploads import Uploads
-from sdnet.text.dialects import A1111, PLAIN
+from sdnet.text.dialects import A1111, PLAIN, SDNET, has_a1111_comment
 from sdnet_proto.errors import SdnetError
 
 # Blank fields would stand for other values: a random seed, or a preset's steps.
 _ALWAYS = ("prompt", "seed", "width", "height", "steps", "cfg-scale", "sampling-method", "scheduler")
 _SERVERS_OWN = ("type", "taesd", "clip-l", "clip-g", "conv-direct", "flash-attn")
+_FOLDERS = ("models-dir", "lora-model-dir", "embd-dir", "upscalers-dir")
 _LABELS: dict[str, Any] = {"sampling-method": SAMPLERS, "scheduler": SCHEDULES}
 
 
@@ -34,7 +41,10 @@ def job_of_picture(path: Path, reader: JobReader, library: ModelsFolder, uploads
     """The job, and notes on whatever would keep it from giving the same pixels."""
     if pictures.read_metadata(path).record is None:
         raise SdnetError("this picture was saved without its settings")
-    options, notes = options_from_picture(path), []
+    server = reader.base(None)
+    folders = {flag: folder for flag in _FOLDERS if (folder := getattr(server, option_name(flag)))}
+    options, lacks = nearest_options(path, {}, folders)
+    notes = [note for lack in lacks if (note := _note(lack))]
 
     def name(kind: str, file: Any) -> str:
         if kind == "upscaler" and file in UPSCALERS:
@@ -43,25 +53,36 @@ def job_of_picture(path: Path, reader: JobReader, library: ModelsFolder, uploads
             notes.append(f"the {kind} “{known}” that drew this picture is not on this server")
         return known
 
-    def upload(picture: Any, title: str) -> dict[str, Any]:
-        return uploads.add(picture if isinstance(picture, bytes) else pictures.encode_picture(picture), title)
+    def upload(picture: Any, title: str) -> dict[str, Any] | None:
+        """None for one that is lacking."""
+        if picture is None or isinstance(picture, str):
+            return None
+        return uploads.add(file_bytes(picture), getattr(picture, "name", "") or title)
 
     def control(unit: Control) -> dict[str, Any]:
         row: dict[str, Any] = {"model": name("ControlNet", unit.model), "kind": "canny" if unit.canny else ""}
-        if unit.thresholds:
-            notes.append("the page finds edges with other thresholds than this picture's, so it may differ")
-        row |= {"image": upload(unit.image, "control picture")} if unit.image else {}
+        row |= {"thresholds": unit.canny} if unit.thresholds else {}
+        row |= {"image": image} if (image := upload(unit.image, "control picture")) else {}
         return row | {"strength": unit.strength, "start": unit.start, "end": unit.end}
 
+    def lora(each: Lora) -> dict[str, Any]:
+        row = {
+            "name": name("LoRA", each.path),
+            "weight": each.weight,
+            "text_weight": each.text_weight,
+            "rank": each.rank,
+        }
+        return {key: value for key, value in row.items() if value is not None}
+
     job: dict[str, Any] = {}
-    if options.init_img:
-        job["init-img"] = upload(options.init_img, "start picture")
+    if start := upload(options.init_img, "start picture"):
+        job["init-img"] = start
     if options.mode == UPSCALE:
         job |= {flag: as_shown(flag, options) for flag in VALUE_FLAGS if flag.startswith(("mode", "upscale"))}
         return {"job": job | {"upscale-model": name("upscaler", options.upscale_model or "Lanczos")}, "notes": notes}
 
     job["model"] = name("model", options.main_file)
-    base = reader.base(None if notes else job["model"])
+    base = reader.base(job["model"] if job["model"] in library.listing("model") else None)
     job |= {flag: as_shown(flag, options) for flag in _stated(options, base)}
     chosen = base.updated({"clip-vision": options.ip_adapter and library.image_encoder_for(str(options.ip_adapter))})
     for flag, kind in FILE_FLAGS.items():
@@ -71,24 +92,51 @@ def job_of_picture(path: Path, reader: JobReader, library: ModelsFolder, uploads
     others = (flag for flag in _SERVERS_OWN if not _same(flag, options, base))
     notes += [f"--{flag} is not the one that drew this picture, so it may differ" for flag in others]
 
-    own = [(os.path.abspath(lora.path), lora.weight) for lora in base.lora]
-    if [(os.path.abspath(lora.path), lora.weight) for lora in options.lora[: len(own)]] != own:
+    own = with_absolute_paths(base).lora
+    if with_absolute_paths(options).lora[: len(own)] != own:
         notes.append("this server adds a LoRA of its own, so the picture will differ")
-        own = []
-    if any(lora.text_weight is not None or lora.rank for lora in options.lora[len(own) :]):
-        notes.append("the page gives a LoRA one weight, so the picture will differ; a tag in the prompt takes more")
-    job["lora"] = [{"name": name("LoRA", lora.path), "weight": lora.weight} for lora in options.lora[len(own) :]]
+        own = ()
+    job["lora"] = list(map(lora, options.lora[len(own) :]))
     job["controls"] = list(map(control, options.controls))
-    job["ref-image"] = [upload(each, "reference picture") for each in options.ref_image]
-    job["ip-adapter-image"] = [upload(each, "IP-Adapter picture") for each in options.ip_adapter_image]
-    job |= {"mask": {"file": upload(options.mask, "mask")}} if options.mask else {}
+    job["ref-image"] = list(filter(None, (upload(each, "reference picture") for each in options.ref_image)))
+    job["ip-adapter-image"] = list(
+        filter(None, (upload(each, "IP-Adapter picture") for each in options.ip_adapter_image))
+    )
+    if start and (mask := upload(options.mask, "mask")):
+        job["mask"] = {"file": mask}
+    if differing := [each for each in options.prompt_files if not _means_the_same(each, base)]:
+        job["prompt-files"] = [
+            f"{kind}:{called}={name(KIND_OF_FLAG[kind], file) if file else ''}" for kind, called, file in differing
+        ]
     return {"job": job, "notes": notes}
+
+
+def _note(lack: Lack) -> str | None:
+    """A file that is absent gets its note when the form names it."""
+    if lack.flag in PICTURES:
+        which = f"“{lack.name}”" if lack.name else "a picture"
+        return f"this picture was drawn from {which}, which the server has not kept; add it again"
+    if lack.namesake:
+        return f"the {KIND_OF_FLAG[lack.flag]} “{lack.name}” has changed since it drew this picture, so it will differ"
+    return None
+
+
+def _means_the_same(file: PromptFile, server: Options) -> bool:
+    """Whether the server would find this file for the name by itself."""
+    found = None
+    with suppress(SdnetError):
+        found = lora_for_tag(server, file.name) if file.kind == LORA_TAG else embeddings_on_offer(server).get(file.name)
+    return (found and os.path.abspath(found)) == (file.path and os.path.abspath(file.path))
 
 
 def _stated(options: Options, base: Options) -> list[str]:
     flags = [flag for flag in _ALWAYS if as_shown(flag, options) is not None]
     flags += [flag for flag in VALUE_FLAGS if as_shown(flag, options) != as_shown(flag, base)]
-    if options.prompt_syntax in (A1111, PLAIN) and not base.prompt_syntax:  # a record states the model's own
+    prompts = (getattr(options, name) for name in PROMPT_OPTIONS)
+    is_usual = options.prompt_syntax in (SDNET, PLAIN) or (
+        options.prompt_syntax == A1111 and not has_a1111_comment(*prompts)
+    )
+    if is_usual and not base.prompt_syntax:  # a record states the model's own
         flags.remove("prompt-syntax")
     flags += ["subseed"] if options.subseed_strength else []
     if options.hires:  # its scale is the form's switch

@@ -20,15 +20,22 @@ class Dialect(NamedTuple):
     first_release: bool = False  # `embedding:` is text, and a LoRA has one weight and no settings beyond its layers'
 
 
-A1111, OLD_A1111, SD_CPP, COMFYUI, PLAIN, FIRST_RELEASE = "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1"
+SDNET, A1111, OLD_A1111, SD_CPP, COMFYUI = "sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui"
+PLAIN, FIRST_RELEASE = "plain", "sdnet-1"
+_ESCAPE_OR_TAG = r"\\.|<\w{1,20}:[^<>\n]*>"
 DIALECTS = {
-    A1111: Dialect(re.compile(r"\\.|<\w{1,20}:[^<>\n]*>|(?P<comment>#[^\n]*)"), schedules=True),
+    # A # that touches a word, as in #ff0000, #1 or C#, is text.
+    SDNET: Dialect(re.compile(rf"{_ESCAPE_OR_TAG}|(?<![\w#])(?P<comment>#++(?!\S)[^\n]*)"), schedules=True),
+    A1111: Dialect(re.compile(rf"{_ESCAPE_OR_TAG}|(?P<comment>#[^\n]*)"), schedules=True),
     OLD_A1111: Dialect(schedules=True, old_timeline=True),
     SD_CPP: Dialect(),
     COMFYUI: Dialect(re.compile(r"(?P<comment>/\*(?:(?!\*/|/\*).)*+\*/|//[^\n]*)", re.DOTALL), weights="comfyui"),
     PLAIN: Dialect(weights="none"),
     FIRST_RELEASE: Dialect(first_release=True),
 }
+
+# A line of a job file or a wildcard list that begins with a colour, such as #ff0000, is no comment.
+COMMENT_LINE = r"#(?![0-9a-fA-F]{6}\b)"
 
 # Forms of extensions and of other tools, which are drawn as text.
 _UNFOLLOWED = {
@@ -51,6 +58,17 @@ def without_comments(text: str, dialect: Dialect) -> str:
         return ""
 
     return dialect.comments.sub(kept, text) if dialect.comments else text
+
+
+def has_a1111_comment(*prompts: str) -> bool:
+    """Whether A1111's rules leave out a part of these that sdnet's own take for text."""
+
+    def comments(text: str, name: str) -> list[str]:
+        pattern = DIALECTS[name].comments
+        assert pattern is not None
+        return list(filter(None, pattern.findall(text)))
+
+    return any(comments(text, A1111) != comments(text, SDNET) for text in prompts)
 
 
 def name_unfollowed(text: str, name: str, model: str) -> None:

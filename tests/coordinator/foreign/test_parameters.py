@@ -162,7 +162,7 @@ def test_a_lone_denoisers_files_are_found_beside_the_picture(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("stated", "syntax", "prompt"),
     [
-        ({"Version": "v1.10.1"}, None, "a #1"),
+        ({"Version": "v1.10.1"}, "a1111", "a #1"),
         ({"Version": "v1.7.0"}, None, r"a \#1"),
         ({"Version": "v1.5.2"}, "a1111-1.5", "a #1"),
     ],

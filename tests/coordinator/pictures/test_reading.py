@@ -98,6 +98,33 @@ MASKS = {
 @pytest.mark.parametrize("kind", MASKS)
 def test_masks_as_editors_save_them(kind):
     np.testing.assert_array_equal(read_mask(saved(MASKS[kind])), REGION * 255)
+    np.testing.assert_array_equal(read_mask(saved(MASKS[kind]), picture=PHOTO), REGION * 255)
+
+
+def with_subject(colours):
+    """A photo of a subject on magenta, and the subject cut out of it."""
+    cut_out = Image.new("RGBA", (64, 64))
+    for index, colour in enumerate(colours):
+        cut_out.paste(colour, (16, 16 + 8 * index, 48, 48))
+    return Image.alpha_composite(Image.new("RGBA", (64, 64), "magenta"), cut_out).convert("RGB"), cut_out
+
+
+@pytest.mark.parametrize("colours", [["red"], ["red", "white"], ["black", "white"], ["red", "green", "blue"]], ids=str)
+@pytest.mark.parametrize("scale", [1, 4])
+def test_a_cut_out_of_the_picture_keeps_its_subject_whatever_its_colours(colours, scale):
+    photo, cut_out = with_subject(colours)
+    mask = read_mask(saved(cut_out), picture=photo.resize((64 * scale,) * 2, Image.Resampling.NEAREST))
+    assert (mask.getpixel((32, 32)), mask.getpixel((2, 2))) == (0, 255)
+
+
+def test_a_layer_that_may_be_strokes_or_a_cut_out_is_refused():
+    with pytest.raises(PictureError, match="unclear whether it marks what to keep"):
+        read_mask(with_subject(["red", "white"])[1], picture=Image.new("RGB", (64, 64), "magenta"))
+
+
+def test_white_strokes_on_a_white_wall_are_strokes():
+    mask = read_mask(with_subject(["white"])[1], picture=Image.new("RGB", (64, 64), "white"))
+    assert (mask.getpixel((32, 32)), mask.getpixel((2, 2))) == (255, 0)
 
 
 def huge_png(side):

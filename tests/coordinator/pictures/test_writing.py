@@ -56,11 +56,11 @@ def test_any_text_parses(text):
 def test_files_carry_their_settings(tmp_path, name):
     check_destination(tmp_path / name)
     path = save_picture(PICTURE, tmp_path / name, overwrite=True, parameters=PARAMETERS, record={"prompt": "灯台"})
-    assert read_metadata(path) == (str(PARAMETERS), {"prompt": "灯台"})
+    assert read_metadata(path) == (str(PARAMETERS), {"version": 2, "prompt": "灯台"})
     assert os.listdir(path.parent) == [path.name]
 
 
-@pytest.mark.parametrize("version", [2, "1", None])
+@pytest.mark.parametrize("version", [3, "1", None])
 def test_a_newer_or_damaged_record_is_ignored(caplog, version):
     data = encode_picture(PICTURE, parameters="a boat", record={"version": version})
     assert read_metadata(data) == ("a boat", None)

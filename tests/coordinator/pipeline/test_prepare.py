@@ -158,7 +158,7 @@ def test_a_plain_picture_has_no_options():
 
 
 def recorded(options, pictures=None):
-    return encode_picture(GREY, record={"options": options, "pictures": pictures or {}})
+    return encode_picture(GREY, record={"version": 1, "options": options, "pictures": pictures or {}})
 
 
 def test_a_picture_cannot_name_an_output_a_worker_or_another_picture():
@@ -176,22 +176,54 @@ def test_files_here_are_not_taken_for_the_demo_or_a_hub_model(tmp_path, monkeypa
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()
     (tmp_path / "dream.safetensors").touch()
-    assert Record(Options(model="demo")).of(1)["options"]["model"] == "demo"
+    assert Record(*[Options(model="demo")] * 2).of(1)["options"]["model"] == "demo"
     assert options_from_picture(recorded({"model": "someone/dream"})).model == "someone/dream"
 
 
 def test_a_preset_replaces_the_recorded_sampling():
-    picture = encode_picture(GREY, record=Record(prepared(model="demo").options).of(1))
+    ready = prepared(model="demo")
+    picture = encode_picture(GREY, record=Record(ready.options, ready.asked).of(1))
     assert prepare(options_from_picture(picture, {"preset": "lcm"}), library.Library(), silent).options.steps == 4
 
 
-def test_inputs_too_large_to_record_are_asked_for(monkeypatch):
+def test_inputs_too_large_to_embed_are_asked_for(monkeypatch, tmp_path):
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     monkeypatch.setattr("sdnet.pipeline.record.MAX_EMBEDDED_BYTES", 10)
-    settled = prepared(model="demo", controls=[Control("demo", GREY, 0.5)]).options
-    picture = encode_picture(GREY, record=Record(settled).of(42))
-    with pytest.raises(SdnetError, match="--control-image; give it again"):
+    ready = prepared(model="demo", controls=[Control("demo", GREY, 0.5)], embed_inputs=True)
+    picture = encode_picture(GREY, record=Record(ready.options, ready.asked).of(42))
+    with pytest.raises(SdnetError, match="Give them again: --control-image FILE"):
         options_from_picture(picture)
-    assert options_from_picture(picture, {"control-image": GREY}) == settled
+    assert options_from_picture(picture, {"control-image": GREY, "embed-inputs": True}) == ready.options
+
+
+def test_version_1_asks_for_inputs_that_it_had_no_room_for():
+    picture = recorded({"model": "demo", "control-net": ["demo"]}, {"control-image": None})
+    with pytest.raises(SdnetError, match="Give them again: --control-image FILE"):
+        options_from_picture(picture)
+    assert options_from_picture(picture, {"control-image": GREY}).controls == (Control("demo", GREY),)
+
+
+def test_version_1_of_a_resized_repair_is_not_taken_for_its_init_image():
+    part = base64.b64encode(encode_picture(GREY.reduce(4))).decode()
+    record = {"version": 1, "options": {"model": "demo"}, "pictures": {"init-img": part}}
+    with pytest.raises(SdnetError, match="resized after it was drawn"):
+        options_from_picture(encode_picture(GREY, record=record | {"region": {"corner": [0, 0], "of": [128, 128]}}))
+
+
+@pytest.mark.parametrize("size", [(2000, 250), (250, 2000), (40, 20), (131, 77), (12000, 200), (256, 256)])
+def test_a_start_picture_is_not_cropped_unless_both_sides_are_given(size):
+    [(width, height)] = prepared(model="demo", init_img=Image.new("RGB", size)).sizes
+    assert width / height == pytest.approx(size[0] / size[1], rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "cause"),
+    [((2000, 250), {"width": 256}, "other side .* would have 32 pixels"), ((4000, 20), {}, "too narrow to draw whole")],
+)
+def test_a_shape_that_cannot_be_drawn_whole_is_refused(size, given, cause):
+    with pytest.raises(SdnetError, match=cause):
+        prepared(model="demo", init_img=Image.new("RGB", size), **given)
+    assert prepared(model="demo", init_img=Image.new("RGB", size), width=256, height=64).sizes == ((256, 64),)
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just(base64.b64encode(b"x").decode())
@@ -207,3 +239,20 @@ def test_any_metadata_gives_options_or_a_clear_error(options, pictures, settings
             assert isinstance(options_from_picture(picture), Options)
         except SdnetError as error:
             assert "picture" in str(error)
+
+
+entries = st.fixed_dictionaries(
+    {"name": st.text(max_size=8) | scalars},
+    optional=dict.fromkeys(("fingerprint", "commit", "bytes", "called", "data"), scalars),
+)
+flags = st.sampled_from(["model", "lora", "control-net", "lora-tag", "embedding", "init-img", "control-image", "x"])
+listings = st.dictionaries(flags, st.lists(entries | scalars, max_size=2) | scalars, max_size=3)
+
+
+@given(tables, listings, listings, scalars)
+def test_any_record_of_version_2_gives_options_or_a_clear_error(options, files, pictures, locations):
+    record = {"options": options, "files": files, "pictures": pictures, "locations": locations}
+    try:
+        assert isinstance(options_from_picture(encode_picture(GREY, record=record)), Options)
+    except SdnetError as error:
+        assert "picture" in str(error)

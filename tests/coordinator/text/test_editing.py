@@ -98,6 +98,14 @@ def test_limits(prompt, cause):
 @pytest.mark.parametrize(
     ("syntax", "prompt", "kept", "warns"),
     [
+        ("sdnet", "# a note\na cat,# another\n## a heading\na dog #", "\na cat,\n\na dog ", False),
+        (
+            "sdnet",
+            r"#ff0000 walls, #1 fan, C# book, (#0f0:1.2), \# 5",
+            r"#ff0000 walls, #1 fan, C# book, (#0f0:1.2), \# 5",
+            False,
+        ),
+        ("sdnet", "a #ff0000 car # a note", "a #ff0000 car ", False),
         ("a1111", "# a note\na cat # another <lora:x:1>\na dog", "\na cat \na dog", False),
         ("a1111", r"room \#5 <lora:no#1:1>", r"room \#5 <lora:no#1:1>", False),
         ("a1111", "a #ff0000 car", "a ", True),

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -93,14 +93,23 @@ class Inversions:
     """The textual inversions below some folders. A name calls one up, and only those called up are loaded."""
 
     def __init__(
-        self, folders: Sequence[Name], load: Callable[[Path], Embedding], bundled: Sequence[Embedding] = ()
+        self,
+        folders: Sequence[Name],
+        load: Callable[[Path], Embedding],
+        bundled: Sequence[Embedding] = (),
+        chosen: Mapping[str, Path | None] = {},
     ) -> None:
-        """As in A1111, a file takes the place of a LoRA's own inversion of its name."""
+        """As in A1111, a file takes the place of a LoRA's own inversion of its name.
+
+        `chosen` stands in for the folders' files of the same bare names, and with None it hides them.
+        """
         self._load = cache(load)
-        self._by_name: dict[str, Path | Embedding] = {}
+        self._chosen = {name: path for name, path in chosen.items() if path}
+        self._by_name: dict[str, Path | Embedding] = {**self._chosen}
         for folder in folders:
             for name, path in named_files(existing_folder(folder, "--embd-dir")).items():
-                self._by_name.setdefault(name.lower(), path)
+                if path.stem.lower() not in chosen:
+                    self._by_name.setdefault(name.lower(), path)
         for own in bundled:
             self._by_name.setdefault(own.name.lower(), own)
         self._by_first_word: dict[str, list[tuple[list[str], Path | Embedding]]] = {}
@@ -116,6 +125,8 @@ class Inversions:
         """As ComfyUI names one: by its path below the folder, with or without its suffix."""
         name = name.replace("\\", "/").lower()
         name = name.rpartition(".")[0] if name.endswith(SUFFIXES) else name
+        if path := self._chosen.get(name.rpartition("/")[2]):
+            return self._load(path)
         matches = (each for known, each in self._by_name.items() if name in (known, known.rpartition("/")[2]))
         return next(map(self._loaded, matches), None)
 

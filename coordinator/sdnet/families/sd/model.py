@@ -41,7 +41,7 @@ from sdnet.networks import Clip, Taesd, Vae
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
 from sdnet.sampling import PRESETS, Diffusion, Preset
-from sdnet.text.dialects import A1111
+from sdnet.text.dialects import SDNET
 from sdnet_proto.halves import widened
 
 log = logging.getLogger(__name__)
@@ -106,7 +106,7 @@ class SdModel(Model):
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(V_SIZE if self.learnt.prediction == "v" else self.native_size, SAMPLING, prompt_syntax=A1111)
+        return Defaults(V_SIZE if self.learnt.prediction == "v" else self.native_size, SAMPLING, prompt_syntax=SDNET)
 
     @property
     def inpainting(self) -> bool:
@@ -116,7 +116,8 @@ class SdModel(Model):
         for encoder in self.text_encoders:
             encoder.config.layers_to_run(prompts.clip_skip)  # refuses too large a skip
         folders = [prompts.embedding_folder] if prompts.embedding_folder else prompts.further_folders
-        inversions = Inversions(folders, prompts.load_embedding or self.load_embedding, self.bundled)
+        load = prompts.load_embedding or self.load_embedding
+        inversions = Inversions(folders, load, self.bundled, prompts.chosen_embeddings)
         read = partial(parse_prompt, inversions=inversions, dialect=prompts.dialect, emphasis=prompts.emphasis)
         prompt, negative = read(prompts.prompt), None if prompts.negative is None else read(prompts.negative)
         pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))

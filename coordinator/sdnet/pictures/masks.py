@@ -1,0 +1,71 @@
+"""Works out what a mask file marks, whichever way an editor saved it."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, Source, as_rgba, flattened, opened
+
+_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
+_SPECK = 32  # levels by which a lossy file's black and white stray
+_SAME_COLOUR = 16  # levels
+_COMPARED_SIDE = 256
+
+
+def read_mask(
+    source: Source, what: str = "mask", *, picture: Image.Image | None = None, max_pixels: int = MAX_INPUT_PIXELS
+) -> Image.Image:
+    """255 where to repaint and 0 where to keep. `picture` is the one to repaint.
+
+    An opaque mask repaints its white. In a cut-out of the picture, or a sheet with holes, what is transparent is
+    repainted. On an empty layer, the strokes are.
+    """
+    with opened(source, what, max_pixels) as file:
+        mask = as_rgba(file, colour_managed=False)
+        is_transparent = np.asarray(mask.getchannel("A")).min() < 250
+        is_cut_out = is_transparent and picture is not None and _shows(as_rgba(file, colour_managed=True), picture)
+        if file.format in _LOSSY_FORMATS:
+            mask = mask.point(lambda value: 0 if value < _SPECK else 255 if value > 255 - _SPECK else value)
+    alpha = np.asarray(mask.getchannel("A"))
+    colours = np.asarray(mask)[..., :3]
+    if not is_transparent:
+        # The brightest channel, so that a red brush counts in full.
+        return Image.fromarray(colours.max(axis=-1))
+    visible = colours[alpha > alpha.max() // 2]
+    if not len(visible):
+        raise PictureError(f"the {what} is wholly transparent; paint in white what should be repainted")
+    holes = Image.fromarray(255 - alpha)
+    visible = visible[:: len(visible) // 100_000 + 1].astype(np.int16)
+    is_sheet = np.concatenate([alpha[0], alpha[-1], alpha[:, 0], alpha[:, -1]]).mean() > 127
+    # Strokes of pure white over a white wall have the picture's pixels too.
+    is_paint = not is_sheet and (visible.min() == 255 or visible.max() == 0)
+    if is_cut_out and not is_paint:
+        return holes
+
+    black, white = visible.max(axis=-1) < _SAME_COLOUR, visible.min(axis=-1) > 255 - _SAME_COLOUR
+    if black.any() and white.any() and (black | white).mean() > 0.9:
+        return flattened(mask, "black").convert("L")
+    has_one_colour = (np.abs(visible - np.median(visible, axis=0)).max(axis=-1) < _SAME_COLOUR).mean() > 0.98
+    if has_one_colour and not (is_sheet and black.mean() > 0.5):
+        # Brushes are often half transparent, so that the picture shows through while one paints.
+        return Image.fromarray((alpha.astype(np.uint16) * 255 // alpha.max()).astype(np.uint8))
+    if not is_sheet and picture is not None:
+        raise PictureError(
+            f"the {what} has several colours on a transparent layer, and is not cut out of the picture to repaint, so "
+            "it is unclear whether it marks what to keep or what to repaint; paint in white what should be repainted"
+        )
+    return holes
+
+
+def _shows(mask: Image.Image, picture: Image.Image) -> bool:
+    """Whether the opaque part of the mask has the picture's own pixels. It may be a smaller or a lossy copy."""
+    if abs(math.log(mask.width * picture.height / (mask.height * picture.width))) > 0.02:
+        return False
+    size = min(mask.width, _COMPARED_SIDE), min(mask.height, _COMPARED_SIDE)
+    own = np.asarray(mask.resize(size, Image.Resampling.BOX), np.int16)
+    theirs = np.asarray(flattened(picture).resize(size, Image.Resampling.BOX), np.int16)
+    differences = np.abs(own[..., :3] - theirs).max(axis=-1)[own[..., 3] >= 250]
+    return bool(len(differences) and (differences < _SAME_COLOUR).mean() > 0.98)

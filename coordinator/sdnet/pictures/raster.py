@@ -1,0 +1,146 @@
+"""A picture with the depth, colour mode and colour profile that its file has. Upscaling keeps all three."""
+
+from __future__ import annotations
+
+import logging
+import re
+import sys
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from sdnet.pictures.filling import spread_colours
+from sdnet.pictures.reading import MAX_INPUT_PIXELS, Source, grey_levels, is_deep_grey, opened, read_picture, upright
+
+log = logging.getLogger(__name__)
+
+_INVISIBLE = 4  # the alpha, of 255, below which editors keep no meaningful colour
+_DEEP_COLOUR = re.compile(r"(RGB[AX]?|[RGBA]|LA);16([BLN])")
+_PROFILE_SPACES = {"L": b"GRAY", "RGB": b"RGB ", "CMYK": b"CMYK"}
+
+
+@dataclass(frozen=True, eq=False)
+class Raster:
+    values: np.ndarray  # (height, width, channels) in uint8 or uint16
+    mode: str  # L, LA, RGB, RGBA or CMYK
+    profile: bytes | None = None
+
+    @classmethod
+    def of(cls, picture: Image.Image) -> Raster:
+        return cls(np.atleast_3d(np.asarray(picture)), picture.mode)
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.values.shape[1], self.values.shape[0]
+
+    @property
+    def is_deep(self) -> bool:
+        return self.values.dtype == np.uint16
+
+    @property
+    def has_alpha(self) -> bool:
+        return self.mode.endswith("A")
+
+    def image(self) -> Image.Image:
+        """In its own mode and with its own profile, at 8 bits."""
+        values = ((self.values.astype(np.uint32) + 128) // 257).astype(np.uint8) if self.is_deep else self.values
+        picture = Image.frombytes(self.mode, self.size, np.ascontiguousarray(values).data)
+        picture.info = {"icc_profile": self.profile} if self.profile else {}
+        return picture
+
+    def in_srgb(self) -> Image.Image:
+        """As `read_picture` gives any picture, with its transparency."""
+        if self.mode in ("RGB", "RGBA") and not self.profile:
+            return self.image()
+        return read_picture(self.image(), alpha=True)
+
+    def with_clean_edges(self) -> Raster:
+        """Most editors save black under transparent pixels, and enlarging would draw it into the edge."""
+        if not self.has_alpha:
+            return self
+        picture = self.image()
+        hidden = np.asarray(picture.getchannel("A")) < _INVISIBLE
+        if hidden.all() or not hidden.any():
+            return self
+        spread = spread_colours(picture.convert("RGB"), Image.fromarray(hidden).convert("L"), finest=2)
+        colours = np.asarray(spread.convert(self.mode[:-1]))[hidden].reshape(-1, len(self.mode) - 1)
+        values = self.values.copy()
+        values[hidden, :-1] = colours.astype(values.dtype) * (257 if self.is_deep else 1)
+        return replace(self, values=values)
+
+
+def resize_values(values: np.ndarray, size: tuple[int, int], *, nearest: bool = False) -> np.ndarray:
+    """Each channel by itself, in its own depth."""
+    if values.shape[1::-1] == size:
+        return values
+    method = Image.Resampling.NEAREST if nearest else Image.Resampling.LANCZOS
+    resized = np.empty((size[1], size[0], values.shape[2]), values.dtype)
+    for channel in range(values.shape[2]):
+        if values.dtype == np.uint8:
+            resized[..., channel] = Image.fromarray(values[..., channel]).resize(size, method)
+        else:
+            plane = Image.fromarray(values[..., channel].astype(np.float32)).resize(size, method)
+            resized[..., channel] = np.rint(np.asarray(plane)).clip(0, 65535)
+    return resized
+
+
+def read_raster(source: Source, what: str = "picture", *, max_pixels: int = MAX_INPUT_PIXELS) -> Raster:
+    """Upright. A palette becomes its colours, one bit becomes eight, and an alpha that is opaque is left out."""
+    with opened(source, what, max_pixels) as file:
+        layout = None if file is source else _deep_layout(file)
+        if getattr(file, "is_animated", False) and file.format in ("GIF", "PNG", "WEBP"):
+            log.warning("the %s is an animation, and only its first frame is read", what)
+        file.load()
+        profile = file.info.get("icc_profile")
+        if is_deep_grey(file):
+            raster = Raster(np.asarray(upright(grey_levels(file, np.uint16), file))[..., None], "L")
+        else:
+            mode = "LA" if layout == "LA" else _mode_of(file)
+            colours = file.convert("RGB") if file.mode == "LAB" else file
+            raster = Raster.of(upright(colours.convert(mode), file))
+    if layout:
+        with opened(source, what, max_pixels) as file:
+            low = _low_bytes(file, layout)
+        values = raster.values.astype(np.uint16) * 257
+        values[..., : low.shape[2]] = raster.values[..., : low.shape[2]].astype(np.uint16) << 8 | low
+        raster = replace(raster, values=values)
+    if raster.has_alpha and raster.values[..., -1].min() == np.iinfo(raster.values.dtype).max:
+        raster = Raster(raster.values[..., :-1], raster.mode[:-1])
+    suits = profile and profile[16:20] == _PROFILE_SPACES[raster.mode.removesuffix("A")]
+    return replace(raster, profile=profile if suits else None)
+
+
+def _mode_of(file: Image.Image) -> str:
+    if file.mode == "CMYK":
+        return "CMYK"
+    palette = file.getpalette() if file.mode in ("P", "PA") else None
+    is_grey = palette[::3] == palette[1::3] == palette[2::3] if palette else file.mode in ("1", "L", "LA", "La")
+    return ("L" if is_grey else "RGB") + "A" * file.has_transparency_data
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile[3][0] if isinstance(tile[3], tuple) else tile[3])
+
+
+def _deep_layout(file: Any) -> str | None:
+    """The channels of an unread PNG or TIFF file that has several of 16 bits."""
+    found = file.format in ("PNG", "TIFF") and _DEEP_COLOUR.fullmatch(_raw_mode(file.tile[0]))
+    return found[1] if found else None
+
+
+def _low_bytes(file: Any, layout: str) -> np.ndarray:
+    """Pillow keeps only the high byte of such values. Told that they have the other byte order, it gives the low."""
+
+    def swapped(tile: Any) -> Any:
+        channels, _, order = _raw_mode(tile).partition(";16")
+        is_big = order == "B" or (order == "N" and sys.byteorder == "big")
+        mode = "RGBA" if layout == "LA" else f"{channels};16{'L' if is_big else 'B'}"
+        arguments = (mode, *tile[3][1:]) if isinstance(tile[3], tuple) else mode
+        return tile._replace(args=arguments)
+
+    file.tile = list(map(swapped, file.tile))
+    file.load()
+    low = np.asarray(upright(file, file))
+    return low[..., 1::2] if layout == "LA" else low

@@ -1,0 +1,98 @@
+"""Tells whether a model's file, folder or hub id still holds what a picture was drawn with."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import os
+from collections.abc import Hashable
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+from sdnet.families.loading import open_whole
+from sdnet.files import hub
+from sdnet.files.errors import ModelError
+from sdnet.files.fingerprints import sha256_of
+from sdnet.files.progress import Progress, silent
+from sdnet.files.sources import Folder, Settings, open_part, other_taesd_half
+from sdnet.options import Options
+from sdnet.pipeline.library import file_version, is_local
+
+# Where a diffusers pipeline has the part that a flag takes from it.
+_SUBFOLDERS = {
+    "diffusion-model": "transformer unet",
+    "llm": "text_encoder",
+    "llm-vision": "text_encoder",
+    "clip-l": "text_encoder",
+    "clip-g": "text_encoder_2",
+    "vae": "vae",
+    "taesd": "vae",
+    "control-net": "controlnet",
+    "clip-vision": "image_encoder models/image_encoder sdxl_models/image_encoder",
+}
+
+
+class _Contents(NamedTuple):
+    files: tuple[Path, ...]
+    settings: list[Settings]
+
+
+class Fingerprints:
+    """A file's fingerprint is its SHA-256. A folder's covers the weights and settings that are read from it, and a hub
+    id's is the commit that was downloaded."""
+
+    def __init__(self, options: Options, progress: Progress = silent) -> None:
+        replaced = {
+            "unet": options.diffusion_model,
+            "transformer": options.diffusion_model,
+            "text_encoder": options.llm,
+        }
+        self._unread = tuple(folder for folder, given in replaced.items() if given)
+        self._progress = progress
+
+    def of(self, flag: str, name: str) -> str | None:
+        """None if it is not here, or cannot be read. Nothing is downloaded."""
+        if not is_local(name):
+            reference = hub.Reference.parse(name)
+            return hub.cached_commit(reference) if reference else None
+        with suppress(ModelError, OSError):
+            files, settings = _contents(flag, name, self._unread, file_version(name))
+            if os.path.isfile(name):
+                files += tuple(filter(os.path.isfile, map(Path(name).with_suffix, (".yaml", ".yml"))))
+            digests = [sha256_of(file, self._progress) for file in files]
+            if len(digests) == 1 and not settings:
+                return digests[0]
+            return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()
+        return None
+
+
+def at_commit(name: str, commit: str) -> str:
+    """The hub id that gives the files of this commit, whatever the repository holds now."""
+    reference = hub.Reference.parse(name)
+    if reference is None or hub.cached_commit(reference) == commit:
+        return name
+    return f"{reference.repository}@{commit}" + (f":{reference.file}" if reference.file else "")
+
+
+@lru_cache(maxsize=256)
+def _contents(flag: str, name: str, unread: tuple[str, ...], _version: Hashable) -> _Contents:
+    if flag == "model":
+        opened = open_whole(name, unread, silent)
+    else:
+        opened = open_part(name, "file", _SUBFOLDERS.get(flag, ""), silent)
+    if isinstance(opened, Folder):
+        sources = list(opened.parts.values())
+        settings = [opened.scheduler, opened.index]
+    else:
+        sources = list(filter(None, [opened, other_taesd_half(opened) if flag == "taesd" else None]))
+        settings = []
+    files = {tensor.path for source in sources for tensor in source.file.tensors.values()}
+    settings += [source.settings for source in sources]
+    # These say where and by what a folder was saved.
+    meaningful = [
+        {key: value for key, value in each.items() if not key.endswith(("_version", "_name_or_path"))}
+        for each in settings
+    ]
+    return _Contents(tuple(sorted(files)), list(filter(None, meaningful)))
