@@ -31,6 +31,8 @@ from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
+_ROW_PROBLEMS = (SdnetError, OSError, ValueError)  # the pipeline meets these too, and fails that row alone
+
 
 class Asked(NamedTuple):
     """A file as a row asks for it. A name means another file under another `scope`, such as --lora-model-dir."""
@@ -154,26 +156,26 @@ def _full(name: str) -> str:
 
 
 def _tags(options: Options) -> set[str]:
-    with suppress(SdnetError):  # the pipeline says what is wrong with a row, here and below
+    with suppress(*_ROW_PROBLEMS):
         return {tag.name for tag in extract_loras(wildcards.literal(options.prompt))[1]}
     return set()
 
 
 def _find_file(folders: Options, flag: str, name: str) -> str | None:
-    with suppress(SdnetError):
+    with suppress(*_ROW_PROBLEMS):
         return str(lora_for_tag(folders, name)) if flag == LORA_TAG else find_file(folders, flag, name)
     return None
 
 
 def _embeddings(folders: Options) -> dict[str, str]:
-    with suppress(SdnetError):
+    with suppress(*_ROW_PROBLEMS):
         return {name: str(path) for name, path in embeddings_on_offer(folders).items()}
     return {}
 
 
 def _find_companions(model: Options) -> dict[str, str]:
     """Those that the models folder adds to a denoiser or an IP-Adapter."""
-    with suppress(SdnetError):
+    with suppress(*_ROW_PROBLEMS):
         whole = with_files_found(model)
         return {name: getattr(whole, name) for name in KINDS if getattr(whole, name) and not getattr(model, name)}
     return {}
