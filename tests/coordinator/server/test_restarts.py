@@ -1,12 +1,14 @@
 """The queue outlasts the server. All servers here share one worker, and most run in this process, to start quickly."""
 
 import base64
+import hashlib
 import json
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -20,6 +22,7 @@ from sdnet.server.schemas import Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.store import Store, StoredJob
 from sdnet.server.studio import Studio
+from support.pixels import psnr
 from support.server import Server
 from support.upscalers import write_upscaler
 from support.workers import Worker, pipeline_on, wait_until
@@ -262,3 +265,22 @@ def test_a_queue_that_cannot_be_stored_is_told_and_still_drawn(serving, tmp_path
     with serving() as studio:
         studio.submit_options(JOB)
         assert len(finish(studio)) == 1 and "a restart would lose them" in said(studio)
+
+
+def test_the_queue_that_f0e39ad_stored_draws_the_same_pictures(serving, tmp_path):
+    """That release was killed halfway through a batch. finished/ is what it drew from the same jobs when left alone."""
+    sample = Path(__file__).parents[2] / "releases/f0e39ad-queue"
+    for name in ("gallery", "models"):
+        shutil.copytree(sample / name, tmp_path / name)
+    prefix = hashlib.sha256(bytes(tmp_path.resolve() / "gallery")).hexdigest()[:12]
+    [stored] = (sample / "queue").iterdir()
+    for job in shutil.copytree(stored, tmp_path / "queue" / f"{prefix}-7860").glob("*/job.json"):
+        text = job.read_text().replace("/tmp/sdnet-sample/home", str(tmp_path))
+        job.write_text(text.replace("/tmp/sdnet-sample", str(tmp_path)))
+    with serving() as studio:
+        assert said(studio) == "The server was restarted, and 4 unfinished jobs are back in the queue."
+        drawn = finish(studio)
+    expected = [Image.open(path) for path in (sample / "finished").iterdir()]
+    assert len(drawn) == len(expected) == 9
+    for wanted in expected:
+        assert any(each.size == wanted.size and psnr(each, wanted) > 45 for each in drawn), wanted.filename
