@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> int:
     from sdnet.pipeline.pipeline import Pipeline
     from sdnet.server.app import create_app
     from sdnet.server.gallery import Gallery
+    from sdnet.server.paths import with_absolute_paths
     from sdnet.server.running import Server, listen
     from sdnet.server.settings import Settings
     from sdnet.server.store import Store
@@ -76,14 +77,14 @@ def run(args: argparse.Namespace) -> int:
     folder = Path(given["models-dir"]).expanduser() if "models-dir" in given else None
     if "model" not in given and "diffusion-model" not in given:
         given["model"] = next(iter(ModelsFolder(folder).listing("model").values())) if folder else DEFAULT_MODEL
-    base = with_files_found(Options.from_dict(given), complete=False)
+    base = with_absolute_paths(with_files_found(Options.from_dict(given), complete=False))
     _check_named(base)
     settings = Settings(
         base, ModelsFolder(folder, base.main_file, os.fspath(base.vae) if base.vae else None, base), given
     )
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
     pictures = Path(args.gallery).expanduser() if args.gallery else home() / "gallery"
-    gallery = Gallery(pictures)
+    gallery = Gallery(pictures, private=not args.gallery)
 
     with (
         listen(host, port) as listener,

@@ -51,9 +51,10 @@ class Harvest:
 class Job:
     """Made by `Scheduler.submit`. Everything here may be used from any thread."""
 
-    def __init__(self, id: int, prepared: Request, alone: bool = False) -> None:
+    def __init__(self, id: int, prepared: Request, alone: bool = False, hold: Callable[[], bool] | None = None) -> None:
         self.id = id
         self.alone = alone  # no other job runs beside it
+        self._hold = hold
         self.harvest = Harvest()
         self.prepared = prepared
         self.options = prepared.options  # with every default filled in, and a random seed drawn
@@ -77,6 +78,11 @@ class Job:
             return "running" if self.attempts else "queued"
         error = self._future.exception()
         return "done" if error is None else "cancelled" if isinstance(error, Cancelled) else "failed"
+
+    @property
+    def held(self) -> bool:
+        """Whether it may not start just now."""
+        return self._hold is not None and self._hold()
 
     def _furthest(self) -> Attempt | None:
         return max(self.attempts, key=lambda attempt: attempt.done, default=self._leader)

@@ -6,7 +6,7 @@ import itertools
 import threading
 import time
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
@@ -98,18 +98,25 @@ class Scheduler:
         return len(self._monitor.states)
 
     def submit(
-        self, options: Options | Request, *, id: int | None = None, admitted: bool = False, alone: bool = False
+        self,
+        options: Options | Request,
+        *,
+        id: int | None = None,
+        admitted: bool = False,
+        alone: bool = False,
+        hold: Callable[[], bool] | None = None,
     ) -> Job:
         """Reads the files and checks the options on this thread, so a bad request raises here.
 
         So does `Busy`, unless the job was `admitted` before, as one is that comes back after a restart with its `id`.
+        While `hold` gives True, the job waits and later ones go first. It is called often, and must be quick.
         """
         self.check_room(admitted)
         prepared = self._pipeline.prepare(options) if isinstance(options, Options) else options
         self._find_workers(prepared)
         with self._lock:
             self.check_room(admitted)
-            job = Job(id or next(self._ids), prepared, alone)
+            job = Job(id or next(self._ids), prepared, alone, hold)
             self._queue.append(job)
         job.add_done_callback(self._dequeue)
         self._wake.set()
@@ -218,7 +225,7 @@ class Scheduler:
         if lost := monitor.refresh():
             self._recruit([worker.device for worker in lost if worker.is_local])
         with self._lock:
-            queue, running = list(self._queue), dict(self._running)
+            queue, running = [job for job in self._queue if not job.held], dict(self._running)
             if not self._bulk:
                 works = {job.id: attempt.work_left for attempt, job in running.items() if not job.done()}
                 self.losses.update(monitor.states, works)

@@ -7,6 +7,7 @@ import dataclasses
 import itertools
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -31,7 +32,6 @@ _TYPES = {spec.name: str(spec.type).removesuffix(" | None") for spec in dataclas
 _TYPES |= dict.fromkeys(("control_strength", "control_start", "control_end"), "float")
 _NUMBER = r"[+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _RANGE = re.compile(rf"({_NUMBER}) ?[-–] ?({_NUMBER}) ?(?:\( ?({_NUMBER}) ?\)|\[ ?([0-9]{{1,20}}) ?\])?")
-_COMMON_NAMES = ("model", "diffusion_pytorch_model", "pytorch_lora_weights")
 
 
 class Axis(NamedTuple):
@@ -130,10 +130,18 @@ def with_paths(text: str, change: Callable[[str], Any]) -> str:
     return f"{axis.flag}={values.commas(entries)}"
 
 
-def file_name(path: str) -> str:
-    """Without its folder, unless only that tells it from others."""
-    *folders, name = re.split(r"[/\\]", path.rstrip("/\\"))
-    return f"{folders[-1]}/{name}" if folders and name.partition(".")[0] in _COMMON_NAMES else name
+def named_files(axis: Axis) -> set[str]:
+    """For an axis whose values are files."""
+    found: set[str] = set()
+    for entry in axis.entries:
+        if not is_unset(axis, entry):
+            _with_files(axis.name, entry, found.add)
+    return found
+
+
+def file_name(path: str, folders: int = 0) -> str:
+    """With only so many of its folders."""
+    return "/".join(re.split(r"[/\\]", path.rstrip("/\\"))[-1 - folders :])
 
 
 def label(name: str, value: object) -> str:
@@ -151,11 +159,18 @@ def label(name: str, value: object) -> str:
 
 
 def labels(axis: Axis) -> list[str]:
-    """Files of one name are told apart by the folders that differ."""
-    short = [label(axis.name, entry) for entry in axis.entries]
-    if len(set(short)) == len(set(axis.entries)):
-        return short
-    folders = [re.findall(r"[^/\\]*[/\\]", entry) for entry in axis.entries if not is_unset(axis, entry)]
-    shared = itertools.takewhile(lambda level: len(set(level)) == 1, zip(*folders, strict=False))
-    prefix = "".join(level[0] for level in shared)
-    return [label("", entry.removeprefix(prefix)) for entry in axis.entries]
+    """Labels are written into the grid, so a file shows only the folders that tell it from another of its name."""
+    if axis.name not in FILES:
+        return [label(axis.name, entry) for entry in axis.entries]
+    shown_as: dict[str, str] = {}
+    paths = named_files(axis)
+    for folders in itertools.count():
+        names = {path: file_name(path, folders) for path in paths}
+        counts = Counter(names.values())
+        for path, name in names.items():
+            if counts[name] == 1 or name == file_name(path, folders + 1):
+                shown_as.setdefault(path, name)
+        if len(shown_as) == len(paths):
+            break
+    entries = (e if is_unset(axis, e) else _with_files(axis.name, e, shown_as.__getitem__) for e in axis.entries)
+    return [label("", entry) for entry in entries]

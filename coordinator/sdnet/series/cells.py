@@ -5,7 +5,9 @@ from __future__ import annotations
 import itertools
 import logging
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -33,11 +35,20 @@ _NEEDS = {
 }
 _TOGETHER = {"ip_adapter": "ip_adapter_image", "ip_adapter_image": "ip_adapter", "init_img": "mask"}
 
+# One picture's prompts with their wildcards drawn and then escaped, by option. "wildcards" holds their caption.
+Picks = dict[str, str]
+_REPLAYED: ContextVar[Sequence[Picks]] = ContextVar("replayed", default=())
+
 
 @dataclass(frozen=True)
 class Cell:
     options: Options  # of one picture, with its wildcards drawn and then escaped
     varied: dict[str, str]  # what sets it apart, by flag; "wildcards" holds their picks
+
+    @property
+    def picks(self) -> Picks:
+        prompts = {name: getattr(self.options, name) for name in PROMPT_OPTIONS}
+        return prompts | {"wildcards": self.varied.get("wildcards", "")}
 
 
 @dataclass(frozen=True)
@@ -86,6 +97,19 @@ def _plan(options: Options) -> _Plan:
     return _Plan(axes, files, sizes)
 
 
+@contextmanager
+def replaying(picks: Sequence[Picks]) -> Iterator[None]:
+    """Within it, `expand` gives its cells these picks from an earlier expansion, and reads no wildcard list.
+
+    With none, the wildcards are drawn as usual.
+    """
+    token = _REPLAYED.set(picks)
+    try:
+        yield
+    finally:
+        _REPLAYED.reset(token)
+
+
 def expand(options: Options) -> Series | None:
     """None for a plain batch. A random seed or subseed must have been drawn by now."""
     if not is_series(options):
@@ -103,24 +127,28 @@ def expand(options: Options) -> Series | None:
     captions.append([{name: str(seed) for name, seed in seeds.items()} for seeds in batch])
     captions.append([{name: label("mask", file) for name, file in zip(names, row, strict=True)} for row in rows])
 
-    wildcards, cells = Wildcards(options.wildcards_dir), []
+    wildcards, replayed, cells = Wildcards(options.wildcards_dir), _REPLAYED.get(), []
     for number, backwards in enumerate(itertools.product(*map(range, sizes[::-1]))):
         *_, in_batch, in_folder = place = backwards[::-1]
         corner = corners[number % len(corners)]
         changes = batch[in_batch] | _inputs(corner, dict(zip(files, rows[in_folder], strict=True)))
         varied = {key: text for own, index in zip(captions, place, strict=True) for key, text in own[index].items()}
-        seed = changes.get("seed", corner.seed)  # a wildcard picks the same in the hires prompt as in the first
-        drawn = {
-            name: wildcards.draw(getattr(corner, name), seed, name.removeprefix("hires_")) for name in PROMPT_OPTIONS
-        }
-        if picks := [pick for name in PROMPTS for pick in drawn[name].picks if pick]:
-            varied["wildcards"] = ", ".join(picks)
-        changes |= {name: escaped(each.text) for name, each in drawn.items()}
+        picks = replayed[number] if replayed else _drawn(wildcards, corner, changes.get("seed", corner.seed))
+        if picks["wildcards"]:
+            varied["wildcards"] = picks["wildcards"]
+        changes |= {name: picks[name] for name in PROMPT_OPTIONS}
         one = replace(corner, **changes)
         if folders_in(one):
             raise OptionError("--vary: a value that joins several pictures with | cannot hold a folder")
         cells.append(Cell(one, varied))
     return Series(cells, tuple(tuple(map(_heading, own)) for own in captions if own[0]) if axes else ())
+
+
+def _drawn(wildcards: Wildcards, options: Options, seed: int) -> Picks:
+    """A wildcard picks the same in the hires prompt as in the first."""
+    drawn = {name: wildcards.draw(getattr(options, name), seed, name.removeprefix("hires_")) for name in PROMPT_OPTIONS}
+    caption = ", ".join(pick for name in PROMPTS for pick in drawn[name].picks if pick)
+    return {name: escaped(each.text) for name, each in drawn.items()} | {"wildcards": caption}
 
 
 def _heading(varied: dict[str, str]) -> str:

@@ -65,18 +65,19 @@ def metrics(studio: TheStudio) -> Response:
 
 async def _answer_error(request: Request, error: BaseException) -> Response:
     refusal = partial(error_response, path=request.url.path)
+    text = request.app.state.studio.redacted(str(error)) if isinstance(error, SdnetError) else ""
     match error:
         case Unfinished():
             plain = await _answer_error(request, error.error)
             return AsciiJson(json.loads(bytes(plain.body)) | {"images": error.images}, plain.status_code)
         case Busy() | Cancelled():
-            return refusal(503, str(error), RETRY)
+            return refusal(503, text, RETRY)
         case NoWorker():
-            return refusal(503, str(error), name="no worker")
+            return refusal(503, text, name="no worker")
         case NotFound():
-            return refusal(404, str(error))
+            return refusal(404, text)
         case SdnetError():
-            return refusal(400, str(error))
+            return refusal(400, text)
         case HTTPException():
             return refusal(error.status_code, error.detail, dict(error.headers or {}))
         case RequestValidationError() | ValidationError():

@@ -31,6 +31,8 @@ class Notices:
         self._ids, self._lock = ids, threading.Lock()
         self._texts: dict[int, str] = {}
         self._jobs: dict[int, Path] = {}
+        self._conditions: dict[str, tuple[str, int]] = {}  # by topic, the text and its notice
+        self._conditions_lock = threading.Lock()
 
     def add(self, text: str, job: Path | None = None) -> int:
         """Dismissing it deletes the stored `job`."""
@@ -42,6 +44,14 @@ class Notices:
                 self._jobs[id] = job
         log.warning("%s", text)
         return id
+
+    def set_condition(self, topic: str, text: str) -> None:
+        """For a fault that lasts. It is told once however often it is set, and an empty `text` withdraws it."""
+        with self._conditions_lock:
+            known, id = self._conditions.get(topic, ("", 0))
+            if text != known:
+                self.withdraw(id)
+                self._conditions[topic] = text, self.add(text) if text else 0
 
     def all(self) -> list[Notice]:
         with self._lock:

@@ -151,7 +151,7 @@ def _submit(request: Generation, images: list[bytes], mask: bytes | None, studio
         drawing = _edit(fields, images, mask, studio, chosen) if images else Txt2Img.model_validate(fields)
     drawing.override_settings.setdefault("sd_model_checkpoint", chosen)
     ticket = studio.submit(drawing, client)
-    ticket.warnings[:0] = [each for each in heard if each not in ticket.warnings]
+    ticket.warnings[:0] = [each for each in map(studio.redacted, heard) if each not in ticket.warnings]
     return ticket
 
 

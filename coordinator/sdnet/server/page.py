@@ -39,11 +39,15 @@ def defaults(studio: TheStudio, model: str | None = None) -> dict[str, Any]:
 
 @router.get("/state")
 def state(studio: TheStudio) -> dict[str, Any]:
+    failures = (
+        {"id": each.id, "prompt": each.prompt[:_PROMPT_SHOWN], "error": studio.redacted(each.error)}
+        for each in studio.failures()
+    )
     return {
         "workers": [dataclasses.asdict(worker) for worker in studio.scheduler.snapshot().workers],
         "jobs": list(map(_describe, studio.tickets())),
-        "failures": [each._replace(prompt=each.prompt[:_PROMPT_SHOWN])._asdict() for each in studio.failures()],
-        "notices": [notice._asdict() for notice in studio.notices()],
+        "failures": list(failures),
+        "notices": [{"id": notice.id, "text": studio.redacted(notice.text)} for notice in studio.notices()],
         "gallery": studio.gallery.changes,
     }
 
@@ -53,7 +57,7 @@ def _describe(ticket: Ticket) -> dict[str, Any]:
     return (
         {"id": ticket.id, "prompt": "" if upscaling else job.options.prompt[:_PROMPT_SHOWN], "upscaling": upscaling}
         | {"state": job.state, "step": job.step, "steps": job.steps, "workers": job.workers}
-        | {"kept": ticket.kept, "pictures": ticket.total, "restored": ticket.restored}
+        | {"kept": ticket.kept, "pictures": ticket.total, "restored": ticket.restored, "held": job.held}
     )
 
 

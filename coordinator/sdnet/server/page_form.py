@@ -70,7 +70,8 @@ async def submit(request: Jobs, connection: Request, studio: TheStudio, uploads:
 async def settings(name: str, connection: Request, studio: TheStudio, uploads: TheUploads) -> Any:
     """The pictures in its record become uploads."""
     path, reader = studio.gallery.path(name), JobReader(studio.settings, uploads)
-    return await with_pictures(connection, job_of_picture, path, reader, studio.library, uploads)
+    found = await with_pictures(connection, job_of_picture, path, reader, reader.library, uploads)
+    return found | {"notes": list(map(studio.redacted, found["notes"]))}
 
 
 def _submit(request: Jobs, studio: Studio, reader: JobReader) -> dict[str, Any]:
@@ -86,4 +87,4 @@ def _submit(request: Jobs, studio: Studio, reader: JobReader) -> dict[str, Any]:
         for id in ids:
             studio.dismiss(id)
         raise
-    return {"ids": ids, "notes": notes}
+    return {"ids": ids, "notes": list(map(studio.redacted, notes))}

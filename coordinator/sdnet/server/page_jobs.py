@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, Literal
 
 from PIL import Image, ImageOps
@@ -10,9 +11,10 @@ from pydantic import BaseModel, ConfigDict, Field
 from sdnet import pictures
 from sdnet.options import MAX_CONTROLS, MAX_LORAS, MAX_REFERENCES, UPSCALERS, Control, Lora, OptionError, Options
 from sdnet.server.gallery import NotFound
-from sdnet.server.page_masks import Stroke, paint
+from sdnet.server.page_masks import Stroke, check_area, paint
 from sdnet.server.settings import Settings
 from sdnet.server.uploads import Uploads
+from sdnet.server.varying import check_axes
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
@@ -55,12 +57,15 @@ class Mask(BaseModel):
 class LoraRow(BaseModel):
     name: str
     weight: _Number = 1.0
+    text_weight: _Number | None = None  # None is the same as `weight`
+    rank: str | int | None = None
 
 
 class ControlRow(BaseModel):
     model: str
     image: Uploaded | None = None  # None follows the picture that is redrawn
     kind: Literal["", "canny", "invert"] = ""
+    thresholds: str | None = None  # Canny's, as LOW:HIGH
     strength: _Number = 1.0
     start: _Number = 0.0
     end: _Number = 1.0
@@ -80,13 +85,20 @@ class PageJob(BaseModel):
 
 
 class JobReader:
+    """For one request. Its jobs share the listings, uploads and masks, so that many jobs cost little more than one."""
+
     def __init__(self, settings: Settings, uploads: Uploads) -> None:
-        self._settings, self._library, self._uploads = settings, settings.library, uploads
+        self._settings = settings.for_request()
+        self.library = self._settings.library
+        self._read = cache(lambda id, name: uploads.path(id, name).read_bytes())
+        self._masks: dict[tuple[str, str], bytes] = {}
+        self._strokes: list[Stroke] = []  # of all its masks
 
     def options(self, job: PageJob) -> Options:
         given = dict(job.model_extra or {})
         if unknown := [flag for flag in given if flag not in VALUE_FLAGS and flag not in FILE_FLAGS]:
             raise OptionError(f"the page cannot set {shown(unknown[0])}")
+        check_axes(given.get("vary"))
         base = self.base(given.pop("model", None))
         given |= {flag: self._file(flag, given[flag]) for flag in FILE_FLAGS if given.get(flag) is not None}
         given.setdefault("hires", base.hires or "hires-scale" in given)  # tiles use its upscaler without it
@@ -95,7 +107,7 @@ class JobReader:
             "mask": job.mask and self._mask(job.mask, job.init_img),
             "ref-image": self._several(job.ref_image, "ref-image"),
             "ip-adapter-image": self._several(job.ip_adapter_image, "ip-adapter-image"),
-            "lora": [*base.lora, *(Lora(self._file("lora", row.name, "LoRA"), row.weight) for row in job.lora)],  # type: ignore[arg-type]
+            "lora": [*base.lora, *map(self._lora, job.lora)],
             "controls": list(map(self._control, job.controls)),
         }
         return base.updated(given | self._adapter(job, given, base))
@@ -109,7 +121,7 @@ class JobReader:
     def _file(self, flag: str, name: object, kind: str = "") -> str:
         kind = kind or FILE_FLAGS[flag]
         try:
-            return str(name) if kind == "upscaler" and name in UPSCALERS else self._library.find(kind, str(name))
+            return str(name) if kind == "upscaler" and name in UPSCALERS else self.library.find(kind, str(name))
         except SdnetError as problem:
             raise OptionError(f"--{flag}: {problem}") from None
 
@@ -117,17 +129,17 @@ class JobReader:
         if not job.ip_adapter_image:
             return {"ip-adapter": None, "clip-vision": None}
         if not (adapter := given.get("ip-adapter") or base.ip_adapter):
-            missing = "" if self._library.listing("IP-Adapter") else "; the server's ipadapter folder has none"
+            missing = "" if self.library.listing("IP-Adapter") else "; the server's ipadapter folder has none"
             raise OptionError(f"--ip-adapter: these pictures need an IP-Adapter{missing}")
         if "clip-vision" in given or (base.clip_vision and adapter == base.ip_adapter):
             return {}
-        if not (encoder := self._library.image_encoder_for(str(adapter))):
+        if not (encoder := self.library.image_encoder_for(str(adapter))):
             raise OptionError("--ip-adapter: the server's clip_vision folder has no image encoder that suits it")
         return {"clip-vision": encoder}
 
     def _bytes(self, picture: Uploaded, flag: str) -> bytes:
         try:
-            return self._uploads.path(picture.id, picture.name).read_bytes()
+            return self._read(picture.id, picture.name)
         except NotFound as problem:
             raise OptionError(f"--{flag}: {problem}") from None
 
@@ -139,6 +151,14 @@ class JobReader:
     def _mask(self, mask: Mask, start: Uploaded | None) -> bytes:
         if start is None:
             raise OptionError("--mask needs --init-img")
+        key = start.id, mask.model_dump_json()
+        if key not in self._masks:
+            self._strokes += mask.strokes
+            check_area(self._strokes)
+            self._masks[key] = self._painted(mask, start)
+        return self._masks[key]
+
+    def _painted(self, mask: Mask, start: Uploaded) -> bytes:
         file = mask.file and self._bytes(mask.file, "mask")
         if file and not mask.strokes:
             return file
@@ -147,6 +167,9 @@ class JobReader:
         paint(painted, mask.strokes)
         return pictures.encode_picture(painted)
 
+    def _lora(self, row: LoraRow) -> Lora:
+        return Lora(self._file("lora", row.name, "LoRA"), row.weight, row.text_weight, row.rank)  # type: ignore[arg-type]
+
     def _control(self, row: ControlRow) -> Control:
         image = row.image and self._bytes(row.image, "control-image")
         if row.kind == "invert":
@@ -154,4 +177,9 @@ class JobReader:
                 raise OptionError("--control-image: black lines on white need a picture of their own")
             image = pictures.encode_picture(ImageOps.invert(pictures.read_picture(image)))
         model = self._file("control-net", row.model, "ControlNet")
-        return Control(model, image, row.strength, row.start, row.end, row.kind == "canny")  # type: ignore[arg-type]
+        canny: bool | str = row.kind == "canny"
+        if canny and row.thresholds:
+            canny = row.thresholds.replace(" ", "")
+            if ":" not in canny:
+                raise OptionError(f"--canny: the thresholds must be like 100:200, not {shown(row.thresholds)}")
+        return Control(model, image, row.strength, row.start, row.end, canny)  # type: ignore[arg-type]

@@ -29,9 +29,12 @@ class Stroke(BaseModel):
         return (length + len(self.points) * self.width) * max(self.width, 16)
 
 
-def paint(mask: Image.Image, strokes: Sequence[Stroke]) -> None:
+def check_area(strokes: Sequence[Stroke]) -> None:
     if sum(stroke.area for stroke in strokes) > MAX_PAINTED_PIXELS:
         raise OptionError("--mask: the mask has too many strokes; clear it, and paint it with fewer")
+
+
+def paint(mask: Image.Image, strokes: Sequence[Stroke]) -> None:
     draw = ImageDraw.Draw(mask)
     for stroke in strokes:
         ink, radius = 0 if stroke.erase else 255, max(stroke.width - 1, 0) / 2

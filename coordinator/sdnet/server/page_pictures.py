@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from functools import cache, lru_cache
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,9 +15,9 @@ from pydantic import BaseModel, Field
 from sdnet import pictures, values
 from sdnet.pictures.reading import opened
 from sdnet.server.a1111 import TheStudio, describe_parameters, with_pictures
+from sdnet.server.gallery import NotFound
 from sdnet.server.inputs import decode
-from sdnet.server.uploads import Uploads
-from sdnet_proto.home import home
+from sdnet.server.uploads import MAX_FILES, Uploads
 
 router = APIRouter()
 
@@ -26,9 +27,8 @@ _NEVER_CHANGES = {"Cache-Control": "private, max-age=31536000, immutable"}
 _NAME = values.text(1000)
 
 
-@cache
-def _uploads() -> Uploads:
-    return Uploads(home() / "uploads" / "v1")
+async def _uploads(studio: TheStudio) -> Uploads:
+    return studio.uploads
 
 
 TheUploads = Annotated[Uploads, Depends(_uploads)]
@@ -37,6 +37,10 @@ TheUploads = Annotated[Uploads, Depends(_uploads)]
 class Upload(BaseModel):
     name: str = Field(max_length=1000)
     data: str  # in base64
+
+
+class InUse(BaseModel):
+    ids: list[str] = Field(max_length=MAX_FILES)  # the most needed last
 
 
 @router.get("/gallery")
@@ -90,6 +94,14 @@ async def copy_to_uploads(name: str, connection: Request, studio: TheStudio, upl
 @router.post("/uploads")
 async def upload(file: Upload, connection: Request, uploads: TheUploads) -> Any:
     return await with_pictures(connection, lambda: uploads.add(decode(file.data, "upload"), _NAME(file.name)))
+
+
+@router.put("/uploads/in-use")
+def mark_in_use(used: InUse, uploads: TheUploads) -> None:
+    """A browser's forms hold these, so others are deleted first. It shows them from its cache, without asking."""
+    for id in used.ids:
+        with suppress(NotFound):
+            uploads.path(id)
 
 
 @router.get("/uploads/{id}/thumbnail")

@@ -76,7 +76,7 @@ class Restorer:
     def _recover(self, job: StoredJob) -> bool:
         entry = job.entry
         kept, crashes = entry.kept, entry.crashes + entry.drawing
-        if entry.adding and self._is_in_gallery(entry.adding[1]):
+        if entry.adding and self._is_saved(entry.adding[1]):
             kept = [*kept, entry.adding[0]]
         with suppress(OSError):
             job.update(kept=kept, adding=None, crashes=crashes, drawing=False)
@@ -110,10 +110,11 @@ class Restorer:
                 self._refused[job] = self.hold(job, str(error))
             return False
 
-    def _is_in_gallery(self, digest: str) -> bool:
-        for name in self._gallery.names()[:_NEWEST]:
-            with suppress(OSError, SdnetError):
-                if hashlib.sha256(self._gallery.path(name).read_bytes()).hexdigest() == digest:
+    def _is_saved(self, digest: str) -> bool:
+        newest = [self._gallery.folder / name for name in self._gallery.names()[:_NEWEST]]
+        for path in (*newest, *self._store.unsaved_pictures()[-_NEWEST:]):
+            with suppress(OSError):
+                if hashlib.sha256(path.read_bytes()).hexdigest() == digest:
                     return True
         return False
 
@@ -136,11 +137,10 @@ class Restorer:
             if entries := [entry for entry in entries if entry.options is not None]:
                 gallery, port = entries[0].gallery, folder.name.split("-")[1]
                 text = f"Another server left {len(entries)} unfinished; they go on when it is started again"
-                text += f", with --port {port} -o {gallery}."
                 if gallery == self._store.gallery:
-                    self._notices.add(text)
+                    self._notices.add(f"{text}, with this gallery and --port {port}.")
                 else:
-                    log.warning("%s", text)
+                    log.warning("%s, with --port %s -o %s.", text, port, gallery)
 
 
 def _remainder(options: Options, kept: list[int]) -> tuple[Options | None, int]:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Collection, Mapping
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from sdnet.foreign import api
@@ -19,6 +21,7 @@ _MASK_FIELDS = {
     "only-masked": "inpaint_full_res",
     "only-masked-padding": "inpaint_full_res_padding",
 }
+_MAX_MODULES = 16
 
 
 class Settings:
@@ -28,6 +31,14 @@ class Settings:
         """`flags` are those that were given for `base`."""
         self.options, self.library = base, library
         self._base, self._flags = base, flags
+
+    def for_request(self) -> Settings:
+        """A copy that lists each kind of file once, however many files the request names."""
+        settings = copy.copy(self)
+        library = settings.library = copy.copy(self.library)
+        library.listing = cache(library.listing)  # type: ignore[method-assign]
+        library.find = cache(library.find)  # type: ignore[method-assign]
+        return settings
 
     def describe(self) -> dict[str, Any]:
         options = self.options
@@ -45,8 +56,8 @@ class Settings:
         """The defaults with `given` applied. A name that is not in the library is refused."""
         found, changes = api.translate_settings(given), dict[str, Any]()
         modules, vae = given.get("forge_additional_modules") or [], str(given.get("sd_vae") or "")
-        if not isinstance(modules, list):
-            raise SdnetError("forge_additional_modules must be a list of names")
+        if not isinstance(modules, list) or len(modules) > _MAX_MODULES:
+            raise SdnetError(f"forge_additional_modules must be a list of names, {_MAX_MODULES} at most")
         if (model := given.get("sd_model_checkpoint")) or modules:
             model = self.library.find("model", str(model)) if model else self.options.main_file
             changes = self._files_of(model, [self.library.find_module(str(name)) for name in modules])
@@ -88,4 +99,4 @@ class Settings:
         return dict.fromkeys(MODEL_FILES) | {"model": model} | (found or shared)
 
     def update(self, given: Mapping[str, Any]) -> None:
-        self.options = self.overridden(given)
+        self.options = self.for_request().overridden(given)

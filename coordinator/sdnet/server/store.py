@@ -1,7 +1,10 @@
 """The queue on disk, so that it outlasts the server.
 
 Each server locks a folder of its own, named after its gallery and its port. In it a job is a folder with its input
-pictures and a job.json, which is written last and removed first.
+pictures and a job.json, which is written last and removed first. Beside the jobs lie the finished pictures that the
+gallery could not take.
+
+Version 2 of job.json adds `picks`, and a LoRA's text weight and rank. Version 1 is read as having none of them.
 """
 
 from __future__ import annotations
@@ -10,29 +13,29 @@ import hashlib
 import itertools
 import json
 import os
+import re
 import shutil
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from sdnet import pictures
-from sdnet.options import MODEL_FILES, Options, option_name
-from sdnet.pipeline.library import is_local
+from sdnet.options import Lora, Options, option_name
+from sdnet.series import Picks
+from sdnet.series.axes import PICTURES
+from sdnet.server.folders import PRIVATE_FILE, make_private
+from sdnet.server.paths import with_absolute_paths
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked, write_atomically
 
-VERSION = 1
+VERSION = 2
 _JOB, _LOCK = "job.json", ".lock"
-_PICTURES = ("init_img", "mask", "control_image", "ref_image", "ip_adapter_image")
-_FILES = (
-    *(*MODEL_FILES, "control_net", "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler"),
-    *("lora_model_dir", "embd_dir", "wildcards_dir", "upscalers_dir"),
-)
-_PRIVATE = 0o600
+_UNSAVED = re.compile(r"unsaved-[0-9]+-[0-9]+\.png")
 
 
 class Unreadable(SdnetError):
@@ -49,18 +52,20 @@ class Entry(BaseModel):
     client: str | None = None
     request_id: str | None = None
     options: dict[str, Any] | None = None  # by flag; None for a request that only its caller can receive
-    kept: list[int] = []  # the places in the batch of the pictures that are in the gallery
+    picks: list[Picks] = []  # what the wildcards gave for each picture, since their lists may be edited
+    kept: list[int] = []  # the places in the batch of the pictures that are in the gallery, or wait on disk for it
     adding: tuple[int, str] | None = None  # the place and the SHA-256 of one that may or may not have got there
     drawing: bool = False  # stays set if the server dies
     crashes: int = 0  # in a row, while it was being drawn
 
 
 class StoredJob:
-    """Thread-safe. Writing raises OSError."""
+    """Thread-safe. Writing raises OSError, and `flush` then tries it again."""
 
     def __init__(self, folder: Path, entry: Entry) -> None:
         self.folder, self.entry = folder, entry
         self._lock, self._removed = threading.Lock(), False
+        self._unwritten: dict[str, bytes] = {}  # by file name
 
     @classmethod
     def read(cls, folder: Path) -> StoredJob:
@@ -76,32 +81,53 @@ class StoredJob:
         except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
             raise Unreadable("is damaged") from None
 
-    def write(self, options: Options | None) -> None:
-        numbers = itertools.count(1)
+    def write(self, options: Options | None, picks: Sequence[Picks] = ()) -> None:
+        files: dict[str, bytes] = {}
 
         def stored(picture: Any) -> str:
-            name = f"picture-{next(numbers)}"
-            data = picture if isinstance(picture, bytes) else pictures.encode_picture(picture)
-            write_atomically(self.folder / name, data, mode=_PRIVATE)
+            name = f"picture-{len(files) + 1}"
+            files[name] = picture if isinstance(picture, bytes) else pictures.encode_picture(picture)
             return name
 
-        given = options and _changed(_changed(options.to_dict(), _PICTURES, stored), _FILES, _absolute)
-        if options and given and options.lora:
-            given["lora"] = [[_absolute(lora.path), lora.weight] for lora in options.lora]
-        self.update(options=given)
+        given = None
+        if options is not None:
+            options = with_absolute_paths(options)
+            given = _with_pictures(options.to_dict(), stored)
+            given["lora"] = [astuple(lora) for lora in options.lora]
+        self._unwritten = files
+        self.update(options=given, picks=list(picks))
 
     def options(self) -> Options:
         try:
-            given = _changed(self.entry.options or {}, _PICTURES, lambda name: (self.folder / name).read_bytes())
+            given = _with_pictures(self.entry.options or {}, lambda name: (self.folder / name).read_bytes())
         except (OSError, TypeError, ValueError):
             raise SdnetError("one of its input pictures is missing") from None
-        return Options.from_dict(given)
+        return Options.from_dict(given | {"lora": [Lora(*each) for each in given.get("lora", ())]})
 
     def update(self, **changes: Any) -> None:
         with self._lock:
-            self.entry = self.entry.model_copy(update=changes)
-            if not self._removed:  # through json, which can escape the half surrogates of a file's name
-                write_atomically(self.folder / _JOB, json.dumps(self.entry.model_dump()).encode(), mode=_PRIVATE)
+            self._update(changes)
+
+    def mark_kept(self, index: int) -> None:
+        with self._lock:
+            self._update({"kept": [*self.entry.kept, index], "adding": None, "crashes": 0})
+
+    def flush(self) -> None:
+        with self._lock:
+            self._flush()
+
+    def _update(self, changes: dict[str, Any]) -> None:
+        self.entry = self.entry.model_copy(update=changes)
+        # Through json, which can escape the half surrogates of a file's name.
+        self._unwritten[_JOB] = json.dumps(self.entry.model_dump()).encode()
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._unwritten and not self._removed:
+            make_private(self.folder)
+            for name, data in list(self._unwritten.items()):
+                write_atomically(self.folder / name, data, mode=PRIVATE_FILE)
+                del self._unwritten[name]
 
     def remove(self) -> None:
         with self._lock:
@@ -127,6 +153,7 @@ class Store:
             self._claim()
 
     def _claim(self) -> None:
+        make_private(self._root)
         first = self.folder
         for number in itertools.count(2):  # servers share a port's number if it is 0, or on different addresses
             is_new = not self.folder.exists()
@@ -140,17 +167,39 @@ class Store:
                 job.rename(self.folder / job.name)
         for leftover in set(self.folder.glob("[0-9]*")) - set(self.jobs()):
             shutil.rmtree(leftover, ignore_errors=True)
+        for partial in self.folder.rglob(".*.partial"):  # the lock shows that nobody is writing them
+            partial.unlink()
+        for picture in self._of_stopped_servers(_unsaved_in):
+            if picture.parent.name.startswith(self._prefix):
+                picture.rename(self.folder / picture.name)
 
     def jobs(self) -> list[Path]:
         """Oldest first."""
         return _jobs_in(self.folder)
 
     def strays(self) -> Iterator[Path]:
-        """The jobs of other servers that are not running. Each one's folder is locked while it is looked at."""
+        """The jobs of other servers that are not running."""
+        return self._of_stopped_servers(_jobs_in)
+
+    def _of_stopped_servers(self, found_in: Callable[[Path], list[Path]]) -> Iterator[Path]:
+        """Each one's folder is locked while it is looked at."""
         for folder in sorted(self._root.glob("*-*")):
-            if folder != self.folder and _jobs_in(folder):
+            if folder != self.folder and found_in(folder):
                 with suppress(OSError), locked(folder / _LOCK, wait=False):
-                    yield from _jobs_in(folder)
+                    yield from found_in(folder)
+
+    def unsaved_picture(self, id: int, seed: int) -> Path:
+        """Where a picture may wait for the gallery."""
+        return self.folder / f"unsaved-{id}-{seed}.png"
+
+    def unsaved_pictures(self) -> list[Path]:
+        """Oldest first."""
+        return _unsaved_in(self.folder)
+
+    def last_id(self) -> int:
+        """The highest that a stored job or picture has."""
+        jobs = (int(job.name) for job in self.jobs() if job.name.isdecimal())
+        return max([0, *jobs, *map(_id_of_unsaved, self.unsaved_pictures())])
 
     def new(self, id: int, title: str, client: str | None, request_id: str | None) -> StoredJob:
         """Not yet written."""
@@ -165,13 +214,16 @@ def _jobs_in(folder: Path) -> list[Path]:
     return sorted((path.parent for path in folder.glob(f"*/{_JOB}")), key=lambda job: (len(job.name), job.name))
 
 
-def _changed(given: dict[str, Any], names: tuple[str, ...], change: Callable[[Any], Any]) -> dict[str, Any]:
+def _unsaved_in(folder: Path) -> list[Path]:
+    return sorted((path for path in folder.glob("*.png") if _UNSAVED.fullmatch(path.name)), key=_id_of_unsaved)
+
+
+def _id_of_unsaved(path: Path) -> int:
+    return int(path.name.split("-")[1])
+
+
+def _with_pictures(given: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
     def each(value: Any) -> Any:
         return list(map(each, value)) if isinstance(value, list) else value and change(value)
 
-    return {flag: each(value) if option_name(flag) in names else value for flag, value in given.items()}
-
-
-def _absolute(name: Any) -> str:
-    """The server may be started again from another folder."""
-    return os.path.abspath(name) if is_local(name) else str(name)
+    return {flag: each(value) if option_name(flag) in PICTURES else value for flag, value in given.items()}

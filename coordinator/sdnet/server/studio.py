@@ -19,10 +19,15 @@ from sdnet.farm.job import parts_of
 from sdnet.options import Options
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.pipeline.prepare import Prepared
+from sdnet.pipeline.request import PreparedSeries
+from sdnet.series import replaying
+from sdnet.server.backlog import Backlog
+from sdnet.server.folders import clear_partials
 from sdnet.server.gallery import Gallery, NotFound
 from sdnet.server.limits import check_count, check_pixels
 from sdnet.server.metrics import Metrics
 from sdnet.server.notices import Notices, title_of
+from sdnet.server.paths import Redactor
 from sdnet.server.remarks import warnings_heard
 from sdnet.server.restarts import MOST_CRASHES, Restorer
 from sdnet.server.schemas import Drawing
@@ -30,14 +35,18 @@ from sdnet.server.settings import Settings
 from sdnet.server.store import Store, StoredJob
 from sdnet.server.tickets import Ended, Outcome, Ticket
 from sdnet.server.translate import translate
+from sdnet.server.uploads import Uploads
 from sdnet.server.varying import with_library_axes
 from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.home import home
 
 log = logging.getLogger(__name__)
 
 FAILURES_KEPT = 8
 REQUEST_IDS_KEPT = 1024
 SETTLE_SECONDS = 2.0  # for a job that was stopped to hand over the pictures that it had finished
+RETRY_SECONDS = 1.0  # between tries at a disk that was full
+WRITE_SECONDS = 60.0  # a half-written file that stays the same for this long has no writer
 BUG = "sdnet met a bug; the server's log has the details"
 
 
@@ -48,18 +57,25 @@ class Failure(NamedTuple):
 
 
 class Studio:
-    """Thread-safe. Jobs and notices draw their ids from one count, which starts at the time in milliseconds."""
+    """Thread-safe. Jobs and notices draw their ids from one count, which only rises.
+
+    It starts at the time in milliseconds, or after the stored ids if the clock has gone back.
+    """
 
     def __init__(
         self, pipeline: Pipeline, settings: Settings, gallery: Gallery, store: Store, *, queue_size: int
     ) -> None:
         self.settings, self.library, self.gallery = settings, settings.library, gallery
-        stored = (int(job.name) + 1 for job in store.jobs() if job.name.isdecimal())
-        ids = itertools.count(max([time.time_ns() // 1_000_000, *stored]))
+        ids = itertools.count(max(time.time_ns() // 1_000_000, store.last_id() + 1))
         self.scheduler = Scheduler(pipeline, queue_size=queue_size, ids=ids)
         self.metrics = Metrics(self.scheduler)
         self.stopping = False  # from then on, a job that ends unfinished stays stored
         self._pipeline, self._store, self._notices = pipeline, store, Notices(ids)
+        self.uploads = Uploads(home() / "uploads")
+        self.backlog = Backlog(gallery, store, ids)
+        self.redacted = Redactor()  # every message for a client goes through it
+        self.redacted.add(gallery.folder, "the gallery")
+        self.redacted.add_options(settings.options)
         self._restorer = Restorer(store, gallery, self._notices, self._resume)
         self._tickets: dict[int, Ticket] = {}
         self._requests: dict[str, Ticket | Ended] = {}
@@ -67,25 +83,30 @@ class Studio:
         self._lock, self._page_lock = threading.Lock(), threading.Lock()
         # Encoding and saving must not hold up the scheduler's threads.
         self._finisher = ThreadPoolExecutor(4, "sdnet-finish")
+        self._closing, self._chores = threading.Event(), ThreadPoolExecutor(2, "sdnet-chore")
 
     def defaults(self, model: str | None = None) -> Options:
         """What an empty request would draw with, every default filled in. It raises if the model cannot be loaded."""
         return self._prepare(self.settings.overridden({"sd_model_checkpoint": model})).options
 
     def restore(self) -> None:
-        """Take up the jobs that were unfinished when the server last stopped."""
+        """Take up the jobs that were unfinished when the server last stopped, and begin to look after the disks."""
+        self._retry_writes()
         self._restorer.restore()
+        self._chores.submit(self._keep_retrying)
+        self._chores.submit(self._tidy)
         self._pipeline.cluster.roster.subscribe(self._restorer.retry)
 
     def submit(self, request: Drawing, client: str | None) -> Ticket:
         """Raises `Busy`, or whatever is wrong with the request."""
+        settings = self.settings.for_request()
         with warnings_heard() as heard:
             ticket = self.submit_request(
-                lambda: translate(request, self.settings, self.model_defaults),
+                lambda: translate(request, settings, self.model_defaults),
                 client,
                 keep=client is None or request.save_images,
             )
-        ticket.warnings = heard
+        ticket.warnings[:0] = map(self.redacted, heard)
         if not request.override_settings_restore_afterwards:
             self.settings.update(request.override_settings)
         return ticket
@@ -113,19 +134,22 @@ class Studio:
         with self._counting_busy():
             if not admitted:
                 self.scheduler.check_room()
-            options = self.settings.applicable(with_library_axes(read(), self.library))
+            if keep:
+                self.backlog.check_room()
+            options = self.settings.applicable(with_library_axes(read(), self.settings.for_request().library))
             check_count(options)
             prepared = self._pipeline.prepare(options)
             check_pixels(prepared.sizes, bool(options.vary))
-            job = self.scheduler.submit(prepared, admitted=admitted)
+            # A caller who waits gets the pictures whatever the gallery does, so only the page's jobs are held.
+            hold = self._gallery_is_blocked if client is None else None
+            job = self.scheduler.submit(prepared, admitted=admitted, hold=hold)
         stored = self._store.new(job.id, title_of(options), client, request_id)
+        seeded = replace(options, seed=job.options.seed, subseed=job.options.subseed)
+        cells = prepared.series.cells if keep and isinstance(prepared, PreparedSeries) else []
         try:
-            stored.write(replace(options, seed=job.options.seed, subseed=job.options.subseed) if keep else None)
+            stored.write(seeded if keep else None, [cell.picks for cell in cells])
         except OSError as problem:
-            stored.remove()
-            self._notices.add(
-                f"Jobs cannot be stored in {self._store.folder} ({problem.strerror}), so a restart would lose them."
-            )
+            self._tell_of_queue(problem)
         return self._follow(Ticket(job, stored, client, keep))
 
     def tickets(self) -> list[Ticket]:
@@ -165,6 +189,50 @@ class Studio:
     def close(self) -> None:
         self.stop()
         self._finisher.shutdown()
+        self._closing.set()
+        self._chores.shutdown()
+        self.backlog.close()
+
+    def _gallery_is_blocked(self) -> bool:
+        return bool(self.backlog.problem)
+
+    def _keep_retrying(self) -> None:
+        while not self._closing.wait(RETRY_SECONDS):
+            self._retry_writes()
+
+    def _retry_writes(self) -> None:
+        self.backlog.flush()
+        self._tell_of_gallery()
+        try:
+            for ticket in self.tickets():
+                ticket.stored.flush()
+        except OSError as problem:
+            self._tell_of_queue(problem)
+        else:
+            self._notices.set_condition("queue", "")
+
+    def _tell_of_gallery(self) -> None:
+        problem = self.backlog.problem
+        text = (
+            f"Pictures cannot be saved in {self.gallery.folder} ({problem}). The finished ones are kept and the "
+            "page's jobs wait. All go on by themselves once it can be written again."
+        )
+        self._notices.set_condition("gallery", text if problem else "")
+
+    def _tell_of_queue(self, problem: OSError) -> None:
+        self._notices.set_condition(
+            "queue",
+            f"Jobs cannot be stored in {self._store.folder.parent} ({problem.strerror}). "
+            "Until they can, a restart would lose them.",
+        )
+
+    def _tidy(self) -> None:
+        """Clear up what kills and earlier releases have left."""
+        folders = [self.gallery.folder, self.uploads.folder, self.uploads.first_folder]
+        recent = clear_partials(folders, {})
+        self.uploads.migrate(self._closing)
+        if recent and not self._closing.wait(WRITE_SECONDS):
+            clear_partials(folders, recent)
 
     @contextmanager
     def _counting_busy(self) -> Iterator[None]:
@@ -186,7 +254,11 @@ class Studio:
         now = self.settings.options  # where to draw is for the server that runs to say
         options = replace(options, place=now.place, split=now.split, failover=now.failover)
         alone = stored.entry.crashes >= MOST_CRASHES - 1
-        job = self.scheduler.submit(options, id=stored.entry.id, admitted=True, alone=alone)
+        self.redacted.add_options(options)  # the server that stored it may have had other folders
+        with replaying(stored.entry.picks[skipped:]):
+            prepared = self._pipeline.prepare(options)
+        hold = self._gallery_is_blocked
+        job = self.scheduler.submit(prepared, id=stored.entry.id, admitted=True, alone=alone, hold=hold)
         self._follow(Ticket(job, stored, None, keep=True, restored=True, skipped=skipped))
 
     def _follow(self, ticket: Ticket) -> Ticket:
@@ -213,7 +285,7 @@ class Studio:
 
     def _collect(self, ticket: Ticket) -> None:
         try:
-            ticket.collect(self.gallery)
+            ticket.collect(self.backlog)
         except Exception as error:
             ticket.job.finish(error)
 
@@ -222,16 +294,19 @@ class Studio:
         try:
             if job.state != "done":
                 job.settle(SETTLE_SECONDS)
-            outcome = ticket.collect(self.gallery)
+            outcome = ticket.collect(self.backlog)
             result = job.result()
-            outcome = ticket.collect(self.gallery, result.grid)
+            outcome = ticket.collect(self.backlog, result.grid)
             self.metrics.record(result, time.monotonic() - ticket.submitted)
-            ticket.stored.remove()
+            self.backlog.when_on_disk(ticket.stored.remove)  # until then, a restart must draw it again
         except BaseException as error:
             outcome = outcome._replace(error=error)
             self._fail(ticket, error)
         finally:
             job.watch(None)
+            self._tell_of_gallery()
+            if ticket.keep and (problem := self.backlog.problem):
+                ticket.warnings.append(f"the gallery cannot be written ({problem}); the pictures go there once it can")
             with self._lock:
                 del self._tickets[ticket.id]
                 self._remember(ticket, Ended(ticket.id, ticket.kept, ticket.restored))

@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from sdnet.farm import Job
 from sdnet.pipeline.result import Picture
-from sdnet.server.gallery import Gallery
+from sdnet.server.backlog import Backlog
 from sdnet.server.store import StoredJob
-from sdnet_proto.errors import SdnetError
-
-log = logging.getLogger(__name__)
 
 
 class Finished(NamedTuple):
@@ -54,6 +52,7 @@ class Ticket:
     submitted: float = field(default_factory=time.monotonic)
     outcome: Future[Outcome] = field(default_factory=Future)
     _encoded: dict[int, Finished] = field(default_factory=dict)
+    _taken: set[int] = field(default_factory=set)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     @property
@@ -68,42 +67,39 @@ class Ticket:
 
     @property
     def kept(self) -> int:
-        """Those that are in the gallery."""
+        """Those that are in the gallery, or wait on disk for it."""
         return sum(index < self.total for index in self.stored.entry.kept)
 
-    def collect(self, gallery: Gallery, grid: Picture | None = None) -> Outcome:
-        """Take in what has been finished since the last call. Raises if nobody would get a picture."""
+    def collect(self, backlog: Backlog, grid: Picture | None = None) -> Outcome:
+        """Take in what has been finished since the last call."""
         with self._lock:
             drawing = self.job.state == "running"
             if self.keep and drawing != self.stored.entry.drawing:
                 self.note(drawing=drawing)
             for index, picture in self.job.finished().items():
-                self._take(self.skipped + index, picture, gallery)
+                self._take(self.skipped + index, picture, backlog)
             if grid:
-                self._take(self.total, grid, gallery)
+                self._take(self.total, grid, backlog)
             pictures = [each for index, each in sorted(self._encoded.items()) if index < self.total]
             return Outcome(pictures, self._encoded.get(self.total))
 
     def note(self, **changes: Any) -> None:
-        try:
+        with suppress(OSError):  # the studio tries again, and says so if that fails too
             self.stored.update(**changes)
-        except OSError as problem:
-            log.warning("the progress of job %d cannot be stored: %s", self.id, problem.strerror)
 
-    def _take(self, index: int, picture: Picture, gallery: Gallery) -> None:
-        if index in self._encoded or index in self.stored.entry.kept:
+    def _take(self, index: int, picture: Picture, backlog: Backlog) -> None:
+        if index in self._taken or index in self.stored.entry.kept:
             return
         png = picture.png()
+        self._taken.add(index)
         if self.client is not None:
             self._encoded[index] = Finished(picture, png)
-        if not self.keep:
-            return
-        self.note(adding=(index, hashlib.sha256(png).hexdigest()))
-        try:
-            gallery.add(png, picture.seed)
-        except SdnetError as error:
-            if self.client is None:
-                raise
-            log.error("%s", error)  # the caller still gets its pictures
-        else:
-            self.note(kept=[*self.stored.entry.kept, index], adding=None, crashes=0)
+        if self.keep:
+            self.note(adding=(index, hashlib.sha256(png).hexdigest()))
+            backlog.add(png, picture.seed)
+            backlog.when_on_disk(partial(_mark_kept, self.stored, index))
+
+
+def _mark_kept(stored: StoredJob, index: int) -> None:
+    with suppress(OSError):
+        stored.mark_kept(index)

@@ -20,12 +20,14 @@ from sdnet.server.inputs import Start
 from sdnet.server.limits import MAX_PICTURES
 from sdnet.server.schemas import ControlUnit, Drawing, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
+from sdnet.server.varying import check_axes
 from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
 
 def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
     _refuse_absent_features(request)
+    check_axes(scripts.plot(request).vary if scripts.name_of(request) == scripts.PLOT else request.vary)
     overrides, library = dict(request.override_settings), settings.library
     etas = {key: overrides.pop(key, None) for key in ("eta_ddim", "eta_ancestral")}
     base = settings.overridden(overrides)

@@ -1,4 +1,4 @@
-"""The pictures that were given to the web page. Each is kept as it came, under its SHA-256."""
+"""The pictures given to the web page. Each is kept without its metadata, under the SHA-256 that it came with."""
 
 from __future__ import annotations
 
@@ -6,55 +6,106 @@ import hashlib
 import os
 import re
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sdnet import pictures
+from sdnet.server.folders import PRIVATE_FILE, make_private
 from sdnet.server.gallery import NotFound
 from sdnet.server.inputs import MAX_PIXELS
+from sdnet.server.stripping import stripped
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import write_atomically
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 2000
 _ID = re.compile(r"[0-9a-f]{64}")
+_TICK_NS = 1000  # some file systems round finer times
 
 
 class Uploads:
-    """Thread-safe. Beyond its bounds, those that were used longest ago are deleted."""
+    """Thread-safe. Beyond its bounds, those that were used longest ago are deleted.
 
-    def __init__(self, folder: Path, max_bytes: int = MAX_BYTES, max_files: int = MAX_FILES) -> None:
-        self._folder, self._max_bytes, self._max_files = folder, max_bytes, max_files
+    Version 1 kept each file as it came. Its files move to version 2 in `migrate`, or when they are asked for.
+    """
+
+    def __init__(self, root: Path, max_bytes: int = MAX_BYTES, max_files: int = MAX_FILES) -> None:
+        self._root, self._max_bytes, self._max_files = root, max_bytes, max_files
+        self.folder, self.first_folder = root / "v2", root / "v1"
         self._lock = threading.Lock()
+        if root.is_dir():
+            make_private(root)
+        times = (
+            status.st_mtime_ns for folder in (self.folder, self.first_folder) for status in _files(folder).values()
+        )
+        self._last_use = max(times, default=0)
 
     def add(self, data: bytes, name: str) -> dict[str, Any]:
         """What the page knows it by. The size is that of the upright picture."""
         width, height = pictures.read_picture(data, f"file “{name}”", alpha=True, max_pixels=MAX_PIXELS).size
-        id = hashlib.sha256(data).hexdigest()
+        id, kept = hashlib.sha256(data).hexdigest(), stripped(data)
         try:
             with self._lock:
-                write_atomically(self._folder / id, data)
+                self._write(id, kept)
+                self._mark_used(self.folder / id)
                 self._trim(id)
         except OSError as problem:
-            raise SdnetError(f"“{name}” cannot be kept in {self._folder}: {problem.strerror}") from None
+            raise SdnetError(f"“{name}” cannot be kept in {self.folder}: {problem.strerror}") from None
         return {"id": id, "name": name, "width": width, "height": height}
 
     def path(self, id: str, name: str = "that picture") -> Path:
         """This counts as a use."""
         if _ID.fullmatch(id):
-            with suppress(FileNotFoundError):
-                os.utime(self._folder / id)
-                return self._folder / id
+            self._migrate(id)
+            for path in (self.folder / id, self.first_folder / id):  # a full disk leaves it in the second
+                if path.is_file():
+                    with self._lock:
+                        self._mark_used(path)
+                    return path
         raise NotFound(f"the server no longer has “{name}”; choose it again")
 
+    def migrate(self, stop: threading.Event) -> None:
+        for id in _files(self.first_folder):
+            if not stop.is_set():
+                self._migrate(id)
+
+    def _migrate(self, id: str) -> None:
+        with suppress(OSError, SdnetError):
+            old = self.first_folder / id
+            used = old.stat().st_mtime_ns
+            if self._write(id, stripped(old.read_bytes())):
+                os.utime(self.folder / id, ns=(used, used))
+            old.unlink()
+
+    def _write(self, id: str, data: bytes) -> bool:
+        """False if it is there already, which needs no room on the disk."""
+        if (self.folder / id).exists():
+            return False
+        make_private(self._root)
+        write_atomically(self.folder / id, data, mode=PRIVATE_FILE)
+        return True
+
+    def _mark_used(self, path: Path) -> None:
+        """The times only ever rise, or after the clock went back the newest uploads would be the first to go."""
+        self._last_use = max(time.time_ns(), self._last_use + _TICK_NS)
+        with suppress(OSError):
+            os.utime(path, ns=(self._last_use, self._last_use))
+
     def _trim(self, newest: str) -> None:
-        stats = {}
-        for name in filter(_ID.fullmatch, os.listdir(self._folder)):
-            with suppress(FileNotFoundError):  # another server may share the folder
-                stats[name] = (self._folder / name).stat()
+        stats = _files(self.folder)
         total = stats.pop(newest).st_size
         for count, name in enumerate(sorted(stats, key=lambda name: -stats[name].st_mtime_ns), 2):
             total += stats[name].st_size
             if total > self._max_bytes or count > self._max_files:
-                (self._folder / name).unlink(missing_ok=True)
+                (self.folder / name).unlink(missing_ok=True)
+
+
+def _files(folder: Path) -> dict[str, os.stat_result]:
+    stats = {}
+    with suppress(OSError):
+        for name in filter(_ID.fullmatch, os.listdir(folder)):
+            with suppress(FileNotFoundError):  # another server may share the folder
+                stats[name] = (folder / name).stat()
+    return stats

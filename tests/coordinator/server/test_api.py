@@ -196,11 +196,15 @@ def test_a_body_that_is_no_request_is_refused(server, body):
 def test_a_gallery_that_cannot_be_written_loses_no_answer(api, server):
     server.gallery.touch()
     assert api.txt2img(**SMALL, save_images=True).image.size == (64, 64)
-    job = server.post("/page/txt2img", SMALL).json()["id"]
-    assert "cannot be saved" in wait_until(lambda: server.state()["failures"])[0]["error"]
-    server.session.delete(f"{server.url}/page/jobs/{job}")
-    assert not server.state()["failures"]
+    server.post("/page/txt2img", SMALL)
+    state = server.state()
+    assert (
+        state["notices"][0]["text"].startswith("Pictures cannot be saved in the gallery") and state["jobs"][0]["held"]
+    )
     server.gallery.unlink()
+    wait_until(lambda: len(list(server.gallery.glob("2*.png"))) == 2 and not server.state()["notices"], 120)
+    assert not server.state()["failures"]
+    shutil.rmtree(server.gallery)
 
 
 def test_a_body_of_unstated_length_is_bounded_too(server):

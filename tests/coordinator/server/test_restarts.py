@@ -1,8 +1,10 @@
 """The queue outlasts the server. All servers here share one worker, and most run in this process, to start quickly."""
 
 import base64
+import errno
 import hashlib
 import json
+import os
 import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
@@ -14,14 +16,18 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from sdnet import Control, Options
+from sdnet import Control, Options, options_from_picture
 from sdnet.pictures import encode_picture
 from sdnet.pipeline.models_folder import ModelsFolder
+from sdnet.series import expand
 from sdnet.server.gallery import Gallery
+from sdnet.server.page_jobs import JobReader, PageJob
 from sdnet.server.schemas import Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.store import Store, StoredJob
 from sdnet.server.studio import Studio
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.storage import partial_beside
 from support.pixels import psnr
 from support.server import Server
 from support.upscalers import write_upscaler
@@ -187,7 +193,7 @@ def test_a_kill_while_a_picture_is_saved_neither_loses_nor_doubles_it(serving, t
 def test_damaged_and_newer_jobs_are_named_and_left_alone(serving):
     *bad, good = leave(serving, *[JOB] * 6)
     entry = json.loads((bad[0] / "job.json").read_text())
-    texts = [json.dumps(entry | {"version": 2}), "", '{"version": 1, "id": ', "[]", (good / "job.json").read_text()]
+    texts = [json.dumps(entry | {"version": 3}), "", '{"version": 1, "id": ', "[]", (good / "job.json").read_text()]
     for folder, text in zip(bad, texts, strict=True):
         (folder / "job.json").write_text(text)
     with serving() as studio:
@@ -244,7 +250,7 @@ def test_two_servers_on_one_folder_draw_each_job_once(serving, tmp_path):
             with serving(port=port) as second:
                 assert not second.tickets() and not second.notices()
     with serving(port=2) as known, serving(port=3, gallery=tmp_path / "other") as stranger:
-        assert not known.tickets() and "--port 1 -o" in said(known)
+        assert not known.tickets() and "this gallery and --port 1" in said(known)
         assert not stranger.tickets() and not stranger.notices()
     with serving(port=4) as heir, serving(port=1) as first:
         assert len(heir.tickets()) == 1 and not first.tickets()
@@ -263,8 +269,11 @@ def test_a_request_with_save_images_is_finished_into_the_gallery(serving):
 def test_a_queue_that_cannot_be_stored_is_told_and_still_drawn(serving, tmp_path):
     (tmp_path / "queue").touch()
     with serving() as studio:
+        blocker = studio.submit_options(ENDLESS)
         studio.submit_options(JOB)
-        assert len(finish(studio)) == 1 and "a restart would lose them" in said(studio)
+        wait_until(lambda: "a restart would lose them" in said(studio))
+        studio.dismiss(blocker.id)
+        assert len(finish(studio)) == 1
 
 
 def test_the_queue_that_f0e39ad_stored_draws_the_same_pictures(serving, tmp_path):
@@ -284,3 +293,120 @@ def test_the_queue_that_f0e39ad_stored_draws_the_same_pictures(serving, tmp_path
     assert len(drawn) == len(expected) == 9
     for wanted in expected:
         assert any(each.size == wanted.size and psnr(each, wanted) > 45 for each in drawn), wanted.filename
+
+
+def test_a_job_keeps_its_wildcard_picks_when_the_lists_are_edited(serving, tmp_path):
+    (lists := tmp_path / "lists").mkdir()
+    (lists / "colour.txt").write_text("red\ngreen\nblue\n\\{grey|black}\n")
+    job = replace(JOB, prompt="a __colour__ house", negative_prompt="__colour__", batch_count=4, wildcards_dir=lists)
+    expected = [(cell.options.prompt, cell.options.negative_prompt) for cell in expand(job).cells]
+    [folder] = leave(serving, job)
+    StoredJob.read(folder).update(kept=[0])
+    shutil.rmtree(lists)
+    with serving() as studio:
+        drawn = [options_from_picture(each.filename) for each in finish(studio)]
+    assert len(set(expected)) > 2
+    assert [(each.prompt, each.negative_prompt) for each in drawn] == expected[1:]
+
+
+@pytest.fixture
+def full(monkeypatch):
+    """The folders in this set are on a full disk."""
+    folders, replace_file = set(), os.replace
+
+    def replace_unless_full(source, target):
+        if folders & set(Path(target).parents):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        replace_file(source, target)
+
+    monkeypatch.setattr(os, "replace", replace_unless_full)
+    monkeypatch.setattr("sdnet.server.studio.RETRY_SECONDS", 0.05)
+    return folders
+
+
+def block(studio, count):
+    """Queue these jobs once a first has found that the gallery cannot be written."""
+    studio.submit_options(replace(JOB, batch_count=2, seed=100)).outcome.result(120)
+    return [studio.submit_options(replace(JOB, seed=seed)) for seed in range(count)]
+
+
+@pytest.mark.parametrize("folders", [["gallery"], ["gallery", "queue"]], ids="+".join)
+def test_a_full_disk_loses_nothing_and_work_goes_on_when_there_is_room(serving, tmp_path, full, folders):
+    with serving() as studio:
+        full.update(tmp_path / name for name in folders)
+        waiting = block(studio, 3)
+        called = studio.submit(Txt2Img(**SMALL | {"seed": 200}, save_images=True), "127.0.0.1")
+        assert len(called.outcome.result(120).pictures) == 1 and "gallery cannot be written" in called.warnings[-1]
+        assert [(each.job.state, each.job.held) for each in waiting] == [("queued", True)] * 3
+        assert "Pictures cannot be saved" in said(studio) and "No space left on device" in said(studio)
+        assert ("a restart would lose them" in said(studio)) == ("queue" in folders)
+
+        full.discard(tmp_path / "queue")
+        wait_until(lambda: len(list(tmp_path.glob("queue/*/*/job.json"))) == 3 and "restart" not in said(studio))
+        assert len(list(tmp_path.glob("queue/*/*.png"))) == 3
+        full.clear()
+        finish(studio)
+        wait_until(lambda: not studio.notices())
+    assert seeds_in(tmp_path / "gallery") == [0, 1, 2, 100, 101, 200] and not studio.failures()
+    assert [path.name for path in tmp_path.glob("queue/*/*")] == [".lock"]
+
+
+def test_pictures_that_wait_for_the_gallery_outlast_a_restart_on_another_port(serving, tmp_path, full):
+    with serving() as studio:
+        full.add(tmp_path / "gallery")
+        block(studio, 1)
+    with serving(port=1) as studio:
+        assert studio.tickets()[0].job.held and "Pictures cannot be saved" in said(studio)
+        full.clear()
+        finish(studio)
+    assert seeds_in(tmp_path / "gallery") == [0, 100, 101]
+
+
+def test_a_stop_while_every_disk_is_full_leaves_the_job_stored(serving, tmp_path, full, monkeypatch):
+    [folder] = leave(serving, JOB)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    full.update([tmp_path / "gallery", tmp_path / "queue"])
+    with serving() as studio:
+        assert not finish(studio)
+    assert (folder / "job.json").exists() and len(list(tmp_path.glob("sdnet-*/*.png"))) == 1
+    full.clear()
+    with serving() as studio:
+        assert len(finish(studio)) == 1
+
+
+def test_a_start_clears_what_a_kill_left_half_written(serving, tmp_path, monkeypatch):
+    monkeypatch.setattr("sdnet.server.studio.WRITE_SECONDS", 0.05)
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path))
+    [folder] = leave(serving, ENDLESS)
+    folders = (folder, folder.parent, tmp_path / "gallery", tmp_path / "uploads/v1", tmp_path / "uploads/v2")
+    partials = [partial_beside(each / "a.png") for each in folders]
+    for path in partials:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.touch()
+    with serving():
+        wait_until(lambda: not any(path.exists() for path in partials))
+
+
+def test_a_request_lists_a_folder_once_and_too_large_a_grid_lists_none(serving, tmp_path, monkeypatch):
+    (tmp_path / "Lora").mkdir()
+    for number in range(100):
+        (tmp_path / f"Lora/f{number}.safetensors").touch()
+    names, listed, listing = [f"f{number}" for number in range(100)], [], ModelsFolder.listing
+    with serving() as studio:
+        studio.settings.library = ModelsFolder(tmp_path)
+        monkeypatch.setattr(ModelsFolder, "listing", lambda self, kind: listed.append(kind) or listing(self, kind))
+        model = {"override_settings": {"sd_model_checkpoint": "demo"}}
+        for axis in (",".join(names), "|".join(names), ",".join(["f1"] * 100)):
+            with pytest.raises(SdnetError, match="100"):
+                studio.submit(Txt2Img(vary=[f"lora={axis}"], **model), "127.0.0.1")
+            with pytest.raises(SdnetError, match="100"):
+                JobReader(studio.settings, studio.uploads).options(PageJob(vary=[f"lora={axis}"], model="demo"))
+        assert not listed
+
+        for request in ({"vary": ["lora=" + ",".join(names[:60])]}, {"lora": [{"path": each} for each in names[:30]]}):
+            with pytest.raises(SdnetError, match=r"f0\.safetensors"):
+                studio.submit(Txt2Img(**request), "127.0.0.1")
+        reader = JobReader(studio.settings, studio.uploads)
+        for name in names:
+            reader.options(PageJob(lora=[{"name": name}]))
+        assert listed.count("LoRA") == 3
