@@ -347,7 +347,6 @@ def test_a_grid_and_several_pictures_at_once(user, saved):
     *cells, grid = user.draw(3)
     assert [(settings(cell).cfg_scale, settings(cell).seed) for cell in cells] == [(3, 7), (5, 7)] and grid.width > 256
 
-    user.page.once("dialog", lambda dialog: dialog.accept())
     user.press(user.button("Clear the form"))
     start_from(user, saved("wide.png"), saved("tall.png", (64, 96)))
     user.open("control")

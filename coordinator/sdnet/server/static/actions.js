@@ -3,10 +3,11 @@
 import { openBrush } from "./brush.js";
 import { $, $$ } from "./common.js";
 import { openUpscale, openVary, whenPrinting } from "./dialogs.js";
-import { changed, draft, replaceDraft } from "./draft.js";
+import { draft, emptyDraft, replaceDraft } from "./draft.js";
 import { draftOfJob } from "./jobs.js";
 import { clearProblem, showNotes, showProblem } from "./messages.js";
 import { ask, describe, pictureUrl } from "./server.js";
+import { putPictures } from "./wells.js";
 
 const FIRST_PRINT_SIZE = "A4 at 300 dpi";
 // What makes a picture look as it does, and so should go on when part of it is redrawn.
@@ -54,7 +55,7 @@ const ACTIONS = {
   },
   async inpaint(name) {
     const [picture, style] = await Promise.all([asUpload(name), styleOf(name)]);
-    replaceDraft({ ...style, "init-img": [picture] });
+    replaceDraft("Inpaint replaced the form.", { ...style, "init-img": [picture] });
     reveal($("#start .mask"));
     openBrush(picture);
   },
@@ -64,7 +65,7 @@ const ACTIONS = {
       $("#viewer").close();
       return openUpscale(job["init-img"], { earlier: job });
     }
-    replaceDraft(draftOfJob(job));
+    replaceDraft("Use settings replaced the form.", draftOfJob(job));
     showNotes(notes);
     $("#settings").open = true;
     reveal($("#draw"));
@@ -72,17 +73,15 @@ const ACTIONS = {
 };
 
 export async function startFrom(name) {
-  draft["init-img"] = [await asUpload(name)];
-  draft.values.width = draft.values.height = "";
-  changed();
+  putPictures($("#start .well"), [await asUpload(name)], true);
   reveal($("#start .mask"));
 }
 
 whenPrinting(async (picture, drawn) => {
-  if (drawn) replaceDraft(await styleOf(drawn));
-  draft["init-img"] = [{ ...picture, mask: [] }];
-  Object.assign(draft.values, { tiled: FIRST_PRINT_SIZE, strength: "", "hires-scale": "" });
-  changed();
+  const next = { ...emptyDraft(), ...(drawn ? await styleOf(drawn) : draft) };
+  next["init-img"] = [{ ...picture, mask: [], undone: [] }];
+  next.values = { ...next.values, tiled: FIRST_PRINT_SIZE, strength: "", "hires-scale": "" };
+  replaceDraft("The form was set up for a print.", next);
   reveal($("#form [name=tiled]"));
 });
 

@@ -4,7 +4,7 @@ import { offered } from "./choices.js";
 import { $ } from "./common.js";
 import { changed, draft } from "./draft.js";
 import { chooseFiles } from "./files.js";
-import { drawMask, drawStroke, maskOf } from "./mask.js";
+import { drawMask, drawStroke, forgetFile, maskOf } from "./mask.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { upload, uploadUrl } from "./server.js";
 import { fit, pinch } from "./zoom.js";
@@ -50,6 +50,7 @@ function chooseTool(erase) {
 function showButtons() {
   // Not `disabled`, which would take the focus out of the dialog.
   $("#brush-undo").setAttribute("aria-disabled", !picture.mask.length);
+  $("#brush-redo").setAttribute("aria-disabled", !picture.undone?.length);
   $("#brush-clear").setAttribute("aria-disabled", !maskOf(picture));
 }
 
@@ -58,13 +59,24 @@ function redraw() {
   showButtons();
 }
 
-// Adds an edit, or with none takes the last one back.
-function edit(next) {
+function add(edit, target = picture) {
+  target.mask.push(edit);
+  delete target.undone;
+}
+
+function changeMask(change) {
   end();
-  if (next) picture.mask.push(next);
-  else picture.mask.pop();
+  change();
   redraw();
   changed();
+}
+
+function undo() {
+  changeMask(() => picture.mask.length && (picture.undone ??= []).push(picture.mask.pop()));
+}
+
+function redo() {
+  changeMask(() => picture.undone?.length && picture.mask.push(picture.undone.pop()));
 }
 
 // The size is in the screen's pixels, so zooming in gives a finer brush.
@@ -99,7 +111,7 @@ function extend(point) {
 
 function end() {
   if (!stroke) return;
-  picture.mask.push(stroke);
+  add(stroke);
   stroke = painter = null;
   showButtons();
   changed();
@@ -153,9 +165,11 @@ sheet.addEventListener("keydown", (event) => {
 });
 dialog.addEventListener("keyup", (event) => painter?.key && !event.shiftKey && end());
 dialog.addEventListener("keydown", (event) => {
-  if (event.key.toLowerCase() === "z" && (event.ctrlKey || event.metaKey) && !event.shiftKey) {
+  const letter = (event.ctrlKey || event.metaKey) && event.key.toLowerCase();
+  if (letter === "z" || letter === "y") {
     event.preventDefault();
-    edit(null);
+    if (letter === "z" && !event.shiftKey) undo();
+    else redo();
   } else if (event.key === "[" || event.key === "]") {
     size.valueAsNumber += event.key === "[" ? -4 : 4;
     moveCursor(position);
@@ -167,8 +181,11 @@ dialog.addEventListener("close", () => {
 });
 
 export async function loadMask([file]) {
+  const target = picture; // the brush may be on another by the time that the upload ends
   try {
-    edit({ file: await upload(file) });
+    const uploaded = await upload(file);
+    forgetFile(uploaded); // the server may have deleted it before
+    changeMask(() => add({ file: uploaded }, target));
   } catch (error) {
     showProblem(error, $("#brush-actions"));
   }
@@ -178,6 +195,7 @@ size.oninput = () => moveCursor(position);
 size.onchange = () => (cursor.hidden = true);
 $("#brush-paint").onclick = () => chooseTool(false);
 $("#brush-erase").onclick = () => chooseTool(true);
-$("#brush-undo").onclick = () => edit(null);
-$("#brush-clear").onclick = () => maskOf(picture) && edit({ clear: true });
+$("#brush-undo").onclick = undo;
+$("#brush-redo").onclick = redo;
+$("#brush-clear").onclick = () => maskOf(picture) && changeMask(() => add({ clear: true }));
 $("#brush-load").onclick = () => chooseFiles(false, loadMask);

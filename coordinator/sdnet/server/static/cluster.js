@@ -16,6 +16,7 @@ export const title = (job) => job.prompt || (job.upscaling ? "Upscaling" : "(no 
 
 export function status(job) {
   if (job.error) return translate(job.error).text;
+  if (job.state === "queued" && job.held) return "waiting until the gallery can be written";
   if (job.state === "queued") return job.restored ? "waiting since before the restart" : "waiting";
   const where = job.workers.length ? ` on ${job.workers.join(", ")}` : "";
   const kept = job.kept && job.kept < job.pictures ? `, ${job.kept} of ${job.pictures} pictures saved` : "";

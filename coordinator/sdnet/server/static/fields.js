@@ -2,13 +2,14 @@
 
 import { offered, setValue, showChoices } from "./choices.js";
 import { $, $$, field, identity, setText, showRows } from "./common.js";
-import { changed, draft } from "./draft.js";
+import { draft, undoable } from "./draft.js";
 import { maskOf } from "./mask.js";
 import { PRINT_SIZES, crops, dimensions, printSize } from "./sizes.js";
 import { showWell } from "./wells.js";
 import { flagName } from "./words.js";
 
 const TILE_STRENGTH = "0.35";
+const ROW_NAMES = { lora: "A LoRA", controls: "A ControlNet", vary: "A comparison" };
 const form = $("#form");
 const EXAMPLE = field("prompt").placeholder;
 // What each field shows while it is blank, unless the server has a default for it.
@@ -72,14 +73,15 @@ function showList(list) {
       setValue(each, item[each.dataset.key] ?? "");
       each.oninput = () => (item[each.dataset.key] = each.value);
     }
+    if (name === "lora") $(".further", row).hidden = !("text_weight" in item || "rank" in item);
+    if (name === "controls") $(".thresholds", row).hidden = item.kind !== "canny";
     if (item.pictures) showWell($(".well", row), item.pictures);
     if (name === "vary") {
       const { example = "", names } = $("select", row).selectedOptions[0].dataset;
       $("input", row).placeholder = offered.lists[names]?.slice(0, 3).join(", ") ?? example;
     }
     $(":scope > .remove", row).onclick = () => {
-      draft[name].splice(draft[name].indexOf(item), 1);
-      changed();
+      undoable(`${ROW_NAMES[name]} was removed.`, () => draft[name].splice(draft[name].indexOf(item), 1));
       add.focus();
     };
   });

@@ -8,21 +8,23 @@ export function chooseFiles(multiple, take) {
   chooser.click();
 }
 
-// `take` gets the files, and the element that they were dropped on or that had the focus.
-export function acceptFiles(take) {
+// `destination` gives the place for files that are dropped on an element, or pasted while it has the focus.
+// `take` gets the files and that place.
+export function acceptFiles(destination, take) {
   const unmark = () => $$(".dropping").forEach((element) => element.classList.remove("dropping"));
   document.addEventListener("dragover", (event) => {
     if (!event.dataTransfer.types.includes("Files")) return;
     event.preventDefault(); // or the browser would leave the page for the file
     unmark();
-    (event.target.closest?.(".well") ?? document.body).classList.add("dropping");
+    const place = destination(event.target);
+    (place.closest("details:not([open])") ?? place).classList.add("dropping");
   });
   document.addEventListener("dragleave", unmark);
   document.addEventListener("drop", (event) => {
     unmark();
     if (!event.dataTransfer.files.length) return;
     event.preventDefault();
-    take([...event.dataTransfer.files], event.target);
+    take([...event.dataTransfer.files], destination(event.target));
   });
   document.addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData;
@@ -30,6 +32,6 @@ export function acceptFiles(take) {
     const typing = document.activeElement.matches("input, textarea") && types.includes("text/plain");
     if (!files.length || typing) return;
     event.preventDefault();
-    take([...files], document.activeElement);
+    take([...files], destination(document.activeElement));
   });
 }

@@ -2,8 +2,9 @@
 
 import { loadChoices, offered } from "./choices.js";
 import { $, $$, field } from "./common.js";
-import { changed, draft, onChange, replaceDraft } from "./draft.js";
+import { changed, draft, onChange, replaceDraft, undoable } from "./draft.js";
 import { blankPrompt, showForm } from "./fields.js";
+import { hideUndo, keepUploads, showUndo } from "./history.js";
 import { jobsOfDraft } from "./jobs.js";
 import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
 import { queue } from "./queueing.js";
@@ -17,15 +18,18 @@ let sending = false;
 export function setUpForm() {
   $("#print-sizes").append(...[...PRINT_SIZES.keys()].map((name) => new Option(name, name)));
   // What was typed while the page was loading wins over what was saved.
-  for (const each of $$("[name]", form)) if (each.value) draft.values[each.name] = each.value;
+  const typed = $$("[name]", form).filter((each) => each.value).map((each) => [each.name, each.value]);
+  undoable("What you typed replaced the saved text.", () => Object.assign(draft.values, Object.fromEntries(typed)));
   onChange(() => {
     clearProblem();
     showNotes([]);
     chooseOnlyAdapter();
     showForm();
+    showUndo();
     refreshChoices();
   });
   changed();
+  keepUploads();
   $("#settings").open ||= matchMedia("(min-width: 720px)").matches;
   for (const section of $$("details.active", form)) section.open = true;
   button.disabled = false;
@@ -60,6 +64,7 @@ async function draw() {
   }
   checkFields(form);
   const notes = await queue(jobsOfDraft());
+  hideUndo();
   showNotes(notes);
   $(notes.length ? "#notes" : "#stage").scrollIntoView({ block: "nearest" });
 }
@@ -79,8 +84,8 @@ form.oninput = ({ target }) => {
     target.value = "";
   } else if (target.name) draft.values[target.name] = target.value;
   // A schedule that suited the last sampler may not suit this one.
-  if (target.name === "sampling-method") draft.values.scheduler = "";
-  changed();
+  if (target.name === "sampling-method") undoable("Schedule was set to Automatic.", () => (draft.values.scheduler = ""));
+  else changed();
 };
 // Not `onkeydown`: such a handler cancels the key by returning false.
 form.addEventListener("keydown", (event) => {
@@ -101,13 +106,11 @@ $("#tile-control").onclick = () => {
   addRow("controls", { model, pictures: [] });
 };
 $("#crop button").onclick = () => {
-  draft.values.width = draft.values.height = "";
-  changed();
+  undoable("Width and Height were cleared.", () => (draft.values.width = draft.values.height = ""));
   button.focus();
 };
 $("#carried button").onclick = () => {
-  draft.carried = {};
-  changed();
+  undoable("The picture's other settings were dropped.", () => (draft.carried = {}));
   button.focus();
 };
-$("#reset").onclick = () => confirm("Clear the prompt, the settings and the pictures in this form?") && replaceDraft({});
+$("#reset").onclick = () => replaceDraft("The form was cleared.", {});

@@ -8,6 +8,7 @@ import { PRINT_SIZES, printSize } from "./sizes.js";
 
 const MOST_JOBS = 64;
 const PROMPTS = ["prompt", "negative-prompt"];
+const PICTURE_LISTS = ["ref-image", "ip-adapter-image"];
 const form = $("#form");
 
 const reference = ({ id, name }) => ({ id, name });
@@ -57,7 +58,8 @@ function controlSets(start, { tiled }) {
 }
 
 export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], vary = [], ...options }) {
-  const text = (object) => Object.fromEntries(Object.entries(object).map(([key, value]) => [key, String(value)]));
+  const given = (object) => Object.entries(object).filter(([, value]) => value !== null);
+  const text = (object) => Object.fromEntries(given(object).map(([key, value]) => [key, String(value)]));
   const next = emptyDraft();
   if (start) next["init-img"] = [{ ...start, mask: mask ? [{ file: mask.file }] : [] }];
   next.lora = lora.map(text);
@@ -66,7 +68,7 @@ export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], 
   for (const [flag, value] of Object.entries(options)) {
     // A blank field means the default, so it cannot say "none".
     const typed = field(flag) && value !== null && value !== "" && !(flag === "tiled" && value === false);
-    if (Array.isArray(value)) next[flag] = value;
+    if (PICTURE_LISTS.includes(flag)) next[flag] = value;
     else if (typed) next.values[flag] = String(value);
     else next.carried[flag] = value;
   }

@@ -58,6 +58,9 @@ export function drawMask(canvas, picture, side) {
   for (const stroke of strokes) drawStroke(canvas, picture, stroke);
 }
 
+// It is fetched again when it is next drawn.
+export const forgetFile = (file) => files.delete(file.id);
+
 function drawFile(canvas, image) {
   const context = canvas.getContext("2d");
   context.drawImage(image, 0, 0, canvas.width, canvas.height);

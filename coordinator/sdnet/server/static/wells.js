@@ -1,10 +1,11 @@
 // The places in the form that take pictures, and their thumbnails.
 
 import { loadMask, openBrush } from "./brush.js";
-import { $, identity, setText, showRows } from "./common.js";
+import { $, $$, identity, setText, showRows } from "./common.js";
 import { openUpscale } from "./dialogs.js";
-import { changed, draft } from "./draft.js";
+import { changed, draft, undoable } from "./draft.js";
 import { acceptFiles, chooseFiles } from "./files.js";
+import { keepUploads } from "./history.js";
 import { drawMask, maskOf } from "./mask.js";
 import { Mistake, showProblem } from "./messages.js";
 import { upload, uploadUrl } from "./server.js";
@@ -56,10 +57,32 @@ function showUpload(row, picture, well) {
   $(".upscale", row).onclick = () => openUpscale(picture);
   $(".remove", row).setAttribute("aria-label", `Remove ${picture.name}`);
   $(".remove", row).onclick = () => {
-    held.get(well).splice(held.get(well).indexOf(picture), 1);
-    changed();
+    const list = held.get(well);
+    undoable(`“${picture.name}” was removed.`, () => list.splice(list.indexOf(picture), 1));
     $(".choosing button:not([hidden])", well).focus();
   };
+}
+
+export function putPictures(well, pictures, replace) {
+  const list = held.get(well);
+  // A picture that is chosen again, as it must be once the server has deleted it, keeps its mask.
+  const renewed = pictures.map((picture) => ({ ...(replace && list.find(({ id }) => id === picture.id)), ...picture }));
+  const replaced = replace ? list.filter((old) => !pictures.some(({ id }) => id === old.id)) : [];
+  // The size that was there is for another picture, and would crop this one.
+  const isNewStart = well === startWell && replaced.length === list.length;
+  const put = () => {
+    if (replace) list.length = 0;
+    if (isNewStart) draft.values.width = draft.values.height = "";
+    list.push(...renewed);
+  };
+  const what = replaced.length > 1 ? `${replaced.length} pictures were` : `“${replaced[0]?.name}” was`;
+  if (replaced.length) undoable(`${what} replaced.`, put);
+  else if (isNewStart && (draft.values.width || draft.values.height)) undoable("Width and Height were cleared.", put);
+  else {
+    put();
+    changed();
+  }
+  keepUploads();
 }
 
 // Resolves to whether every file was taken. One that is no picture does not keep out the others.
@@ -69,12 +92,8 @@ function receive(well, files, replace) {
     const refusals = [];
     for (const file of files) await upload(file).then((each) => pictures.push(each), (error) => refusals.push(error));
     arriving.delete(taking);
-    const list = held.get(well);
-    if (pictures.length && replace) list.length = 0;
-    // The size that was there is for another picture, and would crop this one.
-    if (pictures.length && !list.length && well === startWell) draft.values.width = draft.values.height = "";
-    list.push(...pictures);
-    changed();
+    if (pictures.length) putPictures(well, pictures, replace);
+    else changed();
     if (refusals.length) showProblem(new Mistake(well, [...new Set(refusals.map((each) => each.message))].join(". ")));
     return !refusals.length;
   };
@@ -85,10 +104,21 @@ function receive(well, files, replace) {
   well.scrollIntoView({ block: "nearest" });
 }
 
-acceptFiles((files, target) => {
-  if ($("#brush").open) return loadMask(files);
+// Where a file goes that is dropped on `target`: to a well, or to the button that adds a ControlNet for it.
+function destination(target) {
+  if ($("#brush").open) return $("#brush");
+  const beside = target.closest("[data-beside]")?.dataset.beside;
+  if (beside) return $(`.well[data-flag=${beside}]`);
+  const within = target.closest("#control .row, #references");
+  const add = target.closest("#control") && $("[data-add=controls]");
+  return target.closest(".well") ?? (within && $(".well", within)) ?? add ?? startWell;
+}
+
+acceptFiles(destination, (files, place) => {
+  if (place.id === "brush") return loadMask(files);
   $("dialog[open]")?.close();
-  const section = target.closest(".row, #references, #control");
-  const well = target.closest(".well") ?? (section && $(".well", section)) ?? startWell;
-  receive(well, files, !collects(well));
+  if (place.matches(".well")) return receive(place, files, !collects(place));
+  if (place.hidden) return showProblem(new Mistake(place, "There is no room for another ControlNet."));
+  place.click();
+  receive($$("#control .well").at(-1), files, true);
 });

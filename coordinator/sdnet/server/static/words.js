@@ -11,6 +11,7 @@ const FLAGS = {
   "control-strength": "a ControlNet's Weight",
   "control-start": "a ControlNet's From",
   "control-end": "Until",
+  canny: "Edge thresholds",
   lora: "LoRA",
   vary: "the grid",
   hires: "Hires fix",
