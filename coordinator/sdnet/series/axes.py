@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import csv
 import dataclasses
-import itertools
 import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fractions import Fraction
+from functools import cache
 from typing import Any, NamedTuple
 
 from sdnet import values
@@ -32,6 +32,7 @@ _TYPES = {spec.name: str(spec.type).removesuffix(" | None") for spec in dataclas
 _TYPES |= dict.fromkeys(("control_strength", "control_start", "control_end"), "float")
 _NUMBER = r"[+-]?(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
 _RANGE = re.compile(rf"({_NUMBER}) ?[-–] ?({_NUMBER}) ?(?:\( ?({_NUMBER}) ?\)|\[ ?([0-9]{{1,20}}) ?\])?")
+_COMMON_NAMES = ("model", "diffusion_pytorch_model", "pytorch_lora_weights")
 
 
 class Axis(NamedTuple):
@@ -139,9 +140,15 @@ def named_files(axis: Axis) -> set[str]:
     return found
 
 
-def file_name(path: str, folders: int = 0) -> str:
-    """With only so many of its folders."""
-    return "/".join(re.split(r"[/\\]", path.rstrip("/\\"))[-1 - folders :])
+def _with_folders(path: str, count: int) -> str:
+    """Its name after its last `count` folders."""
+    return "/".join(re.split(r"[/\\]", path.rstrip("/\\"))[-1 - count :])
+
+
+def file_name(path: str) -> str:
+    """Without its folder, unless only that tells it from others."""
+    name = _with_folders(path, 0)
+    return _with_folders(path, 1) if name.partition(".")[0] in _COMMON_NAMES else name
 
 
 def label(name: str, value: object) -> str:
@@ -162,15 +169,16 @@ def labels(axis: Axis) -> list[str]:
     """Labels are written into the grid, so a file shows only the folders that tell it from another of its name."""
     if axis.name not in FILES:
         return [label(axis.name, entry) for entry in axis.entries]
-    shown_as: dict[str, str] = {}
     paths = named_files(axis)
-    for folders in itertools.count():
-        names = {path: file_name(path, folders) for path in paths}
-        counts = Counter(names.values())
-        for path, name in names.items():
-            if counts[name] == 1 or name == file_name(path, folders + 1):
-                shown_as.setdefault(path, name)
-        if len(shown_as) == len(paths):
-            break
-    entries = (e if is_unset(axis, e) else _with_files(axis.name, e, shown_as.__getitem__) for e in axis.entries)
+
+    @cache
+    def names_with(count: int) -> Counter[str]:
+        return Counter(_with_folders(path, count) for path in paths)
+
+    def shortest(path: str) -> str:
+        counts = range(len(re.findall(r"[/\\]", path)) + 1)
+        unique = (count for count in counts if names_with(count)[_with_folders(path, count)] == 1)
+        return _with_folders(path, next(unique, counts[-1]))
+
+    entries = (entry if is_unset(axis, entry) else _with_files(axis.name, entry, shortest) for entry in axis.entries)
     return [label("", entry) for entry in entries]

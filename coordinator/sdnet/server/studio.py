@@ -22,7 +22,6 @@ from sdnet.pipeline.prepare import Prepared
 from sdnet.pipeline.request import PreparedSeries
 from sdnet.series import replaying
 from sdnet.server.backlog import Backlog
-from sdnet.server.folders import clear_partials
 from sdnet.server.gallery import Gallery, NotFound
 from sdnet.server.limits import check_count, check_pixels
 from sdnet.server.metrics import Metrics
@@ -35,6 +34,7 @@ from sdnet.server.settings import Settings
 from sdnet.server.store import Store, StoredJob
 from sdnet.server.tickets import Ended, Outcome, Ticket
 from sdnet.server.translate import translate
+from sdnet.server.upkeep import Upkeep
 from sdnet.server.uploads import Uploads
 from sdnet.server.varying import with_library_axes
 from sdnet_proto.errors import Cancelled, SdnetError
@@ -45,8 +45,6 @@ log = logging.getLogger(__name__)
 FAILURES_KEPT = 8
 REQUEST_IDS_KEPT = 1024
 SETTLE_SECONDS = 2.0  # for a job that was stopped to hand over the pictures that it had finished
-RETRY_SECONDS = 1.0  # between tries at a disk that was full
-WRITE_SECONDS = 60.0  # a half-written file that stays the same for this long has no writer
 BUG = "sdnet met a bug; the server's log has the details"
 
 
@@ -72,10 +70,11 @@ class Studio:
         self.stopping = False  # from then on, a job that ends unfinished stays stored
         self._pipeline, self._store, self._notices = pipeline, store, Notices(ids)
         self.uploads = Uploads(home() / "uploads")
-        self.backlog = Backlog(gallery, store, ids)
+        self._backlog = Backlog(gallery, store, ids)
         self.redacted = Redactor()  # every message for a client goes through it
         self.redacted.add(gallery.folder, "the gallery")
         self.redacted.add_options(settings.options)
+        self._upkeep = Upkeep(gallery, self._backlog, self.uploads, self._notices, self._stored_jobs)
         self._restorer = Restorer(store, gallery, self._notices, self._resume)
         self._tickets: dict[int, Ticket] = {}
         self._requests: dict[str, Ticket | Ended] = {}
@@ -83,7 +82,6 @@ class Studio:
         self._lock, self._page_lock = threading.Lock(), threading.Lock()
         # Encoding and saving must not hold up the scheduler's threads.
         self._finisher = ThreadPoolExecutor(4, "sdnet-finish")
-        self._closing, self._chores = threading.Event(), ThreadPoolExecutor(2, "sdnet-chore")
 
     def defaults(self, model: str | None = None) -> Options:
         """What an empty request would draw with, every default filled in. It raises if the model cannot be loaded."""
@@ -91,10 +89,8 @@ class Studio:
 
     def restore(self) -> None:
         """Take up the jobs that were unfinished when the server last stopped, and begin to look after the disks."""
-        self._retry_writes()
+        self._upkeep.start()
         self._restorer.restore()
-        self._chores.submit(self._keep_retrying)
-        self._chores.submit(self._tidy)
         self._pipeline.cluster.roster.subscribe(self._restorer.retry)
 
     def submit(self, request: Drawing, client: str | None) -> Ticket:
@@ -135,7 +131,7 @@ class Studio:
             if not admitted:
                 self.scheduler.check_room()
             if keep:
-                self.backlog.check_room()
+                self._backlog.check_room()
             options = self.settings.applicable(with_library_axes(read(), self.settings.for_request().library))
             check_count(options)
             prepared = self._pipeline.prepare(options)
@@ -149,7 +145,7 @@ class Studio:
         try:
             stored.write(seeded if keep else None, [cell.picks for cell in cells])
         except OSError as problem:
-            self._tell_of_queue(problem)
+            self._upkeep.report_queue(problem)
         return self._follow(Ticket(job, stored, client, keep))
 
     def tickets(self) -> list[Ticket]:
@@ -189,50 +185,14 @@ class Studio:
     def close(self) -> None:
         self.stop()
         self._finisher.shutdown()
-        self._closing.set()
-        self._chores.shutdown()
-        self.backlog.close()
+        self._upkeep.close()
+        self._backlog.close()
 
     def _gallery_is_blocked(self) -> bool:
-        return bool(self.backlog.problem)
+        return bool(self._backlog.problem)
 
-    def _keep_retrying(self) -> None:
-        while not self._closing.wait(RETRY_SECONDS):
-            self._retry_writes()
-
-    def _retry_writes(self) -> None:
-        self.backlog.flush()
-        self._tell_of_gallery()
-        try:
-            for ticket in self.tickets():
-                ticket.stored.flush()
-        except OSError as problem:
-            self._tell_of_queue(problem)
-        else:
-            self._notices.set_condition("queue", "")
-
-    def _tell_of_gallery(self) -> None:
-        problem = self.backlog.problem
-        text = (
-            f"Pictures cannot be saved in {self.gallery.folder} ({problem}). The finished ones are kept and the "
-            "page's jobs wait. All go on by themselves once it can be written again."
-        )
-        self._notices.set_condition("gallery", text if problem else "")
-
-    def _tell_of_queue(self, problem: OSError) -> None:
-        self._notices.set_condition(
-            "queue",
-            f"Jobs cannot be stored in {self._store.folder.parent} ({problem.strerror}). "
-            "Until they can, a restart would lose them.",
-        )
-
-    def _tidy(self) -> None:
-        """Clear up what kills and earlier releases have left."""
-        folders = [self.gallery.folder, self.uploads.folder, self.uploads.first_folder]
-        recent = clear_partials(folders, {})
-        self.uploads.migrate(self._closing)
-        if recent and not self._closing.wait(WRITE_SECONDS):
-            clear_partials(folders, recent)
+    def _stored_jobs(self) -> list[StoredJob]:
+        return [ticket.stored for ticket in self.tickets()]
 
     @contextmanager
     def _counting_busy(self) -> Iterator[None]:
@@ -285,7 +245,7 @@ class Studio:
 
     def _collect(self, ticket: Ticket) -> None:
         try:
-            ticket.collect(self.backlog)
+            ticket.collect(self._backlog)
         except Exception as error:
             ticket.job.finish(error)
 
@@ -294,18 +254,18 @@ class Studio:
         try:
             if job.state != "done":
                 job.settle(SETTLE_SECONDS)
-            outcome = ticket.collect(self.backlog)
+            outcome = ticket.collect(self._backlog)
             result = job.result()
-            outcome = ticket.collect(self.backlog, result.grid)
+            outcome = ticket.collect(self._backlog, result.grid)
             self.metrics.record(result, time.monotonic() - ticket.submitted)
-            self.backlog.when_on_disk(ticket.stored.remove)  # until then, a restart must draw it again
+            self._backlog.when_on_disk(ticket.stored.remove)  # until then, a restart must draw it again
         except BaseException as error:
             outcome = outcome._replace(error=error)
             self._fail(ticket, error)
         finally:
             job.watch(None)
-            self._tell_of_gallery()
-            if ticket.keep and (problem := self.backlog.problem):
+            self._upkeep.report_gallery()
+            if ticket.keep and (problem := self._backlog.problem):
                 ticket.warnings.append(f"the gallery cannot be written ({problem}); the pictures go there once it can")
             with self._lock:
                 del self._tickets[ticket.id]

@@ -84,7 +84,7 @@ class Ticket:
             return Outcome(pictures, self._encoded.get(self.total))
 
     def note(self, **changes: Any) -> None:
-        with suppress(OSError):  # the studio tries again, and says so if that fails too
+        with suppress(OSError):  # `Upkeep` tries again, and says so if that fails too
             self.stored.update(**changes)
 
     def _take(self, index: int, picture: Picture, backlog: Backlog) -> None:

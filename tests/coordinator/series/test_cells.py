@@ -133,7 +133,9 @@ def test_none_draws_the_picture_without_an_option_and_its_settings(given):
 
 def test_files_are_labelled_by_as_much_of_their_paths_as_tells_them_apart():
     found = series(vary=["vae=x/a.ckpt,x/b/model.ckpt", "model=x/old/a.ckpt,x/new/a.ckpt"])
-    assert found.headings == (("vae: a.ckpt", "vae: b/model.ckpt"), ("model: old/a.ckpt", "model: new/a.ckpt"))
+    assert found.headings == (("vae: a.ckpt", "vae: model.ckpt"), ("model: old/a.ckpt", "model: new/a.ckpt"))
+    found = expand(Options(vary=("model=/home/ann/old/a.ckpt,/srv/new/a.ckpt,/home/ann/b.ckpt,demo",)))
+    assert found.headings == (("model: old/a.ckpt", "model: new/a.ckpt", "model: b.ckpt", "model: demo"),)
 
 
 def test_a_folder_is_drawn_in_natural_order_with_the_masks_of_the_same_names():

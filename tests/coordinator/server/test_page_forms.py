@@ -23,10 +23,9 @@ SMALL = {"width": 64, "height": 64, "seed": 1}
 
 
 @pytest.fixture(scope="module")
-def home(tmp_path_factory):
-    home = tmp_path_factory.mktemp("page-home")
-    shutil.copytree(RELEASED / "uploads", home / "uploads")
-    return home
+def home(shared_home):
+    shutil.copytree(RELEASED / "uploads", shared_home / "uploads", dirs_exist_ok=True)
+    return shared_home
 
 
 @pytest.fixture(scope="module")
@@ -40,7 +39,7 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(home, models):
     flags = ("--models-dir", models, "--place", "cpu", "--type", "f32", "-t", 1, "--steps", 2)
-    with Server(*flags, env={"SDNET_HOME": str(home)}) as running:
+    with Server(*flags) as running:
         yield running
 
 
@@ -227,4 +226,4 @@ def test_no_answer_names_the_servers_folders(server, home, models):
     paths = [path for path, methods in server.get("/openapi.json").json()["paths"].items() if "get" in methods]
     answers += [server.get(path) for path in (*paths, "/page/state", "/page/choices", "/page/placeholders")]
     for answer in answers:
-        assert "alice" not in answer.text and home.name not in answer.text, answer.url
+        assert "alice" not in answer.text and str(home) not in answer.text, answer.url

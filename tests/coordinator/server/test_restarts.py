@@ -320,7 +320,7 @@ def full(monkeypatch):
         replace_file(source, target)
 
     monkeypatch.setattr(os, "replace", replace_unless_full)
-    monkeypatch.setattr("sdnet.server.studio.RETRY_SECONDS", 0.05)
+    monkeypatch.setattr("sdnet.server.upkeep.RETRY_SECONDS", 0.05)
     return folders
 
 
@@ -375,7 +375,7 @@ def test_a_stop_while_every_disk_is_full_leaves_the_job_stored(serving, tmp_path
 
 
 def test_a_start_clears_what_a_kill_left_half_written(serving, tmp_path, monkeypatch):
-    monkeypatch.setattr("sdnet.server.studio.WRITE_SECONDS", 0.05)
+    monkeypatch.setattr("sdnet.server.upkeep.WRITE_SECONDS", 0.05)
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     [folder] = leave(serving, ENDLESS)
     folders = (folder, folder.parent, tmp_path / "gallery", tmp_path / "uploads/v1", tmp_path / "uploads/v2")
