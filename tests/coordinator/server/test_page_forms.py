@@ -171,9 +171,9 @@ def test_a_picture_that_the_server_has_deleted_keeps_its_mask_when_it_is_chosen_
     kept = wait_until(lambda: next(home.glob(f"uploads/v2/{id}"), None))
     assert not Image.open(kept).getexif().get_ifd(ExifTags.IFD.GPSInfo)
     os.utime(kept, (0, 0))
-    with user.page.expect_response("**/uploads/in-use"):
-        user.page.reload()
-    assert kept.stat().st_mtime > 0  # so it is the last to be deleted
+    user.page.reload()
+    expect_released_form(user)
+    wait_until(lambda: kept.stat().st_mtime > 0)  # so it is the last to be deleted
 
     kept.unlink()
     user.press("#draw")

@@ -343,7 +343,7 @@ def test_a_full_disk_loses_nothing_and_work_goes_on_when_there_is_room(serving, 
 
         full.discard(tmp_path / "queue")
         wait_until(lambda: len(list(tmp_path.glob("queue/*/*/job.json"))) == 3 and "restart" not in said(studio))
-        assert len(list(tmp_path.glob("queue/*/*.png"))) == 3
+        wait_until(lambda: len(list(tmp_path.glob("queue/*/*.png"))) == 3)
         full.clear()
         finish(studio)
         wait_until(lambda: not studio.notices())
