@@ -23,6 +23,7 @@ from sdnet.planning import Place
 from sdnet.runs import Workload
 from sdnet.series import Series, expand
 from sdnet.series.upscaling import relevant
+from sdnet.text.files import listing_once
 from sdnet_proto.reports import LoadOptions
 
 RANDOM_SEEDS = 2**32  # other tools take no larger seed
@@ -125,6 +126,7 @@ def unplanned(request: Request) -> Iterator[str]:
         yield f"the time leaves out the upscaler, whose tiles ({tiles}) go to its workers as they come free"
 
 
+@listing_once()
 def read_request(options: Options, library: Library, progress: Progress) -> Request:
     options = _with_seeds(relevant(options))
     series = expand(with_wildcards_found(options))

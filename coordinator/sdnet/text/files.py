@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import difflib
 import os
-from functools import lru_cache
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import lru_cache, wraps
 from pathlib import Path, PurePosixPath
+from typing import Any, TypeVar
 
 from sdnet.files.containers import open_tensors
 from sdnet.files.errors import ModelError
@@ -15,7 +19,33 @@ from sdnet.values import shown
 # Where one name comes in several formats, the earliest here is taken.
 SUFFIXES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
 
+_FOUND: ContextVar[dict[Hashable, Any]] = ContextVar("found")
 
+T = TypeVar("T")
+
+
+@contextmanager
+def listing_once() -> Iterator[None]:
+    """Within it a folder is listed once, and not again for each tag in the prompt of each picture."""
+    token = _FOUND.set({})
+    try:
+        yield
+    finally:
+        _FOUND.reset(token)
+
+
+def _remembered(function: Callable[..., T]) -> Callable[..., T]:
+    @wraps(function)
+    def remembered(*arguments: Hashable) -> T:
+        found = _FOUND.get({})
+        if (key := (function, arguments)) not in found:
+            found[key] = function(*arguments)
+        return found[key]
+
+    return remembered
+
+
+@_remembered
 def named_files(folder: str | os.PathLike[str]) -> dict[str, Path]:
     """The weight files below `folder`, by their path within it without the suffix. The shallowest come first."""
     found, visited = [], set()
@@ -38,6 +68,7 @@ def existing_folder(folder: str | os.PathLike[str], flag: str) -> str | os.PathL
     return folder
 
 
+@_remembered
 def find_lora(name: str, *folders: str | os.PathLike[str] | None) -> Path:
     """The file for <lora:name>, in any letter case and any subfolder. No name leads out of `folders`."""
     if not any(folders):
