@@ -50,11 +50,10 @@ def run(args: argparse.Namespace) -> int:
     if not all(map(find_spec, _EXTRA)):
         raise SdnetError("'sdnet serve' needs the server extra; in sdnet's folder, run: pip install '.[server]'")
     from sdnet.pipeline.models_folder import ModelsFolder
-    from sdnet.pipeline.naming import with_files_found
+    from sdnet.pipeline.naming import with_absolute_paths, with_files_found
     from sdnet.pipeline.pipeline import Pipeline
     from sdnet.server.app import create_app
     from sdnet.server.gallery import Gallery
-    from sdnet.server.paths import with_absolute_paths
     from sdnet.server.running import Server, listen
     from sdnet.server.settings import Settings
     from sdnet.server.store import Store

@@ -27,9 +27,9 @@ from sdnet.farm.sheet import earlier_sheets, write_contact_sheets
 from sdnet.options import Options
 from sdnet.pictures import encode_picture, read_picture
 from sdnet.pictures.writing import write_if_absent
+from sdnet.pipeline.prompting import with_a1111_comments
 from sdnet.remote import WorkerUnreachable
 from sdnet.series import Series
-from sdnet.text.dialects import A1111, has_a1111_comment
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import write_atomically
 
@@ -157,12 +157,7 @@ class _Batch:
         if grid:
             self._grids[claim.row], grid.files[claim.row] = grid, None
             grid.waiting += 1
-        if (
-            claim.a1111_comments
-            and not options.prompt_syntax
-            and has_a1111_comment(options.prompt, options.negative_prompt)
-        ):
-            options = replace(options, prompt_syntax=A1111)
+        options = with_a1111_comments(options) if claim.a1111_comments else options
         options, used = self._same_files.settle(options, claim.files)
         self._file_lists[claim.row] = partial(self._same_files.drawn, options, used)
         if claim.finished:

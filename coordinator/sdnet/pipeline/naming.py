@@ -18,6 +18,7 @@ from sdnet.options import DEFAULT_MODEL, UPSCALE, UPSCALERS, Options
 from sdnet.pipeline.enlargement import find_upscaler
 from sdnet.pipeline.library import is_local
 from sdnet.pipeline.models_folder import ModelsFolder
+from sdnet.series.axes import with_paths
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
@@ -81,14 +82,28 @@ def with_files(options: Options, change: Callable[[str, str], str]) -> Options:
     )
 
 
-def with_absolute_paths(options: Options) -> Options:
-    """For a process in another folder. Hub ids and bare names stay as they are."""
+def files_in(options: Options) -> list[tuple[str, str]]:
+    """Each model file that has a part in the picture, after its key in `KIND_OF_FLAG`."""
+    found = []
 
-    def absolute(_flag: str, name: str) -> str:
+    def add(flag: str, name: str) -> str:
+        if is_read(options, flag) and not is_built_in(name):
+            found.append((flag, name))
+        return name
+
+    with_files(options, add)
+    return found
+
+
+def with_absolute_paths(options: Options) -> Options:
+    """For a process that runs in another folder. Hub ids and bare names stay as they are."""
+
+    def absolute(name: str) -> str:
         return os.path.abspath(name) if is_local(name) and not is_built_in(name) else name
 
-    folders: dict[str, Any] = {name: os.path.abspath(folder) for name in FOLDERS if (folder := getattr(options, name))}
-    return replace(with_files(options, absolute), **folders)
+    folders: dict[str, Any] = {name: absolute(folder) for name in FOLDERS if (folder := getattr(options, name))}
+    vary = tuple(with_paths(axis, absolute) for axis in options.vary)
+    return replace(with_files(options, lambda _, name: absolute(name)), **folders, vary=vary)
 
 
 def find_file(options: Options, flag: str, name: str) -> str:

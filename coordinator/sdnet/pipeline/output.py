@@ -14,7 +14,7 @@ from pathlib import Path
 from sdnet.options import FileName, Options
 from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
 from sdnet.pictures.writing import FORMATS, numbered_names
-from sdnet.pipeline.naming import with_files
+from sdnet.pipeline.naming import files_in
 from sdnet.pipeline.record import input_pictures
 from sdnet.pipeline.result import Picture
 from sdnet.series.axes import with_paths
@@ -47,12 +47,7 @@ class InputFiles:
         for axis in options.vary:
             with_paths(axis, names.append)
         names += [file for name in names if os.path.isdir(name) for file in Path(name).glob("*")]
-
-        def add(_flag: str, name: str) -> str:
-            names.append(name)
-            return name
-
-        with_files(options, add)
+        names += [name for _, name in files_in(options)]
         self._identities = set(map(_identity, names)) - {None}
 
     def __contains__(self, path: FileName) -> bool:

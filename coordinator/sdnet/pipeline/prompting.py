@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from typing import NamedTuple
 from sdnet import text
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
-from sdnet.options import MAX_LORAS, Lora, OptionError, Options
+from sdnet.options import MAX_LORAS, PROMPT_OPTIONS, Lora, OptionError, Options
 from sdnet.pipeline.prompt_files import lora_for_tag
 from sdnet.sampling import Recipe
 from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
@@ -37,6 +38,13 @@ class Term(NamedTuple):
 class _Pair(NamedTuple):
     parts: tuple[Part, ...]
     negative: Schedule
+
+
+def with_a1111_comments(options: Options) -> Options:
+    """For what sdnet 0.2 began, which took any # for the start of a comment."""
+    prompts = (wildcards.literal(getattr(options, name)) for name in PROMPT_OPTIONS)
+    is_affected = not options.prompt_syntax and dialects.has_a1111_comment(*prompts)
+    return replace(options, prompt_syntax=dialects.A1111) if is_affected else options
 
 
 class Prompting:

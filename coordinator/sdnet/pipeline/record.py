@@ -163,6 +163,5 @@ def _file_entry(name: str, fingerprint: str | None) -> dict[str, Any]:
 
 
 def _picture_name(source: PictureSource | None) -> str:
-    if isinstance(source, NamedPicture):
-        return source.name
-    return bare_name(source) if isinstance(source, str) else ""
+    name = source.name if isinstance(source, NamedPicture) else source
+    return bare_name(name) if name and isinstance(name, str) else ""

@@ -24,7 +24,7 @@ PICTURES = ("init_img", "mask", "control_image", "ref_image", "ip_adapter_image"
 FILES = (*MODEL_FILES, *PICTURES, "lora", "control_net", "ip_adapter", "clip_vision", "upscale_model", "hires_upscaler")
 _SEVERAL = ("lora", "control_net", "control_image", "ref_image", "ip_adapter_image")  # a value may be a|b
 _FIXED = (
-    *("output", "batch_count", "vary", "mode", "controls", "disable_image_metadata"),
+    *("output", "batch_count", "vary", "mode", "controls", "disable_image_metadata", "embed_inputs", "prompt_files"),
     *("place", "split", "failover", "no_failover", "conv_direct", "flash_attn"),
     *("wildcards_dir", "lora_model_dir", "embd_dir", "upscalers_dir", "models_dir"),
 )

@@ -94,9 +94,12 @@ def _jobs(request: Extras, sent: list[str], studio: Studio) -> list[tuple[bytes,
         raise SdnetError("the request holds no picture; send each as a file's bytes in base64")
     models = [studio.library.find("upscaler", name) for name in _upscalers(request)]
     files = [inputs.decode(text, "image") for text in sent]
-    sizes = [_read(file).size for file in files]
-    factors = [_factor(request, size) if models else 1 for size in sizes]
-    check_pixels(list(map(scaled, sizes, factors)))
+    factors, sizes = [], []
+    for file in files:
+        size = _read(file).size
+        factors.append(_factor(request, size) if models else 1)
+        sizes.append(scaled(size, factors[-1]))
+        check_pixels(sizes)  # before the next is decoded
     base = Options(mode=UPSCALE, **{name: getattr(studio.settings.options, name) for name in _FROM_THE_SERVER})
     return [
         (file, [base.updated({"init_img": file, "upscale_model": model, "upscale_scale": factor}) for model in models])

@@ -41,10 +41,6 @@ def read_picture(text: str, what: str, *, control: bool = False, alpha: bool = F
     return pictures.read_picture(decode(text, what), what, control=control, alpha=alpha, max_pixels=MAX_PIXELS)
 
 
-def read_mask(text: str, what: str) -> Image.Image:
-    return pictures.read_mask(decode(text, what), what, max_pixels=MAX_PIXELS)
-
-
 def preprocessor(module: str) -> str:
     name = module.strip().lower().partition(" (")[0] or "none"
     if name not in PREPROCESSORS:
@@ -98,7 +94,8 @@ def masked_start(
     request: Img2Img, whole: Image.Image, size: Size, sized: bool, seed: int, varied: Collection[str]
 ) -> Start:
     """Unless the request is `sized` and draws the whole picture, the pipeline keeps the size and pixels of `whole`."""
-    mask = read_mask(request.mask, "mask").resize(whole.size, Image.Resampling.BILINEAR)
+    mask = pictures.read_mask(decode(request.mask, "mask"), picture=whole, max_pixels=MAX_PIXELS)
+    mask = mask.resize(whole.size, Image.Resampling.BILINEAR)
     mask = ImageOps.invert(mask) if request.inpainting_mask_invert else mask
     mask = pictures.blur_mask(mask, 0 if "mask-blur" in varied else request.mask_blur)
     if mask.getbbox() is None:

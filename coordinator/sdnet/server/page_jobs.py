@@ -9,7 +9,9 @@ from PIL import Image, ImageOps
 from pydantic import BaseModel, ConfigDict, Field
 
 from sdnet import pictures
+from sdnet.option_parts import MAX_PROMPT_FILES, PROMPT_FILE_KINDS, NamedPicture, PromptFile
 from sdnet.options import MAX_CONTROLS, MAX_LORAS, MAX_REFERENCES, UPSCALERS, Control, Lora, OptionError, Options
+from sdnet.pipeline.naming import KIND_OF_FLAG
 from sdnet.server.gallery import NotFound
 from sdnet.server.page_masks import Stroke, check_area, paint
 from sdnet.server.settings import Settings
@@ -82,6 +84,12 @@ class PageJob(BaseModel):
     ip_adapter_image: list[Uploaded] = []
     lora: list[LoraRow] = Field([], max_length=MAX_LORAS)  # beside the server's own
     controls: list[ControlRow] = Field([], max_length=MAX_CONTROLS)
+    prompt_files: list[str] = Field([], max_length=MAX_PROMPT_FILES)  # each as `describe_prompt_file` writes it
+
+
+def describe_prompt_file(kind: str, name: str, file: str | None) -> str:
+    """The page shows this as it is, among the settings that have no field. `file` is a name in the library."""
+    return f"{kind} {name} is {file}" if file else f"{kind} {name} is ignored"
 
 
 class JobReader:
@@ -90,7 +98,7 @@ class JobReader:
     def __init__(self, settings: Settings, uploads: Uploads) -> None:
         self._settings = settings.for_request()
         self.library = self._settings.library
-        self._read = cache(lambda id, name: uploads.path(id, name).read_bytes())
+        self._read = cache(lambda id, name: NamedPicture(uploads.path(id, name).read_bytes(), name))
         self._masks: dict[tuple[str, str], bytes] = {}
         self._strokes: list[Stroke] = []  # of all its masks
 
@@ -109,6 +117,7 @@ class JobReader:
             "ip-adapter-image": self._several(job.ip_adapter_image, "ip-adapter-image"),
             "lora": [*base.lora, *map(self._lora, job.lora)],
             "controls": list(map(self._control, job.controls)),
+            "prompt-files": [*base.prompt_files, *map(self._prompt_file, job.prompt_files)],
         }
         return base.updated(given | self._adapter(job, given, base))
 
@@ -162,13 +171,21 @@ class JobReader:
         file = mask.file and self._bytes(mask.file, "mask")
         if file and not mask.strokes:
             return file
-        size = pictures.read_picture(self._bytes(start, "init-img"), alpha=True).size
-        painted = pictures.read_mask(file).resize(size, Image.Resampling.BILINEAR) if file else Image.new("L", size)
+        picture = pictures.read_picture(self._bytes(start, "init-img"), alpha=True)
+        painted = pictures.read_mask(file, picture=picture) if file else Image.new("L", picture.size)
+        painted = painted.resize(picture.size, Image.Resampling.BILINEAR)
         paint(painted, mask.strokes)
         return pictures.encode_picture(painted)
 
     def _lora(self, row: LoraRow) -> Lora:
         return Lora(self._file("lora", row.name, "LoRA"), row.weight, row.text_weight, row.rank)  # type: ignore[arg-type]
+
+    def _prompt_file(self, described: str) -> PromptFile:
+        kind, _, rest = described.partition(" ")
+        name, _, file = rest.rpartition(" is ")
+        if kind not in PROMPT_FILE_KINDS or not name:
+            raise OptionError(f"the page cannot set {shown(described)}")
+        return PromptFile(kind, name, None if file == "ignored" else self._file("prompt", file, KIND_OF_FLAG[kind]))
 
     def _control(self, row: ControlRow) -> Control:
         image = row.image and self._bytes(row.image, "control-image")

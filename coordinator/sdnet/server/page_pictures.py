@@ -116,9 +116,9 @@ async def upload_view(id: str, connection: Request, uploads: TheUploads) -> Resp
 
 
 @router.get("/uploads/{id}/mask")
-async def upload_mask(id: str, connection: Request, uploads: TheUploads) -> Response:
-    """Opaque where it is repainted."""
-    return _lasting(await with_pictures(connection, _overlay, uploads.path(id)), "image/png")
+async def upload_mask(id: str, of: str, connection: Request, uploads: TheUploads) -> Response:
+    """Opaque where it repaints the upload `of`."""
+    return _lasting(await with_pictures(connection, _overlay, uploads.path(id), uploads.path(of)), "image/png")
 
 
 def _lasting(data: bytes, media_type: str = "image/jpeg") -> Response:
@@ -136,7 +136,7 @@ def _thumbnail(path: Path) -> bytes:
     return _reduced(path, THUMBNAIL_SIDE)
 
 
-def _overlay(path: Path) -> bytes:
-    mask = pictures.read_mask(path)
+def _overlay(path: Path, picture: Path) -> bytes:
+    mask = pictures.read_mask(path, picture=pictures.read_picture(picture, alpha=True))
     mask.thumbnail((VIEW_SIDE, VIEW_SIDE))
     return pictures.encode_picture(Image.merge("LA", (mask, mask)))

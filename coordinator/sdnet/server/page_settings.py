@@ -17,7 +17,7 @@ from sdnet.pipeline.prompt_files import embeddings_on_offer, lora_for_tag
 from sdnet.pipeline.record import PICTURES
 from sdnet.pipeline.reproducing import Lack, nearest_options
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader
+from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, describe_prompt_file
 from sdnet.server.uploads import Uploads
 from sdnet.text.dialects import A1111, PLAIN, SDNET, has_a1111_comment
 from sdnet_proto.errors import SdnetError
@@ -106,7 +106,8 @@ def job_of_picture(path: Path, reader: JobReader, library: ModelsFolder, uploads
         job["mask"] = {"file": mask}
     if differing := [each for each in options.prompt_files if not _means_the_same(each, base)]:
         job["prompt-files"] = [
-            f"{kind}:{called}={name(KIND_OF_FLAG[kind], file) if file else ''}" for kind, called, file in differing
+            describe_prompt_file(kind, called, file and name(KIND_OF_FLAG[kind], file))
+            for kind, called, file in differing
         ]
     return {"job": job, "notes": notes}
 

@@ -4,7 +4,8 @@ Each server locks a folder of its own, named after its gallery and its port. In 
 pictures and a job.json, which is written last and removed first. Beside the jobs lie the finished pictures that the
 gallery could not take.
 
-Version 2 of job.json adds `picks`, and a LoRA's text weight and rank. Version 1 is read as having none of them.
+Version 2 of job.json adds `picks`, `files`, `names`, and a LoRA's text weight and rank. Version 1 is read as having
+none of them, and its prompts keep A1111's comments.
 """
 
 from __future__ import annotations
@@ -25,11 +26,14 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 
 from sdnet import pictures
+from sdnet.option_parts import NamedPicture
 from sdnet.options import Lora, Options, option_name
+from sdnet.pipeline.naming import with_absolute_paths
+from sdnet.pipeline.prompting import with_a1111_comments
 from sdnet.series import Picks
 from sdnet.series.axes import PICTURES
 from sdnet.server.folders import PRIVATE_FILE, make_private
-from sdnet.server.paths import with_absolute_paths
+from sdnet.server.same_files import UsedFile
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import locked, write_atomically
 
@@ -53,6 +57,8 @@ class Entry(BaseModel):
     request_id: str | None = None
     options: dict[str, Any] | None = None  # by flag; None for a request that only its caller can receive
     picks: list[Picks] = []  # what the wildcards gave for each picture, since their lists may be edited
+    files: list[UsedFile] | None = None  # the model files that it was accepted with
+    names: dict[str, str] = {}  # that the user knows its pictures by
     kept: list[int] = []  # the places in the batch of the pictures that are in the gallery, or wait on disk for it
     adding: tuple[int, str] | None = None  # the place and the SHA-256 of one that may or may not have got there
     drawing: bool = False  # stays set if the server dies
@@ -81,7 +87,7 @@ class StoredJob:
         except (ValueError, KeyError, TypeError, RecursionError, ValidationError):
             raise Unreadable("is damaged") from None
 
-    def write(self, options: Options | None, picks: Sequence[Picks] = ()) -> None:
+    def write(self, options: Options | None, picks: Sequence[Picks] = (), used: Sequence[UsedFile] = ()) -> None:
         files: dict[str, bytes] = {}
 
         def stored(picture: Any) -> str:
@@ -95,14 +101,19 @@ class StoredJob:
             given = _with_pictures(options.to_dict(), stored)
             given["lora"] = [astuple(lora) for lora in options.lora]
         self._unwritten = files
-        self.update(options=given, picks=list(picks))
+        names = {name: data.name for name, data in files.items() if isinstance(data, NamedPicture)}
+        self.update(options=given, picks=list(picks), files=list(used), names=names)
 
     def options(self) -> Options:
+        def picture(name: str) -> NamedPicture:
+            return NamedPicture((self.folder / name).read_bytes(), self.entry.names.get(name, ""))
+
         try:
-            given = _with_pictures(self.entry.options or {}, lambda name: (self.folder / name).read_bytes())
+            given = _with_pictures(self.entry.options or {}, picture)
         except (OSError, TypeError, ValueError):
             raise SdnetError("one of its input pictures is missing") from None
-        return Options.from_dict(given | {"lora": [Lora(*each) for each in given.get("lora", ())]})
+        options = Options.from_dict(given | {"lora": [Lora(*each) for each in given.get("lora", ())]})
+        return with_a1111_comments(options) if self.entry.version == 1 else options
 
     def update(self, **changes: Any) -> None:
         with self._lock:

@@ -26,9 +26,10 @@ from sdnet.server.gallery import Gallery, NotFound
 from sdnet.server.limits import check_count, check_pixels
 from sdnet.server.metrics import Metrics
 from sdnet.server.notices import Notices, title_of
-from sdnet.server.paths import Redactor
+from sdnet.server.redaction import Redactor
 from sdnet.server.remarks import warnings_heard
 from sdnet.server.restarts import MOST_CRASHES, Restorer
+from sdnet.server.same_files import called_by, prepared_as_before, used_by
 from sdnet.server.schemas import Drawing
 from sdnet.server.settings import Settings
 from sdnet.server.store import Store, StoredJob
@@ -140,10 +141,10 @@ class Studio:
             hold = self._gallery_is_blocked if client is None else None
             job = self.scheduler.submit(prepared, admitted=admitted, hold=hold)
         stored = self._store.new(job.id, title_of(options), client, request_id)
-        seeded = replace(options, seed=job.options.seed, subseed=job.options.subseed)
+        seeded = replace(options, seed=job.options.seed, subseed=job.options.subseed, prompt_files=called_by(prepared))
         cells = prepared.series.cells if keep and isinstance(prepared, PreparedSeries) else []
         try:
-            stored.write(seeded if keep else None, [cell.picks for cell in cells])
+            stored.write(seeded if keep else None, [cell.picks for cell in cells], used_by(prepared) if keep else ())
         except OSError as problem:
             self._upkeep.report_queue(problem)
         return self._follow(Ticket(job, stored, client, keep))
@@ -216,7 +217,7 @@ class Studio:
         alone = stored.entry.crashes >= MOST_CRASHES - 1
         self.redacted.add_options(options)  # the server that stored it may have had other folders
         with replaying(stored.entry.picks[skipped:]):
-            prepared = self._pipeline.prepare(options)
+            prepared = prepared_as_before(self._pipeline, options, stored.entry.files)
         hold = self._gallery_is_blocked
         job = self.scheduler.submit(prepared, id=stored.entry.id, admitted=True, alone=alone, hold=hold)
         self._follow(Ticket(job, stored, None, keep=True, restored=True, skipped=skipped))

@@ -14,6 +14,7 @@ from sdnet.foreign.fields import HARMLESS, Translation, unless, warn_unfollowed
 from sdnet.options import MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, Lora, Options, check_size
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.models_folder import HIRES_ALIASES, ModelsFolder
+from sdnet.pipeline.sizes import uncropped
 from sdnet.series import varied_options
 from sdnet.server import inputs, scripts, units
 from sdnet.server.inputs import Start
@@ -211,13 +212,16 @@ def _start(request: Img2Img, whole: Image.Image, size: Size, sized: bool, base: 
 def _size(width: int | None, height: int | None, picture: Image.Image | None, native: int, multiple: int) -> Size:
     """What is not given follows from the model's own size and the picture's shape."""
     shape = picture.width / picture.height if picture else 1.0
-    if not width and not height:
+    is_free = not width and not height
+    if is_free:
         width = round(native * shape**0.5)
     if not width:
         width = round(height * shape) if picture and height else native
     if not height:
         height = round(width / shape) if picture else native
     size = max(width - width % multiple, MIN_SIDE), max(height - height % multiple, MIN_SIDE)
+    if picture and is_free:
+        size = uncropped(size, picture.size, multiple)
     check_size(*size, tiled=True)
     return size
 

@@ -11,6 +11,7 @@ import unicodedata
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
 
+from sdnet.text.dialects import COMMENT_LINE
 from sdnet.text.syntax import MAX_CHARACTERS, PromptError
 from sdnet.text.wildcard_syntax import Choice, Template, parse, weight_at
 from sdnet.text_files import as_text, may_be_misread
@@ -51,7 +52,7 @@ def _options(text: str) -> Choice:
     weights: list[int] = []
     for number, raw in enumerate(text.split("\n"), 1):
         line = raw.partition(" # ")[0].strip().strip("\ufeff\x1a")
-        if not line or line.startswith("#"):
+        if not line or re.match(COMMENT_LINE, line):
             continue
         weight, start = weight_at(line)
         try:

@@ -11,7 +11,10 @@ from PIL import ExifTags, Image
 from playwright.sync_api import expect
 
 from sdnet import options_from_picture
+from sdnet.families import load_model
 from sdnet.pictures import encode_picture
+from sdnet.pipeline import kept_inputs
+from support import small_models
 from support.browser import Visitor, on_a_phone
 from support.pixels import blotches, psnr
 from support.server import Server
@@ -194,7 +197,6 @@ def test_use_settings_brings_a_loras_further_weights_canny_thresholds_and_sigmas
     options = options_from_picture(first.filename)
     assert (options.lora[0].text_weight, options.lora[0].rank, options.controls[0].thresholds) == (0, 2, (10, 30))
 
-    user.page.route("**/settings", lambda route: route.fulfill(json={"job": job, "notes": []}))
     user.act("Use settings")
     for label, value in [("Text weight", "0"), ("Rank", "2"), ("Edge thresholds", "10:30")]:
         expect(user.field(label)).to_be_visible()
@@ -203,6 +205,41 @@ def test_use_settings_brings_a_loras_further_weights_canny_thresholds_and_sigmas
     user.type("Edge thresholds", "1")
     user.press("#draw")
     expect(user("#control #problem")).to_contain_text("must be like 100:200")
+
+
+def test_use_settings_gives_the_same_picture_from_kept_inputs_whatever_the_folder_has_gained(user, models, tmp_path):
+    photo = blotches(3, (64, 64))
+    photo.save(tmp_path / "address.png")
+    photo.putalpha(Image.radial_gradient("L").resize(photo.size).point(lambda level: 255 * (level < 100)))
+    photo.save(tmp_path / "cut-out.png")
+    photo.rotate(90).save(tmp_path / "unclear.png")
+    user.type("Prompt", "a boat in mist <lora:ink:0.5>")
+    user.open("start")
+    user.choose("Choose start pictures", tmp_path / "address.png")
+    user.press("#start .mask")
+    user.choose("Load…", tmp_path / "unclear.png")
+    expect(user("#brush #problem")).to_contain_text("unclear whether it marks what to keep")
+    user.choose("Load…", tmp_path / "cut-out.png")
+    expect(user("#start .size")).to_have_text("64×64, masked")
+    user.page.keyboard.press("Escape")
+    [first] = user.draw()
+    assert first.getpixel((32, 32)) == photo.getpixel((32, 32))[:3] and len(first.text["sdnet"]) < 2000
+
+    small_models.write_embedding(models / "embeddings/mist.safetensors", load_model("demo"))
+    try:
+        user.press("#reset")
+        user.act("Use settings")
+        expect(user("#start .name")).to_have_text("address.png")
+        expect(user("#carried")).to_contain_text("embedding mist is ignored")
+        assert user.draw()[0].tobytes() == first.tobytes()
+        user.press("#carried button")
+        assert user.draw()[0].tobytes() != first.tobytes()
+
+        shutil.rmtree(kept_inputs.folder(kept_inputs.PICTURES))
+        user.act("Use settings")
+        expect(user("#notes")).to_contain_text("“address.png”, which the server has not kept")
+    finally:
+        shutil.rmtree(models / "embeddings")
 
 
 def test_no_answer_names_the_servers_folders(server, home, models):

@@ -78,11 +78,11 @@ def draws_again(user, picture):
 
 
 def test_prompt_forms_are_followed_and_the_first_releases_pictures_keep_theirs(user):
-    user.type("Prompt", "a [red:blue:0.5] house AND a tree :0.5 #ff0000")
+    user.type("Prompt", "a [red:blue:0.5] house AND a #ff0000 tree ADDCOL :0.5")
     user.pick("Sampler", "DPM++ 3M SDE")
     [first] = user.draw()
-    expect(user("#notes")).to_contain_text("'#ff0000' is left out as a comment")
-    assert settings(first).prompt_syntax == "a1111"
+    expect(user("#notes")).to_contain_text("'ADDCOL' is drawn as text")
+    assert settings(first).prompt_syntax == "sdnet"
 
     [old] = (Path(__file__).parents[2] / "releases/e26d022/prompts/farm").glob("00002-*")
     name = shutil.copy(old, user.server.gallery / "20260101-000000-000000-42.png").name

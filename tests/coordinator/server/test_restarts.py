@@ -17,6 +17,7 @@ import pytest
 from PIL import Image
 
 from sdnet import Control, Options, options_from_picture
+from sdnet.families import load_model
 from sdnet.pictures import encode_picture
 from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.series import expand
@@ -28,6 +29,8 @@ from sdnet.server.store import Store, StoredJob
 from sdnet.server.studio import Studio
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import partial_beside
+from support import small_models
+from support.models_folder import write_models
 from support.pixels import psnr
 from support.server import Server
 from support.upscalers import write_upscaler
@@ -307,6 +310,28 @@ def test_a_job_keeps_its_wildcard_picks_when_the_lists_are_edited(serving, tmp_p
         drawn = [options_from_picture(each.filename) for each in finish(studio)]
     assert len(set(expected)) > 2
     assert [(each.prompt, each.negative_prompt) for each in drawn] == expected[1:]
+
+
+def test_a_job_keeps_its_files_over_a_restart_or_waits_for_them(serving, pipeline, tmp_path):
+    models, demo = write_models(tmp_path / "models"), load_model("demo")
+    job = replace(JOB, prompt="a house in fog <lora:ink:0.5>", models_dir=models)
+    expected, lora = pipeline.generate(job).image, models / "Lora/ink.safetensors"
+    leave(serving, job)
+    earlier = lora.read_bytes()
+    small_models.write_lora(lora, demo, seed=5)
+    small_models.write_embedding(models / "embeddings/house.safetensors", demo, seed=5)
+    with serving() as studio:
+        assert not finish(studio) and "ink.safetensors holds other weights" in said(studio)
+    lora.write_bytes(earlier)
+    with serving() as studio:
+        assert are_equal(*finish(studio), expected)
+
+
+def test_a_job_of_version_1_keeps_a1111s_comments(serving):
+    [folder] = leave(serving, replace(JOB, prompt="a red house #ff0000"))
+    assert StoredJob.read(folder).options().prompt_syntax is None
+    StoredJob.read(folder).update(version=1)
+    assert StoredJob.read(folder).options().prompt_syntax == "a1111"
 
 
 @pytest.fixture

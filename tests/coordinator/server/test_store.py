@@ -15,7 +15,7 @@ from sdnet.options import PROMPT_SYNTAXES, OptionError
 from sdnet.server import gallery as gallery_module
 from sdnet.server.folders import clear_partials
 from sdnet.server.gallery import Gallery
-from sdnet.server.paths import Redactor
+from sdnet.server.redaction import Redactor
 from sdnet.server.store import Store, StoredJob
 from sdnet_proto.storage import partial_beside
 
@@ -34,6 +34,7 @@ OWN_VALUES = {
     "lora": st.lists(loras, min_size=1, max_size=2),
     "controls": st.lists(controls, min_size=1, max_size=2),
     "vary": st.just(("cfg-scale=3,5", "prompt-sr=a|b,c", "lora=ink:0.5:te=0,none")),
+    "prompt_files": st.just((("lora-tag", "a=b", "/no/such/ink.safetensors"), ("embedding", "fog", None))),
     **dict.fromkeys(("init_img", "mask"), files),
     **dict.fromkeys(("ref_image", "ip_adapter_image"), st.lists(files, min_size=1, max_size=2)),
 }

@@ -41,6 +41,18 @@ def prepared(body):
         return pipeline.prepare(order(Img2Img, body)).inputs
 
 
+def test_a_narrow_picture_with_no_size_keeps_its_shape():
+    options = order(Img2Img, {"init_images": [encoded(Image.new("RGB", (2000, 250)))], "resize_mode": 1})
+    assert (options.width, options.height) == (512, 64)
+
+
+def test_a_cut_out_of_one_colour_keeps_its_subject():
+    cut_out = PHOTO.copy()
+    cut_out.putalpha(MASK)
+    mask = order(Img2Img, {"init_images": [encoded(PHOTO)], "mask": encoded(cut_out), "mask_blur": 0}).mask
+    assert (mask.getpixel((270, 30)), mask.getpixel((10, 10))) == (0, 255)
+
+
 def test_the_server_flags_are_defaults():
     options = order(Txt2Img, {"steps": 3}, steps=9, cfg_scale=2, negative_prompt="fog", width=256)
     assert (options.steps, options.cfg_scale, options.negative_prompt) == (3, 2, "fog")

@@ -232,3 +232,8 @@ def test_no_name_leads_out_of_the_folder(tmp_path, name):
     (tmp_path / "lists/up").symlink_to(tmp_path)
     with pytest.raises(PromptError, match="leads outside the wildcard folder"):
         Wildcards(tmp_path / "lists").draw(f"__{name.format(root='/' + tmp_path.parts[1])}__", 1)
+
+
+def test_a_colour_in_a_list_is_no_comment(tmp_path):
+    (tmp_path / "paint.txt").write_text("#reds\n#ff0000 # pure\n")
+    assert Wildcards(tmp_path).draw("__paint__", 1, "prompt").text == "#ff0000"

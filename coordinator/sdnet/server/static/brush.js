@@ -4,9 +4,9 @@ import { offered } from "./choices.js";
 import { $ } from "./common.js";
 import { changed, draft } from "./draft.js";
 import { chooseFiles } from "./files.js";
-import { drawMask, drawStroke, forgetFile, maskOf } from "./mask.js";
+import { drawMask, drawStroke, forgetFile, maskOf, maskUrl } from "./mask.js";
 import { clearProblem, showProblem } from "./messages.js";
-import { upload, uploadUrl } from "./server.js";
+import { ask, upload, uploadUrl } from "./server.js";
 import { fit, pinch } from "./zoom.js";
 
 const CANVAS_SIDE = 2048;
@@ -184,7 +184,8 @@ export async function loadMask([file]) {
   const target = picture; // the brush may be on another by the time that the upload ends
   try {
     const uploaded = await upload(file);
-    forgetFile(uploaded); // the server may have deleted it before
+    await ask(maskUrl(uploaded, target)); // which says so if it cannot be read as a mask
+    forgetFile(uploaded, target); // the server may have deleted it before
     changeMask(() => add({ file: uploaded }, target));
   } catch (error) {
     showProblem(error, $("#brush-actions"));

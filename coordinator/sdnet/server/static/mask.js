@@ -50,8 +50,9 @@ export function drawMask(canvas, picture, side) {
   canvas.height = Math.ceil(picture.height * scale);
   const { file, strokes } = effective(picture.mask);
   if (file) {
-    if (!files.has(file.id)) files.set(file.id, Object.assign(new Image(), { src: uploadUrl(file, "mask") }));
-    const image = files.get(file.id);
+    const src = maskUrl(file, picture);
+    if (!files.has(src)) files.set(src, Object.assign(new Image(), { src }));
+    const image = files.get(src);
     if (!image.complete) image.addEventListener("load", () => drawMask(canvas, picture, side));
     else if (image.naturalWidth) drawFile(canvas, image);
   }
@@ -59,7 +60,10 @@ export function drawMask(canvas, picture, side) {
 }
 
 // It is fetched again when it is next drawn.
-export const forgetFile = (file) => files.delete(file.id);
+export const forgetFile = (file, picture) => files.delete(maskUrl(file, picture));
+
+// What a transparent mask marks depends on the picture that it lies over.
+export const maskUrl = (file, picture) => `${uploadUrl(file, "mask")}?of=${picture.id}`;
 
 function drawFile(canvas, image) {
   const context = canvas.getContext("2d");

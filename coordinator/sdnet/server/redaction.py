@@ -1,31 +1,14 @@
-"""The paths in the server's options: made absolute for the server itself, and kept from its clients."""
+"""Keeps the server's folders from its clients."""
 
 from __future__ import annotations
 
 import os
 import re
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from sdnet.options import UPSCALERS, Options
-from sdnet.pipeline.library import is_local
-from sdnet.pipeline.naming import files_of
-from sdnet.series.axes import with_paths
+from sdnet.options import Options
+from sdnet.pipeline.naming import FOLDERS, files_in
 from sdnet_proto.home import home
-
-_FOLDERS = ("models_dir", "lora_model_dir", "embd_dir", "wildcards_dir", "upscalers_dir")
-
-
-def with_absolute_paths(options: Options) -> Options:
-    """The server may be started again from another folder."""
-    files = files_of(options, lambda _, name: _absolute(name))
-    folders = {name: _absolute(getattr(options, name)) for name in _FOLDERS}
-    return replace(options, **files, **folders, vary=tuple(with_paths(axis, _absolute) for axis in options.vary))
-
-
-def _absolute(name: Any) -> Any:
-    return os.path.abspath(name) if name and is_local(name) and name not in UPSCALERS else name
 
 
 class Redactor:
@@ -47,15 +30,12 @@ class Redactor:
         self._folders = new | self._folders  # a new dictionary, since other threads read it
 
     def add_options(self, options: Options) -> None:
-        def add_parent(_: str, name: Any) -> Any:
-            if name and os.path.isabs(name):
-                self.add(Path(name).parent)
-            return name
-
-        files_of(options, add_parent)
-        for folder in filter(None, (getattr(options, name) for name in _FOLDERS)):
+        folders = list(filter(None, (getattr(options, name) for name in FOLDERS)))
+        for folder in folders:
             self.add(folder)
-            add_parent("folder", folder)  # A1111 keeps its embeddings beside its models folder
+        # A folder's parent too, since A1111 keeps its embeddings beside its models folder.
+        for name in filter(os.path.isabs, (*folders, *(name for _, name in files_in(options)))):
+            self.add(Path(name).parent)
 
     def __call__(self, text: str) -> str:
         folders = self._folders
