@@ -66,9 +66,13 @@ def open_server(handlers: Mapping[str, Callable[..., Any]], *, silent_seconds: f
     if silent_seconds is None:
         options += [(name, (1 << 31) - 1) for name in ("grpc.keepalive_time_ms", "grpc.http2.ping_timeout_ms")]
     else:
+        answer_ms = int(silent_seconds * 750)
         options += [
             ("grpc.keepalive_time_ms", int(silent_seconds * 250)),
-            ("grpc.keepalive_timeout_ms", int(silent_seconds * 750)),
+            # This one notices a peer whose system has stopped acknowledging packets, as when a link is cut.
+            ("grpc.keepalive_timeout_ms", answer_ms),
+            # A frozen peer's system still acknowledges them. Only this one notices, and its default is a minute.
+            ("grpc.http2.ping_timeout_ms", answer_ms),
             ("grpc.http2.max_pings_without_data", 0),
         ]
     methods = {}
