@@ -24,7 +24,11 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      securityContext: {runAsNonRoot: true, fsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch  # or each start would open sdnet's private files to the group
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
           image: sdnet:cpu
@@ -60,7 +64,11 @@ spec:
     spec:
       automountServiceAccountToken: false
       enableServiceLinks: false
-      securityContext: {runAsNonRoot: true, fsGroup: 1000, seccompProfile: {type: RuntimeDefault}}
+      securityContext:
+        runAsNonRoot: true
+        fsGroup: 1000
+        fsGroupChangePolicy: OnRootMismatch  # or each start would open sdnet's private files to the group
+        seccompProfile: {type: RuntimeDefault}
       containers:
         - name: worker
           image: sdnet:cuda

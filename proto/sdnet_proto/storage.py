@@ -4,9 +4,13 @@ from __future__ import annotations
 
 import os
 import secrets
+import stat
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from sdnet_proto.home import home, is_kept_in_home
 
 
 def partial_beside(path: Path) -> Path:
@@ -15,17 +19,51 @@ def partial_beside(path: Path) -> Path:
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:
-    """A reader sees the old content or the new, never a part. Missing folders are made."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_beside(path)
+    """A reader sees the old content or the new, never a part. Missing folders are made.
+
+    A file that is replaced keeps its permissions as far as `mode` allows, and a symbolic link is written through.
+    """
+    _make_folder_of(path)
+    if is_kept_in_home(path):
+        mode &= 0o700
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        old = path.stat()
+    except FileNotFoundError:
+        old = None
+    if old and not stat.S_ISREG(old.st_mode):  # such as /dev/null, which must stay what it is
+        path.write_bytes(data)
+        return
+    target = path.resolve()
+    partial = partial_beside(target)
+    first_mode = mode & 0o700 if old else mode
+    try:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, first_mode)) as file:
+            if old:
+                _copy_access(old, file.fileno(), mode)
             file.write(data)
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, path)
+        os.replace(partial, target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _make_folder_of(path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if is_kept_in_home(path):
+        home()  # which closes the new folder to other users, before anything is put in it
+
+
+def _copy_access(old: os.stat_result, descriptor: int, mode: int) -> None:
+    if sys.platform == "win32":
+        return
+    mode &= old.st_mode
+    try:
+        os.fchown(descriptor, -1, old.st_gid)
+    except OSError:  # the old group's rights must not pass to another group
+        mode &= ~stat.S_IRWXG
+    with suppress(OSError):  # a disk that has no permissions
+        os.fchmod(descriptor, mode)
 
 
 @contextmanager
@@ -36,5 +74,6 @@ def locked(path: Path, *, wait: bool = True) -> Iterator[None]:
     """
     import filelock  # here, since it brings in asyncio and many commands take no lock
 
+    _make_folder_of(path)
     with filelock.FileLock(path, blocking=wait, poll_interval=0.005):
         yield

@@ -20,6 +20,7 @@ import psutil
 
 from sdnet_proto.errors import GraphError
 from sdnet_proto.failures import CacheFull, ProtocolError
+from sdnet_proto.home import make_private_folder
 from sdnet_proto.sizes import MIB, format_size
 from sdnet_worker.files import Stamp, WeightFile, stamp_of
 from sdnet_worker.labels import Labels
@@ -66,7 +67,9 @@ class WeightCache:
 
     def create(self) -> None:
         with _disk_errors():
-            self._folder.mkdir(parents=True, exist_ok=True)
+            # The user may have named a folder that holds other things, so one that exists keeps its permissions.
+            self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+            make_private_folder(self._folder)
 
     def path(self, digest: str) -> Path:
         return self._folder / digest

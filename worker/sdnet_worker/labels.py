@@ -40,7 +40,7 @@ class Labels:
         after = {*digests, *filter(is_held, before.difference(digests))}
         with contextlib.suppress(OSError):
             if after != before:
-                write_atomically(path, json.dumps({"label": text, "digests": sorted(after)}).encode())
+                write_atomically(path, json.dumps({"label": text, "digests": sorted(after)}).encode(), mode=0o600)
                 for old in sorted(self.folder.glob(_FILES), key=lambda each: each.stat().st_mtime)[:-_MOST]:
                     old.unlink()
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from sdnet_kernels.backend import Backend
+from sdnet_proto.home import make_private_folder
 from sdnet_proto.sizes import GIB, MIB
 from sdnet_proto.storage import locked
 
@@ -44,15 +45,25 @@ class HostLedger:
         self._folder = folder or Path(tempfile.gettempdir(), f"sdnet-{user}-memory-v1")
         self._own: Path | None = None
 
+    def _is_usable(self) -> bool:
+        """Another user may have taken the name in the temporary folder. Each worker then goes by free memory alone."""
+        try:
+            return make_private_folder(self._folder)
+        except OSError:
+            return False
+
     @contextmanager
     def deciding(self) -> Iterator[None]:
         """Keeps others from reading the claims until this worker has made its own."""
         with ExitStack() as stack:
-            with suppress(OSError):  # with no writable folder, each worker goes by free memory alone
-                stack.enter_context(locked(self._folder / "lock"))
+            if self._is_usable():
+                with suppress(OSError):
+                    stack.enter_context(locked(self._folder / "lock"))
             yield
 
     def claimed_by_others(self) -> int:
+        if not self._is_usable():
+            return 0
         total = 0
         for path in self._folder.glob("*-*-*"):
             with suppress(ValueError, OSError):
@@ -64,6 +75,8 @@ class HostLedger:
         return total
 
     def claim(self, nbytes: int) -> None:
+        if not self._is_usable():
+            return
         with suppress(OSError):
             old, self._own = self._own, self._folder / f"{os.getpid()}-{id(self)}-{nbytes}" if nbytes > 0 else None
             if self._own:

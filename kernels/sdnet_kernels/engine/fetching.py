@@ -43,7 +43,6 @@ class Spool:
             return
         try:
             if self._file is None:
-                home().mkdir(parents=True, exist_ok=True)
                 self._file = tempfile.TemporaryFile(dir=home(), buffering=0)  # noqa: SIM115
             offset = self._file.seek(0, 2)
             tensor.data.tofile(self._file)

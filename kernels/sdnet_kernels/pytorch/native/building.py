@@ -33,7 +33,6 @@ def build(name: str, precision: Precision, target: str = "native", **macros: int
     macros |= {"BLOCK_VALUES": quant.values, "BLOCK_BYTES": quant.nbytes, "BF16": precision.activations == "bf16"}
     command = ["gcc", *_FLAGS, f"-march={target}", "-mprefer-vector-width=512"]
     command += [f"-D{macro}={value:d}" for macro, value in macros.items()]
-    home().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=home()) as folder:  # the system's own may forbid running code
         library = Path(folder, f"{name}.so")
         source = Path(__file__).with_name(f"{name}.c")
