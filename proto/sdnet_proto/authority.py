@@ -11,9 +11,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from sdnet_proto.key import Key
+from sdnet_proto.key import MAX_KEYS, Key
 
-# Workers are dialled by address, so every certificate bears this one name.
+# Workers are dialled by address, so the certificate of every worker's main key bears this one name.
 NODE_NAME = "node.sdnet.invalid"
 _AUTHORITY_NAME = "sdnet cluster"
 # gRPC's TLS library does not take Ed25519. This is the order of the P-256 group.
@@ -22,8 +22,9 @@ _ORDER = 0xFFFFFFFF00000000FFFFFFFFFFFFFFFFBCE6FAADA7179E84F3B9CAC2FC632551
 
 @dataclass(frozen=True)
 class Identity:
-    """All in PEM, and never written to disk."""
+    """A node's name, and its credentials in PEM, which are never written to disk."""
 
+    name: str
     authority: bytes
     certificate: bytes
     private_key: bytes = field(repr=False)
@@ -37,9 +38,11 @@ def _named(name: str) -> x509.Name:
     return x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, name)])
 
 
-def _certificate(name: str, subject: ec.EllipticCurvePrivateKey, signer: ec.EllipticCurvePrivateKey) -> bytes:
+def _certificate(
+    name: str, subject: ec.EllipticCurvePrivateKey, issuer: str, signer: ec.EllipticCurvePrivateKey
+) -> bytes:
     builder = x509.CertificateBuilder(
-        issuer_name=_named(_AUTHORITY_NAME),
+        issuer_name=_named(issuer),
         subject_name=_named(name),
         public_key=subject.public_key(),
         serial_number=x509.random_serial_number(),
@@ -52,15 +55,17 @@ def _certificate(name: str, subject: ec.EllipticCurvePrivateKey, signer: ec.Elli
     return builder.sign(signer, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
 
 
-@lru_cache(maxsize=16)
-def identity(key: Key) -> Identity:
+@lru_cache(maxsize=4 * MAX_KEYS)
+def identity(key: Key, by_tag: bool = False) -> Identity:
+    """With `by_tag`, both names hold the key's tag. A caller asks for that name to pick one of a worker's keys."""
+    name = f"{key.tag}.{NODE_NAME}" if by_tag else NODE_NAME
+    issuer = f"{_AUTHORITY_NAME} {key.tag}" if by_tag else _AUTHORITY_NAME
     authority, own = _authority_key(key), ec.generate_private_key(ec.SECP256R1())
     private = own.private_bytes(
         serialization.Encoding.PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption()
     )
-    return Identity(
-        _certificate(_AUTHORITY_NAME, authority, authority), _certificate(NODE_NAME, own, authority), private
-    )
+    root = _certificate(issuer, authority, issuer, authority)
+    return Identity(name, root, _certificate(name, own, issuer, authority), private)
 
 
 def _signed(certificate_der: bytes, key: Key) -> bool | None:
@@ -81,5 +86,5 @@ def is_of_another_cluster(certificate_der: bytes, key: Key) -> bool:
 
 
 def is_of_this_cluster(certificate_der: bytes, key: Key) -> bool:
-    """Whether the key signed this certificate. It explains a failed connection and admits no one."""
+    """Whether the key signed this certificate. It says which key to try, and admits no one."""
     return _signed(certificate_der, key) is True

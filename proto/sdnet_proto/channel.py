@@ -9,7 +9,7 @@ import os
 os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from typing import Any
@@ -17,7 +17,7 @@ from typing import Any
 import grpc
 
 from sdnet_proto.addresses import join_address
-from sdnet_proto.authority import NODE_NAME, identity
+from sdnet_proto.authority import identity
 from sdnet_proto.key import Key
 from sdnet_proto.wire import FRAME_BYTES, MAX_MESSAGE_BYTES, SERVICE, messages
 
@@ -33,13 +33,16 @@ _COMMON = [
 ]
 
 
-def open_channel(host: str, port: int, key: Key) -> grpc.Channel:
-    """A connection of its own, so that a heartbeat never queues behind an upload."""
-    own = identity(key)
+def open_channel(host: str, port: int, key: Key, *, by_tag: bool = False) -> grpc.Channel:
+    """A connection of its own, so that a heartbeat never queues behind an upload.
+
+    `key` must be the worker's main key, or with `by_tag` any key that it holds.
+    """
+    own = identity(key, by_tag)
     credentials = grpc.ssl_channel_credentials(own.authority, own.private_key, own.certificate)
     options = [
         *_COMMON,
-        ("grpc.ssl_target_name_override", NODE_NAME),
+        ("grpc.ssl_target_name_override", own.name),
         ("grpc.use_local_subchannel_pool", 1),
         ("grpc.enable_retries", 0),
     ]
@@ -93,11 +96,24 @@ def open_server(handlers: Mapping[str, Callable[..., Any]], *, silent_seconds: f
     )
 
 
-def listen(server: grpc.Server, host: str, port: int, key: Key) -> int | None:
-    """The port that was bound, or None if it could not be."""
-    own = identity(key)
-    credentials = grpc.ssl_server_credentials(
-        [(own.private_key, own.certificate)], own.authority, require_client_auth=True
+def _certificates(keys: Sequence[Key]) -> grpc.ServerCertificateConfiguration:
+    identities = [identity(keys[0], False), *(identity(key, True) for key in keys)]
+    return grpc.ssl_server_certificate_configuration(
+        [(each.private_key, each.certificate) for each in identities], b"".join(each.authority for each in identities)
+    )
+
+
+def listen(server: grpc.Server, host: str, port: int, keys: Callable[[], Sequence[Key]]) -> int | None:
+    """The port that was bound, or None if it could not be. `keys`, main one first, is asked at each handshake."""
+    served = keys()
+
+    def renewed() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal served
+        before, served = served, keys()
+        return None if served == before else _certificates(served)
+
+    credentials = grpc.dynamic_ssl_server_credentials(
+        _certificates(served), renewed, require_client_authentication=True
     )
     try:
         return server.add_secure_port(join_address(host, port), credentials) or None

@@ -17,6 +17,7 @@ from sdnet_proto.wire import MAX_NAME, PROTOCOL, printable
 
 SERVICE_TYPE = "_sdnet._tcp.local."
 MAX_HOSTS = 16
+_TAG_PREFIX = "tag-"
 log = logging.getLogger(__name__)
 # It warns, with a traceback, of every interface that carries no multicast.
 logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
@@ -26,14 +27,15 @@ logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
 class Record:
     name: str
     instance: str
-    cluster: str  # the key's public tag
+    cluster: str  # the public tag of its main key
     hosts: tuple[str, ...]
     port: int
     protocol: int = PROTOCOL
+    other_tags: tuple[str, ...] = ()  # of the other keys that it holds
 
     def to_service(self) -> ServiceInfo:
-        # Not the worker's name, which two devices may share. New addresses make a new service, which no cache has seen.
-        label = hashlib.sha256(repr((self.instance, self.hosts)).encode()).hexdigest()[:16]
+        # Not the worker's name, which two devices may share. Any change makes a new service, which no cache has seen.
+        label = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
         return ServiceInfo(
             SERVICE_TYPE,
             f"{label}.{SERVICE_TYPE}",
@@ -43,6 +45,7 @@ class Record:
                 "name": self.name.encode()[:240],
                 "instance": self.instance,
                 "cluster": self.cluster,
+                **{_TAG_PREFIX + tag: "" for tag in self.other_tags},  # an entry holds only 255 bytes
             },
             server=f"sdnet-{label}.local.",
             parsed_addresses=list(self.hosts[:MAX_HOSTS]),
@@ -57,7 +60,9 @@ class Record:
         protocol, hosts = text(b"protocol"), tuple(service.parsed_addresses()[:MAX_HOSTS])
         if not (protocol.isascii() and protocol.isdigit() and hosts and service.port and text(b"instance")):
             return None
-        return cls(text(b"name"), text(b"instance"), text(b"cluster"), hosts, service.port, int(protocol))
+        fields = (field.decode(errors="replace") for field in service.properties)
+        tags = tuple(field.removeprefix(_TAG_PREFIX) for field in fields if field.startswith(_TAG_PREFIX))
+        return cls(text(b"name"), text(b"instance"), text(b"cluster"), hosts, service.port, int(protocol), tags)
 
 
 def ip_version(interfaces: Sequence[str]) -> IPVersion:

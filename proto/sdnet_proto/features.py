@@ -10,6 +10,7 @@ from sdnet_proto.graph import WIRE_OPS
 RESUMES = "resumes"  # calls, uploads and the heartbeat can go on over a new connection
 FORECASTS = "forecasts"  # it says what memory some graphs would take, without being sent their weights
 CACHES = "caches"  # it lists and frees its cached weights by model
+KEYS = "keys"  # it holds several keys, and shares them with its coordinators
 EXCHANGES = frozenset({"op:Send", "op:Receive"})  # what a share of the tokens needs
 
 # What a worker that lists no operation supports. This is a record of installed workers, so it never changes.

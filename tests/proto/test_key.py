@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sdnet.cli.main import main
 from sdnet_proto.authority import identity, is_of_another_cluster
-from sdnet_proto.key import BadKey, Key, current_key, ensure_key, key_path
+from sdnet_proto.key import BadKey, Key, KeyFile, KeyRing, current_key, ensure_key, key_path
 
 
 @pytest.fixture(autouse=True)
@@ -69,19 +69,19 @@ def test_key_prints_the_key_alone_and_join_keeps_the_old_one(capsys):
     other = Key.generate()
     assert main(["join", *other.text.split("-")]) == 0
     assert current_key() == other
-    assert first in key_path().with_name("key.previous").read_text()
+    assert KeyFile().read().texts == [other.text, first]
     assert main(["join", "nonsense"]) == 2
     assert current_key() == other
     assert main(["key", "--new"]) == 0
     assert capsys.readouterr().out.strip() == current_key().text != other.text
+    assert first in key_path().with_name("key.previous").read_text()
 
 
 def test_a_newer_key_file_is_refused_and_left_alone(capsys):
-    key_path().parent.mkdir()
-    key_path().write_text("sdnet key file 2\nsomething else\n")
+    key_path().write_text("sdnet key file 3\nsomething else\n")
     assert main(["key"]) == main(["join", Key.generate().text]) == 2
     assert "upgrade sdnet" in capsys.readouterr().err
-    assert key_path().read_text() == "sdnet key file 2\nsomething else\n"
+    assert key_path().read_text() == "sdnet key file 3\nsomething else\n"
 
 
 def test_nodes_derive_one_authority_from_one_key():
@@ -97,3 +97,47 @@ def test_nodes_derive_one_authority_from_one_key():
 def test_derivation_never_changes():
     """Devices on different releases must keep finding and trusting each other."""
     assert Key.parse("0123-4567-89ab-cdef-gh29").tag == "f65b4b12"
+
+
+KEYS = [Key.generate() for _ in range(4)]
+
+
+@given(st.lists(st.sampled_from(KEYS), min_size=1))
+def test_joins_in_any_order_keep_every_key(keys):
+    key_path().unlink(missing_ok=True)
+    for key in keys:
+        assert not KeyFile().change(lambda ring, key=key: ring.joined(key))
+    assert set(KeyFile().read().keys) == set(keys)
+
+
+def test_a_key_from_key_new_replaces_the_others_however_it_is_passed_on():
+    old, own = KEYS[:2]
+    new = Key.parse(Key.generate(replaces_others=True).text.upper())
+    revoker = KeyRing.of([old]).revoked_for(new).joined(own)
+    assert KeyRing.of([old]).joined(new).keys == (new,)
+    assert revoker.main == new and revoker.joined(new) == revoker
+    assert KeyRing.of([own, old]).merged(revoker).keys == (own, new)
+
+
+def test_leaving_keeps_the_old_keys_aside(capsys):
+    KeyFile().change(lambda _: KeyRing.of(KEYS))
+    assert main(["key", "--leave"]) == 0
+    assert KeyFile().read().texts == [capsys.readouterr().out.strip()]
+    assert current_key() not in KEYS
+    KeyFile().previous.replace(key_path())
+    assert KeyFile().read().keys == tuple(KEYS)
+
+
+def test_a_previous_key_is_not_trusted_and_a_file_of_one_key_stays_version_1():
+    for path, key in ((key_path(), KEYS[0]), (KeyFile().previous, KEYS[1])):
+        path.write_text(f"sdnet key file 1\n{key.text}\n")
+    assert KeyFile().read() == KeyRing.of(KEYS[:1])
+    KeyFile().change(lambda _: KeyRing.of(KEYS[2:3]))
+    assert key_path().read_text() == f"sdnet key file 1\n{KEYS[2].text}\n"
+
+
+def test_a_damaged_file_is_named_and_then_kept_aside_by_a_join(capsys):
+    key_path().write_text("sdnet key file 2\nnonsense\n")
+    assert main(["key"]) == 2 and "sdnet join KEY" in capsys.readouterr().err
+    assert KeyFile().change(lambda ring: ring.joined(KEYS[0]))
+    assert current_key() == KEYS[0] and "nonsense" in KeyFile().previous.read_text()

@@ -51,10 +51,11 @@ def _serve() -> None:
     device = Supervisor(settings)
     # Imported only now, so that the device process loads its driver meanwhile.
     from sdnet_proto.key import Key
+    from sdnet_proto.membership import Membership
     from sdnet_worker.worker import Worker
 
     try:
-        worker = Worker(settings, Key(start["key"]), device, is_local=True)
+        worker = Worker(settings, Membership(Key(start["key"])), device, is_local=True)
     except SdnetError as error:
         _say(error=str(error))
         return

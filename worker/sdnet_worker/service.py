@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 from sdnet_proto import features, wire
 from sdnet_proto.channel import grpc
 from sdnet_proto.errors import SdnetError
+from sdnet_proto.key import BadKey, KeyRing
+from sdnet_proto.membership import Membership
 from sdnet_proto.wire import Message, messages, pack
 from sdnet_worker.exchange import Resources, Stream
 from sdnet_worker.pipe import usable_cores
@@ -24,10 +26,12 @@ log = logging.getLogger(__name__)
 
 
 class Service:
-    """TLS has refused every caller without the key before any of this runs."""
+    """TLS has refused every caller without a key before any of this runs."""
 
-    def __init__(self, name: str, resources: Resources) -> None:
+    def __init__(self, name: str, resources: Resources, membership: Membership) -> None:
         self.name = name
+        self.identity = ""
+        self._membership = membership
         self.instance = secrets.token_hex(8)
         self._shared = resources
         self._started = time.monotonic()
@@ -44,6 +48,7 @@ class Service:
             "ResetPeak": self.reset_peak,
             "ListCache": self.list_cache,
             "FreeCache": self.free_cache,
+            "ShareKeys": self.share_keys,
         }
 
     def _caller_name(self, context: Context) -> str:
@@ -87,12 +92,19 @@ class Service:
         return messages.Description(
             name=self.name,
             instance=self.instance,
+            identity=self.identity,
             host=wire.host_identity(),
             device=pack(self._shared.device.info),
             duty=self._shared.settings.duty,
             cores=usable_cores(),
             threads=self._shared.settings.threads,
-            features=[features.RESUMES, features.FORECASTS, features.CACHES, *sorted(features.of_graphs())],
+            features=[
+                features.RESUMES,
+                features.FORECASTS,
+                features.CACHES,
+                features.KEYS,
+                *sorted(features.of_graphs()),
+            ],
         )
 
     def report(self, _: Message, context: Context) -> Message:
@@ -159,6 +171,14 @@ class Service:
     def free_cache(self, request: Message, context: Context) -> Message:
         self._coordinator(context)
         return messages.CachedModel(model=request.model, bytes=self._shared.cache.free(request.model))
+
+    def share_keys(self, request: Message, context: Context) -> Message:
+        self._caller_name(context)
+        try:
+            ring = self._membership.learn(KeyRing.parse(request.keys, request.revoked)) or KeyRing()
+        except BadKey as error:
+            context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
+        return messages.Keys(keys=ring.texts, revoked=ring.revoked)
 
     def keep_house(self, stop: threading.Event) -> None:
         """Free the device memory of graphs that have expired or been released, and later their idle weights."""

@@ -28,7 +28,7 @@ COMMANDS = {
     "doctor": ("sdnet.cli.doctor", "Find this machine's drivers, test the kernels and say how to fix what fails."),
     "bench": ("sdnet.cli.bench", "Measure a worker, with no model file."),
     "key": ("sdnet.cli.key", "Print the cluster's key, making one if there is none."),
-    "join": ("sdnet.cli.join", "Store a cluster's key on this machine."),
+    "join": ("sdnet.cli.join", "Join this machine's cluster with another device's, by its key."),
     "farm": ("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
     "serve": ("sdnet.cli.serve", "Serve the web page, and A1111's and OpenAI's APIs."),
 }

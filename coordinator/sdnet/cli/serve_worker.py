@@ -9,12 +9,13 @@ import os
 import re
 import signal
 import sys
-import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import fields
 
 from sdnet_proto.addresses import DEFAULT_PORT
-from sdnet_proto.key import ensure_key
+from sdnet_proto.key import ensure_key, key_from_environment
+from sdnet_proto.membership import Membership
 from sdnet_proto.sizes import format_size, parse_size
 from sdnet_worker.phone import wake_lock
 from sdnet_worker.settings import CACHE_SIZE, Settings
@@ -116,17 +117,24 @@ def run(args: argparse.Namespace) -> int:
     # Imported only now, so that the device process loads its driver meanwhile.
     from sdnet_worker.worker import Worker
 
-    with Worker(settings, key, device) as worker, wake_lock():
+    with Worker(settings, Membership(), device) as worker, wake_lock():
         info, budget = device.info, format_size(device.memory.budget_bytes)
         log.info("%s serves %s (%s:%d), with %s of memory.", worker.name, info.name, info.kind, info.index, budget)
-        # A service's log is often read by more people than its key file, so the key is not repeated there.
-        if made or sys.stderr.isatty():
-            log.info("On each other device, run:\n\n    sdnet join %s\n", key.text)
-        elif not os.environ.get("SDNET_KEY"):
-            log.info("To add a device, run `sdnet key` here and `sdnet join KEY` there.")
+        if not key_from_environment():
+            # A service's log is often read by more people than its key file, so the key is not repeated there.
+            if sys.stderr.isatty() or (made and not _writes_to_journal()):
+                log.info("On each other device, run:\n\n    sdnet join %s\n", key.text)
+            else:
+                log.info("To add a device, run `sdnet key` here and `sdnet join KEY` there.")
         log.info("Listening on %s", ", ".join(worker.addresses))
-        try:
-            while True:
-                time.sleep(3600)
-        except KeyboardInterrupt:
-            return 0
+        with suppress(KeyboardInterrupt):
+            worker.follow_keys()
+    return 0
+
+
+def _writes_to_journal() -> bool:
+    """systemd names the stream that leads to its journal, which other users may read."""
+    with suppress(OSError):
+        status = os.fstat(2)
+        return os.environ.get("JOURNAL_STREAM") == f"{status.st_dev}:{status.st_ino}"
+    return False

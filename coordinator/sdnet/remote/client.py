@@ -30,7 +30,7 @@ from sdnet_proto.errors import SdnetError, Unsupported
 from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
 from sdnet_proto.graph import Graph
 from sdnet_proto.heap import keep_frame_memory
-from sdnet_proto.key import Key
+from sdnet_proto.key import Key, KeyRing
 from sdnet_proto.reports import DeviceInfo, LoadOptions, LoadReport, MemoryReport, Speed
 from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.wire import Message, messages, unpack
@@ -64,6 +64,11 @@ class WorkerStatus:
     parts: tuple[str, ...] = ()  # those of them that are a part of a module, in words
 
 
+def new_headers() -> tuple[tuple[str, str], ...]:
+    """What each call says of its caller, who is known to the worker by a random name."""
+    return (wire.PROTOCOL_HEADER, str(wire.PROTOCOL)), (wire.COORDINATOR_HEADER, secrets.token_hex(12))
+
+
 class WorkerClient:
     """Connects to IP:PORT, or raises WorkerUnreachable. `dialling` goes to `dial`.
 
@@ -73,6 +78,7 @@ class WorkerClient:
     name: str  # a roster makes it unique among its workers
     given_name: str
     instance: str  # random for each start of the worker
+    identity: str  # the same for each start, or empty
     host: str  # equal for workers that share one machine's cores and memory
     cores: tuple[int, ...]  # those it may run on
     threads: int
@@ -82,6 +88,7 @@ class WorkerClient:
 
     def __init__(self, address: str, key: Key, process: LocalProcess | None = None, **dialling: Any) -> None:
         self.address = self.name = address
+        self.key = key
         self.process = process
         keep_frame_memory()
         self.memory: MemoryReport | None = None  # the latest that any reply has brought
@@ -94,7 +101,7 @@ class WorkerClient:
         self._speed: Speed | None = None
         self._link: Link | None = None
         self._upload_rate: float | None = None
-        self._headers = ((wire.PROTOCOL_HEADER, str(wire.PROTOCOL)), (wire.COORDINATOR_HEADER, secrets.token_hex(12)))
+        self._headers = new_headers()
         # A local worker that is slow to answer is on a machine that is short of memory, which no other would mend.
         patience = 6 if process else 1
         control, self.version = dial(address, key, patience * CONNECT_SECONDS, **dialling)
@@ -119,6 +126,7 @@ class WorkerClient:
     def _describe(self, description: Message) -> None:
         self.name = self.given_name = wire.printable(description.name, wire.MAX_NAME).strip() or self.address
         self.instance, self.host = description.instance, description.host
+        self.identity = description.identity[: wire.MAX_NAME]
         self.cores, self.threads = tuple(description.cores), description.threads or len(description.cores)
         self.device, self.duty = unpack(DeviceInfo, description.device), description.duty
         self.features = features.supported(description.features)
@@ -247,6 +255,13 @@ class WorkerClient:
     def free_cached(self, model: str) -> int:
         return int(self._ask("FreeCache", messages.CachedModel(model=model)).bytes)
 
+    def share_keys(self, ring: KeyRing) -> KeyRing:
+        """Give the worker these keys, and get all that it then holds."""
+        if features.KEYS not in self.features:
+            return KeyRing()
+        reply = self._control.ask("ShareKeys", messages.Keys(keys=ring.texts, revoked=ring.revoked))
+        return KeyRing.parse(reply.keys, reply.revoked)
+
     def reset_peak(self) -> None:
         self._ask("ResetPeak", messages.Empty())
 
@@ -273,6 +288,10 @@ class WorkerClient:
                 self._callbacks.append(callback)
                 return
         callback(self)
+
+    def drop(self, reason: str) -> None:
+        """Treat the worker as lost."""
+        self._lose(reason)
 
     def _check_alive(self) -> None:
         if self._loss is not None:

@@ -7,9 +7,10 @@ import ssl
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from sdnet.remote.errors import NoAnswer, WorkerUnreachable
+from sdnet.remote.errors import NoAnswer, OtherKey, WorkerUnreachable
 from sdnet_proto import wire
 from sdnet_proto.addresses import join_address, split_address
 from sdnet_proto.authority import is_of_another_cluster, is_of_this_cluster
@@ -105,7 +106,7 @@ def _unreachable(address: str, key: Key, code: grpc.StatusCode) -> WorkerUnreach
     return kind(f"cannot reach the worker at {address}: {reason}")
 
 
-def _diagnose(host: str, port: int, key: Key, code: grpc.StatusCode) -> tuple[type[WorkerUnreachable], str]:
+def _diagnose(host: str, port: int, key: Key, code: grpc.StatusCode) -> tuple[Callable[[str], WorkerUnreachable], str]:
     """gRPC reports a wrong key much as it does a closed port, so look at the certificate. Nothing of ours is sent."""
     silent = "no answer. Check that the device is awake and on this network, and that no firewall blocks the port"
     if code == grpc.StatusCode.DEADLINE_EXCEEDED:
@@ -136,5 +137,6 @@ def _diagnose(host: str, port: int, key: Key, code: grpc.StatusCode) -> tuple[ty
         return WorkerUnreachable, stranger
     if is_of_this_cluster(certificate, key):
         return NoAnswer, "the connection failed, though the worker is there. Check the link"
-    foreign = is_of_another_cluster(certificate, key)
-    return WorkerUnreachable, f"it has another cluster's key; {JOIN_REMEDY}" if foreign else stranger
+    if is_of_another_cluster(certificate, key):
+        return partial(OtherKey, certificate=certificate), f"it has another cluster's key; {JOIN_REMEDY}"
+    return WorkerUnreachable, stranger

@@ -12,6 +12,14 @@ class NoAnswer(WorkerUnreachable):
     """Nothing came back, not even a refusal, so the link may be down for a moment only."""
 
 
+class OtherKey(WorkerUnreachable):
+    """A worker answered, but its certificate is not from the key that was tried."""
+
+    def __init__(self, message: str, certificate: bytes = b"") -> None:
+        super().__init__(message)
+        self.certificate = certificate
+
+
 class LinkBroke(StartAgain):
     """A connection was replaced while it carried a share of the tokens."""
 

@@ -3,26 +3,29 @@
 from __future__ import annotations
 
 import atexit
-import itertools
 import logging
 import os
 import re
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Self
 from weakref import WeakSet
 
+from sdnet.remote import pairing
 from sdnet.remote.client import WorkerClient
 from sdnet.remote.devices import KINDS, local_devices
 from sdnet.remote.dial import JOIN_REMEDY, resolve
-from sdnet.remote.errors import NoAnswer, WorkerUnreachable
+from sdnet.remote.errors import NoAnswer, OtherKey, WorkerUnreachable
 from sdnet.remote.local import LocalProcess
-from sdnet.remote.saved import SavedAddresses
+from sdnet.remote.names import name_for, remember_names
+from sdnet.remote.saved import SavedWorkers
 from sdnet_proto.addresses import confined_interface, join_address, split_address
 from sdnet_proto.errors import Cancelled, SdnetError
-from sdnet_proto.key import Key, current_key
+from sdnet_proto.key import Key, KeyRing
+from sdnet_proto.membership import Membership
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.wire import version_problem
 
@@ -46,6 +49,7 @@ class _Target:
     address: str
     sources: set[str] = field(default_factory=set)  # "saved", "given NAME" or "announced SERVICE"
     instance: str = ""  # of the worker that was last announced or met here
+    tag: str = ""  # of that worker's main key
     problem: SdnetError | None = None
     failed_at: float = 0.0
     dialling: bool = False
@@ -58,6 +62,7 @@ class Roster:
     """Returns at once, and connects and reconnects in the background. The other settings are for local workers.
 
     SDNET_WORKERS adds addresses, separated by commas; those may be absent. A machine with no key does not browse.
+    A key that the machine gains or gives up meanwhile takes effect at once.
     """
 
     def __init__(
@@ -73,12 +78,15 @@ class Roster:
         standing = [
             join_address(*split_address(each)) for each in re.findall(r"[^\s,]+", os.getenv("SDNET_WORKERS", ""))
         ]
-        self._key, self._local_key = current_key(), Key.generate()
+        self._membership, self._local_key = Membership(), Key.generate()
+        self._ring = KeyRing()  # the keys that the targets were chosen by
+        self._discovers = discover
         self._local_settings = {"threads": threads, "max_memory": max_memory, "max_alloc": max_alloc}
         self._changed = threading.Condition()
         self._clients: dict[str, WorkerClient] = {}  # by instance
         self._targets: dict[str, _Target] = {}
         self._given: dict[str, list[str] | str | None] = {}  # a name's addresses, or why it has none; None until known
+        self._records: dict[str, Record] = {}  # by service
         self._strangers: dict[str, tuple[str, str]] = {}  # by service: the address and what is wrong
         self._local_locks: dict[str, threading.Lock] = {}
         self._local_aliases: dict[str, WorkerClient] = {}
@@ -88,17 +96,13 @@ class Roster:
         self._closed = self._settled = False
         self._on_loopback_only = _is_loopback(confined_interface() or "")
         self._browser: Browser | None = None
-        self._saved = SavedAddresses(self._key.tag) if self._key else None
-        if discover and self._saved:
-            from sdnet.remote.browser import Browser
-
-            self._browser = Browser(self._on_record)
-            for address in filter(self._may_discover, self._saved.addresses()):
-                self._aim(address, "saved")
+        self._saved = SavedWorkers()
+        self._stop = threading.Event()
+        self._apply_keys()
         for address in (*self._required, *standing):
             self._add_given(address)
-        if self._key:
-            self._start(self._keep_dialling)
+        self._start(self._keep_dialling)
+        self._start(self._membership.watch, self._ring, self._on_keys_changed, self._stop)
         atexit.register(self.close)
 
     def workers(self) -> list[WorkerClient]:
@@ -185,6 +189,43 @@ class Roster:
         """Called, from any thread, after a worker has joined or been lost."""
         self._subscribers.append(callback)
 
+    def share_keys(self) -> None:
+        """Give every connected worker this machine's keys, take in theirs, and drop those whose key is gone."""
+        for client in self.workers():
+            if not client.is_local:
+                with suppress(SdnetError):  # it is asked again when it next connects
+                    pairing.share_keys(client, self._membership)
+
+    def _on_keys_changed(self) -> None:
+        self._apply_keys()
+        self.share_keys()
+
+    def _apply_keys(self) -> None:
+        """Look again at every address and announcement, since other workers may now be ours."""
+        with self._changed:
+            if self._closed or self._ring == self._membership.ring:
+                return
+            had_keys = bool(self._ring.keys)
+            self._ring = self._membership.ring
+            if not had_keys:
+                for address in self._given:
+                    self._given[address] = None
+                    self._start(self._keep_looking_up, address)
+            if self._discovers:
+                from sdnet.remote.browser import Browser
+
+                self._browser = self._browser or Browser(self._on_record)
+                saved = self._saved.addresses(self._ring.tags)
+                self._withdraw("saved", keep=list(saved))
+                for address in filter(self._may_discover, saved):
+                    self._aim(address, "saved", tag=saved[address])
+            for service, record in list(self._records.items()):
+                self._on_record(service, record)
+            for target in self._targets.values():
+                if isinstance(target.problem, OtherKey):
+                    target.tried, target.due = False, 0.0
+            self._changed.notify_all()
+
     def local_devices(self, kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
         """Quick after the first time on a machine. It starts no worker."""
         return local_devices(kinds)
@@ -232,9 +273,7 @@ class Roster:
                 twin = self._live_local(f"{client.device.kind}:{client.device.index}")
             admitted = not self._closed and not (twin and twin.alive)
             if admitted:
-                taken = {other.name.lower() for other in self.workers()}
-                names = (f"{client.given_name}-{n}" if n > 1 else client.given_name for n in itertools.count(1))
-                client.name = next(name for name in names if name.lower() not in taken)
+                client.name = name_for(client, self.workers(), self._saved)
                 self._clients[client.instance] = client
                 self._changed.notify_all()
         if not admitted:
@@ -242,6 +281,7 @@ class Roster:
             if twin is None:
                 raise Cancelled
             return twin
+        remember_names(client, self.workers(), self._saved)
         if client.name != client.given_name:
             log.warning(
                 "two workers are named %s; the one at %s is %s here", client.given_name, client.address, client.name
@@ -267,7 +307,7 @@ class Roster:
             if address in self._given:
                 return
             self._given[address] = None
-            if self._key is None:
+            if not self._ring.keys:
                 self._given[address] = f"cannot use the worker at {address}: this machine has no key; {JOIN_REMEDY}"
                 return
         self._start(self._keep_looking_up, address)
@@ -313,29 +353,40 @@ class Roster:
         raise Cancelled
 
     def _on_record(self, service: str, record: Record | None) -> None:
-        assert self._key
         with self._changed:
+            self._records.pop(service, None)
             self._strangers.pop(service, None)
-            addresses = [join_address(host, record.port) for host in record.hosts] if record else []
-            addresses = list(filter(self._may_discover, addresses))
-            self._withdraw(f"announced {service}", keep=addresses)
+            hosts = [join_address(host, record.port) for host in record.hosts] if record else []
+            addresses = list(filter(self._may_discover, hosts))
             if record is None or not addresses:
+                self._withdraw(f"announced {service}", keep=())
                 return
-            problem = version_problem(record.name, record.protocol)
-            if record.cluster != self._key.tag:
-                problem = f"the worker {record.name} has another cluster's key; if it is yours, {JOIN_REMEDY}"
+            if len(self._records) < _MAX_TARGETS:
+                self._records[service] = record
+            problem = self._problem_with(record)
+            self._withdraw(f"announced {service}", keep=() if problem else addresses)
             if problem is None:
                 for address in addresses:
-                    self._aim(address, f"announced {service}", record.instance)
+                    self._aim(address, f"announced {service}", record.instance, record.cluster)
             elif len(self._strangers) < _MAX_TARGETS:
                 self._strangers[service] = addresses[0], problem
-                if record.cluster == self._key.tag:
-                    log.warning("%s", problem)
+
+    def _problem_with(self, record: Record) -> str | None:
+        tags = {record.cluster, *record.other_tags}
+        if tags.intersection(self._ring.tags):
+            problem = version_problem(record.name, record.protocol)
+            if problem:
+                log.warning("%s", problem)
+            return problem
+        if tags.intersection(self._ring.revoked):
+            remedy = "run `sdnet key` here, and then `sdnet join KEY` on its machine"
+            return f"the worker {record.name} has a key that was revoked; if you still trust it, {remedy}"
+        return f"the worker {record.name} has another cluster's key; if it is yours, {JOIN_REMEDY}"
 
     def _may_discover(self, address: str) -> bool:
         return not self._on_loopback_only or _is_loopback(split_address(address)[0])
 
-    def _aim(self, address: str, source: str, instance: str = "") -> None:
+    def _aim(self, address: str, source: str, instance: str = "", tag: str = "") -> None:
         with self._changed:
             if instance and address not in self._targets and len(self._targets) >= _MAX_TARGETS:
                 return
@@ -345,6 +396,7 @@ class Roster:
                 target.due, target.delay = 0.0, _FIRST_RETRY
             if instance and not self._connected(target):
                 target.instance = instance
+            target.tag = tag or target.tag
             self._changed.notify_all()
 
     def _withdraw(self, source: str, keep: Sequence[str]) -> None:
@@ -370,11 +422,13 @@ class Roster:
                 self._changed.wait(min((each.due - now for each in idle if each.due > now), default=None))
 
     def _dial(self, target: _Target) -> None:
-        assert self._key and self._saved
         client, problem, began = None, None, time.monotonic()
         expected = target.sources != {"saved"} or bool(target.instance)
         try:
-            dialled = WorkerClient(target.address, self._key, insistent=expected, cancelled=lambda: self._closed)
+            dialled = pairing.connect(
+                target.address, self._membership, target.tag, insistent=expected, cancelled=lambda: self._closed
+            )
+            self._apply_keys()  # before this one counts as connected, so that `settle` waits for those that it leads to
             client = self._admit(dialled)
         except SdnetError as error:
             problem = error.with_traceback(None)
@@ -386,12 +440,12 @@ class Roster:
                 target.delay = _FIRST_RETRY if client else min(2 * target.delay, longest)
                 target.due = began + target.delay
                 if client:
-                    target.instance = client.instance
+                    target.instance, target.tag = client.instance, client.key.tag
                     if not any(source.startswith("given") for source in target.sources):
                         target.sources.add("saved")  # it may outlast its announcement
                 self._changed.notify_all()
         if client and client.address == target.address:
-            self._saved.remember(target.address, client.given_name)
+            self._saved.remember(target.address, client.given_name, client.key.tag)
 
     def _start(self, target: Callable[..., None], *arguments: object) -> None:
         with self._changed:
@@ -406,6 +460,7 @@ class Roster:
             self._closed = True
             clients, self._clients = list(self._clients.values()), {}
             self._changed.notify_all()
+        self._stop.set()
         atexit.unregister(self.close)
         if self._browser:
             self._browser.close()

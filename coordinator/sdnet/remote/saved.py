@@ -1,10 +1,11 @@
-"""The addresses at which workers have answered, for networks on which multicast fails."""
+"""What is remembered of workers: where each has answered, for networks on which multicast fails, and its name here."""
 
 from __future__ import annotations
 
 import contextlib
 import json
 import time
+from collections.abc import Collection, Iterator
 
 from sdnet_proto.addresses import is_ip, split_address
 from sdnet_proto.errors import SdnetError
@@ -12,42 +13,61 @@ from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
 _VERSION = 1
-_MAX_ADDRESSES = 64
+_MAX_ENTRIES = 64
 _KEPT_SECONDS = 30 * 24 * 3600
 
 
-class SavedAddresses:
+class SavedWorkers:
     """Only a convenience, so a file that is damaged, unwritable or of a newer version is passed over in silence."""
 
-    def __init__(self, cluster: str) -> None:
-        self._cluster = cluster
+    def __init__(self) -> None:
         self._path = home() / "workers.json"
 
-    def _read(self) -> list[dict] | None:
+    def addresses(self, tags: Collection[str]) -> dict[str, str]:
+        """Those that answered to a key with one of these tags, each with that tag."""
+        entries = (self._read() or {}).get("workers", [])
+        return {entry["address"]: entry["cluster"] for entry in entries if entry["cluster"] in tags}
+
+    def remember(self, address: str, name: str, tag: str) -> None:
+        self._put("workers", "address", {"address": address, "name": name, "cluster": tag})
+
+    def numbered_names(self, given_name: str) -> dict[str, str]:
+        """By identity, what workers were called that shared this name with another, such as phone-2."""
+        entries = (self._read() or {}).get("names", [])
+        return {entry["identity"]: entry["name"] for entry in entries if entry["given"] == given_name}
+
+    def remember_name(self, identity: str, given_name: str, name: str) -> None:
+        self._put("names", "identity", {"identity": identity, "given": given_name, "name": name})
+
+    def _read(self) -> dict[str, list[dict]] | None:
         """None if a newer sdnet wrote the file."""
         try:
             stored = json.loads(self._path.read_bytes())
             if stored["version"] > _VERSION:
                 return None
-            return [entry for entry in stored["workers"] if _usable(entry)]
+            workers = [entry for entry in _fresh(stored["workers"], "address", "cluster") if _is_ip(entry["address"])]
+            return {"workers": workers, "names": list(_fresh(stored.get("names", []), "identity", "given", "name"))}
         except (OSError, ValueError, KeyError, TypeError, RecursionError):
-            return []
+            return {"workers": [], "names": []}
 
-    def addresses(self) -> list[str]:
-        return [entry["address"] for entry in self._read() or [] if entry["cluster"] == self._cluster]
-
-    def remember(self, address: str, name: str) -> None:
+    def _put(self, section: str, unique: str, entry: dict[str, str]) -> None:
         with contextlib.suppress(OSError), locked(self._path.with_suffix(".lock")):
-            if (entries := self._read()) is not None:
-                others = [entry for entry in entries if entry["address"] != address]
-                newest = {"address": address, "name": name, "cluster": self._cluster, "seen": int(time.time())}
-                stored = {"version": _VERSION, "workers": [newest, *others][:_MAX_ADDRESSES]}
-                write_atomically(self._path, json.dumps(stored, indent=1).encode())
+            if (stored := self._read()) is not None:
+                others = [other for other in stored[section] if other[unique] != entry[unique]]
+                stored[section] = [{**entry, "seen": int(time.time())}, *others][:_MAX_ENTRIES]
+                write_atomically(self._path, json.dumps({"version": _VERSION, **stored}, indent=1).encode())
 
 
-def _usable(entry: dict) -> bool:
+def _fresh(entries: list[dict], *texts: str) -> Iterator[dict]:
+    """Those that were seen lately, and have text in each of these fields."""
+    for entry in entries:
+        with contextlib.suppress(KeyError, TypeError, OverflowError):
+            if time.time() - entry["seen"] < _KEPT_SECONDS and all(isinstance(entry[field], str) for field in texts):
+                yield entry
+
+
+def _is_ip(address: str) -> bool:
     try:
-        fresh = time.time() - entry["seen"] < _KEPT_SECONDS
-        return fresh and "cluster" in entry and is_ip(split_address(entry["address"])[0])
-    except (KeyError, TypeError, AttributeError, OverflowError, SdnetError):
+        return is_ip(split_address(address)[0])
+    except SdnetError:
         return False

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from sdnet.remote import Roster, WorkerLost, WorkerUnreachable, heartbeat
 from sdnet.remote import roster as roster_module
-from sdnet.remote.saved import SavedAddresses
+from sdnet.remote.saved import SavedWorkers
 from sdnet_proto.key import Key
 from support.small_graphs import F32, X, assert_close, projection, sum_of_lifetimes
 from support.workers import KEY, Worker, start_workers, wait_until
@@ -107,17 +107,17 @@ def test_a_worker_that_never_announces_is_found_by_its_saved_address(member, twi
     assert KEY not in (shared_home / "workers.json").read_text()
     with Roster() as roster:
         assert roster.wait_for(lambda worker: worker.address == twins[0].address, 30)
-    assert SavedAddresses(Key.generate().tag).addresses() == []
+    assert SavedWorkers().addresses([Key.generate().tag]) == {}
 
 
 def test_a_newer_list_of_addresses_is_left_alone_and_a_damaged_one_replaced(member, shared_home):
-    saved, path = SavedAddresses("tag"), shared_home / "workers.json"
+    saved, path = SavedWorkers(), shared_home / "workers.json"
     path.write_text('{"version": 2}')
-    saved.remember("127.0.0.1:1", "phone")
-    assert (saved.addresses(), path.read_text()) == ([], '{"version": 2}')
+    saved.remember("127.0.0.1:1", "phone", "tag")
+    assert (saved.addresses(["tag"]), path.read_text()) == ({}, '{"version": 2}')
     path.write_text('{"version": 1, "work')
-    saved.remember("127.0.0.1:1", "phone")
-    assert saved.addresses() == ["127.0.0.1:1"]
+    saved.remember("127.0.0.1:1", "phone", "tag")
+    assert saved.addresses(["tag"]) == {"127.0.0.1:1": "tag"}
 
 
 FIELDS = st.sampled_from([None, 7, 10**400, [], "tag", "127.0.0.1:1", "name:1", time.time()])
@@ -127,4 +127,4 @@ FIELDS = st.sampled_from([None, 7, 10**400, [], "tag", "127.0.0.1:1", "name:1", 
 def test_odd_entries_in_the_list_are_passed_over(tmp_path, monkeypatch, entries):
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     (tmp_path / "workers.json").write_text(json.dumps({"version": 1, "workers": entries}))
-    assert set(SavedAddresses("tag").addresses()) <= {"127.0.0.1:1"}
+    assert set(SavedWorkers().addresses(["tag"])) <= {"127.0.0.1:1"}
