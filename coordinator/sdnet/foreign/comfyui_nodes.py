@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from sdnet.foreign.comfyui_values import COMPUTED, MAX_TEXT
 from sdnet.foreign.fields import HARMLESS, READ, Rule, Translation, unless
 from sdnet_proto.errors import SdnetError
 
 MAX_NODES = 2000
-SAVERS = ("SaveImage", "PreviewImage", "SaveImageWebsocket")
+_MAX_DEPTH = 64  # of values that are computed from other values
+SWITCH, QWEN_ENCODER = "ComfySwitchNode", "TextEncodeQwenImage21"
+SAVERS = ("SaveImage", "SaveImageAdvanced", "PreviewImage", "SaveImageWebsocket")
 SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
 # The flag that each gives, and the input that names the file.
 LOADERS = {
     **dict.fromkeys(("CheckpointLoaderSimple", "CheckpointLoader"), ("model", "ckpt_name")),
     **dict.fromkeys(("UNETLoader", "UnetLoaderGGUF"), ("diffusion-model", "unet_name")),
 }
-_CONSTANTS = ("PrimitiveInt", "PrimitiveFloat", "PrimitiveString", "PrimitiveStringMultiline")
 
 
 def _reads(names: str, **others: Rule) -> dict[str, Rule]:
@@ -30,7 +34,9 @@ _ENCODERS = _reads("clip_name clip_name1 clip_name2", type=HARMLESS, device=HARM
 # By node, its inputs. Any other node on the way to the picture is named, and so is any other input that is on.
 NODES: dict[str, dict[str, Rule]] = {
     **dict.fromkeys(SAVERS, _reads("images", filename_prefix=HARMLESS)),
-    **dict.fromkeys(_CONSTANTS, _reads("value")),
+    "SaveImageAdvanced": _reads("images", filename_prefix=HARMLESS, format=HARMLESS),
+    **{kind: _reads(computed.inputs, preview=HARMLESS) for kind, computed in COMPUTED.items()},
+    "GetImageSize": _reads("image"),
     "KSampler": _reads(f"{_SAMPLING} seed denoise"),
     "KSamplerAdvanced": _reads(
         f"{_SAMPLING} noise_seed end_at_step", add_noise=unless("enable"), return_with_leftover_noise=HARMLESS
@@ -43,6 +49,7 @@ NODES: dict[str, dict[str, Rule]] = {
     "BasicGuider": _reads("model conditioning"),
     "BasicScheduler": _reads("model scheduler steps denoise"),
     "Flux2Scheduler": _reads("steps width height"),
+    "ManualSigmas": _reads("sigmas"),
     "CheckpointLoaderSimple": _reads("ckpt_name"),
     "CheckpointLoader": _reads("ckpt_name"),
     "UNETLoader": _reads("unet_name", weight_dtype=unless("default")),
@@ -55,6 +62,10 @@ NODES: dict[str, dict[str, Rule]] = {
     "CLIPSetLastLayer": _reads("clip stop_at_clip_layer"),
     "CLIPTextEncode": _reads("clip text"),
     "ConditioningZeroOut": _reads("conditioning"),
+    QWEN_ENCODER: _reads("clip prompt negative_prompt vae resolution images"),
+    "QwenImage21Cache": _reads("model", device=HARMLESS, dtype=unless("default")),
+    "ReferenceLatent": _reads("conditioning latent"),
+    "ReferenceMultiLatent": _reads("positive negative vae resolution images"),
     **dict.fromkeys(
         ("EmptyLatentImage", "EmptySD3LatentImage", "EmptyFlux2LatentImage"),
         _reads("width height", batch_size=unless(1)),
@@ -81,7 +92,7 @@ class Node:
     kind: str
     inputs: Mapping[str, Any]
     workflow: Workflow
-    output: Any = 0  # the one through which it was reached
+    output: int = 0  # the one through which it was reached
 
     @property
     def name(self) -> str:
@@ -93,15 +104,14 @@ class Node:
         return any([self.id, 1] in node.inputs.values() for node in self.workflow.nodes.values())
 
     def source(self, key: str) -> Node | None:
-        link = self.inputs.get(key)
-        if not (isinstance(link, list) and len(link) == 2 and (node := self.workflow.nodes.get(str(link[0])))):
-            return None
-        return Node(node.id, node.kind, node.inputs, self.workflow, link[1])
+        """The node that feeds this input, past any switches."""
+        fed = self.workflow.resolved(self.inputs.get(key))
+        return fed if isinstance(fed, Node) else None
 
     def value(self, key: str) -> Any:
         """None if it is absent, or is computed by a node that is then named."""
-        *_, last = (self, *self.workflow.chain(self.source(key), "value"))
-        found = last.inputs.get(key if last is self else "value")
+        fed = self.workflow.resolved(self.inputs.get(key))
+        found = self.workflow.output_of(fed) if isinstance(fed, Node) else fed
         return found if isinstance(found, str | int | float) else None
 
 
@@ -110,6 +120,8 @@ class Workflow:
         if len(nodes) > MAX_NODES:
             raise WorkflowError(f"it has {len(nodes):,} nodes, and the limit is {MAX_NODES:,}")
         self._found = found
+        self._outputs: dict[tuple[str, int], Any] = {}
+        self._depth = 0
         self.nodes = {
             id: Node(id, str(node["class_type"]), node["inputs"], self)
             for id, node in nodes.items()
@@ -125,16 +137,65 @@ class Workflow:
         """The later in `kinds` first, so that the last is the best."""
         return [node for kind in kinds[::-1] for node in self.nodes.values() if node.kind == kind]
 
+    def check(self, node: Node) -> None:
+        """Name the node if sdnet does not follow it, or else those of its inputs that it does not."""
+        if node.kind not in NODES:
+            self._found.unfollowed.append(node.name)
+            return
+        # The parts of a growing input, such as images.image_1, go by the rule for the whole.
+        for key, value in node.inputs.items():
+            self._found.take(NODES[node.kind], {key.partition(".")[0]: value})
+
     def chain(self, node: Node | None, *keys: str) -> Iterator[Node]:
         """It and those before it, by the first of `keys` that each has. What sdnet cannot follow in them is named."""
         seen = set()
         while node and node.id not in seen:
             seen.add(node.id)
-            if node.kind in NODES:
-                self._found.take(NODES[node.kind], node.inputs)
-            else:
-                self._found.unfollowed.append(node.name)
+            self.check(node)
             yield node
-            # A node that passes both prompts on gives the negative as its second output.
-            first = ("negative",) if node.output == 1 and "negative" in keys else ()
-            node = next(filter(None, map(node.source, (*first, *keys))), None)
+            node = next(filter(None, map(node.source, keys)), None)
+
+    def resolved(self, given: Any) -> Any:
+        """An input's constant or its node. A switch whose position cannot be told counts as an unknown node."""
+        for _ in range(_MAX_DEPTH):
+            node = self.linked(given)
+            if node is None or node.kind != SWITCH:
+                return node or given
+            position = self._once(node.id, -1, partial(node.value, "switch"))
+            if position is None:
+                return node
+            given = node.inputs.get("on_true" if position else "on_false")
+        return None
+
+    def output_of(self, node: Node) -> Any:
+        return self._once(node.id, node.output, partial(self._compute, node))
+
+    def linked(self, link: Any) -> Node | None:
+        if not (isinstance(link, list) and len(link) == 2 and isinstance(link[1], int) and link[1] >= 0):
+            return None
+        node = self.nodes.get(str(link[0]))
+        return node and replace(node, output=link[1])
+
+    def _once(self, id: str, output: int, compute: Callable[[], Any]) -> Any:
+        """A value that depends on itself, or on too long a chain of others, is None."""
+        if (id, output) not in self._outputs and self._depth < _MAX_DEPTH:
+            self._outputs[id, output] = None
+            self._depth += 1
+            self._outputs[id, output] = compute()
+            self._depth -= 1
+        return self._outputs.get((id, output))
+
+    def _compute(self, node: Node) -> Any:
+        self.check(node)
+        if computed := COMPUTED.get(node.kind):
+            arguments = [node.value(key) for key in computed.inputs.split()]
+            with suppress(ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
+                result = None if None in arguments else computed.outputs(*arguments)[node.output]
+                return None if isinstance(result, str) and len(result) > MAX_TEXT else result
+            return None
+        # These two elaborate on the user's text, which is the nearest that sdnet has. Without a system prompt of its
+        # own, a language model's input is a set of instructions, and no description of the picture.
+        if node.kind == "Flux3LayoutPrompt" or (node.kind == "TextGenerate" and "system_prompt" in node.inputs):
+            return node.value("prompt") or None
+        number = node.value("value")  # as in other authors' nodes for a seed or a size
+        return None if isinstance(number, str) else number

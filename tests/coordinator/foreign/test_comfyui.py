@@ -158,14 +158,13 @@ def test_the_custom_sampler_of_newer_models(read, caplog):
 OTHERS = {
     ("3", "model", "model"): "FreeU_V2 ModelSamplingDiscrete RescaleCFG PerturbedAttentionGuidance HypernetworkLoader "
     "TomePatchModel ModelSamplingFlux PatchModelAddDownscale DifferentialDiffusion",
-    ("3", "positive", "conditioning"): "ControlNetApply ConditioningSetArea ConditioningSetMask ReferenceLatent "
+    ("3", "positive", "conditioning"): "ControlNetApply ConditioningSetArea ConditioningSetMask "
     "ConditioningSetTimestepRange FluxGuidance unCLIPConditioning StyleModelApply ConditioningZeroOut",
     ("3", "positive", "conditioning_1"): "ConditioningCombine",
     ("3", "positive", "conditioning_to"): "ConditioningConcat ConditioningAverage",
     ("3", "negative", "negative"): "ControlNetApplyAdvanced InpaintModelConditioning",
     ("3", "latent_image", "samples"): "SetLatentNoiseMask LatentFlip LatentCrop RepeatLatentBatch LatentUpscale",
     ("6", "clip", "clip"): "CLIPAttentionMultiply",
-    ("6", "text", "string_a"): "StringConcatenate",
     ("8", "samples", "samples"): "LatentRotate LatentUpscaleBy",
     ("9", "images", "image"): "ImageInvert ImageBlur ImageScale ImageScaleBy FaceDetailer",
 }
