@@ -11,6 +11,7 @@ import math
 import numbers
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -94,6 +95,12 @@ def path(value: Any) -> str:
     name = os.fspath(value) if isinstance(value, os.PathLike) else value
     if not isinstance(name, str) or not name.strip() or "\0" in name or len(name) > MAX_PATH:
         raise ValueError(f"must be a file's name, not {shown(value)}")
+    try:
+        os.fsencode(name)
+    except UnicodeError:
+        raise ValueError(
+            f"must be a file's name in this system's encoding, {sys.getfilesystemencoding()}, not {shown(value)}"
+        ) from None
     return os.path.expanduser(name)
 
 

@@ -4,7 +4,7 @@
 set -eu
 
 usage="usage: sh install.sh [KEY] [--no-start] [FLAGS OF sdnet serve-worker]
-KEY is what 'sdnet key' prints on another device. Without it the phone keeps its key, or makes one."
+KEY is what 'sdnet key' prints on another device. Without it the phone keeps its keys, or makes one."
 
 fail() {
     echo "error: $1" >&2

@@ -5,7 +5,7 @@ import re
 from sdnet_proto.sizes import format_size
 
 # What no message may hold: control characters but the newline, and those that turn the direction of text.
-UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 class SdnetError(Exception):

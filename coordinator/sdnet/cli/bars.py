@@ -10,6 +10,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from sdnet.cli.streams import on_one_line
+
 LINE_SECONDS = 10.0  # between the lines that stand in for a bar
 QUIET_SECONDS = 0.5  # a stage that ends sooner is not shown
 _FIRST_LINE_SECONDS = 2.0
@@ -17,6 +19,7 @@ _FIRST_LINE_SECONDS = 2.0
 
 def open_bar(title: str, total: int | None, delay: float, **style: Any) -> Any:
     """With no `total` it shows only its title and its time, and goes when it is closed."""
+    title = on_one_line(title)
     if not sys.stderr.isatty():
         return _Lines(title, total, delay, **style)
     keeps = total is not None and not delay

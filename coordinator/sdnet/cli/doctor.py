@@ -43,7 +43,7 @@ def _shown(finding: Finding) -> str:
 def _status(text: str) -> None:
     """A line that the next one overwrites."""
     if sys.stderr.isatty():
-        print(f"\r{text[:39]:<39}\r", end="", file=sys.stderr, flush=True)
+        print(f"\r{text[:39]:<39}", end="\r", file=sys.stderr, flush=True)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -14,7 +14,8 @@ from typing import NoReturn
 
 from sdnet.cli import saved
 from sdnet.cli.process import INTERRUPTED
-from sdnet_proto.errors import UNPRINTABLE, SdnetError
+from sdnet.cli.streams import on_one_line, safe_streams
+from sdnet_proto.errors import SdnetError
 
 # Each module has add_arguments(parser) and run(args), which returns the exit code.
 COMMANDS = {
@@ -42,7 +43,7 @@ class _Parser(argparse.ArgumentParser):
     _hint = ""
 
     def error(self, message: str) -> NoReturn:
-        self.exit(USER_ERROR, f"error: {_shown(message)}\nSee '{self.prog} --help'.{self._hint}\n")
+        self.exit(USER_ERROR, f"error: {message}\nSee '{self.prog} --help'.{self._hint}\n")
 
     def with_values_attached(self, words: Sequence[str]) -> list[str]:
         """argparse takes the text in `-n -ugly` for a flag, unless it is written `-n=-ugly`."""
@@ -87,14 +88,15 @@ class _Parser(argparse.ArgumentParser):
 
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        text = _shown(super().format(record))
-        return prefix + (text.replace("\n", "\n  ") if prefix else text)  # so that no name can pose as a message
+        text = super().format(record)
+        # No name with a line break in it may pose as another message.
+        if record.levelno >= logging.WARNING:
+            return f"{record.levelname.lower()}: {_indented(text)}"
+        return text if "\n" in str(record.msg) or record.exc_info else on_one_line(text)
 
 
-def _shown(text: str) -> str:
-    """Messages quote file names and prompts, which must not drive the terminal."""
-    return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
+def _indented(text: str) -> str:
+    return text.replace("\n", "\n  ")
 
 
 def _suggestion(word: str, known: list[str]) -> str:
@@ -130,7 +132,7 @@ def _run(command: str, words: Sequence[str]) -> int:
         parser.add_argument("-v", "--verbose", action="count", default=0, help="log each automatic choice and why")
     if "--models-dir" not in parser._option_string_actions:  # so that an alias may give it to every command
         parser.add_argument("--models-dir", help=argparse.SUPPRESS)
-    parser.add_argument("--no-defaults", action="store_true", help=f"pass over the saved defaults, {saved.path().name}")
+    parser.add_argument("--no-defaults", action="store_true", help=f"pass over the saved defaults, {saved.NAME}")
     words = parser.with_values_attached(words)
     if "--no-defaults" in words or {"-h", "--help"} & set(words):
         args = parser.parsed(words)
@@ -141,7 +143,11 @@ def _run(command: str, words: Sequence[str]) -> int:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    with safe_streams():
+        return _main(list(sys.argv[1:] if argv is None else argv))
+
+
+def _main(words: list[str]) -> int:
     if words[:1] == ["help"]:
         words = [*words[1:2], "--help"]
     if not words or words[0] in ("-h", "--help"):
@@ -162,7 +168,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return BROKEN_PIPE
     except (SdnetError, OSError) as error:
-        _say(f"error: {error}")
+        _say(f"error: {_indented(str(error))}")
         return USER_ERROR
     except KeyboardInterrupt:
         _say("\ninterrupted")
@@ -171,4 +177,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _say(text: str) -> None:
     with suppress(OSError):  # the log may be on the disk that is full
-        print(_shown(text), file=sys.stderr, flush=True)
+        print(text, file=sys.stderr, flush=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Iterator
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,7 @@ def _files(folder: ModelsFolder) -> Iterator[dict[str, Any]]:
 
 
 def run(args: argparse.Namespace) -> int:
-    files = list(_files(ModelsFolder(Path(args.models_dir).expanduser() if args.models_dir else None)))
+    files = list(_files(ModelsFolder(Path(expanduser(args.models_dir)) if args.models_dir else None)))
     if args.json:
         print(json.dumps({"models": files}))
         return 0

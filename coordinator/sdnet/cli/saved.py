@@ -13,10 +13,13 @@ from typing import Any
 from sdnet.option_parts import flag_of
 from sdnet.options import MODEL_FILES, SIDES, OptionError, Options, known_option
 from sdnet.text_files import as_text
+from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
 
-VERSION = 1
+NAME, VERSION = "defaults.toml", 1
+# tomllib takes time and memory by the square of the number of dots in a key.
+_MAX_CHARACTERS, _MAX_DOTS = 1 << 18, 3000
 # Beside the flags of a picture, these may stand at the top of the file, for every command that has them.
 _SHARED = ("worker", "threads", "max-memory", "max-alloc", "models-dir")
 _NEVER = ("from", "mode", "output", "help", "no-defaults")
@@ -29,15 +32,24 @@ _OF_A_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
 
 
 def path() -> Path:
-    return home() / "defaults.toml"
+    return home() / NAME
+
+
+def _text() -> str:
+    if not os.path.isfile(path()):  # reading a pipe might never end
+        raise ValueError("it is not an ordinary file")
+    with open(path(), "rb") as file, as_text(file) as decoded:
+        text = decoded.read(_MAX_CHARACTERS + 1)
+    if len(text) > _MAX_CHARACTERS or text.count(".") > _MAX_DOTS:
+        raise ValueError("it is too long")
+    return text
 
 
 def _read() -> dict[str, Any]:
     if not os.path.exists(path()):
         return {}
     try:
-        with open(path(), "rb") as file, as_text(file) as text:
-            saved = tomllib.loads(text.read())
+        saved = tomllib.loads(_text())
     except (OSError, ValueError, RecursionError) as problem:
         raise SdnetError(
             f"{path()} cannot be read: {getattr(problem, 'strerror', problem)}. A line looks like steps = 30 or "
@@ -86,13 +98,27 @@ def _words(flag: str, value: Any, flags: Mapping[str, argparse.Action]) -> Itera
             raise SdnetError(f"{path()}: {flag[2:]} must be true or false, without quotes")
         yield from {flag if value else f"--no-{flag[2:]}"} & flags.keys()
     elif isinstance(value, dict):  # such as place = { unet = "phone" }
-        yield f"{flag}={','.join(f'{key}={each}' for key, each in value.items())}"
-    elif flag.endswith("sigmas"):
-        yield f"{flag}={value}"
+        entries = (f"{_word(flag, key)}={_word(flag, each)}" for key, each in value.items())
+        yield f"{flag}={','.join(entries)}"
     else:
-        for each in value if isinstance(value, list) else [value]:
+        words = [_word(flag, each) for each in (value if isinstance(value, list) else [value])]
+        for word in [",".join(words)] if flag.endswith("sigmas") else words:
             # A command may run anywhere, so a folder is relative to the file.
-            yield f"{flag}={home() / os.path.expanduser(str(each)) if flag.endswith('-dir') else each}"
+            yield f"{flag}={home() / os.path.expanduser(word) if flag.endswith('-dir') else word}"
+
+
+def _word(flag: str, value: Any) -> str:
+    """The value as it would be typed. What could not be typed is refused here, since no flag's reader expects it."""
+    if isinstance(value, dict | list):
+        raise SdnetError(f"{path()}: {flag[2:]} has a list or a table where a text or a number should be")
+    try:
+        word = str(value)
+        is_usable = flag.endswith("prompt") or b"\0" not in os.fsencode(word)
+    except ValueError:  # a number with thousands of digits, or a name that this system's encoding lacks
+        is_usable = False
+    if not is_usable:
+        raise SdnetError(f"{path()}: {flag[2:]} cannot be {shown(value)}")
+    return word
 
 
 def beneath(typed: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
