@@ -50,7 +50,7 @@ def _name_bytes(error: UnicodeError) -> tuple[str | bytes, int]:
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.backslashreplace_errors(error)
+        return codecs.lookup_error("backslashreplace")(error)
 
 
 codecs.register_error(_NAME_BYTES, _name_bytes)
