@@ -94,3 +94,9 @@ def test_a_phone_makes_a_key_stays_awake_rests_and_pauses_while_hot(tmp_path, mo
         worker.process.terminate()
         assert worker.process.wait() == 0
         assert all(map(has_ended, processes)) and not (tmp_path / "awake").exists()
+
+
+def test_a_new_key_is_kept_out_of_systemds_journal(tmp_path):
+    prelude = "import os; log = os.fstat(2); os.environ['JOURNAL_STREAM'] = f'{log.st_dev}:{log.st_ino}'"
+    with Worker(key="", env={"SDNET_HOME": str(tmp_path)}, prelude=prelude) as worker:
+        assert (tmp_path / "key").read_text().split()[-1] not in worker.log() and "`sdnet key`" in worker.log()

@@ -15,6 +15,8 @@ from sdnet_proto.key import Key, KeyRing
 from sdnet_proto.membership import Membership
 from sdnet_proto.wire import messages
 
+KEY_GIVEN_UP = "this machine no longer has its key"
+
 
 def connect(address: str, membership: Membership, likely_tag: str, **dialling: Any) -> WorkerClient:
     """The worker at IP:PORT, with which keys have been shared. The key with `likely_tag` is tried first."""
@@ -43,7 +45,7 @@ def share_keys(client: WorkerClient, membership: Membership) -> None:
     """A worker that was reached by a key that this machine has since given up is told nothing, and is dropped."""
     ring = membership.current()
     if client.key not in ring.keys:
-        client.drop("this machine no longer has its key")
+        client.drop(KEY_GIVEN_UP)
         return
     with suppress(WorkerLost):
         membership.learn(client.share_keys(ring))

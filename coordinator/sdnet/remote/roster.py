@@ -430,6 +430,8 @@ class Roster:
             )
             self._apply_keys()  # before this one counts as connected, so that `settle` waits for those that it leads to
             client = self._admit(dialled)
+            if client.key not in self._membership.ring.keys:  # it was given up during the dialling
+                client.drop(pairing.KEY_GIVEN_UP)
         except SdnetError as error:
             problem = error.with_traceback(None)
         finally:
