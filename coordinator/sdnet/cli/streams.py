@@ -47,10 +47,11 @@ class _Escaping:
 
 def _name_bytes(error: UnicodeError) -> tuple[str | bytes, int]:
     """The bytes of a name that could not be decoded, or an escape for other text that the encoding lacks."""
+    assert isinstance(error, UnicodeEncodeError)
     try:
         return codecs.lookup_error("surrogateescape")(error)
     except UnicodeError:
-        return codecs.lookup_error("backslashreplace")(error)
+        return codecs.backslashreplace_errors(error)
 
 
 codecs.register_error(_NAME_BYTES, _name_bytes)
