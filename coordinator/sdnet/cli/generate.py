@@ -6,9 +6,11 @@ import argparse
 import json
 import logging
 import os
+import sys
 from pathlib import Path
 
 from sdnet.cli import flags
+from sdnet.cli.streams import on_one_line
 from sdnet.options import UPSCALE, Options
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.sizes import format_size
@@ -69,6 +71,8 @@ def draw(options: Options, args: argparse.Namespace) -> int:
             *(format_size(report[key]) for key in ("bytes_sent", "bytes_received")),
         )
         names = [*report["images"], *([report["grid"]] if "grid" in report else [])]
+        if sys.stdout.isatty():
+            names = [on_one_line(name) for name in names]
         print(json.dumps(report) if args.json else "\n".join(names), flush=True)
     if trace:
         trace.write(args.trace)

@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
     if given.get("mode") == UPSCALE:
         raise SdnetError("--mode upscale is for each request to choose; leave it out of 'sdnet serve'")
 
-    folder = Path(given["models-dir"]).expanduser() if "models-dir" in given else None
+    folder = Path(os.path.expanduser(given["models-dir"])) if "models-dir" in given else None
     if "model" not in given and "diffusion-model" not in given:
         given["model"] = next(iter(ModelsFolder(folder).listing("model").values())) if folder else DEFAULT_MODEL
     base = with_absolute_paths(with_files_found(Options.from_dict(given), complete=False))
@@ -82,7 +82,7 @@ def run(args: argparse.Namespace) -> int:
         base, ModelsFolder(folder, base.main_file, os.fspath(base.vae) if base.vae else None, base), given
     )
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
-    pictures = Path(args.gallery).expanduser() if args.gallery else home() / "gallery"
+    pictures = Path(os.path.expanduser(args.gallery)) if args.gallery else home() / "gallery"
     gallery = Gallery(pictures, private=not args.gallery)
 
     with (

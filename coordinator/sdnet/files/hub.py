@@ -169,12 +169,12 @@ def _borrow(reference: Reference, listed: _Listed, target: Path) -> bool:
 
 def _their_home() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
-    return Path(os.environ.get("HF_HOME") or cache / "huggingface").expanduser()
+    return Path(os.path.expanduser(os.environ.get("HF_HOME") or cache / "huggingface"))
 
 
 def _their_folder(reference: Reference) -> Path:
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or _their_home() / "hub"
-    return Path(cache).expanduser() / f"models--{reference.repository.replace('/', '--')}"
+    return Path(os.path.expanduser(cache)) / f"models--{reference.repository.replace('/', '--')}"
 
 
 def _token() -> str:
@@ -182,7 +182,7 @@ def _token() -> str:
     token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN") or ""
     if not token:
         with suppress(OSError, ValueError):
-            token = Path(os.environ.get("HF_TOKEN_PATH") or _their_home() / "token").expanduser().read_text()
+            token = Path(os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or _their_home() / "token")).read_text()
     if not re.fullmatch(r"[!-~]*", token := token.strip()):
         raise ModelError("the Hugging Face token has characters that no token has; check HF_TOKEN")
     return token
