@@ -1,7 +1,7 @@
 """Turns tensors in files into weights, which are addressed by the hash of their bytes.
 
 Hashes are remembered until the file changes. A tensor that a worker could not map as it lies (strided, compressed, f64,
-or in a rare quantised type) is converted once, into a file of its own.
+or in a rare quantised type) is converted once, into a file of its own, and again if that file is damaged.
 """
 
 from __future__ import annotations
@@ -22,6 +22,8 @@ from typing import TypeVar
 import numpy as np
 
 from sdnet.files.errors import ModelError, truncated, unreadable
+from sdnet.files.integrity import Stamp, read_record, relies_on, sha256_of, stamp_of, write_record
+from sdnet.files.leases import lease
 from sdnet.files.progress import Progress, silent
 from sdnet.files.tensors import Tensor, hadamard
 from sdnet_proto.home import home
@@ -122,13 +124,20 @@ class _Record:
         self._converted = home().absolute() / "converted" / f"v{VERSION}" / name
         self._stamp = self._read_stamp()
         self._digests: dict[str, str] = {}
+        self._checked: dict[str, Stamp] = {}  # of each converted file, when it was last known to match its digest
 
     def weight(self, tensor: Tensor) -> Weight:
         digest = self._digests[_recipe(tensor)]
-        return stored(digest, tensor.stored_type, tensor.shape, self._span(tensor, digest))
+        span = self._span(tensor, digest)
+        if not tensor.mappable:
+            relies_on(span.path)
+        return stored(digest, tensor.stored_type, tensor.shape, span)
 
     def complete(self, wanted: Mapping[str, Tensor], progress: Progress) -> None:
-        if self._stamp[0] < WORTH_REMEMBERING and all(tensor.mappable for tensor in wanted.values()):
+        converts = not all(tensor.mappable for tensor in wanted.values())
+        if converts:
+            lease(self._converted)
+        if self._stamp[0] < WORTH_REMEMBERING and not converts:
             self._digests = {recipe: self._digest(tensor) for recipe, tensor in wanted.items()}
         elif self._lacking(wanted):
             with ExitStack() as stack:
@@ -137,25 +146,28 @@ class _Record:
                 if lacking := self._lacking(wanted):  # another process may have done the work meanwhile
                     self._add(lacking, progress)
 
-    def _read_stamp(self) -> list[int]:
+    def _read_stamp(self) -> Stamp:
         try:
-            status = self._path.stat()
+            return stamp_of(self._path)
         except OSError as problem:
             raise unreadable(self._path, problem) from None
-        # Models of one family have one size, and copying can keep the modification time. It cannot keep the last one.
-        return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
     def _lacking(self, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        match _read_record(self._file):
-            case {"version": version, "stamp": self._stamp, "digests": dict(digests)} if version == VERSION:
-                self._digests = {k: v for k, v in digests.items() if isinstance(v, str) and _DIGEST.fullmatch(v)}
+        match read_record(self._file):
+            case {"version": version, "stamp": self._stamp, "digests": dict(digests), **rest} if version == VERSION:
+                if rest.get("checksum") in (None, _checksum(digests)):  # earlier releases wrote none
+                    self._digests = {k: v for k, v in digests.items() if isinstance(v, str) and _DIGEST.fullmatch(v)}
+                    self._checked = checked if isinstance(checked := rest.get("converted"), dict) else {}
         return {recipe: tensor for recipe, tensor in wanted.items() if not self._has(recipe, tensor)}
 
     def _has(self, recipe: str, tensor: Tensor) -> bool:
-        if recipe not in self._digests or tensor.mappable:
-            return recipe in self._digests
-        span = self._span(tensor, self._digests[recipe])
-        return span.path.is_file() and span.path.stat().st_size == span.length
+        digest = self._digests.get(recipe)
+        if digest is None or tensor.mappable:
+            return digest is not None
+        try:
+            return stamp_of(self._converted / digest) == self._checked.get(digest)
+        except OSError:
+            return False
 
     def _span(self, tensor: Tensor, digest: str) -> FileSpan:
         if tensor.mappable:
@@ -179,14 +191,25 @@ class _Record:
         finally:  # an interrupted run keeps what it has done
             pool.shutdown(cancel_futures=True)
             record = {"version": VERSION, "path": str(self._path), "stamp": self._stamp, "digests": self._digests}
-            with suppress(OSError):
-                write_atomically(self._file, json.dumps(record).encode())
+            write_record(self._file, record | {"checksum": _checksum(self._digests), "converted": self._checked})
         if self._read_stamp()[:2] != self._stamp[:2]:
             raise ModelError(f"{self._path} changed while it was being read; try again when it is complete")
         self._drop_unlisted()
 
     def _digest(self, tensor: Tensor) -> str:
-        return _hash_span(tensor) if tensor.mappable else self._convert(tensor)
+        if tensor.mappable:
+            return _hash_span(tensor)
+        digest = self._digests.get(_recipe(tensor))
+        if digest is None or not self._is_intact(digest):
+            digest = self._convert(tensor)
+        self._checked[digest] = stamp_of(self._converted / digest)
+        return digest
+
+    def _is_intact(self, digest: str) -> bool:
+        try:
+            return sha256_of(self._converted / digest) == digest
+        except OSError:
+            return False
 
     def _convert(self, tensor: Tensor) -> str:
         data = b"".join(_converted(tensor))
@@ -211,16 +234,14 @@ class _Record:
     def _drop_orphans(self) -> None:
         """What was converted from files that are gone."""
         for folder in self._converted.parent.glob("*"):
-            match _read_record(self._file.with_stem(folder.name)):
+            match read_record(self._file.with_stem(folder.name)):
                 case {"path": str(source)} if not os.path.exists(source):
                     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _read_record(file: Path) -> object:
-    try:
-        return json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError):
-        return None
+def _checksum(digests: Mapping[str, object]) -> str:
+    """A local worker takes a digest on trust, so a damaged one could pass one tensor off as another."""
+    return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 
 def _hash_span(tensor: Tensor) -> str:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import re
 import time
@@ -13,6 +12,7 @@ from urllib.parse import urlsplit
 import requests
 
 from sdnet.files.errors import ModelError
+from sdnet.files.integrity import sha256_of
 from sdnet.files.progress import Progress
 from sdnet.files.tensors import MAX_HEADER_BYTES
 
@@ -62,8 +62,8 @@ class Client:
         except (ValueError, RecursionError):
             return None
 
-    def download(self, url: str, name: str, partial: Path, expected: Expected, progress: Progress) -> None:
-        """Completes `partial`, which may hold the start of the file from an earlier run."""
+    def download(self, url: str, name: str, partial: Path, expected: Expected, progress: Progress) -> str:
+        """Completes `partial`, which may hold the start of the file from an earlier run. Gives its SHA-256."""
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         pauses, furthest = iter(PAUSES), partial.stat().st_size
@@ -81,11 +81,11 @@ class Client:
                         f"the download of {name} from {self._repository} broke off: {_cause(problem)}; "
                         "run the command again to resume it"
                     ) from None
-        with open(partial, "rb") as file:
-            intact = not expected.sha256 or hashlib.file_digest(file, "sha256").hexdigest() == expected.sha256
-        if not intact or expected.size not in (None, partial.stat().st_size):
+        sha256 = sha256_of(partial)
+        if expected.sha256 not in ("", sha256) or expected.size not in (None, partial.stat().st_size):
             partial.unlink()
             raise ModelError(f"{name} from {self._repository} arrived damaged; run the command again")
+        return sha256
 
     def _continue(self, url: str, partial: Path, expected: Expected, task: str, progress: Progress) -> Expected:
         # Asking for the last byte again keeps the range valid when the file is in fact complete.

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sdnet.files import digests, hub
+from sdnet.files.leases import remove_unless_leased
 from sdnet_proto.home import home
 
 
@@ -17,6 +18,12 @@ class Holding(NamedTuple):
     model: str
     what: str
     folder: Path
+
+    def free(self) -> int:
+        """Gives the bytes that it freed. What a running sdnet has loaded stays."""
+        before = size_of(self.folder)
+        remove_unless_leased(self.folder)
+        return before - size_of(self.folder)
 
 
 def size_of(path: Path) -> int:

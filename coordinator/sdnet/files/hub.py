@@ -14,6 +14,8 @@ from typing import NamedTuple
 from urllib.parse import quote
 
 from sdnet.files.errors import ModelError, quoted
+from sdnet.files.integrity import is_intact, note_download, relies_on, sha256_of
+from sdnet.files.leases import lease
 from sdnet.files.progress import Progress
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
@@ -52,28 +54,42 @@ class _Listed(NamedTuple):
 
 
 def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]]:
-    """A folder and the chosen files in it. The network is used only when no cache has them all."""
+    """A folder and the chosen files in it. The network is used only when no cache has them all intact."""
     root = _root(reference)
-    if found := _cached(root, reference, choose):
-        return found
+    if root.is_dir():
+        lease(root)
+    folder, names = _cached(root, reference, choose, progress) or _downloaded(root, reference, choose, progress)
+    for name in names:
+        relies_on(folder / name)
+    return folder, names
+
+
+def _downloaded(root: Path, reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]]:
+    # The branch may have moved on, and a repair must bring back the same model.
+    repaired = _damaged_commit(root, reference, progress)
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        raise ModelError(f"{reference.repository} has not been downloaded, and HF_HUB_OFFLINE forbids it")
+        state = "is damaged and must be downloaded again" if repaired else "has not been downloaded"
+        raise ModelError(f"{reference.repository} {state}, and HF_HUB_OFFLINE forbids it")
 
     from sdnet.files.download import Client, Expected  # importing requests takes a tenth of a second
 
     endpoint = (os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/")
     with Client(reference.repository, _token()) as client:
-        answer = client.json(f"{endpoint}/api/models/{reference.repository}/revision/{reference.revision}?blobs=true")
+        revision = repaired or reference.revision
+        answer = client.json(f"{endpoint}/api/models/{reference.repository}/revision/{revision}?blobs=true")
         commit, listed = _listing(reference, answer)
         names, folder = choose(listed, None), root / "snapshots" / commit
+        lease(root)
 
         def download(name: str) -> None:
-            if not (folder / name).is_file() and not _borrow(reference, listed[name], folder / name):
+            target = folder / name
+            if not is_intact(target, progress, listed[name].sha256) and not _borrow(reference, listed[name], target):
                 url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
                 partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
-                client.download(url, name, partial, Expected(*listed[name]), progress)
-                (folder / name).parent.mkdir(parents=True, exist_ok=True)
-                os.replace(partial, folder / name)
+                sha256 = client.download(url, name, partial, Expected(*listed[name]), progress)
+                target.parent.mkdir(parents=True, exist_ok=True)
+                os.replace(partial, target)
+                note_download(target, sha256)
 
         try:
             with locked(root / "lock"):
@@ -107,12 +123,30 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
-def _cached(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, list[str]] | None:
+def _cached(root: Path, reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]] | None:
+    def is_usable(file: Path) -> bool:
+        if file.is_relative_to(root):
+            return is_intact(file, progress)
+        blob = file.resolve().name  # Hugging Face's cache names a large file by its SHA-256
+        return is_intact(file, progress, blob) if len(blob) == 64 and _HEX.fullmatch(blob) else file.is_file()
+
     for folder, listed in _snapshots(root, reference):
         with suppress(ModelError, OSError):
             names = choose(listed, folder)
-            if all((folder / name).is_file() for name in names):
+            if all(is_usable(folder / name) for name in names):
                 return folder, names
+        if folder.is_relative_to(root) and _damaged_commit(root, reference, progress):
+            break  # Hugging Face's cache may hold another commit
+    return None
+
+
+def _damaged_commit(root: Path, reference: Reference, progress: Progress) -> str | None:
+    """That of sdnet's own download, if one of its files is damaged."""
+    for folder, listed in _snapshots(root, reference):
+        present = (folder / name for name in listed if folder.is_relative_to(root) and (folder / name).is_file())
+        with suppress(OSError):
+            if not all(is_intact(file, progress) for file in present):
+                return folder.name
     return None
 
 
@@ -157,12 +191,13 @@ def _stays_inside(name: str) -> bool:
 def _borrow(reference: Reference, listed: _Listed, target: Path) -> bool:
     """Link to a file that Hugging Face's cache has already, where the rest of the model is not there."""
     blob = _their_folder(reference) / "blobs" / listed.sha256
-    if listed.sha256 and blob.is_file() and blob.stat().st_size == listed.size:
+    if listed.sha256 and blob.is_file() and blob.stat().st_size == listed.size and sha256_of(blob) == blob.name:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a link whose blob was deleted
         for link in (os.link, os.symlink):
             with suppress(OSError, AttributeError):
                 link(blob.absolute(), target)
+                note_download(target, listed.sha256)
                 return True
     return False
 

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 from sdnet.families import Model, load_model
 from sdnet.families.interface import LoraUse
 from sdnet.families.upscalers import Upscaler, load_upscaler
+from sdnet.files.integrity import Watch, watching
 from sdnet.files.progress import Progress
 from sdnet.files.sources import DEMO
 from sdnet.options import MODEL_FILES, FileName, Options
@@ -29,10 +30,14 @@ class _Slot:
     def __init__(self) -> None:
         self.lock = threading.Lock()
         self.value: Any = None
+        self.watch = Watch()
 
 
 class Recent:
-    """Each value is made once however many threads ask, and making one holds up no other."""
+    """Each value is made once however many threads ask, and making one holds up no other.
+
+    It is made again if a download or a converted tensor that it was loaded from has been damaged or deleted.
+    """
 
     def __init__(self, limit: int) -> None:
         self._limit, self._lock = limit, threading.Lock()
@@ -44,8 +49,10 @@ class Recent:
             self._slots.move_to_end(key)
         with slot.lock:
             try:
-                if slot.value is None:
-                    slot.value = make()
+                if slot.value is None or slot.watch.has_changed():
+                    with watching() as watch:
+                        slot.value = make()
+                    slot.watch = watch
                 return slot.value
             finally:
                 with self._lock:

@@ -16,6 +16,7 @@ from sdnet.files.containers import open_tensors
 from sdnet.files.errors import ModelError
 from sdnet_proto.evaluate import evaluate, local_bytes
 from support.gguf_files import write_gguf
+from support.overwriting import overwrite_unseen
 from support.small_models import draw, save
 
 CONVERTED = "MXFP4"  # a type that workers do not keep
@@ -81,7 +82,12 @@ def test_a_file_that_grows_while_it_is_hashed_is_refused(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "spoil", [lambda r: "{", lambda r: json.dumps(r | {"digests": dict.fromkeys(r["digests"], 5)})]
+    "spoil",
+    [
+        lambda r: "{",
+        lambda r: json.dumps(r | {"digests": dict.fromkeys(r["digests"], 5)}),
+        lambda r: json.dumps(r | {"digests": dict.fromkeys(r["digests"], min(r["digests"].values()))}),
+    ],
 )
 def test_a_spoiled_record_is_made_again(tmp_path, home, spoil):
     path = save(tmp_path / "m.safetensors", STATE)
@@ -116,6 +122,26 @@ def test_converts_once_and_again_if_the_cache_is_deleted(tmp_path, home, caplog)
     assert load(path) == (weights, [])
     shutil.rmtree(home / "converted")
     assert load(path) == (weights, reports)
+
+
+def test_a_damaged_converted_tensor_is_made_again_and_no_other(tmp_path, home):
+    path = write_gguf(tmp_path / "m.gguf", STATE, CONVERTED)
+    weights = load(path)[0]
+    others = {name: weights[name].location.path.stat().st_ino for name in "bc"}
+    overwrite_unseen(weights["a"].location.path)
+    assert load(path)[0] == weights
+    assert others == {name: weights[name].location.path.stat().st_ino for name in "bc"}
+    assert load(path) == (weights, [])
+
+
+def test_an_earlier_releases_record_is_used_and_its_converted_tensors_are_checked(tmp_path, home):
+    plain, narrow = save(tmp_path / "m.safetensors", STATE), write_gguf(tmp_path / "m.gguf", STATE, CONVERTED)
+    hashed, converted = load(plain)[0], load(narrow)[0]
+    for file in home.glob("hashes/v1/*.json"):
+        record = json.loads(file.read_text())
+        file.write_text(json.dumps({key: record[key] for key in ("version", "path", "stamp", "digests")}))
+    overwrite_unseen(converted["a"].location.path)
+    assert load(plain) == (hashed, []) and load(narrow)[0] == converted
 
 
 def test_conversions_of_changed_and_deleted_files_are_dropped(tmp_path, home):

@@ -1,0 +1,115 @@
+"""Notices when a file that sdnet keeps has been damaged or deleted.
+
+A file is hashed only when its stamp differs from the one that it had at its last check, so a warm start reads nothing.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from pathlib import Path
+
+from sdnet.files.progress import Progress, silent
+from sdnet_proto.home import home
+from sdnet_proto.sizes import MIB
+from sdnet_proto.storage import write_atomically
+
+log = logging.getLogger(__name__)
+
+VERSION = 1
+Stamp = list[int]
+
+
+def stamp_of(path: Path) -> Stamp:
+    """Models of one family have one size, and copying can keep the modification time, but not the change time."""
+    status = os.stat(path)
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def sha256_of(path: Path, progress: Progress = silent) -> str:
+    digest, size = hashlib.sha256(), path.stat().st_size
+    with open(path, "rb") as file:
+        while block := file.read(16 * MIB):
+            digest.update(block)
+            if size > 16 * MIB:
+                progress(f"checking {path.name}", file.tell(), size)
+    return digest.hexdigest()
+
+
+def read_record(file: Path) -> object:
+    """None if it is missing or damaged."""
+    try:
+        return json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return None
+
+
+def write_record(file: Path, record: object) -> None:
+    with suppress(OSError):  # a read-only home costs only time
+        write_atomically(file, json.dumps(record).encode())
+
+
+def note_download(path: Path, sha256: str) -> None:
+    """The file has just been checked against this hash."""
+    write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp_of(path)})
+
+
+def is_intact(path: Path, progress: Progress, expected: str = "") -> bool:
+    """Whether a download is there, with the bytes that it arrived with. One that has no record gets one as it is."""
+    if not path.is_file():
+        return False
+    stamp = stamp_of(path)
+    match read_record(_record_of(path)):
+        case {"expected": str(noted), "found": str(found), "stamp": noted_stamp}:
+            expected = expected or noted
+            if noted_stamp == stamp:
+                return found == expected
+    found = sha256_of(path, progress)
+    expected = expected or found
+    write_record(_record_of(path), {"expected": expected, "found": found, "stamp": stamp})
+    if found != expected:
+        log.warning("%s has been damaged since it was downloaded", path)
+    return found == expected
+
+
+def _record_of(path: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:32]
+    return home() / "hashes" / f"v{VERSION}" / "downloads" / f"{name}.json"
+
+
+class Watch:
+    """The converted tensors and downloads that something was loaded from."""
+
+    def __init__(self) -> None:
+        self.stamps: dict[Path, Stamp] = {}
+
+    def has_changed(self) -> bool:
+        try:
+            return any(stamp_of(path) != stamp for path, stamp in self.stamps.items())
+        except OSError:
+            return True
+
+
+_watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+@contextmanager
+def watching() -> Iterator[Watch]:
+    """Gathers the files that this thread passes to `relies_on`."""
+    watch = Watch()
+    token = _watch.set(watch)
+    try:
+        yield watch
+    finally:
+        _watch.reset(token)
+
+
+def relies_on(path: Path) -> None:
+    if watch := _watch.get():
+        with suppress(OSError):  # reading the file reports it
+            watch.stamps[path] = stamp_of(path)

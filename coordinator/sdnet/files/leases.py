@@ -1,0 +1,57 @@
+"""Keeps `sdnet cache free` from deleting the downloads and converted tensors of a process that is still running.
+
+Each process locks a file of its own for each folder that it uses. The system frees the lock however the process ends.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import secrets
+import shutil
+import threading
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from sdnet_proto.home import home
+from sdnet_proto.storage import locked
+
+VERSION = 1
+
+_leased: set[Path] = set()
+_locks = ExitStack()  # never closed, since a waiting job may need a model that is no longer cached
+_lock = threading.Lock()
+
+
+def lease(folder: Path) -> None:
+    """Keeps `folder` until this process ends. Call it before looking at what the folder holds."""
+    leases = _leases_of(folder)
+    with _lock, suppress(OSError):  # nothing can be freed from a read-only home
+        if leases not in _leased:
+            with locked(leases / "gate"):
+                _drop_ended(leases)
+                _locks.enter_context(locked(leases / f"{secrets.token_hex(8)}.lock"))
+            _leased.add(leases)
+
+
+def remove_unless_leased(folder: Path) -> None:
+    leases = _leases_of(folder)
+    with ExitStack() as stack:
+        with suppress(OSError):  # a full disk must not stop its user from making room
+            stack.enter_context(locked(leases / "gate"))
+        _drop_ended(leases)
+        if not any(leases.glob("*.lock")):
+            shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a file that is mapped
+
+
+def _leases_of(folder: Path) -> Path:
+    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
+    return home().absolute() / "leases" / f"v{VERSION}" / name
+
+
+def _drop_ended(leases: Path) -> None:
+    for file in leases.glob("*.lock"):
+        with suppress(OSError):  # TimeoutError is one, and means that its process is running
+            with locked(file, wait=False):
+                pass
+            file.unlink()
