@@ -1,6 +1,7 @@
 """Whole pictures from small random models, against diffusers' own pipelines."""
 
 import gzip
+import json
 from functools import cache
 from importlib.resources import files
 
@@ -10,6 +11,7 @@ import torch
 import transformers
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
+from safetensors.numpy import load_file
 
 from sdnet import Control, Options
 from sdnet.families import load_model
@@ -120,6 +122,18 @@ def test_a_sampler_that_adds_noise(ours, model):
 def test_the_lcm_preset(ours, model):
     expected = theirs("", model(), scheduler=(diffusers.LCMScheduler, {}), guidance_scale=1)
     assert psnr(ours(model(), preset="lcm"), expected) >= AGREES
+
+
+def test_a_distilled_lcm_is_told_its_guidance(ours, tmp_path):
+    path = small_models.write_model(tmp_path / "LCM_Dreamshaper_v7")
+    weights, config = path / "unet/diffusion_pytorch_model.safetensors", path / "unet/config.json"
+    small_models.save(
+        weights, load_file(weights) | {"time_embedding.cond_proj.weight": small_models.draw("", (32, 16))}
+    )
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"time_cond_proj_dim": 16}))
+    expected = theirs("", path, scheduler=(diffusers.LCMScheduler, {}), guidance_scale=8)
+    assert psnr(ours(path), expected) >= AGREES
+    assert psnr(ours(path, cfg_scale=2), expected) < AGREES
 
 
 def test_sd2_with_v_prediction(ours, model):

@@ -1,8 +1,10 @@
 """Whole pictures from small random transformers, against diffusers' own pipelines."""
 
 import base64
+import copy
 import io
 import json
+import shutil
 from functools import cache, partial
 
 import diffusers
@@ -88,6 +90,27 @@ def test_references(ours, family):
     expected = theirs(family, references=references)
     assert psnr(ours(family, ref_image=references), expected) >= AGREES
     assert psnr(ours(family, ref_image=references[::-1]), expected) < AGREES - 10
+
+
+@pytest.mark.parametrize("splits", [(), pytest.param(("tokens", "layers"), marks=pytest.mark.full_size)])
+def test_klein_kv_by_its_name_or_its_pipeline_class(ours, folder, tmp_path, splits):
+    references, parts = [blotches(1, (128, 64)), blotches(2, (64, 96))], small_transformers.parts("klein")
+    parts = parts | {"transformer": copy.deepcopy(parts["transformer"])}  # the pipeline swaps its attention
+    pipeline = diffusers.Flux2KleinKVPipeline(**parts, tokenizer=small_transformers.tokenizer())
+    pipeline.set_progress_bar_config(disable=True)
+    call = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": STEPS}
+    expected = pipeline(references, PROMPT, generator=torch.Generator().manual_seed(SEED), **call).images[0]
+
+    own = shutil.copytree(folder("klein"), tmp_path / "mine")
+    (own / "model_index.json").write_text(json.dumps({"_class_name": "Flux2KleinKVPipeline"}))
+    kv = partial(ours, "klein", model=own, ref_image=references)
+    assert psnr(kv(), expected) >= AGREES
+    named = save(tmp_path / "flux-2-klein-9b-kv.safetensors", state("klein", "transformer"))
+    assert psnr(kv(model=folder("klein"), diffusion_model=named), expected) >= AGREES
+    assert psnr(kv(model=folder("klein")), expected) < AGREES - 10
+    assert psnr(kv(cfg_scale=3, negative_prompt=PROMPT), expected) >= AGREES  # equal prompts guide nowhere
+    for split in splits:
+        assert psnr(kv(place="desk,unet=desk+phone", split=split), expected) >= AGREES
 
 
 def test_picture_to_picture(ours, monkeypatch):

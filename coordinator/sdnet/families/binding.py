@@ -22,6 +22,8 @@ from sdnet_proto.weights import Dims, random
 log = logging.getLogger(__name__)
 
 _LEFT_BY_QUANTISING = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$")
+# A weight would be wrong without one of these beside it.
+_OF_A_QUANTISER = re.compile(r"(.+)\.(_?weight_(scale|zero)\w*|scales?|zeros|pre_quant_scale)")
 MAX_LEVELS = 8
 MAX_BLOCKS = 256  # in one network; SDXL's UNet has 87
 
@@ -164,6 +166,12 @@ def bind(part: Part, layout: Mapping[str, Dims], needless: Callable[[str], objec
             raise ModelError(f"{part.shown} stores {name} as integers, a quantisation that sdnet cannot read; use F16")
     left = (name for name in part.tensors if name not in layout)
     unexplained = tuple(name for name in left if not needless(name))
+    for name in unexplained:
+        if (match := _OF_A_QUANTISER.fullmatch(name)) and f"{match[1]}.weight" in layout:
+            raise ModelError(
+                f"{part.shown} has {quoted(name)}, from a quantisation that sdnet cannot read; "
+                "use a GGUF, FP8, int8 or 16-bit file"
+            )
     tensors = {name: part.tensors[name] for name in layout}
     tensors |= {
         name: replace(t, shape=layout[name]) for name, t in tensors.items() if len(t.shape) > 4 and not t.strides

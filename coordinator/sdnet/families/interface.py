@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 import numpy as np
 from PIL.Image import Image
 
+from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
 from sdnet.files.sources import Folder, Name, Settings, Source
@@ -48,6 +49,12 @@ class ModelFiles(NamedTuple):
     @property
     def label(self) -> str:
         return (self.diffusion_model or self.source).label
+
+    @property
+    def pipeline(self) -> Source | Folder:
+        """Whose `scheduler` and `index` count: those around the denoiser, or else those that the model lends."""
+        own = self.diffusion_model
+        return own if own and (own.scheduler or own.index) else self.source
 
     def denoiser(self, folder: str) -> Source | None:
         """A diffusers pipeline has it in `folder`."""
@@ -131,6 +138,7 @@ class Defaults(NamedTuple):
     presets: Mapping[str, Preset] = {}  # beside those of every model, or in their place
     prompt_syntax: str = PLAIN
     takes_references: bool = False  # it has `fit_references`
+    embeds_guidance: bool = False  # its denoiser reads `Moment.cfg_scale`, in place of a negative prompt
 
 
 class References(NamedTuple):
@@ -146,6 +154,7 @@ class Moment(NamedTuple):
     sigma: float
     target: float  # the level that the step leads to
     strengths: Mapping[int, float] = {}  # of the ControlNets that act
+    cfg_scale: float = 1.0
 
 
 class Prompts(NamedTuple):
@@ -246,9 +255,13 @@ class Model(ABC):
         """Find out what the files left open about `noise` and `defaults`. Says what it found, the first time."""
         return None
 
-    def preset_for(self, names: Sequence[str]) -> str | None:
-        """The preset for a few-step model or LoRA that goes by one of these file names."""
+    def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+        """What its `own` names and those of its LoRAs suggest. No other method may go by a name."""
         return None
+
+    def for_preset(self, preset: str) -> Model:
+        """The model to sample with, where a preset stands for a variant with other noise levels or another graph."""
+        return self
 
     def with_loras(self, loras: Sequence[LoraUse], progress: Progress) -> Model:
         self._lacks("LoRAs")

@@ -9,6 +9,7 @@ from sdnet.families.interface import LoraUse
 from sdnet.families.lora_math import Layer
 from sdnet.families.lora_settings import TrainerSettings
 from sdnet.files.sources import Source
+from sdnet.files.tensors import Tensor, by_name, under
 
 BUNDLED = "bundle_emb."  # starts the names of the textual inversions that a LoRA brings along
 _ROLES = {
@@ -24,8 +25,7 @@ _KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, 
 
 def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> list[Layer]:
     """`networks` has a pattern for the start of each one's names, with underscores for dots. The last takes any."""
-    layers: dict[tuple[str, str], Layer] = {}
-    settings = TrainerSettings(source, networks, use.layers_only)
+    named: dict[str, list[tuple[str, Tensor]]] = {}
     for key, tensor in source.file.tensors.items():
         if match := _KEY.fullmatch(key):
             name, role = match[1], _ROLES[match[2]]
@@ -35,12 +35,21 @@ def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> li
                 role = "alpha" if match[3].endswith(".alpha") else f"{role}_bias"
         else:
             name, _, role = key.partition(".") if key.startswith("lora_") else key.rpartition(".")
-        place = _place(name, networks)
-        if place not in layers:
-            layers[place] = settings.applied(Layer(name, *place, kept_rank=use.rank))
-        layers[place].tensors[role] = tensor
-    settings.name_unfollowed(layers.values())
-    return list(layers.values())
+        named.setdefault(name, []).append((f"{name}.{role}", tensor))
+
+    settings = TrainerSettings(source, networks, use.layers_only)
+    places: dict[tuple[str, str], list[Layer]] = {}
+    for name, own in named.items():
+        place, tensors = _place(name, networks), under(by_name(own), f"{name}.")
+        # Under another spelling of a module's name there is either the rest of its layer, or a second copy.
+        copies = places.setdefault(place, [])
+        if copies and not copies[-1].tensors.keys() & tensors.keys():
+            copies[-1].tensors.update(tensors)
+        else:
+            copies.append(Layer(name, *place, tensors, kept_rank=use.rank))
+    layers = [settings.applied(layer) for copies in places.values() for layer in copies]
+    settings.refuse_unfollowed()
+    return layers
 
 
 def _place(name: str, networks: Mapping[str, str]) -> tuple[str, str]:

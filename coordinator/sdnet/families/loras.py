@@ -53,18 +53,20 @@ class Patching:
     ) -> None:
         self._source, self._targets, self._weights, self._use = source, targets, weights, use
         self._usable: list[Layer] = []
-        self._skipped: list[str] = []
+        self._skipped: list[str] = []  # the model has no such layer, as a pruned one may not
+        self._unusable: list[str] = []
         self.misfits = 0
         for layer in layers:
+            if not targets(layer):
+                self._skipped.append(f"{quoted(layer.name)}: the model has no such layer")
+                continue
             try:
-                if not targets(layer):
-                    raise lora_math.Unusable("the model has no such layer")
                 lora_math.check_roles(layer)
                 self._patched(layer, _stand_ins(layer))
                 self._usable.append(layer)
             except lora_math.Unusable as reason:
                 self.misfits += isinstance(reason, lora_math.Misfit)
-                self._skipped.append(f"{quoted(layer.name)}: {reason}")
+                self._unusable.append(f"{quoted(layer.name)}: {reason}")
             except GraphError as problem:
                 raise ModelError(f"{source.shown} cannot be added: {problem}") from None
 
@@ -75,6 +77,10 @@ class Patching:
     def _strength(self, layer: Layer) -> float:
         _, strength, text_strength, *_ = self._use
         return text_strength if text_strength is not None and layer.network.startswith("text_encoder") else strength
+
+    def _precedence(self, layer: Layer) -> tuple[int, bool]:
+        """Some files hold one change under two names. Like diffusers, sdnet keeps the split one, with `to_` names."""
+        return len(self._targets(layer)), "_to_" not in layer.module
 
     def _patched(self, layer: Layer, parts: lora_math.Parts) -> dict[str, Weight]:
         weights, changed, start = self._weights[layer.network], dict[str, Weight](), 0
@@ -94,19 +100,27 @@ class Patching:
                 f"{shown} is a LoRA for another model than {model}: {self.misfits} of its layers have other shapes"
             )
         if not usable:
-            why = skipped[0] if skipped else "it changes only layers that are never run"
+            why = next(iter(self._unusable + skipped), "it changes only layers that are never run")
             raise ModelError(f"nothing in {shown} applies to {model}: {why}")
+        if self._unusable:
+            raise ModelError(
+                f"{len(self._unusable)} of the layers of {shown} cannot be applied to {model}, such as "
+                f"{self._unusable[0]}; use a plain LoRA that was made for this model, or merge it in with its trainer"
+            )
         if skipped:
             total = len(skipped) + len(usable)
             log.warning("%d of %d layers of %s did not apply, such as %s", len(skipped), total, shown, skipped[0])
         if self._use.rank and not all("down" in layer.tensors and "mid" not in layer.tensors for layer in usable):
             log.warning("only the plain LoRA layers of %s are cut to the rank %d", shown, self._use.rank)
-        acting = [layer for layer in usable if self._strength(layer)]
+        acting = sorted((layer for layer in usable if self._strength(layer)), key=self._precedence)
         tensors = {(i, role): t for i, layer in enumerate(acting) for role, t in layer.matrices.items()}
         stored, expanded = to_weights(tensors, progress) if acting else {}, 0
+        done: set[tuple[str, str]] = set()
         for index, layer in enumerate(acting):
             weights = self._weights[layer.network]
             changed = self._patched(layer, {role: stored[index, role] for role in layer.matrices})
+            changed = {name: new for name, new in changed.items() if (layer.network, name) not in done}
+            done |= {(layer.network, name) for name in changed}
             expanded += sum(bool(summands(weights[name]) and not summands(new)) for name, new in changed.items())
             weights.update(changed)
         if expanded:

@@ -14,7 +14,7 @@ from sdnet.families.kinds import Kind, expect
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name, open_part
-from sdnet.files.tensors import Tensors, under
+from sdnet.files.tensors import Tensors, renamed, under
 from sdnet.networks.esrgan import CompactConfig, EsrganConfig, compact, esrgan
 from sdnet.networks.layers import Weights
 from sdnet.runs import Blueprint, Run
@@ -95,7 +95,7 @@ def _unwrapped(tensors: Tensors) -> Tensors:
 
 def _from_new_layout(tensors: Tensors) -> Tensors:
     pattern = re.compile("|".join(_NEW_NAMES))
-    return {pattern.sub(lambda found: _NEW_NAMES[found[0]], name): tensor for name, tensor in tensors.items()}
+    return renamed(tensors, lambda name: pattern.sub(lambda found: _NEW_NAMES[found[0]], name))
 
 
 def _from_old_layout(tensors: Tensors) -> Tensors:
@@ -105,12 +105,12 @@ def _from_old_layout(tensors: Tensors) -> Tensors:
     layers = {"model.0": "conv_first", f"model.1.sub.{max(blocks, default=0)}": "conv_body"}
     layers |= {f"model.{number}": title for number, title in zip(tail, titles, strict=False)}
 
-    def renamed(name: str) -> str:
+    def new_name(name: str) -> str:
         layer, _, kind = name.rpartition(".")
         layer = layers.get(layer) or re.sub(r"model\.1\.sub\.(\d+)\.RDB(\d\.\w+)(\.0)?", r"body.\1.rdb\2", layer)
         return f"{layer}.{kind}"
 
-    return {renamed(name): tensor for name, tensor in tensors.items()}
+    return renamed(tensors, new_name)
 
 
 def _esrgan_config(part: Part) -> EsrganConfig:

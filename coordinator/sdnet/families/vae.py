@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from sdnet.families.binding import MAX_LEVELS, Part, numbers_after, rename
-from sdnet.files.tensors import Tensors
+from sdnet.files.tensors import Tensors, renamed
 from sdnet.networks import VaeConfig
 
 VAE_PREFIXES = ("first_stage_model.", "vae.")  # in a whole checkpoint
@@ -32,7 +32,7 @@ def vae_tensors(tensors: Tensors) -> Tensors:
         for index, number in enumerate(levels if way == "down" else reversed(levels)):
             prefixes[f"{half}.{way}.{number}.block"] = f"{half}.{way}_blocks.{index}.resnets"
             prefixes[f"{half}.{way}.{number}.{way}sample"] = f"{half}.{way}_blocks.{index}.{way}samplers.0"
-    return {rename(name, prefixes).replace(".nin_shortcut.", ".conv_shortcut."): t for name, t in tensors.items()}
+    return renamed(tensors, lambda name: rename(name, prefixes).replace(".nin_shortcut.", ".conv_shortcut."))
 
 
 def vae_config(part: Part, latent_scale: float, like: Part) -> VaeConfig:

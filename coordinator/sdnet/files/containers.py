@@ -13,7 +13,7 @@ from sdnet.files.errors import ModelError, unreadable
 from sdnet.files.gguf import read_gguf
 from sdnet.files.safetensors import read_safetensors
 from sdnet.files.scaled import with_scales
-from sdnet.files.tensors import TensorFile
+from sdnet.files.tensors import TensorFile, by_name
 
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
 
@@ -55,7 +55,7 @@ def open_tensors(path: Path) -> TensorFile:
 def open_shards(paths: Sequence[Path]) -> TensorFile:
     """Several files as one."""
     shards = [open_tensors(path) for path in paths]
-    tensors = {name: tensor for shard in shards for name, tensor in shard.tensors.items()}
+    tensors = by_name(named for shard in shards for named in shard.tensors.items())
     return with_scales(replace(shards[0], tensors=tensors))  # a scale may lie in the shard after its weight
 
 

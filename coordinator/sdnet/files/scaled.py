@@ -1,9 +1,10 @@
-"""ComfyUI's FP8 and int8 files, which keep a scale and a description beside each weight."""
+"""The FP8 and int8 files of ComfyUI and SDNQ, which keep a scale beside each weight."""
 
 from __future__ import annotations
 
 import json
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from sdnet.files.errors import ModelError, damaged, quoted
@@ -12,6 +13,8 @@ from sdnet.files.tensors import Tensor, TensorFile
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "int8_rowwise")
 _GROUPS = (4, 16, 64, 256, 1024)  # of columns that are rotated together
 _USE = "which sdnet cannot read; use a GGUF, FP8, int8 or 16-bit file"
+_SDNQ_EXTRAS = {"zero_point": "zero points", "svd_up": "an SVD correction", "svd_down": "an SVD correction"}
+_SDNQ_SETTINGS = {"use_hadamard": "a Hadamard rotation", "use_codebook": "a codebook"}  # no tensor's name shows these
 
 
 def with_scales(file: TensorFile) -> TensorFile:
@@ -22,6 +25,11 @@ def with_scales(file: TensorFile) -> TensorFile:
         module, _, role = name.rpartition(".")
         if role == "weight_scale_inv":
             raise ModelError(f"{file.path} is FP8 with a scale for each tile, {_USE}")
+        if role in _SDNQ_EXTRAS:
+            raise _unread_sdnq(file.path, _SDNQ_EXTRAS[role])
+        # FLUX calls a norm's weight its scale, but then the module has no matrix.
+        if role == "scale" and (weight := tensors.get(f"{module}.weight")) and _is_quantised(weight):
+            tensors[f"{module}.weight"] = _sdnq_scaled(weight, tensors.pop(name), module)
         if role not in ("scale_weight", "weight_scale") or f"{module}.weight" not in tensors:
             continue
         description = _listed(listed, module)
@@ -29,6 +37,33 @@ def with_scales(file: TensorFile) -> TensorFile:
             description = _described(file, blob.floats().astype("u1").tobytes())
         tensors[f"{module}.weight"] = _scaled(tensors[f"{module}.weight"], tensors.pop(name), description or {}, module)
     return replace(file, tensors=tensors)
+
+
+def check_quantisation(path: Path, settings: dict[str, Any]) -> None:
+    """Refuses what only the configuration beside a file tells."""
+    stated = settings.get("quantization_config")
+    if isinstance(stated, dict) and str(stated.get("quant_method")).startswith("sdnq"):
+        for key, what in _SDNQ_SETTINGS.items():
+            if stated.get(key):
+                raise _unread_sdnq(path, what)
+
+
+def _unread_sdnq(path: Path, what: str) -> ModelError:
+    return ModelError(f"{path} is quantised by SDNQ with {what}, {_USE}")
+
+
+def _is_quantised(weight: Tensor) -> bool:
+    return len(weight.shape) > 1 or weight.encoding.block_bytes == 1
+
+
+def _sdnq_scaled(weight: Tensor, scale: Tensor, module: str) -> Tensor:
+    if weight.encoding.name not in ("f8e4m3", "f8e5m2", "i8", "f16"):
+        raise _unread_sdnq(weight.path, "packed or unsigned values")
+    if len(weight.shape) == 2 and scale.shape == (1, weight.shape[1]):  # it was saved for SDNQ's own 8-bit products
+        weight = weight.transposed()
+    elif scale.size != 1 and (len(weight.shape) != 2 or scale.shape != (weight.shape[0], 1)):
+        raise _unread_sdnq(weight.path, "several scales for each row")
+    return _scaled(weight, scale, {}, module)
 
 
 def _listed(layers: Any, module: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -16,6 +17,7 @@ from sdnet.files import hub
 from sdnet.files.containers import SUFFIXES, is_lfs_pointer, open_shards
 from sdnet.files.errors import ModelError, quoted, unreadable
 from sdnet.files.progress import Progress
+from sdnet.files.scaled import check_quantisation
 from sdnet.files.tensors import TensorFile
 from sdnet.text_files import as_text
 from sdnet_proto.sizes import MIB
@@ -30,6 +32,7 @@ DEMO_FOLDER = Path(__file__).resolve().parent.parent / "data" / "demo"
 INDEX = "model_index.json"
 SCHEDULER = "scheduler/scheduler_config.json"
 MAX_CONFIG_BYTES = MIB
+_DENOISER_FOLDERS = ("unet", "transformer")
 
 # The names that libraries save weights under, each with the configuration that lies beside it.
 _STANDARD = {
@@ -52,6 +55,9 @@ class Source:
     label: str
     file: TensorFile
     settings: Settings = field(default_factory=dict)
+    # Those of the pipeline around a denoiser that was named apart from it.
+    scheduler: Settings = field(default_factory=dict)
+    index: Settings = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,6 +91,22 @@ def open_part(name: Name, what: str, subfolders: str, progress: Progress) -> Sou
     return _open(*_find(name, what, choose, progress))
 
 
+def telling_names(name: Name) -> list[str]:
+    """What a file, a folder or a hub id is called, without the suffix. The most particular name comes first."""
+    text = os.path.expanduser(name)
+    reference = None if os.path.exists(text) else hub.Reference.parse(text)
+    if reference:
+        return [*filter(None, [PurePosixPath(reference.file).stem]), reference.repository.partition("/")[2]]
+    path = Path(os.path.abspath(text))
+    if _stem(path.name) in _STANDARD.keys() - {"model"} or path.suffix == ".json":  # a library chose that name
+        path = path.parent
+    if path.name in _DENOISER_FOLDERS:
+        path = path.parent
+    if path.parent.name == "snapshots":  # a hub's cache has OWNER--NAME/snapshots/COMMIT
+        return [path.parent.parent.name.rpartition("--")[2]]
+    return [path.stem if path.suffix.lower() in SUFFIXES else path.name]
+
+
 def other_taesd_half(source: Source) -> Source | None:
     """The original TAESD is two files, `..._encoder` and `..._decoder`."""
     path = source.file.path
@@ -115,10 +137,39 @@ def read_settings(path: Path) -> Settings:
 def _open(shown: str, label: str, folder: Path, files: Sequence[str]) -> Source:
     paths = [folder / file for file in files if len(files) == 1 or not file.endswith(".json")]
     file = open_shards(paths)
-    # A checkpoint is often called model.safetensors too, in a folder whose config.json is about something else.
-    alone = _stem(paths[0].name) == "model" and len(paths) == len(files)
-    config = "" if alone else _STANDARD.get(_stem(paths[0].name), "")
-    return Source(shown, label, file, read_settings(paths[0].with_name(config)) if config else {})
+    settings = _settings_beside(file)
+    check_quantisation(file.path, settings)
+    pipeline = _pipeline_around(file.path)
+    if pipeline is None or file.path.absolute().parent.name not in _DENOISER_FOLDERS:
+        return Source(shown, label, file, settings)
+    label = pipeline.name if label in (*_DENOISER_FOLDERS, "model") else label
+    return Source(shown, label, file, settings, read_settings(pipeline / SCHEDULER), read_settings(pipeline / INDEX))
+
+
+def _pipeline_around(path: Path) -> Path | None:
+    """The diffusers pipeline that has this file in one of its folders. Links are not followed, for a hub's cache."""
+    pipeline = Path(os.path.abspath(path)).parent.parent
+    return pipeline if os.path.isfile(pipeline / INDEX) or os.path.isfile(pipeline / SCHEDULER) else None
+
+
+def _settings_beside(file: TensorFile) -> Settings:
+    """A folder of unrelated models may hold a stray config.json, so there must be a sign that it is this file's."""
+    path, stem = file.path, _stem(file.path.name)
+    if stem in _STANDARD and stem != "model":
+        return read_settings(path.with_name(_STANDARD[stem])) if _STANDARD[stem] else {}
+    config = path.with_name("config.json")
+    if _pipeline_around(path):
+        return read_settings(config)
+    if not os.path.isfile(config) or any(name.startswith("model.diffusion_model.") for name in file.tensors):
+        return {}  # a whole checkpoint is often called model.safetensors too
+    if stem == "model":
+        return read_settings(config)
+    with suppress(ModelError, OSError):
+        settings = read_settings(config)
+        others = {_stem(name) for name in _weight_files(os.listdir(path.parent))} - {stem}
+        if others <= _STANDARD.keys() and settings.keys() & {"_class_name", "model_type"}:
+            return settings
+    return {}
 
 
 def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tuple[str, str, Path, list[str]]:
@@ -140,16 +191,25 @@ def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tup
     if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
         raise ModelError(f"there is no {what} at {text or 'an empty name'}{_suggestion(path)}")
 
-    def choose_from_hub(files: Collection[str], folder: Path | None) -> list[str]:
-        if not reference.file:
-            return _chosen(text, choose, files, folder)
-        if reference.file not in files:
-            raise ModelError(f"{reference.repository} has no file {reference.file}{_listed(_weight_files(files))}")
-        config = _STANDARD.get(_stem(reference.file), "")
-        beside = str(PurePosixPath(reference.file).with_name(config)) if config else ""
-        return [reference.file, *([beside] if beside in files else [])]
+    chosen: list[str] = []
 
-    return text, text, *hub.fetch(reference, choose_from_hub, progress)
+    def choose_from_hub(files: Collection[str], folder: Path | None) -> list[str]:
+        chosen[:] = _named_file(reference, files) if reference.file else _chosen(text, choose, files, folder)
+        is_denoiser = chosen[0].partition("/")[0] in _DENOISER_FOLDERS
+        return [*chosen, *(name for name in (INDEX, SCHEDULER) if is_denoiser and name in files)]
+
+    folder, _ = hub.fetch(reference, choose_from_hub, progress)
+    return text, text, folder, chosen
+
+
+def _named_file(reference: hub.Reference, files: Collection[str]) -> list[str]:
+    """With its other shards and its configuration."""
+    name = reference.file
+    if name not in files:
+        raise ModelError(f"{reference.repository} has no file {name}{_listed(_weight_files(files))}")
+    config = _STANDARD.get(_stem(name), "")
+    beside = str(PurePosixPath(name).with_name(config)) if config else ""
+    return [*(_shards_of(name, files) if _SHARD.search(name) else [name]), *([beside] if beside in files else [])]
 
 
 def _choose_in(folder: Path, shown: str, choose: hub.Chooser) -> list[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zipfile
 import zlib
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
@@ -217,3 +218,24 @@ def check_complete(path: Path, size: int, tensors: Tensors) -> None:
 def under(tensors: Tensors, prefix: str) -> Tensors:
     """Those whose names start with `prefix`, without it."""
     return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def same_values(first: Tensor, second: Tensor) -> bool:
+    return first.size == second.size and np.array_equal(first.floats().ravel(), second.floats().ravel(), equal_nan=True)
+
+
+def by_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
+    """For tensors that were renamed or gathered. Two may come to one name only if they hold the same values."""
+    found: Tensors = {}
+    for name, tensor in named:
+        if name in found and not same_values(found[name], tensor):
+            raise ModelError(
+                f"{tensor.path} has two different tensors for {quoted(name)}, and sdnet cannot tell which is meant; "
+                "save it again with only one, or use another copy of the model"
+            )
+        found[name] = tensor
+    return found
+
+
+def renamed(tensors: Tensors, new_name: Callable[[str], str]) -> Tensors:
+    return by_name((new_name(name), tensor) for name, tensor in tensors.items())

@@ -41,7 +41,8 @@ class Drawing:
 
     def __init__(self, prepared: Prepared, session: Session, shared: Shared) -> None:
         self._prepared, self._session, self._shared = prepared, session, shared
-        self._options, self._model, self._space = prepared.options, prepared.model, prepared.model.latent
+        self._options, self._space = prepared.options, prepared.model.latent
+        self._model = prepared.model.for_preset(prepared.recipe.preset)
         self._conditionings: dict[int, dict[Hashable, Arrays]] = {}
         self._identity = object()  # keeps its jobs apart from other drawings' on the workers
 
@@ -101,11 +102,11 @@ class Drawing:
             """Takes and gives Deferred arrays, on which the samplers compute as on numpy's."""
             nonlocal latest
             step, strengths, runs = next(predictions)
-            inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[step + 1], strengths))
+            inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[step + 1], strengths, recipe.cfg_scale))
             rows: Any = [lookahead.ask(run.phase, inputs, x.shape, run.reading) for run in runs]
             output = unguided = rows[0][0]
             for run, own in zip(runs, rows, strict=True) if runs[0].phase.guided else ():
-                output = output + (own[-1] - unguided) * (recipe.cfg_scale * run.weight)
+                output = output + (own[-1] - unguided) * (recipe.guidance * run.weight)
             latest = x, unguided, sigma
             return denoised(x, output, sigma)
 
@@ -144,7 +145,7 @@ class Drawing:
     def _texts(self) -> dict[Reading, Arrays]:
         options, inputs = self._options, self._prepared.inputs
         settings: tuple[object, ...] = (
-            *(self._model, options.clip_skip, options.embd_dir, options.ip_adapter_strength),
+            *(self._prepared.model, options.clip_skip, options.embd_dir, options.ip_adapter_strength),
             *(options.prompt_syntax, options.emphasis, options.pad_prompts),
             *map(id, (*inputs.references, *inputs.image_prompt)),
         )

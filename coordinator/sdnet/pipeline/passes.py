@@ -6,19 +6,23 @@ import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
+from sdnet.families.naming import Guess, ParsedName
+from sdnet.files.sources import telling_names
 from sdnet.options import Control, Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.prompting import Prompting, Reading, Term
 from sdnet.runs import Phase, Stage
-from sdnet.sampling import NoiseProcess, Recipe, choose_recipe
+from sdnet.sampling import NO_PRESET, NoiseProcess, Recipe, choose_recipe
 
 log = logging.getLogger(__name__)
+
+_guesses_said: WeakKeyDictionary[Model, set[Guess]] = WeakKeyDictionary()
 
 
 class DenoiserRun(NamedTuple):
@@ -52,15 +56,33 @@ class Pass:
 
 
 def first_recipe(options: Options, model: Model, loras: Sequence[LoraUse]) -> Recipe:
-    preset = options.preset
-    if preset is None:
-        # Hub repositories call the file pytorch_lora_weights, so the folder's name counts too.
-        paths = [Path(lora.name).absolute() for lora in loras if lora.strength > 0]
-        folders = [path.parent.name for path in paths if path.stem == "pytorch_lora_weights"]
-        preset = model.preset_for([*(path.stem for path in paths), *folders, model.label])
-        if preset and None in (options.steps, options.cfg_scale, options.sampling_method):
-            log.info("using the %s preset, going by a file's name; --preset none turns it off", preset)
-    return _recipe(options, model, preset)
+    guess = _guess(options, model, loras) if options.preset is None else None
+    if guess is None:
+        return _recipe(options, model, options.preset)
+    steps = options.steps or (None if options.sigmas else guess.steps)
+    recipe = _recipe(replace(options, steps=steps), model, guess.preset)
+    is_spelt_out = None not in (options.steps, options.cfg_scale, options.sampling_method, options.scheduler)
+    if not is_spelt_out or model.for_preset(recipe.preset) is not model:
+        _say_once(model, guess, recipe.steps, recipe.cfg_scale)
+    return recipe
+
+
+def _guess(options: Options, model: Model, loras: Sequence[LoraUse]) -> Guess | None:
+    own = telling_names(options.main_file)
+    of_loras = [name for lora in loras if lora.strength > 0 for name in telling_names(lora.name)]
+    return model.guess_preset([ParsedName(name) for name in own], [ParsedName(name) for name in of_loras])
+
+
+def _say_once(model: Model, guess: Guess, steps: int, cfg_scale: float) -> None:
+    """Every picture of a grid or a farm makes the same guess."""
+    said = _guesses_said.setdefault(model, set())
+    if guess not in said:
+        said.add(guess)
+        assumed = "" if guess.preset == NO_PRESET else f"assumes --preset {guess.preset} and "
+        log.info(
+            "%s, so sdnet %sdraws %d steps at guidance %g; --preset %s overrides this",
+            *(guess.reason, assumed, steps, cfg_scale, guess.otherwise),
+        )
 
 
 def _recipe(options: Options, model: Model, preset: str | None) -> Recipe:
@@ -78,7 +100,13 @@ def _recipe(options: Options, model: Model, preset: str | None) -> Recipe:
     if options.sigmas and options.steps not in (None, recipe.steps):
         log.warning("the sigmas that are given make %d steps, not %d", recipe.steps, options.steps)
     skips = recipe.skips_penultimate if options.discard_penultimate_sigma is None else options.discard_penultimate_sigma
-    return replace(recipe, levels=options.sigmas, skips_penultimate=skips, unit_start=options.sgm_noise_multiplier)
+    return replace(
+        recipe,
+        levels=options.sigmas,
+        skips_penultimate=skips,
+        unit_start=options.sgm_noise_multiplier,
+        embeds_guidance=model.defaults.embeds_guidance,
+    )
 
 
 def _hires_recipe(options: Options, model: Model) -> Recipe:
@@ -103,6 +131,8 @@ def lay_out(
     controlnets: Sequence[Hashable],
     inputs: Inputs,
 ) -> tuple[Pass, ...]:
+    model = model.for_preset(recipe.preset)
+
     @cache
     def phase(reading: Reading, size: Size, acting: tuple[int, ...]) -> Phase:
         runs = model.step(parse(reading), *model.latent.cells(size), {index: controlnets[index] for index in acting})

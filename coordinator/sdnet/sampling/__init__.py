@@ -13,11 +13,12 @@ for x, denoised in recipe.sample(denoise, recipe.start(noise(shape), sigmas, pro
 from sdnet.sampling.catalogue import SAMPLERS, Sampler
 from sdnet.sampling.noise import Noise
 from sdnet.sampling.processes import Diffusion, Flow, NoiseProcess
-from sdnet.sampling.recipe import PRESETS, Preset, Recipe, choose_recipe, find_sampler, find_schedule
+from sdnet.sampling.recipe import NO_PRESET, PRESETS, Preset, Recipe, choose_recipe, find_sampler, find_schedule
 from sdnet.sampling.samplers import Denoiser, Iterate
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 
 __all__ = [
+    "NO_PRESET",
     "PRESETS",
     "SAMPLERS",
     "SCHEDULES",

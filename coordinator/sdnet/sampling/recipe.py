@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,6 +16,8 @@ from sdnet.sampling.processes import NoiseProcess
 from sdnet.sampling.samplers import Context, Denoiser, Iterate, Sigmas
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 from sdnet.values import shown
+
+NO_PRESET = "none"
 
 
 class Preset(NamedTuple):
@@ -37,6 +39,8 @@ PRESETS = {
     "hyper-sd-12-cfg": Preset("ddim_trailing", "trailing", 12, 5.0),
     "turbo": Preset("euler_a", "trailing", 1, 1.0),
     "lightning": Preset("euler", "trailing", 4, 1.0),
+    "dmd": Preset("lcm", "trailing", 4, 1.0),
+    "few-step": Preset("dpm++sde_bt", None, 6, 2.0),  # Turbo, Lightning and Hyper fine-tunes
 }
 
 
@@ -50,11 +54,18 @@ class Recipe:
     skips_penultimate: bool = False  # the schedule gets one more level, and loses the last before zero
     unit_start: bool = False  # whatever the sampler
     levels: tuple[float, ...] = ()  # in place of the schedule
+    preset: str = NO_PRESET  # given or assumed; as --preset, it gives the same picture whatever the files are called
+    embeds_guidance: bool = False  # the denoiser is told `cfg_scale`, and the negative prompt is not run
+
+    @property
+    def guidance(self) -> float:
+        """How far the prediction is taken from the negative prompt's."""
+        return 1.0 if self.embeds_guidance else self.cfg_scale
 
     @property
     def guided(self) -> bool:
         """At guidance 1 the negative prompt has no effect, so its half of the batch is not run."""
-        return self.cfg_scale != 1 or self.sampler.reads_unguided
+        return self.guidance != 1 or self.sampler.reads_unguided
 
     def sigmas(self, process: NoiseProcess, strength: float = 1.0, *, exact_steps: int | None = None) -> list[float]:
         """The levels to walk, ending in zero. There is one step fewer than levels.
@@ -132,7 +143,9 @@ def choose_recipe(
 
     Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's may end in a schedule's.
     """
-    base = _preset(preset, defaults, {**PRESETS, **presets})
+    known = {**PRESETS, **presets}
+    preset = _find_preset(preset, known)
+    base = known.get(preset, defaults)
     chosen, named_schedule = find_sampler(sampler or base.sampler)
     automatic = scheduler is not None and _key(scheduler) in ("automatic", "auto", "default")
     if scheduler and not automatic:
@@ -154,7 +167,7 @@ def choose_recipe(
     elif chosen.name == "tcd" and eta > 1:
         raise SamplingError(f"TCD takes an --eta from 0 to 1, not {eta:g}")
     cfg_scale = base.cfg_scale if cfg_scale is None else cfg_scale
-    return Recipe(chosen, schedule, steps or base.steps, cfg_scale, eta, chosen.skips_penultimate)
+    return Recipe(chosen, schedule, steps or base.steps, cfg_scale, eta, chosen.skips_penultimate, preset=preset)
 
 
 def _key(name: str) -> str:
@@ -190,9 +203,8 @@ def find_schedule(name: str) -> Schedule:
     return SCHEDULES[_SCHEDULE_NAMES[_key(name)]]
 
 
-def _preset(name: str | None, defaults: Preset, presets: Mapping[str, Preset]) -> Preset:
-    known = {_key(each): preset for each, preset in presets.items()}
-    known |= {"none": defaults, "hypersd": PRESETS["hyper-sd-4"]}
+def _find_preset(name: str | None, presets: Collection[str]) -> str:
+    known = {_key(each): each for each in (*presets, NO_PRESET)} | {"hypersd": "hyper-sd-4"}
     if name and _key(name) not in known:
         raise SamplingError(f"there is no preset {shown(name)}; --preset takes {', '.join(presets)} or none")
-    return known[_key(name or "none")]
+    return known[_key(name or NO_PRESET)]

@@ -1,5 +1,6 @@
 """The same weights, however they were saved, make the same model."""
 
+import hashlib
 import json
 import logging
 import shutil
@@ -312,11 +313,16 @@ def test_a_difference_controlnet_gets_the_base_weights_added(tmp_path, inpaintin
     assert_same_network(got, load_controlnet(save(tmp_path / "whole", state), model), 1e-6)
 
 
-def test_shuffle_is_known_by_its_yaml_or_its_name(models, tmp_path):
+def test_shuffle_is_known_by_its_yaml_its_name_or_its_hash(models, tmp_path, monkeypatch):
     state = small_models.tensors(small_models.controlnet_config("sd1"))
     (tmp_path / "mine.yaml").write_text("model:\n  params:\n    global_average_pooling: True\n")
     for name, pooled in {"control_v11e_sd15_shuffle": True, "mine": True, "control_v11p_sd15_canny": False}.items():
         assert load_controlnet(save(tmp_path / f"{name}.safetensors", state), models["sd1"]).config.pooled == pooled
+    assert load_controlnet(save(tmp_path / "controlV11Shuffle_v10.safetensors", state), models["sd1"]).config.pooled
+    path = save(tmp_path / "renamed.safetensors", state)
+    short_hash = hashlib.sha256(path.read_bytes()[0x100000:0x110000]).hexdigest()[:8]
+    monkeypatch.setattr("sdnet.families.sd.controlnets._SHUFFLE_HASHES", (short_hash,))
+    assert load_controlnet(path, models["sd1"]).config.pooled
 
 
 def test_textual_inversions(models, tmp_path):

@@ -129,10 +129,11 @@ def test_peft_patterns_that_are_regular_expressions(root, sd1, tmp_path, caplog)
     assert relative_error(step.ours(with_loras(sd1, [(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
     assert not caplog.text
 
-    unfollowed = {"alpha_pattern": {"(.*)*x": 1}, "fan_in_fan_out": True, "init_lora_weights": "pissa"}
+    unfollowed = {"alpha_pattern": {"(.*)*x": 1}, "use_qalora": True, "init_lora_weights": "pissa"}
     (tmp_path / "adapter_config.json").write_text(json.dumps(stated | unfollowed))
-    with_loras(sd1, [(tmp_path, 1)])
-    assert all(name in caplog.text for name in ("(.*)*x", "fan_in_fan_out", "pissa"))
+    with pytest.raises(ModelError, match="convert it to a plain LoRA") as refusal:
+        with_loras(sd1, [(tmp_path, 1)])
+    assert all(name in str(refusal.value) for name in ("(.*)*x", "use_qalora", "pissa"))
 
 
 QUERY = "down_blocks.0.attentions.0.transformer_blocks.0.attn1.to_q"
@@ -175,12 +176,28 @@ def test_a_known_tensor_of_a_layer_is_applied_or_named(sd1, tmp_path, role):
         assert not np.allclose(changed, change_by(sd1, LoraUse(save(tmp_path / "b", plain), 1)))
 
 
-def test_an_alpha_that_only_the_metadata_has_is_named(sd1, tmp_path, caplog):
-    metadata = {"ss_network_alpha": "1.0", "ss_network_dim": "4"}
-    with_loras(sd1, [(save(tmp_path / "a", query_lora(sd1, alpha=np.float32(1))[0], metadata), 1)])
-    assert not caplog.text
-    with_loras(sd1, [(save(tmp_path / "b", query_lora(sd1)[0], metadata), 1)])
-    assert "ss_network_alpha" in caplog.text
+def test_an_alpha_that_only_the_metadata_has_counts_for_a_layer_as_kohya_saved_it(sd1, tmp_path):
+    metadata, (state, up, down) = {"ss_network_alpha": "1.0", "ss_network_dim": "4"}, query_lora(sd1)
+    converted = {f"unet.{QUERY}.lora_A.weight": down, f"unet.{QUERY}.lora_B.weight": up}
+    for name, tensors, stated, scale in [
+        ("stripped", state, metadata, 0.25),
+        ("own alpha", query_lora(sd1, alpha=np.float32(2))[0], metadata, 0.5),
+        ("resized", state, metadata | {"ss_network_dim": "8"}, 1),
+        ("converted", converted, metadata, 1),
+    ]:
+        change = change_by(sd1, LoraUse(save(tmp_path / name, tensors, stated), 1))
+        np.testing.assert_allclose(change, scale * up @ down, atol=1e-4, err_msg=name)
+
+
+def test_a_layer_under_two_spellings_is_applied_once_and_whole(sd1, tmp_path):
+    state, up, down = query_lora(sd1, alpha=np.float32(2))
+    state |= {f"unet.{QUERY}.lora_A.weight": down, f"unet.{QUERY}.lora_B.weight": up / 2}
+    np.testing.assert_allclose(change_by(sd1, LoraUse(save(tmp_path / "a", state), 1)), up @ down / 2, atol=1e-4)
+
+    adapters = {f"unet.{QUERY}.lora_{role}.one.weight": each for role, each in (("A", down), ("B", up))}
+    adapters |= {name.replace("one", "two"): -each for name, each in adapters.items()}
+    with pytest.raises(ModelError, match="two different tensors"):
+        change_by(sd1, LoraUse(save(tmp_path / "b", adapters), 1))
 
 
 def test_sdxl_with_both_text_encoders_as_diffusers_and_kohya_save_it(root, sdxl, tmp_path):
@@ -299,20 +316,23 @@ def test_reports_what_did_not_apply(sd1, tmp_path, caplog):
     endings = ("conv_in.weight", "conv_out.weight", "attn1.to_q.weight", "attn1.to_k.weight")
     changed = {name.removesuffix(".weight"): w.shape for name, w in sd1.unet.weights.items() if name.endswith(endings)}
     state = {f"lora_unet_{name.replace('.', '_')}.diff": draw(name, shape) for name, shape in changed.items()}
-    state |= {
-        "lora_unet_mid_block_resnets_7_conv1.diff": draw("a", (2, 2)),
-        "lora_unet_time_embedding_linear_1.lora_up.weight": draw("b", (128, 2)),
-        "lora_unet_time_embedding_linear_2.oft_blocks": draw("c", (2, 2)),
-    }
+    state["lora_unet_mid_block_resnets_7_conv1.diff"] = draw("a", (2, 2))
     with caplog.at_level(logging.WARNING):
-        (report,) = with_loras(inpainting, [(save(tmp_path / "a", state), 1)]).loras
-    assert sorted(report.skipped) == [
-        "'lora_unet_conv_in': its shapes do not fit the model's (32, 9, 3, 3)",
-        "'lora_unet_mid_block_resnets_7_conv1': the model has no such layer",
-        "'lora_unet_time_embedding_linear_1': it lacks its down tensor",
-        "'lora_unet_time_embedding_linear_2': sdnet does not know this kind of layer (oft_blocks)",
-    ]
-    assert "4 of 13 layers" in caplog.text and report.applied == 9
+        patched = with_loras(inpainting, [(save(tmp_path / "a", state), 1)])
+    assert patched.loras[0].skipped == ("'lora_unet_mid_block_resnets_7_conv1': the model has no such layer",)
+    assert "1 of 11 layers" in caplog.text and patched.loras[0].applied == 10
+    change = values(patched.unet.weights, "conv_in.weight") - values(inpainting.unet.weights, "conv_in.weight")
+    np.testing.assert_allclose(change[:, :4], state["lora_unet_conv_in.diff"], atol=1e-4)
+    assert not change[:, 4:].any()
+
+    for role, reason in [
+        ("lora_up.weight", "it lacks its down tensor"),
+        ("oft_blocks", "does not know this kind of layer"),
+        ("diff", "its shapes do not fit"),
+    ]:
+        path = save(tmp_path / role, state | {f"lora_unet_time_embedding_linear_1.{role}": draw("b", (128, 2))})
+        with pytest.raises(ModelError, match=f"1 of the layers .* cannot be applied .*{reason}.*; use a plain LoRA"):
+            with_loras(inpainting, [(path, 1)])
 
 
 def text_lora(path, width, metadata=None):

@@ -178,7 +178,8 @@ def test_a_controlnet_for_another_family(root, models, refused):
         load_controlnet("demo", synthetic_model())
 
 
-def test_an_autoencoder_for_another_family(root, tmp_path, refused):
+def test_an_autoencoder_for_another_family(root, tmp_path, refused, monkeypatch):
+    monkeypatch.setattr("sdnet.families.sd.autoencoders._tried_version", lambda *_: "")  # the trial hashes the VAE
     vae = small_models.ldm_vae_tensors()
     for path, made_for in {
         root / "sdxl/vae": "SDXL, by its scaling_factor",

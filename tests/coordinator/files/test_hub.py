@@ -14,8 +14,10 @@ from sdnet.families import ModelError, load_model
 from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.loras import with_loras
 from sdnet.files import download, hub
+from sdnet.files.holdings import holdings
 from sdnet.options import DEFAULT_MODEL
 from support import ip_adapters, small_models, small_transformers
+from support.overwriting import overwrite_unseen
 
 COMMIT = "ab" * 20
 UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
@@ -173,6 +175,38 @@ def test_the_token_goes_to_the_hub_alone(server, monkeypatch, tmp_path, saved):
         monkeypatch.setenv("HF_TOKEN", "hf_example")
     load_model("owner/small")
     assert {headers["Authorization"] for _, headers in server.store.requests} == {None}
+
+
+def test_a_download_that_is_damaged_later_is_fetched_again_at_its_commit(server, tmp_path, monkeypatch):
+    weights = load_model("owner/small").unet.weights
+    overwrite_unseen(weights["conv_in.weight"].location.path)
+    with monkeypatch.context() as offline, pytest.raises(ModelError, match="is damaged and must be downloaded again"):
+        offline.setenv("HF_HUB_OFFLINE", "1")
+        load_model("owner/small")
+    server.requests.clear()
+    server.store.requests.clear()
+    assert load_model("owner/small").unet.weights == weights
+    assert fetched(server) == [UNET] and COMMIT in server.requests[0][0]
+    assert [holding.free() for holding in holdings()] == [0], "this process still uses it"
+
+
+def test_a_damaged_file_of_a_hugging_face_cache_is_neither_used_nor_touched(server, folder, tmp_path):
+    cache = their_cache(tmp_path, folder)
+    blob = cache / "blobs" / hashlib.sha256(server.files[UNET]).hexdigest()
+    link = cache / "snapshots" / COMMIT / "unet/diffusion_pytorch_model.safetensors"
+    blob.parent.mkdir()
+    link.rename(blob)
+    link.symlink_to(blob)
+    overwrite_unseen(blob)
+    damaged = blob.read_bytes()
+    assert load_model("owner/small").unet.weights == load_model(folder).unet.weights
+    assert blob.read_bytes() == damaged
+
+
+def test_a_denoisers_file_brings_its_pipelines_scheduler(server, folder):
+    server.files["scheduler/scheduler_config.json"] = b'{"prediction_type": "v_prediction"}'
+    assert load_model(folder, diffusion_model=f"owner/small:{UNET}").prediction == "v"
+    assert "text_encoder/model.safetensors" not in fetched(server)
 
 
 def their_cache(tmp_path, folder):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet import sampling
-from sdnet.families.sd.model import SAMPLING, guess_preset
+from sdnet.families.sd.model import SAMPLING
 from sdnet.families.sd.versions import BETAS, TUNED_SIGMAS, Version
 from sdnet.sampling import PRESETS, SAMPLERS, SCHEDULES, Diffusion, Flow, Noise, SamplingError
 
@@ -283,13 +283,9 @@ def test_each_label_leads_back_to_its_sampler():
 
 
 def test_presets():
-    assert all(choose_recipe(preset=name).guided == name.endswith("cfg") for name in PRESETS)
+    assert all(choose_recipe(preset=name).guided == name.endswith(("cfg", "few-step")) for name in PRESETS)
     assert choose_recipe(preset="hyper-sd-1").eta == 1
     assert choose_recipe(preset="lcm", steps=8, cfg_scale=1.5).steps == 8
-    assert guess_preset(["dreamshaper_8", "Hyper-SD15-8steps-CFG-lora"]) == "hyper-sd-8-cfg"
-    assert guess_preset(["lcm-lora-sdv1-5"]) == "lcm"
-    assert guess_preset(["sd_xl_turbo_1.0_fp16"]) == "turbo"
-    assert guess_preset(["turbo_car_style"]) is None
 
 
 @pytest.mark.parametrize("seed", [0, 42, 2**32 + 5, 2**63 - 1])

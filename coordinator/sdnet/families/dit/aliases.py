@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from sdnet.files.tensors import Tensor, Tensors
+from sdnet.files.tensors import Tensor, Tensors, by_name
 
 _NUMBER = re.compile(r"(?<=_)[0-9]{1,4}(?=_)")
 
@@ -36,13 +36,13 @@ class Aliases:
 
     def renamed(self, tensors: Tensors) -> Tensors:
         """A name that the table does not have stays as it is."""
-        found: dict[str, Tensor] = {}
+        found: list[tuple[str, Tensor]] = []
         for name, tensor in tensors.items():
             layer, _, role = name.rpartition(".")
             role, pieces = "weight" if role == "scale" else role, self.pieces(layer)
             parts = _cut(tensor, pieces) if len(pieces) > 1 else [tensor]
-            found |= {f"{piece}.{role}": part for piece, part in zip(pieces, parts, strict=False)} or {name: tensor}
-        return found
+            found += [(f"{piece}.{role}", part) for piece, part in zip(pieces, parts, strict=False)] or [(name, tensor)]
+        return by_name(found)
 
 
 def _cut(tensor: Tensor, pieces: list[str]) -> list[Tensor]:

@@ -11,7 +11,7 @@ import numpy as np
 from sdnet.families.binding import Binding, Part, bind_network
 from sdnet.families.interface import AUTOENCODER, LatentSpace
 from sdnet.families.vae import vae_config, vae_tensors
-from sdnet.files.errors import damaged
+from sdnet.files.errors import ModelError, damaged
 from sdnet.networks import Vae, VaeConfig, vae_decode, vae_encode
 from sdnet.networks.arranging import packed, unpacked
 from sdnet.networks.layers import Weights
@@ -21,6 +21,7 @@ from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.weights import from_array
 
 FLUX1, FLUX2, QWEN = "FLUX.1's VAE", "FLUX.2's VAE", "Qwen-Image 2.1's VAE"
+SD3_SCALE = 1.5305  # its VAE has the shapes of FLUX.1's
 
 
 class Autoencoder(NamedTuple):
@@ -67,6 +68,8 @@ def bind_autoencoder(part: Part, autoencoder: Autoencoder) -> Binding:
 
 
 def read_flux1(part: Part) -> tuple[Part, Autoencoder]:
+    if part.settings.get("scaling_factor") == SD3_SCALE:
+        raise ModelError(f"{part.shown} is SD3's by its scaling_factor, and would give wrong colours; use {FLUX1}")
     part = replace(part, tensors=vae_tensors(part.tensors))
     config = vae_config(part, part.fraction("scaling_factor", 0.3611, below=100), part)
     return part, flux_autoencoder(replace(config, latent_shift=part.fraction("shift_factor", 0.1159)), None)

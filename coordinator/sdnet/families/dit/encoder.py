@@ -11,6 +11,7 @@ from sdnet.families.binding import Binding, Part, bind_network
 from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.interface import TEXT_ENCODER
 from sdnet.files.sources import Source
+from sdnet.files.tensors import renamed
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config, qwen3
 from sdnet.runs import Blueprint, Phase, Run, Runner, Stage
@@ -43,7 +44,7 @@ _NEVER_RUN = re.compile(r"(norm|output_norm|lm_head|output|visual|logit_scale|ro
 
 
 def encoder_part(source: Source) -> Part:
-    tensors = {_PREFIX.sub("", name, 1): tensor for name, tensor in source.file.tensors.items()}
+    tensors = renamed(source.file.tensors, lambda name: _PREFIX.sub("", name, 1))
     settings = source.settings.get("text_config", source.settings)
     settings = settings if isinstance(settings, dict) else {}
     for key in ("rope_scaling", "rope_parameters"):

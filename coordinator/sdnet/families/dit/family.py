@@ -20,7 +20,7 @@ from sdnet.families.vae import VAE_PREFIXES
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Folder, Name, Settings, Source, open_part
-from sdnet.files.tensors import under
+from sdnet.files.tensors import by_name, under
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config
 from sdnet.text.qwen import VOCABULARY
@@ -81,11 +81,11 @@ class DitFamily(Family):
     def _denoiser(self, files: ModelFiles) -> tuple[Source, Part]:
         source = files.denoiser("transformer")
         assert source is not None
-        tensors = {
-            _DENOISER_PREFIX.sub("", name, 1): tensor
+        tensors = by_name(
+            (_DENOISER_PREFIX.sub("", name, 1), tensor)
             for name, tensor in source.file.tensors.items()
             if not name.startswith((_ENCODER_PREFIX, *VAE_PREFIXES))
-        }
+        )
         return source, Part(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
 
     def made_for(self, source: Source, kind: Kind) -> str | None:
@@ -152,14 +152,14 @@ class DitFamily(Family):
             warn_unexplained(each.shown, binding.unexplained)
         extras = self.extras(files, llm, width, progress)
         denoiser_weights, text_weights, vae_weights = weigh(bindings, progress)
-        folder = files.source if isinstance(files.source, Folder) else None
         return self.model(
             label=files.label,
             name=needs.name,
             denoiser=Dit(needs.config, denoiser_weights),
             encoder=Qwen3(text_config, text_weights, text_part.tensors[encoder.TABLE]),
             space=autoencoder.space(vae_weights),
-            settings=folder.scheduler | folder.index if folder else {},
+            settings=files.pipeline.scheduler | files.pipeline.index,
+            borrows_settings=files.diffusion_model not in (None, files.pipeline),
             unexplained=tuple(name for binding in bindings for name in binding.unexplained),
             **extras,
         )

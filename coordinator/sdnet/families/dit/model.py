@@ -20,13 +20,14 @@ from sdnet.families.kinds import Kind, expect, kind_of
 from sdnet.families.lora_layers import read_layers
 from sdnet.families.lora_math import Layer
 from sdnet.families.loras import LoraReport, Patching, open_loras
+from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Settings
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import time_waves
 from sdnet.runs import Arrays, Run, Runner
-from sdnet.sampling import Flow, Preset
+from sdnet.sampling import NO_PRESET, Flow, Preset
 from sdnet.text import qwen
 
 log = logging.getLogger(__name__)
@@ -75,6 +76,7 @@ class DitModel(Model, Generic[Config]):
     encoder: Qwen3
     space: LatentSpace
     settings: Settings = field(default_factory=dict)  # of a diffusers folder and of its scheduler
+    borrows_settings: bool = False  # the denoiser is not that folder's own
     loras: tuple[LoraReport, ...] = ()
     unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
 
@@ -120,9 +122,30 @@ class DitModel(Model, Generic[Config]):
         sampling = self.presets["base" if self.is_base else "turbo"]
         return Defaults(NATIVE_SIZE, sampling, 16, self.presets, takes_references=self.edits)
 
-    def preset_for(self, names: Sequence[str]) -> str | None:
-        """A distilled model and its base have the same tensors. The last name is the model's, and the rest LoRAs'."""
-        return "base" if not self.settings and "base" in names[-1].lower().replace("based", "") else None
+    def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+        for name in loras:
+            if name.lora_method():
+                return name.guess("turbo", "a few-step LoRA", name.steps, otherwise="base")
+        return None if self.settings and not self.borrows_settings else self.guess_variant(own)
+
+    def guess_variant(self, own: Sequence[ParsedName]) -> Guess | None:
+        """For a denoiser with no diffusers folder of its own. A distilled model and its base have the same tensors."""
+        for name in own:
+            if self.is_named_base(name):
+                return name.guess("base", f"the undistilled {self.name}", otherwise="turbo")
+            if self.is_named_distilled(name):
+                return name.guess("turbo", f"the distilled {self.name}", name.steps, otherwise="base")
+        if self.settings:
+            return None
+        reason = f"the name {own[0].text} does not say whether this {self.name} is distilled, as most are"
+        return Guess(NO_PRESET, reason, otherwise="base")
+
+    def is_named_base(self, name: ParsedName) -> bool:
+        undone = any(map(name.denies, ("turbo", "distill", "distilled")))
+        return undone or (name.says("base") and not name.checkpoint_method() and not name.says("distilled"))
+
+    def is_named_distilled(self, name: ParsedName) -> bool:
+        return bool(name.checkpoint_method()) or name.says("distilled")
 
     def _prompts(self, prompts: Prompts) -> list[str]:
         idle = {

@@ -1,4 +1,4 @@
-"""FLUX.2 klein, 4B and 9B, distilled and base."""
+"""FLUX.2 klein, 4B and 9B, distilled, base and KV."""
 
 from __future__ import annotations
 

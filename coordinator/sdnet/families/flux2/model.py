@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,15 +13,21 @@ from PIL.Image import Image
 from sdnet.families.dit.model import USER_TURN, DitModel, Text, cropped_to_cells, euler, joined_references
 from sdnet.families.flux2.network import ALIASES, KleinConfig, klein_graph
 from sdnet.families.interface import DENOISER, Canvas, References
+from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.progress import Progress
-from sdnet.networks.transformer import axial_table, grid
+from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run
 from sdnet.sampling import Flow
 
+KV_PIPELINE = "Flux2KleinKVPipeline"
 
+
+@dataclass(frozen=True, eq=False)
 class KleinModel(DitModel[KleinConfig]):
+    kv_preset: bool = False
+
     aliases, template, token_multiple = ALIASES, USER_TURN + "<think>\n\n</think>\n\n", 512
-    presets: ClassVar = {"turbo": euler(4, 1), "base": euler(50, 4)}
+    presets: ClassVar = {"turbo": euler(4, 1), "base": euler(50, 4), "kv": euler(4, 1)}
 
     @staticmethod
     def states(layers: int) -> tuple[int, ...]:
@@ -28,7 +35,32 @@ class KleinModel(DitModel[KleinConfig]):
 
     @property
     def is_base(self) -> bool:
-        return "_class_name" in self.settings and not self.settings.get("is_distilled")
+        return "_class_name" in self.settings and not self.settings.get("is_distilled", self._has_kv_folder)
+
+    @property
+    def _has_kv_folder(self) -> bool:
+        return self.settings.get("_class_name") == KV_PIPELINE
+
+    @property
+    def is_kv(self) -> bool:
+        """klein KV has klein's tensors, but its references stay at time 0 and attend only to each other."""
+        return self.kv_preset or (self._has_kv_folder and not self.borrows_settings)
+
+    def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+        """A folder's name counts too, since klein KV's may state the ordinary pipeline."""
+        if self.is_kv:
+            return None
+        if name := next((name for name in own if {"kv", "bkv", "kvcache"} & set(name.words)), None):
+            return name.guess("kv", "klein KV")
+        if self._has_kv_folder and not any(name.says("klein") for name in own):
+            return Guess("kv", "the model that lends its other files is klein KV")
+        return super().guess_preset(own, loras)
+
+    def is_named_distilled(self, name: ParsedName) -> bool:
+        return name.says("klein") or super().is_named_distilled(name)
+
+    def for_preset(self, preset: str) -> KleinModel:
+        return replace(self, kv_preset=True) if preset == "kv" else self
 
     def flow(self, tokens: int, steps: int) -> Flow:
         """Black Forest Labs fitted the shift's logarithm at 10 and at 200 steps."""
@@ -45,8 +77,9 @@ class KleinModel(DitModel[KleinConfig]):
         places = [grid(0, 0, 0, range(self.token_multiple))]
         places += [grid(10 * index, range(height), range(width), 0) for index, (height, width) in enumerate(sizes)]
         angles = axial_table(np.concatenate(places), config.axes, config.base)
-        return {"text": encoded["text"], "angles": angles, **joined_references(canvas.references)}
+        inputs = {"text": encoded["text"], "angles": angles, **joined_references(canvas.references)}
+        return inputs | ({"zero": time_waves(0)} if self.is_kv else {})
 
     def step(self, text: Text, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
         sizes = rows, columns, text.batch, self.text_rows(text), sum(map(math.prod, self.reference_cells(text)))
-        return [Run(DENOISER, Blueprint(klein_graph, (self.denoiser, *sizes)))]
+        return [Run(DENOISER, Blueprint(klein_graph, (self.denoiser, *sizes, self.is_kv)))]

@@ -106,50 +106,91 @@ class _Stream(NamedTuple):
     second: Modulation
 
 
-def klein_graph(net: Dit[KleinConfig], rows: int, columns: int, batch: int, tokens: int, references: int) -> Graph:
-    """The sequence is the text, the picture and then the references."""
+# The keys and values of klein KV's references in one block, or nothing.
+_Cached = tuple[Value, ...]
+
+
+def klein_graph(
+    net: Dit[KleinConfig], rows: int, columns: int, batch: int, tokens: int, references: int, kv: bool = False
+) -> Graph:
+    """The sequence is the text, the picture and then the references.
+
+    With `kv` the references go through the blocks apart, on job inputs alone, so they are computed once a picture.
+    """
     b, config = Builder(DENOISER), net.config
     layers, width = Layers(b, net.weights), config.width
     image = as_sequence(b.input("latent", (1, rows, columns, config.channels)))
-    if references:
-        image = b.stack(image, b.input("references", (1, references, 1, config.channels), "job"))
+    given = b.input("references", (1, references, 1, config.channels), "job") if references else None
+    if given and not kv:
+        image = b.stack(image, given)
     text = b.affine(b.input("text", (batch, tokens, 1, config.text_width), "job"), STATE_SCALE)
-    angles = b.input("angles", (1, tokens + image.shape.h, 1, sum(config.axes)), "job")
-    time = layers.silu(time_embedding(layers / "time_in", b.input("time", (1, 1, 1, TIME_WIDTH)), width))
+    angles = b.input("angles", (1, tokens + rows * columns + references, 1, sum(config.axes)), "job")
 
-    def stream(name: str, x: Value, start: int) -> _Stream:
+    def embedded(name: str, lifetime: str) -> Value:
+        waves = b.input(name, (1, 1, 1, TIME_WIDTH), lifetime)
+        return layers.silu(time_embedding(layers / "time_in", waves, width))
+
+    def stream(name: str, x: Value, start: int, time: Value) -> _Stream:
         first, second = (modulation(layers / "modulation" / name / each, time) for each in ("first", "second"))
         x = b.headroom(linear(layers, f"{name}_in", x, width), STREAM_HEADROOM)
         return _Stream(name, x, b.rows(angles, start, x.shape.h), first, second)
 
-    streams = [stream("txt", text, 0), stream("img", image, tokens)]
+    time, length = embedded("time", "step"), tokens + image.shape.h
+    streams, apart = [stream("txt", text, 0, time), stream("img", image, tokens, time)], None
+    if given and kv:
+        zero = embedded("zero", "job")
+        apart = stream("img", given, length, zero)
+    cached: _Cached = ()
     for index in range(config.double_blocks):
         b.begin_block()
-        streams = _double_block(layers / "double_blocks" / index, config, streams)
+        block = layers / "double_blocks" / index
+        if apart:
+            [apart], cached = _double_block(block, config, [apart])
+        streams, _ = _double_block(block, config, streams, cached)
+
     x, shared = b.stack(*(each.x for each in streams)), modulation(layers / "modulation.single", time)
+    if apart:
+        apart = apart._replace(first=modulation(layers / "modulation.single", zero))
+        angles = b.rows(angles, 0, length)
     for index in range(config.single_blocks):
         b.begin_block()
-        x = _single_block(layers / "single_blocks" / index, config, x, angles, shared)
+        block = layers / "single_blocks" / index
+        if apart:
+            advanced, cached = _single_block(block, config, apart.x, apart.angles, apart.first)
+            apart = apart._replace(x=advanced)
+        x, _ = _single_block(block, config, x, angles, shared, cached)
     y = final_layer(layers / "final_layer", b.rows(x, tokens, rows * columns), time, config.channels)
     return b.finish(y=as_grid(y, columns))
 
 
-def _double_block(layers: Layers, config: KleinConfig, streams: list[_Stream]) -> list[_Stream]:
+def _attention(config: KleinConfig, q: Value, k: Value, v: Value, cached: _Cached) -> Value:
+    b = q.builder
+    if cached:
+        k, v = b.stack(k, cached[0]), b.stack(v, cached[1])
+    return b.attention(q, k, v, config.heads)
+
+
+def _double_block(
+    layers: Layers, config: KleinConfig, streams: list[_Stream], cached: _Cached = ()
+) -> tuple[list[_Stream], _Cached]:
     b, start, results = layers.builder, 0, []
     parts = [query_key_value(layers / each.name, each.first.normed(each.x), each.angles, EPSILON) for each in streams]
     q, k, v = (b.stack(*each) for each in zip(*parts, strict=True))
-    attended = b.attention(q, k, v, config.heads)
+    attended = _attention(config, q, k, v, cached)
     for stream in streams:
         own, x = layers / stream.name, stream.x
         x = b.gated_add(x, projected(own, "out", b.rows(attended, start, x.shape.h), config.width), stream.first.gate)
         x = b.gated_add(x, feed_forward(own, stream.second.normed(x), config.hidden), stream.second.gate)
         results.append(stream._replace(x=x))
         start += x.shape.h
-    return results
+    return results, (k, v)
 
 
-def _single_block(layers: Layers, config: KleinConfig, x: Value, angles: Value, mod: Modulation) -> Value:
+def _single_block(
+    layers: Layers, config: KleinConfig, x: Value, angles: Value, mod: Modulation, cached: _Cached = ()
+) -> tuple[Value, _Cached]:
     b, h = layers.builder, mod.normed(x)
     activated = b.headroom(swiglu(layers, h, config.hidden), 1)
-    attended = b.attention(*query_key_value(layers, h, angles, EPSILON), config.heads)
-    return b.gated_add(x, linear(layers, "out", b.concat(attended, activated), config.width), mod.gate)
+    q, k, v = query_key_value(layers, h, angles, EPSILON)
+    attended = _attention(config, q, k, v, cached)
+    return b.gated_add(x, linear(layers, "out", b.concat(attended, activated), config.width), mod.gate), (k, v)

@@ -12,6 +12,7 @@ from PIL.Image import Image
 from sdnet.families.dit.model import DitModel, Text, cropped_to_cells, euler, joined_references, padded
 from sdnet.families.flux3.network import ALIASES, Flux3Config, flux3_graph
 from sdnet.families.interface import DENOISER, Canvas, Moment, References
+from sdnet.families.naming import ParsedName
 from sdnet.files.progress import Progress
 from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run
@@ -31,7 +32,7 @@ class Flux3Model(DitModel[Flux3Config]):
     def is_base(self) -> bool:
         return not self.denoiser.config.distilled
 
-    def preset_for(self, names: Sequence[str]) -> None:
+    def guess_variant(self, own: Sequence[ParsedName]) -> None:
         """Its weights say which it is."""
 
     def flow(self, tokens: int, steps: int) -> Flow:

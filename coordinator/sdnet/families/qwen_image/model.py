@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -13,6 +13,7 @@ from PIL import Image
 from sdnet.families.dit import encoder
 from sdnet.families.dit.model import NATIVE_SIZE, USER_TURN, DitModel, Text, euler, joined_references, padded
 from sdnet.families.interface import DENOISER, Canvas, Defaults, Prompts, References
+from sdnet.families.naming import Guess, ParsedName
 from sdnet.families.qwen_image.network import ALIASES, BASE, QwenImageConfig, qwen_image_graph
 from sdnet.families.qwen_image.vision import Tower
 from sdnet.files.errors import ModelError
@@ -26,6 +27,12 @@ from sdnet_proto.ops import visible_keys
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 REFERENCE_SIDE = NATIVE_SIZE  # references are scaled to the area of this square
 MULTIPLE = 32  # pixels to a side of one of the encoder's tokens
+# What the Turbo model's diffusers folder says, and its single files do not.
+TURBO_SETTINGS = {
+    "sample_sigmas": [1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568],
+    "use_dynamic_shifting": False,
+    "shift_terminal": None,
+}
 
 
 def _openings(references: int) -> list[list[int]]:
@@ -50,7 +57,7 @@ class QwenImageModel(DitModel[QwenImageConfig]):
     tower: Tower | None = None
 
     aliases, token_multiple, most_tokens = ALIASES, 32, 8192
-    presets: ClassVar = {"turbo": euler(8, 1), "base": euler(40, 1)}
+    presets: ClassVar = {"turbo": euler(8, 1), "lightning": euler(8, 1), "base": euler(40, 1)}
 
     @staticmethod
     def states(layers: int) -> tuple[int, ...]:
@@ -67,8 +74,18 @@ class QwenImageModel(DitModel[QwenImageConfig]):
     def defaults(self) -> Defaults:
         return Defaults(NATIVE_SIZE, euler(len(self._times) or 40, 1), MULTIPLE, self.presets)
 
-    def preset_for(self, names: Sequence[str]) -> str | None:
-        return "turbo" if not self._times and any("turbo" in name.lower() for name in names) else None
+    def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+        """Only Turbo has noise levels of its own. Other distillations keep the usual ones."""
+        if self._times and not self.borrows_settings:
+            return None
+        methods = [(name, name.lora_method()) for name in loras] + [(name, name.checkpoint_method()) for name in own]
+        for name, method in methods:
+            if method:
+                return name.guess("turbo" if method == "turbo" else "lightning", f"a few-step {self.name}", name.steps)
+        return None
+
+    def for_preset(self, preset: str) -> QwenImageModel:
+        return replace(self, settings=TURBO_SETTINGS) if preset == "turbo" and not self._times else self
 
     def flow(self, tokens: int, steps: int) -> Flow:
         sizes = self.setting("base_image_seq_len", 256), self.setting("max_image_seq_len", 8192)

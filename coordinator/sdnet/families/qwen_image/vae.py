@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from sdnet.families.binding import Part
 from sdnet.families.dit.autoencoders import Autoencoder, Statistics
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import AUTOENCODER, LatentSpace
+from sdnet.files.tensors import renamed
 from sdnet.networks.arranging import packed
 from sdnet.networks.layers import Layers, Weights
 from sdnet.pictures.preview import Previewer
@@ -75,7 +77,7 @@ class QwenVaeConfig:
 def read(part: Part) -> tuple[Part, Autoencoder]:
     tensors = part.tensors
     for theirs, ours in _WAN_NAMES:
-        tensors = {re.sub(theirs, ours, name): tensor for name, tensor in tensors.items()}
+        tensors = renamed(tensors, partial(re.sub, theirs, ours))
     part = replace(part, tensors=tensors)
     levels, channels = range(max(1, part.count("decoder.up_blocks.", 8))), part.side("decoder.conv_in.weight", 1)
     widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in levels)

@@ -18,7 +18,7 @@ from sdnet.families.kinds import Kind, expect
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Source, open_part
-from sdnet.files.tensors import Tensors
+from sdnet.files.tensors import Tensors, by_name
 from sdnet.networks.arranging import regrouped
 from sdnet.networks.layers import Layers
 from sdnet.networks.transformer import axial_table, grid
@@ -112,9 +112,9 @@ class Tower:
 
 def open_vision(files: ModelFiles, llm: Source, text_width: int, progress: Progress) -> Tower | None:
     source = llm if files.llm_vision is None else open_part(files.llm_vision, "vision tower", "text_encoder", progress)
-    tensors = {
-        name[match.end() :]: each for name, each in source.file.tensors.items() if (match := _PREFIX.match(name))
-    }
+    tensors = by_name(
+        (name[match.end() :], each) for name, each in source.file.tensors.items() if (match := _PREFIX.match(name))
+    )
     if not tensors:
         if source is not llm:
             expect(source.shown, source.file, Kind.VISION)

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import logging
 import re
 
-from sdnet.families.binding import Part
+from sdnet.families.binding import Part, weigh
 from sdnet.families.kinds import Kind, expect, kind_of
-from sdnet.families.sd import names
+from sdnet.families.sd import configs, names
+from sdnet.families.sd.layout import bind_config
+from sdnet.families.sd.trials import latents_of
 from sdnet.families.sd.versions import LATENT_SCALES, Version
-from sdnet.families.vae import VAE_PREFIXES, vae_tensors
+from sdnet.families.vae import VAE_PREFIXES, vae_config, vae_tensors
 from sdnet.files.errors import ModelError
 from sdnet.files.progress import Progress
 from sdnet.files.sources import Name, Source, open_part, other_taesd_half
 from sdnet.files.tensors import Tensors, under
+from sdnet.networks import Taesd, TaesdConfig, Vae
+
+log = logging.getLogger(__name__)
 
 _SHARED = f"{Version.SD1} and {Version.SD2}"  # they have the same latents
 _PUBLISHED_NAMES = (
@@ -27,8 +33,13 @@ def autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) 
     return Kind.VAE, Part(f"the VAE of {shown}", vae_tensors(tensors), settings)
 
 
-def open_autoencoder(name: Name, asked: Kind, label: str, version: Version, progress: Progress) -> tuple[Kind, Part]:
-    """Either kind is taken under either flag. A whole checkpoint lends its VAE."""
+def open_autoencoder(
+    name: Name, asked: Kind, label: str, version: Version, own: Part, progress: Progress
+) -> dict[Kind, Part]:
+    """Either kind is taken under either flag. A whole checkpoint lends its VAE.
+
+    One that a trial shows to be of another family gives way to the model's `own` VAE, and the result is then empty.
+    """
     source = open_part(name, asked.removeprefix("a "), "vae", progress)
     tensors = next(filter(None, (under(source.file.tensors, prefix) for prefix in VAE_PREFIXES)), source.file.tensors)
     lender = tensors is not source.file.tensors and kind_of(source.file.tensors) is Kind.MODEL
@@ -38,12 +49,32 @@ def open_autoencoder(name: Name, asked: Kind, label: str, version: Version, prog
     if kind is Kind.TAESD and (other := other_taesd_half(source)):
         part = Part(part.shown, names.taesd_tensors(other.file.tensors) | part.tensors)
 
-    made_for, evidence = _lender_version(source) if lender else _stated_version(source, part)
-    if made_for and version not in made_for:
-        raise ModelError(
-            f"{source.shown} is {kind} for {made_for}{evidence}, but {label} is {version}; use one for {version}"
-        )
-    return kind, part
+    tried = _tried_version(kind, part, own, progress)
+    if tried:
+        made_for, evidence = tried, ", by a trial run"
+    else:
+        made_for, evidence = _lender_version(source) if lender else _stated_version(source, part)
+    if not made_for or version in made_for:
+        return {kind: part}
+    problem = f"{source.shown} is {kind} for {made_for}{evidence}, but {label} is {version}"
+    if not (tried and own.tensors):
+        raise ModelError(f"{problem}; use one for {version}")
+    log.warning("%s; it would give wrong colours, so the model's own VAE is used", problem)
+    return {}
+
+
+def _tried_version(kind: Kind, part: Part, own: Part, progress: Progress) -> str:
+    """Empty if the trial is not sure, or cannot run."""
+    try:
+        config = configs.taesd_config(part) if kind is Kind.TAESD else vae_config(part, LATENT_SCALES[Version.SD1], own)
+        binding = bind_config(part, config)
+    except ModelError:  # loading says what is wrong with it
+        return ""
+    if config.latent_channels != 4 or (isinstance(config, TaesdConfig) and not config.decoder_blocks):
+        return ""
+    [weights] = weigh([binding], progress)
+    found = latents_of(Taesd(config, weights) if isinstance(config, TaesdConfig) else Vae(config, weights))
+    return {Version.SD1: _SHARED, None: ""}.get(found, str(found))
 
 
 def _lender_version(source: Source) -> tuple[str, str]:
@@ -51,7 +82,7 @@ def _lender_version(source: Source) -> tuple[str, str]:
 
 
 def _stated_version(source: Source, part: Part) -> tuple[str, str]:
-    """The autoencoders of SD 1.x and SDXL have the same shapes, so only what is said about one tells them apart."""
+    """The autoencoders of SD 1.x and SDXL have the same shapes, so this goes by what is said about one."""
     first = part.tensors.get("decoder.conv_in.weight") or part.tensors.get("decoder.layers.0.weight")
     if first is not None and first.shape[1:2] in ((16,), (32,), (64,)):
         return {16: "SD3, FLUX.1 or Z-Image", 32: "FLUX.2", 64: "Qwen-Image"}[first.shape[1]], ""

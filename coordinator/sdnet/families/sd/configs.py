@@ -12,7 +12,7 @@ from typing import Any
 from sdnet.families.binding import MAX_BLOCKS, MAX_LEVELS, Part, numbers_after
 from sdnet.families.registry import what_runs
 from sdnet.families.sd.controlnet import ControlNetConfig
-from sdnet.families.sd.unet import Level, UNetConfig
+from sdnet.families.sd.unet import GUIDANCE_LAYER, Level, UNetConfig
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version
 from sdnet.files.errors import ModelError
 from sdnet.networks import ClipConfig, TaesdConfig
@@ -87,6 +87,7 @@ def unet_config(part: Part, version: Version, like: UNetConfig | None = None) ->
     added_width = part.side("add_embedding.linear_1.weight", 1) if version is Version.SDXL else 0
     if (added_width, text_width(part)) == (2560, 1280):
         raise part.lacked("the SDXL refiner")
+    guidance = f"{GUIDANCE_LAYER}.weight"
     return UNetConfig(
         down=tuple(level(f"down_blocks.{index}", index) for index in range(max(1, count))),
         middle=level("mid_block", count - 1) if any(name.startswith("mid_block.") for name in part.tensors) else None,
@@ -97,6 +98,7 @@ def unet_config(part: Part, version: Version, like: UNetConfig | None = None) ->
         groups=part.whole("norm_num_groups", like.groups if like else 32),
         epsilon=part.fraction("norm_eps", 1e-5),
         added_width=added_width,
+        guidance_width=part.side(guidance, 1) if guidance in part and not like else 0,
     )
 
 

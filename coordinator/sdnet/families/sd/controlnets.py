@@ -2,26 +2,34 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sdnet.families.binding import Part, warn_unexplained, weigh
 from sdnet.families.kinds import Kind, expect
+from sdnet.families.naming import ParsedName
 from sdnet.families.sd import configs, names
 from sdnet.families.sd.controlnet import ControlNet, ControlNetConfig
 from sdnet.families.sd.layout import bind_config
 from sdnet.families.sd.training import yaml_parameters
-from sdnet.families.sd.unet import UNetConfig
+from sdnet.families.sd.unet import UNetConfig, input_channels
 from sdnet.families.sd.versions import refuse_version
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, unreadable
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import under
 from sdnet.networks.layers import Weights
+from sdnet_proto.sizes import KIB, MIB
 
 if TYPE_CHECKING:
     from sdnet.families.sd.model import SdModel
 
+log = logging.getLogger(__name__)
+
 CONTROLNET_PREFIXES = ("control_model.", "controlnet.")
+_SHUFFLE_HASHES = ("526bfdae", "04a71f87")  # control_v11e_sd15_shuffle.pth, and its copy in fp16 safetensors
 
 
 def load_controlnet(name: Name, model: SdModel, *, progress: Progress = silent) -> ControlNet:
@@ -53,11 +61,32 @@ def load_controlnet(name: Name, model: SdModel, *, progress: Progress = silent) 
 
 
 def _pools(source: Source) -> bool:
-    """Nothing in the weights of ControlNet Shuffle says that it averages, so its published name counts too."""
+    """Nothing in the weights of ControlNet Shuffle says that it averages, so its published files are known by hash."""
     if "global_pool_conditions" in source.settings:
         return source.settings["global_pool_conditions"] is True
     stated = yaml_parameters(source.file.path).get("global_average_pooling")
-    return stated.lower() == "true" if isinstance(stated, str) else "_shuffle" in source.label.lower()
+    if isinstance(stated, str):
+        return stated.lower() == "true"
+    if _short_hash(source.file.path) in _SHUFFLE_HASHES:
+        return True
+    is_named = ParsedName(source.label).says("shuffle")
+    if is_named:
+        log.info(
+            "%s is named like ControlNet Shuffle, so sdnet averages its output; "
+            "global_average_pooling in a YAML file beside it overrides this",
+            source.shown,
+        )
+    return is_named
+
+
+def _short_hash(path: Path) -> str:
+    """The one that A1111 shows after a ControlNet's name. It covers 64 KiB, from 1 MiB on."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(MIB)
+            return hashlib.sha256(file.read(64 * KIB)).hexdigest()[:8]
+    except OSError as problem:
+        raise unreadable(path, problem) from None
 
 
 def _misfit(config: ControlNetConfig, model: SdModel) -> str | None:
@@ -82,7 +111,6 @@ def _plus_base(difference: Weights, base: Weights) -> Weights:
     for name in weights.keys() & base.keys():
         own, inherited = weights[name], base[name]
         if name == "conv_in.weight" and inherited.shape[1] > own.shape[1]:  # an inpainting UNet: the latent's part
-            columns = inherited.reshape(own.shape[0], inherited.size // own.shape[0]).transpose()
-            inherited = columns.rows(0, own.size // own.shape[0]).transpose().reshape(*own.shape)
+            inherited = input_channels(inherited, 0, own.shape[1])
         weights[name] = inherited + own
     return weights

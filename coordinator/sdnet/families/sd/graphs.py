@@ -6,7 +6,7 @@ from sdnet import networks
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER
 from sdnet.families.sd.controlnet import ControlNet, controlnet
 from sdnet.families.sd.ip_adapter import IpAdapter, Projector, project, resample
-from sdnet.families.sd.unet import ImagePrompt, UNet, UNetConfig, unet
+from sdnet.families.sd.unet import ImagePrompt, UNet, UNetConfig, unet, with_guidance
 from sdnet.networks import Clip, Taesd, Vae
 from sdnet.networks.clip_vision import ClipVision, clip_vision
 from sdnet_proto.graph import Builder, Graph, Value
@@ -60,13 +60,24 @@ def unet_graph(
     def residual(index: int, like: Value) -> Value:
         return b.input(_residual_name(index), like.shape, "late")
 
-    inputs = _step_inputs(b, net.config, rows, columns, batch, tokens)
+    latent, time, text, added = _step_inputs(b, net.config, rows, columns, batch, tokens)
     image = None
     if adapter:
         shape = (batch, pictures * adapter.projector.config.tokens, 1, net.config.text_width)
         strength = b.input("image_strength", (1, 1, 1, 1), "job")
         image = ImagePrompt(adapter.attention, b.input("image", shape, "job"), strength)
-    return b.finish(y=unet(b, net, *inputs, residual if controlled else None, image))
+    time = with_guidance(b, net, time)
+    return b.finish(y=unet(b, net, latent, time, text, added, residual if controlled else None, image))
+
+
+def trial_graph(net: UNet, side: int, batch: int, tokens: int) -> Graph:
+    """Each item of the batch has a latent and a time of its own."""
+    b, config = Builder(DENOISER), net.config
+    latent = b.input("latent", (batch, side, side, config.in_channels))
+    time = b.input("time", (batch, 1, 1, config.time_width))
+    text = b.input("text", (batch, tokens, 1, config.text_width))
+    added = b.input("added", (batch, 1, 1, config.added_width)) if config.added_width else None
+    return b.finish(y=unet(b, net, latent, time, text, added))
 
 
 def controlnet_graph(net: ControlNet, number: int, rows: int, columns: int, batch: int, tokens: int) -> Graph:

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from sdnet import networks
 from sdnet.families.binding import Binding, Part, bind_network, made_up
 from sdnet.families.sd.controlnet import ControlNet, ControlNetConfig, controlnet
-from sdnet.families.sd.unet import UNet, UNetConfig, unet
+from sdnet.families.sd.unet import UNet, UNetConfig, unet, with_guidance
 from sdnet.networks import ClipConfig, TaesdConfig, VaeConfig
 from sdnet.networks.clip import POSITION_TABLE, TOKEN_TABLE
 from sdnet.networks.layers import Layers, Weights
@@ -44,7 +44,8 @@ def _build(config: Config, weights: Weights) -> None:
             Layers(b, weights).weight(POSITION_TABLE, config.positions, config.width)
             networks.clip(b, networks.Clip(config, weights), blank(config.width))
         case UNetConfig():
-            unet(b, UNet(config, weights), *unet_inputs(config), blank(config.added_width or 1))
+            denoiser, (latent, time, text) = UNet(config, weights), unet_inputs(config)
+            unet(b, denoiser, latent, with_guidance(b, denoiser, time), text, blank(config.added_width or 1))
         case ControlNetConfig():
             net, hint = ControlNet(config, weights), blank(config.hint_channels, config.downscale)
             controlnet(b, net, *unet_inputs(config.unet), hint, blank(1), blank(config.unet.added_width or 1))

@@ -10,7 +10,8 @@ from sdnet.families.kinds import Kind, expect, kind_of
 from sdnet.families.sd import configs, names, training
 from sdnet.families.sd.autoencoders import autoencoder_part, open_autoencoder
 from sdnet.families.sd.layout import NEEDLESS, Config, bind_config
-from sdnet.families.sd.model import SdModel
+from sdnet.families.sd.model import Learnt, SdModel
+from sdnet.families.sd.trials import Verdict
 from sdnet.families.sd.unet import UNet, UNetConfig
 from sdnet.families.sd.versions import LATENT_SCALES, Version
 from sdnet.families.vae import VAE_PREFIXES, vae_tensors
@@ -72,7 +73,7 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     own = parts.autoencoders.get(Kind.VAE) or Part("", {})
     for asked, given in ((Kind.VAE, vae), (Kind.TAESD, taesd)):
         if given is not None:
-            parts.autoencoders.update([open_autoencoder(given, asked, files.label, version, progress)])
+            parts.autoencoders |= open_autoencoder(given, asked, files.label, version, own, progress)
     vae_part, taesd_part = parts.autoencoders.get(Kind.VAE), parts.autoencoders.get(Kind.TAESD)
     # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
     scale = own.fraction("scaling_factor", LATENT_SCALES[version], below=100)
@@ -88,12 +89,7 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
                 f"{config.latent_channels} channels at 1/{config.downscale}, not {unet.out_channels} at 1/{downscale}"
             )
 
-    inpainting = unet.in_channels != unet.out_channels
-    if isinstance(source, Folder):
-        trained = training.from_scheduler(source.shown, source.scheduler, version, inpainting)
-        trained = replace(trained, native_size=_sample_size(parts.unet, downscale))
-    else:
-        trained = training.from_checkpoint(source.file, version, inpainting)
+    trained = _training(files, parts.unet, version, unet.in_channels != unet.out_channels, downscale)
     trained = trained.overridden(prediction)
 
     networks: list[tuple[Part | None, Config | None]] = [*zip(parts.text_encoders, encoders, strict=True)]
@@ -103,11 +99,15 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     unexplained = (*parts.left_over, *(name for binding in bindings for name in binding.unexplained))
     warn_unexplained(source.shown, unexplained)
     weights = iter(weigh(bindings, progress))
+    text_encoders = tuple(Clip(config, next(weights)) for config in encoders)
+    denoiser, learnt = UNet(unet, next(weights)), Learnt()
+    if not trained.is_stated:
+        learnt = Learnt(denoiser, Verdict("prediction", denoiser.weights, ("epsilon", "v")))
     return SdModel(
         version=version,
         label=files.label,
-        text_encoders=tuple(Clip(config, next(weights)) for config in encoders),
-        unet=UNet(unet, next(weights)),
+        text_encoders=text_encoders,
+        unet=denoiser,
         vae=Vae(vae_config, next(weights)) if vae_config else None,
         taesd=Taesd(taesd_config, next(weights)) if taesd_config else None,
         prediction=trained.prediction,
@@ -115,7 +115,24 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
         betas=trained.betas,
         native_size=trained.size(version),
         unexplained=unexplained,
+        learnt=learnt,
     )
+
+
+def _training(files: ModelFiles, unet: Part, version: Version, inpainting: bool, downscale: int) -> training.Training:
+    """What is said of the UNet itself counts before what is said of a model that only lends it other parts."""
+
+    def stated_by(source: Source | Folder) -> training.Training:
+        if isinstance(source, Folder) or source.scheduler:
+            return training.from_scheduler(source.shown, source.scheduler, version, inpainting)
+        return training.from_checkpoint(source.file, version, inpainting)
+
+    own = files.diffusion_model or files.source
+    trained = stated_by(own)
+    if not trained.is_stated and own is not files.source:
+        lent = stated_by(files.source)
+        trained = replace(lent, is_stated=lent.prediction == "v")
+    return replace(trained, native_size=_sample_size(unet, downscale) or trained.native_size)
 
 
 def _parts(files: ModelFiles, progress: Progress) -> _Parts:

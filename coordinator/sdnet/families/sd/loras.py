@@ -16,7 +16,7 @@ from sdnet.families.lora_math import Layer
 from sdnet.families.loras import Patching, open_loras
 from sdnet.families.sd import names
 from sdnet.families.sd.embeddings import bundled_embeddings
-from sdnet.families.sd.unet import UNet
+from sdnet.families.sd.unet import UNet, input_channels, joined_inputs
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version, refuse_version
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Source
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sdnet.families.sd.model import SdModel
 
 UNET, FIRST_ENCODER, SECOND_ENCODER = "unet", "text_encoder", "text_encoder_2"
+_FIRST_WEIGHT = "conv_in.weight"
 _NETWORKS = {
     SECOND_ENCODER: r"(lora_)?(te2|text_encoder_2|text_encoders_clip_g_transformer)_(text_model_)?",
     FIRST_ENCODER: r"(lora_)?(te1?|text_encoder|text_encoders_clip_l_transformer)_(text_model_)?"
@@ -73,11 +74,19 @@ def _with_lora(model: SdModel, source: Source, use: LoraUse, progress: Progress)
         return [targets[key]] if (key := (layer.network, layer.module)) in targets else []
 
     layers = [layer for layer in layers if modules(layer) or not _has_no_effect(layer, encoders.get(layer.network))]
+    # An inpainting UNet has further inputs. A LoRA for the ordinary UNet changes how it reads the latent alone.
+    channels, first = model.unet.config.out_channels, weights[UNET][_FIRST_WEIGHT]
+    for_latent = any(modules(layer) == ["conv_in"] and _inputs(layer) == 9 * channels for layer in layers)
+    if narrowed := model.inpainting and for_latent:
+        weights[UNET][_FIRST_WEIGHT] = input_channels(first, 0, channels)
     patching = Patching(source, layers, modules, weights, use)
     if patching.is_for_another_model:
         detail = f"{patching.misfits} of its layers have other shapes"
         refuse_version(source.shown, Kind.LORA, made_for if len(versions) == 1 else None, model, detail)
     report = patching.apply(f"{model.label} ({model.version})", progress)
+    if narrowed:
+        rest = input_channels(first, channels, first.shape[1])
+        weights[UNET][_FIRST_WEIGHT] = joined_inputs(weights[UNET][_FIRST_WEIGHT], rest)
     return replace(
         model,
         unet=_updated(model.unet, weights[UNET]),

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -25,7 +24,8 @@ from sdnet.families.interface import (
     controlnet_module,
 )
 from sdnet.families.loras import LoraReport
-from sdnet.families.sd import controlnets, embeddings, graphs, ip_adapters, loras
+from sdnet.families.naming import Guess, ParsedName
+from sdnet.families.sd import controlnets, embeddings, graphs, ip_adapters, loras, presets, trials
 from sdnet.families.sd.chunks import parse_prompt
 from sdnet.families.sd.controlnet import ControlNet
 from sdnet.families.sd.embeddings import Embedding, Inversions
@@ -40,22 +40,28 @@ from sdnet.files.sources import Name
 from sdnet.networks import Clip, Taesd, Vae
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
-from sdnet.sampling import PRESETS, Diffusion, Preset
+from sdnet.sampling import Diffusion, Preset
 from sdnet.text.dialects import SDNET
 from sdnet_proto.halves import widened
 
 log = logging.getLogger(__name__)
 
 SAMPLING = Preset("euler", None, 20, 7.0)
+LCM_SAMPLING = Preset("lcm", "lcm", 4, 8.0)  # for a UNet that is told the guidance
 V_SIZE = 768  # the SD 2 models that predict v were trained at this size
 
 
 @dataclass(eq=False)
-class _Learnt:
+class Learnt:
     """What drawing has shown of a checkpoint. It holds for the checkpoint with any LoRAs too."""
 
-    prediction: str | None = None
+    unet: UNet | None = None  # to try, where the files do not say what it predicts
+    verdict: trials.Verdict | None = None
     previewer: Previewer | None = None
+
+    @property
+    def predicts_v(self) -> bool:
+        return self.verdict is not None and self.verdict.found == "v"
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,7 +80,7 @@ class SdModel(Model):
     bundled: tuple[Embedding, ...] = ()  # the textual inversions that its LoRAs brought along
     ip_adapter: IpAdapter | None = None
     unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
-    learnt: _Learnt = field(default_factory=_Learnt)
+    learnt: Learnt = field(default_factory=Learnt)
 
     @cached_property
     def latent(self) -> LatentSpace:
@@ -95,7 +101,7 @@ class SdModel(Model):
 
     @property
     def noise(self) -> Diffusion:
-        return self._processes[self.learnt.prediction or self.prediction]
+        return self._processes["v" if self.learnt.predicts_v else self.prediction]
 
     @cached_property
     def _processes(self) -> dict[str, Diffusion]:
@@ -106,7 +112,11 @@ class SdModel(Model):
 
     @property
     def defaults(self) -> Defaults:
-        return Defaults(V_SIZE if self.learnt.prediction == "v" else self.native_size, SAMPLING, prompt_syntax=SDNET)
+        size = V_SIZE if self.prediction == "unknown" and self.learnt.predicts_v else self.native_size
+        usual = Defaults(size, SAMPLING, prompt_syntax=SDNET)
+        if self.unet.config.guidance_width:
+            return usual._replace(sampling=LCM_SAMPLING, presets={"lcm": LCM_SAMPLING}, embeds_guidance=True)
+        return usual
 
     @property
     def inpainting(self) -> bool:
@@ -163,26 +173,34 @@ class SdModel(Model):
         return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding), *image))), *feeding]
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
-        sigma, _, strengths = moment
+        sigma, strengths = moment.sigma, moment.strengths
         inputs = {"latent": self.noise.model_input(x, sigma), "time": self.unet.time_input(self.noise.timestep(sigma))}
+        if self.unet.config.guidance_width:
+            inputs["guidance"] = self.unet.guidance_input(moment.cfg_scale)
         return inputs | {f"strength{i}": np.full((1, 1, 1, 1), each, np.float32) for i, each in strengths.items()}
 
     def calibrate(self, run: Runner) -> str | None:
-        """A1111's test: at the last timestep a noise predictor echoes a flat input, and a v predictor does not."""
-        if self.prediction != "unknown" or self.inpainting or self.learnt.prediction:
+        """Tries the UNet without LoRAs, so that the verdict does not depend on which picture came first."""
+        unet, verdict = self.learnt.unet, self.learnt.verdict
+        if unet is None or verdict is None:
             return None
-        flat = np.full((1, 8, 8, self.latent.channels), 0.5, np.float32)
-        text = np.full((1, POSITIONS, 1, self.unet.config.text_width), 0.5, np.float32)
-        probe = Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, 8, 8, 1, POSITIONS, False)))
-        outputs = run(
-            Phase(Stage.SAMPLING, (probe,)), {"latent": flat, "time": self.unet.time_input(999), "text": text}
-        )
-        offset = float((widened(outputs["y"]) - flat).mean())
-        found = self.learnt.prediction = "v" if offset < -1 else "epsilon"
-        return f"{self.label} predicts {found}, by one UNet run ({offset:.2f}); --prediction overrides it"
+        text = None
+        if verdict.found is None:
+            if self.prediction == "unknown":
+                verdict.keep(trials.sd2_prediction(unet, run))
+            else:
+                verdict.keep(trials.unmarked_prediction(unet, self._processes["epsilon"], run))
+            text = f"{self.label} predicts {self.noise.prediction}, by one UNet run; --prediction overrides it"
+        if verdict.found == "v" and self.prediction == "epsilon":
+            log.info(
+                "%s does not say so, but a trial run shows that it predicts v; --prediction eps overrides this",
+                self.label,
+            )
+        self.learnt.unet = None
+        return text
 
-    def preset_for(self, names: Sequence[str]) -> str | None:
-        return guess_preset(names)
+    def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+        return None if self.unet.config.guidance_width else presets.guess_preset(own, loras)
 
     def with_loras(self, given: Sequence[LoraUse], /, progress: Progress = silent) -> SdModel:
         return loras.with_loras(self, given, progress=progress)
@@ -204,18 +222,3 @@ class SdModel(Model):
 
     def load_embedding(self, path: Name) -> Embedding:
         return embeddings.load_embedding(path, self)
-
-
-def guess_preset(names: Sequence[str]) -> str | None:
-    """By the published file names of the few-step models and LoRAs."""
-    for name in (re.sub(r"[\s_-]", "", name.lower()) for name in names):
-        if match := re.search(r"hypersd(?:15|xl)(\d+)steps?(cfg)?", name):
-            if (preset := f"hyper-sd-{match[1]}{'-cfg' if match[2] else ''}") in PRESETS:
-                return preset
-        elif "lcmlora" in name:
-            return "lcm"
-        elif re.search(r"tcdsd(?:15|21|xl)", name):
-            return "tcd"
-        elif re.match(r"(?:stabilityai/)?sd(?:xl)?turbo", name):
-            return "turbo"
-    return None

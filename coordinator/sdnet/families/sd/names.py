@@ -5,18 +5,23 @@ Each function gives the same tensors under sdnet's names, and leaves a name that
 
 from __future__ import annotations
 
+import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from itertools import count
 
 from sdnet.families.binding import numbers_after, rename
 from sdnet.families.sd.unet import UNetConfig
-from sdnet.files.tensors import Tensors, under
+from sdnet.files.errors import quoted
+from sdnet.files.tensors import Tensor, Tensors, by_name, renamed, same_values, under
+
+log = logging.getLogger(__name__)
 
 # From the names of the original latent diffusion code (LDM).
 _UNET_ENDS = {
     "time_embed.0": "time_embedding.linear_1",
     "time_embed.2": "time_embedding.linear_2",
+    "time_embed.cond_proj": "time_embedding.cond_proj",
     "label_emb.0.0": "add_embedding.linear_1",
     "label_emb.0.2": "add_embedding.linear_2",
     "input_blocks.0.0": "conv_in",
@@ -57,7 +62,7 @@ _FUSED = re.compile(r"(.*\.self_attn\.)in_proj[._](weight|bias)")
 
 
 def _renamed(tensors: Tensors, prefixes: Mapping[str, str]) -> Tensors:
-    return {rename(name, prefixes): tensor for name, tensor in tensors.items()}
+    return renamed(tensors, lambda name: rename(name, prefixes))
 
 
 def _stage(ldm: str, block: str, position: int) -> dict[str, str]:
@@ -125,18 +130,36 @@ def ldm_prefixes(config: UNetConfig) -> dict[str, str]:
 
 def taesd_tensors(tensors: Tensors) -> Tensors:
     """The original's decoder starts with a clamp, which diffusers does not count as a layer."""
-    renamed = {}
     bare = "encoder" if "0.weight" in tensors else "decoder"
-    for name, tensor in tensors.items():
+
+    def new_name(name: str) -> str:
         if match := re.fullmatch(rf"(?:(?:taesd_)?(encoder|decoder)\.)?{_NUMBER}\.(.+)", name):
             half = match[1] or bare
-            name = f"{half}.layers.{int(match[2]) - (half == 'decoder')}.{match[3]}"
-        renamed[name] = tensor
-    return renamed
+            return f"{half}.layers.{int(match[2]) - (half == 'decoder')}.{match[3]}"
+        return name
+
+    return renamed(tensors, new_name)
 
 
 def clip_tensors(tensors: Tensors) -> Tensors:
-    renamed = {}
+    """Merged checkpoints often keep a text encoder's tensor under an old name and a new one. They are not refused."""
+    found: Tensors = {}
+    differing = []
+    for name, tensor in _clip_names(tensors):
+        if name in found and not name.endswith("position_ids") and not same_values(found[name], tensor):
+            differing.append(name)
+        found[name] = tensor
+    if differing:
+        log.warning(
+            "%s has two different copies of %d of its text encoder's tensors, such as %s; the later copy is used",
+            found[differing[0]].path,
+            len(differing),
+            quoted(differing[0]),
+        )
+    return found
+
+
+def _clip_names(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
     for theirs, tensor in tensors.items():
         name = rename(theirs, _OPEN_CLIP).removeprefix("transformer.").removeprefix("text_model.")
         if match := re.match(rf"encoder\.layers\.{_NUMBER}\.", name):
@@ -144,14 +167,13 @@ def clip_tensors(tensors: Tensors) -> Tensors:
         if (fused := _FUSED.fullmatch(name)) and tensor.shape and tensor.shape[0] % 3 == 0:
             third = tensor.shape[0] // 3
             for index, letter in enumerate("qkv"):
-                renamed[f"{fused[1]}{letter}_proj.{fused[2]}"] = tensor.rows(index * third, (index + 1) * third)
+                yield f"{fused[1]}{letter}_proj.{fused[2]}", tensor.rows(index * third, (index + 1) * third)
         elif name == "text_projection" and len(tensor.shape) == 2:
             # OpenCLIP's is a matrix to multiply by. The one that stable-diffusion.cpp names is a linear layer's weight.
             is_linear = theirs.endswith("text_model.text_projection")
-            renamed["text_projection.weight"] = tensor if is_linear else tensor.transposed()
+            yield "text_projection.weight", tensor if is_linear else tensor.transposed()
         else:
-            renamed[name] = tensor
-    return renamed
+            yield name, tensor
 
 
 def clip_vision_tensors(tensors: Tensors) -> Tensors:
@@ -159,9 +181,9 @@ def clip_vision_tensors(tensors: Tensors) -> Tensors:
     prefix = next((match[1] for name in tensors if (match := _CLASS_TOKEN.fullmatch(name))), None)
     if prefix is None:
         return {}
-    renamed = clip_tensors(_renamed(under(tensors, prefix), _OPEN_CLIP_VISION))
-    if matrix := renamed.pop("proj", None):  # to multiply by, not a linear layer
-        renamed["visual_projection.weight"] = matrix.transposed()
-    elif layer := tensors.get(prefix.removesuffix("vision_model.") + "visual_projection.weight"):
-        renamed["visual_projection.weight"] = layer
-    return renamed
+    found = by_name(_clip_names(_renamed(under(tensors, prefix), _OPEN_CLIP_VISION)))
+    if matrix := found.pop("proj", None):  # to multiply by, not a linear layer
+        return by_name([*found.items(), ("visual_projection.weight", matrix.transposed())])
+    if layer := tensors.get(prefix.removesuffix("vision_model.") + "visual_projection.weight"):
+        return by_name([*found.items(), ("visual_projection.weight", layer)])
+    return found

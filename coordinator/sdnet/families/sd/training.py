@@ -26,11 +26,12 @@ class Training:
     zero_snr: bool = False
     betas: tuple[float, float] = BETAS
     native_size: int | None = None
+    is_stated: bool = True  # otherwise `prediction` is only what is usual
 
     def overridden(self, prediction: str | None) -> Training:
         if prediction is not None and prediction not in PREDICTION_NAMES:
             raise ModelError(f"a model cannot predict {prediction!r}; choose eps or v")
-        return self if prediction is None else replace(self, prediction=PREDICTION_NAMES[prediction])
+        return self if prediction is None else replace(self, prediction=PREDICTION_NAMES[prediction], is_stated=True)
 
     def size(self, version: Version) -> int:
         usual = 1024 if version is Version.SDXL else 768 if (version, self.prediction) == (Version.SD2, "v") else 512
@@ -39,7 +40,7 @@ class Training:
 
 def from_scheduler(shown: str, settings: Settings, version: Version, inpainting: bool) -> Training:
     if not settings:
-        return Training(_unstated(version, inpainting))
+        return Training(_unstated(version, inpainting), is_stated=False)
     part = Part(f"the scheduler of {shown}", {}, settings)
     if (prediction := PREDICTION_NAMES.get(str(settings.get("prediction_type") or "epsilon"))) is None:
         raise part.bad_setting("prediction_type")
@@ -66,15 +67,16 @@ def from_checkpoint(file: TensorFile, version: Version, inpainting: bool) -> Tra
         "v" if metadata.get("modelspec.architecture", "").endswith("-768-v") else None,
         "epsilon" if parameters else None,  # LDM's default
     ]
-    known = (PREDICTION_NAMES[value] for value in stated if isinstance(value, str) and value in PREDICTION_NAMES)
+    known = [PREDICTION_NAMES[value] for value in stated if isinstance(value, str) and value in PREDICTION_NAMES]
     schedule = Part(f"the YAML file beside {file.path}", {}, {key: _number(parameters.get(key)) for key in _BETA_KEYS})
     resolution = re.fullmatch(r"([1-9][0-9]{2,3})x\1", metadata.get("modelspec.resolution", ""))
     turbo = "turbo" in metadata.get("modelspec.architecture", "")
     return Training(
-        prediction=next(known, _unstated(version, inpainting)),
+        prediction=known[0] if known else _unstated(version, inpainting),
         zero_snr="ztsnr" in file.tensors or metadata.get("ss_zero_terminal_snr", "").lower() == "true",
         betas=(schedule.fraction(_BETA_KEYS[0], BETAS[0]), schedule.fraction(_BETA_KEYS[1], BETAS[1])),
         native_size=min(2048, int(resolution[1]) // 64 * 64) if resolution else 512 if turbo else None,
+        is_stated=bool(known),
     )
 
 

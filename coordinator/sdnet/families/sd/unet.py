@@ -12,6 +12,9 @@ import numpy as np
 
 from sdnet.networks.layers import Layers, Weights, resnet
 from sdnet_proto.graph import Builder, Value
+from sdnet_proto.weights import Weight, concat
+
+GUIDANCE_LAYER = "time_embedding.cond_proj"
 
 
 @dataclass(frozen=True)
@@ -35,6 +38,7 @@ class UNetConfig:
     epsilon: float = 1e-5
     added_width: int = 0  # SDXL: the pooled text, then the sinusoids of six sizes
     size_width: int = 256  # of each of those sinusoids
+    guidance_width: int = 0  # a fully distilled LCM is told the guidance, as a sinusoid
 
     @property
     def time_width(self) -> int:
@@ -49,6 +53,11 @@ class UNet:
     def time_input(self, timestep: float) -> np.ndarray:
         """The `time` input, (1, 1, 1, time_width). It serves the ControlNets too."""
         return _time_input(timestep, self.config.time_width)
+
+    def guidance_input(self, cfg_scale: float) -> np.ndarray:
+        """An LCM's `guidance` input (Luo et al. 2023). It has its sines first, and counts guidance from zero."""
+        angles = 1000 * (cfg_scale - 1) * np.geomspace(1, 1e-4, self.config.guidance_width // 2)
+        return np.concatenate([np.sin(angles), np.cos(angles)], dtype=np.float32).reshape(1, 1, 1, -1)
 
     def added_input(self, pooled: np.ndarray, height: int, width: int) -> np.ndarray:
         """SDXL's `added` input, (n, 1, 1, added_width), from (n, projection), for an uncropped picture."""
@@ -68,6 +77,24 @@ def sinusoid(values: Sequence[float], width: int) -> np.ndarray:
     half = width // 2
     angles = np.outer(values, 10000.0 ** (-np.arange(half) / half))
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+
+
+def _by_input(kernel: Weight) -> Weight:
+    return kernel.reshape(kernel.shape[0], kernel.size // kernel.shape[0]).transpose()
+
+
+def input_channels(kernel: Weight, start: int, stop: int) -> Weight:
+    """The part of a convolution's kernel that reads these channels."""
+    outputs, _, height, width = kernel.shape
+    taps = _by_input(kernel).rows(start * height * width, stop * height * width)
+    return taps.transpose().reshape(outputs, stop - start, height, width)
+
+
+def joined_inputs(first: Weight, second: Weight) -> Weight:
+    """One kernel that reads the channels of the first and then those of the second."""
+    outputs, channels, height, width = first.shape
+    taps = concat([_by_input(first), _by_input(second)])
+    return taps.transpose().reshape(outputs, channels + second.shape[1], height, width)
 
 
 class ImagePrompt(NamedTuple):
@@ -121,6 +148,14 @@ def unet(
 
     x = layers.silu(layers.group_norm("conv_norm_out", x, config.groups, config.epsilon))
     return b.repeat(layers.conv("conv_out", x, config.out_channels), text.shape.n)
+
+
+def with_guidance(b: Builder, net: UNet, time: Value) -> Value:
+    """The `time` for `unet`. For an LCM this adds the input `guidance` to the graph."""
+    if not net.config.guidance_width:
+        return time
+    guidance = b.input("guidance", (1, 1, 1, net.config.guidance_width))
+    return time + Layers(b, net.weights).linear(GUIDANCE_LAYER, guidance, net.config.time_width, bias=False)
 
 
 def embed_time(layers: Layers, config: UNetConfig, time: Value, added: Value | None) -> Value:

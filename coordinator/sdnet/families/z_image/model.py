@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
 from sdnet.families.dit.model import DitModel, Text, euler, padded
 from sdnet.families.interface import DENOISER, Canvas, Moment
+from sdnet.families.naming import ParsedName
 from sdnet.families.z_image.network import ALIASES, MULTIPLE, ZImageConfig, z_image_graph
 from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run
@@ -16,6 +19,11 @@ from sdnet.sampling import Flow
 from sdnet_proto.ops import visible_keys
 
 TURBO_SHIFT = 3.0
+
+
+def _short_names(name: ParsedName) -> set[str]:
+    """Its words, and also ZiB and ZiT, which their letter case splits in two."""
+    return {*name.words, *(first + second for first, second in pairwise(name.words))}
 
 
 class ZImageModel(DitModel[ZImageConfig]):
@@ -30,6 +38,19 @@ class ZImageModel(DitModel[ZImageConfig]):
     @property
     def is_base(self) -> bool:
         return self.setting("shift", TURBO_SHIFT) > TURBO_SHIFT
+
+    def is_named_base(self, name: ParsedName) -> bool:
+        """The base is published as z_image, mostly with a precision, as in z-image-Q4_K_M. Fine-tunes call it ZiB."""
+        has_only_precision = name.words[:2] == ["z", "image"] and name.words[2:] and name.telling_words == ["image"]
+        is_published = name.text == "z_image" or bool(has_only_precision)
+        return is_published or "zib" in _short_names(name) or super().is_named_base(name)
+
+    def is_named_distilled(self, name: ParsedName) -> bool:
+        return "zit" in _short_names(name) or super().is_named_distilled(name)
+
+    def for_preset(self, preset: str) -> ZImageModel:
+        """Turbo keeps its own shift when the base's folder lends it the other files."""
+        return replace(self, settings={}) if preset == "turbo" and self.borrows_settings and self.is_base else self
 
     def flow(self, tokens: int, steps: int) -> Flow:
         return Flow(self.setting("shift", TURBO_SHIFT))
