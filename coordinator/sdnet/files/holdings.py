@@ -20,7 +20,7 @@ class Holding(NamedTuple):
     folder: Path
 
     def free(self) -> int:
-        """Gives the bytes that it freed. What a running sdnet has loaded stays."""
+        """Gives the bytes that it freed. What another running process has loaded stays."""
         before = size_of(self.folder)
         remove_unless_leased(self.folder)
         return before - size_of(self.folder)

@@ -18,8 +18,8 @@ from sdnet_proto.storage import locked
 
 VERSION = 1
 
-_leased: set[Path] = set()
-_locks = ExitStack()  # never closed, since a waiting job may need a model that is no longer cached
+# They outlast the models, since a waiting job may need one that is no longer cached.
+_leased: dict[Path, ExitStack] = {}
 _lock = threading.Lock()
 
 
@@ -30,13 +30,17 @@ def lease(folder: Path) -> None:
         if leases not in _leased:
             with locked(leases / "gate"):
                 _drop_ended(leases)
-                _locks.enter_context(locked(leases / f"{secrets.token_hex(8)}.lock"))
-            _leased.add(leases)
+                held = ExitStack()
+                held.enter_context(locked(leases / f"{secrets.token_hex(8)}.lock"))
+                _leased[leases] = held
 
 
 def remove_unless_leased(folder: Path) -> None:
+    """A process that asks for this gives up its own lease."""
     leases = _leases_of(folder)
-    with ExitStack() as stack:
+    with _lock, ExitStack() as stack:
+        if leases in _leased:
+            _leased.pop(leases).close()
         with suppress(OSError):  # a full disk must not stop its user from making room
             stack.enter_context(locked(leases / "gate"))
         _drop_ended(leases)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -14,7 +16,6 @@ from sdnet.families import ModelError, load_model
 from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.loras import with_loras
 from sdnet.files import download, hub
-from sdnet.files.holdings import holdings
 from sdnet.options import DEFAULT_MODEL
 from support import ip_adapters, small_models, small_transformers
 from support.overwriting import overwrite_unseen
@@ -187,7 +188,12 @@ def test_a_download_that_is_damaged_later_is_fetched_again_at_its_commit(server,
     server.store.requests.clear()
     assert load_model("owner/small").unet.weights == weights
     assert fetched(server) == [UNET] and COMMIT in server.requests[0][0]
-    assert [holding.free() for holding in holdings()] == [0], "this process still uses it"
+
+
+def test_another_process_cannot_free_a_download_that_is_in_use(server):
+    load_model("owner/small")
+    script = "from sdnet.files.holdings import holdings; print([holding.free() for holding in holdings()])"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[0]"
 
 
 def test_a_damaged_file_of_a_hugging_face_cache_is_neither_used_nor_touched(server, folder, tmp_path):
