@@ -3,19 +3,54 @@
 from __future__ import annotations
 
 import os
+import re
 import secrets
 import stat
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sdnet_proto.home import home, is_kept_in_home
 
+PRIVATE_FILE = 0o600
+ABANDONED_SECONDS = 3600
+
+Partials = Mapping[Path, tuple[int, int]]  # each file's size and modification time
+
 
 def partial_beside(path: Path) -> Path:
-    """Where to write before taking `path`. The farm knows its own leftovers by the shape of this name."""
+    """Where to write before taking `path`."""
     return path.with_name(f".{secrets.token_hex(8)}.partial")
+
+
+def is_partial(name: str) -> bool:
+    return bool(re.fullmatch(r"\.[0-9a-f]{16}\.partial", name))
+
+
+def clear_partials(folders: Sequence[Path], earlier: Partials) -> Partials:
+    """Delete the half-written files that kills have left. Gives those that another process may still be writing.
+
+    A write takes seconds at most. So a file is stale if it is an hour old, or has not changed since an `earlier` call.
+    """
+    recent = {}
+    for path in (path for folder in folders for path in _partials_in(folder)):
+        with suppress(OSError):
+            status = path.lstat()
+            stamp = status.st_size, status.st_mtime_ns
+            if earlier.get(path) == stamp or time.time() - status.st_mtime > ABANDONED_SECONDS:
+                path.unlink()
+            else:
+                recent[path] = stamp
+    return recent
+
+
+def _partials_in(folder: Path) -> list[Path]:
+    try:
+        return [folder / name for name in os.listdir(folder) if is_partial(name)]
+    except OSError:
+        return []
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:

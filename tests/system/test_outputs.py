@@ -13,6 +13,7 @@ from sdnet.cli.main import main
 from sdnet.pictures import read_metadata
 from sdnet.pipeline import call, request
 from sdnet.pipeline.output import InputFiles, Output
+from sdnet_proto.storage import partial_beside
 from support.pixels import blotches
 from support.workers import KEY
 
@@ -69,6 +70,14 @@ def test_a_derived_name_that_is_an_input_gives_way(generate, words):
     before = Path("out_2.png").read_bytes()
     assert generate(f"{words} -o out.png") == 0
     assert Path("out_2.png").read_bytes() == before and read_metadata("out_2_2.png").record
+
+
+def test_what_a_kill_left_half_written_is_cleared(generate):
+    stale, recent = (partial_beside(Path("out.png")) for _ in range(2))
+    for path in (stale, recent):
+        path.touch()
+    os.utime(stale, (0, 0))
+    assert generate("a -o out.png") == 0 and (stale.exists(), recent.exists()) == (False, True)
 
 
 def test_a_preview_replaces_only_an_earlier_preview(generate):

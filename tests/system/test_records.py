@@ -20,7 +20,7 @@ from sdnet.families import load_model
 from sdnet.pictures import read_metadata
 from sdnet.pictures.metadata import exif_bytes, read_texts
 from sdnet.pipeline import kept_inputs
-from support import small_models
+from support import small_models, small_transformers
 from support.models_folder import write_models
 from support.pixels import blotches
 
@@ -199,6 +199,15 @@ def test_other_weights_stop_it_and_the_earlier_ones_are_found_under_any_name(dra
     assert again("out.png", prompt=prompt, model="dreamy", upscale_model="x2").image != first.image
     shutil.move("backup", top.with_stem("last-year"))
     assert again("out.png").image == first.image
+
+
+def test_what_was_assumed_from_a_name_outlasts_the_name(draw, again):
+    files = small_transformers.write_files(Path(), "klein")
+    files["diffusion_model"] = Path(files["diffusion_model"]).rename("flux-2-klein-9b-kv.gguf")
+    first = draw(**files, ref_image=[blotches(1, (64, 64))], output="out.png", **SMALL)
+    files["diffusion_model"].rename("editor.gguf")
+    assert first.options.preset == "kv" and again("out.png").image == first.image
+    assert options_from_picture("out.png", {"diffusion-model": "editor.gguf"}).preset is None
 
 
 def test_a_changed_setting_of_a_folder_counts_too(draw, again):

@@ -6,15 +6,13 @@ import argparse
 import json
 import logging
 import re
-import shutil
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 from sdnet.cli import flags, workers
 from sdnet.cli.table import table
-from sdnet.files.holdings import holdings, size_of
+from sdnet.files.holdings import Holding, holdings, size_of
 from sdnet.pipeline import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet.values import shown
@@ -47,12 +45,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the list, or what was freed, as JSON")
 
 
-def _remove(folder: Path) -> int:
-    before = size_of(folder)
-    shutil.rmtree(folder, ignore_errors=True)  # Windows keeps a file that is mapped
-    return before - size_of(folder)
-
-
 def _weights(place: str, sizes: dict[str, int], free: Callable[[str], int]) -> list[Entry]:
     return [Entry(place, model or UNNAMED, WEIGHTS, size, partial(free, model)) for model, size in sizes.items()]
 
@@ -65,10 +57,9 @@ def _of_worker(worker: WorkerClient) -> list[Entry]:
 
 
 def _entries(reached: Sequence[WorkerClient]) -> Iterator[Entry]:
-    for each in holdings():
-        yield Entry(HERE, each.model, each.what, size_of(each.folder), partial(_remove, each.folder))
-    if nbytes := size_of(inputs := kept_inputs.folder(kept_inputs.PICTURES)):
-        yield Entry(HERE, INPUTS, "input pictures, for --from", nbytes, partial(_remove, inputs))
+    inputs = Holding(INPUTS, "input pictures, for --from", kept_inputs.folder(kept_inputs.PICTURES))
+    for each in (*holdings(), *([inputs] if size_of(inputs.folder) else [])):
+        yield Entry(HERE, each.model, each.what, size_of(each.folder), each.free)
     cache = WeightCache(home() / "weights", None)
     own = _weights(HERE, cache.by_model(), cache.free)
     for worker in reached:

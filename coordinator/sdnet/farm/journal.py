@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import secrets
 import sqlite3
 from collections import Counter
@@ -21,12 +20,11 @@ from sdnet.farm.manifest import Entry
 from sdnet.farm.ownership import is_plain_file, is_whole_png, was_drawn_with
 from sdnet.options import MAX_BATCH, UPSCALE
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.storage import locked
+from sdnet_proto.storage import is_partial, locked
 
 VERSION = 3
 JOURNAL, LOCK = ".journal.sqlite", ".lock"
 _APPLICATION_ID = int.from_bytes(b"sdnf")
-_PARTIAL = re.compile(r"\.[0-9a-f]{16}\.partial")
 _EVERY_PICTURE = 1 << 62
 _CONTROL_SETTINGS = ("control-strength", "control-start", "control-end", "canny")
 _VERSION_1 = f"""
@@ -149,7 +147,7 @@ class Journal:
             runs = "SELECT run FROM pictures UNION ALL SELECT run FROM seeds"
             self._run: int = self._db.execute(f"SELECT coalesce(max(run), 0) + 1 FROM ({runs})").fetchone()[0]
             for path in folder.iterdir():
-                if _PARTIAL.fullmatch(path.name) and is_plain_file(path):  # left by a crash
+                if is_partial(path.name) and is_plain_file(path):  # left by a crash
                     path.unlink()
             self._stack = stack.pop_all()
 

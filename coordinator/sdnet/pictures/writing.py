@@ -162,15 +162,15 @@ def write_new(path: Path, data: bytes) -> Path:
         return next(name for name in numbered_names(path) if _claim(whole, name))
 
 
-def write_if_absent(path: Path, data: bytes, *, mode: int = 0o666) -> bool:
-    with _staged(path, data, mode) as whole:
+def write_if_absent(path: Path, data: bytes) -> bool:
+    with _staged(path, data) as whole:
         return _claim(whole, path)
 
 
 @contextmanager
-def _staged(beside: Path, data: bytes, mode: int = 0o666) -> Iterator[Path]:
+def _staged(beside: Path, data: bytes) -> Iterator[Path]:
     whole = partial_beside(beside)
-    write_atomically(whole, data, mode=mode)
+    write_atomically(whole, data)
     try:
         yield whole
     finally:

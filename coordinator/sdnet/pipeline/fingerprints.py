@@ -84,12 +84,10 @@ def _contents(flag: str, name: str, unread: tuple[str, ...], _version: Hashable)
         opened = open_part(name, "file", _SUBFOLDERS.get(flag, ""), silent)
     if isinstance(opened, Folder):
         sources = list(opened.parts.values())
-        settings = [opened.scheduler, opened.index]
     else:
         sources = list(filter(None, [opened, other_taesd_half(opened) if flag == "taesd" else None]))
-        settings = []
     files = {tensor.path for source in sources for tensor in source.file.tensors.values()}
-    settings += [source.settings for source in sources]
+    settings = [opened.scheduler, opened.index, *(source.settings for source in sources)]
     # These say where and by what a folder was saved.
     meaningful = [
         {key: value for key, value in each.items() if not key.endswith(("_version", "_name_or_path"))}

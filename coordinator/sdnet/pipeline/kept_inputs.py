@@ -23,7 +23,6 @@ log = logging.getLogger(__name__)
 VERSION = 1
 PICTURES, LOCATIONS = "pictures", "locations"
 MAX_PICTURE_BYTES = 10 << 30
-_PRIVATE = 0o600
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
 _SPARE_KEY = secrets.token_bytes(32)  # for a home that cannot be written
 
@@ -45,7 +44,7 @@ def _key() -> bytes:
     path = folder("key")
     with suppress(OSError):
         if not path.exists():
-            write_if_absent(path, secrets.token_bytes(32), mode=_PRIVATE)
+            write_if_absent(path, secrets.token_bytes(32))
         return path.read_bytes() or _SPARE_KEY
     return _SPARE_KEY
 
@@ -58,7 +57,7 @@ def keep(files: Mapping[tuple[str, str], Callable[[], bytes]]) -> None:
             if path.exists():
                 os.utime(path)
                 continue
-            write_atomically(path, data(), mode=_PRIVATE)
+            write_atomically(path, data())
             if kind == PICTURES:
                 _trim(path.parent)
         except OSError as problem:  # which must not cost the picture

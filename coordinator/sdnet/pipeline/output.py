@@ -19,6 +19,7 @@ from sdnet.pipeline.record import input_pictures
 from sdnet.pipeline.result import Picture
 from sdnet.series.axes import with_paths
 from sdnet_proto.home import home
+from sdnet_proto.storage import clear_partials
 
 DEFAULT_NAME, GRID_NAME = "output.png", "grid.png"
 _COUNTER = re.compile(r"%0?[0-9]?d")
@@ -103,6 +104,8 @@ class Output:
             named = [*map(self._named, range(len(names))), self._grid_name() if self._has_grid else None]
             for path in filter(None, named):
                 inputs.refuse("-o", path)
+        if self._output is not None:
+            clear_partials([_name(self._output, 0).parent], {})
 
     def save(self, picture: Picture, index: int) -> None:
         if (output := self._output) is None:

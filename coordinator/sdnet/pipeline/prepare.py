@@ -29,7 +29,7 @@ from sdnet.pipeline.sizes import TILE_STRENGTH, with_first_pass
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
-from sdnet.sampling import Recipe, find_sampler
+from sdnet.sampling import NO_PRESET, Recipe, find_sampler
 from sdnet_proto.reports import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -190,6 +190,7 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
         options = replace(options, hires_scheduler=named.name if named else options.scheduler)
     return replace(
         options,
+        preset=options.preset if recipe.preset == NO_PRESET else recipe.preset,  # a file may be renamed
         sampling_method=recipe.sampler.name,
         scheduler=recipe.schedule.name,
         steps=recipe.steps,

@@ -52,6 +52,7 @@ class Prompting:
         self._options, self._label = options, model.label
         self.syntax = options.prompt_syntax or model.defaults.prompt_syntax
         self.dialect = dialects.DIALECTS[self.syntax]
+        self._embeds_guidance = model.defaults.embeds_guidance
         self.readings: dict[Reading, None] = {}  # all that `calls` has given
         parts, self._tags = self._positive(options.prompt)
         self._first = self._hires = _Pair(parts, self._negative(options.negative_prompt))
@@ -122,4 +123,7 @@ class Prompting:
     def name_idle_negative(self) -> None:
         is_read = any(reading.negative is not None for reading in self.readings)
         if self.readings and not is_read and any(str(node).strip() for node in self._first.negative):
-            log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")
+            if self._embeds_guidance:
+                log.warning("the negative prompt has no effect on %s, which has its guidance built in", self._label)
+            else:
+                log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")

@@ -16,6 +16,7 @@ from sdnet.options import OptionError, Options, PictureSource, option_name
 from sdnet.pictures import PictureError
 from sdnet.pipeline import kept_inputs
 from sdnet.pipeline.record import FOLDERS, PICTURES, PROMPTS, UNRECORDED
+from sdnet.sampling import NO_PRESET
 from sdnet.text import dialects
 
 _HUB_ID = re.compile(r"[\w.-]+/.+")  # version 1 has every other path in full
@@ -110,6 +111,8 @@ def _version_1(
     prompts = (str(settings.get(flag, "")) for flag in PROMPTS)
     if settings.get("lora") or dialects.meant_otherwise_at_first(*prompts):
         settings.setdefault("prompt-syntax", dialects.FIRST_RELEASE)  # the second release states it wherever it matters
+    if "steps" in settings:  # what it assumed from a file's name is in its settings, and today more would be assumed
+        settings.setdefault("preset", NO_PRESET)
     given = Options.from_dict({flag: record["options"][flag] for flag in FOLDERS if flag in record["options"]})
     folders = {flag: str(folder) for flag in FOLDERS if (folder := getattr(given, option_name(flag)))}
     had_no_embeddings = not folders.keys() & {"models-dir", "embd-dir"}

@@ -10,6 +10,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from sdnet import pictures
@@ -241,10 +242,18 @@ def _remedies(picture: str, lacks: list[Lack]) -> str:
 def _outdated(given: Mapping[str, Any], changes: Mapping[str, Any]) -> Iterator[str]:
     if "preset" in changes:
         yield from _SET_BY_PRESET
+    if _has_another_model(given, changes):
+        yield "preset"
     if "steps" in changes or "scheduler" in changes:
         yield "sigmas"
     if "prompt" in changes and given.get("prompt-syntax") == dialects.FIRST_RELEASE:
         yield "prompt-syntax"
+
+
+def _has_another_model(given: Mapping[str, Any], changes: Mapping[str, Any]) -> bool:
+    """False where the flag only says where the picture's own model is."""
+    own, new = (each.get("diffusion-model") or each.get("model") for each in (given, changes))
+    return bool(new) and PureWindowsPath(str(own)).stem != PureWindowsPath(str(new)).stem
 
 
 def _read(source: PictureSource) -> tuple[dict[str, str], dict[str, Any] | None]:

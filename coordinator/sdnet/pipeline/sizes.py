@@ -67,7 +67,8 @@ def uncropped(size: Size, shape: Size, multiple: int) -> Size:
         )
     short = min(min(size), int(MAX_SIDE / aspect) // multiple * multiple)
     long = _side(short * aspect, multiple)
-    return (long, short) if shape[0] > shape[1] else (short, long)
+    nearest = (long, short) if shape[0] > shape[1] else (short, long)
+    return nearest if _cropped_share(shape, nearest) < _cropped_share(shape, size) / 2 else size
 
 
 def _with_other_side(options: Options, shape: Size, model: Model) -> Size:

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sdnet.farm import Busy
-from sdnet.server.folders import PRIVATE_FILE
 from sdnet.server.gallery import Gallery
 from sdnet.server.store import Store
 from sdnet_proto.sizes import MIB
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.storage import PRIVATE_FILE, write_atomically
 
 log = logging.getLogger(__name__)
 

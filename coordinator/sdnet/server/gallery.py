@@ -10,8 +10,8 @@ from datetime import datetime
 from pathlib import Path
 
 from sdnet import pictures
-from sdnet.server.folders import make_private
 from sdnet_proto.errors import SdnetError
+from sdnet_proto.home import make_private_folder
 
 # Only files that the server named are listed, served or deleted, whatever else the folder holds.
 _NAME = re.compile(r"\d{8}-\d{6}-\d{6}-\d{1,20}(?:_\d{1,9})?\.png", re.ASCII)
@@ -28,14 +28,14 @@ class Gallery:
         pictures.check_destination(folder / "picture.png")
         self.folder, self._private = folder, private
         if private and folder.is_dir():
-            make_private(folder)
+            make_private_folder(folder)
         # The page asks for the listing again when this moves, so it must not come back to a value after a restart.
         self.changes = secrets.randbits(48)
 
     def add(self, png: bytes, seed: int) -> str:
         """Raises OSError."""
         if self._private:
-            make_private(self.folder)
+            make_private_folder(self.folder)
         name = pictures.write_new(self.folder / f"{self._next_stamp()}-{seed}.png", png).name
         self.changes += 1
         return name

@@ -16,7 +16,7 @@ from sdnet.pipeline.naming import KIND_OF_FLAG, with_absolute_paths
 from sdnet.pipeline.prompt_files import embeddings_on_offer, lora_for_tag
 from sdnet.pipeline.record import PICTURES
 from sdnet.pipeline.reproducing import Lack, nearest_options
-from sdnet.sampling import SAMPLERS, SCHEDULES
+from sdnet.sampling import NO_PRESET, SAMPLERS, SCHEDULES
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, describe_prompt_file
 from sdnet.server.uploads import Uploads
 from sdnet.text.dialects import A1111, PLAIN, SDNET, has_a1111_comment
@@ -139,6 +139,8 @@ def _stated(options: Options, base: Options) -> list[str]:
     )
     if is_usual and not base.prompt_syntax:  # a record states the model's own
         flags.remove("prompt-syntax")
+    if options.preset == NO_PRESET and not (base.preset or options.llm or options.ref_image):
+        flags.remove("preset")  # the form states all that one could set
     flags += ["subseed"] if options.subseed_strength else []
     if options.hires:  # its scale is the form's switch
         return [*(flag for flag in flags if flag != "hires"), "hires-scale"]

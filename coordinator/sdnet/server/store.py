@@ -32,10 +32,10 @@ from sdnet.pipeline.naming import with_absolute_paths
 from sdnet.pipeline.prompting import with_a1111_comments
 from sdnet.series import Picks
 from sdnet.series.axes import PICTURES
-from sdnet.server.folders import PRIVATE_FILE, make_private
 from sdnet.server.same_files import UsedFile
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.storage import locked, write_atomically
+from sdnet_proto.home import make_private_folder
+from sdnet_proto.storage import PRIVATE_FILE, locked, write_atomically
 
 VERSION = 2
 _JOB, _LOCK = "job.json", ".lock"
@@ -135,7 +135,7 @@ class StoredJob:
 
     def _flush(self) -> None:
         if self._unwritten and not self._removed:
-            make_private(self.folder)
+            make_private_folder(self.folder)
             for name, data in list(self._unwritten.items()):
                 write_atomically(self.folder / name, data, mode=PRIVATE_FILE)
                 del self._unwritten[name]
@@ -164,7 +164,7 @@ class Store:
             self._claim()
 
     def _claim(self) -> None:
-        make_private(self._root)
+        make_private_folder(self._root)
         first = self.folder
         for number in itertools.count(2):  # servers share a port's number if it is 0, or on different addresses
             is_new = not self.folder.exists()

@@ -6,11 +6,11 @@ import threading
 from collections.abc import Callable
 
 from sdnet.server.backlog import Backlog
-from sdnet.server.folders import clear_partials
 from sdnet.server.gallery import Gallery
 from sdnet.server.notices import Notices
 from sdnet.server.store import StoredJob
 from sdnet.server.uploads import Uploads
+from sdnet_proto.storage import clear_partials
 
 RETRY_SECONDS = 1.0
 WRITE_SECONDS = 60.0  # a half-written file that stays the same for this long has no writer

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from sdnet import pictures
-from sdnet.server.folders import PRIVATE_FILE, make_private
 from sdnet.server.gallery import NotFound
 from sdnet.server.inputs import MAX_PIXELS
 from sdnet.server.stripping import stripped
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.home import make_private_folder
+from sdnet_proto.storage import PRIVATE_FILE, write_atomically
 
 MAX_BYTES = 1 << 30
 MAX_FILES = 2000
@@ -36,7 +36,7 @@ class Uploads:
         self.folder, self.first_folder = root / "v2", root / "v1"
         self._lock = threading.Lock()
         if root.is_dir():
-            make_private(root)
+            make_private_folder(root)
         times = (
             status.st_mtime_ns for folder in (self.folder, self.first_folder) for status in _files(folder).values()
         )
@@ -83,7 +83,7 @@ class Uploads:
         """False if it is there already, which needs no room on the disk."""
         if (self.folder / id).exists():
             return False
-        make_private(self._root)
+        make_private_folder(self._root)
         write_atomically(self.folder / id, data, mode=PRIVATE_FILE)
         return True
 

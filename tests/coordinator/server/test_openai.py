@@ -70,8 +70,8 @@ def test_formats_and_links(client, server):
 
 def test_what_is_not_followed_is_named(client, server):
     extra = QUICK | {"s_noise": 2}
-    answer = client.images.generate(prompt="a #1 boat", size="64x64", quality="hd", style="vivid", extra_body=extra)
-    assert all(name in " ".join(answer.warnings) for name in ("quality (hd)", "style (vivid)", "s_noise", "#1 boat"))
+    answer = client.images.generate(prompt="a boat ADDCOL", size="64x64", quality="hd", style="vivid", extra_body=extra)
+    assert all(name in " ".join(answer.warnings) for name in ("quality (hd)", "style (vivid)", "s_noise", "ADDCOL"))
     info = server.post("/sdapi/v1/txt2img", extra | {"width": 64}, auth=("me", PASSWORD)).json()["info"]
     assert "s_noise (2)" in info
 
@@ -96,7 +96,7 @@ def test_an_edit_with_no_mask(client):
     result = opened(
         client.images.edit(prompt="a boat", image=two, model="klein", size="64x64", extra_body=QUICK).data[0]
     )
-    assert '"ref-image":["' in result.info["sdnet"] and '"init-img"' not in result.info["sdnet"]
+    assert '"ref-image":[{' in result.info["sdnet"] and '"init-img"' not in result.info["sdnet"]
     with pytest.raises(openai.BadRequestError, match="does not draw from reference pictures"):
         client.images.edit(prompt="a boat", image=two, extra_body=QUICK)
 

@@ -13,11 +13,10 @@ from hypothesis import strategies as st
 from sdnet import Control, Lora, Options
 from sdnet.options import PROMPT_SYNTAXES, OptionError
 from sdnet.server import gallery as gallery_module
-from sdnet.server.folders import clear_partials
 from sdnet.server.gallery import Gallery
 from sdnet.server.redaction import Redactor
 from sdnet.server.store import Store, StoredJob
-from sdnet_proto.storage import partial_beside
+from sdnet_proto.storage import clear_partials, partial_beside
 
 CANDIDATES = [
     *(True, False, 0, 1, 3, 128, 2**62, 0.1, 1 / 3, 1e-7, 2.5, (14.6, 1 / 3, 0)),
