@@ -98,7 +98,8 @@ def test_limits(prompt, cause):
 @pytest.mark.parametrize(
     ("syntax", "prompt", "kept", "warns"),
     [
-        ("sdnet", "# a note\na cat,# another\n## a heading\na dog #", "\na cat,\n\na dog ", False),
+        ("sdnet", "# a note\na cat # another\n## a heading\na dog #", "\na cat \n\na dog ", False),
+        ("sdnet", "a cat,# a note", "a cat,", True),
         (
             "sdnet",
             r"#ff0000 walls, #1 fan, C# book, (#0f0:1.2), \# 5",
