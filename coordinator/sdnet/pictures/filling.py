@@ -17,7 +17,7 @@ def fill_masked(picture: Image.Image, mask: Image.Image, fill: str) -> Image.Ima
     # Only where the mask is nearly full: under its soft edge the picture still shows in the result.
     hole = mask.point(lambda value: 255 * (value > 240))
     if kind == "colours":
-        filling = spread_colours(picture, hole)
+        filling = spread_colours(picture, hole, range(2, max(picture.size).bit_length() + 1))
     elif kind == "noise":
         shape = (picture.height // _BLOCK, picture.width // _BLOCK, 3)
         blocks = np.random.default_rng(int(seed or 0)).normal(_GREY, 60, shape)
@@ -27,12 +27,12 @@ def fill_masked(picture: Image.Image, mask: Image.Image, fill: str) -> Image.Ima
     return Image.composite(filling, picture, hole)
 
 
-def spread_colours(picture: Image.Image, hole: Image.Image, finest: int = 4) -> Image.Image:
-    """Blur the colours around the hole into it: from coarse to `finest` pixels, each level covering what it can."""
+def spread_colours(picture: Image.Image, hole: Image.Image, levels: range) -> Image.Image:
+    """Blur the colours around the hole into it, from coarse to fine. Level n reaches about 2**n pixels."""
     known = picture.convert("RGBA")
     known.putalpha(ImageChops.invert(hole))
     result = Image.new("RGBA", picture.size, _GREY)
-    for level in reversed(range(finest.bit_length() - 1, max(picture.size).bit_length() + 1)):
+    for level in reversed(levels):
         coarse = known.reduce(1 << level).resize(picture.size, Image.Resampling.BILINEAR)
         coarse.putalpha(coarse.getchannel("A").point(lambda value: min(255, value * 4)))
         result.alpha_composite(coarse)

@@ -17,6 +17,7 @@ from sdnet.pictures.reading import MAX_INPUT_PIXELS, Source, grey_levels, is_dee
 log = logging.getLogger(__name__)
 
 _INVISIBLE = 4  # the alpha, of 255, below which editors keep no meaningful colour
+_EDGE_LEVELS = range(1, 6, 2)  # of `spread_colours`; an upscaler sees no further than 32 pixels
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|[RGBA]|LA);16([BLN])")
 _PROFILE_SPACES = {"L": b"GRAY", "RGB": b"RGB ", "CMYK": b"CMYK"}
 
@@ -64,7 +65,7 @@ class Raster:
         hidden = np.asarray(picture.getchannel("A")) < _INVISIBLE
         if hidden.all() or not hidden.any():
             return self
-        spread = spread_colours(picture.convert("RGB"), Image.fromarray(hidden).convert("L"), finest=2)
+        spread = spread_colours(picture.convert("RGB"), Image.fromarray(hidden).convert("L"), _EDGE_LEVELS)
         colours = np.asarray(spread.convert(self.mode[:-1]))[hidden].reshape(-1, len(self.mode) - 1)
         values = self.values.copy()
         values[hidden, :-1] = colours.astype(values.dtype) * (257 if self.is_deep else 1)
