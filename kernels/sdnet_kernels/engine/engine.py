@@ -247,7 +247,7 @@ class Engine:
 
     def reset_peak(self) -> None:
         self.backend.reset_peak()
-        self._allocator.predicted_peak = self._allocator.held
+        self._allocator.reset_peak()
 
     def speed(self) -> Speed:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

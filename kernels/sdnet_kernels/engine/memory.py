@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -24,6 +25,7 @@ class Allocator:
     def __init__(self, backend: Backend, limit: int) -> None:
         self.backend, self.limit = backend, limit
         self.held = self.largest = self.predicted_peak = 0
+        self._sizes = Counter[int]()  # of the buffers that are held
         self.wanted = 0  # the total that the latest work aimed at, which tells where an allocation failed
 
     def expect(self, extra: int) -> None:
@@ -36,12 +38,18 @@ class Allocator:
             raise ValueError(f"a buffer of {nbytes} bytes was planned under a limit of {self.limit}")
         region = Region(self.backend.allocate(nbytes), 0, nbytes)
         self.held += nbytes
+        self._sizes[nbytes] += 1
         self.largest = max(self.largest, nbytes)
         return region
 
     def release(self, region: Region) -> None:
         self.held -= region.nbytes
+        self._sizes -= Counter([region.nbytes])
         self.backend.release(region.buffer)
+
+    def reset_peak(self) -> None:
+        self.predicted_peak = self.held
+        self.largest = max(self._sizes, default=0)
 
 
 @dataclass(frozen=True, eq=False)

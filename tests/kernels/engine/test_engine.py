@@ -42,6 +42,16 @@ def test_any_graph_matches_torch(backend, seed):
     assert_right(Engine(backend), random_graph(seed), tolerance=1e-3)
 
 
+def test_a_new_peak_forgets_the_largest_buffer_of_earlier_work(backend):
+    engine, earlier = Engine(backend), small_unet(side=20)
+    assert_right(engine, earlier, runs=1)
+    engine.release(earlier, F32)
+    engine.trim()
+    assert engine.memory().largest_buffer_bytes > 0
+    engine.reset_peak()
+    assert engine.memory().largest_buffer_bytes == 0
+
+
 def test_bands_and_split_weights_give_the_same_result(backend):
     engine, graph = Engine(backend, max_alloc=32 * KIB), small_unet(side=20)
     assert_right(engine, graph)
