@@ -22,6 +22,7 @@ class Membership:
         self._lock = threading.Lock()
         self._stamp = self._file.stamp() if self._file else None
         self.ring = self._file.read() if self._file else KeyRing.of([key] if key else [])
+        self._changes = 0  # counted, since a key may come, admit a caller and go again between two polls
 
     def learn(self, shared: KeyRing) -> KeyRing | None:
         """Take in another member's keys, and return all that are now held.
@@ -36,7 +37,7 @@ class Membership:
             if merged != self.ring and self._file:
                 with suppress(BadKey):  # a home that cannot be written; the keys then last as long as this process
                     self._file.merge(merged)
-            self.ring = merged
+            self._hold(merged)
             return merged
 
     def current(self) -> KeyRing:
@@ -44,12 +45,19 @@ class Membership:
             self._follow_file()
             return self.ring
 
-    def watch(self, applied: KeyRing, on_change: Callable[[], None], stop: threading.Event) -> None:
-        """Call `on_change` whenever the keys have changed, starting from `applied`, until `stop` is set."""
+    def watch(self, on_change: Callable[[], None], stop: threading.Event) -> None:
+        """Call `on_change` whenever the keys have changed, until `stop` is set."""
+        applied = 0
         while not stop.wait(_POLL_SECONDS):
-            if (ring := self.current()) != applied:
-                applied = ring
+            self.current()
+            if self._changes != applied:
+                applied = self._changes
                 on_change()
+
+    def _hold(self, ring: KeyRing) -> None:
+        if ring != self.ring:
+            self.ring = ring
+            self._changes += 1
 
     def _follow_file(self) -> None:
         if self._file is None or (stamp := self._file.stamp()) == self._stamp:
@@ -61,4 +69,4 @@ class Membership:
             log.warning("%s. The keys that were read before stay in use", problem)
             return
         if stored.keys:
-            self.ring = stored
+            self._hold(stored)

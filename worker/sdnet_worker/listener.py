@@ -25,8 +25,7 @@ class Listener:
     def __init__(self, settings: Settings, membership: Membership, service: Service) -> None:
         self._settings, self._membership, self._service = settings, membership, service
         self._host = _resolve(settings.host or confined_interface() or "0.0.0.0")
-        self._ring = membership.ring
-        self._main_key = self._ring.keys[0]
+        self._main_key = membership.ring.keys[0]
         self._accepted: frozenset[Key] = frozenset()  # every key under which a connection may be open
         self._announcer: tuple[threading.Thread, threading.Event] | None = None
         self.port = self._bind(settings.port)
@@ -40,7 +39,7 @@ class Listener:
         self._announce()
 
     def follow_keys(self, stop: threading.Event) -> None:
-        self._membership.watch(self._ring, self._on_keys_changed, stop)
+        self._membership.watch(self._on_keys_changed, stop)
 
     def stop_serving(self) -> None:
         self._server.stop(None).wait(5)

@@ -102,7 +102,7 @@ class Roster:
         for address in (*self._required, *standing):
             self._add_given(address)
         self._start(self._keep_dialling)
-        self._start(self._membership.watch, self._ring, self._on_keys_changed, self._stop)
+        self._start(self._membership.watch, self._on_keys_changed, self._stop)
         atexit.register(self.close)
 
     def workers(self) -> list[WorkerClient]:

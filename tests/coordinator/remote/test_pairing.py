@@ -4,12 +4,14 @@ import json
 import re
 import shutil
 import sys
+import threading
 
 import pytest
 
 from sdnet.cli.main import main
 from sdnet.remote import Roster, WorkerClient, WorkerUnreachable
 from sdnet_proto.key import Key, KeyFile, KeyRing
+from sdnet_proto.membership import Membership
 from support import netns
 from support.workers import Worker, start_workers, wait_until
 
@@ -72,7 +74,9 @@ def on(monkeypatch, tmp_path, capsys, devices):
     monkeypatch.setattr("sdnet.cli.key.meet_workers", list)
     for device in devices:
         run(device.home)
-        if KeyFile().read() != KeyRing.of([Key.parse(device.key)]):
+        if (ring := KeyFile().read()) != KeyRing.of([Key.parse(device.key)]):
+            # The worker closes its connections only for keys that it has accepted, and a handshake makes it read them.
+            wait_until(lambda device=device, ring=ring: any(answers_to(device, key) for key in ring.texts))
             closings = device.log().count("connections are closed")
             run(device.home, "join", "--replace", device.key)
             wait_until(lambda device=device, closings=closings: device.log().count("connections are closed") > closings)
@@ -141,6 +145,19 @@ def test_a_new_key_shuts_out_a_lost_device_even_on_an_open_connection(on, device
     with pytest.raises(WorkerUnreachable, match="another cluster's key"):
         reached(lost)
     assert "was revoked" in on(kept.home, "join", lost.key, code=2)
+
+
+def test_a_key_that_comes_and_goes_between_two_polls_counts_as_a_change(tmp_path, monkeypatch):
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path))
+    monkeypatch.delenv("SDNET_KEY", raising=False)
+    KeyFile().create()
+    membership, stop = Membership(), threading.Event()
+    own = membership.ring
+    membership.learn(own.joined(Key.generate()))
+    KeyFile().change(lambda _: own)
+    watcher = threading.Thread(target=membership.watch, args=(stop.set, stop), daemon=True)
+    watcher.start()
+    assert stop.wait(30) and membership.ring == own
 
 
 def test_a_worker_gives_its_keys_only_to_a_caller_that_offers_one_of_them(on, devices):
