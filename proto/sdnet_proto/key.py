@@ -21,7 +21,7 @@ from pathlib import Path
 
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
-from sdnet_proto.storage import locked, write_atomically
+from sdnet_proto.storage import PRIVATE_FILE, locked, write_atomically
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"  # Crockford's base 32, which has no look-alikes
 _LOOK_ALIKES = str.maketrans("oil", "011")
@@ -187,7 +187,7 @@ class KeyFile:
             new = changed(old)
             dropped = is_damaged or not set(old.keys) <= set(new.keys)
             if dropped:
-                write_atomically(self.previous, self.path.read_bytes(), mode=0o600)
+                write_atomically(self.previous, self.path.read_bytes(), mode=PRIVATE_FILE)
             if new != old:
                 self._write(new)
             return dropped
@@ -229,12 +229,12 @@ class KeyFile:
     def _write(self, ring: KeyRing) -> None:
         fits_version_1 = len(ring.keys) == 1 and not ring.revoked and not ring.keys[0].replaces_others
         lines = [f"sdnet key file {1 if fits_version_1 else 2}", *ring.texts, *(_REVOKED + tag for tag in ring.revoked)]
-        write_atomically(self.path, "".join(f"{line}\n" for line in lines).encode(), mode=0o600)
+        write_atomically(self.path, "".join(f"{line}\n" for line in lines).encode(), mode=PRIVATE_FILE)
 
     def _keep_private(self) -> None:
         try:
             if sys.platform != "win32" and self.path.stat().st_mode & 0o077:
-                self.path.chmod(0o600)
+                self.path.chmod(PRIVATE_FILE)
                 log.warning("%s could be read by other users; it is private again", self.path)
         except OSError:  # such as a secret that is mounted read-only
             log.warning("%s can be read by other users", self.path)

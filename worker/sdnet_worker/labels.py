@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.storage import PRIVATE_FILE, write_atomically
 
 _FILES, _MOST = "[0-9a-f]" * 16 + ".json", 256
 _MODULE = re.compile(r" \S+( \([^()]*\))?$")
@@ -40,7 +40,9 @@ class Labels:
         after = {*digests, *filter(is_held, before.difference(digests))}
         with contextlib.suppress(OSError):
             if after != before:
-                write_atomically(path, json.dumps({"label": text, "digests": sorted(after)}).encode(), mode=0o600)
+                write_atomically(
+                    path, json.dumps({"label": text, "digests": sorted(after)}).encode(), mode=PRIVATE_FILE
+                )
                 for old in sorted(self.folder.glob(_FILES), key=lambda each: each.stat().st_mtime)[:-_MOST]:
                     old.unlink()
 

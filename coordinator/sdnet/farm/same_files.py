@@ -14,7 +14,7 @@ from sdnet.farm.journal import Journal, JournalError
 from sdnet.option_parts import EMBEDDING, LORA_TAG, PromptFile, flag_of
 from sdnet.options import UPSCALE, Options
 from sdnet.pipeline.fingerprints import Fingerprints, at_commit
-from sdnet.pipeline.library import is_local
+from sdnet.pipeline.library import absolute_if_local, is_local
 from sdnet.pipeline.naming import (
     FOLDERS,
     KIND_OF_FLAG,
@@ -105,7 +105,9 @@ class SameFiles:
     def drawn(self, options: Options, files: dict[Asked, str]) -> str:
         """The list for the journal, once a picture is there."""
         fingerprints = Fingerprints(options)
-        used = {asked: Used(_full(path), fingerprints.of(asked.flag, path)) for asked, path in files.items()}
+        used = {
+            asked: Used(absolute_if_local(path), fingerprints.of(asked.flag, path)) for asked, path in files.items()
+        }
         self._known = {asked: each for asked, each in used.items() if each.fingerprint} | self._known
         return json.dumps(sorted([*asked, *each] for asked, each in used.items()))
 
@@ -149,10 +151,6 @@ class SameFiles:
 
 def _parsed(listed: str) -> dict[Asked, Used]:
     return {Asked(*entry[:3]): Used(*entry[3:]) for entry in json.loads(listed)}
-
-
-def _full(name: str) -> str:
-    return os.path.abspath(name) if is_local(name) else name
 
 
 def _tags(options: Options) -> set[str]:

@@ -22,7 +22,7 @@ from typing import TypeVar
 import numpy as np
 
 from sdnet.files.errors import ModelError, truncated, unreadable
-from sdnet.files.integrity import Stamp, read_record, relies_on, sha256_of, stamp_of, write_record
+from sdnet.files.integrity import Stamp, name_for_path, read_record, relies_on, sha256_of, stamp_of, write_record
 from sdnet.files.leases import lease
 from sdnet.files.progress import Progress, silent
 from sdnet.files.tensors import Tensor, hadamard
@@ -119,7 +119,7 @@ class _Record:
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
-        name = hashlib.sha256(os.fsencode(self._path)).hexdigest()[:32]
+        name = name_for_path(self._path)
         self._file = home().absolute() / "hashes" / f"v{VERSION}" / f"{name}.json"
         self._converted = home().absolute() / "converted" / f"v{VERSION}" / name
         self._stamp = self._read_stamp()

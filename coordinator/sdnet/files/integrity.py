@@ -41,6 +41,11 @@ def sha256_of(path: Path, progress: Progress = silent) -> str:
     return digest.hexdigest()
 
 
+def name_for_path(path: Path) -> str:
+    """A file name for what sdnet keeps about this path."""
+    return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
+
+
 def read_record(file: Path) -> object:
     """None if it is missing or damaged."""
     try:
@@ -78,8 +83,7 @@ def is_intact(path: Path, progress: Progress, expected: str = "") -> bool:
 
 
 def _record_of(path: Path) -> Path:
-    name = hashlib.sha256(os.fsencode(path.absolute())).hexdigest()[:32]
-    return home() / "hashes" / f"v{VERSION}" / "downloads" / f"{name}.json"
+    return home() / "hashes" / f"v{VERSION}" / "downloads" / f"{name_for_path(path.absolute())}.json"
 
 
 class Watch:

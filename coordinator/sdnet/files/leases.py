@@ -5,14 +5,13 @@ Each process locks a file of its own for each folder that it uses. The system fr
 
 from __future__ import annotations
 
-import hashlib
-import os
 import secrets
 import shutil
 import threading
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from sdnet.files.integrity import name_for_path
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked
 
@@ -49,8 +48,7 @@ def remove_unless_leased(folder: Path) -> None:
 
 
 def _leases_of(folder: Path) -> Path:
-    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-    return home().absolute() / "leases" / f"v{VERSION}" / name
+    return home().absolute() / "leases" / f"v{VERSION}" / name_for_path(folder.resolve())
 
 
 def _drop_ended(leases: Path) -> None:

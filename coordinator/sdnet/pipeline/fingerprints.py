@@ -14,7 +14,7 @@ from typing import NamedTuple
 from sdnet.families.loading import open_whole
 from sdnet.files import hub
 from sdnet.files.errors import ModelError
-from sdnet.files.fingerprints import sha256_of
+from sdnet.files.fingerprints import remembered_sha256
 from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Folder, Settings, open_part, other_taesd_half
 from sdnet.options import Options
@@ -61,7 +61,7 @@ class Fingerprints:
             files, settings = _contents(flag, name, self._unread, file_version(name))
             if os.path.isfile(name):
                 files += tuple(filter(os.path.isfile, map(Path(name).with_suffix, (".yaml", ".yml"))))
-            digests = [sha256_of(file, self._progress) for file in files]
+            digests = [remembered_sha256(file, self._progress) for file in files]
             if len(digests) == 1 and not settings:
                 return digests[0]
             return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()

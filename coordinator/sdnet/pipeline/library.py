@@ -67,6 +67,10 @@ def is_local(name: FileName) -> bool:
     return name != DEMO and os.path.exists(name)
 
 
+def absolute_if_local(name: str) -> str:
+    return os.path.abspath(name) if is_local(name) else name
+
+
 def file_version(name: FileName | None) -> Hashable:
     """Changes when the file does, or a file of the diffusers folder, as a LoRA's does while it is trained."""
     if name is None or not is_local(name):

@@ -16,7 +16,7 @@ from sdnet.files.sources import DEMO
 from sdnet.option_parts import EMBEDDING, LORA_TAG, flag_of
 from sdnet.options import DEFAULT_MODEL, UPSCALE, UPSCALERS, Options
 from sdnet.pipeline.enlargement import find_upscaler
-from sdnet.pipeline.library import is_local
+from sdnet.pipeline.library import absolute_if_local
 from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.series.axes import with_paths
 from sdnet_proto.errors import SdnetError
@@ -99,7 +99,7 @@ def with_absolute_paths(options: Options) -> Options:
     """For a process that runs in another folder. Hub ids and bare names stay as they are."""
 
     def absolute(name: str) -> str:
-        return os.path.abspath(name) if is_local(name) and not is_built_in(name) else name
+        return name if is_built_in(name) else absolute_if_local(name)
 
     folders: dict[str, Any] = {name: absolute(folder) for name in FOLDERS if (folder := getattr(options, name))}
     vary = tuple(with_paths(axis, absolute) for axis in options.vary)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,7 +10,7 @@ from sdnet.farm.job import parts_of
 from sdnet.option_parts import EMBEDDING, PromptFile
 from sdnet.options import Options
 from sdnet.pipeline.fingerprints import Fingerprints
-from sdnet.pipeline.library import is_local
+from sdnet.pipeline.library import absolute_if_local
 from sdnet.pipeline.naming import files_in
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.pipeline.request import Request
@@ -32,7 +31,7 @@ def called_by(request: Request) -> tuple[PromptFile, ...]:
 def used_by(request: Request) -> list[UsedFile]:
     users = {file: part.options for part in parts_of(request) for file in files_in(part.options)}
     return [
-        UsedFile(flag, os.path.abspath(name) if is_local(name) else name, Fingerprints(options).of(flag, name))
+        UsedFile(flag, absolute_if_local(name), Fingerprints(options).of(flag, name))
         for (flag, name), options in users.items()
     ]
 
