@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageCms
 
 
 def pixels(picture):
@@ -26,3 +26,9 @@ def difference(a, b):
 def blotches(seed, size=(96, 64)):
     coarse = np.random.default_rng(seed).integers(0, 256, (4, 6, 3), np.uint8)
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+
+
+def swapped_profile():
+    """sRGB with red and blue swapped, so that a lost profile or a missing conversion shows."""
+    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
+    return profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")

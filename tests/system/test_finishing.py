@@ -9,8 +9,8 @@ from PIL import Image, ImageDraw, ImageFilter
 
 import sdnet
 from sdnet import Control, Events, Options, SdnetError
-from sdnet.pictures import Parameters, read_metadata
-from support.pixels import blotches, psnr
+from sdnet.pictures import Parameters, Raster, encode_picture, read_metadata, read_raster
+from support.pixels import blotches, psnr, swapped_profile
 from support.upscalers import write_upscaler
 
 
@@ -182,3 +182,45 @@ def test_variations_keep_the_seed_and_count_the_subseed(draw, pipeline, house):
     for saved in (result.pictures[1].png(), text):
         options = sdnet.options_from_picture(saved, {"place": "desk", "type": "f32"})
         assert not changed(pipeline.generate(options).image, result.pictures[1].image).any()
+
+
+@pytest.mark.parametrize(
+    ("size", "mode", "is_deep", "profile"),
+    [
+        ((128, 128), "RGB", True, None),
+        ((128, 128), "RGB", False, swapped_profile()),
+        ((601, 403), "RGBA", True, swapped_profile()),
+        ((131, 97), "L", True, None),
+    ],
+    ids=["deep", "profile", "region", "grey"],
+)
+def test_a_repair_keeps_the_depth_and_the_profile_of_the_rest(draw, pipeline, size, mode, is_deep, profile):
+    picture, mask = blotches(4, size).convert(mode), spot(size, (10, 10, 70, 60))
+    if mode == "RGBA":
+        picture.putalpha(Image.linear_gradient("L").resize(size))
+    values = np.atleast_3d(np.asarray(picture))
+    if is_deep:
+        values = values.astype(np.uint16) << 8 | np.random.default_rng(0).integers(0, 256, values.shape, np.uint16)
+    original = Raster(values, mode, profile)
+    result = draw(init_img=encode_picture(original), mask=mask, steps=2)
+
+    saved, is_kept = read_raster(result.pictures[0].png()), np.asarray(mask) == 0
+    assert (saved.is_deep, saved.profile) == (is_deep, profile)
+    assert (saved.values == values)[is_kept].all() and (saved.values != values)[~is_kept].any()
+    assert psnr(saved.in_srgb(), draw(init_img=original.in_srgb(), mask=mask, steps=2).image) > 45
+    assert np.array_equal(again(pipeline, result).pictures[0].raster.values, saved.values)
+
+
+def test_a_repair_is_enlarged_with_its_depth(draw):
+    original = Raster(np.asarray(blotches(4, (128, 128))).astype(np.uint16) * 256, "RGB")
+    enlarging = {"upscale_model": "Nearest", "upscale_scale": 2}
+    result = draw(init_img=encode_picture(original), mask=spot((128, 128), (10, 10, 70, 60)), steps=1, **enlarging)
+    assert np.array_equal(result.pictures[0].raster.values[::2, ::2][80:], original.values[80:])
+
+
+@pytest.mark.parametrize("size", [{}, {"width": 128, "height": 64}])
+def test_a_mask_of_another_shape_is_refused_but_a_smaller_one_is_scaled(pipeline, size):
+    options = Options(model="demo", init_img=blotches(4, (192, 128)), **size)
+    with pytest.raises(SdnetError, match="the mask is 128x192 but the init image is 192x128"):
+        pipeline.prepare(options.updated({"mask": spot((128, 192), (10, 10, 70, 60))}))
+    assert pipeline.prepare(options.updated({"mask": spot((96, 64), (10, 10, 40, 30))})).inputs.mask.getbbox()

@@ -6,11 +6,12 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image
 
 from sdnet import Options, options_from_picture
 from sdnet.pictures import Raster, encode_picture, read_metadata, read_raster
-from support.pixels import blotches
+from sdnet.server.stripping import stripped
+from support.pixels import blotches, swapped_profile
 from support.upscalers import write_upscaler
 
 COLOUR_TYPES = {"L": 0, "RGB": 2, "LA": 4, "RGBA": 6}
@@ -67,6 +68,11 @@ def test_a_scanners_tiff_is_read_upright_with_all_its_bits(order, compressed):
     assert np.array_equal(read_raster(deep_tiff(values, order, compressed)).values, np.rot90(values, -1))
 
 
+def test_a_tiff_that_is_given_to_the_page_keeps_all_its_bits():
+    values = np.random.default_rng(0).integers(0, 65536, (9, 13, 3), np.uint16)
+    assert np.array_equal(read_raster(stripped(deep_tiff(values, "<", True))).values, np.rot90(values, -1))
+
+
 @pytest.mark.parametrize("mode", COLOUR_TYPES)
 def test_a_fine_ramp_keeps_its_levels(enlarge, pipeline, mode):
     ramp = np.linspace(30000, 32000, 64).astype(np.uint16)[None, :, None]
@@ -101,8 +107,7 @@ def test_inks_stay_inks(enlarge, tmp_path, caplog):
 
 @pytest.mark.parametrize("suffix", ["png", "jpg", "webp"])
 def test_a_colour_profile_stays(enlarge, tmp_path, suffix):
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = srgb.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    swapped = swapped_profile()
     picture = enlarge(saved(Image.new("RGB", (40, 24), (200, 30, 30)), icc_profile=swapped))
     with Image.open(picture.save(tmp_path / f"out.{suffix}")) as file:
         assert file.info["icc_profile"] == swapped and np.argmax(file.getpixel((40, 24))) == 0

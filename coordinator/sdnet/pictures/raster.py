@@ -1,12 +1,13 @@
-"""A picture with the depth, colour mode and colour profile that its file has. Upscaling keeps all three."""
+"""A picture with the depth, colour mode and colour profile that its file has. Upscaling and inpainting keep them."""
 
 from __future__ import annotations
 
+import io
 import logging
 import re
 import sys
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from PIL import Image
@@ -70,6 +71,27 @@ class Raster:
         values = self.values.copy()
         values[hidden, :-1] = colours.astype(values.dtype) * (257 if self.is_deep else 1)
         return replace(self, values=values)
+
+    def repainted(self, drawn: Image.Image, mask: Image.Image) -> Raster:
+        """With `drawn`, which is in sRGB, where `mask` is white. This one is RGB or RGBA, or grey without a profile."""
+        box = mask.getbbox() or (0, 0, *self.size)
+        patch, values = drawn.crop(box), self.values
+        if self.profile:
+            from PIL import ImageCms
+
+            try:
+                profile = ImageCms.ImageCmsProfile(io.BytesIO(self.profile))
+                patch = cast(Image.Image, ImageCms.profileToProfile(patch, ImageCms.createProfile("sRGB"), profile))
+            except (OSError, ImageCms.PyCMSError):  # a camera's or scanner's profile may only convert one way
+                return Raster.of(drawn)
+        white = np.iinfo(values.dtype).max
+        result = np.full((*values.shape[:2], len(drawn.mode)), white, values.dtype)
+        result[..., :3] = values[..., :-1] if self.has_alpha else values
+        if self.has_alpha and drawn.mode == "RGBA":
+            result[..., 3] = values[..., -1]
+        part, share = result[box[1] : box[3], box[0] : box[2]], np.asarray(mask.crop(box), np.float32)[..., None] / 255
+        part[...] = np.rint(part + (np.asarray(patch, np.float32) * (white // 255) - part) * share)
+        return Raster(result, drawn.mode, self.profile)
 
 
 def resize_values(values: np.ndarray, size: tuple[int, int], *, nearest: bool = False) -> np.ndarray:

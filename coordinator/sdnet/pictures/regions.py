@@ -39,10 +39,11 @@ class Region:
         return resize_picture(resize_picture(picture, self.whole.size).crop(self.box), size)
 
     def paste(self, drawn: Image) -> Image:
-        """`drawn` has the soft edge blended already. A steep mask only keeps resampling away from the rest."""
-        result, steep = (
-            self.whole.convert("RGBA") if drawn.mode == "RGBA" else self.whole.copy(),
-            self.mask.crop(self.box),
-        )
-        result.paste(resize_picture(drawn, steep.size), self.box, steep.point(lambda value: min(255, value * 8)))
+        result = self.whole.convert("RGBA") if drawn.mode == "RGBA" else self.whole.copy()
+        result.paste(resize_picture(drawn, size_of(self.box)), self.box, steep(self.mask.crop(self.box)))
         return result
+
+
+def steep(soft: Image) -> Image:
+    """The mask to paste a repair by. Its soft edge is blended already, so this only keeps it away from the rest."""
+    return soft.point(lambda value: min(255, value * 8))

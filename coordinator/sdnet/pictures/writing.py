@@ -82,7 +82,7 @@ def encode_losslessly(raster: Raster, parameters: str | None = None) -> bytes:
     if raster.mode in _MODES["PNG"]:
         return encode_picture(raster, parameters=parameters)
     file = io.BytesIO()
-    raster.image().save(file, "TIFF", icc_profile=raster.profile)
+    raster.image().save(file, "TIFF", compression="tiff_adobe_deflate", icc_profile=raster.profile)
     return file.getvalue()
 
 

@@ -200,13 +200,15 @@ class Call:
                     image = drawing.draw(noise, steps)
             parameters = str(a1111.parameters(part, seed, subseed))
             keep = partial(self._keep, index, options=part.options, number=number, parameters=parameters, record=record)
+            whole = part.inputs.in_original(image, part.options.mask_blur)
             try:
-                image = shared.enlarge(image, part.after) if part.after else image
+                if part.after:
+                    whole = shared.enlarge.enlarge(whole if isinstance(whole, Raster) else Raster.of(whole), part.after)
             except BaseException:
-                if (kept := keep(image)).path:
+                if (kept := keep(whole)).path:
                     log.warning("%s is saved as it was drawn; `sdnet upscale` can enlarge it", kept.path)
                 raise
-            keep(image)
+            keep(whole)
 
         if in_tiles:  # each picture has all the sessions
             for job in range(len(jobs)):

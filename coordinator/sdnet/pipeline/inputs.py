@@ -15,9 +15,11 @@ from sdnet import pictures
 from sdnet.families import Model
 from sdnet.files.progress import Progress
 from sdnet.options import OptionError, Options
+from sdnet.pictures import Raster
 from sdnet.pictures.filling import fill_masked
-from sdnet.pictures.regions import Region, Size, region
+from sdnet.pictures.regions import Region, Size, region, steep
 from sdnet.pictures.tiles import Tiles
+from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class Inputs:
     references: tuple[Image, ...] = ()
     image_prompt: tuple[Image, ...] = ()
     region: Region | None = None  # that `start` and `mask` were cut from
+    original: Raster | None = None  # the picture to repair, if it has more than 8-bit sRGB can hold
     tiles: Tiles | None = None  # of the last pass
     settled: Mapping[str, Any] | None = None  # as options, with "controls" for their pictures alone
 
@@ -58,6 +61,13 @@ class Inputs:
             pictures.canny(each, *unit.thresholds) if unit.canny else each
             for unit, each in zip(options.controls, fitted, strict=True)
         ]
+
+    def in_original(self, drawn: Image, mask_blur: float) -> Image | Raster:
+        """A repair keeps the depth and the colour profile of the rest."""
+        if self.original is None or self.mask is None:
+            return drawn
+        soft = self.region.mask if self.region else pictures.blur_mask(self.mask, mask_blur)
+        return self.original.repainted(drawn, steep(soft))
 
     def within(self, options: Options) -> Options:
         given = dict(self.settled or {})
@@ -75,7 +85,7 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
     keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
-    start = None if options.init_img is None else pictures.read_picture(options.init_img, "init image", alpha=keeps)
+    start, original = _read_start(options, keeps)
     maps = [
         None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
         for unit in options.controls
@@ -100,7 +110,23 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
     fitted, prompted = references.pictures if references else (), tuple(map(model.fit_image_prompt, prompt))
     settled = {**(inputs.settled or {}), "ref_image": fitted, "ip_adapter_image": prompted}
+    if original and options.init_img and inputs.final_size == original.size:
+        inputs, settled = replace(inputs, original=original), settled | {"init_img": file_bytes(options.init_img)}
     return replace(inputs, references=fitted, image_prompt=prompted, settled=settled)
+
+
+def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None]:
+    """The init image as it is drawn from, and as a repair would be put back into it."""
+    if options.init_img is None:
+        return None, None
+    if options.mask is None:
+        return pictures.read_picture(options.init_img, "init image"), None
+    raster = pictures.read_raster(options.init_img, "init image")
+    start = raster.in_srgb()
+    holds_more = raster.mode.startswith("RGB") if raster.profile else raster.is_deep
+    if raster.has_alpha and not keeps:
+        return pictures.flattened(start), None
+    return start, raster if holds_more else None
 
 
 def _check(options: Options) -> None:
@@ -186,9 +212,12 @@ def _read_references(options: Options, model: Model) -> list[Image]:
 
 
 def _covering(mask: Image, start: Size, size: Size) -> Image:
+    """A mask has the shape of the init image, or the very `size` that is drawn."""
     if mask.size != size and abs(math.log(mask.width * start[1] / (mask.height * start[0]))) > 0.02:
-        log.warning("the mask is %dx%d but the init image is %dx%d, so the mask is stretched", *mask.size, *start)
-        return pictures.resize_picture(mask, start)
+        raise OptionError(
+            f"the mask is {mask.width}x{mask.height} but the init image is {start[0]}x{start[1]}, so it would repaint "
+            "the wrong part; paint the mask over this picture, or over a copy of the same shape"
+        )
     return mask
 
 

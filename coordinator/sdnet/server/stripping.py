@@ -6,16 +6,16 @@ again, so they lose no quality and do not grow.
 
 from __future__ import annotations
 
-import io
 import re
 import zlib
 from contextlib import suppress
 
 from PIL import ExifTags, Image
 
-from sdnet.pictures import PictureError
+from sdnet.pictures import PictureError, read_raster
 from sdnet.pictures.metadata import Parameters, read_metadata
 from sdnet.pictures.reading import opened
+from sdnet.pictures.writing import encode_losslessly
 
 _EXIF = b"Exif\0\0"
 _WITHOUT_METADATA = ("BMP", "PPM", "QOI", "TGA")
@@ -32,14 +32,13 @@ def stripped(data: bytes) -> bytes:
     """For a file that `read_picture` accepts."""
     parameters = _parameters(data)
     with opened(data, "picture") as file:
-        file.load()  # first, because loading a TIFF applies its orientation
-        exif = _orientation(file)
         if file.format in _WITHOUT_METADATA:
             return data
+        if file.format not in ("PNG", "JPEG", "MPO", "WEBP"):
+            return encode_losslessly(read_raster(data), parameters)
+        exif = _orientation(file)
         if file.format == "PNG":
             return _png(data, exif, parameters)
-        if file.format not in ("JPEG", "MPO", "WEBP"):
-            return _as_tiff(file, exif)
         if parameters and len(parameters) <= _JPEG_COMMENT_CHARACTERS:
             comment = b"UNICODE\0" + parameters.encode("utf-16-be", "replace")
             exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: comment}
@@ -109,12 +108,3 @@ def _webp(data: bytes, exif: Image.Exif) -> bytes:
             body[12] |= _WEBP_EXIF_FLAG
             body += b"EXIF" + len(tags).to_bytes(4, "little") + tags + bytes(len(tags) % 2)
     return b"RIFF" + len(body).to_bytes(4, "little") + body
-
-
-def _as_tiff(file: Image.Image, exif: Image.Exif) -> bytes:
-    """For HEIC, AVIF and the rest. TIFF holds every depth and colour mode without loss."""
-    pixels = file.convert("RGBA") if "transparency" in file.info else file.copy()
-    pixels.info = {}
-    output = io.BytesIO()
-    pixels.save(output, "TIFF", compression="tiff_adobe_deflate", exif=exif, icc_profile=file.info.get("icc_profile"))
-    return output.getvalue()

@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageCms
+from PIL import Image
 
 from sdnet.pictures import PictureError, read_mask, read_metadata, read_picture
+from support.pixels import swapped_profile
 
 PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8))
 REGION = np.zeros((24, 32), bool)
@@ -64,9 +65,7 @@ def test_deep_greys_keep_their_range(values, format):
 
 
 def test_colour_profiles_apply_to_pictures_and_not_to_control_maps(caplog):
-    srgb = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    swapped = srgb.replace(b"rXYZ", b"----").replace(b"bXYZ", b"rXYZ").replace(b"----", b"bXYZ")
-    red = Image.new("RGB", (4, 4), "red")
+    red, swapped = Image.new("RGB", (4, 4), "red"), swapped_profile()
     assert read_picture(saved(red, icc_profile=swapped)).getpixel((0, 0)) == pytest.approx((0, 0, 255), abs=2)
     assert read_picture(saved(red, icc_profile=swapped), control=True) == red
     assert read_picture(saved(red, icc_profile=b"damaged")) == red

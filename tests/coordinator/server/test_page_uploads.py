@@ -12,13 +12,14 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import ExifTags, Image, ImageCms, PngImagePlugin
+from PIL import ExifTags, Image, PngImagePlugin
 
 from sdnet import pictures
 from sdnet.server.gallery import NotFound
 from sdnet.server.page_masks import Stroke, paint
 from sdnet.server.stripping import stripped
 from sdnet.server.uploads import Uploads
+from support.pixels import swapped_profile
 
 FILES = [pictures.encode_picture(Image.new("L", (1, 1), shade)) for shade in range(4)]
 
@@ -100,9 +101,7 @@ def test_an_upload_keeps_how_it_looks_and_nothing_else(format, mode, orientation
     exif[ExifTags.IFD.GPSInfo] = {ExifTags.GPS.GPSAreaInformation: SECRET.encode()}
     exif[ExifTags.IFD.Exif] = {ExifTags.Base.UserComment: b"ASCII\0\0\0" + SECRET.encode()}
     texts.add_text("Comment", SECRET)
-    # A profile with red and blue swapped, so that losing it shows.
-    profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
-    profile = profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+    profile = swapped_profile()
     options = {"exif": exif.tobytes(), "xmp": SECRET.encode(), "comment": SECRET, "pnginfo": texts}
     options |= {"progressive": progressive, "icc_profile": profile if mode.startswith("RGB") else None}
     options |= {"save_all": True, "append_images": [picture.copy()]} if format == "MPO" else {}
