@@ -131,7 +131,8 @@ def test_a_long_folder_holds_few_of_its_photos_at_once(pipeline, monkeypatch, gi
 
         monkeypatch.setattr(module, name, read)
 
-    watch(pictures, "read_picture")
+    watch(pictures, "read_raster")
+    watch(pictures.Raster, "in_srgb")
     watch(call, "read_raster")
 
     class Counter(Events):
