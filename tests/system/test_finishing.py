@@ -1,6 +1,8 @@
 """Inpainting that keeps the picture, redrawing in tiles, and series, on the demo model with real workers."""
 
 import io
+import os
+import threading
 from itertools import pairwise
 
 import numpy as np
@@ -224,3 +226,12 @@ def test_a_mask_of_another_shape_is_refused_but_a_smaller_one_is_scaled(pipeline
     with pytest.raises(SdnetError, match="the mask is 128x192 but the init image is 192x128"):
         pipeline.prepare(options.updated({"mask": spot((128, 192), (10, 10, 70, 60))}))
     assert pipeline.prepare(options.updated({"mask": spot((96, 64), (10, 10, 40, 30))})).inputs.mask.getbbox()
+
+
+def test_a_photo_with_a_profile_is_repaired_from_a_pipe(draw, pipeline, tmp_path):
+    photo, pipe = Raster(np.asarray(blotches(4, (128, 128))), "RGB", swapped_profile()), tmp_path / "photo"
+    os.mkfifo(pipe)
+    threading.Thread(target=pipe.write_bytes, args=(encode_picture(photo),), daemon=True).start()
+    result = draw(init_img=pipe, mask=spot((128, 128), (10, 10, 70, 60)), steps=1)
+    assert np.array_equal(result.pictures[0].raster.values[80:], photo.values[80:])
+    assert not changed(again(pipeline, result).image, result.image).any()

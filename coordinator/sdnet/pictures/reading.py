@@ -83,12 +83,16 @@ def opened(source: Source, what: str, max_pixels: int = MAX_INPUT_PIXELS) -> Ite
         raise
     except Image.DecompressionBombError:
         raise PictureError(too_large) from None
-    except FileNotFoundError:
-        raise PictureError(f"{name} does not exist") from None
     except Exception as problem:  # Pillow's decoders raise nearly every kind on damaged files
         if isinstance(problem, OSError) and problem.strerror:
-            raise PictureError(f"{name} cannot be read: {problem.strerror}") from None
+            raise unreadable(name, problem) from None
         raise PictureError(f"{name} is damaged or cut short ({problem}); copy or export it again") from None
+
+
+def unreadable(name: str, problem: OSError) -> PictureError:
+    if isinstance(problem, FileNotFoundError):
+        return PictureError(f"{name} does not exist")
+    return PictureError(f"{name} cannot be read: {problem.strerror}")
 
 
 @cache

@@ -18,7 +18,7 @@ from PIL import Image, PngImagePlugin
 
 from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, read_metadata, record_text
 from sdnet.pictures.raster import Raster, read_raster
-from sdnet.pictures.reading import PictureError, Source, flattened
+from sdnet.pictures.reading import PictureError, Source, flattened, unreadable
 from sdnet_proto.storage import partial_beside, write_atomically
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def encode_picture(
     return file.getvalue()
 
 
-def file_bytes(source: Source) -> bytes:
+def file_bytes(source: Source, what: str = "picture") -> bytes:
     """A file that holds the picture. A Pillow image's keeps the parameters that it was opened with."""
     if isinstance(source, bytes):
         return source
@@ -74,7 +74,7 @@ def file_bytes(source: Source) -> bytes:
     try:
         return Path(source).read_bytes()
     except OSError as problem:
-        raise PictureError(f"the picture {os.fspath(source)} cannot be read: {problem.strerror}") from None
+        raise unreadable(f"the {what} {os.fspath(source)}", problem) from None
 
 
 def encode_losslessly(raster: Raster, parameters: str | None = None) -> bytes:

@@ -14,7 +14,7 @@ from PIL.Image import Image
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.files.progress import Progress
-from sdnet.options import OptionError, Options
+from sdnet.options import OptionError, Options, PictureSource
 from sdnet.pictures import Raster
 from sdnet.pictures.filling import fill_masked
 from sdnet.pictures.regions import Region, Size, region, steep
@@ -85,7 +85,7 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
     keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
-    start, original = _read_start(options, keeps)
+    start, original, file = _read_start(options, keeps)
     maps = [
         None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
         for unit in options.controls
@@ -110,23 +110,26 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
     fitted, prompted = references.pictures if references else (), tuple(map(model.fit_image_prompt, prompt))
     settled = {**(inputs.settled or {}), "ref_image": fitted, "ip_adapter_image": prompted}
-    if original and options.init_img and inputs.final_size == original.size:
-        inputs, settled = replace(inputs, original=original), settled | {"init_img": file_bytes(options.init_img)}
+    if original and file and inputs.final_size == original.size:
+        inputs, settled = replace(inputs, original=original), settled | {"init_img": file_bytes(file)}
     return replace(inputs, references=fitted, image_prompt=prompted, settled=settled)
 
 
-def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None]:
-    """The init image as it is drawn from, and as a repair would be put back into it."""
-    if options.init_img is None:
-        return None, None
+def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None, PictureSource | None]:
+    """The init image in 8-bit sRGB. If a repair would lose something by that, also the original and its file."""
+    source, what = options.init_img, "init image"
+    if source is None:
+        return None, None, None
     if options.mask is None:
-        return pictures.read_picture(options.init_img, "init image"), None
-    raster = pictures.read_raster(options.init_img, "init image")
+        return pictures.read_picture(source, what), None, None
+    if not isinstance(source, bytes | Image):  # read once, since it may be a pipe
+        what, source = f"{what} {source}", file_bytes(source, what)
+    raster = pictures.read_raster(source, what)
     start = raster.in_srgb()
-    holds_more = raster.mode.startswith("RGB") if raster.profile else raster.is_deep
     if raster.has_alpha and not keeps:
-        return pictures.flattened(start), None
-    return start, raster if holds_more else None
+        return pictures.flattened(start), None, None
+    holds_more = raster.mode.startswith("RGB") if raster.profile else raster.is_deep
+    return (start, raster, source) if holds_more else (start, None, None)
 
 
 def _check(options: Options) -> None:
