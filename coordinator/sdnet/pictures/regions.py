@@ -45,5 +45,5 @@ class Region:
 
 
 def steep(soft: Image) -> Image:
-    """The mask to paste a repair by. Its soft edge is blended already, so this only keeps it away from the rest."""
+    """A nearly hard mask to paste a repair with, since pasting with the soft one would blend its edge twice."""
     return soft.point(lambda value: min(255, value * 8))

@@ -200,10 +200,9 @@ class Call:
                     image = drawing.draw(noise, steps)
             parameters = str(a1111.parameters(part, seed, subseed))
             keep = partial(self._keep, index, options=part.options, number=number, parameters=parameters, record=record)
-            whole = part.inputs.in_original(image, part.options.mask_blur)
+            whole = part.inputs.with_unmasked_pixels(image, part.options.mask_blur)
             try:
-                if part.after:
-                    whole = shared.enlarge.enlarge(whole if isinstance(whole, Raster) else Raster.of(whole), part.after)
+                whole = shared.enlarge(whole, part.after) if part.after else whole
             except BaseException:
                 if (kept := keep(whole)).path:
                     log.warning("%s is saved as it was drawn; `sdnet upscale` can enlarge it", kept.path)

@@ -74,13 +74,7 @@ class Drawing:
                 if previewer.used and not previewer.has_colours and steps.left:
                     self._learn_colours()
         assert latent is not None
-        picture, inputs = self._decode(latent), prepared.inputs
-        if inputs.start is None or inputs.mask is None:
-            return picture
-        # The VAE alters every pixel a little, so what the mask keeps is taken from the original.
-        soft = inputs.mask if inputs.region else pictures.blur_mask(inputs.mask, self._options.mask_blur)
-        picture = Image.composite(picture, inputs.start.convert(picture.mode), soft)
-        return inputs.region.paste(picture) if inputs.region else picture
+        return self._decode(latent)
 
     def _sample(
         self, number: int, latent: np.ndarray | None, noise: Noise

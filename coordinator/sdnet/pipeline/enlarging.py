@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from PIL import Image
@@ -23,6 +23,8 @@ from sdnet.pipeline.events import Cancellation
 from sdnet.runs import Workload
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
+
+Pixels = TypeVar("Pixels", bound=Image.Image | Raster)
 
 
 class _Unplanned(cluster.Events):
@@ -54,8 +56,11 @@ class Enlarger:
     statistics: list[dict[str, Any]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
-    def __call__(self, picture: Image.Image, how: Enlargement) -> Image.Image:
-        return self.enlarge(Raster.of(picture), how).image()
+    def __call__(self, picture: Pixels, how: Enlargement) -> Pixels:
+        """A Pillow image gives a Pillow image, and a Raster gives a Raster."""
+        if isinstance(picture, Image.Image):
+            return cast(Pixels, self.enlarge(Raster.of(picture), how).image())
+        return cast(Pixels, self.enlarge(cast(Raster, picture), how))
 
     def enlarge(self, raster: Raster, how: Enlargement, stepped: Callable[[float], None] | None = None) -> Raster:
         """`stepped` hears of each tile, with its seconds. Transparency is resampled, as the networks know none."""

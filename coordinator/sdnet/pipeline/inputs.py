@@ -62,12 +62,15 @@ class Inputs:
             for unit, each in zip(options.controls, fitted, strict=True)
         ]
 
-    def in_original(self, drawn: Image, mask_blur: float) -> Image | Raster:
-        """A repair keeps the depth and the colour profile of the rest."""
-        if self.original is None or self.mask is None:
+    def with_unmasked_pixels(self, drawn: Image, mask_blur: float) -> Image | Raster:
+        """The VAE alters every pixel a little, so what the mask keeps is taken from the init image."""
+        if self.start is None or self.mask is None:
             return drawn
-        soft = self.region.mask if self.region else pictures.blur_mask(self.mask, mask_blur)
-        return self.original.repainted(drawn, steep(soft))
+        soft = self.mask if self.region else pictures.blur_mask(self.mask, mask_blur)
+        picture = Pillow.composite(drawn, self.start.convert(drawn.mode), soft)
+        if self.region:
+            picture, soft = self.region.paste(picture), self.region.mask
+        return self.original.repainted(picture, steep(soft)) if self.original else picture
 
     def within(self, options: Options) -> Options:
         given = dict(self.settled or {})
@@ -150,7 +153,8 @@ def _check(options: Options) -> None:
 def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:
     """Everything is cropped to the size that is drawn."""
     if start and mask:
-        mask = _painted(pictures.resize_picture(_covering(mask, start.size, both[0]), both[0], "crop"))
+        _check_shape(mask, start.size, both[0])
+        mask = _painted(pictures.resize_picture(mask, both[0], "crop"))
     hints = tuple(pictures.resize_picture(each, both[-1], "crop") for each in _or_start(maps, start))
     start = start and pictures.resize_picture(start, both[0], "crop")
     recorded = [each and hint for each, hint in zip(maps, hints, strict=True)]
@@ -161,7 +165,8 @@ def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, map
 def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: list[Image | None]) -> Inputs:
     """The result has the size of `whole`, and its pixels outside the mask."""
     options.check_multiples(("width", "height"), model.defaults.multiple, model.label)
-    mask = _painted(pictures.resize_picture(_covering(mask, whole.size, whole.size), whole.size))
+    _check_shape(mask, whole.size, whole.size)
+    mask = _painted(pictures.resize_picture(mask, whole.size))
     soft, padding = pictures.blur_mask(mask, options.mask_blur), options.only_masked_padding
     painted = _painted(soft).getbbox() or (0, 0, *whole.size)
     if options.only_masked or (options.only_masked is None and sizes.is_too_large(whole.size, model)):
@@ -214,14 +219,13 @@ def _read_references(options: Options, model: Model) -> list[Image]:
     return found
 
 
-def _covering(mask: Image, start: Size, size: Size) -> Image:
-    """A mask has the shape of the init image, or the very `size` that is drawn."""
+def _check_shape(mask: Image, start: Size, size: Size) -> None:
+    """A mask must have the proportions of the init image, or exactly the `size` that is drawn."""
     if mask.size != size and abs(math.log(mask.width * start[1] / (mask.height * start[0]))) > 0.02:
         raise OptionError(
             f"the mask is {mask.width}x{mask.height} but the init image is {start[0]}x{start[1]}, so it would repaint "
             "the wrong part; paint the mask over this picture, or over a copy of the same shape"
         )
-    return mask
 
 
 def _painted(mask: Image) -> Image:
