@@ -44,7 +44,9 @@ class Allocator:
 
     def release(self, region: Region) -> None:
         self.held -= region.nbytes
-        self._sizes -= Counter([region.nbytes])
+        self._sizes[region.nbytes] -= 1
+        if not self._sizes[region.nbytes]:
+            del self._sizes[region.nbytes]
         self.backend.release(region.buffer)
 
     def reset_peak(self) -> None:
