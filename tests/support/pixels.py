@@ -1,6 +1,7 @@
 """Comparing pictures."""
 
 import math
+import struct
 
 import numpy as np
 from PIL import Image, ImageCms
@@ -32,3 +33,10 @@ def swapped_profile():
     """sRGB with red and blue swapped, so that a lost profile or a missing conversion shows."""
     profile = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
     return profile.replace(b"rXYZ", b"____").replace(b"bXYZ", b"rXYZ").replace(b"____", b"bXYZ")
+
+
+def grey_profile(gamma):
+    """The smallest ICC profile for grey: a header, and one tag with the tone curve."""
+    curve = struct.pack(">4s4xIH2x", b"curv", 1, round(gamma * 256))
+    header = struct.pack(">I4xI12s12x4s28x3I48x", 160, 2 << 24, b"mntrGRAYXYZ ", b"acsp", 0xF6D6, 0x10000, 0xD32D)
+    return header + struct.pack(">I4sII", 1, b"kTRC", 144, len(curve)) + curve

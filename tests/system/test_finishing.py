@@ -12,7 +12,7 @@ from PIL import Image, ImageDraw, ImageFilter
 import sdnet
 from sdnet import Control, Events, Options, SdnetError
 from sdnet.pictures import Parameters, Raster, encode_picture, read_metadata, read_raster
-from support.pixels import blotches, psnr, swapped_profile
+from support.pixels import blotches, grey_profile, psnr, swapped_profile
 from support.upscalers import write_upscaler
 
 
@@ -235,3 +235,13 @@ def test_a_photo_with_a_profile_is_repaired_from_a_pipe(draw, pipeline, tmp_path
     result = draw(init_img=pipe, mask=spot((128, 128), (10, 10, 70, 60)), steps=1)
     assert np.array_equal(result.pictures[0].raster.values[80:], photo.values[80:])
     assert not changed(again(pipeline, result).image, result.image).any()
+
+
+def test_a_repaired_grey_scan_keeps_its_levels_and_its_look(draw):
+    ramp = np.linspace(10000, 50000, 128 * 128).astype(np.uint16).reshape(128, 128, 1)
+    scan = Raster(ramp, "L", grey_profile(1.8))
+    result = draw(init_img=encode_picture(scan), mask=spot((128, 128), (10, 10, 70, 60)), steps=1)
+    rest = read_raster(result.pictures[0].png()).values[80:]
+    assert len(np.unique(rest)) == ramp[80:].size
+    assert np.abs(rest / 257 - np.asarray(scan.in_srgb())[80:]).max() <= 1.5
+    assert (rest / 257 - ramp[80:] / 257).min() > 5  # so the profile was applied

@@ -73,7 +73,9 @@ class Raster:
         return replace(self, values=values)
 
     def repainted(self, drawn: Image.Image, mask: Image.Image) -> Raster:
-        """With `drawn`, which is in sRGB, where `mask` is white. This one is RGB or RGBA, or grey without a profile."""
+        """A copy in colour that shows `drawn`, an sRGB picture, where `mask` is white. Not for CMYK."""
+        if self.profile and self.mode in ("L", "LA"):
+            return self._with_srgb_greys().repainted(drawn, mask)
         box = mask.getbbox() or (0, 0, *self.size)
         patch, values = drawn.crop(box), self.values
         if self.profile:
@@ -92,6 +94,16 @@ class Raster:
         part, share = result[box[1] : box[3], box[0] : box[2]], np.asarray(mask.crop(box), np.float32)[..., None] / 255
         part[...] = np.rint(part + (np.asarray(patch, np.float32) * (white // 255) - part) * share)
         return Raster(result, drawn.mode, self.profile)
+
+    def _with_srgb_greys(self) -> Raster:
+        """A grey profile cannot describe colours. Pillow applies it only at 8 bits, so its curve is interpolated."""
+        ramp = Raster(np.arange(256, dtype=np.uint8).reshape(1, 256, 1), "L", self.profile)
+        levels, first, counts = np.unique(np.asarray(ramp.in_srgb())[0, :, 0], return_index=True, return_counts=True)
+        white = np.iinfo(self.values.dtype).max
+        curve = np.interp(np.linspace(0, 255, white + 1), first + (counts - 1) / 2, levels) * (white // 255)
+        values = self.values.copy()
+        values[..., 0] = np.rint(curve).astype(values.dtype)[values[..., 0]]
+        return Raster(values, self.mode)
 
 
 def resize_values(values: np.ndarray, size: tuple[int, int], *, nearest: bool = False) -> np.ndarray:

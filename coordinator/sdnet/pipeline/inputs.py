@@ -131,7 +131,7 @@ def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | N
     start = raster.in_srgb()
     if raster.has_alpha and not keeps:
         return pictures.flattened(start), None, None
-    holds_more = raster.mode.startswith("RGB") if raster.profile else raster.is_deep
+    holds_more = raster.is_deep or (raster.profile and raster.mode.startswith("RGB"))
     return (start, raster, source) if holds_more else (start, None, None)
 
 
