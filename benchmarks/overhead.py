@@ -13,12 +13,15 @@ import threading
 import time
 from pathlib import Path
 
+from sdnet.context import Context
+
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import numpy as np
 import psutil
 
-from sdnet.remote import Roster, Traffic, WorkerClient
+from sdnet.context import Traffic
+from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Builder
 from sdnet_proto.key import Key
 from sdnet_proto.reports import LoadOptions
@@ -43,7 +46,7 @@ def step_overhead(device, steps):
         before = [sum(process.cpu_times()[:2]) for process in processes]
         for _ in range(steps):
             began = time.perf_counter()
-            inside.append(remote.run(inputs, "picture", traffic=traffic).seconds)
+            inside.append(remote.run(inputs, "picture", context=Context(traffic=traffic)).seconds)
             trips.append(time.perf_counter() - began)
         used = [
             (sum(each.cpu_times()[:2]) - start) / steps * 1e3 for each, start in zip(processes, before, strict=True)

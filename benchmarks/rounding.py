@@ -18,7 +18,6 @@ from peers_sdnet import graph_of as step_of
 from sdnet.families import load_model
 from sdnet.families.binding import weigh
 from sdnet.families.dit import encoder
-from sdnet.files.progress import silent
 from sdnet.files.sources import open_part
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.runs import graph_of
@@ -39,9 +38,9 @@ Run = Callable[[Graph, dict[str, np.ndarray]], dict[str, np.ndarray]]
 
 def language_model(run: Run, quantise: str) -> np.ndarray:
     """Without the first token, whose outliers would hide the others' errors."""
-    part = encoder.encoder_part(open_part(NAME, "text encoder", "text_encoder", silent))
+    part = encoder.encoder_part(open_part(NAME, "text encoder", "text_encoder"))
     config = replace(encoder.encoder_config(part, 1e6), layers=STATES[-1])
-    [weights] = weigh([encoder.bind_encoder(part, config).quantised(quantise)], silent)
+    [weights] = weigh([encoder.bind_encoder(part, config).quantised(quantise)])
     net = Qwen3(config, weights, part.tensors[encoder.TABLE])
     tokens = transformers.AutoTokenizer.from_pretrained(NAME)(PROMPT).input_ids
     text, places = encoder.text_run(net, STATES, 1, len(tokens)), np.arange(len(tokens))[None, :, None].repeat(3, 2)

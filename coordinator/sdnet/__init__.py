@@ -6,14 +6,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sdnet.context import Cancellation, Events, Step
     from sdnet.options import Control, Lora, Options
     from sdnet.pipeline import (
-        Cancellation,
-        Events,
         Picture,
         Pipeline,
         Result,
-        Step,
         generate,
         options_from_picture,
         upscale,
@@ -40,6 +38,7 @@ __all__ = [
 # Imported on first use, because `sdnet serve-worker` on a phone must not load the coordinator's libraries.
 _HOMES = {
     **dict.fromkeys(__all__, "sdnet.pipeline"),
+    **dict.fromkeys(("Cancellation", "Events", "Step"), "sdnet.context"),
     **dict.fromkeys(("Control", "Lora", "Options"), "sdnet.options"),
     **dict.fromkeys(("Cancelled", "SdnetError"), "sdnet_proto.errors"),
 }

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import sdnet
-from sdnet.cluster import Events
+from sdnet.context import Context, Events
 from sdnet.families import Model, Prompts
 from sdnet.remote import WorkerClient
 from sdnet.runs import graph_of
@@ -34,7 +34,7 @@ def measure(
 ) -> dict[str, Any]:
     """The report, as `sdnet bench --json` prints it. It holds no name or address, so that it can be shared."""
     cells = size // model.latent.downscale
-    speed = worker.speed(events)
+    speed = worker.speed(Context(events or Events()))
     graphs = {
         "step": graph_of(
             model.step(
@@ -73,15 +73,17 @@ def _measure_graph(
     try:
         start = time.perf_counter()
         worker.reset_peak()
-        remote.run(inputs, job, events=events)
+        remote.run(inputs, job, context=Context(events or Events()))
         first_seconds = time.perf_counter() - start
-        loaded = remote.load(events=events)  # after a run, since an overflow may have widened the type
+        loaded = remote.load(
+            context=Context(events or Events())
+        )  # after a run, since an overflow may have widened the type
         while not _enough(round_trips, runs):
             start = time.perf_counter()
-            on_worker.append(remote.run(inputs, job, events=events).seconds)
+            on_worker.append(remote.run(inputs, job, context=Context(events or Events())).seconds)
             round_trips.append(time.perf_counter() - start)
         peak_bytes = worker.status().memory.peak_bytes
-        operations = remote.profile(events=events)
+        operations = remote.profile(context=Context(events or Events()))
     finally:
         remote.release()
     # What is done once a job, such as the text's keys and values, is neither timed nor counted.

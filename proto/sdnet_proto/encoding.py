@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from google.protobuf.message import DecodeError
 
 from sdnet_proto import ops
-from sdnet_proto.errors import GraphError, Unsupported
+from sdnet_proto.errors import GraphError
 from sdnet_proto.graph import MAX_INPUTS, MAX_NODES, Graph, Node
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import GIB, KIB, format_size
@@ -149,8 +149,8 @@ def _decode_op(message: Message) -> ops.Op:
     return kind(*values)
 
 
-def _unknown(what: str) -> Unsupported:
-    return Unsupported(f"{what} that this worker knows; upgrade sdnet there")
+def _unknown(what: str) -> GraphError:
+    return GraphError(f"{what} that this worker knows")
 
 
 def _decode_options(message: Message) -> LoadOptions:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError, Unsupported
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
 from sdnet_proto.wire import Message, messages, printable
 
 _LARGEST = (1 << 63) - 1
@@ -35,7 +35,7 @@ class StartAgain(SdnetError):
 _KINDS = {
     kind.__name__: kind
     for kind in (
-        *(Cancelled, DeviceError, Unsupported, GraphError),  # a subclass comes before its base
+        *(Cancelled, DeviceError, GraphError),
         *(ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob, StartAgain),
     )
 }

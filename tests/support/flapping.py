@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from unittest import mock
 
 from sdnet import Cancelled, Options, Pipeline, SdnetError
-from sdnet.pipeline import Cancellation, Events
+from sdnet.context import Cancellation, Events
 from sdnet.remote import Roster
 from sdnet_proto.errors import DeviceError
 from support.netns import Wifi

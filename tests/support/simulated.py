@@ -7,7 +7,7 @@ from types import SimpleNamespace
 from sdnet import Pipeline
 from sdnet.cluster import NoWorker
 from sdnet.cluster.resolver import PlaceResolver
-from sdnet.pipeline import Step
+from sdnet.context import Step
 from sdnet.remote import Link, WorkerStatus
 from sdnet_proto import features
 from sdnet_proto.reports import DeviceInfo, MemoryReport
@@ -29,7 +29,7 @@ class SimulatedWorker:
         self._speed = speed(0.0006 / max(claimed or step_seconds, 1e-4))  # a demo step is about 0.6 GFLOP
         self.models = []
 
-    def speed(self, events=None, cancel=None):
+    def speed(self, context=None):
         return self._speed
 
     def link(self):

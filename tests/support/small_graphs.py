@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 
-from sdnet.remote import RemoteEvents
+from sdnet.context import Events
 from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, from_array, stored
@@ -44,7 +44,7 @@ def assert_close(outputs, expected):
     np.testing.assert_allclose(outputs["y"], expected, rtol=1e-4, atol=1e-4)
 
 
-class Recorder(RemoteEvents):
+class Recorder(Events):
     def __init__(self):
         self.stages, self.decisions, self.warnings = [], [], []
 

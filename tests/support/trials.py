@@ -16,7 +16,7 @@ from unittest import mock
 from PIL import Image, ImageDraw
 
 from sdnet import Control, Options, Pipeline
-from sdnet.pipeline import Events
+from sdnet.context import Events
 from support.netns import JUMBO, Network, cable
 from support.pixels import psnr
 from support.workers import KEY, Worker, start_workers, wait_until

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image
 
 from sdnet import Control, Options, Pipeline
-from sdnet.pipeline import Cancellation, Events
+from sdnet.context import Cancellation, Events
 from sdnet.remote.graph import RemoteGraph
 from sdnet_proto.errors import Cancelled
 from support.as_card import AS_CARD

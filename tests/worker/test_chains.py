@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from sdnet.context import Context
 from sdnet_proto.chain import Chain, Sequel, given_name
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import ProtocolError
@@ -43,7 +44,7 @@ def test_each_run_is_fed_by_the_one_before(remote):
 
 def test_a_crash_of_the_device_repeats_no_result(worker, remote):
     events = Recorder()
-    run = remote.start({"x": X}, chain=adding_x(19), events=events)
+    run = remote.start({"x": X}, chain=adding_x(19), context=Context(events))
     assert_results(run, [1, 2])
     worker.processes()[1].kill()
     assert_results(run, range(3, 21))

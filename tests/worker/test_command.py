@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from sdnet.cli.main import main
+from sdnet.context import Context
 from sdnet_proto.key import current_key
 from support.faulty_device import FAULTY, SLOW
 from support.small_graphs import F32, Recorder, X, affine, assert_close
@@ -81,7 +82,7 @@ def test_a_phone_makes_a_key_stays_awake_rests_and_pauses_while_hot(tmp_path, mo
         with worker.connect() as client:
             wait_until(lambda: client.status().paused)
             events, remote = Recorder(), client.graph(affine(SLOW, 1, 10), F32)
-            run = remote.start({"x": X}, events=events)
+            run = remote.start({"x": X}, context=Context(events))
             wait_until(lambda: client.status().queued)
             assert client.status().busy_seconds == 0
             temperature.write_text('{"temperature": 36}')

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from sdnet.remote import CancelToken, Traffic, WorkerBusy, heartbeat
+from sdnet.context import Cancellation, Context, Traffic
+from sdnet.remote import WorkerBusy, heartbeat
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
 from sdnet_proto.graph import Builder
 from sdnet_proto.graph_cache import LEAST_NODES, NODES_KEPT
@@ -28,7 +29,7 @@ def test_a_worker_describes_itself_and_its_link(client):
 def test_loading_reports_progress_and_a_profile(client):
     graph, expected = projection(1)
     events, remote = Recorder(), client.graph(graph, F32)
-    report = remote.load(events=events)
+    report = remote.load(context=Context(events))
     assert report.dtype == "f32" and report.weight_bytes > 0
     assert {"upload", "load"} <= {stage for stage, done, total in events.stages if done == total}
     assert events.decisions
@@ -44,7 +45,9 @@ def test_job_inputs_travel_once_and_large_tensors_in_frames(client):
     remote.upload()
     for key, value, tensors_sent in [("a", job, 3), ("a", job, 2), ("b", -job, 3), ("a", job, 2), (None, x, 3)]:
         traffic = Traffic()
-        assert_close(remote.run({"x": x, "job": value, "late": late}, key, traffic=traffic), x + value + late)
+        assert_close(
+            remote.run({"x": x, "job": value, "late": late}, key, context=Context(traffic=traffic)), x + value + late
+        )
         assert 0 < traffic.sent - tensors_sent * x.nbytes < 500
 
 
@@ -55,7 +58,7 @@ def test_a_guided_step_moves_at_most_256_kib(client):
     inputs = {"x": np.ones(latent.shape, np.float32), "text": np.ones(text.shape, np.float32)}
     remote.run(inputs, "picture")
     traffic = Traffic()
-    remote.run(inputs, "picture", traffic=traffic)
+    remote.run(inputs, "picture", context=Context(traffic=traffic))
     assert 192 << 10 < traffic.sent + traffic.received < 193 << 10
 
 
@@ -94,9 +97,9 @@ def test_a_graph_that_does_not_fit_says_so_as_itself(client):
 
 @pytest.mark.parametrize("how", ["token", "run", "ctrl-c"])
 def test_cancelling_stops_the_work_between_submissions(client, how):
-    steps, token = 3000, CancelToken()  # a minute's work
+    steps, token = 3000, Cancellation()  # a minute's work
     busy = client.status().busy_seconds
-    run = client.graph(affine(SLOW, 1, steps), F32).start({"x": X}, cancel=token)
+    run = client.graph(affine(SLOW, 1, steps), F32).start({"x": X}, context=Context(cancellation=token))
     wait_until(lambda: client.status().queued)
     threading.Timer(0.5, {"token": token.cancel, "run": run.cancel, "ctrl-c": _thread.interrupt_main}[how]).start()
     with pytest.raises(KeyboardInterrupt if how == "ctrl-c" else Cancelled):
@@ -121,8 +124,10 @@ def test_a_flood_from_one_coordinator_is_bounded_and_starves_no_other(worker, cl
     with worker.connect() as other, ThreadPoolExecutor(MAX_WAITING_EACH + 4) as pool:
         quick = other.graph(affine(2), F32)
         quick.run({"x": X})
-        token = CancelToken()
-        flood = [pool.submit(slow.run, {"x": X}, cancel=token) for _ in range(MAX_WAITING_EACH + 4)]
+        token = Cancellation()
+        flood = [
+            pool.submit(slow.run, {"x": X}, context=Context(cancellation=token)) for _ in range(MAX_WAITING_EACH + 4)
+        ]
         wait_until(lambda: any(each.done() and isinstance(each.exception(), WorkerBusy) for each in flood))
         assert_close(quick.run({"x": X}), 2 * X)
         assert other.status().queued > MAX_WAITING_EACH // 2
@@ -137,7 +142,7 @@ def test_what_the_worker_forgets_is_sent_again(client):
     for job in range(MAX_JOBS):
         crowd.run(dict.fromkeys(inputs, X[:, :1, :1]), job)
     traffic = Traffic()
-    assert_close(first.run(inputs, "kept", traffic=traffic), 3 * X)
+    assert_close(first.run(inputs, "kept", context=Context(traffic=traffic)), 3 * X)
     assert traffic.sent > 5 * X.nbytes
     kept = NODES_KEPT // LEAST_NODES
     for offset in range(kept + 4):
@@ -159,7 +164,7 @@ def test_a_coordinator_that_leaves_keeps_its_graphs_warm_and_one_that_vanishes_d
         abrupt._control._heartbeats[0][0]._call.cancel()
         wait_until(lambda: cold.key not in client.status().loaded and client.status().memory.held_bytes < held)
     events = Recorder()
-    client.graph(warm, F32).load(events=events)
+    client.graph(warm, F32).load(context=Context(events))
     assert not events.stages
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from sdnet.context import Context
 from sdnet_proto.errors import DeviceError
 from sdnet_worker.settings import Settings
 from sdnet_worker.supervisor import Caller, Supervisor
@@ -19,13 +20,13 @@ from support.workers import has_ended
 )
 def test_a_compiler_that_fails_costs_one_variant(worker, client, factor, how):
     events, device = Recorder(), worker.processes()[1]
-    assert_close(client.graph(affine(factor), F32).run({"x": X}, events=events), factor * X)
+    assert_close(client.graph(affine(factor), F32).run({"x": X}, context=Context(events)), factor * X)
     assert any(f"faulty-{factor:g} {how}" in text for text in events.warnings)
     assert has_ended(device)
     # The bar outlasts the process that was told of it.
     worker.processes()[1].kill()
     events = Recorder()
-    assert_close(client.graph(affine(factor, 1), F32).run({"x": X}, events=events), factor * X + 1)
+    assert_close(client.graph(affine(factor, 1), F32).run({"x": X}, context=Context(events)), factor * X + 1)
     assert not any("faulty" in text for text in events.warnings)
 
 
@@ -35,7 +36,7 @@ def test_a_crash_in_an_ordinary_run_is_traced_to_its_kernel(client):
     for _ in range(10):  # the first runs, and those after any earlier crash, name each kernel anyway
         remote.run({"x": X})
     trigger("crash").touch()
-    assert_close(remote.run({"x": X}, events=events), factor * X)
+    assert_close(remote.run({"x": X}, context=Context(events)), factor * X)
     assert "watches each kernel" in events.warnings[0]
     assert f"faulty-{factor:g} crashed" in events.warnings[1]
 
@@ -46,7 +47,7 @@ def test_a_kill_by_the_system_bars_nothing_and_loses_no_job(client):
     earlier.run(inputs, "job")
     trigger("kill").touch()
     remote = client.graph(affine(factor), F32)
-    assert_close(remote.run({"x": X}, events=events), factor * X)
+    assert_close(remote.run({"x": X}, context=Context(events)), factor * X)
     assert "killed by the system" in events.warnings[0]
     assert [timing.variant for timing in remote.profile()] == [f"faulty-{factor:g}"]
     assert_close(earlier.run({**inputs, "job": 0 * X}, "job"), 3 * X)

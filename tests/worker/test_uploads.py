@@ -5,7 +5,8 @@ import threading
 
 import pytest
 
-from sdnet.remote import CacheFull, CancelToken, Traffic
+from sdnet.context import Cancellation, Context, Traffic
+from sdnet.remote import CacheFull
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB
 from sdnet_worker.cache import LAYOUT, WeightCache
@@ -33,7 +34,7 @@ def test_a_second_coordinator_uploads_nothing(worker, tmp_path):
 
 def test_an_interrupted_upload_resumes(worker, client):
     graph, expected = projection(11, 12 * ROWS_IN_A_MIB)
-    token, partial = CancelToken(), entry(worker, graph).with_suffix(".partial")
+    token, partial = Cancellation(), entry(worker, graph).with_suffix(".partial")
 
     class Interrupter(Recorder):
         def progress(self, name, stage, done, total):
@@ -42,10 +43,10 @@ def test_an_interrupted_upload_resumes(worker, client):
                 token.cancel()
 
     with pytest.raises(Cancelled):
-        client.graph(graph, F32).upload(events=Interrupter(), cancel=token)
+        client.graph(graph, F32).upload(Context(Interrupter(), token))
     wait_until(partial.exists)
     have, traffic = partial.stat().st_size, Traffic()
-    assert_close(client.graph(graph, F32).run({"x": X}, traffic=traffic), expected)
+    assert_close(client.graph(graph, F32).run({"x": X}, context=Context(traffic=traffic)), expected)
     assert traffic.weights_sent == 12 * MIB - have <= 10 * MIB
 
 
@@ -74,7 +75,7 @@ def test_a_damaged_entry_is_sent_again(worker, client, damage):
         path.unlink()
     else:
         path.write_bytes(sound[:100] if damage == "cut short" else sound[:-1] + bytes([sound[-1] ^ 64]))
-    assert_close(remote.run({"x": X}, events=events), expected)
+    assert_close(remote.run({"x": X}, context=Context(events)), expected)
     assert path.read_bytes() == sound
     assert any("damaged" in text for text in events.warnings) == (damage != "deleted")
 
@@ -125,7 +126,7 @@ def test_a_full_disk_is_named_and_survived(tmp_path):
 
             graph, expected = projection(2, 4 * ROWS_IN_A_MIB)
             with pytest.raises(CacheFull, match="No space left"):
-                client.graph(graph, F32).upload(events=Filler())
+                client.graph(graph, F32).upload(context=Context(Filler()))
             (tmp_path / "other program's").unlink()
             assert_close(client.graph(graph, F32).run({"x": X}), expected)
             graph, expected = projection(3, 5 * ROWS_IN_A_MIB)  # fits only in place of the last

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from sdnet_proto import features, wire
+from sdnet_proto import wire
 from sdnet_proto.channel import grpc
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.key import BadKey, KeyRing
@@ -98,13 +98,6 @@ class Service:
             duty=self._shared.settings.duty,
             cores=usable_cores(),
             threads=self._shared.settings.threads,
-            features=[
-                features.RESUMES,
-                features.FORECASTS,
-                features.CACHES,
-                features.KEYS,
-                *sorted(features.of_graphs()),
-            ],
         )
 
     def report(self, _: Message, context: Context) -> Message:

@@ -16,7 +16,6 @@ from sdnet.files.holdings import Holding, holdings, size_of
 from sdnet.pipeline import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet.values import shown
-from sdnet_proto import features
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
 from sdnet_proto.sizes import format_size
@@ -50,10 +49,7 @@ def _weights(place: str, sizes: dict[str, int], free: Callable[[str], int]) -> l
 
 
 def _of_worker(worker: WorkerClient) -> list[Entry]:
-    if features.CACHES in worker.features:
-        return _weights(worker.name, worker.cached(), worker.free_cached)
-    labels = worker.status().models
-    return [Entry(worker.name, label, WEIGHTS, None, None) for label in labels]
+    return _weights(worker.name, worker.cached(), worker.free_cached)
 
 
 def _entries(reached: Sequence[WorkerClient]) -> Iterator[Entry]:
@@ -107,7 +103,6 @@ def run(args: argparse.Namespace) -> int:
             roster.wait_for(lambda _: False, workers.LISTEN_SECONDS)
         reached = sorted(roster.workers(), key=lambda worker: worker.name)
         entries = _chosen(list(_entries(reached)), args, [HERE, *(worker.name for worker in reached)])
-        too_old = sorted({entry.place for entry in entries if entry.free is None})
         if freeing and args.all:  # weights that two models share go with the second
             entries = [entry._replace(nbytes=entry.free()) for entry in entries if entry.free]
         elif freeing:
@@ -118,8 +113,6 @@ def run(args: argparse.Namespace) -> int:
     elif entries:
         cells = [(*each[:3], "?" if each.nbytes is None else format_size(each.nbytes)) for each in entries]
         print(table([("WHERE", "MODEL", "WHAT", "FREED" if freeing else "SIZE"), *cells]))
-    elif not too_old:
+    else:
         print("Nothing is cached.")
-    if freeing and too_old:
-        raise SdnetError(f"{', '.join(too_old)} is too old to free its cache from here; upgrade sdnet there")
     return 0

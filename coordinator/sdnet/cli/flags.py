@@ -12,6 +12,7 @@ from typing import Any
 
 from sdnet import values
 from sdnet.cli import saved
+from sdnet.context import Context
 from sdnet.foreign import flags as foreign_flags
 from sdnet.options import DEFAULT_MODEL, QUANTISED_TYPES, UPSCALE, UPSCALERS, OptionError, Options
 from sdnet.text_files import as_text
@@ -320,8 +321,8 @@ def read_options(args: argparse.Namespace) -> Options:
     from sdnet.pipeline import options_from_picture
 
     defaults = {flag: given.pop(flag) for flag in given.keys() - dict(args.given).keys() if flag.endswith("-dir")}
-    with shown_progress() as progress:
-        return options_from_picture(os.path.expanduser(given.pop("from")), given, defaults, progress.reading)
+    with shown_progress() as progress, Context(progress).active():
+        return options_from_picture(os.path.expanduser(given.pop("from")), given, defaults)
 
 
 def files_read(args: argparse.Namespace) -> list[str]:

@@ -48,9 +48,9 @@ def draw(options: Options, args: argparse.Namespace) -> int:
     # Imported late, so that --help and a mistyped flag answer at once.
     from sdnet.cli.preview import Preview
     from sdnet.cli.progress import shown_progress
-    from sdnet.cluster import Trace
     from sdnet.pipeline import Pipeline
     from sdnet.pipeline.output import InputFiles
+    from sdnet.trace import Trace
 
     also_read = flags.files_read(args)
     inputs = InputFiles(options, also_read)

@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from sdnet import pictures, values
+from sdnet.context import Step
 from sdnet.options import MAX_STEPS, OptionError
 from sdnet.pictures.writing import check_destination, numbered_names
-from sdnet.pipeline import Step
 from sdnet.pipeline.output import InputFiles
 
 log = logging.getLogger(__name__)

@@ -16,7 +16,8 @@ from tqdm import tqdm
 
 from sdnet.cli.bars import QUIET_SECONDS, open_bar
 from sdnet.cluster import Plan
-from sdnet.pipeline import Events, Picture, Result, Step
+from sdnet.context import Events, Step
+from sdnet.pipeline import Picture, Result
 from sdnet.planning.reasons import format_seconds
 from sdnet.planning.splits import placed_in_words
 

@@ -14,11 +14,9 @@ Every other lock here guards one table, and nothing else is locked while it is h
 from sdnet.cluster.batch import Batch
 from sdnet.cluster.cluster import Cluster
 from sdnet.cluster.deferred import Deferred
-from sdnet.cluster.events import Events
 from sdnet.cluster.lookahead import DenoiserCall, Lookahead, Upcoming
 from sdnet.cluster.resolver import NoWorker
 from sdnet.cluster.session import Session
-from sdnet.cluster.trace import Trace
 from sdnet.planning import Place, Plan, parse_place
 
 __all__ = [
@@ -26,13 +24,11 @@ __all__ = [
     "Cluster",
     "Deferred",
     "DenoiserCall",
-    "Events",
     "Lookahead",
     "NoWorker",
     "Place",
     "Plan",
     "Session",
-    "Trace",
     "Upcoming",
     "parse_place",
 ]

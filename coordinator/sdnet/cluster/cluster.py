@@ -11,17 +11,16 @@ from typing import Self
 from weakref import WeakSet
 
 from sdnet.cluster.batch import Batch
-from sdnet.cluster.events import Events
 from sdnet.cluster.failover import Failover, Tally
 from sdnet.cluster.planner import Assignment, Planner, Request
 from sdnet.cluster.resolver import PlaceResolver
 from sdnet.cluster.session import Session
-from sdnet.cluster.trace import Trace
-from sdnet.cluster.warm import Caller, WarmGraphs
+from sdnet.cluster.warm import WarmGraphs
+from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, parse_place
 from sdnet.planning.batches import in_flight
 from sdnet.planning.splits import TILES, Split
-from sdnet.remote import CancelToken, Roster, WorkerClient, WorkerLost
+from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet.runs import Workload
 from sdnet_proto.reports import LoadOptions
 
@@ -56,35 +55,33 @@ class Cluster:
         workload: Workload,
         place: Place | str | None = None,
         options: LoadOptions | None = None,
-        events: Events | None = None,
+        context: Context | None = None,
     ) -> Plan:
         """The placement with its predicted time and memory. Measures the workers that it needs to."""
-        return self._planner.assign(_request(workload, place, options), events or Events(), measure=True).plan
+        return self._planner.assign(_request(workload, place, options), context or Context(), measure=True).plan
 
     def begin(
         self,
         workload: Workload,
         place: Place | str | None = None,
         options: LoadOptions | None = None,
-        events: Events | None = None,
+        context: Context | None = None,
         *,
         failover: bool = True,
-        trace: Trace | None = None,
     ) -> Batch:
         """Plan, and start loading in the background. `failover=False` forbids moving a module that `place` pins."""
-        events, request = events or Events(), _request(workload, place, options)
-        assignment = self._planner.recall(request, events)
-        return self._batch(request, assignment, in_flight(workload, assignment.plan.placement), events, failover, trace)
+        context, request = context or Context(), _request(workload, place, options)
+        assignment = self._planner.recall(request, context)
+        return self._batch(request, assignment, in_flight(workload, assignment.plan.placement), context, failover)
 
     def begin_everywhere(
         self,
         workload: Workload,
         place: Place,
         options: LoadOptions,
-        events: Events,
+        context: Context,
         *,
         failover: bool = True,
-        trace: Trace | None = None,
     ) -> Batch:
         """For a single module's tiles: a session on each worker that its place allows, with nothing measured."""
         [module], resolver = workload.modules, self.resolver
@@ -96,22 +93,21 @@ class Cluster:
         names = [worker.name for worker in workers]
         assignment = Assignment.of(Plan({module: Split(names, TILES) if names[1:] else (names[0],)}), workers)
         placements = [{module: (name,)} for name in names[: workload.calls]]
-        return self._batch(Request(workload, place, options), assignment, placements, events, failover, trace)
+        return self._batch(Request(workload, place, options), assignment, placements, context, failover)
 
     def _batch(
         self,
         request: Request,
         assignment: Assignment,
         placements: Sequence[Placement],
-        events: Events,
+        context: Context,
         failover: bool,
-        trace: Trace | None,
     ) -> Batch:
-        tally, failovers = Tally(), []
+        tally, failovers = Tally(context.traffic), []
         for placement in placements:
             own = replace(assignment, plan=replace(assignment.plan, placement=placement))
-            caller = Caller(events, CancelToken(), tally.traffic, trace)
-            failovers.append(Failover(request, own, self._planner, self._warm, caller, tally, failover))
+            context = context.child()
+            failovers.append(Failover(request, own, self._planner, self._warm, context, tally, failover))
         with self._lock:
             self._failovers.update(failovers)
             new = [worker for worker in assignment.workers.values() if worker not in self._met]
@@ -120,7 +116,7 @@ class Cluster:
             if not worker.is_local:
                 with suppress(WorkerLost):
                     worker.reset_peak()  # so that the report does not show an earlier command's
-        events.planned(assignment.plan)
+        context.events.planned(assignment.plan)
         return Batch(assignment.plan, [Session(each, self._planner.timings) for each in failovers], tally)
 
     def _live_failovers(self) -> list[Failover]:

@@ -12,13 +12,14 @@ from typing import Any, TypeVar
 from sdnet.cluster.planner import Assignment, Planner, Request
 from sdnet.cluster.preload import Preloader
 from sdnet.cluster.resolver import NoWorker
-from sdnet.cluster.warm import Caller, WarmGraph, WarmGraphs
+from sdnet.cluster.warm import WarmGraph, WarmGraphs
+from sdnet.context import Context, Traffic
 from sdnet.planning import Placement
 from sdnet.planning.cuts import Part, parts_of, tries_of
 from sdnet.planning.splits import Seats, Split, parts_in_words
-from sdnet.remote import CacheFull, CancelToken, LinkBroke, StartAgain, Traffic, WorkerBusy, WorkerClient, WorkerLost
+from sdnet.remote import CacheFull, LinkBroke, StartAgain, WorkerBusy, WorkerClient, WorkerLost
 from sdnet.runs import Blueprint, Stage
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError, Unsupported
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError
 
 T = TypeVar("T")
 
@@ -32,7 +33,7 @@ MOST_STARTS, MOST_BREAKS = 64, 3
 class Tally:
     """What the sessions of a batch count together."""
 
-    traffic: Traffic = field(default_factory=Traffic)
+    traffic: Traffic
     failovers: list[dict[str, Any]] = field(default_factory=list)
     calls: int = 0  # of the denoiser
 
@@ -46,21 +47,20 @@ class Failover:
         assignment: Assignment,
         planner: Planner,
         warm: WarmGraphs,
-        caller: Caller,
+        context: Context,
         tally: Tally,
         may_unpin: bool,
     ) -> None:
         self.request, self._planner, self._warm, self._may_unpin = request, planner, warm, may_unpin
         self.tally = tally
         self._left: list[str] = []  # the worker of each move
-        self._whole = caller  # each attempt has its own token besides
+        self._whole = context  # each attempt has its own token besides
         self._attempt = self._whole
         self._engaged: Sequence[WorkerClient] = ()
         self._preloader: Preloader | None = None
         self._shunned: set[WorkerClient] = set()
         self._stranded: dict[str, str] = {}  # modules that may not move, with the error for whoever needs them
         self._stage = Stage.TEXT
-        self._cancelled = threading.Event()
         self._lock = threading.Lock()
         self._adopt(assignment)
 
@@ -79,51 +79,51 @@ class Failover:
         with self._lock:
             if self._preloader:
                 self._preloader.stop()
-            if not self._cancelled.is_set():
-                self._preloader = Preloader(graphs, replace(self._whole, cancel=CancelToken()))
+            if not self._whole.cancellation.cancelled:
+                self._preloader = Preloader(graphs, self._whole.child())
 
     def graph(self, part: Part, blueprint: Blueprint, stage: Stage) -> WarmGraph:
         worker, request = self.assignment.workers[part.worker], self.request
         return self._warm.get(worker, blueprint, stage, request.options, request.workload.label, part.piece)
 
-    def ready(self, graphs: Sequence[WarmGraph], caller: Caller) -> None:
+    def ready(self, graphs: Sequence[WarmGraph], context: Context) -> None:
         """Have these loaded, for the attempt that is under way."""
         self._engage([graph.worker for graph in graphs])
         if self._preloader:
             self._preloader.running(graphs)
         for graph in graphs:
-            graph.load(caller)
+            graph.load(context)
 
     def _engage(self, workers: Sequence[WorkerClient]) -> None:
         with self._lock:
             self._engaged = workers
 
-    def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Caller], T]) -> T:
+    def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Context], T]) -> T:
         """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
         self._stage, moves, busy_since = stage, len(self._left), None
-        advances, starts = self.tally.traffic.advances, list[StartAgain]()
+        advances, starts = self._whole.traffic.advances, list[StartAgain]()
         while True:
-            if self.tally.traffic.advances > advances:
-                advances, moves = self.tally.traffic.advances, len(self._left)
+            if self._whole.traffic.advances > advances:
+                advances, moves = self._whole.traffic.advances, len(self._left)
             self._replace_lost(modules)
             if len(self._left) - moves > MOVES_PER_CALL:
                 names = ", ".join(dict.fromkeys(self._left[moves:]))
                 raise SdnetError(f"{names} failed again and again while running {modules[0]}; try `sdnet doctor` there")
             with self._lock:
-                if self._cancelled.is_set():
+                if self._whole.cancellation.cancelled:
                     raise Cancelled
-                self._attempt = caller = replace(self._whole, cancel=CancelToken())
+                self._attempt = context = self._whole.child()
             try:
-                return action(caller)
+                return action(context)
             except BaseException as error:
-                if self._cancelled.is_set() and isinstance(error, SdnetError):
+                if self._whole.cancellation.cancelled and isinstance(error, SdnetError):
                     raise Cancelled from None
                 if isinstance(error, WorkerBusy):
                     busy_since = self._wait_for_room(error, busy_since)
                 elif isinstance(error, StartAgain):
                     starts += [error] * all(worker.alive for worker in self._engaged)
                     self._start_again(modules[0], starts)
-                elif isinstance(error, CacheFull | DeviceError | DoesNotFit | Unsupported):
+                elif isinstance(error, CacheFull | DeviceError | DoesNotFit):
                     self._move_from_refusing(error, modules)
                 elif not isinstance(error, WorkerLost | Cancelled) or all(w.alive for w in self._engaged):
                     raise
@@ -164,7 +164,9 @@ class Failover:
             self._whole.events.decision("", f"{error}; waiting for a turn", True)
         if time.monotonic() - since > BUSY_SECONDS:
             raise error
-        self._cancelled.wait(random.uniform(0.1, 0.4))  # two pictures that gave way to each other must not meet again
+        self._whole.cancellation.wait(
+            random.uniform(0.1, 0.4)
+        )  # two pictures that gave way to each other must not meet again
         return since
 
     def _move_from_refusing(self, error: SdnetError, modules: Sequence[str]) -> None:
@@ -176,7 +178,7 @@ class Failover:
         if any(self._pinned(module) for module in modules if worker.name in self.placement[module]):
             raise error
         self._shunned |= refusals.of(self.request.workload)
-        spares = self._planner.spares(worker, self._shunned, self._whole.events, self._whole.cancel)
+        spares = self._planner.spares(worker, self._shunned, self._whole)
         if not spares:
             raise error
         self._move(worker, spares, str(error), only=modules)
@@ -203,7 +205,7 @@ class Failover:
     def _spares_for(self, lost: WorkerClient, needed: Sequence[str]) -> list[WorkerClient]:
         place, events = self.request.place, self._whole.events
         held = [m for m, seats in self.placement.items() if lost.name in seats and place.of(m) and not self._may_unpin]
-        if not self._planner.recover(lost, events, self._whole.cancel, irreplaceable=any(m in needed for m in held)):
+        if not self._planner.recover(lost, self._whole, irreplaceable=any(m in needed for m in held)):
             for module in held:
                 self._stranded[module] = (
                     f"the worker {lost.name} was lost, and --no-failover forbids moving {module} from "
@@ -212,11 +214,11 @@ class Failover:
                 if module in needed:
                     raise NoWorker(self._stranded[module])
             events.decision(lost.name, "lost; looking for another worker", True)
-        return self._planner.spares(lost, self._shunned, self._whole.events, self._whole.cancel)
+        return self._planner.spares(lost, self._shunned, self._whole)
 
     def _move(self, source: WorkerClient, spares: list[WorkerClient], why: str, only: Sequence[str] = ()) -> None:
         start, old, whole = time.perf_counter(), self.assignment, self._whole
-        new = self._planner.reassign(self.request, old, source, spares, self.tally.calls, whole.events, whole.cancel)
+        new = self._planner.reassign(self.request, old, source, spares, self.tally.calls, whole)
         if only:  # a worker that refuses one module keeps those that the user gave it
             kept = {module: seats for module, seats in old.plan.placement.items() if self._pinned(module)}
             plan = replace(new.plan, placement={**new.plan.placement, **kept})
@@ -249,13 +251,7 @@ class Failover:
         with self._lock:
             attempt, engaged = self._attempt, self._engaged
         if not all(worker.alive for worker in engaged):
-            attempt.cancel.cancel()
+            attempt.cancellation.cancel()
 
     def cancel(self) -> None:
-        with self._lock:
-            self._cancelled.set()
-            attempt, preloader = self._attempt, self._preloader
-        self._whole.cancel.cancel()
-        attempt.cancel.cancel()
-        if preloader:
-            preloader.stop()
+        self._whole.cancellation.cancel()

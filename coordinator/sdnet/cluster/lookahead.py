@@ -12,7 +12,8 @@ import numpy as np
 
 from sdnet.cluster.deferred import Deferred
 from sdnet.cluster.warm import WarmGraph
-from sdnet.remote import CancelToken, Outputs, RemoteRun
+from sdnet.context import Cancellation
+from sdnet.remote import Outputs, RemoteRun
 from sdnet.runs import Phase
 from sdnet_proto.chain import ARITHMETIC, MAX_BYTES, MAX_TERMS, Chain, Sequel, Term, given_name
 
@@ -134,7 +135,7 @@ class RunAhead:
     def keep(self, run: RemoteRun, graph: WarmGraph, upcoming: Upcoming | None) -> None:
         self._held = (run, graph, upcoming) if run.results_left else None
 
-    def take(self, graph: WarmGraph, upcoming: Upcoming | None, cancel: CancelToken) -> Outputs | None:
+    def take(self, graph: WarmGraph, upcoming: Upcoming | None, cancellation: Cancellation) -> Outputs | None:
         """The next result, unless the chain has ended or failed, or is for another graph or sampler."""
         held, self._held = self._held, None
         if held is None:
@@ -143,11 +144,8 @@ class RunAhead:
         if held[1:] != (graph, upcoming):
             run.cancel()
             return None
-        cancel.attach(run.cancel)
-        try:
+        with cancellation.attached(run.cancel):
             outputs = run.result()
-        finally:
-            cancel.detach(run.cancel)
         self.keep(run, graph, upcoming)
         return outputs
 

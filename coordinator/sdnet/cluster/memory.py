@@ -14,7 +14,6 @@ from sdnet.planning.device import Device, Fit
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import DoesNotFit, SdnetError
-from sdnet_proto.features import FORECASTS
 from sdnet_proto.reports import LoadOptions, LoadReport
 
 log = logging.getLogger("sdnet.cluster")
@@ -39,7 +38,7 @@ def with_forecasts(
 
     def informed(device: Device) -> Device:
         worker, parts = clients[device.name], {part.key: part for _, part in placed if part.worker == device.name}
-        if not parts or frozenset(parts) in device.peaks or FORECASTS not in worker.features:
+        if not parts or frozenset(parts) in device.peaks:
             return device
         if not always and plan.memory[device.name] < TIGHT * device.budget_bytes:
             return device

@@ -10,17 +10,17 @@ from functools import partial
 
 from sdnet.cluster.parallel import all_or_none
 from sdnet.cluster.relay import Finished, inputs_of, job_of, summed
-from sdnet.cluster.warm import Caller, WarmGraph
+from sdnet.cluster.warm import WarmGraph
+from sdnet.context import Context
 from sdnet.planning.cuts import Part
 from sdnet.planning.layers import is_carried
 from sdnet.remote import Outputs, ShareRun
-from sdnet.remote.calls import CallContext
 from sdnet.runs import Arrays
 from sdnet_proto.wire import Message
 
 
 def run_layers(
-    parts: Sequence[tuple[Part, WarmGraph]], inputs: Arrays, job: Hashable, caller: Caller
+    parts: Sequence[tuple[Part, WarmGraph]], inputs: Arrays, job: Hashable, context: Context
 ) -> list[Finished]:
     """A part starts only when all its inputs are here, so till then its worker serves other halves and pictures."""
     results: list[Future[Outputs]] = [Future() for _ in parts]
@@ -38,13 +38,13 @@ def run_layers(
                 given |= {name: summed(part, op.dims, terms)} if terms else {}
             half = bool(part.feeds) or any(other.follows(part) for other, _ in parts)
             sent = time.perf_counter()
-            result.set_result(warm.remote.run(given, job_of(part, job), half=half, **caller.keywords))
+            result.set_result(warm.remote.run(given, job_of(part, job), half=half, context=context))
         except BaseException as error:
             result.set_exception(error)
             raise
         return Finished(part, warm, sent, result.result())
 
-    return all_or_none(run, range(len(parts)), caller.cancel.cancel)
+    return all_or_none(run, range(len(parts)), context.cancellation.cancel)
 
 
 def supplies(source: Part, part: Part, name: str) -> bool:
@@ -52,9 +52,9 @@ def supplies(source: Part, part: Part, name: str) -> bool:
 
 
 def run_shares(
-    parts: Sequence[tuple[Part, WarmGraph]], inputs: Arrays, job: Hashable, caller: Caller
+    parts: Sequence[tuple[Part, WarmGraph]], inputs: Arrays, job: Hashable, context: Context
 ) -> list[Finished]:
-    sent, context = time.perf_counter(), CallContext(**caller.keywords)
+    sent = time.perf_counter()
     with ExitStack() as stack:
         runs = [
             stack.enter_context(closing(ShareRun(warm.remote, inputs_of(part, warm, inputs), job, context)))
@@ -65,5 +65,5 @@ def run_shares(
             for run in runs:
                 run.offer(frame)
 
-        results = all_or_none(partial(ShareRun.result, on_sent=pass_on), runs, caller.cancel.cancel)
+        results = all_or_none(partial(ShareRun.result, on_sent=pass_on), runs, context.cancellation.cancel)
     return [Finished(part, warm, sent, outputs) for (part, warm), outputs in zip(parts, results, strict=True)]

@@ -9,23 +9,21 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from sdnet.cluster.events import Events
 from sdnet.cluster.history import History
 from sdnet.cluster.memory import TIGHT, with_forecasts
 from sdnet.cluster.resolver import NoWorker, PlaceResolver, Seats, names_of
-from sdnet.cluster.survey import kernels_of, shortfalls, survey
+from sdnet.cluster.survey import kernels_of, survey
 from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
+from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of
 from sdnet.planning.device import Device
 from sdnet.planning.pins import can_fill, seatings
 from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, renamed
-from sdnet.remote import CancelToken, WorkerClient, WorkerLost
-from sdnet.remote.calls import holding
+from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
-from sdnet_proto.errors import Cancelled, DeviceError, Unsupported
-from sdnet_proto.features import EXCHANGES, upgrade_advice
+from sdnet_proto.errors import Cancelled, DeviceError
 from sdnet_proto.reports import LoadOptions
 
 PLANS_KEPT = 256
@@ -107,7 +105,7 @@ class Planner:
         self._history.stop_tokens(left_out)
         self._forget()
 
-    def recall(self, request: Request, events: Events) -> Assignment:
+    def recall(self, request: Request, context: Context) -> Assignment:
         """A recent plan for the same request, or a new one."""
         workload, place = request.workload, request.place
         refused = self.resolver.refusals.of(workload)
@@ -116,28 +114,26 @@ class Planner:
             assignment, expiry = self._plans.get(key, (None, 0.0))
         if assignment and time.monotonic() < expiry and all(worker.alive for worker in assignment.workers.values()):
             return assignment
-        assignment = self.assign(request, events)
+        assignment = self.assign(request, context)
         with self._lock:
             self._plans[key] = assignment, time.monotonic() + PLAN_SECONDS
             if len(self._plans) > PLANS_KEPT:
                 self._plans.popitem(last=False)
         return assignment
 
-    def assign(self, request: Request, events: Events, *, measure: bool = False) -> Assignment:
+    def assign(self, request: Request, context: Context, *, measure: bool = False) -> Assignment:
         """Without `measure`, workers are surveyed only if there is a choice, and asked of memory only if tight."""
         workload, method = request.workload, request.methods.get(request.workload.denoiser, "")
         if request.place.scheduled:
-            return self._choose(request, events, measure)
-        assignment = self._choose(request, events, measure)
-        for module, names in assignment.plan.placement.items():
-            for name in names:  # so that nothing is uploaded for a picture that cannot be finished
-                if lacking := shortfalls(assignment.workers[name], workload).get(module):
-                    raise Unsupported(f"{name} cannot run {module}: it {upgrade_advice(lacking)}")
+            return self._choose(request, context, measure)
+        assignment = self._choose(request, context, measure)
         if method and workload.calls and method_of(assignment.plan.placement[workload.denoiser]) != method:
-            events.decision("", f"--split {method} has no effect, since it needs two workers that can take part", True)
+            context.events.decision(
+                "", f"--split {method} has no effect, since it needs two workers that can take part", True
+            )
         return assignment
 
-    def _choose(self, request: Request, events: Events, measure: bool) -> Assignment:
+    def _choose(self, request: Request, context: Context, measure: bool) -> Assignment:
         workload, willing = request.workload, self.resolver.refusals.willing
         pins = self.resolver.pins(request.place, workload.modules)
         for module, seats in pins.items():
@@ -152,7 +148,7 @@ class Planner:
         if not measure and (plan := self._scheduled(request, workers) or _forced(request, pins, workers)):
             return Assignment.of(plan, workers)
         with self._choosing:
-            assignment = self._search(request, pins, workers, events, measure)
+            assignment = self._search(request, pins, workers, context, measure)
             if not measure:
                 self._history.keep(workload, assignment.plan.placement)
         return assignment
@@ -170,14 +166,9 @@ class Planner:
             placement[workload.denoiser] = seats if len(able) == len(seats) else tuple(able[:1] or seats[:1])
         return Plan(placement)
 
-    def _survey(
-        self, request: Request, workers: Sequence[WorkerClient], events: Events, cancel: CancelToken | None = None
-    ) -> list[Device]:
-        devices = survey(workers, request.workload, request.options.dtype, self._warm, self.timings, events, cancel)
+    def _survey(self, request: Request, workers: Sequence[WorkerClient], context: Context) -> list[Device]:
+        devices = survey(workers, request.workload, request.options.dtype, self._warm, self.timings, context)
         if TOKENS in request.methods.values():
-            for worker in workers:
-                if lacking := EXCHANGES - worker.features:
-                    events.decision(worker.name, f"takes no tokens, since it {upgrade_advice(lacking)}", True)
             return devices
         resting = {worker.name for worker in workers if not self._history.takes_tokens(worker)}
         return [replace(device, exchanges=False) if device.name in resting else device for device in devices]
@@ -187,10 +178,10 @@ class Planner:
         request: Request,
         pins: Mapping[str, Seats],
         workers: Sequence[WorkerClient],
-        events: Events,
+        context: Context,
         measure: bool,
     ) -> Assignment:
-        workload, devices = request.workload, self._survey(request, workers, events)
+        workload, devices = request.workload, self._survey(request, workers, context)
         answered = [worker for worker in workers if any(device.name == worker.name for device in devices)]
         seated = {
             module: names_of(tuple(tuple(worker for worker in seat if worker in answered) for seat in seats))
@@ -210,22 +201,20 @@ class Planner:
             plan = search.plan(workload, devices, seated, wishes, settled=None if rounds_left else plan.placement)
         return Assignment.of(plan, answered)
 
-    def recover(self, lost: WorkerClient, events: Events, cancel: CancelToken, *, irreplaceable: bool) -> bool:
+    def recover(self, lost: WorkerClient, context: Context, *, irreplaceable: bool) -> bool:
         """Whether the worker is there again. One that this coordinator started is simply started again."""
         roster = self.resolver.roster
         if lost.is_local:
             with suppress(DeviceError):
                 return roster.local(lost.device).alive
             return False
-        if roster.await_return(lost, RECONNECT_SECONDS, lambda: cancel.cancelled):
+        if roster.await_return(lost, RECONNECT_SECONDS, lambda: context.cancellation.cancelled):
             return True
         if irreplaceable:
-            events.decision(lost.name, f"lost; waiting up to {REJOIN_SECONDS:.0f} s for it to return", True)
-        return irreplaceable and roster.await_return(lost, REJOIN_SECONDS, lambda: cancel.cancelled)
+            context.events.decision(lost.name, f"lost; waiting up to {REJOIN_SECONDS:.0f} s for it to return", True)
+        return irreplaceable and roster.await_return(lost, REJOIN_SECONDS, lambda: context.cancellation.cancelled)
 
-    def spares(
-        self, lost: WorkerClient, shunned: Collection[WorkerClient], events: Events, cancel: CancelToken
-    ) -> list[WorkerClient]:
+    def spares(self, lost: WorkerClient, shunned: Collection[WorkerClient], context: Context) -> list[WorkerClient]:
         """Who could take over. Waits a while if there is nobody."""
         roster, deadline = self.resolver.roster, None
         while True:
@@ -234,8 +223,8 @@ class Planner:
                 return spares
             if deadline is None:
                 deadline = time.monotonic() + REJOIN_SECONDS
-                events.decision("", f"no worker is left; waiting {REJOIN_SECONDS:.0f} s for one to join", True)
-            if cancel.cancelled:
+                context.events.decision("", f"no worker is left; waiting {REJOIN_SECONDS:.0f} s for one to join", True)
+            if context.cancellation.cancelled:
                 raise Cancelled
             if time.monotonic() > deadline:
                 raise NoWorker(f"{lost.name} was lost, and {self.resolver.nobody()}")
@@ -248,15 +237,14 @@ class Planner:
         lost: WorkerClient,
         spares: Sequence[WorkerClient],
         calls_done: int,
-        events: Events,
-        cancel: CancelToken,
+        context: Context,
     ) -> Assignment:
         """Move the modules of `lost`. One that the user placed stays within its place if anybody there is left."""
         workload = request.workload
         if len(spares) == 1:
             return Assignment.of(Plan(dict.fromkeys(workload.modules, (spares[0].name,))), spares)
-        with holding(self._choosing, cancel):
-            devices = self._survey(request, spares, events, cancel)
+        with context.cancellation.holding(self._choosing):
+            devices = self._survey(request, spares, context)
             spares = [worker for worker in spares if any(device.name == worker.name for device in devices)]
             if not spares:
                 raise NoWorker(f"{lost.name} was lost, and none of the other workers answers")

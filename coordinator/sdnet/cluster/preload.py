@@ -6,7 +6,8 @@ import logging
 import threading
 from collections.abc import Callable, Sequence
 
-from sdnet.cluster.warm import Caller, WarmGraph
+from sdnet.cluster.warm import WarmGraph
+from sdnet.context import Context
 from sdnet.remote import WorkerClient
 from sdnet_proto.errors import SdnetError
 
@@ -19,8 +20,8 @@ class Preloader:
     Errors are left for the call that needs the graph, which meets them again.
     """
 
-    def __init__(self, graphs: Sequence[WarmGraph], caller: Caller) -> None:
-        self._caller = caller
+    def __init__(self, graphs: Sequence[WarmGraph], context: Context) -> None:
+        self._context = context
         self._upcoming: dict[WorkerClient, list[WarmGraph]] = {}
         self._started: set[WarmGraph] = set()
         for graph in graphs:
@@ -44,15 +45,15 @@ class Preloader:
             self._started.add(graph)
             self._in_background([graph.load])
 
-    def _in_background(self, calls: Sequence[Callable[[Caller], None]]) -> None:
+    def _in_background(self, calls: Sequence[Callable[[Context], None]]) -> None:
         def work() -> None:
             try:
                 for call in calls:
-                    call(self._caller)
+                    call(self._context)
             except SdnetError as error:
                 log.debug("loading ahead stopped: %s", error)
 
         threading.Thread(target=work, name="sdnet-preload", daemon=True).start()
 
     def stop(self) -> None:
-        self._caller.cancel.cancel()
+        self._context.cancellation.cancel()

@@ -8,7 +8,6 @@ from functools import partial
 
 import numpy as np
 
-from sdnet.cluster.events import in_stage
 from sdnet.cluster.failover import Failover
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
 from sdnet.cluster.pieces import run_layers, run_shares
@@ -16,7 +15,8 @@ from sdnet.cluster.relay import Finished, Relay, Turn, inputs_of, job_of, result
 from sdnet.cluster.survey import compete
 from sdnet.cluster.tiling import tiled
 from sdnet.cluster.timings import Timings
-from sdnet.cluster.warm import Caller, WarmGraph
+from sdnet.cluster.warm import WarmGraph
+from sdnet.context import Context
 from sdnet.planning import Placement
 from sdnet.planning.balancing import Balancer
 from sdnet.planning.cost import cost_of
@@ -70,25 +70,25 @@ class Session:
         return [(part, self._failover.graph(part, blueprint, phase.stage)) for part, blueprint in parts]
 
     def _run_parts(
-        self, phase: Phase, inputs: Arrays, job: Hashable, upcoming: Upcoming | None, caller: Caller
+        self, phase: Phase, inputs: Arrays, job: Hashable, upcoming: Upcoming | None, context: Context
     ) -> Arrays:
         parts = self._cut(phase)
         graphs = [warm for _, warm in parts]
         began = time.perf_counter()
-        self._failover.ready(graphs, caller)
+        self._failover.ready(graphs, context)
         self.loading_seconds += time.perf_counter() - began
         self.used.update(dict.fromkeys(graphs))
         for module, seats in ((run.module, self.placement[run.module]) for run in phase.runs):
             self.ran[module] = seats if isinstance(seats, Split) else seats[: 1 + phase.guided]
 
         by_tokens, rehearsed = isinstance(parts[0][0].piece, Share), all(warm.has_run for warm in graphs)
-        with in_stage(caller.events, phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
+        with context.stage(phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
             if any(part.piece for part, _ in parts):
-                results = (run_shares if by_tokens else run_layers)(parts, inputs, job, caller)
+                results = (run_shares if by_tokens else run_layers)(parts, inputs, job, context)
             else:
-                results = self._run_whole(parts, inputs, job, upcoming, caller)
+                results = self._run_whole(parts, inputs, job, upcoming, context)
         for result in results:
-            self._record(caller, result, graphs)
+            self._record(context, result, graphs)
         if by_tokens and rehearsed:
             self._balance(phase.runs[0].module, results)
         return result_of([(result.part, result.outputs) for result in results])
@@ -99,11 +99,11 @@ class Session:
         inputs: Arrays,
         job: Hashable,
         upcoming: Upcoming | None,
-        caller: Caller,
+        context: Context,
     ) -> list[Finished]:
         """On this thread alone, since a fast card's step is over before another would wake."""
         sent, first = time.perf_counter(), parts[0][1]
-        if outputs := self._ahead.take(first, upcoming, caller.cancel):
+        if outputs := self._ahead.take(first, upcoming, context.cancellation):
             return [Finished(*parts[0], sent, outputs)]
         chain = None
         if upcoming and len(parts) == 1 and not first.worker.device.is_cpu:
@@ -114,7 +114,7 @@ class Session:
         try:
             for part, warm in parts:
                 given, key = inputs_of(part, warm, inputs), job_of(part, job)
-                start = partial(warm.remote.start, given, key, half=bool(part.feeds), chain=chain, **caller.keywords)
+                start = partial(warm.remote.start, given, key, half=bool(part.feeds), chain=chain, context=context)
                 turns.append(Turn(part, warm, start))
             relay = Relay(turns)
             for turn in turns:
@@ -126,8 +126,8 @@ class Session:
                 unread.cancel()
         return results
 
-    def _record(self, caller: Caller, result: Finished, beside: Sequence[WarmGraph]) -> None:
-        """Only a run that had its device to itself says how fast that is. Older workers do not say what they waited."""
+    def _record(self, context: Context, result: Finished, beside: Sequence[WarmGraph]) -> None:
+        """Only a run that had its device to itself says how fast that is."""
         _, warm, sent, outputs = result
         first, warm.has_run, warm.latest_seconds = not warm.has_run, True, outputs.seconds
         late = not warm.graph.received and any(op.lifetime == "late" for op in warm.graph.inputs.values())
@@ -135,11 +135,11 @@ class Session:
         if not (late or crowded or (first and warm.stage == Stage.SAMPLING)):
             seconds = outputs.seconds - outputs.waited_seconds
             self._fastest[warm] = min(seconds, self._fastest.get(warm, seconds))
-        if caller.trace:
+        if context.trace:
             now = time.perf_counter()
             start = min(sent + outputs.queued_seconds, now)
             waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if warm.graph.received else {}
-            caller.trace.add(warm.worker.name, "device", warm.title, start, min(start + outputs.seconds, now), **waits)
+            context.trace.add(warm.worker.name, "device", warm.title, start, min(start + outputs.seconds, now), **waits)
 
     def _balance(self, module: str, results: Sequence[Finished]) -> None:
         failover, split = self._failover, self.placement[module]
@@ -156,14 +156,14 @@ class Session:
             )
             failover.reshare(module, seats, why)
 
-    def _run_fitting(self, phase: Phase, tiling: Tiling, inputs: Arrays, caller: Caller) -> Arrays:
+    def _run_fitting(self, phase: Phase, tiling: Tiling, inputs: Arrays, context: Context) -> Arrays:
         """Whole if that fits and tiles were not asked for, and otherwise in the largest tiles that fit."""
         refusals: list[DoesNotFit] = []
         for side, run in tiling.tries(phase.runs[0].module):
             try:
                 if side is None:
-                    return self._run_parts(Phase(phase.stage, (run,)), inputs, None, None, caller)
-                outputs = self._run_tiles(Phase(phase.stage, (run,)), side, tiling.scales, inputs, caller)
+                    return self._run_parts(Phase(phase.stage, (run,)), inputs, None, None, context)
+                outputs = self._run_tiles(Phase(phase.stage, (run,)), side, tiling.scales, inputs, context)
             except DoesNotFit as refusal:
                 refusals.append(refusal)
                 continue
@@ -172,18 +172,18 @@ class Session:
             if (worker, measure) not in self.tilings:
                 self.tilings[worker, measure] = None
                 why = f"since {refusals[0]}" if refusals else "as asked"
-                caller.events.decision(worker.name, f"{measure}, {why}", bool(refusals))
+                context.events.decision(worker.name, f"{measure}, {why}", bool(refusals))
             return outputs
         raise refusals[-1]
 
-    def _run_tiles(self, phase: Phase, side: int, scales: tuple[int, int], inputs: Arrays, caller: Caller) -> Arrays:
+    def _run_tiles(self, phase: Phase, side: int, scales: tuple[int, int], inputs: Arrays, context: Context) -> Arrays:
         [(input_name, x)], [(_, warm)] = inputs.items(), self._cut(phase)
         [output_name] = warm.graph.outputs
 
         def run(area: np.ndarray) -> np.ndarray:
-            return widened(self._run_parts(phase, {input_name: area}, None, None, caller)[output_name])
+            return widened(self._run_parts(phase, {input_name: area}, None, None, context)[output_name])
 
-        return {output_name: tiled(run, x, side, scales, partial(caller.events.progress, warm.worker.name, "tiles"))}
+        return {output_name: tiled(run, x, side, scales, partial(context.progress, warm.worker.name, "tiles"))}
 
     def cancel(self) -> None:
         """Stop the workers' work, from any thread. The waiting call and all later ones raise `Cancelled`."""

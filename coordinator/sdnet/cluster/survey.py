@@ -10,24 +10,22 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from sdnet.cluster.events import Events
 from sdnet.cluster.parallel import side_by_side
 from sdnet.cluster.timings import Timings
 from sdnet.cluster.warm import WarmGraphs
+from sdnet.context import Context
 from sdnet.planning.cuts import main_run
 from sdnet.planning.device import Device
 from sdnet.planning.layers import blocks_of
-from sdnet.remote import CancelToken, WorkerClient, WorkerLost
+from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
-from sdnet_proto import features
+from sdnet_proto.device_kinds import device_kind
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.graph import Graph
 from sdnet_proto.sizes import MIB
 
 log = logging.getLogger("sdnet.cluster")
 
-# Workers are timed in their own type. These say roughly how much slower their products are when f32 is forced.
-_F32_SLOWDOWN = {"cuda": 7.0, "cpu": 2.0, "opencl": 2.0}
 _PAUSED_SHARE = 0.05
 _HUB_SECONDS, _HUB_BYTES, _HUB_WORKERS = 0.15, 8 * MIB, 8  # of the trial, for each of its fastest links
 _hubs: WeakKeyDictionary[WorkerClient, tuple[list[str], float]] = WeakKeyDictionary()
@@ -55,14 +53,15 @@ def in_type(device: Device, dtype: str, kind: str) -> Device:
     if dtype != "f32" or speed.dtype == "f32":
         return device
     rates = {
-        rate: getattr(speed, rate) / _F32_SLOWDOWN[kind] for rate in ("conv_flops", "linear_flops", "attention_flops")
+        rate: getattr(speed, rate) / device_kind(kind).f32_slowdown
+        for rate in ("conv_flops", "linear_flops", "attention_flops")
     }
     return replace(device, speed=replace(speed, dtype="f32", **rates))
 
 
-def measured(worker: WorkerClient, events: Events, cancel: CancelToken | None = None) -> Device:
+def measured(worker: WorkerClient, context: Context) -> Device:
     """The worker as it is now, holding no weights. Only the first call is slow."""
-    speed, link, status = worker.speed(events, cancel), worker.link(), worker.status()
+    speed, link, status = worker.speed(context), worker.link(), worker.status()
     busy_with_others = min(status.queued, max(status.coordinators - 1, 0))
     return Device(
         worker.name,
@@ -79,7 +78,6 @@ def measured(worker: WorkerClient, events: Events, cancel: CancelToken | None = 
         runs_ahead=not worker.device.is_cpu,
         cache_bytes=math.inf if worker.is_local else status.cache_limit_bytes,
         streams_from_storage=worker.device.shares_host_memory,
-        exchanges=worker.features >= features.EXCHANGES,
     )
 
 
@@ -113,39 +111,20 @@ def _graphs_by_module(workload: Workload) -> dict[str, list[Graph]]:
     return {module: [graph_of(run.blueprint) for _, run in workload.runs_of(module)] for module in workload.modules}
 
 
-def shortfalls(worker: WorkerClient, workload: Workload) -> dict[str, frozenset[str]]:
-    """For each module that the worker is too old to run, the features that it lacks."""
-    if worker.features >= features.of_graphs():
-        return {}
-    each = {
-        module: frozenset().union(*map(worker.lacks, graphs)) for module, graphs in _graphs_by_module(workload).items()
-    }
-    return {module: lacking for module, lacking in each.items() if lacking}
-
-
-def too_old(worker: WorkerClient, workload: Workload, events: Events) -> dict[str, frozenset[str]]:
-    """Its shortfalls, which the user is told of."""
-    lacks = shortfalls(worker, workload)
-    for module, lacking in lacks.items():
-        events.decision(worker.name, f"left out of {module}, since it {features.upgrade_advice(lacking)}", True)
-    return lacks
-
-
 def survey(
     workers: Sequence[WorkerClient],
     workload: Workload,
     dtype: str,
     warm: WarmGraphs,
     timings: Timings,
-    events: Events,
-    cancel: CancelToken | None,
+    context: Context,
 ) -> list[Device]:
     """Those that answer, with what each lacks for this workload."""
     graphs = _graphs_by_module(workload)
     weights = {module: {k: w for graph in each for k, w in graph.stored.items()} for module, each in graphs.items()}
 
     def describe(worker: WorkerClient) -> Device:
-        device = in_type(measured(worker, events, cancel), dtype, worker.device.kind)
+        device = in_type(measured(worker, context), dtype, worker.device.kind)
         held = worker.held(digest for stored in weights.values() for digest in stored)
         missing: Mapping[str, int] = {
             module: sum(weight.stored_bytes for digest, weight in stored.items() if digest not in held)
@@ -157,10 +136,9 @@ def survey(
             for module, each in graphs.items()
             if all(warm.has_loaded(worker, graph) or (keys and graph.key in keys) for graph in each)
         )
-        lacks = too_old(worker, workload, events)
         partly = (module for module, stored in weights.items() if missing[module] and not held.isdisjoint(stored))
         blocks = {module: _held_blocks(workload, module, held) for module in partly}
-        device = replace(device, missing_bytes=missing, held_blocks=blocks, loaded=loaded, lacks=lacks)
+        device = replace(device, missing_bytes=missing, held_blocks=blocks, loaded=loaded)
         return replace(device, timings=timings.of(worker, dtype))
 
     def in_turn(group: list[WorkerClient]) -> list[Device]:
@@ -173,7 +151,7 @@ def survey(
             except WorkerLost as loss:
                 log.debug("%s", loss)
             except SdnetError as error:
-                events.decision(worker.name, f"left out, since it cannot be measured: {error}", True)
+                context.events.decision(worker.name, f"left out, since it cannot be measured: {error}", True)
         return devices
 
     # Workers on one chip would slow each other's measurement.

@@ -7,32 +7,14 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
-from sdnet.cluster.events import Events, in_stage
-from sdnet.cluster.trace import Trace
+from sdnet.context import Context
 from sdnet.planning.cuts import Layers, Piece
-from sdnet.remote import CancelToken, Traffic, WorkerClient
-from sdnet.remote.calls import holding
+from sdnet.remote import WorkerClient
 from sdnet.runs import Blueprint, Stage, graph_of
 from sdnet_proto.graph import Graph
 from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport
-
-
-@dataclass(frozen=True)
-class Caller:
-    """On whose behalf a worker is called."""
-
-    events: Events
-    cancel: CancelToken
-    traffic: Traffic
-    trace: Trace | None
-
-    @property
-    def keywords(self) -> dict[str, Any]:
-        return {"events": self.events, "cancel": self.cancel, "traffic": self.traffic}
 
 
 def _options_key(options: LoadOptions) -> tuple[object, ...]:
@@ -56,28 +38,28 @@ class WarmGraph:
         self.report: LoadReport | None = None
         self._lock = threading.Lock()
 
-    def upload(self, caller: Caller) -> None:
+    def upload(self, context: Context) -> None:
         if not self.uploaded:
-            with self._turn(caller, "link", "upload"):
+            with self._turn(context, "link", "upload"):
                 if not self.uploaded:
-                    self.remote.upload(**caller.keywords)
+                    self.remote.upload(context)
                     self.uploaded = True
 
-    def load(self, caller: Caller) -> None:
-        self.upload(caller)
+    def load(self, context: Context) -> None:
+        self.upload(context)
         if self.report is None:
-            with self._turn(caller, "device", "load"):
+            with self._turn(context, "device", "load"):
                 if self.report is None:
-                    self.report = self.remote.load(**caller.keywords)
+                    self.report = self.remote.load(context)
 
     @contextmanager
-    def _turn(self, caller: Caller, track: str, action: str) -> Iterator[None]:
+    def _turn(self, context: Context, track: str, action: str) -> Iterator[None]:
         waited = self._lock.locked()
-        with in_stage(caller.events, action, self.worker.name, self.title), holding(self._lock, caller.cancel):
+        with context.stage(action, self.worker.name, self.title), context.cancellation.holding(self._lock):
             start = time.perf_counter()
             yield
-        if caller.trace and not waited:
-            caller.trace.add(self.worker.name, track, f"{action} {self.title}", start, time.perf_counter())
+        if context.trace and not waited:
+            context.trace.add(self.worker.name, track, f"{action} {self.title}", start, time.perf_counter())
 
 
 class WarmGraphs:

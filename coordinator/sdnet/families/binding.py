@@ -12,7 +12,6 @@ from typing import Any
 from sdnet.families.registry import what_runs
 from sdnet.files.digests import to_weights
 from sdnet.files.errors import ModelError, quoted
-from sdnet.files.progress import Progress
 from sdnet.files.tensors import Tensors
 from sdnet.networks.layers import MadeUp, Weights
 from sdnet_proto.errors import GraphError
@@ -184,10 +183,10 @@ def squeezed(shape: Dims) -> Dims:
     return tuple(n for n in shape if n != 1)
 
 
-def weigh(bindings: Sequence[Binding], progress: Progress) -> list[Weights]:
+def weigh(bindings: Sequence[Binding]) -> list[Weights]:
     """All at once, so that a file that holds several networks is read in one pass."""
     tensors = {(index, name): t for index, binding in enumerate(bindings) for name, t in binding.tensors.items()}
-    weights = to_weights(tensors, progress)
+    weights = to_weights(tensors)
     return [
         {name: weights[index, name].reshape(*shape) for name, shape in binding.layout.items()}
         for index, binding in enumerate(bindings)

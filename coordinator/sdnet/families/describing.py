@@ -13,7 +13,6 @@ from sdnet.families.kinds import Kind, foreign_architecture, kind_of
 from sdnet.families.loading import open_whole
 from sdnet.families.registry import families
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import silent
 from sdnet.files.sources import Source, open_part
 
 _FOLDERS = {"ControlNet": "controlnet", "VAE": "vae", "text encoder": "text_encoder", "image encoder": "image_encoder"}
@@ -28,8 +27,8 @@ class Description(NamedTuple):
 def describe(name: str, listed_as: str) -> Description:
     try:
         if listed_as != "model":
-            return _of_part(open_part(name, listed_as, _FOLDERS.get(listed_as, ""), silent))
-        files = ModelFiles(open_whole(name, (), silent))
+            return _of_part(open_part(name, listed_as, _FOLDERS.get(listed_as, "")))
+        files = ModelFiles(open_whole(name, ()))
         source = files.denoiser("unet") or files.denoiser("transformer")
         kind = source and kind_of(source.file.tensors)
         if not source or kind not in (None, Kind.MODEL, Kind.DENOISER):

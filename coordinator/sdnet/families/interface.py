@@ -13,7 +13,6 @@ from PIL.Image import Image
 
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress
 from sdnet.files.sources import Folder, Name, Settings, Source
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
@@ -87,7 +86,7 @@ class Family(ABC):
         """By the names and shapes of tensors, never by a file's name."""
 
     @abstractmethod
-    def load(self, files: ModelFiles, progress: Progress) -> Model:
+    def load(self, files: ModelFiles) -> Model:
         """Raises ModelError for anything that it cannot use, before it hashes any tensor."""
 
     def made_for(self, source: Source, kind: Kind) -> str | None:
@@ -248,7 +247,7 @@ class Model(ABC):
         """`noise`, for a family whose schedule depends on the picture. `shift` is `--flow-shift`."""
         return self.noise
 
-    def fit_references(self, pictures: Sequence[Image], progress: Progress) -> References:
+    def fit_references(self, pictures: Sequence[Image]) -> References:
         raise ModelError(f"{self.label} does not draw from reference pictures; to start from one, use --init-img")
 
     def calibrate(self, run: Runner) -> str | None:
@@ -263,10 +262,10 @@ class Model(ABC):
         """The model to sample with, where a preset stands for a variant with other noise levels or another graph."""
         return self
 
-    def with_loras(self, loras: Sequence[LoraUse], progress: Progress) -> Model:
+    def with_loras(self, loras: Sequence[LoraUse]) -> Model:
         self._lacks("LoRAs")
 
-    def with_ip_adapter(self, adapter: Name, encoder: Name | None, progress: Progress) -> Model:
+    def with_ip_adapter(self, adapter: Name, encoder: Name | None) -> Model:
         """Its `encoders` then include runs of IMAGE_ENCODER."""
         self._lacks("IP-Adapter")
 
@@ -274,7 +273,7 @@ class Model(ABC):
         """As the image encoder takes it. Fitting it again changes nothing."""
         self._lacks("IP-Adapter")
 
-    def load_controlnet(self, name: Name, progress: Progress) -> Hashable:
+    def load_controlnet(self, name: Name) -> Hashable:
         self._lacks("ControlNets")
 
     def load_embedding(self, path: Name) -> Any:

@@ -11,7 +11,6 @@ from sdnet.families.interface import Model, ModelFiles
 from sdnet.families.kinds import Kind, expect, foreign_pipeline
 from sdnet.families.registry import families, what_runs
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Folder, Name, Settings, Source, Unsuitable, open_model, open_part
 from sdnet.options import DEFAULT_MODEL
 
@@ -28,20 +27,19 @@ def load_model(
     clip_l: Name | None = None,
     clip_g: Name | None = None,
     quantise: str = "",
-    progress: Progress = silent,
 ) -> Model:
     """Each name is a file, a folder or a hub id, and `name` may be "demo". Raises ModelError.
 
     With a `diffusion_model`, `name` only lends the parts that are not given, and the default model lends none.
     """
-    denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet", progress)
+    denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet")
     given = {"unet": denoiser, "transformer": denoiser, "text_encoder": llm}
     needless = [folder for folder, each in given.items() if each]
-    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, needless, progress)
+    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, needless)
     files = ModelFiles(source, vae, taesd, prediction, denoiser, llm, llm_vision, clip_l, clip_g, quantise)
     for family in families():
         if family.recognises(files):
-            return family.load(files, progress)
+            return family.load(files)
     if unknown := files.denoiser("transformer"):
         expect(unknown.shown, unknown.file, Kind.DENOISER if denoiser else Kind.MODEL)  # says what else the file is
     raise ModelError(f"{source.shown} is not a model that sdnet knows; {what_runs()}")
@@ -51,29 +49,29 @@ def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
     """Those of the `offered` files that a denoiser's file needs beside it, as arguments of `load_model`."""
     if not os.path.isfile(name):
         return {}
-    files, sources = ModelFiles(open_whole(name, (), silent)), []
+    files, sources = ModelFiles(open_whole(name, ())), []
     family = next((family for family in families() if family.recognises(files)), None)
     if family is None or not family.signs:
         return {}
     for each in offered:
         with suppress(ModelError):
-            sources.append(open_part(each, "file", "", silent))
+            sources.append(open_part(each, "file", ""))
     return {field: source.shown for field, source in family.companions(files, sources).items()}
 
 
 def image_encoder_for(adapter: Name, offered: Iterable[Name]) -> str | None:
     """The first of the `offered` files and folders that suits an IP-Adapter. One that cannot run raises ModelError."""
-    source, sources = open_part(adapter, "IP-Adapter", "", silent), []
+    source, sources = open_part(adapter, "IP-Adapter", ""), []
     for each in offered:
         with suppress(ModelError):
-            sources.append(open_part(each, "image encoder", "image_encoder", silent))
+            sources.append(open_part(each, "image encoder", "image_encoder"))
     found = next(filter(None, (family.image_encoder_for(source, sources) for family in families())), None)
     return found.shown if found else None
 
 
-def open_whole(name: Name, needless: Collection[str], progress: Progress) -> Source | Folder:
+def open_whole(name: Name, needless: Collection[str]) -> Source | Folder:
     try:
-        return open_model(name, partial(_folder_parts, needless), progress)
+        return open_model(name, partial(_folder_parts, needless))
     except ModelError as problem:
         if os.fspath(name) != DEFAULT_MODEL:
             raise

@@ -13,7 +13,6 @@ from sdnet.families.interface import LoraUse
 from sdnet.families.lora_math import Layer
 from sdnet.files.digests import to_weights
 from sdnet.files.errors import ModelError, quoted
-from sdnet.files.progress import Progress
 from sdnet.files.sources import Source, open_part
 from sdnet_proto.errors import GraphError
 from sdnet_proto.factoring import summands
@@ -30,11 +29,11 @@ class LoraReport:
     skipped: tuple[str, ...]  # layers of the LoRA that found no target, each with the reason
 
 
-def open_loras(loras: Iterable[LoraUse], progress: Progress) -> Iterator[tuple[Source, LoraUse]]:
+def open_loras(loras: Iterable[LoraUse]) -> Iterator[tuple[Source, LoraUse]]:
     for use in (LoraUse(*each) for each in loras):
         if not math.isfinite(use.strength):
             raise ModelError(f"a LoRA's strength must be a number, not {use.strength}")
-        yield open_part(use.name, "LoRA", "", progress), use
+        yield open_part(use.name, "LoRA", ""), use
 
 
 class Patching:
@@ -92,7 +91,7 @@ class Patching:
             changed |= {f"{module}.{name}": each for name, each in new.items()}
         return changed
 
-    def apply(self, model: str, progress: Progress) -> LoraReport:
+    def apply(self, model: str) -> LoraReport:
         """Changes `weights`. `model` names it in messages."""
         shown, usable, skipped = self._source.shown, self._usable, self._skipped
         if self.is_for_another_model:
@@ -114,7 +113,7 @@ class Patching:
             log.warning("only the plain LoRA layers of %s are cut to the rank %d", shown, self._use.rank)
         acting = sorted((layer for layer in usable if self._strength(layer)), key=self._precedence)
         tensors = {(i, role): t for i, layer in enumerate(acting) for role, t in layer.matrices.items()}
-        stored, expanded = to_weights(tensors, progress) if acting else {}, 0
+        stored, expanded = to_weights(tensors) if acting else {}, 0
         done: set[tuple[str, str]] = set()
         for index, layer in enumerate(acting):
             weights = self._weights[layer.network]

@@ -12,7 +12,6 @@ from sdnet.families.binding import Part, bind_network, numbers_after, warn_unexp
 from sdnet.families.interface import UPSCALER
 from sdnet.families.kinds import Kind, expect
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name, open_part
 from sdnet.files.tensors import Tensors, renamed, under
 from sdnet.networks.esrgan import CompactConfig, EsrganConfig, compact, esrgan
@@ -76,15 +75,15 @@ def _blueprint(upscaler: Upscaler, rows: int, columns: int) -> Graph:
     return _graph(upscaler.config, upscaler.weights, rows, columns)
 
 
-def load_upscaler(name: Name, progress: Progress = silent) -> Upscaler:
-    source = open_part(name, "upscaler", "", progress)
+def load_upscaler(name: Name) -> Upscaler:
+    source = open_part(name, "upscaler", "")
     expect(source.shown, source.file, Kind.UPSCALER)
     tensors = _unwrapped(source.file.tensors)
     part = Part(source.shown, _from_old_layout(tensors) if "model.0.weight" in tensors else _from_new_layout(tensors))
     config = _compact_config(part) if "body.0.weight" in part else _esrgan_config(part)
     binding = bind_network(part, lambda weights: _graph(config, weights, 8, 8), lambda _: False)
     warn_unexplained(part.shown, binding.unexplained)
-    return Upscaler(source.label, config, weigh([binding], progress)[0])
+    return Upscaler(source.label, config, weigh([binding])[0])
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:

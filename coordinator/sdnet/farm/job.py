@@ -10,10 +10,10 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from sdnet.cluster import Plan
+from sdnet.context import Cancellation, Events, Step
 from sdnet.families.interface import IMAGE_ENCODER, TEXT_ENCODER, UPSCALER
 from sdnet.farm.losses import Work
 from sdnet.farm.replicas import Replica
-from sdnet.pipeline.events import Cancellation, Events, Step
 from sdnet.pipeline.request import Part, PreparedSeries, Request, Upscaling, groups
 from sdnet_proto.errors import Cancelled
 

@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from statistics import fmean
 
-from sdnet.cluster import Cluster, Events, NoWorker
-from sdnet.cluster.survey import in_type, measured, processor_of, too_old
+from sdnet.cluster import Cluster, NoWorker
+from sdnet.cluster.survey import in_type, measured, processor_of
+from sdnet.context import Context
 from sdnet.families.interface import UPSCALER
 from sdnet.farm.replicas import Replica, divided, form_replicas, pinned_placements, timed_replicas
 from sdnet.pipeline.request import Request
@@ -104,7 +105,7 @@ class Monitor:
                     state.device = None
                 if state.device is None and not state.unusable and (self._always_measure or len(self.states) > 1):
                     with chip:  # workers on one chip would slow each other's measurement
-                        state.device = measured(worker, Events())
+                        state.device = measured(worker, Context())
                     self._touch()
             except SdnetError as error:
                 if worker.alive and not self._closed and not state.unusable:
@@ -144,11 +145,7 @@ class Monitor:
             return Choices([Replica(workload, {UPSCALER: (name,)}) for name in names])
 
         dtype = prepared.load_options.dtype
-        devices = [
-            replace(in_type(m.device, dtype, m.worker.device.kind), lacks=too_old(m.worker, workload, Events()))
-            for m in states
-            if m.device
-        ]
+        devices = [in_type(m.device, dtype, m.worker.device.kind) for m in states if m.device]
         known = {device.name for device in devices}
         firsts = {module: runs[0] for module in workload.modules if (runs := workload.runs_of(module))}
         costs = {module: cost_of(graph_of(run.blueprint), phase.stage) for module, (phase, run) in firsts.items()}

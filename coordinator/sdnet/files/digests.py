@@ -21,10 +21,10 @@ from typing import TypeVar
 
 import numpy as np
 
+from sdnet.context import report_reading
 from sdnet.files.errors import ModelError, truncated, unreadable
 from sdnet.files.integrity import Stamp, name_for_path, read_record, relies_on, sha256_of, stamp_of, write_record
 from sdnet.files.leases import lease
-from sdnet.files.progress import Progress, silent
 from sdnet.files.tensors import Tensor, hadamard
 from sdnet_proto.home import home
 from sdnet_proto.quants import BLOCK_TYPES
@@ -43,7 +43,7 @@ _DIGEST = re.compile(r"[0-9a-f]{64}")
 Key = TypeVar("Key")
 
 
-def to_weights(tensors: Mapping[Key, Tensor], progress: Progress = silent) -> dict[Key, Weight]:
+def to_weights(tensors: Mapping[Key, Tensor]) -> dict[Key, Weight]:
     """A weight for each tensor, of the same shape."""
     sources = {key: _source(tensor) for key, tensor in tensors.items()}
     scales = {key: tensor.scale for key, tensor in tensors.items() if isinstance(tensor.scale, Tensor)}
@@ -59,7 +59,7 @@ def to_weights(tensors: Mapping[Key, Tensor], progress: Progress = silent) -> di
         ]:
             kinds = ", ".join(sorted(set(rare)))
             log.warning("%d tensors of %s cannot stay in %s, so they are converted to f16", len(rare), path.name, kinds)
-        records[path].complete(wanted, progress)
+        records[path].complete(wanted)
 
     weights = {}
     for key, source in sources.items():
@@ -133,7 +133,7 @@ class _Record:
             relies_on(span.path)
         return stored(digest, tensor.stored_type, tensor.shape, span)
 
-    def complete(self, wanted: Mapping[str, Tensor], progress: Progress) -> None:
+    def complete(self, wanted: Mapping[str, Tensor]) -> None:
         converts = not all(tensor.mappable for tensor in wanted.values())
         if converts:
             lease(self._converted)
@@ -144,7 +144,7 @@ class _Record:
                 with suppress(OSError):  # a read-only home costs only time
                     stack.enter_context(locked(self._file.with_suffix(".lock")))
                 if lacking := self._lacking(wanted):  # another process may have done the work meanwhile
-                    self._add(lacking, progress)
+                    self._add(lacking)
 
     def _read_stamp(self) -> Stamp:
         try:
@@ -174,7 +174,7 @@ class _Record:
             return FileSpan(self._path, tensor.offset, tensor.length)
         return FileSpan(self._converted / digest, 0, stored(digest, tensor.stored_type, tensor.shape).stored_bytes)
 
-    def _add(self, lacking: Mapping[str, Tensor], progress: Progress) -> None:
+    def _add(self, lacking: Mapping[str, Tensor]) -> None:
         converting = not all(tensor.mappable for tensor in lacking.values())
         if converting:
             self._drop_orphans()
@@ -184,10 +184,10 @@ class _Record:
         # Conversion holds a whole tensor, so it takes one at a time.
         pool = ThreadPoolExecutor(1 if converting else min(4, os.cpu_count() or 1))
         try:
-            progress(task, done, total)
+            report_reading(task, done, total)
             for (recipe, tensor), digest in zip(ordered, pool.map(self._digest, [t for _, t in ordered]), strict=True):
                 self._digests[recipe] = digest
-                progress(task, done := done + tensor.length, total)
+                report_reading(task, done := done + tensor.length, total)
         finally:  # an interrupted run keeps what it has done
             pool.shutdown(cancel_futures=True)
             record = {"version": VERSION, "path": str(self._path), "stamp": self._stamp, "digests": self._digests}

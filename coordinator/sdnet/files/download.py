@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import requests
 
+from sdnet.context import report_reading
 from sdnet.files.errors import ModelError
 from sdnet.files.integrity import sha256_of
-from sdnet.files.progress import Progress
 from sdnet.files.tensors import MAX_HEADER_BYTES
 
 CONNECT_SECONDS = 3.1  # for each of the host's addresses; just over TCP's second retry
@@ -62,14 +62,14 @@ class Client:
         except (ValueError, RecursionError):
             return None
 
-    def download(self, url: str, name: str, partial: Path, expected: Expected, progress: Progress) -> str:
+    def download(self, url: str, name: str, partial: Path, expected: Expected) -> str:
         """Completes `partial`, which may hold the start of the file from an earlier run. Gives its SHA-256."""
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
         pauses, furthest = iter(PAUSES), partial.stat().st_size
         while expected.size is None or partial.stat().st_size < expected.size:
             try:
-                expected = self._continue(url, partial, expected, f"downloading {name}", progress)
+                expected = self._continue(url, partial, expected, f"downloading {name}")
                 break
             except (requests.RequestException, _Transient) as problem:
                 if partial.stat().st_size > furthest:
@@ -87,7 +87,7 @@ class Client:
             raise ModelError(f"{name} from {self._repository} arrived damaged; run the command again")
         return sha256
 
-    def _continue(self, url: str, partial: Path, expected: Expected, task: str, progress: Progress) -> Expected:
+    def _continue(self, url: str, partial: Path, expected: Expected, task: str) -> Expected:
         # Asking for the last byte again keeps the range valid when the file is in fact complete.
         done = max(0, partial.stat().st_size - 1)
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
@@ -101,7 +101,7 @@ class Client:
                 if expected.size is not None and done > expected.size:
                     break
                 if expected.size is not None and expected.size > CHUNK_BYTES:
-                    progress(task, done, expected.size)
+                    report_reading(task, done, expected.size)
         if done < (expected.size or 0):
             raise _Transient("the connection closed early")
         return expected

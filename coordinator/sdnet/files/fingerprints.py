@@ -8,7 +8,6 @@ from pathlib import Path
 
 from sdnet.files.digests import WORTH_REMEMBERING
 from sdnet.files.integrity import name_for_path, read_record, sha256_of, stamp_of, write_record
-from sdnet.files.progress import Progress, silent
 from sdnet_proto.home import home
 
 VERSION = 1
@@ -22,17 +21,17 @@ class _Hashed:
         self._lock = threading.Lock()
         self._digest = ""
 
-    def digest(self, progress: Progress) -> str:
+    def digest(self) -> str:
         with self._lock:
-            self._digest = self._digest or self._recall_or_hash(progress)
+            self._digest = self._digest or self._recall_or_hash()
             return self._digest
 
-    def _recall_or_hash(self, progress: Progress) -> str:
+    def _recall_or_hash(self) -> str:
         record = home() / "fingerprints" / f"v{VERSION}" / f"{name_for_path(self._path)}.json"
         match read_record(record):
             case {"stamp": self._stamp, "sha256": str(digest)} if digest:
                 return digest
-        digest = sha256_of(self._path, progress)
+        digest = sha256_of(self._path)
         if self._stamp[0] >= WORTH_REMEMBERING:
             write_record(record, {"stamp": self._stamp, "sha256": digest})
         return digest
@@ -41,6 +40,6 @@ class _Hashed:
 _hashed = lru_cache(maxsize=1024)(_Hashed)
 
 
-def remembered_sha256(path: Path, progress: Progress = silent) -> str:
+def remembered_sha256(path: Path) -> str:
     """Raises OSError."""
-    return _hashed(path.resolve(), tuple(stamp_of(path))).digest(progress)
+    return _hashed(path.resolve(), tuple(stamp_of(path))).digest()

@@ -16,7 +16,6 @@ from urllib.parse import quote
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.integrity import is_intact, note_download, relies_on, sha256_of
 from sdnet.files.leases import lease
-from sdnet.files.progress import Progress
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
@@ -53,20 +52,20 @@ class _Listed(NamedTuple):
     sha256: str  # empty for small files
 
 
-def fetch(reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]]:
+def fetch(reference: Reference, choose: Chooser) -> tuple[Path, list[str]]:
     """A folder and the chosen files in it. The network is used only when no cache has them all intact."""
     root = _root(reference)
     if root.is_dir():
         lease(root)
-    folder, names = _cached(root, reference, choose, progress) or _downloaded(root, reference, choose, progress)
+    folder, names = _cached(root, reference, choose) or _downloaded(root, reference, choose)
     for name in names:
         relies_on(folder / name)
     return folder, names
 
 
-def _downloaded(root: Path, reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]]:
+def _downloaded(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, list[str]]:
     # The branch may have moved on, and a repair must bring back the same model.
-    repaired = _damaged_commit(root, reference, progress)
+    repaired = _damaged_commit(root, reference)
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         state = "is damaged and must be downloaded again" if repaired else "has not been downloaded"
         raise ModelError(f"{reference.repository} {state}, and HF_HUB_OFFLINE forbids it")
@@ -83,10 +82,10 @@ def _downloaded(root: Path, reference: Reference, choose: Chooser, progress: Pro
 
         def download(name: str) -> None:
             target = folder / name
-            if not is_intact(target, progress, listed[name].sha256) and not _borrow(reference, listed[name], target):
+            if not is_intact(target, listed[name].sha256) and not _borrow(reference, listed[name], target):
                 url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
                 partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
-                sha256 = client.download(url, name, partial, Expected(*listed[name]), progress)
+                sha256 = client.download(url, name, partial, Expected(*listed[name]))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(partial, target)
                 note_download(target, sha256)
@@ -123,29 +122,29 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
-def _cached(root: Path, reference: Reference, choose: Chooser, progress: Progress) -> tuple[Path, list[str]] | None:
+def _cached(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, list[str]] | None:
     def is_usable(file: Path) -> bool:
         if file.is_relative_to(root):
-            return is_intact(file, progress)
+            return is_intact(file)
         blob = file.resolve().name  # Hugging Face's cache names a large file by its SHA-256
-        return is_intact(file, progress, blob) if len(blob) == 64 and _HEX.fullmatch(blob) else file.is_file()
+        return is_intact(file, blob) if len(blob) == 64 and _HEX.fullmatch(blob) else file.is_file()
 
     for folder, listed in _snapshots(root, reference):
         with suppress(ModelError, OSError):
             names = choose(listed, folder)
             if all(is_usable(folder / name) for name in names):
                 return folder, names
-        if folder.is_relative_to(root) and _damaged_commit(root, reference, progress):
+        if folder.is_relative_to(root) and _damaged_commit(root, reference):
             break  # Hugging Face's cache may hold another commit
     return None
 
 
-def _damaged_commit(root: Path, reference: Reference, progress: Progress) -> str | None:
+def _damaged_commit(root: Path, reference: Reference) -> str | None:
     """That of sdnet's own download, if one of its files is damaged."""
     for folder, listed in _snapshots(root, reference):
         present = (folder / name for name in listed if folder.is_relative_to(root) and (folder / name).is_file())
         with suppress(OSError):
-            if not all(is_intact(file, progress) for file in present):
+            if not all(is_intact(file) for file in present):
                 return folder.name
     return None
 

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from sdnet.files.progress import Progress, silent
+from sdnet.context import report_reading
 from sdnet_proto.home import home
 from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import write_atomically
@@ -31,13 +31,13 @@ def stamp_of(path: Path) -> Stamp:
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def sha256_of(path: Path, progress: Progress = silent) -> str:
+def sha256_of(path: Path) -> str:
     digest, size = hashlib.sha256(), path.stat().st_size
     with open(path, "rb") as file:
         while block := file.read(16 * MIB):
             digest.update(block)
             if size > 16 * MIB:
-                progress(f"checking {path.name}", file.tell(), size)
+                report_reading(f"checking {path.name}", file.tell(), size)
     return digest.hexdigest()
 
 
@@ -64,7 +64,7 @@ def note_download(path: Path, sha256: str) -> None:
     write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp_of(path)})
 
 
-def is_intact(path: Path, progress: Progress, expected: str = "") -> bool:
+def is_intact(path: Path, expected: str = "") -> bool:
     """Whether a download is there, with the bytes that it arrived with. One that has no record gets one as it is."""
     if not path.is_file():
         return False
@@ -74,7 +74,7 @@ def is_intact(path: Path, progress: Progress, expected: str = "") -> bool:
             expected = expected or noted
             if noted_stamp == stamp:
                 return found == expected
-    found = sha256_of(path, progress)
+    found = sha256_of(path)
     expected = expected or found
     write_record(_record_of(path), {"expected": expected, "found": found, "stamp": stamp})
     if found != expected:

@@ -16,7 +16,6 @@ from typing import Any, TypeAlias
 from sdnet.files import hub
 from sdnet.files.containers import SUFFIXES, is_lfs_pointer, open_shards
 from sdnet.files.errors import ModelError, quoted, unreadable
-from sdnet.files.progress import Progress
 from sdnet.files.scaled import check_quantisation
 from sdnet.files.tensors import TensorFile
 from sdnet.text_files import as_text
@@ -71,8 +70,8 @@ class Folder:
     index: Settings = field(default_factory=dict)
 
 
-def open_model(name: Name, parts_of: PartsOf, progress: Progress) -> Source | Folder:
-    shown, label, folder, files = _find(name, "model", partial(_choose_model, parts_of), progress)
+def open_model(name: Name, parts_of: PartsOf) -> Source | Folder:
+    shown, label, folder, files = _find(name, "model", partial(_choose_model, parts_of))
     if len({file.partition("/")[0] for file in files if "/" in file}) < 2 and INDEX not in files:
         return _open(shown, label, folder, files)
     parts = {}
@@ -81,14 +80,14 @@ def open_model(name: Name, parts_of: PartsOf, progress: Progress) -> Source | Fo
     return Folder(shown, label, parts, read_settings(folder / SCHEDULER), read_settings(folder / INDEX))
 
 
-def open_part(name: Name, what: str, subfolders: str, progress: Progress) -> Source:
+def open_part(name: Name, what: str, subfolders: str) -> Source:
     """A file that goes with a model. A pipeline's folder would hold it in one of `subfolders`."""
 
     def choose(files: Collection[str], folder: Path | None) -> list[str]:
         inside = next(filter(None, (_standard_weights(files, f"{each}/", folder) for each in subfolders.split())), [])
         return inside or _standard_weights(files, "", folder, "_encoder" in subfolders) or _only_file(files, what)
 
-    return _open(*_find(name, what, choose, progress))
+    return _open(*_find(name, what, choose))
 
 
 def telling_names(name: Name) -> list[str]:
@@ -172,7 +171,7 @@ def _settings_beside(file: TensorFile) -> Settings:
     return {}
 
 
-def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tuple[str, str, Path, list[str]]:
+def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, list[str]]:
     """What to call it in messages and in pictures, a folder, and the files in it to read."""
     text = os.fspath(name)
     if text == DEMO:
@@ -182,7 +181,7 @@ def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tup
         return text.rstrip("/") or text, path.resolve().name, path, _choose_in(path, text, choose)
     if text and os.path.exists(path):
         if path.name in (INDEX, "config.json") or path.name.endswith(".index.json"):
-            return _find(path.parent.absolute(), what, choose, progress)
+            return _find(path.parent.absolute(), what, choose)
         standard = _stem(path.name) in _STANDARD and _stem(path.name) != "model"
         files = _shards_of(path.name, [p.name for p in path.parent.iterdir()]) if _SHARD.search(path.name) else []
         return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
@@ -198,7 +197,7 @@ def _find(name: Name, what: str, choose: hub.Chooser, progress: Progress) -> tup
         is_denoiser = chosen[0].partition("/")[0] in _DENOISER_FOLDERS
         return [*chosen, *(name for name in (INDEX, SCHEDULER) if is_denoiser and name in files)]
 
-    folder, _ = hub.fetch(reference, choose_from_hub, progress)
+    folder, _ = hub.fetch(reference, choose_from_hub)
     return text, text, folder, chosen
 
 

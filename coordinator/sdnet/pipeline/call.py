@@ -7,7 +7,6 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
@@ -15,10 +14,9 @@ from typing import Any, cast
 
 from PIL import Image, ImageOps
 
-from sdnet import cluster
-from sdnet.cluster import Batch, Cluster, Place, Trace
+from sdnet.cluster import Batch, Cluster, Place
 from sdnet.cluster.batch import merged
-from sdnet.cluster.events import in_stage
+from sdnet.context import Context
 from sdnet.families.interface import UPSCALER
 from sdnet.options import FileName, Options
 from sdnet.pictures import Raster, flattened, read_raster
@@ -27,7 +25,6 @@ from sdnet.pipeline import a1111
 from sdnet.pipeline.batching import hand_out
 from sdnet.pipeline.drawing import Drawing, Shared
 from sdnet.pipeline.enlarging import Enlarger
-from sdnet.pipeline.events import Cancellation, Events
 from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.prepare import Prepared
 from sdnet.pipeline.record import Record
@@ -35,7 +32,6 @@ from sdnet.pipeline.redrawing import PREVIEW_SIDE, redraw
 from sdnet.pipeline.request import PICTURES_HELD, Part, PreparedSeries, Request, Upscaling, groups, workload_of
 from sdnet.pipeline.result import Picture, Result
 from sdnet.pipeline.steps import Steps
-from sdnet.pipeline.stopwatch import Stopwatch
 from sdnet.runs import Workload
 from sdnet.sampling import Noise
 from sdnet.text import wildcards
@@ -43,10 +39,6 @@ from sdnet.text import wildcards
 log = logging.getLogger(__name__)
 
 PIXELS_HELD = 64_000_000  # beyond these too, a run keeps its saved pictures on disk alone
-
-
-def span(trace: Trace | None, name: str, track: str = "picture") -> AbstractContextManager[None]:
-    return trace.span(name, track=track) if trace else nullcontext()
 
 
 class Call:
@@ -62,14 +54,12 @@ class Call:
         workers: Cluster,
         prepare: Callable[[Options], Request],
         place: Place | None,
-        events: Events,
-        cancellation: Cancellation,
-        trace: Trace | None,
-        stopwatch: Stopwatch,
+        context: Context,
         also_read: Sequence[FileName],
     ) -> None:
         self._request, self._cluster, self._prepare, self._place = request, workers, prepare, place
-        self._events, self._cancellation, self._trace, self._stopwatch = events, cancellation, trace, stopwatch
+        self._context = context
+        self._events, self._cancellation = context.events, context.cancellation
         self._series = request.series if isinstance(request, PreparedSeries) else None
         self._parts = request.parts if isinstance(request, PreparedSeries) else (request,)
         names = [self._name_in_folder(part) for part in self._parts for _ in range(part.pictures)]
@@ -87,7 +77,7 @@ class Call:
         first = 0
         for group in groups(self._parts):
             self._cancellation.check()
-            enlarger = Enlarger(partial(self._begin_tiles, group[0]), self._stopwatch, self._cancellation)
+            enlarger = Enlarger(partial(self._begin_tiles, group[0]), self._context)
             if isinstance(group[0], Upscaling):
                 self._upscale(group[0], first, enlarger)
             else:
@@ -96,9 +86,22 @@ class Call:
             first += sum(part.pictures for part in group)
         pictures = tuple(self._pictures[index] for index in range(first))
         steps = tuple(seconds for index in range(first) for seconds in self._steps[index].seconds)
-        grid, statistics = self._grid(pictures), merged(self._statistics)
+        grid, statistics = (
+            self._grid(pictures),
+            merged(
+                (
+                    self._statistics[:-1]
+                    and [
+                        {**each, "bytes_sent": 0, "bytes_received": 0, "weight_bytes_sent": 0}
+                        for each in self._statistics[:-1]
+                    ]
+                    + self._statistics[-1:]
+                )
+                or self._statistics
+            ),
+        )
         times = steps, sum(self._decode_seconds), time.perf_counter() - began
-        return Result(pictures, self._options, *times, statistics, grid, self._stopwatch.seconds())
+        return Result(pictures, self._options, *times, statistics, grid, self._context.clock.seconds())
 
     def _name_in_folder(self, part: Part) -> str:
         """A picture from an input folder, or one that is only enlarged, is named after its input."""
@@ -129,12 +132,10 @@ class Call:
         present = {worker.name for worker in self._cluster.roster.workers()}
         return Place(modules={UPSCALER: tuple(filter(present.__contains__, where.of(UPSCALER)))}, scheduled=True)
 
-    def _begin_tiles(self, part: Part, workload: Workload, events: cluster.Events) -> Batch:
+    def _begin_tiles(self, part: Part, workload: Workload, context: Context) -> Batch:
         where, failover = self._where_tiles(part), part.options.failover
         failover = failover or where.scheduled
-        return self._cluster.begin_everywhere(
-            workload, where, part.load_options, events, failover=failover, trace=self._trace
-        )
+        return self._cluster.begin_everywhere(workload, where, part.load_options, context, failover=failover)
 
     def _counter(self, index: int, total: int) -> Steps:
         steps = self._steps[index] = Steps(index, self._request.pictures, total, self._events, self._cancellation)
@@ -147,7 +148,7 @@ class Call:
         record = self._record(replace(part.options, init_img=file), part.options)
         preview = cache(lambda: ImageOps.contain(flattened(source.in_srgb()), (PREVIEW_SIDE, PREVIEW_SIDE)))
         steps.begin()
-        with span(self._trace, f"picture {index + 1}"):
+        with self._context.span(f"picture {index + 1}"):
             image = enlarger.enlarge(source, part.how, lambda seconds: steps.add(seconds, preview))
         self._keep(index, image, part.options, 0, str(a1111.upscaled(file, part.how)), record)
         self._announce(index)
@@ -156,16 +157,15 @@ class Call:
         lead = group[0]
         if any(how and how.network for part in group for how in (part.between, part.after)):
             self._cluster.resolver.pins(self._where_tiles(lead), [UPSCALER])  # a wrong place is refused before drawing
-        with span(self._trace, "plan"), in_stage(self._stopwatch, "plan"):
+        with self._context.span("plan"), self._context.stage("plan"):
             batch = self._cluster.begin(
                 workload_of(group),
                 self._where(lead),
                 lead.load_options,
-                self._stopwatch,
+                self._context,
                 failover=lead.options.failover,
-                trace=self._trace,
             )
-        with batch, self._cancellation.stopping(batch.cancel):
+        with batch, self._cancellation.attached(batch.cancel):
             if found := lead.model.calibrate(batch.sessions[0].run):
                 self._events.decision("", found)
             if lead.model.defaults.size != lead.native_size:
@@ -192,7 +192,7 @@ class Call:
             (seed, subseed), steps = part.options.seeds(number), self._counter(index, part.steps)
             later = part.options.sampler_rng, part.options.eta_noise_seed_delta
             noise = partial(Noise, seed, part.options.rng, subseed, part.options.subseed_strength, *later)
-            with span(self._trace, f"picture {index + 1}", f"pictures {session + 1}" if session else "picture"):
+            with self._context.span(f"picture {index + 1}", f"pictures {session + 1}" if session else "picture"):
                 if in_tiles:
                     image = redraw(part, batch, shared, noise, steps)
                 else:
@@ -231,7 +231,7 @@ class Call:
         picture.index, picture.subseed = index, subseed
         picture.prompt, picture.negative_prompt = map(wildcards.literal, (options.prompt, options.negative_prompt))
         picture.varied = self._series.cells[index].varied if self._series else {}
-        with span(self._trace, "save"):
+        with self._context.span("save"):
             self._output.save(picture, index)
         return picture
 

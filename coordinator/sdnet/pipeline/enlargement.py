@@ -8,7 +8,6 @@ from dataclasses import dataclass
 
 from sdnet.families.interface import UPSCALER
 from sdnet.families.upscalers import Upscaler
-from sdnet.files.progress import Progress
 from sdnet.options import UPSCALERS, FileName, OptionError, Options
 from sdnet.pictures.reading import MAX_INPUT_PIXELS
 from sdnet.pictures.regions import Size
@@ -71,11 +70,11 @@ def scaled(size: Size, factor: float) -> Size:
 class Enlargements:
     """Plans those of one request."""
 
-    def __init__(self, options: Options, library: Library, progress: Progress) -> None:
-        self._options, self._library, self._progress = options, library, progress
+    def __init__(self, options: Options, library: Library) -> None:
+        self._options, self._library = options, library
 
     def _network(self, name: FileName) -> Upscaler | None:
-        return self._library.upscaler(name, self._progress) if is_network(name) else None
+        return self._library.upscaler(name) if is_network(name) else None
 
     @property
     def scale(self) -> float:

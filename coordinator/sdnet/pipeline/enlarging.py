@@ -12,14 +12,13 @@ from typing import Any, TypeVar, cast
 import numpy as np
 from PIL import Image
 
-from sdnet import cluster
 from sdnet.cluster import Batch, Plan, Session
 from sdnet.cluster.spreading import spread
+from sdnet.context import Context, Events
 from sdnet.families.interface import UPSCALER
 from sdnet.pictures.raster import Raster, resize_values
 from sdnet.pictures.tiles import Mosaic, Tiles
 from sdnet.pipeline.enlargement import Enlargement
-from sdnet.pipeline.events import Cancellation
 from sdnet.runs import Workload
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
@@ -27,10 +26,10 @@ from sdnet_proto.halves import widened
 Pixels = TypeVar("Pixels", bound=Image.Image | Raster)
 
 
-class _Unplanned(cluster.Events):
+class _Unplanned(Events):
     """A tile's failover must not pass for the plan of the whole picture."""
 
-    def __init__(self, events: cluster.Events) -> None:
+    def __init__(self, events: Events) -> None:
         self._events = events
 
     def progress(self, worker: str, stage: str, done: int, total: int) -> None:
@@ -50,9 +49,8 @@ class _Unplanned(cluster.Events):
 class Enlarger:
     """One picture at a time, since each has all the workers. `begin` gives a session on each."""
 
-    begin: Callable[[Workload, cluster.Events], Batch]
-    events: cluster.Events
-    cancellation: Cancellation
+    begin: Callable[[Workload, Context], Batch]
+    context: Context
     statistics: list[dict[str, Any]] = field(default_factory=list)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -98,11 +96,14 @@ class Enlarger:
             if stepped:
                 stepped(seconds)
             else:
-                self.events.progress(worker, "tiles", before + index + 1, how.tiles)
+                self.context.events.progress(worker, "tiles", before + index + 1, how.tiles)
 
-        with self.begin(how.workload, _Unplanned(self.events)) as batch, self.cancellation.stopping(batch.cancel):
+        with (
+            self.begin(how.workload, replace(self.context, events=_Unplanned(self.context.events))) as batch,
+            self.context.cancellation.attached(batch.cancel),
+        ):
             if stepped:  # enlarging is the whole job
-                self.events.planned(batch.plan)
+                self.context.events.planned(batch.plan)
             spread(batch, len(tiles), partial(_tile, values, how, tiles), take)
             self.statistics.append(batch.statistics())
         return mosaic.values

@@ -15,7 +15,6 @@ from sdnet.families.loading import open_whole
 from sdnet.files import hub
 from sdnet.files.errors import ModelError
 from sdnet.files.fingerprints import remembered_sha256
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Folder, Settings, open_part, other_taesd_half
 from sdnet.options import Options
 from sdnet.pipeline.library import file_version, is_local
@@ -43,14 +42,13 @@ class Fingerprints:
     """A file's fingerprint is its SHA-256. A folder's covers the weights and settings that are read from it, and a hub
     id's is the commit that was downloaded."""
 
-    def __init__(self, options: Options, progress: Progress = silent) -> None:
+    def __init__(self, options: Options) -> None:
         replaced = {
             "unet": options.diffusion_model,
             "transformer": options.diffusion_model,
             "text_encoder": options.llm,
         }
         self._unread = tuple(folder for folder, given in replaced.items() if given)
-        self._progress = progress
 
     def of(self, flag: str, name: str) -> str | None:
         """None if it is not here, or cannot be read. Nothing is downloaded."""
@@ -61,7 +59,7 @@ class Fingerprints:
             files, settings = _contents(flag, name, self._unread, file_version(name))
             if os.path.isfile(name):
                 files += tuple(filter(os.path.isfile, map(Path(name).with_suffix, (".yaml", ".yml"))))
-            digests = [remembered_sha256(file, self._progress) for file in files]
+            digests = [remembered_sha256(file) for file in files]
             if len(digests) == 1 and not settings:
                 return digests[0]
             return hashlib.sha256(json.dumps([digests, settings], sort_keys=True).encode()).hexdigest()
@@ -79,9 +77,9 @@ def at_commit(name: str, commit: str) -> str:
 @lru_cache(maxsize=256)
 def _contents(flag: str, name: str, unread: tuple[str, ...], _version: Hashable) -> _Contents:
     if flag == "model":
-        opened = open_whole(name, unread, silent)
+        opened = open_whole(name, unread)
     else:
-        opened = open_part(name, "file", _SUBFOLDERS.get(flag, ""), silent)
+        opened = open_part(name, "file", _SUBFOLDERS.get(flag, ""))
     if isinstance(opened, Folder):
         sources = list(opened.parts.values())
     else:

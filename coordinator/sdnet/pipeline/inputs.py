@@ -13,7 +13,6 @@ from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.families import Model
-from sdnet.files.progress import Progress
 from sdnet.options import OptionError, Options, PictureSource
 from sdnet.pictures import Raster
 from sdnet.pictures.filling import fill_masked
@@ -84,7 +83,7 @@ def inputs_key(options: Options) -> tuple[object, ...]:
     return *(getattr(options, name) for name in _READ), *((unit.image, unit.canny) for unit in options.controls)
 
 
-def read_inputs(options: Options, model: Model, scale: float, progress: Progress) -> Inputs:
+def read_inputs(options: Options, model: Model, scale: float) -> Inputs:
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
     keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
@@ -93,7 +92,7 @@ def read_inputs(options: Options, model: Model, scale: float, progress: Progress
         None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
         for unit in options.controls
     ]
-    references = model.fit_references(_read_references(options, model), progress) if options.ref_image else None
+    references = model.fit_references(_read_references(options, model)) if options.ref_image else None
     prompt = [pictures.read_picture(each, "IP-Adapter image") for each in options.ip_adapter_image]
     mask = None if options.mask is None else pictures.read_mask(options.mask, picture=start)
 

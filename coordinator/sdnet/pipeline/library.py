@@ -17,7 +17,6 @@ from sdnet.families import Model, load_model
 from sdnet.families.interface import LoraUse
 from sdnet.families.upscalers import Upscaler, load_upscaler
 from sdnet.files.integrity import Watch, watching
-from sdnet.files.progress import Progress
 from sdnet.files.sources import DEMO
 from sdnet.options import MODEL_FILES, FileName, Options
 
@@ -87,39 +86,37 @@ class Library:
     def __init__(self) -> None:
         self._models, self._additions = Recent(MODELS_KEPT), Recent(ADDITIONS_KEPT)
 
-    def model(self, options: Options, progress: Progress) -> Model:
+    def model(self, options: Options) -> Model:
         """Without LoRAs."""
         files: dict[str, Any] = {name: getattr(options, name) for name in MODEL_FILES[1:]}
         settings: dict[str, Any] = {"prediction": options.prediction, "quantise": options.quantise}
         return self._models.get(
             (*map(file_version, options.model_files), *settings.values()),
-            lambda: load_model(options.model, **files | settings, progress=progress),
+            lambda: load_model(options.model, **files | settings),
         )
 
-    def with_loras(self, model: Model, loras: Sequence[LoraUse], progress: Progress) -> Model:
+    def with_loras(self, model: Model, loras: Sequence[LoraUse]) -> Model:
         if not loras:
             return model
         return self._additions.get(
             ("loras", model, *((file_version(lora.name), *lora[1:]) for lora in loras)),
-            lambda: model.with_loras(loras, progress),
+            lambda: model.with_loras(loras),
         )
 
-    def with_ip_adapter(self, model: Model, options: Options, progress: Progress) -> Model:
+    def with_ip_adapter(self, model: Model, options: Options) -> Model:
         adapter, encoder = options.ip_adapter, options.clip_vision
         if adapter is None:
             return model
         return self._additions.get(
             ("ip-adapter", model, file_version(adapter), file_version(encoder)),
-            lambda: model.with_ip_adapter(adapter, encoder, progress),
+            lambda: model.with_ip_adapter(adapter, encoder),
         )
 
-    def upscaler(self, name: FileName, progress: Progress) -> Upscaler:
-        return self._additions.get(("upscaler", file_version(name)), lambda: load_upscaler(name, progress))
+    def upscaler(self, name: FileName) -> Upscaler:
+        return self._additions.get(("upscaler", file_version(name)), lambda: load_upscaler(name))
 
-    def controlnet(self, name: FileName, model: Model, progress: Progress) -> Hashable:
-        return self._additions.get(
-            ("controlnet", model, file_version(name)), lambda: model.load_controlnet(name, progress)
-        )
+    def controlnet(self, name: FileName, model: Model) -> Hashable:
+        return self._additions.get(("controlnet", model, file_version(name)), lambda: model.load_controlnet(name))
 
     def embedding(self, path: Path, model: Model) -> Any:
         return self._additions.get(("embedding", model, file_version(path)), lambda: model.load_embedding(path))

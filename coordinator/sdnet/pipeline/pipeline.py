@@ -5,22 +5,20 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Any, Self
 
-from sdnet.cluster import Cluster, Place, Plan, Trace
-from sdnet.cluster.events import in_stage
+from sdnet.cluster import Cluster, Place, Plan
+from sdnet.context import Cancellation, Context, Events, active_context
 from sdnet.options import UPSCALE, FileName, Options, PictureSource
-from sdnet.pipeline.call import Call, span
-from sdnet.pipeline.events import Cancellation, Events
+from sdnet.pipeline.call import Call
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.prepare import modules_of, read_place
 from sdnet.pipeline.request import Request, read_request, unplanned
 from sdnet.pipeline.result import Result
-from sdnet.pipeline.stopwatch import Stopwatch
+from sdnet.trace import Trace
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB
 
@@ -55,35 +53,30 @@ class Pipeline:
         self, options: Options, events: Events | None = None, *, cancellation: Cancellation | None = None
     ) -> Request:
         """Read the files and refuse all that can be refused, with no worker. Quick once the model is cached."""
-        return read_request(options, self._library, partial(self._reading, events, cancellation))
+        with self._active(events, cancellation, None):
+            return read_request(options, self._library)
 
-    def _reading(self, events: Events | None, stop: Cancellation | None, task: str, done: int, total: int) -> None:
-        self._closing.check()
-        if stop:
-            stop.check()
-        if events:
-            events.reading(task, done, total)
+    @contextmanager
+    def _active(
+        self, events: Events | None, cancellation: Cancellation | None, trace: Trace | None
+    ) -> Iterator[Context]:
+        outer = active_context()
+        stop = (cancellation or outer.cancellation).child()
+        context = Context(events or outer.events, stop, trace, warnings=outer.warnings)
+        with self._closing.attached(stop.cancel), context.active():
+            yield context
 
-    def _prepared(self, options: Options | Request, events: Events | None, stop: Cancellation | None) -> Request:
+    def _prepared(self, options: Options | Request) -> Request:
         """Reading a large model and starting a worker take seconds each, so they are done side by side."""
         if not isinstance(options, Options):
             return options
-        starter = threading.Thread(target=self._start_workers, args=(options,), daemon=True)
-
-        def start_if_slow(nbytes: int) -> None:
-            if nbytes >= SLOW_READ_BYTES and starter.ident is None:
-                starter.start()
-
-        def progress(task: str, done: int, total: int) -> None:
-            self._reading(events, stop, task, done, total)
-            start_if_slow(total)
-
-        if not self._has_prepared:  # a file whose hashes are cached reports no progress
+        if not self._has_prepared:
             self._has_prepared = True
-            for name in (options.model, options.diffusion_model):
-                if name and os.path.isfile(name):
-                    start_if_slow(os.path.getsize(name))
-        return read_request(options, self._library, progress)
+            threading.Thread(target=self._start_workers, args=(options,), daemon=True).start() if any(
+                name and os.path.isfile(name) and os.path.getsize(name) >= SLOW_READ_BYTES
+                for name in (options.model, options.diffusion_model)
+            ) else None
+        return read_request(options, self._library)
 
     def _start_workers(self, options: Options) -> None:
         modules = modules_of(len(options.controls))
@@ -93,8 +86,9 @@ class Pipeline:
 
     def plan(self, options: Options | Request, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""
-        prepared = self._prepared(options, events, None)
-        plan = self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, events)
+        with self._active(events, None, None) as context:
+            prepared = self._prepared(options)
+            plan = self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, context)
         return replace(plan, reasons=(*plan.reasons, *unplanned(prepared)))
 
     def generate(
@@ -114,13 +108,11 @@ class Pipeline:
         began = time.perf_counter()
         if self._closing.cancelled:
             raise Cancelled("this Pipeline is closed")
-        events, cancellation = events or Events(), cancellation or Cancellation()
-        stopwatch = Stopwatch(events)
-        with self._closing.stopping(cancellation.cancel):
-            with span(trace, "prepare"), in_stage(stopwatch, "read"):
-                request = self._prepared(options, events, cancellation)
+        with self._active(events, cancellation, trace) as context:
+            with context.span("prepare"), context.stage("read"):
+                request = self._prepared(options)
             where = read_place(place, request.options.split) if isinstance(place, str) else place
-            call = Call(request, self.cluster, self.prepare, where, events, cancellation, trace, stopwatch, also_read)
+            call = Call(request, self.cluster, self.prepare, where, context, also_read)
             return call.run(began)
 
     def close(self) -> None:

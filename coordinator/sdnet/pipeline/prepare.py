@@ -13,7 +13,6 @@ from typing import Any
 from sdnet import values
 from sdnet.families import Model, ModelError, Prompts, families
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
-from sdnet.files.progress import Progress
 from sdnet.option_parts import EMBEDDING, LORA_TAG, PromptFile
 from sdnet.options import Options
 from sdnet.pictures.regions import Size
@@ -96,23 +95,23 @@ def modules_of(controlnets: int) -> tuple[str, ...]:
     return (TEXT_ENCODER, DENOISER, AUTOENCODER, *map(controlnet_module, range(controlnets)))
 
 
-def prepare(options: Options, library: Library, progress: Progress, like: Prepared | None = None) -> Prepared:
+def prepare(options: Options, library: Library, like: Prepared | None = None) -> Prepared:
     """Of a plain batch, whose seeds are drawn. It shares the input pictures of `like`, if they are the same."""
     asked, place = options, read_place(options.place, options.split)
     check_output(options, options.batch_count)
     if options.strength is not None and options.init_img is None:
         log.debug("--strength has no effect without --init-img")
 
-    base = library.model(options, progress)
+    base = library.model(options)
     prompting = Prompting(options, base)
     recipe = first_recipe(options, base, loras := prompting.loras())
-    model = library.with_ip_adapter(library.with_loras(base, loras, progress), options, progress)
-    options, enlargements = with_first_pass(options, model), Enlargements(options, library, progress)
+    model = library.with_ip_adapter(library.with_loras(base, loras), options)
+    options, enlargements = with_first_pass(options, model), Enlargements(options, library)
     if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
         inputs = like.inputs
     else:
-        inputs = read_inputs(options, model, enlargements.scale if _enlarges_first(options) else 1, progress)
-    controlnets = tuple(library.controlnet(unit.model, base, progress) for unit in options.controls)
+        inputs = read_inputs(options, model, enlargements.scale if _enlarges_first(options) else 1)
+    controlnets = tuple(library.controlnet(unit.model, base) for unit in options.controls)
     called = [PromptFile(LORA_TAG, name, str(path)) for name, path in prompting.tagged.items()]
     chosen = pinned(options, EMBEDDING)
 
@@ -146,7 +145,7 @@ def prepare(options: Options, library: Library, progress: Progress, like: Prepar
     workload = _workload(options, model, texts, passes, inputs)
     check_method(workload, place.method(DENOISER, DENOISER))
 
-    enlargements, between = Enlargements(options, library, progress), None
+    enlargements, between = Enlargements(options, library), None
     if inputs.tiles or enlarges_pixels(options):
         small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
         between = enlargements.between(small, inputs.sizes[-1], options.hires_upscaler)

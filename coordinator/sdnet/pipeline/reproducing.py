@@ -14,7 +14,6 @@ from pathlib import PureWindowsPath
 from typing import Any, NamedTuple
 
 from sdnet import pictures
-from sdnet.files.progress import Progress, silent
 from sdnet.foreign import comfyui, parameters
 from sdnet.foreign.comfyui_nodes import WorkflowError
 from sdnet.foreign.fields import Translation
@@ -59,20 +58,19 @@ def options_from_picture(
     source: PictureSource,
     changes: Mapping[str, Any] | None = None,
     folders: Mapping[str, Any] | None = None,
-    progress: Progress = silent,
 ) -> Options:
     """For a picture, a text file of parameters or a workflow, with `changes` as `Options.updated` takes them.
 
     `folders` are flags such as models-dir that say where to look, and are not meant to change a picture.
     """
-    options, lacks = nearest_options(source, changes or {}, folders or {}, progress)
+    options, lacks = nearest_options(source, changes or {}, folders or {})
     if lacks:
         raise PictureError(_remedies(_name_of(source), lacks))
     return options
 
 
 def nearest_options(
-    source: PictureSource, changes: Mapping[str, Any], folders: Mapping[str, Any], progress: Progress = silent
+    source: PictureSource, changes: Mapping[str, Any], folders: Mapping[str, Any]
 ) -> tuple[Options, list[Lack]]:
     """As `options_from_picture`, but whatever is lacking stands in the options by its bare name."""
     changes = {flag_of(option_name(key)): value for key, value in changes.items()}
@@ -80,7 +78,7 @@ def nearest_options(
     name = _name_of(source)
     texts, record = _read(source)
     if record is not None:
-        return _from_record(read_record(record, source, name, changes), name, changes, folders, progress)
+        return _from_record(read_record(record, source, name, changes), name, changes, folders)
     try:
         given = Finder(name, folders | changes).with_files(_translated(texts, name, changes))
     except (OptionError, WorkflowError) as problem:
@@ -105,7 +103,7 @@ def _options(given: dict[str, Any], name: str, changes: Mapping[str, Any]) -> Op
 
 
 def _from_record(
-    recorded: Recorded, name: str, changes: dict[str, Any], folders: Mapping[str, Any], progress: Progress
+    recorded: Recorded, name: str, changes: dict[str, Any], folders: Mapping[str, Any]
 ) -> tuple[Options, list[Lack]]:
     changes = _with_control_images_placed(recorded, changes)
     drawn = _options(_settings(recorded, changes), name, changes)
@@ -119,7 +117,7 @@ def _from_record(
     marked, files = _marked(drawn, recorded)
     options = _without_retyped_names(marked, changes).updated(searched if has_new_names else own_folders | changes)
     finders = [Finder(name, searched), Finder(name, {**folders, **changes})]
-    fingerprints = Fingerprints(drawn, progress)
+    fingerprints = Fingerprints(drawn)
     lacks = [
         Lack(flag, each.name)
         for flag, own in sorted(recorded.inputs.items(), key=lambda item: PICTURES.index(item[0]))

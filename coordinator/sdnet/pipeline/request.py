@@ -11,7 +11,6 @@ from typing import TypeAlias
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.families.upscalers import Upscaler
-from sdnet.files.progress import Progress
 from sdnet.options import MAX_BATCH, UPSCALE, OptionError, Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.enlargement import Enlargement, Enlargements
@@ -127,16 +126,16 @@ def unplanned(request: Request) -> Iterator[str]:
 
 
 @listing_once()
-def read_request(options: Options, library: Library, progress: Progress) -> Request:
+def read_request(options: Options, library: Library) -> Request:
     options = _with_seeds(relevant(options))
     series = expand(with_wildcards_found(options))
     if series is None:
-        return _part(options, library, progress)
+        return _part(options, library)
     check_output(options, len(series.cells))
     parts: list[Part] = []
     latest = None
     for cell in series.cells:
-        latest = _part(cell.options, library, progress, latest)
+        latest = _part(cell.options, library, latest)
         if (
             parts
             and isinstance(latest, Prepared)
@@ -170,15 +169,15 @@ def _as_filled(options: Options, first: Options) -> Options:
     return replace(options, **{name: getattr(first, name) for name in names})
 
 
-def _part(options: Options, library: Library, progress: Progress, before: Part | None = None) -> Part:
+def _part(options: Options, library: Library, before: Part | None = None) -> Part:
     options = with_files_found(options)
     if options.mode != UPSCALE:
-        return prepare(options, library, progress, before if isinstance(before, Prepared) else None)
+        return prepare(options, library, before if isinstance(before, Prepared) else None)
     check_output(options, 1)
     if options.init_img is None:
         raise OptionError("--init-img must name the picture to enlarge")
     raster = pictures.read_raster(options.init_img)  # decoded now, so that a damaged file is refused early
-    how = Enlargements(options, library, progress).of_finished(raster.size)
+    how = Enlargements(options, library).of_finished(raster.size)
     if how is None:
         raise OptionError("--upscale-model must name the network's file, or Lanczos")
     # Half precision has too few digits for 16 bits.

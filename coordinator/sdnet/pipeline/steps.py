@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from PIL.Image import Image
 
-from sdnet.pipeline.events import Cancellation, Events, Step
+from sdnet.context import Cancellation, Events, Step
 
 
 class Steps:

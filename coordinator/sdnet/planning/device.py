@@ -60,7 +60,6 @@ class Device:
     kernels: str = ""  # equal for workers that compute the same bits
     timings: tuple[Timing, ...] = ()
     runs_ahead: bool = False  # it is given quick steps in chains
-    lacks: Mapping[str, frozenset[str]] = field(default_factory=dict)  # by module, the features that it is too old for
     held_blocks: Mapping[str, frozenset[int]] = field(default_factory=dict)  # by module, where it holds only some
     cache_bytes: float = math.inf
     streams_from_storage: bool = False  # its memory is the host's, so what does not fit is read from its cache again

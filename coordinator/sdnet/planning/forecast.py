@@ -18,7 +18,6 @@ from sdnet.runs import Phase, Run, Stage, Workload, graph_of
 from sdnet_proto.graph import Graph
 
 TILING_OVERHEAD = 1.6  # tiles overlap
-UNSUPPORTED_SECONDS = 1000 * UNFIT_SECONDS  # a worker that may lack the memory is still better than one that is too old
 
 Fits = dict[tuple[str, str], Fit]  # by worker and module, the tightest. Joined runs count under the first
 
@@ -182,7 +181,6 @@ class Forecaster:
                 fit = fit._replace(fits=False)
             seconds = sum(map(device.compute_seconds, costs)) + device.stream_seconds(fit.streamed_bytes)
             seconds = seconds * (TILING_OVERHEAD if fit.tiled else 1) + (0 if fit.fits else UNFIT_SECONDS)
-            seconds += sum(UNSUPPORTED_SECONDS for run in key.runs if run.module in device.lacks)
             self._runs[device, key] = seconds, fit
         return self._runs[device, key]
 

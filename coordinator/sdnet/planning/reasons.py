@@ -6,10 +6,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from sdnet.planning.cuts import main_run
 from sdnet.planning.device import UNFIT_SECONDS
-from sdnet.planning.forecast import UNSUPPORTED_SECONDS, Forecast, Forecaster
+from sdnet.planning.forecast import Forecast, Forecaster
 from sdnet.planning.place import Placement
 from sdnet.planning.splits import GUIDANCE, LAYERS, PICTURES, TOKENS, Seats, Split, method_of, parts_in_words
-from sdnet_proto.features import upgrade_advice
 from sdnet_proto.sizes import format_size
 
 WORKERS_EXPLAINED = 6
@@ -69,9 +68,6 @@ def explain(
         if len(seats) > 1 or denoiser in pinned:
             yield f"{denoiser} {_HOW[method_of(seats)]} on {'+'.join(seats)}: {_compared(forecaster(rival), chosen)}"
 
-    for device in forecaster.devices.values():
-        for module, lacking in device.lacks.items():
-            yield f"{device.name} cannot run {module}: it {upgrade_advice(lacking)}"
     for (worker, module), fit in chosen.fits.items():
         budget = format_size(forecaster.devices[worker].budget_bytes)
         if not fit.fits:
@@ -109,8 +105,6 @@ def explain(
 
 def _compared(other: Forecast, chosen: Forecast) -> str:
     extra = other.seconds - chosen.seconds
-    if extra >= UNSUPPORTED_SECONDS / 2:
-        return "it needs an upgrade"
     if extra >= UNFIT_SECONDS / 2:
         return "it would not fit"
     if extra < 0.001:

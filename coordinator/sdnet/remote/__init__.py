@@ -1,6 +1,5 @@
 """Workers as a coordinator sees them. Everything here blocks, and is safe to use from several threads."""
 
-from sdnet.remote.calls import CancelToken, RemoteEvents, Traffic
 from sdnet.remote.client import Link, WorkerClient, WorkerStatus
 from sdnet.remote.errors import LinkBroke, WorkerLost, WorkerUnreachable
 from sdnet.remote.graph import Outputs, RemoteGraph, RemoteRun
@@ -10,17 +9,14 @@ from sdnet_proto.failures import CacheFull, StartAgain, WorkerBusy
 
 __all__ = [
     "CacheFull",
-    "CancelToken",
     "Link",
     "LinkBroke",
     "Outputs",
-    "RemoteEvents",
     "RemoteGraph",
     "RemoteRun",
     "Roster",
     "ShareRun",
     "StartAgain",
-    "Traffic",
     "WorkerBusy",
     "WorkerClient",
     "WorkerLost",

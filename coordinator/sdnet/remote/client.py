@@ -14,19 +14,18 @@ from functools import partial
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, Any, Self
 
-from sdnet.remote.calls import CallContext, CancelToken, EventSink
+from sdnet.context import Context
 from sdnet.remote.control import Control
 from sdnet.remote.dial import CONNECT_SECONDS, Dialler, dial
 from sdnet.remote.errors import NoAnswer, WorkerLost
-from sdnet.remote.expansion import EXPANDABLE, expanded
 from sdnet.remote.graph import RemoteGraph
 from sdnet.remote.lane import Exchange, Lanes, numbered_call
 from sdnet.remote.watchdog import Watchdog
-from sdnet_proto import features, wire
+from sdnet_proto import wire
 from sdnet_proto.addresses import own_addresses, split_address
 from sdnet_proto.channel import open_channel
 from sdnet_proto.encoding import encode_graph
-from sdnet_proto.errors import SdnetError, Unsupported
+from sdnet_proto.errors import SdnetError
 from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
 from sdnet_proto.graph import Graph
 from sdnet_proto.heap import keep_frame_memory
@@ -84,7 +83,6 @@ class WorkerClient:
     threads: int
     device: DeviceInfo
     duty: float
-    features: frozenset[str]
 
     def __init__(self, address: str, key: Key, process: LocalProcess | None = None, **dialling: Any) -> None:
         self.address = self.name = address
@@ -129,7 +127,6 @@ class WorkerClient:
         self.identity = description.identity[: wire.MAX_NAME]
         self.cores, self.threads = tuple(description.cores), description.threads or len(description.cores)
         self.device, self.duty = unpack(DeviceInfo, description.device), description.duty
-        self.features = features.supported(description.features)
         self._watchdog.description = description
 
     def __repr__(self) -> str:
@@ -160,11 +157,11 @@ class WorkerClient:
         self.memory = unpack(MemoryReport, reply.memory)
         return unpack(WorkerStatus, reply, memory=self.memory)
 
-    def speed(self, events: EventSink | None = None, cancel: CancelToken | None = None) -> Speed:
+    def speed(self, context: Context | None = None) -> Speed:
         """Measured by the worker once, and already lowered by its --duty."""
         if self._speed is None:
             call = numbered_call(kind=messages.Call.SPEED)
-            done = self.lanes.converse(CallContext(events, cancel), lambda exchange: exchange.call(call))
+            done = self.lanes.converse(context or Context(), lambda exchange: exchange.call(call))
             self._speed = unpack(Speed, done.speed)
         return self._speed
 
@@ -197,7 +194,7 @@ class WorkerClient:
                 pass
             return time.perf_counter() - began
 
-        return self.lanes.converse(CallContext(), timed)
+        return self.lanes.converse(Context(), timed)
 
     def note_upload(self, size: int, seconds: float) -> None:
         if size > 4 * _LINK_BYTES and seconds > 1:
@@ -213,26 +210,10 @@ class WorkerClient:
             held |= {digest.hex() for digest in reply.digests}
         return held
 
-    def lacks(self, graph: Graph) -> frozenset[str]:
-        """The features that the graph needs and this worker is too old to have. `graph` makes up for some."""
-        return frozenset() if self.features >= features.of_graphs() else graph.needs - self.features - EXPANDABLE
-
-    def _suited(self, graph: Graph) -> Graph:
-        if self.features >= EXPANDABLE or self.lacks(graph) or not (graph.needs & EXPANDABLE) - self.features:
-            return graph
-        log.warning("%s is sent quantised weights in f16, which takes more memory; upgrade sdnet there", self.name)
-        return expanded(graph)
-
-    def require(self, graph: Graph) -> None:
-        if lacking := self.lacks(graph):
-            error = Unsupported(f"{self.name} {features.upgrade_advice(lacking)}")
-            error.worker = self.name
-            raise error
-
     def forecast(
-        self, graphs: Sequence[Graph], options: LoadOptions, cancel: CancelToken | None = None
+        self, graphs: Sequence[Graph], options: LoadOptions, context: Context | None = None
     ) -> tuple[list[LoadReport | SdnetError], int]:
-        """How each graph would be loaded or why not, and the peak over them all. It needs the feature FORECASTS."""
+        """How each graph would be loaded or why not, and the peak over them all."""
         requests = [messages.Request(forecast={"definition": encode_graph(graph, options)}) for graph in graphs]
         requests[-1].forecast.last = True
 
@@ -240,7 +221,7 @@ class WorkerClient:
             exchange.send(requests)
             return exchange.receive().done
 
-        done = self.lanes.converse(CallContext(cancel=cancel), ask)
+        done = self.lanes.converse(context or Context(), ask)
         if len(done.fits) != len(graphs):
             raise ProtocolError(f"{self.name} left some graphs out of its forecast")
         return [
@@ -249,7 +230,7 @@ class WorkerClient:
         ], done.peak_bytes
 
     def cached(self) -> dict[str, int]:
-        """The bytes on its disk, by model. This and `free_cached` need the feature CACHES."""
+        """The bytes on its disk, by model."""
         return {each.model: each.bytes for each in self._ask("ListCache", messages.Empty()).models}
 
     def free_cached(self, model: str) -> int:
@@ -257,8 +238,6 @@ class WorkerClient:
 
     def share_keys(self, ring: KeyRing) -> KeyRing:
         """Give the worker these keys, and get all that it then holds."""
-        if features.KEYS not in self.features:
-            return KeyRing()
         reply = self._control.ask("ShareKeys", messages.Keys(keys=ring.texts, revoked=ring.revoked))
         return KeyRing.parse(reply.keys, reply.revoked)
 
@@ -270,7 +249,7 @@ class WorkerClient:
 
         `part` names the graph there, if it is a part of a module.
         """
-        return RemoteGraph(self, self._suited(graph), options or LoadOptions(), label, part)
+        return RemoteGraph(self, graph, options or LoadOptions(), label, part)
 
     def release(self, handle: bytes) -> None:
         with contextlib.suppress(WorkerLost, WorkerBusy):

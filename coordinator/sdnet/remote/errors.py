@@ -28,8 +28,6 @@ class WorkerLost(SdnetError):
     """A worker died, froze or was cut off. Its client stays lost; if the worker rejoins, it gets a new one."""
 
     def __init__(self, worker: str, reason: str = "the connection closed") -> None:
-        super().__init__(worker, reason)
+        super().__init__(f"lost the worker {worker}: {reason}")
+        self.args = (worker, reason)  # which pickling passes back
         self.worker, self.reason = worker, reason
-
-    def __str__(self) -> str:
-        return f"lost the worker {self.worker}: {self.reason}"

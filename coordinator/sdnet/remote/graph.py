@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdnet.remote.calls import CallContext, CancelToken, EventSink, Traffic, holding
+from sdnet.context import Context
 from sdnet.remote.connection import Interrupted
 from sdnet.remote.lane import Exchange, numbered_call
 from sdnet.remote.upload import weight_requests
@@ -65,24 +65,18 @@ class RemoteGraph:
     def _handle(self) -> bytes:
         return handle_of(self._definition)
 
-    def upload(
-        self, *, events: EventSink | None = None, cancel: CancelToken | None = None, traffic: Traffic | None = None
-    ) -> None:
+    def upload(self, context: Context | None = None) -> None:
         """Send the graph and the weights that the worker lacks. This leaves the device free, and is done once."""
-        self._define(CallContext(events, cancel, traffic))
+        self._define(context or Context())
 
-    def load(
-        self, *, events: EventSink | None = None, cancel: CancelToken | None = None, traffic: Traffic | None = None
-    ) -> LoadReport:
+    def load(self, context: Context | None = None) -> LoadReport:
         """Upload if need be, and make the graph ready to run. Once that is done it costs one round trip."""
-        done = self._call(messages.Call.LOAD, CallContext(events, cancel, traffic))
+        done = self._call(messages.Call.LOAD, context or Context())
         self.report = unpack(LoadReport, done.load)
         return self.report
 
-    def profile(
-        self, *, events: EventSink | None = None, cancel: CancelToken | None = None, traffic: Traffic | None = None
-    ) -> list[OpTiming]:
-        done = self._call(messages.Call.PROFILE, CallContext(events, cancel, traffic))
+    def profile(self, context: Context | None = None) -> list[OpTiming]:
+        done = self._call(messages.Call.PROFILE, context or Context())
         return [unpack(OpTiming, timing) for timing in done.timings]
 
     def start(
@@ -92,9 +86,7 @@ class RemoteGraph:
         *,
         half: bool = False,
         chain: Chain | None = None,
-        events: EventSink | None = None,
-        cancel: CancelToken | None = None,
-        traffic: Traffic | None = None,
+        context: Context | None = None,
     ) -> RemoteRun:
         """Begin a run, waiting only for a first upload. Late inputs may be left out, and supplied afterwards.
 
@@ -106,11 +98,9 @@ class RemoteGraph:
         if missing:
             raise GraphError(f"the run lacks the inputs {missing}")
         if half and self.report is None:
-            self.load(events=events, cancel=cancel, traffic=traffic)
+            self.load(context)
         narrow = half and self.report is not None and self.report.dtype != "f32"
-        return RemoteRun(
-            self, self._checked(inputs), job, narrow, chain or Chain(), CallContext(events, cancel, traffic)
-        )
+        return RemoteRun(self, self._checked(inputs), job, narrow, chain or Chain(), context or Context())
 
     def run(
         self,
@@ -118,14 +108,12 @@ class RemoteGraph:
         job: Hashable = None,
         *,
         half: bool = False,
-        events: EventSink | None = None,
-        cancel: CancelToken | None = None,
-        traffic: Traffic | None = None,
+        context: Context | None = None,
     ) -> Outputs:
         """As `start`, with all the inputs. It uploads and loads if need be."""
         if missing := [name for name in self.graph.inputs if name not in inputs]:
             raise GraphError(f"the run lacks the inputs {missing}")
-        return self.start(inputs, job, half=half, events=events, cancel=cancel, traffic=traffic).result()
+        return self.start(inputs, job, half=half, context=context).result()
 
     def release(self) -> None:
         """Free its working memory on the worker. Never raises, nor waits for the device."""
@@ -161,7 +149,7 @@ class RemoteGraph:
         with self._lock:
             self._jobs.pop(job, None)
 
-    def _call(self, kind: int, context: CallContext) -> Message:
+    def _call(self, kind: int, context: Context) -> Message:
         call = numbered_call(kind=kind, handle=self._handle)
         for _ in range(_TRIES):
             self._define(context)
@@ -177,12 +165,11 @@ class RemoteGraph:
     def _keeps_forgetting(self) -> SdnetError:
         return SdnetError(f"{self.worker.name} keeps losing this graph's weights; check its disk and its --cache-size")
 
-    def _define(self, context: CallContext) -> None:
+    def _define(self, context: Context) -> None:
         if self._defined:
             return
-        self.worker.require(self.graph)
         process = self.worker.process
-        with holding(self._define_lock, context.cancel):
+        with context.cancellation.holding(self._define_lock):
             for _ in range(_TRIES):
                 if self._defined:
                     return
@@ -197,7 +184,7 @@ class RemoteGraph:
             "If the model's file has changed, load it again"
         )
 
-    def _define_in_turn(self, context: CallContext) -> None:
+    def _define_in_turn(self, context: Context) -> None:
         """One upload at a time gets the first module working soonest, and sends what two graphs share only once.
 
         A graph whose weights the worker holds does not wait for that.
@@ -206,7 +193,7 @@ class RemoteGraph:
         if lock.locked() and len(self.worker.held(self.graph.stored)) == len(self.graph.stored):
             self.worker.lanes.converse(context, self._send_definition)
             return
-        with holding(lock, context.cancel):
+        with context.cancellation.holding(lock):
             self.worker.lanes.converse(context, self._send_definition)
 
     def _send_definition(self, exchange: Exchange) -> None:
@@ -234,15 +221,15 @@ class RemoteGraph:
             done += count
             exchange.count(weights_sent=count)
             if done < total:
-                exchange.events.progress(worker.name, "upload", done, total)
+                exchange.context.progress(worker.name, "upload", done, total)
 
-        exchange.events.progress(worker.name, "upload", done, total)
+        exchange.context.progress(worker.name, "upload", done, total)
         began = time.perf_counter()
         exchange.send(weight_requests(stored, offsets, on_sent))
         exchange.receive()
         self._upload_bytes = self._lacking = 0
         worker.note_upload(lacking, time.perf_counter() - began)
-        exchange.events.progress(worker.name, "upload", total, total)
+        exchange.context.progress(worker.name, "upload", total, total)
 
 
 class RemoteRun:
@@ -258,9 +245,10 @@ class RemoteRun:
         job: Hashable,
         half: bool,
         chain: Chain,
-        context: CallContext,
+        context: Context,
     ) -> None:
         self._remote, self._inputs, self._context = remote, inputs, context
+        self._warned: set[str] = set()
         self._chain = chain
         self._results = 0  # that the caller has had
         self._passed_on: set[str] = set()  # the next result's outputs that `on_output` has had
@@ -283,7 +271,7 @@ class RemoteRun:
             if self._cancelled:
                 raise Cancelled
             requests = run_requests(self._call, remote.graph, self._inputs | self._chain.given, brings_job)
-            self._exchange = Exchange(remote.worker.lanes, self._context)
+            self._exchange = Exchange(remote.worker.lanes, self._context, self._warned)
             try:
                 self._exchange.send(requests)
             except BaseException:
@@ -308,7 +296,7 @@ class RemoteRun:
             try:
                 return self._next_result(on_output)
             except Interrupted:
-                self._remote.worker.lanes.await_repair(lambda: self._cancelled or self._context.cancelled)
+                self._remote.worker.lanes.await_repair(lambda: self._cancelled or self._context.cancellation.cancelled)
             except (LacksGraph, LacksJob) as error:
                 self._remote._defined &= isinstance(error, LacksJob)
                 if (forgotten := forgotten + 1) > _TRIES:

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 
 from google.protobuf.message import DecodeError
 
-from sdnet.remote.calls import CallContext, RemoteEvents, Traffic
+from sdnet.context import Context, Traffic
 from sdnet.remote.connection import Connection, Interrupted
 from sdnet.remote.errors import WorkerLost
 from sdnet.remote.heartbeat import WORDED, reason_of
@@ -109,31 +109,31 @@ class Lanes(Connection):
     def disconnect(self) -> None:
         close_without_hanging(self.channel.close)
 
-    def converse(self, context: CallContext, talk: Callable[[Exchange], T]) -> T:
+    def converse(self, context: Context, talk: Callable[[Exchange], T]) -> T:
         """Call `talk` with an exchange, and with another whenever that one is interrupted."""
+        warned: set[str] = set()
         while True:
             try:
-                with Exchange(self, context) as exchange:
+                with Exchange(self, context, warned) as exchange:
                     return talk(exchange)
             except Interrupted:
-                self.await_repair(lambda: context.cancelled)
+                self.await_repair(lambda: context.cancellation.cancelled)
 
 
 class Exchange:
     """Some requests and their replies. Leaving it before `done` has come cancels the worker's work."""
 
-    def __init__(self, lanes: Lanes, context: CallContext) -> None:
-        if context.cancelled:
-            raise Cancelled
-        self.events = context.events or RemoteEvents()
-        self._lanes, self._cancel, self._warnings = lanes, context.cancel, context.warnings
-        self._meters = [lanes.traffic, context.traffic] if context.traffic else [lanes.traffic]
+    def __init__(self, lanes: Lanes, context: Context, warned: set[str] | None = None) -> None:
+        """`warned` holds the warnings that were passed on already, since a worker repeats them when a call resumes."""
+        context.cancellation.check()
+        self.context, self._lanes = context, lanes
+        self._warnings = set() if warned is None else warned
+        self._meters = [lanes.traffic, context.traffic]
         self._lock = threading.RLock()
         self._cancelled = self._finished = self._closed = False
         self._handle = b""
         self._stream = lanes.take()
-        if self._cancel:
-            self._cancel.attach(self.cancel)
+        context.cancellation.attach(self.cancel)
 
     def send(self, requests: Iterable[Message]) -> None:
         """Returns at once. The iterable is read on another thread."""
@@ -175,12 +175,12 @@ class Exchange:
                 case "progress":
                     stage, done, total = reply.progress.stage, reply.progress.done, reply.progress.total
                     self.note_left(self._handle, stage, total - done)
-                    self.events.progress(self._lanes.name(), printable(stage, MAX_NAME), done, total)
+                    self.context.progress(self._lanes.name(), printable(stage, MAX_NAME), done, total)
                 case "decision":
                     text, warning = printable(reply.decision.text), reply.decision.warning
                     if text not in self._warnings:
                         self._warnings.update([text] * warning)
-                        self.events.decision(self._lanes.name(), text, warning)
+                        self.context.events.decision(self._lanes.name(), text, warning)
                 case "failure":
                     error = from_failure(reply.failure, self._lanes.name())
                     # Had we cancelled, no reply would have come: the worker is stopping, or has given us up.
@@ -218,8 +218,7 @@ class Exchange:
                 self._stream.cancel()
 
     def close(self) -> None:
-        if self._cancel:
-            self._cancel.detach(self.cancel)
+        self.context.cancellation.detach(self.cancel)
         with self._lock:
             if not self._closed:
                 self._closed = True

@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
-from sdnet.remote.calls import CallContext
+from sdnet.context import Context
 from sdnet.remote.connection import Interrupted
 from sdnet.remote.errors import LinkBroke
 from sdnet.remote.graph import Outputs, RemoteGraph, run_requests
@@ -20,9 +20,7 @@ from sdnet_proto.wire import Message, messages, unpack
 class ShareRun:
     """Under way until `close`. Frames pass through as they come and are not kept, so it cannot resume by itself."""
 
-    def __init__(
-        self, remote: RemoteGraph, inputs: Mapping[str, np.ndarray], job: Hashable, context: CallContext
-    ) -> None:
+    def __init__(self, remote: RemoteGraph, inputs: Mapping[str, np.ndarray], job: Hashable, context: Context) -> None:
         self._remote, self._job, self._context = remote, job, context
         self._finished = False
         checked = remote._checked(inputs)
@@ -43,7 +41,7 @@ class ShareRun:
         try:
             return self._collect(on_sent)
         except Interrupted:
-            worker.lanes.await_repair(lambda: self._context.cancelled)
+            worker.lanes.await_repair(lambda: self._context.cancellation.cancelled)
             raise LinkBroke(f"the connection to {worker.name} broke in the middle of a step") from None
         except (LacksGraph, LacksJob) as error:
             remote._defined &= isinstance(error, LacksJob)

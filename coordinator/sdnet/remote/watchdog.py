@@ -15,7 +15,6 @@ from sdnet.remote import heartbeat
 from sdnet.remote.connection import Connection
 from sdnet.remote.dial import Dialler
 from sdnet.remote.teardown import in_background
-from sdnet_proto.features import RESUMES
 from sdnet_proto.wire import Message
 
 TICK = 0.5  # all in beats
@@ -77,8 +76,6 @@ class Watchdog:
                 dialler.hang_up()
 
     def _patience(self, connection: Connection) -> float:
-        if self.description and RESUMES not in self.description.features:
-            return MOST_PATIENCE  # such a worker would begin its step again
         return min(LEAST_PATIENCE * 2**connection.replacements, MOST_PATIENCE)
 
     def _is_due(self, connection: Connection) -> bool:

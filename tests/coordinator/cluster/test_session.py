@@ -9,9 +9,10 @@ import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
-from sdnet.cluster import NoWorker, Trace, planner
-from sdnet.pipeline import Cancellation, Events
+from sdnet.cluster import NoWorker, planner
+from sdnet.context import Cancellation, Events
 from sdnet.remote import WorkerClient
+from sdnet.trace import Trace
 from sdnet_proto import graph_cache
 from sdnet_proto.errors import DeviceError
 from support.trials import edges

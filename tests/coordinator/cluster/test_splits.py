@@ -10,13 +10,14 @@ import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
-from sdnet.cluster import Place, Trace, failover
+from sdnet.cluster import Place, failover
+from sdnet.context import Cancellation, Events
 from sdnet.farm import Scheduler
-from sdnet.pipeline import Cancellation, Events
 from sdnet.planning import balancing
 from sdnet.planning.splits import TOKENS, Split
 from sdnet.remote import ShareRun
 from sdnet.remote.connection import Interrupted
+from sdnet.trace import Trace
 from support.pixels import blotches, psnr
 from support.small_transformers import FAMILIES, save, state, write_files, write_folder
 from support.trials import edges

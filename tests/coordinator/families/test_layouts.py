@@ -19,7 +19,6 @@ from sdnet.families.sd import names
 from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.embeddings import load_embedding
 from sdnet.families.sd.versions import Version
-from sdnet.files.progress import silent
 from sdnet.files.sources import DEMO_FOLDER
 from sdnet.pipeline.library import Library
 from sdnet.pipeline.prepare import prepare
@@ -253,7 +252,7 @@ def test_separate_vaes(tmp_path):
     model = load_model(bare, vae=save(tmp_path / "half", {k: v for k, v in ldm.items() if not k.startswith("encoder")}))
     assert graph_of(model.latent.decoding(2, 2).blueprint).output_shapes["y"] == (1, 16, 16, 3)
     with pytest.raises(ModelError, match="has no VAE encoder"):
-        prepare(Options(model=bare, vae=tmp_path / "half", init_img=Image.new("RGB", (64, 64))), Library(), silent)
+        prepare(Options(model=bare, vae=tmp_path / "half", init_img=Image.new("RGB", (64, 64))), Library())
 
 
 def test_a_bare_vae_has_the_usual_groups_unless_it_is_shaped_like_the_models_own(tmp_path):

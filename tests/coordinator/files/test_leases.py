@@ -8,7 +8,6 @@ import pytest
 
 from sdnet import Options
 from sdnet.files.holdings import holdings
-from sdnet.files.progress import silent
 from sdnet.pipeline.library import Library
 from sdnet_proto.evaluate import evaluate
 
@@ -40,8 +39,8 @@ def test_converted_tensors_cannot_be_freed_until_their_process_has_ended():
 
 def test_a_cached_model_is_loaded_again_once_its_converted_tensors_are_gone(tmp_path):
     library, options = Library(), Options(model="demo", type="q8_0")
-    model = library.model(options, silent)
-    assert library.model(options, silent) is model
+    model = library.model(options)
+    assert library.model(options) is model
     shutil.rmtree(tmp_path / "converted")
-    assert library.model(options, silent).unet.weights == model.unet.weights
+    assert library.model(options).unet.weights == model.unet.weights
     assert all(evaluate(weight).data.size for weight in model.unet.weights.values())

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from sdnet import Options, Pipeline, SdnetError
+from sdnet.context import Context
 from sdnet.remote import Roster, WorkerClient, WorkerLost, heartbeat, watchdog
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.key import Key
@@ -77,7 +78,7 @@ def test_progress_and_warnings_that_were_lost_on_the_way_come_once(worker):
         events, remote = Recorder(), client.graph(projection(5)[0], LoadOptions("bf16"))
         remote.upload()
         proxy.busiest().deaf = True
-        remote.load(events=events)
+        remote.load(context=Context(events))
     assert [text.endswith("does not compute in bf16, so f16 is used") for text in events.warnings] == [True]
     assert any(stage == "load" and done == total for stage, done, total in events.stages)
 
@@ -122,7 +123,7 @@ def test_one_weight_crosses_many_connections_within_the_caches_limit(worker):
     graph, expected = projection(2, 10 * MIB // 32)
     with Proxy(worker, silence_soon) as proxy, WorkerClient(proxy.address, Key.parse(KEY)) as client:
         events = Recorder()
-        assert_close(client.graph(graph, F32).run({"x": X}, events=events), expected)
+        assert_close(client.graph(graph, F32).run({"x": X}, context=Context(events)), expected)
         assert sum(each.silent for each in proxy.connections) >= 4
     assert {total for stage, _, total in events.stages if stage == "upload"} == {10 * MIB}
 

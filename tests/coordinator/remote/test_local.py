@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from sdnet.remote import Roster, Traffic, WorkerLost, devices
+from sdnet.context import Context, Traffic
+from sdnet.remote import Roster, WorkerLost, devices
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.key import key_path
 from support.small_graphs import F32, X, assert_close, projection
@@ -39,7 +40,7 @@ def test_files_are_mapped_in_place_and_small_weights_travel(roster, tmp_path, sh
     client = roster.local("opencl")
     for path, sent in ((tmp_path / "mödel", 0), (None, 256)):
         (graph, expected), traffic = projection(40 + sent, path=path), Traffic()
-        assert_close(client.graph(graph, F32).run({"x": X}, traffic=traffic), expected)
+        assert_close(client.graph(graph, F32).run({"x": X}, context=Context(traffic=traffic)), expected)
         assert traffic.weights_sent == sent
         assert len(list(shared_home.glob(f"weights/*/{next(iter(graph.stored))}"))) == bool(sent)
 

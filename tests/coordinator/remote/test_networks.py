@@ -20,7 +20,8 @@ pytestmark = pytest.mark.skipif(not netns.available(), reason="network namespace
 COORDINATOR = """
 import faulthandler, json, sys, threading
 from support.small_graphs import *
-from sdnet.remote import CancelToken, Roster, WorkerLost, heartbeat
+from sdnet.context import Cancellation
+from sdnet.remote import Roster, WorkerLost, heartbeat
 from sdnet_proto.errors import Cancelled
 heartbeat.BEAT_SECONDS = 0.4
 roster = Roster()
@@ -44,11 +45,11 @@ def warm(kib):
     large.load()
 
 def send(cancel_after=60):
-    cancel = CancelToken()
+    cancel = Cancellation()
     timer = threading.Timer(cancel_after, cancel.cancel)
     timer.start()
     try:
-        large.run(inputs, cancel=cancel)
+        large.run(inputs, context=Context(cancellation=cancel))
     except (Cancelled, WorkerLost) as error:
         return type(error).__name__
     finally:

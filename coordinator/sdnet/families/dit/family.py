@@ -18,7 +18,6 @@ from sdnet.families.kinds import Kind, expect, kind_of, pipeline_class
 from sdnet.families.lora_layers import read_layers
 from sdnet.families.vae import VAE_PREFIXES
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Folder, Name, Settings, Source, open_part
 from sdnet.files.tensors import by_name, under
 from sdnet.networks.layers import Weights
@@ -108,19 +107,19 @@ class DitFamily(Family):
                 elif kind is Kind.VAE and vae_name(Part("", source.file.tensors)) == self.vae:
                     found.setdefault("vae", source)
                 elif kind is Kind.VISION and "llm_vision" not in self.refused:
-                    self.extras(files, source, width, silent)
+                    self.extras(files, source, width)
                     found.setdefault("llm_vision", source)
         return found
 
-    def load(self, files: ModelFiles, progress: Progress) -> DitModel[Any]:
+    def load(self, files: ModelFiles) -> DitModel[Any]:
         source, part = self._denoiser(files)
         needs = self.read_denoiser(part)
         whose = f"{source.shown} is {needs.name}"
         files.refuse(whose, "taesd", "prediction", "clip_l", "clip_g", *self.refused)
         width = needs.text_width // len(self.model.states(0))
         wanted = {"--llm": encoder_name(width, self.vision), "--vae": self.vae}
-        llm = _companion(files, files.llm, "text_encoder", Kind.LLM, (_ENCODER_PREFIX,), progress)
-        vae = _companion(files, files.vae, "vae", Kind.VAE, VAE_PREFIXES, progress)
+        llm = _companion(files, files.llm, "text_encoder", Kind.LLM, (_ENCODER_PREFIX,))
+        vae = _companion(files, files.vae, "vae", Kind.VAE, VAE_PREFIXES)
         if not (llm and vae):
             missing = [
                 f"{name} as {flag} FILE"
@@ -150,8 +149,8 @@ class DitFamily(Family):
         ]
         for each, binding in zip((source, llm, vae), bindings, strict=True):
             warn_unexplained(each.shown, binding.unexplained)
-        extras = self.extras(files, llm, width, progress)
-        denoiser_weights, text_weights, vae_weights = weigh(bindings, progress)
+        extras = self.extras(files, llm, width)
+        denoiser_weights, text_weights, vae_weights = weigh(bindings)
         return self.model(
             label=files.label,
             name=needs.name,
@@ -164,7 +163,7 @@ class DitFamily(Family):
             **extras,
         )
 
-    def extras(self, files: ModelFiles, llm: Source, width: int, progress: Progress) -> dict[str, Any]:
+    def extras(self, files: ModelFiles, llm: Source, width: int) -> dict[str, Any]:
         """Further fields of the family's model."""
         return {}
 
@@ -198,14 +197,14 @@ class DitFamily(Family):
 
 
 def _companion(
-    files: ModelFiles, given: Name | None, folder: str, kind: Kind, prefixes: tuple[str, ...], progress: Progress
+    files: ModelFiles, given: Name | None, folder: str, kind: Kind, prefixes: tuple[str, ...]
 ) -> Source | None:
     """The file that was given, or else the model's own. A whole checkpoint lends its part."""
     source: Source | Folder | None
     if given is None and isinstance(files.source, Folder):
         source = files.source.parts.get(folder)
     else:
-        source = files.source if given is None else open_part(given, kind.removeprefix("a "), folder, progress)
+        source = files.source if given is None else open_part(given, kind.removeprefix("a "), folder)
     if not isinstance(source, Source):
         return None
     for prefix in prefixes:

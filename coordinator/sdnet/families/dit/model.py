@@ -21,7 +21,6 @@ from sdnet.families.lora_layers import read_layers
 from sdnet.families.lora_math import Layer
 from sdnet.families.loras import LoraReport, Patching, open_loras
 from sdnet.families.naming import Guess, ParsedName
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Settings
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3
@@ -206,7 +205,7 @@ class DitModel(Model, Generic[Config]):
     def reference_cells(self, text: Text) -> tuple[tuple[int, int], ...]:
         return tuple(self.space.cells(picture.size) for picture in text.references)
 
-    def with_loras(self, loras: Sequence[LoraUse], progress: Progress = silent) -> Self:
+    def with_loras(self, loras: Sequence[LoraUse]) -> Self:
         aliases = {"transformer": self.aliases, "text_encoder": encoder.ALIASES}
         weights = {"transformer": dict(self.denoiser.weights), "text_encoder": dict(self.encoder.weights)}
 
@@ -215,11 +214,11 @@ class DitModel(Model, Generic[Config]):
             return pieces if all(f"{piece}.weight" in weights[layer.network] for piece in pieces) else []
 
         reports = []
-        for source, use in open_loras(loras, progress):
+        for source, use in open_loras(loras):
             if kind_of(source.file.tensors) is not Kind.LORA:
                 expect(source.shown, source.file, Kind.LORA)
             patching = Patching(source, read_layers(source, LORA_PREFIXES, use), targets, weights, use)
-            reports.append(patching.apply(f"{self.label} ({self.name})", progress))
+            reports.append(patching.apply(f"{self.label} ({self.name})"))
 
         def patched(net: Any, key: str) -> Any:
             """One that no LoRA changed stays the same object, so that its graphs are found again."""

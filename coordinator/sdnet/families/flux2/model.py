@@ -14,7 +14,6 @@ from sdnet.families.dit.model import USER_TURN, DitModel, Text, cropped_to_cells
 from sdnet.families.flux2.network import ALIASES, KleinConfig, klein_graph
 from sdnet.families.interface import DENOISER, Canvas, References
 from sdnet.families.naming import Guess, ParsedName
-from sdnet.files.progress import Progress
 from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run
 from sdnet.sampling import Flow
@@ -67,7 +66,7 @@ class KleinModel(DitModel[KleinConfig]):
         few, many = 8.73809524e-05 * tokens + 1.89833333, 0.00016927 * tokens + 0.45666666
         return Flow(math.exp(many if tokens > 4300 else many + (many - few) * (steps - 200) / 190))
 
-    def fit_references(self, pictures: Sequence[Image], progress: Progress) -> References:
+    def fit_references(self, pictures: Sequence[Image]) -> References:
         fitted = tuple(cropped_to_cells(picture, self.space.downscale, 1 << 20) for picture in pictures)
         return References(fitted, fitted[0].size)
 

@@ -13,7 +13,6 @@ from sdnet.families.dit.model import DitModel, Text, cropped_to_cells, euler, jo
 from sdnet.families.flux3.network import ALIASES, Flux3Config, flux3_graph
 from sdnet.families.interface import DENOISER, Canvas, Moment, References
 from sdnet.families.naming import ParsedName
-from sdnet.files.progress import Progress
 from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run
 from sdnet.sampling import Flow
@@ -41,7 +40,7 @@ class Flux3Model(DitModel[Flux3Config]):
     def pad_places(self, places: np.ndarray) -> int:
         return 1
 
-    def fit_references(self, pictures: Sequence[Image], progress: Progress) -> References:
+    def fit_references(self, pictures: Sequence[Image]) -> References:
         most_pixels = 4 << 20 if len(pictures) == 1 else 1 << 20
         fitted = tuple(cropped_to_cells(picture, self.space.downscale, most_pixels) for picture in pictures)
         return References(fitted, fitted[0].size)

@@ -13,7 +13,6 @@ from sdnet.families.qwen_image import vae
 from sdnet.families.qwen_image.model import QwenImageModel
 from sdnet.families.qwen_image.network import QwenImageConfig, qwen_image_graph
 from sdnet.families.qwen_image.vision import open_vision
-from sdnet.files.progress import Progress
 from sdnet.files.sources import Source
 
 NAME = "Qwen-Image 2.1"
@@ -46,8 +45,8 @@ class QwenImage(DitFamily):
     def published_autoencoder(self) -> Autoencoder:
         return vae.autoencoder(vae.QwenVaeConfig())
 
-    def extras(self, files: ModelFiles, llm: Source, width: int, progress: Progress) -> dict[str, Any]:
-        return {"tower": open_vision(files, llm, width, progress)}
+    def extras(self, files: ModelFiles, llm: Source, width: int) -> dict[str, Any]:
+        return {"tower": open_vision(files, llm, width)}
 
 
 FAMILY = QwenImage()

@@ -17,7 +17,6 @@ from sdnet.families.naming import Guess, ParsedName
 from sdnet.families.qwen_image.network import ALIASES, BASE, QwenImageConfig, qwen_image_graph
 from sdnet.families.qwen_image.vision import Tower
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress
 from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run, Runner
 from sdnet.sampling import Flow
@@ -97,8 +96,8 @@ class QwenImageModel(DitModel[QwenImageConfig]):
             shift, self.setting("shift_terminal", 0 if "shift_terminal" in self.settings else 0.02), self._times
         )
 
-    def fit_references(self, pictures: Sequence[Image.Image], progress: Progress) -> References:
-        self._tower.load(progress)
+    def fit_references(self, pictures: Sequence[Image.Image]) -> References:
+        self._tower.load()
         fitted = tuple(map(_fitted, pictures))
         return References(fitted, fitted[-1].size)
 

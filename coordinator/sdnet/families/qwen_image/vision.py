@@ -16,7 +16,6 @@ from sdnet.families.dit.model import Dit
 from sdnet.families.interface import TEXT_ENCODER, ModelFiles
 from sdnet.families.kinds import Kind, expect
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Source, open_part
 from sdnet.files.tensors import Tensors, by_name
 from sdnet.networks.arranging import regrouped
@@ -80,9 +79,9 @@ class Tower:
         self._net: Dit[VisionConfig] | None = None
         self._lock = threading.Lock()
 
-    def load(self, progress: Progress = silent) -> Dit[VisionConfig]:
+    def load(self) -> Dit[VisionConfig]:
         with self._lock:
-            self._net = self._net or Dit(self.config, weigh([self._binding], progress)[0])
+            self._net = self._net or Dit(self.config, weigh([self._binding])[0])
             return self._net
 
     def run(self, picture: Image.Image) -> Run:
@@ -110,8 +109,8 @@ class Tower:
         return [widened(outputs[name]) for name in ("tokens", *(f"tap{block}" for block, _ in self.config.taps))]
 
 
-def open_vision(files: ModelFiles, llm: Source, text_width: int, progress: Progress) -> Tower | None:
-    source = llm if files.llm_vision is None else open_part(files.llm_vision, "vision tower", "text_encoder", progress)
+def open_vision(files: ModelFiles, llm: Source, text_width: int) -> Tower | None:
+    source = llm if files.llm_vision is None else open_part(files.llm_vision, "vision tower", "text_encoder")
     tensors = by_name(
         (name[match.end() :], each) for name, each in source.file.tensors.items() if (match := _PREFIX.match(name))
     )

@@ -18,7 +18,6 @@ from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.names import unet_tensors
 from sdnet.families.sd.synthetic import PUBLISHED, synthetic_model
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version
-from sdnet.files.progress import Progress
 from sdnet.files.sources import Folder, Settings, Source, Unsuitable, named_parts
 from sdnet.files.tensors import under
 
@@ -42,8 +41,8 @@ class StableDiffusion(Family):
             return source is not None
         return source is not None and kind_of(source.file.tensors) is Kind.MODEL
 
-    def load(self, files: ModelFiles, progress: Progress) -> SdModel:
-        return load(files, progress)
+    def load(self, files: ModelFiles) -> SdModel:
+        return load(files)
 
     def made_for(self, source: Source, kind: Kind) -> str | None:
         tensors = source.file.tensors

@@ -13,7 +13,6 @@ from sdnet.families.sd.trials import latents_of
 from sdnet.families.sd.versions import LATENT_SCALES, Version
 from sdnet.families.vae import VAE_PREFIXES, vae_config, vae_tensors
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress
 from sdnet.files.sources import Name, Source, open_part, other_taesd_half
 from sdnet.files.tensors import Tensors, under
 from sdnet.networks import Taesd, TaesdConfig, Vae
@@ -33,14 +32,12 @@ def autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) 
     return Kind.VAE, Part(f"the VAE of {shown}", vae_tensors(tensors), settings)
 
 
-def open_autoencoder(
-    name: Name, asked: Kind, label: str, version: Version, own: Part, progress: Progress
-) -> dict[Kind, Part]:
+def open_autoencoder(name: Name, asked: Kind, label: str, version: Version, own: Part) -> dict[Kind, Part]:
     """Either kind is taken under either flag. A whole checkpoint lends its VAE.
 
     One that a trial shows to be of another family gives way to the model's `own` VAE, and the result is then empty.
     """
-    source = open_part(name, asked.removeprefix("a "), "vae", progress)
+    source = open_part(name, asked.removeprefix("a "), "vae")
     tensors = next(filter(None, (under(source.file.tensors, prefix) for prefix in VAE_PREFIXES)), source.file.tensors)
     lender = tensors is not source.file.tensors and kind_of(source.file.tensors) is Kind.MODEL
     if not lender:
@@ -49,7 +46,7 @@ def open_autoencoder(
     if kind is Kind.TAESD and (other := other_taesd_half(source)):
         part = Part(part.shown, names.taesd_tensors(other.file.tensors) | part.tensors)
 
-    tried = _tried_version(kind, part, own, progress)
+    tried = _tried_version(kind, part, own)
     if tried:
         made_for, evidence = tried, ", by a trial run"
     else:
@@ -63,7 +60,7 @@ def open_autoencoder(
     return {}
 
 
-def _tried_version(kind: Kind, part: Part, own: Part, progress: Progress) -> str:
+def _tried_version(kind: Kind, part: Part, own: Part) -> str:
     """Empty if the trial is not sure, or cannot run."""
     try:
         config = configs.taesd_config(part) if kind is Kind.TAESD else vae_config(part, LATENT_SCALES[Version.SD1], own)
@@ -72,7 +69,7 @@ def _tried_version(kind: Kind, part: Part, own: Part, progress: Progress) -> str
         return ""
     if config.latent_channels != 4 or (isinstance(config, TaesdConfig) and not config.decoder_blocks):
         return ""
-    [weights] = weigh([binding], progress)
+    [weights] = weigh([binding])
     found = latents_of(Taesd(config, weights) if isinstance(config, TaesdConfig) else Vae(config, weights))
     return {Version.SD1: _SHARED, None: ""}.get(found, str(found))
 

@@ -17,7 +17,6 @@ from sdnet.families.sd.training import yaml_parameters
 from sdnet.families.sd.unet import UNetConfig, input_channels
 from sdnet.families.sd.versions import refuse_version
 from sdnet.files.errors import ModelError, unreadable
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import under
 from sdnet.networks.layers import Weights
@@ -32,9 +31,9 @@ CONTROLNET_PREFIXES = ("control_model.", "controlnet.")
 _SHUFFLE_HASHES = ("526bfdae", "04a71f87")  # control_v11e_sd15_shuffle.pth, and its copy in fp16 safetensors
 
 
-def load_controlnet(name: Name, model: SdModel, *, progress: Progress = silent) -> ControlNet:
+def load_controlnet(name: Name, model: SdModel) -> ControlNet:
     """`name` is a file, a folder, a hub id or "demo". One that does not suit `model` raises ModelError."""
-    source = open_part(name, "ControlNet", "controlnet", progress)
+    source = open_part(name, "ControlNet", "controlnet")
     tensors = next(
         filter(None, (under(source.file.tensors, prefix) for prefix in CONTROLNET_PREFIXES)), source.file.tensors
     )
@@ -54,7 +53,7 @@ def load_controlnet(name: Name, model: SdModel, *, progress: Progress = silent) 
 
     binding = bind_config(part, config)
     warn_unexplained(source.shown, binding.unexplained)
-    (weights,) = weigh([binding], progress)
+    (weights,) = weigh([binding])
     if "difference" in source.file.tensors or "difference" in source.file.metadata:
         weights = _plus_base(weights, model.unet.weights)
     return ControlNet(config, weights, source.label)

@@ -14,7 +14,6 @@ from sdnet.families.kinds import Kind, expect
 from sdnet.families.lora_layers import BUNDLED
 from sdnet.families.sd.versions import Version, refuse_version
 from sdnet.files.errors import ModelError, damaged
-from sdnet.files.progress import silent
 from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import Tensor, Tensors, under
 from sdnet.text.files import SUFFIXES, existing_folder, named_files
@@ -40,7 +39,7 @@ class Embedding:
 
 def load_embedding(path: Name, model: SdModel) -> Embedding:
     """It is named after its file. One that does not suit `model` raises ModelError."""
-    source = open_part(path, "textual inversion", "", silent)
+    source = open_part(path, "textual inversion", "")
     expect(source.shown, source.file, Kind.EMBEDDING, model=f"{model.label} is {model.version}")
     return _embedding(source, source.label, source.file.tensors, model)
 

@@ -16,7 +16,6 @@ from sdnet.families.sd import graphs, names
 from sdnet.families.sd.configs import HEAD_SIZE
 from sdnet.files.errors import ModelError
 from sdnet.files.hub import Reference
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name, Settings, Source, open_part, read_settings
 from sdnet.networks.clip import POSITION_TABLE
 from sdnet.networks.clip_vision import CLASS_TOKEN, PATCH_FILTERS, PROJECTION, ClipVision, ClipVisionConfig
@@ -71,9 +70,9 @@ class Need(NamedTuple):
         return False
 
 
-def open_encoder(name: Name | None, adapter: Source, need: Need, progress: Progress) -> Part:
+def open_encoder(name: Name | None, adapter: Source, need: Need) -> Part:
     """Without a `name`, it is looked for beside the adapter."""
-    source = _beside(adapter, need, progress) if name is None else _open(name, need, progress)
+    source = _beside(adapter, need) if name is None else _open(name, need)
     part = _part(source)
     if (offered := need.offered_by(part)) != need:
         has = f"gives {offered}" if offered else "was saved without the projection that gives them"
@@ -113,15 +112,15 @@ def bind_encoder(part: Part, config: ClipVisionConfig) -> Binding:
     return bind_network(part, build, lambda name: name.startswith(never_run))
 
 
-def _open(name: Name, need: Need, progress: Progress) -> Source:
+def _open(name: Name, need: Need) -> Source:
     """h94/IP-Adapter, or a copy of it, holds two encoders."""
     inside = f"{need.published.folder}/{FOLDER}" if need.published and need.published.folder else FOLDER
     if os.path.isdir(folder := os.path.join(os.path.expanduser(name), inside)) and os.fspath(name):
         name = folder
-    return open_part(name, "image encoder", f"{inside} {FOLDER}", progress)
+    return open_part(name, "image encoder", f"{inside} {FOLDER}")
 
 
-def _beside(adapter: Source, need: Need, progress: Progress) -> Source:
+def _beside(adapter: Source, need: Need) -> Source:
     lacking = f"{adapter.shown} needs an image encoder that gives {need}"
     reference = None if os.path.exists(os.path.expanduser(adapter.shown)) else Reference.parse(adapter.shown)
     if reference:
@@ -129,12 +128,12 @@ def _beside(adapter: Source, need: Need, progress: Progress) -> Source:
         if folder.name in _H94_FOLDERS and need.published and need.published.folder:
             folder = folder.with_name(need.published.folder)
         try:
-            return open_part(f"{repository}:{folder / FOLDER}/model.safetensors", "image encoder", "", progress)
+            return open_part(f"{repository}:{folder / FOLDER}/model.safetensors", "image encoder", "")
         except ModelError as problem:
             raise ModelError(f"{lacking}, but {problem}; {_remedy(need)}") from None
     for path in _neighbours(adapter.file.path.absolute().parent):
         with suppress(ModelError):
-            if need.is_met_by(source := open_part(path, "image encoder", FOLDER, silent)):
+            if need.is_met_by(source := open_part(path, "image encoder", FOLDER)):
                 log.info("using the image encoder %s; --clip_vision gives another", path)
                 return source
     raise ModelError(f"{lacking}, and none lies beside it; {_remedy(need)}")

@@ -14,7 +14,6 @@ from sdnet.families.sd.ip_adapter import QUERIES, IpAdapter, Projector, Projecto
 from sdnet.families.sd.unet import UNetConfig
 from sdnet.families.sd.versions import TEXT_WIDTHS, refuse_version
 from sdnet.files.errors import ModelError, quoted
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import Tensors, under
 from sdnet.networks.clip_vision import ClipVision
@@ -41,9 +40,9 @@ _VARIANTS = (
 )
 
 
-def load_ip_adapter(name: Name, encoder: Name | None, model: SdModel, *, progress: Progress = silent) -> IpAdapter:
+def load_ip_adapter(name: Name, encoder: Name | None, model: SdModel) -> IpAdapter:
     """Each name is a file, a folder or a hub id. Files that do not suit `model` or each other raise ModelError."""
-    source = open_part(name, "IP-Adapter", "", progress)
+    source = open_part(name, "IP-Adapter", "")
     part = _part(source, f"{model.label} is {model.version}")
     config = _projector_config(part)
     if misfit := _misfit(part, config, model.unet.config):
@@ -60,11 +59,11 @@ def load_ip_adapter(name: Name, encoder: Name | None, model: SdModel, *, progres
     if unknown := attention.unexplained + projector.unexplained:
         raise ModelError(f"{source.shown} has layers of another IP-Adapter, such as {quoted(unknown[0])}; {_WHAT_RUNS}")
 
-    encoder_part = open_encoder(encoder, source, _need(config), progress)
+    encoder_part = open_encoder(encoder, source, _need(config))
     vision = encoder_config(encoder_part, _need(config))
     binding = bind_encoder(encoder_part, vision)
     warn_unexplained(encoder_part.shown, binding.unexplained)
-    seeing, projecting, attending = weigh([binding, projector, attention], progress)
+    seeing, projecting, attending = weigh([binding, projector, attention])
     return IpAdapter(
         ClipVision(vision, seeing),
         Projector(config, projecting),

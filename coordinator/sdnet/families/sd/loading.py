@@ -17,7 +17,6 @@ from sdnet.families.sd.versions import LATENT_SCALES, Version
 from sdnet.families.vae import VAE_PREFIXES, vae_tensors
 from sdnet.families.vae import vae_config as read_vae_config
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress
 from sdnet.files.sources import Folder, Name, Source, open_part
 from sdnet.files.tensors import Tensors, under
 from sdnet.networks import Clip, ClipConfig, Taesd, Vae
@@ -52,10 +51,10 @@ class _Parts:
     left_over: list[str] = field(default_factory=list)
 
 
-def load(files: ModelFiles, progress: Progress) -> SdModel:
+def load(files: ModelFiles) -> SdModel:
     """`files.prediction` (eps, epsilon or v) overrides what the files say."""
     source, vae, taesd, prediction = files[:4]
-    parts = _parts(files, progress)
+    parts = _parts(files)
     version = configs.unet_version(parts.unet)
     files.refuse(
         f"{source.shown} is {version}", "llm", "llm_vision", *(["clip_g"] if version is not Version.SDXL else [])
@@ -73,7 +72,7 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     own = parts.autoencoders.get(Kind.VAE) or Part("", {})
     for asked, given in ((Kind.VAE, vae), (Kind.TAESD, taesd)):
         if given is not None:
-            parts.autoencoders |= open_autoencoder(given, asked, files.label, version, own, progress)
+            parts.autoencoders |= open_autoencoder(given, asked, files.label, version, own)
     vae_part, taesd_part = parts.autoencoders.get(Kind.VAE), parts.autoencoders.get(Kind.TAESD)
     # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
     scale = own.fraction("scaling_factor", LATENT_SCALES[version], below=100)
@@ -98,7 +97,7 @@ def load(files: ModelFiles, progress: Progress) -> SdModel:
     bindings[: len(encoders) + 1] = [binding.quantised(files.quantise) for binding in bindings[: len(encoders) + 1]]
     unexplained = (*parts.left_over, *(name for binding in bindings for name in binding.unexplained))
     warn_unexplained(source.shown, unexplained)
-    weights = iter(weigh(bindings, progress))
+    weights = iter(weigh(bindings))
     text_encoders = tuple(Clip(config, next(weights)) for config in encoders)
     denoiser, learnt = UNet(unet, next(weights)), Learnt()
     if not trained.is_stated:
@@ -135,7 +134,7 @@ def _training(files: ModelFiles, unet: Part, version: Version, inpainting: bool,
     return replace(trained, native_size=_sample_size(unet, downscale) or trained.native_size)
 
 
-def _parts(files: ModelFiles, progress: Progress) -> _Parts:
+def _parts(files: ModelFiles) -> _Parts:
     source, denoiser = files.source, files.denoiser("unet")
     assert denoiser is not None
     expect(denoiser.shown, denoiser.file, Kind.MODEL)
@@ -155,14 +154,14 @@ def _parts(files: ModelFiles, progress: Progress) -> _Parts:
             "or the rest with --clip_l and --vae"
         )
     if files.clip_l:
-        parts.text_encoders[:1] = [_open_encoder(files.clip_l, "text_encoder", progress)]
+        parts.text_encoders[:1] = [_open_encoder(files.clip_l, "text_encoder")]
     if files.clip_g:
-        parts.text_encoders[1:] = [_open_encoder(files.clip_g, "text_encoder_2", progress)]
+        parts.text_encoders[1:] = [_open_encoder(files.clip_g, "text_encoder_2")]
     return parts
 
 
-def _open_encoder(name: Name, folder: str, progress: Progress) -> Part:
-    source = open_part(name, "text encoder", folder, progress)
+def _open_encoder(name: Name, folder: str) -> Part:
+    source = open_part(name, "text encoder", folder)
     tensors = source.file.tensors
     if kind_of(tensors) is not Kind.MODEL:  # which lends its own
         expect(source.shown, source.file, Kind.TEXT_ENCODER)

@@ -18,7 +18,6 @@ from sdnet.families.sd import names
 from sdnet.families.sd.embeddings import bundled_embeddings
 from sdnet.families.sd.unet import UNet, input_channels, joined_inputs
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version, refuse_version
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Source
 from sdnet.networks import Clip
 from sdnet.networks.layers import Weights
@@ -48,17 +47,17 @@ _ONLY_SDXL = re.compile(r"transformer_blocks_[1-9]|^label_emb_|^add_embedding_")
 _NEVER_SDXL = re.compile(r"^(down_blocks_0_attentions|up_blocks_3|input_blocks_[12]_1|output_blocks_(9|10|11))_")
 
 
-def with_loras(model: SdModel, loras: Iterable[LoraUse], *, progress: Progress = silent) -> SdModel:
+def with_loras(model: SdModel, loras: Iterable[LoraUse]) -> SdModel:
     """A new model; `model` is unchanged. Layers that did not apply are logged, and listed in `SdModel.loras`.
 
     A LoRA for another version, or one of which nothing applies, raises ModelError.
     """
-    for source, use in open_loras(loras, progress):
-        model = _with_lora(model, source, use, progress)
+    for source, use in open_loras(loras):
+        model = _with_lora(model, source, use)
     return model
 
 
-def _with_lora(model: SdModel, source: Source, use: LoraUse, progress: Progress) -> SdModel:
+def _with_lora(model: SdModel, source: Source, use: LoraUse) -> SdModel:
     expect(source.shown, source.file, Kind.LORA, model=f"{model.label} is {model.version}")
     layers = [replace(layer, module=_usual_name(layer)) for layer in read_layers(source, _NETWORKS, use)]
     layers = [layer for layer in layers if use.layers_only or not layer.name.startswith(BUNDLED)]
@@ -83,7 +82,7 @@ def _with_lora(model: SdModel, source: Source, use: LoraUse, progress: Progress)
     if patching.is_for_another_model:
         detail = f"{patching.misfits} of its layers have other shapes"
         refuse_version(source.shown, Kind.LORA, made_for if len(versions) == 1 else None, model, detail)
-    report = patching.apply(f"{model.label} ({model.version})", progress)
+    report = patching.apply(f"{model.label} ({model.version})")
     if narrowed:
         rest = input_channels(first, channels, first.shape[1])
         weights[UNET][_FIRST_WEIGHT] = joined_inputs(weights[UNET][_FIRST_WEIGHT], rest)

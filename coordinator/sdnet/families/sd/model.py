@@ -35,7 +35,6 @@ from sdnet.families.sd.text_encoding import POSITIONS, ParsedPrompts, encode_pro
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, Version
 from sdnet.files.errors import ModelError
-from sdnet.files.progress import Progress, silent
 from sdnet.files.sources import Name
 from sdnet.networks import Clip, Taesd, Vae
 from sdnet.pictures.preview import Previewer
@@ -202,11 +201,11 @@ class SdModel(Model):
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
         return None if self.unet.config.guidance_width else presets.guess_preset(own, loras)
 
-    def with_loras(self, given: Sequence[LoraUse], /, progress: Progress = silent) -> SdModel:
-        return loras.with_loras(self, given, progress=progress)
+    def with_loras(self, given: Sequence[LoraUse], /) -> SdModel:
+        return loras.with_loras(self, given)
 
-    def with_ip_adapter(self, adapter: Name, encoder: Name | None = None, progress: Progress = silent) -> SdModel:
-        return replace(self, ip_adapter=ip_adapters.load_ip_adapter(adapter, encoder, self, progress=progress))
+    def with_ip_adapter(self, adapter: Name, encoder: Name | None = None) -> SdModel:
+        return replace(self, ip_adapter=ip_adapters.load_ip_adapter(adapter, encoder, self))
 
     def fit_image_prompt(self, picture: Image) -> Image:
         return self._adapter.encoder.fit(picture)
@@ -217,8 +216,8 @@ class SdModel(Model):
             raise ModelError("--ip-adapter-image needs --ip-adapter FILE")
         return self.ip_adapter
 
-    def load_controlnet(self, name: Name, progress: Progress = silent) -> ControlNet:
-        return controlnets.load_controlnet(name, self, progress=progress)
+    def load_controlnet(self, name: Name) -> ControlNet:
+        return controlnets.load_controlnet(name, self)
 
     def load_embedding(self, path: Name) -> Embedding:
         return embeddings.load_embedding(path, self)
