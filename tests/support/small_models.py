@@ -14,8 +14,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from sdnet.families.sd import names
-from sdnet.families.sd.controlnet import ControlNetConfig
-from sdnet.families.sd.layout import made_up_weights
+from sdnet.families.sd.configs import synthetic_weights_for
+from sdnet.families.sd.controlnet import ControlNetConfig, synthetic_controlnet_weights
 from sdnet.families.sd.unet import Level, UNetConfig
 from sdnet.networks import ClipConfig, TaesdConfig, VaeConfig
 
@@ -61,7 +61,8 @@ def tensors(config, family="sd1", seed=0):
     """A network's weights under diffusers' names."""
     convolutions = ("conv_shortcut", "quant_conv", "controlnet_", *(("proj_in", "proj_out") if family == "sd1" else ()))
     drawn = {}
-    for name, weight in made_up_weights(config).items():
+    weights_for = synthetic_controlnet_weights if isinstance(config, ControlNetConfig) else synthetic_weights_for
+    for name, weight in weights_for(config).items():
         linear = weight.shape[2:] == (1, 1) and not any(word in name for word in convolutions)
         drawn[name] = draw(name, weight.shape[:2] if linear else weight.shape, seed)
     return drawn

@@ -87,5 +87,5 @@ class Toy(Family):
     def recognises(self, files):
         return isinstance(files.source, Source) and "toy.words" in files.source.file.tensors
 
-    def load(self, files, progress):
-        return ToyModel(files.source.label, to_weights(files.source.file.tensors, progress))
+    def load(self, files):
+        return ToyModel(files.source.label, to_weights(files.source.file.tensors))

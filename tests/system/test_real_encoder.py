@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from sdnet.families.binding import weigh
+from sdnet.families.binding import hashed_weights
 from sdnet.families.dit import encoder
 from sdnet.files.sources import open_part
 from sdnet.networks.qwen3 import Qwen3
@@ -50,7 +50,7 @@ def test_the_states_match_transformers(device, dtype, quantise):
         pytest.skip(f"{backend.device.name} does not compute in {dtype}")
     part = encoder.encoder_part(open_part(NAME, "text encoder", "text_encoder"))
     config = replace(encoder.encoder_config(part, 1e6), layers=STATES[-1])
-    [weights] = weigh([encoder.bind_encoder(part, config).quantised(quantise)])
+    [weights] = hashed_weights([encoder.bind_encoder(part, config).quantised(quantise)])
     net, tokens = (
         Qwen3(config, weights, part.tensors[encoder.TABLE]),
         transformers.AutoTokenizer.from_pretrained(NAME)(PROMPT).input_ids,

@@ -43,7 +43,7 @@ def rename(name: str, prefixes: Mapping[str, str]) -> str:
 
 
 @dataclass(frozen=True)
-class Part:
+class ModelPart:
     """One network's tensors under sdnet's names."""
 
     shown: str  # in messages, such as "the UNet of model.safetensors"
@@ -53,7 +53,7 @@ class Part:
     def __contains__(self, name: str) -> bool:
         return name in self.tensors
 
-    def side(self, name: str, axis: int = 0) -> int:
+    def dim(self, name: str, axis: int = 0) -> int:
         if name not in self.tensors:
             raise ModelError(f"{self.shown} is incomplete: it lacks {name}")
         shape = self.tensors[name].shape
@@ -68,7 +68,7 @@ class Part:
             raise ModelError(f"{self.shown} has more than {most} of {prefix}N; {what_runs()}")
         return found
 
-    def whole(self, key: str, default: int, index: int = 0) -> int:
+    def int_setting(self, key: str, default: int, index: int = 0) -> int:
         """A positive setting, which may be listed level by level."""
         value = self.settings.get(key)
         if isinstance(value, list) and value:
@@ -77,19 +77,19 @@ class Part:
             raise self.bad_setting(key)
         return value or default
 
-    def fraction(self, key: str, default: float, below: float = 1) -> float:
+    def float_setting(self, key: str, default: float, below: float = 1) -> float:
         value = self.settings.get(key)
         if value is not None and (type(value) not in (int, float) or not 0 < value < below):
             raise self.bad_setting(key)
         return float(value or default)
 
-    def wholes(self, key: str, default: tuple[int, ...]) -> tuple[int, ...]:
-        values = self.reals(key, default)
+    def int_list(self, key: str, default: tuple[int, ...]) -> tuple[int, ...]:
+        values = self.float_list(key, default)
         if not all(value % 1 == 0 and value >= 0 for value in values):
             raise self.bad_setting(key)
         return tuple(map(int, values))
 
-    def reals(self, key: str, default: Sequence[float]) -> tuple[float, ...]:
+    def float_list(self, key: str, default: Sequence[float]) -> tuple[float, ...]:
         """A list as long as its default."""
         values = self.settings.get(key) or default
         if not isinstance(values, list | tuple) or len(values) != len(default):
@@ -101,7 +101,7 @@ class Part:
     def bad_setting(self, key: str) -> ModelError:
         return ModelError(f"{self.shown} sets {key} to {quoted(str(self.settings[key]))}, which sdnet does not support")
 
-    def lacked(self, architecture: str) -> ModelError:
+    def unsupported(self, architecture: str) -> ModelError:
         return ModelError(f"{self.shown} belongs to {architecture}, an architecture that sdnet lacks; {what_runs()}")
 
 
@@ -127,7 +127,7 @@ def _worth_quantising(name: str, shape: Dims, dtype: str) -> bool:
     )
 
 
-def made_up(build: Callable[[Weights], object], seed: str = "", quantise: str = "") -> Weights:
+def synthetic_weights(build: Callable[[Weights], object], seed: str = "", quantise: str = "") -> Weights:
     """The weights that `build` asks for, as ones that workers invent."""
     build(weights := MadeUp(seed))
     return {
@@ -139,17 +139,22 @@ def made_up(build: Callable[[Weights], object], seed: str = "", quantise: str = 
 
 
 def bind_network(
-    part: Part, build: Callable[[Weights], object], needless: Callable[[str], object], left_out: tuple[str, ...] = ()
+    part: ModelPart,
+    build: Callable[[Weights], object],
+    ignored: Callable[[str], object],
+    left_out: tuple[str, ...] = (),
 ) -> Binding:
     """The layout is what `build` asks for, less the names that start with `left_out`."""
     try:
-        layout = {name: weight.shape for name, weight in made_up(build).items() if not name.startswith(left_out)}
+        layout = {
+            name: weight.shape for name, weight in synthetic_weights(build).items() if not name.startswith(left_out)
+        }
     except (GraphError, ValueError, IndexError, ZeroDivisionError):
         raise ModelError(f"{part.shown} is not one that sdnet knows: its layers do not fit together") from None
-    return bind(part, layout, lambda name: _LEFT_BY_QUANTISING.search(name) or needless(name))
+    return bind(part, layout, lambda name: _LEFT_BY_QUANTISING.search(name) or ignored(name))
 
 
-def bind(part: Part, layout: Mapping[str, Dims], needless: Callable[[str], object] = lambda name: False) -> Binding:
+def bind(part: ModelPart, layout: Mapping[str, Dims], ignored: Callable[[str], object] = lambda name: False) -> Binding:
     """`layout` has the shape of each weight that the network reads."""
     if missing := [name for name in layout if name not in part]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
@@ -164,7 +169,7 @@ def bind(part: Part, layout: Mapping[str, Dims], needless: Callable[[str], objec
         if (tensor.encoding.name[0] in "iu" and not scaled) or tensor.encoding.name == "bool":
             raise ModelError(f"{part.shown} stores {name} as integers, a quantisation that sdnet cannot read; use F16")
     left = (name for name in part.tensors if name not in layout)
-    unexplained = tuple(name for name in left if not needless(name))
+    unexplained = tuple(name for name in left if not ignored(name))
     for name in unexplained:
         if (match := _OF_A_QUANTISER.fullmatch(name)) and f"{match[1]}.weight" in layout:
             raise ModelError(
@@ -183,7 +188,7 @@ def squeezed(shape: Dims) -> Dims:
     return tuple(n for n in shape if n != 1)
 
 
-def weigh(bindings: Sequence[Binding]) -> list[Weights]:
+def hashed_weights(bindings: Sequence[Binding]) -> list[Weights]:
     """All at once, so that a file that holds several networks is read in one pass."""
     tensors = {(index, name): t for index, binding in enumerate(bindings) for name, t in binding.tensors.items()}
     weights = to_weights(tensors)
@@ -196,3 +201,6 @@ def weigh(bindings: Sequence[Binding]) -> list[Weights]:
 def warn_unexplained(shown: str, names: Sequence[str]) -> None:
     if names:
         log.warning("%s has %d tensors that sdnet does not use, such as %s", shown, len(names), quoted(names[0]))
+
+
+weigh = hashed_weights  # MOVED

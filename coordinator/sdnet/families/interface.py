@@ -5,8 +5,9 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from PIL.Image import Image
@@ -19,12 +20,25 @@ from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
 from sdnet.sampling import NoiseProcess, Preset
 from sdnet.text.dialects import A1111, DIALECTS, PLAIN, Dialect
 
-if TYPE_CHECKING:
-    from sdnet.families.kinds import Kind
-
 # The modules of every family, as `--place` names them.
 TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
 IMAGE_ENCODER, UPSCALER = "clip_vision", "upscaler"  # of the pictures that use one
+
+
+class FileKind(StrEnum):
+    MODEL = "a model"
+    LORA = "a LoRA"
+    CONTROLNET = "a ControlNet"
+    VAE = "a VAE"
+    TAESD = "a TAESD"
+    TEXT_ENCODER = "a text encoder"
+    DENOISER = "a denoiser"
+    LLM = "a Qwen3 text encoder"
+    VISION = "a vision tower"
+    EMBEDDING = "a textual inversion"
+    IP_ADAPTER = "an IP-Adapter"
+    IMAGE_ENCODER = "an image encoder"
+    UPSCALER = "an upscaler"
 
 
 def controlnet_module(index: int) -> str:
@@ -89,7 +103,7 @@ class Family(ABC):
     def load(self, files: ModelFiles) -> Model:
         """Raises ModelError for anything that it cannot use, before it hashes any tensor."""
 
-    def made_for(self, source: Source, kind: Kind) -> str | None:
+    def made_for(self, source: Source, kind: FileKind) -> str | None:
         """For `sdnet models`: those of its models that a denoiser, or a file to add to one, is of."""
         return None
 

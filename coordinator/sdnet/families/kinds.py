@@ -4,50 +4,33 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection
-from enum import StrEnum
 
+from sdnet.families.interface import FileKind
 from sdnet.families.registry import families, what_runs
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Settings
 from sdnet.files.tensors import TensorFile, Tensors
 
-
-class Kind(StrEnum):
-    MODEL = "a model"
-    LORA = "a LoRA"
-    CONTROLNET = "a ControlNet"
-    VAE = "a VAE"
-    TAESD = "a TAESD"
-    TEXT_ENCODER = "a text encoder"
-    DENOISER = "a denoiser"
-    LLM = "a Qwen3 text encoder"
-    VISION = "a vision tower"
-    EMBEDDING = "a textual inversion"
-    IP_ADAPTER = "an IP-Adapter"
-    IMAGE_ENCODER = "an image encoder"
-    UPSCALER = "an upscaler"
-
-
 _REMEDIES = {
-    Kind.MODEL: "give it with -m",
-    Kind.LORA: "give it with --lora, and a checkpoint with -m",
-    Kind.CONTROLNET: "give it with --control-net",
-    Kind.VAE: "give it with --vae",
-    Kind.TAESD: "give it with --taesd",
-    Kind.TEXT_ENCODER: "give it with --clip_l or --clip_g",
-    Kind.DENOISER: "give it with --diffusion-model",
-    Kind.LLM: "give it with --llm",
-    Kind.VISION: "give it with --llm_vision",
-    Kind.EMBEDDING: "put it in the folder given with --embd-dir, and its name in the prompt",
-    Kind.IP_ADAPTER: "give it with --ip-adapter",
-    Kind.IMAGE_ENCODER: "give it with --clip_vision",
-    Kind.UPSCALER: "give it with --upscale-model",
+    FileKind.MODEL: "give it with -m",
+    FileKind.LORA: "give it with --lora, and a checkpoint with -m",
+    FileKind.CONTROLNET: "give it with --control-net",
+    FileKind.VAE: "give it with --vae",
+    FileKind.TAESD: "give it with --taesd",
+    FileKind.TEXT_ENCODER: "give it with --clip_l or --clip_g",
+    FileKind.DENOISER: "give it with --diffusion-model",
+    FileKind.LLM: "give it with --llm",
+    FileKind.VISION: "give it with --llm_vision",
+    FileKind.EMBEDDING: "put it in the folder given with --embd-dir, and its name in the prompt",
+    FileKind.IP_ADAPTER: "give it with --ip-adapter",
+    FileKind.IMAGE_ENCODER: "give it with --clip_vision",
+    FileKind.UPSCALER: "give it with --upscale-model",
 }
 # How a refusal ends for the kinds that are no part of a model.
 WHAT_RUNS = {
-    Kind.IP_ADAPTER: "sdnet runs the base and plus IP-Adapters of SD 1.5 and SDXL",
-    Kind.IMAGE_ENCODER: "sdnet runs CLIP's image encoders, such as ViT-H and ViT-bigG",
-    Kind.UPSCALER: "sdnet runs ESRGAN, Real-ESRGAN and its compact network",
+    FileKind.IP_ADAPTER: "sdnet runs the base and plus IP-Adapters of SD 1.5 and SDXL",
+    FileKind.IMAGE_ENCODER: "sdnet runs CLIP's image encoders, such as ViT-H and ViT-bigG",
+    FileKind.UPSCALER: "sdnet runs ESRGAN, Real-ESRGAN and its compact network",
 }
 
 # Each is known by parts of names, with dots as underscores so that its LoRAs match too. The first match counts.
@@ -119,44 +102,44 @@ _FOREIGN_PIPELINES = {
 
 _LORA = re.compile(r"lora[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|oft_blocks|oft_diag|diff\n)")
 _SIGNS = (
-    (Kind.MODEL, ("model.diffusion_model.input_blocks.",)),
-    (Kind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),
-    (Kind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
-    (Kind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
-    (Kind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight", "decoder.head.0.gamma")),
-    (Kind.LLM, ("layers.0.self_attn.q_norm.weight", "\nblk.0.attn_q_norm.weight")),
-    (Kind.VISION, ("\nv.blk.0.", "visual.blocks.0.")),
-    (Kind.TAESD, (".conv.4.weight",)),
-    (Kind.TEXT_ENCODER, ("token_embedding.weight",)),
-    (Kind.IMAGE_ENCODER, ("class_embedding\n",)),  # after the text encoder, since a whole CLIP serves as either
-    (Kind.IP_ADAPTER, ("to_k_ip.",)),
-    (Kind.UPSCALER, (".rdb1.conv1.", ".RDB1.conv1.", "body.1.weight\n")),
-    (Kind.EMBEDDING, ("\nstring_to_param.", "\nemb_params\n", "\nclip_l\n", "\nclip_g\n")),
+    (FileKind.MODEL, ("model.diffusion_model.input_blocks.",)),
+    (FileKind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),
+    (FileKind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
+    (FileKind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
+    (FileKind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight", "decoder.head.0.gamma")),
+    (FileKind.LLM, ("layers.0.self_attn.q_norm.weight", "\nblk.0.attn_q_norm.weight")),
+    (FileKind.VISION, ("\nv.blk.0.", "visual.blocks.0.")),
+    (FileKind.TAESD, (".conv.4.weight",)),
+    (FileKind.TEXT_ENCODER, ("token_embedding.weight",)),
+    (FileKind.IMAGE_ENCODER, ("class_embedding\n",)),  # after the text encoder, since a whole CLIP serves as either
+    (FileKind.IP_ADAPTER, ("to_k_ip.",)),
+    (FileKind.UPSCALER, (".rdb1.conv1.", ".RDB1.conv1.", "body.1.weight\n")),
+    (FileKind.EMBEDDING, ("\nstring_to_param.", "\nemb_params\n", "\nclip_l\n", "\nclip_g\n")),
 )
 
 
-def kind_of(tensors: Tensors) -> Kind | None:
+def kind_of(tensors: Tensors) -> FileKind | None:
     names = "\n".join(["", *tensors, ""])
     if "dual_time_embed." in names or "x_embedder.proj1." in names:  # foreign, but built on FLUX.2 and on Qwen3
         return None
-    known = [*((Kind.DENOISER, family.signs) for family in families()), *_SIGNS]
+    known = [*((FileKind.DENOISER, family.signs) for family in families()), *_SIGNS]
     kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
-    if kind not in (Kind.MODEL, Kind.IP_ADAPTER) and _LORA.search(names):
-        return Kind.LORA
+    if kind not in (FileKind.MODEL, FileKind.IP_ADAPTER) and _LORA.search(names):
+        return FileKind.LORA
     if kind is None and len(tensors) == 1 and len(next(iter(tensors.values())).shape) in (1, 2, 3):
-        return Kind.EMBEDDING
+        return FileKind.EMBEDDING
     return kind
 
 
-def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind:
+def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> FileKind:
     """The file's kind, if it is one of `wanted`. `model` says what it is to go with, as in "demo is SD 1.x"."""
     kind, runs = kind_of(file.tensors), WHAT_RUNS.get(wanted[0]) or what_runs()
     if foreign := foreign_architecture(file.tensors, kind):
         if foreign.startswith(("a ", "an ")):
             remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
             raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; {remedy}")
-        foreign = _SAME_LORA_NAMES.get(foreign, foreign) if kind is Kind.LORA else foreign
-        subject = f"{kind} for {foreign}" if kind in (Kind.LORA, Kind.CONTROLNET) else f"a model of {foreign}"
+        foreign = _SAME_LORA_NAMES.get(foreign, foreign) if kind is FileKind.LORA else foreign
+        subject = f"{kind} for {foreign}" if kind in (FileKind.LORA, FileKind.CONTROLNET) else f"a model of {foreign}"
         ours = f", but {model}" if model else ", an architecture that sdnet lacks"
         raise ModelError(f"{shown} is {subject}{ours}; {runs}")
     if kind is None:
@@ -167,12 +150,12 @@ def expect(shown: str, file: TensorFile, *wanted: Kind, model: str = "") -> Kind
     return kind
 
 
-def foreign_architecture(tensors: Tensors, kind: Kind | None) -> str | None:
-    if kind in (Kind.DENOISER, Kind.LLM, Kind.IP_ADAPTER):
+def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> str | None:
+    if kind in (FileKind.DENOISER, FileKind.LLM, FileKind.IP_ADAPTER):
         return None
     names = "\n".join(["", *tensors]).replace(".", "_")
     # A checkpoint may carry some other network's tensors along, as merges often do.
-    stowaways = kind is Kind.MODEL
+    stowaways = kind is FileKind.MODEL
     found = next(
         (
             label
@@ -199,3 +182,6 @@ def foreign_pipeline(index: Settings, folders: Collection[str]) -> str:
     return label or (
         "a diffusion transformer, such as FLUX.1" if "transformer" in folders else "a pipeline with no UNet"
     )
+
+
+Kind = FileKind  # MOVED

@@ -7,11 +7,11 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 
-from sdnet.families.interface import Model, ModelFiles
-from sdnet.families.kinds import Kind, expect, foreign_pipeline
+from sdnet.families.interface import FileKind, Model, ModelFiles
+from sdnet.families.kinds import expect, foreign_pipeline
 from sdnet.families.registry import families, what_runs
 from sdnet.files.errors import ModelError
-from sdnet.files.sources import Folder, Name, Settings, Source, Unsuitable, open_model, open_part
+from sdnet.files.sources import Folder, Name, Settings, Source, UnsuitableFolder, open_model, open_part
 from sdnet.options import DEFAULT_MODEL
 
 
@@ -34,14 +34,16 @@ def load_model(
     """
     denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet")
     given = {"unet": denoiser, "transformer": denoiser, "text_encoder": llm}
-    needless = [folder for folder, each in given.items() if each]
-    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, needless)
+    skipped = [folder for folder, each in given.items() if each]
+    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, skipped)
     files = ModelFiles(source, vae, taesd, prediction, denoiser, llm, llm_vision, clip_l, clip_g, quantise)
     for family in families():
         if family.recognises(files):
             return family.load(files)
     if unknown := files.denoiser("transformer"):
-        expect(unknown.shown, unknown.file, Kind.DENOISER if denoiser else Kind.MODEL)  # says what else the file is
+        expect(
+            unknown.shown, unknown.file, FileKind.DENOISER if denoiser else FileKind.MODEL
+        )  # says what else the file is
     raise ModelError(f"{source.shown} is not a model that sdnet knows; {what_runs()}")
 
 
@@ -69,9 +71,9 @@ def image_encoder_for(adapter: Name, offered: Iterable[Name]) -> str | None:
     return found.shown if found else None
 
 
-def open_whole(name: Name, needless: Collection[str]) -> Source | Folder:
+def open_whole(name: Name, skipped: Collection[str]) -> Source | Folder:
     try:
-        return open_model(name, partial(_folder_parts, needless))
+        return open_model(name, partial(_folder_parts, skipped))
     except ModelError as problem:
         if os.fspath(name) != DEFAULT_MODEL:
             raise
@@ -81,8 +83,10 @@ def open_whole(name: Name, needless: Collection[str]) -> Source | Folder:
         ) from None
 
 
-def _folder_parts(needless: Collection[str], folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
+def _folder_parts(skipped: Collection[str], folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
     parts = next(filter(None, (family.folder_parts(folders, index) for family in families())), {})
     if not parts and index is not None:
-        raise Unsuitable(f"is {foreign_pipeline(index, folders)}, an architecture that sdnet lacks; {what_runs()}")
-    return {folder: needed for folder, needed in parts.items() if folder not in needless} or parts
+        raise UnsuitableFolder(
+            f"is {foreign_pipeline(index, folders)}, an architecture that sdnet lacks; {what_runs()}"
+        )
+    return {folder: needed for folder, needed in parts.items() if folder not in skipped} or parts

@@ -57,14 +57,14 @@ class ParsedName:
         return int(match[1]) if match and int(match[1]) <= MOST_STEPS else None
 
     @property
-    def telling_words(self) -> list[str]:
+    def descriptive_words(self) -> list[str]:
         """Less those for the precision, the container and the version."""
         return [word for word in self.words if not _PACKAGING.fullmatch(word)]
 
     @property
     def is_plain(self) -> bool:
         """Whether it names only a method and an architecture, as the method's own makers do."""
-        return set(self.telling_words) <= _METHODS | _ARCHITECTURES | {"to"}
+        return set(self.descriptive_words) <= _METHODS | _ARCHITECTURES | {"to"}
 
     def lora_method(self) -> str | None:
         """For a LoRA that distils a model. One that draws lightning bolts has other words, and no step count."""
@@ -81,7 +81,7 @@ class ParsedName:
         """A fine-tune has the method after its own name. In HyperRealism or turbo_cars, it is part of the name."""
         if self.words[:2] == ["lightning", "fusion"] or self.text.lower().startswith("turbovision"):
             return "turbo"  # two well-known exceptions
-        words = self.telling_words
+        words = self.descriptive_words
         for index, word in enumerate(words):
             if word not in _METHODS or word.startswith("distill") or self.denies(word):
                 continue

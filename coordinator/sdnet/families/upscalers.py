@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdnet.families.binding import Part, bind_network, numbers_after, warn_unexplained, weigh
-from sdnet.families.interface import UPSCALER
-from sdnet.families.kinds import Kind, expect
+from sdnet.families.binding import ModelPart, bind_network, hashed_weights, numbers_after, warn_unexplained
+from sdnet.families.interface import UPSCALER, FileKind
+from sdnet.families.kinds import expect
 from sdnet.files.errors import ModelError
 from sdnet.files.sources import Name, open_part
 from sdnet.files.tensors import Tensors, renamed, under
@@ -77,13 +77,15 @@ def _blueprint(upscaler: Upscaler, rows: int, columns: int) -> Graph:
 
 def load_upscaler(name: Name) -> Upscaler:
     source = open_part(name, "upscaler", "")
-    expect(source.shown, source.file, Kind.UPSCALER)
+    expect(source.shown, source.file, FileKind.UPSCALER)
     tensors = _unwrapped(source.file.tensors)
-    part = Part(source.shown, _from_old_layout(tensors) if "model.0.weight" in tensors else _from_new_layout(tensors))
+    part = ModelPart(
+        source.shown, _from_old_layout(tensors) if "model.0.weight" in tensors else _from_new_layout(tensors)
+    )
     config = _compact_config(part) if "body.0.weight" in part else _esrgan_config(part)
     binding = bind_network(part, lambda weights: _graph(config, weights, 8, 8), lambda _: False)
     warn_unexplained(part.shown, binding.unexplained)
-    return Upscaler(source.label, config, weigh([binding])[0])
+    return Upscaler(source.label, config, hashed_weights([binding])[0])
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:
@@ -112,14 +114,14 @@ def _from_old_layout(tensors: Tensors) -> Tensors:
     return renamed(tensors, new_name)
 
 
-def _esrgan_config(part: Part) -> EsrganConfig:
+def _esrgan_config(part: ModelPart) -> EsrganConfig:
     doublings = sum(bool(re.fullmatch(r"conv_up\d\.weight", name)) for name in part.tensors)
-    channels = part.side("conv_first.weight", 1), part.side("conv_last.weight")
+    channels = part.dim("conv_first.weight", 1), part.dim("conv_last.weight")
     if channels not in ((3, 3), (12, 3), (48, 3)) or channels[0] > 3 << 2 * doublings:
         raise _not_rgb(part, *channels)
     return EsrganConfig(
-        width=part.side("conv_first.weight"),
-        growth=part.side("body.0.rdb1.conv1.weight"),
+        width=part.dim("conv_first.weight"),
+        growth=part.dim("body.0.rdb1.conv1.weight"),
         blocks=part.count("body."),
         doublings=doublings,
         unshuffle=math.isqrt(channels[0] // 3),
@@ -127,14 +129,14 @@ def _esrgan_config(part: Part) -> EsrganConfig:
     )
 
 
-def _compact_config(part: Part) -> CompactConfig:
+def _compact_config(part: ModelPart) -> CompactConfig:
     layers = part.count("body.") // 2
-    taken, given = part.side("body.0.weight", 1), part.side(f"body.{2 * layers}.weight")
+    taken, given = part.dim("body.0.weight", 1), part.dim(f"body.{2 * layers}.weight")
     scale = math.isqrt(given // 3)
     if (taken, given) != (3, 3 * scale**2):
         raise _not_rgb(part, taken, given)
-    return CompactConfig(part.side("body.0.weight"), layers, scale)
+    return CompactConfig(part.dim("body.0.weight"), layers, scale)
 
 
-def _not_rgb(part: Part, taken: int, given: int) -> ModelError:
+def _not_rgb(part: ModelPart, taken: int, given: int) -> ModelError:
     return ModelError(f"{part.shown} turns {taken} channels into {given}; sdnet runs upscalers from RGB to RGB")

@@ -3,16 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
-from sdnet.families.binding import MAX_LEVELS, Part, numbers_after, rename
+import numpy as np
+
+from sdnet.families.binding import MAX_LEVELS, Binding, ModelPart, bind_network, numbers_after, rename
+from sdnet.families.interface import AUTOENCODER, LatentSpace
+from sdnet.files.errors import ModelError, damaged
 from sdnet.files.tensors import Tensors, renamed
-from sdnet.networks import VaeConfig
+from sdnet.networks import Vae, VaeConfig, vae_decode, vae_encode
+from sdnet.networks.arranging import packed, unpacked
+from sdnet.networks.layers import Weights
+from sdnet.pictures.preview import Previewer
+from sdnet.runs import Blueprint
+from sdnet_proto.graph import Builder, Graph, Value
+from sdnet_proto.weights import from_array
 
 VAE_PREFIXES = ("first_stage_model.", "vae.")  # in a whole checkpoint
 _VAE_ATTENTION = {
     **{"norm": "group_norm", "q": "to_q", "k": "to_k", "v": "to_v", "proj_out": "to_out.0"},
     **{"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"},  # diffusers before 0.17
 }
+
+FLUX1, FLUX2, QWEN = "FLUX.1's VAE", "FLUX.2's VAE", "Qwen-Image 2.1's VAE"
+SD3_SCALE = 1.5305  # its VAE has the shapes of FLUX.1's
 
 
 def vae_tensors(tensors: Tensors) -> Tensors:
@@ -35,23 +51,118 @@ def vae_tensors(tensors: Tensors) -> Tensors:
     return renamed(tensors, lambda name: rename(name, prefixes).replace(".nin_shortcut.", ".conv_shortcut."))
 
 
-def vae_config(part: Part, latent_scale: float, like: Part) -> VaeConfig:
+def vae_config(part: ModelPart, latent_scale: float, like: ModelPart) -> VaeConfig:
     """`like` is the model's own VAE. One of the same shape is taken to have its groups too."""
     if part.settings.get("latents_mean") is not None:
-        raise part.lacked("Playground v2.5")
+        raise part.unsupported("Playground v2.5")
     levels = range(max(1, part.count("decoder.up_blocks.", MAX_LEVELS)))
-    widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in reversed(levels))
+    widths = tuple(part.dim(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in reversed(levels))
     encoding = (f"encoder.down_blocks.{index}.resnets.0.conv1.weight" for index in levels)
-    encoder_widths = tuple(part.side(name) for name in encoding if name in part)
+    encoder_widths = tuple(part.dim(name) for name in encoding if name in part)
     alike = like.settings.get("block_out_channels") == list(widths)
-    groups = like.whole("norm_num_groups", 32) if alike else math.gcd(32, *widths)
+    groups = like.int_setting("norm_num_groups", 32) if alike else math.gcd(32, *widths)
     return VaeConfig(
         widths=widths,
         blocks=part.count("decoder.up_blocks.0.resnets.", MAX_LEVELS) - 1,
-        latent_channels=part.side("decoder.conv_in.weight", 1),
+        latent_channels=part.dim("decoder.conv_in.weight", 1),
         latent_scale=latent_scale,
-        groups=part.whole("norm_num_groups", groups),
+        groups=part.int_setting("norm_num_groups", groups),
         attention=any(name.startswith("decoder.mid_block.attentions.") for name in part.tensors),
         quant_convs="post_quant_conv.weight" in part or "quant_conv.weight" in part,
         encoder_widths=encoder_widths if len(encoder_widths) == len(widths) and encoder_widths != widths else (),
     )
+
+
+class Autoencoder(NamedTuple):
+    """One that is checked, and not yet hashed."""
+
+    channels: int
+    build: Callable[[Weights], object]  # asks for all its weights
+    space: Callable[[Weights], LatentSpace]
+
+
+class LatentStatistics(NamedTuple):
+    """Of each channel of a VAE's latents. The denoiser takes them normalised."""
+
+    means: Sequence[float]
+    deviations: Sequence[float]
+
+    def normalised(self, x: Value) -> Value:
+        return _affine(x, np.reciprocal(self.deviations), -np.divide(self.means, self.deviations))
+
+    def restored(self, x: Value) -> Value:
+        return _affine(x, np.array(self.deviations), np.array(self.means))
+
+
+def _affine(x: Value, factors: np.ndarray, offsets: np.ndarray) -> Value:
+    return x.builder.linear(x, from_array(np.diag(factors)), from_array(offsets))
+
+
+def vae_name(part: ModelPart) -> str:
+    """What to call the VAE that a file holds."""
+    if any(name.endswith(".gamma") for name in part.tensors):
+        return QWEN if not any(len(t.shape) == 5 and t.shape[2] > 1 for t in part.tensors.values()) else "a video VAE"
+    if "bn.running_mean" in part:
+        return FLUX2
+    return (
+        "Stable Diffusion's VAE"
+        if part.dim("decoder.conv_in.weight", 1) == 4 and "post_quant_conv.weight" in part
+        else FLUX1
+    )
+
+
+def bind_autoencoder(part: ModelPart, autoencoder: Autoencoder) -> Binding:
+    optional = () if "encoder.conv_in.weight" in part else ("encoder.", "quant_conv.")  # some only decode
+    return bind_network(part, autoencoder.build, lambda name: name.startswith("bn.") or ".time_conv." in name, optional)
+
+
+def read_flux1(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
+    if part.settings.get("scaling_factor") == SD3_SCALE:
+        raise ModelError(f"{part.shown} is SD3's by its scaling_factor, and would give wrong colours; use {FLUX1}")
+    part = replace(part, tensors=vae_tensors(part.tensors))
+    config = vae_config(part, part.float_setting("scaling_factor", 0.3611, below=100), part)
+    return part, flux_autoencoder(replace(config, latent_shift=part.float_setting("shift_factor", 0.1159)), None)
+
+
+def read_flux2(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
+    part = replace(part, tensors=vae_tensors(part.tensors))
+    config = vae_config(part, 1.0, part)
+    if any(part.dim(f"bn.running_{name}") != 4 * config.latent_channels for name in ("mean", "var")):
+        raise damaged(part.tensors["bn.running_mean"].path, "its latent statistics do not suit its channels")
+    means, variances = (part.tensors[f"bn.running_{name}"].floats().reshape(-1) for name in ("mean", "var"))
+    deviations = np.sqrt(variances + part.float_setting("batch_norm_eps", 1e-4))
+    return part, flux_autoencoder(config, LatentStatistics(tuple(means.tolist()), tuple(deviations.tolist())))
+
+
+def flux_autoencoder(config: VaeConfig, statistics: LatentStatistics | None) -> Autoencoder:
+    """With `statistics` it is FLUX.2's, whose latent is packed."""
+    packing = 2 if statistics else 1
+    channels = config.latent_channels * packing**2
+
+    def space(weights: Weights) -> LatentSpace:
+        arguments = Vae(config, weights), statistics
+        encoder = Blueprint(_encoder_graph, arguments) if "encoder.conv_in.weight" in weights else None
+        decoder = Blueprint(_decoder_graph, arguments)
+        return LatentSpace(channels, config.downscale * packing, decoder, encoder, Previewer(channels), packing)
+
+    def build(weights: Weights) -> object:
+        return [graph(Vae(config, weights), statistics, 1, 1) for graph in (_encoder_graph, _decoder_graph)]
+
+    return Autoencoder(channels, build, space)
+
+
+def _encoder_graph(net: Vae, statistics: LatentStatistics | None, rows: int, columns: int) -> Graph:
+    b, side = Builder(AUTOENCODER), net.config.downscale * (2 if statistics else 1)
+    y = vae_encode(b, net, b.input("x", (1, rows * side, columns * side, 3)))
+    return b.finish(y=statistics.normalised(packed(y, by_channel=True)) if statistics else y)
+
+
+def _decoder_graph(net: Vae, statistics: LatentStatistics | None, rows: int, columns: int) -> Graph:
+    b = Builder(AUTOENCODER)
+    x = b.input("x", (1, rows, columns, net.config.latent_channels * (4 if statistics else 1)))
+    return b.finish(y=vae_decode(b, net, unpacked(statistics.restored(x), by_channel=True) if statistics else x))
+
+
+def published_flux2() -> Autoencoder:
+    config = VaeConfig(latent_channels=32, latent_scale=1.0)
+    return flux_autoencoder(config, LatentStatistics((0.0,) * 128, (1.0,) * 128))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import io
+import pickletools
 import struct
+import warnings
 import zipfile
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -16,14 +19,13 @@ from sdnet.files.tensors import (
     PLAIN,
     ZIP_ERRORS,
     Encoding,
-    Tensor,
+    StoredTensor,
     TensorFile,
     check_complete,
     check_count,
     checked_shape,
     is_count,
 )
-from sdnet.files.unpickle import MAX_OPERATIONS, Global, Invocation, Persistent, PickleError, unpickle
 from sdnet_proto.sizes import format_size
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -49,6 +51,161 @@ _ENCODINGS = {
     }.items()
 }
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
+
+MAX_OPERATIONS = 1_000_000  # a tensor takes about 30
+
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False}
+_TUPLES = {"EMPTY_TUPLE": 0, "TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
+_LITERALS = frozenset(
+    {
+        *("INT", "BININT", "BININT1", "BININT2", "LONG", "LONG1", "LONG4", "FLOAT", "BINFLOAT"),
+        *("STRING", "BINSTRING", "SHORT_BINSTRING", "UNICODE", "BINUNICODE", "BINUNICODE8", "SHORT_BINUNICODE"),
+        *("BINBYTES", "BINBYTES8", "SHORT_BINBYTES", "BYTEARRAY8"),
+    }
+)
+
+
+class PickleError(Exception):
+    """Says what is wrong with the pickle."""
+
+
+@dataclass(frozen=True)
+class Global:
+    module: str
+    name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Persistent:
+    """A reference to data outside the pickle."""
+
+    identifier: Any
+
+
+@dataclass(eq=False)
+class Invocation:
+    """The object that a call would have made, with what the pickle then put into it."""
+
+    function: Any
+    arguments: Any
+    state: Any = None
+    items: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.function.name if isinstance(self.function, Global) else ""
+
+
+def unpickle(stream: BinaryIO, references: list[Persistent] | None = None) -> Any:
+    """Leaves `stream` just after the pickle. Sets become lists, and dictionaries keep text and number keys as text.
+
+    `references` is given every reference in the pickle, even those under keys that are dropped.
+    """
+    machine = _PickleMachine([] if references is None else references)
+    try:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # bad escapes in old-style strings
+            for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
+                if count > MAX_OPERATIONS:
+                    raise PickleError(f"its pickle has more than {MAX_OPERATIONS:,} operations")
+                machine.step(opcode.name, argument)
+        return machine.stack.pop()
+    except (ValueError, LookupError, OverflowError):
+        raise PickleError("its pickle is malformed or cut short") from None
+
+
+class _PickleMachine:
+    def __init__(self, references: list[Persistent]) -> None:
+        self._references = references
+        self.stack: list[Any] = []
+        self._marks: list[int] = []
+        self._memo: dict[str, Any] = {}  # by text, as numbers can be chosen to collide
+
+    def step(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        if name in _LITERALS:
+            stack.append(argument)
+        elif name in ("BINPUT", "LONG_BINPUT", "PUT", "MEMOIZE"):
+            self._memo[str(len(self._memo) if argument is None else argument)] = stack[-1]
+        elif name in ("BINGET", "LONG_BINGET", "GET"):
+            stack.append(self._memo[str(argument)])
+        elif name == "MARK":
+            self._marks.append(len(stack))
+        elif name in _TUPLES:
+            stack.append(tuple(self._take(_TUPLES[name])))
+        elif name in _CONSTANTS:
+            stack.append(_CONSTANTS[name])
+        else:
+            self._build(name, argument)
+
+    def _build(self, name: str, argument: Any) -> None:
+        stack = self.stack
+        match name:
+            case "TUPLE":
+                stack.append(tuple(self._take_marked()))
+            case "REDUCE" | "NEWOBJ":
+                stack.append(Invocation(*self._take(2)))
+            case "BINPERSID":
+                stack.append(Persistent(stack.pop()))
+                self._references.append(stack[-1])
+            case "EMPTY_DICT":
+                stack.append({})
+            case "EMPTY_LIST" | "EMPTY_SET":
+                stack.append([])
+            case "LIST" | "FROZENSET":
+                stack.append(self._take_marked())
+            case "DICT":
+                stack.append(dict(_text_keyed(self._take_marked())))
+            case "SETITEM" | "SETITEMS":
+                pairs = _text_keyed(self._take(2) if name == "SETITEM" else self._take_marked())
+                target = stack[-1].items if isinstance(stack[-1], Invocation) else stack[-1]
+                if isinstance(target, dict):
+                    target.update(pairs)
+            case "APPEND" | "APPENDS" | "ADDITEMS":
+                values = self._take(1) if name == "APPEND" else self._take_marked()
+                if isinstance(stack[-1], list):
+                    stack[-1].extend(values)
+            case "GLOBAL":
+                module, _, attribute = argument.partition(" ")
+                stack.append(Global(module, attribute))
+            case "STACK_GLOBAL":
+                stack.append(Global(*(part if isinstance(part, str) else "" for part in self._take(2))))
+            case "BUILD":
+                state = stack.pop()
+                if isinstance(stack[-1], Invocation):
+                    stack[-1].state = state
+            case "NEWOBJ_EX":
+                stack.append(Invocation(*self._take(3)[:2]))
+            case "INST" | "OBJ":
+                stack.append(Invocation(None, self._take_marked()))
+            case "DUP":
+                stack.append(stack[-1])
+            case "POP":
+                stack.pop()
+            case "POP_MARK":
+                self._take_marked()
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                raise PickleError(f"its pickle uses {name}, which torch never writes")
+
+    def _take(self, count: int) -> list[Any]:
+        if not 0 <= count <= len(self.stack):
+            raise IndexError
+        start = len(self.stack) - count
+        values = self.stack[start:]
+        del self.stack[start:]
+        return values
+
+    def _take_marked(self) -> list[Any]:
+        return self._take(len(self.stack) - self._marks.pop())
+
+
+def _text_keyed(flat: list[Any]) -> list[tuple[str, Any]]:
+    """From keys and values in turn."""
+    pairs = zip(flat[::2], flat[1::2], strict=True)
+    return [
+        (str(key), value) for key, value in pairs if isinstance(key, str) or (type(key) is int and abs(key) < 1 << 64)
+    ]
 
 
 class _Storage(NamedTuple):
@@ -140,7 +297,7 @@ def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage
     if state:  # optimiser state and callbacks lie beside it
         root = {name: value for name, value in top.items() if _as_tensor(value)} | state
 
-    tensors: dict[str, Tensor] = {}
+    tensors: dict[str, StoredTensor] = {}
     seen: set[int] = set()
     visits = 0
 
@@ -200,7 +357,7 @@ def _as_tensor(value: Any) -> Invocation | None:
     return None
 
 
-def _tensor(path: Path, name: str, call: Invocation, storage: Callable[[str], _Storage]) -> Tensor | None:
+def _tensor(path: Path, name: str, call: Invocation, storage: Callable[[str], _Storage]) -> StoredTensor | None:
     """None for a type that holds no weights, such as a complex one."""
     encoding: Encoding | None
     match call.arguments:
@@ -212,7 +369,7 @@ def _tensor(path: Path, name: str, call: Invocation, storage: Callable[[str], _S
             shape, strides = checked_shape(path, name, dims), checked_shape(path, name, steps)
             place, skipped = storage(key), start * encoding.block_bytes
             if len(shape) == len(strides):
-                tensor = Tensor(path, encoding, shape, place.offset + skipped, member=place.member)
+                tensor = StoredTensor(path, encoding, shape, place.offset + skipped, member=place.member)
                 tensor = tensor.with_strides(shape, strides)
                 if skipped + tensor.length <= place.length:
                     return tensor

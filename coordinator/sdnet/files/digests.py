@@ -22,11 +22,19 @@ from typing import TypeVar
 import numpy as np
 
 from sdnet.context import report_reading
+from sdnet.files.disk_cache import VERSION, converted_folder, digests_file, lease
 from sdnet.files.errors import ModelError, truncated, unreadable
-from sdnet.files.integrity import Stamp, name_for_path, read_record, relies_on, sha256_of, stamp_of, write_record
-from sdnet.files.leases import lease
-from sdnet.files.tensors import Tensor, hadamard
-from sdnet_proto.home import home
+from sdnet.files.integrity import (
+    WORTH_REMEMBERING,
+    Stamp,
+    name_for_path,
+    read_record,
+    relies_on,
+    sha256_of,
+    stamp_of,
+    write_record,
+)
+from sdnet.files.tensors import StoredTensor, hadamard
 from sdnet_proto.quants import BLOCK_TYPES
 from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import locked, write_atomically
@@ -34,25 +42,22 @@ from sdnet_proto.weights import MAX_ELEMENTS, FileSpan, Weight, from_array, stor
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
 _VALUES_AT_ONCE = 1 << 22  # of a tensor that is converted
-# Less than this is hashed in milliseconds, so it gets neither a record nor a progress bar.
-WORTH_REMEMBERING = 16 * MIB
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 Key = TypeVar("Key")
 
 
-def to_weights(tensors: Mapping[Key, Tensor]) -> dict[Key, Weight]:
+def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
     """A weight for each tensor, of the same shape."""
     sources = {key: _source(tensor) for key, tensor in tensors.items()}
-    scales = {key: tensor.scale for key, tensor in tensors.items() if isinstance(tensor.scale, Tensor)}
-    by_file: dict[Path, dict[str, Tensor]] = {}
+    scales = {key: tensor.scale for key, tensor in tensors.items() if isinstance(tensor.scale, StoredTensor)}
+    by_file: dict[Path, dict[str, StoredTensor]] = {}
     for tensor in (*sources.values(), *scales.values()):
         if not 0 < tensor.size <= MAX_ELEMENTS or len(tensor.shape) > 4:
             raise ModelError(f"{tensor.path} has a weight of shape {tensor.shape}, which no network of sdnet takes")
         by_file.setdefault(tensor.path, {})[_recipe(tensor)] = tensor
-    records = {path: _Record(path) for path in by_file}
+    records = {path: _FileDigests(path) for path in by_file}
     for path, wanted in by_file.items():
         if rare := [
             t.encoding.name for t in wanted.values() if t.encoding.block_values > 1 and not (t.mappable or t.target)
@@ -65,7 +70,7 @@ def to_weights(tensors: Mapping[Key, Tensor]) -> dict[Key, Weight]:
     for key, source in sources.items():
         weight, tensor = records[source.path].weight(source), tensors[key]
         weight = weight if source is tensor else weight.transpose()
-        if isinstance(tensor.scale, Tensor):
+        if isinstance(tensor.scale, StoredTensor):
             weight *= records[tensor.scale.path].weight(tensor.scale)
         elif tensor.scale != 1:
             weight = weight.scale(tensor.scale)
@@ -78,14 +83,14 @@ def _rotation(size: int) -> Weight:
     return from_array(hadamard(size).astype(np.float16))
 
 
-def _source(tensor: Tensor) -> Tensor:
+def _source(tensor: StoredTensor) -> StoredTensor:
     """A transposed matrix is taken as it lies, and turned by the worker."""
     if tensor.strides is not None and len(tensor.shape) == 2 and (turned := tensor.transposed()).strides is None:
         return turned
     return tensor
 
 
-def _recipe(tensor: Tensor) -> str:
+def _recipe(tensor: StoredTensor) -> str:
     """What decides a tensor's bytes, within one version of a file."""
     if tensor.mappable:
         return f"{tensor.offset}+{tensor.length}"
@@ -93,7 +98,7 @@ def _recipe(tensor: Tensor) -> str:
     return f"{recipe} {tensor.target}" if tensor.target in BLOCK_TYPES else recipe
 
 
-def _converted(tensor: Tensor) -> Iterator[bytes]:
+def _converted(tensor: StoredTensor) -> Iterator[bytes]:
     """A few rows at a time, where they can be read apart."""
     parts = [tensor]
     if (
@@ -114,26 +119,26 @@ def _converted(tensor: Tensor) -> Iterator[bytes]:
             yield values.data.tobytes()
 
 
-class _Record:
+class _FileDigests:
     """What is known about one file. The version is part of each path, so other versions' records are never touched."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
         name = name_for_path(self._path)
-        self._file = home().absolute() / "hashes" / f"v{VERSION}" / f"{name}.json"
-        self._converted = home().absolute() / "converted" / f"v{VERSION}" / name
+        self._file = digests_file(name)
+        self._converted = converted_folder() / name
         self._stamp = self._read_stamp()
         self._digests: dict[str, str] = {}
         self._checked: dict[str, Stamp] = {}  # of each converted file, when it was last known to match its digest
 
-    def weight(self, tensor: Tensor) -> Weight:
+    def weight(self, tensor: StoredTensor) -> Weight:
         digest = self._digests[_recipe(tensor)]
         span = self._span(tensor, digest)
         if not tensor.mappable:
             relies_on(span.path)
         return stored(digest, tensor.stored_type, tensor.shape, span)
 
-    def complete(self, wanted: Mapping[str, Tensor]) -> None:
+    def complete(self, wanted: Mapping[str, StoredTensor]) -> None:
         converts = not all(tensor.mappable for tensor in wanted.values())
         if converts:
             lease(self._converted)
@@ -152,7 +157,7 @@ class _Record:
         except OSError as problem:
             raise unreadable(self._path, problem) from None
 
-    def _lacking(self, wanted: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _lacking(self, wanted: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         match read_record(self._file):
             case {"version": version, "stamp": self._stamp, "digests": dict(digests), **rest} if version == VERSION:
                 if rest.get("checksum") in (None, _checksum(digests)):  # earlier releases wrote none
@@ -160,7 +165,7 @@ class _Record:
                     self._checked = checked if isinstance(checked := rest.get("converted"), dict) else {}
         return {recipe: tensor for recipe, tensor in wanted.items() if not self._has(recipe, tensor)}
 
-    def _has(self, recipe: str, tensor: Tensor) -> bool:
+    def _has(self, recipe: str, tensor: StoredTensor) -> bool:
         digest = self._digests.get(recipe)
         if digest is None or tensor.mappable:
             return digest is not None
@@ -169,12 +174,12 @@ class _Record:
         except OSError:
             return False
 
-    def _span(self, tensor: Tensor, digest: str) -> FileSpan:
+    def _span(self, tensor: StoredTensor, digest: str) -> FileSpan:
         if tensor.mappable:
             return FileSpan(self._path, tensor.offset, tensor.length)
         return FileSpan(self._converted / digest, 0, stored(digest, tensor.stored_type, tensor.shape).stored_bytes)
 
-    def _add(self, lacking: Mapping[str, Tensor]) -> None:
+    def _add(self, lacking: Mapping[str, StoredTensor]) -> None:
         converting = not all(tensor.mappable for tensor in lacking.values())
         if converting:
             self._drop_orphans()
@@ -196,7 +201,7 @@ class _Record:
             raise ModelError(f"{self._path} changed while it was being read; try again when it is complete")
         self._drop_unlisted()
 
-    def _digest(self, tensor: Tensor) -> str:
+    def _digest(self, tensor: StoredTensor) -> str:
         if tensor.mappable:
             return _hash_span(tensor)
         digest = self._digests.get(_recipe(tensor))
@@ -211,7 +216,7 @@ class _Record:
         except OSError:
             return False
 
-    def _convert(self, tensor: Tensor) -> str:
+    def _convert(self, tensor: StoredTensor) -> str:
         data = b"".join(_converted(tensor))
         digest = hashlib.sha256(data).hexdigest()
         try:
@@ -234,7 +239,7 @@ class _Record:
     def _drop_orphans(self) -> None:
         """What was converted from files that are gone."""
         for folder in self._converted.parent.glob("*"):
-            match read_record(self._file.with_stem(folder.name)):
+            match read_record(digests_file(folder.name)):
                 case {"path": str(source)} if not os.path.exists(source):
                     shutil.rmtree(folder, ignore_errors=True)
 
@@ -244,7 +249,7 @@ def _checksum(digests: Mapping[str, object]) -> str:
     return hashlib.sha256(json.dumps(digests, sort_keys=True).encode()).hexdigest()
 
 
-def _hash_span(tensor: Tensor) -> str:
+def _hash_span(tensor: StoredTensor) -> str:
     """Reads rather than maps, so that the file's pages never count towards this process."""
     digest, left = hashlib.sha256(), tensor.length
     try:

@@ -23,16 +23,16 @@ PAUSES = (0.5, 2.0, 5.0)  # between attempts that brought nothing
 CHUNK_BYTES = 1 << 16
 
 
-class Expected(NamedTuple):
+class ExpectedFile(NamedTuple):
     size: int | None
     sha256: str  # empty for small files
 
 
-class _Transient(Exception):
+class _TransientError(Exception):
     """Worth another attempt."""
 
 
-class Client:
+class HubClient:
     def __init__(self, repository: str, token: str) -> None:
         self._repository = repository
         self._session = requests.Session()
@@ -55,14 +55,14 @@ class Client:
                     if len(body) + len(chunk) > MAX_HEADER_BYTES:
                         return None
                     body += chunk
-        except (requests.RequestException, _Transient) as problem:
+        except (requests.RequestException, _TransientError) as problem:
             raise ModelError(f"cannot fetch {self._repository} from {_host(url)}: {_cause(problem)}") from None
         try:
             return json.loads(body)
         except (ValueError, RecursionError):
             return None
 
-    def download(self, url: str, name: str, partial: Path, expected: Expected) -> str:
+    def download(self, url: str, name: str, partial: Path, expected: ExpectedFile) -> str:
         """Completes `partial`, which may hold the start of the file from an earlier run. Gives its SHA-256."""
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
@@ -71,7 +71,7 @@ class Client:
             try:
                 expected = self._continue(url, partial, expected, f"downloading {name}")
                 break
-            except (requests.RequestException, _Transient) as problem:
+            except (requests.RequestException, _TransientError) as problem:
                 if partial.stat().st_size > furthest:
                     pauses, furthest = iter(PAUSES), partial.stat().st_size
                 elif (pause := next(pauses, None)) is not None:
@@ -87,7 +87,7 @@ class Client:
             raise ModelError(f"{name} from {self._repository} arrived damaged; run the command again")
         return sha256
 
-    def _continue(self, url: str, partial: Path, expected: Expected, task: str) -> Expected:
+    def _continue(self, url: str, partial: Path, expected: ExpectedFile, task: str) -> ExpectedFile:
         # Asking for the last byte again keeps the range valid when the file is in fact complete.
         done = max(0, partial.stat().st_size - 1)
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
@@ -103,7 +103,7 @@ class Client:
                 if expected.size is not None and expected.size > CHUNK_BYTES:
                     report_reading(task, done, expected.size)
         if done < (expected.size or 0):
-            raise _Transient("the connection closed early")
+            raise _TransientError("the connection closed early")
         return expected
 
     def _get(self, url: str, headers: dict[str, str], patience: float) -> requests.Response:
@@ -112,7 +112,7 @@ class Client:
             return response
         response.close()
         if status in (408, 429) or status >= 500:
-            raise _Transient(f"the server answered {status}")
+            raise _TransientError(f"the server answered {status}")
         if status in (401, 403):
             raise ModelError(
                 f"{_host(url)} refuses {self._repository} ({status}): there is no such model, or it is private or "
@@ -123,13 +123,13 @@ class Client:
         )
 
 
-def _completed(expected: Expected, response: requests.Response, start: int) -> Expected:
+def _completed(expected: ExpectedFile, response: requests.Response, start: int) -> ExpectedFile:
     """Mirrors list files without their sizes and hashes, which the headers then tell."""
     length = "" if "Content-Encoding" in response.headers else response.headers.get("Content-Length", "")
     size = start + int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
     linked = (response.history or [response])[0].headers.get("X-Linked-Etag", "").strip('"')
     sha256 = linked if re.fullmatch(r"[0-9a-f]{64}", linked) else ""
-    return Expected(size if expected.size is None else expected.size, expected.sha256 or sha256)
+    return ExpectedFile(size if expected.size is None else expected.size, expected.sha256 or sha256)
 
 
 def _host(url: str) -> str:
@@ -150,6 +150,6 @@ def _cause(problem: Exception) -> str:
             return "there is no connection"
         case ValueError():
             return "that is not an http or https address"
-        case _Transient():
+        case _TransientError():
             return str(problem)
     return "the connection was lost"

@@ -13,13 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import quote
 
+from sdnet.files.disk_cache import VERSION, downloads_folder, lease
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.integrity import is_intact, note_download, relies_on, sha256_of
-from sdnet.files.leases import lease
-from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
-VERSION = 1
 DEFAULT_ENDPOINT = "https://huggingface.co"
 
 _WORD = r"\w(?:[\w.-]{0,94}\w)?"
@@ -32,7 +30,7 @@ Chooser = Callable[[Collection[str], Path | None], list[str]]
 
 
 @dataclass(frozen=True)
-class Reference:
+class HubReference:
     """OWNER/NAME, optionally with @REVISION and with :FILE."""
 
     repository: str
@@ -40,19 +38,19 @@ class Reference:
     file: str = ""
 
     @staticmethod
-    def parse(text: str) -> Reference | None:
+    def parse(text: str) -> HubReference | None:
         match = _REFERENCE.fullmatch(text)
         if match is None or "--" in match[1] or (match[3] and not _stays_inside(match[3])):
             return None
-        return Reference(match[1], match[2] or "main", match[3] or "")
+        return HubReference(match[1], match[2] or "main", match[3] or "")
 
 
-class _Listed(NamedTuple):
+class _ListedFile(NamedTuple):
     size: int | None
     sha256: str  # empty for small files
 
 
-def fetch(reference: Reference, choose: Chooser) -> tuple[Path, list[str]]:
+def fetch(reference: HubReference, choose: Chooser) -> tuple[Path, list[str]]:
     """A folder and the chosen files in it. The network is used only when no cache has them all intact."""
     root = _root(reference)
     if root.is_dir():
@@ -63,17 +61,17 @@ def fetch(reference: Reference, choose: Chooser) -> tuple[Path, list[str]]:
     return folder, names
 
 
-def _downloaded(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, list[str]]:
+def _downloaded(root: Path, reference: HubReference, choose: Chooser) -> tuple[Path, list[str]]:
     # The branch may have moved on, and a repair must bring back the same model.
     repaired = _damaged_commit(root, reference)
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
         state = "is damaged and must be downloaded again" if repaired else "has not been downloaded"
         raise ModelError(f"{reference.repository} {state}, and HF_HUB_OFFLINE forbids it")
 
-    from sdnet.files.download import Client, Expected  # importing requests takes a tenth of a second
+    from sdnet.files.download import ExpectedFile, HubClient  # importing requests takes a tenth of a second
 
     endpoint = (os.environ.get("HF_ENDPOINT") or DEFAULT_ENDPOINT).rstrip("/")
-    with Client(reference.repository, _token()) as client:
+    with HubClient(reference.repository, _token()) as client:
         revision = repaired or reference.revision
         answer = client.json(f"{endpoint}/api/models/{reference.repository}/revision/{revision}?blobs=true")
         commit, listed = _listing(reference, answer)
@@ -85,7 +83,7 @@ def _downloaded(root: Path, reference: Reference, choose: Chooser) -> tuple[Path
             if not is_intact(target, listed[name].sha256) and not _borrow(reference, listed[name], target):
                 url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
                 partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
-                sha256 = client.download(url, name, partial, Expected(*listed[name]))
+                sha256 = client.download(url, name, partial, ExpectedFile(*listed[name]))
                 target.parent.mkdir(parents=True, exist_ok=True)
                 os.replace(partial, target)
                 note_download(target, sha256)
@@ -106,14 +104,14 @@ def _downloaded(root: Path, reference: Reference, choose: Chooser) -> tuple[Path
     return folder, names
 
 
-def cached_commit(reference: Reference) -> str | None:
+def cached_commit(reference: HubReference) -> str | None:
     """That of the files which were downloaded, if any were."""
     snapshots = (folder for folder, _ in _snapshots(_root(reference), reference))
     return next((folder.name for folder in snapshots if folder.is_dir()), None)
 
 
-def _root(reference: Reference) -> Path:
-    return home().absolute() / "hub" / f"v{VERSION}" / reference.repository.replace("/", "--")
+def _root(reference: HubReference) -> Path:
+    return downloads_folder() / reference.repository.replace("/", "--")
 
 
 def files_in(folder: Path) -> list[str]:
@@ -122,7 +120,7 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
 
-def _cached(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, list[str]] | None:
+def _cached(root: Path, reference: HubReference, choose: Chooser) -> tuple[Path, list[str]] | None:
     def is_usable(file: Path) -> bool:
         if file.is_relative_to(root):
             return is_intact(file)
@@ -139,7 +137,7 @@ def _cached(root: Path, reference: Reference, choose: Chooser) -> tuple[Path, li
     return None
 
 
-def _damaged_commit(root: Path, reference: Reference) -> str | None:
+def _damaged_commit(root: Path, reference: HubReference) -> str | None:
     """That of sdnet's own download, if one of its files is damaged."""
     for folder, listed in _snapshots(root, reference):
         present = (folder / name for name in listed if folder.is_relative_to(root) and (folder / name).is_file())
@@ -149,7 +147,7 @@ def _damaged_commit(root: Path, reference: Reference) -> str | None:
     return None
 
 
-def _snapshots(root: Path, reference: Reference) -> Iterator[tuple[Path, list[str]]]:
+def _snapshots(root: Path, reference: HubReference) -> Iterator[tuple[Path, list[str]]]:
     """sdnet's own, with all that the hub listed, and then the one in Hugging Face's cache, which is only read."""
     with suppress(OSError, ValueError):
         match json.loads((root / "refs" / f"{reference.revision}.json").read_bytes()):
@@ -167,7 +165,7 @@ def _write_record(path: Path, commit: str, listed: Collection[str]) -> None:
     write_atomically(path, json.dumps({"version": VERSION, "commit": commit, "files": sorted(listed)}).encode())
 
 
-def _listing(reference: Reference, answer: object) -> tuple[str, dict[str, _Listed]]:
+def _listing(reference: HubReference, answer: object) -> tuple[str, dict[str, _ListedFile]]:
     match answer:
         case {"sha": str(commit), "siblings": list(entries)} if _HEX.fullmatch(commit):
             listed = {}
@@ -176,9 +174,9 @@ def _listing(reference: Reference, answer: object) -> tuple[str, dict[str, _List
                     case {"rfilename": str(name)} if not _stays_inside(name):
                         continue
                     case {"rfilename": str(name), "lfs": {"sha256": str(digest), "size": int(size)}}:
-                        listed[name] = _Listed(size, digest if _HEX.fullmatch(digest) else "")
+                        listed[name] = _ListedFile(size, digest if _HEX.fullmatch(digest) else "")
                     case {"rfilename": str(name)}:
-                        listed[name] = _Listed(entry["size"] if isinstance(entry.get("size"), int) else None, "")
+                        listed[name] = _ListedFile(entry["size"] if isinstance(entry.get("size"), int) else None, "")
             return commit, listed
     raise ModelError(f"the hub's answer about {quoted(reference.repository)} lists no files; check HF_ENDPOINT")
 
@@ -187,7 +185,7 @@ def _stays_inside(name: str) -> bool:
     return name.isprintable() and not set(name) & set("\\:") and not {"", ".", ".."} & set(name.split("/"))
 
 
-def _borrow(reference: Reference, listed: _Listed, target: Path) -> bool:
+def _borrow(reference: HubReference, listed: _ListedFile, target: Path) -> bool:
     """Link to a file that Hugging Face's cache has already, where the rest of the model is not there."""
     blob = _their_folder(reference) / "blobs" / listed.sha256
     if listed.sha256 and blob.is_file() and blob.stat().st_size == listed.size and sha256_of(blob) == blob.name:
@@ -206,7 +204,7 @@ def _their_home() -> Path:
     return Path(os.path.expanduser(os.environ.get("HF_HOME") or cache / "huggingface"))
 
 
-def _their_folder(reference: Reference) -> Path:
+def _their_folder(reference: HubReference) -> Path:
     cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or _their_home() / "hub"
     return Path(os.path.expanduser(cache)) / f"models--{reference.repository.replace('/', '--')}"
 
@@ -220,3 +218,6 @@ def _token() -> str:
     if not re.fullmatch(r"[!-~]*", token := token.strip()):
         raise ModelError("the Hugging Face token has characters that no token has; check HF_TOKEN")
     return token
+
+
+Reference = HubReference  # MOVED

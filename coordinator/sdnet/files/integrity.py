@@ -9,9 +9,11 @@ import hashlib
 import json
 import logging
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 
 from sdnet.context import report_reading
@@ -23,6 +25,9 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 Stamp = list[int]
+
+# Less than this is hashed in milliseconds, so it gets neither a record nor a progress bar.
+WORTH_REMEMBERING = 16 * MIB
 
 
 def stamp_of(path: Path) -> Stamp:
@@ -117,3 +122,35 @@ def relies_on(path: Path) -> None:
     if watch := _watch.get():
         with suppress(OSError):  # reading the file reports it
             watch.stamps[path] = stamp_of(path)
+
+
+class _HashedFile:
+    """One version of one file. Threads that ask together wait for the first."""
+
+    def __init__(self, path: Path, stamp: tuple[int, ...]) -> None:
+        self._path, self._stamp = path, list(stamp)
+        self._lock = threading.Lock()
+        self._digest = ""
+
+    def digest(self) -> str:
+        with self._lock:
+            self._digest = self._digest or self._recall_or_hash()
+            return self._digest
+
+    def _recall_or_hash(self) -> str:
+        record = home() / "fingerprints" / f"v{VERSION}" / f"{name_for_path(self._path)}.json"
+        match read_record(record):
+            case {"stamp": self._stamp, "sha256": str(digest)} if digest:
+                return digest
+        digest = sha256_of(self._path)
+        if self._stamp[0] >= WORTH_REMEMBERING:
+            write_record(record, {"stamp": self._stamp, "sha256": digest})
+        return digest
+
+
+_hashed = lru_cache(maxsize=1024)(_HashedFile)
+
+
+def remembered_sha256(path: Path) -> str:
+    """Raises OSError."""
+    return _hashed(path.resolve(), tuple(stamp_of(path))).digest()

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sdnet.files.errors import ModelError, damaged, quoted
-from sdnet.files.tensors import Tensor, TensorFile
+from sdnet.files.tensors import StoredTensor, TensorFile
 
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "int8_rowwise")
 _GROUPS = (4, 16, 64, 256, 1024)  # of columns that are rotated together
@@ -52,11 +52,11 @@ def _unread_sdnq(path: Path, what: str) -> ModelError:
     return ModelError(f"{path} is quantised by SDNQ with {what}, {_USE}")
 
 
-def _is_quantised(weight: Tensor) -> bool:
+def _is_quantised(weight: StoredTensor) -> bool:
     return len(weight.shape) > 1 or weight.encoding.block_bytes == 1
 
 
-def _sdnq_scaled(weight: Tensor, scale: Tensor, module: str) -> Tensor:
+def _sdnq_scaled(weight: StoredTensor, scale: StoredTensor, module: str) -> StoredTensor:
     if weight.encoding.name not in ("f8e4m3", "f8e5m2", "i8", "f16"):
         raise _unread_sdnq(weight.path, "packed or unsigned values")
     if len(weight.shape) == 2 and scale.shape == (1, weight.shape[1]):  # it was saved for SDNQ's own 8-bit products
@@ -85,7 +85,7 @@ def _described(file: TensorFile, text: str | bytes) -> dict[str, Any]:
     return described
 
 
-def _scaled(weight: Tensor, scale: Tensor, description: dict[str, Any], module: str) -> Tensor:
+def _scaled(weight: StoredTensor, scale: StoredTensor, description: dict[str, Any], module: str) -> StoredTensor:
     if isinstance(description.get("params"), dict):
         description = description["params"] | description
     if (stated := description.get("format", _FORMATS[0])) not in _FORMATS:

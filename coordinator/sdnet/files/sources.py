@@ -93,7 +93,7 @@ def open_part(name: Name, what: str, subfolders: str) -> Source:
 def telling_names(name: Name) -> list[str]:
     """What a file, a folder or a hub id is called, without the suffix. The most particular name comes first."""
     text = os.path.expanduser(name)
-    reference = None if os.path.exists(text) else hub.Reference.parse(text)
+    reference = None if os.path.exists(text) else hub.HubReference.parse(text)
     if reference:
         return [*filter(None, [PurePosixPath(reference.file).stem]), reference.repository.partition("/")[2]]
     path = Path(os.path.abspath(text))
@@ -186,7 +186,7 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
         files = _shards_of(path.name, [p.name for p in path.parent.iterdir()]) if _SHARD.search(path.name) else []
         return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
 
-    reference = hub.Reference.parse(text)
+    reference = hub.HubReference.parse(text)
     if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
         raise ModelError(f"there is no {what} at {text or 'an empty name'}{_suggestion(path)}")
 
@@ -201,7 +201,7 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
     return text, text, folder, chosen
 
 
-def _named_file(reference: hub.Reference, files: Collection[str]) -> list[str]:
+def _named_file(reference: hub.HubReference, files: Collection[str]) -> list[str]:
     """With its other shards and its configuration."""
     name = reference.file
     if name not in files:
@@ -221,11 +221,11 @@ def _choose_in(folder: Path, shown: str, choose: hub.Chooser) -> list[str]:
 def _chosen(shown: str, choose: hub.Chooser, files: Collection[str], folder: Path | None) -> list[str]:
     try:
         return choose(files, folder)
-    except Unsuitable as problem:
+    except UnsuitableFolder as problem:
         raise ModelError(f"{shown} {problem}") from None
 
 
-class Unsuitable(Exception):
+class UnsuitableFolder(Exception):
     """The rest of a sentence about a folder or a repository."""
 
 
@@ -244,13 +244,13 @@ def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None
 
     named = named_parts(index)
     if _is_cache(folder) and "scheduler" in named and SCHEDULER not in files:
-        raise Unsuitable(f"lacks {SCHEDULER}; download the whole model")
+        raise UnsuitableFolder(f"lacks {SCHEDULER}; download the whole model")
     chosen = [INDEX] if INDEX in files else []
     chosen += [SCHEDULER] if SCHEDULER in files else []
     for part, needed in parts.items():
         weights = _standard_weights(files, f"{part}/", folder)
         if not weights and (needed or (_is_cache(folder) and part in named)):
-            raise Unsuitable(f"has no weights in its {part} folder; download the whole model")
+            raise UnsuitableFolder(f"has no weights in its {part} folder; download the whole model")
         chosen += weights
     return chosen
 
@@ -294,10 +294,10 @@ def _only_file(files: Collection[str], what: str) -> list[str]:
     """Copies in several containers count as one, and so do the two halves of a TAESD."""
     names = sorted((name for name in _weight_files(files) if "/" not in name), key=_container_rank)
     if not names:
-        raise Unsuitable(f"holds no {what}{_listed(_weight_files(files))}")
+        raise UnsuitableFolder(f"holds no {what}{_listed(_weight_files(files))}")
     stems = {PurePosixPath(name).stem for name in names}
     if len({_TAESD_HALF.sub("", stem) for stem in stems}) > 1:
-        raise Unsuitable(f"holds several files; name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}")
+        raise UnsuitableFolder(f"holds several files; name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}")
     return names[:1]
 
 

@@ -46,14 +46,14 @@ PLAIN = {name: Encoding(name, dtype.itemsize) for name, dtype in _NUMPY_TYPES.it
 
 
 @dataclass(frozen=True)
-class Tensor:
+class StoredTensor:
     path: Path
     encoding: Encoding
     shape: Dims
     offset: int  # in the file, or in `member`
     strides: Dims | None = None  # in values; None when the tensor is contiguous
     member: str = ""  # the compressed entry of a zip file that holds it
-    scale: float | Tensor = 1.0  # FP8 and int8 files keep a multiplier beside each weight, or one for each row
+    scale: float | StoredTensor = 1.0  # FP8 and int8 files keep a multiplier beside each weight, or one for each row
     rotation: int = 0  # the values were stored after a Hadamard rotation of so many columns at a time
     target: str = ""  # the type to convert it to, if not the nearest that workers take
 
@@ -81,20 +81,20 @@ class Tensor:
         """As workers get it."""
         return self.target or (self.encoding.name.lower() if self.mappable else self.decoded_type)
 
-    def with_strides(self, shape: Dims, strides: Dims) -> Tensor:
+    def with_strides(self, shape: Dims, strides: Dims) -> StoredTensor:
         plain = all(n == 1 or a == b for n, a, b in zip(shape, strides, _contiguous_strides(shape), strict=True))
         return replace(self, shape=shape, strides=None if plain else strides)
 
-    def transposed(self) -> Tensor:
+    def transposed(self) -> StoredTensor:
         return self.with_strides(self.shape[::-1], (self.strides or _contiguous_strides(self.shape))[::-1])
 
-    def rows(self, start: int, stop: int) -> Tensor:
+    def rows(self, start: int, stop: int) -> StoredTensor:
         skipped = start * (self.strides or _contiguous_strides(self.shape))[0]
         offset = self.offset + skipped // self.encoding.block_values * self.encoding.block_bytes
-        scale = self.scale.rows(start, stop) if isinstance(self.scale, Tensor) else self.scale
+        scale = self.scale.rows(start, stop) if isinstance(self.scale, StoredTensor) else self.scale
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset, scale=scale)
 
-    def selected(self, axis: int, index: int) -> Tensor:
+    def selected(self, axis: int, index: int) -> StoredTensor:
         """One slice, without that axis. Not for a block type."""
         strides = self.strides or _contiguous_strides(self.shape)
         moved = replace(self, offset=self.offset + index * strides[axis] * self.encoding.block_bytes)
@@ -104,7 +104,7 @@ class Tensor:
         """What it stands for, with its scale and its rotation."""
         values = self._values("f32" if self.encoding.block_values > 1 else self.decoded_type).floats()
         if self.scale != 1:
-            values = values * (self.scale.floats() if isinstance(self.scale, Tensor) else np.float32(self.scale))
+            values = values * (self.scale.floats() if isinstance(self.scale, StoredTensor) else np.float32(self.scale))
         if self.rotation:
             values = (values.reshape(-1, self.rotation) @ hadamard(self.rotation)).reshape(self.shape)
         return values
@@ -172,7 +172,7 @@ class Tensor:
 # What zipfile raises for a damaged, encrypted or exotic archive.
 ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OverflowError)
 
-Tensors = dict[str, Tensor]
+Tensors = dict[str, StoredTensor]
 
 
 @dataclass(frozen=True)
@@ -220,11 +220,11 @@ def under(tensors: Tensors, prefix: str) -> Tensors:
     return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def same_values(first: Tensor, second: Tensor) -> bool:
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
     return first.size == second.size and np.array_equal(first.floats().ravel(), second.floats().ravel(), equal_nan=True)
 
 
-def by_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
+def by_name(named: Iterable[tuple[str, StoredTensor]]) -> Tensors:
     """For tensors that were renamed or gathered. Two may come to one name only if they hold the same values."""
     found: Tensors = {}
     for name, tensor in named:
@@ -239,3 +239,6 @@ def by_name(named: Iterable[tuple[str, Tensor]]) -> Tensors:
 
 def renamed(tensors: Tensors, new_name: Callable[[str], str]) -> Tensors:
     return by_name((new_name(name), tensor) for name, tensor in tensors.items())
+
+
+Tensor = StoredTensor  # MOVED

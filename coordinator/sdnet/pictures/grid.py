@@ -20,7 +20,7 @@ _PAPER, _INK, _BAND = "#ffffff", "#18181b", "#e9e9ed"
 Size = tuple[int, int]
 
 
-class _Layout:
+class _GridLayout:
     """Panels of equal cells. Each panel has its title, and the headings of its columns and rows."""
 
     def __init__(self, headings: Sequence[Sequence[str]], largest: Size, scale: float) -> None:
@@ -105,7 +105,7 @@ def labelled_grid(images: Iterable[Image.Image], headings: Sequence[Sequence[str
         sizes.append(image.size)
     largest, scale = (max(width for width, _ in sizes), max(height for _, height in sizes)), 1.0
     while True:
-        layout = _Layout(headings, largest, scale)
+        layout = _GridLayout(headings, largest, scale)
         room = min(MAX_SIDE / max(layout.size), math.sqrt(MAX_PIXELS / math.prod(layout.size)))
         if room >= 1 or max(layout.cell) <= 2:
             break

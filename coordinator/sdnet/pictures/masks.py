@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageChops
 
-from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, Source, as_rgba, flattened, opened
+from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, PictureSource, as_rgba, flattened, opened
 
 _LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "HEIF")
 _SPECK = 32  # levels by which a lossy file's black and white stray
 _SAME_COLOUR = 16  # levels
 _COMPARED_SIDE = 256
 
+_GREY = (135, 125, 108)  # about what a latent of zeros decodes to
+_NOISE_BLOCK = 8
+
 
 def read_mask(
-    source: Source, what: str = "mask", *, picture: Image.Image | None = None, max_pixels: int = MAX_INPUT_PIXELS
+    source: PictureSource, what: str = "mask", *, picture: Image.Image | None = None, max_pixels: int = MAX_INPUT_PIXELS
 ) -> Image.Image:
     """255 where to repaint and 0 where to keep. `picture` is the one to repaint.
 
@@ -69,3 +72,33 @@ def _shows(mask: Image.Image, picture: Image.Image) -> bool:
     theirs = np.asarray(flattened(picture).resize(size, Image.Resampling.BOX), np.int16)
     differences = np.abs(own[..., :3] - theirs).max(axis=-1)[own[..., 3] >= 250]
     return bool(len(differences) and (differences < _SAME_COLOUR).mean() > 0.98)
+
+
+def fill_masked(picture: Image.Image, mask: Image.Image, fill: str) -> Image.Image:
+    """`fill` is "original", "colours" (those around the mask), "grey" or "noise:SEED"."""
+    kind, _, seed = fill.partition(":")
+    if kind == "original":
+        return picture
+    # Only where the mask is nearly full: under its soft edge the picture still shows in the result.
+    hole = mask.point(lambda value: 255 * (value > 240))
+    if kind == "colours":
+        filling = spread_colours(picture, hole, range(2, max(picture.size).bit_length() + 1))
+    elif kind == "noise":
+        shape = (picture.height // _NOISE_BLOCK, picture.width // _NOISE_BLOCK, 3)
+        blocks = np.random.default_rng(int(seed or 0)).normal(_GREY, 60, shape)
+        filling = Image.fromarray(blocks.clip(0, 255).astype(np.uint8)).resize(picture.size)
+    else:
+        filling = Image.new("RGB", picture.size, _GREY)
+    return Image.composite(filling, picture, hole)
+
+
+def spread_colours(picture: Image.Image, hole: Image.Image, levels: range) -> Image.Image:
+    """Blur the colours around the hole into it, from coarse to fine. Level n reaches about 2**n pixels."""
+    known = picture.convert("RGBA")
+    known.putalpha(ImageChops.invert(hole))
+    result = Image.new("RGBA", picture.size, _GREY)
+    for level in reversed(levels):
+        coarse = known.reduce(1 << level).resize(picture.size, Image.Resampling.BILINEAR)
+        coarse.putalpha(coarse.getchannel("A").point(lambda value: min(255, value * 4)))
+        result.alpha_composite(coarse)
+    return result.convert("RGB")

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
-from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, Source, opened
+from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, PictureSource, opened
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +98,7 @@ class Metadata(NamedTuple):
     record: dict[str, Any] | None  # with its "version"; None if absent, damaged or from a newer sdnet
 
 
-def read_metadata(source: Source, *, max_pixels: int = MAX_INPUT_PIXELS) -> Metadata:
+def read_metadata(source: PictureSource, *, max_pixels: int = MAX_INPUT_PIXELS) -> Metadata:
     """From a PNG's text chunks, or the EXIF data of a JPEG or WebP."""
     with opened(source, "picture", max_pixels) as picture:
         if picture.format == "PNG" and "parameters" not in picture.info:
@@ -111,7 +111,7 @@ def read_metadata(source: Source, *, max_pixels: int = MAX_INPUT_PIXELS) -> Meta
     return Metadata(str(parameters) if parameters else None, _read_record(record) if record else None)
 
 
-def read_texts(source: Source) -> dict[str, str]:
+def read_texts(source: PictureSource) -> dict[str, str]:
     """All the text that a picture holds, by name. ComfyUI's JPEG and WebP files have theirs in EXIF, as NAME:TEXT."""
     with opened(source, "picture", MAX_INPUT_PIXELS) as picture:
         texts = {key: each for key, each in getattr(picture, "text", {}).items() if isinstance(each, str)}

@@ -12,8 +12,16 @@ from typing import Any, cast
 import numpy as np
 from PIL import Image
 
-from sdnet.pictures.filling import spread_colours
-from sdnet.pictures.reading import MAX_INPUT_PIXELS, Source, grey_levels, is_deep_grey, opened, read_picture, upright
+from sdnet.pictures.masks import spread_colours
+from sdnet.pictures.reading import (
+    MAX_INPUT_PIXELS,
+    PictureSource,
+    grey_levels,
+    is_deep_grey,
+    opened,
+    read_picture,
+    upright,
+)
 
 log = logging.getLogger(__name__)
 
@@ -121,7 +129,7 @@ def resize_values(values: np.ndarray, size: tuple[int, int], *, nearest: bool = 
     return resized
 
 
-def read_raster(source: Source, what: str = "picture", *, max_pixels: int = MAX_INPUT_PIXELS) -> Raster:
+def read_raster(source: PictureSource, what: str = "picture", *, max_pixels: int = MAX_INPUT_PIXELS) -> Raster:
     """Upright. A palette becomes its colours, one bit becomes eight, and an alpha that is opaque is left out."""
     with opened(source, what, max_pixels) as file:
         layout = None if file is source else _deep_layout(file)

@@ -18,7 +18,7 @@ from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
-Source: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
+PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
 MAX_INPUT_PIXELS = 160_000_000
 # Not all that Pillow knows: some of its readers, such as the one for EPS, start other programs.
@@ -39,7 +39,7 @@ class PictureError(SdnetError):
 
 
 def read_picture(
-    source: Source,
+    source: PictureSource,
     what: str = "picture",
     *,
     control: bool = False,
@@ -62,7 +62,7 @@ def read_picture(
 
 
 @contextmanager
-def opened(source: Source, what: str, max_pixels: int = MAX_INPUT_PIXELS) -> Iterator[Image.Image]:
+def opened(source: PictureSource, what: str, max_pixels: int = MAX_INPUT_PIXELS) -> Iterator[Image.Image]:
     """The file with only its header read. Whatever goes wrong with it inside the block becomes a PictureError."""
     name = f"the {what}" if isinstance(source, bytes | Image.Image) else f"the {what} {os.fspath(source)}"
     too_large = f"{name} has more than {max_pixels:,} pixels; scale it down first"

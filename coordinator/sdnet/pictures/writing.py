@@ -18,7 +18,7 @@ from PIL import Image, PngImagePlugin
 
 from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, read_metadata, record_text
 from sdnet.pictures.raster import Raster, read_raster
-from sdnet.pictures.reading import PictureError, Source, flattened, unreadable
+from sdnet.pictures.reading import PictureError, PictureSource, flattened, unreadable
 from sdnet_proto.storage import partial_beside, write_atomically
 
 log = logging.getLogger(__name__)
@@ -65,7 +65,7 @@ def encode_picture(
     return file.getvalue()
 
 
-def file_bytes(source: Source, what: str = "picture") -> bytes:
+def file_bytes(source: PictureSource, what: str = "picture") -> bytes:
     """A file that holds the picture. A Pillow image's keeps the parameters that it was opened with."""
     if isinstance(source, bytes):
         return source

@@ -9,7 +9,7 @@ from functools import partial
 import numpy as np
 
 from sdnet.sampling import multistep, samplers
-from sdnet.sampling.samplers import Context, Denoiser, Iterate, Sigmas
+from sdnet.sampling.samplers import Denoiser, Iterate, SamplerContext, Sigmas
 
 PLAIN = " plain"  # ends the label of an SDE sampler that takes its noise from the seed's stream
 
@@ -18,7 +18,7 @@ PLAIN = " plain"  # ends the label of an SDE sampler that takes its noise from t
 class Sampler:
     name: str  # stable-diffusion.cpp's, or else ComfyUI's
     label: str  # A1111's
-    function: Callable[[Denoiser, np.ndarray, Sigmas, Context], Iterator[Iterate]]
+    function: Callable[[Denoiser, np.ndarray, Sigmas, SamplerContext], Iterator[Iterate]]
     schedule: str  # what "automatic" means for it
     eta: float | None = None  # the default; None if it never adds noise
     order: int = 1  # calls of the denoiser in a step

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from sdnet.sampling.samplers import Context, Denoiser, Iterate, Sigmas, phi_ratio, toward
+from sdnet.sampling.samplers import Denoiser, Iterate, SamplerContext, Sigmas, phi_ratio, toward
 
 _ADAMS_BASHFORTH = ((1.0,), (3 / 2, -1 / 2), (23 / 12, -16 / 12, 5 / 12), (55 / 24, -59 / 24, 37 / 24, -9 / 24))
 _QUADRATURE_POINTS = 200
@@ -20,7 +20,7 @@ def _weighted(x: np.ndarray, arrays: Sequence[np.ndarray], weights: Sequence[flo
     return x
 
 
-def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """Integrates the polynomial through the last four slopes."""
     history: list[tuple[float, np.ndarray]] = []
     for sigma, following in pairwise(sigmas):
@@ -35,7 +35,7 @@ def lms(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> I
         yield Iterate(x, denoised)
 
 
-def ipndm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def ipndm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """Zhang and Chen 2023: Adams-Bashforth on the last four slopes, as if the steps were even."""
     slopes: list[np.ndarray] = []
     for sigma, following in pairwise(sigmas):
@@ -45,7 +45,7 @@ def ipndm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) ->
         yield Iterate(x, denoised)
 
 
-def gradient_estimation(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def gradient_estimation(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """Permenter and Yuan 2024, with gamma = 2."""
     previous: np.ndarray | None = None
     for sigma, following in pairwise(sigmas):
@@ -56,7 +56,9 @@ def gradient_estimation(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, contex
         yield Iterate(x, denoised)
 
 
-def _sde_step(x: np.ndarray, estimate: np.ndarray, sigma: float, following: float, context: Context) -> np.ndarray:
+def _sde_step(
+    x: np.ndarray, estimate: np.ndarray, sigma: float, following: float, context: SamplerContext
+) -> np.ndarray:
     """The old noise decays as the signal-to-noise ratio grows, and fresh noise makes up the rest."""
     h = math.log(sigma / following)
     faded, decay = context.signal_share(sigma, following) ** context.eta, -2 * h * context.eta
@@ -68,7 +70,7 @@ def _sde_step(x: np.ndarray, estimate: np.ndarray, sigma: float, following: floa
 
 
 def dpmpp_2m(
-    denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context, heun: bool = False
+    denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext, heun: bool = False
 ) -> Iterator[Iterate]:
     """DPM-Solver++(2M) (Lu et al. 2022, algorithm 2). With eta above 0 it is the SDE solver, in its midpoint form."""
     previous: tuple[np.ndarray, float] | None = None
@@ -85,7 +87,7 @@ def dpmpp_2m(
         yield Iterate(x, denoised)
 
 
-def dpmpp_2m_v2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def dpmpp_2m_v2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """stable-diffusion.cpp's variant of DPM-Solver++(2M), which averages the lengths of the last two steps."""
     previous: tuple[np.ndarray, float] | None = None
     for sigma, following in pairwise(sigmas):
@@ -100,7 +102,7 @@ def dpmpp_2m_v2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Conte
         yield Iterate(x, denoised)
 
 
-def dpmpp_3m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def dpmpp_3m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """The third-order DPM-Solver++ SDE solver, as k-diffusion has it."""
     history: list[tuple[np.ndarray, float]] = []  # the latest guesses first, each with its step's length
     for sigma, following in pairwise(sigmas):
@@ -122,7 +124,7 @@ def dpmpp_3m(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context)
         yield Iterate(x, denoised)
 
 
-def res_multistep(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def res_multistep(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """The refined exponential solver (Zhang et al. 2023) in its multistep form. Ancestral with eta above 0."""
     previous: tuple[np.ndarray, float] | None = None
     for sigma, following in pairwise(sigmas):
@@ -135,7 +137,7 @@ def res_multistep(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Con
         yield Iterate(x, denoised)
 
 
-def er_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def er_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """The third-order extended reverse-time SDE solver (Cui et al. 2023). eta scales the noise that it adds."""
 
     def scale(ratio: np.ndarray | float) -> np.ndarray:
@@ -162,7 +164,7 @@ def er_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -
 
 
 def unipc(
-    denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context, bh2: bool = False, to_zero: bool = True
+    denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext, bh2: bool = False, to_zero: bool = True
 ) -> Iterator[Iterate]:
     """Zhao et al. 2023, to the third order. Each call also corrects the step that led to it.
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from functools import lru_cache
 
 import numpy as np
 
-from sdnet.sampling.brownian import BrownianTree
-
 _LOW_32 = 0xFFFFFFFF
+
+_TREE_DIGITS, _ENTROPY_WORDS = 6, 24  # torchsde's resolution, and the words of entropy behind each seed
+_CACHED_DRAWS = 64  # draws; one query needs about fifty, and shares half with the next
 
 
 class Noise:
@@ -104,3 +107,44 @@ class _Philox:
             p, q = a * 0xD2511F53, c * 0xCD9E8D57
             a, b, c, d = (q >> 32) ^ b ^ low_key, q & _LOW_32, (p >> 32) ^ d ^ high_key, p & _LOW_32
         return np.sqrt(-2 * np.log((a + 0.5) / 2**32)) * np.sin((b + 0.5) * (math.tau / 2**32))
+
+
+class BrownianTree:
+    """One path over the levels from `low` to `high`. `draw` gives a seed's first latent."""
+
+    def __init__(self, seed: int, low: float, high: float, draw: Callable[[int], np.ndarray]) -> None:
+        self._seed, self._draw = seed, draw
+        self._low, self._high = _rounded(low), _rounded(high)
+        self._normals = lru_cache(_CACHED_DRAWS)(self._node_normals)
+
+    def __call__(self, sigma: float, following: float) -> np.ndarray:
+        """The path's change on the way down, scaled to unit variance."""
+        start, stop = max(_rounded(following), self._low), min(_rounded(sigma), self._high)
+        whole = self._normals(()) * math.sqrt(self._high - self._low)
+        pieces = self._pieces(start, stop, self._low, self._high, whole, 0, 0) if start < stop else ()
+        return sum(pieces, np.zeros_like(whole)) / -math.sqrt(sigma - following)
+
+    def _node_normals(self, node: tuple[int, ...]) -> np.ndarray:
+        return self._draw(
+            int(np.random.SeedSequence(self._seed, spawn_key=node, pool_size=_ENTROPY_WORDS).generate_state(1)[0])
+        )
+
+    def _pieces(
+        self, start: float, stop: float, low: float, high: float, change: np.ndarray, number: int, depth: int
+    ) -> Iterator[np.ndarray]:
+        """The changes of the fewest nodes that cover `start` to `stop`. A Brownian bridge halves each node."""
+        if start <= low and high <= stop:
+            yield change
+            return
+        middle = round((low + high) / 2, _TREE_DIGITS)
+        share = (middle - low) / (high - low)
+        left = change * share + self._normals((number, depth)) * math.sqrt(share * (high - middle))
+        if start < middle:
+            yield from self._pieces(start, stop, low, middle, left, 2 * number, depth + 1)
+        if stop > middle:
+            yield from self._pieces(start, stop, middle, high, change - left, 2 * number + 1, depth + 1)
+
+
+def _rounded(sigma: float) -> float:
+    """Those tools hold their levels in f32."""
+    return round(float(np.float32(sigma)), _TREE_DIGITS)

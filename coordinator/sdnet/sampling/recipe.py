@@ -13,7 +13,7 @@ import numpy as np
 from sdnet.sampling.catalogue import SAMPLERS, Sampler
 from sdnet.sampling.noise import Noise
 from sdnet.sampling.processes import NoiseProcess
-from sdnet.sampling.samplers import Context, Denoiser, Iterate, Sigmas
+from sdnet.sampling.samplers import Denoiser, Iterate, SamplerContext, Sigmas
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 from sdnet.values import shown
 
@@ -120,11 +120,13 @@ class Recipe:
     ) -> Iterator[Iterate]:
         """Yields after each step. Pass the `Noise` that drew the start, so that its stream goes on.
 
-        `unguided` is as in `Context`. `highest` is the level at which the schedule began before it was cut.
+        `unguided` is as in `SamplerContext`. `highest` is the level at which the schedule began before it was cut.
         """
         has_path = self.sampler.brownian and any(sigmas)
         path = noise.path(x.shape, min(filter(None, sigmas)), highest or sigmas[0]) if has_path else None
-        return self.sampler.function(denoise, x, sigmas, Context(process, noise, self.eta or 0.0, path, unguided))
+        return self.sampler.function(
+            denoise, x, sigmas, SamplerContext(process, noise, self.eta or 0.0, path, unguided)
+        )
 
 
 def choose_recipe(

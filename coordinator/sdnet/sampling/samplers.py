@@ -22,7 +22,7 @@ class Iterate(NamedTuple):
     denoised: np.ndarray  # the model's guess at the result, for previews
 
 
-class Split(NamedTuple):
+class AncestralStep(NamedTuple):
     """Go down to a level, multiply by a factor, and add so much fresh noise."""
 
     down: float
@@ -31,20 +31,20 @@ class Split(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Context:
+class SamplerContext:
     process: NoiseProcess
     noise: Callable[[tuple[int, ...]], np.ndarray]
     eta: float
     path: Callable[[float, float], np.ndarray] | None = None  # noise between two levels, in place of `noise`
     unguided: Callable[[], np.ndarray] | None = None  # what the latest call saw with the negative prompt alone
 
-    def split(self, sigma: float, following: float) -> Split:
+    def split(self, sigma: float, following: float) -> AncestralStep:
         """An ancestral step from `sigma` to `following`."""
         if not self.eta:
-            return Split(following)
+            return AncestralStep(following)
         ratio = following / sigma * self.signal_share(sigma, following)  # of the two levels' noise to signal
         up = following * min(1.0, self.eta * math.sqrt(1 - ratio**2))
-        return Split(*self.process.rescale(following, math.sqrt(following**2 - up**2)), up)
+        return AncestralStep(*self.process.rescale(following, math.sqrt(following**2 - up**2)), up)
 
     def signal_share(self, sigma: float, following: float) -> float:
         """How much of the signal at `following` there is at `sigma`."""
@@ -65,7 +65,7 @@ def phi_ratio(h: float) -> float:
     return -1 / math.expm1(-h) - 1 / h
 
 
-def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """With eta above 0 this is Euler ancestral. DDIM (Song et al. 2021) is the same update in other variables."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
@@ -74,7 +74,7 @@ def euler(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) ->
         yield Iterate(x, denoised)
 
 
-def euler_cfg_pp(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def euler_cfg_pp(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """CFG++ (Chung et al. 2024): the noise that is kept is the unguided prediction's. Ancestral with eta above 0."""
     signal = context.process.signal
     for sigma, following in pairwise(sigmas):
@@ -85,7 +85,7 @@ def euler_cfg_pp(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Cont
         yield Iterate(x, denoised)
 
 
-def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """Karras et al. 2022, algorithm 1."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
@@ -97,7 +97,7 @@ def heun(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> 
         yield Iterate(x, denoised)
 
 
-def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """The midpoint method in log sigma, after DPM-Solver-2 (Lu et al. 2022). Ancestral with eta above 0."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
@@ -110,7 +110,7 @@ def dpm2(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> 
         yield Iterate(x, denoised)
 
 
-def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """DPM-Solver++(2S) (Lu et al. 2022, algorithm 1) with ancestral noise."""
     for sigma, following in pairwise(sigmas):
         denoised = estimate = denoise(x, sigma)
@@ -122,7 +122,7 @@ def dpmpp_2s_a(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Contex
         yield Iterate(x, denoised)
 
 
-def res_2s(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def res_2s(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """The refined exponential solver (Zhang et al. 2023) with two stages. Ancestral with eta above 0."""
     for sigma, following in pairwise(sigmas):
         denoised = estimate = denoise(x, sigma)
@@ -135,7 +135,7 @@ def res_2s(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -
         yield Iterate(x, denoised)
 
 
-def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """The stochastic DPM-Solver++(2S)."""
     for sigma, following in pairwise(sigmas):
         denoised = denoise(x, sigma)
@@ -156,7 +156,7 @@ def dpmpp_sde(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context
         yield Iterate(x, denoised)
 
 
-def lcm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def lcm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """Multistep consistency sampling (Luo et al. 2023): jump to the result, then noise it afresh."""
     for sigma, following in pairwise(sigmas):
         # The boundary condition, with timesteps scaled by 10 and a data deviation of 0.5.
@@ -166,7 +166,7 @@ def lcm(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> I
         yield Iterate(x, denoised)
 
 
-def tcd(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: Context) -> Iterator[Iterate]:
+def tcd(denoise: Denoiser, x: np.ndarray, sigmas: Sigmas, context: SamplerContext) -> Iterator[Iterate]:
     """Strategic stochastic sampling (Zheng et al. 2024, algorithm 4): overshoot by the share eta, and noise back."""
     process = context.process
     for sigma, following in pairwise(sigmas):

@@ -38,7 +38,7 @@ DIALECTS = {
 COMMENT_LINE = r"#(?![0-9a-fA-F]{6}\b)"
 
 # Forms of extensions and of other tools, which are drawn as text.
-_UNFOLLOWED = {
+_UNSUPPORTED = {
     "Regional Prompter's regions": re.compile(r"\bADD(?:COL|ROW|COMM|BASE)\b"),
     "Neutral Prompt's guidance": re.compile(r"\bAND_(?:PERP|SALT|TOPK)\b"),
     "Compel's weights": re.compile(r"\)(?:[0-9]\.[0-9]{1,9}|\+{1,9}|-{2,9})(?![\w+-])|\b\w{3,30}\+\+(?=,|$)"),
@@ -71,12 +71,12 @@ def has_a1111_comment(*prompts: str) -> bool:
     return any(comments(text, A1111) != comments(text, SDNET) for text in prompts)
 
 
-def name_unfollowed(text: str, name: str, model: str) -> None:
+def warn_of_unsupported_syntax(text: str, name: str, model: str) -> None:
     """Warn of what looks like syntax, and will be drawn as text."""
     if name == PLAIN and (_WEIGHT.search(text) or editing.has_edits(text)):
         log.warning("%s reads a prompt as it is typed, so weights, edits, AND and BREAK are text to it", model)
     elif name != PLAIN:
-        for what, pattern in _UNFOLLOWED.items():
+        for what, pattern in _UNSUPPORTED.items():
             if found := pattern.search(text):
                 log.warning("%s is drawn as text, since sdnet does not follow %s", shown(found[0]), what)
 
@@ -84,3 +84,6 @@ def name_unfollowed(text: str, name: str, model: str) -> None:
 def meant_otherwise_at_first(*prompts: str) -> bool:
     """Whether the first release may have read one of these differently."""
     return any(_NEWER_THAN_FIRST_RELEASE.search(text) or editing.has_edits(text) for text in prompts)
+
+
+name_unfollowed = warn_of_unsupported_syntax  # MOVED

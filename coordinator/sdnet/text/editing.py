@@ -20,20 +20,20 @@ _CLOSES = {"]": "[", ")": "("}
 
 
 class Edit(NamedTuple):
-    before: Schedule
-    after: Schedule
+    before: PromptSchedule
+    after: PromptSchedule
     when: str  # as it was written, since 1 is a step and 1.0 a share
 
 
 class Alternation(NamedTuple):
-    choices: tuple[Schedule, ...]
+    choices: tuple[PromptSchedule, ...]
 
 
-Schedule: TypeAlias = "tuple[str | Edit | Alternation, ...]"
+PromptSchedule: TypeAlias = "tuple[str | Edit | Alternation, ...]"
 
 
-class Part(NamedTuple):
-    schedule: Schedule
+class PromptPart(NamedTuple):
+    schedule: PromptSchedule
     weight: float = 1.0
 
 
@@ -65,7 +65,7 @@ class _Bracket:
             closing,
         ]
 
-    def closed(self, closing: str, doubts: list[str]) -> list[str | Edit | Alternation]:
+    def closed(self, closing: str, malformed: list[str]) -> list[str | Edit | Alternation]:
         if self.opening == "(" or not self.separators:
             return self.as_text(closing)
         *leading, last = sections = list(map(_joined, self.sections))
@@ -75,11 +75,11 @@ class _Bracket:
         if self.balanced and number and self.separators in (":", "::"):
             return [Edit(leading[0] if len(leading) == 2 else (), leading[-1], number[1])]
         if number or "|" in self.separators:
-            doubts.append("".join(node for node in self.as_text(closing) if isinstance(node, str)))
+            malformed.append("".join(node for node in self.as_text(closing) if isinstance(node, str)))
         return self.as_text(closing)
 
 
-def _joined(nodes: list[str | Edit | Alternation]) -> Schedule:
+def _joined(nodes: list[str | Edit | Alternation]) -> PromptSchedule:
     joined: list[str | Edit | Alternation] = []
     for node in filter(None, nodes):
         if isinstance(node, str) and joined and isinstance(joined[-1], str):
@@ -89,7 +89,7 @@ def _joined(nodes: list[str | Edit | Alternation]) -> Schedule:
     return tuple(joined)
 
 
-def _parse(text: str, doubts: list[str]) -> Schedule:
+def _parse(text: str, malformed: list[str]) -> PromptSchedule:
     opened = [_Bracket("")]
     for token in _TOKEN.findall(text):
         top = opened[-1]
@@ -101,24 +101,24 @@ def _parse(text: str, doubts: list[str]) -> Schedule:
             top.sections.append([])
         elif _CLOSES.get(token) == top.opening:
             opened.pop()
-            opened[-1].sections[-1] += top.closed(token, doubts)
+            opened[-1].sections[-1] += top.closed(token, malformed)
         else:
             top.balanced &= token not in _CLOSES
             top.sections[-1].append(token[1:] if token in ("\\#", "\\:", "\\|") else token)
     return _joined([node for bracket in opened for node in bracket.as_text()])
 
 
-def parse(text: str) -> Schedule:
-    doubts: list[str] = []
-    schedule = _parse(text, doubts)
+def parse(text: str) -> PromptSchedule:
+    malformed: list[str] = []
+    schedule = _parse(text, malformed)
     if (count := _count(schedule)) > MAX_EDITS:
         raise PromptError(f"a prompt may hold {MAX_EDITS} edits and alternations, not {count}")
-    if doubts:
-        log.warning("%s is drawn as text, since it is neither [from:to:when] nor [one|other]", shown(doubts[0]))
+    if malformed:
+        log.warning("%s is drawn as text, since it is neither [from:to:when] nor [one|other]", shown(malformed[0]))
     return schedule
 
 
-def _count(schedule: Schedule) -> int:
+def _count(schedule: PromptSchedule) -> int:
     parts = (node[:2] if isinstance(node, Edit) else node.choices for node in schedule if not isinstance(node, str))
     return sum(1 + sum(map(_count, inner)) for inner in parts)
 
@@ -130,7 +130,7 @@ def has_edits(text: str) -> bool:
         return False
 
 
-def parse_parts(text: str) -> tuple[Part, ...]:
+def parse_parts(text: str) -> tuple[PromptPart, ...]:
     """Divided at each AND, with the weight that may end each part."""
     texts = re.split(r"\bAND\b", text)
     if len(texts) > MAX_PARTS:
@@ -148,11 +148,11 @@ def parse_parts(text: str) -> tuple[Part, ...]:
             raise PromptError(
                 f"the weight {shown(colon + tail)} is beyond {MAX_WEIGHT:g}; useful ones lie from -2 to 2"
             )
-        parts.append(Part(parse(head.rstrip()), float(weight[1])) if weight else Part(parse(each)))
+        parts.append(PromptPart(parse(head.rstrip()), float(weight[1])) if weight else PromptPart(parse(each)))
     return tuple(parts)
 
 
-def text_at(schedule: Schedule, call: int, timeline: Timeline) -> str:
+def text_at(schedule: PromptSchedule, call: int, timeline: Timeline) -> str:
     """For the denoiser's calls, from 0. A1111 numbers its texts from 1, so the first serves two calls."""
     step, pieces = max(call, 1), []
     for node in schedule:
@@ -162,3 +162,7 @@ def text_at(schedule: Schedule, call: int, timeline: Timeline) -> str:
             node = text_at(node.choices[(step - 1) % len(node.choices)], call, timeline)
         pieces.append(node)
     return "".join(pieces)
+
+
+Part = PromptPart  # MOVED
+Schedule = PromptSchedule  # MOVED

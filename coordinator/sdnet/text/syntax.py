@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import re
 from typing import NamedTuple
 
-from sdnet.values import is_number
+from sdnet.values import is_number, shown
 from sdnet_proto.errors import SdnetError
 
 MAX_CHARACTERS = 20_000
@@ -24,12 +25,19 @@ _PIECE = re.compile(
 )
 _COMFY_PIECE = re.compile(r"\\([()])|.", re.DOTALL)
 
+log = logging.getLogger(__name__)
+
+_NETWORK_TAG = re.compile(r"<\s{0,8}(lora|lyco|hypernet)\s{0,8}:([^<>]*)>", re.IGNORECASE)
+_OTHER_TAG = re.compile(r"<[A-Za-z]\w{0,30}:[^<>]+>")
+_EXTRA_ARGUMENTS = "<sd_cpp_extra_args>"
+_TAG_ARGUMENTS = ("te", "unet", "dyn")  # in the order that they take without names
+
 
 class PromptError(SdnetError):
     """A prompt is beyond a limit, or names something that cannot be found."""
 
 
-class Span(NamedTuple):
+class WeightedSpan(NamedTuple):
     text: str
     weight: float
 
@@ -46,7 +54,7 @@ def check_nesting(depth: int) -> None:
         )
 
 
-def weighted_spans(text: str) -> list[list[Span]]:
+def weighted_spans(text: str) -> list[list[WeightedSpan]]:
     """For each part between BREAKs, its text in runs of equal weight.
 
     As in A1111, a bracket left open holds to the end, one that closes nothing is text, and round and square brackets
@@ -74,7 +82,7 @@ def weighted_spans(text: str) -> list[list[Span]]:
     return _join(pieces, weights)
 
 
-def comfy_spans(text: str) -> list[Span]:
+def comfy_spans(text: str) -> list[WeightedSpan]:
     """In ComfyUI only round brackets weigh, a stated weight replaces those around it, and one left open is text."""
     check_length(text)
     opened: list[list[tuple[str, float | None, int]]] = [[]]  # each character, its stated weight and its plain brackets
@@ -101,15 +109,67 @@ def _factor(bracket: str) -> float:
     return EMPHASIS if bracket == "(" else 1 / EMPHASIS
 
 
-def _join(pieces: list[str | None], weights: list[float]) -> list[list[Span]]:
+def _join(pieces: list[str | None], weights: list[float]) -> list[list[WeightedSpan]]:
     if not all(abs(weight) <= MAX_WEIGHT for weight in weights):
         raise PromptError(f"a weight in the prompt comes to more than {MAX_WEIGHT:g}; useful ones lie from 0 to 2")
-    parts: list[list[Span]] = [[]]
+    parts: list[list[WeightedSpan]] = [[]]
     for piece, weight in zip(pieces, weights, strict=True):
         if piece is None:
             parts.append([])
         elif parts[-1] and parts[-1][-1].weight == weight:
-            parts[-1][-1] = Span(parts[-1][-1].text + piece, weight)
+            parts[-1][-1] = WeightedSpan(parts[-1][-1].text + piece, weight)
         else:
-            parts[-1].append(Span(piece, weight))
+            parts[-1].append(WeightedSpan(piece, weight))
     return parts
+
+
+class LoraTag(NamedTuple):
+    name: str
+    weight: float
+    text_weight: float | None = None  # the text encoders', where it is another
+    rank: int | None = None  # that it is cut down to
+
+
+def extract_loras(text: str, one_weight: bool = False) -> tuple[str, list[LoraTag]]:
+    """The prompt without its LoRA tags, and the tags in order. With `one_weight`, the last of two serves both."""
+    check_length(text)
+    if _EXTRA_ARGUMENTS in text and not one_weight:
+        raise PromptError(f"sdnet does not follow {_EXTRA_ARGUMENTS}; give those settings as flags or as fields")
+    return _NETWORK_TAG.sub("", text), [_lora_tag(match, one_weight) for match in _NETWORK_TAG.finditer(text)]
+
+
+def without_other_tags(text: str) -> str:
+    """A1111 takes out the tags of extensions that it does not have."""
+    if found := _OTHER_TAG.findall(text):
+        log.warning("sdnet does not follow %s, so it is left out of the prompt", ", ".join(map(shown, found[:4])))
+    return _OTHER_TAG.sub("", text)
+
+
+def _lora_tag(match: re.Match[str], one_weight: bool) -> LoraTag:
+    tag = shown(match[0])
+    if match[1].lower() == "hypernet":
+        raise PromptError(f"sdnet has no hypernetworks; take {tag} out of the prompt")
+    name, *arguments = (part.strip() for part in match[2].split(":"))
+    if not name:
+        raise PromptError(f"{tag} names no LoRA; write <lora:NAME:0.8>")
+    if name.startswith("|high_noise|"):
+        raise PromptError(f"{tag} is for the high-noise model of Wan 2.2, which sdnet lacks")
+    given: dict[str, float] = {}
+    places = iter(_TAG_ARGUMENTS)
+    for argument in filter(None, arguments):
+        key, _, value = argument.rpartition("=")
+        key = key.strip() or next(places, "a fourth number")
+        if key not in _TAG_ARGUMENTS:
+            raise PromptError(f"sdnet does not follow {shown(key)} in {tag}; a tag takes te=, unet= and dyn=")
+        if not is_number(value):
+            raise PromptError(f"the weight in {tag} is not a number; write <lora:NAME:0.8>")
+        given[key] = float(value.replace(",", "."))
+    if any(abs(given.get(key, 0)) > 100 for key in ("te", "unet")):
+        raise PromptError(f"the weight in {tag} must be from -100 to 100")
+    if one_weight:
+        return LoraTag(name, [1.0, *given.values()][:3][-1])
+    if not (rank := given.get("dyn", 1.0)).is_integer() or rank < 1:
+        raise PromptError(f"the rank in {tag} must be a whole number from 1")
+    text_weight = given.get("te", 1.0)
+    weight = given.get("unet", text_weight)
+    return LoraTag(name, weight, None if text_weight == weight else text_weight, int(rank) if "dyn" in given else None)

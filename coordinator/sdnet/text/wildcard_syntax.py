@@ -34,7 +34,7 @@ _CHOSEN_NAME = re.compile(
 )
 
 
-class File(NamedTuple):
+class WildcardFile(NamedTuple):
     name: str
     source: str  # as it was written
 
@@ -64,21 +64,21 @@ class Choice:
         return max((len(option) for option in self.options if isinstance(option, str)), default=0)
 
 
-Template: TypeAlias = "str | tuple[str | File | Choice, ...]"
+Template: TypeAlias = "str | tuple[str | WildcardFile | Choice, ...]"
 
 
-class _Site(NamedTuple):
+class _WildcardSite(NamedTuple):
     start: int
     stop: int
     bars: list[int] | None  # None for a file
 
 
-def _sites(text: str) -> list[_Site]:
+def _sites(text: str) -> list[_WildcardSite]:
     """Every wildcard, escaped or not, in the order of their starts.
 
     A JSON object is none, and one that begins in a string of it must end there.
     """
-    sites: list[_Site] = []
+    sites: list[_WildcardSite] = []
     opened: list[tuple[int, list[int], bool]] = []  # with the bars so far, and whether it is a JSON object
     outside = 0  # in a JSON string, how many of them were opened before it
     assignments = {match.end() - 1 for match in _ASSIGNMENT.finditer(text)}
@@ -86,7 +86,7 @@ def _sites(text: str) -> list[_Site]:
         if mark[0] == "{":
             opened.append((mark.start(), [], bool(_JSON_KEY.match(text, mark.end()))))
         elif mark[0].startswith("_"):
-            sites.append(_Site(*mark.span(), None))
+            sites.append(_WildcardSite(*mark.span(), None))
         elif mark[0].endswith('"'):
             if outside:
                 del opened[outside:]
@@ -97,11 +97,11 @@ def _sites(text: str) -> list[_Site]:
             start, bars, is_object = opened.pop()
             chooses = bars or start in assignments or _COUNT.match(text, start + 1) or _WEIGHT.match(text, start + 1)
             if chooses and not is_object:
-                sites.append(_Site(start, mark.end(), bars))
+                sites.append(_WildcardSite(start, mark.end(), bars))
     return sorted(sites, key=lambda site: site.start)
 
 
-def _edges(site: _Site) -> tuple[int, ...]:
+def _edges(site: _WildcardSite) -> tuple[int, ...]:
     """The characters that take a backslash."""
     return (site.start,) if site.bars is None else (site.start, site.stop - 1)
 
@@ -110,7 +110,7 @@ def _is_escaped(text: str, position: int) -> bool:
     return text[position - 1 : position] == "\\"
 
 
-def _escapes(text: str, sites: Iterable[_Site]) -> set[int]:
+def _escapes(text: str, sites: Iterable[_WildcardSite]) -> set[int]:
     edges = (edge for site in sites if _is_escaped(text, site.start) for edge in _edges(site))
     return {edge - 1 for edge in edges if _is_escaped(text, edge)}
 
@@ -142,13 +142,13 @@ def weight_at(text: str, start: int = 0) -> tuple[int, int]:
 
 def parse(text: str) -> Template:
     """A text with no wildcard gives its `literal`."""
-    parser = _Parser(text)
+    parser = _WildcardParser(text)
     if parser.waiting and (match := _CHOSEN_NAME.search(text)):
         raise PromptError(f"a choice cannot be part of a file's name, as in {shown(match[0])}; write {{__a__|__b__}}")
     return parser.sequence(0, len(text), 0)
 
 
-class _Parser:
+class _WildcardParser:
     def __init__(self, text: str) -> None:
         sites = _sites(text)
         self.waiting = deque(site for site in sites if not _is_escaped(text, site.start))
@@ -157,7 +157,7 @@ class _Parser:
     def sequence(self, start: int, stop: int, depth: int) -> Template:
         if depth > MAX_DEPTH:
             raise PromptError(f"wildcards may be nested {MAX_DEPTH} deep, and these go deeper")
-        parts: list[str | File | Choice] = []
+        parts: list[str | WildcardFile | Choice] = []
         while self.waiting and self.waiting[0].start < stop:
             site = self.waiting.popleft()
             parts.append(self._plain(start, site.start, depth))
@@ -172,15 +172,15 @@ class _Parser:
             text = " ".join(["", *text.split(), ""])
         return text.replace("\\|", "|") if depth else text
 
-    def _file(self, site: _Site) -> File:
+    def _file(self, site: _WildcardSite) -> WildcardFile:
         source = self._text[site.start : site.stop]
         if re.search(r"\(\w+=", source):
             raise PromptError(f"sdnet has no wildcard parameters, as in {shown(source)}")
         if source[2] in "@!":
             raise _no_sampler(source)
-        return File(source[2:-2].removeprefix("~").replace("\\", "/"), source)
+        return WildcardFile(source[2:-2].removeprefix("~").replace("\\", "/"), source)
 
-    def _choice(self, site: _Site, bars: list[int], depth: int) -> Choice:
+    def _choice(self, site: _WildcardSite, bars: list[int], depth: int) -> Choice:
         text, source, first = self._text, self._text[site.start : site.stop], site.start + 1
         if _ASSIGNMENT.match(text, max(site.start - 1, 0)):
             raise PromptError(f"sdnet has no wildcard variables, as in {shown('$' + source)}")

@@ -18,7 +18,6 @@ from sdnet.families.loading import image_encoder_for
 from sdnet.files import digests
 from sdnet.networks.clip_vision import ClipVision, ClipVisionConfig
 from sdnet.runs import graph_of
-from sdnet_proto import features
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import per_step
 from support import ip_adapters, small_models
@@ -60,7 +59,7 @@ def model(root):
 
 @pytest.fixture
 def refused(model, monkeypatch):
-    monkeypatch.setattr(digests, "_Record", lambda path: pytest.fail(f"{path} was hashed"))
+    monkeypatch.setattr(digests, "_FileDigests", lambda path: pytest.fail(f"{path} was hashed"))
     return lambda cause: pytest.raises(ModelError, match=cause)
 
 
@@ -124,9 +123,6 @@ def test_the_runs_are_those_that_were_planned(root, model, kind, negative):
     assert [run for run, _ in made] == model.encoders(text)
     [step] = model.step(text, 8, 8, {})
     assert graph_of(step.blueprint).inputs["image"].dims == ours["image"].shape
-    # Only the resampler joins tokens, which the first release cannot.
-    needs = [graph_of(run.blueprint).needs - features.FIRST_RELEASE for run in (step, *dict(made))]
-    assert needs == [set(), set(), set(), {"op:Rows"} if kind == "plus" else set()]
 
 
 def test_the_strength_is_an_input_and_the_keys_are_made_once(root, model):

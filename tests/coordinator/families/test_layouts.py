@@ -13,19 +13,16 @@ from diffusers.loaders import single_file_utils
 from PIL import Image
 from safetensors.torch import save_file
 
-from sdnet import Options
 from sdnet.families import ModelError, load_model
 from sdnet.families.sd import names
-from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.embeddings import load_embedding
 from sdnet.families.sd.versions import Version
 from sdnet.files.sources import DEMO_FOLDER
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.prepare import prepare
 from sdnet.runs import graph_of
 from sdnet_proto.evaluate import evaluate
 from support import small_models
 from support.gguf_files import write_gguf
+from support.preparing import first_task
 from support.small_models import checkpoint_tensors, draw, save
 from support.torch_oracle import relative_error
 
@@ -252,7 +249,7 @@ def test_separate_vaes(tmp_path):
     model = load_model(bare, vae=save(tmp_path / "half", {k: v for k, v in ldm.items() if not k.startswith("encoder")}))
     assert graph_of(model.latent.decoding(2, 2).blueprint).output_shapes["y"] == (1, 16, 16, 3)
     with pytest.raises(ModelError, match="has no VAE encoder"):
-        prepare(Options(model=bare, vae=tmp_path / "half", init_img=Image.new("RGB", (64, 64))), Library())
+        first_task(model=bare, vae=tmp_path / "half", init_img=Image.new("RGB", (64, 64)))
 
 
 def test_a_bare_vae_has_the_usual_groups_unless_it_is_shaped_like_the_models_own(tmp_path):
@@ -298,7 +295,7 @@ def test_controlnet_layouts(models, tmp_path, family):
     torch.save(as_torch(prefixed), tmp_path / "a.pth")
     whole = prefixed | checkpoint_tensors(family)
     for path in (tmp_path / "a.pth", *(save(tmp_path / str(n), s) for n, s in enumerate((state, bare, whole)))):
-        assert_same_network(load_controlnet(path, model), load_controlnet(folder, model))
+        assert_same_network(model.load_controlnet(path), model.load_controlnet(folder))
 
 
 @pytest.mark.parametrize("inpainting", [False, True])
@@ -308,20 +305,20 @@ def test_a_difference_controlnet_gets_the_base_weights_added(tmp_path, inpaintin
     base = small_models.tensors(model.unet.config)
     base["conv_in.weight"] = base["conv_in.weight"][:, :4]
     difference = ldm_controlnet({name: value.astype("f4") - base.get(name, 0) for name, value in state.items()})
-    got = load_controlnet(save(tmp_path / "difference", difference | {"difference": np.ones(())}), model)
-    assert_same_network(got, load_controlnet(save(tmp_path / "whole", state), model), 1e-6)
+    got = model.load_controlnet(save(tmp_path / "difference", difference | {"difference": np.ones(())}))
+    assert_same_network(got, model.load_controlnet(save(tmp_path / "whole", state)), 1e-6)
 
 
 def test_shuffle_is_known_by_its_yaml_its_name_or_its_hash(models, tmp_path, monkeypatch):
     state = small_models.tensors(small_models.controlnet_config("sd1"))
     (tmp_path / "mine.yaml").write_text("model:\n  params:\n    global_average_pooling: True\n")
     for name, pooled in {"control_v11e_sd15_shuffle": True, "mine": True, "control_v11p_sd15_canny": False}.items():
-        assert load_controlnet(save(tmp_path / f"{name}.safetensors", state), models["sd1"]).config.pooled == pooled
-    assert load_controlnet(save(tmp_path / "controlV11Shuffle_v10.safetensors", state), models["sd1"]).config.pooled
+        assert models["sd1"].load_controlnet(save(tmp_path / f"{name}.safetensors", state)).config.pooled == pooled
+    assert models["sd1"].load_controlnet(save(tmp_path / "controlV11Shuffle_v10.safetensors", state)).config.pooled
     path = save(tmp_path / "renamed.safetensors", state)
     short_hash = hashlib.sha256(path.read_bytes()[0x100000:0x110000]).hexdigest()[:8]
-    monkeypatch.setattr("sdnet.families.sd.controlnets._SHUFFLE_HASHES", (short_hash,))
-    assert load_controlnet(path, models["sd1"]).config.pooled
+    monkeypatch.setattr("sdnet.families.sd.controlnet._SHUFFLE_HASHES", (short_hash,))
+    assert models["sd1"].load_controlnet(path).config.pooled
 
 
 def test_textual_inversions(models, tmp_path):

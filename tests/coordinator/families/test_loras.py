@@ -15,7 +15,6 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 from sdnet.families import ModelError, load_model
 from sdnet.families.interface import LoraUse
 from sdnet.families.sd import names
-from sdnet.families.sd.loras import with_loras
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet_proto.evaluate import evaluate
 from support import small_models
@@ -98,7 +97,7 @@ def test_kinds_against_peft_in_three_layouts(root, sd1, tmp_path, kind):
     by_diffusers_blocks = save(tmp_path / "a", kohya(theirs, "lora_unet_", 2))
     by_ldm_blocks = save(tmp_path / "b", kohya(theirs, "lora_unet_", 2, lambda module: names.rename(module, ldm)))
     for path in (tmp_path / "peft", by_diffusers_blocks, by_ldm_blocks):
-        model = with_loras(sd1, [(path, 1)])
+        model = sd1.with_loras([(path, 1)])
         assert not model.loras[0].skipped
         assert relative_error(step.ours(model), expected) < 1e-4
 
@@ -115,7 +114,7 @@ def test_peft_options(root, sd1, tmp_path):
     )
     theirs, step = adapted(pretrained(UNet2DConditionModel, root / "sd1/unet"), config), GuidedStep(sd1)
     theirs.save_pretrained(tmp_path)
-    assert relative_error(step.ours(with_loras(sd1, [(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
+    assert relative_error(step.ours(sd1.with_loras([(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
 
 
 def test_peft_patterns_that_are_regular_expressions(root, sd1, tmp_path, caplog):
@@ -126,13 +125,13 @@ def test_peft_patterns_that_are_regular_expressions(root, sd1, tmp_path, caplog)
     # PEFT takes the first pattern that matches, but sorts them as it saves, so the file is what counts.
     stated = json.loads((tmp_path / "adapter_config.json").read_text())
     (tmp_path / "adapter_config.json").write_text(json.dumps(stated | {"alpha_pattern": alphas}))
-    assert relative_error(step.ours(with_loras(sd1, [(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
+    assert relative_error(step.ours(sd1.with_loras([(tmp_path, 1)])), step.theirs(theirs)) < 1e-4
     assert not caplog.text
 
     unfollowed = {"alpha_pattern": {"(.*)*x": 1}, "use_qalora": True, "init_lora_weights": "pissa"}
     (tmp_path / "adapter_config.json").write_text(json.dumps(stated | unfollowed))
     with pytest.raises(ModelError, match="convert it to a plain LoRA") as refusal:
-        with_loras(sd1, [(tmp_path, 1)])
+        sd1.with_loras([(tmp_path, 1)])
     assert all(name in str(refusal.value) for name in ("(.*)*x", "use_qalora", "pissa"))
 
 
@@ -148,7 +147,7 @@ def query_lora(model, **more):
 
 def change_by(model, use):
     name = f"{QUERY}.weight"
-    return (values(with_loras(model, [use]).unet.weights, name) - values(model.unet.weights, name)).squeeze()
+    return (values(model.with_loras([use]).unet.weights, name) - values(model.unet.weights, name)).squeeze()
 
 
 def test_a_layers_own_scale_and_a_cut_rank(sd1, tmp_path):
@@ -218,7 +217,7 @@ def test_sdxl_with_both_text_encoders_as_diffusers_and_kohya_save_it(root, sdxl,
 
     step = GuidedStep(sdxl)
     for path in (tmp_path / "diffusers", save(tmp_path / "kohya", state)):
-        model = with_loras(sdxl, [(path, 1)])
+        model = sdxl.with_loras([(path, 1)])
         assert not model.loras[0].skipped
         assert relative_error(step.ours(model), step.theirs(theirs["unet"])) < 1e-4
         for ours, part in zip(model.text_encoders, ("text_encoder", "text_encoder_2"), strict=True):
@@ -247,8 +246,8 @@ LAYER = "text_model.encoder.layers.0.self_attn"
 )
 def test_names(sd1, tmp_path, pattern, target):
     up, down = draw("up", (32, 2)), draw("down", (2, 32))
-    model = with_loras(
-        sd1, [(save(tmp_path / "a", {pattern.format("up", "B"): up, pattern.format("down", "A"): down}), 0.5)]
+    model = sd1.with_loras(
+        [(save(tmp_path / "a", {pattern.format("up", "B"): up, pattern.format("down", "A"): down}), 0.5)]
     )
     before, after = ({**m.unet.weights, **m.text_encoders[0].weights} for m in (sd1, model))
     assert [name for name in before if before[name] != after[name]] == [f"{target}.weight"]
@@ -259,7 +258,7 @@ def test_names(sd1, tmp_path, pattern, target):
 def one_layer(model, path, module, strength=1, **tensors):
     """The module's weight before and after."""
     state = {f"lora_unet_{module.replace('.', '_')}.{role.replace('__', '.')}": t for role, t in tensors.items()}
-    changed = with_loras(model, [(save(path / "layer", state), strength)])
+    changed = model.with_loras([(save(path / "layer", state), strength)])
     return values(model.unet.weights, f"{module}.weight"), values(changed.unet.weights, f"{module}.weight")
 
 
@@ -293,7 +292,7 @@ def test_dora_sets_lengths_along_either_axis_and_fades_linearly(sd1, tmp_path, s
 
 def test_whole_differences(sd1, tmp_path):
     state = {"lora_unet_conv_norm_out.diff": draw("w", (32,)), "lora_unet_conv_norm_out.diff_b": draw("b", (32,))}
-    model = with_loras(sd1, [(save(tmp_path / "a", state), -2)])
+    model = sd1.with_loras([(save(tmp_path / "a", state), -2)])
     for name, difference in zip(("conv_norm_out.weight", "conv_norm_out.bias"), state.values(), strict=True):
         assert relative_error(values(model.unet.weights, name), values(sd1.unet.weights, name) - 2 * difference) < 1e-6
 
@@ -303,11 +302,11 @@ def test_several_add_up_and_leave_the_base_as_it_is(sd1, tmp_path):
     name, original = f"{TO_Q}.weight", dict(sd1.unet.weights)
 
     def change(*loras):
-        return values(with_loras(sd1, loras).unet.weights, name) - values(original, name)
+        return values(sd1.with_loras(loras).unet.weights, name) - values(original, name)
 
     assert relative_error(change((a, 0.8), (b, -0.3)), 0.8 * change((a, 1)) - 0.3 * change((b, 1))) < 1e-5
-    assert sd1.unet.weights == original == with_loras(sd1, [(a, 0)]).unet.weights
-    weak, strong = ({leaf.digest for leaf in with_loras(sd1, [(a, s)]).unet.weights[name].leaves()} for s in (0.1, 1))
+    assert sd1.unet.weights == original == sd1.with_loras([(a, 0)]).unet.weights
+    weak, strong = ({leaf.digest for leaf in sd1.with_loras([(a, s)]).unet.weights[name].leaves()} for s in (0.1, 1))
     assert weak == strong and original[name].digest in weak and len(weak) == 3
 
 
@@ -318,7 +317,7 @@ def test_reports_what_did_not_apply(sd1, tmp_path, caplog):
     state = {f"lora_unet_{name.replace('.', '_')}.diff": draw(name, shape) for name, shape in changed.items()}
     state["lora_unet_mid_block_resnets_7_conv1.diff"] = draw("a", (2, 2))
     with caplog.at_level(logging.WARNING):
-        patched = with_loras(inpainting, [(save(tmp_path / "a", state), 1)])
+        patched = inpainting.with_loras([(save(tmp_path / "a", state), 1)])
     assert patched.loras[0].skipped == ("'lora_unet_mid_block_resnets_7_conv1': the model has no such layer",)
     assert "1 of 11 layers" in caplog.text and patched.loras[0].applied == 10
     change = values(patched.unet.weights, "conv_in.weight") - values(inpainting.unet.weights, "conv_in.weight")
@@ -332,7 +331,7 @@ def test_reports_what_did_not_apply(sd1, tmp_path, caplog):
     ]:
         path = save(tmp_path / role, state | {f"lora_unet_time_embedding_linear_1.{role}": draw("b", (128, 2))})
         with pytest.raises(ModelError, match=f"1 of the layers .* cannot be applied .*{reason}.*; use a plain LoRA"):
-            with_loras(inpainting, [(path, 1)])
+            inpainting.with_loras([(path, 1)])
 
 
 def text_lora(path, width, metadata=None):
@@ -349,10 +348,10 @@ def text_lora(path, width, metadata=None):
 def test_another_family_is_refused_naming_both(tmp_path, width, family, base):
     model, path = synthetic_model(base), text_lora(tmp_path / "a", width, {"ss_base_model_version": "sd_v1"})
     if model.version == family:
-        assert with_loras(model, [(path, 1)]).loras[0].applied == 1
+        assert model.with_loras([(path, 1)]).loras[0].applied == 1
     else:
         with pytest.raises(ModelError, match=f"is a LoRA for {family}, but .* is {model.version}"):
-            with_loras(model, [(path, 1)])
+            model.with_loras([(path, 1)])
 
 
 @pytest.mark.parametrize(
@@ -370,7 +369,7 @@ def test_another_family_is_refused_naming_both(tmp_path, width, family, base):
 def test_the_family_of_a_lora_that_leaves_cross_attention_alone(tmp_path, module, width, metadata, base, made_for):
     state = {f"{module}.lora_down.weight": draw("d", (1, width)), f"{module}.lora_up.weight": draw("u", (width, 1))}
     with pytest.raises(ModelError, match=f"is a LoRA for {made_for}, but"):
-        with_loras(synthetic_model(base), [(save(tmp_path / "a", state, metadata), 1)])
+        synthetic_model(base).with_loras([(save(tmp_path / "a", state, metadata), 1)])
 
 
 def test_other_refusals(sd1, sdxl, tmp_path):
@@ -384,9 +383,9 @@ def test_other_refusals(sd1, sdxl, tmp_path):
         (save(tmp_path / "d", {"lora_unet_nowhere.lora_up.weight": draw("u", (2, 2))}), "nothing in .* applies to sd1"),
     ]:
         with pytest.raises(ModelError, match=cause):
-            with_loras(sd1, [(path, 1)])
+            sd1.with_loras([(path, 1)])
     with pytest.raises(ModelError, match=r"for SD 1.x, but sdxl is SDXL"):
-        with_loras(sdxl, [(text_lora(tmp_path / "a", 768), 1)])
+        sdxl.with_loras([(text_lora(tmp_path / "a", 768), 1)])
 
 
 ROLES = [
@@ -413,7 +412,7 @@ def test_any_layer_is_applied_or_refused(root, sd1, shapes, settings, sound):
     shapes = ({"lora_up.weight": (32, 2), "lora_down.weight": (2, 32)} if sound else {}) | shapes
     state = {f"unet.{BLOCK}.to_out.0.{role}": np.ones(shape, "f2") for role, shape in shapes.items()}
     try:
-        model = with_loras(sd1, [(save(root / "any", state, {"lora_adapter_metadata": json.dumps(settings)}), 0.5)])
+        model = sd1.with_loras([(save(root / "any", state, {"lora_adapter_metadata": json.dumps(settings)}), 0.5)])
     except ModelError:
         return
     assert values(model.unet.weights, f"{BLOCK}.to_out.0.weight").shape == (32, 32, 1, 1)

@@ -2,20 +2,22 @@
 
 import logging
 import shutil
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet import Options
+from sdnet import Pipeline
 from sdnet.families import ModelError
 from sdnet.families.naming import ParsedName
-from sdnet.families.sd.presets import guess_preset
+from sdnet.families.sd.model import guess_few_step_preset
 from sdnet.files.sources import telling_names
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.prepare import prepare
-from sdnet.sampling import PRESETS
+from sdnet.runs import Stage
+from sdnet.sampling import PRESETS, Recipe
 from support import small_models, small_transformers
+from support.preparing import first_task
 
 FINE_TUNES = (
     "DreamShaperXL_Turbo_v2_1 juggernautXL_v9Rdphoto2Lightning dreamshaperXL_v21TurboDPMSDE sogniXLturbo_alpha1 "
@@ -34,7 +36,7 @@ STYLES = (
 
 
 def guessed(model="plain", lora=None):
-    guess = guess_preset([ParsedName(model)], [ParsedName(lora)] if lora else [])
+    guess = guess_few_step_preset([ParsedName(model)], [ParsedName(lora)] if lora else [])
     return guess and (guess.preset, guess.steps or PRESETS[guess.preset].steps)
 
 
@@ -98,8 +100,14 @@ def files(tmp_path_factory):
     return written | {"sd": {"model": small_models.write_checkpoint(folder / "plain.safetensors")}}
 
 
-def prepared(files, library=None, **options):
-    return prepare(Options(**files, width=64, height=64, **options), library or Library(), lambda *_: None)
+def prepared(files, pipeline=None, **options):
+    """A picture's model, options and denoiser, with the recipe and the noise levels that it was laid out with."""
+    with patch.object(Recipe, "whole_schedule", autospec=True, side_effect=Recipe.whole_schedule) as spy:
+        task = first_task(pipeline, **files, width=64, height=64, **options)
+    recipe, *arguments = spy.call_args.args
+    [run] = next(phase for phase in task.workload.phases if phase.stage is Stage.SAMPLING).runs
+    sigmas, _ = recipe.whole_schedule(*arguments, **spy.call_args.kwargs)
+    return SimpleNamespace(model=task.model, options=task.options, denoiser=run, recipe=recipe, sigmas=sigmas)
 
 
 def called(files, name, folder):
@@ -109,8 +117,7 @@ def called(files, name, folder):
 
 def sampling(request):
     """All that decides how it is sampled, less the identity of the weights."""
-    [run] = request.passes[0].predictions[0].runs[0].phase.runs
-    return request.recipe, request.passes[0].sigmas, run.blueprint.arguments[1:]
+    return request.recipe, request.sigmas, request.denoiser.blueprint.arguments[1:]
 
 
 @pytest.mark.parametrize(
@@ -124,9 +131,10 @@ def sampling(request):
 )
 def test_an_assumption_is_said_once_and_repeated_by_its_preset(files, tmp_path, caplog, family, name, expected):
     caplog.set_level(logging.INFO, "sdnet")
-    named, library = called(files[family], name, tmp_path), Library()
-    prepared(named, library, seed=1)
-    first = prepared(named, library, seed=2)
+    named = called(files[family], name, tmp_path)
+    with Pipeline(discover=False) as pipeline:
+        prepared(named, pipeline, seed=1)
+        first = prepared(named, pipeline, seed=2)
     assert (first.recipe.preset, first.options.steps, first.options.cfg_scale) == expected
     [line] = caplog.messages
     assert f"assumes --preset {expected[0]}" in line and "overrides this" in line
@@ -159,4 +167,4 @@ def test_the_transformers_variants(files):
 def test_qwen_image_turbo_has_its_published_noise_levels(files, tmp_path):
     request = prepared(called(files["qwen-image"], "Qwen-Image-2.1-Turbo-Q4_0.gguf", tmp_path))
     levels = [1, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568, 0]
-    assert request.passes[0].sigmas == pytest.approx(levels)
+    assert request.sigmas == pytest.approx(levels)

@@ -10,7 +10,6 @@ from transformers import CLIPTextModel, CLIPTextModelWithProjection
 
 from sdnet import networks
 from sdnet.families import load_model
-from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.families.sd.unet import unet
 from sdnet.families.sd.versions import Version
@@ -83,7 +82,7 @@ def test_two_controlnets_of_which_one_pools(folders, tmp_path, name):
     paths = {small_models.write_controlnet(tmp_path / str(n), family, seed=n, pooled=n == 1): n * 0.4 for n in (1, 2)}
     unet = pretrained(UNet2DConditionModel, folders[name] / "unet")
     expected = step.theirs(unet, [(pretrained(ControlNetModel, path), strength) for path, strength in paths.items()])
-    got = step.ours(controls=[(load_controlnet(path, step.model), strength) for path, strength in paths.items()])
+    got = step.ours(controls=[(step.model.load_controlnet(path), strength) for path, strength in paths.items()])
     assert relative_error(got, expected) < CLOSE
     assert relative_error(step.ours(), expected) > 0.05
 
@@ -92,7 +91,7 @@ def test_the_demo_controlnet():
     step = GuidedStep(load_model("demo"))
     control = pretrained(ControlNetModel, DEMO_FOLDER / "controlnet")
     expected = step.theirs(pretrained(UNet2DConditionModel, DEMO_FOLDER / "unet"), [(control, 1.0)])
-    assert relative_error(step.ours(controls=[(load_controlnet("demo", step.model), 1.0)]), expected) < CLOSE
+    assert relative_error(step.ours(controls=[(step.model.load_controlnet("demo"), 1.0)]), expected) < CLOSE
 
 
 def test_an_sdxl_controlnet_without_attention(folders, tmp_path):
@@ -103,7 +102,7 @@ def test_an_sdxl_controlnet_without_attention(folders, tmp_path):
     control.save_pretrained(tmp_path)
     step = GuidedStep(load_model(folders["sdxl"]))
     expected = step.theirs(pretrained(UNet2DConditionModel, folders["sdxl"] / "unet"), [(control, 1.0)])
-    assert relative_error(step.ours(controls=[(load_controlnet(tmp_path, step.model), 1.0)]), expected) < CLOSE
+    assert relative_error(step.ours(controls=[(step.model.load_controlnet(tmp_path), 1.0)]), expected) < CLOSE
 
 
 def both_ways(model, picture, latent):

@@ -6,9 +6,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdnet.families.sd.chunks import parse_prompt
-from sdnet.families.sd.embeddings import Embedding, Inversions
-from sdnet.families.sd.text_encoding import ParsedPrompts, encode_prompts
+from sdnet.families.sd.embeddings import Embedding, InversionIndex
+from sdnet.families.sd.prompts import ParsedPrompts, encode_prompts, parse_prompt
 from sdnet.networks.clip import POSITION_TABLE, TOKEN_TABLE, Clip, ClipConfig
 from sdnet.text import PromptError, extract_loras, find_lora, tokenize
 from sdnet.text.dialects import DIALECTS
@@ -129,7 +128,7 @@ def inversions(tmp_path):
         rows = np.arange(sizes[path.stem] * 4, dtype=np.float32).reshape(-1, 4)
         return Embedding(path.stem, (rows, -rows))
 
-    return Inversions([tmp_path], load)
+    return InversionIndex([tmp_path], load)
 
 
 def test_inversions_match_whole_words_and_the_longest_name(inversions):

@@ -18,8 +18,6 @@ from transformers import CLIPVisionConfig, CLIPVisionModelWithProjection
 
 from sdnet.families import ModelError, families, load_model
 from sdnet.families.sd import names
-from sdnet.families.sd.controlnets import load_controlnet
-from sdnet.families.sd.loras import with_loras
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.files import digests
 from sdnet.files.containers import open_tensors
@@ -89,7 +87,7 @@ def test_every_layer_of_diffusers_unet_is_loaded_and_takes_a_lora(tmp_path, name
     for module, shape in layers.items():
         key = "lora_unet_" + (names.rename(module, ldm) if name == "sdxl" else module).replace(".", "_")
         lora |= {f"{key}.lora_down.weight": (1, *shape[1:]), f"{key}.lora_up.weight": (shape[0], 1)}
-    (report,) = with_loras(model, [(hollow(tmp_path / "lora", lora), 1)]).loras
+    (report,) = model.with_loras([(hollow(tmp_path / "lora", lora), 1)]).loras
     assert (report.applied, report.skipped) == (len(layers), ())
 
 
@@ -182,7 +180,7 @@ def test_listed_checkpoints_leave_no_weight_unexplained(tmp_path, name, lists):
 @pytest.mark.full_size
 def test_the_listed_controlnet(tmp_path, caplog):
     path = hollow(tmp_path / "control", listed(**{"control_model.": "ControlNet-v1-SD"}))
-    assert load_controlnet(path, synthetic_model()).config == synthetic_controlnet().config
+    assert synthetic_model().load_controlnet(path).config == synthetic_controlnet().config
     assert not caplog.text
 
 
@@ -190,7 +188,7 @@ def test_the_listed_controlnet(tmp_path, caplog):
 @pytest.mark.parametrize("stem", ["LoRA-v1A-UNET", "LoRA-v1A-CLIP"])
 def test_every_listed_lora_name_finds_its_target(tmp_path, stem):
     shapes = listed(**{"": stem})
-    (report,) = with_loras(synthetic_model(), [(hollow(tmp_path / "lora", shapes), 1)]).loras
+    (report,) = synthetic_model().with_loras([(hollow(tmp_path / "lora", shapes), 1)]).loras
     assert (3 * report.applied, report.skipped) == (len(shapes), ())
 
 

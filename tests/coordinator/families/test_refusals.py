@@ -9,9 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.families import ModelError, load_model
-from sdnet.families.sd.controlnets import load_controlnet
 from sdnet.families.sd.embeddings import load_embedding
-from sdnet.families.sd.loras import with_loras
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.files import digests
 from support import small_models
@@ -49,7 +47,7 @@ class _Terse(dict):
 
 @pytest.fixture
 def refused(models, monkeypatch):
-    monkeypatch.setattr(digests, "_Record", lambda path: pytest.fail(f"{path} was hashed"))
+    monkeypatch.setattr(digests, "_FileDigests", lambda path: pytest.fail(f"{path} was hashed"))
     return lambda cause: pytest.raises(ModelError, match=cause)
 
 
@@ -90,9 +88,9 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
     with refused("is a LoRA, not a VAE"):
         load_model(checkpoint, vae=lora)
     with refused("is a model, not a ControlNet"):
-        load_controlnet(checkpoint, model)
+        model.load_controlnet(checkpoint)
     with refused("is a model, not a LoRA"):
-        with_loras(model, [(checkpoint, 1)])
+        model.with_loras([(checkpoint, 1)])
     with refused("is a LoRA, not a textual inversion"):
         load_embedding(lora, model)
 
@@ -125,7 +123,7 @@ def test_other_architectures_are_named(models, tmp_path, refused, architecture, 
     with refused(f"{architecture}.*an architecture that sdnet lacks"):
         load_model(path)
     with refused(architecture):
-        load_controlnet(path, models["sd1"])
+        models["sd1"].load_controlnet(path)
 
 
 @pytest.mark.parametrize(
@@ -173,13 +171,13 @@ def test_a_controlnet_for_another_family(root, models, refused):
     for made_for, other in models.items():
         for model in (model for model in models.values() if model is not other):
             with refused(f"is a ControlNet for {other.version}, but {model.label} is {model.version}"):
-                load_controlnet(root / f"control-{made_for}", model)
+                model.load_controlnet(root / f"control-{made_for}")
     with refused(r"demo is a ControlNet for an SD 1\.x model of another shape, not for synthetic sd15"):
-        load_controlnet("demo", synthetic_model())
+        synthetic_model().load_controlnet("demo")
 
 
 def test_an_autoencoder_for_another_family(root, tmp_path, refused, monkeypatch):
-    monkeypatch.setattr("sdnet.families.sd.autoencoders._tried_version", lambda *_: "")  # the trial hashes the VAE
+    monkeypatch.setattr("sdnet.families.sd.loading._tried_version", lambda *_: "")  # the trial hashes the VAE
     vae = small_models.ldm_vae_tensors()
     for path, made_for in {
         root / "sdxl/vae": "SDXL, by its scaling_factor",

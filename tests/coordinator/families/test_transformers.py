@@ -8,16 +8,15 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from sdnet import Options
 from sdnet.families import ModelError, load_model
+from sdnet.families.dit.model import DitModel
 from sdnet.families.loading import find_companions
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.prepare import prepare
 from sdnet.runs import graph_of
 from sdnet.text import qwen
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.fusion import fuse
 from support import small_models, small_transformers
+from support.preparing import first_task
 from support.small_models import draw, save
 from support.small_transformers import state
 from support.torch_oracle import relative_error, run_graph, run_nodes
@@ -28,10 +27,6 @@ def files(tmp_path_factory):
     folder = tmp_path_factory.mktemp("transformers")
     written = cache(lambda family, kind="Q8_0": small_transformers.write_files(folder / kind, family, kind))
     return lambda *arguments: dict(written(*arguments))
-
-
-def prepared(**options):
-    return prepare(Options(**options), Library(), lambda *_: None)
 
 
 def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
@@ -77,24 +72,27 @@ def test_the_files_that_suit_a_denoiser_are_found_among_others(files):
     ("family", "steps", "base"), [("klein", 4, (50, 4)), ("z-image", 8, (50, 5)), ("flux3", 16, (50, 3.5))]
 )
 def test_defaults_go_by_family(files, family, steps, base):
-    options = prepared(**files(family)).options
+    options = first_task(**files(family)).options
     assert (options.width, options.steps, options.cfg_scale, options.sampling_method) == (1024, steps, 1, "euler")
-    options = prepared(**files(family), preset="base").options
+    options = first_task(**files(family), preset="base").options
     assert (options.steps, options.cfg_scale) == base
 
 
-def test_a_prompt_is_taken_as_typed_but_for_its_lora_tags(files, tmp_path):
+def test_a_prompt_is_taken_as_typed_but_for_its_lora_tags(files, tmp_path, monkeypatch):
     lora = {"diffusion_model.layers.0.attention.qkv.lora_A.weight": draw("a", (2, 96))}
     save(tmp_path / "ink.safetensors", lora | {next(iter(lora)).replace("_A", "_B"): draw("b", (288, 2))})
     typed = '(a:1.2) [b] \\( # {"c": "d"}  BREAK\n'
-    [text] = prepared(**files("z-image"), prompt=f"{typed}<lora:ink:1>", lora_model_dir=tmp_path).texts.values()
+    texts, parse = [], DitModel.parse
+    monkeypatch.setattr(DitModel, "parse", lambda *arguments: texts.append(parse(*arguments)) or texts[-1])
+    first_task(**files("z-image"), prompt=f"{typed}<lora:ink:1>", lora_model_dir=tmp_path)
+    [text] = texts
     assert text.tokens == (qwen.tokenize(f"<|im_start|>user\n{typed}<|im_end|>\n<|im_start|>assistant\n"),)
 
 
 def test_only_what_is_run_is_sent(files):
     """The table of embeddings and the last layer stay behind, and the rest keeps its bytes."""
     given = files("klein", "Q4_0")
-    text, step, _ = (graph_of(phase.runs[0].blueprint) for phase in prepared(**given).workload.phases)
+    text, step, _ = (graph_of(phase.runs[0].blueprint) for phase in first_task(**given).workload.phases)
     assert sum(weight.stored_bytes for weight in step.stored.values()) < given["diffusion_model"].stat().st_size
     assert {weight.quant for graph in (text, step) for weight in graph.weights if weight.shape[2:]} == {"q4_0"}
     assert sum(bool(weight.quant) for weight in text.weights) == 27 * 7
@@ -150,7 +148,7 @@ def test_comfyui_files_stay_in_eight_bits_also_under_a_lokr(files, tmp_path, kin
     )
     options = files("klein", "F16") | {"width": 64, "height": 64, "lora": [(lokr, 1)]}
     plain, narrow = (
-        graph_of(prepared(**options | changes).workload.phases[1].runs[0].blueprint)
+        graph_of(first_task(**options | changes).workload.phases[1].runs[0].blueprint)
         for changes in ({}, {"diffusion_model": tmp_path / "comfy.safetensors"})
     )
     rng, program = np.random.default_rng(0), fuse(narrow)

@@ -91,5 +91,7 @@ def test_a_trained_unet_shows_what_it_predicts():
 def test_an_untrained_unet_is_tried_once_and_left_as_it_is(tmp_path, family, inpainting):
     path = small_models.write_checkpoint(tmp_path / "a", family, inpainting=inpainting)
     model = load_model(path)
-    assert model.calibrate(run) and model.learnt.verdict.found == trials.UNSURE and model.noise.prediction == "epsilon"
+    assert (
+        model.calibrate(run) and model.calibration.trial.found == trials.UNSURE and model.noise.prediction == "epsilon"
+    )
     assert load_model(path).calibrate(lambda *_: pytest.fail("the verdict was not remembered")) is None

@@ -13,10 +13,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdnet.files import unpickle as reader
+from sdnet.files import checkpoint as reader
+from sdnet.files.checkpoint import PickleError, unpickle
 from sdnet.files.containers import open_tensors
 from sdnet.files.errors import ModelError
-from sdnet.files.unpickle import PickleError, unpickle
 from support.damage import damages, read_all
 
 FORMATS = ["zip", "legacy", "compressed"]

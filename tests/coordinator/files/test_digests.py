@@ -11,12 +11,13 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from sdnet.files import digests
+from sdnet.files import digests, disk_cache
 from sdnet.files.containers import open_tensors
 from sdnet.files.errors import ModelError
 from sdnet_proto.evaluate import evaluate, local_bytes
 from support.gguf_files import write_gguf
 from support.overwriting import overwrite_unseen
+from support.preparing import reporting_to
 from support.small_models import draw, save
 
 CONVERTED = "MXFP4"  # a type that workers do not keep
@@ -33,7 +34,8 @@ def home(tmp_path, monkeypatch):
 def load(path, names=None):
     """The weights, checked against their bytes, and the reports of progress."""
     tensors, reports = open_tensors(path).tensors, []
-    weights = digests.to_weights({n: tensors[n] for n in names or tensors}, lambda *report: reports.append(report))
+    with reporting_to(lambda *report: reports.append(report)):
+        weights = digests.to_weights({n: tensors[n] for n in names or tensors})
     for name, weight in weights.items():
         assert hashlib.sha256(local_bytes(weight)).hexdigest() == weight.digest
         np.testing.assert_array_equal(evaluate(weight).floats(), tensors[name].floats())
@@ -65,8 +67,8 @@ def test_an_interrupted_run_keeps_its_work(tmp_path):
         if done >= 1024:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        digests.to_weights(open_tensors(path).tensors, interrupt)
+    with pytest.raises(KeyboardInterrupt), reporting_to(interrupt):
+        digests.to_weights(open_tensors(path).tensors)
     assert load(path)[1][-1][1:] == (512, 512)
 
 
@@ -77,8 +79,8 @@ def test_a_file_that_grows_while_it_is_hashed_is_refused(tmp_path):
         with open(path, "ab") as file:
             file.write(b"more")
 
-    with pytest.raises(ModelError, match="changed while"):
-        digests.to_weights(open_tensors(path).tensors, grow)
+    with pytest.raises(ModelError, match="changed while"), reporting_to(grow):
+        digests.to_weights(open_tensors(path).tensors)
 
 
 @pytest.mark.parametrize(
@@ -101,6 +103,7 @@ def test_another_version_is_neither_read_nor_touched(tmp_path, home, monkeypatch
     path = write_gguf(tmp_path / "m.gguf", STATE, CONVERTED)
     with monkeypatch.context() as newer:
         newer.setattr(digests, "VERSION", 2)
+        newer.setattr(disk_cache, "VERSION", 2)
         load(path)
     kept = {file: file.read_bytes() for file in home.rglob("*") if file.is_file()}
     assert load(path)[1]
@@ -168,7 +171,8 @@ def test_processes_share_the_work(tmp_path):
     )
     script = (
         "import pathlib, sys; from sdnet.files import containers, digests; tasks = []; "
-        "digests.to_weights(containers.open_tensors(pathlib.Path(sys.argv[1])).tensors, lambda *r: tasks.append(r)); "
+        "from sdnet.context import Context; context = Context(); context.events.reading = lambda *r: tasks.append(r)\n"
+        "with context.active(): digests.to_weights(containers.open_tensors(pathlib.Path(sys.argv[1])).tensors)\n"
         "print(len(tasks), *(name for name in ('torch', 'safetensors') if name in sys.modules))"
     )
     runs = [subprocess.Popen([sys.executable, "-c", script, path], stdout=subprocess.PIPE, text=True) for _ in range(2)]

@@ -13,12 +13,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.families import ModelError, load_model
-from sdnet.families.sd.controlnets import load_controlnet
-from sdnet.families.sd.loras import with_loras
 from sdnet.files import download, hub
 from sdnet.options import DEFAULT_MODEL
 from support import ip_adapters, small_models, small_transformers
 from support.overwriting import overwrite_unseen
+from support.preparing import reporting_to
 
 COMMIT = "ab" * 20
 UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
@@ -133,12 +132,14 @@ def test_an_interrupted_download_resumes(server, details):
         if UNET in task and done > total / 2:
             raise KeyboardInterrupt
 
-    with pytest.raises(KeyboardInterrupt):
-        load_model("owner/small", progress=interrupt)
-    load_model("owner/small", progress=lambda *report: reports.append(report))
+    with pytest.raises(KeyboardInterrupt), reporting_to(interrupt):
+        load_model("owner/small")
+    with reporting_to(lambda *report: reports.append(report)):
+        load_model("owner/small")
     size = len(server.files[UNET])
     assert reports[0][0] == f"downloading {UNET}" and reports[0][1] > size / 2
     assert (f"downloading {UNET}", size, size) in reports
+    assert {task.partition(" ")[2] for task, _, _ in reports} <= server.files.keys()
 
 
 def test_a_connection_that_keeps_breaking_still_delivers(server):
@@ -244,10 +245,10 @@ def test_other_files_by_id(server, folder, tmp_path):
     server.files.clear()
     server.files.update({path.name: path.read_bytes() for path in control.iterdir()})
     server.files["loras/a.safetensors"] = small_models.write_lora(tmp_path / "a", model).read_bytes()
-    assert load_controlnet("owner/small", model).weights == load_controlnet(control, model).weights
-    assert with_loras(model, [("owner/small@v1:loras/a.safetensors", 1)]).loras[0].applied
+    assert model.load_controlnet("owner/small").weights == model.load_controlnet(control).weights
+    assert model.with_loras([("owner/small@v1:loras/a.safetensors", 1)]).loras[0].applied
     with pytest.raises(ModelError, match=r"has no file b\.safetensors .*loras/a\.safetensors"):
-        with_loras(model, [("owner/small:b.safetensors", 1)])
+        model.with_loras([("owner/small:b.safetensors", 1)])
 
 
 def test_a_transformer_loads_by_its_id_and_its_encoder_by_another(server, tmp_path):
@@ -295,7 +296,7 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(server, tmp_path, monkeypat
 @given(st.lists(st.sampled_from(["a", "b/c", "..", ".", "/", "\\", ":", "@", "-", "\n"]), max_size=6).map("".join))
 def test_a_reference_never_leaves_its_folder(ending):
     for text in (ending, f"a/b{ending}", f"a/b:{ending}"):
-        if reference := hub.Reference.parse(text):
+        if reference := hub.HubReference.parse(text):
             parts = "/".join(filter(None, vars(reference).values())).replace("\\", "/").split("/")
             assert not {"", ".", ".."} & set(parts)
 

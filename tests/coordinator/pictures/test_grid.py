@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageFont
 
-from sdnet.pictures import fonts, grid, lettering
+from sdnet.pictures import grid, lettering
 from sdnet.pictures.grid import labelled_grid
 from sdnet.pictures.lettering import Lettering, drawable
 
@@ -72,7 +72,7 @@ def test_a_large_grid_is_scaled_to_the_limit_with_its_sizes_in_proportion(monkey
 
 def test_the_shipped_font_has_a_shape_for_each_letter_of_these_scripts():
     letters = "eéñßøłğệΩжёїשعა"
-    assert {fonts.font_for(letter) for letter in letters} == {fonts.SHIPPED}
+    assert {lettering.font_for(letter) for letter in letters} == {lettering.SHIPPED}
     assert len({ink(letter).tobytes() for letter in (*letters, "\U0010ffff")}) == len(letters) + 1
 
 
@@ -85,9 +85,10 @@ def test_a_font_on_the_machine_fills_in_and_a_damaged_one_is_passed_over(tmp_pat
     (tmp_path / "latin.ttf").write_bytes(ImageFont.load_default(10).font_bytes)
     (tmp_path / "fonts").mkdir()
     (tmp_path / "fonts/a.ttf").write_text("damaged")
-    (tmp_path / "fonts/b.ttf").symlink_to(fonts.SHIPPED)
-    script = "from sdnet.pictures import fonts; fonts.SHIPPED = 'latin.ttf'; fonts._FOLDERS = fonts._FOLDERS[:1]\n"
-    command = [sys.executable, "-c", script + r"print(fonts.font_for('\u0436'))"]
+    (tmp_path / "fonts/b.ttf").symlink_to(lettering.SHIPPED)
+    script = "from sdnet.pictures import lettering; lettering.SHIPPED = 'latin.ttf'\n"
+    script += "lettering._FOLDERS = lettering._FOLDERS[:1]\n"
+    command = [sys.executable, "-c", script + r"print(lettering.font_for('\u0436'))"]
     found = subprocess.check_output(command, cwd=tmp_path, env=os.environ | {"XDG_DATA_HOME": str(tmp_path)}, text=True)
     assert found.strip() == str(tmp_path / "fonts/b.ttf")
 
@@ -95,7 +96,7 @@ def test_a_font_on_the_machine_fills_in_and_a_damaged_one_is_passed_over(tmp_pat
 @pytest.mark.parametrize("fribidi", [True, False])
 def test_hebrew_reads_from_the_right_and_arabic_is_joined(monkeypatch, fribidi):
     if not fribidi:
-        basic = ImageFont.truetype(fonts.SHIPPED, FONT.size, layout_engine=ImageFont.Layout.BASIC)
+        basic = ImageFont.truetype(lettering.SHIPPED, FONT.size, layout_engine=ImageFont.Layout.BASIC)
         monkeypatch.setattr(lettering, "font", lambda path, size: basic)
     for word, leftmost in (("שלום", "ם"), ("a שלום 12", "a 12 ם")):
         part = slice(0, int(FONT.width(leftmost)))

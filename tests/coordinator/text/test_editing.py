@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from sdnet.options import PROMPT_SYNTAXES
 from sdnet.text import PromptError, dialects, editing, extract_loras
 from sdnet.text.editing import Timeline
-from sdnet.text.syntax import comfy_spans
-from sdnet.text.tags import without_other_tags
+from sdnet.text.syntax import comfy_spans, without_other_tags
 
 TEN = Timeline(10)
 
@@ -156,9 +155,9 @@ def test_a_tag_that_cannot_be_followed_is_refused(form, name):
     "form", ["a ADDCOL b", "a AND_PERP b", "(a cat)1.3", "a red++, b", '("a", "b").blend(1, 1)', "{{best}}", "1.5::a::"]
 )
 def test_an_extensions_form_is_named(form, caplog):
-    dialects.name_unfollowed("a (red:1.2) house, C++ code, (b)-shaped", "a1111", "demo")
+    dialects.warn_of_unsupported_syntax("a (red:1.2) house, C++ code, (b)-shaped", "a1111", "demo")
     assert not caplog.text
-    dialects.name_unfollowed(form, "a1111", "demo")
+    dialects.warn_of_unsupported_syntax(form, "a1111", "demo")
     assert "is drawn as text" in caplog.text
 
 
@@ -212,4 +211,4 @@ def test_any_text_is_read_or_refused_clearly(text, syntax):
 def test_a_prompt_that_is_not_marked_as_newer_reads_as_at_first(text):
     if not dialects.meant_otherwise_at_first(text):
         assert dialects.without_comments(text, dialects.DIALECTS["a1111"]) == text
-        assert editing.parse_parts(text) == (editing.Part((text,) * bool(text)),)
+        assert editing.parse_parts(text) == (editing.PromptPart((text,) * bool(text)),)

@@ -9,9 +9,8 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from sdnet import SdnetError
-from sdnet.text import PromptError, wildcard_files
-from sdnet.text.wildcard_files import WildcardFolder
-from sdnet.text.wildcards import Wildcards, escaped, has_wildcards, literal
+from sdnet.text import PromptError
+from sdnet.text.wildcards import MAX_BYTES, WildcardFolder, Wildcards, escaped, has_wildcards, literal
 
 PIECES = [*"{{}}||\\\"' :\n$@_a", "__", "__colour__", "2$$", "2::", '{"k":', "{a|b}", "${x=", "猫"]
 SYNTAX = st.lists(st.sampled_from(PIECES), max_size=30).map("".join)
@@ -217,8 +216,8 @@ def test_refusals_name_the_cause(tmp_path, prompt, files, cause):
 
 
 def test_a_file_past_the_size_limit_is_not_opened(tmp_path, monkeypatch):
-    os.truncate(write(tmp_path, {"a.txt": ""}) / "a.txt", wildcard_files.MAX_BYTES + 1)
-    monkeypatch.delattr(wildcard_files, "_text")
+    os.truncate(write(tmp_path, {"a.txt": ""}) / "a.txt", MAX_BYTES + 1)
+    monkeypatch.delattr("sdnet.text.wildcards._read_list")
     with pytest.raises(PromptError, match="16,777,216 bytes"):
         Wildcards(tmp_path).draw("__a__", 1)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from itertools import accumulate, pairwise
 
-from sdnet.files.tensors import Tensor, Tensors, by_name
+from sdnet.files.tensors import StoredTensor, Tensors, by_name
 
 _NUMBER = re.compile(r"(?<=_)[0-9]{1,4}(?=_)")
 
@@ -36,7 +36,7 @@ class Aliases:
 
     def renamed(self, tensors: Tensors) -> Tensors:
         """A name that the table does not have stays as it is."""
-        found: list[tuple[str, Tensor]] = []
+        found: list[tuple[str, StoredTensor]] = []
         for name, tensor in tensors.items():
             layer, _, role = name.rpartition(".")
             role, pieces = "weight" if role == "scale" else role, self.pieces(layer)
@@ -45,7 +45,7 @@ class Aliases:
         return by_name(found)
 
 
-def _cut(tensor: Tensor, pieces: list[str]) -> list[Tensor]:
+def _cut(tensor: StoredTensor, pieces: list[str]) -> list[StoredTensor]:
     """Evenly, except that queries, keys and values beside other layers are square."""
     square = [piece.endswith((".q", ".k", ".v")) for piece in pieces]
     rows, side = (*tensor.shape, 0, 0)[:2]

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from sdnet.families.binding import Binding, Part, bind_network
+from sdnet.families.binding import Binding, ModelPart, bind_network
 from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.interface import TEXT_ENCODER
 from sdnet.files.sources import Source
@@ -43,13 +43,13 @@ _PREFIX = re.compile(r"(text_encoders\.\w+\.(transformer\.)?)?(model\.)?(languag
 _NEVER_RUN = re.compile(r"(norm|output_norm|lm_head|output|visual|logit_scale|rope_freqs)(\.|$)")
 
 
-def encoder_part(source: Source) -> Part:
+def encoder_part(source: Source) -> ModelPart:
     tensors = renamed(source.file.tensors, lambda name: _PREFIX.sub("", name, 1))
     settings = source.settings.get("text_config", source.settings)
     settings = settings if isinstance(settings, dict) else {}
     for key in ("rope_scaling", "rope_parameters"):
         settings = settings | (settings[key] if isinstance(settings.get(key), dict) else {})
-    return Part(f"the text encoder {source.shown}", ALIASES.renamed(tensors), settings)
+    return ModelPart(f"the text encoder {source.shown}", ALIASES.renamed(tensors), settings)
 
 
 def sees_pictures(source: Source) -> bool:
@@ -59,32 +59,32 @@ def sees_pictures(source: Source) -> bool:
     return named or stated in ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
 
 
-def encoder_config(part: Part, base: float) -> Qwen3Config:
-    width, head_norms = part.side(TABLE, 1), "layers.0.q_norm.weight" in part
-    head = part.side("layers.0.q_norm.weight") if head_norms else width // part.whole("num_attention_heads", 1)
+def encoder_config(part: ModelPart, base: float) -> Qwen3Config:
+    width, head_norms = part.dim(TABLE, 1), "layers.0.q_norm.weight" in part
+    head = part.dim("layers.0.q_norm.weight") if head_norms else width // part.int_setting("num_attention_heads", 1)
     return Qwen3Config(
         width=width,
         layers=part.count("layers."),
-        hidden=part.side("layers.0.gate.weight"),
-        heads=max(1, part.side("layers.0.q.weight") // head),
-        key_heads=max(1, part.side("layers.0.k.weight") // head),
+        hidden=part.dim("layers.0.gate.weight"),
+        heads=max(1, part.dim("layers.0.q.weight") // head),
+        key_heads=max(1, part.dim("layers.0.k.weight") // head),
         head=head,
-        base=part.fraction("rope_theta", base, below=1e12),
-        epsilon=part.fraction("rms_norm_eps", 1e-6),
+        base=part.float_setting("rope_theta", base, below=1e12),
+        epsilon=part.float_setting("rms_norm_eps", 1e-6),
         head_norms=head_norms,
-        sections=part.wholes("mrope_section", Qwen3Config.sections),
+        sections=part.int_list("mrope_section", Qwen3Config.sections),
     )
 
 
-def bind_encoder(part: Part, config: Qwen3Config) -> Binding:
-    def needless(name: str) -> bool:
+def bind_encoder(part: ModelPart, config: Qwen3Config) -> Binding:
+    def ignored(name: str) -> bool:
         later = re.match(r"layers\.([0-9]{1,4})\.", name)
         return name == TABLE or bool(_NEVER_RUN.match(name) or (later and int(later[1]) >= config.layers))
 
     def build(weights: Weights) -> Graph:
         return text_graph(Qwen3(config, weights), (config.layers,), 1, 1, 0)
 
-    return bind_network(part, build, needless)
+    return bind_network(part, build, ignored)
 
 
 def text_graph(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int) -> Graph:

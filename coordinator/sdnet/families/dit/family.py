@@ -9,14 +9,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
 
-from sdnet.families.binding import Part, bind_network, made_up, warn_unexplained, weigh
+from sdnet.families.binding import ModelPart, bind_network, hashed_weights, synthetic_weights, warn_unexplained
 from sdnet.families.dit import encoder
-from sdnet.families.dit.autoencoders import Autoencoder, bind_autoencoder, vae_name
 from sdnet.families.dit.model import LORA_PREFIXES, Dit, DitModel
-from sdnet.families.interface import Family, LoraUse, ModelFiles
-from sdnet.families.kinds import Kind, expect, kind_of, pipeline_class
-from sdnet.families.lora_layers import read_layers
-from sdnet.families.vae import VAE_PREFIXES
+from sdnet.families.interface import Family, FileKind, LoraUse, ModelFiles
+from sdnet.families.kinds import expect, kind_of, pipeline_class
+from sdnet.families.lora_files import read_layers
+from sdnet.families.vae import VAE_PREFIXES, Autoencoder, bind_autoencoder, vae_name
 from sdnet.files.errors import ModelError
 from sdnet.files.sources import Folder, Name, Settings, Source, open_part
 from sdnet.files.tensors import by_name, under
@@ -29,7 +28,7 @@ _ENCODER_PREFIX = "text_encoders."
 _SIZES = {1024: "-0.6B", 2048: "-1.7B", 2560: "-4B", 4096: "-8B", 5120: "-14B"}  # by width
 
 
-class Needs(NamedTuple):
+class DenoiserSpec(NamedTuple):
     """What a denoiser's weights say of it, and of the files that go with it."""
 
     name: str
@@ -47,22 +46,22 @@ class DitFamily(Family):
     pipeline: ClassVar[str]  # what its diffusers classes start with
     vae: ClassVar[str]
     vision: ClassVar[bool] = False  # its encoder is Qwen3-VL
-    needless: ClassVar[tuple[str, ...]] = ()
-    refused: ClassVar[tuple[str, ...]] = ("llm_vision",)
+    ignored_prefixes: ClassVar[tuple[str, ...]] = ()
+    unused_options: ClassVar[tuple[str, ...]] = ("llm_vision",)
     published: ClassVar[Mapping[str, Any]]  # configurations, by the names that `sdnet bench` takes
 
     def __init__(self) -> None:
         self.synthetic_names = tuple(self.published)
 
     @abstractmethod
-    def read_denoiser(self, part: Part) -> Needs: ...
+    def read_denoiser(self, part: ModelPart) -> DenoiserSpec: ...
 
     @abstractmethod
     def build(self, net: Dit[Any]) -> object:
         """The smallest graph that reads all the denoiser's weights."""
 
     @abstractmethod
-    def read_autoencoder(self, part: Part) -> tuple[Part, Autoencoder]: ...
+    def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]: ...
 
     @abstractmethod
     def published_autoencoder(self) -> Autoencoder: ...
@@ -74,10 +73,10 @@ class DitFamily(Family):
 
     def recognises(self, files: ModelFiles) -> bool:
         source = files.denoiser("transformer")
-        names = "\n".join(source.file.tensors) if source and kind_of(source.file.tensors) is Kind.DENOISER else ""
+        names = "\n".join(source.file.tensors) if source and kind_of(source.file.tensors) is FileKind.DENOISER else ""
         return any(sign in names for sign in self.signs)
 
-    def _denoiser(self, files: ModelFiles) -> tuple[Source, Part]:
+    def _denoiser(self, files: ModelFiles) -> tuple[Source, ModelPart]:
         source = files.denoiser("transformer")
         assert source is not None
         tensors = by_name(
@@ -85,10 +84,10 @@ class DitFamily(Family):
             for name, tensor in source.file.tensors.items()
             if not name.startswith((_ENCODER_PREFIX, *VAE_PREFIXES))
         )
-        return source, Part(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
+        return source, ModelPart(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
 
-    def made_for(self, source: Source, kind: Kind) -> str | None:
-        if kind is Kind.LORA:  # by its names alone, which some families share
+    def made_for(self, source: Source, kind: FileKind) -> str | None:
+        if kind is FileKind.LORA:  # by its names alone, which some families share
             layers = read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1))
             own = [self.model.aliases.pieces(each.module) for each in layers if each.network == "transformer"]
             return self.names[0] if own and sum(map(bool, own)) > len(own) * 0.8 else None
@@ -101,12 +100,12 @@ class DitFamily(Family):
         for source in offered:
             kind = kind_of(source.file.tensors)
             with suppress(ModelError):
-                if kind is Kind.LLM and not under(own.file.tensors, _ENCODER_PREFIX):
+                if kind is FileKind.LLM and not under(own.file.tensors, _ENCODER_PREFIX):
                     self._read_encoder(source, width, "")
                     found.setdefault("llm", source)
-                elif kind is Kind.VAE and vae_name(Part("", source.file.tensors)) == self.vae:
+                elif kind is FileKind.VAE and vae_name(ModelPart("", source.file.tensors)) == self.vae:
                     found.setdefault("vae", source)
-                elif kind is Kind.VISION and "llm_vision" not in self.refused:
+                elif kind is FileKind.VISION and "llm_vision" not in self.unused_options:
                     self.extras(files, source, width)
                     found.setdefault("llm_vision", source)
         return found
@@ -115,11 +114,11 @@ class DitFamily(Family):
         source, part = self._denoiser(files)
         needs = self.read_denoiser(part)
         whose = f"{source.shown} is {needs.name}"
-        files.refuse(whose, "taesd", "prediction", "clip_l", "clip_g", *self.refused)
+        files.refuse(whose, "taesd", "prediction", "clip_l", "clip_g", *self.unused_options)
         width = needs.text_width // len(self.model.states(0))
         wanted = {"--llm": encoder_name(width, self.vision), "--vae": self.vae}
-        llm = _companion(files, files.llm, "text_encoder", Kind.LLM, (_ENCODER_PREFIX,))
-        vae = _companion(files, files.vae, "vae", Kind.VAE, VAE_PREFIXES)
+        llm = _companion(files, files.llm, "text_encoder", FileKind.LLM, (_ENCODER_PREFIX,))
+        vae = _companion(files, files.vae, "vae", FileKind.VAE, VAE_PREFIXES)
         if not (llm and vae):
             missing = [
                 f"{name} as {flag} FILE"
@@ -129,7 +128,7 @@ class DitFamily(Family):
             raise ModelError(f"{whose}, which also needs {' and '.join(missing)}")
 
         text_part, text_config = self._read_encoder(llm, width, f"{whose}, which needs {wanted['--llm']}")
-        vae_part = Part(f"the VAE {vae.shown}", vae.file.tensors, vae.settings)
+        vae_part = ModelPart(f"the VAE {vae.shown}", vae.file.tensors, vae.settings)
         if (found := vae_name(vae_part)) != self.vae:
             raise ModelError(f"{vae.shown} is {found}, but {whose}, which needs {self.vae}")
         vae_part, autoencoder = self.read_autoencoder(vae_part)
@@ -143,14 +142,14 @@ class DitFamily(Family):
             return self.build(Dit(needs.config, weights))
 
         bindings = [
-            bind_network(part, build, lambda name: name.startswith(self.needless)).quantised(files.quantise),
+            bind_network(part, build, lambda name: name.startswith(self.ignored_prefixes)).quantised(files.quantise),
             encoder.bind_encoder(text_part, text_config).quantised(files.quantise),
             bind_autoencoder(vae_part, autoencoder),
         ]
         for each, binding in zip((source, llm, vae), bindings, strict=True):
             warn_unexplained(each.shown, binding.unexplained)
         extras = self.extras(files, llm, width)
-        denoiser_weights, text_weights, vae_weights = weigh(bindings)
+        denoiser_weights, text_weights, vae_weights = hashed_weights(bindings)
         return self.model(
             label=files.label,
             name=needs.name,
@@ -167,9 +166,9 @@ class DitFamily(Family):
         """Further fields of the family's model."""
         return {}
 
-    def _read_encoder(self, source: Source, width: int, needed: str) -> tuple[Part, Qwen3Config]:
+    def _read_encoder(self, source: Source, width: int, needed: str) -> tuple[ModelPart, Qwen3Config]:
         part, vision = encoder.encoder_part(source), encoder.sees_pictures(source)
-        if not VOCABULARY <= part.side(encoder.TABLE) < 1.01 * VOCABULARY:
+        if not VOCABULARY <= part.dim(encoder.TABLE) < 1.01 * VOCABULARY:
             raise ModelError(f"{source.shown} is a language model other than Qwen3, but {needed}")
         config = encoder.encoder_config(part, 5e6 if vision else 1e6)
         if (config.width, vision) != (width, self.vision):
@@ -188,16 +187,21 @@ class DitFamily(Family):
         return self.model(
             label=f"synthetic {name}",
             name=self.names[0],
-            denoiser=Dit(config, made_up(lambda weights: self.build(Dit(config, weights)), "denoiser", quantise)),
-            encoder=Qwen3(
-                text, made_up(lambda weights: encoder.text_graph(Qwen3(text, weights), (1,), 1, 1, 0), "llm", quantise)
+            denoiser=Dit(
+                config, synthetic_weights(lambda weights: self.build(Dit(config, weights)), "denoiser", quantise)
             ),
-            space=autoencoder.space(made_up(autoencoder.build, "vae")),
+            encoder=Qwen3(
+                text,
+                synthetic_weights(
+                    lambda weights: encoder.text_graph(Qwen3(text, weights), (1,), 1, 1, 0), "llm", quantise
+                ),
+            ),
+            space=autoencoder.space(synthetic_weights(autoencoder.build, "vae")),
         )
 
 
 def _companion(
-    files: ModelFiles, given: Name | None, folder: str, kind: Kind, prefixes: tuple[str, ...]
+    files: ModelFiles, given: Name | None, folder: str, kind: FileKind, prefixes: tuple[str, ...]
 ) -> Source | None:
     """The file that was given, or else the model's own. A whole checkpoint lends its part."""
     source: Source | Folder | None
@@ -209,7 +213,7 @@ def _companion(
         return None
     for prefix in prefixes:
         if inside := under(source.file.tensors, prefix):
-            tensors = {prefix + name: each for name, each in inside.items()} if kind is Kind.LLM else inside
+            tensors = {prefix + name: each for name, each in inside.items()} if kind is FileKind.LLM else inside
             return replace(source, file=replace(source.file, tensors=tensors))
     if source is files.source:
         return None
@@ -217,6 +221,6 @@ def _companion(
     return source
 
 
-def rotary_axes(part: Part, key: str, head: int, shares: tuple[int, ...]) -> tuple[int, ...]:
+def rotary_axes(part: ModelPart, key: str, head: int, shares: tuple[int, ...]) -> tuple[int, ...]:
     """How many of a head's channels each axis turns. Weights do not tell, so they have the published proportions."""
-    return part.wholes(key, tuple(head * share // sum(shares) for share in shares))
+    return part.int_list(key, tuple(head * share // sum(shares) for share in shares))

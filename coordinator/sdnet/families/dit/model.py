@@ -15,11 +15,10 @@ from PIL import Image
 
 from sdnet.families.dit import encoder
 from sdnet.families.dit.aliases import Aliases
-from sdnet.families.interface import Defaults, LatentSpace, LoraUse, Model, Moment, Prompts
-from sdnet.families.kinds import Kind, expect, kind_of
-from sdnet.families.lora_layers import read_layers
-from sdnet.families.lora_math import Layer
-from sdnet.families.loras import LoraReport, Patching, open_loras
+from sdnet.families.interface import Defaults, FileKind, LatentSpace, LoraUse, Model, Moment, Prompts
+from sdnet.families.kinds import expect, kind_of
+from sdnet.families.lora_files import LoraLayer, read_layers
+from sdnet.families.loras import LoraPatcher, LoraReport, open_loras
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.sources import Settings
 from sdnet.networks.layers import Weights
@@ -54,7 +53,7 @@ class Dit(Generic[Config]):
     weights: Weights
 
 
-class Text(NamedTuple):
+class TokenisedPrompts(NamedTuple):
     tokens: tuple[Sequence[int], ...]  # of each prompt, the negative first
     references: tuple[Image.Image, ...]
 
@@ -167,15 +166,15 @@ class DitModel(Model, Generic[Config]):
             )
         return tokens[: self.most_tokens]
 
-    def parse(self, prompts: Prompts) -> Text:
-        return Text(
+    def parse(self, prompts: Prompts) -> TokenisedPrompts:
+        return TokenisedPrompts(
             tuple(self._tokens(self.template.format(each)) for each in self._prompts(prompts)), prompts.references
         )
 
-    def text_rows(self, text: Text) -> int:
+    def text_rows(self, text: TokenisedPrompts) -> int:
         return padded(max(text.lengths), self.token_multiple)
 
-    def is_uneven(self, text: Text) -> bool:
+    def is_uneven(self, text: TokenisedPrompts) -> bool:
         """Whether the two prompts are padded to different lengths."""
         return len({padded(length, self.token_multiple) for length in text.lengths}) > 1
 
@@ -183,7 +182,7 @@ class DitModel(Model, Generic[Config]):
         """Where the encoder takes the padding to be."""
         return places
 
-    def encoders(self, text: Text) -> list[Run]:
+    def encoders(self, text: TokenisedPrompts) -> list[Run]:
         return [encoder.text_run(self.encoder, self.states_read, text.batch, self.text_rows(text))]
 
     @property
@@ -191,7 +190,7 @@ class DitModel(Model, Generic[Config]):
         """The encoder is loaded only as far as the last of them."""
         return (*self.states(self.encoder.config.layers)[:-1], self.encoder.config.layers)
 
-    def encode(self, text: Text, run: Runner) -> Arrays:
+    def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
         rows, lengths = self.text_rows(text), np.array(text.lengths)
         embeddings = np.stack([self.encoder.embed([*each, *[qwen.PAD] * (rows - len(each))]) for each in text.tokens])
         places = np.arange(rows)
@@ -202,22 +201,22 @@ class DitModel(Model, Generic[Config]):
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
         return {"latent": x, "time": time_waves(moment.sigma)}
 
-    def reference_cells(self, text: Text) -> tuple[tuple[int, int], ...]:
+    def reference_cells(self, text: TokenisedPrompts) -> tuple[tuple[int, int], ...]:
         return tuple(self.space.cells(picture.size) for picture in text.references)
 
     def with_loras(self, loras: Sequence[LoraUse]) -> Self:
         aliases = {"transformer": self.aliases, "text_encoder": encoder.ALIASES}
         weights = {"transformer": dict(self.denoiser.weights), "text_encoder": dict(self.encoder.weights)}
 
-        def targets(layer: Layer) -> list[str]:
+        def targets(layer: LoraLayer) -> list[str]:
             pieces = aliases[layer.network].pieces(layer.module) or aliases[layer.network].pieces(f"{layer.module}_0")
             return pieces if all(f"{piece}.weight" in weights[layer.network] for piece in pieces) else []
 
         reports = []
         for source, use in open_loras(loras):
-            if kind_of(source.file.tensors) is not Kind.LORA:
-                expect(source.shown, source.file, Kind.LORA)
-            patching = Patching(source, read_layers(source, LORA_PREFIXES, use), targets, weights, use)
+            if kind_of(source.file.tensors) is not FileKind.LORA:
+                expect(source.shown, source.file, FileKind.LORA)
+            patching = LoraPatcher(source, read_layers(source, LORA_PREFIXES, use), targets, weights, use)
             reports.append(patching.apply(f"{self.label} ({self.name})"))
 
         def patched(net: Any, key: str) -> Any:

@@ -2,16 +2,99 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
-from sdnet.families.binding import Part
-from sdnet.families.dit.autoencoders import FLUX2, Autoencoder, published_flux2, read_flux2
-from sdnet.families.dit.family import DitFamily, Needs, rotary_axes
-from sdnet.families.dit.model import Dit
-from sdnet.families.flux2.model import KleinModel
-from sdnet.families.flux2.network import KleinConfig, klein_graph
+import numpy as np
+from PIL.Image import Image
+
+from sdnet.families.binding import ModelPart
+from sdnet.families.dit.family import DenoiserSpec, DitFamily, rotary_axes
+from sdnet.families.dit.model import (
+    USER_TURN,
+    Dit,
+    DitModel,
+    TokenisedPrompts,
+    cropped_to_cells,
+    euler,
+    joined_references,
+)
+from sdnet.families.flux2.network import ALIASES, KleinConfig, klein_graph
+from sdnet.families.interface import DENOISER, Canvas, References
+from sdnet.families.naming import Guess, ParsedName
+from sdnet.families.vae import FLUX2, Autoencoder, published_flux2, read_flux2
+from sdnet.networks.transformer import axial_table, grid, time_waves
+from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.sampling import Flow
 
 NAME = "FLUX.2 klein"
+
+KV_PIPELINE = "Flux2KleinKVPipeline"
+
+
+@dataclass(frozen=True, eq=False)
+class KleinModel(DitModel[KleinConfig]):
+    kv_preset: bool = False
+
+    aliases, template, token_multiple = ALIASES, USER_TURN + "<think>\n\n</think>\n\n", 512
+    presets: ClassVar = {"turbo": euler(4, 1), "base": euler(50, 4), "kv": euler(4, 1)}
+
+    @staticmethod
+    def states(layers: int) -> tuple[int, ...]:
+        return 9, 18, 27
+
+    @property
+    def is_base(self) -> bool:
+        return "_class_name" in self.settings and not self.settings.get("is_distilled", self._has_kv_folder)
+
+    @property
+    def _has_kv_folder(self) -> bool:
+        return self.settings.get("_class_name") == KV_PIPELINE
+
+    @property
+    def is_kv(self) -> bool:
+        """klein KV has klein's tensors, but its references stay at time 0 and attend only to each other."""
+        return self.kv_preset or (self._has_kv_folder and not self.borrows_settings)
+
+    def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+        """A folder's name counts too, since klein KV's may state the ordinary pipeline."""
+        if self.is_kv:
+            return None
+        if name := next((name for name in own if {"kv", "bkv", "kvcache"} & set(name.words)), None):
+            return name.guess("kv", "klein KV")
+        if self._has_kv_folder and not any(name.says("klein") for name in own):
+            return Guess("kv", "the model that lends its other files is klein KV")
+        return super().guess_preset(own, loras)
+
+    def is_named_distilled(self, name: ParsedName) -> bool:
+        return name.says("klein") or super().is_named_distilled(name)
+
+    def for_preset(self, preset: str) -> KleinModel:
+        return replace(self, kv_preset=True) if preset == "kv" else self
+
+    def flow(self, tokens: int, steps: int) -> Flow:
+        """Black Forest Labs fitted the shift's logarithm at 10 and at 200 steps."""
+        few, many = 8.73809524e-05 * tokens + 1.89833333, 0.00016927 * tokens + 0.45666666
+        return Flow(math.exp(many if tokens > 4300 else many + (many - few) * (steps - 200) / 190))
+
+    def fit_references(self, pictures: Sequence[Image]) -> References:
+        fitted = tuple(cropped_to_cells(picture, self.space.downscale, 1 << 20) for picture in pictures)
+        return References(fitted, fitted[0].size)
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        config, (rows, columns) = self.denoiser.config, self.space.cells((canvas.width, canvas.height))
+        sizes = [(rows, columns), *(latent.shape[1:3] for latent in canvas.references)]
+        places = [grid(0, 0, 0, range(self.token_multiple))]
+        places += [grid(10 * index, range(height), range(width), 0) for index, (height, width) in enumerate(sizes)]
+        angles = axial_table(np.concatenate(places), config.axes, config.base)
+        inputs = {"text": encoded["text"], "angles": angles, **joined_references(canvas.references)}
+        return inputs | ({"zero": time_waves(0)} if self.is_kv else {})
+
+    def step(self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
+        sizes = rows, columns, text.batch, self.text_rows(text), sum(map(math.prod, self.reference_cells(text)))
+        return [Run(DENOISER, Blueprint(klein_graph, (self.denoiser, *sizes, self.is_kv)))]
 
 
 class Klein(DitFamily):
@@ -19,27 +102,27 @@ class Klein(DitFamily):
     model, pipeline, vae = KleinModel, "Flux2Klein", FLUX2
     published: ClassVar = {"klein": KleinConfig(), "klein-9b": KleinConfig(4096, 12288, 8, 24, 12288)}
 
-    def read_denoiser(self, part: Part) -> Needs:
+    def read_denoiser(self, part: ModelPart) -> DenoiserSpec:
         if any(name.startswith(("guidance_in.", "time_guidance_embed.guidance")) for name in part.tensors):
-            raise part.lacked("FLUX.2 dev")
-        head = part.side("single_blocks.0.q_norm.weight")
+            raise part.unsupported("FLUX.2 dev")
+        head = part.dim("single_blocks.0.q_norm.weight")
         config = KleinConfig(
-            width=part.side("img_in.weight"),
-            hidden=part.side("single_blocks.0.gate.weight"),
+            width=part.dim("img_in.weight"),
+            hidden=part.dim("single_blocks.0.gate.weight"),
             double_blocks=part.count("double_blocks."),
             single_blocks=part.count("single_blocks."),
-            text_width=part.side("txt_in.weight", 1),
-            channels=part.side("img_in.weight", 1),
+            text_width=part.dim("txt_in.weight", 1),
+            channels=part.dim("img_in.weight", 1),
             axes=rotary_axes(part, "axes_dims_rope", head, (1, 1, 1, 1)),
-            base=part.fraction("rope_theta", KleinConfig.base, below=1e12),
+            base=part.float_setting("rope_theta", KleinConfig.base, below=1e12),
         )
         size = {3072: " 4B", 4096: " 9B"}.get(config.width, "")
-        return Needs(NAME + size, config, config.text_width, config.channels)
+        return DenoiserSpec(NAME + size, config, config.text_width, config.channels)
 
     def build(self, net: Dit[KleinConfig]) -> object:
         return klein_graph(net, 1, 1, 1, 1, 0)
 
-    def read_autoencoder(self, part: Part) -> tuple[Part, Autoencoder]:
+    def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]:
         return read_flux2(part)
 
     def published_autoencoder(self) -> Autoencoder:

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from sdnet.families.binding import Part
-from sdnet.families.dit.autoencoders import QWEN, Autoencoder
-from sdnet.families.dit.family import DitFamily, Needs, rotary_axes
+from sdnet.families.binding import ModelPart
+from sdnet.families.dit.family import DenoiserSpec, DitFamily, rotary_axes
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import ModelFiles
 from sdnet.families.qwen_image import vae
 from sdnet.families.qwen_image.model import QwenImageModel
 from sdnet.families.qwen_image.network import QwenImageConfig, qwen_image_graph
 from sdnet.families.qwen_image.vision import open_vision
+from sdnet.families.vae import QWEN, Autoencoder
 from sdnet.files.sources import Source
 
 NAME = "Qwen-Image 2.1"
@@ -20,26 +20,26 @@ NAME = "Qwen-Image 2.1"
 
 class QwenImage(DitFamily):
     names, signs = (NAME,), ("txt_in.text_norm.weight",)
-    model, pipeline, vae, vision, refused = QwenImageModel, "QwenImage21", QWEN, True, ()
+    model, pipeline, vae, vision, unused_options = QwenImageModel, "QwenImage21", QWEN, True, ()
     published: ClassVar = {"qwen-image": QwenImageConfig()}
 
-    def read_denoiser(self, part: Part) -> Needs:
+    def read_denoiser(self, part: ModelPart) -> DenoiserSpec:
         if part.settings.get("causal_condition") is False:
             raise part.bad_setting("causal_condition")
         config = QwenImageConfig(
-            width=part.side("img_in.weight"),
-            hidden=part.side("transformer_blocks.0.gate.weight"),
+            width=part.dim("img_in.weight"),
+            hidden=part.dim("transformer_blocks.0.gate.weight"),
             blocks=part.count("transformer_blocks."),
-            text_width=part.side("txt_in.text_norm.weight"),
-            channels=part.side("img_in.weight", 1),
-            axes=rotary_axes(part, "axes_dims_rope", part.side("transformer_blocks.0.q_norm.weight"), (2, 7, 7)),
+            text_width=part.dim("txt_in.text_norm.weight"),
+            channels=part.dim("img_in.weight", 1),
+            axes=rotary_axes(part, "axes_dims_rope", part.dim("transformer_blocks.0.q_norm.weight"), (2, 7, 7)),
         )
-        return Needs(NAME, config, config.text_width, config.channels)
+        return DenoiserSpec(NAME, config, config.text_width, config.channels)
 
     def build(self, net: Dit[QwenImageConfig]) -> object:
         return qwen_image_graph(net, 1, 1, 1, (1,))
 
-    def read_autoencoder(self, part: Part) -> tuple[Part, Autoencoder]:
+    def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]:
         return vae.read(part)
 
     def published_autoencoder(self) -> Autoencoder:

@@ -11,11 +11,19 @@ import numpy as np
 from PIL import Image
 
 from sdnet.families.dit import encoder
-from sdnet.families.dit.model import NATIVE_SIZE, USER_TURN, DitModel, Text, euler, joined_references, padded
+from sdnet.families.dit.model import (
+    NATIVE_SIZE,
+    USER_TURN,
+    DitModel,
+    TokenisedPrompts,
+    euler,
+    joined_references,
+    padded,
+)
 from sdnet.families.interface import DENOISER, Canvas, Defaults, Prompts, References
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.families.qwen_image.network import ALIASES, BASE, QwenImageConfig, qwen_image_graph
-from sdnet.families.qwen_image.vision import Tower
+from sdnet.families.qwen_image.vision import VisionTower
 from sdnet.files.errors import ModelError
 from sdnet.networks.transformer import axial_table, grid, time_waves
 from sdnet.runs import Arrays, Blueprint, Run, Runner
@@ -53,7 +61,7 @@ def _fitted(picture: Image.Image) -> Image.Image:
 class QwenImageModel(DitModel[QwenImageConfig]):
     """`Text.tokens` has the words after the last reference."""
 
-    tower: Tower | None = None
+    tower: VisionTower | None = None
 
     aliases, token_multiple, most_tokens = ALIASES, 32, 8192
     presets: ClassVar = {"turbo": euler(8, 1), "lightning": euler(8, 1), "base": euler(40, 1)}
@@ -102,20 +110,20 @@ class QwenImageModel(DitModel[QwenImageConfig]):
         return References(fitted, fitted[-1].size)
 
     @property
-    def _tower(self) -> Tower:
+    def _tower(self) -> VisionTower:
         if self.tower is None:
             raise ModelError(
                 f"{self.name} reads references through Qwen3-VL's vision tower; give its mmproj file with --llm_vision"
             )
         return self.tower
 
-    def parse(self, prompts: Prompts) -> Text:
+    def parse(self, prompts: Prompts) -> TokenisedPrompts:
         template = USER_TURN.replace("<|im_start|>user\n", "<|vision_end|>") if prompts.references else USER_TURN
-        return Text(
+        return TokenisedPrompts(
             tuple(self._tokens(template.format(each or " ")) for each in self._prompts(prompts)), prompts.references
         )
 
-    def _lead(self, text: Text) -> tuple[list[int], np.ndarray, np.ndarray]:
+    def _lead(self, text: TokenisedPrompts) -> tuple[list[int], np.ndarray, np.ndarray]:
         """The encoder's tokens before the prompt, their places, and which of them stand for pictures."""
         tokens = qwen.tokenize(SYSTEM_TURN)
         places, pictured = [np.arange(len(tokens))[:, None].repeat(3, 1)], [False] * len(tokens)
@@ -128,12 +136,12 @@ class QwenImageModel(DitModel[QwenImageConfig]):
             pictured += [False] * len(words) + [True] * len(places[-1])
         return tokens, np.concatenate(places), np.array(pictured)
 
-    def encoders(self, text: Text) -> list[Run]:
+    def encoders(self, text: TokenisedPrompts) -> list[Run]:
         seeing = [self._tower.run(picture) for picture in text.references]
         rows, additions = len(self._lead(text)[0]) + self.text_rows(text), len(self._tower.config.taps) if seeing else 0
         return [*dict.fromkeys(seeing), encoder.text_run(self.encoder, self.states_read, text.batch, rows, additions)]
 
-    def encode(self, text: Text, run: Runner) -> Arrays:
+    def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
         (lead, places, pictured), rows = self._lead(text), self.text_rows(text)
         places = np.concatenate([places, places.max() + 1 + np.arange(rows)[:, None].repeat(3, 1)])
         pictured = np.pad(pictured, (0, rows))
@@ -185,7 +193,7 @@ class QwenImageModel(DitModel[QwenImageConfig]):
             **joined_references(canvas.references),
         }
 
-    def step(self, text: Text, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
+    def step(self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
         pairs = zip(map(len, _openings(len(text.references))), map(math.prod, self.reference_cells(text)), strict=True)
         segments = (*(length for pair in pairs for length in pair), self.text_rows(text))
         return [Run(DENOISER, Blueprint(qwen_image_graph, (self.denoiser, rows, columns, text.batch, segments)))]

@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from sdnet.families.binding import Part
-from sdnet.families.dit.autoencoders import Autoencoder, Statistics
+from sdnet.families.binding import ModelPart
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import AUTOENCODER, LatentSpace
+from sdnet.families.vae import Autoencoder, LatentStatistics
 from sdnet.files.tensors import renamed
 from sdnet.networks.arranging import packed
 from sdnet.networks.layers import Layers, Weights
@@ -63,7 +63,7 @@ class QwenVaeConfig:
     temporal: tuple[bool, ...] = (False, True, True, True)  # whether a halving would halve a video's frames too
     blocks: int = 2
     colours: int = 4
-    statistics: Statistics = Statistics(_MEANS, _DEVIATIONS)  # noqa: RUF009
+    statistics: LatentStatistics = LatentStatistics(_MEANS, _DEVIATIONS)  # noqa: RUF009
 
     @property
     def channels(self) -> int:
@@ -74,26 +74,26 @@ class QwenVaeConfig:
         return 1 << len(self.temporal)
 
 
-def read(part: Part) -> tuple[Part, Autoencoder]:
+def read(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
     tensors = part.tensors
     for theirs, ours in _WAN_NAMES:
         tensors = renamed(tensors, partial(re.sub, theirs, ours))
     part = replace(part, tensors=tensors)
-    levels, channels = range(max(1, part.count("decoder.up_blocks.", 8))), part.side("decoder.conv_in.weight", 1)
-    widths = tuple(part.side(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in levels)
+    levels, channels = range(max(1, part.count("decoder.up_blocks.", 8))), part.dim("decoder.conv_in.weight", 1)
+    widths = tuple(part.dim(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in levels)
     names = [f"encoder.down_blocks.{index}.resnets.0.conv1.weight" for index in levels]
     config = QwenVaeConfig(
-        encoder_widths=tuple(map(part.side, names)) if names[0] in part else widths[::-1],
+        encoder_widths=tuple(map(part.dim, names)) if names[0] in part else widths[::-1],
         decoder_widths=widths,
         temporal=tuple(f"decoder.up_blocks.{index}.upsampler.time_conv.weight" in part for index in levels[-2::-1]),
         blocks=part.count("decoder.up_blocks.0.resnets.", 8) - 1,
-        colours=part.side("decoder.conv_out.weight"),
-        statistics=Statistics(
-            part.reals("latents_mean", _MEANS[:channels]), part.reals("latents_std", _DEVIATIONS[:channels])
+        colours=part.dim("decoder.conv_out.weight"),
+        statistics=LatentStatistics(
+            part.float_list("latents_mean", _MEANS[:channels]), part.float_list("latents_std", _DEVIATIONS[:channels])
         ),
     )
     if config.colours not in (3, 4):
-        raise part.lacked("a video VAE")
+        raise part.unsupported("a video VAE")
     return part, autoencoder(config)
 
 

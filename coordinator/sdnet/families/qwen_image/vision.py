@@ -10,11 +10,11 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from sdnet.families.binding import Binding, Part, bind_network, numbers_after, warn_unexplained, weigh
+from sdnet.families.binding import Binding, ModelPart, bind_network, hashed_weights, numbers_after, warn_unexplained
 from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.dit.model import Dit
-from sdnet.families.interface import TEXT_ENCODER, ModelFiles
-from sdnet.families.kinds import Kind, expect
+from sdnet.families.interface import TEXT_ENCODER, FileKind, ModelFiles
+from sdnet.families.kinds import expect
 from sdnet.files.errors import ModelError
 from sdnet.files.sources import Source, open_part
 from sdnet.files.tensors import Tensors, by_name
@@ -71,17 +71,17 @@ class VisionConfig:
     ]  # the blocks whose outputs go into the encoder, each with the number of its merger
 
 
-class Tower:
+class VisionTower:
     """It is hashed when a picture first has references."""
 
-    def __init__(self, config: VisionConfig, part: Part, binding: Binding) -> None:
+    def __init__(self, config: VisionConfig, part: ModelPart, binding: Binding) -> None:
         self.config, self._places, self._binding = config, part.tensors[_PLACES], binding
         self._net: Dit[VisionConfig] | None = None
         self._lock = threading.Lock()
 
     def load(self) -> Dit[VisionConfig]:
         with self._lock:
-            self._net = self._net or Dit(self.config, weigh([self._binding])[0])
+            self._net = self._net or Dit(self.config, hashed_weights([self._binding])[0])
             return self._net
 
     def run(self, picture: Image.Image) -> Run:
@@ -109,30 +109,32 @@ class Tower:
         return [widened(outputs[name]) for name in ("tokens", *(f"tap{block}" for block, _ in self.config.taps))]
 
 
-def open_vision(files: ModelFiles, llm: Source, text_width: int) -> Tower | None:
+def open_vision(files: ModelFiles, llm: Source, text_width: int) -> VisionTower | None:
     source = llm if files.llm_vision is None else open_part(files.llm_vision, "vision tower", "text_encoder")
     tensors = by_name(
         (name[match.end() :], each) for name, each in source.file.tensors.items() if (match := _PREFIX.match(name))
     )
     if not tensors:
         if source is not llm:
-            expect(source.shown, source.file, Kind.VISION)
+            expect(source.shown, source.file, FileKind.VISION)
         return None
     settings = source.settings.get("vision_config")
-    part = Part(
+    part = ModelPart(
         f"the vision tower of {source.shown}",
         _by_frame(_ALIASES.renamed(tensors)),
         settings if isinstance(settings, dict) else {},
     )
     blocks, mergers = part.count("blocks."), numbers_after(part.tensors, "deepstack.")
     by_block = mergers != list(range(len(mergers)))  # as llama.cpp numbers them
-    taps = mergers if by_block else part.wholes("deepstack_visual_indexes", _PUBLISHED_TAPS.get(blocks, tuple(mergers)))
+    taps = (
+        mergers if by_block else part.int_list("deepstack_visual_indexes", _PUBLISHED_TAPS.get(blocks, tuple(mergers)))
+    )
     config = VisionConfig(
-        width=part.side(_PLACES, 1),
-        hidden=part.side("blocks.0.up.weight"),
+        width=part.dim(_PLACES, 1),
+        hidden=part.dim("blocks.0.up.weight"),
         blocks=blocks,
-        heads=part.whole("num_heads", 16),
-        text_width=part.side("merger.fc2.weight"),
+        heads=part.int_setting("num_heads", 16),
+        text_width=part.dim("merger.fc2.weight"),
         taps=tuple(zip(taps, mergers, strict=False)),
     )
     if config.text_width != text_width:
@@ -141,7 +143,7 @@ def open_vision(files: ModelFiles, llm: Source, text_width: int) -> Tower | None
         )
     binding = bind_network(part, lambda weights: vision_graph(Dit(config, weights), 4), _PLACES.__eq__)
     warn_unexplained(source.shown, binding.unexplained)
-    return Tower(config, part, binding.quantised(files.quantise))
+    return VisionTower(config, part, binding.quantised(files.quantise))
 
 
 def _by_frame(tensors: Tensors) -> Tensors:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Mapping, Sequence
 
-from sdnet.families.binding import Part
-from sdnet.families.interface import Family, ModelFiles
-from sdnet.families.kinds import Kind, kind_of, pipeline_class
+from sdnet.families.binding import ModelPart
+from sdnet.families.interface import Family, FileKind, ModelFiles
+from sdnet.families.kinds import kind_of, pipeline_class
 from sdnet.families.sd.configs import unet_version
-from sdnet.families.sd.controlnets import CONTROLNET_PREFIXES
+from sdnet.families.sd.controlnet import CONTROLNET_PREFIXES
 from sdnet.families.sd.embeddings import embedding_version
-from sdnet.families.sd.ip_adapters import image_encoder_for
+from sdnet.families.sd.ip_adapter import image_encoder_for
 from sdnet.families.sd.loading import load
 from sdnet.families.sd.loras import possible_versions
 from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.names import unet_tensors
 from sdnet.families.sd.synthetic import PUBLISHED, synthetic_model
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version
-from sdnet.files.sources import Folder, Settings, Source, Unsuitable, named_parts
+from sdnet.files.sources import Folder, Settings, Source, UnsuitableFolder, named_parts
 from sdnet.files.tensors import under
 
 
@@ -31,7 +31,7 @@ class StableDiffusion(Family):
         if not ("unet" in folders or unnamed_and_empty or re.match(r"StableDiffusion(?!3)", name)):
             return {}
         if "unet" in folders and "text_encoder_2" in folders and "text_encoder" not in folders:
-            raise Unsuitable("is the SDXL refiner, an architecture that sdnet lacks; use an SDXL base model")
+            raise UnsuitableFolder("is the SDXL refiner, an architecture that sdnet lacks; use an SDXL base model")
         second = {"text_encoder_2": True} if "text_encoder_2" in {*folders, *named_parts(index or {})} else {}
         return {"text_encoder": True, **second, "unet": True, "vae": False}
 
@@ -39,23 +39,23 @@ class StableDiffusion(Family):
         source = files.denoiser("unet")
         if isinstance(files.source, Folder) and not files.diffusion_model:
             return source is not None
-        return source is not None and kind_of(source.file.tensors) is Kind.MODEL
+        return source is not None and kind_of(source.file.tensors) is FileKind.MODEL
 
     def load(self, files: ModelFiles) -> SdModel:
         return load(files)
 
-    def made_for(self, source: Source, kind: Kind) -> str | None:
+    def made_for(self, source: Source, kind: FileKind) -> str | None:
         tensors = source.file.tensors
-        if kind in (Kind.MODEL, Kind.CONTROLNET):
-            prefixes = (*(("model.diffusion_model.", "unet.") if kind is Kind.MODEL else CONTROLNET_PREFIXES), "")
+        if kind in (FileKind.MODEL, FileKind.CONTROLNET):
+            prefixes = (*(("model.diffusion_model.", "unet.") if kind is FileKind.MODEL else CONTROLNET_PREFIXES), "")
             own = next(filter(None, (under(tensors, prefix) for prefix in prefixes)))
-            return str(unet_version(Part(source.shown, unet_tensors(own))))
-        if kind is Kind.LORA:
+            return str(unet_version(ModelPart(source.shown, unet_tensors(own))))
+        if kind is FileKind.LORA:
             return " or ".join(sorted(possible_versions(source)))
-        if kind is Kind.IP_ADAPTER:
+        if kind is FileKind.IP_ADAPTER:
             widths = (tensor.shape[-1] for name, tensor in tensors.items() if "to_k_ip" in name and tensor.shape)
             return TEXT_WIDTHS.get(next(widths, 0))
-        return embedding_version(tensors) if kind is Kind.EMBEDDING else None
+        return embedding_version(tensors) if kind is FileKind.EMBEDDING else None
 
     def image_encoder_for(self, adapter: Source, offered: Sequence[Source]) -> Source | None:
         return image_encoder_for(adapter, offered)

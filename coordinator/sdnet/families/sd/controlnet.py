@@ -2,11 +2,46 @@
 
 from __future__ import annotations
 
+import hashlib
+import logging
 from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
 
-from sdnet.families.sd.unet import Conditioning, UNetConfig, down_path, embed_time, middle_block
+from sdnet.families.binding import (
+    MAX_LEVELS,
+    ModelPart,
+    bind_network,
+    hashed_weights,
+    synthetic_weights,
+    warn_unexplained,
+)
+from sdnet.families.interface import FileKind
+from sdnet.families.kinds import expect
+from sdnet.families.naming import ParsedName
+from sdnet.families.sd import names
+from sdnet.families.sd.configs import IGNORED_TENSORS, unet_config, unet_version, yaml_parameters
+from sdnet.families.sd.graphs import residual_name, step_inputs
+from sdnet.families.sd.unet import (
+    Conditioning,
+    UNetConfig,
+    down_path,
+    embed_time,
+    input_channels,
+    middle_block,
+)
+from sdnet.families.sd.versions import SdNetworks, Version, refuse_version
+from sdnet.files.errors import ModelError, unreadable
+from sdnet.files.sources import Name, Source, open_part
+from sdnet.files.tensors import under
 from sdnet.networks.layers import Layers, Weights
-from sdnet_proto.graph import Builder, Value
+from sdnet_proto.graph import Builder, Graph, Value
+from sdnet_proto.sizes import KIB, MIB
+
+log = logging.getLogger(__name__)
+
+CONTROLNET_PREFIXES = ("control_model.", "controlnet.")
+_SHUFFLE_HASHES = ("526bfdae", "04a71f87")  # control_v11e_sd15_shuffle.pth, and its copy in fp16 safetensors
 
 
 @dataclass(frozen=True)
@@ -67,3 +102,123 @@ def _mean(x: Value, vector: Value) -> Value:
     b, channels = x.builder, x.shape.c
     zeros = b.affine(b.slice(vector, 0, channels), 0)
     return b.attention(zeros, x, x, heads=channels // 64 if channels % 64 == 0 else 1)
+
+
+def load_controlnet(name: Name, model: SdNetworks, downscale: int) -> ControlNet:
+    """`name` is a file, a folder, a hub id or "demo". One that does not suit `model` raises ModelError."""
+    source = open_part(name, "ControlNet", "controlnet")
+    tensors = next(
+        filter(None, (under(source.file.tensors, prefix) for prefix in CONTROLNET_PREFIXES)), source.file.tensors
+    )
+    # The first ControlNets were published inside whole checkpoints.
+    if "model.diffusion_model.input_blocks.0.0.weight" not in source.file.tensors or tensors is source.file.tensors:
+        expect(source.shown, source.file, FileKind.CONTROLNET, model=f"{model.label} is {model.version}")
+
+    part = ModelPart(f"the ControlNet {source.shown}", names.unet_tensors(tensors), source.settings)
+    version = unet_version(part)
+    if version is not model.version:
+        refuse_version(source.shown, FileKind.CONTROLNET, version, model, "")
+    config = controlnet_config(part, version, model.unet.config, _pools(source))
+    if mismatch := _mismatch(config, model.unet.config, downscale):
+        refuse_version(source.shown, FileKind.CONTROLNET, version, model, mismatch)
+    if config.hint_channels != 3:
+        raise ModelError(f"{source.shown} takes a control picture of {config.hint_channels} channels; sdnet gives it 3")
+
+    binding = bind_network(part, partial(_build_network, config), IGNORED_TENSORS.match)
+    warn_unexplained(source.shown, binding.unexplained)
+    (weights,) = hashed_weights([binding])
+    if "difference" in source.file.tensors or "difference" in source.file.metadata:
+        weights = _plus_base(weights, model.unet.weights)
+    return ControlNet(config, weights, source.label)
+
+
+def _pools(source: Source) -> bool:
+    """Nothing in the weights of ControlNet Shuffle says that it averages, so its published files are known by hash."""
+    if "global_pool_conditions" in source.settings:
+        return source.settings["global_pool_conditions"] is True
+    stated = yaml_parameters(source.file.path).get("global_average_pooling")
+    if isinstance(stated, str):
+        return stated.lower() == "true"
+    if _short_hash(source.file.path) in _SHUFFLE_HASHES:
+        return True
+    is_named = ParsedName(source.label).says("shuffle")
+    if is_named:
+        log.info(
+            "%s is named like ControlNet Shuffle, so sdnet averages its output; "
+            "global_average_pooling in a YAML file beside it overrides this",
+            source.shown,
+        )
+    return is_named
+
+
+def _short_hash(path: Path) -> str:
+    """The one that A1111 shows after a ControlNet's name. It covers 64 KiB, from 1 MiB on."""
+    try:
+        with open(path, "rb") as file:
+            file.seek(MIB)
+            return hashlib.sha256(file.read(64 * KIB)).hexdigest()[:8]
+    except OSError as problem:
+        raise unreadable(path, problem) from None
+
+
+def _mismatch(config: ControlNetConfig, ours: UNetConfig, downscale: int) -> str | None:
+    def residuals(unet: UNetConfig) -> list[tuple[int, int]]:
+        return [(level.channels, len(level.depths)) for level in unet.down]
+
+    theirs = config.unet
+    if residuals(ours) != residuals(theirs):
+        return f"its levels have (channels, blocks) {residuals(theirs)}, and the UNet's {residuals(ours)}"
+    if (theirs.text_width, theirs.added_width) != (ours.text_width, ours.added_width):
+        return f"it reads text {theirs.text_width} wide, and the UNet {ours.text_width}"
+    if theirs.in_channels > ours.in_channels:
+        return "it needs an inpainting checkpoint"
+    if config.downscale != downscale:
+        return f"it shrinks its picture {config.downscale} times, and the VAE {downscale} times"
+    return None
+
+
+def _plus_base(difference: Weights, base: Weights) -> Weights:
+    """Such a file holds what training added to the UNet's weights, so that it carries over to other checkpoints."""
+    weights = dict(difference)
+    for name in weights.keys() & base.keys():
+        own, inherited = weights[name], base[name]
+        if name == "conv_in.weight" and inherited.shape[1] > own.shape[1]:  # an inpainting UNet: the latent's part
+            inherited = input_channels(inherited, 0, own.shape[1])
+        weights[name] = inherited + own
+    return weights
+
+
+def controlnet_graph(net: ControlNet, number: int, rows: int, columns: int, batch: int, tokens: int) -> Graph:
+    """`number` keeps its own inputs apart from those of the picture's other ControlNets."""
+    b, config = Builder("controlnet"), net.config
+    latent, time, text, added = step_inputs(b, config.unet, rows, columns, batch, tokens)
+    hint = b.input(
+        f"hint{number}", (1, rows * config.downscale, columns * config.downscale, config.hint_channels), "job"
+    )
+    residuals = controlnet(b, net, latent, time, text, hint, b.input(f"strength{number}", (1, 1, 1, 1)), added)
+    return b.finish(**{residual_name(index): value for index, value in enumerate(reversed(residuals))})
+
+
+def controlnet_config(part: ModelPart, version: Version, like: UNetConfig, pooled: bool) -> ControlNetConfig:
+    hint = "controlnet_cond_embedding"
+    halvings = part.count(f"{hint}.blocks.", 2 * MAX_LEVELS) // 2
+    widths = [part.dim(f"{hint}.blocks.{2 * index + 1}.weight") for index in range(halvings)]
+    first = f"{hint}.conv_in.weight"
+    return ControlNetConfig(unet_config(part, version, like), (part.dim(first), *widths), part.dim(first, 1), pooled)
+
+
+def _build_network(config: ControlNetConfig, weights: Weights) -> None:
+    """Build the smallest graph that reads every weight."""
+    b, unet = Builder(""), config.unet
+
+    def blank(channels: int, side: int = 1) -> Value:
+        return b.input("", (1, side, side, channels))
+
+    latent, time, text = blank(unet.in_channels), blank(unet.time_width), blank(unet.text_width)
+    hint = blank(config.hint_channels, config.downscale)
+    controlnet(b, ControlNet(config, weights), latent, time, text, hint, blank(1), blank(unet.added_width or 1))
+
+
+@lru_cache(maxsize=16)
+def synthetic_controlnet_weights(config: ControlNetConfig, seed: str = "") -> Weights:
+    return synthetic_weights(partial(_build_network, config), seed)

@@ -6,21 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
 
-from sdnet.families.kinds import Kind, expect
-from sdnet.families.lora_layers import BUNDLED
-from sdnet.families.sd.versions import Version, refuse_version
+from sdnet.families.interface import FileKind
+from sdnet.families.kinds import expect
+from sdnet.families.lora_files import BUNDLED
+from sdnet.families.sd.versions import SdNetworks, Version, refuse_version
 from sdnet.files.errors import ModelError, damaged
 from sdnet.files.sources import Name, Source, open_part
-from sdnet.files.tensors import Tensor, Tensors, under
+from sdnet.files.tensors import StoredTensor, Tensors, under
 from sdnet.text.files import SUFFIXES, existing_folder, named_files
 from sdnet.text.tokenizer import words
-
-if TYPE_CHECKING:
-    from sdnet.families.sd.model import SdModel
 
 MAX_VECTORS = 1024  # the longest in use have about 75
 
@@ -37,14 +34,14 @@ class Embedding:
         return len(self.vectors[0])
 
 
-def load_embedding(path: Name, model: SdModel) -> Embedding:
+def load_embedding(path: Name, model: SdNetworks) -> Embedding:
     """It is named after its file. One that does not suit `model` raises ModelError."""
     source = open_part(path, "textual inversion", "")
-    expect(source.shown, source.file, Kind.EMBEDDING, model=f"{model.label} is {model.version}")
+    expect(source.shown, source.file, FileKind.EMBEDDING, model=f"{model.label} is {model.version}")
     return _embedding(source, source.label, source.file.tensors, model)
 
 
-def bundled_embeddings(lora: Source, model: SdModel) -> list[Embedding]:
+def bundled_embeddings(lora: Source, model: SdNetworks) -> list[Embedding]:
     named: dict[str, Tensors] = {}
     for key, tensor in under(lora.file.tensors, BUNDLED).items():
         name, _, role = key.replace(".string_to_param.", ".").rpartition(".")
@@ -52,7 +49,7 @@ def bundled_embeddings(lora: Source, model: SdModel) -> list[Embedding]:
     return [_embedding(lora, name, tensors, model) for name, tensors in named.items()]
 
 
-def _embedding(source: Source, name: str, stored: Tensors, model: SdModel) -> Embedding:
+def _embedding(source: Source, name: str, stored: Tensors, model: SdNetworks) -> Embedding:
     tensors = _vectors(stored)
     if not tensors or not all(tensor.shape and tensor.size for tensor in tensors):
         raise damaged(source.file.path, "it holds no vectors")
@@ -61,7 +58,7 @@ def _embedding(source: Source, name: str, stored: Tensors, model: SdModel) -> Em
     wanted = tuple(encoder.config.width for encoder in model.text_encoders)
     if widths != wanted:
         detail = f"its vectors are {' and '.join(map(str, widths))} wide, not {' and '.join(map(str, wanted))}"
-        refuse_version(source.shown, Kind.EMBEDDING, embedding_version(stored), model, detail)
+        refuse_version(source.shown, FileKind.EMBEDDING, embedding_version(stored), model, detail)
     counts = {tensor.size // tensor.shape[-1] for tensor in tensors}
     if max(counts) > MAX_VECTORS:
         raise ModelError(
@@ -80,7 +77,7 @@ def embedding_version(stored: Tensors) -> Version | None:
     return _VERSIONS.get(widths, Version.SDXL if len(widths) == 2 else None)
 
 
-def _vectors(tensors: Tensors) -> list[Tensor]:
+def _vectors(tensors: Tensors) -> list[StoredTensor]:
     if halves := [tensors[name] for name in ("clip_l", "clip_g") if name in tensors]:
         return halves
     if "emb_params" in tensors:
@@ -88,7 +85,7 @@ def _vectors(tensors: Tensors) -> list[Tensor]:
     return list((under(tensors, "string_to_param.") or tensors).values())[:1]
 
 
-class Inversions:
+class InversionIndex:
     """The textual inversions below some folders. A name calls one up, and only those called up are loaded."""
 
     def __init__(

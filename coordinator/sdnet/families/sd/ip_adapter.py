@@ -2,14 +2,55 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
+import numpy as np
+from PIL.Image import Image
+
+from sdnet.families.binding import (
+    Binding,
+    ModelPart,
+    bind,
+    bind_network,
+    hashed_weights,
+    numbers_after,
+    warn_unexplained,
+)
+from sdnet.families.interface import IMAGE_ENCODER, FileKind
+from sdnet.families.kinds import WHAT_RUNS, expect
+from sdnet.families.sd.configs import HEAD_SIZE
+from sdnet.families.sd.image_encoder import EncoderOutput, bind_encoder, encoder_config, image_graph, open_encoder
+from sdnet.families.sd.unet import UNetConfig
+from sdnet.families.sd.versions import TEXT_WIDTHS, SdNetworks, refuse_version
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.sources import Name, Source, open_part
+from sdnet.files.tensors import Tensors, under
 from sdnet.networks.clip_vision import ClipVision
 from sdnet.networks.layers import Layers, Weights
-from sdnet_proto.graph import Builder, Value
+from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
+from sdnet_proto.evaluate import evaluate
+from sdnet_proto.graph import Builder, Graph, Value
+from sdnet_proto.halves import widened
 
 QUERIES = "latents"  # the resampler's learnt tokens
+
+_PROJECTOR, _ATTENTION = "image_proj.", "ip_adapter."
+_WHAT_RUNS = WHAT_RUNS[FileKind.IP_ADAPTER]
+_FACE_ID = "a FaceID IP-Adapter, which needs a face recognition model"
+# Each is known by a part of a tensor's name, and the tensor's last dimension if that matters. The first match counts.
+_VARIANTS = (
+    ("an IP-Adapter for FLUX", "double_blocks.", None),
+    ("an IP-Adapter for FLUX", "to_k_ip.", 4096),
+    ("an IP-Adapter for SD3", ".norm_ip.", None),
+    (_FACE_ID, "perceiver_resampler.", None),
+    (_FACE_ID, "_lora.down.", None),
+    ("a full-face IP-Adapter", "image_proj.proj.3.", None),
+    (_FACE_ID, "image_proj.proj.0.weight", 512),
+    ("InstantID, which needs a face recognition model", "image_proj.proj_in.weight", 512),
+    ("an IP-Adapter for Kolors", "image_proj.latents", 2048),
+)
 
 
 @dataclass(frozen=True)
@@ -68,3 +109,159 @@ def resample(b: Builder, net: Projector, states: Value, queries: Value) -> Value
         h = feed_forward.linear("1", feed_forward.layer_norm("0", x), config.hidden, bias=False)
         x = feed_forward.linear("3", b.activation(h, "gelu"), config.width, bias=False) + x
     return layers.layer_norm("norm_out", layers.linear("proj_out", x, net.config.text_width))
+
+
+def projector_graph(net: Projector, states: int) -> Graph:
+    """`states` counts the image encoder's tokens."""
+    b, config = Builder(IMAGE_ENCODER), net.config
+    if config.resampler is None:
+        return b.finish(y=project(b, net, b.input("features", (1, 1, 1, config.features))))
+    features = b.input("features", (1, states, 1, config.features))
+    return b.finish(y=resample(b, net, features, b.input("queries", (1, config.tokens, 1, config.resampler.width))))
+
+
+def image_runs(adapter: IpAdapter, pictures: int, guided: bool) -> list[Run]:
+    """Those that `encode_pictures` makes. Each takes one picture, so any number of them needs the same two graphs."""
+    encoding, projecting = _encoder_and_projector_runs(adapter)
+    blank_encoded = guided and adapter.projector.config.resampler is not None
+    return [encoding] * (pictures + blank_encoded) + [projecting] * (pictures + guided)
+
+
+def encode_pictures(adapter: IpAdapter, pictures: Sequence[Image], guided: bool, run: Runner) -> np.ndarray:
+    """(batch, the tokens of all pictures, 1, text_width).
+
+    The negative half is what the adapter was trained to see as no picture: an embedding of zeros for base, and the
+    states of a blank picture for plus.
+    """
+    (encoding, projecting), encoder, config = (
+        _encoder_and_projector_runs(adapter),
+        adapter.encoder,
+        adapter.projector.config,
+    )
+    positions = encoder.positions()
+
+    def result(graph: Run, inputs: Arrays) -> np.ndarray:
+        return widened(run(Phase(Stage.TEXT, (graph,)), inputs)["y"])
+
+    def encoded(picture: Image | None) -> np.ndarray:
+        return result(encoding, {"patches": encoder.patches(picture), "positions": positions})
+
+    if config.resampler:
+        features = [encoded(picture) for picture in [*pictures, *[None] * guided]]
+        learnt = {"queries": evaluate(adapter.projector.weights[QUERIES]).floats()[None, :, None].copy()}
+    else:
+        features, learnt = [encoded(picture)[:, :1] for picture in pictures], {}
+        features += [np.zeros_like(features[0])] * guided
+    shape = (1, config.tokens, 1, config.text_width)
+    tokens = [result(projecting, {"features": each, **learnt}).reshape(shape) for each in features]
+    halves = [[tokens[-1]] * len(pictures), tokens[:-1]] if guided else [tokens]
+    return np.concatenate([np.concatenate(half, axis=1) for half in halves])
+
+
+def _encoder_and_projector_runs(adapter: IpAdapter) -> tuple[Run, Run]:
+    return (
+        Run(IMAGE_ENCODER, Blueprint(image_graph, (adapter.encoder,))),
+        Run(IMAGE_ENCODER, Blueprint(projector_graph, (adapter.projector, adapter.encoder.config.tokens))),
+    )
+
+
+def load_ip_adapter(name: Name, encoder: Name | None, model: SdNetworks) -> IpAdapter:
+    """Each name is a file, a folder or a hub id. Files that do not suit `model` or each other raise ModelError."""
+    source = open_part(name, "IP-Adapter", "")
+    part = _part(source, f"{model.label} is {model.version}")
+    config = _projector_config(part)
+    if mismatch := _mismatch(part, config, model.unet.config):
+        refuse_version(source.shown, FileKind.IP_ADAPTER, TEXT_WIDTHS.get(config.text_width), model, mismatch)
+
+    # The files count the self-attention layers too, which have no weights in them.
+    layout, own_names = {}, {}
+    for index, (layer, channels) in enumerate(cross_attentions(model.unet.config)):
+        for role in ("to_k_ip.weight", "to_v_ip.weight"):
+            theirs = f"{_ATTENTION}{2 * index + 1}.{role}"
+            layout[theirs], own_names[theirs] = (channels, config.text_width, 1, 1), f"{layer}.{role}"
+    attention = bind(part, layout, lambda name: name.startswith(_PROJECTOR))
+    projector = _bind_projector(ModelPart(f"the projector of {source.shown}", under(part.tensors, _PROJECTOR)), config)
+    if unknown := attention.unexplained + projector.unexplained:
+        raise ModelError(f"{source.shown} has layers of another IP-Adapter, such as {quoted(unknown[0])}; {_WHAT_RUNS}")
+
+    encoder_part = open_encoder(encoder, source, _need(config))
+    vision = encoder_config(encoder_part, _need(config))
+    binding = bind_encoder(encoder_part, vision)
+    warn_unexplained(encoder_part.shown, binding.unexplained)
+    seeing, projecting, attending = hashed_weights([binding, projector, attention])
+    return IpAdapter(
+        ClipVision(vision, seeing),
+        Projector(config, projecting),
+        {own_names[name]: weight for name, weight in attending.items()},
+    )
+
+
+def image_encoder_for(adapter: Source, offered: Sequence[Source]) -> Source | None:
+    return next(filter(_need(_projector_config(_part(adapter))).is_met_by, offered), None)
+
+
+def cross_attentions(unet: UNetConfig) -> Iterator[tuple[str, int]]:
+    """Each layer's name and width in the order of the files, which is that of diffusers' modules: down, up, middle."""
+    blocks = {f"down_blocks.{index}": level for index, level in enumerate(unet.down)}
+    blocks |= {f"up_blocks.{index}": level for index, level in enumerate(unet.up)}
+    blocks |= {"mid_block": unet.middle} if unet.middle else {}
+    for block, level in blocks.items():
+        for position, depth in enumerate(level.depths):
+            for index in range(depth):
+                yield f"{block}.attentions.{position}.transformer_blocks.{index}.attn2", level.channels
+
+
+def _part(source: Source, model: str = "") -> ModelPart:
+    expect(source.shown, source.file, FileKind.IP_ADAPTER, model=model)
+    if variant := _variant(source.file.tensors):
+        raise ModelError(f"{source.shown} is {variant}; {_WHAT_RUNS}")
+    return ModelPart(f"the IP-Adapter {source.shown}", source.file.tensors)
+
+
+def _variant(tensors: Tensors) -> str | None:
+    for variant, sign, width in _VARIANTS:
+        if any(sign in name and (width is None or tensor.shape[-1:] == (width,)) for name, tensor in tensors.items()):
+            return variant
+    known = f"{_PROJECTOR}proj.weight" in tensors or f"{_PROJECTOR}{QUERIES}" in tensors
+    return None if known else "an IP-Adapter that is neither base nor plus"
+
+
+def _projector_config(part: ModelPart) -> ProjectorConfig:
+    def dim(name: str, axis: int = 0) -> int:
+        return part.dim(_PROJECTOR + name, axis)
+
+    if _PROJECTOR + QUERIES not in part:
+        width = dim("norm.weight")
+        return ProjectorConfig(dim("proj.weight", 1), max(1, dim("proj.weight") // width), width)
+    inner = dim("layers.0.0.to_q.weight")
+    resampler = ResamplerConfig(
+        width=dim("proj_in.weight"),
+        heads=max(1, inner // HEAD_SIZE),
+        inner=inner,
+        hidden=dim("layers.0.1.1.weight"),
+        layers=part.count(f"{_PROJECTOR}layers."),
+    )
+    return ProjectorConfig(dim("proj_in.weight", 1), dim(QUERIES, 1), dim("proj_out.weight"), resampler)
+
+
+def _need(config: ProjectorConfig) -> EncoderOutput:
+    return EncoderOutput(config.resampler is not None, config.features)
+
+
+def _mismatch(part: ModelPart, config: ProjectorConfig, unet: UNetConfig) -> str | None:
+    if config.text_width != unet.text_width:
+        return f"its tokens are {config.text_width} wide, and the UNet reads {unet.text_width}"
+    theirs = [part.dim(f"{_ATTENTION}{number}.to_k_ip.weight") for number in numbers_after(part.tensors, _ATTENTION)]
+    ours = [channels for _, channels in cross_attentions(unet)]
+    if len(theirs) != len(ours):
+        return f"it has {len(theirs)} cross-attention layers, and the UNet {len(ours)}"
+    return None if theirs == ours else "its cross-attention layers have other widths than the UNet's"
+
+
+def _bind_projector(part: ModelPart, config: ProjectorConfig) -> Binding:
+    def build(weights: Weights) -> None:
+        if config.resampler:
+            Layers(Builder(""), weights).weight(QUERIES, config.tokens, config.resampler.width)
+        projector_graph(Projector(config, weights), 1)
+
+    return bind_network(part, build, lambda name: False)

@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
+import logging
+import re
 from dataclasses import dataclass, field, replace
 
-from sdnet.families.binding import Part, warn_unexplained, weigh
-from sdnet.families.interface import ModelFiles
-from sdnet.families.kinds import Kind, expect, kind_of
-from sdnet.families.sd import configs, names, training
-from sdnet.families.sd.autoencoders import autoencoder_part, open_autoencoder
-from sdnet.families.sd.layout import NEEDLESS, Config, bind_config
-from sdnet.families.sd.model import Learnt, SdModel
-from sdnet.families.sd.trials import Verdict
+from sdnet.families.binding import ModelPart, hashed_weights, warn_unexplained
+from sdnet.families.interface import FileKind, ModelFiles
+from sdnet.families.kinds import expect, kind_of
+from sdnet.families.sd import configs, names
+from sdnet.families.sd.configs import IGNORED_TENSORS, Config, bind_config
+from sdnet.families.sd.model import Calibration, SdModel
+from sdnet.families.sd.trials import TrialResult, latents_of
 from sdnet.families.sd.unet import UNet, UNetConfig
 from sdnet.families.sd.versions import LATENT_SCALES, Version
-from sdnet.families.vae import VAE_PREFIXES, vae_tensors
-from sdnet.families.vae import vae_config as read_vae_config
+from sdnet.families.vae import VAE_PREFIXES, vae_config, vae_tensors
 from sdnet.files.errors import ModelError
-from sdnet.files.sources import Folder, Name, Source, open_part
+from sdnet.files.sources import Folder, Name, Source, open_part, other_taesd_half
 from sdnet.files.tensors import Tensors, under
-from sdnet.networks import Clip, ClipConfig, Taesd, Vae
+from sdnet.networks import Clip, ClipConfig, Taesd, TaesdConfig, Vae
 from sdnet.networks.clip import TOKEN_TABLE
 
 _UNET_PREFIXES = ("model.diffusion_model.", "unet.")
@@ -42,12 +42,20 @@ _FIRST_ENCODER_PREFIXES = (
     "te.",
 )
 
+log = logging.getLogger(__name__)
+
+_SD1_AND_SD2 = f"{Version.SD1} and {Version.SD2}"  # they have the same latents
+_PUBLISHED_VAE_NAMES = (
+    (re.compile(r"sd[-_. ]?xl|xl[-_. ]?vae|vae[-_. ]?xl"), str(Version.SDXL)),
+    (re.compile(r"ft[-_](mse|ema)|kl[-_]f8|taesd_(en|de)coder|/taesd$"), _SD1_AND_SD2),
+)
+
 
 @dataclass
-class _Parts:
-    unet: Part
-    text_encoders: list[Part]
-    autoencoders: dict[Kind, Part]
+class _ModelParts:
+    unet: ModelPart
+    text_encoders: list[ModelPart]
+    autoencoders: dict[FileKind, ModelPart]
     left_over: list[str] = field(default_factory=list)
 
 
@@ -62,26 +70,26 @@ def load(files: ModelFiles) -> SdModel:
     unet = configs.unet_config(parts.unet, version)
     if files.clip_l and len(parts.text_encoders) == 2:
         first, second = parts.text_encoders
-        if first.side(TOKEN_TABLE, 1) > second.side(TOKEN_TABLE, 1):
+        if first.dim(TOKEN_TABLE, 1) > second.dim(TOKEN_TABLE, 1):
             raise ModelError(
                 f"{first.shown} is the larger of SDXL's two; give it as --clip_g, and the other as --clip_l"
             )
     encoders = [configs.clip_config(part, version, index == 1) for index, part in enumerate(parts.text_encoders)]
     unet = _fit_to_text(source.shown, unet, encoders, version)
 
-    own = parts.autoencoders.get(Kind.VAE) or Part("", {})
-    for asked, given in ((Kind.VAE, vae), (Kind.TAESD, taesd)):
+    own = parts.autoencoders.get(FileKind.VAE) or ModelPart("", {})
+    for asked, given in ((FileKind.VAE, vae), (FileKind.TAESD, taesd)):
         if given is not None:
             parts.autoencoders |= open_autoencoder(given, asked, files.label, version, own)
-    vae_part, taesd_part = parts.autoencoders.get(Kind.VAE), parts.autoencoders.get(Kind.TAESD)
+    vae_part, taesd_part = parts.autoencoders.get(FileKind.VAE), parts.autoencoders.get(FileKind.TAESD)
     # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
-    scale = own.fraction("scaling_factor", LATENT_SCALES[version], below=100)
-    vae_config = read_vae_config(vae_part, scale, own) if vae_part else None
-    taesd_config = configs.taesd_config(taesd_part) if taesd_part else None
-    if not vae_config and not (taesd_config and taesd_config.decoder_blocks):
+    scale = own.float_setting("scaling_factor", LATENT_SCALES[version], below=100)
+    vae_net = vae_config(vae_part, scale, own) if vae_part else None
+    taesd_net = configs.taesd_config(taesd_part) if taesd_part else None
+    if not vae_net and not (taesd_net and taesd_net.decoder_blocks):
         raise ModelError(f"{source.shown} has no VAE; add one with --vae FILE or --taesd FILE")
-    downscale = next(config.downscale for config in (vae_config, taesd_config) if config)
-    for part, config in ((vae_part, vae_config), (taesd_part, taesd_config)):
+    downscale = next(config.downscale for config in (vae_net, taesd_net) if config)
+    for part, config in ((vae_part, vae_net), (taesd_part, taesd_net)):
         if part and config and (config.latent_channels, config.downscale) != (unet.out_channels, downscale):
             raise ModelError(
                 f"{part.shown} is for another family than {files.label} ({version}): its latents have "
@@ -91,40 +99,42 @@ def load(files: ModelFiles) -> SdModel:
     trained = _training(files, parts.unet, version, unet.in_channels != unet.out_channels, downscale)
     trained = trained.overridden(prediction)
 
-    networks: list[tuple[Part | None, Config | None]] = [*zip(parts.text_encoders, encoders, strict=True)]
-    networks += [(parts.unet, unet), (vae_part, vae_config), (taesd_part, taesd_config)]
+    networks: list[tuple[ModelPart | None, Config | None]] = [*zip(parts.text_encoders, encoders, strict=True)]
+    networks += [(parts.unet, unet), (vae_part, vae_net), (taesd_part, taesd_net)]
     bindings = [bind_config(part, config) for part, config in networks if part and config]
     bindings[: len(encoders) + 1] = [binding.quantised(files.quantise) for binding in bindings[: len(encoders) + 1]]
     unexplained = (*parts.left_over, *(name for binding in bindings for name in binding.unexplained))
     warn_unexplained(source.shown, unexplained)
-    weights = iter(weigh(bindings))
+    weights = iter(hashed_weights(bindings))
     text_encoders = tuple(Clip(config, next(weights)) for config in encoders)
-    denoiser, learnt = UNet(unet, next(weights)), Learnt()
+    denoiser, calibration = UNet(unet, next(weights)), Calibration()
     if not trained.is_stated:
-        learnt = Learnt(denoiser, Verdict("prediction", denoiser.weights, ("epsilon", "v")))
+        calibration = Calibration(denoiser, TrialResult("prediction", denoiser.weights, ("epsilon", "v")))
     return SdModel(
         version=version,
         label=files.label,
         text_encoders=text_encoders,
         unet=denoiser,
-        vae=Vae(vae_config, next(weights)) if vae_config else None,
-        taesd=Taesd(taesd_config, next(weights)) if taesd_config else None,
+        vae=Vae(vae_net, next(weights)) if vae_net else None,
+        taesd=Taesd(taesd_net, next(weights)) if taesd_net else None,
         prediction=trained.prediction,
         zero_snr=trained.zero_snr,
         betas=trained.betas,
         native_size=trained.size(version),
         unexplained=unexplained,
-        learnt=learnt,
+        calibration=calibration,
     )
 
 
-def _training(files: ModelFiles, unet: Part, version: Version, inpainting: bool, downscale: int) -> training.Training:
+def _training(
+    files: ModelFiles, unet: ModelPart, version: Version, inpainting: bool, downscale: int
+) -> configs.TrainingSettings:
     """What is said of the UNet itself counts before what is said of a model that only lends it other parts."""
 
-    def stated_by(source: Source | Folder) -> training.Training:
+    def stated_by(source: Source | Folder) -> configs.TrainingSettings:
         if isinstance(source, Folder) or source.scheduler:
-            return training.from_scheduler(source.shown, source.scheduler, version, inpainting)
-        return training.from_checkpoint(source.file, version, inpainting)
+            return configs.training_from_scheduler(source.shown, source.scheduler, version, inpainting)
+        return configs.training_from_checkpoint(source.file, version, inpainting)
 
     own = files.diffusion_model or files.source
     trained = stated_by(own)
@@ -134,20 +144,20 @@ def _training(files: ModelFiles, unet: Part, version: Version, inpainting: bool,
     return replace(trained, native_size=_sample_size(unet, downscale) or trained.native_size)
 
 
-def _parts(files: ModelFiles) -> _Parts:
+def _parts(files: ModelFiles) -> _ModelParts:
     source, denoiser = files.source, files.denoiser("unet")
     assert denoiser is not None
-    expect(denoiser.shown, denoiser.file, Kind.MODEL)
+    expect(denoiser.shown, denoiser.file, FileKind.MODEL)
     tensors = denoiser.file.tensors
     tensors = next(filter(None, (under(tensors, prefix) for prefix in _UNET_PREFIXES)), tensors)
     shown = denoiser.shown if files.diffusion_model else source.shown
-    unet = Part(f"the UNet of {shown}", names.unet_tensors(tensors), denoiser.settings)
+    unet = ModelPart(f"the UNet of {shown}", names.unet_tensors(tensors), denoiser.settings)
     if isinstance(source, Folder):
         parts = _folder_parts(source, unet)
     elif any(name.startswith(_UNET_PREFIXES) for name in source.file.tensors):
         parts = _checkpoint_parts(source, unet)
     elif files.diffusion_model or files.clip_l:
-        parts = _Parts(unet, [], {})
+        parts = _ModelParts(unet, [], {})
     else:
         raise ModelError(
             f"{source.shown} is a UNet alone; give a whole checkpoint, the folder with model_index.json, "
@@ -160,31 +170,31 @@ def _parts(files: ModelFiles) -> _Parts:
     return parts
 
 
-def _open_encoder(name: Name, folder: str) -> Part:
+def _open_encoder(name: Name, folder: str) -> ModelPart:
     source = open_part(name, "text encoder", folder)
     tensors = source.file.tensors
-    if kind_of(tensors) is not Kind.MODEL:  # which lends its own
-        expect(source.shown, source.file, Kind.TEXT_ENCODER)
+    if kind_of(tensors) is not FileKind.MODEL:  # which lends its own
+        expect(source.shown, source.file, FileKind.TEXT_ENCODER)
     prefixes = _FIRST_ENCODER_PREFIXES if folder == "text_encoder" else _SECOND_ENCODER_PREFIXES
     tensors = next(filter(None, (under(tensors, prefix) for prefix in prefixes)), tensors)
-    return Part(f"the text encoder {source.shown}", names.clip_tensors(tensors), source.settings)
+    return ModelPart(f"the text encoder {source.shown}", names.clip_tensors(tensors), source.settings)
 
 
-def _folder_parts(folder: Folder, unet: Part) -> _Parts:
+def _folder_parts(folder: Folder, unet: ModelPart) -> _ModelParts:
     encoders = [
-        Part(f"the text encoder {source.shown}", names.clip_tensors(source.file.tensors), source.settings)
+        ModelPart(f"the text encoder {source.shown}", names.clip_tensors(source.file.tensors), source.settings)
         for key in ("text_encoder", "text_encoder_2")
         if (source := folder.parts.get(key))
     ]
     vae = folder.parts.get("vae")
-    return _Parts(
+    return _ModelParts(
         unet,
         encoders,
         dict([autoencoder_part(folder.shown, vae.file.tensors, vae.settings)] if vae else []),
     )
 
 
-def _checkpoint_parts(source: Source, unet: Part) -> _Parts:
+def _checkpoint_parts(source: Source, unet: ModelPart) -> _ModelParts:
     left = dict(source.file.tensors)
 
     def take(prefixes: tuple[str, ...]) -> list[Tensors]:
@@ -196,10 +206,10 @@ def _checkpoint_parts(source: Source, unet: Part) -> _Parts:
                     del left[prefix + name]
         return groups
 
-    def text_encoder(prefixes: tuple[str, ...], shown: str) -> list[Part]:
+    def text_encoder(prefixes: tuple[str, ...], shown: str) -> list[ModelPart]:
         """A merge of two versions' files may hold a text encoder of each. The UNet's width picks one."""
-        found = [Part(f"{shown} of {source.shown}", names.clip_tensors(group)) for group in take(prefixes)]
-        found.sort(key=lambda part: TOKEN_TABLE not in part or part.side(TOKEN_TABLE, 1) not in widths)
+        found = [ModelPart(f"{shown} of {source.shown}", names.clip_tensors(group)) for group in take(prefixes)]
+        found.sort(key=lambda part: TOKEN_TABLE not in part or part.dim(TOKEN_TABLE, 1) not in widths)
         return found[:1]
 
     take(_UNET_PREFIXES)
@@ -213,7 +223,7 @@ def _checkpoint_parts(source: Source, unet: Part) -> _Parts:
     else:
         vaes = take(VAE_PREFIXES[:1]) or take(VAE_PREFIXES)
     autoencoders = dict(autoencoder_part(source.shown, group, {}) for group in vaes if group)
-    return _Parts(unet, encoders, autoencoders, [name for name in left if not NEEDLESS.match(name)])
+    return _ModelParts(unet, encoders, autoencoders, [name for name in left if not IGNORED_TENSORS.match(name)])
 
 
 def _fit_to_text(shown: str, unet: UNetConfig, encoders: list[ClipConfig], version: Version) -> UNetConfig:
@@ -231,9 +241,82 @@ def _fit_to_text(shown: str, unet: UNetConfig, encoders: list[ClipConfig], versi
     return replace(unet, size_width=size_width)
 
 
-def _sample_size(unet: Part, downscale: int) -> int | None:
+def _sample_size(unet: ModelPart, downscale: int) -> int | None:
     size = unet.settings.get("sample_size")
     if type(size) is not int or not 64 <= size * downscale <= 2048:
         return None
     # Early conversions of SD 1.x wrote 32 by mistake, which diffusers corrects too.
-    return max(size * downscale, 512) if unet.side("conv_in.weight") >= 320 else size * downscale
+    return max(size * downscale, 512) if unet.dim("conv_in.weight") >= 320 else size * downscale
+
+
+def autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) -> tuple[FileKind, ModelPart]:
+    if kind_of(tensors) is FileKind.TAESD:
+        return FileKind.TAESD, ModelPart(f"the TAESD of {shown}", names.taesd_tensors(tensors), settings)
+    return FileKind.VAE, ModelPart(f"the VAE of {shown}", vae_tensors(tensors), settings)
+
+
+def open_autoencoder(
+    name: Name, asked: FileKind, label: str, version: Version, own: ModelPart
+) -> dict[FileKind, ModelPart]:
+    """Either kind is taken under either flag. A whole checkpoint lends its VAE.
+
+    One that a trial shows to be of another family gives way to the model's `own` VAE, and the result is then empty.
+    """
+    source = open_part(name, asked.removeprefix("a "), "vae")
+    tensors = next(filter(None, (under(source.file.tensors, prefix) for prefix in VAE_PREFIXES)), source.file.tensors)
+    lender = tensors is not source.file.tensors and kind_of(source.file.tensors) is FileKind.MODEL
+    if not lender:
+        expect(source.shown, source.file, asked, FileKind.VAE, FileKind.TAESD)
+    kind, part = autoencoder_part(source.shown, tensors, source.settings)
+    if kind is FileKind.TAESD and (other := other_taesd_half(source)):
+        part = ModelPart(part.shown, names.taesd_tensors(other.file.tensors) | part.tensors)
+
+    tried = _tried_version(kind, part, own)
+    if tried:
+        made_for, evidence = tried, ", by a trial run"
+    else:
+        made_for, evidence = _lender_version(source) if lender else _stated_version(source, part)
+    if not made_for or version in made_for:
+        return {kind: part}
+    problem = f"{source.shown} is {kind} for {made_for}{evidence}, but {label} is {version}"
+    if not (tried and own.tensors):
+        raise ModelError(f"{problem}; use one for {version}")
+    log.warning("%s; it would give wrong colours, so the model's own VAE is used", problem)
+    return {}
+
+
+def _tried_version(kind: FileKind, part: ModelPart, own: ModelPart) -> str:
+    """Empty if the trial is not sure, or cannot run."""
+    try:
+        config = (
+            configs.taesd_config(part) if kind is FileKind.TAESD else vae_config(part, LATENT_SCALES[Version.SD1], own)
+        )
+        binding = bind_config(part, config)
+    except ModelError:  # loading says what is wrong with it
+        return ""
+    if config.latent_channels != 4 or (isinstance(config, TaesdConfig) and not config.decoder_blocks):
+        return ""
+    [weights] = hashed_weights([binding])
+    found = latents_of(Taesd(config, weights) if isinstance(config, TaesdConfig) else Vae(config, weights))
+    return {Version.SD1: _SD1_AND_SD2, None: ""}.get(found, str(found))
+
+
+def _lender_version(source: Source) -> tuple[str, str]:
+    return str(Version.SDXL) if any(".label_emb." in name for name in source.file.tensors) else _SD1_AND_SD2, ""
+
+
+def _stated_version(source: Source, part: ModelPart) -> tuple[str, str]:
+    """The autoencoders of SD 1.x and SDXL have the same shapes, so this goes by what is said about one."""
+    first = part.tensors.get("decoder.conv_in.weight") or part.tensors.get("decoder.layers.0.weight")
+    if first is not None and first.shape[1:2] in ((16,), (32,), (64,)):
+        return {16: "SD3, FLUX.1 or Z-Image", 32: "FLUX.2", 64: "Qwen-Image"}[first.shape[1]], ""
+    scale = source.settings.get("scaling_factor")
+    if scale in LATENT_SCALES.values():
+        return str(Version.SDXL) if scale == LATENT_SCALES[Version.SDXL] else _SD1_AND_SD2, ", by its scaling_factor"
+    architecture = source.file.metadata.get("modelspec.architecture", "")
+    if architecture.startswith(("stable-diffusion-xl", "stable-diffusion-v1", "stable-diffusion-v2")):
+        return str(Version.SDXL) if "-xl" in architecture else _SD1_AND_SD2, ", by its metadata"
+    for pattern, made_for in _PUBLISHED_VAE_NAMES:
+        if pattern.search(source.label.lower()):
+            return made_for, ", by its name"
+    return "", ""

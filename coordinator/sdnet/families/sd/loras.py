@@ -4,27 +4,21 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from sdnet.families.binding import rename
-from sdnet.families.interface import LoraUse
-from sdnet.families.kinds import Kind, expect
-from sdnet.families.lora_layers import BUNDLED, read_layers
-from sdnet.families.lora_math import Layer
-from sdnet.families.loras import Patching, open_loras
+from sdnet.families.interface import FileKind, LoraUse
+from sdnet.families.kinds import expect
+from sdnet.families.lora_files import BUNDLED, LoraLayer, read_layers
+from sdnet.families.loras import LoraPatcher, LoraReport
 from sdnet.families.sd import names
-from sdnet.families.sd.embeddings import bundled_embeddings
 from sdnet.families.sd.unet import UNet, input_channels, joined_inputs
-from sdnet.families.sd.versions import TEXT_WIDTHS, Version, refuse_version
+from sdnet.families.sd.versions import TEXT_WIDTHS, SdNetworks, Version, refuse_version
 from sdnet.files.sources import Source
 from sdnet.networks import Clip
 from sdnet.networks.layers import Weights
 from sdnet_proto.weights import Weight
-
-if TYPE_CHECKING:
-    from sdnet.families.sd.model import SdModel
 
 UNET, FIRST_ENCODER, SECOND_ENCODER = "unet", "text_encoder", "text_encoder_2"
 _FIRST_WEIGHT = "conv_in.weight"
@@ -36,6 +30,7 @@ _NETWORKS = {
 }
 
 Network = TypeVar("Network", UNet, Clip)
+AnyModel = TypeVar("AnyModel", bound=SdNetworks)
 
 _STATED_VERSIONS = (
     (("sdxl", "stable-diffusion-xl"), Version.SDXL),
@@ -47,18 +42,9 @@ _ONLY_SDXL = re.compile(r"transformer_blocks_[1-9]|^label_emb_|^add_embedding_")
 _NEVER_SDXL = re.compile(r"^(down_blocks_0_attentions|up_blocks_3|input_blocks_[12]_1|output_blocks_(9|10|11))_")
 
 
-def with_loras(model: SdModel, loras: Iterable[LoraUse]) -> SdModel:
-    """A new model; `model` is unchanged. Layers that did not apply are logged, and listed in `SdModel.loras`.
-
-    A LoRA for another version, or one of which nothing applies, raises ModelError.
-    """
-    for source, use in open_loras(loras):
-        model = _with_lora(model, source, use)
-    return model
-
-
-def _with_lora(model: SdModel, source: Source, use: LoraUse) -> SdModel:
-    expect(source.shown, source.file, Kind.LORA, model=f"{model.label} is {model.version}")
+def apply_lora(model: AnyModel, source: Source, use: LoraUse) -> tuple[AnyModel, LoraReport]:
+    """Return a copy of `model` with one LoRA applied. A LoRA for another version raises ModelError."""
+    expect(source.shown, source.file, FileKind.LORA, model=f"{model.label} is {model.version}")
     layers = [replace(layer, module=_usual_name(layer)) for layer in read_layers(source, _NETWORKS, use)]
     layers = [layer for layer in layers if use.layers_only or not layer.name.startswith(BUNDLED)]
     encoders = dict(zip((FIRST_ENCODER, SECOND_ENCODER), model.text_encoders, strict=False))
@@ -67,9 +53,9 @@ def _with_lora(model: SdModel, source: Source, use: LoraUse) -> SdModel:
     versions = _versions(source, layers, [layer for layer in layers if (layer.network, layer.module) not in targets])
     made_for = " or ".join(sorted(versions))
     if model.version not in versions:
-        refuse_version(source.shown, Kind.LORA, made_for, model, "")
+        refuse_version(source.shown, FileKind.LORA, made_for, model, "")
 
-    def modules(layer: Layer) -> list[str]:
+    def modules(layer: LoraLayer) -> list[str]:
         return [targets[key]] if (key := (layer.network, layer.module)) in targets else []
 
     layers = [layer for layer in layers if modules(layer) or not _has_no_effect(layer, encoders.get(layer.network))]
@@ -78,21 +64,16 @@ def _with_lora(model: SdModel, source: Source, use: LoraUse) -> SdModel:
     for_latent = any(modules(layer) == ["conv_in"] and _inputs(layer) == 9 * channels for layer in layers)
     if narrowed := model.inpainting and for_latent:
         weights[UNET][_FIRST_WEIGHT] = input_channels(first, 0, channels)
-    patching = Patching(source, layers, modules, weights, use)
+    patching = LoraPatcher(source, layers, modules, weights, use)
     if patching.is_for_another_model:
-        detail = f"{patching.misfits} of its layers have other shapes"
-        refuse_version(source.shown, Kind.LORA, made_for if len(versions) == 1 else None, model, detail)
+        detail = f"{patching.mismatches} of its layers have other shapes"
+        refuse_version(source.shown, FileKind.LORA, made_for if len(versions) == 1 else None, model, detail)
     report = patching.apply(f"{model.label} ({model.version})")
     if narrowed:
         rest = input_channels(first, channels, first.shape[1])
         weights[UNET][_FIRST_WEIGHT] = joined_inputs(weights[UNET][_FIRST_WEIGHT], rest)
-    return replace(
-        model,
-        unet=_updated(model.unet, weights[UNET]),
-        text_encoders=tuple(_updated(encoder, weights[key]) for key, encoder in encoders.items()),
-        loras=(*model.loras, report),
-        bundled=(*model.bundled, *(() if use.layers_only else bundled_embeddings(source, model))),
-    )
+    text_encoders = tuple(_updated(encoder, weights[key]) for key, encoder in encoders.items())
+    return replace(model, unet=_updated(model.unet, weights[UNET]), text_encoders=text_encoders), report
 
 
 def _updated(network: Network, weights: Weights) -> Network:
@@ -101,14 +82,14 @@ def _updated(network: Network, weights: Weights) -> Network:
     return network if same else replace(network, weights=weights)
 
 
-def _usual_name(layer: Layer) -> str:
+def _usual_name(layer: LoraLayer) -> str:
     """For the names that older diffusers gave."""
     if layer.network == UNET:
         return layer.module + "_0" if layer.module.endswith("_to_out") else layer.module
     return re.sub(r"_to_(q|k|v|out)$", r"_\1_proj", layer.module)
 
 
-def _targets(model: SdModel, weights: dict[str, dict[str, Weight]]) -> dict[tuple[str, str], str]:
+def _targets(model: SdNetworks, weights: dict[str, dict[str, Weight]]) -> dict[tuple[str, str], str]:
     """Each module by every name that a trainer might give it. kohya's underscores cannot be turned back into dots."""
     targets = {}
     ldm = names.ldm_prefixes(model.unet.config)
@@ -119,7 +100,7 @@ def _targets(model: SdModel, weights: dict[str, dict[str, Weight]]) -> dict[tupl
     return targets
 
 
-def _has_no_effect(layer: Layer, encoder: Clip | None) -> bool:
+def _has_no_effect(layer: LoraLayer, encoder: Clip | None) -> bool:
     """Trainers also adapt the end of a text encoder, which SD 2 and SDXL never read."""
     if encoder is None or encoder.config.default_skip == 1:
         return False
@@ -133,7 +114,7 @@ def possible_versions(source: Source) -> set[Version]:
     return _versions(source, layers, layers) if is_ours else set()
 
 
-def _versions(source: Source, layers: list[Layer], unplaced: list[Layer]) -> set[Version]:
+def _versions(source: Source, layers: list[LoraLayer], unplaced: list[LoraLayer]) -> set[Version]:
     """Those that it could be for. `unplaced` are the layers that the model has no place for."""
     for layer in layers:
         if layer.module.endswith(("attn2_to_k", "attn2_to_v")) and (version := TEXT_WIDTHS.get(_inputs(layer))):
@@ -151,7 +132,7 @@ def _versions(source: Source, layers: list[Layer], unplaced: list[Layer]) -> set
     return {stated} if stated and stated in versions else versions
 
 
-def _inputs(layer: Layer) -> int:
+def _inputs(layer: LoraLayer) -> int:
     def columns(*roles: str) -> int:
         shapes = (layer.tensors[role].shape for role in roles if role in layer.tensors)
         return next((math.prod(shape[1:]) for shape in shapes), 0)

@@ -23,23 +23,22 @@ from sdnet.families.interface import (
     Prompts,
     controlnet_module,
 )
-from sdnet.families.loras import LoraReport
+from sdnet.families.loras import LoraReport, open_loras
 from sdnet.families.naming import Guess, ParsedName
-from sdnet.families.sd import controlnets, embeddings, graphs, ip_adapters, loras, presets, trials
-from sdnet.families.sd.chunks import parse_prompt
-from sdnet.families.sd.controlnet import ControlNet
-from sdnet.families.sd.embeddings import Embedding, Inversions
-from sdnet.families.sd.image_encoding import encode_pictures, image_runs
-from sdnet.families.sd.ip_adapter import IpAdapter
-from sdnet.families.sd.text_encoding import POSITIONS, ParsedPrompts, encode_prompts
+from sdnet.families.sd import graphs, trials
+from sdnet.families.sd.controlnet import ControlNet, controlnet_graph, load_controlnet
+from sdnet.families.sd.embeddings import Embedding, InversionIndex, bundled_embeddings, load_embedding
+from sdnet.families.sd.ip_adapter import IpAdapter, encode_pictures, image_runs, load_ip_adapter
+from sdnet.families.sd.loras import apply_lora
+from sdnet.families.sd.prompts import POSITIONS, ParsedPrompts, encode_prompts, parse_prompt
 from sdnet.families.sd.unet import UNet
-from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, Version
+from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, SdNetworks
 from sdnet.files.errors import ModelError
 from sdnet.files.sources import Name
-from sdnet.networks import Clip, Taesd, Vae
+from sdnet.networks import Taesd, Vae
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
-from sdnet.sampling import Diffusion, Preset
+from sdnet.sampling import PRESETS, Diffusion, Preset
 from sdnet.text.dialects import SDNET
 from sdnet_proto.halves import widened
 
@@ -49,26 +48,32 @@ SAMPLING = Preset("euler", None, 20, 7.0)
 LCM_SAMPLING = Preset("lcm", "lcm", 4, 8.0)  # for a UNet that is told the guidance
 V_SIZE = 768  # the SD 2 models that predict v were trained at this size
 
+FINE_TUNE_STEPS = 6  # their makers recommend 4 to 8
+_METHOD_TITLES = {
+    "turbo": "Turbo",
+    "lightning": "Lightning",
+    "hyper": "Hyper-SD",
+    "lcm": "LCM",
+    "dmd": "DMD2",
+    "tcd": "TCD",
+}
+
 
 @dataclass(eq=False)
-class Learnt:
+class Calibration:
     """What drawing has shown of a checkpoint. It holds for the checkpoint with any LoRAs too."""
 
     unet: UNet | None = None  # to try, where the files do not say what it predicts
-    verdict: trials.Verdict | None = None
+    trial: trials.TrialResult | None = None
     previewer: Previewer | None = None
 
     @property
     def predicts_v(self) -> bool:
-        return self.verdict is not None and self.verdict.found == "v"
+        return self.trial is not None and self.trial.found == "v"
 
 
 @dataclass(frozen=True, eq=False)
-class SdModel(Model):
-    version: Version
-    label: str
-    text_encoders: tuple[Clip, ...]  # the UNet reads their outputs side by side
-    unet: UNet
+class SdModel(SdNetworks, Model):
     vae: Vae | None  # None only where there is a TAESD
     taesd: Taesd | None = None  # stands in for the VAE in each direction that it has
     prediction: str = "epsilon"  # epsilon, v, or unknown: an SD 2 file that does not say
@@ -79,7 +84,7 @@ class SdModel(Model):
     bundled: tuple[Embedding, ...] = ()  # the textual inversions that its LoRAs brought along
     ip_adapter: IpAdapter | None = None
     unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
-    learnt: Learnt = field(default_factory=Learnt)
+    calibration: Calibration = field(default_factory=Calibration)
 
     @cached_property
     def latent(self) -> LatentSpace:
@@ -88,19 +93,19 @@ class SdModel(Model):
         encoder: Vae | Taesd | None = vae if vae and "encoder.conv_in.weight" in vae.weights else None
         encoder = taesd if taesd and taesd.config.encoder_blocks else encoder
         assert decoder is not None
-        if self.learnt.previewer is None:
-            self.learnt.previewer = Previewer(channels, COLOURS[self.version] if channels == 4 else None)
+        if self.calibration.previewer is None:
+            self.calibration.previewer = Previewer(channels, COLOURS[self.version] if channels == 4 else None)
         return LatentSpace(
             channels,
             decoder.config.downscale,
             Blueprint(graphs.decoder_graph, (decoder,)),
             Blueprint(graphs.encoder_graph, (encoder,)) if encoder else None,
-            self.learnt.previewer,
+            self.calibration.previewer,
         )
 
     @property
     def noise(self) -> Diffusion:
-        return self._processes["v" if self.learnt.predicts_v else self.prediction]
+        return self._processes["v" if self.calibration.predicts_v else self.prediction]
 
     @cached_property
     def _processes(self) -> dict[str, Diffusion]:
@@ -111,22 +116,18 @@ class SdModel(Model):
 
     @property
     def defaults(self) -> Defaults:
-        size = V_SIZE if self.prediction == "unknown" and self.learnt.predicts_v else self.native_size
+        size = V_SIZE if self.prediction == "unknown" and self.calibration.predicts_v else self.native_size
         usual = Defaults(size, SAMPLING, prompt_syntax=SDNET)
         if self.unet.config.guidance_width:
             return usual._replace(sampling=LCM_SAMPLING, presets={"lcm": LCM_SAMPLING}, embeds_guidance=True)
         return usual
-
-    @property
-    def inpainting(self) -> bool:
-        return self.unet.config.in_channels == 2 * self.unet.config.out_channels + 1
 
     def parse(self, prompts: Prompts) -> ParsedPrompts:
         for encoder in self.text_encoders:
             encoder.config.layers_to_run(prompts.clip_skip)  # refuses too large a skip
         folders = [prompts.embedding_folder] if prompts.embedding_folder else prompts.further_folders
         load = prompts.load_embedding or self.load_embedding
-        inversions = Inversions(folders, load, self.bundled, prompts.chosen_embeddings)
+        inversions = InversionIndex(folders, load, self.bundled, prompts.chosen_embeddings)
         read = partial(parse_prompt, inversions=inversions, dialect=prompts.dialect, emphasis=prompts.emphasis)
         prompt, negative = read(prompts.prompt), None if prompts.negative is None else read(prompts.negative)
         pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))
@@ -165,7 +166,7 @@ class SdModel(Model):
     def step(self, text: ParsedPrompts, rows: int, columns: int, controlnets: Mapping[int, ControlNet]) -> list[Run]:
         sizes = (rows, columns, text.batch, text.chunks * POSITIONS)
         feeding = [
-            Run(controlnet_module(index), Blueprint(graphs.controlnet_graph, (net, index, *sizes)), feeds=DENOISER)
+            Run(controlnet_module(index), Blueprint(controlnet_graph, (net, index, *sizes)), feeds=DENOISER)
             for index, net in controlnets.items()
         ]
         image = (self._adapter, len(text.pictures)) if text.pictures else ()
@@ -180,32 +181,38 @@ class SdModel(Model):
 
     def calibrate(self, run: Runner) -> str | None:
         """Tries the UNet without LoRAs, so that the verdict does not depend on which picture came first."""
-        unet, verdict = self.learnt.unet, self.learnt.verdict
-        if unet is None or verdict is None:
+        unet, trial = self.calibration.unet, self.calibration.trial
+        if unet is None or trial is None:
             return None
         text = None
-        if verdict.found is None:
+        if trial.found is None:
             if self.prediction == "unknown":
-                verdict.keep(trials.sd2_prediction(unet, run))
+                trial.keep(trials.sd2_prediction(unet, run))
             else:
-                verdict.keep(trials.unmarked_prediction(unet, self._processes["epsilon"], run))
+                trial.keep(trials.unmarked_prediction(unet, self._processes["epsilon"], run))
             text = f"{self.label} predicts {self.noise.prediction}, by one UNet run; --prediction overrides it"
-        if verdict.found == "v" and self.prediction == "epsilon":
+        if trial.found == "v" and self.prediction == "epsilon":
             log.info(
                 "%s does not say so, but a trial run shows that it predicts v; --prediction eps overrides this",
                 self.label,
             )
-        self.learnt.unet = None
+        self.calibration.unet = None
         return text
 
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
-        return None if self.unet.config.guidance_width else presets.guess_preset(own, loras)
+        return None if self.unet.config.guidance_width else guess_few_step_preset(own, loras)
 
-    def with_loras(self, given: Sequence[LoraUse], /) -> SdModel:
-        return loras.with_loras(self, given)
+    def with_loras(self, loras: Sequence[LoraUse]) -> SdModel:
+        """Return a new model with the LoRAs applied in order. Its `loras` lists the layers that did not apply."""
+        model = self
+        for source, use in open_loras(loras):
+            model, report = apply_lora(model, source, use)
+            bundled = [] if use.layers_only else bundled_embeddings(source, model)
+            model = replace(model, loras=(*model.loras, report), bundled=(*model.bundled, *bundled))
+        return model
 
     def with_ip_adapter(self, adapter: Name, encoder: Name | None = None) -> SdModel:
-        return replace(self, ip_adapter=ip_adapters.load_ip_adapter(adapter, encoder, self))
+        return replace(self, ip_adapter=load_ip_adapter(adapter, encoder, self))
 
     def fit_image_prompt(self, picture: Image) -> Image:
         return self._adapter.encoder.fit(picture)
@@ -217,7 +224,40 @@ class SdModel(Model):
         return self.ip_adapter
 
     def load_controlnet(self, name: Name) -> ControlNet:
-        return controlnets.load_controlnet(name, self)
+        return load_controlnet(name, self, self.latent.downscale)
 
     def load_embedding(self, path: Name) -> Embedding:
-        return embeddings.load_embedding(path, self)
+        return load_embedding(path, self)
+
+
+def guess_few_step_preset(own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
+    """A LoRA that distils the model decides before the model's `own` names do."""
+    for name in loras:
+        if (method := name.lora_method()) in _METHOD_TITLES:
+            return _published_preset(name, method, "LoRA")
+    for name in own:
+        if method := name.checkpoint_method():
+            return _published_preset(name, method, "checkpoint") if name.is_plain else _fine_tune_preset(name, method)
+    return None
+
+
+def _published_preset(name: ParsedName, method: str, kind: str) -> Guess:
+    """With the settings of the method's own makers."""
+    preset, steps = method, name.steps
+    if kind == "checkpoint" and steps == 1 and method in ("lightning", "hyper", "dmd"):
+        raise ModelError(
+            f"{name.text} is named like the one-step {_METHOD_TITLES[method]} checkpoint, which needs a way of "
+            "sampling that sdnet lacks; use one for 2 steps or more, or add --preset none if the name misleads"
+        )
+    if method == "hyper":
+        preset = f"hyper-sd-{steps}{'-cfg' * name.says('cfg')}"
+        preset = preset if preset in PRESETS else "hyper-sd-8-cfg" if name.says("cfg") else "hyper-sd-4"
+    elif method == "turbo" and kind == "LoRA":  # extracted from the checkpoint, it is too weak for a single step
+        steps = steps or 4
+    return name.guess(preset, f"a few-step {kind} ({_METHOD_TITLES[method]})", steps)
+
+
+def _fine_tune_preset(name: ParsedName, method: str) -> Guess:
+    """These mix a distilled model with an ordinary one, so they take more steps than the original."""
+    preset = method if method in ("lcm", "dmd", "tcd") else "few-step"
+    return name.guess(preset, f"a few-step fine-tune ({_METHOD_TITLES[method]})", name.steps or FINE_TUNE_STEPS)

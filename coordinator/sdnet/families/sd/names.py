@@ -13,7 +13,7 @@ from itertools import count
 from sdnet.families.binding import numbers_after, rename
 from sdnet.families.sd.unet import UNetConfig
 from sdnet.files.errors import quoted
-from sdnet.files.tensors import Tensor, Tensors, by_name, renamed, same_values, under
+from sdnet.files.tensors import StoredTensor, Tensors, by_name, renamed, same_values, under
 
 log = logging.getLogger(__name__)
 
@@ -159,7 +159,7 @@ def clip_tensors(tensors: Tensors) -> Tensors:
     return found
 
 
-def _clip_names(tensors: Tensors) -> Iterator[tuple[str, Tensor]]:
+def _clip_names(tensors: Tensors) -> Iterator[tuple[str, StoredTensor]]:
     for theirs, tensor in tensors.items():
         name = rename(theirs, _OPEN_CLIP).removeprefix("transformer.").removeprefix("text_model.")
         if match := re.match(rf"encoder\.layers\.{_NUMBER}\.", name):

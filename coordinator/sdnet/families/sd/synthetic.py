@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from sdnet.families.sd.controlnet import ControlNet, ControlNetConfig
-from sdnet.families.sd.layout import made_up_weights
+from sdnet.families.sd.configs import synthetic_weights_for
+from sdnet.families.sd.controlnet import ControlNet, ControlNetConfig, synthetic_controlnet_weights
 from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.unet import Level, UNet, UNetConfig
 from sdnet.families.sd.versions import LATENT_SCALES, Version
@@ -55,9 +55,9 @@ def synthetic_model(version: str = "sd15", quantise: str = "") -> SdModel:
     return SdModel(
         version=kind,
         label=f"synthetic {version}",
-        text_encoders=tuple(Clip(config, made_up_weights(config, "clip")) for config in encoders),
-        unet=UNet(unet, made_up_weights(unet, "unet", quantise)),
-        vae=Vae(vae, made_up_weights(vae, "vae")),
+        text_encoders=tuple(Clip(config, synthetic_weights_for(config, "clip")) for config in encoders),
+        unet=UNet(unet, synthetic_weights_for(unet, "unet", quantise)),
+        vae=Vae(vae, synthetic_weights_for(vae, "vae")),
         native_size=1024 if kind is Version.SDXL else 512,
     )
 
@@ -67,4 +67,5 @@ def synthetic_controlnet(model: SdModel | str = "sd15", seed: int = 0) -> Contro
     model = synthetic_model(model) if isinstance(model, str) else model
     unet = replace(model.unet.config, up=(), in_channels=model.latent.channels)
     config = ControlNetConfig(unet, ControlNetConfig.hint_widths[: model.latent.downscale.bit_length()])
-    return ControlNet(config, made_up_weights(config, f"controlnet {seed}"), f"synthetic ControlNet {seed}")
+    weights = synthetic_controlnet_weights(config, f"controlnet {seed}")
+    return ControlNet(config, weights, f"synthetic ControlNet {seed}")

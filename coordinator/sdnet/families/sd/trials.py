@@ -11,7 +11,7 @@ import numpy as np
 
 from sdnet.families.interface import DENOISER
 from sdnet.families.sd import graphs
-from sdnet.families.sd.text_encoding import POSITIONS
+from sdnet.families.sd.prompts import POSITIONS
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import COLOURS, Version
 from sdnet.files.integrity import read_record, write_record
@@ -37,7 +37,7 @@ _PATCH_CELLS = 2
 _LAST_TIMESTEP, _EARLY_TIMESTEP = 999, 300
 
 
-class Verdict:
+class TrialResult:
     """What one trial found for one set of weights. It is kept under SDNET_HOME."""
 
     def __init__(self, trial: str, weights: Weights, choices: tuple[str, ...]) -> None:
@@ -53,10 +53,10 @@ class Verdict:
 
 def latents_of(decoder: Vae | Taesd) -> Version | None:
     """SD 1.x, whose latents are SD 2's too, or SDXL. It runs here, so that it is known before any plan or upload."""
-    verdict = Verdict("latents", decoder.weights, (Version.SD1, Version.SDXL))
-    if verdict.found is None:
-        verdict.keep(_try_decoder(decoder))
-    return next((version for version in Version if version == verdict.found), None)
+    trial = TrialResult("latents", decoder.weights, (Version.SD1, Version.SDXL))
+    if trial.found is None:
+        trial.keep(_try_decoder(decoder))
+    return next((version for version in Version if version == trial.found), None)
 
 
 def _try_decoder(decoder: Vae | Taesd) -> str:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import StrEnum
-from typing import TYPE_CHECKING, NoReturn
+from typing import NoReturn
 
+from sdnet.families.interface import FileKind
+from sdnet.families.sd.unet import UNet
 from sdnet.files.errors import ModelError
-
-if TYPE_CHECKING:
-    from sdnet.families.sd.model import SdModel
+from sdnet.networks import Clip
 
 
 class Version(StrEnum):
@@ -32,8 +33,22 @@ _SDXL_COLOURS = ((0.37, 0.42, 0.43), (-0.25, 0, 0.11), (0.11, 0.11, -0.04), (-0.
 COLOURS = {Version.SD1: _SD_COLOURS, Version.SD2: _SD_COLOURS, Version.SDXL: _SDXL_COLOURS}
 
 
-def refuse_version(shown: str, kind: str, version: str | None, model: SdModel, detail: str) -> NoReturn:
-    """`detail` says what does not fit, for when the versions' names do not."""
+@dataclass(frozen=True, eq=False)
+class SdNetworks:
+    """The part of a loaded model that a LoRA, a ControlNet, an IP-Adapter or a textual inversion has to match."""
+
+    version: Version
+    label: str
+    text_encoders: tuple[Clip, ...]  # the UNet reads their outputs side by side
+    unet: UNet
+
+    @property
+    def inpainting(self) -> bool:
+        return self.unet.config.in_channels == 2 * self.unet.config.out_channels + 1
+
+
+def refuse_version(shown: str, kind: FileKind, version: str | None, model: SdNetworks, detail: str) -> NoReturn:
+    """Refuse a file that was made for another model. `detail` says what differs where the version is the same."""
     if version and version != model.version:
         raise ModelError(
             f"{shown} is {kind} for {version}, but {model.label} is {model.version}; use one for {model.version}"

@@ -2,44 +2,118 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
+from collections.abc import Mapping
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any, ClassVar
 
-from sdnet.families.binding import Part
-from sdnet.families.dit.autoencoders import FLUX1, Autoencoder, flux_autoencoder, read_flux1
-from sdnet.families.dit.family import DitFamily, Needs, rotary_axes
-from sdnet.families.dit.model import Dit
-from sdnet.families.z_image.model import ZImageModel
-from sdnet.families.z_image.network import ZImageConfig, z_image_graph
+import numpy as np
+
+from sdnet.families.binding import ModelPart
+from sdnet.families.dit.family import DenoiserSpec, DitFamily, rotary_axes
+from sdnet.families.dit.model import Dit, DitModel, TokenisedPrompts, euler, padded
+from sdnet.families.interface import DENOISER, Canvas, Moment
+from sdnet.families.naming import ParsedName
+from sdnet.families.vae import FLUX1, Autoencoder, flux_autoencoder, read_flux1
+from sdnet.families.z_image.network import ALIASES, MULTIPLE, ZImageConfig, z_image_graph
 from sdnet.networks import VaeConfig
+from sdnet.networks.transformer import axial_table, grid, time_waves
+from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.sampling import Flow
+from sdnet_proto.ops import visible_keys
 
 NAME = "Z-Image"
+
+TURBO_SHIFT = 3.0
+
+
+def _short_names(name: ParsedName) -> set[str]:
+    """Its words, and also ZiB and ZiT, which their letter case splits in two."""
+    return {*name.words, *(first + second for first, second in pairwise(name.words))}
+
+
+class ZImageModel(DitModel[ZImageConfig]):
+    edits = False
+    aliases, token_multiple = ALIASES, MULTIPLE
+    presets: ClassVar = {"turbo": euler(8, 1), "base": euler(50, 5)}
+
+    @staticmethod
+    def states(layers: int) -> tuple[int, ...]:
+        return (layers - 1,)
+
+    @property
+    def is_base(self) -> bool:
+        return self.setting("shift", TURBO_SHIFT) > TURBO_SHIFT
+
+    def is_named_base(self, name: ParsedName) -> bool:
+        """The base is published as z_image, mostly with a precision, as in z-image-Q4_K_M. Fine-tunes call it ZiB."""
+        has_only_precision = name.words[:2] == ["z", "image"] and name.words[2:] and name.descriptive_words == ["image"]
+        is_published = name.text == "z_image" or bool(has_only_precision)
+        return is_published or "zib" in _short_names(name) or super().is_named_base(name)
+
+    def is_named_distilled(self, name: ParsedName) -> bool:
+        return "zit" in _short_names(name) or super().is_named_distilled(name)
+
+    def for_preset(self, preset: str) -> ZImageModel:
+        """Turbo keeps its own shift when the base's folder lends it the other files."""
+        return replace(self, settings={}) if preset == "turbo" and self.borrows_settings and self.is_base else self
+
+    def flow(self, tokens: int, steps: int) -> Flow:
+        return Flow(self.setting("shift", TURBO_SHIFT))
+
+    def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
+        config, (rows, columns) = self.denoiser.config, self.space.cells((canvas.width, canvas.height))
+        tokens, lengths, patches = encoded["text"].shape[1], encoded["lengths"], rows * columns // 4
+        ends = [padded(length, MULTIPLE) for length in lengths]
+        padding = (np.arange(tokens) >= lengths[:, None])[..., None, None]
+
+        def angles(end: int) -> np.ndarray:
+            picture = grid(end + 1, range(rows // 2), range(columns // 2))
+            places = [picture, np.zeros((-patches % MULTIPLE, 3)), grid(range(1, tokens + 1), 0, 0)]
+            return axial_table(np.concatenate(places), config.axes, config.base)
+
+        return {
+            "text": np.where(padding, np.float32(0), encoded["text"]),
+            "padding": padding.astype(np.float32),
+            "ones": np.ones((1, -patches % MULTIPLE, 1, 1), np.float32),
+            "angles": np.concatenate([angles(end) for end in dict.fromkeys(ends)]),
+            "visible_text": visible_keys(np.array(ends)[:, None]),
+            "visible": visible_keys(np.array(ends)[:, None] + padded(patches, MULTIPLE)),
+        }
+
+    def step(self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
+        sizes = rows, columns, text.batch, self.text_rows(text), self.is_uneven(text)
+        return [Run(DENOISER, Blueprint(z_image_graph, (self.denoiser, *sizes)))]
+
+    def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
+        return {"latent": x, "time": time_waves(1 - moment.sigma)}
 
 
 class ZImage(DitFamily):
     names, signs = (NAME,), ("cap_pad_token",)
-    model, pipeline, vae, needless = ZImageModel, "ZImage", FLUX1, ("norm_final.",)
+    model, pipeline, vae, ignored_prefixes = ZImageModel, "ZImage", FLUX1, ("norm_final.",)
     published: ClassVar = {"z-image": ZImageConfig()}
 
-    def read_denoiser(self, part: Part) -> Needs:
+    def read_denoiser(self, part: ModelPart) -> DenoiserSpec:
         if "siglip_pad_token" in part:
-            raise part.lacked("Z-Image Omni")
+            raise part.unsupported("Z-Image Omni")
         config = ZImageConfig(
-            width=part.side("x_embedder.weight"),
-            hidden=part.side("layers.0.gate.weight"),
+            width=part.dim("x_embedder.weight"),
+            hidden=part.dim("layers.0.gate.weight"),
             blocks=part.count("layers."),
             refiners=part.count("noise_refiner."),
-            text_width=part.side("cap_embedder.1.weight", 1),
-            channels=part.side("x_embedder.weight", 1) // 4,
-            time_widths=(part.side("t_embedder.mlp.0.weight"), part.side("t_embedder.mlp.2.weight")),
-            axes=rotary_axes(part, "axes_dims", part.side("layers.0.q_norm.weight"), (2, 3, 3)),
-            base=part.fraction("rope_theta", ZImageConfig.base, below=1e12),
+            text_width=part.dim("cap_embedder.1.weight", 1),
+            channels=part.dim("x_embedder.weight", 1) // 4,
+            time_widths=(part.dim("t_embedder.mlp.0.weight"), part.dim("t_embedder.mlp.2.weight")),
+            axes=rotary_axes(part, "axes_dims", part.dim("layers.0.q_norm.weight"), (2, 3, 3)),
+            base=part.float_setting("rope_theta", ZImageConfig.base, below=1e12),
         )
-        return Needs(NAME, config, config.text_width, config.channels)
+        return DenoiserSpec(NAME, config, config.text_width, config.channels)
 
     def build(self, net: Dit[ZImageConfig]) -> object:
         return z_image_graph(net, 2, 2, 1, 1, False)
 
-    def read_autoencoder(self, part: Part) -> tuple[Part, Autoencoder]:
+    def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]:
         return read_flux1(part)
 
     def published_autoencoder(self) -> Autoencoder:

@@ -10,24 +10,25 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from sdnet.families.binding import Binding, Part, bind_network
-from sdnet.families.kinds import Kind, expect
-from sdnet.families.sd import graphs, names
+from sdnet.families.binding import Binding, ModelPart, bind_network
+from sdnet.families.interface import IMAGE_ENCODER, FileKind
+from sdnet.families.kinds import expect
+from sdnet.families.sd import names
 from sdnet.families.sd.configs import HEAD_SIZE
 from sdnet.files.errors import ModelError
-from sdnet.files.hub import Reference
+from sdnet.files.hub import HubReference
 from sdnet.files.sources import Name, Settings, Source, open_part, read_settings
 from sdnet.networks.clip import POSITION_TABLE
-from sdnet.networks.clip_vision import CLASS_TOKEN, PATCH_FILTERS, PROJECTION, ClipVision, ClipVisionConfig
+from sdnet.networks.clip_vision import CLASS_TOKEN, PATCH_FILTERS, PROJECTION, ClipVision, ClipVisionConfig, clip_vision
 from sdnet.networks.layers import Layers, Weights
-from sdnet_proto.graph import Builder
+from sdnet_proto.graph import Builder, Graph
 
 log = logging.getLogger(__name__)
 
 FOLDER = "image_encoder"
 
 
-class Published(NamedTuple):
+class PublishedEncoder(NamedTuple):
     name: str
     width: int
     embedding: int
@@ -37,21 +38,21 @@ class Published(NamedTuple):
 
 
 _PUBLISHED = (
-    Published("ViT-L", 1024, 768, "quick_gelu"),
-    Published("ViT-H", 1280, 1024, "gelu", "models"),
-    Published("ViT-bigG", 1664, 1280, "gelu", "sdxl_models"),
+    PublishedEncoder("ViT-L", 1024, 768, "quick_gelu"),
+    PublishedEncoder("ViT-H", 1280, 1024, "gelu", "models"),
+    PublishedEncoder("ViT-bigG", 1664, 1280, "gelu", "sdxl_models"),
 )
 _H94_FOLDERS = [each.folder for each in _PUBLISHED if each.folder]
 
 
-class Need(NamedTuple):
+class EncoderOutput(NamedTuple):
     """What an adapter reads: the embedding of a picture, or else the states of the last layer but one."""
 
     states: bool
     width: int
 
     @property
-    def published(self) -> Published | None:
+    def published(self) -> PublishedEncoder | None:
         return next(
             (each for each in _PUBLISHED if self.width == (each.width if self.states else each.embedding)), None
         )
@@ -60,9 +61,9 @@ class Need(NamedTuple):
         what = f"{'states' if self.states else 'embeddings'} {self.width} wide"
         return f"{what} ({self.published.name})" if self.published else what
 
-    def offered_by(self, encoder: Part) -> Need | None:
+    def offered_by(self, encoder: ModelPart) -> EncoderOutput | None:
         name = PATCH_FILTERS if self.states else PROJECTION
-        return Need(self.states, encoder.side(name)) if self.states or name in encoder else None
+        return EncoderOutput(self.states, encoder.dim(name)) if self.states or name in encoder else None
 
     def is_met_by(self, source: Source) -> bool:
         with suppress(ModelError):
@@ -70,7 +71,7 @@ class Need(NamedTuple):
         return False
 
 
-def open_encoder(name: Name | None, adapter: Source, need: Need) -> Part:
+def open_encoder(name: Name | None, adapter: Source, need: EncoderOutput) -> ModelPart:
     """Without a `name`, it is looked for beside the adapter."""
     source = _beside(adapter, need) if name is None else _open(name, need)
     part = _part(source)
@@ -80,39 +81,39 @@ def open_encoder(name: Name | None, adapter: Source, need: Need) -> Part:
     return part
 
 
-def encoder_config(part: Part, need: Need) -> ClipVisionConfig:
+def encoder_config(part: ModelPart, need: EncoderOutput) -> ClipVisionConfig:
     """Weights tell neither the heads nor the activation, so without a configuration they are the published ones."""
-    width = part.side(PATCH_FILTERS)
-    unknown = Published("", width, 0, "quick_gelu", heads=max(1, width // HEAD_SIZE))
+    width = part.dim(PATCH_FILTERS)
+    unknown = PublishedEncoder("", width, 0, "quick_gelu", heads=max(1, width // HEAD_SIZE))
     usual = next((each for each in _PUBLISHED if each.width == width), unknown)
     activation = part.settings.get("hidden_act") or usual.activation
     if activation not in ("gelu", "quick_gelu"):
         raise part.bad_setting("hidden_act")
-    if not math.isclose(part.fraction("layer_norm_eps", 1e-5), 1e-5, rel_tol=1e-3):
+    if not math.isclose(part.float_setting("layer_norm_eps", 1e-5), 1e-5, rel_tol=1e-3):
         raise part.bad_setting("layer_norm_eps")
     return ClipVisionConfig(
         width=width,
-        heads=part.whole("num_attention_heads", usual.heads),
+        heads=part.int_setting("num_attention_heads", usual.heads),
         layers=part.count("encoder.layers.") - need.states,
-        hidden=part.side("encoder.layers.0.mlp.fc1.weight"),
+        hidden=part.dim("encoder.layers.0.mlp.fc1.weight"),
         activation=activation,
-        patch=part.side(PATCH_FILTERS, 2),
-        grid=max(1, math.isqrt(part.side(POSITION_TABLE) - 1)),
+        patch=part.dim(PATCH_FILTERS, 2),
+        grid=max(1, math.isqrt(part.dim(POSITION_TABLE) - 1)),
         projection=0 if need.states else need.width,
     )
 
 
-def bind_encoder(part: Part, config: ClipVisionConfig) -> Binding:
+def bind_encoder(part: ModelPart, config: ClipVisionConfig) -> Binding:
     def build(weights: Weights) -> None:
         Layers(Builder(""), weights).weight(CLASS_TOKEN, config.width)
         Layers(Builder(""), weights).weight(POSITION_TABLE, config.tokens, config.width)
-        graphs.image_graph(ClipVision(config, weights))
+        image_graph(ClipVision(config, weights))
 
     never_run = (f"encoder.layers.{config.layers}.", "post_layernorm.", PROJECTION, "embeddings.position_ids")
     return bind_network(part, build, lambda name: name.startswith(never_run))
 
 
-def _open(name: Name, need: Need) -> Source:
+def _open(name: Name, need: EncoderOutput) -> Source:
     """h94/IP-Adapter, or a copy of it, holds two encoders."""
     inside = f"{need.published.folder}/{FOLDER}" if need.published and need.published.folder else FOLDER
     if os.path.isdir(folder := os.path.join(os.path.expanduser(name), inside)) and os.fspath(name):
@@ -120,9 +121,9 @@ def _open(name: Name, need: Need) -> Source:
     return open_part(name, "image encoder", f"{inside} {FOLDER}")
 
 
-def _beside(adapter: Source, need: Need) -> Source:
+def _beside(adapter: Source, need: EncoderOutput) -> Source:
     lacking = f"{adapter.shown} needs an image encoder that gives {need}"
-    reference = None if os.path.exists(os.path.expanduser(adapter.shown)) else Reference.parse(adapter.shown)
+    reference = None if os.path.exists(os.path.expanduser(adapter.shown)) else HubReference.parse(adapter.shown)
     if reference:
         repository, folder = adapter.shown.partition(":")[0], PurePosixPath(reference.file).parent
         if folder.name in _H94_FOLDERS and need.published and need.published.folder:
@@ -146,18 +147,18 @@ def _neighbours(folder: Path) -> Iterator[Path]:
     yield from sorted(folder.parent.glob("clip_vision/*"))
 
 
-def _remedy(need: Need) -> str:
+def _remedy(need: EncoderOutput) -> str:
     if need.published and need.published.folder:
         return f"give {need.published.name} with --clip_vision FILE, or fetch it with --clip_vision h94/IP-Adapter"
     return "give the one that it was trained with as --clip_vision FILE"
 
 
-def _part(source: Source) -> Part:
+def _part(source: Source) -> ModelPart:
     """The file may hold a whole CLIP, with its text encoder."""
     tensors = names.clip_vision_tensors(source.file.tensors)
     if not tensors:
-        expect(source.shown, source.file, Kind.IMAGE_ENCODER)
-    return Part(f"the image encoder {source.shown}", tensors, _settings(source))
+        expect(source.shown, source.file, FileKind.IMAGE_ENCODER)
+    return ModelPart(f"the image encoder {source.shown}", tensors, _settings(source))
 
 
 def _settings(source: Source) -> Settings:
@@ -166,3 +167,9 @@ def _settings(source: Source) -> Settings:
         settings = read_settings(path.with_name("config.json"))
     inner = settings.get("vision_config")
     return inner if isinstance(inner, dict) else settings
+
+
+def image_graph(net: ClipVision) -> Graph:
+    b, config = Builder(IMAGE_ENCODER), net.config
+    patches = b.input("patches", (1, config.tokens, 1, 3 * config.patch**2))
+    return b.finish(y=clip_vision(b, net, patches, b.input("positions", (1, config.tokens, 1, config.width))))

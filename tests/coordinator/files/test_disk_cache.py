@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from sdnet import Options
-from sdnet.files.holdings import holdings
-from sdnet.pipeline.library import Library
+from sdnet import Pipeline
+from sdnet.files.disk_cache import cache_entries
 from sdnet_proto.evaluate import evaluate
+from support.preparing import first_task
 
 # As in a server, the thread that loads the model ends before the model is used.
 HOLDER = """
@@ -31,16 +31,16 @@ def home(tmp_path, monkeypatch):
 def test_converted_tensors_cannot_be_freed_until_their_process_has_ended():
     with subprocess.Popen([sys.executable, "-c", HOLDER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
         holder.stdout.readline()
-        freed = [holding.free() for holding in holdings()]
+        freed = [entry.free() for entry in cache_entries()]
         holder.kill()
     assert freed and not any(freed)
-    assert all(holding.free() for holding in holdings()) and not list(holdings())
+    assert all(entry.free() for entry in cache_entries()) and not list(cache_entries())
 
 
 def test_a_cached_model_is_loaded_again_once_its_converted_tensors_are_gone(tmp_path):
-    library, options = Library(), Options(model="demo", type="q8_0")
-    model = library.model(options)
-    assert library.model(options) is model
-    shutil.rmtree(tmp_path / "converted")
-    assert library.model(options).unet.weights == model.unet.weights
+    with Pipeline(discover=False) as pipeline:
+        model = first_task(pipeline, model="demo", type="q8_0").model
+        assert first_task(pipeline, model="demo", type="q8_0").model is model
+        shutil.rmtree(tmp_path / "converted")
+        assert first_task(pipeline, model="demo", type="q8_0").model.unet.weights == model.unet.weights
     assert all(evaluate(weight).data.size for weight in model.unet.weights.values())

@@ -1,0 +1,172 @@
+"""Reads a LoRA file as layers: which module each is for, and its tensors by role, whichever trainer named them."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from sdnet.families.interface import LoraUse
+from sdnet.files.errors import ModelError, quoted
+from sdnet.files.sources import Settings, Source
+from sdnet.files.tensors import StoredTensor, Tensors, by_name, under
+
+BUNDLED = "bundle_emb."  # starts the names of the textual inversions that a LoRA brings along
+_ROLES = {
+    **{f"lora{joint}{role}": role for role in ("up", "down", "mid") for joint in ("_", ".", "_linear_layer.")},
+    **{"lora_A": "down", "lora_B": "up", "lora_magnitude_vector": "magnitude", "dora_scale": "magnitude"},
+    **{"diff": "difference", "w_norm": "difference", "diff_b": "bias", "b_norm": "bias", "alpha": "alpha"},
+    **{f"hada_{name}": f"hada_{name}" for name in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")},
+    **{f"lokr_{name}": f"lokr_{name}" for name in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")},
+}
+# The module, the role, and what may follow: PEFT's adapter name, "weight", and the older diffusers' ".alpha".
+_KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})((?:\.\w+){{0,2}})")
+
+_NUMBERS = {"alpha", "scale"}
+
+# PEFT's settings that change the result, and that the tensors' names do not show.
+_UNSUPPORTED = (
+    *("layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters"),
+    "trainable_token_indices",
+)
+_REBASING = re.compile("pissa|olora|corda|loftq")  # these start by changing the model's own weights
+_MODULE_PREFIX = re.compile(r"(base_model\.model\.)?((unet|transformer|text_encoder(_2)?)\.)?")
+_LONGEST_NAME = 200
+
+
+@dataclass
+class LoraLayer:
+    name: str  # as the file has it
+    network: str
+    module: str  # within the network, with underscores for dots
+    tensors: Tensors = field(default_factory=dict)
+    alpha: float | None = None  # from PEFT's configuration; other trainers store a tensor
+    rank: int | None = None  # likewise
+    stabilised: bool = False  # rsLoRA divides by the root of the rank
+    kept_rank: int | None = None  # a DyLoRA is trained to work with only its first rows
+
+    @property
+    def matrices(self) -> Tensors:
+        return {role: tensor for role, tensor in self.tensors.items() if role not in _NUMBERS}
+
+    def scale(self, rank: int | None) -> float:
+        """`rank` is None where nothing is factored."""
+        if "scale" in self.tensors:
+            return self.tensors["scale"].number()
+        alpha = self.tensors["alpha"].number() if "alpha" in self.tensors else self.alpha
+        rank = rank or self.rank
+        return 1.0 if alpha is None or not rank else alpha / (math.sqrt(rank) if self.stabilised else rank)
+
+
+def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> list[LoraLayer]:
+    """`networks` has a pattern for the start of each one's names, with underscores for dots. The last takes any."""
+    named: dict[str, list[tuple[str, StoredTensor]]] = {}
+    for key, tensor in source.file.tensors.items():
+        if match := _KEY.fullmatch(key):
+            name, role = match[1], _ROLES[match[2]]
+            if match[2] == "lora_magnitude_vector":  # always by output, though shaped (1, outputs, 1, 1) for a kernel
+                tensor = tensor.with_strides((tensor.size,), (1,)) if tensor.strides is None else tensor
+            if match[3].endswith((".alpha", ".bias")):
+                role = "alpha" if match[3].endswith(".alpha") else f"{role}_bias"
+        else:
+            name, _, role = key.partition(".") if key.startswith("lora_") else key.rpartition(".")
+        named.setdefault(name, []).append((f"{name}.{role}", tensor))
+
+    settings = TrainerSettings(source, networks, use.layers_only)
+    places: dict[tuple[str, str], list[LoraLayer]] = {}
+    for name, own in named.items():
+        place, tensors = _network_and_module(name, networks), under(by_name(own), f"{name}.")
+        # Under another spelling of a module's name there is either the rest of its layer, or a second copy.
+        copies = places.setdefault(place, [])
+        if copies and not copies[-1].tensors.keys() & tensors.keys():
+            copies[-1].tensors.update(tensors)
+        else:
+            copies.append(LoraLayer(name, *place, tensors, kept_rank=use.rank))
+    layers = [settings.applied(layer) for copies in places.values() for layer in copies]
+    settings.refuse_unsupported()
+    return layers
+
+
+def _network_and_module(name: str, networks: Mapping[str, str]) -> tuple[str, str]:
+    flat = name.replace(".", "_").replace("base_model_model_", "", 1).replace("_processor_", "_")
+    match, network = next((match, name) for name, pattern in networks.items() if (match := re.match(pattern, flat)))
+    return network, flat[match.end() :]
+
+
+class TrainerSettings:
+    """PEFT keeps them in a file beside the weights. diffusers keeps them in their metadata, network by network."""
+
+    def __init__(self, source: Source, networks: Iterable[str], first_release: bool) -> None:
+        """The `first_release` took no pattern for a regular expression, and read no other setting."""
+        self._source, self._first_release, self._unsafe = source, first_release, set[str]()
+        self._by_network: dict[str, Settings] = dict.fromkeys(networks, source.settings)
+        with suppress(ValueError, RecursionError, AttributeError):
+            stated = json.loads(source.file.metadata.get("lora_adapter_metadata", "null")).items()
+            self._by_network = {
+                network: {key.removeprefix(f"{network}."): value for key, value in stated} for network in networks
+            }
+
+    def applied(self, layer: LoraLayer) -> LoraLayer:
+        settings = self._by_network.get(layer.network, {})
+        alpha = self._for_layer(layer, settings.get("alpha_pattern"), settings.get("lora_alpha", settings.get("alpha")))
+        rank = self._for_layer(layer, settings.get("rank_pattern"), settings.get("r"))
+        return replace(
+            layer,
+            alpha=float(alpha) if type(alpha) in (int, float) and abs(alpha) < 1e9 else self._kohya_alpha(layer),
+            rank=rank if type(rank) is int and 0 < rank < 1 << 20 else None,
+            stabilised=settings.get("use_rslora") is True,
+        )
+
+    def _kohya_alpha(self, layer: LoraLayer) -> float | None:
+        """Converters fold alpha into the matrices but keep the metadata, so it counts only under kohya's names."""
+        tensors, metadata = self._source.file.tensors, self._source.file.metadata
+        down = tensors.get(f"{layer.name}.lora_down.weight")
+        if self._first_release or down is None or not layer.name.startswith(("lora_unet_", "lora_te")):
+            return None
+        with suppress(KeyError, IndexError, TypeError, ValueError, RecursionError):
+            alpha, rank = metadata["ss_network_alpha"], metadata["ss_network_dim"]
+            if math.prod(down.shape[2:]) > 1:
+                arguments = json.loads(metadata["ss_network_args"])
+                alpha, rank = arguments["conv_alpha"], arguments["conv_dim"]
+            if float(rank) == down.shape[0] and 0 < float(alpha) < 1e9:
+                return float(alpha)
+        return None
+
+    def _for_layer(self, layer: LoraLayer, patterns: Any, default: Any) -> Any:
+        """As in PEFT, the first pattern that matches the end of the module's name."""
+        if not isinstance(patterns, dict):
+            return default
+        parts = layer.name.split(".")
+        endings = dict.fromkeys(".".join(parts[start:]) for start in range(len(parts)))
+        if self._first_release:
+            return next((patterns[ending] for ending in endings if ending in patterns), default)
+        name = _MODULE_PREFIX.sub("", layer.name, 1)[-_LONGEST_NAME:]
+        return next((value for key, value in patterns.items() if key in endings or self._matches(key, name)), default)
+
+    def _matches(self, pattern: str, name: str) -> bool:
+        if re.fullmatch(r"[\w.]*", pattern):
+            return False
+        # A file could otherwise hold a pattern that takes years to fail.
+        repeats, branches = (len(re.findall(marks, pattern)) for marks in ("[*+{]", "[(?]"))
+        if repeats <= 3 and branches <= 6 and len(pattern) <= _LONGEST_NAME and not re.search(r"\)[*+{]", pattern):
+            with suppress(re.error, OverflowError):
+                return bool(re.fullmatch(rf"(.*\.)?({pattern})", name))
+        self._unsafe.add(pattern)
+        return False
+
+    def refuse_unsupported(self) -> None:
+        """Without them, the LoRA would change the model in another way than it was trained to."""
+        names = [f"the pattern {quoted(pattern)}" for pattern in sorted(self._unsafe)]
+        for settings in self._by_network.values():
+            names += [key for key in _UNSUPPORTED if settings.get(key)]
+            if _REBASING.match(start := str(settings.get("init_lora_weights"))):
+                names.append(f"init_lora_weights {quoted(start)}")
+        if names and not self._first_release:
+            raise ModelError(
+                f"{self._source.shown} was trained with settings that sdnet cannot follow: "
+                f"{', '.join(list(dict.fromkeys(names))[:6])}; convert it to a plain LoRA, or merge it into the model"
+            )
