@@ -35,6 +35,7 @@ class Precision:
     activations: str  # f16, bf16 or f32
     weights: str  # the same, a 16-bit type under f32 activations, or the type of a quantised matrix
     may_round: bool = False  # a product may round its input to 8 bits
+    half_sums: str = "long"  # how many terms a product may add in half precision, as in `Rounding`
 
 
 @dataclass(frozen=True)
@@ -121,6 +122,9 @@ class Variant(ABC):
     name: str  # unique in its back end, and stable: probe results and bars are kept under it
     # What --conv-direct and --flash-attn choose among: direct, im2col or winograd; fused or blocked.
     family: str = ""
+    half_math: bool = False  # it adds some terms in half precision
+    rounds_input: bool = False  # it rounds its input to 8 bits
+    expands: bool = False  # it expands a quantised matrix and then runs another variant
 
     @abstractmethod
     def layouts(self, task: Task) -> Sequence[Layout]:

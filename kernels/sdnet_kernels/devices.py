@@ -1,78 +1,88 @@
-"""Finding this machine's devices. torch and pyopencl are imported only for the kinds asked about."""
+"""Finds and opens this machine's devices, of the kinds in `sdnet_proto.device_kinds`.
+
+Each kind names a module that has `list_devices(kind)` and `open_device(info, threads)`. That module is imported only
+when its kind is asked about, because importing torch takes a phone many seconds.
+"""
 
 from __future__ import annotations
 
 import logging
-import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
+from importlib import import_module
 
 from sdnet_kernels.backend import Backend
+from sdnet_proto.device_kinds import DEVICE_KINDS, gpu_kinds, parse_device
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.gpus import by_promise, distinct_gpus, torch_has_gpu_support
 from sdnet_proto.reports import DeviceInfo
 
-KINDS = ("cuda", "opencl", "cpu")
-_REMEDY = {
-    "cpu": "The cpu device needs torch: install sdnet's `torch` extra.",
-    "cuda": "A cuda device needs an NVIDIA card and a CUDA build of torch.",
-    "opencl": "`sdnet doctor` looks for an OpenCL driver and says how to install one.",
-}
 log = logging.getLogger(__name__)
 
 
-def _of_kind(kind: str) -> list[DeviceInfo]:
+def _of_kind(name: str) -> list[DeviceInfo]:
+    kind = DEVICE_KINDS[name]
     try:
-        if kind == "opencl":
-            from sdnet_kernels.opencl import backend as opencl
-
-            return list(opencl.list_devices())
-        from sdnet_kernels.pytorch import backend as pytorch
-
-        return list(pytorch.list_devices(kind))
+        return list(import_module(kind.backend).list_devices(name))
     except ImportError as error:
-        absent = isinstance(error, ModuleNotFoundError) and error.name in ("torch", "pyopencl")
-        log.log(logging.DEBUG if absent else logging.WARNING, "no %s devices: %s", kind, error)
+        not_installed = isinstance(error, ModuleNotFoundError) and error.name == kind.library
+        log.log(logging.DEBUG if not_installed else logging.WARNING, "no %s devices: %s", name, error)
         return []
 
 
-def list_devices(kinds: Sequence[str] = KINDS) -> list[DeviceInfo]:
-    return [device for kind in kinds for device in _of_kind(kind)]
+def _lazily_listed(kinds: Iterable[str]) -> Iterator[DeviceInfo]:
+    for kind in kinds:
+        yield from _of_kind(kind)
+
+
+def list_devices(kinds: Iterable[str] | None = None) -> list[DeviceInfo]:
+    """The devices of these kinds, or of every kind."""
+    return list(_lazily_listed(DEVICE_KINDS if kinds is None else kinds))
+
+
+def _possible_gpu_kinds() -> list[str]:
+    """A build of torch that has no GPU support is not worth importing."""
+    return [name for name in gpu_kinds() if DEVICE_KINDS[name].library != "torch" or torch_has_gpu_support()]
 
 
 def _best_gpu() -> DeviceInfo | None:
-    return next(iter(distinct_gpus(list_devices(("cuda", "opencl") if torch_has_gpu_support() else ("opencl",)))), None)
+    return next(iter(distinct_gpus(list_devices(_possible_gpu_kinds()))), None)
+
+
+def _best_processor() -> DeviceInfo | None:
+    """A back end that is made for processors comes first. It is several times faster than a GPU's driver on one."""
+    kinds = sorted(DEVICE_KINDS, key=lambda name: DEVICE_KINDS[name].has_gpus)
+    return next(_lazily_listed(kinds), None)
+
+
+def _no_match(spec: str, missing_kinds: Iterable[str]) -> DeviceError:
+    present = ", ".join(f"{device.kind}:{device.index} ({device.name})" for device in list_devices()) or "none"
+    advice = " ".join(DEVICE_KINDS[name].remedy for name in missing_kinds)
+    return DeviceError(f"no device matches {spec!r}. This machine has: {present}", usage=advice)
 
 
 def find_device(spec: str) -> DeviceInfo:
-    """`auto`, `gpu`, a kind with an optional index, or part of a device's name."""
+    """`spec` is `auto`, `gpu`, a kind with an optional index, or a part of a device's name."""
     wanted = spec.strip().lower()
-    remedy = _REMEDY["opencl"]
+    if parsed := parse_device(wanted):
+        kind, index = parsed
+        candidates = sorted(_of_kind(kind), key=by_promise)
+        for device in candidates:
+            if index in (None, device.index):
+                return device
+        raise _no_match(spec, [] if candidates else [kind])
     if wanted == "auto":
-        # On a processor, torch is several times faster than an OpenCL driver.
-        found = _best_gpu() or next(iter(_of_kind("cpu") or _of_kind("opencl")), None)
+        found = _best_gpu() or _best_processor()
     elif wanted == "gpu":
         found = _best_gpu()
-    elif match := re.fullmatch(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?", wanted):
-        candidates = sorted(_of_kind(match[1]), key=by_promise)
-        found = next((device for device in candidates if match[2] is None or device.index == int(match[2])), None)
-        remedy = "" if candidates else _REMEDY[match[1]]
     else:
-        found = next((device for kind in KINDS for device in _of_kind(kind) if wanted in device.name.lower()), None)
+        found = next((device for device in _lazily_listed(DEVICE_KINDS) if wanted in device.name.lower()), None)
     if found is None:
-        present = ", ".join(f"{device.kind}:{device.index} ({device.name})" for device in list_devices()) or "none"
-        raise DeviceError(f"no device matches {spec!r}. This machine has: {present}. {remedy}".strip())
+        raise _no_match(spec, _possible_gpu_kinds())
     return found
 
 
 def open_backend(spec: str, threads: int | None = None) -> Backend:
     device = find_device(spec)
-    if device.kind == "opencl":
-        from sdnet_kernels.opencl import backend as opencl
-
-        backend: Backend = opencl.open_device(device, threads)
-    else:
-        from sdnet_kernels.pytorch import backend as pytorch
-
-        backend = pytorch.open_device(device, threads)
+    backend: Backend = import_module(DEVICE_KINDS[device.kind].backend).open_device(device, threads)
     backend.threads = threads
     return backend

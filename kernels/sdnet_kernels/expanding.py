@@ -55,13 +55,17 @@ class Expander(ABC):
 
 def _expanded(task: Task) -> Task:
     dtype = task.precision.activations
-    return replace(task, precision=Precision(dtype, dtype))
+    return replace(task, precision=Precision(dtype, dtype, half_sums=task.precision.half_sums))
 
 
 class _Expanding(Variant):
+    expands = True
+
     def __init__(self, expander: Expander, inner: Variant) -> None:
         self._expander, self._inner = expander, inner
-        self.name, self.family = f"{expander.name}/{inner.name}", inner.family
+        self.name = f"{expander.name}/{inner.name}"
+        self.family = inner.family
+        self.half_math = inner.half_math
 
     def layouts(self, task: Task) -> Sequence[Layout]:
         return [self._expander.layout(task), *self._inner.layouts(_expanded(task))[1:]]

@@ -45,8 +45,8 @@ def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tu
     for quant in QUANTS:  # the expanded products are those above, so one is enough to try each type's expansion
         x, y, precision = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64), Precision(backend.preferred_dtypes[0], quant, True)
         task = Task(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, precision)
-        expanding = [variant for variant in backend.variants(task) if "expanded/" in variant.name]
-        in_place = [variant for variant in backend.variants(task) if "expanded/" not in variant.name]
+        expanding = [variant for variant in backend.variants(task) if variant.expands]
+        in_place = [variant for variant in backend.variants(task) if not variant.expands]
         for variant in (*expanding[:1], *(in_place if quant in ("q4_0", "i8", "f8e4m3") else ())):
             trials.setdefault(variant.name, []).append((variant, task))
     for name, pairs in trials.items():

@@ -78,7 +78,7 @@ def _slots(kind: type[ops.Op]) -> list[str]:
 
 def _encode_op(op: ops.Op) -> Message:
     message = messages.Op(name=type(op).__name__)
-    for slot, value in zip(_slots(type(op)), op.arguments().values(), strict=False):
+    for slot, value in zip(_slots(type(op)), op.arguments().values(), strict=True):
         message.arguments.add(**{slot: messages.Wholes(values=value) if slot == "wholes" else value})
     return message
 
@@ -117,7 +117,8 @@ def _decode_weights(entries: Sequence[Message]) -> list[Weight]:
         if entry.kind != "stored" and (entry.digest or (entry.dtype and entry.kind != "random")):
             raise GraphError("only a stored weight has a hash and a type")
         if entry.kind not in KINDS or (entry.dtype and entry.dtype not in DTYPES):
-            raise _unknown(f"{f'{entry.kind} {entry.dtype}'.strip()[:MAX_NAME]!r} is not a kind of weight")
+            unknown = f"{entry.kind} {entry.dtype}".strip()[:MAX_NAME]
+            raise GraphError(f"{unknown!r} is not a kind of weight that this worker knows")
         kind, operands = _name(entry.kind), _pick(weights, entry.operands)
         weight = Weight(kind, tuple(entry.shape), operands, entry.digest.hex(), entry.dtype, entry.index, entry.factor)
         if kind == "stored" and sizes.setdefault(weight.digest, weight.stored_bytes) != weight.stored_bytes:
@@ -132,25 +133,18 @@ def _decode_weights(entries: Sequence[Message]) -> list[Weight]:
 def _decode_op(message: Message) -> ops.Op:
     kind = ops.WIRE_OPS.get(message.name)
     if kind is None:
-        raise _unknown(f"{message.name[:MAX_NAME]!r} is not an operation")
-    slots, given = _slots(kind), [argument.WhichOneof("value") for argument in message.arguments]
-    required = sum(not field.metadata.get("added") for field in dataclasses.fields(kind))
-    if len(given) > len(slots):
-        raise _unknown(f"{message.name} with {len(given)} arguments is not an operation")
-    if given != slots[: max(required, len(given))]:
+        raise GraphError(f"{message.name[:MAX_NAME]!r} is not an operation that this worker knows")
+    slots = _slots(kind)
+    if [argument.WhichOneof("value") for argument in message.arguments] != slots:
         raise GraphError(f"{message.name} takes the arguments ({', '.join(slots)})")
     values: list[Any] = []
-    for argument, slot in zip(message.arguments, slots, strict=False):
+    for argument, slot in zip(message.arguments, slots, strict=True):
         value = getattr(argument, slot)
         if slot == "wholes":
             _at_most(value.values, 4, "numbers in an argument")
             value = tuple(value.values)
         values.append(_name(value) if slot == "text" else value)
     return kind(*values)
-
-
-def _unknown(what: str) -> GraphError:
-    return GraphError(f"{what} that this worker knows")
 
 
 def _decode_options(message: Message) -> LoadOptions:

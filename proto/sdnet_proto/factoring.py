@@ -64,9 +64,11 @@ def _by_rows(term: Weight, rescaled: Callable[[Weight], Weight]) -> Weight:
 
 
 def factored(program: Program) -> Program:
+    """The same program, with each changed quantised matrix replaced by the products of its summands."""
     if not any(map(_terms_of, program.nodes)):
         return program
-    products, moved = _Products(), list[int]()
+    products = _ProductWriter()
+    moved: list[int] = []
     for old in program.nodes:
         node = replace(old, inputs=tuple(moved[source] for source in old.inputs))
         terms = _terms_of(node)
@@ -75,32 +77,41 @@ def factored(program: Program) -> Program:
 
 
 def _terms_of(node: Node) -> list[Weight] | None:
-    return summands(node.weights[0]) if node.op == ops.Conv2d() and not node.weights[0].quant else None
+    is_linear = isinstance(node.op, ops.Conv2d) and node.op.stride == 1 and not any(node.op.padding)
+    return summands(node.weights[0]) if is_linear and not node.weights[0].quant else None
 
 
-class _Products:
+class _ProductWriter:
     def __init__(self) -> None:
         self.writer = Writer()
-        self._made: dict[tuple[object, ...], int] = {}  # query, key and value share a rotation and a LoRA's first half
+        # Equal nodes are written once, so query, key and value share a rotation and the first half of a LoRA.
+        self._made: dict[tuple[object, ...], int] = {}
 
     def sum_of(self, node: Node, terms: list[Weight]) -> int:
-        [x], bias = node.inputs, node.weights[1:]
+        """Writes the nodes that replace the linear layer `node`, and returns the position of the last."""
         first, *others = sorted(terms, key=_is_quantised, reverse=True)
-        parts = [self._times(x, first, node.module, *bias), *(self._times(x, term, node.module) for term in others)]
+        parts = [self._times(node, first, *node.weights[1:])]
+        parts += [self._times(node, term) for term in others]
         return reduce(lambda a, b: self.writer.apply(ops.Add(), [a, b], node.module), parts)
 
-    def _times(self, x: int, term: Weight, module: str, *bias: Weight) -> int:
+    def _times(self, node: Node, term: Weight, *bias: Weight) -> int:
+        """Writes the product of the node's input and one summand of its matrix."""
+        assert isinstance(node.op, ops.Conv2d)
+        [x] = node.inputs
+        own = node.op.rounding
+
         def apply(op: ops.Op, source: int, *weights: Weight) -> int:
-            key = op, source, weights, module
+            key = op, source, weights, node.module
             if key not in self._made:
-                self._made[key] = self.writer.apply(op, [source], module, weights)
+                self._made[key] = self.writer.apply(op, [source], node.module, weights)
             return self._made[key]
 
-        def linear(source: int, matrix: Weight, *bias: Weight) -> int:
-            return apply(ops.Conv2d(), source, matrix.reshape(*matrix.shape[:2], 1, 1), *bias)
+        def linear(source: int, matrix: Weight, *bias: Weight, rounding: ops.Rounding = ops.DEFAULT_ROUNDING) -> int:
+            op = ops.Conv2d(eight_bit=rounding.eight_bit, half_sums=rounding.half_sums)
+            return apply(op, source, matrix.reshape(*matrix.shape[:2], 1, 1), *bias)
 
         def regrouped(source: int, channels: int, swapped: int = 1) -> int:
-            """The same values, `channels` to a position. Each `swapped` positions first trade places with theirs."""
+            """The same values with `channels` at each position, after transposing each group of `swapped` positions."""
             _, _, columns, old = self.writer.nodes[source].shape
             dims, strides = (1, columns // swapped, old, swapped), (0, swapped * old, 1, old)
             if swapped == 1:
@@ -109,16 +120,18 @@ class _Products:
 
         match term.kind, term.operands:
             case _ if term.quant:
-                return linear(x, term, *bias)
+                return linear(x, term, *bias, rounding=own)
             case "rotate", [matrix, rotation]:
-                return linear(
-                    regrouped(linear(regrouped(x, rotation.shape[0]), rotation), term.shape[1]), matrix, *bias
-                )
+                rotated = linear(regrouped(x, rotation.shape[0]), rotation)
+                return linear(regrouped(rotated, term.shape[1]), matrix, *bias, rounding=own)
             case "matmul", [up, down]:
-                return linear(linear(x, down), up)
+                # A LoRA is little work, so it is summed in f32 wherever its layer limits half-precision sums.
+                rounding = ops.Rounding(half_sums="long" if own.half_sums == "long" else "none")
+                return linear(linear(x, down, rounding=rounding), up, rounding=rounding)
             case "rows", [whole]:
-                return apply(ops.Slice(term.index, term.shape[0]), self._times(x, whole, module))
-        outer, inner = term.operands  # a Kronecker product: one factor within groups of channels, and one across them
+                return apply(ops.Slice(term.index, term.shape[0]), self._times(node, whole))
+        # In a Kronecker product, one factor acts within groups of channels and the other across them.
+        outer, inner = term.operands
         within = linear(regrouped(x, inner.shape[1]), inner)
         across = linear(regrouped(within, outer.shape[1], outer.shape[1]), outer)
         return regrouped(across, term.shape[0], inner.shape[0])

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -33,7 +33,9 @@ FUSED_ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # that every
 
 
 def _activated(kind: str, x: np.ndarray) -> np.ndarray:
-    return ops.geglu(x) if kind == "geglu" else ops.ACTIVATIONS[kind](x) if kind else x
+    if kind == "geglu":
+        return ops.geglu(x)
+    return ops.ACTIVATIONS[kind](x) if kind else x
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class FusedConv(Op):
     shift_start: int | None = None  # the shift is (1 or batch, 1, 1, at least out) and is read from this channel on
     activation: str = ""  # one of FUSED_ACTIVATIONS, or "geglu", which halves the channels and takes no shift
     residual: bool = False
+    # Two operations are equal whatever their marks. The engine passes the mark to kernels in the task's precision.
+    rounding: ops.Rounding = field(default=ops.DEFAULT_ROUNDING, compare=False)
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         x = ops.Upsample(*self.upsample).shape(inputs[:1], []) if self.upsample else inputs[0]
@@ -67,7 +71,12 @@ class FusedConv(Op):
         if self.upsample:
             op = replace(op, upsample=(last - first, self.upsample[1]))
             first, last = first // 2, (last + 1) // 2
-        return op, [(first, last), *[(0, 1)] * (self.shift_start is not None), *[rows] * self.residual]
+        spans = [(first, last)]
+        if self.shift_start is not None:
+            spans.append((0, 1))
+        if self.residual:
+            spans.append(rows)
+        return op, spans
 
     def can_start(self, row: int) -> bool:
         """A band that doubles its input must begin between two pairs of rows."""

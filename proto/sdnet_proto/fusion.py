@@ -44,12 +44,13 @@ def _alone(node: Node, earlier: list[Node]) -> Node:
     match node.op:
         case ops.Input(name, dims, lifetime):
             return replace(node, op=Feed(name, dims, lifetime))
-        case ops.Conv2d(stride, padding):
+        case ops.Conv2d(stride, padding) as conv:
+            op = FusedConv(stride, padding, rounding=conv.rounding)
             source = earlier[node.inputs[0]]
             if isinstance(source.op, ops.Upsample) and stride == 1:
-                op = FusedConv(stride, padding, upsample=(source.op.rows, source.op.columns))
+                op = replace(op, upsample=(source.op.rows, source.op.columns))
                 return replace(node, op=op, inputs=source.inputs)
-            return replace(node, op=FusedConv(stride, padding))
+            return replace(node, op=op)
         case ops.GroupNorm(groups, epsilon):
             return replace(node, op=FusedGroupNorm(groups, epsilon))
         case ops.Attention(heads, causal):
@@ -127,20 +128,32 @@ def merge_siblings(program: Program, max_elements: int) -> Program:
 
 
 def _sibling_groups(program: Program, max_elements: int) -> Iterator[list[int]]:
+    """The positions of the linear layers that can be merged. Their readers must be able to read a range of channels."""
     read_whole = program.results
     for node in program.nodes:
-        shifted = isinstance(node.op, FusedConv) and node.op.shift_start is not None
-        sliced = range(3) if isinstance(node.op, FusedAttention) else [1] if shifted else []
+        sliced = _inputs_read_from_any_channel(node)
         read_whole.update(source for slot, source in enumerate(node.inputs) if slot not in sliced)
     siblings = defaultdict(list)
     for position, (node, changes) in enumerate(zip(program.nodes, per_step(program.nodes), strict=True)):
-        if changes and node.op == FusedConv() and _is_linear(node) and position not in read_whole:
-            siblings[node.inputs[0], len(node.weights), node.module, node.weights[0].quant].append(position)
+        if not changes or position in read_whole or not isinstance(node.op, FusedConv):
+            continue
+        if node.op == FusedConv() and _is_linear(node):
+            alike = node.inputs[0], len(node.weights), node.module, node.weights[0].quant, node.op.rounding
+            siblings[alike].append(position)
     for group in siblings.values():
         members = [program.nodes[position] for position in group]
-        values, parameters = sum(m.shape.size for m in members), sum(m.weights[0].size for m in members)
+        values = sum(member.shape.size for member in members)
+        parameters = sum(member.weights[0].size for member in members)
         # A formula may have only so many terms, and each LoRA adds a few to every member.
-        terms = sum(weight.terms for m in members for weight in m.weights)
+        terms = sum(weight.terms for member in members for weight in member.weights)
         fits = values <= max_elements and parameters <= min(max_elements, MAX_MERGED_WEIGHTS)
         if len(group) > 1 and fits and terms < weights.MAX_TERMS // 2:
             yield group
+
+
+def _inputs_read_from_any_channel(node: Node) -> tuple[int, ...]:
+    if isinstance(node.op, FusedAttention):
+        return 0, 1, 2
+    if isinstance(node.op, FusedConv) and node.op.shift_start is not None:
+        return (1,)
+    return ()

@@ -10,7 +10,7 @@ from functools import cached_property
 from sdnet_proto import ops, transformer_ops
 from sdnet_proto.errors import GraphError
 from sdnet_proto.exchange_ops import Receive, Send
-from sdnet_proto.ops import WIRE_OPS, Op, Shape
+from sdnet_proto.ops import DEFAULT_ROUNDING, WIRE_OPS, Op, Rounding, Shape
 from sdnet_proto.weights import Weight
 
 MAX_NODES = 50_000
@@ -97,14 +97,6 @@ class Graph:
     def parameters(self) -> int:
         return sum(weight.size for weight in self.weights)
 
-    @cached_property
-    def needs(self) -> frozenset[str]:
-        """The features that a worker must have to run it."""
-        needs = {feature for op in {node.op for node in self.nodes} for feature in op.needs()}
-        terms = [term for weight in self.weights for term in weight.walk()]
-        needs.update(f"weight:{term.kind}" for term in terms)
-        return frozenset(needs.union(f"dtype:{term.dtype}" for term in terms if term.dtype))
-
     def node_flops(self, node: Node) -> int:
         return node.op.flops([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights], node.shape)
 
@@ -175,15 +167,23 @@ class Builder:
         return [self.repeat(value, batch) for value in values]
 
     def conv2d(
-        self, x: Value, weight: Weight, bias: Weight | None = None, stride: int = 1, padding: Sequence[int] = ()
+        self,
+        x: Value,
+        weight: Weight,
+        bias: Weight | None = None,
+        stride: int = 1,
+        padding: Sequence[int] = (),
+        rounding: Rounding = DEFAULT_ROUNDING,
     ) -> Value:
-        """Pads by half the kernel unless `padding` gives top, left, bottom and right."""
-        op = ops.Conv2d(stride, tuple(padding) or (weight.shape[-1] // 2,) * 4)
+        """The input is padded by half the kernel, unless `padding` gives the top, left, bottom and right."""
+        op = ops.Conv2d(stride, tuple(padding) or (weight.shape[-1] // 2,) * 4, *rounding)
         return self.apply(op, x, weights=[weight] if bias is None else [weight, bias])
 
-    def linear(self, x: Value, weight: Weight, bias: Weight | None = None) -> Value:
-        """Takes (out, in) or (out, in, 1, 1)."""
-        return self.conv2d(x, weight.reshape(*weight.shape[:2], 1, 1), bias)
+    def linear(
+        self, x: Value, weight: Weight, bias: Weight | None = None, rounding: Rounding = DEFAULT_ROUNDING
+    ) -> Value:
+        """The weight is (out, in) or (out, in, 1, 1)."""
+        return self.conv2d(x, weight.reshape(*weight.shape[:2], 1, 1), bias, rounding=rounding)
 
     def group_norm(self, x: Value, gain: Weight, bias: Weight, groups: int, epsilon: float) -> Value:
         return self.apply(ops.GroupNorm(groups, epsilon), x, weights=[gain, bias])

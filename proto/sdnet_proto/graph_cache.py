@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Iterator, Mapping
-from typing import TypeVar
+from dataclasses import dataclass
+from itertools import count
+from typing import Generic, TypeVar
+
+from cachetools import Cache, LRUCache
 
 from sdnet_proto.graph import Graph
 
@@ -15,39 +18,61 @@ NODES_KEPT = 32_768  # about thirty of SD 1.5's UNet
 LEAST_NODES = 512  # that a graph counts for, since even the smallest has a fixed cost
 
 
-class GraphCache(Mapping[K, V]):
-    """Least recently used, and bounded by nodes rather than entries, so a network counts the same cut as whole.
+@dataclass
+class _CachedValue(Generic[V]):
+    value: V
+    nodes: int
+    last_use: int
 
-    Whatever is dropped is made again when it is needed. It has no lock of its own.
+
+class GraphCache(Mapping[K, V]):
+    """An LRU cache that is bounded by the nodes of its graphs, so a network counts the same whether it is cut or whole.
+
+    Only `use` and `put` count as uses, and iteration begins with the least recently used key. The owner makes a
+    dropped value again when it needs it. The cache has no lock of its own.
     """
 
     def __init__(self) -> None:
-        self._entries: OrderedDict[K, tuple[V, int]] = OrderedDict()
+        self._cache: LRUCache[K, _CachedValue[V]] = LRUCache(NODES_KEPT, getsizeof=lambda cached: cached.nodes)
+        self._clock = count()
+
+    def _peek(self, key: K) -> _CachedValue[V]:
+        return Cache.__getitem__(self._cache, key)
 
     def __getitem__(self, key: K) -> V:
-        return self._entries[key][0]
+        return self._peek(key).value
 
     def __iter__(self) -> Iterator[K]:
-        return iter(self._entries)
+        return iter(sorted(self._cache, key=lambda key: self._peek(key).last_use))
 
     def __len__(self) -> int:
-        return len(self._entries)
+        return len(self._cache)
 
     def use(self, key: K) -> V | None:
-        """As `get`, but it counts as a use."""
-        if (entry := self._entries.get(key)) is None:
+        """Returns the value as `get` does, and counts that as a use."""
+        if (cached := self._cache.get(key)) is None:
             return None
-        self._entries.move_to_end(key)
-        return entry[0]
+        cached.last_use = next(self._clock)
+        return cached.value
 
     def put(self, key: K, value: V, graph: Graph) -> dict[K, V]:
-        """Gives the entries that made room. The new one stays, however large it is."""
-        self._entries[key] = value, max(len(graph.nodes), LEAST_NODES)
-        self._entries.move_to_end(key)
+        """Returns the entries that were dropped to make room. The new one is kept, however large its graph is."""
+        limit = int(self._cache.maxsize)
+        nodes = min(max(len(graph.nodes), LEAST_NODES), limit)
+        # Reading an entry makes it the most recent, so the one that is being replaced is never dropped here.
+        replaced = self._cache.get(key)
+        growth = nodes - (replaced.nodes if replaced else 0)
         dropped = {}
-        while len(self._entries) > 1 and sum(nodes for _, nodes in self._entries.values()) > NODES_KEPT:
-            old, (dropped[old], _) = self._entries.popitem(last=False)
+        while self._cache.currsize + growth > limit:
+            old_key, old = self._cache.popitem()
+            dropped[old_key] = old.value
+        if replaced and not growth:
+            replaced.value = value
+            replaced.last_use = next(self._clock)
+        else:
+            self.discard(key)
+            self._cache[key] = _CachedValue(value, nodes, next(self._clock))
         return dropped
 
     def discard(self, key: K) -> None:
-        self._entries.pop(key, None)
+        self._cache.pop(key, None)

@@ -15,7 +15,7 @@ STRETCHES = (1, 8, 64, 512)
 
 
 def is_marked(graph: Graph) -> bool:
-    return "op:Headroom" in graph.needs
+    return any(isinstance(node.op, Headroom) for node in graph.nodes)
 
 
 def with_headroom(program: Program, stretch: int) -> Program:

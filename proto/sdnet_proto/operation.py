@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -43,12 +43,7 @@ class Example(NamedTuple):
     weights: Sequence[Dims] = ()
 
 
-def added(default: Any) -> Any:
-    """An argument that the operation gained after its first release. `default` must mean what it did before."""
-    return field(default=default, metadata={"added": True})
-
-
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True)
 class Op(ABC):
     """Fields are ints, floats, bools, strings or tuples of ints. Batch items never mix."""
 
@@ -81,27 +76,7 @@ class Op(ABC):
         return shape
 
     def arguments(self) -> dict[str, Any]:
-        """Without the added ones at the end that have their defaults, so that an older worker can read them."""
-        given = list(fields(self))
-        while given and given[-1].metadata.get("added") and getattr(self, given[-1].name) == given[-1].default:
-            given.pop()
-        return {each.name: getattr(self, each.name) for each in given}
-
-    def needs(self) -> Iterator[str]:
-        """The features that a worker must have to run it."""
-        name, given = type(self).__name__, self.arguments()
-        yield f"op:{name}"
-        yield from (f"op:{name}.{f.name}" for f in fields(self) if f.metadata.get("added") and f.name in given)
-
-    @classmethod
-    def features(cls) -> Iterator[str]:
-        """All that `needs` can give."""
-        yield f"op:{cls.__name__}"
-        yield from (f"op:{cls.__name__}.{each.name}" for each in fields(cls) if each.metadata.get("added"))
-
-    def __repr__(self) -> str:
-        """Graphs' keys and probe records are made from it, so it stays the same when an argument is added."""
-        return f"{type(self).__name__}({', '.join(f'{name}={value!r}' for name, value in self.arguments().items())})"
+        return {each.name: getattr(self, each.name) for each in fields(self)}
 
 
 class RowWise(Op):

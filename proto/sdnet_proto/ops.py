@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar, dataclass_transform
+from typing import NamedTuple, TypeVar, dataclass_transform
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -27,7 +27,6 @@ from sdnet_proto.operation import (
     Shapes,
     Span,
     Uncut,
-    added,
     values_at,
     vector_at,
 )
@@ -66,7 +65,7 @@ def geglu(x: np.ndarray) -> np.ndarray:
 @dataclass_transform(frozen_default=True)
 def operation(kind: type[T]) -> type[T]:
     """Makes the class an operation of the protocol, with its annotated attributes as arguments."""
-    WIRE_OPS[kind.__name__] = dataclass(frozen=True, repr=False)(kind)
+    WIRE_OPS[kind.__name__] = dataclass(frozen=True)(kind)
     return kind
 
 
@@ -88,14 +87,35 @@ class Input(Lowered):
         return Shape(*self.dims) if valid else None
 
 
+HALF_SUMS = ("long", "short", "none")
+
+
+class Rounding(NamedTuple):
+    """The rounding that a network allows in one of its products. A kernel may always be more exact."""
+
+    # The input may be rounded to 8 bits, if the type of the quantised matrix allows that too.
+    eight_bit: bool = False
+    # How many terms a kernel may add in half precision before it moves their sum into f32. One of HALF_SUMS.
+    half_sums: str = "long"
+
+
+DEFAULT_ROUNDING = Rounding()
+
+
 @operation
 class Conv2d(Lowered):
     """Weights: (out, in, k, k) and optionally a bias. A linear layer is the case k = 1."""
 
     stride: int = 1
     padding: tuple[int, ...] = (0, 0, 0, 0)  # top, left, bottom, right
+    eight_bit: bool = False  # this and `half_sums` are the fields of `Rounding`
+    half_sums: str = "long"
 
     example = Example([_X], (2, (0, 0, 1, 1)), [(8, 128, 3, 3)])
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(self.eight_bit, self.half_sums)
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         match inputs, weights, self.padding:
@@ -103,6 +123,8 @@ class Conv2d(Lowered):
                 if channels != x.c or k != k2 or k > MAX_KERNEL or bias not in ([], [(out,)]):
                     return None
                 if self.stride not in (1, 2) or not all(0 <= pad < k for pad in self.padding):
+                    return None
+                if self.half_sums not in HALF_SUMS:
                     return None
                 rows, columns = x.h + top + bottom - k, x.w + left + right - k
                 return Shape(x.n, rows // self.stride + 1, columns // self.stride + 1, out)
@@ -153,7 +175,7 @@ class Attention(Lowered):
 
     heads: int
     causal: bool = False
-    limited: bool = added(False)
+    limited: bool = False
 
     example = Example([_X, *[Shape(2, 7, 1, 128)] * 2], (2,))
 
@@ -197,13 +219,6 @@ class Activation(UnaryOp, RowWise):
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
         return ACTIVATIONS[self.kind](values_at(inputs[0], at))
-
-    def needs(self) -> Iterator[str]:
-        yield from (*super().needs(), f"activation:{self.kind}")
-
-    @classmethod
-    def features(cls) -> Iterator[str]:
-        yield from (*super().features(), *(f"activation:{kind}" for kind in ACTIVATIONS))
 
 
 @operation

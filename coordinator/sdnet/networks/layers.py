@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sdnet_proto.graph import Builder, Value
+from sdnet_proto.ops import DEFAULT_ROUNDING, Rounding
 from sdnet_proto.weights import Dims, Weight, random
 
 Weights = Mapping[str, Weight]
@@ -54,12 +55,16 @@ class Layers:
         stride: int = 1,
         padding: Sequence[int] = (),
         bias: bool = True,
+        rounding: Rounding = DEFAULT_ROUNDING,
     ) -> Value:
         weight = self.weight(f"{name}.weight", channels, x.shape.c, kernel, kernel)
-        return self.builder.conv2d(x, weight, self.weight(f"{name}.bias", channels) if bias else None, stride, padding)
+        biases = self.weight(f"{name}.bias", channels) if bias else None
+        return self.builder.conv2d(x, weight, biases, stride, padding, rounding)
 
-    def linear(self, name: str, x: Value, channels: int, *, bias: bool = True) -> Value:
-        return self.conv(name, x, channels, kernel=1, bias=bias)
+    def linear(
+        self, name: str, x: Value, channels: int, *, bias: bool = True, rounding: Rounding = DEFAULT_ROUNDING
+    ) -> Value:
+        return self.conv(name, x, channels, kernel=1, bias=bias, rounding=rounding)
 
     def group_norm(self, name: str, x: Value, groups: int, epsilon: float) -> Value:
         return self.builder.group_norm(x, *self._gain_and_bias(name, x), groups, epsilon)

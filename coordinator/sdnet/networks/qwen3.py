@@ -10,8 +10,18 @@ import numpy as np
 from sdnet.files.tensors import Tensor
 from sdnet.networks.arranging import heads_repeated
 from sdnet.networks.layers import Layers, Weights
-from sdnet.networks.transformer import angle_table, feed_forward, frequencies, linear, projected, rms_norm, rotated
+from sdnet.networks.transformer import (
+    TOKEN_LAYER,
+    angle_table,
+    feed_forward,
+    frequencies,
+    linear,
+    projected,
+    rms_norm,
+    rotated,
+)
 from sdnet_proto.graph import Builder, Value
+from sdnet_proto.ops import DEFAULT_ROUNDING, Rounding
 
 
 @dataclass(frozen=True)
@@ -60,19 +70,19 @@ def qwen3(
 
 
 def _layer(layers: Layers, config: Qwen3Config, x: Value, angles: Value, visible: Value) -> Value:
-    b, h = layers.builder, rms_norm(layers, "input_norm", x, config.epsilon)
+    b = layers.builder
+    h = rms_norm(layers, "input_norm", x, config.epsilon)
 
-    def turned(name: str, heads: int) -> Value:
-        y = linear(layers, name, h, heads * config.head)
+    def with_positions(name: str, heads: int, rounding: Rounding) -> Value:
+        y = linear(layers, name, h, heads * config.head, rounding)
         if config.head_norms:
             return rotated(layers, name, y, angles, config.epsilon, halves=True)
         return b.rotary(y, angles, None, config.epsilon, halves=True)
 
-    q, k, v = (
-        turned("q", config.heads),
-        turned("k", config.key_heads),
-        linear(layers, "v", h, config.key_heads * config.head),
-    )
+    # Several query heads share each key and value, so these two layers are little work and are not rounded to 8 bits.
+    q = with_positions("q", config.heads, TOKEN_LAYER)
+    k = with_positions("k", config.key_heads, DEFAULT_ROUNDING)
+    v = linear(layers, "v", h, config.key_heads * config.head, DEFAULT_ROUNDING)
     k, v = (heads_repeated(each, config.head, config.heads // config.key_heads) for each in (k, v))
     x = projected(layers, "out", b.attention(q, k, v, config.heads, visible=visible), config.width) + x
     return feed_forward(layers, rms_norm(layers, "post_norm", x, config.epsilon), config.hidden) + x

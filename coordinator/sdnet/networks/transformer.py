@@ -13,13 +13,22 @@ from numpy.typing import ArrayLike
 
 from sdnet.networks.layers import Layers
 from sdnet_proto.graph import Value
+from sdnet_proto.ops import DEFAULT_ROUNDING, Rounding
 
 TIME_WIDTH = 256
 STREAM_HEADROOM = 16  # diffusers clamps the denoisers' residual streams in f16
 
+# These marks say how much rounding each kind of layer allows.
+# The wide layers that every token goes through are nearly all of the work. They are many, so their errors add up.
+TOKEN_LAYER = Rounding(eight_bit=True, half_sums="short")
+# A modulation would pass its error to every token, so its input is never rounded to 8 bits.
+MODULATION_LAYER = Rounding(half_sums="short")
+# The layers that read and write the latent are little work, and their error goes straight into the picture.
+LATENT_LAYER = Rounding(half_sums="none")
 
-def linear(layers: Layers, name: str, x: Value, channels: int) -> Value:
-    return layers.linear(name, x, channels, bias=False)
+
+def linear(layers: Layers, name: str, x: Value, channels: int, rounding: Rounding = TOKEN_LAYER) -> Value:
+    return layers.linear(name, x, channels, bias=False, rounding=rounding)
 
 
 def rms_norm(layers: Layers, name: str, x: Value, epsilon: float, *scale: Value) -> Value:
@@ -61,16 +70,18 @@ class Modulation(NamedTuple):
 
 
 def modulation(layers: Layers, time: Value) -> Modulation:
-    return Modulation(*(linear(layers, name, time, time.shape.c) for name in Modulation._fields))
+    return Modulation(*(linear(layers, name, time, time.shape.c, MODULATION_LAYER) for name in Modulation._fields))
 
 
 def final_layer(layers: Layers, x: Value, time: Value, channels: int) -> Value:
-    scale, shift = (linear(layers, name, time, x.shape.c) for name in ("scale", "shift"))
-    return linear(layers, "linear", layers.builder.ada_norm(x, 1e-6, scale, shift, centred=True), channels)
+    scale, shift = (linear(layers, name, time, x.shape.c, MODULATION_LAYER) for name in ("scale", "shift"))
+    normed = layers.builder.ada_norm(x, 1e-6, scale, shift, centred=True)
+    return linear(layers, "linear", normed, channels, LATENT_LAYER)
 
 
 def time_embedding(layers: Layers, waves: Value, width: int) -> Value:
-    return linear(layers, "out_layer", layers.silu(linear(layers, "in_layer", waves, width)), width)
+    hidden = layers.silu(linear(layers, "in_layer", waves, width, DEFAULT_ROUNDING))
+    return linear(layers, "out_layer", hidden, width, MODULATION_LAYER)
 
 
 def time_waves(time: float) -> np.ndarray:

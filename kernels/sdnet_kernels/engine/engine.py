@@ -27,7 +27,7 @@ from sdnet_kernels.engine.speed import measure_speed
 from sdnet_kernels.engine.tasks import describe
 from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.observer import Observer
-from sdnet_proto.errors import DeviceError, DoesNotFit, GraphError
+from sdnet_proto.errors import DeviceError, DoesNotFit, Flag, GraphError
 from sdnet_proto.evaluate import WeightSource
 from sdnet_proto.graph import Graph
 from sdnet_proto.graph_cache import GraphCache
@@ -69,7 +69,9 @@ class Engine:
     ) -> None:
         limit = min(max_alloc or backend.device.max_alloc_bytes, backend.device.max_alloc_bytes)
         if limit < MIN_BUFFER_BYTES:
-            raise DeviceError(f"--max-alloc {format_size(limit)} is too small for any buffer; write it like 1024M")
+            raise DeviceError(
+                Flag("max_alloc"), f" {format_size(limit)} is too small for any buffer", remedy="write it like 1024M"
+            )
         self.backend = backend
         self._observer, self.careful = observer or Observer(), careful
         self._records = Records(backend)

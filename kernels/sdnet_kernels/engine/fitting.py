@@ -21,7 +21,9 @@ from sdnet_proto.weights import ITEM_BYTES, Weight
 LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
 LEAN_SCRATCH_SLACK = 16 * MIB
 HOPELESS_BYTES = 1024 * MIB  # in one tensor; below it the whole need is worked out, for the message
-ROUNDED_WIDTH = 2048
+# An input is rounded to 8 bits only for these types of matrix. The files in int8 and FP8 are made for it, and the
+# others are so coarse that it adds little to their own error.
+EIGHT_BIT_TYPES = (*ONE_STEP_TYPES, "i8", "f8e4m3")
 THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
 
 # The variants that may run a task in a module, best first.
@@ -40,17 +42,6 @@ class Strategy:
 def is_computed(weight: Weight) -> bool:
     """Whether making it takes arithmetic, as a LoRA does, rather than just reading a file."""
     return not weight.quant and any(term.kind not in ("stored", "reshape", "rows", "concat") for term in weight.walk())
-
-
-def may_round(node: Node) -> bool:
-    """Whether rounding its input to 8 bits is what its matrix was made for, or adds little to the matrix's own error.
-
-    Only a transformer's wide layers count, so SD's pictures stay as they are. A modulation would pass its error to
-    every token.
-    """
-    if not isinstance(node.op, FusedConv) or node.weights[0].quant not in (*ONE_STEP_TYPES, "i8", "f8e4m3"):
-        return False
-    return min(node.weights[0].shape[:2]) >= ROUNDED_WIDTH and node.shape.pixels > 1
 
 
 def _exact_dtype(node: Node) -> str:
@@ -76,7 +67,7 @@ class Fitter:
     widens_weights_freely: bool = False
     stretch: int = 0  # that `fused` was made with
     overhead: int = 0  # what the back end takes from the budget before any graph
-    rounds: bool = False  # products may round their inputs to 8 bits, where `may_round` allows it
+    rounds: bool = False  # products may round their inputs to 8 bits, where their networks allow it
     joins_swiglu: bool = False
     prefetches: bool = False
 
@@ -158,7 +149,7 @@ class Fitter:
             if isinstance(node.op, Feed):
                 continue
             inputs = tuple(program.nodes[source].shape for source in node.inputs)
-            precision = Precision(self.dtype, self._weight_dtype(node, strategy), self.rounds and may_round(node))
+            precision = self._precision(node, strategy)
             task = Task(node.op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
             if (task, node.module) not in chosen:
                 chosen[task, node.module] = self._variant(task, node.module, strategy.lean)
@@ -166,6 +157,13 @@ class Fitter:
             entries = tuple(map(Entry, node.weights, variant.layouts(task)))
             kernels[position] = Kernel(task, variant, entries, variant.scratch_bytes(task), variant.hidden_bytes(task))
         return kernels
+
+    def _precision(self, node: Node, strategy: Strategy) -> Precision:
+        weights = self._weight_dtype(node, strategy)
+        if not isinstance(node.op, FusedConv):
+            return Precision(self.dtype, weights)
+        may_round = self.rounds and node.op.rounding.eight_bit and weights in EIGHT_BIT_TYPES
+        return Precision(self.dtype, weights, may_round, node.op.rounding.half_sums)
 
     def _weight_dtype(self, node: Node, strategy: Strategy) -> str:
         if isinstance(node.op, FusedConv) and node.weights[0].quant:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 from sdnet_kernels.backend import Backend, Launch, Layout, Operands, Region, Task, Variant
 from sdnet_kernels.observer import Observer
+from sdnet_proto.device_kinds import device_kind
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.evaluate import HostTensor
 
@@ -39,8 +40,8 @@ class Pacer:
         self.backend, self.observer = backend, observer
         device = backend.device
         self.slice_seconds = CPU_SLICE_SECONDS if device.is_cpu else GPU_SLICE_SECONDS
-        # The best seen so far, in cost a second. Until then an OpenCL device is taken to be a slow phone.
-        self.rate = rate or (1e12 if device.kind == "cuda" else 3e10)
+        # This is the best rate seen so far, in units of `cost` a second.
+        self.rate = rate or device_kind(device.kind).assumed_flops
         self._unsettled = 0.0
 
     def estimate(self, task: Task) -> float:

@@ -82,6 +82,7 @@ class TiledAttention(KernelVariant):
         name = f"fused/tiled-{tile.down * tile.own_q}x{tile.across * tile.own_k}-{tile.own_q}x{tile.own_k}"
         super().__init__(binder, name + "-half" * tile.half_math, "fused")
         self.tile = tile
+        self.half_math = tile.half_math
 
     def suits(self, task: Task) -> bool:
         heads, tile = heads_of(task), self.tile
@@ -107,6 +108,7 @@ class WideAttention(KernelVariant):
     """attention_wide.cl, on as many heads at a time as fit the scratch space."""
 
     HEAD, QUERIES, KEYS, THREADS = 128, 64, 128, 128
+    half_math = True
 
     def __init__(self, binder: Binder) -> None:
         super().__init__(binder, "fused/wide-half", "fused")
@@ -179,6 +181,7 @@ class BlockedAttention(KernelVariant):
     def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
         super().__init__(binder, f"blocked/{multiplier.name}", "blocked")
         self.multiplier = multiplier
+        self.half_math = multiplier.half_math
 
     def _blocks(self, task: Task) -> _Blocks:
         heads, item = heads_of(task), ITEM_BYTES[task.precision.activations]

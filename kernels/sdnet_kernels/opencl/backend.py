@@ -57,7 +57,8 @@ def _describe(index: int, device: Any) -> DeviceInfo:
     )
 
 
-def list_devices() -> list[DeviceInfo]:
+def list_devices(kind: str = "opencl") -> list[DeviceInfo]:
+    """Every back end is told which kind of device is wanted, although this one has only one."""
     return [_describe(index, device) for index, device in enumerate(_devices())]
 
 
@@ -65,7 +66,9 @@ def open_device(info: DeviceInfo, threads: int | None = None) -> OpenClBackend:
     try:
         return OpenClBackend(info, threads)
     except cl.Error as error:
-        raise DeviceError(f"{info.name} could not be opened: {error}. `sdnet doctor` checks its driver.") from error
+        raise DeviceError(
+            f"{info.name} could not be opened: {error}", usage="`sdnet doctor` checks its driver"
+        ) from error
 
 
 class OpenClBackend(Backend):
@@ -77,7 +80,7 @@ class OpenClBackend(Backend):
     def __init__(self, info: DeviceInfo, threads: int | None = None, traits: Traits | None = None) -> None:
         devices = _devices()
         if info.index >= len(devices):
-            raise DeviceError(f"{info.name} is gone. `sdnet doctor` lists the OpenCL devices.")
+            raise DeviceError(f"{info.name} is gone", usage="`sdnet doctor` lists the OpenCL devices")
         self.device, self.kernel_version = info, kernel_version()
         self.runtime = Runtime(limit_threads(devices[info.index], threads), traits)
         self._queue = self.runtime.queue

@@ -47,12 +47,13 @@ def variants(binder: Binder, task: Task) -> Sequence[Variant]:
         offered = {"cpu": _cpu_attention, "desktop": _desktop_attention, "phone": _phone_attention}[kind]
     else:
         return _suited(task, Norm(binder), RowNorm(binder), Elementwise(binder))
-    return [each for each in offered(binder, task) if not (each.name.endswith("-half") and _is_outermost(task))]
+    allows_half = task.precision.half_sums != "none"
+    return [variant for variant in offered(binder, task) if allows_half or not variant.half_math]
 
 
 def _quantised_products(binder: Binder, task: Task) -> list[Variant]:
     expanded, kind = PanelExpander(binder).variants(task, partial(variants, binder)), binder.traits.kind
-    if kind == "cpu" or not window_of(task).is_plain or _is_outermost(task):
+    if kind == "cpu" or not window_of(task).is_plain or task.precision.half_sums == "none":
         return expanded
     if sizes_of(task).rows <= 4:
         return [*_suited(task, Direct(binder, Blocks(1, 4))), *expanded[:2]]
@@ -65,12 +66,6 @@ def _quantised_products(binder: Binder, task: Task) -> list[Variant]:
     decoding = _suited(task, *(Direct(binder, each) for each in (*half, Blocks(8, 4))), most=2)
     integer = _suited(task, IntegerProduct(binder, tiled=False), IntegerProduct(binder, tiled=True))
     return [*integer, *decoding, *expanded[:1], *expanded[1:][-1:]]
-
-
-def _is_outermost(task: Task) -> bool:
-    """A transformer's first and last layers are little work, and their rounding goes straight into the picture."""
-    narrow, wide = sorted((task.inputs[0].c, task.output.c))
-    return narrow <= 128 and wide >= 2048 and window_of(task).is_plain
 
 
 def _suited(task: Task, *candidates: KernelVariant, most: int | None = None) -> list[KernelVariant]:

@@ -75,6 +75,7 @@ class Convolution(KernelVariant):
     def __init__(self, binder: Binder, family: str, multiplier: Multiplier) -> None:
         super().__init__(binder, f"{family}/{multiplier.name}", family)
         self.multiplier = multiplier
+        self.half_math = multiplier.half_math
 
     def layouts(self, task: Task) -> Sequence[Layout]:
         return layouts_of(task)

@@ -91,8 +91,8 @@ class Product:
 
     @property
     def half_terms(self) -> int:
-        """How many products a half sum takes in. A transformer's wide layers are many, so their errors add up."""
-        return 16 if self.window.is_plain and min(self.sizes.columns, self.sizes.depth) >= 2048 else 64
+        """How many products one half-precision sum takes in."""
+        return 16 if self.precision.half_sums == "short" else 64
 
 
 class Multiplier(ABC):

@@ -87,6 +87,7 @@ class IntegerProduct(KernelVariant):
     """product_integer.cl. It rounds the input to 8 bits, as many rows at a time as fit the scratch space."""
 
     TILE_M, TILE_N, THREADS, RUN_BYTES = 64, 128, 128, 40
+    rounds_input = True
 
     def __init__(self, binder: Binder, tiled: bool) -> None:
         super().__init__(binder, "8-bit/tiled" if tiled else "8-bit/blocks", "direct")

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 import torch
+from cachetools import FIFOCache
 
 from sdnet_kernels.backend import Layout, Region, Task
 from sdnet_kernels.pytorch import layouts
@@ -99,7 +100,8 @@ class PackedFilters:
         return PackedFilters(list(planar(stored).chunk(layouts.parts(layout.name))), layout.nbytes)
 
 
-_wanted: dict[tuple[object, ...], bytes] = {}  # the arrangement for each call's shapes, which only packing finds out
+# The arrangement that oneDNN wants for the shapes of each call. Only packing the filters reveals it.
+_wanted: FIFOCache[tuple[object, ...], bytes] = FIFOCache(_SHAPES_KEPT)
 
 
 def packed_filters(
@@ -114,8 +116,6 @@ def packed_filters(
     shapes = (entry.parts[0].shape, x.shape, x.dtype, *padding, stride, torch.get_num_threads())
     if entry.arrangement != _wanted.get(shapes):
         entry.parts = [pack(part.to_dense(), x, padding, stride) for part in entry.parts]
-        if len(_wanted) >= _SHAPES_KEPT:
-            _wanted.clear()
         description = torch.ops.mkldnn._get_mkldnn_serialized_md(entry.parts[0])
         entry.arrangement = _wanted[shapes] = description.numpy().tobytes()
         heap.note_freed(entry.nbytes)

@@ -12,8 +12,10 @@ from sdnet.families.interface import DENOISER
 from sdnet.networks.arranging import as_grid, as_sequence
 from sdnet.networks.layers import Layers
 from sdnet.networks.transformer import (
+    LATENT_LAYER,
     STREAM_HEADROOM,
     TIME_WIDTH,
+    TOKEN_LAYER,
     Modulation,
     feed_forward,
     final_layer,
@@ -132,7 +134,8 @@ def klein_graph(
 
     def stream(name: str, x: Value, start: int, time: Value) -> _Stream:
         first, second = (modulation(layers / "modulation" / name / each, time) for each in ("first", "second"))
-        x = b.headroom(linear(layers, f"{name}_in", x, width), STREAM_HEADROOM)
+        rounding = TOKEN_LAYER if name == "txt" else LATENT_LAYER
+        x = b.headroom(linear(layers, f"{name}_in", x, width, rounding), STREAM_HEADROOM)
         return _Stream(name, x, b.rows(angles, start, x.shape.h), first, second)
 
     time, length = embedded("time", "step"), tokens + image.shape.h

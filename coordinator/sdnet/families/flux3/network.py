@@ -12,8 +12,10 @@ from sdnet.families.interface import DENOISER
 from sdnet.networks.arranging import as_grid, as_sequence
 from sdnet.networks.layers import Layers
 from sdnet.networks.transformer import (
+    LATENT_LAYER,
     STREAM_HEADROOM,
     TIME_WIDTH,
+    TOKEN_LAYER,
     Modulation,
     feed_forward,
     final_layer,
@@ -114,8 +116,10 @@ def flux3_graph(
 
     streams, early, modulations = {}, {}, []
     for name, given in inputs.items():
-        own, time = layers / name, noisy if name == "image" else clean
-        streams[name] = b.headroom(linear(own, "in", given, width), STREAM_HEADROOM)
+        own = layers / name
+        time = noisy if name == "image" else clean
+        rounding = TOKEN_LAYER if name == "txt" else LATENT_LAYER
+        streams[name] = b.headroom(linear(own, "in", given, width, rounding), STREAM_HEADROOM)
         early[name] = modulation(own / "early", time)
         modulations.append(modulation(own / "single", time))
     starts = accumulate((x.shape.h for x in streams.values()), initial=0)

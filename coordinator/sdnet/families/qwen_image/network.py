@@ -14,6 +14,8 @@ from sdnet.families.interface import DENOISER
 from sdnet.networks.arranging import as_grid, as_sequence
 from sdnet.networks.layers import Layers
 from sdnet.networks.transformer import (
+    LATENT_LAYER,
+    MODULATION_LAYER,
     STREAM_HEADROOM,
     TIME_WIDTH,
     feed_forward,
@@ -71,10 +73,12 @@ class _Stream:
         b, self._config, self._angles = layers.builder, config, angles
         self.x = b.headroom(x, STREAM_HEADROOM)
         self.time = layers.silu(time_embedding(layers / "time_in", waves, config.width))
-        self._scales, gates = (
-            [linear(layers / "modulation", f"{half}_{name}", self.time, config.width) for half in ("attention", "mlp")]
-            for name in ("scale", "gate")
-        )
+
+        def modulation(name: str) -> Value:
+            return linear(layers / "modulation", name, self.time, config.width, MODULATION_LAYER)
+
+        self._scales = [modulation("attention_scale"), modulation("mlp_scale")]
+        gates = [modulation("attention_gate"), modulation("mlp_gate")]
         self._gates = [b.activation(gate, "tanh") for gate in gates]
 
     def _normed(self, half: int) -> Value:
@@ -99,35 +103,40 @@ def qwen_image_graph(net: Dit[QwenImageConfig], rows: int, columns: int, batch: 
         return _Stream(layers, config, x, b.input(name, (batch, x.shape.h, 1, sum(config.axes)), "job"), waves)
 
     latent = as_sequence(b.input("latent", (1, rows, columns, config.channels)))
-    image = stream("angles", linear(layers, "img_in", latent, config.width), b.input("time", (1, 1, 1, TIME_WIDTH)))
+    embedded = linear(layers, "img_in", latent, config.width, LATENT_LAYER)
+    image = stream("angles", embedded, b.input("time", (1, 1, 1, TIME_WIDTH)))
     prefix = stream(
         "prefix_angles", _prefix(layers, config, batch, segments), b.input("zero", (1, 1, 1, TIME_WIDTH), "job")
     )
-    causal, visible = (
-        b.input("visible_prefix", (batch, length, 1, 2), "job"),
-        b.input("visible", (batch, 1, 1, 2), "job"),
-    )
+    causal = b.input("visible_prefix", (batch, length, 1, 2), "job")
+    visible = b.input("visible", (batch, 1, 1, 2), "job")
     for index in range(config.blocks):
         b.begin_block()
         block = layers / "transformer_blocks" / index
-        (q, k, v), (their_q, their_k, their_v) = image.query_key_value(block), prefix.query_key_value(block)
+        q, k, v = image.query_key_value(block)
+        their_q, their_k, their_v = prefix.query_key_value(block)
         prefix.advance(block, their_q, their_k, their_v, causal)
         image.advance(block, q, b.stack(k, their_k), b.stack(v, their_v), visible)
-    scale = linear(layers, "norm_out.linear", image.time, config.width)
-    y = linear(layers, "proj_out", b.ada_norm(image.x, EPSILON, scale, centred=True), config.channels)
+    scale = linear(layers, "norm_out.linear", image.time, config.width, MODULATION_LAYER)
+    y = linear(layers, "proj_out", b.ada_norm(image.x, EPSILON, scale, centred=True), config.channels, LATENT_LAYER)
     return b.finish(y=as_grid(y, columns))
 
 
 def _prefix(layers: Layers, config: QwenImageConfig, batch: int, segments: Sequence[int]) -> Value:
-    b, own = layers.builder, layers / "txt_in"
+    """The embedded text and references, interleaved as `segments` says."""
+    b = layers.builder
+    own = layers / "txt_in"
     text = b.affine(b.input("text", (batch, sum(segments[::2]), 1, config.text_width), "job"), STATE_SCALE)
-    gain = own.weight("text_norm.weight", config.text_width) + from_array(
-        np.ones(1)
-    )  # it is stored as an offset from 1
+    # The file stores this gain as an offset from 1.
+    gain = own.weight("text_norm.weight", config.text_width) + from_array(np.ones(1))
     text = b.activation(linear(own, "in_layer", b.ada_norm(text, EPSILON, gain=gain), config.width), "gelu_tanh")
     sources = [projected(own, "out_layer", text, config.width)]
-    if references := sum(segments[1::2]):
-        sources.append(
-            linear(layers, "img_in", b.input("references", (1, references, 1, config.channels), "job"), config.width)
-        )
-    return b.stack(*(b.rows(sources[i % 2], sum(segments[i % 2 : i : 2]), count) for i, count in enumerate(segments)))
+    if count := sum(segments[1::2]):
+        references = b.input("references", (1, count, 1, config.channels), "job")
+        sources.append(linear(layers, "img_in", references, config.width, LATENT_LAYER))
+    parts = []
+    taken = [0, 0]  # the tokens that have been used of the text, and of the references
+    for index, length in enumerate(segments):
+        parts.append(b.rows(sources[index % 2], taken[index % 2], length))
+        taken[index % 2] += length
+    return b.stack(*parts)

@@ -10,7 +10,15 @@ from sdnet.families.dit.model import Dit
 from sdnet.families.interface import DENOISER
 from sdnet.networks.arranging import as_grid, as_sequence, packed, unpacked
 from sdnet.networks.layers import Layers
-from sdnet.networks.transformer import TIME_WIDTH, feed_forward, projected, query_key_value, rms_norm
+from sdnet.networks.transformer import (
+    LATENT_LAYER,
+    TIME_WIDTH,
+    TOKEN_LAYER,
+    feed_forward,
+    projected,
+    query_key_value,
+    rms_norm,
+)
 from sdnet_proto.graph import Builder, Graph, Value
 
 EPSILON = 1e-5
@@ -68,18 +76,18 @@ def z_image_graph(net: Dit[ZImageConfig], rows: int, columns: int, batch: int, t
     time = layers.linear("t_embedder.mlp.2", time, config.time_widths[1])
 
     latent = b.input("latent", (1, rows, columns, config.channels))
-    image = layers.linear("x_embedder", as_sequence(packed(latent, by_channel=False)), width)
+    image = layers.linear("x_embedder", as_sequence(packed(latent, by_channel=False)), width, rounding=LATENT_LAYER)
     if extra := -patches % MULTIPLE:
-        image = b.stack(
-            image, b.linear(b.input("ones", (1, extra, 1, 1), "job"), layers.weight("x_pad_token", width, 1))
-        )
+        ones = b.input("ones", (1, extra, 1, 1), "job")
+        image = b.stack(image, b.linear(ones, layers.weight("x_pad_token", width, 1), rounding=LATENT_LAYER))
     text = b.affine(b.input("text", (batch, tokens, 1, config.text_width), "job"), STATE_SCALE)
-    text = layers.linear("cap_embedder.1", rms_norm(layers, "cap_embedder.0", text, EPSILON), width)
+    text = layers.linear(
+        "cap_embedder.1", rms_norm(layers, "cap_embedder.0", text, EPSILON), width, rounding=TOKEN_LAYER
+    )
     # The padding comes in as zeros, which leave the bias.
-    to_pad = layers.weight("cap_pad_token", width, 1) + layers.weight("cap_embedder.1.bias", width).reshape(
-        width, 1
-    ).scale(-1)
-    text = b.linear(b.input("padding", (batch, tokens, 1, 1), "job"), to_pad) + text
+    pad_token = layers.weight("cap_pad_token", width, 1)
+    to_pad = pad_token + layers.weight("cap_embedder.1.bias", width).reshape(width, 1).scale(-1)
+    text = b.linear(b.input("padding", (batch, tokens, 1, 1), "job"), to_pad, rounding=LATENT_LAYER) + text
 
     angles = b.input("angles", (batch if uneven else 1, image.shape.h + tokens, 1, sum(config.axes)), "job")
     image_angles, text_angles = b.rows(angles, 0, image.shape.h), b.rows(angles, image.shape.h, tokens)
@@ -94,9 +102,8 @@ def z_image_graph(net: Dit[ZImageConfig], rows: int, columns: int, batch: int, t
         b.begin_block()
         x = _block(layers / "layers" / index, config, x, angles, time, both)
     scale = layers.linear("final_layer.scale", layers.silu(time), width)
-    y = layers.linear(
-        "final_layer.linear", b.ada_norm(b.rows(x, 0, patches), 1e-6, scale, centred=True), 4 * config.channels
-    )
+    normed = b.ada_norm(b.rows(x, 0, patches), 1e-6, scale, centred=True)
+    y = layers.linear("final_layer.linear", normed, 4 * config.channels, rounding=LATENT_LAYER)
     return b.finish(y=b.affine(unpacked(as_grid(y, columns // 2), by_channel=False), -1))
 
 
@@ -111,14 +118,12 @@ def _block(
 
     def added(name: str, x: Value, y: Value) -> Value:
         y = rms_norm(layers, f"{name}_norm2", y, EPSILON)
-        return (
-            b.gated_add(x, y, b.activation(layers.linear(f"{name}_gate", time, config.width), "tanh"))
-            if time
-            else x + y
-        )
+        if time is None:
+            return x + y
+        gate = b.activation(layers.linear(f"{name}_gate", time, config.width), "tanh")
+        return b.gated_add(x, y, gate)
 
-    attended = b.attention(
-        *query_key_value(layers, before("attention", x), angles, EPSILON), config.heads, visible=visible
-    )
+    q, k, v = query_key_value(layers, before("attention", x), angles, EPSILON)
+    attended = b.attention(q, k, v, config.heads, visible=visible)
     x = added("attention", x, projected(layers, "out", attended, config.width, ATTENTION_HEADROOM))
     return added("ffn", x, feed_forward(layers, before("ffn", x), config.hidden, FEED_FORWARD_HEADROOM))

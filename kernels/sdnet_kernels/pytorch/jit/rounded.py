@@ -73,6 +73,7 @@ def multiply(
 class Rounded(TritonVariant):
     name = "triton-8-bit"
     family = "direct"
+    rounds_input = True
 
     def suits(self, task: Task) -> bool:
         types = ("i8", "f8e4m3") if self.compiler.card.has_fp8 else ("i8",)

@@ -50,14 +50,15 @@ class NativeProduct(Variant):
 
     def __init__(self, integer: bool, target: str = "native") -> None:
         self.name = "c-8-bit" if integer else "c-bf16"
-        self._integer, self._target = integer, target
+        self.rounds_input = integer
+        self._target = target
         self._run_bytes = 40 if integer else 64
 
     def accepts(self, task: Task) -> bool:
         precision = task.precision
         rounds = precision.may_round and precision.weights in ONE_STEP_TYPES
         is_linear = task.op in (FusedConv(), FusedConv(residual=True))
-        in_type = rounds if self._integer else precision.activations == "bf16"
+        in_type = rounds if self.rounds_input else precision.activations == "bf16"
         return is_linear and in_type and _is_worth_building(task)
 
     def layouts(self, task: Task) -> Sequence[Layout]:
@@ -82,7 +83,7 @@ class NativeProduct(Variant):
         assert operands.scratch
         sizes = {name: getattr(self, name) for name in ("GROUP", "ROW_STEP", "THREAD_BYTES", "MOST_ROWS")}
         library = build(
-            "product", task.precision, self._target, INTEGER=self._integer, RUN_BYTES=self._run_bytes, **sizes
+            "product", task.precision, self._target, INTEGER=self.rounds_input, RUN_BYTES=self._run_bytes, **sizes
         )
         (columns, depth), row_spans = task.weights[0][:2], self._row_spans(task)
         x, *residual, out = (tensor_view(tensor).flatten(0, 2) for tensor in (*operands.inputs, operands.output))
