@@ -39,7 +39,7 @@ class Precision:
 
 
 @dataclass(frozen=True)
-class Task:
+class KernelTask:
     """One operation at its shapes. Equal tasks share one probe."""
 
     op: Op
@@ -66,7 +66,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Region:
+class BufferRegion:
     buffer: Any  # what `allocate` returned
     offset: int
     nbytes: int
@@ -76,7 +76,7 @@ class Region:
 class Tensor:
     """Dense and channels last, with no padding. A task's output never overlaps its inputs."""
 
-    region: Region
+    region: BufferRegion
     shape: Shape
     dtype: str
 
@@ -103,9 +103,9 @@ class Layout:
 @dataclass(frozen=True)
 class Operands:
     inputs: Sequence[Tensor]
-    weights: Sequence[Region]
+    weights: Sequence[BufferRegion]
     output: Tensor
-    scratch: Region | None  # `scratch_bytes` of undefined content
+    scratch: BufferRegion | None  # `scratch_bytes` of undefined content
 
 
 @dataclass(frozen=True)
@@ -127,19 +127,19 @@ class Variant(ABC):
     expands: bool = False  # it expands a quantised matrix and then runs another variant
 
     @abstractmethod
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         """One for each weight."""
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         """Working space that the engine plans for it."""
         return 0
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         """The most that a library allocates by itself while the task runs."""
         return 0
 
     @abstractmethod
-    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+    def bind(self, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
         """Cut the work into about `pieces` launches where it can be cut, with the same result for any number."""
 
 
@@ -147,11 +147,11 @@ class WeightStore(ABC):
     """The host's copies of streamed weights as they lie on the device, which it fetches while it computes."""
 
     @abstractmethod
-    def keep(self, start: int, region: Region) -> None:
+    def keep(self, start: int, region: BufferRegion) -> None:
         """Copies a stored weight to here, from the byte `start` on."""
 
     @abstractmethod
-    def prefetch(self, weights: Sequence[tuple[int, Region]]) -> Launch:
+    def prefetch(self, weights: Sequence[tuple[int, BufferRegion]]) -> Launch:
         """For `record`. It waits for the weights that were last asked for, and starts on these."""
 
     @abstractmethod
@@ -172,7 +172,7 @@ class Backend(ABC):
     probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants
 
     @abstractmethod
-    def variants(self, task: Task) -> Sequence[Variant]:
+    def variants(self, task: KernelTask) -> Sequence[Variant]:
         """Those that can run the task, the likely fastest first: it is used where there was no time to probe."""
 
     @abstractmethod
@@ -183,7 +183,7 @@ class Backend(ABC):
         """Give the memory back to the system now."""
 
     @abstractmethod
-    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+    def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
         """Convert and arrange a weight. A streamed weight comes through here at every step, so it must be quick."""
 
     @abstractmethod

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from sdnet_kernels.backend import Launch, Layout, Operands, Precision, Region, Task, Variant, aligned
+from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, Operands, Precision, Variant, aligned
 from sdnet_proto.quants import row_bytes
 from sdnet_proto.weights import Dims
 
@@ -28,32 +28,38 @@ class Expander(ABC):
 
     name = "expanded"
 
-    def takes(self, task: Task) -> bool:
+    def takes(self, task: KernelTask) -> bool:
         return True
 
     @abstractmethod
     def writes(self, layout: Layout) -> bool: ...
 
-    def layout(self, task: Task) -> Layout:
+    def layout(self, task: KernelTask) -> Layout:
         """Of the quantised matrix."""
         return quantised_layout(task.weights[0], task.precision.weights)
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return 0
 
     @abstractmethod
     def bind(
-        self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
+        self,
+        task: KernelTask,
+        source: BufferRegion,
+        layout: Layout,
+        target: BufferRegion,
+        scratch: BufferRegion,
+        pieces: int,
     ) -> list[Launch]:
         """The task's first weight lies in `source`."""
 
-    def variants(self, task: Task, plain: Callable[[Task], Sequence[Variant]]) -> list[Variant]:
+    def variants(self, task: KernelTask, plain: Callable[[KernelTask], Sequence[Variant]]) -> list[Variant]:
         expanded = _expanded(task)
         inners = plain(expanded) if self.takes(task) else ()
         return [_Expanding(self, inner) for inner in inners if self.writes(inner.layouts(expanded)[0])]
 
 
-def _expanded(task: Task) -> Task:
+def _expanded(task: KernelTask) -> KernelTask:
     dtype = task.precision.activations
     return replace(task, precision=Precision(dtype, dtype, half_sums=task.precision.half_sums))
 
@@ -67,27 +73,27 @@ class _Expanding(Variant):
         self.family = inner.family
         self.half_math = inner.half_math
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return [self._expander.layout(task), *self._inner.layouts(_expanded(task))[1:]]
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         plain = _expanded(task)
         in_turn = max(self._expander.scratch_bytes(task), self._inner.scratch_bytes(plain))
         return aligned(self._inner.layouts(plain)[0].nbytes) + in_turn
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         return self._inner.hidden_bytes(_expanded(task))
 
-    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+    def bind(self, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
         assert operands.scratch is not None
         plain, (buffer, start) = _expanded(task), (operands.scratch.buffer, operands.scratch.offset)
         layout, inner_bytes = self._inner.layouts(plain)[0], self._inner.scratch_bytes(plain)
-        matrix, rest = Region(buffer, start, layout.nbytes), start + aligned(layout.nbytes)
+        matrix, rest = BufferRegion(buffer, start, layout.nbytes), start + aligned(layout.nbytes)
         cost = _FLOPS_PER_VALUE * math.prod(task.weights[0])
         share = cost / (cost + task.flops)
-        own = Region(buffer, rest, self._expander.scratch_bytes(task))
+        own = BufferRegion(buffer, rest, self._expander.scratch_bytes(task))
         first = self._expander.bind(task, operands.weights[0], layout, matrix, own, math.ceil(pieces * share))
-        scratch = Region(buffer, rest, inner_bytes) if inner_bytes else None
+        scratch = BufferRegion(buffer, rest, inner_bytes) if inner_bytes else None
         then = self._inner.bind(
             plain, replace(operands, weights=[matrix, *operands.weights[1:]], scratch=scratch), pieces
         )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sdnet_kernels.backend import Backend, Precision, Task
+from sdnet_kernels.backend import Backend, KernelTask, Precision
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed
-from sdnet_kernels.engine.tasks import describe
-from sdnet_kernels.engine.trial import Trial
+from sdnet_kernels.engine.records import describe
+from sdnet_kernels.engine.trial import KernelTrial
 from sdnet_kernels.observer import Observer
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.graph import WIRE_OPS
@@ -39,12 +39,12 @@ def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tu
     trials: dict[str, list] = {}
     for op, inputs, weights in _CASES:
         for dtype in backend.preferred_dtypes:
-            task = Task(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
+            task = KernelTask(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
             for variant in backend.variants(task):
                 trials.setdefault(variant.name, []).append((variant, task))
     for quant in QUANTS:  # the expanded products are those above, so one is enough to try each type's expansion
         x, y, precision = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64), Precision(backend.preferred_dtypes[0], quant, True)
-        task = Task(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, precision)
+        task = KernelTask(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, precision)
         expanding = [variant for variant in backend.variants(task) if variant.expands]
         in_place = [variant for variant in backend.variants(task) if not variant.expands]
         for variant in (*expanding[:1], *(in_place if quant in ("q4_0", "i8", "f8e4m3") else ())):
@@ -53,7 +53,7 @@ def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tu
         problem = None
         for variant, task in pairs:
             try:
-                with Trial(task, allocator, pacer) as trial:
+                with KernelTrial(task, allocator, pacer) as trial:
                     problem = trial.problem(variant)
             except VariantFailed as failure:
                 problem = failure.reason

@@ -23,7 +23,7 @@ from sdnet_proto.sizes import MIB
 from sdnet_proto.wire import MAX_NAME, Message
 
 ARITHMETIC = {function.__name__: function for function in (np.add, np.subtract, np.multiply, np.divide)}
-MAX_SEQUELS = 64
+MAX_NEXT_RUNS = 64
 MAX_TERMS = 4096
 MAX_BYTES = 256 * MIB  # of all its values together
 
@@ -33,7 +33,7 @@ Tensors = Mapping[str, np.ndarray]
 Term = tuple[str, tuple[int, ...], float]
 
 
-class Sequel(NamedTuple):
+class NextRun(NamedTuple):
     """What leads to a further run. The inputs that it does not name stay as they were."""
 
     terms: list[Term]
@@ -42,7 +42,7 @@ class Sequel(NamedTuple):
 
 @dataclass
 class Chain:
-    sequels: list[Sequel] = field(default_factory=list)
+    sequels: list[NextRun] = field(default_factory=list)
     given: dict[str, np.ndarray] = field(default_factory=dict)  # by `given_name`; they travel as frames
     finished: list[Tensors] = field(default_factory=list)  # of runs that a crashed device process had reported
 
@@ -81,7 +81,7 @@ def given_name(value: int) -> str:
     return f"#{value}"
 
 
-def _read_by(sequel: Sequel) -> list[int]:
+def _read_by(sequel: NextRun) -> list[int]:
     operands = [value for op, arguments, _ in sequel.terms if op in ARITHMETIC for value in arguments]
     return [*operands, *sequel.inputs.values()]
 
@@ -93,8 +93,8 @@ def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[
     shapes: list[tuple[int, ...]] = []
     for sequel in sequels:
         term_count += len(sequel.terms)
-        if len(chain.sequels) == MAX_SEQUELS or term_count > MAX_TERMS:
-            raise ProtocolError(f"a chain may have {MAX_SEQUELS} sequels and {MAX_TERMS} terms")
+        if len(chain.sequels) == MAX_NEXT_RUNS or term_count > MAX_TERMS:
+            raise ProtocolError(f"a chain may have {MAX_NEXT_RUNS} further runs and {MAX_TERMS} terms")
         start, terms = len(shapes), [(term.op, tuple(term.arguments[:]), term.number) for term in sequel.terms]
         shapes += items
         for kind, arguments, _ in terms:
@@ -109,7 +109,7 @@ def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[
             op = graph.inputs.get(name)
             if op is None or op.lifetime != "step" or value >= len(shapes) or shapes[value] != tuple(op.dims):
                 raise ProtocolError(f"a chain cannot feed its value {value} to the input {name[:MAX_NAME]!r}")
-        chain.sequels.append(Sequel(terms, inputs))
+        chain.sequels.append(NextRun(terms, inputs))
     if any(op.lifetime == "late" or name in given for name, op in graph.inputs.items()):
         raise ProtocolError("a graph with late inputs, or with inputs named like given tensors, cannot run in a chain")
     return chain, given
@@ -125,3 +125,6 @@ def _shape_of(op: str, arguments: tuple[int, ...], earlier: list[tuple[int, ...]
         if first == second or not first or not second:
             return first or second
     raise ProtocolError(f"the value {len(earlier)} of a chain, {op[:MAX_NAME]!r} of {arguments[:5]}, is malformed")
+
+
+Sequel = NextRun  # MOVED

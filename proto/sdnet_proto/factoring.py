@@ -11,7 +11,7 @@ from functools import reduce
 
 from sdnet_proto import ops
 from sdnet_proto.graph import Node
-from sdnet_proto.program import Program, Writer
+from sdnet_proto.program import Program, ProgramWriter
 from sdnet_proto.quants import is_matrix
 from sdnet_proto.weights import Weight
 
@@ -83,7 +83,7 @@ def _terms_of(node: Node) -> list[Weight] | None:
 
 class _ProductWriter:
     def __init__(self) -> None:
-        self.writer = Writer()
+        self.writer = ProgramWriter()
         # Equal nodes are written once, so query, key and value share a rotation and the first half of a LoRA.
         self._made: dict[tuple[object, ...], int] = {}
 

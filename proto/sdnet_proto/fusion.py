@@ -11,7 +11,7 @@ from sdnet_proto.factoring import factored
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, JoinedSwiGlu
 from sdnet_proto.graph import Graph, Node, per_step
 from sdnet_proto.headroom import is_marked, with_headroom
-from sdnet_proto.program import Feed, Part, Program, Writer
+from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
 from sdnet_proto.transformer_ops import SwiGlu
 
 MAX_MERGED_WEIGHTS = 1 << 25  # joining copies them on the host
@@ -23,7 +23,7 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
     `stretch` is for f16, as `with_headroom` takes it.
     """
     outputs = {
-        name: [Part(graph.nodes[position].inputs[0], sent=True) if name in graph.sent else Part(position)]
+        name: [OutputPart(graph.nodes[position].inputs[0], sent=True) if name in graph.sent else OutputPart(position)]
         for name, position in graph.outputs.items()
     }
     program = factored(Program(graph.nodes, outputs).pruned())
@@ -103,7 +103,7 @@ def join_swiglu(program: Program) -> Program:
 def merge_siblings(program: Program, max_elements: int) -> Program:
     """Compute linear layers that read the same value as one: query, key and value, and all the time projections."""
     groups = {group[0]: group for group in _sibling_groups(program, max_elements)}
-    writer = Writer()
+    writer = ProgramWriter()
     moved: dict[int, int] = {}
     starts: dict[int, int] = {}
     for position, node in enumerate(program.nodes):

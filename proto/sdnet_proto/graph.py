@@ -9,8 +9,8 @@ from functools import cached_property
 
 from sdnet_proto import ops, transformer_ops
 from sdnet_proto.errors import GraphError
-from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.ops import DEFAULT_ROUNDING, WIRE_OPS, Op, Rounding, Shape
+from sdnet_proto.transformer_ops import Receive, Send
 from sdnet_proto.weights import Weight
 
 MAX_NODES = 50_000

@@ -7,7 +7,7 @@ from functools import cache
 
 from sdnet_proto import ops
 from sdnet_proto.graph import Graph, Node
-from sdnet_proto.program import Program, Writer
+from sdnet_proto.program import Program, ProgramWriter
 from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Headroom
 
 # How many times its marks' own factors a graph is given. Each further one is tried after an overflow.
@@ -31,7 +31,7 @@ def headroom_of(graph: Graph) -> list[float]:
 
 
 def _scaled(program: Program, stretch: int) -> tuple[Program, list[float]]:
-    writer = Writer()
+    writer = ProgramWriter()
     held: list[tuple[int, float]] = []  # for each node: where it went, and what is stored over its true value
 
     @cache

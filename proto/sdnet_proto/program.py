@@ -31,7 +31,7 @@ class Feed(ops.Input):
         return True
 
 
-class Part(NamedTuple):
+class OutputPart(NamedTuple):
     """A node that holds an output from a batch item and a row on."""
 
     position: int
@@ -43,7 +43,7 @@ class Part(NamedTuple):
 @dataclass(frozen=True)
 class Program:
     nodes: Sequence[Node]
-    outputs: Mapping[str, Sequence[Part]]
+    outputs: Mapping[str, Sequence[OutputPart]]
 
     @property
     def results(self) -> set[int]:
@@ -59,7 +59,7 @@ class Program:
         nodes = [replace(self.nodes[old], inputs=tuple(moved[i] for i in self.nodes[old].inputs)) for old in moved]
         return Program(nodes, self.outputs_at(moved))
 
-    def outputs_at(self, moved: Mapping[int, int] | Sequence[int]) -> dict[str, list[Part]]:
+    def outputs_at(self, moved: Mapping[int, int] | Sequence[int]) -> dict[str, list[OutputPart]]:
         return {
             name: [part._replace(position=moved[part.position]) for part in parts]
             for name, parts in self.outputs.items()
@@ -91,7 +91,7 @@ class TooManyParts(Exception):
     """The buffers are so small for this graph that planning it would take minutes, and running it hours."""
 
 
-class Writer:
+class ProgramWriter:
     """The nodes of a rewritten program, as they are added."""
 
     def __init__(self) -> None:
@@ -114,3 +114,6 @@ def value_dtype(node: Node, dtype: str) -> str:
 
 def window(whole: np.ndarray, item: int, row: int, shape: Shape) -> np.ndarray:
     return whole[item : item + shape.n, row : row + shape.h]
+
+
+Part = OutputPart  # MOVED

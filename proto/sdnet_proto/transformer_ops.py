@@ -21,7 +21,7 @@ from sdnet_proto.operation import (
     values_at,
     vector_at,
 )
-from sdnet_proto.ops import ACTIVATIONS, BinaryOp, UnaryOp, operation
+from sdnet_proto.ops import ACTIVATIONS, BinaryOp, Input, UnaryOp, operation
 from sdnet_proto.weights import Dims
 
 _X, _VECTOR = Shape(2, 37, 1, 192), Shape(1, 1, 1, 192)
@@ -129,3 +129,24 @@ class Headroom(UnaryOp, Lowered):
 
     def result(self, x: Shape) -> Shape | None:
         return x if 1 <= self.factor <= 1024 else None
+
+
+@operation
+class Send(UnaryOp, Lowered):
+    """x itself, as an output that leaves as soon as it is computed. No node may read it."""
+
+    example = Example([_X])
+
+    def result(self, x: Shape) -> Shape | None:
+        return x
+
+
+@operation
+class Receive(Input):
+    """A late input that is dropped once it is read, since a step's keys and values outgrow a phone's memory."""
+
+    lifetime: str = "late"
+    example = Example([], ("x", tuple(_X)))
+
+    def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
+        return super().rule(inputs, weights) if self.lifetime == "late" else None

@@ -11,11 +11,10 @@ import torch
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
+from sdnet_kernels.backend import BufferRegion, Operands, Precision, Tensor, tensor_bytes
 from sdnet_kernels.devices import list_devices, open_backend
 from sdnet_kernels.pytorch.native import products
-from sdnet_kernels.pytorch.native.building import can_build
-from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct
+from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct, can_build
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, JoinedSwiGlu, Moments
 from sdnet_proto.ops import Shape
@@ -95,7 +94,7 @@ def with_blocks_of(variant, nbytes):
 
 
 def region(backend, nbytes):
-    return Region(backend.allocate(nbytes), 0, nbytes)
+    return BufferRegion(backend.allocate(nbytes), 0, nbytes)
 
 
 def drawn(task):

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdnet_proto.chain import MAX_SEQUELS, MAX_TERMS, Chain, Sequel, decode_chain
+from sdnet_proto.chain import MAX_NEXT_RUNS, MAX_TERMS, Chain, NextRun, decode_chain
 from sdnet_proto.failures import ProtocolError
 from sdnet_proto.graph import Builder
 from sdnet_proto.halves import widened
@@ -20,17 +20,17 @@ def received(sequels, graph):
 @pytest.mark.parametrize(
     ("sequels", "why"),
     [
-        ([Sequel([("power", (0, 0), 0)], {})], "malformed"),
-        ([Sequel([("add", (0, 1), 0)], {})], "malformed"),
-        ([Sequel([("add", (0,), 0)], {})], "malformed"),
-        ([Sequel([("given", (1, 0, 4, 8), 0)], {})], "malformed"),
-        ([Sequel([("given", (1, 1, 1, 8), 0), ("add", (0, 1), 0)], {})], "malformed"),
-        ([Sequel([("given", (2**31, 2**31, 4, 8), 0)], {})], "256 MiB"),
-        ([Sequel([], {"x": 1})], "cannot feed"),
-        ([Sequel([], {"z": 0})], "cannot feed"),
-        ([Sequel([("number", (), 1)], {"x": 1})], "cannot feed"),
-        ([Sequel([], {})] * (MAX_SEQUELS + 1), "may have"),
-        ([Sequel([("number", (), 1)] * (MAX_TERMS + 1), {})], "may have"),
+        ([NextRun([("power", (0, 0), 0)], {})], "malformed"),
+        ([NextRun([("add", (0, 1), 0)], {})], "malformed"),
+        ([NextRun([("add", (0,), 0)], {})], "malformed"),
+        ([NextRun([("given", (1, 0, 4, 8), 0)], {})], "malformed"),
+        ([NextRun([("given", (1, 1, 1, 8), 0), ("add", (0, 1), 0)], {})], "malformed"),
+        ([NextRun([("given", (2**31, 2**31, 4, 8), 0)], {})], "256 MiB"),
+        ([NextRun([], {"x": 1})], "cannot feed"),
+        ([NextRun([], {"z": 0})], "cannot feed"),
+        ([NextRun([("number", (), 1)], {"x": 1})], "cannot feed"),
+        ([NextRun([], {})] * (MAX_NEXT_RUNS + 1), "may have"),
+        ([NextRun([("number", (), 1)] * (MAX_TERMS + 1), {})], "may have"),
     ],
 )
 def test_a_malformed_chain_is_refused(sequels, why):
@@ -41,9 +41,9 @@ def test_a_malformed_chain_is_refused(sequels, why):
 def test_only_a_steps_inputs_may_change():
     b = Builder("unet")
     with pytest.raises(ProtocolError, match="cannot feed"):
-        received([Sequel([], {"text": 0})], b.finish(y=b.input("x", SHAPE) + b.input("text", SHAPE, "job")))
+        received([NextRun([], {"text": 0})], b.finish(y=b.input("x", SHAPE) + b.input("text", SHAPE, "job")))
     with pytest.raises(ProtocolError, match="late inputs"):
-        received([Sequel([], {"x": 0})], sum_of_lifetimes())
+        received([NextRun([], {"x": 0})], sum_of_lifetimes())
 
 
 VALUES = st.integers(0, 2)
@@ -55,7 +55,7 @@ TERMS = st.one_of(
 
 
 @settings(max_examples=300)
-@given(st.lists(st.builds(Sequel, st.lists(TERMS, max_size=3), st.fixed_dictionaries({"x": VALUES})), max_size=3))
+@given(st.lists(st.builds(NextRun, st.lists(TERMS, max_size=3), st.fixed_dictionaries({"x": VALUES})), max_size=3))
 def test_a_chain_that_is_accepted_feeds_only_right_shapes(sequels):
     try:
         chain, shapes = received(sequels, affine(1))

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from sdnet_proto import ops, weights
 from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.errors import GraphError
-from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
+from sdnet_proto.transformer_ops import Receive, Send
 from sdnet_proto.wire import messages
 
 OPTIONS = LoadOptions("f16", {"": "auto", "vae": "off"}, {"clip": "on"})

@@ -3,7 +3,7 @@
 import numpy as np
 
 from sdnet_kernels.backend import KernelFailure, Launch, OutOfMemory, Variant
-from sdnet_kernels.engine.tasks import kind_of
+from sdnet_kernels.engine.records import kind_of
 from sdnet_kernels.observer import Observer
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdnet_kernels.backend import Backend, Launch, Layout, Variant
-from sdnet_kernels.engine.trial import Trial
+from sdnet_kernels.engine.trial import KernelTrial
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import GIB
 
@@ -68,5 +68,5 @@ class _IdleCard(Backend):
 
 
 def open_backend(spec, threads):
-    Trial.problem = lambda self, variant: None  # the probes would rightly bar a kernel that computes nothing
+    KernelTrial.problem = lambda self, variant: None  # the probes would rightly bar a kernel that computes nothing
     return _IdleCard()

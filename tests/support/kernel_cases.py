@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 import torch
 
-from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task, Tensor, tensor_bytes
+from sdnet_kernels.backend import ALIGNMENT, BufferRegion, KernelTask, Operands, Precision, Tensor, tensor_bytes
 from sdnet_kernels.engine.trial import exact_in_8_bits
 from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
@@ -24,7 +24,7 @@ SAME = (1, 1, 1, 1)
 
 def make_task(op, inputs, weights, precision):
     shapes = tuple(Shape(*shape) for shape in inputs)
-    return Task(op, shapes, tuple(weights), op.shape(shapes, weights), precision)
+    return KernelTask(op, shapes, tuple(weights), op.shape(shapes, weights), precision)
 
 
 def _conv(x, out, k, bias=True, extra=(), **fields):
@@ -174,10 +174,10 @@ class _GuardedRegions:
         pattern = np.full(words + 2 * margin, GUARD, np.float32)
         pattern.view(np.uint32)[margin:-margin] = 0x7FFF7FFF  # NaN in every type
         buffer = self.backend.allocate(pattern.nbytes)
-        whole = Tensor(Region(buffer, 0, pattern.nbytes), Shape(1, 1, 1, pattern.size), "f32")
+        whole = Tensor(BufferRegion(buffer, 0, pattern.nbytes), Shape(1, 1, 1, pattern.size), "f32")
         self.backend.write(whole, pattern.reshape(whole.shape))
         self.made.append(whole)
-        return Region(buffer, ALIGNMENT, nbytes)
+        return BufferRegion(buffer, ALIGNMENT, nbytes)
 
     def check_and_release(self):
         for whole in self.made:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from sdnet_kernels.backend import Operands, Precision, Region, Tensor, tensor_bytes
+from sdnet_kernels.backend import BufferRegion, Operands, Precision, Tensor, tensor_bytes
 from sdnet_kernels.opencl.backend import OpenClBackend, list_devices
 from sdnet_kernels.opencl.traits import HALF_PRELUDE, KHRONOS_DOT, Traits
 from sdnet_proto.evaluate import HostTensor
@@ -45,7 +45,7 @@ def run_once(backend, task, variant, inputs, weights=()):
     """Each operand is a whole buffer, so that a checker sees any access beyond it."""
 
     def region(nbytes):
-        return Region(backend.allocate(nbytes), 0, nbytes)
+        return BufferRegion(backend.allocate(nbytes), 0, nbytes)
 
     def tensor(shape, dtype):
         return Tensor(region(tensor_bytes(shape, dtype)), shape, dtype)

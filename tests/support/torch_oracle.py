@@ -4,7 +4,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from sdnet_proto import exchange_ops, fused, ops, transformer_ops
+from sdnet_proto import fused, ops, transformer_ops
 from sdnet_proto.evaluate import evaluate
 
 ACTIVATIONS = {
@@ -101,7 +101,7 @@ def apply(op, inputs, weights):
             return torch.cat([inputs[2], F.silu(x) * inputs[1] * factor], -1)
         case transformer_ops.GatedAdd():
             return x + inputs[1] * inputs[2]
-        case transformer_ops.Headroom() | exchange_ops.Send():
+        case transformer_ops.Headroom() | transformer_ops.Send():
             return x
         case ops.Activation(kind):
             return ACTIVATIONS[kind](x)

@@ -8,10 +8,9 @@ import torch
 from sdnet_kernels.opencl import programs
 from sdnet_kernels.opencl.attention import AttentionTile, BlockedAttention, TiledAttention, WideAttention
 from sdnet_kernels.opencl.choices import ANY_SHAPE, ATTENTION_TILES, FEW_COLUMNS, FEW_ROWS, TILES
-from sdnet_kernels.opencl.convolution import Direct, Im2col
-from sdnet_kernels.opencl.multipliers import Registers
-from sdnet_kernels.opencl.quantised import Blocks, IntegerProduct
-from sdnet_kernels.opencl.winograd import Winograd
+from sdnet_kernels.opencl.convolution import DirectConv, Im2colConv, WinogradConv
+from sdnet_kernels.opencl.gemm import RegisterGemm
+from sdnet_kernels.opencl.quantised import DecodingGemm, IntegerProduct
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.quants import QUANTS
 from support.kernel_cases import (
@@ -79,21 +78,24 @@ def trials(backend):
             yield from ((task, variant) for variant in backend.variants(task))
     elif runtime.traits.kind == "phone":
         yield from ((task, backend.variants(task)[0]) for task in (NORM, *simple) if task.output.size < 2000)
-        images = Registers(4, 8, images=True)
-        yield from [(CONV, Direct(runtime, images)), (CONV, Winograd(runtime, ANY_SHAPE))]
-        yield from [(CASES["conv-everything"], Direct(runtime, ANY_SHAPE)), (DEEP, Direct(runtime, FEW_ROWS))]
-        yield from [(CASES["conv-odd"], Direct(runtime, FEW_COLUMNS)), (CASES["conv-odd"], Im2col(runtime, images))]
+        images = RegisterGemm(4, 8, images=True)
+        yield from [(CONV, DirectConv(runtime, images)), (CONV, WinogradConv(runtime, ANY_SHAPE))]
+        yield from [(CASES["conv-everything"], DirectConv(runtime, ANY_SHAPE)), (DEEP, DirectConv(runtime, FEW_ROWS))]
+        yield from [
+            (CASES["conv-odd"], DirectConv(runtime, FEW_COLUMNS)),
+            (CASES["conv-odd"], Im2colConv(runtime, images)),
+        ]
         for quant in QUANTS:
             task = quantised_task(quant, "f16", rows=2)
             yield task, next(each for each in backend.variants(task) if each.name.startswith("expanded"))
-        yield quantised_task("q5_0", "f16", rows=9), Direct(runtime, Blocks(8, 4, images=True))
+        yield quantised_task("q5_0", "f16", rows=9), DirectConv(runtime, DecodingGemm(8, 4, images=True))
         yield ROUNDING, IntegerProduct(runtime, tiled=False)
         cramped = BlockedAttention(runtime, ANY_SHAPE)
         cramped.room = 70_000
         yield attention(35, 35, 5, True), cramped
     else:
-        yield from [(STRIDED, Direct(runtime, TILES[0])), (GATED, Direct(runtime, TILES[1]))]
-        yield rounding_task("q4_1", "f16", 3, 12, 32), Direct(runtime, TILES[2])
+        yield from [(STRIDED, DirectConv(runtime, TILES[0])), (GATED, DirectConv(runtime, TILES[1]))]
+        yield rounding_task("q4_1", "f16", 3, 12, 32), DirectConv(runtime, TILES[2])
         yield ROUNDING, IntegerProduct(runtime, tiled=True)
         wide = WideAttention(runtime)
         wide.traits = replace(wide.traits, half_denormals=True)

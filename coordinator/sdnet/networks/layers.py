@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from sdnet_proto.graph import Builder, Value
-from sdnet_proto.ops import DEFAULT_ROUNDING, Rounding
+from sdnet_proto.ops import DEFAULT_ROUNDING, Rearrange, Rounding
 from sdnet_proto.weights import Dims, Weight, random
 
 Weights = Mapping[str, Weight]
@@ -90,3 +90,40 @@ def resnet(layers: Layers, x: Value, channels: int, groups: int, epsilon: float,
         x = layers.linear("conv_shortcut", x, channels)
     x, h = layers.builder.same_batch(x, h)
     return layers.conv("conv2", h, channels) + x
+
+
+def regrouped(x: Value, taken: int, given: int, columns: int) -> Value:
+    """In the same order, with each `taken` rows as `given` rows of `columns` positions."""
+    size = taken * x.shape.w * x.shape.c
+    op = Rearrange((taken, given), columns, size // (given * columns), (1, 1, 1, size), (0, 0, 0, 1))
+    return x.builder.apply(op, x)
+
+
+def as_sequence(x: Value) -> Value:
+    return regrouped(x, 1, x.shape.w, 1)
+
+
+def as_grid(x: Value, columns: int) -> Value:
+    return regrouped(x, columns, 1, columns)
+
+
+def packed(x: Value, by_channel: bool) -> Value:
+    """Each 2x2 square as one position. A channel's four values lie together, or else the four positions in turn."""
+    _, _, w, c = x.shape
+    dims, strides = (
+        ((w // 2, c, 2, 2), (2 * c, 1, w * c, c)) if by_channel else ((w // 2, 2, 2, c), (2 * c, w * c, c, 1))
+    )
+    return x.builder.apply(Rearrange((2, 1), w // 2, 4 * c, dims, strides), x)
+
+
+def unpacked(x: Value, by_channel: bool) -> Value:
+    w, c = x.shape.w, x.shape.c // 4
+    strides = (2, 4 * c, 1, 4) if by_channel else (2 * c, 4 * c, c, 1)
+    return x.builder.apply(Rearrange((1, 2), 2 * w, c, (2, w, 2, c), strides), x)
+
+
+def heads_repeated(x: Value, size: int, times: int) -> Value:
+    """Keys or values that several query heads share."""
+    _, _, w, c = x.shape
+    op = Rearrange((1, 1), w, c * times, (w, c // size, times, size), (c, size, 0, 1))
+    return x.builder.apply(op, x) if times > 1 else x

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from sdnet.files.tensors import Tensor
-from sdnet.networks.arranging import heads_repeated
-from sdnet.networks.layers import Layers, Weights
+from sdnet.networks.layers import Layers, Weights, heads_repeated
 from sdnet.networks.transformer import (
     TOKEN_LAYER,
     angle_table,

@@ -18,8 +18,8 @@ from sdnet_proto.sizes import GIB, MIB
 from sdnet_proto.storage import locked
 
 # Of what was held or asked for when an allocation failed. A first failure is often a near miss.
-FIRST_SETBACK_SHARE, SETBACK_SHARE = 0.95, 0.8
-SETBACK_SECONDS = 600  # after which whatever took the memory may have gone
+FIRST_LOWERING, LATER_LOWERING = 0.95, 0.8
+LOWERED_SECONDS = 600  # after which whatever took the memory may have gone
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -85,11 +85,11 @@ class HostLedger:
                 old.unlink()
 
 
-class Budget:
+class MemoryBudget:
     def __init__(self, backend: Backend, max_memory: int | None) -> None:
         self._backend, self._max_memory = backend, max_memory
         self._ledger = HostLedger() if backend.device.shares_host_memory else None
-        self._setback: tuple[int, float] | None = None
+        self._lowered: tuple[int, float] | None = None
         self._claimed = 0
         if max_memory:
             backend.cap(max_memory)
@@ -110,15 +110,15 @@ class Budget:
         # On a crowded device a small module may still take a part of the headroom.
         reachable = held + free
         bounds.append(reachable if self._max_memory else max(reachable - headroom, reachable // 4))
-        if self._setback and time.monotonic() < self._setback[1]:
-            bounds.append(self._setback[0])
+        if self._lowered and time.monotonic() < self._lowered[1]:
+            bounds.append(self._lowered[0])
         return max(0, min(bounds))
 
-    def set_back(self, failed_at: int) -> int:
+    def lower(self, failed_at: int) -> int:
         """An allocation failed when the total was `failed_at`, so the driver has less than it says."""
-        share = SETBACK_SHARE if self._setback and time.monotonic() < self._setback[1] else FIRST_SETBACK_SHARE
-        self._setback = int(failed_at * share), time.monotonic() + SETBACK_SECONDS
-        return self._setback[0]
+        share = LATER_LOWERING if self._lowered and time.monotonic() < self._lowered[1] else FIRST_LOWERING
+        self._lowered = int(failed_at * share), time.monotonic() + LOWERED_SECONDS
+        return self._lowered[0]
 
     @contextmanager
     def deciding(self) -> Iterator[None]:

@@ -8,12 +8,10 @@ from collections.abc import Callable
 from functools import cache, partial
 
 from sdnet_kernels.backend import Backend
-from sdnet_kernels.engine.choices import Choices, NoVariant
 from sdnet_kernels.engine.fitting import Fitter
-from sdnet_kernels.engine.plan import Plan
-from sdnet_kernels.engine.probes import Prober
-from sdnet_kernels.engine.records import Records
-from sdnet_kernels.engine.tasks import describe
+from sdnet_kernels.engine.plan import ExecutionPlan
+from sdnet_kernels.engine.probes import NoVariant, Prober, VariantChooser
+from sdnet_kernels.engine.records import ProbeRecords, describe
 from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DoesNotFit, GraphError
 from sdnet_proto.fusion import fuse
@@ -35,9 +33,9 @@ def weights_key(graph: Graph) -> str:
     return hashlib.sha256("".join(keys).encode()).hexdigest()[:32]
 
 
-class Compiler:
+class GraphCompiler:
     def __init__(
-        self, backend: Backend, observer: Observer, records: Records, choices: Choices, prober: Prober
+        self, backend: Backend, observer: Observer, records: ProbeRecords, choices: VariantChooser, prober: Prober
     ) -> None:
         self._backend, self._observer = backend, observer
         self._records, self._choices, self._prober = records, choices, prober
@@ -58,7 +56,7 @@ class Compiler:
             return remembered, f"these weights gave values that were not finite in {dtype}"
         return dtype, reason
 
-    def stretch(self, graph: Graph, plan: Plan) -> bool:
+    def stretch(self, graph: Graph, plan: ExecutionPlan) -> bool:
         """Gives these weights more headroom in f16 than `plan` had, if there is more to give."""
         further = next((each for each in STRETCHES if each > plan.stretch > 0), None)
         if further:
@@ -83,12 +81,14 @@ class Compiler:
 
         return fitter
 
-    def draft(self, graph: Graph, options: LoadOptions, limit: int, room: int) -> Plan:
+    def draft(self, graph: Graph, options: LoadOptions, limit: int, room: int) -> ExecutionPlan:
         """What `plan` would give if its probes changed no choice. It leaves the device alone."""
         self._records.sync()
         return self._fitter(graph, options, limit)(self._first_dtype(graph, options.dtype)[0]).fit(room)
 
-    def plan(self, graph: Graph, options: LoadOptions, dtype: str | None, limit: int, room: Callable[[], int]) -> Plan:
+    def plan(
+        self, graph: Graph, options: LoadOptions, dtype: str | None, limit: int, room: Callable[[], int]
+    ) -> ExecutionPlan:
         """`dtype` overrules the options."""
         self._records.sync()
         device = self._backend.device
@@ -127,7 +127,7 @@ class Compiler:
         except (DoesNotFit, NoVariant):
             return False
 
-    def _explain(self, graph: Graph, options: LoadOptions, plan: Plan, reason: str) -> None:
+    def _explain(self, graph: Graph, options: LoadOptions, plan: ExecutionPlan, reason: str) -> None:
         say = self._observer.decision
         distinct = {}
         for position, kernel in plan.kernels.items():

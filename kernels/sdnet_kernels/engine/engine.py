@@ -11,20 +11,17 @@ from typing import TypeVar
 
 import numpy as np
 
-from sdnet_kernels.backend import ALIGNMENT, Backend, Task
-from sdnet_kernels.engine.budget import Budget
-from sdnet_kernels.engine.choices import Choices, NoVariant
-from sdnet_kernels.engine.compiler import Compiler, title, weights_key
+from sdnet_kernels.backend import ALIGNMENT, Backend, KernelTask
+from sdnet_kernels.engine.budget import MemoryBudget
+from sdnet_kernels.engine.compiler import GraphCompiler, title, weights_key
 from sdnet_kernels.engine.executable import BoundKernel, Executable, NotFinite
-from sdnet_kernels.engine.forecast import peak_of
-from sdnet_kernels.engine.memory import Allocator, Shelves
+from sdnet_kernels.engine.memory import Allocator, WeightBuffers
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed
-from sdnet_kernels.engine.plan import Plan
-from sdnet_kernels.engine.probes import Prober
-from sdnet_kernels.engine.records import Records
-from sdnet_kernels.engine.residency import Residency
+from sdnet_kernels.engine.plan import ExecutionPlan
+from sdnet_kernels.engine.probes import NoVariant, Prober, VariantChooser
+from sdnet_kernels.engine.records import ProbeRecords, describe
+from sdnet_kernels.engine.residency import DeviceResidency, peak_of
 from sdnet_kernels.engine.speed import measure_speed
-from sdnet_kernels.engine.tasks import describe
 from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DeviceError, DoesNotFit, Flag, GraphError
@@ -34,16 +31,16 @@ from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming, Speed
 from sdnet_proto.sizes import KIB, MIB, format_size
 
-MAX_SETBACKS = 10
+MAX_FAILED_ALLOCATIONS = 10
 MIN_BUFFER_BYTES = 4 * KIB
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Planned:
+class _CachedPlan:
     """Outlives its graph's eviction, since planning takes longer than a step."""
 
-    plan: Plan
+    plan: ExecutionPlan
     room: int
 
     def suits(self, room: int) -> bool:
@@ -74,15 +71,17 @@ class Engine:
             )
         self.backend = backend
         self._observer, self.careful = observer or Observer(), careful
-        self._records = Records(backend)
+        self._records = ProbeRecords(backend)
         self._allocator = Allocator(backend, limit - limit % ALIGNMENT)
         self._pacer = Pacer(backend, self._observer, self._records.get("rate"))
-        self._budget = Budget(backend, max_memory)
-        self._residency = Residency(self._allocator, Shelves(self._allocator, self._pacer), self._pacer, self._budget)
-        self._choices = Choices(backend, self._records, self._observer)
+        self._budget = MemoryBudget(backend, max_memory)
+        self._residency = DeviceResidency(
+            self._allocator, WeightBuffers(self._allocator, self._pacer), self._pacer, self._budget
+        )
+        self._choices = VariantChooser(backend, self._records, self._observer)
         self._prober = Prober(self._allocator, self._pacer, self._records, self._choices, self._residency.make_room)
-        self._compiler = Compiler(backend, self._observer, self._records, self._choices, self._prober)
-        self._plans: GraphCache[Hashable, _Planned] = GraphCache()
+        self._compiler = GraphCompiler(backend, self._observer, self._records, self._choices, self._prober)
+        self._plans: GraphCache[Hashable, _CachedPlan] = GraphCache()
         self._widening: dict[Hashable, str] = {}  # types on trial. A share of tokens is stopped before its second try
 
     def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
@@ -91,7 +90,7 @@ class Engine:
     def forecast(self, graphs: Sequence[tuple[Graph, LoadOptions]]) -> tuple[list[LoadReport | DoesNotFit], int]:
         """How each graph would be loaded, and the peak over those that fit. Nothing is probed or allocated."""
         room, limit = self._residency.room(), self._allocator.limit
-        outcomes: list[Plan | DoesNotFit] = []
+        outcomes: list[ExecutionPlan | DoesNotFit] = []
         for graph, options in graphs:
             self._observer.pace(0)  # shows that the process is alive, and lets it be cancelled
             if (planned := self._plans.get(_key(graph, options))) and planned.suits(room):
@@ -101,8 +100,8 @@ class Engine:
                 outcomes.append(self._compiler.draft(graph, options, limit, room))
             except DoesNotFit as refusal:
                 outcomes.append(refusal)
-        peak = peak_of((each for each in outcomes if isinstance(each, Plan)), self.backend, limit, room)
-        return [each.report if isinstance(each, Plan) else each for each in outcomes], peak
+        peak = peak_of((each for each in outcomes if isinstance(each, ExecutionPlan)), self.backend, limit, room)
+        return [each.report if isinstance(each, ExecutionPlan) else each for each in outcomes], peak
 
     def run(
         self,
@@ -116,7 +115,7 @@ class Engine:
         options, job = options or LoadOptions(), object() if job is None else job
         key = _key(graph, options)
 
-        def attempt() -> tuple[Plan, dict[str, np.ndarray] | None]:
+        def attempt() -> tuple[ExecutionPlan, dict[str, np.ndarray] | None]:
             executable = self._executable(graph, source, options, self._widening.get(key))
             try:
                 self._run(executable, inputs, source, job, (lambda bound: None) if self.careful else None)
@@ -130,7 +129,7 @@ class Engine:
                 break
             self._forget(key)
             tried = self._widening.pop(key, None)  # out of the table, in case there is no remedy
-            if wider := self._remedy(graph, plan, inputs) or tried:
+            if wider := self._after_overflow(graph, plan, inputs) or tried:
                 self._widening[key] = wider
         if self._widening.pop(key, None):
             self._records.put("widened", weights_key(graph), plan.dtype)
@@ -154,7 +153,7 @@ class Engine:
                 self._records.put("rate", "", self._pacer.rate)
                 self._records.sync()
 
-    def _remedy(self, graph: Graph, plan: Plan, inputs: Mapping[str, np.ndarray]) -> str | None:
+    def _after_overflow(self, graph: Graph, plan: ExecutionPlan, inputs: Mapping[str, np.ndarray]) -> str | None:
         """The type to try after a result that was not finite. None: the same, with more headroom or other kernels."""
         for name in graph.inputs:
             if name in inputs and name not in graph.received and not all_finite(np.asarray(inputs[name])):
@@ -183,14 +182,14 @@ class Engine:
             room, planned = self._residency.room(), self._plans.get(key)
             if planned is None or not planned.suits(room):
                 plan = self._compiler.plan(graph, options, dtype, self._allocator.limit, self._residency.room)
-                planned = _Planned(plan, room)
+                planned = _CachedPlan(plan, room)
             self._plans.put(key, planned, graph)
             executable = self._residency.admit(key, planned.plan, source)
         return executable
 
     def _recovering(self, work: Callable[[], T]) -> T:
         """Repeat the work after a kernel that would not run, or an allocation that failed."""
-        setbacks = 0
+        failures = 0
         while True:
             try:
                 return work()
@@ -199,17 +198,17 @@ class Engine:
             except Exception as error:
                 if not self.backend.is_out_of_memory(error):
                     raise
-                setbacks += 1
-                self._set_back(setbacks)
+                failures += 1
+                self._lower_budget(failures)
             self._forget_all()
 
-    def _set_back(self, count: int) -> None:
+    def _lower_budget(self, count: int) -> None:
         allocator = self._allocator
         failed_at, largest = allocator.wanted, min(allocator.largest, allocator.limit)
         self._residency.drop_all()
         self._residency.trim()
-        budget = self._budget.set_back(failed_at)
-        if count >= MAX_SETBACKS:
+        budget = self._budget.lower(failed_at)
+        if count >= MAX_FAILED_ALLOCATIONS:
             raise DoesNotFit("the work that the driver keeps refusing", failed_at, budget)
         text = f"the driver ran out of memory at {format_size(failed_at)}, so the budget is now {format_size(budget)}"
         if count % 3 == 0 and largest >= 128 * MIB:  # perhaps it is the size of one buffer that it minds
@@ -270,14 +269,14 @@ class Engine:
         """Time each different operation of one step in place, on made-up inputs. The costliest comes first."""
         rng = np.random.default_rng(0)
         inputs = {name: rng.standard_normal(op.dims, np.float32) for name, op in graph.inputs.items()}
-        seconds: dict[tuple[Task, str], float] = {}
+        seconds: dict[tuple[KernelTask, str], float] = {}
 
         def watch(bound: BoundKernel) -> None:
             variant, task = bound.kernel.variant, bound.kernel.task
             if (task, variant.name) not in seconds:
                 seconds[task, variant.name] = self._pacer.measure(variant, task, bound.launches)
 
-        def attempt() -> Plan:
+        def attempt() -> ExecutionPlan:
             executable = self._executable(graph, source, options or LoadOptions())
             self._run(executable, inputs, source, object(), watch)
             return executable.plan

@@ -10,12 +10,11 @@ from statistics import median
 
 import numpy as np
 
-from sdnet_kernels.backend import Launch, Operands, Region, Tensor, tensor_bytes
-from sdnet_kernels.engine.fetching import Spool, fetched
-from sdnet_kernels.engine.memory import Shelf
+from sdnet_kernels.backend import BufferRegion, Launch, Operands, Tensor, tensor_bytes
+from sdnet_kernels.engine.memory import WeightBuffer
 from sdnet_kernels.engine.pacing import Pacer, cost
-from sdnet_kernels.engine.plan import Entry, Kernel, Plan
-from sdnet_kernels.engine.prefetching import Prefetcher
+from sdnet_kernels.engine.plan import DeviceWeight, ExecutionPlan, PlannedKernel
+from sdnet_kernels.engine.streaming import MergedWeightFile, Prefetcher, fetched
 from sdnet_kernels.engine.trial import all_finite
 from sdnet_proto.errors import GraphError
 from sdnet_proto.evaluate import HostTensor, WeightSource
@@ -32,9 +31,9 @@ class NotFinite(Exception):
 
 @dataclass(eq=False)
 class BoundKernel:
-    kernel: Kernel
+    kernel: PlannedKernel
     operands: Operands
-    stores: list[tuple[Entry, Region]]  # streamed weights to put in place first
+    stores: list[tuple[DeviceWeight, BufferRegion]]  # streamed weights to put in place first
     seconds: float
     pieces: int = 0  # that `launches` were bound in; none yet
     launches: Sequence[Launch] = ()
@@ -43,7 +42,7 @@ class BoundKernel:
 @dataclass(eq=False)
 class Submission:
     run: Callable[[], object]
-    stores: list[tuple[Entry, Region]]
+    stores: list[tuple[DeviceWeight, BufferRegion]]
     kernels: list[BoundKernel]
     seconds: float
     overruns: int = 0
@@ -57,22 +56,24 @@ class Segment:
     kernels: list[BoundKernel] = field(default_factory=list)
     sends: list[str] = field(default_factory=list)
     submissions: list[Submission] | None = None
-    rehearsed: bool = False
+    timed: bool = False
     regroups: int = 0
 
 
 class Executable:
-    def __init__(self, plan: Plan, chunks: Sequence[Region], shelves: Sequence[Shelf], pacer: Pacer) -> None:
-        self.plan, self.chunks, self.shelves = plan, chunks, shelves
+    def __init__(
+        self, plan: ExecutionPlan, chunks: Sequence[BufferRegion], weight_buffers: Sequence[WeightBuffer], pacer: Pacer
+    ) -> None:
+        self.plan, self.chunks, self.weight_buffers = plan, chunks, weight_buffers
         self.has_run = False
         self._pacer = pacer
-        self._spool = Spool()
+        self._merged = MergedWeightFile()
         self._job: Hashable = _NO_JOB
         self._values = []
         for position, node in enumerate(plan.program.nodes):
             dtype = value_dtype(node, plan.dtype)
             self._values.append(Tensor(self._region(position, tensor_bytes(node.shape, dtype)), node.shape, dtype))
-        self._resident = {entry: region for shelf in shelves for entry, region in shelf.regions.items()}
+        self._resident = {entry: region for buffer in weight_buffers for entry, region in buffer.regions.items()}
         self._departures = plan.program.departures()
         self._job_segments = self._segments(range(plan.first_step))
         self._step_segments = self._segments(range(plan.first_step, len(self._values)))
@@ -81,9 +82,9 @@ class Executable:
         stores = [{bound: bound.stores for bound in segment.kernels} for segment in self._step_segments]
         self._prefetcher = Prefetcher(pacer.backend, stores if plan.prefetches else [])
 
-    def _region(self, block: int, nbytes: int) -> Region:
+    def _region(self, block: int, nbytes: int) -> BufferRegion:
         chunk, offset = self.plan.arena.addresses[block]
-        return Region(self.chunks[chunk].buffer, offset, nbytes)
+        return BufferRegion(self.chunks[chunk].buffer, offset, nbytes)
 
     def _segments(self, positions: range) -> list[Segment]:
         segments: list[Segment] = []
@@ -138,7 +139,7 @@ class Executable:
         feeds_left = Counter(feed.name for segment in segments for feed, _ in segment.feeds)
         arrays: dict[str, np.ndarray] = {}  # an input may be readable only once, and come in several bands
         with closing(
-            fetched((entry for bound in kernels for entry, _ in bound.stores), source, self._spool)
+            fetched((entry for bound in kernels for entry, _ in bound.stores), source, self._merged)
         ) as weights:
             for segment in segments:
                 for feed, tensor in segment.feeds:
@@ -149,7 +150,7 @@ class Executable:
                     values = window(whole, feed.item, feed.row, tensor.shape)
                     self._pacer.backend.write(tensor, np.ascontiguousarray(values))
                 if watch or segment.submissions is None:
-                    self._rehearse(segment, weights, watch)
+                    self._run_singly(segment, weights, watch)
                 else:
                     self._replay(segment, segment.submissions, weights)
                 for name in segment.sends:
@@ -162,11 +163,11 @@ class Executable:
                 return
         raise NotFinite
 
-    def _store(self, stores: list[tuple[Entry, Region]], weights: Iterator[HostTensor]) -> None:
+    def _store(self, stores: list[tuple[DeviceWeight, BufferRegion]], weights: Iterator[HostTensor]) -> None:
         for entry, region in stores:
             self._pacer.store(region, entry.layout, next(weights))
 
-    def _rehearse(
+    def _run_singly(
         self, segment: Segment, weights: Iterator[HostTensor], watch: Callable[[BoundKernel], None] | None
     ) -> None:
         """A launch's first run may compile or crash, so it goes alone. Its time says how to group the later runs."""
@@ -178,19 +179,19 @@ class Executable:
                 bound.launches = pacer.bind(variant, task, bound.operands, bound.pieces)
             self._store(bound.stores, weights)
             self._prefetcher.keep(bound)
-            times.append(max(pacer.rehearse(variant, task, bound.launches), 1e-7))
+            times.append(max(pacer.run_singly(variant, task, bound.launches), 1e-7))
             if watch:
                 watch(bound)
         if segment.submissions is not None:
             return
         rates = [cost(bound.kernel.task) / seconds for bound, seconds in zip(segment.kernels, times, strict=True)]
-        slowest = 0 if segment.rehearsed or not rates else median(rates) / OUTLIER
+        slowest = 0 if segment.timed or not rates else median(rates) / OUTLIER
         for bound, rate in zip(segment.kernels, rates, strict=True):
             bound.seconds = cost(bound.kernel.task) / max(rate, slowest)
             pacer.learn(bound.kernel.task, bound.seconds)
-        if segment.rehearsed or not self._recut(segment):
+        if segment.timed or not self._recut(segment):
             segment.submissions = list(self._grouped(segment))
-        segment.rehearsed = True
+        segment.timed = True
 
     def _recut(self, segment: Segment) -> bool:
         """Unbind the kernels whose pieces are far too long or too many."""
@@ -237,7 +238,7 @@ class Executable:
             return
         if any(submission.overruns > 1 for submission in submissions):  # a phone slows down as it warms up
             segment.regroups += 1
-            segment.submissions, segment.rehearsed = None, False
+            segment.submissions, segment.timed = None, False
         elif not self.plan.streams and 2 * self._pacer.pieces(total) <= len(submissions):
             # On a fast card, a rehearsal mostly times the host.
             share = total / sum(submission.seconds for submission in submissions)
@@ -269,7 +270,7 @@ class Executable:
     def close(self) -> None:
         """Drop every view of the buffers, so that releasing them frees their memory."""
         self._job_segments, self._step_segments, self._values, self._resident = [], [], [], {}
-        self._spool.close()
+        self._merged.close()
         self._prefetcher.close()
 
 

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from sdnet_kernels.backend import Precision, Task, Variant
-from sdnet_kernels.engine.bands import in_bands
-from sdnet_kernels.engine.plan import Entry, Kernel, Plan, entries_of, entry_bytes, make_plan
-from sdnet_kernels.engine.splitting import items_in_turn, split_weights
+from sdnet_kernels.backend import KernelTask, Precision, Variant
+from sdnet_kernels.engine.plan import DeviceWeight, ExecutionPlan, PlannedKernel, entries_of, entry_bytes, make_plan
+from sdnet_kernels.engine.splitting import in_bands, items_in_turn, split_weights
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.fusion import join_swiglu, merge_siblings
@@ -27,11 +26,11 @@ EIGHT_BIT_TYPES = (*ONE_STEP_TYPES, "i8", "f8e4m3")
 THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
 
 # The variants that may run a task in a module, best first.
-Ranking = Callable[[Task, str], list[Variant]]
+Ranking = Callable[[KernelTask, str], list[Variant]]
 
 
 @dataclass(frozen=True)
-class Strategy:
+class FitStrategy:
     half_weights: bool = False
     lean: bool = False
     in_turn: bool = False
@@ -75,13 +74,13 @@ class Fitter:
         """Counts the overhead in, so that the need is what `--max-memory` would have to allow."""
         return DoesNotFit(what, nbytes + self.overhead, budget + self.overhead)
 
-    def fit(self, budget: int) -> Plan:
+    def fit(self, budget: int) -> ExecutionPlan:
         # A value's bands all exist at once, so this refuses an absurd size without planning it.
         largest = max(node.shape.size // node.shape.n for node in self.fused.nodes) * ITEM_BYTES[self.dtype]
         if largest > max(budget, HOPELESS_BYTES):
             raise self._refusal(f"one tensor of the {self.what}", largest, budget)
         failure = None
-        for strategy in self._ladder():
+        for strategy in self._strategies():
             try:
                 program, kernels, cuts = self._lower(strategy)
                 plan = self._within(budget, program, kernels, strategy)
@@ -95,15 +94,15 @@ class Fitter:
         assert failure is not None
         raise DoesNotFit(failure.what, failure.needed, failure.available)
 
-    def _ladder(self) -> Iterator[Strategy]:
+    def _strategies(self) -> Iterator[FitStrategy]:
         """In order of cost."""
         # Peers wait for every item of what is sent, so such items cannot take turns.
         sends = any(parts[0].sent for parts in self.fused.outputs.values())
         batched = not sends and any(node.shape.n > 1 for node in self.fused.nodes)
-        yield Strategy()
+        yield FitStrategy()
         if self.dtype == "f32":
-            yield Strategy(half_weights=True)
-        lean = Strategy(half_weights=self.dtype == "f32", lean=True)
+            yield FitStrategy(half_weights=True)
+        lean = FitStrategy(half_weights=self.dtype == "f32", lean=True)
         yield lean
         if batched:
             yield replace(lean, in_turn=True)
@@ -113,7 +112,7 @@ class Fitter:
             yield replace(lean, stream=True, in_turn=True)
         yield replace(lean, stream=True, in_turn=batched, thin=True)
 
-    def _lower(self, strategy: Strategy) -> tuple[Program, dict[int, Kernel], list[str]]:
+    def _lower(self, strategy: FitStrategy) -> tuple[Program, dict[int, PlannedKernel], list[str]]:
         size = self.limit
         while True:
             program, cuts = self._rewrite(strategy, size)
@@ -124,7 +123,7 @@ class Fitter:
                     raise
                 size //= 2
 
-    def _rewrite(self, strategy: Strategy, size: int) -> tuple[Program, list[str]]:
+    def _rewrite(self, strategy: FitStrategy, size: int) -> tuple[Program, list[str]]:
         item_bytes = ITEM_BYTES[self.dtype]
         elements = size // item_bytes
         # Merged weights are copied together on the host, which streaming would do at every step.
@@ -142,30 +141,32 @@ class Fitter:
             cuts.append(f"tensors over {format_size(size)} are computed in bands")
         return banded.scheduled(), cuts
 
-    def _kernels(self, program: Program, strategy: Strategy) -> dict[int, Kernel]:
-        chosen: dict[tuple[Task, str], Variant] = {}
+    def _kernels(self, program: Program, strategy: FitStrategy) -> dict[int, PlannedKernel]:
+        chosen: dict[tuple[KernelTask, str], Variant] = {}
         kernels = {}
         for position, node in enumerate(program.nodes):
             if isinstance(node.op, Feed):
                 continue
             inputs = tuple(program.nodes[source].shape for source in node.inputs)
             precision = self._precision(node, strategy)
-            task = Task(node.op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
+            task = KernelTask(node.op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
             if (task, node.module) not in chosen:
                 chosen[task, node.module] = self._variant(task, node.module, strategy.lean)
             variant = chosen[task, node.module]
-            entries = tuple(map(Entry, node.weights, variant.layouts(task)))
-            kernels[position] = Kernel(task, variant, entries, variant.scratch_bytes(task), variant.hidden_bytes(task))
+            entries = tuple(map(DeviceWeight, node.weights, variant.layouts(task)))
+            kernels[position] = PlannedKernel(
+                task, variant, entries, variant.scratch_bytes(task), variant.hidden_bytes(task)
+            )
         return kernels
 
-    def _precision(self, node: Node, strategy: Strategy) -> Precision:
+    def _precision(self, node: Node, strategy: FitStrategy) -> Precision:
         weights = self._weight_dtype(node, strategy)
         if not isinstance(node.op, FusedConv):
             return Precision(self.dtype, weights)
         may_round = self.rounds and node.op.rounding.eight_bit and weights in EIGHT_BIT_TYPES
         return Precision(self.dtype, weights, may_round, node.op.rounding.half_sums)
 
-    def _weight_dtype(self, node: Node, strategy: Strategy) -> str:
+    def _weight_dtype(self, node: Node, strategy: FitStrategy) -> str:
         if isinstance(node.op, FusedConv) and node.weights[0].quant:
             return node.weights[0].quant
         if self.dtype != "f32" or not node.weights:
@@ -175,7 +176,7 @@ class Fitter:
             return "f16"
         return exact if strategy.half_weights or self.widens_weights_freely else "f32"
 
-    def _variant(self, task: Task, module: str, lean: bool) -> Variant:
+    def _variant(self, task: KernelTask, module: str, lean: bool) -> Variant:
         ranked = self.ranking(task, module)
         fitting = [variant for variant in ranked if largest_buffer(variant, task) <= self.limit]
         if not fitting:
@@ -188,14 +189,16 @@ class Fitter:
             fitting = [v for v, size in zip(fitting, extras, strict=True) if size <= min(extras) + LEAN_SCRATCH_SLACK]
         return fitting[0]
 
-    def _within(self, budget: int, program: Program, kernels: Mapping[int, Kernel], strategy: Strategy) -> Plan:
+    def _within(
+        self, budget: int, program: Program, kernels: Mapping[int, PlannedKernel], strategy: FitStrategy
+    ) -> ExecutionPlan:
         entries, stream = entries_of(kernels), strategy.stream
         if not stream and (weight_bytes := entry_bytes(entries)) > budget:
             raise self._refusal(f"the {self.what}", weight_bytes, budget)
         plan = make_plan(program, self.dtype, kernels, self.limit)
         stepping = {e: kernel for at, kernel in kernels.items() if at >= plan.first_step for e in kernel.entries}
 
-        def rank(entry: Entry) -> tuple[bool, bool, int, int]:
+        def rank(entry: DeviceWeight) -> tuple[bool, bool, int, int]:
             """Streamed first are those used once a job, then plain before computed, and then the large.
 
             Where a weight comes while the kernels run, those with the most work to hide behind go before the large.
@@ -205,7 +208,7 @@ class Fitter:
             return entry not in stepping, not is_computed(entry.weight), work, entry.layout.nbytes
 
         entries.sort(key=rank)
-        streamed: set[Entry] = set()
+        streamed: set[DeviceWeight] = set()
         while stream and entries and (excess := plan.nbytes - budget) > 0:
             while entries and excess > 0:
                 excess -= entries[-1].layout.nbytes
@@ -215,7 +218,7 @@ class Fitter:
             raise self._refusal(f"the {self.what}", plan.nbytes, budget)
         return plan
 
-    def _measures(self, strategy: Strategy, plan: Plan) -> Iterator[str]:
+    def _measures(self, strategy: FitStrategy, plan: ExecutionPlan) -> Iterator[str]:
         if strategy.half_weights:
             yield "weights are kept in half precision while computing in f32"
         if strategy.lean:
@@ -227,5 +230,5 @@ class Fitter:
             yield f"{format_size(plan.weight_bytes)} of weights stay resident and {streamed} are streamed"
 
 
-def largest_buffer(variant: Variant, task: Task) -> int:
+def largest_buffer(variant: Variant, task: KernelTask) -> int:
     return max([variant.scratch_bytes(task), *(layout.nbytes for layout in variant.layouts(task))])

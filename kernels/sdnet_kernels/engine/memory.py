@@ -8,14 +8,14 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import groupby
 
-from sdnet_kernels.backend import Backend, Region, aligned
-from sdnet_kernels.engine.fetching import fetched
+from sdnet_kernels.backend import Backend, BufferRegion, aligned
 from sdnet_kernels.engine.pacing import Pacer
-from sdnet_kernels.engine.plan import Entry, entry_bytes
+from sdnet_kernels.engine.plan import DeviceWeight, entry_bytes
+from sdnet_kernels.engine.streaming import fetched
 from sdnet_proto.evaluate import WeightSource
 from sdnet_proto.sizes import MIB
 
-SHELF_BYTES = 64 * MIB
+WEIGHT_BUFFER_BYTES = 64 * MIB
 REUSE_SHARE = 0.9  # of a shelf that a graph must need, to take it as it is
 
 
@@ -33,16 +33,16 @@ class Allocator:
         self.wanted = self.held + extra + self.backend.overhead_bytes
         self.predicted_peak = max(self.predicted_peak, self.wanted)
 
-    def allocate(self, nbytes: int) -> Region:
+    def allocate(self, nbytes: int) -> BufferRegion:
         if nbytes > self.limit:
             raise ValueError(f"a buffer of {nbytes} bytes was planned under a limit of {self.limit}")
-        region = Region(self.backend.allocate(nbytes), 0, nbytes)
+        region = BufferRegion(self.backend.allocate(nbytes), 0, nbytes)
         self.held += nbytes
         self._sizes[nbytes] += 1
         self.largest = max(self.largest, nbytes)
         return region
 
-    def release(self, region: Region) -> None:
+    def release(self, region: BufferRegion) -> None:
         self.held -= region.nbytes
         self._sizes[region.nbytes] -= 1
         if not self._sizes[region.nbytes]:
@@ -55,67 +55,69 @@ class Allocator:
 
 
 @dataclass(frozen=True, eq=False)
-class Shelf:
+class WeightBuffer:
     """One buffer of weights. It is evicted whole."""
 
-    whole: Region
-    regions: dict[Entry, Region]
+    whole: BufferRegion
+    regions: dict[DeviceWeight, BufferRegion]
 
 
-class Shelves:
+class WeightBuffers:
     """The weights on the device, least recently used first. They outlast their graphs, for the next to find."""
 
     def __init__(self, allocator: Allocator, pacer: Pacer) -> None:
         self._allocator, self._pacer = allocator, pacer
-        self.all: list[Shelf] = []
+        self.all: list[WeightBuffer] = []
 
-    def reusable(self, entries: Collection[Entry], slack: int) -> tuple[list[Shelf], list[Entry]]:
+    def reusable(self, entries: Collection[DeviceWeight], slack: int) -> tuple[list[WeightBuffer], list[DeviceWeight]]:
         """Shelves that hold some of `entries` and at most `slack` bytes of other weights, and the entries left."""
         missing = dict.fromkeys(entries)
         found = []
-        for shelf in reversed(self.all):
-            useful = [entry for entry in shelf.regions if entry in missing]
-            waste = shelf.whole.nbytes - entry_bytes(useful)
-            if waste <= min(slack, shelf.whole.nbytes * (1 - REUSE_SHARE)):
+        for buffer in reversed(self.all):
+            useful = [entry for entry in buffer.regions if entry in missing]
+            waste = buffer.whole.nbytes - entry_bytes(useful)
+            if waste <= min(slack, buffer.whole.nbytes * (1 - REUSE_SHARE)):
                 slack -= waste
-                found.append(shelf)
+                found.append(buffer)
                 for entry in useful:
                     del missing[entry]
         return found, list(missing)
 
-    def stock(self, entries: Sequence[Entry], source: WeightSource, progress: Callable[[int], None]) -> list[Shelf]:
+    def load(
+        self, entries: Sequence[DeviceWeight], source: WeightSource, progress: Callable[[int], None]
+    ) -> list[WeightBuffer]:
         groups = list(self._packed(entries))
-        shelves, done = [], 0
+        weight_buffers, done = [], 0
         with closing(fetched((entry for group in groups for entry in group), source)) as tensors:
             for group in groups:
                 progress(done)
-                shelf = Shelf(self._allocator.allocate(entry_bytes(group)), {})
+                buffer = WeightBuffer(self._allocator.allocate(entry_bytes(group)), {})
                 try:
                     offset = 0
                     for entry in group:
-                        shelf.regions[entry] = Region(shelf.whole.buffer, offset, entry.layout.nbytes)
-                        self._pacer.store(shelf.regions[entry], entry.layout, next(tensors))
+                        buffer.regions[entry] = BufferRegion(buffer.whole.buffer, offset, entry.layout.nbytes)
+                        self._pacer.store(buffer.regions[entry], entry.layout, next(tensors))
                         offset += aligned(entry.layout.nbytes)
                     self._pacer.settle()
                 except BaseException:
-                    self._allocator.release(shelf.whole)
+                    self._allocator.release(buffer.whole)
                     raise
-                self.all.append(shelf)
-                shelves.append(shelf)
-                done += shelf.whole.nbytes
+                self.all.append(buffer)
+                weight_buffers.append(buffer)
+                done += buffer.whole.nbytes
         if groups:
             progress(done)
-        return shelves
+        return weight_buffers
 
-    def _packed(self, entries: Sequence[Entry]) -> Iterator[list[Entry]]:
+    def _packed(self, entries: Sequence[DeviceWeight]) -> Iterator[list[DeviceWeight]]:
         """Products lie apart from the rest, since most LoRAs change only them."""
 
-        def is_product(entry: Entry) -> bool:
+        def is_product(entry: DeviceWeight) -> bool:
             return entry.weight.shape[2:] == (1, 1)
 
-        capacity = min(SHELF_BYTES, self._allocator.limit)
+        capacity = min(WEIGHT_BUFFER_BYTES, self._allocator.limit)
         for _, alike in groupby(sorted(entries, key=is_product), is_product):
-            group: list[Entry] = []
+            group: list[DeviceWeight] = []
             size = 0
             for entry in alike:
                 if group and size + aligned(entry.layout.nbytes) > capacity:
@@ -125,9 +127,9 @@ class Shelves:
                 size += aligned(entry.layout.nbytes)
             yield group
 
-    def touch(self, shelves: Collection[Shelf]) -> None:
-        self.all.sort(key=set(shelves).__contains__)
+    def touch(self, weight_buffers: Collection[WeightBuffer]) -> None:
+        self.all.sort(key=set(weight_buffers).__contains__)
 
-    def evict(self, shelf: Shelf) -> None:
-        self.all.remove(shelf)
-        self._allocator.release(shelf.whole)
+    def evict(self, buffer: WeightBuffer) -> None:
+        self.all.remove(buffer)
+        self._allocator.release(buffer.whole)

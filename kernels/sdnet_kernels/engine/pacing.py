@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
-from sdnet_kernels.backend import Backend, Launch, Layout, Operands, Region, Task, Variant
+from sdnet_kernels.backend import Backend, BufferRegion, KernelTask, Launch, Layout, Operands, Variant
 from sdnet_kernels.observer import Observer
 from sdnet_proto.device_kinds import device_kind
 from sdnet_proto.errors import SdnetError
@@ -24,12 +24,12 @@ MAX_REPEATS = 12
 
 
 class VariantFailed(Exception):
-    def __init__(self, variant: Variant, task: Task, reason: str) -> None:
+    def __init__(self, variant: Variant, task: KernelTask, reason: str) -> None:
         super().__init__(f"{variant.name} {reason}")
         self.variant, self.task, self.reason = variant, task, reason
 
 
-def cost(task: Task) -> int:
+def cost(task: KernelTask) -> int:
     """Roughly in proportion to the task's time on any device."""
     elements = sum(shape.size for shape in (*task.inputs, task.output)) + sum(map(math.prod, task.weights))
     return task.flops + FLOPS_PER_ELEMENT * elements
@@ -44,22 +44,22 @@ class Pacer:
         self.rate = rate or device_kind(device.kind).assumed_flops
         self._unsettled = 0.0
 
-    def estimate(self, task: Task) -> float:
+    def estimate(self, task: KernelTask) -> float:
         return cost(task) / self.rate
 
-    def learn(self, task: Task, seconds: float) -> None:
+    def learn(self, task: KernelTask, seconds: float) -> None:
         self.rate = max(self.rate, cost(task) / max(seconds, 1e-6))
 
     def pieces(self, seconds: float) -> int:
         most = max(MAX_PIECES, math.ceil(seconds / CPU_SLICE_SECONDS))
         return min(most, max(1, math.ceil(seconds / self.slice_seconds)))
 
-    def first_pieces(self, task: Task) -> int:
+    def first_pieces(self, task: KernelTask) -> int:
         """For a task that has not been timed."""
         return self.pieces(self.estimate(task) * (UNTIMED_SLOWDOWN if self.backend.device.is_cpu else 1))
 
     @contextmanager
-    def _attempt(self, variant: Variant, task: Task) -> Iterator[None]:
+    def _attempt(self, variant: Variant, task: KernelTask) -> Iterator[None]:
         self.observer.attempt(variant.name, HANG_SECONDS + 20 * self.estimate(task))
         fatal = False
         try:
@@ -75,7 +75,7 @@ class Pacer:
             if not fatal:
                 self.observer.attempt(None)
 
-    def bind(self, variant: Variant, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+    def bind(self, variant: Variant, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
         with self._attempt(variant, task):
             return variant.bind(task, operands, pieces)
 
@@ -94,7 +94,7 @@ class Pacer:
         self._rest(seconds)
         return seconds
 
-    def rehearse(self, variant: Variant, task: Task, launches: Sequence[Launch]) -> float:
+    def run_singly(self, variant: Variant, task: KernelTask, launches: Sequence[Launch]) -> float:
         """Run the launches one by one under the variant's name, and give their time."""
         total = 0.0
         for launch in launches:
@@ -104,17 +104,17 @@ class Pacer:
             total += seconds
         return total
 
-    def measure(self, variant: Variant, task: Task, launches: Sequence[Launch]) -> float:
+    def measure(self, variant: Variant, task: KernelTask, launches: Sequence[Launch]) -> float:
         """The time of launches that have run before, as it would be among others."""
-        seconds = self.rehearse(variant, task, launches)
+        seconds = self.run_singly(variant, task, launches)
         if seconds < REPEAT_BELOW_SECONDS:
             repeats = min(MAX_REPEATS, math.ceil(2 * REPEAT_BELOW_SECONDS / max(seconds, 1e-6)))
             with self._attempt(variant, task):
                 repeated = [Launch(self.backend.record(list(launches) * repeats))]
-            return min(self.rehearse(variant, task, repeated) for _ in range(3)) / repeats
-        return min(seconds, self.rehearse(variant, task, launches)) if seconds < 0.1 else seconds
+            return min(self.run_singly(variant, task, repeated) for _ in range(3)) / repeats
+        return min(seconds, self.run_singly(variant, task, launches)) if seconds < 0.1 else seconds
 
-    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+    def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
         start = time.perf_counter()
         self.backend.store(region, layout, weight)
         self._unsettled += time.perf_counter() - start

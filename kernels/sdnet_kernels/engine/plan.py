@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from sdnet_kernels.backend import Layout, Task, Variant, aligned, tensor_bytes
-from sdnet_kernels.engine.arena import Arena, Block, plan_arena
+import numpy as np
+
+from sdnet_kernels.backend import KernelTask, Layout, Variant, aligned, tensor_bytes
 from sdnet_proto.graph import per_step
 from sdnet_proto.program import Program, value_dtype
 from sdnet_proto.reports import LoadReport
@@ -18,7 +19,76 @@ from sdnet_proto.weights import Weight
 STREAM_REUSE_DISTANCE = 4
 
 
-class Entry(NamedTuple):
+class ArenaBlock(NamedTuple):
+    nbytes: int
+    first: int  # it lives from this moment to `last`, both included
+    last: int
+    apart: bool = False  # shares chunks only with others that are
+
+
+class ArenaAddress(NamedTuple):
+    chunk: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Arena:
+    chunks: Sequence[int]  # the size of each
+    addresses: Sequence[ArenaAddress]  # of each block
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self.chunks)
+
+
+def plan_arena(blocks: Sequence[ArenaBlock], limit: int) -> Arena:
+    """The largest block first, each in the tightest gap, or else where a chunk grows least. No chunk passes `limit`."""
+    chunks: list[int] = []
+    addresses: dict[int, ArenaAddress] = {}
+    for apart in (False, True):
+        members = [index for index, block in enumerate(blocks) if block.apart == apart]
+        arena = _packed([blocks[index] for index in members], limit)
+        for index, (chunk, offset) in zip(members, arena.addresses, strict=True):
+            addresses[index] = ArenaAddress(len(chunks) + chunk, offset)
+        chunks += arena.chunks
+    return Arena(chunks, [addresses[index] for index in range(len(blocks))])
+
+
+def _packed(blocks: Sequence[ArenaBlock], limit: int) -> Arena:
+    order = sorted(range(len(blocks)), key=lambda index: (-blocks[index].nbytes, blocks[index].first))
+    firsts = np.array([blocks[index].first for index in order])
+    lasts = np.array([blocks[index].last for index in order])
+    chunks: list[int] = []
+    placed: list[tuple[int, int, int]] = []  # chunk, start and end, in the order above
+    for count, index in enumerate(order):
+        nbytes, first, last, _ = blocks[index]
+        size = aligned(nbytes)
+        if size > limit:
+            raise ValueError(f"a block of {size} bytes cannot lie in chunks of {limit}")
+        neighbours = np.flatnonzero((firsts[:count] <= last) & (lasts[:count] >= first)).tolist()
+        chunk, offset = _best_gap(size, sorted(placed[i] for i in neighbours), chunks, limit)
+        if chunk == len(chunks):
+            chunks.append(0)
+        chunks[chunk] = max(chunks[chunk], offset + size)
+        placed.append((chunk, offset, offset + size))
+    by_block = dict(zip(order, placed, strict=True))
+    return Arena(chunks, [ArenaAddress(*by_block[index][:2]) for index in range(len(blocks))])
+
+
+def _best_gap(size: int, taken: list[tuple[int, int, int]], chunks: list[int], limit: int) -> ArenaAddress:
+    options = [(size, 0, len(chunks), 0)]  # growth, space left over, chunk, offset
+    ends = [0] * len(chunks)
+    for chunk, start, end in taken:
+        if start - ends[chunk] >= size:
+            options.append((0, start - ends[chunk] - size, chunk, ends[chunk]))
+        ends[chunk] = max(ends[chunk], end)
+    for chunk, end in enumerate(ends):
+        if end + size <= limit:
+            options.append((max(0, end + size - chunks[chunk]), max(0, chunks[chunk] - end - size), chunk, end))
+    return ArenaAddress(*min(options)[2:])
+
+
+class DeviceWeight(NamedTuple):
     """A weight as one variant wants it on the device."""
 
     weight: Weight
@@ -26,15 +96,15 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    task: Task
+class PlannedKernel:
+    task: KernelTask
     variant: Variant
-    entries: tuple[Entry, ...]
+    entries: tuple[DeviceWeight, ...]
     scratch_bytes: int
     hidden_bytes: int
 
 
-class Stream(NamedTuple):
+class StreamedWeight(NamedTuple):
     """Where a node finds a streamed weight, and whether it must put it there first."""
 
     block: int
@@ -42,15 +112,15 @@ class Stream(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class ExecutionPlan:
     program: Program
     dtype: str
-    kernels: Mapping[int, Kernel]  # by position; the other nodes are inputs
+    kernels: Mapping[int, PlannedKernel]  # by position; the other nodes are inputs
     first_step: int  # the nodes before it run once a job
     arena: Arena  # a node's value is the block with its position
     scratch: Mapping[int, int]  # blocks, by position
-    streams: Mapping[tuple[int, Entry], Stream]
-    resident: Sequence[Entry]
+    streams: Mapping[tuple[int, DeviceWeight], StreamedWeight]
+    resident: Sequence[DeviceWeight]
     prefetches: bool = False  # a step's streamed weights have their places from when those before them are first read
     measures: tuple[str, ...] = ()
     stretch: int = 0  # of its headroom in f16
@@ -83,22 +153,22 @@ class Plan:
         return LoadReport(self.dtype, self.weight_bytes, self.working_bytes, self.streamed_bytes, self.measures)
 
 
-def entry_bytes(entries: Collection[Entry]) -> int:
+def entry_bytes(entries: Collection[DeviceWeight]) -> int:
     return sum(aligned(entry.layout.nbytes) for entry in entries)
 
 
-def entries_of(kernels: Mapping[int, Kernel]) -> list[Entry]:
+def entries_of(kernels: Mapping[int, PlannedKernel]) -> list[DeviceWeight]:
     return list(dict.fromkeys(entry for kernel in kernels.values() for entry in kernel.entries))
 
 
 def make_plan(
     program: Program,
     dtype: str,
-    kernels: Mapping[int, Kernel],
+    kernels: Mapping[int, PlannedKernel],
     limit: int,
-    streamed: Collection[Entry] = (),
+    streamed: Collection[DeviceWeight] = (),
     prefetches: bool = False,
-) -> Plan:
+) -> ExecutionPlan:
     """`program` is scheduled. The `streamed` weights pass through the working memory, and the others stay."""
     nodes, end = program.nodes, len(program.nodes)
     first_step = per_step(nodes).count(False)
@@ -110,11 +180,13 @@ def make_plan(
     for name, parts in program.outputs.items():
         for position in (part.position for part in parts):
             last_use[position] = max(last_use[position], departures.get(name, end) if position >= first_step else end)
-    blocks = [Block(tensor_bytes(node.shape, value_dtype(node, dtype)), i, last_use[i]) for i, node in enumerate(nodes)]
+    blocks = [
+        ArenaBlock(tensor_bytes(node.shape, value_dtype(node, dtype)), i, last_use[i]) for i, node in enumerate(nodes)
+    ]
 
     scratch: dict[int, int] = {}
-    streams: dict[tuple[int, Entry], Stream] = {}
-    latest: dict[Entry, int] = {}
+    streams: dict[tuple[int, DeviceWeight], StreamedWeight] = {}
+    latest: dict[DeviceWeight, int] = {}
     last_store = first_step
     for position, kernel in kernels.items():
         first = min(last_store, position) if prefetches else position
@@ -122,14 +194,16 @@ def make_plan(
             latest.clear()  # a step cannot count on what the job stored
         if kernel.scratch_bytes:
             scratch[position] = len(blocks)
-            blocks.append(Block(kernel.scratch_bytes, position, position))
+            blocks.append(ArenaBlock(kernel.scratch_bytes, position, position))
         for entry in dict.fromkeys(entry for entry in kernel.entries if entry in streamed):
             stores = entry not in latest or position - blocks[latest[entry]].last > STREAM_REUSE_DISTANCE
             if stores:
                 latest[entry] = len(blocks)
-                blocks.append(Block(entry.layout.nbytes, first, position, entry.layout.external))
+                blocks.append(ArenaBlock(entry.layout.nbytes, first, position, entry.layout.external))
                 last_store = max(position, first_step)
             blocks[latest[entry]] = blocks[latest[entry]]._replace(last=position)
-            streams[position, entry] = Stream(latest[entry], stores)
+            streams[position, entry] = StreamedWeight(latest[entry], stores)
     resident = [entry for entry in entries_of(kernels) if entry not in streamed]
-    return Plan(program, dtype, kernels, first_step, plan_arena(blocks, limit), scratch, streams, resident, prefetches)
+    return ExecutionPlan(
+        program, dtype, kernels, first_step, plan_arena(blocks, limit), scratch, streams, resident, prefetches
+    )

@@ -10,20 +10,96 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
-from sdnet_kernels.backend import Precision, Task, Variant
-from sdnet_kernels.engine.choices import Choices, NoVariant
+from sdnet_kernels.backend import Backend, KernelTask, Precision, Variant
 from sdnet_kernels.engine.fitting import largest_buffer
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed, cost
-from sdnet_kernels.engine.plan import Kernel
-from sdnet_kernels.engine.records import Records
-from sdnet_kernels.engine.tasks import describe, kind_of, record_key
-from sdnet_kernels.engine.trial import Trial, trial_bytes
-from sdnet_proto.errors import SdnetError
+from sdnet_kernels.engine.plan import PlannedKernel
+from sdnet_kernels.engine.records import ProbeRecords, describe, kind_of, record_key
+from sdnet_kernels.engine.trial import KernelTrial, trial_bytes
+from sdnet_kernels.observer import Observer
+from sdnet_proto.errors import DeviceError, SdnetError
+from sdnet_proto.reports import LoadOptions
 
 MARGIN = 1.05  # a challenger must beat the default by this much, so that noise seldom decides
 PRECISION_MARGIN = 1.25  # f32 also costs twice the memory
 PRECISION_FLOPS = (1e9, 4e10)  # a task that is worth timing, and quick to
+
+
+class NoVariant(DeviceError):
+    """Every way to run a task in this type is barred."""
+
+
+def override(task: KernelTask, module: str, options: LoadOptions) -> tuple[str, str, str]:
+    """The flag that governs the task, its mode in the module, and the family of variants that `on` means."""
+    kind = kind_of(task)
+    if kind == "attention":
+        flag, modes, family = "--flash-attn", options.flash_attention, "fused"
+    elif kind.startswith("conv"):
+        flag, modes, family = "--conv-direct", options.conv_direct, "direct"
+    else:
+        return "", "auto", ""
+    return flag, modes.get(module, modes.get(module.rstrip("0123456789"), modes.get("", "auto"))), family
+
+
+class VariantChooser:
+    def __init__(self, backend: Backend, records: ProbeRecords, observer: Observer) -> None:
+        self._backend, self._records, self._observer = backend, records, observer
+        # An exception is cheap to meet again and may pass with the driver's mood, so it is not kept on disk.
+        self._failures: dict[tuple[str, KernelTask], str] = {}
+        self._suspects: set[str] = set()
+
+    def bar(self, name: str, reason: str, dtype: str = "") -> None:
+        """For one type, or for all."""
+        self._records.put("barred", f"{name} {dtype}".strip(), reason)
+        self._records.sync()
+        scope = f" in {dtype}" if dtype else ""
+        self._observer.decision(f"the kernel {name} is barred{scope} on this device: it {reason}", warning=True)
+
+    def note_failure(self, failure: VariantFailed) -> None:
+        name = failure.variant.name
+        self._failures[name, failure.task] = failure.reason
+        text = f"the kernel {name} is passed over: on {describe(failure.task)} it {failure.reason}"
+        self._observer.decision(text, warning=name not in self._suspects)
+        self._suspects.add(name)
+
+    def _why_unusable(self, variant: Variant, task: KernelTask) -> str | None:
+        name, get = variant.name, self._records.get
+        barred = get("barred", name) or get("barred", f"{name} {task.precision.activations}")
+        return barred or self._failures.get((name, task))
+
+    def allowed(self, task: KernelTask) -> list[Variant]:
+        """Best first."""
+        offered = self._backend.variants(task)
+        usable = [variant for variant in offered if not self._why_unusable(variant, task)]
+        if not usable:
+            reasons = "".join(f"; {variant.name} {self._objection(variant, task)}" for variant in offered)
+            raise NoVariant(
+                f"{self._backend.device.name} has no working kernel for {describe(task)} in "
+                f"{task.precision.activations}{reasons}. Place the module on another device, or update the driver. "
+                f"To try the barred kernels again, delete {self._records.path}"
+            )
+        order = (self._records.get("task", record_key(task)) or {}).get("order", [])
+        rank = {name: place for place, name in enumerate(order)}
+        return sorted(usable, key=lambda variant: (variant.name in self._suspects, rank.get(variant.name, len(order))))
+
+    def ranking(self, options: LoadOptions, task: KernelTask, module: str) -> list[Variant]:
+        allowed = self.allowed(task)
+        _, mode, family = override(task, module, options)
+        wanted = [variant for variant in allowed if mode == "auto" or (variant.family == family) == (mode == "on")]
+        return wanted or allowed
+
+    def reason(self, options: LoadOptions, task: KernelTask, module: str, variant: Variant) -> str:
+        flag, mode, family = override(task, module, options)
+        if mode != "auto":
+            obeyed = (variant.family == family) == (mode == "on")
+            return f"{flag} is {mode}" if obeyed else f"no kernel here can follow {flag} {mode}"
+        record = self._records.get("task", record_key(task)) or {}
+        if variant.name != self.allowed(task)[0].name:
+            return "the preferred kernel needs too much memory"
+        if times := record.get("seconds"):
+            return "checked; " + ", ".join(f"{name} {seconds * 1000:.3g} ms" for name, seconds in times.items())
+        return f"not timed; it won on {record['like']}" if "like" in record else "not timed; the default here"
 
 
 def probe_allowance(default: float) -> float:
@@ -41,17 +117,22 @@ class Prober:
     """`make_room(nbytes)` evicts what is idle, and says whether that many bytes now fit."""
 
     def __init__(
-        self, allocator: Allocator, pacer: Pacer, records: Records, choices: Choices, make_room: Callable[[int], bool]
+        self,
+        allocator: Allocator,
+        pacer: Pacer,
+        records: ProbeRecords,
+        choices: VariantChooser,
+        make_room: Callable[[int], bool],
     ) -> None:
         self._allocator, self._pacer, self._records, self._choices = allocator, pacer, records, choices
         self._make_room = make_room
         self.allowance = probe_allowance(pacer.backend.probe_seconds)
 
-    def _runnable(self, task: Task, variants: Iterable[Variant]) -> list[Variant]:
+    def _runnable(self, task: KernelTask, variants: Iterable[Variant]) -> list[Variant]:
         limit = self._allocator.limit
         return [v for v in variants if largest_buffer(v, task) <= limit and self._make_room(trial_bytes(task, v))]
 
-    def _passes(self, trial: Trial, task: Task, variant: Variant) -> bool:
+    def _passes(self, trial: KernelTrial, task: KernelTask, variant: Variant) -> bool:
         try:
             problem = trial.problem(variant)
         except VariantFailed as failure:
@@ -64,11 +145,11 @@ class Prober:
             self._records.put("checked", _check_key(task, variant), True)
         return not problem
 
-    def race(self, task: Task, deadline: float = math.inf) -> dict[str, float]:
+    def race(self, task: KernelTask, deadline: float = math.inf) -> dict[str, float]:
         """Seconds by variant, the winner first. The winner's answer has been checked at this very shape."""
         times: dict[Variant, float] = {}
         variants = self._runnable(task, self._choices.allowed(task))
-        with Trial(task, self._allocator, self._pacer) as trial:
+        with KernelTrial(task, self._allocator, self._pacer) as trial:
             for variant in variants:
                 if times and time.monotonic() > deadline:
                     break
@@ -81,20 +162,20 @@ class Prober:
                 order.pop(0)
         return {variant.name: times[variant] for variant in order}
 
-    def _is_open(self, task: Task) -> bool:
+    def _may_be_timed(self, task: KernelTask) -> bool:
         """A choice is final, so that a picture can be drawn again exactly, unless the user allows more time."""
         record = self._records.get("task", record_key(task)) or {"allowance": 0}
         return record.get("allowance", math.inf) < self.allowance
 
-    def time_variants(self, kernels: Iterable[Kernel], deadline: float) -> bool:
+    def time_variants(self, kernels: Iterable[PlannedKernel], deadline: float) -> bool:
         """Race the costliest tasks until the deadline. The rest follow the nearest shape. Says if anything is new."""
         totals: Counter[str] = Counter()
-        tasks: dict[str, Task] = {}
+        tasks: dict[str, KernelTask] = {}
         for kernel in kernels:
             totals[record_key(kernel.task)] += cost(kernel.task)
             tasks.setdefault(record_key(kernel.task), kernel.task)
         ordered = [tasks[key] for key, _ in totals.most_common()]
-        waiting = [task for task in ordered if self._is_open(task) and len(self._choices.allowed(task)) > 1]
+        waiting = [task for task in ordered if self._may_be_timed(task) and len(self._choices.allowed(task)) > 1]
         saved = time.monotonic()
         for done, task in enumerate(waiting):
             self._pacer.observer.progress("probe", done, len(waiting))
@@ -106,21 +187,23 @@ class Prober:
             if time.monotonic() > saved + 2:  # a crashing driver would take unsaved results with it
                 self._records.sync()
                 saved = time.monotonic()
-        for task in filter(self._is_open, waiting):
-            self._records.put("task", record_key(task), self._borrowed(task, ordered) | {"allowance": self.allowance})
+        for task in filter(self._may_be_timed, waiting):
+            self._records.put(
+                "task", record_key(task), self._from_nearest_shape(task, ordered) | {"allowance": self.allowance}
+            )
         if waiting:
             self._pacer.observer.progress("probe", len(waiting), len(waiting))
             self._records.sync()
         return bool(waiting)
 
-    def _borrowed(self, task: Task, others: list[Task]) -> dict[str, Any]:
-        def extents(of: Task) -> tuple[int, ...]:
+    def _from_nearest_shape(self, task: KernelTask, others: list[KernelTask]) -> dict[str, Any]:
+        def extents(of: KernelTask) -> tuple[int, ...]:
             return of.output.n * of.output.pixels, of.output.c, of.inputs[0].c
 
-        def distance(other: Task) -> float:
+        def distance(other: KernelTask) -> float:
             return sum(abs(math.log2(a / b)) for a, b in zip(extents(task), extents(other), strict=True))
 
-        def offered(of: Task) -> list[str]:
+        def offered(of: KernelTask) -> list[str]:
             return [variant.name for variant in self._pacer.backend.variants(of)]
 
         # The back end's default for a shape is overruled only where the same default lost on a shape like it.
@@ -131,7 +214,7 @@ class Prober:
                 return {"order": record["order"][:1], "like": describe(other)}
         return {}
 
-    def verify(self, kernels: Iterable[Kernel], every_shape: bool = False) -> bool:
+    def verify(self, kernels: Iterable[PlannedKernel], every_shape: bool = False) -> bool:
         """No variant runs unchecked: one that is new here is tried on its smallest task. Says whether all passed."""
         passed = True
         distinct = {(kernel.task, kernel.variant.name): kernel.variant for kernel in kernels}
@@ -139,14 +222,14 @@ class Prober:
             if not every_shape and self._records.get("checked", _check_key(task, variant)):
                 continue
             if any(other.name == name for other in self._choices.allowed(task)) and self._runnable(task, [variant]):
-                with Trial(task, self._allocator, self._pacer) as trial:
+                with KernelTrial(task, self._allocator, self._pacer) as trial:
                     passed &= self._passes(trial, task, variant)
         self._records.sync()
         return passed
 
-    def wide_is_faster(self, kernels: Iterable[Kernel]) -> str | None:
+    def wide_is_faster(self, kernels: Iterable[PlannedKernel]) -> str | None:
         """Why f32 should replace the type of these kernels, if it should. Some devices only emulate half precision."""
-        flops: Counter[Task] = Counter()
+        flops: Counter[KernelTask] = Counter()
         for kernel in kernels:
             if (
                 kind_of(kernel.task).startswith("conv")
@@ -166,7 +249,7 @@ class Prober:
             return None
         return f"{describe(narrow)} is {slow / quick:.1f} times slower in {narrow.precision.activations}"
 
-    def _default_seconds(self, task: Task) -> float | None:
+    def _default_seconds(self, task: KernelTask) -> float | None:
         if max(shape.size for shape in (*task.inputs, task.output)) * 4 > self._allocator.limit:
             return None
         try:
@@ -175,5 +258,5 @@ class Prober:
             return None
 
 
-def _check_key(task: Task, variant: Variant) -> str:
+def _check_key(task: KernelTask, variant: Variant) -> str:
     return f"{variant.name} {kind_of(task)} {task.precision.activations}/{task.precision.weights}"

@@ -5,9 +5,12 @@ from __future__ import annotations
 import hashlib
 import json
 import logging
+import re
+from functools import lru_cache
 from typing import Any
 
-from sdnet_kernels.backend import Backend
+from sdnet_kernels.backend import Backend, KernelTask
+from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
@@ -15,7 +18,50 @@ VERSION = 1
 log = logging.getLogger(__name__)
 
 
-class Records:
+def kind_of(task: KernelTask) -> str:
+    """Tasks of one kind tend to be won by the same variant."""
+    if isinstance(task.op, FusedConv):
+        size = task.weights[0][-1]
+        return "linear" if size == 1 else f"conv {size}x{size}"
+    return re.sub(r"(?<!^)(?=[A-Z])", " ", type(task.op).__name__.removeprefix("Fused")).lower()
+
+
+def describe(task: KernelTask) -> str:
+    op, text = task.op, f"{kind_of(task)} {'x'.join(map(str, task.inputs[0]))}"
+    if isinstance(op, FusedConv):
+        extras = [
+            *(["upsampled"] if op.upsample else []),
+            *([f"stride {op.stride}"] if op.stride > 1 else []),
+            *([op.activation] if op.activation else []),
+        ]
+        return ", ".join([f"{text} to {task.weights[0][0]}", *extras])
+    if isinstance(op, FusedAttention):
+        return f"{text}, {op.heads} heads of {op.width // op.heads}, {task.inputs[1].pixels} keys"
+    return text
+
+
+@lru_cache(maxsize=4096)
+def record_key(task: KernelTask) -> str:
+    """Convolutions that differ only in a shift or a residual share a record, and so one probe."""
+    op, precision = (
+        task.op,
+        f"{task.precision.activations}/{task.precision.weights}" + "/8-bit" * task.precision.may_round,
+    )
+    if isinstance(op, FusedConv):
+        identity: object = (
+            task.inputs[0],
+            task.weights[0],
+            op.stride,
+            op.padding,
+            op.upsample,
+            op.activation == "geglu",
+        )
+    else:
+        identity = (op, task.inputs, task.weights)
+    return f"{describe(task)} {precision} {hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
+
+
+class ProbeRecords:
     """JSON values by section and key. When two workers settle the same thing at once, the first wins for both."""
 
     def __init__(self, backend: Backend) -> None:

@@ -3,16 +3,18 @@
 from __future__ import annotations
 
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from sdnet_kernels.backend import Region
-from sdnet_kernels.engine.budget import Budget
+from sdnet_kernels.backend import Backend, BufferRegion
+from sdnet_kernels.engine.budget import MemoryBudget
 from sdnet_kernels.engine.executable import Executable
-from sdnet_kernels.engine.memory import Allocator, Shelf, Shelves
+from sdnet_kernels.engine.memory import Allocator, WeightBuffer, WeightBuffers
 from sdnet_kernels.engine.pacing import Pacer
-from sdnet_kernels.engine.plan import Plan, entry_bytes
+from sdnet_kernels.engine.plan import DeviceWeight, ExecutionPlan, entry_bytes
+from sdnet_kernels.observer import Observer
 from sdnet_proto.evaluate import WeightSource
 from sdnet_proto.sizes import GIB, format_size
+from sdnet_proto.weights import Weight
 
 # Memory must level off long before a large host is full.
 MIN_GRAPHS, MAX_GRAPHS = 6, 24
@@ -20,9 +22,9 @@ MAX_IDLE_WORKING_BYTES = 2 * GIB
 MAX_IDLE_WEIGHT_BYTES = 8 * GIB
 
 
-class Residency:
-    def __init__(self, allocator: Allocator, shelves: Shelves, pacer: Pacer, budget: Budget) -> None:
-        self._allocator, self._shelves, self._pacer, self._budget = allocator, shelves, pacer, budget
+class DeviceResidency:
+    def __init__(self, allocator: Allocator, weight_buffers: WeightBuffers, pacer: Pacer, budget: MemoryBudget) -> None:
+        self._allocator, self._weight_buffers, self._pacer, self._budget = allocator, weight_buffers, pacer, budget
         self._loaded: OrderedDict[Hashable, Executable] = OrderedDict()  # least recently used first
 
     def room(self) -> int:
@@ -38,11 +40,13 @@ class Residency:
             self._loaded.move_to_end(key)
         return executable
 
-    def _idle_shelves(self, keep: Collection[Shelf] = ()) -> list[Shelf]:
-        used = {shelf for executable in self._loaded.values() for shelf in executable.shelves}.union(keep)
-        return [shelf for shelf in self._shelves.all if shelf not in used]
+    def _idle_buffers(self, keep: Collection[WeightBuffer] = ()) -> list[WeightBuffer]:
+        used = {buffer for executable in self._loaded.values() for buffer in executable.weight_buffers}.union(keep)
+        return [buffer for buffer in self._weight_buffers.all if buffer not in used]
 
-    def make_room(self, nbytes: int, hidden: int = 0, keep: Collection[Shelf] = (), room: int | None = None) -> bool:
+    def make_room(
+        self, nbytes: int, hidden: int = 0, keep: Collection[WeightBuffer] = (), room: int | None = None
+    ) -> bool:
         """Evict in order of cost: weights of no graph, then idle graphs' working memory, then their weights."""
         room = self.room() if room is None else room
         if nbytes + hidden > room:
@@ -52,29 +56,29 @@ class Residency:
         def short() -> bool:
             return self._allocator.held + nbytes + max(hidden, self.hidden_bytes()) > room
 
-        def evict_shelves() -> None:
-            for shelf in self._idle_shelves(keep) if short() else ():
+        def evict_buffers() -> None:
+            for buffer in self._idle_buffers(keep) if short() else ():
                 if short():
-                    self._shelves.evict(shelf)
+                    self._weight_buffers.evict(buffer)
 
-        evict_shelves()
+        evict_buffers()
         while self._loaded and short():
             self.drop(next(iter(self._loaded)))
-        evict_shelves()
+        evict_buffers()
         if freed := before - self._allocator.held:
             self._pacer.observer.decision(f"evicted {format_size(freed)} of idle modules to stay within the budget")
         return True
 
-    def admit(self, key: Hashable, plan: Plan, source: WeightSource) -> Executable | None:
+    def admit(self, key: Hashable, plan: ExecutionPlan, source: WeightSource) -> Executable | None:
         """Put the plan on the device, unless the budget has shrunk below it."""
         with self._budget.deciding():
             room = self.room()
             if plan.nbytes > room:
                 return None
-            found, missing = self._shelves.reusable(plan.resident, slack=room - plan.nbytes)
+            found, missing = self._weight_buffers.reusable(plan.resident, slack=room - plan.nbytes)
             new_weights = entry_bytes(missing)
             self._budget.claim(new_weights + plan.working_bytes + self._untouched(), self._untouched())
-        chunks: list[Region] = []
+        chunks: list[BufferRegion] = []
 
         def progress(done: int) -> None:
             # What is stored already shows in the system's own count.
@@ -85,7 +89,7 @@ class Residency:
             self._limit_idle(found, room)
             self.make_room(new_weights + plan.arena.nbytes, plan.hidden_bytes, found, room)
             self._allocator.expect(new_weights + plan.arena.nbytes + max(plan.hidden_bytes, self.hidden_bytes()))
-            found += self._shelves.stock(missing, source, progress)
+            found += self._weight_buffers.load(missing, source, progress)
             for size in plan.arena.chunks:
                 chunks.append(self._allocator.allocate(size))
             self._loaded[key] = Executable(plan, chunks, found, self._pacer)
@@ -97,20 +101,20 @@ class Residency:
             self.update_claim()
         return self._loaded[key]
 
-    def _limit_idle(self, keep: Collection[Shelf], room: int) -> None:
+    def _limit_idle(self, keep: Collection[WeightBuffer], room: int) -> None:
         def working() -> int:
             return sum(executable.plan.arena.nbytes for executable in self._loaded.values())
 
         def weights() -> int:
-            return sum(shelf.whole.nbytes for shelf in self._shelves.all if shelf not in keep)
+            return sum(buffer.whole.nbytes for buffer in self._weight_buffers.all if buffer not in keep)
 
         while len(self._loaded) >= MAX_GRAPHS or (
             len(self._loaded) >= MIN_GRAPHS and (working() > MAX_IDLE_WORKING_BYTES or weights() > room // 2)
         ):
             self.drop(next(iter(self._loaded)))
-        idle = self._idle_shelves(keep)
-        while sum(shelf.whole.nbytes for shelf in idle) > min(MAX_IDLE_WEIGHT_BYTES, room // 2):
-            self._shelves.evict(idle.pop(0))
+        idle = self._idle_buffers(keep)
+        while sum(buffer.whole.nbytes for buffer in idle) > min(MAX_IDLE_WEIGHT_BYTES, room // 2):
+            self._weight_buffers.evict(idle.pop(0))
 
     def _untouched(self) -> int:
         return sum(executable.plan.arena.nbytes for executable in self._loaded.values() if not executable.has_run)
@@ -124,7 +128,7 @@ class Residency:
             executable.close()
             for chunk in executable.chunks:
                 self._allocator.release(chunk)
-            self._shelves.touch(executable.shelves)
+            self._weight_buffers.touch(executable.weight_buffers)
             self.update_claim()
 
     def drop_all(self) -> None:
@@ -132,5 +136,50 @@ class Residency:
             self.drop(key)
 
     def trim(self) -> None:
-        for shelf in self._idle_shelves():
-            self._shelves.evict(shelf)
+        for buffer in self._idle_buffers():
+            self._weight_buffers.evict(buffer)
+
+
+class _CountingAllocator(Allocator):
+    def allocate(self, nbytes: int) -> BufferRegion:
+        self.held += nbytes
+        return BufferRegion(None, 0, nbytes)
+
+    def release(self, region: BufferRegion) -> None:
+        self.held -= region.nbytes
+
+
+class _EmptyWeightBuffers(WeightBuffers):
+    def load(self, entries: Sequence[DeviceWeight], source: object, progress: object) -> list[WeightBuffer]:
+        weight_buffers = []
+        for group in self._packed(entries):
+            whole = self._allocator.allocate(entry_bytes(group))
+            weight_buffers.append(WeightBuffer(whole, dict.fromkeys(group, whole)))
+        self.all += weight_buffers
+        return weight_buffers
+
+
+class _FixedBudget(MemoryBudget):
+    """It claims nothing from the host's other workers."""
+
+    def __init__(self, nbytes: int) -> None:
+        self._nbytes, self._ledger = nbytes, None
+
+    def total(self, held: int) -> int:
+        return self._nbytes
+
+
+def _no_weights(weight: Weight) -> memoryview:
+    raise AssertionError("a forecast reads no weight")
+
+
+def peak_of(plans: Iterable[ExecutionPlan], backend: Backend, limit: int, room: int) -> int:
+    """With the plans loaded in this order, sharing weights and evicting each other as they really would."""
+    allocator, pacer = _CountingAllocator(backend, limit), Pacer(backend, Observer(), None)
+    residency = DeviceResidency(
+        allocator, _EmptyWeightBuffers(allocator, pacer), pacer, _FixedBudget(room + backend.overhead_bytes)
+    )
+    for plan in plans:
+        residency.admit(plan, plan, _no_weights)
+    residency.drop_all()
+    return allocator.predicted_peak

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from sdnet_kernels.backend import Precision, Region, Task, aligned, tensor_bytes
+from sdnet_kernels.backend import BufferRegion, KernelTask, Precision, aligned, tensor_bytes
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.probes import Prober
 from sdnet_proto.errors import DeviceError
@@ -42,11 +42,11 @@ def _norm(x: Shape) -> Shaped:
 
 
 def measure_speed(prober: Prober, allocator: Allocator, dtype: str) -> Speed:
-    def timed(make: Callable[[Shape], Shaped], sizes: Sequence[tuple[int, int]] = SIZES) -> tuple[Task, float]:
+    def timed(make: Callable[[Shape], Shaped], sizes: Sequence[tuple[int, int]] = SIZES) -> tuple[KernelTask, float]:
         measured = None
         for side, channels in sizes:
             op, inputs, weights = make(Shape(2, side, side, channels))
-            task = Task(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
+            task = KernelTask(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
             if tensor_bytes(task.output, dtype) > allocator.limit:
                 break
             # Only the last size counts, so the variants race for a moment at most.
@@ -68,7 +68,7 @@ def measure_speed(prober: Prober, allocator: Allocator, dtype: str) -> Speed:
     return Speed(dtype, conv, linear, attention, traffic, launch, _load_rate(allocator, products[0][0]))
 
 
-def _load_rate(allocator: Allocator, task: Task) -> float:
+def _load_rate(allocator: Allocator, task: KernelTask) -> float:
     backend = allocator.backend
     layout = min((variant.layouts(task)[0] for variant in backend.variants(task)), key=lambda layout: layout.nbytes)
     weight = HostTensor(np.ones(task.weights[0], np.float16), "f16")
@@ -76,7 +76,7 @@ def _load_rate(allocator: Allocator, task: Task) -> float:
     try:
         for _ in range(3):
             start = time.perf_counter()
-            backend.store(Region(region.buffer, 0, layout.nbytes), layout, weight)
+            backend.store(BufferRegion(region.buffer, 0, layout.nbytes), layout, weight)
             backend.synchronize()
             best = min(best, time.perf_counter() - start)
     finally:

@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+from bisect import bisect
 from dataclasses import replace
 from functools import reduce
+from itertools import pairwise
+from operator import attrgetter
+from typing import NamedTuple
 
 from sdnet_proto import ops
-from sdnet_proto.fused import FusedConv
+from sdnet_proto.errors import DoesNotFit, GraphError
+from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.graph import Node
-from sdnet_proto.program import Feed, Part, Program, Writer
+from sdnet_proto.operation import Op, Shape, Span
+from sdnet_proto.ops import Rows
+from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
 from sdnet_proto.weights import Weight, concat
 
 CHANNEL_STEP = 64  # kernels are fastest on round numbers of channels
@@ -16,7 +23,7 @@ CHANNEL_STEP = 64  # kernels are fastest on round numbers of channels
 
 def items_in_turn(program: Program) -> Program:
     """Run the batch one item after another. What the items share runs once."""
-    writer = Writer()
+    writer = ProgramWriter()
     moved: dict[tuple[int, int], int] = {}
 
     def find(position: int, item: int) -> int:
@@ -33,7 +40,7 @@ def items_in_turn(program: Program) -> Program:
                 op = replace(node.op, item=item) if isinstance(node.op, Feed) else node.op
                 moved[position, item] = writer.add(replace(node, op=op, inputs=inputs, shape=node.shape._replace(n=1)))
     outputs = {
-        name: [Part(find(part.position, item), item) for item in range(program.nodes[part.position].shape.n)]
+        name: [OutputPart(find(part.position, item), item) for item in range(program.nodes[part.position].shape.n)]
         for name, [part] in program.outputs.items()
     }
     return Program(writer.nodes, outputs)
@@ -41,7 +48,7 @@ def items_in_turn(program: Program) -> Program:
 
 def split_weights(program: Program, max_elements: int) -> Program:
     """Compute a convolution whose weight is too large a range of output channels at a time."""
-    writer = Writer()
+    writer = ProgramWriter()
     moved: list[int] = []
     for old in program.nodes:
         node = replace(old, inputs=tuple(moved[source] for source in old.inputs))
@@ -52,7 +59,7 @@ def split_weights(program: Program, max_elements: int) -> Program:
     return Program(writer.nodes, program.outputs_at(moved))
 
 
-def _in_channel_ranges(writer: Writer, node: Node, op: FusedConv, max_elements: int) -> int:
+def _in_channel_ranges(writer: ProgramWriter, node: Node, op: FusedConv, max_elements: int) -> int:
     channels = node.shape.c
     most = max(1, max_elements // (node.weights[0].size // channels))
     step = CHANNEL_STEP if most >= CHANNEL_STEP else 1
@@ -77,3 +84,125 @@ def _in_channel_ranges(writer: Writer, node: Node, op: FusedConv, max_elements: 
         )
     whole = reduce(lambda a, b: writer.apply(ops.Concat(), [a, b], node.module), parts)
     return writer.apply(ops.Add(), [whole, node.inputs[-1]], node.module) if op.residual else whole
+
+
+class Band(NamedTuple):
+    position: int
+    start: int
+    stop: int
+
+
+def in_bands(program: Program, limit: int, item_bytes: int, wanted: int | None = None) -> Program:
+    """No value exceeds `limit` bytes, nor `wanted` where its operation can be cut that finely."""
+    wanted = min(wanted or limit, limit)
+    if all(node.shape.size * item_bytes <= wanted for node in program.nodes):
+        return program
+    bander = _Bander(program, limit, item_bytes, wanted)
+    outputs = {
+        name: [
+            part._replace(position=band.position, row=band.start)
+            for part in parts
+            for band in bander.bands[part.position]
+        ]
+        for name, parts in program.outputs.items()
+    }
+    return Program(bander.writer.nodes, outputs)
+
+
+def _restricted(node: Node, shapes: list[Shape], start: int, stop: int) -> tuple[Op, list[Span]]:
+    return node.op.band(shapes, [weight.shape for weight in node.weights], (start, stop))
+
+
+def _check(node: Node, shapes: list[Shape], op: Op, spans: list[Span], rows: int) -> None:
+    """Kernels do not check their indices, so an operation that declares the wrong rows is stopped here."""
+    inside = all(0 <= first < last <= shape.h for shape, (first, last) in zip(shapes, spans, strict=True))
+    parts = [shape._replace(h=last - first) for shape, (first, last) in zip(shapes, spans, strict=True)]
+    if shapes and not (inside and op.rule(parts, [w.shape for w in node.weights]) == node.shape._replace(h=rows)):
+        raise GraphError(f"{node.op} declares the rows {spans} of its inputs, which do not give {rows} of its own")
+
+
+class _Bander:
+    def __init__(self, program: Program, limit: int, item_bytes: int, wanted: int) -> None:
+        self._old, self._limit, self._item_bytes, self._wanted = program.nodes, limit, item_bytes, wanted
+        self.writer = ProgramWriter()
+        self.bands: list[list[Band]] = []
+        for node in program.nodes:
+            self.bands.append(self._rewrite(node))
+
+    def _rewrite(self, node: Node) -> list[Band]:
+        if isinstance(node.op, Rows):
+            return self._stacked(node, node.op)
+        shapes = [self._old[source].shape for source in node.inputs]
+        cuts = self._cuts(node, shapes)
+        moments = []
+        if isinstance(node.op, FusedGroupNorm) and len(cuts) > 2:
+            moments.append(self._moments(node, node.op.groups))
+        gathered: dict[tuple[int, Span], int] = {}  # every band of queries reads the same keys
+        bands = []
+        for start, stop in pairwise(cuts):
+            op, spans = _restricted(node, shapes, start, stop)
+            if len(cuts) > 2:
+                _check(node, shapes, op, spans, stop - start)
+            reads = list(zip(node.inputs, spans, strict=True))
+            for read in reads:
+                if read not in gathered:
+                    gathered[read] = self._gather(*read, node.module)
+            inputs = (*(gathered[read] for read in reads), *moments)
+            band = replace(node, op=op, inputs=inputs, shape=node.shape._replace(h=stop - start))
+            bands.append(Band(self.writer.add(band), start, stop))
+        return bands
+
+    def _stacked(self, node: Node, op: Rows) -> list[Band]:
+        """It keeps the bands of its inputs, so only the ends of the range are copied."""
+        bands, top = [], -op.start
+        for source in node.inputs:
+            for band in self.bands[source]:
+                start, stop = max(band.start, -top), min(band.stop, op.count - top)
+                if start < stop:
+                    bands.append(Band(self._gather(source, (start, stop), node.module), top + start, top + stop))
+            top += self._old[source].shape.h
+        return bands
+
+    def _largest(self, node: Node, shapes: list[Shape], cuts: list[int], keys: bool = False) -> int:
+        """The bytes of the largest tensor in any band. Attention's keys cannot be cut, and count on request."""
+        largest = 0
+        for start, stop in pairwise(cuts):
+            spans = [(start, stop), *_restricted(node, shapes, start, stop)[1]]
+            sizes = [s.size // s.h * (b - a) for s, (a, b) in zip([node.shape, *shapes], spans, strict=True)]
+            largest = max(largest, *(sizes[:2] if isinstance(node.op, FusedAttention) and not keys else sizes))
+        return largest * self._item_bytes
+
+    def _cuts(self, node: Node, shapes: list[Shape]) -> list[int]:
+        height = node.shape.h
+        cuts = [0, height]
+        if (whole := self._largest(node, shapes, cuts)) > self._wanted:
+            # Cutting where an input is cut saves copying its rows.
+            inherited = [[0, *(band.stop for band in self.bands[source])] for source in node.inputs]
+            suitable = (c for c in inherited if c[-1] == height and all(node.op.can_start(row) for row in c[1:-1]))
+            cuts = next((c for c in suitable if self._largest(node, shapes, c) <= self._wanted), cuts)
+            # Otherwise bands start at half the allowed size, which leaves later operations room to inherit them.
+            rows = max(1, height * self._wanted // (2 * whole))
+            while rows and self._largest(node, shapes, cuts) > self._wanted:
+                starts = {row if node.op.can_start(row) else row + 1 for row in range(rows, height, rows)}
+                cuts = [0, *sorted(row for row in starts if row < height and node.op.can_start(row)), height]
+                rows //= 2
+        if (needed := self._largest(node, shapes, cuts, keys=True)) > self._limit:
+            part = "the keys of its attention" if isinstance(node.op, FusedAttention) else "its thinnest band"
+            raise DoesNotFit(f"one buffer of the {node.module}, for {part},", needed, self._limit)
+        return cuts
+
+    def _gather(self, source: int, span: Span, module: str) -> int:
+        start, stop = span
+        bands = self.bands[source]
+        bands = bands[bisect(bands, start, key=attrgetter("stop")) : bisect(bands, stop - 1, key=attrgetter("start"))]
+        if len(bands) == 1 and (bands[0].start, bands[0].stop) == span:
+            return bands[0].position
+        return self.writer.apply(Rows(start - bands[0].start, stop - start), [band.position for band in bands], module)
+
+    def _moments(self, node: Node, groups: int) -> int:
+        first, *others = self.bands[node.inputs[0]]
+        total = self.writer.apply(Moments(groups), [first.position], node.module)
+        for band in others:
+            part = self.writer.apply(Moments(groups), [band.position], node.module)
+            total = self.writer.apply(MergeMoments((band.stop - band.start) / band.stop), [total, part], node.module)
+        return total

@@ -9,10 +9,10 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from sdnet_kernels.backend import Operands, Region, Task, Tensor, Variant, aligned, tensor_bytes
-from sdnet_kernels.engine.arena import Block, plan_arena
+from sdnet_kernels.backend import BufferRegion, KernelTask, Operands, Tensor, Variant, aligned, tensor_bytes
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer
+from sdnet_kernels.engine.plan import ArenaBlock, plan_arena
 from sdnet_proto.evaluate import HostTensor, made_up_matrix
 from sdnet_proto.fused import FusedGroupNorm, MergeMoments
 from sdnet_proto.operation import Positions
@@ -40,7 +40,7 @@ def _scale(dims: Sequence[int]) -> float:
     return 2.0 ** -round(math.log2(math.prod(dims[1:])) / 2)
 
 
-def exact_in_8_bits(values: np.ndarray, task: Task) -> np.ndarray:
+def exact_in_8_bits(values: np.ndarray, task: KernelTask) -> np.ndarray:
     """Nearby values that rounding the task's input does not change, so that it needs no wider tolerance."""
     if task.precision.weights == "f8e4m3":
         return np.round(values.clip(-4, 4) * 4) / 4
@@ -55,23 +55,23 @@ def all_finite(values: np.ndarray) -> bool:
     return bool(np.isfinite(values).all())
 
 
-def trial_bytes(task: Task, variant: Variant) -> int:
+def trial_bytes(task: KernelTask, variant: Variant) -> int:
     sizes = [tensor_bytes(shape, task.input_dtype(index)) for index, shape in enumerate(task.inputs)]
     sizes += [tensor_bytes(task.output, task.output_dtype), variant.scratch_bytes(task), variant.hidden_bytes(task)]
     return sum(map(aligned, sizes + [layout.nbytes for layout in variant.layouts(task)]))
 
 
-class Trial(ExitStack):
+class KernelTrial(ExitStack):
     """Holds the task's inputs and output on the device while it is open."""
 
-    def __init__(self, task: Task, allocator: Allocator, pacer: Pacer) -> None:
+    def __init__(self, task: KernelTask, allocator: Allocator, pacer: Pacer) -> None:
         super().__init__()
         self._task, self._allocator, self._pacer = task, allocator, pacer
 
-    def _allocate(self, stack: ExitStack, nbytes: int) -> Region:
+    def _allocate(self, stack: ExitStack, nbytes: int) -> BufferRegion:
         whole = self._allocator.allocate(aligned(nbytes))
         stack.callback(self._allocator.release, whole)
-        return Region(whole.buffer, 0, nbytes)
+        return BufferRegion(whole.buffer, 0, nbytes)
 
     @cached_property
     def _values(self) -> list[np.ndarray]:
@@ -105,10 +105,10 @@ class Trial(ExitStack):
         task = self._task
         kinds = [*zip(task.inputs, map(task.input_dtype, range(len(task.inputs))), strict=True)]
         kinds.append((task.output, task.output_dtype))
-        arena = plan_arena([Block(tensor_bytes(*kind), 0, 0) for kind in kinds], self._allocator.limit)
+        arena = plan_arena([ArenaBlock(tensor_bytes(*kind), 0, 0) for kind in kinds], self._allocator.limit)
         chunks = [self._allocate(self, size).buffer for size in arena.chunks]
         *inputs, output = (
-            Tensor(Region(chunks[chunk], offset, tensor_bytes(*kind)), *kind)
+            Tensor(BufferRegion(chunks[chunk], offset, tensor_bytes(*kind)), *kind)
             for kind, (chunk, offset) in zip(kinds, arena.addresses, strict=True)
         )
         for tensor, values in zip(inputs, self._values, strict=True):
@@ -132,7 +132,7 @@ class Trial(ExitStack):
             while True:
                 pieces = pacer.first_pieces(task)
                 launches = pacer.bind(variant, task, operands, pieces)
-                pacer.rehearse(variant, task, launches)
+                pacer.run_singly(variant, task, launches)
                 seconds = pacer.measure(variant, task, launches)
                 pacer.learn(task, seconds)
                 if 2 * pacer.first_pieces(task) > pieces:  # or it was cut too finely to show its speed
@@ -154,7 +154,7 @@ class Trial(ExitStack):
             carrier = np.float16 if task.output_dtype == "f16" else np.float32
             pacer.backend.write(operands.output, np.full(task.output, np.nan, carrier))
             launches = pacer.bind(variant, task, operands, pacer.first_pieces(task))
-            pacer.learn(task, pacer.rehearse(variant, task, launches))
+            pacer.learn(task, pacer.run_singly(variant, task, launches))
             result = pacer.backend.read(operands.output)
         if not all_finite(result):
             return "gave values that are not finite"

@@ -6,14 +6,14 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, cast
 
-from sdnet_kernels.backend import ALIGNMENT, Operands, Precision, Region, Task
+from sdnet_kernels.backend import ALIGNMENT, BufferRegion, KernelTask, Operands, Precision
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Argument,
     Binder,
+    ConvWindow,
     KernelCall,
     KernelVariant,
-    Window,
     carve,
     ceil_div,
     even_part,
@@ -21,8 +21,8 @@ from sdnet_kernels.opencl.calls import (
     round_up,
     spans,
 )
+from sdnet_kernels.opencl.gemm import Gemm, GemmSizes, MatrixProduct
 from sdnet_kernels.opencl.layouts import PANEL
-from sdnet_kernels.opencl.multipliers import Multiplier, Product, Sizes
 from sdnet_kernels.opencl.norms import team_macros
 from sdnet_kernels.opencl.programs import program
 from sdnet_proto.fused import FusedAttention
@@ -47,14 +47,14 @@ class Heads(NamedTuple):
     limit_rows: int  # 0 if every query sees all keys
 
 
-def heads_of(task: Task) -> Heads:
+def heads_of(task: KernelTask) -> Heads:
     op, (q, k, v, *limits) = cast(FusedAttention, task.op), task.inputs
     size = op.width // op.heads
     places = (q.c, op.starts[0], k.c, op.starts[1], v.c, op.starts[2], sum(each.pixels for each in limits))
     return Heads(op.heads, size, q.pixels, k.pixels, op.causal, math.log2(math.e) / math.sqrt(size), *places)
 
 
-def _arguments(task: Task, operands: Operands) -> tuple[Argument, ...]:
+def _arguments(task: KernelTask, operands: Operands) -> tuple[Argument, ...]:
     inputs = [*operands.inputs[:3], operands.inputs[-1]]
     return (*(tensor.region for tensor in inputs), operands.output.region, *heads_of(task))
 
@@ -84,7 +84,7 @@ class TiledAttention(KernelVariant):
         self.tile = tile
         self.half_math = tile.half_math
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         heads, tile = heads_of(task), self.tile
         return (
             not any(value % 4 for value in (heads.size, *heads[6:12]))
@@ -95,7 +95,7 @@ class TiledAttention(KernelVariant):
             and tile.down * tile.across <= self.traits.max_group
         )
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         heads, tile = heads_of(task), self.tile
         shape = {"DOWN": tile.down, "ACROSS": tile.across, "OWN_Q": tile.own_q, "OWN_K": tile.own_k, "HEAD": heads.size}
         shape |= {"HALF_MATH": tile.half_math, "LIMITED": heads.limit_rows > 0}
@@ -116,20 +116,20 @@ class WideAttention(KernelVariant):
     def _head_bytes(self, heads: Heads) -> int:
         return 2 * self.HEAD * (round_up(heads.queries, self.QUERIES) + 2 * round_up(heads.keys, self.KEYS))
 
-    def _together(self, task: Task) -> int:
+    def _together(self, task: KernelTask) -> int:
         heads = heads_of(task)
         return even_part(task.output.n * heads.heads, self.room // self._head_bytes(heads))
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         heads, traits = heads_of(task), self.traits
         takes = heads.size == self.HEAD and not heads.causal and not any(value % 4 for value in heads[6:12])
         fits = traits.local_bytes >= 32768 and traits.max_group >= self.THREADS and self._head_bytes(heads) <= self.room
         return takes and fits and task.precision.activations == "f16" and traits.half_denormals
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return room_for([self._together(task) * self._head_bytes(heads_of(task))])
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         heads, calls = heads_of(task), []
         macros = {"LANES": 4, "WHOLE": 1, "HALF_MATH": 1, "LIMITED": heads.limit_rows > 0}
         built, all_heads = program("heads attention_wide", None, ACT="f16", **macros), task.output.n * heads.heads
@@ -152,10 +152,10 @@ class ProcessorAttention(KernelVariant):
     def __init__(self, binder: Binder) -> None:
         super().__init__(binder, "fused/lanes", "fused")
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         return heads_of(task).size <= self.MAX_HEAD
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         heads, vectors = heads_of(task), 4 if self.traits.float_lanes >= 16 else 1
         macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_cpu", None, ACT=task.precision.activations, **macros)
@@ -163,7 +163,7 @@ class ProcessorAttention(KernelVariant):
         return [KernelCall(built, "attention", items, _arguments(task, operands), task.flops, heavy=True)]
 
 
-class _Blocks(NamedTuple):
+class _AttentionBlocks(NamedTuple):
     heads: int
     queries: int
     keys: int
@@ -178,14 +178,14 @@ class _Blocks(NamedTuple):
 class BlockedAttention(KernelVariant):
     """Two products with a softmax between, on as many heads, queries and keys as fit the scratch space."""
 
-    def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
-        super().__init__(binder, f"blocked/{multiplier.name}", "blocked")
-        self.multiplier = multiplier
-        self.half_math = multiplier.half_math
+    def __init__(self, binder: Binder, gemm: Gemm) -> None:
+        super().__init__(binder, f"blocked/{gemm.name}", "blocked")
+        self.gemm = gemm
+        self.half_math = gemm.half_math
 
-    def _blocks(self, task: Task) -> _Blocks:
+    def _blocks(self, task: KernelTask) -> _AttentionBlocks:
         heads, item = heads_of(task), ITEM_BYTES[task.precision.activations]
-        depth, width = round_up(heads.size, max(self.multiplier.depth_step, 4)), round_up(heads.size, PANEL)
+        depth, width = round_up(heads.size, max(self.gemm.depth_step, 4)), round_up(heads.size, PANEL)
         most_keys = min(self.room // 4 // ((depth + width) * item), self.room >> 11)
         keys = even_part(round_up(heads.keys, PANEL), most_keys, PANEL)
         parts, panels = ceil_div(heads.keys, keys), keys * (depth + width) * item
@@ -195,24 +195,24 @@ class BlockedAttention(KernelVariant):
         together = even_part(task.output.n * heads.heads, room // (panels + queries * per_query))
         slice_depth = 0
         if together == 1:
-            slice_depth = self.multiplier.slice_depth(
-                self.traits, Sizes(queries, heads.size, keys), self.room // 8 // parts
+            slice_depth = self.gemm.slice_depth(
+                self.traits, GemmSizes(queries, heads.size, keys), self.room // 8 // parts
             )
         rows, slices = together * queries, ceil_div(keys, slice_depth) if slice_depth else 1
         found, sums = round_up(8 * rows, ALIGNMENT), round_up(4 * slices * rows * width, ALIGNMENT)
         packed = (rows * depth * item, together * keys * depth * item, together * keys * width * item)
         sizes = (*packed, 4 * rows * keys, rows * keys * item, parts * found, parts * sums)
-        return _Blocks(together, queries, keys, depth, width, slice_depth, found, sums, sizes)
+        return _AttentionBlocks(together, queries, keys, depth, width, slice_depth, found, sums, sizes)
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         dtype, sizes = task.precision.activations, self._blocks(task).sizes
-        readable = self.multiplier.can_read(self.traits, max(*sizes[:3], sizes[4]), dtype)
-        return readable and self.multiplier.runs_on(self.traits, Precision(dtype, dtype))
+        readable = self.gemm.can_read(self.traits, max(*sizes[:3], sizes[4]), dtype)
+        return readable and self.gemm.runs_on(self.traits, Precision(dtype, dtype))
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return room_for(self._blocks(task).sizes)
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         heads, blocks = heads_of(task), self._blocks(task)
         return [
             call
@@ -222,7 +222,12 @@ class BlockedAttention(KernelVariant):
         ]
 
     def _block_calls(
-        self, task: Task, operands: Operands, blocks: _Blocks, head_span: tuple[int, int], query_span: tuple[int, int]
+        self,
+        task: KernelTask,
+        operands: Operands,
+        blocks: _AttentionBlocks,
+        head_span: tuple[int, int],
+        query_span: tuple[int, int],
     ) -> list[KernelCall]:
         (head, together), (query, queries) = head_span, query_span
         heads, traits, dtype = heads_of(task), self.traits, task.precision.activations
@@ -239,11 +244,13 @@ class BlockedAttention(KernelVariant):
             items = lines * ceil_div(length, traits.lanes)
             return KernelCall(built, kernel, items, (*arguments, *tensors), 6 * lines * length * FLOPS_PER_BYTE)
 
-        def multiply(x: Region, w: Region, out: Region, columns: int, inner: int, split: int = 0) -> KernelCall:
+        def multiply(
+            x: BufferRegion, w: BufferRegion, out: BufferRegion, columns: int, inner: int, split: int = 0
+        ) -> KernelCall:
             steps = (queries * inner, inner * round_up(columns, PANEL)) if together > 1 else (0, 0)
-            sizes = Sizes(queries, columns, inner, together)
-            return self.multiplier.call(
-                traits, Product(x, w, out, sizes, precision, Window(inner), inner, split, *steps)
+            sizes = GemmSizes(queries, columns, inner, together)
+            return self.gemm.call(
+                traits, MatrixProduct(x, w, out, sizes, precision, ConvWindow(inner), inner, split, *steps)
             )
 
         calls = [moving("pack_queries", rows, depth, packed, *block(0))]
@@ -252,10 +259,12 @@ class BlockedAttention(KernelVariant):
                 calls.append(moving("pack_keys", together * keys, width, key_panels, value_panels, *block(part)))
             part_found, part_sums = _nth(found, part, blocks.found_bytes), _nth(sums, part, blocks.sums_bytes)
             softmax: tuple[Argument, ...] = (scores, probabilities, part_found, rows, *block(part), *tensors)
-            crews = ceil_div(rows * macros["TEAM"], traits.crew)
+            work_groups = ceil_div(rows * macros["TEAM"], traits.reduction_threads)
             calls += [
                 multiply(packed, key_panels, scores, keys, depth),
-                KernelCall(built, "softmax", crews, softmax, 10 * rows * keys * FLOPS_PER_BYTE, traits.crew),
+                KernelCall(
+                    built, "softmax", work_groups, softmax, 10 * rows * keys * FLOPS_PER_BYTE, traits.reduction_threads
+                ),
                 multiply(
                     probabilities, value_panels, part_sums, round_up(heads.size, traits.lanes), keys, blocks.slice_depth
                 ),
@@ -265,5 +274,5 @@ class BlockedAttention(KernelVariant):
         return [*calls, moving("join_blocks", rows, heads.size, sums, found, rows, parts, slices, *steps, *block(0))]
 
 
-def _nth(region: Region, index: int, nbytes: int) -> Region:
-    return Region(region.buffer, region.offset + index * nbytes, nbytes)
+def _nth(region: BufferRegion, index: int, nbytes: int) -> BufferRegion:
+    return BufferRegion(region.buffer, region.offset + index * nbytes, nbytes)

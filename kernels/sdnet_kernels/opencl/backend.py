@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
-from sdnet_kernels.backend import Backend, Launch, Layout, OutOfMemory, Region, Task, Tensor, Variant
+from sdnet_kernels.backend import Backend, BufferRegion, KernelTask, Launch, Layout, OutOfMemory, Tensor, Variant
 from sdnet_kernels.opencl import choices
-from sdnet_kernels.opencl.context import limit_threads
-from sdnet_kernels.opencl.free_memory import free_memory_reader
-from sdnet_kernels.opencl.layouts import STAGING_BYTES, Uploader
+from sdnet_kernels.opencl.layouts import STAGING_BYTES, WeightUploader
 from sdnet_kernels.opencl.programs import kernel_version
-from sdnet_kernels.opencl.runtime import MEMORY_CODES, Buffer, Runtime
+from sdnet_kernels.opencl.runtime import MEMORY_CODES, OpenClBuffer, OpenClRuntime, limit_threads
 from sdnet_kernels.opencl.traits import Traits, is_emulated, is_processor
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.evaluate import CARRIER, HostTensor
+from sdnet_proto.gpus import NVIDIA
 from sdnet_proto.reports import DeviceInfo
 
 # Kernels index with 32-bit integers, which are much faster on GPUs. The engine works in bands beyond this.
@@ -82,16 +83,16 @@ class OpenClBackend(Backend):
         if info.index >= len(devices):
             raise DeviceError(f"{info.name} is gone", usage="`sdnet doctor` lists the OpenCL devices")
         self.device, self.kernel_version = info, kernel_version()
-        self.runtime = Runtime(limit_threads(devices[info.index], threads), traits)
+        self.runtime = OpenClRuntime(limit_threads(devices[info.index], threads), traits)
         self._queue = self.runtime.queue
         self._read_free = None if info.shares_host_memory else free_memory_reader(devices[info.index])
         self._held = self._peak = 0
-        self._uploader = Uploader(self.runtime, Region(self.allocate(STAGING_BYTES), 0, STAGING_BYTES))
+        self._uploader = WeightUploader(self.runtime, BufferRegion(self.allocate(STAGING_BYTES), 0, STAGING_BYTES))
 
-    def variants(self, task: Task) -> Sequence[Variant]:
+    def variants(self, task: KernelTask) -> Sequence[Variant]:
         return choices.variants(self.runtime, task)
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> OpenClBuffer:
         if nbytes > self.device.max_alloc_bytes:
             raise OutOfMemory(f"{self.device.name} has no buffer of {nbytes} bytes")
         try:
@@ -100,9 +101,9 @@ class OpenClBackend(Backend):
             raise OutOfMemory(f"{nbytes} bytes: {error}") from error
         self._held += nbytes
         self._peak = max(self._peak, self._held)
-        return Buffer(memory, nbytes)
+        return OpenClBuffer(memory, nbytes)
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: OpenClBuffer) -> None:
         if buffer.released:
             return
         try:
@@ -115,7 +116,7 @@ class OpenClBackend(Backend):
         buffer.released = True
         self._held -= buffer.nbytes
 
-    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+    def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
         self._uploader.store(region, layout, weight)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
@@ -154,3 +155,34 @@ class OpenClBackend(Backend):
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return super().is_out_of_memory(error) or (isinstance(error, cl.Error) and error.code in MEMORY_CODES)
+
+
+def free_memory_reader(device: Any) -> Callable[[], int | None] | None:
+    try:
+        if device.vendor_id == NVIDIA:
+            return _through_nvml(device)
+        if "cl_amd_device_attribute_query" in device.extensions.split() and device.global_free_memory_amd:
+            return lambda: int(device.global_free_memory_amd[0]) * 1024
+    except (OSError, AttributeError, cl.Error) as error:
+        log.debug("%s does not tell its free memory: %s", device.name, error)
+    return None
+
+
+def _through_nvml(device: Any) -> Callable[[], int | None]:
+    nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
+    card, count = ctypes.c_void_p(), ctypes.c_uint()
+    if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
+        raise OSError("NVML did not start")
+    if count.value == 1:
+        status = nvml.nvmlDeviceGetHandleByIndex_v2(0, ctypes.byref(card))
+    else:
+        address = f"0000:{device.pci_bus_id_nv:02x}:{device.pci_slot_id_nv >> 3:02x}.0"
+        status = nvml.nvmlDeviceGetHandleByPciBusId_v2(address.encode(), ctypes.byref(card))
+    if status:
+        raise OSError(f"NVML did not find the card ({status})")
+
+    def read() -> int | None:
+        total_free_used = (ctypes.c_uint64 * 3)()
+        return None if nvml.nvmlDeviceGetMemoryInfo(card, total_free_used) else total_free_used[1]
+
+    return read

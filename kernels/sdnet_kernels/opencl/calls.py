@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
-from sdnet_kernels.backend import ALIGNMENT, Launch, Layout, Operands, Region, Task, Variant
-from sdnet_kernels.opencl.programs import Program
+from sdnet_kernels.backend import ALIGNMENT, BufferRegion, KernelTask, Launch, Layout, Operands, Variant
+from sdnet_kernels.opencl.programs import OpenClProgram
 from sdnet_kernels.opencl.traits import Traits
 
 SCRATCH_LIMIT = 64 << 20
@@ -19,11 +19,11 @@ FLOPS_PER_BYTE = 16  # about what moving a byte costs, on phones and cards alike
 class Texels:
     """A region read through an image, four values at a time."""
 
-    region: Region
+    region: BufferRegion
     dtype: str
 
 
-class Window(NamedTuple):
+class ConvWindow(NamedTuple):
     """As in window.cl. The defaults describe a plain matrix whose rows are `channels` long."""
 
     channels: int
@@ -44,12 +44,12 @@ class Window(NamedTuple):
         return self.size == 1 and self.stride == 1 and not self.doubled
 
 
-Argument = Region | Texels | int | float
+Argument = BufferRegion | Texels | int | float
 
 
 @dataclass(frozen=True)
 class KernelCall:
-    program: Program
+    program: OpenClProgram
     kernel: str
     count: int  # work-groups if `group` is given, and otherwise items
     arguments: tuple[Argument, ...]  # those after the grid's
@@ -70,17 +70,17 @@ class KernelVariant(Variant):
     def __init__(self, binder: Binder, name: str, family: str = "") -> None:
         self.binder, self.traits, self.name, self.family = binder, binder.traits, name, family
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         """Whether it can run this task on this device."""
         return True
 
     @abstractmethod
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]: ...
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]: ...
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return []
 
-    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+    def bind(self, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
         return self.binder.bind(self.calls(task, operands), pieces)
 
 
@@ -109,8 +109,8 @@ def room_for(sizes: Sequence[int]) -> int:
     return sum(round_up(size, ALIGNMENT) for size in sizes)
 
 
-def carve(scratch: Region | None, sizes: Sequence[int]) -> list[Region]:
+def carve(scratch: BufferRegion | None, sizes: Sequence[int]) -> list[BufferRegion]:
     """Aligned regions, one after another, out of `room_for(sizes)` bytes."""
     if scratch is None or scratch.nbytes < room_for(sizes):
         raise ValueError(f"the task needs {room_for(sizes)} bytes of scratch")
-    return [Region(scratch.buffer, scratch.offset + room_for(sizes[:i]), size) for i, size in enumerate(sizes)]
+    return [BufferRegion(scratch.buffer, scratch.offset + room_for(sizes[:i]), size) for i, size in enumerate(sizes)]

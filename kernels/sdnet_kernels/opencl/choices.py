@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from sdnet_kernels.backend import Task, Variant
+from sdnet_kernels.backend import KernelTask, Variant
 from sdnet_kernels.opencl.attention import (
     AttentionTile,
     BlockedAttention,
@@ -15,18 +15,17 @@ from sdnet_kernels.opencl.attention import (
     WideAttention,
 )
 from sdnet_kernels.opencl.calls import Binder, KernelVariant
-from sdnet_kernels.opencl.convolution import Direct, Im2col, sizes_of, window_of
-from sdnet_kernels.opencl.elementwise import Elementwise
-from sdnet_kernels.opencl.multipliers import Cached, Registers, Tiled
-from sdnet_kernels.opencl.norms import Norm, RowNorm
-from sdnet_kernels.opencl.quantised import Blocks, IntegerProduct, PanelExpander
-from sdnet_kernels.opencl.winograd import Winograd, tile_count
+from sdnet_kernels.opencl.convolution import DirectConv, Im2colConv, WinogradConv, sizes_of, tile_count, window_of
+from sdnet_kernels.opencl.elementwise import OpenClElementwise
+from sdnet_kernels.opencl.gemm import CachedGemm, RegisterGemm, TiledGemm
+from sdnet_kernels.opencl.norms import OpenClNorm, RowNorm
+from sdnet_kernels.opencl.quantised import DecodingGemm, IntegerProduct, PanelExpander
 from sdnet_proto.fused import FusedAttention, FusedConv
 
-ANY_SHAPE = Registers(4, 8)
-FEW_ROWS = Registers(1, 4)
-FEW_COLUMNS = Registers(4, 4)
-TILES = (Tiled(64, 64, 8, 4), Tiled(64, 128, 8, 8), Tiled(32, 64, 4, 4))
+ANY_SHAPE = RegisterGemm(4, 8)
+FEW_ROWS = RegisterGemm(1, 4)
+FEW_COLUMNS = RegisterGemm(4, 4)
+TILES = (TiledGemm(64, 64, 8, 4), TiledGemm(64, 128, 8, 8), TiledGemm(32, 64, 4, 4))
 # The larger a head, the further down these lists is the first tile that it fits.
 ATTENTION_TILES = (AttentionTile(16, 8, 4, 5), AttentionTile(8, 16, 4, 2), AttentionTile(8, 8, 4, 4))
 MANY_KEYS_TILES = (
@@ -37,7 +36,7 @@ MANY_KEYS_TILES = (
 )
 
 
-def variants(binder: Binder, task: Task) -> Sequence[Variant]:
+def variants(binder: Binder, task: KernelTask) -> Sequence[Variant]:
     if task.is_quantised:
         return _quantised_products(binder, task)
     kind = binder.traits.kind
@@ -46,101 +45,113 @@ def variants(binder: Binder, task: Task) -> Sequence[Variant]:
     elif isinstance(task.op, FusedAttention):
         offered = {"cpu": _cpu_attention, "desktop": _desktop_attention, "phone": _phone_attention}[kind]
     else:
-        return _suited(task, Norm(binder), RowNorm(binder), Elementwise(binder))
+        return _suited(task, OpenClNorm(binder), RowNorm(binder), OpenClElementwise(binder))
     allows_half = task.precision.half_sums != "none"
     return [variant for variant in offered(binder, task) if allows_half or not variant.half_math]
 
 
-def _quantised_products(binder: Binder, task: Task) -> list[Variant]:
+def _quantised_products(binder: Binder, task: KernelTask) -> list[Variant]:
     expanded, kind = PanelExpander(binder).variants(task, partial(variants, binder)), binder.traits.kind
     if kind == "cpu" or not window_of(task).is_plain or task.precision.half_sums == "none":
         return expanded
     if sizes_of(task).rows <= 4:
-        return [*_suited(task, Direct(binder, Blocks(1, 4))), *expanded[:2]]
+        return [*_suited(task, DirectConv(binder, DecodingGemm(1, 4))), *expanded[:2]]
     if kind == "desktop":
         # With many rows, decoding a tile for each 128 of them costs more than expanding it once.
-        tiles = (Tiled(128, 64, half_math=True), Tiled(128, 64))
-        decoding = _suited(task, *(Direct(binder, tile) for tile in tiles), most=1)
+        tiles = (TiledGemm(128, 64, half_math=True), TiledGemm(128, 64))
+        decoding = _suited(task, *(DirectConv(binder, tile) for tile in tiles), most=1)
         return [*_suited(task, IntegerProduct(binder, tiled=True)), *expanded[:3], *decoding]
-    half = (Blocks(8, 4, half_math=True, images=True), Blocks(8, 4, half_math=True))
-    decoding = _suited(task, *(Direct(binder, each) for each in (*half, Blocks(8, 4))), most=2)
+    half = (DecodingGemm(8, 4, half_math=True, images=True), DecodingGemm(8, 4, half_math=True))
+    decoding = _suited(task, *(DirectConv(binder, each) for each in (*half, DecodingGemm(8, 4))), most=2)
     integer = _suited(task, IntegerProduct(binder, tiled=False), IntegerProduct(binder, tiled=True))
     return [*integer, *decoding, *expanded[:1], *expanded[1:][-1:]]
 
 
-def _suited(task: Task, *candidates: KernelVariant, most: int | None = None) -> list[KernelVariant]:
+def _suited(task: KernelTask, *candidates: KernelVariant, most: int | None = None) -> list[KernelVariant]:
     return [candidate for candidate in candidates if candidate.suits(task)][:most]
 
 
-def _winograd_pays(task: Task, tiles: int, channels: int) -> bool:
+def _winograd_pays(task: KernelTask, tiles: int, channels: int) -> bool:
     """The filters' transform needs enough tiles to share it, and the pictures' transforms enough channels."""
     return tile_count(task) >= tiles and min(task.inputs[0].c, task.output.c) >= channels
 
 
-def _cpu_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
-    direct, winograd = [Direct(binder, Cached())], _suited(task, Winograd(binder, Cached()))
+def _cpu_convolutions(binder: Binder, task: KernelTask) -> list[KernelVariant]:
+    direct, winograd = [DirectConv(binder, CachedGemm())], _suited(task, WinogradConv(binder, CachedGemm()))
     pays = _winograd_pays(task, 32, 128) and task.flops > 2e9  # less work would not repay compiling it
     ordered = [*winograd, *direct] if pays else [*direct, *winograd]
-    return [*ordered, *_suited(task, Im2col(binder, Cached()))]
+    return [*ordered, *_suited(task, Im2colConv(binder, CachedGemm()))]
 
 
-def _cpu_attention(binder: Binder, task: Task) -> list[KernelVariant]:
-    return _suited(task, ProcessorAttention(binder), BlockedAttention(binder, Cached()))
+def _cpu_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
+    return _suited(task, ProcessorAttention(binder), BlockedAttention(binder, CachedGemm()))
 
 
-def _narrow(binder: Binder, task: Task) -> list[KernelVariant]:
+def _narrow(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     sizes = sizes_of(task)
     return (
-        [Direct(binder, FEW_ROWS)] if sizes.rows <= 4 else [Direct(binder, FEW_COLUMNS)] if sizes.columns <= 4 else []
+        [DirectConv(binder, FEW_ROWS)]
+        if sizes.rows <= 4
+        else [DirectConv(binder, FEW_COLUMNS)]
+        if sizes.columns <= 4
+        else []
     )
 
 
-def _desktop_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
+def _desktop_convolutions(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     traits, sizes = binder.traits, sizes_of(task)
     half = sorted((replace(tile, half_math=True) for tile in TILES), key=lambda tile: tile.cycles(traits, sizes))
     wide = sorted(TILES, key=lambda tile: tile.cycles(traits, sizes))
-    direct = _suited(task, *(Direct(binder, tile) for tile in (*half[:2], *wide[:2])), most=3)
-    block = Winograd(binder, TILES[0]).block_sizes(task)
+    direct = _suited(task, *(DirectConv(binder, tile) for tile in (*half[:2], *wide[:2])), most=3)
+    block = WinogradConv(binder, TILES[0]).block_sizes(task)
     by_block = sorted(TILES, key=lambda tile: tile.cycles(traits, block))
-    winograd = _suited(task, *(Winograd(binder, tile) for tile in by_block), most=2)
+    winograd = _suited(task, *(WinogradConv(binder, tile) for tile in by_block), most=2)
     pays = _winograd_pays(task, 64 if half[0].runs_on(traits, task.precision) else 32, 128)
     ordered = [*winograd, *direct[:2]] if pays else [*direct, *winograd[:1]]
     if not (direct and window_of(task).is_plain):
-        ordered += _suited(task, Im2col(binder, half[0]), Im2col(binder, wide[0]), Im2col(binder, ANY_SHAPE), most=1)
-    return [*_narrow(binder, task), *ordered, Direct(binder, ANY_SHAPE)]
+        ordered += _suited(
+            task, Im2colConv(binder, half[0]), Im2colConv(binder, wide[0]), Im2colConv(binder, ANY_SHAPE), most=1
+        )
+    return [*_narrow(binder, task), *ordered, DirectConv(binder, ANY_SHAPE)]
 
 
-def _wide_attention(binder: Binder, task: Task) -> list[KernelVariant]:
+def _wide_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     """Not for a text encoder, whose scores are large."""
     return _suited(task, WideAttention(binder)) if task.inputs[1].pixels > 512 else []
 
 
-def _desktop_attention(binder: Binder, task: Task) -> list[KernelVariant]:
+def _desktop_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     tiles = (*MANY_KEYS_TILES, *ATTENTION_TILES) if task.inputs[1].pixels > 256 else ATTENTION_TILES
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=3)
     blocked = _suited(task, BlockedAttention(binder, TILES[0]), BlockedAttention(binder, ANY_SHAPE))
     return [*_wide_attention(binder, task), *fused, *blocked]
 
 
-def _phone_convolutions(binder: Binder, task: Task) -> list[KernelVariant]:
-    images = Registers(4, 8, images=True)
-    half = (Registers(4, 8, half_math=True, images=True), Registers(4, 8, half_math=True))
+def _phone_convolutions(binder: Binder, task: KernelTask) -> list[KernelVariant]:
+    images = RegisterGemm(4, 8, images=True)
+    half = (RegisterGemm(4, 8, half_math=True, images=True), RegisterGemm(4, 8, half_math=True))
     direct = [
-        *_suited(task, *(Direct(binder, multiplier) for multiplier in (*half, images)), most=2),
-        Direct(binder, ANY_SHAPE),
+        *_suited(task, *(DirectConv(binder, gemm) for gemm in (*half, images)), most=2),
+        DirectConv(binder, ANY_SHAPE),
     ]
-    winograd = _suited(task, Winograd(binder, images), Winograd(binder, ANY_SHAPE), most=1)
+    winograd = _suited(task, WinogradConv(binder, images), WinogradConv(binder, ANY_SHAPE), most=1)
     ordered = [*winograd, *direct] if _winograd_pays(task, 128, 128) else [*direct, *winograd]
     if window_of(task).is_plain:
-        tile = Tiled(64, 64, 8, 4) if min(sizes_of(task)[:3]) >= 512 and task.inputs[0].w == 1 else Tiled(64, 32, 4, 4)
-        last = _suited(task, *(Direct(binder, replace(tile, half_math=half)) for half in (True, False)), most=1)
+        tile = (
+            TiledGemm(64, 64, 8, 4)
+            if min(sizes_of(task)[:3]) >= 512 and task.inputs[0].w == 1
+            else TiledGemm(64, 32, 4, 4)
+        )
+        last = _suited(task, *(DirectConv(binder, replace(tile, half_math=half)) for half in (True, False)), most=1)
     else:
-        last = _suited(task, *(Im2col(binder, multiplier) for multiplier in (*half, images, ANY_SHAPE)), most=1)
+        last = _suited(task, *(Im2colConv(binder, gemm) for gemm in (*half, images, ANY_SHAPE)), most=1)
     return [*_narrow(binder, task), *ordered, *last]
 
 
-def _phone_attention(binder: Binder, task: Task) -> list[KernelVariant]:
-    blocked = _suited(task, BlockedAttention(binder, Registers(4, 8, images=True)), BlockedAttention(binder, ANY_SHAPE))
+def _phone_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
+    blocked = _suited(
+        task, BlockedAttention(binder, RegisterGemm(4, 8, images=True)), BlockedAttention(binder, ANY_SHAPE)
+    )
     tiles = (AttentionTile(16, 8, 4, 4), AttentionTile(8, 8, 4, 4), AttentionTile(4, 16, 4, 1))
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=1)
     return [*blocked[:1], *_wide_attention(binder, task), *blocked[1:], *fused]

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import cast
+from functools import lru_cache
+from typing import NamedTuple, cast
 
-from sdnet_kernels.backend import Layout, Operands, Region, Task
+from sdnet_kernels.backend import ALIGNMENT, BufferRegion, KernelTask, Layout, Operands, Precision
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
+    Argument,
     Binder,
+    ConvWindow,
     KernelCall,
     KernelVariant,
-    Window,
     carve,
     ceil_div,
     even_part,
@@ -22,29 +24,33 @@ from sdnet_kernels.opencl.calls import (
     spans,
 )
 from sdnet_kernels.opencl.elementwise import activation_code, row_call
+from sdnet_kernels.opencl.gemm import Epilogue, Gemm, GemmSizes, MatrixProduct
 from sdnet_kernels.opencl.layouts import PANEL, panel_layout, vector_layout
-from sdnet_kernels.opencl.multipliers import Epilogue, Multiplier, Product, Sizes
 from sdnet_kernels.opencl.programs import program
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.weights import ITEM_BYTES
 
-_NOWHERE = Region(None, 0, 0)
+_NOWHERE = BufferRegion(None, 0, 0)
+
+WINOGRAD_POINTS = 36
+_STAGGER = 64  # values between the 36 sets of filters, which would otherwise all fall in one set of a cache
+_LAUNCH_BYTES = 4 << 20  # the traffic that takes as long as one more small launch
 
 
-def window_of(task: Task) -> Window:
+def window_of(task: KernelTask) -> ConvWindow:
     op, x, out = cast(FusedConv, task.op), task.inputs[0], task.output
     seen_h, seen_w = op.upsample or (x.h, x.w)
     top, left = op.padding[:2]
-    return Window(
+    return ConvWindow(
         x.c, x.h, x.w, bool(op.upsample), seen_h, seen_w, out.h, out.w, task.weights[0][2], op.stride, top, left
     )
 
 
-def sizes_of(task: Task) -> Sizes:
-    return Sizes(task.output.n * task.output.pixels, task.weights[0][0], math.prod(task.weights[0][1:]))
+def sizes_of(task: KernelTask) -> GemmSizes:
+    return GemmSizes(task.output.n * task.output.pixels, task.weights[0][0], math.prod(task.weights[0][1:]))
 
 
-def epilogue_of(task: Task, operands: Operands | None = None) -> Epilogue:
+def epilogue_of(task: KernelTask, operands: Operands | None = None) -> Epilogue:
     op = cast(FusedConv, task.op)
     regions = [_NOWHERE] * 4
     if operands is not None:
@@ -66,94 +72,195 @@ def epilogue_of(task: Task, operands: Operands | None = None) -> Epilogue:
     )
 
 
-def layouts_of(task: Task) -> list[Layout]:
+def layouts_of(task: KernelTask) -> list[Layout]:
     gated, (dims, *bias) = cast(FusedConv, task.op).activation == "geglu", task.weights
     return [panel_layout(dims, task.precision.weights, gated), *(vector_layout(dims[0], gated) for _ in bias)]
 
 
 class Convolution(KernelVariant):
-    def __init__(self, binder: Binder, family: str, multiplier: Multiplier) -> None:
-        super().__init__(binder, f"{family}/{multiplier.name}", family)
-        self.multiplier = multiplier
-        self.half_math = multiplier.half_math
+    def __init__(self, binder: Binder, family: str, gemm: Gemm) -> None:
+        super().__init__(binder, f"{family}/{gemm.name}", family)
+        self.gemm = gemm
+        self.half_math = gemm.half_math
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return layouts_of(task)
 
-    def _can_multiply(self, task: Task, x_bytes: int) -> bool:
-        multiplier, traits, precision = self.multiplier, self.traits, task.precision
+    def _can_multiply(self, task: KernelTask, x_bytes: int) -> bool:
+        gemm, traits, precision = self.gemm, self.traits, task.precision
         return (
-            multiplier.runs_on(traits, precision)
-            and (not multiplier.needs_whole_vectors or epilogue_of(task).is_whole(4))
-            and multiplier.can_read(traits, x_bytes, precision.activations)
-            and (task.is_quantised or multiplier.can_read(traits, self.layouts(task)[0].nbytes, precision.weights))
+            gemm.runs_on(traits, precision)
+            and (not gemm.needs_whole_vectors or epilogue_of(task).is_whole(4))
+            and gemm.can_read(traits, x_bytes, precision.activations)
+            and (task.is_quantised or gemm.can_read(traits, self.layouts(task)[0].nbytes, precision.weights))
         )
 
 
-class Direct(Convolution):
+class DirectConv(Convolution):
     """The product gathers its own taps, so nothing is copied."""
 
-    def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
-        super().__init__(binder, "direct", multiplier)
+    def __init__(self, binder: Binder, gemm: Gemm) -> None:
+        super().__init__(binder, "direct", gemm)
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         x = task.inputs[0]
         x_bytes = x.size * ITEM_BYTES[task.precision.activations]
-        return x.c % self.multiplier.depth_step == 0 and self._can_multiply(task, x_bytes)
+        return x.c % self.gemm.depth_step == 0 and self._can_multiply(task, x_bytes)
 
-    def _slice_depth(self, task: Task) -> int:
-        return self.multiplier.slice_depth(self.traits, sizes_of(task), self.room)
+    def _slice_depth(self, task: KernelTask) -> int:
+        return self.gemm.slice_depth(self.traits, sizes_of(task), self.room)
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         sizes, slice_depth = sizes_of(task), self._slice_depth(task)
         if not slice_depth:
             return 0
         return room_for([4 * ceil_div(sizes.depth, slice_depth) * sizes.rows * round_up(sizes.columns, PANEL)])
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         sizes, epilogue = sizes_of(task), epilogue_of(task, operands)
         x, w = operands.inputs[0].region, operands.weights[0]
-        product = Product(x, w, epilogue, sizes, task.precision, window_of(task), round_up(sizes.depth, PANEL))
+        product = MatrixProduct(x, w, epilogue, sizes, task.precision, window_of(task), round_up(sizes.depth, PANEL))
         if not self._slice_depth(task):
-            return [self.multiplier.call(self.traits, product)]
+            return [self.gemm.call(self.traits, product)]
         [parts] = carve(operands.scratch, [self.scratch_bytes(task)])
         product = replace(product, out=parts, slice_depth=self._slice_depth(task))
         adder = program("epilogue sum_slices", ACT=task.precision.activations, LANES=4, ACTIVATED=1, GATED=1)
         arguments = (parts, product.slices, sizes.rows, sizes.columns, round_up(sizes.columns, PANEL), *epilogue)
         items = sizes.rows * ceil_div(sizes.columns, 4)
         return [
-            self.multiplier.call(self.traits, product),
+            self.gemm.call(self.traits, product),
             KernelCall(adder, "sum_slices", items, arguments, parts.nbytes * FLOPS_PER_BYTE),
         ]
 
 
-class Im2col(Convolution):
+class Im2colConv(Convolution):
     """Copies the taps of some pixels into a matrix. It gives any number of channels to the fastest products."""
 
-    def __init__(self, binder: Binder, multiplier: Multiplier) -> None:
-        super().__init__(binder, "im2col", multiplier)
+    def __init__(self, binder: Binder, gemm: Gemm) -> None:
+        super().__init__(binder, "im2col", gemm)
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         scratch = self.scratch_bytes(task)
         return scratch <= self.room and self._can_multiply(task, scratch)
 
-    def _block(self, task: Task) -> tuple[int, int]:
+    def _block(self, task: KernelTask) -> tuple[int, int]:
         """The matrix's rows and depth."""
         sizes = sizes_of(task)
         depth = round_up(sizes.depth, PANEL)
         return even_part(sizes.rows, self.room // (depth * ITEM_BYTES[task.precision.activations]), 128), depth
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return room_for([math.prod(self._block(task)) * ITEM_BYTES[task.precision.activations]])
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         sizes, (block_rows, depth) = sizes_of(task), self._block(task)
         [matrix] = carve(operands.scratch, [self.scratch_bytes(task)])
         calls = []
         for first, rows in spans(sizes.rows, block_rows):
             regions = (operands.inputs[0].region, matrix)
             calls.append(row_call(self.traits, task, "gather_taps", regions, rows, depth, first, *window_of(task)))
-            epilogue, block = epilogue_of(task, operands)._replace(first_row=first), Sizes(rows, sizes.columns, depth)
-            product = Product(matrix, operands.weights[0], epilogue, block, task.precision, Window(depth), depth)
-            calls.append(self.multiplier.call(self.traits, product))
+            epilogue, block = (
+                epilogue_of(task, operands)._replace(first_row=first),
+                GemmSizes(rows, sizes.columns, depth),
+            )
+            product = MatrixProduct(
+                matrix, operands.weights[0], epilogue, block, task.precision, ConvWindow(depth), depth
+            )
+            calls.append(self.gemm.call(self.traits, product))
+        return calls
+
+
+class WinogradBlocks(NamedTuple):
+    tiles: int
+    columns: int
+    sizes: tuple[int, int, int]  # the bytes of the transformed filters, the transformed inputs and the sums
+
+
+def tile_count(task: KernelTask) -> int:
+    return task.output.n * ceil_div(task.output.h, 4) * ceil_div(task.output.w, 4)
+
+
+@lru_cache(maxsize=1024)
+def _winograd_blocks(tiles: int, channels: int, columns: int, item_bytes: int, room: int) -> WinogradBlocks | None:
+    """The blocks that fit the scratch space with the least repeated work."""
+    options = []
+    for block_columns in {even_part(columns, most, 2 * PANEL) for most in range(2 * PANEL, columns + 2 * PANEL, PANEL)}:
+        filters = WINOGRAD_POINTS * (channels * block_columns + _STAGGER) * item_bytes
+        per_tile = (WINOGRAD_POINTS * channels * item_bytes, WINOGRAD_POINTS * block_columns * 4)
+        block_tiles = even_part(tiles, (room - 3 * ALIGNMENT - filters) // sum(per_tile), 64)
+        blocks = WinogradBlocks(
+            block_tiles, block_columns, (filters, block_tiles * per_tile[0], block_tiles * per_tile[1])
+        )
+        if room_for(blocks.sizes) <= room:
+            across, down = ceil_div(columns, block_columns), ceil_div(tiles, block_tiles)
+            repeated = (across - 1) * tiles * per_tile[0] * (2 if down > 1 else 0.5) + (down - 1) * across * filters / 2
+            options.append((repeated + 3 * across * down * _LAUNCH_BYTES, blocks))
+    return min(options)[1] if options else None
+
+
+class WinogradConv(Convolution):
+    """Its multiplier computes in f32, because the last transform magnifies rounding errors."""
+
+    def __init__(self, binder: Binder, gemm: Gemm) -> None:
+        super().__init__(binder, "winograd", gemm)
+        self.lanes = 16 if self.traits.on_cpu else 2  # a thread holds 36 vectors
+
+    def _blocks(self, task: KernelTask) -> WinogradBlocks | None:
+        item_bytes = ITEM_BYTES[task.precision.activations]
+        return _winograd_blocks(tile_count(task), task.inputs[0].c, task.output.c, item_bytes, self.room)
+
+    def block_sizes(self, task: KernelTask) -> GemmSizes:
+        """Of the products in one block."""
+        blocks = self._blocks(task)
+        return GemmSizes(
+            blocks.tiles if blocks else 1, blocks.columns if blocks else 1, task.inputs[0].c, WINOGRAD_POINTS
+        )
+
+    def suits(self, task: KernelTask) -> bool:
+        window, epilogue, dtype = window_of(task), epilogue_of(task), task.precision.activations
+        if (window.size, window.stride) != (3, 1) or window.channels % PANEL or task.output.c % PANEL or epilogue.gated:
+            return False
+        blocks = self._blocks(task)
+        return (
+            blocks is not None
+            and epilogue.is_whole(self.lanes)
+            and self.gemm.runs_on(self.traits, Precision(dtype, dtype))
+            and self.gemm.can_read(self.traits, max(blocks.sizes[:2]), dtype)
+        )
+
+    def scratch_bytes(self, task: KernelTask) -> int:
+        blocks = self._blocks(task)
+        return room_for(blocks.sizes) if blocks else 0
+
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
+        blocks = self._blocks(task)
+        if blocks is None:
+            raise ValueError(f"{self.name} cannot run {task}")
+        filters, inputs, sums = carve(operands.scratch, blocks.sizes)
+        window, epilogue, dtype = window_of(task), epilogue_of(task, operands), task.precision.activations
+        channels, tile_spans = window.channels, spans(tile_count(task), blocks.tiles)
+        activated = self.traits.on_cpu or bool(epilogue.activation)
+        macros = {"LANES": self.lanes, "WHOLE": 1, "ACTIVATED": activated, "GATED": 0}
+        transforms = program("window epilogue winograd", task.precision, **macros)
+
+        def transform(kernel: str, values: int, *arguments: Argument) -> KernelCall:
+            cost = WINOGRAD_POINTS * values * 4 * FLOPS_PER_BYTE
+            return KernelCall(transforms, f"winograd_{kernel}", values // self.lanes, arguments, cost)
+
+        calls = []
+        for column, columns in spans(task.output.c, blocks.columns):
+            w_step = channels * columns + _STAGGER
+            place: tuple[int, ...] = (channels, column // PANEL, w_step)
+            calls.append(transform("filters", channels * columns, operands.weights[0], filters, *place))
+            for tile, tiles in tile_spans:
+                x_step, out_step = tiles * channels, tiles * columns
+                if column == 0 or len(tile_spans) > 1:
+                    calls.append(transform("inputs", x_step, operands.inputs[0].region, inputs, tile, x_step, *window))
+                sizes, precision = GemmSizes(tiles, columns, channels, WINOGRAD_POINTS), Precision(dtype, dtype)
+                product = MatrixProduct(
+                    inputs, filters, sums, sizes, precision, ConvWindow(channels), channels, 0, x_step, w_step
+                )
+                calls.append(self.gemm.call(self.traits, product))
+                place = (tile, out_step, column, columns, window.out_h, window.out_w)
+                calls.append(transform("outputs", out_step, sums, *place, *epilogue))
         return calls

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sdnet_kernels.backend import Operands, Region, Task
-from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Argument, Binder, KernelCall, KernelVariant, Window, ceil_div
+from sdnet_kernels.backend import BufferRegion, KernelTask, Operands
+from sdnet_kernels.opencl.calls import FLOPS_PER_BYTE, Argument, Binder, ConvWindow, KernelCall, KernelVariant, ceil_div
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.traits import Traits
 from sdnet_proto import ops
@@ -19,7 +19,13 @@ def activation_code(kind: str) -> int:
 
 
 def row_call(
-    traits: Traits, task: Task, kernel: str, regions: Sequence[Region], rows: int, width: int, *rest: Argument
+    traits: Traits,
+    task: KernelTask,
+    kernel: str,
+    regions: Sequence[BufferRegion],
+    rows: int,
+    width: int,
+    *rest: Argument,
 ) -> KernelCall:
     """A kernel of elementwise.cl that writes `rows` by `width` values."""
     built = program("window elementwise", ACT=task.precision.activations, LANES=traits.lanes)
@@ -27,14 +33,14 @@ def row_call(
     return KernelCall(built, kernel, rows * ceil_div(width, traits.lanes), (*regions, width, *rest), cost)
 
 
-class Elementwise(KernelVariant):
+class OpenClElementwise(KernelVariant):
     def __init__(self, binder: Binder) -> None:
         super().__init__(binder, "elementwise")
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | ops.Rows | GatedAdd)
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         regions, out = [tensor.region for tensor in operands.inputs], operands.output.region
         x, y = task.inputs[0], task.output
         pixels = y.n * y.pixels
@@ -70,7 +76,7 @@ class Elementwise(KernelVariant):
             case ops.Rearrange((taken, _), _, _, (*dims, width), strides, start):
                 return [call("rearrange", y.size // width, width, taken * x.w * x.c, start, *dims, *strides)]
             case ops.Upsample():
-                return [call("gather_taps", pixels, y.c, 0, *Window(x.c, x.h, x.w, 1, y.h, y.w, y.h, y.w))]
+                return [call("gather_taps", pixels, y.c, 0, *ConvWindow(x.c, x.h, x.w, 1, y.h, y.w, y.h, y.w))]
             case ops.Slice(start, _):
                 return [call("copy_rows", pixels, y.c, start, x.c, 0, y.c)]
             case ops.Repeat(times):

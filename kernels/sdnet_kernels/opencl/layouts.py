@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from sdnet_kernels.backend import Layout, Region
+from sdnet_kernels.backend import BufferRegion, Layout
 from sdnet_kernels.opencl.calls import Argument, KernelCall, ceil_div, round_up, spans
 from sdnet_kernels.opencl.programs import program
-from sdnet_kernels.opencl.runtime import Runtime
+from sdnet_kernels.opencl.runtime import OpenClRuntime
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.quants import QUANTS, row_bytes
 from sdnet_proto.weights import ITEM_BYTES, Dims
@@ -47,19 +47,19 @@ def vector_layout(length: int, gated: bool = False) -> Layout:
     return Layout("gated vector" if gated else "vector", "f32", round_up(length, PANEL) * 4)
 
 
-class Uploader:
+class WeightUploader:
     """Sends a file's bytes as they are through a small buffer. The device converts and arranges them."""
 
-    def __init__(self, runtime: Runtime, staging: Region) -> None:
+    def __init__(self, runtime: OpenClRuntime, staging: BufferRegion) -> None:
         self._runtime, self._staging = runtime, staging
         # An event keeps its host memory alive, and waits for its copy when it is dropped.
         self.in_flight: deque[Any] = deque(maxlen=_COPIES_IN_FLIGHT)
 
-    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+    def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
         gated, quantised = layout.name.startswith("gated"), layout.dtype in QUANTS
         if quantised:
             scales = vector_layout(len(weight.data), gated)
-            after = Region(region.buffer, region.offset + layout.nbytes - scales.nbytes, scales.nbytes)
+            after = BufferRegion(region.buffer, region.offset + layout.nbytes - scales.nbytes, scales.nbytes)
             self.store(after, scales, HostTensor(weight.row_scales(), "f32"))
         halves = weight.data.reshape(1 + gated, len(weight.data) // (1 + gated), -1)
         _, rows, entries = halves.shape
@@ -96,7 +96,7 @@ class Uploader:
         for index, block in enumerate(blocks):
             self._copy(self._staging, index * block.nbytes, block)
 
-    def _copy(self, region: Region, offset: int, values: np.ndarray) -> None:
+    def _copy(self, region: BufferRegion, offset: int, values: np.ndarray) -> None:
         queue, data = self._runtime.queue, np.ascontiguousarray(values)
         self.in_flight.append(
             cl.enqueue_copy(queue, region.buffer.memory, data, dst_offset=region.offset + offset, is_blocking=False)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from sdnet_kernels.backend import Layout, Operands, Region, Task
+from sdnet_kernels.backend import BufferRegion, KernelTask, Layout, Operands
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Argument,
@@ -17,7 +17,7 @@ from sdnet_kernels.opencl.calls import (
     round_up,
 )
 from sdnet_kernels.opencl.layouts import vector_layout
-from sdnet_kernels.opencl.programs import Program, program
+from sdnet_kernels.opencl.programs import OpenClProgram, program
 from sdnet_kernels.opencl.traits import Traits
 from sdnet_proto.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.ops import LayerNorm, Shape
@@ -27,38 +27,40 @@ _MOST_SLAB_VALUES = 1 << 19  # bounds the partial statistics, which few threads 
 
 
 def team_macros(traits: Traits, team: int) -> dict[str, int]:
-    return {"LANES": traits.lanes, "CREW": traits.crew, "TEAM": min(team, traits.crew)}
+    return {"LANES": traits.lanes, "CREW": traits.reduction_threads, "TEAM": min(team, traits.reduction_threads)}
 
 
-class Norm(KernelVariant):
+class OpenClNorm(KernelVariant):
     def __init__(self, binder: Binder) -> None:
         super().__init__(binder, "norm")
         self._macros = team_macros(self.traits, 16)
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         return isinstance(task.op, FusedGroupNorm | LayerNorm | Moments | MergeMoments)
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return [vector_layout(dims[0]) for dims in task.weights]
 
-    def _program(self, task: Task) -> Program:
+    def _program(self, task: KernelTask) -> OpenClProgram:
         whole = not self.traits.on_cpu and task.inputs[0].c % self.traits.lanes == 0
         return program("team norms", None, ACT=task.precision.activations, WHOLE=whole, **self._macros)
 
     def _slab_pixels(self, x: Shape) -> int:
         return max(32 if self.traits.on_cpu else 16, ceil_div(x.size, _MOST_SLAB_VALUES))
 
-    def _scratch_sizes(self, task: Task) -> list[int]:
+    def _scratch_sizes(self, task: KernelTask) -> list[int]:
         x = task.inputs[0]
         if not isinstance(task.op, FusedGroupNorm | Moments) or len(task.inputs) > 1:
             return []
         slabs = x.n * ceil_div(x.pixels, self._slab_pixels(x))
         return [8 * slabs * round_up(x.c, self.traits.lanes), 8 * x.n * task.op.groups]
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return room_for(self._scratch_sizes(task))
 
-    def _measure(self, task: Task, groups: int, source: Region, slabs: Region, moments: Region) -> list[KernelCall]:
+    def _measure(
+        self, task: KernelTask, groups: int, source: BufferRegion, slabs: BufferRegion, moments: BufferRegion
+    ) -> list[KernelCall]:
         x, built = task.inputs[0], self._program(task)
         slab, pitch = self._slab_pixels(x), round_up(x.c, self.traits.lanes)
         items = x.n * ceil_div(x.pixels, slab) * pitch // self.traits.lanes
@@ -67,10 +69,17 @@ class Norm(KernelVariant):
             KernelCall(
                 built, "slab_moments", items, (source, slabs, x.pixels, x.c, slab, pitch), 2 * x.size * FLOPS_PER_BYTE
             ),
-            KernelCall(built, "group_moments", x.n * groups, merging, slabs.nbytes * FLOPS_PER_BYTE, self.traits.crew),
+            KernelCall(
+                built,
+                "group_moments",
+                x.n * groups,
+                merging,
+                slabs.nbytes * FLOPS_PER_BYTE,
+                self.traits.reduction_threads,
+            ),
         ]
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         x, built, traits = task.inputs[0], self._program(task), self.traits
         inputs, out = [tensor.region for tensor in operands.inputs], operands.output.region
         cost = 4 * x.size * FLOPS_PER_BYTE
@@ -79,9 +88,9 @@ class Norm(KernelVariant):
                 return [KernelCall(built, "merge_moments", x.size // 2, (*inputs, out, float(share)), cost)]
             case LayerNorm(epsilon):
                 rows = x.n * x.pixels
-                crews = ceil_div(rows * self._macros["TEAM"], traits.crew)
+                work_groups = ceil_div(rows * self._macros["TEAM"], traits.reduction_threads)
                 arguments: tuple[Argument, ...] = (*inputs, *operands.weights, out, rows, x.c, float(epsilon))
-                return [KernelCall(built, "layer_norm", crews, arguments, cost, traits.crew)]
+                return [KernelCall(built, "layer_norm", work_groups, arguments, cost, traits.reduction_threads)]
             case Moments(groups):
                 return self._measure(
                     task, groups, inputs[0], carve(operands.scratch, self._scratch_sizes(task))[0], out
@@ -104,17 +113,17 @@ class Norm(KernelVariant):
         raise ValueError(f"{self.name} cannot run {task}")
 
 
-class RowNorm(Norm):
+class RowNorm(OpenClNorm):
     """row_norms.cl"""
 
     def __init__(self, binder: Binder) -> None:
         super().__init__(binder)
         self.name = "row-norm"
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         return isinstance(task.op, AdaNorm | Rotary)
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         (x, *others), inputs = task.inputs, [tensor.region for tensor in operands.inputs]
         gain, out, has_gain = (*operands.weights, inputs[0])[0], operands.output.region, bool(task.weights)
         arguments: tuple[Argument, ...]
@@ -139,5 +148,9 @@ class RowNorm(Norm):
             )
         whole = not self.traits.on_cpu and size % self.traits.lanes == 0
         built = program("team row_norms", None, ACT=task.precision.activations, WHOLE=whole, **self._macros)
-        crews = ceil_div(x.size // size * self._macros["TEAM"], self.traits.crew)
-        return [KernelCall(built, kernel, crews, arguments, 4 * x.size * FLOPS_PER_BYTE, self.traits.crew)]
+        work_groups = ceil_div(x.size // size * self._macros["TEAM"], self.traits.reduction_threads)
+        return [
+            KernelCall(
+                built, kernel, work_groups, arguments, 4 * x.size * FLOPS_PER_BYTE, self.traits.reduction_threads
+            )
+        ]

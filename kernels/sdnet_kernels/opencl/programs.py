@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Program:
+class OpenClProgram:
     """Some .cl files, after common.cl, and the macros that specialise them."""
 
     files: tuple[str, ...]
@@ -49,11 +49,11 @@ class Program:
         return f"-cl-std=CL{version} -cl-mad-enable -w{flush}"
 
 
-def program(files: str, precision: Precision | None = None, **macros: int | str) -> Program:
+def program(files: str, precision: Precision | None = None, **macros: int | str) -> OpenClProgram:
     """`files` are names with spaces between. Leave out what a program does not use, so that more tasks share it."""
     types = {"ACT": precision.activations, "WEIGHT": precision.weights} if precision else {}
     values = {"ACT": "f32", "WEIGHT": "f32"} | types | macros
-    return Program(
+    return OpenClProgram(
         tuple(files.split()), tuple(sorted((k, v if isinstance(v, str) else int(v)) for k, v in values.items()))
     )
 
@@ -73,15 +73,15 @@ def kernel_version() -> str:
     return digest.hexdigest()[:12]
 
 
-class Compiler:
+class ProgramCompiler:
     def __init__(self, context: Any, device: Any) -> None:
         self._context, self._device = context, device
         self._identity = "\n".join((device.platform.version, device.name, device.version, device.driver_version))
-        self._built: dict[tuple[Program, Traits], Any] = {}
+        self._built: dict[tuple[OpenClProgram, Traits], Any] = {}
         # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
         self.keeps_binaries = device.platform.name != "Portable Computing Language"
 
-    def build(self, wanted: Program, traits: Traits) -> Any:
+    def build(self, wanted: OpenClProgram, traits: Traits) -> Any:
         if (wanted, traits) not in self._built:
             source, options = wanted.source(traits), wanted.options(traits)
             name = hashlib.sha256(f"{self._identity}\n{options}\n{source}".encode()).hexdigest()[:32]

@@ -6,14 +6,14 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sdnet_kernels.backend import Launch, Layout, Operands, Precision, Region, Task
+from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, Operands, Precision
 from sdnet_kernels.expanding import Expander
 from sdnet_kernels.opencl.calls import (
     FLOPS_PER_BYTE,
     Binder,
+    ConvWindow,
     KernelCall,
     KernelVariant,
-    Window,
     carve,
     ceil_div,
     even_part,
@@ -22,22 +22,22 @@ from sdnet_kernels.opencl.calls import (
     spans,
 )
 from sdnet_kernels.opencl.convolution import epilogue_of, layouts_of, sizes_of
+from sdnet_kernels.opencl.gemm import Gemm, GemmSizes, MatrixProduct, RegisterGemm
 from sdnet_kernels.opencl.layouts import PANEL, RUN, block_macros
-from sdnet_kernels.opencl.multipliers import Multiplier, Product, Registers, Sizes
-from sdnet_kernels.opencl.programs import Program, program
+from sdnet_kernels.opencl.programs import OpenClProgram, program
 from sdnet_kernels.opencl.traits import Traits
 from sdnet_proto.quants import BLOCK_TYPES, ONE_STEP_TYPES
 
 _WAVE, _BUNDLE = 32, 4  # as in places.cl
 
 
-def _program(kernel: str, product: Product, columns: int, **macros: int) -> Program:
+def _program(kernel: str, product: MatrixProduct, columns: int, **macros: int) -> OpenClProgram:
     macros |= {"WAVE": _WAVE, "BUNDLE": _BUNDLE, "LANES": 4, "WHOLE": product.epilogue.is_whole(4)}
     macros |= product.macros | block_macros(product.precision.weights, columns)
     return program(f"window epilogue blocks places {kernel}", None, ACT=product.precision.activations, **macros)
 
 
-def _places(product: Product, own_m: int, own_n: int) -> int:
+def _places(product: MatrixProduct, own_m: int, own_n: int) -> int:
     rows, columns = ceil_div(product.sizes.rows, own_m), ceil_div(product.sizes.columns, own_n)
     return round_up(rows, _BUNDLE) * round_up(columns, _WAVE) * product.slices
 
@@ -49,11 +49,17 @@ class PanelExpander(Expander):
     def writes(self, layout: Layout) -> bool:
         return layout.name.endswith("panels")
 
-    def layout(self, task: Task) -> Layout:
+    def layout(self, task: KernelTask) -> Layout:
         return layouts_of(task)[0]
 
     def bind(
-        self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
+        self,
+        task: KernelTask,
+        source: BufferRegion,
+        layout: Layout,
+        target: BufferRegion,
+        scratch: BufferRegion,
+        pieces: int,
     ) -> list[Launch]:
         (columns, depth), macros = task.weights[0][:2], block_macros(task.precision.weights, 8)
         built = program("staged blocks expand", None, WEIGHT=layout.dtype, LANES=8, **macros)
@@ -62,7 +68,7 @@ class PanelExpander(Expander):
 
 
 @dataclass(frozen=True)
-class Blocks(Registers):
+class DecodingGemm(RegisterGemm):
     """product_blocks.cl"""
 
     @property
@@ -74,9 +80,9 @@ class Blocks(Registers):
         return RUN
 
     def runs_on(self, traits: Traits, precision: Precision) -> bool:
-        return precision.weights in BLOCK_TYPES and Multiplier.runs_on(self, traits, precision)
+        return precision.weights in BLOCK_TYPES and Gemm.runs_on(self, traits, precision)
 
-    def call(self, traits: Traits, product: Product) -> KernelCall:
+    def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
         reading = {"HALF_MATH": self.half_math, "IMAGES": self.images, "HALF_IMAGES": traits.half_images}
         built = _program("product_blocks", product, self.own_n, OWN_M=self.own_m, **reading)
         items = _places(product, self.own_m, self.own_n)
@@ -93,28 +99,30 @@ class IntegerProduct(KernelVariant):
         super().__init__(binder, "8-bit/tiled" if tiled else "8-bit/blocks", "direct")
         self._tiled = tiled
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         runs_here = bool(self.traits.dot_prelude) and self.traits.max_group >= self.THREADS * self._tiled
         return runs_here and task.precision.may_round and task.precision.weights in ONE_STEP_TYPES
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return layouts_of(task)
 
-    def _part(self, task: Task) -> tuple[int, int]:
+    def _part(self, task: KernelTask) -> tuple[int, int]:
         """Its rows, and the bytes of each."""
         rows, _, depth, _ = sizes_of(task)
         row_bytes = depth // RUN * self.RUN_BYTES
         return even_part(round_up(rows, self.TILE_M), self.room // row_bytes, self.TILE_M), row_bytes
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return room_for([math.prod(self._part(task))])
 
-    def calls(self, task: Task, operands: Operands) -> list[KernelCall]:
+    def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
         (all_rows, columns, depth, _), calls = sizes_of(task), []
         [rounded] = carve(operands.scratch, [self.scratch_bytes(task)])
         for first, rows in spans(all_rows, self._part(task)[0]):
-            epilogue, sizes = epilogue_of(task, operands)._replace(first_row=first), Sizes(rows, columns, depth)
-            product = Product(rounded, operands.weights[0], epilogue, sizes, task.precision, Window(depth), depth)
+            epilogue, sizes = epilogue_of(task, operands)._replace(first_row=first), GemmSizes(rows, columns, depth)
+            product = MatrixProduct(
+                rounded, operands.weights[0], epilogue, sizes, task.precision, ConvWindow(depth), depth
+            )
             own = {"OWN_M": 8, "OWN_N": 8 if self._tiled else 4, "TILED": self._tiled}
             built, runs = _program("product_integer", product, 4, DOTS=1, **own), depth // RUN
             tiles = ceil_div(rows, self.TILE_M) * ceil_div(columns, self.TILE_N)

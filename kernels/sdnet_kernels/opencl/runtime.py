@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -12,12 +13,14 @@ from typing import Any
 import numpy as np
 import pyopencl as cl
 
-from sdnet_kernels.backend import ALIGNMENT, KernelFailure, Launch, OutOfMemory, Region
+from sdnet_kernels.backend import ALIGNMENT, BufferRegion, KernelFailure, Launch, OutOfMemory
 from sdnet_kernels.opencl.calls import Argument, KernelCall, Texels, ceil_div, round_up, spans
-from sdnet_kernels.opencl.context import create_context
-from sdnet_kernels.opencl.programs import Compiler, Program, program
-from sdnet_kernels.opencl.traits import Traits, read_traits
+from sdnet_kernels.opencl.programs import OpenClProgram, ProgramCompiler, program
+from sdnet_kernels.opencl.traits import Traits, is_processor, read_traits
 from sdnet_proto.weights import ITEM_BYTES
+
+CONTEXT_PLATFORM = 0x1084
+PRIORITY_HINT_QCOM, PRIORITY_LOW_QCOM = 0x40C9, 0x40CC
 
 # Drivers that allocate lazily report any of these at a buffer's first use.
 MEMORY_CODES = (
@@ -36,8 +39,48 @@ with suppress(ImportError, AttributeError):
     invoker._generate_enqueue_and_set_args_module = cache(invoker._generate_enqueue_and_set_args_module)
 
 
+def limit_threads(device: Any, threads: int | None) -> Any:
+    """The part of a processor that has `threads` cores, where its driver can divide it."""
+    if not threads or not is_processor(device) or threads >= device.max_compute_units:
+        return device
+    try:
+        return device.create_sub_devices([cl.device_partition_property.EQUALLY, threads])[0]
+    except cl.Error as error:
+        log.warning("%s cannot be limited to %d threads: %s", device.name, threads, error)
+        return device
+
+
+def create_context(device: Any) -> Any:
+    if "cl_qcom_priority_hint" in device.extensions.split():
+        try:
+            return context_with(device, [PRIORITY_HINT_QCOM, PRIORITY_LOW_QCOM])
+        except (OSError, AttributeError) as error:
+            log.warning("the GPU runs at normal priority, which may make the screen lag: %s", error)
+    return cl.Context([device])
+
+
+def context_with(device: Any, properties: list[int]) -> Any:
+    """pyopencl refuses properties that it does not know, so this calls the library that it is linked to."""
+    create = ctypes.CDLL(cl._cl.__file__).clCreateContext
+    create.restype = ctypes.c_void_p
+    listed = [CONTEXT_PLATFORM, device.platform.int_ptr, *properties, 0]
+    status = ctypes.c_int32()
+    handle = create(
+        (ctypes.c_ssize_t * len(listed))(*listed),
+        ctypes.c_uint32(1),
+        (ctypes.c_ssize_t * 1)(device.int_ptr),
+        None,
+        None,
+        ctypes.byref(status),
+    )
+    if status.value or not handle:
+        raise OSError(f"clCreateContext answered {status.value}")
+    # Android tags the top byte of pointers, and pyopencl takes them as signed.
+    return cl.Context.from_int_ptr(ctypes.c_ssize_t(handle).value, retain=False)
+
+
 @dataclass(eq=False)
-class Buffer:
+class OpenClBuffer:
     memory: Any
     nbytes: int
     # Images and sub-buffers keep their parent's memory alive, so they are released with it.
@@ -45,13 +88,13 @@ class Buffer:
     released: bool = False
 
 
-class Runtime:
+class OpenClRuntime:
     def __init__(self, device: Any, traits: Traits | None = None) -> None:
         self.device = device
         self.context = create_context(device)
         self.queue = cl.CommandQueue(self.context, device)
-        self.compiler = Compiler(self.context, device)
-        self._reused: dict[tuple[Program, str], Any] = {}
+        self.compiler = ProgramCompiler(self.context, device)
+        self._reused: dict[tuple[OpenClProgram, str], Any] = {}
         self.traits = traits or self._confirmed(read_traits(device))
         if self.traits.image_texels and not self._makes_images():
             self.traits = replace(self.traits, image_texels=0)
@@ -59,8 +102,8 @@ class Runtime:
     def _makes_images(self) -> bool:
         """OpenCL allows an image over a sub-buffer, but does not test for it, and PoCL refuses."""
         try:
-            buffer = Buffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 2 * ALIGNMENT), 2 * ALIGNMENT)
-            self._image(Texels(Region(buffer, ALIGNMENT, ALIGNMENT), "f16"))
+            buffer = OpenClBuffer(cl.Buffer(self.context, cl.mem_flags.READ_WRITE, 2 * ALIGNMENT), 2 * ALIGNMENT)
+            self._image(Texels(BufferRegion(buffer, ALIGNMENT, ALIGNMENT), "f16"))
         except cl.Error as error:
             log.debug("%s makes no image over a part of a buffer: %s", self.device.name, error)
             return False
@@ -73,7 +116,7 @@ class Runtime:
             traits = replace(traits, dot_prelude="")
         return traits
 
-    def _compiles(self, trial: Program, traits: Traits, what: str) -> bool:
+    def _compiles(self, trial: OpenClProgram, traits: Traits, what: str) -> bool:
         try:
             self.compiler.build(trial, traits)
         except KernelFailure as error:
@@ -135,7 +178,7 @@ class Runtime:
             if isinstance(argument, Texels):
                 values.append(self._image(argument))
                 types.append(None)
-            elif isinstance(argument, Region):
+            elif isinstance(argument, BufferRegion):
                 values += (_sub_buffer(argument), 0) if apart else (argument.buffer.memory, argument.offset)
                 types += None, _INT
             else:
@@ -168,7 +211,7 @@ class Runtime:
         return launch
 
 
-def _sub_buffer(region: Region) -> Any:
+def _sub_buffer(region: BufferRegion) -> Any:
     views, key = region.buffer.views, (region.offset, region.nbytes, "")
     if key not in views:
         views[key] = region.buffer.memory.get_sub_region(region.offset, region.nbytes)

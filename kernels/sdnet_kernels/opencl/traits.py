@@ -49,7 +49,7 @@ class Traits:
         return 16 if self.on_cpu else 8
 
     @property
-    def crew(self) -> int:
+    def reduction_threads(self) -> int:
         """Threads that share a reduction. Some kernels get no more than 128 on Adreno."""
         return 1 if self.on_cpu or self.max_group < 64 else 128 if self.max_group >= 128 else 64
 

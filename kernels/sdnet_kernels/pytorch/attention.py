@@ -10,10 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from sdnet_kernels.backend import Task
-from sdnet_kernels.pytorch.blocks import Block, length, row_blocks
+from sdnet_kernels.backend import KernelTask
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes
-from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_kernels.pytorch.views import RowBlock, ScratchParts, front, length, row_blocks
 from sdnet_proto.fused import FusedAttention
 from sdnet_proto.sizes import MIB
 
@@ -24,7 +23,7 @@ _SOFTMAX_FLOPS = 100  # what a score's exponential costs, as arithmetic
 _LEAST_QUERIES = 32  # in a block of very long rows; fewer would only multiply the calls
 
 
-class Sizes(NamedTuple):
+class AttentionSizes(NamedTuple):
     items: int
     heads: int
     queries: int
@@ -34,15 +33,15 @@ class Sizes(NamedTuple):
     limit_rows: int  # 0 if every query sees all keys
 
 
-def sizes_of(task: Task) -> Sizes:
+def sizes_of(task: KernelTask) -> AttentionSizes:
     op, (q, k, *_) = task.op, task.inputs
     assert isinstance(op, FusedAttention)
-    return Sizes(
+    return AttentionSizes(
         q.n, op.heads, q.pixels, k.pixels, op.width // op.heads, op.causal, sum(x.pixels for x in task.inputs[3:])
     )
 
 
-def split_heads(task: Task, views: Views) -> list[torch.Tensor]:
+def split_heads(task: KernelTask, views: Views) -> list[torch.Tensor]:
     """q, k, v and the output, each as (batch, heads, tokens, head size)."""
     op = task.op
     assert isinstance(op, FusedAttention)
@@ -50,7 +49,7 @@ def split_heads(task: Task, views: Views) -> list[torch.Tensor]:
     return [x.flatten(1, 2).unflatten(-1, (op.heads, -1)).transpose(1, 2) for x in (*tensors, views.output)]
 
 
-def limits_of(task: Task, views: Views, items: slice, rows: slice) -> torch.Tensor | None:
+def limits_of(task: KernelTask, views: Views, items: slice, rows: slice) -> torch.Tensor | None:
     """The fourth input for some queries, as (batch, 1, 1 or queries, 2)."""
     count = sizes_of(task).limit_rows
     return views.inputs[3].flatten(1, 2)[items, None, rows if count > 1 else slice(None)] if count else None
@@ -63,17 +62,17 @@ def key_bias(limits: torch.Tensor, keys: int, dtype: torch.dtype) -> torch.Tenso
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[..., :keys]
 
 
-def _bias_bytes(task: Task, items: int, queries: int) -> int:
+def _bias_bytes(task: KernelTask, items: int, queries: int) -> int:
     sizes = sizes_of(task)
     return (5 * items * min(sizes.limit_rows, queries) + 12 * bool(sizes.limit_rows)) * (sizes.keys + 16)
 
 
-def most_queries(task: Task, flops: int) -> int:
+def most_queries(task: KernelTask, flops: int) -> int:
     sizes = sizes_of(task)
     return max(flops // (sizes.keys * sizes.heads * (4 * sizes.head + _SOFTMAX_FLOPS)), 1)
 
 
-def is_aligned(task: Task) -> bool:
+def is_aligned(task: KernelTask) -> bool:
     """Whether every head of every token starts on a multiple of 8 elements, as GPU kernels need."""
     assert isinstance(task.op, FusedAttention)
     return all(number % 8 == 0 for number in (sizes_of(task).head, *task.op.starts, *(x.c for x in task.inputs[:3])))
@@ -90,10 +89,10 @@ class Sdpa(TorchVariant):
         self.kernel = kernel
         self.name = "sdpa-" + kernel.name.lower().removesuffix("_attention")
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return isinstance(task.op, FusedAttention)
 
-    def _blocks(self, task: Task) -> list[Block]:
+    def _blocks(self, task: KernelTask) -> list[RowBlock]:
         sizes = sizes_of(task)
         most = min(self.block_bytes // (task.output.c * item_bytes(task)), most_queries(task, self.block_flops))
         if sizes.limit_rows > 1:
@@ -101,12 +100,12 @@ class Sdpa(TorchVariant):
         most = max(most, sizes.queries * sizes.causal)  # the mask counts from the first query
         return row_blocks(sizes.items, sizes.queries, 1, most)
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         block = self._blocks(task)[0]
         result = block.lines * (task.output.c * item_bytes(task) + 4 * sizes_of(task).heads)
         return result + _bias_bytes(task, *map(length, block))
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         sizes = sizes_of(task)
 
         def attend(
@@ -129,7 +128,7 @@ class CpuSdpa(Sdpa):
     def __init__(self, block_bytes: int) -> None:
         super().__init__(block_bytes, SDPBackend.FLASH_ATTENTION)
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         sizes = sizes_of(task)
         tiles = min(MIB, 6 * sizes.queries * sizes.keys) + 4 * sizes.head * min(256, sizes.queries)
         repacked = length(self._blocks(task)[0].items) * sizes.keys * task.output.c * 4 * (item_bytes(task) == 2)
@@ -137,7 +136,7 @@ class CpuSdpa(Sdpa):
 
 
 class CudaSdpa(Sdpa):
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         if not isinstance(task.op, FusedAttention) or not is_aligned(task):
             return False
         if self.kernel == SDPBackend.EFFICIENT_ATTENTION:
@@ -148,13 +147,13 @@ class CudaSdpa(Sdpa):
             return False
         return item_bytes(task) == 2 and sizes.head <= 128 and min(sizes.queries, sizes.keys) >= 1024
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         accumulates_in_memory = sizes_of(task).head > 128 and item_bytes(task) == 2
         splits_keys = self.kernel == SDPBackend.FLASH_ATTENTION  # on small pictures, into f32 partial results
         return super().hidden_bytes(task) * (3 if accumulates_in_memory else 1) + splits_keys * 8 * MIB
 
 
-class Blocked(TorchVariant):
+class TorchBlockedAttention(TorchVariant):
     """Holds the f32 scores of a block of queries. It takes any shape."""
 
     name = "blocked"
@@ -164,17 +163,17 @@ class Blocked(TorchVariant):
         super().__init__(block_bytes)
         self.multiplies_halves = multiplies_halves  # the device can multiply 16-bit matrices into an f32 result
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return isinstance(task.op, FusedAttention)
 
-    def _blocks(self, task: Task) -> list[Block]:
+    def _blocks(self, task: KernelTask) -> list[RowBlock]:
         """Over heads and queries."""
         sizes = sizes_of(task)
         row_bytes = 4 * max(sizes.keys, sizes.head)
         least = _LEAST_QUERIES * row_bytes if sizes.keys > 1 << 14 else 0
         return row_blocks(sizes.heads, sizes.queries, row_bytes, max(self.block_bytes, least))
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         sizes, block = sizes_of(task), self._blocks(task)[0]
         dtype = task.precision.activations if self.multiplies_halves else "f32"
         keys = length(block.items) * sizes.keys * sizes.head * (dtype != task.precision.activations)
@@ -186,11 +185,11 @@ class Blocked(TorchVariant):
             "values": (dtype, keys),
         }
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         sizes, queries = sizes_of(task), length(self._blocks(task)[0].rows)
         return 2 * queries * sizes.keys * sizes.causal + _bias_bytes(task, 1, queries)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         sizes, scratch = sizes_of(task), views.scratch
 
         def attend(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from sdnet_kernels.backend import Backend, Task, Variant
+from sdnet_kernels.backend import Backend, KernelTask, Variant
 from sdnet_kernels.pytorch.expansion import TorchExpander
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_proto.reports import DeviceInfo
@@ -27,13 +27,13 @@ class TorchBackend(Backend):
         if threads:
             torch.set_num_threads(threads)
 
-    def variants(self, task: Task) -> Sequence[Variant]:
+    def variants(self, task: KernelTask) -> Sequence[Variant]:
         return self.quantised_variants(task) if task.is_quantised else self.plain_variants(task)
 
-    def quantised_variants(self, task: Task) -> Sequence[Variant]:
+    def quantised_variants(self, task: KernelTask) -> Sequence[Variant]:
         return self._expander.variants(task, self.plain_variants)
 
-    def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
+    def plain_variants(self, task: KernelTask) -> Sequence[TorchVariant]:
         return [variant for variant in self.all_variants if variant.accepts(task)]
 
     def is_out_of_memory(self, error: Exception) -> bool:

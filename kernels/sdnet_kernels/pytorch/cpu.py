@@ -12,20 +12,18 @@ import numpy as np
 import psutil
 import torch
 
-from sdnet_kernels.backend import Layout, OutOfMemory, Region, Task, Tensor, Variant
+from sdnet_kernels.backend import BufferRegion, KernelTask, Layout, OutOfMemory, Tensor, Variant
 from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms, onednn
 from sdnet_kernels.pytorch.base import TorchBackend
-from sdnet_kernels.pytorch.blocks import spans
-from sdnet_kernels.pytorch.elementwise import Elementwise
+from sdnet_kernels.pytorch.elementwise import TorchElementwise
 from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
-from sdnet_kernels.pytorch.native.building import can_build
-from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct
+from sdnet_kernels.pytorch.native.products import NativeExpander, NativeProduct, can_build
+from sdnet_kernels.pytorch.norms import TorchTransformerOps
 from sdnet_kernels.pytorch.onednn_attention import OneDnnAttention
-from sdnet_kernels.pytorch.transformer import Transformer
 from sdnet_kernels.pytorch.variant import TorchVariant
-from sdnet_kernels.pytorch.views import TORCH_TYPE, Buffer, host_bytes, tensor_view, view
-from sdnet_kernels.pytorch.winograd import RowWinograd, Winograd
+from sdnet_kernels.pytorch.views import TORCH_TYPE, TorchBuffer, host_bytes, spans, tensor_view, view
+from sdnet_kernels.pytorch.winograd import OneDnnWinograd, RowWinograd
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.reports import DeviceInfo
@@ -75,25 +73,25 @@ class CpuBackend(TorchBackend):
         self._products = [NativeProduct(integer=True), *[NativeProduct(integer=False)] * ("bf16" in device.dtypes)]
         cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
         if onednn.is_available():
-            self.all_variants += [onednn.OneDnnFolded(16 * MIB), Winograd(12 * MIB), RowWinograd(2 * cached)]
+            self.all_variants += [onednn.OneDnnFolded(16 * MIB), OneDnnWinograd(12 * MIB), RowWinograd(2 * cached)]
             self.all_variants += [onednn.OneDnn(8 * MIB), OneDnnAttention(2 * cached)]
         self.all_variants += [
-            *(conv.Direct(8 * MIB), conv.CpuIm2col(8 * MIB)),
-            *(attention.CpuSdpa(8 * MIB), attention.Blocked(cached)),
-            *(norms.BlockedGroupNorm(cached), norms.WholeGroupNorm(8 * MIB), norms.LayerNorm(cached // 2)),
-            *(Transformer(cached // 2), Elementwise()),
+            *(conv.TorchDirectConv(8 * MIB), conv.CpuIm2colConv(8 * MIB)),
+            *(attention.CpuSdpa(8 * MIB), attention.TorchBlockedAttention(cached)),
+            *(norms.BlockedGroupNorm(cached), norms.TorchWholeGroupNorm(8 * MIB), norms.TorchLayerNorm(cached // 2)),
+            *(TorchTransformerOps(cached // 2), TorchElementwise()),
         ]
 
-    def quantised_variants(self, task: Task) -> Sequence[Variant]:
+    def quantised_variants(self, task: KernelTask) -> Sequence[Variant]:
         by_torch = super().quantised_variants(task)
         if not self._has_native or not (expanded := NativeExpander().variants(task, self.plain_variants)):
             return by_torch
         return [*(product for product in self._products if product.accepts(task)), *expanded, *by_torch[:1]]
 
-    def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
+    def plain_variants(self, task: KernelTask) -> Sequence[TorchVariant]:
         return sorted(super().plain_variants(task), key=lambda variant: variant.name != self._favourite(task))
 
-    def _favourite(self, task: Task) -> str | None:
+    def _favourite(self, task: KernelTask) -> str | None:
         """The usual order is for AVX-512. With AVX2 these are twice as quick, and take too long to be probed."""
         if self._has_avx512:
             return None
@@ -102,7 +100,7 @@ class CpuBackend(TorchBackend):
         is_deep = isinstance(task.op, FusedConv) and task.weights[0][2] == 1 and task.inputs[0].c >= _DEEP_CHANNELS
         return "im2col" if is_deep else None
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> TorchBuffer:
         # A mapping of its own goes back to the system when released, and its untouched pages cost nothing.
         try:
             if sys.platform == "win32":
@@ -111,19 +109,19 @@ class CpuBackend(TorchBackend):
                 pages = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE)
         except (OSError, OverflowError) as error:
             raise OutOfMemory(f"the system refused {nbytes} bytes: {error}") from error
-        buffer = Buffer(torch.frombuffer(pages, dtype=torch.uint8))
+        buffer = TorchBuffer(torch.frombuffer(pages, dtype=torch.uint8))
         self._held += len(buffer.data)
         self._peak = max(self._peak, self._held)
         return buffer
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: TorchBuffer) -> None:
         self._held -= len(buffer.data)
         buffer.data = torch.empty(0, dtype=torch.uint8)
         if buffer.packed:
             buffer.packed.clear()
             onednn.heap.trim()
 
-    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+    def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
         packed, end = region.buffer.packed, region.offset + layout.nbytes
         for offset in [start for start, old in packed.items() if start < end and region.offset < start + old.nbytes]:
             del packed[offset]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import mmap
 import os
 import shutil
 import sys
@@ -17,17 +18,15 @@ import psutil
 import torch
 from torch.nn.attention import SDPBackend
 
-from sdnet_kernels.backend import Launch, Layout, OutOfMemory, Region, Task, Tensor, Variant, WeightStore
+from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, OutOfMemory, Tensor, Variant, WeightStore
 from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
-from sdnet_kernels.pytorch.blocks import spans
-from sdnet_kernels.pytorch.elementwise import Elementwise
+from sdnet_kernels.pytorch.elementwise import TorchElementwise
 from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
-from sdnet_kernels.pytorch.transfers import STAGE_BYTES, PinnedWeights, SideStream, Staging
-from sdnet_kernels.pytorch.transformer import Transformer
+from sdnet_kernels.pytorch.norms import TorchTransformerOps
 from sdnet_kernels.pytorch.variant import TorchVariant
-from sdnet_kernels.pytorch.views import Buffer, tensor_view, view
+from sdnet_kernels.pytorch.views import TORCH_TYPE, TorchBuffer, host_bytes, spans, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.gpus import AMD, NVIDIA
@@ -91,19 +90,19 @@ def _triton_variants(index: int) -> TritonVariants | None:
         return None
     os.environ.setdefault("TRITON_CACHE_DIR", str(home() / "triton"))
     try:
-        from sdnet_kernels.pytorch.jit.calls import Card, Compiler
+        from sdnet_kernels.pytorch.jit.calls import CardLimits, TritonCompiler
         from sdnet_kernels.pytorch.jit.choice import TritonVariants
     except ImportError as error:
         log.info("not using Triton: %s", error)
         return None
     shared_bytes = card.shared_memory_per_block_optin  # type: ignore[attr-defined]
     has_fp8 = (card.major, card.minor) >= (8, 9)
-    variants = TritonVariants(Compiler(Card(index, card.multi_processor_count, shared_bytes, has_fp8)))
+    variants = TritonVariants(TritonCompiler(CardLimits(index, card.multi_processor_count, shared_bytes, has_fp8)))
     variants.start_compiling()
     return variants
 
 
-def _is_plain_product(task: Task) -> bool:
+def _is_plain_product(task: KernelTask) -> bool:
     """One that cuBLAS finishes in a single kernel, which then beats Triton's."""
     op = task.op
     return isinstance(op, FusedConv) and task.weights[0][2] == 1 and op == FusedConv()
@@ -128,27 +127,27 @@ class CudaBackend(TorchBackend):
         ampere = "bf16" in device.dtypes
         self._cudnn_attention = attention.CudaSdpa(32 * MIB, SDPBackend.CUDNN_ATTENTION)
         kernels = [SDPBackend.FLASH_ATTENTION] * (ampere and torch.backends.cuda.is_flash_attention_available())
-        self._im2col = conv.Im2col(24 * MIB)
-        self._blocked = attention.Blocked(32 * MIB, multiplies_halves=ampere)
+        self._im2col = conv.TorchIm2colConv(24 * MIB)
+        self._blocked = attention.TorchBlockedAttention(32 * MIB, multiplies_halves=ampere)
         self.all_variants += [
             *(conv.Cudnn(12 * MIB), self._im2col),
             *[self._cudnn_attention] * ampere,
             *(attention.CudaSdpa(16 * MIB, kernel) for kernel in (*kernels, SDPBackend.EFFICIENT_ATTENTION)),
             self._blocked,
-            *(norms.WholeGroupNorm(8 * MIB), norms.BlockedGroupNorm(128 * MIB), norms.LayerNorm(16 * MIB)),
-            *(Transformer(16 * MIB), Elementwise()),
+            *(norms.TorchWholeGroupNorm(8 * MIB), norms.BlockedGroupNorm(128 * MIB), norms.TorchLayerNorm(16 * MIB)),
+            *(TorchTransformerOps(16 * MIB), TorchElementwise()),
         ]
 
-    def quantised_variants(self, task: Task) -> Sequence[Variant]:
+    def quantised_variants(self, task: KernelTask) -> Sequence[Variant]:
         compiled = self._triton.quantised(task, self.plain_variants) if self._triton else []
         return [*compiled, *super().quantised_variants(task)[: 1 if compiled else None]]
 
-    def plain_variants(self, task: Task) -> Sequence[TorchVariant]:
+    def plain_variants(self, task: KernelTask) -> Sequence[TorchVariant]:
         compiled = self._triton.ranked(task) if self._triton else []
         favourite = self._favourite(task, bool(compiled))
         return sorted([*compiled, *super().plain_variants(task)], key=lambda variant: variant is not favourite)
 
-    def _favourite(self, task: Task, has_triton_kernel: bool) -> TorchVariant | None:
+    def _favourite(self, task: KernelTask, has_triton_kernel: bool) -> TorchVariant | None:
         """The variant that goes before the usual order, as measured on an H100."""
         if isinstance(task.op, FusedConv):
             suits_cudnn = task.precision.activations != "f32" and task.weights[0][2] > 1 and task.inputs[0].c % 8 == 0
@@ -163,18 +162,18 @@ class CudaBackend(TorchBackend):
         torch.cuda.set_device(self._card)
         torch.cuda.set_stream(_stream(self.device.index))
 
-    def allocate(self, nbytes: int) -> Buffer:
+    def allocate(self, nbytes: int) -> TorchBuffer:
         self._enter()
         try:
-            return Buffer(torch.empty(nbytes, dtype=torch.uint8, device=self._card))
+            return TorchBuffer(torch.empty(nbytes, dtype=torch.uint8, device=self._card))
         except torch.OutOfMemoryError as error:
             raise OutOfMemory(f"{self.device.name} refused {nbytes} bytes") from error
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: TorchBuffer) -> None:
         buffer.data.untyped_storage().resize_(0)  # frees it even while a forgotten launch holds a view
         torch.cuda.empty_cache()
 
-    def store(self, region: Region, layout: Layout, weight: HostTensor) -> None:
+    def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
         if layout.name == QUANTISED:
             for target, values in quantised_parts(region, weight):
                 for span in spans(len(values), STAGE_BYTES):
@@ -247,3 +246,90 @@ class CudaBackend(TorchBackend):
             graph.capture_end()
         self._graphs.add(graph)
         return graph.replay
+
+
+STAGE_BYTES = 8 * MIB
+THREADED_COPY_BYTES = MIB  # below this, waking torch's threads takes longer than copying
+
+
+class Staging:
+    """A ring of pinned blocks, so that the host reads the next weights while the card still works."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._blocks = list(torch.empty(4, STAGE_BYTES, dtype=torch.uint8, pin_memory=True))
+        self._free = [torch.cuda.Event() for _ in self._blocks]
+        self._landing = torch.empty(STAGE_BYTES, dtype=torch.uint8, device=device)
+        self._turn = 0
+
+    def _next_block(self, nbytes: int) -> torch.Tensor:
+        self._turn = (self._turn + 1) % len(self._blocks)
+        self._free[self._turn].synchronize()
+        return self._blocks[self._turn][:nbytes]
+
+    def send(self, values: np.ndarray, dtype: str) -> torch.Tensor:
+        """The values on the card. They last until the next call."""
+        source = host_bytes(values)
+        if len(source) > STAGE_BYTES:
+            landed = source.to(self._landing.device)
+        else:
+            pinned = self._next_block(len(source))
+            if len(source) < THREADED_COPY_BYTES:
+                pinned.numpy()[:] = source.numpy()
+            else:
+                pinned.copy_(source)
+            landed = self._landing[: len(source)].copy_(pinned, non_blocking=True)
+            self._free[self._turn].record()
+        return landed.view(TORCH_TYPE[dtype]).view(values.shape)
+
+    def fetch(self, values: torch.Tensor, bf16_as: torch.dtype = torch.float32) -> np.ndarray:
+        """A copy of flat values."""
+        dtype = bf16_as if values.dtype == torch.bfloat16 else values.dtype
+        result = np.empty(len(values), np.float16 if dtype == torch.float16 else np.float32)
+        for span in spans(len(values), STAGE_BYTES // result.itemsize):
+            part = values[span]
+            if part.dtype == torch.bfloat16:
+                part = self._landing.view(dtype)[: len(part)].copy_(part)
+            result[span] = self._next_block(part.nbytes).view(part.dtype).copy_(part).numpy()
+        return result
+
+
+class SideStream:
+    """Copies that run beside the kernels."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._busy = torch.cuda.Stream(device), False
+
+    def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        """Later work waits for the copies before these, and these wait for the work so far."""
+        self.join()
+        if pairs:
+            self._stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._stream):
+                for target, source in pairs:
+                    target.copy_(source, non_blocking=True)
+            self._busy = True
+
+    def join(self) -> None:
+        """A graph that is being recorded may wait only for what it has started itself."""
+        if self._busy:
+            torch.cuda.current_stream().wait_stream(self._stream)
+            self._busy = False
+
+
+class PinnedWeights(WeightStore):
+    """It pins a mapping of its own, since torch would round the size up to a power of two and never give it back."""
+
+    def __init__(self, nbytes: int, side: SideStream) -> None:
+        self._bytes, self._side = torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8), side
+        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), nbytes, 0))
+
+    def keep(self, start: int, region: BufferRegion) -> None:
+        self._bytes[start : start + region.nbytes].copy_(view(region, "u8", [region.nbytes]), non_blocking=True)
+
+    def prefetch(self, weights: Sequence[tuple[int, BufferRegion]]) -> Launch:
+        pairs = [(view(to, "u8", [to.nbytes]), self._bytes[start : start + to.nbytes]) for start, to in weights]
+        return Launch(lambda: self._side.copy(pairs), 0)
+
+    def close(self) -> None:
+        torch.cuda.synchronize()
+        torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())

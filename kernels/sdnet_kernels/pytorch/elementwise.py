@@ -7,9 +7,9 @@ from functools import partial
 
 import torch
 
-from sdnet_kernels.backend import Task
-from sdnet_kernels.pytorch.blocks import phases
+from sdnet_kernels.backend import KernelTask
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
+from sdnet_kernels.pytorch.views import phases
 from sdnet_proto import ops
 from sdnet_proto.fused import MergeMoments
 from sdnet_proto.transformer_ops import SwiGlu
@@ -62,15 +62,15 @@ def _copy_rows(op: ops.Rows, views: Views) -> Iterator[Action]:
         top += x.shape[1]
 
 
-class Elementwise(TorchVariant):
+class TorchElementwise(TorchVariant):
     name = "torch"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | ops.Rows) and not isinstance(
             task.op, SwiGlu
         )
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         x, other, out = views.inputs[0], views.inputs[-1], views.output
         match task.op:
             case ops.Activation(kind):

@@ -11,34 +11,33 @@ from functools import partial
 import numpy as np
 import torch
 
-from sdnet_kernels.backend import Launch, Layout, Region, Task, aligned
+from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, aligned
 from sdnet_kernels.expanding import Expander, code_bytes, quantised_layout
 from sdnet_kernels.pytorch import layouts
-from sdnet_kernels.pytorch.blocks import length, spans
 from sdnet_kernels.pytorch.variant import launches_of
-from sdnet_kernels.pytorch.views import TORCH_TYPE, Parts, carve, front, parts_bytes, view
+from sdnet_kernels.pytorch.views import TORCH_TYPE, ScratchParts, carve, front, length, parts_bytes, spans, view
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.quants import BLOCK_TYPES, QUANTS
 
 Tensor = torch.Tensor
 
 
-def quantised_parts(region: Region, weight: HostTensor) -> list[tuple[Tensor, np.ndarray]]:
+def quantised_parts(region: BufferRegion, weight: HostTensor) -> list[tuple[Tensor, np.ndarray]]:
     """Where a quantised matrix's bytes go."""
     data, start = region.buffer.data[region.offset :], aligned(weight.data.nbytes)
     parts = ((0, weight.data), (start, weight.row_scales()))
     return [(data[at : at + values.nbytes], values.reshape(-1).view(np.uint8)) for at, values in parts]
 
 
-def quantised_layouts(task: Task) -> list[Layout]:
+def quantised_layouts(task: KernelTask) -> list[Layout]:
     matrix, *bias = task.weights
     return [quantised_layout(matrix, task.precision.weights), *(layouts.vector(each, task.precision) for each in bias)]
 
 
-def quantised_views(region: Region, task: Task) -> tuple[Tensor, Tensor]:
+def quantised_views(region: BufferRegion, task: KernelTask) -> tuple[Tensor, Tensor]:
     """A stored matrix's rows of bytes, and their multipliers."""
     rows, nbytes = task.weights[0][0], code_bytes(task.weights[0], task.precision.weights)
-    scales = Region(region.buffer, region.offset + aligned(nbytes), 4 * rows)
+    scales = BufferRegion(region.buffer, region.offset + aligned(nbytes), 4 * rows)
     return view(region, "u8", (rows, nbytes // rows)), view(scales, "f32", (rows, 1))
 
 
@@ -50,7 +49,7 @@ def _unpack(packed: Tensor, width: int, bits: int, out: Tensor) -> Tensor:
     return out.bitwise_and_((1 << bits) - 1)
 
 
-class _Blocks:
+class _QuantBlocks:
     """Some blocks of one type, as (count, bytes), and the room to decode them in."""
 
     def __init__(self, blocks: Tensor, dtype: str, scratch: dict[str, Tensor]) -> None:
@@ -111,7 +110,7 @@ class _Blocks:
 def _expand(data: Tensor, dtype: str, scales: Tensor, out: Tensor, scratch: dict[str, Tensor]) -> None:
     values = out if out.dtype == torch.float32 else front(scratch["values"], out.shape)
     if dtype in BLOCK_TYPES:
-        codes, zero, step, least = _Blocks(data.view(-1, QUANTS[dtype].nbytes), dtype, scratch).parts()
+        codes, zero, step, least = _QuantBlocks(data.view(-1, QUANTS[dtype].nbytes), dtype, scratch).parts()
         values.view(codes.shape).copy_(codes.view(torch.int8).sub_(zero) if zero else codes)
         runs = values.view(*step.shape, -1).mul_(step[..., None])
         if least is not None:
@@ -132,11 +131,11 @@ class TorchExpander(FilterExpander):
     def __init__(self, block_values: int) -> None:
         self._block_values = block_values  # expanded at a time
 
-    def _spans(self, task: Task) -> list[slice]:
+    def _spans(self, task: KernelTask) -> list[slice]:
         rows, columns = task.weights[0][:2]
         return spans(rows, self._block_values // columns)
 
-    def _scratch(self, task: Task) -> Parts:
+    def _scratch(self, task: KernelTask) -> ScratchParts:
         count = length(self._spans(task)[0]) * task.weights[0][1]
         coded = count * (task.precision.weights in BLOCK_TYPES)
         return {
@@ -145,11 +144,17 @@ class TorchExpander(FilterExpander):
             **dict.fromkeys(("step", "least", "half"), ("f32", coded // 16)),
         }
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return parts_bytes(self._scratch(task))
 
     def bind(
-        self, task: Task, source: Region, layout: Layout, target: Region, scratch: Region, pieces: int
+        self,
+        task: KernelTask,
+        source: BufferRegion,
+        layout: Layout,
+        target: BufferRegion,
+        scratch: BufferRegion,
+        pieces: int,
     ) -> list[Launch]:
         (data, scales), dtype = quantised_views(source, task), task.precision.weights
         out, room = view(target, layout.dtype, task.weights[0][:2]), carve(scratch, self._scratch(task))

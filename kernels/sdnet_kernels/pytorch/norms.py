@@ -8,31 +8,31 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from sdnet_kernels.backend import Task, tensor_bytes
-from sdnet_kernels.pytorch.blocks import length, spans
+from sdnet_kernels.backend import KernelTask, tensor_bytes
 from sdnet_kernels.pytorch.elementwise import activate
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes
-from sdnet_kernels.pytorch.views import Parts, channels_last, planar
+from sdnet_kernels.pytorch.views import RowBlock, ScratchParts, channels_last, front, length, planar, row_blocks, spans
 from sdnet_proto import ops
-from sdnet_proto.fused import FusedGroupNorm, Moments
+from sdnet_proto.fused import FusedGroupNorm, JoinedSwiGlu, Moments
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
 
 _TINY = 1e-12  # keeps the inverse deviation of a constant channel finite
 
 
-class LayerNorm(TorchVariant):
+class TorchLayerNorm(TorchVariant):
     name = "layer-norm"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return isinstance(task.op, ops.LayerNorm)
 
-    def _spans(self, task: Task) -> list[slice]:
+    def _spans(self, task: KernelTask) -> list[slice]:
         x = task.output
         return spans(x.n * x.pixels, self.block_bytes // (x.c * item_bytes(task)))
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         return length(self._spans(task)[0]) * (task.output.c * item_bytes(task) + 8)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         assert isinstance(task.op, ops.LayerNorm)
         epsilon, (gain, bias) = task.op.epsilon, views.weights
 
@@ -43,21 +43,21 @@ class LayerNorm(TorchVariant):
             yield partial(normalize, views.inputs[0].flatten(0, 2)[span], views.output.flatten(0, 2)[span])
 
 
-class WholeGroupNorm(TorchVariant):
+class TorchWholeGroupNorm(TorchVariant):
     """torch's group norm allocates its result, so it serves only small tensors."""
 
     name = "group-norm-whole"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         x = task.output
         small = tensor_bytes(x, task.output_dtype) <= self.block_bytes
         return isinstance(task.op, FusedGroupNorm) and len(task.inputs) == 1 and small
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         y = task.output
         return 2 * tensor_bytes(y, task.output_dtype) + 16 * y.n * y.c  # CUDA first makes a planar copy
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         op, x = task.op, planar(views.inputs[0])
         assert isinstance(op, FusedGroupNorm)
 
@@ -88,22 +88,22 @@ class BlockedGroupNorm(TorchVariant):
 
     name = "group-norm-blocked"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return isinstance(task.op, FusedGroupNorm | Moments)
 
-    def _spans(self, task: Task) -> list[slice]:
+    def _spans(self, task: KernelTask) -> list[slice]:
         x = task.inputs[0]
         return spans(x.pixels, self.block_bytes // (x.c * item_bytes(task)))
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         x = task.inputs[0]
         return {"blocks": ("f32", 2 * x.n * len(self._spans(task)) * x.c), "channels": ("f32", (2 * x.n + 4) * x.c)}
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         x = task.inputs[0]
         return self.scratch_bytes(task) + 12 * x.c * min(x.pixels, 512)  # the partial sums of threads
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         op, x = task.op, views.inputs[0].flatten(1, 2)
         if isinstance(op, Moments):
             yield from self._measure(task, views, *views.output[:, 0].unsqueeze(2).unbind(-1))
@@ -132,7 +132,7 @@ class BlockedGroupNorm(TorchVariant):
                 out = views.output.flatten(1, 2)[item, span]
                 yield partial(normalize, x[item, span], moments[0, item].view(-1), moments[1, item].view(-1), out)
 
-    def _measure(self, task: Task, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Action]:
+    def _measure(self, task: KernelTask, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Action]:
         """Fills `mean` and `variance`, (batch, groups, any number of copies)."""
         x, blocks, (items, groups, _) = views.inputs[0].flatten(1, 2), self._spans(task), mean.shape
         found = views.scratch["blocks"].view(2, items, len(blocks), -1)
@@ -156,3 +156,78 @@ class BlockedGroupNorm(TorchVariant):
             variance.copy_(average(variances.addcmul_(means, means)))
 
         yield combine
+
+
+def _rms_norm(x: torch.Tensor, epsilon: float, factors: torch.Tensor) -> None:
+    """In place, over the last axis."""
+    factors = torch.linalg.vector_norm(x, dim=-1, keepdim=True, out=front(factors, (*x.shape[:-1], 1)))
+    x.mul_(factors.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_())
+
+
+class TorchTransformerOps(TorchVariant):
+    name = "transformer"
+
+    def accepts(self, task: KernelTask) -> bool:
+        return isinstance(task.op, AdaNorm | Rotary | SwiGlu | JoinedSwiGlu | GatedAdd)
+
+    def _blocks(self, task: KernelTask) -> list[RowBlock]:
+        y = task.output
+        return row_blocks(y.n, y.pixels, 4 * y.c, self.block_bytes)
+
+    def scratch(self, task: KernelTask) -> ScratchParts:
+        op, rows = task.op, self._blocks(task)[0].lines
+        size = 0 if isinstance(op, GatedAdd) else rows * task.output.c
+        if isinstance(op, Rotary):
+            return {"x": ("f32", size), "other": ("f32", size), "rows": ("f32", size // task.inputs[1].c)}
+        return {"x": ("f32", size), "rows": ("f32", rows * isinstance(op, AdaNorm))}
+
+    def hidden_bytes(self, task: KernelTask) -> int:
+        """A processor widens the 16-bit operand of a mixed operation first."""
+        narrow = task.precision.activations != "f32" and not isinstance(task.op, GatedAdd)
+        return 4 * self._blocks(task)[0].lines * task.output.c * narrow
+
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
+        y = task.output
+        inputs = [x.flatten(1, 2).expand(y.n, y.pixels, -1) for x in views.inputs]
+        for block in self._blocks(task):
+            yield partial(self._compute, task, views, [x[block] for x in inputs], views.output.flatten(1, 2)[block])
+
+    @staticmethod
+    def _compute(task: KernelTask, views: Views, inputs: list[torch.Tensor], out: torch.Tensor) -> None:
+        if isinstance(task.op, GatedAdd):
+            torch.addcmul(inputs[0], inputs[1], inputs[2], out=out)
+            return
+        if isinstance(task.op, JoinedSwiGlu):
+            first, out = out.tensor_split([task.inputs[2].c], -1)
+            first.copy_(inputs[2])
+        scratch = views.scratch
+        x = front(scratch["x"], out.shape).copy_(inputs[0])
+        match task.op:
+            case SwiGlu(factor) | JoinedSwiGlu(factor):
+                torch.ops.aten.silu_(x).mul_(inputs[1])
+                if factor != 1:
+                    x.mul_(factor)
+            case AdaNorm(epsilon, centred):
+                if centred:
+                    x.sub_(torch.mean(x, -1, keepdim=True, out=front(scratch["rows"], (*x.shape[:-1], 1))))
+                _rms_norm(x, epsilon, scratch["rows"])
+                for gain in views.weights:
+                    x.mul_(gain)
+                for scale in inputs[1:2]:
+                    x.addcmul_(x, scale[:, :1])
+                for shift in inputs[2:]:
+                    x.add_(shift[:, :1])
+            case Rotary(epsilon, halves):
+                heads = x.unflatten(-1, (-1, inputs[1].shape[-1]))
+                for gain in views.weights:
+                    _rms_norm(heads, epsilon, scratch["rows"])
+                    heads.mul_(gain)
+                x = front(scratch["other"], out.shape)
+                (a, b), (first, second) = (
+                    each.chunk(2, -1) if halves else (each[..., ::2], each[..., 1::2])
+                    for each in (heads, x.view_as(heads))
+                )
+                cos, sin = inputs[1].unsqueeze(2).chunk(2, -1)
+                first.copy_(a).mul_(cos).addcmul_(b, sin, value=-1)
+                second.copy_(b).mul_(cos).addcmul_(a, sin)
+        out.copy_(x)

@@ -14,12 +14,11 @@ from functools import partial
 import torch
 from cachetools import FIFOCache
 
-from sdnet_kernels.backend import Layout, Region, Task
+from sdnet_kernels.backend import BufferRegion, KernelTask, Layout
 from sdnet_kernels.pytorch import layouts
-from sdnet_kernels.pytorch.blocks import Block, length, phases, row_blocks, spans
-from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, blocked_filters_size, can_fold, filter_layouts
+from sdnet_kernels.pytorch.conv import ConvGeometry, ConvViews, blocked_filters_size, can_fold, filter_layouts
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes, run_all, thread_bytes
-from sdnet_kernels.pytorch.views import Parts, channels_last, planar
+from sdnet_kernels.pytorch.views import RowBlock, ScratchParts, channels_last, length, phases, planar, row_blocks, spans
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.sizes import MIB
 
@@ -105,7 +104,7 @@ _wanted: FIFOCache[tuple[object, ...], bytes] = FIFOCache(_SHAPES_KEPT)
 
 
 def packed_filters(
-    region: Region, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
+    region: BufferRegion, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
 ) -> list[torch.Tensor]:
     """Looked up at every run, as a streamed weight is stored again.
 
@@ -125,7 +124,7 @@ def packed_filters(
 class OneDnnVariant(TorchVariant):
     family = "direct"
 
-    def library_bytes(self, task: Task) -> int:
+    def library_bytes(self, task: KernelTask) -> int:
         """Packing holds a second copy of the filters, and a third of the part in hand."""
         name = self.layouts(task)[0].name
         parts, (filters, rows, columns, channels) = layouts.parts(name), layouts.stored_dims(name, task.weights[0])
@@ -136,32 +135,32 @@ class OneDnnVariant(TorchVariant):
 class OneDnn(OneDnnVariant):
     name = "onednn"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return isinstance(task.op, FusedConv) and task.precision.weights == task.precision.activations
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
-        return filter_layouts(task, layouts.FILTERS + layouts.HALVED * Geometry.of(task).gated + layouts.PACKED)
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
+        return filter_layouts(task, layouts.FILTERS + layouts.HALVED * ConvGeometry.of(task).gated + layouts.PACKED)
 
-    def _blocks(self, task: Task) -> list[Block]:
-        g = Geometry.of(task)
+    def _blocks(self, task: KernelTask) -> list[RowBlock]:
+        g = ConvGeometry.of(task)
         row = max(g.y.w * g.y.c, g.extent[1] * g.x.c * g.op.stride)
         return row_blocks(g.y.n, g.y.h, row * item_bytes(task), self.block_bytes)
 
-    def scratch(self, task: Task) -> Parts:
-        g, block = Geometry.of(task), self._blocks(task)[0]
+    def scratch(self, task: KernelTask) -> ScratchParts:
+        g, block = ConvGeometry.of(task), self._blocks(task)[0]
         return {"window": (task.precision.activations, 0 if g.own_padding(block) else g.window_dims(block).size)}
 
-    def hidden_bytes(self, task: Task) -> int:
-        g = Geometry.of(task)
+    def hidden_bytes(self, task: KernelTask) -> int:
+        g = ConvGeometry.of(task)
         result = self._blocks(task)[0].lines * g.y.w * g.y.c * item_bytes(task)
         return result * (bool(g.op.activation) + (g.op.activation == "quick_gelu")) + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
-        g, region = Geometry.of(task), views.weight_regions[0]
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
+        g, region = ConvGeometry.of(task), views.weight_regions[0]
         conv, stride = ConvViews.of(g, views), g.op.stride
         biases = [None, None] if conv.bias is None else conv.bias.chunk(1 + g.gated)
 
-        def plain(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
+        def plain(x: torch.Tensor, padding: tuple[int, int], block: RowBlock) -> None:
             out = conv.out[block]
             if conv.shift is not None and conv.residual is not None:
                 torch.add(conv.residual[block], conv.shift[block.items], out=out)
@@ -173,12 +172,12 @@ class OneDnn(OneDnnVariant):
                 out.zero_()
             accumulate(out, x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride)
 
-        def gated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
+        def gated(x: torch.Tensor, padding: tuple[int, int], block: RowBlock) -> None:
             out, (values, gates) = conv.out[block], packed_filters(region, x, padding, stride)
             accumulate(out.zero_(), x, values, biases[0], padding, stride)
             conv.finish(out.mul_(convolve(x, gates, biases[1], padding, stride, "gelu")), block)
 
-        def activated(x: torch.Tensor, padding: tuple[int, int], block: Block) -> None:
+        def activated(x: torch.Tensor, padding: tuple[int, int], block: RowBlock) -> None:
             conv.finish(convolve(x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
 
         compute = gated if g.gated else activated if g.op.activation else plain
@@ -195,31 +194,31 @@ class OneDnnFolded(OneDnnVariant):
 
     name = "onednn-folded"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return can_fold(task)
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return filter_layouts(task, layouts.FOLDED + layouts.PACKED)
 
-    def _spans(self, task: Task) -> list[slice]:
+    def _spans(self, task: KernelTask) -> list[slice]:
         """Of the 2x2 convolution's rows, each of which gives up to two of the output."""
         x, y = task.inputs[0], task.output
         return spans(x.h + 1, self.block_bytes // ((x.w + 1) * max(4 * y.c, x.c) * item_bytes(task)))
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         x = task.inputs[0]
         return {"window": (task.precision.activations, (length(self._spans(task)[0]) + 1) * (x.w + 2) * x.c)}
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         result = length(self._spans(task)[0]) * (task.inputs[0].w + 1) * 4 * task.output.c * item_bytes(task)
-        return result * Geometry.of(task).results + self.library_bytes(task)
+        return result * ConvGeometry.of(task).results + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
-        g, region = Geometry.of(task), views.weight_regions[0]
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
+        g, region = ConvGeometry.of(task), views.weight_regions[0]
         conv, (top, left) = ConvViews.of(g, views), g.op.padding[:2]
-        small = Geometry(FusedConv(padding=(1, 1, 1, 1)), g.x, g.x._replace(h=g.x.h + 1, w=g.x.w + 1), 2)
+        small = ConvGeometry(FusedConv(padding=(1, 1, 1, 1)), g.x, g.x._replace(h=g.x.h + 1, w=g.x.w + 1), 2)
 
-        def compute(window: torch.Tensor, block: Block, first: int) -> None:
+        def compute(window: torch.Tensor, block: RowBlock, first: int) -> None:
             bias = None if conv.bias is None else conv.bias.repeat(4)
             y = convolve(window, packed_filters(region, window)[0], bias).unflatten(-1, (2, 2, -1))
             out = conv.out[block]
@@ -233,5 +232,5 @@ class OneDnnFolded(OneDnnVariant):
             for span in self._spans(task):
                 rows = slice(max(2 * span.start - 2 + top, 0), min(2 * span.stop - 2 + top, g.y.h))
                 if length(rows) > 0:
-                    window, fill = small.window(conv.x, Block(item, span), views.scratch["window"])
-                    yield partial(run_all, [*fill, partial(compute, window, Block(item, rows), span.start)])
+                    window, fill = small.window(conv.x, RowBlock(item, span), views.scratch["window"])
+                    yield partial(run_all, [*fill, partial(compute, window, RowBlock(item, rows), span.start)])

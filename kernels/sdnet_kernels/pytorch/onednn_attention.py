@@ -14,12 +14,11 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 
-from sdnet_kernels.backend import Task
+from sdnet_kernels.backend import KernelTask
 from sdnet_kernels.pytorch import onednn
 from sdnet_kernels.pytorch.attention import sizes_of, split_heads
-from sdnet_kernels.pytorch.blocks import length, spans
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_bytes
-from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_kernels.pytorch.views import ScratchParts, front, length, spans
 from sdnet_proto.fused import FusedAttention
 
 # The highest score among a sample of the keys is lowered to -_DEPTH. Scores 30 below it still do not underflow.
@@ -44,30 +43,30 @@ class OneDnnAttention(TorchVariant):
     name = "onednn-attention"
     family = "blocked"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         if not isinstance(task.op, FusedAttention):
             return False
         sizes = sizes_of(task)
         masked = sizes.causal or sizes.limit_rows
         return not masked and sizes.queries * sizes.keys * sizes.head >= 1 << 22  # else the calls cost most
 
-    def _spans(self, task: Task) -> list[slice]:
+    def _spans(self, task: KernelTask) -> list[slice]:
         sizes = sizes_of(task)
         most = self.block_bytes // (max(sizes.keys, sizes.head) * item_bytes(task))
         return spans(sizes.queries, max(most, 64))
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         sizes, dtype = sizes_of(task), task.precision.activations
         width = sizes.head + _EXTRA
         return {"queries": (dtype, sizes.queries * width), "keys": (dtype, sizes.keys * width)}
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         sizes = sizes_of(task)
         width = sizes.head + 16
         block = length(self._spans(task)[0]) * (sizes.keys + 2 * width)
         return (block + 3 * sizes.keys * width + sizes.queries * (_SAMPLED_KEYS + 1)) * item_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         sizes, blocks = sizes_of(task), self._spans(task)
         head = sizes.head
         queries = front(views.scratch["queries"], (sizes.queries, head + _EXTRA))

@@ -9,10 +9,9 @@ from functools import partial
 
 import torch
 
-from sdnet_kernels.backend import Launch, Layout, Operands, Region, Task, Variant
+from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, Operands, Variant
 from sdnet_kernels.pytorch import layouts
-from sdnet_kernels.pytorch.blocks import cdiv, length, spans
-from sdnet_kernels.pytorch.views import Parts, carve, parts_bytes, tensor_view, view
+from sdnet_kernels.pytorch.views import ScratchParts, carve, cdiv, length, parts_bytes, spans, tensor_view, view
 from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.weights import ITEM_BYTES
 
@@ -25,14 +24,14 @@ class Views:
     weights: Sequence[torch.Tensor]
     output: torch.Tensor
     scratch: dict[str, torch.Tensor]
-    weight_regions: Sequence[Region]
+    weight_regions: Sequence[BufferRegion]
 
 
-def item_bytes(task: Task) -> int:
+def item_bytes(task: KernelTask) -> int:
     return ITEM_BYTES[task.precision.activations]
 
 
-def thread_bytes(task: Task) -> int:
+def thread_bytes(task: KernelTask) -> int:
     """What oneDNN takes for its threads' own use."""
     return min(MIB // 2, 64 * KIB + 4 * task.output.size) * torch.get_num_threads()
 
@@ -54,21 +53,21 @@ class TorchVariant(Variant):
         self.block_bytes = block_bytes  # about the most that one temporary may take
 
     @abstractmethod
-    def accepts(self, task: Task) -> bool: ...
+    def accepts(self, task: KernelTask) -> bool: ...
 
     @abstractmethod
-    def steps(self, task: Task, views: Views) -> Iterable[Action]: ...
+    def steps(self, task: KernelTask, views: Views) -> Iterable[Action]: ...
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         return {}
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return [layouts.vector(dims, task.precision) for dims in task.weights]
 
-    def scratch_bytes(self, task: Task) -> int:
+    def scratch_bytes(self, task: KernelTask) -> int:
         return parts_bytes(self.scratch(task))
 
-    def views(self, task: Task, operands: Operands) -> Views:
+    def views(self, task: KernelTask, operands: Operands) -> Views:
         weights = [
             view(region, layout.dtype, layouts.stored_dims(layout.name, dims))
             for region, layout, dims in zip(operands.weights, self.layouts(task), task.weights, strict=True)
@@ -77,5 +76,5 @@ class TorchVariant(Variant):
         scratch = carve(operands.scratch, self.scratch(task))
         return Views(inputs, weights, tensor_view(operands.output), scratch, operands.weights)
 
-    def bind(self, task: Task, operands: Operands, pieces: int) -> list[Launch]:
+    def bind(self, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
         return launches_of(list(self.steps(task, self.views(task, operands))), pieces)

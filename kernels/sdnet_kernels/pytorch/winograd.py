@@ -11,12 +11,11 @@ from functools import partial
 
 import torch
 
-from sdnet_kernels.backend import Layout, Task
+from sdnet_kernels.backend import KernelTask, Layout
 from sdnet_kernels.pytorch import layouts, onednn
-from sdnet_kernels.pytorch.blocks import Block, cdiv, length, row_blocks
-from sdnet_kernels.pytorch.geometry import ConvViews, Geometry, filter_layouts
+from sdnet_kernels.pytorch.conv import ConvGeometry, ConvViews, filter_layouts
 from sdnet_kernels.pytorch.variant import Action, Views, item_bytes, run_all
-from sdnet_kernels.pytorch.views import Parts, front
+from sdnet_kernels.pytorch.views import RowBlock, ScratchParts, cdiv, front, length, row_blocks
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.sizes import MIB
 
@@ -52,50 +51,50 @@ def _transform(matrix: torch.Tensor, tiles: torch.Tensor, spare: torch.Tensor) -
     return result.view(side, side, *rest)
 
 
-def _is_large_3x3(task: Task, least_channels: int, least_pixels: int = _LEAST_PIXELS) -> bool:
+def _is_large_3x3(task: KernelTask, least_channels: int, least_pixels: int = _LEAST_PIXELS) -> bool:
     if not isinstance(task.op, FusedConv) or task.precision.weights != task.precision.activations:
         return False
-    g = Geometry.of(task)
+    g = ConvGeometry.of(task)
     large = g.y.pixels >= least_pixels and min(g.x.c, g.y.c) >= least_channels
     return large and g.kernel == 3 and g.op.stride == 1 and not g.gated
 
 
-class Winograd(onednn.OneDnnVariant):
+class OneDnnWinograd(onednn.OneDnnVariant):
     """F(4x4, 3x3): a quarter of the multiplications. It amplifies rounding a hundredfold, so it is for f32 alone."""
 
     name = "onednn-winograd"
     family = "winograd"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         # With fewer channels the transforms cost all that is saved.
         suits = _is_large_3x3(task, 256) and task.precision.activations == "f32"
         return suits and self.layouts(task)[0].nbytes <= _MOST_FILTER_BYTES
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return filter_layouts(task, layouts.WINOGRAD + layouts.PACKED)
 
-    def _tiled(self, task: Task) -> tuple[Geometry, list[Block]]:
+    def _tiled(self, task: KernelTask) -> tuple[ConvGeometry, list[RowBlock]]:
         """The convolution padded out to whole tiles, and blocks of its rows of tiles."""
-        g = Geometry.of(task)
+        g = ConvGeometry.of(task)
         (top, left, bottom, right), across = g.op.padding, cdiv(g.y.w, 4)
         op = replace(g.op, padding=(top, left, bottom, right + 4 * across - g.y.w))
         blocks = row_blocks(g.y.n, cdiv(g.y.h, 4), 144 * across * max(g.x.c, g.y.c), self.block_bytes)
         return replace(g, op=op, y=g.y._replace(w=4 * across)), blocks
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         g, blocks = self._tiled(task)
         return dict.fromkeys(("a", "b"), ("f32", 9 * blocks[0].lines * g.y.w * max(g.x.c, g.y.c)))
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         g, blocks = self._tiled(task)
         result = 16 * blocks[0].lines * g.y.w * g.y.c * (g.results - 1)
         return result + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         (g, blocks), a, b = self._tiled(task), views.scratch["a"], views.scratch["b"]
-        conv = ConvViews.of(Geometry.of(task), views)
+        conv = ConvViews.of(ConvGeometry.of(task), views)
 
-        def compute(window: torch.Tensor, block: Block) -> None:
+        def compute(window: torch.Tensor, block: RowBlock) -> None:
             patches = window.unfold(1, 6, 4).unfold(2, 6, 4).permute(4, 5, 0, 1, 2, 3)
             items, down, across = grid = patches.shape[2:5]
             tiles = _transform(_INPUT, front(b, patches.shape).copy_(patches), a).view(36, 1, -1, 1, g.x.c)
@@ -109,8 +108,8 @@ class Winograd(onednn.OneDnnVariant):
 
         for items, tile_rows in blocks:
             rows = slice(4 * tile_rows.start, 4 * tile_rows.stop)
-            window, fill = g.window(conv.x, Block(items, rows), a)
-            block = Block(items, slice(rows.start, min(rows.stop, g.y.h)))
+            window, fill = g.window(conv.x, RowBlock(items, rows), a)
+            block = RowBlock(items, slice(rows.start, min(rows.stop, g.y.h)))
             yield partial(run_all, [*fill, partial(compute, window, block)])
 
 
@@ -123,32 +122,32 @@ class RowWinograd(onednn.OneDnnVariant):
     name = "onednn-row-winograd"
     family = "winograd"
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         least_pixels = _LEAST_PIXELS_FOR_F32_ROWS if task.precision.activations == "f32" else _LEAST_PIXELS
-        return _is_large_3x3(task, 128, least_pixels) and len(set(Geometry.of(task).op.padding[1::2])) == 1
+        return _is_large_3x3(task, 128, least_pixels) and len(set(ConvGeometry.of(task).op.padding[1::2])) == 1
 
-    def layouts(self, task: Task) -> Sequence[Layout]:
+    def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return filter_layouts(task, layouts.ROW_WINOGRAD + layouts.PACKED)
 
-    def _paired(self, task: Task) -> tuple[Geometry, list[Block]]:
+    def _paired(self, task: KernelTask) -> tuple[ConvGeometry, list[RowBlock]]:
         """The convolution without the padding at its sides, which oneDNN does, and blocks of its pairs of rows."""
-        g = Geometry.of(task)
+        g = ConvGeometry.of(task)
         op = replace(g.op, padding=(g.op.padding[0], 0, g.op.padding[2], 0))
         pair_bytes = 2 * g.extent[1] * max(g.x.c, g.y.c) * item_bytes(task)
         return replace(g, op=op), row_blocks(g.y.n, cdiv(g.y.h, 2), pair_bytes, self.block_bytes)
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         (g, blocks), dtype = self._paired(task), task.precision.activations
         pairs, row = blocks[0].lines, g.extent[1] * g.x.c
         window = 2 * (pairs + length(blocks[0].items)) * row
         return {"window": (dtype, window), "mixed": (dtype, pairs * row), "sums": (dtype, 3 * pairs * g.y.w * g.y.c)}
 
-    def hidden_bytes(self, task: Task) -> int:
+    def hidden_bytes(self, task: KernelTask) -> int:
         g, blocks = self._paired(task)
         return blocks[0].lines * g.y.w * g.y.c * (g.results - 1) * item_bytes(task) + self.library_bytes(task)
 
-    def steps(self, task: Task, views: Views) -> Iterator[Action]:
-        (g, blocks), whole = self._paired(task), Geometry.of(task)
+    def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
+        (g, blocks), whole = self._paired(task), ConvGeometry.of(task)
         conv, top, padding = ConvViews.of(whole, views), g.op.padding[0], (0, whole.op.padding[1])
 
         def compute(window: torch.Tensor, items: slice, rows: slice) -> None:
@@ -163,12 +162,12 @@ class RowWinograd(onednn.OneDnnVariant):
             onednn.accumulate(odd.sub_(third), torch.sub(b, d, out=mixed), filters[3], None, padding)
             for first, y in enumerate((even, odd), rows.start):
                 present = range(first, min(rows.stop, g.y.h), 2)
-                conv.finish(y[:, : len(present)], Block(items, slice(first, present.stop, 2)))
+                conv.finish(y[:, : len(present)], RowBlock(items, slice(first, present.stop, 2)))
 
         for items, pairs in blocks:
             rows = slice(2 * pairs.start, 2 * pairs.stop)
             if rows.start >= top and rows.stop - top + 2 <= g.x.h and not g.op.upsample:
                 yield partial(compute, conv.x[items, rows.start - top : rows.stop - top + 2], items, rows)
             else:
-                window, fill = g.window(conv.x, Block(items, rows), views.scratch["window"])
+                window, fill = g.window(conv.x, RowBlock(items, rows), views.scratch["window"])
                 yield partial(run_all, [*fill, partial(compute, window, items, rows)])

@@ -12,7 +12,7 @@ from sdnet_kernels.backend import Launch, WeightStore
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.engine.budget import HostLedger
-from sdnet_kernels.pytorch.native.building import can_build
+from sdnet_kernels.pytorch.native.products import can_build
 from sdnet_kernels.pytorch.views import view
 from sdnet_kernels.selftest import self_test
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
@@ -81,13 +81,13 @@ def with_weights(graph, change):
 
 
 def test_a_streamed_lora_is_merged_once(monkeypatch):
-    from sdnet_kernels.engine import fetching
+    from sdnet_kernels.engine import streaming
 
     backend, graph = open_backend("opencl"), with_weights(small_unet(channels=64, side=8), lambda w: w.scale(0.5))
     engine = Engine(backend, max_memory=400 * KIB + backend.overhead_bytes)
     assert engine.load(graph, local_bytes, F32).streamed_bytes
     assert_right(engine, graph, runs=1)
-    monkeypatch.setattr(fetching, "evaluate", None)
+    monkeypatch.setattr(streaming, "evaluate", None)
     assert_right(engine, graph)
 
 

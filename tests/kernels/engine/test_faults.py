@@ -9,7 +9,7 @@ import pytest
 from sdnet_kernels.backend import KernelFailure, Precision
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
-from sdnet_kernels.engine.tasks import kind_of
+from sdnet_kernels.engine.records import kind_of
 from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.selftest import self_test
 from sdnet_proto.errors import DeviceError, GraphError, SdnetError

@@ -10,8 +10,8 @@ from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.runs import graph_of
 from sdnet_kernels.backend import ALIGNMENT, tensor_bytes
 from sdnet_kernels.devices import open_backend
-from sdnet_kernels.engine.arena import Block, plan_arena
 from sdnet_kernels.engine.fitting import Fitter
+from sdnet_kernels.engine.plan import ArenaBlock, plan_arena
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fusion import fuse
 from sdnet_proto.program import value_dtype
@@ -32,7 +32,7 @@ def fitter(backend, graph, dtype, limit):
     st.lists(st.tuples(st.integers(1, 4096), st.integers(0, 30), st.integers(0, 10)), max_size=40), st.integers(16, 64)
 )
 def test_live_blocks_never_overlap(drawn, units):
-    blocks = [Block(size, first, first + span) for size, first, span in drawn]
+    blocks = [ArenaBlock(size, first, first + span) for size, first, span in drawn]
     arena = plan_arena(blocks, units * ALIGNMENT)
     assert all(size <= units * ALIGNMENT for size in arena.chunks)
     placed = list(zip(blocks, arena.addresses, strict=True))

@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.families.sd.unet import unet
-from sdnet_kernels.engine.bands import in_bands
-from sdnet_kernels.engine.splitting import items_in_turn, split_weights
+from sdnet_kernels.engine.splitting import in_bands, items_in_turn, split_weights
 from sdnet_proto import ops, weights
 from sdnet_proto.errors import DoesNotFit, GraphError
 from sdnet_proto.evaluate import evaluate

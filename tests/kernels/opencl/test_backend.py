@@ -12,13 +12,13 @@ import psutil
 import pyopencl as cl
 import pytest
 
-from sdnet_kernels.backend import KernelFailure, Operands, OutOfMemory, Region, Tensor
+from sdnet_kernels.backend import BufferRegion, KernelFailure, Operands, OutOfMemory, Tensor
 from sdnet_kernels.opencl import runtime as runtime_module
 from sdnet_kernels.opencl.backend import MAX_BUFFER_BYTES, OpenClBackend, open_device
 from sdnet_kernels.opencl.calls import KernelCall
-from sdnet_kernels.opencl.context import context_with
-from sdnet_kernels.opencl.layouts import PANEL, Uploader, panel_layout, vector_layout
-from sdnet_kernels.opencl.programs import Compiler, program
+from sdnet_kernels.opencl.layouts import PANEL, WeightUploader, panel_layout, vector_layout
+from sdnet_kernels.opencl.programs import ProgramCompiler, program
+from sdnet_kernels.opencl.runtime import context_with
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.ops import Affine, Shape
 from support.kernel_cases import cases, check, make_task
@@ -28,7 +28,7 @@ MOVER = program("window elementwise", LANES=16)
 
 
 def stored_values(backend, uploader, layout, weight):
-    region = Region(backend.allocate(layout.nbytes), 0, layout.nbytes)
+    region = BufferRegion(backend.allocate(layout.nbytes), 0, layout.nbytes)
     whole = Tensor(region, Shape(1, 1, 1, layout.nbytes // 4), "f32")
     backend.write(whole, np.full(whole.shape, np.nan, np.float32))
     uploader.store(region, layout, weight)
@@ -51,7 +51,7 @@ def in_file_type(values, dtype):
 @pytest.mark.parametrize("gated", [False, True])
 @pytest.mark.parametrize("dtype", ["f32", "f16", "bf16", "f8e4m3", "f8e5m2"])
 def test_weights_of_every_file_type_are_arranged_on_the_device(opencl, dtype, gated, staging):
-    uploader = Uploader(opencl.runtime, Region(opencl.allocate(staging), 0, staging))
+    uploader = WeightUploader(opencl.runtime, BufferRegion(opencl.allocate(staging), 0, staging))
     rng = np.random.default_rng(1)
     order = np.arange(70).reshape(2, 35).T.ravel() if gated else np.arange(70)
 
@@ -69,7 +69,7 @@ def test_weights_of_every_file_type_are_arranged_on_the_device(opencl, dtype, ga
 def test_the_end_of_the_largest_buffer_is_reached(opencl):
     size = min(opencl.device.max_alloc_bytes, MAX_BUFFER_BYTES)
     buffer, task = opencl.allocate(size), make_task(Affine(2.0), [(1, 1, 1, 64)], [], FULL)
-    x, y = (Tensor(Region(buffer, size - back, 256), task.output, "f32") for back in (256, 512))
+    x, y = (Tensor(BufferRegion(buffer, size - back, 256), task.output, "f32") for back in (256, 512))
     values = np.arange(64, dtype=np.float32).reshape(task.output)
     opencl.write(x, values)
     opencl.record(opencl.variants(task)[0].bind(task, Operands([x], [], y, None), 1))()
@@ -131,7 +131,7 @@ def test_compiled_programs_are_kept_and_damaged_ones_replaced(opencl, tmp_path, 
     runtime, wanted = opencl.runtime, program("epilogue sum_slices", LANES=4, WHOLE=1, ACTIVATED=0, GATED=0)
 
     def compiles():
-        compiler, made = Compiler(runtime.context, runtime.device), []
+        compiler, made = ProgramCompiler(runtime.context, runtime.device), []
         compiler.keeps_binaries, compile_ = True, compiler._compile
         compiler._compile = lambda *arguments: made.append(1) or compile_(*arguments)
         assert cl.Kernel(compiler.build(wanted, runtime.traits), "sum_slices").num_args

@@ -28,7 +28,7 @@ def test_the_phone_variants_match_torch(phone, tmp_path):
     assert done.stdout.startswith("driver Intel") and "read_imageh True" in lines
     assert "an image beside its kernel's output True" in lines
     products = ["registers-4x8-images-half", "registers-4x8-half", "registers-4x8-images"]
-    products += [multiplier.name for multiplier in (ANY_SHAPE, FEW_ROWS, FEW_COLUMNS)]
+    products += [gemm.name for gemm in (ANY_SHAPE, FEW_ROWS, FEW_COLUMNS)]
     assert lines >= {f"ran direct/{name}" for name in products}
     assert lines >= {f"ran {family}/registers-4x8-images" for family in ("winograd", "blocked")}
     assert "ran im2col/registers-4x8-images-half" in lines and any(line.startswith("ran fused/") for line in lines)

@@ -10,7 +10,7 @@ import pytest
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.families.sd.unet import unet
 from sdnet.networks import vae_decode
-from sdnet_kernels.backend import Operands, Precision, Region, Task, Tensor, tensor_bytes
+from sdnet_kernels.backend import BufferRegion, KernelTask, Operands, Precision, Tensor, tensor_bytes
 from sdnet_kernels.opencl.calls import SCRATCH_LIMIT, Texels
 from sdnet_kernels.opencl.choices import variants
 from sdnet_proto.fused import FusedAttention, FusedConv
@@ -30,7 +30,9 @@ def real_tasks(precision):
     noise = unet(b, model.unet, latent, b.input("time", (1, 1, 1, 320)), b.input("text", (2, 77, 1, 768)))
     nodes = merge_siblings(fuse(b.finish(noise=noise, picture=vae_decode(b, model.vae, latent))), 1 << 28).nodes
     found = {
-        Task(n.op, tuple(nodes[i].shape for i in n.inputs), tuple(w.shape for w in n.weights), n.shape, precision): None
+        KernelTask(
+            n.op, tuple(nodes[i].shape for i in n.inputs), tuple(w.shape for w in n.weights), n.shape, precision
+        ): None
         for n in nodes
         if n.inputs
     }
@@ -39,11 +41,11 @@ def real_tasks(precision):
 
 def planned_calls(variant, task):
     def tensor(shape, dtype):
-        return Tensor(Region("tensor", 0, tensor_bytes(shape, dtype)), shape, dtype)
+        return Tensor(BufferRegion("tensor", 0, tensor_bytes(shape, dtype)), shape, dtype)
 
     inputs = [tensor(shape, task.input_dtype(position)) for position, shape in enumerate(task.inputs)]
-    weights = [Region("weight", 0, layout.nbytes) for layout in variant.layouts(task)]
-    scratch = Region("scratch", 0, variant.scratch_bytes(task))
+    weights = [BufferRegion("weight", 0, layout.nbytes) for layout in variant.layouts(task)]
+    scratch = BufferRegion("scratch", 0, variant.scratch_bytes(task))
     return variant.calls(task, Operands(inputs, weights, tensor(task.output, task.output_dtype), scratch))
 
 

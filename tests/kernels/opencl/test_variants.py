@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from sdnet_kernels.backend import Precision
 from sdnet_kernels.opencl.attention import AttentionTile, TiledAttention, WideAttention
-from sdnet_kernels.opencl.convolution import Direct
-from sdnet_kernels.opencl.multipliers import Registers, Tiled
-from sdnet_kernels.opencl.quantised import Blocks, IntegerProduct
+from sdnet_kernels.opencl.convolution import DirectConv
+from sdnet_kernels.opencl.gemm import RegisterGemm, TiledGemm
+from sdnet_kernels.opencl.quantised import DecodingGemm, IntegerProduct
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv
 from sdnet_proto.quants import QUANTS
 from support.kernel_cases import SAME, cases, check, make_task, quantised_task, rounding_task
@@ -106,20 +106,20 @@ def card():
 
 
 @pytest.mark.parametrize(
-    "multiplier",
+    "gemm",
     [
-        Tiled(32, 64, 4, 4, half_math=True),
-        Registers(4, 8, half_math=True),
+        TiledGemm(32, 64, 4, 4, half_math=True),
+        RegisterGemm(4, 8, half_math=True),
     ],
-    ids=lambda multiplier: multiplier.name,
+    ids=lambda gemm: gemm.name,
 )
-def test_half_arithmetic_stays_accurate_over_deep_sums(card, multiplier):
+def test_half_arithmetic_stays_accurate_over_deep_sums(card, gemm):
     """The deepest convolution of SD 1.5. Summed in half precision alone, it would be off by 2%.
 
     The variant that reads images has the same check in support/under_intel.py.
     """
     task = make_task(FusedConv(padding=SAME), [(1, 3, 3, 2560)], [(32, 2560, 3, 3), (32,)], HALF)
-    variant = Direct(card.runtime, multiplier)
+    variant = DirectConv(card.runtime, gemm)
     assert variant.suits(task) and variant.scratch_bytes(task)
     check(card, task, variant)
     variant.room = 0  # so that no split shortens the sums
@@ -145,16 +145,16 @@ def test_attention_over_wide_heads_a_few_at_a_time(card, shapes):
 
 
 @pytest.mark.parametrize(
-    ("quant", "dtype", "multiplier"),
+    ("quant", "dtype", "gemm"),
     [
-        ("q4_k", "f16", Blocks(8, 4, half_math=True)),
-        ("q3_k", "f32", Blocks(1, 4)),
-        ("q4_0", "f16", Tiled(32, 64, 4, 4, half_math=True)),
-        ("q6_k", "f32", Tiled(32, 64, 4, 4)),
+        ("q4_k", "f16", DecodingGemm(8, 4, half_math=True)),
+        ("q3_k", "f32", DecodingGemm(1, 4)),
+        ("q4_0", "f16", TiledGemm(32, 64, 4, 4, half_math=True)),
+        ("q6_k", "f32", TiledGemm(32, 64, 4, 4)),
     ],
 )
-def test_products_that_decode_a_quantised_matrix_themselves(card, quant, dtype, multiplier):
-    task, variant = rounding_task(quant, dtype, 37, 44, 2560), Direct(card.runtime, multiplier)
+def test_products_that_decode_a_quantised_matrix_themselves(card, quant, dtype, gemm):
+    task, variant = rounding_task(quant, dtype, 37, 44, 2560), DirectConv(card.runtime, gemm)
     assert variant.suits(task) and variant.scratch_bytes(task)
     check(card, task, variant)
     variant.room = 0  # so that the depth is not split

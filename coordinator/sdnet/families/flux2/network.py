@@ -9,8 +9,7 @@ from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.dit.encoder import STATE_SCALE
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import DENOISER
-from sdnet.networks.arranging import as_grid, as_sequence
-from sdnet.networks.layers import Layers
+from sdnet.networks.layers import Layers, as_grid, as_sequence
 from sdnet.networks.transformer import (
     LATENT_LAYER,
     STREAM_HEADROOM,
@@ -100,7 +99,7 @@ class KleinConfig:
         return self.width // sum(self.axes)
 
 
-class _Stream(NamedTuple):
+class _KleinStream(NamedTuple):
     name: str
     x: Value
     angles: Value
@@ -132,11 +131,11 @@ def klein_graph(
         waves = b.input(name, (1, 1, 1, TIME_WIDTH), lifetime)
         return layers.silu(time_embedding(layers / "time_in", waves, width))
 
-    def stream(name: str, x: Value, start: int, time: Value) -> _Stream:
+    def stream(name: str, x: Value, start: int, time: Value) -> _KleinStream:
         first, second = (modulation(layers / "modulation" / name / each, time) for each in ("first", "second"))
         rounding = TOKEN_LAYER if name == "txt" else LATENT_LAYER
         x = b.headroom(linear(layers, f"{name}_in", x, width, rounding), STREAM_HEADROOM)
-        return _Stream(name, x, b.rows(angles, start, x.shape.h), first, second)
+        return _KleinStream(name, x, b.rows(angles, start, x.shape.h), first, second)
 
     time, length = embedded("time", "step"), tokens + image.shape.h
     streams, apart = [stream("txt", text, 0, time), stream("img", image, tokens, time)], None
@@ -174,8 +173,8 @@ def _attention(config: KleinConfig, q: Value, k: Value, v: Value, cached: _Cache
 
 
 def _double_block(
-    layers: Layers, config: KleinConfig, streams: list[_Stream], cached: _Cached = ()
-) -> tuple[list[_Stream], _Cached]:
+    layers: Layers, config: KleinConfig, streams: list[_KleinStream], cached: _Cached = ()
+) -> tuple[list[_KleinStream], _Cached]:
     b, start, results = layers.builder, 0, []
     parts = [query_key_value(layers / each.name, each.first.normed(each.x), each.angles, EPSILON) for each in streams]
     q, k, v = (b.stack(*each) for each in zip(*parts, strict=True))

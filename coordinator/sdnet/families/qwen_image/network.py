@@ -11,8 +11,7 @@ from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.dit.encoder import STATE_SCALE
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import DENOISER
-from sdnet.networks.arranging import as_grid, as_sequence
-from sdnet.networks.layers import Layers
+from sdnet.networks.layers import Layers, as_grid, as_sequence
 from sdnet.networks.transformer import (
     LATENT_LAYER,
     MODULATION_LAYER,
@@ -66,7 +65,7 @@ class QwenImageConfig:
         return self.width // sum(self.axes)
 
 
-class _Stream:
+class _QwenStream:
     """Some tokens at one time. All blocks share the modulation."""
 
     def __init__(self, layers: Layers, config: QwenImageConfig, x: Value, angles: Value, waves: Value) -> None:
@@ -99,8 +98,8 @@ def qwen_image_graph(net: Dit[QwenImageConfig], rows: int, columns: int, batch: 
     b, config = Builder(DENOISER), net.config
     layers, length = Layers(b, net.weights), sum(segments)
 
-    def stream(name: str, x: Value, waves: Value) -> _Stream:
-        return _Stream(layers, config, x, b.input(name, (batch, x.shape.h, 1, sum(config.axes)), "job"), waves)
+    def stream(name: str, x: Value, waves: Value) -> _QwenStream:
+        return _QwenStream(layers, config, x, b.input(name, (batch, x.shape.h, 1, sum(config.axes)), "job"), waves)
 
     latent = as_sequence(b.input("latent", (1, rows, columns, config.channels)))
     embedded = linear(layers, "img_in", latent, config.width, LATENT_LAYER)

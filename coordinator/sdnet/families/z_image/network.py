@@ -8,8 +8,7 @@ from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.dit.encoder import STATE_SCALE
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import DENOISER
-from sdnet.networks.arranging import as_grid, as_sequence, packed, unpacked
-from sdnet.networks.layers import Layers
+from sdnet.networks.layers import Layers, as_grid, as_sequence, packed, unpacked
 from sdnet.networks.transformer import (
     LATENT_LAYER,
     TIME_WIDTH,

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from sdnet_kernels.backend import Task
+from sdnet_kernels.backend import KernelTask
 from sdnet_kernels.pytorch.attention import CARD_BLOCK_FLOPS, is_aligned, most_queries, sizes_of
-from sdnet_kernels.pytorch.blocks import length, row_blocks
 from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
 from sdnet_kernels.pytorch.variant import Views, item_bytes
+from sdnet_kernels.pytorch.views import length, row_blocks
 from sdnet_proto.fused import FusedAttention
 
 
@@ -100,12 +100,12 @@ class FlashAttention(TritonVariant):
     family = "fused"
     block_flops = CARD_BLOCK_FLOPS
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         if not isinstance(task.op, FusedAttention) or task.op.causal or sizes_of(task).limit_rows:
             return False
         return item_bytes(task) == 2 and is_aligned(task) and sizes_of(task).head <= 160
 
-    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
+    def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
         assert isinstance(task.op, FusedAttention)
         sizes = sizes_of(task)
         main, rest = _head_blocks(sizes.head)

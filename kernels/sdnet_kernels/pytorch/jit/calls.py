@@ -18,7 +18,7 @@ from typing import Any
 import torch
 import triton
 
-from sdnet_kernels.backend import KernelFailure, Task
+from sdnet_kernels.backend import KernelFailure, KernelTask
 from sdnet_kernels.pytorch import layouts
 from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
 from sdnet_kernels.pytorch.views import TORCH_TYPE
@@ -41,17 +41,17 @@ class TritonCall:
 
 
 @dataclass(frozen=True)
-class Card:
+class CardLimits:
     index: int
     processors: int
     shared_bytes: int  # for one block
     has_fp8: bool
 
 
-class Compiler:
+class TritonCompiler:
     """Compiles kernels side by side. Triton keeps them on disk."""
 
-    def __init__(self, card: Card) -> None:
+    def __init__(self, card: CardLimits) -> None:
         self.card = card
         self._compiled: dict[object, Future[None]] = {}
         self._unfinished: list[Future[None]] = []
@@ -92,23 +92,23 @@ class Compiler:
 
 
 class TritonVariant(TorchVariant):
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: TritonCompiler) -> None:
         super().__init__()
         self.compiler = compiler
 
     @abstractmethod
-    def suits(self, task: Task) -> bool: ...
+    def suits(self, task: KernelTask) -> bool: ...
 
     @abstractmethod
-    def calls(self, task: Task, views: Views) -> Iterable[TritonCall]: ...
+    def calls(self, task: KernelTask, views: Views) -> Iterable[TritonCall]: ...
 
-    def accepts(self, task: Task) -> bool:
+    def accepts(self, task: KernelTask) -> bool:
         return max(shape.size for shape in (*task.inputs, task.output)) < MOST_ELEMENTS and self.suits(task)
 
-    def steps(self, task: Task, views: Views) -> list[Action]:
+    def steps(self, task: KernelTask, views: Views) -> list[Action]:
         return [self.compiler.prepare(call) for call in self.calls(task, views)]
 
-    def rehearse(self, task: Task) -> Iterable[TritonCall]:
+    def calls_without_memory(self, task: KernelTask) -> Iterable[TritonCall]:
         """The task's calls over tensors that have no memory, which is enough to compile them."""
 
         def empty(dims: Iterable[int], dtype: str) -> torch.Tensor:

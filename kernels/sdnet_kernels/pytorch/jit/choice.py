@@ -4,34 +4,33 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 
-from sdnet_kernels.backend import Precision, Task, Variant
-from sdnet_kernels.pytorch.jit import attention, concat, norms, transformer
-from sdnet_kernels.pytorch.jit.calls import UNIT, Compiler, TritonVariant
-from sdnet_kernels.pytorch.jit.conv import CublasThenFinish, ImplicitGemm, Tile
-from sdnet_kernels.pytorch.jit.expansion import TritonExpander
-from sdnet_kernels.pytorch.jit.rounded import Rounded, RoundedByCublas
+from sdnet_kernels.backend import KernelTask, Precision, Variant
+from sdnet_kernels.pytorch.jit import attention, norms, rowwise
+from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCompiler, TritonVariant
+from sdnet_kernels.pytorch.jit.conv import CublasThenFinish, GemmTile, ImplicitGemm
+from sdnet_kernels.pytorch.jit.quantised import CublasEightBitProduct, EightBitProduct, TritonExpander
 from sdnet_proto import ops
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.ops import Op, Shape
 from sdnet_proto.weights import Dims
 
 TILES = (
-    Tile(64, 128, 32, warps=4, stages=4, turn_cost=0.31, tile_cost=1.5),
-    Tile(64, 64, 16, warps=4, stages=6, turn_cost=0.21, tile_cost=1.2),
-    Tile(128, 128, 0, warps=4, stages=3, turn_cost=0.45, tile_cost=2.2),
-    Tile(128, 64, 64, warps=8, stages=3, turn_cost=0.45, tile_cost=2.2, gated=True),
-    Tile(128, 16, 0, warps=4, stages=4, turn_cost=0.35, tile_cost=1.5, out_unit=1),  # to pixels or a latent
+    GemmTile(64, 128, 32, warps=4, stages=4, turn_cost=0.31, tile_cost=1.5),
+    GemmTile(64, 64, 16, warps=4, stages=6, turn_cost=0.21, tile_cost=1.2),
+    GemmTile(128, 128, 0, warps=4, stages=3, turn_cost=0.45, tile_cost=2.2),
+    GemmTile(128, 64, 64, warps=8, stages=3, turn_cost=0.45, tile_cost=2.2, gated=True),
+    GemmTile(128, 16, 0, warps=4, stages=4, turn_cost=0.35, tile_cost=1.5, out_unit=1),  # to pixels or a latent
 )
 # For inputs whose channels are no multiple of 64, as in a ControlNet's first layers.
-NARROW_TILE = Tile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1.2, depth=32, in_unit=UNIT)
+NARROW_TILE = GemmTile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1.2, depth=32, in_unit=UNIT)
 
 
-def usual_tasks() -> Iterator[Task]:
+def usual_tasks() -> Iterator[KernelTask]:
     """Between them these need every kernel that SD 1.5 does in f16."""
 
-    def task(op: Op, inputs: Sequence[tuple[int, int, int, int]], weights: Sequence[Dims] = ()) -> Task:
+    def task(op: Op, inputs: Sequence[tuple[int, int, int, int]], weights: Sequence[Dims] = ()) -> KernelTask:
         shapes = tuple(Shape(*shape) for shape in inputs)
-        return Task(op, shapes, tuple(weights), op.shape(shapes, weights), Precision("f16", "f16"))
+        return KernelTask(op, shapes, tuple(weights), op.shape(shapes, weights), Precision("f16", "f16"))
 
     for head, keys in ((160, 77), (80, 77), (40, 77), (80, 1024), (40, 4096)):
         yield task(FusedAttention(1, False, head), [(1, keys, 1, head)] * 3)
@@ -47,28 +46,31 @@ def usual_tasks() -> Iterator[Task]:
 
 
 class TritonVariants:
-    def __init__(self, compiler: Compiler) -> None:
+    def __init__(self, compiler: TritonCompiler) -> None:
         self._compiler = compiler
         self._products = [ImplicitGemm(compiler, tile) for tile in TILES]
         self._narrow = ImplicitGemm(compiler, NARROW_TILE)
         self._others = [
             CublasThenFinish(compiler),
-            *(attention.FlashAttention(compiler), concat.Concat(compiler)),
-            *(norms.WholeGroupNorm(compiler), norms.GroupNorm(compiler), norms.LayerNorm(compiler)),
-            transformer.Transformer(compiler),
+            *(attention.FlashAttention(compiler), rowwise.TritonConcat(compiler)),
+            *(norms.TritonWholeGroupNorm(compiler), norms.TritonGroupNorm(compiler), norms.TritonLayerNorm(compiler)),
+            rowwise.TritonTransformerOps(compiler),
         ]
-        self._rounded, self._expander = (RoundedByCublas(compiler), Rounded(compiler)), TritonExpander(compiler)
+        self._rounded, self._expander = (
+            (CublasEightBitProduct(compiler), EightBitProduct(compiler)),
+            TritonExpander(compiler),
+        )
 
     def start_compiling(self) -> None:
         """In the background, while the coordinator is still reading the model."""
         for task in usual_tasks():
             for variant in self.ranked(task):
-                self._compiler.start(variant.rehearse(task))
+                self._compiler.start(variant.calls_without_memory(task))
 
-    def quantised(self, task: Task, plain: Callable[[Task], Sequence[Variant]]) -> list[Variant]:
+    def quantised(self, task: KernelTask, plain: Callable[[KernelTask], Sequence[Variant]]) -> list[Variant]:
         return [*(each for each in self._rounded if each.accepts(task)), *self._expander.variants(task, plain)]
 
-    def ranked(self, task: Task) -> list[TritonVariant]:
+    def ranked(self, task: KernelTask) -> list[TritonVariant]:
         offered = self._products if task.inputs[0].c % 64 == 0 else [self._narrow]
         products = [variant for variant in offered if variant.accepts(task)]
         products.sort(key=lambda variant: variant.cost_and_splits(task))

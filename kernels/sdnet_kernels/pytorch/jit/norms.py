@@ -9,11 +9,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from sdnet_kernels.backend import Task
+from sdnet_kernels.backend import KernelTask
 from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
-from sdnet_kernels.pytorch.jit.conv_kernels import sigmoid
+from sdnet_kernels.pytorch.jit.conv import sigmoid
 from sdnet_kernels.pytorch.variant import Views
-from sdnet_kernels.pytorch.views import Parts
+from sdnet_kernels.pytorch.views import ScratchParts
 from sdnet_proto import ops
 from sdnet_proto.fused import FusedGroupNorm, Moments
 
@@ -188,13 +188,13 @@ def norm_whole_groups(
     tl.store(out + at, y, mask)
 
 
-class LayerNorm(TritonVariant):
+class TritonLayerNorm(TritonVariant):
     name = "triton-layer-norm"
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         return isinstance(task.op, ops.LayerNorm) and task.output.c % UNIT == 0 and task.output.c <= 2048
 
-    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
+    def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
         assert isinstance(task.op, ops.LayerNorm)
         y = task.output
         width = max(512, triton.next_power_of_2(y.c))
@@ -204,18 +204,18 @@ class LayerNorm(TritonVariant):
         yield TritonCall(layer_norm, (triton.cdiv(y.n * y.pixels, rows),), arguments, constants)
 
 
-class WholeGroupNorm(TritonVariant):
+class TritonWholeGroupNorm(TritonVariant):
     """For small pictures, where a second launch costs more than idle processors do."""
 
     name = "triton-group-norm-whole"
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         if not isinstance(task.op, FusedGroupNorm) or len(task.inputs) > 1:
             return False
         width = task.output.c // task.op.groups
         return width % 4 == 0 and width * task.output.pixels <= 16384
 
-    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
+    def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
         op, y = task.op, task.output
         assert isinstance(op, FusedGroupNorm)
         group_fours = y.c // op.groups // 4
@@ -225,30 +225,30 @@ class WholeGroupNorm(TritonVariant):
         yield TritonCall(norm_whole_groups, (op.groups, y.n), arguments, {"FOURS": fours, "num_warps": 32})
 
 
-class _Cut(NamedTuple):
+class _ChannelSpans(NamedTuple):
     group_width: int
     span: int
     spans: int
 
 
-class GroupNorm(TritonVariant):
+class TritonGroupNorm(TritonVariant):
     name = "triton-group-norm"
     MOST_CHUNKS = 1024
 
-    def _cut(self, task: Task) -> _Cut:
+    def _cut(self, task: KernelTask) -> _ChannelSpans:
         assert isinstance(task.op, FusedGroupNorm | Moments)
         channels = task.inputs[0].c
         width = channels // task.op.groups
         least = math.lcm(width, UNIT)
         span = min(LANES.value, SLOTS.value * width) // least * least
-        return _Cut(width, span, triton.cdiv(channels, max(span, 1)))
+        return _ChannelSpans(width, span, triton.cdiv(channels, max(span, 1)))
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         return (
             isinstance(task.op, FusedGroupNorm | Moments) and task.inputs[0].c % UNIT == 0 and self._cut(task).span > 0
         )
 
-    def _chunks(self, task: Task, most: int) -> tuple[int, int]:
+    def _chunks(self, task: KernelTask, most: int) -> tuple[int, int]:
         """How many, and the pixels in each."""
         x = task.inputs[0]
         waves = 1 if x.size <= 1 << 24 else 4  # each program's first steps are slow, so small tensors get few
@@ -256,16 +256,16 @@ class GroupNorm(TritonVariant):
         pixels = triton.cdiv(x.pixels, min(wanted, most) * ROWS.value) * ROWS.value
         return triton.cdiv(x.pixels, pixels), pixels
 
-    def _summed_chunks(self, task: Task) -> tuple[int, int]:
+    def _summed_chunks(self, task: KernelTask) -> tuple[int, int]:
         small = task.inputs[0].size <= 1 << 23
         return self._chunks(task, FEW_CHUNKS.value if small else self.MOST_CHUNKS)
 
-    def scratch(self, task: Task) -> Parts:
+    def scratch(self, task: KernelTask) -> ScratchParts:
         assert isinstance(task.op, FusedGroupNorm | Moments)
         count = 2 * task.output.n * task.op.groups * (len(task.inputs) == 1)
         return {"sums": ("f32", count * self._summed_chunks(task)[0]), "moments": ("f32", count)}
 
-    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
+    def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
         op, shape, x, cut = task.op, task.inputs[0], views.inputs[0], self._cut(task)
         assert isinstance(op, FusedGroupNorm | Moments)
         sizes, options = (shape.pixels, shape.c // UNIT, cut.span // UNIT, cut.group_width), {"num_warps": 8}

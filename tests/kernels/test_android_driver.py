@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from sdnet_kernels.opencl import routes
+from sdnet_kernels.opencl import android_driver
 
 PYOPENCL = """
 import os
@@ -28,7 +28,7 @@ def get_platforms():
 def phone(tmp_path, monkeypatch):
     vendor = tmp_path / "vendor"
     vendor.mkdir()
-    monkeypatch.setattr(routes, "VENDOR_FOLDERS", (vendor,))
+    monkeypatch.setattr(android_driver, "VENDOR_FOLDERS", (vendor,))
     for name, value in {
         "TERMUX_VERSION": "1",
         "PREFIX": "/termux",
@@ -46,36 +46,38 @@ def phone(tmp_path, monkeypatch):
         (tmp_path / "pyopencl.py").write_text(PYOPENCL.format(works=works, crashes=crashes))
         return vendor
 
-    routes._working_route.cache_clear()
+    android_driver._working_route.cache_clear()
     yield set_up
-    routes._working_route.cache_clear()
+    android_driver._working_route.cache_clear()
 
 
 def test_outside_termux_nothing_is_needed_or_imported():
-    code = "import sys, sdnet_kernels.opencl.routes as r; print(r.driver_environment(), 'pyopencl' in sys.modules)"
+    code = (
+        "import sys, sdnet_kernels.opencl.android_driver as r; print(r.driver_environment(), 'pyopencl' in sys.modules)"
+    )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "{} False\n"
 
 
 def test_a_working_driver_is_left_alone(phone):
     phone(["libOpenCL.so"], works="True")
-    assert routes.driver_environment() == {}
+    assert android_driver.driver_environment() == {}
 
 
 def test_private_copies_come_before_the_vendor_path_and_follow_updates(phone, tmp_path):
     vendor = phone(["libOpenCL.so", "libOpenCL_adreno.so", "libcrypto.so"], works="path")
     copies = tmp_path / "opencl-driver"
-    assert routes.driver_environment() == {"LD_LIBRARY_PATH": str(copies)}
+    assert android_driver.driver_environment() == {"LD_LIBRARY_PATH": str(copies)}
     assert sorted(os.listdir(copies)) == ["libOpenCL.so", "libOpenCL_adreno.so"]
     assert "LD_LIBRARY_PATH" not in os.environ
     (vendor / "libOpenCL.so").write_text("updated")
-    list(routes.try_routes())
+    list(android_driver.try_routes())
     assert (copies / "libOpenCL.so").read_text() == "updated"
 
 
 def test_a_route_that_crashes_gives_way_to_the_next(phone):
     vendor = phone(["libOpenCL.so"], works="'vendor:' in path", crashes="'opencl-driver' in path")
-    assert routes.driver_environment() == {"LD_LIBRARY_PATH": f"{vendor}:/termux/lib"}
-    installed, copied, found, _ = routes.try_routes()
+    assert android_driver.driver_environment() == {"LD_LIBRARY_PATH": f"{vendor}:/termux/lib"}
+    installed, copied, found, _ = android_driver.try_routes()
     assert "PLATFORM_NOT_FOUND" in installed.problem and "crashed" in copied.problem
     assert found.devices == ("Adreno 830",)
 
@@ -85,7 +87,7 @@ def test_mali_is_reached_through_termuxs_loader_with_its_folder_on_the_path(phon
     # Android opens a vendor's library only from the library path.
     works = "'mali' in loader and os.path.dirname(loader) in folders and folders[0] == '/termux/lib'"
     vendor = phone([f"{folder}/libGLES_mali.so"], works=works)
-    assert routes.driver_environment()["OCL_ICD_VENDORS"] == str(vendor / folder / "libGLES_mali.so")
+    assert android_driver.driver_environment()["OCL_ICD_VENDORS"] == str(vendor / folder / "libGLES_mali.so")
 
 
 @pytest.mark.parametrize(
@@ -94,15 +96,15 @@ def test_mali_is_reached_through_termuxs_loader_with_its_folder_on_the_path(phon
 def test_malis_stub_finds_its_driver(phone, needed):
     found = "any(os.path.exists(f'{folder}/{os.path.basename(name)}') for folder in folders)"
     phone(["libOpenCL.so", *needed], works=f"not loader and all({found} for name in {['libOpenCL.so', *needed]})")
-    assert "LD_LIBRARY_PATH" in routes.driver_environment()
+    assert "LD_LIBRARY_PATH" in android_driver.driver_environment()
 
 
 def test_a_pixels_library_that_lacks_the_functions_is_not_tried(phone):
     phone(["libOpenCL-pixel.so", "egl/libGLES_mali.so"], works="False")
-    assert not any("pixel" in attempt.route for attempt in routes.try_routes())
+    assert not any("pixel" in attempt.route for attempt in android_driver.try_routes())
 
 
 def test_a_phone_with_no_driver_says_so(phone):
     phone([], works="False")
-    assert routes.driver_environment() == {}
-    assert "no OpenCL library" in list(routes.try_routes())[-1].problem
+    assert android_driver.driver_environment() == {}
+    assert "no OpenCL library" in list(android_driver.try_routes())[-1].problem

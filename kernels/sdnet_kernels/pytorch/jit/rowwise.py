@@ -7,16 +7,19 @@ from collections.abc import Iterator
 import triton
 import triton.language as tl
 
-from sdnet_kernels.backend import Task
+from sdnet_kernels.backend import KernelTask
 from sdnet_kernels.pytorch.jit.calls import UNIT, TritonCall, TritonVariant, kernel
-from sdnet_kernels.pytorch.jit.conv_kernels import sigmoid
+from sdnet_kernels.pytorch.jit.conv import sigmoid
 from sdnet_kernels.pytorch.variant import Views
+from sdnet_proto import ops
 from sdnet_proto.fused import JoinedSwiGlu
 from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
 
 BLOCK = tl.constexpr(256)  # in units
 MOST_CHANNELS = 8192
 HEADS_AT_ONCE = tl.constexpr(16)
+
+JOIN_BLOCK = tl.constexpr(512)  # in units
 
 
 @kernel
@@ -116,17 +119,17 @@ def gated_add(
     tl.store(out + unit * 8 + lanes, tl.load(x + unit * 8 + lanes, present).to(tl.float32) + added, present)
 
 
-class Transformer(TritonVariant):
+class TritonTransformerOps(TritonVariant):
     name = "triton-transformer"
 
-    def suits(self, task: Task) -> bool:
+    def suits(self, task: KernelTask) -> bool:
         if isinstance(task.op, Rotary):
             return task.inputs[1].c in (64, 128)
         aligned = all(x.c % UNIT == 0 for x in task.inputs)
         narrow = not isinstance(task.op, AdaNorm) or task.output.c <= MOST_CHANNELS
         return isinstance(task.op, AdaNorm | SwiGlu | JoinedSwiGlu | GatedAdd) and aligned and narrow
 
-    def calls(self, task: Task, views: Views) -> Iterator[TritonCall]:
+    def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
         y, out, inputs = task.output, views.output, views.inputs
         units, count, gain = y.c // UNIT, y.size // UNIT, (*views.weights, out)[0]
         grid, has_gain = (triton.cdiv(count, BLOCK.value),), len(views.weights)
@@ -146,3 +149,27 @@ class Transformer(TritonVariant):
                 yield TritonCall(swiglu, grid, (*inputs[:2], inputs[-1], out, *numbers), {})
             case GatedAdd():
                 yield TritonCall(gated_add, grid, (*inputs, out, count, units, count // task.inputs[2].n), {})
+
+
+@kernel
+def join(a: tl.tensor, b: tl.tensor, out: tl.tensor, pixels: int, a_units: int, b_units: int) -> None:
+    unit = tl.program_id(0) * JOIN_BLOCK + tl.arange(0, JOIN_BLOCK)[:, None]
+    lanes = tl.arange(0, 8)[None, :]
+    pixel = unit // (a_units + b_units)
+    within = unit - pixel * (a_units + b_units)
+    in_a, inside = within < a_units, pixel < pixels
+    from_a = tl.load(a + (pixel * a_units + within) * 8 + lanes, inside & in_a)
+    from_b = tl.load(b + (pixel * b_units + within - a_units) * 8 + lanes, inside & ~in_a)
+    tl.store(out + unit * 8 + lanes, tl.where(in_a, from_a, from_b), inside)
+
+
+class TritonConcat(TritonVariant):
+    name = "triton-concat"
+
+    def suits(self, task: KernelTask) -> bool:
+        return isinstance(task.op, ops.Concat) and all(shape.c % UNIT == 0 for shape in task.inputs)
+
+    def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
+        y = task.output
+        arguments = (*views.inputs, views.output, y.n * y.pixels, *(shape.c // UNIT for shape in task.inputs))
+        yield TritonCall(join, (triton.cdiv(y.size // UNIT, JOIN_BLOCK.value),), arguments, {})

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
 
-from sdnet_kernels.backend import Precision, Region
-from sdnet_kernels.opencl.calls import Argument, KernelCall, Texels, Window, ceil_div, round_up
+from sdnet_kernels.backend import BufferRegion, Precision
+from sdnet_kernels.opencl.calls import Argument, ConvWindow, KernelCall, Texels, ceil_div, round_up
 from sdnet_kernels.opencl.layouts import PANEL, block_macros
 from sdnet_kernels.opencl.programs import program
 from sdnet_kernels.opencl.traits import Traits
@@ -19,10 +19,10 @@ from sdnet_proto.weights import ITEM_BYTES
 class Epilogue(NamedTuple):
     """As in epilogue.cl. An absent operand is given as any other region."""
 
-    out: Region
-    bias: Region
-    shift: Region
-    residual: Region
+    out: BufferRegion
+    bias: BufferRegion
+    shift: BufferRegion
+    residual: BufferRegion
     width: int = 0
     first_row: int = 0
     item_rows: int = 1
@@ -40,7 +40,7 @@ class Epilogue(NamedTuple):
         return not any(value % lanes for value in (self.width, max(self.shift_start, 0), self.shift_step))
 
 
-class Sizes(NamedTuple):
+class GemmSizes(NamedTuple):
     rows: int
     columns: int
     depth: int
@@ -52,15 +52,15 @@ class Sizes(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Product:
+class MatrixProduct:
     """`x` by panels of `w`. The sums go through `out` if it is an Epilogue, and are otherwise stored in f32."""
 
-    x: Region
-    w: Region
-    out: Epilogue | Region
-    sizes: Sizes
+    x: BufferRegion
+    w: BufferRegion
+    out: Epilogue | BufferRegion
+    sizes: GemmSizes
     precision: Precision
-    window: Window
+    window: ConvWindow
     panel_depth: int
     slice_depth: int = 0  # splits the depth; each slice's sums are stored after the last one's
     x_step: int = 0  # from one matrix to the next
@@ -95,7 +95,7 @@ class Product:
         return 16 if self.precision.half_sums == "short" else 64
 
 
-class Multiplier(ABC):
+class Gemm(ABC):
     half_math: bool = False
 
     @property
@@ -117,22 +117,22 @@ class Multiplier(ABC):
     def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
         return True
 
-    def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
+    def slices(self, traits: Traits, sizes: GemmSizes, most: int) -> int:
         """Into how many parts to split the depth, when there are too few sums to keep the device busy."""
         return 1
 
-    def slice_depth(self, traits: Traits, sizes: Sizes, room: int) -> int:
+    def slice_depth(self, traits: Traits, sizes: GemmSizes, room: int) -> int:
         """The depth of each part, or 0 for no split. Their sums must fit in `room` bytes."""
         most = min(room // (4 * sizes.rows * round_up(sizes.columns, PANEL)), sizes.depth // 64)
         slices = self.slices(traits, sizes, most) if most > 1 else 1
         return round_up(ceil_div(sizes.depth, slices), max(self.depth_step, 4)) if slices > 1 else 0
 
     @abstractmethod
-    def call(self, traits: Traits, product: Product) -> KernelCall: ...
+    def call(self, traits: Traits, product: MatrixProduct) -> KernelCall: ...
 
 
 @dataclass(frozen=True)
-class Tiled(Multiplier):
+class TiledGemm(Gemm):
     """product_tiled.cl"""
 
     tile_m: int
@@ -167,10 +167,10 @@ class Tiled(Multiplier):
             and local_bytes <= traits.local_bytes
         )
 
-    def _groups(self, sizes: Sizes, slices: int) -> int:
+    def _groups(self, sizes: GemmSizes, slices: int) -> int:
         return ceil_div(sizes.rows, self.tile_m) * ceil_div(sizes.columns, self.tile_n) * slices
 
-    def _cycles(self, traits: Traits, sizes: Sizes, slices: int) -> float:
+    def _cycles(self, traits: Traits, sizes: GemmSizes, slices: int) -> float:
         """The busiest compute unit sets the time. The constants are fitted to an H200's timings, to within 7%."""
         groups = ceil_div(self._groups(sizes, slices * sizes.matrices), traits.compute_units) + 0.3
         rate = (193 if self.half_math else 113) / (1 + 4 / (self.own_m * self.own_n))
@@ -178,14 +178,14 @@ class Tiled(Multiplier):
         adding = 14000 + 0.1 * slices * sizes.rows * sizes.columns / traits.compute_units
         return groups * self.tile_m * self.tile_n * depth / rate + adding * (slices > 1)
 
-    def cycles(self, traits: Traits, sizes: Sizes) -> float:
+    def cycles(self, traits: Traits, sizes: GemmSizes) -> float:
         """An estimate at the best split, for ranking tiles before any is timed."""
         return self._cycles(traits, sizes, self.slices(traits, sizes, sizes.depth // 64 if sizes.matrices == 1 else 1))
 
-    def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
+    def slices(self, traits: Traits, sizes: GemmSizes, most: int) -> int:
         return _best_slices(self, traits, sizes, max(1, min(most, 16)))
 
-    def call(self, traits: Traits, product: Product) -> KernelCall:
+    def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
         tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
         if quantised := product.precision.weights in QUANTS:
             tiles |= block_macros(product.precision.weights, 4)
@@ -200,12 +200,12 @@ class Tiled(Multiplier):
 
 
 @lru_cache(maxsize=4096)
-def _best_slices(tiled: Tiled, traits: Traits, sizes: Sizes, most: int) -> int:
+def _best_slices(tiled: TiledGemm, traits: Traits, sizes: GemmSizes, most: int) -> int:
     return min(range(1, most + 1), key=lambda slices: tiled._cycles(traits, sizes, slices))
 
 
 @dataclass(frozen=True)
-class Registers(Multiplier):
+class RegisterGemm(Gemm):
     """product_registers.cl"""
 
     own_m: int
@@ -228,11 +228,11 @@ class Registers(Multiplier):
     def can_read(self, traits: Traits, nbytes: int, dtype: str) -> bool:
         return not self.images or nbytes // (4 * ITEM_BYTES[dtype]) <= traits.image_texels
 
-    def slices(self, traits: Traits, sizes: Sizes, most: int) -> int:
+    def slices(self, traits: Traits, sizes: GemmSizes, most: int) -> int:
         threads = ceil_div(sizes.rows, self.own_m) * ceil_div(sizes.columns, self.own_n)
         return max(1, min(most, 64, 512 * traits.compute_units // threads))
 
-    def call(self, traits: Traits, product: Product) -> KernelCall:
+    def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
         sizes, bundle = product.sizes, 1 if self.own_m == 1 else 16
         macros = {"OWN_M": self.own_m, "OWN_N": self.own_n, "BUNDLE": bundle, "LANES": 4, "IMAGES": self.images}
         macros |= {"HALF_IMAGES": traits.half_images}
@@ -246,7 +246,7 @@ class Registers(Multiplier):
 
 
 @dataclass(frozen=True)
-class Cached(Multiplier):
+class CachedGemm(Gemm):
     """product_cpu.cl"""
 
     block_m: int = 96
@@ -256,7 +256,7 @@ class Cached(Multiplier):
     def name(self) -> str:
         return f"cached-{self.block_m}x{self.block_n}"
 
-    def call(self, traits: Traits, product: Product) -> KernelCall:
+    def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
         # As many rows as leave a few registers free: AVX-512 holds 512 floats, and AVX2 and NEON hold 128.
         macros = {"BLOCK_M": self.block_m, "BLOCK_N": self.block_n, "OWN_M": 12 if traits.float_lanes >= 16 else 3}
         built = program("window epilogue product_cpu", product.precision, LANES=16, ACTIVATED=1, GATED=1, **macros)
