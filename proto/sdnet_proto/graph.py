@@ -111,6 +111,11 @@ class Graph:
         return hashlib.sha256(repr((nodes, sorted(self.outputs.items()))).encode()).hexdigest()
 
 
+def module_title(module: str) -> str:
+    """What a message calls a module. Every family's denoiser is the module `unet`, even where it is a transformer."""
+    return "denoiser" if module == "unet" else module
+
+
 def per_step(nodes: Sequence[Node]) -> list[bool]:
     """For each node, whether it changes from step to step. The others run once a job."""
     changes: list[bool] = []

@@ -1,9 +1,10 @@
-"""Every variant of the torch back ends against the oracle. The CUDA cases need a card."""
+"""Checks every variant of the torch back ends against the oracle, on the devices and in the types that are present."""
 
 import copy
 import itertools
 import math
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -21,10 +22,11 @@ from sdnet_proto.ops import Shape
 from sdnet_proto.quants import BLOCK_TYPES, ONE_STEP_TYPES, QUANTS
 from sdnet_proto.transformer_ops import Rotary, SwiGlu
 from support import kernel_cases
-from support.kernel_cases import TOLERANCE, make_task
+from support.kernel_cases import TOLERANCE, make_task, offered
 from support.torch_oracle import apply, relative_error
 
 pytestmark = pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")
+needs_gcc = pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, Linux and AVX2")
 PRECISIONS = [Precision(*names.split()) for names in ("f32 f32", "f32 f16", "f32 bf16", "f16 f16", "bf16 bf16")]
 
 
@@ -73,18 +75,41 @@ def case(name, precision):
     return make_task(*LARGER_CASES[name], precision) if name in LARGER_CASES else kernel_cases.cases(precision)[name]
 
 
-@pytest.fixture(scope="module", params=["cpu", "cuda"])
-def backend(request):
-    if not list_devices([request.param]):
-        pytest.skip(f"no {request.param} device")
-    return open_backend(request.param, threads=1)
+@cache
+def present_devices():
+    return {device.kind: device for device in reversed(list_devices(["cuda", "cpu"]))}
 
 
-@pytest.fixture(scope="module", params=PRECISIONS, ids=lambda precision: f"{precision.activations}-{precision.weights}")
-def precision(request, backend):
-    if request.param.activations not in backend.device.dtypes:
-        pytest.skip(f"{backend.device.name} does not compute in {request.param.activations}")
-    return request.param
+@cache
+def types_with_8_bit_products(kind):
+    backend = open_backend(kind)
+    tasks = {quant: kernel_cases.rounding_task(quant, backend.preferred_dtypes[0], 20, 1024, 1024) for quant in QUANTS}
+    return [quant for quant, task in tasks.items() if any(each.rounds_input for each in backend.variants(task))]
+
+
+def pytest_generate_tests(metafunc):
+    """Gives each test the devices that are present, with the precisions or 8-bit products that each of them has."""
+    devices = present_devices()
+    if "precision" in metafunc.fixturenames:
+        pairs = [(kind, each) for kind in devices for each in PRECISIONS if each.activations in devices[kind].dtypes]
+        ids = [f"{kind}-{each.activations}-{each.weights}" for kind, each in pairs]
+        metafunc.parametrize(("backend", "precision"), pairs, ids=ids, indirect=["backend"])
+    elif "rounded_type" in metafunc.fixturenames:
+        pairs = [(kind, quant) for kind in devices for quant in types_with_8_bit_products(kind)]
+        metafunc.parametrize(("backend", "rounded_type"), pairs, indirect=["backend"])
+    elif "backend" in metafunc.fixturenames:
+        metafunc.parametrize("backend", devices, indirect=True)
+
+
+@pytest.fixture(scope="module")
+def opened():
+    """Opens each kind of device once, in whatever order the tests run."""
+    return cache(lambda kind: open_backend(kind, threads=1))
+
+
+@pytest.fixture
+def backend(request, opened):
+    return opened(request.param)
 
 
 def with_blocks_of(variant, nbytes):
@@ -171,14 +196,14 @@ def convolutions(draw):
 @given(convolutions(), st.sampled_from([1, 2000, 1 << 20]))
 def test_convolutions_of_any_geometry(backend, precision, convolution, block_bytes):
     task = make_task(*convolution, precision)
-    for variant in backend.variants(task):
+    for variant in offered(backend, task):
         kernel_cases.check(backend, task, with_blocks_of(variant, block_bytes))
 
 
 @pytest.mark.parametrize("name", ["conv-tiles", "attention-long-ragged-80", "group-norm-spans"])
 def test_the_result_does_not_depend_on_the_pieces(backend, precision, name):
     task = case(name, precision)
-    for variant in backend.variants(task):
+    for variant in offered(backend, task):
         whole, cut = (kernel_cases.check(backend, task, with_blocks_of(variant, 60_000), pieces) for pieces in (1, 5))
         assert np.array_equal(whole, cut), variant.name
 
@@ -186,7 +211,7 @@ def test_the_result_does_not_depend_on_the_pieces(backend, precision, name):
 @pytest.mark.parametrize("name", ["conv-tiles", "conv-band", "linear-geglu-tiles", "attention-long-40", "layer-norm"])
 def test_a_value_that_is_not_finite_reaches_the_output(backend, precision, name):
     task = case(name, precision)
-    for variant, poison in itertools.product(backend.variants(task), (np.nan, np.inf)):
+    for variant, poison in itertools.product(offered(backend, task), (np.nan, np.inf)):
         inputs, weights = drawn(task)
         inputs[0][0, 1, 0, 1] = poison
         assert not np.isfinite(Bound(backend, task, variant, inputs, weights).result()).all(), variant.name
@@ -199,7 +224,7 @@ def test_attention_survives_a_key_that_towers_over_the_rest(backend, precision, 
     inputs, _ = drawn(task)
     inputs[0] = np.abs(inputs[0]) + 1
     inputs[1][0, 37] = boost
-    for variant in backend.variants(task):
+    for variant in offered(backend, task):
         bound = Bound(backend, task, variant, inputs, [])
         error = relative_error(bound.result(), apply(task.op, bound.stored_inputs(), []))
         assert error <= TOLERANCE[precision.activations], variant.name
@@ -217,7 +242,7 @@ def test_a_weight_stored_again_from_an_unaligned_file_replaces_the_old_one(backe
     task = case(name, precision)
     inputs, weights = drawn(task)
     replacements = [as_in_a_file(weight) for weight in weights]
-    for variant in backend.variants(task):
+    for variant in offered(backend, task):
         bound = Bound(backend, task, variant, inputs, weights)
         bound.launch()
         bound.store(replacements)
@@ -228,7 +253,7 @@ def test_a_weight_stored_again_from_an_unaligned_file_replaces_the_old_one(backe
 def test_weights_serve_pictures_of_two_sizes_in_turn(backend, precision):
     small, large = (make_task(*conv((1, side, side, 64), 96), precision) for side in (2, 40))
     (small_inputs, weights), (large_inputs, _) = drawn(small), drawn(large)
-    for variant in backend.variants(small):
+    for variant in offered(backend, small):
         first = Bound(backend, small, variant, small_inputs, weights)
         second = Bound(backend, large, variant, large_inputs, weights, regions=first.regions)
         for task, bound in [(small, first), (large, second)] * 2:
@@ -251,7 +276,7 @@ def most_allocated_by(work, kind):
 @pytest.mark.parametrize("name", [*LARGER_CASES, "attention-causal", "layer-norm", "concat", "linear-quick-gelu"])
 def test_libraries_allocate_no_more_than_hidden_bytes(backend, precision, name):
     task = case(name, precision)
-    for variant in backend.variants(task):
+    for variant in offered(backend, task):
         Bound(backend, task, variant, *drawn(task)).launch()  # workspaces that outlive a task count as overhead
         bound = Bound(backend, task, variant, *drawn(task))
         taken = most_allocated_by(bound.launch, backend.device.kind)
@@ -278,7 +303,7 @@ def test_filters_that_serve_several_shapes_are_not_converted_at_every_run(capfd)
 def test_attention_over_many_keys_can_be_cut_finely(backend, precision):
     task = make_task(*attention(1 << 17, 24), precision)
     inputs, _ = drawn(task)
-    for variant in backend.variants(task):
+    for variant in offered(backend, task):
         launches = Bound(backend, task, variant, inputs, [], pieces=4096).launches
         assert task.flops / len(launches) < (4e10 if backend.device.is_cpu else 2e12), variant.name
 
@@ -286,7 +311,7 @@ def test_attention_over_many_keys_can_be_cut_finely(backend, precision):
 @pytest.mark.parametrize("name", ["attention-long-ragged-80", "attention-joined", "attention-long-40"])
 def test_attention_that_is_cut_by_its_arithmetic_matches_torch(backend, precision, name):
     task = case(name, precision)
-    for variant in map(copy.copy, backend.variants(task)):
+    for variant in map(copy.copy, offered(backend, task)):
         variant.block_flops = task.flops // 3
         kernel_cases.check(backend, task, variant, pieces=3)
 
@@ -317,27 +342,37 @@ def test_an_impossible_allocation_is_told_from_other_errors(backend):
 def test_each_quantised_type_matches_its_reference_expansion(backend, quant, dtype):
     aligned = make_task(*conv((1, 150, 1, 512), 320, 1), Precision(dtype, quant))
     for task in (kernel_cases.quantised_task(quant, dtype), aligned):
-        assert backend.variants(task)
-        for variant in backend.variants(task):
+        for variant in offered(backend, task):
             kernel_cases.check(backend, task, variant, pieces=2)
 
 
-@pytest.mark.parametrize("quant", [*ONE_STEP_TYPES, "i8", "f8e4m3"])
-def test_products_that_may_round_their_input_match_torch(backend, quant):
-    task = kernel_cases.rounding_task(quant, backend.preferred_dtypes[0], 150, 1040, 1024)
-    for variant in (variant for variant in backend.variants(task) if "8-bit" in variant.name):
+@needs_gcc
+def test_the_processor_has_an_8_bit_product_for_each_coarse_block_type():
+    assert set(types_with_8_bit_products("cpu")) == set(ONE_STEP_TYPES)
+
+
+def test_products_that_may_round_their_input_match_torch(backend, rounded_type):
+    task = kernel_cases.rounding_task(rounded_type, backend.preferred_dtypes[0], 150, 1040, 1024)
+    variants = [variant for variant in backend.variants(task) if variant.rounds_input]
+    assert variants
+    for variant in variants:
         whole, cut = (kernel_cases.check(backend, task, variant, pieces) for pieces in (1, 5))
         assert np.array_equal(whole, cut), variant.name
-    assert not any("8-bit" in each.name for each in backend.variants(replace(task, precision=Precision("f32", quant))))
+
+
+@pytest.mark.parametrize("quant", [*ONE_STEP_TYPES, "i8", "f8e4m3"])
+def test_no_product_rounds_its_input_unless_it_may(backend, quant):
+    task = kernel_cases.rounding_task(quant, backend.preferred_dtypes[0], 150, 1040, 1024)
+    variants = backend.variants(replace(task, precision=replace(task.precision, may_round=False)))
+    assert variants and not any(variant.rounds_input or "8-bit" in variant.name for variant in variants)
 
 
 @pytest.mark.parametrize("poison", [None, np.nan, np.inf])
-@pytest.mark.parametrize(("quant", "most_error"), [("q4_0", 0.01), ("i8", 0.02), ("f8e4m3", 0.04)])
-def test_rounding_is_to_the_nearest_and_hides_no_overflow(backend, quant, most_error, poison):
-    task = kernel_cases.rounding_task(quant, backend.preferred_dtypes[0], 20, 1024, 1024)
-    variants = [variant for variant in backend.variants(task) if "8-bit" in variant.name]
-    if not variants:
-        pytest.skip(f"{backend.device.name} has no 8-bit product for {quant}")
+def test_rounding_is_to_the_nearest_and_hides_no_overflow(backend, rounded_type, poison):
+    most_error = {"i8": 0.02, "f8e4m3": 0.04}.get(rounded_type, 0.01)
+    task = kernel_cases.rounding_task(rounded_type, backend.preferred_dtypes[0], 20, 1024, 1024)
+    variants = [variant for variant in backend.variants(task) if variant.rounds_input]
+    assert variants
     stored, weights = zip(*kernel_cases.draw_weights(task, np.random.default_rng(0)), strict=True)
     inputs, _ = drawn(task)
     inputs[0][0, 1], inputs[0][0, 2, 0, 5] = 0, poison or 0
@@ -347,9 +382,6 @@ def test_rounding_is_to_the_nearest_and_hides_no_overflow(backend, quant, most_e
             assert not np.isfinite(bound.result()[0, 2]).any(), variant.name
         else:
             assert relative_error(bound.result(), apply(task.op, bound.stored_inputs(), weights)) < most_error
-
-
-needs_gcc = pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, Linux and AVX2")
 
 
 @needs_gcc

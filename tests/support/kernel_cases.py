@@ -113,6 +113,13 @@ def cases(precision):
     return {name: make_task(*case, precision) for name, case in _CASES.items()}
 
 
+def offered(backend, task):
+    """The variants to loop over. Every back end runs every operation, so there must be some."""
+    variants = backend.variants(task)
+    assert variants, f"no variant is offered for {task}"
+    return variants
+
+
 def quantised_task(quant, dtype, rows=37):
     """With sides that fill no tile, as far as the type's blocks allow."""
     depth = {1: 75, 32: 96}.get(QUANTS[quant].values, 512)

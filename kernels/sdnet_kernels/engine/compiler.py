@@ -15,7 +15,7 @@ from sdnet_kernels.engine.records import ProbeRecords, describe
 from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DoesNotFit, GraphError
 from sdnet_proto.fusion import fuse
-from sdnet_proto.graph import Graph
+from sdnet_proto.graph import Graph, module_title
 from sdnet_proto.headroom import STRETCHES, is_marked
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import format_size
@@ -24,7 +24,8 @@ BY_RANGE = ("f16", "bf16", "f32")
 
 
 def title(graph: Graph) -> str:
-    return " with ".join(filter(None, graph.modules)) or "graph"
+    """What errors and warnings call the graph."""
+    return " with ".join(module_title(module) for module in graph.modules if module) or "graph"
 
 
 def weights_key(graph: Graph) -> str:
@@ -136,8 +137,9 @@ class GraphCompiler:
                 distinct[module, describe(kernel.task), kernel.variant.name] = kernel
         for (module, what, name), kernel in distinct.items():
             say(f"{module}: {what}: {name} ({self._choices.reason(options, kernel.task, module, kernel.variant)})")
+        modules = " with ".join(filter(None, graph.modules)) or "graph"
         say(
-            f"the {title(graph)} runs in {plan.dtype} ({reason}), with {format_size(plan.weight_bytes)} of weights "
+            f"the {modules} runs in {plan.dtype} ({reason}), with {format_size(plan.weight_bytes)} of weights "
             f"and {format_size(plan.working_bytes)} of working memory"
         )
         if plan.measures:

@@ -233,7 +233,7 @@ class Engine:
 
     def bar(self, variant: str, reason: str) -> None:
         """`reason` follows the word "it"."""
-        self._choices.bar(variant, reason)
+        self._choices.disable(variant, reason)
         self._forget_all()
 
     def memory(self) -> MemoryReport:

@@ -11,7 +11,7 @@ from sdnet_kernels.engine.splitting import in_bands, items_in_turn, split_weight
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.fusion import join_swiglu, merge_siblings
-from sdnet_proto.graph import Node
+from sdnet_proto.graph import Node, module_title
 from sdnet_proto.program import Feed, Program, TooManyParts
 from sdnet_proto.quants import ONE_STEP_TYPES
 from sdnet_proto.sizes import MIB, format_size
@@ -181,7 +181,7 @@ class Fitter:
         fitting = [variant for variant in ranked if largest_buffer(variant, task) <= self.limit]
         if not fitting:
             needed = min(largest_buffer(variant, task) for variant in ranked)
-            raise _NoRoomInBuffer(f"one buffer of the {module}", needed, self.limit)
+            raise _NoRoomInBuffer(f"one buffer of the {module_title(module)}", needed, self.limit)
         if lean:
             weights = [sum(layout.nbytes for layout in variant.layouts(task)) for variant in fitting]
             fitting = [v for v, size in zip(fitting, weights, strict=True) if size <= min(weights) * LEAN_WEIGHT_SLACK]

@@ -27,7 +27,7 @@ PRECISION_FLOPS = (1e9, 4e10)  # a task that is worth timing, and quick to
 
 
 class NoVariant(DeviceError):
-    """Every way to run a task in this type is barred."""
+    """Every way to run a task in this type is disabled."""
 
 
 def override(task: KernelTask, module: str, options: LoadOptions) -> tuple[str, str, str]:
@@ -49,24 +49,24 @@ class VariantChooser:
         self._failures: dict[tuple[str, KernelTask], str] = {}
         self._suspects: set[str] = set()
 
-    def bar(self, name: str, reason: str, dtype: str = "") -> None:
+    def disable(self, name: str, reason: str, dtype: str = "") -> None:
         """For one type, or for all."""
-        self._records.put("barred", f"{name} {dtype}".strip(), reason)
+        self._records.put("disabled", f"{name} {dtype}".strip(), reason)
         self._records.sync()
         scope = f" in {dtype}" if dtype else ""
-        self._observer.decision(f"the kernel {name} is barred{scope} on this device: it {reason}", warning=True)
+        self._observer.decision(f"the kernel {name} is disabled{scope} on this device: it {reason}", warning=True)
 
     def note_failure(self, failure: VariantFailed) -> None:
         name = failure.variant.name
         self._failures[name, failure.task] = failure.reason
-        text = f"the kernel {name} is passed over: on {describe(failure.task)} it {failure.reason}"
+        text = f"the kernel {name} is skipped: on {describe(failure.task)} it {failure.reason}"
         self._observer.decision(text, warning=name not in self._suspects)
         self._suspects.add(name)
 
     def _why_unusable(self, variant: Variant, task: KernelTask) -> str | None:
         name, get = variant.name, self._records.get
-        barred = get("barred", name) or get("barred", f"{name} {task.precision.activations}")
-        return barred or self._failures.get((name, task))
+        disabled = get("disabled", name) or get("disabled", f"{name} {task.precision.activations}")
+        return disabled or self._failures.get((name, task))
 
     def allowed(self, task: KernelTask) -> list[Variant]:
         """Best first."""
@@ -76,8 +76,9 @@ class VariantChooser:
             reasons = "".join(f"; {variant.name} {self._objection(variant, task)}" for variant in offered)
             raise NoVariant(
                 f"{self._backend.device.name} has no working kernel for {describe(task)} in "
-                f"{task.precision.activations}{reasons}. Place the module on another device, or update the driver. "
-                f"To try the barred kernels again, delete {self._records.path}"
+                f"{task.precision.activations}{reasons}",
+                remedy="place the module on another device, or update the driver. "
+                f"To try the disabled kernels again, delete {self._records.path}",
             )
         order = (self._records.get("task", record_key(task)) or {}).get("order", [])
         rank = {name: place for place, name in enumerate(order)}
@@ -140,7 +141,7 @@ class Prober:
             return False
         if problem:
             # One wrong shape condemns the variant in this type: it cannot be checked at every other.
-            self._choices.bar(variant.name, f"{problem} on {describe(task)}", task.precision.activations)
+            self._choices.disable(variant.name, f"{problem} on {describe(task)}", task.precision.activations)
         else:
             self._records.put("checked", _check_key(task, variant), True)
         return not problem

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from sdnet_proto import ops
 from sdnet_proto.errors import DoesNotFit, GraphError
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments
-from sdnet_proto.graph import Node
+from sdnet_proto.graph import Node, module_title
 from sdnet_proto.operation import Op, Shape, Span
 from sdnet_proto.ops import Rows
 from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
@@ -188,7 +188,7 @@ class _Bander:
                 rows //= 2
         if (needed := self._largest(node, shapes, cuts, keys=True)) > self._limit:
             part = "the keys of its attention" if isinstance(node.op, FusedAttention) else "its thinnest band"
-            raise DoesNotFit(f"one buffer of the {node.module}, for {part},", needed, self._limit)
+            raise DoesNotFit(f"one buffer of the {module_title(node.module)}, for {part},", needed, self._limit)
         return cuts
 
     def _gather(self, source: int, span: Span, module: str) -> int:

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sdnet_kernels.backend import Launch, WeightStore
-from sdnet_kernels.devices import open_backend
+from sdnet_kernels.devices import list_devices, open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.engine.budget import HostLedger
 from sdnet_kernels.pytorch.native.products import can_build
@@ -18,6 +18,7 @@ from sdnet_kernels.selftest import self_test
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.graph import Builder, Graph
+from sdnet_proto.ops import Rounding
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.weights import random
@@ -63,7 +64,7 @@ def test_each_smaller_budget_is_kept_by_a_costlier_measure(backend):
     graph, seen = small_unet(channels=64, blocks=6), []
     full = Engine(backend).load(graph, local_bytes, F32)
     budget = full.weight_bytes + full.working_bytes
-    with pytest.raises(DoesNotFit, match=r"the unet needs .*, but there is"):
+    with pytest.raises(DoesNotFit, match=r"the denoiser needs .*, but there is"):
         while True:
             engine = Engine(backend, max_memory=budget + backend.overhead_bytes)
             report = engine.load(graph, local_bytes, F32)
@@ -131,7 +132,7 @@ def test_prefetched_weights_overwrite_nothing_and_come_in_time(early, monkeypatc
     assert all(store.bytes is None for store in stores)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")
+@pytest.mark.skipif(not list_devices(["cuda"]), reason="only a CUDA card streams from pinned memory")
 def test_a_card_streams_from_pinned_memory():
     backend, graph = open_backend("cuda"), small_unet(channels=1024, side=8)
     try:
@@ -144,19 +145,24 @@ def test_a_card_streams_from_pinned_memory():
 
 @pytest.mark.skipif(not can_build(), reason="the C kernels need gcc, Linux and AVX2")
 @pytest.mark.parametrize(
-    ("quant", "width", "rows", "dtype", "rounded"),
+    ("quant", "marked", "dtype", "with_lora", "rounded"),
     [
-        ("q4_0", 2048, 8, "auto", True),
-        ("q4_0", 2048, 8, "f32", False),
-        ("q8_0", 2048, 8, "auto", False),
-        ("q4_0", 1280, 8, "auto", False),
-        ("q4_0", 2048, 1, "auto", False),
+        ("q4_0", True, "auto", False, True),
+        ("q4_0", True, "auto", True, True),
+        ("q4_0", True, "f32", False, False),
+        ("q8_0", True, "auto", False, False),
+        ("q4_0", False, "auto", False, False),
+        ("q4_0", False, "auto", True, False),
     ],
 )
-def test_inputs_are_rounded_to_8_bits_only_where_it_costs_little(quant, width, rows, dtype, rounded, monkeypatch):
-    monkeypatch.setenv("SDNET_PROBE_SECONDS", "0")
+def test_inputs_are_rounded_to_8_bits_only_where_the_network_and_the_types_allow(
+    quant, marked, dtype, with_lora, rounded
+):
     b, listener = Builder("unet"), Listener()
-    graph = b.finish(y=b.linear(b.input("x", (1, rows, 1, width)), random((width, width), 0, 0.02, quant)))
+    matrix = random((2048, 2048), 0, 0.02, quant)
+    if with_lora:
+        matrix = matrix + random((2048, 4), 1, 0.02) @ random((4, 2048), 2, 0.02)
+    graph = b.finish(y=b.linear(b.input("x", (1, 8, 1, 2048)), matrix, rounding=Rounding(eight_bit=marked)))
     assert_right(Engine(open_backend("cpu"), listener), graph, LoadOptions(dtype), tolerance=0.012, runs=1)
     assert any("8-bit" in text for text in listener.decisions) == rounded
 

@@ -51,16 +51,16 @@ def test_the_probes_reference_matches_torch(name):
 
 @pytest.mark.parametrize("factor", [np.nan, 1.1], ids=["nan", "wrong"])
 @pytest.mark.parametrize("kind", ["conv 3x3", "attention", "group norm"])
-def test_a_miscomputing_kernel_is_barred_for_good(backend, kind, factor):
+def test_a_miscomputing_kernel_is_disabled_for_good(backend, kind, factor):
     prefer(backend, "faulty", multiplying(backend, factor), kind)
     first, later = Listener(), Listener()
     assert error_of(Engine(backend, first), small_unet()) < 1e-4
-    assert [text for text in first.warnings if "faulty is barred" in text]
+    assert [text for text in first.warnings if "faulty is disabled" in text]
     assert error_of(Engine(backend, later), small_unet(side=12)) < 1e-4
     assert not later.warnings
 
 
-def test_a_kernel_that_is_wrong_only_when_its_operands_share_a_buffer_is_barred(backend):
+def test_a_kernel_that_is_wrong_only_when_its_operands_share_a_buffer_is_disabled(backend):
     class Aliasing(Spoiled):
         def bind(self, task, operands, pieces):
             shared = operands.inputs[0].region.buffer is operands.output.region.buffer
@@ -72,7 +72,7 @@ def test_a_kernel_that_is_wrong_only_when_its_operands_share_a_buffer_is_barred(
         + list(real(task))
     )
     assert error_of(Engine(backend, listener), small_unet()) < 1e-4
-    assert "faulty is barred" in listener.warnings[0]
+    assert "faulty is disabled" in listener.warnings[0]
 
 
 def test_a_kernel_that_is_wrong_at_one_shape_is_caught_by_its_probe(probing):
@@ -92,7 +92,7 @@ def test_a_kernel_that_gives_nan_at_one_unprobed_shape_is_found_afterwards():
     backend, listener = open_backend("cpu"), Listener()
     prefer(backend, "faulty", multiplying(backend, np.nan, lambda task: task.weights[0][:2] == (32, 32)))
     assert error_of(Engine(backend, listener), small_unet()) < 1e-4
-    assert "faulty is barred" in listener.warnings[0]
+    assert "faulty is disabled" in listener.warnings[0]
 
 
 @pytest.mark.parametrize("seconds", ["0", "600"])
@@ -135,7 +135,7 @@ def test_damaged_weights_are_an_error_and_not_a_black_picture():
         error_of(Engine(open_backend("opencl")), graph, "f16")
 
 
-def test_a_kernel_that_will_not_launch_is_passed_over(backend):
+def test_a_kernel_that_will_not_launch_is_skipped(backend):
     prefer(backend, "faulty", refuse_to_launch)
     listener = Listener()
     assert error_of(Engine(backend, listener), small_unet()) < 1e-4

@@ -1,6 +1,7 @@
 """What each kind of device would be asked to run for full-size models, held to that device's limits."""
 
 import re
+from dataclasses import replace
 from functools import cache
 from types import SimpleNamespace
 
@@ -95,3 +96,23 @@ def test_a_huge_attention_needs_no_more_scratch(device):
     task = make_task(FusedAttention(1, False, 512), [(1, 256, 256, 512)] * 3, [], FULL)
     sizes = [variant.scratch_bytes(task) for variant in variants(SimpleNamespace(traits=DEVICES[device]), task)]
     assert sizes and max(sizes) <= SCRATCH_LIMIT
+
+
+@pytest.mark.parametrize("weights", ["f16", "q4_0"])
+@pytest.mark.parametrize("device", ["adreno", "card"])
+def test_the_networks_mark_decides_on_half_precision_sums(device, weights):
+    def sums_in_half(half_sums):
+        """The offered variants that add in half precision, and their task."""
+        precision = replace(HALF, weights=weights, half_sums=half_sums)
+        task = make_task(FusedConv(), [(1, 512, 1, 512)], [(512, 512, 1, 1)], precision)
+        offered = variants(SimpleNamespace(traits=DEVICES[device]), task)
+        assert offered and all(each.half_math == each.name.endswith("-half") for each in offered)
+        return [each for each in offered if each.half_math], task
+
+    assert not sums_in_half("none")[0]
+    assert sums_in_half("long")[0]
+    if weights == "f16":
+        for half_sums, terms in (("long", 64), ("short", 16)):
+            in_half, task = sums_in_half(half_sums)
+            macros = [dict(planned_calls(each, task)[0].program.macros) for each in in_half]
+            assert {each["HALF_TERMS"] for each in macros if "HALF_TERMS" in each} == {terms}

@@ -6,7 +6,7 @@ import torch
 
 from sdnet_proto import ops
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
-from support.kernel_cases import SAME, make_task
+from support.kernel_cases import SAME, make_task, offered
 from support.opencl_devices import FULL, HALF, run_once
 from support.torch_oracle import apply, relative_error
 
@@ -30,7 +30,7 @@ def test_norms_keep_their_precision_beside_a_large_mean(opencl, op):
 def test_attention_scores_may_exceed_half_precision(opencl):
     inputs = [(drawn(1, 90, 1, 64, seed=seed) * scale).astype(np.float16) for seed, scale in enumerate((900, 900, 1))]
     task = make_task(FusedAttention(1, False, 64), [x.shape for x in inputs], [], HALF)
-    for variant in opencl.variants(task):
+    for variant in offered(opencl, task):
         assert relative_error(run_once(opencl, task, variant, inputs), exact(task, inputs)) < 5e-3, variant.name
 
 
@@ -38,7 +38,7 @@ def test_attention_scores_may_exceed_half_precision(opencl):
 def test_a_convolution_overflows_exactly_when_its_result_does(opencl, weight, overflows):
     x = np.sign(drawn(1, 8, 8, 32)) * 60000
     task = make_task(FusedConv(padding=SAME), [x.shape], [(32, 32, 3, 3)], HALF)
-    for variant in opencl.variants(task):
+    for variant in offered(opencl, task):
         got = run_once(opencl, task, variant, [x], [drawn(32, 32, 3, 3) * weight])
         assert np.isfinite(got).all() != overflows, variant.name
 
@@ -60,6 +60,6 @@ def test_an_earlier_overflow_is_passed_on(opencl, op, inputs, weights, poison):
     for position in range(inputs):
         values = [drawn(1, 6, 6, 32, seed=seed) for seed in range(inputs)]
         values[position][0, 3, 2, 7] = poison
-        for variant in opencl.variants(task):
+        for variant in offered(opencl, task):
             got = run_once(opencl, task, variant, values, [drawn(*dims) for dims in weights])
             assert not np.isfinite(got).all(), (variant.name, position)

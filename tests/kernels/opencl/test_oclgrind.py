@@ -13,8 +13,8 @@ from sdnet_kernels.backend import *
 from sdnet_kernels.opencl.backend import *
 from sdnet_proto.ops import Affine, Shape
 backend, shape = open_device(list_devices()[0]), Shape(1, 1, 1, 9)
-task = Task(Affine(2.0), (shape,), (), shape, Precision("f32", "f32"))
-x, y = (Tensor(Region(backend.allocate(size), 0, size), shape, "f32") for size in (32, 36))
+task = KernelTask(Affine(2.0), (shape,), (), shape, Precision("f32", "f32"))
+x, y = (Tensor(BufferRegion(backend.allocate(size), 0, size), shape, "f32") for size in (32, 36))
 backend.record(backend.variants(task)[0].bind(task, Operands([x], [], y, None), 1))()
 backend.synchronize()
 """

@@ -14,7 +14,7 @@ from sdnet_kernels.opencl.gemm import RegisterGemm, TiledGemm
 from sdnet_kernels.opencl.quantised import DecodingGemm, IntegerProduct
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv
 from sdnet_proto.quants import QUANTS
-from support.kernel_cases import SAME, cases, check, make_task, quantised_task, rounding_task
+from support.kernel_cases import SAME, cases, check, make_task, offered, quantised_task, rounding_task
 from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as
 
 NAMES = list(cases(HALF))
@@ -24,8 +24,7 @@ NAMES = list(cases(HALF))
 @pytest.mark.parametrize("name", NAMES)
 def test_every_variant_matches_torch_in_any_number_of_pieces(opencl, name, precision):
     task = cases(precision)[name]
-    assert opencl.variants(task)
-    for variant in opencl.variants(task):
+    for variant in offered(opencl, task):
         assert np.array_equal(check(opencl, task, variant), check(opencl, task, variant, pieces=7)), variant.name
 
 
@@ -39,7 +38,7 @@ def test_narrow_weights_serve_f32_work(opencl, name, weights):
 @pytest.mark.parametrize("quant", QUANTS)
 def test_each_quantised_type_matches_its_reference_expansion(opencl, quant):
     task = quantised_task(quant, "f32")
-    for variant in opencl.variants(task):
+    for variant in offered(opencl, task):
         assert np.array_equal(check(opencl, task, variant), check(opencl, task, variant, pieces=7)), variant.name
 
 
@@ -72,7 +71,7 @@ def attentions(draw):
 @settings(max_examples=80)
 @given(task=convolutions() | attentions())
 def test_any_shape_matches_torch(opencl, task):
-    for variant in opencl.variants(task):
+    for variant in offered(opencl, task):
         check(opencl, task, variant, pieces=2)
 
 
@@ -186,5 +185,5 @@ def test_every_variant_of_every_kind_of_device(traits, precision):
     quantised = [quantised_task(quant, precision.activations) for quant in QUANTS]
     quantised += [rounding_task(quant, precision.activations) for quant in QUANTS if precision in (HALF, FULL)]
     for task in (*cases(precision).values(), many_keys, *quantised):
-        for variant in backend.variants(task):
+        for variant in offered(backend, task):
             assert np.array_equal(check(backend, task, variant), check(backend, task, variant, pieces=5)), variant.name
