@@ -128,3 +128,4 @@ def _shape_of(op: str, arguments: tuple[int, ...], earlier: list[tuple[int, ...]
 
 
 Sequel = NextRun  # MOVED
+MAX_SEQUELS = MAX_NEXT_RUNS  # MOVED
