@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 import sdnet
-from sdnet.context import Context, Events
+from sdnet.context import Context
 from sdnet.families import Model, Prompts
 from sdnet.remote import WorkerClient
 from sdnet.runs import graph_of
@@ -20,7 +20,9 @@ from sdnet_proto.reports import LoadOptions
 
 REPORT_VERSION = 1
 # Without a count of runs: enough for a steady median on a card, and no more than a phone's owner will wait for.
-_FEWEST_RUNS, _MOST_RUNS, _ENOUGH_SECONDS = 2, 50, 3.0
+_FEWEST_RUNS = 2
+_MOST_RUNS = 50
+_ENOUGH_SECONDS = 3.0
 
 
 def measure(
@@ -30,19 +32,16 @@ def measure(
     options: LoadOptions,
     *,
     runs: int | None = None,
-    events: Events | None = None,
+    context: Context,
 ) -> dict[str, Any]:
     """The report, as `sdnet bench --json` prints it. It holds no name or address, so that it can be shared."""
     cells = size // model.latent.downscale
-    speed = worker.speed(Context(events or Events()))
-    graphs = {
-        "step": graph_of(
-            model.step(
-                model.parse(Prompts("", None if model.defaults.sampling.cfg_scale == 1 else "")), cells, cells, {}
-            )[0].blueprint
-        ),
-        "decode": graph_of(model.latent.decoding(cells, cells).blueprint),
-    }
+    speed = worker.speed(context)
+    is_guided = model.defaults.sampling.cfg_scale != 1
+    text = model.parse(Prompts("", "" if is_guided else None))
+    step = model.step(text, cells, cells, {})[0]
+    decode = model.latent.decoding(cells, cells)
+    graphs = {"step": graph_of(step.blueprint), "decode": graph_of(decode.blueprint)}
     report = {
         "version": REPORT_VERSION,
         "sdnet": sdnet.__version__,
@@ -56,16 +55,17 @@ def measure(
     }
     for name, graph in graphs.items():
         try:
-            report[name] = _measure_graph(worker, graph, options, runs, events)
+            report[name] = _measure_graph(worker, graph, options, runs, context)
         except DoesNotFit as error:
             report[name] = {"error": str(error)}
     return report
 
 
 def _measure_graph(
-    worker: WorkerClient, graph: Graph, options: LoadOptions, runs: int | None, events: Events | None
+    worker: WorkerClient, graph: Graph, options: LoadOptions, runs: int | None, context: Context
 ) -> dict[str, Any]:
-    rng, job = np.random.default_rng(0), object()
+    rng = np.random.default_rng(0)
+    job = object()
     inputs = {name: rng.standard_normal(op.dims, np.float32) for name, op in graph.inputs.items()}
     remote = worker.graph(graph, options, "bench")
     on_worker: list[float] = []
@@ -73,17 +73,15 @@ def _measure_graph(
     try:
         start = time.perf_counter()
         worker.reset_peak()
-        remote.run(inputs, job, context=Context(events or Events()))
+        remote.run(inputs, job, context=context)
         first_seconds = time.perf_counter() - start
-        loaded = remote.load(
-            context=Context(events or Events())
-        )  # after a run, since an overflow may have widened the type
+        loaded = remote.load(context)  # after a run, since an overflow may have widened the type
         while not _enough(round_trips, runs):
             start = time.perf_counter()
-            on_worker.append(remote.run(inputs, job, context=Context(events or Events())).seconds)
+            on_worker.append(remote.run(inputs, job, context=context).seconds)
             round_trips.append(time.perf_counter() - start)
         peak_bytes = worker.status().memory.peak_bytes
-        operations = remote.profile(context=Context(events or Events()))
+        operations = remote.profile(context)
     finally:
         remote.release()
     # What is done once a job, such as the text's keys and values, is neither timed nor counted.

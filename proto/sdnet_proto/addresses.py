@@ -1,4 +1,4 @@
-"""Addresses as people type them, and this machine's own."""
+"""Reads network addresses as people type them, and finds this machine's own."""
 
 from __future__ import annotations
 
@@ -27,13 +27,15 @@ def is_ip(text: str) -> bool:
 
 
 def split_address(text: str) -> tuple[str, int]:
-    """HOST:PORT, [IPv6]:PORT, or a host alone for the default port."""
+    """Read HOST:PORT, [IPv6]:PORT, or a host alone for the default port."""
     text = text.strip()
     if is_ip(text):
         return text, DEFAULT_PORT
     match = _ADDRESS.fullmatch(text) if len(text) < 300 else None
     if match is None or (match[1] and not is_ip(match[1])) or not 0 < int(match[3] or DEFAULT_PORT) < 1 << 16:
-        raise SdnetError(f"{text[:80]!r} is not a worker's address; write one like 192.168.1.20:{DEFAULT_PORT}")
+        raise SdnetError(
+            f"{text[:80]!r} is not a worker's address", remedy=f"write one like 192.168.1.20:{DEFAULT_PORT}"
+        )
     return match[1] or match[2], int(match[3] or DEFAULT_PORT)
 
 
@@ -66,6 +68,10 @@ def own_addresses() -> list[str]:
     found = [address for addresses in _interfaces().values() for address in addresses] or _routed_address()
     parsed = map(ipaddress.ip_address, dict.fromkeys(found))
     return [str(each) for each in parsed if not each.is_loopback and each not in _TRANSLATED] or ["127.0.0.1"]
+
+
+def is_loopback(host: str) -> bool:
+    return host.startswith("127.") or host == "::1"
 
 
 def _routed_address() -> list[str]:

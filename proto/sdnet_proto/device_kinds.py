@@ -2,8 +2,18 @@
 
 from __future__ import annotations
 
+import importlib.util
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
+
+from sdnet_proto.reports import DeviceInfo
+
+# These are PCI vendor ids, since a device's name need not contain its maker's.
+NVIDIA = 0x10DE
+AMD = 0x1002
+MICROSOFT = 0x1414
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,8 @@ class DeviceKind:
     has_gpus: bool = True
     f32_slowdown: float = 2.0  # roughly how much slower its products are when f32 is forced
     assumed_flops: float = 3e10  # until it has been timed, which keeps a slow phone's first submissions short
+    driver_variables: tuple[str, ...] = ()  # prefixes of the environment variables that change which devices it finds
+    remembers_absence: bool = False  # whether "no devices" may be cached; a driver can be installed at any moment
 
 
 # Where two drivers list one GPU, the earlier kind is used.
@@ -28,12 +40,15 @@ DEVICE_KINDS = {
             remedy="A cuda device needs an NVIDIA card and a CUDA build of torch.",
             f32_slowdown=7.0,
             assumed_flops=1e12,
+            driver_variables=("CUDA_", "NVIDIA_"),
+            remembers_absence=True,
         ),
         DeviceKind(
             "opencl",
             backend="sdnet_kernels.opencl.backend",
             library="pyopencl",
             remedy="`sdnet doctor` looks for an OpenCL driver and says how to install one.",
+            driver_variables=("OCL_", "OPENCL_", "POCL_", "RUSTICL_"),
         ),
         DeviceKind(
             "cpu",
@@ -41,6 +56,7 @@ DEVICE_KINDS = {
             library="torch",
             remedy="The cpu device needs torch: install sdnet's `torch` extra.",
             has_gpus=False,
+            remembers_absence=True,
         ),
     )
 }
@@ -61,3 +77,61 @@ def parse_device(text: str) -> tuple[str, int | None] | None:
     if match is None or match[1] not in DEVICE_KINDS:
         return None
     return match[1], None if match[2] is None else int(match[2])
+
+
+def device_syntax() -> str:
+    """The kinds as a help text lists them: "cuda[:N], opencl[:N], cpu"."""
+    return ", ".join(f"{kind.name}[:N]" if kind.has_gpus else kind.name for kind in DEVICE_KINDS.values())
+
+
+def package_folder(name: str) -> Path | None:
+    """The folder of an installed package, found without importing it."""
+    try:
+        spec = importlib.util.find_spec(name)
+    except (ImportError, ValueError):
+        return None
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def torch_has_gpu_support() -> bool:
+    """Whether torch was built for CUDA or ROCm. It does not import torch, which takes a phone many seconds."""
+    folder = package_folder("torch")
+    if folder is None:
+        return False
+    return any(folder.glob("lib/*torch_cuda*")) or any(folder.glob("lib/*torch_hip*"))
+
+
+def is_installed(kind: DeviceKind) -> bool:
+    """Whether this machine has the library that the kind needs. It says nothing of drivers or devices."""
+    if kind.library == "torch" and kind.has_gpus:
+        return torch_has_gpu_support()
+    return package_folder(kind.library) is not None
+
+
+def _preference(device: DeviceInfo) -> int:
+    names = list(DEVICE_KINDS)
+    return names.index(device.kind) if device.kind in names else len(names)
+
+
+def by_promise(device: DeviceInfo) -> tuple[bool, bool, int, int]:
+    """A sort key for devices that have not been measured.
+
+    Cards come before integrated GPUs, and those before processors. Ties go by the order of the kinds, then by memory.
+    """
+    return device.is_cpu, device.shares_host_memory, _preference(device), -device.memory_bytes
+
+
+def distinct_gpus(devices: Iterable[DeviceInfo]) -> list[DeviceInfo]:
+    """The GPUs among these devices, with the most promising first.
+
+    Several drivers may list the same card, so all of one maker's GPUs are taken from one driver.
+    """
+    gpus = sorted((device for device in devices if not device.is_cpu), key=by_promise)
+
+    def driver(device: DeviceInfo) -> tuple[str, str]:
+        return device.kind, device.driver.partition(" ")[0]
+
+    driver_of_vendor: dict[int, tuple[str, str]] = {}
+    for device in sorted(gpus, key=_preference):
+        driver_of_vendor.setdefault(device.vendor_id, driver(device))
+    return [device for device in gpus if driver(device) == driver_of_vendor[device.vendor_id]]

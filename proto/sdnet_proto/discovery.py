@@ -1,15 +1,16 @@
-"""The record by which a worker announces itself over multicast DNS.
+"""A worker's announcement over multicast DNS (mDNS, or zeroconf).
 
-Anyone on the network can read or forge one. It only says where to try the key.
+Anyone on the network can read or forge an announcement. It only tells a coordinator where to try its key.
 """
 
 from __future__ import annotations
 
+import asyncio
 import hashlib
 import logging
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from zeroconf import IPVersion, ServiceInfo, Zeroconf
 
@@ -17,14 +18,16 @@ from sdnet_proto.wire import MAX_NAME, PROTOCOL, printable
 
 SERVICE_TYPE = "_sdnet._tcp.local."
 MAX_HOSTS = 16
+# A phone may never hear a query, since Termux holds no multicast lock. It can still send, so it repeats itself.
+REPEAT_SECONDS = 2.0
 _TAG_PREFIX = "tag-"
 log = logging.getLogger(__name__)
-# It warns, with a traceback, of every interface that carries no multicast.
+# zeroconf warns, with a traceback, of every interface that carries no multicast.
 logging.getLogger("zeroconf").setLevel(logging.CRITICAL)
 
 
 @dataclass(frozen=True)
-class Record:
+class Announcement:
     name: str
     instance: str
     cluster: str  # the public tag of its main key
@@ -34,7 +37,7 @@ class Record:
     other_tags: tuple[str, ...] = ()  # of the other keys that it holds
 
     def to_service(self) -> ServiceInfo:
-        # Not the worker's name, which two devices may share. Any change makes a new service, which no cache has seen.
+        # Two devices may share a name, so the label is a hash. Any change makes a new service that no cache has seen.
         label = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
         return ServiceInfo(
             SERVICE_TYPE,
@@ -53,11 +56,12 @@ class Record:
         )
 
     @classmethod
-    def from_service(cls, service: ServiceInfo) -> Record | None:
+    def from_service(cls, service: ServiceInfo) -> Announcement | None:
         def text(field: bytes) -> str:
             return printable((service.properties.get(field) or b"").decode(errors="replace"), MAX_NAME)
 
-        protocol, hosts = text(b"protocol"), tuple(service.parsed_addresses()[:MAX_HOSTS])
+        protocol = text(b"protocol")
+        hosts = tuple(service.parsed_addresses()[:MAX_HOSTS])
         if not (protocol.isascii() and protocol.isdigit() and hosts and service.port and text(b"instance")):
             return None
         fields = (field.decode(errors="replace") for field in service.properties)
@@ -93,3 +97,21 @@ def keep_multicast(
             log.log(level, "discovery does not work on %s (%r); use --worker HOST:PORT", ", ".join(current), error)
             warned = True
             stop.wait(5)
+
+
+def announce(announcement: Announcement, interfaces: Callable[[], Sequence[str]], stop: threading.Event) -> None:
+    """Announce a worker until `stop` is set. The announcement follows the machine's addresses as they change."""
+
+    def repeat(zeroconf: Zeroconf, hosts: Sequence[str], carry_on: Callable[[float], bool]) -> None:
+        service = replace(announcement, hosts=tuple(hosts)).to_service()
+        assert zeroconf.loop
+
+        async def register() -> None:
+            # The service's name is random, so there is no need to spend a second asking whether it is taken.
+            await zeroconf.async_register_service(service, cooperating_responders=True)
+
+        asyncio.run_coroutine_threadsafe(register(), zeroconf.loop).result(30)
+        while carry_on(REPEAT_SECONDS):
+            zeroconf.send(zeroconf.generate_service_broadcast(service, None))
+
+    keep_multicast(interfaces, repeat, stop)

@@ -9,12 +9,22 @@ import numpy as np
 
 from sdnet_proto.encoding import MAX_TENSOR_BYTES
 from sdnet_proto.failures import ProtocolError
+from sdnet_proto.sizes import MIB
 from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message
+
+
+def keep_frame_memory() -> None:
+    """Make glibc reuse the memory of frames, since page faults in fresh memory are slow in a virtual machine.
+
+    glibc returns large blocks to the system at once, until it has seen a larger one freed. Others ignore this.
+    """
+    bytes(8 * MIB)
 
 
 def framed(kind: type[Message], tensors: Mapping[str, np.ndarray]) -> Iterator[Message]:
     """One or more Requests or Replies that carry the tensors. Half precision stays half; all else becomes f32."""
-    message, room = kind(), FRAME_BYTES
+    message = kind()
+    room = FRAME_BYTES
     for name, tensor in tensors.items():
         half = tensor.dtype == np.float16
         data = np.ascontiguousarray(tensor, "<f2" if half else "<f4").reshape(-1).view(np.uint8)
@@ -22,15 +32,17 @@ def framed(kind: type[Message], tensors: Mapping[str, np.ndarray]) -> Iterator[M
         while offset < len(data):
             if not room:
                 yield message
-                message, room = kind(), FRAME_BYTES
+                message = kind()
+                room = FRAME_BYTES
             piece = data[offset : offset + room].tobytes()
             message.frames.add(name=name, half=half, offset=offset, data=piece)
-            offset, room = offset + len(piece), room - len(piece)
+            offset += len(piece)
+            room -= len(piece)
     yield message
 
 
 class Assembler:
-    """Puts tensors of known shapes together again. It holds only the bytes that really came."""
+    """Reassembles tensors of known shapes from their frames. It allocates only for the bytes that have arrived."""
 
     def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
         self.tensors: dict[str, np.ndarray] = {}
@@ -43,7 +55,7 @@ class Assembler:
         return len(self._whole) == len(self._shapes)
 
     def has_had(self, name: str) -> bool:
-        """Also if its owner has since taken it out of `tensors`."""
+        """Whether the tensor has arrived whole, even if it has since been taken out of `tensors`."""
         return name in self._whole
 
     def add(self, frames: Iterable[Message]) -> list[str]:
@@ -69,7 +81,7 @@ class Assembler:
         return completed
 
     def _check_room(self) -> None:
-        """A graph's limits bound all else, but not how much its peers send before it reads any."""
+        """A graph's limits do not bound how much its peers send before the run reads any of it, so this does."""
         whole = sum(tensor.nbytes for tensor in list(self.tensors.values()))
         if whole + sum(len(data) for _, data in self._partial.values()) > 2 * MAX_TENSOR_BYTES:
             raise ProtocolError("more tensors came than the run has read")

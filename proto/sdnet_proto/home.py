@@ -1,4 +1,4 @@
-"""Where a machine keeps its keys, pictures and caches, out of other users' reach."""
+"""SDNET_HOME, the private folder in which a machine keeps its keys, pictures, settings and caches."""
 
 from __future__ import annotations
 
@@ -84,7 +84,8 @@ def _close_to_others(folder: Path) -> None:
     if sys.platform == "win32" or not mode & _OTHERS:
         return
     names = [name for name in os.listdir(folder) if not name.endswith(".partial")]
-    is_sdnets_alone = folder.name == DEFAULT_NAME or (all(map(_is_entry, names)) and not mode & stat.S_ISVTX)
+    is_shared = bool(mode & stat.S_ISVTX) or not all(map(_is_entry, names))
+    is_sdnets_alone = folder.name == DEFAULT_NAME or not is_shared
     if is_sdnets_alone and _make_private(folder.resolve()):
         return
     # Others may need this folder, or it is not ours to change, as with a volume in Kubernetes.

@@ -1,4 +1,4 @@
-"""The cluster's keys: made at random, short enough to type on a phone, and kept in a private file.
+"""The cluster's keys. They are random, short enough to type on a phone, and kept in a private file.
 
 Each new device makes a key, so a cluster has several, and any one of them admits its holder. A machine keeps every key
 that it is given, and members share theirs when they connect. The order of joining therefore does not matter.
@@ -13,8 +13,9 @@ import os
 import re
 import secrets
 import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -25,13 +26,15 @@ from sdnet_proto.storage import PRIVATE_FILE, locked, write_atomically
 
 _ALPHABET = "0123456789abcdefghjkmnpqrstvwxyz"  # Crockford's base 32, which has no look-alikes
 _LOOK_ALIKES = str.maketrans("oil", "011")
-_RANDOM, _CHECK = 18, 2  # letters: 90 bits, and 10 that catch a typing mistake
+_RANDOM = 18  # letters, which make 90 bits
+_CHECK = 2  # letters that catch a typing mistake
 MAX_KEYS = 64  # a worker's announcement lists their tags
 _MAX_REVOKED = 1024
 _FILE_VERSION = 2
 _HEADER = re.compile(r"sdnet key file ([0-9]{1,9})\b")
 _TAG = re.compile(r"[0-9a-f]{8}")
 _REVOKED = "revoked "
+_POLL_SECONDS = 0.25
 log = logging.getLogger(__name__)
 
 
@@ -52,11 +55,11 @@ class Key:
     def parse(cls, typed: str, origin: str = "the key") -> Key:
         """Case, spaces, quotes and dashes of any kind do not matter."""
         letters = re.sub(r"[\W_]", "", typed).lower().translate(_LOOK_ALIKES)
-        remedy = "`sdnet key` prints it on a machine of the cluster"
+        usage = "`sdnet key` prints it on a machine of the cluster"
         if len(letters) != _RANDOM + _CHECK or not set(letters) <= set(_ALPHABET):
-            raise BadKey(f"{origin} is not an sdnet key, which is five groups of four letters and digits; {remedy}")
+            raise BadKey(f"{origin} is not an sdnet key, which is five groups of four letters and digits", usage=usage)
         if letters[_RANDOM:] not in (_check(letters[:_RANDOM], False), _check(letters[:_RANDOM], True)):
-            raise BadKey(f"{origin} has a typing mistake; {remedy}")
+            raise BadKey(f"{origin} has a typing mistake", usage=usage)
         return cls("-".join(letters[start : start + 4] for start in range(0, len(letters), 4)))
 
     @property
@@ -69,12 +72,12 @@ class Key:
         return letters[_RANDOM:] == _check(letters[:_RANDOM], True)
 
     def derive(self, purpose: str) -> bytes:
-        """64 bytes that reveal neither the key nor those for any other purpose."""
+        """Derive 64 bytes that reveal neither the key nor those for any other purpose."""
         return hmac.digest(_stretched(self.text), purpose.encode(), "sha512")
 
     @property
     def tag(self) -> str:
-        """Public: tells this cluster's announcements from a neighbour's."""
+        """A short public id of the key, which tells this cluster's announcements from a neighbour's."""
         return self.derive("tag")[:4].hex()
 
 
@@ -117,7 +120,8 @@ class KeyRing:
     @property
     def main(self) -> Key | None:
         """The key to give to others. After a revocation it is the new one, so that they drop the old ones too."""
-        return next((key for key in self.keys if key.replaces_others), self.keys[0] if self.keys else None)
+        candidates = [key for key in self.keys if key.replaces_others] or self.keys
+        return candidates[0] if candidates else None
 
     def with_tag(self, tag: str) -> Key | None:
         return next((key for key in self.keys if key.tag == tag), None)
@@ -129,7 +133,7 @@ class KeyRing:
         return KeyRing.of([*self.keys, *other.keys], [*self.revoked, *other.revoked])
 
     def joined(self, key: Key) -> KeyRing:
-        """After `sdnet join KEY`."""
+        """The keys as they are after `sdnet join KEY`."""
         if key in self.keys:
             return self
         if key.tag in self.revoked:
@@ -147,19 +151,19 @@ class KeyRing:
         return KeyRing.of([key, *self.keys], self.revoked)
 
     def revoked_for(self, key: Key) -> KeyRing:
-        """After `sdnet key --new`."""
+        """The keys as they are after `sdnet key --new`."""
         return KeyRing.of([key], [*self.revoked, *self.tags])
 
 
 class KeyFile:
-    """Version 1 holds one key. Version 2 has a line for each key and for each revoked tag."""
+    """The file has a line for each key and for each revoked tag. Version 1, which holds one key, is still read."""
 
     def __init__(self) -> None:
         self.path = key_path()
         self.previous = self.path.with_name("key.previous")
 
     def stamp(self) -> tuple[int, int, int] | None:
-        """Differs after each change of the file."""
+        """A value that differs after each change of the file."""
         try:
             status = self.path.stat()
         except OSError:
@@ -173,17 +177,20 @@ class KeyFile:
         self._keep_private()
         try:
             return self._parse(*found)
-        except BadKey as problem:
-            raise BadKey(f"{problem}, and `sdnet join KEY` stores it here") from None
+        except BadKey as error:
+            usage = f"{error.problem.usage}, and `sdnet join KEY` stores it here"
+            raise BadKey(*error.problem.cause, usage=usage) from None
 
     def change(self, changed: Callable[[KeyRing], KeyRing]) -> bool:
         """Returns whether a key was dropped. The old file is then kept as `previous`, since it may be the only copy."""
         with self._locked():
             found = self._text()
+            is_damaged = False
             try:
-                old, is_damaged = self._parse(*found) if found else KeyRing(), False
+                old = self._parse(*found) if found else KeyRing()
             except BadKey:
-                old, is_damaged = KeyRing(), True
+                old = KeyRing()
+                is_damaged = True
             new = changed(old)
             dropped = is_damaged or not set(old.keys) <= set(new.keys)
             if dropped:
@@ -200,7 +207,7 @@ class KeyFile:
                 self._write(stored.merged(shared))
 
     def create(self) -> bool:
-        """Make a key if there is none, and say so. Workers that start together end with the same one."""
+        """Make a key if there is none, and return whether it did. Workers that start together get the same key."""
         with self._locked():
             is_missing = not self.read().keys
             if is_missing:
@@ -227,8 +234,7 @@ class KeyFile:
         return KeyRing.parse(keys, revoked, f"the key in {self.path}")
 
     def _write(self, ring: KeyRing) -> None:
-        fits_version_1 = len(ring.keys) == 1 and not ring.revoked and not ring.keys[0].replaces_others
-        lines = [f"sdnet key file {1 if fits_version_1 else 2}", *ring.texts, *(_REVOKED + tag for tag in ring.revoked)]
+        lines = [f"sdnet key file {_FILE_VERSION}", *ring.texts, *(_REVOKED + tag for tag in ring.revoked)]
         write_atomically(self.path, "".join(f"{line}\n" for line in lines).encode(), mode=PRIVATE_FILE)
 
     def _keep_private(self) -> None:
@@ -275,3 +281,65 @@ def ensure_key() -> tuple[Key, bool]:
     key = current_key()
     assert key
     return key, made
+
+
+class Membership:
+    """The keys of a running coordinator or worker. They follow the key file, and grow by what other members share.
+
+    With a `key`, or with SDNET_KEY, the file is neither read nor written, and shared keys stay in memory.
+    """
+
+    def __init__(self, key: Key | None = None) -> None:
+        key = key or key_from_environment()
+        self._file = None if key else KeyFile()
+        self._lock = threading.Lock()
+        self._stamp = self._file.stamp() if self._file else None
+        self.ring = self._file.read() if self._file else KeyRing.of([key] if key else [])
+        self._changes = 0  # counted, since a key may come, admit a caller and go again between two polls
+
+    def learn(self, shared: KeyRing) -> KeyRing | None:
+        """Take in another member's keys, and return all that are now held.
+
+        Returns None if the two have no key in common, as on a connection that was opened before a revocation.
+        """
+        with self._lock:
+            self._follow_file()
+            if not self.ring.overlaps(shared):
+                return None
+            merged = self.ring.merged(shared)
+            if merged != self.ring and self._file:
+                with suppress(BadKey):  # a home that cannot be written; the keys then last as long as this process
+                    self._file.merge(merged)
+            self._hold(merged)
+            return merged
+
+    def current(self) -> KeyRing:
+        with self._lock:
+            self._follow_file()
+            return self.ring
+
+    def watch(self, on_change: Callable[[], None], stop: threading.Event) -> None:
+        """Call `on_change` whenever the keys have changed, until `stop` is set."""
+        applied = 0
+        while not stop.wait(_POLL_SECONDS):
+            self.current()
+            if self._changes != applied:
+                applied = self._changes
+                on_change()
+
+    def _hold(self, ring: KeyRing) -> None:
+        if ring != self.ring:
+            self.ring = ring
+            self._changes += 1
+
+    def _follow_file(self) -> None:
+        if self._file is None or (stamp := self._file.stamp()) == self._stamp:
+            return
+        self._stamp = stamp
+        try:
+            stored = self._file.read()
+        except BadKey as problem:
+            log.warning("%s. The keys that were read before stay in use", problem)
+            return
+        if stored.keys:
+            self._hold(stored)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass(frozen=True)
 class DeviceInfo:
-    kind: str  # cpu, cuda or opencl
+    kind: str  # a name in device_kinds.py
     index: int
     name: str
     driver: str
@@ -18,6 +19,11 @@ class DeviceInfo:
     dtypes: tuple[str, ...]  # the types it computes in, narrowest first; the last is f32
     is_cpu: bool = False  # the host's processor, whether through torch or an OpenCL driver
     vendor_id: int = 0  # as on the PCI bus, where the driver says
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> DeviceInfo:
+        """Read what `dataclasses.asdict` gave, after it has been through JSON."""
+        return cls(**{**fields, "dtypes": tuple(fields["dtypes"])})
 
 
 @dataclass(frozen=True)

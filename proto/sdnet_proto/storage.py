@@ -21,7 +21,7 @@ Partials = Mapping[Path, tuple[int, int]]  # each file's size and modification t
 
 
 def partial_beside(path: Path) -> Path:
-    """Where to write before taking `path`."""
+    """A temporary name in the same folder, for a file that will be renamed to `path`."""
     return path.with_name(f".{secrets.token_hex(8)}.partial")
 
 
@@ -30,7 +30,7 @@ def is_partial(name: str) -> bool:
 
 
 def clear_partials(folders: Sequence[Path], earlier: Partials) -> Partials:
-    """Delete the half-written files that kills have left. Gives those that another process may still be writing.
+    """Delete the half-written files of killed processes, and return those that another may still be writing.
 
     A write takes seconds at most. So a file is stale if it is an hour old, or has not changed since an `earlier` call.
     """
@@ -54,7 +54,7 @@ def _partials_in(folder: Path) -> list[Path]:
 
 
 def write_atomically(path: Path, data: bytes, *, mode: int = 0o666) -> None:
-    """A reader sees the old content or the new, never a part. Missing folders are made.
+    """Write a file so that a reader sees the old content or the new, never a part. Missing folders are made.
 
     A file that is replaced keeps its permissions as far as `mode` allows, and a symbolic link is written through.
     """

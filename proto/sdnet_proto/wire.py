@@ -21,11 +21,13 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from sdnet_proto.errors import UNPRINTABLE
 from sdnet_proto.sizes import MIB
 
-PROTOCOL = 1
+# Raise this whenever the messages, the operations or the kinds of weight change. Only equal numbers work together.
+PROTOCOL = 2
 FRAME_BYTES = MIB
 MAX_MESSAGE_BYTES = 8 * MIB
 MAX_NAME = 63
-PROTOCOL_HEADER, COORDINATOR_HEADER = "sdnet-protocol", "sdnet-coordinator"
+PROTOCOL_HEADER = "sdnet-protocol"
+COORDINATOR_HEADER = "sdnet-coordinator"
 
 Message = Any
 Report = TypeVar("Report")
@@ -44,11 +46,13 @@ messages: Any = SimpleNamespace(
 
 
 def pack(report: Any) -> Message:
-    """A flat dataclass of reports.py as the message of the same name."""
+    """Turn a flat dataclass of reports.py into the message of the same name."""
     return getattr(messages, type(report).__name__)(**vars(report))
 
 
 def unpack(kind: type[Report], message: Message, **given: Any) -> Report:
+    """Turn a message into the dataclass with the same fields. The fields in `given` are not read from the message."""
+
     def plain(value: Any) -> Any:
         if isinstance(value, str):
             return printable(value)
@@ -59,7 +63,7 @@ def unpack(kind: type[Report], message: Message, **given: Any) -> Report:
 
 
 def printable(text: str, limit: int = 2000) -> str:
-    """Text from another machine, as one line that cannot drive a terminal."""
+    """Make text from another machine into one line that cannot drive a terminal."""
     return UNPRINTABLE.sub(" ", text[:limit]).replace("\n", " ")
 
 
@@ -73,7 +77,7 @@ def release() -> str:
 
 @cache
 def host_identity() -> str:
-    """Equal for processes on one running system, whatever their containers and addresses."""
+    """An id that is equal for all processes on one running system, whatever their containers and addresses."""
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
@@ -84,7 +88,8 @@ def host_identity() -> str:
     return hashlib.sha256(boot.encode()).hexdigest()[:16]
 
 
-def version_problem(worker: str, worker_protocol: int, coordinator_protocol: int = PROTOCOL) -> str | None:
+def version_problem(worker: str, worker_protocol: int, coordinator_protocol: int) -> str | None:
+    """The sentence that says which side to upgrade, or None if the two can work together."""
     if worker_protocol == coordinator_protocol:
         return None
     older = "that worker" if worker_protocol < coordinator_protocol else "the coordinator (this machine)"

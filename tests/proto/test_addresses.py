@@ -9,7 +9,7 @@ from zeroconf import ServiceInfo
 
 from sdnet_proto import addresses
 from sdnet_proto.addresses import DEFAULT_PORT, confined_interface, join_address, own_addresses, split_address
-from sdnet_proto.discovery import SERVICE_TYPE, Record
+from sdnet_proto.discovery import SERVICE_TYPE, Announcement
 from sdnet_proto.errors import SdnetError
 
 
@@ -66,12 +66,12 @@ def test_a_phone_that_may_not_list_its_interfaces_uses_its_route(monkeypatch):
 
 
 def test_a_record_survives_its_service():
-    record = Record("телефон", "0123", "abcd", ("10.0.0.2",), 7733)
-    assert Record.from_service(record.to_service()) == record
+    record = Announcement("телефон", "0123", "abcd", ("10.0.0.2",), 7733)
+    assert Announcement.from_service(record.to_service()) == record
 
 
 @given(st.dictionaries(st.sampled_from([b"protocol", b"name", b"instance", b"cluster"]), st.binary(max_size=80)))
 def test_any_announcement_is_a_record_or_nothing(properties):
     service = ServiceInfo(SERVICE_TYPE, f"a.{SERVICE_TYPE}", 1, properties=properties, parsed_addresses=["10.0.0.2"])
-    record = Record.from_service(service)
+    record = Announcement.from_service(service)
     assert record is None or record.protocol == int(properties[b"protocol"])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.cli.main import main
-from sdnet_proto.authority import identity, is_of_another_cluster
+from sdnet_proto.channel import identity, is_of_another_cluster
 from sdnet_proto.key import BadKey, Key, KeyFile, KeyRing, current_key, ensure_key, key_path
 
 
@@ -95,7 +95,7 @@ def test_nodes_derive_one_authority_from_one_key():
 
 
 def test_derivation_never_changes():
-    """Devices on different releases must keep finding and trusting each other."""
+    """Stored keys and saved addresses depend on it, and so does telling a peer of another release to upgrade."""
     assert Key.parse("0123-4567-89ab-cdef-gh29").tag == "f65b4b12"
 
 
@@ -128,12 +128,12 @@ def test_leaving_keeps_the_old_keys_aside(capsys):
     assert KeyFile().read().keys == tuple(KEYS)
 
 
-def test_a_previous_key_is_not_trusted_and_a_file_of_one_key_stays_version_1():
+def test_a_previous_key_is_not_trusted_and_a_file_of_version_1_is_read_and_rewritten_as_version_2():
     for path, key in ((key_path(), KEYS[0]), (KeyFile().previous, KEYS[1])):
         path.write_text(f"sdnet key file 1\n{key.text}\n")
     assert KeyFile().read() == KeyRing.of(KEYS[:1])
     KeyFile().change(lambda _: KeyRing.of(KEYS[2:3]))
-    assert key_path().read_text() == f"sdnet key file 1\n{KEYS[2].text}\n"
+    assert key_path().read_text() == f"sdnet key file 2\n{KEYS[2].text}\n"
 
 
 def test_a_damaged_file_is_named_and_then_kept_aside_by_a_join(capsys):

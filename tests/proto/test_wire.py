@@ -1,5 +1,6 @@
 import dataclasses
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -10,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet_proto import reports, wire
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
-from sdnet_proto.failures import CacheFull, ProtocolError, WorkerBusy, from_failure, to_failure
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, Flag, GraphError, Problem, SdnetError
+from sdnet_proto.failures import CacheFull, ProtocolError, WorkerBusy, from_failure, portable, to_failure
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.wire import FRAME_BYTES, messages
 
@@ -48,6 +49,18 @@ def test_reports_cross_the_wire_whole(name):
 def test_errors_keep_their_class_and_name_the_worker(kind):
     error = from_failure(to_failure(kind("why\x1b[2J")), "phone")
     assert (type(error), str(error)) == (kind, "phone: why [2J")
+
+
+def test_errors_keep_their_cause_field_and_advice():
+    class OfTheKernels(DeviceError):
+        pass
+
+    error = OfTheKernels("no kernel suits ", Flag("type"), remedy="choose another\x1b", usage="try --type f32")
+    assert pickle.loads(pickle.dumps(portable(error))).problem == error.problem
+    arrived = from_failure(messages.Failure.FromString(to_failure(error).SerializeToString()), "phone")
+    cause = ("phone: ", "no kernel suits ", Flag("type"))
+    assert (type(arrived), arrived.worker) == (DeviceError, "phone")
+    assert arrived.problem == Problem(cause, "type", "choose another ", "try --type f32")
 
 
 def test_does_not_fit_keeps_its_figures():

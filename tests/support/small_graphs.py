@@ -5,6 +5,7 @@ import hashlib
 import numpy as np
 
 from sdnet.context import Events
+from sdnet_proto.errors import DeviceError, Flag
 from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, from_array, stored
@@ -12,6 +13,13 @@ from sdnet_proto.weights import FileSpan, from_array, stored
 F32 = LoadOptions("f32")
 SHAPE = (1, 4, 4, 8)
 X = np.random.default_rng(0).standard_normal(SHAPE, np.float32)
+
+NO_DEVICE = DeviceError("no card suits ", Flag("type"), remedy="plug one in", usage="try `sdnet doctor`")
+
+
+def no_device(device, threads):
+    """A back end that never opens."""
+    raise NO_DEVICE
 
 
 def affine(factor, offset=0.0, times=1):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from sdnet.context import Context
-from sdnet_proto.chain import Chain, Sequel, given_name
+from sdnet_proto.chain import Chain, NextRun, given_name
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import ProtocolError
 from support.faulty_device import SLOW, SLOW_SECONDS
@@ -16,8 +16,8 @@ LAUNCHES = 5  # of a slow graph, each of which adds 1
 
 def adding_x(sequels):
     """Each run is fed the last one's output, plus X."""
-    chain = Chain([Sequel([("given", SHAPE, 0), ("add", (0, 1), 0)], {"x": 2})], {given_name(1): X})
-    chain.sequels += [Sequel([("add", (value, 1), 0)], {"x": value + 1}) for value in range(3, 2 * sequels + 1, 2)]
+    chain = Chain([NextRun([("given", SHAPE, 0), ("add", (0, 1), 0)], {"x": 2})], {given_name(1): X})
+    chain.sequels += [NextRun([("add", (value, 1), 0)], {"x": value + 1}) for value in range(3, 2 * sequels + 1, 2)]
     return chain
 
 
@@ -69,7 +69,7 @@ def test_cancelling_between_results_stops_the_work(client, remote):
 
 def test_a_bad_chain_is_refused_and_the_worker_serves_on(remote):
     with pytest.raises(ProtocolError, match="cannot feed"):
-        remote.start({"x": X}, chain=Chain([Sequel([], {"x": 9})])).result()
+        remote.start({"x": X}, chain=Chain([NextRun([], {"x": 9})])).result()
     with pytest.raises(ProtocolError, match="not expected"):
-        remote.start({"x": X}, chain=Chain([Sequel([], {"x": 0})], {given_name(1): np.ones(SHAPE)})).result()
+        remote.start({"x": X}, chain=Chain([NextRun([], {"x": 0})], {given_name(1): np.ones(SHAPE)})).result()
     assert_close(remote.run({"x": X}), X + LAUNCHES)

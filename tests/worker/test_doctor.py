@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from sdnet.cli.main import main
+from sdnet_proto.device_kinds import DEVICE_KINDS, DeviceKind
 from sdnet_worker import doctor
 from sdnet_worker.device_check import check_kernels
 
@@ -63,6 +64,17 @@ def test_a_hanging_kernel_is_stopped():
 def test_a_device_that_will_not_open_is_a_problem():
     [finding], _ = kernel_findings("support.sick_device:absent")
     assert finding.level == "problem" and "opening the device failed: the card is gone" in finding.text
+
+
+def test_the_advice_of_a_device_that_will_not_open_is_its_remedy():
+    [finding], _ = kernel_findings("support.small_graphs:no_device")
+    assert (finding.text, finding.remedy) == ("opening the device failed: no card suits --type", "try `sdnet doctor`")
+
+
+def test_a_new_kind_of_device_needs_only_its_row(monkeypatch):
+    monkeypatch.setitem(DEVICE_KINDS, "abacus", DeviceKind("abacus", "", "sdnet_no_such_library", "Buy an abacus."))
+    findings = [each for each in doctor.examine("abacus:0") if each.subject in ("abacus", "OpenCL", "torch")]
+    assert [(each.subject, each.remedy) for each in findings] == [("abacus", "Buy an abacus.")]
 
 
 @pytest.mark.full_size

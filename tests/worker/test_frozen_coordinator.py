@@ -13,7 +13,7 @@ from support.workers import KEY, Worker, wait_until
 COORDINATOR = """
 import sys
 from sdnet.remote import ShareRun, WorkerClient
-from sdnet.remote.calls import CallContext
+from sdnet.context import Context
 from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.graph import Builder
 from sdnet_proto.key import Key
@@ -23,7 +23,7 @@ b = Builder("unet")
 x = b.input("x", SHAPE)
 graph = b.finish(own=b.apply(Send(), x + x), y=x + b.apply(Receive("theirs", SHAPE)))
 client = WorkerClient(sys.argv[1], Key.parse(sys.argv[2]))
-ShareRun(client.graph(graph, F32), {"x": X}, None, CallContext()).result(lambda _: print("sent", flush=True))
+ShareRun(client.graph(graph, F32), {"x": X}, None, Context()).result(lambda _: print("sent", flush=True))
 """
 
 

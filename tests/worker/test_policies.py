@@ -13,11 +13,10 @@ from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import LacksGraph, LacksJob
 from sdnet_proto.reports import DeviceInfo
 from sdnet_worker import pipe
-from sdnet_worker.phone import Thermostat
-from sdnet_worker.residency import MAX_JOB_BYTES, Residency
-from sdnet_worker.supervisor import Program
-from sdnet_worker.throttle import Duty
-from sdnet_worker.turns import Turns
+from sdnet_worker.device_queue import DeviceQueue
+from sdnet_worker.graph_registry import MAX_JOB_BYTES, GraphRegistry
+from sdnet_worker.phone import Duty, Thermostat
+from sdnet_worker.supervisor import DefinedGraph
 from support.small_graphs import F32, affine
 from support.workers import wait_until
 
@@ -72,7 +71,7 @@ def test_time_lost_to_another_process_counts_as_rest():
 
 def test_turns_share_time_and_not_calls():
     clock, order = Clock(), []
-    turns = Turns(clock)
+    turns = DeviceQueue(clock)
 
     def work(owner, seconds):
         with turns.take(owner):
@@ -95,33 +94,33 @@ def test_turns_share_time_and_not_calls():
 
 def test_an_unused_model_is_freed_after_a_while():
     clock = Clock()
-    residency = Residency(600, clock)
-    first = residency.arrive("first")
-    residency.add(first, Program(b"a", affine(2), F32, {}))
-    residency.leave(first, said_goodbye=True)
+    registry = GraphRegistry(600, clock)
+    first = registry.arrive("first")
+    registry.add(first, DefinedGraph(b"a", affine(2), F32, {}))
+    registry.leave(first, said_goodbye=True)
     clock.now = 599
-    assert not residency.expire()
-    second = residency.arrive("second")
-    residency.use(second, b"a")
+    assert not registry.expire()
+    second = registry.arrive("second")
+    registry.use(second, b"a")
     clock.now = 5000
-    residency.expire()
-    assert residency.known(b"a")
-    residency.leave(second, said_goodbye=True)
+    registry.expire()
+    assert registry.known(b"a")
+    registry.leave(second, said_goodbye=True)
     clock.now = 5600
-    assert residency.expire()
+    assert registry.expire()
     with pytest.raises(LacksGraph):
-        residency.use(residency.arrive("third"), b"a")
+        registry.use(registry.arrive("third"), b"a")
 
 
 def test_job_inputs_are_bounded_in_bytes_but_the_latest_is_kept():
-    residency = Residency(600)
-    coordinator = residency.arrive("a")
+    registry = GraphRegistry(600)
+    coordinator = registry.arrive("a")
     large = {"hint": np.broadcast_to(np.uint8(0), MAX_JOB_BYTES + 1)}
     for job in (1, 2):
-        residency.keep_job(coordinator, b"a", job, large)
-    assert residency.job(coordinator, b"a", 2) is large
+        registry.keep_job(coordinator, b"a", job, large)
+    assert registry.job(coordinator, b"a", 2) is large
     with pytest.raises(LacksJob):
-        residency.job(coordinator, b"a", 1)
+        registry.job(coordinator, b"a", 1)
 
 
 def test_the_thermostat_waits_for_a_real_cooling_but_not_for_a_dead_sensor():

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 from sdnet.context import Cancellation, Context, Traffic
-from sdnet.remote import WorkerBusy, heartbeat
+from sdnet.remote import WorkerBusy
+from sdnet.remote.connection import Heartbeat
+from sdnet.remote.worker_connection import SILENT_BEATS
 from sdnet_proto.errors import Cancelled, DoesNotFit, GraphError
 from sdnet_proto.graph import Builder
 from sdnet_proto.graph_cache import LEAST_NODES, NODES_KEPT
-from sdnet_worker.residency import MAX_JOBS
-from sdnet_worker.turns import MAX_WAITING_EACH
+from sdnet_worker.device_queue import MAX_WAITING_EACH
+from sdnet_worker.graph_registry import MAX_JOBS
 from support.faulty_device import SLOW, SLOW_SECONDS
 from support.small_graphs import F32, SHAPE, Recorder, X, affine, assert_close, projection, sum_of_lifetimes
 from support.workers import wait_until
@@ -109,12 +111,12 @@ def test_cancelling_stops_the_work_between_submissions(client, how):
 
 
 def test_the_heartbeat_is_answered_during_a_long_step(worker, monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.15)
+    monkeypatch.setattr(Heartbeat, "BEAT_SECONDS", 0.15)
     with worker.connect() as client:
         remote = client.graph(affine(SLOW, 1, 120), F32)
         remote.load()
         outputs = remote.run({"x": X})
-    assert outputs.seconds > heartbeat.SILENT_BEATS * heartbeat.BEAT_SECONDS
+    assert outputs.seconds > SILENT_BEATS * Heartbeat.BEAT_SECONDS
     assert_close(outputs, X + 120)
 
 

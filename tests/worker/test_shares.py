@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from sdnet.context import Context
 from sdnet.remote import ShareRun
-from sdnet.remote.calls import CallContext
 from sdnet_proto.errors import GraphError
 from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.failures import ProtocolError
@@ -26,7 +26,7 @@ def trading():
 def answered(client, answer):
     """The peer answers only once it has heard, so the value must leave in the middle of the run."""
     heard = Assembler({"own": SHAPE})
-    with closing(ShareRun(client.graph(trading(), F32), {"x": X}, None, CallContext())) as run:
+    with closing(ShareRun(client.graph(trading(), F32), {"x": X}, None, Context())) as run:
 
         def on_sent(frame):
             if heard.add([frame]):

@@ -7,8 +7,8 @@ import pytest
 
 from sdnet.context import Context
 from sdnet_proto.errors import DeviceError
-from sdnet_worker.settings import Settings
-from sdnet_worker.supervisor import Caller, Supervisor
+from sdnet_worker.settings import WorkerSettings
+from sdnet_worker.supervisor import DeviceCaller, Supervisor
 from support import faulty_device
 from support.faulty_device import trigger
 from support.small_graphs import F32, Recorder, X, affine, assert_close, sum_of_lifetimes
@@ -23,7 +23,7 @@ def test_a_compiler_that_fails_costs_one_variant(worker, client, factor, how):
     assert_close(client.graph(affine(factor), F32).run({"x": X}, context=Context(events)), factor * X)
     assert any(f"faulty-{factor:g} {how}" in text for text in events.warnings)
     assert has_ended(device)
-    # The bar outlasts the process that was told of it.
+    # The variant stays disabled in the next process too.
     worker.processes()[1].kill()
     events = Recorder()
     assert_close(client.graph(affine(factor, 1), F32).run({"x": X}, context=Context(events)), factor * X + 1)
@@ -41,7 +41,7 @@ def test_a_crash_in_an_ordinary_run_is_traced_to_its_kernel(client):
     assert f"faulty-{factor:g} crashed" in events.warnings[1]
 
 
-def test_a_kill_by_the_system_bars_nothing_and_loses_no_job(client):
+def test_a_kill_by_the_system_disables_nothing_and_loses_no_job(client):
     factor, events = faulty_device.IS_KILLED_ONCE, Recorder()
     earlier, inputs = client.graph(sum_of_lifetimes(), F32), {"x": X, "job": X, "late": X}
     earlier.run(inputs, "job")
@@ -56,13 +56,13 @@ def test_a_kill_by_the_system_bars_nothing_and_loses_no_job(client):
 def test_a_silent_device_is_replaced_and_a_crash_that_nothing_explains_fails_the_call(tmp_path, monkeypatch):
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=":")
-    device = Supervisor(Settings("opencl", stall_seconds=2, **faulty_device.FAULTY))
+    device = Supervisor(WorkerSettings("opencl", stall_seconds=2, **faulty_device.FAULTY))
     try:
         device.wait_until_open()
         device._process.send_signal(signal.SIGSTOP)
-        assert device.call("memory", Caller()).held_bytes == 0
+        assert device.call("memory", DeviceCaller()).held_bytes == 0
         trigger("reset").touch()
         with pytest.raises(DeviceError, match=r"crashed \(Abort.*not for the first time"):
-            device.call("reset_peak", Caller())
+            device.call("reset_peak", DeviceCaller())
     finally:
         device.close()

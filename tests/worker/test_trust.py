@@ -2,11 +2,11 @@
 
 import pytest
 
-from sdnet.remote import WorkerClient, WorkerUnreachable, dial
+from sdnet.remote import WorkerClient, WorkerUnreachable
 from sdnet_proto import wire
-from sdnet_proto.authority import NODE_NAME, identity
-from sdnet_proto.channel import grpc, open_channel, stub
+from sdnet_proto.channel import NODE_NAME, grpc, identity, open_channel, stub
 from sdnet_proto.encoding import encode_graph, handle_of
+from sdnet_proto.failures import problem_in
 from sdnet_proto.key import Key
 from sdnet_proto.wire import Message, messages
 from support.small_graphs import F32, X, affine, assert_close, projection
@@ -66,18 +66,6 @@ def test_the_key_is_in_no_report_or_log(worker, client):
     assert "SDNET_KEY" not in worker.processes()[1].environ()
 
 
-@pytest.mark.parametrize(("ours", "older"), [(wire.PROTOCOL + 1, "that worker"), (0, "the coordinator")])
-def test_a_protocol_mismatch_says_which_side_to_upgrade(worker, monkeypatch, ours, older):
-    with open_channel("127.0.0.1", worker.port, OURS) as channel, pytest.raises(grpc.RpcError) as refusal:
-        stub(channel).Report(
-            messages.Empty(), metadata=((wire.PROTOCOL_HEADER, str(ours)), (wire.COORDINATOR_HEADER, "a"))
-        )
-    assert f"upgrade sdnet on {older}" in refusal.value.details()
-    monkeypatch.setattr(wire.version_problem, "__defaults__", (ours,))
-    with pytest.raises(WorkerUnreachable, match=f"upgrade sdnet on {older}"):
-        dial.dial(worker.address, OURS)
-
-
 def pieces(**piece):
     return {"weights": {"pieces": [{"digest": DIGEST, **piece}], "last": True}}
 
@@ -102,7 +90,7 @@ def pieces(**piece):
 def test_malformed_work_is_refused_with_the_cause(worker, client, requests, complaint):
     with open_channel("127.0.0.1", worker.port, OURS) as channel:
         *_, last = stub(channel).Work((messages.Request(**each) for each in requests), metadata=client._headers)
-    assert complaint in last.failure.text
+    assert complaint in str(problem_in(last.failure))
     assert not client.held(GRAPH.stored)
 
 

@@ -1,14 +1,13 @@
-"""Weights on disk, each in a file named by its SHA-256. Several workers may share the folder."""
+"""The weight cache. Each weight is a file named by its SHA-256, and several workers may share the folder."""
 
 from __future__ import annotations
 
 import contextlib
 import errno
 import hashlib
-import logging
+import json
 import os
 import re
-import secrets
 import shutil
 import threading
 import time
@@ -19,23 +18,88 @@ from typing import NamedTuple
 import psutil
 
 from sdnet_proto.errors import GraphError
-from sdnet_proto.failures import CacheFull, ProtocolError
+from sdnet_proto.failures import CacheFull
 from sdnet_proto.home import make_private_folder
 from sdnet_proto.sizes import MIB, format_size
-from sdnet_worker.files import Stamp, WeightFile, stamp_of
-from sdnet_worker.labels import Labels
+from sdnet_proto.storage import PRIVATE_FILE, write_atomically
 
-LAYOUT = "v1"  # another layout gets a folder of its own, so no release misreads another's files
-FREE_SHARE = 0.75  # of the space that a cache with no fixed limit could have
-_COARSEST_CLOCK_NS = 2 * 10**9  # FAT's: a second change this soon may leave a folder's time as it was
+LAYOUT = "v1"  # another layout would get a folder of its own, so that no release misreads another's files
+FREE_SHARE = 0.75  # of the available space, for a cache that has no fixed limit
+_COARSEST_CLOCK_NS = 2 * 10**9  # on FAT, a second change this soon may leave a folder's time as it was
 _ENTRY = re.compile(r"([0-9a-f]{64})(\.partial)?")
-_WRITING = re.compile(r"([0-9a-f]{64})\.([0-9]{1,9})-[0-9a-f]+")
-_REMEDY = "free some space, or move it with SDNET_HOME or the worker's --cache-dir"
-log = logging.getLogger(__name__)
+_WRITING = re.compile(r"([0-9a-f]{64})\.([0-9]{1,9})-[0-9a-f]+")  # the second group is the writer's process id
+_LABEL_FILES = "[0-9a-f]" * 16 + ".json"
+_MAX_LABELS = 256
+_MODULE_IN_LABEL = re.compile(r" \S+( \([^()]*\))?$")
 
 
-class Contents(NamedTuple):
-    names: Collection[str]  # unchecked
+Stamp = tuple[int, int]  # a file's size and modification time
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    return status.st_size, status.st_mtime_ns
+
+
+class WeightFile(NamedTuple):
+    """Where a weight's bytes are, and the stamp that the file had when they were checked."""
+
+    path: str
+    offset: int
+    length: int
+    stamp: Stamp
+
+    def unchanged(self) -> bool:
+        try:
+            return stamp_of(os.stat(self.path)) == self.stamp and self.offset + self.length <= self.stamp[0]
+        except OSError:
+            return False
+
+
+class CacheLabel(NamedTuple):
+    """What people call some cached weights. It names a model and a module, as in "sd15 unet (layers 1-4)"."""
+
+    text: str
+    digests: frozenset[str]
+    path: Path
+
+    @property
+    def model(self) -> str:
+        return _MODULE_IN_LABEL.sub("", self.text)
+
+
+class CacheLabels:
+    """A folder with one JSON file for each label."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def __iter__(self) -> Iterator[CacheLabel]:
+        return filter(None, map(_read_label, self.folder.glob("*.json")))
+
+    def add(self, text: str, digests: Collection[str], is_held: Callable[[str], bool]) -> None:
+        """A module may have several graphs, as a VAE has, so the label keeps those of its weights that are held."""
+        path = self.folder / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}.json"
+        known = _read_label(path)
+        before = known.digests if known else frozenset()
+        after = {*digests, *filter(is_held, before.difference(digests))}
+        if after == before:
+            return
+        with contextlib.suppress(OSError):
+            write_atomically(path, json.dumps({"label": text, "digests": sorted(after)}).encode(), mode=PRIVATE_FILE)
+            oldest_first = sorted(self.folder.glob(_LABEL_FILES), key=lambda each: each.stat().st_mtime)
+            for old in oldest_first[:-_MAX_LABELS]:
+                old.unlink()
+
+
+def _read_label(path: Path) -> CacheLabel | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        stored = json.loads(path.read_bytes())
+        return CacheLabel(str(stored["label"]), frozenset(stored["digests"]), path)
+    return None
+
+
+class CacheContents(NamedTuple):
+    names: Collection[str]  # of the files, whose hashes may not have been checked yet
     nbytes: int
     labels: list[str]  # those whose weights are all here
 
@@ -47,14 +111,14 @@ class WeightCache:
     """
 
     def __init__(self, folder: Path, limit: int | None) -> None:
-        """With no `limit`, it follows the free space."""
+        """Without a `limit`, the cache's size follows the free space on the disk."""
         self._limit = limit
         self._folder = folder / LAYOUT
-        self._labels = Labels(self._folder / "labels")
+        self._labels = CacheLabels(self._folder / "labels")
         self._checked: dict[str, Stamp] = {}
         self._pins: dict[object, Collection[str]] = {}
-        self._promised = 0  # to uploads that are under way
-        self._listing: tuple[tuple[int, ...], Contents] | None = None
+        self._promised = 0  # bytes that are reserved for uploads under way
+        self._listing: tuple[tuple[int, ...], CacheContents] | None = None
         self._lock = threading.Lock()
         self._adopt_orphans()
 
@@ -66,7 +130,7 @@ class WeightCache:
         return int((shutil.disk_usage(existing).free + self.contents().nbytes) * FREE_SHARE)
 
     def create(self) -> None:
-        with _disk_errors():
+        with disk_errors():
             # The user may have named a folder that holds other things, so one that exists keeps its permissions.
             self._folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
             make_private_folder(self._folder)
@@ -75,7 +139,7 @@ class WeightCache:
         return self._folder / digest
 
     def find(self, digest: str, size: int, on_damage: Callable[[], None] = lambda: None) -> WeightFile | None:
-        """The checked entry. A damaged one is removed."""
+        """Return the weight's file once its hash has been checked. A damaged file is removed."""
         path = self.path(digest)
         try:
             status = path.stat()
@@ -116,8 +180,8 @@ class WeightCache:
 
     @contextlib.contextmanager
     def room_for(self, size: int) -> Iterator[Callable[[int], None]]:
-        """Evict the entries used longest ago until `size` more bytes fit. Gives a function to count bytes written."""
-        with self._lock, _disk_errors():
+        """Evict the entries used longest ago until `size` more bytes fit. It yields a counter of written bytes."""
+        with self._lock, disk_errors():
             self.create()
             self._evict(size)
             self._promised += size
@@ -127,7 +191,8 @@ class WeightCache:
             nonlocal left
             with self._lock:
                 count = min(count, left)
-                left, self._promised = left - count, self._promised - count
+                left -= count
+                self._promised -= count
 
         try:
             yield written
@@ -139,25 +204,30 @@ class WeightCache:
 
     def _evict(self, size: int) -> None:
         self._adopt_orphans()
-        entries, pinned, limit = self._entries(), self._pinned(), self.limit
+        entries = self._entries()
+        pinned = self._pinned()
+        limit = self.limit
         spare = sorted(
             (status.st_atime_ns, name, status.st_size)
             for name, status in entries.items()
             if (match := _ENTRY.fullmatch(name)) and match[1] not in pinned
         )
-        used, evictable = sum(status.st_size for status in entries.values()), sum(entry[2] for entry in spare)
+        used = sum(status.st_size for status in entries.values())
+        evictable = sum(entry_size for _, _, entry_size in spare)
         disk = shutil.disk_usage(self._folder)
         # A phone with no space at all stops working. A small upload need not leave much, or it would never be made.
         free = disk.free - min(512 * MIB, disk.total // 20, 8 * size)
-        over_limit, over_disk = used + self._promised + size - limit, self._promised + size - free
+        over_limit = used + self._promised + size - limit
+        over_disk = self._promised + size - free
         if over_limit > evictable:
             needed = format_size(limit + over_limit - evictable)
             raise CacheFull(
-                f"the weights need {needed} of cache and the limit is {format_size(limit)}; "
-                "give the worker a larger --cache-size"
+                f"the weights need {needed} of cache and the limit is {format_size(limit)}",
+                remedy="give the worker a larger cache",
+                usage="give the worker a larger --cache-size",
             )
         if over_disk > evictable:
-            raise CacheFull(f"the disk is full: the weights need {format_size(over_disk - evictable)} more; {_REMEDY}")
+            raise _disk_problem(f"the disk is full: the weights need {format_size(over_disk - evictable)} more")
         excess = max(over_limit, over_disk)
         for _, name, entry_size in spare:
             if excess <= 0:
@@ -180,14 +250,11 @@ class WeightCache:
             path.unlink()
 
     def _adopt_orphans(self) -> None:
-        """Let what a killed worker was writing be resumed."""
+        """Turn the files that a killed worker was writing into partial entries, so that their uploads can resume."""
         with contextlib.suppress(OSError):
             for name in os.listdir(self._folder):
                 if (match := _WRITING.fullmatch(name)) and not psutil.pid_exists(int(match[2])):
                     os.replace(self.path(name), self.path(f"{match[1]}.partial"))
-
-    def receive(self, digest: str, size: int, offset: int) -> Arrival:
-        return Arrival(self, digest, size, offset)
 
     def mark_checked(self, digest: str) -> None:
         self._checked[digest] = stamp_of(self.path(digest).stat())
@@ -197,8 +264,9 @@ class WeightCache:
         self._labels.add(label, digests, lambda digest: self.path(digest).exists())
 
     def _models(self) -> dict[str, dict[str, int]]:
-        """Each one's entries with their sizes. Those that no label names, such as unfinished ones, are under ""."""
-        sizes, models = {name: status.st_size for name, status in self._entries().items()}, dict[str, dict[str, int]]()
+        """The size of each entry, by model. Entries without a label, such as unfinished ones, are under ""."""
+        sizes = {name: status.st_size for name, status in self._entries().items()}
+        models: dict[str, dict[str, int]] = {}
         for label in self._labels:
             models.setdefault(label.model, {}).update({name: sizes[name] for name in label.digests & sizes.keys()})
         named = {name for own in models.values() for name in own}
@@ -206,21 +274,22 @@ class WeightCache:
         return {model: own for model, own in sorted(models.items()) if own}
 
     def by_model(self) -> dict[str, int]:
-        """A weight that two models share counts for each."""
+        """The bytes that each model takes. A weight that two models share counts for each."""
         return {model: sum(own.values()) for model, own in self._models().items()}
 
     def free(self, model: str) -> int:
-        """Gives the bytes freed. What is in use stays, and so does what another model shares."""
+        """Delete a model's weights and return the bytes freed. Those in use or shared with another model stay."""
         with self._lock:
             models = self._models()
             own = models.pop(model, {})
             kept = self._pinned().union(*models.values())
             spare = [name for name in own if name.removesuffix(".partial") not in kept]
-            for path in [*map(self.path, spare), *(label.path for label in self._labels if label.model == model)]:
+            labels = [label.path for label in self._labels if label.model == model]
+            for path in [*map(self.path, spare), *labels]:
                 self._remove(path)
             return sum(own[name] for name in spare if not self.path(name).exists())
 
-    def contents(self) -> Contents:
+    def contents(self) -> CacheContents:
         """Planning asks for this before each picture, so the folder is read again only when it has changed."""
         times = tuple(_modified(folder) for folder in (self._folder, self._labels.folder))
         if self._listing and self._listing[0] == times:
@@ -228,7 +297,7 @@ class WeightCache:
         settled = time.time_ns() - max(times) > _COARSEST_CLOCK_NS
         entries = self._entries()
         labels = [label.text for label in self._labels if label.digests <= entries.keys()]
-        contents = Contents(entries.keys(), sum(status.st_size for status in entries.values()), sorted(labels))
+        contents = CacheContents(entries.keys(), sum(status.st_size for status in entries.values()), sorted(labels))
         self._listing = (times, contents) if settled else None
         return contents
 
@@ -240,63 +309,18 @@ def _modified(folder: Path) -> int:
         return 0
 
 
-class Arrival:
-    """One weight on its way in. It is written under a private name, so two senders never mix their bytes."""
-
-    def __init__(self, cache: WeightCache, digest: str, size: int, offset: int) -> None:
-        self.digest, self.offset = digest, offset
-        self._cache, self._size = cache, size
-        self._partial = cache.path(f"{digest}.partial")
-        self._private = cache.path(f"{digest}.{os.getpid()}-{secrets.token_hex(4)}")
-        with _disk_errors():
-            with contextlib.suppress(FileNotFoundError):
-                os.replace(self._partial, self._private)
-            self._file = open(self._private, "a+b", buffering=0)  # noqa: SIM115
-            try:
-                # If another sender took the beginning meanwhile, zeros stand in for it and the hash will not match.
-                self._file.truncate(offset)
-                self._file.seek(0)
-                self._hash = hashlib.file_digest(self._file, "sha256") if offset else hashlib.sha256()
-            except OSError:
-                self.suspend()
-                raise
-
-    @property
-    def complete(self) -> bool:
-        return self.offset == self._size
-
-    def write(self, offset: int, data: bytes) -> None:
-        if offset != self.offset or not 0 < len(data) <= self._size - offset:
-            raise ProtocolError(f"the pieces of the weight {self.digest[:12]} do not make its {self._size} bytes")
-        rest = memoryview(data)
-        with _disk_errors():
-            while rest:
-                rest = rest[self._file.write(rest) :]
-        self._hash.update(data)
-        self.offset += len(data)
-
-    def finish(self) -> bool:
-        """Keep the weight if it matches its hash."""
-        sound = self._hash.hexdigest() == self.digest
-        with _disk_errors():
-            self._file.close()
-            # Replacing another sender's copy would make it look changed to those who have checked it.
-            if sound and self._cache.find(self.digest, self._size) is None:
-                os.replace(self._private, self._cache.path(self.digest))
-                self._cache.mark_checked(self.digest)
-            self._private.unlink(missing_ok=True)
-        return sound
-
-    def suspend(self) -> None:
-        """Keep what has come, for the next sender to go on from."""
-        with contextlib.suppress(OSError):
-            self._file.close()
-            os.replace(self._private, self._partial)
+def _disk_problem(cause: str) -> CacheFull:
+    return CacheFull(
+        cause,
+        remedy="free some space on the worker's disk",
+        usage="free some space, or move it with SDNET_HOME or the worker's --cache-dir",
+    )
 
 
 @contextlib.contextmanager
-def _disk_errors() -> Iterator[None]:
+def disk_errors() -> Iterator[None]:
+    """Report a failed write as CacheFull."""
     try:
         yield
     except OSError as error:
-        raise CacheFull(f"the weight cache cannot be written ({error.strerror}); {_REMEDY}") from None
+        raise _disk_problem(f"the weight cache cannot be written ({error.strerror})") from None

@@ -17,14 +17,14 @@ from typing import Any
 from sdnet_kernels.observer import Observer
 from sdnet_proto.errors import DeviceError, SdnetError
 from sdnet_proto.reports import DeviceInfo
-from sdnet_worker.settings import Settings
+from sdnet_worker.settings import WorkerSettings
 
 SILENT_SECONDS = 180.0  # importing torch on a phone, or one slow compilation
 
 
 def _ask(request: Sequence[str], environment: Mapping[str, str], patience: float) -> Iterator[list[Any]]:
-    """The child's messages. The last is ["stopped", why] unless it finished."""
-    command = [sys.executable, "-m", __name__, *request]
+    """Start a child and yield its messages. Unless it finishes, the last is ["stopped", cause, advice]."""
+    command = [sys.executable, "-P", "-m", __name__, *request]
     with tempfile.TemporaryFile() as noise:
         child = subprocess.Popen(
             command, env={**os.environ, **environment}, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=noise
@@ -39,9 +39,10 @@ def _ask(request: Sequence[str], environment: Mapping[str, str], patience: float
             if code := child.wait():
                 noise.seek(0)
                 last_words = noise.read().decode(errors="replace").strip().splitlines()[-1:]
-                yield ["stopped", ": ".join([f"crashed (signal {-code})" if code < 0 else "failed", *last_words])[:300]]
+                how = f"crashed (signal {-code})" if code < 0 else "failed"
+                yield ["stopped", ": ".join([how, *last_words])[:300], ""]
         except queue.Empty:
-            yield ["stopped", f"hung for {allowed:g} s"]
+            yield ["stopped", f"hung for {allowed:g} s", ""]
         finally:
             child.kill()
             child.wait()
@@ -55,40 +56,49 @@ def _pump(stream: Any, lines: queue.SimpleQueue[bytes]) -> None:
 
 
 def list_devices(kinds: Sequence[str], environment: Mapping[str, str]) -> list[tuple[DeviceInfo, dict[str, Any]]]:
-    """Each device with the limits that only its kind has."""
+    """Each device, with the limits that only its kind has."""
     found = []
-    for kind, *content in _ask(["list", *kinds], environment, SILENT_SECONDS):
-        if kind == "stopped":
-            raise DeviceError(f"listing the {' and '.join(kinds)} devices {content[0]}")
-        found.append((DeviceInfo(**{**content[0], "dtypes": tuple(content[0]["dtypes"])}), content[1]))
+    for message in _ask(["list", *kinds], environment, SILENT_SECONDS):
+        match message:
+            case "stopped", cause, advice:
+                raise DeviceError(f"listing the {' and '.join(kinds)} devices {cause}", usage=advice)
+            case "device", fields, limits:
+                found.append((DeviceInfo.from_json(fields), limits))
     return found
 
 
 def check_kernels(
-    device: str, environment: Mapping[str, str], *, backend: str = Settings.backend, patience: float = SILENT_SECONDS
+    device: str,
+    environment: Mapping[str, str],
+    *,
+    backend: str = WorkerSettings.backend,
+    patience: float = SILENT_SECONDS,
 ) -> Iterator[tuple[str, str | None]]:
     """Each variant's name, with its problem or None. After a crash a new child goes on with the next variant."""
     tested: list[str] = []
     while True:
         attempted = None
-        for kind, *content in _ask(["test", backend, device, *tested], environment, patience):
-            if kind == "attempt":
-                attempted = content[0]
-            elif kind == "result":
-                tested.append(content[0])
-                attempted = None
-                yield content[0], content[1]
-            elif attempted is None:
-                raise DeviceError(f"opening the device {content[0]}")
-            else:
-                tested.append(attempted)
-                yield attempted, content[0]
-                break
+        for message in _ask(["test", backend, device, *tested], environment, patience):
+            match message:
+                case "attempt", variant:
+                    attempted = variant
+                case "result", variant, problem:
+                    tested.append(variant)
+                    attempted = None
+                    yield variant, problem
+                case "stopped", cause, advice:
+                    if attempted is None:
+                        raise DeviceError(f"opening the device {cause}", usage=advice)
+                    tested.append(attempted)
+                    yield attempted, cause
+                    break
         else:
             return
 
 
-class _Child(Observer):
+class _CheckReporter(Observer):
+    """The child's side. It writes one JSON list on each line."""
+
     def __init__(self) -> None:
         # Drivers print on standard output, so the messages get a descriptor of their own.
         self._channel = os.fdopen(os.dup(1), "w")
@@ -140,11 +150,15 @@ def main() -> None:
         import resource
 
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    child = _Child()
+    child = _CheckReporter()
     try:
-        (child.describe if sys.argv[1] == "list" else child.test)(*sys.argv[2:])
+        if sys.argv[1] == "list":
+            child.describe(*sys.argv[2:])
+        else:
+            child.test(*sys.argv[2:])
     except SdnetError as error:
-        sys.exit(str(error))
+        problem = error.problem
+        child.say("stopped", f"failed: {''.join(map(str, problem.cause))}", problem.usage or problem.remedy)
     os._exit(0)  # some drivers crash in their exit handlers
 
 

@@ -1,8 +1,9 @@
 """The process that owns the device. A driver may crash or hang it; supervisor.py then starts another.
 
-It receives `open` once, and then `define`, `files`, `bar`, `careful` and `call`. During a call it may receive `abort`,
-`pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and `interim`. A call ends
-with `done`, `changed` (a weight's file), `failed` (an error meant for the user) or `broken` (it is then replaced).
+It receives `open` once, and then `define`, `files`, `disable`, `careful` and `call`. During a call it may receive
+`abort`, `pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and `interim`.
+A call ends with `done`, `changed` (a weight's file has changed), `failed` (an error meant for the user) or `broken`
+(a bug, after which the process is replaced).
 """
 
 from __future__ import annotations
@@ -26,15 +27,16 @@ import numpy as np
 
 from sdnet_kernels.observer import Observer
 from sdnet_proto.chain import Chain, Tensors
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, GraphError, SdnetError
+from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.failures import portable
+from sdnet_proto.framing import keep_frame_memory
 from sdnet_proto.graph import Graph
-from sdnet_proto.heap import keep_frame_memory
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, Weight
-from sdnet_worker.files import WeightFile
+from sdnet_worker.cache import WeightFile
+from sdnet_worker.phone import Duty
 from sdnet_worker.pipe import Pipe, spin_seconds, take_standard_input
-from sdnet_worker.settings import Settings
-from sdnet_worker.throttle import Duty
+from sdnet_worker.settings import WorkerSettings
 
 _PR_SET_PDEATHSIG = 1
 
@@ -43,16 +45,7 @@ class WeightChanged(SdnetError):
     """A weight's file is gone, or is not what was checked."""
 
 
-def _plain(error: SdnetError) -> SdnetError:
-    """In a class that the service can unpickle without importing the kernels."""
-    if isinstance(error, DoesNotFit):
-        return DoesNotFit(error.what, error.needed, error.available)
-    return next(kind for kind in (Cancelled, GraphError, DeviceError, SdnetError) if isinstance(error, kind))(
-        str(error)
-    )
-
-
-class _Relay(Observer):
+class _PipeObserver(Observer):
     """Passes the engine's reports up the pipe, and obeys what comes down it."""
 
     def __init__(self, pipe: Pipe, duty: float) -> None:
@@ -79,13 +72,15 @@ class _Relay(Observer):
             self._pipe.send("decision", text, warning)
 
     def attempt(self, variant: str | None, seconds: float = 0) -> None:
-        self._attempting, self.has_attempted = variant is not None, True
+        self._attempting = variant is not None
+        self.has_attempted = True
         self._pipe.send("attempt", variant, seconds)
 
     def pace(self, busy_seconds: float) -> None:
         elapsed = busy_seconds
         if self.on_processor:
-            before, self._processor_time = self._processor_time, time.process_time()
+            before = self._processor_time
+            self._processor_time = time.process_time()
             busy_seconds = min(busy_seconds, self._processor_time - before)
         self.busy_seconds += busy_seconds
         now = time.monotonic()
@@ -130,17 +125,20 @@ class _Relay(Observer):
         return message
 
 
-class _Inputs(Mapping[str, np.ndarray]):
+class _PipedInputs(Mapping[str, np.ndarray]):
     """New inputs come with the call. Late ones, and a job's from earlier calls, cross the pipe when they are read."""
 
-    def __init__(self, graph: Graph, given: dict[str, np.ndarray], relay: _Relay) -> None:
-        self._names, self._received, self._values, self._relay = graph.inputs, graph.received, given, relay
+    def __init__(self, graph: Graph, given: dict[str, np.ndarray], observer: _PipeObserver) -> None:
+        self._names = graph.inputs
+        self._received = graph.received
+        self._values = given
+        self._observer = observer
 
     def __getitem__(self, name: str) -> np.ndarray:
         if name in self._received:
-            return self._relay.fetch(name)
+            return self._observer.fetch(name)
         if name not in self._values and name in self._names:
-            self._values[name] = self._relay.fetch(name)
+            self._values[name] = self._observer.fetch(name)
         return self._values[name]
 
     def __contains__(self, name: object) -> bool:
@@ -153,7 +151,7 @@ class _Inputs(Mapping[str, np.ndarray]):
         return len(self._names)
 
 
-class _Defined:
+class _DeviceGraph:
     def __init__(self, graph: Graph, options: LoadOptions) -> None:
         self.graph, self.options = graph, options
         self.files: dict[str, WeightFile] = {}
@@ -167,18 +165,18 @@ class _Defined:
         raise WeightChanged(f"the file of the weight {weight.digest[:12]} has changed")
 
 
-class _Device:
-    def __init__(self, pipe: Pipe, settings: Settings, careful: bool) -> None:
+class _DeviceServer:
+    def __init__(self, pipe: Pipe, settings: WorkerSettings, careful: bool) -> None:
         from sdnet_kernels.engine import Engine
 
         self._pipe = pipe
-        self._relay = _Relay(pipe, settings.duty)
-        self._graphs: dict[bytes, _Defined] = {}
+        self._observer = _PipeObserver(pipe, settings.duty)
+        self._graphs: dict[bytes, _DeviceGraph] = {}
         backend = pkgutil.resolve_name(settings.backend)(settings.device, settings.threads)
         self._engine = Engine(
-            backend, self._relay, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
+            backend, self._observer, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
         )
-        self._relay.on_processor = backend.device.is_cpu
+        self._observer.on_processor = backend.device.is_cpu
         self._spin_seconds = spin_seconds(backend.device, settings.duty)
         if not backend.device.shares_host_memory:  # where it does, what is kept would come out of the budget
             keep_frame_memory()
@@ -188,13 +186,13 @@ class _Device:
         while True:
             match self._pipe.receive():
                 case "define", handle, graph, options:
-                    self._graphs[handle] = _Defined(graph, options)
+                    self._graphs[handle] = _DeviceGraph(graph, options)
                 case "files", handle, files:
                     self._graphs[handle].files = files
-                case "bar", variant, reason:
-                    self._relay.muted = True  # the supervisor has told the user, and repeats its bars at each start
+                case "disable", variant, reason:
+                    self._observer.muted = True  # the supervisor has told the user, and repeats this at each start
                     self._engine.bar(variant, reason)
-                    self._relay.muted = False
+                    self._observer.muted = False
                 case "careful", careful:
                     self._engine.careful = careful
                 case "call", kind, handle, inputs, job, chain:
@@ -205,18 +203,18 @@ class _Device:
                 # Anything else was meant for a call that had just ended.
 
     def _call(self, kind: str, handle: bytes, inputs: Any, job: object, chain: Chain | None) -> None:
-        self._relay.begin()
+        self._observer.begin()
         try:
             result = self._perform(kind, handle, inputs, job, chain)
         except WeightChanged as error:
             self._pipe.send("changed", str(error))
         except SdnetError as error:
-            self._pipe.send("failed", _plain(error))
+            self._pipe.send("failed", portable(error))
         else:
             # A run that only replays allocates nothing, and asking the system about its memory would slow it.
-            repeated = kind == "run" and not self._relay.has_attempted
+            repeated = kind == "run" and not self._observer.has_attempted
             self._pipe.stay_awake(self._spin_seconds)
-            self._pipe.send("done", result, None if repeated else self._engine.memory(), self._relay.busy_seconds)
+            self._pipe.send("done", result, None if repeated else self._engine.memory(), self._observer.busy_seconds)
 
     def _perform(self, kind: str, handle: bytes, inputs: Any, job: object, chain: Chain | None) -> object:
         """`inputs` are a run's arrays, or a forecast's graphs with their options."""
@@ -231,15 +229,16 @@ class _Device:
         defined = self._graphs[handle]
         if kind == "run":
             return self._run(defined, inputs, job, chain)
-        arguments = defined.graph, defined.source, defined.options
-        return self._engine.load(*arguments) if kind == "load" else self._engine.profile(*arguments)
+        if kind == "load":
+            return self._engine.load(defined.graph, defined.source, defined.options)
+        return self._engine.profile(defined.graph, defined.source, defined.options)
 
-    def _run(self, defined: _Defined, inputs: dict[str, np.ndarray], job: object, chain: Chain | None) -> Tensors:
+    def _run(self, defined: _DeviceGraph, inputs: dict[str, np.ndarray], job: object, chain: Chain | None) -> Tensors:
         began = time.perf_counter()
 
         def run(changed: Tensors) -> Tensors:
             inputs.update(changed)
-            given = _Inputs(defined.graph, inputs, self._relay)
+            given = _PipedInputs(defined.graph, inputs, self._observer)
             return self._engine.run(defined.graph, defined.source, defined.options, given, job)
 
         def report(outputs: Tensors) -> None:
@@ -252,7 +251,7 @@ class _Device:
 
 
 def _end_with_parent(lifeline: TextIO) -> None:
-    """Also when a driver has hung this process, so that it never reads the closed pipe."""
+    """End this process when its parent ends, even if a driver has hung it and it never reads the closed pipe."""
     if sys.platform in ("linux", "android"):
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         return
@@ -292,9 +291,9 @@ def main() -> None:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("sdnet_kernels").setLevel(log_level)
         try:
-            _Device(pipe, settings, careful).serve()
+            _DeviceServer(pipe, settings, careful).serve()
         except SdnetError as error:
-            pipe.send("failed", _plain(error))
+            pipe.send("failed", portable(error))
         except Exception:
             pipe.send("broken", traceback.format_exc())
     sys.stderr.flush()

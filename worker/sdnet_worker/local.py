@@ -1,8 +1,8 @@
 """A worker that a coordinator starts for itself: `python -m sdnet_worker.local`.
 
 Standard input and output are the coordinator's private pipe, with a JSON object on each line. The first line in holds
-the settings and a throw-away key, and the first line out the port or an error. Each later line in says where some
-weights lie, and is acknowledged. The pipe closes however the coordinator ends, and then the worker ends too.
+the settings and a throw-away key, and the first line out the port or a failure. Each later line in says where some
+weights are, and is acknowledged. The pipe closes however the coordinator ends, and then the worker ends too.
 
 With the arguments `devices KIND`, it lists the devices of that kind instead.
 """
@@ -21,9 +21,8 @@ import time
 from typing import TextIO
 
 from sdnet_proto.errors import SdnetError
-from sdnet_worker.files import WeightFile
 from sdnet_worker.pipe import take_standard_input
-from sdnet_worker.settings import Settings
+from sdnet_worker.settings import WorkerSettings
 from sdnet_worker.supervisor import Supervisor, device_environment
 
 _LIST_SECONDS = 120
@@ -44,20 +43,21 @@ def _serve() -> None:
     start = json.loads(line)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("sdnet_worker").setLevel(start["log_level"])
-    settings = Settings(**start["settings"], host="127.0.0.1", port=0, announce=False, silent_seconds=None)
+    settings = WorkerSettings(**start["settings"], host="127.0.0.1", port=0, announce=False, silent_seconds=None)
     lines: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_read_lines, args=(pipe, lines), daemon=True).start()
     threading.Thread(target=_watch_parent, args=(os.getppid(), lines), daemon=True).start()
     device = Supervisor(settings)
     # Imported only now, so that the device process loads its driver meanwhile.
-    from sdnet_proto.key import Key
-    from sdnet_proto.membership import Membership
+    from sdnet_proto.failures import to_failure
+    from sdnet_proto.key import Key, Membership
+    from sdnet_worker.cache import WeightFile
     from sdnet_worker.worker import Worker
 
     try:
         worker = Worker(settings, Membership(Key(start["key"])), device, is_local=True)
     except SdnetError as error:
-        _say(error=str(error))
+        _say(failure=to_failure(error).SerializeToString().hex())
         return
     with worker:
         _say(port=worker.port)
@@ -88,7 +88,7 @@ def _end(lines: queue.SimpleQueue[str]) -> None:
 
 
 def _list_devices(kind: str) -> int:
-    """In a process of its own, which gets the driver's environment and may crash."""
+    """List the devices in a further process, since the driver's environment must be set before it starts."""
     command = [sys.executable, "-P", "-m", "sdnet_worker.local", "devices-here", kind]
     return subprocess.run(command, env=device_environment(kind), timeout=_LIST_SECONDS).returncode
 

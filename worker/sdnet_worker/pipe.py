@@ -50,7 +50,7 @@ class Pipe:
         self._spin_until = 0.0
 
     def stay_awake(self, seconds: float) -> None:
-        """For this long, wait by asking again and again, and not by sleeping."""
+        """For this long, wait by polling in a busy loop instead of sleeping."""
         self._spin_until = time.perf_counter() + seconds
 
     def send(self, *message: Any) -> None:
@@ -106,8 +106,9 @@ class Pipe:
     def _poll(self, writing: bool, seconds: float | None) -> bool:
         # select() fails on descriptors above 1023, but Windows has nothing else.
         if not hasattr(select, "poll"):
-            own = [self._socket]
-            return any(select.select([] if writing else own, own if writing else [], [], seconds))
+            if writing:
+                return any(select.select([], [self._socket], [], seconds))
+            return any(select.select([self._socket], [], [], seconds))
         poll = select.poll()
         poll.register(self._socket, select.POLLOUT if writing else select.POLLIN)
         return bool(poll.poll(None if seconds is None else seconds * 1000))

@@ -12,25 +12,25 @@ from typing import Any, TypeVar
 import numpy as np
 
 from sdnet_proto.errors import Cancelled
-from sdnet_worker.supervisor import Caller
+from sdnet_worker.supervisor import DeviceCaller
 
 RESULT_SECONDS = 30.0  # a result is kept this long for a coordinator that may not have got it
 WORTH_KEEPING_SECONDS = 0.5  # a quicker call is simply made again, so a fast card's results do not pile up
 T = TypeVar("T")
 
 
-class _SharedCall(Caller):
+class _ResumableCall(DeviceCaller):
     """It reports to the newest caller that still wants it, and stops when none does."""
 
-    def __init__(self, first: Caller) -> None:
+    def __init__(self, first: DeviceCaller) -> None:
         self.callers = [first]
         self.outcome: Future[Any] = Future()
         self.expiry = math.inf
         self._stages: dict[str, tuple[int, int]] = {}
         self._warnings: list[str] = []
 
-    def join(self, caller: Caller) -> None:
-        """It is told what may have been lost with the last connection."""
+    def join(self, caller: DeviceCaller) -> None:
+        """Add a caller, and repeat to it the warnings and progress that may have been lost with the last connection."""
         self.callers.append(caller)
         for text in list(self._warnings):
             caller.decision(text, True)
@@ -41,7 +41,7 @@ class _SharedCall(Caller):
     def has_reported(self) -> bool:
         return bool(self._stages or self._warnings)
 
-    def _present(self) -> Caller:
+    def _present(self) -> DeviceCaller:
         return next((caller for caller in reversed(self.callers) if not caller.has_left()), self.callers[-1])
 
     def progress(self, stage: str, done: int, total: int) -> None:
@@ -49,7 +49,8 @@ class _SharedCall(Caller):
         self._present().progress(stage, done, total)
 
     def decision(self, text: str, warning: bool = False) -> None:
-        self._warnings += [text] * warning
+        if warning:
+            self._warnings.append(text)
         self._present().decision(text, warning)
 
     def input(self, name: str, seconds: float) -> np.ndarray | None:
@@ -62,15 +63,19 @@ class _SharedCall(Caller):
         return self._present().wants_to_pause()
 
 
-class SharedCalls:
+class ResumableCalls:
+    """The calls that are under way or lately finished. A repeated call waits for the first one's result."""
+
     def __init__(self) -> None:
-        self._calls: dict[Hashable, _SharedCall] = {}
+        self._calls: dict[Hashable, _ResumableCall] = {}
         self._lock = threading.Lock()
 
-    def run(self, key: Hashable, caller: Caller, work: Callable[[Caller], T], on_resumed: Callable[[], None]) -> T:
+    def run(
+        self, key: Hashable, caller: DeviceCaller, work: Callable[[DeviceCaller], T], on_resumed: Callable[[], None]
+    ) -> T:
         """The result of `work`, which is done only if no call with this key is under way or lately finished."""
         while True:
-            own = _SharedCall(caller)
+            own = _ResumableCall(caller)
             with self._lock:
                 call = self._calls.setdefault(key, own)
             try:
@@ -79,7 +84,7 @@ class SharedCalls:
                 if caller.wants_to_stop():  # or else it was stopped for another caller's reasons
                     raise
 
-    def _lead(self, key: Hashable, call: _SharedCall, work: Callable[[Caller], T]) -> T:
+    def _lead(self, key: Hashable, call: _ResumableCall, work: Callable[[DeviceCaller], T]) -> T:
         began = time.monotonic()
         try:
             result = work(call)
@@ -91,7 +96,7 @@ class SharedCalls:
         call.outcome.set_result(result)
         return result
 
-    def _settle(self, key: Hashable, call: _SharedCall, keep: bool) -> None:
+    def _settle(self, key: Hashable, call: _ResumableCall, keep: bool) -> None:
         with self._lock:
             if keep:
                 call.expiry = time.monotonic() + RESULT_SECONDS
@@ -99,7 +104,7 @@ class SharedCalls:
                 del self._calls[key]
 
     @staticmethod
-    def _follow(call: _SharedCall, caller: Caller, on_resumed: Callable[[], None]) -> Any:
+    def _follow(call: _ResumableCall, caller: DeviceCaller, on_resumed: Callable[[], None]) -> Any:
         call.join(caller)
         if not call.outcome.done():
             on_resumed()

@@ -8,27 +8,25 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import Any, TypeAlias
+from typing import Any
 
 from sdnet_proto import wire
 from sdnet_proto.channel import grpc
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.key import BadKey, KeyRing
-from sdnet_proto.membership import Membership
+from sdnet_proto.key import BadKey, KeyRing, Membership
 from sdnet_proto.wire import Message, messages, pack
-from sdnet_worker.exchange import Resources, Stream
+from sdnet_worker.graph_registry import Coordinator
 from sdnet_worker.pipe import usable_cores
-from sdnet_worker.residency import Coordinator
+from sdnet_worker.work_stream import WorkerResources, WorkStream
 
-Context: TypeAlias = grpc.ServicerContext
 _HOUSEKEEPING = object()
 log = logging.getLogger(__name__)
 
 
-class Service:
+class WorkerService:
     """TLS has refused every caller without a key before any of this runs."""
 
-    def __init__(self, name: str, resources: Resources, membership: Membership) -> None:
+    def __init__(self, name: str, resources: WorkerResources, membership: Membership) -> None:
         self.name = name
         self.identity = ""
         self._membership = membership
@@ -51,28 +49,29 @@ class Service:
             "ShareKeys": self.share_keys,
         }
 
-    def _caller_name(self, context: Context) -> str:
+    def _caller_name(self, context: grpc.ServicerContext) -> str:
         headers = dict(context.invocation_metadata())
-        protocol, name = str(headers.get(wire.PROTOCOL_HEADER, "")), str(headers.get(wire.COORDINATOR_HEADER, ""))
+        protocol = str(headers.get(wire.PROTOCOL_HEADER, ""))
+        name = str(headers.get(wire.COORDINATOR_HEADER, ""))
         if not (protocol.isascii() and protocol.isdigit() and len(protocol) < 9 and 0 < len(name) <= wire.MAX_NAME):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the call does not name its protocol and coordinator")
         if problem := wire.version_problem(self.name, wire.PROTOCOL, int(protocol)):
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, problem)
         return name
 
-    def _coordinator(self, context: Context) -> Coordinator:
-        coordinator = self._shared.residency.coordinator(self._caller_name(context))
+    def _coordinator(self, context: grpc.ServicerContext) -> Coordinator:
+        coordinator = self._shared.registry.coordinator(self._caller_name(context))
         if coordinator is None:
             context.abort(grpc.StatusCode.ABORTED, "it heard no heartbeat from this coordinator")
         assert coordinator
         return coordinator
 
-    def hello(self, _: Message, context: Context) -> Message:
+    def hello(self, _: Message, context: grpc.ServicerContext) -> Message:
         return messages.Greeting(protocol=wire.PROTOCOL, release=wire.release())
 
-    def attend(self, beats: Iterator[Message], context: Context) -> Iterator[Message]:
+    def attend(self, beats: Iterator[Message], context: grpc.ServicerContext) -> Iterator[Message]:
         try:
-            coordinator = self._shared.residency.arrive(self._caller_name(context))
+            coordinator = self._shared.registry.arrive(self._caller_name(context))
         except SdnetError as error:
             context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
         log.debug("a coordinator connected from %s", context.peer())
@@ -83,11 +82,11 @@ class Service:
                     return
                 yield beat
         finally:
-            if self._shared.residency.leave(coordinator, said_goodbye):
+            if self._shared.registry.leave(coordinator, said_goodbye):
                 log.debug("a coordinator %s", "left" if said_goodbye else "vanished, so its memory is freed")
-                self._shared.turns.forget_absent()
+                self._shared.device_queue.forget_absent()
 
-    def describe(self, _: Message, context: Context) -> Message:
+    def describe(self, _: Message, context: grpc.ServicerContext) -> Message:
         self._caller_name(context)
         return messages.Description(
             name=self.name,
@@ -100,37 +99,40 @@ class Service:
             threads=self._shared.settings.threads,
         )
 
-    def report(self, _: Message, context: Context) -> Message:
+    def report(self, _: Message, context: grpc.ServicerContext) -> Message:
         self._coordinator(context)
         shared = self._shared
-        queued = shared.turns.queued
-        with shared.turns.take_if_free() as free:
+        queued = shared.device_queue.queued
+        with shared.device_queue.take_if_free() as free:
             if free:
                 shared.device.ask("memory")
         contents = shared.cache.contents()
+        loaded = filter(None, map(shared.registry.known, list(shared.device.known)))
         return messages.Status(
             memory=pack(shared.device.memory),
             queued=queued,
-            coordinators=shared.residency.coordinators,
+            coordinators=shared.registry.coordinators,
             busy_seconds=shared.device.busy_seconds,
             uptime_seconds=time.monotonic() - self._started,
             paused=shared.thermostat.hot,
             cache_bytes=contents.nbytes,
             cache_limit_bytes=shared.cache.limit,
             models=contents.labels,
-            loaded=[program.graph.key for program in map(shared.residency.known, list(shared.device.known)) if program],
-            parts=shared.residency.parts(shared.device.known),
+            loaded=[defined.graph.key for defined in loaded],
+            parts=shared.registry.parts(shared.device.known),
         )
 
-    def holds(self, request: Message, context: Context) -> Message:
+    def holds(self, request: Message, context: grpc.ServicerContext) -> Message:
         self._coordinator(context)
         if any(len(digest) != 32 for digest in request.digests):
             context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a weight's hash must be 32 bytes of SHA-256")
         held = self._shared.cache.contents().names
         return messages.Digests(digests=[digest for digest in request.digests if digest.hex() in held])
 
-    def work(self, requests: Iterator[Message], context: Context, send: Callable[[Message | None], None]) -> None:
-        stream = Stream(self._shared, self._coordinator(context), requests, send, context.cancel)
+    def work(
+        self, requests: Iterator[Message], context: grpc.ServicerContext, send: Callable[[Message | None], None]
+    ) -> None:
+        stream = WorkStream(self._shared, self._coordinator(context), requests, send, context.cancel)
         if not context.add_callback(stream.end):
             return
         try:
@@ -141,32 +143,32 @@ class Service:
             pass  # cancelled between two exchanges
         except Exception as error:
             log.exception("a call failed")
-            stream.fail(SdnetError(f"internal error ({error!r}); the worker's log has more"))
+            stream.fail(SdnetError(f"internal error ({error!r})", remedy="the worker's log has more"))
         send(None)
 
     # gRPC then passes `send` in place of iterating over a generator, as it does for its own health service.
     work.experimental_non_blocking = True  # type: ignore[attr-defined]
 
-    def release(self, request: Message, context: Context) -> Message:
-        self._shared.residency.release(self._coordinator(context), request.handle)
+    def release(self, request: Message, context: grpc.ServicerContext) -> Message:
+        self._shared.registry.release(self._coordinator(context), request.handle)
         return messages.Empty()
 
-    def reset_peak(self, _: Message, context: Context) -> Message:
+    def reset_peak(self, _: Message, context: grpc.ServicerContext) -> Message:
         self._coordinator(context)
         self._shared.device.reset_peak()
         return messages.Empty()
 
-    def list_cache(self, _: Message, context: Context) -> Message:
+    def list_cache(self, _: Message, context: grpc.ServicerContext) -> Message:
         self._coordinator(context)
         sizes = self._shared.cache.by_model()
         return messages.CachedModels(models=[{"model": model, "bytes": size} for model, size in sizes.items()])
 
-    def free_cache(self, request: Message, context: Context) -> Message:
+    def free_cache(self, request: Message, context: grpc.ServicerContext) -> Message:
         self._coordinator(context)
         return messages.CachedModel(model=request.model, bytes=self._shared.cache.free(request.model))
 
-    def share_keys(self, request: Message, context: Context) -> Message:
-        self._caller_name(context)
+    def share_keys(self, request: Message, context: grpc.ServicerContext) -> Message:
+        """This answers any protocol, so that a member is told to upgrade and not that it has the wrong key."""
         try:
             ring = self._membership.learn(KeyRing.parse(request.keys, request.revoked)) or KeyRing()
         except BadKey as error:
@@ -178,12 +180,12 @@ class Service:
         shared = self._shared
         trim = False
         while not stop.is_set():
-            shared.residency.changed.wait(1)
-            shared.residency.changed.clear()
+            shared.registry.changed.wait(1)
+            shared.registry.changed.clear()
             shared.calls.expire()
-            trim |= shared.residency.expire()
+            trim |= shared.registry.expire()
             if trim or self._forgotten():
-                with contextlib.suppress(SdnetError), shared.turns.take(_HOUSEKEEPING, stop.is_set):
+                with contextlib.suppress(SdnetError), shared.device_queue.take(_HOUSEKEEPING, stop.is_set):
                     for handle in self._forgotten():
                         shared.device.release(handle)
                     if trim:
@@ -191,4 +193,4 @@ class Service:
                         shared.device.ask("trim")
 
     def _forgotten(self) -> list[bytes]:
-        return [handle for handle in list(self._shared.device.known) if not self._shared.residency.known(handle)]
+        return [handle for handle in list(self._shared.device.known) if not self._shared.registry.known(handle)]

@@ -1,4 +1,4 @@
-"""How a worker is set up."""
+"""A worker's settings. This module imports little, so that the device process can start early."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ CACHE_SIZE = 20 * GIB
 
 
 @dataclass(frozen=True)
-class Settings:
+class WorkerSettings:
     device: str = "auto"
     name: str | None = None  # by default the host's name and the kind of device
     host: str | None = None  # by default SDNET_INTERFACE, or else every interface

@@ -1,4 +1,4 @@
-"""Runs the device in a child process, and turns that process's crashes and hangs into barred variants."""
+"""Runs the device in a child process, and disables the kernel variants that crash or hang that process."""
 
 from __future__ import annotations
 
@@ -15,28 +15,30 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from sdnet_proto.device_kinds import parse_device
 from sdnet_proto.errors import Cancelled, DeviceError, SdnetError
 from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport
-from sdnet_worker.files import WeightFile
 from sdnet_worker.pipe import Pipe, spin_seconds
-from sdnet_worker.settings import Settings
+from sdnet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     import numpy as np
 
     from sdnet_proto.chain import Chain, Tensors
     from sdnet_proto.graph import Graph
+    from sdnet_worker.cache import WeightFile
 
 _TICK_SECONDS = 0.05
 _OPEN_SECONDS = 180
-_MAX_BARS = 32  # in one call
-_CAREFUL_CALLS = 8  # that must pass before a crash which did not come again is let go
+_MAX_DISABLED = 32  # variants that one call may disable
+_CAREFUL_CALLS = 8  # after an unexplained crash, this many runs report each kernel before it starts
+_RUN_DOCTOR = "`sdnet doctor` tests it"
 log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
-class Program:
-    """A checked graph, and where its weights lie."""
+class DefinedGraph:
+    """A graph that a coordinator has defined and the worker has checked, with the files of its weights."""
 
     handle: bytes
     graph: Graph
@@ -50,8 +52,8 @@ class StaleWeights(SdnetError):
     """A weight's file changed after it was checked."""
 
 
-class Caller:
-    """Whoever a call is for. The methods are called on the calling thread."""
+class DeviceCaller:
+    """Receives the reports of a call on the device, and supplies its inputs, on the thread that made the call."""
 
     def progress(self, stage: str, done: int, total: int) -> None:
         pass
@@ -60,7 +62,7 @@ class Caller:
         log.log(logging.WARNING if warning else logging.DEBUG, "%s", text)
 
     def input(self, name: str, seconds: float) -> np.ndarray | None:
-        """A job or late input, or None if it has not come within `seconds`."""
+        """Return a job input or a late input, or None if it has not come within `seconds`."""
         raise NotImplementedError
 
     def interim(self, outputs: Tensors, seconds: float) -> None:
@@ -68,7 +70,7 @@ class Caller:
         raise NotImplementedError
 
     def send(self, name: str, values: np.ndarray) -> None:
-        """An output that leaves during the run."""
+        """Pass on an output that leaves during the run."""
         raise NotImplementedError
 
     def has_left(self) -> bool:
@@ -81,34 +83,47 @@ class Caller:
         return False
 
 
-class _Crash(Exception):
+class _DeviceCrash(Exception):
     def __init__(self, how: str, variant: str | None = None, killed: bool = False) -> None:
         self.how, self.variant, self.killed = how, variant, killed
 
 
+def _repeated(crash: _DeviceCrash) -> DeviceError:
+    cause = f"the device process {crash.how}, and not for the first time"
+    if crash.killed:
+        return DeviceError(
+            cause, remedy="give the worker a lower memory budget", usage="give the worker a lower --max-memory"
+        )
+    return DeviceError(cause, usage=_RUN_DOCTOR)
+
+
 def device_environment(device: str) -> dict[str, str]:
-    """For a process that opens the device. Termux's driver path breaks other programs, so no other gets it."""
+    """The environment of a process that opens the device. Termux's driver path would break any other program."""
     environment = {name: value for name, value in os.environ.items() if name != "SDNET_KEY"}
-    if device.partition(":")[0].lower() not in ("cpu", "cuda"):
-        from sdnet_kernels.opencl.routes import driver_environment
+    named = parse_device(device)
+    if named is None or named[0] == "opencl":  # text that names no kind, such as "auto", may mean an OpenCL device
+        from sdnet_kernels.opencl.android_driver import driver_environment
 
         environment.update(driver_environment())
     return environment
 
 
 class Supervisor:
-    """Used by one thread at a time, except for `close`. Construction starts the child without waiting for it."""
+    """Starts the device process without waiting for it, and replaces it whenever it crashes or hangs.
+
+    Only one thread at a time may use it, except for `close`.
+    """
 
     info: DeviceInfo
     memory: MemoryReport  # as of the last call that could change it
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: WorkerSettings) -> None:
         self.busy_seconds = 0.0
         self.known: dict[bytes, Mapping[str, WeightFile] | None] = {}  # the graphs that the child has, with their files
         self._settings = settings
         self._environment = device_environment(settings.device)
         self._stall_seconds = settings.stall_seconds
-        self._bars: dict[str, str] = {}
+        self._disabled: dict[str, str] = {}  # the reason, by variant
         self._careful_calls = 0
         self._closed = self._reset_due = False
         # Linux ends the child when the thread that started it ends, so that thread must outlast every call.
@@ -116,9 +131,11 @@ class Supervisor:
         self._spawn()
 
     def _spawn(self) -> None:
-        python, environment = sys.executable, self._environment
+        python = sys.executable
+        environment = self._environment
         if sys.platform == "win32":  # a virtual environment's python.exe is a launcher, whose id would get the socket
-            python, environment = sys._base_executable, {**environment, "__PYVENV_LAUNCHER__": python}
+            python = sys._base_executable
+            environment = {**environment, "__PYVENV_LAUNCHER__": sys.executable}
         ours, theirs = socket.socketpair()
         with theirs:
             self._process = self._starter.submit(
@@ -150,44 +167,45 @@ class Supervisor:
         if self._opened:
             return
         try:
-            self.info = self._await(Caller(), _OPEN_SECONDS)
+            self.info = self._await(DeviceCaller(), _OPEN_SECONDS)
             self._spin_seconds = spin_seconds(self.info, self._settings.duty)
-        except _Crash as crash:
-            raise DeviceError(f"the driver {crash.how} while opening the device; `sdnet doctor` tests it") from None
+        except _DeviceCrash as crash:
+            raise DeviceError(f"the driver {crash.how} while opening the device", usage=_RUN_DOCTOR) from None
         except SdnetError:
             self._reap()
             raise
         finally:
             self._opened = True
         with contextlib.suppress(EOFError):
-            for variant, reason in self._bars.items():
-                self._pipe.send("bar", variant, reason)
+            for variant, reason in self._disabled.items():
+                self._pipe.send("disable", variant, reason)
 
     def call(
         self,
         kind: str,
-        caller: Caller,
-        program: Program | None = None,
+        caller: DeviceCaller,
+        defined: DefinedGraph | None = None,
         inputs: object = None,
         job: object = None,
         chain: Chain | None = None,
     ) -> Any:
-        """The result of the engine's method `kind`. The work is tried again for as long as each crash teaches us."""
-        unexplained = barred = 0
+        """Call the engine's method `kind`. After a crash it is tried again, until a second crash has no known cause."""
+        unexplained = disabled = 0
         self._reset_if_due()
         while True:
             self.wait_until_open()
             try:
-                result = self._exchange(kind, caller, program, inputs, job, chain)
-            except _Crash as crash:
+                result = self._exchange(kind, caller, defined, inputs, job, chain)
+            except _DeviceCrash as crash:
                 if self._closed or caller.wants_to_stop():
-                    self._note(crash, Caller(), may_bar=True)
+                    self._blame(crash, DeviceCaller(), may_disable=True)
                     raise Cancelled from None
-                explained = self._note(crash, caller, may_bar=barred < _MAX_BARS)
-                barred, unexplained = barred + explained, unexplained + (not explained)
+                if self._blame(crash, caller, may_disable=disabled < _MAX_DISABLED):
+                    disabled += 1
+                else:
+                    unexplained += 1
                 if unexplained > 1:
-                    remedy = "give the worker a lower --max-memory" if crash.killed else "`sdnet doctor` tests it"
-                    raise DeviceError(f"the device process {crash.how}, and not for the first time; {remedy}") from None
+                    raise _repeated(crash) from None
                 continue
             if self._careful_calls and kind == "run":
                 self._careful_calls -= 1
@@ -196,16 +214,19 @@ class Supervisor:
                         self._pipe.send("careful", False)
             return result
 
-    def _note(self, crash: _Crash, caller: Caller, may_bar: bool) -> bool:
-        """Bar the variant to blame, if there is one. The system kills for want of memory, whatever is running."""
-        if crash.variant is None or crash.killed or crash.variant in self._bars or not may_bar:
+    def _blame(self, crash: _DeviceCrash, caller: DeviceCaller, may_disable: bool) -> bool:
+        """Disable the variant that caused the crash, and return whether there was one.
+
+        The system kills a process for lack of memory whatever it is running, so a kill is no variant's fault.
+        """
+        if crash.variant is None or crash.killed or crash.variant in self._disabled or not may_disable:
             self._careful_calls = _CAREFUL_CALLS
             if not self._closed:
                 caller.decision(f"the device process {crash.how}; starting another, which watches each kernel", True)
             return False
-        self._bars[crash.variant] = crash.how
+        self._disabled[crash.variant] = crash.how
         self._careful_calls = 0
-        caller.decision(f"the kernel {crash.variant} {crash.how}, so it is barred on this device", True)
+        caller.decision(f"the kernel {crash.variant} {crash.how}, so it is disabled on this device", True)
         return True
 
     def release(self, handle: bytes) -> None:
@@ -214,7 +235,7 @@ class Supervisor:
             self.ask("release", handle)
 
     def reset_peak(self) -> None:
-        """From any thread. It takes effect before the next call, so that nobody waits for the device."""
+        """Any thread may call this. It takes effect before the next call, so that nobody waits for the device."""
         self._reset_due = True
 
     def _reset_if_due(self) -> None:
@@ -223,30 +244,36 @@ class Supervisor:
             self.ask("reset_peak")
 
     def ask(self, kind: str, handle: bytes = b"") -> None:
-        """Housekeeping, which a process that has died no longer needs."""
+        """Make a housekeeping call. A process that has died no longer needs it, so it is not restarted."""
         self._reset_if_due()
         if self._opened and self._process.poll() is None:
-            with contextlib.suppress(_Crash, EOFError, SdnetError):
+            with contextlib.suppress(_DeviceCrash, EOFError, SdnetError):
                 self._pipe.send("call", kind, handle, None, None, None)
-                self._await(Caller())
+                self._await(DeviceCaller())
 
     def _exchange(
-        self, kind: str, caller: Caller, program: Program | None, inputs: object, job: object, chain: Chain | None
+        self,
+        kind: str,
+        caller: DeviceCaller,
+        defined: DefinedGraph | None,
+        inputs: object,
+        job: object,
+        chain: Chain | None,
     ) -> Any:
         # If the child has died, _await finds out how.
         with contextlib.suppress(EOFError):
-            if program:
-                if program.handle not in self.known:
-                    self._pipe.send("define", program.handle, program.graph, program.options)
-                    self.known[program.handle] = None
-                if (files := program.files) is not None and self.known[program.handle] is not files:
-                    self._pipe.send("files", program.handle, files)
-                    self.known[program.handle] = files
+            if defined:
+                if defined.handle not in self.known:
+                    self._pipe.send("define", defined.handle, defined.graph, defined.options)
+                    self.known[defined.handle] = None
+                if (files := defined.files) is not None and self.known[defined.handle] is not files:
+                    self._pipe.send("files", defined.handle, files)
+                    self.known[defined.handle] = files
             self._pipe.stay_awake(self._spin_seconds)
-            self._pipe.send("call", kind, program.handle if program else b"", inputs, job, chain)
+            self._pipe.send("call", kind, defined.handle if defined else b"", inputs, job, chain)
         return self._await(caller)
 
-    def _await(self, caller: Caller, seconds: float = 0) -> Any:
+    def _await(self, caller: DeviceCaller, seconds: float = 0) -> Any:
         variant: str | None = None
         needed: str | None = None
         allowed = seconds or self._stall_seconds
@@ -271,7 +298,7 @@ class Supervisor:
                     allowed, last = allowed - min(now - last, 4 * _TICK_SECONDS), now
                     if allowed < 0:
                         self._reap()
-                        raise _Crash("hung", variant)
+                        raise _DeviceCrash("hung", variant)
                     continue
                 match self._pipe.receive():
                     case "done", result, memory, busy_seconds:
@@ -289,7 +316,7 @@ class Supervisor:
                     case "broken", trace:
                         log.error("the device process failed:\n%s", trace)
                         self._reap()
-                        raise _Crash(f"failed ({trace.strip().splitlines()[-1][:300]})", variant)
+                        raise _DeviceCrash(f"failed ({trace.strip().splitlines()[-1][:300]})", variant)
                     case "attempt", variant, seconds:
                         # A kernel that may honestly take minutes on its first run may do so again, unnamed.
                         self._stall_seconds = max(self._stall_seconds, seconds)
@@ -305,7 +332,7 @@ class Supervisor:
                 last = time.monotonic()
         except EOFError:
             raise self._post_mortem(variant) from None
-        except (SdnetError, _Crash):
+        except (SdnetError, _DeviceCrash):
             raise
         except BaseException:
             self._reap()  # it is still in the call, and would take the next one's messages for this one's
@@ -315,16 +342,17 @@ class Supervisor:
         with contextlib.suppress(EOFError):  # what it sent before it died says which variant was running
             self._pipe.send(*message)
 
-    def _post_mortem(self, variant: str | None) -> _Crash:
+    def _post_mortem(self, variant: str | None) -> _DeviceCrash:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(2)
         code = self._process.returncode
         self._reap()
         if code is None:
-            return _Crash("hung", variant)
+            return _DeviceCrash("hung", variant)
         if sys.platform != "win32" and -code in (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP):
-            return _Crash("was killed by the system", variant, killed=True)
-        return _Crash(f"crashed ({signal.strsignal(-code) if code < 0 else f'exit code {code}'})", variant)
+            return _DeviceCrash("was killed by the system", variant, killed=True)
+        ending = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+        return _DeviceCrash(f"crashed ({ending})", variant)
 
     def _reap(self) -> None:
         self._process.kill()
@@ -339,7 +367,7 @@ class Supervisor:
         self._spawn()
 
     def close(self, *, idle: bool = False) -> None:
-        """An idle engine is given a moment to put its affairs in order."""
+        """End the device process. An idle one is given a second to close its engine."""
         self._closed = True
         if idle:
             with contextlib.suppress(EOFError, subprocess.TimeoutExpired):

@@ -1,8 +1,9 @@
-"""A whole worker: the device process, the service, and the threads that look after them."""
+"""A whole worker: the device process, the service, its port and announcement, and the threads that look after them."""
 
 from __future__ import annotations
 
 import hashlib
+import logging
 import re
 import secrets
 import socket
@@ -12,42 +13,157 @@ from os.path import expanduser
 from pathlib import Path
 from typing import Self
 
-from sdnet_kernels.opencl.routes import in_termux
-from sdnet_proto.heap import keep_frame_memory
+from sdnet_kernels.opencl.android_driver import in_termux
+from sdnet_proto.addresses import DEFAULT_PORT, confined_interface, join_address, own_addresses
+from sdnet_proto.channel import listen, open_server
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.framing import keep_frame_memory
 from sdnet_proto.home import home
-from sdnet_proto.membership import Membership
+from sdnet_proto.key import Key, Membership
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.storage import locked, write_atomically
 from sdnet_proto.wire import MAX_NAME
 from sdnet_worker.cache import WeightCache
-from sdnet_worker.exchange import Resources
-from sdnet_worker.listener import Listener
+from sdnet_worker.graph_registry import GraphRegistry
 from sdnet_worker.phone import Thermostat
-from sdnet_worker.residency import Residency
-from sdnet_worker.service import Service
-from sdnet_worker.settings import CACHE_SIZE, Settings
+from sdnet_worker.service import WorkerService
+from sdnet_worker.settings import CACHE_SIZE, WorkerSettings
 from sdnet_worker.supervisor import Supervisor
+from sdnet_worker.work_stream import WorkerResources
+
+_EVERYWHERE = ("0.0.0.0", "::")
+_SPARE_PORTS = 32
+log = logging.getLogger(__name__)
+
+
+class GrpcListener:
+    """The worker's port and announcement, which follow the machine's keys. It answers only after `start`."""
+
+    def __init__(self, settings: WorkerSettings, membership: Membership, service: WorkerService) -> None:
+        self._settings, self._membership, self._service = settings, membership, service
+        self._host = _resolve(settings.host or confined_interface() or "0.0.0.0")
+        self._main_key = membership.ring.keys[0]
+        self._accepted: frozenset[Key] = frozenset()  # every key under which a connection may be open
+        self._announcer: tuple[threading.Thread, threading.Event] | None = None
+        self.port = self._bind(settings.port)
+
+    @property
+    def addresses(self) -> list[str]:
+        return [join_address(host, self.port) for host in self._hosts()]
+
+    def start(self) -> None:
+        self._server.start()
+        self._announce()
+
+    def follow_keys(self, stop: threading.Event) -> None:
+        self._membership.watch(self._on_keys_changed, stop)
+
+    def stop_serving(self) -> None:
+        self._server.stop(None).wait(5)
+
+    def stop_announcing(self) -> None:
+        if self._announcer:
+            thread, stop = self._announcer
+            stop.set()
+            thread.join(3)  # it withdraws the announcement
+
+    def _keys(self) -> list[Key]:
+        """The main key comes first. It stays the main one while it is held, since coordinators redial with it."""
+        keys = self._membership.current().keys
+        if self._main_key not in keys:
+            self._main_key = keys[0]
+        self._accepted = self._accepted.union(keys)
+        return list(dict.fromkeys([self._main_key, *keys]))
+
+    def _on_keys_changed(self) -> None:
+        if not self._accepted <= set(self._membership.ring.keys):
+            # TLS checks a key only when a connection opens, so only a new server is rid of those who used the old one.
+            log.info("This machine has given up a key, so all connections are closed.")
+            self.stop_serving()
+            self._accepted = frozenset()
+            self._bind(self.port)
+            self._server.start()
+        self.stop_announcing()
+        self._announce()
+
+    def _bind(self, wanted: int | None) -> int:
+        self._server = open_server(self._service.handlers(), silent_seconds=self._settings.silent_seconds)
+        # The same port after a restart keeps saved addresses good.
+        ports = [*range(DEFAULT_PORT, DEFAULT_PORT + _SPARE_PORTS), 0] if wanted is None else [wanted]
+        for port in ports:
+            if bound := listen(self._server, self._host, port, self._keys):
+                return bound
+        raise SdnetError(
+            f"cannot listen on {join_address(self._host, port)}: {_why_not_bound(self._host, port)}",
+            usage="choose another --host or --port",
+        )
+
+    def _announce(self) -> None:
+        if not self._settings.announce:
+            return
+        from sdnet_proto.discovery import (  # imported late, since a local worker needs no zeroconf
+            Announcement,
+            announce,
+        )
+
+        main, *others = (key.tag for key in self._keys())
+        service = self._service
+        announcement = Announcement(service.name, service.instance, main, (), self.port, other_tags=tuple(others))
+        stop = threading.Event()
+        thread = threading.Thread(target=announce, args=(announcement, self._hosts, stop), name="announce", daemon=True)
+        self._announcer = thread, stop
+        thread.start()
+
+    def _hosts(self) -> list[str]:
+        if self._host not in _EVERYWHERE:
+            return [self._host]
+        confined = confined_interface()
+        return [confined] if confined and confined not in _EVERYWHERE else own_addresses()
+
+
+def _why_not_bound(host: str, port: int) -> str:
+    """gRPC does not give the reason, so the port is tried again with a plain socket."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        socket.create_server((host, port), family=family).close()
+    except OSError as error:
+        return str(error.strerror).partition(" (")[0].lower()
+    return "it is in use"
+
+
+def _resolve(host: str) -> str:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), None, type=socket.SOCK_STREAM)
+    except (OSError, UnicodeError):
+        raise SdnetError(f"cannot listen on {host[:80]!r}", usage="--host takes an address of this machine") from None
+    return str(min(found, key=lambda entry: entry[0] != socket.AF_INET)[4][0])
 
 
 class Worker:
     """Serves from construction until `close`. It takes over `device`, which may be started ahead to save time."""
 
     def __init__(
-        self, settings: Settings, membership: Membership, device: Supervisor | None = None, *, is_local: bool = False
+        self,
+        settings: WorkerSettings,
+        membership: Membership,
+        device: Supervisor | None = None,
+        *,
+        is_local: bool = False,
     ) -> None:
         keep_frame_memory()
         self._stop = threading.Event()
         limit = CACHE_SIZE if settings.cache_size is None and not in_termux() else settings.cache_size
-        cache = WeightCache(Path(expanduser(settings.cache_dir)) if settings.cache_dir else home() / "weights", limit)
-        if not is_local:  # which may never need it
+        folder = Path(expanduser(settings.cache_dir)) if settings.cache_dir else home() / "weights"
+        cache = WeightCache(folder, limit)
+        if not is_local:  # a local worker maps the model's files, and may never need a cache
             cache.create()
         device = device or Supervisor(settings)
         thermostat = Thermostat(settings.max_temperature)
-        residency = Residency(settings.keep_warm_seconds)
-        self.resources = Resources(device, cache, residency, thermostat, settings, is_local)
-        service = Service(settings.name or "", self.resources, membership)
+        registry = GraphRegistry(settings.keep_warm_seconds)
+        self.resources = WorkerResources(device, cache, registry, thermostat, settings, is_local)
+        service = WorkerService(settings.name or "", self.resources, membership)
         try:
-            self._listener = Listener(settings, membership, service)
+            self._listener = GrpcListener(settings, membership, service)
             device.wait_until_open()
         except BaseException:
             device.close()
@@ -70,7 +186,7 @@ class Worker:
     def close(self) -> None:
         self._stop.set()
         self._listener.stop_serving()
-        with self.resources.turns.take_if_free() as idle:
+        with self.resources.device_queue.take_if_free() as idle:
             self.resources.device.close(idle=idle)
         self._listener.stop_announcing()
 
@@ -86,7 +202,7 @@ def _start(target: Callable[..., None], *arguments: object) -> None:
 
 
 def _identity(device: DeviceInfo) -> str:
-    """By this, a coordinator tells two workers of one name apart from day to day. Empty if it cannot be stored."""
+    """A lasting id, by which a coordinator tells two workers of one name apart. It is empty if it cannot be stored."""
     path = home() / "identity"
     try:
         if not path.exists():
@@ -100,4 +216,6 @@ def _identity(device: DeviceInfo) -> str:
 
 def _default_name(kind: str) -> str:
     host = re.sub(r"[^\w-]", "", socket.gethostname().partition(".")[0]).lower()
-    return f"{'device' if host in ('', 'localhost') else host[: MAX_NAME - 8]}-{kind}"
+    if host in ("", "localhost"):
+        host = "device"
+    return f"{host[: MAX_NAME - len(kind) - 1]}-{kind}"

@@ -13,7 +13,8 @@ from sdnet.bench import measure
 from sdnet.cli import flags
 from sdnet.cli.progress import shown_progress
 from sdnet.cluster.resolver import PlaceResolver
-from sdnet.families import families, load_model
+from sdnet.context import Context
+from sdnet.families import Model, families, load_model
 from sdnet.options import OptionError, Options
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.errors import SdnetError
@@ -48,13 +49,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _choose(roster: Roster, place: str | None, addresses: tuple[str, ...]) -> WorkerClient:
     if place is None and len(addresses) > 1:
-        raise SdnetError("bench measures one worker at a time; name it, as in `sdnet bench HOST:PORT`")
+        raise SdnetError("bench measures one worker at a time", usage="name it, as in `sdnet bench HOST:PORT`")
     if place is None and addresses:
         return roster.connect(addresses[0])
     if place is None:
         return roster.local("auto")
     # A kind of device may also match other machines' workers, but means this machine's first.
     return min(PlaceResolver(roster).resolve(place), key=lambda worker: not worker.same_host)
+
+
+def _model(name: str, asked: Options) -> Model:
+    if name == "demo":
+        return load_model("demo", quantise=asked.quantise)
+    return _FAMILIES[name].synthetic(name, asked.quantise)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -67,26 +74,27 @@ def run(args: argparse.Namespace) -> int:
     except OptionError as error:
         raise OptionError(str(error).replace("--width", "--size")) from None
     options = LoadOptions(asked.compute_type, values.per_module(asked.conv_direct), values.per_module(asked.flash_attn))
-    model = (
-        load_model("demo", quantise=asked.quantise)
-        if args.model == "demo"
-        else _FAMILIES[args.model].synthetic(args.model, asked.quantise)
-    )
+    model = _model(args.model, asked)
     if (asked.width or 0) % model.defaults.multiple:
         raise OptionError(f"--size must be a multiple of {model.defaults.multiple} for {args.model}, not {asked.width}")
-    settings, place = flags.cluster_settings(args), args.place or args.bare_place
+    size = asked.width or model.defaults.size
+    settings = flags.cluster_settings(args)
+    place = args.place or args.bare_place
     with Roster(**settings, discover=place is not None) as roster, shown_progress() as progress:
         worker = _choose(roster, place, settings["addresses"])
         log.info("measuring %s; the first time, it also probes its kernels", worker.name)
-        report = measure(worker, model, asked.width or model.defaults.size, options, runs=args.runs, events=progress)
+        report = measure(worker, model, size, options, runs=args.runs, context=Context(progress))
     print(json.dumps(report) if args.json else "\n".join(_lines(report)))
     if "error" in report["step"] and "error" in report["decode"]:
-        raise SdnetError(f"nothing fits on {worker.name}; try a smaller --size")
+        raise SdnetError(f"nothing fits on {worker.name}", usage="try a smaller --size")
     return 0
 
 
 def _time(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.{1 if seconds >= 0.01 else 2}f} ms"
+    if seconds >= 1:
+        return f"{seconds:.2f} s"
+    decimals = 1 if seconds >= 0.01 else 2
+    return f"{seconds * 1000:.{decimals}f} ms"
 
 
 def _rate(flops: float) -> str:
@@ -94,7 +102,9 @@ def _rate(flops: float) -> str:
 
 
 def _lines(report: dict[str, Any]) -> Iterator[str]:
-    device, peak, size = report["device"], report["peak_flops_per_second"], report["size"]
+    device = report["device"]
+    peak = report["peak_flops_per_second"]
+    size = report["size"]
     yield f"{device['name']} ({device['kind']}, {device['driver']}), {report['model']} at {size}x{size}"
     duty = f", at duty {report['duty']:g}" if report["duty"] < 1 else ""
     yield f"measured peak {_rate(peak)}: its best kernel in {report['rates']['dtype']}{duty}"

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from sdnet.cli import flags, workers
 from sdnet.cli.table import table
-from sdnet.files.holdings import Holding, holdings, size_of
+from sdnet.files.disk_cache import DiskCacheEntry, cache_entries, size_of
 from sdnet.pipeline import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet.values import shown
@@ -23,15 +23,15 @@ from sdnet_worker.cache import WeightCache
 
 log = logging.getLogger(__name__)
 
-HERE, UNNAMED, WEIGHTS, INPUTS = "here", "(unnamed)", "weights", "inputs"
+HERE = "here"
 
 
-class Entry(NamedTuple):
+class CacheRow(NamedTuple):
     place: str
     model: str
     what: str
-    nbytes: int | None  # None where an older worker does not say
-    free: Callable[[], int] | None  # gives the bytes that it freed
+    nbytes: int
+    free: Callable[[], int]  # returns the bytes that it freed
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -44,53 +44,59 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--json", action="store_true", help="print the list, or what was freed, as JSON")
 
 
-def _weights(place: str, sizes: dict[str, int], free: Callable[[str], int]) -> list[Entry]:
-    return [Entry(place, model or UNNAMED, WEIGHTS, size, partial(free, model)) for model, size in sizes.items()]
+def _weight_rows(place: str, sizes: dict[str, int], free: Callable[[str], int]) -> list[CacheRow]:
+    return [
+        CacheRow(place, model or "(unnamed)", "weights", size, partial(free, model)) for model, size in sizes.items()
+    ]
 
 
-def _of_worker(worker: WorkerClient) -> list[Entry]:
-    return _weights(worker.name, worker.cached(), worker.free_cached)
-
-
-def _entries(reached: Sequence[WorkerClient]) -> Iterator[Entry]:
-    inputs = Holding(INPUTS, "input pictures, for --from", kept_inputs.folder(kept_inputs.PICTURES))
-    for each in (*holdings(), *([inputs] if size_of(inputs.folder) else [])):
-        yield Entry(HERE, each.model, each.what, size_of(each.folder), each.free)
+def _rows(reached: Sequence[WorkerClient]) -> Iterator[CacheRow]:
+    for entry in cache_entries():
+        yield CacheRow(HERE, entry.model, entry.what, size_of(entry.folder), entry.free)
+    inputs = DiskCacheEntry("inputs", "input pictures, for --from", kept_inputs.folder(kept_inputs.PICTURES))
+    if size := size_of(inputs.folder):
+        yield CacheRow(HERE, inputs.model, inputs.what, size, inputs.free)
     cache = WeightCache(home() / "weights", None)
-    own = _weights(HERE, cache.by_model(), cache.free)
+    own = cache.by_model()
     for worker in reached:
         try:
-            entries = _of_worker(worker)
+            sizes = worker.cached()
         except WorkerLost as loss:
             log.warning("%s", loss)
             continue
-        if worker.same_host and [each[1:4] for each in entries] == [each[1:4] for each in own]:
-            own = []  # it serves from that folder, and knows what is in use
-        yield from entries
-    yield from own
+        if worker.same_host and sizes == own:
+            own = {}  # the worker serves from that folder, and knows what is in use
+        yield from _weight_rows(worker.name, sizes, worker.free_cached)
+    yield from _weight_rows(HERE, own, cache.free)
 
 
-def _chosen(entries: list[Entry], args: argparse.Namespace, places: list[str]) -> list[Entry]:
-    if unknown := [place for place in args.on if place not in places]:
-        raise SdnetError(f"there is no place {shown(unknown[0])}; the places are {', '.join(places)}")
-    entries = [entry for entry in entries if not args.on or entry.place in args.on]
-
-    def means(name: str, entry: Entry) -> bool:
-        stem = re.sub(r"\.(safetensors|sft|gguf|ckpt)$", "", name).casefold()
-        return entry.model.casefold() == stem or (entry.free is None and entry.model.casefold().startswith(f"{stem} "))
-
-    if unknown := [name for name in args.models if not any(means(name, entry) for entry in entries)]:
-        held = ", ".join(list(dict.fromkeys(entry.model for entry in entries))[:20]) or "nothing"
-        raise SdnetError(f"no cache holds {shown(unknown[0])}; they hold {held}")
-    return [entry for entry in entries if not args.models or any(means(name, entry) for name in args.models)]
+def _is_named(row: CacheRow, name: str) -> bool:
+    """A model may also be named by its file."""
+    return row.model.casefold() == re.sub(r"\.(safetensors|sft|gguf|ckpt)$", "", name).casefold()
 
 
-def _freed(entry: Entry) -> Entry:
-    freed = entry.free() if entry.free else 0
-    if entry.nbytes and freed < entry.nbytes:
-        kept = format_size(entry.nbytes - freed)
-        log.warning("%s keeps %s of %s, which is in use or shared with another model", entry.place, kept, entry.model)
-    return entry._replace(nbytes=freed)
+def _chosen(rows: list[CacheRow], args: argparse.Namespace, places: list[str]) -> list[CacheRow]:
+    for place in args.on:
+        if place not in places:
+            raise SdnetError(f"there is no place {shown(place)}; the places are {', '.join(places)}")
+    if args.on:
+        rows = [row for row in rows if row.place in args.on]
+    for name in args.models:
+        if not any(_is_named(row, name) for row in rows):
+            models = list(dict.fromkeys(row.model for row in rows))
+            raise SdnetError(f"no cache holds {shown(name)}; they hold {', '.join(models[:20]) or 'nothing'}")
+    if args.models:
+        rows = [row for row in rows if any(_is_named(row, name) for name in args.models)]
+    return rows
+
+
+def _free(row: CacheRow, is_one_of_all: bool) -> CacheRow:
+    freed = row.free()
+    # When everything is freed, the weights that two models share go with the second.
+    if freed < row.nbytes and not is_one_of_all:
+        kept = format_size(row.nbytes - freed)
+        log.warning("%s keeps %s of %s, which is in use or shared with another model", row.place, kept, row.model)
+    return row._replace(nbytes=freed)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -101,17 +107,15 @@ def run(args: argparse.Namespace) -> int:
         if args.on != [HERE]:
             roster.settle()
             roster.wait_for(lambda _: False, workers.LISTEN_SECONDS)
-        reached = sorted(roster.workers(), key=lambda worker: worker.name)
-        entries = _chosen(list(_entries(reached)), args, [HERE, *(worker.name for worker in reached)])
-        if freeing and args.all:  # weights that two models share go with the second
-            entries = [entry._replace(nbytes=entry.free()) for entry in entries if entry.free]
-        elif freeing:
-            entries = [_freed(entry) for entry in entries if entry.free]
+        reached = roster.workers()
+        rows = _chosen(list(_rows(reached)), args, [HERE, *(worker.name for worker in reached)])
+        if freeing:
+            rows = [_free(row, args.all) for row in rows]
     if args.json:
-        rows = [{"place": each.place, "model": each.model, "what": each.what, "bytes": each.nbytes} for each in entries]
-        print(json.dumps({"freed" if freeing else "cached": rows}))
-    elif entries:
-        cells = [(*each[:3], "?" if each.nbytes is None else format_size(each.nbytes)) for each in entries]
+        listed = [{"place": row.place, "model": row.model, "what": row.what, "bytes": row.nbytes} for row in rows]
+        print(json.dumps({"freed" if freeing else "cached": listed}))
+    elif rows:
+        cells = [(row.place, row.model, row.what, format_size(row.nbytes)) for row in rows]
         print(table([("WHERE", "MODEL", "WHAT", "FREED" if freeing else "SIZE"), *cells]))
     else:
         print("Nothing is cached.")

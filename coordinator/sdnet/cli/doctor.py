@@ -9,6 +9,7 @@ import sys
 import textwrap
 from typing import Any
 
+from sdnet_proto.device_kinds import device_syntax
 from sdnet_proto.sizes import format_size
 from sdnet_worker.doctor import Finding, examine
 
@@ -19,7 +20,7 @@ _INDENT = " " * 9
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--device", metavar="DEVICE", help="only gpu, cpu, cuda[:N], opencl[:N] or part of a name (default: all)")
+    add("--device", metavar="DEVICE", help=f"only gpu, {device_syntax()} or part of a name (default: all)")
     add("--quick", action="store_true", help="list the devices without testing their kernels")
     add("--json", action="store_true", help="print the findings as JSON")
 
@@ -27,7 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _fact(name: str, value: Any) -> str:
     if name.endswith(" bytes"):
         return f"{name.removesuffix(' bytes')}: {format_size(value)}"
-    return f"{name}: {('yes' if value else 'no') if isinstance(value, bool) else value}"
+    if isinstance(value, bool):
+        value = "yes" if value else "no"
+    return f"{name}: {value}"
 
 
 def _shown(finding: Finding) -> str:
@@ -41,7 +44,7 @@ def _shown(finding: Finding) -> str:
 
 
 def _status(text: str) -> None:
-    """A line that the next one overwrites."""
+    """Show a line on the terminal that the next one overwrites."""
     if sys.stderr.isatty():
         print(f"\r{text[:39]:<39}", end="\r", file=sys.stderr, flush=True)
 

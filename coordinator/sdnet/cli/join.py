@@ -1,4 +1,4 @@
-"""`sdnet join`."""
+"""`sdnet join`: adds another device's key to this machine's."""
 
 from __future__ import annotations
 

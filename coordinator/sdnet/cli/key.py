@@ -1,4 +1,4 @@
-"""`sdnet key`."""
+"""`sdnet key`: prints, revokes or gives up the cluster's keys."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""`sdnet serve-worker`."""
+"""`sdnet serve-worker`: offers one of this machine's devices to the cluster."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ from contextlib import suppress
 from dataclasses import fields
 
 from sdnet_proto.addresses import DEFAULT_PORT
-from sdnet_proto.key import ensure_key, key_from_environment
-from sdnet_proto.membership import Membership
+from sdnet_proto.device_kinds import device_syntax
+from sdnet_proto.key import Membership, ensure_key, key_from_environment
 from sdnet_proto.sizes import format_size, parse_size
 from sdnet_worker.phone import wake_lock
-from sdnet_worker.settings import CACHE_SIZE, Settings
+from sdnet_worker.settings import CACHE_SIZE, WorkerSettings
 from sdnet_worker.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     def add(*flags: str, **settings: object) -> None:
         parser.add_argument(*flags, default=argparse.SUPPRESS, **settings)  # type: ignore[arg-type]
 
-    add("--device", help="gpu, cpu, cuda[:N], opencl[:N] or part of a device's name (default: the best one)")
+    add("--device", help=f"gpu, {device_syntax()} or part of a device's name (default: the best one)")
     add("--name", type=_name, help="what --place calls it (default: the host's name and the kind of device)")
     add("--host", help="the address to listen on (default: SDNET_INTERFACE, or else all)")
     add("--port", type=_whole(0, 65535), help=f"0 takes any (default: the first free one from {DEFAULT_PORT})")
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-temperature",
         type=_temperature,
         metavar="CELSIUS",
-        help=f"pause while a phone's battery is hotter, or 'off' (default: {Settings.max_temperature:g})",
+        help=f"pause while a phone's battery is hotter, or 'off' (default: {WorkerSettings.max_temperature:g})",
     )
     add("--cache-dir", metavar="FOLDER", help="where uploaded weights are kept (default: weights in SDNET_HOME)")
     limit = f"their limit (default: {format_size(CACHE_SIZE)}, or on a phone three quarters of the free space)"
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         dest="keep_warm_seconds",
         type=_whole(0, 10**9),
         metavar="SECONDS",
-        help=f"how long an unused model stays on the device (default: {Settings.keep_warm_seconds:g})",
+        help=f"how long an unused model stays on the device (default: {WorkerSettings.keep_warm_seconds:g})",
     )
     add("--no-announce", dest="announce", action="store_false", help="be found only by address")
 
@@ -73,7 +73,9 @@ def _whole(least: int, most: int) -> Callable[[str], int]:
 
 
 def _threads(text: str) -> int | None:
-    return max(_whole(-1, 4096)(text), 0) or None
+    """0 and -1 both mean the default."""
+    count = _whole(-1, 4096)(text)
+    return count if count > 0 else None
 
 
 def _size(text: str) -> int:
@@ -105,8 +107,9 @@ def _temperature(text: str) -> float | None:
     return _number(text)
 
 
-def read_settings(args: argparse.Namespace) -> Settings:
-    return Settings(**{field.name: getattr(args, field.name) for field in fields(Settings) if field.name in args})
+def read_settings(args: argparse.Namespace) -> WorkerSettings:
+    given = [field.name for field in fields(WorkerSettings) if field.name in args]
+    return WorkerSettings(**{name: getattr(args, name) for name in given})
 
 
 def run(args: argparse.Namespace) -> int:
@@ -118,7 +121,8 @@ def run(args: argparse.Namespace) -> int:
     from sdnet_worker.worker import Worker
 
     with Worker(settings, Membership(), device) as worker, wake_lock():
-        info, budget = device.info, format_size(device.memory.budget_bytes)
+        info = device.info
+        budget = format_size(device.memory.budget_bytes)
         log.info("%s serves %s (%s:%d), with %s of memory.", worker.name, info.name, info.kind, info.index, budget)
         if not key_from_environment():
             # A service's log is often read by more people than its key file, so the key is not repeated there.

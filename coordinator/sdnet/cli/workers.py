@@ -1,4 +1,4 @@
-"""`sdnet workers`: who is within reach."""
+"""`sdnet workers`: lists the workers within reach, and this machine's own devices."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import format_size
-from sdnet_proto.wire import printable, release
+from sdnet_proto.wire import printable
 
 LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer late
 
@@ -59,9 +59,12 @@ def _worker(worker: WorkerClient) -> dict[str, Any] | None:
 
 
 def _load(worker: dict[str, Any]) -> str:
-    words = [
-        "paused (hot)" if worker["paused"] else f"{worker['queued']} running or queued" if worker["queued"] else "idle"
-    ]
+    if worker["paused"]:
+        words = ["paused (hot)"]
+    elif worker["queued"]:
+        words = [f"{worker['queued']} running or queued"]
+    else:
+        words = ["idle"]
     if count := worker["other_coordinators"]:
         words.append(f"{count} connected")
     if worker["duty"] < 1:
@@ -74,16 +77,13 @@ def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], prob
     for worker in workers:
         memory = f"{format_size(worker['held_bytes'])} of {format_size(worker['budget_bytes'])}"
         cache = f"{format_size(worker['cache_bytes'])} of {format_size(worker['cache_limit_bytes'])}"
-        device, largest = f"{worker['device']} ({worker['kind']})", format_size(worker["max_alloc_bytes"])
+        device = f"{worker['device']} ({worker['kind']})"
+        largest = format_size(worker["max_alloc_bytes"])
         rows.append(
             (worker["name"], worker["address"], worker["version"], device, memory, largest, _load(worker), cache)
         )
     none = "No worker is within reach. Start one with `sdnet serve-worker`, or give its address with --worker."
     parts = [table(rows) if workers else none]
-    if any(worker["version"] != release() for worker in workers):
-        parts.append(
-            f"This machine has sdnet {release()}. Any versions work together, but an older one lacks some features."
-        )
     if loaded := [(f"  {worker['name']}", ", ".join(worker["parts"])) for worker in workers if worker["parts"]]:
         parts.append(f"Loaded parts of models:\n{table(loaded)}")
     if cached := [(f"  {worker['name']}", ", ".join(worker["models"])) for worker in workers if worker["models"]]:
@@ -98,7 +98,7 @@ def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], prob
 
 def run(args: argparse.Namespace) -> int:
     failure: SdnetError | None = None
-    with Roster(addresses(args)) as roster, ThreadPoolExecutor(16) as pool:
+    with Roster(addresses(args), warn=False) as roster, ThreadPoolExecutor(16) as pool:
         local = pool.submit(roster.local_devices)
         try:
             roster.settle()
@@ -106,12 +106,14 @@ def run(args: argparse.Namespace) -> int:
             failure = error
         roster.wait_for(lambda _: False, LISTEN_SECONDS)
         devices = [_device(device) for device in local.result()]
-        workers = sorted(filter(None, pool.map(_worker, roster.workers())), key=lambda worker: worker["name"])
+        workers = list(filter(None, pool.map(_worker, roster.workers())))
         problems = roster.problems()
     if args.json:
         print(json.dumps({"workers": workers, "local_devices": devices, "problems": problems}))
     else:
-        print(_describe(workers, devices, problems))
+        # The failure is reported as the command's error, so it is not listed as well.
+        others = {address: why for address, why in problems.items() if why != str(failure)}
+        print(_describe(workers, devices, others))
     if failure:
         raise failure
     return 0

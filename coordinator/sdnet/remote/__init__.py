@@ -2,9 +2,8 @@
 
 from sdnet.remote.client import Link, WorkerClient, WorkerStatus
 from sdnet.remote.errors import LinkBroke, WorkerLost, WorkerUnreachable
-from sdnet.remote.graph import Outputs, RemoteGraph, RemoteRun
+from sdnet.remote.graph import Outputs, RemoteGraph, RemoteRun, ShareRun
 from sdnet.remote.roster import Roster
-from sdnet.remote.share import ShareRun
 from sdnet_proto.failures import CacheFull, StartAgain, WorkerBusy
 
 __all__ = [

@@ -1,7 +1,10 @@
-"""The ways in which a worker can be out of reach."""
+"""The errors that a coordinator raises about its workers."""
 
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.failures import StartAgain
+
+JOIN_REMEDY = "give this machine the worker's key"
+JOIN_USAGE = "run `sdnet key` on the worker's machine, and then `sdnet join KEY` on this one"
 
 
 class WorkerUnreachable(SdnetError):
@@ -15,9 +18,11 @@ class NoAnswer(WorkerUnreachable):
 class OtherKey(WorkerUnreachable):
     """A worker answered, but its certificate is not from the key that was tried."""
 
-    def __init__(self, message: str, certificate: bytes = b"") -> None:
-        super().__init__(message)
-        self.certificate = certificate
+    certificate = b""
+
+
+class ProtocolMismatch(WorkerUnreachable):
+    """A worker of this cluster speaks another version of the protocol."""
 
 
 class LinkBroke(StartAgain):
@@ -30,4 +35,9 @@ class WorkerLost(SdnetError):
     def __init__(self, worker: str, reason: str = "the connection closed") -> None:
         super().__init__(f"lost the worker {worker}: {reason}")
         self.args = (worker, reason)  # which pickling passes back
-        self.worker, self.reason = worker, reason
+        self.worker = worker
+        self.reason = reason
+
+
+def changed_file(path: object) -> SdnetError:
+    return SdnetError(f"{path} was changed, moved or deleted while it was in use", remedy="load the model again")

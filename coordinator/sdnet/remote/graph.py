@@ -1,33 +1,28 @@
-"""A graph on one worker."""
+"""A graph on one worker, and its runs."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import threading
-import time
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
+from cachetools import LRUCache
 
 from sdnet.context import Context
 from sdnet.remote.connection import Interrupted
-from sdnet.remote.lane import Exchange, numbered_call
-from sdnet.remote.upload import weight_requests
+from sdnet.remote.errors import LinkBroke
+from sdnet.remote.upload import GraphUpload
+from sdnet.remote.work import Exchange, numbered_call
+from sdnet.remote.worker_connection import WorkerConnection
 from sdnet_proto.chain import Chain
-from sdnet_proto.encoding import encode_graph, handle_of
 from sdnet_proto.errors import Cancelled, GraphError, SdnetError
-from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError
+from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError, StartAgain
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
-from sdnet_proto.wire import Message, messages, printable, unpack
-
-if TYPE_CHECKING:
-    from sdnet.remote.client import WorkerClient
+from sdnet_proto.wire import Message, messages, unpack
 
 _REMEMBERED_JOBS = 4
 _TRIES = 3
@@ -35,7 +30,7 @@ _job_numbers = itertools.count(1)
 
 
 class Outputs(dict[str, np.ndarray]):
-    """In f32, or in f16 where the device computed in that."""
+    """A run's outputs by name, with its times. They are in f32, or in f16 where the device computed in that."""
 
     def __init__(self, tensors: Mapping[str, np.ndarray], done: Message, memory: MemoryReport | None) -> None:
         super().__init__(tensors)
@@ -46,24 +41,25 @@ class Outputs(dict[str, np.ndarray]):
 
 
 class RemoteGraph:
-    """Keep it: the graph is encoded once. The worker may forget it, a weight or a job; calls then send that again."""
+    """Keep this object between runs, since it encodes the graph only once.
 
-    def __init__(self, worker: WorkerClient, graph: Graph, options: LoadOptions, label: str, part: str) -> None:
-        self.worker, self.graph, self.options, self.label, self.part = worker, graph, options, label, part
+    The worker may forget the graph, a weight or a job's inputs. The next call then sends them again.
+    """
+
+    def __init__(self, worker: WorkerConnection, graph: Graph, options: LoadOptions, label: str, part: str) -> None:
+        self.worker = worker
+        self.graph = graph
+        self.options = options
         self.report: LoadReport | None = None  # of the last `load`
+        self._upload = GraphUpload(worker, graph, options, label, part)
         self._defined = False
-        self._upload_bytes = self._lacking = 0  # of the unfinished upload in all, and when it was last resumed
         self._lock = threading.Lock()
         self._define_lock = threading.Lock()
-        self._jobs: OrderedDict[Hashable, int] = OrderedDict()
+        self._jobs: LRUCache[Hashable, int] = LRUCache(_REMEMBERED_JOBS)
 
-    @cached_property
-    def _definition(self) -> bytes:
-        return encode_graph(self.graph, self.options)
-
-    @cached_property
+    @property
     def _handle(self) -> bytes:
-        return handle_of(self._definition)
+        return self._upload.handle
 
     def upload(self, context: Context | None = None) -> None:
         """Send the graph and the weights that the worker lacks. This leaves the device free, and is done once."""
@@ -110,15 +106,16 @@ class RemoteGraph:
         half: bool = False,
         context: Context | None = None,
     ) -> Outputs:
-        """As `start`, with all the inputs. It uploads and loads if need be."""
+        """Start a run with all its inputs, and wait for the result. It uploads and loads if need be."""
         if missing := [name for name in self.graph.inputs if name not in inputs]:
             raise GraphError(f"the run lacks the inputs {missing}")
         return self.start(inputs, job, half=half, context=context).result()
 
     def release(self) -> None:
-        """Free its working memory on the worker. Never raises, nor waits for the device."""
+        """Free its working memory on the worker. This never raises, and never waits for the device."""
         with self._lock:
-            defined, self._defined = self._defined, False
+            defined = self._defined
+            self._defined = False
             self._jobs.clear()
         if defined:
             self.worker.release(self._handle)
@@ -140,9 +137,6 @@ class RemoteGraph:
             new = job not in self._jobs
             if new:
                 self._jobs[job] = next(_job_numbers)
-            self._jobs.move_to_end(job)
-            while len(self._jobs) > _REMEMBERED_JOBS:
-                self._jobs.popitem(last=False)
             return self._jobs[job], new
 
     def forget_job(self, job: Hashable) -> None:
@@ -154,7 +148,7 @@ class RemoteGraph:
         for _ in range(_TRIES):
             self._define(context)
             try:
-                done = self.worker.lanes.converse(context, lambda exchange: exchange.call(call))
+                done = self.worker.work.converse(context, lambda exchange: exchange.call(call))
             except LacksGraph:
                 self._defined = False
                 continue
@@ -163,73 +157,31 @@ class RemoteGraph:
         raise self._keeps_forgetting()
 
     def _keeps_forgetting(self) -> SdnetError:
-        return SdnetError(f"{self.worker.name} keeps losing this graph's weights; check its disk and its --cache-size")
+        return SdnetError(
+            f"{self.worker.name} keeps losing this graph's weights",
+            remedy="check its disk and the size of its cache",
+            usage="check its disk and its --cache-size",
+        )
+
+    def _note_forgotten(self, error: LacksGraph | LacksJob) -> None:
+        if isinstance(error, LacksGraph):
+            self._defined = False
 
     def _define(self, context: Context) -> None:
         if self._defined:
             return
-        process = self.worker.process
         with context.cancellation.holding(self._define_lock):
             for _ in range(_TRIES):
                 if self._defined:
                     return
-                if process and not process.share(self.graph.stored.values()):
-                    raise self.worker.lanes.lose("its process ended")
                 with contextlib.suppress(LacksGraph):
-                    self._define_in_turn(context)
+                    self._upload.send(context)
                     self._defined = True
                     return
         raise SdnetError(
-            f"the weights sent to {self.worker.name} do not match their hashes. "
-            "If the model's file has changed, load it again"
+            f"the weights sent to {self.worker.name} do not match their hashes",
+            remedy="if the model's file has changed, load it again",
         )
-
-    def _define_in_turn(self, context: Context) -> None:
-        """One upload at a time gets the first module working soonest, and sends what two graphs share only once.
-
-        A graph whose weights the worker holds does not wait for that.
-        """
-        lock = self.worker.upload_lock
-        if lock.locked() and len(self.worker.held(self.graph.stored)) == len(self.graph.stored):
-            self.worker.lanes.converse(context, self._send_definition)
-            return
-        with context.cancellation.holding(lock):
-            self.worker.lanes.converse(context, self._send_definition)
-
-    def _send_definition(self, exchange: Exchange) -> None:
-        names = {"label": printable(self.label, 200), "part": printable(self.part, 200)}
-        exchange.send([messages.Request(define={"definition": self._definition, **names})])
-        reply = exchange.receive()
-        if reply.WhichOneof("kind") == "wanted":
-            self._send_weights(exchange, {piece.digest.hex(): piece.offset for piece in reply.wanted.pieces})
-        exchange.note_left(self._handle, "upload", 0)
-
-    def _send_weights(self, exchange: Exchange, offsets: dict[str, int]) -> None:
-        stored, worker = self.graph.stored, self.worker
-        if not all(digest in stored and offset < stored[digest].stored_bytes for digest, offset in offsets.items()):
-            raise ProtocolError(f"{worker.name} asked for a weight that the graph does not have")
-        lacking = sum(stored[digest].stored_bytes - offset for digest, offset in offsets.items())
-        # An upload has advanced by what the worker has kept, not by what was sent.
-        exchange.note_left(self._handle, "upload", lacking)
-        if lacking < self._lacking:
-            worker.lanes.advanced()
-        total = self._upload_bytes = max(self._upload_bytes, lacking)
-        self._lacking, done = lacking, total - lacking
-
-        def on_sent(count: int) -> None:
-            nonlocal done
-            done += count
-            exchange.count(weights_sent=count)
-            if done < total:
-                exchange.context.progress(worker.name, "upload", done, total)
-
-        exchange.context.progress(worker.name, "upload", done, total)
-        began = time.perf_counter()
-        exchange.send(weight_requests(stored, offsets, on_sent))
-        exchange.receive()
-        self._upload_bytes = self._lacking = 0
-        worker.note_upload(lacking, time.perf_counter() - began)
-        exchange.context.progress(worker.name, "upload", total, total)
 
 
 class RemoteRun:
@@ -247,7 +199,9 @@ class RemoteRun:
         chain: Chain,
         context: Context,
     ) -> None:
-        self._remote, self._inputs, self._context = remote, inputs, context
+        self._remote = remote
+        self._inputs = inputs
+        self._context = context
         self._warned: set[str] = set()
         self._chain = chain
         self._results = 0  # that the caller has had
@@ -270,8 +224,8 @@ class RemoteRun:
         with self._lock:
             if self._cancelled:
                 raise Cancelled
-            requests = run_requests(self._call, remote.graph, self._inputs | self._chain.given, brings_job)
-            self._exchange = Exchange(remote.worker.lanes, self._context, self._warned)
+            requests = _run_requests(self._call, remote.graph, self._inputs | self._chain.given, brings_job)
+            self._exchange = Exchange(remote.worker.work, self._context, self._warned)
             try:
                 self._exchange.send(requests)
             except BaseException:
@@ -296,10 +250,11 @@ class RemoteRun:
             try:
                 return self._next_result(on_output)
             except Interrupted:
-                self._remote.worker.lanes.await_repair(lambda: self._cancelled or self._context.cancellation.cancelled)
+                self._remote.worker.work.await_repair(lambda: self._cancelled or self._context.cancellation.cancelled)
             except (LacksGraph, LacksJob) as error:
-                self._remote._defined &= isinstance(error, LacksJob)
-                if (forgotten := forgotten + 1) > _TRIES:
+                self._remote._note_forgotten(error)
+                forgotten += 1
+                if forgotten > _TRIES:
                     raise self._remote._keeps_forgetting() from None
             self._begin(brings_job=True)
 
@@ -313,7 +268,9 @@ class RemoteRun:
             self._exchange.close()
             raise
         with self._lock:
-            self._results, self._reading, self._passed_on = self._results + 1, False, set()
+            self._results += 1
+            self._reading = False
+            self._passed_on = set()
             if self._cancelled or not self.results_left:
                 self._exchange.close()
         return outputs
@@ -331,14 +288,15 @@ class RemoteRun:
                     on_output(name, assembler.tensors[name])
             if (ending := reply.WhichOneof("kind")) in ("done", "interim"):
                 break
-        if not assembler.complete or (ending == "done") != (self.results_left == 1 and not self._repeats):
+        is_last = self.results_left == 1 and not self._repeats
+        if not assembler.complete or (ending == "done") != is_last:
             raise ProtocolError(f"{worker.name} left out some of the run's outputs")
         if ending == "done":
             worker.memory = unpack(MemoryReport, reply.done.memory)
         return Outputs(assembler.tensors, getattr(reply, ending), worker.memory)
 
     def cancel(self) -> None:
-        """From any thread. It does nothing once the last result has come."""
+        """Any thread may call this. It does nothing once the last result has come."""
         with self._lock:
             self._cancelled = True
             self._exchange.cancel()
@@ -346,7 +304,69 @@ class RemoteRun:
                 self._exchange.close()
 
 
-def run_requests(call: Message, graph: Graph, tensors: Mapping[str, np.ndarray], brings_job: bool) -> Iterator[Message]:
+class ShareRun:
+    """A run of one share of the tokens, which exchanges values with the other shares through this coordinator.
+
+    It is under way until `close`. Frames pass through as they come and are not kept, so it cannot resume by itself.
+    """
+
+    def __init__(self, remote: RemoteGraph, inputs: Mapping[str, np.ndarray], job: Hashable, context: Context) -> None:
+        self._remote = remote
+        self._job = job
+        self._context = context
+        self._finished = False
+        checked = remote._checked(inputs)
+        remote._define(context)
+        number, new = remote._job_number(job)
+        call = messages.Call(kind=messages.Call.RUN, handle=remote._handle, job=number)
+        self._exchange = Exchange(remote.worker.work, context)
+        self._exchange.send(_run_requests(call, remote.graph, checked, new))
+
+    def offer(self, frame: Message) -> None:
+        """Pass on a frame that another share has sent, if this one needs it. It never waits, on any thread."""
+        if frame.name in self._remote.graph.received:
+            self._exchange.send([messages.Request(frames=[frame])])
+
+    def result(self, on_sent: Callable[[Message], None]) -> Outputs:
+        """Raises StartAgain where all the shares must be run again."""
+        worker = self._remote.worker
+        try:
+            return self._collect(on_sent)
+        except Interrupted:
+            worker.work.await_repair(lambda: self._context.cancellation.cancelled)
+            raise LinkBroke(f"the connection to {worker.name} broke in the middle of a step") from None
+        except (LacksGraph, LacksJob) as error:
+            self._remote._note_forgotten(error)
+            raise StartAgain(str(error)) from None
+
+    def _collect(self, on_sent: Callable[[Message], None]) -> Outputs:
+        graph = self._remote.graph
+        worker = self._remote.worker
+        assembler = Assembler({name: shape for name, shape in graph.output_shapes.items() if name not in graph.sent})
+        while True:
+            reply = self._exchange.receive()
+            for frame in reply.frames:
+                if frame.name in graph.sent:
+                    on_sent(frame)
+                else:
+                    assembler.add([frame])
+            if reply.WhichOneof("kind") == "done":
+                break
+        if not assembler.complete:
+            raise ProtocolError(f"{worker.name} left out some of the run's outputs")
+        self._finished = True
+        worker.memory = unpack(MemoryReport, reply.done.memory)
+        return Outputs(assembler.tensors, reply.done, worker.memory)
+
+    def close(self) -> None:
+        self._exchange.close()
+        if not self._finished:  # the job's inputs may never have arrived
+            self._remote.forget_job(self._job)
+
+
+def _run_requests(
+    call: Message, graph: Graph, tensors: Mapping[str, np.ndarray], brings_job: bool
+) -> Iterator[Message]:
     kept = set() if brings_job else {name for name, op in graph.inputs.items() if op.lifetime == "job"}
     requests = framed(messages.Request, {name: tensor for name, tensor in tensors.items() if name not in kept})
     first = next(requests)

@@ -1,4 +1,4 @@
-"""What is remembered of workers: where each has answered, for networks on which multicast fails, and its name here."""
+"""workers.json: the addresses at which workers have answered, for networks without multicast, and their names here."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _KEPT_SECONDS = 30 * 24 * 3600
 
 
 class SavedWorkers:
-    """Only a convenience, so a file that is damaged, unwritable or of a newer version is passed over in silence."""
+    """The file is only a convenience, so one that is damaged, unwritable or of a newer version is silently ignored."""
 
     def __init__(self) -> None:
         self._path = home() / "workers.json"
 
     def addresses(self, tags: Collection[str]) -> dict[str, str]:
-        """Those that answered to a key with one of these tags, each with that tag."""
+        """The addresses that answered to a key with one of these tags, each with that tag."""
         entries = (self._read() or {}).get("workers", [])
         return {entry["address"]: entry["cluster"] for entry in entries if entry["cluster"] in tags}
 
@@ -32,7 +32,7 @@ class SavedWorkers:
         self._put("workers", "address", {"address": address, "name": name, "cluster": tag})
 
     def numbered_names(self, given_name: str) -> dict[str, str]:
-        """By identity, what workers were called that shared this name with another, such as phone-2."""
+        """The names, such as phone-2, of workers that shared this name with another, by each worker's identity."""
         entries = (self._read() or {}).get("names", [])
         return {entry["identity"]: entry["name"] for entry in entries if entry["given"] == given_name}
 
@@ -59,7 +59,7 @@ class SavedWorkers:
 
 
 def _fresh(entries: list[dict], *texts: str) -> Iterator[dict]:
-    """Those that were seen lately, and have text in each of these fields."""
+    """The entries that were seen lately and have text in each of these fields."""
     for entry in entries:
         with contextlib.suppress(KeyError, TypeError, OverflowError):
             if time.time() - entry["seen"] < _KEPT_SECONDS and all(isinstance(entry[field], str) for field in texts):

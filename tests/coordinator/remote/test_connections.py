@@ -9,7 +9,8 @@ import pytest
 
 from sdnet import Options, Pipeline, SdnetError
 from sdnet.context import Context
-from sdnet.remote import Roster, WorkerClient, WorkerLost, heartbeat, watchdog
+from sdnet.remote import Roster, WorkerClient, WorkerLost, worker_connection
+from sdnet.remote.connection import Heartbeat
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.key import Key
 from sdnet_proto.reports import LoadOptions
@@ -31,7 +32,7 @@ def worker():
 
 @pytest.fixture(autouse=True)
 def quick_beats(monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.3)
+    monkeypatch.setattr(Heartbeat, "BEAT_SECONDS", 0.3)
 
 
 @contextmanager
@@ -93,9 +94,8 @@ def test_a_late_input_reaches_a_run_over_the_new_connection(worker):
         assert passed_on == ["y"]
 
 
-def test_a_worker_that_cannot_resume_still_gets_a_new_connection(worker):
+def test_a_run_that_starts_on_a_silent_connection_gets_a_new_one(worker):
     with proxied(worker) as (proxy, client):
-        del client._watchdog.description.features[:]
         proxy.busiest().silent = True
         run = client.graph(affine(2), F32).start({"x": X})
         assert_close(run.result(), 2 * X)
@@ -132,7 +132,7 @@ def test_a_link_that_carries_only_small_messages_loses_the_worker(worker, monkey
     def silence_large(connection):
         connection.silent = connection.sent > 20 * KIB
 
-    monkeypatch.setattr(watchdog, "STALLED", 12)
+    monkeypatch.setattr(worker_connection, "STALLED_BEATS", 12)
     with Proxy(worker, silence_large) as proxy, WorkerClient(proxy.address, Key.parse(KEY)) as client:
         x = np.ones((1, 64, 64, 8), np.float32)
         with pytest.raises(WorkerLost, match="carries none of its work"):

@@ -4,15 +4,17 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
 
 from sdnet.context import Context, Traffic
-from sdnet.remote import Roster, WorkerLost, devices
-from sdnet_proto.errors import SdnetError
-from sdnet_proto.key import key_path
-from support.small_graphs import F32, X, assert_close, projection
+from sdnet.remote import Roster, WorkerLost, local_workers
+from sdnet.remote.local_process import LocalProcess
+from sdnet_proto.errors import DeviceError, SdnetError
+from sdnet_proto.key import Key, key_path
+from support.small_graphs import F32, NO_DEVICE, X, assert_close, projection
 from support.workers import has_ended, wait_until
 
 
@@ -61,10 +63,19 @@ def test_a_file_that_changes_is_named_but_one_that_is_only_touched_is_not(roster
 def test_devices_are_listed_once(roster, monkeypatch):
     listed = roster.local_devices(["opencl"])
     assert roster.local("opencl").device.name in [device.name for device in listed]
-    monkeypatch.setattr(devices, "_ask", lambda kind: [])
+    monkeypatch.setattr(local_workers, "_ask", lambda kind: [])
     assert roster.local_devices(["opencl"]) == listed
     monkeypatch.setenv("OCL_ICD_VENDORS", "/elsewhere")
     assert roster.local_devices(["opencl"]) == []
+
+
+def test_a_device_that_will_not_open_keeps_its_cause_and_advice(monkeypatch):
+    """The error crosses the device process's pipe, and then the local worker's."""
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
+    process = LocalProcess(Key.generate(), {"device": "opencl", "backend": "support.small_graphs:no_device"})
+    with pytest.raises(DeviceError) as refusal:
+        process.wait_for_address()
+    assert refusal.value.problem == NO_DEVICE.problem
 
 
 def test_a_dead_local_worker_takes_its_device_process_along_and_is_replaced(roster):

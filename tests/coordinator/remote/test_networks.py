@@ -20,10 +20,11 @@ pytestmark = pytest.mark.skipif(not netns.available(), reason="network namespace
 COORDINATOR = """
 import faulthandler, json, sys, threading
 from support.small_graphs import *
-from sdnet.context import Cancellation
-from sdnet.remote import Roster, WorkerLost, heartbeat
+from sdnet.context import Cancellation, Context
+from sdnet.remote import Roster, WorkerLost
+from sdnet.remote.connection import Heartbeat
 from sdnet_proto.errors import Cancelled
-heartbeat.BEAT_SECONDS = 0.4
+Heartbeat.BEAT_SECONDS = 0.4
 roster = Roster()
 
 def use():
@@ -127,7 +128,7 @@ def test_a_neighbours_worker_is_named_but_never_dialled(hosts, tmp_path):
     with coordinator(hosts[0], tmp_path, key=Key.generate().text) as ask:
         [problem] = wait_until(lambda: ask("list(roster.problems().values())"))
         assert "the worker phone has another cluster's key" in problem
-        assert ask("len(roster.settle()), len(roster._targets)") == [0, 0]
+        assert ask("len(roster.settle()), len(roster._remote._targets)") == [0, 0]
 
 
 def test_an_interface_confines_discovery(hosts, tmp_path):
@@ -141,7 +142,9 @@ def test_both_sides_notice_a_partition_and_a_new_address_rejoins(hosts, tmp_path
         ask("use()")
         status = "roster.wait_for(lambda worker: True, 60).status()"
         # The phone reaches itself at both addresses, and counts twice until it has dropped the second connection.
-        wait_until(lambda: ask_on_phone("[target.tried for target in list(roster._targets.values())]") == [True] * 2)
+        wait_until(
+            lambda: ask_on_phone("[target.tried for target in list(roster._remote._targets.values())]") == [True] * 2
+        )
         assert ask_on_phone(f"{status}.coordinators") == 2
         phone.partition()
         assert "has not answered" in ask("use()")
@@ -170,7 +173,7 @@ def test_a_worker_that_is_cut_off_in_a_large_write_is_lost_and_rejoins(hosts, tm
 def test_a_stalled_write_holds_up_no_cancel_no_later_call_and_no_exit(hosts, tmp_path, kib):
     desk, phone, _ = hosts
     with coordinator(desk, tmp_path) as ask:
-        ask(f"setattr(heartbeat, 'BEAT_SECONDS', 60), warm({kib})")
+        ask(f"setattr(Heartbeat, 'BEAT_SECONDS', 60), warm({kib})")
         phone.partition()
         assert ask("[send(cancel_after=0.3) for _ in range(2)]") == ["Cancelled"] * 2
 

@@ -10,8 +10,7 @@ import pytest
 
 from sdnet.cli.main import main
 from sdnet.remote import Roster, WorkerClient, WorkerUnreachable
-from sdnet_proto.key import Key, KeyFile, KeyRing
-from sdnet_proto.membership import Membership
+from sdnet_proto.key import Key, KeyFile, KeyRing, Membership
 from support import netns
 from support.workers import Worker, start_workers, wait_until
 

@@ -9,8 +9,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.remote import Roster, WorkerLost, WorkerUnreachable, heartbeat
-from sdnet.remote import roster as roster_module
+from sdnet.remote import Roster, WorkerLost, WorkerUnreachable, remote_workers
+from sdnet.remote.connection import Heartbeat
 from sdnet.remote.saved import SavedWorkers
 from sdnet_proto.key import Key
 from support.small_graphs import F32, X, assert_close, projection, sum_of_lifetimes
@@ -34,8 +34,8 @@ def test_one_worker_by_two_addresses_is_one_and_two_with_one_name_are_two(member
 
 def test_a_name_stands_for_all_its_addresses_as_they_change(member, twins, monkeypatch):
     found = [twins[0].address]
-    monkeypatch.setattr(roster_module, "resolve", lambda name: list(found))
-    monkeypatch.setattr(roster_module, "_LOOKUP_SECONDS", 0.1)
+    monkeypatch.setattr(remote_workers, "resolve", lambda name: list(found))
+    monkeypatch.setattr(remote_workers, "_LOOKUP_SECONDS", 0.1)
     monkeypatch.setenv("SDNET_WORKERS", "workers.test:7733, ")
     with Roster(discover=False) as roster:
         assert roster.wait_for(lambda worker: worker.address == twins[0].address, 30)
@@ -87,7 +87,7 @@ def test_a_killed_worker_is_lost_at_once_and_rejoins_with_its_weights(member, tw
 
 
 def test_a_frozen_worker_is_lost_by_its_heartbeat_and_rejoins_when_thawed(member, twins, monkeypatch):
-    monkeypatch.setattr(heartbeat, "BEAT_SECONDS", 0.2)
+    monkeypatch.setattr(Heartbeat, "BEAT_SECONDS", 0.2)
     with Roster([twins[1].address], discover=False) as roster:
         [client] = roster.settle()
         twins[1].freeze()
@@ -124,7 +124,7 @@ FIELDS = st.sampled_from([None, 7, 10**400, [], "tag", "127.0.0.1:1", "name:1", 
 
 
 @given(st.lists(FIELDS | st.dictionaries(st.sampled_from(["address", "cluster", "seen"]), FIELDS)))
-def test_odd_entries_in_the_list_are_passed_over(tmp_path, monkeypatch, entries):
+def test_odd_entries_in_the_list_are_ignored(tmp_path, monkeypatch, entries):
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     (tmp_path / "workers.json").write_text(json.dumps({"version": 1, "workers": entries}))
     assert set(SavedWorkers().addresses(["tag"])) <= {"127.0.0.1:1"}

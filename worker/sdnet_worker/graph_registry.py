@@ -1,4 +1,4 @@
-"""What a worker keeps for its coordinators, and for how long.
+"""The graphs and job inputs that a worker keeps for its coordinators, and how long it keeps them.
 
 All of it is a cache with a bound: a coordinator sends again whatever has been forgotten.
 """
@@ -7,41 +7,51 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 
 import numpy as np
+from cachetools import LRUCache
 
 from sdnet_proto.failures import LacksGraph, LacksJob, WorkerBusy
 from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.sizes import MIB
-from sdnet_worker.supervisor import Program
+from sdnet_worker.supervisor import DefinedGraph
 
 MAX_COORDINATORS = 64
-MAX_JOBS, MAX_JOB_BYTES = 16, 128 * MIB  # for each coordinator; its latest job is kept whatever its size
+MAX_JOBS = 16  # for each coordinator
+MAX_JOB_BYTES = 128 * MIB
 
 Tensors = dict[str, np.ndarray]
 
 
+def _job_cost(inputs: Tensors) -> int:
+    """The lower bound limits the number of jobs. The upper bound keeps the latest job, whatever its size."""
+    size = sum(tensor.nbytes for tensor in inputs.values())
+    return min(max(size, MAX_JOB_BYTES // MAX_JOBS), MAX_JOB_BYTES)
+
+
 @dataclass(eq=False)
 class Coordinator:
+    """A connected coordinator, with the handles of its graphs and its jobs' inputs by handle and job number."""
+
     name: str
     gone: bool = False
     heartbeats: int = 0  # more than one while it moves to a new connection
     handles: set[bytes] = field(default_factory=set)
-    jobs: OrderedDict[tuple[bytes, int], Tensors] = field(default_factory=OrderedDict)
+    jobs: LRUCache[tuple[bytes, int], Tensors] = field(default_factory=lambda: LRUCache(MAX_JOB_BYTES, _job_cost))
 
 
-class Residency:
+class GraphRegistry:
     """It records who holds what, and frees nothing. `changed` is set when the device has something to free."""
 
     def __init__(self, keep_warm_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
         self.changed = threading.Event()
-        self._keep_warm, self._clock = keep_warm_seconds, clock
+        self._keep_warm = keep_warm_seconds
+        self._clock = clock
         self._lock = threading.Lock()
         self._coordinators: dict[str, Coordinator] = {}
-        self._programs: GraphCache[bytes, Program] = GraphCache()
+        self._graphs: GraphCache[bytes, DefinedGraph] = GraphCache()
         self._expiries: dict[bytes, float] = {}  # of graphs that no coordinator holds
         self._trim_at: float | None = None
 
@@ -61,7 +71,7 @@ class Residency:
         return self._coordinators.get(name)
 
     def leave(self, coordinator: Coordinator, said_goodbye: bool) -> bool:
-        """One of its heartbeats has ended. Says whether the coordinator is gone with it."""
+        """Note that one of the coordinator's heartbeats has ended, and return whether the coordinator is now gone."""
         with self._lock:
             coordinator.heartbeats -= 1
             if coordinator.gone or (coordinator.heartbeats and not said_goodbye):
@@ -96,35 +106,35 @@ class Residency:
         for key in [key for key in coordinator.jobs if key[0] == handle]:
             del coordinator.jobs[key]
 
-    def known(self, handle: bytes) -> Program | None:
-        return self._programs.get(handle)
+    def known(self, handle: bytes) -> DefinedGraph | None:
+        return self._graphs.get(handle)
 
     def parts(self, loaded: Container[bytes]) -> list[str]:
-        """In words. Of graphs with the same label, the one that was used last speaks for all."""
+        """Describe the loaded parts of modules. Of graphs with the same label, only the one used last is listed."""
         with self._lock:
-            latest = {each.label: each.part for each in self._programs.values() if each.handle in loaded}
+            latest = {each.label: each.part for each in self._graphs.values() if each.handle in loaded}
         return list(filter(None, latest.values()))
 
-    def add(self, coordinator: Coordinator, program: Program) -> Program:
+    def add(self, coordinator: Coordinator, defined: DefinedGraph) -> DefinedGraph:
         with self._lock:
-            program = self._programs.get(program.handle, program)
-            dropped = self._programs.put(program.handle, program, program.graph)
-            self._hold(coordinator, program.handle)
+            defined = self._graphs.get(defined.handle, defined)
+            dropped = self._graphs.put(defined.handle, defined, defined.graph)
+            self._hold(coordinator, defined.handle)
             for oldest in dropped:
                 self._expiries.pop(oldest, None)
                 for other in self._coordinators.values():
                     self._drop(other, oldest)
                 self._trim_at = self._trim_at or self._clock() + self._keep_warm
                 self.changed.set()
-            return program
+            return defined
 
-    def use(self, coordinator: Coordinator, handle: bytes) -> Program:
+    def use(self, coordinator: Coordinator, handle: bytes) -> DefinedGraph:
         with self._lock:
-            program = self._programs.use(handle)
-            if program is None or program.files is None:
+            defined = self._graphs.use(handle)
+            if defined is None or defined.files is None:
                 raise LacksGraph("the graph is not defined")
             self._hold(coordinator, handle)
-            return program
+            return defined
 
     def _hold(self, coordinator: Coordinator, handle: bytes) -> None:
         coordinator.handles.add(handle)
@@ -134,17 +144,12 @@ class Residency:
 
     def keep_job(self, coordinator: Coordinator, handle: bytes, job: int, inputs: Tensors) -> None:
         with self._lock:
-            jobs = coordinator.jobs
-            jobs[handle, job] = inputs
-            jobs.move_to_end((handle, job))
-            while len(jobs) > MAX_JOBS or (len(jobs) > 1 and _bytes_of(coordinator) > MAX_JOB_BYTES):
-                jobs.popitem(last=False)
+            coordinator.jobs[handle, job] = inputs
 
     def job(self, coordinator: Coordinator, handle: bytes, job: int) -> Tensors:
         with self._lock:
             if (handle, job) not in coordinator.jobs:
                 raise LacksJob("the job's inputs are not here")
-            coordinator.jobs.move_to_end((handle, job))
             return coordinator.jobs[handle, job]
 
     def expire(self) -> bool:
@@ -153,12 +158,8 @@ class Residency:
             now = self._clock()
             for handle in [handle for handle, expiry in self._expiries.items() if expiry <= now]:
                 del self._expiries[handle]
-                self._programs.discard(handle)
+                self._graphs.discard(handle)
             trim = self._trim_at is not None and self._trim_at <= now
             if trim:
                 self._trim_at = max(self._expiries.values(), default=None)
             return trim
-
-
-def _bytes_of(coordinator: Coordinator) -> int:
-    return sum(tensor.nbytes for inputs in coordinator.jobs.values() for tensor in inputs.values())

@@ -1,4 +1,4 @@
-"""Workers that this coordinator starts for its own machine's devices. sdnet_worker/local.py is the other end."""
+"""The process of a worker that this coordinator has started. sdnet_worker/local.py is the other end."""
 
 from __future__ import annotations
 
@@ -14,10 +14,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from sdnet.remote.upload import changed_file
+from sdnet.remote.errors import changed_file
 from sdnet_proto.errors import DeviceError
+from sdnet_proto.failures import error_from, problem_in
 from sdnet_proto.key import Key
 from sdnet_proto.weights import FileSpan, Weight
+from sdnet_proto.wire import messages
 
 # -P keeps the current folder off the import path, where a user's own `kernels.py` or `torch.py` would be run.
 COMMAND = (sys.executable, "-P", "-m", "sdnet_worker.local")
@@ -44,14 +46,18 @@ class LocalProcess:
 
     def wait_for_address(self) -> str:
         answer = self._read()
-        if "port" not in answer:
-            self.stop(1)
-            raise DeviceError(answer.get("error") or "the local worker ended as it started; `sdnet doctor` may say why")
-        return f"127.0.0.1:{answer['port']}"
+        if "port" in answer:
+            return f"127.0.0.1:{answer['port']}"
+        self.stop(1)
+        if "failure" in answer:
+            failure = messages.Failure.FromString(bytes.fromhex(answer["failure"]))
+            raise error_from(DeviceError, problem_in(failure))
+        raise DeviceError("the local worker ended as it started", usage="`sdnet doctor` may say why")
 
     def share(self, weights: Iterable[Weight]) -> bool:
-        """Tell the worker where these weights lie. Returns whether it still lives."""
-        files, stamps = {}, dict[Path, tuple[int, int]]()
+        """Tell the worker where these weights are in their files. Returns whether it is still running."""
+        files = {}
+        stamps: dict[Path, tuple[int, int]] = {}
         for weight in weights:
             if isinstance(span := weight.location, FileSpan):
                 if span.path not in stamps:

@@ -1,4 +1,4 @@
-"""Who uses the device next."""
+"""The queue for the device, which shares its time fairly between coordinators."""
 
 from __future__ import annotations
 
@@ -16,11 +16,11 @@ MAX_WAITING = 128
 
 
 @dataclass(eq=False)
-class _Ticket:
+class _Turn:
     owner: Hashable
 
 
-class Turns:
+class DeviceQueue:
     """The next turn goes to the owner that has had the least of the device's time; its own calls go in order.
 
     Time that an owner did not ask for is not saved up, so a newcomer cannot shut the others out.
@@ -29,8 +29,8 @@ class Turns:
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
         self._changed = threading.Condition()
-        self._waiting: list[_Ticket] = []
-        self._holder: _Ticket | None = None
+        self._waiting: list[_Turn] = []
+        self._holder: _Turn | None = None
         self._used: dict[Hashable, float] = {}
         self._floor = 0.0  # what the owner of the latest turn had used when it began
 
@@ -44,17 +44,19 @@ class Turns:
 
     @contextmanager
     def take(self, owner: Hashable, cancelled: Callable[[], bool] = lambda: False) -> Iterator[None]:
-        ticket = _Ticket(owner)
+        turn = _Turn(owner)
         with self._changed:
             own = sum(other.owner == owner for other in self._waiting)
             if own >= MAX_WAITING_EACH or len(self._waiting) >= MAX_WAITING:
-                raise WorkerBusy(f"busy, with {len(self._waiting)} calls waiting; try again when some have finished")
+                raise WorkerBusy(
+                    f"busy, with {len(self._waiting)} calls waiting", remedy="try again when some have finished"
+                )
             self._used[owner] = max(self._used.get(owner, 0.0), self._floor)
-            self._waiting.append(ticket)
+            self._waiting.append(turn)
             self._hand_on()
-            while self._holder is not ticket:
+            while self._holder is not turn:
                 if cancelled():
-                    self._waiting.remove(ticket)
+                    self._waiting.remove(turn)
                     raise Cancelled
                 self._changed.wait(0.1)
         start = self._clock()
@@ -71,7 +73,7 @@ class Turns:
         with self._changed:
             free = self._holder is None
             if free:
-                self._holder = _Ticket(None)
+                self._holder = _Turn(None)
         try:
             yield free
         finally:
@@ -82,7 +84,7 @@ class Turns:
 
     def _hand_on(self) -> None:
         if self._holder is None and self._waiting:
-            self._holder = min(self._waiting, key=lambda ticket: self._used[ticket.owner])
+            self._holder = min(self._waiting, key=lambda turn: self._used[turn.owner])
             self._waiting.remove(self._holder)
             self._floor = self._used[self._holder.owner]
             self._changed.notify_all()
@@ -90,5 +92,5 @@ class Turns:
     def forget_absent(self) -> None:
         """Called when an owner has left. The accounts of all who are not in the queue start afresh."""
         with self._changed:
-            present = {ticket.owner for ticket in (*self._waiting, self._holder) if ticket}
+            present = {turn.owner for turn in (*self._waiting, self._holder) if turn}
             self._used = {other: used for other, used in self._used.items() if other in present}

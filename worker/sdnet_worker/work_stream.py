@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -22,41 +22,79 @@ from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.graph import MAX_NODES, Graph
 from sdnet_proto.reports import Speed
 from sdnet_proto.wire import Message, messages, pack, printable
-from sdnet_worker.cache import WeightCache
-from sdnet_worker.files import WeightFile
+from sdnet_worker.cache import WeightCache, WeightFile
+from sdnet_worker.device_queue import DeviceQueue
+from sdnet_worker.graph_registry import Coordinator, GraphRegistry, Tensors
 from sdnet_worker.phone import Thermostat
-from sdnet_worker.residency import Coordinator, Residency, Tensors
-from sdnet_worker.resuming import SharedCalls
-from sdnet_worker.settings import Settings
-from sdnet_worker.sharing import Share
-from sdnet_worker.supervisor import Caller, Program, StaleWeights, Supervisor
-from sdnet_worker.turns import Turns
-from sdnet_worker.uploads import Upload, Uploads
+from sdnet_worker.resuming import ResumableCalls
+from sdnet_worker.settings import WorkerSettings
+from sdnet_worker.supervisor import DefinedGraph, DeviceCaller, StaleWeights, Supervisor
+from sdnet_worker.uploads import ActiveUploads, WeightUpload
 
 # A run that waits for a late input gives the device to others after this long. The input may be queued behind it, here
 # or on a worker that is waiting for this one.
 _GIVE_WAY_SECONDS = 0.5
 MAX_FORECAST_GRAPHS = 256
-_KINDS = {1: "load", 2: "run", 3: "profile", 4: "speed"}
+_ENGINE_METHODS = {
+    messages.Call.LOAD: "load",
+    messages.Call.RUN: "run",
+    messages.Call.PROFILE: "profile",
+    messages.Call.SPEED: "speed",
+}
 _unnamed_jobs = itertools.count()
-log = logging.getLogger(__name__)
+
+
+class ShareTraffic:
+    """The values that a share of the tokens exchanges with the other shares, through the coordinator.
+
+    None of them is kept, so when the device begins a run again, all the other shares must begin again too.
+    """
+
+    def __init__(self, send: Callable[[Message], None]) -> None:
+        self.peers_run = False  # it is past its first exchange, so every peer has its own device
+        self._send = send
+        self._sender = ThreadPoolExecutor(1, "sender")  # so that a slow link does not hold up the device
+        self._traded: set[str] = set()
+        self._has_received = False
+
+    def _trade(self, name: str) -> None:
+        if name in self._traded:
+            raise StartAgain("the device had to begin its share of the step again")
+        self._traded.add(name)
+
+    def send(self, name: str, tensor: np.ndarray) -> None:
+        self._trade(name)
+        self.peers_run = self._has_received
+        self._sender.submit(self._send_frames, name, tensor)
+
+    def _send_frames(self, name: str, tensor: np.ndarray) -> None:
+        for reply in framed(messages.Reply, {name: tensor}):
+            self._send(reply)
+
+    def note_received(self, name: str) -> None:
+        self._trade(name)
+        self._has_received = True
+
+    def finish(self) -> None:
+        """Waits until all that it sends has left."""
+        self._sender.shutdown()
 
 
 @dataclass
-class Resources:
+class WorkerResources:
     """What all the streams of one worker share."""
 
     device: Supervisor
     cache: WeightCache
-    residency: Residency
+    registry: GraphRegistry
     thermostat: Thermostat
-    settings: Settings
+    settings: WorkerSettings
     is_local: bool
-    turns: Turns = field(default_factory=Turns)
-    uploads: Uploads = field(default_factory=Uploads)
-    calls: SharedCalls = field(default_factory=SharedCalls)
+    device_queue: DeviceQueue = field(default_factory=DeviceQueue)
+    uploads: ActiveUploads = field(default_factory=ActiveUploads)
+    calls: ResumableCalls = field(default_factory=ResumableCalls)
     shared_files: dict[str, WeightFile] = field(default_factory=dict)  # from the coordinator that started this worker
-    shares: set[Share] = field(default_factory=set)  # that run or wait for a turn
+    shares: set[ShareTraffic] = field(default_factory=set)  # that run or wait for a turn
     speed: Speed | None = None
 
 
@@ -65,17 +103,22 @@ def _halved(tensor: np.ndarray) -> np.ndarray:
     return tensor.astype(np.float16) if fits else tensor
 
 
-class Stream(Caller):
+class WorkStream(DeviceCaller):
+    """Serves one exchange after another. sdnet.proto lists the kinds of exchange."""
+
     def __init__(
         self,
-        resources: Resources,
+        resources: WorkerResources,
         coordinator: Coordinator,
         requests: Iterator[Message],
         send: Callable[[Message], None],
         hang_up: Callable[[], None],
     ) -> None:
-        self._shared, self._coordinator, self._requests = resources, coordinator, requests
-        self._write, self._hang_up = send, hang_up
+        self._shared = resources
+        self._coordinator = coordinator
+        self._requests = requests
+        self._write = send
+        self._hang_up = hang_up
         self._writing = threading.Lock()  # a call that this stream has taken over reports from its first thread
         self._number = 0  # of the latest call
         self._ended = False
@@ -87,7 +130,7 @@ class Stream(Caller):
         self._job_inputs: Tensors = {}
         self._late_error: SdnetError | None = None
         self._chain: Chain | None = None
-        self._share: Share | None = None
+        self._share: ShareTraffic | None = None
         self._received: frozenset[str] = frozenset()
         self._interim_seconds = 0.0
         self._waited = 0.0
@@ -130,26 +173,28 @@ class Stream(Caller):
             raise Cancelled from None
 
     def _define(self, define: Message) -> None:
-        shared, definition = self._shared, define.definition
+        shared = self._shared
+        definition = define.definition
         handle = handle_of(definition)
-        program = shared.residency.known(handle) or Program(handle, *decode_graph(definition))
-        program = shared.residency.add(self._coordinator, program)
-        sizes = {digest: weight.stored_bytes for digest, weight in program.graph.stored.items()}
+        defined = shared.registry.known(handle) or DefinedGraph(handle, *decode_graph(definition))
+        defined = shared.registry.add(self._coordinator, defined)
+        sizes = {digest: weight.stored_bytes for digest, weight in defined.graph.stored.items()}
         with shared.cache.pinned(sizes):
             files = self._locate(sizes)
             if shared.uploads.take_over(self._coordinator, sizes.keys() - files.keys()):
                 files = self._locate(sizes)
             if lacking := {digest: size for digest, size in sizes.items() if digest not in files}:
-                with shared.uploads.listed(Upload(self._coordinator, lacking, self._hang_up)) as upload:
+                with shared.uploads.listed(WeightUpload(self._coordinator, lacking, self._hang_up)) as upload:
                     upload.receive(shared.cache, self._next, self._send)
                 files = self._locate(sizes)
         if len(files) < len(sizes):
             raise LacksGraph("some weights did not match their hashes")
-        if files != program.files:
-            program.files = files
-        program.label, program.part = printable(define.label, 200), printable(define.part, 200)
-        if program.label and sizes and not shared.is_local:
-            shared.cache.label(program.label, sizes)
+        if files != defined.files:
+            defined.files = files
+        defined.label = printable(define.label, 200)
+        defined.part = printable(define.part, 200)
+        if defined.label and sizes and not shared.is_local:
+            shared.cache.label(defined.label, sizes)
         self._send(messages.Reply(done={}))
 
     def _forecast(self, request: Message) -> None:
@@ -164,7 +209,10 @@ class Stream(Caller):
         (fits, peak), done = self._on_device("forecast", None, graphs)
         done.peak_bytes = peak
         for fit in fits:
-            done.fits.add(**({"failure": to_failure(fit)} if isinstance(fit, SdnetError) else {"load": pack(fit)}))
+            if isinstance(fit, SdnetError):
+                done.fits.add(failure=to_failure(fit))
+            else:
+                done.fits.add(load=pack(fit))
         self._send(messages.Reply(done=done))
 
     def _locate(self, sizes: Mapping[str, int]) -> dict[str, WeightFile]:
@@ -182,18 +230,18 @@ class Stream(Caller):
         return files
 
     def _call(self, request: Message) -> None:
-        kind = _KINDS.get(request.call.kind)
+        kind = _ENGINE_METHODS.get(request.call.kind)
         if kind is None or ((request.frames or request.call.sequels) and kind != "run"):
             raise ProtocolError("the call is of no known kind")
         if kind == "speed":
             self._send(messages.Reply(done={"speed": pack(self._speed())}))
             return
-        program = self._shared.residency.use(self._coordinator, request.call.handle)
+        defined = self._shared.registry.use(self._coordinator, request.call.handle)
         if kind == "run":
-            with self._sharing(program.graph):
-                self._run(program, request)
+            with self._sharing(defined.graph):
+                self._run(defined, request)
             return
-        result, done = self._on_device(kind, program)
+        result, done = self._on_device(kind, defined)
         if kind == "load":
             done.load.CopyFrom(pack(result))
         else:
@@ -205,7 +253,9 @@ class Stream(Caller):
         if not (graph.sent or graph.received):
             yield
             return
-        self._share, self._received, self._number = Share(self._send), graph.received, 0
+        self._share = ShareTraffic(self._send)
+        self._received = graph.received
+        self._number = 0  # a share cannot be resumed
         self._shared.shares.add(self._share)
         try:
             yield
@@ -222,17 +272,20 @@ class Stream(Caller):
             shared.speed = replace(speed, launch_seconds=speed.launch_seconds / shared.settings.duty, **slowed)
         return shared.speed
 
-    def _run(self, program: Program, request: Message) -> None:
-        call, residency, inputs = request.call, self._shared.residency, program.graph.inputs
+    def _read_early_inputs(self, defined: DefinedGraph, request: Message) -> Tensors:
+        """Read frames until the run can start, and return the inputs that it starts with."""
+        call = request.call
+        registry = self._shared.registry
+        inputs = defined.graph.inputs
         of_job = [name for name, op in inputs.items() if op.lifetime == "job"]
         if of_job and not call.brings_job:
-            self._job_inputs = residency.job(self._coordinator, program.handle, call.job)
+            self._job_inputs = registry.job(self._coordinator, defined.handle, call.job)
         shapes: dict[str, Sequence[int]] = {
             name: op.dims for name, op in inputs.items() if name not in self._job_inputs
         }
         early = [name for name in shapes if inputs[name].lifetime != "late"]
         if call.sequels:
-            self._chain, of_chain = decode_chain(call.sequels, program.graph)
+            self._chain, of_chain = decode_chain(call.sequels, defined.graph)
             shapes.update(of_chain)
             early += of_chain
         self._assembler = assembler = Assembler(shapes)
@@ -241,27 +294,32 @@ class Stream(Caller):
             assembler.add(self._next_frames())
         if of_job and call.brings_job and call.job:
             kept = {name: assembler.tensors[name] for name in of_job}
-            residency.keep_job(self._coordinator, program.handle, call.job, kept)
-        given = {
-            name: tensor for name, tensor in assembler.tensors.items() if name in inputs and name not in self._received
-        }
+            registry.keep_job(self._coordinator, defined.handle, call.job, kept)
         if self._chain:
             self._chain.given = {name: assembler.tensors[name] for name in of_chain}
+        return {
+            name: tensor for name, tensor in assembler.tensors.items() if name in inputs and name not in self._received
+        }
+
+    def _run(self, defined: DefinedGraph, request: Message) -> None:
+        call = request.call
+        given = self._read_early_inputs(defined, request)
         job = (self._coordinator.name, call.job) if call.job else next(_unnamed_jobs)
-        if not assembler.complete:
-            threading.Thread(target=self._read_late_inputs, args=(assembler,), daemon=True).start()
+        if not self._assembler.complete:
+            threading.Thread(target=self._read_late_inputs, args=(self._assembler,), daemon=True).start()
         try:
-            outputs, done = self._on_device("run", program, given, job)
+            outputs, done = self._on_device("run", defined, given, job)
         except Cancelled:
             if not self._giving_way:
                 raise self._late_error or Cancelled() from None
             self._await_inputs()
             self._giving_way = False
-            outputs, done = self._on_device("run", program, given, job)
+            outputs, done = self._on_device("run", defined, given, job)
         self._await_inputs()  # those that the graph never read must still be taken off the stream
         if call.half:
             outputs = {name: _halved(tensor) for name, tensor in outputs.items()}
-        done.seconds, done.waited_seconds = done.seconds - self._interim_seconds, self._waited
+        done.seconds -= self._interim_seconds
+        done.waited_seconds = self._waited
         if self._share:
             self._share.finish()
         self._send_outputs(outputs, messages.Reply(done=done))
@@ -311,21 +369,21 @@ class Stream(Caller):
                 self._arrived.wait(0.1)
 
     def _on_device(
-        self, kind: str, program: Program | None = None, inputs: object = None, job: object = None
+        self, kind: str, defined: DefinedGraph | None = None, inputs: object = None, job: object = None
     ) -> tuple[Any, Message]:
         shared = self._shared
 
-        def work(caller: Caller) -> tuple[Any, dict[str, Any]]:
+        def work(caller: DeviceCaller) -> tuple[Any, dict[str, Any]]:
             asked = time.perf_counter()
-            weights = program.graph.stored if program else ()
-            with shared.cache.pinned(weights), shared.turns.take(self._coordinator.name, caller.wants_to_stop):
+            weights = defined.graph.stored if defined else ()
+            with shared.cache.pinned(weights), shared.device_queue.take(self._coordinator.name, caller.wants_to_stop):
                 while caller.wants_to_pause() and not caller.wants_to_stop():
                     time.sleep(0.1)
                 if caller.wants_to_stop():
                     raise Cancelled
                 began = time.perf_counter()
                 try:
-                    result = shared.device.call(kind, caller, program, inputs, job, self._chain)
+                    result = shared.device.call(kind, caller, defined, inputs, job, self._chain)
                 except StaleWeights as error:
                     raise LacksGraph(str(error)) from None
                 times = {"seconds": time.perf_counter() - began, "queued_seconds": began - asked}
@@ -356,7 +414,8 @@ class Stream(Caller):
     def input(self, name: str, seconds: float) -> np.ndarray | None:
         if name in self._job_inputs:
             return self._job_inputs[name]
-        assembler, began = self._assembler, time.perf_counter()
+        assembler = self._assembler
+        began = time.perf_counter()
         with self._arrived:
             arrived = self._arrived.wait_for(lambda: assembler.has_had(name), seconds)
         self._waited += time.perf_counter() - began
@@ -365,7 +424,7 @@ class Stream(Caller):
         if self._waited < _GIVE_WAY_SECONDS:
             return None
         if not self._share:
-            self._giving_way |= bool(self._shared.turns.waiting)
+            self._giving_way |= bool(self._shared.device_queue.waiting)
         elif not self._share.peers_run and len(self._shared.shares) > 1:
             # Two steps may each hold a device that the other needs. Any other kind of run ends, or gives way itself.
             self._late_error = WorkerBusy("busy with a share of another picture's tokens")

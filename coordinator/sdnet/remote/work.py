@@ -1,8 +1,9 @@
-"""Work streams. Each is kept open and used again, since a new call costs as much as a round trip."""
+"""The connection that carries uploads and runs, and the exchanges on it."""
 
 from __future__ import annotations
 
 import itertools
+import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
@@ -10,39 +11,92 @@ from typing import Any, Self, TypeVar
 from google.protobuf.message import DecodeError
 
 from sdnet.context import Context, Traffic
-from sdnet.remote.connection import Connection, Interrupted
+from sdnet.remote.connection import (
+    CODES_WITH_REASON,
+    Connection,
+    Interrupted,
+    close_without_hanging,
+    in_background,
+    reason_of,
+)
 from sdnet.remote.errors import WorkerLost
-from sdnet.remote.heartbeat import WORDED, reason_of
-from sdnet.remote.streams import Stream, StreamEnded
-from sdnet.remote.teardown import close_without_hanging, in_background
 from sdnet_proto.channel import grpc, stub
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
-from sdnet_proto.wire import MAX_NAME, Message, messages, printable
+from sdnet_proto.wire import MAX_NAME, SERVICE, Message, messages, printable
 
-_MAX_IDLE = 4
+_METHOD = f"/{SERVICE.full_name}/Work"
+_MAX_IDLE = 4  # streams
 T = TypeVar("T")
 _call_numbers = itertools.count(1)
 
 
 def numbered_call(**fields: object) -> Message:
-    """If it is sent again, the worker goes on with it instead of beginning anew."""
+    """A call that can be resumed. If it is sent again, the worker goes on with it instead of starting again."""
     return messages.Call(number=next(_call_numbers), **fields)
 
 
-class Lanes(Connection):
-    """One worker's streams, and what an exchange on them needs to know of that worker."""
+class StreamEnded(Exception):
+    def __init__(self, code: grpc.StatusCode, details: str = "") -> None:
+        self.code, self.details = code, details
+
+
+class ReusableStream:
+    """A Work stream that stays open between exchanges, since opening one costs as much as a round trip.
+
+    gRPC's threads send whatever is queued, whether or not anyone is waiting for a reply.
+    """
+
+    def __init__(self, channel: grpc.Channel, headers: Any) -> None:
+        self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
+        self._error: Exception | None = None
+        self._call = channel.stream_stream(_METHOD)(self._requests(), metadata=headers)
+
+    def _requests(self) -> Iterator[bytes]:
+        """Each message is drawn only when the last has left, so an upload is read as the link takes it."""
+        while (batch := self._outbox.get()) is not None:
+            try:
+                yield from batch
+            except Exception as error:  # gRPC would log it, and hide it from the caller
+                self._error = error
+                self._call.cancel()
+                return
+
+    def send(self, requests: Iterable[bytes]) -> None:
+        self._outbox.put(requests)
+
+    def receive(self) -> bytes:
+        try:
+            return next(self._call)
+        except StopIteration:
+            raise StreamEnded(grpc.StatusCode.OK) from None
+        except grpc.RpcError as error:
+            raise self._error or StreamEnded(error.code(), error.details() or "") from None
+        except ValueError:  # the channel was closed by another thread
+            raise StreamEnded(grpc.StatusCode.CANCELLED) from None
+
+    def cancel(self) -> None:
+        self._call.cancel()
+
+    def close(self) -> None:
+        self._call.cancel()
+        self._outbox.put(None)
+
+
+class WorkConnection(Connection):
+    """A pool of Work streams to one worker. `name` gives the worker's name, and `lose` marks the worker as lost."""
 
     def __init__(
         self, channel: grpc.Channel, headers: Any, name: Callable[[], str], lose: Callable[[str], WorkerLost]
     ) -> None:
         super().__init__(channel)
-        self.name, self.lose = name, lose
+        self.name = name
+        self.lose = lose
         self.traffic = Traffic()
         self._headers = headers
         self._changed = threading.Condition()
-        self._idle: list[Stream] = []
-        self._open: set[Stream] = set()
+        self._idle: list[ReusableStream] = []
+        self._open: set[ReusableStream] = set()
         self._ping: grpc.Future | None = None
         self._closed = False
 
@@ -51,15 +105,15 @@ class Lanes(Connection):
             while self.broken and not self._closed and not cancelled():
                 self._changed.wait(0.1)
 
-    def take(self) -> Stream:
+    def take(self) -> ReusableStream:
         with self._changed:
             if not self._closed:
-                stream = self._idle.pop() if self._idle else Stream(self.channel, self._headers)
+                stream = self._idle.pop() if self._idle else ReusableStream(self.channel, self._headers)
                 self._open.add(stream)
                 return stream
         raise self.lose("the connection closed")
 
-    def give_back(self, stream: Stream, finished: bool) -> None:
+    def give_back(self, stream: ReusableStream, finished: bool) -> None:
         with self._changed:
             if finished and stream in self._open and len(self._idle) < _MAX_IDLE:
                 self._idle.append(stream)
@@ -67,7 +121,7 @@ class Lanes(Connection):
             self._open.discard(stream)
         stream.close()
 
-    def failed(self, stream: Stream) -> None:
+    def failed(self, stream: ReusableStream) -> None:
         with self._changed:
             self.broken |= stream in self._open
 
@@ -86,7 +140,10 @@ class Lanes(Connection):
 
     def replace(self, channel: grpc.Channel) -> None:
         with self._changed:
-            old, self.channel, self.broken, self._ping = self.channel, channel, False, None
+            old = self.channel
+            self.channel = channel
+            self.broken = False
+            self._ping = None
             streams = self._forget_streams()
         for stream in streams:
             in_background(stream.close)
@@ -94,8 +151,10 @@ class Lanes(Connection):
         if self._closed:
             in_background(channel.close)
 
-    def _forget_streams(self) -> set[Stream]:
-        streams, self._open, self._idle = self._open, set(), []
+    def _forget_streams(self) -> set[ReusableStream]:
+        streams = self._open
+        self._open = set()
+        self._idle = []
         self._changed.notify_all()
         return streams
 
@@ -123,16 +182,16 @@ class Lanes(Connection):
 class Exchange:
     """Some requests and their replies. Leaving it before `done` has come cancels the worker's work."""
 
-    def __init__(self, lanes: Lanes, context: Context, warned: set[str] | None = None) -> None:
+    def __init__(self, connection: WorkConnection, context: Context, warned: set[str] | None = None) -> None:
         """`warned` holds the warnings that were passed on already, since a worker repeats them when a call resumes."""
         context.cancellation.check()
-        self.context, self._lanes = context, lanes
+        self.context = context
+        self._connection = connection
         self._warnings = set() if warned is None else warned
-        self._meters = [lanes.traffic, context.traffic]
         self._lock = threading.RLock()
         self._cancelled = self._finished = self._closed = False
         self._handle = b""
-        self._stream = lanes.take()
+        self._stream = connection.take()
         context.cancellation.attach(self.cancel)
 
     def send(self, requests: Iterable[Message]) -> None:
@@ -146,18 +205,18 @@ class Exchange:
             data = request.SerializeToString()
             self.count(sent=len(data))
             yield data
-            self._lanes.silence = 0.0  # the connection takes data, though a ping may be queued behind it
+            self._connection.silence = 0.0  # the connection takes data, though a ping may be queued behind it
 
     def count(self, **amounts: int) -> None:
-        for meter in self._meters:
-            meter.add(**amounts)
+        self._connection.traffic.add(**amounts)
+        self.context.traffic.add(**amounts)
 
     def note_left(self, handle: bytes, stage: str, left: int) -> None:
-        for meter in self._meters[1:]:  # the caller's, which outlasts this worker's loss and return
-            meter.note_left((self._lanes.name(), handle, stage), left)
+        """Record how much of an upload or a load remains. The context's record outlasts the loss of this worker."""
+        self.context.traffic.note_left((self._connection.name(), handle, stage), left)
 
     def call(self, call: Message) -> Message:
-        """The `done` of a call that takes no inputs."""
+        """Make a call that takes no inputs, and return its `done`."""
         self.send([messages.Request(call=call)])
         self._handle = call.handle
         return self.receive().done
@@ -168,28 +227,36 @@ class Exchange:
             reply = self._next()
             kind = reply.WhichOneof("kind")
             if kind in ("done", "interim", "resumed"):
-                self._lanes.advanced()
+                self._connection.advanced()
             match kind:
                 case "resumed":
                     pass
                 case "progress":
-                    stage, done, total = reply.progress.stage, reply.progress.done, reply.progress.total
-                    self.note_left(self._handle, stage, total - done)
-                    self.context.progress(self._lanes.name(), printable(stage, MAX_NAME), done, total)
+                    self._on_progress(reply.progress)
                 case "decision":
-                    text, warning = printable(reply.decision.text), reply.decision.warning
-                    if text not in self._warnings:
-                        self._warnings.update([text] * warning)
-                        self.context.events.decision(self._lanes.name(), text, warning)
+                    self._on_decision(reply.decision)
                 case "failure":
-                    error = from_failure(reply.failure, self._lanes.name())
+                    error = from_failure(reply.failure, self._connection.name())
                     # Had we cancelled, no reply would have come: the worker is stopping, or has given us up.
                     if isinstance(error, Cancelled) and not self._cancelled:
-                        raise self._lanes.lose("it stopped")
+                        raise self._connection.lose("it stopped")
                     raise error
                 case _:
                     self._finished = kind == "done"
                     return reply
+
+    def _on_progress(self, progress: Message) -> None:
+        self.note_left(self._handle, progress.stage, progress.total - progress.done)
+        stage = printable(progress.stage, MAX_NAME)
+        self.context.progress(self._connection.name(), stage, progress.done, progress.total)
+
+    def _on_decision(self, decision: Message) -> None:
+        text = printable(decision.text)
+        if text in self._warnings:
+            return
+        if decision.warning:
+            self._warnings.add(text)
+        self.context.events.decision(self._connection.name(), text, decision.warning)
 
     def _next(self) -> Message:
         try:
@@ -199,17 +266,17 @@ class Exchange:
                 raise Cancelled from None
             reason = reason_of(end.code, end.details)
             if end.code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-                raise WorkerBusy(f"{self._lanes.name()}: {reason}") from None
-            if end.code in WORDED:
-                raise self._lanes.lose(reason) from None
-            self._lanes.failed(self._stream)
+                raise WorkerBusy(f"{self._connection.name()}: {reason}") from None
+            if end.code in CODES_WITH_REASON:
+                raise self._connection.lose(reason) from None
+            self._connection.failed(self._stream)
             raise Interrupted from None
-        self._lanes.heard()
+        self._connection.heard()
         self.count(received=len(data))
         try:
             return messages.Reply.FromString(data)
         except DecodeError:
-            raise ProtocolError(f"{self._lanes.name()} sent a reply that cannot be read") from None
+            raise ProtocolError(f"{self._connection.name()} sent a reply that cannot be read") from None
 
     def cancel(self) -> None:
         with self._lock:
@@ -222,7 +289,7 @@ class Exchange:
         with self._lock:
             if not self._closed:
                 self._closed = True
-                self._lanes.give_back(self._stream, self._finished and not self._cancelled)
+                self._connection.give_back(self._stream, self._finished and not self._cancelled)
 
     def __enter__(self) -> Self:
         return self
