@@ -73,7 +73,7 @@ class VariantChooser:
         offered = self._backend.variants(task)
         usable = [variant for variant in offered if not self._why_unusable(variant, task)]
         if not usable:
-            reasons = "".join(f"; {variant.name} {self._objection(variant, task)}" for variant in offered)
+            reasons = "".join(f"; {variant.name} {self._why_unusable(variant, task)}" for variant in offered)
             raise NoVariant(
                 f"{self._backend.device.name} has no working kernel for {describe(task)} in "
                 f"{task.precision.activations}{reasons}",
