@@ -1,4 +1,4 @@
-"""Job, prompt and settings files as text, in whichever encoding an editor or a spreadsheet saved them."""
+"""Opens job, prompt and settings files as text, in whichever encoding an editor or a spreadsheet saved them."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SAMPLE_BYTES = 32 * KIB
 
 
 def as_text(file: io.BufferedReader) -> io.TextIOWrapper:
-    """It is decoded as it is read. Raises ValueError for a file that is not text."""
+    """Wrap the file so that it is decoded as it is read. A file that is not text raises ValueError."""
     encoding: str | None = "utf-8"
     if not (sample := _sample(file)).isascii() or 0 in sample:
         import chardet  # only when there is something to detect, since it takes 0.2 s to start
@@ -32,7 +32,7 @@ def may_be_misread(text: str, file: io.TextIOWrapper) -> bool:
 
 
 def _sample(file: io.BufferedReader) -> bytes:
-    """The first block that is not all ASCII, or else the first block. Of a pipe, what has come so far."""
+    """Return the first block that is not all ASCII, or else the first block. A pipe gives what has come so far."""
     if not file.seekable():
         return file.peek(_SAMPLE_BYTES)
     first = file.read(_SAMPLE_BYTES)

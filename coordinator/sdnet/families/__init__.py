@@ -1,4 +1,4 @@
-"""One folder for each family of models, and what they share. docs/extending.md says how to add one."""
+"""The families of models, one in each folder, and the code that they share. docs/extending.md says how to add one."""
 
 from sdnet.families.interface import Canvas, Defaults, Family, LatentSpace, Model, ModelFiles, Moment, Prompts
 from sdnet.families.loading import load_model

@@ -1,4 +1,4 @@
-"""Says which family a file is for, from its tensors' names and shapes. Nothing is hashed."""
+"""Says which family a file is for, from the names and shapes of its tensors, for `sdnet models`. Nothing is hashed."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from sdnet.families.dit import encoder
 from sdnet.families.dit.family import encoder_name
 from sdnet.families.interface import FileKind, ModelFiles
 from sdnet.families.kinds import foreign_architecture, kind_of
-from sdnet.families.loading import open_whole
+from sdnet.families.loading import open_whole, without_progress
 from sdnet.families.registry import families
 from sdnet.families.vae import vae_name
 from sdnet.files.errors import ModelError
@@ -29,6 +29,7 @@ class FileDescription(NamedTuple):
     problem: str = ""  # why sdnet cannot use it
 
 
+@without_progress()
 def describe(name: str, listed_as: str) -> FileDescription:
     try:
         if listed_as != "model":
@@ -39,8 +40,9 @@ def describe(name: str, listed_as: str) -> FileDescription:
         if not source or kind not in (None, FileKind.MODEL, FileKind.DENOISER):
             return FileDescription("", f"it is {kind}" if kind else "it has no denoiser")
         return _of_part(source)
-    except ModelError as problem:
-        return FileDescription("", str(problem).removeprefix(name).strip().partition(";")[0])
+    except ModelError as error:
+        cause = "".join(map(str, error.problem.cause))
+        return FileDescription("", cause.removeprefix(name).strip())
 
 
 def _of_part(source: Source) -> FileDescription:
@@ -48,13 +50,12 @@ def _of_part(source: Source) -> FileDescription:
     names = [name for family in families() if kind and (name := family.made_for(source, kind))]
     foreign = foreign_architecture(source.file.tensors, kind)
     if foreign and not (names and kind is FileKind.LORA):
-        return FileDescription(foreign, "sdnet lacks it")
+        return FileDescription(foreign.label, "sdnet lacks it")
     if kind is FileKind.VAE:
         return FileDescription(vae_name(ModelPart("", source.file.tensors)))
     if kind is FileKind.LLM:
-        return FileDescription(
-            encoder_name(encoder.encoder_part(source).dim(encoder.TABLE, 1), encoder.sees_pictures(source))
-        )
+        width = encoder.encoder_part(source).dim(encoder.TABLE, 1)
+        return FileDescription(encoder_name(width, encoder.sees_pictures(source)))
     if kind in _SHARED_KINDS:
         return FileDescription(_SHARED_KINDS[kind])
     return FileDescription(" or ".join(names), "" if kind else "sdnet does not know its tensors")

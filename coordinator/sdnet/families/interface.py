@@ -1,4 +1,4 @@
-"""All that a family supplies. It knows its model, and nothing of workers. Arrays are f32 with channels last."""
+"""The interface that a model family implements. A family knows nothing of workers. Arrays are f32, channels last."""
 
 from __future__ import annotations
 
@@ -19,13 +19,16 @@ from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
 from sdnet.sampling import NoiseProcess, Preset
 from sdnet.text.dialects import A1111, DIALECTS, PLAIN, Dialect
+from sdnet_proto.errors import Flag
 
-# The modules of every family, as `--place` names them.
+# These are the names of the modules in `--place`. Every family has the first three.
 TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
-IMAGE_ENCODER, UPSCALER = "clip_vision", "upscaler"  # of the pictures that use one
+IMAGE_ENCODER, UPSCALER = "clip_vision", "upscaler"
 
 
 class FileKind(StrEnum):
+    """What a file of tensors holds. Each value is the phrase that messages use for it."""
+
     MODEL = "a model"
     LORA = "a LoRA"
     CONTROLNET = "a ControlNet"
@@ -40,15 +43,20 @@ class FileKind(StrEnum):
     IMAGE_ENCODER = "an image encoder"
     UPSCALER = "an upscaler"
 
+    @property
+    def noun(self) -> str:
+        """The phrase without its article."""
+        return self.value.partition(" ")[2]
+
 
 def controlnet_module(index: int) -> str:
     return f"controlnet{index + 1}"
 
 
 class ModelFiles(NamedTuple):
-    """The model's file or folder, opened, with the options that bear on loading it."""
+    """A model's opened file or folder, with the options that affect how it is loaded."""
 
-    source: Source | Folder  # the same as `diffusion_model` if there is no other
+    source: Source | Folder  # it is the same as `diffusion_model` if no model was given beside that
     vae: Name | None = None
     taesd: Name | None = None
     prediction: str | None = None
@@ -57,7 +65,7 @@ class ModelFiles(NamedTuple):
     llm_vision: Name | None = None
     clip_l: Name | None = None
     clip_g: Name | None = None
-    quantise: str = ""  # the type for the large matrices of plain files
+    quantise: str = ""  # the type that the large matrices of unquantised files are converted to
 
     @property
     def label(self) -> str:
@@ -65,75 +73,81 @@ class ModelFiles(NamedTuple):
 
     @property
     def pipeline(self) -> Source | Folder:
-        """Whose `scheduler` and `index` count: those around the denoiser, or else those that the model lends."""
+        """The source of the scheduler settings and the index: the denoiser's own folder, or else the model."""
         own = self.diffusion_model
         return own if own and (own.scheduler or own.index) else self.source
 
     def denoiser(self, folder: str) -> Source | None:
-        """A diffusers pipeline has it in `folder`."""
+        """Return the file that holds the denoiser. A diffusers pipeline has it in `folder`."""
         return self.diffusion_model or (
             self.source.parts.get(folder) if isinstance(self.source, Folder) else self.source
         )
 
     def refuse(self, model: str, *names: str) -> None:
-        """For the fields that a model has no use for. `model` says what it is, as in "demo is SD 1.x"."""
+        """Raise if an option in `names` was given. `model` begins the message, as in "demo is SD 1.x"."""
         for name in names:
             if getattr(self, name) is not None:
-                raise ModelError(f"{model}, which takes no --{name}; leave it out")
+                raise ModelError(f"{model}, which takes no ", Flag(name), remedy="leave it out")
 
 
 class Family(ABC):
-    names: tuple[str, ...]  # of its models, for messages
-    modules: tuple[str, ...] = ()  # that take part in its steps beside the denoiser and ControlNets
-    signs: tuple[str, ...] = ()  # parts of tensor names that only its denoisers have, to tell a user what a file is
-    synthetic_names: tuple[str, ...] = ()
+    """Recognises and loads the files of one architecture."""
+
+    names: tuple[str, ...]  # what messages call its models
+    modules: tuple[str, ...] = ()  # the modules that its steps use besides the denoiser and ControlNets
+    signs: tuple[str, ...] = ()  # parts of tensor names that only its denoisers have
+    synthetic_names: tuple[str, ...] = ()  # the names that `synthetic` takes
 
     def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
-        """For a diffusers pipeline of this family: the folders to read, each with whether it must hold weights.
+        """Return the folders to read from a diffusers pipeline, each with whether it must hold weights.
 
-        It is asked before anything is downloaded. `index` is None if there is no model_index.json.
+        The result is empty for another family's pipeline. It is called before any weights are downloaded. `index` is
+        None if there is no model_index.json.
         """
         return {}
 
     @abstractmethod
     def recognises(self, files: ModelFiles) -> bool:
-        """By the names and shapes of tensors, never by a file's name."""
+        """Decide by the names and shapes of the tensors, and never by a file's name."""
 
     @abstractmethod
     def load(self, files: ModelFiles) -> Model:
-        """Raises ModelError for anything that it cannot use, before it hashes any tensor."""
+        """Load the model. It must raise ModelError for unusable files before it hashes any tensor."""
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
-        """For `sdnet models`: those of its models that a denoiser, or a file to add to one, is of."""
+        """For `sdnet models`, name the models of this family that a denoiser or an add-on was made for."""
         return None
 
     def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
-        """For a model that lacks some of its parts: the first of `offered` that suits each, by its field in `files`."""
+        """For each part that the model lacks, return the first suitable file of `offered`, by option name."""
         return {}
 
     def image_encoder_for(self, adapter: Source, offered: Sequence[Source]) -> Source | None:
-        """The first of `offered` that suits an IP-Adapter of this family."""
+        """Return the first of `offered` that suits an IP-Adapter of this family."""
         return None
 
     def synthetic(self, name: str, quantise: str = "") -> Model:
-        """A published architecture with weights that the workers make up, for `sdnet bench`."""
+        """Return a published architecture with random weights that the workers generate, for `sdnet bench`."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True, eq=False)
 class LatentSpace:
-    """Each blueprint takes the latent's rows and columns, and gives a graph from `x` to `y`. Pixels are in -1..1."""
+    """A model's autoencoder. A cell is one position of the latent, and pixels range from -1 to 1.
+
+    Each blueprint takes the latent's rows and columns, and gives a graph from `x` to `y`.
+    """
 
     channels: int
-    downscale: int  # pixels to a side of a cell
+    downscale: int  # the side of a cell, in pixels
     decoder: Blueprint
     encoder: Blueprint | None
     previewer: Previewer
-    packing: int = 1  # a cell holds a square of so many of the VAE's own to a side, channel by channel
+    packing: int = 1  # a cell holds packing x packing of the VAE's own cells, channel by channel
     alpha: bool = False  # its pictures are RGBA
 
     def cells(self, size: tuple[int, int]) -> tuple[int, int]:
-        """The rows and columns for a width and height in pixels."""
+        """Return the latent's rows and columns for a width and height in pixels."""
         return size[1] // self.downscale, size[0] // self.downscale
 
     def decoding(self, rows: int, columns: int, tiled: bool = False) -> Run:
@@ -147,31 +161,31 @@ class LatentSpace:
 class Defaults(NamedTuple):
     size: int  # the side of the pictures that it was trained on
     sampling: Preset
-    multiple: int = 8  # that a picture's sides must be
-    presets: Mapping[str, Preset] = {}  # beside those of every model, or in their place
+    multiple: int = 8  # a picture's sides must be multiples of this
+    presets: Mapping[str, Preset] = {}  # these add to the common presets, or replace those of the same name
     prompt_syntax: str = PLAIN
-    takes_references: bool = False  # it has `fit_references`
+    takes_references: bool = False  # the model implements `fit_references`
     embeds_guidance: bool = False  # its denoiser reads `Moment.cfg_scale`, in place of a negative prompt
 
 
 class References(NamedTuple):
-    """Pictures to edit or to draw from, as the model takes them. Fitting them again changes nothing."""
+    """Reference pictures at the size that the model takes. Fitting them again changes nothing."""
 
     pictures: tuple[Image, ...]
-    size: tuple[int, int]  # to draw at, unless the user gives one
+    size: tuple[int, int]  # the size to draw at, unless the user gives one
 
 
 class Moment(NamedTuple):
-    """Of one call of the denoiser."""
+    """The values that change from one call of the denoiser to the next."""
 
     sigma: float
-    target: float  # the level that the step leads to
-    strengths: Mapping[int, float] = {}  # of the ControlNets that act
+    target: float  # the noise level that the step leads to
+    strengths: Mapping[int, float] = {}  # the strength of each active ControlNet, by its index
     cfg_scale: float = 1.0
 
 
 class Prompts(NamedTuple):
-    """At one step, without their comments and LoRA tags. A family follows each of these, or refuses it by name."""
+    """The prompts of one step, without comments and LoRA tags. A family follows each field, or says that it cannot."""
 
     prompt: str
     negative: str | None  # None without guidance
@@ -181,8 +195,8 @@ class Prompts(NamedTuple):
     references: tuple[Image, ...] = ()
     image_prompt: tuple[Image, ...] = ()  # for the IP-Adapter, from `Model.fit_image_prompt`
     image_strength: float = 1.0
-    further_folders: Sequence[Name] = ()  # of textual inversions, under --models-dir
-    chosen_embeddings: Mapping[str, Path | None] = {}  # by bare name, over the folders' own; None keeps it a word
+    further_folders: Sequence[Name] = ()  # the folders of textual inversions under --models-dir
+    chosen_embeddings: Mapping[str, Path | None] = {}  # these override the folders; None keeps a name as plain text
     dialect: Dialect = DIALECTS[A1111]
     emphasis: str = "original"  # as --emphasis
     padded: bool = True  # as --pad-prompts
@@ -191,25 +205,26 @@ class Prompts(NamedTuple):
 class LoraUse(NamedTuple):
     name: Name
     strength: float
-    text_strength: float | None = None  # the text encoders', where it is another
-    rank: int | None = None  # that it is cut down to
-    layers_only: bool = False  # without its inversions and its settings by pattern, as the first release read it
+    text_strength: float | None = None  # the strength for the text encoders, if it differs
+    rank: int | None = None  # the rank to cut the LoRA down to
+    layers_only: bool = False  # ignore its bundled inversions and most of its trainer's settings
 
 
 class Canvas(NamedTuple):
-    """What one pass of the sampler is told besides the text."""
+    """The size and the pictures that one sampling pass is conditioned on."""
 
     width: int
     height: int
     hints: Sequence[np.ndarray] = ()  # for each ControlNet: (1, height, width, 3), from 0 to 1
     inpaint: np.ndarray | None = None  # for an inpainting model: the mask and then the masked latent, in cells
-    references: Sequence[np.ndarray] = ()  # their latents
+    references: Sequence[np.ndarray] = ()  # the latents of the reference pictures
 
 
 class Model(ABC):
-    """Configurations and weight expressions; no tensor is held in memory. `text` is whatever `parse` gave.
+    """A loaded model: configurations and weight expressions, with no tensor in memory.
 
-    With guidance, job inputs and the prediction have two batch items, the negative prompt's first.
+    `text` is whatever `parse` returned. With guidance, the job inputs and the prediction have two batch items, and the
+    negative prompt's comes first.
     """
 
     label: str  # the file's stem, the hub id or "demo"
@@ -232,25 +247,25 @@ class Model(ABC):
 
     @abstractmethod
     def encoders(self, text: Any) -> Sequence[Run]:
-        """The runs that `encode` will make, so that they can be planned."""
+        """List the runs that `encode` will make, so that they can be planned."""
 
     @abstractmethod
     def encode(self, text: Any, run: Runner) -> Arrays:
         """Run the text encoders, once for a batch."""
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        """The job inputs of `step`, once for each pass."""
+        """Return the job inputs of `step`. It is called once for each pass."""
         return encoded
 
     @abstractmethod
     def step(self, text: Any, rows: int, columns: int, controlnets: Mapping[int, Any]) -> Sequence[Run]:
-        """The denoiser, whose output is `y`, and then the runs that feed it. `controlnets` are those that act."""
+        """List the denoiser's run, whose output is `y`, and then the runs that feed it, such as `controlnets`."""
 
     @abstractmethod
     def step_inputs(self, x: Any, moment: Moment) -> Mapping[str, Any]:
-        """The other inputs of `step`. `x` may not be computed yet, and takes only + - * and /."""
+        """Return the inputs of `step` that change. `x` may be deferred, and supports only + - * and /."""
 
-    # A family overrides those of the rest that it has.
+    # The methods below are optional.
 
     @property
     def inpainting(self) -> bool:
@@ -258,40 +273,45 @@ class Model(ABC):
         return False
 
     def noise_for(self, rows: int, columns: int, steps: int, shift: float | None) -> NoiseProcess:
-        """`noise`, for a family whose schedule depends on the picture. `shift` is `--flow-shift`."""
+        """Return the noise process for one picture, since a flow's depends on its size. `shift` is --flow-shift."""
         return self.noise
 
     def fit_references(self, pictures: Sequence[Image]) -> References:
-        raise ModelError(f"{self.label} does not draw from reference pictures; to start from one, use --init-img")
+        raise ModelError(
+            f"{self.label} does not draw from reference pictures",
+            field="ref_image",
+            remedy="use one as the start picture instead",
+            usage="to start from one, use --init-img",
+        )
 
     def calibrate(self, run: Runner) -> str | None:
-        """Find out what the files left open about `noise` and `defaults`. Says what it found, the first time."""
+        """Run a trial for what the files do not say about `noise` and `defaults`. A new result is returned as text."""
         return None
 
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
-        """What its `own` names and those of its LoRAs suggest. No other method may go by a name."""
+        """Guess a preset from the model's `own` file names and its LoRAs'. No other method may go by a name."""
         return None
 
     def for_preset(self, preset: str) -> Model:
-        """The model to sample with, where a preset stands for a variant with other noise levels or another graph."""
+        """Return the model to sample with, for a preset that stands for other noise levels or another graph."""
         return self
 
     def with_loras(self, loras: Sequence[LoraUse]) -> Model:
-        self._lacks("LoRAs")
+        self._lacks("LoRAs", "lora")
 
     def with_ip_adapter(self, adapter: Name, encoder: Name | None) -> Model:
-        """Its `encoders` then include runs of IMAGE_ENCODER."""
-        self._lacks("IP-Adapter")
+        """Return the model with an IP-Adapter. Its `encoders` then include runs of IMAGE_ENCODER."""
+        self._lacks("IP-Adapter", "ip_adapter")
 
     def fit_image_prompt(self, picture: Image) -> Image:
-        """As the image encoder takes it. Fitting it again changes nothing."""
-        self._lacks("IP-Adapter")
+        """Crop and scale a picture for the image encoder. Fitting it again changes nothing."""
+        self._lacks("IP-Adapter", "ip_adapter")
 
     def load_controlnet(self, name: Name) -> Hashable:
-        self._lacks("ControlNets")
+        self._lacks("ControlNets", "control_net")
 
     def load_embedding(self, path: Name) -> Any:
-        self._lacks("textual inversions")
+        self._lacks("textual inversions", "embd_dir")
 
-    def _lacks(self, what: str) -> NoReturn:
-        raise ModelError(f"sdnet has no {what} for models like {self.label}")
+    def _lacks(self, what: str, field: str) -> NoReturn:
+        raise ModelError(f"sdnet has no {what} for models like {self.label}", field=field)

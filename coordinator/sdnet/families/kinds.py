@@ -1,9 +1,10 @@
-"""Tells what a file is from the names of its tensors, so that a refusal can say what it was given."""
+"""Recognises what a file holds from the names of its tensors, so that an error can say what it was given."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Collection
+from typing import NamedTuple
 
 from sdnet.families.interface import FileKind
 from sdnet.families.registry import families, what_runs
@@ -11,7 +12,7 @@ from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Settings
 from sdnet.files.tensors import TensorFile, Tensors
 
-_REMEDIES = {
+_USAGES = {
     FileKind.MODEL: "give it with -m",
     FileKind.LORA: "give it with --lora, and a checkpoint with -m",
     FileKind.CONTROLNET: "give it with --control-net",
@@ -26,71 +27,88 @@ _REMEDIES = {
     FileKind.IMAGE_ENCODER: "give it with --clip_vision",
     FileKind.UPSCALER: "give it with --upscale-model",
 }
-# How a refusal ends for the kinds that are no part of a model.
+# These are the remedies for the kinds that no family lists.
 WHAT_RUNS = {
     FileKind.IP_ADAPTER: "sdnet runs the base and plus IP-Adapters of SD 1.5 and SDXL",
     FileKind.IMAGE_ENCODER: "sdnet runs CLIP's image encoders, such as ViT-H and ViT-bigG",
     FileKind.UPSCALER: "sdnet runs ESRGAN, Real-ESRGAN and its compact network",
 }
 
-# Each is known by parts of names, with dots as underscores so that its LoRAs match too. The first match counts.
+
+class ForeignArchitecture(NamedTuple):
+    """An architecture that sdnet lacks, and can only name in an error."""
+
+    label: str
+    signs: tuple[str, ...]  # parts of its tensors' names, with underscores for dots so that its LoRAs match too
+    is_model: bool = True  # otherwise it is an add-on or a part of a model, and `label` has an article
+    lora_label: str = ""  # what its LoRAs are said to be for, if other models' LoRAs have the same names
+    lookalike: tuple[str, int, str] | None = None  # a layer, its inputs, and the model that then has these names
+
+
+# The first match counts.
 _FOREIGN = (
-    ("a Control-LoRA", ("\nlora_controlnet",)),
-    ("a ControlNet-LLLite", ("lllite_unet",)),
-    ("a ControlNet Union", ("\ntask_embedding", "control_add_embedding")),
-    ("a ControlNet-XS", ("base_to_ctrl", "enc_zero_convs_in")),
-    ("a T2I-Adapter", ("body_0_block1_", "body_0_resnets_0_block1_", "\nstyle_embedding")),
-    ("a SigLIP encoder", ("vision_model_head_probe",)),
-    ("an AnimateDiff motion module", ("motion_modules_",)),
-    ("Stable Video Diffusion", ("time_stack_", "temporal_transformer_blocks_")),
-    ("PiD", ("lq_proj_latent_proj_",)),
-    ("Ideogram 4", ("embed_image_indicator_",)),
-    ("HiDream-O1", ("x_embedder_proj1_",)),
-    ("MiniT2I", ("img_embedder_proj1_",)),
-    ("SeFi-Image", ("dual_time_embed_",)),
-    ("Ovis-Image", ("double_blocks_0_img_mlp_gate_proj_",)),
-    ("Boogu-Image", ("img_instruct_attn_",)),
-    ("ERNIE-Image", ("_adaLN_sa_ln_",)),
-    ("MiniMax-H3", ("video_patch_proj_",)),
-    ("LingBot-Video", ("patch_embedder_weight",)),
-    ("Lens", ("transformer_blocks_0_img_mlp_w1_",)),
-    ("Hunyuan Video", ("individual_token_refiner",)),
-    ("Chroma", ("distilled_guidance_layer",)),
-    ("HiDream", ("double_stream_blocks_",)),
-    ("AuraFlow", ("double_layers_0_", "joint_transformer_blocks_")),
-    ("Krea 2", ("txtfusion_", "text_fusion_")),
-    ("Anima", ("llm_adapter_",)),
-    ("Cosmos or Anima", ("adaln_modulation_self_attn_",)),
-    ("FLUX.1", ("double_blocks_", "single_blocks_", "single_transformer_blocks_")),
-    ("Qwen-Image before 2.1", ("_img_mlp_net_", "_img_mod_1_")),
-    ("SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_")),
-    ("Lumina", ("cap_embedder_", "noise_refiner_")),
-    ("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
-    ("LTX-Video", ("patchify_proj_",)),
-    ("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
-    ("SD3, FLUX or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")),
-    ("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
-    ("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
-    ("Playground v2.5", ("\nedm_mean",)),
-    ("CosXL", ("\nedm_vpred_",)),
-    ("a SwinIR or HAT upscaler", ("_residual_group_blocks_",)),
-    ("a DAT upscaler", ("before_RG_",)),
-    ("a SPAN upscaler", ("block_1_c1_r_",)),
-    ("an OmniSR upscaler", ("residual_layer_0_residual_layer_",)),
-    ("a Real-CUGAN upscaler", ("unet1_conv1_conv_",)),
-    ("a PLKSR upscaler", ("feats_1_channel_mixer_",)),
-    ("a T5 text encoder", ("\nencoder_block_0_layer_0_", "\nenc_blk_0_")),
-    (
+    ForeignArchitecture("a Control-LoRA", ("\nlora_controlnet",), is_model=False),
+    ForeignArchitecture("a ControlNet-LLLite", ("lllite_unet",), is_model=False),
+    ForeignArchitecture("a ControlNet Union", ("\ntask_embedding", "control_add_embedding"), is_model=False),
+    ForeignArchitecture("a ControlNet-XS", ("base_to_ctrl", "enc_zero_convs_in"), is_model=False),
+    ForeignArchitecture(
+        "a T2I-Adapter", ("body_0_block1_", "body_0_resnets_0_block1_", "\nstyle_embedding"), is_model=False
+    ),
+    ForeignArchitecture("a SigLIP encoder", ("vision_model_head_probe",), is_model=False),
+    ForeignArchitecture("an AnimateDiff motion module", ("motion_modules_",), is_model=False),
+    ForeignArchitecture("Stable Video Diffusion", ("time_stack_", "temporal_transformer_blocks_")),
+    ForeignArchitecture("PiD", ("lq_proj_latent_proj_",)),
+    ForeignArchitecture("Ideogram 4", ("embed_image_indicator_",)),
+    ForeignArchitecture("HiDream-O1", ("x_embedder_proj1_",)),
+    ForeignArchitecture("MiniT2I", ("img_embedder_proj1_",)),
+    ForeignArchitecture("SeFi-Image", ("dual_time_embed_",)),
+    ForeignArchitecture("Ovis-Image", ("double_blocks_0_img_mlp_gate_proj_",)),
+    ForeignArchitecture("Boogu-Image", ("img_instruct_attn_",)),
+    ForeignArchitecture("ERNIE-Image", ("_adaLN_sa_ln_",)),
+    ForeignArchitecture("MiniMax-H3", ("video_patch_proj_",)),
+    ForeignArchitecture("LingBot-Video", ("patch_embedder_weight",)),
+    ForeignArchitecture("Lens", ("transformer_blocks_0_img_mlp_w1_",)),
+    ForeignArchitecture("Hunyuan Video", ("individual_token_refiner",)),
+    ForeignArchitecture("Chroma", ("distilled_guidance_layer",)),
+    ForeignArchitecture("HiDream", ("double_stream_blocks_",)),
+    ForeignArchitecture("AuraFlow", ("double_layers_0_", "joint_transformer_blocks_")),
+    ForeignArchitecture("Krea 2", ("txtfusion_", "text_fusion_")),
+    ForeignArchitecture("Anima", ("llm_adapter_",)),
+    ForeignArchitecture("Cosmos or Anima", ("adaln_modulation_self_attn_",)),
+    ForeignArchitecture(
+        "FLUX.1",
+        ("double_blocks_", "single_blocks_", "single_transformer_blocks_"),
+        lora_label="FLUX",
+        lookalike=("txt_in.weight", 3584, "LongCat-Image"),
+    ),
+    ForeignArchitecture(
+        "Qwen-Image before 2.1", ("_img_mlp_net_", "_img_mod_1_"), lookalike=("img_in.weight", 128, "Mage-Flow")
+    ),
+    ForeignArchitecture("SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_")),
+    ForeignArchitecture("Lumina", ("cap_embedder_", "noise_refiner_"), lora_label="Lumina or Z-Image"),
+    ForeignArchitecture("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
+    ForeignArchitecture("LTX-Video", ("patchify_proj_",)),
+    ForeignArchitecture("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
+    ForeignArchitecture(
+        "SD3, FLUX or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")
+    ),
+    ForeignArchitecture("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
+    ForeignArchitecture("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
+    ForeignArchitecture("Playground v2.5", ("\nedm_mean",)),
+    ForeignArchitecture("CosXL", ("\nedm_vpred_",)),
+    ForeignArchitecture("a SwinIR or HAT upscaler", ("_residual_group_blocks_",), is_model=False),
+    ForeignArchitecture("a DAT upscaler", ("before_RG_",), is_model=False),
+    ForeignArchitecture("a SPAN upscaler", ("block_1_c1_r_",), is_model=False),
+    ForeignArchitecture("an OmniSR upscaler", ("residual_layer_0_residual_layer_",), is_model=False),
+    ForeignArchitecture("a Real-CUGAN upscaler", ("unet1_conv1_conv_",), is_model=False),
+    ForeignArchitecture("a PLKSR upscaler", ("feats_1_channel_mixer_",), is_model=False),
+    ForeignArchitecture("a T5 text encoder", ("\nencoder_block_0_layer_0_", "\nenc_blk_0_"), is_model=False),
+    ForeignArchitecture(
         "a language model other than Qwen3",
         ("\nblk_0_attn_", "\nmodel_layers_0_self_attn_", "\nh_0_attn_", "\ntransformer_h_0_"),
+        is_model=False,
     ),
 )
-# These have another model's names, and are told from it by the inputs of one layer.
-_LOOKALIKES = {
-    "FLUX.1": ("txt_in.weight", 3584, "LongCat-Image"),
-    "Qwen-Image before 2.1": ("img_in.weight", 128, "Mage-Flow"),
-}
-_SAME_LORA_NAMES = {"FLUX.1": "FLUX", "Lumina": "Lumina or Z-Image"}
 _FOREIGN_PIPELINES = {
     "StableDiffusion3": "SD3",
     "Flux2": "FLUX.2 dev",
@@ -120,7 +138,7 @@ _SIGNS = (
 
 def kind_of(tensors: Tensors) -> FileKind | None:
     names = "\n".join(["", *tensors, ""])
-    if "dual_time_embed." in names or "x_embedder.proj1." in names:  # foreign, but built on FLUX.2 and on Qwen3
+    if "dual_time_embed." in names or "x_embedder.proj1." in names:  # unsupported models built on FLUX.2 and Qwen3
         return None
     known = [*((FileKind.DENOISER, family.signs) for family in families()), *_SIGNS]
     kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
@@ -132,41 +150,45 @@ def kind_of(tensors: Tensors) -> FileKind | None:
 
 
 def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> FileKind:
-    """The file's kind, if it is one of `wanted`. `model` says what it is to go with, as in "demo is SD 1.x"."""
-    kind, runs = kind_of(file.tensors), WHAT_RUNS.get(wanted[0]) or what_runs()
-    if foreign := foreign_architecture(file.tensors, kind):
-        if foreign.startswith(("a ", "an ")):
-            remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
-            raise ModelError(f"{shown} is {foreign}, an architecture that sdnet lacks; {remedy}")
-        foreign = _SAME_LORA_NAMES.get(foreign, foreign) if kind is FileKind.LORA else foreign
-        subject = f"{kind} for {foreign}" if kind in (FileKind.LORA, FileKind.CONTROLNET) else f"a model of {foreign}"
-        ours = f", but {model}" if model else ", an architecture that sdnet lacks"
-        raise ModelError(f"{shown} is {subject}{ours}; {runs}")
+    """Return the file's kind if it is one of `wanted`, and otherwise raise an error that says what the file is.
+
+    `model` describes the model that the file was given for, as in "demo is SD 1.x".
+    """
+    kind = kind_of(file.tensors)
+    supported = WHAT_RUNS.get(wanted[0]) or what_runs()
+    foreign = foreign_architecture(file.tensors, kind)
+    if foreign and not foreign.is_model:
+        remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
+        raise ModelError(f"{shown} is {foreign.label}, an architecture that sdnet lacks", remedy=remedy)
+    if foreign:
+        label = foreign.lora_label if kind is FileKind.LORA and foreign.lora_label else foreign.label
+        subject = f"{kind} for {label}" if kind in (FileKind.LORA, FileKind.CONTROLNET) else f"a model of {label}"
+        reason = f"but {model}" if model else "an architecture that sdnet lacks"
+        raise ModelError(f"{shown} is {subject}, {reason}", remedy=supported)
     if kind is None:
         found = f"its tensors have names like {quoted(min(file.tensors))}" if file.tensors else "it holds no tensors"
-        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}; {runs}")
+        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}", remedy=supported)
     if kind not in wanted:
-        raise ModelError(f"{shown} is {kind}, not {wanted[0]}; {_REMEDIES[kind]}")
+        remedy = "move it to the folder for its kind, and choose another file"
+        raise ModelError(f"{shown} is {kind}, not {wanted[0]}", remedy=remedy, usage=_USAGES[kind])
     return kind
 
 
-def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> str | None:
+def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> ForeignArchitecture | None:
     if kind in (FileKind.DENOISER, FileKind.LLM, FileKind.IP_ADAPTER):
         return None
     names = "\n".join(["", *tensors]).replace(".", "_")
-    # A checkpoint may carry some other network's tensors along, as merges often do.
-    stowaways = kind is FileKind.MODEL
-    found = next(
-        (
-            label
-            for label, signs in _FOREIGN
-            if not (stowaways and label.startswith(("a ", "an "))) and any(sign in names for sign in signs)
-        ),
-        None,
-    )
-    layer, inputs, other = _LOOKALIKES.get(found or "", ("", 0, ""))
-    is_other = other and any(name.endswith(layer) and each.shape[1:] == (inputs,) for name, each in tensors.items())
-    return other if is_other else found
+    for foreign in _FOREIGN:
+        if kind is FileKind.MODEL and not foreign.is_model:
+            continue  # merged checkpoints often carry the tensors of some add-on along
+        if not any(sign in names for sign in foreign.signs):
+            continue
+        if foreign.lookalike:
+            layer, inputs, label = foreign.lookalike
+            if any(name.endswith(layer) and tensor.shape[1:] == (inputs,) for name, tensor in tensors.items()):
+                return ForeignArchitecture(label, foreign.signs)
+        return foreign
+    return None
 
 
 def pipeline_class(index: Settings) -> str:
@@ -175,13 +197,16 @@ def pipeline_class(index: Settings) -> str:
 
 
 def foreign_pipeline(index: Settings, folders: Collection[str]) -> str:
-    """What to call a diffusers pipeline that no family claims."""
+    """Return what to call a diffusers pipeline that no family recognises."""
     name = pipeline_class(index)
-    label = next((label for start, label in _FOREIGN_PIPELINES.items() if name.startswith(start)), None)
-    label = label or name.removesuffix("Pipeline") or ("SD3" if "text_encoder_3" in folders else "")
-    return label or (
-        "a diffusion transformer, such as FLUX.1" if "transformer" in folders else "a pipeline with no UNet"
-    )
+    for start, label in _FOREIGN_PIPELINES.items():
+        if name.startswith(start):
+            return label
+    if label := name.removesuffix("Pipeline"):
+        return label
+    if "text_encoder_3" in folders:
+        return "SD3"
+    return "a diffusion transformer, such as FLUX.1" if "transformer" in folders else "a pipeline with no denoiser"
 
 
 Kind = FileKind  # MOVED

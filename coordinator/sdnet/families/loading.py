@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from functools import partial
 
+from sdnet.context import Context, active_context
 from sdnet.families.interface import FileKind, Model, ModelFiles
 from sdnet.families.kinds import expect, foreign_pipeline
 from sdnet.families.registry import families, what_runs
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Folder, Name, Settings, Source, UnsuitableFolder, open_model, open_part
 from sdnet.options import DEFAULT_MODEL
 
@@ -28,30 +29,40 @@ def load_model(
     clip_g: Name | None = None,
     quantise: str = "",
 ) -> Model:
-    """Each name is a file, a folder or a hub id, and `name` may be "demo". Raises ModelError.
+    """Load a model, or raise ModelError. Each name is a file, a folder or a hub id, and `name` may be "demo".
 
-    With a `diffusion_model`, `name` only lends the parts that are not given, and the default model lends none.
+    With a `diffusion_model`, `name` only supplies the parts that are not given, and the default model supplies none.
     """
-    denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet")
+    with about_option("diffusion_model"):
+        denoiser = None if diffusion_model is None else open_part(diffusion_model, "denoiser", "transformer unet")
     given = {"unet": denoiser, "transformer": denoiser, "text_encoder": llm}
     skipped = [folder for folder, each in given.items() if each]
-    source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, skipped)
+    with about_option("model"):
+        source = denoiser if denoiser and os.fspath(name) == DEFAULT_MODEL else open_whole(name, skipped)
     files = ModelFiles(source, vae, taesd, prediction, denoiser, llm, llm_vision, clip_l, clip_g, quantise)
-    for family in families():
-        if family.recognises(files):
-            return family.load(files)
-    if unknown := files.denoiser("transformer"):
-        expect(
-            unknown.shown, unknown.file, FileKind.DENOISER if denoiser else FileKind.MODEL
-        )  # says what else the file is
-    raise ModelError(f"{source.shown} is not a model that sdnet knows; {what_runs()}")
+    with about_option("diffusion_model" if denoiser else "model"):
+        for family in families():
+            if family.recognises(files):
+                return family.load(files)
+        if unknown := files.denoiser("transformer"):  # `expect` raises an error that says what else the file is
+            expect(unknown.shown, unknown.file, FileKind.DENOISER if denoiser else FileKind.MODEL)
+        raise ModelError(f"{source.shown} is not a model that sdnet knows", remedy=what_runs())
 
 
+@contextmanager
+def without_progress() -> Iterator[None]:
+    """Look through files that the user did not ask for, without progress bars or warnings on the request."""
+    with Context(cancellation=active_context().cancellation).active():
+        yield
+
+
+@without_progress()
 def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
-    """Those of the `offered` files that a denoiser's file needs beside it, as arguments of `load_model`."""
+    """Pick the encoder and the VAE that a lone denoiser needs from `offered`, as arguments of `load_model`."""
     if not os.path.isfile(name):
         return {}
-    files, sources = ModelFiles(open_whole(name, ())), []
+    files = ModelFiles(open_whole(name, ()))
+    sources = []
     family = next((family for family in families() if family.recognises(files)), None)
     if family is None or not family.signs:
         return {}
@@ -61,9 +72,11 @@ def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
     return {field: source.shown for field, source in family.companions(files, sources).items()}
 
 
+@without_progress()
 def image_encoder_for(adapter: Name, offered: Iterable[Name]) -> str | None:
-    """The first of the `offered` files and folders that suits an IP-Adapter. One that cannot run raises ModelError."""
-    source, sources = open_part(adapter, "IP-Adapter", ""), []
+    """Return the first of `offered` that suits an IP-Adapter. An unsupported adapter raises ModelError."""
+    source = open_part(adapter, "IP-Adapter", "")
+    sources = []
     for each in offered:
         with suppress(ModelError):
             sources.append(open_part(each, "image encoder", "image_encoder"))
@@ -72,21 +85,30 @@ def image_encoder_for(adapter: Name, offered: Iterable[Name]) -> str | None:
 
 
 def open_whole(name: Name, skipped: Collection[str]) -> Source | Folder:
+    """Open a checkpoint, or a diffusers pipeline without its `skipped` folders."""
     try:
         return open_model(name, partial(_folder_parts, skipped))
-    except ModelError as problem:
+    except ModelError as error:
         if os.fspath(name) != DEFAULT_MODEL:
             raise
+        problem = error.problem
+        remedies = [problem.remedy, "choose another model, such as the built-in demo"]
+        usages = [
+            problem.usage or problem.remedy,
+            "give a model that you have with -m FILE, or try the built-in one with -m demo",
+        ]
         raise ModelError(
-            f"the default model cannot be had: {problem}. "
-            "Give a model that you have with -m FILE, or try the built-in one with -m demo"
+            "the default model cannot be had: ",
+            *problem.cause,
+            field="model",
+            remedy=", or ".join(filter(None, remedies)),
+            usage=", or ".join(filter(None, usages)),
         ) from None
 
 
 def _folder_parts(skipped: Collection[str], folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
     parts = next(filter(None, (family.folder_parts(folders, index) for family in families())), {})
     if not parts and index is not None:
-        raise UnsuitableFolder(
-            f"is {foreign_pipeline(index, folders)}, an architecture that sdnet lacks; {what_runs()}"
-        )
+        label = foreign_pipeline(index, folders)
+        raise UnsuitableFolder(f"is {label}, an architecture that sdnet lacks", remedy=what_runs())
     return {folder: needed for folder, needed in parts.items() if folder not in skipped} or parts

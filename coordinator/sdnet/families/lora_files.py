@@ -1,4 +1,4 @@
-"""Reads a LoRA file as layers: which module each is for, and its tensors by role, whichever trainer named them."""
+"""Reads a LoRA file as a list of layers, whichever trainer wrote it, with the alpha and rank that it recorded."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Settings, Source
 from sdnet.files.tensors import StoredTensor, Tensors, by_name, under
 
-BUNDLED = "bundle_emb."  # starts the names of the textual inversions that a LoRA brings along
+BUNDLED = "bundle_emb."  # the prefix of the textual inversions that are bundled with a LoRA
 _ROLES = {
     **{f"lora{joint}{role}": role for role in ("up", "down", "mid") for joint in ("_", ".", "_linear_layer.")},
     **{"lora_A": "down", "lora_B": "up", "lora_magnitude_vector": "magnitude", "dora_scale": "magnitude"},
@@ -23,12 +23,12 @@ _ROLES = {
     **{f"hada_{name}": f"hada_{name}" for name in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")},
     **{f"lokr_{name}": f"lokr_{name}" for name in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")},
 }
-# The module, the role, and what may follow: PEFT's adapter name, "weight", and the older diffusers' ".alpha".
+# A key is the module, the role, and what may follow: PEFT's adapter name, "weight", and the older diffusers' ".alpha".
 _KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})((?:\.\w+){{0,2}})")
 
 _NUMBERS = {"alpha", "scale"}
 
-# PEFT's settings that change the result, and that the tensors' names do not show.
+# These settings of PEFT change the result, and the tensors' names do not show them.
 _UNSUPPORTED = (
     *("layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters"),
     "trainable_token_indices",
@@ -40,12 +40,14 @@ _LONGEST_NAME = 200
 
 @dataclass
 class LoraLayer:
+    """The tensors that change one module, by role, such as "up", "down" and "alpha"."""
+
     name: str  # as the file has it
     network: str
     module: str  # within the network, with underscores for dots
     tensors: Tensors = field(default_factory=dict)
     alpha: float | None = None  # from PEFT's configuration; other trainers store a tensor
-    rank: int | None = None  # likewise
+    rank: int | None = None  # from PEFT's configuration too
     stabilised: bool = False  # rsLoRA divides by the root of the rank
     kept_rank: int | None = None  # a DyLoRA is trained to work with only its first rows
 
@@ -54,20 +56,27 @@ class LoraLayer:
         return {role: tensor for role, tensor in self.tensors.items() if role not in _NUMBERS}
 
     def scale(self, rank: int | None) -> float:
-        """`rank` is None where nothing is factored."""
+        """Return the factor on the layer's product, usually alpha / rank. `rank` is None if nothing is factored."""
         if "scale" in self.tensors:
             return self.tensors["scale"].number()
         alpha = self.tensors["alpha"].number() if "alpha" in self.tensors else self.alpha
         rank = rank or self.rank
-        return 1.0 if alpha is None or not rank else alpha / (math.sqrt(rank) if self.stabilised else rank)
+        if alpha is None or not rank:
+            return 1.0
+        return alpha / (math.sqrt(rank) if self.stabilised else rank)
 
 
 def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> list[LoraLayer]:
-    """`networks` has a pattern for the start of each one's names, with underscores for dots. The last takes any."""
+    """Group a file's tensors into layers.
+
+    `networks` has a pattern for the start of each network's names, with underscores for dots. The last pattern must
+    match any name.
+    """
     named: dict[str, list[tuple[str, StoredTensor]]] = {}
     for key, tensor in source.file.tensors.items():
         if match := _KEY.fullmatch(key):
-            name, role = match[1], _ROLES[match[2]]
+            name = match[1]
+            role = _ROLES[match[2]]
             if match[2] == "lora_magnitude_vector":  # always by output, though shaped (1, outputs, 1, 1) for a kernel
                 tensor = tensor.with_strides((tensor.size,), (1,)) if tensor.strides is None else tensor
             if match[3].endswith((".alpha", ".bias")):
@@ -79,8 +88,9 @@ def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> li
     settings = TrainerSettings(source, networks, use.layers_only)
     places: dict[tuple[str, str], list[LoraLayer]] = {}
     for name, own in named.items():
-        place, tensors = _network_and_module(name, networks), under(by_name(own), f"{name}.")
-        # Under another spelling of a module's name there is either the rest of its layer, or a second copy.
+        place = _network_and_module(name, networks)
+        tensors = under(by_name(own), f"{name}.")
+        # A second spelling of a module's name holds either the rest of its layer or a second copy of it.
         copies = places.setdefault(place, [])
         if copies and not copies[-1].tensors.keys() & tensors.keys():
             copies[-1].tensors.update(tensors)
@@ -98,11 +108,13 @@ def _network_and_module(name: str, networks: Mapping[str, str]) -> tuple[str, st
 
 
 class TrainerSettings:
-    """PEFT keeps them in a file beside the weights. diffusers keeps them in their metadata, network by network."""
+    """The settings that PEFT keeps in a file beside the weights, and diffusers in their metadata."""
 
-    def __init__(self, source: Source, networks: Iterable[str], first_release: bool) -> None:
-        """The `first_release` took no pattern for a regular expression, and read no other setting."""
-        self._source, self._first_release, self._unsafe = source, first_release, set[str]()
+    def __init__(self, source: Source, networks: Iterable[str], layers_only: bool) -> None:
+        """With `layers_only`, a pattern is a plain name, kohya's alpha is ignored, and no setting is refused."""
+        self._source = source
+        self._layers_only = layers_only
+        self._unsafe = set[str]()
         self._by_network: dict[str, Settings] = dict.fromkeys(networks, source.settings)
         with suppress(ValueError, RecursionError, AttributeError):
             stated = json.loads(source.file.metadata.get("lora_adapter_metadata", "null")).items()
@@ -111,6 +123,7 @@ class TrainerSettings:
             }
 
     def applied(self, layer: LoraLayer) -> LoraLayer:
+        """Return the layer with the alpha and the rank that the settings give it."""
         settings = self._by_network.get(layer.network, {})
         alpha = self._for_layer(layer, settings.get("alpha_pattern"), settings.get("lora_alpha", settings.get("alpha")))
         rank = self._for_layer(layer, settings.get("rank_pattern"), settings.get("r"))
@@ -125,7 +138,7 @@ class TrainerSettings:
         """Converters fold alpha into the matrices but keep the metadata, so it counts only under kohya's names."""
         tensors, metadata = self._source.file.tensors, self._source.file.metadata
         down = tensors.get(f"{layer.name}.lora_down.weight")
-        if self._first_release or down is None or not layer.name.startswith(("lora_unet_", "lora_te")):
+        if self._layers_only or down is None or not layer.name.startswith(("lora_unet_", "lora_te")):
             return None
         with suppress(KeyError, IndexError, TypeError, ValueError, RecursionError):
             alpha, rank = metadata["ss_network_alpha"], metadata["ss_network_dim"]
@@ -137,12 +150,12 @@ class TrainerSettings:
         return None
 
     def _for_layer(self, layer: LoraLayer, patterns: Any, default: Any) -> Any:
-        """As in PEFT, the first pattern that matches the end of the module's name."""
+        """Return the value of the first pattern that matches the end of the module's name, as PEFT does."""
         if not isinstance(patterns, dict):
             return default
         parts = layer.name.split(".")
         endings = dict.fromkeys(".".join(parts[start:]) for start in range(len(parts)))
-        if self._first_release:
+        if self._layers_only:
             return next((patterns[ending] for ending in endings if ending in patterns), default)
         name = _MODULE_PREFIX.sub("", layer.name, 1)[-_LONGEST_NAME:]
         return next((value for key, value in patterns.items() if key in endings or self._matches(key, name)), default)
@@ -159,14 +172,15 @@ class TrainerSettings:
         return False
 
     def refuse_unsupported(self) -> None:
-        """Without them, the LoRA would change the model in another way than it was trained to."""
+        """Refuse settings without which the LoRA would not change the model as it was trained to."""
         names = [f"the pattern {quoted(pattern)}" for pattern in sorted(self._unsafe)]
         for settings in self._by_network.values():
             names += [key for key in _UNSUPPORTED if settings.get(key)]
             if _REBASING.match(start := str(settings.get("init_lora_weights"))):
                 names.append(f"init_lora_weights {quoted(start)}")
-        if names and not self._first_release:
+        if names and not self._layers_only:
             raise ModelError(
                 f"{self._source.shown} was trained with settings that sdnet cannot follow: "
-                f"{', '.join(list(dict.fromkeys(names))[:6])}; convert it to a plain LoRA, or merge it into the model"
+                f"{', '.join(list(dict.fromkeys(names))[:6])}",
+                remedy="convert it to a plain LoRA, or merge it into the model",
             )

@@ -1,8 +1,10 @@
-"""Applies a LoRA's layers. The base weights stay as they are, inside expressions, so workers keep what they hold."""
+"""Applies LoRA, LoHa, LoKr and DoRA layers to weights, as expressions that the workers evaluate.
+
+The base weights stay unchanged inside the expressions, so a worker that has them is sent only the LoRA.
+"""
 
 from __future__ import annotations
 
-import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sdnet.context import warn
 from sdnet.families.interface import LoraUse
 from sdnet.families.lora_files import _NUMBERS, LoraLayer
 from sdnet.files.digests import to_weights
@@ -19,8 +22,6 @@ from sdnet.files.sources import Source, open_part
 from sdnet_proto.errors import GraphError
 from sdnet_proto.factoring import summands
 from sdnet_proto.weights import Dims, Weight, from_array, random
-
-log = logging.getLogger(__name__)
 
 Parts = Mapping[str, Weight]
 
@@ -37,7 +38,7 @@ _KINDS = (
 class LoraReport:
     path: Path
     strength: float
-    applied: int  # layers
+    applied: int  # the number of layers
     skipped: tuple[str, ...]  # layers of the LoRA that found no target, each with the reason
 
 
@@ -49,9 +50,9 @@ def open_loras(loras: Iterable[LoraUse]) -> Iterator[tuple[Source, LoraUse]]:
 
 
 class LoraPatcher:
-    """Tries the layers on made-up tensors, so that nothing is hashed for a LoRA that is then refused.
+    """Applies one LoRA file. It first tries each layer on placeholders, so that a refused file is not hashed.
 
-    `targets` gives the modules whose rows a layer covers, one below the other. `weights` has them by network.
+    `targets` returns the modules whose rows a layer covers, from top to bottom. `weights` holds each network's weights.
     """
 
     def __init__(
@@ -62,7 +63,10 @@ class LoraPatcher:
         weights: Mapping[str, dict[str, Weight]],
         use: LoraUse,
     ) -> None:
-        self._source, self._targets, self._weights, self._use = source, targets, weights, use
+        self._source = source
+        self._targets = targets
+        self._weights = weights
+        self._use = use
         self._usable: list[LoraLayer] = []
         self._skipped: list[str] = []  # the model has no such layer, as a pruned one may not
         self._unusable: list[str] = []
@@ -78,34 +82,43 @@ class LoraPatcher:
             except UnusableLayer as reason:
                 self.mismatches += isinstance(reason, LayerShapeMismatch)
                 self._unusable.append(f"{quoted(layer.name)}: {reason}")
-            except GraphError as problem:
-                raise ModelError(f"{source.shown} cannot be added: {problem}") from None
+            except GraphError as error:
+                raise ModelError(
+                    f"{source.shown} cannot be added: ", *error.problem.cause, remedy=error.problem.remedy
+                ) from None
 
     @property
     def is_for_another_model(self) -> bool:
         return self.mismatches > 0 and self.mismatches >= len(self._usable) / 8
 
     def _strength(self, layer: LoraLayer) -> float:
-        _, strength, text_strength, *_ = self._use
-        return text_strength if text_strength is not None and layer.network.startswith("text_encoder") else strength
+        if self._use.text_strength is not None and layer.network.startswith("text_encoder"):
+            return self._use.text_strength
+        return self._use.strength
 
     def _precedence(self, layer: LoraLayer) -> tuple[int, bool]:
         """Some files hold one change under two names. Like diffusers, sdnet keeps the split one, with `to_` names."""
         return len(self._targets(layer)), "_to_" not in layer.module
 
     def _patched(self, layer: LoraLayer, parts: Parts) -> dict[str, Weight]:
-        weights, changed, start = self._weights[layer.network], dict[str, Weight](), 0
+        weights = self._weights[layer.network]
+        changed = dict[str, Weight]()
+        start = 0
         own = {module: weights[f"{module}.weight"] for module in self._targets(layer)}
-        total, strength = sum(weight.shape[0] for weight in own.values()), self._strength(layer)
+        total = sum(weight.shape[0] for weight in own.values())
+        strength = self._strength(layer)
         for module, weight in own.items():
-            rows = OutputRows(start, start := start + weight.shape[0], total)
+            rows = OutputRows(start, start + weight.shape[0], total)
+            start = rows.stop
             new = patched(layer, parts, weight, weights.get(f"{module}.bias"), strength, rows)
             changed |= {f"{module}.{name}": each for name, each in new.items()}
         return changed
 
     def apply(self, model: str) -> LoraReport:
-        """Changes `weights`. `model` names it in messages."""
-        shown, usable, skipped = self._source.shown, self._usable, self._skipped
+        """Change `weights` in place. `model` is what messages call the model."""
+        shown = self._source.shown
+        usable = self._usable
+        skipped = self._skipped
         if self.is_for_another_model:
             raise ModelError(
                 f"{shown} is a LoRA for another model than {model}: {self.mismatches} of its layers have other shapes"
@@ -116,16 +129,18 @@ class LoraPatcher:
         if self._unusable:
             raise ModelError(
                 f"{len(self._unusable)} of the layers of {shown} cannot be applied to {model}, such as "
-                f"{self._unusable[0]}; use a plain LoRA that was made for this model, or merge it in with its trainer"
+                f"{self._unusable[0]}",
+                remedy="use a plain LoRA that was made for this model, or merge it in with its trainer",
             )
         if skipped:
             total = len(skipped) + len(usable)
-            log.warning("%d of %d layers of %s did not apply, such as %s", len(skipped), total, shown, skipped[0])
+            warn(f"{len(skipped)} of {total} layers of {shown} did not apply, such as {skipped[0]}", field="lora")
         if self._use.rank and not all("down" in layer.tensors and "mid" not in layer.tensors for layer in usable):
-            log.warning("only the plain LoRA layers of %s are cut to the rank %d", shown, self._use.rank)
+            warn(f"only the plain LoRA layers of {shown} are cut to the rank {self._use.rank}", field="lora")
         acting = sorted((layer for layer in usable if self._strength(layer)), key=self._precedence)
         tensors = {(i, role): t for i, layer in enumerate(acting) for role, t in layer.matrices.items()}
-        stored, expanded = to_weights(tensors) if acting else {}, 0
+        stored = to_weights(tensors) if acting else {}
+        expanded = 0
         done: set[tuple[str, str]] = set()
         for index, layer in enumerate(acting):
             weights = self._weights[layer.network]
@@ -135,7 +150,7 @@ class LoraPatcher:
             expanded += sum(bool(summands(weights[name]) and not summands(new)) for name, new in changed.items())
             weights.update(changed)
         if expanded:
-            log.warning("%s is not of low rank, so %d quantised weights are expanded to take it", shown, expanded)
+            warn(f"{shown} is not of low rank, so {expanded} quantised weights are expanded to take it", field="lora")
         return LoraReport(self._source.file.path, self._use.strength, len(usable), tuple(skipped))
 
 
@@ -147,14 +162,14 @@ def _placeholders(layer: LoraLayer) -> dict[str, Weight]:
 
 
 class OutputRows(NamedTuple):
-    """Of a layer's outputs, those that go to one weight. A trainer may see query, key and value as one layer."""
+    """The outputs of a LoRA layer that belong to one weight. A trainer may fuse query, key and value."""
 
     start: int
     stop: int
     total: int
 
     def of(self, whole: Weight) -> Weight:
-        """Taken from the factors where that can be done, so that the rest is never computed."""
+        """Select these rows, from the factors where possible, so that the other rows are never computed."""
         start, stop, total = self
         if whole.shape[0] != total:
             raise GraphError("the outputs differ")
@@ -166,13 +181,14 @@ class OutputRows(NamedTuple):
             case "multiply", [a, b] if a.shape == b.shape:
                 return self.of(a) * self.of(b)
             case "kron", [a, b]:
-                first, last = start // b.shape[0], -(-stop // b.shape[0])
+                first = start // b.shape[0]
+                last = -(-stop // b.shape[0])
                 return a.rows(first, last).kron(b).rows(start % b.shape[0], start % b.shape[0] + stop - start)
         return whole.rows(start, stop)
 
 
 class UnusableLayer(Exception):
-    """Says why a layer cannot be applied."""
+    """A layer cannot be applied. The message says why."""
 
 
 class LayerShapeMismatch(UnusableLayer):
@@ -188,30 +204,42 @@ def check_roles(layer: LoraLayer) -> None:
 def patched(
     layer: LoraLayer, parts: Parts, weight: Weight, bias: Weight | None, strength: float, rows: OutputRows
 ) -> dict[str, Weight]:
-    """The module's new "weight" and "bias", where they change. `parts` has the layer's tensors by role."""
+    """Return the module's new "weight" and "bias", where they change. `parts` has the layer's tensors by role."""
     try:
-        changed = {}
-        if parts.keys() - {"bias"} or not parts:
-            changed["weight"] = _patched_weight(layer, parts, weight, strength, rows)
-        for role in parts.keys() & {"bias", "up_bias"}:
-            if bias is None:
-                raise UnusableLayer("it changes a bias that the model does not have")
-            scale = layer.scale(parts["down"].shape[0]) if role == "up_bias" else 1
-            changed["bias"] = bias + rows.of(parts[role].reshape(rows.total)).scale(strength * scale)
-        return changed
+        return _patched_module(layer, parts, weight, bias, strength, rows)
     except KeyError as missing:
         raise UnusableLayer(f"it lacks its {missing.args[0]} tensor") from None
-    except (GraphError, IndexError) as problem:
-        if "too long" in str(problem):
-            raise
-        raise LayerShapeMismatch(f"its shapes do not fit the model's {weight.shape}") from None
+    except (GraphError, IndexError):
+        # If the layer fits plain weights of the same shapes, then earlier LoRAs have made the formula too long.
+        plain_weight = random(weight.shape, 0, 1)
+        plain_bias = None if bias is None else random(bias.shape, 0, 1)
+        try:
+            _patched_module(layer, parts, plain_weight, plain_bias, strength, rows)
+        except (GraphError, IndexError):
+            raise LayerShapeMismatch(f"its shapes do not fit the model's {weight.shape}") from None
+        raise
+
+
+def _patched_module(
+    layer: LoraLayer, parts: Parts, weight: Weight, bias: Weight | None, strength: float, rows: OutputRows
+) -> dict[str, Weight]:
+    changed = {}
+    if parts.keys() - {"bias"} or not parts:
+        changed["weight"] = _patched_weight(layer, parts, weight, strength, rows)
+    for role in parts.keys() & {"bias", "up_bias"}:
+        if bias is None:
+            raise UnusableLayer("it changes a bias that the model does not have")
+        scale = layer.scale(parts["down"].shape[0]) if role == "up_bias" else 1
+        changed["bias"] = bias + rows.of(parts[role].reshape(rows.total)).scale(strength * scale)
+    return changed
 
 
 def _patched_weight(layer: LoraLayer, parts: Parts, weight: Weight, strength: float, rows: OutputRows) -> Weight:
     if "magnitude" not in parts:
         return weight + _change(layer, parts, weight.shape, strength, rows)
     # DoRA (Liu et al. 2024) keeps the sum's direction and learns its length, for each output or for each input.
-    direction, magnitude = weight + _change(layer, parts, weight.shape, 1, rows), parts["magnitude"]
+    direction = weight + _change(layer, parts, weight.shape, 1, rows)
+    magnitude = parts["magnitude"]
     by_input = len(magnitude.shape) > 1 and magnitude.shape[0] == 1
     if by_input and weight.shape[0] != rows.total:
         raise UnusableLayer("its DoRA lengths are by input, across layers that sdnet keeps apart")
@@ -222,7 +250,7 @@ def _patched_weight(layer: LoraLayer, parts: Parts, weight: Weight, strength: fl
 
 
 def _change(layer: LoraLayer, parts: Parts, shape: Dims, strength: float, rows: OutputRows) -> Weight:
-    """The scale goes on a small factor, where it costs nothing."""
+    """Return what the layer adds to the weight. The scale is applied to a small factor, where it costs nothing."""
     if "difference" in parts:
         change = parts["difference"].scale(strength)
     elif any(role.startswith("hada") for role in parts):  # LoHa: two low-rank products, multiplied element by element
@@ -234,13 +262,14 @@ def _change(layer: LoraLayer, parts: Parts, shape: Dims, strength: float, rows: 
         up, down = _matrix(parts["up"]), _matrix(parts["down"])
         right = _core_times(parts["mid"], down) if "mid" in parts else down
         if layer.kept_rank and layer.kept_rank < min(down.shape[0], up.shape[1]) and "mid" not in parts:
-            up, right = up.transpose().rows(0, layer.kept_rank).transpose(), down.rows(0, layer.kept_rank)
+            up = up.transpose().rows(0, layer.kept_rank).transpose()
+            right = down.rows(0, layer.kept_rank)
         change = up.scale(strength * layer.scale(down.shape[0])) @ right
     return rows.of(change).reshape(*shape)
 
 
 def _kronecker(layer: LoraLayer, parts: Parts, shape: Dims, strength: float) -> Weight:
-    """LoKr: a Kronecker product, either side of which may be factored."""
+    """Return LoKr's change, a Kronecker product in which either side may be factored."""
     rank = next((parts[role].shape[0] for role in ("lokr_w2_b", "lokr_w1_b") if role in parts), None)
     small = parts["lokr_w1"] if "lokr_w1" in parts else _factored(parts, "lokr_w1", "", 1)
     large = parts["lokr_w2"] if "lokr_w2" in parts else _factored(parts, "lokr_w2", "lokr_t2", 1)
@@ -257,7 +286,7 @@ def _factored(parts: Parts, name: str, core: str, scale: float) -> Weight:
 
 
 def _core_times(core: Weight, right: Weight) -> Weight:
-    """A Tucker core (a, b, k, k) times a matrix (b, inputs), as the matrix (a, inputs * k * k)."""
+    """Multiply a Tucker core (a, b, k, k) by a matrix (b, inputs), giving a matrix (a, inputs * k * k)."""
     taps = math.prod(core.shape[2:])
     if taps > 49:
         raise GraphError("no network has such a kernel")

@@ -1,4 +1,4 @@
-"""Reads what a file's name says about how to sample it. A distilled model has the same tensors as an ordinary one."""
+"""Guesses how to sample a model from its file's name, because a distilled model has the tensors of an ordinary one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 MOST_STEPS = 16  # a larger number in a name counts the steps of training
 
-# Words that say how a file is stored, and nothing of what it draws.
+# These words say how a file is stored, and nothing about what it draws.
 _PACKAGING = re.compile(
     r"\d+|[a-z]|fp|bf|int|iq|xs|xxs|nl|ud|fn|gguf|scaled|mixed|convrot|sdnq|pruned|ema|emaonly|fix|fixed|full|baked|vae"
     r"|bakedvae|unet|lora|weights|pytorch|comfy|comfyui|ui|converted|diffusers|rank|dim|steps?|cfg|aio|safetensors"
@@ -16,7 +16,7 @@ _PACKAGING = re.compile(
 _ARCHITECTURES = {"sd", "xl", "sdxl", "sdv", "ssd", "base", "flux", "klein", "qwen", "image", "edit", "fun"}
 _METHODS = {"turbo", "lightning", "hyper", "lcm", "dmd", "tcd", "distill", "distilled"}
 _NEGATIONS = {"no", "non", "not", "de", "un", "without"}
-# Where a word begins although neither the letter case nor a separator shows it.
+# A word begins at these places, although neither the letter case nor a separator shows it.
 _HIDDEN_BREAKS = re.compile(
     r"(?=turbo|lightning|distill)|(?<=xl)(?=lcm|hyper|dmd)|(?<=hyper)(?=sd)|(?<=tcd)(?=sd)|(?<=\bz)(?=image)",
     re.IGNORECASE,
@@ -25,16 +25,16 @@ _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[0-9]+")
 
 
 class Guess(NamedTuple):
-    """How to sample, going by a name."""
+    """A preset that was chosen from a file's name."""
 
     preset: str
     reason: str  # a clause for the user, such as "'mix_turbo' is named like a few-step model"
-    steps: int | None = None  # in place of the preset's
+    steps: int | None = None  # it replaces the preset's steps
     otherwise: str = "none"  # the preset to give if the guess is wrong
 
 
 class ParsedName:
-    """Without its folder and suffix. `dreamshaperXL_v21Turbo` has the words dreamshaper, xl, v, 21 and turbo."""
+    """The words of a name without its folder and suffix. `mixXL_v21Turbo` has mix, xl, v, 21 and turbo."""
 
     def __init__(self, text: str) -> None:
         self.text = text
@@ -45,7 +45,7 @@ class ParsedName:
         return Guess(preset, f"{self.text} is named like {what}", steps, otherwise)
 
     def says(self, word: str) -> bool:
-        """Not counting "non-turbo" and the like."""
+        """Whether the name has this word, other than in a negation such as "non-turbo"."""
         return word in self.words and not self.denies(word)
 
     def denies(self, word: str) -> bool:
@@ -58,7 +58,7 @@ class ParsedName:
 
     @property
     def descriptive_words(self) -> list[str]:
-        """Less those for the precision, the container and the version."""
+        """The words other than those for the precision, the container and the version."""
         return [word for word in self.words if not _PACKAGING.fullmatch(word)]
 
     @property
@@ -67,7 +67,7 @@ class ParsedName:
         return set(self.descriptive_words) <= _METHODS | _ARCHITECTURES | {"to"}
 
     def lora_method(self) -> str | None:
-        """For a LoRA that distils a model. One that draws lightning bolts has other words, and no step count."""
+        """Return the distillation method of a LoRA. A LoRA of lightning bolts has other words and no step count."""
         method = next((word for word in self.words if word in _METHODS and self.says(word)), None)
         if self.steps or (method == "lcm" and "lcm lora" in " ".join(self.words)):
             return method
@@ -78,7 +78,10 @@ class ParsedName:
         return method if method != "hyper" or "sd" in self.words or "sdxl" in self.words else None
 
     def checkpoint_method(self) -> str | None:
-        """A fine-tune has the method after its own name. In HyperRealism or turbo_cars, it is part of the name."""
+        """Return the distillation method of a checkpoint.
+
+        A fine-tune has the method after its own name. In HyperRealism or turbo_cars, the word is part of the name.
+        """
         if self.words[:2] == ["lightning", "fusion"] or self.text.lower().startswith("turbovision"):
             return "turbo"  # two well-known exceptions
         words = self.descriptive_words

@@ -11,7 +11,7 @@ import numpy as np
 from sdnet.families.binding import ModelPart, bind_network, hashed_weights, numbers_after, warn_unexplained
 from sdnet.families.interface import UPSCALER, FileKind
 from sdnet.families.kinds import expect
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Name, open_part
 from sdnet.files.tensors import Tensors, renamed, under
 from sdnet.networks.esrgan import CompactConfig, EsrganConfig, compact, esrgan
@@ -33,7 +33,7 @@ class Upscaler:
 
     @property
     def multiple(self) -> int:
-        """That a tile's sides and corners must be."""
+        """A tile's sides and corners must be multiples of this."""
         return self.config.unshuffle if isinstance(self.config, EsrganConfig) else 1
 
     @property
@@ -43,20 +43,20 @@ class Upscaler:
 
     @property
     def margin(self) -> int:
-        """The pixels around a tile that it is shown and does not keep. What lies further has too little effect."""
+        """The pixels of context around a tile, which are cropped from the result. Those beyond have little effect."""
         return 32 if isinstance(self.config, EsrganConfig) else min(self.config.layers + 1, 16)
 
     def run(self, width: int, height: int) -> Run:
         return Run(UPSCALER, Blueprint(_blueprint, (self, height // self.multiple, width // self.multiple)))
 
     def input(self, pixels: np.ndarray) -> np.ndarray:
-        """The run's `x`, from (height, width, 3) bytes."""
+        """Convert (height, width, 3) bytes to the graph's input `x`."""
         (height, width, _), side = pixels.shape, self.multiple
         squares = pixels.reshape(height // side, side, width // side, side, 3).transpose(0, 2, 4, 1, 3)
         return squares.reshape(1, height // side, width // side, -1).astype(np.float32) / 255
 
     def output(self, pixels: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """The enlarged pixels, from 0 to 255 and not rounded."""
+        """Convert the graph's output `y` to enlarged pixels, from 0 to 255 and not rounded."""
         if isinstance(self.config, EsrganConfig):
             return y[0] * 255
         (height, width, _), side = pixels.shape, self.scale
@@ -75,6 +75,7 @@ def _blueprint(upscaler: Upscaler, rows: int, columns: int) -> Graph:
     return _graph(upscaler.config, upscaler.weights, rows, columns)
 
 
+@about_option("upscale_model")
 def load_upscaler(name: Name) -> Upscaler:
     source = open_part(name, "upscaler", "")
     expect(source.shown, source.file, FileKind.UPSCALER)
@@ -89,7 +90,7 @@ def load_upscaler(name: Name) -> Upscaler:
 
 
 def _unwrapped(tensors: Tensors) -> Tensors:
-    """Trainers nest the network under some key, and may keep its moving average, which is the better one, beside it."""
+    """Remove the key that a trainer nests the network under. Its moving average (EMA) is preferred."""
     prefixes = {name.removesuffix(first) for name in tensors for first in _FIRST_LAYERS if name.endswith(first)}
     return under(tensors, min(prefixes, key=lambda prefix: ("ema" not in prefix, len(prefix), prefix), default=""))
 
@@ -100,8 +101,9 @@ def _from_new_layout(tensors: Tensors) -> Tensors:
 
 
 def _from_old_layout(tensors: Tensors) -> Tensors:
-    """It numbers the layers of one sequence, counting those that have no weights too."""
-    tail, blocks = numbers_after(tensors, "model.")[2:], numbers_after(tensors, "model.1.sub.")
+    """The original ESRGAN numbers its layers in one sequence, and counts those without weights too."""
+    tail = numbers_after(tensors, "model.")[2:]
+    blocks = numbers_after(tensors, "model.1.sub.")
     titles = [*(f"conv_up{number + 1}" for number in range(len(tail) - 2)), "conv_hr", "conv_last"]
     layers = {"model.0": "conv_first", f"model.1.sub.{max(blocks, default=0)}": "conv_body"}
     layers |= {f"model.{number}": title for number, title in zip(tail, titles, strict=False)}
@@ -131,7 +133,8 @@ def _esrgan_config(part: ModelPart) -> EsrganConfig:
 
 def _compact_config(part: ModelPart) -> CompactConfig:
     layers = part.count("body.") // 2
-    taken, given = part.dim("body.0.weight", 1), part.dim(f"body.{2 * layers}.weight")
+    taken = part.dim("body.0.weight", 1)
+    given = part.dim(f"body.{2 * layers}.weight")
     scale = math.isqrt(given // 3)
     if (taken, given) != (3, 3 * scale**2):
         raise _not_rgb(part, taken, given)
@@ -139,4 +142,6 @@ def _compact_config(part: ModelPart) -> CompactConfig:
 
 
 def _not_rgb(part: ModelPart, taken: int, given: int) -> ModelError:
-    return ModelError(f"{part.shown} turns {taken} channels into {given}; sdnet runs upscalers from RGB to RGB")
+    return ModelError(
+        f"{part.shown} turns {taken} channels into {given}", remedy="sdnet runs upscalers from RGB to RGB"
+    )

@@ -1,4 +1,4 @@
-"""Reads the KL autoencoder that Stable Diffusion and FLUX share: its tensors' names and its configuration."""
+"""Reads the KL autoencoder that Stable Diffusion and FLUX share. FLUX.1's and FLUX.2's have more channels."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ SD3_SCALE = 1.5305  # its VAE has the shapes of FLUX.1's
 
 
 def vae_tensors(tensors: Tensors) -> Tensors:
-    """From the names of the original latent diffusion code (LDM) and of Black Forest Labs, to diffusers'."""
+    """Rename the tensors of the original latent diffusion code (LDM) and of Black Forest Labs as diffusers does."""
     prefixes = {"encoder.quant_conv": "quant_conv", "decoder.post_quant_conv": "post_quant_conv"}
     for half in ("encoder", "decoder"):
         prefixes[f"{half}.norm_out"] = f"{half}.conv_norm_out"
@@ -52,7 +52,7 @@ def vae_tensors(tensors: Tensors) -> Tensors:
 
 
 def vae_config(part: ModelPart, latent_scale: float, like: ModelPart) -> VaeConfig:
-    """`like` is the model's own VAE. One of the same shape is taken to have its groups too."""
+    """`like` is the model's own VAE. A VAE with the same widths is assumed to have the same norm groups."""
     if part.settings.get("latents_mean") is not None:
         raise part.unsupported("Playground v2.5")
     levels = range(max(1, part.count("decoder.up_blocks.", MAX_LEVELS)))
@@ -74,15 +74,15 @@ def vae_config(part: ModelPart, latent_scale: float, like: ModelPart) -> VaeConf
 
 
 class Autoencoder(NamedTuple):
-    """One that is checked, and not yet hashed."""
+    """A transformer's VAE whose configuration has been read, and whose weights are not hashed yet."""
 
     channels: int
-    build: Callable[[Weights], object]  # asks for all its weights
+    build: Callable[[Weights], object]  # it builds graphs that read every weight
     space: Callable[[Weights], LatentSpace]
 
 
 class LatentStatistics(NamedTuple):
-    """Of each channel of a VAE's latents. The denoiser takes them normalised."""
+    """The mean and deviation of each channel of a VAE's latents. The denoiser takes them normalised."""
 
     means: Sequence[float]
     deviations: Sequence[float]
@@ -99,16 +99,15 @@ def _affine(x: Value, factors: np.ndarray, offsets: np.ndarray) -> Value:
 
 
 def vae_name(part: ModelPart) -> str:
-    """What to call the VAE that a file holds."""
+    """Return what messages call the VAE that a file holds."""
     if any(name.endswith(".gamma") for name in part.tensors):
-        return QWEN if not any(len(t.shape) == 5 and t.shape[2] > 1 for t in part.tensors.values()) else "a video VAE"
+        has_frames = any(len(tensor.shape) == 5 and tensor.shape[2] > 1 for tensor in part.tensors.values())
+        return "a video VAE" if has_frames else QWEN
     if "bn.running_mean" in part:
         return FLUX2
-    return (
-        "Stable Diffusion's VAE"
-        if part.dim("decoder.conv_in.weight", 1) == 4 and "post_quant_conv.weight" in part
-        else FLUX1
-    )
+    if part.dim("decoder.conv_in.weight", 1) == 4 and "post_quant_conv.weight" in part:
+        return "Stable Diffusion's VAE"
+    return FLUX1
 
 
 def bind_autoencoder(part: ModelPart, autoencoder: Autoencoder) -> Binding:
@@ -118,7 +117,9 @@ def bind_autoencoder(part: ModelPart, autoencoder: Autoencoder) -> Binding:
 
 def read_flux1(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
     if part.settings.get("scaling_factor") == SD3_SCALE:
-        raise ModelError(f"{part.shown} is SD3's by its scaling_factor, and would give wrong colours; use {FLUX1}")
+        raise ModelError(
+            f"{part.shown} is SD3's by its scaling_factor, and would give wrong colours", remedy=f"use {FLUX1}"
+        )
     part = replace(part, tensors=vae_tensors(part.tensors))
     config = vae_config(part, part.float_setting("scaling_factor", 0.3611, below=100), part)
     return part, flux_autoencoder(replace(config, latent_shift=part.float_setting("shift_factor", 0.1159)), None)
@@ -135,7 +136,7 @@ def read_flux2(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
 
 
 def flux_autoencoder(config: VaeConfig, statistics: LatentStatistics | None) -> Autoencoder:
-    """With `statistics` it is FLUX.2's, whose latent is packed."""
+    """Return FLUX.1's VAE or, with `statistics`, FLUX.2's, whose latent is packed in squares of 2 x 2."""
     packing = 2 if statistics else 1
     channels = config.latent_channels * packing**2
 
@@ -152,7 +153,8 @@ def flux_autoencoder(config: VaeConfig, statistics: LatentStatistics | None) -> 
 
 
 def _encoder_graph(net: Vae, statistics: LatentStatistics | None, rows: int, columns: int) -> Graph:
-    b, side = Builder(AUTOENCODER), net.config.downscale * (2 if statistics else 1)
+    b = Builder(AUTOENCODER)
+    side = net.config.downscale * (2 if statistics else 1)
     y = vae_encode(b, net, b.input("x", (1, rows * side, columns * side, 3)))
     return b.finish(y=statistics.normalised(packed(y, by_channel=True)) if statistics else y)
 

@@ -1,1 +1,1 @@
-"""Reading tensors from the containers that models come in. Nothing here knows what a network is."""
+"""Finds, downloads and reads the files that models come in. Nothing here knows what a network is."""

@@ -1,4 +1,9 @@
-"""What `torch.save` writes (.ckpt, .pt, .pth, .bin): a pickle that points at storages, in a zip file or in a row."""
+"""Reads what `torch.save` writes (.ckpt, .pt, .pth, .bin): a pickle and the storages that it points at.
+
+The pickle is read as data. Nothing that it names is imported or called, and a call becomes an `Invocation`.
+`pickle.Unpickler` with a harmless `find_class` would run no code either, but a few bytes can make it allocate gigabytes
+or hash a tuple for ever.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +36,7 @@ from sdnet_proto.sizes import format_size
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 MAX_NESTING = 32
 
-# By the name of a storage's class, or of a dtype that is too new to have one.
+# The key is the name of a storage's class, or of a dtype that is too new to have one.
 _ENCODINGS = {
     name: PLAIN[plain]
     for name, plain in {
@@ -66,7 +71,7 @@ _LITERALS = frozenset(
 
 
 class PickleError(Exception):
-    """Says what is wrong with the pickle."""
+    """A pickle is malformed. The message says how."""
 
 
 @dataclass(frozen=True)
@@ -97,7 +102,7 @@ class Invocation:
 
 
 def unpickle(stream: BinaryIO, references: list[Persistent] | None = None) -> Any:
-    """Leaves `stream` just after the pickle. Sets become lists, and dictionaries keep text and number keys as text.
+    """Read one pickle from `stream`. Sets become lists, and dictionaries keep only text and number keys, as text.
 
     `references` is given every reference in the pickle, even those under keys that are dropped.
     """
@@ -201,7 +206,7 @@ class _PickleMachine:
 
 
 def _text_keyed(flat: list[Any]) -> list[tuple[str, Any]]:
-    """From keys and values in turn."""
+    """Pair up a list in which keys and values alternate."""
     pairs = zip(flat[::2], flat[1::2], strict=True)
     return [
         (str(key), value) for key, value in pairs if isinstance(key, str) or (type(key) is int and abs(key) < 1 << 64)
@@ -218,11 +223,13 @@ def read_zip_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
     try:
         archive = zipfile.ZipFile(file)
     except (*ZIP_ERRORS, OSError):
-        raise ModelError(f"{path} is truncated or damaged: its archive has no index; download it again") from None
+        raise ModelError(
+            f"{path} is truncated or damaged: its archive has no index", remedy="download it again"
+        ) from None
     entries = {entry.filename: entry for entry in archive.infolist()}
     pickle_name = next((name for name in entries if name.rpartition("/")[2] == "data.pkl"), None)
     if pickle_name is None:
-        raise ModelError(f"{path} is a zip archive, not a model; unpack it and give the model inside")
+        raise ModelError(f"{path} is a zip archive, not a model", remedy="unpack it and give the model inside")
     if any(entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for entry in entries.values()):
         raise damaged(path, "its archive is compressed in a way that torch does not read either")
     if entries[pickle_name].file_size > MAX_HEADER_BYTES:
@@ -242,7 +249,7 @@ def read_zip_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
 
     try:
         if f"{folder}byteorder" in entries and read(f"{folder}byteorder") == b"big":
-            raise ModelError(f"{path} was saved on a big-endian machine; save it again as safetensors")
+            raise ModelError(f"{path} was saved on a big-endian machine", remedy="save it again as safetensors")
         return _collect(path, size, unpickle(io.BytesIO(read(pickle_name))), storage)
     except PickleError as problem:
         raise damaged(path, str(problem)) from None
@@ -251,7 +258,7 @@ def read_zip_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
 
 
 def read_legacy_checkpoint(path: Path, file: BinaryIO, size: int) -> TensorFile:
-    """Five pickles, the last of which orders the storages, and then each storage after its count of values."""
+    """torch's format without a zip file has five pickles, and then each storage after its count of values."""
     stream = io.BytesIO(file.read(MAX_HEADER_BYTES))
     references: list[Persistent] = []
     try:
@@ -291,7 +298,7 @@ def _item_bytes(references: list[Persistent]) -> dict[str, int]:
 
 
 def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage]) -> TensorFile:
-    """Nested names are joined with dots. Plain values at the top become metadata."""
+    """Gather the tensors, joining nested names with dots. Plain values at the top become metadata."""
     top = _children(root)
     state = _children(top.get("state_dict"))
     if state:  # optimiser state and callbacks lie beside it
@@ -314,7 +321,8 @@ def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage
             visits += len(children := _children(value))
             for key, child in children.items():
                 if isinstance(child, Invocation | dict | list | tuple):
-                    visit(name if key in _MODULE_FIELDS else f"{name}.{key}" if name else key, child, depth + 1)
+                    child_name = f"{name}.{key}" if name else key
+                    visit(name if key in _MODULE_FIELDS else child_name, child, depth + 1)
 
     visit("", root, 0)
     check_complete(path, size, tensors)
@@ -343,7 +351,7 @@ def _pair(index: int, pair: Any) -> tuple[str, Any]:
 
 
 def _as_tensor(value: Any) -> Invocation | None:
-    """The call that rebuilds a tensor, from inside a parameter or a subclass if need be."""
+    """Return the call that rebuilds a tensor, which may be wrapped in a parameter or a subclass."""
     for _ in range(4):
         match value:
             case Invocation(Global("torch._utils", "_rebuild_tensor" | "_rebuild_tensor_v2" | "_rebuild_tensor_v3")):
@@ -358,7 +366,7 @@ def _as_tensor(value: Any) -> Invocation | None:
 
 
 def _tensor(path: Path, name: str, call: Invocation, storage: Callable[[str], _Storage]) -> StoredTensor | None:
-    """None for a type that holds no weights, such as a complex one."""
+    """Return None for a type that holds no weights, such as a complex one."""
     encoding: Encoding | None
     match call.arguments:
         case [Persistent(("storage", Global(_, kind), str(key), *_)), start, dims, steps, *rest] if is_count(start):
@@ -367,7 +375,8 @@ def _tensor(path: Path, name: str, call: Invocation, storage: Callable[[str], _S
             if (encoding := _ENCODINGS.get(kind)) is None:
                 return None
             shape, strides = checked_shape(path, name, dims), checked_shape(path, name, steps)
-            place, skipped = storage(key), start * encoding.block_bytes
+            place = storage(key)
+            skipped = start * encoding.block_bytes
             if len(shape) == len(strides):
                 tensor = StoredTensor(path, encoding, shape, place.offset + skipped, member=place.member)
                 tensor = tensor.with_strides(shape, strides)

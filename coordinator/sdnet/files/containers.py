@@ -1,4 +1,7 @@
-"""Opens a file of tensors by what it holds, whatever its name ends in."""
+"""Opens a file of tensors by its content, whatever its suffix, and reads the headers of safetensors and GGUF.
+
+The gguf package decodes the quantised types. Its reader is not used, because it trusts every count in a header.
+"""
 
 from __future__ import annotations
 
@@ -33,15 +36,16 @@ from sdnet_proto.sizes import format_size
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
 
 _LFS_POINTER = b"version https://git-lfs"
+_UNPACK = "unpack it and give the model inside"
+# For the first bytes of a file in lower case, these say what the file is and what to do about it.
 _OTHER_FILES = {
-    _LFS_POINTER: "is a Git LFS pointer, not the model itself; run 'git lfs pull' or download the file",
-    b"<": "is a web page, not a model; download it again from the direct link, logged in if the site asks for that",
-    b"{": "is JSON, not a model; it may be a configuration, or a site's error message in place of the download",
-    b"\x89png": "is a picture, not a model",
-    b"\xff\xd8\xff": "is a picture, not a model",
-    b"\x1f\x8b": "is a gzip archive; unpack it and give the model inside",
-    b"7z\xbc\xaf": "is a 7z archive; unpack it and give the model inside",
-    b"rar!": "is a RAR archive; unpack it and give the model inside",
+    b"<": ("is a web page, not a model", "download it again from the direct link, logged in if the site asks for that"),
+    b"{": ("is JSON, not a model; it may be a configuration, or a site's error message in place of the download", ""),
+    b"\x89png": ("is a picture, not a model", ""),
+    b"\xff\xd8\xff": ("is a picture, not a model", ""),
+    b"\x1f\x8b": ("is a gzip archive", _UNPACK),
+    b"7z\xbc\xaf": ("is a 7z archive", _UNPACK),
+    b"rar!": ("is a RAR archive", _UNPACK),
 }
 
 _SAFETENSORS_TYPES: dict[str, Encoding] = {
@@ -61,7 +65,8 @@ def open_tensors(path: Path) -> TensorFile:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelError(f"{path} is not a regular file, so it cannot be a model")
         with open(path, "rb") as file:
-            size, start = os.fstat(file.fileno()).st_size, file.read(256)
+            size = os.fstat(file.fileno()).st_size
+            start = file.read(256)
             file.seek(0)
             if start.startswith(b"GGUF"):
                 opened = read_gguf(path, file, size)
@@ -72,14 +77,14 @@ def open_tensors(path: Path) -> TensorFile:
             elif start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
                 opened = read_legacy_checkpoint(path, file, size)
             else:
-                raise ModelError(f"{path} {_describe(path, start)}")
+                raise _not_a_model(path, start)
     except OSError as problem:
         raise unreadable(path, problem) from None
     return with_scales(opened)
 
 
 def open_shards(paths: Sequence[Path]) -> TensorFile:
-    """Several files as one."""
+    """Open several files as one."""
     shards = [open_tensors(path) for path in paths]
     tensors = by_name(named for shard in shards for named in shard.tensors.items())
     return with_scales(replace(shards[0], tensors=tensors))  # a scale may lie in the shard after its weight
@@ -96,19 +101,28 @@ def _looks_like_text(start: bytes) -> bool:
     return all(byte in b"\t\r\n" or 32 <= byte < 127 for byte in start[:8])
 
 
-def _describe(path: Path, start: bytes) -> str:
+def _not_a_model(path: Path, start: bytes) -> ModelError:
     if not start.strip(b"\0"):
-        return f"{'starts with zeros' if start else 'is empty'}: its download has not finished; download it again"
-    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+        state = "starts with zeros" if start else "is empty"
+        return ModelError(f"{path} {state}: its download has not finished", remedy="download it again")
     if len(start) <= 8:
-        return f"is truncated: it has only {len(start)} bytes; download it again"
+        return ModelError(f"{path} is truncated: it has only {len(start)} bytes", remedy="download it again")
     if path.suffix.lower() == ".onnx":
-        return "is an ONNX file, which sdnet cannot run; use the model's safetensors file"
-    known = (description for magic, description in _OTHER_FILES.items() if text.startswith(magic))
-    return next(known, "is not a model file: sdnet reads safetensors, GGUF and torch checkpoints (.ckpt, .pt, .bin)")
+        return ModelError(f"{path} is an ONNX file, which sdnet cannot run", remedy="use the model's safetensors file")
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if text.startswith(_LFS_POINTER):
+        cause = f"{path} is a Git LFS pointer, not the model itself"
+        return ModelError(cause, remedy="download the file", usage="run 'git lfs pull' or download the file")
+    for magic, (description, remedy) in _OTHER_FILES.items():
+        if text.startswith(magic):
+            return ModelError(f"{path} {description}", remedy=remedy)
+    return ModelError(
+        f"{path} is not a model file: sdnet reads safetensors, GGUF and torch checkpoints (.ckpt, .pt, .bin)"
+    )
 
 
 def read_safetensors(path: Path, file: BinaryIO, size: int) -> TensorFile:
+    """The file holds the length of a JSON header, the header, and then the tensors' bytes."""
     length = int.from_bytes(file.read(8), "little")
     if length > MAX_HEADER_BYTES:
         raise damaged(
@@ -137,8 +151,8 @@ def _safetensors_tensor(path: Path, name: str, entry: Any, data_start: int) -> S
         case {"dtype": str(dtype), "shape": shape, "data_offsets": [start, end]} if is_count(start) and is_count(end):
             if dtype not in _SAFETENSORS_TYPES:
                 raise ModelError(
-                    f"{path} stores {quoted(name)} as {quoted(dtype)}, which sdnet cannot read; "
-                    "use a file in F32, F16, BF16 or FP8"
+                    f"{path} stores {quoted(name)} as {quoted(dtype)}, which sdnet cannot read",
+                    remedy="use a file in F32, F16, BF16 or FP8",
                 )
             tensor = StoredTensor(path, _SAFETENSORS_TYPES[dtype], checked_shape(path, name, shape), data_start + start)
             if tensor.length == end - start:
@@ -148,7 +162,9 @@ def _safetensors_tensor(path: Path, name: str, entry: Any, data_start: int) -> S
 
 class _GgufHeader:
     def __init__(self, path: Path, file: BinaryIO, size: int) -> None:
-        self._path, self._file, self._size = path, file, size
+        self._path = path
+        self._file = file
+        self._size = size
         self.position = 0
         self._values = 0
 
@@ -184,16 +200,18 @@ class _GgufHeader:
 
 
 def read_gguf(path: Path, file: BinaryIO, size: int) -> TensorFile:
+    """The file holds typed metadata, a table of tensors, and then their aligned data."""
     header = _GgufHeader(path, file, size)
     header.take(4)
     if (version := header.integer(4)) not in (2, 3):
-        raise ModelError(f"{path} is GGUF version {version}, and sdnet reads 2 and 3; convert the model again")
+        raise ModelError(f"{path} is GGUF version {version}, and sdnet reads 2 and 3", remedy="convert the model again")
     check_count(path, count := header.integer(8))
     metadata = {header.text(): header.value(header.integer(4)) for _ in header.expect(header.integer(8))}
 
     table = []
     for _ in range(count):
-        name, rank = header.text(), header.integer(4)
+        name = header.text()
+        rank = header.integer(4)
         shape = checked_shape(path, name, [header.integer(8) for _ in range(min(rank, MAX_DIMENSIONS + 1))][::-1])
         encoding = _gguf_encoding(path, name, header.integer(4))
         true_shape = checked_shape(path, name, metadata.get(_TRUE_SHAPE + name, shape))
@@ -221,7 +239,7 @@ def _gguf_encoding(path: Path, name: str, number: int) -> Encoding:
         kind = gguf.GGMLQuantizationType(number)
     except ValueError:
         raise ModelError(
-            f"{path} stores {quoted(name)} in the unknown type {number}; upgrade the gguf package or use Q8_0"
+            f"{path} stores {quoted(name)} in the unknown type {number}", remedy="upgrade the gguf package or use Q8_0"
         ) from None
     values, length = gguf.GGML_QUANT_SIZES[kind]
     return Encoding(kind.name, length, values)

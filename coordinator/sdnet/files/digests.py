@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import os
 import re
 import shutil
@@ -21,7 +20,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from sdnet.context import report_reading
+from sdnet.context import report_reading, warn
 from sdnet.files.disk_cache import VERSION, converted_folder, digests_file, lease
 from sdnet.files.errors import ModelError, truncated, unreadable
 from sdnet.files.integrity import (
@@ -40,8 +39,6 @@ from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import locked, write_atomically
 from sdnet_proto.weights import MAX_ELEMENTS, FileSpan, Weight, from_array, stored
 
-log = logging.getLogger(__name__)
-
 _VALUES_AT_ONCE = 1 << 22  # of a tensor that is converted
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
@@ -49,7 +46,7 @@ Key = TypeVar("Key")
 
 
 def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
-    """A weight for each tensor, of the same shape."""
+    """Return a weight for each tensor, of the same shape. Tensors are hashed or converted as needed."""
     sources = {key: _source(tensor) for key, tensor in tensors.items()}
     scales = {key: tensor.scale for key, tensor in tensors.items() if isinstance(tensor.scale, StoredTensor)}
     by_file: dict[Path, dict[str, StoredTensor]] = {}
@@ -59,16 +56,16 @@ def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
         by_file.setdefault(tensor.path, {})[_recipe(tensor)] = tensor
     records = {path: _FileDigests(path) for path in by_file}
     for path, wanted in by_file.items():
-        if rare := [
-            t.encoding.name for t in wanted.values() if t.encoding.block_values > 1 and not (t.mappable or t.target)
-        ]:
+        blocks = (tensor for tensor in wanted.values() if tensor.encoding.block_values > 1)
+        if rare := [tensor.encoding.name for tensor in blocks if not (tensor.mappable or tensor.target)]:
             kinds = ", ".join(sorted(set(rare)))
-            log.warning("%d tensors of %s cannot stay in %s, so they are converted to f16", len(rare), path.name, kinds)
+            warn(f"{len(rare)} tensors of {path.name} cannot stay in {kinds}, so they are converted to f16")
         records[path].complete(wanted)
 
     weights = {}
     for key, source in sources.items():
-        weight, tensor = records[source.path].weight(source), tensors[key]
+        weight = records[source.path].weight(source)
+        tensor = tensors[key]
         weight = weight if source is tensor else weight.transpose()
         if isinstance(tensor.scale, StoredTensor):
             weight *= records[tensor.scale.path].weight(tensor.scale)
@@ -84,14 +81,14 @@ def _rotation(size: int) -> Weight:
 
 
 def _source(tensor: StoredTensor) -> StoredTensor:
-    """A transposed matrix is taken as it lies, and turned by the worker."""
+    """A transposed matrix is sent as it lies in the file, and the worker transposes it."""
     if tensor.strides is not None and len(tensor.shape) == 2 and (turned := tensor.transposed()).strides is None:
         return turned
     return tensor
 
 
 def _recipe(tensor: StoredTensor) -> str:
-    """What decides a tensor's bytes, within one version of a file."""
+    """Return a key for everything that decides a tensor's bytes, within one version of a file."""
     if tensor.mappable:
         return f"{tensor.offset}+{tensor.length}"
     recipe = repr((tensor.offset, tensor.encoding.name, tensor.shape, tensor.strides, tensor.member))
@@ -99,14 +96,15 @@ def _recipe(tensor: StoredTensor) -> str:
 
 
 def _converted(tensor: StoredTensor) -> Iterator[bytes]:
-    """A few rows at a time, where they can be read apart."""
+    """Convert a tensor a few rows at a time, where its rows can be read separately."""
     parts = [tensor]
     if (
         len(tensor.shape) > 1
         and not tensor.member
         and (columns := tensor.size // tensor.shape[0]) % tensor.encoding.block_values == 0
     ):
-        rows, step = tensor.shape[0], max(1, _VALUES_AT_ONCE // columns)
+        rows = tensor.shape[0]
+        step = max(1, _VALUES_AT_ONCE // columns)
         parts = [tensor.rows(start, min(start + step, rows)) for start in range(0, rows, step)]
     for values in (part.decode() for part in parts):
         if tensor.target in BLOCK_TYPES:
@@ -120,7 +118,7 @@ def _converted(tensor: StoredTensor) -> Iterator[bytes]:
 
 
 class _FileDigests:
-    """What is known about one file. The version is part of each path, so other versions' records are never touched."""
+    """The hashes of one file's tensors, and the copies of those that were converted."""
 
     def __init__(self, path: Path) -> None:
         self._path = path.resolve()
@@ -129,7 +127,7 @@ class _FileDigests:
         self._converted = converted_folder() / name
         self._stamp = self._read_stamp()
         self._digests: dict[str, str] = {}
-        self._checked: dict[str, Stamp] = {}  # of each converted file, when it was last known to match its digest
+        self._checked: dict[str, Stamp] = {}  # each converted file's stamp when it last matched its digest
 
     def weight(self, tensor: StoredTensor) -> Weight:
         digest = self._digests[_recipe(tensor)]
@@ -160,7 +158,7 @@ class _FileDigests:
     def _lacking(self, wanted: Mapping[str, StoredTensor]) -> dict[str, StoredTensor]:
         match read_record(self._file):
             case {"version": version, "stamp": self._stamp, "digests": dict(digests), **rest} if version == VERSION:
-                if rest.get("checksum") in (None, _checksum(digests)):  # earlier releases wrote none
+                if rest.get("checksum") in (None, _checksum(digests)):  # a stored record may have none
                     self._digests = {k: v for k, v in digests.items() if isinstance(v, str) and _DIGEST.fullmatch(v)}
                     self._checked = checked if isinstance(checked := rest.get("converted"), dict) else {}
         return {recipe: tensor for recipe, tensor in wanted.items() if not self._has(recipe, tensor)}
@@ -185,20 +183,22 @@ class _FileDigests:
             self._drop_orphans()
         task = f"{'converting' if converting else 'hashing'} {next(iter(lacking.values())).path.name}"
         ordered = sorted(lacking.items(), key=lambda item: item[1].offset)
-        done, total = 0, sum(tensor.length for tensor in lacking.values())
-        # Conversion holds a whole tensor, so it takes one at a time.
+        done = 0
+        total = sum(tensor.length for tensor in lacking.values())
+        # Conversion holds a whole tensor in memory, so it uses one thread. Only the caller's thread reports progress.
         pool = ThreadPoolExecutor(1 if converting else min(4, os.cpu_count() or 1))
         try:
             report_reading(task, done, total)
             for (recipe, tensor), digest in zip(ordered, pool.map(self._digest, [t for _, t in ordered]), strict=True):
                 self._digests[recipe] = digest
-                report_reading(task, done := done + tensor.length, total)
+                done += tensor.length
+                report_reading(task, done, total)
         finally:  # an interrupted run keeps what it has done
             pool.shutdown(cancel_futures=True)
             record = {"version": VERSION, "path": str(self._path), "stamp": self._stamp, "digests": self._digests}
             write_record(self._file, record | {"checksum": _checksum(self._digests), "converted": self._checked})
         if self._read_stamp()[:2] != self._stamp[:2]:
-            raise ModelError(f"{self._path} changed while it was being read; try again when it is complete")
+            raise ModelError(f"{self._path} changed while it was being read", remedy="try again when it is complete")
         self._drop_unlisted()
 
     def _digest(self, tensor: StoredTensor) -> str:
@@ -223,13 +223,13 @@ class _FileDigests:
             write_atomically(self._converted / digest, data)
         except OSError as problem:
             raise ModelError(
-                f"cannot keep the converted weights of {self._path.name} in {self._converted}: {problem.strerror}; "
-                "make room there, or point SDNET_HOME at another disk"
+                f"cannot keep the converted weights of {self._path.name} in {self._converted}: {problem.strerror}",
+                remedy="make room there, or point SDNET_HOME at another disk",
             ) from None
         return digest
 
     def _drop_unlisted(self) -> None:
-        """What was converted from an earlier version of this file."""
+        """Delete the tensors that were converted from an earlier version of this file."""
         listed = set(self._digests.values())
         with suppress(OSError):
             for file in self._converted.iterdir():
@@ -237,7 +237,7 @@ class _FileDigests:
                     file.unlink()
 
     def _drop_orphans(self) -> None:
-        """What was converted from files that are gone."""
+        """Delete the tensors that were converted from files that are gone."""
         for folder in self._converted.parent.glob("*"):
             match read_record(digests_file(folder.name)):
                 case {"path": str(source)} if not os.path.exists(source):
@@ -250,8 +250,9 @@ def _checksum(digests: Mapping[str, object]) -> str:
 
 
 def _hash_span(tensor: StoredTensor) -> str:
-    """Reads rather than maps, so that the file's pages never count towards this process."""
-    digest, left = hashlib.sha256(), tensor.length
+    """The bytes are read and not mapped, so that the file's pages never count towards this process's memory."""
+    digest = hashlib.sha256()
+    left = tensor.length
     try:
         with open(tensor.path, "rb", buffering=0) as file:
             file.seek(tensor.offset)

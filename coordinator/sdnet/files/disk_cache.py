@@ -1,4 +1,8 @@
-"""What the coordinator keeps of models under SDNET_HOME: downloads, and tensors that it converted."""
+"""The coordinator's cache under SDNET_HOME, which holds downloads and converted tensors.
+
+A lease keeps `sdnet cache free` from deleting a folder that a running process uses. Each process locks a file of its
+own for each such folder, and the system releases the lock however the process ends.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from sdnet_proto.storage import locked
 
 VERSION = 1  # it is part of each folder's path, so that other versions' files are never touched
 
-# They outlast the models, since a waiting job may need one that is no longer cached.
+# Leases outlast the models, since a waiting job may need one that is no longer cached.
 _leased: dict[Path, ExitStack] = {}
 _leases_lock = threading.Lock()
 
@@ -85,7 +89,7 @@ def _model_of(file: Path, downloads: Path) -> str:
 
 
 def lease(folder: Path) -> None:
-    """Keeps `folder` until this process ends. Call it before looking at what the folder holds."""
+    """Protect `folder` until this process ends. Call it before looking at what the folder holds."""
     leases = _leases_of(folder)
     with _leases_lock, suppress(OSError):  # nothing can be freed from a read-only home
         if leases not in _leased:
@@ -97,7 +101,7 @@ def lease(folder: Path) -> None:
 
 
 def remove_unless_leased(folder: Path) -> None:
-    """A process that asks for this gives up its own lease."""
+    """Delete `folder` unless another process has leased it. This process gives up its own lease."""
     leases = _leases_of(folder)
     with _leases_lock, ExitStack() as stack:
         if leases in _leased:

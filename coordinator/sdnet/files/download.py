@@ -1,4 +1,4 @@
-"""HTTP for the hub: downloads that resume and are checked, with errors in the user's terms."""
+"""Downloads from the hub over HTTP. A download resumes where it stopped, and is checked against its hash."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class ExpectedFile(NamedTuple):
 
 
 class _TransientError(Exception):
-    """Worth another attempt."""
+    """A failure that is worth another attempt."""
 
 
 class HubClient:
@@ -47,7 +47,7 @@ class HubClient:
         self._session.close()
 
     def json(self, url: str) -> object:
-        """None if the answer is not JSON. There is one attempt, so that a machine with no network hears at once."""
+        """Return None if the answer is not JSON. There is one attempt, so that a machine with no network fails fast."""
         body = bytearray()
         try:
             with self._get(url, {}, LISTING_SECONDS) as response:
@@ -63,28 +63,32 @@ class HubClient:
             return None
 
     def download(self, url: str, name: str, partial: Path, expected: ExpectedFile) -> str:
-        """Completes `partial`, which may hold the start of the file from an earlier run. Gives its SHA-256."""
+        """Complete `partial`, which may hold the start of the file from an earlier run, and return its SHA-256."""
         partial.parent.mkdir(parents=True, exist_ok=True)
         partial.touch()
-        pauses, furthest = iter(PAUSES), partial.stat().st_size
+        pauses = iter(PAUSES)
+        furthest = partial.stat().st_size
         while expected.size is None or partial.stat().st_size < expected.size:
             try:
                 expected = self._continue(url, partial, expected, f"downloading {name}")
                 break
             except (requests.RequestException, _TransientError) as problem:
                 if partial.stat().st_size > furthest:
-                    pauses, furthest = iter(PAUSES), partial.stat().st_size
+                    pauses = iter(PAUSES)
+                    furthest = partial.stat().st_size
                 elif (pause := next(pauses, None)) is not None:
                     time.sleep(pause)
                 else:
                     raise ModelError(
-                        f"the download of {name} from {self._repository} broke off: {_cause(problem)}; "
-                        "run the command again to resume it"
+                        f"the download of {name} from {self._repository} broke off: {_cause(problem)}",
+                        remedy="try again to resume it",
+                        usage="run the command again to resume it",
                     ) from None
         sha256 = sha256_of(partial)
         if expected.sha256 not in ("", sha256) or expected.size not in (None, partial.stat().st_size):
             partial.unlink()
-            raise ModelError(f"{name} from {self._repository} arrived damaged; run the command again")
+            cause = f"{name} from {self._repository} arrived damaged"
+            raise ModelError(cause, remedy="try again", usage="run the command again")
         return sha256
 
     def _continue(self, url: str, partial: Path, expected: ExpectedFile, task: str) -> ExpectedFile:
@@ -119,12 +123,12 @@ class HubClient:
                 "gated and needs a token in HF_TOKEN"
             )
         raise ModelError(
-            f"{_host(url)} does not have {self._repository} ({status}); check the name, or the folder's path"
+            f"{_host(url)} does not have {self._repository} ({status})", remedy="check the name, or the folder's path"
         )
 
 
 def _completed(expected: ExpectedFile, response: requests.Response, start: int) -> ExpectedFile:
-    """Mirrors list files without their sizes and hashes, which the headers then tell."""
+    """Take the size and the hash from the headers, because mirrors list files without them."""
     length = "" if "Content-Encoding" in response.headers else response.headers.get("Content-Length", "")
     size = start + int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
     linked = (response.history or [response])[0].headers.get("X-Linked-Etag", "").strip('"')
@@ -133,7 +137,7 @@ def _completed(expected: ExpectedFile, response: requests.Response, start: int) 
 
 
 def _host(url: str) -> str:
-    """Without any password that the address holds."""
+    """Return the host without any password that the address holds."""
     try:
         return urlsplit(url).netloc.rpartition("@")[2] or "HF_ENDPOINT"
     except ValueError:

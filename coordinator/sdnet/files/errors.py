@@ -1,8 +1,11 @@
-"""The error for every file that cannot serve as the model it was given for."""
+"""The error for a model file that cannot be used, and the messages that several readers share."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import format_size
 
 
@@ -10,14 +13,25 @@ class ModelError(SdnetError):
     """A model file is missing, damaged, of another kind or for another family."""
 
 
+@contextmanager
+def about_option(field: str) -> Iterator[None]:
+    """Mark `field` as the option at fault in any error from the block that does not name one itself."""
+    try:
+        yield
+    except SdnetError as error:
+        if not error.problem.field and not isinstance(error, Cancelled):
+            error.problem = replace(error.problem, field=field)
+        raise
+
+
 def damaged(path: Path, why: str) -> ModelError:
-    return ModelError(f"{path} is damaged: {why}; download it again")
+    return ModelError(f"{path} is damaged: {why}", remedy="download it again")
 
 
 def truncated(path: Path, size: int, needed: int) -> ModelError:
     return ModelError(
-        f"{path} is truncated: it has {format_size(size)} and lacks at least {format_size(needed - size)}; "
-        "download it again"
+        f"{path} is truncated: it has {format_size(size)} and lacks at least {format_size(needed - size)}",
+        remedy="download it again",
     )
 
 
@@ -26,6 +40,6 @@ def unreadable(path: Path, problem: OSError) -> ModelError:
 
 
 def quoted(name: object) -> str:
-    """A name from a file, safe to show on a terminal."""
+    """Quote a name that came from a file, so that it is short and safe to show on a terminal."""
     text = name if isinstance(name, str) else type(name).__name__
     return repr(text if len(text) <= 160 else text[:157] + "...")

@@ -24,14 +24,14 @@ _WORD = r"\w(?:[\w.-]{0,94}\w)?"
 _REFERENCE = re.compile(rf"({_WORD}/{_WORD})(?:@({_WORD}))?(?::(.+))?", re.ASCII)
 _HEX = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
-# Picks the files that are needed from those on offer, or raises ModelError. It may read the folder, if there is one.
+# A chooser picks the files that are needed from a list, or raises ModelError. It may read the folder, if there is one.
 # If it picks one JSON file alone, it is asked again once that is in the folder.
 Chooser = Callable[[Collection[str], Path | None], list[str]]
 
 
 @dataclass(frozen=True)
 class HubReference:
-    """OWNER/NAME, optionally with @REVISION and with :FILE."""
+    """A hub id, which is OWNER/NAME with an optional @REVISION and an optional :FILE."""
 
     repository: str
     revision: str = "main"
@@ -51,7 +51,7 @@ class _ListedFile(NamedTuple):
 
 
 def fetch(reference: HubReference, choose: Chooser) -> tuple[Path, list[str]]:
-    """A folder and the chosen files in it. The network is used only when no cache has them all intact."""
+    """Return a folder and the chosen files in it. The network is used only if no cache has them all intact."""
     root = _root(reference)
     if root.is_dir():
         lease(root)
@@ -75,12 +75,13 @@ def _downloaded(root: Path, reference: HubReference, choose: Chooser) -> tuple[P
         revision = repaired or reference.revision
         answer = client.json(f"{endpoint}/api/models/{reference.repository}/revision/{revision}?blobs=true")
         commit, listed = _listing(reference, answer)
-        names, folder = choose(listed, None), root / "snapshots" / commit
+        names = choose(listed, None)
+        folder = root / "snapshots" / commit
         lease(root)
 
         def download(name: str) -> None:
             target = folder / name
-            if not is_intact(target, listed[name].sha256) and not _borrow(reference, listed[name], target):
+            if not is_intact(target, listed[name].sha256) and not _link_cached_blob(reference, listed[name], target):
                 url = f"{endpoint}/{reference.repository}/resolve/{commit}/{quote(name)}"
                 partial = root / "partial" / hashlib.sha256(f"{commit}/{name}".encode()).hexdigest()
                 sha256 = client.download(url, name, partial, ExpectedFile(*listed[name]))
@@ -98,14 +99,14 @@ def _downloaded(root: Path, reference: HubReference, choose: Chooser) -> tuple[P
                     download(name)
         except OSError as problem:
             raise ModelError(
-                f"cannot save {reference.repository} in {root}: {problem.strerror}; "
-                "make room there, or point SDNET_HOME at another disk"
+                f"cannot save {reference.repository} in {root}: {problem.strerror}",
+                remedy="make room there, or point SDNET_HOME at another disk",
             ) from None
     return folder, names
 
 
 def cached_commit(reference: HubReference) -> str | None:
-    """That of the files which were downloaded, if any were."""
+    """Return the commit of the files that were downloaded, if there are any."""
     snapshots = (folder for folder, _ in _snapshots(_root(reference), reference))
     return next((folder.name for folder in snapshots if folder.is_dir()), None)
 
@@ -115,7 +116,7 @@ def _root(reference: HubReference) -> Path:
 
 
 def files_in(folder: Path) -> list[str]:
-    """A folder's files and those of its subfolders, as a hub would list them."""
+    """List the files of a folder and of its subfolders, as a hub would."""
     found = (path for pattern in ("*", "*/*") for path in folder.glob(pattern) if path.is_file())
     return sorted(path.relative_to(folder).as_posix() for path in found)
 
@@ -138,7 +139,7 @@ def _cached(root: Path, reference: HubReference, choose: Chooser) -> tuple[Path,
 
 
 def _damaged_commit(root: Path, reference: HubReference) -> str | None:
-    """That of sdnet's own download, if one of its files is damaged."""
+    """Return the commit of sdnet's own download, if one of its files is damaged."""
     for folder, listed in _snapshots(root, reference):
         present = (folder / name for name in listed if folder.is_relative_to(root) and (folder / name).is_file())
         with suppress(OSError):
@@ -148,13 +149,14 @@ def _damaged_commit(root: Path, reference: HubReference) -> str | None:
 
 
 def _snapshots(root: Path, reference: HubReference) -> Iterator[tuple[Path, list[str]]]:
-    """sdnet's own, with all that the hub listed, and then the one in Hugging Face's cache, which is only read."""
+    """Yield sdnet's own snapshot with the hub's list of files, and then the one in Hugging Face's cache."""
     with suppress(OSError, ValueError):
         match json.loads((root / "refs" / f"{reference.revision}.json").read_bytes()):
             case {"version": version, "commit": str(commit), "files": list(names)} if version == VERSION:
                 yield root / "snapshots" / commit, [name for name in names if isinstance(name, str)]
     with suppress(OSError, ValueError):
-        theirs, commit = _their_folder(reference), reference.revision
+        theirs = _huggingface_folder(reference)
+        commit = reference.revision
         if not _HEX.fullmatch(commit):
             commit = (theirs / "refs" / commit).read_text().strip()
         folder = theirs / "snapshots" / commit
@@ -178,16 +180,18 @@ def _listing(reference: HubReference, answer: object) -> tuple[str, dict[str, _L
                     case {"rfilename": str(name)}:
                         listed[name] = _ListedFile(entry["size"] if isinstance(entry.get("size"), int) else None, "")
             return commit, listed
-    raise ModelError(f"the hub's answer about {quoted(reference.repository)} lists no files; check HF_ENDPOINT")
+    raise ModelError(
+        f"the hub's answer about {quoted(reference.repository)} lists no files", remedy="check HF_ENDPOINT"
+    )
 
 
 def _stays_inside(name: str) -> bool:
     return name.isprintable() and not set(name) & set("\\:") and not {"", ".", ".."} & set(name.split("/"))
 
 
-def _borrow(reference: HubReference, listed: _ListedFile, target: Path) -> bool:
-    """Link to a file that Hugging Face's cache has already, where the rest of the model is not there."""
-    blob = _their_folder(reference) / "blobs" / listed.sha256
+def _link_cached_blob(reference: HubReference, listed: _ListedFile, target: Path) -> bool:
+    """Link to a file that is already in Hugging Face's cache, although the rest of the model is not."""
+    blob = _huggingface_folder(reference) / "blobs" / listed.sha256
     if listed.sha256 and blob.is_file() and blob.stat().st_size == listed.size and sha256_of(blob) == blob.name:
         target.parent.mkdir(parents=True, exist_ok=True)
         target.unlink(missing_ok=True)  # a link whose blob was deleted
@@ -199,24 +203,26 @@ def _borrow(reference: HubReference, listed: _ListedFile, target: Path) -> bool:
     return False
 
 
-def _their_home() -> Path:
+def _huggingface_home() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache")
     return Path(os.path.expanduser(os.environ.get("HF_HOME") or cache / "huggingface"))
 
 
-def _their_folder(reference: HubReference) -> Path:
-    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or _their_home() / "hub"
+def _huggingface_folder(reference: HubReference) -> Path:
+    cache = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or _huggingface_home() / "hub"
     return Path(os.path.expanduser(cache)) / f"models--{reference.repository.replace('/', '--')}"
 
 
 def _token() -> str:
-    """From the environment, or as `hf auth login` saved it."""
+    """Return the token from the environment, or the one that `hf auth login` saved."""
     token = os.environ.get("HF_TOKEN") or os.environ.get("HUGGING_FACE_HUB_TOKEN") or ""
     if not token:
         with suppress(OSError, ValueError):
-            token = Path(os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or _their_home() / "token")).read_text()
+            token = Path(
+                os.path.expanduser(os.environ.get("HF_TOKEN_PATH") or _huggingface_home() / "token")
+            ).read_text()
     if not re.fullmatch(r"[!-~]*", token := token.strip()):
-        raise ModelError("the Hugging Face token has characters that no token has; check HF_TOKEN")
+        raise ModelError("the Hugging Face token has characters that no token has", remedy="check HF_TOKEN")
     return token
 
 

@@ -1,13 +1,12 @@
-"""Notices when a file that sdnet keeps has been damaged or deleted.
+"""Hashes whole files, and notices when a file that sdnet keeps has been damaged or deleted.
 
-A file is hashed only when its stamp differs from the one that it had at its last check, so a warm start reads nothing.
+A file is hashed again only when its stamp (size and times) has changed, so a warm start reads nothing.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -16,12 +15,10 @@ from contextvars import ContextVar
 from functools import lru_cache
 from pathlib import Path
 
-from sdnet.context import report_reading
+from sdnet.context import report_reading, warn
 from sdnet_proto.home import home
 from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import write_atomically
-
-log = logging.getLogger(__name__)
 
 VERSION = 1
 Stamp = list[int]
@@ -31,28 +28,30 @@ WORTH_REMEMBERING = 16 * MIB
 
 
 def stamp_of(path: Path) -> Stamp:
-    """Models of one family have one size, and copying can keep the modification time, but not the change time."""
+    """The change time is included, because models of a family have one size and a copy can keep its other time."""
     status = os.stat(path)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def sha256_of(path: Path) -> str:
-    digest, size = hashlib.sha256(), path.stat().st_size
+def sha256_of(path: Path, task: str = "") -> str:
+    """With a `task`, progress through a large file is reported under that name."""
+    digest = hashlib.sha256()
+    size = path.stat().st_size
     with open(path, "rb") as file:
         while block := file.read(16 * MIB):
             digest.update(block)
-            if size > 16 * MIB:
-                report_reading(f"checking {path.name}", file.tell(), size)
+            if task and size > 16 * MIB:
+                report_reading(task, file.tell(), size)
     return digest.hexdigest()
 
 
 def name_for_path(path: Path) -> str:
-    """A file name for what sdnet keeps about this path."""
+    """Return a file name for the records that sdnet keeps about this path."""
     return hashlib.sha256(os.fsencode(path)).hexdigest()[:32]
 
 
 def read_record(file: Path) -> object:
-    """None if it is missing or damaged."""
+    """Read a JSON file. Return None if it is missing or damaged."""
     try:
         return json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError):
@@ -65,12 +64,12 @@ def write_record(file: Path, record: object) -> None:
 
 
 def note_download(path: Path, sha256: str) -> None:
-    """The file has just been checked against this hash."""
+    """Record that the file has just been checked against this hash."""
     write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp_of(path)})
 
 
 def is_intact(path: Path, expected: str = "") -> bool:
-    """Whether a download is there, with the bytes that it arrived with. One that has no record gets one as it is."""
+    """Whether a download still has the bytes that it arrived with. A file with no record is trusted and recorded."""
     if not path.is_file():
         return False
     stamp = stamp_of(path)
@@ -79,11 +78,11 @@ def is_intact(path: Path, expected: str = "") -> bool:
             expected = expected or noted
             if noted_stamp == stamp:
                 return found == expected
-    found = sha256_of(path)
+    found = sha256_of(path, f"checking {path.name}")
     expected = expected or found
     write_record(_record_of(path), {"expected": expected, "found": found, "stamp": stamp})
     if found != expected:
-        log.warning("%s has been damaged since it was downloaded", path)
+        warn(f"{path} has been damaged since it was downloaded")
     return found == expected
 
 
@@ -92,7 +91,7 @@ def _record_of(path: Path) -> Path:
 
 
 class Watch:
-    """The converted tensors and downloads that something was loaded from."""
+    """The converted tensors and downloads that a model was loaded from, with their stamps at that time."""
 
     def __init__(self) -> None:
         self.stamps: dict[Path, Stamp] = {}
@@ -109,7 +108,7 @@ _watch: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 @contextmanager
 def watching() -> Iterator[Watch]:
-    """Gathers the files that this thread passes to `relies_on`."""
+    """Collect the files that this thread passes to `relies_on` inside the block."""
     watch = Watch()
     token = _watch.set(watch)
     try:
@@ -125,10 +124,11 @@ def relies_on(path: Path) -> None:
 
 
 class _HashedFile:
-    """One version of one file. Threads that ask together wait for the first."""
+    """One version of one file. Threads that ask for its hash at the same time wait for the first."""
 
     def __init__(self, path: Path, stamp: tuple[int, ...]) -> None:
-        self._path, self._stamp = path, list(stamp)
+        self._path = path
+        self._stamp = list(stamp)
         self._lock = threading.Lock()
         self._digest = ""
 
@@ -142,7 +142,7 @@ class _HashedFile:
         match read_record(record):
             case {"stamp": self._stamp, "sha256": str(digest)} if digest:
                 return digest
-        digest = sha256_of(self._path)
+        digest = sha256_of(self._path, f"checking {self._path.name}")
         if self._stamp[0] >= WORTH_REMEMBERING:
             write_record(record, {"stamp": self._stamp, "sha256": digest})
         return digest
@@ -152,5 +152,5 @@ _hashed = lru_cache(maxsize=1024)(_HashedFile)
 
 
 def remembered_sha256(path: Path) -> str:
-    """Raises OSError."""
+    """Return the SHA-256 of a whole file, which is remembered until the file changes. It may raise OSError."""
     return _hashed(path.resolve(), tuple(stamp_of(path))).digest()

@@ -1,4 +1,4 @@
-"""The FP8 and int8 files of ComfyUI and SDNQ, which keep a scale beside each weight."""
+"""Reads the FP8 and int8 files of ComfyUI and SDNQ, which keep a scale beside each weight."""
 
 from __future__ import annotations
 
@@ -12,19 +12,18 @@ from sdnet.files.tensors import StoredTensor, TensorFile
 
 _FORMATS = ("float8_e4m3fn", "float8_e5m2", "int8_tensorwise", "int8_rowwise")
 _GROUPS = (4, 16, 64, 256, 1024)  # of columns that are rotated together
-_USE = "which sdnet cannot read; use a GGUF, FP8, int8 or 16-bit file"
 _SDNQ_EXTRAS = {"zero_point": "zero points", "svd_up": "an SVD correction", "svd_down": "an SVD correction"}
 _SDNQ_SETTINGS = {"use_hadamard": "a Hadamard rotation", "use_codebook": "a codebook"}  # no tensor's name shows these
 
 
 def with_scales(file: TensorFile) -> TensorFile:
-    """Each scale and description becomes part of its weight."""
+    """Attach each scale and each description of a quantisation to its weight."""
     tensors = dict(file.tensors)
     listed = _described(file, file.metadata.get("_quantization_metadata", "{}")).get("layers")
     for name in file.tensors:
         module, _, role = name.rpartition(".")
         if role == "weight_scale_inv":
-            raise ModelError(f"{file.path} is FP8 with a scale for each tile, {_USE}")
+            raise _unsupported(f"{file.path} is FP8 with a scale for each tile")
         if role in _SDNQ_EXTRAS:
             raise _unread_sdnq(file.path, _SDNQ_EXTRAS[role])
         # FLUX calls a norm's weight its scale, but then the module has no matrix.
@@ -40,7 +39,7 @@ def with_scales(file: TensorFile) -> TensorFile:
 
 
 def check_quantisation(path: Path, settings: dict[str, Any]) -> None:
-    """Refuses what only the configuration beside a file tells."""
+    """Refuse the unsupported quantisations that only the configuration beside a file shows."""
     stated = settings.get("quantization_config")
     if isinstance(stated, dict) and str(stated.get("quant_method")).startswith("sdnq"):
         for key, what in _SDNQ_SETTINGS.items():
@@ -48,8 +47,12 @@ def check_quantisation(path: Path, settings: dict[str, Any]) -> None:
                 raise _unread_sdnq(path, what)
 
 
+def _unsupported(cause: str) -> ModelError:
+    return ModelError(f"{cause}, which sdnet cannot read", remedy="use a GGUF, FP8, int8 or 16-bit file")
+
+
 def _unread_sdnq(path: Path, what: str) -> ModelError:
-    return ModelError(f"{path} is quantised by SDNQ with {what}, {_USE}")
+    return _unsupported(f"{path} is quantised by SDNQ with {what}")
 
 
 def _is_quantised(weight: StoredTensor) -> bool:
@@ -89,7 +92,7 @@ def _scaled(weight: StoredTensor, scale: StoredTensor, description: dict[str, An
     if isinstance(description.get("params"), dict):
         description = description["params"] | description
     if (stated := description.get("format", _FORMATS[0])) not in _FORMATS:
-        raise ModelError(f"{weight.path} is quantised as {quoted(stated)}, {_USE}")
+        raise _unsupported(f"{weight.path} is quantised as {quoted(stated)}")
     if description.get("convrot"):
         group = description.get("convrot_groupsize", 256)
         if group not in _GROUPS or len(weight.shape) != 2 or weight.shape[1] % group:
@@ -98,5 +101,5 @@ def _scaled(weight: StoredTensor, scale: StoredTensor, description: dict[str, An
     if scale.size == 1:
         return replace(weight, scale=scale.number())
     if weight.shape[:1] != (scale.size,) or len(weight.shape) != 2:
-        raise ModelError(f"{weight.path} has several scales for each row of {quoted(module)}, {_USE}")
+        raise _unsupported(f"{weight.path} has several scales for each row of {quoted(module)}")
     return replace(weight, scale=scale.with_strides((scale.size, 1), (1, 1)))

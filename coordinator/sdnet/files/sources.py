@@ -1,4 +1,4 @@
-"""From what the user typed (a file, a folder, a hub id or `demo`) to opened files."""
+"""Finds and opens the files for a name that the user gave, which is a file, a folder, a hub id or `demo`."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from sdnet_proto.sizes import MIB
 
 Name: TypeAlias = "str | os.PathLike[str]"
 Settings = dict[str, Any]
-# From a pipeline's folders and its model_index.json to the folders to read, each with whether it must hold weights.
+# Given a pipeline's folders and its index, this returns the folders to read, each with whether it must hold weights.
 PartsOf = Callable[[Collection[str], Settings | None], Mapping[str, bool]]
 
 DEMO = "demo"
@@ -32,8 +32,9 @@ INDEX = "model_index.json"
 SCHEDULER = "scheduler/scheduler_config.json"
 MAX_CONFIG_BYTES = MIB
 _DENOISER_FOLDERS = ("unet", "transformer")
+_ENCODER_FOLDERS = {"text_encoder", "text_encoder_2", "image_encoder"}  # transformers saves these as model.safetensors
 
-# The names that libraries save weights under, each with the configuration that lies beside it.
+# Libraries save weights under these names, each with its configuration file beside it.
 _STANDARD = {
     "diffusion_pytorch_model": "config.json",
     "model": "config.json",
@@ -50,11 +51,11 @@ _TAESD_HALF = re.compile(r"(?<![a-z])(de|en)coder")
 class Source:
     """One network's tensors, or a single-file checkpoint's, with the diffusers configuration if there is one."""
 
-    shown: str  # in messages
+    shown: str  # what messages call it
     label: str
     file: TensorFile
     settings: Settings = field(default_factory=dict)
-    # Those of the pipeline around a denoiser that was named apart from it.
+    # A denoiser that was given by itself takes these from the diffusers pipeline that it lies in.
     scheduler: Settings = field(default_factory=dict)
     index: Settings = field(default_factory=dict)
 
@@ -81,17 +82,20 @@ def open_model(name: Name, parts_of: PartsOf) -> Source | Folder:
 
 
 def open_part(name: Name, what: str, subfolders: str) -> Source:
-    """A file that goes with a model. A pipeline's folder would hold it in one of `subfolders`."""
+    """Open one part of a model. In a pipeline it would be in one of `subfolders`, which spaces separate."""
 
     def choose(files: Collection[str], folder: Path | None) -> list[str]:
-        inside = next(filter(None, (_standard_weights(files, f"{each}/", folder) for each in subfolders.split())), [])
-        return inside or _standard_weights(files, "", folder, "_encoder" in subfolders) or _only_file(files, what)
+        for subfolder in subfolders.split():
+            if inside := _standard_weights(files, f"{subfolder}/", folder):
+                return inside
+        is_encoder = not _ENCODER_FOLDERS.isdisjoint(subfolders.split())
+        return _standard_weights(files, "", folder, is_encoder) or _only_file(files, what)
 
     return _open(*_find(name, what, choose))
 
 
 def telling_names(name: Name) -> list[str]:
-    """What a file, a folder or a hub id is called, without the suffix. The most particular name comes first."""
+    """Return the names of a file, a folder or a hub id, without any suffix. The most specific comes first."""
     text = os.path.expanduser(name)
     reference = None if os.path.exists(text) else hub.HubReference.parse(text)
     if reference:
@@ -107,7 +111,7 @@ def telling_names(name: Name) -> list[str]:
 
 
 def other_taesd_half(source: Source) -> Source | None:
-    """The original TAESD is two files, `..._encoder` and `..._decoder`."""
+    """The original TAESD is two files, `..._encoder` and `..._decoder`. Given one, this opens the other."""
     path = source.file.path
     other = path.with_name(_TAESD_HALF.sub(lambda half: "encoder" if half[1] == "de" else "decoder", path.name))
     if other == path or not other.is_file():
@@ -116,7 +120,7 @@ def other_taesd_half(source: Source) -> Source | None:
 
 
 def read_settings(path: Path) -> Settings:
-    """Empty if the file is absent."""
+    """Read a JSON configuration. The result is empty if the file is absent."""
     try:
         if not path.is_file():
             return {}
@@ -129,7 +133,7 @@ def read_settings(path: Path) -> Settings:
     except (ValueError, RecursionError):
         settings = None
     if not isinstance(settings, dict):
-        raise ModelError(f"{path} is not a JSON object; restore it from where the model came from")
+        raise ModelError(f"{path} is not a JSON object", remedy="restore it from where the model came from")
     return settings
 
 
@@ -146,14 +150,15 @@ def _open(shown: str, label: str, folder: Path, files: Sequence[str]) -> Source:
 
 
 def _pipeline_around(path: Path) -> Path | None:
-    """The diffusers pipeline that has this file in one of its folders. Links are not followed, for a hub's cache."""
+    """Return the diffusers pipeline that holds this file. Links are not followed, since a hub's cache uses them."""
     pipeline = Path(os.path.abspath(path)).parent.parent
     return pipeline if os.path.isfile(pipeline / INDEX) or os.path.isfile(pipeline / SCHEDULER) else None
 
 
 def _settings_beside(file: TensorFile) -> Settings:
     """A folder of unrelated models may hold a stray config.json, so there must be a sign that it is this file's."""
-    path, stem = file.path, _stem(file.path.name)
+    path = file.path
+    stem = _stem(file.path.name)
     if stem in _STANDARD and stem != "model":
         return read_settings(path.with_name(_STANDARD[stem])) if _STANDARD[stem] else {}
     config = path.with_name("config.json")
@@ -172,7 +177,7 @@ def _settings_beside(file: TensorFile) -> Settings:
 
 
 def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, list[str]]:
-    """What to call it in messages and in pictures, a folder, and the files in it to read."""
+    """Return the name for messages, the label for pictures, a folder, and the files in that folder to read."""
     text = os.fspath(name)
     if text == DEMO:
         return DEMO, DEMO, DEMO_FOLDER, _choose_in(DEMO_FOLDER, DEMO, choose)
@@ -188,7 +193,7 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
 
     reference = hub.HubReference.parse(text)
     if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
-        raise ModelError(f"there is no {what} at {text or 'an empty name'}{_suggestion(path)}")
+        raise _not_found(what, text, path)
 
     chosen: list[str] = []
 
@@ -202,7 +207,7 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
 
 
 def _named_file(reference: hub.HubReference, files: Collection[str]) -> list[str]:
-    """With its other shards and its configuration."""
+    """Return the file that a hub id names, with its other shards and its configuration."""
     name = reference.file
     if name not in files:
         raise ModelError(f"{reference.repository} has no file {name}{_listed(_weight_files(files))}")
@@ -221,12 +226,12 @@ def _choose_in(folder: Path, shown: str, choose: hub.Chooser) -> list[str]:
 def _chosen(shown: str, choose: hub.Chooser, files: Collection[str], folder: Path | None) -> list[str]:
     try:
         return choose(files, folder)
-    except UnsuitableFolder as problem:
-        raise ModelError(f"{shown} {problem}") from None
+    except UnsuitableFolder as error:
+        raise ModelError(f"{shown} ", *error.problem.cause, remedy=error.problem.remedy) from None
 
 
-class UnsuitableFolder(Exception):
-    """The rest of a sentence about a folder or a repository."""
+class UnsuitableFolder(ModelError):
+    """A folder or a repository cannot be used. The cause has no subject, because the caller puts its name first."""
 
 
 def named_parts(index: Settings) -> set[str]:
@@ -235,22 +240,23 @@ def named_parts(index: Settings) -> set[str]:
 
 def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None) -> list[str]:
     unread = INDEX in files and not (folder and (folder / INDEX).is_file())
-    if unread and {"transformer", "text_encoder_3"} & {file.partition("/")[0] for file in files} == {"transformer"}:
+    folders = {file.partition("/")[0] for file in files if "/" in file}
+    if unread and "transformer" in folders and "text_encoder_3" not in folders:
         return [INDEX]  # many families have the same folders, though only SD 3 has three encoders
     index = read_settings(folder / INDEX) if folder and INDEX in files else {}
-    parts = parts_of({file.partition("/")[0] for file in files if "/" in file}, index if INDEX in files else None)
+    parts = parts_of(folders, index if INDEX in files else None)
     if not parts:
         return _standard_weights(files, "", folder) or _only_file(files, "model")
 
     named = named_parts(index)
     if _is_cache(folder) and "scheduler" in named and SCHEDULER not in files:
-        raise UnsuitableFolder(f"lacks {SCHEDULER}; download the whole model")
+        raise UnsuitableFolder(f"lacks {SCHEDULER}", remedy="download the whole model")
     chosen = [INDEX] if INDEX in files else []
     chosen += [SCHEDULER] if SCHEDULER in files else []
     for part, needed in parts.items():
         weights = _standard_weights(files, f"{part}/", folder)
         if not weights and (needed or (_is_cache(folder) and part in named)):
-            raise UnsuitableFolder(f"has no weights in its {part} folder; download the whole model")
+            raise UnsuitableFolder(f"has no weights in its {part} folder", remedy="download the whole model")
         chosen += weights
     return chosen
 
@@ -261,7 +267,7 @@ def _is_cache(folder: Path | None) -> bool:
 
 
 def _standard_weights(files: Collection[str], prefix: str, folder: Path | None, is_encoder: bool = False) -> list[str]:
-    """The best complete set of weights directly under `prefix`, with its configuration."""
+    """Choose the best complete set of weights directly under `prefix`, with its configuration."""
     names = [file for file in _weight_files(files) if file.startswith(prefix) and "/" not in file[len(prefix) :]]
     # Half precision halves a download. Of files that are here already, the plain one is what diffusers would read.
     variants = ("", "fp16", "bf16") if folder and not _is_cache(folder) else ("fp16", "bf16", "")
@@ -286,18 +292,22 @@ def _shards_of(one: str, names: Collection[str]) -> list[str]:
     assert match is not None
     shards = [_SHARD.sub(f"-{number:05}-of-{match[2]}", one) for number in range(1, int(match[2]) + 1)]
     if missing := sorted(set(shards) - set(names)):
-        raise ModelError(f"{one} is one of {len(shards)} shards, and {missing[0]} is missing; download them all")
+        raise ModelError(
+            f"{one} is one of {len(shards)} shards, and {missing[0]} is missing", remedy="download them all"
+        )
     return shards or [one]
 
 
 def _only_file(files: Collection[str], what: str) -> list[str]:
-    """Copies in several containers count as one, and so do the two halves of a TAESD."""
+    """Choose a folder's only model. Copies in several formats count as one, and so do the halves of a TAESD."""
     names = sorted((name for name in _weight_files(files) if "/" not in name), key=_container_rank)
     if not names:
         raise UnsuitableFolder(f"holds no {what}{_listed(_weight_files(files))}")
     stems = {PurePosixPath(name).stem for name in names}
     if len({_TAESD_HALF.sub("", stem) for stem in stems}) > 1:
-        raise UnsuitableFolder(f"holds several files; name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}")
+        raise UnsuitableFolder(
+            "holds several files", remedy=f"name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}"
+        )
     return names[:1]
 
 
@@ -306,7 +316,7 @@ def _container_rank(name: str) -> tuple[int, str]:
 
 
 def _weight_files(files: Collection[str]) -> list[str]:
-    """Without the `._` shadows that macOS leaves on other systems' disks."""
+    """Keep the files of weights, except the `._` files that macOS leaves on other systems' disks."""
     return [file for file in files if file.endswith(SUFFIXES) and not PurePosixPath(file).name.startswith(".")]
 
 
@@ -319,14 +329,14 @@ def _listed(names: Sequence[str]) -> str:
     return f" (it has {', '.join(map(quoted, sorted(names)[:8]))}{more})" if names else ""
 
 
-def _suggestion(path: Path) -> str:
+def _not_found(what: str, name: str, path: Path) -> ModelError:
+    cause = f"there is no {what} at {name or 'an empty name'}"
     if os.path.islink(path):
-        return ": it is a link to a file that is gone"
+        return ModelError(f"{cause}: it is a link to a file that is gone")
     try:
-        names = [name for name in os.listdir(path.parent) if name.lower().endswith(SUFFIXES)]
+        names = [each for each in os.listdir(path.parent) if each.lower().endswith(SUFFIXES)]
     except (OSError, ValueError):
         names = []
-    close = difflib.get_close_matches(path.name[:200], names, n=1, cutoff=0.5)
-    return (
-        f"; did you mean {path.with_name(close[0])}?" if close else "; give a file, a folder or a hub id (OWNER/NAME)"
-    )
+    if close := difflib.get_close_matches(path.name[:200], names, n=1, cutoff=0.5):
+        return ModelError(cause, remedy=f"did you mean {path.with_name(close[0])}?")
+    return ModelError(cause, remedy="give a file, a folder or a hub id (OWNER/NAME)")

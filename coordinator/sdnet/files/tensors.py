@@ -1,4 +1,4 @@
-"""Tensors as places in files. Opening a file reads its header alone."""
+"""Describes each tensor by its place in a file, so that opening a file reads only its header."""
 
 from __future__ import annotations
 
@@ -26,27 +26,32 @@ MAX_DIMENSIONS = 8
 MAX_NAME_LENGTH = 1024
 
 
-_NUMPY_TYPES: dict[str, np.dtype] = {name: np.dtype(CARRIER[name]) for name in ITEM_BYTES}
-_NUMPY_TYPES |= {
-    "f64": np.dtype("<f8"),
-    "bool": np.dtype("u1"),
-    **{f"{kind}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)},
+_INTEGER_TYPES: dict[str, np.dtype] = {
+    f"{kind}{8 * size}": np.dtype(f"<{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)
 }
+_INTEGER_TYPES["bool"] = np.dtype("u1")
+_NUMPY_TYPES: dict[str, np.dtype] = {name: np.dtype(CARRIER[name]) for name in ITEM_BYTES}
+_NUMPY_TYPES |= {"f64": np.dtype("<f8"), **_INTEGER_TYPES}
 
 
 class Encoding(NamedTuple):
-    """How values are stored: in blocks, which hold a single value unless the type is quantised."""
+    """How values are stored. They come in blocks, which hold a single value unless the type is quantised."""
 
     name: str
     block_bytes: int
     block_values: int = 1
+    is_integer: bool = False  # whole numbers or booleans with no scale of their own
 
 
-PLAIN = {name: Encoding(name, dtype.itemsize) for name, dtype in _NUMPY_TYPES.items()}
+PLAIN = {
+    name: Encoding(name, dtype.itemsize, is_integer=name in _INTEGER_TYPES) for name, dtype in _NUMPY_TYPES.items()
+}
 
 
 @dataclass(frozen=True)
 class StoredTensor:
+    """Where a tensor lies in a file, and how to decode it."""
+
     path: Path
     encoding: Encoding
     shape: Dims
@@ -78,7 +83,7 @@ class StoredTensor:
 
     @property
     def stored_type(self) -> str:
-        """As workers get it."""
+        """The type in which workers receive it."""
         return self.target or (self.encoding.name.lower() if self.mappable else self.decoded_type)
 
     def with_strides(self, shape: Dims, strides: Dims) -> StoredTensor:
@@ -95,13 +100,13 @@ class StoredTensor:
         return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset, scale=scale)
 
     def selected(self, axis: int, index: int) -> StoredTensor:
-        """One slice, without that axis. Not for a block type."""
+        """Return one slice along an axis, without that axis. It does not work for a quantised block type."""
         strides = self.strides or _contiguous_strides(self.shape)
         moved = replace(self, offset=self.offset + index * strides[axis] * self.encoding.block_bytes)
         return moved.with_strides(self.shape[:axis] + self.shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
 
     def floats(self) -> np.ndarray:
-        """What it stands for, with its scale and its rotation."""
+        """Read the values, with the scale and the rotation applied."""
         values = self._values("f32" if self.encoding.block_values > 1 else self.decoded_type).floats()
         if self.scale != 1:
             values = values * (self.scale.floats() if isinstance(self.scale, StoredTensor) else np.float32(self.scale))
@@ -121,7 +126,7 @@ class StoredTensor:
         return self.encoding.name if self.encoding.name in ITEM_BYTES else "f32"
 
     def decode(self) -> HostTensor:
-        """Contiguous values in `decoded_type`, without `scale` and `rotation`."""
+        """Read contiguous values in `decoded_type`, without applying `scale` and `rotation`."""
         return self._values(self.decoded_type)
 
     def _values(self, dtype: str) -> HostTensor:
@@ -147,7 +152,8 @@ class StoredTensor:
             return dequantise(np.frombuffer(data, np.uint8), self.encoding.name)
         except NotImplementedError:
             raise ModelError(
-                f"{self.path} is quantised as {self.encoding.name}, which sdnet cannot read; use Q8_0, Q4_0 or a K type"
+                f"{self.path} is quantised as {self.encoding.name}, which sdnet cannot read",
+                remedy="use Q8_0, Q4_0 or a K type",
             ) from None
 
     def _read(self) -> bytes:
@@ -183,7 +189,7 @@ class TensorFile:
 
 
 def hadamard(size: int) -> np.ndarray:
-    """ComfyUI's rotation, for a power of four. It is symmetric, and its own inverse."""
+    """Return ComfyUI's rotation for a size that is a power of four. It is symmetric, and its own inverse."""
     four = (0.5 - np.eye(4, dtype=np.float32))[::-1]
     return reduce(np.kron, [four] * (size.bit_length() // 2))
 
@@ -216,8 +222,16 @@ def check_complete(path: Path, size: int, tensors: Tensors) -> None:
 
 
 def under(tensors: Tensors, prefix: str) -> Tensors:
-    """Those whose names start with `prefix`, without it."""
+    """Return the tensors whose names start with `prefix`, with the prefix removed."""
     return {name[len(prefix) :]: tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+
+def under_first(tensors: Tensors, prefixes: Iterable[str]) -> Tensors:
+    """Return the tensors under the first of `prefixes` that has any, or else `tensors` itself."""
+    for prefix in prefixes:
+        if found := under(tensors, prefix):
+            return found
+    return tensors
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:
@@ -225,13 +239,13 @@ def same_values(first: StoredTensor, second: StoredTensor) -> bool:
 
 
 def by_name(named: Iterable[tuple[str, StoredTensor]]) -> Tensors:
-    """For tensors that were renamed or gathered. Two may come to one name only if they hold the same values."""
+    """Collect renamed tensors. Two may have the same name only if they hold the same values."""
     found: Tensors = {}
     for name, tensor in named:
         if name in found and not same_values(found[name], tensor):
             raise ModelError(
-                f"{tensor.path} has two different tensors for {quoted(name)}, and sdnet cannot tell which is meant; "
-                "save it again with only one, or use another copy of the model"
+                f"{tensor.path} has two different tensors for {quoted(name)}, and sdnet cannot tell which is meant",
+                remedy="save it again with only one, or use another copy of the model",
             )
         found[name] = tensor
     return found

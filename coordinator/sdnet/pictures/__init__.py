@@ -1,4 +1,7 @@
-"""Pictures on their way in and out. A picture is a Pillow image in RGB, a mask one in L, and a size (width, height)."""
+"""Reads, converts and writes pictures. A picture is a Pillow image in RGB, and a mask is one in L.
+
+A size is (width, height).
+"""
 
 from sdnet.pictures.edges import canny
 from sdnet.pictures.masks import read_mask

@@ -9,7 +9,7 @@ from PIL import Image
 
 
 def canny(picture: Image.Image, low: float = 100, high: float = 200) -> Image.Image:
-    """White edges on black, in RGB. Resize first: the edges should be one pixel wide at the size drawn."""
+    """Return white edges on black, in RGB. Resize the picture first, so that the edges stay one pixel wide."""
     low, high = sorted((low, high))
     dx, dy = _gradient(np.asarray(picture.convert("RGB"), np.int16))
     strength = np.abs(dx) + np.abs(dy)
@@ -19,9 +19,10 @@ def canny(picture: Image.Image, low: float = 100, high: float = 200) -> Image.Im
 
 
 def _gradient(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Sobel's, from whichever channel changes most at each pixel."""
+    """Return the Sobel gradient of whichever channel changes most at each pixel."""
     padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), mode="edge")
-    across, down = padded[:, 2:] - padded[:, :-2], padded[2:] - padded[:-2]
+    across = padded[:, 2:] - padded[:, :-2]
+    down = padded[2:] - padded[:-2]
     dx = across[:-2] + 2 * across[1:-1] + across[2:]
     dy = down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:]
     channel = (np.abs(dx) + np.abs(dy)).argmax(axis=-1, keepdims=True)
@@ -29,8 +30,9 @@ def _gradient(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ridges(strength: np.ndarray, dx: np.ndarray, dy: np.ndarray) -> np.ndarray:
-    """Pixels that are stronger than both neighbours along their gradient. Of two equals, the first wins."""
-    padded, (rows, columns) = np.pad(strength, 1), strength.shape
+    """Find the pixels that are stronger than both neighbours along their gradient. Of two equals, the first wins."""
+    padded = np.pad(strength, 1)
+    rows, columns = strength.shape
 
     def neighbour(down: int, right: int) -> np.ndarray:
         return padded[1 + down : 1 + down + rows, 1 + right : 1 + right + columns]
@@ -48,8 +50,9 @@ def _ridges(strength: np.ndarray, dx: np.ndarray, dy: np.ndarray) -> np.ndarray:
 
 
 def _connected(candidates: np.ndarray, seeds: np.ndarray) -> np.ndarray:
-    """The candidates that a chain of candidates joins to a seed."""
-    unreached, stride = np.pad(candidates, 1).ravel(), candidates.shape[1] + 2
+    """Find the candidates that a chain of candidates joins to a seed."""
+    unreached = np.pad(candidates, 1).ravel()
+    stride = candidates.shape[1] + 2
     around = (np.arange(-1, 2)[:, None] * stride + np.arange(-1, 2)).ravel()
     frontier = np.flatnonzero(np.pad(seeds, 1))
     while len(frontier):

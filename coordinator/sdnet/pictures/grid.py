@@ -1,4 +1,4 @@
-"""Lays the pictures of `--vary` side by side, under the values that they were drawn with."""
+"""Lays out the pictures of a grid (`--vary`), labelled with the values that they were drawn with."""
 
 from __future__ import annotations
 
@@ -10,18 +10,18 @@ from PIL import Image, ImageDraw
 
 from sdnet.pictures.lettering import Lettering
 from sdnet.pictures.reading import flattened
+from sdnet.pictures.regions import Size
 
-MAX_SIDE, MAX_PIXELS = 8192, 4096 * 4096
+MAX_SIDE = 8192
+MAX_PIXELS = 4096 * 4096
 LONGEST_ROW = 6  # a single axis with more values is wrapped
 _NARROWEST = 128  # a cell keeps room for its label, however small the pictures
 _LINES = 4  # of one label
 _PAPER, _INK, _BAND = "#ffffff", "#18181b", "#e9e9ed"
 
-Size = tuple[int, int]
-
 
 class _GridLayout:
-    """Panels of equal cells. Each panel has its title, and the headings of its columns and rows."""
+    """Places panels of equal cells. Each panel has a title, and headings for its columns and rows."""
 
     def __init__(self, headings: Sequence[Sequence[str]], largest: Size, scale: float) -> None:
         if len(headings) == 1 and len(headings[0]) > LONGEST_ROW:
@@ -31,7 +31,8 @@ class _GridLayout:
         width = max(round(max(largest[0], _NARROWEST) * scale), 1)
         self.cell = width, max(round(largest[1] * scale), 1)
         self.font = Lettering(max(min(max(width // 18, 13), width // 6, 96), 6))
-        self.gap, line = max(width // 48, 2), self.font.line_height
+        self.gap = max(width // 48, 2)
+        line = self.font.line_height
         self.step = width + self.gap, self.cell[1] + self.gap
         self.margin = max(2 * self.gap, line // 2)
 
@@ -44,7 +45,7 @@ class _GridLayout:
         self.title_height, heading_height = (max(map(len, each)) * line for each in (self.titles, self.columns))
         self.top = self.title_height + heading_height + self.gap * (2 if self.title_height and heading_height else 1)
         self.panel = self.left + inner + self.margin, self.top + len(rows) * self.step[1] - self.gap + self.margin
-        self.across = min(range(1, len(titles) + 1), key=self._awkwardness)
+        self.across = min(range(1, len(titles) + 1), key=self._shape_penalty)
         self.size = self._size(self.across)
 
     def _lines(self, text: str, width: float, most: int) -> list[str]:
@@ -54,8 +55,8 @@ class _GridLayout:
     def _size(self, across: int) -> Size:
         return across * self.panel[0] + self.margin, math.ceil(len(self.titles) / across) * self.panel[1] + self.margin
 
-    def _awkwardness(self, across: int) -> float:
-        """Least for a grid that is a little wider than high and has few empty places."""
+    def _shape_penalty(self, across: int) -> float:
+        """The penalty is least for a grid that is a little wider than it is high, and has few empty places."""
         width, height = self._size(across)
         return abs(math.log(width / height / 1.3)) + 3 * (-len(self.titles) % across) / len(self.titles)
 
@@ -64,18 +65,20 @@ class _GridLayout:
 
     def place(self, index: int) -> Size:
         panel, within = divmod(index, len(self.columns) * len(self.rows))
-        (left, top), (row, column) = self.corner(panel), divmod(within, len(self.columns))
+        left, top = self.corner(panel)
+        row, column = divmod(within, len(self.columns))
         return left + self.left + column * self.step[0], top + self.top + row * self.step[1]
 
     def centre(self, pen: ImageDraw.ImageDraw, lines: Sequence[str], x: float, y: float) -> None:
-        """Write lines around a point."""
+        """Write lines centred on a point."""
         for number, line in enumerate(lines):
             top = y + (number - len(lines) / 2) * self.font.line_height
             self.font.draw(pen, x - self.font.width(line) / 2, top, line, _INK)
 
     def label(self, pen: ImageDraw.ImageDraw) -> None:
         for panel, title in enumerate(self.titles):
-            (left, top), first = self.corner(panel), panel * len(self.columns) * len(self.rows)
+            left, top = self.corner(panel)
+            first = panel * len(self.columns) * len(self.rows)
             if title and self.columns[0]:  # a band shows how far the title holds
                 pen.rectangle((left, top, left + self.panel[0] - self.margin - 1, top + self.title_height), _BAND)
             self.centre(pen, title, left + (self.left + self.panel[0] - self.margin) / 2, top + self.title_height / 2)
@@ -103,7 +106,8 @@ def labelled_grid(images: Iterable[Image.Image], headings: Sequence[Sequence[str
         share = math.sqrt(MAX_PIXELS / count / (image.width * image.height))
         kept.append(_scaled(flattened(image), image.size, min(share, 1)))
         sizes.append(image.size)
-    largest, scale = (max(width for width, _ in sizes), max(height for _, height in sizes)), 1.0
+    largest = (max(width for width, _ in sizes), max(height for _, height in sizes))
+    scale = 1.0
     while True:
         layout = _GridLayout(headings, largest, scale)
         room = min(MAX_SIDE / max(layout.size), math.sqrt(MAX_PIXELS / math.prod(layout.size)))
@@ -112,9 +116,11 @@ def labelled_grid(images: Iterable[Image.Image], headings: Sequence[Sequence[str
         scale *= min(room, 0.98)
 
     grid = Image.new("RGB", layout.size, _PAPER)
-    pen, (width, height) = ImageDraw.Draw(grid), layout.cell
+    pen = ImageDraw.Draw(grid)
+    width, height = layout.cell
     layout.label(pen)
     for index, image, size in zip(range(count), kept, sizes, strict=True):
-        (left, top), small = layout.place(index), _scaled(image, size, scale)
+        left, top = layout.place(index)
+        small = _scaled(image, size, scale)
         grid.paste(small, (left + (width - small.width) // 2, top + (height - small.height) // 2))
     return grid if room >= 1 else _scaled(grid, grid.size, room * 0.999)  # the labels alone were too large

@@ -1,30 +1,29 @@
-"""Writes labels in any script. A line is cut into runs of one font and direction, which is what Pillow draws."""
+"""Writes the labels of grids and contact sheets, in any script that some font on this machine has.
+
+Pillow lays the text out: with Raqm where it finds the FriBiDi library, and otherwise with its basic layout, which
+neither joins letters nor writes from right to left. It draws one font at a time, so a line is cut into runs by font.
+"""
 
 from __future__ import annotations
 
 import bisect
-import itertools
-import logging
 import os
 import re
 import unicodedata
 from collections import Counter
 from functools import cache, lru_cache
 from pathlib import Path
-from typing import NamedTuple
 
 from PIL import ImageDraw, ImageFont
 
-log = logging.getLogger(__name__)
+from sdnet.context import warn
 
-_CONJUNCTS = re.compile(
-    "[\u0900-\u0dff\u0f00-\u109f\u1780-\u17ff]"
-)  # the scripts of India, Tibet, Myanmar and Cambodia
+# These are Hebrew, Arabic and their neighbours, and the scripts of India, Tibet, Myanmar and Cambodia.
+_NEEDS_RAQM = re.compile("[\u0590-\u0dff\u0f00-\u109f\u1780-\u17ff]")
 _JOINERS = "\u200c\u200d"
-_MIRRORED = str.maketrans("()[]{}<>«»", ")(][}{><»«")
 _LONGEST = 600  # characters; no label has room for more
 
-# It has Latin, Greek, Cyrillic, Hebrew and Arabic.
+# The font that sdnet ships has Latin, Greek, Cyrillic, Hebrew and Arabic.
 SHIPPED = str(Path(__file__).parents[1] / "data" / "fonts" / "DejaVuSans.ttf")
 _FOLDERS = (
     *("$XDG_DATA_HOME/fonts", "~/.local/share/fonts", "~/.fonts", "/usr/share/fonts", "/usr/local/share/fonts"),
@@ -48,7 +47,7 @@ def font(path: str, size: int) -> ImageFont.FreeTypeFont:
 
 @cache
 def system_fonts() -> list[str]:
-    """Plain ones first."""
+    """List the fonts on this machine, the plain styles first."""
     folders = (Path(os.path.expanduser(os.path.expandvars(folder))) for folder in _FOLDERS)
     files = (path for folder in folders for path in folder.rglob("*") if not _PLACEHOLDERS.search(path.name))
     fonts = {path for path in files if path.suffix.lower() in (".ttf", ".ttc", ".otf", ".otc") and path.is_file()}
@@ -56,7 +55,7 @@ def system_fonts() -> list[str]:
 
 
 def _has(path: str, character: str) -> bool:
-    """FreeType draws the same box for all that a font lacks."""
+    """Whether a font has a character. FreeType draws the same box for every character that a font lacks."""
     try:
         face = font(path, 16)
         drawn, box = face.getmask(character), face.getmask(_NO_CHARACTER)
@@ -70,6 +69,7 @@ def _has(path: str, character: str) -> bool:
 
 @lru_cache(1 << 16)
 def font_for(character: str) -> str | None:
+    """Return the path of a font that has the character, or None if this machine has none."""
     if character.isascii():
         return SHIPPED
     if known := next((path for path in (SHIPPED, *_found) if _has(path, character)), None):
@@ -80,19 +80,13 @@ def font_for(character: str) -> str | None:
             _found.append(path)
             return path
         if not _failures.total():
-            log.warning(
-                "no font on this machine has %s (U+%04X), so labels show such characters by number; "
-                "install one that does, such as Noto",
-                *(character, ord(character)),
+            warn(
+                f"no font on this machine has {character} (U+{ord(character):04X}), so labels show such characters by "
+                "number",
+                remedy="install one that does, such as Noto",
             )
         _failures[block] += 1
     return None
-
-
-class _Run(NamedTuple):
-    text: str
-    font: str
-    level: int  # odd runs from right to left
 
 
 def _is_mark(character: str) -> bool:
@@ -100,7 +94,7 @@ def _is_mark(character: str) -> bool:
 
 
 def _clusters(text: str) -> list[str]:
-    """Each letter with the marks that belong to it."""
+    """Split the text into letters, each with the marks that belong to it."""
     clusters: list[str] = []
     for character in text:
         if clusters and _is_mark(character):
@@ -111,7 +105,7 @@ def _clusters(text: str) -> list[str]:
 
 
 def drawable(text: str) -> str:
-    """On one line, with the number of each character that no font has in place of a box."""
+    """Put the text on one line, and write the number of each character that no font has, in place of a box."""
 
     def one(character: str) -> str:
         if character in _JOINERS:
@@ -124,109 +118,68 @@ def drawable(text: str) -> str:
     return "".join(map(one, unicodedata.normalize("NFC", " ".join(text.split()))))
 
 
-def _levels(clusters: list[str]) -> list[int]:
-    """Unicode's bidirectional algorithm, without explicit embeddings or paired brackets."""
-    kinds = [unicodedata.bidirectional(cluster[0]).replace("AL", "R").replace("AN", "EN") for cluster in clusters]
-    base = strong = next((kind for kind in kinds if kind in ("L", "R")), "L")
-    sides: list[str | None] = []
-    for index, kind in enumerate(kinds):
-        if kind in ("CS", "ES") and kinds[index - 1 : index] == kinds[index + 1 : index + 2] == ["EN"]:
-            kind = kinds[index] = "EN"
-        strong = kind if kind in ("L", "R") else strong
-        sides.append(strong if kind in ("L", "R", "EN") else None)
-    levels = []
-    before = itertools.accumulate(sides, lambda last, side: side or last, initial=base)
-    after = list(itertools.accumulate(sides[::-1], lambda last, side: side or last, initial=base))[:0:-1]
-    for kind, side, left, right in zip(kinds, sides, before, after, strict=False):
-        side = side or (left if left == right else base)
-        levels.append((2 if kind == "EN" else 1) if side == "R" else 2 * (base == "R"))
-    return levels
-
-
-def _runs(line: str) -> list[_Run]:
-    """From left to right."""
+def _font_runs(line: str) -> list[tuple[str, str]]:
+    """Cut a line into runs of text, each with the path of its font."""
     if line.isascii():
-        return [_Run(line, SHIPPED, 0)]
-    clusters = _clusters(line)
-    fonts = (next((own for each in cluster if (own := _font(each)) != SHIPPED), SHIPPED) for cluster in clusters)
-    marked = zip(clusters, fonts, _levels(clusters), strict=True)
-    runs = [
-        _Run("".join(cluster for cluster, *_ in group), *key)
-        for key, group in itertools.groupby(marked, lambda each: each[1:])
-    ]
-    return _turned(_turned(runs, 2), 1)
+        return [(line, SHIPPED)]
+    runs: list[tuple[str, str]] = []
+    for cluster in _clusters(line):
+        fonts = (font_for(character) for character in cluster if character not in _JOINERS)
+        path = next((path for path in fonts if path and path != SHIPPED), SHIPPED)
+        if runs and (path == runs[-1][1] or cluster == " "):
+            runs[-1] = (runs[-1][0] + cluster, runs[-1][1])
+        else:
+            runs.append((cluster, path))
+    return runs
 
 
-def _turned(runs: list[_Run], level: int) -> list[_Run]:
-    groups = itertools.groupby(runs, lambda run: run.level >= level)
-    return [run for deep, group in groups for run in list(group)[:: -1 if deep else 1]]
-
-
-def _font(character: str) -> str:
-    return SHIPPED if character in _JOINERS else font_for(character) or SHIPPED
+def _starts_right_to_left(line: str) -> bool:
+    directions = (unicodedata.bidirectional(character) for character in line)
+    return next((each for each in directions if each in ("L", "R", "AL")), "L") != "L"
 
 
 @cache
-def _arabic_forms() -> dict[tuple[str, str], str]:
-    """By letter and by <initial>, <medial>, <final> or <isolated>."""
-    forms = {}
-    for form in map(chr, (*range(0xFB50, 0xFC00), *range(0xFE80, 0xFEFD))):
-        tag, *letters = unicodedata.decomposition(form).split() or [""]
-        forms["".join(chr(int(letter, 16)) for letter in letters), tag] = form
-    return forms
-
-
-def _unshaped(text: str) -> str:
-    """A right-to-left run for a Pillow without FriBiDi, which neither joins Arabic letters nor turns the line."""
-    forms, clusters = _arabic_forms(), _clusters(text)
-    letters = [cluster[0] for cluster in clusters]
-    links = [(one, "<initial>") in forms and (two, "<final>") in forms for one, two in itertools.pairwise(letters)]
-    tags = {(False, True): "<initial>", (True, True): "<medial>", (True, False): "<final>"}
-    shaped = [
-        forms.get((cluster[0], tags.get(linked, "")), cluster[0]) + cluster[1:]
-        for cluster, linked in zip(clusters, itertools.pairwise([False, *links, False]), strict=True)
-    ]
-    return "".join(shaped[::-1]).translate(_MIRRORED)
-
-
-@cache
-def _warn_of_shaping() -> None:
-    log.warning("Pillow finds no FriBiDi library, so labels in Indic scripts have their signs unjoined; install it")
+def _warn_of_basic_layout() -> None:
+    warn(
+        "Pillow finds no FriBiDi library, so labels in Arabic, Hebrew and Indic scripts are unjoined and run from "
+        "left to right",
+        remedy="install FriBiDi on the machine that runs sdnet",
+    )
 
 
 class Lettering:
-    """`wrap` and `shortened` give the lines that `width` and `draw` take."""
+    """Text of one size. `wrap` and `shortened` give the lines that `width` and `draw` take."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.line_height = size, round(size * 1.3)
+        self.size = size
+        self.line_height = round(size * 1.3)
 
     def _pieces(self, line: str) -> list[tuple[str, ImageFont.FreeTypeFont, str | None]]:
-        pieces: list[tuple[str, ImageFont.FreeTypeFont, str | None]] = []
-        for text, path, level in _runs(line):
-            face = font(path, self.size)
-            if face.layout_engine == ImageFont.Layout.RAQM:
-                pieces.append((text, face, "rtl" if level % 2 else "ltr"))
-            else:
-                if _CONJUNCTS.search(text):
-                    _warn_of_shaping()
-                pieces.append((_unshaped(text) if level % 2 else text, face, None))
-        return pieces
+        """Return the runs from left to right, each with its font and with the direction to pass to Pillow."""
+        runs = [(text, font(path, self.size)) for text, path in _font_runs(line)]
+        if font(SHIPPED, self.size).layout_engine != ImageFont.Layout.RAQM:
+            return [(text, face, None) for text, face in runs]
+        if _starts_right_to_left(line):
+            return [(text, face, "rtl") for text, face in reversed(runs)]
+        return [(text, face, "ltr") for text, face in runs]
 
     def width(self, line: str) -> float:
         return sum(face.getlength(text, direction=direction) for text, face, direction in self._pieces(line))
 
     def draw(self, pen: ImageDraw.ImageDraw, left: float, top: float, line: str, colour: str) -> None:
+        if font(SHIPPED, self.size).layout_engine != ImageFont.Layout.RAQM and _NEEDS_RAQM.search(line):
+            _warn_of_basic_layout()
         for text, face, direction in self._pieces(line):
             pen.text((left, top + self.size), text, colour, face, "ls", direction=direction)
             left += face.getlength(text, direction=direction)
 
     def _fitting(self, clusters: list[str], width: float, ending: str = "") -> int:
-        """How many of them fit."""
+        """Return how many of the clusters fit in `width`, together with `ending`."""
         counts = range(1, min(len(clusters), int(4 * width / self.size) + 1) + 1)
         return bisect.bisect_right(counts, width, key=lambda count: self.width("".join(clusters[:count]) + ending))
 
     def wrap(self, text: str, width: float, most: int) -> list[str]:
-        """At most so many lines, broken between words where there are any."""
+        """Break the text into `most` lines or fewer, between words where there are any."""
         lines: list[str] = []
         rest = _clusters(drawable(text[:_LONGEST]))
         while rest:
@@ -241,7 +194,7 @@ class Lettering:
         return lines
 
     def shortened(self, text: str, width: float) -> str:
-        """One line, cut in the middle, since file names often differ only at their ends."""
+        """Shorten the text to one line by cutting its middle, since file names often differ only at their ends."""
         clusters = _clusters(drawable(text[:_LONGEST]))
         if self.width(line := "".join(clusters)) <= width:
             return line

@@ -1,4 +1,4 @@
-"""Works out what a mask file marks, whichever way an editor saved it."""
+"""Reads a mask, whichever way an editor saved it, and fills the part of a picture that it covers."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _NOISE_BLOCK = 8
 def read_mask(
     source: PictureSource, what: str = "mask", *, picture: Image.Image | None = None, max_pixels: int = MAX_INPUT_PIXELS
 ) -> Image.Image:
-    """255 where to repaint and 0 where to keep. `picture` is the one to repaint.
+    """Return 255 where to repaint and 0 where to keep. `picture` is the one to repaint.
 
     An opaque mask repaints its white. In a cut-out of the picture, or a sheet with holes, what is transparent is
     repainted. On an empty layer, the strokes are.
@@ -31,7 +31,7 @@ def read_mask(
         is_transparent = np.asarray(mask.getchannel("A")).min() < 250
         is_cut_out = is_transparent and picture is not None and _shows(as_rgba(file, colour_managed=True), picture)
         if file.format in _LOSSY_FORMATS:
-            mask = mask.point(lambda value: 0 if value < _SPECK else 255 if value > 255 - _SPECK else value)
+            mask = mask.point(_without_specks)
     alpha = np.asarray(mask.getchannel("A"))
     colours = np.asarray(mask)[..., :3]
     if not is_transparent:
@@ -39,7 +39,7 @@ def read_mask(
         return Image.fromarray(colours.max(axis=-1))
     visible = colours[alpha > alpha.max() // 2]
     if not len(visible):
-        raise PictureError(f"the {what} is wholly transparent; paint in white what should be repainted")
+        raise _unclear_mask(f"the {what} is wholly transparent")
     holes = Image.fromarray(255 - alpha)
     visible = visible[:: len(visible) // 100_000 + 1].astype(np.int16)
     is_sheet = np.concatenate([alpha[0], alpha[-1], alpha[:, 0], alpha[:, -1]]).mean() > 127
@@ -48,7 +48,8 @@ def read_mask(
     if is_cut_out and not is_paint:
         return holes
 
-    black, white = visible.max(axis=-1) < _SAME_COLOUR, visible.min(axis=-1) > 255 - _SAME_COLOUR
+    black = visible.max(axis=-1) < _SAME_COLOUR
+    white = visible.min(axis=-1) > 255 - _SAME_COLOUR
     if black.any() and white.any() and (black | white).mean() > 0.9:
         return flattened(mask, "black").convert("L")
     has_one_colour = (np.abs(visible - np.median(visible, axis=0)).max(axis=-1) < _SAME_COLOUR).mean() > 0.98
@@ -56,11 +57,22 @@ def read_mask(
         # Brushes are often half transparent, so that the picture shows through while one paints.
         return Image.fromarray((alpha.astype(np.uint16) * 255 // alpha.max()).astype(np.uint8))
     if not is_sheet and picture is not None:
-        raise PictureError(
+        raise _unclear_mask(
             f"the {what} has several colours on a transparent layer, and is not cut out of the picture to repaint, so "
-            "it is unclear whether it marks what to keep or what to repaint; paint in white what should be repainted"
+            "it is unclear whether it marks what to keep or what to repaint"
         )
     return holes
+
+
+def _without_specks(value: int) -> int:
+    if value < _SPECK:
+        return 0
+    return 255 if value > 255 - _SPECK else value
+
+
+def _unclear_mask(cause: str) -> PictureError:
+    usage = "paint in white what should be repainted"
+    return PictureError(cause, field="mask", remedy="paint over what should change", usage=usage)
 
 
 def _shows(mask: Image.Image, picture: Image.Image) -> bool:
@@ -75,11 +87,14 @@ def _shows(mask: Image.Image, picture: Image.Image) -> bool:
 
 
 def fill_masked(picture: Image.Image, mask: Image.Image, fill: str) -> Image.Image:
-    """`fill` is "original", "colours" (those around the mask), "grey" or "noise:SEED"."""
+    """Replace what the mask covers, so that the sampler does not start from it. A1111 calls this masked content.
+
+    `fill` is "original", "colours" (those around the mask), "grey" or "noise:SEED".
+    """
     kind, _, seed = fill.partition(":")
     if kind == "original":
         return picture
-    # Only where the mask is nearly full: under its soft edge the picture still shows in the result.
+    # The hole is only where the mask is nearly full, because the picture still shows under its soft edge.
     hole = mask.point(lambda value: 255 * (value > 240))
     if kind == "colours":
         filling = spread_colours(picture, hole, range(2, max(picture.size).bit_length() + 1))

@@ -1,9 +1,8 @@
-"""What a saved picture says about how it was drawn: A1111's "parameters" text, and sdnet's own record."""
+"""Reads and writes a picture's metadata: A1111's "parameters" text, and sdnet's own record."""
 
 from __future__ import annotations
 
 import json
-import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,9 +12,8 @@ from typing import Any, NamedTuple
 
 from PIL import ExifTags, Image
 
+from sdnet.context import warn
 from sdnet.pictures.reading import MAX_INPUT_PIXELS, PictureError, PictureSource, opened
-
-log = logging.getLogger(__name__)
 
 RECORD_KEY = "sdnet"
 RECORD_VERSION = 2
@@ -32,7 +30,7 @@ class Parameters:
     prompt: str = ""
     negative_prompt: str = ""
     settings: Mapping[str, Any] = field(default_factory=dict)  # None is left out; parsed values are all text
-    unread: tuple[str, ...] = field(default=(), compare=False)  # what stood among the settings, and is none
+    unread: tuple[str, ...] = field(default=(), compare=False)  # the pieces among the settings that could not be parsed
 
     def __str__(self) -> str:
         lines = [self.prompt]
@@ -55,9 +53,11 @@ class Parameters:
         if len(settings) >= 3 or "Steps" in settings:
             lines = lines[:row]
         else:
-            settings, unread = {}, []
+            settings = {}
+            unread = []
         cut = next((i for i, line in enumerate(lines) if line.startswith(_NEGATIVE)), len(lines))
-        prompt, negative = "\n".join(lines[:cut]), "\n".join(lines[cut:]).removeprefix(_NEGATIVE)
+        prompt = "\n".join(lines[:cut])
+        negative = "\n".join(lines[cut:]).removeprefix(_NEGATIVE)
         return cls(prompt.strip(), negative.strip(), settings, tuple(filter(None, unread)))
 
 
@@ -67,23 +67,27 @@ def _quote(value: Any) -> str:
 
 
 def _settings(line: str) -> tuple[dict[str, str], list[str]]:
-    settings, unread, position = dict[str, str](), [], 0
+    settings = dict[str, str]()
+    unread = []
+    position = 0
     while position < len(line):
         if match := _SETTING.match(line, position):
-            value, position = match[2].strip(), match.end()
+            value = match[2].strip()
+            position = match.end()
             key = match[1].strip()
             if value.startswith(('"', "[", "{")):
                 value, position = _structured(line, match.start(2), value, position)
             # stable-diffusion.cpp repeats this one for each text encoder.
             settings[f"{key} {len(settings)}" if key == "TE" and key in settings else key] = value
         else:
-            start, position = position, line.find(",", position) + 1 or len(line)
+            start = position
+            position = line.find(",", position) + 1 or len(line)
             unread.append(line[start:position].strip(", "))
     return settings, unread
 
 
 def _structured(line: str, start: int, value: str, following: int) -> tuple[str, int]:
-    """Quoted text, or the lists and JSON that some tools write without quotes, with where the next setting starts."""
+    """Parse quoted text, or the unquoted JSON that some tools write. Also return where the next setting starts."""
     with suppress(ValueError, RecursionError):
         decoded, end = json.JSONDecoder().raw_decode(value if value[0] == '"' else line[start:])
         if value[0] == '"':
@@ -99,11 +103,12 @@ class Metadata(NamedTuple):
 
 
 def read_metadata(source: PictureSource, *, max_pixels: int = MAX_INPUT_PIXELS) -> Metadata:
-    """From a PNG's text chunks, or the EXIF data of a JPEG or WebP."""
+    """Read it from a PNG's text chunks, or from the EXIF data of a JPEG or WebP."""
     with opened(source, "picture", max_pixels) as picture:
         if picture.format == "PNG" and "parameters" not in picture.info:
             picture.load()  # text chunks may follow the pixels
-        parameters, record = picture.info.get("parameters"), picture.info.get(RECORD_KEY)
+        parameters = picture.info.get("parameters")
+        record = picture.info.get(RECORD_KEY)
         with suppress(Exception):  # damaged EXIF data says nothing
             exif = picture.getexif()
             record = record or exif.get(ExifTags.Base.ImageDescription, "").partition(f"{RECORD_KEY}:")[2]
@@ -112,7 +117,7 @@ def read_metadata(source: PictureSource, *, max_pixels: int = MAX_INPUT_PIXELS) 
 
 
 def read_texts(source: PictureSource) -> dict[str, str]:
-    """All the text that a picture holds, by name. ComfyUI's JPEG and WebP files have theirs in EXIF, as NAME:TEXT."""
+    """Return all the text in a picture, by name. ComfyUI's JPEG and WebP files have it in EXIF, as NAME:TEXT."""
     with opened(source, "picture", MAX_INPUT_PIXELS) as picture:
         texts = {key: each for key, each in getattr(picture, "text", {}).items() if isinstance(each, str)}
         with suppress(Exception):  # damaged EXIF data says nothing
@@ -130,7 +135,7 @@ def _read_record(text: str) -> dict[str, Any] | None:
         record: dict[str, Any] = json.loads(text)
         if record["version"] <= RECORD_VERSION:
             return record
-    log.warning("the picture's sdnet record is damaged or from a newer sdnet, so only its A1111 parameters are read")
+    warn("the picture's sdnet record is damaged or from a newer sdnet, so only its A1111 parameters are read")
     return None
 
 

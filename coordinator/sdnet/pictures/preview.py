@@ -1,4 +1,4 @@
-"""Rough pictures of a latent for next to no work: each cell's colour is a linear function of its channels."""
+"""Makes cheap previews of a latent. Each cell's colour is a linear function of its channels."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Previewer:
         self._sums = np.eye(channels + 1) * _PRIOR_CELLS, prior * _PRIOR_CELLS
 
     def __call__(self, latent: np.ndarray) -> Image.Image:
-        """One pixel for each cell of (1, rows, columns, channels), as the denoiser takes it."""
+        """Return one pixel for each cell of a latent, which is (1, rows, columns, channels)."""
         self.used = True
         colours = np.linalg.solve(*self._sums)
         return to_picture(np.nan_to_num(latent) @ colours[:-1] + colours[-1])

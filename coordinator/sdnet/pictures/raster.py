@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import re
 import sys
 from dataclasses import dataclass, replace
@@ -12,6 +11,7 @@ from typing import Any, cast
 import numpy as np
 from PIL import Image
 
+from sdnet.context import warn
 from sdnet.pictures.masks import spread_colours
 from sdnet.pictures.reading import (
     MAX_INPUT_PIXELS,
@@ -22,8 +22,6 @@ from sdnet.pictures.reading import (
     read_picture,
     upright,
 )
-
-log = logging.getLogger(__name__)
 
 _INVISIBLE = 4  # the alpha, of 255, below which editors keep no meaningful colour
 _EDGE_LEVELS = range(1, 6, 2)  # of `spread_colours`; an upscaler sees no further than 32 pixels
@@ -54,14 +52,14 @@ class Raster:
         return self.mode.endswith("A")
 
     def image(self) -> Image.Image:
-        """In its own mode and with its own profile, at 8 bits."""
+        """Return it at 8 bits, in its own mode and with its own profile."""
         values = ((self.values.astype(np.uint32) + 128) // 257).astype(np.uint8) if self.is_deep else self.values
         picture = Image.frombytes(self.mode, self.size, np.ascontiguousarray(values).data)
         picture.info = {"icc_profile": self.profile} if self.profile else {}
         return picture
 
     def in_srgb(self) -> Image.Image:
-        """As `read_picture` gives any picture, with its transparency."""
+        """Return it as `read_picture` would, with its transparency."""
         if self.mode in ("RGB", "RGBA") and not self.profile:
             return self.image()
         return read_picture(self.image(), alpha=True)
@@ -81,11 +79,12 @@ class Raster:
         return replace(self, values=values)
 
     def repainted(self, drawn: Image.Image, mask: Image.Image) -> Raster:
-        """A copy in colour that shows `drawn`, an sRGB picture, where `mask` is white. Not for CMYK."""
+        """Return a colour copy that shows `drawn`, an sRGB picture, where `mask` is white. It cannot take CMYK."""
         if self.profile and self.mode in ("L", "LA"):
             return self._with_srgb_greys().repainted(drawn, mask)
         box = mask.getbbox() or (0, 0, *self.size)
-        patch, values = drawn.crop(box), self.values
+        patch = drawn.crop(box)
+        values = self.values
         if self.profile:
             from PIL import ImageCms
 
@@ -99,7 +98,8 @@ class Raster:
         result[..., :3] = values[..., :-1] if self.has_alpha else values
         if self.has_alpha and drawn.mode == "RGBA":
             result[..., 3] = values[..., -1]
-        part, share = result[box[1] : box[3], box[0] : box[2]], np.asarray(mask.crop(box), np.float32)[..., None] / 255
+        part = result[box[1] : box[3], box[0] : box[2]]
+        share = np.asarray(mask.crop(box), np.float32)[..., None] / 255
         part[...] = np.rint(part + (np.asarray(patch, np.float32) * (white // 255) - part) * share)
         return Raster(result, drawn.mode, self.profile)
 
@@ -115,7 +115,7 @@ class Raster:
 
 
 def resize_values(values: np.ndarray, size: tuple[int, int], *, nearest: bool = False) -> np.ndarray:
-    """Each channel by itself, in its own depth."""
+    """Resize each channel separately, at its own depth."""
     if values.shape[1::-1] == size:
         return values
     method = Image.Resampling.NEAREST if nearest else Image.Resampling.LANCZOS
@@ -130,11 +130,11 @@ def resize_values(values: np.ndarray, size: tuple[int, int], *, nearest: bool = 
 
 
 def read_raster(source: PictureSource, what: str = "picture", *, max_pixels: int = MAX_INPUT_PIXELS) -> Raster:
-    """Upright. A palette becomes its colours, one bit becomes eight, and an alpha that is opaque is left out."""
+    """Read a picture upright. A palette becomes its colours, one bit becomes eight, and an opaque alpha is dropped."""
     with opened(source, what, max_pixels) as file:
         layout = None if file is source else _deep_layout(file)
         if getattr(file, "is_animated", False) and file.format in ("GIF", "PNG", "WEBP"):
-            log.warning("the %s is an animation, and only its first frame is read", what)
+            warn(f"the {what} is an animation, and only its first frame is read")
         file.load()
         profile = file.info.get("icc_profile")
         if is_deep_grey(file):
@@ -160,7 +160,8 @@ def _mode_of(file: Image.Image) -> str:
         return "CMYK"
     palette = file.getpalette() if file.mode in ("P", "PA") else None
     is_grey = palette[::3] == palette[1::3] == palette[2::3] if palette else file.mode in ("1", "L", "LA", "La")
-    return ("L" if is_grey else "RGB") + "A" * file.has_transparency_data
+    mode = "L" if is_grey else "RGB"
+    return f"{mode}A" if file.has_transparency_data else mode
 
 
 def _raw_mode(tile: Any) -> str:
@@ -168,7 +169,7 @@ def _raw_mode(tile: Any) -> str:
 
 
 def _deep_layout(file: Any) -> str | None:
-    """The channels of an unread PNG or TIFF file that has several of 16 bits."""
+    """Return the channels of a PNG or TIFF file with several of 16 bits. The file must not be loaded yet."""
     found = file.format in ("PNG", "TIFF") and _DEEP_COLOUR.fullmatch(_raw_mode(file.tile[0]))
     return found[1] if found else None
 

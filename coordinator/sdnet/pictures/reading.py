@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import os
 import warnings
 from collections.abc import Iterator
@@ -14,14 +13,13 @@ from typing import IO, TypeAlias
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from sdnet.context import warn
 from sdnet_proto.errors import SdnetError
-
-log = logging.getLogger(__name__)
 
 PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 
 MAX_INPUT_PIXELS = 160_000_000
-# Not all that Pillow knows: some of its readers, such as the one for EPS, start other programs.
+# Pillow knows more formats, but some of its readers, such as the one for EPS, start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "PSD", "JPEG2000", "QOI", "TGA")
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -46,7 +44,7 @@ def read_picture(
     alpha: bool = False,
     max_pixels: int = MAX_INPUT_PIXELS,
 ) -> Image.Image:
-    """Upright 8-bit sRGB, with transparency laid on white unless `alpha` is kept. `what` names the picture in errors.
+    """Return upright 8-bit sRGB. Transparency is laid on white unless `alpha` is set. `what` names it in errors.
 
     In a `control` map (pose, depth, edges) the values are data: no colour profile applies, and transparency is black
     unless all that is drawn is black too.
@@ -63,9 +61,9 @@ def read_picture(
 
 @contextmanager
 def opened(source: PictureSource, what: str, max_pixels: int = MAX_INPUT_PIXELS) -> Iterator[Image.Image]:
-    """The file with only its header read. Whatever goes wrong with it inside the block becomes a PictureError."""
+    """Open a picture and read only its header. Any failure inside the block becomes a PictureError."""
     name = f"the {what}" if isinstance(source, bytes | Image.Image) else f"the {what} {os.fspath(source)}"
-    too_large = f"{name} has more than {max_pixels:,} pixels; scale it down first"
+    too_large = PictureError(f"{name} has more than {max_pixels:,} pixels", remedy="scale it down first")
     try:
         with ExitStack() as stack, warnings.catch_warnings():
             warnings.filterwarnings("ignore", module=r"PIL\.")  # of sizes and oddities that are dealt with here
@@ -75,18 +73,18 @@ def opened(source: PictureSource, what: str, max_pixels: int = MAX_INPUT_PIXELS)
                 file = io.BytesIO(source) if isinstance(source, bytes) else stack.enter_context(open(source, "rb"))
                 picture = _identify(file if file.seekable() else io.BytesIO(file.read()), name)
             if picture.width * picture.height > max_pixels:
-                raise PictureError(too_large)
+                raise too_large
             if not picture.width * picture.height:
                 raise PictureError(f"{name} has no pixels")
             yield picture
     except (SdnetError, MemoryError):
         raise
     except Image.DecompressionBombError:
-        raise PictureError(too_large) from None
+        raise too_large from None
     except Exception as problem:  # Pillow's decoders raise nearly every kind on damaged files
         if isinstance(problem, OSError) and problem.strerror:
             raise unreadable(name, problem) from None
-        raise PictureError(f"{name} is damaged or cut short ({problem}); copy or export it again") from None
+        raise PictureError(f"{name} is damaged or cut short ({problem})", remedy="copy or export it again") from None
 
 
 def unreadable(name: str, problem: OSError) -> PictureError:
@@ -115,10 +113,11 @@ def _identify(file: IO[bytes], name: str) -> Image.Image:
     if not head:
         raise PictureError(f"{name} is empty")
     if head[4:8] == b"ftyp" and head[8:12] in (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"):
-        raise PictureError(f"{name} is a HEIC file; export it as JPEG or PNG, or run 'pip install pillow-heif'")
+        remedy = "export it as JPEG or PNG"
+        raise PictureError(f"{name} is a HEIC file", remedy=remedy, usage=f"{remedy}, or run 'pip install pillow-heif'")
     marks = {b"ftypavi": "an AVIF file", b"ftyp": "a video or raw file", b"<svg": "an SVG drawing", b"%PDF": "a PDF"}
     kind = next((kind for mark, kind in marks.items() if mark in head), "damaged, or not a picture")
-    raise PictureError(f"{name} is {kind}; sdnet reads PNG, JPEG, WebP, TIFF, BMP and GIF")
+    raise PictureError(f"{name} is {kind}", remedy="sdnet reads PNG, JPEG, WebP, TIFF, BMP and GIF")
 
 
 def as_rgba(file: Image.Image, *, colour_managed: bool) -> Image.Image:
@@ -136,7 +135,7 @@ def as_rgba(file: Image.Image, *, colour_managed: bool) -> Image.Image:
 
 
 def upright(picture: Image.Image, file: Image.Image) -> Image.Image:
-    """Turned as the file says. That must be loaded by now, because loading a TIFF already applies its orientation."""
+    """Apply the file's EXIF orientation. The file must be loaded, because loading a TIFF already applies it."""
     with suppress(Exception):  # damaged EXIF data is common, and viewers ignore it
         return picture.transpose(_UPRIGHT[file.getexif()[ExifTags.Base.Orientation]])
     return picture
@@ -150,7 +149,11 @@ def grey_levels(picture: Image.Image, depth: type[np.uint8] | type[np.uint16]) -
     """Pillow's own conversion clips deep greys, which turns a 16-bit depth map white."""
     values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0, neginf=0)
     highest = float(values.max())
-    ranges = (65535,) if picture.mode.startswith("I;16") else (1, 255, 65535) if picture.mode == "F" else (255, 65535)
+    ranges: tuple[int, ...] = (255, 65535)
+    if picture.mode == "F":
+        ranges = (1, 255, 65535)
+    elif picture.mode.startswith("I;16"):
+        ranges = (65535,)
     white = next((limit for limit in ranges if highest <= limit), highest)
     return Image.fromarray(np.rint(values.clip(0) * (np.iinfo(depth).max / white)).astype(depth))
 
@@ -165,12 +168,12 @@ def _to_srgb(picture: Image.Image, profile: bytes) -> Image.Image | None:
             picture.convert(mode), source, ImageCms.createProfile("sRGB"), outputMode="RGB"
         )
     except Exception as problem:  # a damaged profile, or a Pillow built without littlecms
-        log.warning("a picture's colour profile cannot be used (%s), so it is read as sRGB", problem)
+        warn(f"a picture's colour profile cannot be used ({problem}), so it is read as sRGB")
         return None
 
 
 def flattened(picture: Image.Image, background: str = "white") -> Image.Image:
-    """RGB, from that or RGBA."""
+    """Lay an RGBA picture on a background, giving RGB. Any other picture is returned as it is."""
     if picture.mode != "RGBA":
         return picture
     return Image.alpha_composite(Image.new("RGBA", picture.size, background), picture).convert("RGB")

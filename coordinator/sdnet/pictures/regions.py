@@ -13,7 +13,7 @@ Box = tuple[int, int, int, int]
 
 
 def region(painted: Box, padding: int, whole: Size, size: Size) -> Box:
-    """The painted box with its padding, widened to the shape of `size` as far as the picture allows."""
+    """Pad the painted box, and widen it to the shape of `size` as far as the picture allows."""
     left, top = max(painted[0] - padding, 0), max(painted[1] - padding, 0)
     right, bottom = min(painted[2] + padding, whole[0]), min(painted[3] + padding, whole[1])
     scale = max((right - left) / size[0], (bottom - top) / size[1])
@@ -35,7 +35,7 @@ class Region:
     box: Box
 
     def cut(self, picture: Image, size: Size) -> Image:
-        """The same part of any picture that covers the whole."""
+        """Cut this region out of any picture that shows the same scene as `whole`."""
         return resize_picture(resize_picture(picture, self.whole.size).crop(self.box), size)
 
     def paste(self, drawn: Image) -> Image:
@@ -45,5 +45,5 @@ class Region:
 
 
 def steep(soft: Image) -> Image:
-    """A nearly hard mask to paste a repair with, since pasting with the soft one would blend its edge twice."""
+    """Harden a soft mask for pasting, because pasting with the soft one would blend its edge twice."""
     return soft.point(lambda value: min(255, value * 8))

@@ -1,4 +1,4 @@
-"""Sizes and forms of pictures, masks and latents."""
+"""Resizes pictures, masks and latents, and converts between pictures and arrays."""
 
 from __future__ import annotations
 
@@ -13,12 +13,12 @@ _OPAQUE = 224
 
 
 def to_array(picture: Image.Image) -> np.ndarray:
-    """(1, height, width, 3) from -1 to 1."""
+    """Return (1, height, width, 3), with values from -1 to 1."""
     return np.asarray(picture, np.float32)[None] / 127.5 - 1
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
-    """From (1, height, width, 3 or 4) in about -1 to 1. An alpha that is opaque but for a VAE's noise is left out."""
+    """Convert (1, height, width, 3 or 4), from about -1 to 1. An alpha that is nearly opaque is dropped."""
     levels = looked_up(_half_levels(), pixels[0]) if pixels.dtype == np.float16 else _levels(pixels[0])
     return Image.fromarray(levels[..., :3] if levels.shape[2] == 4 and levels[..., 3].min() >= _OPAQUE else levels)
 
@@ -55,16 +55,16 @@ def blur_mask(mask: Image.Image, sigma: float) -> Image.Image:
 
 
 def latent_mask(mask: Image.Image, rows: int, columns: int) -> np.ndarray:
-    """(1, rows, columns, 1): the share of each latent cell that is repainted."""
+    """Return the share of each latent cell that is repainted, as (1, rows, columns, 1)."""
     return np.asarray(mask.resize((columns, rows), Image.Resampling.BOX), np.float32)[None, :, :, None] / 255
 
 
 def resize_latent(
     latent: np.ndarray, rows: int, columns: int, method: str = "bilinear", packing: int = 1
 ) -> np.ndarray:
-    """As torch's `interpolate` does it, by "bilinear", "bicubic", "nearest" or "nearest-exact".
+    """Resize as torch's `interpolate` does, by "bilinear", "bicubic", "nearest" or "nearest-exact".
 
-    Each channel of a cell may hold a square of `packing` values to a side, which are resized as what they are.
+    With `packing`, each channel of a cell holds a square of values, which are unpacked before they are resized.
     """
     if packing > 1:
         n, h, w, _ = latent.shape
@@ -83,7 +83,7 @@ def resize_latent(
 
 
 def _taps(old: int, new: int, method: str) -> tuple[np.ndarray, np.ndarray]:
-    """Which old cells each new one reads, and their weights. Both are (new, taps)."""
+    """Return the old cells that each new one reads, and their weights. Both are (new, taps)."""
     cells = np.arange(new)[:, None]
     if method in ("nearest", "nearest-exact"):
         return (2 * cells + (method == "nearest-exact")) * old // (2 * new), np.ones((new, 1))

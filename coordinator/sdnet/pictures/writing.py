@@ -1,10 +1,9 @@
-"""Saves pictures so that a crash leaves no half of one, and a default name never replaces one."""
+"""Saves pictures atomically, so that a crash leaves no partial file and a default name never replaces a picture."""
 
 from __future__ import annotations
 
 import io
 import itertools
-import logging
 import os
 import struct
 import zlib
@@ -16,12 +15,11 @@ from typing import Any
 import numpy as np
 from PIL import Image, PngImagePlugin
 
+from sdnet.context import warn
 from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, read_metadata, record_text
 from sdnet.pictures.raster import Raster, read_raster
 from sdnet.pictures.reading import PictureError, PictureSource, flattened, unreadable
 from sdnet_proto.storage import partial_beside, write_atomically
-
-log = logging.getLogger(__name__)
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _JPEG_EXIF_BYTES = 65_000
@@ -37,8 +35,9 @@ def encode_picture(
     parameters: Parameters | str | None = None,
     record: Mapping[str, Any] | None = None,
 ) -> bytes:
-    """The file's bytes. `record` is any JSON object, and gets today's "version" unless it has one."""
-    text, file = str(parameters) if parameters else None, io.BytesIO()
+    """Return the file's bytes. `record` is any JSON object, and gets the current "version" unless it has one."""
+    text = str(parameters) if parameters else None
+    file = io.BytesIO()
     chunks = PngImagePlugin.PngInfo()
     if format == "PNG":
         if text:
@@ -56,17 +55,17 @@ def encode_picture(
         return file.getvalue()
     exif = exif_bytes(text, record)
     if format == "JPEG" and len(exif) > _JPEG_EXIF_BYTES:
-        log.warning("a JPEG has no room for all of this picture's settings; save it as PNG to keep them")
+        warn("a JPEG has no room for all of this picture's settings", remedy="save it as PNG to keep them")
         exif = exif_bytes(text if text and len(text.encode("utf-16-be", "replace")) < _JPEG_EXIF_BYTES else None, None)
     if format == "JPEG" and picture.mode == "RGBA":
-        log.warning("a JPEG has no transparency, so the picture is laid on white; save it as PNG to keep that")
+        warn("a JPEG has no transparency, so the picture is laid on white", remedy="save it as PNG to keep that")
         picture = flattened(picture)
     picture.save(file, format, quality=95, exif=exif, icc_profile=profile)
     return file.getvalue()
 
 
 def file_bytes(source: PictureSource, what: str = "picture") -> bytes:
-    """A file that holds the picture. A Pillow image's keeps the parameters that it was opened with."""
+    """Return a file that holds the picture. A Pillow image keeps the parameters that it was opened with."""
     if isinstance(source, bytes):
         return source
     if isinstance(source, Image.Image):
@@ -78,7 +77,7 @@ def file_bytes(source: PictureSource, what: str = "picture") -> bytes:
 
 
 def encode_losslessly(raster: Raster, parameters: str | None = None) -> bytes:
-    """As PNG, or as TIFF where PNG lacks the colour mode."""
+    """Encode as PNG, or as TIFF where PNG lacks the colour mode."""
     if raster.mode in _MODES["PNG"]:
         return encode_picture(raster, parameters=parameters)
     file = io.BytesIO()
@@ -88,11 +87,11 @@ def encode_losslessly(raster: Raster, parameters: str | None = None) -> bytes:
 
 def _in_format(raster: Raster, format: str) -> Image.Image:
     if raster.is_deep:
-        log.warning("%s has only 8 bits a channel; save the picture as PNG to keep its 16", format)
+        warn(f"{format} has only 8 bits a channel", remedy="save the picture as PNG to keep its 16")
     if raster.mode in _MODES[format]:
         return raster.image()
     if raster.mode == "CMYK":
-        log.warning("%s has no CMYK, so the picture is converted to sRGB; save it as JPEG to keep its inks", format)
+        warn(f"{format} has no CMYK, so the picture is converted to sRGB", remedy="save it as JPEG to keep its inks")
     return raster.in_srgb()
 
 
@@ -121,13 +120,17 @@ def check_destination(path: str | os.PathLike[str]) -> None:
     path = Path(path)
     try:
         if path.is_dir():
-            raise PictureError(f"{path} is a folder; name a file in it, such as {path / 'out.png'}")
+            raise PictureError(
+                f"{path} is a folder", field="output", remedy=f"name a file in it, such as {path / 'out.png'}"
+            )
         _format(path)
         folder = next(parent for parent in path.absolute().parents if parent.exists())
     except OSError as problem:
-        raise PictureError(f"{path} cannot be written: {problem.strerror}") from None
+        raise PictureError(f"{path} cannot be written: {problem.strerror}", field="output") from None
     if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise PictureError(f"{path} cannot be written, because {folder} is not a folder that you may write to")
+        raise PictureError(
+            f"{path} cannot be written, because {folder} is not a folder that you may write to", field="output"
+        )
 
 
 def save_picture(
@@ -146,12 +149,12 @@ def save_picture(
             return write_new(path, data)
         write_atomically(path, data)
     except OSError as problem:
-        raise PictureError(f"{path} cannot be written: {problem.strerror}") from None
+        raise PictureError(f"{path} cannot be written: {problem.strerror}", field="output") from None
     return path
 
 
 def numbered_names(path: Path) -> Iterator[Path]:
-    """out.png, out_2.png, out_3.png and so on."""
+    """Yield out.png, out_2.png, out_3.png and so on."""
     yield path
     yield from (path.with_stem(f"{path.stem}_{number}") for number in itertools.count(2))
 
@@ -193,5 +196,7 @@ def _claim(whole: Path, name: Path) -> bool:
 
 def _format(path: Path) -> str:
     if path.suffix and path.suffix.lower() not in FORMATS:
-        raise PictureError(f"sdnet cannot write {path.suffix} files; end the name in .png, .jpg or .webp")
+        raise PictureError(
+            f"sdnet cannot write {path.suffix} files", field="output", remedy="end the name in .png, .jpg or .webp"
+        )
     return FORMATS.get(path.suffix.lower(), "PNG")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 from sdnet.sampling import multistep, samplers
 from sdnet.sampling.samplers import Denoiser, Iterate, SamplerContext, Sigmas
 
-PLAIN = " plain"  # ends the label of an SDE sampler that takes its noise from the seed's stream
+PLAIN = " plain"  # it ends the label of an SDE sampler that takes its noise from the seed's stream
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,16 @@ class Sampler:
     unit_start: bool = False  # it is defined on latents of unit variance, so it starts from slightly more noise
     aliases: tuple[str, ...] = ()
     brownian: bool = False  # its noise comes from a Brownian tree
-    skips_penultimate: bool = False  # by default
-    reads_unguided: bool = False  # so the negative prompt runs even at guidance 1
+    skips_penultimate: bool = False  # by default, it skips the last noise level before zero
+    reads_unguided: bool = False  # it needs the negative prompt's prediction even at guidance 1
+    default_schedule: str = ""  # its schedule when none is given, if that is not `schedule`
+    max_eta: float = math.inf
+    plain_name: str = ""  # the same sampler without the Brownian tree
 
     @property
     def plain(self) -> Sampler:
-        """Its twin without the Brownian tree, if it has one."""
-        return SAMPLERS.get(self.name.removesuffix("_bt"), self)
+        """The same sampler without the Brownian tree, if there is one."""
+        return SAMPLERS.get(self.plain_name, self)
 
 
 _ancestral = partial(Sampler, eta=1.0)
@@ -42,7 +46,7 @@ _comfy_unipc = partial(Sampler, schedule="discrete", unit_start=True, skips_penu
 SAMPLERS: dict[str, Sampler] = {
     sampler.name: sampler
     for sampler in (
-        Sampler("euler", "Euler", samplers.euler, "discrete"),
+        Sampler("euler", "Euler", samplers.euler, "discrete", default_schedule="karras"),
         _ancestral("euler_a", "Euler a", samplers.euler, "discrete", aliases=("euler_ancestral",)),
         Sampler("heun", "Heun", samplers.heun, "discrete", order=2),
         Sampler("lms", "LMS", multistep.lms, "discrete"),
@@ -51,7 +55,13 @@ SAMPLERS: dict[str, Sampler] = {
         Sampler("dpm++2m", "DPM++ 2M", multistep.dpmpp_2m, "karras"),
         Sampler("dpm++2mv2", "DPM++ 2M v2", multistep.dpmpp_2m_v2, "discrete"),
         _ancestral("dpm++2m_sde", f"DPM++ 2M SDE{PLAIN}", multistep.dpmpp_2m, "exponential"),
-        _sde("dpm++2m_sde_bt", "DPM++ 2M SDE", multistep.dpmpp_2m, aliases=("dpmpp_2m_sde_gpu",)),
+        _sde(
+            "dpm++2m_sde_bt",
+            "DPM++ 2M SDE",
+            multistep.dpmpp_2m,
+            aliases=("dpmpp_2m_sde_gpu",),
+            plain_name="dpm++2m_sde",
+        ),
         _sde(
             "dpm++2m_sde_heun",
             "DPM++ 2M SDE Heun",
@@ -61,7 +71,15 @@ SAMPLERS: dict[str, Sampler] = {
         _sde("dpm++3m_sde", "DPM++ 3M SDE", multistep.dpmpp_3m, aliases=("dpmpp_3m_sde_gpu",), skips_penultimate=True),
         _ancestral("dpm++2s_a", "DPM++ 2S a", samplers.dpmpp_2s_a, "karras", order=2, aliases=("dpmpp_2s_ancestral",)),
         _ancestral("dpm++sde", f"DPM++ SDE{PLAIN}", samplers.dpmpp_sde, "karras", order=2),
-        _sde("dpm++sde_bt", "DPM++ SDE", samplers.dpmpp_sde, schedule="karras", order=2, aliases=("dpmpp_sde_gpu",)),
+        _sde(
+            "dpm++sde_bt",
+            "DPM++ SDE",
+            samplers.dpmpp_sde,
+            schedule="karras",
+            order=2,
+            aliases=("dpmpp_sde_gpu",),
+            plain_name="dpm++sde",
+        ),
         _comfy_unipc("uni_pc", "UniPC bh1", multistep.unipc),
         _comfy_unipc("uni_pc_bh2", "UniPC bh2", partial(multistep.unipc, bh2=True)),
         Sampler("unipc", "UniPC", partial(multistep.unipc, to_zero=False), "sgm_uniform", unit_start=True),
@@ -78,6 +96,6 @@ SAMPLERS: dict[str, Sampler] = {
         Sampler("ddim", "DDIM", samplers.euler, "ddim", eta=0.0, unit_start=True),
         Sampler("ddim_trailing", "DDIM Trailing", samplers.euler, "trailing", eta=0.0, unit_start=True),
         Sampler("lcm", "LCM", samplers.lcm, "lcm", unit_start=True),
-        Sampler("tcd", "TCD", samplers.tcd, "lcm", eta=0.3, unit_start=True),
+        Sampler("tcd", "TCD", samplers.tcd, "lcm", eta=0.3, max_eta=1, unit_start=True),
     )
 }

@@ -1,4 +1,4 @@
-"""The noise that other tools draw for a seed, so that a seed gives the same picture here."""
+"""Draws the noise that other tools draw for a seed, so that the seed gives the same picture here."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ class Noise:
         seed_delta: int = 0,
     ) -> None:
         sources: dict[str, type[_Twister | _Philox]] = {"cpu": _Twister, "cuda": _Philox}
-        self._seed, self._sampler_rng = seed % 2**64, sampler_rng or rng
+        self._seed = seed % 2**64
+        self._sampler_rng = sampler_rng or rng
         self._draw = self._later = sources[rng](self._seed).normals
         if seed_delta or self._sampler_rng != rng:
             self._later = sources[self._sampler_rng]((seed + seed_delta) % 2**64).normals
@@ -44,14 +45,16 @@ class Noise:
         """`shape` has channels last, but is filled channel by channel, as torch lays a latent out."""
         batch, rows, columns, channels = shape
         values = self._draw(math.prod(shape)).reshape(batch, channels, rows, columns)
-        values, self._draw = values.transpose(0, 2, 3, 1), self._later
+        values = values.transpose(0, 2, 3, 1)
+        self._draw = self._later
         if self._variation:
-            (other, strength), self._variation = self._variation, None
+            other, strength = self._variation
+            self._variation = None
             values = _slerp(values.astype(np.float32), other(shape), strength)
         return np.ascontiguousarray(values, np.float32)
 
     def path(self, shape: tuple[int, ...], low: float, high: float) -> BrownianTree:
-        """For the SDE samplers. It depends on the seed alone, and takes nothing from the stream."""
+        """Return the Brownian tree for an SDE sampler. It depends on the seed alone, and not on the stream."""
         return BrownianTree(self._seed, low, high, lambda seed: Noise(seed, self._sampler_rng)(shape))
 
 
@@ -77,7 +80,8 @@ class _Twister:
     def normals(self, count: int) -> np.ndarray:
         if count < 16:
             raise ValueError("torch draws fewer than 16 values another way, and no latent is that small")
-        values, whole = self._uniforms(count), count - count % 16
+        values = self._uniforms(count)
+        whole = count - count % 16
         values[:whole] = self._box_muller(values[:whole])
         if whole < count:
             values[-16:] = self._box_muller(self._uniforms(16))
@@ -86,7 +90,8 @@ class _Twister:
     @staticmethod
     def _box_muller(uniforms: np.ndarray) -> np.ndarray:
         first, second = uniforms.reshape(-1, 2, 8).transpose(1, 0, 2)
-        radius, angle = np.sqrt(-2 * np.log(1 - first)), np.float32(math.tau) * second
+        radius = np.sqrt(-2 * np.log(1 - first))
+        angle = np.float32(math.tau) * second
         return np.stack([radius * np.cos(angle), radius * np.sin(angle)], axis=1).ravel()
 
 
@@ -94,31 +99,40 @@ class _Philox:
     """Philox 4x32-10 (Salmon et al. 2011), counted by (call, 0, element, 0). Each element takes one normal."""
 
     def __init__(self, seed: int) -> None:
-        self._seed, self._calls = seed, 0
+        self._seed = seed
+        self._calls = 0
 
     def normals(self, count: int) -> np.ndarray:
         counter: np.ndarray = np.zeros((4, count), np.uint64)
         a, b, c, d = counter
-        a[:], c[:] = self._calls, np.arange(count)
+        a[:] = self._calls
+        c[:] = np.arange(count)
         self._calls += 1
         for turn in range(10):
             low_key = (self._seed + turn * 0x9E3779B9) & _LOW_32
             high_key = ((self._seed >> 32) + turn * 0xBB67AE85) & _LOW_32
             p, q = a * 0xD2511F53, c * 0xCD9E8D57
-            a, b, c, d = (q >> 32) ^ b ^ low_key, q & _LOW_32, (p >> 32) ^ d ^ high_key, p & _LOW_32
+            a = (q >> 32) ^ b ^ low_key
+            b = q & _LOW_32
+            c = (p >> 32) ^ d ^ high_key
+            d = p & _LOW_32
         return np.sqrt(-2 * np.log((a + 0.5) / 2**32)) * np.sin((b + 0.5) * (math.tau / 2**32))
 
 
 class BrownianTree:
-    """One path over the levels from `low` to `high`. `draw` gives a seed's first latent."""
+    """The Brownian path that torchsde grows from a seed, which A1111 and ComfyUI give their SDE samplers.
+
+    It covers the levels from `low` to `high`. `draw` returns a seed's first latent.
+    """
 
     def __init__(self, seed: int, low: float, high: float, draw: Callable[[int], np.ndarray]) -> None:
-        self._seed, self._draw = seed, draw
+        self._seed = seed
+        self._draw = draw
         self._low, self._high = _rounded(low), _rounded(high)
         self._normals = lru_cache(_CACHED_DRAWS)(self._node_normals)
 
     def __call__(self, sigma: float, following: float) -> np.ndarray:
-        """The path's change on the way down, scaled to unit variance."""
+        """Return the path's change between two levels, scaled to unit variance."""
         start, stop = max(_rounded(following), self._low), min(_rounded(sigma), self._high)
         whole = self._normals(()) * math.sqrt(self._high - self._low)
         pieces = self._pieces(start, stop, self._low, self._high, whole, 0, 0) if start < stop else ()
@@ -132,7 +146,7 @@ class BrownianTree:
     def _pieces(
         self, start: float, stop: float, low: float, high: float, change: np.ndarray, number: int, depth: int
     ) -> Iterator[np.ndarray]:
-        """The changes of the fewest nodes that cover `start` to `stop`. A Brownian bridge halves each node."""
+        """Yield the changes of the fewest nodes that cover `start` to `stop`. A Brownian bridge halves each node."""
         if start <= low and high <= stop:
             yield change
             return
@@ -146,5 +160,5 @@ class BrownianTree:
 
 
 def _rounded(sigma: float) -> float:
-    """Those tools hold their levels in f32."""
+    """A1111 and ComfyUI hold their levels in f32, and the tree depends on the exact value."""
     return round(float(np.float32(sigma)), _TREE_DIGITS)

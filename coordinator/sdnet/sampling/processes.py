@@ -24,26 +24,27 @@ class NoiseProcess(ABC):
     tuned: Sequence[float] = ()  # its sigmas for Align Your Steps, if any were published
 
     def __init__(self, log_sigmas: np.ndarray) -> None:
-        """One for each timestep, rising."""
+        """`log_sigmas` has one value for each timestep, in rising order."""
         self._log_sigmas = log_sigmas
-        self.lowest, self.highest = math.exp(log_sigmas[0]), math.exp(log_sigmas[-1])
+        self.lowest = math.exp(log_sigmas[0])
+        self.highest = math.exp(log_sigmas[-1])
 
     def sigmas(self, timesteps: ArrayLike) -> np.ndarray:
         return np.exp(np.interp(np.asarray(timesteps, np.float64), _TIMES, self._log_sigmas))
 
     def timestep(self, sigma: float) -> float:
-        """From 0 to 999, and fractional between two trained levels."""
+        """Return a timestep from 0 to 999, which is fractional between two trained levels."""
         return round(float(np.interp(math.log(max(sigma, self.lowest)), self._log_sigmas, _TIMES)), 8)
 
     def evenly(self, steps: int) -> np.ndarray:
-        """The levels at equal distances in time, from the highest on."""
+        """Return levels at equal distances in time, starting at the highest."""
         return self.sigmas(np.linspace(TIMESTEPS, 0, steps, endpoint=False) - 1)
 
     def signal(self, sigma: float) -> float:
         return max(1 - self.fade * sigma, 0.0)
 
     def rescale(self, sigma: float, kept: float) -> tuple[float, float]:
-        """A level and a factor: a latent at that level, times the factor, has sigma's signal and `kept` noise."""
+        """Return the level and the factor that give a latent with sigma's signal and `kept` noise."""
         factor = self.signal(sigma) + self.fade * kept
         return kept / factor, factor
 
@@ -77,7 +78,9 @@ class Diffusion(NoiseProcess):
             signal = ((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2
             signal[-1] = 2**-24
         super().__init__(np.log((1 - signal) / signal) / 2)
-        self.zero_snr, self.prediction, self.tuned = zero_snr, prediction, tuned
+        self.zero_snr = zero_snr
+        self.prediction = prediction
+        self.tuned = tuned
 
     def model_input(self, x: np.ndarray, sigma: float) -> np.ndarray:
         return x / math.hypot(sigma, 1)
@@ -99,7 +102,9 @@ class Flow(NoiseProcess):
 
         `evenly` is stretched to end at `terminal`, if given. `times` replace it for a model distilled on just those.
         """
-        self.shift, self.terminal, self.times = shift, terminal, times
+        self.shift = shift
+        self.terminal = terminal
+        self.times = times
         super().__init__(np.log(self._shifted((_TIMES + 1) / TIMESTEPS)))
 
     def _shifted(self, times: np.ndarray) -> np.ndarray:

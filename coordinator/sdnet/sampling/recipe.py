@@ -1,4 +1,4 @@
-"""Settles sampler, schedule, steps and guidance from the user's words, a preset and the defaults."""
+"""Chooses the sampler, the schedule, the steps and the guidance from the options, a preset and the model's defaults."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from sdnet.sampling.processes import NoiseProcess
 from sdnet.sampling.samplers import Denoiser, Iterate, SamplerContext, Sigmas
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
 from sdnet.values import shown
+from sdnet_proto.errors import Flag
 
 NO_PRESET = "none"
 
@@ -52,8 +53,8 @@ class Recipe:
     cfg_scale: float
     eta: float | None  # None if the sampler takes none
     skips_penultimate: bool = False  # the schedule gets one more level, and loses the last before zero
-    unit_start: bool = False  # whatever the sampler
-    levels: tuple[float, ...] = ()  # in place of the schedule
+    unit_start: bool = False  # start from a latent of unit variance, whatever the sampler
+    levels: tuple[float, ...] = ()  # noise levels that replace the schedule
     preset: str = NO_PRESET  # given or assumed; as --preset, it gives the same picture whatever the files are called
     embeds_guidance: bool = False  # the denoiser is told `cfg_scale`, and the negative prompt is not run
 
@@ -68,7 +69,7 @@ class Recipe:
         return self.guidance != 1 or self.sampler.reads_unguided
 
     def sigmas(self, process: NoiseProcess, strength: float = 1.0, *, exact_steps: int | None = None) -> list[float]:
-        """The levels to walk, ending in zero. There is one step fewer than levels.
+        """Return the noise levels, ending in zero. There is one step fewer than levels.
 
         A `strength` below 1 keeps the end of the schedule, cut where A1111 cuts it for img2img. With `exact_steps` the
         schedule is made finer, so that this many steps remain after the cut, as in hires fix.
@@ -81,18 +82,22 @@ class Recipe:
     def whole_schedule(
         self, process: NoiseProcess, strength: float, exact_steps: int | None
     ) -> tuple[list[float], int]:
-        """Before the cut, with the number of steps that remain after it."""
+        """Return the levels before `strength` cuts them, and the number of steps that remain after the cut."""
         share = min(strength, 0.999)
         if self.levels and process.fade and self.levels[0] > 1:
-            raise SamplingError(f"a flow model's sigmas lie from 0 to 1, but these start at {self.levels[0]:g}")
+            cause = f"a flow model's sigmas lie from 0 to 1, but these start at {self.levels[0]:g}"
+            raise SamplingError(cause, field="sigmas")
         if self.levels:
             return list(self.levels), self.steps if exact_steps else int(share * self.steps) + 1
         if exact_steps:
-            total, kept = int(exact_steps / share) if strength < 1 else exact_steps, exact_steps
+            total = int(exact_steps / share) if strength < 1 else exact_steps
+            kept = exact_steps
         elif process.fade:  # where diffusers cuts it
-            total, kept = self.steps, math.ceil(round(strength * self.steps, 6))
+            total = self.steps
+            kept = math.ceil(round(strength * self.steps, 6))
         else:
-            total, kept = self.steps, int(share * self.steps) + 1
+            total = self.steps
+            kept = int(share * self.steps) + 1
         if process.fade and strength < 1:  # a flow's first level keeps nothing of the picture
             total = max(total, kept + 1)
         if self.skips_penultimate:
@@ -102,7 +107,7 @@ class Recipe:
     def start(
         self, noise: np.ndarray, sigmas: Sigmas, process: NoiseProcess, latent: np.ndarray | None = None
     ) -> np.ndarray:
-        """The first x: pure noise, or `latent` noised to the first level."""
+        """Return the first x, which is pure noise, or `latent` noised to the first level."""
         signal = process.signal(sigmas[0])
         if latent is not None:
             return latent * signal + noise * sigmas[0]
@@ -141,7 +146,7 @@ def choose_recipe(
     zero_snr: bool = False,
     presets: Mapping[str, Preset] = {},
 ) -> Recipe:
-    """What is given wins over the preset, and the preset over the model's `defaults`. `presets` are its own.
+    """What is given wins over the preset, and the preset over the model's `defaults`. `presets` are the model's own.
 
     Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's may end in a schedule's.
     """
@@ -159,15 +164,17 @@ def choose_recipe(
     elif zero_snr and chosen.schedule not in ("lcm", "discrete"):
         # Karras would spend most steps on levels that are all but pure noise, and DDIM would miss the first.
         schedule = SCHEDULES["trailing"]
+    elif chosen.default_schedule and not (automatic or zero_snr):
+        schedule = SCHEDULES[chosen.default_schedule]
     else:
-        schedule = SCHEDULES["karras" if chosen.name == "euler" and not (automatic or zero_snr) else chosen.schedule]
+        schedule = SCHEDULES[chosen.schedule]
 
     if chosen.eta is None:
         eta = None
     elif eta is None:
         eta = base.eta if base.eta is not None and chosen.name == base.sampler else chosen.eta
-    elif chosen.name == "tcd" and eta > 1:
-        raise SamplingError(f"TCD takes an --eta from 0 to 1, not {eta:g}")
+    elif eta > chosen.max_eta:
+        raise SamplingError(f"{chosen.label} takes ", Flag("eta"), f" from 0 to {chosen.max_eta:g}, not {eta:g}")
     cfg_scale = base.cfg_scale if cfg_scale is None else cfg_scale
     return Recipe(chosen, schedule, steps or base.steps, cfg_scale, eta, chosen.skips_penultimate, preset=preset)
 
@@ -177,7 +184,7 @@ def _key(name: str) -> str:
 
 
 def _by_key(entries: Iterable[Sampler | Schedule]) -> dict[str, str]:
-    """Of two that are spelt alike, the later wins."""
+    """Index the entries by every spelling. Of two that are spelt alike, the later wins."""
     return {_key(name): entry.name for entry in entries for name in (entry.name, entry.label, *entry.aliases)}
 
 
@@ -185,8 +192,12 @@ _SAMPLER_NAMES, _SCHEDULE_NAMES = _by_key(SAMPLERS.values()), _by_key(SCHEDULES.
 
 
 def find_sampler(name: str) -> tuple[Sampler, Schedule | None]:
-    """A name as it stands in the catalogue comes first, since the tools tell some samplers apart by spelling alone."""
-    (exact, _, ending), key = name.strip().lower().partition(" "), _key(name)
+    """Return the sampler, and the schedule if the name ends in one.
+
+    An exact name is tried first, because other tools tell some samplers apart by their spelling alone.
+    """
+    exact, _, ending = name.strip().lower().partition(" ")
+    key = _key(name)
     if exact in SAMPLERS and not ending:
         return SAMPLERS[exact], None
     if exact in SAMPLERS and key not in _SAMPLER_NAMES and _key(ending) in _SCHEDULE_NAMES:
@@ -196,17 +207,21 @@ def find_sampler(name: str) -> tuple[Sampler, Schedule | None]:
     for ending, schedule in (_SCHEDULE_NAMES | {"ka": "karras"}).items():
         if key.removesuffix(ending) in _SAMPLER_NAMES:
             return SAMPLERS[_SAMPLER_NAMES[key.removesuffix(ending)]], SCHEDULES[schedule]
-    raise SamplingError(f"sdnet has no sampler {shown(name)}; --sampling-method takes {', '.join(SAMPLERS)}")
+    raise _unknown(f"sdnet has no sampler {shown(name)}", "sampling_method", ", ".join(SAMPLERS))
 
 
 def find_schedule(name: str) -> Schedule:
     if _key(name) not in _SCHEDULE_NAMES:
-        raise SamplingError(f"sdnet has no schedule {shown(name)}; --scheduler takes {', '.join(SCHEDULES)}")
+        raise _unknown(f"sdnet has no schedule {shown(name)}", "scheduler", ", ".join(SCHEDULES))
     return SCHEDULES[_SCHEDULE_NAMES[_key(name)]]
 
 
 def _find_preset(name: str | None, presets: Collection[str]) -> str:
     known = {_key(each): each for each in (*presets, NO_PRESET)} | {"hypersd": "hyper-sd-4"}
     if name and _key(name) not in known:
-        raise SamplingError(f"there is no preset {shown(name)}; --preset takes {', '.join(presets)} or none")
+        raise _unknown(f"there is no preset {shown(name)}", "preset", f"{', '.join(presets)} or none")
     return known[_key(name or NO_PRESET)]
+
+
+def _unknown(cause: str, field: str, choices: str) -> SamplingError:
+    return SamplingError(cause, field=field, remedy=f"choose from {choices}", usage=f"{Flag(field)} takes {choices}")

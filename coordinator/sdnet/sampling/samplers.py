@@ -23,7 +23,7 @@ class Iterate(NamedTuple):
 
 
 class AncestralStep(NamedTuple):
-    """Go down to a level, multiply by a factor, and add so much fresh noise."""
+    """A step that goes `down` to a level, multiplies by `factor`, and adds `up` times fresh noise."""
 
     down: float
     factor: float = 1.0
@@ -32,6 +32,8 @@ class AncestralStep(NamedTuple):
 
 @dataclass(frozen=True)
 class SamplerContext:
+    """What a sampler needs besides the denoiser, the latent and the levels."""
+
     process: NoiseProcess
     noise: Callable[[tuple[int, ...]], np.ndarray]
     eta: float

@@ -1,4 +1,4 @@
-"""Schedules: at which noise levels a sampler stops on its way down."""
+"""Noise schedules, which choose the noise levels (sigmas) at which a sampler takes its steps."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def leading(steps: int, process: NoiseProcess) -> np.ndarray:
 
 
 def lcm(steps: int, process: NoiseProcess) -> np.ndarray:
-    """Evenly among the 50 timesteps that consistency models are distilled on."""
+    """The steps lie evenly among the 50 timesteps that consistency models are distilled on."""
     return process.sigmas(LAST - 20 * np.floor(np.linspace(0, 50, steps, endpoint=False)))
 
 
@@ -61,7 +61,12 @@ def smoothstep(steps: int, process: NoiseProcess) -> np.ndarray:
 def align_your_steps(steps: int, process: NoiseProcess) -> np.ndarray:
     """Sabour et al. 2024: ten steps, stretched log-linearly. The last level gives way to zero."""
     if not (tuned := process.tuned):
-        raise SamplingError("Align Your Steps has no levels for this model; choose another --scheduler")
+        raise SamplingError(
+            "Align Your Steps has no levels for this model",
+            field="scheduler",
+            remedy="choose another schedule",
+            usage="choose another --scheduler",
+        )
     return np.exp(np.interp(np.linspace(0, 10, steps, endpoint=False), np.arange(11), np.log(tuned)))
 
 
@@ -87,7 +92,7 @@ class Schedule:
     aliases: tuple[str, ...] = ()
 
     def sigmas(self, steps: int, process: NoiseProcess) -> list[float]:
-        """`steps` falling levels and then zero."""
+        """Return `steps` falling levels, and then zero."""
         sigmas = self.spacing(steps, process)
         if (np.diff(sigmas) >= 0).any():  # more steps than the schedule has whole timesteps
             sigmas = sgm_uniform(steps, process)

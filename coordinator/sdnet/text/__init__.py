@@ -1,4 +1,4 @@
-"""What prompts share across families: their syntax, the files that they name, and the tokenizers."""
+"""The parts of reading a prompt that all families share: its syntax, the files that it names, and the tokenizers."""
 
 from sdnet.text.files import find_lora, named_files
 from sdnet.text.syntax import LoraTag, PromptError, extract_loras

@@ -1,15 +1,13 @@
-"""Each tool's rules for prompts, and the forms that none of them lets sdnet follow."""
+"""Each tool's rules for prompts (`--prompt-syntax`), and warnings about syntax that sdnet does not support."""
 
 from __future__ import annotations
 
-import logging
 import re
 from typing import NamedTuple
 
+from sdnet.context import warn
 from sdnet.text import editing
 from sdnet.values import shown
-
-log = logging.getLogger(__name__)
 
 
 class Dialect(NamedTuple):
@@ -17,11 +15,18 @@ class Dialect(NamedTuple):
     schedules: bool = False  # [a:b:0.5], [a|b] and AND
     old_timeline: bool = False  # a number below 1 is a share and any other a step, afresh in each pass
     weights: str = "a1111"  # whose brackets: a1111, comfyui or none
-    first_release: bool = False  # `embedding:` is text, and a LoRA has one weight and no settings beyond its layers'
+    embedding_prefix: bool = True  # `embedding:name` calls up a textual inversion, and is otherwise text
+    simple_loras: bool = False  # a LoRA tag has one weight, and the file is read as `LoraUse.layers_only` says
+
+    @property
+    def first_release(self) -> bool:  # MOVED
+        return self.simple_loras
 
 
 SDNET, A1111, OLD_A1111, SD_CPP, COMFYUI = "sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui"
-PLAIN, FIRST_RELEASE = "plain", "sdnet-1"
+PLAIN = "plain"
+SDNET_1 = "sdnet-1"  # stored pictures and farm journals need it to be drawn again
+FIRST_RELEASE = SDNET_1  # MOVED
 _ESCAPE_OR_TAG = r"\\.|<\w{1,20}:[^<>\n]*>"
 DIALECTS = {
     # A # that touches a word, as in #ff0000, #1 or C#, is text.
@@ -31,13 +36,13 @@ DIALECTS = {
     SD_CPP: Dialect(),
     COMFYUI: Dialect(re.compile(r"(?P<comment>/\*(?:(?!\*/|/\*).)*+\*/|//[^\n]*)", re.DOTALL), weights="comfyui"),
     PLAIN: Dialect(weights="none"),
-    FIRST_RELEASE: Dialect(first_release=True),
+    SDNET_1: Dialect(embedding_prefix=False, simple_loras=True),
 }
 
 # A line of a job file or a wildcard list that begins with a colour, such as #ff0000, is no comment.
 COMMENT_LINE = r"#(?![0-9a-fA-F]{6}\b)"
 
-# Forms of extensions and of other tools, which are drawn as text.
+# This syntax belongs to extensions and to other tools, and sdnet draws it as text.
 _UNSUPPORTED = {
     "Regional Prompter's regions": re.compile(r"\bADD(?:COL|ROW|COMM|BASE)\b"),
     "Neutral Prompt's guidance": re.compile(r"\bAND_(?:PERP|SALT|TOPK)\b"),
@@ -54,7 +59,7 @@ def without_comments(text: str, dialect: Dialect) -> str:
         if not match["comment"]:
             return match[0]
         if re.match(r"#\w", match[0]) or text[match.start() - 1 : match.start()].strip():  # as in #ff0000 or C#
-            log.warning("%s is left out as a comment; write \\# for the character", shown(match[0]))
+            warn(f"{shown(match[0])} is left out as a comment", remedy="write \\# for the character")
         return ""
 
     return dialect.comments.sub(kept, text) if dialect.comments else text
@@ -74,11 +79,11 @@ def has_a1111_comment(*prompts: str) -> bool:
 def warn_of_unsupported_syntax(text: str, name: str, model: str) -> None:
     """Warn of what looks like syntax, and will be drawn as text."""
     if name == PLAIN and (_WEIGHT.search(text) or editing.has_edits(text)):
-        log.warning("%s reads a prompt as it is typed, so weights, edits, AND and BREAK are text to it", model)
+        warn(f"{model} reads a prompt as it is typed, so weights, edits, AND and BREAK are text to it")
     elif name != PLAIN:
         for what, pattern in _UNSUPPORTED.items():
             if found := pattern.search(text):
-                log.warning("%s is drawn as text, since sdnet does not follow %s", shown(found[0]), what)
+                warn(f"{shown(found[0])} is drawn as text, since sdnet does not follow {what}")
 
 
 def meant_otherwise_at_first(*prompts: str) -> bool:

@@ -1,16 +1,14 @@
-"""A1111's prompts that change between steps, [a:b:0.5] and [a|b], and those that AND joins."""
+"""Parses A1111's prompt editing ([a:b:0.5]), alternation ([a|b]) and composition with AND."""
 
 from __future__ import annotations
 
-import logging
 import re
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
+from sdnet.context import warn
 from sdnet.text.syntax import MAX_WEIGHT, PromptError, check_nesting
 from sdnet.values import shown
-
-log = logging.getLogger(__name__)
 
 MAX_PARTS, MAX_EDITS = 16, 200
 
@@ -33,16 +31,18 @@ PromptSchedule: TypeAlias = "tuple[str | Edit | Alternation, ...]"
 
 
 class PromptPart(NamedTuple):
+    """One of the prompts that AND joins."""
+
     schedule: PromptSchedule
     weight: float = 1.0
 
 
 class Timeline(NamedTuple):
-    """Of one pass. As in A1111, a sampler that calls the denoiser twice a step counts each call as a step."""
+    """The steps of one pass. As in A1111, each call of the denoiser counts as a step, even if a step has two."""
 
     steps: int
-    earlier: int = 0  # those of the pass before, which hires fix counts on from
-    old: bool = False
+    earlier: int = 0  # the steps of the first pass, which a hires fix continues to count from
+    old: bool = False  # as `Dialect.old_timeline`
 
     def last_before(self, when: str) -> int:
         value = float(when)
@@ -114,7 +114,7 @@ def parse(text: str) -> PromptSchedule:
     if (count := _count(schedule)) > MAX_EDITS:
         raise PromptError(f"a prompt may hold {MAX_EDITS} edits and alternations, not {count}")
     if malformed:
-        log.warning("%s is drawn as text, since it is neither [from:to:when] nor [one|other]", shown(malformed[0]))
+        warn(f"{shown(malformed[0])} is drawn as text, since it is neither [from:to:when] nor [one|other]")
     return schedule
 
 
@@ -131,17 +131,18 @@ def has_edits(text: str) -> bool:
 
 
 def parse_parts(text: str) -> tuple[PromptPart, ...]:
-    """Divided at each AND, with the weight that may end each part."""
+    """Split a prompt at each AND, and read the weight that may end each part."""
     texts = re.split(r"\bAND\b", text)
     if len(texts) > MAX_PARTS:
-        raise PromptError(f"AND may join {MAX_PARTS} prompts, not {len(texts)}; write 'and' for the word")
+        raise PromptError(f"AND may join {MAX_PARTS} prompts, not {len(texts)}", remedy="write 'and' for the word")
     parts = []
     for each in texts:
         head, colon, tail = each.rpartition(":")
         weight = _NUMBER.fullmatch(tail) if colon and not head.endswith("\\") else None
         if weight and len(texts) == 1 and not head[-1:].isspace():  # as in 16:9
-            log.warning(
-                "the prompt's last %s is drawn as text; for a weight, put a space before it", shown(colon + tail)
+            warn(
+                f"the prompt's last {shown(colon + tail)} is drawn as text",
+                remedy="for a weight, put a space before it",
             )
             weight = None
         if weight and abs(float(weight[1])) > MAX_WEIGHT:
@@ -153,8 +154,9 @@ def parse_parts(text: str) -> tuple[PromptPart, ...]:
 
 
 def text_at(schedule: PromptSchedule, call: int, timeline: Timeline) -> str:
-    """For the denoiser's calls, from 0. A1111 numbers its texts from 1, so the first serves two calls."""
-    step, pieces = max(call, 1), []
+    """Return the text for a call of the denoiser, counted from 0. As in A1111, the first text serves two calls."""
+    step = max(call, 1)
+    pieces = []
     for node in schedule:
         if isinstance(node, Edit):
             node = text_at(node.before if step <= timeline.last_before(node.when) else node.after, call, timeline)

@@ -1,4 +1,4 @@
-"""The files that a prompt can name: LoRAs and textual inversions."""
+"""Finds the files that a prompt can name, which are LoRAs and textual inversions."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ from sdnet.files.containers import open_tensors
 from sdnet.files.errors import ModelError
 from sdnet.text.syntax import PromptError
 from sdnet.values import shown
+from sdnet_proto.errors import Flag
 
 # Where one name comes in several formats, the earliest here is taken.
 SUFFIXES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
@@ -26,7 +27,7 @@ T = TypeVar("T")
 
 @contextmanager
 def listing_once() -> Iterator[None]:
-    """Within it a folder is listed once, and not again for each tag in the prompt of each picture."""
+    """Inside this block each folder is listed once, and not again for each tag of each picture's prompt."""
     token = _FOUND.set({})
     try:
         yield
@@ -47,8 +48,9 @@ def _remembered(function: Callable[..., T]) -> Callable[..., T]:
 
 @_remembered
 def named_files(folder: str | os.PathLike[str]) -> dict[str, Path]:
-    """The weight files below `folder`, by their path within it without the suffix. The shallowest come first."""
-    found, visited = [], set()
+    """Index the weight files below `folder` by their relative path without the suffix, the shallowest first."""
+    found = []
+    visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         if (real := os.path.realpath(parent)) in visited:  # people link folders to each other, sometimes in a ring
             folders.clear()
@@ -62,21 +64,25 @@ def named_files(folder: str | os.PathLike[str]) -> dict[str, Path]:
     return files
 
 
-def existing_folder(folder: str | os.PathLike[str], flag: str) -> str | os.PathLike[str]:
+def existing_folder(folder: str | os.PathLike[str], field: str) -> str | os.PathLike[str]:
+    """Check the folder that was given in the option `field`, such as "embd_dir"."""
     if not os.path.isdir(folder):
-        raise PromptError(f"{flag} {os.fspath(folder)} is not a folder")
+        option = Flag(field.removeprefix("--").replace("-", "_"))
+        raise PromptError(option, f" {os.fspath(folder)} is not a folder")
     return folder
 
 
 @_remembered
 def find_lora(name: str, *folders: str | os.PathLike[str] | None) -> Path:
-    """The file for <lora:name>, in any letter case and any subfolder. No name leads out of `folders`."""
+    """Find the file for <lora:name>, in any letter case and any subfolder. No name can lead out of `folders`."""
     if not any(folders):
         raise PromptError(
-            f"the prompt names the LoRA {shown(name)}; give the folder that holds it as --lora-model-dir, "
-            "or the one above that as --models-dir"
+            f"the prompt names the LoRA {shown(name)}",
+            field="prompt",
+            remedy="put it in a LoRA folder inside the models folder, or take the tag out of the prompt",
+            usage="give the folder that holds it as --lora-model-dir, or the one above that as --models-dir",
         )
-    listings = [named_files(existing_folder(folder, "--lora-model-dir")) for folder in folders if folder]
+    listings = [named_files(existing_folder(folder, "lora_model_dir")) for folder in folders if folder]
     files = [entry for listing in listings for entry in listing.items()]
     wanted = name.replace("\\", "/")
     if wanted.lower().endswith(SUFFIXES):
@@ -88,16 +94,17 @@ def find_lora(name: str, *folders: str | os.PathLike[str] | None) -> Path:
     trained = [path for _, path in files if trained_name(path).casefold() == name.casefold()]
     if len(trained) > 1:
         stems = " and ".join(path.stem for path in trained[:4])
-        raise PromptError(f"the LoRAs {stems} were all trained as {shown(name)}; write the file's name in the tag")
+        cause = f"the LoRAs {stems} were all trained as {shown(name)}"
+        raise PromptError(cause, field="prompt", remedy="write the file's name in the tag")
     if trained:
         return trained[0]
     close = difflib.get_close_matches(wanted[:200], [PurePosixPath(known).name for known, _ in files], n=3)
     hint = f"did you mean {' or '.join(close)}?" if close else "put its file there, or take the tag out of the prompt"
-    raise PromptError(f"the LoRA folder has no {shown(name)}; {hint}")
+    raise PromptError(f"the LoRA folder has no {shown(name)}", field="prompt", remedy=hint)
 
 
 def trained_name(path: Path) -> str:
-    """What its trainer called a LoRA, which is the name that A1111 puts in a prompt. Empty if the file does not say."""
+    """Return the name that a LoRA's trainer recorded, which A1111 puts in prompts. It is empty if there is none."""
     try:
         return _trained_name(path, path.stat().st_mtime_ns) if path.suffix.lower() == ".safetensors" else ""
     except (OSError, ModelError):  # one damaged file must not hide the others

@@ -59,5 +59,6 @@ def _vocabulary() -> dict[bytes, int]:
 
 @lru_cache(maxsize=1024)
 def _word_tokens(word: bytes) -> tuple[int, ...]:
-    vocabulary, symbols = _vocabulary(), [bytes([byte]) for byte in word]
+    vocabulary = _vocabulary()
+    symbols = [bytes([byte]) for byte in word]
     return merged(symbols, [vocabulary[symbol] for symbol in symbols], lambda a, b: vocabulary.get(a + b))

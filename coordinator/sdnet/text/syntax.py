@@ -1,11 +1,11 @@
-"""The weights in a prompt: brackets, escapes and BREAK."""
+"""Parses the weights in a prompt (brackets, escapes and BREAK) and its tags, such as <lora:name:0.8>."""
 
 from __future__ import annotations
 
-import logging
 import re
 from typing import NamedTuple
 
+from sdnet.context import warn
 from sdnet.values import is_number, shown
 from sdnet_proto.errors import SdnetError
 
@@ -25,7 +25,6 @@ _PIECE = re.compile(
 )
 _COMFY_PIECE = re.compile(r"\\([()])|.", re.DOTALL)
 
-log = logging.getLogger(__name__)
 
 _NETWORK_TAG = re.compile(r"<\s{0,8}(lora|lyco|hypernet)\s{0,8}:([^<>]*)>", re.IGNORECASE)
 _OTHER_TAG = re.compile(r"<[A-Za-z]\w{0,30}:[^<>]+>")
@@ -44,18 +43,18 @@ class WeightedSpan(NamedTuple):
 
 def check_length(text: str) -> None:
     if len(text) > MAX_CHARACTERS:
-        raise PromptError(f"the prompt has {len(text):,} characters; shorten it to {MAX_CHARACTERS:,}")
+        raise PromptError(f"the prompt has {len(text):,} characters", remedy=f"shorten it to {MAX_CHARACTERS:,}")
 
 
 def check_nesting(depth: int) -> None:
     if depth > MAX_NESTING:
         raise PromptError(
-            f"the prompt nests more than {MAX_NESTING} brackets; close them, or write \\( for a plain one"
+            f"the prompt nests more than {MAX_NESTING} brackets", remedy="close them, or write \\( for a plain one"
         )
 
 
 def weighted_spans(text: str) -> list[list[WeightedSpan]]:
-    """For each part between BREAKs, its text in runs of equal weight.
+    """Return, for each part between BREAKs, its text in runs of equal weight.
 
     As in A1111, a bracket left open holds to the end, one that closes nothing is text, and round and square brackets
     pair up without regard to each other.
@@ -100,7 +99,9 @@ def comfy_spans(text: str) -> list[WeightedSpan]:
             ]
         else:
             opened[-1].append((match[1] or match[0], None, 0))
-    pieces = [each for number, level in enumerate(opened) for each in [("(", None, 0)] * bool(number) + level]
+    pieces = opened[0]
+    for unclosed in opened[1:]:
+        pieces += [("(", None, 0), *unclosed]
     weights = [(1.0 if stated is None else stated) * EMPHASIS**depth for _, stated, depth in pieces]
     return _join([piece for piece, _, _ in pieces], weights)[0]
 
@@ -126,32 +127,35 @@ def _join(pieces: list[str | None], weights: list[float]) -> list[list[WeightedS
 class LoraTag(NamedTuple):
     name: str
     weight: float
-    text_weight: float | None = None  # the text encoders', where it is another
-    rank: int | None = None  # that it is cut down to
+    text_weight: float | None = None  # the weight for the text encoders, if it differs
+    rank: int | None = None  # the rank to cut the LoRA down to
 
 
 def extract_loras(text: str, one_weight: bool = False) -> tuple[str, list[LoraTag]]:
-    """The prompt without its LoRA tags, and the tags in order. With `one_weight`, the last of two serves both."""
+    """Return the prompt without its LoRA tags, and the tags. With `one_weight`, the last of two serves both."""
     check_length(text)
     if _EXTRA_ARGUMENTS in text and not one_weight:
-        raise PromptError(f"sdnet does not follow {_EXTRA_ARGUMENTS}; give those settings as flags or as fields")
+        cause = f"sdnet does not follow {_EXTRA_ARGUMENTS}"
+        raise PromptError(
+            cause, remedy="give those settings as fields", usage="give those settings as flags or as fields"
+        )
     return _NETWORK_TAG.sub("", text), [_lora_tag(match, one_weight) for match in _NETWORK_TAG.finditer(text)]
 
 
 def without_other_tags(text: str) -> str:
-    """A1111 takes out the tags of extensions that it does not have."""
+    """Remove the tags of extensions, as A1111 does for those that it does not have."""
     if found := _OTHER_TAG.findall(text):
-        log.warning("sdnet does not follow %s, so it is left out of the prompt", ", ".join(map(shown, found[:4])))
+        warn(f"sdnet does not follow {', '.join(map(shown, found[:4]))}, so it is left out of the prompt")
     return _OTHER_TAG.sub("", text)
 
 
 def _lora_tag(match: re.Match[str], one_weight: bool) -> LoraTag:
     tag = shown(match[0])
     if match[1].lower() == "hypernet":
-        raise PromptError(f"sdnet has no hypernetworks; take {tag} out of the prompt")
+        raise PromptError("sdnet has no hypernetworks", remedy=f"take {tag} out of the prompt")
     name, *arguments = (part.strip() for part in match[2].split(":"))
     if not name:
-        raise PromptError(f"{tag} names no LoRA; write <lora:NAME:0.8>")
+        raise PromptError(f"{tag} names no LoRA", remedy="write <lora:NAME:0.8>")
     if name.startswith("|high_noise|"):
         raise PromptError(f"{tag} is for the high-noise model of Wan 2.2, which sdnet lacks")
     given: dict[str, float] = {}
@@ -160,9 +164,9 @@ def _lora_tag(match: re.Match[str], one_weight: bool) -> LoraTag:
         key, _, value = argument.rpartition("=")
         key = key.strip() or next(places, "a fourth number")
         if key not in _TAG_ARGUMENTS:
-            raise PromptError(f"sdnet does not follow {shown(key)} in {tag}; a tag takes te=, unet= and dyn=")
+            raise PromptError(f"sdnet does not follow {shown(key)} in {tag}", remedy="a tag takes te=, unet= and dyn=")
         if not is_number(value):
-            raise PromptError(f"the weight in {tag} is not a number; write <lora:NAME:0.8>")
+            raise PromptError(f"the weight in {tag} is not a number", remedy="write <lora:NAME:0.8>")
         given[key] = float(value.replace(",", "."))
     if any(abs(given.get(key, 0)) > 100 for key in ("te", "unet")):
         raise PromptError(f"the weight in {tag} must be from -100 to 100")

@@ -27,12 +27,12 @@ _FIRST_WORD_END, _FIRST_MERGE = 256, 512
 
 
 def tokenize(text: str) -> list[int]:
-    """The tokens of `text`, with no start or end token added."""
+    """Return the tokens of `text`, with no start or end token added."""
     return [token for word in words(text) for token in word_tokens(word)]
 
 
 def words(text: str) -> list[str]:
-    """Runs of letters, single digits and runs of other signs, in lower case. No token spans two of them."""
+    """Split into runs of letters, single digits and runs of other signs, in lower case. No token spans two of them."""
     # CLIP lowers letter by letter, whereas str.lower() gives a word's last sigma its final form.
     text = unicodedata.normalize("NFC", text).replace("Σ", "σ").lower()
     found = []
@@ -62,7 +62,8 @@ def _merges() -> dict[str, int]:
 def word_tokens(word: str) -> tuple[int, ...]:
     if word in _SPECIAL:
         return (_SPECIAL[word],)
-    merges, data = _merges(), word.encode(errors="replace")
+    merges = _merges()
+    data = word.encode(errors="replace")
     symbols, tokens = [_SPELLING[byte] for byte in data], [_BYTE_TOKEN[byte] for byte in data]
     symbols[-1] += "</w>"
     tokens[-1] += _FIRST_WORD_END

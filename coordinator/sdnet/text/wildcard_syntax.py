@@ -52,7 +52,7 @@ class Choice:
 
     @cached_property
     def ends(self) -> list[int]:
-        """Of each option's share, when the weights are laid in a row."""
+        """Where each option's share ends, when the weights are laid end to end."""
         return list(itertools.accumulate(self.weights))
 
     @cached_property
@@ -74,9 +74,9 @@ class _WildcardSite(NamedTuple):
 
 
 def _sites(text: str) -> list[_WildcardSite]:
-    """Every wildcard, escaped or not, in the order of their starts.
+    """Find every wildcard, escaped or not, in the order of their starts.
 
-    A JSON object is none, and one that begins in a string of it must end there.
+    A JSON object is not a wildcard, and a wildcard that begins in one of its strings must end there.
     """
     sites: list[_WildcardSite] = []
     opened: list[tuple[int, list[int], bool]] = []  # with the bars so far, and whether it is a JSON object
@@ -102,7 +102,7 @@ def _sites(text: str) -> list[_WildcardSite]:
 
 
 def _edges(site: _WildcardSite) -> tuple[int, ...]:
-    """The characters that take a backslash."""
+    """Return the positions of the characters that a backslash escapes."""
     return (site.start,) if site.bars is None else (site.start, site.stop - 1)
 
 
@@ -120,12 +120,12 @@ def _without(text: str, dropped: set[int], start: int, stop: int) -> str:
 
 
 def literal(text: str) -> str:
-    """Without the backslashes that make wildcards text."""
+    """Remove the backslashes that turn wildcards into text."""
     return _without(text, _escapes(text, _sites(text)), 0, len(text))
 
 
 def escaped(text: str) -> str:
-    """A text in which nothing is a wildcard, and whose `literal` is this one."""
+    """Escape every wildcard, so that `literal` of the result is `text`."""
     cuts = sorted(edge for site in _sites(text) for edge in _edges(site))
     return "\\".join(text[start:stop] for start, stop in itertools.pairwise([0, *cuts, len(text)]))
 
@@ -135,16 +135,18 @@ def has_wildcards(text: str) -> bool:
 
 
 def weight_at(text: str, start: int = 0) -> tuple[int, int]:
-    """The 2:: that an option may begin with, and where its text starts."""
+    """Return the weight, such as 2::, that an option may begin with, and where its text starts."""
     match = _WEIGHT.match(text, start)
     return (int(Decimal(match[1]) * UNIT_WEIGHT), match.end()) if match else (UNIT_WEIGHT, start)
 
 
 def parse(text: str) -> Template:
-    """A text with no wildcard gives its `literal`."""
+    """Parse a prompt into a template. A text with no wildcard gives its `literal`."""
     parser = _WildcardParser(text)
     if parser.waiting and (match := _CHOSEN_NAME.search(text)):
-        raise PromptError(f"a choice cannot be part of a file's name, as in {shown(match[0])}; write {{__a__|__b__}}")
+        raise PromptError(
+            f"a choice cannot be part of a file's name, as in {shown(match[0])}", remedy="write {__a__|__b__}"
+        )
     return parser.sequence(0, len(text), 0)
 
 
@@ -152,7 +154,8 @@ class _WildcardParser:
     def __init__(self, text: str) -> None:
         sites = _sites(text)
         self.waiting = deque(site for site in sites if not _is_escaped(text, site.start))
-        self._text, self._dropped = text, _escapes(text, sites)
+        self._text = text
+        self._dropped = _escapes(text, sites)
 
     def sequence(self, start: int, stop: int, depth: int) -> Template:
         if depth > MAX_DEPTH:
@@ -181,17 +184,22 @@ class _WildcardParser:
         return WildcardFile(source[2:-2].removeprefix("~").replace("\\", "/"), source)
 
     def _choice(self, site: _WildcardSite, bars: list[int], depth: int) -> Choice:
-        text, source, first = self._text, self._text[site.start : site.stop], site.start + 1
+        text = self._text
+        source = self._text[site.start : site.stop]
+        first = site.start + 1
         if _ASSIGNMENT.match(text, max(site.start - 1, 0)):
             raise PromptError(f"sdnet has no wildcard variables, as in {shown('$' + source)}")
         # A sign before every option, as in {@ann|@bob}, is text.
         sign = text[first] if not all(text[bar + 1] == text[first] for bar in bars) else ""
         if sign in ("@", "!") and text[first + 1] != "|":
             raise _no_sampler(source)
-        least, most, separator = 1, 1, ", "
+        least = 1
+        most = 1
+        separator = ", "
         if count := _COUNT.match(text, first):
             least, most = _bounds(count, source)
-            first, separator = count.end(), separator if count[4] is None else count[4]
+            first = count.end()
+            separator = separator if count[4] is None else count[4]
         elif sign == "~":
             first += 1
         options = []
@@ -214,6 +222,7 @@ def _bounds(count: re.Match[str], source: str) -> tuple[int, int]:
 
 def _no_sampler(source: str) -> PromptError:
     return PromptError(
-        f"sdnet has no cyclical (@) or combinatorial (!) wildcards, as in {shown(source)}; "
-        "take the sign out, or draw every option with --vary prompt=A,B"
+        f"sdnet has no cyclical (@) or combinatorial (!) wildcards, as in {shown(source)}",
+        remedy="take the sign out, or draw every option with a grid that compares prompts",
+        usage="take the sign out, or draw every option with --vary prompt=A,B",
     )

@@ -1,4 +1,8 @@
-"""Draws a prompt's wildcards by a seed. All that could go wrong is found first, whatever the seed would pick."""
+"""Expands a prompt's wildcards by a seed, from its own choices and from the lists in the wildcard folder.
+
+Every possible expansion is checked first, so that an error does not depend on the seed. No name can lead out of the
+folder.
+"""
 
 from __future__ import annotations
 
@@ -7,16 +11,17 @@ import difflib
 import fnmatch
 import hashlib
 import itertools
-import logging
 import os
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
+from sdnet.context import warn
 from sdnet.text.dialects import COMMENT_LINE
 from sdnet.text.files import existing_folder
 from sdnet.text.syntax import MAX_CHARACTERS, PromptError
@@ -38,11 +43,10 @@ from sdnet_proto.sizes import MIB
 
 __all__ = ["ExpandedPrompt", "WildcardFolder", "Wildcards", "default_folder", "escaped", "has_wildcards", "literal"]
 
-log = logging.getLogger(__name__)
 
 MAX_PICKS = 1000  # for one prompt
 
-# Each is for all the files that one prompt can reach.
+# Each of these limits covers all the files that one prompt can reach.
 MAX_FILES = 2000
 MAX_BYTES = 16 * MIB
 MAX_LINES = 500_000
@@ -62,7 +66,7 @@ class ExpandedPrompt(NamedTuple):
 
 
 class _WildcardCost(NamedTuple):
-    """The most that any seed can come to."""
+    """The largest expansion that any seed can give."""
 
     length: int
     picks: int = 0
@@ -70,7 +74,7 @@ class _WildcardCost(NamedTuple):
 
 
 class Wildcards:
-    """With no `folder` and none at the default place, __name__ stays text."""
+    """If there is no `folder`, and none at the default place, then __name__ stays text."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         self._path = folder or default_folder()
@@ -85,7 +89,9 @@ class Wildcards:
         template = self._checked(prompt)
         if isinstance(template, str):
             return ExpandedPrompt(template, ())
-        pieces, picks, seen = [], [], Counter[str]()
+        pieces = []
+        picks = []
+        seen = Counter[str]()
         for part in template:
             if isinstance(part, str):
                 pieces.append(part)
@@ -137,13 +143,17 @@ class Wildcards:
 
     def _list(self, file: WildcardFile, depth: int) -> Choice:
         if Path(self._path) == default_folder() and not os.path.isdir(self._path):
-            log.warning("%s is drawn as text, since there is no wildcard folder; see --wildcards-dir", file.source)
+            warn(f"{file.source} is drawn as text, since there is no wildcard folder", usage="see --wildcards-dir")
             return Choice((file.source,), (1,))
-        existing_folder(self._path, "--wildcards-dir")
+        existing_folder(self._path, "wildcards_dir")
         try:
             paths = self._folder.find(file.name)
         except PromptError as problem:
-            raise PromptError(f"{problem} (it is named{self._where()})" if self._open else str(problem)) from None
+            if self._open:
+                problem.problem = replace(
+                    problem.problem, cause=(*problem.problem.cause, f" (it is named{self._where()})")
+                )
+            raise
         lists = []
         for path in paths:
             if path in self._open:
@@ -196,13 +206,13 @@ class Wildcards:
 
 
 def _numbers(key: str) -> Iterator[int]:
-    """From a hash, since Python's `random` may change its methods between versions."""
+    """The numbers come from a hash, because Python's `random` may change its methods between versions."""
     start = hashlib.sha256(key.encode(errors="replace")).digest()
     return (int.from_bytes(hashlib.sha256(start + count.to_bytes(4)).digest()) for count in itertools.count())
 
 
 def _sample(choice: Choice, count: int, numbers: Iterator[int]) -> list[int]:
-    """Different options, each as likely as its weight."""
+    """Pick `count` different options, each as likely as its weight."""
     taken: list[int] = []
     left = choice.ends[-1]
     for _ in range(count):
@@ -216,7 +226,7 @@ def _sample(choice: Choice, count: int, numbers: Iterator[int]) -> list[int]:
 
 
 def _joined(pieces: list[str]) -> str:
-    """'a {red | blue} house' and 'a {|big} house' get no double spaces."""
+    """Join the pieces so that 'a {red | blue} house' and 'a {|big} house' get no double spaces."""
     text = ""
     for piece in pieces:
         text += piece.lstrip(" ") if text.endswith(" ") else piece
@@ -234,13 +244,13 @@ def _read_list(path: str, _size: int, _modified: int) -> str:
         text = decoded.read(MAX_BYTES)
     if may_be_misread(text, decoded):
         line = next((line for line in text.split("\n") if not line.isascii()), "")
-        log.warning("%s is not UTF-8 and is read as %s; if that is wrong, save it as UTF-8", path, shown(line))
+        warn(f"{path} is not UTF-8 and is read as {shown(line)}", remedy="if that is wrong, save it as UTF-8")
     return text
 
 
 @lru_cache(64)
 def _parse_list(text: str) -> Choice:
-    """Kept, because every row of a farm may name the same long list."""
+    """The result is cached, because every row of a farm may name the same long list."""
     options: list[Template] = []
     weights: list[int] = []
     for number, raw in enumerate(text.split("\n"), 1):
@@ -253,15 +263,15 @@ def _parse_list(text: str) -> Choice:
                 options.append(_parse_line(line[start:].lstrip()))
                 weights.append(weight)
         except PromptError as problem:
-            raise PromptError(f"line {number}: {problem}") from None
+            raise _prefixed(f"line {number}: ", problem) from None
     if not options:
-        raise PromptError("there is nothing to choose from; write one option on each line")
+        raise PromptError("there is nothing to choose from", remedy="write one option on each line")
     return Choice(tuple(options), tuple(weights))
 
 
 def _parse_line(line: str) -> Template:
     if len(line) > MAX_CHARACTERS:
-        raise PromptError(f"a line may have {MAX_CHARACTERS:,} characters; write one option on each")
+        raise PromptError(f"a line may have {MAX_CHARACTERS:,} characters", remedy="write one option on each")
     if "{" not in line and "__" not in line:
         return line
     if _VARIABLE.search(line):
@@ -270,7 +280,7 @@ def _parse_line(line: str) -> Template:
 
 
 class WildcardFolder:
-    """It counts what it reads against the limits."""
+    """The folder of lists that __name__ draws from. It counts what it reads against the limits."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._path = Path(os.path.realpath(path))
@@ -278,11 +288,11 @@ class WildcardFolder:
         self._used = [0, 0, 0, 0]
 
     def names(self) -> list[str]:
-        """Of its lists, as a prompt writes them between __ and __."""
+        """Return the names of its lists, as a prompt writes them between __ and __."""
         return [name[:-4] for name in self._lists.values()]
 
     def find(self, name: str) -> tuple[Path, ...]:
-        """The file of that name, in any letter case and any subfolder, or all that a name with * matches."""
+        """Find the file of that name in any letter case and any subfolder, or all that a name with * matches."""
         if PureWindowsPath(name).anchor or ".." in name.split("/") or "\0" in name:
             raise _outside(name)
         stem = name[:-4] if name.lower().endswith(".txt") else name
@@ -295,10 +305,10 @@ class WildcardFolder:
             found = [wanted]
         elif len(found := [known for known in self._lists if known.endswith(f"/{wanted}")]) > 1:
             raise PromptError(
-                f"several wildcard files are called {shown(name)}; write __{found[0]}__ or __{found[1]}__"
+                f"several wildcard files are called {shown(name)}", remedy=f"write __{found[0]}__ or __{found[1]}__"
             )
         if not found:
-            raise PromptError(f"the wildcard folder has no {shown(stem + '.txt')}; {self._hint(name)}")
+            raise PromptError(f"the wildcard folder has no {shown(stem + '.txt')}", remedy=f"{self._hint(name)}")
         if len(found) > MAX_FILES:
             raise PromptError(f"a prompt's wildcards may reach {MAX_FILES:,} files, and __{name}__ matches more")
         return tuple(self._inside(self._lists[known], name) for known in found)
@@ -311,7 +321,9 @@ class WildcardFolder:
                 text = _read_list(str(path), status.st_size, status.st_mtime_ns)
                 self._count(0, 0, text.count("\n"), text.count("{") + text.count("|") + text.count("__"))
                 self._read[path] = _parse_list(text)
-            except (OSError, ValueError, PromptError) as problem:
+            except PromptError as problem:
+                raise _prefixed(f"the wildcard file {self.name_of(path)}: ", problem) from None
+            except (OSError, ValueError) as problem:
                 cause = getattr(problem, "strerror", problem)
                 raise PromptError(f"the wildcard file {self.name_of(path)}: {cause}") from None
         return self._read[path]
@@ -321,7 +333,7 @@ class WildcardFolder:
         try:
             self._count(0, 0, lines, 0)
         except PromptError as problem:
-            raise PromptError(f"the wildcard {shown(source)}: {problem}") from None
+            raise _prefixed(f"the wildcard {shown(source)}: ", problem) from None
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self._path).as_posix()
@@ -363,4 +375,11 @@ class WildcardFolder:
 
 
 def _outside(name: str) -> PromptError:
-    return PromptError(f"the wildcard {shown(f'__{name}__')} leads outside the wildcard folder; copy its file in there")
+    return PromptError(
+        f"the wildcard {shown(f'__{name}__')} leads outside the wildcard folder", remedy="copy its file in there"
+    )
+
+
+def _prefixed(place: str, error: PromptError) -> PromptError:
+    problem = error.problem
+    return PromptError(place, *problem.cause, field=problem.field, remedy=problem.remedy, usage=problem.usage)

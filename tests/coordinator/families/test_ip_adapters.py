@@ -257,9 +257,9 @@ def test_a_file_under_the_wrong_flag(root, model, refused):
 def test_files_that_do_not_suit_each_other(root, model, tmp_path, refused):
     for (width, layers), cause in {
         (2048, (8,)): r"is an IP-Adapter for SDXL, but sd1 is SD 1\.x",
-        (80, (8,)): "its tokens are 80 wide, and the UNet reads 32",
-        (32, (32, 32, 64)): "it has 3 cross-attention layers, and the UNet 4",
-        (32, (32, 64, 32, 32)): "other widths than the UNet's",
+        (80, (8,)): "its tokens are 80 wide, and the model reads 32",
+        (32, (32, 32, 64)): "it has 3 cross-attention layers, and the model 4",
+        (32, (32, 64, 32, 32)): "other widths than the model's",
     }.items():
         with refused(cause):
             model.with_ip_adapter(save(tmp_path / "a", drawn(adapter_shapes(width, layers))), root / "encoder")

@@ -77,7 +77,7 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
         lora: "is a LoRA, not a model; give it with --lora",
         root / "control-sd1": "is a ControlNet, not a model; give it with --control-net",
         root / "sd1/vae": "is a VAE, not a model; give it with --vae",
-        root / "sd1/unet": "is a UNet alone",
+        root / "sd1/unet": "is a denoiser alone",
         root / "sd1/text_encoder": "is a text encoder, not a model",
         small_models.write_taesd(tmp_path / "c"): "is a TAESD, not a model",
         small_models.write_embedding(tmp_path / "d", model): "is a textual inversion, not a model",
@@ -131,7 +131,7 @@ def test_other_architectures_are_named(models, tmp_path, refused, architecture, 
     [
         ({f"{UNET}input_blocks.0.0.weight": np.ones((32, 8, 3, 3))}, "InstructPix2Pix"),
         ({f"{UNET}input_blocks.0.0.weight": np.ones((32, 5, 3, 3))}, "depth-to-image"),
-        ({f"{UNET}out.0.bias": None}, r"the UNet of .* is incomplete: it lacks conv_norm_out\.bias"),
+        ({f"{UNET}out.0.bias": None}, r"the denoiser of .* is incomplete: it lacks conv_norm_out\.bias"),
         ({f"{UNET}out.0.bias": np.ones(5)}, r"conv_norm_out\.bias has the shape \(5,\), not \(32,\)"),
         ({f"{UNET}out.0.bias": np.ones(32, "i1")}, "as integers"),
         ({"cond_stage_model.": None}, "but no text encoder"),
@@ -177,7 +177,7 @@ def test_a_controlnet_for_another_family(root, models, refused):
 
 
 def test_an_autoencoder_for_another_family(root, tmp_path, refused, monkeypatch):
-    monkeypatch.setattr("sdnet.families.sd.loading._tried_version", lambda *_: "")  # the trial hashes the VAE
+    monkeypatch.setattr("sdnet.families.sd.loading._latents_by_trial", lambda *_: None)  # the trial hashes the VAE
     vae = small_models.ldm_vae_tensors()
     for path, made_for in {
         root / "sdxl/vae": "SDXL, by its scaling_factor",

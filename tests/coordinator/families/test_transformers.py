@@ -33,8 +33,8 @@ def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
     klein, z_image, flux3 = map(files, ("klein", "z-image", "flux3"))
     sd_vae = small_models.write_vae(tmp_path / "vae")
     for changes, message in [
-        ({"llm": None}, "klein.gguf is FLUX.2 klein, which also needs Qwen3 of width 32 as --llm FILE$"),
-        ({"llm": None, "vae": None}, "as --llm FILE and FLUX.2's VAE as --vae FILE"),
+        ({"llm": None}, "klein.gguf is FLUX.2 klein, which also needs Qwen3 of width 32; give --llm FILE$"),
+        ({"llm": None, "vae": None}, "of width 32 and FLUX.2's VAE; give --llm FILE and --vae FILE"),
         ({"llm": klein["vae"]}, "is a VAE, not a Qwen3 text encoder; give it with --vae"),
         ({"vae": klein["llm"]}, "is a Qwen3 text encoder, not a VAE; give it with --llm"),
         ({"diffusion_model": klein["llm"]}, "is a Qwen3 text encoder, not a denoiser"),
@@ -42,7 +42,7 @@ def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
         ({"vae": sd_vae}, "is Stable Diffusion's VAE, but"),
         ({"llm": z_image["llm"]}, "has only 4 layers, but .* with 27 or more"),
         ({"llm": flux3["llm"]}, "is Qwen3-VL of width 32, but .* needs Qwen3 of"),
-        ({"clip_l": klein["llm"]}, "takes no --clip_l"),
+        ({"clip_l": klein["llm"]}, "takes no --clip-l"),
     ]:
         with pytest.raises(ModelError, match=message):
             load_model(**klein | changes)

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFont, features
 
 from sdnet.pictures import grid, lettering
 from sdnet.pictures.grid import labelled_grid
@@ -80,7 +80,7 @@ def test_what_no_font_can_draw_is_given_by_number():
     assert drawable("cafe\u0301\n\x1b\udce9\u202e\U0010fffd") == "café [U+001B][U+DCE9][U+10FFFD]"
 
 
-def test_a_font_on_the_machine_fills_in_and_a_damaged_one_is_passed_over(tmp_path):
+def test_a_font_on_the_machine_fills_in_and_a_damaged_one_is_ignored(tmp_path):
     """Pillow's own font, which has no Cyrillic, stands in for the shipped one."""
     (tmp_path / "latin.ttf").write_bytes(ImageFont.load_default(10).font_bytes)
     (tmp_path / "fonts").mkdir()
@@ -93,16 +93,31 @@ def test_a_font_on_the_machine_fills_in_and_a_damaged_one_is_passed_over(tmp_pat
     assert found.strip() == str(tmp_path / "fonts/b.ttf")
 
 
-@pytest.mark.parametrize("fribidi", [True, False])
-def test_hebrew_reads_from_the_right_and_arabic_is_joined(monkeypatch, fribidi):
-    if not fribidi:
-        basic = ImageFont.truetype(lettering.SHIPPED, FONT.size, layout_engine=ImageFont.Layout.BASIC)
-        monkeypatch.setattr(lettering, "font", lambda path, size: basic)
+@pytest.mark.skipif(not features.check("raqm"), reason="Pillow finds no FriBiDi library")
+def test_hebrew_reads_from_the_right_and_arabic_is_joined():
     for word, leftmost in (("שלום", "ם"), ("a שלום 12", "a 12 ם")):
         part = slice(0, int(FONT.width(leftmost)))
         assert np.array_equal(ink(word)[:, part], ink(leftmost)[:, part])
     columns = np.nonzero(ink("ببب").any(axis=0))[0]
     assert (np.diff(columns) == 1).all() and FONT.width("ببب") < 2.5 * FONT.width("ب")
+
+
+@pytest.mark.skipif(not features.check("raqm"), reason="Pillow finds no FriBiDi library")
+def test_a_hebrew_line_starts_on_the_right_even_if_it_needs_two_fonts(monkeypatch, tmp_path):
+    (tmp_path / "other.ttf").symlink_to(lettering.SHIPPED)
+    monkeypatch.setattr(lettering, "font_for", lambda c: str(tmp_path / "other.ttf") if c == "ж" else lettering.SHIPPED)
+    part = slice(0, int(FONT.width("ж")))
+    assert np.array_equal(ink("שלום ж")[:, part], ink("ж")[:, part])
+
+
+def test_without_raqm_labels_are_still_drawn_and_one_warning_says_what_to_install(monkeypatch, caplog):
+    basic = ImageFont.truetype(lettering.SHIPPED, FONT.size, layout_engine=ImageFont.Layout.BASIC)
+    monkeypatch.setattr(lettering, "font", lambda path, size: basic)
+    lettering._warn_of_basic_layout.cache_clear()
+    assert ink("café").any() and not caplog.messages
+    assert ink("שלום").any() and ink("ببب").any()
+    [message] = caplog.messages
+    assert "install FriBiDi" in message
 
 
 @settings(max_examples=30)

@@ -1,1 +1,1 @@
-"""What the families of diffusion transformers share: a Qwen3 encoder, flow sampling, and three files or a folder."""
+"""The code that the diffusion transformers (DiTs) share: the Qwen3 encoder, flow sampling and loading."""

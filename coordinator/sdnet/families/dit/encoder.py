@@ -1,4 +1,4 @@
-"""Qwen3 as a text encoder: its files, its graph, and running it."""
+"""Loads and runs Qwen3 as a text encoder."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from sdnet_proto.halves import widened
 from sdnet_proto.ops import visible_keys
 
 TABLE = "embed_tokens.weight"
-STATE_SCALE = 16  # states travel divided by it, since a few of their values come near f16's limit
+STATE_SCALE = 16  # hidden states are sent divided by this, since some values come near f16's limit
 # transformers' names, and llama.cpp's.
 ALIASES = Aliases(
     {
@@ -53,14 +53,15 @@ def encoder_part(source: Source) -> ModelPart:
 
 
 def sees_pictures(source: Source) -> bool:
-    """Qwen3-VL has Qwen3's shapes, but other weights and another rotary base."""
+    """Whether the file is Qwen3-VL, which has Qwen3's shapes but other weights and another rotary base."""
     stated = source.file.metadata.get("general.architecture") or source.settings.get("model_type")
     named = any("language_model." in name or "visual." in name for name in source.file.tensors)
     return named or stated in ("qwen3vl", "qwen3_vl", "qwen3_vl_text")
 
 
 def encoder_config(part: ModelPart, base: float) -> Qwen3Config:
-    width, head_norms = part.dim(TABLE, 1), "layers.0.q_norm.weight" in part
+    width = part.dim(TABLE, 1)
+    head_norms = "layers.0.q_norm.weight" in part
     head = part.dim("layers.0.q_norm.weight") if head_norms else width // part.int_setting("num_attention_heads", 1)
     return Qwen3Config(
         width=width,
@@ -88,8 +89,10 @@ def bind_encoder(part: ModelPart, config: Qwen3Config) -> Binding:
 
 
 def text_graph(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int) -> Graph:
-    b, shape = Builder(TEXT_ENCODER), (batch, tokens, 1, net.config.width)
-    x, angles = b.input("embeddings", shape), b.input("angles", (batch, tokens, 1, net.config.head))
+    b = Builder(TEXT_ENCODER)
+    shape = (batch, tokens, 1, net.config.width)
+    x = b.input("embeddings", shape)
+    angles = b.input("angles", (batch, tokens, 1, net.config.head))
     added = [b.input(f"addition{index}", (1, *shape[1:])) for index in range(additions)]
     found = qwen3(b, net, x, angles, b.input("visible", (batch, tokens, 1, 2)), added)
     return b.finish(**{f"state{index}": b.affine(found[index], 1 / STATE_SCALE) for index in states})
@@ -108,7 +111,10 @@ def states_of(
     places: np.ndarray,
     more: Mapping[str, np.ndarray] = {},
 ) -> np.ndarray:
-    """The run's states side by side, over STATE_SCALE. `places` is (batch, tokens, 3). No token sees the padding."""
+    """Run the encoder, and return its hidden states joined by channel and divided by STATE_SCALE.
+
+    `places` holds the positions, as (batch, tokens, 3). No token attends to the padding.
+    """
     net, states = text.blueprint.arguments[:2]
     assert isinstance(net, Qwen3) and isinstance(states, tuple)
     inputs = {

@@ -16,12 +16,13 @@ from sdnet.families.interface import Family, FileKind, LoraUse, ModelFiles
 from sdnet.families.kinds import expect, kind_of, pipeline_class
 from sdnet.families.lora_files import read_layers
 from sdnet.families.vae import VAE_PREFIXES, Autoencoder, bind_autoencoder, vae_name
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Folder, Name, Settings, Source, open_part
 from sdnet.files.tensors import by_name, under
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config
 from sdnet.text.qwen import VOCABULARY
+from sdnet_proto.errors import Flag
 
 _DENOISER_PREFIX = re.compile(r"(model\.)?diffusion_model\.")
 _ENCODER_PREFIX = "text_encoders."
@@ -29,24 +30,25 @@ _SIZES = {1024: "-0.6B", 2048: "-1.7B", 2560: "-4B", 4096: "-8B", 5120: "-14B"} 
 
 
 class DenoiserSpec(NamedTuple):
-    """What a denoiser's weights say of it, and of the files that go with it."""
+    """What a denoiser's weights say about it, and about the encoder and the VAE that it needs."""
 
     name: str
     config: Any
-    text_width: int  # of all the states that it reads
+    text_width: int  # the width of all the encoder's states that it reads, together
     channels: int
 
 
 def encoder_name(width: int, vision: bool) -> str:
-    return f"Qwen3{'-VL' * vision}{_SIZES.get(width, f' of width {width}')}"
+    series = "Qwen3-VL" if vision else "Qwen3"
+    return series + _SIZES.get(width, f" of width {width}")
 
 
 class DitFamily(Family):
     model: ClassVar[type[DitModel[Any]]]
     pipeline: ClassVar[str]  # what its diffusers classes start with
-    vae: ClassVar[str]
+    vae: ClassVar[str]  # as `vae_name` gives it
     vision: ClassVar[bool] = False  # its encoder is Qwen3-VL
-    ignored_prefixes: ClassVar[tuple[str, ...]] = ()
+    ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of the denoiser's tensors that are never read
     unused_options: ClassVar[tuple[str, ...]] = ("llm_vision",)
     published: ClassVar[Mapping[str, Any]]  # configurations, by the names that `sdnet bench` takes
 
@@ -58,7 +60,7 @@ class DitFamily(Family):
 
     @abstractmethod
     def build(self, net: Dit[Any]) -> object:
-        """The smallest graph that reads all the denoiser's weights."""
+        """Build the smallest graph that reads all the denoiser's weights."""
 
     @abstractmethod
     def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]: ...
@@ -87,7 +89,7 @@ class DitFamily(Family):
         return source, ModelPart(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
-        if kind is FileKind.LORA:  # by its names alone, which some families share
+        if kind is FileKind.LORA:  # only its names are compared, and some families share those
             layers = read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1))
             own = [self.model.aliases.pieces(each.module) for each in layers if each.network == "transformer"]
             return self.names[0] if own and sum(map(bool, own)) > len(own) * 0.8 else None
@@ -96,7 +98,8 @@ class DitFamily(Family):
 
     def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
         own, part = self._denoiser(files)
-        width, found = self.read_denoiser(part).text_width // len(self.model.states(0)), dict[str, Source]()
+        width = self.read_denoiser(part).text_width // len(self.model.states(0))
+        found = dict[str, Source]()
         for source in offered:
             kind = kind_of(source.file.tensors)
             with suppress(ModelError):
@@ -116,36 +119,36 @@ class DitFamily(Family):
         whose = f"{source.shown} is {needs.name}"
         files.refuse(whose, "taesd", "prediction", "clip_l", "clip_g", *self.unused_options)
         width = needs.text_width // len(self.model.states(0))
-        wanted = {"--llm": encoder_name(width, self.vision), "--vae": self.vae}
-        llm = _companion(files, files.llm, "text_encoder", FileKind.LLM, (_ENCODER_PREFIX,))
-        vae = _companion(files, files.vae, "vae", FileKind.VAE, VAE_PREFIXES)
+        llm_name = encoder_name(width, self.vision)
+        with about_option("llm"):
+            llm = _companion(files, files.llm, "text_encoder", FileKind.LLM, (_ENCODER_PREFIX,))
+        with about_option("vae"):
+            vae = _companion(files, files.vae, "vae", FileKind.VAE, VAE_PREFIXES)
         if not (llm and vae):
-            missing = [
-                f"{name} as {flag} FILE"
-                for (flag, name), had in zip(wanted.items(), (llm, vae), strict=True)
-                if not had
-            ]
-            raise ModelError(f"{whose}, which also needs {' and '.join(missing)}")
-
-        text_part, text_config = self._read_encoder(llm, width, f"{whose}, which needs {wanted['--llm']}")
-        vae_part = ModelPart(f"the VAE {vae.shown}", vae.file.tensors, vae.settings)
-        if (found := vae_name(vae_part)) != self.vae:
-            raise ModelError(f"{vae.shown} is {found}, but {whose}, which needs {self.vae}")
-        vae_part, autoencoder = self.read_autoencoder(vae_part)
-        if autoencoder.channels != needs.channels:
+            missing = {} if llm else {"llm": llm_name}
+            if not vae:
+                missing["vae"] = self.vae
             raise ModelError(
-                f"{vae.shown} has latents of {autoencoder.channels} channels, but {whose}, which needs {self.vae} "
-                f"with {needs.channels}"
+                f"{whose}, which also needs {' and '.join(missing.values())}",
+                field=next(iter(missing)),
+                remedy="put what it needs in the models folder",
+                usage="give " + " and ".join(f"{Flag(option)} FILE" for option in missing),
             )
+
+        with about_option("llm"):
+            text_part, text_config = self._read_encoder(llm, width, f"{whose}, which needs {llm_name}")
+        with about_option("vae"):
+            vae_part, autoencoder = self._read_vae(vae, needs.channels, f"{whose}, which needs {self.vae}")
 
         def build(weights: Weights) -> object:
             return self.build(Dit(needs.config, weights))
 
-        bindings = [
-            bind_network(part, build, lambda name: name.startswith(self.ignored_prefixes)).quantised(files.quantise),
-            encoder.bind_encoder(text_part, text_config).quantised(files.quantise),
-            bind_autoencoder(vae_part, autoencoder),
-        ]
+        denoiser_binding = bind_network(part, build, lambda name: name.startswith(self.ignored_prefixes))
+        with about_option("llm"):
+            text_binding = encoder.bind_encoder(text_part, text_config)
+        with about_option("vae"):
+            vae_binding = bind_autoencoder(vae_part, autoencoder)
+        bindings = [denoiser_binding.quantised(files.quantise), text_binding.quantised(files.quantise), vae_binding]
         for each, binding in zip((source, llm, vae), bindings, strict=True):
             warn_unexplained(each.shown, binding.unexplained)
         extras = self.extras(files, llm, width)
@@ -163,7 +166,7 @@ class DitFamily(Family):
         )
 
     def extras(self, files: ModelFiles, llm: Source, width: int) -> dict[str, Any]:
-        """Further fields of the family's model."""
+        """Return the fields that the family's model class adds to DitModel."""
         return {}
 
     def _read_encoder(self, source: Source, width: int, needed: str) -> tuple[ModelPart, Qwen3Config]:
@@ -180,22 +183,31 @@ class DitFamily(Family):
             )
         return part, replace(config, layers=last)
 
+    def _read_vae(self, source: Source, channels: int, needed: str) -> tuple[ModelPart, Autoencoder]:
+        part = ModelPart(f"the VAE {source.shown}", source.file.tensors, source.settings)
+        if (found := vae_name(part)) != self.vae:
+            raise ModelError(f"{source.shown} is {found}, but {needed}")
+        part, autoencoder = self.read_autoencoder(part)
+        if autoencoder.channels != channels:
+            raise ModelError(
+                f"{source.shown} has latents of {autoencoder.channels} channels, but {needed} with {channels}"
+            )
+        return part, autoencoder
+
     def synthetic(self, name: str, quantise: str = "") -> DitModel[Any]:
-        config, autoencoder = self.published[name], self.published_autoencoder()
+        config = self.published[name]
+        autoencoder = self.published_autoencoder()
         width = config.text_width // len(self.model.states(0))
         text = Qwen3Config(width, self.model.states(36)[-1], {2560: 9728, 4096: 12288}[width])
+        denoiser_weights = synthetic_weights(lambda weights: self.build(Dit(config, weights)), "denoiser", quantise)
+        text_weights = synthetic_weights(
+            lambda weights: encoder.text_graph(Qwen3(text, weights), (1,), 1, 1, 0), "llm", quantise
+        )
         return self.model(
             label=f"synthetic {name}",
             name=self.names[0],
-            denoiser=Dit(
-                config, synthetic_weights(lambda weights: self.build(Dit(config, weights)), "denoiser", quantise)
-            ),
-            encoder=Qwen3(
-                text,
-                synthetic_weights(
-                    lambda weights: encoder.text_graph(Qwen3(text, weights), (1,), 1, 1, 0), "llm", quantise
-                ),
-            ),
+            denoiser=Dit(config, denoiser_weights),
+            encoder=Qwen3(text, text_weights),
             space=autoencoder.space(synthetic_weights(autoencoder.build, "vae")),
         )
 
@@ -203,12 +215,12 @@ class DitFamily(Family):
 def _companion(
     files: ModelFiles, given: Name | None, folder: str, kind: FileKind, prefixes: tuple[str, ...]
 ) -> Source | None:
-    """The file that was given, or else the model's own. A whole checkpoint lends its part."""
+    """Open the file that was given, or else the model's own part. From a whole checkpoint, only that part is taken."""
     source: Source | Folder | None
     if given is None and isinstance(files.source, Folder):
         source = files.source.parts.get(folder)
     else:
-        source = files.source if given is None else open_part(given, kind.removeprefix("a "), folder)
+        source = files.source if given is None else open_part(given, kind.noun, folder)
     if not isinstance(source, Source):
         return None
     for prefix in prefixes:
@@ -222,5 +234,5 @@ def _companion(
 
 
 def rotary_axes(part: ModelPart, key: str, head: int, shares: tuple[int, ...]) -> tuple[int, ...]:
-    """How many of a head's channels each axis turns. Weights do not tell, so they have the published proportions."""
+    """Return how many of a head's channels each rotary axis has. The default is the published `shares`."""
     return part.int_list(key, tuple(head * share // sum(shares) for share in shares))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from abc import abstractmethod
@@ -13,6 +12,7 @@ from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 import numpy as np
 from PIL import Image
 
+from sdnet.context import warn
 from sdnet.families.dit import encoder
 from sdnet.families.dit.aliases import Aliases
 from sdnet.families.interface import Defaults, FileKind, LatentSpace, LoraUse, Model, Moment, Prompts
@@ -20,6 +20,7 @@ from sdnet.families.kinds import expect, kind_of
 from sdnet.families.lora_files import LoraLayer, read_layers
 from sdnet.families.loras import LoraPatcher, LoraReport, open_loras
 from sdnet.families.naming import Guess, ParsedName
+from sdnet.files.errors import about_option
 from sdnet.files.sources import Settings
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3
@@ -27,8 +28,7 @@ from sdnet.networks.transformer import time_waves
 from sdnet.runs import Arrays, Run, Runner
 from sdnet.sampling import NO_PRESET, Flow, Preset
 from sdnet.text import qwen
-
-log = logging.getLogger(__name__)
+from sdnet_proto.errors import Flag
 
 Config = TypeVar("Config")
 NATIVE_SIZE = 1024
@@ -49,12 +49,14 @@ def padded(length: int, multiple: int) -> int:
 
 @dataclass(frozen=True, eq=False)
 class Dit(Generic[Config]):
+    """A network's configuration with its weights. It is compared by identity, so it can be the key of a graph."""
+
     config: Config
     weights: Weights
 
 
 class TokenisedPrompts(NamedTuple):
-    tokens: tuple[Sequence[int], ...]  # of each prompt, the negative first
+    tokens: tuple[Sequence[int], ...]  # one sequence for each prompt, and the negative prompt's is first
     references: tuple[Image.Image, ...]
 
     @property
@@ -69,30 +71,30 @@ class TokenisedPrompts(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class DitModel(Model, Generic[Config]):
     label: str
-    name: str  # of the architecture
+    name: str  # the architecture's name
     denoiser: Dit[Config]
     encoder: Qwen3
     space: LatentSpace
-    settings: Settings = field(default_factory=dict)  # of a diffusers folder and of its scheduler
+    settings: Settings = field(default_factory=dict)  # from a diffusers folder's index and scheduler
     borrows_settings: bool = False  # the denoiser is not that folder's own
     loras: tuple[LoraReport, ...] = ()
-    unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
+    unexplained: tuple[str, ...] = ()  # the tensors in its files that are unused for no known reason
 
     aliases: ClassVar[Aliases]
     template: ClassVar[str] = USER_TURN
-    edits: ClassVar[bool] = True  # from reference pictures
+    edits: ClassVar[bool] = True  # whether it takes reference pictures
     most_tokens: ClassVar[int] = 512
-    token_multiple: ClassVar[int]  # that prompts are padded to
+    token_multiple: ClassVar[int]  # prompts are padded to a multiple of this
     presets: ClassVar[Mapping[str, Preset]]  # "turbo" for the distilled model, and "base"
 
     @staticmethod
     @abstractmethod
     def states(layers: int) -> tuple[int, ...]:
-        """Those of an encoder's states that the denoiser reads."""
+        """Return the numbers of the hidden states that the denoiser reads from an encoder of so many layers."""
 
     @abstractmethod
     def flow(self, tokens: int, steps: int) -> Flow:
-        """As it was published, for a picture of so many tokens."""
+        """Return the published noise schedule for a picture of so many tokens."""
 
     @property
     def is_base(self) -> bool:
@@ -127,7 +129,7 @@ class DitModel(Model, Generic[Config]):
         return None if self.settings and not self.borrows_settings else self.guess_variant(own)
 
     def guess_variant(self, own: Sequence[ParsedName]) -> Guess | None:
-        """For a denoiser with no diffusers folder of its own. A distilled model and its base have the same tensors."""
+        """Guess by name for a denoiser without its own folder, since distilled and base have the same tensors."""
         for name in own:
             if self.is_named_base(name):
                 return name.guess("base", f"the undistilled {self.name}", otherwise="turbo")
@@ -146,24 +148,20 @@ class DitModel(Model, Generic[Config]):
         return bool(name.checkpoint_method()) or name.says("distilled")
 
     def _prompts(self, prompts: Prompts) -> list[str]:
-        idle = {
-            "--clip-skip": (prompts.clip_skip or 1) > 1,
-            "--embd-dir": prompts.embedding_folder,
-            "a weight in brackets": prompts.dialect.weights != "none" and re.search(r":[\s\d.]{1,9}\)", prompts.prompt),
-        }
-        for what in filter(idle.get, idle):
-            log.warning("%s has no effect on %s", what, self.name)
+        no_effect = f" has no effect on {self.name}"
+        if (prompts.clip_skip or 1) > 1:
+            warn(Flag("clip_skip"), no_effect)
+        if prompts.embedding_folder:
+            warn(Flag("embd_dir"), no_effect)
+        if prompts.dialect.weights != "none" and re.search(r":[\s\d.]{1,9}\)", prompts.prompt):
+            warn("a weight in brackets", no_effect, field="prompt")
         return [prompts.prompt] if prompts.negative is None else [prompts.negative, prompts.prompt]
 
     def _tokens(self, text: str) -> list[int]:
         tokens = qwen.tokenize(text)
         if len(tokens) > self.most_tokens:
-            log.warning(
-                "%s reads %d tokens, so the last %d of a prompt are left out",
-                self.name,
-                self.most_tokens,
-                len(tokens) - self.most_tokens,
-            )
+            excess = len(tokens) - self.most_tokens
+            warn(f"{self.name} reads {self.most_tokens} tokens, so the last {excess} of a prompt are left out")
         return tokens[: self.most_tokens]
 
     def parse(self, prompts: Prompts) -> TokenisedPrompts:
@@ -179,7 +177,7 @@ class DitModel(Model, Generic[Config]):
         return len({padded(length, self.token_multiple) for length in text.lengths}) > 1
 
     def pad_places(self, places: np.ndarray) -> np.ndarray | int:
-        """Where the encoder takes the padding to be."""
+        """Return the positions that the encoder gives to the padding tokens."""
         return places
 
     def encoders(self, text: TokenisedPrompts) -> list[Run]:
@@ -187,11 +185,12 @@ class DitModel(Model, Generic[Config]):
 
     @property
     def states_read(self) -> tuple[int, ...]:
-        """The encoder is loaded only as far as the last of them."""
+        """The hidden states that the denoiser reads. The encoder is loaded only as far as the last of them."""
         return (*self.states(self.encoder.config.layers)[:-1], self.encoder.config.layers)
 
     def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
-        rows, lengths = self.text_rows(text), np.array(text.lengths)
+        rows = self.text_rows(text)
+        lengths = np.array(text.lengths)
         embeddings = np.stack([self.encoder.embed([*each, *[qwen.PAD] * (rows - len(each))]) for each in text.tokens])
         places = np.arange(rows)
         places = np.where(places < lengths[:, None], places, self.pad_places(places))[..., None].repeat(3, -1)
@@ -204,6 +203,7 @@ class DitModel(Model, Generic[Config]):
     def reference_cells(self, text: TokenisedPrompts) -> tuple[tuple[int, int], ...]:
         return tuple(self.space.cells(picture.size) for picture in text.references)
 
+    @about_option("lora")
     def with_loras(self, loras: Sequence[LoraUse]) -> Self:
         aliases = {"transformer": self.aliases, "text_encoder": encoder.ALIASES}
         weights = {"transformer": dict(self.denoiser.weights), "text_encoder": dict(self.encoder.weights)}
@@ -220,7 +220,7 @@ class DitModel(Model, Generic[Config]):
             reports.append(patching.apply(f"{self.label} ({self.name})"))
 
         def patched(net: Any, key: str) -> Any:
-            """One that no LoRA changed stays the same object, so that its graphs are found again."""
+            """A network that no LoRA changed stays the same object, so that its cached graphs are found again."""
             return net if weights[key] == net.weights else replace(net, weights=weights[key])
 
         denoiser, text_encoder = patched(self.denoiser, "transformer"), patched(self.encoder, "text_encoder")
@@ -228,7 +228,7 @@ class DitModel(Model, Generic[Config]):
 
 
 def cropped_to_cells(picture: Image.Image, side: int, most_pixels: int) -> Image.Image:
-    """A reference as FLUX takes it: scaled down if it is large, with the edges that fill no cell cut off."""
+    """Fit a reference as FLUX does: scale it down if it is large, and crop it to whole cells."""
     if (scale := math.sqrt(most_pixels / (picture.width * picture.height))) < 1:
         picture = picture.resize((int(picture.width * scale), int(picture.height * scale)), Image.Resampling.LANCZOS)
     width, height = (length // side * side for length in picture.size)

@@ -1,4 +1,4 @@
-"""FLUX.2 klein, 4B and 9B, distilled, base and KV."""
+"""FLUX.2 klein 4B and 9B, in their distilled, base and KV variants."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ KV_PIPELINE = "Flux2KleinKVPipeline"
 class KleinModel(DitModel[KleinConfig]):
     kv_preset: bool = False
 
-    aliases, template, token_multiple = ALIASES, USER_TURN + "<think>\n\n</think>\n\n", 512
+    aliases = ALIASES
+    template = USER_TURN + "<think>\n\n</think>\n\n"
+    token_multiple = 512
     presets: ClassVar = {"turbo": euler(4, 1), "base": euler(50, 4), "kv": euler(4, 1)}
 
     @staticmethod
@@ -59,7 +61,7 @@ class KleinModel(DitModel[KleinConfig]):
         return self.kv_preset or (self._has_kv_folder and not self.borrows_settings)
 
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
-        """A folder's name counts too, since klein KV's may state the ordinary pipeline."""
+        """A folder's name counts too, because a folder of klein KV may name the ordinary pipeline class."""
         if self.is_kv:
             return None
         if name := next((name for name in own if {"kv", "bkv", "kvcache"} & set(name.words)), None):
@@ -84,7 +86,8 @@ class KleinModel(DitModel[KleinConfig]):
         return References(fitted, fitted[0].size)
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config, (rows, columns) = self.denoiser.config, self.space.cells((canvas.width, canvas.height))
+        config = self.denoiser.config
+        rows, columns = self.space.cells((canvas.width, canvas.height))
         sizes = [(rows, columns), *(latent.shape[1:3] for latent in canvas.references)]
         places = [grid(0, 0, 0, range(self.token_multiple))]
         places += [grid(10 * index, range(height), range(width), 0) for index, (height, width) in enumerate(sizes)]
@@ -98,8 +101,11 @@ class KleinModel(DitModel[KleinConfig]):
 
 
 class Klein(DitFamily):
-    names, signs = (NAME,), ("double_stream_modulation_img.",)
-    model, pipeline, vae = KleinModel, "Flux2Klein", FLUX2
+    names = (NAME,)
+    signs = ("double_stream_modulation_img.",)
+    model = KleinModel
+    pipeline = "Flux2Klein"
+    vae = FLUX2
     published: ClassVar = {"klein": KleinConfig(), "klein-9b": KleinConfig(4096, 12288, 8, 24, 12288)}
 
     def read_denoiser(self, part: ModelPart) -> DenoiserSpec:

@@ -25,7 +25,9 @@ NAME = "FLUX 3 klein"
 
 
 class Flux3Model(DitModel[Flux3Config]):
-    aliases, token_multiple, most_tokens = ALIASES, 80, 8160
+    aliases = ALIASES
+    token_multiple = 80
+    most_tokens = 8160
     presets: ClassVar = {"turbo": euler(16, 1), "base": euler(50, 3.5)}
 
     @staticmethod
@@ -37,7 +39,7 @@ class Flux3Model(DitModel[Flux3Config]):
         return not self.denoiser.config.distilled
 
     def guess_variant(self, own: Sequence[ParsedName]) -> None:
-        """Its weights say which it is."""
+        """Nothing is guessed, because the weights say whether the model is distilled."""
 
     def flow(self, tokens: int, steps: int) -> Flow:
         return Flow(self.setting("shift", 6.93))
@@ -51,7 +53,8 @@ class Flux3Model(DitModel[Flux3Config]):
         return References(fitted, fitted[0].size)
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config, tokens = self.denoiser.config, encoded["text"].shape[1]
+        config = self.denoiser.config
+        tokens = encoded["text"].shape[1]
         sizes = [self.space.cells((canvas.width, canvas.height)), *(latent.shape[1:3] for latent in canvas.references)]
         places = [
             grid(0, np.arange(rows) / 2, np.arange(columns) / 2, -index) for index, (rows, columns) in enumerate(sizes)
@@ -77,8 +80,13 @@ class Flux3Model(DitModel[Flux3Config]):
 
 
 class Flux3(DitFamily):
-    names, signs = (NAME,), ("early_stream_modulations.",)
-    model, pipeline, vae, vision, ignored_prefixes = Flux3Model, "Flux3", FLUX2, True, ("repa_projectors.",)
+    names = (NAME,)
+    signs = ("early_stream_modulations.",)
+    model = Flux3Model
+    pipeline = "Flux3"
+    vae = FLUX2
+    vision = True
+    ignored_prefixes = ("repa_projectors.",)
     published: ClassVar = {"flux3": Flux3Config()}
 
     def read_denoiser(self, part: ModelPart) -> DenoiserSpec:

@@ -19,8 +19,13 @@ NAME = "Qwen-Image 2.1"
 
 
 class QwenImage(DitFamily):
-    names, signs = (NAME,), ("txt_in.text_norm.weight",)
-    model, pipeline, vae, vision, unused_options = QwenImageModel, "QwenImage21", QWEN, True, ()
+    names = (NAME,)
+    signs = ("txt_in.text_norm.weight",)
+    model = QwenImageModel
+    pipeline = "QwenImage21"
+    vae = QWEN
+    vision = True
+    unused_options = ()
     published: ClassVar = {"qwen-image": QwenImageConfig()}
 
     def read_denoiser(self, part: ModelPart) -> DenoiserSpec:

@@ -33,8 +33,8 @@ from sdnet_proto.ops import visible_keys
 
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
 REFERENCE_SIDE = NATIVE_SIZE  # references are scaled to the area of this square
-MULTIPLE = 32  # pixels to a side of one of the encoder's tokens
-# What the Turbo model's diffusers folder says, and its single files do not.
+MULTIPLE = 32  # the side of one of the encoder's picture tokens, in pixels
+# The Turbo model's diffusers folder has these settings, and its single files do not.
 TURBO_SETTINGS = {
     "sample_sigmas": [1.0, 0.978453, 0.95418, 0.926626, 0.89508, 0.845148, 0.704534, 0.414568],
     "use_dynamic_shifting": False,
@@ -43,14 +43,18 @@ TURBO_SETTINGS = {
 
 
 def _openings(references: int) -> list[list[int]]:
-    """The words before each reference."""
-    starts = ["<|im_start|>user\n", *["<|vision_end|> "] * (references - 1)][:references]
-    return [qwen.tokenize(f"{start}<image{number}><|vision_start|>") for number, start in enumerate(starts, 1)]
+    """Return the tokens that come before each reference picture."""
+    openings = []
+    for number in range(1, references + 1):
+        start = "<|im_start|>user\n" if number == 1 else "<|vision_end|> "
+        openings.append(qwen.tokenize(f"{start}<image{number}><|vision_start|>"))
+    return openings
 
 
 def _fitted(picture: Image.Image) -> Image.Image:
-    """A size that this can give is kept, so that a recorded reference is drawn from as it is."""
-    area, (across, down) = (REFERENCE_SIDE / MULTIPLE) ** 2, (side / MULTIPLE for side in picture.size)
+    """Scale a reference to about a megapixel. One that was fitted before keeps its size."""
+    area = (REFERENCE_SIDE / MULTIPLE) ** 2
+    across, down = (side / MULTIPLE for side in picture.size)
     if not (across % 1 or down % 1) and (across - 0.5) * (down - 0.5) <= area <= (across + 0.5) * (down + 0.5):
         return picture
     width, height = (max(1, round(side * math.sqrt(area / (across * down)))) * MULTIPLE for side in (across, down))
@@ -59,11 +63,13 @@ def _fitted(picture: Image.Image) -> Image.Image:
 
 @dataclass(frozen=True, eq=False)
 class QwenImageModel(DitModel[QwenImageConfig]):
-    """`Text.tokens` has the words after the last reference."""
+    """Its `TokenisedPrompts.tokens` hold only the text after the last reference."""
 
     tower: VisionTower | None = None
 
-    aliases, token_multiple, most_tokens = ALIASES, 32, 8192
+    aliases = ALIASES
+    token_multiple = 32
+    most_tokens = 8192
     presets: ClassVar = {"turbo": euler(8, 1), "lightning": euler(8, 1), "base": euler(40, 1)}
 
     @staticmethod
@@ -72,7 +78,7 @@ class QwenImageModel(DitModel[QwenImageConfig]):
 
     @property
     def _times(self) -> tuple[float, ...]:
-        """A Turbo folder lists its steps."""
+        """The noise levels that a Turbo folder lists, or none."""
         listed = self.settings.get("sample_sigmas")
         valid = isinstance(listed, list) and all(type(each) in (int, float) and 0 < each <= 1 for each in listed)
         return tuple(listed) if listed and valid else ()
@@ -100,9 +106,8 @@ class QwenImageModel(DitModel[QwenImageConfig]):
         shift = math.exp(low + (high - low) * (tokens - sizes[0]) / max(sizes[1] - sizes[0], 1))
         if self.settings.get("use_dynamic_shifting") is False:
             shift = self.setting("shift", 1.0)
-        return Flow(
-            shift, self.setting("shift_terminal", 0 if "shift_terminal" in self.settings else 0.02), self._times
-        )
+        terminal = self.setting("shift_terminal", 0 if "shift_terminal" in self.settings else 0.02)
+        return Flow(shift, terminal, self._times)
 
     def fit_references(self, pictures: Sequence[Image.Image]) -> References:
         self._tower.load()
@@ -113,7 +118,10 @@ class QwenImageModel(DitModel[QwenImageConfig]):
     def _tower(self) -> VisionTower:
         if self.tower is None:
             raise ModelError(
-                f"{self.name} reads references through Qwen3-VL's vision tower; give its mmproj file with --llm_vision"
+                f"{self.name} reads references through Qwen3-VL's vision tower",
+                field="llm_vision",
+                remedy="put its mmproj file beside the text encoders in the models folder",
+                usage="give its mmproj file with --llm_vision",
             )
         return self.tower
 
@@ -124,9 +132,10 @@ class QwenImageModel(DitModel[QwenImageConfig]):
         )
 
     def _lead(self, text: TokenisedPrompts) -> tuple[list[int], np.ndarray, np.ndarray]:
-        """The encoder's tokens before the prompt, their places, and which of them stand for pictures."""
+        """Return the encoder's tokens before the prompt, their positions, and which of them stand for pictures."""
         tokens = qwen.tokenize(SYSTEM_TURN)
-        places, pictured = [np.arange(len(tokens))[:, None].repeat(3, 1)], [False] * len(tokens)
+        places = [np.arange(len(tokens))[:, None].repeat(3, 1)]
+        pictured = [False] * len(tokens)
         for words, picture in zip(_openings(len(text.references)), text.references, strict=True):
             places.append(places[-1].max() + 1 + np.arange(len(words))[:, None].repeat(3, 1))
             places.append(
@@ -138,7 +147,8 @@ class QwenImageModel(DitModel[QwenImageConfig]):
 
     def encoders(self, text: TokenisedPrompts) -> list[Run]:
         seeing = [self._tower.run(picture) for picture in text.references]
-        rows, additions = len(self._lead(text)[0]) + self.text_rows(text), len(self._tower.config.taps) if seeing else 0
+        rows = len(self._lead(text)[0]) + self.text_rows(text)
+        additions = len(self._tower.config.taps) if seeing else 0
         return [*dict.fromkeys(seeing), encoder.text_run(self.encoder, self.states_read, text.batch, rows, additions)]
 
     def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
@@ -164,7 +174,9 @@ class QwenImageModel(DitModel[QwenImageConfig]):
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
         rows, columns = self.space.cells((canvas.width, canvas.height))
-        places, visible, place = list[np.ndarray](), list[int](), 0
+        places = list[np.ndarray]()
+        visible = list[int]()
+        place = 0
 
         def centred(frame: int, height: int, width: int) -> np.ndarray:
             return grid(frame, range(height // 2 - height, height // 2), range(width // 2 - width, width // 2))
@@ -178,7 +190,8 @@ class QwenImageModel(DitModel[QwenImageConfig]):
             places.append(centred(place + len(words), *latent.shape[1:3]))
             visible += [len(visible) + len(places[-1])] * len(places[-1])  # a reference sees all of itself
             place += len(words) + max(latent.shape[1:3])
-        lengths, before = encoded["lengths"], len(visible)
+        lengths = encoded["lengths"]
+        before = len(visible)
         add_words(padded(lengths.max(), self.token_multiple))
         axes = self.denoiser.config.axes
         return {

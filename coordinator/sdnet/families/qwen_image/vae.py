@@ -21,7 +21,7 @@ from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.ops import Rearrange
 from sdnet_proto.weights import from_array
 
-# Of the published VAE's latents. Its file does not hold them.
+# These are the statistics of the published VAE's latents, which its file does not hold.
 _MEANS = (
     0.5126, 0.7721, -0.0631, 1.3506, -0.7855, -2.1025, -0.3458, 1.3722, 1.8873, -1.7177, -0.651, 0.2732, 0.7562,
     -0.6163, -1.0277, 3.8363, 2.021, 0.0472, 0.932, 2.0087, 2.4954, -0.1391, -1.4249, 1.8464, -0.5236, 1.2826,
@@ -36,7 +36,7 @@ _DEVIATIONS = (
     3.1286, 4.1819, 3.8527, 3.8312, 3.5605, 4.3875, 3.9624, 4.0168, 3.5643, 4.055, 5.5614, 4.2963, 4.408, 3.4959,
     3.8747, 3.7608, 3.5735, 3.149, 3.7662, 3.6746, 3.4563, 3.8161,
 )  # fmt: skip
-# From the names of Wan's own code, which ComfyUI uses for that family, to diffusers'.
+# These patterns turn the names of Wan's own code, which ComfyUI uses, into diffusers' names.
 _WAN_NAMES = (
     (r"^conv1\.", "quant_conv."),
     (r"^conv2\.", "post_quant_conv."),
@@ -79,7 +79,8 @@ def read(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
     for theirs, ours in _WAN_NAMES:
         tensors = renamed(tensors, partial(re.sub, theirs, ours))
     part = replace(part, tensors=tensors)
-    levels, channels = range(max(1, part.count("decoder.up_blocks.", 8))), part.dim("decoder.conv_in.weight", 1)
+    levels = range(max(1, part.count("decoder.up_blocks.", 8)))
+    channels = part.dim("decoder.conv_in.weight", 1)
     widths = tuple(part.dim(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in levels)
     names = [f"encoder.down_blocks.{index}.resnets.0.conv1.weight" for index in levels]
     config = QwenVaeConfig(
@@ -101,7 +102,8 @@ def autoencoder(config: QwenVaeConfig) -> Autoencoder:
     def space(weights: Weights) -> LatentSpace:
         net = (Dit(config, weights),)
         encoder = Blueprint(_encoder_graph, net) if "encoder.conv_in.weight" in weights else None
-        decoder, previewer = Blueprint(_decoder_graph, net), Previewer(config.channels)
+        decoder = Blueprint(_decoder_graph, net)
+        previewer = Previewer(config.channels)
         return LatentSpace(config.channels, config.downscale, decoder, encoder, previewer, alpha=config.colours == 4)
 
     def build(weights: Weights) -> object:
@@ -111,12 +113,14 @@ def autoencoder(config: QwenVaeConfig) -> Autoencoder:
 
 
 def _encoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
-    b, config = Builder(AUTOENCODER), net.config
+    b = Builder(AUTOENCODER)
+    config = net.config
     layers = Layers(b, net.weights) / "encoder"
     x = b.input("x", (1, rows * config.downscale, columns * config.downscale, config.colours))
     x = layers.conv("conv_in", x, config.encoder_widths[0])
     for index, width in enumerate(config.encoder_widths):
-        block, skipped = layers / "down_blocks" / index, x
+        block = layers / "down_blocks" / index
+        skipped = x
         for position in range(config.blocks):
             x = _resnet(block / "resnets" / position, x, width)
         if index < len(config.temporal):
@@ -131,15 +135,16 @@ def _encoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
 
 
 def _decoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
-    b, config = Builder(AUTOENCODER), net.config
+    b = Builder(AUTOENCODER)
+    config = net.config
     layers = Layers(b, net.weights) / "decoder"
     x = config.statistics.restored(b.input("x", (1, rows, columns, config.channels)))
-    x = layers.conv(
-        "conv_in", Layers(b, net.weights).linear("post_quant_conv", x, config.channels), config.decoder_widths[0]
-    )
+    x = Layers(b, net.weights).linear("post_quant_conv", x, config.channels)
+    x = layers.conv("conv_in", x, config.decoder_widths[0])
     x = _middle_block(layers / "mid_block", x)
     for index, width in enumerate(config.decoder_widths):
-        block, skipped = layers / "up_blocks" / index, x
+        block = layers / "up_blocks" / index
+        skipped = x
         for position in range(config.blocks + 1):
             x = _resnet(block / "resnets" / position, x, width)
         if index < len(config.temporal):
@@ -149,14 +154,14 @@ def _decoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
 
 
 def _averaged(x: Value, width: int, cells: int, frames: int) -> Value:
-    """The shortcut down: means over groups of (channel, frame, cell). The frames before the only one are zeros."""
+    """The downward shortcut takes means over groups of (channel, frame, cell). Earlier frames are zeros."""
     group = x.shape.c * frames // width
     means = np.eye(width, dtype=np.float16).repeat(group, 1).reshape(width, -1, frames, cells) / np.float16(group)
     return x.builder.linear(x, from_array(means[:, :, -1].reshape(width, -1)))
 
 
 def _repeated(x: Value, width: int, frames: int) -> Value:
-    """The shortcut up: channels are repeated to fill (channel, frame, row, column), and the last frame is kept."""
+    """The upward shortcut repeats channels to fill (channel, frame, row, column), and keeps the last frame."""
     _, _, w, c = x.shape
     copies = 4 * frames * width // c
     strides = (2 // copies, c, 1 // copies, 4 * frames // copies)
@@ -174,7 +179,9 @@ def _resnet(layers: Layers, x: Value, width: int) -> Value:
 
 
 def _middle_block(layers: Layers, x: Value) -> Value:
-    b, width, attention = layers.builder, x.shape.c, layers / "attentions.0"
+    b = layers.builder
+    width = x.shape.c
+    attention = layers / "attentions.0"
     x = _resnet(layers / "resnets.0", x, width)
     joined = attention.linear("to_qkv", _norm(attention, "norm", x), 3 * width)
     q, k, v = (b.slice(joined, index * width, width) for index in range(3))

@@ -15,7 +15,7 @@ from sdnet.families.dit.aliases import Aliases, within
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import TEXT_ENCODER, FileKind, ModelFiles
 from sdnet.families.kinds import expect
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Source, open_part
 from sdnet.files.tensors import Tensors, by_name
 from sdnet.networks.arranging import regrouped
@@ -66,16 +66,16 @@ class VisionConfig:
     blocks: int
     heads: int
     text_width: int
-    taps: tuple[
-        tuple[int, int], ...
-    ]  # the blocks whose outputs go into the encoder, each with the number of its merger
+    taps: tuple[tuple[int, int], ...]  # each block whose output goes into the encoder, with its merger's number
 
 
 class VisionTower:
-    """It is hashed when a picture first has references."""
+    """Its weights are hashed only when a picture first has references."""
 
     def __init__(self, config: VisionConfig, part: ModelPart, binding: Binding) -> None:
-        self.config, self._places, self._binding = config, part.tensors[_PLACES], binding
+        self.config = config
+        self._places = part.tensors[_PLACES]
+        self._binding = binding
         self._net: Dit[VisionConfig] | None = None
         self._lock = threading.Lock()
 
@@ -88,10 +88,11 @@ class VisionTower:
         return Run(TEXT_ENCODER, Blueprint(vision_graph, (self.load(), picture.width * picture.height // PATCH**2)))
 
     def features(self, picture: Image.Image, run: Runner) -> list[np.ndarray]:
-        """The tokens that stand for the picture, and then what each tap adds to them."""
+        """Return the tokens that stand for the picture, and then what each tap adds to them."""
         rows, columns = picture.height // PATCH, picture.width // PATCH
         squares = grid(range(0, rows, 2), range(0, columns, 2), (0, 1), (0, 1))  # four patches make a token
-        y, x = (places := squares[:, :2] + squares[:, 2:]).T
+        places = squares[:, :2] + squares[:, 2:]
+        y, x = places.T
         pixels = to_array(flattened(picture)).reshape(rows, PATCH, columns, PATCH, 3).transpose(0, 2, 4, 1, 3)
         side = math.isqrt(self._places.shape[0])
         # The learnt square of positions is stretched over the picture, corner to corner.
@@ -109,6 +110,7 @@ class VisionTower:
         return [widened(outputs[name]) for name in ("tokens", *(f"tap{block}" for block, _ in self.config.taps))]
 
 
+@about_option("llm_vision")
 def open_vision(files: ModelFiles, llm: Source, text_width: int) -> VisionTower | None:
     source = llm if files.llm_vision is None else open_part(files.llm_vision, "vision tower", "text_encoder")
     tensors = by_name(
@@ -124,7 +126,8 @@ def open_vision(files: ModelFiles, llm: Source, text_width: int) -> VisionTower 
         _by_frame(_ALIASES.renamed(tensors)),
         settings if isinstance(settings, dict) else {},
     )
-    blocks, mergers = part.count("blocks."), numbers_after(part.tensors, "deepstack.")
+    blocks = part.count("blocks.")
+    mergers = numbers_after(part.tensors, "deepstack.")
     by_block = mergers != list(range(len(mergers)))  # as llama.cpp numbers them
     taps = (
         mergers if by_block else part.int_list("deepstack_visual_indexes", _PUBLISHED_TAPS.get(blocks, tuple(mergers)))
@@ -155,16 +158,17 @@ def _by_frame(tensors: Tensors) -> Tensors:
 
 
 def vision_graph(net: Dit[VisionConfig], patches: int) -> Graph:
-    b, config = Builder(TEXT_ENCODER), net.config
-    layers, width, outputs = Layers(b, net.weights), config.width, {}
-    # A picture is both frames.
-    filters = layers.weight("patches.first", width, 3, PATCH, PATCH) + layers.weight(
-        "patches.second", width, 3, PATCH, PATCH
-    )
+    b = Builder(TEXT_ENCODER)
+    config = net.config
+    layers = Layers(b, net.weights)
+    width = config.width
+    outputs = {}
+    # A still picture fills both frames, so their filters are added.
+    first = layers.weight("patches.first", width, 3, PATCH, PATCH)
+    filters = first + layers.weight("patches.second", width, 3, PATCH, PATCH)
     x = b.input("patches", (1, patches, 1, 3 * PATCH**2))
-    x = b.linear(x, filters.reshape(width, x.shape.c), layers.weight("patches.bias", width)) + b.input(
-        "places", (1, patches, 1, width)
-    )
+    x = b.linear(x, filters.reshape(width, x.shape.c), layers.weight("patches.bias", width))
+    x = x + b.input("places", (1, patches, 1, width))
     angles = b.input("angles", (1, patches, 1, width // config.heads))
     for index in range(config.blocks):
         b.begin_block()
@@ -172,14 +176,13 @@ def vision_graph(net: Dit[VisionConfig], patches: int) -> Graph:
         if (number := dict(config.taps).get(index)) is not None:
             merger = layers / "deepstack" / number
             outputs[f"tap{index}"] = _merged(merger, config, merger.layer_norm("norm", regrouped(x, 4, 1, 1), EPSILON))
-    return b.finish(
-        tokens=_merged(layers / "merger", config, regrouped(layers.layer_norm("merger.norm", x, EPSILON), 4, 1, 1)),
-        **outputs,
-    )
+    x = regrouped(layers.layer_norm("merger.norm", x, EPSILON), 4, 1, 1)
+    return b.finish(tokens=_merged(layers / "merger", config, x), **outputs)
 
 
 def _block(layers: Layers, config: VisionConfig, x: Value, angles: Value) -> Value:
-    b, h = layers.builder, layers.layer_norm("norm1", x, EPSILON)
+    b = layers.builder
+    h = layers.layer_norm("norm1", x, EPSILON)
     q, k = (b.rotary(layers.linear(name, h, config.width), angles, None, EPSILON, halves=True) for name in "qk")
     x = layers.linear("out", b.attention(q, k, layers.linear("v", h, config.width), config.heads), config.width) + x
     h = b.activation(layers.linear("up", layers.layer_norm("norm2", x, EPSILON), config.hidden), "gelu_tanh")
@@ -187,6 +190,5 @@ def _block(layers: Layers, config: VisionConfig, x: Value, angles: Value) -> Val
 
 
 def _merged(layers: Layers, config: VisionConfig, x: Value) -> Value:
-    return layers.linear(
-        "fc2", layers.builder.activation(layers.linear("fc1", x, x.shape.c), "gelu"), config.text_width
-    )
+    x = layers.builder.activation(layers.linear("fc1", x, x.shape.c), "gelu")
+    return layers.linear("fc2", x, config.text_width)

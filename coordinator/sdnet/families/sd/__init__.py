@@ -12,18 +12,19 @@ from sdnet.families.sd.configs import unet_version
 from sdnet.families.sd.controlnet import CONTROLNET_PREFIXES
 from sdnet.families.sd.embeddings import embedding_version
 from sdnet.families.sd.ip_adapter import image_encoder_for
-from sdnet.families.sd.loading import load
+from sdnet.families.sd.loading import UNET_PREFIXES, load
 from sdnet.families.sd.loras import possible_versions
 from sdnet.families.sd.model import SdModel
 from sdnet.families.sd.names import unet_tensors
 from sdnet.families.sd.synthetic import PUBLISHED, synthetic_model
 from sdnet.families.sd.versions import TEXT_WIDTHS, Version
 from sdnet.files.sources import Folder, Settings, Source, UnsuitableFolder, named_parts
-from sdnet.files.tensors import under
+from sdnet.files.tensors import under_first
 
 
 class StableDiffusion(Family):
-    names, synthetic_names = tuple(map(str, Version)), tuple(PUBLISHED)
+    names = tuple(map(str, Version))
+    synthetic_names = tuple(PUBLISHED)
 
     def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
         name = pipeline_class(index or {})
@@ -31,7 +32,9 @@ class StableDiffusion(Family):
         if not ("unet" in folders or unnamed_and_empty or re.match(r"StableDiffusion(?!3)", name)):
             return {}
         if "unet" in folders and "text_encoder_2" in folders and "text_encoder" not in folders:
-            raise UnsuitableFolder("is the SDXL refiner, an architecture that sdnet lacks; use an SDXL base model")
+            raise UnsuitableFolder(
+                "is the SDXL refiner, an architecture that sdnet lacks", remedy="use an SDXL base model"
+            )
         second = {"text_encoder_2": True} if "text_encoder_2" in {*folders, *named_parts(index or {})} else {}
         return {"text_encoder": True, **second, "unet": True, "vae": False}
 
@@ -47,8 +50,7 @@ class StableDiffusion(Family):
     def made_for(self, source: Source, kind: FileKind) -> str | None:
         tensors = source.file.tensors
         if kind in (FileKind.MODEL, FileKind.CONTROLNET):
-            prefixes = (*(("model.diffusion_model.", "unet.") if kind is FileKind.MODEL else CONTROLNET_PREFIXES), "")
-            own = next(filter(None, (under(tensors, prefix) for prefix in prefixes)))
+            own = under_first(tensors, UNET_PREFIXES if kind is FileKind.MODEL else CONTROLNET_PREFIXES)
             return str(unet_version(ModelPart(source.shown, unet_tensors(own))))
         if kind is FileKind.LORA:
             return " or ".join(sorted(possible_versions(source)))

@@ -1,11 +1,11 @@
-"""Reads each network's configuration from the names and shapes of its weights.
+"""Reads what a model's files say: each network's configuration, and the noise that the model was trained on.
 
-What weights cannot tell (heads, groups) comes from a diffusers configuration, or else is that of the published models.
+A configuration follows from the names and shapes of the weights. What those cannot tell, such as heads and groups,
+comes from a diffusers configuration, or else from the published models.
 """
 
 from __future__ import annotations
 
-import logging
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from sdnet import networks
+from sdnet.context import warn
 from sdnet.families.binding import (
     MAX_BLOCKS,
     MAX_LEVELS,
@@ -59,27 +60,29 @@ _TRANSFORMER_BLOCK = re.compile(r"(.+?)\.transformer_blocks\.([0-9]+)\.")
 
 Config = ClipConfig | UNetConfig | VaeConfig | TaesdConfig
 
-# Left in files by training, or read elsewhere as markers.
+# Training leaves these tensors in files, and a few are read elsewhere as markers.
 IGNORED_TENSORS = re.compile(
     r"(model_ema|loss|denoiser|embedding_manager|scaled_fp8|v_pred|ztsnr|difference|logvar|lvlb_weights|betas"
     r"|vae_scale|vae_shift|logit_scale|scale_factor)(\.|$)"
     r"|(\w*alphas_cumprod\w*|posterior_\w+|ddim_\w+)$|.*\.(position_ids|scale_input|input_scale|comfy_quant)$"
 )
 
-log = logging.getLogger(__name__)
 
 PREDICTION_NAMES = {"eps": "epsilon", "epsilon": "epsilon", "v": "v", "v_prediction": "v", "v-prediction": "v"}
+_BETA_KEYS = ("linear_start", "linear_end")  # in LDM's YAML files
 
 
 def unet_version(part: ModelPart) -> Version:
-    """For a UNet or a ControlNet."""
+    """Return the version of a UNet or a ControlNet."""
     if "add_embedding.linear_1.weight" in part:
         if text_width(part) == 1024:
             raise part.unsupported("an SD 2 unCLIP model")
         return Version.SDXL
     linear = any(name.endswith("proj_in.weight") and len(tensor.shape) == 2 for name, tensor in part.tensors.items())
     published = TEXT_WIDTHS.get(text_width(part))
-    return published if published in (Version.SD1, Version.SD2) else Version.SD2 if linear else Version.SD1
+    if published in (Version.SD1, Version.SD2):
+        return published
+    return Version.SD2 if linear else Version.SD1
 
 
 def text_width(part: ModelPart) -> int:
@@ -88,7 +91,7 @@ def text_width(part: ModelPart) -> int:
 
 
 def unet_config(part: ModelPart, version: Version, like: UNetConfig | None = None) -> UNetConfig:
-    """`like` is the UNet that a ControlNet is to serve. It settles what the ControlNet's file leaves open."""
+    """For a ControlNet, `like` is the UNet that it will serve, which supplies what its own file does not say."""
     for key, supported in _FIXED_UNET_SETTINGS.items():
         if part.settings.get(key) is not None and part.settings[key] not in supported:
             raise part.bad_setting(key)
@@ -103,7 +106,7 @@ def unet_config(part: ModelPart, version: Version, like: UNetConfig | None = Non
     depths = Counter(stage for stage, _ in transformer_blocks)
     count = part.count("down_blocks.", MAX_LEVELS)
     if depths.total() + sum(name.endswith(".conv1.weight") for name in part.tensors) > MAX_BLOCKS:
-        raise ModelError(f"{part.shown} has more than {MAX_BLOCKS} blocks; {what_runs()}")
+        raise ModelError(f"{part.shown} has more than {MAX_BLOCKS} blocks", remedy=what_runs())
 
     def level(block: str, index: int) -> Level:
         channels = part.dim(f"{block}.resnets.0.conv1.weight")
@@ -134,12 +137,13 @@ def unet_config(part: ModelPart, version: Version, like: UNetConfig | None = Non
 
 def clip_config(part: ModelPart, version: Version, second: bool = False) -> ClipConfig:
     """`second` is SDXL's larger encoder."""
-    width, hidden = part.dim(TOKEN_TABLE, 1), part.dim("encoder.layers.0.mlp.fc1.weight")
+    width = part.dim(TOKEN_TABLE, 1)
+    hidden = part.dim("encoder.layers.0.mlp.fc1.weight")
     layers = part.count("encoder.layers.")
     if version is Version.SD2 and layers == 24:
         layers = 23  # the UNet reads the last layer but one, and only some files keep the last
     elif version is Version.SDXL and not second and layers > 1 and (width, layers) != (768, 11):
-        layers -= 1  # likewise
+        layers -= 1  # SDXL reads the last layer but one too
     open_clip = version is Version.SD2 or second
     activation = part.settings.get("hidden_act") or ("gelu" if open_clip else "quick_gelu")
     if activation not in ("gelu", "quick_gelu"):
@@ -187,6 +191,7 @@ def synthetic_weights_for(config: Config, seed: str = "", quantise: str = "") ->
 
 
 def _build_network(config: Config, weights: Weights) -> None:
+    """Build the smallest graph that reads every weight, which shows the weights that `config` needs."""
     b = Builder("")
 
     def blank(channels: int, side: int = 1) -> Value:
@@ -223,7 +228,7 @@ def bind_config(part: ModelPart, config: Config) -> Binding:
 
 
 def _never_run(name: str, config: Config) -> bool:
-    """The end of a text encoder whose output is taken earlier."""
+    """Whether the tensor is in the end of a text encoder whose output is taken earlier."""
     if not isinstance(config, ClipConfig):
         return False
     return name.startswith((f"encoder.layers.{config.layers}.", "final_layer_norm.", "text_projection."))
@@ -235,16 +240,19 @@ class TrainingSettings:
     zero_snr: bool = False
     betas: tuple[float, float] = BETAS
     native_size: int | None = None
-    is_stated: bool = True  # otherwise `prediction` is only what is usual
+    is_stated: bool = True  # if not, `prediction` is only the usual one for the version
 
     def overridden(self, prediction: str | None) -> TrainingSettings:
         if prediction is not None and prediction not in PREDICTION_NAMES:
-            raise ModelError(f"a model cannot predict {prediction!r}; choose eps or v")
+            raise ModelError(f"a model cannot predict {prediction!r}", field="prediction", remedy="choose eps or v")
         return self if prediction is None else replace(self, prediction=PREDICTION_NAMES[prediction], is_stated=True)
 
     def size(self, version: Version) -> int:
-        usual = 1024 if version is Version.SDXL else 768 if (version, self.prediction) == (Version.SD2, "v") else 512
-        return self.native_size or usual
+        if self.native_size:
+            return self.native_size
+        if version is Version.SDXL:
+            return 1024
+        return 768 if version is Version.SD2 and self.prediction == "v" else 512
 
 
 def training_from_scheduler(shown: str, settings: Settings, version: Version, inpainting: bool) -> TrainingSettings:
@@ -259,13 +267,14 @@ def training_from_scheduler(shown: str, settings: Settings, version: Version, in
     if settings.get("beta_schedule", "scaled_linear") == "scaled_linear":
         betas = (part.float_setting("beta_start", betas[0]), part.float_setting("beta_end", betas[1]))
     else:  # people save pipelines with a scheduler's defaults, which no model of these versions was trained on
-        log.warning("%s names an unusual beta schedule; sdnet uses Stable Diffusion's", part.shown)
+        warn(f"{part.shown} names an unusual beta schedule; sdnet uses Stable Diffusion's")
     return TrainingSettings(prediction, settings.get("rescale_betas_zero_snr") is True, betas)
 
 
 def training_from_checkpoint(file: TensorFile, version: Version, inpainting: bool) -> TrainingSettings:
-    """A YAML file beside it counts most, since the user put it there. Then come markers, then metadata."""
-    metadata, parameters = file.metadata, yaml_parameters(file.path)
+    """A YAML file beside the checkpoint decides first, then its marker tensors, and then its metadata."""
+    metadata = file.metadata
+    parameters = yaml_parameters(file.path)
     scaling = _nested_value(parameters, "denoiser_config", "params", "scaling_config", "target")
     stated = [
         parameters.get("parameterization"),
@@ -280,18 +289,18 @@ def training_from_checkpoint(file: TensorFile, version: Version, inpainting: boo
     schedule = ModelPart(
         f"the YAML file beside {file.path}", {}, {key: _number(parameters.get(key)) for key in _BETA_KEYS}
     )
-    resolution = re.fullmatch(r"([1-9][0-9]{2,3})x\1", metadata.get("modelspec.resolution", ""))
-    turbo = "turbo" in metadata.get("modelspec.architecture", "")
+    native_size = None
+    if resolution := re.fullmatch(r"([1-9][0-9]{2,3})x\1", metadata.get("modelspec.resolution", "")):
+        native_size = min(2048, int(resolution[1]) // 64 * 64)
+    elif "turbo" in metadata.get("modelspec.architecture", ""):
+        native_size = 512
     return TrainingSettings(
         prediction=known[0] if known else _usual_prediction(version, inpainting),
         zero_snr="ztsnr" in file.tensors or metadata.get("ss_zero_terminal_snr", "").lower() == "true",
         betas=(schedule.float_setting(_BETA_KEYS[0], BETAS[0]), schedule.float_setting(_BETA_KEYS[1], BETAS[1])),
-        native_size=min(2048, int(resolution[1]) // 64 * 64) if resolution else 512 if turbo else None,
+        native_size=native_size,
         is_stated=bool(known),
     )
-
-
-_BETA_KEYS = ("linear_start", "linear_end")
 
 
 def _number(value: Any) -> float | None:
@@ -307,7 +316,7 @@ def _usual_prediction(version: Version, inpainting: bool) -> str:
 
 
 def yaml_parameters(model_file: Path) -> Settings:
-    """`model.params` of the LDM configuration with the same name, as A1111 looks for it."""
+    """Return `model.params` from the YAML file that has the checkpoint's name, where A1111 looks for it."""
     path = next((p for suffix in (".yaml", ".yml") if (p := model_file.with_suffix(suffix)).is_file()), None)
     if path is None:
         return {}
@@ -320,7 +329,7 @@ def yaml_parameters(model_file: Path) -> Settings:
         with open(path, "rb") as file, as_text(file) as text:
             parameters = _nested_value(yaml.load(text, yaml.BaseLoader), "model", "params")
     except (OSError, ValueError, RecursionError, yaml.YAMLError):
-        log.warning("%s cannot be read as a model's configuration, so it is ignored", path)
+        warn(f"{path} cannot be read as a model's configuration, so it is ignored")
         return {}
     return parameters if isinstance(parameters, dict) else {}
 

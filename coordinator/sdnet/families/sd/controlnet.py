@@ -1,4 +1,7 @@
-"""ControlNet (Zhang et al. 2023): the UNet's first half, told a picture, with a 1x1 convolution on each output."""
+"""ControlNet (Zhang et al. 2023) and its loading.
+
+A ControlNet is a copy of the UNet's first half that also reads a picture, with a 1x1 convolution on each output.
+"""
 
 from __future__ import annotations
 
@@ -33,7 +36,7 @@ from sdnet.families.sd.unet import (
 from sdnet.families.sd.versions import SdNetworks, Version, refuse_version
 from sdnet.files.errors import ModelError, unreadable
 from sdnet.files.sources import Name, Source, open_part
-from sdnet.files.tensors import under
+from sdnet.files.tensors import under_first
 from sdnet.networks.layers import Layers, Weights
 from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.sizes import KIB, MIB
@@ -73,19 +76,21 @@ def controlnet(
     strength: Value,
     added: Value | None = None,
 ) -> list[Value]:
-    """A residual for each skip connection, then one for the middle block. Those before the text keep a batch of one.
+    """Return a residual for each skip connection, and then one for the middle block.
 
-    `hint` is the control picture in 0..1 and `strength` is (1, 1, 1, 1). The other inputs are the UNet's.
+    `hint` is the control picture from 0 to 1, and `strength` is (1, 1, 1, 1). The other inputs are the UNet's.
+    Residuals that do not depend on the text keep a batch of one.
     """
-    config, layers = net.config.unet, Layers(b, net.weights)
-    told = Conditioning(embed_time(layers, config, time, added), text)
+    config = net.config.unet
+    layers = Layers(b, net.weights)
+    conditioning = Conditioning(embed_time(layers, config, time, added), text)
     guide = _embed_hint(layers / "controlnet_cond_embedding", net.config, hint)
 
-    skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels) + guide, told)
+    skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels) + guide, conditioning)
     outputs = {f"controlnet_down_blocks.{index}": skip for index, skip in enumerate(skips)}
-    outputs["controlnet_mid_block"] = middle_block(layers, config, skips[-1], told)
+    outputs["controlnet_mid_block"] = middle_block(layers, config, skips[-1], conditioning)
     if net.config.pooled:
-        outputs = {name: _mean(x, told.time) for name, x in outputs.items()}
+        outputs = {name: _mean(x, conditioning.time) for name, x in outputs.items()}
     return [b.scale(layers.linear(name, x, x.shape.c), strength) for name, x in outputs.items()]
 
 
@@ -99,7 +104,8 @@ def _embed_hint(layers: Layers, config: ControlNetConfig, hint: Value) -> Value:
 
 def _mean(x: Value, vector: Value) -> Value:
     """A query of zeros attends to all positions alike, so workers need no operation of their own for this."""
-    b, channels = x.builder, x.shape.c
+    b = x.builder
+    channels = x.shape.c
     zeros = b.affine(b.slice(vector, 0, channels), 0)
     return b.attention(zeros, x, x, heads=channels // 64 if channels % 64 == 0 else 1)
 
@@ -107,9 +113,7 @@ def _mean(x: Value, vector: Value) -> Value:
 def load_controlnet(name: Name, model: SdNetworks, downscale: int) -> ControlNet:
     """`name` is a file, a folder, a hub id or "demo". One that does not suit `model` raises ModelError."""
     source = open_part(name, "ControlNet", "controlnet")
-    tensors = next(
-        filter(None, (under(source.file.tensors, prefix) for prefix in CONTROLNET_PREFIXES)), source.file.tensors
-    )
+    tensors = under_first(source.file.tensors, CONTROLNET_PREFIXES)
     # The first ControlNets were published inside whole checkpoints.
     if "model.diffusion_model.input_blocks.0.0.weight" not in source.file.tensors or tensors is source.file.tensors:
         expect(source.shown, source.file, FileKind.CONTROLNET, model=f"{model.label} is {model.version}")
@@ -133,7 +137,7 @@ def load_controlnet(name: Name, model: SdNetworks, downscale: int) -> ControlNet
 
 
 def _pools(source: Source) -> bool:
-    """Nothing in the weights of ControlNet Shuffle says that it averages, so its published files are known by hash."""
+    """Whether this is ControlNet Shuffle. Its weights do not show that, so its published files are known by hash."""
     if "global_pool_conditions" in source.settings:
         return source.settings["global_pool_conditions"] is True
     stated = yaml_parameters(source.file.path).get("global_average_pooling")
@@ -152,7 +156,7 @@ def _pools(source: Source) -> bool:
 
 
 def _short_hash(path: Path) -> str:
-    """The one that A1111 shows after a ControlNet's name. It covers 64 KiB, from 1 MiB on."""
+    """Return the hash that A1111 shows after a ControlNet's name. It covers 64 KiB, from 1 MiB on."""
     try:
         with open(path, "rb") as file:
             file.seek(MIB)
@@ -167,9 +171,9 @@ def _mismatch(config: ControlNetConfig, ours: UNetConfig, downscale: int) -> str
 
     theirs = config.unet
     if residuals(ours) != residuals(theirs):
-        return f"its levels have (channels, blocks) {residuals(theirs)}, and the UNet's {residuals(ours)}"
+        return f"its levels have (channels, blocks) {residuals(theirs)}, and the model's {residuals(ours)}"
     if (theirs.text_width, theirs.added_width) != (ours.text_width, ours.added_width):
-        return f"it reads text {theirs.text_width} wide, and the UNet {ours.text_width}"
+        return f"it reads text {theirs.text_width} wide, and the model {ours.text_width}"
     if theirs.in_channels > ours.in_channels:
         return "it needs an inpainting checkpoint"
     if config.downscale != downscale:
@@ -178,7 +182,7 @@ def _mismatch(config: ControlNetConfig, ours: UNetConfig, downscale: int) -> str
 
 
 def _plus_base(difference: Weights, base: Weights) -> Weights:
-    """Such a file holds what training added to the UNet's weights, so that it carries over to other checkpoints."""
+    """A difference file holds only what training added to the UNet's weights, so it suits other checkpoints too."""
     weights = dict(difference)
     for name in weights.keys() & base.keys():
         own, inherited = weights[name], base[name]
@@ -190,7 +194,8 @@ def _plus_base(difference: Weights, base: Weights) -> Weights:
 
 def controlnet_graph(net: ControlNet, number: int, rows: int, columns: int, batch: int, tokens: int) -> Graph:
     """`number` keeps its own inputs apart from those of the picture's other ControlNets."""
-    b, config = Builder("controlnet"), net.config
+    b = Builder("controlnet")
+    config = net.config
     latent, time, text, added = step_inputs(b, config.unet, rows, columns, batch, tokens)
     hint = b.input(
         f"hint{number}", (1, rows * config.downscale, columns * config.downscale, config.hint_channels), "job"
@@ -209,7 +214,8 @@ def controlnet_config(part: ModelPart, version: Version, like: UNetConfig, poole
 
 def _build_network(config: ControlNetConfig, weights: Weights) -> None:
     """Build the smallest graph that reads every weight."""
-    b, unet = Builder(""), config.unet
+    b = Builder("")
+    unet = config.unet
 
     def blank(channels: int, side: int = 1) -> Value:
         return b.input("", (1, side, side, channels))

@@ -1,4 +1,4 @@
-"""Textual inversions: loading one, and finding those that a prompt names."""
+"""Loads textual inversions (embeddings), and finds those that a prompt names."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Embedding:
 
 
 def load_embedding(path: Name, model: SdNetworks) -> Embedding:
-    """It is named after its file. One that does not suit `model` raises ModelError."""
+    """Load an inversion, which is named after its file. One that does not suit `model` raises ModelError."""
     source = open_part(path, "textual inversion", "")
     expect(source.shown, source.file, FileKind.EMBEDDING, model=f"{model.label} is {model.version}")
     return _embedding(source, source.label, source.file.tensors, model)
@@ -86,7 +86,7 @@ def _vectors(tensors: Tensors) -> list[StoredTensor]:
 
 
 class InversionIndex:
-    """The textual inversions below some folders. A name calls one up, and only those called up are loaded."""
+    """Finds the textual inversions below some folders by name, and loads only those that a prompt uses."""
 
     def __init__(
         self,
@@ -95,15 +95,15 @@ class InversionIndex:
         bundled: Sequence[Embedding] = (),
         chosen: Mapping[str, Path | None] = {},
     ) -> None:
-        """As in A1111, a file takes the place of a LoRA's own inversion of its name.
+        """As in A1111, a file replaces an inversion of the same name that is `bundled` with a LoRA.
 
-        `chosen` stands in for the folders' files of the same bare names, and with None it hides them.
+        `chosen` replaces the folders' files of the same bare names. Where it has None, it hides them.
         """
         self._load = cache(load)
         self._chosen = {name: path for name, path in chosen.items() if path}
         self._by_name: dict[str, Path | Embedding] = {**self._chosen}
         for folder in folders:
-            for name, path in named_files(existing_folder(folder, "--embd-dir")).items():
+            for name, path in named_files(existing_folder(folder, "embd_dir")).items():
                 if path.stem.lower() not in chosen:
                     self._by_name.setdefault(name.lower(), path)
         for own in bundled:
@@ -118,7 +118,7 @@ class InversionIndex:
         return self._load(found) if isinstance(found, Path) else found
 
     def named(self, name: str) -> Embedding | None:
-        """As ComfyUI names one: by its path below the folder, with or without its suffix."""
+        """Find an inversion as ComfyUI does, by its path below the folder, with or without its suffix."""
         name = name.replace("\\", "/").lower()
         name = name.rpartition(".")[0] if name.endswith(SUFFIXES) else name
         if path := self._chosen.get(name.rpartition("/")[2]):
@@ -127,7 +127,7 @@ class InversionIndex:
         return next(map(self._loaded, matches), None)
 
     def match(self, text: Sequence[str], start: int) -> tuple[Embedding, int] | None:
-        """The inversion with the longest name that stands at `text[start]`, and how many words the name has."""
+        """Return the inversion with the longest name that starts at `text[start]`, and the words in that name."""
         for name, found in self._by_first_word.get(text[start], ()):
             if text[start : start + len(name)] == name:
                 return self._loaded(found), len(name)

@@ -1,4 +1,4 @@
-"""The graph of each of a model's networks, with the names of its inputs and outputs."""
+"""Builds the graphs of the text encoders, the autoencoders and the UNet, and names their inputs and outputs."""
 
 from __future__ import annotations
 
@@ -11,13 +11,15 @@ from sdnet_proto.graph import Builder, Graph, Value
 
 
 def text_graph(net: Clip, chunks: int, clip_skip: int | None) -> Graph:
-    b, config = Builder(TEXT_ENCODER), net.config
+    b = Builder(TEXT_ENCODER)
+    config = net.config
     hidden, pooled = networks.clip(b, net, b.input("tokens", (chunks, config.positions, 1, config.width)), clip_skip)
     return b.finish(hidden=hidden) if pooled is None else b.finish(hidden=hidden, pooled=pooled)
 
 
 def encoder_graph(net: Vae | Taesd, rows: int, columns: int) -> Graph:
-    b, side = Builder(AUTOENCODER), net.config.downscale
+    b = Builder(AUTOENCODER)
+    side = net.config.downscale
     x = b.input("x", (1, rows * side, columns * side, 3))
     return b.finish(y=networks.vae_encode(b, net, x) if isinstance(net, Vae) else networks.taesd_encode(b, net, x))
 
@@ -55,7 +57,8 @@ def unet_graph(
 
 def trial_graph(net: UNet, side: int, batch: int, tokens: int) -> Graph:
     """Each item of the batch has a latent and a time of its own."""
-    b, config = Builder(DENOISER), net.config
+    b = Builder(DENOISER)
+    config = net.config
     latent = b.input("latent", (batch, side, side, config.in_channels))
     time = b.input("time", (batch, 1, 1, config.time_width))
     text = b.input("text", (batch, tokens, 1, config.text_width))
@@ -64,7 +67,7 @@ def trial_graph(net: UNet, side: int, batch: int, tokens: int) -> Graph:
 
 
 def residual_name(index: int) -> str:
-    """They are numbered in the order that the up path needs them, since outputs travel in the order of their names."""
+    """Residuals are numbered in the order that the up path needs them, because outputs are sent in name order."""
     return f"residual{index + 1:03d}"
 
 

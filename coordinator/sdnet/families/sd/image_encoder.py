@@ -15,12 +15,13 @@ from sdnet.families.interface import IMAGE_ENCODER, FileKind
 from sdnet.families.kinds import expect
 from sdnet.families.sd import names
 from sdnet.families.sd.configs import HEAD_SIZE
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.hub import HubReference
 from sdnet.files.sources import Name, Settings, Source, open_part, read_settings
 from sdnet.networks.clip import POSITION_TABLE
 from sdnet.networks.clip_vision import CLASS_TOKEN, PATCH_FILTERS, PROJECTION, ClipVision, ClipVisionConfig, clip_vision
 from sdnet.networks.layers import Layers, Weights
+from sdnet_proto.errors import Flag
 from sdnet_proto.graph import Builder, Graph
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ class PublishedEncoder(NamedTuple):
     width: int
     embedding: int
     activation: str
-    folder: str = ""  # of h94/IP-Adapter, that has it as FOLDER
+    folder: str = ""  # the folder of h94/IP-Adapter that has it in FOLDER
     heads: int = 16
 
 
@@ -46,7 +47,7 @@ _H94_FOLDERS = [each.folder for each in _PUBLISHED if each.folder]
 
 
 class EncoderOutput(NamedTuple):
-    """What an adapter reads: the embedding of a picture, or else the states of the last layer but one."""
+    """What an adapter reads from the encoder: a picture's embedding, or the states of the last layer but one."""
 
     states: bool
     width: int
@@ -71,13 +72,14 @@ class EncoderOutput(NamedTuple):
         return False
 
 
+@about_option("clip_vision")
 def open_encoder(name: Name | None, adapter: Source, need: EncoderOutput) -> ModelPart:
-    """Without a `name`, it is looked for beside the adapter."""
+    """Open the encoder, or without a `name` look for one beside the adapter."""
     source = _beside(adapter, need) if name is None else _open(name, need)
     part = _part(source)
     if (offered := need.offered_by(part)) != need:
         has = f"gives {offered}" if offered else "was saved without the projection that gives them"
-        raise ModelError(f"{adapter.shown} reads {need}, but {part.shown} {has}; {_remedy(need)}")
+        raise _wrong_encoder(need, f"{adapter.shown} reads {need}, but {part.shown} {has}")
     return part
 
 
@@ -114,7 +116,7 @@ def bind_encoder(part: ModelPart, config: ClipVisionConfig) -> Binding:
 
 
 def _open(name: Name, need: EncoderOutput) -> Source:
-    """h94/IP-Adapter, or a copy of it, holds two encoders."""
+    """h94/IP-Adapter, or a copy of it, holds two encoders, so this picks the folder of the one that is needed."""
     inside = f"{need.published.folder}/{FOLDER}" if need.published and need.published.folder else FOLDER
     if os.path.isdir(folder := os.path.join(os.path.expanduser(name), inside)) and os.fspath(name):
         name = folder
@@ -125,32 +127,36 @@ def _beside(adapter: Source, need: EncoderOutput) -> Source:
     lacking = f"{adapter.shown} needs an image encoder that gives {need}"
     reference = None if os.path.exists(os.path.expanduser(adapter.shown)) else HubReference.parse(adapter.shown)
     if reference:
-        repository, folder = adapter.shown.partition(":")[0], PurePosixPath(reference.file).parent
+        repository = adapter.shown.partition(":")[0]
+        folder = PurePosixPath(reference.file).parent
         if folder.name in _H94_FOLDERS and need.published and need.published.folder:
             folder = folder.with_name(need.published.folder)
         try:
             return open_part(f"{repository}:{folder / FOLDER}/model.safetensors", "image encoder", "")
-        except ModelError as problem:
-            raise ModelError(f"{lacking}, but {problem}; {_remedy(need)}") from None
+        except ModelError as error:
+            raise _wrong_encoder(need, f"{lacking}, but ", *error.problem.cause) from None
     for path in _neighbours(adapter.file.path.absolute().parent):
         with suppress(ModelError):
             if need.is_met_by(source := open_part(path, "image encoder", FOLDER)):
                 log.info("using the image encoder %s; --clip_vision gives another", path)
                 return source
-    raise ModelError(f"{lacking}, and none lies beside it; {_remedy(need)}")
+    raise _wrong_encoder(need, f"{lacking}, and none lies beside it")
 
 
 def _neighbours(folder: Path) -> Iterator[Path]:
-    """In h94's layout most SDXL adapters need the encoder among those for SD 1.5. The last is ComfyUI's layout."""
+    """List the places to look. In h94's layout, most SDXL adapters need the encoder in the SD 1.5 folder."""
     yield folder / FOLDER
     yield from (folder.parent / each / FOLDER for each in _H94_FOLDERS)
     yield from sorted(folder.parent.glob("clip_vision/*"))
 
 
-def _remedy(need: EncoderOutput) -> str:
+def _wrong_encoder(need: EncoderOutput, *cause: str | Flag) -> ModelError:
+    name = "the one that it was trained with"
+    usage = f"give {name} as --clip_vision FILE"
     if need.published and need.published.folder:
-        return f"give {need.published.name} with --clip_vision FILE, or fetch it with --clip_vision h94/IP-Adapter"
-    return "give the one that it was trained with as --clip_vision FILE"
+        name = need.published.name
+        usage = f"give {name} with --clip_vision FILE, or fetch it with --clip_vision h94/IP-Adapter"
+    return ModelError(*cause, remedy=f"put {name} in the models folder's clip_vision", usage=usage)
 
 
 def _part(source: Source) -> ModelPart:
@@ -162,7 +168,8 @@ def _part(source: Source) -> ModelPart:
 
 
 def _settings(source: Source) -> Settings:
-    path, settings = source.file.path, source.settings
+    path = source.file.path
+    settings = source.settings
     if not settings and path.name.startswith("model."):  # a checkpoint's name too, so `open_part` read nothing
         settings = read_settings(path.with_name("config.json"))
     inner = settings.get("vision_config")
@@ -170,6 +177,7 @@ def _settings(source: Source) -> Settings:
 
 
 def image_graph(net: ClipVision) -> Graph:
-    b, config = Builder(IMAGE_ENCODER), net.config
+    b = Builder(IMAGE_ENCODER)
+    config = net.config
     patches = b.input("patches", (1, config.tokens, 1, 3 * config.patch**2))
     return b.finish(y=clip_vision(b, net, patches, b.input("positions", (1, config.tokens, 1, config.width))))

@@ -1,4 +1,7 @@
-"""IP-Adapter (Ye et al. 2023): turns what CLIP sees in a picture into a few tokens that the UNet attends to."""
+"""IP-Adapter (Ye et al. 2023), which turns CLIP's view of a picture into a few tokens that the UNet attends to.
+
+This file has its networks, runs them, and loads the base and plus variants.
+"""
 
 from __future__ import annotations
 
@@ -39,7 +42,7 @@ QUERIES = "latents"  # the resampler's learnt tokens
 _PROJECTOR, _ATTENTION = "image_proj.", "ip_adapter."
 _WHAT_RUNS = WHAT_RUNS[FileKind.IP_ADAPTER]
 _FACE_ID = "a FaceID IP-Adapter, which needs a face recognition model"
-# Each is known by a part of a tensor's name, and the tensor's last dimension if that matters. The first match counts.
+# An unsupported variant is known by part of a tensor's name, and perhaps its last dimension. The first match counts.
 _VARIANTS = (
     ("an IP-Adapter for FLUX", "double_blocks.", None),
     ("an IP-Adapter for FLUX", "to_k_ip.", 4096),
@@ -65,7 +68,7 @@ class ResamplerConfig:
 @dataclass(frozen=True)
 class ProjectorConfig:
     features: int  # the width of what it takes from the image encoder
-    tokens: int  # that it gives for each picture
+    tokens: int  # the number that it gives for each picture
     text_width: int
     resampler: ResamplerConfig | None = None  # plus, which reads every token's state and not one embedding
 
@@ -84,17 +87,21 @@ class IpAdapter:
 
 
 def project(b: Builder, net: Projector, embedding: Value) -> Value:
-    """The base adapter's tokens, side by side in the channels so that the oldest workers can make them."""
-    layers, tokens, width = Layers(b, net.weights), net.config.tokens, net.config.text_width
+    """Return the base adapter's tokens, joined by channel."""
+    layers = Layers(b, net.weights)
+    tokens = net.config.tokens
+    width = net.config.text_width
     x = layers.linear("proj", embedding, tokens * width)
     return reduce(b.concat, [layers.layer_norm("norm", b.slice(x, index * width, width)) for index in range(tokens)])
 
 
 def resample(b: Builder, net: Projector, states: Value, queries: Value) -> Value:
-    """The plus adapter's tokens, by a Perceiver resampler: `queries` attend to the states and to each other."""
-    config, layers = net.config.resampler, Layers(b, net.weights)
+    """Return the plus adapter's tokens. In this Perceiver resampler, `queries` attend to the states and each other."""
+    config = net.config.resampler
+    layers = Layers(b, net.weights)
     assert config is not None
-    states, x = layers.linear("proj_in", states, config.width), queries
+    states = layers.linear("proj_in", states, config.width)
+    x = queries
     for index in range(config.layers):
         b.begin_block()
         attention, feed_forward = (layers / "layers" / index / half for half in (0, 1))
@@ -113,7 +120,8 @@ def resample(b: Builder, net: Projector, states: Value, queries: Value) -> Value
 
 def projector_graph(net: Projector, states: int) -> Graph:
     """`states` counts the image encoder's tokens."""
-    b, config = Builder(IMAGE_ENCODER), net.config
+    b = Builder(IMAGE_ENCODER)
+    config = net.config
     if config.resampler is None:
         return b.finish(y=project(b, net, b.input("features", (1, 1, 1, config.features))))
     features = b.input("features", (1, states, 1, config.features))
@@ -121,23 +129,21 @@ def projector_graph(net: Projector, states: int) -> Graph:
 
 
 def image_runs(adapter: IpAdapter, pictures: int, guided: bool) -> list[Run]:
-    """Those that `encode_pictures` makes. Each takes one picture, so any number of them needs the same two graphs."""
+    """List the runs of `encode_pictures`. Each takes one picture, so the same two graphs serve any number."""
     encoding, projecting = _encoder_and_projector_runs(adapter)
     blank_encoded = guided and adapter.projector.config.resampler is not None
     return [encoding] * (pictures + blank_encoded) + [projecting] * (pictures + guided)
 
 
 def encode_pictures(adapter: IpAdapter, pictures: Sequence[Image], guided: bool, run: Runner) -> np.ndarray:
-    """(batch, the tokens of all pictures, 1, text_width).
+    """Return the image prompt as (batch, the tokens of all pictures, 1, text_width).
 
     The negative half is what the adapter was trained to see as no picture: an embedding of zeros for base, and the
     states of a blank picture for plus.
     """
-    (encoding, projecting), encoder, config = (
-        _encoder_and_projector_runs(adapter),
-        adapter.encoder,
-        adapter.projector.config,
-    )
+    encoding, projecting = _encoder_and_projector_runs(adapter)
+    encoder = adapter.encoder
+    config = adapter.projector.config
     positions = encoder.positions()
 
     def result(graph: Run, inputs: Arrays) -> np.ndarray:
@@ -147,11 +153,15 @@ def encode_pictures(adapter: IpAdapter, pictures: Sequence[Image], guided: bool,
         return result(encoding, {"patches": encoder.patches(picture), "positions": positions})
 
     if config.resampler:
-        features = [encoded(picture) for picture in [*pictures, *[None] * guided]]
+        features = [encoded(picture) for picture in pictures]
+        if guided:
+            features.append(encoded(None))
         learnt = {"queries": evaluate(adapter.projector.weights[QUERIES]).floats()[None, :, None].copy()}
     else:
-        features, learnt = [encoded(picture)[:, :1] for picture in pictures], {}
-        features += [np.zeros_like(features[0])] * guided
+        features = [encoded(picture)[:, :1] for picture in pictures]
+        learnt = {}
+        if guided:
+            features.append(np.zeros_like(features[0]))
     shape = (1, config.tokens, 1, config.text_width)
     tokens = [result(projecting, {"features": each, **learnt}).reshape(shape) for each in features]
     halves = [[tokens[-1]] * len(pictures), tokens[:-1]] if guided else [tokens]
@@ -178,11 +188,14 @@ def load_ip_adapter(name: Name, encoder: Name | None, model: SdNetworks) -> IpAd
     for index, (layer, channels) in enumerate(cross_attentions(model.unet.config)):
         for role in ("to_k_ip.weight", "to_v_ip.weight"):
             theirs = f"{_ATTENTION}{2 * index + 1}.{role}"
-            layout[theirs], own_names[theirs] = (channels, config.text_width, 1, 1), f"{layer}.{role}"
+            layout[theirs] = (channels, config.text_width, 1, 1)
+            own_names[theirs] = f"{layer}.{role}"
     attention = bind(part, layout, lambda name: name.startswith(_PROJECTOR))
     projector = _bind_projector(ModelPart(f"the projector of {source.shown}", under(part.tensors, _PROJECTOR)), config)
     if unknown := attention.unexplained + projector.unexplained:
-        raise ModelError(f"{source.shown} has layers of another IP-Adapter, such as {quoted(unknown[0])}; {_WHAT_RUNS}")
+        raise ModelError(
+            f"{source.shown} has layers of another IP-Adapter, such as {quoted(unknown[0])}", remedy=_WHAT_RUNS
+        )
 
     encoder_part = open_encoder(encoder, source, _need(config))
     vision = encoder_config(encoder_part, _need(config))
@@ -201,7 +214,7 @@ def image_encoder_for(adapter: Source, offered: Sequence[Source]) -> Source | No
 
 
 def cross_attentions(unet: UNetConfig) -> Iterator[tuple[str, int]]:
-    """Each layer's name and width in the order of the files, which is that of diffusers' modules: down, up, middle."""
+    """List each layer's name and width in the order of the files, which is diffusers': down, up, middle."""
     blocks = {f"down_blocks.{index}": level for index, level in enumerate(unet.down)}
     blocks |= {f"up_blocks.{index}": level for index, level in enumerate(unet.up)}
     blocks |= {"mid_block": unet.middle} if unet.middle else {}
@@ -214,7 +227,7 @@ def cross_attentions(unet: UNetConfig) -> Iterator[tuple[str, int]]:
 def _part(source: Source, model: str = "") -> ModelPart:
     expect(source.shown, source.file, FileKind.IP_ADAPTER, model=model)
     if variant := _variant(source.file.tensors):
-        raise ModelError(f"{source.shown} is {variant}; {_WHAT_RUNS}")
+        raise ModelError(f"{source.shown} is {variant}", remedy=_WHAT_RUNS)
     return ModelPart(f"the IP-Adapter {source.shown}", source.file.tensors)
 
 
@@ -250,12 +263,12 @@ def _need(config: ProjectorConfig) -> EncoderOutput:
 
 def _mismatch(part: ModelPart, config: ProjectorConfig, unet: UNetConfig) -> str | None:
     if config.text_width != unet.text_width:
-        return f"its tokens are {config.text_width} wide, and the UNet reads {unet.text_width}"
+        return f"its tokens are {config.text_width} wide, and the model reads {unet.text_width}"
     theirs = [part.dim(f"{_ATTENTION}{number}.to_k_ip.weight") for number in numbers_after(part.tensors, _ATTENTION)]
     ours = [channels for _, channels in cross_attentions(unet)]
     if len(theirs) != len(ours):
-        return f"it has {len(theirs)} cross-attention layers, and the UNet {len(ours)}"
-    return None if theirs == ours else "its cross-attention layers have other widths than the UNet's"
+        return f"it has {len(theirs)} cross-attention layers, and the model {len(ours)}"
+    return None if theirs == ours else "its cross-attention layers have other widths than the model's"
 
 
 def _bind_projector(part: ModelPart, config: ProjectorConfig) -> Binding:

@@ -1,29 +1,30 @@
-"""Loads a whole model, from a single file, a diffusers folder or a file for each network."""
+"""Loads a Stable Diffusion model from a single file, a diffusers folder or a file for each network."""
 
 from __future__ import annotations
 
-import logging
 import re
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from sdnet.families.binding import ModelPart, hashed_weights, warn_unexplained
+from sdnet.context import warn
+from sdnet.families.binding import Binding, ModelPart, hashed_weights, warn_unexplained
 from sdnet.families.interface import FileKind, ModelFiles
 from sdnet.families.kinds import expect, kind_of
 from sdnet.families.sd import configs, names
-from sdnet.families.sd.configs import IGNORED_TENSORS, Config, bind_config
+from sdnet.families.sd.configs import IGNORED_TENSORS, bind_config
 from sdnet.families.sd.model import Calibration, SdModel
 from sdnet.families.sd.trials import TrialResult, latents_of
 from sdnet.families.sd.unet import UNet, UNetConfig
 from sdnet.families.sd.versions import LATENT_SCALES, Version
 from sdnet.families.vae import VAE_PREFIXES, vae_config, vae_tensors
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Folder, Name, Source, open_part, other_taesd_half
-from sdnet.files.tensors import Tensors, under
-from sdnet.networks import Clip, ClipConfig, Taesd, TaesdConfig, Vae
+from sdnet.files.tensors import Tensors, under, under_first
+from sdnet.networks import Clip, ClipConfig, Taesd, TaesdConfig, Vae, VaeConfig
 from sdnet.networks.clip import TOKEN_TABLE
 
-_UNET_PREFIXES = ("model.diffusion_model.", "unet.")
-# As LDM, Stability's later code, stable-diffusion.cpp and ComfyUI name them. A prefix comes before any that starts it.
+UNET_PREFIXES = ("model.diffusion_model.", "unet.")
+# These come from LDM, Stability's later code, stable-diffusion.cpp and ComfyUI. The longer of two alike comes first.
 _SECOND_ENCODER_PREFIXES = (
     "conditioner.embedders.1.model.",
     "conditioner.embedders.1.",
@@ -42,12 +43,20 @@ _FIRST_ENCODER_PREFIXES = (
     "te.",
 )
 
-log = logging.getLogger(__name__)
 
-_SD1_AND_SD2 = f"{Version.SD1} and {Version.SD2}"  # they have the same latents
+class _Latents(NamedTuple):
+    """The models whose latents an autoencoder decodes."""
+
+    label: str
+    versions: tuple[Version, ...] = ()
+
+
+_SD1_LATENTS = _Latents(f"{Version.SD1} and {Version.SD2}", (Version.SD1, Version.SD2))
+_SDXL_LATENTS = _Latents(str(Version.SDXL), (Version.SDXL,))
+_LATENTS_BY_CHANNELS = {16: _Latents("SD3, FLUX.1 or Z-Image"), 32: _Latents("FLUX.2"), 64: _Latents("Qwen-Image")}
 _PUBLISHED_VAE_NAMES = (
-    (re.compile(r"sd[-_. ]?xl|xl[-_. ]?vae|vae[-_. ]?xl"), str(Version.SDXL)),
-    (re.compile(r"ft[-_](mse|ema)|kl[-_]f8|taesd_(en|de)coder|/taesd$"), _SD1_AND_SD2),
+    (re.compile(r"sd[-_. ]?xl|xl[-_. ]?vae|vae[-_. ]?xl"), _SDXL_LATENTS),
+    (re.compile(r"ft[-_](mse|ema)|kl[-_]f8|taesd_(en|de)coder|/taesd$"), _SD1_LATENTS),
 )
 
 
@@ -60,54 +69,39 @@ class _ModelParts:
 
 
 def load(files: ModelFiles) -> SdModel:
-    """`files.prediction` (eps, epsilon or v) overrides what the files say."""
-    source, vae, taesd, prediction = files[:4]
     parts = _parts(files)
+    shown = files.source.shown
     version = configs.unet_version(parts.unet)
-    files.refuse(
-        f"{source.shown} is {version}", "llm", "llm_vision", *(["clip_g"] if version is not Version.SDXL else [])
-    )
+    files.refuse(f"{shown} is {version}", "llm", "llm_vision")
+    if version is not Version.SDXL:
+        files.refuse(f"{shown} is {version}", "clip_g")
     unet = configs.unet_config(parts.unet, version)
     if files.clip_l and len(parts.text_encoders) == 2:
-        first, second = parts.text_encoders
-        if first.dim(TOKEN_TABLE, 1) > second.dim(TOKEN_TABLE, 1):
-            raise ModelError(
-                f"{first.shown} is the larger of SDXL's two; give it as --clip_g, and the other as --clip_l"
-            )
+        _check_encoder_order(*parts.text_encoders)
     encoders = [configs.clip_config(part, version, index == 1) for index, part in enumerate(parts.text_encoders)]
-    unet = _fit_to_text(source.shown, unet, encoders, version)
-
-    own = parts.autoencoders.get(FileKind.VAE) or ModelPart("", {})
-    for asked, given in ((FileKind.VAE, vae), (FileKind.TAESD, taesd)):
-        if given is not None:
-            parts.autoencoders |= open_autoencoder(given, asked, files.label, version, own)
-    vae_part, taesd_part = parts.autoencoders.get(FileKind.VAE), parts.autoencoders.get(FileKind.TAESD)
-    # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
-    scale = own.float_setting("scaling_factor", LATENT_SCALES[version], below=100)
-    vae_net = vae_config(vae_part, scale, own) if vae_part else None
-    taesd_net = configs.taesd_config(taesd_part) if taesd_part else None
-    if not vae_net and not (taesd_net and taesd_net.decoder_blocks):
-        raise ModelError(f"{source.shown} has no VAE; add one with --vae FILE or --taesd FILE")
-    downscale = next(config.downscale for config in (vae_net, taesd_net) if config)
-    for part, config in ((vae_part, vae_net), (taesd_part, taesd_net)):
-        if part and config and (config.latent_channels, config.downscale) != (unet.out_channels, downscale):
-            raise ModelError(
-                f"{part.shown} is for another family than {files.label} ({version}): its latents have "
-                f"{config.latent_channels} channels at 1/{config.downscale}, not {unet.out_channels} at 1/{downscale}"
-            )
-
+    unet = _fit_to_text(shown, unet, encoders, version)
+    autoencoders = _autoencoders(files, parts.autoencoders, version, unet.out_channels)
+    downscale = autoencoders[0][0].downscale
     trained = _training(files, parts.unet, version, unet.in_channels != unet.out_channels, downscale)
-    trained = trained.overridden(prediction)
+    trained = trained.overridden(files.prediction)
 
-    networks: list[tuple[ModelPart | None, Config | None]] = [*zip(parts.text_encoders, encoders, strict=True)]
-    networks += [(parts.unet, unet), (vae_part, vae_net), (taesd_part, taesd_net)]
-    bindings = [bind_config(part, config) for part, config in networks if part and config]
-    bindings[: len(encoders) + 1] = [binding.quantised(files.quantise) for binding in bindings[: len(encoders) + 1]]
+    bindings = [bind_config(part, config) for part, config in zip(parts.text_encoders, encoders, strict=True)]
+    bindings.append(bind_config(parts.unet, unet))
+    bindings = [binding.quantised(files.quantise) for binding in bindings]
+    bindings += [binding for _, binding in autoencoders]
     unexplained = (*parts.left_over, *(name for binding in bindings for name in binding.unexplained))
-    warn_unexplained(source.shown, unexplained)
+    warn_unexplained(shown, unexplained)
+
     weights = iter(hashed_weights(bindings))
     text_encoders = tuple(Clip(config, next(weights)) for config in encoders)
-    denoiser, calibration = UNet(unet, next(weights)), Calibration()
+    denoiser = UNet(unet, next(weights))
+    vae = taesd = None
+    for config, _ in autoencoders:
+        if isinstance(config, VaeConfig):
+            vae = Vae(config, next(weights))
+        else:
+            taesd = Taesd(config, next(weights))
+    calibration = Calibration()
     if not trained.is_stated:
         calibration = Calibration(denoiser, TrialResult("prediction", denoiser.weights, ("epsilon", "v")))
     return SdModel(
@@ -115,8 +109,8 @@ def load(files: ModelFiles) -> SdModel:
         label=files.label,
         text_encoders=text_encoders,
         unet=denoiser,
-        vae=Vae(vae_net, next(weights)) if vae_net else None,
-        taesd=Taesd(taesd_net, next(weights)) if taesd_net else None,
+        vae=vae,
+        taesd=taesd,
         prediction=trained.prediction,
         zero_snr=trained.zero_snr,
         betas=trained.betas,
@@ -126,10 +120,20 @@ def load(files: ModelFiles) -> SdModel:
     )
 
 
+def _check_encoder_order(first: ModelPart, second: ModelPart) -> None:
+    if first.dim(TOKEN_TABLE, 1) > second.dim(TOKEN_TABLE, 1):
+        raise ModelError(
+            f"{first.shown} is the larger of SDXL's two",
+            field="clip_l",
+            remedy="swap the two text encoders",
+            usage="give it as --clip_g, and the other as --clip_l",
+        )
+
+
 def _training(
     files: ModelFiles, unet: ModelPart, version: Version, inpainting: bool, downscale: int
 ) -> configs.TrainingSettings:
-    """What is said of the UNet itself counts before what is said of a model that only lends it other parts."""
+    """The UNet's own files decide first, and then those of a model that only supplies its other parts."""
 
     def stated_by(source: Source | Folder) -> configs.TrainingSettings:
         if isinstance(source, Folder) or source.scheduler:
@@ -145,39 +149,40 @@ def _training(
 
 
 def _parts(files: ModelFiles) -> _ModelParts:
-    source, denoiser = files.source, files.denoiser("unet")
+    source = files.source
+    denoiser = files.denoiser("unet")
     assert denoiser is not None
     expect(denoiser.shown, denoiser.file, FileKind.MODEL)
-    tensors = denoiser.file.tensors
-    tensors = next(filter(None, (under(tensors, prefix) for prefix in _UNET_PREFIXES)), tensors)
+    tensors = under_first(denoiser.file.tensors, UNET_PREFIXES)
     shown = denoiser.shown if files.diffusion_model else source.shown
-    unet = ModelPart(f"the UNet of {shown}", names.unet_tensors(tensors), denoiser.settings)
+    unet = ModelPart(f"the denoiser of {shown}", names.unet_tensors(tensors), denoiser.settings)
     if isinstance(source, Folder):
         parts = _folder_parts(source, unet)
-    elif any(name.startswith(_UNET_PREFIXES) for name in source.file.tensors):
+    elif any(name.startswith(UNET_PREFIXES) for name in source.file.tensors):
         parts = _checkpoint_parts(source, unet)
     elif files.diffusion_model or files.clip_l:
         parts = _ModelParts(unet, [], {})
     else:
         raise ModelError(
-            f"{source.shown} is a UNet alone; give a whole checkpoint, the folder with model_index.json, "
-            "or the rest with --clip_l and --vae"
+            f"{source.shown} is a denoiser alone",
+            remedy="use a whole checkpoint, or the folder with model_index.json",
+            usage="give a whole checkpoint, the folder with model_index.json, or the rest with --clip_l and --vae",
         )
     if files.clip_l:
-        parts.text_encoders[:1] = [_open_encoder(files.clip_l, "text_encoder")]
+        with about_option("clip_l"):
+            parts.text_encoders[:1] = [_open_encoder(files.clip_l, "text_encoder", _FIRST_ENCODER_PREFIXES)]
     if files.clip_g:
-        parts.text_encoders[1:] = [_open_encoder(files.clip_g, "text_encoder_2")]
+        with about_option("clip_g"):
+            parts.text_encoders[1:] = [_open_encoder(files.clip_g, "text_encoder_2", _SECOND_ENCODER_PREFIXES)]
     return parts
 
 
-def _open_encoder(name: Name, folder: str) -> ModelPart:
+def _open_encoder(name: Name, folder: str, prefixes: tuple[str, ...]) -> ModelPart:
     source = open_part(name, "text encoder", folder)
-    tensors = source.file.tensors
-    if kind_of(tensors) is not FileKind.MODEL:  # which lends its own
+    if kind_of(source.file.tensors) is not FileKind.MODEL:  # a whole checkpoint supplies its own text encoder
         expect(source.shown, source.file, FileKind.TEXT_ENCODER)
-    prefixes = _FIRST_ENCODER_PREFIXES if folder == "text_encoder" else _SECOND_ENCODER_PREFIXES
-    tensors = next(filter(None, (under(tensors, prefix) for prefix in prefixes)), tensors)
-    return ModelPart(f"the text encoder {source.shown}", names.clip_tensors(tensors), source.settings)
+    tensors = names.clip_tensors(under_first(source.file.tensors, prefixes))
+    return ModelPart(f"the text encoder {source.shown}", tensors, source.settings)
 
 
 def _folder_parts(folder: Folder, unet: ModelPart) -> _ModelParts:
@@ -190,7 +195,7 @@ def _folder_parts(folder: Folder, unet: ModelPart) -> _ModelParts:
     return _ModelParts(
         unet,
         encoders,
-        dict([autoencoder_part(folder.shown, vae.file.tensors, vae.settings)] if vae else []),
+        dict([_autoencoder_part(folder.shown, vae.file.tensors, vae.settings)] if vae else []),
     )
 
 
@@ -212,7 +217,7 @@ def _checkpoint_parts(source: Source, unet: ModelPart) -> _ModelParts:
         found.sort(key=lambda part: TOKEN_TABLE not in part or part.dim(TOKEN_TABLE, 1) not in widths)
         return found[:1]
 
-    take(_UNET_PREFIXES)
+    take(UNET_PREFIXES)
     widths = (configs.text_width(unet), 768 if "add_embedding.linear_1.weight" in unet else 0)
     second = text_encoder(_SECOND_ENCODER_PREFIXES, "the second text encoder")
     first = text_encoder(_FIRST_ENCODER_PREFIXES, "the text encoder")
@@ -222,17 +227,21 @@ def _checkpoint_parts(source: Source, unet: ModelPart) -> _ModelParts:
         vaes = [{name: each for group in take(VAE_PREFIXES) for name, each in vae_tensors(group).items()}]
     else:
         vaes = take(VAE_PREFIXES[:1]) or take(VAE_PREFIXES)
-    autoencoders = dict(autoencoder_part(source.shown, group, {}) for group in vaes if group)
+    autoencoders = dict(_autoencoder_part(source.shown, group, {}) for group in vaes if group)
     return _ModelParts(unet, encoders, autoencoders, [name for name in left if not IGNORED_TENSORS.match(name)])
 
 
 def _fit_to_text(shown: str, unet: UNetConfig, encoders: list[ClipConfig], version: Version) -> UNetConfig:
     if len(encoders) != (2 if version is Version.SDXL else 1):
-        count = "no text encoder" if not encoders else "one text encoder" if len(encoders) == 1 else "two text encoders"
+        count = ("no text encoder", "one text encoder", "two text encoders")[len(encoders)]
         flags = "--clip_l and --clip_g" if version is Version.SDXL else "--clip_l"
-        raise ModelError(f"{shown} has the UNet of {version} but {count}; use the model's full checkpoint, or {flags}")
+        raise ModelError(
+            f"{shown} has the denoiser of {version} but {count}",
+            remedy="use the model's full checkpoint",
+            usage=f"use the model's full checkpoint, or {flags}",
+        )
     if (width := sum(config.width for config in encoders)) != unet.text_width:
-        raise ModelError(f"{shown} mixes families: its UNet reads text {unet.text_width} wide, but is given {width}")
+        raise ModelError(f"{shown} mixes families: it reads text {unet.text_width} wide, but is given {width}")
     if version is not Version.SDXL:
         return unet
     size_width, rest = divmod(unet.added_width - encoders[-1].projection, 6)
@@ -249,74 +258,117 @@ def _sample_size(unet: ModelPart, downscale: int) -> int | None:
     return max(size * downscale, 512) if unet.dim("conv_in.weight") >= 320 else size * downscale
 
 
-def autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) -> tuple[FileKind, ModelPart]:
+def _autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) -> tuple[FileKind, ModelPart]:
     if kind_of(tensors) is FileKind.TAESD:
         return FileKind.TAESD, ModelPart(f"the TAESD of {shown}", names.taesd_tensors(tensors), settings)
     return FileKind.VAE, ModelPart(f"the VAE of {shown}", vae_tensors(tensors), settings)
 
 
-def open_autoencoder(
-    name: Name, asked: FileKind, label: str, version: Version, own: ModelPart
-) -> dict[FileKind, ModelPart]:
-    """Either kind is taken under either flag. A whole checkpoint lends its VAE.
+def _autoencoders(
+    files: ModelFiles, built_in: dict[FileKind, ModelPart], version: Version, channels: int
+) -> list[tuple[VaeConfig | TaesdConfig, Binding]]:
+    """Check the VAE and the TAESD, in that order. Those that were given replace the model's own."""
+    own = built_in.get(FileKind.VAE) or ModelPart("", {})
+    parts = dict(built_in)
+    options: dict[FileKind, str] = {}  # the option that each one was given in
+    for option, asked, name in (("vae", FileKind.VAE, files.vae), ("taesd", FileKind.TAESD, files.taesd)):
+        if name is not None:
+            with about_option(option):
+                opened = _open_autoencoder(name, asked, option, files.label, version, own)
+            parts |= opened
+            options |= dict.fromkeys(opened, option)
 
-    One that a trial shows to be of another family gives way to the model's `own` VAE, and the result is then empty.
+    # The scale belongs to the UNet's training, so it stays when the VAE is swapped.
+    scale = own.float_setting("scaling_factor", LATENT_SCALES[version], below=100)
+    found: list[tuple[VaeConfig | TaesdConfig, Binding]] = []
+    for kind in (FileKind.VAE, FileKind.TAESD):
+        if kind not in parts:
+            continue
+        with about_option(options.get(kind, "")):
+            config = _autoencoder_config(kind, parts[kind], scale, own)
+            downscale = found[0][0].downscale if found else config.downscale
+            if (config.latent_channels, config.downscale) != (channels, downscale):
+                raise ModelError(
+                    f"{parts[kind].shown} is for another family than {files.label} ({version}): its latents have "
+                    f"{config.latent_channels} channels at 1/{config.downscale}, not {channels} at 1/{downscale}"
+                )
+            found.append((config, bind_config(parts[kind], config)))
+    if not any(_decodes(config) for config, _ in found):
+        usage = "add one with --vae FILE or --taesd FILE"
+        raise ModelError(f"{files.source.shown} has no VAE", field="vae", remedy="choose one", usage=usage)
+    return found
+
+
+def _autoencoder_config(kind: FileKind, part: ModelPart, scale: float, own: ModelPart) -> VaeConfig | TaesdConfig:
+    return configs.taesd_config(part) if kind is FileKind.TAESD else vae_config(part, scale, own)
+
+
+def _decodes(config: VaeConfig | TaesdConfig) -> bool:
+    return isinstance(config, VaeConfig) or bool(config.decoder_blocks)
+
+
+def _open_autoencoder(
+    name: Name, asked: FileKind, option: str, label: str, version: Version, own: ModelPart
+) -> dict[FileKind, ModelPart]:
+    """Open a VAE or a TAESD, whichever option it was given in. A whole checkpoint supplies its VAE.
+
+    The result is empty if a trial shows that it is for another family, and the model has its `own` VAE to use.
     """
-    source = open_part(name, asked.removeprefix("a "), "vae")
-    tensors = next(filter(None, (under(source.file.tensors, prefix) for prefix in VAE_PREFIXES)), source.file.tensors)
-    lender = tensors is not source.file.tensors and kind_of(source.file.tensors) is FileKind.MODEL
-    if not lender:
+    source = open_part(name, asked.noun, "vae")
+    tensors = under_first(source.file.tensors, VAE_PREFIXES)
+    is_checkpoint = tensors is not source.file.tensors and kind_of(source.file.tensors) is FileKind.MODEL
+    if not is_checkpoint:
         expect(source.shown, source.file, asked, FileKind.VAE, FileKind.TAESD)
-    kind, part = autoencoder_part(source.shown, tensors, source.settings)
+    kind, part = _autoencoder_part(source.shown, tensors, source.settings)
     if kind is FileKind.TAESD and (other := other_taesd_half(source)):
         part = ModelPart(part.shown, names.taesd_tensors(other.file.tensors) | part.tensors)
 
-    tried = _tried_version(kind, part, own)
+    latents = tried = _latents_by_trial(kind, part, own)
     if tried:
-        made_for, evidence = tried, ", by a trial run"
+        evidence = ", by a trial run"
+    elif is_checkpoint:
+        is_sdxl = any(".label_emb." in name for name in source.file.tensors)
+        latents = _SDXL_LATENTS if is_sdxl else _SD1_LATENTS
+        evidence = ""
     else:
-        made_for, evidence = _lender_version(source) if lender else _stated_version(source, part)
-    if not made_for or version in made_for:
+        latents, evidence = _stated_latents(source, part)
+    if not latents or version in latents.versions:
         return {kind: part}
-    problem = f"{source.shown} is {kind} for {made_for}{evidence}, but {label} is {version}"
+    cause = f"{source.shown} is {kind} for {latents.label}{evidence}, but {label} is {version}"
     if not (tried and own.tensors):
-        raise ModelError(f"{problem}; use one for {version}")
-    log.warning("%s; it would give wrong colours, so the model's own VAE is used", problem)
+        raise ModelError(cause, remedy=f"use one for {version}")
+    warn(cause, "; it would give wrong colours, so the model's own VAE is used", field=option)
     return {}
 
 
-def _tried_version(kind: FileKind, part: ModelPart, own: ModelPart) -> str:
-    """Empty if the trial is not sure, or cannot run."""
+def _latents_by_trial(kind: FileKind, part: ModelPart, own: ModelPart) -> _Latents | None:
+    """Return None if the trial is not sure, or cannot run."""
     try:
-        config = (
-            configs.taesd_config(part) if kind is FileKind.TAESD else vae_config(part, LATENT_SCALES[Version.SD1], own)
-        )
+        config = _autoencoder_config(kind, part, LATENT_SCALES[Version.SD1], own)
         binding = bind_config(part, config)
-    except ModelError:  # loading says what is wrong with it
-        return ""
-    if config.latent_channels != 4 or (isinstance(config, TaesdConfig) and not config.decoder_blocks):
-        return ""
+    except ModelError:  # it is raised again when the autoencoder is loaded
+        return None
+    if config.latent_channels != 4 or not _decodes(config):
+        return None
     [weights] = hashed_weights([binding])
-    found = latents_of(Taesd(config, weights) if isinstance(config, TaesdConfig) else Vae(config, weights))
-    return {Version.SD1: _SD1_AND_SD2, None: ""}.get(found, str(found))
+    version = latents_of(Taesd(config, weights) if isinstance(config, TaesdConfig) else Vae(config, weights))
+    if version is None:
+        return None
+    return _SDXL_LATENTS if version is Version.SDXL else _SD1_LATENTS
 
 
-def _lender_version(source: Source) -> tuple[str, str]:
-    return str(Version.SDXL) if any(".label_emb." in name for name in source.file.tensors) else _SD1_AND_SD2, ""
-
-
-def _stated_version(source: Source, part: ModelPart) -> tuple[str, str]:
-    """The autoencoders of SD 1.x and SDXL have the same shapes, so this goes by what is said about one."""
+def _stated_latents(source: Source, part: ModelPart) -> tuple[_Latents | None, str]:
+    """Return what the file says about its latents, and where. SD 1.x's and SDXL's VAEs have the same shapes."""
     first = part.tensors.get("decoder.conv_in.weight") or part.tensors.get("decoder.layers.0.weight")
-    if first is not None and first.shape[1:2] in ((16,), (32,), (64,)):
-        return {16: "SD3, FLUX.1 or Z-Image", 32: "FLUX.2", 64: "Qwen-Image"}[first.shape[1]], ""
+    if first is not None and len(first.shape) > 1 and first.shape[1] in _LATENTS_BY_CHANNELS:
+        return _LATENTS_BY_CHANNELS[first.shape[1]], ""
     scale = source.settings.get("scaling_factor")
     if scale in LATENT_SCALES.values():
-        return str(Version.SDXL) if scale == LATENT_SCALES[Version.SDXL] else _SD1_AND_SD2, ", by its scaling_factor"
+        return _SDXL_LATENTS if scale == LATENT_SCALES[Version.SDXL] else _SD1_LATENTS, ", by its scaling_factor"
     architecture = source.file.metadata.get("modelspec.architecture", "")
     if architecture.startswith(("stable-diffusion-xl", "stable-diffusion-v1", "stable-diffusion-v2")):
-        return str(Version.SDXL) if "-xl" in architecture else _SD1_AND_SD2, ", by its metadata"
-    for pattern, made_for in _PUBLISHED_VAE_NAMES:
+        return _SDXL_LATENTS if "-xl" in architecture else _SD1_LATENTS, ", by its metadata"
+    for pattern, latents in _PUBLISHED_VAE_NAMES:
         if pattern.search(source.label.lower()):
-            return made_for, ", by its name"
-    return "", ""
+            return latents, ", by its name"
+    return None, ""

@@ -60,7 +60,8 @@ def apply_lora(model: AnyModel, source: Source, use: LoraUse) -> tuple[AnyModel,
 
     layers = [layer for layer in layers if modules(layer) or not _has_no_effect(layer, encoders.get(layer.network))]
     # An inpainting UNet has further inputs. A LoRA for the ordinary UNet changes how it reads the latent alone.
-    channels, first = model.unet.config.out_channels, weights[UNET][_FIRST_WEIGHT]
+    channels = model.unet.config.out_channels
+    first = weights[UNET][_FIRST_WEIGHT]
     for_latent = any(modules(layer) == ["conv_in"] and _inputs(layer) == 9 * channels for layer in layers)
     if narrowed := model.inpainting and for_latent:
         weights[UNET][_FIRST_WEIGHT] = input_channels(first, 0, channels)
@@ -77,20 +78,20 @@ def apply_lora(model: AnyModel, source: Source, use: LoraUse) -> tuple[AnyModel,
 
 
 def _updated(network: Network, weights: Weights) -> Network:
-    """A network that the LoRA leaves alone stays the same object, and so stays warm."""
+    """A network that the LoRA does not change stays the same object, so that it stays loaded on the workers."""
     same = all(weight is network.weights[name] for name, weight in weights.items())
     return network if same else replace(network, weights=weights)
 
 
 def _usual_name(layer: LoraLayer) -> str:
-    """For the names that older diffusers gave."""
+    """Turn the module names of older versions of diffusers into today's."""
     if layer.network == UNET:
         return layer.module + "_0" if layer.module.endswith("_to_out") else layer.module
     return re.sub(r"_to_(q|k|v|out)$", r"_\1_proj", layer.module)
 
 
 def _targets(model: SdNetworks, weights: dict[str, dict[str, Weight]]) -> dict[tuple[str, str], str]:
-    """Each module by every name that a trainer might give it. kohya's underscores cannot be turned back into dots."""
+    """Index each module by every name that a trainer might give it, since kohya's underscores are ambiguous."""
     targets = {}
     ldm = names.ldm_prefixes(model.unet.config)
     for network, own in weights.items():
@@ -108,14 +109,14 @@ def _has_no_effect(layer: LoraLayer, encoder: Clip | None) -> bool:
 
 
 def possible_versions(source: Source) -> set[Version]:
-    """With no model to try it on. Empty for another family's LoRA."""
+    """Return the versions that a LoRA could be for, without a model to try. Another family's LoRA has none."""
     layers = read_layers(source, _NETWORKS, LoraUse(source.shown, 1))
     is_ours = any(_OF_SD.search(layer.module) for layer in layers)
     return _versions(source, layers, layers) if is_ours else set()
 
 
 def _versions(source: Source, layers: list[LoraLayer], unplaced: list[LoraLayer]) -> set[Version]:
-    """Those that it could be for. `unplaced` are the layers that the model has no place for."""
+    """Return the versions that a LoRA could be for. `unplaced` are its layers that the model does not have."""
     for layer in layers:
         if layer.module.endswith(("attn2_to_k", "attn2_to_v")) and (version := TEXT_WIDTHS.get(_inputs(layer))):
             return {version}

@@ -1,4 +1,4 @@
-"""A loaded Stable Diffusion model."""
+"""A loaded Stable Diffusion model, and the presets that the names of its few-step variants suggest."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
+from sdnet.context import warn
 from sdnet.families.interface import (
     DENOISER,
     TEXT_ENCODER,
@@ -33,13 +34,14 @@ from sdnet.families.sd.loras import apply_lora
 from sdnet.families.sd.prompts import POSITIONS, ParsedPrompts, encode_prompts, parse_prompt
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, SdNetworks
-from sdnet.files.errors import ModelError
+from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Name
 from sdnet.networks import Taesd, Vae
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
 from sdnet.sampling import PRESETS, Diffusion, Preset
 from sdnet.text.dialects import SDNET
+from sdnet_proto.errors import Flag
 from sdnet_proto.halves import widened
 
 log = logging.getLogger(__name__)
@@ -61,9 +63,9 @@ _METHOD_TITLES = {
 
 @dataclass(eq=False)
 class Calibration:
-    """What drawing has shown of a checkpoint. It holds for the checkpoint with any LoRAs too."""
+    """What was learnt about a checkpoint by running it. Its copies with LoRAs share the same object."""
 
-    unet: UNet | None = None  # to try, where the files do not say what it predicts
+    unet: UNet | None = None  # the UNet to try, if the files do not say what it predicts
     trial: trials.TrialResult | None = None
     previewer: Previewer | None = None
 
@@ -75,20 +77,22 @@ class Calibration:
 @dataclass(frozen=True, eq=False)
 class SdModel(SdNetworks, Model):
     vae: Vae | None  # None only where there is a TAESD
-    taesd: Taesd | None = None  # stands in for the VAE in each direction that it has
+    taesd: Taesd | None = None  # it replaces the VAE's decoder, its encoder or both
     prediction: str = "epsilon"  # epsilon, v, or unknown: an SD 2 file that does not say
     zero_snr: bool = False  # trained with no signal left at the last timestep
     betas: tuple[float, float] = BETAS
     native_size: int = 512  # the side of the pictures it was trained on, as far as its files say
     loras: tuple[LoraReport, ...] = ()
-    bundled: tuple[Embedding, ...] = ()  # the textual inversions that its LoRAs brought along
+    bundled: tuple[Embedding, ...] = ()  # the textual inversions that came with its LoRAs
     ip_adapter: IpAdapter | None = None
-    unexplained: tuple[str, ...] = ()  # tensors in its files that sdnet neither uses nor knows to be needless
+    unexplained: tuple[str, ...] = ()  # the tensors in its files that are unused for no known reason
     calibration: Calibration = field(default_factory=Calibration)
 
     @cached_property
     def latent(self) -> LatentSpace:
-        taesd, vae, channels = self.taesd, self.vae, self.unet.config.out_channels
+        taesd = self.taesd
+        vae = self.vae
+        channels = self.unet.config.out_channels
         decoder = taesd if taesd and taesd.config.decoder_blocks else vae
         encoder: Vae | Taesd | None = vae if vae and "encoder.conv_in.weight" in vae.weights else None
         encoder = taesd if taesd and taesd.config.encoder_blocks else encoder
@@ -129,11 +133,17 @@ class SdModel(SdNetworks, Model):
         load = prompts.load_embedding or self.load_embedding
         inversions = InversionIndex(folders, load, self.bundled, prompts.chosen_embeddings)
         read = partial(parse_prompt, inversions=inversions, dialect=prompts.dialect, emphasis=prompts.emphasis)
-        prompt, negative = read(prompts.prompt), None if prompts.negative is None else read(prompts.negative)
+        with about_option("prompt"):
+            prompt = read(prompts.prompt)
+        with about_option("negative_prompt"):
+            negative = None if prompts.negative is None else read(prompts.negative)
         pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))
         parsed = ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength, prompts.padded)
         if not parsed.padded and parsed.lengths != [len(each.chunks) for each in parsed.prompts]:
-            log.warning("the shorter prompt is padded after all, since no common length of the two is short enough")
+            warn(
+                "the shorter prompt is padded after all, since no common length of the two is short enough",
+                field="pad_prompts",
+            )
         return parsed
 
     def encoders(self, text: ParsedPrompts) -> list[Run]:
@@ -180,7 +190,7 @@ class SdModel(SdNetworks, Model):
         return inputs | {f"strength{i}": np.full((1, 1, 1, 1), each, np.float32) for i, each in strengths.items()}
 
     def calibrate(self, run: Runner) -> str | None:
-        """Tries the UNet without LoRAs, so that the verdict does not depend on which picture came first."""
+        """The trial runs without LoRAs, so that its result does not depend on which picture came first."""
         unet, trial = self.calibration.unet, self.calibration.trial
         if unet is None or trial is None:
             return None
@@ -202,6 +212,7 @@ class SdModel(SdNetworks, Model):
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
         return None if self.unet.config.guidance_width else guess_few_step_preset(own, loras)
 
+    @about_option("lora")
     def with_loras(self, loras: Sequence[LoraUse]) -> SdModel:
         """Return a new model with the LoRAs applied in order. Its `loras` lists the layers that did not apply."""
         model = self
@@ -211,6 +222,7 @@ class SdModel(SdNetworks, Model):
             model = replace(model, loras=(*model.loras, report), bundled=(*model.bundled, *bundled))
         return model
 
+    @about_option("ip_adapter")
     def with_ip_adapter(self, adapter: Name, encoder: Name | None = None) -> SdModel:
         return replace(self, ip_adapter=load_ip_adapter(adapter, encoder, self))
 
@@ -220,9 +232,10 @@ class SdModel(SdNetworks, Model):
     @property
     def _adapter(self) -> IpAdapter:
         if self.ip_adapter is None:
-            raise ModelError("--ip-adapter-image needs --ip-adapter FILE")
+            raise ModelError(Flag("ip_adapter_image"), " needs ", Flag("ip_adapter"), field="ip_adapter")
         return self.ip_adapter
 
+    @about_option("control_net")
     def load_controlnet(self, name: Name) -> ControlNet:
         return load_controlnet(name, self, self.latent.downscale)
 
@@ -231,33 +244,39 @@ class SdModel(SdNetworks, Model):
 
 
 def guess_few_step_preset(own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
-    """A LoRA that distils the model decides before the model's `own` names do."""
+    """The name of a LoRA that distils the model decides before the model's `own` names do."""
     for name in loras:
         if (method := name.lora_method()) in _METHOD_TITLES:
-            return _published_preset(name, method, "LoRA")
+            return _published_preset(name, method, is_lora=True)
     for name in own:
         if method := name.checkpoint_method():
-            return _published_preset(name, method, "checkpoint") if name.is_plain else _fine_tune_preset(name, method)
+            return _published_preset(name, method, is_lora=False) if name.is_plain else _fine_tune_preset(name, method)
     return None
 
 
-def _published_preset(name: ParsedName, method: str, kind: str) -> Guess:
-    """With the settings of the method's own makers."""
-    preset, steps = method, name.steps
-    if kind == "checkpoint" and steps == 1 and method in ("lightning", "hyper", "dmd"):
+def _published_preset(name: ParsedName, method: str, is_lora: bool) -> Guess:
+    """Return the settings that the method's own makers recommend."""
+    preset = method
+    steps = name.steps
+    if not is_lora and steps == 1 and method in ("lightning", "hyper", "dmd"):
         raise ModelError(
             f"{name.text} is named like the one-step {_METHOD_TITLES[method]} checkpoint, which needs a way of "
-            "sampling that sdnet lacks; use one for 2 steps or more, or add --preset none if the name misleads"
+            "sampling that sdnet lacks",
+            field="model",
+            remedy="use one for 2 steps or more, or choose the preset none if the name misleads",
+            usage="use one for 2 steps or more, or add --preset none if the name misleads",
         )
     if method == "hyper":
-        preset = f"hyper-sd-{steps}{'-cfg' * name.says('cfg')}"
-        preset = preset if preset in PRESETS else "hyper-sd-8-cfg" if name.says("cfg") else "hyper-sd-4"
-    elif method == "turbo" and kind == "LoRA":  # extracted from the checkpoint, it is too weak for a single step
+        preset = f"hyper-sd-{steps}-cfg" if name.says("cfg") else f"hyper-sd-{steps}"
+        if preset not in PRESETS:
+            preset = "hyper-sd-8-cfg" if name.says("cfg") else "hyper-sd-4"
+    elif method == "turbo" and is_lora:  # it was extracted from the checkpoint, and is too weak for a single step
         steps = steps or 4
+    kind = "LoRA" if is_lora else "checkpoint"
     return name.guess(preset, f"a few-step {kind} ({_METHOD_TITLES[method]})", steps)
 
 
 def _fine_tune_preset(name: ParsedName, method: str) -> Guess:
-    """These mix a distilled model with an ordinary one, so they take more steps than the original."""
+    """A fine-tune mixes a distilled model with an ordinary one, so it takes more steps than the original."""
     preset = method if method in ("lcm", "dmd", "tcd") else "few-step"
     return name.guess(preset, f"a few-step fine-tune ({_METHOD_TITLES[method]})", name.steps or FINE_TUNE_STEPS)

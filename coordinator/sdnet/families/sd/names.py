@@ -1,23 +1,21 @@
-"""Other tools' names for weights. sdnet's own are those of diffusers and transformers.
+"""Renames the weights of other tools' files to sdnet's names, which are those of diffusers and transformers.
 
-Each function gives the same tensors under sdnet's names, and leaves a name that it does not know as it is.
+A name that is not known stays as it is.
 """
 
 from __future__ import annotations
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from itertools import count
 
+from sdnet.context import warn
 from sdnet.families.binding import numbers_after, rename
 from sdnet.families.sd.unet import UNetConfig
 from sdnet.files.errors import quoted
 from sdnet.files.tensors import StoredTensor, Tensors, by_name, renamed, same_values, under
 
-log = logging.getLogger(__name__)
-
-# From the names of the original latent diffusion code (LDM).
+# The keys are the names in the original latent diffusion code (LDM).
 _UNET_ENDS = {
     "time_embed.0": "time_embedding.linear_1",
     "time_embed.2": "time_embedding.linear_2",
@@ -79,7 +77,7 @@ def _common_prefixes() -> dict[str, str]:
 
 
 def unet_tensors(tensors: Tensors) -> Tensors:
-    """For a UNet or a ControlNet. LDM numbers blocks straight through, with gaps in some pruned models."""
+    """Rename a UNet or a ControlNet. LDM numbers its blocks in one sequence, with gaps in some pruned models."""
     if "input_blocks.0.0.weight" not in tensors:
         return tensors
     prefixes = _common_prefixes()
@@ -90,7 +88,8 @@ def unet_tensors(tensors: Tensors) -> Tensors:
     for number in numbers_after(tensors, "input_blocks.")[1:]:
         if f"input_blocks.{number}.0.op.weight" in tensors:
             prefixes[f"input_blocks.{number}.0.op"] = f"down_blocks.{level}.downsamplers.0.conv"
-            level, position = level + 1, 0
+            level = level + 1
+            position = 0
         else:
             prefixes |= _stage(f"input_blocks.{number}", f"down_blocks.{level}", position)
             position += 1
@@ -102,7 +101,8 @@ def unet_tensors(tensors: Tensors) -> Tensors:
         for slot in range(3):
             if f"output_blocks.{number}.{slot}.conv.weight" in tensors:
                 prefixes[f"output_blocks.{number}.{slot}.conv"] = f"up_blocks.{level}.upsamplers.0.conv"
-                level, position = level + 1, 0
+                level = level + 1
+                position = 0
 
     hint = numbers_after(tensors, "input_hint_block.")
     inner = (f"blocks.{index}" for index in range(len(hint) - 2))
@@ -114,8 +114,9 @@ def unet_tensors(tensors: Tensors) -> Tensors:
 
 
 def ldm_prefixes(config: UNetConfig) -> dict[str, str]:
-    """For `rename`, from sdnet's names to those that LDM would give this UNet."""
-    prefixes, numbers = _common_prefixes(), count(1)
+    """Return a table for `rename`, from sdnet's names to those that LDM would give this UNet."""
+    prefixes = _common_prefixes()
+    numbers = count(1)
     for index, level in enumerate(config.down):
         for position in range(len(level.depths)):
             prefixes |= _stage(f"input_blocks.{next(numbers)}", f"down_blocks.{index}", position)
@@ -123,7 +124,8 @@ def ldm_prefixes(config: UNetConfig) -> dict[str, str]:
     number = -1
     for index, level in enumerate(config.up):
         for position in range(len(level.depths)):
-            prefixes |= _stage(f"output_blocks.{(number := number + 1)}", f"up_blocks.{index}", position)
+            number += 1
+            prefixes |= _stage(f"output_blocks.{number}", f"up_blocks.{index}", position)
         prefixes[f"output_blocks.{number}.{2 if level.depths[-1] else 1}.conv"] = f"up_blocks.{index}.upsamplers.0.conv"
     return {ours: theirs for theirs, ours in prefixes.items()}
 
@@ -142,7 +144,7 @@ def taesd_tensors(tensors: Tensors) -> Tensors:
 
 
 def clip_tensors(tensors: Tensors) -> Tensors:
-    """Merged checkpoints often keep a text encoder's tensor under an old name and a new one. They are not refused."""
+    """Rename a text encoder. Merged checkpoints often have a tensor under two names, and the later one is used."""
     found: Tensors = {}
     differing = []
     for name, tensor in _clip_names(tensors):
@@ -150,11 +152,9 @@ def clip_tensors(tensors: Tensors) -> Tensors:
             differing.append(name)
         found[name] = tensor
     if differing:
-        log.warning(
-            "%s has two different copies of %d of its text encoder's tensors, such as %s; the later copy is used",
-            found[differing[0]].path,
-            len(differing),
-            quoted(differing[0]),
+        warn(
+            f"{found[differing[0]].path} has two different copies of {len(differing)} of its text encoder's tensors, "
+            f"such as {quoted(differing[0])}; the later copy is used"
         )
     return found
 
@@ -177,7 +177,7 @@ def _clip_names(tensors: Tensors) -> Iterator[tuple[str, StoredTensor]]:
 
 
 def clip_vision_tensors(tensors: Tensors) -> Tensors:
-    """Those of the image encoder alone, under whatever prefix it has. Empty if there is none."""
+    """Return the image encoder's tensors, whatever prefix they have. The result is empty if there is none."""
     prefix = next((match[1] for name in tensors if (match := _CLASS_TOKEN.fullmatch(name))), None)
     if prefix is None:
         return {}

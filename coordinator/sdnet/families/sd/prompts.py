@@ -1,8 +1,7 @@
-"""Cuts a prompt into the chunks of 75 tokens that CLIP can read, where A1111 cuts it."""
+"""Cuts a prompt into chunks of 75 tokens for CLIP, as A1111 does, encodes them, and applies the prompt's weights."""
 
 from __future__ import annotations
 
-import logging
 import math
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -12,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image
 
+from sdnet.context import warn
 from sdnet.families.sd.embeddings import Embedding, InversionIndex
 from sdnet.networks import Clip
 from sdnet.runs import Arrays
@@ -19,8 +19,6 @@ from sdnet.text.dialects import A1111, DIALECTS, Dialect
 from sdnet.text.syntax import PromptError, WeightedSpan, comfy_spans, weighted_spans
 from sdnet.text.tokenizer import COMMA, END, START, word_tokens, words
 from sdnet.values import shown
-
-log = logging.getLogger(__name__)
 
 CHUNK_TOKENS = 75
 MAX_CHUNKS = 32
@@ -35,7 +33,7 @@ POSITIONS = CHUNK_TOKENS + 2
 class Token(NamedTuple):
     id: int
     weight: float = 1.0
-    inversion: Embedding | None = None  # its vector number `id` stands here
+    inversion: Embedding | None = None  # if set, `id` is the number of one of its vectors
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ class ChunkedPrompt:
 def parse_prompt(
     text: str, inversions: InversionIndex | None = None, dialect: Dialect = DIALECTS[A1111], emphasis: str = "original"
 ) -> ChunkedPrompt:
-    """Take LoRA tags out first, with `extract_loras`."""
+    """The text must have no LoRA tags. `extract_loras` takes them out."""
     rules = "none" if emphasis == "none" else dialect.weights
     if rules == "a1111":
         parts = weighted_spans(text)
@@ -73,17 +71,18 @@ def parse_prompt(
 def _check_count(chunks: int) -> None:
     if chunks > MAX_CHUNKS:
         raise PromptError(
-            f"the prompt needs more than {MAX_CHUNKS} chunks of {CHUNK_TOKENS} tokens; shorten it or use fewer BREAKs"
+            f"the prompt needs more than {MAX_CHUNKS} chunks of {CHUNK_TOKENS} tokens",
+            remedy="shorten it or use fewer BREAKs",
         )
 
 
 def _groups(text: str, weight: float, inversions: InversionIndex | None, dialect: Dialect) -> Iterator[list[Token]]:
-    """Tokens one by one, but together those that should share a chunk."""
-    for number, piece in enumerate([text] if dialect.first_release else _EMBEDDING.split(text)):
+    """Yield the tokens in groups that should stay in one chunk. Most groups have a single token."""
+    for number, piece in enumerate(_EMBEDDING.split(text) if dialect.embedding_prefix else [text]):
         if number % 2 and inversions and (inversion := inversions.named(piece)):
             yield from _vectors(inversion, weight)
         elif number % 2:
-            log.warning("there is no textual inversion %s, so it is left out; see --embd-dir", shown(piece))
+            warn(f"there is no textual inversion {shown(piece)}, so it is left out", usage="see --embd-dir")
         elif dialect.weights == "comfyui":
             tokens = [Token(token, weight) for word in words(piece) for token in word_tokens(word)]
             yield from ([tokens] if 0 < len(tokens) < COMFY_PHRASE else ([token] for token in tokens))
@@ -140,32 +139,39 @@ class ParsedPrompts(NamedTuple):
 
     @property
     def lengths(self) -> list[int]:
-        """Of each prompt, in chunks. Padding fills the shorter up with empty ones."""
+        """The length of each prompt in chunks, with the empty chunks that pad the shorter one."""
         own = [len(each.chunks) for each in self.prompts]
         return [max(own)] * len(own) if self.padded or math.lcm(*own) > MAX_CHUNKS else own
 
     @property
     def chunks(self) -> int:
-        """Both go through the UNet in one batch, repeated to one length. Attention gives the same for a repeat."""
+        """The common length that both are repeated to, to share a batch. A repeat does not change attention."""
         return math.lcm(*self.lengths)
 
     @property
     def encoded_chunks(self) -> list[tuple[Token, ...]]:
-        """Each prompt's in turn. ComfyUI's weights need an empty one at the end."""
-        own = (each.chunks + ((),) * (n - len(each.chunks)) for each, n in zip(self.prompts, self.lengths, strict=True))
-        return [chunk for chunks in own for chunk in chunks] + [()] * (self.prompt.emphasis == "comfyui")
+        """The chunks of each prompt in turn. ComfyUI's weights also need an empty chunk, which comes last."""
+        chunks: list[tuple[Token, ...]] = []
+        for prompt, length in zip(self.prompts, self.lengths, strict=True):
+            chunks += prompt.chunks
+            chunks += [()] * (length - len(prompt.chunks))
+        if self.prompt.emphasis == "comfyui":
+            chunks.append(())
+        return chunks
 
 
 def encode_prompts(
     parsed: ParsedPrompts, encoders: Sequence[Clip], encode: Callable[[int, np.ndarray], Arrays]
 ) -> Arrays:
-    """Gives "text", (batch, chunks * 77, the channels of all encoders), and for SDXL "pooled", (batch, channels).
+    """Return "text" as (batch, chunks * 77, all encoders' channels) and, for SDXL, "pooled" as (batch, channels).
 
     `encode` is called once for each encoder, on (chunks, 77, channels). It gives "hidden" and perhaps "pooled".
     """
     negative, chunks, lengths = parsed.negative, parsed.encoded_chunks, parsed.lengths
-    firsts, emphasis = [0, lengths[0]][: parsed.batch], parsed.prompt.emphasis
-    hidden, pooled = [], None
+    firsts = [0, lengths[0]][: parsed.batch]
+    emphasis = parsed.prompt.emphasis
+    hidden = []
+    pooled = None
     for index, encoder in enumerate(encoders):
         encoded = encode(index, np.stack([_embed(chunk, encoder, index) for chunk in chunks]))
         states = encoded["hidden"]
@@ -178,7 +184,8 @@ def encode_prompts(
     text = np.concatenate(hidden, axis=-1)[order].reshape(parsed.batch, parsed.chunks * POSITIONS, -1)
     # SDXL was trained with zeros for "no prompt". ComfyUI encodes it all the same.
     if pooled is not None and negative and not negative.tokens and emphasis != "comfyui":
-        text[0], pooled[0] = 0, 0
+        text[0] = 0
+        pooled[0] = 0
     return {"text": text} if pooled is None else {"text": text, "pooled": pooled}
 
 

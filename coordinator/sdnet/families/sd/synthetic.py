@@ -1,4 +1,4 @@
-"""Full-size models whose weights the workers make up, for measuring and planning with no file and no upload."""
+"""Full-size models with random weights that the workers generate, to measure and plan with no file or upload."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ PUBLISHED = {
 def synthetic_model(version: str = "sd15", quantise: str = "") -> SdModel:
     """`version` is sd15, sd2 or sdxl."""
     if version not in PUBLISHED:
-        raise ModelError(f"there is no synthetic model {version!r}; choose from {', '.join(PUBLISHED)}")
+        raise ModelError(f"there is no synthetic model {version!r}", remedy=f"choose from {', '.join(PUBLISHED)}")
     kind, encoders, unet = PUBLISHED[version]
     vae = VaeConfig(latent_scale=LATENT_SCALES[kind])
     return SdModel(
@@ -63,7 +63,7 @@ def synthetic_model(version: str = "sd15", quantise: str = "") -> SdModel:
 
 
 def synthetic_controlnet(model: SdModel | str = "sd15", seed: int = 0) -> ControlNet:
-    """For a model, or for a version as `synthetic_model` takes it. Each seed has weights of its own."""
+    """Return a ControlNet for a model or a version's name. Each seed gives other weights."""
     model = synthetic_model(model) if isinstance(model, str) else model
     unet = replace(model.unet.config, up=(), in_channels=model.latent.channels)
     config = ControlNetConfig(unet, ControlNetConfig.hint_widths[: model.latent.downscale.bit_length()])

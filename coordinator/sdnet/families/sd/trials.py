@@ -1,6 +1,6 @@
 """Small trial runs for what files do not say: whose latents a VAE decodes, and what a UNet predicts.
 
-Each gives a verdict only when the result could not have come from anything else, and runs once for a set of weights.
+A trial gives an answer only when nothing else could explain its output. It runs once for each set of weights.
 """
 
 from __future__ import annotations
@@ -52,7 +52,7 @@ class TrialResult:
 
 
 def latents_of(decoder: Vae | Taesd) -> Version | None:
-    """SD 1.x, whose latents are SD 2's too, or SDXL. It runs here, so that it is known before any plan or upload."""
+    """Return SD 1.x, which stands for SD 2 too, or SDXL. It runs in numpy, before any planning or upload."""
     trial = TrialResult("latents", decoder.weights, (Version.SD1, Version.SDXL))
     if trial.found is None:
         trial.keep(_try_decoder(decoder))
@@ -60,7 +60,7 @@ def latents_of(decoder: Vae | Taesd) -> Version | None:
 
 
 def _try_decoder(decoder: Vae | Taesd) -> str:
-    """Decodes 16 flat patches, and compares their colours with those that each family's latents stand for."""
+    """Decode 16 flat patches, and compare their colours with those that each family's latents stand for."""
     patches = np.array([[0.7 if number & bit else -0.7 for bit in (8, 4, 2, 1)] for number in _PATCHES], np.float32)
     latent = patches.reshape(1, 4, 4, 4).repeat(_PATCH_CELLS, 1).repeat(_PATCH_CELLS, 2)
     with np.errstate(all="ignore"):
@@ -77,8 +77,9 @@ def _try_decoder(decoder: Vae | Taesd) -> str:
 
 
 def _in_numpy(graph: Graph, x: np.ndarray) -> np.ndarray:
-    """By each operation's reference, which is quick enough for a very small picture."""
-    program, values = fuse(graph), list[np.ndarray]()
+    """Run a graph with each operation's numpy reference, which is quick enough for a very small picture."""
+    program = fuse(graph)
+    values = list[np.ndarray]()
     for node in program.nodes:
         if isinstance(node.op, ops.Input):
             values.append(x)
@@ -92,7 +93,7 @@ def _in_numpy(graph: Graph, x: np.ndarray) -> np.ndarray:
 
 
 def _correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """Of two arrays with channels last, less each channel's mean. It is 0 where one is flat or not finite."""
+    """Correlate two arrays after subtracting each channel's mean. It is 0 if one is flat or not finite."""
     with np.errstate(all="ignore"):
         first, second = (each.reshape(-1, each.shape[-1]) for each in (first, second))
         first, second = first - first.mean(0), second - second.mean(0)
@@ -107,23 +108,26 @@ def sd2_prediction(unet: UNet, run: Runner) -> str:
 
 
 def unmarked_prediction(unet: UNet, process: Diffusion, run: Runner) -> str:
-    """For the models that nearly always predict the noise. The UNet is shown noise over an empty picture.
+    """Try a model of a version that nearly always predicts the noise, by showing its UNet pure noise.
 
     At an early timestep, the output of any trained UNet follows that noise, and that of an untrained one does not. At
     the last timestep, a noise predictor gives all of the noise back, while v holds almost none of it.
     """
-    noise, timesteps = Noise(0)((2, 16, 16, unet.config.out_channels)), [_EARLY_TIMESTEP, _LAST_TIMESTEP]
+    noise = Noise(0)((2, 16, 16, unet.config.out_channels))
+    timesteps = [_EARLY_TIMESTEP, _LAST_TIMESTEP]
     sigmas = process.sigmas(timesteps).tolist()
     latents = np.stack([process.model_input(each * sigma, sigma) for each, sigma in zip(noise, sigmas, strict=True)])
     early, last = _predicted(unet, run, latents, timesteps, text=0)
     if _correlation(_detail(early), _detail(noise[0])) < 0.5:  # the demo has 0.85, and random weights about 0.1
         return UNSURE
     echo = float((last * noise[1]).sum() / np.square(noise[1]).sum())
-    return "v" if abs(echo) < 0.3 else "epsilon" if echo > 0.7 else UNSURE
+    if abs(echo) < 0.3:
+        return "v"
+    return "epsilon" if echo > 0.7 else UNSURE
 
 
 def _detail(latent: np.ndarray) -> np.ndarray:
-    """Less what is smooth, such as the picture that a UNet imagines under the noise."""
+    """Remove what is smooth, such as the picture that a UNet imagines under the noise."""
     return np.diff(np.diff(latent, axis=0), axis=1)
 
 

@@ -1,4 +1,4 @@
-"""The three versions of Stable Diffusion, and the constants that differ between them."""
+"""The three versions of Stable Diffusion, their constants, and the error for a file that is for another one."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def refuse_version(shown: str, kind: FileKind, version: str | None, model: SdNet
     """Refuse a file that was made for another model. `detail` says what differs where the version is the same."""
     if version and version != model.version:
         raise ModelError(
-            f"{shown} is {kind} for {version}, but {model.label} is {model.version}; use one for {model.version}"
+            f"{shown} is {kind} for {version}, but {model.label} is {model.version}",
+            remedy=f"use one for {model.version}",
         )
     made_for = f"an {version} model of another shape" if version else "another model"
     raise ModelError(f"{shown} is {kind} for {made_for}, not for {model.label} ({model.version}): {detail}")

@@ -28,13 +28,14 @@ TURBO_SHIFT = 3.0
 
 
 def _short_names(name: ParsedName) -> set[str]:
-    """Its words, and also ZiB and ZiT, which their letter case splits in two."""
+    """Return the words and each pair of them joined, because letter case splits ZiB and ZiT in two."""
     return {*name.words, *(first + second for first, second in pairwise(name.words))}
 
 
 class ZImageModel(DitModel[ZImageConfig]):
     edits = False
-    aliases, token_multiple = ALIASES, MULTIPLE
+    aliases = ALIASES
+    token_multiple = MULTIPLE
     presets: ClassVar = {"turbo": euler(8, 1), "base": euler(50, 5)}
 
     @staticmethod
@@ -55,15 +56,18 @@ class ZImageModel(DitModel[ZImageConfig]):
         return "zit" in _short_names(name) or super().is_named_distilled(name)
 
     def for_preset(self, preset: str) -> ZImageModel:
-        """Turbo keeps its own shift when the base's folder lends it the other files."""
+        """Turbo keeps its own shift when the base model's folder supplies its other files."""
         return replace(self, settings={}) if preset == "turbo" and self.borrows_settings and self.is_base else self
 
     def flow(self, tokens: int, steps: int) -> Flow:
         return Flow(self.setting("shift", TURBO_SHIFT))
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config, (rows, columns) = self.denoiser.config, self.space.cells((canvas.width, canvas.height))
-        tokens, lengths, patches = encoded["text"].shape[1], encoded["lengths"], rows * columns // 4
+        config = self.denoiser.config
+        rows, columns = self.space.cells((canvas.width, canvas.height))
+        tokens = encoded["text"].shape[1]
+        lengths = encoded["lengths"]
+        patches = rows * columns // 4
         ends = [padded(length, MULTIPLE) for length in lengths]
         padding = (np.arange(tokens) >= lengths[:, None])[..., None, None]
 
@@ -90,8 +94,12 @@ class ZImageModel(DitModel[ZImageConfig]):
 
 
 class ZImage(DitFamily):
-    names, signs = (NAME,), ("cap_pad_token",)
-    model, pipeline, vae, ignored_prefixes = ZImageModel, "ZImage", FLUX1, ("norm_final.",)
+    names = (NAME,)
+    signs = ("cap_pad_token",)
+    model = ZImageModel
+    pipeline = "ZImage"
+    vae = FLUX1
+    ignored_prefixes = ("norm_final.",)
     published: ClassVar = {"z-image": ZImageConfig()}
 
     def read_denoiser(self, part: ModelPart) -> DenoiserSpec:
