@@ -16,34 +16,46 @@ from support.trials import fresh_home, in_namespaces
 from support.workers import Worker
 
 
-class Seat(NamedTuple):
+class CabledWorker(NamedTuple):
+    """How to set up one worker and its link."""
+
     megabits: int = 1000
     duty: float = 1
     memory: str = ""
     one_core: bool = True
 
 
-def on_cables(module: str, function: str, seats: Sequence[Seat], *arguments: object) -> Any:
-    """Calls `function(hosts, key, seats, *arguments)` on a host whose link is as fast as the best of theirs."""
+Seat = CabledWorker  # MOVED
+
+
+def on_cables(module: str, function: str, cabled: Sequence[CabledWorker], *arguments: object) -> Any:
+    """Calls `function(hosts, key, cabled, *arguments)` on a host whose link is as fast as the best of theirs."""
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels
-    links, rate = [netns.cable(seat.megabits) for seat in seats], f"{max(seat.megabits for seat in seats)}mbit"
+    links = [netns.cable(worker.megabits) for worker in cabled]
+    rate = f"{max(worker.megabits for worker in cabled)}mbit"
     with fresh_home():
-        return in_namespaces(module, function, links, seats, *arguments, mtu=netns.JUMBO, own_rate=rate)
+        return in_namespaces(module, function, links, cabled, *arguments, mtu=netns.JUMBO, own_rate=rate)
 
 
-def workers_on(hosts: Sequence[netns.Host], key: str, seats: Sequence[Seat], cache: str = "") -> list[Worker]:
-    """Named a, b, c and so on. With `cache` they share that folder, so that it is filled once."""
-    cores, workers = sorted(os.sched_getaffinity(0)), []
-    for index, (host, seat) in enumerate(zip(hosts, seats, strict=True)):
-        flags = {"--duty": seat.duty, "--max-memory": seat.memory, "--cache-dir": cache, "-t": int(seat.one_core)}
-        words = [word for flag in flags.items() if flag[1] for word in flag]
-        own = [cores[index % len(cores)]] if seat.one_core else None
+def workers_on(hosts: Sequence[netns.Host], key: str, cabled: Sequence[CabledWorker], cache: str = "") -> list[Worker]:
+    """The workers are named a, b, c and so on. With `cache` they share that folder, so that it is filled once."""
+    cores = sorted(os.sched_getaffinity(0))
+    workers = []
+    for index, (host, worker) in enumerate(zip(hosts, cabled, strict=True)):
+        words = ["--duty", worker.duty]
+        if worker.memory:
+            words += ["--max-memory", worker.memory]
+        if cache:
+            words += ["--cache-dir", cache]
+        if worker.one_core:
+            words += ["-t", 1]
+        own = [cores[index % len(cores)]] if worker.one_core else None
         workers.append(Worker("cpu", chr(ord("a") + index), key, words, host, own))
     return workers
 
 
 def fill(cache: str, options: Options) -> None:
-    """Over loopback, since a slow link would take hours."""
+    """Upload the model's weights to a cache folder over loopback, since a slow link would take hours."""
     served = Worker("cpu", args=["--cache-dir", cache])
     with fresh_home(), Pipeline(discover=False) as pipeline, served, served.connect() as client:
         for phase in pipeline.prepare(options).workload.phases:

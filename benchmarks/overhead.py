@@ -13,14 +13,12 @@ import threading
 import time
 from pathlib import Path
 
-from sdnet.context import Context
-
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import numpy as np
 import psutil
 
-from sdnet.context import Traffic
+from sdnet.context import Context, Traffic
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Builder
 from sdnet_proto.key import Key

@@ -153,7 +153,8 @@ class _PipedInputs(Mapping[str, np.ndarray]):
 
 class _DeviceGraph:
     def __init__(self, graph: Graph, options: LoadOptions) -> None:
-        self.graph, self.options = graph, options
+        self.graph = graph
+        self.options = options
         self.files: dict[str, WeightFile] = {}
 
     def source(self, weight: Weight) -> memoryview:

@@ -61,7 +61,8 @@ class Thermostat:
 
     def __init__(self, limit: float | None, read: Callable[[], float | None] = battery_temperature) -> None:
         self.hot = False
-        self._limit, self._read = limit, read
+        self._limit = limit
+        self._read = read
         self._temperature: float | None = None
 
     @property

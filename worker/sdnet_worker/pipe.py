@@ -46,7 +46,8 @@ class Pipe:
         connection.setblocking(False)
         with contextlib.suppress(OSError):  # a whole picture at once, if the system allows
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4 * MIB)
-        self._socket, self._patience = connection, patience
+        self._socket = connection
+        self._patience = patience
         self._spin_until = 0.0
 
     def stay_awake(self, seconds: float) -> None:

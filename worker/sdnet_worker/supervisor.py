@@ -85,7 +85,9 @@ class DeviceCaller:
 
 class _DeviceCrash(Exception):
     def __init__(self, how: str, variant: str | None = None, killed: bool = False) -> None:
-        self.how, self.variant, self.killed = how, variant, killed
+        self.how = how
+        self.variant = variant
+        self.killed = killed
 
 
 def _repeated(crash: _DeviceCrash) -> DeviceError:
@@ -282,7 +284,8 @@ class Supervisor:
         try:
             while True:
                 if not stopping and caller.wants_to_stop():
-                    stopping, needed = True, None
+                    stopping = True
+                    needed = None
                     self._tell("abort")
                 if caller.wants_to_pause() != paused:
                     paused = not paused
@@ -295,7 +298,8 @@ class Supervisor:
                 if not self._pipe.ready(0 if needed is not None else _TICK_SECONDS):
                     # Time in which this process did not run either, as in a suspend, is not the kernel's fault.
                     now = time.monotonic()
-                    allowed, last = allowed - min(now - last, 4 * _TICK_SECONDS), now
+                    allowed -= min(now - last, 4 * _TICK_SECONDS)
+                    last = now
                     if allowed < 0:
                         self._reap()
                         raise _DeviceCrash("hung", variant)

@@ -24,8 +24,10 @@ class IncomingWeight:
     """One weight on its way in. It is written under a private name, so two senders never mix their bytes."""
 
     def __init__(self, cache: WeightCache, digest: str, size: int, offset: int) -> None:
-        self.digest, self.offset = digest, offset
-        self._cache, self._size = cache, size
+        self.digest = digest
+        self.offset = offset
+        self._cache = cache
+        self._size = size
         self._partial = cache.path(f"{digest}.partial")
         self._private = cache.path(f"{digest}.{os.getpid()}-{secrets.token_hex(4)}")
         with disk_errors():
@@ -78,7 +80,9 @@ class WeightUpload:
     """The upload of the weights that one graph lacks. `hang_up` ends its stream, and may be called from any thread."""
 
     def __init__(self, coordinator: Coordinator, sizes: Mapping[str, int], hang_up: Callable[[], None]) -> None:
-        self.coordinator, self.sizes, self.hang_up = coordinator, sizes, hang_up
+        self.coordinator = coordinator
+        self.sizes = sizes
+        self.hang_up = hang_up
         self.heard = time.monotonic()
         self.ended = threading.Event()
 
@@ -93,7 +97,8 @@ class WeightUpload:
                 while (request := read()).WhichOneof("kind") == "weights":
                     self.heard = time.monotonic()
                     for piece in request.weights.pieces:
-                        digest, data = piece.digest.hex(), piece.data
+                        digest = piece.digest.hex()
+                        data = piece.data
                         if incoming is None and digest in wanted:
                             incoming = IncomingWeight(cache, digest, sizes[digest], wanted.pop(digest))
                         if incoming is None or incoming.digest != digest:

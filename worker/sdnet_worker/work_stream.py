@@ -216,7 +216,8 @@ class WorkStream(DeviceCaller):
         self._send(messages.Reply(done=done))
 
     def _locate(self, sizes: Mapping[str, int]) -> dict[str, WeightFile]:
-        files, damaged = {}, []
+        files = {}
+        damaged = []
         for digest, size in sizes.items():
             if self.has_left():
                 raise Cancelled

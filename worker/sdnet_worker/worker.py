@@ -40,7 +40,9 @@ class GrpcListener:
     """The worker's port and announcement, which follow the machine's keys. It answers only after `start`."""
 
     def __init__(self, settings: WorkerSettings, membership: Membership, service: WorkerService) -> None:
-        self._settings, self._membership, self._service = settings, membership, service
+        self._settings = settings
+        self._membership = membership
+        self._service = service
         self._host = _resolve(settings.host or confined_interface() or "0.0.0.0")
         self._main_key = membership.ring.keys[0]
         self._accepted: frozenset[Key] = frozenset()  # every key under which a connection may be open

@@ -38,7 +38,8 @@ def numbered_call(**fields: object) -> Message:
 
 class StreamEnded(Exception):
     def __init__(self, code: grpc.StatusCode, details: str = "") -> None:
-        self.code, self.details = code, details
+        self.code = code
+        self.details = details
 
 
 class ReusableStream:
