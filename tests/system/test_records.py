@@ -19,7 +19,7 @@ from sdnet.cli.main import main
 from sdnet.families import load_model
 from sdnet.pictures import read_metadata
 from sdnet.pictures.metadata import exif_bytes, read_texts
-from sdnet.pipeline import kept_inputs
+from sdnet.records import kept_inputs
 from support import small_models, small_transformers
 from support.models_folder import write_models
 from support.pixels import blotches

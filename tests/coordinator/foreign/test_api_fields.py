@@ -7,8 +7,8 @@ from PIL import Image
 
 from sdnet import Lora, Options, SdnetError
 from sdnet.families.interface import Defaults
+from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.pictures import encode_picture
-from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.server.schemas import Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.translate import translate

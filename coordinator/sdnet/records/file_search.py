@@ -14,13 +14,13 @@ from sdnet.families.kinds import Kind, kind_of
 from sdnet.files.containers import SUFFIXES, open_tensors
 from sdnet.files.sources import DEMO
 from sdnet.foreign.fields import Translation, warn_unfollowed
+from sdnet.lookup.files import KIND_OF_FLAG, KINDS
+from sdnet.lookup.fingerprints import Fingerprints, at_commit
+from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.option_parts import flag_of
 from sdnet.options import DEFAULT_MODEL, Options
 from sdnet.pictures import PictureError
-from sdnet.pipeline.fingerprints import Fingerprints, at_commit
-from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.pipeline.naming import KIND_OF_FLAG, KINDS
-from sdnet.pipeline.recorded import RecordedFile
+from sdnet.records.reading import RecordedFile
 from sdnet.text import named_files
 from sdnet_proto.errors import SdnetError
 

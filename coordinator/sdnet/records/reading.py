@@ -14,8 +14,8 @@ from sdnet import pictures, values
 from sdnet.option_parts import PROMPT_FILE_KINDS, NamedPicture
 from sdnet.options import OptionError, Options, PictureSource, option_name
 from sdnet.pictures import PictureError
-from sdnet.pipeline import kept_inputs
-from sdnet.pipeline.record import FOLDERS, PICTURES, PROMPTS, UNRECORDED
+from sdnet.records import kept_inputs
+from sdnet.records.record import FOLDERS, PICTURES, PROMPTS, UNRECORDED
 from sdnet.sampling import NO_PRESET
 from sdnet.text import dialects
 

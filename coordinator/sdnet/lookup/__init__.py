@@ -1,0 +1,1 @@
+"""Finds the files that the names in `Options` mean, and tells whether a file has changed."""
