@@ -232,7 +232,8 @@ def marked(graph: Graph, layers: Collection[Weight]) -> Graph:
     nodes = []
     for node in graph.nodes:
         if isinstance(node.op, Conv2d):
-            node = replace(node, op=replace(node.op, eight_bit=node.weights[0] in layers))
+            eight_bit = "coarse" if node.weights[0] in layers else "never"
+            node = replace(node, op=replace(node.op, eight_bit=eight_bit))
         nodes.append(node)
     return replace(graph, nodes=tuple(nodes))
 

@@ -1,6 +1,6 @@
-"""All that a back end supplies: memory, copies and one or more ways to run each operation.
+"""The contract of a back end: memory, copies, and one or more variants of each operation.
 
-Fusion, bands, budgets, probes and pacing are the engine's, and the same on every device.
+Fusion, bands, budgets, probes and pacing belong to the engine, and are the same on every device.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from sdnet_proto.quants import QUANTS
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.weights import ITEM_BYTES, Dims
 
-ALIGNMENT = 512  # of every region's offset; NVIDIA's OpenCL driver asks this much of a sub-buffer
+ALIGNMENT = 512  # Every region's offset is a multiple of this, as NVIDIA's OpenCL driver needs for a sub-buffer.
 
 
 class OutOfMemory(Exception):
@@ -32,6 +32,8 @@ class KernelFailure(Exception):
 
 @dataclass(frozen=True)
 class Precision:
+    """The types that a task computes in, and the rounding that it allows."""
+
     activations: str  # f16, bf16 or f32
     weights: str  # the same, a 16-bit type under f32 activations, or the type of a quantised matrix
     may_round: bool = False  # a product may round its input to 8 bits
@@ -40,7 +42,7 @@ class Precision:
 
 @dataclass(frozen=True)
 class KernelTask:
-    """One operation at its shapes. Equal tasks share one probe."""
+    """One operation with its shapes and types. Equal tasks share one probe."""
 
     op: Op
     inputs: tuple[Shape, ...]
@@ -67,6 +69,8 @@ class KernelTask:
 
 @dataclass(frozen=True)
 class BufferRegion:
+    """A range of bytes in one of the back end's buffers."""
+
     buffer: Any  # what `allocate` returned
     offset: int
     nbytes: int
@@ -74,7 +78,10 @@ class BufferRegion:
 
 @dataclass(frozen=True)
 class Tensor:
-    """Dense and channels last, with no padding. A task's output never overlaps its inputs."""
+    """A value on the device. It is dense, with its channels last and no padding.
+
+    A task's output never overlaps its inputs.
+    """
 
     region: BufferRegion
     shape: Shape
@@ -96,7 +103,7 @@ class Layout:
     name: str  # the back end's own word for the arrangement
     dtype: str
     nbytes: int
-    # A library keeps the weight in memory of its own, and the region only stands for it, its pages untouched.
+    # If it is external, a library keeps the weight in its own memory, and the region's pages are never touched.
     external: bool = False
 
 
@@ -105,7 +112,7 @@ class Operands:
     inputs: Sequence[Tensor]
     weights: Sequence[BufferRegion]
     output: Tensor
-    scratch: BufferRegion | None  # `scratch_bytes` of undefined content
+    scratch: BufferRegion | None  # `scratch_bytes` long, with undefined content
 
 
 @dataclass(frozen=True)
@@ -113,14 +120,14 @@ class Launch:
     """Queues some work without waiting for it. It may be called many times, with new contents in its operands."""
 
     run: Callable[[], object]
-    share: float = 1.0  # of its task's time
+    share: float = 1.0  # the part of its task's time that it takes
 
 
 class Variant(ABC):
-    """One way to run some tasks. Only `bind` may compile or touch the device."""
+    """One kernel, or sequence of kernels, that can run some tasks. Only `bind` may compile or touch the device."""
 
-    name: str  # unique in its back end, and stable: probe results and bars are kept under it
-    # What --conv-direct and --flash-attn choose among: direct, im2col or winograd; fused or blocked.
+    name: str  # The name is unique in the back end, and stable, because probe results are stored under it.
+    # --conv-direct chooses among the families direct, im2col and winograd, and --flash-attn between fused and blocked.
     family: str = ""
     half_math: bool = False  # it adds some terms in half precision
     rounds_input: bool = False  # it rounds its input to 8 bits
@@ -128,10 +135,10 @@ class Variant(ABC):
 
     @abstractmethod
     def layouts(self, task: KernelTask) -> Sequence[Layout]:
-        """One for each weight."""
+        """The layout in which it reads each of the task's weights."""
 
     def scratch_bytes(self, task: KernelTask) -> int:
-        """Working space that the engine plans for it."""
+        """The working space that the engine must provide while the task runs."""
         return 0
 
     def hidden_bytes(self, task: KernelTask) -> int:
@@ -140,30 +147,31 @@ class Variant(ABC):
 
     @abstractmethod
     def bind(self, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
-        """Cut the work into about `pieces` launches where it can be cut, with the same result for any number."""
+        """Cuts the work into about `pieces` launches where it can. The result must be the same for any number."""
 
 
 class WeightStore(ABC):
-    """The host's copies of streamed weights as they lie on the device, which it fetches while it computes."""
+    """Copies of streamed weights on the host, in the device's layout. The device fetches them while it computes."""
 
     @abstractmethod
     def keep(self, start: int, region: BufferRegion) -> None:
-        """Copies a stored weight to here, from the byte `start` on."""
+        """Copies a weight from the device into the store, from the byte `start` on."""
 
     @abstractmethod
     def prefetch(self, weights: Sequence[tuple[int, BufferRegion]]) -> Launch:
-        """For `record`. It waits for the weights that were last asked for, and starts on these."""
+        """A launch for `record`, which waits for the weights that were last asked for and starts to fetch these."""
 
     @abstractmethod
     def close(self) -> None: ...
 
 
 class Backend(ABC):
-    """Used from one thread. Everything queued runs in order."""
+    """One open device. It is used from one thread, and everything that is queued runs in order."""
 
     device: DeviceInfo
     kernel_version: str  # changes whenever a kernel does
-    preferred_dtypes: tuple[str, ...] = ("f16", "f32")  # what `auto` chooses among and widens through; ends in f32
+    # `--type auto` starts with the first of these, and takes a later one after an overflow. The last is f32.
+    preferred_dtypes: tuple[str, ...] = ("f16", "f32")
     overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
     joins_swiglu: bool = False  # it runs JoinedSwiGlu
@@ -173,18 +181,21 @@ class Backend(ABC):
 
     @abstractmethod
     def variants(self, task: KernelTask) -> Sequence[Variant]:
-        """Those that can run the task, the likely fastest first: it is used where there was no time to probe."""
+        """The variants that can run the task.
+
+        The likely fastest comes first, and is used if there is no time to probe.
+        """
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Any: ...
 
     @abstractmethod
     def release(self, buffer: Any) -> None:
-        """Give the memory back to the system now."""
+        """Gives the memory back to the system now."""
 
     @abstractmethod
     def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
-        """Convert and arrange a weight. A streamed weight comes through here at every step, so it must be quick."""
+        """Converts and arranges a weight. A streamed weight comes through here at every step, so it must be quick."""
 
     @abstractmethod
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
@@ -213,7 +224,10 @@ class Backend(ABC):
     def reset_peak(self) -> None: ...
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], object]:
-        """One submission that queues all the launches. They have each run before. Recording need not run them."""
+        """A function that queues all the launches as one submission.
+
+        Each of them has run before. Recording them need not run them.
+        """
 
         def submit() -> None:
             for launch in launches:
@@ -222,11 +236,11 @@ class Backend(ABC):
         return submit
 
     def weight_store(self, nbytes: int) -> WeightStore | None:
-        """If the host can spare the memory."""
+        """A store for streamed weights, if the back end prefetches and the host can spare the memory."""
         return None
 
     def cap(self, nbytes: int) -> None:  # noqa: B027
-        """Where a library allocates by itself, make it fail rather than hold more than this in all."""
+        """Where a library allocates by itself, this makes it fail rather than hold more than `nbytes` in all."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
         """Whether an exception from any method or launch means that memory ran out."""

@@ -11,7 +11,8 @@ from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, Oper
 from sdnet_proto.quants import row_bytes
 from sdnet_proto.weights import Dims
 
-QUANTISED = "quantised"  # the layout: the file's bytes, and at the next aligned offset an f32 multiplier for each row
+# This layout has the file's bytes, and then at the next aligned offset an f32 multiplier for each row.
+QUANTISED = "quantised"
 _FLOPS_PER_VALUE = 200  # about what expanding costs
 
 
@@ -24,7 +25,7 @@ def quantised_layout(dims: Dims, dtype: str) -> Layout:
 
 
 class Expander(ABC):
-    """A back end's way from the quantised layout to its plain ones."""
+    """Converts a back end's quantised matrices to its plain layouts."""
 
     name = "expanded"
 
@@ -35,7 +36,7 @@ class Expander(ABC):
     def writes(self, layout: Layout) -> bool: ...
 
     def layout(self, task: KernelTask) -> Layout:
-        """Of the quantised matrix."""
+        """The layout of the quantised matrix."""
         return quantised_layout(task.weights[0], task.precision.weights)
 
     def scratch_bytes(self, task: KernelTask) -> int:
@@ -51,9 +52,10 @@ class Expander(ABC):
         scratch: BufferRegion,
         pieces: int,
     ) -> list[Launch]:
-        """The task's first weight lies in `source`."""
+        """The launches that expand the task's first weight from `source` into `target`."""
 
     def variants(self, task: KernelTask, plain: Callable[[KernelTask], Sequence[Variant]]) -> list[Variant]:
+        """A variant for each plain one that reads a layout which this expander writes."""
         expanded = _expanded(task)
         inners = plain(expanded) if self.takes(task) else ()
         return [_Expanding(self, inner) for inner in inners if self.writes(inner.layouts(expanded)[0])]
@@ -68,7 +70,8 @@ class _Expanding(Variant):
     expands = True
 
     def __init__(self, expander: Expander, inner: Variant) -> None:
-        self._expander, self._inner = expander, inner
+        self._expander = expander
+        self._inner = inner
         self.name = f"{expander.name}/{inner.name}"
         self.family = inner.family
         self.half_math = inner.half_math
@@ -86,19 +89,21 @@ class _Expanding(Variant):
 
     def bind(self, task: KernelTask, operands: Operands, pieces: int) -> list[Launch]:
         assert operands.scratch is not None
-        plain, (buffer, start) = _expanded(task), (operands.scratch.buffer, operands.scratch.offset)
-        layout, inner_bytes = self._inner.layouts(plain)[0], self._inner.scratch_bytes(plain)
-        matrix, rest = BufferRegion(buffer, start, layout.nbytes), start + aligned(layout.nbytes)
+        plain = _expanded(task)
+        layout = self._inner.layouts(plain)[0]
+        buffer = operands.scratch.buffer
+        matrix = BufferRegion(buffer, operands.scratch.offset, layout.nbytes)
+        rest = matrix.offset + aligned(layout.nbytes)  # The two stages use the rest of the scratch space in turn.
         cost = _FLOPS_PER_VALUE * math.prod(task.weights[0])
         share = cost / (cost + task.flops)
+
         own = BufferRegion(buffer, rest, self._expander.scratch_bytes(task))
-        first = self._expander.bind(task, operands.weights[0], layout, matrix, own, math.ceil(pieces * share))
+        expanding = self._expander.bind(task, operands.weights[0], layout, matrix, own, math.ceil(pieces * share))
+
+        inner_bytes = self._inner.scratch_bytes(plain)
         scratch = BufferRegion(buffer, rest, inner_bytes) if inner_bytes else None
-        then = self._inner.bind(
-            plain, replace(operands, weights=[matrix, *operands.weights[1:]], scratch=scratch), pieces
-        )
-        return [
-            Launch(launch.run, launch.share * part)
-            for some, part in ((first, share), (then, 1 - share))
-            for launch in some
-        ]
+        inner_operands = replace(operands, weights=[matrix, *operands.weights[1:]], scratch=scratch)
+        multiplying = self._inner.bind(plain, inner_operands, pieces)
+
+        launches = [Launch(launch.run, launch.share * share) for launch in expanding]
+        return launches + [Launch(launch.run, launch.share * (1 - share)) for launch in multiplying]

@@ -10,13 +10,19 @@ class Observer:
         """`stage` is "probe" (counting shapes) or "load" (counting bytes)."""
 
     def decision(self, text: str, warning: bool = False) -> None:
-        """An automatic choice, with its reason."""
+        """Reports an automatic choice, with its reason."""
 
     def attempt(self, variant: str | None, seconds: float = 0) -> None:
-        """The variant is about to be compiled or run, and hangs if it takes longer. None says that it came back."""
+        """Reports that the variant is about to be compiled or run. It has hung if it takes longer than `seconds`.
+
+        A variant of None says that the last attempt has ended.
+        """
 
     def pace(self, busy_seconds: float) -> None:
-        """A submission has finished and the device is idle. Sleep here, or raise Cancelled."""
+        """Reports that a submission has finished and the device is idle.
+
+        The owner may sleep here, or raise Cancelled.
+        """
 
     def send(self, name: str, values: np.ndarray) -> None:
-        """An output that leaves during the run. It comes again if the engine has to begin the run again."""
+        """Hands over an output that leaves during the run. It comes again if the engine has to restart the run."""

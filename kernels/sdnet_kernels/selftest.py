@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from sdnet_kernels.backend import Backend, KernelTask, Precision
+from sdnet_kernels.backend import Backend, KernelTask, Precision, Variant
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer, VariantFailed
 from sdnet_kernels.engine.records import describe
@@ -16,7 +16,9 @@ from sdnet_proto.operation import Lowered, Op, Shape
 from sdnet_proto.quants import QUANTS
 from sdnet_proto.weights import Dims
 
-_X, _VECTOR, _MOMENTS = Shape(2, 17, 18, 128), Shape(1, 1, 1, 128), Shape(2, 1, 32, 2)
+_X = Shape(2, 17, 18, 128)
+_VECTOR = Shape(1, 1, 1, 128)
+_MOMENTS = Shape(2, 1, 32, 2)
 _CASES: list[tuple[Op, Sequence[Shape], Sequence[Dims]]] = [
     (FusedConv(padding=(1, 1, 1, 1), shift_start=0, residual=True), [_X, _VECTOR, _X], [(128, 128, 3, 3), (128,)]),
     (FusedConv(activation="geglu"), [_X], [(256, 128, 1, 1), (256,)]),
@@ -33,23 +35,33 @@ _CASES: list[tuple[Op, Sequence[Shape], Sequence[Dims]]] = [
 ]
 
 
-def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tuple[str, str | None]]:
-    """Each variant's name with its first problem in any of the device's preferred types, or with None."""
-    allocator, pacer = Allocator(backend, backend.device.max_alloc_bytes), Pacer(backend, observer or Observer())
-    trials: dict[str, list] = {}
+def _trials(backend: Backend) -> Iterator[tuple[Variant, KernelTask]]:
     for op, inputs, weights in _CASES:
         for dtype in backend.preferred_dtypes:
             task = KernelTask(op, tuple(inputs), tuple(weights), op.shape(inputs, weights), Precision(dtype, dtype))
             for variant in backend.variants(task):
-                trials.setdefault(variant.name, []).append((variant, task))
-    for quant in QUANTS:  # the expanded products are those above, so one is enough to try each type's expansion
-        x, y, precision = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64), Precision(backend.preferred_dtypes[0], quant, True)
+                yield variant, task
+    x, y = Shape(1, 20, 1, 256), Shape(1, 20, 1, 64)
+    for quant in QUANTS:
+        precision = Precision(backend.preferred_dtypes[0], quant, may_round=True)
         task = KernelTask(FusedConv(), (x,), ((y.c, x.c, 1, 1),), y, precision)
-        expanding = [variant for variant in backend.variants(task) if variant.expands]
-        in_place = [variant for variant in backend.variants(task) if not variant.expands]
-        for variant in (*expanding[:1], *(in_place if quant in ("q4_0", "i8", "f8e4m3") else ())):
-            trials.setdefault(variant.name, []).append((variant, task))
-    for name, pairs in trials.items():
+        offered = backend.variants(task)
+        # The products after an expansion were tried above, so one of them is enough to try each type's expansion.
+        chosen = [variant for variant in offered if variant.expands][:1]
+        if quant in ("q4_0", "i8", "f8e4m3"):
+            chosen += [variant for variant in offered if not variant.expands]
+        for variant in chosen:
+            yield variant, task
+
+
+def self_test(backend: Backend, observer: Observer | None = None) -> Iterator[tuple[str, str | None]]:
+    """Yields each variant's name with its first problem in any of the device's preferred types, or with None."""
+    allocator = Allocator(backend, backend.device.max_alloc_bytes)
+    pacer = Pacer(backend, observer or Observer())
+    by_name: dict[str, list[tuple[Variant, KernelTask]]] = {}
+    for variant, task in _trials(backend):
+        by_name.setdefault(variant.name, []).append((variant, task))
+    for name, pairs in by_name.items():
         problem = None
         for variant, task in pairs:
             try:

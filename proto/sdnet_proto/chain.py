@@ -4,7 +4,7 @@ A fast card then goes from step to step without waiting for its coordinator. The
 at a time, so every machine gets the same bits.
 
 Values are numbered as they appear: the batch items of the first run's outputs, by the outputs' names; the terms of the
-first sequel; the items of the second run; and so on.
+first `NextRun`; the items of the second run; and so on.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ Term = tuple[str, tuple[int, ...], float]
 
 
 class NextRun(NamedTuple):
-    """What leads to a further run. The inputs that it does not name stay as they were."""
+    """The arithmetic that leads to a further run, and the values that feed it. Other inputs stay as they were."""
 
     terms: list[Term]
     inputs: dict[str, int]
@@ -44,17 +44,20 @@ class NextRun(NamedTuple):
 class Chain:
     sequels: list[NextRun] = field(default_factory=list)
     given: dict[str, np.ndarray] = field(default_factory=dict)  # by `given_name`; they travel as frames
-    finished: list[Tensors] = field(default_factory=list)  # of runs that a crashed device process had reported
+    finished: list[Tensors] = field(default_factory=list)  # the outputs that a crashed process had reported
 
     def encode(self, into: Message) -> None:
         for terms, inputs in self.sequels:
-            sequel = into.add(inputs=inputs)
+            next_run = into.add(inputs=inputs)
             for op, arguments, number in terms:
-                sequel.terms.add(op=op, arguments=arguments, number=number)
+                next_run.terms.add(op=op, arguments=arguments, number=number)
 
     def follow(self, run: Callable[[Tensors], Tensors], report: Callable[[Tensors], None]) -> Tensors:
-        """`run` is given the inputs that have changed. The last run's outputs are returned, and the others reported."""
-        last_use = {value: index for index, sequel in enumerate(self.sequels) for value in _read_by(sequel)}
+        """Makes every run of the chain. `run` is given the inputs that have changed.
+
+        The outputs of the last run are returned, and those of the others go to `report`.
+        """
+        last_use = {value: index for index, each in enumerate(self.sequels) for value in _read_by(each)}
         values: dict[int, np.ndarray | np.float32] = {}
         changed: dict[str, np.ndarray] = {}
         count = 0
@@ -62,13 +65,16 @@ class Chain:
             outputs = self.finished[index] if index < len(self.finished) else run(changed)
             for name in sorted(outputs):
                 for item in widened(outputs[name]):
-                    values[count], count = item[None], count + 1
+                    values[count] = item[None]
+                    count += 1
             with np.errstate(all="ignore"):  # the engine refuses inputs that are not finite
                 for op, arguments, number in terms:
                     if op in ARITHMETIC:
                         values[count] = ARITHMETIC[op](values[arguments[0]], values[arguments[1]])
+                    elif op == "number":
+                        values[count] = np.float32(number)
                     else:
-                        values[count] = np.float32(number) if op == "number" else widened(self.given[given_name(count)])
+                        values[count] = widened(self.given[given_name(count)])
                     count += 1
             changed.update({name: np.asarray(values[value]) for name, value in inputs.items()})
             values = {value: array for value, array in values.items() if last_use.get(value, 0) > index}
@@ -81,21 +87,24 @@ def given_name(value: int) -> str:
     return f"#{value}"
 
 
-def _read_by(sequel: NextRun) -> list[int]:
-    operands = [value for op, arguments, _ in sequel.terms if op in ARITHMETIC for value in arguments]
-    return [*operands, *sequel.inputs.values()]
+def _read_by(next_run: NextRun) -> list[int]:
+    operands = [value for op, arguments, _ in next_run.terms if op in ARITHMETIC for value in arguments]
+    return [*operands, *next_run.inputs.values()]
 
 
 def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[str, tuple[int, ...]]]:
     """The checked chain, and the shapes of the given tensors that must follow it."""
-    chain, given, size, term_count = Chain(), {}, 0, 0
+    chain = Chain()
+    given = {}
+    size = term_count = 0
     items = [(1, *shape[1:]) for _, shape in sorted(graph.output_shapes.items()) for _ in range(shape[0])]
     shapes: list[tuple[int, ...]] = []
-    for sequel in sequels:
-        term_count += len(sequel.terms)
+    for next_run in sequels:
+        term_count += len(next_run.terms)
         if len(chain.sequels) == MAX_NEXT_RUNS or term_count > MAX_TERMS:
             raise ProtocolError(f"a chain may have {MAX_NEXT_RUNS} further runs and {MAX_TERMS} terms")
-        start, terms = len(shapes), [(term.op, tuple(term.arguments[:]), term.number) for term in sequel.terms]
+        start = len(shapes)
+        terms = [(term.op, tuple(term.arguments[:]), term.number) for term in next_run.terms]
         shapes += items
         for kind, arguments, _ in terms:
             if kind == "given":
@@ -104,7 +113,7 @@ def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[
         size += 4 * sum(map(math.prod, shapes[start:]))
         if size > MAX_BYTES:
             raise ProtocolError(f"the values of a chain may take {MAX_BYTES // MIB} MiB")
-        inputs = dict(sequel.inputs)
+        inputs = dict(next_run.inputs)
         for name, value in inputs.items():
             op = graph.inputs.get(name)
             if op is None or op.lifetime != "step" or value >= len(shapes) or shapes[value] != tuple(op.dims):

@@ -1,10 +1,10 @@
-"""Graphs as bytes. Decoding trusts nothing: shapes drive unchecked indexing in the kernels."""
+"""Encodes and decodes graphs. Decoding checks everything, because shapes drive unchecked indexing in the kernels."""
 
 from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -34,7 +34,7 @@ def handle_of(definition: bytes) -> bytes:
 
 
 def encode_graph(graph: Graph, options: LoadOptions) -> bytes:
-    """The same bytes for the same graph. The weights' locations are left out."""
+    """Gives the same bytes for the same graph. The locations of the weights are left out."""
     message = messages.Definition(
         outputs=graph.outputs,
         dtype=options.dtype,
@@ -68,7 +68,11 @@ def encode_graph(graph: Graph, options: LoadOptions) -> bytes:
     data = message.SerializeToString(deterministic=True)
     if len(data) > MAX_DEFINITION_BYTES:
         limit = format_size(MAX_DEFINITION_BYTES)
-        raise GraphError(f"the graph takes {format_size(len(data))} and the limit is {limit}; use fewer LoRAs at once")
+        raise GraphError(
+            f"the graph takes {format_size(len(data))} and the limit is {limit}",
+            field="lora",
+            remedy="use fewer LoRAs at once",
+        )
     return data
 
 
@@ -98,7 +102,8 @@ def decode_graph(data: bytes) -> tuple[Graph, LoadOptions]:
     for node in message.nodes:
         _at_most(node.inputs, MAX_INPUTS, "inputs to a node")
         _at_most(node.weights, 8, "weights in a node")
-        [op], own = _pick(operations, [node.op]), _pick(weights, node.weights)
+        [op] = _pick(operations, [node.op])
+        own = _pick(weights, node.weights)
         shape = op.shape([source.shape for source in _pick(nodes, node.inputs)], [weight.shape for weight in own])
         nodes.append(Node(op, tuple(node.inputs), own, shape, _name(node.module)))
     graph = Graph(tuple(nodes), {_name(name): position for name, position in sorted(message.outputs.items())})
@@ -119,13 +124,14 @@ def _decode_weights(entries: Sequence[Message]) -> list[Weight]:
         if entry.kind not in KINDS or (entry.dtype and entry.dtype not in DTYPES):
             unknown = f"{entry.kind} {entry.dtype}".strip()[:MAX_NAME]
             raise GraphError(f"{unknown!r} is not a kind of weight that this worker knows")
-        kind, operands = _name(entry.kind), _pick(weights, entry.operands)
+        kind = _name(entry.kind)
+        operands = _pick(weights, entry.operands)
         weight = Weight(kind, tuple(entry.shape), operands, entry.digest.hex(), entry.dtype, entry.index, entry.factor)
         if kind == "stored" and sizes.setdefault(weight.digest, weight.stored_bytes) != weight.stored_bytes:
             raise GraphError(f"the weight {weight.digest[:12]} is given two sizes")
         terms += sum(1 + len(term.operands) for term in weight.walk())
         if terms > MAX_TOTAL_TERMS:
-            raise GraphError("the weights' formulas are too long; use fewer LoRAs at once")
+            raise GraphError("the weights' formulas are too long", field="lora", remedy="use fewer LoRAs at once")
         weights.append(weight)
     return weights
 
@@ -161,16 +167,22 @@ def _modes(modes: Mapping[str, str]) -> dict[str, str]:
 
 
 def _check_tensors(graph: Graph) -> None:
-    inputs, outputs = {name: ops.Shape(*op.dims) for name, op in graph.inputs.items()}, dict(graph.output_shapes)
-    traded = [*map(inputs.pop, graph.received), *map(outputs.pop, graph.sent)]
+    inputs = {name: ops.Shape(*op.dims) for name, op in graph.inputs.items()}
+    outputs = dict(graph.output_shapes)
+    traded = [inputs.pop(name) for name in graph.received] + [outputs.pop(name) for name in graph.sent]
     _at_most(traded, MAX_TRADED, "values to send and receive")
-    groups = {"inputs": [*inputs.values()], "outputs": [*outputs.values()]}
-    for what, shapes in (*groups.items(), *(("traded values", [shape]) for shape in traded)):
-        _at_most(shapes, MAX_TENSORS, what)
-        total = 4 * sum(shape.size for shape in shapes)
-        if total > MAX_TENSOR_BYTES:
-            limit = format_size(MAX_TENSOR_BYTES)
-            raise GraphError(f"the graph's {what} take {format_size(total)} and the limit is {limit}")
+    _check_size(inputs.values(), "inputs")
+    _check_size(outputs.values(), "outputs")
+    for shape in traded:
+        _check_size([shape], "traded values")
+
+
+def _check_size(shapes: Collection[ops.Shape], what: str) -> None:
+    _at_most(shapes, MAX_TENSORS, what)
+    total = 4 * sum(shape.size for shape in shapes)
+    if total > MAX_TENSOR_BYTES:
+        limit = format_size(MAX_TENSOR_BYTES)
+        raise GraphError(f"the graph's {what} take {format_size(total)} and the limit is {limit}")
 
 
 def _at_most(items: Any, limit: int, what: str) -> None:

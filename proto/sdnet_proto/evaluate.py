@@ -1,4 +1,4 @@
-"""What a weight expression means, in numpy."""
+"""Evaluates weight expressions in numpy."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from sdnet_proto.weights import ITEM_BYTES, Dims, FileSpan, Weight
 # numpy lacks bf16 and the quantised types, so their bits are carried as integers.
 CARRIER = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, **dict.fromkeys(QUANTS, np.uint8)}
 
-# Gives the bytes of a stored weight.
+# A source gives the bytes of a stored weight.
 WeightSource = Callable[[Weight], memoryview | bytes]
 
 
@@ -42,7 +42,7 @@ class HostTensor:
         return values
 
     def plain(self) -> HostTensor:
-        """In a type whose every element is one value."""
+        """The same values in a type that is not made of blocks and has no row multipliers."""
         return self if self.dtype in ITEM_BYTES and self.scales is None else HostTensor(self.floats(), "f32")
 
     def row_scales(self) -> np.ndarray:
@@ -53,6 +53,7 @@ class HostTensor:
 
 
 def _carried(dtype: str, shape: Dims) -> Dims:
+    """The shape of the array that carries a weight. In a block type, its second axis counts bytes."""
     return (shape[0], row_bytes(dtype, shape[1]), *shape[2:]) if dtype in BLOCK_TYPES else shape
 
 
@@ -64,7 +65,10 @@ def local_bytes(weight: Weight) -> memoryview | bytes:
 
 
 def evaluate(weight: Weight, source: WeightSource = local_bytes) -> HostTensor:
-    """Selecting and joining keep the stored type. Arithmetic gives f32, unless it leaves a matrix quantised."""
+    """Computes the weight. Selecting and joining keep the stored type.
+
+    Arithmetic gives f32, unless it leaves a matrix quantised.
+    """
     terms = list(weight.walk())
     uses = Counter(id(operand) for term in terms for operand in term.operands)
     values: dict[int, HostTensor] = {}
@@ -83,7 +87,8 @@ def _apply(weight: Weight, operands: list[HostTensor], source: WeightSource) -> 
     operands = [operand.plain() for operand in operands]
     match weight.kind, operands:
         case "stored", _:
-            data, dtype = source(weight), weight.dtype
+            data = source(weight)
+            dtype = weight.dtype
             if len(data) != weight.stored_bytes:
                 raise GraphError(f"the weight {weight.digest[:12]} has {len(data)} bytes, not {weight.stored_bytes}")
             return HostTensor(np.frombuffer(data, CARRIER[dtype]).reshape(_carried(dtype, weight.shape)), dtype)
@@ -111,7 +116,8 @@ def _still_quantised(weight: Weight, operands: list[HostTensor]) -> HostTensor:
         case "rows":
             return a.take(slice(weight.index, weight.index + weight.shape[0]))
         case "concat":
-            data, scales = [part.data for part in operands], [part.row_scales() for part in operands]
+            data = [part.data for part in operands]
+            scales = [part.row_scales() for part in operands]
             return HostTensor(np.concatenate(data), a.dtype, np.concatenate(scales))
     factor = np.float32(weight.factor) if weight.kind == "scale" else operands[1].floats().reshape(-1)
     return HostTensor(a.data, a.dtype, a.row_scales() * factor)

@@ -17,7 +17,10 @@ from sdnet_proto.weights import Weight
 
 
 def summands(weight: Weight) -> list[Weight] | None:
-    """Matrices that add up to it: quantised ones, and products of small factors. None if it has to be computed."""
+    """The matrices that add up to the weight: quantised ones, and products of small factors.
+
+    The result is None if the weight cannot be written so, and has to be computed.
+    """
     if not (is_matrix(weight.shape) and _holds_quantised(weight)):
         return None
     found = _split(weight)
@@ -57,7 +60,7 @@ def _flat(weight: Weight) -> Weight:
 
 
 def _by_rows(term: Weight, rescaled: Callable[[Weight], Weight]) -> Weight:
-    """A product's rows are those of its first factor."""
+    """The term with its rows rescaled. For a product, that rescales its first factor."""
     if term.kind in ("matmul", "rotate"):
         return replace(term, operands=(rescaled(term.operands[0]), term.operands[1]))
     return rescaled(term)
@@ -113,7 +116,8 @@ class _ProductWriter:
         def regrouped(source: int, channels: int, swapped: int = 1) -> int:
             """The same values with `channels` at each position, after transposing each group of `swapped` positions."""
             _, _, columns, old = self.writer.nodes[source].shape
-            dims, strides = (1, columns // swapped, old, swapped), (0, swapped * old, 1, old)
+            dims = (1, columns // swapped, old, swapped)
+            strides = (0, swapped * old, 1, old)
             if swapped == 1:
                 dims, strides = (1, 1, 1, columns * old), (0, 0, 0, 1)
             return apply(ops.Rearrange((1, 1), columns * old // channels, channels, dims, strides), source)

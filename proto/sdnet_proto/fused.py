@@ -1,6 +1,6 @@
-"""Operations that never travel: the forms that fusion makes, and the parts of work done in bands.
+"""Operations that exist only inside a worker: those that fusion makes, and those that bands need.
 
-A back end runs these, and those of ops.py that are not `Lowered`.
+A back end runs these, and those of ops.py and transformer_ops.py that are not `Lowered`.
 """
 
 from __future__ import annotations
@@ -29,7 +29,7 @@ from sdnet_proto.ops import Rows as Rows
 from sdnet_proto.transformer_ops import SwiGlu
 from sdnet_proto.weights import Dims
 
-FUSED_ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # that every product can end in
+FUSED_ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # Every product can end in one of these.
 
 
 def _activated(kind: str, x: np.ndarray) -> np.ndarray:
@@ -65,7 +65,8 @@ class FusedConv(Op):
     def band(self, inputs: Shapes, weights: Sequence[Dims], rows: Span) -> tuple[Op, list[Span]]:
         top, left, _, right = self.padding
         height = self.upsample[0] if self.upsample else inputs[0].h
-        first, last = rows[0] * self.stride - top, (rows[1] - 1) * self.stride - top + weights[0][-1]
+        first = rows[0] * self.stride - top
+        last = (rows[1] - 1) * self.stride - top + weights[0][-1]
         op = replace(self, padding=(max(0, -first), left, max(0, last - height), right))
         first, last = max(0, first), min(height, last)
         if self.upsample:
@@ -85,7 +86,8 @@ class FusedConv(Op):
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
         n, y, x = (index[:, None, None] for index in at)
         taps = np.arange(weights[0].shape[-1])
-        rows, columns = y * self.stride - self.padding[0] + taps[:, None], x * self.stride - self.padding[1] + taps
+        rows = y * self.stride - self.padding[0] + taps[:, None]
+        columns = x * self.stride - self.padding[1] + taps
         height, width = self.upsample or inputs[0].shape[1:3]
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
         zoom = 2 if self.upsample else 1
@@ -99,7 +101,10 @@ class FusedConv(Op):
 
 @dataclass(frozen=True)
 class FusedGroupNorm(RowsOfFirst):
-    """Inputs: x, and for a band the Moments of the whole to use in place of its own. Weights: gain and bias."""
+    """A group norm with an optional activation. Its weights are the gain and the bias.
+
+    A band has a second input: the `Moments` of the whole tensor, which it uses in place of its own.
+    """
 
     groups: int
     epsilon: float
@@ -117,7 +122,7 @@ class FusedGroupNorm(RowsOfFirst):
 
 @dataclass(frozen=True)
 class FusedAttention(Op):
-    """Reads `width` channels of q, k and v from `starts` on, so all three may be one product's result.
+    """Attention that reads `width` channels of q, k and v from `starts` on, so one product may give all three.
 
     A fourth input limits the keys. Scores and their sums are kept in f32 whatever the storage type.
     """
@@ -179,7 +184,7 @@ class JoinedSwiGlu(RowWise):
 
 @dataclass(frozen=True)
 class Moments(Uncut):
-    """Each group's mean and population variance, as (batch, 1, groups, 2). Always stored in f32."""
+    """Each group's mean and population variance, as (batch, 1, groups, 2). They are always stored in f32."""
 
     groups: int
 
@@ -192,7 +197,7 @@ class Moments(Uncut):
 
 @dataclass(frozen=True)
 class MergeMoments(Uncut):
-    """The Moments of two parts together, of which the second is `share` of the whole. Always stored in f32."""
+    """The `Moments` of two parts together, of which the second is `share` of the whole. They are stored in f32."""
 
     share: float
 

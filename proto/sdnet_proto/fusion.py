@@ -14,13 +14,13 @@ from sdnet_proto.headroom import is_marked, with_headroom
 from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
 from sdnet_proto.transformer_ops import SwiGlu
 
-MAX_MERGED_WEIGHTS = 1 << 25  # joining copies them on the host
+MAX_MERGED_WEIGHTS = 1 << 25  # The limit exists because merging copies the weights on the host.
 
 
 def fuse(graph: Graph, stretch: int = 0) -> Program:
-    """Fold upsampling, shifts, activations and residuals into the convolution or norm beside them.
+    """Folds upsampling, shifts, activations and residuals into the convolution or norm beside them.
 
-    `stretch` is for f16, as `with_headroom` takes it.
+    `stretch` is the headroom for f16, as `with_headroom` takes it.
     """
     outputs = {
         name: [OutputPart(graph.nodes[position].inputs[0], sent=True) if name in graph.sent else OutputPart(position)]
@@ -29,7 +29,7 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
     program = factored(Program(graph.nodes, outputs).pruned())
     if is_marked(graph):
         program = with_headroom(program, stretch)
-    uses = Counter([*program.results, *(source for node in program.nodes for source in node.inputs)])
+    uses = _count_uses(program)
     changes = per_step(program.nodes)
     nodes: list[Node] = []
     for position, node in enumerate(program.nodes):
@@ -41,6 +41,7 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
 
 
 def _alone(node: Node, earlier: list[Node]) -> Node:
+    """The form that a back end runs of a node which no producer has absorbed."""
     match node.op:
         case ops.Input(name, dims, lifetime):
             return replace(node, op=Feed(name, dims, lifetime))
@@ -59,7 +60,7 @@ def _alone(node: Node, earlier: list[Node]) -> Node:
 
 
 def _absorb(node: Node, producer: Node, source: int) -> Node | None:
-    """`producer`, which stands at `source`, doing the work of `node` as well."""
+    """The node that does the work of both `producer` and `node`, if there is one. `producer` is at `source`."""
     op: ops.Op
     match node.op, producer.op:
         case ops.Activation("silu"), FusedGroupNorm(activation="") as norm:
@@ -88,20 +89,27 @@ def _is_linear(node: Node) -> bool:
 
 
 def join_swiglu(program: Program) -> Program:
-    """Write a SwiGLU straight into the concatenation that it ends. Its inputs are then held for longer."""
-    nodes, changes = list(program.nodes), per_step(program.nodes)
-    uses = Counter([*program.results, *(source for node in nodes for source in node.inputs)])
+    """Makes each SwiGLU write straight into the concatenation that it ends. Its inputs are then held for longer."""
+    nodes = list(program.nodes)
+    changes = per_step(program.nodes)
+    uses = _count_uses(program)
     for position, node in enumerate(program.nodes):
-        if isinstance(node.op, ops.Concat) and uses[last := node.inputs[1]] == 1 and changes[last]:
-            op, inputs = nodes[last].op, (*nodes[last].inputs, node.inputs[0])
-            nodes[position] = (
-                replace(node, op=JoinedSwiGlu(op.factor), inputs=inputs) if isinstance(op, SwiGlu) else node
-            )
+        if not isinstance(node.op, ops.Concat):
+            continue
+        front, back = node.inputs
+        op = nodes[back].op
+        if isinstance(op, SwiGlu) and uses[back] == 1 and changes[back]:
+            nodes[position] = replace(node, op=JoinedSwiGlu(op.factor), inputs=(*nodes[back].inputs, front))
     return Program(nodes, program.outputs).pruned()
 
 
+def _count_uses(program: Program) -> Counter[int]:
+    """For each position, how many nodes and outputs read it."""
+    return Counter([*program.results, *(source for node in program.nodes for source in node.inputs)])
+
+
 def merge_siblings(program: Program, max_elements: int) -> Program:
-    """Compute linear layers that read the same value as one: query, key and value, and all the time projections."""
+    """Merges linear layers that read the same value, such as query, key and value, or all the time projections."""
     groups = {group[0]: group for group in _sibling_groups(program, max_elements)}
     writer = ProgramWriter()
     moved: dict[int, int] = {}
@@ -113,9 +121,11 @@ def merge_siblings(program: Program, max_elements: int) -> Program:
         if position in groups:
             members = [program.nodes[member] for member in groups[position]]
             joined = [weights.concat(list(parts)) for parts in zip(*(m.weights for m in members), strict=True)]
-            merged, start = writer.apply(node.op, inputs, node.module, joined), 0
+            merged = writer.apply(node.op, inputs, node.module, joined)
+            start = 0
             for member in groups[position]:
-                moved[member], starts[member] = merged, start
+                moved[member] = merged
+                starts[member] = start
                 start += program.nodes[member].shape.c
             continue
         op = node.op

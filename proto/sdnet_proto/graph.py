@@ -27,16 +27,16 @@ class Node:
     inputs: tuple[int, ...]  # positions of earlier nodes
     weights: tuple[Weight, ...]
     shape: Shape
-    module: str = ""  # what reports and kernel choices call it; one graph may hold several
+    module: str = ""  # the network that it belongs to, such as "vae"; one graph may hold several
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """Nodes in the order they run. Constructing a graph checks every shape in it."""
+    """Nodes in the order that they run. Constructing a graph checks every shape in it."""
 
     nodes: tuple[Node, ...]
     outputs: Mapping[str, int]
-    blocks: tuple[int, ...] = ()  # the positions where the network's blocks begin. They do not travel
+    blocks: tuple[int, ...] = ()  # where the network's blocks begin; workers are not told
 
     def __post_init__(self) -> None:
         if len(self.nodes) > MAX_NODES:
@@ -106,7 +106,7 @@ class Graph:
 
     @cached_property
     def key(self) -> str:
-        """Equal for graphs that compute the same from the same weights."""
+        """A hash that is equal for graphs that compute the same result from the same weights."""
         nodes = [(node.op, node.inputs, [w.key for w in node.weights], node.module) for node in self.nodes]
         return hashlib.sha256(repr((nodes, sorted(self.outputs.items()))).encode()).hexdigest()
 
@@ -136,7 +136,10 @@ class Value:
 
 
 class Builder:
-    """Where a batch of one meets a larger batch it is repeated, so the work before that point is done once."""
+    """Builds a graph node by node.
+
+    Where a batch of one meets a larger batch it is repeated, so the work before that point is done only once.
+    """
 
     def __init__(self, module: str) -> None:
         self.module = module  # of the nodes that are added next
@@ -145,7 +148,10 @@ class Builder:
         self._blocks: list[int] = []
 
     def begin_block(self) -> None:
-        """The network may be cut here, between two workers. What comes before its first block counts to that one."""
+        """Marks a place where the network may be cut between two workers.
+
+        The nodes before the first mark belong to the first block.
+        """
         self._blocks.append(len(self._nodes))
 
     def apply(self, op: Op, *inputs: Value, weights: Sequence[Weight] = ()) -> Value:
@@ -199,9 +205,9 @@ class Builder:
     def attention(
         self, q: Value, k: Value, v: Value, heads: int, causal: bool = False, visible: Value | None = None
     ) -> Value:
-        """`visible` is fed by `ops.visible_keys`."""
-        inputs = self.same_batch(q, k, v, *([visible] if visible else []))
-        return self.apply(ops.Attention(heads, causal, bool(visible)), *inputs)
+        """`visible` limits the keys that are seen. Its values come from `ops.visible_keys`."""
+        inputs = [q, k, v] if visible is None else [q, k, v, visible]
+        return self.apply(ops.Attention(heads, causal, visible is not None), *self.same_batch(*inputs))
 
     def activation(self, x: Value, kind: str) -> Value:
         return self.apply(ops.Activation(kind), x)
@@ -231,14 +237,14 @@ class Builder:
         return x if (start, count) == (0, x.shape.h) else self.apply(ops.Rows(start, count), x)
 
     def stack(self, *parts: Value) -> Value:
-        """Joins rows, or tokens."""
+        """Joins the parts along their rows, which in a sequence are its tokens."""
         if len(parts) > MAX_INPUTS:
             return self.stack(self.stack(*parts[:MAX_INPUTS]), *parts[MAX_INPUTS:])
         op = ops.Rows(0, sum(part.shape.h for part in parts))
         return self.apply(op, *self.same_batch(*parts)) if len(parts) > 1 else parts[0]
 
-    def _serving(self, x: Value, *others: Value) -> list[Value]:
-        """For operations whose other inputs may keep a batch of one."""
+    def _first_repeated(self, x: Value, *others: Value) -> list[Value]:
+        """Repeats only x, for an operation whose other inputs may keep a batch of one."""
         return [self.repeat(x, max(value.shape.n for value in (x, *others))), *others]
 
     def ada_norm(
@@ -246,17 +252,17 @@ class Builder:
     ) -> Value:
         """`modulation` is the scale, and then the shift."""
         op = transformer_ops.AdaNorm(epsilon, centred)
-        return self.apply(op, *self._serving(x, *modulation), weights=[gain] if gain else [])
+        return self.apply(op, *self._first_repeated(x, *modulation), weights=[gain] if gain else [])
 
     def rotary(self, x: Value, table: Value, gain: Weight | None, epsilon: float, halves: bool = False) -> Value:
         op = transformer_ops.Rotary(epsilon, halves)
-        return self.apply(op, *self._serving(x, table), weights=[gain] if gain else [])
+        return self.apply(op, *self._first_repeated(x, table), weights=[gain] if gain else [])
 
     def swiglu(self, gate: Value, value: Value) -> Value:
         return self.apply(transformer_ops.SwiGlu(), gate, value)
 
     def gated_add(self, x: Value, y: Value, gate: Value) -> Value:
-        return self.apply(transformer_ops.GatedAdd(), *self.same_batch(self._serving(x, gate)[0], y), gate)
+        return self.apply(transformer_ops.GatedAdd(), *self.same_batch(self._first_repeated(x, gate)[0], y), gate)
 
     def headroom(self, x: Value, factor: float) -> Value:
         return self.apply(transformer_ops.Headroom(float(factor)), x)

@@ -1,4 +1,4 @@
-"""The one policy for everything that is kept about graphs, on a coordinator and on a worker."""
+"""The cache for everything that is kept about graphs, on a coordinator and on a worker."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 NODES_KEPT = 32_768  # about thirty of SD 1.5's UNet
-LEAST_NODES = 512  # that a graph counts for, since even the smallest has a fixed cost
+LEAST_NODES = 512  # A graph counts for at least this many, because even the smallest has a fixed cost.
 
 
 @dataclass

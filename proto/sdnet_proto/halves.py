@@ -1,4 +1,4 @@
-"""Functions of half-precision arrays, by table. On x86 numpy converts each half by itself, three times slower."""
+"""Converts half-precision arrays through a table. On x86, numpy's own conversion is three times slower."""
 
 from __future__ import annotations
 
@@ -8,10 +8,10 @@ EVERY_HALF = np.arange(2**16, dtype=np.uint16).view(np.float16).astype(np.float3
 
 
 def looked_up(table: np.ndarray, halves: np.ndarray) -> np.ndarray:
-    """`table` has an entry for each of EVERY_HALF."""
+    """The entry of `table` for each value. The table has one for each of EVERY_HALF."""
     return table.take(halves.view(np.uint16), mode="wrap")  # no index is out of range, and checking takes time
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """In f32, and not copied if it is so already."""
+    """The array in f32. It is not copied if it is in f32 already."""
     return looked_up(EVERY_HALF, array) if array.dtype == np.float16 else array.astype(np.float32, copy=False)

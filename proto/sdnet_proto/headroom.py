@@ -10,16 +10,20 @@ from sdnet_proto.graph import Graph, Node
 from sdnet_proto.program import Program, ProgramWriter
 from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Headroom
 
-# How many times its marks' own factors a graph is given. Each further one is tried after an overflow.
+# A stretch multiplies the factors of a graph's marks. After each overflow, the engine tries the next one.
 STRETCHES = (1, 8, 64, 512)
 
 
 def is_marked(graph: Graph) -> bool:
+    """Whether the network has marked any value as too large for f16."""
     return any(isinstance(node.op, Headroom) for node in graph.nodes)
 
 
 def with_headroom(program: Program, stretch: int) -> Program:
-    """The same result. A `stretch` of 0 scales nothing, for types that have the range."""
+    """A program with the same result, whose marked values are scaled down.
+
+    A `stretch` of 0 scales nothing, and is for the types that have enough range.
+    """
     return _scaled(program, stretch)[0]
 
 
@@ -31,8 +35,9 @@ def headroom_of(graph: Graph) -> list[float]:
 
 
 def _scaled(program: Program, stretch: int) -> tuple[Program, list[float]]:
+    """The rewritten program, and for each old node the factor between its stored value and its true one."""
     writer = ProgramWriter()
-    held: list[tuple[int, float]] = []  # for each node: where it went, and what is stored over its true value
+    held: list[tuple[int, float]] = []  # for each old node: its new position, and its scale
 
     @cache
     def at_scale(source: int, wanted: float) -> int:
@@ -42,7 +47,8 @@ def _scaled(program: Program, stretch: int) -> tuple[Program, list[float]]:
 
     def rewritten(node: Node) -> tuple[int, float]:
         scales = [held[source][1] for source in node.inputs]
-        wanted, result = [1.0] * len(scales), 1.0
+        wanted = [1.0] * len(scales)  # the scale at which it reads each input
+        result = 1.0
         match node.op:
             case Headroom(factor):
                 scale = min(scales[0], 1 / (factor * stretch)) if stretch else scales[0]
@@ -50,20 +56,23 @@ def _scaled(program: Program, stretch: int) -> tuple[Program, list[float]]:
             case ops.Affine(factor, 0.0) if stretch and 2**-8 <= factor <= 2**8:
                 return held[node.inputs[0]][0], scales[0] / factor
             case AdaNorm(epsilon) | ops.LayerNorm(epsilon) if 0 < epsilon * scales[0] ** 2 < 1:
-                wanted[0], node = scales[0], replace(node, op=replace(node.op, epsilon=epsilon * scales[0] ** 2))
+                wanted[0] = scales[0]
+                node = replace(node, op=replace(node.op, epsilon=epsilon * scales[0] ** 2))
             case ops.Conv2d() if scales[0] != 1:
                 wanted[0] = result = scales[0]
                 node = replace(node, weights=(node.weights[0], *(bias.scale(result) for bias in node.weights[1:])))
             case ops.Add() | ops.Concat() | ops.Rows() | ops.Slice() | ops.Rearrange() | ops.Repeat():
-                wanted = [result := min(scales)] * len(scales)
+                result = min(scales)
+                wanted = [result] * len(scales)
             case GatedAdd():  # the gate takes up the difference, since it is small
                 result = min(scales[:2])
                 wanted = [result, scales[1], result / scales[1]]
         return writer.add(replace(node, inputs=tuple(map(at_scale, node.inputs, wanted)))), result
 
-    results, restored = program.results, {}
+    results = program.results
+    restored = {}
     for position, node in enumerate(program.nodes):
         held.append(rewritten(node))
-        if position in results:  # at once, since a peer may be waiting for it
+        if position in results:  # A result is restored at once, because a peer may be waiting for it.
             restored[position] = at_scale(position, 1.0)
     return Program(writer.nodes, program.outputs_at(restored)), [scale for _, scale in held]

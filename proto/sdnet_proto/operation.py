@@ -1,4 +1,4 @@
-"""What every operation declares: its shape rule, its cost, how it is cut into bands, and its result in numpy."""
+"""The base classes of operations. Each declares its shape rule, its cost, its bands of rows and its numpy reference."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Shape(NamedTuple):
 
     @property
     def pixels(self) -> int:
-        """Positions in one batch item."""
+        """The number of positions in one batch item."""
         return self.h * self.w
 
     @property
@@ -45,7 +45,10 @@ class Example(NamedTuple):
 
 @dataclass(frozen=True)
 class Op(ABC):
-    """Fields are ints, floats, bools, strings or tuples of ints. Batch items never mix."""
+    """An operation, whose fields are its arguments: ints, floats, bools, strings or tuples of ints.
+
+    No operation mixes the items of a batch.
+    """
 
     example: ClassVar[Example]
 
@@ -59,14 +62,14 @@ class Op(ABC):
 
     @abstractmethod
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
-        """The right channels at each position of the result. It must be cheap even where the whole result is not."""
+        """The correct values at some positions of the result. It must be cheap even where the whole result is not."""
 
     def can_start(self, row: int) -> bool:
         """Whether a band may begin at this row of the result."""
         return True
 
     def flops(self, inputs: Shapes, weights: Sequence[Dims], output: Shape) -> int:
-        """Only products count, as in published figures."""
+        """The arithmetic of the operation. Only products count, as in published figures."""
         return 0
 
     def shape(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape:
@@ -94,7 +97,7 @@ class RowsOfFirst(Op):
 
 
 class Uncut(Op):
-    """It runs whole, so its inputs and its result must each fit in a buffer."""
+    """An operation that cannot be cut into bands, so its inputs and its result must each fit in a buffer."""
 
     def band(self, inputs: Shapes, weights: Sequence[Dims], rows: Span) -> tuple[Op, list[Span]]:
         return self, [(0, shape.h) for shape in inputs]
@@ -104,7 +107,7 @@ class Uncut(Op):
 
 
 class Lowered(Uncut):
-    """Fusion replaces it, so no back end meets it. Its replacement says how it is cut and what it gives."""
+    """An operation that fusion replaces, so no back end runs it. Its replacement has the bands and the reference."""
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
         raise TypeError(f"fusion has not replaced {self}")
@@ -115,5 +118,5 @@ def values_at(x: np.ndarray, at: Positions) -> np.ndarray:
 
 
 def vector_at(x: np.ndarray, at: Positions) -> np.ndarray:
-    """The vector of each position's batch item. A batch of one serves all."""
+    """The vector of each position's batch item. A batch of one vector serves all items."""
     return x[at[0] % len(x), 0, 0].astype(np.float32)

@@ -30,6 +30,7 @@ from sdnet_proto.operation import (
     values_at,
     vector_at,
 )
+from sdnet_proto.quants import ONE_STEP_TYPES
 from sdnet_proto.weights import Dims
 
 T = TypeVar("T", bound=Op)
@@ -37,7 +38,8 @@ T = TypeVar("T", bound=Op)
 MAX_KERNEL = 7
 WIRE_OPS: dict[str, type[Op]] = {}  # the only operations that a worker accepts from the network
 
-_X, _VECTOR = Shape(2, 17, 18, 128), Shape(1, 1, 1, 128)
+_X = Shape(2, 17, 18, 128)
+_VECTOR = Shape(1, 1, 1, 128)
 _GRID = np.linspace(-6, 6, 4097)
 _NORMAL_CDF = np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in _GRID])
 
@@ -64,16 +66,17 @@ def geglu(x: np.ndarray) -> np.ndarray:
 
 @dataclass_transform(frozen_default=True)
 def operation(kind: type[T]) -> type[T]:
-    """Makes the class an operation of the protocol, with its annotated attributes as arguments."""
+    """Registers the class as an operation of the protocol. Its annotated attributes become its arguments."""
     WIRE_OPS[kind.__name__] = dataclass(frozen=True)(kind)
     return kind
 
 
 @operation
 class Input(Lowered):
-    """A `job` input stays the same over a picture's steps, so work that depends on nothing else runs once.
+    """A named input of the graph. A `step` input changes at every run.
 
-    A `late` input is a step input that may arrive after the run has started.
+    A `job` input stays the same over a picture's steps, so the work that depends only on such inputs runs once. A
+    `late` input is a step input that may arrive after the run has started.
     """
 
     name: str
@@ -87,14 +90,17 @@ class Input(Lowered):
         return Shape(*self.dims) if valid else None
 
 
+# For each value of `Rounding.eight_bit`, these are the types of matrix whose input may be rounded to 8 bits. The coarse
+# types have a far larger error of their own. "native" adds the types that 8-bit tensor cores read as they are.
+EIGHT_BIT_TYPES = {"never": (), "coarse": ONE_STEP_TYPES, "native": (*ONE_STEP_TYPES, "i8", "f8e4m3")}
 HALF_SUMS = ("long", "short", "none")
 
 
 class Rounding(NamedTuple):
     """The rounding that a network allows in one of its products. A kernel may always be more exact."""
 
-    # The input may be rounded to 8 bits, if the type of the quantised matrix allows that too.
-    eight_bit: bool = False
+    # For which types of matrix the input may be rounded to 8 bits. A key of EIGHT_BIT_TYPES.
+    eight_bit: str = "never"
     # How many terms a kernel may add in half precision before it moves their sum into f32. One of HALF_SUMS.
     half_sums: str = "long"
 
@@ -104,11 +110,11 @@ DEFAULT_ROUNDING = Rounding()
 
 @operation
 class Conv2d(Lowered):
-    """Weights: (out, in, k, k) and optionally a bias. A linear layer is the case k = 1."""
+    """A convolution, whose weights are (out, in, k, k) and optionally a bias. A linear layer is the case k = 1."""
 
     stride: int = 1
     padding: tuple[int, ...] = (0, 0, 0, 0)  # top, left, bottom, right
-    eight_bit: bool = False  # this and `half_sums` are the fields of `Rounding`
+    eight_bit: str = "never"  # this and `half_sums` are the fields of `Rounding`
     half_sums: str = "long"
 
     example = Example([_X], (2, (0, 0, 1, 1)), [(8, 128, 3, 3)])
@@ -124,7 +130,7 @@ class Conv2d(Lowered):
                     return None
                 if self.stride not in (1, 2) or not all(0 <= pad < k for pad in self.padding):
                     return None
-                if self.half_sums not in HALF_SUMS:
+                if self.eight_bit not in EIGHT_BIT_TYPES or self.half_sums not in HALF_SUMS:
                     return None
                 rows, columns = x.h + top + bottom - k, x.w + left + right - k
                 return Shape(x.n, rows // self.stride + 1, columns // self.stride + 1, out)
@@ -136,7 +142,7 @@ class Conv2d(Lowered):
 
 @operation
 class LayerNorm(RowWise):
-    """Weights: gain and bias."""
+    """A layer norm over the channels. Its weights are the gain and the bias."""
 
     epsilon: float = 1e-5
 
@@ -154,7 +160,7 @@ class LayerNorm(RowWise):
 
 @operation
 class GroupNorm(Lowered):
-    """Weights: gain and bias."""
+    """A group norm. Its weights are the gain and the bias."""
 
     groups: int
     epsilon: float = 1e-5
@@ -181,8 +187,10 @@ class Attention(Lowered):
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         if self.limited:
-            *inputs, limits = inputs or [Shape(0, 0, 0, 0)]
-            if self.causal or not inputs or limits not in ((inputs[0].n, 1, 1, 2), (*inputs[0][:3], 2)):
+            if self.causal or len(inputs) != 4:
+                return None
+            *inputs, limits = inputs
+            if limits not in ((inputs[0].n, 1, 1, 2), (*inputs[0][:3], 2)):
                 return None
         match inputs, weights:
             case [q, k, v], [] if k == v and (q.n, q.c) == (k.n, k.c) and self.heads > 0 and q.c % self.heads == 0:
@@ -194,12 +202,15 @@ class Attention(Lowered):
 
 
 def visible_keys(counts: ArrayLike) -> np.ndarray:
-    """From (batch, 1 or queries) counts. Each becomes two digits in base 256, which even bf16 holds exactly."""
+    """The fourth input of `Attention`, from counts of shape (batch, 1 or queries).
+
+    Each count becomes two digits in base 256, which even bf16 holds exactly.
+    """
     return np.stack(np.divmod(counts, 256), -1)[:, :, None].astype(np.float32)
 
 
 class UnaryOp(Op):
-    """One input and no weights."""
+    """An operation with one input and no weights."""
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         return self.result(inputs[0]) if len(inputs) == 1 and not weights else None
@@ -292,7 +303,7 @@ class Upsample(UnaryOp):
 
 @operation
 class Repeat(UnaryOp, RowWise):
-    """Copies a batch of one. Everything before it is shared by the guidance halves."""
+    """Repeats a batch of one. All the work before it is shared by the guidance halves."""
 
     times: int
 
@@ -307,12 +318,15 @@ class Repeat(UnaryOp, RowWise):
 
 @operation
 class Rearrange(UnaryOp):
-    """Each `rows[0]` rows of x give `rows[1]` rows of the result: those that a strided view of their values holds."""
+    """Moves values as a strided view does. Each `rows[0]` rows of the input give `rows[1]` rows of the result.
+
+    `dims`, `strides` and `start` describe the view over the values of one such group of input rows.
+    """
 
     rows: tuple[int, ...]
     columns: int
     channels: int
-    dims: tuple[int, ...]  # four
+    dims: tuple[int, ...]  # There are always four, and as many strides.
     strides: tuple[int, ...]
     start: int = 0
 
@@ -335,7 +349,8 @@ class Rearrange(UnaryOp):
         return row % self.rows[1] == 0
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
-        (n, y, x), (taken, given) = (index[:, None] for index in at), self.rows
+        n, y, x = (index[:, None] for index in at)
+        taken, given = self.rows
         places = np.unravel_index((y % given * self.columns + x) * self.channels + np.arange(self.channels), self.dims)
         offsets = self.start + sum(place * stride for place, stride in zip(places, self.strides, strict=True))
         return inputs[0].reshape(len(inputs[0]), inputs[0].shape[1] // taken, -1)[n, y // given, offsets]
@@ -345,7 +360,7 @@ class Rearrange(UnaryOp):
 class Rows(Uncut):
     """Stacks any number of inputs along their rows, and takes `count` rows from `start` on.
 
-    It is what bands are gathered with, so the engine cuts it by itself.
+    The engine gathers bands with this operation, so it has a rule of its own for cutting it.
     """
 
     start: int
@@ -363,7 +378,7 @@ class Rows(Uncut):
 
 
 class BinaryOp(Op):
-    """Two inputs and no weights."""
+    """An operation with two inputs and no weights."""
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         return self.result(*inputs) if len(inputs) == 2 and not weights else None

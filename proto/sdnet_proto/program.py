@@ -32,7 +32,7 @@ class Feed(ops.Input):
 
 
 class OutputPart(NamedTuple):
-    """A node that holds an output from a batch item and a row on."""
+    """A node that holds a part of an output, which begins at a batch item and a row."""
 
     position: int
     item: int = 0
@@ -47,6 +47,7 @@ class Program:
 
     @property
     def results(self) -> set[int]:
+        """The positions of the nodes that hold outputs."""
         return {part.position for parts in self.outputs.values() for part in parts}
 
     def departures(self) -> dict[str, int]:
@@ -54,7 +55,7 @@ class Program:
         return {name: max(part.position for part in parts) for name, parts in self.outputs.items() if parts[0].sent}
 
     def arranged(self, order: Iterable[int]) -> Program:
-        """Only the nodes in `order`, in that order."""
+        """The program with only the nodes in `order`, in that order."""
         moved = {old: new for new, old in enumerate(order)}
         nodes = [replace(self.nodes[old], inputs=tuple(moved[i] for i in self.nodes[old].inputs)) for old in moved]
         return Program(nodes, self.outputs_at(moved))
@@ -66,7 +67,7 @@ class Program:
         }
 
     def pruned(self) -> Program:
-        """Without the nodes that no output needs."""
+        """The program without the nodes that no output needs."""
         needed = self.results
         for position in reversed(range(len(self.nodes))):
             if position in needed:
@@ -74,7 +75,10 @@ class Program:
         return self.arranged(sorted(needed))
 
     def scheduled(self) -> Program:
-        """The job's nodes, then the step's. Each begin with their inputs, but a late one waits until it is needed."""
+        """The program with the job's nodes first, and then the step's.
+
+        Each of the two begins with its inputs, but a late input is put just before its first use.
+        """
         changes = per_step(self.nodes)
         late = {i for i, node in enumerate(self.nodes) if isinstance(node.op, Feed) and node.op.lifetime == "late"}
         first_use = {source: i for i, node in reversed(list(enumerate(self.nodes))) for source in node.inputs}
@@ -92,7 +96,7 @@ class TooManyParts(Exception):
 
 
 class ProgramWriter:
-    """The nodes of a rewritten program, as they are added."""
+    """Collects the nodes of a rewritten program."""
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -113,6 +117,7 @@ def value_dtype(node: Node, dtype: str) -> str:
 
 
 def window(whole: np.ndarray, item: int, row: int, shape: Shape) -> np.ndarray:
+    """The part of a whole input or output that begins at a batch item and a row."""
     return whole[item : item + shape.n, row : row + shape.h]
 
 

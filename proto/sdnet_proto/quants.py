@@ -1,4 +1,7 @@
-"""The types that a matrix keeps on the device. Each row is whole blocks, so rows are taken and joined as bytes."""
+"""The quantised types that a matrix keeps on the device.
+
+Each row is a whole number of blocks, so rows can be taken and joined as bytes.
+"""
 
 from __future__ import annotations
 
@@ -36,11 +39,12 @@ QUANTS = {
     "f8e5m2": Quant(1, 1),
 }
 BLOCK_TYPES = tuple(name for name, quant in QUANTS.items() if quant.values > 1)
-ONE_STEP_TYPES = ("q4_0", "q4_1", "q4_k", "q5_0", "q5_1", "q5_k")  # few bits, and one step to each 32 values
+# These types are coarse, and have one scale for each 32 values.
+ONE_STEP_TYPES = ("q4_0", "q4_1", "q4_k", "q5_0", "q5_1", "q5_k")
 
 
 def is_matrix(shape: tuple[int, ...]) -> bool:
-    """A linear layer's weight, which may be written as a 1x1 convolution's."""
+    """Whether this is the shape of a linear layer's weight, which may be written as a 1x1 convolution's."""
     return len(shape) > 1 and math.prod(shape[2:]) == 1
 
 
@@ -62,10 +66,12 @@ def dequantise(data: np.ndarray, dtype: str) -> np.ndarray:
 
     kind = gguf.GGMLQuantizationType[dtype.upper()]
     count, nbytes = gguf.GGML_QUANT_SIZES[kind]
-    blocks, step = data.reshape(-1, nbytes), _VALUES_AT_ONCE // count
+    blocks = data.reshape(-1, nbytes)
+    step = _VALUES_AT_ONCE // count
     values = np.empty((len(blocks), count), np.float32)
     with np.errstate(all="ignore"):
-        for start in range(0, len(blocks), step):  # as one long row, for the package loops over rows
+        # The blocks go in as one long row, because the package loops over rows.
+        for start in range(0, len(blocks), step):
             some = slice(start, start + step)
             values[some] = gguf.dequantize(blocks[some].reshape(1, -1), kind).reshape(-1, count)
     return values.reshape(-1)
@@ -76,16 +82,21 @@ def _fp8_table(dtype: str) -> np.ndarray:
     bits = np.arange(256)
     if dtype == "f8e5m2":  # the top byte of a half
         return (bits << 8).astype(np.uint16).view(np.float16).astype(np.float32)
-    exponent, mantissa = (bits >> 3) & 15, (bits & 7) / 8
+    exponent = (bits >> 3) & 15
+    mantissa = (bits & 7) / 8
     magnitude = np.where(exponent == 0, mantissa * 2.0**-6, (1 + mantissa) * 2.0 ** (exponent - 7))
     magnitude[(bits & 127) == 127] = np.nan
     return np.where(bits & 128, -magnitude, magnitude).astype(np.float32)
 
 
 def random_blocks(dtype: str, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The bytes and the values of a prime number of blocks, to be repeated. No row then meets the same ones again."""
+    """The bytes and the values of some random blocks, which are repeated to fill a matrix.
+
+    Their number is prime, so that the rows of the matrix differ.
+    """
     quant = QUANTS[dtype]
-    data = np.random.default_rng(seed).integers(0, 256, ({1: 65521, 32: 2039}.get(quant.values, 251), quant.nbytes))
+    count = {1: 65521, 32: 2039}.get(quant.values, 251)
+    data = np.random.default_rng(seed).integers(0, 256, (count, quant.nbytes))
     blocks = data.astype(np.uint8)
     if dtype.startswith("f8"):
         blocks &= 0xBF  # which keeps it finite

@@ -1,4 +1,7 @@
-"""The operations that diffusion transformers and language models add to those of ops.py. All compute in f32."""
+"""The operations that diffusion transformers and language models add to those of ops.py. All compute in f32.
+
+With `Send` and `Receive`, the workers of a sequence-parallel split trade keys and values in the middle of a run.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ from sdnet_proto.operation import (
 from sdnet_proto.ops import ACTIVATIONS, BinaryOp, Input, UnaryOp, operation
 from sdnet_proto.weights import Dims
 
-_X, _VECTOR = Shape(2, 37, 1, 192), Shape(1, 1, 1, 192)
+_X = Shape(2, 37, 1, 192)
+_VECTOR = Shape(1, 1, 1, 192)
 
 
 def _are_vectors(shapes: Shapes, x: Shape) -> bool:
@@ -53,17 +57,25 @@ class AdaNorm(RowsOfFirst):
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
         x = values_at(inputs[0], at)
-        y = _rms_normed(x - x.mean(1, keepdims=True) * self.centred, self.epsilon) * (weights[0] if weights else 1)
-        scale, shift, *_ = *(vector_at(vector, at) for vector in inputs[1:]), 0, 0
-        return y * (1 + scale) + shift
+        if self.centred:
+            x = x - x.mean(1, keepdims=True)
+        y = _rms_normed(x, self.epsilon)
+        if weights:
+            y = y * weights[0]
+        if len(inputs) > 1:
+            y = y * (1 + vector_at(inputs[1], at))
+        if len(inputs) > 2:
+            y = y + vector_at(inputs[2], at)
+        return y
 
 
 @operation
 class Rotary(RowWise):
-    """Turns pairs of each head's channels (Su et al. 2021): neighbours, or with `halves` one from either half.
+    """Rotary position embedding (Su et al. 2021), which rotates pairs of each head's channels.
 
-    Inputs: x, and for each position the angles' cosines and then their sines, as wide as a head.
-    Weights: optionally the gain of an RMS norm that each head goes through first.
+    A pair is two neighbours, or with `halves` one channel from each half of the head. The inputs are x and a table that
+    is as wide as a head, with the cosines and then the sines for each position. An optional weight is the gain of an
+    RMS norm that each head goes through first.
     """
 
     epsilon: float = 1e-6
@@ -121,7 +133,10 @@ class GatedAdd(Op):
 
 @operation
 class Headroom(UnaryOp, Lowered):
-    """x itself. It says that x, and the sums and products made of it, may be `factor` times too large for f16."""
+    """A mark that returns x unchanged.
+
+    It says that x, and the sums and products that are made of it, may be `factor` times too large for f16.
+    """
 
     factor: float
 
@@ -133,7 +148,7 @@ class Headroom(UnaryOp, Lowered):
 
 @operation
 class Send(UnaryOp, Lowered):
-    """x itself, as an output that leaves as soon as it is computed. No node may read it."""
+    """Returns x as an output that leaves as soon as it is computed. No node may read it."""
 
     example = Example([_X])
 

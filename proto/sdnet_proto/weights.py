@@ -35,7 +35,7 @@ Dims = tuple[int, ...]
 
 @dataclass(frozen=True)
 class FileSpan:
-    """Where a tensor's bytes lie on this machine. Never sent over the network."""
+    """Where a tensor's bytes lie on this machine. It is never sent over the network."""
 
     path: Path
     offset: int
@@ -51,7 +51,10 @@ class FileSpan:
 
 @dataclass(frozen=True)
 class Weight:
-    """Build one with the functions and methods below. The constructor checks the shape rule of every kind."""
+    """An expression over stored tensors. Build one with the functions and methods below.
+
+    The constructor checks the shape rule of every kind.
+    """
 
     kind: str
     shape: Dims
@@ -66,7 +69,7 @@ class Weight:
         if len(self.shape) > 4 or any(n < 1 for n in self.shape) or self.size > MAX_ELEMENTS:
             raise GraphError(f"a weight cannot have the shape {self.shape}")
         if self.depth > MAX_DEPTH or self.terms > MAX_TERMS:
-            raise GraphError("a weight's formula is too long; use fewer LoRAs at once")
+            raise GraphError("a weight's formula is too long", field="lora", remedy="use fewer LoRAs at once")
         if not math.isfinite(self.factor) or not self._follows_rule():
             shapes = [operand.shape for operand in self.operands]
             raise GraphError(f"a {self.kind!r} weight of shape {self.shape} cannot be made from {shapes}")
@@ -135,7 +138,7 @@ class Weight:
 
     @cached_property
     def key(self) -> str:
-        """Equal for equal expressions, on every machine."""
+        """A hash that is equal for equal expressions, on every machine."""
         own = (self.kind, self.shape, self.digest, self.dtype, self.index, float(self.factor))
         return hashlib.sha256(repr((own, [operand.key for operand in self.operands])).encode()).hexdigest()
 
@@ -214,10 +217,10 @@ def from_array(array: np.ndarray) -> Weight:
 
 
 def random(shape: Dims, seed: int, deviation: float, quant: str = "") -> Weight:
-    """Made up by the worker, so that a device can be measured with no model file and no upload."""
+    """A weight that the worker makes up, so that a device can be measured with no model file and no upload."""
     return Weight("random", tuple(shape), dtype=quant, index=seed, factor=float(deviation))
 
 
 def concat(parts: list[Weight]) -> Weight:
-    """Join along the first axis."""
+    """Joins weights along their first axis."""
     return Weight("concat", (sum(part.shape[0] for part in parts), *parts[0].shape[1:]), tuple(parts))

@@ -45,9 +45,18 @@ def abacus(registered, monkeypatch):
     return info
 
 
-@pytest.mark.parametrize("spec", ["abacus", "ABACUS:0", "soroban", "gpu", "auto"])
+@pytest.mark.parametrize("spec", ["abacus", "ABACUS:0", "soroban"])
 def test_a_new_kind_is_found_in_every_way(abacus, spec):
     assert abacus in devices.list_devices()
+    assert devices.find_device(spec) == abacus
+
+
+@pytest.mark.parametrize("spec", ["gpu", "auto"])
+def test_a_new_kind_is_chosen_where_it_has_the_only_gpu(abacus, spec, monkeypatch):
+    listed = devices._of_kind
+    monkeypatch.setattr(
+        devices, "_of_kind", lambda kind: [each for each in listed(kind) if each.is_cpu or each == abacus]
+    )
     assert devices.find_device(spec) == abacus
 
 

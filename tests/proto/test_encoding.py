@@ -23,7 +23,7 @@ def every_operation():
     merged = square + (square.transpose() @ small.kron(small).kron(small)).scale(0.5)
     merged = weights.concat([merged.rows(0, 4), (merged * merged.inverse_norm(0)).rows(4, 8)])
     b = Builder("unet")
-    x = b.linear(b.input("x", (1, 4, 4, 8)), merged, vector, ops.Rounding(True, "short"))
+    x = b.linear(b.input("x", (1, 4, 4, 8)), merged, vector, ops.Rounding("coarse", "short"))
     x = b.layer_norm(b.group_norm(x, vector, vector, 2, 1e-6), vector, vector)
     x = b.rows(b.stack(x, b.headroom(b.swiglu(x, x), 4)), 2, 4)
     x = b.rotary(b.apply(ops.Rearrange((1, 1), 4, 8, (1, 1, 8, 4), (0, 0, 1, 8)), x), x, vector, 1e-6, halves=True)
@@ -79,6 +79,7 @@ BREAKAGES = {
     "not an operation": lambda m: setattr(m.ops[1], "name", "FusedConv"),
     "takes the arguments": lambda m: setattr(m.ops[1].arguments[0], "text", "1"),
     "half_sums='some'": lambda m: setattr(m.ops[1].arguments[3], "text", "some"),
+    "eight_bit='yes'": lambda m: setattr(m.ops[1].arguments[2], "text", "yes"),
     "cannot take inputs": lambda m: set_dims(m, 1, -4, 4, 8),
     "4 numbers": lambda m: set_dims(m, 1, 4, 4, 8, 1),
     "does not come before": lambda m: m.nodes[1].inputs.__setitem__(0, 1),

@@ -68,5 +68,5 @@ class _IdleCard(Backend):
 
 
 def open_backend(spec, threads):
-    KernelTrial.problem = lambda self, variant: None  # the probes would rightly bar a kernel that computes nothing
+    KernelTrial.problem = lambda self, variant: None  # the probes would rightly disable a kernel that computes nothing
     return _IdleCard()

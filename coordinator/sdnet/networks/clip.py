@@ -1,4 +1,4 @@
-"""CLIP's text encoder (Radford et al. 2021)."""
+"""CLIP's text encoder and its image encoder, which is a vision transformer (Radford et al. 2021)."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ CLASS_TOKEN = "embeddings.class_embedding"
 PATCH_FILTERS = "embeddings.patch_embedding.weight"
 PROJECTION = "visual_projection.weight"
 MOST_ASPECT = 64  # a longer picture loses its ends first, since it would be huge when scaled whole
-# Of red, green and blue in CLIP's training pictures.
+# These are the statistics of red, green and blue in CLIP's training pictures.
 _MEAN = np.array([0.48145466, 0.4578275, 0.40821073], np.float32)
 _DEVIATION = np.array([0.26862954, 0.26130258, 0.27577711], np.float32)
 
@@ -43,12 +43,19 @@ class ClipConfig:
     projection: int = 0  # the width of the pooled output, if the UNet wants it
 
     def layers_to_run(self, clip_skip: int | None) -> int:
-        """1 is the last layer and 2 the one before, as in A1111. Less than the model's default means the default."""
+        """The number of layers to run for a clip skip, in which 1 is the last layer and 2 the one before, as in A1111.
+
+        A skip below the model's default means the default.
+        """
         default = self.layers - (self.default_skip - 1 if self.projection else 0)
         count = default - max(0, (clip_skip or 0) - self.default_skip)
         if count < 1:
             most = default + self.default_skip - 1
-            raise SdnetError(f"a clip skip of {clip_skip} leaves no layer of this text encoder; use at most {most}")
+            raise SdnetError(
+                f"a clip skip of {clip_skip} leaves no layer of this text encoder",
+                field="clip_skip",
+                remedy=f"use at most {most}",
+            )
         return count
 
 
@@ -62,7 +69,9 @@ class Clip:
         table = evaluate(self.weights[TOKEN_TABLE])
         ids = np.asarray(tokens)
         if ids.min() < 0 or ids.max() >= self.config.vocabulary:
-            raise SdnetError(f"this text encoder knows {self.config.vocabulary} tokens, so it cannot read the prompt")
+            raise SdnetError(
+                f"this text encoder knows {self.config.vocabulary} tokens, so it cannot read the prompt", field="prompt"
+            )
         rows = table.take(ids).floats()
         for position, vector in (vectors or {}).items():
             rows[position] = vector
@@ -79,8 +88,9 @@ class ClipOutput(NamedTuple):
 
 
 def clip(b: Builder, net: Clip, x: Value, clip_skip: int | None = None) -> ClipOutput:
-    """`x` is (chunks, tokens, 1, width), from `Clip.embed`."""
-    config, layers = net.config, Layers(b, net.weights)
+    """The text encoder. `x` is (chunks, tokens, 1, width), from `Clip.embed`."""
+    config = net.config
+    layers = Layers(b, net.weights)
     wanted = config.layers_to_run(clip_skip)
     states = [x]
     for index in range(config.layers if config.projection else wanted):
@@ -96,8 +106,9 @@ def clip(b: Builder, net: Clip, x: Value, clip_skip: int | None = None) -> ClipO
 
 
 def encoder_layer(layers: Layers, x: Value, heads: int, hidden: int, activation: str, causal: bool = False) -> Value:
-    """The image encoder is made of the same layers."""
-    b, width = layers.builder, x.shape.c
+    """One layer of the text encoder or of the image encoder."""
+    b = layers.builder
+    width = x.shape.c
     h = layers.layer_norm("layer_norm1", x)
     q, k, v = (layers.linear(f"self_attn.{name}_proj", h, width) for name in "qkv")
     x = layers.linear("self_attn.out_proj", b.attention(q, k, v, heads, causal), width) + x
@@ -132,15 +143,20 @@ class ClipVision:
     weights: Weights
 
     def fit(self, picture: Image.Image) -> Image.Image:
-        """As CLIP's processor does: the short side is scaled to the encoder's, and the middle square is kept."""
-        side, short = self.config.side, min(picture.size)
+        """Crops as CLIP's processor does: the short side is scaled to the encoder's, and the middle square is kept."""
+        side = self.config.side
+        short = min(picture.size)
         picture = _middle(picture, *(min(each, MOST_ASPECT * short) for each in picture.size)).convert("RGB")
         scaled = picture.width * side // short, picture.height * side // short
         return _middle(picture.resize(scaled, Image.Resampling.BICUBIC), side, side)
 
     def patches(self, picture: Image.Image | None) -> np.ndarray:
-        """Of a fitted picture, after a blank one for the class token. None is a picture of the mean colour."""
-        patch, grid = self.config.patch, self.config.grid
+        """The patches of a fitted picture, after a blank one for the class token.
+
+        None is a picture of the mean colour.
+        """
+        patch = self.config.patch
+        grid = self.config.grid
         rows = np.zeros((self.config.tokens, 3 * patch**2), np.float32)
         if picture is not None:
             pixels = (np.asarray(picture, np.float32) / 255 - _MEAN) / _DEVIATION
@@ -148,7 +164,7 @@ class ClipVision:
         return rows[None, :, None]
 
     def positions(self) -> np.ndarray:
-        """What is added to each token. The first has the class token too."""
+        """The position embedding of each token. The first also includes the class token."""
         rows = evaluate(self.weights[POSITION_TABLE]).floats().copy()
         rows[0] += evaluate(self.weights[CLASS_TOKEN]).floats()
         return rows[None, :, None]
@@ -161,7 +177,8 @@ def _middle(picture: Image.Image, width: int, height: int) -> Image.Image:
 
 def clip_vision(b: Builder, net: ClipVision, patches: Value, positions: Value) -> Value:
     """The states, (1, tokens, 1, width). With a projection, the first token's row is the picture's embedding."""
-    config, layers = net.config, Layers(b, net.weights)
+    config = net.config
+    layers = Layers(b, net.weights)
     filters = layers.weight(PATCH_FILTERS, config.width, 3, config.patch, config.patch)
     x = b.linear(patches, filters.reshape(config.width, patches.shape.c)) + positions
     x = layers.layer_norm("pre_layrnorm", x)  # as transformers spells it

@@ -1,4 +1,4 @@
-"""ESRGAN (Wang et al. 2018) and Real-ESRGAN's compact network, in operations that every worker has."""
+"""ESRGAN (Wang et al. 2018) and Real-ESRGAN's compact network."""
 
 from __future__ import annotations
 
@@ -46,13 +46,16 @@ def esrgan(b: Builder, config: EsrganConfig, weights: Weights, x: Value) -> Valu
 
 
 def _dense_block(layers: Layers, config: EsrganConfig, x: Value) -> Value:
-    b, seen, shortcut = layers.builder, x, None
+    b = layers.builder
+    seen = x  # the input and every result so far, side by side
+    shortcut = None
     for number in (1, 2, 3, 4):
         h = _leaky_relu(b, layers.conv(f"conv{number}", seen, config.growth))
         if config.plus and number % 2 == 0:
             h = shortcut = h + (shortcut or layers.linear("conv1x1", x, config.growth, bias=False))
         seen = b.concat(seen, h)
-    weight, bias = layers.weight("conv5.weight", x.shape.c, seen.shape.c, 3, 3), layers.weight("conv5.bias", x.shape.c)
+    weight = layers.weight("conv5.weight", x.shape.c, seen.shape.c, 3, 3)
+    bias = layers.weight("conv5.bias", x.shape.c)
     return b.conv2d(seen, weight.scale(RESIDUAL), bias.scale(RESIDUAL)) + x
 
 
@@ -61,8 +64,12 @@ def _leaky_relu(b: Builder, x: Value) -> Value:
 
 
 def compact(b: Builder, config: CompactConfig, weights: Weights, x: Value) -> Value:
-    """What to add to a pixel in each of those that it becomes. The channels are (colour, row, column)."""
-    layers, identity = Layers(b, weights) / "body", from_array(np.eye(config.width))
+    """The residual to add to each pixel at each place that it is enlarged to.
+
+    The channels are (colour, row, column).
+    """
+    layers = Layers(b, weights) / "body"
+    identity = from_array(np.eye(config.width))
     for layer in range(config.layers):
         x = layers.conv(str(2 * layer), x, config.width)
         # PReLU is x + (1 - slope) * relu(-x), and a diagonal matrix gives each channel its own slope.

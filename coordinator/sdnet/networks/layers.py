@@ -1,4 +1,4 @@
-"""Layers that look their weights up by name."""
+"""The building blocks of networks: layers that look their weights up by name, and changes of shape."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ Weights = Mapping[str, Weight]
 
 
 class MadeUp(dict[str, Weight]):
-    """Invents each weight when a network asks for it.
+    """A set of weights that invents each one when a network asks for it.
 
     Building a network over one therefore lists the names and shapes that its configuration needs.
     """
@@ -31,7 +31,7 @@ class MadeUp(dict[str, Weight]):
 
 @dataclass(frozen=True)
 class Layers:
-    """The layers under one prefix. `layers / "name"` descends."""
+    """The layers whose weights have one prefix. `layers / "name"` gives those under a longer prefix."""
 
     builder: Builder
     weights: Weights
@@ -80,7 +80,7 @@ class Layers:
 
 
 def resnet(layers: Layers, x: Value, channels: int, groups: int, epsilon: float, time: Value | None = None) -> Value:
-    """The residual block of the UNet, which is told the time, and of the VAE, which is not."""
+    """The residual block of the UNet, which reads the time, and of the VAE, which does not."""
     shift = None if time is None else layers.linear("time_emb_proj", time, channels)
     h = layers.conv("conv1", layers.silu(layers.group_norm("norm1", x, groups, epsilon)), channels)
     if shift is not None:
@@ -93,7 +93,7 @@ def resnet(layers: Layers, x: Value, channels: int, groups: int, epsilon: float,
 
 
 def regrouped(x: Value, taken: int, given: int, columns: int) -> Value:
-    """In the same order, with each `taken` rows as `given` rows of `columns` positions."""
+    """The same values in the same order, with each `taken` rows as `given` rows of `columns` positions."""
     size = taken * x.shape.w * x.shape.c
     op = Rearrange((taken, given), columns, size // (given * columns), (1, 1, 1, size), (0, 0, 0, 1))
     return x.builder.apply(op, x)
@@ -108,22 +108,27 @@ def as_grid(x: Value, columns: int) -> Value:
 
 
 def packed(x: Value, by_channel: bool) -> Value:
-    """Each 2x2 square as one position. A channel's four values lie together, or else the four positions in turn."""
+    """Turns each 2x2 square into one position (pixel unshuffle).
+
+    With `by_channel`, the four values of a channel lie together. Otherwise the four positions follow each other.
+    """
     _, _, w, c = x.shape
-    dims, strides = (
-        ((w // 2, c, 2, 2), (2 * c, 1, w * c, c)) if by_channel else ((w // 2, 2, 2, c), (2 * c, w * c, c, 1))
-    )
+    if by_channel:
+        dims, strides = (w // 2, c, 2, 2), (2 * c, 1, w * c, c)
+    else:
+        dims, strides = (w // 2, 2, 2, c), (2 * c, w * c, c, 1)
     return x.builder.apply(Rearrange((2, 1), w // 2, 4 * c, dims, strides), x)
 
 
 def unpacked(x: Value, by_channel: bool) -> Value:
+    """Undoes `packed` (pixel shuffle)."""
     w, c = x.shape.w, x.shape.c // 4
     strides = (2, 4 * c, 1, 4) if by_channel else (2 * c, 4 * c, c, 1)
     return x.builder.apply(Rearrange((1, 2), 2 * w, c, (2, w, 2, c), strides), x)
 
 
 def heads_repeated(x: Value, size: int, times: int) -> Value:
-    """Keys or values that several query heads share."""
+    """Repeats each head of the keys or values for the query heads that share it (grouped-query attention)."""
     _, _, w, c = x.shape
     op = Rearrange((1, 1), w, c * times, (w, c // size, times, size), (c, size, 0, 1))
     return x.builder.apply(op, x) if times > 1 else x

@@ -41,7 +41,7 @@ class Qwen3Config:
 class Qwen3:
     config: Qwen3Config
     weights: Weights
-    table: Tensor | None = None  # of embeddings. It stays in its file, and a prompt reads a few rows.
+    table: Tensor | None = None  # the token embeddings, which stay in their file
 
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
         assert self.table is not None
@@ -49,7 +49,7 @@ class Qwen3:
         return np.stack([rows[token] for token in tokens])
 
     def angles(self, places: np.ndarray) -> np.ndarray:
-        """`places` is (tokens, 3). A word has the same place on all three axes."""
+        """The rotary table for `places`, which is (tokens, 3). A word has the same place on all three axes."""
         pairs = np.arange(self.config.head // 2)
         axes = np.where(pairs // 3 < np.take(self.config.sections, pairs % 3), pairs % 3, 0)
         return angle_table(places[:, axes] * frequencies(self.config.head, self.config.base))

@@ -1,4 +1,4 @@
-"""What the diffusion transformers and their language model are all made of.
+"""The layers that the diffusion transformers and their language model share.
 
 A block's layers are q, k, v and out, with q_norm and k_norm; and gate, up and down.
 """
@@ -20,7 +20,7 @@ STREAM_HEADROOM = 16  # diffusers clamps the denoisers' residual streams in f16
 
 # These marks say how much rounding each kind of layer allows.
 # The wide layers that every token goes through are nearly all of the work. They are many, so their errors add up.
-TOKEN_LAYER = Rounding(eight_bit=True, half_sums="short")
+TOKEN_LAYER = Rounding(eight_bit="native", half_sums="short")
 # A modulation would pass its error to every token, so its input is never rounded to 8 bits.
 MODULATION_LAYER = Rounding(half_sums="short")
 # The layers that read and write the latent are little work, and their error goes straight into the picture.
@@ -36,7 +36,7 @@ def rms_norm(layers: Layers, name: str, x: Value, epsilon: float, *scale: Value)
 
 
 def rotated(layers: Layers, name: str, x: Value, angles: Value, epsilon: float, halves: bool = False) -> Value:
-    """Queries or keys, with each head normed."""
+    """Norms each head of the queries or keys, and applies the rotary position embedding."""
     return layers.builder.rotary(x, angles, layers.weight(f"{name}_norm.weight", angles.shape.c), epsilon, halves)
 
 
@@ -59,7 +59,7 @@ def feed_forward(layers: Layers, x: Value, hidden: int, headroom: float = 1) -> 
 
 
 class Modulation(NamedTuple):
-    """FLUX's: what the time does to a block's input, and to its output."""
+    """FLUX's modulation, with which the time shifts and scales a block's input and gates its output."""
 
     shift: Value
     scale: Value
@@ -94,12 +94,15 @@ def frequencies(channels: int, base: float) -> np.ndarray:
 
 
 def angle_table(angles: np.ndarray) -> np.ndarray:
-    """From (tokens, pairs) to the table that `Builder.rotary` reads."""
+    """Turns angles of shape (tokens, pairs) into the table that `Builder.rotary` reads."""
     return np.concatenate([np.cos(angles), np.sin(angles)], -1, dtype=np.float32)[None, :, None]
 
 
 def axial_table(places: np.ndarray, axes: Sequence[int], base: float) -> np.ndarray:
-    """`places` is (tokens, axes), and each axis turns so many of a head's channels."""
+    """The rotary table for `places`, which is (tokens, axes).
+
+    `axes` gives each axis its number of a head's channels.
+    """
     return angle_table(
         np.hstack([np.outer(places[:, i], frequencies(channels, base)) for i, channels in enumerate(axes)])
     )

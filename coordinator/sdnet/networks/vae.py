@@ -1,4 +1,8 @@
-"""The KL autoencoder between pictures and latents (Rombach et al. 2022)."""
+"""The autoencoders between pictures and latents.
+
+They are the KL autoencoder (Rombach et al. 2022), and TAESD and TAESDXL (Ollin Boer Bohan), which are small stand-ins
+for it over the same latents.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +20,7 @@ class VaeConfig:
     widths: tuple[int, ...] = (128, 256, 512, 512)  # each after the first halves the picture
     blocks: int = 2  # at each level of the encoder; the decoder has one more
     latent_channels: int = 4
-    latent_scale: float = 0.18215  # brings latents to the variance that the UNet was trained on
+    latent_scale: float = 0.18215  # brings latents to the variance that the denoiser was trained on
     groups: int = 32
     attention: bool = True
     quant_convs: bool = True
@@ -35,8 +39,9 @@ class Vae:
 
 
 def vae_encode(b: Builder, net: Vae, picture: Value) -> Value:
-    """From a picture in -1..1 to the mean of its latent, scaled for the UNet."""
-    config, root = net.config, Layers(b, net.weights)
+    """Turns a picture in -1..1 into the mean of its latent, scaled for the denoiser."""
+    config = net.config
+    root = Layers(b, net.weights)
     layers = root / "encoder"
     widths = config.encoder_widths or config.widths
     x = layers.conv("conv_in", picture, widths[0])
@@ -55,8 +60,9 @@ def vae_encode(b: Builder, net: Vae, picture: Value) -> Value:
 
 
 def vae_decode(b: Builder, net: Vae, latent: Value) -> Value:
-    """From the UNet's latent to a picture in about -1..1."""
-    config, root = net.config, Layers(b, net.weights)
+    """Turns the denoiser's latent into a picture in about -1..1."""
+    config = net.config
+    root = Layers(b, net.weights)
     layers = root / "decoder"
     x = b.affine(latent, 1 / config.latent_scale, config.latent_shift)
     if config.quant_convs:
@@ -105,20 +111,22 @@ class Taesd:
 
 
 def taesd_encode(b: Builder, net: Taesd, picture: Value) -> Value:
-    """From a picture in -1..1 to the UNet's latent."""
-    config, layers = net.config, Layers(b, net.weights) / "encoder.layers"
+    """Turns a picture in -1..1 into the denoiser's latent."""
+    config = net.config
+    layers = Layers(b, net.weights) / "encoder.layers"
     names = map(str, count())  # layers are numbered in the order they run
     x = b.affine(picture, 0.5, 0.5)
     for level, blocks in enumerate(config.encoder_blocks):
         x = layers.conv(next(names), x, config.width, stride=2 if level else 1, bias=not level)
         for _ in range(blocks):
-            x = _block(layers / next(names), x)
+            x = _taesd_block(layers / next(names), x)
     return layers.conv(next(names), x, config.latent_channels)
 
 
 def taesd_decode(b: Builder, net: Taesd, latent: Value) -> Value:
-    """From the UNet's latent to a picture in about -1..1."""
-    config, layers = net.config, Layers(b, net.weights) / "decoder.layers"
+    """Turns the denoiser's latent into a picture in about -1..1."""
+    config = net.config
+    layers = Layers(b, net.weights) / "decoder.layers"
     x = b.affine(b.activation(b.affine(latent, 1 / 3), "tanh"), 3)
     x = b.activation(layers.conv("0", x, config.width), "relu")
     names = map(str, count(2))
@@ -127,12 +135,13 @@ def taesd_decode(b: Builder, net: Taesd, latent: Value) -> Value:
             next(names)  # the upsampling has a number too
             x = layers.conv(next(names), b.upsample(x), config.width, bias=False)
         for _ in range(blocks):
-            x = _block(layers / next(names), x)
+            x = _taesd_block(layers / next(names), x)
     return b.affine(layers.conv(next(names), x, 3), 2, -1)
 
 
-def _block(layers: Layers, x: Value) -> Value:
-    b, width = layers.builder, x.shape.c
+def _taesd_block(layers: Layers, x: Value) -> Value:
+    b = layers.builder
+    width = x.shape.c
     h = b.activation(layers.conv("conv.0", x, width), "relu")
     h = b.activation(layers.conv("conv.2", h, width), "relu")
     return b.activation(layers.conv("conv.4", h, width) + x, "relu")

@@ -1,4 +1,4 @@
-"""How much memory a device may hold, and what workers on one host tell each other about it."""
+"""The memory budget of a device, and the claims through which the workers on one host share its memory."""
 
 from __future__ import annotations
 
@@ -17,9 +17,9 @@ from sdnet_proto.home import make_private_folder
 from sdnet_proto.sizes import GIB, MIB
 from sdnet_proto.storage import locked
 
-# Of what was held or asked for when an allocation failed. A first failure is often a near miss.
+# After a failed allocation, the budget is this share of what was needed. A first failure is often a near miss.
 FIRST_LOWERING, LATER_LOWERING = 0.95, 0.8
-LOWERED_SECONDS = 600  # after which whatever took the memory may have gone
+LOWERED_SECONDS = 600  # After this long, whatever took the memory may have gone.
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -35,9 +35,10 @@ def host_memory() -> tuple[int, int]:
 
 
 class HostLedger:
-    """Memory that workers on this host have decided to take but not touched, so that the system still calls it free.
+    """Records the memory that workers on this host have decided to take but have not touched yet.
 
-    Each claim is an empty file, named by its process, its owner in that process, and its size.
+    The system still reports that memory as free. Each claim is an empty file, which is named by its process, its owner
+    in that process, and its size.
     """
 
     def __init__(self, folder: Path | None = None) -> None:
@@ -78,7 +79,8 @@ class HostLedger:
         if not self._is_usable():
             return
         with suppress(OSError):
-            old, self._own = self._own, self._folder / f"{os.getpid()}-{id(self)}-{nbytes}" if nbytes > 0 else None
+            old = self._own
+            self._own = self._folder / f"{os.getpid()}-{id(self)}-{nbytes}" if nbytes > 0 else None
             if self._own:
                 self._own.touch()
             if old and old != self._own:
@@ -87,7 +89,8 @@ class HostLedger:
 
 class MemoryBudget:
     def __init__(self, backend: Backend, max_memory: int | None) -> None:
-        self._backend, self._max_memory = backend, max_memory
+        self._backend = backend
+        self._max_memory = max_memory
         self._ledger = HostLedger() if backend.device.shares_host_memory else None
         self._lowered: tuple[int, float] | None = None
         self._claimed = 0
@@ -95,7 +98,7 @@ class MemoryBudget:
             backend.cap(max_memory)
 
     def total(self, held: int) -> int:
-        """The most that the device may hold now, counting the `held` bytes that it does."""
+        """The most that the device may hold now, including the `held` bytes that it holds already."""
         device = self._backend.device
         bounds = [self._max_memory or device.memory_bytes]
         if self._ledger:
@@ -115,7 +118,10 @@ class MemoryBudget:
         return max(0, min(bounds))
 
     def lower(self, failed_at: int) -> int:
-        """An allocation failed when the total was `failed_at`, so the driver has less than it says."""
+        """Lowers the budget for a while, and returns it.
+
+        An allocation failed when the total was `failed_at`, so the driver has less memory than it reports.
+        """
         share = LATER_LOWERING if self._lowered and time.monotonic() < self._lowered[1] else FIRST_LOWERING
         self._lowered = int(failed_at * share), time.monotonic() + LOWERED_SECONDS
         return self._lowered[0]
@@ -128,7 +134,7 @@ class MemoryBudget:
             yield
 
     def claim(self, untouched: int, allocated: int = 0) -> None:
-        """Tell the host's other workers of `untouched` bytes, of which `allocated` already count as held."""
+        """Tells the host's other workers of `untouched` bytes, of which `allocated` already count as held."""
         self._claimed = allocated
         if self._ledger:
             self._ledger.claim(untouched)

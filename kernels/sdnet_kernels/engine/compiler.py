@@ -1,4 +1,4 @@
-"""From a graph to a plan whose type and kernels have been probed on the device."""
+"""Turns a graph into an execution plan whose type and kernels have been probed on the device."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def title(graph: Graph) -> str:
 
 
 def weights_key(graph: Graph) -> str:
-    """The same for a model's module at every picture size."""
+    """A key that is the same for one module of a model at every picture size."""
     keys = sorted({weight.key for weight in graph.weights})
     return hashlib.sha256("".join(keys).encode()).hexdigest()[:32]
 
@@ -38,16 +38,22 @@ class GraphCompiler:
     def __init__(
         self, backend: Backend, observer: Observer, records: ProbeRecords, choices: VariantChooser, prober: Prober
     ) -> None:
-        self._backend, self._observer = backend, observer
-        self._records, self._choices, self._prober = records, choices, prober
+        self._backend = backend
+        self._observer = observer
+        self._records = records
+        self._choices = choices
+        self._prober = prober
 
     def wider(self, dtype: str) -> str | None:
+        """The next type with more range that the device prefers, if it has one."""
         later = BY_RANGE[BY_RANGE.index(dtype) + 1 :]
         return next((other for other in later if other in self._backend.preferred_dtypes), None)
 
     def _first_dtype(self, graph: Graph, asked: str) -> tuple[str, str]:
+        """The type to try first, and the reason for it."""
         device = self._backend.device
-        dtype, reason = self._backend.preferred_dtypes[0], "the device's preferred type"
+        dtype = self._backend.preferred_dtypes[0]
+        reason = "the device's preferred type"
         if asked in device.dtypes:
             dtype, reason = asked, "as asked"
         elif asked not in ("auto", *BY_RANGE):
@@ -65,15 +71,23 @@ class GraphCompiler:
         return bool(further)
 
     def _fitter(self, graph: Graph, options: LoadOptions, limit: int) -> Callable[..., Fitter]:
-        """It takes the type to compute in."""
+        """A function that gives the graph's fitter for a type. It fuses the graph only once for each headroom."""
+        backend = self._backend
         fused = cache(partial(fuse, graph))
-        in_f16 = (self._records.get("stretch", weights_key(graph)) or STRETCHES[0]) if is_marked(graph) else 0
+        f16_stretch = 0
+        if is_marked(graph):
+            f16_stretch = self._records.get("stretch", weights_key(graph)) or STRETCHES[0]
 
-        def fitter(dtype: str, widens_weights_freely: bool = self._backend.widens_weights_freely) -> Fitter:
-            stretch, ranking = in_f16 if dtype == "f16" else 0, partial(self._choices.ranking, options)
-            backend = self._backend
+        def fitter(dtype: str, widens_weights_freely: bool = backend.widens_weights_freely) -> Fitter:
+            stretch = f16_stretch if dtype == "f16" else 0
             return Fitter(
-                *(fused(stretch), title(graph), dtype, limit, ranking, widens_weights_freely, stretch),
+                fused=fused(stretch),
+                what=title(graph),
+                dtype=dtype,
+                limit=limit,
+                ranking=partial(self._choices.ranking, options),
+                widens_weights_freely=widens_weights_freely,
+                stretch=stretch,
                 overhead=backend.overhead_bytes,
                 rounds=options.dtype == "auto",
                 joins_swiglu=backend.joins_swiglu,
@@ -83,14 +97,14 @@ class GraphCompiler:
         return fitter
 
     def draft(self, graph: Graph, options: LoadOptions, limit: int, room: int) -> ExecutionPlan:
-        """What `plan` would give if its probes changed no choice. It leaves the device alone."""
+        """The plan that `plan` would give if its probes changed no choice. It does not touch the device."""
         self._records.sync()
         return self._fitter(graph, options, limit)(self._first_dtype(graph, options.dtype)[0]).fit(room)
 
     def plan(
         self, graph: Graph, options: LoadOptions, dtype: str | None, limit: int, room: Callable[[], int]
     ) -> ExecutionPlan:
-        """`dtype` overrules the options."""
+        """Fits and probes the graph until its choices are settled. `dtype` overrules the type in the options."""
         self._records.sync()
         device = self._backend.device
         if not dtype and options.dtype in BY_RANGE and options.dtype not in device.dtypes:
@@ -118,7 +132,9 @@ class GraphCompiler:
             except NoVariant:
                 if (wider := self.wider(dtype)) is None:
                     raise
-                dtype, reason, may_time_types = wider, f"no kernel is right in {dtype} on this device", False
+                reason = f"no kernel is right in {dtype} on this device"
+                dtype = wider
+                may_time_types = False
                 self._observer.decision(f"the {title(graph)} runs in {dtype}: {reason}", warning=True)
 
     @staticmethod
@@ -143,5 +159,5 @@ class GraphCompiler:
             f"and {format_size(plan.working_bytes)} of working memory"
         )
         if plan.measures:
-            # Streaming is what a user would notice as a slowdown, so it is said without being asked.
+            # A user would notice streaming as a slowdown, so it is reported as a warning.
             say(f"to fit the {title(graph)}: {'; '.join(plan.measures)}", warning=bool(plan.streams))

@@ -1,4 +1,4 @@
-"""The one object that a worker's device process talks to."""
+"""The engine, which loads and runs graphs on one back end. A worker's device process uses nothing else."""
 
 from __future__ import annotations
 
@@ -38,12 +38,13 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _CachedPlan:
-    """Outlives its graph's eviction, since planning takes longer than a step."""
+    """A plan, with the room that it was made for. It outlasts its graph's eviction, because planning is slow."""
 
     plan: ExecutionPlan
     room: int
 
     def suits(self, room: int) -> bool:
+        """Whether it fits. A plan that had to save memory is made again once there is clearly more room."""
         return self.plan.nbytes <= room and not (self.plan.measures and room > 1.2 * self.room)
 
 
@@ -53,7 +54,10 @@ def _key(graph: Graph, options: LoadOptions) -> Hashable:
 
 
 class Engine:
-    """Used from one thread. With `careful`, every launch is named to the observer, so that a crash can be traced."""
+    """Runs graphs on one device. It is used from one thread.
+
+    With `careful`, the observer is told of every launch, so that a crash can be traced to its variant.
+    """
 
     def __init__(
         self,
@@ -70,7 +74,8 @@ class Engine:
                 Flag("max_alloc"), f" {format_size(limit)} is too small for any buffer", remedy="write it like 1024M"
             )
         self.backend = backend
-        self._observer, self.careful = observer or Observer(), careful
+        self._observer = observer or Observer()
+        self.careful = careful
         self._records = ProbeRecords(backend)
         self._allocator = Allocator(backend, limit - limit % ALIGNMENT)
         self._pacer = Pacer(backend, self._observer, self._records.get("rate"))
@@ -82,14 +87,17 @@ class Engine:
         self._prober = Prober(self._allocator, self._pacer, self._records, self._choices, self._residency.make_room)
         self._compiler = GraphCompiler(backend, self._observer, self._records, self._choices, self._prober)
         self._plans: GraphCache[Hashable, _CachedPlan] = GraphCache()
-        self._widening: dict[Hashable, str] = {}  # types on trial. A share of tokens is stopped before its second try
+        # These are the wider types that are being tried after an overflow. They are kept between calls, because a
+        # sequence-parallel run is stopped before its second try.
+        self._widening: dict[Hashable, str] = {}
 
     def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
         return self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan.report
 
     def forecast(self, graphs: Sequence[tuple[Graph, LoadOptions]]) -> tuple[list[LoadReport | DoesNotFit], int]:
         """How each graph would be loaded, and the peak over those that fit. Nothing is probed or allocated."""
-        room, limit = self._residency.room(), self._allocator.limit
+        room = self._residency.room()
+        limit = self._allocator.limit
         outcomes: list[ExecutionPlan | DoesNotFit] = []
         for graph, options in graphs:
             self._observer.pace(0)  # shows that the process is alive, and lets it be cancelled
@@ -111,8 +119,14 @@ class Engine:
         inputs: Mapping[str, np.ndarray],
         job: Hashable = None,
     ) -> dict[str, np.ndarray]:
-        """Job inputs are read when `job` is None or not the last run's, and again whenever the graph was reloaded."""
-        options, job = options or LoadOptions(), object() if job is None else job
+        """Runs the graph, in a wider type if it overflows, and returns the outputs that were not sent.
+
+        The job inputs are read when `job` is None or differs from the last run's, and whenever the graph has been
+        reloaded.
+        """
+        options = options or LoadOptions()
+        if job is None:
+            job = object()
         key = _key(graph, options)
 
         def attempt() -> tuple[ExecutionPlan, dict[str, np.ndarray] | None]:
@@ -128,7 +142,7 @@ class Engine:
             if outputs is not None and all(map(all_finite, outputs.values())):
                 break
             self._forget(key)
-            tried = self._widening.pop(key, None)  # out of the table, in case there is no remedy
+            tried = self._widening.pop(key, None)  # It is removed first, because the next line may raise.
             if wider := self._after_overflow(graph, plan, inputs) or tried:
                 self._widening[key] = wider
         if self._widening.pop(key, None):
@@ -154,7 +168,10 @@ class Engine:
                 self._records.sync()
 
     def _after_overflow(self, graph: Graph, plan: ExecutionPlan, inputs: Mapping[str, np.ndarray]) -> str | None:
-        """The type to try after a result that was not finite. None: the same, with more headroom or other kernels."""
+        """Reacts to a result that was not finite, and returns the wider type to try.
+
+        None means the same type again, with more headroom or with other kernels.
+        """
         for name in graph.inputs:
             if name in inputs and name not in graph.received and not all_finite(np.asarray(inputs[name])):
                 raise GraphError(f"the {title(graph)} was given values that are not finite, in its input {name!r}")
@@ -179,7 +196,8 @@ class Engine:
         key = _key(graph, options)
         executable = self._residency.get(key)
         while executable is None:
-            room, planned = self._residency.room(), self._plans.get(key)
+            room = self._residency.room()
+            planned = self._plans.get(key)
             if planned is None or not planned.suits(room):
                 plan = self._compiler.plan(graph, options, dtype, self._allocator.limit, self._residency.room)
                 planned = _CachedPlan(plan, room)
@@ -188,7 +206,7 @@ class Engine:
         return executable
 
     def _recovering(self, work: Callable[[], T]) -> T:
-        """Repeat the work after a kernel that would not run, or an allocation that failed."""
+        """Does the work, and repeats it after a kernel that would not run or an allocation that failed."""
         failures = 0
         while True:
             try:
@@ -204,14 +222,15 @@ class Engine:
 
     def _lower_budget(self, count: int) -> None:
         allocator = self._allocator
-        failed_at, largest = allocator.wanted, min(allocator.largest, allocator.limit)
+        failed_at = allocator.wanted
+        largest = min(allocator.largest, allocator.limit)
         self._residency.drop_all()
         self._residency.trim()
         budget = self._budget.lower(failed_at)
         if count >= MAX_FAILED_ALLOCATIONS:
             raise DoesNotFit("the work that the driver keeps refusing", failed_at, budget)
         text = f"the driver ran out of memory at {format_size(failed_at)}, so the budget is now {format_size(budget)}"
-        if count % 3 == 0 and largest >= 128 * MIB:  # perhaps it is the size of one buffer that it minds
+        if count % 3 == 0 and largest >= 128 * MIB:  # The driver may be refusing the size of one buffer.
             allocator.limit = largest // 2 // ALIGNMENT * ALIGNMENT
             text += f" and the largest buffer {format_size(allocator.limit)}"
         self._observer.decision(text, warning=True)
@@ -225,19 +244,20 @@ class Engine:
         self._plans = GraphCache()
 
     def release(self, graph: Graph, options: LoadOptions | None = None) -> None:
-        """Free the graph's working memory. Its weights stay until `trim`, or until the room is needed."""
+        """Frees the graph's working memory. Its weights stay until `trim`, or until the room is needed."""
         self._residency.drop(_key(graph, options or LoadOptions()))
 
     def trim(self) -> None:
         self._residency.trim()
 
     def bar(self, variant: str, reason: str) -> None:
-        """`reason` follows the word "it"."""
+        """Disables a variant on this device for good. `reason` completes a sentence that begins with "it"."""
         self._choices.disable(variant, reason)
         self._forget_all()
 
     def memory(self) -> MemoryReport:
-        allocator, overhead = self._allocator, self.backend.overhead_bytes
+        allocator = self._allocator
+        overhead = self.backend.overhead_bytes
         return MemoryReport(
             budget_bytes=self._residency.room() + overhead,
             held_bytes=allocator.held,
@@ -266,13 +286,14 @@ class Engine:
             return measure_speed(self._prober, self._allocator, "f32")
 
     def profile(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> list[OpTiming]:
-        """Time each different operation of one step in place, on made-up inputs. The costliest comes first."""
+        """Times each different operation of one step in place, on random inputs. The costliest comes first."""
         rng = np.random.default_rng(0)
         inputs = {name: rng.standard_normal(op.dims, np.float32) for name, op in graph.inputs.items()}
         seconds: dict[tuple[KernelTask, str], float] = {}
 
         def watch(bound: BoundKernel) -> None:
-            variant, task = bound.kernel.variant, bound.kernel.task
+            variant = bound.kernel.variant
+            task = bound.kernel.task
             if (task, variant.name) not in seconds:
                 seconds[task, variant.name] = self._pacer.measure(variant, task, bound.launches)
 

@@ -1,4 +1,4 @@
-"""A plan bound to memory on the device, ready to be replayed."""
+"""Runs an execution plan. Its kernels are bound to memory once, timed singly, and then replayed in submissions."""
 
 from __future__ import annotations
 
@@ -20,13 +20,13 @@ from sdnet_proto.errors import GraphError
 from sdnet_proto.evaluate import HostTensor, WeightSource
 from sdnet_proto.program import Feed, value_dtype, window
 
-OUTLIER = 8  # a first run this much slower than the others' rate was compiling
+OUTLIER = 8  # A first run that is this much slower than the others is taken to have been compiling.
 MAX_REGROUPS = 3
 _NO_JOB = object()
 
 
 class NotFinite(Exception):
-    """A value that was about to be sent has overflowed. The peers are spared it."""
+    """A value that was about to be sent has overflowed, so it is not sent."""
 
 
 @dataclass(eq=False)
@@ -35,12 +35,14 @@ class BoundKernel:
     operands: Operands
     stores: list[tuple[DeviceWeight, BufferRegion]]  # streamed weights to put in place first
     seconds: float
-    pieces: int = 0  # that `launches` were bound in; none yet
+    pieces: int = 0  # the number of pieces that `launches` were bound in, or 0 if they must be bound
     launches: Sequence[Launch] = ()
 
 
 @dataclass(eq=False)
 class Submission:
+    """Some launches that are handed to the device together, with the time that they are expected to take."""
+
     run: Callable[[], object]
     stores: list[tuple[DeviceWeight, BufferRegion]]
     kernels: list[BoundKernel]
@@ -64,7 +66,9 @@ class Executable:
     def __init__(
         self, plan: ExecutionPlan, chunks: Sequence[BufferRegion], weight_buffers: Sequence[WeightBuffer], pacer: Pacer
     ) -> None:
-        self.plan, self.chunks, self.weight_buffers = plan, chunks, weight_buffers
+        self.plan = plan
+        self.chunks = chunks
+        self.weight_buffers = weight_buffers
         self.has_run = False
         self._pacer = pacer
         self._merged = MergedWeightFile()
@@ -101,8 +105,10 @@ class Executable:
         return segments
 
     def _bound(self, position: int) -> BoundKernel:
-        plan, kernel = self.plan, self.plan.kernels[position]
-        weights, stores = [], []
+        plan = self.plan
+        kernel = self.plan.kernels[position]
+        weights = []
+        stores = []
         for entry in kernel.entries:
             stream = plan.streams.get((position, entry))
             weights.append(self._region(stream.block, entry.layout.nbytes) if stream else self._resident[entry])
@@ -120,7 +126,10 @@ class Executable:
         job: Hashable,
         watch: Callable[[BoundKernel], None] | None = None,
     ) -> None:
-        """With `watch`, the kernels run one by one, and it is called after each while its operands are in place."""
+        """Runs one step, and before it the job's nodes if `job` is new.
+
+        With `watch`, the kernels run one by one, and it is called after each while its operands are still in place.
+        """
         if job != self._job:
             self._job = _NO_JOB
             self._run(self._job_segments, inputs, source, watch)
@@ -136,11 +145,10 @@ class Executable:
         watch: Callable[[BoundKernel], None] | None,
     ) -> None:
         kernels = (bound for segment in segments for bound in segment.kernels) if self.plan.streams else ()
+        streamed = (entry for bound in kernels for entry, _ in bound.stores)
         feeds_left = Counter(feed.name for segment in segments for feed, _ in segment.feeds)
         arrays: dict[str, np.ndarray] = {}  # an input may be readable only once, and come in several bands
-        with closing(
-            fetched((entry for bound in kernels for entry, _ in bound.stores), source, self._merged)
-        ) as weights:
+        with closing(fetched(streamed, source, self._merged)) as weights:
             for segment in segments:
                 for feed, tensor in segment.feeds:
                     whole = arrays.pop(feed.name) if feed.name in arrays else input_array(inputs, feed)
@@ -170,10 +178,15 @@ class Executable:
     def _run_singly(
         self, segment: Segment, weights: Iterator[HostTensor], watch: Callable[[BoundKernel], None] | None
     ) -> None:
-        """A launch's first run may compile or crash, so it goes alone. Its time says how to group the later runs."""
-        pacer, times = self._pacer, []
+        """Runs each launch alone, because its first run may compile or crash.
+
+        The times decide how to group later runs.
+        """
+        pacer = self._pacer
+        times = []
         for bound in segment.kernels:
-            variant, task = bound.kernel.variant, bound.kernel.task
+            variant = bound.kernel.variant
+            task = bound.kernel.task
             if not bound.pieces:
                 bound.pieces = pacer.pieces(bound.seconds) if bound.launches else pacer.first_pieces(task)
                 bound.launches = pacer.bind(variant, task, bound.operands, bound.pieces)
@@ -194,16 +207,18 @@ class Executable:
         segment.timed = True
 
     def _recut(self, segment: Segment) -> bool:
-        """Unbind the kernels whose pieces are far too long or too many."""
+        """Unbinds the kernels whose pieces are far too long or too many, and says whether there were any."""
         changed = False
         for bound in segment.kernels:
             wanted = self._pacer.pieces(bound.seconds)
             too_long = bound.seconds / bound.pieces > 1.5 * self._pacer.slice_seconds
             if (too_long and bound.kernel.task.flops) or bound.pieces > 2 * wanted:
-                bound.pieces, changed = 0, True
+                bound.pieces = 0
+                changed = True
         return changed
 
     def _grouped(self, segment: Segment) -> Iterator[Submission]:
+        """Groups the launches into submissions that each take about one time slice."""
         group: list[tuple[BoundKernel, Launch]] = []
         seconds = 0.0
         for bound in segment.kernels:
@@ -212,7 +227,8 @@ class Executable:
                 full = seconds + bound.seconds * launch.share > self._pacer.slice_seconds
                 if group and (full or (stores and not index)):
                     yield self._submission(group, seconds)
-                    group, seconds = [], 0.0
+                    group = []
+                    seconds = 0.0
                 group.append((bound, launch))
                 seconds += bound.seconds * launch.share
         if group:
@@ -228,6 +244,7 @@ class Executable:
         return Submission(run, stores, list(dict.fromkeys(bound for bound, _ in group)), seconds)
 
     def _replay(self, segment: Segment, submissions: list[Submission], weights: Iterator[HostTensor]) -> None:
+        """Runs the submissions, and has them grouped again if their times were far from those expected."""
         total = 0.0
         for submission in submissions:
             self._store(submission.stores, weights)
@@ -238,9 +255,10 @@ class Executable:
             return
         if any(submission.overruns > 1 for submission in submissions):  # a phone slows down as it warms up
             segment.regroups += 1
-            segment.submissions, segment.timed = None, False
+            segment.submissions = None
+            segment.timed = False
         elif not self.plan.streams and 2 * self._pacer.pieces(total) <= len(submissions):
-            # On a fast card, a rehearsal mostly times the host.
+            # On a fast card, the times of single launches are mostly the host's.
             share = total / sum(submission.seconds for submission in submissions)
             for bound in segment.kernels:
                 bound.seconds *= share
@@ -268,8 +286,11 @@ class Executable:
         return whole
 
     def close(self) -> None:
-        """Drop every view of the buffers, so that releasing them frees their memory."""
-        self._job_segments, self._step_segments, self._values, self._resident = [], [], [], {}
+        """Drops every view of the buffers, so that releasing them frees their memory."""
+        self._job_segments = []
+        self._step_segments = []
+        self._values = []
+        self._resident = {}
         self._merged.close()
         self._prefetcher.close()
 

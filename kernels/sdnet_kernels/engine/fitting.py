@@ -12,30 +12,29 @@ from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.fusion import join_swiglu, merge_siblings
 from sdnet_proto.graph import Node, module_title
+from sdnet_proto.ops import EIGHT_BIT_TYPES
 from sdnet_proto.program import Feed, Program, TooManyParts
-from sdnet_proto.quants import ONE_STEP_TYPES
 from sdnet_proto.sizes import MIB, format_size
 from sdnet_proto.weights import ITEM_BYTES, Weight
 
 LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
 LEAN_SCRATCH_SLACK = 16 * MIB
-HOPELESS_BYTES = 1024 * MIB  # in one tensor; below it the whole need is worked out, for the message
-# An input is rounded to 8 bits only for these types of matrix. The files in int8 and FP8 are made for it, and the
-# others are so coarse that it adds little to their own error.
-EIGHT_BIT_TYPES = (*ONE_STEP_TYPES, "i8", "f8e4m3")
-THIN_BANDS = 16  # to the largest tensor, when bands serve to save memory
+HOPELESS_BYTES = 1024 * MIB  # A graph with a larger tensor than this may be refused without working out its whole need.
+THIN_BANDS = 16  # When bands serve to save memory, the largest tensor is cut into this many.
 
-# The variants that may run a task in a module, best first.
+# A ranking gives the variants that may run a task in a module, with the best first.
 Ranking = Callable[[KernelTask, str], list[Variant]]
 
 
 @dataclass(frozen=True)
 class FitStrategy:
-    half_weights: bool = False
-    lean: bool = False
-    in_turn: bool = False
-    stream: bool = False
-    thin: bool = False
+    """The measures that are taken to save memory."""
+
+    half_weights: bool = False  # keep weights in half precision while computing in f32
+    lean: bool = False  # prefer the variants that need least memory
+    in_turn: bool = False  # run the items of the batch one after another
+    stream: bool = False  # keep only some of the weights on the device
+    thin: bool = False  # compute in bands even what would fit in a buffer
 
 
 def is_computed(weight: Weight) -> bool:
@@ -58,20 +57,22 @@ class _NoRoomInBuffer(DoesNotFit):
 
 @dataclass(frozen=True)
 class Fitter:
+    """Finds an execution plan for one fused graph in one type. `limit` is the size of the largest buffer."""
+
     fused: Program
     what: str  # the modules' names, for messages
     dtype: str
     limit: int
     ranking: Ranking
     widens_weights_freely: bool = False
-    stretch: int = 0  # that `fused` was made with
+    stretch: int = 0  # the headroom that `fused` was made with
     overhead: int = 0  # what the back end takes from the budget before any graph
     rounds: bool = False  # products may round their inputs to 8 bits, where their networks allow it
     joins_swiglu: bool = False
     prefetches: bool = False
 
     def _refusal(self, what: str, nbytes: int, budget: int) -> DoesNotFit:
-        """Counts the overhead in, so that the need is what `--max-memory` would have to allow."""
+        """The error for a graph that does not fit. Its need includes the overhead, as `--max-memory` does."""
         return DoesNotFit(what, nbytes + self.overhead, budget + self.overhead)
 
     def fit(self, budget: int) -> ExecutionPlan:
@@ -95,7 +96,7 @@ class Fitter:
         raise DoesNotFit(failure.what, failure.needed, failure.available)
 
     def _strategies(self) -> Iterator[FitStrategy]:
-        """In order of cost."""
+        """Yields the strategies in the order of their cost."""
         # Peers wait for every item of what is sent, so such items cannot take turns.
         sends = any(parts[0].sent for parts in self.fused.outputs.values())
         batched = not sends and any(node.shape.n > 1 for node in self.fused.nodes)
@@ -113,6 +114,10 @@ class Fitter:
         yield replace(lean, stream=True, in_turn=batched, thin=True)
 
     def _lower(self, strategy: FitStrategy) -> tuple[Program, dict[int, PlannedKernel], list[str]]:
+        """Rewrites the program and chooses its kernels.
+
+        It cuts more finely where a variant needs too large a buffer.
+        """
         size = self.limit
         while True:
             program, cuts = self._rewrite(strategy, size)
@@ -124,6 +129,7 @@ class Fitter:
                 size //= 2
 
     def _rewrite(self, strategy: FitStrategy, size: int) -> tuple[Program, list[str]]:
+        """The program with no tensor or weight over `size` bytes, and the cuts that this took, in words."""
         item_bytes = ITEM_BYTES[self.dtype]
         elements = size // item_bytes
         # Merged weights are copied together on the host, which streaming would do at every step.
@@ -163,7 +169,7 @@ class Fitter:
         weights = self._weight_dtype(node, strategy)
         if not isinstance(node.op, FusedConv):
             return Precision(self.dtype, weights)
-        may_round = self.rounds and node.op.rounding.eight_bit and weights in EIGHT_BIT_TYPES
+        may_round = self.rounds and weights in EIGHT_BIT_TYPES[node.op.rounding.eight_bit]
         return Precision(self.dtype, weights, may_round, node.op.rounding.half_sums)
 
     def _weight_dtype(self, node: Node, strategy: FitStrategy) -> str:
@@ -192,16 +198,20 @@ class Fitter:
     def _within(
         self, budget: int, program: Program, kernels: Mapping[int, PlannedKernel], strategy: FitStrategy
     ) -> ExecutionPlan:
-        entries, stream = entries_of(kernels), strategy.stream
+        """The plan that keeps to the budget. If the strategy allows it, as few weights as possible are streamed."""
+        entries = entries_of(kernels)
+        stream = strategy.stream
         if not stream and (weight_bytes := entry_bytes(entries)) > budget:
             raise self._refusal(f"the {self.what}", weight_bytes, budget)
         plan = make_plan(program, self.dtype, kernels, self.limit)
         stepping = {e: kernel for at, kernel in kernels.items() if at >= plan.first_step for e in kernel.entries}
 
         def rank(entry: DeviceWeight) -> tuple[bool, bool, int, int]:
-            """Streamed first are those used once a job, then plain before computed, and then the large.
+            """Sorts the weights so that the first to stream comes last.
 
-            Where a weight comes while the kernels run, those with the most work to hide behind go before the large.
+            Those that are used once a job are streamed first, then plain ones before computed ones, and then the large
+            ones. With prefetching, the weights whose kernels take longest go before the large ones, since that hides
+            the copy.
             """
             hidden = self.prefetches and entry in stepping and entry.layout.nbytes >= MIB
             work = stepping[entry].task.output.pixels if hidden else 0

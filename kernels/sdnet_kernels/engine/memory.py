@@ -1,4 +1,4 @@
-"""The device's buffers, and the weights that lie in them."""
+"""Allocates the device's buffers, and packs weights into them."""
 
 from __future__ import annotations
 
@@ -16,20 +16,21 @@ from sdnet_proto.evaluate import WeightSource
 from sdnet_proto.sizes import MIB
 
 WEIGHT_BUFFER_BYTES = 64 * MIB
-REUSE_SHARE = 0.9  # of a shelf that a graph must need, to take it as it is
+REUSE_SHARE = 0.9  # A graph reuses a buffer of weights only if it needs this share of it.
 
 
 class Allocator:
-    """Counts every buffer of the engine."""
+    """Allocates and counts every buffer of the engine."""
 
     def __init__(self, backend: Backend, limit: int) -> None:
-        self.backend, self.limit = backend, limit
+        self.backend = backend
+        self.limit = limit
         self.held = self.largest = self.predicted_peak = 0
         self._sizes = Counter[int]()  # of the buffers that are held
         self.wanted = 0  # the total that the latest work aimed at, which tells where an allocation failed
 
     def expect(self, extra: int) -> None:
-        """Work is about to take `extra` bytes beside those held."""
+        """Notes that some work is about to take `extra` bytes beside those that are held."""
         self.wanted = self.held + extra + self.backend.overhead_bytes
         self.predicted_peak = max(self.predicted_peak, self.wanted)
 
@@ -63,14 +64,21 @@ class WeightBuffer:
 
 
 class WeightBuffers:
-    """The weights on the device, least recently used first. They outlast their graphs, for the next to find."""
+    """The weights on the device, with the least recently used first.
+
+    They outlast their graphs, so others can reuse them.
+    """
 
     def __init__(self, allocator: Allocator, pacer: Pacer) -> None:
-        self._allocator, self._pacer = allocator, pacer
+        self._allocator = allocator
+        self._pacer = pacer
         self.all: list[WeightBuffer] = []
 
     def reusable(self, entries: Collection[DeviceWeight], slack: int) -> tuple[list[WeightBuffer], list[DeviceWeight]]:
-        """Shelves that hold some of `entries` and at most `slack` bytes of other weights, and the entries left."""
+        """The buffers that hold some of `entries`, and the entries that none of them holds.
+
+        Together, those buffers hold at most `slack` bytes of other weights.
+        """
         missing = dict.fromkeys(entries)
         found = []
         for buffer in reversed(self.all):
@@ -86,8 +94,10 @@ class WeightBuffers:
     def load(
         self, entries: Sequence[DeviceWeight], source: WeightSource, progress: Callable[[int], None]
     ) -> list[WeightBuffer]:
+        """Stores the weights in new buffers. `progress` is told how many bytes are done."""
         groups = list(self._packed(entries))
-        weight_buffers, done = [], 0
+        weight_buffers = []
+        done = 0
         with closing(fetched((entry for group in groups for entry in group), source)) as tensors:
             for group in groups:
                 progress(done)
@@ -110,7 +120,10 @@ class WeightBuffers:
         return weight_buffers
 
     def _packed(self, entries: Sequence[DeviceWeight]) -> Iterator[list[DeviceWeight]]:
-        """Products lie apart from the rest, since most LoRAs change only them."""
+        """Groups the weights by buffer.
+
+        Linear layers are kept apart from the rest, because most LoRAs change only them.
+        """
 
         def is_product(entry: DeviceWeight) -> bool:
             return entry.weight.shape[2:] == (1, 1)
@@ -122,12 +135,14 @@ class WeightBuffers:
             for entry in alike:
                 if group and size + aligned(entry.layout.nbytes) > capacity:
                     yield group
-                    group, size = [], 0
+                    group = []
+                    size = 0
                 group.append(entry)
                 size += aligned(entry.layout.nbytes)
             yield group
 
     def touch(self, weight_buffers: Collection[WeightBuffer]) -> None:
+        """Marks the buffers as the most recently used."""
         self.all.sort(key=set(weight_buffers).__contains__)
 
     def evict(self, buffer: WeightBuffer) -> None:

@@ -1,4 +1,4 @@
-"""Hands work to the device in short submissions, so that a screen stays alive and a crash has a name."""
+"""Hands work to the device in short submissions, so that a screen stays responsive and a crash can be traced."""
 
 from __future__ import annotations
 
@@ -17,27 +17,31 @@ GPU_SLICE_SECONDS = 0.025
 CPU_SLICE_SECONDS = 0.5  # a processor is shared by the system anyway, so this bounds only the wait for a cancellation
 HANG_SECONDS = 120  # a phone's compiler has been seen to need most of a minute
 FLOPS_PER_ELEMENT = 40  # what moving a value costs, as arithmetic
-UNTIMED_SLOWDOWN = 10  # how far below the best rate a task may run; a GPU's short slice leaves that room already
-MAX_PIECES = 1024  # each takes time to bind, so beyond this they grow, up to a processor's slice
-REPEAT_BELOW_SECONDS = 0.002  # where the wait for the device would drown the work
+UNTIMED_SLOWDOWN = 10  # On a processor, a task that has not been timed is assumed to run this far below the best rate.
+MAX_PIECES = 1024  # Each piece takes time to bind, so beyond this number the pieces grow, up to a processor's slice.
+# Shorter work is timed over several repeats, because the wait for the device would hide it.
+REPEAT_BELOW_SECONDS = 0.002
 MAX_REPEATS = 12
 
 
 class VariantFailed(Exception):
     def __init__(self, variant: Variant, task: KernelTask, reason: str) -> None:
         super().__init__(f"{variant.name} {reason}")
-        self.variant, self.task, self.reason = variant, task, reason
+        self.variant = variant
+        self.task = task
+        self.reason = reason
 
 
 def cost(task: KernelTask) -> int:
-    """Roughly in proportion to the task's time on any device."""
+    """A number that is roughly in proportion to the task's time on any device."""
     elements = sum(shape.size for shape in (*task.inputs, task.output)) + sum(map(math.prod, task.weights))
     return task.flops + FLOPS_PER_ELEMENT * elements
 
 
 class Pacer:
     def __init__(self, backend: Backend, observer: Observer, rate: float | None = None) -> None:
-        self.backend, self.observer = backend, observer
+        self.backend = backend
+        self.observer = observer
         device = backend.device
         self.slice_seconds = CPU_SLICE_SECONDS if device.is_cpu else GPU_SLICE_SECONDS
         # This is the best rate seen so far, in units of `cost` a second.
@@ -55,11 +59,12 @@ class Pacer:
         return min(most, max(1, math.ceil(seconds / self.slice_seconds)))
 
     def first_pieces(self, task: KernelTask) -> int:
-        """For a task that has not been timed."""
+        """The number of pieces for a task that has not been timed."""
         return self.pieces(self.estimate(task) * (UNTIMED_SLOWDOWN if self.backend.device.is_cpu else 1))
 
     @contextmanager
     def _attempt(self, variant: Variant, task: KernelTask) -> Iterator[None]:
+        """Tells the observer which variant is running, and turns its errors into `VariantFailed`."""
         self.observer.attempt(variant.name, HANG_SECONDS + 20 * self.estimate(task))
         fatal = False
         try:
@@ -68,7 +73,7 @@ class Pacer:
             if isinstance(error, SdnetError) or self.backend.is_out_of_memory(error):
                 raise
             if fatal := self.backend.is_fatal(error):
-                raise  # the process ends with the variant still named, as after a crash
+                raise  # The process ends while the observer still holds the variant's name, as after a crash.
             summary = " ".join(str(error).split())[:300] or type(error).__name__
             raise VariantFailed(variant, task, f"failed: {summary}") from error
         finally:
@@ -86,7 +91,8 @@ class Pacer:
         return time.perf_counter() - start
 
     def _rest(self, seconds: float) -> None:
-        busy, self._unsettled = seconds + self._unsettled, 0.0
+        busy = seconds + self._unsettled
+        self._unsettled = 0.0
         self.observer.pace(busy)
 
     def submit(self, work: Callable[[], object]) -> float:
@@ -95,7 +101,7 @@ class Pacer:
         return seconds
 
     def run_singly(self, variant: Variant, task: KernelTask, launches: Sequence[Launch]) -> float:
-        """Run the launches one by one under the variant's name, and give their time."""
+        """Runs the launches one by one under the variant's name, and returns their time."""
         total = 0.0
         for launch in launches:
             with self._attempt(variant, task):
@@ -105,7 +111,7 @@ class Pacer:
         return total
 
     def measure(self, variant: Variant, task: KernelTask, launches: Sequence[Launch]) -> float:
-        """The time of launches that have run before, as it would be among others."""
+        """Times launches that have run before, as they would run among others in a submission."""
         seconds = self.run_singly(variant, task, launches)
         if seconds < REPEAT_BELOW_SECONDS:
             repeats = min(MAX_REPEATS, math.ceil(2 * REPEAT_BELOW_SECONDS / max(seconds, 1e-6)))
@@ -122,4 +128,5 @@ class Pacer:
             self.settle()
 
     def settle(self) -> None:
+        """Waits for the weights that are being stored, and lets the observer rest or cancel."""
         self.submit(lambda: None)

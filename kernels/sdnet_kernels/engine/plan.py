@@ -1,4 +1,7 @@
-"""Everything about running a program that is known before any memory is allocated."""
+"""The execution plan of a program: its kernels and its memory layout, which are known before anything is allocated.
+
+Values, scratch space and streamed weights are blocks of one arena. Blocks whose lifetimes do not overlap share space.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,15 @@ from sdnet_proto.program import Program, value_dtype
 from sdnet_proto.reports import LoadReport
 from sdnet_proto.weights import Weight
 
-# A streamed weight stays for another use this many nodes on, as the bands of one convolution make.
+# A streamed weight stays if it is used again within this many nodes, as it is by the bands of one convolution.
 STREAM_REUSE_DISTANCE = 4
 
 
 class ArenaBlock(NamedTuple):
     nbytes: int
-    first: int  # it lives from this moment to `last`, both included
+    first: int  # The block lives from this position to `last`, both included.
     last: int
-    apart: bool = False  # shares chunks only with others that are
+    apart: bool = False  # it shares a chunk only with other such blocks
 
 
 class ArenaAddress(NamedTuple):
@@ -33,8 +36,8 @@ class ArenaAddress(NamedTuple):
 
 @dataclass(frozen=True)
 class Arena:
-    chunks: Sequence[int]  # the size of each
-    addresses: Sequence[ArenaAddress]  # of each block
+    chunks: Sequence[int]  # the size of each buffer
+    addresses: Sequence[ArenaAddress]  # the address of each block
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +45,10 @@ class Arena:
 
 
 def plan_arena(blocks: Sequence[ArenaBlock], limit: int) -> Arena:
-    """The largest block first, each in the tightest gap, or else where a chunk grows least. No chunk passes `limit`."""
+    """Gives each block an address, in chunks of at most `limit` bytes.
+
+    The largest blocks are placed first. Each goes into the tightest gap, or else where a chunk has to grow least.
+    """
     chunks: list[int] = []
     addresses: dict[int, ArenaAddress] = {}
     for apart in (False, True):
@@ -89,7 +95,7 @@ def _best_gap(size: int, taken: list[tuple[int, int, int]], chunks: list[int], l
 
 
 class DeviceWeight(NamedTuple):
-    """A weight as one variant wants it on the device."""
+    """A weight in the layout in which one variant reads it."""
 
     weight: Weight
     layout: Layout
@@ -97,6 +103,8 @@ class DeviceWeight(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class PlannedKernel:
+    """A task with the variant that was chosen for it, and the memory that the variant needs."""
+
     task: KernelTask
     variant: Variant
     entries: tuple[DeviceWeight, ...]
@@ -105,7 +113,7 @@ class PlannedKernel:
 
 
 class StreamedWeight(NamedTuple):
-    """Where a node finds a streamed weight, and whether it must put it there first."""
+    """The block in which a node finds a streamed weight, and whether the node must put it there first."""
 
     block: int
     stores: bool
@@ -121,9 +129,10 @@ class ExecutionPlan:
     scratch: Mapping[int, int]  # blocks, by position
     streams: Mapping[tuple[int, DeviceWeight], StreamedWeight]
     resident: Sequence[DeviceWeight]
-    prefetches: bool = False  # a step's streamed weights have their places from when those before them are first read
-    measures: tuple[str, ...] = ()
-    stretch: int = 0  # of its headroom in f16
+    # If it prefetches, a streamed weight's block is reserved from the time when the previous weight is first read.
+    prefetches: bool = False
+    measures: tuple[str, ...] = ()  # what was done to make it fit, in words for the user
+    stretch: int = 0  # its headroom in f16, as `with_headroom` takes it
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -135,7 +144,7 @@ class ExecutionPlan:
 
     @cached_property
     def streamed_bytes(self) -> int:
-        """Stored anew in every step."""
+        """The size of the weights that are stored again in every step."""
         return sum(
             e.layout.nbytes for (at, e), stream in self.streams.items() if stream.stores and at >= self.first_step
         )
@@ -161,6 +170,22 @@ def entries_of(kernels: Mapping[int, PlannedKernel]) -> list[DeviceWeight]:
     return list(dict.fromkeys(entry for kernel in kernels.values() for entry in kernel.entries))
 
 
+def _last_uses(program: Program, first_step: int) -> list[int]:
+    """For each node, the position until which its value is needed."""
+    end = len(program.nodes)
+    last_use = list(range(end))
+    for position, node in enumerate(program.nodes):
+        for source in node.inputs:
+            # The next step reads a value of the job again.
+            last_use[source] = end if source < first_step <= position else position
+    departures = program.departures()
+    for name, parts in program.outputs.items():
+        for part in parts:
+            until = departures.get(name, end) if part.position >= first_step else end
+            last_use[part.position] = max(last_use[part.position], until)
+    return last_use
+
+
 def make_plan(
     program: Program,
     dtype: str,
@@ -169,29 +194,22 @@ def make_plan(
     streamed: Collection[DeviceWeight] = (),
     prefetches: bool = False,
 ) -> ExecutionPlan:
-    """`program` is scheduled. The `streamed` weights pass through the working memory, and the others stay."""
-    nodes, end = program.nodes, len(program.nodes)
-    first_step = per_step(nodes).count(False)
-    last_use = list(range(end))
-    for position, node in enumerate(nodes):
-        for source in node.inputs:
-            last_use[source] = end if source < first_step <= position else position  # the next step reads it again
-    departures = program.departures()
-    for name, parts in program.outputs.items():
-        for position in (part.position for part in parts):
-            last_use[position] = max(last_use[position], departures.get(name, end) if position >= first_step else end)
+    """Plans a scheduled program. The `streamed` weights pass through the working memory, and the others stay."""
+    first_step = per_step(program.nodes).count(False)
+    last_use = _last_uses(program, first_step)
     blocks = [
-        ArenaBlock(tensor_bytes(node.shape, value_dtype(node, dtype)), i, last_use[i]) for i, node in enumerate(nodes)
+        ArenaBlock(tensor_bytes(node.shape, value_dtype(node, dtype)), position, last_use[position])
+        for position, node in enumerate(program.nodes)
     ]
 
     scratch: dict[int, int] = {}
     streams: dict[tuple[int, DeviceWeight], StreamedWeight] = {}
-    latest: dict[DeviceWeight, int] = {}
+    latest: dict[DeviceWeight, int] = {}  # the block that each streamed weight was last stored in
     last_store = first_step
     for position, kernel in kernels.items():
         first = min(last_store, position) if prefetches else position
         if position >= first_step and latest and blocks[next(iter(latest.values()))].first < first_step:
-            latest.clear()  # a step cannot count on what the job stored
+            latest.clear()  # A step cannot count on what the job stored.
         if kernel.scratch_bytes:
             scratch[position] = len(blocks)
             blocks.append(ArenaBlock(kernel.scratch_bytes, position, position))
@@ -204,6 +222,5 @@ def make_plan(
             blocks[latest[entry]] = blocks[latest[entry]]._replace(last=position)
             streams[position, entry] = StreamedWeight(latest[entry], stores)
     resident = [entry for entry in entries_of(kernels) if entry not in streamed]
-    return ExecutionPlan(
-        program, dtype, kernels, first_step, plan_arena(blocks, limit), scratch, streams, resident, prefetches
-    )
+    arena = plan_arena(blocks, limit)
+    return ExecutionPlan(program, dtype, kernels, first_step, arena, scratch, streams, resident, prefetches)

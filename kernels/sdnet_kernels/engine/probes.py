@@ -1,4 +1,4 @@
-"""Checks and times variants on the device, at a graph's own shapes."""
+"""Checks and times variants on the device at a graph's own shapes, and ranks them by the results (autotuning)."""
 
 from __future__ import annotations
 
@@ -39,18 +39,23 @@ def override(task: KernelTask, module: str, options: LoadOptions) -> tuple[str, 
         flag, modes, family = "--conv-direct", options.conv_direct, "direct"
     else:
         return "", "auto", ""
-    return flag, modes.get(module, modes.get(module.rstrip("0123456789"), modes.get("", "auto"))), family
+    names = (module, module.rstrip("0123456789"), "")  # such as controlnet2, every ControlNet, and every module
+    return flag, next((modes[name] for name in names if name in modes), "auto"), family
 
 
 class VariantChooser:
+    """Says which variants may run a task and in what order, by the probe records and the user's flags."""
+
     def __init__(self, backend: Backend, records: ProbeRecords, observer: Observer) -> None:
-        self._backend, self._records, self._observer = backend, records, observer
-        # An exception is cheap to meet again and may pass with the driver's mood, so it is not kept on disk.
+        self._backend = backend
+        self._records = records
+        self._observer = observer
+        # A failure is cheap to meet again and may be temporary, so it is not stored on disk.
         self._failures: dict[tuple[str, KernelTask], str] = {}
         self._suspects: set[str] = set()
 
     def disable(self, name: str, reason: str, dtype: str = "") -> None:
-        """For one type, or for all."""
+        """Disables a variant on this device, in one type or in all."""
         self._records.put("disabled", f"{name} {dtype}".strip(), reason)
         self._records.sync()
         scope = f" in {dtype}" if dtype else ""
@@ -64,12 +69,13 @@ class VariantChooser:
         self._suspects.add(name)
 
     def _why_unusable(self, variant: Variant, task: KernelTask) -> str | None:
-        name, get = variant.name, self._records.get
+        name = variant.name
+        get = self._records.get
         disabled = get("disabled", name) or get("disabled", f"{name} {task.precision.activations}")
         return disabled or self._failures.get((name, task))
 
     def allowed(self, task: KernelTask) -> list[Variant]:
-        """Best first."""
+        """The variants that are neither disabled nor failing, with the best first."""
         offered = self._backend.variants(task)
         usable = [variant for variant in offered if not self._why_unusable(variant, task)]
         if not usable:
@@ -85,12 +91,14 @@ class VariantChooser:
         return sorted(usable, key=lambda variant: (variant.name in self._suspects, rank.get(variant.name, len(order))))
 
     def ranking(self, options: LoadOptions, task: KernelTask, module: str) -> list[Variant]:
+        """The allowed variants that follow the user's flags, or all of them if none does."""
         allowed = self.allowed(task)
         _, mode, family = override(task, module, options)
         wanted = [variant for variant in allowed if mode == "auto" or (variant.family == family) == (mode == "on")]
         return wanted or allowed
 
     def reason(self, options: LoadOptions, task: KernelTask, module: str, variant: Variant) -> str:
+        """Says why the variant was chosen, for the verbose log."""
         flag, mode, family = override(task, module, options)
         if mode != "auto":
             obeyed = (variant.family == family) == (mode == "on")
@@ -115,7 +123,7 @@ def probe_allowance(default: float) -> float:
 
 
 class Prober:
-    """`make_room(nbytes)` evicts what is idle, and says whether that many bytes now fit."""
+    """Runs the probes. `make_room(nbytes)` evicts what is idle, and says whether that many bytes now fit."""
 
     def __init__(
         self,
@@ -125,7 +133,10 @@ class Prober:
         choices: VariantChooser,
         make_room: Callable[[int], bool],
     ) -> None:
-        self._allocator, self._pacer, self._records, self._choices = allocator, pacer, records, choices
+        self._allocator = allocator
+        self._pacer = pacer
+        self._records = records
+        self._choices = choices
         self._make_room = make_room
         self.allowance = probe_allowance(pacer.backend.probe_seconds)
 
@@ -140,14 +151,17 @@ class Prober:
             self._choices.note_failure(failure)
             return False
         if problem:
-            # One wrong shape condemns the variant in this type: it cannot be checked at every other.
+            # One wrong answer disables the variant in this type, because it cannot be checked at every other shape.
             self._choices.disable(variant.name, f"{problem} on {describe(task)}", task.precision.activations)
         else:
             self._records.put("checked", _check_key(task, variant), True)
         return not problem
 
     def race(self, task: KernelTask, deadline: float = math.inf) -> dict[str, float]:
-        """Seconds by variant, the winner first. The winner's answer has been checked at this very shape."""
+        """Times the variants, and returns their seconds with the winner first.
+
+        The winner's answer has been checked at this very shape.
+        """
         times: dict[Variant, float] = {}
         variants = self._runnable(task, self._choices.allowed(task))
         with KernelTrial(task, self._allocator, self._pacer) as trial:
@@ -164,12 +178,18 @@ class Prober:
         return {variant.name: times[variant] for variant in order}
 
     def _may_be_timed(self, task: KernelTask) -> bool:
-        """A choice is final, so that a picture can be drawn again exactly, unless the user allows more time."""
+        """Whether the task has no final choice yet.
+
+        A stored choice is final, so that a picture can be drawn again exactly, unless the user now allows more time.
+        """
         record = self._records.get("task", record_key(task)) or {"allowance": 0}
         return record.get("allowance", math.inf) < self.allowance
 
     def time_variants(self, kernels: Iterable[PlannedKernel], deadline: float) -> bool:
-        """Race the costliest tasks until the deadline. The rest follow the nearest shape. Says if anything is new."""
+        """Times the costliest tasks until the deadline, and says whether it recorded anything new.
+
+        The other tasks take the winner of the nearest shape.
+        """
         totals: Counter[str] = Counter()
         tasks: dict[str, KernelTask] = {}
         for kernel in kernels:
@@ -216,7 +236,7 @@ class Prober:
         return {}
 
     def verify(self, kernels: Iterable[PlannedKernel], every_shape: bool = False) -> bool:
-        """No variant runs unchecked: one that is new here is tried on its smallest task. Says whether all passed."""
+        """Checks each variant that is new on this device on its smallest task, and says whether all passed."""
         passed = True
         distinct = {(kernel.task, kernel.variant.name): kernel.variant for kernel in kernels}
         for (task, name), variant in sorted(distinct.items(), key=lambda item: cost(item[0][0])):

@@ -1,4 +1,7 @@
-"""What has been learnt about one device, driver and kernel version, kept on disk for all its workers."""
+"""The probe records: what is known of one device, driver and kernel version. All its workers share them on disk.
+
+This module also gives tasks the names that they have in the records and in logs.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 def kind_of(task: KernelTask) -> str:
-    """Tasks of one kind tend to be won by the same variant."""
+    """The kind of the task, such as "linear" or "conv 3x3". Tasks of one kind tend to be won by the same variant."""
     if isinstance(task.op, FusedConv):
         size = task.weights[0][-1]
         return "linear" if size == 1 else f"conv {size}x{size}"
@@ -27,42 +30,36 @@ def kind_of(task: KernelTask) -> str:
 
 
 def describe(task: KernelTask) -> str:
-    op, text = task.op, f"{kind_of(task)} {'x'.join(map(str, task.inputs[0]))}"
+    op = task.op
+    text = f"{kind_of(task)} {'x'.join(map(str, task.inputs[0]))}"
     if isinstance(op, FusedConv):
-        extras = [
-            *(["upsampled"] if op.upsample else []),
-            *([f"stride {op.stride}"] if op.stride > 1 else []),
-            *([op.activation] if op.activation else []),
-        ]
-        return ", ".join([f"{text} to {task.weights[0][0]}", *extras])
-    if isinstance(op, FusedAttention):
-        return f"{text}, {op.heads} heads of {op.width // op.heads}, {task.inputs[1].pixels} keys"
+        text += f" to {task.weights[0][0]}"
+        if op.upsample:
+            text += ", upsampled"
+        if op.stride > 1:
+            text += f", stride {op.stride}"
+        if op.activation:
+            text += f", {op.activation}"
+    elif isinstance(op, FusedAttention):
+        text += f", {op.heads} heads of {op.width // op.heads}, {task.inputs[1].pixels} keys"
     return text
 
 
 @lru_cache(maxsize=4096)
 def record_key(task: KernelTask) -> str:
-    """Convolutions that differ only in a shift or a residual share a record, and so one probe."""
-    op, precision = (
-        task.op,
-        f"{task.precision.activations}/{task.precision.weights}" + "/8-bit" * task.precision.may_round,
-    )
+    """The key of the task's record. Convolutions that differ only in a shift or a residual share one probe."""
+    op = task.op
+    precision = f"{task.precision.activations}/{task.precision.weights}"
+    if task.precision.may_round:
+        precision += "/8-bit"
+    identity: object = op, task.inputs, task.weights
     if isinstance(op, FusedConv):
-        identity: object = (
-            task.inputs[0],
-            task.weights[0],
-            op.stride,
-            op.padding,
-            op.upsample,
-            op.activation == "geglu",
-        )
-    else:
-        identity = (op, task.inputs, task.weights)
+        identity = task.inputs[0], task.weights[0], op.stride, op.padding, op.upsample, op.activation == "geglu"
     return f"{describe(task)} {precision} {hashlib.sha256(repr(identity).encode()).hexdigest()[:8]}"
 
 
 class ProbeRecords:
-    """JSON values by section and key. When two workers settle the same thing at once, the first wins for both."""
+    """JSON values by section and key. When two workers record the same key at once, both keep the first value."""
 
     def __init__(self, backend: Backend) -> None:
         device = backend.device
@@ -91,7 +88,7 @@ class ProbeRecords:
         self._pending[f"{section}/{key}"] = value
 
     def sync(self) -> None:
-        """Write what is new here, and take in what other workers wrote."""
+        """Writes what is new here, and reads what other workers have written."""
         if not self._pending:
             self._stored |= self._read()
             return
@@ -103,4 +100,5 @@ class ProbeRecords:
                 write_atomically(self.path, json.dumps(content, indent=0).encode())
         except OSError as error:
             log.warning("cannot keep probe results in %s: %s", self.path, error.strerror)
-        self._stored, self._pending = merged, {}
+        self._stored = merged
+        self._pending = {}

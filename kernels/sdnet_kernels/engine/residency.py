@@ -1,4 +1,7 @@
-"""Which graphs and weights are on the device, and what leaves when room is needed."""
+"""Keeps track of the graphs and weights on the device, and evicts some when room is needed.
+
+`peak_of` forecasts memory by running the same code on a device whose buffers are only counted.
+"""
 
 from __future__ import annotations
 
@@ -24,11 +27,17 @@ MAX_IDLE_WEIGHT_BYTES = 8 * GIB
 
 class DeviceResidency:
     def __init__(self, allocator: Allocator, weight_buffers: WeightBuffers, pacer: Pacer, budget: MemoryBudget) -> None:
-        self._allocator, self._weight_buffers, self._pacer, self._budget = allocator, weight_buffers, pacer, budget
+        self._allocator = allocator
+        self._weight_buffers = weight_buffers
+        self._pacer = pacer
+        self._budget = budget
         self._loaded: OrderedDict[Hashable, Executable] = OrderedDict()  # least recently used first
 
     def room(self) -> int:
-        """What one graph may take if all else leaves. It is negative if the back end's own share is too much."""
+        """What one graph may take if all else is evicted.
+
+        It is negative if the back end's overhead alone is too much.
+        """
         overhead = self._allocator.backend.overhead_bytes
         return self._budget.total(self._allocator.held + overhead) - overhead
 
@@ -47,7 +56,10 @@ class DeviceResidency:
     def make_room(
         self, nbytes: int, hidden: int = 0, keep: Collection[WeightBuffer] = (), room: int | None = None
     ) -> bool:
-        """Evict in order of cost: weights of no graph, then idle graphs' working memory, then their weights."""
+        """Evicts until `nbytes` more fit, and says whether they can.
+
+        The weights of no graph go first, then the working memory of idle graphs, and then their weights.
+        """
         room = self.room() if room is None else room
         if nbytes + hidden > room:
             return False
@@ -70,7 +82,7 @@ class DeviceResidency:
         return True
 
     def admit(self, key: Hashable, plan: ExecutionPlan, source: WeightSource) -> Executable | None:
-        """Put the plan on the device, unless the budget has shrunk below it."""
+        """Loads the plan onto the device. The result is None if the budget has shrunk below its need."""
         with self._budget.deciding():
             room = self.room()
             if plan.nbytes > room:
@@ -117,13 +129,14 @@ class DeviceResidency:
             self._weight_buffers.evict(idle.pop(0))
 
     def _untouched(self) -> int:
+        """The working memory of the graphs that have not run yet, which the system still reports as free."""
         return sum(executable.plan.arena.nbytes for executable in self._loaded.values() if not executable.has_run)
 
     def update_claim(self) -> None:
         self._budget.claim(self._untouched(), self._untouched())
 
     def drop(self, key: Hashable) -> None:
-        """Free a graph's working memory. Its weights stay for the next graph that needs them."""
+        """Frees a graph's working memory. Its weights stay for the next graph that needs them."""
         if executable := self._loaded.pop(key, None):
             executable.close()
             for chunk in executable.chunks:
@@ -160,10 +173,11 @@ class _EmptyWeightBuffers(WeightBuffers):
 
 
 class _FixedBudget(MemoryBudget):
-    """It claims nothing from the host's other workers."""
+    """A budget that never changes, and claims nothing from the host's other workers."""
 
     def __init__(self, nbytes: int) -> None:
-        self._nbytes, self._ledger = nbytes, None
+        self._nbytes = nbytes
+        self._ledger = None
 
     def total(self, held: int) -> int:
         return self._nbytes
@@ -174,8 +188,9 @@ def _no_weights(weight: Weight) -> memoryview:
 
 
 def peak_of(plans: Iterable[ExecutionPlan], backend: Backend, limit: int, room: int) -> int:
-    """With the plans loaded in this order, sharing weights and evicting each other as they really would."""
-    allocator, pacer = _CountingAllocator(backend, limit), Pacer(backend, Observer(), None)
+    """The peak memory if the plans were loaded in this order, sharing weights and evicting each other."""
+    allocator = _CountingAllocator(backend, limit)
+    pacer = Pacer(backend, Observer(), None)
     residency = DeviceResidency(
         allocator, _EmptyWeightBuffers(allocator, pacer), pacer, _FixedBudget(room + backend.overhead_bytes)
     )

@@ -1,4 +1,4 @@
-"""A device's rates at Stable Diffusion's kinds of work, for the planner."""
+"""Measures a device's speed at the kinds of work that Stable Diffusion does, for the planner."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from sdnet_proto.ops import Op, Shape
 from sdnet_proto.reports import Speed
 from sdnet_proto.weights import Dims
 
-# Side and channels, up to the first level of the SD 1.5 UNet. A fast device shows its rate only on the larger ones.
+# These are sides and channels, up to the first level of the SD 1.5 UNet. A fast device needs the larger ones.
 SIZES = ((8, 32), (16, 160), (32, 320), (64, 320))
 ENOUGH_SECONDS = 0.02
 
@@ -72,7 +72,8 @@ def _load_rate(allocator: Allocator, task: KernelTask) -> float:
     backend = allocator.backend
     layout = min((variant.layouts(task)[0] for variant in backend.variants(task)), key=lambda layout: layout.nbytes)
     weight = HostTensor(np.ones(task.weights[0], np.float16), "f16")
-    region, best = allocator.allocate(aligned(layout.nbytes)), math.inf
+    region = allocator.allocate(aligned(layout.nbytes))
+    best = math.inf
     try:
         for _ in range(3):
             start = time.perf_counter()

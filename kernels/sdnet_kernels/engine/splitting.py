@@ -1,4 +1,4 @@
-"""Rewrites that cut a program along its batch or along its weights, with the same result."""
+"""Rewrites that cut a program into smaller pieces with the same result: along its batch, its weights or its rows."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ CHANNEL_STEP = 64  # kernels are fastest on round numbers of channels
 
 
 def items_in_turn(program: Program) -> Program:
-    """Run the batch one item after another. What the items share runs once."""
+    """Runs the batch one item after another. The work that the items share runs once."""
     writer = ProgramWriter()
     moved: dict[tuple[int, int], int] = {}
 
@@ -47,7 +47,7 @@ def items_in_turn(program: Program) -> Program:
 
 
 def split_weights(program: Program, max_elements: int) -> Program:
-    """Compute a convolution whose weight is too large a range of output channels at a time."""
+    """Computes each convolution whose weight is too large in several ranges of output channels."""
     writer = ProgramWriter()
     moved: list[int] = []
     for old in program.nodes:
@@ -87,33 +87,38 @@ def _in_channel_ranges(writer: ProgramWriter, node: Node, op: FusedConv, max_ele
 
 
 class Band(NamedTuple):
+    """The node that holds the rows from `start` to `stop` of a value."""
+
     position: int
     start: int
     stop: int
 
 
 def in_bands(program: Program, limit: int, item_bytes: int, wanted: int | None = None) -> Program:
-    """No value exceeds `limit` bytes, nor `wanted` where its operation can be cut that finely."""
+    """Computes large values in bands of rows, so that none exceeds `limit` bytes.
+
+    None exceeds `wanted` either, if its operation can be cut that finely.
+    """
     wanted = min(wanted or limit, limit)
     if all(node.shape.size * item_bytes <= wanted for node in program.nodes):
         return program
-    bander = _Bander(program, limit, item_bytes, wanted)
+    band_writer = _BandWriter(program, limit, item_bytes, wanted)
     outputs = {
         name: [
             part._replace(position=band.position, row=band.start)
             for part in parts
-            for band in bander.bands[part.position]
+            for band in band_writer.bands[part.position]
         ]
         for name, parts in program.outputs.items()
     }
-    return Program(bander.writer.nodes, outputs)
+    return Program(band_writer.writer.nodes, outputs)
 
 
-def _restricted(node: Node, shapes: list[Shape], start: int, stop: int) -> tuple[Op, list[Span]]:
+def _band_of(node: Node, shapes: list[Shape], start: int, stop: int) -> tuple[Op, list[Span]]:
     return node.op.band(shapes, [weight.shape for weight in node.weights], (start, stop))
 
 
-def _check(node: Node, shapes: list[Shape], op: Op, spans: list[Span], rows: int) -> None:
+def _check_band(node: Node, shapes: list[Shape], op: Op, spans: list[Span], rows: int) -> None:
     """Kernels do not check their indices, so an operation that declares the wrong rows is stopped here."""
     inside = all(0 <= first < last <= shape.h for shape, (first, last) in zip(shapes, spans, strict=True))
     parts = [shape._replace(h=last - first) for shape, (first, last) in zip(shapes, spans, strict=True)]
@@ -121,9 +126,12 @@ def _check(node: Node, shapes: list[Shape], op: Op, spans: list[Span], rows: int
         raise GraphError(f"{node.op} declares the rows {spans} of its inputs, which do not give {rows} of its own")
 
 
-class _Bander:
+class _BandWriter:
     def __init__(self, program: Program, limit: int, item_bytes: int, wanted: int) -> None:
-        self._old, self._limit, self._item_bytes, self._wanted = program.nodes, limit, item_bytes, wanted
+        self._old = program.nodes
+        self._limit = limit
+        self._item_bytes = item_bytes
+        self._wanted = wanted
         self.writer = ProgramWriter()
         self.bands: list[list[Band]] = []
         for node in program.nodes:
@@ -140,9 +148,9 @@ class _Bander:
         gathered: dict[tuple[int, Span], int] = {}  # every band of queries reads the same keys
         bands = []
         for start, stop in pairwise(cuts):
-            op, spans = _restricted(node, shapes, start, stop)
+            op, spans = _band_of(node, shapes, start, stop)
             if len(cuts) > 2:
-                _check(node, shapes, op, spans, stop - start)
+                _check_band(node, shapes, op, spans, stop - start)
             reads = list(zip(node.inputs, spans, strict=True))
             for read in reads:
                 if read not in gathered:
@@ -153,8 +161,9 @@ class _Bander:
         return bands
 
     def _stacked(self, node: Node, op: Rows) -> list[Band]:
-        """It keeps the bands of its inputs, so only the ends of the range are copied."""
-        bands, top = [], -op.start
+        """The bands of a `Rows` node. It keeps the bands of its inputs, so only the ends of its range are copied."""
+        bands = []
+        top = -op.start
         for source in node.inputs:
             for band in self.bands[source]:
                 start, stop = max(band.start, -top), min(band.stop, op.count - top)
@@ -164,15 +173,16 @@ class _Bander:
         return bands
 
     def _largest(self, node: Node, shapes: list[Shape], cuts: list[int], keys: bool = False) -> int:
-        """The bytes of the largest tensor in any band. Attention's keys cannot be cut, and count on request."""
+        """The bytes of the largest tensor in any band. Attention's keys cannot be cut, and count only with `keys`."""
         largest = 0
         for start, stop in pairwise(cuts):
-            spans = [(start, stop), *_restricted(node, shapes, start, stop)[1]]
+            spans = [(start, stop), *_band_of(node, shapes, start, stop)[1]]
             sizes = [s.size // s.h * (b - a) for s, (a, b) in zip([node.shape, *shapes], spans, strict=True)]
             largest = max(largest, *(sizes[:2] if isinstance(node.op, FusedAttention) and not keys else sizes))
         return largest * self._item_bytes
 
     def _cuts(self, node: Node, shapes: list[Shape]) -> list[int]:
+        """The rows at which the node's bands begin, and then its height."""
         height = node.shape.h
         cuts = [0, height]
         if (whole := self._largest(node, shapes, cuts)) > self._wanted:
@@ -192,6 +202,7 @@ class _Bander:
         return cuts
 
     def _gather(self, source: int, span: Span, module: str) -> int:
+        """The position of a node that holds just these rows of a value."""
         start, stop = span
         bands = self.bands[source]
         bands = bands[bisect(bands, start, key=attrgetter("stop")) : bisect(bands, stop - 1, key=attrgetter("start"))]
@@ -200,6 +211,7 @@ class _Bander:
         return self.writer.apply(Rows(start - bands[0].start, stop - start), [band.position for band in bands], module)
 
     def _moments(self, node: Node, groups: int) -> int:
+        """The position of a node that holds the group statistics of the whole of the node's input."""
         first, *others = self.bands[node.inputs[0]]
         total = self.writer.apply(Moments(groups), [first.position], node.module)
         for band in others:

@@ -1,4 +1,4 @@
-"""Brings weights from their files to the host's memory a little ahead of their use."""
+"""Brings weights to the device ahead of their use: from their files on a thread, or from pinned memory on the host."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Stores = Sequence[tuple[DeviceWeight, BufferRegion]]
 
 
 class MergedWeightFile:
-    """Keeps streamed weights that took arithmetic in an unnamed file, so that a LoRA is not merged at every step."""
+    """Keeps computed weights in a temporary file, so that a streamed LoRA is not merged again at every step."""
 
     def __init__(self) -> None:
         self._file: IO[bytes] | None = None
@@ -74,7 +74,7 @@ def _make(entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged:
 def fetched(
     entries: Iterable[DeviceWeight], source: WeightSource, merged: MergedWeightFile | None = None
 ) -> Generator[HostTensor, None, None]:
-    """The value of each entry in turn. `source` is called on the caller's thread only."""
+    """Yields the value of each weight in turn, and reads ahead. `source` is called only on the caller's thread."""
     queue: deque[tuple[int, Future[HostTensor]]] = deque()
     with ThreadPoolExecutor(1, "sdnet-prefetch") as pool:
         for entry in entries:
@@ -87,10 +87,14 @@ def fetched(
 
 
 class Prefetcher(Generic[K]):
-    """A step's first run stores each weight from its file, and `keep` copies it back. It idles if there is no store."""
+    """Fetches a step's streamed weights from the back end's weight store, each while the kernels before it run.
+
+    A step's first run stores each weight from its file, and `keep` copies it into the store. If the back end has no
+    store, this class does nothing.
+    """
 
     def __init__(self, backend: Backend, segments: Sequence[Mapping[K, Stores]]) -> None:
-        """Each of the step's segments has its kernels in their order. One may be replayed while another is not."""
+        """`segments` has the kernels of each segment in order. One segment may be replayed while another is not."""
         kernels = {kernel: stores for segment in segments for kernel, stores in segment.items()}
         entries = {entry for stores in kernels.values() for entry, _ in stores}
         self._store = backend.weight_store(entry_bytes(entries)) if entries else None
@@ -99,9 +103,11 @@ class Prefetcher(Generic[K]):
         self._places = dict(zip(entries, accumulate(sizes, initial=0), strict=False))
         self._kept: set[DeviceWeight] = set()
         self._asks: dict[K, list[Stores]] = {}
-        for segment in segments:  # its first kernel asks for the first weights, and each that needs some for the next
+        # A segment's first kernel asks for the first weights, and each kernel that needs some asks for the next.
+        for segment in segments:
             storing = [kernel for kernel, stores in segment.items() if stores]
-            for asking, needing in zip([*segment][:1] + storing, [*storing, None], strict=False):
+            askers = list(segment)[:1] + storing
+            for asking, needing in zip(askers, [*storing, None], strict=False):
                 self._asks.setdefault(asking, []).append(segment[needing] if needing else ())
 
     def serves(self, kernel: K) -> bool:
@@ -114,11 +120,13 @@ class Prefetcher(Generic[K]):
                 self._kept.add(entry)
 
     def launches(self, kernel: K) -> list[Launch]:
-        """To go before the kernel's own."""
+        """The launches to put before the kernel's own."""
         asks = ([(self._places[entry], to) for entry, to in stores] for stores in self._asks.get(kernel, ()))
         return list(map(self._store.prefetch, asks)) if self._store else []
 
     def close(self) -> None:
         if self._store:
             self._store.close()
-        self._store, self._kernels, self._asks = None, {}, {}
+        self._store = None
+        self._kernels = {}
+        self._asks = {}

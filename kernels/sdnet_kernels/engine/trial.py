@@ -18,7 +18,7 @@ from sdnet_proto.fused import FusedGroupNorm, MergeMoments
 from sdnet_proto.operation import Positions
 from sdnet_proto.quants import random_blocks
 
-# Of the norm of the sampled answer. Rounding stays well below, and a wrong index or a lost term well above.
+# This is the relative error allowed. Rounding stays well below it, and a wrong index or a lost term is well above.
 TOLERANCE = {"f32": 1e-3, "f16": 2e-2, "bf16": 4e-2}
 SAMPLES = 48
 _PERIOD = 65521  # a prime, so that no stride of a tensor meets the same values again
@@ -36,7 +36,7 @@ def _tiled(block: np.ndarray, shape: Sequence[int], dtype: type) -> np.ndarray:
 
 
 def _scale(dims: Sequence[int]) -> float:
-    """Of a weight. A power of two keeps its values exact."""
+    """The scale of a weight's values. It is a power of two, which keeps them exact."""
     return 2.0 ** -round(math.log2(math.prod(dims[1:])) / 2)
 
 
@@ -66,7 +66,9 @@ class KernelTrial(ExitStack):
 
     def __init__(self, task: KernelTask, allocator: Allocator, pacer: Pacer) -> None:
         super().__init__()
-        self._task, self._allocator, self._pacer = task, allocator, pacer
+        self._task = task
+        self._allocator = allocator
+        self._pacer = pacer
 
     def _allocate(self, stack: ExitStack, nbytes: int) -> BufferRegion:
         whole = self._allocator.allocate(aligned(nbytes))
@@ -75,7 +77,8 @@ class KernelTrial(ExitStack):
 
     @cached_property
     def _values(self) -> list[np.ndarray]:
-        task, values = self._task, []
+        task = self._task
+        values = []
         for index, shape in enumerate(task.inputs):
             moments = isinstance(task.op, MergeMoments) or (isinstance(task.op, FusedGroupNorm) and index == 1)
             block = np.abs(_block(index)) + 0.25 if moments else _block(index)
@@ -94,14 +97,18 @@ class KernelTrial(ExitStack):
 
     @cached_property
     def _stored_weights(self) -> list[HostTensor]:
-        task, weights = self._task, [HostTensor(values, "f16") for values in self._weights(np.float16)]
+        task = self._task
+        weights = [HostTensor(values, "f16") for values in self._weights(np.float16)]
         if task.is_quantised:
             weights[0] = made_up_matrix(task.precision.weights, task.weights[0], 0, _scale(task.weights[0]))
         return weights
 
     @cached_property
     def _tensors(self) -> tuple[list[Tensor], Tensor]:
-        """They share a buffer, as they will in a graph's working memory. Some drivers go wrong only then."""
+        """The inputs and the output.
+
+        They share a buffer as they will in a graph, since some drivers go wrong only then.
+        """
         task = self._task
         kinds = [*zip(task.inputs, map(task.input_dtype, range(len(task.inputs))), strict=True)]
         kinds.append((task.output, task.output_dtype))
@@ -117,8 +124,10 @@ class KernelTrial(ExitStack):
 
     @contextmanager
     def _operands(self, variant: Variant) -> Iterator[Operands]:
-        (inputs, output), task = self._tensors, self._task
-        layouts, scratch = variant.layouts(task), variant.scratch_bytes(task)
+        inputs, output = self._tensors
+        task = self._task
+        layouts = variant.layouts(task)
+        scratch = variant.scratch_bytes(task)
         self._allocator.expect(sum(layout.nbytes for layout in layouts) + scratch + variant.hidden_bytes(task))
         with ExitStack() as stack:
             regions = [self._allocate(stack, layout.nbytes) for layout in layouts]
@@ -127,7 +136,8 @@ class KernelTrial(ExitStack):
             yield Operands(inputs, regions, output, self._allocate(stack, scratch) if scratch else None)
 
     def seconds(self, variant: Variant) -> float:
-        pacer, task = self._pacer, self._task
+        pacer = self._pacer
+        task = self._task
         with self._operands(variant) as operands:
             while True:
                 pieces = pacer.first_pieces(task)
@@ -135,7 +145,7 @@ class KernelTrial(ExitStack):
                 pacer.run_singly(variant, task, launches)
                 seconds = pacer.measure(variant, task, launches)
                 pacer.learn(task, seconds)
-                if 2 * pacer.first_pieces(task) > pieces:  # or it was cut too finely to show its speed
+                if 2 * pacer.first_pieces(task) > pieces:  # Otherwise it was cut too finely to show its speed.
                     return seconds
 
     @cached_property
@@ -148,7 +158,8 @@ class KernelTrial(ExitStack):
 
     def problem(self, variant: Variant) -> str | None:
         """What is wrong with the variant's answer, if anything."""
-        pacer, task = self._pacer, self._task
+        pacer = self._pacer
+        task = self._task
         with self._operands(variant) as operands:
             # What a kernel fails to write must not pass as the answer of the one before.
             carrier = np.float16 if task.output_dtype == "f16" else np.float32

@@ -57,12 +57,12 @@ def _working_route() -> dict[str, str]:
 
 
 def driver_environment() -> dict[str, str]:
-    """Extra variables for a process that opens an OpenCL device. Empty except where a Termux route is needed."""
+    """The extra variables for a process that opens an OpenCL device. There are none unless Termux needs them."""
     return dict(_working_route()) if in_termux() else {}
 
 
 def try_routes() -> Iterator[DriverAttempt]:
-    """Try each route in turn, the least intrusive first. Outside Termux there is only the installed driver."""
+    """Tries each route in turn, the least intrusive first. Outside Termux there is only the installed driver."""
     yield _attempt("installed drivers", {})
     if not in_termux():
         return
@@ -70,7 +70,8 @@ def try_routes() -> Iterator[DriverAttempt]:
     if vendor is None:
         yield DriverAttempt("vendor libraries", problem=f"no OpenCL library can be read in {VENDOR_FOLDERS[0]}")
         return
-    termux, below = Path(os.environ.get("PREFIX", sys.base_prefix), "lib"), _folders_below(vendor)
+    termux = Path(os.environ.get("PREFIX", sys.base_prefix), "lib")
+    below = _folders_below(vendor)
     try:
         copies = _private_copies(vendor)
     except OSError as error:
@@ -112,7 +113,8 @@ def _private_copies(vendor: Path) -> Path:
     folder = home() / "opencl-driver"
     folder.mkdir(parents=True, exist_ok=True)
     for library in _present(vendor, _ADRENO_LIBRARIES):
-        copy, content = folder / library.name, library.read_bytes()
+        copy = folder / library.name
+        content = library.read_bytes()
         if not copy.exists() or copy.read_bytes() != content:
             write_atomically(copy, content)
     return folder

@@ -1,4 +1,4 @@
-"""Attention: fused into one kernel, or in blocks through the matrix products. Neither holds all the scores."""
+"""Attention, either fused into one kernel or in blocks through the GEMM kernels. Neither holds all the scores."""
 
 from __future__ import annotations
 
@@ -30,14 +30,14 @@ from sdnet_proto.weights import ITEM_BYTES
 
 
 class Heads(NamedTuple):
-    """As in heads.cl."""
+    """The arguments that describe an attention to its kernels, in the order of heads.cl."""
 
     heads: int
     size: int
     queries: int
     keys: int
     causal: bool
-    scale: float  # for powers of two
+    scale: float  # it includes log2(e), because the kernels use exp2
     q_pitch: int
     q_start: int
     k_pitch: int
@@ -46,9 +46,16 @@ class Heads(NamedTuple):
     v_start: int
     limit_rows: int  # 0 if every query sees all keys
 
+    @property
+    def is_aligned(self) -> bool:
+        """Whether every head of every token starts on a multiple of four values."""
+        numbers = (self.size, self.q_pitch, self.q_start, self.k_pitch, self.k_start, self.v_pitch, self.v_start)
+        return not any(number % 4 for number in numbers)
+
 
 def heads_of(task: KernelTask) -> Heads:
-    op, (q, k, v, *limits) = cast(FusedAttention, task.op), task.inputs
+    op = cast(FusedAttention, task.op)
+    q, k, v, *limits = task.inputs
     size = op.width // op.heads
     places = (q.c, op.starts[0], k.c, op.starts[1], v.c, op.starts[2], sum(each.pixels for each in limits))
     return Heads(op.heads, size, q.pixels, k.pixels, op.causal, math.log2(math.e) / math.sqrt(size), *places)
@@ -61,7 +68,7 @@ def _arguments(task: KernelTask, operands: Operands) -> tuple[Argument, ...]:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    """`down` by `across` threads, each with `own_q` queries and `own_k` keys."""
+    """A work-group of `down` by `across` threads, each of which has `own_q` queries and `own_k` keys."""
 
     down: int
     across: int
@@ -70,24 +77,27 @@ class AttentionTile:
     half_math: bool = False  # needs denormals, or the many small probabilities would be lost
 
     def local_bytes(self, head_size: int) -> int:
-        queries, keys, quartets = self.down * self.own_q, self.across * self.own_k, head_size // 4
+        queries = self.down * self.own_q
+        keys = self.across * self.own_k
+        quartets = head_size // 4
         lines = keys // (1 + self.half_math) + self.across
         return 16 * (queries * quartets + keys * (quartets | 1) + lines * (queries // 4 + 2))
 
 
 class TiledAttention(KernelVariant):
-    """attention_tiled.cl. It is compiled for each head size, as its sums must lie in registers."""
+    """Runs attention_tiled.cl. It is compiled for each head size, because its sums must lie in registers."""
 
     def __init__(self, binder: Binder, tile: AttentionTile) -> None:
         name = f"fused/tiled-{tile.down * tile.own_q}x{tile.across * tile.own_k}-{tile.own_q}x{tile.own_k}"
-        super().__init__(binder, name + "-half" * tile.half_math, "fused")
+        super().__init__(binder, f"{name}-half" if tile.half_math else name, "fused")
         self.tile = tile
         self.half_math = tile.half_math
 
     def suits(self, task: KernelTask) -> bool:
-        heads, tile = heads_of(task), self.tile
+        heads = heads_of(task)
+        tile = self.tile
         return (
-            not any(value % 4 for value in (heads.size, *heads[6:12]))
+            heads.is_aligned
             and (not tile.half_math or (task.precision.activations == "f16" and self.traits.half_denormals))
             and heads.size % tile.across == 0
             and tile.own_q * heads.size // tile.across <= 80  # more sums would spill
@@ -96,7 +106,8 @@ class TiledAttention(KernelVariant):
         )
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        heads, tile = heads_of(task), self.tile
+        heads = heads_of(task)
+        tile = self.tile
         shape = {"DOWN": tile.down, "ACROSS": tile.across, "OWN_Q": tile.own_q, "OWN_K": tile.own_k, "HEAD": heads.size}
         shape |= {"HALF_MATH": tile.half_math, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_tiled", None, ACT=task.precision.activations, LANES=4, WHOLE=1, **shape)
@@ -105,9 +116,12 @@ class TiledAttention(KernelVariant):
 
 
 class WideAttention(KernelVariant):
-    """attention_wide.cl, on as many heads at a time as fit the scratch space."""
+    """Runs attention_wide.cl, on as many heads at a time as fit the scratch space."""
 
-    HEAD, QUERIES, KEYS, THREADS = 128, 64, 128, 128
+    HEAD = 128
+    QUERIES = 64
+    KEYS = 128
+    THREADS = 128
     half_math = True
 
     def __init__(self, binder: Binder) -> None:
@@ -116,27 +130,32 @@ class WideAttention(KernelVariant):
     def _head_bytes(self, heads: Heads) -> int:
         return 2 * self.HEAD * (round_up(heads.queries, self.QUERIES) + 2 * round_up(heads.keys, self.KEYS))
 
-    def _together(self, task: KernelTask) -> int:
+    def _heads_at_once(self, task: KernelTask) -> int:
         heads = heads_of(task)
         return even_part(task.output.n * heads.heads, self.room // self._head_bytes(heads))
 
     def suits(self, task: KernelTask) -> bool:
-        heads, traits = heads_of(task), self.traits
-        takes = heads.size == self.HEAD and not heads.causal and not any(value % 4 for value in heads[6:12])
+        heads = heads_of(task)
+        traits = self.traits
+        takes = heads.size == self.HEAD and not heads.causal and heads.is_aligned
         fits = traits.local_bytes >= 32768 and traits.max_group >= self.THREADS and self._head_bytes(heads) <= self.room
         return takes and fits and task.precision.activations == "f16" and traits.half_denormals
 
     def scratch_bytes(self, task: KernelTask) -> int:
-        return room_for([self._together(task) * self._head_bytes(heads_of(task))])
+        return room_for([self._heads_at_once(task) * self._head_bytes(heads_of(task))])
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        heads, calls = heads_of(task), []
+        heads = heads_of(task)
+        calls = []
         macros = {"LANES": 4, "WHOLE": 1, "HALF_MATH": 1, "LIMITED": heads.limit_rows > 0}
-        built, all_heads = program("heads attention_wide", None, ACT="f16", **macros), task.output.n * heads.heads
+        built = program("heads attention_wide", None, ACT="f16", **macros)
+        all_heads = task.output.n * heads.heads
         [tiles] = carve(operands.scratch, [self.scratch_bytes(task)])
-        for first, count in spans(all_heads, self._together(task)):
-            arguments, nbytes = (tiles, first, *_arguments(task, operands)), count * self._head_bytes(heads)
-            groups, flops = count * ceil_div(heads.queries, self.QUERIES), task.flops * count / all_heads
+        for first, count in spans(all_heads, self._heads_at_once(task)):
+            arguments = (tiles, first, *_arguments(task, operands))
+            nbytes = count * self._head_bytes(heads)
+            groups = count * ceil_div(heads.queries, self.QUERIES)
+            flops = task.flops * count / all_heads
             calls += [
                 KernelCall(built, "pack_tiles", nbytes // 16, arguments, 2 * nbytes * FLOPS_PER_BYTE),
                 KernelCall(built, "attention", groups, arguments, flops, self.THREADS),
@@ -145,7 +164,7 @@ class WideAttention(KernelVariant):
 
 
 class ProcessorAttention(KernelVariant):
-    """attention_cpu.cl"""
+    """Runs attention_cpu.cl, which holds several queries in the lanes of a processor's vectors."""
 
     MAX_HEAD = 512
 
@@ -156,7 +175,8 @@ class ProcessorAttention(KernelVariant):
         return heads_of(task).size <= self.MAX_HEAD
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        heads, vectors = heads_of(task), 4 if self.traits.float_lanes >= 16 else 1
+        heads = heads_of(task)
+        vectors = 4 if self.traits.float_lanes >= 16 else 1
         macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_cpu", None, ACT=task.precision.activations, **macros)
         items = task.output.n * heads.heads * ceil_div(heads.queries, 16 * vectors)
@@ -164,6 +184,8 @@ class ProcessorAttention(KernelVariant):
 
 
 class _AttentionBlocks(NamedTuple):
+    """How many heads, queries and keys one block has, and the scratch space that it needs."""
+
     heads: int
     queries: int
     keys: int
@@ -184,11 +206,14 @@ class BlockedAttention(KernelVariant):
         self.half_math = gemm.half_math
 
     def _blocks(self, task: KernelTask) -> _AttentionBlocks:
-        heads, item = heads_of(task), ITEM_BYTES[task.precision.activations]
-        depth, width = round_up(heads.size, max(self.gemm.depth_step, 4)), round_up(heads.size, PANEL)
+        heads = heads_of(task)
+        item = ITEM_BYTES[task.precision.activations]
+        depth = round_up(heads.size, max(self.gemm.depth_step, 4))
+        width = round_up(heads.size, PANEL)
         most_keys = min(self.room // 4 // ((depth + width) * item), self.room >> 11)
         keys = even_part(round_up(heads.keys, PANEL), most_keys, PANEL)
-        parts, panels = ceil_div(heads.keys, keys), keys * (depth + width) * item
+        parts = ceil_div(heads.keys, keys)
+        panels = keys * (depth + width) * item
         per_query = depth * item + keys * (4 + item) + parts * (4 * width + 8)
         room = self.room - self.room // 8  # the rest is for a split product and for alignment
         queries = even_part(heads.queries, (room - panels) // per_query, 64)
@@ -198,14 +223,17 @@ class BlockedAttention(KernelVariant):
             slice_depth = self.gemm.slice_depth(
                 self.traits, GemmSizes(queries, heads.size, keys), self.room // 8 // parts
             )
-        rows, slices = together * queries, ceil_div(keys, slice_depth) if slice_depth else 1
-        found, sums = round_up(8 * rows, ALIGNMENT), round_up(4 * slices * rows * width, ALIGNMENT)
+        rows = together * queries
+        slices = ceil_div(keys, slice_depth) if slice_depth else 1
+        found = round_up(8 * rows, ALIGNMENT)
+        sums = round_up(4 * slices * rows * width, ALIGNMENT)
         packed = (rows * depth * item, together * keys * depth * item, together * keys * width * item)
         sizes = (*packed, 4 * rows * keys, rows * keys * item, parts * found, parts * sums)
         return _AttentionBlocks(together, queries, keys, depth, width, slice_depth, found, sums, sizes)
 
     def suits(self, task: KernelTask) -> bool:
-        dtype, sizes = task.precision.activations, self._blocks(task).sizes
+        dtype = task.precision.activations
+        sizes = self._blocks(task).sizes
         readable = self.gemm.can_read(self.traits, max(*sizes[:3], sizes[4]), dtype)
         return readable and self.gemm.runs_on(self.traits, Precision(dtype, dtype))
 
@@ -213,7 +241,8 @@ class BlockedAttention(KernelVariant):
         return room_for(self._blocks(task).sizes)
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        heads, blocks = heads_of(task), self._blocks(task)
+        heads = heads_of(task)
+        blocks = self._blocks(task)
         return [
             call
             for head_span in spans(task.output.n * heads.heads, blocks.heads)
@@ -229,11 +258,19 @@ class BlockedAttention(KernelVariant):
         head_span: tuple[int, int],
         query_span: tuple[int, int],
     ) -> list[KernelCall]:
-        (head, together), (query, queries) = head_span, query_span
-        heads, traits, dtype = heads_of(task), self.traits, task.precision.activations
+        head, together = head_span
+        query, queries = query_span
+        heads = heads_of(task)
+        traits = self.traits
+        dtype = task.precision.activations
         packed, key_panels, value_panels, scores, probabilities, found, sums = carve(operands.scratch, blocks.sizes)
-        keys, depth, width, rows = blocks.keys, blocks.depth, blocks.width, together * queries
-        macros, precision, tensors = team_macros(traits, 32), Precision(dtype, dtype), _arguments(task, operands)
+        keys = blocks.keys
+        depth = blocks.depth
+        width = blocks.width
+        rows = together * queries
+        macros = team_macros(traits, 32)
+        precision = Precision(dtype, dtype)
+        tensors = _arguments(task, operands)
         built = program("team heads attention_blocked", None, ACT=dtype, LIMITED=heads.limit_rows > 0, **macros)
         parts = ceil_div(heads.keys, keys)
 
@@ -257,7 +294,8 @@ class BlockedAttention(KernelVariant):
         for part in range(parts):
             if query == 0 or parts > 1:
                 calls.append(moving("pack_keys", together * keys, width, key_panels, value_panels, *block(part)))
-            part_found, part_sums = _nth(found, part, blocks.found_bytes), _nth(sums, part, blocks.sums_bytes)
+            part_found = _nth(found, part, blocks.found_bytes)
+            part_sums = _nth(sums, part, blocks.sums_bytes)
             softmax: tuple[Argument, ...] = (scores, probabilities, part_found, rows, *block(part), *tensors)
             work_groups = ceil_div(rows * macros["TEAM"], traits.reduction_threads)
             calls += [

@@ -1,4 +1,4 @@
-"""OpenCL devices: finding them, and their memory."""
+"""The OpenCL back end: it finds devices, and manages their memory."""
 
 from __future__ import annotations
 
@@ -73,7 +73,7 @@ def open_device(info: DeviceInfo, threads: int | None = None) -> OpenClBackend:
 
 
 class OpenClBackend(Backend):
-    """`traits` replaces what the device says of itself, so that one driver can run another kind's kernels."""
+    """`traits` replaces what the device reports, so that one driver can run the kernels for another kind of device."""
 
     overhead_bytes = STAGING_BYTES
     widens_weights_freely = True
@@ -82,7 +82,8 @@ class OpenClBackend(Backend):
         devices = _devices()
         if info.index >= len(devices):
             raise DeviceError(f"{info.name} is gone", usage="`sdnet doctor` lists the OpenCL devices")
-        self.device, self.kernel_version = info, kernel_version()
+        self.device = info
+        self.kernel_version = kernel_version()
         self.runtime = OpenClRuntime(limit_threads(devices[info.index], threads), traits)
         self._queue = self.runtime.queue
         self._read_free = None if info.shares_host_memory else free_memory_reader(devices[info.index])
@@ -135,7 +136,8 @@ class OpenClBackend(Backend):
         self._uploader.in_flight.clear()
 
     def record(self, launches: Sequence[Launch]) -> Callable[[], object]:
-        runs, flush = [launch.run for launch in launches], self._queue.flush
+        runs = [launch.run for launch in launches]
+        flush = self._queue.flush
 
         def submit() -> None:
             for run in runs:
@@ -158,6 +160,10 @@ class OpenClBackend(Backend):
 
 
 def free_memory_reader(device: Any) -> Callable[[], int | None] | None:
+    """A function that reads a card's free memory, if there is a way.
+
+    OpenCL has no query for it, but AMD has an extension and NVIDIA has the NVML library.
+    """
     try:
         if device.vendor_id == NVIDIA:
             return _through_nvml(device)
@@ -170,7 +176,8 @@ def free_memory_reader(device: Any) -> Callable[[], int | None] | None:
 
 def _through_nvml(device: Any) -> Callable[[], int | None]:
     nvml = ctypes.CDLL("nvml.dll" if sys.platform == "win32" else "libnvidia-ml.so.1")
-    card, count = ctypes.c_void_p(), ctypes.c_uint()
+    card = ctypes.c_void_p()
+    count = ctypes.c_uint()
     if nvml.nvmlInit_v2() or nvml.nvmlDeviceGetCount_v2(ctypes.byref(count)):
         raise OSError("NVML did not start")
     if count.value == 1:

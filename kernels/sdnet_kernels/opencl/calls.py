@@ -24,7 +24,10 @@ class Texels:
 
 
 class ConvWindow(NamedTuple):
-    """As in window.cl. The defaults describe a plain matrix whose rows are `channels` long."""
+    """The arguments that say which input values a convolution reads, in the order of window.cl.
+
+    The defaults describe a plain matrix whose rows are `channels` long.
+    """
 
     channels: int
     in_h: int = 1
@@ -52,13 +55,15 @@ class KernelCall:
     program: OpenClProgram
     kernel: str
     count: int  # work-groups if `group` is given, and otherwise items
-    arguments: tuple[Argument, ...]  # those after the grid's
+    arguments: tuple[Argument, ...]  # those that follow the kernel's GRID arguments
     cost: float  # in flops, or their worth in memory traffic
     group: int = 0  # the threads that the kernel needs in a work-group; 0 if its items are independent
     heavy: bool = False  # each item is so much work that a processor should hand them out one by one
 
 
 class Binder(Protocol):
+    """What a variant needs of the runtime. Tests describe calls without a device by giving only `traits`."""
+
     traits: Traits
 
     def bind(self, calls: Sequence[KernelCall], pieces: int) -> list[Launch]: ...
@@ -68,7 +73,10 @@ class KernelVariant(Variant):
     room = SCRATCH_LIMIT  # work that needs more scratch space is done in blocks
 
     def __init__(self, binder: Binder, name: str, family: str = "") -> None:
-        self.binder, self.traits, self.name, self.family = binder, binder.traits, name, family
+        self.binder = binder
+        self.traits = binder.traits
+        self.name = name
+        self.family = family
 
     def suits(self, task: KernelTask) -> bool:
         """Whether it can run this task on this device."""
@@ -110,7 +118,7 @@ def room_for(sizes: Sequence[int]) -> int:
 
 
 def carve(scratch: BufferRegion | None, sizes: Sequence[int]) -> list[BufferRegion]:
-    """Aligned regions, one after another, out of `room_for(sizes)` bytes."""
+    """Cuts aligned regions of these sizes out of the scratch space, which must have `room_for(sizes)` bytes."""
     if scratch is None or scratch.nbytes < room_for(sizes):
         raise ValueError(f"the task needs {room_for(sizes)} bytes of scratch")
     return [BufferRegion(scratch.buffer, scratch.offset + room_for(sizes[:i]), size) for i, size in enumerate(sizes)]

@@ -1,4 +1,4 @@
-"""Which variants each kind of device is offered for a task, the likely fastest first."""
+"""Chooses the variants that each kind of OpenCL device is offered for a task, with the likely fastest first."""
 
 from __future__ import annotations
 
@@ -51,7 +51,8 @@ def variants(binder: Binder, task: KernelTask) -> Sequence[Variant]:
 
 
 def _quantised_products(binder: Binder, task: KernelTask) -> list[Variant]:
-    expanded, kind = PanelExpander(binder).variants(task, partial(variants, binder)), binder.traits.kind
+    expanded = PanelExpander(binder).variants(task, partial(variants, binder))
+    kind = binder.traits.kind
     if kind == "cpu" or not window_of(task).is_plain or task.precision.half_sums == "none":
         return expanded
     if sizes_of(task).rows <= 4:
@@ -64,10 +65,11 @@ def _quantised_products(binder: Binder, task: KernelTask) -> list[Variant]:
     half = (DecodingGemm(8, 4, half_math=True, images=True), DecodingGemm(8, 4, half_math=True))
     decoding = _suited(task, *(DirectConv(binder, each) for each in (*half, DecodingGemm(8, 4))), most=2)
     integer = _suited(task, IntegerProduct(binder, tiled=False), IntegerProduct(binder, tiled=True))
-    return [*integer, *decoding, *expanded[:1], *expanded[1:][-1:]]
+    return [*integer, *decoding, *expanded[:1], *expanded[1:][-1:]]  # of the expanding ones, the first and the last
 
 
 def _suited(task: KernelTask, *candidates: KernelVariant, most: int | None = None) -> list[KernelVariant]:
+    """The first `most` of the candidates that can run the task."""
     return [candidate for candidate in candidates if candidate.suits(task)][:most]
 
 
@@ -77,7 +79,8 @@ def _winograd_pays(task: KernelTask, tiles: int, channels: int) -> bool:
 
 
 def _cpu_convolutions(binder: Binder, task: KernelTask) -> list[KernelVariant]:
-    direct, winograd = [DirectConv(binder, CachedGemm())], _suited(task, WinogradConv(binder, CachedGemm()))
+    direct = [DirectConv(binder, CachedGemm())]
+    winograd = _suited(task, WinogradConv(binder, CachedGemm()))
     pays = _winograd_pays(task, 32, 128) and task.flops > 2e9  # less work would not repay compiling it
     ordered = [*winograd, *direct] if pays else [*direct, *winograd]
     return [*ordered, *_suited(task, Im2colConv(binder, CachedGemm()))]
@@ -88,18 +91,18 @@ def _cpu_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
 
 
 def _narrow(binder: Binder, task: KernelTask) -> list[KernelVariant]:
+    """The special variant for a product with very few rows or columns, if this is one."""
     sizes = sizes_of(task)
-    return (
-        [DirectConv(binder, FEW_ROWS)]
-        if sizes.rows <= 4
-        else [DirectConv(binder, FEW_COLUMNS)]
-        if sizes.columns <= 4
-        else []
-    )
+    if sizes.rows <= 4:
+        return [DirectConv(binder, FEW_ROWS)]
+    if sizes.columns <= 4:
+        return [DirectConv(binder, FEW_COLUMNS)]
+    return []
 
 
 def _desktop_convolutions(binder: Binder, task: KernelTask) -> list[KernelVariant]:
-    traits, sizes = binder.traits, sizes_of(task)
+    traits = binder.traits
+    sizes = sizes_of(task)
     half = sorted((replace(tile, half_math=True) for tile in TILES), key=lambda tile: tile.cycles(traits, sizes))
     wide = sorted(TILES, key=lambda tile: tile.cycles(traits, sizes))
     direct = _suited(task, *(DirectConv(binder, tile) for tile in (*half[:2], *wide[:2])), most=3)
@@ -116,7 +119,7 @@ def _desktop_convolutions(binder: Binder, task: KernelTask) -> list[KernelVarian
 
 
 def _wide_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
-    """Not for a text encoder, whose scores are large."""
+    """Its scores are in half precision, so it is not offered for a text encoder's few keys, whose scores are large."""
     return _suited(task, WideAttention(binder)) if task.inputs[1].pixels > 512 else []
 
 

@@ -1,4 +1,4 @@
-"""Convolutions and linear layers as one product: directly, or through im2col."""
+"""Convolutions and linear layers as matrix products: directly (implicit GEMM), through im2col, or by Winograd."""
 
 from __future__ import annotations
 
@@ -38,7 +38,9 @@ _LAUNCH_BYTES = 4 << 20  # the traffic that takes as long as one more small laun
 
 
 def window_of(task: KernelTask) -> ConvWindow:
-    op, x, out = cast(FusedConv, task.op), task.inputs[0], task.output
+    op = cast(FusedConv, task.op)
+    x = task.inputs[0]
+    out = task.output
     seen_h, seen_w = op.upsample or (x.h, x.w)
     top, left = op.padding[:2]
     return ConvWindow(
@@ -55,7 +57,8 @@ def epilogue_of(task: KernelTask, operands: Operands | None = None) -> Epilogue:
     regions = [_NOWHERE] * 4
     if operands is not None:
         inputs = [tensor.region for tensor in operands.inputs]
-        regions = [operands.output.region, operands.weights[-1], inputs[op.shift_start is not None], inputs[-1]]
+        shift = inputs[0] if op.shift_start is None else inputs[1]
+        regions = [operands.output.region, operands.weights[-1], shift, inputs[-1]]
     return Epilogue(
         regions[0],
         regions[1],
@@ -73,7 +76,8 @@ def epilogue_of(task: KernelTask, operands: Operands | None = None) -> Epilogue:
 
 
 def layouts_of(task: KernelTask) -> list[Layout]:
-    gated, (dims, *bias) = cast(FusedConv, task.op).activation == "geglu", task.weights
+    gated = cast(FusedConv, task.op).activation == "geglu"
+    dims, *bias = task.weights
     return [panel_layout(dims, task.precision.weights, gated), *(vector_layout(dims[0], gated) for _ in bias)]
 
 
@@ -87,7 +91,9 @@ class Convolution(KernelVariant):
         return layouts_of(task)
 
     def _can_multiply(self, task: KernelTask, x_bytes: int) -> bool:
-        gemm, traits, precision = self.gemm, self.traits, task.precision
+        gemm = self.gemm
+        traits = self.traits
+        precision = task.precision
         return (
             gemm.runs_on(traits, precision)
             and (not gemm.needs_whole_vectors or epilogue_of(task).is_whole(4))
@@ -97,7 +103,7 @@ class Convolution(KernelVariant):
 
 
 class DirectConv(Convolution):
-    """The product gathers its own taps, so nothing is copied."""
+    """Implicit GEMM. The product gathers the filter's taps from the input itself, so nothing is copied."""
 
     def __init__(self, binder: Binder, gemm: Gemm) -> None:
         super().__init__(binder, "direct", gemm)
@@ -111,14 +117,17 @@ class DirectConv(Convolution):
         return self.gemm.slice_depth(self.traits, sizes_of(task), self.room)
 
     def scratch_bytes(self, task: KernelTask) -> int:
-        sizes, slice_depth = sizes_of(task), self._slice_depth(task)
+        sizes = sizes_of(task)
+        slice_depth = self._slice_depth(task)
         if not slice_depth:
             return 0
         return room_for([4 * ceil_div(sizes.depth, slice_depth) * sizes.rows * round_up(sizes.columns, PANEL)])
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        sizes, epilogue = sizes_of(task), epilogue_of(task, operands)
-        x, w = operands.inputs[0].region, operands.weights[0]
+        sizes = sizes_of(task)
+        epilogue = epilogue_of(task, operands)
+        x = operands.inputs[0].region
+        w = operands.weights[0]
         product = MatrixProduct(x, w, epilogue, sizes, task.precision, window_of(task), round_up(sizes.depth, PANEL))
         if not self._slice_depth(task):
             return [self.gemm.call(self.traits, product)]
@@ -134,7 +143,7 @@ class DirectConv(Convolution):
 
 
 class Im2colConv(Convolution):
-    """Copies the taps of some pixels into a matrix. It gives any number of channels to the fastest products."""
+    """Copies the taps of some pixels into a matrix, so that the fastest products can take any number of channels."""
 
     def __init__(self, binder: Binder, gemm: Gemm) -> None:
         super().__init__(binder, "im2col", gemm)
@@ -153,16 +162,15 @@ class Im2colConv(Convolution):
         return room_for([math.prod(self._block(task)) * ITEM_BYTES[task.precision.activations]])
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        sizes, (block_rows, depth) = sizes_of(task), self._block(task)
+        sizes = sizes_of(task)
+        block_rows, depth = self._block(task)
         [matrix] = carve(operands.scratch, [self.scratch_bytes(task)])
         calls = []
         for first, rows in spans(sizes.rows, block_rows):
             regions = (operands.inputs[0].region, matrix)
             calls.append(row_call(self.traits, task, "gather_taps", regions, rows, depth, first, *window_of(task)))
-            epilogue, block = (
-                epilogue_of(task, operands)._replace(first_row=first),
-                GemmSizes(rows, sizes.columns, depth),
-            )
+            epilogue = epilogue_of(task, operands)._replace(first_row=first)
+            block = GemmSizes(rows, sizes.columns, depth)
             product = MatrixProduct(
                 matrix, operands.weights[0], epilogue, block, task.precision, ConvWindow(depth), depth
             )
@@ -192,14 +200,20 @@ def _winograd_blocks(tiles: int, channels: int, columns: int, item_bytes: int, r
             block_tiles, block_columns, (filters, block_tiles * per_tile[0], block_tiles * per_tile[1])
         )
         if room_for(blocks.sizes) <= room:
-            across, down = ceil_div(columns, block_columns), ceil_div(tiles, block_tiles)
+            across = ceil_div(columns, block_columns)
+            down = ceil_div(tiles, block_tiles)
             repeated = (across - 1) * tiles * per_tile[0] * (2 if down > 1 else 0.5) + (down - 1) * across * filters / 2
             options.append((repeated + 3 * across * down * _LAUNCH_BYTES, blocks))
     return min(options)[1] if options else None
 
 
 class WinogradConv(Convolution):
-    """Its multiplier computes in f32, because the last transform magnifies rounding errors."""
+    """A 3x3 convolution by Winograd's F(4x4, 3x3).
+
+    The filters are transformed at every run, a block at a time. That costs little beside the products that it saves,
+    and keeping them would take four times the memory of the weights. Its GEMM computes in f32, because the last
+    transform magnifies rounding errors.
+    """
 
     def __init__(self, binder: Binder, gemm: Gemm) -> None:
         super().__init__(binder, "winograd", gemm)
@@ -210,14 +224,16 @@ class WinogradConv(Convolution):
         return _winograd_blocks(tile_count(task), task.inputs[0].c, task.output.c, item_bytes, self.room)
 
     def block_sizes(self, task: KernelTask) -> GemmSizes:
-        """Of the products in one block."""
+        """The sizes of the products in one block."""
         blocks = self._blocks(task)
         return GemmSizes(
             blocks.tiles if blocks else 1, blocks.columns if blocks else 1, task.inputs[0].c, WINOGRAD_POINTS
         )
 
     def suits(self, task: KernelTask) -> bool:
-        window, epilogue, dtype = window_of(task), epilogue_of(task), task.precision.activations
+        window = window_of(task)
+        epilogue = epilogue_of(task)
+        dtype = task.precision.activations
         if (window.size, window.stride) != (3, 1) or window.channels % PANEL or task.output.c % PANEL or epilogue.gated:
             return False
         blocks = self._blocks(task)
@@ -237,8 +253,11 @@ class WinogradConv(Convolution):
         if blocks is None:
             raise ValueError(f"{self.name} cannot run {task}")
         filters, inputs, sums = carve(operands.scratch, blocks.sizes)
-        window, epilogue, dtype = window_of(task), epilogue_of(task, operands), task.precision.activations
-        channels, tile_spans = window.channels, spans(tile_count(task), blocks.tiles)
+        window = window_of(task)
+        epilogue = epilogue_of(task, operands)
+        dtype = task.precision.activations
+        channels = window.channels
+        tile_spans = spans(tile_count(task), blocks.tiles)
         activated = self.traits.on_cpu or bool(epilogue.activation)
         macros = {"LANES": self.lanes, "WHOLE": 1, "ACTIVATED": activated, "GATED": 0}
         transforms = program("window epilogue winograd", task.precision, **macros)
@@ -256,7 +275,8 @@ class WinogradConv(Convolution):
                 x_step, out_step = tiles * channels, tiles * columns
                 if column == 0 or len(tile_spans) > 1:
                     calls.append(transform("inputs", x_step, operands.inputs[0].region, inputs, tile, x_step, *window))
-                sizes, precision = GemmSizes(tiles, columns, channels, WINOGRAD_POINTS), Precision(dtype, dtype)
+                sizes = GemmSizes(tiles, columns, channels, WINOGRAD_POINTS)
+                precision = Precision(dtype, dtype)
                 product = MatrixProduct(
                     inputs, filters, sums, sizes, precision, ConvWindow(channels), channels, 0, x_step, w_step
                 )

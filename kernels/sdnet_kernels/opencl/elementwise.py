@@ -41,7 +41,8 @@ class OpenClElementwise(KernelVariant):
         return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | ops.Rows | GatedAdd)
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        regions, out = [tensor.region for tensor in operands.inputs], operands.output.region
+        regions = [tensor.region for tensor in operands.inputs]
+        out = operands.output.region
         x, y = task.inputs[0], task.output
         pixels = y.n * y.pixels
 
@@ -88,7 +89,9 @@ class OpenClElementwise(KernelVariant):
                     call("copy_rows", pixels, second, 0, second, x.c, y.c, source=1),
                 ]
             case ops.Rows(start, count):
-                calls, line, top = [], y.w * y.c, 0
+                calls = []
+                line = y.w * y.c
+                top = 0
                 for source, part in enumerate(task.inputs):
                     first, end = max(start, top), min(start + count, top + part.h)
                     if first < end:

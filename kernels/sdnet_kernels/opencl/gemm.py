@@ -1,4 +1,4 @@
-"""The three kernels that multiply matrices. Convolutions, Winograd and blocked attention are all built on them."""
+"""The kernels that multiply matrices (GEMM). Convolutions, Winograd and blocked attention are all built on them."""
 
 from __future__ import annotations
 
@@ -17,7 +17,10 @@ from sdnet_proto.weights import ITEM_BYTES
 
 
 class Epilogue(NamedTuple):
-    """As in epilogue.cl. An absent operand is given as any other region."""
+    """The arguments for what follows a product, in the order of epilogue.cl.
+
+    Any region may stand in for an absent one.
+    """
 
     out: BufferRegion
     bias: BufferRegion
@@ -53,7 +56,10 @@ class GemmSizes(NamedTuple):
 
 @dataclass(frozen=True)
 class MatrixProduct:
-    """`x` by panels of `w`. The sums go through `out` if it is an Epilogue, and are otherwise stored in f32."""
+    """The product of `x` and the panels of `w`.
+
+    If `out` is an `Epilogue`, the sums go through it. Otherwise they are stored there in f32.
+    """
 
     x: BufferRegion
     w: BufferRegion
@@ -85,7 +91,9 @@ class MatrixProduct:
 
     @property
     def macros(self) -> dict[str, int]:
-        """Code that a GPU program leaves out when it can, to save registers and compile time."""
+        """The macros with which a GPU program leaves out code that it does not need, to save registers and compile
+        time.
+        """
         epilogue = self.epilogue
         return {"WINDOWED": not self.window.is_plain, "ACTIVATED": bool(epilogue.activation), "GATED": epilogue.gated}
 
@@ -96,6 +104,8 @@ class MatrixProduct:
 
 
 class Gemm(ABC):
+    """One kernel for matrix products, with its tile sizes."""
+
     half_math: bool = False
 
     @property
@@ -133,7 +143,7 @@ class Gemm(ABC):
 
 @dataclass(frozen=True)
 class TiledGemm(Gemm):
-    """product_tiled.cl"""
+    """Runs product_tiled.cl, in which a work-group shares tiles through local memory. It is for cards."""
 
     tile_m: int
     tile_n: int
@@ -144,7 +154,8 @@ class TiledGemm(Gemm):
 
     @property
     def name(self) -> str:
-        return f"tiled-{self.tile_m}x{self.tile_n}x{self.step}-{self.own_m}x{self.own_n}" + "-half" * self.half_math
+        name = f"tiled-{self.tile_m}x{self.tile_n}x{self.step}-{self.own_m}x{self.own_n}"
+        return f"{name}-half" if self.half_math else name
 
     @property
     def threads(self) -> int:
@@ -179,7 +190,7 @@ class TiledGemm(Gemm):
         return groups * self.tile_m * self.tile_n * depth / rate + adding * (slices > 1)
 
     def cycles(self, traits: Traits, sizes: GemmSizes) -> float:
-        """An estimate at the best split, for ranking tiles before any is timed."""
+        """Estimates the time at the best split of the depth, so that tiles can be ranked before any is timed."""
         return self._cycles(traits, sizes, self.slices(traits, sizes, sizes.depth // 64 if sizes.matrices == 1 else 1))
 
     def slices(self, traits: Traits, sizes: GemmSizes, most: int) -> int:
@@ -190,7 +201,7 @@ class TiledGemm(Gemm):
         if quantised := product.precision.weights in QUANTS:
             tiles |= block_macros(product.precision.weights, 4)
         built = program(
-            "window epilogue" + " blocks" * quantised + " product_tiled",
+            "window epilogue blocks product_tiled" if quantised else "window epilogue product_tiled",
             product.precision,
             HALF_TERMS=product.half_terms,
             **tiles | product.macros | {"STEP": self.step, "HALF_MATH": self.half_math, "LANES": 4, "WHOLE": 1},
@@ -206,7 +217,7 @@ def _best_slices(tiled: TiledGemm, traits: Traits, sizes: GemmSizes, most: int) 
 
 @dataclass(frozen=True)
 class RegisterGemm(Gemm):
-    """product_registers.cl"""
+    """Runs product_registers.cl, which uses no local memory or barrier. It is for phones."""
 
     own_m: int
     own_n: int
@@ -215,7 +226,10 @@ class RegisterGemm(Gemm):
 
     @property
     def name(self) -> str:
-        return f"registers-{self.own_m}x{self.own_n}" + "-images" * self.images + "-half" * self.half_math
+        name = f"registers-{self.own_m}x{self.own_n}"
+        if self.images:
+            name += "-images"
+        return f"{name}-half" if self.half_math else name
 
     @property
     def depth_step(self) -> int:
@@ -233,7 +247,8 @@ class RegisterGemm(Gemm):
         return max(1, min(most, 64, 512 * traits.compute_units // threads))
 
     def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
-        sizes, bundle = product.sizes, 1 if self.own_m == 1 else 16
+        sizes = product.sizes
+        bundle = 1 if self.own_m == 1 else 16
         macros = {"OWN_M": self.own_m, "OWN_N": self.own_n, "BUNDLE": bundle, "LANES": 4, "IMAGES": self.images}
         macros |= {"HALF_IMAGES": traits.half_images}
         macros |= {"RAGGED": product.window.channels % 4 > 0, "WHOLE": product.epilogue.is_whole(4)}
@@ -247,7 +262,7 @@ class RegisterGemm(Gemm):
 
 @dataclass(frozen=True)
 class CachedGemm(Gemm):
-    """product_cpu.cl"""
+    """Runs product_cpu.cl, which works on blocks that fit a processor's cache."""
 
     block_m: int = 96
     block_n: int = 160

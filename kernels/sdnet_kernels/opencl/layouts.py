@@ -1,4 +1,4 @@
-"""How weights lie on the device, and putting them there.
+"""The layouts of weights on the device, and the uploader that arranges them.
 
 Every variant reads the same layout, so a weight is stored once whatever the probes choose.
 """
@@ -28,17 +28,18 @@ _COPIES_IN_FLIGHT = 4
 
 
 def panel_layout(dims: Dims, dtype: str, gated: bool) -> Layout:
-    """[panel][tap, input channel][PANEL], or for a quantised type as in blocks.cl.
+    """The layout [panel][tap, input channel][PANEL], or for a quantised type the one that blocks.cl describes.
 
     When `gated`, each value's column is followed by its gate's.
     """
-    columns, depth = round_up(dims[0], PANEL), round_up(math.prod(dims[1:]), PANEL)
+    columns = round_up(dims[0], PANEL)
+    depth = round_up(math.prod(dims[1:]), PANEL)
     column_bytes = row_bytes(dtype, depth) + 4 if dtype in QUANTS else depth * ITEM_BYTES[dtype]
     return Layout("gated panels" if gated else "panels", dtype, columns * column_bytes)
 
 
 def block_macros(dtype: str, columns: int) -> dict[str, int]:
-    """For blocks.cl, which takes 32 values of a type without blocks as one."""
+    """The macros for blocks.cl. For a type without blocks, it treats 32 values as one block."""
     values = max(QUANTS[dtype].values, RUN)
     return {dtype.upper(): 1, "BLOCK_VALUES": values, "BLOCK_BYTES": row_bytes(dtype, values), "COLUMNS": columns}
 
@@ -51,12 +52,14 @@ class WeightUploader:
     """Sends a file's bytes as they are through a small buffer. The device converts and arranges them."""
 
     def __init__(self, runtime: OpenClRuntime, staging: BufferRegion) -> None:
-        self._runtime, self._staging = runtime, staging
+        self._runtime = runtime
+        self._staging = staging
         # An event keeps its host memory alive, and waits for its copy when it is dropped.
         self.in_flight: deque[Any] = deque(maxlen=_COPIES_IN_FLIGHT)
 
     def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
-        gated, quantised = layout.name.startswith("gated"), layout.dtype in QUANTS
+        gated = layout.name.startswith("gated")
+        quantised = layout.dtype in QUANTS
         if quantised:
             scales = vector_layout(len(weight.data), gated)
             after = BufferRegion(region.buffer, region.offset + layout.nbytes - scales.nbytes, scales.nbytes)
@@ -67,13 +70,12 @@ class WeightUploader:
         room = self._staging.nbytes // weight.data.itemsize
         span = min(entries, room // PANEL)
         arrange = program("staged arrange", WEIGHT="f32" if quantised else layout.dtype, LANES=8)
-        source: tuple[Argument, ...] = (
-            self._staging,
-            region,
-            *([] if quantised else [_FILE_TYPES.index(weight.dtype)]),
-        )
+        source: tuple[Argument, ...] = (self._staging, region)
+        if not quantised:
+            source += (_FILE_TYPES.index(weight.dtype),)
         for row, count in spans(rows, room // (PANEL * span) * panel_rows):
-            first_panel, panels = row // panel_rows, ceil_div(count, panel_rows)
+            first_panel = row // panel_rows
+            panels = ceil_div(count, panel_rows)
             for entry, length in spans(entries, span):
                 self._stage(halves[:, row : row + count, entry : entry + length])
                 if quantised:
@@ -86,7 +88,8 @@ class WeightUploader:
                         arrange, "arrange_vector", panels * PANEL, (*source, count, first_panel * PANEL, gated), 1
                     )
                 else:
-                    channels, depth = weight.data.shape[1], round_up(entries, PANEL)
+                    channels = weight.data.shape[1]
+                    depth = round_up(entries, PANEL)
                     padded = length if entry + length < entries else depth - entry
                     place = (count, length, padded, entry, first_panel, channels, entries // channels, depth, gated)
                     call = KernelCall(arrange, "arrange_panels", panels * padded, (*source, *place), 1)
@@ -97,7 +100,8 @@ class WeightUploader:
             self._copy(self._staging, index * block.nbytes, block)
 
     def _copy(self, region: BufferRegion, offset: int, values: np.ndarray) -> None:
-        queue, data = self._runtime.queue, np.ascontiguousarray(values)
+        queue = self._runtime.queue
+        data = np.ascontiguousarray(values)
         self.in_flight.append(
             cl.enqueue_copy(queue, region.buffer.memory, data, dst_offset=region.offset + offset, is_blocking=False)
         )

@@ -61,8 +61,10 @@ class OpenClNorm(KernelVariant):
     def _measure(
         self, task: KernelTask, groups: int, source: BufferRegion, slabs: BufferRegion, moments: BufferRegion
     ) -> list[KernelCall]:
-        x, built = task.inputs[0], self._program(task)
-        slab, pitch = self._slab_pixels(x), round_up(x.c, self.traits.lanes)
+        x = task.inputs[0]
+        built = self._program(task)
+        slab = self._slab_pixels(x)
+        pitch = round_up(x.c, self.traits.lanes)
         items = x.n * ceil_div(x.pixels, slab) * pitch // self.traits.lanes
         merging = (slabs, moments, x.pixels, groups, x.c // groups, slab, pitch)
         return [
@@ -80,8 +82,11 @@ class OpenClNorm(KernelVariant):
         ]
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        x, built, traits = task.inputs[0], self._program(task), self.traits
-        inputs, out = [tensor.region for tensor in operands.inputs], operands.output.region
+        x = task.inputs[0]
+        built = self._program(task)
+        traits = self.traits
+        inputs = [tensor.region for tensor in operands.inputs]
+        out = operands.output.region
         cost = 4 * x.size * FLOPS_PER_BYTE
         match task.op:
             case MergeMoments(share):
@@ -96,7 +101,8 @@ class OpenClNorm(KernelVariant):
                     task, groups, inputs[0], carve(operands.scratch, self._scratch_sizes(task))[0], out
                 )
             case FusedGroupNorm(groups, epsilon, activation):
-                calls, moments = [], inputs[-1]
+                calls = []
+                moments = inputs[-1]
                 if len(inputs) == 1:
                     slabs, moments = carve(operands.scratch, self._scratch_sizes(task))
                     calls = self._measure(task, groups, inputs[0], slabs, moments)
@@ -114,7 +120,7 @@ class OpenClNorm(KernelVariant):
 
 
 class RowNorm(OpenClNorm):
-    """row_norms.cl"""
+    """Runs row_norms.cl, which has the adaptive norms and the rotary position embedding of transformers."""
 
     def __init__(self, binder: Binder) -> None:
         super().__init__(binder)
@@ -124,18 +130,25 @@ class RowNorm(OpenClNorm):
         return isinstance(task.op, AdaNorm | Rotary)
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        (x, *others), inputs = task.inputs, [tensor.region for tensor in operands.inputs]
-        gain, out, has_gain = (*operands.weights, inputs[0])[0], operands.output.region, bool(task.weights)
+        x, *others = task.inputs
+        inputs = [tensor.region for tensor in operands.inputs]
+        has_gain = bool(task.weights)
+        gain = operands.weights[0] if has_gain else inputs[0]
+        out = operands.output.region
         arguments: tuple[Argument, ...]
         if isinstance(task.op, Rotary):
-            kernel, size = "rotary", others[0].c
+            kernel = "rotary"
+            size = others[0].c
             numbers = (x.c // size, others[0].n * x.pixels, has_gain, task.op.halves, float(task.op.epsilon))
             arguments = (*inputs, gain, out, x.size // size, size, *numbers)
         else:
             assert isinstance(task.op, AdaNorm)
-            kernel, size = "ada_norm", x.c
-            steps = [*(x.c * (vector.n > 1) for vector in others), -1, -1][:2]
-            regions = (inputs[0], gain, *(*inputs[1:], inputs[0], inputs[0])[:2], out)
+            kernel = "ada_norm"
+            size = x.c
+            # For the scale and the shift: the step from item to item, or -1 and any region if it is absent.
+            absent = 2 - len(others)
+            steps = [x.c if vector.n > 1 else 0 for vector in others] + [-1] * absent
+            regions = (inputs[0], gain, *inputs[1:], *[inputs[0]] * absent, out)
             arguments = (
                 *regions,
                 x.size // size,

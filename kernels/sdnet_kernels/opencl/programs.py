@@ -1,4 +1,4 @@
-"""Compiling the .cl files, once for each device, driver and source."""
+"""Compiles the .cl files, and keeps the binaries for each device, driver and source."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class OpenClProgram:
     def source(self, traits: Traits) -> str:
         macros = {"WHOLE": 0, "ON_CPU": int(traits.on_cpu), "HALF_TYPES": int(bool(traits.half_prelude))}
         lines = [f"#define {name} {value}\n" for name, value in (macros | dict(self.macros)).items()]
-        preludes = traits.half_prelude, traits.dot_prelude * self._has_dots
+        preludes = traits.half_prelude, traits.dot_prelude if self._has_dots else ""
         return "".join([*preludes, *lines, *(_text(f"{name}.cl") for name in ("common", *self.files))])
 
     @property
@@ -66,7 +66,8 @@ def _text(name: str) -> str:
 @cache
 def kernel_version() -> str:
     """A digest of the kernels and of the code that launches them."""
-    package, digest = resources.files(__package__), hashlib.sha256()
+    package = resources.files(__package__)
+    digest = hashlib.sha256()
     for file in sorted([*package.iterdir(), *(package / "cl").iterdir()], key=lambda file: file.name):
         if file.name.endswith((".cl", ".py")):
             digest.update(file.read_bytes())
@@ -75,7 +76,8 @@ def kernel_version() -> str:
 
 class ProgramCompiler:
     def __init__(self, context: Any, device: Any) -> None:
-        self._context, self._device = context, device
+        self._context = context
+        self._device = device
         self._identity = "\n".join((device.platform.version, device.name, device.version, device.driver_version))
         self._built: dict[tuple[OpenClProgram, Traits], Any] = {}
         # PoCL has a cache of its own, and asking it for a binary compiles every kernel a second time.
@@ -83,7 +85,8 @@ class ProgramCompiler:
 
     def build(self, wanted: OpenClProgram, traits: Traits) -> Any:
         if (wanted, traits) not in self._built:
-            source, options = wanted.source(traits), wanted.options(traits)
+            source = wanted.source(traits)
+            options = wanted.options(traits)
             name = hashlib.sha256(f"{self._identity}\n{options}\n{source}".encode()).hexdigest()[:32]
             path = home() / "programs" / f"opencl-{CACHE_FORMAT}" / f"{name}.bin"
             built = self._load(path, options)
@@ -110,7 +113,8 @@ class ProgramCompiler:
     def _load(self, path: Path, options: str) -> Any | None:
         try:
             stored = path.read_bytes()
-            digest, binary = stored[len(_MAGIC) :][:32], stored[len(_MAGIC) + 32 :]
+            digest = stored[len(_MAGIC) :][:32]
+            binary = stored[len(_MAGIC) + 32 :]
             # A driver may crash on a damaged binary, so it never sees one.
             if not stored.startswith(_MAGIC) or hashlib.sha256(binary).digest() != digest:
                 return None

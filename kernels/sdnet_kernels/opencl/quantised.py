@@ -38,7 +38,8 @@ def _program(kernel: str, product: MatrixProduct, columns: int, **macros: int) -
 
 
 def _places(product: MatrixProduct, own_m: int, own_n: int) -> int:
-    rows, columns = ceil_div(product.sizes.rows, own_m), ceil_div(product.sizes.columns, own_n)
+    rows = ceil_div(product.sizes.rows, own_m)
+    columns = ceil_div(product.sizes.columns, own_n)
     return round_up(rows, _BUNDLE) * round_up(columns, _WAVE) * product.slices
 
 
@@ -61,7 +62,8 @@ class PanelExpander(Expander):
         scratch: BufferRegion,
         pieces: int,
     ) -> list[Launch]:
-        (columns, depth), macros = task.weights[0][:2], block_macros(task.precision.weights, 8)
+        columns, depth = task.weights[0][:2]
+        macros = block_macros(task.precision.weights, 8)
         built = program("staged blocks expand", None, WEIGHT=layout.dtype, LANES=8, **macros)
         items = round_up(columns, PANEL) // 8 * ceil_div(depth, RUN)
         return self._binder.bind([KernelCall(built, "expand", items, (source, target, columns, depth), 1)], pieces)
@@ -69,7 +71,7 @@ class PanelExpander(Expander):
 
 @dataclass(frozen=True)
 class DecodingGemm(RegisterGemm):
-    """product_blocks.cl"""
+    """Runs product_blocks.cl, which decodes a quantised matrix in registers."""
 
     @property
     def name(self) -> str:
@@ -90,9 +92,12 @@ class DecodingGemm(RegisterGemm):
 
 
 class IntegerProduct(KernelVariant):
-    """product_integer.cl. It rounds the input to 8 bits, as many rows at a time as fit the scratch space."""
+    """Runs product_integer.cl. It rounds the input to 8 bits, as many rows at a time as fit the scratch space."""
 
-    TILE_M, TILE_N, THREADS, RUN_BYTES = 64, 128, 128, 40
+    TILE_M = 64
+    TILE_N = 128
+    THREADS = 128
+    RUN_BYTES = 40
     rounds_input = True
 
     def __init__(self, binder: Binder, tiled: bool) -> None:
@@ -100,14 +105,15 @@ class IntegerProduct(KernelVariant):
         self._tiled = tiled
 
     def suits(self, task: KernelTask) -> bool:
-        runs_here = bool(self.traits.dot_prelude) and self.traits.max_group >= self.THREADS * self._tiled
+        has_threads = not self._tiled or self.traits.max_group >= self.THREADS
+        runs_here = bool(self.traits.dot_prelude) and has_threads
         return runs_here and task.precision.may_round and task.precision.weights in ONE_STEP_TYPES
 
     def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return layouts_of(task)
 
     def _part(self, task: KernelTask) -> tuple[int, int]:
-        """Its rows, and the bytes of each."""
+        """How many rows are rounded at a time, and the bytes of each."""
         rows, _, depth, _ = sizes_of(task)
         row_bytes = depth // RUN * self.RUN_BYTES
         return even_part(round_up(rows, self.TILE_M), self.room // row_bytes, self.TILE_M), row_bytes
@@ -116,18 +122,22 @@ class IntegerProduct(KernelVariant):
         return room_for([math.prod(self._part(task))])
 
     def calls(self, task: KernelTask, operands: Operands) -> list[KernelCall]:
-        (all_rows, columns, depth, _), calls = sizes_of(task), []
+        all_rows, columns, depth, _ = sizes_of(task)
+        calls = []
         [rounded] = carve(operands.scratch, [self.scratch_bytes(task)])
         for first, rows in spans(all_rows, self._part(task)[0]):
-            epilogue, sizes = epilogue_of(task, operands)._replace(first_row=first), GemmSizes(rows, columns, depth)
+            epilogue = epilogue_of(task, operands)._replace(first_row=first)
+            sizes = GemmSizes(rows, columns, depth)
             product = MatrixProduct(
                 rounded, operands.weights[0], epilogue, sizes, task.precision, ConvWindow(depth), depth
             )
             own = {"OWN_M": 8, "OWN_N": 8 if self._tiled else 4, "TILED": self._tiled}
-            built, runs = _program("product_integer", product, 4, DOTS=1, **own), depth // RUN
+            built = _program("product_integer", product, 4, DOTS=1, **own)
+            runs = depth // RUN
             tiles = ceil_div(rows, self.TILE_M) * ceil_div(columns, self.TILE_N)
             count, group = (tiles, self.THREADS) if self._tiled else (_places(product, 8, 4), 0)
-            rounding, cost = (operands.inputs[0].region, rounded, first, rows, runs), 3 * rows * depth * FLOPS_PER_BYTE
+            rounding = (operands.inputs[0].region, rounded, first, rows, runs)
+            cost = 3 * rows * depth * FLOPS_PER_BYTE
             calls += [
                 KernelCall(built, "round_runs", round_up(rows, self.TILE_M) * runs, rounding, cost),
                 KernelCall(built, "product", count, product.arguments(), sizes.flops, group),

@@ -1,4 +1,4 @@
-"""One device's queue: it turns kernel calls into launches whose arguments are bound once."""
+"""The context and the queue of one device. The runtime turns kernel calls into launches with bound arguments."""
 
 from __future__ import annotations
 
@@ -28,7 +28,8 @@ MEMORY_CODES = (
     cl.status_code.OUT_OF_RESOURCES,
     cl.status_code.OUT_OF_HOST_MEMORY,
 )
-_INT, _FLOAT = np.dtype(np.int32), np.dtype(np.float32)
+_INT = np.dtype(np.int32)
+_FLOAT = np.dtype(np.float32)
 log = logging.getLogger(__name__)
 
 # With its disk cache off, pyopencl would compile a Python function for each of a graph's thousands of kernel objects.
@@ -51,6 +52,7 @@ def limit_threads(device: Any, threads: int | None) -> Any:
 
 
 def create_context(device: Any) -> Any:
+    """Opens the device. On Adreno it asks for low priority, so that the phone's screen does not lag."""
     if "cl_qcom_priority_hint" in device.extensions.split():
         try:
             return context_with(device, [PRIORITY_HINT_QCOM, PRIORITY_LOW_QCOM])
@@ -60,7 +62,10 @@ def create_context(device: Any) -> Any:
 
 
 def context_with(device: Any, properties: list[int]) -> Any:
-    """pyopencl refuses properties that it does not know, so this calls the library that it is linked to."""
+    """Creates a context with these properties.
+
+    pyopencl refuses properties that it does not know, so this calls the library that pyopencl is linked to.
+    """
     create = ctypes.CDLL(cl._cl.__file__).clCreateContext
     create.restype = ctypes.c_void_p
     listed = [CONTEXT_PLATFORM, device.platform.int_ptr, *properties, 0]
@@ -110,6 +115,7 @@ class OpenClRuntime:
         return True
 
     def _confirmed(self, traits: Traits) -> Traits:
+        """The traits without the features that the device claims but cannot compile."""
         if traits.half_prelude and not self._compiles(program("half_trial", LANES=4), traits, "half arithmetic"):
             traits = replace(traits, half_prelude="", half_images=False, half_denormals=False)
         if traits.dot_prelude and not self._compiles(program("dot_trial", LANES=4, DOTS=1), traits, "dot products"):
@@ -132,7 +138,10 @@ class OpenClRuntime:
             raise _translated(error, calls[-1].kernel) from error
 
     def run_once(self, call: KernelCall) -> None:
-        """Queue independent items without making a kernel object for them, which takes longer than a small upload."""
+        """Queues a call of independent items on a reused kernel object.
+
+        Making a new one takes longer than a small upload.
+        """
         key = (call.program, call.kernel)
         try:
             if new := key not in self._reused:
@@ -189,18 +198,23 @@ class OpenClRuntime:
         kernel.set_args(*values)
 
     def _image(self, texels: Texels) -> Any:
-        region, views = texels.region, texels.region.buffer.views
+        region = texels.region
+        views = texels.region.buffer.views
         key = (region.offset, region.nbytes, texels.dtype)
         if key not in views:
             channel = cl.channel_type.HALF_FLOAT if texels.dtype == "f16" else cl.channel_type.FLOAT
             layout = cl.ImageFormat(cl.channel_order.RGBA, channel)
-            shape, memory = (region.nbytes // (4 * ITEM_BYTES[texels.dtype]),), _sub_buffer(region)
+            shape = (region.nbytes // (4 * ITEM_BYTES[texels.dtype]),)
+            memory = _sub_buffer(region)
             views[key] = cl.create_image(self.context, cl.mem_flags.READ_ONLY, layout, shape, buffer=memory)
         return views[key]
 
     def _launcher(self, kernel: Any, call: KernelCall, threads: int, group: int) -> Callable[[], None]:
-        """A kernel does not keep its buffers alive. The launch does, through `call`."""
-        queue, grid, local, enqueue = self.queue, (threads,), (group,), cl.enqueue_nd_range_kernel
+        """A function that queues the kernel. It holds `call`, because a kernel does not keep its buffers alive."""
+        queue = self.queue
+        grid = (threads,)
+        local = (group,)
+        enqueue = cl.enqueue_nd_range_kernel
 
         def launch() -> None:
             try:
@@ -212,7 +226,8 @@ class OpenClRuntime:
 
 
 def _sub_buffer(region: BufferRegion) -> Any:
-    views, key = region.buffer.views, (region.offset, region.nbytes, "")
+    views = region.buffer.views
+    key = (region.offset, region.nbytes, "")
     if key not in views:
         views[key] = region.buffer.memory.get_sub_region(region.offset, region.nbytes)
     return views[key]

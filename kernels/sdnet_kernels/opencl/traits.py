@@ -1,4 +1,4 @@
-"""What the choice of kernels needs to know about a device."""
+"""The properties of an OpenCL device that decide which kernels it is offered."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Traits:
     compute_units: int
     local_bytes: int
     max_group: int
-    image_texels: int = 0  # in an image over a buffer, or 0 where images are of no use
+    image_texels: int = 0  # the most in an image over a buffer, or 0 if the device has no such images
     half_prelude: str = ""  # declares real and real2, if the device computes in half precision
     half_images: bool = False  # it has read_imageh
     half_denormals: bool = False
@@ -45,13 +45,15 @@ class Traits:
 
     @property
     def lanes(self) -> int:
-        """Channels that one thread of a memory-bound kernel takes."""
+        """The number of channels that one thread of a memory-bound kernel takes."""
         return 16 if self.on_cpu else 8
 
     @property
     def reduction_threads(self) -> int:
-        """Threads that share a reduction. Some kernels get no more than 128 on Adreno."""
-        return 1 if self.on_cpu or self.max_group < 64 else 128 if self.max_group >= 128 else 64
+        """The number of threads that share a reduction, which is CREW in the kernels. Adreno may allow only 128."""
+        if self.on_cpu or self.max_group < 64:
+            return 1
+        return 128 if self.max_group >= 128 else 64
 
 
 def is_processor(device: Any) -> bool:
@@ -59,7 +61,7 @@ def is_processor(device: Any) -> bool:
 
 
 def is_emulated(device: Any) -> bool:
-    """Such as Intel's FPGA emulator and Windows's basic renderer, which run on the processor without saying so."""
+    """Whether it runs on the processor without saying so, as Intel's FPGA emulator and Windows's basic renderer do."""
     return not device.type & cl.device_type.GPU or device.vendor_id == MICROSOFT
 
 

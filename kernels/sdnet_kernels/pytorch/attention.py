@@ -18,7 +18,8 @@ from sdnet_proto.sizes import MIB
 
 # A call into torch cannot be stopped, and a query's work grows with the keys while its bytes do not. One call does at
 # most this much arithmetic: under a second's worth on a slow device of each kind.
-CPU_BLOCK_FLOPS, CARD_BLOCK_FLOPS = 4 * 10**10, 2 * 10**12
+CPU_BLOCK_FLOPS = 4 * 10**10
+CARD_BLOCK_FLOPS = 2 * 10**12
 _SOFTMAX_FLOPS = 100  # what a score's exponential costs, as arithmetic
 _LEAST_QUERIES = 32  # in a block of very long rows; fewer would only multiply the calls
 
@@ -34,7 +35,8 @@ class AttentionSizes(NamedTuple):
 
 
 def sizes_of(task: KernelTask) -> AttentionSizes:
-    op, (q, k, *_) = task.op, task.inputs
+    op = task.op
+    q, k, *_ = task.inputs
     assert isinstance(op, FusedAttention)
     return AttentionSizes(
         q.n, op.heads, q.pixels, k.pixels, op.width // op.heads, op.causal, sum(x.pixels for x in task.inputs[3:])
@@ -50,13 +52,13 @@ def split_heads(task: KernelTask, views: Views) -> list[torch.Tensor]:
 
 
 def limits_of(task: KernelTask, views: Views, items: slice, rows: slice) -> torch.Tensor | None:
-    """The fourth input for some queries, as (batch, 1, 1 or queries, 2)."""
+    """The part of the fourth input that limits some queries, as (batch, 1, 1 or queries, 2)."""
     count = sizes_of(task).limit_rows
     return views.inputs[3].flatten(1, 2)[items, None, rows if count > 1 else slice(None)] if count else None
 
 
 def key_bias(limits: torch.Tensor, keys: int, dtype: torch.dtype) -> torch.Tensor:
-    """What to add to the scores. Its rows are aligned, as GPU kernels need."""
+    """The mask to add to the scores. Its rows are aligned, as GPU kernels need."""
     high, low = limits.float().floor().chunk(2, -1)
     hidden = torch.arange(-(-keys // 16) * 16, device=limits.device) >= (256 * high + low).clamp_min(1)
     return torch.zeros_like(hidden, dtype=dtype).masked_fill_(hidden, -torch.inf)[..., :keys]
@@ -79,7 +81,10 @@ def is_aligned(task: KernelTask) -> bool:
 
 
 class Sdpa(TorchVariant):
-    """One named kernel: left to choose, torch may fall back to holding the whole score matrix."""
+    """Runs one named kernel of `scaled_dot_product_attention`.
+
+    Left to choose, torch may hold the whole score matrix.
+    """
 
     family = "fused"
     block_flops = CARD_BLOCK_FLOPS
@@ -97,7 +102,8 @@ class Sdpa(TorchVariant):
         most = min(self.block_bytes // (task.output.c * item_bytes(task)), most_queries(task, self.block_flops))
         if sizes.limit_rows > 1:
             most = min(most, max(self.block_bytes // (4 * sizes.keys), 1))
-        most = max(most, sizes.queries * sizes.causal)  # the mask counts from the first query
+        if sizes.causal:  # The mask counts from the first query, so the queries cannot be cut.
+            most = max(most, sizes.queries)
         return row_blocks(sizes.items, sizes.queries, 1, most)
 
     def hidden_bytes(self, task: KernelTask) -> int:
@@ -154,7 +160,7 @@ class CudaSdpa(Sdpa):
 
 
 class TorchBlockedAttention(TorchVariant):
-    """Holds the f32 scores of a block of queries. It takes any shape."""
+    """Two products and a softmax over a block of queries, whose scores it holds in f32. It takes any shape."""
 
     name = "blocked"
     family = "blocked"
@@ -167,14 +173,15 @@ class TorchBlockedAttention(TorchVariant):
         return isinstance(task.op, FusedAttention)
 
     def _blocks(self, task: KernelTask) -> list[RowBlock]:
-        """Over heads and queries."""
+        """The blocks, whose items are heads and whose rows are queries."""
         sizes = sizes_of(task)
         row_bytes = 4 * max(sizes.keys, sizes.head)
         least = _LEAST_QUERIES * row_bytes if sizes.keys > 1 << 14 else 0
         return row_blocks(sizes.heads, sizes.queries, row_bytes, max(self.block_bytes, least))
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        sizes, block = sizes_of(task), self._blocks(task)[0]
+        sizes = sizes_of(task)
+        block = self._blocks(task)[0]
         dtype = task.precision.activations if self.multiplies_halves else "f32"
         keys = length(block.items) * sizes.keys * sizes.head * (dtype != task.precision.activations)
         return {
@@ -186,16 +193,19 @@ class TorchBlockedAttention(TorchVariant):
         }
 
     def hidden_bytes(self, task: KernelTask) -> int:
-        sizes, queries = sizes_of(task), length(self._blocks(task)[0].rows)
+        sizes = sizes_of(task)
+        queries = length(self._blocks(task)[0].rows)
         return 2 * queries * sizes.keys * sizes.causal + _bias_bytes(task, 1, queries)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        sizes, scratch = sizes_of(task), views.scratch
+        sizes = sizes_of(task)
+        scratch = views.scratch
 
         def attend(
             q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, out: torch.Tensor, item: int, some: slice
         ) -> None:
-            rows, scores = front(scratch["rows"], q.shape), front(scratch["scores"], (*q.shape[:2], sizes.keys))
+            rows = front(scratch["rows"], q.shape)
+            scores = front(scratch["scores"], (*q.shape[:2], sizes.keys))
             if rows.dtype == torch.float32:
                 torch.bmm(rows.copy_(q).mul_(sizes.head**-0.5), k.mT, out=scores)
             else:
@@ -211,7 +221,8 @@ class TorchBlockedAttention(TorchVariant):
 
         for item, (q, k, v, out) in enumerate(zip(*split_heads(task, views), strict=True)):
             for heads, rows in self._blocks(task):
-                keys, values = k[heads], v[heads]
+                keys = k[heads]
+                values = v[heads]
                 if "keys" in scratch:
                     keys, values = front(scratch["keys"], keys.shape), front(scratch["values"], keys.shape)
                     if rows.start == 0:

@@ -1,4 +1,4 @@
-"""The devices that torch offers."""
+"""Lists and opens the devices that torch offers: CUDA cards and the processor."""
 
 from __future__ import annotations
 

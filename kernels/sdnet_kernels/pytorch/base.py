@@ -1,4 +1,4 @@
-"""What the CPU and CUDA back ends share."""
+"""The base class of the CPU and CUDA back ends."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ def _source_digest() -> str:
 
 class TorchBackend(Backend):
     def __init__(self, device: DeviceInfo, threads: int | None, expander: TorchExpander) -> None:
-        self.device, self._expander = device, expander
+        self.device = device
+        self._expander = expander
         self.kernel_version = _source_digest()
         self.all_variants: list[TorchVariant] = []  # the usually fastest first
         if threads:

@@ -1,4 +1,7 @@
-"""Convolution through torch's own, and as matrix products. Both take any task on any device."""
+"""Convolutions through torch's own kernel and as matrix products (im2col). Both take any task on any device.
+
+Every other variant of convolution also uses the geometry and the epilogue that are here.
+"""
 
 from __future__ import annotations
 
@@ -31,7 +34,10 @@ from sdnet_proto.sizes import MIB, format_size
 
 @dataclass(frozen=True)
 class ConvGeometry:
-    """A linear layer is flattened to one item with a row for each position, so that it is cut into even blocks."""
+    """The shapes of a fused convolution.
+
+    A linear layer is flattened to one item with a row for each position, so that it can be cut into even blocks.
+    """
 
     op: FusedConv
     x: Shape
@@ -40,7 +46,10 @@ class ConvGeometry:
 
     @staticmethod
     def of(task: KernelTask) -> ConvGeometry:
-        op, x, y, kernel = task.op, task.inputs[0], task.output, task.weights[0][2]
+        op = task.op
+        x = task.inputs[0]
+        y = task.output
+        kernel = task.weights[0][2]
         assert isinstance(op, FusedConv)
         if kernel == 1 and op.stride == 1 and not op.upsample and op.shift_start is None:
             x, y = (Shape(1, shape.n * shape.pixels, 1, shape.c) for shape in (x, y))
@@ -52,7 +61,7 @@ class ConvGeometry:
 
     @property
     def results(self) -> int:
-        """Tensors of the product's size that the epilogue holds at once."""
+        """How many tensors of the product's size the epilogue holds at once."""
         return 2 if self.op.activation in ("geglu", "quick_gelu") else 1
 
     @property
@@ -61,7 +70,7 @@ class ConvGeometry:
 
     @property
     def depth(self) -> int:
-        """Products summed into each output."""
+        """How many products are summed into each output."""
         return self.kernel**2 * self.x.c
 
     @property
@@ -94,7 +103,9 @@ class ConvGeometry:
         top, left = self.op.padding[:2]
         first = block.rows.start * self.op.stride - top
         rows = slice(max(first, 0), min(first + window.shape[1], self.extent[0]))
-        above, below, after = rows.start - first, rows.stop - first, left + self.extent[1]
+        above = rows.start - first
+        below = rows.stop - first
+        after = left + self.extent[1]
         borders = (window[:, :above], window[:, below:], window[:, :, :left], window[:, :, after:])
         steps: list[Action] = [border.zero_ for border in borders if border.numel()]
         inside = window[:, above:below, left:after]
@@ -116,7 +127,10 @@ def blocked_filters_size(filters: int, taps: int, channels: int) -> int:
 
 
 def can_fold(task: KernelTask) -> bool:
-    """Sums of 16-bit weights would be rounded again, which f32 work must not notice."""
+    """Whether the upsampling can be folded into the filters.
+
+    Folding rounds sums of 16-bit weights again, so it is not done for f32 work on such weights.
+    """
     exact = task.precision.weights == task.precision.activations
     return isinstance(task.op, FusedConv) and exact and ConvGeometry.of(task).foldable
 
@@ -133,7 +147,8 @@ class ConvViews:
 
     @staticmethod
     def of(geometry: ConvGeometry, views: Views) -> ConvViews:
-        op, y = geometry.op, geometry.y
+        op = geometry.op
+        y = geometry.y
         shift = None
         if op.shift_start is not None:
             shift = views.inputs[1].narrow(-1, op.shift_start, y.c).expand(y.n, 1, 1, y.c)
@@ -179,7 +194,7 @@ def _widened(filters: torch.Tensor, scratch: dict[str, torch.Tensor]) -> torch.T
 
 
 class TorchDirectConv(TorchVariant):
-    """Whichever library torch was built with."""
+    """Calls `conv2d`, which uses whichever library torch was built with."""
 
     name = "direct"
     family = "direct"
@@ -193,27 +208,33 @@ class TorchDirectConv(TorchVariant):
         return filter_layouts(task)
 
     def _cuts(self, task: KernelTask) -> tuple[list[RowBlock], list[slice]]:
-        g, size = ConvGeometry.of(task), item_bytes(task)
+        g = ConvGeometry.of(task)
+        size = item_bytes(task)
         copied = _widens(task) or self.copies_filters
         channels = spans(g.y.c, self.block_bytes // (g.depth * size), 16) if copied else [slice(0, g.y.c)]
         row = max(g.y.w * length(channels[0]), g.extent[1] * g.x.c * g.op.stride)
         return row_blocks(g.y.n, g.y.h, row * size, self.block_bytes), channels
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        g, dtype, (blocks, channels) = ConvGeometry.of(task), task.precision.activations, self._cuts(task)
+        g = ConvGeometry.of(task)
+        dtype = task.precision.activations
+        blocks, channels = self._cuts(task)
         return {
             "window": (dtype, 0 if g.own_padding(blocks[0]) else g.window_dims(blocks[0]).size),
             "filters": (dtype, length(channels[0]) * g.depth * _widens(task)),
         }
 
     def _block_bytes(self, task: KernelTask) -> tuple[int, int, int]:
-        """The input, the filters and the result of one call."""
-        g, size, (blocks, channels) = ConvGeometry.of(task), item_bytes(task), self._cuts(task)
+        """The sizes of the input, the filters and the result of one call."""
+        g = ConvGeometry.of(task)
+        size = item_bytes(task)
+        blocks, channels = self._cuts(task)
         width = length(channels[0])
         return g.window_dims(blocks[0]).size * size, width * g.depth * size, blocks[0].lines * g.y.w * width * size
 
     def workspace_bytes(self, task: KernelTask) -> int:
-        g, (window, _, result) = ConvGeometry.of(task), self._block_bytes(task)
+        g = ConvGeometry.of(task)
+        window, _, result = self._block_bytes(task)
         filters = blocked_filters_size(length(self._cuts(task)[1][0]), g.kernel**2, g.x.c) * item_bytes(task)
         # torch unfolds small pictures rather than call oneDNN.
         unfolds = window <= MIB // 4 or not torch.backends.mkldnn.is_available()
@@ -223,7 +244,8 @@ class TorchDirectConv(TorchVariant):
         return self._block_bytes(task)[2] * ConvGeometry.of(task).results + self.workspace_bytes(task)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        g, (blocks, channel_spans) = ConvGeometry.of(task), self._cuts(task)
+        g = ConvGeometry.of(task)
+        blocks, channel_spans = self._cuts(task)
         conv = ConvViews.of(g, views)
 
         def convolve(x: torch.Tensor, padding: tuple[int, int], some: slice) -> torch.Tensor:
@@ -251,7 +273,7 @@ class Cudnn(TorchDirectConv):
     WORKSPACE_BYTES = 16 * MIB
 
     def accepts(self, task: KernelTask) -> bool:
-        """For a linear layer this deep it takes more workspace than it is allowed."""
+        """For a deeper linear layer, cuDNN takes more workspace than it is allowed."""
         return super().accepts(task) and task.inputs[0].c <= 8192
 
     def workspace_bytes(self, task: KernelTask) -> int:
@@ -294,7 +316,8 @@ class TorchIm2colConv(TorchVariant):
 
     def _cuts(self, task: KernelTask) -> tuple[list[RowBlock], list[slice], tuple[int, int]]:
         """Blocks of the output, spans of its channels, and the rows and columns of taps in one product."""
-        g, size = ConvGeometry.of(task), item_bytes(task)
+        g = ConvGeometry.of(task)
+        size = item_bytes(task)
         tap_bytes = max(g.y.n * g.y.pixels, g.y.c * _widens(task)) * g.x.c * size
         choices = [(g.kernel, g.kernel), (1, g.kernel), (1, 1)][: 3 if size == 4 else 1]
         taps = next((t for t in choices if t[0] * t[1] * tap_bytes <= self.block_bytes), choices[-1])
@@ -304,8 +327,11 @@ class TorchIm2colConv(TorchVariant):
         return row_blocks(g.y.n, g.y.h, row * size, self.block_bytes), channels, taps
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        g, dtype, (blocks, channels, taps) = ConvGeometry.of(task), task.precision.activations, self._cuts(task)
-        depth, positions = taps[0] * taps[1] * g.x.c, blocks[0].lines * g.y.w
+        g = ConvGeometry.of(task)
+        dtype = task.precision.activations
+        blocks, channels, taps = self._cuts(task)
+        depth = taps[0] * taps[1] * g.x.c
+        positions = blocks[0].lines * g.y.w
         return {
             "window": (dtype, 0 if g.pointwise else g.window_dims(blocks[0]).size),
             "patches": (dtype, 0 if g.pointwise else positions * depth),
@@ -319,7 +345,9 @@ class TorchIm2colConv(TorchVariant):
         return result * (g.op.activation == "quick_gelu")
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        g, (blocks, channel_spans, taps), scratch = ConvGeometry.of(task), self._cuts(task), views.scratch
+        g = ConvGeometry.of(task)
+        blocks, channel_spans, taps = self._cuts(task)
+        scratch = views.scratch
         conv = ConvViews.of(g, views)
         tap_groups = [(rows, columns) for rows in spans(g.kernel, taps[0]) for columns in spans(g.kernel, taps[1])]
 
@@ -359,6 +387,7 @@ class TorchIm2colConv(TorchVariant):
 class CpuIm2colConv(TorchIm2colConv):
     def hidden_bytes(self, task: KernelTask) -> int:
         """In 16 bits oneDNN does the product, through copies of the result and of panels of the operands."""
-        g, block = ConvGeometry.of(task), self._cuts(task)[0][0]
+        g = ConvGeometry.of(task)
+        block = self._cuts(task)[0][0]
         copies = 4 * block.lines * g.y.w * g.y.c + 256 * g.depth * torch.get_num_threads() + thread_bytes(task)
         return super().hidden_bytes(task) + copies * (item_bytes(task) == 2)

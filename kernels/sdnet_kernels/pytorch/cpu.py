@@ -1,4 +1,4 @@
-"""The processor as a device."""
+"""The back end for the processor."""
 
 from __future__ import annotations
 
@@ -70,16 +70,23 @@ class CpuBackend(TorchBackend):
         self._held = self._peak = 0
         self._has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
         self._has_native = can_build()
-        self._products = [NativeProduct(integer=True), *[NativeProduct(integer=False)] * ("bf16" in device.dtypes)]
+        self._products = [NativeProduct(integer=True)]
+        if "bf16" in device.dtypes:
+            self._products.append(NativeProduct(integer=False))
         cached = MIB * max(2, min(torch.get_num_threads(), 8))  # about what the cores' own caches hold
         if onednn.is_available():
             self.all_variants += [onednn.OneDnnFolded(16 * MIB), OneDnnWinograd(12 * MIB), RowWinograd(2 * cached)]
             self.all_variants += [onednn.OneDnn(8 * MIB), OneDnnAttention(2 * cached)]
         self.all_variants += [
-            *(conv.TorchDirectConv(8 * MIB), conv.CpuIm2colConv(8 * MIB)),
-            *(attention.CpuSdpa(8 * MIB), attention.TorchBlockedAttention(cached)),
-            *(norms.BlockedGroupNorm(cached), norms.TorchWholeGroupNorm(8 * MIB), norms.TorchLayerNorm(cached // 2)),
-            *(TorchTransformerOps(cached // 2), TorchElementwise()),
+            conv.TorchDirectConv(8 * MIB),
+            conv.CpuIm2colConv(8 * MIB),
+            attention.CpuSdpa(8 * MIB),
+            attention.TorchBlockedAttention(cached),
+            norms.BlockedGroupNorm(cached),
+            norms.TorchWholeGroupNorm(8 * MIB),
+            norms.TorchLayerNorm(cached // 2),
+            TorchTransformerOps(cached // 2),
+            TorchElementwise(),
         ]
 
     def quantised_variants(self, task: KernelTask) -> Sequence[Variant]:
@@ -92,7 +99,10 @@ class CpuBackend(TorchBackend):
         return sorted(super().plain_variants(task), key=lambda variant: variant.name != self._favourite(task))
 
     def _favourite(self, task: KernelTask) -> str | None:
-        """The usual order is for AVX-512. With AVX2 these are twice as quick, and take too long to be probed."""
+        """The name of the variant to put first, if the usual order does not suit this processor.
+
+        That order is for AVX-512. With AVX2 these variants are twice as quick, and take too long to be probed.
+        """
         if self._has_avx512:
             return None
         if isinstance(task.op, FusedAttention):
@@ -122,7 +132,8 @@ class CpuBackend(TorchBackend):
             onednn.heap.trim()
 
     def store(self, region: BufferRegion, layout: Layout, weight: HostTensor) -> None:
-        packed, end = region.buffer.packed, region.offset + layout.nbytes
+        packed = region.buffer.packed
+        end = region.offset + layout.nbytes
         for offset in [start for start, old in packed.items() if start < end and region.offset < start + old.nbytes]:
             del packed[offset]
         if layout.name == QUANTISED:
@@ -160,7 +171,7 @@ class CpuBackend(TorchBackend):
         return None
 
     def peak_bytes(self) -> int:
-        """Of the buffers. torch keeps no count of its temporaries on a processor."""
+        """The peak of the buffers alone, because torch does not count its temporaries on a processor."""
         return self._peak
 
     def reset_peak(self) -> None:

@@ -1,4 +1,4 @@
-"""A CUDA card as a device."""
+"""The back end for a CUDA card, with its copies through pinned memory."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ log = logging.getLogger(__name__)
 # The landing block and cuBLAS's workspaces, in the 20 MiB segments of torch's allocator. The rest of the overhead is
 # that allocator's rounding of each buffer to 2 MiB.
 FIXED_BYTES = 44 * MIB
-PINNED_SHARE = 0.5  # of the host's free memory, at most
+PINNED_SHARE = 0.5  # Streamed weights may pin at most this share of the host's free memory.
 
 
 def list_cards() -> list[DeviceInfo]:
@@ -65,7 +65,7 @@ def list_cards() -> list[DeviceInfo]:
 
 
 def _configure_libraries() -> None:
-    """Bounded workspaces, sums in f32, no TF32, and the same result at every run."""
+    """Sets torch up for bounded workspaces, sums in f32, no TF32, and the same result at every run."""
     os.environ["CUDNN_CONV_WSCAP_DBG"] = str(conv.Cudnn.WORKSPACE_BYTES // MIB)
     os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:2"
     torch.backends.cuda.matmul.allow_tf32 = False
@@ -103,7 +103,7 @@ def _triton_variants(index: int) -> TritonVariants | None:
 
 
 def _is_plain_product(task: KernelTask) -> bool:
-    """One that cuBLAS finishes in a single kernel, which then beats Triton's."""
+    """Whether cuBLAS finishes the task in a single kernel, which then beats Triton's."""
     op = task.op
     return isinstance(op, FusedConv) and task.weights[0][2] == 1 and op == FusedConv()
 
@@ -126,16 +126,21 @@ class CudaBackend(TorchBackend):
         self.probe_seconds = 0.5 if self._triton else 4.0
         ampere = "bf16" in device.dtypes
         self._cudnn_attention = attention.CudaSdpa(32 * MIB, SDPBackend.CUDNN_ATTENTION)
-        kernels = [SDPBackend.FLASH_ATTENTION] * (ampere and torch.backends.cuda.is_flash_attention_available())
         self._im2col = conv.TorchIm2colConv(24 * MIB)
         self._blocked = attention.TorchBlockedAttention(32 * MIB, multiplies_halves=ampere)
+        self.all_variants += [conv.Cudnn(12 * MIB), self._im2col]
+        if ampere:
+            self.all_variants.append(self._cudnn_attention)
+        if ampere and torch.backends.cuda.is_flash_attention_available():
+            self.all_variants.append(attention.CudaSdpa(16 * MIB, SDPBackend.FLASH_ATTENTION))
         self.all_variants += [
-            *(conv.Cudnn(12 * MIB), self._im2col),
-            *[self._cudnn_attention] * ampere,
-            *(attention.CudaSdpa(16 * MIB, kernel) for kernel in (*kernels, SDPBackend.EFFICIENT_ATTENTION)),
+            attention.CudaSdpa(16 * MIB, SDPBackend.EFFICIENT_ATTENTION),
             self._blocked,
-            *(norms.TorchWholeGroupNorm(8 * MIB), norms.BlockedGroupNorm(128 * MIB), norms.TorchLayerNorm(16 * MIB)),
-            *(TorchTransformerOps(16 * MIB), TorchElementwise()),
+            norms.TorchWholeGroupNorm(8 * MIB),
+            norms.BlockedGroupNorm(128 * MIB),
+            norms.TorchLayerNorm(16 * MIB),
+            TorchTransformerOps(16 * MIB),
+            TorchElementwise(),
         ]
 
     def quantised_variants(self, task: KernelTask) -> Sequence[Variant]:
@@ -154,7 +159,10 @@ class CudaBackend(TorchBackend):
             return self._im2col if _is_plain_product(task) or not (has_triton_kernel or suits_cudnn) else None
         if isinstance(task.op, FusedAttention) and self._blocked.multiplies_halves:
             head = attention.sizes_of(task).head
-            return self._blocked if head > 256 else self._cudnn_attention if head == 128 else None
+            if head > 256:
+                return self._blocked
+            if head == 128:
+                return self._cudnn_attention
         return None
 
     def _enter(self) -> None:
@@ -185,7 +193,8 @@ class CudaBackend(TorchBackend):
             layouts.arrange(layout.name, self._staging.send(weight.data[span], weight.dtype), stored, span.start)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
-        target, flat = tensor_view(tensor).view(-1), values.reshape(-1)
+        target = tensor_view(tensor).view(-1)
+        flat = values.reshape(-1)
         for span in spans(flat.size, STAGE_BYTES // flat.itemsize):
             target[span].copy_(self._staging.send(flat[span], "f16" if flat.itemsize == 2 else "f32"))
 
@@ -267,7 +276,7 @@ class Staging:
         return self._blocks[self._turn][:nbytes]
 
     def send(self, values: np.ndarray, dtype: str) -> torch.Tensor:
-        """The values on the card. They last until the next call."""
+        """Copies the values to the card. The result is valid until the next call."""
         source = host_bytes(values)
         if len(source) > STAGE_BYTES:
             landed = source.to(self._landing.device)
@@ -282,7 +291,7 @@ class Staging:
         return landed.view(TORCH_TYPE[dtype]).view(values.shape)
 
     def fetch(self, values: torch.Tensor, bf16_as: torch.dtype = torch.float32) -> np.ndarray:
-        """A copy of flat values."""
+        """Copies a flat tensor from the card."""
         dtype = bf16_as if values.dtype == torch.bfloat16 else values.dtype
         result = np.empty(len(values), np.float16 if dtype == torch.float16 else np.float32)
         for span in spans(len(values), STAGE_BYTES // result.itemsize):
@@ -294,13 +303,14 @@ class Staging:
 
 
 class SideStream:
-    """Copies that run beside the kernels."""
+    """A second CUDA stream, whose copies run while the kernels do."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._busy = torch.cuda.Stream(device), False
+        self._stream = torch.cuda.Stream(device)
+        self._busy = False
 
     def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Later work waits for the copies before these, and these wait for the work so far."""
+        """Starts the copies once the work so far is done. Later work waits only for the copies before these."""
         self.join()
         if pairs:
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -310,17 +320,24 @@ class SideStream:
             self._busy = True
 
     def join(self) -> None:
-        """A graph that is being recorded may wait only for what it has started itself."""
+        """Makes later work wait for the copies.
+
+        It skips an idle stream, since a recording may wait only for its own work.
+        """
         if self._busy:
             torch.cuda.current_stream().wait_stream(self._stream)
             self._busy = False
 
 
 class PinnedWeights(WeightStore):
-    """It pins a mapping of its own, since torch would round the size up to a power of two and never give it back."""
+    """A weight store in pinned memory.
+
+    It pins a mapping of its own, because torch would round the size up to a power of two and never give it back.
+    """
 
     def __init__(self, nbytes: int, side: SideStream) -> None:
-        self._bytes, self._side = torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8), side
+        self._bytes = torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8)
+        self._side = side
         torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), nbytes, 0))
 
     def keep(self, start: int, region: BufferRegion) -> None:

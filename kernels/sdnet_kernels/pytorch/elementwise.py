@@ -18,7 +18,11 @@ aten = torch.ops.aten
 
 
 def activate(kind: str, x: torch.Tensor, out: torch.Tensor) -> None:
-    """`out` is contiguous (oneDNN's gelu ignores its strides), or for all but quick_gelu it is `x` itself."""
+    """Writes the activation of `x` to `out`.
+
+    `out` must be contiguous, because oneDNN's gelu ignores its strides. For all but quick_gelu it may instead be `x`
+    itself.
+    """
     match kind:
         case "silu":
             aten.silu.out(x, out=out)
@@ -66,12 +70,13 @@ class TorchElementwise(TorchVariant):
     name = "torch"
 
     def accepts(self, task: KernelTask) -> bool:
-        return isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | ops.Rows) and not isinstance(
-            task.op, SwiGlu
-        )
+        is_simple = isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | ops.Rows)
+        return is_simple and not isinstance(task.op, SwiGlu)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        x, other, out = views.inputs[0], views.inputs[-1], views.output
+        x = views.inputs[0]
+        other = views.inputs[-1]
+        out = views.output
         match task.op:
             case ops.Activation(kind):
                 yield partial(activate, kind, x, out)

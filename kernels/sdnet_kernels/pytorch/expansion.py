@@ -1,4 +1,4 @@
-"""From a quantised matrix to a plain one, with torch's own operations and no allocation.
+"""Expands (dequantises) a quantised matrix, with torch's own operations and no allocation.
 
 Every block type is `codes * step + least`, with a step and a minimum for each run of 16 or 32 values.
 """
@@ -23,8 +23,9 @@ Tensor = torch.Tensor
 
 
 def quantised_parts(region: BufferRegion, weight: HostTensor) -> list[tuple[Tensor, np.ndarray]]:
-    """Where a quantised matrix's bytes go."""
-    data, start = region.buffer.data[region.offset :], aligned(weight.data.nbytes)
+    """Pairs a quantised matrix's bytes, and then its row multipliers, with their places in the region."""
+    data = region.buffer.data[region.offset :]
+    start = aligned(weight.data.nbytes)
     parts = ((0, weight.data), (start, weight.row_scales()))
     return [(data[at : at + values.nbytes], values.reshape(-1).view(np.uint8)) for at, values in parts]
 
@@ -36,14 +37,16 @@ def quantised_layouts(task: KernelTask) -> list[Layout]:
 
 def quantised_views(region: BufferRegion, task: KernelTask) -> tuple[Tensor, Tensor]:
     """A stored matrix's rows of bytes, and their multipliers."""
-    rows, nbytes = task.weights[0][0], code_bytes(task.weights[0], task.precision.weights)
+    rows = task.weights[0][0]
+    nbytes = code_bytes(task.weights[0], task.precision.weights)
     scales = BufferRegion(region.buffer, region.offset + aligned(nbytes), 4 * rows)
     return view(region, "u8", (rows, nbytes // rows)), view(scales, "f32", (rows, 1))
 
 
 def _unpack(packed: Tensor, width: int, bits: int, out: Tensor) -> Tensor:
     """Each `width` bytes hold several runs of `width` values, the first in the lowest bits."""
-    packed, fields = packed.unflatten(1, (-1, width)), out.view(len(out), -1, 8 // bits, width)
+    packed = packed.unflatten(1, (-1, width))
+    fields = out.view(len(out), -1, 8 // bits, width)
     for field in range(8 // bits):
         torch.bitwise_right_shift(packed, field * bits, out=fields[:, :, field])
     return out.bitwise_and_((1 << bits) - 1)
@@ -53,7 +56,9 @@ class _QuantBlocks:
     """Some blocks of one type, as (count, bytes), and the room to decode them in."""
 
     def __init__(self, blocks: Tensor, dtype: str, scratch: dict[str, Tensor]) -> None:
-        self.bytes, self._dtype, self._scratch = blocks, dtype, scratch
+        self.bytes = blocks
+        self._dtype = dtype
+        self._scratch = scratch
 
     def _room(self, name: str, width: int) -> Tensor:
         return front(self._scratch[name], (len(self.bytes), width))
@@ -72,7 +77,8 @@ class _QuantBlocks:
 
     def six_bit(self, start: int, shift: int, offset: int, name: str) -> Tensor:
         """Q4_K's eight scales or minimums. The last four lie in the others' spare bits and in shared bytes."""
-        numbers, own = self._room("more", 8), self.bytes[:, start : start + 4]
+        numbers = self._room("more", 8)
+        own = self.bytes[:, start : start + 4]
         torch.bitwise_right_shift(self.bytes[:, 12:16], shift, out=numbers[:, 4:]).bitwise_and_(15)
         numbers[:, 4:].add_(torch.bitwise_right_shift(own, 6, out=self._room("codes", 4)), alpha=16)
         torch.bitwise_and(own, 63, out=numbers[:, :4])
@@ -93,7 +99,8 @@ class _QuantBlocks:
                 return self.bytes[:, 2:].view(torch.int8), 0, self.half(0, "step"), None
             case "q2_k":
                 numbers = self.codes("more", 0, 16, 16, 4)
-                step, least = self.times(numbers[:, :16], 80, "step"), self.times(numbers[:, 16:], 82, "least")
+                step = self.times(numbers[:, :16], 80, "step")
+                least = self.times(numbers[:, 16:], 82, "least")
                 return self.codes("codes", 16, 64, 32, 2), 0, step, least.neg_()
             case "q3_k":
                 step = self.times(self.joined((96, 8, 8, 4), (104, 4, 4, 2)).view(torch.int8).sub_(32), 108, "step")
@@ -101,7 +108,8 @@ class _QuantBlocks:
             case "q6_k":
                 step = self.times(self.bytes[:, 192:208].view(torch.int8), 208, "step")
                 return self.joined((0, 128, 64, 4), (128, 64, 32, 2)), 32, step, None
-        step, least = self.six_bit(4, 0, 0, "step"), self.six_bit(8, 4, 2, "least").neg_()
+        step = self.six_bit(4, 0, 0, "step")
+        least = self.six_bit(8, 4, 2, "least").neg_()
         if self._dtype == "q4_k":
             return self.codes("codes", 16, 128, 32, 4), 0, step, least
         return self.joined((48, 128, 32, 4), (16, 32, 32, 1)), 0, step, least
@@ -156,8 +164,10 @@ class TorchExpander(FilterExpander):
         scratch: BufferRegion,
         pieces: int,
     ) -> list[Launch]:
-        (data, scales), dtype = quantised_views(source, task), task.precision.weights
-        out, room = view(target, layout.dtype, task.weights[0][:2]), carve(scratch, self._scratch(task))
+        data, scales = quantised_views(source, task)
+        dtype = task.precision.weights
+        out = view(target, layout.dtype, task.weights[0][:2])
+        room = carve(scratch, self._scratch(task))
         steps: list[Callable[[], object]] = [
             partial(_expand, data[rows], dtype, scales[rows], out[rows], room) for rows in self._spans(task)
         ]

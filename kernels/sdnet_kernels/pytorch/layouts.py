@@ -37,8 +37,12 @@ def stored_dims(name: str, dims: Dims) -> Dims:
 
 
 def parts(name: str) -> int:
-    """The separate convolutions whose filters are stacked in a layout."""
-    return 36 if name.startswith(WINOGRAD) else 4 if name.startswith(ROW_WINOGRAD) else 2 if HALVED in name else 1
+    """The number of separate convolutions whose filters are stacked in a layout."""
+    if name.startswith(WINOGRAD):
+        return 36
+    if name.startswith(ROW_WINOGRAD):
+        return 4
+    return 2 if HALVED in name else 1
 
 
 def layout(name: str, dims: Dims, dtype: str) -> Layout:
@@ -54,7 +58,8 @@ def arrange(name: str, source: torch.Tensor, stored: torch.Tensor, start: int = 
     """Writes `source`, which is a weight's entries from `start` on along its first axis, to its place in `stored`."""
     some = slice(start, start + len(source))
     if name.startswith(FOLDED):
-        wide, folded = channels_last(source).float(), stored.unflatten(0, (2, 2, -1))[:, :, some]
+        wide = channels_last(source).float()
+        folded = stored.unflatten(0, (2, 2, -1))[:, :, some]
         for row_parity, row_taps in enumerate(_TAPS_ON_PIXEL):
             rows = torch.stack([wide[:, taps].sum(1) for taps in row_taps], 1)
             for column_parity, column_taps in enumerate(_TAPS_ON_PIXEL):

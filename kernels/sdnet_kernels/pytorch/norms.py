@@ -1,4 +1,4 @@
-"""Layer and group norms from torch's own kernels."""
+"""Layer and group norms from torch's own kernels, and the norms, rotations and gates of transformers."""
 
 from __future__ import annotations
 
@@ -34,7 +34,8 @@ class TorchLayerNorm(TorchVariant):
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         assert isinstance(task.op, ops.LayerNorm)
-        epsilon, (gain, bias) = task.op.epsilon, views.weights
+        epsilon = task.op.epsilon
+        gain, bias = views.weights
 
         def normalize(x: torch.Tensor, out: torch.Tensor) -> None:
             out.copy_(F.layer_norm(x, x.shape[1:], gain, bias, epsilon))
@@ -58,7 +59,8 @@ class TorchWholeGroupNorm(TorchVariant):
         return 2 * tensor_bytes(y, task.output_dtype) + 16 * y.n * y.c  # CUDA first makes a planar copy
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        op, x = task.op, planar(views.inputs[0])
+        op = task.op
+        x = planar(views.inputs[0])
         assert isinstance(op, FusedGroupNorm)
 
         def normalize() -> None:
@@ -72,7 +74,7 @@ class TorchWholeGroupNorm(TorchVariant):
 
 
 def _channel_moments(x: torch.Tensor, mean: torch.Tensor, variance: torch.Tensor) -> None:
-    """Of the columns of a matrix, in f32. The batch-norm kernels do this with no wide copy of the matrix."""
+    """Finds the mean and variance of each column in f32. The batch-norm kernels do this with no f32 copy of `x`."""
     if x.is_cuda:
         found_mean, inverse_deviation = torch.batch_norm_stats(x, _TINY)
         torch.pow(inverse_deviation, -2, out=variance)
@@ -104,7 +106,8 @@ class BlockedGroupNorm(TorchVariant):
         return self.scratch_bytes(task) + 12 * x.c * min(x.pixels, 512)  # the partial sums of threads
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        op, x = task.op, views.inputs[0].flatten(1, 2)
+        op = task.op
+        x = views.inputs[0].flatten(1, 2)
         if isinstance(op, Moments):
             yield from self._measure(task, views, *views.output[:, 0].unsqueeze(2).unbind(-1))
             return
@@ -134,7 +137,9 @@ class BlockedGroupNorm(TorchVariant):
 
     def _measure(self, task: KernelTask, views: Views, mean: torch.Tensor, variance: torch.Tensor) -> Iterator[Action]:
         """Fills `mean` and `variance`, (batch, groups, any number of copies)."""
-        x, blocks, (items, groups, _) = views.inputs[0].flatten(1, 2), self._spans(task), mean.shape
+        x = views.inputs[0].flatten(1, 2)
+        blocks = self._spans(task)
+        items, groups, _ = mean.shape
         found = views.scratch["blocks"].view(2, items, len(blocks), -1)
         for item in range(items):
             for index, span in enumerate(blocks):
@@ -159,12 +164,14 @@ class BlockedGroupNorm(TorchVariant):
 
 
 def _rms_norm(x: torch.Tensor, epsilon: float, factors: torch.Tensor) -> None:
-    """In place, over the last axis."""
+    """Norms `x` in place, over its last axis."""
     factors = torch.linalg.vector_norm(x, dim=-1, keepdim=True, out=front(factors, (*x.shape[:-1], 1)))
     x.mul_(factors.square_().div_(x.shape[-1]).add_(epsilon).rsqrt_())
 
 
 class TorchTransformerOps(TorchVariant):
+    """Computes a transformer's norms, rotations and gates a block of rows at a time, in f32 scratch space."""
+
     name = "transformer"
 
     def accepts(self, task: KernelTask) -> bool:
@@ -175,7 +182,8 @@ class TorchTransformerOps(TorchVariant):
         return row_blocks(y.n, y.pixels, 4 * y.c, self.block_bytes)
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        op, rows = task.op, self._blocks(task)[0].lines
+        op = task.op
+        rows = self._blocks(task)[0].lines
         size = 0 if isinstance(op, GatedAdd) else rows * task.output.c
         if isinstance(op, Rotary):
             return {"x": ("f32", size), "other": ("f32", size), "rows": ("f32", size // task.inputs[1].c)}

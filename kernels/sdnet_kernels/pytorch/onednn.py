@@ -30,12 +30,12 @@ def is_available() -> bool:
 
 
 class _Heap:
-    """glibc keeps freed blocks for itself, which over a UNet's filters comes to most of a gigabyte."""
+    """Returns freed memory to the system. glibc would keep it, which for a UNet's filters is most of a gigabyte."""
 
     _freed = 0
 
     def note_freed(self, nbytes: int) -> None:
-        """Some are left for the next filters to use, since fresh pages are slow."""
+        """Trims the heap only now and then, because the next filters can reuse its blocks and fresh pages are slow."""
         self._freed += nbytes
         if self._freed > 192 * MIB:
             self.trim()
@@ -50,7 +50,7 @@ heap = _Heap()
 
 
 def pack(filters: torch.Tensor, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1) -> torch.Tensor:
-    """Planar filters in the arrangement that oneDNN wants for inputs like `x`."""
+    """Packs planar filters into the arrangement that oneDNN wants for inputs like `x`."""
     return torch.ops.mkldnn._reorder_convolution_weight(filters, padding, [stride] * 2, [1, 1], 1, planar(x).shape)
 
 
@@ -85,9 +85,10 @@ def accumulate(
 
 @dataclass
 class PackedFilters:
-    """torch cannot lay packed filters over the engine's memory, so they stand in for a region that stays untouched.
+    """Filters in oneDNN's own memory, which torch cannot lay over the engine's buffers.
 
-    Untouched pages take no memory, so the engine's account remains true.
+    The region that was planned for them stays untouched. Untouched pages take no memory, so the engine's account
+    remains true.
     """
 
     parts: list[torch.Tensor]  # one for each product that the filters take part in
@@ -106,10 +107,10 @@ _wanted: FIFOCache[tuple[object, ...], bytes] = FIFOCache(_SHAPES_KEPT)
 def packed_filters(
     region: BufferRegion, x: torch.Tensor, padding: Sequence[int] = (0, 0), stride: int = 1
 ) -> list[torch.Tensor]:
-    """Looked up at every run, as a streamed weight is stored again.
+    """The region's filters, packed for inputs like `x`. Call it at every run, since a streamed weight is stored again.
 
-    The arrangement depends on the input's batch, rows and columns. Given another, oneDNN converts it in every call,
-    by a generic loop that takes up to ten times as long as the convolution.
+    The arrangement depends on the input's batch, rows and columns. Given another, oneDNN converts it in every call, by
+    a generic loop that takes up to ten times as long as the convolution.
     """
     entry: PackedFilters = region.buffer.packed[region.offset]
     shapes = (entry.parts[0].shape, x.shape, x.dtype, *padding, stride, torch.get_num_threads())
@@ -127,7 +128,8 @@ class OneDnnVariant(TorchVariant):
     def library_bytes(self, task: KernelTask) -> int:
         """Packing holds a second copy of the filters, and a third of the part in hand."""
         name = self.layouts(task)[0].name
-        parts, (filters, rows, columns, channels) = layouts.parts(name), layouts.stored_dims(name, task.weights[0])
+        parts = layouts.parts(name)
+        filters, rows, columns, channels = layouts.stored_dims(name, task.weights[0])
         part = blocked_filters_size(filters // parts, rows * columns, channels) * item_bytes(task)
         return (parts + 1) * part + thread_bytes(task)
 
@@ -139,7 +141,8 @@ class OneDnn(OneDnnVariant):
         return isinstance(task.op, FusedConv) and task.precision.weights == task.precision.activations
 
     def layouts(self, task: KernelTask) -> Sequence[Layout]:
-        return filter_layouts(task, layouts.FILTERS + layouts.HALVED * ConvGeometry.of(task).gated + layouts.PACKED)
+        halved = layouts.HALVED if ConvGeometry.of(task).gated else ""
+        return filter_layouts(task, layouts.FILTERS + halved + layouts.PACKED)
 
     def _blocks(self, task: KernelTask) -> list[RowBlock]:
         g = ConvGeometry.of(task)
@@ -147,7 +150,8 @@ class OneDnn(OneDnnVariant):
         return row_blocks(g.y.n, g.y.h, row * item_bytes(task), self.block_bytes)
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        g, block = ConvGeometry.of(task), self._blocks(task)[0]
+        g = ConvGeometry.of(task)
+        block = self._blocks(task)[0]
         return {"window": (task.precision.activations, 0 if g.own_padding(block) else g.window_dims(block).size)}
 
     def hidden_bytes(self, task: KernelTask) -> int:
@@ -156,8 +160,10 @@ class OneDnn(OneDnnVariant):
         return result * (bool(g.op.activation) + (g.op.activation == "quick_gelu")) + self.library_bytes(task)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        g, region = ConvGeometry.of(task), views.weight_regions[0]
-        conv, stride = ConvViews.of(g, views), g.op.stride
+        g = ConvGeometry.of(task)
+        region = views.weight_regions[0]
+        conv = ConvViews.of(g, views)
+        stride = g.op.stride
         biases = [None, None] if conv.bias is None else conv.bias.chunk(1 + g.gated)
 
         def plain(x: torch.Tensor, padding: tuple[int, int], block: RowBlock) -> None:
@@ -173,14 +179,15 @@ class OneDnn(OneDnnVariant):
             accumulate(out, x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride)
 
         def gated(x: torch.Tensor, padding: tuple[int, int], block: RowBlock) -> None:
-            out, (values, gates) = conv.out[block], packed_filters(region, x, padding, stride)
+            out = conv.out[block]
+            values, gates = packed_filters(region, x, padding, stride)
             accumulate(out.zero_(), x, values, biases[0], padding, stride)
             conv.finish(out.mul_(convolve(x, gates, biases[1], padding, stride, "gelu")), block)
 
         def activated(x: torch.Tensor, padding: tuple[int, int], block: RowBlock) -> None:
             conv.finish(convolve(x, packed_filters(region, x, padding, stride)[0], conv.bias, padding, stride), block)
 
-        compute = gated if g.gated else activated if g.op.activation else plain
+        compute = {"": plain, "geglu": gated}.get(g.op.activation, activated)
         for block in self._blocks(task):
             if padding := g.own_padding(block):
                 yield partial(compute, conv.x[block] if g.pointwise else conv.x[block.items], padding, block)
@@ -214,8 +221,10 @@ class OneDnnFolded(OneDnnVariant):
         return result * ConvGeometry.of(task).results + self.library_bytes(task)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        g, region = ConvGeometry.of(task), views.weight_regions[0]
-        conv, (top, left) = ConvViews.of(g, views), g.op.padding[:2]
+        g = ConvGeometry.of(task)
+        region = views.weight_regions[0]
+        conv = ConvViews.of(g, views)
+        top, left = g.op.padding[:2]
         small = ConvGeometry(FusedConv(padding=(1, 1, 1, 1)), g.x, g.x._replace(h=g.x.h + 1, w=g.x.w + 1), 2)
 
         def compute(window: torch.Tensor, block: RowBlock, first: int) -> None:

@@ -56,7 +56,8 @@ class OneDnnAttention(TorchVariant):
         return spans(sizes.queries, max(most, 64))
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        sizes, dtype = sizes_of(task), task.precision.activations
+        sizes = sizes_of(task)
+        dtype = task.precision.activations
         width = sizes.head + _EXTRA
         return {"queries": (dtype, sizes.queries * width), "keys": (dtype, sizes.keys * width)}
 
@@ -67,7 +68,8 @@ class OneDnnAttention(TorchVariant):
         return (block + 3 * sizes.keys * width + sizes.queries * (_SAMPLED_KEYS + 1)) * item_bytes(task)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        sizes, blocks = sizes_of(task), self._spans(task)
+        sizes = sizes_of(task)
+        blocks = self._spans(task)
         head = sizes.head
         queries = front(views.scratch["queries"], (sizes.queries, head + _EXTRA))
         keys = front(views.scratch["keys"], (sizes.keys, head + _EXTRA))
@@ -78,7 +80,9 @@ class OneDnnAttention(TorchVariant):
 
         def prepare(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
             filters.clear()
-            queries[:, :head], queries[:, head:], keys[:, head:] = q, 0, one_and_zero
+            queries[:, :head] = q
+            queries[:, head:] = 0
+            keys[:, head:] = one_and_zero
             torch.mul(k, head**-0.5, out=keys[:, :head])
             highest = onednn.convolve(_as_pixels(queries), _as_filters(sampled_keys.contiguous())).amax(-1).view(-1)
             queries[:, head] = highest.add_(_DEPTH).neg_()

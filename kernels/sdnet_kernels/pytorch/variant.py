@@ -1,4 +1,4 @@
-"""What the torch variants share: operands as tensors, and work as a list of steps."""
+"""The base class of the torch variants, which see their operands as tensors and list their work as steps."""
 
 from __future__ import annotations
 
@@ -47,7 +47,7 @@ def launches_of(steps: Sequence[Action], pieces: int) -> list[Launch]:
 
 
 class TorchVariant(Variant):
-    """The steps are fixed by the task alone, so the result does not depend on how they are grouped into launches."""
+    """A variant whose steps are fixed by the task alone, so its result is the same however they are grouped."""
 
     def __init__(self, block_bytes: int = 0) -> None:
         self.block_bytes = block_bytes  # about the most that one temporary may take

@@ -1,4 +1,4 @@
-"""torch tensors over the engine's buffers."""
+"""Views of the engine's buffers as torch tensors, and the blocks that keep temporaries small and in the cache."""
 
 from __future__ import annotations
 
@@ -58,6 +58,7 @@ def channels_last(x: torch.Tensor) -> torch.Tensor:
 
 
 def front(flat: torch.Tensor, dims: Sequence[int]) -> torch.Tensor:
+    """A view of this shape over the start of a flat tensor."""
     return flat[: math.prod(dims)].view(*dims)
 
 
@@ -75,7 +76,8 @@ def parts_bytes(parts: ScratchParts) -> int:
 
 def carve(scratch: BufferRegion | None, parts: ScratchParts) -> dict[str, torch.Tensor]:
     """A flat tensor for each part that is not empty."""
-    carved, used = {}, 0
+    carved = {}
+    used = 0
     for name, (dtype, count) in parts.items():
         if count:
             assert scratch is not None
@@ -101,7 +103,7 @@ def spans(count: int, most: int, multiple: int = 1) -> list[slice]:
 
 
 class RowBlock(NamedTuple):
-    """Whole batch items, or some rows of one: either way contiguous. It indexes a tensor."""
+    """An index for a contiguous part of a tensor: some whole batch items, or some rows of one item."""
 
     items: slice
     rows: slice
@@ -112,7 +114,7 @@ class RowBlock(NamedTuple):
 
 
 def row_blocks(items: int, rows: int, row_bytes: int, limit: int) -> list[RowBlock]:
-    """The first block is the largest."""
+    """Cuts the rows into blocks of about `limit` bytes at most. The first block is the largest."""
     most = limit // row_bytes
     if most >= rows:
         return [RowBlock(some, slice(0, rows)) for some in spans(items, most // rows)]

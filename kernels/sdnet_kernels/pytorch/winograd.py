@@ -43,7 +43,8 @@ _MOST_FILTER_BYTES = 64 * MIB
 
 def _transform(matrix: torch.Tensor, tiles: torch.Tensor, spare: torch.Tensor) -> torch.Tensor:
     """matrix @ tile @ matrix.T over the first two axes of `tiles`, whose memory takes the result."""
-    side, rest = len(matrix), tiles.shape[2:]
+    side = len(matrix)
+    rest = tiles.shape[2:]
     half = torch.mm(matrix, tiles.view(6, -1), out=front(spare, (side, tiles.numel() // 6))).view(side, 6, -1)
     result = front(tiles.view(-1), (side, side, half.shape[-1]))
     for row in range(side):
@@ -76,7 +77,8 @@ class OneDnnWinograd(onednn.OneDnnVariant):
     def _tiled(self, task: KernelTask) -> tuple[ConvGeometry, list[RowBlock]]:
         """The convolution padded out to whole tiles, and blocks of its rows of tiles."""
         g = ConvGeometry.of(task)
-        (top, left, bottom, right), across = g.op.padding, cdiv(g.y.w, 4)
+        top, left, bottom, right = g.op.padding
+        across = cdiv(g.y.w, 4)
         op = replace(g.op, padding=(top, left, bottom, right + 4 * across - g.y.w))
         blocks = row_blocks(g.y.n, cdiv(g.y.h, 4), 144 * across * max(g.x.c, g.y.c), self.block_bytes)
         return replace(g, op=op, y=g.y._replace(w=4 * across)), blocks
@@ -91,7 +93,9 @@ class OneDnnWinograd(onednn.OneDnnVariant):
         return result + self.library_bytes(task)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        (g, blocks), a, b = self._tiled(task), views.scratch["a"], views.scratch["b"]
+        g, blocks = self._tiled(task)
+        a = views.scratch["a"]
+        b = views.scratch["b"]
         conv = ConvViews.of(ConvGeometry.of(task), views)
 
         def compute(window: torch.Tensor, block: RowBlock) -> None:
@@ -137,8 +141,10 @@ class RowWinograd(onednn.OneDnnVariant):
         return replace(g, op=op), row_blocks(g.y.n, cdiv(g.y.h, 2), pair_bytes, self.block_bytes)
 
     def scratch(self, task: KernelTask) -> ScratchParts:
-        (g, blocks), dtype = self._paired(task), task.precision.activations
-        pairs, row = blocks[0].lines, g.extent[1] * g.x.c
+        g, blocks = self._paired(task)
+        dtype = task.precision.activations
+        pairs = blocks[0].lines
+        row = g.extent[1] * g.x.c
         window = 2 * (pairs + length(blocks[0].items)) * row
         return {"window": (dtype, window), "mixed": (dtype, pairs * row), "sums": (dtype, 3 * pairs * g.y.w * g.y.c)}
 
@@ -147,8 +153,11 @@ class RowWinograd(onednn.OneDnnVariant):
         return blocks[0].lines * g.y.w * g.y.c * (g.results - 1) * item_bytes(task) + self.library_bytes(task)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
-        (g, blocks), whole = self._paired(task), ConvGeometry.of(task)
-        conv, top, padding = ConvViews.of(whole, views), g.op.padding[0], (0, whole.op.padding[1])
+        g, blocks = self._paired(task)
+        whole = ConvGeometry.of(task)
+        conv = ConvViews.of(whole, views)
+        top = g.op.padding[0]
+        padding = (0, whole.op.padding[1])
 
         def compute(window: torch.Tensor, items: slice, rows: slice) -> None:
             a, b, c, d = window.unfold(1, 4, 2).unbind(-1)

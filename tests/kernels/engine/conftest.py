@@ -6,7 +6,7 @@ from sdnet_kernels.engine import records
 
 @pytest.fixture(autouse=True)
 def own_records(tmp_path, monkeypatch):
-    """Bars and probe results stay within a test, while compiled programs are still shared."""
+    """Disabled kernels and probe results stay within a test, while compiled programs are still shared."""
     monkeypatch.setattr(records, "home", lambda: tmp_path)
 
 

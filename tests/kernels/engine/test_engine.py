@@ -30,7 +30,7 @@ F32 = LoadOptions("f32")
 
 
 def assert_right(engine, graph, options=F32, tolerance=1e-4, runs=3):
-    """Three runs reach the rehearsal and the replay."""
+    """Three runs reach the timed runs and the replay."""
     for seed in range(runs):
         inputs = inputs_for(graph, seed)
         outputs = engine.run(graph, local_bytes, options, inputs, job=seed)
@@ -147,12 +147,13 @@ def test_a_card_streams_from_pinned_memory():
 @pytest.mark.parametrize(
     ("quant", "marked", "dtype", "with_lora", "rounded"),
     [
-        ("q4_0", True, "auto", False, True),
-        ("q4_0", True, "auto", True, True),
-        ("q4_0", True, "f32", False, False),
-        ("q8_0", True, "auto", False, False),
-        ("q4_0", False, "auto", False, False),
-        ("q4_0", False, "auto", True, False),
+        ("q4_0", "native", "auto", False, True),
+        ("q4_0", "coarse", "auto", False, True),
+        ("q4_0", "coarse", "auto", True, True),
+        ("q4_0", "coarse", "f32", False, False),
+        ("q8_0", "native", "auto", False, False),
+        ("q4_0", "never", "auto", False, False),
+        ("q4_0", "never", "auto", True, False),
     ],
 )
 def test_inputs_are_rounded_to_8_bits_only_where_the_network_and_the_types_allow(
@@ -272,6 +273,7 @@ def test_long_work_is_cut_into_submissions_with_the_same_result(monkeypatch):
     graph = small_unet(side=32)
     whole = Engine(open_backend("opencl")).run(graph, local_bytes, F32, inputs_for(graph))["y"]
     monkeypatch.setattr("sdnet_kernels.engine.pacing.CPU_SLICE_SECONDS", 1e-5)
+    monkeypatch.setattr("sdnet_kernels.engine.pacing.GPU_SLICE_SECONDS", 1e-6)
     listener = Listener()
     engine = Engine(open_backend("opencl"), listener)
     for _ in range(3):

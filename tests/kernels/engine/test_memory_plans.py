@@ -1,11 +1,14 @@
 """No two live blocks overlap and no buffer passes the limit, for any graph and limit."""
 
+import re
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from sdnet.families import Prompts
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.runs import graph_of
 from sdnet_kernels.backend import ALIGNMENT, tensor_bytes
@@ -101,3 +104,15 @@ def test_large_decodes_are_planned_in_bands(opencl, side, dtype, limit):
     plan = fitter(opencl, decoder(side), dtype, limit).fit(16 * GIB)
     assert max(plan.arena.chunks) <= limit and "bands" in plan.measures[0]
     replay(plan)
+
+
+@pytest.mark.parametrize("quant", ["q4_0", "q8_0", "f8e4m3", "i8"])
+def test_stable_diffusion_rounds_to_8_bits_only_in_the_transformer_blocks_of_a_coarse_unet(opencl, quant):
+    model = synthetic_model("sd15", quant)
+    [run] = model.step(model.parse(Prompts("", "")), 16, 16, {})
+    plan = replace(fitter(opencl, graph_of(run.blueprint), "f16", GIB), rounds=True).fit(16 * GIB)
+    names = {weight: name for name, weight in model.unet.weights.items()}
+    kernels = [kernel for kernel in plan.kernels.values() if kernel.task.precision.may_round]
+    rounded = {names[term] for kernel in kernels for term in kernel.entries[0].weight.walk() if term in names}
+    in_blocks = r"attentions.*(attn1\.to_|attn2\.to_(q|out)|\.ff\.|proj_in|proj_out).*weight"
+    assert rounded == {name for name in model.unet.weights if quant == "q4_0" and re.search(in_blocks, name)}

@@ -169,6 +169,16 @@ def test_integer_products_in_several_parts(card, quant, tiled):
     assert variant.suits(task) and not variant.suits(replace(task, precision=Precision("f32", quant)))
 
 
+@pytest.mark.parametrize("tiled", [True, False])
+def test_an_integer_product_with_values_and_gates(card, tiled):
+    """The feed-forward layers of a quantised UNet take this path."""
+    case = FusedConv(activation="geglu"), [(2, 7, 5, 320)], [(328, 320, 1, 1), (328,)]
+    task = make_task(*case, Precision("f16", "q4_0", may_round=True))
+    variant = IntegerProduct(card.runtime, tiled)
+    assert variant.suits(task)
+    check(card, task, variant)
+
+
 def test_a_quantised_matrix_with_values_and_gates(opencl):
     case = FusedConv(activation="geglu"), [(1, 5, 1, 64)], [(44, 64, 1, 1), (44,)]
     task = make_task(*case, Precision("f32", "q8_0"))

@@ -118,8 +118,10 @@ def klein_graph(
 
     With `kv` the references go through the blocks apart, on job inputs alone, so they are computed once a picture.
     """
-    b, config = Builder(DENOISER), net.config
-    layers, width = Layers(b, net.weights), config.width
+    b = Builder(DENOISER)
+    config = net.config
+    layers = Layers(b, net.weights)
+    width = config.width
     image = as_sequence(b.input("latent", (1, rows, columns, config.channels)))
     given = b.input("references", (1, references, 1, config.channels), "job") if references else None
     if given and not kv:
@@ -137,8 +139,10 @@ def klein_graph(
         x = b.headroom(linear(layers, f"{name}_in", x, width, rounding), STREAM_HEADROOM)
         return _KleinStream(name, x, b.rows(angles, start, x.shape.h), first, second)
 
-    time, length = embedded("time", "step"), tokens + image.shape.h
-    streams, apart = [stream("txt", text, 0, time), stream("img", image, tokens, time)], None
+    time = embedded("time", "step")
+    length = tokens + image.shape.h
+    streams = [stream("txt", text, 0, time), stream("img", image, tokens, time)]
+    apart = None  # the references' own stream, with `kv`
     if given and kv:
         zero = embedded("zero", "job")
         apart = stream("img", given, length, zero)
@@ -150,7 +154,8 @@ def klein_graph(
             [apart], cached = _double_block(block, config, [apart])
         streams, _ = _double_block(block, config, streams, cached)
 
-    x, shared = b.stack(*(each.x for each in streams)), modulation(layers / "modulation.single", time)
+    x = b.stack(*(each.x for each in streams))
+    shared = modulation(layers / "modulation.single", time)
     if apart:
         apart = apart._replace(first=modulation(layers / "modulation.single", zero))
         angles = b.rows(angles, 0, length)
@@ -168,19 +173,23 @@ def klein_graph(
 def _attention(config: KleinConfig, q: Value, k: Value, v: Value, cached: _Cached) -> Value:
     b = q.builder
     if cached:
-        k, v = b.stack(k, cached[0]), b.stack(v, cached[1])
+        k = b.stack(k, cached[0])
+        v = b.stack(v, cached[1])
     return b.attention(q, k, v, config.heads)
 
 
 def _double_block(
     layers: Layers, config: KleinConfig, streams: list[_KleinStream], cached: _Cached = ()
 ) -> tuple[list[_KleinStream], _Cached]:
-    b, start, results = layers.builder, 0, []
+    b = layers.builder
+    start = 0
+    results = []
     parts = [query_key_value(layers / each.name, each.first.normed(each.x), each.angles, EPSILON) for each in streams]
     q, k, v = (b.stack(*each) for each in zip(*parts, strict=True))
     attended = _attention(config, q, k, v, cached)
     for stream in streams:
-        own, x = layers / stream.name, stream.x
+        own = layers / stream.name
+        x = stream.x
         x = b.gated_add(x, projected(own, "out", b.rows(attended, start, x.shape.h), config.width), stream.first.gate)
         x = b.gated_add(x, feed_forward(own, stream.second.normed(x), config.hidden), stream.second.gate)
         results.append(stream._replace(x=x))
@@ -191,7 +200,8 @@ def _double_block(
 def _single_block(
     layers: Layers, config: KleinConfig, x: Value, angles: Value, mod: Modulation, cached: _Cached = ()
 ) -> tuple[Value, _Cached]:
-    b, h = layers.builder, mod.normed(x)
+    b = layers.builder
+    h = mod.normed(x)
     activated = b.headroom(swiglu(layers, h, config.hidden), 1)
     q, k, v = query_key_value(layers, h, angles, EPSILON)
     attended = _attention(config, q, k, v, cached)

@@ -95,8 +95,10 @@ def flux3_graph(
     net: Dit[Flux3Config], rows: int, columns: int, batch: int, tokens: int, references: int, uneven: bool
 ) -> Graph:
     """The sequence is the picture, the references and the text. `uneven` hides the shorter prompt's end."""
-    b, config = Builder(DENOISER), net.config
-    layers, width = Layers(b, net.weights), config.width
+    b = Builder(DENOISER)
+    config = net.config
+    layers = Layers(b, net.weights)
+    width = config.width
 
     def embedded(layer: str, name: str, lifetime: str = "step") -> Value:
         return time_embedding(layers / layer, b.input(name, (1, 1, 1, TIME_WIDTH), lifetime), width)
@@ -113,7 +115,9 @@ def flux3_graph(
         inputs["image_cond"] = b.input("references", (1, references, 1, config.channels), "job")
     inputs["txt"] = b.affine(b.input("text", (batch, tokens, 1, config.text_width), "job"), STATE_SCALE)
 
-    streams, early, modulations = {}, {}, []
+    streams = {}
+    early = {}
+    modulations = []
     for name, given in inputs.items():
         own = layers / name
         time = noisy if name == "image" else clean
@@ -128,7 +132,8 @@ def flux3_graph(
     for index in range(config.early_blocks):
         b.begin_block()
         for name, x in streams.items():
-            own, visible = layers / name / "blocks" / index, words if name == "txt" else None
+            own = layers / name / "blocks" / index
+            visible = words if name == "txt" else None
             [streams[name]] = _block(own, config, [x], [early[name]], tables[name], visible)
     joint = list(streams.values())
     for index in range(config.single_blocks):

@@ -66,10 +66,12 @@ class QwenImageConfig:
 
 
 class _QwenStream:
-    """Some tokens at one time. All blocks share the modulation."""
+    """Some tokens that are all at one time of the schedule. All blocks share their modulation."""
 
     def __init__(self, layers: Layers, config: QwenImageConfig, x: Value, angles: Value, waves: Value) -> None:
-        b, self._config, self._angles = layers.builder, config, angles
+        b = layers.builder
+        self._config = config
+        self._angles = angles
         self.x = b.headroom(x, STREAM_HEADROOM)
         self.time = layers.silu(time_embedding(layers / "time_in", waves, config.width))
 
@@ -87,7 +89,8 @@ class _QwenStream:
         return query_key_value(block, self._normed(0), self._angles, EPSILON)
 
     def advance(self, block: Layers, q: Value, k: Value, v: Value, visible: Value) -> None:
-        b, config = block.builder, self._config
+        b = block.builder
+        config = self._config
         attended = b.attention(q, k, v, config.heads, visible=visible)
         self.x = b.gated_add(self.x, projected(block, "out", attended, config.width), self._gates[0])
         self.x = b.gated_add(self.x, feed_forward(block, self._normed(1), config.hidden), self._gates[1])
@@ -95,8 +98,10 @@ class _QwenStream:
 
 def qwen_image_graph(net: Dit[QwenImageConfig], rows: int, columns: int, batch: int, segments: Sequence[int]) -> Graph:
     """`segments` are the lengths of the prefix's parts: text and a reference in turn, and last the padded text."""
-    b, config = Builder(DENOISER), net.config
-    layers, length = Layers(b, net.weights), sum(segments)
+    b = Builder(DENOISER)
+    config = net.config
+    layers = Layers(b, net.weights)
+    length = sum(segments)
 
     def stream(name: str, x: Value, waves: Value) -> _QwenStream:
         return _QwenStream(layers, config, x, b.input(name, (batch, x.shape.h, 1, sum(config.axes)), "job"), waves)

@@ -12,9 +12,13 @@ import numpy as np
 
 from sdnet.networks.layers import Layers, Weights, resnet
 from sdnet_proto.graph import Builder, Value
+from sdnet_proto.ops import Rounding
 from sdnet_proto.weights import Weight, concat
 
 GUIDANCE_LAYER = "time_embedding.cond_proj"
+# This marks the layers of the transformer blocks that read the picture. They are nearly all of the work on quantised
+# matrices. docs/memory.md has the measurements that chose them.
+PICTURE_LAYER = Rounding(eight_bit="coarse")
 
 
 @dataclass(frozen=True)
@@ -38,7 +42,7 @@ class UNetConfig:
     epsilon: float = 1e-5
     added_width: int = 0  # SDXL: the pooled text, then the sinusoids of six sizes
     size_width: int = 256  # of each of those sinusoids
-    guidance_width: int = 0  # a fully distilled LCM is told the guidance, as a sinusoid
+    guidance_width: int = 0  # a fully distilled LCM is given the guidance, as a sinusoid
 
     @property
     def time_width(self) -> int:
@@ -51,7 +55,7 @@ class UNet:
     weights: Weights
 
     def time_input(self, timestep: float) -> np.ndarray:
-        """The `time` input, (1, 1, 1, time_width). It serves the ControlNets too."""
+        """The `time` input, of shape (1, 1, 1, time_width). The ControlNets read the same one."""
         return _time_input(timestep, self.config.time_width)
 
     def guidance_input(self, cfg_scale: float) -> np.ndarray:
@@ -68,7 +72,7 @@ class UNet:
 
 @lru_cache(1024)
 def _time_input(timestep: float, width: int) -> np.ndarray:
-    """Every picture with the same schedule has the same ones."""
+    """It is cached, because every picture with the same schedule has the same timesteps."""
     return sinusoid([timestep], width).reshape(1, 1, 1, -1)
 
 
@@ -106,7 +110,7 @@ class ImagePrompt(NamedTuple):
 
 
 class Conditioning(NamedTuple):
-    """What every block is told."""
+    """The inputs that every block of the UNet reads, besides the picture."""
 
     time: Value
     text: Value
@@ -123,16 +127,18 @@ def unet(
     residual: Callable[[int, Value], Value] | None = None,
     image: ImagePrompt | None = None,
 ) -> Value:
-    """Predicts for each item of `text`, (n, tokens, 1, text_width). `latent` and `time` may be a batch of one.
+    """The prediction for each item of `text`, which is (n, tokens, 1, text_width).
 
-    `residual` gives what the ControlNets add to a value. They are counted from the middle block's, and each is asked
-    for only where the up path needs it, so that the large ones have longest to arrive from another worker.
+    `latent` and `time` may be a batch of one. `residual` gives what the ControlNets add to a value. The residuals are
+    numbered from the middle block's. Each is asked for only where the up path needs it, so that the large ones have the
+    longest time to arrive from another worker.
     """
-    config, layers = net.config, Layers(b, net.weights)
-    told = Conditioning(embed_time(layers, config, time, added), text, image)
+    config = net.config
+    layers = Layers(b, net.weights)
+    conditioning = Conditioning(embed_time(layers, config, time, added), text, image)
 
-    skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels), told)
-    x = middle_block(layers, config, skips[-1], told)
+    skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels), conditioning)
+    x = middle_block(layers, config, skips[-1], conditioning)
     numbers = count()
 
     def controlled(value: Value) -> Value:
@@ -142,7 +148,7 @@ def unet(
     for index, level in enumerate(config.up):
         block = layers / "up_blocks" / index
         for position in range(len(level.depths)):
-            x = _stage(block, config, level, position, b.concat(x, controlled(skips.pop())), told)
+            x = _stage(block, config, level, position, b.concat(x, controlled(skips.pop())), conditioning)
         if skips:
             x = block.conv("upsamplers.0.conv", b.upsample(x, skips[-1].shape.h, skips[-1].shape.w), level.channels)
 
@@ -159,7 +165,7 @@ def with_guidance(b: Builder, net: UNet, time: Value) -> Value:
 
 
 def embed_time(layers: Layers, config: UNetConfig, time: Value, added: Value | None) -> Value:
-    """Every residual block starts with the same SiLU of this vector, so it is applied here."""
+    """The time embedding after the SiLU that every residual block would otherwise apply to it."""
 
     def perceptron(inner: Layers, x: Value) -> Value:
         width = 4 * config.time_width
@@ -173,58 +179,69 @@ def embed_time(layers: Layers, config: UNetConfig, time: Value, added: Value | N
     return layers.silu(embedding)
 
 
-def down_path(layers: Layers, config: UNetConfig, x: Value, told: Conditioning) -> list[Value]:
+def down_path(layers: Layers, config: UNetConfig, x: Value, conditioning: Conditioning) -> list[Value]:
     """The skip connections, starting with `x` itself."""
     skips = [x]
     for index, level in enumerate(config.down):
         block = layers / "down_blocks" / index
         for position in range(len(level.depths)):
-            skips.append(_stage(block, config, level, position, skips[-1], told))
+            skips.append(_stage(block, config, level, position, skips[-1], conditioning))
         if index < len(config.down) - 1:
             skips.append(block.conv("downsamplers.0.conv", skips[-1], level.channels, stride=2))
     return skips
 
 
-def middle_block(layers: Layers, config: UNetConfig, x: Value, told: Conditioning) -> Value:
+def middle_block(layers: Layers, config: UNetConfig, x: Value, conditioning: Conditioning) -> Value:
     if config.middle is not None:
         for position in range(len(config.middle.depths)):
-            x = _stage(layers / "mid_block", config, config.middle, position, x, told)
+            x = _stage(layers / "mid_block", config, config.middle, position, x, conditioning)
     return x
 
 
-def _stage(block: Layers, config: UNetConfig, level: Level, position: int, x: Value, told: Conditioning) -> Value:
+def _stage(
+    block: Layers, config: UNetConfig, level: Level, position: int, x: Value, conditioning: Conditioning
+) -> Value:
     block.builder.begin_block()
-    x = resnet(block / "resnets" / position, x, level.channels, config.groups, config.epsilon, told.time)
+    x = resnet(block / "resnets" / position, x, level.channels, config.groups, config.epsilon, conditioning.time)
     if not level.depths[position]:
         return x
     layers = block / "attentions" / position
-    h = layers.linear("proj_in", layers.group_norm("norm", x, config.groups, 1e-6), level.channels)
+    h = layers.linear(
+        "proj_in", layers.group_norm("norm", x, config.groups, 1e-6), level.channels, rounding=PICTURE_LAYER
+    )
     for index in range(level.depths[position]):
         block.builder.begin_block()
-        h = _transformer_block(layers / "transformer_blocks" / index, h, told, level.heads)
+        h = _transformer_block(layers / "transformer_blocks" / index, h, conditioning, level.heads)
     x, h = layers.builder.same_batch(x, h)
-    return layers.linear("proj_out", h, level.channels) + x
+    return layers.linear("proj_out", h, level.channels, rounding=PICTURE_LAYER) + x
 
 
-def _transformer_block(layers: Layers, x: Value, told: Conditioning, heads: int) -> Value:
-    h = layers.layer_norm("norm1", x)
-    x = _attend(layers / "attn1", h, h, heads, x)
-    x = _attend(layers / "attn2", layers.layer_norm("norm2", x), told.text, heads, x, told.image)
-    h = layers.builder.geglu(layers.linear("ff.net.0.proj", layers.layer_norm("norm3", x), 8 * x.shape.c))
-    return layers.linear("ff.net.2", h, x.shape.c) + x
+def _transformer_block(layers: Layers, x: Value, conditioning: Conditioning, heads: int) -> Value:
+    x = _self_attention(layers / "attn1", layers.layer_norm("norm1", x), heads, x)
+    x = _cross_attention(layers / "attn2", layers.layer_norm("norm2", x), conditioning, heads, x)
+    h = layers.linear("ff.net.0.proj", layers.layer_norm("norm3", x), 8 * x.shape.c, rounding=PICTURE_LAYER)
+    return layers.linear("ff.net.2", layers.builder.geglu(h), x.shape.c, rounding=PICTURE_LAYER) + x
 
 
-def _attend(
-    layers: Layers, x: Value, context: Value, heads: int, residual: Value, image: ImagePrompt | None = None
-) -> Value:
-    b, channels = layers.builder, x.shape.c
-    q = layers.linear("to_q", x, channels, bias=False)
-    k = layers.linear("to_k", context, channels, bias=False)
-    v = layers.linear("to_v", context, channels, bias=False)
+def _self_attention(layers: Layers, x: Value, heads: int, residual: Value) -> Value:
+    q, k, v = (layers.linear(f"to_{name}", x, x.shape.c, bias=False, rounding=PICTURE_LAYER) for name in "qkv")
+    return _attention_output(layers, layers.builder.attention(q, k, v, heads), residual)
+
+
+def _cross_attention(layers: Layers, x: Value, conditioning: Conditioning, heads: int, residual: Value) -> Value:
+    b = layers.builder
+    channels = x.shape.c
+    q = layers.linear("to_q", x, channels, bias=False, rounding=PICTURE_LAYER)
+    k, v = (layers.linear(name, conditioning.text, channels, bias=False) for name in ("to_k", "to_v"))
     h = b.attention(q, k, v, heads)
-    if image:
+    if image := conditioning.image:
         adapter = Layers(b, image.weights, layers.prefix)
         k, v = (adapter.linear(name, image.tokens, channels, bias=False) for name in ("to_k_ip", "to_v_ip"))
-        h = h + b.attention(q, k, b.scale(v, image.strength), heads)  # the values are scaled once a picture
-    h, residual = b.same_batch(h, residual)
-    return layers.linear("to_out.0", h, channels) + residual
+        # The strength scales the values rather than the result, because those are computed only once a picture.
+        h = h + b.attention(q, k, b.scale(v, image.strength), heads)
+    return _attention_output(layers, h, residual)
+
+
+def _attention_output(layers: Layers, h: Value, residual: Value) -> Value:
+    h, residual = layers.builder.same_batch(h, residual)
+    return layers.linear("to_out.0", h, h.shape.c, rounding=PICTURE_LAYER) + residual

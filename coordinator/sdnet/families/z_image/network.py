@@ -69,8 +69,11 @@ class ZImageConfig:
 
 def z_image_graph(net: Dit[ZImageConfig], rows: int, columns: int, batch: int, tokens: int, uneven: bool) -> Graph:
     """The sequence is the picture and then the text. With `uneven` prompts, the shorter one's end is hidden."""
-    b, config = Builder(DENOISER), net.config
-    layers, width, patches = Layers(b, net.weights), config.width, rows * columns // 4
+    b = Builder(DENOISER)
+    config = net.config
+    layers = Layers(b, net.weights)
+    width = config.width
+    patches = rows * columns // 4
     time = layers.silu(layers.linear("t_embedder.mlp.0", b.input("time", (1, 1, 1, TIME_WIDTH)), config.time_widths[0]))
     time = layers.linear("t_embedder.mlp.2", time, config.time_widths[1])
 
@@ -83,13 +86,14 @@ def z_image_graph(net: Dit[ZImageConfig], rows: int, columns: int, batch: int, t
     text = layers.linear(
         "cap_embedder.1", rms_norm(layers, "cap_embedder.0", text, EPSILON), width, rounding=TOKEN_LAYER
     )
-    # The padding comes in as zeros, which leave the bias.
+    # A padding token comes in as zeros, which the embedder turns into its bias. This swaps that for the learnt token.
     pad_token = layers.weight("cap_pad_token", width, 1)
     to_pad = pad_token + layers.weight("cap_embedder.1.bias", width).reshape(width, 1).scale(-1)
     text = b.linear(b.input("padding", (batch, tokens, 1, 1), "job"), to_pad, rounding=LATENT_LAYER) + text
 
     angles = b.input("angles", (batch if uneven else 1, image.shape.h + tokens, 1, sum(config.axes)), "job")
-    image_angles, text_angles = b.rows(angles, 0, image.shape.h), b.rows(angles, image.shape.h, tokens)
+    image_angles = b.rows(angles, 0, image.shape.h)
+    text_angles = b.rows(angles, image.shape.h, tokens)
     words, both = (b.input(name, (batch, 1, 1, 2), "job") if uneven else None for name in ("visible_text", "visible"))
     for index in range(config.refiners):
         b.begin_block()

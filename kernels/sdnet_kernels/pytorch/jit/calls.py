@@ -49,7 +49,7 @@ class CardLimits:
 
 
 class TritonCompiler:
-    """Compiles kernels side by side. Triton keeps them on disk."""
+    """Compiles kernels on several threads at once. Triton keeps them on disk."""
 
     def __init__(self, card: CardLimits) -> None:
         self.card = card

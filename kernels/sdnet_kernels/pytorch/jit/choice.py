@@ -1,4 +1,4 @@
-"""Which Triton variants there are, and which is likely fastest for a task."""
+"""Lists the Triton variants for a task, with the likely fastest first."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ NARROW_TILE = GemmTile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1
 
 
 def usual_tasks() -> Iterator[KernelTask]:
-    """Between them these need every kernel that SD 1.5 does in f16."""
+    """Some tasks that between them need every kernel that SD 1.5 uses in f16."""
 
     def task(op: Op, inputs: Sequence[tuple[int, int, int, int]], weights: Sequence[Dims] = ()) -> KernelTask:
         shapes = tuple(Shape(*shape) for shape in inputs)
@@ -56,13 +56,11 @@ class TritonVariants:
             *(norms.TritonWholeGroupNorm(compiler), norms.TritonGroupNorm(compiler), norms.TritonLayerNorm(compiler)),
             rowwise.TritonTransformerOps(compiler),
         ]
-        self._rounded, self._expander = (
-            (CublasEightBitProduct(compiler), EightBitProduct(compiler)),
-            TritonExpander(compiler),
-        )
+        self._rounded = (CublasEightBitProduct(compiler), EightBitProduct(compiler))
+        self._expander = TritonExpander(compiler)
 
     def start_compiling(self) -> None:
-        """In the background, while the coordinator is still reading the model."""
+        """Compiles the usual kernels in the background, while the coordinator is still reading the model."""
         for task in usual_tasks():
             for variant in self.ranked(task):
                 self._compiler.start(variant.calls_without_memory(task))

@@ -1,4 +1,4 @@
-"""The Triton variants of convolution and linear layers."""
+"""Convolutions and linear layers in Triton, as an implicit GEMM whose rows are positions and columns are filters."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _MOST_SPLITS = 16
 
 @triton.jit
 def gelu(x: tl.tensor) -> tl.tensor:
-    """By Abramowitz and Stegun's 7.1.26 for erf, good to 2e-7 and with no branch."""
+    """GELU by Abramowitz and Stegun's formula 7.1.26 for erf, which is good to 2e-7 and has no branch."""
     size = tl.abs(x)
     t = tl.fdiv(1.0, 1 + 0.23164189 * size)
     series = t * (0.127414796 + t * (-0.142248368 + t * (0.7107068705 + t * (-0.7265760135 + t * 0.5307027145))))
@@ -267,11 +267,14 @@ def _shift_numbers(task: KernelTask) -> tuple[int, int]:
 
 
 def finish_call(task: KernelTask, views: Views, partials: torch.Tensor, splits: int) -> TritonCall:
-    op, y, out = task.op, task.output, views.output
+    op = task.op
+    y = task.output
+    out = views.output
     assert isinstance(op, FusedConv)
     start, stride = _shift_numbers(task)
     unit = 1 if y.c % UNIT or start % UNIT or stride % UNIT else UNIT
-    has_bias, has_shift = len(views.weights) == 2, op.shift_start is not None
+    has_bias = len(views.weights) == 2
+    has_shift = op.shift_start is not None
     operands = (views.weights[1] if has_bias else out, views.inputs[has_shift], views.inputs[-1], out)
     numbers = (y.n * y.pixels, y.pixels, y.c // unit, splits, int(has_bias), int(has_shift), start // unit)
     more_numbers = (stride // unit, ACTIVATION_CODES.index(op.activation), int(op.residual))
@@ -291,7 +294,8 @@ class ImplicitGemm(TritonVariant):
     def suits(self, task: KernelTask) -> bool:
         if not isinstance(task.op, FusedConv) or item_bytes(task) != 2:
             return False
-        g, tile = ConvGeometry.of(task), self.tile
+        g = ConvGeometry.of(task)
+        tile = self.tile
         if g.kernel > 3 or (g.op.upsample and not can_fold(task)) or g.gated != tile.gated:
             return False
         if math.prod(task.weights[0]) >= MOST_ELEMENTS // 2 or (tile.out_unit < UNIT) != bool(g.y.c % UNIT):
@@ -302,15 +306,21 @@ class ImplicitGemm(TritonVariant):
         return filter_layouts(task, layouts.FOLDED if can_fold(task) else layouts.FILTERS)
 
     def tiles_and_turns(self, task: KernelTask) -> tuple[int, int]:
-        """Tiles of the output, and turns of each one's loop over the depth."""
-        g, tile = ConvGeometry.of(task), self.tile
+        """The number of output tiles, and the number of turns of each one's loop over the depth."""
+        g = ConvGeometry.of(task)
+        tile = self.tile
         grid, phases, taps = (g.x, 4, 4) if g.op.upsample else (g.y, 1, g.kernel**2)
         tiles = phases * cdiv(grid.n * grid.pixels, tile.positions) * cdiv(g.y.c, tile.width)
         return tiles, taps * cdiv(g.x.c, tile.depth)
 
     def cost_and_splits(self, task: KernelTask) -> tuple[float, int]:
-        """A small picture has too few tiles to fill the card, so the depth is shared out too."""
-        (tiles, turns), tile, processors = self.tiles_and_turns(task), self.tile, self.compiler.card.processors
+        """The estimated time, and the number of parts that the depth is split into (split-K).
+
+        A small picture has too few tiles to fill the card without that.
+        """
+        tiles, turns = self.tiles_and_turns(task)
+        tile = self.tile
+        processors = self.compiler.card.processors
 
         def cost(splits: int) -> float:
             products = cdiv(tiles * splits, processors) * (cdiv(turns, splits) * tile.turn_cost + tile.tile_cost)
@@ -324,8 +334,13 @@ class ImplicitGemm(TritonVariant):
         return {"partials": ("f32", splits * task.output.size if splits > 1 else 0)}
 
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
-        g, tile, (_, splits), out = ConvGeometry.of(task), self.tile, self.cost_and_splits(task), views.output
-        op, x, y = g.op, g.x, g.y
+        g = ConvGeometry.of(task)
+        tile = self.tile
+        _, splits = self.cost_and_splits(task)
+        out = views.output
+        op = g.op
+        x = g.x
+        y = g.y
         start, item_stride = _shift_numbers(task)
         has_shift = op.shift_start is not None
         # The kernel's own epilogue adds a bias and one aligned tensor. All else is left to a second kernel.
@@ -382,5 +397,7 @@ class CublasThenFinish(TritonVariant):
         yield finish_call(task, views, views.output, 1)
 
     def steps(self, task: KernelTask, views: Views) -> list[Action]:
-        x, filters, out = views.inputs[0].flatten(0, 2), views.weights[0].flatten(1), views.output.flatten(0, 2)
+        x = views.inputs[0].flatten(0, 2)
+        filters = views.weights[0].flatten(1)
+        out = views.output.flatten(0, 2)
         return [partial(torch.mm, x, filters.T, out=out), *super().steps(task, views)]

@@ -205,7 +205,10 @@ class TritonLayerNorm(TritonVariant):
 
 
 class TritonWholeGroupNorm(TritonVariant):
-    """For small pictures, where a second launch costs more than idle processors do."""
+    """A group norm in one kernel.
+
+    It is for small pictures, where a second launch costs more than idle processors do.
+    """
 
     name = "triton-group-norm-whole"
 
@@ -216,7 +219,8 @@ class TritonWholeGroupNorm(TritonVariant):
         return width % 4 == 0 and width * task.output.pixels <= 16384
 
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
-        op, y = task.op, task.output
+        op = task.op
+        y = task.output
         assert isinstance(op, FusedGroupNorm)
         group_fours = y.c // op.groups // 4
         fours = max(2048, triton.next_power_of_2(group_fours * y.pixels))
@@ -249,7 +253,7 @@ class TritonGroupNorm(TritonVariant):
         )
 
     def _chunks(self, task: KernelTask, most: int) -> tuple[int, int]:
-        """How many, and the pixels in each."""
+        """The number of chunks of pixels, and the pixels in each."""
         x = task.inputs[0]
         waves = 1 if x.size <= 1 << 24 else 4  # each program's first steps are slow, so small tensors get few
         wanted = max(1, waves * self.compiler.card.processors // (x.n * self._cut(task).spans))
@@ -266,19 +270,26 @@ class TritonGroupNorm(TritonVariant):
         return {"sums": ("f32", count * self._summed_chunks(task)[0]), "moments": ("f32", count)}
 
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
-        op, shape, x, cut = task.op, task.inputs[0], views.inputs[0], self._cut(task)
+        op = task.op
+        shape = task.inputs[0]
+        x = views.inputs[0]
+        cut = self._cut(task)
         assert isinstance(op, FusedGroupNorm | Moments)
-        sizes, options = (shape.pixels, shape.c // UNIT, cut.span // UNIT, cut.group_width), {"num_warps": 8}
+        sizes = (shape.pixels, shape.c // UNIT, cut.span // UNIT, cut.group_width)
+        options = {"num_warps": 8}
         if len(views.inputs) == 2:
-            sums, chunks = views.inputs[1], 0
+            sums = views.inputs[1]
+            chunks = 0
         else:
-            sums, (chunks, pixels) = views.scratch["sums"], self._summed_chunks(task)
+            sums = views.scratch["sums"]
+            chunks, pixels = self._summed_chunks(task)
             yield TritonCall(sum_groups, (chunks, cut.spans, shape.n), (x, sums, *sizes, pixels), options)
             if isinstance(op, Moments) or chunks > FEW_CHUNKS.value:
                 moments = views.output if isinstance(op, Moments) else views.scratch["moments"]
                 merged = (x, sums, moments, shape.pixels, cut.group_width, chunks)
                 yield TritonCall(merge_groups, (op.groups, shape.n), merged, {"CHUNKS": self.MOST_CHUNKS})
-                sums, chunks = moments, 0
+                sums = moments
+                chunks = 0
         if isinstance(op, FusedGroupNorm):
             count, pixels = self._chunks(task, self.MOST_CHUNKS)
             numbers = (*sizes, pixels, chunks, int(op.activation == "silu"), op.epsilon)

@@ -1,4 +1,4 @@
-"""From a quantised matrix to a plain one, in one kernel."""
+"""Triton kernels for quantised matrices: expansion to a plain matrix, and products on 8-bit tensor cores."""
 
 from __future__ import annotations
 
@@ -130,8 +130,11 @@ class TritonExpander(FilterExpander):
         scratch: BufferRegion,
         pieces: int,
     ) -> list[Launch]:
-        (rows, depth), dtype = task.weights[0][:2], task.precision.weights
-        (data, scales), quant, runs = quantised_views(source, task), QUANTS[dtype], rows * depth // RUN
+        rows, depth = task.weights[0][:2]
+        dtype = task.precision.weights
+        data, scales = quantised_views(source, task)
+        quant = QUANTS[dtype]
+        runs = rows * depth // RUN
         data = data.view(TORCH_TYPE[dtype]) if dtype in ("i8", "f8e5m2") else data
         arguments = (data, scales, view(target, layout.dtype, (rows, depth)), runs, depth // RUN)
         constants = {"TYPE": dtype, "BLOCK_RUNS": quant.values // RUN, "BLOCK_BYTES": quant.nbytes}
@@ -186,6 +189,11 @@ def multiply(
 
 
 class EightBitProduct(TritonVariant):
+    """A linear layer on an int8 or FP8 matrix.
+
+    The input is first rounded to the same type, with a scale for each row.
+    """
+
     name = "triton-8-bit"
     family = "direct"
     rounds_input = True
@@ -205,7 +213,8 @@ class EightBitProduct(TritonVariant):
         return {"codes": (task.precision.weights, x.size), "scales": ("f32", x.n * x.pixels)}
 
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
-        x, scratch = task.inputs[0], views.scratch
+        x = task.inputs[0]
+        scratch = views.scratch
         width = max(triton.next_power_of_2(x.c), 1024)
         arguments = (views.inputs[0], scratch["codes"], scratch["scales"], x.c // 16)
         yield TritonCall(round_rows, (x.n * x.pixels,), arguments, {"WIDTH": width, "num_warps": max(width >> 10, 4)})
@@ -214,14 +223,17 @@ class EightBitProduct(TritonVariant):
 
     def steps(self, task: KernelTask, views: Views) -> list[Action]:
         rounding, *finishing = super().steps(task, views)
-        x, matrix = views.scratch["codes"].view(-1, task.inputs[0].c), views.weights[0].flatten(1)
+        x = views.scratch["codes"].view(-1, task.inputs[0].c)
+        matrix = views.weights[0].flatten(1)
         scales = views.scratch["scales"], quantised_views(views.weight_regions[0], task)[1]
         return [rounding, self._product(x, matrix, views.output.flatten(0, 2), scales), *finishing]
 
     def _product(
         self, x: torch.Tensor, matrix: torch.Tensor, out: torch.Tensor, scales: Sequence[torch.Tensor]
     ) -> Action:
-        card, (rows, depth), columns = self.compiler.card, x.shape, len(matrix)
+        card = self.compiler.card
+        rows, depth = x.shape
+        columns = len(matrix)
         wide = card.shared_bytes > 220 << 10 and rows >= 2048 and max(columns, depth) >= 8192
         width, warps, stages = (256, 8, 3) if wide else (128, 4, min(5, (card.shared_bytes >> 15) - 1))
         blocks = ([ROWS.value, DEPTH.value], [width, DEPTH.value], [ROWS.value, width])

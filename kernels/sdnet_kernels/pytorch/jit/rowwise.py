@@ -1,4 +1,4 @@
-"""The norms and gates of transformers, each in one pass."""
+"""The norms, rotations and gates of transformers, and the concatenation of channels. Each is one pass of wide loads."""
 
 from __future__ import annotations
 
@@ -130,13 +130,20 @@ class TritonTransformerOps(TritonVariant):
         return isinstance(task.op, AdaNorm | SwiGlu | JoinedSwiGlu | GatedAdd) and aligned and narrow
 
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
-        y, out, inputs = task.output, views.output, views.inputs
-        units, count, gain = y.c // UNIT, y.size // UNIT, (*views.weights, out)[0]
-        grid, has_gain = (triton.cdiv(count, BLOCK.value),), len(views.weights)
+        y = task.output
+        out = views.output
+        inputs = views.inputs
+        units = y.c // UNIT
+        count = y.size // UNIT
+        gain = (*views.weights, out)[0]
+        grid = (triton.cdiv(count, BLOCK.value),)
+        has_gain = len(views.weights)
         match task.op:
             case AdaNorm(epsilon, centred):
-                vectors, steps = (*inputs[1:], out, out)[:2], (*(units * (x.n > 1) for x in task.inputs[1:]), -1, -1)
-                arguments = (inputs[0], gain, *vectors, out, units, y.pixels, has_gain, *steps[:2], int(centred))
+                absent = 3 - len(inputs)  # Any tensor may stand in for an absent scale or shift.
+                vectors = [*inputs[1:], *[out] * absent]
+                steps = [units if x.n > 1 else 0 for x in task.inputs[1:]] + [-1] * absent
+                arguments = (inputs[0], gain, *vectors, out, units, y.pixels, has_gain, *steps, int(centred))
                 constants = {"WIDTH": max(triton.next_power_of_2(y.c), 1024), "num_warps": 4}
                 yield TritonCall(ada_norm, (y.n * y.pixels,), (*arguments, epsilon), constants)
             case Rotary(epsilon, halves):

@@ -1,4 +1,4 @@
-"""The variants that the C kernels give."""
+"""Builds and calls the C kernels. Each takes under a second to build, so none is kept on disk."""
 
 from __future__ import annotations
 
@@ -34,12 +34,12 @@ from sdnet_proto.quants import BLOCK_TYPES, ONE_STEP_TYPES, QUANTS
 
 _FLAGS = ("-O3", "-std=gnu11", "-fopenmp", "-fno-trapping-math", "-fno-math-errno", "-shared", "-fPIC", "-w")
 
-LEAST_VALUES = 1 << 20  # in a matrix. A small model's would not repay the compiler's time
+LEAST_VALUES = 1 << 20  # A matrix with fewer values would not repay the compiler's time.
 _RUN = 32
 
 
 def can_build() -> bool:
-    """GCC's OpenMP is torch's own on Linux, so the kernels share its threads."""
+    """Whether this machine can build the kernels. On Linux, GCC's OpenMP is torch's own, so they share its threads."""
     x86 = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
     return x86 and sys.platform == "linux" and bool(shutil.which("gcc"))
 
@@ -89,18 +89,21 @@ class NativeExpander(FilterExpander):
         scratch: BufferRegion,
         pieces: int,
     ) -> list[Launch]:
-        dims, library = task.weights[0][:2], build("expand", task.precision)
+        dims = task.weights[0][:2]
+        library = build("expand", task.precision)
         return [
             Launch(call(library, "expand", *quantised_views(source, task), view(target, layout.dtype, dims), *dims))
         ]
 
 
 class NativeProduct(Variant):
-    """product.c"""
+    """Runs product.c, a linear layer straight from a quantised matrix, in 8-bit integers or in bf16."""
 
     family = "direct"
-    GROUP, ROW_STEP = 128, 12
-    THREAD_BYTES, MOST_ROWS = 1 << 20, 1536
+    GROUP = 128
+    ROW_STEP = 12
+    THREAD_BYTES = 1 << 20
+    MOST_ROWS = 1536
     PACKED_BYTES = 24 << 20
 
     def __init__(self, integer: bool, target: str = "native") -> None:
@@ -140,11 +143,13 @@ class NativeProduct(Variant):
         library = build(
             "product", task.precision, self._target, INTEGER=self.rounds_input, RUN_BYTES=self._run_bytes, **sizes
         )
-        (columns, depth), row_spans = task.weights[0][:2], self._row_spans(task)
+        columns, depth = task.weights[0][:2]
+        row_spans = self._row_spans(task)
         x, *residual, out = (tensor_view(tensor).flatten(0, 2) for tensor in (*operands.inputs, operands.output))
         bias = view(operands.weights[1], task.precision.activations, [columns]) if operands.weights[1:] else None
         packed = view(operands.scratch, "u8", [self.scratch_bytes(task)])
-        weights, rooms = (*quantised_views(operands.weights[0], task), bias), packed[self._packed_bytes(task) :]
+        weights = (*quantised_views(operands.weights[0], task), bias)
+        rooms = packed[self._packed_bytes(task) :]
         most = cdiv(columns * len(row_spans), pieces)
         for rows in row_spans:
             yield call(library, "pack", x[rows], packed, length(rows), depth)
