@@ -1,5 +1,12 @@
-"""Options that stand for several different pictures: `--vary`, wildcards, and folders of input pictures."""
+from sdnet.options import Options, expansion
+from sdnet.options.expansion import Cell as Cell  # noqa: F401 MOVED
+from sdnet.options.expansion import Picks as Picks  # noqa: F401 MOVED
+from sdnet.options.expansion import Series as Series  # noqa: F401 MOVED
+from sdnet.options.expansion import is_series as is_series  # noqa: F401 MOVED
+from sdnet.options.expansion import picture_count as picture_count  # noqa: F401 MOVED
+from sdnet.options.expansion import replaying as replaying  # noqa: F401 MOVED
+from sdnet.options.expansion import varied_options as varied_options  # noqa: F401 MOVED
 
-from sdnet.series.cells import Cell, Picks, Series, expand, is_series, picture_count, replaying, varied_options
 
-__all__ = ["Cell", "Picks", "Series", "expand", "is_series", "picture_count", "replaying", "varied_options"]
+def expand(options: Options) -> Series | None:  # MOVED to sdnet.options.expansion, where it never returns None
+    return expansion.expand(options) if is_series(options) else None

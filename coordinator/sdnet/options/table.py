@@ -1,0 +1,484 @@
+"""The field table: everything that can be asked of one `generate` call, checked as soon as it is stated.
+
+Each attribute of `Options` is one row. Flags, job file columns, grids, records, the server's queue and Ray all follow
+from the rows. A row gives the default, the reader, the usage, the page's label and the help, and then whichever other
+columns of `Field` apply.
+"""
+
+# `option` returns a dataclass field, which ruff cannot see.
+# ruff: noqa: RUF009
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any
+
+from sdnet.options.fields import (
+    CONTROLNETS,
+    FROM_PICTURE,
+    HIRES,
+    IP_ADAPTER,
+    MODEL,
+    PLACEMENT,
+    PROMPTING,
+    SAMPLING,
+    SAVING,
+    TILES,
+    UPSCALING,
+    Field,
+    FieldKind,
+    OptionError,
+    Scope,
+    fields_of,
+    flag_of,
+    read_fields,
+)
+from sdnet.options.parts import (
+    CONTROL_FIELDS,
+    MAX_BATCH,
+    MAX_PIXELS,
+    MAX_PROMPT_CHARACTERS,
+    MAX_SEED,
+    MAX_SIDE,
+    MAX_STEPS,
+    MIN_SIDE,
+    UPSCALERS,
+    Control,
+    FileName,
+    Lora,
+    PictureSource,
+    PromptFile,
+    check_size,
+    merge_controls,
+    read_axes,
+    read_controls,
+    read_fill,
+    read_loras,
+    read_pictures,
+    read_prompt_files,
+    read_sigmas,
+    read_upscaler,
+)
+from sdnet.options.values import (
+    choice,
+    joined,
+    kernel_modes,
+    number,
+    or_unset,
+    path,
+    picture,
+    shown,
+    switch,
+    text,
+    whole,
+)
+from sdnet_proto.errors import Flag
+
+DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
+SIDES = ("width", "height", "hires_width", "hires_height")
+UPSCALE = "upscale"  # the mode that only enlarges `init_img`
+QUANTISED_TYPES = ("q8_0", "q4_0")
+PROMPT_SYNTAXES = ("sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1")
+
+_prompt = text(MAX_PROMPT_CHARACTERS)
+_side = whole(MIN_SIDE, MAX_SIDE)
+_rng = choice("cpu", "cuda")
+_emphasis = choice("original", "no-norm", "ignore", "none", **{"no norm": "no-norm"})
+_TYPE_ALIASES = {"fp32": "f32", "fp16": "f16", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
+_precision = choice("auto", "f32", "f16", "bf16", *QUANTISED_TYPES, **_TYPE_ALIASES)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """Each field is the `generate` flag of the same name. None leaves the choice to the model or the preset."""
+
+    # fmt: off
+    prompt: str = PROMPTING.option(
+        "", _prompt, "-p TEXT", "Prompt",
+        "what to draw; takes (word:1.2), [a:b:0.5], AND, <lora:name:0.8>, {a|b}, __file__", kind=FieldKind.PROMPT)
+    negative_prompt: str = PROMPTING.option(
+        "", _prompt, "-n TEXT", "Negative prompt", "what to avoid", aliases=("negative",), kind=FieldKind.PROMPT)
+    prompt_syntax: str | None = PROMPTING.option(
+        None, choice(*PROMPT_SYNTAXES), "TOOL", "Prompt syntax",
+        "sdnet (default for SD), a1111, a1111-1.5, sd.cpp, comfyui or plain (for the rest)")
+    emphasis: str = PROMPTING.option(
+        "original", _emphasis, "MODE", "Emphasis", "how weights act: original (default), no-norm, ignore or none")
+    pad_prompts: bool = PROMPTING.option(
+        True, switch, "", "Pad prompts", "leave the shorter prompt short, as other tools do")
+    clip_skip: int | None = PROMPTING.option(
+        None, or_unset(whole(1, 32)), "N", "Clip skip",
+        "1 uses the text encoder's last layer, 2 the one before (default: the model's own)")
+    wildcards_dir: FileName | None = PROMPTING.option(
+        None, path, "FOLDER", "Wildcards folder", "the lists that __name__ draws from (default: ~/.sdnet/wildcards)",
+        kind=FieldKind.FOLDER, file_kind="wildcards", scope=Scope.SERVER, incidental=True)
+    vary: tuple[str, ...] = PROMPTING.option(
+        (), read_axes, "OPTION=A,B,C", "Grid",
+        "draw a labelled grid, as in cfg-scale=3,5,7 or seed=1-4; may be repeated",
+        scope=Scope.RUN, repeats=True, in_upscale=True, per_request=True)
+    mode: str = PROMPTING.option(
+        "img_gen", choice("img_gen", UPSCALE, txt2img="img_gen", img2img="img_gen"), "-M MODE", "Mode",
+        "img_gen, or upscale to enlarge the start picture and do no more", hidden=True, fixed=True, in_upscale=True)
+
+    model: FileName = MODEL.option(
+        DEFAULT_MODEL, path, "-m MODEL", "Model",
+        f"a file, a diffusers folder, a hub id or 'demo' (default: {DEFAULT_MODEL})",
+        kind=FieldKind.MODEL_FILE, file_kind="model", of_model=True)
+    vae: FileName | None = MODEL.option(
+        None, path, "FILE", "VAE", "the VAE of --diffusion-model, or one in place of the model's",
+        kind=FieldKind.MODEL_FILE, file_kind="VAE", of_model=True)
+    taesd: FileName | None = MODEL.option(
+        None, path, "--tae FILE", "Tiny autoencoder", "a tiny autoencoder in place of the VAE: quicker and rougher",
+        kind=FieldKind.MODEL_FILE, file_kind="TAESD", of_model=True, server_only=True)
+    diffusion_model: FileName | None = MODEL.option(
+        None, path, "FILE", "Denoiser",
+        "a denoiser alone: FLUX.2 klein, Z-Image, FLUX 3 klein, Qwen-Image 2.1 or a UNet",
+        kind=FieldKind.MODEL_FILE, file_kind="model", of_model=True, server_only=True)
+    llm: FileName | None = MODEL.option(
+        None, path, "--qwen2vl FILE", "Text encoder", "its Qwen3 text encoder",
+        kind=FieldKind.MODEL_FILE, file_kind="text encoder", of_model=True)
+    llm_vision: FileName | None = MODEL.option(
+        None, path, "--llm_vision --qwen2vl_vision FILE", "Vision tower",
+        "a GGUF encoder's vision tower, for Qwen-Image's references",
+        kind=FieldKind.MODEL_FILE, file_kind="text encoder", of_model=True)
+    clip_l: FileName | None = MODEL.option(
+        None, path, "--clip_l FILE", "CLIP-L", "a UNet's text encoder",
+        kind=FieldKind.MODEL_FILE, file_kind="text encoder", of_model=True, server_only=True)
+    clip_g: FileName | None = MODEL.option(
+        None, path, "--clip_g FILE", "CLIP-G", "SDXL's second text encoder",
+        kind=FieldKind.MODEL_FILE, file_kind="text encoder", of_model=True, server_only=True)
+    prediction: str | None = MODEL.option(
+        None, choice("eps", "v", epsilon="eps", v_prediction="v"), "eps|v", "Prediction",
+        "what the UNet predicts (default: detected)")
+    lora: tuple[Lora, ...] = MODEL.option(
+        (), read_loras, "FILE[:WEIGHT]", "LoRA",
+        "apply a LoRA; a further :te=X is the text encoder's weight; may be repeated",
+        kind=FieldKind.MODEL_FILE, file_kind="LoRA", repeats=True)
+    models_dir: FileName | None = MODEL.option(
+        None, path, "FOLDER", "Models folder", "A1111's or ComfyUI's models folder, where bare names are looked up",
+        kind=FieldKind.FOLDER, scope=Scope.SERVER, in_upscale=True, incidental=True)
+    lora_model_dir: FileName | None = MODEL.option(
+        None, path, "FOLDER", "LoRA folder", "where <lora:name:weight> tags are looked up",
+        kind=FieldKind.FOLDER, file_kind="LoRA", scope=Scope.SERVER)
+    embd_dir: FileName | None = MODEL.option(
+        None, path, "FOLDER", "Embeddings folder", "textual inversions, each used by its file's name in a prompt",
+        kind=FieldKind.FOLDER, file_kind="embedding", scope=Scope.SERVER)
+    prompt_files: tuple[PromptFile, ...] = MODEL.option(
+        (), read_prompt_files, None, "Files of the prompt", "the file that each LoRA tag or textual inversion means",
+        scope=Scope.RUN, incidental=True)
+    controls: tuple[Control, ...] = CONTROLNETS.option(
+        (), read_controls, None, "ControlNets", "the ControlNets, whose own rows are in `Control`", fixed=True)
+
+    width: int | None = SAMPLING.option(
+        None, _side, "-W N", "Width", "a multiple of 8 (default: the input picture's, or the model's own)")
+    height: int | None = SAMPLING.option(
+        None, _side, "-H N", "Height", "as --width")
+    seed: int = SAMPLING.option(
+        42, whole(-MAX_SEED, MAX_SEED), "-s N", "Seed", "a negative seed is drawn at random (default: 42)",
+        in_upscale=True, per_request=True)
+    subseed: int = SAMPLING.option(
+        0, whole(-MAX_SEED, MAX_SEED - MAX_BATCH), "N", "Variation seed",
+        "a second seed, whose noise is mixed in; a batch counts it up (default: 0)",
+        aliases=("variation_seed",), needs="subseed_strength", per_request=True)
+    subseed_strength: float = SAMPLING.option(
+        0.0, number(0, 1), "X", "Variation strength", "0 is the seed's picture, 1 the subseed's (default: 0)",
+        aliases=("variation_strength",))
+    batch_count: int = SAMPLING.option(
+        1, whole(1, MAX_BATCH), "-b N", "Pictures", "pictures to draw, with seeds counting up (default: 1)",
+        scope=Scope.RUN, incidental=True, per_request=True)
+    rng: str = SAMPLING.option(
+        "cpu", _rng, "cpu|cuda", "Noise source", "torch's CPU noise (default), or A1111's")
+    sampler_rng: str | None = SAMPLING.option(
+        None, _rng, "cpu|cuda", "Sampler's noise source", "for the noise that a sampler adds (default: as --rng)")
+    eta_noise_seed_delta: int = SAMPLING.option(
+        0, whole(-MAX_SEED, MAX_SEED), "N", "Eta noise seed delta", "added to the seed for that noise (default: 0)",
+        aliases=("ensd",))
+
+    preset: str | None = SAMPLING.option(
+        None, text(100), "NAME", "Preset",
+        "sampler, schedule, steps and guidance for LCM, Hyper-SD, Turbo and base models")
+    steps: int | None = SAMPLING.option(
+        None, whole(1, MAX_STEPS), "N", "Steps", "default: the model's own, 20 for Stable Diffusion", of_preset=True)
+    cfg_scale: float | None = SAMPLING.option(
+        None, number(0, 100), "X", "Guidance",
+        "guidance; 1 skips the negative prompt and halves the work (default: the model's own, 7 for SD)",
+        aliases=("cfg",), of_preset=True)
+    sampling_method: str | None = SAMPLING.option(
+        None, text(100), "NAME", "Sampler", "euler (default), euler_a, dpm++2m and more, by any tool's name",
+        aliases=("sampler",), of_preset=True)
+    scheduler: str | None = SAMPLING.option(
+        None, text(100), "--schedule NAME", "Schedule",
+        "karras, discrete, exponential and others (default: to suit the sampler)", of_preset=True)
+    eta: float | None = SAMPLING.option(
+        None, number(0, 10), "X", "Eta", "how much fresh noise a sampler adds (default: the sampler's own)",
+        of_preset=True)
+    sigmas: tuple[float, ...] = SAMPLING.option(
+        (), read_sigmas, "A,B,C", "Noise levels", "the noise levels themselves, in place of --scheduler and --steps",
+        of_preset=True)
+    discard_penultimate_sigma: bool | None = SAMPLING.option(
+        None, switch, "", "Skip the last noise level", "skip the last level before zero (default: for some samplers)")
+    sgm_noise_multiplier: bool = SAMPLING.option(
+        False, switch, "", "SGM noise multiplier", "start from slightly more noise, as ComfyUI does")
+    flow_shift: float | None = SAMPLING.option(
+        None, or_unset(number(0.01, 100)), "X", "Flow shift",
+        "more of a flow model's steps at high noise (default: the model's own)")
+
+    ref_image: tuple[PictureSource, ...] = FROM_PICTURE.option(
+        (), read_pictures, "-r FILE", "Reference pictures",
+        "a picture to edit or draw from, for FLUX and Qwen-Image; may be repeated",
+        kind=FieldKind.PICTURE, repeats=True, per_request=True)
+    init_img: PictureSource | None = FROM_PICTURE.option(
+        None, picture, "-i FILE", "Start picture", "the picture to start from, or a folder of them",
+        aliases=("init_image",), kind=FieldKind.PICTURE, goes_with="mask", in_upscale=True, per_request=True)
+    strength: float | None = FROM_PICTURE.option(
+        None, number(0, 1), "X", "Strength",
+        "0 keeps it, 1 replaces it (default: 0.75, or 1 with a mask on an inpainting model)", needs="init_img")
+    mask: PictureSource | None = FROM_PICTURE.option(
+        None, picture, "FILE", "Mask", "white is repainted, black is kept", kind=FieldKind.PICTURE, per_request=True)
+    mask_blur: float = FROM_PICTURE.option(
+        0.0, number(0, 256), "PIXELS", "Soft edge", "soften the mask's edge (default: 0)", needs="mask")
+    mask_fill: str = FROM_PICTURE.option(
+        "original", read_fill, "FILL", "Masked content",
+        "what the masked part starts as: original (default), colours, grey or noise", needs="mask")
+    only_masked: bool | None = FROM_PICTURE.option(
+        None, switch, "", "Only the masked area",
+        "draw the masked region alone, at the model's size (default: for large pictures)",
+        off_help="draw the whole picture", needs="mask")
+    only_masked_padding: int = FROM_PICTURE.option(
+        32, whole(0, 1 << 16), "PIXELS", "Margin", "of surroundings that are drawn with it (default: 32)", needs="mask")
+
+    ip_adapter: FileName | None = IP_ADAPTER.option(
+        None, path, "FILE", "IP-Adapter", "base or plus, for SD 1.5 or SDXL",
+        kind=FieldKind.MODEL_FILE, file_kind="IP-Adapter", goes_with="ip_adapter_image")
+    clip_vision: FileName | None = IP_ADAPTER.option(
+        None, path, "--clip_vision FILE", "Image encoder", "its image encoder",
+        kind=FieldKind.MODEL_FILE, file_kind="image encoder", needs="ip_adapter")
+    ip_adapter_image: tuple[PictureSource, ...] = IP_ADAPTER.option(
+        (), read_pictures, "FILE", "IP-Adapter pictures",
+        "a picture whose subject and style to follow; may be repeated",
+        kind=FieldKind.PICTURE, repeats=True, goes_with="ip_adapter", per_request=True)
+    ip_adapter_strength: float = IP_ADAPTER.option(
+        1.0, number(-10, 10), "X", "Influence", "default: 1", needs="ip_adapter")
+
+    tiled: bool | None = TILES.option(
+        None, switch, "", "Redraw in tiles",
+        "redraw --init-img, or the hires pass, tile by tile (default: above 4096x4096)")
+    tile_size: int | None = TILES.option(
+        None, or_unset(_side), "PIXELS", "Tile size", "default: the model's size", needs="tiled")
+    tile_overlap: int | None = TILES.option(
+        None, whole(0, 1024), "PIXELS", "Overlap", "the least that neighbours share (default: an eighth of a tile)",
+        needs="tiled")
+
+    upscale_model: FileName | None = UPSCALING.option(
+        None, read_upscaler, "FILE", "Upscaler", "an ESRGAN or Real-ESRGAN network that enlarges the finished picture",
+        kind=FieldKind.MODEL_FILE, file_kind="upscaler", in_upscale=True)
+    upscale_repeats: int = UPSCALING.option(
+        1, whole(1, 8), "N", "Upscale repeats", "run it so many times (default: 1)",
+        needs="upscale_model", in_upscale=True)
+    upscale_scale: float | None = UPSCALING.option(
+        None, number(0.1, 64), "X", "Scale",
+        "resize its result to so many times the picture (default: the network's own)",
+        needs="upscale_model", in_upscale=True)
+    upscale_tile_size: int | None = UPSCALING.option(
+        None, or_unset(whole(32, 2048)), "PIXELS", "Upscaler's tile size", "default: 256",
+        needs="upscale_model", in_upscale=True)
+    upscalers_dir: FileName | None = UPSCALING.option(
+        None, path, "FOLDER", "Upscalers folder", "where an upscaler's bare name is looked up",
+        aliases=("hires_upscalers_dir",), kind=FieldKind.FOLDER, file_kind="upscaler", scope=Scope.SERVER,
+        in_upscale=True)
+
+    hires: bool = HIRES.option(
+        False, switch, "", "Hires fix", "enlarge the picture and sample it again")
+    hires_scale: float = HIRES.option(
+        2.0, number(1, 8), "X", "Hires scale", "default: 2")
+    hires_width: int | None = HIRES.option(
+        None, or_unset(_side), "N", "Hires width", "in place of --hires-scale")
+    hires_height: int | None = HIRES.option(
+        None, or_unset(_side), "N", "Hires height", "in place of --hires-scale")
+    hires_steps: int | None = HIRES.option(
+        None, or_unset(whole(1, MAX_STEPS)), "N", "Hires steps", "default: as --steps")
+    hires_denoising_strength: float = HIRES.option(
+        0.7, number(0.01, 1), "X", "Redraw", "default: 0.7")
+    hires_upscaler: str = HIRES.option(
+        "Latent", read_upscaler, "NAME", "Enlarge first with", f"{', '.join(UPSCALERS)}, or an upscaler's file",
+        kind=FieldKind.MODEL_FILE, file_kind="upscaler")
+    hires_cfg_scale: float | None = HIRES.option(
+        None, number(0, 100), "X", "Hires guidance", "default: as --cfg-scale, and so for the rest")
+    hires_sampling_method: str | None = HIRES.option(
+        None, text(100), "NAME", "Hires sampler", "the second pass's sampler", aliases=("hires_sampler",))
+    hires_scheduler: str | None = HIRES.option(
+        None, text(100), "NAME", "Hires schedule", "its schedule")
+    hires_sigmas: tuple[float, ...] = HIRES.option(
+        (), read_sigmas, "A,B,C", "Hires noise levels", "or its noise levels")
+    hires_prompt: str = HIRES.option(
+        "", _prompt, "TEXT", "Hires prompt", "its prompt", kind=FieldKind.PROMPT)
+    hires_negative_prompt: str = HIRES.option(
+        "", _prompt, "TEXT", "Hires negative prompt", "its negative prompt", kind=FieldKind.PROMPT)
+
+    type: str = PLACEMENT.option(
+        "auto", _precision, "TYPE", "Precision",
+        "f32, f16 or bf16 to compute in it, or q8_0 or q4_0 to quantise plain weights (default: auto)",
+        upscale_help="f32, f16 or bf16 to compute in it (default: auto)", in_upscale=True, server_only=True)
+    vae_tiling: bool = PLACEMENT.option(
+        False, switch, "", "VAE tiling", "run the VAE in tiles (default: only when it does not fit)")
+    conv_direct: str = PLACEMENT.option(
+        "auto", kernel_modes, "MODES", "Direct convolution", "on, off or auto, with overrides such as auto,vae=off",
+        upscale_help="on, off or auto", repeats=True, fixed=True, in_upscale=True, of_machine=True, incidental=True,
+        server_only=True)
+    flash_attn: str = PLACEMENT.option(
+        "auto", kernel_modes, "MODES", "Flash attention", "as --conv-direct",
+        repeats=True, fixed=True, of_machine=True, incidental=True, server_only=True)
+    place: str = PLACEMENT.option(
+        "", joined, "PLACES", "Placement",
+        "such as unet=phone,vae=cpu; a+b+c share a module (default: the planner's choice)",
+        upscale_help="such as phone+laptop (default: every worker)",
+        scope=Scope.SERVER, repeats=True, in_upscale=True, incidental=True)
+    split: str = PLACEMENT.option(
+        "auto", choice("auto", "guidance", "layers", "tokens"), "METHOD", "Split",
+        "how workers share the denoiser: guidance, layers or tokens (default: auto)",
+        scope=Scope.SERVER, incidental=True)
+    failover: bool = PLACEMENT.option(
+        True, switch, "", "Failover", "fail, rather than move a placed module, when its worker is lost",
+        upscale_help="fail, rather than move its tiles, when a placed worker is lost",
+        scope=Scope.SERVER, in_upscale=True, incidental=True)
+
+    # Each command declares its own -o, since `farm` and `serve` take a folder there. In Python, None saves nothing.
+    output: FileName | None = SAVING.option(
+        None, path, None, "Output", "a .png, .jpg or .webp file, or a folder (default: a new name here)",
+        scope=Scope.RUN, in_upscale=True, incidental=True, server_only=True)
+    disable_image_metadata: bool = SAVING.option(
+        False, switch, "", "Save without settings", "save the pixels alone, without the settings",
+        scope=Scope.RUN, in_upscale=True, server_only=True)
+    embed_inputs: bool = SAVING.option(
+        False, switch, "", "Embed the input pictures",
+        "put the input pictures in the result, so that --from needs none on another machine",
+        scope=Scope.RUN, in_upscale=True, incidental=True, server_only=True)
+    # fmt: on
+
+    def __post_init__(self) -> None:
+        read_fields(self, _OWN_FIELDS)
+        width, height, hires_width, hires_height = (getattr(self, name) or MIN_SIDE for name in SIDES)
+        may_be_tiled = self.init_img is not None if self.tiled is None else self.tiled
+        check_size(width, height, tiled=may_be_tiled)
+        if not self.tiled and max(width * height, hires_width * hires_height) <= MAX_PIXELS:  # Tiles cover any size.
+            self.check_multiples(SIDES, 8)
+        may_redraw = self.init_img is not None or self.tiled or self.vary
+        if not may_redraw and any(unit.image is None for unit in self.controls):
+            raise OptionError("each ", Flag("control_net"), " needs a ", Flag("control_image"), field="control_image")
+        if self.seed + self.batch_count - 1 > MAX_SEED:
+            raise OptionError(
+                f"the batch's last seed would be above {MAX_SEED}",
+                field="seed",
+                remedy="use a smaller seed",
+                usage="use a smaller --seed",
+            )
+
+    def check_multiples(self, names: Iterable[str], multiple: int, model: str = "") -> None:
+        whose = f" for {model}" if model else ""
+        for name in names:
+            if (side := getattr(self, name)) and side % multiple:
+                lower = side // multiple * multiple
+                raise OptionError(
+                    Flag(name),
+                    f" must be a multiple of {multiple}{whose}, such as {lower} or {lower + multiple}, not {side}",
+                )
+
+    @property
+    def model_files(self) -> tuple[FileName | None, ...]:
+        return tuple(getattr(self, name) for name in MODEL_FILES)
+
+    @property
+    def main_file(self) -> str:
+        """The file that the model is known by."""
+        return os.fspath(self.diffusion_model or self.model)
+
+    @property
+    def quantise(self) -> str:
+        """The type that plain weights are stored in, if `type` is a quantised one."""
+        return self.type if self.type in QUANTISED_TYPES else ""
+
+    @property
+    def compute_type(self) -> str:
+        return "auto" if self.quantise else self.type
+
+    def seeds(self, index: int) -> tuple[int, int]:
+        """The seed and the subseed of a picture in the batch. As in A1111, variations all keep the seed."""
+        return (self.seed, self.subseed + index) if self.subseed_strength else (self.seed + index, self.subseed)
+
+    @classmethod
+    def from_dict(cls, given: Mapping[str, Any]) -> Options:
+        return cls().updated(given)
+
+    def updated(self, given: Mapping[str, Any]) -> Options:
+        """A copy with some options changed. Keys are flags, values may be text, and None restores a default."""
+        changes = {option_name(key): value for key, value in given.items()}
+        if (forbidden := changes.pop("no_failover", None)) is not None:
+            changes["failover"] = not Options(failover=forbidden).failover
+        hires = {name for name, value in changes.items() if name.startswith("hires_") and value is not None}
+        if changes.get("tiled", self.tiled) and changes.get("init_img", self.init_img) is not None:
+            hires.discard("hires_upscaler")  # Here it enlarges the init image for the tiles.
+        if hires:
+            changes.setdefault("hires", True)
+        if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
+            changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # These files were the earlier model's.
+        columns = {field.attribute: changes.pop(field.name) for field in CONTROL_FIELDS if field.name in changes}
+        if columns:
+            changes["controls"] = merge_controls(self.controls, columns)
+        changes = {name: FIELDS[name].default if value is None else value for name, value in changes.items()}
+        return dataclasses.replace(self, **changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What differs from the defaults, by flag. It is JSON unless a picture was given as bytes or an image."""
+        given = {}
+        for field in _OWN_FIELDS:
+            if (value := getattr(self, field.name)) != field.default:
+                given[field.name] = list(value) if isinstance(value, tuple) else value
+        if any(name.startswith("hires_") for name in given):
+            given["hires"] = self.hires  # Reading those options would otherwise switch it on.
+        if self.lora:
+            given["lora"] = [str(lora) for lora in self.lora]
+        if given.pop("controls", None):
+            for field in CONTROL_FIELDS:
+                given[field.name] = [getattr(unit, field.attribute) for unit in self.controls]
+        return {flag_of(name): value for name, value in given.items()}
+
+
+_OWN_FIELDS = fields_of(Options)
+FIELDS: Mapping[str, Field] = MappingProxyType({field.name: field for field in (*_OWN_FIELDS, *CONTROL_FIELDS)})
+
+
+def field_names(kind: FieldKind | None = None, scope: Scope | None = None) -> tuple[str, ...]:
+    return tuple(name for name, field in FIELDS.items() if kind in (None, field.kind) and scope in (None, field.scope))
+
+
+PROMPT_OPTIONS = field_names(FieldKind.PROMPT)
+PRESET_OPTIONS = tuple(name for name, field in FIELDS.items() if field.of_preset)
+MODEL_FILES = tuple(name for name, field in FIELDS.items() if field.of_model)
+# The parts of a model that comes as a lone denoiser. A whole model can also take a VAE or a tiny autoencoder.
+SEPARATE_FILES = tuple(name for name in MODEL_FILES if name not in ("model", "vae", "taesd"))
+
+# The option that each spelling means. `updated` turns no_failover into failover.
+OPTION_NAMES = {spelling: name for name, field in FIELDS.items() for spelling in (name, *field.aliases)}
+OPTION_NAMES["no_failover"] = "no_failover"
+
+
+def _spelt(key: object) -> str:
+    return "_".join(str(key)[:100].lower().replace("-", " ").replace("_", " ").split())
+
+
+def known_option(key: object) -> str | None:
+    """The field for a flag or a column's heading, however it is cased and spaced: 'CFG Scale' is cfg_scale."""
+    return OPTION_NAMES.get(_spelt(key))
+
+
+def option_name(key: object) -> str:
+    """As `known_option`, but it raises with a suggestion, which is slow to find."""
+    if name := known_option(key):
+        return name
+    cause = f"{shown(key)} is not an option"
+    if close := difflib.get_close_matches(_spelt(key), OPTION_NAMES, n=1):
+        raise OptionError(cause, remedy=f"did you mean {flag_of(close[0])!r}?")
+    raise OptionError(cause, usage="'sdnet generate --help' lists them")
