@@ -193,7 +193,10 @@ def unipc(
 
 
 def _unipc_weights(h: float, places: list[float], bh2: bool) -> tuple[np.ndarray, np.ndarray]:
-    """For the earlier guesses, which lie at `places` in units of this step. The corrector's end with the next guess."""
+    """Return the predictor's and the corrector's weights for the earlier guesses.
+
+    Those lie at `places`, in units of this step. The corrector has one more weight, for the next guess.
+    """
     scale, phi, moments = -math.expm1(-h) if bh2 else h, math.expm1(-h) / -h, []
     for order in range(1, len(places) + 2):
         phi = (phi - 1 / math.factorial(order)) / -h

@@ -146,9 +146,9 @@ def choose_recipe(
     zero_snr: bool = False,
     presets: Mapping[str, Preset] = {},
 ) -> Recipe:
-    """What is given wins over the preset, and the preset over the model's `defaults`. `presets` are the model's own.
+    """The options override the preset, which overrides the model's `defaults`. `presets` are the model's own.
 
-    Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's may end in a schedule's.
+    Names may be A1111's, stable-diffusion.cpp's or ComfyUI's, and a sampler's name may end in a schedule's.
     """
     known = {**PRESETS, **presets}
     preset = _find_preset(preset, known)

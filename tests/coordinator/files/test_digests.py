@@ -137,10 +137,12 @@ def test_a_damaged_converted_tensor_is_made_again_and_no_other(tmp_path, home):
     assert load(path) == (weights, [])
 
 
-def test_an_earlier_releases_record_is_used_and_its_converted_tensors_are_checked(tmp_path, home):
+def test_a_record_without_a_checksum_is_used_and_its_converted_tensors_are_checked(tmp_path, home):
     plain, narrow = save(tmp_path / "m.safetensors", STATE), write_gguf(tmp_path / "m.gguf", STATE, CONVERTED)
     hashed, converted = load(plain)[0], load(narrow)[0]
-    for file in home.glob("hashes/v1/*.json"):
+    records = list(home.glob("hashes/v1/*.json"))
+    assert len(records) == 2
+    for file in records:
         record = json.loads(file.read_text())
         file.write_text(json.dumps({key: record[key] for key in ("version", "path", "stamp", "digests")}))
     overwrite_unseen(converted["a"].location.path)

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from sdnet.migrations.prompts import needs_version_1_syntax
 from sdnet.options import PROMPT_SYNTAXES
 from sdnet.text import PromptError, dialects, editing, extract_loras
 from sdnet.text.editing import Timeline
@@ -208,7 +209,7 @@ def test_any_text_is_read_or_refused_clearly(text, syntax):
 
 @settings(max_examples=500)
 @given(SOUP.map("".join))
-def test_a_prompt_that_is_not_marked_as_newer_reads_as_at_first(text):
-    if not dialects.meant_otherwise_at_first(text):
+def test_a_prompt_that_does_not_need_the_sdnet_1_syntax_has_no_comments_or_edits(text):
+    if not needs_version_1_syntax(text):
         assert dialects.without_comments(text, dialects.DIALECTS["a1111"]) == text
         assert editing.parse_parts(text) == (editing.PromptPart((text,) * bool(text)),)

@@ -67,7 +67,7 @@ class KleinModel(DitModel[KleinConfig]):
         if name := next((name for name in own if {"kv", "bkv", "kvcache"} & set(name.words)), None):
             return name.guess("kv", "klein KV")
         if self._has_kv_folder and not any(name.says("klein") for name in own):
-            return Guess("kv", "the model that lends its other files is klein KV")
+            return Guess("kv", "the model that supplies its other files is klein KV")
         return super().guess_preset(own, loras)
 
     def is_named_distilled(self, name: ParsedName) -> bool:
