@@ -1,1 +1,1 @@
-from sdnet.text.wildcards import WildcardFolder as WildcardFolder
+from sdnet.text.wildcards import WildcardFolder as WildcardFolder  # noqa: F401 MOVED
