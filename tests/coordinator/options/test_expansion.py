@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet import Options, SdnetError
-from sdnet.series import expand, is_series, picture_count
-from sdnet.series.axes import read_axis, spelt_out
+from sdnet.options.axes import read_axis, spelt_out
+from sdnet.options.expansion import expand, is_series, picture_count
 
 
 @pytest.fixture(autouse=True)

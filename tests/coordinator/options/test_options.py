@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from sdnet import Control, Lora, Options, SdnetError
 from sdnet.cli import flags
-from sdnet.options import _NAMES
+from sdnet.options import OPTION_NAMES
 
 
 def typed(line):
@@ -113,7 +113,7 @@ anything = st.recursive(
 )
 
 
-@given(st.lists(st.tuples(st.sampled_from(sorted(_NAMES)), anything), min_size=10, max_size=30))
+@given(st.lists(st.tuples(st.sampled_from(sorted(OPTION_NAMES)), anything), min_size=10, max_size=30))
 def test_any_value_is_refused_clearly_or_survives_json(changes):
     options = Options()
     for name, value in changes:
