@@ -13,9 +13,9 @@ if TYPE_CHECKING:
         Pipeline,
         Result,
         generate,
-        options_from_picture,
         upscale,
     )
+    from sdnet.records.from_image import options_from_picture
     from sdnet_proto.errors import Cancelled, SdnetError
 
 __all__ = [
@@ -35,11 +35,12 @@ __all__ = [
     "upscale",
 ]
 
-# Imported on first use, because `sdnet serve-worker` on a phone must not load the coordinator's libraries.
+# Each name is imported on first use, because `sdnet serve-worker` on a phone must not load the coordinator's libraries.
 _HOMES = {
     **dict.fromkeys(__all__, "sdnet.pipeline"),
     **dict.fromkeys(("Cancellation", "Events", "Step"), "sdnet.context"),
     **dict.fromkeys(("Control", "Lora", "Options"), "sdnet.options"),
+    "options_from_picture": "sdnet.records.from_image",
     **dict.fromkeys(("Cancelled", "SdnetError"), "sdnet_proto.errors"),
 }
 

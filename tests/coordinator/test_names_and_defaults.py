@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from sdnet.cli.bars import open_bar
 from sdnet.cli.main import main
+from sdnet.cli.progress import open_bar
 from sdnet.cli.streams import safe_streams
 
 NAME = b"a\x1b]0;title\x07\xff\xe2\x80\xae"

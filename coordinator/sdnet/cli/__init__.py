@@ -1,1 +1,1 @@
-"""The `sdnet` command: one module for each subcommand."""
+"""The `sdnet` command: `main.py` lists its subcommands and their modules."""

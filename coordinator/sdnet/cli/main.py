@@ -10,34 +10,49 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from importlib import import_module
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from sdnet.cli import saved
 from sdnet.cli.process import INTERRUPTED
 from sdnet.cli.streams import on_one_line, safe_streams
 from sdnet_proto.errors import SdnetError
 
-# Each module has add_arguments(parser) and run(args), which returns the exit code.
+
+class Command(NamedTuple):
+    module: str
+    summary: str
+    add_arguments: str = "add_arguments"  # the module's function that takes the parser
+    run: str = "run"  # its function that takes the parsed arguments and returns the exit code
+
+
 COMMANDS = {
-    "generate": ("sdnet.cli.generate", "Draw a picture."),
-    "upscale": ("sdnet.cli.upscale", "Enlarge a picture with an ESRGAN network, over all workers."),
-    "plan": ("sdnet.cli.plan", "Show where each module would run, its memory and time, and why."),
-    "serve-worker": ("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
-    "workers": ("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),
-    "models": ("sdnet.cli.models", "List the files in --models-dir, with each one's family."),
-    "cache": ("sdnet.cli.cache", "List or free what this machine and each worker keep on disk, by model."),
-    "doctor": ("sdnet.cli.doctor", "Find this machine's drivers, test the kernels and say how to fix what fails."),
-    "bench": ("sdnet.cli.bench", "Measure a worker, with no model file."),
-    "key": ("sdnet.cli.key", "Print the cluster's key, making one if there is none."),
-    "join": ("sdnet.cli.join", "Join this machine's cluster with another device's, by its key."),
-    "farm": ("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
-    "serve": ("sdnet.cli.serve", "Serve the web page, and A1111's and OpenAI's APIs."),
+    "generate": Command("sdnet.cli.generate", "Draw a picture."),
+    "upscale": Command(
+        "sdnet.cli.generate",
+        "Enlarge a picture with an ESRGAN network, over all workers.",
+        "add_upscale_arguments",
+        "run_upscale",
+    ),
+    "plan": Command("sdnet.cli.plan", "Show where each module would run, its memory and time, and why."),
+    "serve-worker": Command("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
+    "workers": Command("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),
+    "models": Command("sdnet.cli.models", "List the files in --models-dir, with each one's family."),
+    "cache": Command("sdnet.cli.cache", "List or free what this machine and each worker keep on disk, by model."),
+    "doctor": Command(
+        "sdnet.cli.doctor", "Find this machine's drivers, test the kernels and say how to fix what fails."
+    ),
+    "bench": Command("sdnet.cli.bench", "Measure a worker, with no model file."),
+    "key": Command("sdnet.cli.key", "Print the cluster's key, making one if there is none."),
+    "join": Command("sdnet.cli.join", "Join this machine's cluster with another device's, by its key."),
+    "farm": Command("sdnet.cli.farm", "Draw every row of a job file, over all workers."),
+    "serve": Command("sdnet.cli.serve", "Serve the web page, and A1111's and OpenAI's APIs."),
 }
-USER_ERROR, BROKEN_PIPE = 2, 141
+USER_ERROR = 2
+BROKEN_PIPE = 141
 _PACKAGES = ("sdnet", "sdnet_worker", "sdnet_kernels", "sdnet_proto")
 
 
-class _Parser(argparse.ArgumentParser):
+class _CommandParser(argparse.ArgumentParser):
     """Reports a mistake in a line or two, where argparse would bury it under the whole usage text."""
 
     _hint = ""
@@ -64,15 +79,24 @@ class _Parser(argparse.ArgumentParser):
         return args
 
     def parsed_over(self, words: Sequence[str], defaults: Sequence[str]) -> argparse.Namespace:
-        """A picture's options stay apart in `saved`, since some of them go together."""
+        """Parse the typed words over the saved ones.
+
+        The saved options of a picture go to `args.saved`, because one typed option can make several of them invalid.
+        """
         actions = self._option_string_actions
-        typed = {actions[flag].dest for word in words if (flag := word.partition("=")[0]) in actions} - {"given"}
-        kept = [word for word in defaults if actions[word.partition("=")[0]].dest not in typed]
-        of_picture = [word for word in kept if actions[word.partition("=")[0]].dest == "given"]
+
+        def dest(word: str) -> str | None:
+            action = actions.get(word.partition("=")[0])
+            return action.dest if action else None
+
+        typed = set(map(dest, words)) - {"given"}
+        kept = [word for word in defaults if dest(word) not in typed]
+        of_picture = sum(dest(word) == "given" for word in kept)
         self._hint = f" Some flags come from {saved.path()}." if kept else ""
         args = self.parsed([*kept, *words])
         if of_picture:
-            args.saved, args.given = args.given[: len(of_picture)], args.given[len(of_picture) :]
+            args.saved = args.given[:of_picture]
+            args.given = args.given[of_picture:]
         return args
 
     def refuse(self, leftovers: list[str]) -> NoReturn:
@@ -82,11 +106,11 @@ class _Parser(argparse.ArgumentParser):
         self.error(f"{self.prog} has no option {flag[:80]}.{_suggestion(flag, self._own_flags())}")
 
     def _own_flags(self) -> list[str]:
-        """Without other tools' flags that are only there to be named, which would be poor guesses."""
+        """The flags that --help shows. Those of other tools, which are only reported, would be poor suggestions."""
         return [flag for flag, action in self._option_string_actions.items() if action.help != argparse.SUPPRESS]
 
 
-class _Formatter(logging.Formatter):
+class _LogFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         text = super().format(record)
         # No name with a line break in it may pose as another message.
@@ -105,7 +129,7 @@ def _suggestion(word: str, known: list[str]) -> str:
 
 
 def _overview() -> str:
-    commands = "\n".join(f"  {name:<14}{summary}" for name, (_, summary) in COMMANDS.items())
+    commands = "\n".join(f"  {name:<14}{command.summary}" for name, command in COMMANDS.items())
     return (
         "usage: sdnet COMMAND [OPTIONS]\n\nStable Diffusion across the devices you already own.\n\n"
         f"{commands}\n\n'sdnet COMMAND --help' lists a command's options. A first picture, with no download:\n"
@@ -116,30 +140,30 @@ def _overview() -> str:
 def _set_up_logging(verbosity: int) -> None:
     """Warnings and INFO always show; -v adds DEBUG, where the reasons for automatic choices go."""
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_Formatter())
+    handler.setFormatter(_LogFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     for package in _PACKAGES:
         logging.getLogger(package).setLevel(logging.DEBUG if verbosity else logging.INFO)
 
 
-def _run(command: str, words: Sequence[str]) -> int:
-    module_name, summary = COMMANDS[command]
-    module = import_module(module_name)
-    # No abbreviations: a script that relied on one would break when a later release adds a flag.
-    parser = _Parser(prog=f"sdnet {command}", description=summary, allow_abbrev=False)
-    module.add_arguments(parser)
+def _run(name: str, words: Sequence[str]) -> int:
+    command = COMMANDS[name]
+    module = import_module(command.module)
+    # Flags cannot be abbreviated, since a script that relied on that would break when a new flag is added.
+    parser = _CommandParser(prog=f"sdnet {name}", description=command.summary, allow_abbrev=False)
+    getattr(module, command.add_arguments)(parser)
     if "--verbose" not in parser._option_string_actions:
         parser.add_argument("-v", "--verbose", action="count", default=0, help="log each automatic choice and why")
     if "--models-dir" not in parser._option_string_actions:  # so that an alias may give it to every command
         parser.add_argument("--models-dir", help=argparse.SUPPRESS)
-    parser.add_argument("--no-defaults", action="store_true", help=f"pass over the saved defaults, {saved.NAME}")
+    parser.add_argument("--no-defaults", action="store_true", help=f"ignore the saved defaults, {saved.NAME}")
     words = parser.with_values_attached(words)
     if "--no-defaults" in words or {"-h", "--help"} & set(words):
         args = parser.parsed(words)
     else:
-        args = parser.parsed_over(words, saved.words_for(command, list(COMMANDS), parser._option_string_actions))
+        args = parser.parsed_over(words, saved.words_for(name, list(COMMANDS), parser._option_string_actions))
     _set_up_logging(args.verbose)
-    return int(module.run(args))
+    return int(getattr(module, command.run)(args))
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -176,5 +200,5 @@ def _main(words: list[str]) -> int:
 
 
 def _say(text: str) -> None:
-    with suppress(OSError):  # the log may be on the disk that is full
+    with suppress(OSError):  # The log may be on the disk that is full.
         print(text, file=sys.stderr, flush=True)

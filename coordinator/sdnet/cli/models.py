@@ -10,17 +10,17 @@ from pathlib import Path
 from typing import Any
 
 from sdnet.cli import saved
-from sdnet.cli.flags import MODELS_DIR_HELP
 from sdnet.cli.table import table
 from sdnet.families.describing import describe
-from sdnet.files.holdings import size_of
+from sdnet.files.disk_cache import size_of
 from sdnet.files.sources import DEMO
-from sdnet.pipeline.models_folder import FILE_KINDS, ModelsFolder
+from sdnet.lookup.models_folder import FILE_KINDS, ModelsFolder
+from sdnet.options import FIELDS
 from sdnet_proto.sizes import format_size
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--models-dir", metavar="FOLDER", help=MODELS_DIR_HELP)
+    parser.add_argument("--models-dir", metavar="FOLDER", help=FIELDS["models_dir"].help)
     parser.add_argument("--json", action="store_true", help="print the list as JSON")
 
 
@@ -33,14 +33,16 @@ def _files(folder: ModelsFolder) -> Iterator[dict[str, Any]]:
 
 
 def run(args: argparse.Namespace) -> int:
-    files = list(_files(ModelsFolder(Path(expanduser(args.models_dir)) if args.models_dir else None)))
+    root = Path(expanduser(args.models_dir)) if args.models_dir else None
+    files = list(_files(ModelsFolder(root)))
     if args.json:
         print(json.dumps({"models": files}))
         return 0
     rows = [("NAME", "KIND", "SIZE", "FAMILY")]
     for file in files:
         size = "built in" if file["bytes"] is None else format_size(file["bytes"])
-        rows.append((file["name"], file["kind"], size, ": ".join(filter(None, (file["family"], file["problem"])))))
+        family = ": ".join(filter(None, (file["family"], file["problem"])))
+        rows.append((file["name"], file["kind"], size, family))
     print(table(rows))
     if not args.models_dir:
         print(f"\nTo list your own, give --models-dir FOLDER, or put models-dir = 'FOLDER' in {saved.path()}")

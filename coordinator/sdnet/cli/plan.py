@@ -8,8 +8,8 @@ import json
 from sdnet.cli import flags
 from sdnet.cli.progress import shown_progress
 from sdnet.cli.table import table
-from sdnet.cluster import Plan
 from sdnet.pipeline import Pipeline
+from sdnet.planning import Plan
 from sdnet.planning.place import by_public_name
 from sdnet.planning.reasons import format_seconds
 from sdnet.planning.splits import held_in_words, splits_report
@@ -21,15 +21,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_picture_flags(parser)
     flags.add_cluster_flags(parser)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
-    # So that any generate command can be planned as it stands.
+    # These are accepted and ignored, so that any generate command can be planned as it stands.
     for ignored in ("-o --output", "--trace", "--preview", "--preview-path", "--preview-interval"):
         parser.add_argument(*ignored.split(), help=argparse.SUPPRESS)
 
 
 def _describe(plan: Plan, devices: dict[str, str]) -> str:
     rows = [("WORKER", "DEVICE", "MODULES", "PEAK MEMORY")]
-    for worker in dict.fromkeys(name for seats in plan.placement.values() for name in seats):
-        own = [held_in_words(module, seats, worker) for module, seats in plan.placement.items() if worker in seats]
+    for worker in dict.fromkeys(name for holders in plan.placement.values() for name in holders):
+        own = [held_in_words(module, names, worker) for module, names in plan.placement.items() if worker in names]
         rows.append((worker, devices.get(worker, ""), ", ".join(own), format_size(plan.memory.get(worker, 0))))
     if plan.seconds is None:
         time = "No time can be predicted, since a module may not fit."

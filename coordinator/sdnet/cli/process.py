@@ -20,17 +20,20 @@ def _end(code: int) -> NoReturn:
 
 
 def _report_unraisable(unraisable: Any) -> None:
-    if isinstance(unraisable.exc_value, KeyboardInterrupt):  # it fell into a finaliser, which would swallow it
+    if isinstance(unraisable.exc_value, KeyboardInterrupt):  # Ctrl-C fell into a finaliser, which would swallow it.
         _end(INTERRUPTED)
     sys.__unraisablehook__(unraisable)
 
 
 def script() -> NoReturn:
-    """It ends after the exit handlers and before the interpreter is taken apart.
+    """Run the command, and end the process after the exit handlers and before the interpreter is taken apart.
 
-    That would kill each background thread where it stands, and one inside a native library then aborts the process.
+    Taking it apart would kill each background thread where it stands, and a thread that is killed inside a native
+    library aborts the process.
     """
-    code, pressed, finished = 1, False, False
+    code = 1
+    pressed = False
+    finished = False
 
     def interrupt(*_: object) -> None:
         nonlocal pressed
@@ -40,9 +43,9 @@ def script() -> NoReturn:
         raise KeyboardInterrupt
 
     sys.unraisablehook = _report_unraisable
-    atexit.register(lambda: _end(code))  # the first to be registered runs last
+    atexit.register(lambda: _end(code))  # The first handler to be registered runs last.
     try:
-        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a shell's background job ignores it
+        if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A shell's background job ignores Ctrl-C.
             signal.signal(signal.SIGINT, interrupt)
         from sdnet.cli.main import main
 
@@ -50,7 +53,7 @@ def script() -> NoReturn:
     except SystemExit as leaving:
         code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
     except BaseException:
-        if not pressed:  # a library that is interrupted while it is imported may raise any error
+        if not pressed:  # A library that is interrupted while it is imported may raise any error.
             raise
         code = INTERRUPTED
     finally:

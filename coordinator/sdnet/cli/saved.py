@@ -5,30 +5,40 @@ from __future__ import annotations
 import argparse
 import os
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import fields
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sdnet.option_parts import flag_of
-from sdnet.options import MODEL_FILES, SIDES, OptionError, Options, known_option
+from sdnet.options import (
+    FIELDS,
+    MODEL_FILES,
+    PRESET_OPTIONS,
+    SIDES,
+    Field,
+    FieldKind,
+    OptionError,
+    Options,
+    flag_of,
+    known_option,
+)
+from sdnet.options.values import shown
 from sdnet.text_files import as_text
-from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
 
-NAME, VERSION = "defaults.toml", 1
+NAME = "defaults.toml"
+VERSION = 1
 # tomllib takes time and memory by the square of the number of dots in a key.
-_MAX_CHARACTERS, _MAX_DOTS = 1 << 18, 3000
+_MAX_CHARACTERS = 1 << 18
+_MAX_DOTS = 3000
 # Beside the flags of a picture, these may stand at the top of the file, for every command that has them.
 _SHARED = ("worker", "threads", "max-memory", "max-alloc", "models-dir")
+# These cannot stand at the top of the file, and only `output` can stand under a command's name.
 _NEVER = ("from", "mode", "output", "help", "no-defaults")
-# These say where things are, and so also hold for a picture that --from draws again.
-_OF_THE_MACHINE = ("place", "split", "failover", "no-failover", "conv-direct", "flash-attn")
-_OF_THE_MODEL = tuple(map(flag_of, MODEL_FILES))
-# These can be checked apart from what is typed.
-_PLAIN = {flag_of(spec.name) for spec in fields(Options)} - set(map(flag_of, SIDES))
-_OF_A_PRESET = ("sampling-method", "scheduler", "steps", "cfg-scale", "eta")
+_OF_THE_MACHINE = {field.flag for field in FIELDS.values() if field.of_machine}
+_OF_A_CONTROLNET = {field.flag for field in FIELDS.values() if field.is_control_column}
+# Whether these are valid does not depend on what is typed, so an error in one is the file's.
+_CHECKED_ALONE = {field.flag for field in FIELDS.values() if field.name not in SIDES} - _OF_A_CONTROLNET
 
 
 def path() -> Path:
@@ -36,7 +46,7 @@ def path() -> Path:
 
 
 def _text() -> str:
-    if not os.path.isfile(path()):  # reading a pipe might never end
+    if not os.path.isfile(path()):  # Reading a pipe might never end.
         raise ValueError("it is not an ordinary file")
     with open(path(), "rb") as file, as_text(file) as decoded:
         text = decoded.read(_MAX_CHARACTERS + 1)
@@ -53,30 +63,34 @@ def _read() -> dict[str, Any]:
     except (OSError, ValueError, RecursionError) as problem:
         raise SdnetError(
             f"{path()} cannot be read: {getattr(problem, 'strerror', problem)}. A line looks like steps = 30 or "
-            "model = 'dreamy', and a Windows path takes single quotes; --no-defaults passes the file over"
+            "model = 'dreamy', and a Windows path takes single quotes; --no-defaults ignores the file"
         ) from None
     if saved.pop("version", VERSION) != VERSION:
-        raise SdnetError(f"{path()} is for a newer sdnet; upgrade, or pass it over with --no-defaults")
+        raise SdnetError(f"{path()} is for a newer sdnet; upgrade, or ignore it with --no-defaults")
     return saved
 
 
 def words_for(command: str, commands: Sequence[str], flags: Mapping[str, argparse.Action]) -> list[str]:
     """The flags that the file gives a command. `flags` are those that the command has."""
     saved = _read()
-    own = {key: saved.pop(key) for key in commands if isinstance(saved.get(key), dict)}.get(command, {})
+    sections = {key: saved.pop(key) for key in commands if isinstance(saved.get(key), dict)}
     chosen: dict[str, Any] = {}
     for key, value in saved.items():
         flag = _flag(key, flags)
-        is_shared = flag[2:] not in _NEVER and (flag[2:] in _SHARED or hasattr(_action(flag, flags), "key"))
-        if is_shared and _action(flag, flags):
-            chosen[flag] = value
-        elif not is_shared and ("--prompt" in flags or (flag in flags and not known_option(key))):
+        is_of_picture = flag in flags and flags[flag].dest == "given"
+        if flag[2:] not in _NEVER and (flag[2:] in _SHARED or is_of_picture):
+            if flag in flags:
+                chosen[flag] = value
+        elif "--prompt" in flags or (flag in flags and not known_option(key)):
             raise SdnetError(
                 f"{path()}: {key[:80]!r} is not an option of a picture; a command's own flags go under its name, "
                 "such as [generate] or [serve]"
             )
-    for key, value in own.items():
-        if not _action(flag := _flag(key, flags), flags) or flag[2:] in set(_NEVER) - {"output"}:
+    for key, value in sections.get(command, {}).items():
+        flag = _flag(key, flags)
+        # Some of a command's own switches have a flag only for switching them off.
+        is_known = flag in flags or f"--no-{flag[2:]}" in flags
+        if not is_known or flag[2:] in set(_NEVER) - {"output"}:
             raise SdnetError(f"{path()}: [{command}] cannot set {key[:80]!r}; see 'sdnet {command} --help'")
         chosen[flag] = value
     return [word for flag, value in chosen.items() for word in _words(flag, value, flags)]
@@ -87,33 +101,38 @@ def _flag(key: str, flags: Mapping[str, argparse.Action]) -> str:
     return next((flag for flag in spellings if flag in flags), spellings[0])
 
 
-def _action(flag: str, flags: Mapping[str, argparse.Action]) -> argparse.Action | None:
-    """Some switches, such as failover, have a flag only for switching them off."""
-    return flags.get(flag) or flags.get(f"--no-{flag[2:]}")
+def _field(flag: str) -> Field | None:
+    return FIELDS.get(known_option(flag) or "")
 
 
-def _words(flag: str, value: Any, flags: Mapping[str, argparse.Action]) -> Iterator[str]:
+def _words(flag: str, value: Any, flags: Mapping[str, argparse.Action]) -> list[str]:
+    """One line of the file, as the words that would be typed for it."""
     if flag not in flags or flags[flag].nargs == 0:
         if not isinstance(value, bool):
             raise SdnetError(f"{path()}: {flag[2:]} must be true or false, without quotes")
-        yield from {flag if value else f"--no-{flag[2:]}"} & flags.keys()
-    elif isinstance(value, dict):  # such as place = { unet = "phone" }
+        switch = flag if value else f"--no-{flag[2:]}"
+        return [switch] if switch in flags else []
+    if isinstance(value, dict):  # such as place = { unet = "phone" }
         entries = (f"{_word(flag, key)}={_word(flag, each)}" for key, each in value.items())
-        yield f"{flag}={','.join(entries)}"
-    else:
-        words = [_word(flag, each) for each in (value if isinstance(value, list) else [value])]
-        for word in [",".join(words)] if flag.endswith("sigmas") else words:
-            # A command may run anywhere, so a folder is relative to the file.
-            yield f"{flag}={home() / os.path.expanduser(word) if flag.endswith('-dir') else word}"
+        return [f"{flag}={','.join(entries)}"]
+    words = [_word(flag, each) for each in (value if isinstance(value, list) else [value])]
+    field = _field(flag)
+    if field and isinstance(field.default, tuple) and not field.repeats:  # One flag takes the whole list of sigmas.
+        words = [",".join(words)]
+    if flag.endswith("-dir"):  # A command may run anywhere, so a folder is relative to the file.
+        words = [str(home() / os.path.expanduser(word)) for word in words]
+    return [f"{flag}={word}" for word in words]
 
 
 def _word(flag: str, value: Any) -> str:
     """The value as it would be typed. What could not be typed is refused here, since no flag's reader expects it."""
     if isinstance(value, dict | list):
         raise SdnetError(f"{path()}: {flag[2:]} has a list or a table where a text or a number should be")
+    field = _field(flag)
+    is_prompt = field is not None and field.kind is FieldKind.PROMPT
     try:
         word = str(value)
-        is_usable = flag.endswith("prompt") or b"\0" not in os.fsencode(word)
+        is_usable = is_prompt or b"\0" not in os.fsencode(word)
     except ValueError:  # a number with thousands of digits, or a name that this system's encoding lacks
         is_usable = False
     if not is_usable:
@@ -121,26 +140,31 @@ def _word(flag: str, value: Any) -> str:
     return word
 
 
-def beneath(typed: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any]:
+def still_valid(saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options of a picture that still hold beside the `typed` ones."""
     if "from" in typed:
-        return {flag: value for flag, value in saved.items() if flag in _OF_THE_MACHINE or flag.endswith("-dir")}
-    gone = set(typed)
+        return {flag: value for flag, value in saved.items() if flag in _OF_THE_MACHINE}
+    ignored = set(typed)
     if "diffusion-model" in typed or ("model" in typed and saved.keys() & {"model", "diffusion-model"}):
-        gone.update(_OF_THE_MODEL)  # the saved files went with the saved model
+        ignored.update(map(flag_of, MODEL_FILES))  # The saved VAE and encoders belong to the saved model.
     if "preset" in typed:
-        gone.update(_OF_A_PRESET)
+        ignored.update(map(flag_of, PRESET_OPTIONS))
     if "sampling-method" in typed and "scheduler" in saved:
         from sdnet.sampling import find_sampler  # imported late, since it brings in numpy
 
-        gone.update(["scheduler"] if find_sampler(typed["sampling-method"])[1] else [])  # as in "DPM++ 2M Karras"
+        _, schedule = find_sampler(typed["sampling-method"])
+        if schedule:  # The sampler's name holds one, as "DPM++ 2M Karras" does.
+            ignored.add("scheduler")
     if typed.keys() & {"steps", "scheduler"}:
-        gone.add("sigmas")
+        ignored.add("sigmas")
     if "control-net" in typed:
-        gone.update(flag for flag in saved if flag.startswith("control-") or flag == "canny")
-    kept = {flag: value for flag, value in saved.items() if flag not in gone}
+        ignored |= _OF_A_CONTROLNET
+    kept = {flag: value for flag, value in saved.items() if flag not in ignored}
     try:
-        Options.from_dict({flag: value for flag, value in kept.items() if flag in _PLAIN})
-    except OptionError as problem:
-        raise OptionError(f"{path()}: {problem}") from None
+        Options.from_dict({flag: value for flag, value in kept.items() if flag in _CHECKED_ALONE})
+    except OptionError as error:
+        problem = error.problem
+        raise OptionError(
+            f"{path()}: ", *problem.cause, field=problem.field, remedy=problem.remedy, usage=problem.usage
+        ) from None
     return kept

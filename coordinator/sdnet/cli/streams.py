@@ -19,7 +19,7 @@ _NAME_BYTES = "sdnet-name-bytes"
 
 
 def escaped(text: str) -> str:
-    """With control and bidirectional characters written out, as in \\x1b. Line breaks stay."""
+    """The text with control and bidirectional characters written out, as in \\x1b. Line breaks stay."""
     return UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -27,9 +27,10 @@ def on_one_line(text: str) -> str:
     return escaped(text).replace("\n", "\\n")
 
 
-class _Escaping:
+class _EscapingStream:
     def __init__(self, stream: TextIO, shows_bars: bool) -> None:
-        self._stream, self._shows_bars = stream, shows_bars
+        self._stream = stream
+        self._shows_bars = shows_bars
 
     def write(self, text: str) -> int:
         movement = _BAR_MOVEMENT.match(text) if self._shows_bars else None
@@ -67,7 +68,7 @@ def safe_streams() -> Iterator[None]:
         if isinstance(output, io.TextIOWrapper):
             encoding = output.encoding if output.isatty() else sys.getfilesystemencoding()
             output.reconfigure(encoding=encoding, errors=_NAME_BYTES)
-        output = _Escaping(output, shows_bars=False) if output.isatty() else output
-        errors = _Escaping(errors, shows_bars=errors.isatty())
+        output = _EscapingStream(output, shows_bars=False) if output.isatty() else output
+        errors = _EscapingStream(errors, shows_bars=errors.isatty())
         with redirect_stdout(output), redirect_stderr(errors):
             yield

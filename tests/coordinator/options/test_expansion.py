@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from sdnet import Options, SdnetError
 from sdnet.options.axes import read_axis, spelt_out
-from sdnet.options.expansion import expand, is_series, picture_count
+from sdnet.options.expansion import expand, is_series, picture_count, with_seeds
 
 
 @pytest.fixture(autouse=True)
@@ -70,7 +70,7 @@ def test_any_values_give_a_grid_or_a_message(pieces, name):
     try:
         cells = series(vary=[f"{name}={''.join(pieces)}"]).cells
     except SdnetError as error:
-        assert "--vary" in str(error)
+        assert "--vary" in str(error) and error.problem.field == "vary"
     else:
         assert 1 <= len(cells) <= 1000
 
@@ -197,6 +197,8 @@ def test_a_controlnets_pictures_may_all_come_from_the_grid():
         ({"vary": "tile-size=64,128"}, "without --tiled"),
         ({"vary": "steps=1,2", "mode": "upscale"}, "only enlarged"),
         ({"vary": "init-img=a,b", "init_img": "in"}, "is a folder"),
+        ({"vary": "init-img=empty"}, "holds no pictures"),
+        ({"vary": "width=64,100"}, "--width must be a multiple of 8"),
         ({"init_img": "empty"}, "holds no pictures"),
         ({"init_img": "in", "mask": "some"}, "no picture named like b.png"),
         ({"init_img": "in", "control_net": "x", "control_image": "some"}, "no picture named like b.png"),
@@ -206,8 +208,47 @@ def test_refusals_name_the_cause(given, cause):
     touch("in", "a.png", "b.png")
     touch("some", "a.png", "c.png")
     touch("empty")
-    with pytest.raises(SdnetError, match=cause):
+    with pytest.raises(SdnetError, match=cause) as refusal:
         series(**given)
+    problem = refusal.value.problem
+    assert problem.field == "vary" if "vary" in given else problem.field in (*given, "control_image")
+    assert not any("--" in part for part in (*problem.cause, problem.remedy) if isinstance(part, str))
+
+
+def test_a_cell_knows_the_fields_that_the_grid_set():
+    cells = series(prompt="red", vary=["sampler=a,b", "prompt-sr=red,tan"], batch_count=2).cells
+    assert {cell.varied_fields for cell in cells} == {frozenset({"sampling_method", "prompt"})}
+    assert series(prompt="{a|b}", sampler="a").cells[0].varied_fields == set()
+
+
+@pytest.mark.parametrize(
+    ("given", "seeds"),
+    [
+        ({"seed": 5}, [(5, 0), (6, 0)]),
+        ({"seed": 5, "subseed": 8, "subseed_strength": 0.1}, [(5, 8), (5, 9)]),
+        ({"seed": -1}, [(-1, 0), (-1, 0)]),
+        ({"seed": 5, "subseed": -1, "subseed_strength": 0.1}, [(5, -1), (5, -1)]),
+    ],
+)
+def test_a_plain_batch_has_a_cell_for_each_seed(given, seeds):
+    found = series(**given, batch_count=2, output="out.png")
+    assert found.is_plain_batch and not found.headings and not any(cell.varied for cell in found.cells)
+    wanted = [Options.from_dict(given | {"seed": seed, "subseed": subseed}) for seed, subseed in seeds]
+    assert [cell.options for cell in found.cells] == wanted
+    assert not series(prompt="{a|b}").is_plain_batch
+
+
+def test_an_upscale_keeps_only_its_own_options():
+    [cell] = series(mode="upscale", init_img="a.png", prompt="{a|b}", batch_count=3, upscale_repeats=2).cells
+    assert cell.options == Options(mode="upscale", init_img="a.png", upscale_repeats=2)
+
+
+def test_only_negative_seeds_are_drawn():
+    fixed = Options(seed=1, subseed=2)
+    assert with_seeds(fixed) == fixed
+    drawn = [with_seeds(Options(seed=-1, subseed=-1, subseed_strength=0.5)) for _ in range(3)]
+    assert len({seed for each in drawn for seed in each.seeds(0) if 0 <= seed < 2**32 - 1000}) == 6
+    assert with_seeds(Options(seed=7, subseed=-1)).seeds(0) == (7, 0)
 
 
 def test_a_folder_past_the_limit_is_refused():

@@ -2,6 +2,8 @@ import argparse
 import contextlib
 import json
 import shlex
+import subprocess
+import sys
 
 import pytest
 from hypothesis import given
@@ -9,7 +11,7 @@ from hypothesis import strategies as st
 
 from sdnet import Control, Lora, Options, SdnetError
 from sdnet.cli import flags
-from sdnet.options import OPTION_NAMES
+from sdnet.options import FIELDS, OPTION_NAMES, FieldKind
 
 
 def typed(line):
@@ -94,6 +96,48 @@ def test_prompt_files_as_editors_save_them(tmp_path, encoding):
 def test_a_mistake_is_named(line, cause):
     with pytest.raises(SdnetError, match=cause):
         read(line)
+
+
+@pytest.mark.parametrize(
+    ("given", "field"),
+    [
+        ({"cfg": "x"}, "cfg_scale"),
+        ({"hires-width": 100}, "hires_width"),
+        ({"lora": "a:200"}, "lora"),
+        ({"seed": 2**63 - 1, "batch-count": 2}, "seed"),
+        ({"control-net": "a"}, "control_image"),
+        ({"control-image": "a"}, "control_image"),
+        ({"control-net": "a", "control-image": "b", "control-end": 2}, "control_end"),
+        ({"control-net": "a|b|c", "control-image": "a|b|c", "canny": "on|off"}, "canny"),
+    ],
+)
+def test_a_refusal_carries_its_field_and_spells_no_flag(given, field):
+    with pytest.raises(SdnetError) as refusal:
+        Options.from_dict(given)
+    problem = refusal.value.problem
+    assert problem.field == field
+    assert not any("--" in part for part in (*problem.cause, problem.remedy) if isinstance(part, str))
+
+
+def test_the_rows_of_the_table_agree():
+    for field in FIELDS.values():
+        assert field.label and field.help and {field.needs, field.goes_with} <= {"", *FIELDS}
+        assert field.file_kind or field.kind is not FieldKind.MODEL_FILE
+        assert field.default is None or field.read(field.default) == field.default
+    assert len({field.label for field in FIELDS.values()}) == len(FIELDS)
+
+
+def test_each_switch_can_be_typed_on_and_off():
+    assert read("--vae-tiling --no-vae-tiling --no-failover --failover --no-pad-prompts --pad-prompts") == Options()
+    assert read("--no-failover --no-tiled --hires-steps 3 --no-hires") == Options(
+        failover=False, tiled=False, hires_steps=3
+    )
+
+
+def test_the_options_and_their_flags_import_no_heavy_library():
+    script = "import sys, sdnet.options.serialise, sdnet.cli.generate; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"numpy", "PIL", "grpc"} & set(loaded)
 
 
 def test_a_misspelt_option_gets_a_suggestion():
