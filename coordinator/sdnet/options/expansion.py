@@ -291,7 +291,7 @@ def _batch(options: Options, axes: list[Axis], points: list[Options]) -> list[di
     name = "subseed" if max(point.subseed_strength for point in points) else "seed"
     if any(axis.name == name for axis in axes):
         cause = (Flag("batch_count"), f" counts the {name} up, and ", VARY, " sets it too")
-        raise OptionError(*cause, remedy="leave one of them out")
+        raise OptionError(*cause, field="vary", remedy="leave one of them out")
     return [{name: getattr(options, name) + index} for index in range(options.batch_count)]
 
 
