@@ -1,1 +1,5 @@
-"""Reads what other tools write. Its tables say what is followed and what changes no picture. The rest is named."""
+"""Reads the parameters, workflows, flags, job lines and API requests of other tools.
+
+Each module has a table that says which fields sdnet follows and which cannot change a picture. Every other field is
+reported in a warning or refused.
+"""

@@ -1,4 +1,4 @@
-"""What the APIs of A1111, Forge and stable-diffusion.cpp take beyond the fields of the server's own schemas."""
+"""The API fields and settings of A1111, Forge and stable-diffusion.cpp that the server's schemas do not list."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import Any
 
 from sdnet.foreign.fields import HARMLESS, READ, Rule, Translation, unless
 
-# In each table, any other key is named unless its value says that it is off.
+# In each table, any other key is reported in a warning, unless its value says that it is off.
 FIELDS: dict[str, Rule] = {
     **dict.fromkeys(("do_not_save_samples", "do_not_save_grid", "outpath_samples", "outpath_grids"), HARMLESS),
     **dict.fromkeys(("force_task_id", "comments", "prompt_for_display", "extra_generation_params"), HARMLESS),
     **dict.fromkeys(("include_init_images", "do_not_reload_embeddings", "seed_enable_extras"), HARMLESS),
-    # These adjust something that is refused if it is on, or a kind of model that sdnet has none of.
+    # These adjust something that is refused if it is on, or a kind of model that sdnet does not support.
     **dict.fromkeys(("s_tmin", "s_tmax", "distilled_cfg_scale", "hr_distilled_cfg", "image_cfg_scale"), HARMLESS),
     **dict.fromkeys(("s_noise", "mask_round"), unless(1)),
     "ddim_discretize": unless("uniform"),
@@ -47,7 +47,7 @@ SETTINGS: dict[str, Rule] = {
     "uni_pc_skip_type": unless("time_uniform"),
     "uni_pc_order": unless(3),
 }
-# The starts of the settings for files, pages, memory and speed, or for something that is named if it is on.
+# Settings with these prefixes concern files, pages, memory or speed, or adjust something that is reported if it is on.
 _HARMLESS_SETTINGS = re.compile(
     "samples_|save_|grid_|outdir_|directories_|jpeg_|webp_|export_|img_|target_side|enable_pnginfo|temp_dir|clean_temp"
     "|use_original_name|use_upscaler_name|use_save_to|n_rows|font|notification_|return_|add_|show_|live_preview|ui_|js_"
@@ -61,10 +61,11 @@ _HARMLESS_SETTINGS = re.compile(
 
 
 def translate_settings(settings: Mapping[str, Any]) -> Translation:
-    """Those that name no file. The server looks the others up."""
+    """Translate the settings that name no file. The server looks the files up itself."""
     found = Translation()
     given = {key: value for key, value in settings.items() if value is not None}
-    found.take(SETTINGS, {key: given[key] for key in given if key in SETTINGS or not _HARMLESS_SETTINGS.match(key)})
+    relevant = {key: value for key, value in given.items() if key in SETTINGS or not _HARMLESS_SETTINGS.match(key)}
+    found.take(SETTINGS, relevant)
     if skip := given.get("CLIP_stop_at_last_layers"):
         found.given["clip-skip"] = None if skip == 1 else skip
     if source := given.get("randn_source"):

@@ -1,26 +1,66 @@
-"""ComfyUI's nodes as a graph to walk, and the table of those that sdnet follows."""
+"""The table of the ComfyUI nodes that sdnet follows, and a workflow as a graph of them."""
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
-from sdnet.foreign.comfyui_values import COMPUTED, MAX_TEXT
 from sdnet.foreign.fields import HARMLESS, READ, Rule, Translation, unless
 from sdnet_proto.errors import SdnetError
 
 MAX_NODES = 2000
-_MAX_DEPTH = 64  # of values that are computed from other values
-SWITCH, QWEN_ENCODER = "ComfySwitchNode", "TextEncodeQwenImage21"
+MAX_TEXT = 1 << 16
+_MAX_DEPTH = 64  # the longest chain of values that are computed from each other
+SWITCH = "ComfySwitchNode"
+QWEN_ENCODER = "TextEncodeQwenImage21"
 SAVERS = ("SaveImage", "SaveImageAdvanced", "PreviewImage", "SaveImageWebsocket")
 SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustom", "SamplerCustomAdvanced")
-# The flag that each gives, and the input that names the file.
+# For each loader, the flag that it sets and the input that names the file.
 LOADERS = {
     **dict.fromkeys(("CheckpointLoaderSimple", "CheckpointLoader"), ("model", "ckpt_name")),
     **dict.fromkeys(("UNETLoader", "UnetLoaderGGUF"), ("diffusion-model", "unet_name")),
+}
+_CASES = {"UPPERCASE": str.upper, "lowercase": str.lower, "Capitalize": str.capitalize, "Title Case": str.title}
+_TRIMS = {"Both": str.strip, "Left": str.lstrip, "Right": str.rstrip}
+
+
+class ValueNode(NamedTuple):
+    """A kind of node that computes a text, a number or a switch from its inputs."""
+
+    inputs: str  # their names, in the order of the function's arguments
+    outputs: Callable[..., list[Any]]  # it may raise ValueError and the like for inputs that make no sense
+
+
+def _replaced(text: str, old: str, new: str) -> list[str]:
+    if text.count(old) * len(new) > MAX_TEXT:
+        raise ValueError("too long")
+    return [text.replace(old, new)]
+
+
+def _resolution(aspect_ratio: str, megapixels: float, multiple: int) -> list[int]:
+    """The aspect ratio is a label such as '16:9 (Widescreen)', and a megapixel is 1024 x 1024."""
+    across, down = map(int, re.findall(r"[0-9]+", aspect_ratio)[:2])
+    unit = math.sqrt(float(megapixels) * 1024 * 1024 / (across * down))
+    return [round(side * unit / multiple) * multiple for side in (across, down)]
+
+
+VALUE_NODES: dict[str, ValueNode] = {
+    **dict.fromkeys(
+        ("PrimitiveInt", "PrimitiveFloat", "PrimitiveBoolean", "PrimitiveString", "PrimitiveStringMultiline"),
+        ValueNode("value", lambda value: [value]),
+    ),
+    "PreviewAny": ValueNode("source", lambda source: [str(source)]),
+    "ComfyNotNode": ValueNode("value", lambda value: [not value]),
+    "StringConcatenate": ValueNode("string_a string_b delimiter", lambda a, b, delimiter: [delimiter.join((a, b))]),
+    "StringReplace": ValueNode("string find replace", _replaced),
+    "StringSubstring": ValueNode("string start end", lambda text, start, end: [text[start:end]]),
+    "StringTrim": ValueNode("string mode", lambda text, mode: [_TRIMS[mode](text)]),
+    "CaseConverter": ValueNode("string mode", lambda text, mode: [_CASES[mode](text)]),
+    "ResolutionSelector": ValueNode("aspect_ratio megapixels multiple", _resolution),
 }
 
 
@@ -31,11 +71,11 @@ def _reads(names: str, **others: Rule) -> dict[str, Rule]:
 _SAMPLING = "model positive negative latent_image steps cfg sampler_name scheduler"
 _TILES = dict.fromkeys(("tile_size", "overlap", "temporal_size", "temporal_overlap"), HARMLESS)
 _ENCODERS = _reads("clip_name clip_name1 clip_name2", type=HARMLESS, device=HARMLESS)
-# By node, its inputs. Any other node on the way to the picture is named, and so is any other input that is on.
+# The inputs of each node. A warning reports any other node on the way to the picture, and any other input that is on.
 NODES: dict[str, dict[str, Rule]] = {
     **dict.fromkeys(SAVERS, _reads("images", filename_prefix=HARMLESS)),
     "SaveImageAdvanced": _reads("images", filename_prefix=HARMLESS, format=HARMLESS),
-    **{kind: _reads(computed.inputs, preview=HARMLESS) for kind, computed in COMPUTED.items()},
+    **{kind: _reads(computed.inputs, preview=HARMLESS) for kind, computed in VALUE_NODES.items()},
     "GetImageSize": _reads("image"),
     "KSampler": _reads(f"{_SAMPLING} seed denoise"),
     "KSamplerAdvanced": _reads(
@@ -83,16 +123,16 @@ NODES: dict[str, dict[str, Rule]] = {
 
 
 class WorkflowError(SdnetError):
-    """A workflow in which there is nothing to follow."""
+    """A workflow cannot be turned into options."""
 
 
 @dataclass(frozen=True)
-class Node:
+class WorkflowNode:
     id: str
     kind: str
     inputs: Mapping[str, Any]
     workflow: Workflow
-    output: int = 0  # the one through which it was reached
+    output: int = 0  # the output through which the node was reached
 
     @property
     def name(self) -> str:
@@ -103,19 +143,21 @@ class Node:
         """Whether anything reads its second output, which for a LoRA is the text encoder."""
         return any([self.id, 1] in node.inputs.values() for node in self.workflow.nodes.values())
 
-    def source(self, key: str) -> Node | None:
+    def source(self, key: str) -> WorkflowNode | None:
         """The node that feeds this input, past any switches."""
         fed = self.workflow.resolved(self.inputs.get(key))
-        return fed if isinstance(fed, Node) else None
+        return fed if isinstance(fed, WorkflowNode) else None
 
     def value(self, key: str) -> Any:
-        """None if it is absent, or is computed by a node that is then named."""
+        """An input's value. It is None if the input is absent, or comes from a node that sdnet does not follow."""
         fed = self.workflow.resolved(self.inputs.get(key))
-        found = self.workflow.output_of(fed) if isinstance(fed, Node) else fed
+        found = self.workflow.output_of(fed) if isinstance(fed, WorkflowNode) else fed
         return found if isinstance(found, str | int | float) else None
 
 
 class Workflow:
+    """Walking it adds each node and input that sdnet does not follow to `found.unfollowed`."""
+
     def __init__(self, nodes: Mapping[str, Any], found: Translation) -> None:
         if len(nodes) > MAX_NODES:
             raise WorkflowError(f"it has {len(nodes):,} nodes, and the limit is {MAX_NODES:,}")
@@ -123,22 +165,22 @@ class Workflow:
         self._outputs: dict[tuple[str, int], Any] = {}
         self._depth = 0
         self.nodes = {
-            id: Node(id, str(node["class_type"]), node["inputs"], self)
+            id: WorkflowNode(id, str(node["class_type"]), node["inputs"], self)
             for id, node in nodes.items()
             if isinstance(node, dict) and "class_type" in node and isinstance(node.get("inputs"), dict)
         }
         if not self.nodes:
-            raise WorkflowError("it is not in the API format; in ComfyUI, choose Export (API)")
+            raise WorkflowError("it is not in the API format", remedy="in ComfyUI, choose Export (API)")
 
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(node.kind[:60] for node in self.nodes.values()))
 
-    def of_kind(self, *kinds: str) -> list[Node]:
-        """The later in `kinds` first, so that the last is the best."""
+    def of_kind(self, *kinds: str) -> list[WorkflowNode]:
+        """The nodes of these kinds. Those of the first kind come last, so the last node is the preferred one."""
         return [node for kind in kinds[::-1] for node in self.nodes.values() if node.kind == kind]
 
-    def check(self, node: Node) -> None:
-        """Name the node if sdnet does not follow it, or else those of its inputs that it does not."""
+    def check(self, node: WorkflowNode) -> None:
+        """Note the node as unfollowed if sdnet does not know it. Otherwise, note the inputs that are unfollowed."""
         if node.kind not in NODES:
             self._found.unfollowed.append(node.name)
             return
@@ -146,8 +188,8 @@ class Workflow:
         for key, value in node.inputs.items():
             self._found.take(NODES[node.kind], {key.partition(".")[0]: value})
 
-    def chain(self, node: Node | None, *keys: str) -> Iterator[Node]:
-        """It and those before it, by the first of `keys` that each has. What sdnet cannot follow in them is named."""
+    def chain(self, node: WorkflowNode | None, *keys: str) -> Iterator[WorkflowNode]:
+        """Yield and check the node and those that feed it, going back by the first input in `keys` that each has."""
         seen = set()
         while node and node.id not in seen:
             seen.add(node.id)
@@ -156,7 +198,7 @@ class Workflow:
             node = next(filter(None, map(node.source, keys)), None)
 
     def resolved(self, given: Any) -> Any:
-        """An input's constant or its node. A switch whose position cannot be told counts as an unknown node."""
+        """An input's constant, or the node that feeds it. A switch in an unknown position counts as an unknown node."""
         for _ in range(_MAX_DEPTH):
             node = self.linked(given)
             if node is None or node.kind != SWITCH:
@@ -167,17 +209,17 @@ class Workflow:
             given = node.inputs.get("on_true" if position else "on_false")
         return None
 
-    def output_of(self, node: Node) -> Any:
+    def output_of(self, node: WorkflowNode) -> Any:
         return self._once(node.id, node.output, partial(self._compute, node))
 
-    def linked(self, link: Any) -> Node | None:
+    def linked(self, link: Any) -> WorkflowNode | None:
         if not (isinstance(link, list) and len(link) == 2 and isinstance(link[1], int) and link[1] >= 0):
             return None
         node = self.nodes.get(str(link[0]))
         return node and replace(node, output=link[1])
 
     def _once(self, id: str, output: int, compute: Callable[[], Any]) -> Any:
-        """A value that depends on itself, or on too long a chain of others, is None."""
+        """Compute a value once. It is None if it depends on itself, or on too long a chain of other values."""
         if (id, output) not in self._outputs and self._depth < _MAX_DEPTH:
             self._outputs[id, output] = None
             self._depth += 1
@@ -185,17 +227,20 @@ class Workflow:
             self._depth -= 1
         return self._outputs.get((id, output))
 
-    def _compute(self, node: Node) -> Any:
+    def _compute(self, node: WorkflowNode) -> Any:
         self.check(node)
-        if computed := COMPUTED.get(node.kind):
+        if computed := VALUE_NODES.get(node.kind):
             arguments = [node.value(key) for key in computed.inputs.split()]
-            with suppress(ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
-                result = None if None in arguments else computed.outputs(*arguments)[node.output]
-                return None if isinstance(result, str) and len(result) > MAX_TEXT else result
-            return None
-        # These two elaborate on the user's text, which is the nearest that sdnet has. Without a system prompt of its
-        # own, a language model's input is a set of instructions, and no description of the picture.
+            if None in arguments:
+                return None
+            try:
+                result = computed.outputs(*arguments)[node.output]
+            except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
+                return None
+            return None if isinstance(result, str) and len(result) > MAX_TEXT else result
+        # These two rewrite the user's text, so that text is the nearest prompt that sdnet has. But a language model
+        # without a system prompt of its own is given instructions, which do not describe the picture.
         if node.kind == "Flux3LayoutPrompt" or (node.kind == "TextGenerate" and "system_prompt" in node.inputs):
             return node.value("prompt") or None
-        number = node.value("value")  # as in other authors' nodes for a seed or a size
+        number = node.value("value")  # custom nodes for a seed or a size have this input
         return None if isinstance(number, str) else number

@@ -1,34 +1,36 @@
-"""Traces a ComfyUI sampler's conditioning back to its text, and never guesses where that could give another text."""
+"""Traces a ComfyUI sampler's conditioning back to its text. Where a guess could be wrong, it finds no text."""
 
 from __future__ import annotations
 
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from sdnet.foreign.comfyui_nodes import NODES, QWEN_ENCODER, SAMPLERS, Node, Workflow
+from sdnet.foreign.comfyui_nodes import NODES, QWEN_ENCODER, SAMPLERS, Workflow, WorkflowNode
 
-POSITIVE, NEGATIVE = "positive", "negative"
+POSITIVE = "positive"
+NEGATIVE = "negative"
 _TEXT_INPUTS = ("text", "text_g", "prompt")
 _OWN_TEXT_INPUTS = {POSITIVE: ("positive", "positive_prompt"), NEGATIVE: ("negative", "negative_prompt")}
-# ComfyUI's nodes that mix two prompts, with the input that holds the main one.
+# These nodes mix two prompts. Each is listed with the input that holds the main one.
 _MIXERS = {
     "ConditioningCombine": "conditioning_1",
     "ConditioningConcat": "conditioning_to",
     "ConditioningAverage": "conditioning_to",
 }
-# Its nodes that pass on both prompts, the positive as their first output and the negative as their second.
+# These nodes pass on both prompts, the positive as their first output and the negative as their second.
 _PAIRED = ("ReferenceMultiLatent", "ControlNetApplyAdvanced", "InpaintModelConditioning")
 _ZERO_OUT = "ConditioningZeroOut"
 
 
 @dataclass
-class Prompt:
-    nodes: list[Node] = field(default_factory=list)  # from the sampler back
+class TracedPrompt:
+    nodes: list[WorkflowNode] = field(default_factory=list)  # from the sampler back to the encoder
     text: str | None = None  # None if it was not found
     origin: tuple[str, str] | None = None  # the encoder's id, and its input
 
     @property
     def is_certain(self) -> bool:
+        """Whether sdnet knows every node on the way."""
         return all(node.kind in NODES or node.kind in _PAIRED for node in self.nodes)
 
     @property
@@ -36,7 +38,7 @@ class Prompt:
         return bool(self.nodes) and self.nodes[-1].kind == _ZERO_OUT
 
     @property
-    def references(self) -> list[Node]:
+    def references(self) -> list[WorkflowNode]:
         """The nodes that supply its reference pictures, in the order in which the model gets them."""
         found = []
         for node in reversed(self.nodes):
@@ -45,7 +47,10 @@ class Prompt:
         return list(filter(None, found))
 
 
-def prompts(workflow: Workflow, positive_source: Node | None, negative_source: Node | None) -> tuple[Prompt, Prompt]:
+def trace_prompts(
+    workflow: Workflow, positive_source: WorkflowNode | None, negative_source: WorkflowNode | None
+) -> tuple[TracedPrompt, TracedPrompt]:
+    """Trace the positive and the negative prompt of one sampler."""
     carriers = _carriers(workflow)
     positive = _trace(positive_source, POSITIVE, carriers)
     negative = _trace(negative_source, NEGATIVE, carriers)
@@ -60,8 +65,9 @@ def prompts(workflow: Workflow, positive_source: Node | None, negative_source: N
     return positive, negative
 
 
-def _trace(node: Node | None, role: str, carriers: set[str]) -> Prompt:
-    prompt, seen = Prompt(), set()
+def _trace(node: WorkflowNode | None, role: str, carriers: set[str]) -> TracedPrompt:
+    prompt = TracedPrompt()
+    seen = set()
     while node and node.id not in seen:
         seen.add(node.id)
         node.workflow.check(node)
@@ -80,17 +86,18 @@ def _trace(node: Node | None, role: str, carriers: set[str]) -> Prompt:
     return prompt
 
 
-def _is_encoder(node: Node) -> bool:
+def _is_encoder(node: WorkflowNode) -> bool:
     return "TextEncode" in node.kind or ("clip" in node.inputs and any(key in node.inputs for key in _TEXT_INPUTS))
 
 
-def _text_input(encoder: Node, role: str) -> str | None:
+def _text_input(encoder: WorkflowNode, role: str) -> str | None:
     if encoder.kind == QWEN_ENCODER:
         return {0: "prompt", 1: "negative_prompt"}.get(encoder.output)
     return next((key for key in (*_OWN_TEXT_INPUTS[role], *_TEXT_INPUTS) if key in encoder.inputs), None)
 
 
-def _conditioning_input(node: Node, role: str, carriers: set[str]) -> str | None:
+def _conditioning_input(node: WorkflowNode, role: str, carriers: set[str]) -> str | None:
+    """The input through which the prompt of this role reaches the node, or None if that is not certain."""
     if node.kind in _MIXERS:
         return _MIXERS[node.kind]
     if node.kind in _PAIRED:

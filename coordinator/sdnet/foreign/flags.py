@@ -1,33 +1,43 @@
-"""stable-diffusion.cpp's flags that sdnet has no option for, old ones included. --help needs it to import little."""
+"""The flags of stable-diffusion.cpp, past and present, that sdnet has no option for.
+
+`--help` imports this module, so it must import little.
+"""
 
 from __future__ import annotations
 
 import logging
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from sdnet.options import OptionError
-from sdnet.values import is_number, shown
+from sdnet.options.values import is_number, shown
+from sdnet_proto.errors import Flag
 
 log = logging.getLogger(__name__)
 
+Verdict: TypeAlias = Literal["refused", "warned", "automatic"]
 
-class Flag(NamedTuple):
+
+class SdCppFlag(NamedTuple):
     takes_value: bool
-    verdict: str  # refused, warned or automatic
-    why: str
-    idle: float | None = None  # the value at which it changes nothing
+    verdict: Verdict
+    why: str  # the rest of the sentence that begins with the flag
+    neutral: float | None = None  # the value at which it changes nothing, and is accepted in silence
 
 
-def _flags(verdict: str, why: str, names: str, switches: str = "", idle: float | None = None) -> dict[str, Flag]:
-    return {name: Flag(name not in switches.split(), verdict, why, idle) for name in f"{names} {switches}".split()}
+def _flags(
+    verdict: Verdict, why: str, names: str, switches: str = "", neutral: float | None = None
+) -> dict[str, SdCppFlag]:
+    """The flags in `names` take a value, and those in `switches` take none."""
+    with_value = dict.fromkeys(names.split(), SdCppFlag(True, verdict, why, neutral))
+    return with_value | dict.fromkeys(switches.split(), SdCppFlag(False, verdict, why, neutral))
 
 
-def _lacking(feature: str, names: str, switches: str = "", idle: float | None = None) -> dict[str, Flag]:
-    return _flags("refused", f"is for {feature}, which sdnet lacks", names, switches, idle)
+def _lacking(feature: str, names: str, switches: str = "", neutral: float | None = None) -> dict[str, SdCppFlag]:
+    return _flags("refused", f"is for {feature}, which sdnet lacks", names, switches, neutral)
 
 
-def _needless(why: str, names: str, switches: str = "") -> dict[str, Flag]:
+def _needless(why: str, names: str, switches: str = "") -> dict[str, SdCppFlag]:
     return _flags("warned", f"has no effect: {why}", names, switches)
 
 
@@ -46,7 +56,7 @@ FLAGS = {
         "extra-tiling-args",
         "temporal-tiling",
     ),
-    **_lacking("video", "video-frames", idle=1),
+    **_lacking("video", "video-frames", neutral=1),
     **_lacking(
         "PhotoMaker",
         "photo-maker pm-id-images-dir pm-id-embed-path pm-style-strength stacked-id-embd-dir input-id-images-dir "
@@ -62,16 +72,16 @@ FLAGS = {
         "chroma-disable-dit-mask chroma-enable-t5-mask chroma-use-t5-mask qwen-image-zero-cond-t",
     ),
     **_lacking("Qwen-Image Layered", "qwen-image-layers"),
-    **_lacking("NitroFusion", "timestep-shift", idle=0),
-    **_lacking("skip-layer guidance", "slg-scale", idle=0),
-    **_lacking("separate guidance by the input picture", "img-cfg-scale", idle=1),
+    **_lacking("NitroFusion", "timestep-shift", neutral=0),
+    **_lacking("skip-layer guidance", "slg-scale", neutral=0),
+    **_lacking("separate guidance by the input picture", "img-cfg-scale", neutral=1),
     **_lacking("guidance schedules, APG and the samplers' further settings", "extra-sample-args"),
     **_lacking("seamless tiling", "", "circular circularx circulary"),
     **_lacking("other ways to fit reference pictures", "ref-image-args", "disable-auto-resize-ref-image"),
     **_lacking("quantising by an importance matrix", "imat-in imat-out"),
     **_lacking("converting model files", "tensor-type-rules", "convert-name"),
     **_lacking("printing metadata", "image metadata-format", "metadata-raw metadata-brief metadata-all"),
-    **_lacking("numbering pictures from another start", "output-begin-idx", idle=0),
+    **_lacking("numbering pictures from another start", "output-begin-idx", neutral=0),
     **_flags("refused", "lists ggml's devices, which sdnet lacks; run `sdnet workers`", "", "list-devices"),
     **_needless(
         "sdnet has no step cache, and computes every step",
@@ -91,37 +101,46 @@ FLAGS = {
         "offload-to-cpu mmap stream-layers eager-load auto-fit force-sdxl-vae-conv-scale color",
     ),
 }
-_MODES = {"vid_gen": "video", "img2vid": "video", "adetailer": "ADetailer", "convert": "converting model files"}
-_MODES["metadata"] = "printing metadata"
-_BACK_END = re.compile(r"(vulkan|metal|mtl|rpc|sycl|rocm|hip|musa|cann|blas)\d*", re.IGNORECASE)
+_MODES = {
+    "vid_gen": "video",
+    "img2vid": "video",
+    "adetailer": "ADetailer",
+    "convert": "converting model files",
+    "metadata": "printing metadata",
+}
+_LACKING_BACK_END = re.compile(r"(vulkan|metal|mtl|rpc|sycl|rocm|hip|musa|cann|blas)\d*", re.IGNORECASE)
 
 
 def judge(flag: str, value: object) -> None:
-    """Refuse a flag of `FLAGS`, or say that it does nothing."""
-    _, verdict, why, idle = FLAGS[flag]
-    if is_number(str(value)) and float(str(value).replace(",", ".")) == idle:
+    """Refuse a flag of `FLAGS`, or say that it has no effect. Only the command line has these flags."""
+    row = FLAGS[flag]
+    if is_number(str(value)) and float(str(value).replace(",", ".")) == row.neutral:
         return
-    if verdict == "refused":
-        raise OptionError(f"--{flag} {why}")
-    log.log(logging.WARNING if verdict == "warned" else logging.DEBUG, "--%s %s", flag, why)
+    if row.verdict == "refused":
+        raise OptionError(f"--{flag} {row.why}")
+    log.log(logging.WARNING if row.verdict == "warned" else logging.DEBUG, "--%s %s", flag, row.why)
 
 
 def judge_mode(mode: str) -> None:
+    """Refuse a mode that sdnet lacks."""
     if mode in _MODES:
-        remedy = (
-            "it loads a file as it is, and quantises with --type" if mode == "convert" else "it only draws pictures"
+        raise OptionError(
+            Flag("mode"),
+            f" {mode} is for {_MODES[mode]}, which sdnet lacks",
+            remedy="it only draws pictures",
+            usage="it loads a file as it is, and quantises with --type" if mode == "convert" else "",
         )
-        raise OptionError(f"--mode {mode} is for {_MODES[mode]}, which sdnet lacks; {remedy}")
 
 
 def place_of(backends: str) -> str:
-    """--backend as --place takes it. A module on a back end that sdnet lacks is left to the planner."""
+    """Translate `--backend` into `--place`. The planner places a module whose back end sdnet lacks."""
     places = []
     for entry in backends.split(","):
         module, equals, devices = entry.rpartition("=")
-        if any(_BACK_END.fullmatch(device.strip()) for device in devices.split("&")):
+        if any(_LACKING_BACK_END.fullmatch(device.strip()) for device in devices.split("&")):
             log.warning("sdnet lacks the back end %s, so it chooses a device by itself", shown(devices))
             devices = "auto"
-        module = "" if module.strip().lower() in ("all", "default", "*") else module + equals
-        places.append(module + re.sub(r"(cuda|opencl)(\d)", r"\1:\2", devices, flags=re.IGNORECASE).replace("&", "+"))
+        prefix = "" if module.strip().lower() in ("all", "default", "*") else module + equals
+        devices = re.sub(r"(cuda|opencl)(\d)", r"\1:\2", devices, flags=re.IGNORECASE)
+        places.append(prefix + devices.replace("&", "+"))
     return ",".join(places)

@@ -1,4 +1,4 @@
-"""The lines of A1111's "Prompts from file" script: their quotes, and the names that sdnet spells otherwise."""
+"""Reads the lines of A1111's "Prompts from file" script: their quotes, and the keys that sdnet spells differently."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from sdnet.foreign.fields import HARMLESS, UNLESS_OFF, Rule, Translation, unless
 from sdnet.options import MAX_BATCH, OptionError
-from sdnet.values import whole
+from sdnet.options.values import whole
 
 FIELDS: dict[str, Rule] = {
     "sd_model": "model",
@@ -23,19 +23,27 @@ FIELDS: dict[str, Rule] = {
 # An apostrophe opens a quote only at the start of a value, and closes one only at the end of a word.
 _QUOTED = r"""(?<![^\s=])'((?:[^']|'(?=\S))*+)'(?!\S)|(?<![^\s=])“([^“”]*+)”(?!\S)|"((?:\\"(?=[^"]*")|[^"])*+)\""""
 _WORD = re.compile(rf'(?:{_QUOTED}|[^ \t\r\n"])++')  # shlex takes quadratic time on a long word
-_FIRST_WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')
+_PLAIN_WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')
 
 
 def field_name(key: object) -> str | None:
+    """The key in `FIELDS` that this spells, if any."""
     name = re.sub(r"[\s-]+", "_", str(key).strip().lower())
     return name if name in FIELDS else None
 
 
 def words(line: str, as_at_first: bool = False) -> list[str] | None:
-    """Without their quotes. None if one is never closed. The first release knew only plain double quotes."""
-    if not as_at_first and not _WORD.sub("", line).strip():
-        return [re.sub(_QUOTED, _unquoted, word[0]) for word in _WORD.finditer(line)]
-    return None if line.count('"') % 2 else [word.replace('"', "") for word in _FIRST_WORD.findall(line)]
+    """Split a line into words without their quotes. The result is None if a quote is never closed."""
+    if as_at_first or _WORD.sub("", line).strip():
+        return plain_words(line)
+    return [re.sub(_QUOTED, _unquoted, word[0]) for word in _WORD.finditer(line)]
+
+
+def plain_words(line: str) -> list[str] | None:
+    """As `words`, but only straight double quotes count, and a backslash escapes nothing."""
+    if line.count('"') % 2:
+        return None
+    return [word.replace('"', "") for word in _PLAIN_WORD.findall(line)]
 
 
 def _unquoted(match: re.Match[str]) -> str:
@@ -43,20 +51,25 @@ def _unquoted(match: re.Match[str]) -> str:
 
 
 def translate(row: Mapping[str, object], has_schedule: bool) -> dict[str, object]:
-    """By flag, for the keys of `row` that are in `FIELDS`."""
-    found, fields = Translation(), {name: value for key, value in row.items() if (name := field_name(key))}
-    found.take(FIELDS, fields)
+    """Translate the keys of `row` that are in `FIELDS` into options by flag."""
+    found = Translation()
+    found.take(FIELDS, {name: value for key, value in row.items() if (name := field_name(key))})
     if found.unfollowed:
-        raise OptionError(f"sdnet does not support {', '.join(found.unfollowed)}; switch it off or leave it out")
+        unsupported = ", ".join(map(str, found.unfollowed))
+        raise OptionError(f"sdnet does not support {unsupported}", remedy="switch it off or leave it out")
     given = found.given
     if str(given.get("sampling-method")).isdecimal():
-        raise OptionError("A1111's versions number their samplers differently; write --sampler_name NAME")
+        raise OptionError(
+            "A1111's versions number their samplers differently",
+            field="sampling_method",
+            usage="write --sampler_name NAME",
+        )
     if "sampling-method" in given and not has_schedule:
         given["scheduler"] = "automatic"
     if "n_iter" in given or "batch_size" in given:
+        read_count = whole(1, MAX_BATCH)
         try:
-            count, size = (whole(1, MAX_BATCH)(given.pop(name, 1)) for name in ("n_iter", "batch_size"))
+            given["batch-count"] = read_count(given.pop("n_iter", 1)) * read_count(given.pop("batch_size", 1))
         except ValueError as problem:
-            raise OptionError(f"each of n_iter and batch_size {problem}") from None
-        given["batch-count"] = count * size
+            raise OptionError(f"each of n_iter and batch_size {problem}", field="batch_count") from None
     return given

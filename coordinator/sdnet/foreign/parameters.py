@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
+from typing import Any
 
-from sdnet.foreign import sd_cpp
 from sdnet.foreign.fields import HARMLESS, READ, UNLESS_OFF, Rule, Translation, described, unless
+from sdnet.migrations.prompts import has_a1111_comment
+from sdnet.migrations.record import migrate_parameters
+from sdnet.options.values import shown
 from sdnet.pictures.metadata import Parameters
 from sdnet.sampling import SamplingError, find_sampler
 from sdnet.text import dialects
-from sdnet.values import shown
 
-# These are written just as they are read, wherever they differ from sdnet's default.
+# sdnet writes these as it reads them, wherever they differ from its default.
 PLAIN_SETTINGS = {
     "Prompt syntax": "prompt-syntax",
     "Emphasis": "emphasis",
@@ -47,14 +50,14 @@ _HARMLESS = (
     # A cell of a plot also states its own values.
     *(f"{axis} {part}" for axis in "XYZ" for part in ("Type", "Values")),
     *(f"Fixed {axis} Values" for axis in "XYZ"),
-    # For models that are given their guidance as an input, of which sdnet has none.
+    # These are for models that take their guidance as an input, which sdnet has no option for.
     *("Guidance", "Distilled CFG Scale", "Hires Distilled CFG Scale"),
-    # These only adjust something that is named if it is on.
+    # These only adjust something that is reported if it is on.
     *("Hypernet strength", "Hypernetwork strength", "Refiner switch at", "Refiner switch by sampling steps"),
     *("Hires refiner", "NGMS all steps", "Sigma tmin", "Sigma tmax", "Skip layers", "Skip layer start"),
     *("Skip layer end",),
 )
-# Any other key is named, unless its value says that it is off.
+# Any other key is reported in a warning, unless its value says that it is off.
 SETTINGS: dict[str, Rule] = {
     "Steps": "steps",
     "Sampler": "sampling-method",
@@ -88,117 +91,198 @@ SETTINGS: dict[str, Rule] = {
 _MODULE = re.compile(r"(Module|TE)( \d+)?")
 _FILLS = {"fill": "colours", "latent noise": "noise", "latent nothing": "grey"}
 
+# Newer versions of stable-diffusion.cpp add JSON under the key SDCPP. It repeats these from the text.
+_SD_CPP_REPEATED = (
+    *("seed", "width", "height", "prompt", "rng", "sampler_rng", "clip_skip", "loras", "adetailer", "hires"),
+    *(f"sampling.{key}" for key in ("steps", "eta", "method", "scheduler", "extra_sample_args")),
+    *(f"sampling.guidance.{key}" for key in ("txt_cfg", "distilled_guidance", "slg")),
+    *(f"models.{key}" for key in ("model", "diffusion_model", "uncond_diffusion_model", "vae")),
+    *(f"models.{key}" for key in ("clip_l", "clip_g", "t5xxl", "llm", "llm_vision")),
+)
+SD_CPP_FIELDS: dict[str, Rule] = {
+    "sampling.flow_shift": "flow-shift",
+    "sampling.custom_sigmas": "sigmas",
+    "models.taesd": "taesd",
+    "strength": READ,
+    "sampling.guidance.img_cfg": READ,
+    "vae_tiling": READ,
+    "mode": unless("img_gen"),
+    **dict.fromkeys((*_SD_CPP_REPEATED, "schema", "generator"), HARMLESS),
+    # These only adjust something that is reported if it is on.
+    **dict.fromkeys(("control_strength", "ip_adapter_strength"), HARMLESS),
+    **dict.fromkeys(("auto_resize_ref_image", "increase_ref_index"), HARMLESS),
+}
+_SD_CPP_GROUPS = ("sampling", "sampling.guidance", "models")
+_SD_CPP_SCHEDULES = {"lcm": "lcm", "tcd": "lcm", "ddim_trailing": "simple"}  # its default for each sampler
+
 
 def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translation:
-    """`flags` are those that the user gives beside it."""
-    settings, found = parameters.settings, Translation()
-    found.given |= {"prompt": parameters.prompt, "negative-prompt": parameters.negative_prompt}
+    """`flags` are those that the user gives beside the parameters."""
+    settings = parameters.settings
+    version = settings.get("Version", "")
+    found = Translation({"prompt": parameters.prompt, "negative-prompt": parameters.negative_prompt})
     found.modules += [value for key, value in settings.items() if _MODULE.fullmatch(key)]
+    found.embeddings += _embeddings(settings)
     found.take(SETTINGS, {key: value for key, value in settings.items() if value != "" and not _MODULE.fullmatch(key)})
     found.unfollowed += map(shown, parameters.unread)
-    given, version = found.given, settings.get("Version", "")
-    given.setdefault("scheduler", "automatic")
-    given["rng"] = settings.get("RNG", "GPU")  # A1111 leaves its default unsaid
-    for flag in ("rng", "sampler-rng"):
-        if flag in given:
-            given[flag] = _source(given[flag], found)
-    given["clip-skip"] = settings.get("Clip skip")
-    given["eta"] = settings.get("Eta DDIM" if "DDIM" in settings.get("Sampler", "") else "Eta", settings.get("Eta"))
-    if given["eta"] == "inf":  # stable-diffusion.cpp's word for the sampler's own
-        given["eta"] = None
+
+    given = found.given
+    _read_sampling(settings, found)
     if "Size" in settings:
         given["width"], given["height"] = _size(settings["Size"], 1 if version == "sdnet" else 8)
     if settings.get("VAE Decoder", "Full") != "Full" and "taesd" not in flags:
-        found.unfollowed.append("its TAESD (give it as --taesd)")
-    named = ", ".join(settings.get(key, "") for key in ("TI hashes", "Used embeddings"))
-    found.embeddings += re.findall(r"(?:^|, )([^,:\[]{1,200}?)(?:: [0-9a-f]{8,}| \[\w{4}\])", named)
-    found.embeddings += filter(None, settings.get("TI", "").split(", "))
-
+        found.ask_for("its TAESD", "taesd")
     if settings.keys() & {"Hires upscale", "Hires resize", "First pass size"}:
-        _hires(settings, found)
+        _read_hires(settings, found)
     elif "Denoising strength" in settings:
-        _img2img(settings, found, flags)
+        _read_img2img(settings, found, flags)
     if "Postprocess upscaler" in settings:
         given["upscale-model"] = settings["Postprocess upscaler"]
         given["upscale-scale"] = settings.get("Postprocess upscale by")
 
     if version == "sdnet":
-        _as_sdnet(settings, found)
+        given |= migrate_parameters(settings, given)
     elif version.startswith("stable-diffusion.cpp") or "SDCPP" in settings:
-        sd_cpp.amend(settings, found, flags)
+        _follow_sd_cpp(found)
+        _read_sd_cpp_json(settings.get("SDCPP", "{}"), found, flags)
     else:
-        _as_a1111(settings, found, version)
+        _follow_a1111(settings, found, version)
     return found
 
 
-def _source(name: str, found: Translation) -> str:
+def _embeddings(settings: Mapping[str, str]) -> list[str]:
+    with_hashes = ", ".join(settings.get(key, "") for key in ("TI hashes", "Used embeddings"))
+    names = re.findall(r"(?:^|, )([^,:\[]{1,200}?)(?:: [0-9a-f]{8,}| \[\w{4}\])", with_hashes)
+    return names + [name for name in settings.get("TI", "").split(", ") if name]
+
+
+def _read_sampling(settings: Mapping[str, str], found: Translation) -> None:
+    given = found.given
+    given.setdefault("scheduler", "automatic")
+    given["rng"] = _noise_source(settings.get("RNG", "GPU"), found)  # A1111 does not state its default
+    if "sampler-rng" in given:
+        given["sampler-rng"] = _noise_source(given["sampler-rng"], found)
+    given["clip-skip"] = settings.get("Clip skip")
+    eta = settings.get("Eta")
+    if "DDIM" in settings.get("Sampler", ""):
+        eta = settings.get("Eta DDIM", eta)
+    given["eta"] = None if eta == "inf" else eta  # stable-diffusion.cpp writes inf for the sampler's own
+
+
+def _noise_source(name: str, found: Translation) -> str:
     if name.lower() not in ("cpu", "gpu", "nv", "cuda"):
         found.unfollowed.append(described("its source of noise", name))
     return "cpu" if name.lower() == "cpu" else "cuda"
 
 
 def _size(text: str, multiple: int) -> list[int | str]:
-    """A1111 records what was asked for, and draws whole cells. What is no number is left for `Options` to refuse."""
-    sides = text.partition("x")[::2]
-    return [int(side) // multiple * multiple if re.fullmatch("[0-9]{1,9}", side) else side for side in sides]
+    """A1111 records the size that was asked for, and rounds it down. `Options` refuses a side that is no number."""
+    width, _, height = text.partition("x")
+    return [int(side) // multiple * multiple if re.fullmatch("[0-9]{1,9}", side) else side for side in (width, height)]
 
 
-def _hires(settings: Mapping[str, str], found: Translation) -> None:
+def _read_hires(settings: Mapping[str, str], found: Translation) -> None:
     given = found.given
-    given |= {flag: settings[key] for key, flag in HIRES_SETTINGS.items() if not _is_same(settings.get(key, ""))}
-    scale, upscaler = settings.get("Hires upscale"), settings.get("Hires upscaler", "Latent")
-    if "Hires scale" in settings:  # stable-diffusion.cpp's, whose "Hires upscale" is the upscaler
-        scale, upscaler = settings["Hires scale"], scale or upscaler
+    for key, flag in HIRES_SETTINGS.items():
+        if settings.get(key) and not settings[key].startswith("Use same "):
+            given[flag] = settings[key]
+    upscaler = settings.get("Hires upscaler", "Latent")
+    if "Hires scale" in settings:  # stable-diffusion.cpp writes this, and its "Hires upscale" is the upscaler
+        given["hires-scale"] = settings["Hires scale"]
+        upscaler = settings.get("Hires upscale") or upscaler
+    else:
+        given["hires-scale"] = settings.get("Hires upscale")
+    given["hires"] = True
+    given["hires-upscaler"] = "Lanczos" if upscaler == "None" else upscaler
+    given["hires-denoising-strength"] = settings.get("Denoising strength")
     given["hires-width"], given["hires-height"] = _size(settings.get("Hires resize", "0x0"), 8)
     if "First pass size" in settings and all(isinstance(given.get(side), int) for side in ("width", "height")):
-        # Until 2023, the size was the finished picture's, and 0x0 chose a first pass of about 512x512.
-        final = given["hires-width"], given["hires-height"] = given["width"], given["height"]
-        shrink, first = 512 / math.sqrt(max(math.prod(final), 1)), _size(settings["First pass size"], 8)
-        given["width"], given["height"] = first if all(first) else (math.ceil(n * shrink / 64) * 64 for n in final)
-    given |= {"hires": True, "hires-scale": scale, "hires-upscaler": "Lanczos" if upscaler == "None" else upscaler}
-    given["hires-denoising-strength"] = settings.get("Denoising strength")
+        # Until 2023, A1111 stated the finished picture's size as "Size".
+        final = given["width"], given["height"]
+        given["hires-width"], given["hires-height"] = final
+        given["width"], given["height"] = _first_pass_size(settings["First pass size"], final)
 
 
-def _is_same(value: str) -> bool:
-    return not value or value.startswith("Use same ")
+def _first_pass_size(stated: str, final: tuple[int, int]) -> list[int | str]:
+    """The size 0x0 stands for about 512x512 pixels in the shape of the finished picture."""
+    if all(size := _size(stated, 8)):
+        return size
+    shrink = 512 / math.sqrt(max(math.prod(final), 1))
+    return [math.ceil(side * shrink / 64) * 64 for side in final]
 
 
-def _img2img(settings: Mapping[str, str], found: Translation, flags: Collection[str]) -> None:
+def _read_img2img(settings: Mapping[str, str], found: Translation, flags: Collection[str]) -> None:
     given = found.given
-    given |= {"strength": settings["Denoising strength"], "mask-blur": settings.get("Mask blur")}
+    given["strength"] = settings["Denoising strength"]
+    given["mask-blur"] = settings.get("Mask blur")
     if "init-img" not in flags and not UNLESS_OFF.covers(given["strength"]):  # the API records 0 for txt2img
-        found.unfollowed.append("its starting picture (give it as --init-img)")
+        found.ask_for("its starting picture", "init_img")
     if "mask" in flags:
         given["mask-fill"] = _FILLS.get(settings.get("Masked content", ""))
         if settings.get("Inpaint area") == "Only masked":
-            padding = settings.get("Masked area padding", settings.get("Only masked padding"))
-            given |= {"only-masked": True, "only-masked-padding": padding}
+            given["only-masked"] = True
+            given["only-masked-padding"] = settings.get("Masked area padding", settings.get("Only masked padding"))
     elif settings.keys() & {"Mask blur", "Masked content", "Inpaint area"}:
-        found.unfollowed.append("its mask (give it as --mask)")
+        found.ask_for("its mask", "mask")
     if settings.keys() & {"Redraw tiles", "SD upscale overlap", "SD upscale upscaler"} and "tiled" not in flags:
-        found.unfollowed.append("its tiles (give --tiled)")
+        found.ask_for("its tiles", "tiled", "give")
 
 
-def _as_sdnet(settings: Mapping[str, str], found: Translation) -> None:
-    given = found.given
-    if dialects.meant_otherwise_at_first(given["prompt"], given["negative-prompt"]):
-        given.setdefault("prompt-syntax", dialects.FIRST_RELEASE)
-    with suppress(SamplingError):
-        sampler = find_sampler(settings.get("Sampler", ""))[0]
-        if "SDE noise" not in settings and sampler.plain is not sampler:
-            given["sampling-method"] = sampler.plain.name
-
-
-def _as_a1111(settings: Mapping[str, str], found: Translation, version: str) -> None:
+def _follow_a1111(settings: Mapping[str, str], found: Translation, version: str) -> None:
     given = found.given
     given.setdefault("pad-prompts", False)
-    if given["clip-skip"] == "1":  # its default, under which SD 2 and SDXL still take their own layer
+    if given["clip-skip"] == "1":  # this is A1111's default, under which SD 2 and SDXL still take their own layer
         given["clip-skip"] = None
     found.as_a1111_samples(settings.get("Sampler", ""), given["scheduler"])
-    release = tuple(map(int, match.groups())) if (match := re.match(r"v?(\d{1,3})\.(\d{1,3})", version)) else None
+
+    match = re.match(r"v?(\d{1,3})\.(\d{1,3})", version)
+    release = (int(match[1]), int(match[2])) if match else None
+    prompts = {flag: text for flag, text in given.items() if flag.endswith("prompt")}
     if (release and release < (1, 6)) or "First pass size" in settings or "Old prompt editing timelines" in settings:
         given["prompt-syntax"] = dialects.OLD_A1111
-    elif release and release < (1, 8):  # which brought comments
-        given |= {flag: re.sub(r"(?<!\\)#", r"\\#", given[flag]) for flag in given if flag.endswith("prompt")}
-    elif dialects.has_a1111_comment(*(given[flag] for flag in given if flag.endswith("prompt"))):
+    elif release and release < (1, 8):  # A1111 had no comments before 1.8
+        given |= {flag: re.sub(r"(?<!\\)#", r"\\#", text) for flag, text in prompts.items()}
+    elif has_a1111_comment(*prompts.values()):
         given.setdefault("prompt-syntax", dialects.A1111)
+
+
+def _follow_sd_cpp(found: Translation) -> None:
+    """stable-diffusion.cpp writes A1111's keys, but has other defaults."""
+    given = found.given
+    given["prompt-syntax"] = dialects.SD_CPP
+    given["pad-prompts"] = False
+    if given.get("sampling-method", "NONE").startswith("NONE"):  # this stands for its default for the model
+        given["sampling-method"] = "euler" if "diffusion-model" in given else "euler_a"
+    with suppress(SamplingError):
+        sampler, schedule = find_sampler(given["sampling-method"])
+        if not schedule and "diffusion-model" not in given:
+            given["scheduler"] = _SD_CPP_SCHEDULES.get(sampler.name, "discrete")
+        # Its older versions wrote their default of 0 for every sampler, and only DDIM and TCD read it.
+        if given["eta"] is None or (sampler.eta == 1 and UNLESS_OFF.covers(given["eta"])):
+            given["eta"] = 0 if sampler.name == "tcd" else None
+        if sampler.brownian:
+            found.unfollowed.append("stable-diffusion.cpp's own Brownian tree")
+
+
+def _read_sd_cpp_json(text: str, found: Translation, flags: Collection[str]) -> None:
+    try:
+        fields = dict(_flattened(json.loads(text)))
+    except (ValueError, RecursionError, AttributeError):
+        found.unfollowed.append("what its damaged SDCPP record holds")
+        return
+    found.take(SD_CPP_FIELDS, fields)
+    if "init-img" in flags and "strength" in fields:  # it is recorded whether or not there was a picture
+        found.given["strength"] = fields["strength"]
+    if fields.get("sampling.guidance.img_cfg") not in (None, 1, fields.get("sampling.guidance.txt_cfg")):
+        found.unfollowed.append("its img-cfg-scale")
+    if isinstance(tiling := fields.get("vae_tiling"), dict):
+        found.given["vae-tiling"] = bool(tiling.get("enabled"))
+
+
+def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value that is set, under a key such as sampling.guidance.txt_cfg."""
+    for key, value in fields.items():
+        if prefix + key in _SD_CPP_GROUPS and isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        elif value is not None:
+            yield prefix + key, value

@@ -1,4 +1,4 @@
-"""Turns the bare names in `Options` into the files that they mean under --models-dir."""
+"""Turns the bare names in `Options` into the files that they mean under `--models-dir` and `--upscalers-dir`."""
 
 from __future__ import annotations
 
@@ -8,60 +8,92 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sdnet.files.sources import DEMO
 from sdnet.lookup import fingerprints
-from sdnet.lookup.fingerprints import file_version as file_version
-from sdnet.lookup.fingerprints import is_local as is_local
+from sdnet.lookup.fingerprints import file_version as file_version  # noqa: F401 MOVED
+from sdnet.lookup.fingerprints import is_local as is_local  # noqa: F401 MOVED
 from sdnet.lookup.models_folder import ModelsFolder
-from sdnet.option_parts import EMBEDDING, LORA_TAG, flag_of
-from sdnet.options import DEFAULT_MODEL, UPSCALE, UPSCALERS, FileName, Options
-from sdnet.series.axes import with_paths
+from sdnet.options import (
+    DEFAULT_MODEL,
+    FIELDS,
+    FILE_KIND_OF,
+    UPSCALE,
+    UPSCALERS,
+    FieldKind,
+    FileName,
+    Options,
+    field_names,
+    files_of,
+    flag_of,
+    map_files,
+)
+from sdnet.options.axes import with_paths
 from sdnet.text.files import existing_folder, named_files
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
-KINDS = {
-    **dict.fromkeys(("model", "diffusion_model"), "model"),
-    **dict.fromkeys(("llm", "llm_vision", "clip_l", "clip_g"), "text encoder"),
-    **dict.fromkeys(("upscale_model", "hires_upscaler"), "upscaler"),
-    "vae": "VAE",
-    "taesd": "TAESD",
-    "ip_adapter": "IP-Adapter",
-    "clip_vision": "image encoder",
-}
-KIND_OF_FLAG = {flag_of(name): kind for name, kind in KINDS.items()} | {
-    "lora": "LoRA",
-    "control-net": "ControlNet",
-    LORA_TAG: "LoRA",
-    EMBEDDING: "embedding",
-}
-FOLDERS = ("models_dir", "lora_model_dir", "embd_dir", "upscalers_dir", "wildcards_dir")
+# Records, journals and the queue know a model file by its flag, or by "lora-tag" or "embedding" if a prompt names it.
+KIND_OF_FLAG = {flag_of(name): kind for name, kind in FILE_KIND_OF.items()}
+# The kinds of the options that hold a single model file, by field name.
+KINDS = {name: FIELDS[name].file_kind for name in field_names(FieldKind.MODEL_FILE) if not FIELDS[name].repeats}
+FOLDERS = field_names(FieldKind.FOLDER)
+_NEEDS = {FIELDS[name].flag: FIELDS[name].needs for name in KINDS if FIELDS[name].needs}
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+([@:].+)?")
 
 
+def is_built_in(name: str) -> bool:
+    """Whether the name is that of the demo model or of a resampling method, which need no file."""
+    return name in (DEMO, *UPSCALERS)
+
+
 def is_network(name: FileName | None) -> bool:
+    """Whether an upscaler's name stands for a network, and not for a resampling method such as Lanczos."""
     return name is not None and name not in UPSCALERS
 
 
-def find_upscaler(name: FileName, folder: FileName | None) -> FileName:
-    """A bare name is looked for in --upscalers-dir, with or without its suffix."""
-    if folder is None or not is_network(name) or os.path.exists(name):
-        return name
-    files = named_files(existing_folder(folder, "upscalers_dir")).items()
-    wanted = os.fspath(name).casefold()
-    matches = (
-        path for known, path in files if wanted in (known.casefold(), path.stem.casefold(), path.name.casefold())
-    )
-    return os.fspath(next(matches, name))
+def bare_name(path: str) -> str:
+    return os.path.basename(os.path.abspath(path))
 
 
 def absolute_if_local(name: str) -> str:
     return os.path.abspath(name) if fingerprints.is_local(name) else name
+
+
+def is_read(options: Options, flag: str) -> bool:
+    """Whether the model file of this flag or field takes part in the picture."""
+    flag = flag_of(flag)
+    if flag == "model":
+        is_replaced = options.diffusion_model and options.model == DEFAULT_MODEL
+        return options.mode != UPSCALE and not is_replaced
+    if flag == "hires-upscaler":
+        return bool(options.hires or options.tiled)
+    return flag not in _NEEDS or bool(getattr(options, _NEEDS[flag]))
+
+
+def with_files(options: Options, change: Callable[[str, str], str]) -> Options:
+    """A copy in which each model file is replaced by `change(flag, name)`."""
+    return map_files(options, FieldKind.MODEL_FILE, lambda field, name: change(flag_of(field), name))
+
+
+def files_in(options: Options) -> list[tuple[str, str]]:
+    """The flag and the name of each model file that takes part in the picture, without the built-in ones."""
+    files = files_of(options, FieldKind.MODEL_FILE)
+    return [(flag_of(field), name) for field, name in files if is_read(options, field) and not is_built_in(name)]
+
+
+def with_absolute_paths(options: Options) -> Options:
+    """Prepare the options for a process that runs in another folder. Hub ids and bare names stay as they are."""
+
+    def absolute(name: str) -> str:
+        return name if is_built_in(name) else absolute_if_local(name)
+
+    for kind in (FieldKind.MODEL_FILE, FieldKind.FOLDER):
+        options = map_files(options, kind, lambda _, name: absolute(name))
+    return replace(options, vary=tuple(with_paths(axis, absolute) for axis in options.vary))
 
 
 def folder_of(options: Options) -> ModelsFolder:
@@ -69,103 +101,68 @@ def folder_of(options: Options) -> ModelsFolder:
 
 
 def with_wildcards_found(options: Options) -> Options:
+    """Without `--wildcards-dir`, the wildcard lists are those in the models folder, if it has any."""
     folder = None if options.wildcards_dir else folder_of(options).folder("wildcards")
     return replace(options, wildcards_dir=folder) if folder else options
 
 
-def is_built_in(name: str) -> bool:
-    return name in (DEMO, *UPSCALERS)
-
-
-def bare_name(path: str) -> str:
-    return os.path.basename(os.path.abspath(path))
-
-
-def is_read(options: Options, flag: str) -> bool:
-    """False for a flag whose file has no part in the picture."""
-    if flag == "model":
-        return options.mode != UPSCALE and not (options.diffusion_model and options.model == DEFAULT_MODEL)
-    if flag == "hires-upscaler":
-        return bool(options.hires or options.tiled)
-    return flag != "clip-vision" or options.ip_adapter is not None
-
-
-def with_files(options: Options, change: Callable[[str, str], str]) -> Options:
-    """With each model file's name put through `change`, which is also given its key in `KIND_OF_FLAG`."""
-    single: dict[str, Any] = {name: change(flag_of(name), file) for name in KINDS if (file := getattr(options, name))}
-    return replace(
-        options,
-        **single,
-        lora=tuple(replace(lora, path=change("lora", os.fspath(lora.path))) for lora in options.lora),
-        controls=tuple(replace(unit, model=change("control-net", os.fspath(unit.model))) for unit in options.controls),
-        prompt_files=tuple(
-            each._replace(path=change(each.kind, each.path)) if each.path else each for each in options.prompt_files
-        ),
-    )
-
-
-def files_in(options: Options) -> list[tuple[str, str]]:
-    """Each model file that has a part in the picture, after its key in `KIND_OF_FLAG`."""
-    found = []
-
-    def add(flag: str, name: str) -> str:
-        if is_read(options, flag) and not is_built_in(name):
-            found.append((flag, name))
+def find_upscaler(name: FileName, folder: FileName | None) -> FileName:
+    """Look for a bare name, with or without its suffix, in `--upscalers-dir`. A name that is not there is returned."""
+    if folder is None or not is_network(name) or os.path.exists(name):
         return name
-
-    with_files(options, add)
-    return found
-
-
-def with_absolute_paths(options: Options) -> Options:
-    """For a process that runs in another folder. Hub ids and bare names stay as they are."""
-
-    def absolute(name: str) -> str:
-        return name if is_built_in(name) else absolute_if_local(name)
-
-    folders: dict[str, Any] = {name: absolute(folder) for name in FOLDERS if (folder := getattr(options, name))}
-    vary = tuple(with_paths(axis, absolute) for axis in options.vary)
-    return replace(with_files(options, lambda _, name: absolute(name)), **folders, vary=vary)
+    wanted = os.fspath(name).casefold()
+    for known, path in named_files(existing_folder(folder, "upscalers_dir")).items():
+        if wanted in (known.casefold(), path.stem.casefold(), path.name.casefold()):
+            return os.fspath(path)
+    return os.fspath(name)
 
 
 def find_file(options: Options, flag: str, name: str) -> str:
-    """In the folders that `options` give. A name that is a file from here stays that file."""
+    """Look for a name in the folders that `options` give. A name that is already the path of a file stays as it is."""
     if is_built_in(name) or name == DEFAULT_MODEL or os.path.exists(name) or os.path.isabs(name):
         return name
-    if KIND_OF_FLAG[flag] == "upscaler" and (found := find_upscaler(name, options.upscalers_dir)) != name:
+    kind = KIND_OF_FLAG[flag_of(flag)]
+    if kind == "upscaler" and (found := find_upscaler(name, options.upscalers_dir)) != name:
         return os.fspath(found)
     if options.models_dir is None:
         return name
     try:
-        return _with_upscalers(options).find(KIND_OF_FLAG[flag], name)
-    except SdnetError:
+        return _folder_with_upscalers(options).find(kind, name)
+    except SdnetError as error:
         if _HUB_ID.fullmatch(name):
             return name
-        raise
+        problem = error.problem
+        field = flag.replace("-", "_")
+        at_fault = field if field in FIELDS else "prompt"
+        raise SdnetError(*problem.cause, field=at_fault, remedy=problem.remedy, usage=problem.usage) from None
 
 
 def with_files_found(options: Options, complete: bool = True) -> Options:
-    """`complete` finds a lone denoiser its encoder and VAE."""
+    """Replace each bare name by its file. `complete` also adds the encoders and the VAE that the options lack."""
     if options.models_dir is None and options.upscalers_dir is None:
         return options
-    folder = _with_upscalers(options)
-    options = with_files(options, partial(find_file, options))
-    return _completed(options, folder) if complete and folder.root and options.mode != UPSCALE else options
+    folder = _folder_with_upscalers(options)
+    found = with_files(options, lambda flag, name: find_file(options, flag, name))
+    if complete and folder.root and options.mode != UPSCALE:
+        return _with_companions(found, folder)
+    return found
 
 
-def _with_upscalers(options: Options) -> ModelsFolder:
+def _folder_with_upscalers(options: Options) -> ModelsFolder:
     root = Path(options.models_dir) if options.models_dir else None
     return ModelsFolder(root, flags=Options(upscalers_dir=options.upscalers_dir))
 
 
-def _completed(options: Options, folder: ModelsFolder) -> Options:
-    lacking: dict[str, Any] = {}
-    if not (options.llm and options.vae) and not (options.diffusion_model and options.model != DEFAULT_MODEL):
-        with suppress(SdnetError):  # loading says what is wrong with the file
-            lacking |= folder.companions(options.main_file, [])
+def _with_companions(options: Options, folder: ModelsFolder) -> Options:
+    """Find the text encoder and the VAE of a lone denoiser, and the image encoder of an IP-Adapter."""
+    found: dict[str, Any] = {}
+    has_whole_model = options.diffusion_model and options.model != DEFAULT_MODEL
+    if not (options.llm and options.vae) and not has_whole_model:
+        with suppress(SdnetError):  # loading the file will say what is wrong with it
+            found |= folder.companions(options.main_file, [])
     if options.ip_adapter and not options.clip_vision and os.path.isfile(options.ip_adapter):
-        lacking["clip_vision"] = folder.image_encoder_for(os.fspath(options.ip_adapter))
-    lacking = {name: path for name, path in lacking.items() if path and not getattr(options, name)}
-    for name, path in lacking.items():
-        log.debug("using %s as --%s", path, name)
-    return replace(options, **lacking)
+        found["clip_vision"] = folder.image_encoder_for(os.fspath(options.ip_adapter))
+    added = {name: path for name, path in found.items() if path and not getattr(options, name)}
+    for name, path in added.items():
+        log.debug("using %s as --%s", path, flag_of(name))
+    return replace(options, **added)

@@ -1,4 +1,4 @@
-"""Tells whether a model's file, folder or hub id still holds what a picture was drawn with."""
+"""Tells whether a model's file, folder or hub id has changed: quickly by its times, or surely by its fingerprint."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ from sdnet.files import hub
 from sdnet.files.errors import ModelError
 from sdnet.files.fingerprints import remembered_sha256
 from sdnet.files.sources import DEMO, Folder, Settings, open_part, other_taesd_half
-from sdnet.options import FileName, Options
+from sdnet.options import FileName, Options, flag_of
 
-# Where a diffusers pipeline has the part that a flag takes from it.
+# The subfolders of a diffusers pipeline in which each flag's part is looked for.
 _SUBFOLDERS = {
     "diffusion-model": "transformer unet",
     "llm": "text_encoder",
@@ -33,32 +33,38 @@ _SUBFOLDERS = {
 
 
 def is_local(name: FileName) -> bool:
-    """False for a hub id, and for the built-in model even where a folder has its name."""
+    """Whether the name is a path on this machine. The demo model is not, even if a folder has its name."""
     return name != DEMO and os.path.exists(name)
 
 
 def file_version(name: FileName | None) -> Hashable:
-    """Changes when the file does, or a file of the diffusers folder, as a LoRA's does while it is trained."""
+    """A cache key that changes whenever the file, or a file in the diffusers folder, is written or replaced."""
     if name is None or not is_local(name):
         return str(name)
-    path, stamps = Path(name).absolute(), []
-    for file in sorted([*path.glob("*.*"), *path.glob("*/*.*")]) if path.is_dir() else [path]:
+    path = Path(name).absolute()
+    files = sorted([*path.glob("*.*"), *path.glob("*/*.*")]) if path.is_dir() else [path]
+    stamps = []
+    for file in files:
         with suppress(OSError):
             status = file.stat()
             stamps.append((str(file), status.st_size, status.st_mtime_ns, status.st_ino))
     return tuple(stamps)
 
 
-class _Contents(NamedTuple):
+class _FilesAndSettings(NamedTuple):
     files: tuple[Path, ...]
     settings: list[Settings]
 
 
 class Fingerprints:
-    """A file's fingerprint is its SHA-256. A folder's covers the weights and settings that are read from it, and a hub
-    id's is the commit that was downloaded."""
+    """The fingerprints of the model files of one set of options.
+
+    A file's fingerprint is its SHA-256. A folder's covers the weights and settings that are read from it, and a hub
+    id's is the commit that was downloaded.
+    """
 
     def __init__(self, options: Options) -> None:
+        # These parts of a diffusers folder are not read if another option replaces them.
         replaced = {
             "unet": options.diffusion_model,
             "transformer": options.diffusion_model,
@@ -67,14 +73,15 @@ class Fingerprints:
         self._unread = tuple(folder for folder, given in replaced.items() if given)
 
     def of(self, flag: str, name: str) -> str | None:
-        """None if it is not here, or cannot be read. Nothing is downloaded."""
+        """The result is None if the file is not here or cannot be read. Nothing is downloaded."""
         if not is_local(name):
             reference = hub.Reference.parse(name)
             return hub.cached_commit(reference) if reference else None
         with suppress(ModelError, OSError):
-            files, settings = _contents(flag, name, self._unread, file_version(name))
+            files, settings = _contents(flag_of(flag), name, self._unread, file_version(name))
             if os.path.isfile(name):
-                files += tuple(filter(os.path.isfile, map(Path(name).with_suffix, (".yaml", ".yml"))))
+                configs = (Path(name).with_suffix(suffix) for suffix in (".yaml", ".yml"))
+                files += tuple(filter(os.path.isfile, configs))
             digests = [remembered_sha256(file) for file in files]
             if len(digests) == 1 and not settings:
                 return digests[0]
@@ -91,20 +98,21 @@ def at_commit(name: str, commit: str) -> str:
 
 
 @lru_cache(maxsize=256)
-def _contents(flag: str, name: str, unread: tuple[str, ...], _version: Hashable) -> _Contents:
-    if flag == "model":
-        opened = open_whole(name, unread)
-    else:
-        opened = open_part(name, "file", _SUBFOLDERS.get(flag, ""))
+def _contents(flag: str, name: str, unread: tuple[str, ...], _version: Hashable) -> _FilesAndSettings:
+    subfolders = _SUBFOLDERS.get(flag, "")
+    opened = open_whole(name, unread) if flag == "model" else open_part(name, "file", subfolders)
     if isinstance(opened, Folder):
         sources = list(opened.parts.values())
     else:
-        sources = list(filter(None, [opened, other_taesd_half(opened) if flag == "taesd" else None]))
+        sources = [opened]
+        if flag == "taesd" and (other_half := other_taesd_half(opened)):
+            sources.append(other_half)
     files = {tensor.path for source in sources for tensor in source.file.tensors.values()}
-    settings = [opened.scheduler, opened.index, *(source.settings for source in sources)]
-    # These say where and by what a folder was saved.
-    meaningful = [
-        {key: value for key, value in each.items() if not key.endswith(("_version", "_name_or_path"))}
-        for each in settings
-    ]
-    return _Contents(tuple(sorted(files)), list(filter(None, meaningful)))
+    stated = [opened.scheduler, opened.index, *(source.settings for source in sources)]
+    settings = [each for each in map(_without_provenance, stated) if each]
+    return _FilesAndSettings(tuple(sorted(files)), settings)
+
+
+def _without_provenance(settings: Settings) -> Settings:
+    """Leave out the keys that only say where a folder was saved, and by which version of a library."""
+    return {key: value for key, value in settings.items() if not key.endswith(("_version", "_name_or_path"))}

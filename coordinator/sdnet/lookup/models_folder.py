@@ -1,4 +1,7 @@
-"""The files under --models-dir, by kind and name. A name is only looked up in a listing, and never used as a path."""
+"""Lists the files under `--models-dir` by kind and name.
+
+A name is only ever looked up in a listing and never used as a path, so a client cannot reach any other file.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +13,10 @@ from pathlib import Path, PureWindowsPath
 
 from sdnet.families import loading
 from sdnet.lookup.fingerprints import file_version
-from sdnet.options import UPSCALERS, Options
+from sdnet.options import FIELDS, UPSCALERS, FieldKind, Options, field_names
+from sdnet.options.values import shown
 from sdnet.text.files import SUFFIXES, named_files
-from sdnet.values import shown
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Flag, SdnetError
 
 # The subfolders of A1111's and ComfyUI's models folders, in lower case.
 _FOLDERS = {
@@ -30,18 +33,12 @@ _FOLDERS = {
     "wildcards": ("wildcards",),
 }
 FILE_KINDS = tuple(kind for kind in _FOLDERS if kind != "wildcards")
-# The options of `sdnet serve` that add a file to a kind, and those that add a folder.
-_GIVEN_FILES = {
-    "upscaler": ("upscale_model", "hires_upscaler"),
-    "IP-Adapter": ("ip_adapter",),
-    "image encoder": ("clip_vision",),
-}
-_GIVEN_FOLDERS = {
-    "LoRA": "lora_model_dir",
-    "embedding": "embd_dir",
-    "upscaler": "upscalers_dir",
-    "wildcards": "wildcards_dir",
-}
+# For each kind that has one, the option that names a folder of such files.
+FOLDER_OPTIONS = {FIELDS[name].file_kind: name for name in field_names(FieldKind.FOLDER) if FIELDS[name].file_kind}
+# The options of `sdnet serve` whose single file joins the listing of its kind. The model's own are passed separately.
+_FILE_OPTIONS = [
+    field for field in FIELDS.values() if field.kind is FieldKind.MODEL_FILE and not (field.of_model or field.repeats)
+]
 # What A1111 calls the files that Real-ESRGAN's authors published.
 UPSCALER_TITLES = {
     "realesrgan_x4plus": "R-ESRGAN 4x+",
@@ -60,22 +57,21 @@ _BUILT_IN = {"demo": "demo"}
 
 
 class ModelsFolder:
-    """Folders are read at each call, so a file that is copied in can be used at once."""
+    """A models folder as A1111 or ComfyUI lays it out. It is read at each call, so a new file can be used at once."""
 
     def __init__(
         self, root: Path | None, model: str | None = None, vae: str | None = None, flags: Options | None = None
     ) -> None:
-        """`model`, `vae` and the files in `flags` were named on the command line, and are offered wherever they lie."""
+        """`model`, `vae` and the files in `flags` come from the command line, and are listed wherever they are."""
         if root and not root.is_dir():
-            raise SdnetError(f"--models-dir {root} is not a folder")
-        root = root and root.absolute()
-        self._root = root / "models" if root and (root / "models").is_dir() and not _usual(root, "model") else root
+            raise SdnetError(Flag("models_dir"), f" {root} is not a folder")
+        self._root = _models_root(root.absolute()) if root else None
         flags = flags or Options()
-        self._given = {"model": [model], "VAE": [vae]} | {
-            kind: [file for name in names if (file := getattr(flags, name)) not in UPSCALERS]
-            for kind, names in _GIVEN_FILES.items()
-        }
-        self._given_folders = {kind: getattr(flags, name) for kind, name in _GIVEN_FOLDERS.items()}
+        self._given = {"model": [model], "VAE": [vae]}
+        for field in _FILE_OPTIONS:
+            if (file := getattr(flags, field.name)) not in UPSCALERS:
+                self._given.setdefault(field.file_kind, []).append(file)
+        self._given_folders = {kind: getattr(flags, name) for kind, name in FOLDER_OPTIONS.items()}
 
     @property
     def root(self) -> Path | None:
@@ -84,36 +80,53 @@ class ModelsFolder:
     def folder(self, kind: str) -> Path | None:
         return next(iter(self.folders(kind)), None)
 
+    def folders(self, kind: str) -> list[Path]:
+        """A folder that an option gives replaces the usual ones. For upscalers it is added to them."""
+        usual = _usual(self._root, kind) if self._root else []
+        if self._root and kind == "embedding":  # A1111 keeps them beside its models folder
+            usual += filter(Path.is_dir, [self._root.parent / "embeddings"])
+        if not (given := self._given_folders.get(kind)):
+            return usual
+        return [Path(given).absolute(), *usual] if kind == "upscaler" else [Path(given).absolute()]
+
     def listing(self, kind: str) -> dict[str, str]:
-        """From the name that clients see to what `Options` takes."""
-        found = self._inside(kind)
-        if kind == "ControlNet":
-            found = {name: path for name, path in found.items() if not is_adapter(name)}
-        elif kind == "IP-Adapter":
-            found |= {name: path for name, path in self._inside("ControlNet").items() if is_adapter(name)}
-            found = {name: path for name, path in found.items() if not _ENCODER.search(name)}
-        elif kind == "image encoder":
-            found |= {name: path for name, path in self._inside("IP-Adapter").items() if _ENCODER.search(name)}
-        if kind == "model" and self._root:
-            # With a folder for checkpoints, the other subfolders hold upscalers and the like.
-            others, organised = {name for names in _FOLDERS.values() for name in names}, bool(self.folders(kind))
-            for name, path in _entries(self._root).items():
-                if name.partition("/")[0].lower() not in others and not (organised and "/" in name):
-                    found.setdefault(name, path)
-        for given in self._given.get(kind, ()):
-            is_bare_name = kind == "upscaler" and given and not os.path.exists(given)  # of a file in --upscalers-dir
-            if given and not is_bare_name and not {given, os.path.abspath(given)} & set(found.values()):
+        """Map each name that clients see to the value that `Options` takes."""
+        found = self._of_kind(kind)
+        for given in filter(None, self._given.get(kind, ())):
+            is_bare_name = kind == "upscaler" and not os.path.exists(given)  # it means a file in --upscalers-dir
+            is_listed = {given, os.path.abspath(given)} & set(found.values())
+            if not is_bare_name and not is_listed:
                 found = {_label(given, found): given} | found
-        if kind == "upscaler":  # in A1111's order, since its scripts choose one by number
+        if kind == "upscaler":  # they are in A1111's order, since its scripts choose one by number
             found = dict(sorted(found.items(), key=lambda entry: upscaler_title(entry[0]).lower()))
         return found | _BUILT_IN if kind in ("model", "ControlNet") else found
 
+    def _of_kind(self, kind: str) -> dict[str, str]:
+        """The files in the kind's folders, corrected for the kinds that people keep in each other's folders."""
+        found = self._inside(kind)
+        if kind == "ControlNet":
+            return {name: path for name, path in found.items() if not is_adapter(name)}
+        if kind == "IP-Adapter":
+            found |= {name: path for name, path in self._inside("ControlNet").items() if is_adapter(name)}
+            return {name: path for name, path in found.items() if not _ENCODER.search(name)}
+        if kind == "image encoder":
+            return found | {name: path for name, path in self._inside("IP-Adapter").items() if _ENCODER.search(name)}
+        if kind == "model" and self._root:
+            # If there is a folder for checkpoints, the unknown subfolders hold other things than models.
+            has_own_folder = bool(self.folders(kind))
+            known_folders = {name for names in _FOLDERS.values() for name in names}
+            for name, path in _entries(self._root).items():
+                if name.partition("/")[0].lower() not in known_folders and not (has_own_folder and "/" in name):
+                    found.setdefault(name, path)
+        return found
+
     def name_of(self, kind: str, value: str) -> str:
+        """The name that clients see for a value of `Options`."""
         names = (name for name, path in self.listing(kind).items() if path in (value, os.path.abspath(value)))
         return next(names, _label(value, {}))
 
     def find(self, kind: str, name: str) -> str:
-        """A name may be written as A1111 titles it: with the file's suffix, a hash, or backslashes."""
+        """The name may be written as A1111 titles it: with the file's suffix, a hash, or backslashes."""
         listing = self.listing(kind)
         wanted = re.sub(r" ?\[[0-9a-fA-F]{6,64}\]$", "", name.strip()).replace("\\", "/")
         for candidate in (name, wanted, _without_suffix(wanted)):
@@ -124,23 +137,28 @@ class ModelsFolder:
                 return path
         if kind == "upscaler":
             titled = {upscaler_title(known).casefold(): path for known, path in listing.items()}
-            if found := (titled | {each.casefold(): each for each in UPSCALERS}).get(wanted.casefold()):
+            titled |= {method.casefold(): method for method in UPSCALERS}
+            if found := titled.get(wanted.casefold()):
                 return found
         offered = ", ".join(list(listing)[:20]) or "none"
-        raise SdnetError(f"there is no {kind} {shown(name)} in --models-dir; it has {offered}")
+        # The name is at fault and not the folder, so the field is the first option that takes this kind of file.
+        field = next((each for each in field_names(FieldKind.MODEL_FILE) if FIELDS[each].file_kind == kind), "prompt")
+        raise SdnetError(
+            f"there is no {kind} {shown(name)} in ", Flag("models_dir"), f"; it has {offered}", field=field
+        )
 
     def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
-        """The encoder and the VAE for a denoiser that comes alone, as options."""
+        """Find the text encoder and the VAE for a lone denoiser, by field name. The `preferred` files come first."""
         files = [model, *preferred, *(path for kind in MODULES for path in self.listing(kind).values())]
         return _companions(tuple(files), tuple(map(file_version, files)))
 
     def image_encoder_for(self, adapter: str) -> str | None:
-        """The one that suits an IP-Adapter, going by their weights."""
+        """Find the image encoder that suits an IP-Adapter, going by their weights."""
         files = [adapter, *self.listing("image encoder").values()]
         return _image_encoder(tuple(files), tuple(map(file_version, files)))
 
     def find_module(self, name: str) -> str:
-        """Forge names a VAE or a text encoder by its whole path."""
+        """Find a VAE or a text encoder, which Forge names by its whole path."""
         name = PureWindowsPath(name).name
         try:
             return self.find("VAE", name)
@@ -153,14 +171,11 @@ class ModelsFolder:
             found = _entries(folder) | found
         return found
 
-    def folders(self, kind: str) -> list[Path]:
-        """A folder that was given stands in for the usual one, but upscalers have several anyway."""
-        usual = _usual(self._root, kind) if self._root else []
-        if self._root and kind == "embedding":  # A1111 keeps them beside its models folder
-            usual += filter(Path.is_dir, [self._root.parent / "embeddings"])
-        if given := self._given_folders.get(kind):
-            return [Path(given).absolute(), *(usual if kind == "upscaler" else ())]
-        return usual
+
+def _models_root(folder: Path) -> Path:
+    """The user may name the folder of A1111 or ComfyUI itself, in place of the models folder inside it."""
+    inner = folder / "models"
+    return inner if inner.is_dir() and not _usual(folder, "model") else folder
 
 
 def _usual(root: Path, kind: str) -> list[Path]:
@@ -173,7 +188,7 @@ def is_adapter(name: str) -> bool:
 
 
 def upscaler_names(library: ModelsFolder) -> list[str]:
-    """As A1111 lists them. Its scripts choose one by its place here."""
+    """The upscalers as A1111 lists them. Its scripts choose one by its position in this list."""
     return ["None", "Lanczos", "Nearest", *map(upscaler_title, library.listing("upscaler"))]
 
 
@@ -192,7 +207,7 @@ def _companions(files: tuple[str, ...], versions: Hashable) -> dict[str, str]:
 
 
 def _entries(folder: Path) -> dict[str, str]:
-    """Single files, and diffusers folders in place of the files inside them."""
+    """The model files under a folder, by name. A diffusers folder is listed in place of the files inside it."""
     entries = {}
     for name, path in named_files(folder).items():
         if (path.parent.parent / "model_index.json").exists() and path.parent != folder:
@@ -211,4 +226,5 @@ def _without_suffix(name: str) -> str:
 
 def _label(given: str, taken: Mapping[str, str]) -> str:
     label = _without_suffix(Path(given).name)
-    return f"{label} (default)" if label in taken or (label in _BUILT_IN and given != label) else label
+    is_taken = label in taken or (label in _BUILT_IN and given != label)
+    return f"{label} (default)" if is_taken else label

@@ -1,4 +1,4 @@
-"""The LoRAs and textual inversions that prompts call up by name, and the files that those names mean."""
+"""Finds the files of the LoRAs and textual inversions that a prompt refers to by name."""
 
 from __future__ import annotations
 
@@ -8,24 +8,26 @@ from pathlib import Path
 
 from sdnet import text
 from sdnet.lookup.files import folder_of
-from sdnet.option_parts import EMBEDDING, LORA_TAG
-from sdnet.options import PROMPT_OPTIONS, Options
+from sdnet.options import EMBEDDING, LORA_TAG, PROMPT_OPTIONS, Options
 from sdnet.text import PromptError, named_files
 
-_WORD = re.compile(r"[^\W\d_]+|\d")  # as CLIP's tokenizer cuts them, but for punctuation
+_WORD = re.compile(r"[^\W\d_]+|\d")  # words as CLIP's tokenizer cuts them, without the punctuation
 
 
 def pinned(options: Options, kind: str) -> dict[str, Path | None]:
-    """What `prompt_files` says, by name. None keeps a word from calling up an inversion."""
+    """The files of a kind that `options.prompt_files` fixes, by name. None means that the name is a plain word."""
     return {each.name: Path(each.path) if each.path else None for each in options.prompt_files if each.kind == kind}
 
 
 def lora_for_tag(options: Options, name: str) -> Path:
+    """The file that <lora:name> means."""
     if path := pinned(options, LORA_TAG).get(name):
         return path
     folders = [options.lora_model_dir] if options.lora_model_dir else folder_of(options).folders("LoRA")
     if options.models_dir and not folders:
-        raise PromptError(f"the prompt names a LoRA, but {options.models_dir} has no folder Lora or loras")
+        raise PromptError(
+            f"the prompt names a LoRA, but {options.models_dir} has no folder Lora or loras", field="prompt"
+        )
     return text.find_lora(name, *folders)
 
 
@@ -34,19 +36,24 @@ def embedding_name(path: Path) -> str:
 
 
 def embeddings_on_offer(options: Options) -> dict[str, Path]:
-    """By name, from --embd-dir and --models-dir."""
+    """The textual inversions that a prompt can use, by name. They are in `--embd-dir`, or else in `--models-dir`."""
     found: dict[str, Path] = {}
-    for folder in [options.embd_dir] if options.embd_dir else folder_of(options).folders("embedding"):
+    folders = [options.embd_dir] if options.embd_dir else folder_of(options).folders("embedding")
+    for folder in folders:
         for path in named_files(folder).values():
             found.setdefault(embedding_name(path), path)
     return {name: path for name, path in (found | pinned(options, EMBEDDING)).items() if path}
 
 
 def mentioned(names: Iterable[str], options: Options) -> list[str]:
-    """Those that a prompt may call up. Only a model can tell for certain, so there may be more than it would."""
+    """The names that occur in a prompt. Only a model's tokenizer can tell for certain, so this may give too many."""
     prompts = "\n".join(getattr(options, name) for name in PROMPT_OPTIONS).lower()
     words = _spaced(prompts)
-    return [name for name in names if (_spaced(name) in words if _WORD.search(name) else name in prompts)]
+
+    def occurs(name: str) -> bool:
+        return _spaced(name) in words if _WORD.search(name) else name in prompts
+
+    return list(filter(occurs, names))
 
 
 def _spaced(text: str) -> str:

@@ -22,13 +22,15 @@ def needs_version_1_syntax(*prompts: str) -> bool:
 
 def with_a1111_comments(options: Options) -> Options:
     """Keep the meaning of options that release 0.2 stored. Like A1111, it took every # for the start of a comment."""
-    if options.prompt_syntax:
+    prompts = (wildcards.literal(getattr(options, name)) for name in PROMPT_OPTIONS)
+    if options.prompt_syntax or not has_a1111_comment(*prompts):
         return options
-    for name in PROMPT_OPTIONS:
-        prompt = wildcards.literal(getattr(options, name))
-        if _comments(prompt, dialects.A1111) != _comments(prompt, dialects.SDNET):
-            return replace(options, prompt_syntax=dialects.A1111)
-    return options
+    return replace(options, prompt_syntax=dialects.A1111)
+
+
+def has_a1111_comment(*prompts: str) -> bool:
+    """Whether A1111 drops a part of these prompts as a comment where today's default syntax reads text."""
+    return any(_comments(prompt, dialects.A1111) != _comments(prompt, dialects.SDNET) for prompt in prompts)
 
 
 def _comments(prompt: str, syntax: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finds the files that a picture was drawn with on this machine, for `--from`."""
+"""Searches this machine for the model files that a picture was drawn with, for `--from`."""
 
 from __future__ import annotations
 
@@ -14,50 +14,60 @@ from sdnet.families.kinds import Kind, kind_of
 from sdnet.files.containers import SUFFIXES, open_tensors
 from sdnet.files.sources import DEMO
 from sdnet.foreign.fields import Translation, warn_unfollowed
-from sdnet.lookup.files import KIND_OF_FLAG, KINDS
+from sdnet.lookup.files import FOLDERS, KIND_OF_FLAG, KINDS
 from sdnet.lookup.fingerprints import Fingerprints, at_commit
 from sdnet.lookup.models_folder import ModelsFolder
-from sdnet.option_parts import flag_of
-from sdnet.options import DEFAULT_MODEL, Options
+from sdnet.options import DEFAULT_MODEL, FIELDS, Options, flag_of
 from sdnet.pictures import PictureError
-from sdnet.records.reading import RecordedFile
+from sdnet.records.record import MODEL_FOLDERS, RecordedFile
 from sdnet.text import named_files
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
 _MODULE_FLAGS = {Kind.VAE: "vae", Kind.LLM: "llm", Kind.VISION: "llm-vision", Kind.TEXT_ENCODER: "clip-l"}
+_CLIP_G_WIDTH = 1280
 
 
-class Finder:
-    """Looks for files by their bare names, so that a picture from elsewhere cannot point at any other."""
+class FileSearch:
+    """It looks for files by their bare names, so that a picture from elsewhere cannot point at any other file.
+
+    `picture` is the path of the picture, and `changes` are the flags that the user gives beside it.
+    """
 
     def __init__(self, picture: str, changes: Mapping[str, Any]) -> None:
-        self._picture, self._changes = picture, changes
+        self._picture = picture
+        self._changes = changes
+        folders = Options.from_dict({flag: changes[flag] for flag in map(flag_of, FOLDERS) if flag in changes})
+        self._models = ModelsFolder(Path(folders.models_dir) if folders.models_dir else None, flags=folders)
         model = changes.get("model") or changes.get("diffusion-model") or "."
-        self._folders = [Path(), Path(picture).parent, Path(model).parent]
-        self._folders += [Path(changes[flag]) for flag in ("lora-model-dir", "upscalers-dir") if changes.get(flag)]
-        own = Options.from_dict({flag: value for flag, value in changes.items() if flag.endswith("-dir")})
-        self._models = ModelsFolder(Path(own.models_dir) if own.models_dir else None, flags=own)
+        self._nearby = [Path(), Path(picture).parent, Path(model).parent]
+        for name in MODEL_FOLDERS:
+            if FIELDS[name].file_kind and (folder := getattr(folders, name)):
+                self._nearby.append(Path(folder))
 
     def find(self, name: str, *kinds: str) -> str | None:
+        """Look in the models folder under each kind, and then in the folders nearby."""
         if name == DEMO or ("upscaler" in kinds and name.startswith("Latent")):
             return name
+        bare = PureWindowsPath(name).name
         for kind in kinds:
-            for spelling in (name, PureWindowsPath(name).name):
+            for spelling in (name, bare):
                 with suppress(SdnetError):
                     return self._models.find(kind, spelling)
-        candidates = (
-            folder / (PureWindowsPath(name).name + end) for folder in self._folders for end in ("", *SUFFIXES)
-        )
-        return next((str(path) for path in candidates if os.path.isfile(path)), None)
+        for folder in self._nearby:
+            for suffix in ("", *SUFFIXES):
+                if os.path.isfile(path := folder / (bare + suffix)):
+                    return str(path)
+        return None
 
     def find_recorded(self, flag: str, file: RecordedFile, fingerprints: Fingerprints) -> tuple[str | None, bool]:
-        """For sdnet's own record: the best that there is, and whether it holds what the picture was drawn with."""
+        """Return the best match for a file of sdnet's own record, and whether it has the recorded contents."""
         if file.is_hub_id:
-            return at_commit(file.name, file.fingerprint) if file.fingerprint else file.name, True
+            name = at_commit(file.name, file.fingerprint) if file.fingerprint else file.name
+            return name, True
         namesake = None
-        for path in self._candidates(flag, file):
+        for path in self._candidates(KIND_OF_FLAG[flag], file):
             if file.fingerprint is None or fingerprints.of(flag, path) == file.fingerprint:
                 if file.path and os.path.abspath(path) != file.path:
                     log.info("using %s for %s", path, file.path)
@@ -66,65 +76,88 @@ class Finder:
                 namesake = path
         return namesake, False
 
-    def _candidates(self, flag: str, file: RecordedFile) -> Iterator[str]:
-        """Where it lay, then files of its name, and then any that may be the same under another name."""
+    def _candidates(self, kind: str, file: RecordedFile) -> Iterator[str]:
+        """Yield the path that the file had, then the files of its name, and then any that may be a renamed copy."""
         if file.path and os.path.exists(file.path):
             yield file.path
-        if found := self.find(file.name, KIND_OF_FLAG[flag]):
+        if found := self.find(file.name, kind):
             yield found
-        listed = list(self._models.listing(KIND_OF_FLAG[flag]).values())
-        beside = [str(folder / file.name) for folder in self._folders]
-        yield from (path for path in (*listed, *beside) if Path(path).name == file.name and os.path.exists(path))
-        if file.fingerprint and file.size is None:
+        listed = list(self._models.listing(kind).values())
+        nearby = [str(folder / file.name) for folder in self._nearby]
+        yield from (path for path in listed + nearby if Path(path).name == file.name and os.path.exists(path))
+        if not file.fingerprint:
+            return
+        if file.size is None:  # it is a diffusers folder
             yield from (path for path in listed if path != DEMO and os.path.isdir(path))
-        elif file.fingerprint:
-            folders = [*self._folders, *([Path(file.path).parent] if file.path else [])]
-            beside = [str(path) for folder in folders for path in sorted(folder.glob("*")) if path.suffix in SUFFIXES]
-            yield from (
-                path for path in (*listed, *beside) if os.path.isfile(path) and os.path.getsize(path) == file.size
-            )
+            return
+        folders = [*self._nearby, Path(file.path).parent] if file.path else self._nearby
+        nearby = [str(path) for folder in folders for path in sorted(folder.glob("*")) if path.suffix in SUFFIXES]
+        yield from (path for path in listed + nearby if os.path.isfile(path) and os.path.getsize(path) == file.size)
 
     def with_files(self, found: Translation) -> dict[str, Any]:
-        """For another tool's names. Warns of all that the picture is drawn without."""
-        given, changes = found.given, self._changes
-        if "diffusion-model" in changes or ("model" in changes and "diffusion-model" in given):
+        """Return another tool's settings with paths for its names, and warn of all that the picture will lack."""
+        given = found.given
+        if "diffusion-model" in self._changes or ("model" in self._changes and "diffusion-model" in given):
             given |= {"model": DEFAULT_MODEL, "diffusion-model": None}
         for option, kind in KINDS.items():
             flag = flag_of(option)
-            if flag in changes:
+            if flag in self._changes:
                 given.pop(flag, None)
             elif given.get(flag) not in (None, DEFAULT_MODEL):
-                given[flag] = self.find(name := str(given[flag]), kind) or self._stand_in(flag, kind, name, found)
+                name = str(given[flag])
+                given[flag] = self.find(name, kind) or self._stand_in(flag, kind, name, found)
         for name in dict.fromkeys(found.modules):
             self._add_module(name, found)
-        if "lora" in given and "lora" not in changes:
-            loras = [(lora, self.find(lora.path, "LoRA")) for lora in given["lora"]]
-            given["lora"] = [replace(lora, path=path) for lora, path in loras if path]
-            found.unfollowed += [f"the LoRA {lora.path[:80]}" for lora, path in loras if not path]
-        folders = self._models.folders("embedding") if found.embeddings else ()
-        here = {path.stem.lower() for folder in folders for path in named_files(folder).values()}
-        missing = [name for name in found.embeddings if name.lower() not in here]
-        warn_unfollowed([*found.unfollowed, *(f"the textual inversion {name[:80]}" for name in missing)])
+        if "lora" in given and "lora" not in self._changes:
+            self._find_loras(found)
+        if found.embeddings:
+            self._check_embeddings(found)
+        warn_unfollowed(found.unfollowed)
         return given
 
     def _stand_in(self, flag: str, kind: str, name: str, found: Translation) -> str | None:
+        """What takes the place of a file that is not here."""
         if kind == "model":
             raise PictureError(
-                f"{self._picture} was drawn with the model {name[:100]}; say where it is, with -m FILE or --models-dir"
+                f"{self._picture} was drawn with the model {name[:100]}",
+                field="model",
+                usage="say where it is, with -m FILE or --models-dir",
             )
         found.unfollowed.append(f"the {kind} {name[:80]}, which is not here")
         return "Lanczos" if flag == "hires-upscaler" else None
 
     def _add_module(self, name: str, found: Translation) -> None:
-        flag = None
-        if path := self.find(name, "VAE", "text encoder"):
-            tensors = open_tensors(Path(path)).tensors if os.path.isfile(path) else {}
-            flag = _MODULE_FLAGS.get(kind_of(tensors) or Kind.MODEL)
-            is_large = any(key.endswith("token_embedding.weight") and 1280 in t.shape for key, t in tensors.items())
-            flag = "clip-g" if flag == "clip-l" and is_large else flag
-        if flag:
+        path = self.find(name, "VAE", "text encoder")
+        if path and (flag := _module_flag(path)):
             found.given[flag] = path
-        elif not any(
-            PureWindowsPath(name).stem in str(value) for value in self._changes.values() if type(value) is str
-        ):
+            return
+        stem = PureWindowsPath(name).stem
+        is_given = any(stem in value for value in self._changes.values() if isinstance(value, str))
+        if not is_given:
             found.unfollowed.append(f"the VAE or text encoder {name[:80]}")
+
+    def _find_loras(self, found: Translation) -> None:
+        loras = []
+        for lora in found.given["lora"]:
+            if path := self.find(lora.path, "LoRA"):
+                loras.append(replace(lora, path=path))
+            else:
+                found.unfollowed.append(f"the LoRA {lora.path[:80]}")
+        found.given["lora"] = loras
+
+    def _check_embeddings(self, found: Translation) -> None:
+        folders = self._models.folders("embedding")
+        here = {path.stem.lower() for folder in folders for path in named_files(folder).values()}
+        for name in found.embeddings:
+            if name.lower() not in here:
+                found.unfollowed.append(f"the textual inversion {name[:80]}")
+
+
+def _module_flag(path: str) -> str | None:
+    """The flag that takes this VAE or text encoder, going by its tensors."""
+    tensors = open_tensors(Path(path)).tensors if os.path.isfile(path) else {}
+    flag = _MODULE_FLAGS.get(kind_of(tensors) or Kind.MODEL)
+    token_tables = (tensor for key, tensor in tensors.items() if key.endswith("token_embedding.weight"))
+    if flag == "clip-l" and any(_CLIP_G_WIDTH in table.shape for table in token_tables):
+        return "clip-g"
+    return flag

@@ -1,12 +1,11 @@
-"""What `--from` needs and a shared picture must not give away: its input pictures, and where its model files lay.
+"""Keeps what `--from` needs and a shared picture must not reveal: its input pictures and its model files' paths.
 
-Both are kept under SDNET_HOME, where a record finds them by their fingerprints.
+Both are files under SDNET_HOME, which a record refers to by their fingerprints.
 """
 
 from __future__ import annotations
 
 import hmac
-import logging
 import os
 import re
 import secrets
@@ -14,17 +13,17 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from sdnet.context import warn
 from sdnet.pictures.writing import write_if_absent
 from sdnet_proto.home import home
 from sdnet_proto.storage import write_atomically
 
-log = logging.getLogger(__name__)
-
 VERSION = 1
-PICTURES, LOCATIONS = "pictures", "locations"
+PICTURES = "pictures"
+LOCATIONS = "locations"
 MAX_PICTURE_BYTES = 10 << 30
 _FINGERPRINT = re.compile(r"[0-9a-f]{32}")
-_SPARE_KEY = secrets.token_bytes(32)  # for a home that cannot be written
+_SPARE_KEY = secrets.token_bytes(32)  # used if SDNET_HOME cannot be written
 
 
 def folder(kind: str) -> Path:
@@ -32,8 +31,11 @@ def folder(kind: str) -> Path:
 
 
 def fingerprint(*parts: bytes) -> str:
-    """It depends on a secret of this home. With a plain hash, whoever has an inpainted screenshot could try each
-    number that the mask may have covered, until the hash agreed."""
+    """An HMAC with a secret from SDNET_HOME.
+
+    With a plain hash, whoever has an inpainted screenshot could try each number that the mask may have covered, until
+    the hash agreed.
+    """
     digest = hmac.new(_key(), digestmod="sha256")
     for part in parts:
         digest.update(part)
@@ -50,7 +52,7 @@ def _key() -> bytes:
 
 
 def keep(files: Mapping[tuple[str, str], Callable[[], bytes]]) -> None:
-    """By kind and fingerprint. Only those that are new are asked for their bytes."""
+    """Store files by kind and fingerprint. The function that gives a file's bytes is called only if the file is new."""
     for (kind, name), data in files.items():
         path = folder(kind) / name
         try:
@@ -60,13 +62,16 @@ def keep(files: Mapping[tuple[str, str], Callable[[], bytes]]) -> None:
             write_atomically(path, data())
             if kind == PICTURES:
                 _trim(path.parent)
-        except OSError as problem:  # which must not cost the picture
-            log.warning("%s cannot be written (%s), so --from will ask for the inputs", path.parent, problem.strerror)
+        except OSError as problem:  # the picture itself must still be saved
+            warn(
+                f"{path.parent} cannot be written ({problem.strerror}), so the inputs will be asked for",
+                " when this picture is drawn again",
+            )
             return
 
 
 def read(kind: str, name: object) -> bytes | None:
-    """None unless this machine has it."""
+    """The bytes of a kept file, or None if this machine does not have it. `name` may come from anybody's record."""
     if isinstance(name, str) and _FINGERPRINT.fullmatch(name):
         with suppress(OSError):
             return (folder(kind) / name).read_bytes()
@@ -74,7 +79,7 @@ def read(kind: str, name: object) -> bytes | None:
 
 
 def _trim(pictures: Path) -> None:
-    """Beyond the limit, those that were used longest ago make room."""
+    """Delete the least recently used pictures until the rest are within the limit."""
     found = []
     for entry in os.scandir(pictures):
         with suppress(FileNotFoundError):  # another process may be doing the same

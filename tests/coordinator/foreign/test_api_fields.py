@@ -82,7 +82,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_known_field_is_followed_or_named(case, caplog):
+def test_a_known_field_is_followed_or_reported(case, caplog):
     context, change = CASES[case]
     if "mask_blur" in case:  # which shows only on a mask with an edge
         edge = Image.new("L", (64, 64))
@@ -96,7 +96,7 @@ def test_a_known_field_is_followed_or_named(case, caplog):
         assert str(refusal)
 
 
-def test_the_idle_defaults_that_clients_send_are_passed_over_in_silence(caplog):
+def test_the_idle_defaults_that_clients_send_are_ignored_in_silence(caplog):
     body = {"s_noise": 1.0, "s_tmax": 0, "s_min_uncond": 0, "firstphase_width": 0, "do_not_save_grid": True}
     body |= {"distilled_cfg_scale": 3.5, "infotext": "", "mask_blur": 4, "inpaint_full_res": True, "comments": {}}
     saving = {"samples_save": True, "outdir_samples": "out", "jpeg_quality": 80, "token_merging_ratio": 0}

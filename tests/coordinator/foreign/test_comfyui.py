@@ -70,7 +70,7 @@ def test_the_default_workflow(read, tmp_path, caplog):
     assert options.model == str(tmp_path / "checkpoints/sd15/dreamy.safetensors")
     assert (options.seed, options.steps, options.cfg_scale, options.width, options.height) == (7, 12, 6.5, 128, 64)
     assert (options.rng, options.sampler_rng, options.prompt_syntax) == ("cpu", "cuda", "comfyui")
-    ready = prepare(options.updated({"model": "demo"}), Library(), print)
+    ready = prepare(options.updated({"model": "demo"}), Library())
     assert list(ready.texts) == [("a [red] {house|hut}", "fog")]
     assert (ready.recipe.sampler.name, ready.recipe.schedule.name, ready.recipe.unit_start) == (
         "dpm++2m",
@@ -122,7 +122,7 @@ def test_loras_clip_skip_a_vae_and_an_upscaler(read, tmp_path, caplog):
 def test_a_second_sampler_is_hires_fix(read, caplog):
     larger = node("LatentUpscaleBy", samples=["3", 0], upscale_method="nearest-exact", scale_by=1.5)
     options = read(changed(n10=larger, n11=sampler("10", steps=6, cfg=4, denoise=0.5), n8={"samples": ["11", 0]}))
-    first, second = prepare(options.updated({"model": "demo"}), Library(), print).passes
+    first, second = prepare(options.updated({"model": "demo"}), Library()).passes
     assert (first.steps, second.steps, second.size, second.recipe.cfg_scale) == (12, 6, (192, 96), 4)
     assert options.hires_upscaler == "Latent (nearest-exact)" and not caplog.text
 
@@ -130,7 +130,7 @@ def test_a_second_sampler_is_hires_fix(read, caplog):
 def test_img2img_runs_all_its_steps(read, caplog):
     nodes = changed(n10=node("LoadImage", image="cat.png"), n5=node("VAEEncode", pixels=["10", 0]), n3={"denoise": 0.6})
     options = read(nodes, init_img=GREY, model="demo")
-    [only] = prepare(options, Library(), print).passes
+    [only] = prepare(options, Library()).passes
     assert (only.steps, only.recipe.steps) == (12, 20) and not caplog.text
     read(nodes)
     assert "cat.png (give it as --init-img)" in caplog.text
@@ -173,7 +173,7 @@ OTHERS = {
 @pytest.mark.parametrize(
     ("place", "kind"), [(place, kind) for place, kinds in OTHERS.items() for kind in kinds.split()]
 )
-def test_any_other_node_on_the_way_is_named(read, place, kind, caplog):
+def test_any_other_node_on_the_way_is_reported(read, place, kind, caplog):
     id, key, passed = place
     inserted = {"n10": node(kind, **{passed: PLAIN[id]["inputs"][key]}), f"n{id}": {key: ["10", 0]}}
     assert read(changed(**inserted)).steps == 12 and f"the node {kind}" in caplog.text
@@ -192,7 +192,7 @@ def test_any_other_node_on_the_way_is_named(read, place, kind, caplog):
         ({"n6": node("CLIPTextEncodeSDXL", text_g="a", text_l="b")}, "CLIPTextEncodeSDXL"),
     ],
 )
-def test_an_input_that_is_not_followed_is_named(read, changes, name, caplog):
+def test_an_input_that_is_not_followed_is_reported(read, changes, name, caplog):
     read(changed(**changes))
     assert name in caplog.text
 

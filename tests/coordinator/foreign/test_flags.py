@@ -60,7 +60,7 @@ def parsed(line):
 @pytest.mark.parametrize(
     ("flag", "value"), [(flag, value) for value, names in SD_CPP.items() for flag in names.split()]
 )
-def test_a_known_flag_is_followed_or_named(flag, value, caplog):
+def test_a_known_flag_is_followed_or_reported(flag, value, caplog):
     caplog.set_level(logging.DEBUG if flag in TUNING.split() else logging.WARNING, "sdnet")
     beside = "--control-net demo --control-image a.png" * (flag == "control-strength")
     try:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
 from sdnet import Lora, Options, SdnetError, options_from_picture
+from sdnet.families import load_model
 from sdnet.foreign import parameters
 from sdnet.pictures import Parameters, encode_picture
 from sdnet.pipeline import a1111
@@ -78,7 +79,7 @@ def outcome(settings, caplog, **changes):
         for entry in table.items()
     ],
 )
-def test_a_known_setting_is_followed_or_named(context, key, value, caplog):
+def test_a_known_setting_is_followed_or_reported(context, key, value, caplog):
     changes = {"init-img": GREY} if context is IMG2IMG else {}
     (without, silence), (options, said) = (
         outcome(each, caplog, **changes) for each in (context, context | {key: value})
@@ -86,7 +87,7 @@ def test_a_known_setting_is_followed_or_named(context, key, value, caplog):
     assert not silence and (options != without or said)
 
 
-def test_what_changes_nothing_is_passed_over_in_silence(caplog):
+def test_what_changes_nothing_is_ignored_in_silence(caplog):
     idle = {"Model hash": "6ce0161689", "Lora hashes": "a: 0123456789ab", "Version": "f2.0.1v1.10.1-previous-669"}
     idle |= {"Distilled CFG Scale": 3.5, "Seed resize from": "-1x-1", "Batch size": 4, "Batch pos": 2, "Tiling": False}
     idle |= {"Script": "X/Y/Z plot", "X Type": "Seed", "X Values": "1,2", "Noise multiplier": "1.0", "Clip skip": 1}
@@ -142,7 +143,7 @@ def test_forges_modules_and_hires_guidance_are_followed(tmp_path, caplog):
     stated = HIRES | {"Hires CFG Scale": 3.5, "Module 1": "bright", "Version": "f2.0.1v1.10.1"}
     options = read(Parameters("a cat", "", PLAIN | stated), models_dir=tmp_path)
     assert (options.vae, options.hires_cfg_scale) == (str(tmp_path / "VAE/bright.safetensors"), 3.5)
-    assert [each.recipe.cfg_scale for each in prepare(options.updated({"vae": None}), Library(), print).passes] == [
+    assert [each.recipe.cfg_scale for each in prepare(options.updated({"vae": None}), Library()).passes] == [
         7,
         3.5,
     ]
@@ -212,12 +213,12 @@ def test_another_tools_picture_is_refused_by_its_name(tmp_path, chunks, tool):
 
 
 def test_sdnets_own_text_gives_its_options_back(tmp_path, caplog):
-    lora = small_models.write_lora(tmp_path / "ink.safetensors", Library().model(Options(model="demo"), print))
+    lora = small_models.write_lora(tmp_path / "ink.safetensors", load_model("demo"))
     own = {"sampler-rng": "cuda", "ensd": 5, "emphasis": "no-norm", "pad-prompts": False, "sigmas": "9,3,0"}
     own |= {"hires-cfg-scale": 2, "hires-prompt": "a, b: c", "hires-sampler": "heun", "sgm-noise-multiplier": True}
     asked = Options(prompt="a [b:c:0.5] # d", model="demo", sampling_method="DPM++ SDE", lora=Lora(lora, 0.5, 0, 2))
-    ready = prepare(asked.updated(own), Library(), lambda *_: None)
-    again = prepare(read(a1111.parameters(ready, 42), lora_model_dir=tmp_path), Library(), lambda *_: None)
+    ready = prepare(asked.updated(own), Library())
+    again = prepare(read(a1111.parameters(ready, 42), lora_model_dir=tmp_path), Library())
     assert [(each.recipe, each.sigmas) for each in again.passes] == [
         (each.recipe, each.sigmas) for each in ready.passes
     ]
