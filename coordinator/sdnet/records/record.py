@@ -118,7 +118,7 @@ class Record:
         for flag in PROMPTS:
             if flag in settings:
                 settings[flag] = wildcards.literal(settings[flag])  # a prompt is recorded as it was drawn
-        content = {"options": settings, "files": files}
+        content: dict[str, Any] = {"options": settings, "files": files}
         if locations := self._store_locations(paths):
             content["locations"] = locations
         return content | {"pictures": self._list_pictures(given)}
