@@ -9,12 +9,12 @@ from PIL import Image
 from sdnet import Options, SdnetError
 from sdnet.cluster import NoWorker
 from sdnet.families import ModelError
-from sdnet.farm.batch import Listener, run_batch
-from sdnet.farm.engine import Drawn
-from sdnet.farm.jobfile import Job
+from sdnet.farm.batch import BatchListener, run_batch
+from sdnet.farm.engine import FinishedPng
+from sdnet.farm.jobfile import JobRow
 
 
-class Painter(Listener):
+class Painter(BatchListener):
     capacity = 3
 
     def __init__(self, stop_after=None):
@@ -32,7 +32,7 @@ class Painter(Listener):
             future.set_exception(SdnetError("not finite"))
         else:
             Image.new("RGB", (8, 8), zlib.crc32(repr(self.asked[-1]).encode()) >> 8).save(file, "PNG")
-            future.set_result(Drawn(file.getvalue(), ("painter",), 0.1))
+            future.set_result(FinishedPng(file.getvalue(), ("painter",), 0.1))
         return future
 
     def failed(self, line, message):
@@ -45,7 +45,7 @@ def jobs(*rows, **defaults):
     for line, row in enumerate(rows, 1):
         row = {"prompt": row} if isinstance(row, str) else dict(row)
         output = row.pop("output", None)
-        yield Job(line, Options(**{**defaults, **row}), output)
+        yield JobRow(line, Options(**{**defaults, **row}), output)
 
 
 def farm(folder, rows, painter=None):

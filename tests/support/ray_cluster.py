@@ -5,12 +5,14 @@ It stops at the end of its input.
 """
 
 import os
+import socket
 import sys
 import time
 from contextlib import suppress
-from unittest import mock
 
 import psutil
+
+from sdnet.farm.ray_engine import web_requests_refused
 
 
 def command_of(process):
@@ -29,8 +31,9 @@ def main():
         "health_check_period_ms": 500,
         "health_check_failure_threshold": 3,
     }
+    port_holder = socket.socket()
     try:
-        with mock.patch("ray._private.node.Node.start_api_server"):  # it would ask cloud metadata addresses
+        with web_requests_refused(port_holder):  # the head would ask cloud metadata addresses
             cluster.add_node(
                 num_cpus=1, include_dashboard=False, no_monitor=True, _system_config=notice_quickly, **small
             )
@@ -49,6 +52,7 @@ def main():
             sys.stdin.read()
     finally:
         cluster.shutdown()
+        port_holder.close()
 
 
 if __name__ == "__main__":

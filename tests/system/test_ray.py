@@ -1,4 +1,4 @@
-"""`sdnet farm --engine ray`. Ray runs only inside a network namespace with no route out."""
+"""`sdnet farm --engine ray`. Ray runs only inside a network namespace that has nothing but loopback."""
 
 import json
 import os
@@ -38,7 +38,9 @@ def host():
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("RAY_TMPDIR", short)  # its sockets' paths must be short
-        yield network.host()
+        host = network.host()
+        host.run(["ip", "link", "delete", "eth0"], check=True)
+        yield host
 
 
 def farm(jobs, folder, *flags):
@@ -99,6 +101,7 @@ def test_two_nodes_draw_the_local_pictures_and_finish_when_one_is_killed(host, j
     assert (totals["drawn"], totals["failed"]) == (PICTURES, 0)
     assert any(doomed[:6] not in name for name in totals["workers"])
     np.testing.assert_equal(pixels(tmp_path), expected)
+    assert unroutable_attempts(host) == 0
 
 
 def unroutable_attempts(host):
@@ -123,6 +126,42 @@ def test_a_local_ray_draws_reports_bad_rows_and_calls_nobody(host, jobs, expecte
     assert (kept.name, kept) == ("start.png", (tmp_path / "start.png").read_bytes())
     assert unroutable_attempts(host) == 0
     wait_until(lambda: not subprocess.check_output(["ip", "netns", "pids", host.name]), what="Ray's processes to end")
+
+
+WATCH_A_LOCAL_RAY = """
+import json, os, psutil
+from sdnet import Options
+from sdnet.farm.ray_engine import RayEngine
+
+def proxies(environment):
+    return [environment.get(name) for name in ("http_proxy", "https_proxy", "no_proxy")]
+
+engine = RayEngine()
+engine.draw(Options(model="demo", width=64, height=64, steps=1, place="opencl")).result()
+children = [(" ".join(each.cmdline()), each) for each in psutil.Process().children(recursive=True)]
+seen = {
+    "listening": sorted({each.laddr.ip for each in psutil.net_connections("tcp") if each.status == "LISTEN"}),
+    "api server": [each.environ() for command, each in children if "dashboard.py" in command],
+    "workers": [proxies(each.environ()) for command, each in children if "sdnet_worker" in command],
+    "own": proxies(os.environ),
+}
+engine.close()
+print(json.dumps(seen))
+"""
+
+
+def test_a_local_ray_stays_on_loopback_and_only_its_drawing_gets_the_users_proxy(host):
+    users = {"http_proxy": "http://127.0.0.1:3128", "https_proxy": "http://127.0.0.1:3129", "no_proxy": "example.test"}
+    done = host.run([sys.executable, "-c", WATCH_A_LOCAL_RAY], env=users)
+    assert done.returncode == 0, done.stderr
+    seen = json.loads(done.stdout)
+    assert seen["listening"] and set(seen["listening"]) <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+    [server] = seen["api server"]
+    assert server["RAY_AUTH_MODE"] == "token" and server["no_proxy"] == "127.0.0.1,localhost"
+    assert server["http_proxy"] == server["https_proxy"] not in users.values()
+    assert server["http_proxy"].startswith("http://127.0.0.1:")
+    assert seen["workers"] and all(each == list(users.values()) for each in (*seen["workers"], seen["own"]))
+    assert unroutable_attempts(host) == 0
 
 
 @pytest.mark.parametrize(("address", "cause"), [("127.0.0.1:6379", "refused"), ("head", "HOST:PORT")])

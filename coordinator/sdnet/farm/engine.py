@@ -1,8 +1,9 @@
-"""What a batch needs of whatever draws its pictures, and the engine that uses the workers within reach."""
+"""The interface behind `--engine`, and the local engine, which hands each picture to the scheduler."""
 
 from __future__ import annotations
 
 from concurrent.futures import Future
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from sdnet.farm.job import Job
@@ -14,26 +15,26 @@ if TYPE_CHECKING:
     from sdnet.pipeline.result import Result
 
 
-class Drawn(NamedTuple):
+class FinishedPng(NamedTuple):
     png: bytes
     workers: tuple[str, ...]
     seconds: float
 
     @classmethod
-    def of(cls, result: Result, png: bytes) -> Drawn:
-        workers = dict.fromkeys(name for seats in result.statistics["plan"].values() for name in seats)
+    def of(cls, result: Result, png: bytes) -> FinishedPng:
+        workers = dict.fromkeys(name for names in result.statistics["plan"].values() for name in names)
         return cls(png, tuple(workers), result.seconds)
 
 
-class Engine(Protocol):
-    """Called from one thread. An `SdnetError`, raised or in the future, fails that row; `NoWorker` ends the run."""
+class FarmEngine(Protocol):
+    """One thread calls it. An `SdnetError`, raised or set on a future, fails that row, but `NoWorker` ends the run."""
 
     @property
     def capacity(self) -> int:
         """How many unfinished pictures to keep it supplied with. It may change."""
 
-    def draw(self, options: Options) -> Future[Drawn]:
-        """One picture, with its seed fixed and no `output`."""
+    def draw(self, options: Options) -> Future[FinishedPng]:
+        """Begin one picture. Its seed is fixed, and it has no `output`."""
 
     def drain(self) -> None:
         """No more pictures will come."""
@@ -46,7 +47,7 @@ class Engine(Protocol):
 
 
 class LocalEngine:
-    """Takes the arguments of `Pipeline`."""
+    """It takes the arguments of `Pipeline`."""
 
     def __init__(self, **settings: Any) -> None:
         self._pipeline = Pipeline(**settings)
@@ -54,20 +55,12 @@ class LocalEngine:
 
     @property
     def capacity(self) -> int:
-        # Enough to keep every worker fed, and to find jobs for the models that are warm.
+        # This is enough to keep every worker busy, and to find rows for the models that are loaded.
         return 3 * self._scheduler.worker_count + 16
 
-    def draw(self, options: Options) -> Future[Drawn]:
-        future: Future[Drawn] = Future()
-
-        def finish(job: Job) -> None:
-            try:
-                result = job.result()
-                future.set_result(Drawn.of(result, result.pictures[0].png()))
-            except BaseException as error:
-                future.set_exception(error)
-
-        self._scheduler.submit(options).add_done_callback(finish)
+    def draw(self, options: Options) -> Future[FinishedPng]:
+        future: Future[FinishedPng] = Future()
+        self._scheduler.submit(options).add_done_callback(partial(_deliver, future))
         return future
 
     def drain(self) -> None:
@@ -76,14 +69,19 @@ class LocalEngine:
     def activity(self) -> str:
         snapshot = self._scheduler.snapshot()
         if len(snapshot.workers) > 4:
-            return (
-                f"{sum(worker.job is not None for worker in snapshot.workers)} of {len(snapshot.workers)} workers busy"
-            )
+            busy = sum(worker.job is not None for worker in snapshot.workers)
+            return f"{busy} of {len(snapshot.workers)} workers busy"
         steps = {job.id: f" (step {job.step}/{job.steps})" for job in snapshot.jobs}
         return ", ".join(f"{each.name}: {each.pictures}{steps.get(each.job or 0, '')}" for each in snapshot.workers)
 
     def close(self) -> None:
-        try:
+        with self._pipeline:
             self._scheduler.close()
-        finally:
-            self._pipeline.close()
+
+
+def _deliver(future: Future[FinishedPng], job: Job) -> None:
+    try:
+        result = job.result()
+        future.set_result(FinishedPng.of(result, result.pictures[0].png()))
+    except BaseException as error:
+        future.set_exception(error)

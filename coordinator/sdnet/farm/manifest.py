@@ -1,4 +1,4 @@
-"""A farm's list of its pictures, as JSON and as a web page. Entries are streamed, so memory does not grow with them."""
+"""Lists a farm's pictures in manifest.json and index.html. Entries are streamed, so that memory stays flat."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ _UNFINISHED = '<p class="error wide">This run stopped before its end. The same c
 
 
 @dataclass(frozen=True)
-class Entry:
+class ManifestEntry:
     """One picture, or one row that failed."""
 
     line: int
@@ -57,7 +57,7 @@ class Entry:
 
     @property
     def differences(self) -> list[str]:
-        """Without the seed, which `origin` gives."""
+        """The varied settings as captions. The seed is left out, since `origin` gives it."""
         return [f"{flag}: {value}" for flag, value in self.varied.items() if flag != "seed"]
 
 
@@ -74,27 +74,35 @@ def _replacing(path: Path) -> Iterator[TextIO]:
 
 
 def is_manifest(path: Path) -> bool:
-    return head(path, 100).startswith(tuple(f"{_MANIFEST_START}\n{rest}".encode() for rest in ('{"line": ', "]}")))
+    with_pictures = _MANIFEST_START + '\n{"line": '
+    empty = _MANIFEST_START + "\n]}"
+    return head(path, 100).startswith((with_pictures.encode(), empty.encode()))
 
 
 def _is_page(path: Path) -> bool:
     return head(path).startswith(_PAGE.partition("<style>")[0].encode())
 
 
-def write_manifest(folder: Path, entries: Iterable[Entry], *, unfinished: bool = False) -> Path:
+def write_manifest(folder: Path, entries: Iterable[ManifestEntry], *, unfinished: bool = False) -> Path:
     """Write manifest.json and index.html, or other names where those are the user's, and return the first."""
     path = own_name(folder / "manifest.json", is_manifest)
     with _replacing(path) as manifest, _replacing(own_name(folder / "index.html", _is_page)) as page:
         manifest.write(_MANIFEST_START)
-        page.write(_PAGE + _UNFINISHED * unfinished)
-        grids, separator = [], "\n"
+        page.write(_PAGE)
+        if unfinished:
+            page.write(_UNFINISHED)
+        grids = []
+        separator = "\n"
         for entry in entries:
             page.write(_figure(entry))
             if entry.grid:
                 listed = {"line": entry.line, "file": entry.file, "prompt": entry.prompt}
                 grids.append(json.dumps(listed, ensure_ascii=False))
                 continue
-            listed = {key: value for key, value in asdict(entry).items() if value or key not in ("varied", "grid")}
+            listed = asdict(entry)
+            del listed["grid"]
+            if not entry.varied:
+                del listed["varied"]
             manifest.write(separator + json.dumps(listed, ensure_ascii=False))
             separator = ",\n"
         if grids:
@@ -103,9 +111,10 @@ def write_manifest(folder: Path, entries: Iterable[Entry], *, unfinished: bool =
     return path
 
 
-def listed_before(folder: Path) -> Iterator[Entry]:
+def listed_before(folder: Path) -> Iterator[ManifestEntry]:
     """The pictures in the manifest that an earlier run wrote."""
-    if not (path := own_name(folder / "manifest.json", is_manifest, quietly=True)).exists():
+    path = own_name(folder / "manifest.json", is_manifest, quietly=True)
+    if not path.exists():
         return
     with open(path, encoding="utf-8", errors="replace", newline="\n") as lines:
         grid = False
@@ -114,11 +123,15 @@ def listed_before(folder: Path) -> Iterator[Entry]:
             with suppress(ValueError, TypeError, KeyError, AttributeError):  # the first and last lines, or an edit
                 item = json.loads(line.rstrip(",\n"))
                 varied = {flag: str(value) for flag, value in item.get("varied", {}).items()}
-                yield Entry(int(item["line"]), str(item["file"]), str(item["prompt"]), None, varied=varied, grid=grid)
+                yield ManifestEntry(
+                    int(item["line"]), str(item["file"]), str(item["prompt"]), None, varied=varied, grid=grid
+                )
 
 
-def _figure(entry: Entry) -> str:
-    details = [entry.origin, *entry.workers, *([f"{entry.seconds:.1f} s"] if entry.seconds else [])]
+def _figure(entry: ManifestEntry) -> str:
+    details = [entry.origin, *entry.workers]
+    if entry.seconds:
+        details.append(f"{entry.seconds:.1f} s")
     if entry.file is None:
         picture = f'<p class="error">{escape(entry.error or "not drawn")}</p>'
     else:

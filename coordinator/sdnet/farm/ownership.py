@@ -1,4 +1,4 @@
-"""Telling the farm's own files from the user's, since the output folder may be one that holds other things."""
+"""Tells the farm's own files from the user's, since the output folder may hold other things."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ log = logging.getLogger(__name__)
 
 
 def is_plain_file(path: Path) -> bool:
-    """sdnet makes no links, folders or pipes."""
+    """The farm writes only plain files, so a link, a folder or a pipe is the user's."""
     return os.path.isfile(path) and not os.path.islink(path)
 
 
 def head(path: Path, size: int = _HEAD_BYTES) -> bytes:
-    """Empty for all but a plain file that can be read."""
+    """The first bytes of a plain file. The result is empty for anything else, and if the file cannot be read."""
     with suppress(OSError):
         if is_plain_file(path):
             with open(path, "rb") as file:
@@ -52,9 +52,12 @@ def was_drawn_with(path: Path, seed: int) -> bool:
 
 
 def is_copy_of(path: Path, png: bytes) -> bool:
-    """Whether the file holds this picture or its beginning. Another device may have drawn other pixels."""
+    """Whether the file holds this picture, or is a cut-off one with the same header, whichever device drew it."""
     with suppress(OSError):
         if is_plain_file(path) and path.stat().st_size < 2 * len(png):
             found = path.read_bytes()
-            return found == png or (_PNG_END not in found and png.startswith(found[: png.index(b"IDAT") - 4]))
+            if _PNG_END in found:
+                return found == png
+            header_size = png.index(b"IDAT") - 4
+            return png.startswith(found[:header_size])
     return False

@@ -13,20 +13,19 @@ import secrets
 import socket
 import sys
 import time
+from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 from sdnet.cluster import NoWorker
-from sdnet.farm.engine import Drawn
-from sdnet.option_parts import NamedPicture
-from sdnet.options import Options
-from sdnet.pipeline import kept_inputs
-from sdnet.pipeline.naming import with_absolute_paths
+from sdnet.farm.engine import FinishedPng
+from sdnet.lookup.files import with_absolute_paths
+from sdnet.options import NamedPicture, Options
+from sdnet.options.serialise import from_json, to_json
 from sdnet.pipeline.pipeline import Pipeline
+from sdnet.records import kept_inputs
 from sdnet.remote import WorkerUnreachable
 from sdnet_proto.errors import SdnetError
 
@@ -35,40 +34,48 @@ log = logging.getLogger(__name__)
 RETRIES = 5
 _SURVEY_SECONDS = 2.0
 _QUIET = {"logging_level": logging.ERROR, "log_to_driver": False}
+_PROXY_VARIABLES = ("http_proxy", "https_proxy", "no_proxy")
 
 
-class _Returned(NamedTuple):
-    drawn: Drawn
+class _NodeSetup(NamedTuple):
+    pipeline: dict[str, Any]  # arguments of `Pipeline`
+    environment: dict[str, str | None]  # variables to set, or with None to remove
+
+
+class _NodeResult(NamedTuple):
+    drawn: FinishedPng
     private: dict[tuple[str, str], bytes]  # what --from needs, which the user's machine keeps and the node does not
 
 
-class _Painter:
-    """The actor. Its failures return as values, because Ray would bury their text under a traceback."""
+class _NodeActor:
+    """It keeps one node's pipeline. It returns errors as values, since Ray would bury them under a traceback."""
 
-    def __init__(self, node: str, gpu: str | None, settings: dict[str, Any]) -> None:
+    def __init__(self, node: str, gpu: str | None, setup: _NodeSetup) -> None:
         # Ray gives an actor that holds no resources one thread and no GPU, and the worker would inherit both.
         os.environ.pop("OMP_NUM_THREADS", None)
         if gpu is not None:
             os.environ["CUDA_VISIBLE_DEVICES"] = gpu
+        _set_environment(setup.environment)
         self._node = node
-        self._pipeline = Pipeline(discover=False, **settings)
+        self._pipeline = Pipeline(discover=False, **setup.pipeline)
 
-    def draw(self, options: Options) -> _Returned | SdnetError:
+    def draw(self, packed: dict[str, Any]) -> _NodeResult | SdnetError:
         try:
-            result = self._pipeline.generate(options)
+            result = self._pipeline.generate(unpack_options(packed))
             png, private = result.pictures[0].for_another_machine()
         except SdnetError as error:
-            return (NoWorker if isinstance(error, NoWorker) else SdnetError)(f"on the Ray node {self._node}: {error}")
-        drawn = Drawn.of(result, png)
+            kind = NoWorker if isinstance(error, NoWorker) else SdnetError
+            return kind(f"on the Ray node {self._node}: {error}", field=error.problem.field)
+        drawn = FinishedPng.of(result, png)
         workers = tuple(f"{self._node}/{name.removeprefix('local-')}" for name in drawn.workers)
-        return _Returned(drawn._replace(workers=workers), private)
+        return _NodeResult(drawn._replace(workers=workers), private)
 
 
-_painters: dict[str, Any] = {}  # Ray ends an actor once nobody holds its handle
+_actors: dict[str, Any] = {}  # Ray ends an actor once nobody holds its handle
 
 
-def _draw_here(options: Options, settings: dict[str, Any]) -> _Returned | SdnetError:
-    """The task."""
+def _draw_here(packed: dict[str, Any], setup: _NodeSetup) -> _NodeResult | SdnetError:
+    """This is the Ray task. It starts its node's actor if there is none yet."""
     import ray
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -77,35 +84,66 @@ def _draw_here(options: Options, settings: dict[str, Any]) -> _Returned | SdnetE
     node = f"{socket.gethostname()}-{node_id[:6]}" + (f"-gpu{gpu}" if gpu else "")
     # The task holds the node's resources, so the actor asks for none.
     here = NodeAffinitySchedulingStrategy(node_id, soft=False)
-    actor: Any = ray.remote(_Painter).options(name=node, get_if_exists=True, num_cpus=0, scheduling_strategy=here)
-    if node not in _painters:
-        _painters[node] = actor.remote(node, gpu, settings)
+    actor: Any = ray.remote(_NodeActor).options(name=node, get_if_exists=True, num_cpus=0, scheduling_strategy=here)
+    if node not in _actors:
+        _actors[node] = actor.remote(node, gpu, setup)
     try:
         # ray.get would lend this task's processors to another task while it waits.
-        return _painters[node].draw.remote(options).future().result()
+        return _actors[node].draw.remote(packed).future().result()
     except ray.exceptions.RayActorError:
-        del _painters[node]
+        del _actors[node]
         raise
 
 
-def _portable(options: Options) -> Options:
-    """Input pictures travel with the job. Models are too large to, so each node reads them at the same full path."""
+def pack_options(options: Options) -> dict[str, Any]:
+    """The form in which options travel to a node.
 
-    def content(picture: Any) -> Any:
+    It holds the input pictures. Models are too large for that, so each node reads them at the same full path.
+    """
+
+    def content(name: str, picture: Any) -> Any:
+        if not isinstance(picture, str):
+            return picture
         try:
-            return NamedPicture(Path(picture).read_bytes(), Path(picture).name) if isinstance(picture, str) else picture
+            return NamedPicture(Path(picture).read_bytes(), Path(picture).name)
         except OSError as error:
-            raise SdnetError(f"cannot read the picture {picture}: {error.strerror}") from None
+            raise SdnetError(f"cannot read the picture {picture}: {error.strerror}", field=name) from None
 
-    options = with_absolute_paths(options)
-    return replace(
-        options,
-        controls=tuple(replace(unit, image=content(unit.image)) for unit in options.controls),
-        init_img=content(options.init_img),
-        mask=content(options.mask),
-        ref_image=tuple(map(content, options.ref_image)),
-        ip_adapter_image=tuple(map(content, options.ip_adapter_image)),
-    )
+    return to_json(with_absolute_paths(options), store_picture=content)
+
+
+def unpack_options(packed: dict[str, Any]) -> Options:
+    return from_json(packed, load_picture=lambda _, picture: picture)
+
+
+def _set_environment(variables: Mapping[str, str | None]) -> None:
+    for name, value in variables.items():
+        if value is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = value
+
+
+def _proxy_settings() -> dict[str, str | None]:
+    return {name: os.environ.get(name) for name in _PROXY_VARIABLES}
+
+
+@contextlib.contextmanager
+def web_requests_refused(port_holder: socket.socket) -> Iterator[None]:
+    """Processes that start inside send their web requests to a proxy on loopback that refuses every connection.
+
+    Ray's API server runs even with no dashboard, and it asks cloud metadata addresses where it is even with usage
+    statistics off. Ray has no setting against that, but it obeys the usual proxy variables, which win over their
+    upper-case forms. `port_holder` is bound and never listens, so while it is open no program can become that proxy.
+    """
+    port_holder.bind(("127.0.0.1", 0))
+    proxy = f"http://127.0.0.1:{port_holder.getsockname()[1]}"
+    before = _proxy_settings()
+    os.environ.update(http_proxy=proxy, https_proxy=proxy, no_proxy="127.0.0.1,localhost")
+    try:
+        yield
+    finally:
+        _set_environment(before)
 
 
 def _import_ray() -> Any:
@@ -117,16 +155,14 @@ def _import_ray() -> Any:
     return ray
 
 
-def _start_local() -> Any:
-    """A Ray that listens on loopback, needs a token and calls nobody."""
-    # Read when Ray is imported. Despite its name it confines Ray to loopback on any system, and so stops it from
-    # looking for its own address by way of a public DNS server.
+def _start_local(port_holder: socket.socket) -> Any:
+    """Start a Ray that listens on loopback only, needs a token and contacts nobody."""
+    # Ray reads this when it is imported. Despite its name, it confines Ray to loopback on any system, and so stops it
+    # from looking for its own address by way of a public DNS server.
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
     ray = _import_ray()
-    # Ray starts its API server even with no dashboard, and that asks cloud metadata addresses where it is running
-    # even with usage statistics off. No setting prevents this, and nothing here needs the server.
-    with mock.patch("ray._private.node.Node.start_api_server"):
+    with web_requests_refused(port_holder):
         try:
             ray.init("local", include_dashboard=False, object_store_memory=256 << 20, **_QUIET)
         except Exception as error:  # Ray raises a plain Exception when it is slow to start
@@ -164,10 +200,17 @@ class RayEngine:
         with contextlib.ExitStack() as stack:
             # Ray reports a lost node on standard output, which belongs to --json.
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
-            self._ray = _connect(address) if address else _start_local()
-            self._redirection = stack.pop_all()
-        self._settings = settings
-        self._nodes, self._slots, self._surveyed = 0, 0, -_SURVEY_SECONDS
+            if address:
+                self._ray = _connect(address)
+                self._setup = _NodeSetup(settings, {})
+            else:
+                self._ray = _start_local(stack.enter_context(socket.socket()))
+                # The actor gets the user's own proxy settings back, so that it can download models.
+                self._setup = _NodeSetup(settings, _proxy_settings())
+            self._resources = stack.pop_all()
+        self._nodes = 0
+        self._slots = 0  # how many pictures the cluster can draw at once
+        self._surveyed = -_SURVEY_SECONDS
         self._needs: dict[str, float] = {}
         self._closed = False
         retried = [self._ray.exceptions.RayActorError]
@@ -187,11 +230,13 @@ class RayEngine:
         except Exception as error:
             raise NoWorker(f"lost the Ray cluster: {_gist(error)}") from None
         if offers := [node["GPU"] for node in nodes if node.get("GPU", 0) >= 1]:
-            self._needs, self._slots = {"num_gpus": 1, "num_cpus": 0}, int(sum(offers))
+            self._needs = {"num_gpus": 1, "num_cpus": 0}
+            self._slots = int(sum(offers))
         else:
             offers = [node["CPU"] for node in nodes if node.get("CPU", 0) >= 1]
             share = min(offers, default=1)
-            self._needs, self._slots = {"num_cpus": share}, int(sum(offer // share for offer in offers))
+            self._needs = {"num_cpus": share}
+            self._slots = int(sum(offer // share for offer in offers))
         self._nodes = len(offers)
 
     @property
@@ -199,22 +244,22 @@ class RayEngine:
         self._survey()
         return 2 * self._slots + 2
 
-    def draw(self, options: Options) -> Future[Drawn]:
-        future: Future[Drawn] = Future()
-        task = self._task.options(**self._needs).remote(_portable(options), self._settings)
+    def draw(self, options: Options) -> Future[FinishedPng]:
+        future: Future[FinishedPng] = Future()
+        task = self._task.options(**self._needs).remote(pack_options(options), self._setup)
         task.future().add_done_callback(partial(self._finish, future, task))
         return future
 
-    def _finish(self, future: Future[Drawn], _task: object, done: Future[_Returned | SdnetError]) -> None:
+    def _finish(self, future: Future[FinishedPng], _task: object, done: Future[_NodeResult | SdnetError]) -> None:
         """`_task` is only held, so that Ray keeps its result until now."""
         if self._closed:
             return
-        outcome: _Returned | BaseException
+        outcome: _NodeResult | BaseException
         try:
             outcome = done.result()
         except BaseException as error:
             outcome = self._explained(error)
-        if isinstance(outcome, _Returned):
+        if isinstance(outcome, _NodeResult):
             kept_inputs.keep({name: partial(bytes, data) for name, data in outcome.private.items()})
             future.set_result(outcome.drawn)
         else:
@@ -238,5 +283,5 @@ class RayEngine:
     def close(self) -> None:
         """The job's tasks and actors end with its connection, and a local Ray stops."""
         self._closed = True
-        with self._redirection, contextlib.suppress(ConnectionError):
+        with self._resources, contextlib.suppress(ConnectionError):
             self._ray.shutdown()

@@ -17,7 +17,7 @@ from PIL import Image
 
 from sdnet import SdnetError
 from sdnet.cluster import NoWorker
-from sdnet.farm import batch, sheet
+from sdnet.farm import batch, contact_sheets
 from sdnet.farm.journal import JOURNAL
 from support.painter import Painter, farm, jobs
 
@@ -136,7 +136,7 @@ def test_a_disk_that_fills_at_the_end_is_named_and_the_next_run_finishes(tmp_pat
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch, pytest.raises(SdnetError, match=r"the pictures are in .*No space left"):
-        patch.setattr(sheet, "write_atomically", full)
+        patch.setattr(contact_sheets, "write_atomically", full)
         farm(tmp_path, jobs("a"))
     assert farm(tmp_path, jobs("a")).tally.manifest.exists()
 

@@ -14,8 +14,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.farm.jobfile import BadRow, Job, read_jobs
-from sdnet.foreign.job_lines import words
+from sdnet.farm.jobfile import BadRow, JobRow, read_jobs
+from sdnet.migrations.journal import version_1_words
 from sdnet.options import Options
 from sdnet_proto.errors import SdnetError
 
@@ -35,7 +35,7 @@ def read(folder, content, name="jobs.csv", defaults=DEFAULTS):
 
 
 def outline(rows):
-    return [(row.line, row.options.prompt if isinstance(row, Job) else None) for row in rows]
+    return [(row.line, row.options.prompt if isinstance(row, JobRow) else None) for row in rows]
 
 
 SPELLINGS = {
@@ -154,7 +154,7 @@ def test_an_unusable_file_names_the_cause(tmp_path, name, content, cause):
 def test_the_manuals_examples_are_read(tmp_path, kind):
     manual = (Path(__file__).parents[3] / "docs/job-files.md").read_text()
     example = manual.partition(f"```{kind}\n")[2].partition("```")[0]
-    assert [type(row) for row in read(tmp_path, example, f"jobs.{kind}")] == [Job, Job]
+    assert [type(row) for row in read(tmp_path, example, f"jobs.{kind}")] == [JobRow, JobRow]
 
 
 def test_a_line_that_is_too_long_costs_only_itself(tmp_path):
@@ -172,11 +172,11 @@ def test_long_flag_lines_are_refused(tmp_path, filling):
 
 
 @given(st.text('ab-= \t"', max_size=30))
-def test_a_flag_line_is_split_as_a_shell_splits_it(text):
+def test_version_1_splits_a_flag_line_as_a_shell_splits_it(text):
     lexer = shlex.shlex(text, posix=True)
     lexer.whitespace_split, lexer.commenters, lexer.escape, lexer.quotes = True, "", "", '"'
     if text.count('"') % 2 == 0:
-        assert words(text, as_at_first=True) == list(lexer)
+        assert version_1_words(text) == list(lexer)
 
 
 def test_a_missing_file_and_a_folder(tmp_path):

@@ -40,6 +40,22 @@ def test_an_edited_file_draws_only_what_changed(tmp_path):
     assert "00001-a.png" in manifest and "00002-b.png" not in manifest
 
 
+def test_a_setting_of_the_machine_draws_nothing_again_but_another_folder_of_loras_does(tmp_path):
+    """Stored journals were keyed in this way, so it must not change."""
+    in_no_key = {"place": "desk", "split": "layers", "failover": False, "conv_direct": "on", "flash_attn": "off"}
+    in_no_key |= {"wildcards_dir": "w", "models_dir": "m", "embed_inputs": True}
+    in_keys = {"lora_model_dir": "l", "embd_dir": "e", "upscalers_dir": "u", "disable_image_metadata": True}
+    farm(tmp_path, jobs("a"))
+    assert not farm(tmp_path, jobs("a", **in_no_key)).asked
+    for name, value in in_keys.items():
+        assert farm(tmp_path, jobs("a", **{name: value})).asked, name
+
+
+def test_all_negative_seeds_mean_the_same(tmp_path):
+    farm(tmp_path, jobs("a", seed=-1))
+    assert not farm(tmp_path, jobs("a", seed=-7)).asked
+
+
 def test_an_input_picture_counts_by_its_content(tmp_path):
     def run(name, content):
         (tmp_path / name).write_bytes(content)

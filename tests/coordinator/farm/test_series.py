@@ -11,6 +11,7 @@ from sdnet import Control, Options
 from sdnet.cluster import NoWorker
 from sdnet.farm.jobfile import read_jobs
 from sdnet.farm.journal import Journal
+from sdnet.options import OptionError
 from support.painter import Painter, farm, jobs
 
 MANY = "{" + "|".join(map(str, range(1000))) + "}"
@@ -81,10 +82,20 @@ def test_the_options_for_finishing_in_each_format_with_paths_from_the_job_file(t
     ]
 
 
-def test_a_column_that_the_first_release_ignored_does_not_stop_the_run(tmp_path, caplog):
-    (tmp_path / "jobs.csv").write_text("title,mood,prompt,subseed strenght\nPoster,calm,a boat,0.1\n")
+def test_a_short_heading_that_only_resembles_an_option_does_not_stop_the_run(tmp_path, caplog):
+    (tmp_path / "jobs.csv").write_text("title,mood,code,prompt\nPoster,calm,A7,a boat\n")
     assert [row.options for row in read_jobs(tmp_path / "jobs.csv", Options())] == [Options(prompt="a boat")]
-    assert "is ignored; did you mean 'subseed-strength'?" in caplog.text
+    assert "'title' is not an option, and is ignored; did you mean 'tiled'?" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [("sead", "seed"), ("step", "steps"), ("widht", "width"), ("maask", "mask"), ("subseed strenght", "subseed-str")],
+)
+def test_any_misspelt_option_stops_the_run(tmp_path, typed, meant):
+    (tmp_path / "jobs.csv").write_text(f"prompt,{typed}\na boat,1\n")
+    with pytest.raises(OptionError, match=f"did you mean '{meant}"):
+        next(read_jobs(tmp_path / "jobs.csv", Options()))
 
 
 def test_lists_beside_the_job_file_are_drawn_from_and_a_circle_fails_its_row_alone(tmp_path):

@@ -5,8 +5,8 @@ from urllib.parse import unquote
 import pytest
 from PIL import Image
 
-from sdnet.farm.manifest import Entry, write_manifest
-from sdnet.farm.sheet import PICTURES_A_SHEET, earlier_sheets, write_contact_sheets
+from sdnet.farm.contact_sheets import PICTURES_A_SHEET, earlier_sheets, write_contact_sheets
+from sdnet.farm.manifest import ManifestEntry, write_manifest
 
 MARKUP = '"><script>alert(1)</script><img src=x onerror=alert(1)> & 猫'
 
@@ -25,10 +25,10 @@ class Page(HTMLParser):
 
 
 def test_prompts_names_and_errors_stay_text(tmp_path):
-    entries = [Entry(2, "a #1?.png", MARKUP, 7, (MARKUP,), 1.5), Entry(3, None, "", None, error=MARKUP)]
+    entries = [ManifestEntry(2, "a #1?.png", MARKUP, 7, (MARKUP,), 1.5), ManifestEntry(3, None, "", None, error=MARKUP)]
     manifest = json.loads(write_manifest(tmp_path, iter(entries)).read_text(encoding="utf-8"))
     assert manifest["version"] == 1
-    assert [Entry(**{**item, "workers": tuple(item["workers"])}) for item in manifest["pictures"]] == entries
+    assert [ManifestEntry(**{**item, "workers": tuple(item["workers"])}) for item in manifest["pictures"]] == entries
     page = Page(tmp_path / "index.html")
     assert page.text.count(MARKUP) == 3 and "script" not in dict(page.tags)
     [image] = [attributes for tag, attributes in page.tags if tag == "img"]
@@ -37,7 +37,7 @@ def test_prompts_names_and_errors_stay_text(tmp_path):
 
 def test_an_interrupted_manifest_leaves_the_old_one(tmp_path):
     def interrupted():
-        yield Entry(1, "a.png", "a", 1)
+        yield ManifestEntry(1, "a.png", "a", 1)
         raise KeyboardInterrupt
 
     path = write_manifest(tmp_path, [])
@@ -52,7 +52,7 @@ def test_a_sheet_shows_each_picture_in_order_and_survives_a_lost_one(tmp_path):
     Image.new("RGB", (512, 256), "blue").save(tmp_path / "b.png")
     (tmp_path / "broken.png").write_bytes(b"not a picture")
     files = ["a.png", None, "deleted.png", "broken.png", "b.png"]
-    [path] = write_contact_sheets(tmp_path, (Entry(1, file, MARKUP + "\n", 1) for file in files), set())
+    [path] = write_contact_sheets(tmp_path, (ManifestEntry(1, file, MARKUP + "\n", 1) for file in files), set())
     with Image.open(path) as sheet:
         assert sheet.getpixel((sheet.width // 4, sheet.height // 4)) == pytest.approx((255, 0, 0), abs=8)
         assert sheet.getpixel((sheet.width * 3 // 4, sheet.height * 3 // 4)) == pytest.approx((0, 0, 255), abs=8)
@@ -62,12 +62,12 @@ def test_a_long_run_is_paged_as_it_is_read_and_old_pages_go(tmp_path):
     Image.new("RGB", (8, 8)).save(tmp_path / "a.png")
 
     def entries():
-        yield from [Entry(1, "a.png", "a", 1)] * PICTURES_A_SHEET
+        yield from [ManifestEntry(1, "a.png", "a", 1)] * PICTURES_A_SHEET
         assert (tmp_path / "contact-sheet.jpg").exists()
-        yield Entry(1, "a.png", "a", 1)
+        yield ManifestEntry(1, "a.png", "a", 1)
 
     paths = write_contact_sheets(tmp_path, entries(), set())
     assert [path.name for path in paths] == ["contact-sheet.jpg", "contact-sheet-2.jpg"]
     (tmp_path / "contact-sheet-mine.jpg").touch()
-    write_contact_sheets(tmp_path, [Entry(1, "a.png", "a", 1)], earlier_sheets(tmp_path))
+    write_contact_sheets(tmp_path, [ManifestEntry(1, "a.png", "a", 1)], earlier_sheets(tmp_path))
     assert sorted(path.name for path in tmp_path.glob("*.jpg")) == ["contact-sheet-mine.jpg", "contact-sheet.jpg"]
