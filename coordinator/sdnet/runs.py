@@ -92,6 +92,7 @@ class Phase(NamedTuple):
     runs: tuple[Run, ...]  # the first gives the result, and each other feeds one before it
     calls: int = 1
     guided: bool = False  # a batch of two is the guidance halves, which two workers may share
+    title: str = ""  # for events and reports, where the name of its stage would mislead
 
 
 # Makes a phase's runs once. Its outputs are f32, or f16 where the device computed in that.
@@ -107,7 +108,7 @@ class Workload:
     stepping: tuple[str, ...]  # those that take part in sampling steps, the denoiser first
     phases: tuple[Phase, ...]  # of one picture, in order
     pictures: int = 1  # more of them justify a longer upload, and may be drawn side by side
-    farmed: bool = False  # each picture has a prompt of its own, and a scheduler spreads them over the workers
+    steady_state: bool = False  # forecast a long run of pictures, each with its own prompt, on one replica
 
     @property
     def denoiser(self) -> str:

@@ -9,17 +9,17 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from sdnet.cluster.planner import Assignment, Planner, Request
-from sdnet.cluster.preload import Preloader
+from sdnet.cluster.planner import Assignment, Planner, PlanRequest
+from sdnet.cluster.loading import Preloader
 from sdnet.cluster.resolver import NoWorker
-from sdnet.cluster.warm import WarmGraph, WarmGraphs
+from sdnet.cluster.loading import PlacedGraph, PlacedGraphs
 from sdnet.context import Context, Traffic
-from sdnet.planning import Placement
+from sdnet.planning import Placement, Plan
 from sdnet.planning.cuts import Part, parts_of, tries_of
 from sdnet.planning.splits import Seats, Split, parts_in_words
 from sdnet.remote import CacheFull, LinkBroke, StartAgain, WorkerBusy, WorkerClient, WorkerLost
 from sdnet.runs import Blueprint, Stage
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, SdnetError
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, Flag, SdnetError
 
 T = TypeVar("T")
 
@@ -30,36 +30,41 @@ MOST_STARTS, MOST_BREAKS = 64, 3
 
 
 @dataclass
-class Tally:
-    """What the sessions of a batch count together."""
+class FailoverLog:
+    """What the sessions of one workload count together, and whom they tell of a move."""
 
-    traffic: Traffic
-    failovers: list[dict[str, Any]] = field(default_factory=list)
     calls: int = 0  # of the denoiser
+    on_move: Callable[[dict[str, Any], bool], None] = lambda move, repeated: None
 
 
 class Failover:
-    """Used by one thread at a time, apart from `cancel` and `notice_losses`. The lock guards what those two read."""
+    """One thread uses it at a time, apart from `cancel` and `notice_losses`. The lock guards what those two read.
+
+    It is the only place where work is tried again after a worker was lost or refused it.
+    """
 
     def __init__(
         self,
-        request: Request,
+        request: PlanRequest,
         assignment: Assignment,
         planner: Planner,
-        warm: WarmGraphs,
+        graphs: PlacedGraphs,
         context: Context,
-        tally: Tally,
-        may_unpin: bool,
+        log: FailoverLog,
+        on_plan: Callable[[Plan], None],
     ) -> None:
-        self.request, self._planner, self._warm, self._may_unpin = request, planner, warm, may_unpin
-        self.tally = tally
-        self._left: list[str] = []  # the worker of each move
-        self._whole = context  # each attempt has its own token besides
-        self._attempt = self._whole
+        self.request = request
+        self.log = log
+        self._on_plan = on_plan
+        self.context = context
+        self._planner = planner
+        self._graphs = graphs
+        self._left: list[str] = []  # the worker that each move left
+        self._attempt = context  # each attempt gets a child, so that it can be stopped alone
         self._engaged: Sequence[WorkerClient] = ()
         self._preloader: Preloader | None = None
         self._shunned: set[WorkerClient] = set()
-        self._stranded: dict[str, str] = {}  # modules that may not move, with the error for whoever needs them
+        self._stranded: dict[str, NoWorker] = {}  # modules that may not move, with the error for whoever needs them
         self._stage = Stage.TEXT
         self._lock = threading.Lock()
         self._adopt(assignment)
@@ -79,14 +84,14 @@ class Failover:
         with self._lock:
             if self._preloader:
                 self._preloader.stop()
-            if not self._whole.cancellation.cancelled:
-                self._preloader = Preloader(graphs, self._whole.child())
+            if not self.context.cancellation.cancelled:
+                self._preloader = Preloader(graphs, self.context.child())
 
-    def graph(self, part: Part, blueprint: Blueprint, stage: Stage) -> WarmGraph:
+    def graph(self, part: Part, blueprint: Blueprint, stage: Stage) -> PlacedGraph:
         worker, request = self.assignment.workers[part.worker], self.request
-        return self._warm.get(worker, blueprint, stage, request.options, request.workload.label, part.piece)
+        return self._graphs.get(worker, blueprint, stage, request.options, request.workload.label, part.piece)
 
-    def ready(self, graphs: Sequence[WarmGraph], context: Context) -> None:
+    def ready(self, graphs: Sequence[PlacedGraph], context: Context) -> None:
         """Have these loaded, for the attempt that is under way."""
         self._engage([graph.worker for graph in graphs])
         if self._preloader:
@@ -101,27 +106,28 @@ class Failover:
     def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Context], T]) -> T:
         """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
         self._stage, moves, busy_since = stage, len(self._left), None
-        advances, starts = self._whole.traffic.advances, list[StartAgain]()
+        advances, starts = self.context.traffic.advances, list[StartAgain]()
         while True:
-            if self._whole.traffic.advances > advances:
-                advances, moves = self._whole.traffic.advances, len(self._left)
+            if self.context.traffic.advances > advances:
+                advances, moves = self.context.traffic.advances, len(self._left)
             self._replace_lost(modules)
             if len(self._left) - moves > MOVES_PER_CALL:
                 names = ", ".join(dict.fromkeys(self._left[moves:]))
-                raise SdnetError(f"{names} failed again and again while running {modules[0]}; try `sdnet doctor` there")
+                raise SdnetError(f"{names} failed again and again while running {modules[0]}", usage="try `sdnet doctor` there")
             with self._lock:
-                if self._whole.cancellation.cancelled:
+                if self.context.cancellation.cancelled:
                     raise Cancelled
-                self._attempt = context = self._whole.child()
+                self._attempt = context = self.context.child()
             try:
                 return action(context)
             except BaseException as error:
-                if self._whole.cancellation.cancelled and isinstance(error, SdnetError):
+                if self.context.cancellation.cancelled and isinstance(error, SdnetError):
                     raise Cancelled from None
                 if isinstance(error, WorkerBusy):
                     busy_since = self._wait_for_room(error, busy_since)
                 elif isinstance(error, StartAgain):
-                    starts += [error] * all(worker.alive for worker in self._engaged)
+                    if all(worker.alive for worker in self._engaged):
+                        starts.append(error)
                     self._start_again(modules[0], starts)
                 elif isinstance(error, CacheFull | DeviceError | DoesNotFit):
                     self._move_from_refusing(error, modules)
@@ -130,55 +136,56 @@ class Failover:
             finally:
                 self._engage(())
 
-    def _pinned(self, module: str) -> tuple[str, ...]:
-        return () if self.request.place.scheduled else self.request.place.of(module)
-
     def is_asked_for(self, module: str) -> bool:
         """Whether the user, and not the planner, chose to divide it."""
         place = self.request.place
-        return not place.scheduled and (len(place.of(module)) > 1 or bool(place.method(module, module)))
+        return len(place.of(module)) > 1 or bool(place.method(module, module))
 
     def _start_again(self, module: str, errors: Sequence[StartAgain]) -> None:
         if len(errors) < MOST_STARTS and sum(isinstance(error, LinkBroke) for error in errors) < MOST_BREAKS:
             return
         split = self.placement[module]
-        if not isinstance(split, Split) or (self.is_asked_for(module) and not self._may_unpin):
-            raise SdnetError(f"{errors[-1]}, again and again; leave out --no-failover, or use --split layers")
+        if not isinstance(split, Split) or (self.is_asked_for(module) and not self.request.may_move):
+            raise SdnetError(f"{errors[-1]}, again and again", usage="leave out --no-failover, or use --split layers")
         largest = split[split.shares.index(max(split.shares))]
         self.reshare(module, (largest,), f"{errors[-1]}, again and again")
 
     def reshare(self, module: str, seats: Seats, why: str) -> None:
         """Divide a module's tokens anew among its workers, or leave them all to one."""
-        old, events = self.assignment, self._whole.events
+        old, events = self.assignment, self.context.events
         parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(seats).items())
         events.decision("", f"{why}, so now {parts or f'{seats[0]} runs {module} alone'}", len(seats) == 1)
         plan = replace(old.plan, placement={**self.placement, module: seats}, reasons=())
         left_out = [old.workers[name] for name in self.placement[module] if name not in seats]
         self._planner.note_shares(self.request.workload, plan.placement, left_out)
         self._adopt(replace(old, plan=plan))
-        events.planned(plan)
+        self._on_plan(plan)
 
     def _wait_for_room(self, error: WorkerBusy, since: float | None) -> float:
         if since is None:
             since = time.monotonic()
-            self._whole.events.decision("", f"{error}; waiting for a turn", True)
+            self.context.events.decision("", f"{error}; waiting for a turn", True)
         if time.monotonic() - since > BUSY_SECONDS:
             raise error
-        self._whole.cancellation.wait(
-            random.uniform(0.1, 0.4)
-        )  # two pictures that gave way to each other must not meet again
+        # The wait is random, so that two pictures which gave way to each other do not meet again.
+        self.context.cancellation.wait(random.uniform(0.1, 0.4))
         return since
 
     def _move_from_refusing(self, error: SdnetError, modules: Sequence[str]) -> None:
-        """Moves the modules that the planner gave the refusing worker. Those that the user pinned there raise."""
+        """Move these modules off the worker that refused them. One that the user placed must stay within its place."""
         if (worker := self.assignment.workers.get(error.worker)) is None:
             raise error
-        refusals = self._planner.resolver.refusals
-        refusals.note(worker, self.request.workload, error)
-        if any(self._pinned(module) for module in modules if worker.name in self.placement[module]):
-            raise error
-        self._shunned |= refusals.of(self.request.workload)
-        spares = self._planner.spares(worker, self._shunned, self._whole)
+        resolver = self._planner.resolver
+        workload = self.request.workload
+        place = self.request.place
+        resolver.refusals.note(worker, workload, error)
+        self._shunned |= resolver.refusals.of(workload)
+        others = [each for each in resolver.workers() if each not in self._shunned]
+        for module in modules:
+            is_placed_there = place.of(module) and worker.name in self.placement[module]
+            if is_placed_there and not resolver.seats(place, module, workload.stepping, others):
+                raise error
+        spares = self._planner.spares(worker, self._shunned, self.context)
         if not spares:
             raise error
         self._move(worker, spares, str(error), only=modules)
@@ -200,27 +207,36 @@ class Failover:
             self._move(lost, self._spares_for(lost, (*needed, *later)), f"{lost.name} was lost")
         for module in needed:
             if module in self._stranded:
-                raise NoWorker(self._stranded[module])
+                raise self._stranded[module]
 
     def _spares_for(self, lost: WorkerClient, needed: Sequence[str]) -> list[WorkerClient]:
-        place, events = self.request.place, self._whole.events
-        held = [m for m, seats in self.placement.items() if lost.name in seats and place.of(m) and not self._may_unpin]
-        if not self._planner.recover(lost, self._whole, irreplaceable=any(m in needed for m in held)):
+        place = self.request.place
+        held = []
+        if not self.request.may_move:
+            held = [module for module, names in self.placement.items() if lost.name in names and place.of(module)]
+        if not self._planner.recover(lost, self.context, irreplaceable=any(module in needed for module in held)):
             for module in held:
-                self._stranded[module] = (
-                    f"the worker {lost.name} was lost, and --no-failover forbids moving {module} from "
-                    f"{'+'.join(place.of(module))}"
+                self._stranded[module] = NoWorker(
+                    f"the worker {lost.name} was lost, and ",
+                    Flag("no_failover"),
+                    f" forbids moving {module} from {'+'.join(place.of(module))}",
                 )
                 if module in needed:
-                    raise NoWorker(self._stranded[module])
-            events.decision(lost.name, "lost; looking for another worker", True)
-        return self._planner.spares(lost, self._shunned, self._whole)
+                    raise self._stranded[module]
+            self.context.events.decision(lost.name, "lost; looking for another worker", True)
+        return self._planner.spares(lost, self._shunned, self.context)
 
     def _move(self, source: WorkerClient, spares: list[WorkerClient], why: str, only: Sequence[str] = ()) -> None:
-        start, old, whole = time.perf_counter(), self.assignment, self._whole
-        new = self._planner.reassign(self.request, old, source, spares, self.tally.calls, whole)
-        if only:  # a worker that refuses one module keeps those that the user gave it
-            kept = {module: seats for module, seats in old.plan.placement.items() if self._pinned(module)}
+        start = time.perf_counter()
+        old = self.assignment
+        place = self.request.place
+        new = self._planner.reassign(self.request, old, source, spares, self.log.calls, self.context)
+        if only:  # a worker that refuses one module keeps the others that the user gave it
+            kept = {
+                module: names
+                for module, names in old.plan.placement.items()
+                if place.of(module) and not (module in only and source.name in names)
+            }
             plan = replace(new.plan, placement={**new.plan.placement, **kept})
             new = Assignment.of(plan, [*old.workers.values(), *new.workers.values()])
         moved = {
@@ -229,22 +245,21 @@ class Failover:
             if [new.workers[name] for name in seats] != [old.workers[name] for name in old.plan.placement[module]]
         }
         for module, names in moved.items():
-            places, workers = self._pinned(module), [new.workers[name] for name in names]
+            places, workers = place.of(module), [new.workers[name] for name in names]
             strays = places and not self._planner.resolver.seats(
                 self.request.place, module, self.request.workload.stepping, workers
             )
             despite = f", though --place put it on {'+'.join(places)} (--no-failover forbids this)" if strays else ""
             seats = new.plan.placement[module]
             how = f" by {seats.method}" if isinstance(seats, Split) else ""
-            whole.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{how}{despite}", True)
+            self.context.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{how}{despite}", True)
         self._left.append(source.name)
-        move = {"worker": source.name, "reason": why, "unet_calls": self.tally.calls, "moved": moved}
-        if move not in self.tally.failovers[-1:] or self._left[-2:] == [source.name] * 2:  # another picture's too
-            self.tally.failovers.append(move)
-        if whole.trace:
-            whole.trace.add("coordinator", "failover", why, start, time.perf_counter(), moved=moved)
+        move = {"worker": source.name, "reason": why, "unet_calls": self.log.calls, "moved": moved}
+        self.log.on_move(move, self._left[-2:] == [source.name] * 2)
+        if self.context.trace:
+            self.context.trace.add("coordinator", "failover", why, start, time.perf_counter(), moved=moved)
         self._adopt(new)
-        whole.events.planned(new.plan)
+        self._on_plan(new.plan)
 
     def notice_losses(self) -> None:
         """Stop waiting for one worker's share of a step when another's can no longer come."""
@@ -254,4 +269,4 @@ class Failover:
             attempt.cancellation.cancel()
 
     def cancel(self) -> None:
-        self._whole.cancellation.cancel()
+        self.context.cancellation.cancel()

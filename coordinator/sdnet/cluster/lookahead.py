@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+import numpy as np
+
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -10,14 +14,56 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sdnet.cluster.deferred import Deferred
-from sdnet.cluster.warm import WarmGraph
+from sdnet.cluster.loading import PlacedGraph
 from sdnet.context import Cancellation
 from sdnet.remote import Outputs, RemoteRun
 from sdnet.runs import Phase
-from sdnet_proto.chain import ARITHMETIC, MAX_BYTES, MAX_TERMS, Chain, Sequel, Term, given_name
+from sdnet_proto.chain import ARITHMETIC, MAX_BYTES, MAX_TERMS, Chain, NextRun, Term, given_name
 
 _OPS: dict[object, str] = {function: name for name, function in ARITHMETIC.items()}
+
+
+Function = Callable[..., np.ndarray]
+
+
+def _operator(function: Function, reflected: bool = False) -> Callable[[Deferred, Any], Deferred]:
+    def apply(self: Deferred, other: Any) -> Deferred:
+        if not isinstance(other, Deferred):
+            other = np.asarray(other, np.float32) if isinstance(other, np.ndarray) else np.float32(other)
+        return Deferred(self.shape, function, (other, self) if reflected else (self, other))
+
+    return apply
+
+
+class Deferred:
+    """An f32 array with the four operators. One without a function waits for someone to set `known`."""
+
+    __slots__ = ("function", "known", "operands", "shape")
+    __array_ufunc__ = None  # so that an array on the left of an operator leaves the work to this class
+
+    def __init__(
+        self, shape: tuple[int, ...], function: Function | None = None, operands: tuple[Any, ...] = ()
+    ) -> None:
+        self.shape, self.function, self.operands = shape, function, operands
+        self.known: np.ndarray | None = None
+
+    @classmethod
+    def of(cls, array: np.ndarray) -> Deferred:
+        deferred = cls(array.shape)
+        deferred.known = np.asarray(array, np.float32)
+        return deferred
+
+    def value(self) -> np.ndarray:
+        if self.known is None:
+            assert self.function, "it depends on a prediction that has not come"
+            self.known = self.function(*(each.value() if type(each) is Deferred else each for each in self.operands))
+            self.operands = ()  # lets go of the earlier steps' arrays
+        return self.known
+
+    __add__, __radd__ = _operator(np.add), _operator(np.add, reflected=True)
+    __sub__, __rsub__ = _operator(np.subtract), _operator(np.subtract, reflected=True)
+    __mul__, __rmul__ = _operator(np.multiply), _operator(np.multiply, reflected=True)
+    __truediv__ = _operator(np.divide)
 
 
 class DenoiserCall(NamedTuple):
@@ -120,7 +166,7 @@ def chain_of(calls: Sequence[DenoiserCall]) -> Chain:
             fed = {name: number_of(value) for name, value in call.inputs.items()}
         except _Unchainable:
             break
-        chain.sequels.append(Sequel(terms, fed))
+        chain.sequels.append(NextRun(terms, fed))
         chain.given.update(given)
         previous = call
     return chain
@@ -130,12 +176,12 @@ class RunAhead:
     """Holds a chain whose later results are still to be read."""
 
     def __init__(self) -> None:
-        self._held: tuple[RemoteRun, WarmGraph, Upcoming | None] | None = None
+        self._held: tuple[RemoteRun, PlacedGraph, Upcoming | None] | None = None
 
-    def keep(self, run: RemoteRun, graph: WarmGraph, upcoming: Upcoming | None) -> None:
+    def keep(self, run: RemoteRun, graph: PlacedGraph, upcoming: Upcoming | None) -> None:
         self._held = (run, graph, upcoming) if run.results_left else None
 
-    def take(self, graph: WarmGraph, upcoming: Upcoming | None, cancellation: Cancellation) -> Outputs | None:
+    def take(self, graph: PlacedGraph, upcoming: Upcoming | None, cancellation: Cancellation) -> tuple[Outputs, RemoteRun] | None:
         """The next result, unless the chain has ended or failed, or is for another graph or sampler."""
         held, self._held = self._held, None
         if held is None:
@@ -147,7 +193,7 @@ class RunAhead:
         with cancellation.attached(run.cancel):
             outputs = run.result()
         self.keep(run, graph, upcoming)
-        return outputs
+        return outputs, run
 
     def cancel(self) -> None:
         """From any thread."""

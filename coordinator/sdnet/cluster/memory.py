@@ -6,7 +6,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sdnet.cluster.parallel import side_by_side
+from sdnet.threads import side_by_side
 from sdnet.planning import Plan
 from sdnet.planning.batches import in_flight
 from sdnet.planning.cuts import Part, parts_of, tries_of

@@ -2,24 +2,26 @@
 
 from __future__ import annotations
 
+from typing import Any
+from cachetools import TTLCache
 import threading
 import time
 from collections import OrderedDict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from sdnet.cluster.history import History
 from sdnet.cluster.memory import TIGHT, with_forecasts
 from sdnet.cluster.resolver import NoWorker, PlaceResolver, Seats, names_of
-from sdnet.cluster.survey import kernels_of, survey
+from sdnet.cluster.survey import Survey, kernels_of
 from sdnet.cluster.timings import Timings
-from sdnet.cluster.warm import WarmGraphs
+from sdnet.cluster.loading import PlacedGraphs
 from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of
 from sdnet.planning.device import Device
-from sdnet.planning.pins import can_fill, seatings
+from sdnet.planning.pins import Pins, can_fill, seatings
 from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, renamed
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
@@ -35,10 +37,18 @@ _LOST = "\0lost"  # a restarted worker may already have the lost one's name
 
 
 @dataclass(frozen=True)
-class Request:
+class PlanRequest:
+    """A workload, with what the user asked about where and how it runs."""
+
     workload: Workload
-    place: Place
-    options: LoadOptions
+    place: Place = field(default_factory=Place)
+    options: LoadOptions = field(default_factory=LoadOptions)
+    may_move: bool = True  # whether a module may leave the place that the user gave it, when a worker is lost
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        """It is equal for requests that the same plan serves."""
+        return self.workload, self.place.key, self.options.dtype, self.may_move
 
     @property
     def methods(self) -> dict[str, str]:
@@ -57,7 +67,7 @@ class Assignment:
         return cls(plan, {worker.name: worker for worker in workers if worker.name in used})
 
 
-def _forced(request: Request, pins: Mapping[str, Seats], free: Sequence[WorkerClient]) -> Plan | None:
+def _forced(request: PlanRequest, pins: Mapping[str, Seats], free: Sequence[WorkerClient]) -> Plan | None:
     """The plan, if there is only one."""
     workload, placement = request.workload, {}
     for module in workload.modules:
@@ -70,7 +80,7 @@ def _forced(request: Request, pins: Mapping[str, Seats], free: Sequence[WorkerCl
     return Plan(placement, tuple(f"{module} on {'+'.join(placement[module])}: {why[module]}" for module in placement))
 
 
-def _are_halves(request: Request, module: str, seats: Seats) -> bool:
+def _are_halves(request: PlanRequest, module: str, seats: Seats) -> bool:
     """Whether a+b plainly means guidance halves, since both have room to spare."""
     workload, method = request.workload, request.methods.get(module, "")
     if len(seats) != 2 or module not in workload.stepping or method not in ("", GUIDANCE):
@@ -85,55 +95,103 @@ def _are_halves(request: Request, module: str, seats: Seats) -> bool:
     return False
 
 
-class Planner:
-    def __init__(self, resolver: PlaceResolver, warm: WarmGraphs) -> None:
-        self.resolver, self._warm = resolver, warm
-        self.timings = Timings()
-        self._plans: OrderedDict[tuple[object, ...], tuple[Assignment, float]] = OrderedDict()
-        self._history = History()
-        self._lock = threading.Lock()
-        self._choosing = threading.Lock()  # so that pictures which begin or fail together get the same shares
-        resolver.roster.subscribe(self._forget)
+class PlanCache:
+    """Recent plans, for the planner and for the scheduler. It is emptied whenever what they were based on changes."""
 
-    def _forget(self) -> None:
+    def __init__(self) -> None:
+        self.version = 0
+        self._plans: TTLCache[Hashable, Any] = TTLCache(PLANS_KEPT, PLAN_SECONDS)
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable) -> Any:
         with self._lock:
+            return self._plans.get(key)
+
+    def put(self, key: Hashable, plan: Any, version: int) -> None:
+        """`version` is the cache's when planning began. A plan that is outdated already is not kept."""
+        with self._lock:
+            if version == self.version:
+                self._plans[key] = plan
+
+    def clear(self) -> None:
+        with self._lock:
+            self.version += 1
             self._plans.clear()
 
+
+class Planner:
+    def __init__(self, resolver: PlaceResolver, survey: Survey) -> None:
+        self.resolver = resolver
+        self.cache = PlanCache()
+        self._survey = survey
+        self._history = History()
+        self._choosing = threading.Lock()  # so that pictures which begin or fail together get the same shares
+        resolver.roster.subscribe(self.cache.clear)
+
     def note_shares(self, workload: Workload, placement: Placement, left_out: Sequence[WorkerClient]) -> None:
-        """A picture has divided its tokens anew. Those `left_out` get none for a while."""
+        """A picture has divided its tokens anew. The workers that it `left_out` get none for a while."""
         self._history.keep(workload, placement)
         self._history.stop_tokens(left_out)
-        self._forget()
+        self.cache.clear()
 
-    def recall(self, request: Request, context: Context) -> Assignment:
-        """A recent plan for the same request, or a new one."""
-        workload, place = request.workload, request.place
-        refused = self.resolver.refusals.of(workload)
-        key = (workload, refused, place.key, request.options.dtype)
-        with self._lock:
-            assignment, expiry = self._plans.get(key, (None, 0.0))
-        if assignment and time.monotonic() < expiry and all(worker.alive for worker in assignment.workers.values()):
-            return assignment
-        assignment = self.assign(request, context)
-        with self._lock:
-            self._plans[key] = assignment, time.monotonic() + PLAN_SECONDS
-            if len(self._plans) > PLANS_KEPT:
-                self._plans.popitem(last=False)
+    def cache_key(self, request: PlanRequest) -> tuple[object, ...]:
+        return *request.key, self.resolver.refusals.of(request.workload)
+
+    def assign(self, request: PlanRequest, context: Context) -> Assignment:
+        """A recent plan for the same request, or a new one.
+
+        Workers are surveyed only if there is a choice, and asked about their memory only if it is tight.
+        """
+        key = ("assignment", *self.cache_key(request))
+        assignment: Assignment | None = self.cache.get(key)
+        if assignment is None or not all(worker.alive for worker in assignment.workers.values()):
+            version = self.cache.version
+            assignment = self._assign(request, context, measure=False)
+            self.cache.put(key, assignment, version)
         return assignment
 
-    def assign(self, request: Request, context: Context, *, measure: bool = False) -> Assignment:
-        """Without `measure`, workers are surveyed only if there is a choice, and asked of memory only if tight."""
-        workload, method = request.workload, request.methods.get(request.workload.denoiser, "")
-        if request.place.scheduled:
-            return self._choose(request, context, measure)
+    def forecast(self, request: PlanRequest, context: Context) -> Plan:
+        """The plan with its predicted time and memory, for which every worker in it is measured."""
+        return self._assign(request, context, measure=True).plan
+
+    def assign_everywhere(self, request: PlanRequest) -> list[Assignment]:
+        """For the tiles of a single module: each worker that its place allows, with nothing measured."""
+        [module] = request.workload.modules
+        allowed = self.resolver.pins(request.place, [module]).get(module) or (self.resolver.everyone(),)
+        workers = list(dict.fromkeys(worker for choices in allowed for worker in choices))
+        workers = self.resolver.refusals.willing(workers, request.workload)
+        if not workers:
+            raise self.resolver.nobody()
+        workers.sort(key=lambda worker: worker.device.is_cpu)  # for a picture of fewer tiles than there are workers
+        return [Assignment.of(Plan({module: (worker.name,)}), workers) for worker in workers]
+
+    def preferences(self, request: PlanRequest) -> search.Wishes:
+        return search.Wishes(request.methods, self._history.kept(request.workload))
+
+    def share_layers(
+        self, request: PlanRequest, placement: Placement, workers: Sequence[WorkerClient], devices: list[Device]
+    ) -> Placement:
+        """The same workers for each module, with the layers shared out by what each worker holds and says will fit."""
+        pins = {module: tuple((name,) for name in names) for module, names in placement.items()}
+        methods = {module: method_of(names) for module, names in placement.items() if method_of(names) == LAYERS}
+        used = {name for names in placement.values() for name in names}
+        devices = [device for device in devices if device.name in used]
+        with self._choosing:
+            wishes = search.Wishes(methods, self._history.kept(request.workload))
+            plan = self._plan_to_fit(request, pins, workers, devices, wishes, measure=False)
+            self._history.keep(request.workload, plan.placement)
+        return plan.placement
+
+    def _assign(self, request: PlanRequest, context: Context, *, measure: bool) -> Assignment:
+        workload = request.workload
         assignment = self._choose(request, context, measure)
+        method = request.methods.get(workload.denoiser, "")
         if method and workload.calls and method_of(assignment.plan.placement[workload.denoiser]) != method:
-            context.events.decision(
-                "", f"--split {method} has no effect, since it needs two workers that can take part", True
-            )
+            text = f"--split {method} has no effect, since it needs two workers that can take part"
+            context.events.decision("", text, True)
         return assignment
 
-    def _choose(self, request: Request, context: Context, measure: bool) -> Assignment:
+    def _choose(self, request: PlanRequest, context: Context, measure: bool) -> Assignment:
         workload, willing = request.workload, self.resolver.refusals.willing
         pins = self.resolver.pins(request.place, workload.modules)
         for module, seats in pins.items():
@@ -145,29 +203,16 @@ class Planner:
         )
         if not workers:
             raise self.resolver.nobody()
-        if not measure and (plan := self._scheduled(request, workers) or _forced(request, pins, workers)):
+        if not measure and (plan := _forced(request, pins, workers)):
             return Assignment.of(plan, workers)
-        with self._choosing:
+        with context.cancellation.holding(self._choosing):
             assignment = self._search(request, pins, workers, context, measure)
             if not measure:
                 self._history.keep(workload, assignment.plan.placement)
         return assignment
 
-    def _scheduled(self, request: Request, workers: Sequence[WorkerClient]) -> Plan | None:
-        """A scheduler's choice stands. It does not know which layers the workers hold, so those are shared out here."""
-        place, workload, kept = request.place, request.workload, self._history.kept(request.workload)
-        placement = {module: place.of(module) for module in workload.modules}
-        if not place.scheduled or not all(placement.values()) or LAYERS in request.methods.values():
-            return None
-        if method_of(seats := placement[workload.denoiser]) == TOKENS:
-            able = [worker.name for worker in workers if worker.name in seats and self._history.takes_tokens(worker)]
-            measured = (each for each in kept.get(workload.denoiser, ()) if each.method == TOKENS)
-            seats = next((each for each in measured if set(each) == set(seats)), seats)
-            placement[workload.denoiser] = seats if len(able) == len(seats) else tuple(able[:1] or seats[:1])
-        return Plan(placement)
-
-    def _survey(self, request: Request, workers: Sequence[WorkerClient], context: Context) -> list[Device]:
-        devices = survey(workers, request.workload, request.options.dtype, self._warm, self.timings, context)
+    def survey(self, request: PlanRequest, workers: Sequence[WorkerClient], context: Context) -> list[Device]:
+        devices = self._survey.describe(workers, request.workload, request.options.dtype, context)
         if TOKENS in request.methods.values():
             return devices
         resting = {worker.name for worker in workers if not self._history.takes_tokens(worker)}
@@ -175,13 +220,13 @@ class Planner:
 
     def _search(
         self,
-        request: Request,
+        request: PlanRequest,
         pins: Mapping[str, Seats],
         workers: Sequence[WorkerClient],
         context: Context,
         measure: bool,
     ) -> Assignment:
-        workload, devices = request.workload, self._survey(request, workers, context)
+        devices = self.survey(request, workers, context)
         answered = [worker for worker in workers if any(device.name == worker.name for device in devices)]
         seated = {
             module: names_of(tuple(tuple(worker for worker in seat if worker in answered) for seat in seats))
@@ -189,17 +234,31 @@ class Planner:
         }
         if not answered or not all(map(can_fill, seated.values())):
             silent = ", ".join(worker.name for worker in workers if worker not in answered)
-            raise NoWorker(f"{silent} could not be measured; `sdnet workers` shows who is within reach")
+            raise NoWorker(f"{silent} could not be measured", usage="`sdnet workers` shows who is within reach")
 
-        wishes = search.Wishes(request.methods, self._history.kept(workload))
-        plan = search.plan(workload, devices, seated, wishes)
+        plan = self._plan_to_fit(request, seated, answered, devices, self.preferences(request), measure=measure)
+        return Assignment.of(plan, answered)
+
+    def _plan_to_fit(
+        self,
+        request: PlanRequest,
+        pins: Pins,
+        workers: Sequence[WorkerClient],
+        devices: list[Device],
+        wishes: search.Wishes,
+        *,
+        measure: bool,
+    ) -> Plan:
+        """Plan, ask the chosen workers what memory that would take, and plan again with their answers."""
+        workload = request.workload
+        plan = search.plan(workload, devices, pins, wishes)
         for rounds_left in reversed(range(MEMORY_ROUNDS)):
-            informed = with_forecasts(devices, answered, workload, plan, request.options, always=measure)
+            informed = with_forecasts(devices, workers, workload, plan, request.options, always=measure)
             if informed == devices:
                 break
             devices = informed
-            plan = search.plan(workload, devices, seated, wishes, settled=None if rounds_left else plan.placement)
-        return Assignment.of(plan, answered)
+            plan = search.plan(workload, devices, pins, wishes, settled=None if rounds_left else plan.placement)
+        return plan
 
     def recover(self, lost: WorkerClient, context: Context, *, irreplaceable: bool) -> bool:
         """Whether the worker is there again. One that this coordinator started is simply started again."""
@@ -232,7 +291,7 @@ class Planner:
 
     def reassign(
         self,
-        request: Request,
+        request: PlanRequest,
         old: Assignment,
         lost: WorkerClient,
         spares: Sequence[WorkerClient],
@@ -244,7 +303,7 @@ class Planner:
         if len(spares) == 1:
             return Assignment.of(Plan(dict.fromkeys(workload.modules, (spares[0].name,))), spares)
         with context.cancellation.holding(self._choosing):
-            devices = self._survey(request, spares, context)
+            devices = self.survey(request, spares, context)
             spares = [worker for worker in spares if any(device.name == worker.name for device in devices)]
             if not spares:
                 raise NoWorker(f"{lost.name} was lost, and none of the other workers answers")
@@ -259,8 +318,8 @@ class Planner:
                 for module in workload.modules
                 if (pin := self.resolver.seats(request.place, module, workload.stepping, spares))
             }
-            methods = {module: method for module, method in request.methods.items() if not request.place.scheduled}
-            left, wishes = workload.after(calls_done), search.Wishes(methods, self._history.kept(workload))
+            left = workload.after(calls_done)
+            wishes = self.preferences(request)
             plan = search.replan(left, devices, placement, _LOST, kernels_of(lost), pins, wishes)
             self._history.note_move(workload, old.plan.placement, old.workers, plan.placement)
             self._history.keep(workload, plan.placement)

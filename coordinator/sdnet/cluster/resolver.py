@@ -2,28 +2,33 @@
 
 from __future__ import annotations
 
+import threading
+import time
+from collections.abc import Hashable, Sequence
+from sdnet.remote import CacheFull, WorkerClient
+from sdnet.runs import Workload
+from sdnet_proto.errors import SdnetError
+
 import difflib
 import logging
 import re
 import threading
 from collections.abc import Collection, Sequence
 
-from sdnet.cluster.parallel import side_by_side
-from sdnet.cluster.refusals import Refusals
+from sdnet.threads import side_by_side
 from sdnet.planning import Place
 from sdnet.planning.pins import Pin, anyone, can_fill
 from sdnet.remote import Roster, WorkerClient
 from sdnet.remote.roster import OUTAGE_SECONDS
-from sdnet_proto.errors import DeviceError, SdnetError
-from sdnet_proto.gpus import distinct_gpus
+from sdnet_proto.errors import DeviceError, Flag, SdnetError
+from sdnet_proto.device_kinds import DEVICE_KINDS, distinct_gpus, gpu_kinds, parse_device
 from sdnet_proto.reports import DeviceInfo
 
 log = logging.getLogger("sdnet.cluster")
 
-KINDS = ("cuda", "opencl", "cpu")
-GPU, GPU_KINDS = "gpu", ("cuda", "opencl")
+GPU = "gpu"
+REFUSAL_SECONDS = 600.0  # by then its owner may have freed some room. A restarted worker is asked again at once
 LATE_SECONDS = 2.0  # a worker that is asked for by name may not have announced itself yet
-_KIND = re.compile(r"(cpu|cuda|opencl)(?::([0-9]{1,4}))?")
 _ADDRESS = re.compile(r"(\[[^\]]+\]|[^\s:]+):[0-9]{1,5}")
 _NAMED = 6  # workers in a message
 
@@ -35,9 +40,41 @@ class NoWorker(SdnetError):
 
 
 def _is_device(place: str, device: DeviceInfo) -> bool:
-    if kind := _KIND.fullmatch(place):
-        return device.kind == kind[1] and (kind[2] is None or device.index == int(kind[2]))
+    if parsed := parse_device(place):
+        kind, index = parsed
+        return device.kind == kind and index in (None, device.index)
     return not device.is_cpu if place == GPU else place in device.name.casefold()
+
+
+
+
+class Refusals:
+    """Remembers which workers have refused what, so that the next picture does not ask them again."""
+
+    def __init__(self) -> None:
+        self._expiries: dict[tuple[WorkerClient, Hashable], float] = {}
+        self._lock = threading.Lock()
+
+    def note(self, worker: WorkerClient, workload: Workload, error: SdnetError) -> None:
+        """A full cache refuses the model at every size, and a device only this work."""
+        now = time.monotonic()
+        with self._lock:
+            standing = {key: expiry for key, expiry in self._expiries.items() if expiry > now and key[0].alive}
+            scope = workload.label if isinstance(error, CacheFull) else workload
+            self._expiries = standing | {(worker, scope): now + REFUSAL_SECONDS}
+
+    def of(self, workload: Workload) -> frozenset[WorkerClient]:
+        now = time.monotonic()
+        return frozenset(
+            worker
+            for (worker, scope), expiry in self._expiries.items()
+            if expiry > now and scope in (workload.label, workload)
+        )
+
+    def willing(self, workers: Sequence[WorkerClient], workload: Workload) -> list[WorkerClient]:
+        """All of them if all have refused, so that the picture fails with a worker's own reason."""
+        refused = self.of(workload)
+        return [worker for worker in workers if worker not in refused] or list(workers)
 
 
 class PlaceResolver:
@@ -48,7 +85,7 @@ class PlaceResolver:
         self.refusals = Refusals()
         self._settled = False
         self._own: list[DeviceInfo] | None = None  # this machine's best devices, once known
-        self._no_device = ""
+        self._no_device: DeviceError | None = None
         self._names: set[str] = set()  # of every worker that a place has named
         self._lock = threading.Lock()
 
@@ -86,8 +123,15 @@ class PlaceResolver:
         return self.workers()
 
     def nobody(self) -> NoWorker:
-        problems = "".join(f" {address}: {why}." for address, why in self.roster.problems().items())
-        return NoWorker(f"there is no worker within reach.{problems} {self._no_device}".strip())
+        errors = [(f" {address}: ", error) for address, error in self.roster.errors().items()]
+        if self._no_device:
+            errors.append((" ", self._no_device))
+        cause: list[str | Flag] = ["there is no worker within reach."]
+        for lead, error in errors:
+            cause += [lead, "".join(map(str, error.problem.cause)).rstrip("."), "."]
+        cause[-1] = str(cause[-1]).rstrip(".")
+        advice = dict.fromkeys(error.problem.usage or error.problem.remedy for _, error in errors)
+        return NoWorker(*cause, usage="; ".join(filter(None, advice)))
 
     def _start_own(self) -> None:
         with self._lock:
@@ -98,15 +142,16 @@ class PlaceResolver:
                     self.roster.local(device)
             except DeviceError as error:
                 log.debug("no worker on this machine: %s", error)
-                self._own, self._no_device = [], str(error)
+                self._own = []
+                self._no_device = error
 
     def _start(self, place: str) -> list[WorkerClient]:
         """A worker on the best local device that matches, and one on each further GPU that does."""
         first = self.roster.local(place)
         if first.device.is_cpu:
             return [first]
-        kind = _KIND.fullmatch(place)
-        listed = self.roster.local_devices((kind[1],) if kind else GPU_KINDS)
+        kind = parse_device(place)
+        listed = self.roster.local_devices((kind[0],) if kind else gpu_kinds())
         started = [first]
         for device in distinct_gpus(each for each in listed if place == "auto" or _is_device(place, each)):
             try:
@@ -119,14 +164,15 @@ class PlaceResolver:
         workers, wanted = self.workers(), place.casefold()
         if named := self._named(place, workers):
             return named
-        kind = _KIND.fullmatch(wanted)
+        kind = parse_device(wanted)
         if not kind and _ADDRESS.fullmatch(place):
             return [self.roster.connect(place)]
 
-        found, absent = self.matching(place, workers), ""
+        found = self.matching(place, workers)
+        absent: DeviceError | None = None
         if any(worker.same_host and not worker.is_local for worker in found):
             return found
-        kinds = (kind[1],) if kind else GPU_KINDS if wanted == GPU else KINDS
+        kinds = (kind[0],) if kind else gpu_kinds() if wanted == GPU else tuple(DEVICE_KINDS)
         # Listing devices costs a process the first time, which a bare kind that nobody else serves can do without.
         if (kind and not found) or any(
             self._means_device(place, device) for device in self.roster.local_devices(kinds)
@@ -134,7 +180,7 @@ class PlaceResolver:
             try:
                 found = list(dict.fromkeys(found + self._start(wanted)))
             except DeviceError as error:
-                absent = str(error)
+                absent = error
         if not found and self._turns_up(place):
             found = self.matching(place, self.workers())
         if not found:
@@ -152,22 +198,26 @@ class PlaceResolver:
         log.info("no worker is %r yet; waiting %.0f s, in case its link is down", place, OUTAGE_SECONDS)
         return self.roster.wait_for(matches, OUTAGE_SECONDS) is not None
 
-    def _unknown(self, place: str, absent: str) -> SdnetError:
+    def _unknown(self, place: str, absent: DeviceError | None) -> SdnetError:
         served = sorted(worker.name for worker in self.workers() if not worker.is_local)
         close = difflib.get_close_matches(place[:80], served, n=1)
         names = ", ".join(served[:_NAMED]) + (f" and {len(served) - _NAMED} more" if served[_NAMED:] else "")
         devices = ", ".join(f"{device.kind}:{device.index}" for device in self.roster.local_devices())
         if close:
-            hint = f"Did you mean {close[0]!r}?"
+            hint = f"did you mean {close[0]!r}?"
         elif problems := list(self.roster.problems().items()):
             hint = "{} is unusable: {}".format(*problems[0])
-        elif absent:  # its last sentence says what such a device needs
-            hint = absent.rpartition("). ")[2] if "). " in absent else "`sdnet doctor` says why."
+        elif absent:
+            hint = absent.problem.usage or absent.problem.remedy or "`sdnet doctor` says why"
+        elif served:
+            hint = "`sdnet workers` says more"
         else:
-            hint = "`sdnet workers` says more." if served else "Run its `sdnet join` line, or give --worker HOST:PORT."
+            hint = "run its `sdnet join` line, or give --worker HOST:PORT"
         return SdnetError(
             f"there is no place {place[:80]!r}. Workers within reach: {names or 'none'}. "
-            f"This machine has: {devices or 'no device'}. {hint}"
+            f"This machine has: {devices or 'no device'}",
+            field="place",
+            usage=hint,
         )
 
     def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Seats]:
@@ -178,8 +228,6 @@ class PlaceResolver:
         workers = self.workers()
         found = {text: named for text in texts if (named := self._named(text, workers))}
         if rest := [text for text in texts if text not in found]:
-            if place.scheduled:
-                raise NoWorker(f"the worker {rest[0]} was lost")
             found.update(zip(rest, side_by_side(self.resolve, rest), strict=True))
 
         pins: dict[str, Seats] = {}
@@ -187,13 +235,12 @@ class PlaceResolver:
             seats = tuple(tuple(found[text]) for text in places)
             if not can_fill(names_of(seats)):
                 names = anyone(names_of(seats))
-                need = f"two workers, but both mean {names[0]}"
-                need = (
-                    need if len(places) == 2 else f"{len(places)} different workers, but finds only {', '.join(names)}"
-                )
-                raise SdnetError(
-                    f"--place {module}={'+'.join(places)} needs {need}; start another with `sdnet serve-worker`"
-                )
+                if len(places) == 2:
+                    need = f"two workers, but both mean {names[0]}"
+                else:
+                    need = f"{len(places)} different workers, but finds only {', '.join(names)}"
+                cause = f" {module}={'+'.join(places)} needs {need}"
+                raise SdnetError(Flag("place"), cause, usage="start another with `sdnet serve-worker`")
             pins[module] = seats
         return pins
 

@@ -1,7 +1,9 @@
-"""Pictures drawn one after another on the cluster."""
+"""Runs the phases of one picture, or of one tile, on the workers of one placement."""
 
 from __future__ import annotations
 
+from typing import Self
+from sdnet.cluster.planner import Assignment
 import time
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -10,12 +12,11 @@ import numpy as np
 
 from sdnet.cluster.failover import Failover
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
-from sdnet.cluster.pieces import run_layers, run_shares
-from sdnet.cluster.relay import Finished, Relay, Turn, inputs_of, job_of, result_of
+from sdnet.cluster.step import PartResult, result_of, run_step
 from sdnet.cluster.survey import compete
-from sdnet.cluster.tiling import tiled
+from sdnet.tiles import run_in_tiles
 from sdnet.cluster.timings import Timings
-from sdnet.cluster.warm import WarmGraph
+from sdnet.cluster.loading import PlacedGraph
 from sdnet.context import Context
 from sdnet.planning import Placement
 from sdnet.planning.balancing import Balancer
@@ -23,7 +24,7 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.cuts import Part, Share, blueprint_of, cut
 from sdnet.planning.device import chain_length
 from sdnet.planning.splits import Seats, Split
-from sdnet.remote import WorkerClient
+from sdnet.remote import RemoteRun, WorkerClient
 from sdnet.runs import Arrays, Blueprint, Phase, Stage, Tiling
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.halves import widened
@@ -35,12 +36,18 @@ class Session:
     def __init__(self, failover: Failover, timings: Timings) -> None:
         self._failover, self._timings = failover, timings
         self.ran: dict[str, Seats] = {}  # where each module last ran
-        self.used: dict[WarmGraph, None] = {}
+        self.used: dict[PlacedGraph, None] = {}
         self.tilings: dict[tuple[WorkerClient, str], None] = {}
         self.loading_seconds = 0.0  # that its runs have waited for uploads and loads
         self._ahead, self._balancer = RunAhead(), Balancer()
         self._cuts: dict[Hashable, list[tuple[Part, Blueprint]]] = {}
-        self._fastest: dict[WarmGraph, float] = {}
+        self._fastest: dict[PlacedGraph, float] = {}
+        failover.context.cancellation.attach(self._ahead.cancel)
+
+    @property
+    def assignment(self) -> Assignment:
+        """Its workers now, after any failover."""
+        return self._failover.assignment
 
     @property
     def placement(self) -> Placement:
@@ -59,10 +66,10 @@ class Session:
             else partial(self._run_parts, phase, inputs, job, upcoming)
         )
         outputs = self._failover.attempt(phase.stage, [run.module for run in phase.runs], action)
-        self._failover.tally.calls += phase.stage == Stage.SAMPLING
+        self._failover.log.calls += phase.stage == Stage.SAMPLING
         return outputs
 
-    def _cut(self, phase: Phase) -> list[tuple[Part, WarmGraph]]:
+    def _cut(self, phase: Phase) -> list[tuple[Part, PlacedGraph]]:
         placement = self._failover.placement
         key = (phase, *(placement[run.module] for run in phase.runs))
         if (parts := self._cuts.get(key)) is None:
@@ -73,7 +80,7 @@ class Session:
         self, phase: Phase, inputs: Arrays, job: Hashable, upcoming: Upcoming | None, context: Context
     ) -> Arrays:
         parts = self._cut(phase)
-        graphs = [warm for _, warm in parts]
+        graphs = [placed for _, placed in parts]
         began = time.perf_counter()
         self._failover.ready(graphs, context)
         self.loading_seconds += time.perf_counter() - began
@@ -81,75 +88,60 @@ class Session:
         for module, seats in ((run.module, self.placement[run.module]) for run in phase.runs):
             self.ran[module] = seats if isinstance(seats, Split) else seats[: 1 + phase.guided]
 
-        by_tokens, rehearsed = isinstance(parts[0][0].piece, Share), all(warm.has_run for warm in graphs)
-        with context.stage(phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
-            if any(part.piece for part, _ in parts):
-                results = (run_shares if by_tokens else run_layers)(parts, inputs, job, context)
-            else:
-                results = self._run_whole(parts, inputs, job, upcoming, context)
+        has_run_before = all(placed.has_run for placed in graphs)
+        with context.stage(phase.title or phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
+            results = self._step(parts, inputs, job, upcoming, context)
         for result in results:
             self._record(context, result, graphs)
-        if by_tokens and rehearsed:
+        if isinstance(parts[0][0].piece, Share) and has_run_before:
             self._balance(phase.runs[0].module, results)
         return result_of([(result.part, result.outputs) for result in results])
 
-    def _run_whole(
+    def _step(
         self,
-        parts: Sequence[tuple[Part, WarmGraph]],
+        parts: Sequence[tuple[Part, PlacedGraph]],
         inputs: Arrays,
         job: Hashable,
         upcoming: Upcoming | None,
         context: Context,
-    ) -> list[Finished]:
-        """On this thread alone, since a fast card's step is over before another would wake."""
-        sent, first = time.perf_counter(), parts[0][1]
-        if outputs := self._ahead.take(first, upcoming, context.cancellation):
-            return [Finished(*parts[0], sent, outputs)]
+    ) -> list[PartResult]:
+        """A GPU that has the whole step is given a chain of steps, whose later results the next calls only read."""
+        part, placed = parts[0]
+        started = time.perf_counter()
+        if ahead := self._ahead.take(placed, upcoming, context.cancellation):
+            return [PartResult(part, placed, started, *ahead)]
         chain = None
-        if upcoming and len(parts) == 1 and not first.worker.device.is_cpu:
-            chain = chain_of(upcoming(chain_length(first.latest_seconds)))
-
-        turns: list[Turn] = []
-        results: list[Finished] = []
-        try:
-            for part, warm in parts:
-                given, key = inputs_of(part, warm, inputs), job_of(part, job)
-                start = partial(warm.remote.start, given, key, half=bool(part.feeds), chain=chain, context=context)
-                turns.append(Turn(part, warm, start))
-            relay = Relay(turns)
-            for turn in turns:
-                outputs = turn.started().result(partial(relay.add, turn.part) if turn.part.feeds else None)
-                results.append(Finished(turn.part, turn.warm, sent, outputs))
-                self._ahead.keep(turn.started(), turn.warm, upcoming)
-        finally:
-            for unread in turns[len(results) :]:
-                unread.cancel()
+        if upcoming and len(parts) == 1 and not part.piece and not placed.worker.device.is_cpu:
+            chain = chain_of(upcoming(chain_length(placed.latest_seconds)))
+        results = run_step(parts, inputs, job, chain, context)
+        if chain and isinstance(run := results[0].run, RemoteRun):
+            self._ahead.keep(run, placed, upcoming)
         return results
 
-    def _record(self, context: Context, result: Finished, beside: Sequence[WarmGraph]) -> None:
+    def _record(self, context: Context, result: PartResult, beside: Sequence[PlacedGraph]) -> None:
         """Only a run that had its device to itself says how fast that is."""
-        _, warm, sent, outputs = result
-        first, warm.has_run, warm.latest_seconds = not warm.has_run, True, outputs.seconds
-        late = not warm.graph.received and any(op.lifetime == "late" for op in warm.graph.inputs.values())
-        crowded = any(compete(warm.worker, other.worker) for other in beside)
-        if not (late or crowded or (first and warm.stage == Stage.SAMPLING)):
+        _, placed, sent, outputs, _ = result
+        first, placed.has_run, placed.latest_seconds = not placed.has_run, True, outputs.seconds
+        late = not placed.graph.received and any(op.lifetime == "late" for op in placed.graph.inputs.values())
+        crowded = any(compete(placed.worker, other.worker) for other in beside)
+        if not (late or crowded or (first and placed.stage == Stage.SAMPLING)):
             seconds = outputs.seconds - outputs.waited_seconds
-            self._fastest[warm] = min(seconds, self._fastest.get(warm, seconds))
+            self._fastest[placed] = min(seconds, self._fastest.get(placed, seconds))
         if context.trace:
             now = time.perf_counter()
             start = min(sent + outputs.queued_seconds, now)
-            waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if warm.graph.received else {}
-            context.trace.add(warm.worker.name, "device", warm.title, start, min(start + outputs.seconds, now), **waits)
+            waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if placed.graph.received else {}
+            context.trace.add(placed.worker.name, "device", placed.title, start, min(start + outputs.seconds, now), **waits)
 
-    def _balance(self, module: str, results: Sequence[Finished]) -> None:
+    def _balance(self, module: str, results: Sequence[PartResult]) -> None:
         failover, split = self._failover, self.placement[module]
         assert isinstance(split, Split)
         if len(results) < len(split):  # a sequence too short to give everybody a token
             return
         busy = [each.outputs.seconds - each.outputs.waited_seconds for each in results]
-        seconds = time.perf_counter() - results[0].sent - max(each.outputs.queued_seconds for each in results)
+        seconds = time.perf_counter() - results[0].started - max(each.outputs.queued_seconds for each in results)
         workload = failover.request.workload
-        calls = max(workload.calls * workload.pictures - failover.tally.calls, workload.calls)  # or the next picture's
+        calls = max(workload.calls * workload.pictures - failover.log.calls, workload.calls)  # or the next picture's
         if seats := self._balancer.better(split, busy, seconds, calls, may_end=not failover.is_asked_for(module)):
             why = (
                 "the workers' speeds differ" if len(seats) > 1 else "the links cost more than sharing the tokens saves"
@@ -177,25 +169,25 @@ class Session:
         raise refusals[-1]
 
     def _run_tiles(self, phase: Phase, side: int, scales: tuple[int, int], inputs: Arrays, context: Context) -> Arrays:
-        [(input_name, x)], [(_, warm)] = inputs.items(), self._cut(phase)
-        [output_name] = warm.graph.outputs
+        [(input_name, x)], [(_, placed)] = inputs.items(), self._cut(phase)
+        [output_name] = placed.graph.outputs
 
         def run(area: np.ndarray) -> np.ndarray:
             return widened(self._run_parts(phase, {input_name: area}, None, None, context)[output_name])
 
-        return {output_name: tiled(run, x, side, scales, partial(context.progress, warm.worker.name, "tiles"))}
+        return {output_name: run_in_tiles(run, x, side, scales, partial(context.progress, placed.worker.name, "tiles"))}
 
-    def cancel(self) -> None:
-        """Stop the workers' work, from any thread. The waiting call and all later ones raise `Cancelled`."""
-        self._failover.cancel()
-        self._ahead.cancel()
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     def close(self) -> None:
-        """Cancel what still runs. Graphs stay warm in the cluster."""
-        self._ahead.cancel()
+        """Cancel what still runs, and note how long the graphs took. They stay loaded on the workers."""
         self._failover.cancel()
         while self._fastest:
-            warm, seconds = self._fastest.popitem()
-            if warm.report and not warm.report.streamed_bytes:
-                cost = cost_of(warm.graph, warm.stage)
-                self._timings.note(warm.worker, self._failover.request.options.dtype, cost, seconds)
+            placed, seconds = self._fastest.popitem()
+            if placed.report and not placed.report.streamed_bytes:
+                cost = cost_of(placed.graph, placed.stage)
+                self._timings.note(placed.worker, self._failover.request.options.dtype, cost, seconds)

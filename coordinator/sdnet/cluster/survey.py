@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import logging
 import math
 import time
@@ -10,9 +11,9 @@ from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from sdnet.cluster.parallel import side_by_side
+from sdnet.threads import side_by_side
 from sdnet.cluster.timings import Timings
-from sdnet.cluster.warm import WarmGraphs
+from sdnet.cluster.loading import PlacedGraphs
 from sdnet.context import Context
 from sdnet.planning.cuts import main_run
 from sdnet.planning.device import Device
@@ -49,36 +50,13 @@ def compete(a: WorkerClient, b: WorkerClient) -> bool:
 
 
 def in_type(device: Device, dtype: str, kind: str) -> Device:
+    """Workers are timed in their own type, so their rates are lowered where f32 is forced."""
     speed = device.speed
     if dtype != "f32" or speed.dtype == "f32":
         return device
-    rates = {
-        rate: getattr(speed, rate) / device_kind(kind).f32_slowdown
-        for rate in ("conv_flops", "linear_flops", "attention_flops")
-    }
+    slowdown = device_kind(kind).f32_slowdown
+    rates = {rate: getattr(speed, rate) / slowdown for rate in ("conv_flops", "linear_flops", "attention_flops")}
     return replace(device, speed=replace(speed, dtype="f32", **rates))
-
-
-def measured(worker: WorkerClient, context: Context) -> Device:
-    """The worker as it is now, holding no weights. Only the first call is slow."""
-    speed, link, status = worker.speed(context), worker.link(), worker.status()
-    busy_with_others = min(status.queued, max(status.coordinators - 1, 0))
-    return Device(
-        worker.name,
-        speed,
-        status.memory.budget_bytes,
-        link.bytes_per_second,
-        link.round_trip_seconds,
-        share=_PAUSED_SHARE if status.paused else 1 / (1 + busy_with_others),
-        processor=processor_of(worker),
-        cores=frozenset(worker.cores if worker.device.is_cpu else ()),
-        threads=worker.threads or len(worker.cores),
-        duty=worker.duty,
-        kernels=kernels_of(worker),
-        runs_ahead=not worker.device.is_cpu,
-        cache_bytes=math.inf if worker.is_local else status.cache_limit_bytes,
-        streams_from_storage=worker.device.shares_host_memory,
-    )
 
 
 def hub_rate(workers: Sequence[WorkerClient]) -> float:
@@ -107,61 +85,89 @@ def _held_blocks(workload: Workload, module: str, held: set[str]) -> frozenset[i
     )
 
 
-def _graphs_by_module(workload: Workload) -> dict[str, list[Graph]]:
-    return {module: [graph_of(run.blueprint) for _, run in workload.runs_of(module)] for module in workload.modules}
+class Survey:
+    """The one source of what the planner and the scheduler know of each worker."""
 
+    def __init__(self, graphs: PlacedGraphs) -> None:
+        self.timings = Timings()
+        self._graphs = graphs
+        self._processors: dict[str, threading.Lock] = {}
 
-def survey(
-    workers: Sequence[WorkerClient],
-    workload: Workload,
-    dtype: str,
-    warm: WarmGraphs,
-    timings: Timings,
-    context: Context,
-) -> list[Device]:
-    """Those that answer, with what each lacks for this workload."""
-    graphs = _graphs_by_module(workload)
-    weights = {module: {k: w for graph in each for k, w in graph.stored.items()} for module, each in graphs.items()}
-
-    def describe(worker: WorkerClient) -> Device:
-        device = in_type(measured(worker, context), dtype, worker.device.kind)
-        held = worker.held(digest for stored in weights.values() for digest in stored)
-        missing: Mapping[str, int] = {
-            module: sum(weight.stored_bytes for digest, weight in stored.items() if digest not in held)
-            for module, stored in weights.items()
-        }
-        keys = set(worker.status().loaded)  # an earlier command may have left its graphs warm
-        loaded = frozenset(
-            module
-            for module, each in graphs.items()
-            if all(warm.has_loaded(worker, graph) or (keys and graph.key in keys) for graph in each)
+    def measure(self, worker: WorkerClient, context: Context) -> Device:
+        """The worker as it is now, as if it held no weights. Only the first call for a worker is slow."""
+        # Workers on one processor would slow each other's measurement, so they take turns.
+        with context.cancellation.holding(self._processors.setdefault(processor_of(worker), threading.Lock())):
+            speed = worker.speed(context)
+            link = worker.link()
+        status = worker.status()
+        busy_with_others = min(status.queued, max(status.coordinators - 1, 0))
+        return Device(
+            worker.name,
+            speed,
+            status.memory.budget_bytes,
+            link.bytes_per_second,
+            link.round_trip_seconds,
+            share=_PAUSED_SHARE if status.paused else 1 / (1 + busy_with_others),
+            processor=processor_of(worker),
+            cores=frozenset(worker.cores if worker.device.is_cpu else ()),
+            threads=worker.threads or len(worker.cores),
+            duty=worker.duty,
+            kernels=kernels_of(worker),
+            runs_ahead=not worker.device.is_cpu,
+            cache_bytes=math.inf if worker.is_local else status.cache_limit_bytes,
+            streams_from_storage=worker.device.shares_host_memory,
         )
-        partly = (module for module, stored in weights.items() if missing[module] and not held.isdisjoint(stored))
-        blocks = {module: _held_blocks(workload, module, held) for module in partly}
-        device = replace(device, missing_bytes=missing, held_blocks=blocks, loaded=loaded)
-        return replace(device, timings=timings.of(worker, dtype))
 
-    def in_turn(group: list[WorkerClient]) -> list[Device]:
-        devices = []
-        for worker in group:
+    def describe(
+        self, workers: Sequence[WorkerClient], workload: Workload, dtype: str, context: Context
+    ) -> list[Device]:
+        """The workers that answer, each with what it holds of this workload and what its earlier runs took."""
+        graphs = {
+            module: [graph_of(run.blueprint) for _, run in workload.runs_of(module)] for module in workload.modules
+        }
+        weights = {
+            module: {digest: weight for graph in own for digest, weight in graph.stored.items()}
+            for module, own in graphs.items()
+        }
+
+        def describe(worker: WorkerClient) -> Device:
+            device = in_type(self.measure(worker, context), dtype, worker.device.kind)
+            held = worker.held(digest for stored in weights.values() for digest in stored)
+            missing = {
+                module: sum(weight.stored_bytes for digest, weight in stored.items() if digest not in held)
+                for module, stored in weights.items()
+            }
+            partly_held = [name for name, stored in weights.items() if missing[name] and not held.isdisjoint(stored)]
+            return replace(
+                device,
+                missing_bytes=missing,
+                held_blocks={module: _held_blocks(workload, module, held) for module in partly_held},
+                loaded=self._loaded_modules(worker, graphs),
+                timings=self.timings.of(worker, dtype),
+            )
+
+        def answer_of(worker: WorkerClient) -> Device | None:
             try:
-                devices.append(describe(worker))
+                return describe(worker)
             except Cancelled:
                 raise
             except WorkerLost as loss:
                 log.debug("%s", loss)
             except SdnetError as error:
                 context.events.decision(worker.name, f"left out, since it cannot be measured: {error}", True)
-        return devices
+            return None
 
-    # Workers on one chip would slow each other's measurement.
-    groups: dict[str, list[WorkerClient]] = {}
-    for worker in workers:
-        groups.setdefault(processor_of(worker), []).append(worker)
-    devices = {device.name: device for devices in side_by_side(in_turn, groups.values()) for device in devices}
+        devices = {device.name: device for device in side_by_side(answer_of, workers) if device}
+        remote = [worker for worker in workers if worker.name in devices and worker.is_over_network]
+        with suppress(WorkerLost):  # the picture meets the loss too
+            rate = hub_rate(remote) if len(remote) > 1 else math.inf
+            devices |= {worker.name: replace(devices[worker.name], hub_bytes_per_second=rate) for worker in remote}
+        return list(devices.values())
 
-    remote = [worker for worker in workers if worker.name in devices and worker.is_over_network]
-    with suppress(WorkerLost):  # the picture meets the loss too
-        rate = hub_rate(remote) if len(remote) > 1 else math.inf
-        devices |= {worker.name: replace(devices[worker.name], hub_bytes_per_second=rate) for worker in remote}
-    return list(devices.values())
+    def _loaded_modules(self, worker: WorkerClient, graphs: Mapping[str, Sequence[Graph]]) -> frozenset[str]:
+        keys = set(worker.status().loaded)  # an earlier command may have left its graphs loaded
+        return frozenset(
+            module
+            for module, own in graphs.items()
+            if all(self._graphs.has_loaded(worker, graph) or (keys and graph.key in keys) for graph in own)
+        )

@@ -38,7 +38,7 @@ def in_flight(workload: Workload, placement: Placement) -> list[Placement]:
     """A placement for each picture that is drawn at once."""
     seats = placement[workload.denoiser]
     count = min(depth(workload, seats), workload.pictures)
-    if method_of(seats) == LAYERS and not workload.farmed:  # a last round with too few would leave parts idle
+    if method_of(seats) == LAYERS and not workload.steady_state:  # a last round with too few would leave parts idle
         rounds = workload.pictures // count
         count = min(math.ceil(workload.pictures / rounds), MOST_CALLS_IN_FLIGHT // (1 + workload.guided))
     return [turn(placement, number) for number in range(count)]

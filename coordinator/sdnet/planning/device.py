@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from sdnet.planning.cost import Cost, Timing, Work
 from sdnet.planning.cuts import PartKey
-from sdnet_proto.chain import MAX_SEQUELS
+from sdnet_proto.chain import MAX_NEXT_RUNS
 from sdnet_proto.reports import Speed
 
 # A run that probably cannot fit is not ruled out, since the worker's memory may change. It loses to any that can.
@@ -23,7 +23,7 @@ CHAIN_SECONDS = 0.25  # a chain is one turn on the device, so other coordinators
 
 def chain_length(step_seconds: float) -> int:
     """How many steps a card is asked for at once."""
-    return max(1, min(MAX_SEQUELS, int(CHAIN_SECONDS / max(step_seconds, 1e-6))))
+    return max(1, min(MAX_NEXT_RUNS, int(CHAIN_SECONDS / max(step_seconds, 1e-6))))
 
 
 class Fit(NamedTuple):

@@ -91,7 +91,7 @@ class Forecaster:
         return Forecast(stages, fits, seconds / workload.pictures, clock.uploads)
 
     def _repeats(self, placed: _PlacedPhase) -> bool:
-        return placed.stage != Stage.TEXT or self.workload.farmed
+        return placed.stage != Stage.TEXT or self.workload.steady_state
 
     def _picture(self, placement: Placement) -> list[_PlacedPhase]:
         phases = []

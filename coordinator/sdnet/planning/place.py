@@ -37,7 +37,6 @@ class Place:
 
     default: tuple[str, ...] = ()
     modules: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
-    scheduled: bool = False  # chosen by a scheduler rather than the user, so free to change without a fuss
     split: str = AUTO
 
     def of(self, module: str) -> tuple[str, ...]:
@@ -45,14 +44,12 @@ class Place:
 
     def method(self, module: str, denoiser: str) -> str:
         """How the module must be divided, or nothing. `--split layers` also holds for one that is named with a+b."""
-        if self.scheduled:
-            return method_of(self.of(module))
         named = self.split == LAYERS and len(self.modules.get(module, self.modules.get(kind_of(module), ()))) > 1
         return self.split if self.split != AUTO and (module == denoiser or named) else ""
 
     @property
     def key(self) -> tuple[object, ...]:
-        return self.default, *self.modules.items(), self.scheduled, self.split
+        return self.default, *self.modules.items(), self.split
 
     def check(self, modules: Collection[str]) -> None:
         """`modules` are those of a picture."""

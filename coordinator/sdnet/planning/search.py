@@ -186,7 +186,7 @@ class _Search:
             found += groups.best(TOKENS, groups.able(TOKENS, ranked, forced=False))
         if (not pin or len(pin) > 1) and self._is_too_large(module, ranked):
             found += groups.best(LAYERS, ranked) if LAYERS in methods_for(self._workload, module) else []
-        if is_denoiser and self._is_batch and not self._workload.farmed:
+        if is_denoiser and self._is_batch and not self._workload.steady_state:
             found += groups.best(PICTURES, ranked)
         return found
 
@@ -211,7 +211,7 @@ class _Search:
 
         found: list[Seats] = []
         able = methods_for(workload, module)
-        methods = [method] if method else [*able, *[PICTURES] * (self._is_batch and not workload.farmed)]
+        methods = [method] if method else [*able, *[PICTURES] * (self._is_batch and not workload.steady_state)]
         for names in list({frozenset(way): way for way in reversed(ways)}.values())[::-1][: 2 * SHORTLIST]:
             hold = halves and all(self._forecast.holds(self._forecast.devices[n], module, halved=True) for n in names)
             if hold and (workload.guided or TOKENS not in able):
@@ -244,7 +244,7 @@ class _Search:
 
     def _repeats(self, module: str) -> bool:
         """Whether every picture of a batch runs it."""
-        return self._workload.farmed or any(phase.stage != Stage.TEXT for phase, _ in self._runs[module])
+        return self._workload.steady_state or any(phase.stage != Stage.TEXT for phase, _ in self._runs[module])
 
     def _least_seconds(self, lead: Seats) -> float:
         """No placement with the denoiser there can be quicker."""

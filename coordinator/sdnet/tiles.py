@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,19 +13,25 @@ from PIL import Image
 from sdnet.pictures.regions import Box, Size
 
 
-def _axis(length: int, most: int, overlap: int, multiple: int, shrink: bool) -> tuple[int, tuple[int, ...]]:
-    """A tile's side, and where each begins."""
-    length, overlap = math.ceil(length / multiple), math.ceil(overlap / multiple)
+def _axis(length: int, most: int, overlap: int, multiple: int, shrink: bool, nearest: bool) -> tuple[int, list[int]]:
+    """A tile's side along one axis, and where each tile begins."""
+    length = math.ceil(length / multiple)
+    overlap = math.ceil(overlap / multiple)
     side = min(max(most // multiple, overlap + 1), length)
     gaps = math.ceil((length - side) / (side - overlap)) if side < length else 0
     if shrink:
         side = math.ceil((length + gaps * overlap) / (gaps + 1))
-    return side * multiple, tuple(index * (length - side) // max(gaps, 1) * multiple for index in range(gaps + 1))
+    rounded = round if nearest else math.floor
+    starts = [rounded(index * (length - side) / max(gaps, 1)) for index in range(gaps + 1)]
+    return side * multiple, [start * multiple for start in starts]
 
 
 @dataclass(frozen=True)
-class Tiles:
-    """In reading order. They may reach beyond the right and the lower edge, by less than their multiple."""
+class TileGrid:
+    """Tiles of one size in reading order, so that one graph serves them all.
+
+    They may reach beyond the right and the lower edge, by less than their multiple.
+    """
 
     size: Size  # of the picture
     tile: Size
@@ -33,10 +39,16 @@ class Tiles:
     tops: tuple[int, ...]
 
     @classmethod
-    def over(cls, size: Size, side: int, overlap: int, multiple: int, *, shrink: bool = False) -> Tiles:
-        """With `shrink` they are no larger than that many need to be. Otherwise they overlap more."""
-        (width, lefts), (height, tops) = (_axis(length, side, overlap, multiple, shrink) for length in size)
-        return cls(size, (width, height), lefts, tops)
+    def over(
+        cls, size: Size, side: int, overlap: int, multiple: int, *, shrink: bool = False, nearest: bool = False
+    ) -> TileGrid:
+        """With `shrink`, the tiles are no larger than that many need to be. Otherwise they overlap more.
+
+        They are spread evenly. Their positions are rounded down, or with `nearest` to the nearest multiple.
+        """
+        width, lefts = _axis(size[0], side, overlap, multiple, shrink, nearest)
+        height, tops = _axis(size[1], side, overlap, multiple, shrink, nearest)
+        return cls(size, (width, height), tuple(lefts), tuple(tops))
 
     def __len__(self) -> int:
         return len(self.lefts) * len(self.tops)
@@ -63,10 +75,10 @@ class Tiles:
         lacking = [(0, self.tile[1] - inside.shape[0]), (0, self.tile[0] - inside.shape[1]), (0, 0)]
         return np.pad(inside, lacking, mode="reflect")
 
-    def scaled(self, factor: int) -> Tiles:
+    def scaled(self, factor: int) -> TileGrid:
         (width, height), (across, down) = self.size, self.tile
         lefts, tops = (tuple(start * factor for start in starts) for starts in (self.lefts, self.tops))
-        return Tiles((width * factor, height * factor), (across * factor, down * factor), lefts, tops)
+        return TileGrid((width * factor, height * factor), (across * factor, down * factor), lefts, tops)
 
 
 class Mosaic:
@@ -75,7 +87,7 @@ class Mosaic:
     Each fades in over its overlap with the one before, leaving out `margin` pixels at both ends.
     """
 
-    def __init__(self, tiles: Tiles, margin: int = 0, channels: int = 3, depth: DTypeLike = np.uint8) -> None:
+    def __init__(self, tiles: TileGrid, margin: int = 0, channels: int = 3, depth: DTypeLike = np.uint8) -> None:
         self.values = np.zeros((tiles.size[1], tiles.size[0], channels), depth)
         self._tiles, self._margin = tiles, margin
         self._row = np.zeros((tiles.tile[1], tiles.size[0], channels), depth)
@@ -106,3 +118,47 @@ def _fade_in(old: np.ndarray, new: np.ndarray, fade: np.ndarray) -> None:
     share = fade[:blended, None, None].astype(np.uint32)
     old[:blended] = (old[:blended] * (255 - share) + new[:blended] * share + 127) // 255
     old[blended:length] = new[blended:length]
+
+
+def run_in_tiles(
+    run: Callable[[np.ndarray], np.ndarray],
+    x: np.ndarray,
+    side: int,
+    scales: tuple[int, int],
+    progress: Callable[[int, int], None],
+) -> np.ndarray:
+    """Run a VAE over tiles of `side` latent cells that overlap by a quarter or more, and blend the results in f32.
+
+    `scales` holds the positions to the side of a latent cell, in `x` and in the result.
+    """
+    before, after = scales
+    cells = TileGrid.over((x.shape[2] // before, x.shape[1] // before), side, side // 4, 1, nearest=True)
+    source = cells.scaled(before)
+    target = cells.scaled(after)
+    total: np.ndarray | None = None
+    weights = np.zeros((target.size[1], target.size[0], 1), np.float32)
+    for index in range(len(cells)):
+        left, top, right, bottom = source.box(index)
+        y = run(x[:, top:bottom, left:right])
+        if total is None:
+            total = np.zeros((*weights.shape[:2], y.shape[3]), np.float32)
+        row, column = divmod(index, len(cells.lefts))
+        weight = np.outer(_ramp(target.tops, row, target.tile[1]), _ramp(target.lefts, column, target.tile[0]))
+        left, top, right, bottom = target.box(index)
+        total[top:bottom, left:right] += y[0] * weight[..., None]
+        weights[top:bottom, left:right] += weight[..., None]
+        progress(index + 1, len(cells))
+    assert total is not None
+    total /= weights
+    return total[None]
+
+
+def _ramp(starts: Sequence[int], index: int, side: int) -> np.ndarray:
+    """A tile's weight along one axis. It fades over each overlap, where the tile's padding makes it least right."""
+    centres = np.arange(side, dtype=np.float32) + 0.5
+    weight = np.ones_like(centres)
+    if index > 0:
+        weight *= np.minimum(centres / (starts[index - 1] + side - starts[index]), 1)
+    if index + 1 < len(starts):
+        weight *= np.minimum(centres[::-1] / (starts[index] + side - starts[index + 1]), 1)
+    return weight

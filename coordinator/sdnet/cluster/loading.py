@@ -1,6 +1,13 @@
-"""The graphs that workers have been given, kept from one picture to the next."""
+"""Uploads and loads graphs on workers, ahead of their use where it can, and keeps them for the next picture."""
 
 from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from sdnet.context import Context
+from sdnet.remote import WorkerClient
+from sdnet_proto.errors import SdnetError
 
 import math
 import threading
@@ -17,11 +24,14 @@ from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport
 
 
+log = logging.getLogger("sdnet.cluster")
+
+
 def _options_key(options: LoadOptions) -> tuple[object, ...]:
     return (options.dtype, tuple(options.conv_direct.items()), tuple(options.flash_attention.items()))
 
 
-class WarmGraph:
+class PlacedGraph:
     """One graph on one worker. Whichever thread comes first uploads or loads it, and the others wait."""
 
     def __init__(
@@ -62,32 +72,78 @@ class WarmGraph:
             context.trace.add(self.worker.name, track, f"{action} {self.title}", start, time.perf_counter())
 
 
-class WarmGraphs:
+class PlacedGraphs:
     """A `GraphCache` for each worker. A graph that it drops is released there."""
 
     def __init__(self) -> None:
-        self._graphs: dict[WorkerClient, GraphCache[tuple[object, ...], WarmGraph]] = {}
+        self._graphs: dict[WorkerClient, GraphCache[tuple[object, ...], PlacedGraph]] = {}
         self._lock = threading.Lock()
 
     def get(
         self, worker: WorkerClient, blueprint: Blueprint, stage: Stage, options: LoadOptions, model: str, piece: Piece
-    ) -> WarmGraph:
+    ) -> PlacedGraph:
         key = (blueprint, stage, _options_key(options))
         with self._lock:
-            if (kept := self._graphs.get(worker)) and (warm := kept.use(key)):
-                return warm
-        made = WarmGraph(worker, graph_of(blueprint), stage, options, model, piece)  # slow, so outside the lock
+            if (kept := self._graphs.get(worker)) and (placed := kept.use(key)):
+                return placed
+        made = PlacedGraph(worker, graph_of(blueprint), stage, options, model, piece)  # slow, so outside the lock
         with self._lock:
             self._graphs = {owner: kept for owner, kept in self._graphs.items() if owner.alive}
             kept = self._graphs.setdefault(worker, GraphCache())
-            warm = kept.get(key, made)
-            dropped = kept.put(key, warm, warm.graph)
+            placed = kept.get(key, made)
+            dropped = kept.put(key, placed, placed.graph)
         for old in dropped.values():
             old.remote.release()
-        return warm
+        return placed
 
     def has_loaded(self, worker: WorkerClient, graph: Graph) -> bool:
         """Whether the graph's weights have been on the device, at whatever size."""
         with self._lock:
-            loaded = [warm.graph for warm in self._graphs.get(worker, GraphCache()).values() if warm.report]
+            loaded = [placed.graph for placed in self._graphs.get(worker, GraphCache()).values() if placed.report]
         return any(graph.weights <= other.weights for other in loaded)
+
+
+
+class Preloader:
+    """Weights travel at once. A graph is loaded only onto an idle worker, so it never evicts one that is computing.
+
+    Errors are left for the call that needs the graph, which meets them again.
+    """
+
+    def __init__(self, graphs: Sequence[PlacedGraph], context: Context) -> None:
+        self._context = context
+        self._upcoming: dict[WorkerClient, list[PlacedGraph]] = {}
+        self._started: set[PlacedGraph] = set()
+        for graph in graphs:
+            self._upcoming.setdefault(graph.worker, []).append(graph)
+        for each in self._upcoming.values():
+            if lacking := [graph for graph in each if not graph.uploaded]:
+                self._in_background([graph.upload for graph in lacking])
+
+    def running(self, graphs: Sequence[PlacedGraph]) -> None:
+        """These are about to run: load them side by side, and load the next graph of every other worker."""
+        stage, busy = graphs[0].stage, {graph.worker for graph in graphs}
+        for worker, upcoming in self._upcoming.items():
+            upcoming[:] = [graph for graph in upcoming if graph.stage > stage]
+            if upcoming and worker not in busy:
+                self._load(upcoming[0])
+        for graph in graphs[1:]:
+            self._load(graph)
+
+    def _load(self, graph: PlacedGraph) -> None:
+        if graph.report is None and graph not in self._started:
+            self._started.add(graph)
+            self._in_background([graph.load])
+
+    def _in_background(self, calls: Sequence[Callable[[Context], None]]) -> None:
+        def work() -> None:
+            try:
+                for call in calls:
+                    call(self._context)
+            except SdnetError as error:
+                log.debug("loading ahead stopped: %s", error)
+
+        threading.Thread(target=work, name="sdnet-preload", daemon=True).start()
+
+    def stop(self) -> None:
+        self._context.cancellation.cancel()

@@ -1,10 +1,11 @@
-"""Waiting for several workers at once."""
+"""Helpers for work that runs on several threads at once."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import TypeVar
+from typing import Generic, TypeVar
+import threading
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -43,3 +44,26 @@ def all_or_none(function: Callable[[T], R], items: Collection[T], stop: Callable
     if errors:
         raise errors[0]
     return [future.result() for future in futures]
+
+
+class InOrder(Generic[T]):
+    """Takes numbered results from any thread, and passes them on in the order of their numbers."""
+
+    def __init__(self, take: Callable[[int, T], None]) -> None:
+        self._take = take
+        self._waiting: dict[int, T] = {}
+        self._due = 0
+        self._lock = threading.Lock()
+
+    def add(self, index: int, result: T) -> None:
+        with self._lock:
+            self._waiting[index] = result
+            while self._due in self._waiting:
+                self._due += 1
+                self._take(self._due - 1, self._waiting.pop(self._due - 1))
+
+    def flush(self) -> None:
+        """Pass on the results that still wait for an earlier one, which will never come."""
+        with self._lock:
+            for index in sorted(self._waiting):
+                self._take(index, self._waiting.pop(index))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -14,6 +14,7 @@ from sdnet.planning.forecast import Forecaster, resident_bytes
 from sdnet.planning.pins import Pins, anyone, seatings
 from sdnet.planning.search import Wishes, plan
 from sdnet.planning.splits import LAYERS, MOST_WORKERS, Seats, method_of
+from sdnet.remote import WorkerClient
 from sdnet.runs import Workload
 
 LARGEST_REPLICA = 3  # unless the denoiser needs more
@@ -21,31 +22,37 @@ WORTH_A_REPLICA = 1.05  # times the rate of its members apart
 _MANY = 100  # pictures: enough for the first load not to matter
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Replica:
     workload: Workload
     placement: Placement
-    seconds: float = 0.0  # from one picture to the next, once warm; 0 where nothing was measured
+    seconds: float = 0.0  # from one task to the next, once it is warm. It is 0 where nothing was measured
     decode_share: float = 0.0  # the decode's time over the sampling's
+    workers: Mapping[str, WorkerClient] = field(default_factory=dict)  # by name, at least those of the placement
 
     @property
     def lead(self) -> str:
         return self.placement[self.workload.denoiser][0]
 
-    @cached_property
+    @property
     def members(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for seats in self.placement.values() for name in seats))
+        return tuple(dict.fromkeys(name for names in self.placement.values() for name in names))
+
+    @property
+    def stepping(self) -> set[str]:
+        """The workers that a task keeps to itself. Those that only encode and decode may serve several replicas."""
+        return self.workload.stepping_workers(self.placement)
+
+    @property
+    def layers(self) -> Hashable:
+        """It is equal for replicas that run the same layers of the same model on the same workers."""
+        return self.workload.label, self.placement[self.workload.denoiser]
 
     @cached_property
     def depth(self) -> int:
-        """The jobs that may sample on it at once."""
-        seats = self.placement[self.workload.denoiser]
-        return depth(self.workload, seats) if method_of(seats) == LAYERS and self.workload.pictures == 1 else 1
-
-    @cached_property
-    def stepping(self) -> set[str]:
-        """The workers that a job keeps to itself. Those that only encode and decode may serve several."""
-        return self.workload.stepping_workers(self.placement)
+        """How many pictures sample on it at once. A layer split needs several to keep all its parts busy."""
+        names = self.placement[self.workload.denoiser]
+        return depth(self.workload, names) if method_of(names) == LAYERS and self.workload.pictures == 1 else 1
 
 
 def _replica(forecaster: Forecaster, placement: Placement, workload: Workload) -> Replica:
@@ -56,15 +63,15 @@ def _replica(forecaster: Forecaster, placement: Placement, workload: Workload) -
 
 
 def _warm_forecaster(workload: Workload, devices: Sequence[Device]) -> Forecaster:
-    warm = [replace(device, loaded=frozenset(workload.modules)) for device in devices]
-    return Forecaster(replace(workload, pictures=_MANY, farmed=True), warm)
+    warm = [replace(device, loaded=frozenset(workload.modules), missing_bytes={}) for device in devices]
+    return Forecaster(replace(workload, pictures=_MANY, steady_state=True), warm)
 
 
 def _usable(replicas: list[Replica]) -> list[Replica]:
     return [replica for replica in replicas if replica.seconds < UNFIT_SECONDS] or replicas
 
 
-def form_replicas(workload: Workload, devices: Sequence[Device]) -> list[Replica]:
+def form_replicas(workload: Workload, devices: Sequence[Device], wishes: Wishes | None = None) -> list[Replica]:
     """A worker that holds the whole model draws alone. Smaller ones share a model where that draws more."""
     forecaster = _warm_forecaster(workload, devices)
     replicas: list[Replica] = []
@@ -73,9 +80,10 @@ def form_replicas(workload: Workload, devices: Sequence[Device]) -> list[Replica
         placement = dict.fromkeys(workload.modules, (name,))
         fits = list(forecaster(placement).fits.values())
         alone = _replica(forecaster, placement, workload)
-        (small if resident_bytes(fits) > device.budget_bytes or alone.seconds >= UNFIT_SECONDS else replicas).append(
-            alone
-        )
+        if resident_bytes(fits) > device.budget_bytes or alone.seconds >= UNFIT_SECONDS:
+            small.append(alone)
+        else:
+            replicas.append(alone)
 
     small.sort(key=lambda replica: replica.seconds)
     while small:
@@ -85,9 +93,8 @@ def form_replicas(workload: Workload, devices: Sequence[Device]) -> list[Replica
             names = dict.fromkeys([*replica.members, *(helper.lead for helper in helpers)])
             if not helpers or len(names) < size:
                 continue
-            larger = _replica(
-                forecaster, plan(forecaster.workload, [forecaster.devices[n] for n in names]).placement, workload
-            )
+            members = [forecaster.devices[name] for name in names]
+            larger = _replica(forecaster, plan(forecaster.workload, members, None, wishes).placement, workload)
             apart = sum(1 / each.seconds for each in (replica, *helpers))
             if 1 / larger.seconds >= WORTH_A_REPLICA * apart and set(larger.members) == set(names):
                 replica, small = larger, small[: -len(helpers)]
