@@ -47,23 +47,22 @@ def all_or_none(function: Callable[[T], R], items: Collection[T], stop: Callable
 
 
 class InOrder(Generic[T]):
-    """Takes numbered results from any thread, and passes them on in the order of their numbers."""
+    """Takes numbered results from any thread, and passes them to `take` in the order of their numbers."""
 
-    def __init__(self, take: Callable[[int, T], None]) -> None:
-        self._take = take
+    def __init__(self) -> None:
         self._waiting: dict[int, T] = {}
         self._due = 0
         self._lock = threading.Lock()
 
-    def add(self, index: int, result: T) -> None:
+    def add(self, index: int, result: T, take: Callable[[int, T], None]) -> None:
         with self._lock:
             self._waiting[index] = result
             while self._due in self._waiting:
                 self._due += 1
-                self._take(self._due - 1, self._waiting.pop(self._due - 1))
+                take(self._due - 1, self._waiting.pop(self._due - 1))
 
-    def flush(self) -> None:
+    def flush(self, take: Callable[[int, T], None]) -> None:
         """Pass on the results that still wait for an earlier one, which will never come."""
         with self._lock:
             for index in sorted(self._waiting):
-                self._take(index, self._waiting.pop(index))
+                take(index, self._waiting.pop(index))

@@ -1,8 +1,6 @@
-"""Many pictures over all workers: the scheduler, and the journal that lets a batch resume."""
+"""The farm: job files, the journal that lets a run resume, the manifest, and Ray."""
 
-from sdnet.farm.job import Job
-from sdnet.farm.losses import Notice
-from sdnet.farm.scheduler import Busy, Scheduler
-from sdnet.farm.snapshot import Snapshot, WorkerView
-
-__all__ = ["Busy", "Job", "Notice", "Scheduler", "Snapshot", "WorkerView"]
+from sdnet.jobs import JobQueue as Scheduler  # noqa: F401 MOVED
+from sdnet.jobs import Busy as Busy  # noqa: F401 MOVED
+from sdnet.jobs import Job as Job  # noqa: F401 MOVED
+from sdnet.scheduler.losses import Notice as Notice  # noqa: F401 MOVED

@@ -1,14 +1,14 @@
-"""From `Options` to pictures: files, prompts, guidance and sampling, over a `Cluster` that runs the networks."""
+"""From `Options` to pictures. A request is a list of tasks, and a task is a list of stages."""
 
 from sdnet.pipeline.pipeline import Pipeline, generate, upscale
-from sdnet.pipeline.prepare import Prepared
+from sdnet.pipeline.request import Request
 from sdnet.pipeline.reproducing import options_from_picture
 from sdnet.pipeline.result import Picture, Result
 
 __all__ = [
     "Picture",
     "Pipeline",
-    "Prepared",
+    "Request",
     "Result",
     "generate",
     "options_from_picture",

@@ -17,7 +17,7 @@ from sdnet.options import OptionError, Options, PictureSource
 from sdnet.pictures import Raster
 from sdnet.pictures.filling import fill_masked
 from sdnet.pictures.regions import Region, Size, region, steep
-from sdnet.pictures.tiles import Tiles
+from sdnet.tiles import TileGrid
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
 
@@ -45,7 +45,7 @@ class Inputs:
     image_prompt: tuple[Image, ...] = ()
     region: Region | None = None  # that `start` and `mask` were cut from
     original: Raster | None = None  # the picture to repair, if it has more than 8-bit sRGB can hold
-    tiles: Tiles | None = None  # of the last pass
+    tiles: TileGrid | None = None  # of the last pass
     settled: Mapping[str, Any] | None = None  # as options, with "controls" for their pictures alone
 
     @property
@@ -196,7 +196,7 @@ def _in_tiles(
     if start and options.hires:
         start = pictures.resize_picture(start, both[0], "crop")
     settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "controls": maps, "tiled": True}
-    tiles = Tiles.over(both[-1], side, overlap, model.defaults.multiple)
+    tiles = TileGrid.over(both[-1], side, overlap, model.defaults.multiple)
     return Inputs(both, start, maps=tuple(maps), tiles=tiles, settled=settled)
 
 

@@ -14,10 +14,10 @@ from pathlib import Path
 from sdnet.options import FileName, Options
 from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
 from sdnet.pictures.writing import FORMATS, numbered_names
-from sdnet.pipeline.naming import files_in
-from sdnet.pipeline.record import input_pictures
+from sdnet.lookup.files import files_in
+from sdnet.records.record import input_pictures
 from sdnet.pipeline.result import Picture
-from sdnet.series.axes import with_paths
+from sdnet.options.axes import with_paths
 from sdnet_proto.home import home
 from sdnet_proto.storage import clear_partials
 

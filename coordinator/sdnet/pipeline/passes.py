@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from sdnet.context import warn
+from sdnet_proto.errors import SdnetError
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -98,7 +100,7 @@ def _recipe(options: Options, model: Model, preset: str | None) -> Recipe:
         presets=model.defaults.presets,
     )
     if options.sigmas and options.steps not in (None, recipe.steps):
-        log.warning("the sigmas that are given make %d steps, not %d", recipe.steps, options.steps)
+        warn(f"the sigmas that are given make {recipe.steps} steps, not {options.steps}", field="sigmas")
     skips = recipe.skips_penultimate if options.discard_penultimate_sigma is None else options.discard_penultimate_sigma
     return replace(
         recipe,
@@ -114,7 +116,12 @@ def _hires_recipe(options: Options, model: Model) -> Recipe:
     names = ("cfg_scale", "sampling_method", "scheduler")
     own = {name: value for name in names if (value := getattr(options, f"hires_{name}")) is not None}
     steps = options.hires_steps or (None if options.hires_sigmas else options.steps)
-    return _recipe(replace(options, **own, steps=steps, sigmas=options.hires_sigmas), model, None)
+    try:
+        return _recipe(replace(options, **own, steps=steps, sigmas=options.hires_sigmas), model, None)
+    except SdnetError as error:
+        if error.problem.field in own:
+            error.problem = replace(error.problem, field=f"hires_{error.problem.field}")
+        raise
 
 
 def noise_of(model: Model, options: Options, size: Size) -> NoiseProcess:
@@ -158,7 +165,7 @@ def lay_out(
         passes[-1] = replace(passes[-1], tiles=len(inputs.tiles))
     for index, unit in enumerate(options.controls):
         if unit.strength and not any(index in call.strengths for each in passes for call in each.predictions):
-            log.warning("no whole step lies between the start and the end of ControlNet %d", index + 1)
+            warn(f"no whole step lies between the start and the end of ControlNet {index + 1}", field="control_start")
     return tuple(passes)
 
 

@@ -13,16 +13,18 @@ from typing import Any, Self
 from sdnet.cluster import Cluster, Place, Plan
 from sdnet.context import Cancellation, Context, Events, active_context
 from sdnet.options import UPSCALE, FileName, Options, PictureSource
-from sdnet.pipeline.call import Call
-from sdnet.pipeline.library import Library
+from sdnet.pipeline.run import RequestRun
+from sdnet.scheduler.scheduler import Scheduler
+from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import modules_of, read_place
-from sdnet.pipeline.request import Request, read_request, unplanned
+from sdnet.pipeline.request import Request, read_request
 from sdnet.pipeline.result import Result
 from sdnet.trace import Trace
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB
 
 SLOW_READ_BYTES = 256 * MIB
+SLOW_READ_SECONDS = 1.0  # a read that has taken this long, such as a download, is a slow one too
 
 
 class Pipeline:
@@ -46,50 +48,24 @@ class Pipeline:
         self.cluster = cluster or Cluster(
             addresses, discover=discover, threads=threads, max_memory=max_memory, max_alloc=max_alloc
         )
-        self._library = Library()
-        self._closing, self._has_prepared = Cancellation(), False
+        self.models = ModelCache()
+        self._scheduler = Scheduler(self.cluster)
+        self._closing = Cancellation()
+        self._has_prepared = False
 
     def prepare(
         self, options: Options, events: Events | None = None, *, cancellation: Cancellation | None = None
     ) -> Request:
-        """Read the files and refuse all that can be refused, with no worker. Quick once the model is cached."""
-        with self._active(events, cancellation, None):
-            return read_request(options, self._library)
-
-    @contextmanager
-    def _active(
-        self, events: Events | None, cancellation: Cancellation | None, trace: Trace | None
-    ) -> Iterator[Context]:
-        outer = active_context()
-        stop = (cancellation or outer.cancellation).child()
-        context = Context(events or outer.events, stop, trace, warnings=outer.warnings)
-        with self._closing.attached(stop.cancel), context.active():
-            yield context
-
-    def _prepared(self, options: Options | Request) -> Request:
-        """Reading a large model and starting a worker take seconds each, so they are done side by side."""
-        if not isinstance(options, Options):
-            return options
-        if not self._has_prepared:
-            self._has_prepared = True
-            threading.Thread(target=self._start_workers, args=(options,), daemon=True).start() if any(
-                name and os.path.isfile(name) and os.path.getsize(name) >= SLOW_READ_BYTES
-                for name in (options.model, options.diffusion_model)
-            ) else None
-        return read_request(options, self._library)
-
-    def _start_workers(self, options: Options) -> None:
-        modules = modules_of(len(options.controls))
-        with suppress(SdnetError):  # planning meets the same problem, and reports it
-            if len(self.cluster.resolver.pins(read_place(options.place, options.split), modules)) < len(modules):
-                self.cluster.resolver.everyone()
+        """Read the files and refuse all that can be refused, with no worker. It is quick once the model is cached."""
+        with self._context(events, cancellation):
+            return read_request(options, self.models)
 
     def plan(self, options: Options | Request, events: Events | None = None) -> Plan:
         """Where each module would run, and why."""
-        with self._active(events, None, None) as context:
-            prepared = self._prepared(options)
-            plan = self.cluster.plan(prepared.workload, prepared.place, prepared.load_options, context)
-        return replace(plan, reasons=(*plan.reasons, *unplanned(prepared)))
+        with self._context(events, None) as context:
+            request = self._request(options)
+            plan = self.cluster.planner.forecast(request.plan_request(request.batches()[0]), context)
+        return replace(plan, reasons=(*plan.reasons, *request.left_out_of_plan()))
 
     def generate(
         self,
@@ -108,18 +84,56 @@ class Pipeline:
         began = time.perf_counter()
         if self._closing.cancelled:
             raise Cancelled("this Pipeline is closed")
-        with self._active(events, cancellation, trace) as context:
+        with self._context(events, cancellation, trace) as context:
             with context.span("prepare"), context.stage("read"):
-                request = self._prepared(options)
-            where = read_place(place, request.options.split) if isinstance(place, str) else place
-            call = Call(request, self.cluster, self.prepare, where, context, also_read)
-            return call.run(began)
+                request = self._request(options)
+            if place is not None:
+                where = read_place(place, request.options.split) if isinstance(place, str) else place
+                request = replace(request, tasks=tuple(replace(task, place=where) for task in request.tasks))
+            run = RequestRun(request, self.models, self._scheduler, context, also_read=also_read)
+            run.began = began
+            return run.run_on_own_plan()
 
     def close(self) -> None:
         """Cancel what is being drawn and stop the local workers."""
         self._closing.cancel()
         if self._owns_cluster:
             self.cluster.close()
+        self._scheduler.close()
+
+    @contextmanager
+    def _context(
+        self, events: Events | None, cancellation: Cancellation | None, trace: Trace | None = None
+    ) -> Iterator[Context]:
+        """A context for one call. Its warnings also reach the context that the caller has made active."""
+        outer = active_context()
+        stop = (cancellation or outer.cancellation).child()
+        context = Context(events or outer.events, stop, trace, warnings=outer.warnings)
+        with self._closing.attached(stop.cancel), context.active():
+            yield context
+
+    def _request(self, options: Options | Request) -> Request:
+        """Reading a large model and starting a worker take seconds each, so the first time they run side by side."""
+        if isinstance(options, Request):
+            return options
+        if self._has_prepared:
+            return read_request(options, self.models)
+        self._has_prepared = True
+        files = [name for name in (options.model, options.diffusion_model) if name and os.path.isfile(name)]
+        is_large = any(os.path.getsize(name) >= SLOW_READ_BYTES for name in files)
+        starter = threading.Timer(0 if is_large else SLOW_READ_SECONDS, self._start_workers, [options])
+        starter.daemon = True
+        starter.start()
+        try:
+            return read_request(options, self.models)
+        finally:
+            starter.cancel()
+
+    def _start_workers(self, options: Options) -> None:
+        modules = modules_of(len(options.controls))
+        with suppress(SdnetError):  # planning meets the same problem, and reports it
+            if len(self.cluster.resolver.pins(read_place(options.place, options.split), modules)) < len(modules):
+                self.cluster.resolver.everyone()
 
     def __enter__(self) -> Self:
         return self

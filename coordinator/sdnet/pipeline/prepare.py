@@ -1,7 +1,9 @@
-"""Reads and checks everything that a picture needs. No worker is involved."""
+"""Reads and checks everything that sampling a picture needs. No worker is involved."""
 
 from __future__ import annotations
 
+from sdnet.context import warn
+from sdnet_proto.errors import Flag
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,21 +12,21 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sdnet import values
+from sdnet.options import values
 from sdnet.families import Model, ModelError, Prompts, families
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
-from sdnet.option_parts import EMBEDDING, LORA_TAG, PromptFile
+from sdnet.options import EMBEDDING, LORA_TAG, PromptFile
 from sdnet.options import Options
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.enlargement import LATENT_UPSCALERS, Enlargement, Enlargements, is_network, scaled
+from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.naming import folder_of
+from sdnet.pipeline.model_cache import ModelCache
+from sdnet.lookup.files import folder_of, is_network
 from sdnet.pipeline.output import check_output
 from sdnet.pipeline.passes import Pass, first_recipe, lay_out
-from sdnet.pipeline.prompt_files import embedding_name, pinned
+from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.pipeline.prompting import Prompting, Reading
-from sdnet.pipeline.sizes import TILE_STRENGTH, with_first_pass
+from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
@@ -37,46 +39,29 @@ DEFAULT_STRENGTH = 0.75
 
 
 @dataclass(frozen=True, eq=False)
-class Prepared:
-    """A batch that is ready to draw, any number of times and on any placement."""
+class Diffusion:
+    """All that is settled about sampling a picture, apart from its seed. The pictures of a batch share one."""
 
-    options: Options  # with every default filled in, and a random seed drawn
+    options: Options  # with every default filled in
+    asked: Options  # as they were given
     model: Model  # equal model options give the same object while it stays cached
     workload: Workload
-    place: Place
-    load_options: LoadOptions
     texts: Mapping[Reading, Any]  # as the model parsed them
     recipe: Recipe  # of the first pass
     inputs: Inputs
     passes: tuple[Pass, ...]
-    asked: Options  # as they were given
     native_size: int  # the model's, as far as it was known
-    between: Enlargement | None = None  # of the pixels that hires fix or the tiles redraw
-    after: Enlargement | None = None  # of the finished picture
+    between: Upscaling | None  # of the pixels that hires fix or the tiles redraw
     has_pixels: bool = True
 
-    def without_pixels(self) -> Prepared:
-        """Enough to plan and count by. To be drawn, it must be prepared again from `asked`."""
+    def without_pixels(self) -> Diffusion:
+        """It is enough to plan and count by. To be drawn, it must be prepared again from `asked`."""
         inputs = Inputs((self.inputs.final_size,), None, tiles=self.inputs.tiles)
         return replace(self, options=self.asked, inputs=inputs, texts={}, has_pixels=False)
 
     @property
     def steps(self) -> int:
-        """Of one picture."""
         return sum(each.steps * each.tiles for each in self.passes)
-
-    @property
-    def pictures(self) -> int:
-        return self.options.batch_count
-
-    @property
-    def total_steps(self) -> int:
-        return self.steps * self.pictures
-
-    @property
-    def sizes(self) -> tuple[Size, ...]:
-        """Of the finished pictures."""
-        return (self.after.size if self.after else self.inputs.final_size,) * self.pictures
 
 
 def read_place(place: str, split: str) -> Place:
@@ -95,33 +80,34 @@ def modules_of(controlnets: int) -> tuple[str, ...]:
     return (TEXT_ENCODER, DENOISER, AUTOENCODER, *map(controlnet_module, range(controlnets)))
 
 
-def prepare(options: Options, library: Library, like: Prepared | None = None) -> Prepared:
-    """Of a plain batch, whose seeds are drawn. It shares the input pictures of `like`, if they are the same."""
-    asked, place = options, read_place(options.place, options.split)
-    check_output(options, options.batch_count)
+def prepare_diffusion(asked: Options, place: Place, models: ModelCache, like: Diffusion | None = None) -> Diffusion:
+    """The seeds must have been drawn. It shares the input pictures of `like`, if they are the same."""
+    options = asked
     if options.strength is not None and options.init_img is None:
         log.debug("--strength has no effect without --init-img")
 
-    base = library.model(options)
+    base = models.model(options)
     prompting = Prompting(options, base)
-    recipe = first_recipe(options, base, loras := prompting.loras())
-    model = library.with_ip_adapter(library.with_loras(base, loras), options)
-    options, enlargements = with_first_pass(options, model), Enlargements(options, library)
+    loras = prompting.loras()
+    recipe = first_recipe(options, base, loras)
+    model = models.with_ip_adapter(models.with_loras(base, loras), options)
+    options = with_first_pass(options, model)
     if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
         inputs = like.inputs
     else:
-        inputs = read_inputs(options, model, enlargements.scale if _enlarges_first(options) else 1)
-    controlnets = tuple(library.controlnet(unit.model, base) for unit in options.controls)
+        scale = UpscalingPlanner(options, models).scale if _enlarges_first(options) else 1
+        inputs = read_inputs(options, model, scale)
+    controlnets = tuple(models.controlnet(unit.model, base) for unit in options.controls)
     called = [PromptFile(LORA_TAG, name, str(path)) for name, path in prompting.tagged.items()]
     chosen = pinned(options, EMBEDDING)
 
     def load_embedding(path: Path) -> Any:
         names = [name for name, file in chosen.items() if file == path] or [embedding_name(path)]
         called.extend(PromptFile(EMBEDDING, name, str(path)) for name in names)
-        return library.embedding(path, base)
+        return models.embedding(path, base)
 
     prompts = Prompts(
-        *("", None, options.clip_skip, options.embd_dir, load_embedding),
+        "", None, options.clip_skip, options.embd_dir, load_embedding,
         references=inputs.references,
         image_prompt=inputs.image_prompt,
         image_strength=options.ip_adapter_strength,
@@ -136,21 +122,20 @@ def prepare(options: Options, library: Library, like: Prepared | None = None) ->
     options = _filled(_for_tiles(inputs.within(options), asked), recipe, model)
     options = replace(options, prompt_syntax=prompting.syntax)
     if options.flow_shift and not model.noise.fade:
-        log.warning("--flow-shift has no effect on %s, which is not a flow model", model.label)
+        warn(Flag("flow_shift"), f" has no effect on {model.label}, which is not a flow model")
     passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
-    prompting.name_idle_negative()
+    prompting.warn_of_idle_negative()
     texts = {reading: parse(reading) for reading in prompting.readings}
     called += (each for each in options.prompt_files if each.path is None)
     options = replace(options, prompt_files=tuple(dict.fromkeys(called)))
     workload = _workload(options, model, texts, passes, inputs)
     check_method(workload, place.method(DENOISER, DENOISER))
 
-    enlargements, between = Enlargements(options, library), None
+    between = None
     if inputs.tiles or enlarges_pixels(options):
         small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
-        between = enlargements.between(small, inputs.sizes[-1], options.hires_upscaler)
-    drawing = load_options_of(options), texts, recipe, inputs, passes, asked, model.defaults.size
-    return Prepared(options, model, workload, place, *drawing, between, enlargements.of_finished(inputs.final_size))
+        between = UpscalingPlanner(options, models).between(small, inputs.sizes[-1], options.hires_upscaler)
+    return Diffusion(options, asked, model, workload, texts, recipe, inputs, passes, model.defaults.size, between)
 
 
 def _enlarges_first(options: Options) -> bool:
@@ -163,14 +148,14 @@ def _for_tiles(options: Options, asked: Options) -> Options:
         return options
     if _enlarges_first(options):
         if options.upscale_scale and (asked.width or asked.height):
-            log.warning("--upscale-scale has no effect on tiles whose size is given with --width or --height")
+            warn(Flag("upscale_scale"), " has no effect on tiles whose size is given with ", Flag("width"), " or ", Flag("height"))
         upscaler = options.upscale_model or options.hires_upscaler
         options = replace(
             options, hires_upscaler=str(upscaler), upscale_model=None, upscale_scale=None, upscale_repeats=1
         )
     if (options.hires_denoising_strength if options.hires else options.strength or 0) > 0.5 and not options.controls:
-        flag = "--hires-denoising-strength" if options.hires else "--strength"
-        log.warning("with %s above 0.5, each tile may draw the whole prompt; lower it, or add a tile ControlNet", flag)
+        flag = Flag("hires_denoising_strength" if options.hires else "strength")
+        warn("with ", flag, " above 0.5, each tile may draw the whole prompt", remedy="lower it, or add a tile ControlNet")
     return replace(options, hires_upscaler="Lanczos") if options.hires_upscaler in LATENT_UPSCALERS else options
 
 
@@ -210,7 +195,7 @@ def _workload(
         encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
     encodes = [*dict.fromkeys(picture.size for picture in inputs.references), *encodes]
     if encodes and latent.encoder is None:
-        raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture; add --vae FILE")
+        raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture", field="vae", usage="add --vae FILE")
     calls = Counter(run.phase for each in passes for prediction in each.predictions for run in prediction.runs)
     encoders = Counter(run for parsed in texts.values() for run in model.encoders(parsed))
     phases = (
@@ -222,7 +207,7 @@ def _workload(
     modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
     modules |= dict.fromkeys(run.module for phase in phases for run in phase.runs)
-    return Workload(model.label, tuple(modules), stepping, phases, options.batch_count * passes[-1].tiles)
+    return Workload(model.label, tuple(modules), stepping, phases, passes[-1].tiles)
 
 
 def starts_from_noise(options: Options, model: Model) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from sdnet.context import warn
 import logging
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,12 +14,10 @@ from sdnet import text
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
 from sdnet.options import MAX_LORAS, PROMPT_OPTIONS, Lora, OptionError, Options
-from sdnet.pipeline.prompt_files import lora_for_tag
+from sdnet.lookup.prompt_files import lora_for_tag
 from sdnet.sampling import Recipe
 from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
 from sdnet.text.editing import Part, Schedule, Timeline
-
-log = logging.getLogger(__name__)
 
 MAX_READINGS = 64  # each is encoded, and held for the whole batch
 
@@ -40,11 +39,7 @@ class _Pair(NamedTuple):
     negative: Schedule
 
 
-def with_a1111_comments(options: Options) -> Options:
-    """For what sdnet 0.2 began, which took any # for the start of a comment."""
-    prompts = (wildcards.literal(getattr(options, name)) for name in PROMPT_OPTIONS)
-    is_affected = not options.prompt_syntax and dialects.has_a1111_comment(*prompts)
-    return replace(options, prompt_syntax=dialects.A1111) if is_affected else options
+from sdnet.migrations.prompts import with_a1111_comments as with_a1111_comments  # noqa: E402 MOVED
 
 
 class Prompting:
@@ -60,14 +55,14 @@ class Prompting:
             parts, own = self._positive(options.hires_prompt)
             self._hires = self._hires._replace(parts=parts)
             if own != self._tags:
-                log.warning("the hires pass keeps the first prompt's LoRAs, though the hires prompt names others")
+                warn("the hires pass keeps the first prompt's LoRAs, though the hires prompt names others", field="hires_prompt")
         if options.hires and options.hires_negative_prompt:
             self._hires = self._hires._replace(negative=self._negative(options.hires_negative_prompt))
 
     def _cleaned(self, prompt: str) -> tuple[str, list[LoraTag]]:
         prompt = dialects.without_comments(wildcards.literal(prompt), self.dialect)
-        prompt, found = text.extract_loras(prompt, self.dialect.first_release)
-        dialects.name_unfollowed(prompt, self.syntax, self._label)
+        prompt, found = text.extract_loras(prompt, self.dialect.simple_loras)
+        dialects.warn_of_unsupported_syntax(prompt, self.syntax, self._label)
         return tags.without_other_tags(prompt) if self.dialect.schedules else prompt, found
 
     def _positive(self, prompt: str) -> tuple[tuple[Part, ...], list[LoraTag]]:
@@ -77,7 +72,7 @@ class Prompting:
     def _negative(self, prompt: str) -> Schedule:
         prompt, ignored = self._cleaned(prompt)
         if ignored:
-            log.warning("a LoRA in the negative prompt is ignored; put it in the prompt, with a negative weight")
+            warn("a LoRA in the negative prompt is ignored", field="negative_prompt", remedy="put it in the prompt, with a negative weight")
         return editing.parse(prompt) if self.dialect.schedules else (prompt,)
 
     @cached_property
@@ -89,10 +84,10 @@ class Prompting:
         """Those of --lora, and then the prompt's."""
         options = self._options
         if (count := len(options.lora) + len(self._tags)) > MAX_LORAS:
-            raise OptionError(f"a picture may use {MAX_LORAS} LoRAs, not {count}")
+            raise OptionError(f"a picture may use {MAX_LORAS} LoRAs, not {count}", field="lora")
         named = [Lora(self.tagged[tag.name], *tag[1:]) for tag in self._tags]
         return [
-            LoraUse(lora.path, lora.weight, lora.text_weight, lora.rank, self.dialect.first_release)
+            LoraUse(lora.path, lora.weight, lora.text_weight, lora.rank, self.dialect.simple_loras)
             for lora in (*options.lora, *named)
         ]
 
@@ -120,10 +115,10 @@ class Prompting:
         for step in range(steps):
             yield [terms(step * order + call) for call in range(order if step < steps - 1 else 1)]
 
-    def name_idle_negative(self) -> None:
+    def warn_of_idle_negative(self) -> None:
         is_read = any(reading.negative is not None for reading in self.readings)
         if self.readings and not is_read and any(str(node).strip() for node in self._first.negative):
             if self._embeds_guidance:
-                log.warning("the negative prompt has no effect on %s, which has its guidance built in", self._label)
+                warn(f"the negative prompt has no effect on {self._label}, which has its guidance built in", field="negative_prompt")
             else:
-                log.warning("the negative prompt has no effect at guidance 1; raise --cfg-scale to use it")
+                warn("the negative prompt has no effect at guidance 1", field="negative_prompt", remedy="raise the guidance to use it", usage="raise --cfg-scale to use it")

@@ -1,185 +1,120 @@
-"""What a call asks for, once it is read and checked: a batch to draw, a picture to enlarge, or a series of those."""
+"""A request is what `Options` ask for, once they are read and checked: a list of tasks, one for each picture."""
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import TypeAlias
 
-from sdnet import pictures
-from sdnet.families import Model
-from sdnet.families.upscalers import Upscaler
-from sdnet.options import MAX_BATCH, UPSCALE, OptionError, Options
+from sdnet.cluster import PlanRequest
+from sdnet.lookup.files import with_files_found, with_wildcards_found
+from sdnet.options import UPSCALE, Options
+from sdnet.options.expansion import Cell, Series, expand, relevant, with_seeds
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.enlargement import Enlargement, Enlargements
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.naming import with_files_found, with_wildcards_found
+from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import check_output
-from sdnet.pipeline.prepare import Prepared, load_options_of, prepare, read_place
-from sdnet.planning import Place
-from sdnet.runs import Workload
-from sdnet.series import Series, expand
-from sdnet.series.upscaling import relevant
+from sdnet.pipeline.prepare import load_options_of, prepare_diffusion, read_place
+from sdnet.pipeline.task import Task, with_stages
 from sdnet.text.files import listing_once
-from sdnet_proto.reports import LoadOptions
+from sdnet_proto.errors import SdnetError
 
-RANDOM_SEEDS = 2**32  # other tools take no larger seed
 PICTURES_HELD = 16  # a longer run keeps its inputs and its saved pictures on disk alone
 
 
 @dataclass(frozen=True, eq=False)
-class Upscaling:
-    """One picture to enlarge. It is decoded when its turn comes, since a folder of photos would not fit in memory."""
-
-    options: Options
-    how: Enlargement
-    place: Place
-    load_options: LoadOptions
-    mode: str  # its colour mode
-    pictures = 1
-
-    @property
-    def model(self) -> Upscaler | None:
-        return self.how.network
-
-    @property
-    def workload(self) -> Workload:
-        return self.how.workload
-
-    @property
-    def total_steps(self) -> int:
-        return self.how.tiles
-
-    @property
-    def sizes(self) -> tuple[Size, ...]:
-        return (self.how.size,)
-
-
-Part: TypeAlias = Prepared | Upscaling
-
-
-@dataclass(frozen=True, eq=False)
-class PreparedSeries:
-    """Pictures that differ in more than their seeds. To a scheduler it is a batch like its first ones."""
-
-    options: Options
+class Request:
+    options: Options  # with the defaults that hold for all its pictures filled in, and a random seed drawn
+    asked: Options  # before they were filled in, so that the input pictures still have their names
     series: Series
-    parts: tuple[Part, ...]  # one for each cell
-
-    @property
-    def model(self) -> Model | Upscaler | None:
-        return self.parts[0].model
-
-    @property
-    def place(self) -> Place:
-        return self.parts[0].place
-
-    @property
-    def load_options(self) -> LoadOptions:
-        return self.parts[0].load_options
-
-    @property
-    def workload(self) -> Workload:
-        return workload_of(groups(self.parts)[0])
+    tasks: tuple[Task, ...]  # one for each cell of the series
 
     @property
     def pictures(self) -> int:
-        return len(self.parts)
+        return len(self.tasks)
 
     @property
     def total_steps(self) -> int:
-        return sum(part.total_steps for part in self.parts)
+        return sum(task.steps for task in self.tasks)
 
     @property
     def sizes(self) -> tuple[Size, ...]:
-        return tuple(part.sizes[0] for part in self.parts)
+        """Those of the finished pictures."""
+        return tuple(task.size for task in self.tasks)
 
+    def batches(self) -> list[list[int]]:
+        """The indices of neighbouring tasks that one plan serves, so that they can be drawn side by side."""
 
-Request: TypeAlias = Prepared | Upscaling | PreparedSeries
+        def key(index: int) -> object:
+            task = self.tasks[index]
+            if task.is_all_tiles:
+                return task.diffusion or task
+            return task.model, task.workload.modules, task.place.key, task.load_options, task.options.failover
 
+        return [list(indices) for _, indices in groupby(range(self.pictures), key)]
 
-def groups(parts: Sequence[Part]) -> list[list[Part]]:
-    """Neighbours that one plan serves, so that they can be drawn side by side."""
+    def plan_request(self, batch: Sequence[int]) -> PlanRequest:
+        """A batch is planned as so many pictures like its first."""
+        first = self.tasks[batch[0]].plan_request
+        pictures = sum(self.tasks[index].workload.pictures for index in batch)
+        return replace(first, workload=replace(first.workload, pictures=pictures))
 
-    def key(part: Part) -> object:
-        if isinstance(part, Upscaling) or part.inputs.tiles:
-            return part
-        return part.model, part.workload.modules, part.place.key, part.load_options, part.options.failover
-
-    return [list(group) for _, group in groupby(parts, key)]
-
-
-def workload_of(group: Sequence[Part]) -> Workload:
-    return replace(group[0].workload, pictures=sum(part.workload.pictures for part in group))
-
-
-def unplanned(request: Request) -> Iterator[str]:
-    """What its `workload` leaves out."""
-    planned = groups(request.parts)[0] if isinstance(request, PreparedSeries) else [request]
-    if isinstance(request, PreparedSeries) and len(planned) < request.pictures:
-        yield f"this covers {len(planned)} of the {request.pictures} pictures; the rest are planned in their turn"
-    drawn = [part for part in planned if isinstance(part, Prepared)]
-    if tiles := sum(how.tiles for part in drawn for how in (part.between, part.after) if how):
-        yield f"the time leaves out the upscaler, whose tiles ({tiles}) go to its workers as they come free"
+    def left_out_of_plan(self) -> Iterator[str]:
+        """Sentences on what the plan of the first batch does not cover."""
+        planned = [self.tasks[index] for index in self.batches()[0]]
+        if len(planned) < self.pictures:
+            yield f"this covers {len(planned)} of the {self.pictures} pictures; the rest are planned in their turn"
+        if tiles := sum(task.upscaler_tiles for task in planned if task.diffusion):
+            yield f"the time leaves out the upscaler, whose tiles ({tiles}) go to its workers as they come free"
 
 
 @listing_once()
-def read_request(options: Options, library: Library) -> Request:
-    options = _with_seeds(relevant(options))
+def read_request(options: Options, models: ModelCache) -> Request:
+    options = with_seeds(relevant(options))
     series = expand(with_wildcards_found(options))
-    if series is None:
-        return _part(options, library)
     check_output(options, len(series.cells))
-    parts: list[Part] = []
-    latest = None
-    for cell in series.cells:
-        latest = _part(cell.options, library, latest)
-        if (
-            parts
-            and isinstance(latest, Prepared)
-            and len(series.cells) > PICTURES_HELD
-            and _has_own_pixels(latest, parts[0])
-        ):
-            parts.append(latest.without_pixels())
-        else:
-            parts.append(latest)
-    return PreparedSeries(_as_filled(options, parts[0].options), series, tuple(parts))
-
-
-def _has_own_pixels(part: Prepared, first: Part) -> bool:
-    inputs = part.inputs
-    is_shared = isinstance(first, Prepared) and inputs is first.inputs
-    return not is_shared and bool(inputs.start or inputs.maps or inputs.references)
-
-
-def _with_seeds(options: Options) -> Options:
-    if min(options.seed, options.subseed) >= 0:
-        return options
-    seed, subseed = (
-        secrets.randbelow(RANDOM_SEEDS - MAX_BATCH) if each < 0 else each for each in (options.seed, options.subseed)
-    )
-    return replace(options, seed=seed, subseed=subseed if options.subseed_strength or options.vary else 0)
-
-
-def _as_filled(options: Options, first: Options) -> Options:
-    """With the defaults that hold for the whole series. Others depend on what it varies."""
+    if series.is_plain_batch:
+        first = prepare_task(options, models)
+        rest = (replace(first, seed=cell.options.seed, subseed=cell.options.subseed) for cell in series.cells[1:])
+        return Request(first.options, first.asked, series, (first, *rest))
+    tasks = _tasks_of(series.cells, models)
+    # The other defaults depend on what the series varies.
     names = () if options.vary else ("steps", "cfg_scale", "sampling_method", "scheduler")
-    return replace(options, **{name: getattr(first, name) for name in names})
+    filled = replace(options, **{name: getattr(tasks[0].options, name) for name in names})
+    return Request(filled, options, series, tuple(tasks))
 
 
-def _part(options: Options, library: Library, before: Part | None = None) -> Part:
-    options = with_files_found(options)
-    if options.mode != UPSCALE:
-        return prepare(options, library, before if isinstance(before, Prepared) else None)
-    check_output(options, 1)
-    if options.init_img is None:
-        raise OptionError("--init-img must name the picture to enlarge")
-    raster = pictures.read_raster(options.init_img)  # decoded now, so that a damaged file is refused early
-    how = Enlargements(options, library).of_finished(raster.size)
-    if how is None:
-        raise OptionError("--upscale-model must name the network's file, or Lanczos")
-    # Half precision has too few digits for 16 bits.
-    computed = replace(options, type="f32") if raster.is_deep and options.type == "auto" else options
-    return Upscaling(options, how, read_place(options.place, "auto"), load_options_of(computed), raster.mode)
+def prepare_task(options: Options, models: ModelCache, like: Task | None = None) -> Task:
+    """The task for the first seed of `options`. It shares the input pictures of `like`, if they are the same."""
+    asked = with_files_found(options)
+    only_upscales = asked.mode == UPSCALE
+    place = read_place(asked.place, "auto" if only_upscales else asked.split)
+    task = Task(asked, asked, asked.seed, asked.subseed, place, load_options_of(asked))
+    if not only_upscales:
+        diffusion = prepare_diffusion(asked, place, models, like.diffusion if like else None)
+        task = replace(task, options=diffusion.options, diffusion=diffusion, size=diffusion.inputs.final_size)
+    return with_stages(task, models)
+
+
+def _tasks_of(cells: Sequence[Cell], models: ModelCache) -> list[Task]:
+    tasks: list[Task] = []
+    latest = None
+    for cell in cells:
+        try:
+            latest = prepare_task(cell.options, models, latest)
+        except SdnetError as error:
+            if error.problem.field in cell.varied_fields:  # the value at fault is the grid's, and not the option's own
+                error.problem = replace(error.problem, field="vary")
+            raise
+        is_too_much = tasks and len(cells) > PICTURES_HELD
+        tasks.append(_without_own_pixels(latest, tasks[0]) if is_too_much else latest)
+    return tasks
+
+
+def _without_own_pixels(task: Task, first: Task) -> Task:
+    """A task that has input pictures of its own forgets them, and is prepared again when its turn comes."""
+    if task.diffusion is None or first.diffusion is None:
+        return task
+    inputs = task.diffusion.inputs
+    if inputs is first.diffusion.inputs or not (inputs.start or inputs.maps or inputs.references):
+        return task
+    return replace(task, options=task.asked, diffusion=task.diffusion.without_pixels())

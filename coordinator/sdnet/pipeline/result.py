@@ -12,7 +12,7 @@ from PIL.Image import Image
 from sdnet import pictures
 from sdnet.options import FileName, Options
 from sdnet.pictures import Raster
-from sdnet.pipeline.record import Record
+from sdnet.records.record import Record
 
 
 class Picture:

@@ -11,7 +11,7 @@ from PIL.Image import Image
 from sdnet.families import Model
 from sdnet.options import MAX_PIXELS, MAX_SIDE, MIN_SIDE, SIDES, OptionError, Options, check_size
 from sdnet.pictures.regions import Box, Size, region, size_of
-from sdnet.pipeline.enlargement import scaled
+from sdnet_proto.errors import Flag
 
 log = logging.getLogger(__name__)
 
@@ -20,6 +20,10 @@ LARGEST_KEPT = 4
 REGION_STEP = 64  # few sizes, so that the next mask finds its graphs loaded
 MOST_CROPPED = 0.02  # of a side, where sdnet chooses the size
 TILE_STRENGTH = 0.35  # much above it, each tile draws the whole prompt
+
+
+def scaled(size: Size, factor: float) -> Size:
+    return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
 
 
 def _side(length: float, multiple: int) -> int:
@@ -63,7 +67,10 @@ def uncropped(size: Size, shape: Size, multiple: int) -> Size:
     if MIN_SIDE * aspect > MAX_SIDE:
         raise OptionError(
             f"a picture of {shape[0]}x{shape[1]} is too narrow to draw whole, since a side must have {MIN_SIDE} to "
-            f"{MAX_SIDE} pixels; give both --width and --height to crop it"
+            f"{MAX_SIDE} pixels",
+ field="init_img",
+ remedy="give both a width and a height to crop it",
+ usage="give both --width and --height to crop it",
         )
     short = min(min(size), int(MAX_SIDE / aspect) // multiple * multiple)
     long = _side(short * aspect, multiple)
@@ -77,10 +84,13 @@ def _with_other_side(options: Options, shape: Size, model: Model) -> Size:
     scale = size[0] / shape[0] if options.width else size[1] / shape[1]
     other = scale * (shape[1] if options.width else shape[0])
     if not MIN_SIDE - model.defaults.multiple / 2 <= other <= MAX_SIDE:
-        given = f"--width {size[0]}" if options.width else f"--height {size[1]}"
+        given = "width" if options.width else "height"
         raise OptionError(
-            f"at {given}, the other side of a {shape[0]}x{shape[1]} picture would have {other:.0f} pixels, and a side "
-            f"must have {MIN_SIDE} to {MAX_SIDE}; leave the size out, or give both --width and --height to crop it"
+            "at ", Flag(given),
+ f" {getattr(options, given)}, the other side of a {shape[0]}x{shape[1]} picture would have {other:.0f} "
+ f"pixels, and a side must have {MIN_SIDE} to {MAX_SIDE}",
+ remedy="leave the size out, or give both a width and a height to crop it",
+ usage="leave the size out, or give both --width and --height to crop it",
         )
     return size
 

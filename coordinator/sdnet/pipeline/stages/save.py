@@ -1,7 +1,10 @@
-"""Writes the "parameters" text that A1111 and picture sites read."""
+"""The last stage, which saves a picture with the "parameters" text that A1111 and picture sites read."""
 
 from __future__ import annotations
 
+from sdnet.pipeline.model_cache import ModelCache
+from sdnet.pipeline.result import Picture
+from sdnet.pipeline.task import Stage, Task, TaskRun
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -11,24 +14,51 @@ from typing import Any
 from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS, SETTINGS
 from sdnet.options import Lora, Options
 from sdnet.pictures.metadata import MAX_PARAMETERS, Parameters, read_metadata
-from sdnet.pipeline.enlargement import Enlargement
-from sdnet.pipeline.prepare import Prepared
+from sdnet.pipeline.upscaling import Upscaling
+from sdnet.pipeline.prepare import Diffusion
 from sdnet.sampling.catalogue import PLAIN
 from sdnet.text import dialects, wildcards
 
 _PERSONAL = ("User", "Created Date", "Civitai metadata", "SDCPP")
 
 
-def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
-    options, recipe = prepared.options, prepared.recipe
+class Save(Stage):
+    """Gives the picture its parameters and its record, and hands it to the request's output."""
+
+    order = 100
+
+    @classmethod
+    def add_to(cls, task: Task, models: ModelCache) -> Task:
+        return task.with_stage(cls())
+
+    def run(self, run: TaskRun) -> None:
+        task = run.task
+        assert run.image is not None
+        if task.diffusion:
+            text = _drawn_parameters(task, task.diffusion)
+        else:
+            assert task.upscaling is not None
+            text = _upscaled_parameters(run.source_file, task.upscaling)
+        picture = Picture(run.image, task.seed, str(text), run.record)
+        picture.subseed = task.subseed
+        picture.prompt = wildcards.literal(task.options.prompt)
+        picture.negative_prompt = wildcards.literal(task.options.negative_prompt)
+        run.attempt.claim()
+        with run.context.span("save"):
+            run.save(picture)
+
+
+def _drawn_parameters(task: Task, diffusion: Diffusion) -> Parameters:
+    options = diffusion.options
+    recipe = diffusion.recipe
     settings: dict[str, Any] = {
         "Steps": recipe.steps,
         "Sampler": recipe.sampler.label.removesuffix(PLAIN),
         "Schedule type": recipe.schedule.label,
         "CFG scale": recipe.cfg_scale,
-        "Seed": seed,
+        "Seed": task.seed,
         "Size": f"{options.width}x{options.height}",
-        "Model": prepared.model.label,
+        "Model": diffusion.model.label,
         "VAE": options.vae and Path(options.vae).name,
         "VAE Decoder": options.taesd and "TAESD",
         "Denoising strength": options.strength,
@@ -42,20 +72,20 @@ def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
         settings["SDE noise"] = "Brownian"
     settings |= _stated(options, PLAIN_SETTINGS)
     if options.subseed_strength:
-        settings |= {"Variation seed": subseed, "Variation seed strength": options.subseed_strength}
+        settings |= {"Variation seed": task.subseed, "Variation seed strength": options.subseed_strength}
     if options.only_masked:
         settings |= {"Inpaint area": "Only masked", "Masked area padding": options.only_masked_padding}
     if options.ip_adapter:
         settings["IP-Adapter"] = f"Model: {Path(options.ip_adapter).stem}, Weight: {options.ip_adapter_strength:g}"
-    if (tiles := prepared.inputs.tiles) and prepared.between:
-        settings |= {"Redraw tiles": "{}x{}".format(*tiles.tile), "SD upscale upscaler": prepared.between.label}
+    if (tiles := diffusion.inputs.tiles) and diffusion.between:
+        settings |= {"Redraw tiles": "{}x{}".format(*tiles.tile), "SD upscale upscaler": diffusion.between.label}
     if options.hires:
         settings["Denoising strength"] = options.hires_denoising_strength
         if options.hires_width or options.hires_height:
-            settings["Hires resize"] = "{}x{}".format(*prepared.inputs.sizes[-1])
+            settings["Hires resize"] = "{}x{}".format(*diffusion.inputs.sizes[-1])
         else:
             settings["Hires upscale"] = options.hires_scale
-        upscaler = prepared.between.label if prepared.between else options.hires_upscaler
+        upscaler = diffusion.between.label if diffusion.between else options.hires_upscaler
         settings |= _stated(options, HIRES_SETTINGS) | {"Hires upscaler": upscaler}
     for index, unit in enumerate(options.controls):
         settings[f"ControlNet {index}"] = (
@@ -67,7 +97,7 @@ def parameters(prepared: Prepared, seed: int, subseed: int = 0) -> Parameters:
         tags and options.prompt_syntax in (dialects.SDNET, dialects.A1111) and "#" in prompt.rpartition("\n")[2]
     )
     prompt += "\n" * bool(ends_in_comment) + tags
-    settings |= (_postprocessing(prepared.after) if prepared.after else {}) | {"Version": "sdnet"}
+    settings |= (_postprocessing(task.upscaling) if task.upscaling else {}) | {"Version": "sdnet"}
     return Parameters(prompt, wildcards.literal(options.negative_prompt), settings)
 
 
@@ -82,15 +112,15 @@ def _tag(lora: Lora) -> str:
     return f" <lora:{Path(lora.path).stem}:{weights}{f':dyn={lora.rank}' if lora.rank else ''}>"
 
 
-def _postprocessing(how: Enlargement) -> dict[str, Any]:
-    return {"Postprocess upscale by": round(how.size[0] / how.source[0], 3), "Postprocess upscaler": how.label}
+def _postprocessing(upscaling: Upscaling) -> dict[str, Any]:
+    return {"Postprocess upscale by": round(upscaling.size[0] / upscaling.source[0], 3), "Postprocess upscaler": upscaling.label}
 
 
-def upscaled(source: bytes, how: Enlargement) -> Parameters:
+def _upscaled_parameters(source: bytes, upscaling: Upscaling) -> Parameters:
     """An enlarged picture still says how it was drawn. A photo's comment, and whatever names a folder, stay behind."""
     own = Parameters.parse((read_metadata(source).parameters or "")[:MAX_PARAMETERS])
     if not own.settings.keys() >= {"Steps", "Seed"}:
         own = Parameters()
     known = {key: value for key, value in own.settings.items() if key in SETTINGS and key not in _PERSONAL}
     settings = {key: value if "prompt" in key else re.split(r"[/\\]", value)[-1] for key, value in known.items()}
-    return replace(own, settings={**settings, **_postprocessing(how), "Version": settings.get("Version", "sdnet")})
+    return replace(own, settings={**settings, **_postprocessing(upscaling), "Version": settings.get("Version", "sdnet")})

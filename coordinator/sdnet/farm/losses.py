@@ -1,0 +1,1 @@
+from sdnet.words import listed as listed  # noqa: F401 MOVED

@@ -1,0 +1,94 @@
+"""Keeps the last few models loaded.
+
+The cluster knows a warm graph by the identity of its networks, so equal options must give the very same objects.
+"""
+
+from __future__ import annotations
+
+from weakref import WeakValueDictionary
+from cachetools import LRUCache
+from sdnet.lookup.fingerprints import file_version
+import os
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from sdnet.families import Model, load_model
+from sdnet.families.interface import LoraUse
+from sdnet.families.upscalers import Upscaler, load_upscaler
+from sdnet.files.integrity import Watch, watching
+from sdnet.files.sources import DEMO
+from sdnet.options import MODEL_FILES, FileName, Options
+
+MODELS_KEPT, ADDITIONS_KEPT = 8, 32
+
+T = TypeVar("T")
+
+
+class OnceCache:
+    """An LRU cache whose values are each made once, however many threads ask. Making one holds up no other.
+
+    A value is made again if a download or a converted tensor that it was loaded from has been damaged or deleted.
+    """
+
+    def __init__(self, limit: int) -> None:
+        self._values: LRUCache[Hashable, tuple[Any, Watch]] = LRUCache(limit)
+        self._makers: WeakValueDictionary[Hashable, threading.Semaphore] = WeakValueDictionary()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        with self._lock:
+            maker = self._makers.setdefault(key, threading.Semaphore())
+        with maker:
+            with self._lock:
+                known = self._values.get(key)
+            if known and not known[1].has_changed():
+                return known[0]
+            with watching() as watch:
+                value = make()
+            with self._lock:
+                self._values[key] = value, watch
+            return value
+
+
+class ModelCache:
+    def __init__(self) -> None:
+        self._models, self._additions = OnceCache(MODELS_KEPT), OnceCache(ADDITIONS_KEPT)
+
+    def model(self, options: Options) -> Model:
+        """Without LoRAs."""
+        files: dict[str, Any] = {name: getattr(options, name) for name in MODEL_FILES[1:]}
+        settings: dict[str, Any] = {"prediction": options.prediction, "quantise": options.quantise}
+        return self._models.get(
+            (*map(file_version, options.model_files), *settings.values()),
+            lambda: load_model(options.model, **files | settings),
+        )
+
+    def with_loras(self, model: Model, loras: Sequence[LoraUse]) -> Model:
+        if not loras:
+            return model
+        return self._additions.get(
+            ("loras", model, *((file_version(lora.name), *lora[1:]) for lora in loras)),
+            lambda: model.with_loras(loras),
+        )
+
+    def with_ip_adapter(self, model: Model, options: Options) -> Model:
+        adapter, encoder = options.ip_adapter, options.clip_vision
+        if adapter is None:
+            return model
+        return self._additions.get(
+            ("ip-adapter", model, file_version(adapter), file_version(encoder)),
+            lambda: model.with_ip_adapter(adapter, encoder),
+        )
+
+    def upscaler(self, name: FileName) -> Upscaler:
+        return self._additions.get(("upscaler", file_version(name)), lambda: load_upscaler(name))
+
+    def controlnet(self, name: FileName, model: Model) -> Hashable:
+        return self._additions.get(("controlnet", model, file_version(name)), lambda: model.load_controlnet(name))
+
+    def embedding(self, path: Path, model: Model) -> Any:
+        return self._additions.get(("embedding", model, file_version(path)), lambda: model.load_embedding(path))

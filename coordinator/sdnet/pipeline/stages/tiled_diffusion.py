@@ -1,0 +1,120 @@
+"""The stage that draws a large picture again tile by tile, which other tools call tiled diffusion or SD upscale."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from sdnet import pictures
+from sdnet.pictures.regions import Box, size_of
+from sdnet.pipeline.denoise import Drawing
+from sdnet.pipeline.inputs import Inputs
+from sdnet.pipeline.model_cache import ModelCache
+from sdnet.pipeline.prepare import Diffusion
+from sdnet.pipeline.stages.diffusion import draw
+from sdnet.pipeline.stages.upscale import PREVIEW_SIDE, upscaled
+from sdnet.pipeline.task import Stage, Task, TaskRun
+from sdnet.sampling import Noise
+from sdnet.scheduler.tasks import Attempt
+from sdnet.tiles import Mosaic, TileGrid
+
+
+class TiledDiffusion(Stage):
+    """Neighbouring tiles start from the same noise where they overlap, so they draw much the same there."""
+
+    order = 50
+
+    @classmethod
+    def add_to(cls, task: Task, models: ModelCache) -> Task:
+        return task.with_stage(cls()) if task.diffusion and task.diffusion.inputs.tiles else task
+
+    def run(self, run: TaskRun) -> None:
+        diffusion = run.task.diffusion
+        assert diffusion is not None
+        grid = diffusion.inputs.tiles
+        assert grid is not None
+        options = diffusion.options
+        space = diffusion.model.latent
+        base = _enlarged_start(run, diffusion)
+        maps = [pictures.resize_picture(each, grid.size, "crop") if each else base for each in diffusion.inputs.maps]
+        noise = run.new_noise()((1, *space.cells(grid.covered), space.channels))
+        strength = options.hires_denoising_strength if options.hires else options.strength
+        mosaic = Mosaic(grid)
+        sketch = _Sketch(base, grid)
+
+        def draw_tile(attempt: Attempt) -> Image.Image:
+            index = attempt.index
+            start = grid.cut(base, index)
+            hints = tuple(grid.cut(each, index) for each in maps)
+            tile = replace(
+                diffusion,
+                options=replace(options, init_img=start, strength=strength),
+                inputs=Inputs((grid.tile,), start, maps=hints, image_prompt=diffusion.inputs.image_prompt),
+                passes=(replace(diffusion.passes[-1], tiles=1),),
+            )
+            left, top, right, bottom = (length // space.downscale for length in grid.box(index))
+            tile_run = replace(
+                _run_for(run, tile),
+                task=replace(run.task, diffusion=tile),
+                attempt=attempt,
+                parent=run,
+                tile_noise=partial(_TileNoise, noise[:, top:bottom, left:right], options.rng),
+                frame=partial(sketch.shown, index),
+            )
+            drawn = pictures.flattened(draw(tile_run))
+            sketch.add(index, drawn)
+            return drawn
+
+        replicas = run.shared.scheduler.tile_replicas(run.attempt)
+        run.run_tiles(run.attempt.group.request, replicas, len(grid), draw_tile, mosaic.add)
+        run.image = mosaic.picture
+
+
+def _run_for(run: TaskRun, part: Diffusion) -> TaskRun:
+    """A run that draws only a part of the picture, such as its first pass or one tile."""
+    return replace(run, drawing=Drawing(part, run.shared.texts, run.shared.decode_seconds))
+
+
+def _enlarged_start(run: TaskRun, diffusion: Diffusion) -> Image.Image:
+    upscaling = diffusion.between
+    assert upscaling is not None
+    if diffusion.options.hires:
+        picture = draw(_run_for(run, replace(diffusion, passes=diffusion.passes[:1])))
+    else:
+        assert diffusion.inputs.start is not None
+        picture = pictures.resize_picture(diffusion.inputs.start, upscaling.source, "crop")
+    return upscaled(run, pictures.flattened(picture), upscaling)
+
+
+class _TileNoise(Noise):
+    """What a sampler adds later is the tile's own. Its seed follows from the first, and so from the picture's."""
+
+    def __init__(self, first: np.ndarray, rng: str) -> None:
+        super().__init__(int(first[0, 0, 0, :1].view(np.uint32)[0]), rng)
+        self._waiting = [np.ascontiguousarray(first)]
+
+    def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
+        return self._waiting.pop() if self._waiting else super().__call__(shape)
+
+
+class _Sketch:
+    """The picture in small, as far as it has come."""
+
+    def __init__(self, base: Image.Image, tiles: TileGrid) -> None:
+        self._picture = ImageOps.contain(base, (PREVIEW_SIDE, PREVIEW_SIDE), Image.Resampling.BOX)
+        self._tiles, self._scale = tiles, self._picture.width / base.width
+
+    def _paste(self, picture: Image.Image, index: int, tile: Image.Image) -> Image.Image:
+        left, top, right, bottom = (round(length * self._scale) for length in self._tiles.box(index))
+        box: Box = left, top, max(right, left + 1), max(bottom, top + 1)
+        picture.paste(tile.resize(size_of(box)), box)
+        return picture
+
+    def add(self, index: int, tile: Image.Image) -> None:
+        self._paste(self._picture, index, tile)
+
+    def shown(self, index: int, preview: Image.Image) -> Image.Image:
+        return self._paste(self._picture.copy(), index, preview)

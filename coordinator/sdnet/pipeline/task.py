@@ -1,0 +1,253 @@
+"""A task is one picture: the list of stages that make it, and the state that those stages pass along."""
+
+from __future__ import annotations
+
+import pkgutil
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from importlib import import_module
+from typing import ClassVar, TypeVar
+
+import numpy as np
+from PIL.Image import Image
+
+from sdnet.cluster import ClusterReport, PlanRequest, Session
+from sdnet.context import Context, Events, Step
+from sdnet.families import Model
+from sdnet.options import Options
+from sdnet.pictures import Raster
+from sdnet.pictures.regions import Size
+from sdnet.pipeline.denoise import Drawing
+from sdnet.pipeline.model_cache import ModelCache, OnceCache
+from sdnet.pipeline.prepare import Diffusion
+from sdnet.pipeline.prompting import MAX_READINGS
+from sdnet.pipeline.result import Picture
+from sdnet.pipeline.upscaling import Upscaling
+from sdnet.planning import Place
+from sdnet.records.record import Record
+from sdnet.runs import Workload
+from sdnet.sampling import Noise
+from sdnet.scheduler.replicas import Replica
+from sdnet.scheduler.scheduler import Scheduler
+from sdnet.scheduler.tasks import Attempt, TaskGroup
+from sdnet.threads import InOrder
+from sdnet_proto.reports import LoadOptions
+
+T = TypeVar("T")
+
+STAGES_PACKAGE = "sdnet.pipeline.stages"
+SHARED_KEPT = 6  # a batch shares a few values, and each cell of a grid has its own
+
+
+@dataclass(frozen=True, eq=False)
+class Task:
+    """One picture that is ready to be made, any number of times and on any placement."""
+
+    options: Options  # with every default filled in. A batch's tasks share them, so use `seed` and `subseed` below
+    asked: Options  # as they were given
+    seed: int
+    subseed: int
+    place: Place
+    load_options: LoadOptions
+    diffusion: Diffusion | None = None  # None for a picture that is only upscaled
+    upscaling: Upscaling | None = None  # of the finished picture
+    size: Size = (0, 0)  # after the stages so far, and so in the end that of the saved picture
+    suffix: str = ".png"  # of its name in an output folder
+    stages: tuple[Stage, ...] = ()
+
+    @property
+    def model(self) -> Model | None:
+        return self.diffusion.model if self.diffusion else None
+
+    @property
+    def drawn_size(self) -> Size | None:
+        """The size that is sampled last."""
+        return self.diffusion.inputs.sizes[-1] if self.diffusion else None
+
+    @cached_property
+    def workload(self) -> Workload:
+        """What the cluster is planned for. An upscaler's tiles are planned only where they are the whole task."""
+        main = self.diffusion or self.upscaling
+        assert main is not None
+        return main.workload
+
+    @property
+    def plan_request(self) -> PlanRequest:
+        return PlanRequest(self.workload, self.place, self.load_options, self.options.failover)
+
+    @property
+    def steps(self) -> int:
+        """Those of sampling, or the tiles of a picture that is only upscaled."""
+        return self.diffusion.steps if self.diffusion else self.upscaler_tiles
+
+    @property
+    def upscaler_tiles(self) -> int:
+        between = self.diffusion.between if self.diffusion else None
+        return sum(upscaling.tiles for upscaling in (between, self.upscaling) if upscaling)
+
+    @property
+    def is_all_tiles(self) -> bool:
+        """Whether its main work is spread over the workers in tiles."""
+        return self.diffusion is None or self.diffusion.inputs.tiles is not None
+
+    def with_stage(self, stage: Stage) -> Task:
+        return replace(self, stages=(*self.stages, stage))
+
+
+class Stage(ABC):
+    """One thing that is done to a picture. Every subclass in `sdnet.pipeline.stages` is offered each task."""
+
+    order: ClassVar[int]  # Stages run by rising order. Sampling is 30, upscaling is 70 and saving is 100.
+
+    @classmethod
+    @abstractmethod
+    def add_to(cls, task: Task, models: ModelCache) -> Task:
+        """The task with this stage, or as it is if it has no use for it. This reads and checks, and uses no worker."""
+
+    @abstractmethod
+    def run(self, run: TaskRun) -> None:
+        """Do the work, and leave the result in `run`."""
+
+
+@cache
+def _load_stages() -> None:
+    for module in pkgutil.iter_modules(import_module(STAGES_PACKAGE).__path__):
+        import_module(f"{STAGES_PACKAGE}.{module.name}")
+
+
+def with_stages(task: Task, models: ModelCache) -> Task:
+    _load_stages()
+    kinds = [Stage]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    for kind in sorted((kind for kind in kinds if hasattr(kind, "order")), key=lambda kind: kind.order):
+        task = kind.add_to(task, models)
+    return task
+
+
+class StepCounter:
+    """Counts one picture's steps over its passes and tiles. A step that two attempts both make counts once."""
+
+    def __init__(self, picture: int, pictures: int, total: int, events: Events) -> None:
+        self.total = total
+        self.seconds: dict[Hashable, float] = {}
+        self._picture = picture
+        self._pictures = pictures
+        self._events = events
+        self._has_begun = False
+        self._lock = threading.Lock()
+
+    def begin(self) -> None:
+        with self._lock:
+            if not self._has_begun:
+                self._has_begun = True
+                self._events.sampling(self._picture, self._pictures, self.total)
+
+    def add(self, key: Hashable, seconds: float, preview: Callable[[], Image]) -> Step | None:
+        with self._lock:
+            if key in self.seconds:
+                return None
+            self.seconds[key] = seconds
+            step = Step(self._picture, self._pictures, len(self.seconds), self.total, seconds, preview)
+            self._events.step(step)
+            return step
+
+
+@dataclass(eq=False)
+class SharedState:
+    """What the tasks of one request share while they run."""
+
+    scheduler: Scheduler
+    job_id: int | None
+    saves_files: bool
+    report: ClusterReport = field(default_factory=ClusterReport)
+    texts: OnceCache = field(default_factory=lambda: OnceCache(MAX_READINGS))  # so that each prompt is encoded once
+    values: OnceCache = field(default_factory=lambda: OnceCache(SHARED_KEPT))
+    decode_seconds: list[float] = field(default_factory=list)
+    latest_step: Step | None = None
+
+    def start_record(self, options: Options, asked: Options) -> Record | None:
+        """The record's files are hashed, and its inputs are stored, while the picture is drawn."""
+        if options.disable_image_metadata:
+            return None
+        record = Record(options, asked)
+        work = record.keep_inputs if self.saves_files else record.work_out
+        threading.Thread(target=work, name="sdnet-record", daemon=True).start()
+        return record
+
+
+@dataclass(eq=False)
+class TaskRun:
+    """One attempt at a task. Each stage reads what the earlier ones left here."""
+
+    task: Task
+    attempt: Attempt
+    shared: SharedState
+    steps: StepCounter
+    save: Callable[[Picture], None]
+    drawing: Drawing | None = None
+    latent: np.ndarray | None = None
+    image: Image | Raster | None = None
+    record: Record | None = None
+    source_file: bytes = b""  # of a picture that is only upscaled
+    # A tile is drawn by a run of its own, within that of its picture.
+    parent: TaskRun | None = None
+    tile_noise: Callable[[], Noise] | None = None
+    frame: Callable[[Image], Image] | None = None  # shows a tile's preview within the whole picture
+    steps_made: int = 0
+
+    @property
+    def context(self) -> Context:
+        return self.attempt.context
+
+    @property
+    def session(self) -> Session:
+        return self.attempt.session
+
+    def new_noise(self) -> Noise:
+        """Each pass of the sampler starts its noise afresh."""
+        if self.tile_noise:
+            return self.tile_noise()
+        task = self.task
+        options = task.options
+        return Noise(
+            task.seed,
+            options.rng,
+            task.subseed,
+            options.subseed_strength,
+            options.sampler_rng,
+            options.eta_noise_seed_delta,
+        )
+
+    def note_step(self, seconds: float, preview: Callable[[], Image]) -> None:
+        self.steps_made += 1
+        key = (self.attempt.index if self.parent else None, self.steps_made)
+        frame = self.frame
+        step = self.steps.add(key, seconds, (lambda: frame(preview())) if frame else preview)
+        self.shared.latest_step = step or self.shared.latest_step
+        self.attempt.note_step(seconds, self.steps_made, self.task.steps)
+        if self.parent:
+            self.parent.attempt.note_step(seconds, len(self.steps.seconds), self.steps.total)
+        self.context.cancellation.check()
+
+    def run_tiles(
+        self,
+        request: PlanRequest,
+        replicas: Sequence[Replica],
+        count: int,
+        make: Callable[[Attempt], T],
+        take: Callable[[int, T], None],
+    ) -> None:
+        """Have the scheduler spread tiles over the replicas. `take` gets each index and result once, in their order."""
+        results: InOrder[T] = InOrder()
+
+        def run(attempt: Attempt) -> None:
+            result = make(attempt)
+            attempt.claim()
+            results.add(attempt.index, result, take)
+
+        group = TaskGroup(request, range(count), run, self.shared.report, replicas, are_tiles=True)
+        self.shared.scheduler.run(group, self.context, self.shared.job_id)
