@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import Generic, TypeVar
-import threading
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -8,8 +8,8 @@ from PIL import Image
 from sdnet import Control, Options
 from sdnet.families import families
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.prepare import prepare
+from sdnet.pipeline.model_cache import ModelCache
+from sdnet.pipeline.request import read_request
 from sdnet.planning.device import Device
 from sdnet.runs import graph_of
 from sdnet_proto.reports import Speed
@@ -34,14 +34,14 @@ _controlnet = cache(synthetic_controlnet)
 _sd15 = cache(synthetic_model)
 
 
-class _OneModel(Library):
+class _OneModel(ModelCache):
     def __init__(self, model):
         self._model = model
 
-    def model(self, options, progress):
+    def model(self, options):
         return self._model
 
-    def controlnet(self, name, model, progress):
+    def controlnet(self, name, model):
         return _controlnet(model, int(name))
 
 
@@ -50,7 +50,8 @@ def workload(controlnets=0, *, model=None, side=512, height=None, calls=20, guid
     controls = tuple(Control(str(seed), Image.new("RGB", (8, 8)), end=control_end) for seed in range(controlnets))
     size = {"width": side, "height": height or side}
     options = Options(steps=calls, cfg_scale=7 if guided else 1, controls=controls, batch_count=pictures, **size)
-    return prepare(options, _OneModel(model or _sd15()), lambda *_: None).workload
+    request = read_request(options, _OneModel(model or _sd15()))
+    return request.plan_request(range(pictures)).workload
 
 
 @cache

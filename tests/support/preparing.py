@@ -9,8 +9,7 @@ def first_task(pipeline=None, **options):
     if pipeline is None:
         with Pipeline(discover=False) as own:
             return first_task(own, **options)
-    request = pipeline.prepare(Options(**options))
-    return getattr(request, "tasks", [request])[0]
+    return pipeline.prepare(Options(**options)).tasks[0]
 
 
 def reporting_to(callback):

@@ -1,15 +1,18 @@
-"""Workers that sleep instead of computing, under the real scheduler. The pipeline is real up to `generate`."""
+"""Workers that sleep instead of computing, under the real scheduler, planner and failover."""
 
 import threading
 import time
+from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
-from sdnet import Pipeline
-from sdnet.cluster import NoWorker
-from sdnet.cluster.resolver import PlaceResolver
-from sdnet.context import Step
-from sdnet.remote import Link, WorkerStatus
-from sdnet_proto import features
+from PIL import Image
+
+from sdnet import Picture, Pipeline
+from sdnet.cluster import Cluster
+from sdnet.remote import Link, WorkerLost, WorkerStatus
+from sdnet.runs import Stage
+from sdnet_proto.errors import DeviceError
 from sdnet_proto.reports import DeviceInfo, MemoryReport
 from sdnet_proto.sizes import GIB
 from support.invented import speed
@@ -20,10 +23,9 @@ class SimulatedWorker:
 
     is_local, same_host, version, cores, threads, duty = False, True, "0", (), 1, 1.0
     is_over_network = False
-    features = features.of_graphs()
 
     def __init__(self, name, step_seconds, claimed=None):
-        self.name = self.address = self.host = name
+        self.name = self.instance = self.address = self.host = name
         self.step_seconds, self.alive, self.busy = step_seconds, True, threading.Lock()
         self.device = DeviceInfo("cuda", 0, "simulated", "", 8 * GIB, GIB, False, ("f16", "f32"))
         self._speed = speed(0.0006 / max(claimed or step_seconds, 1e-4))  # a demo step is about 0.6 GFLOP
@@ -31,6 +33,15 @@ class SimulatedWorker:
 
     def speed(self, context=None):
         return self._speed
+
+    def held(self, digests):
+        return set(digests)
+
+    def graph(self, *_):
+        return SimpleNamespace(upload=lambda context: None, release=lambda: None)
+
+    def reset_peak(self):
+        pass
 
     def link(self):
         return Link(1e10, 1e-5)
@@ -50,6 +61,15 @@ class SimulatedRoster:
 
     settle = workers
 
+    def await_return(self, *_):
+        return False
+
+    def local(self, device):
+        raise DeviceError("this machine has no device")
+
+    def wait_for(self, matches, seconds):
+        time.sleep(seconds)
+
     def subscribe(self, callback):
         self._subscribers.append(callback)
 
@@ -66,23 +86,41 @@ class SimulatedRoster:
             callback()
 
 
+class _Sleep:
+    """Stands in for all the stages. The picture's parameters are the name of the worker that made its last step."""
+
+    def run(self, run):
+        failover = run.session._failover
+        for _ in range(run.task.steps):
+            name, seconds = failover.attempt(Stage.SAMPLING, ["unet"], partial(self._step, run, failover))
+            run.note_step(seconds, lambda: None)
+        run.attempt.claim()
+        run.save(Picture(Image.new("RGB", (1, 1)), run.task.seed, name, None))
+
+    def _step(self, run, failover, context):
+        worker = failover.assignment.workers[failover.placement["unet"][0]]
+        failover._engage([worker])
+        if not run.steps_made:
+            worker.models.append(run.task.model)
+        with worker.busy:
+            began = time.perf_counter()
+            context.cancellation.wait(worker.step_seconds)
+        if not worker.alive:
+            raise WorkerLost(worker.name)
+        context.cancellation.check()
+        return worker.name, time.perf_counter() - began
+
+
 class SimulatedPipeline(Pipeline):
     def __init__(self, *workers):
         self.roster = SimulatedRoster(workers)
-        super().__init__(cluster=SimpleNamespace(roster=self.roster, resolver=PlaceResolver(self.roster)))
+        super().__init__(cluster=Cluster(roster=self.roster))
 
-    def generate(self, prepared, events, *, place, cancellation):
-        (name,) = place.of("unet")
-        worker = next(worker for worker in reversed(self.roster._workers) if worker.name == name)
-        worker.models.append(prepared.model)
-        stopped = threading.Event()
-        with cancellation.stopping(stopped.set):
-            for done in range(1, prepared.steps + 1):
-                with worker.busy:
-                    began = time.perf_counter()
-                    stopped.wait(worker.step_seconds)
-                cancellation.check()
-                if not worker.alive:
-                    raise NoWorker(f"{name} was lost")
-                events.step(Step(0, 1, done, prepared.steps, time.perf_counter() - began, lambda: None))
-        return name
+    def prepare(self, options):
+        request = super().prepare(replace(options, disable_image_metadata=True))
+        return replace(request, tasks=tuple(replace(task, stages=(_Sleep(),)) for task in request.tasks))
+
+
+def drawn_by(job):
+    """The worker of each of the job's pictures."""
+    return [picture.parameters for picture in job.result(60).pictures]

@@ -85,7 +85,7 @@ def test_a_size_that_is_given_still_crops_and_a_jpeg_masks_specks_are_no_strokes
     mask.save(file, "JPEG", quality=80)
     options = Options(model="demo", init_img=picture, mask=file.getvalue())
     assert pipeline.prepare(options.updated({"width": 96})).sizes == ((96, 64),)
-    assert pipeline.prepare(options).inputs.region.mask.getbbox() == mask.getbbox()
+    assert pipeline.prepare(options).tasks[0].diffusion.inputs.region.mask.getbbox() == mask.getbbox()
 
 
 def test_a_resized_copy_draws_the_repair_again_at_its_full_size(draw, pipeline):
@@ -107,7 +107,7 @@ def test_tiles_redraw_any_size_on_all_workers_without_seams(draw, pipeline, hous
     base = sdnet.pictures.resize_picture(house, (301, 219), "crop")
     change = np.asarray(alone.image, float) - np.asarray(base)
     assert 18 < psnr(alone.image, base) < 45
-    tiles = pipeline.prepare(alone.options).inputs.tiles
+    tiles = pipeline.prepare(alone.options).tasks[0].diffusion.inputs.tiles
     for axis, starts in enumerate((tiles.tops, tiles.lefts)):  # at a seam the change would jump along a tile's edge
         jumps = np.median(np.abs(np.diff(change, axis=axis)).max(axis=-1), axis=1 - axis)
         assert max(max(jumps[start - 1], jumps[before + 127]) for before, start in pairwise(starts)) <= 4
@@ -134,8 +134,8 @@ def test_tiles_with_no_picture_draw_one_first(draw, pipeline):
 
 def test_a4_at_600_dpi_is_planned_in_tiles_of_the_models_size_with_no_flag(pipeline, house):
     prepared = pipeline.prepare(Options(model="demo", init_img=house, width=4961, height=7016))
-    assert prepared.sizes == ((4961, 7016),) and {each.size for each in prepared.passes} == {(128, 128)}
-    assert prepared.workload.pictures == len(prepared.inputs.tiles) > 2000 and prepared.options.strength == 0.35
+    assert prepared.sizes == ((4961, 7016),) and {each.size for each in prepared.tasks[0].diffusion.passes} == {(128, 128)}
+    assert prepared.tasks[0].workload.pictures == len(prepared.tasks[0].diffusion.inputs.tiles) > 2000 and prepared.options.strength == 0.35
 
 
 @pytest.mark.parametrize(
@@ -225,7 +225,7 @@ def test_a_mask_of_another_shape_is_refused_but_a_smaller_one_is_scaled(pipeline
     options = Options(model="demo", init_img=blotches(4, (192, 128)), **size)
     with pytest.raises(SdnetError, match="the mask is 128x192 but the init image is 192x128"):
         pipeline.prepare(options.updated({"mask": spot((128, 192), (10, 10, 70, 60))}))
-    assert pipeline.prepare(options.updated({"mask": spot((96, 64), (10, 10, 40, 30))})).inputs.mask.getbbox()
+    assert pipeline.prepare(options.updated({"mask": spot((96, 64), (10, 10, 40, 30))})).tasks[0].diffusion.inputs.mask.getbbox()
 
 
 def test_a_photo_with_a_profile_is_repaired_from_a_pipe(draw, pipeline, tmp_path):

@@ -6,7 +6,7 @@ from PIL import Image
 
 from sdnet import Control, Lora, Options, options_from_picture
 from sdnet.families import load_model
-from sdnet.pipeline.drawing import Drawing
+from sdnet.pipeline.denoise import Drawing
 from support import small_models
 from support.pixels import psnr
 
@@ -100,7 +100,7 @@ def test_the_hires_pass_takes_settings_of_its_own(small):
 
 
 def test_sigmas_stand_in_for_the_schedule(pipeline, small):
-    [only] = pipeline.prepare(Options(model="demo", steps=4)).passes
+    [only] = pipeline.prepare(Options(model="demo", steps=4)).tasks[0].diffusion.passes
     assert psnr(small(sigmas=only.sigmas, steps=None, scheduler="exponential"), small()) > 60
 
 
@@ -118,7 +118,7 @@ def test_a_brownian_sampler_redraws_tiles_and_its_own_picture(pipeline, draw, sa
 
 def test_a_loras_two_weights_reach_their_own_networks(pipeline, webui):
     def model(tag):
-        return pipeline.prepare(Options(prompt=tag, model="demo", models_dir=webui / "models")).model
+        return pipeline.prepare(Options(prompt=tag, model="demo", models_dir=webui / "models")).tasks[0].model
 
     plain, whole = model(""), model("<lora:ink_v3>")
     unet_only, text_only = model("<lora:ink_v3:unet=1:te=0>"), model("<lora:last:1:0>")
@@ -142,4 +142,4 @@ def test_a1111s_folders_are_found(pipeline, small, webui, given):
     found = small(prompt="haze", models_dir=webui / given)
     assert np.array_equal(found, small(prompt="haze", embd_dir=webui / "embeddings"))
     assert not np.array_equal(found, small(prompt="haze"))
-    assert pipeline.prepare(Options(model="dreamy", models_dir=webui / given)).model.label == "dreamy"
+    assert pipeline.prepare(Options(model="dreamy", models_dir=webui / given)).tasks[0].model.label == "dreamy"

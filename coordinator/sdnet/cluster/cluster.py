@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from sdnet.planning import Plan
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -16,6 +15,7 @@ from sdnet.cluster.resolver import PlaceResolver
 from sdnet.cluster.session import Session
 from sdnet.cluster.survey import Survey
 from sdnet.context import Context
+from sdnet.planning import Plan
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 
 

@@ -6,14 +6,13 @@ import random
 import threading
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+from sdnet.cluster.loading import PlacedGraph, PlacedGraphs, Preloader
 from sdnet.cluster.planner import Assignment, Planner, PlanRequest
-from sdnet.cluster.loading import Preloader
 from sdnet.cluster.resolver import NoWorker
-from sdnet.cluster.loading import PlacedGraph, PlacedGraphs
-from sdnet.context import Context, Traffic
+from sdnet.context import Context
 from sdnet.planning import Placement, Plan
 from sdnet.planning.cuts import Part, parts_of, tries_of
 from sdnet.planning.splits import Seats, Split, parts_in_words
@@ -113,7 +112,9 @@ class Failover:
             self._replace_lost(modules)
             if len(self._left) - moves > MOVES_PER_CALL:
                 names = ", ".join(dict.fromkeys(self._left[moves:]))
-                raise SdnetError(f"{names} failed again and again while running {modules[0]}", usage="try `sdnet doctor` there")
+                raise SdnetError(
+                    f"{names} failed again and again while running {modules[0]}", usage="try `sdnet doctor` there"
+                )
             with self._lock:
                 if self.context.cancellation.cancelled:
                     raise Cancelled

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import logging
-import threading
-from collections.abc import Callable, Sequence
-from sdnet.context import Context
-from sdnet.remote import WorkerClient
-from sdnet_proto.errors import SdnetError
-
 import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from sdnet.context import Context
 from sdnet.planning.cuts import Layers, Piece
 from sdnet.remote import WorkerClient
 from sdnet.runs import Blueprint, Stage, graph_of
+from sdnet_proto.errors import SdnetError
 from sdnet_proto.graph import Graph
 from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport
-
 
 log = logging.getLogger("sdnet.cluster")
 
@@ -101,7 +95,6 @@ class PlacedGraphs:
         with self._lock:
             loaded = [placed.graph for placed in self._graphs.get(worker, GraphCache()).values() if placed.report]
         return any(graph.weights <= other.weights for other in loaded)
-
 
 
 class Preloader:

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
-import numpy as np
-
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -181,7 +177,9 @@ class RunAhead:
     def keep(self, run: RemoteRun, graph: PlacedGraph, upcoming: Upcoming | None) -> None:
         self._held = (run, graph, upcoming) if run.results_left else None
 
-    def take(self, graph: PlacedGraph, upcoming: Upcoming | None, cancellation: Cancellation) -> tuple[Outputs, RemoteRun] | None:
+    def take(
+        self, graph: PlacedGraph, upcoming: Upcoming | None, cancellation: Cancellation
+    ) -> tuple[Outputs, RemoteRun] | None:
         """The next result, unless the chain has ended or failed, or is for another graph or sampler."""
         held, self._held = self._held, None
         if held is None:

@@ -6,13 +6,13 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
-from sdnet.threads import side_by_side
 from sdnet.planning import Plan
 from sdnet.planning.batches import in_flight
 from sdnet.planning.cuts import Part, parts_of, tries_of
 from sdnet.planning.device import Device, Fit
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload, graph_of
+from sdnet.threads import side_by_side
 from sdnet_proto.errors import DoesNotFit, SdnetError
 from sdnet_proto.reports import LoadOptions, LoadReport
 

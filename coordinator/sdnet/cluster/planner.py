@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
-from cachetools import TTLCache
 import threading
 import time
-from collections import OrderedDict
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from typing import Any
+
+from cachetools import TTLCache
 
 from sdnet.cluster.history import History
 from sdnet.cluster.memory import TIGHT, with_forecasts
 from sdnet.cluster.resolver import NoWorker, PlaceResolver, Seats, names_of
 from sdnet.cluster.survey import Survey, kernels_of
-from sdnet.cluster.timings import Timings
-from sdnet.cluster.loading import PlacedGraphs
 from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of

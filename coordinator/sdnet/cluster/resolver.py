@@ -2,26 +2,21 @@
 
 from __future__ import annotations
 
-import threading
-import time
-from collections.abc import Hashable, Sequence
-from sdnet.remote import CacheFull, WorkerClient
-from sdnet.runs import Workload
-from sdnet_proto.errors import SdnetError
-
 import difflib
 import logging
 import re
 import threading
-from collections.abc import Collection, Sequence
+import time
+from collections.abc import Collection, Hashable, Sequence
 
-from sdnet.threads import side_by_side
 from sdnet.planning import Place
 from sdnet.planning.pins import Pin, anyone, can_fill
-from sdnet.remote import Roster, WorkerClient
+from sdnet.remote import CacheFull, Roster, WorkerClient
 from sdnet.remote.roster import OUTAGE_SECONDS
-from sdnet_proto.errors import DeviceError, Flag, SdnetError
+from sdnet.runs import Workload
+from sdnet.threads import side_by_side
 from sdnet_proto.device_kinds import DEVICE_KINDS, distinct_gpus, gpu_kinds, parse_device
+from sdnet_proto.errors import DeviceError, Flag, SdnetError
 from sdnet_proto.reports import DeviceInfo
 
 log = logging.getLogger("sdnet.cluster")
@@ -44,8 +39,6 @@ def _is_device(place: str, device: DeviceInfo) -> bool:
         kind, index = parsed
         return device.kind == kind and index in (None, device.index)
     return not device.is_cpu if place == GPU else place in device.name.casefold()
-
-
 
 
 class Refusals:

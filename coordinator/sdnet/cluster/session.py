@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
-from typing import Self
-from sdnet.cluster.planner import Assignment
 import time
 from collections.abc import Hashable, Sequence
 from functools import partial
+from typing import Self
 
 import numpy as np
 
 from sdnet.cluster.failover import Failover
+from sdnet.cluster.loading import PlacedGraph
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
+from sdnet.cluster.planner import Assignment
 from sdnet.cluster.step import PartResult, result_of, run_step
 from sdnet.cluster.survey import compete
-from sdnet.tiles import run_in_tiles
 from sdnet.cluster.timings import Timings
-from sdnet.cluster.loading import PlacedGraph
 from sdnet.context import Context
 from sdnet.planning import Placement
 from sdnet.planning.balancing import Balancer
@@ -26,6 +25,7 @@ from sdnet.planning.device import chain_length
 from sdnet.planning.splits import Seats, Split
 from sdnet.remote import RemoteRun, WorkerClient
 from sdnet.runs import Arrays, Blueprint, Phase, Stage, Tiling
+from sdnet.tiles import run_in_tiles
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.halves import widened
 
@@ -131,7 +131,9 @@ class Session:
             now = time.perf_counter()
             start = min(sent + outputs.queued_seconds, now)
             waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if placed.graph.received else {}
-            context.trace.add(placed.worker.name, "device", placed.title, start, min(start + outputs.seconds, now), **waits)
+            context.trace.add(
+                placed.worker.name, "device", placed.title, start, min(start + outputs.seconds, now), **waits
+            )
 
     def _balance(self, module: str, results: Sequence[PartResult]) -> None:
         failover, split = self._failover, self.placement[module]

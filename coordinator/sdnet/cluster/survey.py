@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import threading
 import logging
 import math
+import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
-from sdnet.threads import side_by_side
-from sdnet.cluster.timings import Timings
 from sdnet.cluster.loading import PlacedGraphs
+from sdnet.cluster.timings import Timings
 from sdnet.context import Context
 from sdnet.planning.cuts import main_run
 from sdnet.planning.device import Device
 from sdnet.planning.layers import blocks_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
+from sdnet.threads import side_by_side
 from sdnet_proto.device_kinds import device_kind
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.graph import Graph

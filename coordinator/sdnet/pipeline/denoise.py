@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import time
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator
 from functools import cached_property, partial
 from typing import Any, cast
 
@@ -15,11 +14,10 @@ from PIL import Image
 from sdnet import pictures
 from sdnet.cluster import Deferred, DenoiserCall, Lookahead, Session, Upcoming
 from sdnet.families import Canvas, Moment
-from sdnet.pipeline.upscaling import LATENT_UPSCALERS
 from sdnet.pipeline.model_cache import OnceCache
 from sdnet.pipeline.passes import Pass, noise_of
 from sdnet.pipeline.prepare import Diffusion, starts_from_noise
-from sdnet.pipeline.prompting import MAX_READINGS, Reading
+from sdnet.pipeline.prompting import Reading
 from sdnet.runs import Arrays, Phase, Stage
 from sdnet.sampling import Iterate, Noise
 from sdnet_proto.errors import SdnetError
@@ -84,7 +82,9 @@ class Drawing:
             return denoised(x, output, sigma)
 
         def sampler() -> Iterator[Iterate]:
-            start = recipe.start(noise((1, *self._space.cells(pass_.size), self._space.channels)), pass_.sigmas, process, latent)
+            start = recipe.start(
+                noise((1, *self._space.cells(pass_.size), self._space.channels)), pass_.sigmas, process, latent
+            )
             x = cast(np.ndarray, Deferred.of(start))
             return recipe.sample(denoise, x, pass_.sigmas, process, noise, lambda: denoised(*latest), pass_.highest)
 
@@ -98,8 +98,8 @@ class Drawing:
             if not np.isfinite(x).all():
                 raise SdnetError(
                     f"step {step + 1} gave values that are not finite",
- remedy="try lower guidance or weaker LoRAs, and check that the model file is whole",
- usage="try --type f32, a lower --cfg-scale or weaker LoRAs, and check that the model file is whole",
+                    remedy="try lower guidance or weaker LoRAs, and check that the model file is whole",
+                    usage="try --type f32, a lower --cfg-scale or weaker LoRAs, and check that the model file is whole",
                 )
             yield x, clean, _clock(session) - began
             began = _clock(session)
@@ -127,7 +127,7 @@ class Drawing:
         options = self._options
         inputs = self.diffusion.inputs
         pictures_seen = tuple(map(id, (*inputs.references, *inputs.image_prompt)))
-        settings = (
+        settings: tuple[object, ...] = (
             self.diffusion.model,
             options.clip_skip,
             options.embd_dir,

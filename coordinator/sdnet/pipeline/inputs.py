@@ -17,9 +17,9 @@ from sdnet.options import OptionError, Options, PictureSource
 from sdnet.pictures import Raster
 from sdnet.pictures.filling import fill_masked
 from sdnet.pictures.regions import Region, Size, region, steep
-from sdnet.tiles import TileGrid
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
+from sdnet.tiles import TileGrid
 
 log = logging.getLogger(__name__)
 

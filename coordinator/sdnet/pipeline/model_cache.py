@@ -5,22 +5,19 @@ The cluster knows a warm graph by the identity of its networks, so equal options
 
 from __future__ import annotations
 
-from weakref import WeakValueDictionary
-from cachetools import LRUCache
-from sdnet.lookup.fingerprints import file_version
-import os
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
+
+from cachetools import LRUCache
 
 from sdnet.families import Model, load_model
 from sdnet.families.interface import LoraUse
 from sdnet.families.upscalers import Upscaler, load_upscaler
 from sdnet.files.integrity import Watch, watching
-from sdnet.files.sources import DEMO
+from sdnet.lookup.fingerprints import file_version
 from sdnet.options import MODEL_FILES, FileName, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32

@@ -1,6 +1,6 @@
 from sdnet.lookup.files import FOLDERS as FOLDERS  # noqa: F401 MOVED
-from sdnet.lookup.files import KINDS as KINDS  # noqa: F401 MOVED
 from sdnet.lookup.files import KIND_OF_FLAG as KIND_OF_FLAG  # noqa: F401 MOVED
+from sdnet.lookup.files import KINDS as KINDS  # noqa: F401 MOVED
 from sdnet.lookup.files import files_in as files_in  # noqa: F401 MOVED
 from sdnet.lookup.files import find_file as find_file  # noqa: F401 MOVED
 from sdnet.lookup.files import folder_of as folder_of  # noqa: F401 MOVED

@@ -11,13 +11,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from sdnet.lookup.files import files_in
 from sdnet.options import FileName, Options
+from sdnet.options.axes import with_paths
 from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
 from sdnet.pictures.writing import FORMATS, numbered_names
-from sdnet.lookup.files import files_in
-from sdnet.records.record import input_pictures
 from sdnet.pipeline.result import Picture
-from sdnet.options.axes import with_paths
+from sdnet.records.record import input_pictures
 from sdnet_proto.home import home
 from sdnet_proto.storage import clear_partials
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from sdnet.context import warn
-from sdnet_proto.errors import SdnetError
 import logging
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -11,6 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from sdnet.context import warn
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
 from sdnet.families.naming import Guess, ParsedName
@@ -21,6 +20,7 @@ from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.prompting import Prompting, Reading, Term
 from sdnet.runs import Phase, Stage
 from sdnet.sampling import NO_PRESET, NoiseProcess, Recipe, choose_recipe
+from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 

@@ -13,12 +13,12 @@ from typing import Any, Self
 from sdnet.cluster import Cluster, Place, Plan
 from sdnet.context import Cancellation, Context, Events, active_context
 from sdnet.options import UPSCALE, FileName, Options, PictureSource
-from sdnet.pipeline.run import RequestRun
-from sdnet.scheduler.scheduler import Scheduler
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import modules_of, read_place
 from sdnet.pipeline.request import Request, read_request
 from sdnet.pipeline.result import Result
+from sdnet.pipeline.run import RequestRun
+from sdnet.scheduler.scheduler import Scheduler
 from sdnet.trace import Trace
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.sizes import MIB

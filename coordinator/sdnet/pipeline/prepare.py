@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from sdnet.context import warn
-from sdnet_proto.errors import Flag
 import logging
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,25 +10,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from sdnet.options import values
+from sdnet.context import warn
 from sdnet.families import Model, ModelError, Prompts, families
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
-from sdnet.options import EMBEDDING, LORA_TAG, PromptFile
-from sdnet.options import Options
+from sdnet.lookup.files import folder_of, is_network
+from sdnet.lookup.prompt_files import embedding_name, pinned
+from sdnet.options import EMBEDDING, LORA_TAG, Options, PromptFile, values
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.lookup.files import folder_of, is_network
-from sdnet.pipeline.output import check_output
 from sdnet.pipeline.passes import Pass, first_recipe, lay_out
-from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.pipeline.prompting import Prompting, Reading
 from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
+from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
 from sdnet.runs import Phase, Stage, Workload
 from sdnet.sampling import NO_PRESET, Recipe, find_sampler
+from sdnet_proto.errors import Flag
 from sdnet_proto.reports import LoadOptions
 
 log = logging.getLogger(__name__)
@@ -107,7 +104,11 @@ def prepare_diffusion(asked: Options, place: Place, models: ModelCache, like: Di
         return models.embedding(path, base)
 
     prompts = Prompts(
-        "", None, options.clip_skip, options.embd_dir, load_embedding,
+        "",
+        None,
+        options.clip_skip,
+        options.embd_dir,
+        load_embedding,
         references=inputs.references,
         image_prompt=inputs.image_prompt,
         image_strength=options.ip_adapter_strength,
@@ -148,14 +149,25 @@ def _for_tiles(options: Options, asked: Options) -> Options:
         return options
     if _enlarges_first(options):
         if options.upscale_scale and (asked.width or asked.height):
-            warn(Flag("upscale_scale"), " has no effect on tiles whose size is given with ", Flag("width"), " or ", Flag("height"))
+            warn(
+                Flag("upscale_scale"),
+                " has no effect on tiles whose size is given with ",
+                Flag("width"),
+                " or ",
+                Flag("height"),
+            )
         upscaler = options.upscale_model or options.hires_upscaler
         options = replace(
             options, hires_upscaler=str(upscaler), upscale_model=None, upscale_scale=None, upscale_repeats=1
         )
     if (options.hires_denoising_strength if options.hires else options.strength or 0) > 0.5 and not options.controls:
         flag = Flag("hires_denoising_strength" if options.hires else "strength")
-        warn("with ", flag, " above 0.5, each tile may draw the whole prompt", remedy="lower it, or add a tile ControlNet")
+        warn(
+            "with ",
+            flag,
+            " above 0.5, each tile may draw the whole prompt",
+            remedy="lower it, or add a tile ControlNet",
+        )
     return replace(options, hires_upscaler="Lanczos") if options.hires_upscaler in LATENT_UPSCALERS else options
 
 
@@ -195,7 +207,9 @@ def _workload(
         encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
     encodes = [*dict.fromkeys(picture.size for picture in inputs.references), *encodes]
     if encodes and latent.encoder is None:
-        raise ModelError(f"{model.label} has no VAE encoder, so it cannot start from a picture", field="vae", usage="add --vae FILE")
+        raise ModelError(
+            f"{model.label} has no VAE encoder, so it cannot start from a picture", field="vae", usage="add --vae FILE"
+        )
     calls = Counter(run.phase for each in passes for prediction in each.predictions for run in prediction.runs)
     encoders = Counter(run for parsed in texts.values() for run in model.encoders(parsed))
     phases = (
@@ -227,3 +241,6 @@ def _autoencoder_calls(options: Options, model: Model, sizes: list[Size]) -> tup
     if enlarges_pixels(options):
         return [*encodes, sizes[1]], sizes
     return encodes, sizes[-1:]
+
+
+Prepared = object  # MOVED

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from sdnet.context import warn
-import logging
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from sdnet import text
+from sdnet.context import warn
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
-from sdnet.options import MAX_LORAS, PROMPT_OPTIONS, Lora, OptionError, Options
 from sdnet.lookup.prompt_files import lora_for_tag
+from sdnet.options import MAX_LORAS, Lora, OptionError, Options
 from sdnet.sampling import Recipe
 from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
 from sdnet.text.editing import Part, Schedule, Timeline
@@ -55,7 +53,10 @@ class Prompting:
             parts, own = self._positive(options.hires_prompt)
             self._hires = self._hires._replace(parts=parts)
             if own != self._tags:
-                warn("the hires pass keeps the first prompt's LoRAs, though the hires prompt names others", field="hires_prompt")
+                warn(
+                    "the hires pass keeps the first prompt's LoRAs, though the hires prompt names others",
+                    field="hires_prompt",
+                )
         if options.hires and options.hires_negative_prompt:
             self._hires = self._hires._replace(negative=self._negative(options.hires_negative_prompt))
 
@@ -72,7 +73,11 @@ class Prompting:
     def _negative(self, prompt: str) -> Schedule:
         prompt, ignored = self._cleaned(prompt)
         if ignored:
-            warn("a LoRA in the negative prompt is ignored", field="negative_prompt", remedy="put it in the prompt, with a negative weight")
+            warn(
+                "a LoRA in the negative prompt is ignored",
+                field="negative_prompt",
+                remedy="put it in the prompt, with a negative weight",
+            )
         return editing.parse(prompt) if self.dialect.schedules else (prompt,)
 
     @cached_property
@@ -119,6 +124,14 @@ class Prompting:
         is_read = any(reading.negative is not None for reading in self.readings)
         if self.readings and not is_read and any(str(node).strip() for node in self._first.negative):
             if self._embeds_guidance:
-                warn(f"the negative prompt has no effect on {self._label}, which has its guidance built in", field="negative_prompt")
+                warn(
+                    f"the negative prompt has no effect on {self._label}, which has its guidance built in",
+                    field="negative_prompt",
+                )
             else:
-                warn("the negative prompt has no effect at guidance 1", field="negative_prompt", remedy="raise the guidance to use it", usage="raise --cfg-scale to use it")
+                warn(
+                    "the negative prompt has no effect at guidance 1",
+                    field="negative_prompt",
+                    remedy="raise the guidance to use it",
+                    usage="raise --cfg-scale to use it",
+                )

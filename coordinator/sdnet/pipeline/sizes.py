@@ -68,9 +68,9 @@ def uncropped(size: Size, shape: Size, multiple: int) -> Size:
         raise OptionError(
             f"a picture of {shape[0]}x{shape[1]} is too narrow to draw whole, since a side must have {MIN_SIDE} to "
             f"{MAX_SIDE} pixels",
- field="init_img",
- remedy="give both a width and a height to crop it",
- usage="give both --width and --height to crop it",
+            field="init_img",
+            remedy="give both a width and a height to crop it",
+            usage="give both --width and --height to crop it",
         )
     short = min(min(size), int(MAX_SIDE / aspect) // multiple * multiple)
     long = _side(short * aspect, multiple)
@@ -86,11 +86,12 @@ def _with_other_side(options: Options, shape: Size, model: Model) -> Size:
     if not MIN_SIDE - model.defaults.multiple / 2 <= other <= MAX_SIDE:
         given = "width" if options.width else "height"
         raise OptionError(
-            "at ", Flag(given),
- f" {getattr(options, given)}, the other side of a {shape[0]}x{shape[1]} picture would have {other:.0f} "
- f"pixels, and a side must have {MIN_SIDE} to {MAX_SIDE}",
- remedy="leave the size out, or give both a width and a height to crop it",
- usage="leave the size out, or give both --width and --height to crop it",
+            "at ",
+            Flag(given),
+            f" {getattr(options, given)}, the other side of a {shape[0]}x{shape[1]} picture would have {other:.0f} "
+            f"pixels, and a side must have {MIN_SIDE} to {MAX_SIDE}",
+            remedy="leave the size out, or give both a width and a height to crop it",
+            usage="leave the size out, or give both --width and --height to crop it",
         )
     return size
 

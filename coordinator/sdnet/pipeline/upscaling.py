@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
-from sdnet.lookup.files import is_network
-from sdnet.pipeline.sizes import scaled
-from sdnet_proto.errors import Flag
 import math
 import os
 from dataclasses import dataclass
 
 from sdnet.families.interface import UPSCALER
 from sdnet.families.upscalers import Upscaler
-from sdnet.options import UPSCALERS, FileName, OptionError, Options
+from sdnet.lookup.files import is_network
+from sdnet.options import FileName, OptionError, Options
 from sdnet.pictures.reading import MAX_INPUT_PIXELS
 from sdnet.pictures.regions import Size
-from sdnet.tiles import TileGrid
 from sdnet.pipeline.model_cache import ModelCache
+from sdnet.pipeline.sizes import scaled
 from sdnet.runs import Phase, Stage, Workload
-from sdnet.text.files import existing_folder, named_files
+from sdnet.tiles import TileGrid
+from sdnet_proto.errors import Flag
 
 TILE_SIDE = 256
 RESAMPLING_SCALE = 2.0  # of Lanczos and Nearest, which have none of their own
@@ -71,7 +70,9 @@ class UpscalingPlanner:
     def of_finished(self, size: Size) -> Upscaling | None:
         name = self._options.upscale_model
         if name in LATENT_UPSCALERS:
-            raise OptionError(Flag("upscale_model"), f" takes a network's file, Lanczos or Nearest; {name} is for hires fix")
+            raise OptionError(
+                Flag("upscale_model"), f" takes a network's file, Lanczos or Nearest; {name} is for hires fix"
+            )
         if name is None and self.scale == 1:
             return None
         return self.between(size, scaled(size, self.scale), name or "Lanczos", self._options.upscale_repeats)
@@ -97,7 +98,6 @@ def _check_pixels(size: Size) -> None:
     if size[0] * size[1] > MAX_INPUT_PIXELS:
         raise OptionError(
             Flag("upscale_model"),
- f" would make a picture of {size[0]}x{size[1]}, and the limit is {MAX_INPUT_PIXELS:,} "
-            "pixels",
- remedy="start from a smaller picture, or enlarge it less",
+            f" would make a picture of {size[0]}x{size[1]}, and the limit is {MAX_INPUT_PIXELS:,} pixels",
+            remedy="start from a smaller picture, or enlarge it less",
         )

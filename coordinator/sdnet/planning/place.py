@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
-from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Seats, method_of
+from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Seats
 from sdnet.values import MODULES
 from sdnet_proto.errors import SdnetError
 

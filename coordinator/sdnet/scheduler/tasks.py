@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from sdnet.runs import Stage
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 from sdnet.cluster import Assignment, Cluster, ClusterReport, FailoverLog, Plan, PlanRequest, Session
 from sdnet.context import Context
 from sdnet.planning import Placement
+from sdnet.runs import Stage
 from sdnet.scheduler.replicas import Replica
 from sdnet_proto.errors import Cancelled
 
@@ -113,6 +113,7 @@ class Attempt:
         self._cluster = cluster
         self._on_change = on_change
         self._session: Session | None = None
+        self._has_moved = False
 
     @property
     def session(self) -> Session:
@@ -179,12 +180,14 @@ class Attempt:
         session.close()
         if self.has_won:
             self.group.report.add(session, self.replica, by_tiles=self.group.are_tiles)
-        if self.entry.is_reserved:  # the group's next task goes on from where a failover has led
+        if self.entry.is_reserved and self._has_moved:  # the group's next task goes on from where a failover has led
             self.replica.placement = session.placement
             self.replica.workers = session.assignment.workers
 
     def _moved(self, plan: Plan) -> None:
-        before, self.placement = self.placement, plan.placement
+        before = self.placement
+        self.placement = plan.placement
+        self._has_moved = True
         self._on_change(self, before)
         if not self.group.are_tiles:  # a tile's failover must not pass for the plan of the whole picture
             self.context.events.planned(plan)

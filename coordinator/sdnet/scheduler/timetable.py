@@ -69,7 +69,7 @@ class Timetable:
     def book(self, replicas: Sequence[Replica], estimate: Estimate) -> tuple[Replica, float] | None:
         """Give one task to the replica that would finish it first.
 
-        If the task can start now, this returns the replica and the task's seconds. Otherwise that replica is kept for it.
+        If it can start now, this returns the replica and the task's seconds. Otherwise that replica is kept for it.
         """
         if joined := next(filter(self._has_room, replicas), None):
             self._enter(joined)

@@ -12,7 +12,7 @@ from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
 from sdnet.cluster import Place, failover
 from sdnet.context import Cancellation, Events
-from sdnet.farm import Scheduler
+from sdnet.jobs import JobQueue
 from sdnet.planning import balancing
 from sdnet.planning.splits import TOKENS, Split
 from sdnet.remote import ShareRun
@@ -188,7 +188,7 @@ def test_a_batch_uses_idle_workers_and_survives_one(pipeline, workers, alone, mo
 
 def test_a_farm_keeps_every_part_of_the_layers_busy(pipeline, alone):
     options = replace(DEMO, cfg_scale=1, steps=12)
-    with Scheduler(pipeline, bulk=True) as scheduler:
+    with JobQueue(pipeline, bulk=True) as scheduler:
         jobs = [scheduler.submit(replace(options, place="b+c", split="layers")) for _ in range(6)]
         wait_until(lambda: sum(0 < job.step < job.steps - 1 for job in jobs) > 1, what="two pictures in flight")
         assert all("block" in each.parts["unet"] for each in scheduler.snapshot().workers if each.name != "a")

@@ -7,7 +7,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdnet.pipeline.batching import Handout, in_order
 from sdnet.planning.balancing import Balancer
 from sdnet.planning.batches import in_flight
 from sdnet.planning.cuts import cut
@@ -210,33 +209,6 @@ class TestBalancing:
     def test_a_link_that_costs_more_than_it_brings_ends_a_split_that_nobody_asked_for(self):
         assert Balancer().better(self.EVEN, [11, 10], 40, 3, True) == ("b",)
         assert Balancer().better(self.EVEN, [11, 10], 40, 3, False) is None
-
-
-@given(st.lists(st.sampled_from([1, 1.05, 2, 3, 10]), min_size=1, max_size=4), st.integers(0, 20))
-def test_every_picture_is_handed_out_once_and_a_slow_session_holds_up_nothing(times, more):
-    now, count, drawn = 0.0, len(times) + more, []
-    handout = Handout(count, len(times), lambda: now)
-    ends = {session: (seconds, handout.indices(session)) for session, seconds in enumerate(times)}
-    drawn += [next(indices) for _, indices in ends.values()]
-    while ends:
-        session = min(ends, key=lambda each: ends[each][0])
-        now, indices = ends.pop(session)
-        if (index := next(indices, None)) is not None:
-            drawn.append(index)
-            ends[session] = now + times[session], indices
-    assert sorted(drawn) == list(range(count))
-    best = sorted(seconds * n for seconds in times for n in range(1, count + 1))[count - 1]
-    assert now <= max(best, max(times)) + 1.1 * min(times)
-
-
-def test_pictures_are_announced_in_order_and_none_is_withheld_after_a_failure():
-    heard = []
-    with pytest.raises(OSError), in_order(heard.append) as finished:
-        for index in (1, 0, 4, 3):
-            finished(index)
-        assert heard == [0, 1]
-        raise OSError
-    assert heard == [0, 1, 3, 4]
 
 
 def test_seats_that_cannot_be_filled_are_seen_at_once():

@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from sdnet.pipeline.model_cache import ModelCache
-from sdnet.pipeline.result import Picture
-from sdnet.pipeline.task import Stage, Task, TaskRun
 import re
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,8 +11,11 @@ from typing import Any
 from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS, SETTINGS
 from sdnet.options import Lora, Options
 from sdnet.pictures.metadata import MAX_PARAMETERS, Parameters, read_metadata
-from sdnet.pipeline.upscaling import Upscaling
+from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import Diffusion
+from sdnet.pipeline.result import Picture
+from sdnet.pipeline.task import Stage, Task, TaskRun
+from sdnet.pipeline.upscaling import Upscaling
 from sdnet.sampling.catalogue import PLAIN
 from sdnet.text import dialects, wildcards
 
@@ -113,7 +113,10 @@ def _tag(lora: Lora) -> str:
 
 
 def _postprocessing(upscaling: Upscaling) -> dict[str, Any]:
-    return {"Postprocess upscale by": round(upscaling.size[0] / upscaling.source[0], 3), "Postprocess upscaler": upscaling.label}
+    return {
+        "Postprocess upscale by": round(upscaling.size[0] / upscaling.source[0], 3),
+        "Postprocess upscaler": upscaling.label,
+    }
 
 
 def _upscaled_parameters(source: bytes, upscaling: Upscaling) -> Parameters:
@@ -123,4 +126,6 @@ def _upscaled_parameters(source: bytes, upscaling: Upscaling) -> Parameters:
         own = Parameters()
     known = {key: value for key, value in own.settings.items() if key in SETTINGS and key not in _PERSONAL}
     settings = {key: value if "prompt" in key else re.split(r"[/\\]", value)[-1] for key, value in known.items()}
-    return replace(own, settings={**settings, **_postprocessing(upscaling), "Version": settings.get("Version", "sdnet")})
+    return replace(
+        own, settings={**settings, **_postprocessing(upscaling), "Version": settings.get("Version", "sdnet")}
+    )

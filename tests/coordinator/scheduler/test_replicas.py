@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.farm.replicas import form_replicas, pinned_placements
+from sdnet.scheduler.replicas import form_replicas, pinned_placements
 from support.invented import device, transformer, workload
 
 MODULES = ("clip", "unet", "vae")

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sdnet.pictures.regions import region
-from sdnet.pictures.tiles import Mosaic, Tiles
+from sdnet.tiles import Mosaic, TileGrid
 
 SIZES = st.tuples(st.integers(1, 300), st.integers(1, 300))
 
@@ -14,7 +14,7 @@ SIZES = st.tuples(st.integers(1, 300), st.integers(1, 300))
 @given(SIZES, st.integers(32, 128), st.integers(0, 8), st.sampled_from([1, 2, 4, 16]), st.booleans())
 def test_tiles_give_the_picture_back_and_nothing_of_their_inner_margins(size, side, margin, multiple, shrink):
     picture = Image.fromarray(np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8))
-    tiles = Tiles.over(size, side, 2 * margin, multiple, shrink=shrink)
+    tiles = TileGrid.over(size, side, 2 * margin, multiple, shrink=shrink)
     mosaic = Mosaic(tiles, margin)
     for index in range(len(tiles)):
         box, tile = tiles.box(index), np.array(tiles.cut(picture, index))
@@ -26,7 +26,7 @@ def test_tiles_give_the_picture_back_and_nothing_of_their_inner_margins(size, si
 
 
 def test_tiles_that_differ_fade_into_each_other():
-    tiles = Tiles.over((160, 160), 96, 32, 8)
+    tiles = TileGrid.over((160, 160), 96, 32, 8)
     mosaic = Mosaic(tiles)
     for index, grey in enumerate((0, 128, 128, 0)):
         mosaic.add(index, Image.new("RGB", tiles.tile, (grey,) * 3))

@@ -1,4 +1,4 @@
-"""The scheduler's decisions, over simulated workers. A job's result is the name of the worker that drew it."""
+"""The scheduler's decisions, over simulated workers."""
 
 import gc
 import time
@@ -11,8 +11,8 @@ from itertools import groupby
 import pytest
 
 from sdnet import Cancelled, Options, SdnetError
-from sdnet.farm import Busy, Scheduler
-from support.simulated import SimulatedPipeline, SimulatedWorker
+from sdnet.jobs import Busy, JobQueue
+from support.simulated import SimulatedPipeline, SimulatedWorker, drawn_by
 from support.workers import wait_until
 
 JOB = Options(prompt="a house", model="demo", steps=4)
@@ -21,7 +21,7 @@ HOUR = 3600
 
 @contextmanager
 def scheduled(*workers, **settings):
-    with SimulatedPipeline(*workers) as pipeline, Scheduler(pipeline, **settings) as scheduler:
+    with SimulatedPipeline(*workers) as pipeline, JobQueue(pipeline, **settings) as scheduler:
         if len(workers) > 1:
             scheduler.snapshot()
             wait_until(lambda: sum(bool(view.flops) for view in scheduler.snapshot().workers) == len(workers))
@@ -29,7 +29,7 @@ def scheduled(*workers, **settings):
 
 
 def results(jobs):
-    return [job.result(60) for job in jobs]
+    return [name for job in jobs for name in drawn_by(job)]
 
 
 def test_every_worker_draws_by_its_speed():
@@ -153,7 +153,23 @@ def test_a_notice_says_who_was_lost_and_where_its_job_went():
         roster.lose(idle)
         wait_until(lambda: told() == ["idle was lost. It was idle."])
         roster.lose(busy)
-        wait_until(lambda: told()[1:] == ["busy was lost. Its job began again on heir."])
+        wait_until(lambda: told()[1:] == ["busy was lost. Its work (text encoder, denoiser and VAE) went to heir."])
         assert [view.name for view in scheduler.snapshot().workers if not view.online] == ["busy", "idle"]
         roster.join(SimulatedWorker("idle", HOUR))
         wait_until(lambda: len(told()) == 1)
+
+
+def test_the_pictures_of_one_job_spread_over_the_workers_and_come_in_order():
+    with scheduled(SimulatedWorker("a", 0.02), SimulatedWorker("b", 0.03)) as (scheduler, _):
+        job = scheduler.submit(replace(JOB, batch_count=8, cfg_scale=1))
+        assert set(drawn_by(job)) == {"a", "b"}
+        assert [picture.seed for picture in job.finished().values()] == list(range(42, 50))
+        assert job.step == job.steps == 32
+
+
+def test_a_worker_that_stalls_in_a_batch_of_generate_is_overtaken():
+    stalled = SimulatedWorker("stalled", HOUR, claimed=0.05)
+    with SimulatedPipeline(SimulatedWorker("quick", 0.05), stalled) as pipeline:
+        result = pipeline.generate(pipeline.prepare(replace(JOB, batch_count=6, cfg_scale=1)))
+    assert stalled.models and {picture.parameters for picture in result.pictures} == {"quick"}
+    assert len(result.step_seconds) == 6 * 4
