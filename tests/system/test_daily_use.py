@@ -55,7 +55,9 @@ def sdnet(tmp_path, monkeypatch, capsys, worker, models):
         (tmp_path / "defaults.toml").write_text(usual + saved, encoding, newline="\r\n")
         assert main(list(map(str, words))) == code
         out, err = capsys.readouterr()
-        return err if code else json.loads(out) if "--json" in words else out
+        if code:
+            return err
+        return json.loads(out) if "--json" in words else out
 
     return run
 
@@ -83,6 +85,12 @@ def test_a_schedule_in_a_typed_samplers_name_wins(sdnet):
     saved = "model = 'demo'\nscheduler = 'simple'\nsigmas = [9, 3, 0]"
     name = sdnet("generate", "a", "--sampler", "Euler Exponential", "--steps", 1, saved=saved).strip()
     assert (options_from_picture(name).scheduler, options_from_picture(name).steps) == ("exponential", 1)
+
+
+def test_a_typed_preset_replaces_the_saved_sampling_settings(sdnet):
+    saved = "model = 'demo'\nsampler = 'heun'\nsigmas = [9, 3, 0]\nvae-tiling = true"
+    options = options_from_picture(sdnet("generate", "a", "--preset", "lcm", "--no-vae-tiling", saved=saved).strip())
+    assert (options.sampling_method, options.sigmas, options.vae_tiling) == ("lcm", (), False)
 
 
 def test_a_saved_folder_brings_no_inversion_into_a_picture_that_is_drawn_again(sdnet, tmp_path, worker):

@@ -155,10 +155,11 @@ def test_ctrl_c_on_a_huge_picture_frees_a_processor(served):
 def test_a_mistake_exits_2_while_workers_are_still_being_dialled(served, runs):
     def run(_):
         process = served.start("cat", "-m", "nope.safetensors")
-        return process.communicate()[1].count("\n"), process.returncode
+        return process.communicate()[1], process.returncode
 
     with ThreadPoolExecutor(10) as pool:
-        assert Counter(pool.map(run, range(runs))) == {(1, 2): runs}
+        endings = list(pool.map(run, range(runs)))
+    assert Counter((err.count("\n"), code) for err, code in endings) == {(1, 2): runs}, set(endings)
 
 
 def test_ctrl_c_that_a_library_turns_into_another_error_is_still_ctrl_c(alone, tmp_path):
