@@ -91,16 +91,8 @@ def with_stand_ins(words, files, folder):
     keys = [names.get(word, word.lstrip("-").replace("-", "_")) for word in ["", *words[:-1]]]
     given = dict(zip(keys, words, strict=True))
     main_file = re.split(r"[/\\]", given.get("diffusion_model") or given.get("model") or "")[-1].lower()
-    own = files[
-        next(
-            (
-                each
-                for each in ("klein", "z-image", "sdxl")
-                if each in main_file.replace("z_", "z-").replace("sd_xl", "sdxl")
-            ),
-            "sd1",
-        )
-    ]
+    spelt = main_file.replace("z_", "z-").replace("sd_xl", "sdxl")
+    own = files[next((family for family in ("klein", "z-image", "sdxl") if family in spelt), "sd1")]
     lacked, tensors = next((each for part, each in LACKED.items() if main_file.startswith(part)), (None, {}))
     if lacked:
         state = {name: np.ones((2, width), "f4") for name, width in tensors.items()} | {"other": np.ones((2, 2), "f4")}
@@ -110,7 +102,9 @@ def with_stand_ins(words, files, folder):
     own = own | dict.fromkeys(("init_img", "ref_image", "control_image", "ip_adapter_image"), folder / "picture.png")
     own |= {"width": 64, "height": 64, "steps": 2, "output": folder / "out.png"}
     words = [str(own.get(key, word)) for key, word in zip(keys, words, strict=True)]
-    return words + ["-m", str(files["sd1"]["model"])] * (not main_file), lacked
+    if not main_file:
+        words += ["-m", str(files["sd1"]["model"])]
+    return words, lacked
 
 
 def test_each_line_runs_or_names_what_sdnet_lacks(tmp_path, monkeypatch, capsys, desk_and_phone):
