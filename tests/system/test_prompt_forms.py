@@ -53,14 +53,14 @@ def test_and_adds_each_prompts_guidance(small):
 
 
 def test_an_edit_changes_the_text_at_its_step(pipeline, draw, monkeypatch):
-    heard, run = [], Drawing._conditioning
+    heard, run = [], Drawing.conditioning
 
     class Noted(dict):
         def __getitem__(self, reading):
             heard.append(reading)
             return super().__getitem__(reading)
 
-    monkeypatch.setattr(Drawing, "_conditioning", lambda *given: Noted(run(*given)))
+    monkeypatch.setattr(Drawing, "conditioning", lambda *given: Noted(run(*given)))
     hires = {"hires_scale": 1.5, "hires_steps": 3, "hires_denoising_strength": 0.5}
     result = draw(prompt="[red:blue:0.5][:!:1.5]", negative_prompt="[fog|rain]", **SMALL, **hires)
     assert [each.prompt for each in heard] == ["red"] * 3 + ["blue"] * 3 + ["blue!"]

@@ -12,6 +12,7 @@ import torch
 from PIL import Image
 
 from sdnet import pictures
+from sdnet.cluster import PlanRequest, parse_place
 from sdnet.families import load_model
 from sdnet.runs import Phase, Stage, Workload
 from sdnet_proto.halves import widened
@@ -50,11 +51,10 @@ def test_a_picture_is_encoded_and_decoded_as_diffusers_does_it(pipeline, model, 
         Phase(Stage.DECODE, (model.latent.decoding(*cells),)),
     )
     workload = Workload(model.label, ("unet", "vae"), ("unet",), (encode, decode))
-    with pipeline.cluster.begin(workload, place, LoadOptions(dtype)) as batch:
-        [session] = batch.sessions
+    with pipeline.cluster.open_session(PlanRequest(workload, parse_place(place), LoadOptions(dtype))) as session:
         latent = widened(session.run(encode, {"x": pictures.to_array(original)})["y"])
         picture = pictures.to_picture(session.run(decode, {"x": latent})["y"])
-        used = batch.statistics()["workers"][place]["types"]["vae"]
+        used = list(session.used)[-1].report.dtype
     agreement = psnr(picture, their_picture)
     print(
         f"{place} in {used}: {agreement:.0f} dB against diffusers, {psnr(picture, original):.0f} against the original"

@@ -188,7 +188,7 @@ class WorkerPool:
                 self.states[name].model = model
 
     def note_picture(self, attempt: Attempt) -> None:
-        self.note_start(attempt.placement, attempt.group.model)  # a failover may have changed the placement
+        self.note_start(attempt.placement, None)  # a failover may have changed the placement
         if state := self.states.get(attempt.placement[attempt.replica.workload.denoiser][0]):
             state.pictures += 1
             state.step_seconds = attempt.step_seconds

@@ -3,13 +3,14 @@
 import json
 import threading
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
-from sdnet.cluster import NoWorker, planner
+from sdnet.cluster import Assignment, NoWorker, Plan, planner
 from sdnet.context import Cancellation, Events
 from sdnet.remote import WorkerClient
 from sdnet.trace import Trace
@@ -162,8 +163,11 @@ def test_a_small_worker_tiles_the_vae_and_a_full_one_is_passed_over(workers):
 
         with pytest.raises(SdnetError, match="cache"):
             pipeline.generate(PLAIN, place="a,unet=full")
-        chosen = replace(pipeline.prepare(replace(PLAIN, place="a,unet=full")).place, scheduled=True)
-        assert pipeline.generate(PLAIN, place=chosen).statistics["failovers"][0]["worker"] == "full"
+        placement = {"clip": ("a",), "unet": ("full",), "vae": ("a",)}
+        chosen = Assignment.of(Plan(placement), pipeline.cluster.roster.workers())
+        with mock.patch.object(pipeline.cluster.planner, "assign", return_value=chosen):
+            [move] = pipeline.generate(PLAIN, place="a,unet=opencl").statistics["failovers"]
+        assert move["worker"] == "full"
         later = pipeline.generate(replace(PLAIN, steps=2), place="a,unet=opencl").statistics
         assert not later["failovers"] and later["plan"]["unet"] != ["full"]
 

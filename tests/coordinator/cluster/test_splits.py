@@ -4,13 +4,14 @@ import json
 import threading
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
-from sdnet.cluster import Place, failover
+from sdnet.cluster import Assignment, Plan, failover
 from sdnet.context import Cancellation, Events
 from sdnet.jobs import JobQueue
 from sdnet.planning import balancing
@@ -212,7 +213,7 @@ def test_a_lost_share_costs_one_step_and_pictures_in_flight_agree_on_its_place(p
 def test_a_slow_worker_gets_fewer_tokens_now_and_in_the_next_picture(workers, small, alone, monkeypatch):
     monkeypatch.setattr(balancing, "CHANGE_SECONDS", 0)
     monkeypatch.setattr(failover.Failover, "is_asked_for", lambda *_: True)
-    even = Place(modules={"clip": ("a",), "unet": Split(("b", "hot"), TOKENS, (32, 32)), "vae": ("a",)}, scheduled=True)
+    even = Plan({"clip": ("a",), "unet": Split(("b", "hot"), TOKENS, (32, 32)), "vae": ("a",)})
     # Large, since the pause between two steps pays for 50 ms of rest, and a short step then never rests.
     options, addresses = small(width=640, height=640, steps=4), [worker.address for worker in workers.values()]
     with (
@@ -220,10 +221,15 @@ def test_a_slow_worker_gets_fewer_tokens_now_and_in_the_next_picture(workers, sm
         Pipeline([*addresses, hot.address], discover=False) as own,
     ):
         heard = Heard()
-        first, second = own.generate(options, heard, place=even), own.generate(replace(options, steps=1), place=even)
+        options = replace(options, place="a,unet=b+hot", split="tokens")
+        own.cluster.resolver.workers()
+        chosen = Assignment.of(even, own.cluster.roster.workers())
+        with mock.patch.object(own.cluster.planner, "assign", return_value=chosen):
+            first = own.generate(options, heard)
+        second = own.generate(replace(options, steps=1))
     assert any("speeds differ, so now b has" in text for text in heard.texts)
     assert int(second.statistics["splits"]["unet"]["parts"]["hot"].partition("%")[0]) < 40
-    assert psnr(first.image, alone(options).image) > SAME
+    assert psnr(first.image, alone(replace(options, split="auto")).image) > SAME
 
 
 @pytest.mark.parametrize("breaks", [1, 100])

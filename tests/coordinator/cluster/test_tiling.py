@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.tiles import TileGrid, run_in_tiles
 from sdnet.runs import Blueprint, Tiling
+from sdnet.tiles import TileGrid, run_in_tiles
 
 sides, tiles = st.integers(1, 70), st.sampled_from([8, 16, 32])
 

@@ -12,11 +12,11 @@ from PIL import Image
 
 from sdnet import Control, Options, SdnetError, options_from_picture
 from sdnet.families import load_model
-from sdnet.options import _NAMES
+from sdnet.options.table import _NAMES
 from sdnet.pictures import encode_picture
-from sdnet.pipeline import library
-from sdnet.pipeline.prepare import prepare
+from sdnet.pipeline import model_cache
 from sdnet.pipeline.record import Record
+from sdnet.pipeline.request import read_request
 from sdnet.runs import graph_of
 from sdnet.sampling import SAMPLERS, Noise
 from support import small_models
@@ -29,12 +29,8 @@ A1111 = (
 )
 
 
-def silent(*_):
-    pass
-
-
 def prepared(shelf=None, **options):
-    return prepare(Options.from_dict(options), shelf or library.Library(), silent)
+    return read_request(Options.from_dict(options), shelf or model_cache.ModelCache()).tasks[0].diffusion
 
 
 @pytest.fixture(scope="module")
@@ -116,11 +112,14 @@ def test_turbo_models_get_their_own_defaults(tmp_path):
 
 
 def test_models_are_loaded_once_and_within_a_bound(tmp_path, monkeypatch):
-    monkeypatch.setattr(library, "MODELS_KEPT", 2)
-    shelf, paths = library.Library(), [small_models.write_checkpoint(tmp_path / f"{n}.safetensors") for n in range(3)]
+    monkeypatch.setattr(model_cache, "MODELS_KEPT", 2)
+    shelf, paths = (
+        model_cache.ModelCache(),
+        [small_models.write_checkpoint(tmp_path / f"{n}.safetensors") for n in range(3)],
+    )
 
     def model(path):
-        return shelf.model(Options(model=path), silent)
+        return shelf.model(Options(model=path))
 
     with ThreadPoolExecutor(4) as pool:
         (first,) = set(pool.map(model, paths[:1] * 4))
@@ -183,7 +182,7 @@ def test_files_here_are_not_taken_for_the_demo_or_a_hub_model(tmp_path, monkeypa
 def test_a_preset_replaces_the_recorded_sampling():
     ready = prepared(model="demo")
     picture = encode_picture(GREY, record=Record(ready.options, ready.asked).of(1))
-    assert prepare(options_from_picture(picture, {"preset": "lcm"}), library.Library(), silent).options.steps == 4
+    assert read_request(options_from_picture(picture, {"preset": "lcm"}), model_cache.ModelCache()).options.steps == 4
 
 
 def test_inputs_too_large_to_embed_are_asked_for(monkeypatch, tmp_path):

@@ -8,8 +8,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.cluster.step import supplies
-from sdnet.cluster.step import result_of, summed
+from sdnet.cluster.step import result_of, summed, supplies
 from sdnet.planning.cuts import blueprint_of, cut
 from sdnet.planning.splits import LAYERS, TOKENS, Split, bounds
 from sdnet.planning.tokens import tokens_of

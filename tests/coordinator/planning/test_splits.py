@@ -136,7 +136,9 @@ def test_a_text_encoder_is_cut_for_a_farm_that_has_room_for_no_whole_one():
     small = phones(3, 20, gib=1.2)
     assert (
         method_of(
-            plan(replace(KLEIN, pictures=50, steady_state=True), [device("card", 40, gib=2.6), *small]).placement["clip"]
+            plan(replace(KLEIN, pictures=50, steady_state=True), [device("card", 40, gib=2.6), *small]).placement[
+                "clip"
+            ]
         )
         == LAYERS
     )

@@ -45,7 +45,9 @@ def test_every_task_starts_once_and_a_slow_replica_holds_up_nothing(times, more)
 
 
 def test_a_task_is_repeated_only_where_that_clearly_wins_and_on_other_workers():
-    slow, twin, quick = (Replica(WORKLOAD, {"unet": (name,)}, seconds) for name, seconds in [("a", 9), ("a", 1), ("b", 1)])
+    slow, twin, quick = (
+        Replica(WORKLOAD, {"unet": (name,)}, seconds) for name, seconds in [("a", 9), ("a", 1), ("b", 1)]
+    )
     attempt = attempt_on(slow, 0, 9)
 
     def overtaker(now, *replicas):
