@@ -94,7 +94,7 @@ class HelpGroup:
 
     def option(self, default: Any, read: Reader, usage: str | None, label: str, help: str, **columns: Any) -> Any:
         """One row, as a dataclass field. `columns` are the other attributes of `Field`."""
-        row = {"read": read, "usage": usage, "label": label, "help": help, "group": self.title}
+        row: dict[str, Any] = {"read": read, "usage": usage, "label": label, "help": help, "group": self.title}
         if columns.get("scope") is Scope.SERVER:
             row |= {"of_machine": True, "server_only": True}
         return dataclasses.field(default=default, metadata=row | columns)

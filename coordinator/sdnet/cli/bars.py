@@ -1,1 +1,0 @@
-from sdnet.cli.progress import LINE_SECONDS as LINE_SECONDS  # noqa: F401 MOVED

@@ -1,1 +1,0 @@
-from sdnet.options.folders import folders_in as folders_in  # noqa: F401 MOVED

@@ -1,1 +1,0 @@
-from sdnet.options.expansion import relevant as relevant  # noqa: F401 MOVED
