@@ -98,6 +98,13 @@ def test_an_interrupted_farm_lists_its_pictures(worker, tmp_path, monkeypatch, s
     assert (out / "contact-sheet.jpg").exists()
 
 
+def test_a_warning_that_every_row_would_give_is_given_once(worker, tmp_path, caplog):
+    rows = (f'--prompt "a [red|blue:0.5] C# house" --prompt-syntax a1111 --seed {seed}\n' for seed in range(3))
+    (jobs := tmp_path / "jobs.txt").write_text("".join(rows))
+    assert main(command(worker, jobs, tmp_path / "out", **SMALL)) == 0
+    assert caplog.text.count("is drawn as text") == caplog.text.count("is left out as a comment") == 1
+
+
 @pytest.fixture
 def lists(tmp_path, monkeypatch):
     """What the release's prompts would draw from, if they were taken for wildcards."""
