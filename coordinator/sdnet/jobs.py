@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Self
 
 from cachetools import LRUCache, TTLCache
 
-from sdnet.context import Context
+from sdnet.context import Context, active_context
 from sdnet.options import Options
 from sdnet.pipeline import Picture, Pipeline, Request, Result
 from sdnet.pipeline.run import RequestRun
@@ -204,7 +204,9 @@ class JobQueue:
         with self._lock:
             self.check_room(admitted)
             id = id or next(self._ids)
-            run = RequestRun(request, self._pipeline.models, self._scheduler, Context(), job_id=id)
+            # All the rows of a farm share their warnings, so that each is given once.
+            context = Context(warnings=active_context().warnings) if self._scheduler.bulk else Context()
+            run = RequestRun(request, self._pipeline.models, self._scheduler, context, job_id=id)
             entry = QueueEntry(run.shared_groups(), run.context, id, alone, hold)
             job = self._jobs[id] = Job(id, run, entry, self._scheduler)
             job.add_done_callback(self._forget)

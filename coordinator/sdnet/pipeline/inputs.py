@@ -13,24 +13,26 @@ from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.families import Model
-from sdnet.options import OptionError, Options, PictureSource
+from sdnet.files.errors import about_option
+from sdnet.options import PRESET_OPTIONS, Control, FieldKind, OptionError, Options, PictureSource, field_names
 from sdnet.pictures import Raster
 from sdnet.pictures.filling import fill_masked
 from sdnet.pictures.regions import Region, Size, region, steep
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
 from sdnet.tiles import TileGrid
+from sdnet_proto.errors import Flag
 
 log = logging.getLogger(__name__)
 
 MAX_ASPECT = 32  # of a reference
 WHOLE_PICTURE = 1 << 16  # as a padding
-# All that `read_inputs` goes by, besides the model and the ControlNets' pictures.
-_READ = (
-    *("init_img", "mask", "ref_image", "ip_adapter_image", "width", "height", "tiled", "tile_size", "tile_overlap"),
-    *("hires", "hires_scale", "hires_width", "hires_height", "only_masked", "only_masked_padding"),
-    *("mask_blur", "mask_fill", "upscale_model", "upscale_scale", "upscale_repeats", "hires_upscaler"),
-)
+# A grid that varies only these reads its input pictures once. Any other option might change how they are read.
+_WITHOUT_BEARING = {
+    *field_names(kind=FieldKind.PROMPT),
+    *PRESET_OPTIONS,
+    *("seed", "subseed", "subseed_strength", "strength", "ip_adapter_strength", "hires_denoising_strength", "controls"),
+}
 
 
 @dataclass(frozen=True)
@@ -80,21 +82,24 @@ class Inputs:
 
 def inputs_key(options: Options) -> tuple[object, ...]:
     """Equal for options that one model reads the same inputs for."""
-    return *(getattr(options, name) for name in _READ), *((unit.image, unit.canny) for unit in options.controls)
+    values = (value for name, value in vars(options).items() if name not in _WITHOUT_BEARING)
+    return *values, *((unit.image, unit.canny) for unit in options.controls)
 
 
 def read_inputs(options: Options, model: Model, scale: float) -> Inputs:
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
     keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
-    start, original, file = _read_start(options, keeps)
-    maps = [
-        None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
-        for unit in options.controls
-    ]
-    references = model.fit_references(_read_references(options, model)) if options.ref_image else None
-    prompt = [pictures.read_picture(each, "IP-Adapter image") for each in options.ip_adapter_image]
-    mask = None if options.mask is None else pictures.read_mask(options.mask, picture=start)
+    with about_option("init_img"):
+        start, original, file = _read_start(options, keeps)
+    with about_option("control_image"):
+        maps = [_read_map(unit) for unit in options.controls]
+    with about_option("ref_image"):
+        references = model.fit_references(_read_references(options, model)) if options.ref_image else None
+    with about_option("ip_adapter_image"):
+        prompt = [pictures.read_picture(each, "IP-Adapter image") for each in options.ip_adapter_image]
+    with about_option("mask"):
+        mask = None if options.mask is None else pictures.read_mask(options.mask, picture=start)
 
     if start and mask and keeps:
         inputs = _keeping(options, model, start, mask, maps)
@@ -110,11 +115,17 @@ def read_inputs(options: Options, model: Model, scale: float) -> Inputs:
             inputs = _fitted(both, start, mask, maps)
     if inputs.start and inputs.mask:
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
-    fitted, prompted = references.pictures if references else (), tuple(map(model.fit_image_prompt, prompt))
+    fitted = references.pictures if references else ()
+    prompted = tuple(map(model.fit_image_prompt, prompt))
     settled = {**(inputs.settled or {}), "ref_image": fitted, "ip_adapter_image": prompted}
     if original and file and inputs.final_size == original.size:
-        inputs, settled = replace(inputs, original=original), settled | {"init_img": file_bytes(file)}
+        inputs = replace(inputs, original=original)
+        settled["init_img"] = file_bytes(file)
     return replace(inputs, references=fitted, image_prompt=prompted, settled=settled)
+
+
+def _read_map(unit: Control) -> Image | None:
+    return None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
 
 
 def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None, PictureSource | None]:
@@ -136,17 +147,23 @@ def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | N
 
 def _check(options: Options) -> None:
     if options.mask is not None and options.init_img is None:
-        raise OptionError("--mask needs the picture to repaint; give it as --init-img FILE")
+        raise OptionError(Flag("mask"), " needs the picture to repaint", usage="give it as --init-img FILE")
     if options.mask is not None and options.hires:
-        raise OptionError("--hires would repaint what --mask keeps; inpaint at the size you want, with -W and -H")
+        raise OptionError(
+            *(Flag("hires"), " would repaint what ", Flag("mask"), " keeps"),
+            remedy="switch one of them off",
+            usage="inpaint at the size you want, with -W and -H",
+        )
     if options.tiled and options.mask is not None:
-        raise OptionError("--tiled would repaint what --mask keeps; a large picture needs only the mask")
+        cause = (Flag("tiled"), " would repaint what ", Flag("mask"), " keeps")
+        raise OptionError(*cause, remedy="a large picture needs only the mask")
     if options.tiled and options.ref_image:
-        raise OptionError("--tiled cannot be combined with --ref-image, since every tile would draw it")
+        cause = (Flag("tiled"), " cannot be combined with ", Flag("ref_image"), ", since every tile would draw it")
+        raise OptionError(*cause)
     if (options.ip_adapter is None) == bool(options.ip_adapter_image):
-        raise OptionError("--ip-adapter FILE and --ip-adapter-image FILE go together; give both")
+        raise OptionError(Flag("ip_adapter"), " and ", Flag("ip_adapter_image"), " go together", remedy="give both")
     if options.only_masked and options.mask is None:
-        raise OptionError("--only-masked needs a --mask FILE")
+        raise OptionError(Flag("only_masked"), " needs a mask", usage="give it as --mask FILE")
 
 
 def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:
@@ -166,7 +183,8 @@ def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: li
     options.check_multiples(("width", "height"), model.defaults.multiple, model.label)
     _check_shape(mask, whole.size, whole.size)
     mask = _painted(pictures.resize_picture(mask, whole.size))
-    soft, padding = pictures.blur_mask(mask, options.mask_blur), options.only_masked_padding
+    soft = pictures.blur_mask(mask, options.mask_blur)
+    padding = options.only_masked_padding
     painted = _painted(soft).getbbox() or (0, 0, *whole.size)
     if options.only_masked or (options.only_masked is None and sizes.is_too_large(whole.size, model)):
         size = sizes.region_size(options, painted, whole.size, model)
@@ -178,7 +196,8 @@ def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: li
         size, padding = sizes.size_for(whole.size, model), WHOLE_PICTURE  # it is stretched to that, and back
         if size == whole.size and whole.mode == "RGB":
             return _fitted((size,), whole, mask, maps)
-    part, start = Region(whole, soft, region(painted, padding, whole.size, size)), pictures.flattened(whole)
+    part = Region(whole, soft, region(painted, padding, whole.size, size))
+    start = pictures.flattened(whole)
     hints = tuple(part.cut(each, size) for each in _or_start(maps, start))
     settled = {"width": size[0], "height": size[1], "init_img": whole, "mask": mask, "controls": maps}
     settled |= {"only_masked": True, "only_masked_padding": padding}
@@ -192,7 +211,7 @@ def _in_tiles(
     side = options.tile_size or model.defaults.size
     overlap = side // 8 if options.tile_overlap is None else options.tile_overlap
     if overlap > side // 2:
-        raise OptionError(f"--tile-overlap may be half of a tile, which is {side // 2} here, not {overlap}")
+        raise OptionError(Flag("tile_overlap"), f" may be half of a tile, which is {side // 2} here, not {overlap}")
     if start and options.hires:
         start = pictures.resize_picture(start, both[0], "crop")
     settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "controls": maps, "tiled": True}
@@ -203,7 +222,11 @@ def _in_tiles(
 def _or_start(maps: list[Image | None], start: Image | None) -> list[Image]:
     found = [each or start for each in maps]
     if not all(found):
-        raise OptionError("each --control-net FILE needs a --control-image FILE")
+        raise OptionError(
+            "each ControlNet needs a control picture",
+            field="control_image",
+            usage="give each --control-net FILE a --control-image FILE",
+        )
     return list(filter(None, found))
 
 
@@ -213,7 +236,8 @@ def _read_references(options: Options, model: Model) -> list[Image]:
         if min(picture.size) < model.defaults.multiple or max(picture.size) > MAX_ASPECT * min(picture.size):
             raise OptionError(
                 f"reference picture {number} is {picture.width}x{picture.height}; a side must have "
-                f"{model.defaults.multiple} pixels, and be at most {MAX_ASPECT} times the other"
+                f"{model.defaults.multiple} pixels, and be at most {MAX_ASPECT} times the other",
+                field="ref_image",
             )
     return found
 
@@ -223,11 +247,18 @@ def _check_shape(mask: Image, start: Size, size: Size) -> None:
     if mask.size != size and abs(math.log(mask.width * start[1] / (mask.height * start[0]))) > 0.02:
         raise OptionError(
             f"the mask is {mask.width}x{mask.height} but the init image is {start[0]}x{start[1]}, so it would repaint "
-            "the wrong part; paint the mask over this picture, or over a copy of the same shape"
+            "the wrong part",
+            field="mask",
+            remedy="paint the mask over this picture, or over a copy of the same shape",
         )
 
 
 def _painted(mask: Image) -> Image:
     if not mask.getbbox():
-        raise OptionError("the mask is black all over the picture; paint in white what should be repainted")
+        raise OptionError(
+            "the mask is black all over the picture",
+            field="mask",
+            remedy="paint over what should change",
+            usage="paint in white what should be repainted",
+        )
     return mask

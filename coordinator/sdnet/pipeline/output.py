@@ -11,19 +11,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from sdnet.context import warn
 from sdnet.lookup.files import files_in
-from sdnet.options import FileName, Options
+from sdnet.options import FieldKind, FileName, Options, files_of
 from sdnet.options.axes import with_paths
 from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
 from sdnet.pictures.writing import FORMATS, numbered_names
 from sdnet.pipeline.result import Picture
-from sdnet.records.record import input_pictures
+from sdnet_proto.errors import Flag
 from sdnet_proto.home import home
 from sdnet_proto.storage import clear_partials
 
 DEFAULT_NAME, GRID_NAME = "output.png", "grid.png"
 _COUNTER = re.compile(r"%0?[0-9]?d")
-log = logging.getLogger(__name__)
 
 
 def _is_folder(output: FileName) -> bool:
@@ -44,7 +44,7 @@ class InputFiles:
     """The files that a run reads, which none of its outputs may replace under any name."""
 
     def __init__(self, options: Options, further: Iterable[FileName] = ()) -> None:
-        names = [*further, *(each for own in input_pictures(options).values() for each in own if isinstance(each, str))]
+        names = [*further, *(each for each in _input_pictures(options) if isinstance(each, str))]
         for axis in options.vary:
             with_paths(axis, names.append)
         names += [file for name in names if os.path.isdir(name) for file in Path(name).glob("*")]
@@ -59,6 +59,10 @@ class InputFiles:
             raise PictureError(f"{flag} would replace {os.fspath(path)}, which this run reads; choose another name")
 
 
+def _input_pictures(options: Options) -> list[object]:
+    return [picture for _, picture in files_of(options, FieldKind.PICTURE)]
+
+
 def _identity(path: FileName) -> tuple[int, int] | None:
     with suppress(OSError, ValueError):
         status = os.stat(os.path.expanduser(path))
@@ -71,8 +75,8 @@ def check_output(options: Options, count: int) -> None:
         return
     for path in dict.fromkeys(_name(output, index) for index in range(count)):
         check_destination(path)
-    if options.embed_inputs and FORMATS.get(path.suffix.lower()) == "JPEG" and input_pictures(options):
-        raise PictureError(f"a JPEG has no room for --embed-inputs; save {path.name} as PNG or WebP")
+    if options.embed_inputs and FORMATS.get(path.suffix.lower()) == "JPEG" and _input_pictures(options):
+        raise PictureError("a JPEG has no room for ", Flag("embed_inputs"), remedy=f"save {path.name} as PNG or WebP")
     # Permissions tell only part: a disk may be read-only, and root is told that it may write anywhere.
     folder = next(parent for parent in path.absolute().parents if parent.exists())
     try:
@@ -96,7 +100,10 @@ class Output:
     """
 
     def __init__(self, options: Options, names: Sequence[str], inputs: InputFiles) -> None:
-        self._output, self._has_grid, self._names, self._inputs = options.output, bool(options.vary), names, inputs
+        self._output = options.output
+        self._has_grid = bool(options.vary)
+        self._names = names
+        self._inputs = inputs
         self._free_names: list[Path] = []
         self._candidates: dict[str, Iterator[Path]] = {}
         self._lock = threading.Lock()
@@ -138,9 +145,9 @@ class Output:
 
     def _may_replace(self, path: Path) -> bool:
         if path in self._inputs:
-            log.warning("%s is an input of this run, so it is kept", path)
+            warn(f"{path} is an input of this run, so it is kept")
         elif os.path.lexists(path) and not _is_ours(path):
-            log.warning("%s was not drawn by sdnet, so it is kept", path)
+            warn(f"{path} was not drawn by sdnet, so it is kept")
         else:
             return True
         return False

@@ -13,6 +13,7 @@ from typing import Any
 from sdnet.context import warn
 from sdnet.families import Model, ModelError, Prompts, families
 from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_ENCODER, UPSCALER, controlnet_module
+from sdnet.files.errors import about_option
 from sdnet.lookup.files import folder_of, is_network
 from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.options import EMBEDDING, LORA_TAG, Options, PromptFile, values
@@ -84,8 +85,9 @@ def prepare_diffusion(asked: Options, place: Place, models: ModelCache, like: Di
         log.debug("--strength has no effect without --init-img")
 
     base = models.model(options)
-    prompting = Prompting(options, base)
-    loras = prompting.loras()
+    with about_option("prompt"):
+        prompting = Prompting(options, base)
+        loras = prompting.loras()
     recipe = first_recipe(options, base, loras)
     model = models.with_ip_adapter(models.with_loras(base, loras), options)
     options = with_first_pass(options, model)

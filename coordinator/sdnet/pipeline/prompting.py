@@ -11,6 +11,7 @@ from sdnet import text
 from sdnet.context import warn
 from sdnet.families import Model
 from sdnet.families.interface import LoraUse
+from sdnet.files.errors import about_option
 from sdnet.lookup.prompt_files import lora_for_tag
 from sdnet.options import MAX_LORAS, Lora, OptionError, Options
 from sdnet.sampling import Recipe
@@ -70,6 +71,7 @@ class Prompting:
         prompt, found = self._cleaned(prompt)
         return editing.parse_parts(prompt) if self.dialect.schedules else (Part((prompt,)),), found
 
+    @about_option("negative_prompt")
     def _negative(self, prompt: str) -> Schedule:
         prompt, ignored = self._cleaned(prompt)
         if ignored:

@@ -12,10 +12,10 @@ from PIL import Image
 
 from sdnet import Control, Options, SdnetError, options_from_picture
 from sdnet.families import load_model
-from sdnet.options.table import _NAMES
+from sdnet.options import OPTION_NAMES
 from sdnet.pictures import encode_picture
 from sdnet.pipeline import model_cache
-from sdnet.pipeline.record import Record
+from sdnet.records.record import Record
 from sdnet.pipeline.request import read_request
 from sdnet.runs import graph_of
 from sdnet.sampling import SAMPLERS, Noise
@@ -187,7 +187,7 @@ def test_a_preset_replaces_the_recorded_sampling():
 
 def test_inputs_too_large_to_embed_are_asked_for(monkeypatch, tmp_path):
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
-    monkeypatch.setattr("sdnet.pipeline.record.MAX_EMBEDDED_BYTES", 10)
+    monkeypatch.setattr("sdnet.records.record.MAX_EMBEDDED_BYTES", 10)
     ready = prepared(model="demo", controls=[Control("demo", GREY, 0.5)], embed_inputs=True)
     picture = encode_picture(GREY, record=Record(ready.options, ready.asked).of(42))
     with pytest.raises(SdnetError, match="Give them again: --control-image FILE"):
@@ -211,7 +211,7 @@ def test_version_1_of_a_resized_repair_is_not_taken_for_its_init_image():
 
 @pytest.mark.parametrize("size", [(2000, 250), (250, 2000), (40, 20), (131, 77), (12000, 200), (256, 256)])
 def test_a_start_picture_is_not_cropped_unless_both_sides_are_given(size):
-    [(width, height)] = prepared(model="demo", init_img=Image.new("RGB", size)).sizes
+    [(width, height)] = prepared(model="demo", init_img=Image.new("RGB", size)).inputs.sizes
     assert width / height == pytest.approx(size[0] / size[1], rel=0.02)
 
 
@@ -222,11 +222,11 @@ def test_a_start_picture_is_not_cropped_unless_both_sides_are_given(size):
 def test_a_shape_that_cannot_be_drawn_whole_is_refused(size, given, cause):
     with pytest.raises(SdnetError, match=cause):
         prepared(model="demo", init_img=Image.new("RGB", size), **given)
-    assert prepared(model="demo", init_img=Image.new("RGB", size), width=256, height=64).sizes == ((256, 64),)
+    assert prepared(model="demo", init_img=Image.new("RGB", size), width=256, height=64).inputs.sizes == ((256, 64),)
 
 
 scalars = st.none() | st.booleans() | st.integers() | st.text(max_size=8) | st.just(base64.b64encode(b"x").decode())
-keys = st.sampled_from(sorted(name.replace("_", "-") for name in _NAMES))
+keys = st.sampled_from(sorted(name.replace("_", "-") for name in OPTION_NAMES))
 tables = st.dictionaries(keys, scalars | st.lists(scalars, max_size=2), max_size=3) | scalars
 
 
@@ -255,3 +255,20 @@ def test_any_record_of_version_2_gives_options_or_a_clear_error(options, files, 
         assert isinstance(options_from_picture(encode_picture(GREY, record=record)), Options)
     except SdnetError as error:
         assert "picture" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("given", "field"),
+    [
+        ({"sampler": "eulr"}, "sampling_method"),
+        ({"vary": "sampler=euler,eulr"}, "vary"),
+        ({"sampler": "eulr", "vary": "steps=2,3"}, "sampling_method"),
+        ({"hires-sampler": "eulr"}, "hires_sampling_method"),
+        ({"init-img": b"not a picture"}, "init_img"),
+        ({"init-img": GREY, "mask": BLACK}, "mask"),
+    ],
+)
+def test_an_error_carries_the_option_at_fault(given, field):
+    with pytest.raises(SdnetError) as caught:
+        prepared(model="demo", **given)
+    assert caught.value.problem.field == field
