@@ -1,3 +1,3 @@
-from sdnet.networks.layers import packed as packed
-from sdnet.networks.layers import regrouped as regrouped
-from sdnet.networks.layers import unpacked as unpacked
+from sdnet.networks.layers import packed as packed  # noqa: F401 MOVED
+from sdnet.networks.layers import regrouped as regrouped  # noqa: F401 MOVED
+from sdnet.networks.layers import unpacked as unpacked  # noqa: F401 MOVED
