@@ -32,15 +32,11 @@ def field_name(key: object) -> str | None:
     return name if name in FIELDS else None
 
 
-def words(line: str, as_at_first: bool = False) -> list[str] | None:
+def words(line: str) -> list[str] | None:
     """Split a line into words without their quotes. The result is None if a quote is never closed."""
-    if as_at_first or _WORD.sub("", line).strip():
-        return plain_words(line)
-    return [re.sub(_QUOTED, _unquoted, word[0]) for word in _WORD.finditer(line)]
-
-
-def plain_words(line: str) -> list[str] | None:
-    """As `words`, but only straight double quotes count, and a backslash escapes nothing."""
+    if not _WORD.sub("", line).strip():
+        return [re.sub(_QUOTED, _unquoted, word[0]) for word in _WORD.finditer(line)]
+    # The quotes do not pair up in that reading, so only straight double quotes count, and no backslash escapes one.
     if line.count('"') % 2:
         return None
     return [word.replace('"', "") for word in _PLAIN_WORD.findall(line)]

@@ -12,8 +12,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 from sdnet import Lora, SdnetError, options_from_picture
 from sdnet.foreign import comfyui
 from sdnet.foreign.comfyui_nodes import NODES
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.prepare import prepare
+from support.preparing import first_task
 
 GREY = Image.new("RGB", (64, 64), "grey")
 
@@ -70,7 +69,7 @@ def test_the_default_workflow(read, tmp_path, caplog):
     assert options.model == str(tmp_path / "checkpoints/sd15/dreamy.safetensors")
     assert (options.seed, options.steps, options.cfg_scale, options.width, options.height) == (7, 12, 6.5, 128, 64)
     assert (options.rng, options.sampler_rng, options.prompt_syntax) == ("cpu", "cuda", "comfyui")
-    ready = prepare(options.updated({"model": "demo"}), Library())
+    ready = first_task(**vars(options.updated({"model": "demo"}))).diffusion
     assert list(ready.texts) == [("a [red] {house|hut}", "fog")]
     assert (ready.recipe.sampler.name, ready.recipe.schedule.name, ready.recipe.unit_start) == (
         "dpm++2m",
@@ -122,7 +121,7 @@ def test_loras_clip_skip_a_vae_and_an_upscaler(read, tmp_path, caplog):
 def test_a_second_sampler_is_hires_fix(read, caplog):
     larger = node("LatentUpscaleBy", samples=["3", 0], upscale_method="nearest-exact", scale_by=1.5)
     options = read(changed(n10=larger, n11=sampler("10", steps=6, cfg=4, denoise=0.5), n8={"samples": ["11", 0]}))
-    first, second = prepare(options.updated({"model": "demo"}), Library()).passes
+    first, second = first_task(**vars(options.updated({"model": "demo"}))).diffusion.passes
     assert (first.steps, second.steps, second.size, second.recipe.cfg_scale) == (12, 6, (192, 96), 4)
     assert options.hires_upscaler == "Latent (nearest-exact)" and not caplog.text
 
@@ -130,7 +129,7 @@ def test_a_second_sampler_is_hires_fix(read, caplog):
 def test_img2img_runs_all_its_steps(read, caplog):
     nodes = changed(n10=node("LoadImage", image="cat.png"), n5=node("VAEEncode", pixels=["10", 0]), n3={"denoise": 0.6})
     options = read(nodes, init_img=GREY, model="demo")
-    [only] = prepare(options, Library()).passes
+    [only] = first_task(**vars(options)).diffusion.passes
     assert (only.steps, only.recipe.steps) == (12, 20) and not caplog.text
     read(nodes)
     assert "cat.png (give it as --init-img)" in caplog.text

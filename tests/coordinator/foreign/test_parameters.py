@@ -12,10 +12,9 @@ from sdnet import Lora, Options, SdnetError, options_from_picture
 from sdnet.families import load_model
 from sdnet.foreign import parameters
 from sdnet.pictures import Parameters, encode_picture
-from sdnet.pipeline import a1111
-from sdnet.pipeline.library import Library
-from sdnet.pipeline.prepare import prepare
+from sdnet.pipeline.stages.save import _drawn_parameters
 from support import small_models, small_transformers
+from support.preparing import first_task
 
 GREY = Image.new("RGB", (64, 64), "grey")
 PLAIN = {"Steps": 20, "Sampler": "Euler a", "CFG scale": 7, "Seed": 1, "Size": "512x512", "Model": "demo"}
@@ -143,10 +142,8 @@ def test_forges_modules_and_hires_guidance_are_followed(tmp_path, caplog):
     stated = HIRES | {"Hires CFG Scale": 3.5, "Module 1": "bright", "Version": "f2.0.1v1.10.1"}
     options = read(Parameters("a cat", "", PLAIN | stated), models_dir=tmp_path)
     assert (options.vae, options.hires_cfg_scale) == (str(tmp_path / "VAE/bright.safetensors"), 3.5)
-    assert [each.recipe.cfg_scale for each in prepare(options.updated({"vae": None}), Library()).passes] == [
-        7,
-        3.5,
-    ]
+    passes = first_task(**vars(options) | {"vae": None}).diffusion.passes
+    assert [each.recipe.cfg_scale for each in passes] == [7, 3.5]
     assert not caplog.text
 
 
@@ -217,8 +214,9 @@ def test_sdnets_own_text_gives_its_options_back(tmp_path, caplog):
     own = {"sampler-rng": "cuda", "ensd": 5, "emphasis": "no-norm", "pad-prompts": False, "sigmas": "9,3,0"}
     own |= {"hires-cfg-scale": 2, "hires-prompt": "a, b: c", "hires-sampler": "heun", "sgm-noise-multiplier": True}
     asked = Options(prompt="a [b:c:0.5] # d", model="demo", sampling_method="DPM++ SDE", lora=Lora(lora, 0.5, 0, 2))
-    ready = prepare(asked.updated(own), Library())
-    again = prepare(read(a1111.parameters(ready, 42), lora_model_dir=tmp_path), Library())
+    task = first_task(**vars(asked.updated(own)))
+    ready = task.diffusion
+    again = first_task(**vars(read(_drawn_parameters(task, ready), lora_model_dir=tmp_path))).diffusion
     assert [(each.recipe, each.sigmas) for each in again.passes] == [
         (each.recipe, each.sigmas) for each in ready.passes
     ]
