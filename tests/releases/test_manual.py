@@ -42,8 +42,9 @@ def parse(tmp_path, monkeypatch):
 
     def parse(line):
         words = shlex.split(line)[1:]
+        command = COMMANDS[words[0]]
         parsed = []
-        monkeypatch.setattr(import_module(COMMANDS[words[0]][0]), "run", lambda args: parsed.append(args) or 0)
+        monkeypatch.setattr(import_module(command.module), command.run, lambda args: parsed.append(args) or 0)
         assert main(words) == 0
         return parsed[0]
 
