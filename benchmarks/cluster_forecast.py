@@ -8,10 +8,12 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-from sdnet.planning.device import Device
+from sdnet.planning.device import DeviceProfile
 from sdnet.planning.forecast import Forecaster
-from sdnet.planning.search import Wishes, plan
-from sdnet.planning.splits import LAYERS, TOKENS
+from sdnet.planning.search import SplitPreferences
+from sdnet.planning.search import plan
+from sdnet.planning.splits import LAYERS
+from sdnet.planning.splits import TOKENS
 from sdnet.runs import Stage, Workload
 from support import invented
 
@@ -21,11 +23,11 @@ COUNTS = (2, 4, 8)
 PICTURES = 32
 
 
-def step_seconds(workload: Workload, phones: list[Device], method: str, hub: float) -> float:
+def step_seconds(workload: Workload, phones: list[DeviceProfile], method: str, hub: float) -> float:
     """With every phone taking part."""
     phones = [replace(phone, hub_bytes_per_second=hub) for phone in phones]
     pins = {"unet": tuple((phone.name,) for phone in phones)}
-    placement = plan(workload, phones, pins, Wishes({"unet": method})).placement
+    placement = plan(workload, phones, pins, SplitPreferences({"unet": method})).placement
     return Forecaster(workload, phones)(placement).warm_seconds / workload.pictures / workload.calls
 
 

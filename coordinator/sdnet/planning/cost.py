@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from sdnet.planning.layers import blocks_of
+from sdnet.planning.pipeline_parallel import blocks_of
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph, per_step
@@ -16,12 +17,16 @@ from sdnet_proto.program import Feed
 from sdnet_proto.quants import row_bytes
 
 # Narrow layers run below the rates that workers measure, and wide ones a little above.
-MEASURED_CHANNELS, HALF_RATE_CHANNELS = 320, 80
+MEASURED_CHANNELS = 320
+HALF_RATE_CHANNELS = 80
 EXPANDING_PASSES = 4  # over a quantised matrix, which is expanded before each product
 
 
-class Work(NamedTuple):
-    """Of one run, apart from what runs once a job. Narrow layers count for more than their FLOPs."""
+class OperationCounts(NamedTuple):
+    """The work of one run of a graph, without the nodes that run only once for a job.
+
+    Narrow layers count for more than their real FLOPs. The fields are stored in this order in timings.json.
+    """
 
     conv_flops: float = 0
     linear_flops: float = 0
@@ -34,84 +39,85 @@ class Work(NamedTuple):
         return self.conv_flops + self.linear_flops + self.attention_flops
 
 
-class Timing(NamedTuple):
-    """What a real run took."""
+class MeasuredRun(NamedTuple):
+    """The time that a real run of a graph took on a device."""
 
     stage: int
     parameters: int
-    work: Work
+    work: OperationCounts
     seconds: float
 
-    def distance(self, cost: Cost) -> float:
-        """How unlike the two graphs are: 0.7 for twice the work."""
+    def distance(self, cost: GraphCost) -> float:
+        """Say how unlike the measured graph another one is. It is 0 for the same work, and 0.7 for twice the work."""
         ratios = ((self.work.flops + 1) / (cost.work.flops + 1), (self.parameters + 1) / (cost.parameters + 1))
         return sum(abs(math.log(ratio)) for ratio in ratios)
 
 
 @dataclass(frozen=True, eq=False)
-class Cost:
-    stage: int  # of the picture; only graphs of one stage are compared
-    work: Work
+class GraphCost:
+    """The work, the memory and the traffic of one graph, whichever device runs it."""
+
+    stage: int  # A measured run corrects only the forecasts for graphs of its own stage.
+    work: OperationCounts
     parameters: int
     working_elements: int  # the most that are alive at once
     input_bytes: int  # of one run, in f32, without those that other runs feed
     output_bytes: int
     job_bytes: int  # the inputs that travel once
-    late_share: float  # of its work, what comes after it needs its first late input
-    last_share: float  # of that, what comes after the last
+    late_share: float  # the share of its work that comes after it needs its first late input
+    last_share: float  # the share of that late work that comes after its last late input
     batch: int
     quantised_parameters: int = 0
     quantised_bytes: int = 0
     stored_bytes: int = 0  # in a worker's cache
     job_flops: float = 0
-    taken_elements: int = 0  # of a part of the layers: from the parts before it, and to those after it
+    # A range of blocks takes these from earlier ranges, and gives these to later ones.
+    taken_elements: int = 0
     given_elements: int = 0
 
     def weight_bytes(self, item_bytes: int) -> int:
         return (self.parameters - self.quantised_parameters) * item_bytes + self.quantised_bytes
 
     def least_bytes(self, item_bytes: int) -> int:
-        """To run without streaming, with the weights in half precision."""
+        """Return the least memory that runs the graph without streaming, with its weights in half precision."""
         return self.weight_bytes(2) + self.working_elements * item_bytes // self.batch
 
 
-_costs: WeakKeyDictionary[Graph, Cost] = WeakKeyDictionary()  # each is kept as long as its graph
+_costs: WeakKeyDictionary[Graph, GraphCost] = WeakKeyDictionary()
 
 
-def cost_of(graph: Graph, stage: int) -> Cost:
+def cost_of(graph: Graph, stage: int) -> GraphCost:
     if graph not in _costs:
         _costs[graph] = _counted(graph, int(stage))
     return _costs[graph]
 
 
-_block_costs: WeakKeyDictionary[Graph, list[Cost | None]] = WeakKeyDictionary()
+_block_costs: WeakKeyDictionary[Graph, list[GraphCost | None]] = WeakKeyDictionary()
 
 
-def block_costs(graph: Graph, stage: int) -> list[Cost | None]:
-    """None for a block that no output needs."""
+def block_costs(graph: Graph, stage: int) -> list[GraphCost | None]:
+    """Return the cost of each block, or None for a block that no output needs."""
     if graph not in _block_costs:
         blocks = blocks_of(graph)
-        _block_costs[graph] = [
-            _counted(blocks.part("", index, index + 1), int(stage))
-            if blocks.given(index, index + 1) or blocks.results(index, index + 1)
-            else None
-            for index in range(blocks.count)
-        ]
+        costs: list[GraphCost | None] = []
+        for start, stop in pairwise(range(blocks.count + 1)):
+            is_needed = blocks.given(start, stop) or blocks.results(start, stop)
+            costs.append(_counted(blocks.part("", start, stop), int(stage)) if is_needed else None)
+        _block_costs[graph] = costs
     return _block_costs[graph]
 
 
-def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> Cost:
-    """Summed over the blocks, since a search tries too many cuts to build the graph of each."""
-    whole, blocks, costs = (
-        cost_of(graph, stage),
-        blocks_of(graph),
-        list(filter(None, block_costs(graph, stage)[start:stop])),
-    )
-    taken, given = (blocks.elements(each(start, stop)) for each in (blocks.taken, blocks.given))
+def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> GraphCost:
+    """Sum the costs of a range of blocks. A search tries too many ranges to build the graph of each."""
+    whole = cost_of(graph, stage)
+    blocks = blocks_of(graph)
+    costs = [cost for cost in block_costs(graph, stage)[start:stop] if cost]
+    taken = blocks.elements(blocks.taken(start, stop))
+    given = blocks.elements(blocks.given(start, stop))
     summed = ("parameters", "quantised_parameters", "quantised_bytes", "stored_bytes", "job_flops")
     return replace(
         whole,
-        work=Work(*map(sum, zip(*(cost.work for cost in costs), strict=True))),
+        work=OperationCounts(*map(sum, zip(*(cost.work for cost in costs), strict=True))),
         working_elements=max(cost.working_elements for cost in costs) + max(taken, given),
         output_bytes=4 * blocks.elements(list(blocks.results(start, stop).values())),
         late_share=float(blocks.is_fed(start, stop)),
@@ -121,31 +127,35 @@ def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> Cost:
     )
 
 
-def cost_of_share(whole: Cost, share: float) -> Cost:
-    """Whatever its share of the tokens, a worker reads every weight and makes every launch."""
+def cost_of_share(whole: GraphCost, share: float) -> GraphCost:
+    """Return the cost of a share of the tokens. Every worker still reads all weights and makes all launches."""
     work = whole.work
     fixed = min(work.elements, whole.parameters + (EXPANDING_PASSES - 1) * whole.quantised_parameters)
-    flops = (share * each for each in (work.conv_flops, work.linear_flops, work.attention_flops))
-    return replace(
-        whole,
-        work=Work(*flops, fixed + share * (work.elements - fixed), work.launches),  # type: ignore[call-arg]
-        working_elements=int(whole.working_elements * (1 + share) / 2),  # keys and values stay whole
+    own_work = OperationCounts(
+        conv_flops=share * work.conv_flops,
+        linear_flops=share * work.linear_flops,
+        attention_flops=share * work.attention_flops,
+        elements=fixed + share * (work.elements - fixed),
+        launches=work.launches,
     )
+    working_elements = int(whole.working_elements * (1 + share) / 2)  # Keys and values stay whole.
+    return replace(whole, work=own_work, working_elements=working_elements)
 
 
-def _counted(graph: Graph, stage: int) -> Cost:
+def _counted(graph: Graph, stage: int) -> GraphCost:
     nodes = fuse(graph).scheduled().nodes
-    totals = dict.fromkeys(Work._fields, 0.0)
+    totals = dict.fromkeys(OperationCounts._fields, 0.0)
     last_use = {source: position for position, node in enumerate(nodes) for source in node.inputs}
     alive = peak = job_flops = 0
     before_late: list[float] = []  # the FLOPs done when each late input is needed
     for position, (node, repeated) in enumerate(zip(nodes, per_step(nodes), strict=True)):
-        op, inputs = node.op, [nodes[source].shape for source in node.inputs]
+        op = node.op
+        inputs = [nodes[source].shape for source in node.inputs]
         alive += node.shape.size
         peak = max(peak, alive)
         alive -= sum(nodes[source].shape.size for source in set(node.inputs) if last_use[source] == position)
         if isinstance(op, Feed) and op.lifetime == "late":
-            before_late.append(Work(**totals).flops)
+            before_late.append(OperationCounts(**totals).flops)
         flops = op.flops(inputs, [weight.shape for weight in node.weights], node.shape)
         if isinstance(op, Feed) or not repeated:
             job_flops += flops
@@ -165,10 +175,11 @@ def _counted(graph: Graph, stage: int) -> Cost:
     def input_bytes(lifetime: str) -> int:
         return sum(4 * Shape(*op.dims).size for op in graph.inputs.values() if op.lifetime == lifetime)
 
-    work, weights = Work(**totals), {weight for node in nodes for weight in node.weights}
+    work = OperationCounts(**totals)
+    weights = {weight for node in nodes for weight in node.weights}
     quantised = [weight for weight in weights if weight.quant]
     after_late = [work.flops - done for done in before_late] or [0.0]
-    return Cost(
+    return GraphCost(
         stage,
         work,
         sum(weight.size for weight in weights) if quantised else graph.parameters,
@@ -184,3 +195,8 @@ def _counted(graph: Graph, stage: int) -> Cost:
         stored_bytes=sum(weight.stored_bytes for weight in graph.stored.values()),
         job_flops=job_flops,
     )
+
+
+Cost = GraphCost  # MOVED
+Timing = MeasuredRun  # MOVED
+Work = OperationCounts  # MOVED

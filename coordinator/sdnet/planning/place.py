@@ -1,28 +1,39 @@
-"""Places, which are what the user asks for with `--place`, and placements, which are the workers chosen."""
+"""Where the user wants modules to run.
+
+A `Place` is the parsed text of `--place` and `--split`. The cluster looks up which workers its words match, and gives
+the planner a `Pin` for each module that the user has placed.
+"""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from itertools import islice
 
-from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Seats
+from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Placement, WorkerNames
 from sdnet.values import MODULES
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Flag, SdnetError
 
-Placement = Mapping[str, Seats]  # by module
+# For each term of `a+b+c`, a pin lists the workers that match it. A term such as `cuda` may match several.
+Pin = tuple[tuple[str, ...], ...]
+Pins = Mapping[str, Pin]  # by module
 
+MOST_COMBINATIONS = 4096
 _MODULE = re.compile(r"([a-z]+)([1-9][0-9]?)?")
 
 
 def kind_of(module: str) -> str:
-    """A picture may have several modules of a kind, which are then numbered from one, as controlnet1 is."""
+    """Return a module's name without its number. Several modules of a kind are numbered from one, as in controlnet1."""
     return module.rstrip("0123456789")
 
 
 def by_public_name(placement: Placement) -> dict[str, list[str]]:
-    """For JSON reports: a kind has the workers of all its numbered modules. Several are listed singly as well."""
-    named = {module: list(seats) for module, seats in placement.items()}
+    """Return a placement as the JSON reports show it.
+
+    A kind of module lists the workers of all its numbered modules. If there are several, each is listed as well.
+    """
+    named = {module: list(workers) for module, workers in placement.items()}
     for kind in dict.fromkeys(kind_of(module) for module in placement if module != kind_of(module)):
         numbered = [module for module in placement if kind_of(module) == kind]
         named[kind] = list(dict.fromkeys(name for module in numbered for name in placement[module]))
@@ -43,20 +54,28 @@ class Place:
         return self.modules.get(module, self.modules.get(kind_of(module), self.default))
 
     def method(self, module: str, denoiser: str) -> str:
-        """How the module must be divided, or nothing. `--split layers` also holds for one that is named with a+b."""
-        named = self.split == LAYERS and len(self.modules.get(module, self.modules.get(kind_of(module), ()))) > 1
-        return self.split if self.split != AUTO and (module == denoiser or named) else ""
+        """Return the method that must divide the module, or an empty string if the planner may choose.
+
+        `split` applies to the denoiser. A split by layers also applies to any module that was given several workers.
+        """
+        if self.split == AUTO:
+            return ""
+        own_terms = self.modules.get(module, self.modules.get(kind_of(module), ()))
+        applies = module == denoiser or (self.split == LAYERS and len(own_terms) > 1)
+        return self.split if applies else ""
 
     @property
     def key(self) -> tuple[object, ...]:
         return self.default, *self.modules.items(), self.split
 
     def check(self, modules: Collection[str]) -> None:
-        """`modules` are those of a picture."""
+        """Refuse a numbered ControlNet that is not among the picture's `modules`."""
         for module in self.modules:
             if module != kind_of(module) and module not in modules:
                 count = sum(kind_of(name) == kind_of(module) for name in modules)
-                raise SdnetError(f"--place names {module}, but this picture has {count} of --control-net")
+                raise SdnetError(
+                    Flag("place"), f" names {module}, but this picture has {count} of ", Flag("control_net")
+                )
 
 
 def parse_place(text: str | None, further: Collection[str] = (), split: str = AUTO) -> Place:
@@ -69,40 +88,74 @@ def parse_place(text: str | None, further: Collection[str] = (), split: str = AU
     for item in filter(None, map(str.strip, (text or "").split(","))):
         name, equals, places = item.partition("=")
         if equals:
-            modules[_module(name, further)] = _places(places, item)
+            modules[_module(name, further)] = _terms(places, item)
         else:
-            default = _places(item, item)
+            default = _terms(item, item)
     place = Place(default, modules, split=split)
-    if split == GUIDANCE and len(named := place.of("unet")) > 2:
-        raise SdnetError(f"--split guidance is for two workers, not {'+'.join(named)}; use layers or tokens")
+    terms = place.of("unet")
+    if split == GUIDANCE and len(terms) > 2:
+        cause = f" guidance is for two workers, not {'+'.join(terms)}"
+        raise SdnetError(Flag("split"), cause, remedy="use layers or tokens")
     return place
 
 
 def _module(name: str, further: Collection[str]) -> str:
-    if name.strip().lower() in further:
-        return name.strip().lower()
-    match = _MODULE.fullmatch(name.strip().lower())
-    module = MODULES.get(match[1]) if match else None
-    if not match or module is None or (match[2] and module != "controlnet"):
-        raise SdnetError(
-            f"--place names the unknown module {name.strip()!r}; the modules are clip (or te), unet (or diffusion), "
-            f"{''.join(f'{each}, ' for each in further)}vae and controlnet (or control), and controlnet1, "
-            "controlnet2, ... for one of several"
-        )
-    return module + (match[2] or "")
+    word = name.strip().lower()
+    if word in further:
+        return word
+    if match := _MODULE.fullmatch(word):
+        module = MODULES.get(match[1])
+        number = match[2] or ""
+        if module and (module == "controlnet" or not number):
+            return module + number
+    known = ", ".join(["clip (or te)", "unet (or diffusion)", *further, "vae"])
+    raise SdnetError(
+        Flag("place"),
+        f" names the unknown module {name.strip()!r}",
+        remedy=f"the modules are {known} and controlnet (or control), and controlnet1, controlnet2, ... "
+        "for one of several",
+    )
 
 
-def _places(text: str, item: str) -> tuple[str, ...]:
-    places = tuple(place.strip() for place in text.split("+"))
-    if not all(places) or "=" in text:
-        raise SdnetError(f"--place cannot read {item!r}; write it like unet=phone,vae=cpu or unet=desk+laptop")
-    if len(places) > MOST_WORKERS:
+def _terms(text: str, item: str) -> tuple[str, ...]:
+    """Read `a+b+c`. Errors quote `item`, which is the whole of `unet=a+b+c`."""
+    terms = tuple(term.strip() for term in text.split("+"))
+    if not all(terms) or "=" in text:
+        remedy = "write it like unet=phone,vae=cpu or unet=desk+laptop"
+        raise SdnetError(Flag("place"), f" cannot read {item!r}", remedy=remedy)
+    if len(terms) > MOST_WORKERS:
         raise SdnetError(
-            f"--place names {len(places)} workers for one module, but at most {MOST_WORKERS} can share it; "
-            "`sdnet farm` spreads many pictures over any number"
+            Flag("place"),
+            f" names {len(terms)} workers for one module, but at most {MOST_WORKERS} can share it",
+            usage="`sdnet farm` spreads many pictures over any number",
         )
-    if AUTO not in map(str.lower, places):
-        return places
-    if len(places) > 1:
-        raise SdnetError(f"--place {item} mixes auto with a worker; name every worker, or write auto alone")
+    if AUTO not in map(str.lower, terms):
+        return terms
+    if len(terms) > 1:
+        remedy = "name every worker, or write auto alone"
+        raise SdnetError(Flag("place"), f" {item} mixes auto with a worker", remedy=remedy)
     return ()
+
+
+def worker_combinations(pin: Pin, most: int = MOST_COMBINATIONS) -> list[WorkerNames]:
+    """Return the first `most` ways to choose a different worker for each term of a pin."""
+
+    def extend(taken: WorkerNames) -> Iterator[WorkerNames]:
+        left = [set(term).difference(taken) for term in pin[len(taken) :]]
+        if not left:
+            yield taken
+        # The search stops early where more terms depend on some workers than there are of them (Hall's condition).
+        elif all(sum(other <= term for other in left) <= len(term) for term in left):
+            for name in pin[len(taken)]:
+                if name not in taken:
+                    yield from extend((*taken, name))
+
+    return list(islice(extend(()), most))
+
+
+def can_satisfy(pin: Pin) -> bool:
+    return bool(worker_combinations(pin, 1))
+
+
+def allowed_workers(pin: Pin) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(name for term in pin for name in term))

@@ -1,14 +1,23 @@
-"""A plan in words: why each module is where it is, and why a worker was left out."""
+"""Puts a plan into words: why each module is where it is, and why a worker was left out."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
-from sdnet.planning.cuts import main_run
 from sdnet.planning.device import UNFIT_SECONDS
 from sdnet.planning.forecast import Forecast, Forecaster
-from sdnet.planning.place import Placement
-from sdnet.planning.splits import GUIDANCE, LAYERS, PICTURES, TOKENS, Seats, Split, method_of, parts_in_words
+from sdnet.planning.parts import main_run
+from sdnet.planning.splits import (
+    GUIDANCE,
+    LAYERS,
+    PICTURES,
+    TOKENS,
+    ModuleSplit,
+    Placement,
+    WorkerNames,
+    method_of,
+    parts_in_words,
+)
 from sdnet_proto.sizes import format_size
 
 WORKERS_EXPLAINED = 6
@@ -21,86 +30,137 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.1f} s" if seconds >= 1 else f"{seconds * 1000:.0f} ms"
 
 
-def _divided(forecaster: Forecaster, module: str, seats: Seats) -> str:
-    """How, as the start of a reason."""
-    method, parts = method_of(seats), ", ".join(f"{name} has {part}" for name, part in parts_in_words(seats).items())
-    if method == LAYERS and not any(forecaster.holds(forecaster.devices[name], module) for name in seats):
-        size = format_size(forecaster.cost(*main_run(forecaster.workload, module)).weight_bytes(2))
-        return f"by layers, since none of them holds its {size} ({parts}); "
-    if method in (LAYERS, TOKENS):
-        return f"{_HOW[method]} ({parts}); "
-    return {GUIDANCE: "one guidance half on each; ", PICTURES: "each takes whole pictures of the batch; "}.get(
-        method, ""
-    )
-
-
 def explain(
     forecaster: Forecaster, placement: Placement, pinned: Collection[str], rivals: Sequence[Placement]
 ) -> Iterator[str]:
-    """`rivals` are the best placements with the denoiser divided in each other way."""
-    chosen, (denoiser, *helpers) = forecaster(placement), forecaster.workload.stepping
-    used = list(dict.fromkeys(name for seats in placement.values() for name in seats))
-    idle = [device for device in forecaster.devices.values() if device.name not in used]
-    unused = [device.name for device in sorted(idle, key=lambda device: -device.speed.conv_flops * device.share)]
+    """`pinned` are the modules that the user placed. `rivals` are the best placements by the other methods."""
+    explainer = _PlanExplainer(forecaster, placement, pinned, rivals)
+    yield from map(explainer.module, placement)
+    yield from explainer.other_methods()
+    yield from explainer.memory()
+    yield from explainer.uploads()
+    yield from explainer.workers_left_out()
 
-    def moved(module: str, seats: tuple[str, ...]) -> Forecast:
-        """The step's other modules go with the denoiser, if they are free and beside it."""
-        beside = [name for name in helpers if placement[name] == placement[denoiser]]
-        followers = [name for name in beside if module == denoiser and name not in pinned]
-        return forecaster({**placement, **dict.fromkeys([module, *followers], seats)})
 
-    for module, seats in placement.items():
-        where = f"{module} on {'+'.join(seats)}"
-        others: list[tuple[str, ...]] = [(name,) for name in used + unused[:2] if (name,) != seats]
-        if module in pinned or not others:
-            how = _divided(forecaster, module, seats) if isinstance(seats, Split) else ""
-            yield f"{where}: {how}{'as placed' if module in pinned else 'the only worker'}"
-            continue
-        other, forecast = min(((each, moved(module, each)) for each in others), key=lambda pair: pair[1].seconds)
-        how = _divided(forecaster, module, seats)
-        if module in helpers and not isinstance(seats, Split):
-            beside = seats == placement[denoiser]
-            how = f"beside {denoiser}, so its outputs do not travel; " if beside else f"overlaps {denoiser}; "
-        yield f"{where}: {how}on {other[0]} {_compared(forecast, chosen)}"
+class _PlanExplainer:
+    def __init__(
+        self, forecaster: Forecaster, placement: Placement, pinned: Collection[str], rivals: Sequence[Placement]
+    ) -> None:
+        self._forecaster = forecaster
+        self._placement = placement
+        self._pinned = pinned
+        self._rivals = rivals
+        self._chosen = forecaster(placement)
+        self._denoiser, *self._companions = forecaster.workload.stepping  # The companions are such as ControlNets.
+        self._used = list(dict.fromkeys(name for workers in placement.values() for name in workers))
+        idle = [device for device in forecaster.devices.values() if device.name not in self._used]
+        idle.sort(key=lambda device: -device.speed.conv_flops * device.share)
+        self._unused = [device.name for device in idle]
 
-    for rival in rivals:
-        seats = rival[denoiser]
-        if len(seats) > 1 or denoiser in pinned:
-            yield f"{denoiser} {_HOW[method_of(seats)]} on {'+'.join(seats)}: {_compared(forecaster(rival), chosen)}"
+    def module(self, module: str) -> str:
+        """Say where the module is, and what the best other worker would cost."""
+        workers = self._placement[module]
+        where = f"{module} on {'+'.join(workers)}"
+        is_split = isinstance(workers, ModuleSplit)
+        others = [name for name in self._used + self._unused[:2] if (name,) != workers]
+        if module in self._pinned or not others:
+            how = self._how_divided(module) if is_split else ""
+            why = "as placed" if module in self._pinned else "the only worker"
+            return f"{where}: {how}{why}"
 
-    for (worker, module), fit in chosen.fits.items():
-        budget = format_size(forecaster.devices[worker].budget_bytes)
-        if not fit.fits:
-            yield f"{module} may not fit on {worker}: it needs about {format_size(fit.peak_bytes)} of {budget}"
-        elif fit.tiled:
-            yield f"{module} will probably run in tiles, to fit in the {budget} of {worker}"
-        elif fit.streamed_bytes:
-            yield f"{module} streams about {format_size(fit.streamed_bytes)} at each run, to fit in {worker}'s {budget}"
-    for name in used:
-        device = forecaster.devices[name]
-        if size := int(chosen.uploads.get(name, 0)):
-            yield f"{name} needs {format_size(size)} of weights first: {format_seconds(device.transfer_seconds(size))}"
+        if is_split or module not in self._companions:
+            how = self._how_divided(module)
+        elif workers == self._placement[self._denoiser]:
+            how = f"beside {self._denoiser}, so its outputs do not travel; "
+        else:
+            how = f"overlaps {self._denoiser}; "
+        forecasts = {name: self._moved(module, (name,)) for name in others}
+        other = min(forecasts, key=lambda name: forecasts[name].seconds)
+        return f"{where}: {how}on {other} {_compared(forecasts[other], self._chosen)}"
 
-    free = [module for module in placement if module not in pinned]
-    for name in [*used, *unused[:WORKERS_EXPLAINED]] if free else ():
-        roles: list[tuple[str, tuple[str, ...]]] = [(module, (name,)) for module in free]
-        if denoiser in free and forecaster.workload.guided and name not in placement[denoiser]:
-            roles.append((denoiser, (placement[denoiser][0], name)))
-        forecasts = {f"{module}={'+'.join(seats)}": moved(module, seats) for module, seats in roles}
-        for rival in rivals:
-            if method_of(seats := rival[denoiser]) in (LAYERS, TOKENS) and name in seats and name not in used:
-                forecasts[f"{denoiser}={'+'.join(seats)} --split {method_of(seats)}"] = forecaster(rival)
-        role, forecast = min(forecasts.items(), key=lambda pair: pair[1].warm_seconds)
-        if forecast.warm_seconds < 0.9 * chosen.warm_seconds:
-            yield (
-                f"{name} {'does less' if name in used else 'is left out'} until it has the weights: --place {role} "
-                f"takes {format_seconds(forecast.seconds)} once, and then {format_seconds(forecast.warm_seconds)}"
-            )
-        elif name not in used:
-            role, forecast = min(forecasts.items(), key=lambda pair: pair[1].seconds)
-            yield f"{name} is left out: at best, as {role}, {_compared(forecast, chosen)}"
-    if free and len(unused) > WORKERS_EXPLAINED:
-        yield f"{len(unused) - WORKERS_EXPLAINED} slower workers are left out too"
+    def other_methods(self) -> Iterator[str]:
+        for rival in self._rivals:
+            workers = rival[self._denoiser]
+            if len(workers) > 1 or self._denoiser in self._pinned:
+                comparison = _compared(self._forecaster(rival), self._chosen)
+                yield f"{self._denoiser} {_HOW[method_of(workers)]} on {'+'.join(workers)}: {comparison}"
+
+    def memory(self) -> Iterator[str]:
+        for (worker, module), fit in self._chosen.fits.items():
+            budget = format_size(self._forecaster.devices[worker].budget_bytes)
+            if not fit.fits:
+                yield f"{module} may not fit on {worker}: it needs about {format_size(fit.peak_bytes)} of {budget}"
+            elif fit.tiled:
+                yield f"{module} will probably run in tiles, to fit in the {budget} of {worker}"
+            elif fit.streamed_bytes:
+                streamed = format_size(fit.streamed_bytes)
+                yield f"{module} streams about {streamed} at each run, to fit in {worker}'s {budget}"
+
+    def uploads(self) -> Iterator[str]:
+        for name in self._used:
+            if size := int(self._chosen.uploads.get(name, 0)):
+                seconds = self._forecaster.devices[name].transfer_seconds(size)
+                yield f"{name} needs {format_size(size)} of weights first: {format_seconds(seconds)}"
+
+    def workers_left_out(self) -> Iterator[str]:
+        """Say why a worker is unused, or does less than it could once it had the weights."""
+        free = [module for module in self._placement if module not in self._pinned]
+        if not free:
+            return
+        for name in [*self._used, *self._unused[:WORKERS_EXPLAINED]]:
+            forecasts = self._roles(name, free)
+            role, forecast = min(forecasts.items(), key=lambda pair: pair[1].warm_seconds)
+            if forecast.warm_seconds < 0.9 * self._chosen.warm_seconds:
+                state = "does less" if name in self._used else "is left out"
+                yield (
+                    f"{name} {state} until it has the weights: --place {role} "
+                    f"takes {format_seconds(forecast.seconds)} once, and then {format_seconds(forecast.warm_seconds)}"
+                )
+            elif name not in self._used:
+                role, forecast = min(forecasts.items(), key=lambda pair: pair[1].seconds)
+                yield f"{name} is left out: at best, as {role}, {_compared(forecast, self._chosen)}"
+        if len(self._unused) > WORKERS_EXPLAINED:
+            yield f"{len(self._unused) - WORKERS_EXPLAINED} slower workers are left out too"
+
+    def _roles(self, name: str, free: Sequence[str]) -> dict[str, Forecast]:
+        """Forecast each way to use the worker. The keys are what the user would type after `--place`."""
+        denoiser = self._denoiser
+        roles: list[tuple[str, WorkerNames]] = [(module, (name,)) for module in free]
+        if denoiser in free and self._forecaster.workload.guided and name not in self._placement[denoiser]:
+            roles.append((denoiser, (self._placement[denoiser][0], name)))
+        forecasts = {f"{module}={'+'.join(workers)}": self._moved(module, workers) for module, workers in roles}
+        for rival in self._rivals:
+            workers = rival[denoiser]
+            method = method_of(workers)
+            if method in (LAYERS, TOKENS) and name in workers and name not in self._used:
+                forecasts[f"{denoiser}={'+'.join(workers)} --split {method}"] = self._forecaster(rival)
+        return forecasts
+
+    def _moved(self, module: str, workers: WorkerNames) -> Forecast:
+        """Forecast the module on other workers. The denoiser takes along the unpinned modules that are beside it."""
+        placement = {**self._placement, module: workers}
+        if module == self._denoiser:
+            for name in self._companions:
+                if name not in self._pinned and self._placement[name] == self._placement[module]:
+                    placement[name] = workers
+        return self._forecaster(placement)
+
+    def _how_divided(self, module: str) -> str:
+        """Return the start of a reason, or an empty string if one worker has the whole module."""
+        forecaster = self._forecaster
+        workers = self._placement[module]
+        method = method_of(workers)
+        if method == GUIDANCE:
+            return "one guidance half on each; "
+        if method == PICTURES:
+            return "each takes whole pictures of the batch; "
+        if method not in (LAYERS, TOKENS):
+            return ""
+        parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(workers).items())
+        if method == LAYERS and not any(forecaster.holds(forecaster.devices[name], module) for name in workers):
+            size = format_size(forecaster.cost(*main_run(forecaster.workload, module)).weight_bytes(2))
+            return f"by layers, since none of them holds its {size} ({parts}); "
+        return f"{_HOW[method]} ({parts}); "
 
 
 def _compared(other: Forecast, chosen: Forecast) -> str:

@@ -1,4 +1,4 @@
-"""Placement as a pure function: from costs, measured devices and pins to the placement with the lowest time."""
+"""Searches for the placement with the lowest predicted time, given measured devices and the user's pins."""
 
 from __future__ import annotations
 
@@ -8,87 +8,96 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 
-from sdnet.planning.cuts import PartKey
-from sdnet.planning.device import UNFIT_SECONDS, Device
+from sdnet.planning.device import UNFIT_SECONDS, DeviceProfile
 from sdnet.planning.forecast import Forecaster
-from sdnet.planning.groups import Groups, methods_for
-from sdnet.planning.pins import Pin, Pins, anyone, seatings
-from sdnet.planning.place import Placement
+from sdnet.planning.groups import SplitFinder, methods_for
+from sdnet.planning.parts import PartKey
+from sdnet.planning.place import Pin, Pins, allowed_workers, worker_combinations
 from sdnet.planning.reasons import explain
-from sdnet.planning.splits import GUIDANCE, LAYERS, PICTURES, TOKENS, Seats, Split, method_of, renamed
+from sdnet.planning.splits import (
+    GUIDANCE,
+    LAYERS,
+    PICTURES,
+    TOKENS,
+    ModuleSplit,
+    Placement,
+    WorkerNames,
+    method_of,
+    with_workers,
+)
 from sdnet.runs import Stage, Workload
 
-SHORTLIST = 4  # workers for each module that the search looks at closely
-EXHAUSTIVE = 300  # up to this many placements are all tried
+SHORTLIST = 4  # The search looks closely at this many workers for each module.
+EXHAUSTIVE = 300  # If there are at most this many placements, all of them are tried.
 # Each further worker must save this share of the time, since it is one more that can fail.
 WORTH_A_WORKER = 0.02
 # Streaming the denoiser counts as this much slower. Storage's speed is a guess, and the worker must store all of it.
-STREAMING_DOUBT = 0.07
-# And steps by tokens as this much. Each exchange waits for whoever is late, and the transport takes processor time.
-TOKENS_DOUBT = 0.2
+STREAMING_PENALTY = 0.07
+# Steps by tokens count as this much slower. Each exchange waits for the last worker, and sending takes processor time.
+TOKENS_PENALTY = 0.2
 # After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
-TWIN_FACTOR, TWIN_SECONDS = 1.5, 5.0
+TWIN_FACTOR = 1.5
+TWIN_SECONDS = 5.0
 
 
 @dataclass(frozen=True)
 class Plan:
     placement: Placement
     reasons: tuple[str, ...] = ()
-    seconds: float | None = None  # None where there was no choice, so nothing was measured
+    seconds: float | None = None  # It is None if nothing was measured, or if the placement may not fit.
     stages: Mapping[str, float] = field(default_factory=dict)  # waiting, text, encode, sampling and decode
     memory: Mapping[str, int] = field(default_factory=dict)  # the peak by worker
 
 
 @dataclass(frozen=True)
-class Wishes:
-    """By module, what bears on the choice besides pins."""
+class SplitPreferences:
+    """What guides the planner's choice of splits, by module."""
 
-    methods: Mapping[str, str] = field(default_factory=dict)  # that it must be divided by, if there are workers enough
-    kept: Mapping[str, Collection[Split]] = field(default_factory=dict)  # by earlier pictures
+    methods: Mapping[str, str] = field(default_factory=dict)  # the method to use, if there are enough workers
+    kept: Mapping[str, Collection[ModuleSplit]] = field(default_factory=dict)  # the splits of earlier pictures
 
 
 def plan(
     workload: Workload,
-    devices: Sequence[Device],
+    devices: Sequence[DeviceProfile],
     pins: Pins | None = None,
-    wishes: Wishes | None = None,
+    preferences: SplitPreferences | None = None,
     settled: Placement | None = None,
 ) -> Plan:
-    """With `settled`, that placement is described and no other is looked for."""
-    search = _Search(Forecaster(workload, devices), pins or {}, wishes or Wishes())
+    """Choose a placement, and give its forecast and reasons. A `settled` placement is only described."""
+    search = _PlacementSearch(Forecaster(workload, devices), pins or {}, preferences or SplitPreferences())
     return search.describe(settled or search.best())
 
 
 def replan(
     workload: Workload,
-    devices: Sequence[Device],
+    devices: Sequence[DeviceProfile],
     placement: Placement,
     lost: str,
     kernels: str,
     pins: Pins,
-    wishes: Wishes | None = None,
+    preferences: SplitPreferences | None = None,
 ) -> Plan:
-    """Move what ran on `lost`, which is not among `devices`, and nothing else. `kernels` are the lost worker's."""
-    staying = {module: seats for module, seats in placement.items() if lost not in seats}
-    search = _Search(Forecaster(workload, devices), pins, wishes or Wishes(), staying)
+    """Move what ran on the worker `lost`, and nothing else.
+
+    `lost` is not among `devices`. `kernels` identifies its kernels, so that a spare with the same ones is preferred.
+    """
+    staying = {module: workers for module, workers in placement.items() if lost not in workers}
+    search = _PlacementSearch(Forecaster(workload, devices), pins, preferences or SplitPreferences(), staying)
 
     # Merging two runs of a step into one graph changes the last bits, so a spare must not be in the step already.
-    swaps = {
-        spare: {
-            module: renamed(seats, (spare.name if name == lost else name for name in seats))
-            for module, seats in placement.items()
-        }
-        for spare in devices
-        if not {lost, spare.name} <= workload.stepping_workers(placement)
-    }
+    stepping = workload.stepping_workers(placement)
+    spares = [spare for spare in devices if not {lost, spare.name} <= stepping]
+    swaps = {spare: _swapped(placement, lost, spare.name) for spare in spares}
     swaps = {spare: swap for spare, swap in swaps.items() if search.allows(swap)}
 
     best = search.best()
-    for module, seats in placement.items():
-        if isinstance(seats, Split) and lost in seats:
-            rest = search.among(module, seats.method, [name for name in seats if name != lost])
-            others = ({**best, module: each} for each in (*(swap[module] for swap in swaps.values()), *rest))
-            best = min((*filter(search.allows, others), best), key=search.score)
+    for module, workers in placement.items():
+        if isinstance(workers, ModuleSplit) and lost in workers:
+            rest = search.among(module, workers.method, [name for name in workers if name != lost])
+            choices = [swap[module] for swap in swaps.values()] + rest
+            others = [{**best, module: choice} for choice in choices]
+            best = min([*filter(search.allows, others), best], key=search.score)
 
     twin = min((swap for spare, swap in swaps.items() if spare.kernels == kernels), key=search.score, default=None)
     if twin is not None and search.score(twin) <= search.score(best) * TWIN_FACTOR + TWIN_SECONDS:
@@ -96,42 +105,67 @@ def replan(
     return Plan({module: best[module] for module in workload.modules})
 
 
-class _Search:
-    """`staying` is given after a loss. The pictures that are in flight then go on as they are, and no others join."""
+def _swapped(placement: Placement, lost: str, spare: str) -> Placement:
+    return {
+        module: with_workers(workers, (spare if name == lost else name for name in workers))
+        for module, workers in placement.items()
+    }
 
-    def __init__(self, forecaster: Forecaster, pins: Pins, wishes: Wishes, staying: Placement | None = None) -> None:
-        self._forecast, self._workload, self._pins, self._wishes = forecaster, forecaster.workload, pins, wishes
-        self._staying, self._is_batch = staying or {}, staying is None and self._workload.pictures > 1
+
+class _PlacementSearch:
+    """One search. It chooses the denoiser's workers, called the lead, first, since the denoiser takes most of the time.
+
+    After a loss, `staying` has the modules that must not move. The pictures in flight then go on as they are, so no
+    batch is planned.
+    """
+
+    def __init__(
+        self, forecaster: Forecaster, pins: Pins, preferences: SplitPreferences, staying: Placement | None = None
+    ) -> None:
+        self._forecast = forecaster
+        self._workload = forecaster.workload
+        self._pins = pins
+        self._preferences = preferences
+        self._staying = staying or {}
+        self._is_batch = staying is None and self._workload.pictures > 1
         self._runs = {module: self._workload.runs_of(module) for module in self._workload.modules}
-        self._scores: dict[tuple[Seats, ...], float] = {}
-        self._ranked, self._candidates = cache(self._rank), cache(self._find_candidates)
+        self._scores: dict[tuple[WorkerNames, ...], float] = {}
+        self._ranked = cache(self._rank)
+        self._candidates = cache(self._find_candidates)
 
     def score(self, placement: Placement) -> float:
+        """Return the predicted seconds, with penalties for what makes a forecast less certain."""
         key = tuple(placement[module] for module in self._workload.modules)
         if key not in self._scores:
-            workers = {name for seats in key for name in seats}
-            forecast, denoiser = self._forecast(placement), self._workload.denoiser
-            streams = any(fit.streamed_bytes for (_, module), fit in forecast.fits.items() if module == denoiser)
-            margin = WORTH_A_WORKER * (len(workers) - 1) + STREAMING_DOUBT * streams
-            exchanging = forecast.stages["sampling"] * (method_of(placement[denoiser]) == TOKENS)
-            self._scores[key] = forecast.seconds * (1 + margin) + TOKENS_DOUBT * exchanging
+            denoiser = self._workload.denoiser
+            forecast = self._forecast(placement)
+            used = {name for workers in key for name in workers}
+            margin = WORTH_A_WORKER * (len(used) - 1)
+            if any(fit.streamed_bytes for (_, module), fit in forecast.fits.items() if module == denoiser):
+                margin += STREAMING_PENALTY
+            score = forecast.seconds * (1 + margin)
+            if method_of(placement[denoiser]) == TOKENS:
+                score += TOKENS_PENALTY * forecast.stages["sampling"]
+            self._scores[key] = score
         return self._scores[key]
 
     def allows(self, placement: Placement) -> bool:
-        def allowed(module: str, seats: Seats) -> bool:
-            pin = self._pins.get(module)
-            if method_of(seats) == TOKENS and not all(self._forecast.devices[name].exchanges for name in seats):
-                return False
-            if module in self._staying or pin is None:
-                return len(set(seats)) == len(seats)
-            if len(pin) > 1 and module == self._workload.denoiser and len(seats) != len(pin):
-                return False
-            return len(set(seats)) == len(seats) and set(seats) <= set(anyone(pin))
+        return all(self._allows_module(module, workers) for module, workers in placement.items())
 
-        return all(itertools.starmap(allowed, placement.items()))
+    def _allows_module(self, module: str, workers: WorkerNames) -> bool:
+        if len(set(workers)) != len(workers):
+            return False
+        if method_of(workers) == TOKENS and not all(self._forecast.devices[name].exchanges for name in workers):
+            return False
+        pin = self._pins.get(module)
+        if module in self._staying or pin is None:
+            return True
+        if len(pin) > 1 and module == self._workload.denoiser and len(workers) != len(pin):
+            return False
+        return set(workers) <= set(allowed_workers(pin))
 
     def best(self) -> Placement:
-        """The denoiser's seats, called the lead here, are chosen first, since it takes most of the time."""
+        """Try every placement if there are few. Otherwise try the leads in turn, until none that is left can win."""
         leads = self._candidates(self._workload.denoiser)
         others = [module for module in self._workload.modules if module != self._workload.denoiser]
         if len(leads) * math.prod(len(self._candidates(module)) + 1 for module in others) <= EXHAUSTIVE:
@@ -146,97 +180,126 @@ class _Search:
         assert best is not None
         return best
 
-    def _groups(self, module: str) -> Groups:
-        return Groups(self._forecast, module, self._wishes.kept.get(module, ()), partial(self._seconds_on, module))
+    def _split_finder(self, module: str) -> SplitFinder:
+        kept = self._preferences.kept.get(module, ())
+        return SplitFinder(self._forecast, module, kept, partial(self._seconds_on, module))
 
-    def _seconds_on(self, module: str, seats: Seats) -> float:
-        """For comparing a module's own choices, before the others have theirs."""
+    def _can_divide(self, module: str, method: str) -> bool:
+        return method == PICTURES or method in methods_for(self._workload, module)
+
+    def _seconds_on(self, module: str, workers: WorkerNames) -> float:
+        """Score one module's workers before the other modules have theirs, by giving those their likeliest ones."""
         placement = {name: self._staying.get(name) or self._ranked(name)[:1] for name in self._workload.modules}
         if module == self._workload.denoiser:
-            placement |= {name: beside[0] for name in placement if (beside := self._beside(name, seats))}
-        return self.score({**placement, module: seats})
+            placement |= {name: beside[0] for name in placement if (beside := self._beside(name, workers))}
+        return self.score({**placement, module: workers})
 
-    def among(self, module: str, method: str, names: Sequence[str]) -> list[Seats]:
-        """The module on all these workers, in this order."""
+    def among(self, module: str, method: str, names: Sequence[str]) -> list[WorkerNames]:
+        """Divide the module among all these workers, in this order. The list has that split, or is empty."""
         if len(names) == 1:
             return [tuple(names)]
-        able = names and (method == PICTURES or method in methods_for(self._workload, module))
-        return list(filter(None, [self._groups(module).split(method, names, ordered=True)])) if able else []
+        if not names or not self._can_divide(module, method):
+            return []
+        split = self._split_finder(module).split(method, names, ordered=True)
+        return [split] if split else []
 
-    def _find_candidates(self, module: str) -> list[Seats]:
+    def _find_candidates(self, module: str) -> list[WorkerNames]:
+        """Return the single workers and the splits that are worth trying for a module."""
         if module in self._staying:
             return [self._staying[module]]
-        pin, ranked, method = self._pins.get(module), self._ranked(module), self._wishes.methods.get(module)
-        singles: list[Seats] = [(name,) for name in ranked[:SHORTLIST]]
-        if pin and len(pin) > 1 and (named := self._named(module, pin, method)):
-            return named
+        pin = self._pins.get(module)
+        method = self._preferences.methods.get(module)
+        if pin and len(pin) > 1 and (pinned := self._pinned_candidates(module, pin, method)):
+            return pinned
 
-        is_denoiser, groups = module == self._workload.denoiser, self._groups(module)
-        free = is_denoiser and not pin  # one place means one worker for a picture
+        ranked = self._ranked(module)
+        found: list[WorkerNames] = [(name,) for name in ranked[:SHORTLIST]]
         if len(ranked) < 2 or not self._runs[module]:
-            return singles
+            return found
+        finder = self._split_finder(module)
         if method:
-            able = method == PICTURES or method in methods_for(self._workload, module)
-            return (able and groups.best(method, groups.able(method, ranked, forced=True))) or singles
+            if not self._can_divide(module, method):
+                return found
+            return finder.best(method, finder.eligible(method, ranked, forced=True)) or found
 
-        found = list(singles)
-        if free and self._workload.guided:
-            found += itertools.combinations(ranked[:SHORTLIST], 2)
-        if free and TOKENS in methods_for(self._workload, module):
-            found += groups.best(TOKENS, groups.able(TOKENS, ranked, forced=False))
-        if (not pin or len(pin) > 1) and self._is_too_large(module, ranked):
-            found += groups.best(LAYERS, ranked) if LAYERS in methods_for(self._workload, module) else []
+        is_denoiser = module == self._workload.denoiser
+        if is_denoiser and not pin:  # A pin with a single term means one worker for each picture.
+            if self._workload.guided:
+                found += itertools.combinations(ranked[:SHORTLIST], 2)
+            if self._can_divide(module, TOKENS):
+                found += finder.best(TOKENS, finder.eligible(TOKENS, ranked, forced=False))
+        if (not pin or len(pin) > 1) and self._is_too_large(module, ranked) and self._can_divide(module, LAYERS):
+            found += finder.best(LAYERS, ranked)
         if is_denoiser and self._is_batch and not self._workload.steady_state:
-            found += groups.best(PICTURES, ranked)
+            found += finder.best(PICTURES, ranked)
         return found
 
     def _is_too_large(self, module: str, ranked: Sequence[str]) -> bool:
-        """For a worker that would otherwise be a good choice."""
+        """Whether the module is too large for a worker that would otherwise be a good choice."""
         cost = self._forecast.cost(*self._runs[module][0])
         devices = [self._forecast.devices[name] for name in ranked]
-        likely = (*devices[: SHORTLIST if self._is_batch else 1], min(devices, key=lambda d: d.compute_seconds(cost)))
+        likely = devices[:SHORTLIST] if self._is_batch else devices[:1]
+        likely.append(min(devices, key=lambda device: device.compute_seconds(cost)))
         return not all(self._forecast.holds(device, module) for device in likely)
 
-    def _named(self, module: str, pin: Pin, method: str | None) -> list[Seats]:
-        """For a+b+c. All take part in the denoiser. Nothing, where a module may as well go to any one of them."""
-        workload, groups = self._workload, self._groups(module)
-        ordered = all(len(seat) == 1 for seat in pin)
-        shortlists = tuple(self._ranked(module, seat)[: SHORTLIST + len(pin) - 2] for seat in pin)
-        ways = seatings(shortlists) or seatings(pin, 1)
-        halves = len(pin) == 2 and module in workload.stepping and method in (None, GUIDANCE)
-        if halves and (method or module != workload.denoiser):
-            return ways
-        if not (method or module == workload.denoiser):
+    def _pinned_candidates(self, module: str, pin: Pin, method: str | None) -> list[WorkerNames]:
+        """Return the candidates for a pin of several terms, such as a+b+c, in which every term takes part.
+
+        The list is empty for a module other than the denoiser that may as well go to any one of those workers.
+        """
+        workload = self._workload
+        is_denoiser = module == workload.denoiser
+        shortlists = tuple(self._ranked(module, term)[: SHORTLIST + len(pin) - 2] for term in pin)
+        combinations = worker_combinations(shortlists) or worker_combinations(pin, 1)
+        may_halve = len(pin) == 2 and module in workload.stepping and method in (None, GUIDANCE)
+        if may_halve and (method or not is_denoiser):
+            return combinations
+        if not method and not is_denoiser:
             return []
 
-        found: list[Seats] = []
-        able = methods_for(workload, module)
-        methods = [method] if method else [*able, *[PICTURES] * (self._is_batch and not workload.steady_state)]
-        for names in list({frozenset(way): way for way in reversed(ways)}.values())[::-1][: 2 * SHORTLIST]:
-            hold = halves and all(self._forecast.holds(self._forecast.devices[n], module, halved=True) for n in names)
-            if hold and (workload.guided or TOKENS not in able):
-                found.append(names)  # without guidance, the first computes it all
+        possible = methods_for(workload, module)
+        if method:
+            methods = [method] if self._can_divide(module, method) else []
+        elif self._is_batch and not workload.steady_state:
+            methods = [*possible, PICTURES]
+        else:
+            methods = possible
+
+        finder = self._split_finder(module)
+        is_ordered = all(len(term) == 1 for term in pin)
+        # Of the combinations that have the same workers, only the first is kept.
+        distinct = list({frozenset(names): names for names in reversed(combinations)}.values())[::-1]
+        found: list[WorkerNames] = []
+        for names in distinct[: 2 * SHORTLIST]:
+            devices = (self._forecast.devices[name] for name in names)
+            both_hold_it = may_halve and all(self._forecast.holds(device, module, halved=True) for device in devices)
+            if both_hold_it and (workload.guided or TOKENS not in possible):
+                found.append(names)  # Without guidance, the first worker computes everything.
                 if workload.guided or not self._is_batch:
                     continue
             for each in methods:
-                if each in (*able, PICTURES) and len(groups.able(each, names, forced=bool(method))) == len(names):
-                    found += filter(None, [groups.split(each, names, ordered)])
+                all_are_eligible = len(finder.eligible(each, names, forced=bool(method))) == len(names)
+                if all_are_eligible and (split := finder.split(each, names, is_ordered)):
+                    found.append(split)
         return found
 
-    def _rank(self, module: str, names: Seats = ()) -> Seats:
-        names = names or (anyone(self._pins[module]) if module in self._pins else tuple(self._forecast.devices))
+    def _rank(self, module: str, names: WorkerNames = ()) -> WorkerNames:
+        """Sort workers by the module's time on each alone. By default they are all those that its pin allows."""
+        if not names:
+            names = allowed_workers(self._pins[module]) if module in self._pins else tuple(self._forecast.devices)
         return tuple(sorted(names, key=lambda name: (self._alone_seconds(module, self._forecast.devices[name]), name)))
 
-    def _alone_seconds(self, module: str, device: Device) -> float:
-        """A rough figure, for ranking: the module's upload, load and runs with nothing overlapped."""
+    def _alone_seconds(self, module: str, device: DeviceProfile) -> float:
+        """Return a rough time for ranking workers: the module's upload, load and runs, with nothing overlapped."""
         runs = [(phase, run, self._forecast.cost(phase, run)) for phase, run in self._runs[module]]
         if not runs:
             return 0.0
-        seconds = (self._workload.pictures if self._repeats(module) else 1) * sum(
-            phase.calls
-            * (self._forecast.run(device, phase, PartKey((run,)))[0] + device.call_seconds(cost.output_bytes))
-            for phase, run, cost in runs
-        )
+        seconds = 0.0
+        for phase, run, cost in runs:
+            run_seconds, _ = self._forecast.run(device, phase, PartKey((run,)))
+            seconds += phase.calls * (run_seconds + device.call_seconds(cost.output_bytes))
+        if self._repeats(module):
+            seconds *= self._workload.pictures
         if module in device.loaded:
             return seconds
         upload = device.transfer_seconds(device.missing_bytes.get(module, 0))
@@ -246,63 +309,76 @@ class _Search:
         """Whether every picture of a batch runs it."""
         return self._workload.steady_state or any(phase.stage != Stage.TEXT for phase, _ in self._runs[module])
 
-    def _least_seconds(self, lead: Seats) -> float:
-        """No placement with the denoiser there can be quicker."""
-        seconds, devices = 0.0, [self._forecast.devices[name] for name in lead]
+    def _least_seconds(self, lead: WorkerNames) -> float:
+        """Return a lower bound on the time of any placement with this lead."""
+        seconds = 0.0
+        devices = [self._forecast.devices[name] for name in lead]
         for phase, run in self._runs[self._workload.denoiser]:
             halved = phase.guided and len(lead) > 1
             times = [device.compute_seconds(self._forecast.cost(phase, run, halved)) for device in devices]
-            together = 1 / sum(1 / each for each in times)
-            seconds += phase.calls * (together if isinstance(lead, Split) else max(times[: 1 + halved]))
+            if isinstance(lead, ModuleSplit):
+                call_seconds = 1 / sum(1 / each for each in times)
+            else:
+                call_seconds = max(times[:2]) if halved else times[0]
+            seconds += phase.calls * call_seconds
         return self._workload.pictures * seconds
 
-    def _beside(self, module: str, lead: Seats) -> list[Seats]:
-        """The module on the denoiser's workers, as far as its pin allows."""
-        method, pin, stepping = method_of(lead), self._pins.get(module), module in self._workload.stepping
-        if module in self._staying or module in self._wishes.methods or (stepping and pin and len(pin) == 2):
-            return [lead] if method == PICTURES and pin and set(lead) <= set(anyone(pin)) else []
-        if stepping and not isinstance(lead, Split):
+    def _beside(self, module: str, lead: WorkerNames) -> list[WorkerNames]:
+        """Return the ways to put the module on the denoiser's workers, as far as its pin allows."""
+        method = method_of(lead)
+        pin = self._pins.get(module)
+        stepping = module in self._workload.stepping
+        if module in self._staying or module in self._preferences.methods or (stepping and pin and len(pin) == 2):
+            return [lead] if method == PICTURES and pin and set(lead) <= set(allowed_workers(pin)) else []
+        if stepping and not isinstance(lead, ModuleSplit):
             return [lead] if not pin else []
-        names = [name for name in lead if not pin or name in anyone(pin)]
+        names = [name for name in lead if not pin or name in allowed_workers(pin)]
         in_turn = method == PICTURES or (method == LAYERS and self._is_batch and not stepping)
-        shared: list[Seats] = [Split(names)] if in_turn and len(names) > 1 and self._repeats(module) else []
+        shared: list[WorkerNames] = [ModuleSplit(names)] if in_turn and len(names) > 1 and self._repeats(module) else []
         return [*shared, *((name,) for name in names[:SHORTLIST])]
 
-    def _choices(self, lead: Seats) -> dict[str, list[Seats]]:
-        """Beside the denoiser comes first, so that it wins a tie."""
+    def _choices(self, lead: WorkerNames) -> dict[str, list[WorkerNames]]:
+        """Return the choices for each other module. Those beside the denoiser come first, so that they win a tie."""
         choices = {}
         for module in self._workload.modules:
-            if module != self._workload.denoiser:
-                found = [*self._beside(module, lead), *self._candidates(module)]
-                if method_of(lead) == LAYERS and module not in self._staying and not self._pins.get(module):
-                    found += self.among(module, LAYERS, lead) if module in self._workload.stepping else []
-                choices[module] = list(dict.fromkeys(found))
+            if module == self._workload.denoiser:
+                continue
+            found = [*self._beside(module, lead), *self._candidates(module)]
+            is_free = module not in self._staying and not self._pins.get(module)
+            if is_free and method_of(lead) == LAYERS and module in self._workload.stepping:
+                found += self.among(module, LAYERS, lead)
+            choices[module] = list(dict.fromkeys(found))
         return choices
 
-    def _all(self, lead: Seats) -> Iterable[Placement]:
+    def _all(self, lead: WorkerNames) -> Iterable[Placement]:
         choices = self._choices(lead)
         for chosen in itertools.product(*choices.values()):
             yield {self._workload.denoiser: lead, **dict(zip(choices, chosen, strict=True))}
 
-    def _descend(self, lead: Seats) -> Placement:
-        """Move one module at a time while that helps."""
+    def _descend(self, lead: WorkerNames) -> Placement:
+        """Improve a placement by coordinate descent: move one module at a time, for as long as that helps."""
         choices = self._choices(lead)
-        best = {self._workload.denoiser: lead, **{module: seats[0] for module, seats in choices.items()}}
+        best = {self._workload.denoiser: lead, **{module: workers[0] for module, workers in choices.items()}}
         while True:
             start = best
             for module, each in choices.items():
-                best = min((best, *({**best, module: seats} for seats in each)), key=self.score)
+                best = min((best, *({**best, module: workers} for workers in each)), key=self.score)
             if best is start:
                 return best
 
     def describe(self, placement: Placement) -> Plan:
-        denoiser, placement = self._workload.denoiser, {module: placement[module] for module in self._workload.modules}
-        forecast, memory = self._forecast(placement), self._forecast.memory(placement)
+        denoiser = self._workload.denoiser
+        placement = {module: placement[module] for module in self._workload.modules}
+        forecast = self._forecast(placement)
+        memory = self._forecast.memory(placement)
         leads = sorted(self._candidates(denoiser), key=partial(self._seconds_on, denoiser), reverse=True)
-        rivals = {method_of(lead): lead for lead in leads}
+        rivals = {method_of(lead): lead for lead in leads}  # The quickest of each method comes last, and so is kept.
         rivals.pop(method_of(placement[denoiser]), None)
         others = [self._descend(lead) for lead in rivals.values()] if any(map(method_of, leads)) else []
         reasons = tuple(explain(self._forecast, placement, set(self._pins), others))
         if forecast.seconds >= UNFIT_SECONDS:
             return Plan(placement, reasons, memory=memory)
         return Plan(placement, reasons, forecast.seconds, forecast.stages, memory)
+
+
+Wishes = SplitPreferences  # MOVED

@@ -1,24 +1,44 @@
-"""How several workers divide a module."""
+"""How several workers divide a module, and how a batch's pictures share them.
+
+| Method | Also known as | Each worker has |
+| --- | --- | --- |
+| `guidance` | CFG parallel | the whole module, and one half of classifier-free guidance |
+| `layers` | pipeline parallel | a range of the module's blocks |
+| `tokens` | sequence parallel | the whole module, and a share of the tokens |
+| `pictures`, `tiles` | data parallel | the whole module, and some of the pictures or tiles |
+"""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
 from typing import Any, Self
 
-AUTO, GUIDANCE, LAYERS, TOKENS = "auto", "guidance", "layers", "tokens"
-PICTURES = "pictures"  # each worker draws some of a batch. `--split` does not take it
-TILES = "tiles"  # the same, for the tiles of one picture
+from sdnet.runs import Workload
+
+AUTO = "auto"
+GUIDANCE = "guidance"
+LAYERS = "layers"
+TOKENS = "tokens"
+# The user cannot ask for these two. They appear in plans and reports.
+PICTURES = "pictures"
+TILES = "tiles"
+
 MOST_WORKERS = 16  # for one module of one picture
+MOST_CALLS_IN_FLIGHT = 14  # A worker queues at most 16 calls for one coordinator.
 
-Seats = tuple[str, ...]  # one worker, two for the guidance halves, or a Split
+# The workers of one module: a single name, two names for the guidance halves, or a `ModuleSplit`.
+WorkerNames = tuple[str, ...]
+Placement = Mapping[str, WorkerNames]  # by module
 
 
-class Split(tuple[str, ...]):
-    """Workers' names, as in any placement, with the method and each one's share.
+class ModuleSplit(tuple[str, ...]):
+    """The names of the workers that divide a module, with the method and each worker's share.
 
-    Shares are proportions, so that they serve a module's graphs at every size. For layers they count the blocks of the
-    largest one. Layers are `crowded` where whole steps keep the chips busy, so guidance halves need not go apart.
+    Shares are proportions, so that they serve a module's graphs at every size. For layers, they count the blocks of the
+    largest graph. A split by layers is `crowded` if whole steps already keep its processors busy, so that the guidance
+    halves need not be sent separately.
     """
 
     method: str
@@ -29,7 +49,8 @@ class Split(tuple[str, ...]):
         cls, workers: Iterable[str], method: str = PICTURES, shares: Iterable[int] = (), crowded: bool = False
     ) -> Self:
         split = super().__new__(cls, workers)
-        split.method, split.shares = method, tuple(map(int, shares)) or (1,) * len(split)
+        split.method = method
+        split.shares = tuple(map(int, shares)) or (1,) * len(split)
         split.crowded = crowded
         return split
 
@@ -38,7 +59,7 @@ class Split(tuple[str, ...]):
         return *self, self.method, self.shares, self.crowded
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Split) and self._identity == other._identity
+        return isinstance(other, ModuleSplit) and self._identity == other._identity
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -47,21 +68,26 @@ class Split(tuple[str, ...]):
         return hash(self._identity)
 
     def __repr__(self) -> str:
-        return f"Split({tuple(self)}, {self.method!r}, {self.shares}{', crowded=True' * self.crowded})"
+        crowded = ", crowded=True" if self.crowded else ""
+        return f"ModuleSplit({tuple(self)}, {self.method!r}, {self.shares}{crowded})"
 
 
-def method_of(seats: Seats) -> str:
-    """Empty for one worker."""
-    return seats.method if isinstance(seats, Split) else GUIDANCE if len(seats) == 2 else ""
+def method_of(workers: WorkerNames) -> str:
+    """Return the method that divides the module, or an empty string if one worker has all of it."""
+    if isinstance(workers, ModuleSplit):
+        return workers.method
+    return GUIDANCE if len(workers) == 2 else ""
 
 
-def renamed(seats: Seats, names: Iterable[str]) -> Seats:
-    """The same division, among other workers."""
-    return Split(names, seats.method, seats.shares, seats.crowded) if isinstance(seats, Split) else tuple(names)
+def with_workers(workers: WorkerNames, names: Iterable[str]) -> WorkerNames:
+    """Return the same division of a module among other workers."""
+    if isinstance(workers, ModuleSplit):
+        return ModuleSplit(names, workers.method, workers.shares, workers.crowded)
+    return tuple(names)
 
 
 def bounds(length: int, shares: Sequence[float]) -> list[int]:
-    """Where each share of `length` begins, and the end. None is empty, as far as the length goes."""
+    """Return where each share of `length` begins, and then the end. No share is empty, if the length allows that."""
     cuts = [0]
     for index, total in enumerate(accumulate(shares), 1):
         wanted = min(round(length * total / sum(shares)), length - len(shares) + index)
@@ -77,29 +103,69 @@ def tokens_text(shares: Sequence[int], index: int) -> str:
     return f"{shares[index] / sum(shares):.0%} of the tokens"
 
 
-def parts_in_words(seats: Seats) -> dict[str, str]:
-    """What each worker has of a module. Empty where one has all of it."""
-    if not isinstance(seats, Split):
-        return dict.fromkeys(seats, "one guidance half") if len(seats) == 2 else {}
-    if seats.method == LAYERS:
-        cuts = list(accumulate(seats.shares, initial=0))
-        return {name: blocks_text(cuts[index], cuts[index + 1], cuts[-1]) for index, name in enumerate(seats)}
-    if seats.method == TOKENS:
-        return {name: tokens_text(seats.shares, index) for index, name in enumerate(seats)}
-    return dict.fromkeys(seats, "tiles" if seats.method == TILES else "whole pictures")
+def parts_in_words(workers: WorkerNames) -> dict[str, str]:
+    """Say what each worker has of a module. The result is empty if one worker has all of it."""
+    if not isinstance(workers, ModuleSplit):
+        return dict.fromkeys(workers, "one guidance half") if len(workers) == 2 else {}
+    if workers.method == LAYERS:
+        cuts = list(accumulate(workers.shares, initial=0))
+        return {name: blocks_text(cuts[index], cuts[index + 1], cuts[-1]) for index, name in enumerate(workers)}
+    if workers.method == TOKENS:
+        return {name: tokens_text(workers.shares, index) for index, name in enumerate(workers)}
+    return dict.fromkeys(workers, "tiles" if workers.method == TILES else "whole pictures")
 
 
-def held_in_words(module: str, seats: Seats, worker: str) -> str:
-    return f"{module} ({parts_in_words(seats)[worker]})" if len(seats) > 1 else module
+def held_in_words(module: str, workers: WorkerNames, worker: str) -> str:
+    return f"{module} ({parts_in_words(workers)[worker]})" if len(workers) > 1 else module
 
 
-def placed_in_words(module: str, seats: Seats) -> str:
-    return f"{module} on {'+'.join(seats)}" + (f" by {seats.method}" if isinstance(seats, Split) else "")
+def placed_in_words(module: str, workers: WorkerNames) -> str:
+    where = f"{module} on {'+'.join(workers)}"
+    return f"{where} by {workers.method}" if isinstance(workers, ModuleSplit) else where
 
 
-def splits_report(placement: Mapping[str, Seats]) -> dict[str, Any]:
+def splits_report(placement: Placement) -> dict[str, Any]:
+    """Return the value of `splits` in the JSON reports."""
     return {
-        module: {"method": method_of(seats), "parts": parts_in_words(seats)}
-        for module, seats in placement.items()
-        if len(seats) > 1
+        module: {"method": method_of(workers), "parts": parts_in_words(workers)}
+        for module, workers in placement.items()
+        if len(workers) > 1
     }
+
+
+def _most_pictures_in_flight(workload: Workload) -> int:
+    return MOST_CALLS_IN_FLIGHT // (2 if workload.guided else 1)
+
+
+def pipeline_depth(workload: Workload, workers: WorkerNames) -> int:
+    """Return how many pictures at once keep a denoiser's workers busy.
+
+    A split by layers needs one for each worker, and one more whose activations are on the network.
+    """
+    if method_of(workers) == LAYERS:
+        return min(len(workers) + 1, _most_pictures_in_flight(workload))
+    return len(workers) if method_of(workers) == PICTURES else 1
+
+
+def placement_of_picture(placement: Placement, number: int) -> Placement:
+    """Return the placement of one picture of a batch. Workers that share a module by pictures take it in turn."""
+    return {
+        module: (workers[number % len(workers)],) if method_of(workers) == PICTURES else workers
+        for module, workers in placement.items()
+    }
+
+
+def in_flight(workload: Workload, placement: Placement) -> list[Placement]:
+    """Return a placement for each of the pictures that are drawn at once."""
+    workers = placement[workload.denoiser]
+    count = min(pipeline_depth(workload, workers), workload.pictures)
+    if method_of(workers) == LAYERS and not workload.steady_state:
+        # The rounds are made equal, since a last round with too few pictures would leave workers idle.
+        rounds = workload.pictures // count
+        count = min(math.ceil(workload.pictures / rounds), _most_pictures_in_flight(workload))
+    return [placement_of_picture(placement, number) for number in range(count)]
+
+
+Seats = WorkerNames  # MOVED
+Split = ModuleSplit  # MOVED
+renamed = with_workers  # MOVED

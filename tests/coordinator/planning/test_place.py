@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.planning.place import by_public_name, parse_place
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Flag, SdnetError
 
 
 @pytest.mark.parametrize(
@@ -39,6 +39,8 @@ def test_any_text_is_read_or_refused(text):
         place = parse_place(text)
     except SdnetError as error:
         assert "--place" in str(error)
+        assert (error.problem.field, error.problem.cause[0]) == ("place", Flag("place"))
+        assert "--" not in error.problem.remedy
     else:
         assert all(len(places) <= 16 and all(places) for places in (place.default, *place.modules.values()))
 

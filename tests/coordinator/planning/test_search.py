@@ -5,16 +5,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sdnet.planning.cuts import PartKey
-from sdnet.planning.device import Fit
+from sdnet.planning.device import MemoryFit
 from sdnet.planning.forecast import Forecaster
+from sdnet.planning.parts import PartKey
 from sdnet.planning.search import WORTH_A_WORKER, plan, replan
 from sdnet_proto.sizes import GIB, KIB
 from support.invented import device, workload
 
 
 def where(chosen):
-    return {module: "+".join(seats) for module, seats in chosen.placement.items()}
+    return {module: "+".join(workers) for module, workers in chosen.placement.items()}
 
 
 SAME_CARD = {"processor": "desk/card"}
@@ -128,24 +128,17 @@ def test_what_is_left_of_a_picture():
     assert steps(workload(pictures=3).after(45)) == [(15, 1)]
 
 
-def test_a_worker_that_is_too_old_for_one_module_still_runs_the_others():
-    devices = [device("old", 20, lacks={"unet": frozenset({"op:Rotate"})}), device("new", 1)]
-    chosen = plan(workload(), devices)
-    assert where(chosen) == {"clip": "old", "unet": "new", "vae": "old"}
-    assert "old cannot run unet: it lacks op:Rotate; upgrade sdnet on that worker" in chosen.reasons
-
-
 def test_a_workers_own_forecast_overrules_the_rough_one():
     asked, fast, slow = workload(guided=False), device("fast", 2), device("slow", 1)
     assert where(plan(asked, [fast, slow]))["unet"] == "fast"
     [(phase, _)] = asked.runs_of("unet")
-    streaming = replace(fast, fits={PartKey(phase.runs): Fit(GIB // 2, GIB // 2, streamed_bytes=2 * GIB)})
+    streaming = replace(fast, fits={PartKey(phase.runs): MemoryFit(GIB // 2, GIB // 2, streamed_bytes=2 * GIB)})
     assert where(plan(asked, [streaming, slow]))["unet"] == "fast+slow"
 
 
 class TestAfterALoss:
     def moved(self, spares, placement, asked=None, pins=None):
-        placement = {module: tuple(seats.split("+")) for module, seats in placement.items()}
+        placement = {module: tuple(workers.split("+")) for module, workers in placement.items()}
         return where(replan(asked or workload(), spares, placement, "gone", "same", pins or {}))
 
     def test_a_warm_spare_is_preferred_and_nothing_else_moves(self):
@@ -208,8 +201,8 @@ def test_another_device_never_slows_the_picture(cluster, extra, controlnets):
 @given(clusters(64), st.data())
 def test_pins_always_hold(cluster, data):
     asked, names = workload(2), [each.name for each in cluster]
-    seat = st.lists(st.sampled_from(names), min_size=1, unique=True).map(tuple)
-    pins = data.draw(st.dictionaries(st.sampled_from(asked.modules), st.tuples(seat)))
+    term = st.lists(st.sampled_from(names), min_size=1, unique=True).map(tuple)
+    pins = data.draw(st.dictionaries(st.sampled_from(asked.modules), st.tuples(term)))
     chosen = plan(asked, cluster, pins)
     assert tuple(chosen.placement) == asked.modules
     assert all(

@@ -7,16 +7,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sdnet.planning.balancing import Balancer
-from sdnet.planning.batches import in_flight
-from sdnet.planning.cuts import cut
-from sdnet.planning.device import Fit
+from sdnet.planning.balancing import TokenBalancer
+from sdnet.planning.device import MemoryFit
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.groups import check_method
-from sdnet.planning.pins import seatings
-from sdnet.planning.search import Wishes, plan, replan
-from sdnet.planning.splits import LAYERS, PICTURES, TOKENS, Split, method_of
-from sdnet_proto.errors import SdnetError
+from sdnet.planning.parts import cut
+from sdnet.planning.place import worker_combinations
+from sdnet.planning.search import SplitPreferences, plan, replan
+from sdnet.planning.splits import LAYERS, PICTURES, TOKENS, ModuleSplit, in_flight, method_of
+from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.sizes import GIB
 from support.invented import MBIT, device, transformer, workload
 
@@ -55,7 +54,12 @@ CASES = {
     "nor a shared channel": (KLEIN, phones(4, 2, hub=100), "", 1),
     "cards outrun a cable": (KLEIN, phones(2, 100), "", 1),
     "one slow link is left out": (KLEIN, [*phones(2), device("far", 0.6, mbit=10)], TOKENS, 2),
-    "an older worker takes none": (KLEIN, [*phones(2), device("old", 0.4, exchanges=False)], TOKENS, 2),
+    "a worker that is kept from tokens takes none": (
+        KLEIN,
+        [*phones(2), device("resting", 0.4, exchanges=False)],
+        TOKENS,
+        2,
+    ),
     "slow ones pool their memory, though streaming adds little": (Z_IMAGE, phones(3, 0.05, gib=2.6), LAYERS, 3),
     "halves need no exchange": (transformer(guided=True), phones(2, mbit=50), "guidance", 2),
     "small devices pool their memory": (Z_IMAGE, phones(3, 2, gib=2.5), LAYERS, 3),
@@ -68,14 +72,14 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_the_method_and_the_number_of_workers(case):
     asked, devices, method, count = CASES[case]
-    seats = plan(asked, devices).placement["unet"]
-    assert (method_of(seats), len(seats)) == (method, count)
+    workers = plan(asked, devices).placement["unet"]
+    assert (method_of(workers), len(workers)) == (method, count)
 
 
 def test_named_workers_all_take_part_and_two_that_hold_the_model_take_halves():
     def chosen(asked, devices, method=None):
-        wishes = Wishes({"unet": method} if method else {})
-        return plan(asked, devices, named(each.name for each in devices), wishes).placement["unet"]
+        preferences = SplitPreferences({"unet": method} if method else {})
+        return plan(asked, devices, named(each.name for each in devices), preferences).placement["unet"]
 
     assert chosen(transformer(guided=True), phones(2, 0.01)) == chosen(workload(), phones(2)) == ("a", "b")
     assert chosen(workload(), phones(2, 5, gib=1.2)).method == LAYERS
@@ -87,7 +91,7 @@ def test_named_workers_all_take_part_and_two_that_hold_the_model_take_halves():
 @pytest.mark.parametrize(("pictures", "halves"), [(1, {0, 1}), (2, {0, 1}), (8, {None})])
 def test_guidance_halves_go_apart_only_where_other_pictures_would_leave_layers_idle(pictures, halves):
     asked = replace(workload(), pictures=pictures)
-    placement = plan(asked, phones(2), named("ab"), Wishes({"unet": LAYERS})).placement
+    placement = plan(asked, phones(2), named("ab"), SplitPreferences({"unet": LAYERS})).placement
     [(phase, _)] = asked.runs_of("unet")
     assert {part.half for part in cut(phase, placement)} == halves
 
@@ -95,8 +99,11 @@ def test_guidance_halves_go_apart_only_where_other_pictures_would_leave_layers_i
 def test_a_method_that_cannot_be_is_refused_with_those_that_can():
     with pytest.raises(SdnetError, match=r"not a transformer; use --split guidance or layers or auto"):
         check_method(workload(), TOKENS)
-    with pytest.raises(SdnetError, match=r"--cfg-scale 1; use --split layers or tokens or auto"):
+    with pytest.raises(SdnetError, match=r"--cfg-scale 1; use --split layers or tokens or auto") as caught:
         check_method(KLEIN, "guidance")
+    problem = caught.value.problem
+    assert (problem.field, problem.remedy) == ("split", "use layers or tokens or auto")
+    assert [part for part in problem.cause if "--" in str(part)] == [Flag("split"), Flag("cfg_scale")]
 
 
 def test_shares_follow_speed_and_memory():
@@ -105,7 +112,7 @@ def test_shares_follow_speed_and_memory():
 
     def layers(gib):
         devices = [device("a", 2, gib=gib), device("b", 1, gib=8)]
-        chosen = plan(replace(Z_IMAGE, pictures=50), devices, named("ab"), Wishes({"unet": LAYERS}))
+        chosen = plan(replace(Z_IMAGE, pictures=50), devices, named("ab"), SplitPreferences({"unet": LAYERS}))
         assert not any("unet streams" in reason for reason in chosen.reasons)
         return chosen.placement["unet"].shares[0] / 34
 
@@ -114,7 +121,7 @@ def test_shares_follow_speed_and_memory():
 
 def test_layers_stay_where_they_are_for_a_small_gain():
     devices, batch = phones(3, 2, gib=3), replace(Z_IMAGE, pictures=1000)
-    before = Split("cab", LAYERS, (12, 11, 11))
+    before = ModuleSplit("cab", LAYERS, (12, 11, 11))
     drifted = [replace(devices[0], share=0.93), *devices[1:]]
     assert plan(batch, holding(drifted, before)).placement["unet"] == before
     hot = [replace(devices[0], share=0.4), *devices[1:]]
@@ -126,7 +133,7 @@ def test_a_worker_that_says_that_it_would_stream_gets_fewer_blocks():
     first = plan(Z_IMAGE, devices, named("abc"))
     [(phase, _)] = Z_IMAGE.runs_of("unet")
     key = cut(phase, first.placement)[0].key
-    told = [replace(devices[0], fits={key: Fit(2 * GIB, GIB, streamed_bytes=GIB // 2)}), *devices[1:]]
+    told = [replace(devices[0], fits={key: MemoryFit(2 * GIB, GIB, streamed_bytes=GIB // 2)}), *devices[1:]]
     second = plan(Z_IMAGE, told, named("abc"))
     assert second.placement["unet"].shares[0] < first.placement["unet"].shares[0]
     assert not any("unet streams" in reason for reason in second.reasons)
@@ -153,8 +160,8 @@ def test_reasons_give_the_parts_and_the_other_methods():
 
 def test_layers_multiply_the_rate_of_a_batch_and_not_the_speed_of_a_picture():
     def gain(asked):
-        forecast, split = Forecaster(asked, phones(2, mbit=200)), Split("ab", LAYERS, (13, 12))
-        one, two = ({"clip": ("a",), "unet": seats, "vae": Split(seats)} for seats in (("a",), split))
+        forecast, split = Forecaster(asked, phones(2, mbit=200)), ModuleSplit("ab", LAYERS, (13, 12))
+        one, two = ({"clip": ("a",), "unet": workers, "vae": ModuleSplit(workers)} for workers in (("a",), split))
         return forecast(one).stages["sampling"] / forecast(two).stages["sampling"]
 
     assert gain(transformer()) < 1 and 1.8 < gain(transformer(pictures=8)) < 2
@@ -163,20 +170,20 @@ def test_layers_multiply_the_rate_of_a_batch_and_not_the_speed_of_a_picture():
 
 @pytest.mark.parametrize(("pictures", "at_once"), [(1, 1), (3, 3), (8, 4), (9, 3), (1000, 4)])
 def test_a_batch_by_layers_ends_with_a_full_round(pictures, at_once):
-    placement = {"unet": Split("ab", LAYERS), "vae": Split("ab")}
+    placement = {"unet": ModuleSplit("ab", LAYERS), "vae": ModuleSplit("ab")}
     flying = in_flight(transformer(pictures=pictures), placement)
     assert [each["vae"] for each in flying] == [("ab"[n % 2],) for n in range(at_once)]
 
 
 class TestAfterALoss:
-    OLD = Split(("a", "gone", "c"), LAYERS, (12, 11, 11))
+    OLD = ModuleSplit(("a", "gone", "c"), LAYERS, (12, 11, 11))
 
     def moved(self, devices, old=OLD, asked=Z_IMAGE):
         placement = {"clip": ("a",), "unet": old, "vae": ("a",)}
         return replan(asked.after(1), devices, placement, "gone", "same", {}).placement["unet"]
 
     def test_a_spare_takes_the_lost_layers(self):
-        assert self.moved(holding(phones(3, 2, gib=2.5, kernels="same"), self.OLD)) == Split(
+        assert self.moved(holding(phones(3, 2, gib=2.5, kernels="same"), self.OLD)) == ModuleSplit(
             "abc", LAYERS, (12, 11, 11)
         )
 
@@ -188,34 +195,34 @@ class TestAfterALoss:
 
     def test_the_rest_divide_the_tokens(self):
         a, _, c = phones(3)
-        assert self.moved([a, c], Split(self.OLD, TOKENS), KLEIN) == Split("ac", TOKENS, (32, 32))
+        assert self.moved([a, c], ModuleSplit(self.OLD, TOKENS), KLEIN) == ModuleSplit("ac", TOKENS, (32, 32))
 
 
 class TestBalancing:
-    EVEN = Split("ab", TOKENS, (32, 32))
+    EVEN = ModuleSplit("ab", TOKENS, (32, 32))
 
     def test_a_hot_phone_gets_fewer_tokens_at_once(self):
-        assert Balancer().better(self.EVEN, [10, 20], 20.5, 3, True).shares == (43, 21)
+        assert TokenBalancer().better(self.EVEN, [10, 20], 20.5, 3, True).shares == (43, 21)
 
     def test_a_small_difference_must_show_twice_and_noise_never_counts(self):
-        balancer = Balancer()
+        balancer = TokenBalancer()
         assert [balancer.better(self.EVEN, [10, 12.5], 13, 3, True) for _ in range(2)] == [
             None,
-            Split("ab", TOKENS, (36, 28)),
+            ModuleSplit("ab", TOKENS, (36, 28)),
         ]
         assert not any(balancer.better(self.EVEN, [10, 10.8], 11, 30, True) for _ in range(5))
 
     def test_a_change_must_pay_for_itself(self):
-        assert Balancer().better(self.EVEN, [0.1, 0.2], 0.21, 3, True) is None
+        assert TokenBalancer().better(self.EVEN, [0.1, 0.2], 0.21, 3, True) is None
 
     def test_a_link_that_costs_more_than_it_brings_ends_a_split_that_nobody_asked_for(self):
-        assert Balancer().better(self.EVEN, [11, 10], 40, 3, True) == ("b",)
-        assert Balancer().better(self.EVEN, [11, 10], 40, 3, False) is None
+        assert TokenBalancer().better(self.EVEN, [11, 10], 40, 3, True) == ("b",)
+        assert TokenBalancer().better(self.EVEN, [11, 10], 40, 3, False) is None
 
 
-def test_seats_that_cannot_be_filled_are_seen_at_once():
+def test_a_pin_that_cannot_be_satisfied_is_seen_at_once():
     names = tuple(map(str, range(15)))
-    assert not seatings((names,) * 16) and len(set(seatings((names,) * 15, 1)[0])) == 15
+    assert not worker_combinations((names,) * 16) and len(set(worker_combinations((names,) * 15, 1)[0])) == 15
 
 
 devices = st.builds(

@@ -1,7 +1,8 @@
-"""Cuts a transformer's graph along its tokens, with the same result.
+"""Sequence parallel, or `--split tokens`: cuts a transformer's graph along its tokens, with the same result.
 
-Whatever works row by row is computed for a worker's own rows. Where an operation needs all rows of such a value, as
-attention does of its keys, the workers send each other theirs. What runs once a job, each computes in full.
+Each token is a row of a value. A worker computes the operations that work row by row for its own rows only. Where an
+operation needs all rows, as attention does of its keys and values, the workers send each other theirs (an all-gather).
+Every worker computes in full the nodes that run only once for a job.
 """
 
 from __future__ import annotations
@@ -17,13 +18,13 @@ from sdnet_proto import ops
 from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.graph import Builder, Graph, Node, Value, per_step
 from sdnet_proto.operation import Lowered
-from sdnet_proto.program import Part, Program
+from sdnet_proto.program import OutputPart, Program
 from sdnet_proto.transformer_ops import Headroom
 
 WORTH_CUTTING = 0.5  # the share of a step's arithmetic that must be divided
 
 
-class Stretch(NamedTuple):
+class RowRange(NamedTuple):
     """Some rows of a sequence of `length`, which is divided among the workers in proportion to their shares."""
 
     length: int
@@ -31,40 +32,49 @@ class Stretch(NamedTuple):
     stop: int
 
 
-Layout = tuple[Stretch, ...]  # where the rows of a value came from
-Form = tuple[int, bool]  # a node's position, and whether it is the worker's own rows or else all of them
+RowLayout = tuple[RowRange, ...]  # It says where the rows of a value came from.
+# A node's position, with True for the worker's own rows of its value, or False for all rows.
+ValueForm = tuple[int, bool]
 
 
-class Round(NamedTuple):
-    """The work from one exchange to the next, over all workers."""
+class ExchangeRound(NamedTuple):
+    """The work from one exchange to the next, summed over all workers."""
 
     lead_flops: int  # until the first value is sent
     flops: int
     elements: int  # that are sent
 
 
-def _owners(layout: Layout, shares: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """Each run of rows that one worker has: the worker, and the run's start and stop in the value."""
+def _owners(layout: RowLayout, shares: Sequence[int]) -> Iterator[tuple[int, int, int]]:
+    """For each run of rows that one worker has, yield that worker and the run's start and stop within the value."""
     top = 0
     for length, start, stop in layout:
         for worker, (low, high) in enumerate(pairwise(bounds(length, shares))):
-            if (count := min(high, stop) - max(low, start)) > 0:
-                yield worker, top, (top := top + count)
+            count = min(high, stop) - max(low, start)
+            if count > 0:
+                yield worker, top, top + count
+                top += count
 
 
-def _window(layout: Layout, start: int, count: int) -> Layout:
-    kept: list[Stretch] = []
+def _window(layout: RowLayout, start: int, count: int) -> RowLayout:
+    """Return the layout of `count` rows of a value, from the row `start`."""
+    kept: list[RowRange] = []
     for each in layout:
-        low, high = max(each.start, each.start + start), min(each.stop, each.start + start + count)
+        low = max(each.start, each.start + start)
+        high = min(each.stop, each.start + start + count)
         start -= each.stop - each.start
         if low < high:
-            kept.append(Stretch(each.length, low, high))
+            kept.append(RowRange(each.length, low, high))
     return tuple(kept)
 
 
 def _by_rows(graph: Graph, node: Node) -> list[bool] | None:
-    """For each input, whether a row of the result reads its same row, or else all. None if it does neither."""
-    op, shapes = node.op, [graph.nodes[source].shape for source in node.inputs]
+    """Say for each input whether a row of the result reads only the same row of it (True) or all of it (False).
+
+    The result is None for an operation that cannot be computed row by row.
+    """
+    op = node.op
+    shapes = [graph.nodes[source].shape for source in node.inputs]
     match op:
         case _ if node.shape.h == 1:
             return None
@@ -76,18 +86,23 @@ def _by_rows(graph: Graph, node: Node) -> list[bool] | None:
             return [True]
         case _ if isinstance(op, Lowered) or not op.can_start(1):
             return None
+    # Any other operation is asked which rows it would read to compute the second row alone.
     banded, spans = op.band(shapes, [weight.shape for weight in node.weights], (1, 2))
     reads = [span == (1, 2) and shape.h == node.shape.h for span, shape in zip(spans, shapes, strict=True)]
     whole = [span == (0, shape.h) for span, shape in zip(spans, shapes, strict=True)]
     return reads if banded == op and any(reads) and all(map(bool.__or__, reads, whole)) else None
 
 
-class Tokens:
-    """What is divided and what is exchanged, for any shares. It must not keep the graph alive."""
+class TokenAnalysis:
+    """Records which values of a graph are divided and which are exchanged, whatever the shares are.
+
+    It is cached under a weak reference to the graph, so it must not refer to the graph itself.
+    """
 
     def __init__(self, graph: Graph) -> None:
-        self._nodes, self._outputs = graph.nodes, graph.outputs
-        self._layouts: dict[int, Layout] = {}  # of the values that are divided
+        self._nodes = graph.nodes
+        self._outputs = graph.outputs
+        self._layouts: dict[int, RowLayout] = {}  # of the values that are divided
         self._row_inputs: dict[int, list[bool]] = {}
         changes = per_step(graph.nodes)
         for position, node in enumerate(graph.nodes):
@@ -98,10 +113,12 @@ class Tokens:
         self._exchanged = [position for position, own in forms if not own and self._is_exchanged(position)]
         self._order, levels = self._ordered(forms)
         self.rounds = [self._round(graph, list(own)) for _, own in groupby(self._order, levels.__getitem__)]
-        step_flops = sum(graph.node_flops(graph.nodes[at]) for at in {at for at, _ in forms} if changes[at])
+        needed = {position for position, _ in forms}
+        step_flops = sum(graph.node_flops(graph.nodes[position]) for position in needed if changes[position])
         self.worth_cutting = sum(each.flops for each in self.rounds) > WORTH_CUTTING * step_flops
 
     def _divide(self, graph: Graph, position: int, node: Node) -> None:
+        """Give the node a layout, if it reads divided rows or is the first arithmetic on a sequence."""
         if isinstance(node.op, ops.Rows):
             if any(source in self._layouts for source in node.inputs):
                 stacked = sum(map(self._layout, node.inputs), ())
@@ -112,17 +129,17 @@ class Tokens:
                 self._layouts[position] = self._layout(divided[0] if divided else position)
                 self._row_inputs[position] = reads
 
-    def _layout(self, position: int) -> Layout:
+    def _layout(self, position: int) -> RowLayout:
         rows = self._nodes[position].shape.h
-        return self._layouts.get(position) or (Stretch(rows, 0, rows),)
+        return self._layouts.get(position) or (RowRange(rows, 0, rows),)
 
     def _is_exchanged(self, position: int) -> bool:
-        """Stacks and copies are made from whole values, so that what every worker has anyway does not travel."""
+        """Stacks and repeats are rebuilt from whole values, so that rows which every worker has do not travel."""
         node = self._nodes[position]
         stacks = isinstance(node.op, ops.Rows) and node.shape.h == sum(self._nodes[i].shape.h for i in node.inputs)
         return position in self._layouts and not stacks and not isinstance(node.op, ops.Repeat)
 
-    def _reads(self, form: Form) -> list[Form]:
+    def _reads(self, form: ValueForm) -> list[ValueForm]:
         position, own = form
         node = self._nodes[position]
         if not own:
@@ -134,8 +151,8 @@ class Tokens:
             for source, by_row in zip(node.inputs, self._row_inputs[position], strict=True)
         ]
 
-    def _needed(self, wanted: Sequence[Form]) -> list[Form]:
-        """With all that they read, each after what it reads."""
+    def _needed(self, wanted: Sequence[ValueForm]) -> list[ValueForm]:
+        """Return the wanted values and all that they depend on, in an order in which they can be computed."""
         found, waiting = set(wanted), list(wanted)
         while waiting:
             new = set(self._reads(waiting.pop())) - found
@@ -143,9 +160,12 @@ class Tokens:
             waiting += new
         return sorted(found, key=lambda form: (form[0], not form[1]))
 
-    def _ordered(self, forms: Sequence[Form]) -> tuple[list[Form], dict[Form, int]]:
-        """After each exchange comes what the next one sends, and then all that need not wait for it."""
-        levels: dict[Form, int] = {}  # how many exchanges lie before it
+    def _ordered(self, forms: Sequence[ValueForm]) -> tuple[list[ValueForm], dict[ValueForm, int]]:
+        """Order the values so that sending overlaps computing, and count the exchanges that come before each.
+
+        After each exchange comes the work for the next values to be sent. All other work follows, while those travel.
+        """
+        levels: dict[ValueForm, int] = {}
         for form in forms:
             exchanged = not form[1] and self._is_exchanged(form[0])
             levels[form] = max(map(levels.__getitem__, self._reads(form)), default=0) + exchanged
@@ -156,24 +176,29 @@ class Tokens:
                     urgency[read] = min(urgency[form], urgency.get(read, len(forms)))
         return sorted(forms, key=lambda form: (levels[form], urgency.get(form, len(forms)))), levels
 
-    def _round(self, graph: Graph, forms: Sequence[Form]) -> Round:
+    def _round(self, graph: Graph, forms: Sequence[ValueForm]) -> ExchangeRound:
         own = [position for position, is_own in forms if is_own]
         done = list(accumulate((graph.node_flops(self._nodes[position]) for position in own), initial=0))
         sent = [index for index, position in enumerate(own) if position in self._exchanged]
         elements = sum(self._nodes[own[index]].shape.size for index in sent)
-        return Round(done[sent[0] + 1] if sent else done[-1], done[-1], elements)
+        return ExchangeRound(done[sent[0] + 1] if sent else done[-1], done[-1], elements)
 
     def workers(self, shares: Sequence[int]) -> list[int]:
-        """Those that get any rows. The first always takes part, since it gives the outputs."""
+        """Return the workers that get any rows. The first always takes part, since it gives the outputs."""
         layouts = {self._layouts[position] for position in self._exchanged}
         return sorted({0, *(worker for layout in layouts for worker, _, _ in _owners(layout, shares))})
 
     def share(self, shares: Sequence[int], worker: int) -> Graph:
-        writer, outputs = _ShareWriter(self._nodes, shares, worker), {}
-        b, made = writer.builder, dict[Form, Value | None]()  # None where the worker has no rows
+        """Build one worker's graph."""
+        writer = _ShareWriter(self._nodes, shares, worker)
+        b = writer.builder
+        made: dict[ValueForm, Value | None] = {}  # A value is None if the worker has no rows of it.
+        outputs = {}
         for form in self._order:
-            (position, own), reads = form, self._reads(form)
-            node, inputs = self._nodes[position], [made[read] for read in reads]
+            position, own = form
+            node = self._nodes[position]
+            reads = self._reads(form)
+            inputs = [made[read] for read in reads]
             b.module = node.module
             if not own and self._is_exchanged(position):
                 made[form] = writer.gathered(position, self._layouts[position], inputs[0])
@@ -192,10 +217,11 @@ class Tokens:
             if own and position in self._exchanged and (value := made[form]):
                 outputs[_exchange_name(position, worker)] = b.apply(Send(), value)
 
-        for name, position in self._outputs.items() if worker == 0 else ():
-            value = made[position, False]
-            assert value
-            outputs[name] = value
+        if worker == 0:
+            for name, position in self._outputs.items():
+                value = made[position, False]
+                assert value
+                outputs[name] = value
         return _pruned(b.finish(**outputs))
 
 
@@ -204,17 +230,19 @@ def _exchange_name(position: int, worker: int) -> str:
 
 
 class _ShareWriter:
-    """One worker's rows of a value are kept together, in their order."""
+    """Adds the nodes that cut and gather rows. A worker's own rows of a value form one tensor, in their order."""
 
     def __init__(self, nodes: Sequence[Node], shares: Sequence[int], worker: int) -> None:
         self.builder = Builder("")
-        self._nodes, self._shares, self._worker = nodes, shares, worker
-        self._taken: dict[tuple[Form, Layout], Value | None] = {}
+        self._nodes = nodes
+        self._shares = shares
+        self._worker = worker
+        self._taken: dict[tuple[ValueForm, RowLayout], Value | None] = {}
 
-    def rows(self, layout: Layout) -> list[tuple[int, int]]:
+    def rows(self, layout: RowLayout) -> list[tuple[int, int]]:
         return [(start, stop) for worker, start, stop in _owners(layout, self._shares) if worker == self._worker]
 
-    def own_rows(self, value: Value | None, form: Form, layout: Layout) -> Value | None:
+    def own_rows(self, value: Value | None, form: ValueForm, layout: RowLayout) -> Value | None:
         if form[1] or value is None:
             return value
         if (form, layout) not in self._taken:
@@ -222,16 +250,23 @@ class _ShareWriter:
             self._taken[form, layout] = self.builder.stack(*parts) if parts else None
         return self._taken[form, layout]
 
-    def window(self, parts: Sequence[Value | None], layout: Layout, op: ops.Rows) -> Value | None:
+    def window(self, parts: Sequence[Value | None], layout: RowLayout, op: ops.Rows) -> Value | None:
         def before(row: int) -> int:
             return sum(max(0, min(stop, row) - start) for start, stop in self.rows(layout))
 
-        start, stop, present = before(op.start), before(op.start + op.count), list(filter(None, parts))
-        return self.builder.rows(self.builder.stack(*present), start, stop - start) if start < stop else None
+        start, stop = before(op.start), before(op.start + op.count)
+        if start >= stop:
+            return None
+        return self.builder.rows(self.builder.stack(*filter(None, parts)), start, stop - start)
 
-    def gathered(self, position: int, layout: Layout, own: Value | None) -> Value:
-        b, shape, runs = self.builder, self._nodes[position].shape, list(_owners(layout, self._shares))
-        pieces, used, parts = {self._worker: own} if own else {}, dict[int, int](), []
+    def gathered(self, position: int, layout: RowLayout, own: Value | None) -> Value:
+        """Return the whole value, from this worker's rows and those that it receives from the others."""
+        b = self.builder
+        shape = self._nodes[position].shape
+        runs = list(_owners(layout, self._shares))
+        pieces = {self._worker: own} if own else {}
+        used: dict[int, int] = {}  # by worker, the rows of its piece that have been placed
+        parts = []
         for worker, start, stop in runs:
             if worker not in pieces:
                 rows = sum(high - low for owner, low, high in runs if owner == worker)
@@ -242,19 +277,19 @@ class _ShareWriter:
 
 
 def _pruned(graph: Graph) -> Graph:
-    """So that a worker is not sent what only the first one's outputs need."""
-    program = Program(graph.nodes, {name: [Part(position)] for name, position in graph.outputs.items()}).pruned()
+    """Remove the nodes that no output needs, so that only the first worker is sent what the results depend on."""
+    program = Program(graph.nodes, {name: [OutputPart(position)] for name, position in graph.outputs.items()}).pruned()
     return Graph(tuple(program.nodes), {name: part.position for name, [part] in program.outputs.items()})
 
 
-_tokens: WeakKeyDictionary[Graph, Tokens] = WeakKeyDictionary()
+_tokens: WeakKeyDictionary[Graph, TokenAnalysis] = WeakKeyDictionary()
 
 
-def tokens_of(graph: Graph) -> Tokens:
+def tokens_of(graph: Graph) -> TokenAnalysis:
     if graph not in _tokens:
-        _tokens[graph] = Tokens(graph)
+        _tokens[graph] = TokenAnalysis(graph)
     return _tokens[graph]
 
 
-def token_share(whole: Blueprint, shares: tuple[int, ...], worker: int) -> Graph:
+def token_share_graph(whole: Blueprint, shares: tuple[int, ...], worker: int) -> Graph:
     return tokens_of(graph_of(whole)).share(shares, worker)

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.cluster.step import result_of, summed, supplies
-from sdnet.planning.cuts import blueprint_of, cut
-from sdnet.planning.splits import LAYERS, TOKENS, Split, bounds
-from sdnet.planning.tokens import tokens_of
+from sdnet.planning.parts import blueprint_of, cut
+from sdnet.planning.sequence_parallel import tokens_of
+from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, bounds
 from sdnet.runs import Blueprint, Phase, Run, Stage, graph_of
 from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.evaluate import evaluate
@@ -78,12 +78,12 @@ def by_parts(phase, placement, inputs):
 
 
 shares = st.lists(st.integers(1, 9), min_size=2, max_size=6)
-layers = shares.map(lambda each: Split("abcdef"[: len(each)], LAYERS, each))
-seats = st.lists(st.sampled_from("abc"), min_size=1, max_size=2, unique=True).map(tuple) | layers
+layers = shares.map(lambda each: ModuleSplit("abcdef"[: len(each)], LAYERS, each))
+worker_names = st.lists(st.sampled_from("abc"), min_size=1, max_size=2, unique=True).map(tuple) | layers
 graphs = st.builds(Blueprint, st.sampled_from([random_graph, random_transformer]), st.tuples(st.integers(0, 1 << 20)))
 
 
-@given(phases(), st.lists(seats, min_size=5, max_size=5))
+@given(phases(), st.lists(worker_names, min_size=5, max_size=5))
 def test_any_placement_of_any_tree_of_runs_gives_the_same_result(phase, chosen):
     result = by_parts(phase, {f"m{number}": each for number, each in enumerate(chosen)}, INPUTS)
     np.testing.assert_allclose(result["y"], uncut(phase, phase.runs[0]), atol=1e-5)
@@ -145,7 +145,7 @@ def test_shares_are_in_proportion_and_not_empty(length, shares):
 def test_published_transformers_trade_their_keys_and_values_and_nothing_else(name, megabytes, attentions):
     [(phase, run)] = invented.transformer(name, side=1024).runs_of("unet")
     whole = graph_of(run.blueprint)
-    first, second = (graph_of(blueprint_of(part)) for part in cut(phase, {"unet": Split("ab", TOKENS)}))
+    first, second = (graph_of(blueprint_of(part)) for part in cut(phase, {"unet": ModuleSplit("ab", TOKENS)}))
     assert sum(2 * second.output_shapes[each].size for each in second.sent) == pytest.approx(1e6 * megabytes, rel=0.03)
     assert first.received == second.sent and len(tokens_of(whole).rounds) == attentions + 2
     assert first.flops == pytest.approx(whole.flops / 2, rel=0.01)
@@ -153,14 +153,14 @@ def test_published_transformers_trade_their_keys_and_values_and_nothing_else(nam
 
 def test_work_that_needs_no_keys_comes_between_sending_and_receiving_them():
     [(phase, _)] = invented.transformer("klein").runs_of("unet")
-    graph = graph_of(blueprint_of(cut(phase, {"unet": Split("ab", TOKENS)})[0]))
+    graph = graph_of(blueprint_of(cut(phase, {"unet": ModuleSplit("ab", TOKENS)})[0]))
     *_, before, last = (at for at, node in enumerate(graph.nodes) if isinstance(node.op, Attention))
     sent = min(graph.outputs[name] for name in graph.sent if graph.outputs[name] > before)
     block, hidden = (sum(map(graph.node_flops, graph.nodes[start:last])) for start in (before, sent))
     assert hidden > 0.55 * block
 
 
-def test_runs_on_one_seat_share_a_graph():
+def test_runs_on_one_worker_share_a_graph():
     runs = (Run("unet", None), *(Run(f"controlnet{number}", None, "unet") for number in (1, 2, 3)))
 
     def outline(guided, **placement):
