@@ -42,12 +42,12 @@ class NextRun(NamedTuple):
 
 @dataclass
 class Chain:
-    sequels: list[NextRun] = field(default_factory=list)
+    next_runs: list[NextRun] = field(default_factory=list)
     given: dict[str, np.ndarray] = field(default_factory=dict)  # by `given_name`; they travel as frames
     finished: list[Tensors] = field(default_factory=list)  # the outputs that a crashed process had reported
 
     def encode(self, into: Message) -> None:
-        for terms, inputs in self.sequels:
+        for terms, inputs in self.next_runs:
             next_run = into.add(inputs=inputs)
             for op, arguments, number in terms:
                 next_run.terms.add(op=op, arguments=arguments, number=number)
@@ -57,11 +57,11 @@ class Chain:
 
         The outputs of the last run are returned, and those of the others go to `report`.
         """
-        last_use = {value: index for index, each in enumerate(self.sequels) for value in _read_by(each)}
+        last_use = {value: index for index, each in enumerate(self.next_runs) for value in _read_by(each)}
         values: dict[int, np.ndarray | np.float32] = {}
         changed: dict[str, np.ndarray] = {}
         count = 0
-        for index, (terms, inputs) in enumerate(self.sequels):
+        for index, (terms, inputs) in enumerate(self.next_runs):
             outputs = self.finished[index] if index < len(self.finished) else run(changed)
             for name in sorted(outputs):
                 for item in widened(outputs[name]):
@@ -92,16 +92,16 @@ def _read_by(next_run: NextRun) -> list[int]:
     return [*operands, *next_run.inputs.values()]
 
 
-def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[str, tuple[int, ...]]]:
+def decode_chain(next_runs: Iterable[Message], graph: Graph) -> tuple[Chain, dict[str, tuple[int, ...]]]:
     """The checked chain, and the shapes of the given tensors that must follow it."""
     chain = Chain()
     given = {}
     size = term_count = 0
     items = [(1, *shape[1:]) for _, shape in sorted(graph.output_shapes.items()) for _ in range(shape[0])]
     shapes: list[tuple[int, ...]] = []
-    for next_run in sequels:
+    for next_run in next_runs:
         term_count += len(next_run.terms)
-        if len(chain.sequels) == MAX_NEXT_RUNS or term_count > MAX_TERMS:
+        if len(chain.next_runs) == MAX_NEXT_RUNS or term_count > MAX_TERMS:
             raise ProtocolError(f"a chain may have {MAX_NEXT_RUNS} further runs and {MAX_TERMS} terms")
         start = len(shapes)
         terms = [(term.op, tuple(term.arguments[:]), term.number) for term in next_run.terms]
@@ -118,7 +118,7 @@ def decode_chain(sequels: Iterable[Message], graph: Graph) -> tuple[Chain, dict[
             op = graph.inputs.get(name)
             if op is None or op.lifetime != "step" or value >= len(shapes) or shapes[value] != tuple(op.dims):
                 raise ProtocolError(f"a chain cannot feed its value {value} to the input {name[:MAX_NAME]!r}")
-        chain.sequels.append(NextRun(terms, inputs))
+        chain.next_runs.append(NextRun(terms, inputs))
     if any(op.lifetime == "late" or name in given for name, op in graph.inputs.items()):
         raise ProtocolError("a graph with late inputs, or with inputs named like given tensors, cannot run in a chain")
     return chain, given

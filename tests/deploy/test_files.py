@@ -40,7 +40,8 @@ def needs(program):
 
 def parse(words):
     parser = argparse.ArgumentParser(allow_abbrev=False)
-    import_module(COMMANDS[words[0]][0]).add_arguments(parser)
+    command = COMMANDS[words[0]]
+    getattr(import_module(command.module), command.add_arguments)(parser)
     return parser.parse_args(words[1:])
 
 

@@ -11,14 +11,14 @@ from sdnet_proto.wire import messages
 from support.small_graphs import SHAPE, X, affine, sum_of_lifetimes
 
 
-def received(sequels, graph):
+def received(next_runs, graph):
     call = messages.Call()
-    Chain(sequels).encode(call.sequels)
-    return decode_chain(call.sequels, graph)
+    Chain(next_runs).encode(call.next_runs)
+    return decode_chain(call.next_runs, graph)
 
 
 @pytest.mark.parametrize(
-    ("sequels", "why"),
+    ("next_runs", "why"),
     [
         ([NextRun([("power", (0, 0), 0)], {})], "malformed"),
         ([NextRun([("add", (0, 1), 0)], {})], "malformed"),
@@ -33,9 +33,9 @@ def received(sequels, graph):
         ([NextRun([("number", (), 1)] * (MAX_TERMS + 1), {})], "may have"),
     ],
 )
-def test_a_malformed_chain_is_refused(sequels, why):
+def test_a_malformed_chain_is_refused(next_runs, why):
     with pytest.raises(ProtocolError, match=why):
-        received(sequels, affine(1))
+        received(next_runs, affine(1))
 
 
 def test_only_a_steps_inputs_may_change():
@@ -56,9 +56,9 @@ TERMS = st.one_of(
 
 @settings(max_examples=300)
 @given(st.lists(st.builds(NextRun, st.lists(TERMS, max_size=3), st.fixed_dictionaries({"x": VALUES})), max_size=3))
-def test_a_chain_that_is_accepted_feeds_only_right_shapes(sequels):
+def test_a_chain_that_is_accepted_feeds_only_right_shapes(next_runs):
     try:
-        chain, shapes = received(sequels, affine(1))
+        chain, shapes = received(next_runs, affine(1))
     except ProtocolError:
         return
     chain.given, fed, reported = {name: np.ones(shape, np.float16) for name, shape in shapes.items()}, [], []
@@ -68,7 +68,7 @@ def test_a_chain_that_is_accepted_feeds_only_right_shapes(sequels):
         return {"y": X}
 
     chain.follow(run, reported.append)
-    assert len(fed) == len(reported) + 1 == len(sequels) + 1
+    assert len(fed) == len(reported) + 1 == len(next_runs) + 1
     assert all((x.shape, x.dtype) == (SHAPE, np.float32) for x in fed)
 
 

@@ -14,10 +14,10 @@ from support.workers import wait_until
 LAUNCHES = 5  # of a slow graph, each of which adds 1
 
 
-def adding_x(sequels):
+def adding_x(next_runs):
     """Each run is fed the last one's output, plus X."""
     chain = Chain([NextRun([("given", SHAPE, 0), ("add", (0, 1), 0)], {"x": 2})], {given_name(1): X})
-    chain.sequels += [NextRun([("add", (value, 1), 0)], {"x": value + 1}) for value in range(3, 2 * sequels + 1, 2)]
+    chain.next_runs += [NextRun([("add", (value, 1), 0)], {"x": value + 1}) for value in range(3, 2 * next_runs + 1, 2)]
     return chain
 
 

@@ -192,7 +192,7 @@ class _DeviceServer:
                     self._graphs[handle].files = files
                 case "disable", variant, reason:
                     self._observer.muted = True  # the supervisor has told the user, and repeats this at each start
-                    self._engine.bar(variant, reason)
+                    self._engine.disable(variant, reason)
                     self._observer.muted = False
                 case "careful", careful:
                     self._engine.careful = careful

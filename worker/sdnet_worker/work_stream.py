@@ -149,7 +149,7 @@ class WorkStream(DeviceCaller):
     def serve(self) -> None:
         for request in self._requests:
             self._shared.calls.forget((self._coordinator, self._number))  # its result has evidently arrived
-            self._number = 0 if request.call.sequels else request.call.number
+            self._number = 0 if request.call.next_runs else request.call.number
             match request.WhichOneof("kind"):
                 case "call":
                     self._call(request)
@@ -232,7 +232,7 @@ class WorkStream(DeviceCaller):
 
     def _call(self, request: Message) -> None:
         kind = _ENGINE_METHODS.get(request.call.kind)
-        if kind is None or ((request.frames or request.call.sequels) and kind != "run"):
+        if kind is None or ((request.frames or request.call.next_runs) and kind != "run"):
             raise ProtocolError("the call is of no known kind")
         if kind == "speed":
             self._send(messages.Reply(done={"speed": pack(self._speed())}))
@@ -285,8 +285,8 @@ class WorkStream(DeviceCaller):
             name: op.dims for name, op in inputs.items() if name not in self._job_inputs
         }
         early = [name for name in shapes if inputs[name].lifetime != "late"]
-        if call.sequels:
-            self._chain, of_chain = decode_chain(call.sequels, defined.graph)
+        if call.next_runs:
+            self._chain, of_chain = decode_chain(call.next_runs, defined.graph)
             shapes.update(of_chain)
             early += of_chain
         self._assembler = assembler = Assembler(shapes)

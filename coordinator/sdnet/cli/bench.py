@@ -17,7 +17,7 @@ from sdnet.context import Context
 from sdnet.families import Model, families, load_model
 from sdnet.options import OptionError, Options
 from sdnet.remote import Roster, WorkerClient
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import format_size
 
@@ -72,7 +72,8 @@ def run(args: argparse.Namespace) -> int:
             width=args.size, height=args.size, type=args.type, conv_direct=args.conv_direct, flash_attn=args.flash_attn
         )
     except OptionError as error:
-        raise OptionError(str(error).replace("--width", "--size")) from None
+        cause = (Flag("size") if part == Flag("width") else part for part in error.problem.cause)
+        raise OptionError(*cause, remedy=error.problem.remedy, usage=error.problem.usage) from None
     options = LoadOptions(asked.compute_type, values.per_module(asked.conv_direct), values.per_module(asked.flash_attn))
     model = _model(args.model, asked)
     if (asked.width or 0) % model.defaults.multiple:

@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("models", nargs="*", metavar="MODEL", help="as the list names it")
     add("--all", action="store_true", help="free everything that is listed")
     add("--on", action="append", default=[], metavar="PLACE", help=f"only on this worker, or '{HERE}'")
-    add("--worker", action="append", default=[], metavar="HOST:PORT", help="a worker that discovery cannot find")
+    flags.add_worker_flag(parser)
     add("--json", action="store_true", help="print the list, or what was freed, as JSON")
 
 

@@ -21,7 +21,7 @@ LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer la
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--worker", action="append", default=[], metavar="HOST:PORT", help="a worker that discovery cannot find")
+    flags.add_worker_flag(parser)
     add("--json", action="store_true", help="print the list as JSON")
 
 

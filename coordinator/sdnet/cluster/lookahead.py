@@ -162,7 +162,7 @@ def chain_of(calls: Sequence[DenoiserCall]) -> Chain:
             fed = {name: number_of(value) for name, value in call.inputs.items()}
         except _Unchainable:
             break
-        chain.sequels.append(NextRun(terms, fed))
+        chain.next_runs.append(NextRun(terms, fed))
         chain.given.update(given)
         previous = call
     return chain

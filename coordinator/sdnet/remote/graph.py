@@ -88,7 +88,7 @@ class RemoteGraph:
 
         Pass the job inputs every time. They travel only when `job` is new to the worker, or is None. With `half`,
         outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
-        With a `chain`, there is a further result for each of its sequels.
+        With a `chain`, there is a further result for each of its next runs.
         """
         missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
         if missing:
@@ -210,12 +210,12 @@ class RemoteRun:
         self._cancelled = self._reading = False
         number, new = remote._job_number(job)
         self._call = numbered_call(kind=messages.Call.RUN, handle=remote._handle, job=number, half=half)
-        chain.encode(self._call.sequels)
+        chain.encode(self._call.next_runs)
         self._begin(new)
 
     @property
     def results_left(self) -> int:
-        return len(self._chain.sequels) + 1 - self._results
+        return len(self._chain.next_runs) + 1 - self._results
 
     def _begin(self, brings_job: bool) -> None:
         remote = self._remote

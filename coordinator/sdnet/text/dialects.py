@@ -18,10 +18,6 @@ class Dialect(NamedTuple):
     embedding_prefix: bool = True  # `embedding:name` calls up a textual inversion, and is otherwise text
     simple_loras: bool = False  # a LoRA tag has one weight, and the file is read as `LoraUse.layers_only` says
 
-    @property
-    def first_release(self) -> bool:  # MOVED
-        return self.simple_loras
-
 
 SDNET, A1111, OLD_A1111, SD_CPP, COMFYUI = "sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui"
 PLAIN = "plain"
@@ -51,7 +47,6 @@ _UNSUPPORTED = {
     "NovelAI's weights": re.compile(r"\{\{[^{}|]{1,200}\}\}|(?<![\w.])[0-9.]{1,5}::[^:]{1,200}::"),
 }
 _WEIGHT = re.compile(r":\s{0,8}[0-9.]{1,8}\s{0,8}(?:\)|AND\b)|\bBREAK\b")
-_NEWER_THAN_FIRST_RELEASE = re.compile(r"[#<]|\\[:|]|\bAND\b|embedding:|\s:\s{0,8}[-+.0-9]{1,20}\s*$")
 
 
 def without_comments(text: str, dialect: Dialect) -> str:
@@ -84,11 +79,6 @@ def warn_of_unsupported_syntax(text: str, name: str, model: str) -> None:
         for what, pattern in _UNSUPPORTED.items():
             if found := pattern.search(text):
                 warn(f"{shown(found[0])} is drawn as text, since sdnet does not follow {what}")
-
-
-def meant_otherwise_at_first(*prompts: str) -> bool:
-    """Whether the first release may have read one of these differently."""
-    return any(_NEWER_THAN_FIRST_RELEASE.search(text) or editing.has_edits(text) for text in prompts)
 
 
 name_unfollowed = warn_of_unsupported_syntax  # MOVED

@@ -67,8 +67,7 @@ def named_files(folder: str | os.PathLike[str]) -> dict[str, Path]:
 def existing_folder(folder: str | os.PathLike[str], field: str) -> str | os.PathLike[str]:
     """Check the folder that was given in the option `field`, such as "embd_dir"."""
     if not os.path.isdir(folder):
-        option = Flag(field.removeprefix("--").replace("-", "_"))
-        raise PromptError(option, f" {os.fspath(folder)} is not a folder")
+        raise PromptError(Flag(field), f" {os.fspath(folder)} is not a folder")
     return folder
 
 

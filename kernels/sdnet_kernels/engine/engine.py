@@ -250,7 +250,7 @@ class Engine:
     def trim(self) -> None:
         self._residency.trim()
 
-    def bar(self, variant: str, reason: str) -> None:
+    def disable(self, variant: str, reason: str) -> None:
         """Disables a variant on this device for good. `reason` completes a sentence that begins with "it"."""
         self._choices.disable(variant, reason)
         self._forget_all()

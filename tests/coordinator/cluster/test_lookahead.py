@@ -41,8 +41,8 @@ def followed(name, prediction, length, **changes):
     def predict(call, upcoming):
         if not waiting:
             written, message = chain_of(upcoming(length)), messages.Call()
-            written.encode(message.sequels)
-            chain, shapes = decode_chain(message.sequels, graph)
+            written.encode(message.next_runs)
+            chain, shapes = decode_chain(message.next_runs, graph)
             chain.given = {name: written.given[name] for name in shapes}
             last = chain.follow(lambda changed: {"y": unet(changed.get("x", call.values()["x"]))}, waiting.append)
             waiting.append(last)

@@ -162,7 +162,7 @@ def test_a_device_with_no_kernel_left_says_what_to_do():
     backend, graph = open_backend("cpu"), small_unet()
     engine = Engine(backend)
     for name in {v.name for task in cases(Precision("f32", "f32")).values() for v in backend.variants(task)}:
-        engine.bar(name, "crashed the driver")
+        engine.disable(name, "crashed the driver")
     with pytest.raises(DeviceError, match=r"no working kernel .* crashed the driver.* delete "):
         error_of(engine, graph)
 

@@ -20,7 +20,7 @@ from sdnet.files.sources import Source, open_part
 from sdnet.files.tensors import Tensors, by_name
 from sdnet.networks.arranging import regrouped
 from sdnet.networks.layers import Layers
-from sdnet.networks.transformer import axial_table, grid
+from sdnet.networks.transformer import TOKEN_LAYER, axial_table, grid
 from sdnet.pictures import flattened, to_array
 from sdnet.runs import Blueprint, Phase, Run, Runner, Stage
 from sdnet_proto.graph import Builder, Graph, Value
@@ -190,5 +190,5 @@ def _block(layers: Layers, config: VisionConfig, x: Value, angles: Value) -> Val
 
 
 def _merged(layers: Layers, config: VisionConfig, x: Value) -> Value:
-    x = layers.builder.activation(layers.linear("fc1", x, x.shape.c), "gelu")
-    return layers.linear("fc2", x, config.text_width)
+    x = layers.builder.activation(layers.linear("fc1", x, x.shape.c, rounding=TOKEN_LAYER), "gelu")
+    return layers.linear("fc2", x, config.text_width, rounding=TOKEN_LAYER)
