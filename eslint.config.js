@@ -9,6 +9,7 @@ export default [
     languageOptions: { globals: globals.browser },
     rules: {
       eqeqeq: ["error", "smart"],
+      "no-nested-ternary": "error",
       "no-shadow": "error",
       "no-var": "error",
       "prefer-const": "error",

@@ -1,17 +1,34 @@
-"""`sdnet serve` as a real process."""
+"""`sdnet serve` as a real process, and the queues that earlier servers have stored."""
 
+import hashlib
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import requests
 import webuiapi
 
 from support.workers import KEY, wait_until
+
+
+def install_queue_sample(name, home):
+    """Copy a sample of tests/releases into `home`, as if a server on port 7860 had left it there."""
+    sample = Path(__file__).parents[1] / "releases" / name
+    for part in ("gallery", "models"):
+        shutil.copytree(sample / part, home / part)
+    gallery_hash = hashlib.sha256(bytes(home.resolve() / "gallery")).hexdigest()[:12]
+    [stored] = (sample / "queue").iterdir()
+    folder = shutil.copytree(stored, home / "queue" / f"{gallery_hash}-7860")
+    for job in folder.glob("*/job.json"):
+        text = job.read_text().replace("/tmp/sdnet-sample/home", str(home))
+        job.write_text(text.replace("/tmp/sdnet-sample", str(home)))
+    return SimpleNamespace(sample=sample, folder=folder)
 
 
 class Server:

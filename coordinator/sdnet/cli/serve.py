@@ -10,20 +10,16 @@ from contextlib import closing
 from importlib.util import find_spec
 from pathlib import Path
 
-from sdnet import values
 from sdnet.cli import flags
-from sdnet.options import DEFAULT_MODEL, UPSCALE, Options
+from sdnet.options import DEFAULT_MODEL, FIELDS, UPSCALE, Options, values
 from sdnet_proto.addresses import confined_interface
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.home import home
 from sdnet_proto.sizes import parse_size
 
 MIN_PASSWORD = 8
 _EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn")
-_PER_REQUEST = (
-    *("from", "init-img", "ref-image", "mask", "control-net", "control-image", "ip-adapter-image"),
-    *("seed", "subseed", "batch-count", "vary"),
-)
+_PER_REQUEST = ("from", *(field.flag for field in FIELDS.values() if field.per_request))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,15 +45,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not all(map(find_spec, _EXTRA)):
         raise SdnetError("'sdnet serve' needs the server extra; in sdnet's folder, run: pip install '.[server]'")
-    from sdnet.pipeline.models_folder import ModelsFolder
-    from sdnet.pipeline.naming import with_absolute_paths, with_files_found
+    from sdnet.lookup.files import with_absolute_paths, with_files_found
+    from sdnet.lookup.models_folder import ModelsFolder
     from sdnet.pipeline.pipeline import Pipeline
-    from sdnet.server.app import create_app
+    from sdnet.server.app import HttpServer, create_app, listen
     from sdnet.server.gallery import Gallery
-    from sdnet.server.running import Server, listen
+    from sdnet.server.job_store import JobStore
+    from sdnet.server.service import JobService
     from sdnet.server.settings import Settings
-    from sdnet.server.store import Store
-    from sdnet.server.studio import Studio
 
     port = _read("--port", values.whole(0, 65535), args.port)
     queue_size = _read("--queue-size", values.whole(1, 1000), args.queue_size)
@@ -78,9 +73,8 @@ def run(args: argparse.Namespace) -> int:
         given["model"] = next(iter(ModelsFolder(folder).listing("model").values())) if folder else DEFAULT_MODEL
     base = with_absolute_paths(with_files_found(Options.from_dict(given), complete=False))
     _check_named(base)
-    settings = Settings(
-        base, ModelsFolder(folder, base.main_file, os.fspath(base.vae) if base.vae else None, base), given
-    )
+    vae = os.fspath(base.vae) if base.vae else None
+    settings = Settings(base, ModelsFolder(folder, base.main_file, vae, base), given)
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
     pictures = Path(os.path.expanduser(args.gallery)) if args.gallery else home() / "gallery"
     gallery = Gallery(pictures, private=not args.gallery)
@@ -88,11 +82,11 @@ def run(args: argparse.Namespace) -> int:
     with (
         listen(host, port) as listener,
         Pipeline(**flags.cluster_settings(args)) as pipeline,
-        closing(Store(home() / "queue", pictures, port)) as store,
-        closing(Studio(pipeline, settings, gallery, store, queue_size=queue_size)) as studio,
+        closing(JobStore(home() / "queue", pictures, port)) as store,
+        closing(JobService(pipeline, settings, gallery, store, queue_size=queue_size)) as service,
     ):
-        studio.defaults()  # a bad model or flag ends the command now, rather than each request later
-        app = create_app(studio, credential=credential, max_request_bytes=max_request)
+        service.defaults()  # a bad model or flag ends the command now, rather than each request later
+        app = create_app(service, credential=credential, max_request_bytes=max_request)
         shown = {"0.0.0.0": "localhost", "::": "localhost"}.get(host, f"[{host}]" if ":" in host else host)
         address = f"{'https' if args.tls_cert else 'http'}://{shown}:{listener.getsockname()[1]}"
 
@@ -100,8 +94,8 @@ def run(args: argparse.Namespace) -> int:
             everywhere = ", and on this machine's other addresses" if host in ("0.0.0.0", "::") else ""
             print(f"Serving on {address}{everywhere}. Ctrl-C stops it.", file=sys.stderr, flush=True)
 
-        server = Server(app, studio, announce, args.tls_cert, args.tls_key)
-        studio.restore()
+        server = HttpServer(app, service, announce, args.tls_cert, args.tls_key)
+        service.restore()
         server.run([listener])
     return 0
 
@@ -110,7 +104,7 @@ def _check_named(base: Options) -> None:
     """Only some requests use these, so drawing with the defaults would not find them missing."""
     for name in ("wildcards_dir", "upscalers_dir", "ip_adapter", "clip_vision"):
         if (path := getattr(base, name)) and not os.path.exists(path):
-            raise SdnetError(f"--{name.replace('_', '-')} {path} does not exist")
+            raise SdnetError(Flag(name), f" {path} does not exist")
 
 
 def _read(flag: str, read: values.Reader, value: object) -> int:

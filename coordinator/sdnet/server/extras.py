@@ -10,70 +10,74 @@ import numpy as np
 from fastapi import APIRouter, Request
 
 from sdnet import pictures
-from sdnet.options import UPSCALE, Options
+from sdnet.options import FIELDS, UPSCALE, Options
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.enlargement import scaled
+from sdnet.pipeline.sizes import scaled
 from sdnet.server import inputs
-from sdnet.server.a1111 import TheStudio, address_of, outcome_of, with_pictures
-from sdnet.server.answers import Unfinished, encoded
+from sdnet.server.jobs import EncodedPicture, ServerJob
 from sdnet.server.limits import check_pixels
+from sdnet.server.routing import PartlyDrawn, TheService, address_of, encoded, outcome_of, with_pictures
 from sdnet.server.schemas import Extras, ExtrasBatch, ExtrasSingle
-from sdnet.server.studio import Studio
-from sdnet.server.tickets import Finished, Ticket
+from sdnet.server.service import JobService
 from sdnet_proto.errors import Cancelled, SdnetError
 
 router = APIRouter(tags=["A1111: upscaling"])
 
+# A request has no field for these options, so it takes the server's.
 _FROM_THE_SERVER = (
-    *("type", "conv_direct", "place", "failover", "upscale_tile_size"),
-    *("disable_image_metadata", "embed_inputs"),
+    *(name for name, field in FIELDS.items() if field.in_upscale and field.server_only),
+    "upscale_tile_size",
 )
 
 
 @router.post("/sdapi/v1/extra-single-image")
-async def single(request: ExtrasSingle, connection: Request, studio: TheStudio) -> dict[str, Any]:
+async def single(request: ExtrasSingle, connection: Request, service: TheService) -> dict[str, Any]:
     """Enlarge a picture. With upscaler_1 "None" it comes back as it is."""
-    if not (images := await _enlarged(request, [request.image], connection, studio)):
+    if not (images := await _enlarged(request, [request.image], connection, service)):
         raise Cancelled("the upscale was interrupted")
     return {"image": images[0], "html_info": _described(request)}
 
 
 @router.post("/sdapi/v1/extra-batch-images")
-async def batch(request: ExtrasBatch, connection: Request, studio: TheStudio) -> dict[str, Any]:
+async def batch(request: ExtrasBatch, connection: Request, service: TheService) -> dict[str, Any]:
     """Enlarge several, one after the other. When interrupted, it answers with those that are finished."""
-    images = await _enlarged(request, [each.data for each in request.imageList], connection, studio)
-    cut_short = f"<p>Interrupted after {len(images)} of {len(request.imageList)}.</p>"
-    return {"images": images, "html_info": _described(request) + cut_short * (len(images) < len(request.imageList))}
+    images = await _enlarged(request, [each.data for each in request.imageList], connection, service)
+    info = _described(request)
+    if len(images) < len(request.imageList):
+        info += f"<p>Interrupted after {len(images)} of {len(request.imageList)}.</p>"
+    return {"images": images, "html_info": info}
 
 
-async def _enlarged(request: Extras, sent: list[str], connection: Request, studio: Studio) -> list[str]:
-    studio.scheduler.check_room()
+async def _enlarged(request: Extras, sent: list[str], connection: Request, service: JobService) -> list[str]:
+    service.job_queue.check_room()
     images: list[str] = []
-    for file, jobs in await with_pictures(connection, _jobs, request, sent, studio):
-        drawn: list[Finished] = []
+    for file, jobs in await with_pictures(connection, _jobs, request, sent, service):
+        drawn: list[EncodedPicture] = []
         try:
             for options in jobs:
-                ticket = await with_pictures(connection, _submit, studio, options, connection, bool(images or drawn))
-                outcome = await outcome_of(ticket, connection)
+                queued = await with_pictures(connection, _submit, service, options, connection, bool(images or drawn))
+                outcome = await outcome_of(queued, connection)
                 if outcome.error:
                     raise outcome.error
                 drawn += outcome.pictures
         except Cancelled:
             break
         except SdnetError as error:
-            raise Unfinished(error, images) if images else error from None
+            raise PartlyDrawn(error, images) if images else error from None
         images.append(encoded(await with_pictures(connection, _combined, request, file, drawn)))
     return images
 
 
-def _submit(studio: Studio, options: Options, connection: Request, admitted: bool) -> Ticket:
-    return studio.submit_request(lambda: options, address_of(connection), admitted=admitted)
+def _submit(service: JobService, options: Options, connection: Request, admitted: bool) -> ServerJob:
+    return service.submit_request(lambda: options, address_of(connection), admitted=admitted)
 
 
 def _upscalers(request: Extras) -> list[str]:
     """The second is blended over the first, and without a first there is nothing to do."""
     first, second = (name if name.lower() != "none" else "" for name in (request.upscaler_1, request.upscaler_2))
-    return [first, *[second] * bool(second and request.extras_upscaler_2_visibility)] if first else []
+    if not first:
+        return []
+    return [first, second] if second and request.extras_upscaler_2_visibility else [first]
 
 
 def _factor(request: Extras, size: Size) -> float:
@@ -86,28 +90,29 @@ def _read(file: bytes) -> pictures.Raster:
     return pictures.read_raster(file, "image", max_pixels=inputs.MAX_PIXELS)
 
 
-def _jobs(request: Extras, sent: list[str], studio: Studio) -> list[tuple[bytes, list[Options]]]:
-    """Each file with a job for each upscaler. Whatever is wrong with any of them is raised before one is begun."""
+def _jobs(request: Extras, sent: list[str], service: JobService) -> list[tuple[bytes, list[Options]]]:
+    """Return each file with a job for each upscaler. Any mistake is raised before the first job begins."""
     if restorers := [name for name in ("gfpgan_visibility", "codeformer_visibility") if getattr(request, name)]:
         raise SdnetError(f"sdnet has no face restorers; set {' and '.join(restorers)} to 0")
     if not sent or not all(sent):
         raise SdnetError("the request holds no picture; send each as a file's bytes in base64")
-    models = [studio.library.find("upscaler", name) for name in _upscalers(request)]
+    models = [service.library.find("upscaler", name) for name in _upscalers(request)]
     files = [inputs.decode(text, "image") for text in sent]
-    factors, sizes = [], []
+    factors = []
+    sizes = []
     for file in files:
         size = _read(file).size
         factors.append(_factor(request, size) if models else 1)
         sizes.append(scaled(size, factors[-1]))
         check_pixels(sizes)  # before the next is decoded
-    base = Options(mode=UPSCALE, **{name: getattr(studio.settings.options, name) for name in _FROM_THE_SERVER})
+    base = Options(mode=UPSCALE, **{name: getattr(service.settings.options, name) for name in _FROM_THE_SERVER})
     return [
         (file, [base.updated({"init_img": file, "upscale_model": model, "upscale_scale": factor}) for model in models])
         for file, factor in zip(files, factors, strict=True)
     ]
 
 
-def _combined(request: Extras, file: bytes, drawn: list[Finished]) -> bytes:
+def _combined(request: Extras, file: bytes, drawn: list[EncodedPicture]) -> bytes:
     if not drawn:
         return pictures.encode_picture(_read(file))
     raster = drawn[0].picture.raster

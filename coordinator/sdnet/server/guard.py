@@ -1,4 +1,4 @@
-"""Decides which requests reach the routes: who may ask, from which page, and how much."""
+"""Decides which requests reach the routes: who may ask, from which page, and how much they may send."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import base64
 import hmac
 import ipaddress
 import json
+import time
 from contextlib import suppress
 from typing import Any
 from urllib.parse import urlsplit
@@ -16,9 +17,22 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from sdnet.server.bodies import RETRY, Bodies, Body
+from sdnet.server.messages import page_sentence
+from sdnet_proto.errors import Problem
+from sdnet_proto.sizes import KIB, format_size
 
-OPENAI, LINKS = "/v1/", "/v1/images/files/"
+RETRY = {"Retry-After": "2"}
+SILENT_SECONDS = 15.0
+_LEAST_BYTES = 8 * KIB  # must come in each such time, or a trickle could hold its memory for ever
+# Bodies stay in memory while their jobs wait, so their sum is bounded too: at this many of the largest allowed.
+_BODIES_HELD = 16
+# Each JSON value becomes an object of a hundred bytes or more. Commas and brackets count them without parsing; base64
+# has none, and this allows for prompts made of nothing else.
+_MOST_VALUES = 120_000
+_CLOSE = {"Connection": "close"}
+OPENAI = "/v1/"
+LINKS = "/v1/images/files/"
+PAGE = "/page/"
 _PAGES = ("/", "/docs")
 _POLICY = "default-src 'self'{}; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 _RESPONSE_HEADERS = {
@@ -37,6 +51,83 @@ _ERROR_NAMES = {
 }
 
 
+class Refusal(HTTPException):
+    """An HTTP error whose message names an option, so that the page can word it in its own way."""
+
+    def __init__(self, status: int, problem: Problem) -> None:
+        super().__init__(status, str(problem))
+        self.problem = problem
+
+
+class BodyBudget:
+    """Counts the bytes of all the request bodies that are in memory."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit  # for one body
+        self.held = 0
+
+    def check_size(self, size: int) -> None:
+        if size > self.limit:
+            problem = Problem.of(
+                f"a request may have {format_size(self.limit)}",
+                remedy="send a smaller picture",
+                usage="send a smaller picture, or raise --max-request",
+            )
+            raise Refusal(413, problem)
+
+
+class BoundedBody:
+    """Takes in one request body, within bounds on its size, its number of values and its silence.
+
+    `receive` stands in for ASGI's. Call `release` when the request has been answered.
+    """
+
+    def __init__(self, budget: BodyBudget, receive: Receive, is_json: bool = True) -> None:
+        self._budget = budget
+        self._receive = receive
+        self._is_json = is_json
+        self._size = 0
+        self._values = 0
+        self._whole = False
+        self._renew_deadline()
+
+    def _renew_deadline(self) -> None:
+        self._due_size = self._size + _LEAST_BYTES
+        self._deadline = time.monotonic() + SILENT_SECONDS
+
+    async def receive(self) -> Message:
+        if self._whole:  # the route is waiting to hear whether its client leaves
+            return await self._receive()
+        try:
+            message = await asyncio.wait_for(self._receive(), self._deadline - time.monotonic())
+        except TimeoutError:
+            raise HTTPException(408, f"the request stalled for {SILENT_SECONDS:.0f} s; send it again", _CLOSE) from None
+        self._whole = not message.get("more_body")
+        self._count(message.get("body", b""))
+        return message
+
+    def _count(self, data: bytes) -> None:
+        budget = self._budget
+        self._size += len(data)
+        budget.held += len(data)
+        if self._size >= self._due_size:
+            self._renew_deadline()
+        budget.check_size(self._size)
+        if data and budget.held > budget.limit * _BODIES_HELD:
+            raise HTTPException(503, "busy: too many large requests are waiting; try again shortly", RETRY)
+        if self._is_json:
+            self._values += sum(map(data.count, b",[{"))
+        if self._values > _MOST_VALUES:
+            raise HTTPException(
+                422,
+                f"the request holds over {_MOST_VALUES:,} values; in init_images and elsewhere, "
+                "a picture must be a PNG, JPEG or WebP file in base64, not a list of pixels",
+            )
+
+    def release(self) -> None:
+        self._budget.held -= self._size
+
+
 class AsciiJson(JSONResponse):
     """Requests and file names can hold half of a surrogate pair, which JSON can escape but UTF-8 cannot encode."""
 
@@ -45,15 +136,24 @@ class AsciiJson(JSONResponse):
 
 
 def error_response(
-    status: int, detail: str, headers: dict[str, str] | None = None, name: str = "", *, path: str = ""
+    path: str, status: int, detail: str, headers: dict[str, str] | None = None, *, name: str = "", flag: str = ""
 ) -> JSONResponse:
-    """In the form that the API at `path` has."""
+    """Return an error in the form that the API at `path` has. Only the page is told the `flag` that is at fault."""
     name = name or _ERROR_NAMES.get(status, "bad request")
     if path.startswith(OPENAI):
         kind = "invalid_request_error" if status < 500 else "server_error"
         error = {"message": detail, "type": kind, "param": None, "code": name.replace(" ", "_")}
         return AsciiJson({"error": error}, 400 if status == 422 else status, headers)
-    return AsciiJson({"error": name, "detail": detail}, status, headers)
+    content = {"error": name, "detail": detail}
+    if flag and path.startswith(PAGE):
+        content["field"] = flag
+    return AsciiJson(content, status, headers)
+
+
+def refusal_response(refusal: HTTPException, path: str) -> JSONResponse:
+    problem = refusal.problem if isinstance(refusal, Refusal) else Problem.of(refusal.detail)
+    detail = page_sentence(problem) if path.startswith(PAGE) else str(problem)
+    return error_response(path, refusal.status_code, detail, dict(refusal.headers or {}))
 
 
 def is_loopback(host: str) -> bool:
@@ -66,12 +166,15 @@ class Guard:
     """ASGI middleware. `credential` is USER:PASSWORD; without one, only this machine's own names are served."""
 
     def __init__(self, app: ASGIApp, credential: str | None, max_request_bytes: int) -> None:
-        self._app, self._credential, self._bodies = app, credential, Bodies(max_request_bytes)
+        self._app = app
+        self._credential = credential
+        self._budget = BodyBudget(max_request_bytes)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        body, answering = Body(self._bodies, receive, is_json=scope["path"] != f"{OPENAI}images/edits"), False
+        body = BoundedBody(self._budget, receive, is_json=scope["path"] != f"{OPENAI}images/edits")
+        answering = False
 
         async def hardened_send(message: Message) -> None:
             nonlocal answering
@@ -85,17 +188,14 @@ class Guard:
         try:
             self._check(scope, Headers(scope=scope))
         except HTTPException as refusal:
-            response = error_response(
-                refusal.status_code, refusal.detail, dict(refusal.headers or {}), path=scope["path"]
-            )
+            response = refusal_response(refusal, scope["path"])
             return await response(scope, receive, hardened_send)
         try:
             await self._app(scope, body.receive, hardened_send)
         except asyncio.CancelledError:  # by a server that is stopping, which would log it as a bug
             if not answering:
-                await error_response(503, "the server is stopping", RETRY, path=scope["path"])(
-                    scope, receive, hardened_send
-                )
+                response = refusal_response(HTTPException(503, "the server is stopping", RETRY), scope["path"])
+                await response(scope, receive, hardened_send)
         finally:
             body.release()
 
@@ -111,7 +211,7 @@ class Guard:
         elif not _authorised(headers.get("authorization", ""), self._credential):
             challenge = {"WWW-Authenticate": 'Basic realm="sdnet", charset="UTF-8"'}
             raise HTTPException(401, "give the user and password of this server's --api-auth", challenge)
-        self._bodies.check_size(int(headers.get("content-length") or 0))
+        self._budget.check_size(int(headers.get("content-length") or 0))
 
 
 def _host_name(headers: Headers) -> str:

@@ -9,84 +9,83 @@ from typing import Any
 import psutil
 from fastapi import APIRouter
 
+from sdnet.lookup.models_folder import MODULES, upscaler_names
 from sdnet.options import MAX_CONTROLS, UPSCALERS
-from sdnet.pipeline.models_folder import MODULES, upscaler_names
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.a1111 import TheStudio
-from sdnet.server.inputs import PREPROCESSORS
+from sdnet.server.inputs import ADAPTER_MODULES, PREPROCESSORS
+from sdnet.server.routing import TheService
 from sdnet.server.scripts import PLOT, SD_UPSCALE, ULTIMATE
-from sdnet.server.studio import Studio
-from sdnet.server.units import ADAPTER_MODULES
+from sdnet.server.service import JobService
 from sdnet.text.files import named_files, trained_name
 
 router = APIRouter(tags=["A1111: options and listings"])
 
-Rows = list[dict[str, Any]]
+Listing = list[dict[str, Any]]
 
 
 @router.get("/sdapi/v1/options")
-def get_options(studio: TheStudio) -> dict[str, Any]:
-    return studio.settings.describe()
+def get_options(service: TheService) -> dict[str, Any]:
+    return service.settings.describe()
 
 
 @router.post("/sdapi/v1/options")
-def set_options(options: dict[str, Any], studio: TheStudio) -> None:
-    """Change the defaults for all clients. One that sdnet cannot follow is named in the log."""
-    studio.settings.update(options)
+def set_options(options: dict[str, Any], service: TheService) -> None:
+    """Change the defaults for all clients. An option that sdnet cannot follow is reported in the log."""
+    service.settings.update(options)
 
 
 @router.get("/sdapi/v1/sd-models")
-def models(studio: TheStudio) -> Rows:
+def models(service: TheService) -> Listing:
     return [
         {"title": name, "model_name": name, "hash": None, "sha256": None, "filename": Path(path).name, "config": None}
-        for name, path in studio.library.listing("model").items()
+        for name, path in service.library.listing("model").items()
     ]
 
 
 @router.get("/sdapi/v1/sd-vae")
-def vaes(studio: TheStudio) -> Rows:
-    return [{"model_name": name, "filename": Path(path).name} for name, path in studio.library.listing("VAE").items()]
+def vaes(service: TheService) -> Listing:
+    return [{"model_name": name, "filename": Path(path).name} for name, path in service.library.listing("VAE").items()]
 
 
 @router.get("/sdapi/v1/sd-modules")
-def modules(studio: TheStudio) -> Rows:
+def modules(service: TheService) -> Listing:
     """The VAEs and text encoders that the option forge_additional_modules may name."""
-    listed = (entry for kind in MODULES for entry in studio.library.listing(kind).items())
+    listed = (entry for kind in MODULES for entry in service.library.listing(kind).items())
     return [{"model_name": name, "filename": Path(path).name} for name, path in listed]
 
 
 @router.get("/sdapi/v1/loras")
-def loras(studio: TheStudio) -> Rows:
+def loras(service: TheService) -> Listing:
     return [
         {"name": path.stem, "alias": trained_name(path) or path.stem, "path": name + path.suffix, "metadata": {}}
-        for name, path in _files(studio, "LoRA")
+        for name, path in _files(service, "LoRA")
     ]
 
 
-def _files(studio: Studio, kind: str) -> list[tuple[str, Path]]:
-    return [entry for folder in studio.library.folders(kind) for entry in named_files(folder).items()]
+def _files(service: JobService, kind: str) -> list[tuple[str, Path]]:
+    return [entry for folder in service.library.folders(kind) for entry in named_files(folder).items()]
 
 
 @router.get("/sdapi/v1/embeddings")
-def embeddings(studio: TheStudio) -> dict[str, Any]:
-    return {"loaded": {path.stem: {} for _, path in _files(studio, "embedding")}, "skipped": {}}
+def embeddings(service: TheService) -> dict[str, Any]:
+    return {"loaded": {path.stem: {} for _, path in _files(service, "embedding")}, "skipped": {}}
 
 
 @router.get("/sdapi/v1/samplers")
-def samplers() -> Rows:
+def samplers() -> Listing:
     return [{"name": each.label, "aliases": [each.name, *each.aliases], "options": {}} for each in SAMPLERS.values()]
 
 
 @router.get("/sdapi/v1/schedulers")
-def schedulers() -> Rows:
+def schedulers() -> Listing:
     listed = [{"name": each.name, "label": each.label, "aliases": list(each.aliases)} for each in SCHEDULES.values()]
     return [{"name": "automatic", "label": "Automatic", "aliases": []}, *listed]
 
 
 @router.get("/sdapi/v1/upscalers")
-def upscalers(studio: TheStudio) -> Rows:
-    files = [Path(path).name for path in studio.library.listing("upscaler").values()]
-    names = upscaler_names(studio.library)
+def upscalers(service: TheService) -> Listing:
+    files = [Path(path).name for path in service.library.listing("upscaler").values()]
+    names = upscaler_names(service.library)
     return [
         {
             "name": name,
@@ -100,20 +99,20 @@ def upscalers(studio: TheStudio) -> Rows:
 
 
 @router.get("/sdapi/v1/realesrgan-models")
-def realesrgan_models(studio: TheStudio) -> Rows:
+def realesrgan_models(service: TheService) -> Listing:
     """All the networks, whichever their architecture."""
-    networks = (row for row in upscalers(studio) if row["model_path"])
+    networks = (row for row in upscalers(service) if row["model_path"])
     return [{"name": row["name"], "path": row["model_path"], "scale": row["scale"]} for row in networks]
 
 
 def _scale(file: str | None) -> int:
-    """As its name says, or else A1111's default. Reading every network would make a listing slow."""
+    """Return the scale in the file's name, or else A1111's default. Reading every network would make a listing slow."""
     found = re.search(r"(?<!\d)([1-8])x|x([1-8])(?!\d)", (file or "").lower())
     return int(found[1] or found[2]) if found else 4
 
 
 @router.get("/sdapi/v1/latent-upscale-modes")
-def latent_upscale_modes() -> Rows:
+def latent_upscale_modes() -> Listing:
     return [{"name": name} for name in UPSCALERS if name.startswith("Latent")]
 
 
@@ -125,9 +124,9 @@ def scripts() -> dict[str, list[str]]:
 
 
 @router.get("/sdapi/v1/memory")
-def memory(studio: TheStudio) -> dict[str, Any]:
+def memory(service: TheService) -> dict[str, Any]:
     """`cuda` sums the budgets of all workers, whatever their kind."""
-    host, workers = psutil.virtual_memory(), [each for each in studio.scheduler.snapshot().workers if each.online]
+    host, workers = psutil.virtual_memory(), [each for each in service.job_queue.snapshot().workers if each.online]
     used, total = sum(each.memory_bytes for each in workers), sum(each.budget_bytes for each in workers)
     return {
         "ram": {"free": host.available, "used": host.total - host.available, "total": host.total},
@@ -136,8 +135,8 @@ def memory(studio: TheStudio) -> dict[str, Any]:
 
 
 @router.get("/controlnet/model_list")
-def controlnet_models(studio: TheStudio) -> dict[str, list[str]]:
-    return {"model_list": [*studio.library.listing("ControlNet"), *studio.library.listing("IP-Adapter")]}
+def controlnet_models(service: TheService) -> dict[str, list[str]]:
+    return {"model_list": [*service.library.listing("ControlNet"), *service.library.listing("IP-Adapter")]}
 
 
 @router.get("/controlnet/module_list")
@@ -156,13 +155,13 @@ def controlnet_settings() -> dict[str, int]:
     return {"control_net_unit_count": MAX_CONTROLS, "control_net_max_models_num": MAX_CONTROLS}
 
 
-def absent() -> Rows:
+def absent() -> Listing:
     """sdnet has none of these."""
     return []
 
 
 def nothing_to_do() -> dict[str, Any]:
-    """For clients that expect it. Folders are read at every request, so nothing needs refreshing."""
+    """Some clients expect this route. Folders are read at every request, so nothing needs refreshing."""
     return {}
 
 

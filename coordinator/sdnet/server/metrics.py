@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-if TYPE_CHECKING:
-    from sdnet.farm import Scheduler
-    from sdnet.pipeline.result import Result
+from sdnet.jobs import JobQueue
+from sdnet.pipeline.result import Result
 
-# From a card's hundredth of a second to a phone's minutes.
+# The buckets reach from a card's hundredth of a second to a phone's minutes.
 _SECONDS = (0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300, 1000)
 _WORKER_GAUGES = {
     "online": ("up", "Whether the worker answers."),
@@ -25,8 +23,8 @@ _WORKER_GAUGES = {
 
 
 class Metrics(Collector):
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+    def __init__(self, job_queue: JobQueue) -> None:
+        self._job_queue = job_queue
         self.registry = registry = CollectorRegistry()
         self.jobs = Counter("sdnet_jobs", "Requests to draw, by how they ended.", ["outcome"], registry=registry)
         self._pictures = Counter("sdnet_pictures", "Pictures finished.", registry=registry)
@@ -52,11 +50,11 @@ class Metrics(Collector):
         self._pictures.inc(pictures)
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
-        snapshot = self._scheduler.snapshot()
+        snapshot = self._job_queue.snapshot()
         states = [job.state for job in snapshot.jobs]
         yield GaugeMetricFamily("sdnet_jobs_queued", "Jobs that wait.", states.count("queued"))
         yield GaugeMetricFamily("sdnet_jobs_running", "Jobs being drawn.", states.count("running"))
-        yield GaugeMetricFamily("sdnet_queue_size", "The most jobs that may wait.", self._scheduler.queue_size)
+        yield GaugeMetricFamily("sdnet_queue_size", "The most jobs that may wait.", self._job_queue.queue_size)
         for attribute, (name, meaning) in _WORKER_GAUGES.items():
             gauge = GaugeMetricFamily(f"sdnet_worker_{name}", meaning, labels=["worker", "device"])
             for worker in snapshot.workers:

@@ -16,27 +16,27 @@ from pydantic import ConfigDict, Field
 from starlette.datastructures import UploadFile
 
 from sdnet import pictures
+from sdnet.context import Context
 from sdnet.foreign.fields import HARMLESS, Rule, Translation, unless, warn_unfollowed
 from sdnet.options import MAX_REFERENCES
+from sdnet.options.values import shown
 from sdnet.server import inputs
-from sdnet.server.a1111 import TheStudio, address_of, outcome_of, with_pictures
-from sdnet.server.answers import encoded
 from sdnet.server.gallery import NotFound
 from sdnet.server.guard import LINKS
+from sdnet.server.jobs import EncodedPicture, ServerJob
 from sdnet.server.limits import MAX_PICTURES
-from sdnet.server.remarks import warnings_heard
-from sdnet.server.schemas import Body, Drawing, Img2Img, Txt2Img
-from sdnet.server.studio import Studio
-from sdnet.server.tickets import Finished, Ticket
-from sdnet.values import shown
+from sdnet.server.routing import TheService, address_of, encoded, outcome_of, with_pictures
+from sdnet.server.schemas import ApiBody, DrawingRequest, Img2Img, Txt2Img
+from sdnet.server.service import JobService
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.sizes import MIB
 
 router = APIRouter(tags=["OpenAI"])
 
-LINK_SECONDS, LINK_BYTES = 3600, 256 * MIB
+LINK_SECONDS = 3600
+LINK_BYTES = 256 * MIB
 _THEIR_MODELS = re.compile(r"dall-e|(chat)?gpt-image|$")  # clients send these by default, and get the server's own
-FIELDS: dict[str, Rule] = {
+_OPENAI_FIELDS: dict[str, Rule] = {
     **dict.fromkeys(("user", "moderation", "partial_images"), HARMLESS),
     "quality": unless("auto", "standard"),
     "background": unless("auto", "opaque"),
@@ -45,7 +45,7 @@ FIELDS: dict[str, Rule] = {
 }
 
 
-class Generation(Body):
+class Generation(ApiBody):
     model_config = ConfigDict(extra="allow")
 
     prompt: str
@@ -58,8 +58,8 @@ class Generation(Body):
     stream: bool = False
 
 
-class Links:
-    """The pictures behind `response_format=url`. They are held in memory, and the oldest give way."""
+class PictureLinks:
+    """The pictures behind `response_format=url`. They are held in memory, and the oldest are dropped first."""
 
     def __init__(self) -> None:
         self._files: OrderedDict[str, tuple[float, bytes]] = OrderedDict()
@@ -79,13 +79,13 @@ class Links:
 
 
 @router.get("/v1/models")
-def models(studio: TheStudio) -> dict[str, Any]:
-    return {"object": "list", "data": list(map(_described, studio.library.listing("model")))}
+def models(service: TheService) -> dict[str, Any]:
+    return {"object": "list", "data": list(map(_described, service.library.listing("model")))}
 
 
 @router.get("/v1/models/{name:path}")
-def model(name: str, studio: TheStudio) -> dict[str, Any]:
-    if name not in studio.library.listing("model"):
+def model(name: str, service: TheService) -> dict[str, Any]:
+    if name not in service.library.listing("model"):
         raise NotFound(f"there is no model {shown(name)}; /v1/models lists them")
     return _described(name)
 
@@ -100,13 +100,13 @@ async def link(name: str, connection: Request) -> Response:
 
 
 @router.post("/v1/images/generations")
-async def generations(request: Generation, connection: Request, studio: TheStudio) -> dict[str, Any]:
+async def generations(request: Generation, connection: Request, service: TheService) -> dict[str, Any]:
     """Further fields are txt2img's, such as negative_prompt, steps and seed."""
-    return await _draw(request, [], None, connection, studio)
+    return await _draw(request, [], None, connection, service)
 
 
 @router.post("/v1/images/edits")
-async def edits(connection: Request, studio: TheStudio) -> dict[str, Any]:
+async def edits(connection: Request, service: TheService) -> dict[str, Any]:
     """A multipart form with image, an optional mask whose transparent part is repainted, and the fields above."""
     async with connection.form(max_files=MAX_REFERENCES + 1, max_fields=100) as form:
         files = [(key, await each.read()) for key, each in form.multi_items() if isinstance(each, UploadFile)]
@@ -114,19 +114,19 @@ async def edits(connection: Request, studio: TheStudio) -> dict[str, Any]:
     images = [file for key, file in files if key.partition("[")[0] == "image"]
     if not images:
         raise SdnetError("an edit needs its picture, as the file 'image' of a multipart form")
-    return await _draw(request, images, dict(files).get("mask"), connection, studio)
+    return await _draw(request, images, dict(files).get("mask"), connection, service)
 
 
 async def _draw(
-    request: Generation, images: list[bytes], mask: bytes | None, connection: Request, studio: Studio
+    request: Generation, images: list[bytes], mask: bytes | None, connection: Request, service: JobService
 ) -> dict[str, Any]:
     if request.stream:
         raise SdnetError("sdnet does not stream partial pictures; leave stream out")
-    ticket: Ticket = await with_pictures(connection, _submit, request, images, mask, studio, address_of(connection))
-    outcome = await outcome_of(ticket, connection)
+    queued: ServerJob = await with_pictures(connection, _submit, request, images, mask, service, address_of(connection))
+    outcome = await outcome_of(queued, connection)
     if outcome.error:
         raise outcome.error
-    data = []
+    data: list[dict[str, Any]] = []
     for finished in outcome.pictures:
         file = await to_thread.run_sync(_file, finished, request)
         if request.response_format == "url":
@@ -134,32 +134,33 @@ async def _draw(
             data.append({"url": str(connection.url_for("link", name=name))})
         else:
             data.append({"b64_json": encoded(file)})
-        data[-1] |= {"revised_prompt": finished.picture.prompt, "seed": finished.picture.seed}  # type: ignore[dict-item]
+        data[-1] |= {"revised_prompt": finished.picture.prompt, "seed": finished.picture.seed}
     answer = {"created": int(time.time()), "data": data, "output_format": request.output_format}
-    return answer | {"warnings": ticket.warnings}
+    return answer | {"warnings": service.warnings_of(queued)}
 
 
-def _submit(request: Generation, images: list[bytes], mask: bytes | None, studio: Studio, client: str) -> Ticket:
-    extra, found = dict(request.model_extra or {}), Translation()
-    found.take(FIELDS, {key: extra.pop(key) for key in FIELDS if key in extra})
+def _submit(
+    request: Generation, images: list[bytes], mask: bytes | None, service: JobService, client: str
+) -> ServerJob:
+    extra = dict(request.model_extra or {})
+    found = Translation()
+    found.take(_OPENAI_FIELDS, {key: extra.pop(key) for key in _OPENAI_FIELDS if key in extra})
     fields = extra | {"prompt": request.prompt, "batch_size": request.n}
     if "x" in request.size:
         fields["width"], fields["height"] = request.size.split("x")
     chosen = None if _THEIR_MODELS.match(request.model) else request.model
-    with warnings_heard() as heard:
+    with Context().active():
         warn_unfollowed(found.unfollowed)
-        drawing = _edit(fields, images, mask, studio, chosen) if images else Txt2Img.model_validate(fields)
-    drawing.override_settings.setdefault("sd_model_checkpoint", chosen)
-    ticket = studio.submit(drawing, client)
-    ticket.warnings[:0] = [each for each in map(studio.redacted, heard) if each not in ticket.warnings]
-    return ticket
+        drawing = _edit(fields, images, mask, service, chosen) if images else Txt2Img.model_validate(fields)
+        drawing.override_settings.setdefault("sd_model_checkpoint", chosen)
+        return service.submit(drawing, client)
 
 
 def _edit(
-    fields: dict[str, Any], images: list[bytes], mask: bytes | None, studio: Studio, model: str | None
-) -> Drawing:
+    fields: dict[str, Any], images: list[bytes], mask: bytes | None, service: JobService, model: str | None
+) -> DrawingRequest:
     """With no mask, a model that edits takes the pictures as references, and any other starts from the one."""
-    defaults = studio.model_defaults(studio.settings.overridden({"sd_model_checkpoint": model}))
+    defaults = service.model_defaults(service.settings.overridden({"sd_model_checkpoint": model}))
     if mask is None and defaults.takes_references:
         return Txt2Img.model_validate(fields | {"ref_images": list(map(encoded, images))})
     fields |= {"init_images": [encoded(images[0])], "ref_images": list(map(encoded, images[1:]))}
@@ -168,17 +169,19 @@ def _edit(
     )
     painted = ImageOps.invert(marked.getchannel("A")) if marked.mode == "RGBA" else Image.new("L", (1, 1))
     if painted.getbbox():
-        # Opaque, since the pipeline would keep the hole that marks the place.
+        # The picture is made opaque, since the pipeline would keep the hole that marks the place.
         flat = pictures.read_picture(images[0], "image", max_pixels=inputs.MAX_PIXELS)
-        fields["init_images"], mask = [encoded(pictures.encode_picture(flat))], pictures.encode_picture(painted)
+        fields["init_images"] = [encoded(pictures.encode_picture(flat))]
+        mask = pictures.encode_picture(painted)
     inpainting = {"mask": encoded(mask), "denoising_strength": 1, "inpaint_full_res": False} if mask else {}
     return Img2Img.model_validate({"resize_mode": 1} | inpainting | fields)
 
 
-def _file(finished: Finished, request: Generation) -> bytes:
+def _file(finished: EncodedPicture, request: Generation) -> bytes:
     if request.output_format == "png":
         return finished.png
-    image, file = finished.picture.image, io.BytesIO()
+    image = finished.picture.image
+    file = io.BytesIO()
     image = pictures.flattened(image) if request.output_format == "jpeg" else image
     image.save(file, request.output_format, quality=request.output_compression)
     return file.getvalue()

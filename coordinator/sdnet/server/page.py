@@ -1,86 +1,299 @@
-"""The routes behind the web page. They are not a stable interface, so the OpenAPI page leaves them out."""
+"""The routes behind the web page. They are not a stable interface, so the OpenAPI page leaves them out.
+
+They send errors, warnings and notices already worded for the page, which shows them as they are.
+"""
 
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+import json
+import os
+from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
+from fastapi.responses import FileResponse
+from PIL import Image
+from pydantic import BaseModel, Field
 
 from sdnet import pictures
-from sdnet.options import UPSCALE
+from sdnet.context import Context
+from sdnet.jobs import Busy
+from sdnet.options import FIELDS, SIDES, UPSCALE, UPSCALERS, option_name, values
+from sdnet.options import Field as OptionField
+from sdnet.options.fields import MODEL, PROMPTING, SAMPLING
+from sdnet.pictures.reading import opened
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server import page_form, page_pictures
-from sdnet.server.a1111 import TheStudio, with_pictures
+from sdnet.server.a1111 import describe_parameters
 from sdnet.server.gallery import NotFound
+from sdnet.server.inputs import decode
+from sdnet.server.jobs import ServerJob
+from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, PageJob
+from sdnet.server.page_settings import as_shown, job_of_picture
+from sdnet.server.routing import TheService, with_pictures
 from sdnet.server.schemas import Img2Img, Txt2Img
-from sdnet.server.tickets import Ticket
+from sdnet.server.service import JobService
+from sdnet.server.uploads import MAX_FILES
+from sdnet.text.wildcard_files import WildcardFolder
+from sdnet.text.wildcards import default_folder
 
 router = APIRouter(prefix="/page", include_in_schema=False)
-router.include_router(page_form.router)
-router.include_router(page_pictures.router)
 
 _PROMPT_SHOWN = 300
+MAX_JOBS = 64
+THUMBNAIL_SIDE = 384
+VIEW_SIDE = 2048  # phones cannot show a print's pixels, and need not fetch them
+_NEVER_CHANGES = {"Cache-Control": "private, max-age=31536000, immutable"}
+_NAME = values.text(1000)
 
 
-@router.get("/defaults")
-def defaults(studio: TheStudio, model: str | None = None) -> dict[str, Any]:
-    options = studio.defaults(model)
-    return {
-        "model": studio.library.name_of("model", options.main_file),
-        "width": options.width,
-        "height": options.height,
-        "steps": options.steps,
-        "cfg_scale": options.cfg_scale,
-        "sampler_name": SAMPLERS[str(options.sampling_method)].label,
-        "scheduler": SCHEDULES[str(options.scheduler)].label,
+@router.get("/fields.js")
+def field_table() -> Response:
+    """Send what the page needs of the field table, by flag. It is a module, so the page has it before it starts."""
+    table = {
+        field.flag: {"label": field.label, "kind": field.kind.value, "style": _is_style(field)}
+        for field in FIELDS.values()
     }
+    return Response(f"export const FIELDS = {json.dumps(table)};\n", media_type="text/javascript")
+
+
+def _is_style(field: OptionField) -> bool:
+    """Whether an option makes a picture look as it does, and so goes on when the picture is inpainted or enlarged."""
+    if field.group not in (PROMPTING.title, MODEL.title, SAMPLING.title) or not field.can_vary:
+        return False
+    return not field.per_request and field.name not in (*SIDES, "subseed_strength")
 
 
 @router.get("/state")
-def state(studio: TheStudio) -> dict[str, Any]:
-    failures = (
-        {"id": each.id, "prompt": each.prompt[:_PROMPT_SHOWN], "error": studio.redacted(each.error)}
-        for each in studio.failures()
-    )
+def state(service: TheService) -> dict[str, Any]:
+    failures = [
+        {"id": each.id, "prompt": each.prompt[:_PROMPT_SHOWN], "error": service.for_page(each.problem)}
+        for each in service.failures()
+    ]
     return {
-        "workers": [dataclasses.asdict(worker) for worker in studio.scheduler.snapshot().workers],
-        "jobs": list(map(_describe, studio.tickets())),
-        "failures": list(failures),
-        "notices": [{"id": notice.id, "text": studio.redacted(notice.text)} for notice in studio.notices()],
-        "gallery": studio.gallery.changes,
+        "workers": [dataclasses.asdict(worker) for worker in service.job_queue.snapshot().workers],
+        "jobs": list(map(_describe, service.jobs())),
+        "failures": failures,
+        "notices": [{"id": notice.id, "text": service.redacted(notice.text)} for notice in service.notices()],
+        "gallery": service.gallery.changes,
     }
 
 
-def _describe(ticket: Ticket) -> dict[str, Any]:
-    job, upscaling = ticket.job, ticket.job.options.mode == UPSCALE
-    return (
-        {"id": ticket.id, "prompt": "" if upscaling else job.options.prompt[:_PROMPT_SHOWN], "upscaling": upscaling}
-        | {"state": job.state, "step": job.step, "steps": job.steps, "workers": job.workers}
-        | {"kept": ticket.kept, "pictures": ticket.total, "restored": ticket.restored, "held": job.held}
-    )
+def _describe(queued: ServerJob) -> dict[str, Any]:
+    job = queued.job
+    upscaling = job.options.mode == UPSCALE
+    return {
+        "id": queued.id,
+        "prompt": "" if upscaling else job.options.prompt[:_PROMPT_SHOWN],
+        "upscaling": upscaling,
+        "state": job.state,
+        "step": job.step,
+        "steps": job.steps,
+        "workers": job.workers,
+        "kept": queued.kept,
+        "pictures": queued.total,
+        "restored": queued.restored,
+        "held": job.held,
+    }
 
 
 @router.post("/txt2img")
-async def txt2img(request: Txt2Img, connection: Request, studio: TheStudio) -> dict[str, int]:
-    return {"id": (await with_pictures(connection, studio.submit, request, None)).id}
+async def txt2img(request: Txt2Img, connection: Request, service: TheService) -> dict[str, int]:
+    return {"id": (await with_pictures(connection, service.submit, request, None)).id}
 
 
 @router.post("/img2img")
-async def img2img(request: Img2Img, connection: Request, studio: TheStudio) -> dict[str, int]:
-    return {"id": (await with_pictures(connection, studio.submit, request, None)).id}
+async def img2img(request: Img2Img, connection: Request, service: TheService) -> dict[str, int]:
+    return {"id": (await with_pictures(connection, service.submit, request, None)).id}
 
 
 @router.delete("/jobs/{id}")
-def dismiss(id: int, studio: TheStudio) -> None:
-    studio.dismiss(id)
+def dismiss(id: int, service: TheService) -> None:
+    service.dismiss(id)
 
 
 @router.get("/jobs/{id}/preview")
-def preview(id: int, studio: TheStudio) -> Response:
-    """Empty before the first step and after the end: the page is always a little behind."""
-    try:
-        picture = studio.ticket(id).job.preview()
-    except NotFound:
-        picture = None
+def preview(id: int, service: TheService) -> Response:
+    """The answer is empty before the first step and after the end, since the page is always a little behind."""
+    queued = service.job(id)
+    picture = queued.job.preview() if queued else None
     return Response(pictures.encode_picture(picture), media_type="image/png") if picture else Response(status_code=204)
+
+
+class PageJobs(BaseModel):
+    id: str = Field(max_length=100)  # sending it again queues nothing more
+    jobs: list[PageJob] = Field(min_length=1, max_length=MAX_JOBS)
+
+
+@router.get("/choices")
+def choices(service: TheService) -> dict[str, list[str]]:
+    kinds = {"models": "model", "loras": "LoRA", "controlnets": "ControlNet", "adapters": "IP-Adapter"}
+    networks = list(service.library.listing("upscaler"))
+    return {name: list(service.library.listing(kind)) for name, kind in kinds.items()} | {
+        "samplers": [sampler.label for sampler in SAMPLERS.values()],
+        "schedules": [schedule.label for schedule in SCHEDULES.values()],
+        "networks": networks,
+        "upscalers": [*networks, *(name for name in UPSCALERS if not name.startswith("Latent"))],
+        "enlargers": [*networks, *UPSCALERS],
+        "wildcards": WildcardFolder(service.settings.overridden({}).wildcards_dir or default_folder()).names(),
+    }
+
+
+@router.get("/placeholders")
+def placeholders(service: TheService, model: str = "") -> dict[str, Any]:
+    """Send what each blank field stands for, by flag."""
+    defaults = service.defaults(model or None)
+    shown = {flag: as_shown(flag, defaults) for flag in VALUE_FLAGS if _has_placeholder(FIELDS[option_name(flag)])}
+    shown["hires-scale"] = defaults.hires_scale if defaults.hires else None
+    server = service.settings.options
+    for flag, kind in FILE_FLAGS.items():
+        file = server.main_file if flag == "model" else getattr(server, option_name(flag))
+        if file and (flag == "model" or file != FIELDS[option_name(flag)].default):
+            shown[flag] = service.library.name_of(kind, os.fspath(file))
+    return {flag: value for flag, value in shown.items() if value not in (None, "") and not isinstance(value, bool)}
+
+
+def _has_placeholder(field: OptionField) -> bool:
+    """A blank seed is random, and a blank schedule follows the sampler, so neither stands for one value."""
+    return not field.per_request and field.name != "scheduler"
+
+
+@router.post("/jobs")
+async def submit(request: PageJobs, connection: Request, service: TheService) -> Any:
+    return await with_pictures(connection, _submit, request, service, JobReader(service.settings, service.uploads))
+
+
+@router.post("/gallery/{name}/settings")
+async def settings(name: str, connection: Request, service: TheService) -> Any:
+    """Send the job that draws a picture again. The input pictures in its record become uploads."""
+    reader = JobReader(service.settings, service.uploads)
+    job, notes = await with_pictures(connection, job_of_picture, service.gallery.path(name), reader, service.uploads)
+    return {"job": job, "notes": [service.for_page(note) for note in notes]}
+
+
+def _submit(request: PageJobs, service: JobService, reader: JobReader) -> dict[str, Any]:
+    """All of the jobs are queued, or none. Those that give no seed share a random one."""
+    if len(request.jobs) > service.job_queue.queue_size:
+        raise Busy(f"these pictures make {len(request.jobs)} jobs, and the queue holds {service.job_queue.queue_size}")
+    ids: list[int] = []
+    try:
+        with Context().active() as context:
+            for number, job in enumerate(request.jobs):
+                ids.append(service.submit_once(reader.options(job), f"{request.id}-{number}"))
+    except BaseException:
+        for id in ids:
+            service.dismiss(id)
+        raise
+    return {"ids": ids, "notes": [service.for_page(warning) for warning in context.warnings]}
+
+
+class UploadedFile(BaseModel):
+    name: str = Field(max_length=1000)
+    data: str  # in base64
+
+
+class UploadsInUse(BaseModel):
+    ids: list[str] = Field(max_length=MAX_FILES)  # the most needed last
+
+
+@router.get("/gallery")
+def gallery(service: TheService, count: Annotated[int, Query(ge=1)] = 24) -> dict[str, Any]:
+    names = service.gallery.names()
+    return {"names": names[:count], "total": len(names)}
+
+
+@router.get("/gallery/{name}")
+def picture(name: str, service: TheService) -> FileResponse:
+    return FileResponse(service.gallery.path(name), headers=_NEVER_CHANGES)
+
+
+@router.get("/gallery/{name}/thumbnail")
+async def thumbnail(name: str, connection: Request, service: TheService) -> Response:
+    return _lasting(await with_pictures(connection, _thumbnail, service.gallery.path(name)))
+
+
+@router.get("/gallery/{name}/view")
+async def view(name: str, connection: Request, service: TheService) -> Response:
+    with opened(path := service.gallery.path(name), "picture") as file:
+        if max(file.size) <= VIEW_SIDE:
+            return picture(name, service)
+    return _lasting(await with_pictures(connection, _reduced, path, VIEW_SIDE))
+
+
+@router.get("/gallery/{name}/parameters")
+def parameters(name: str, service: TheService) -> dict[str, Any]:
+    with opened(path := service.gallery.path(name), "picture") as file:
+        width, height = file.size
+    metadata = pictures.read_metadata(path)
+    has_settings = metadata.record is not None  # a grid has none
+    return describe_parameters(metadata.parameters or "") | {
+        "width": width,
+        "height": height,
+        "has_settings": has_settings,
+    }
+
+
+@router.delete("/gallery/{name}")
+def delete(name: str, service: TheService) -> None:
+    service.gallery.delete(name)
+
+
+@router.post("/gallery/{name}/upload")
+async def copy_to_uploads(name: str, connection: Request, service: TheService) -> Any:
+    """The form gets a copy, so that deleting the picture takes nothing out of it."""
+    return await with_pictures(connection, lambda: service.uploads.add(service.gallery.path(name).read_bytes(), name))
+
+
+@router.post("/uploads")
+async def upload(file: UploadedFile, connection: Request, service: TheService) -> Any:
+    return await with_pictures(connection, lambda: service.uploads.add(decode(file.data, "upload"), _NAME(file.name)))
+
+
+@router.put("/uploads/in-use")
+def mark_in_use(used: UploadsInUse, service: TheService) -> None:
+    """A browser's forms hold these uploads, so others are deleted first. It may show them without asking for them."""
+    for id in used.ids:
+        with suppress(NotFound):
+            service.uploads.path(id)
+
+
+@router.get("/uploads/{id}/thumbnail")
+async def upload_thumbnail(id: str, connection: Request, service: TheService) -> Response:
+    return _lasting(await with_pictures(connection, _thumbnail, service.uploads.path(id)))
+
+
+@router.get("/uploads/{id}/view")
+async def upload_view(id: str, connection: Request, service: TheService) -> Response:
+    """Send the picture as the pipeline reads it, so that the brush paints on the same upright picture."""
+    return _lasting(await with_pictures(connection, _reduced, service.uploads.path(id), VIEW_SIDE))
+
+
+@router.get("/uploads/{id}/mask")
+async def upload_mask(id: str, of: str, connection: Request, service: TheService) -> Response:
+    """Send a picture that is opaque where this mask repaints the upload `of`."""
+    return _lasting(
+        await with_pictures(connection, _overlay, service.uploads.path(id), service.uploads.path(of)), "image/png"
+    )
+
+
+def _lasting(data: bytes, media_type: str = "image/jpeg") -> Response:
+    return Response(data, media_type=media_type, headers=_NEVER_CHANGES)
+
+
+def _reduced(path: Path, side: int) -> bytes:
+    image = pictures.read_picture(path)
+    image.thumbnail((side, side))
+    return pictures.encode_picture(image, "JPEG")
+
+
+@lru_cache(maxsize=256)
+def _thumbnail(path: Path) -> bytes:
+    return _reduced(path, THUMBNAIL_SIDE)
+
+
+def _overlay(path: Path, picture: Path) -> bytes:
+    mask = pictures.read_mask(path, picture=pictures.read_picture(picture, alpha=True))
+    mask.thumbnail((VIEW_SIDE, VIEW_SIDE))
+    return pictures.encode_picture(Image.merge("LA", (mask, mask)))

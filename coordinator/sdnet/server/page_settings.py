@@ -1,125 +1,177 @@
-"""From a gallery picture to the job of the page that draws it again."""
+"""Turns a gallery picture's record into the job of the page that draws it again, for "Use settings"."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from sdnet import pictures
-from sdnet.option_parts import LORA_TAG, PromptFile
-from sdnet.options import PROMPT_OPTIONS, UPSCALE, UPSCALERS, Control, Lora, Options, option_name
+from sdnet.lookup.files import with_absolute_paths
+from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag
+from sdnet.options import (
+    FIELDS,
+    FILE_KIND_OF,
+    LORA_TAG,
+    PROMPT_OPTIONS,
+    UPSCALE,
+    UPSCALERS,
+    Control,
+    FieldKind,
+    Lora,
+    Options,
+    PromptFile,
+    Scope,
+    field_names,
+    files_of,
+    flag_of,
+    option_name,
+)
 from sdnet.pictures.writing import file_bytes
-from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.pipeline.naming import KIND_OF_FLAG, with_absolute_paths
-from sdnet.pipeline.prompt_files import embeddings_on_offer, lora_for_tag
-from sdnet.pipeline.record import PICTURES
-from sdnet.pipeline.reproducing import Lack, nearest_options
+from sdnet.records.from_image import Lack, nearest_options
 from sdnet.sampling import NO_PRESET, SAMPLERS, SCHEDULES
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, describe_prompt_file
 from sdnet.server.uploads import Uploads
 from sdnet.text.dialects import A1111, PLAIN, SDNET, has_a1111_comment
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import Flag, Problem, SdnetError
 
 # Blank fields would stand for other values: a random seed, or a preset's steps.
 _ALWAYS = ("prompt", "seed", "width", "height", "steps", "cfg-scale", "sampling-method", "scheduler")
-_SERVERS_OWN = ("type", "taesd", "clip-l", "clip-g", "conv-direct", "flash-attn")
-_FOLDERS = ("models-dir", "lora-model-dir", "embd-dir", "upscalers-dir")
+# These options change the pixels, but only whoever starts the server can set them. The model is compared by its name.
+_SERVERS_OWN = [
+    name
+    for name, field in FIELDS.items()
+    if field.server_only and field.scope is Scope.PICTURE and field.file_kind != "model"
+]
 _LABELS: dict[str, Any] = {"sampling-method": SAMPLERS, "scheduler": SCHEDULES}
 
 
 def as_shown(flag: str, options: Options) -> Any:
-    """A value as the form holds it. Seeds are text, because they can be too large for a JavaScript number."""
+    """Return a value as the form holds it. Seeds are text, because they can be too large for a JavaScript number."""
     value = getattr(options, option_name(flag))
     if value in _LABELS.get(flag, ()):
         return _LABELS[flag][value].label
     return str(value) if flag in ("seed", "subseed") else value
 
 
-def job_of_picture(path: Path, reader: JobReader, library: ModelsFolder, uploads: Uploads) -> dict[str, Any]:
-    """The job, and notes on whatever would keep it from giving the same pixels."""
+def job_of_picture(path: Path, reader: JobReader, uploads: Uploads) -> tuple[dict[str, Any], list[Problem]]:
+    """Return the job, and warnings about whatever would keep it from giving the same pixels."""
     if pictures.read_metadata(path).record is None:
         raise SdnetError("this picture was saved without its settings")
-    server = reader.base(None)
-    folders = {flag: folder for flag in _FOLDERS if (folder := getattr(server, option_name(flag)))}
+    folders = {flag_of(name): folder for name, folder in files_of(reader.base(None), FieldKind.FOLDER)}
     options, lacks = nearest_options(path, {}, folders)
-    notes = [note for lack in lacks if (note := _note(lack))]
+    writer = _JobWriter(reader, uploads)
+    for lack in lacks:
+        writer.note_lack(lack)
+    return writer.job(options), writer.notes
 
-    def name(kind: str, file: Any) -> str:
+
+class _JobWriter:
+    """Does the reverse of `JobReader`. Files get their names in the models folder, and pictures become uploads."""
+
+    def __init__(self, reader: JobReader, uploads: Uploads) -> None:
+        self.notes: list[Problem] = []
+        self._reader = reader
+        self._library = reader.library
+        self._uploads = uploads
+
+    def note_lack(self, lack: Lack) -> None:
+        """A model file that is absent gets its note later, when the form names it."""
+        name = lack.flag.replace("-", "_")
+        if name in field_names(FieldKind.PICTURE):
+            which = f"“{lack.name}”" if lack.name else "a picture"
+            self._note(f"this picture was drawn from {which}, which the server has not kept; add it again")
+        elif lack.namesake:
+            kind = FILE_KIND_OF.get(name) or FILE_KIND_OF[lack.flag]
+            self._note(f"the {kind} “{lack.name}” has changed since it drew this picture, so it will differ")
+
+    def job(self, options: Options) -> dict[str, Any]:
+        job: dict[str, Any] = {}
+        if start := self._upload(options.init_img, "start picture"):
+            job["init-img"] = start
+        if options.mode == UPSCALE:
+            job |= {flag: as_shown(flag, options) for flag in VALUE_FLAGS if flag.startswith(("mode", "upscale"))}
+            job["upscale-model"] = self._name("upscaler", options.upscale_model or "Lanczos")
+            return job
+
+        job["model"] = self._name("model", options.main_file)
+        base = self._reader.base(job["model"] if job["model"] in self._library.listing("model") else None)
+        job |= {flag: as_shown(flag, options) for flag in _stated(options, base)}
+        job |= self._other_files(options, base)
+        for name in _SERVERS_OWN:
+            if not _same(name, options, base):
+                self._note(Flag(name), " is not the one that drew this picture, so it may differ")
+        job["lora"] = self._loras(options, base)
+        job["controls"] = list(map(self._control, options.controls))
+        job["ref-image"] = self._uploads_of(options.ref_image, "reference picture")
+        job["ip-adapter-image"] = self._uploads_of(options.ip_adapter_image, "IP-Adapter picture")
+        if start and (mask := self._upload(options.mask, "mask")):
+            job["mask"] = {"file": mask}
+        if differing := [each for each in options.prompt_files if not _means_the_same(each, base)]:
+            job["prompt-files"] = [
+                describe_prompt_file(kind, called, file and self._name(FILE_KIND_OF[kind], file))
+                for kind, called, file in differing
+            ]
+        return job
+
+    def _note(self, *cause: str | Flag) -> None:
+        self.notes.append(Problem.of(*cause))
+
+    def _name(self, kind: str, file: Any) -> str:
         if kind == "upscaler" and file in UPSCALERS:
             return str(file)
-        if (known := library.name_of(kind, os.fspath(file))) not in library.listing(kind):
-            notes.append(f"the {kind} “{known}” that drew this picture is not on this server")
+        known = self._library.name_of(kind, os.fspath(file))
+        if known not in self._library.listing(kind):
+            self._note(f"the {kind} “{known}” that drew this picture is not on this server")
         return known
 
-    def upload(picture: Any, title: str) -> dict[str, Any] | None:
-        """None for one that is lacking."""
+    def _other_files(self, options: Options, base: Options) -> dict[str, str | None]:
+        """Return the files beside the model that differ from those which the server would choose."""
+        encoder = options.ip_adapter and self._library.image_encoder_for(str(options.ip_adapter))
+        chosen = base.updated({"clip-vision": encoder})
+        files = {}
+        for flag, kind in FILE_FLAGS.items():
+            name = option_name(flag)
+            if name != "model" and not _same(name, options, chosen):
+                file = getattr(options, name)
+                files[flag] = self._name(kind, file) if file else None
+        return files
+
+    def _upload(self, picture: Any, title: str) -> dict[str, Any] | None:
+        """Return None for a picture that the server has not kept."""
         if picture is None or isinstance(picture, str):
             return None
-        return uploads.add(file_bytes(picture), getattr(picture, "name", "") or title)
+        return self._uploads.add(file_bytes(picture), getattr(picture, "name", "") or title)
 
-    def control(unit: Control) -> dict[str, Any]:
-        row: dict[str, Any] = {"model": name("ControlNet", unit.model), "kind": "canny" if unit.canny else ""}
-        row |= {"thresholds": unit.canny} if unit.thresholds else {}
-        row |= {"image": image} if (image := upload(unit.image, "control picture")) else {}
-        return row | {"strength": unit.strength, "start": unit.start, "end": unit.end}
+    def _uploads_of(self, given: Sequence[Any], title: str) -> list[dict[str, Any]]:
+        return [upload for picture in given if (upload := self._upload(picture, title))]
 
-    def lora(each: Lora) -> dict[str, Any]:
+    def _loras(self, options: Options, base: Options) -> list[dict[str, Any]]:
+        """Return the rows for the LoRAs, without those that the server adds to every picture."""
+        own = with_absolute_paths(base).lora
+        if with_absolute_paths(options).lora[: len(own)] != own:
+            self._note("this server adds a LoRA of its own, so the picture will differ")
+            own = ()
+        return list(map(self._lora, options.lora[len(own) :]))
+
+    def _lora(self, lora: Lora) -> dict[str, Any]:
         row = {
-            "name": name("LoRA", each.path),
-            "weight": each.weight,
-            "text_weight": each.text_weight,
-            "rank": each.rank,
+            "name": self._name("LoRA", lora.path),
+            "weight": lora.weight,
+            "text_weight": lora.text_weight,
+            "rank": lora.rank,
         }
         return {key: value for key, value in row.items() if value is not None}
 
-    job: dict[str, Any] = {}
-    if start := upload(options.init_img, "start picture"):
-        job["init-img"] = start
-    if options.mode == UPSCALE:
-        job |= {flag: as_shown(flag, options) for flag in VALUE_FLAGS if flag.startswith(("mode", "upscale"))}
-        return {"job": job | {"upscale-model": name("upscaler", options.upscale_model or "Lanczos")}, "notes": notes}
-
-    job["model"] = name("model", options.main_file)
-    base = reader.base(job["model"] if job["model"] in library.listing("model") else None)
-    job |= {flag: as_shown(flag, options) for flag in _stated(options, base)}
-    chosen = base.updated({"clip-vision": options.ip_adapter and library.image_encoder_for(str(options.ip_adapter))})
-    for flag, kind in FILE_FLAGS.items():
-        file = getattr(options, option_name(flag))
-        if flag != "model" and not _same(flag, options, chosen):
-            job[flag] = file and name(kind, file)
-    others = (flag for flag in _SERVERS_OWN if not _same(flag, options, base))
-    notes += [f"--{flag} is not the one that drew this picture, so it may differ" for flag in others]
-
-    own = with_absolute_paths(base).lora
-    if with_absolute_paths(options).lora[: len(own)] != own:
-        notes.append("this server adds a LoRA of its own, so the picture will differ")
-        own = ()
-    job["lora"] = list(map(lora, options.lora[len(own) :]))
-    job["controls"] = list(map(control, options.controls))
-    job["ref-image"] = list(filter(None, (upload(each, "reference picture") for each in options.ref_image)))
-    job["ip-adapter-image"] = list(
-        filter(None, (upload(each, "IP-Adapter picture") for each in options.ip_adapter_image))
-    )
-    if start and (mask := upload(options.mask, "mask")):
-        job["mask"] = {"file": mask}
-    if differing := [each for each in options.prompt_files if not _means_the_same(each, base)]:
-        job["prompt-files"] = [
-            describe_prompt_file(kind, called, file and name(KIND_OF_FLAG[kind], file))
-            for kind, called, file in differing
-        ]
-    return {"job": job, "notes": notes}
-
-
-def _note(lack: Lack) -> str | None:
-    """A file that is absent gets its note when the form names it."""
-    if lack.flag in PICTURES:
-        which = f"“{lack.name}”" if lack.name else "a picture"
-        return f"this picture was drawn from {which}, which the server has not kept; add it again"
-    if lack.namesake:
-        return f"the {KIND_OF_FLAG[lack.flag]} “{lack.name}” has changed since it drew this picture, so it will differ"
-    return None
+    def _control(self, unit: Control) -> dict[str, Any]:
+        row: dict[str, Any] = {"model": self._name("ControlNet", unit.model), "kind": "canny" if unit.canny else ""}
+        if unit.thresholds:
+            row["thresholds"] = unit.canny
+        if image := self._upload(unit.image, "control picture"):
+            row["image"] = image
+        return row | {"strength": unit.strength, "start": unit.start, "end": unit.end}
 
 
 def _means_the_same(file: PromptFile, server: Options) -> bool:
@@ -131,6 +183,7 @@ def _means_the_same(file: PromptFile, server: Options) -> bool:
 
 
 def _stated(options: Options, base: Options) -> list[str]:
+    """Return the flags whose values the form must hold, on a server whose defaults are `base`."""
     flags = [flag for flag in _ALWAYS if as_shown(flag, options) is not None]
     flags += [flag for flag in VALUE_FLAGS if as_shown(flag, options) != as_shown(flag, base)]
     prompts = (getattr(options, name) for name in PROMPT_OPTIONS)
@@ -141,12 +194,14 @@ def _stated(options: Options, base: Options) -> list[str]:
         flags.remove("prompt-syntax")
     if options.preset == NO_PRESET and not (base.preset or options.llm or options.ref_image):
         flags.remove("preset")  # the form states all that one could set
-    flags += ["subseed"] if options.subseed_strength else []
+    if options.subseed_strength:
+        flags.append("subseed")
     if options.hires:  # its scale is the form's switch
         return [*(flag for flag in flags if flag != "hires"), "hires-scale"]
     return [flag for flag in flags if not flag.startswith("hires-")]
 
 
-def _same(flag: str, options: Options, base: Options) -> bool:
-    one, other = (getattr(each, option_name(flag)) for each in (options, base))
+def _same(name: str, options: Options, base: Options) -> bool:
+    one = getattr(options, name)
+    other = getattr(base, name)
     return one == other or bool(one and other and os.path.abspath(one) == os.path.abspath(other))

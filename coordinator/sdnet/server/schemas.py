@@ -17,10 +17,12 @@ _REFUSED = "Not supported: refused if switched on."
 
 
 def _several(given: Any) -> Any:
-    return [given] * bool(given) if isinstance(given, str) else given
+    if isinstance(given, str):
+        return [given] if given else []
+    return given
 
 
-class Body(BaseModel):
+class ApiBody(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False, coerce_numbers_to_str=True, protected_namespaces=())
 
     @model_validator(mode="before")
@@ -29,13 +31,13 @@ class Body(BaseModel):
         return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
 
 
-class LoraEntry(Body):
+class LoraEntry(ApiBody):
     path: str = Field(validation_alias=AliasChoices("path", "name"), description="As /sdapi/v1/loras lists it.")
     multiplier: float = 1.0
     is_high_noise: bool = Field(False, description=_REFUSED)
 
 
-class ControlUnit(Body):
+class ControlUnit(ApiBody):
     model_config = ConfigDict(extra="allow")
 
     enabled: bool = True
@@ -55,7 +57,7 @@ class ControlUnit(Body):
     hr_option: int | str = 0
 
 
-class Drawing(Body):
+class DrawingRequest(ApiBody):
     model_config = ConfigDict(extra="allow")
 
     prompt: str = ""
@@ -129,7 +131,7 @@ class Drawing(Body):
         return given | {"script_args": []} if is_idle else given
 
 
-class Txt2Img(Drawing):
+class Txt2Img(DrawingRequest):
     enable_hr: bool = False
     hr_scale: float = 2.0
     hr_resize_x: int = 0
@@ -144,7 +146,7 @@ class Txt2Img(Drawing):
     hr_negative_prompt: str = ""
 
 
-class Img2Img(Drawing):
+class Img2Img(DrawingRequest):
     init_images: list[Encoded] = Field([], fail_fast=True, description="One picture.")
     resize_mode: int = Field(0, ge=0, le=3, description="0 and 3 stretch, 1 crops, 2 extends the edges.")
     mask: Encoded = ""
@@ -156,13 +158,13 @@ class Img2Img(Drawing):
     initial_noise_multiplier: float = Field(1, description=_REFUSED)
 
 
-class Drawn(BaseModel):
+class DrawingAnswer(BaseModel):
     images: list[str] = Field(description="PNG files in base64.")
     parameters: dict[str, Any]
     info: str = Field(description="A JSON object, as text, with the seeds and each picture's parameters.")
 
 
-class Extras(Body):
+class Extras(ApiBody):
     resize_mode: int = Field(0, ge=0, le=1, description="0 enlarges by upscaling_resize, 1 to the width and height.")
     upscaling_resize: float = Field(2, ge=0.1, le=64)
     upscaling_resize_w: int = Field(512, ge=1, le=1 << 16)
@@ -179,7 +181,7 @@ class ExtrasSingle(Extras):
     image: Encoded = ""
 
 
-class NamedFile(Body):
+class NamedFile(ApiBody):
     data: Encoded
     name: str = ""
 
@@ -188,11 +190,11 @@ class ExtrasBatch(Extras):
     imageList: list[NamedFile] = Field([], max_length=MAX_PICTURES, fail_fast=True)
 
 
-class PngInfo(Body):
+class PngInfo(ApiBody):
     image: Encoded
 
 
-class Detect(Body):
+class Detect(ApiBody):
     controlnet_module: str = "none"
     controlnet_images: list[Encoded] = Field(
         [], max_length=16, fail_fast=True, validation_alias=AliasChoices("controlnet_input_images", "controlnet_images")

@@ -1,23 +1,22 @@
-"""Three of A1111's scripts, as the request with sdnet's own fields that does the same."""
+"""Translates three of A1111's scripts into sdnet's own request fields."""
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sdnet import values
-from sdnet.options import MAX_SIDE, MIN_SIDE
+from sdnet.lookup.models_folder import HIRES_ALIASES, ModelsFolder, upscaler_names
+from sdnet.options import MAX_SIDE, MIN_SIDE, values
+from sdnet.options.axes import read_axis
+from sdnet.options.expansion import random_seed
+from sdnet.options.values import Reader, number, shown, whole
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.models_folder import HIRES_ALIASES, ModelsFolder, upscaler_names
-from sdnet.series.axes import read_axis
-from sdnet.server.schemas import Drawing, Img2Img
-from sdnet.values import Reader, number, shown, whole
+from sdnet.server.schemas import DrawingRequest, Img2Img
 from sdnet_proto.errors import SdnetError
 
 PLOT, SD_UPSCALE, ULTIMATE = "x/y/z plot", "sd upscale", "ultimate sd upscale"
 
-# By the names in A1111's menu.
+# The flag for each axis in A1111's menu.
 _AXES = {
     "seed": "seed",
     "var. seed": "subseed",
@@ -56,11 +55,12 @@ class Plot(NamedTuple):
     remarks: list[str]
 
 
-class _Arguments:
-    """A script takes them by position. Those left out have their defaults."""
+class _ScriptArguments:
+    """A script takes its arguments by position. Those left out have their defaults."""
 
-    def __init__(self, request: Drawing) -> None:
-        self.given, self._script = list(request.script_args), request.script_name
+    def __init__(self, request: DrawingRequest) -> None:
+        self.given = list(request.script_args)
+        self._script = request.script_name
 
     def read(self, index: int, name: str, reader: Reader, default: Any) -> Any:
         if index >= len(self.given) or self.given[index] in (None, ""):
@@ -71,8 +71,8 @@ class _Arguments:
             raise SdnetError(f"in the script_args of {shown(self._script)}, {name} {problem}") from None
 
 
-def name_of(request: Drawing) -> str:
-    """Empty for no script."""
+def name_of(request: DrawingRequest) -> str:
+    """Return the script's name in lower case, or an empty text for no script."""
     name = request.script_name.strip().lower()
     offered = (PLOT, SD_UPSCALE, ULTIMATE) if isinstance(request, Img2Img) else (PLOT,)
     if name not in ("", "none", *offered):
@@ -82,7 +82,7 @@ def name_of(request: Drawing) -> str:
     return name if name in offered else ""
 
 
-def plain_fields(request: Drawing, picture: Size | None, library: ModelsFolder) -> dict[str, Any]:
+def plain_fields(request: DrawingRequest, picture: Size | None, library: ModelsFolder) -> dict[str, Any]:
     """What the request's script changes in it. `picture` is the size of its init image."""
     script = name_of(request)
     if script == PLOT:
@@ -102,8 +102,8 @@ def plain_fields(request: Drawing, picture: Size | None, library: ModelsFolder) 
     return fields | {"batch_size": 1}
 
 
-def remarks(request: Drawing) -> list[str]:
-    """On the script's arguments that have no effect here."""
+def remarks(request: DrawingRequest) -> list[str]:
+    """Return a sentence for each argument of the script that has no effect here."""
     script = name_of(request)
     if script == ULTIMATE and _ultimate_arguments(request).read(13, "seams_fix_type", whole(0, 3), 0):
         return ["No seams fix was run: the tiles overlap and are blended."]
@@ -123,22 +123,23 @@ def _upscaler_reader(library: ModelsFolder) -> Reader:
 _Tiling = tuple[Sequence[float], int | None, int, str]  # the size to reach, a tile's side, the overlap and the upscaler
 
 
-def _sd_upscale(request: Drawing, picture: Size, upscalers: Reader) -> _Tiling:
-    read = _Arguments(request).read
-    upscaler, scale = read(2, "upscaler_index", upscalers, "None"), read(3, "scale_factor", number(1, 64), 2.0)
+def _sd_upscale(request: DrawingRequest, picture: Size, upscalers: Reader) -> _Tiling:
+    read = _ScriptArguments(request).read
+    upscaler = read(2, "upscaler_index", upscalers, "None")
+    scale = read(3, "scale_factor", number(1, 64), 2.0)
     size = [side * (1 if upscaler == "None" else scale) for side in picture]
     tile = max(request.width or 0, request.height or 0) or None
     return size, tile, read(1, "overlap", whole(0, 1024), 64), upscaler
 
 
-def _ultimate_arguments(request: Drawing) -> _Arguments:
-    arguments = _Arguments(request)
+def _ultimate_arguments(request: DrawingRequest) -> _ScriptArguments:
+    arguments = _ScriptArguments(request)
     if len(arguments.given) == 17:  # from before a tile had a height of its own
         arguments.given.insert(2, 0)
     return arguments
 
 
-def _ultimate(request: Drawing, picture: Size, upscalers: Reader) -> _Tiling:
+def _ultimate(request: DrawingRequest, picture: Size, upscalers: Reader) -> _Tiling:
     read: Callable[..., Any] = _ultimate_arguments(request).read
     if read(10, "redraw_mode", whole(0, 2), 0) == 2:
         raise SdnetError("with the redraw_mode None nothing is redrawn; use /sdapi/v1/extra-single-image")
@@ -151,8 +152,8 @@ def _ultimate(request: Drawing, picture: Size, upscalers: Reader) -> _Tiling:
     return size, tile, 2 * read(4, "padding", whole(0, 512), 32), read(8, "upscaler_index", upscalers, "None")
 
 
-def plot(request: Drawing) -> Plot:
-    arguments = _Arguments(request)
+def plot(request: DrawingRequest) -> Plot:
+    arguments = _ScriptArguments(request)
     given = arguments.given
     each = 2 if len(given) > 2 and _is_axis(given[2]) else 3  # later versions add a list to each axis
     as_text = len(given) >= 15 and str(given[-1]).lower() == "true"  # csv_mode, which is always the last
@@ -164,7 +165,8 @@ def plot(request: Drawing) -> Plot:
     if len(given) >= 18 and any(switch(offset, "vary_seeds") for offset in (4, 5, 6)):
         raise SdnetError("sdnet does not support vary_seeds in X/Y/Z plot; add an axis of seeds")
     notes = [] if switch(0, "draw_legend", True) else ["The grid is labelled, although draw_legend is off."]
-    notes += ["There are no sub-grids: the one grid holds every panel."] * switch(2, "include_sub_grids")
+    if switch(2, "include_sub_grids"):
+        notes.append("There are no sub-grids: the one grid holds every panel.")
     if switch(3, "no_fixed_seeds") and request.seed < 0 and not any(axis.startswith("seed=") for axis in axes):
         notes.append("All cells have one seed, although no_fixed_seeds is on.")
     return Plot(list(filter(None, axes)), switch(1, "include_lone_images"), notes)
@@ -174,7 +176,7 @@ def _is_axis(argument: Any) -> bool:
     return type(argument) is int or str(argument).lower() in ("nothing", *_AXES)
 
 
-def _axis(request: Drawing, arguments: list[Any], as_text: bool) -> str:
+def _axis(request: DrawingRequest, arguments: list[Any], as_text: bool) -> str:
     """Clients leave stale values in whichever of the text and the list A1111 does not read."""
     kind, typed, chosen = [*arguments, None, None, None][:3]
     places = _IMG2IMG_AXES if isinstance(request, Img2Img) else _TXT2IMG_AXES
@@ -197,4 +199,4 @@ def _axis(request: Drawing, arguments: list[Any], as_text: bool) -> str:
         return f"{flag}={values.commas([HIRES_ALIASES.get(entry.lower(), entry) for entry in entries])}"
     if flag == "vae":
         return f"vae={values.commas(['none' if entry.lower() == 'automatic' else entry for entry in entries])}"
-    return f"{flag}={values.commas([secrets.randbelow(2**32) if entry == '-1' else entry for entry in entries])}"
+    return f"{flag}={values.commas([random_seed() if entry == '-1' else entry for entry in entries])}"

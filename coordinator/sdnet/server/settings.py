@@ -11,8 +11,8 @@ from typing import Any
 
 from sdnet.foreign import api
 from sdnet.foreign.fields import warn_unfollowed
+from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.options import MODEL_FILES, Options
-from sdnet.pipeline.models_folder import ModelsFolder
 from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
 
@@ -29,11 +29,13 @@ class Settings:
 
     def __init__(self, base: Options, library: ModelsFolder, flags: Collection[str] = ()) -> None:
         """`flags` are those that were given for `base`."""
-        self.options, self.library = base, library
-        self._base, self._flags = base, flags
+        self.options = base
+        self.library = library
+        self._base = base
+        self._flags = flags
 
     def for_request(self) -> Settings:
-        """A copy that lists each kind of file once, however many files the request names."""
+        """Return a copy that lists each kind of file once, however many files the request names."""
         settings = copy.copy(self)
         library = settings.library = copy.copy(self.library)
         library.listing = cache(library.listing)  # type: ignore[method-assign]
@@ -53,9 +55,11 @@ class Settings:
         }
 
     def overridden(self, given: Mapping[str, Any]) -> Options:
-        """The defaults with `given` applied. A name that is not in the library is refused."""
-        found, changes = api.translate_settings(given), dict[str, Any]()
-        modules, vae = given.get("forge_additional_modules") or [], str(given.get("sd_vae") or "")
+        """Return the defaults with `given` applied. A name that is not in the library is refused."""
+        found = api.translate_settings(given)
+        changes: dict[str, Any] = {}
+        modules = given.get("forge_additional_modules") or []
+        vae = str(given.get("sd_vae") or "")
         if not isinstance(modules, list) or len(modules) > _MAX_MODULES:
             raise SdnetError(f"forge_additional_modules must be a list of names, {_MAX_MODULES} at most")
         if (model := given.get("sd_model_checkpoint")) or modules:
@@ -71,9 +75,14 @@ class Settings:
         return self.options.updated(changes | found.given | {"models_dir": self.library.root})
 
     def applicable(self, options: Options) -> Options:
-        """Without the defaults that are for another kind of request, and would make this one an error."""
-        idle = ["only_masked"] * (options.mask is None) + ["ip_adapter", "clip_vision"] * (not options.ip_adapter_image)
-        idle += ["tiled"] * bool(options.mask is not None or options.ref_image)
+        """Drop the defaults that are for another kind of request, and would make this one an error."""
+        idle = []
+        if options.mask is None:
+            idle.append("only_masked")
+        if not options.ip_adapter_image:
+            idle += ["ip_adapter", "clip_vision"]
+        if options.mask is not None or options.ref_image:
+            idle.append("tiled")
         defaults: dict[str, Any] = {name: None for name in idle if getattr(options, name) == getattr(self._base, name)}
         return replace(options, **defaults)
 

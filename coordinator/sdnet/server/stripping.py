@@ -29,7 +29,7 @@ _JPEG_COMMENT_CHARACTERS = 16_000  # at four bytes each, these still fit in a se
 
 
 def stripped(data: bytes) -> bytes:
-    """For a file that `read_picture` accepts."""
+    """Return the file without its metadata. It must be one that `read_picture` accepts."""
     parameters = _parameters(data)
     with opened(data, "picture") as file:
         if file.format in _WITHOUT_METADATA:
@@ -64,7 +64,8 @@ def _orientation(file: Image.Image) -> Image.Exif:
 
 def _jpeg(data: bytes, exif: Image.Exif) -> bytes:
     """Phones append further pictures and videos, each with its own location, so the file ends with its first."""
-    pieces, position = [], 2
+    pieces = []
+    position = 2
     while (marker := _JPEG_MARKER.search(data, position)) and marker[0] != _JPEG_END:
         pieces.append(data[position : marker.start()])  # the compressed pixels, after the header of a scan
         position = marker.end() + int.from_bytes(data[marker.end() : marker.end() + 2])
@@ -80,7 +81,8 @@ def _png(data: bytes, exif: Image.Exif, parameters: str) -> bytes:
     def chunk(kind: bytes, body: bytes) -> bytes:
         return len(body).to_bytes(4) + kind + body + zlib.crc32(kind + body).to_bytes(4)
 
-    chunks, position = [], 8
+    chunks = []
+    position = 8
     while (kind := data[position + 4 : position + 8]) not in (b"IEND", b""):
         end = position + 12 + int.from_bytes(data[position : position + 4])
         if kind in _PNG_KEPT:
@@ -94,7 +96,8 @@ def _png(data: bytes, exif: Image.Exif, parameters: str) -> bytes:
 
 
 def _webp(data: bytes, exif: Image.Exif) -> bytes:
-    body, position = bytearray(b"WEBP"), 12
+    body = bytearray(b"WEBP")
+    position = 12
     while kind := data[position : position + 4]:
         size = int.from_bytes(data[position + 4 : position + 8], "little")
         end = position + 8 + size + size % 2

@@ -1,8 +1,7 @@
-"""From an A1111 request to `Options`."""
+"""Translates an A1111 request into `Options`."""
 
 from __future__ import annotations
 
-import secrets
 from collections.abc import Callable
 from typing import Any
 
@@ -11,33 +10,43 @@ from PIL import Image
 from sdnet.families.interface import Defaults
 from sdnet.foreign import api
 from sdnet.foreign.fields import HARMLESS, Translation, unless, warn_unfollowed
-from sdnet.options import MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, Lora, Options, check_size
+from sdnet.lookup.models_folder import HIRES_ALIASES, ModelsFolder
+from sdnet.options import FIELDS, MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, FieldKind, Lora, Options, check_size
+from sdnet.options.expansion import random_seed, varied_options
+from sdnet.options.fields import TILES, UPSCALING
+from sdnet.options.values import shown
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.models_folder import HIRES_ALIASES, ModelsFolder
 from sdnet.pipeline.sizes import uncropped
-from sdnet.series import varied_options
-from sdnet.server import inputs, scripts, units
-from sdnet.server.inputs import Start
-from sdnet.server.limits import MAX_PICTURES
-from sdnet.server.schemas import ControlUnit, Drawing, Img2Img, Txt2Img
+from sdnet.server import inputs, scripts
+from sdnet.server.inputs import StartPicture
+from sdnet.server.limits import check_axes
+from sdnet.server.schemas import ControlUnit, DrawingRequest, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
-from sdnet.server.varying import check_axes
-from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 
+# A request gives these under sdnet's own names.
+_FINISHING_OPTIONS = [
+    name
+    for name, field in FIELDS.items()
+    if field.group in (TILES.title, UPSCALING.title)
+    and field.kind is FieldKind.VALUE
+    and name in DrawingRequest.model_fields
+]
 
-def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
+
+def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
     _refuse_absent_features(request)
     check_axes(scripts.plot(request).vary if scripts.name_of(request) == scripts.PLOT else request.vary)
-    overrides, library = dict(request.override_settings), settings.library
+    overrides = dict(request.override_settings)
+    library = settings.library
     etas = {key: overrides.pop(key, None) for key in ("eta_ddim", "eta_ancestral")}
     base = settings.overridden(overrides)
     whole = _init_image(request) if isinstance(request, Img2Img) else None
-    controls, adapters = units.units_of(request)
-    request = request.model_copy(
-        update=scripts.plain_fields(request, whole.size if whole else None, library)
-        | units.adapter_fields(adapters, request, request.init_images[0] if isinstance(request, Img2Img) else None)
-    )
+    controls, adapters = inputs.units_of(request)
+    init_image = request.init_images[0] if isinstance(request, Img2Img) else None
+    own_fields = scripts.plain_fields(request, whole.size if whole else None, library)
+    own_fields |= inputs.adapter_fields(adapters, request, init_image)
+    request = request.model_copy(update=own_fields)
     references = [inputs.read_picture(each, "reference picture", alpha=True) for each in request.ref_images]
     defaults = defaults_of(base)
     base = base.updated(_sampling(request, base) | _finishing(request, library) | {"ref_image": references})
@@ -47,10 +56,10 @@ def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Optio
     width, height = request.width or base.width, request.height or base.height
     is_hires = isinstance(request, Txt2Img) and request.enable_hr
     is_exact = base.tiled and not is_hires and not references and not (isinstance(request, Img2Img) and request.mask)
-    size = _size(
-        width, height, whole or next(iter(references), None), defaults.size, 1 if is_exact else defaults.multiple
-    )
-    start, changes = None, dict[str, Any](width=size[0], height=size[1])
+    shape_giver = whole or next(iter(references), None)
+    size = _size(width, height, shape_giver, defaults.size, 1 if is_exact else defaults.multiple)
+    start = None
+    changes: dict[str, Any] = {"width": size[0], "height": size[1]}
     if isinstance(request, Img2Img) and whole:
         start = _start(request, whole, size, bool(width or height), base, settings)
         changes |= {"init_img": start.picture, "hires": False, **start.options}
@@ -58,10 +67,11 @@ def translate(request: Drawing, settings: Settings, defaults_of: Callable[[Optio
     elif isinstance(request, Txt2Img) and request.enable_hr:
         changes |= _hires(request, size, defaults.multiple, library)
     options = base.updated(changes)
-    check_size(*(size := _final_size(options, size)), tiled=True)
+    size = _final_size(options, size)
+    check_size(*size, tiled=True)
     fitted = None if start and not start.is_fitted else size
     return options.updated(
-        {"controls": [units.control(unit, fitted, start, bool(options.tiled), library) for unit in controls]}
+        {"controls": [inputs.control(unit, fitted, start, bool(options.tiled), library) for unit in controls]}
     )
 
 
@@ -71,11 +81,10 @@ def _given(changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _seed(asked: int) -> int:
-    """A random one is below 2^32 as in A1111, so that JavaScript reads it exactly."""
-    return asked if asked >= 0 else secrets.randbelow(2**32 - MAX_PICTURES)
+    return asked if asked >= 0 else random_seed()
 
 
-def _sampling(request: Drawing, base: Options) -> dict[str, Any]:
+def _sampling(request: DrawingRequest, base: Options) -> dict[str, Any]:
     sampler = request.sampler_name or request.sampler_index
     changes = {
         "prompt": request.prompt or None,
@@ -97,10 +106,11 @@ def _sampling(request: Drawing, base: Options) -> dict[str, Any]:
 
 
 def _others(
-    request: Drawing, units: list[ControlUnit], base: Options, etas: dict[str, Any], library: ModelsFolder
+    request: DrawingRequest, units: list[ControlUnit], base: Options, etas: dict[str, Any], library: ModelsFolder
 ) -> dict[str, Any]:
-    """What depends on the sampler, the LoRAs, and the fields that no schema has."""
-    found, sampler = Translation(), base.sampling_method or ""
+    """Return the changes that depend on the sampler, the LoRAs, and the fields that no schema has."""
+    found = Translation()
+    sampler = base.sampling_method or ""
     if request.sampler_name or request.sampler_index:
         found.as_a1111_samples(sampler, base.scheduler or "")
     if (request.clip_skip or 0) > 0:  # clients send 1 for every model, and SD 2 and SDXL then take their own layer
@@ -123,15 +133,14 @@ def _others(
     return found.given
 
 
-def _variation(request: Drawing, base: Options) -> dict[str, Any]:
+def _variation(request: DrawingRequest, base: Options) -> dict[str, Any]:
     strength = base.subseed_strength if request.subseed_strength is None else max(request.subseed_strength, 0)
     is_used = strength or "subseed-strength" in varied_options(base)
     return {"subseed_strength": strength, "subseed": _seed(request.subseed) if is_used else None}
 
 
-def _finishing(request: Drawing, library: ModelsFolder) -> dict[str, Any]:
-    names = ("upscale_scale", "upscale_repeats", "upscale_tile_size", "tiled", "tile_size", "tile_overlap")
-    changes = _given({name: getattr(request, name) for name in names})
+def _finishing(request: DrawingRequest, library: ModelsFolder) -> dict[str, Any]:
+    changes = _given({name: getattr(request, name) for name in _FINISHING_OPTIONS})
     if request.upscale_model.lower() == "none":
         return changes | {"upscale_model": None, "upscale_scale": request.upscale_scale}
     if request.upscale_model:
@@ -139,7 +148,7 @@ def _finishing(request: Drawing, library: ModelsFolder) -> dict[str, Any]:
     return changes
 
 
-def _image_prompt(request: Drawing, base: Options, library: ModelsFolder) -> dict[str, Any]:
+def _image_prompt(request: DrawingRequest, base: Options, library: ModelsFolder) -> dict[str, Any]:
     is_named = request.ip_adapter.lower() not in ("", "none")
     if not request.ip_adapter_images:
         if is_named:
@@ -160,7 +169,7 @@ def _image_prompt(request: Drawing, base: Options, library: ModelsFolder) -> dic
     return _given(changes) | {"clip_vision": named or library.image_encoder_for(adapter)}
 
 
-def _refuse_absent_features(request: Drawing) -> None:
+def _refuse_absent_features(request: DrawingRequest) -> None:
     switched_on = {
         "restore_faces": request.restore_faces,
         "tiling": request.tiling,
@@ -176,7 +185,7 @@ def _refuse_absent_features(request: Drawing) -> None:
         switched_on["hr_checkpoint_name"] = request.hr_checkpoint_name not in ("", "Use same checkpoint")
     for name, script in request.alwayson_scripts.items():
         if name.lower() != "controlnet":
-            switched_on[f"the script {shown(name)}"] = _script_is_on(units.script_arguments(name, script))
+            switched_on[f"the script {shown(name)}"] = _script_is_on(inputs.script_arguments(name, script))
     if absent := [name for name, on in switched_on.items() if on]:
         hint = " (for redrawing in tiles, the field is tiled)" if request.tiling else ""
         raise SdnetError(f"sdnet does not support {', '.join(absent[:10])}; switch it off or leave it out{hint}")
@@ -199,7 +208,9 @@ def _init_image(request: Img2Img) -> Image.Image:
     return inputs.read_picture(request.init_images[0], "init image", alpha=keeps_pixels)
 
 
-def _start(request: Img2Img, whole: Image.Image, size: Size, sized: bool, base: Options, settings: Settings) -> Start:
+def _start(
+    request: Img2Img, whole: Image.Image, size: Size, sized: bool, base: Options, settings: Settings
+) -> StartPicture:
     varied = varied_options(base)
     if request.mask:
         start = inputs.masked_start(settings.with_mask_defaults(request), whole, size, sized, base.seed, varied)

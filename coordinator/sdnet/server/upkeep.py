@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
 
-from sdnet.server.backlog import Backlog
-from sdnet.server.gallery import Gallery
-from sdnet.server.notices import Notices
-from sdnet.server.store import StoredJob
+from sdnet.server.gallery import Gallery, GalleryBacklog
+from sdnet.server.job_store import JobStore
+from sdnet.server.messages import Notices
 from sdnet.server.uploads import Uploads
 from sdnet_proto.storage import clear_partials
 
@@ -16,18 +14,15 @@ RETRY_SECONDS = 1.0
 WRITE_SECONDS = 60.0  # a half-written file that stays the same for this long has no writer
 
 
-class Upkeep:
+class DiskUpkeep:
     def __init__(
-        self,
-        gallery: Gallery,
-        backlog: Backlog,
-        uploads: Uploads,
-        notices: Notices,
-        jobs: Callable[[], list[StoredJob]],
+        self, gallery: Gallery, backlog: GalleryBacklog, store: JobStore, uploads: Uploads, notices: Notices
     ) -> None:
-        """`jobs` gives those that are unfinished."""
-        self._gallery, self._backlog, self._uploads = gallery, backlog, uploads
-        self._notices, self._jobs = notices, jobs
+        self._gallery = gallery
+        self._backlog = backlog
+        self._store = store
+        self._uploads = uploads
+        self._notices = notices
         self._closing = threading.Event()
         self._threads = [
             threading.Thread(target=self._keep_retrying, name="sdnet-retry", daemon=True),
@@ -64,16 +59,15 @@ class Upkeep:
         self._backlog.flush()
         self.report_gallery()
         try:
-            for job in self._jobs():
-                job.flush()
+            self._store.flush()
         except OSError as problem:
             self.report_queue(problem)
         else:
             self._notices.set_condition("queue", "")
 
     def _tidy(self) -> None:
-        """Clear up what kills and earlier releases have left."""
-        folders = [self._gallery.folder, self._uploads.folder, self._uploads.first_folder]
+        """Delete the half-written files that a kill has left, and migrate the uploads."""
+        folders = [self._gallery.folder, self._store.folder, *self._uploads.folders]
         recent = clear_partials(folders, {})
         self._uploads.migrate(self._closing)
         if recent and not self._closing.wait(WRITE_SECONDS):

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sdnet import pictures
+from sdnet.migrations.queue import OldUploads
 from sdnet.server.gallery import NotFound
 from sdnet.server.inputs import MAX_PIXELS
 from sdnet.server.stripping import stripped
@@ -26,26 +27,26 @@ _TICK_NS = 1000  # some file systems round finer times
 
 
 class Uploads:
-    """Thread-safe. Beyond its bounds, those that were used longest ago are deleted.
-
-    Version 1 kept each file as it came. Its files move to version 2 in `migrate`, or when they are asked for.
-    """
+    """It is thread-safe. Beyond its bounds, the uploads that were used longest ago are deleted."""
 
     def __init__(self, root: Path, max_bytes: int = MAX_BYTES, max_files: int = MAX_FILES) -> None:
-        self._root, self._max_bytes, self._max_files = root, max_bytes, max_files
-        self.folder, self.first_folder = root / "v2", root / "v1"
+        self.folder = root / "v2"
+        self._root = root
+        self._max_bytes = max_bytes
+        self._max_files = max_files
+        self._old = OldUploads(root, self._keep_migrated)
+        self.folders = (self.folder, self._old.folder)  # all that may hold uploads
         self._lock = threading.Lock()
         if root.is_dir():
             make_private_folder(root)
-        times = (
-            status.st_mtime_ns for folder in (self.folder, self.first_folder) for status in _files(folder).values()
-        )
+        times = [status.st_mtime_ns for folder in self.folders for status in _files(folder).values()]
         self._last_use = max(times, default=0)
 
     def add(self, data: bytes, name: str) -> dict[str, Any]:
-        """What the page knows it by. The size is that of the upright picture."""
+        """Keep a picture, and return what the page knows it by. The size is that of the upright picture."""
         width, height = pictures.read_picture(data, f"file “{name}”", alpha=True, max_pixels=MAX_PIXELS).size
-        id, kept = hashlib.sha256(data).hexdigest(), stripped(data)
+        id = hashlib.sha256(data).hexdigest()
+        kept = stripped(data)
         try:
             with self._lock:
                 self._write(id, kept)
@@ -56,31 +57,25 @@ class Uploads:
         return {"id": id, "name": name, "width": width, "height": height}
 
     def path(self, id: str, name: str = "that picture") -> Path:
-        """This counts as a use."""
+        """Return an upload's file. This counts as a use."""
         if _ID.fullmatch(id):
-            self._migrate(id)
-            for path in (self.folder / id, self.first_folder / id):  # a full disk leaves it in the second
-                if path.is_file():
-                    with self._lock:
-                        self._mark_used(path)
-                    return path
-        raise NotFound(f"the server no longer has “{name}”; choose it again")
+            unmoved = self._old.move(id)
+            path = self.folder / id if (self.folder / id).is_file() else unmoved
+            if path:
+                with self._lock:
+                    self._mark_used(path)
+                return path
+        raise NotFound(f"the server no longer has “{name}”", remedy="choose it again")
 
     def migrate(self, stop: threading.Event) -> None:
-        for id in _files(self.first_folder):
-            if not stop.is_set():
-                self._migrate(id)
+        self._old.move_all(stop)
 
-    def _migrate(self, id: str) -> None:
-        with suppress(OSError, SdnetError):
-            old = self.first_folder / id
-            used = old.stat().st_mtime_ns
-            if self._write(id, stripped(old.read_bytes())):
-                os.utime(self.folder / id, ns=(used, used))
-            old.unlink()
+    def _keep_migrated(self, id: str, data: bytes, last_use: int) -> None:
+        if self._write(id, stripped(data)):
+            os.utime(self.folder / id, ns=(last_use, last_use))
 
     def _write(self, id: str, data: bytes) -> bool:
-        """False if it is there already, which needs no room on the disk."""
+        """Return False if it is there already, which needs no room on the disk."""
         if (self.folder / id).exists():
             return False
         make_private_folder(self._root)

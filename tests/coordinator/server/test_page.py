@@ -174,7 +174,7 @@ def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(us
     expect(user(".job")).to_have_count(4)
     user.type("Prompt", "a tree")
     user.press("#draw")
-    expect(problem).to_contain_text("The server is busy")
+    expect(problem).to_contain_text("Busy: 3 requests are waiting already")
     server.session.delete(f"{server.url}/page/jobs/{ids[-1]}")
     expect(problem).to_have_count(0)
 
@@ -184,6 +184,24 @@ def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(us
     expect(user("#notes")).to_have_text("The negative prompt has no effect at guidance 1; raise Guidance to use it.")
     user.type("Guidance", "2")
     expect(user("#notes")).to_be_hidden()
+
+
+def test_a_mistyped_sampler_in_a_grid_marks_the_grid_and_not_the_sampler(user):
+    user.open("explore")
+    user.press(user.button("Compare in a grid"))
+    user.pick("Compare", "Sampler")
+    user.type("Values", "Euler, Huen")
+    user.press("#draw")
+    expect(user("#explore #problem")).to_contain_text("'Huen'")
+    assert "--" not in user("#problem").inner_text()
+    expect(user("[aria-invalid]")).to_have_attribute("data-flag", "vary")
+    expect(user.field("Values")).to_have_css(
+        "border-top-color", user("#problem").evaluate("p => getComputedStyle(p).color")
+    )
+    assert user.field("Sampler").get_attribute("aria-invalid") is None
+    user.type("Values", "Euler, Heun")
+    expect(user("[aria-invalid]")).to_have_count(0)
+    assert len(user.draw(3)) == 3
 
 
 def test_a_blank_prompt_draws_its_placeholder_and_a_field_that_is_off_blocks_nothing(user):
@@ -276,6 +294,19 @@ def test_a_page_from_another_origin_cannot_draw(browser, server):
         page.click("button")
     assert answer.value.status == 403
     page.close()
+
+
+def test_a_worker_is_reported_under_exactly_its_name(browser):
+    with Worker("cpu", "unet-box", args=["-t", 1]) as worker:
+        flags = ("--place", "unet-box", "--no-failover", "--steps", 1000)
+        with Server(*flags, workers=[worker]) as server, visit(browser, server) as user:
+            user.type("Pictures", "60")
+            user.press("#draw")
+            expect(user("#queue .status")).to_contain_text(re.compile(r"step \d+ of 60000 on unet-box$"))
+            worker.kill()
+            expect(user("#notices p")).to_have_text(re.compile(r"^unet-box was lost\."))
+            expect(user(".job.failed .status")).to_contain_text("unet-box")
+            assert "denoiser-box" not in user("body").inner_text().lower()
 
 
 def test_cards_say_which_part_each_worker_holds_and_who_was_lost(browser, workers):

@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 from sdnet import options_from_picture
 from sdnet.families import load_model
 from sdnet.pictures import encode_picture
-from sdnet.pipeline import kept_inputs
+from sdnet.records import kept_inputs
 from support import small_models
 from support.browser import Visitor, on_a_phone
 from support.pixels import blotches, psnr
@@ -98,7 +98,7 @@ def test_whatever_replaces_or_removes_part_of_the_form_can_be_undone_after_a_rel
 
     actions = [
         (paste, "“photo.jpg” was replaced."),
-        (lambda: user.drop(user("#control .well"), other), "“lines.png” was replaced."),
+        (lambda: user.drop(user("#control .image-input"), other), "“lines.png” was replaced."),
         (inpaint, "Inpaint replaced the form."),
         (start_from_it, "“photo.jpg” was replaced."),
         (to_print, "The form was set up for a print."),

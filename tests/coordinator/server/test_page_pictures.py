@@ -13,7 +13,7 @@ from playwright.sync_api import expect
 
 from sdnet import pictures
 from sdnet.families import load_model
-from sdnet.pipeline.reproducing import options_from_picture
+from sdnet.records.from_image import options_from_picture
 from support import ip_adapters, small_models, upscalers
 from support.browser import on_a_phone, on_both_screens
 from support.pixels import blotches, psnr
@@ -181,7 +181,7 @@ def test_dropped_and_pasted_pictures_survive_a_reload_and_are_never_cropped_in_s
     user.paste(saved("pasted.png", (64, 80)).read_bytes())
     expect(user("#start .size")).to_have_text("64×80")
     user.open("references")
-    user.drop(user("#references .well").last, saved("style.webp"))
+    user.drop(user("#references .image-input").last, saved("style.webp"))
     expect(user("#references .name")).to_have_text("style.webp")
     user.page.reload()
     expect(user("#start .thumbnail img")).to_have_js_property("naturalWidth", 64)
@@ -195,10 +195,12 @@ def test_dropped_and_pasted_pictures_survive_a_reload_and_are_never_cropped_in_s
         assert "--" not in user("#problem").inner_text()
     expect(user("#start .size")).to_have_text("64×80")
 
-    user.drop(user("#references .well").first, saved("subject.png"))
+    user.drop(user("#references .image-input").first, saved("subject.png"))
     expect(user("#references .name")).to_have_count(2)
     user.press("#draw")
-    expect(user("#problem")).to_contain_text(re.compile("does not draw from reference pictures.*use a start picture"))
+    expect(user("#problem")).to_contain_text(
+        re.compile("does not draw from reference pictures.*use one as the start picture")
+    )
     user.press(user.button("Remove subject.png"))
     expect(user("#problem")).to_have_count(0)
 
@@ -330,7 +332,7 @@ def test_use_settings_says_when_a_file_has_gone(user, models):
     expect(user("#notes")).to_have_text("The model “copy” that drew this picture is not on this server.")
     user.press("#draw")
     expect(user.field("Model")).to_have_attribute("aria-invalid", "true")
-    expect(user("#problem")).to_contain_text("There is no model 'copy' in this server's models folder")
+    expect(user("#problem")).to_contain_text("There is no model 'copy' in the server's models folder")
 
 
 @on_a_phone
@@ -367,11 +369,11 @@ def test_a_grid_and_several_pictures_at_once(user, saved):
         ({"init_img": "{models}/photo.png"}, "cannot set|init"),
         ({"init-img": "{models}/photo.png"}, "init-img"),
         ({"init-img": {"id": "../v1"}}, "no longer has"),
-        ({"upscale-model": "{models}/ESRGAN/sharp.safetensors"}, "there is no upscaler"),
-        ({"lora": [{"name": "../Lora/ink.safetensors"}]}, "there is no LoRA"),
+        ({"upscale-model": "{models}/ESRGAN/sharp.safetensors"}, "There is no upscaler"),
+        ({"lora": [{"name": "../Lora/ink.safetensors"}]}, "There is no LoRA"),
         ({"vary": ["init-img=a.png,b.png"]}, "init-img"),
-        ({"mask": {"strokes": []}}, "needs --init-img"),
-        ({"steps": [2]}, "--steps must be"),
+        ({"mask": {"strokes": []}}, "needs a start picture"),
+        ({"steps": [2]}, "^Steps must be"),
     ],
 )
 def test_a_job_names_no_path_and_a_bad_one_queues_none_of_its_request(server, models, job, message):

@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, PngImagePlugin
 
 from sdnet import pictures
 from sdnet.server.gallery import NotFound
-from sdnet.server.page_masks import Stroke, paint
+from sdnet.server.page_jobs import Stroke, paint
 from sdnet.server.stripping import stripped
 from sdnet.server.uploads import Uploads
 from support.pixels import swapped_profile

@@ -2,14 +2,15 @@
 
 import base64
 import errno
-import hashlib
 import json
 import os
 import shutil
 import signal
+import sqlite3
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,21 +19,21 @@ from PIL import Image
 
 from sdnet import Control, Options, options_from_picture
 from sdnet.families import load_model
+from sdnet.lookup.models_folder import ModelsFolder
+from sdnet.options.expansion import expand
 from sdnet.pictures import encode_picture
-from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.series import expand
 from sdnet.server.gallery import Gallery
+from sdnet.server.job_store import JobStore
 from sdnet.server.page_jobs import JobReader, PageJob
 from sdnet.server.schemas import Txt2Img
+from sdnet.server.service import JobService
 from sdnet.server.settings import Settings
-from sdnet.server.store import Store, StoredJob
-from sdnet.server.studio import Studio
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import partial_beside
 from support import small_models
 from support.models_folder import write_models
 from support.pixels import psnr
-from support.server import Server
+from support.server import Server, install_queue_sample
 from support.upscalers import write_upscaler
 from support.workers import Worker, pipeline_on, wait_until
 
@@ -60,33 +61,64 @@ def serving(pipeline, tmp_path):
     def start(port=7860, gallery=tmp_path / "gallery", queue_size=16):
         settings = Settings(Options(model="demo", type="f32"), ModelsFolder(None))
         with (
-            closing(Store(tmp_path / "queue", gallery, port)) as store,
-            closing(Studio(pipeline, settings, Gallery(gallery), store, queue_size=queue_size)) as studio,
+            closing(JobStore(tmp_path / "queue", gallery, port)) as store,
+            closing(JobService(pipeline, settings, Gallery(gallery), store, queue_size=queue_size)) as service,
         ):
-            studio.restore()
-            yield studio
+            service.restore()
+            yield service
 
     return start
 
 
 def leave(serving, *jobs, **where):
-    """Stop a server while these wait. Gives their folders."""
-    with serving(**where) as studio:
-        blocker = studio.submit_options(ENDLESS)
+    """Stop a server while these wait. Gives their ids."""
+    with serving(**where) as service:
+        blocker = service.submit_options(ENDLESS)
         wait_until(lambda: blocker.job.state == "running")
-        folders = [studio.submit_options(job).stored.folder for job in jobs]
-    shutil.rmtree(blocker.stored.folder)
-    return folders
+        ids = [service.submit_options(job).id for job in jobs]
+    blocker.stored.remove()
+    return ids
 
 
-def finish(studio):
+def rows(folder, query="SELECT id FROM jobs ORDER BY id", *parameters):
+    """Run a statement on the database of the queue in `folder`."""
+    with closing(sqlite3.connect(folder / "queue/v3/jobs.sqlite")) as connection, connection:
+        return connection.execute(query, parameters).fetchall()
+
+
+def entry(folder, id):
+    [(text,)] = rows(folder, "SELECT entry FROM jobs WHERE id = ?", id)
+    return json.loads(text)
+
+
+@contextmanager
+def only_stored_job(folder):
+    with closing(JobStore(folder / "queue", folder / "gallery", 7860)) as store:
+        [job] = store.jobs()
+        yield job
+
+
+def copy_queue(folder, name):
+    """Save what a kill at this moment would leave."""
+    with (
+        closing(sqlite3.connect(folder / "queue/v3/jobs.sqlite")) as source,
+        closing(sqlite3.connect(folder / name)) as copy,
+    ):
+        source.backup(copy)
+
+
+def put_back(folder, name):
+    shutil.copy(folder / name, folder / "queue/v3/jobs.sqlite")
+
+
+def finish(service):
     """Gives the gallery's pictures, oldest first."""
-    wait_until(lambda: not studio.tickets(), 120)
-    return [Image.open(studio.gallery.path(name)) for name in reversed(studio.gallery.names())]
+    wait_until(lambda: not service.jobs(), 120)
+    return [Image.open(service.gallery.path(name)) for name in reversed(service.gallery.names())]
 
 
-def said(studio):
-    return " ".join(notice.text for notice in studio.notices())
+def said(service):
+    return " ".join(notice.text for notice in service.notices())
 
 
 def seeds_in(gallery):
@@ -150,10 +182,10 @@ def test_every_kind_of_job_comes_back_as_it_was(serving, pipeline, tmp_path, mon
     expected = [pipeline.generate(job).image for job in jobs]
     leave(serving, *jobs)
     monkeypatch.chdir(tmp_path / "queue")
-    with serving(queue_size=1) as studio:
-        drawn = finish(studio)
+    with serving(queue_size=1) as service:
+        drawn = finish(service)
     assert len(drawn) == 4 and all(any(are_equal(each, wanted) for each in drawn) for wanted in expected)
-    assert not list(tmp_path.glob("queue/*/[0-9]*"))
+    assert not rows(tmp_path) and not rows(tmp_path, "SELECT job FROM inputs")
 
 
 @pytest.mark.parametrize(
@@ -165,13 +197,13 @@ def test_every_kind_of_job_comes_back_as_it_was(serving, pipeline, tmp_path, mon
     ],
     ids=["random seed", "variations", "grid"],
 )
-def test_a_job_goes_on_after_the_pictures_that_it_saved(serving, pipeline, job):
-    [folder] = leave(serving, job)
-    stored = StoredJob.read(folder)
-    whole = pipeline.generate(stored.options())
-    stored.update(kept=[0])
-    with serving() as studio:
-        drawn = finish(studio)
+def test_a_job_goes_on_after_the_pictures_that_it_saved(serving, pipeline, tmp_path, job):
+    leave(serving, job)
+    with only_stored_job(tmp_path) as stored:
+        whole = pipeline.generate(stored.options())
+        stored.update(kept=[0])
+    with serving() as service:
+        drawn = finish(service)
     expected = [*whole.pictures[1:], *filter(None, [whole.grid])]
     assert len(drawn) == len(expected) and all(map(are_equal, drawn, (each.image for each in expected)))
 
@@ -181,69 +213,84 @@ def test_a_kill_while_a_picture_is_saved_neither_loses_nor_doubles_it(serving, t
     add = Gallery.add
 
     def add_and_copy(gallery, png, seed):
-        """The copy of the queue is what a kill at this moment would leave."""
-        shutil.copytree(tmp_path / "queue", tmp_path / "at the kill")
+        copy_queue(tmp_path, "at the kill")
         return add(gallery, png, seed) if was_saved else ""
 
-    with monkeypatch.context() as patch, serving() as studio:
+    with monkeypatch.context() as patch, serving() as service:
         patch.setattr(Gallery, "add", add_and_copy)
-        studio.submit_options(JOB).outcome.result(120)
-    shutil.copytree(tmp_path / "at the kill", tmp_path / "queue", dirs_exist_ok=True)
-    with serving() as studio:
-        assert len(finish(studio)) == 1 and ("back in the queue" in said(studio)) != was_saved
+        service.submit_options(JOB).outcome.result(120)
+    put_back(tmp_path, "at the kill")
+    with serving() as service:
+        assert len(finish(service)) == 1 and ("back in the queue" in said(service)) != was_saved
 
 
-def test_damaged_and_newer_jobs_are_named_and_left_alone(serving):
-    *bad, good = leave(serving, *[JOB] * 6)
-    entry = json.loads((bad[0] / "job.json").read_text())
-    texts = [json.dumps(entry | {"version": 3}), "", '{"version": 1, "id": ', "[]", (good / "job.json").read_text()]
-    for folder, text in zip(bad, texts, strict=True):
-        (folder / "job.json").write_text(text)
-    with serving() as studio:
-        assert len(finish(studio)) == 1
-        assert all(str(folder) in said(studio) for folder in bad)
-        assert said(studio).count("newer sdnet") == 1 and said(studio).count("is damaged") == 3
-        for notice in studio.notices():
-            studio.dismiss(notice.id)
-    assert [(folder / "job.json").read_text() for folder in bad] == texts
+def test_damaged_jobs_and_newer_queues_are_reported_and_left_alone(serving, tmp_path):
+    *bad, good = leave(serving, *[JOB] * 5)
+    texts = ["", '{"id": ', "[]", json.dumps(entry(tmp_path, good))]
+    for id, text in zip(bad, texts, strict=True):
+        rows(tmp_path, "UPDATE jobs SET entry = ? WHERE id = ?", text, id)
+    newer = tmp_path / "queue/v4/jobs.sqlite"
+    newer.parent.mkdir()
+    newer.write_text("newer")
+    with serving() as service:
+        assert len(finish(service)) == 1
+        assert all(f"Job {id} from before the restart is damaged" in said(service) for id in bad)
+        assert f"A newer sdnet has stored its queue in {newer.parent}" in said(service)
+        for notice in service.notices():
+            service.dismiss(notice.id)
+    assert rows(tmp_path, "SELECT entry FROM jobs ORDER BY id") == [(text,) for text in texts]
+    assert newer.read_text() == "newer"
+
+
+@pytest.mark.parametrize("spoilt", [slice(0, 100), slice(8192, None)], ids=["header", "pages"])
+def test_a_damaged_database_is_set_aside_and_a_new_one_is_begun(serving, tmp_path, spoilt):
+    leave(serving, JOB)
+    database = tmp_path / "queue/v3/jobs.sqlite"
+    data = bytearray(database.read_bytes())
+    data[spoilt] = b"?" * len(data[spoilt])
+    database.write_bytes(data)
+    with serving() as service:
+        [aside] = tmp_path.glob("queue/v3/damaged-*")
+        assert aside.read_bytes() == data and f"moved to {aside}" in said(service)
+        queued = service.submit_options(ENDLESS)
+    assert rows(tmp_path) == [(queued.id,)]
 
 
 def test_a_job_whose_files_are_gone_is_kept_until_it_is_dismissed(serving, tmp_path):
     network = write_upscaler(tmp_path / "x2.safetensors", scale=2)
     _, pictureless = leave(serving, replace(JOB, upscale_model=network), replace(JOB, init_img=PHOTO))
     network.unlink()
-    (pictureless / "picture-1").unlink()
-    with serving() as studio:
-        model, picture = studio.notices()
+    rows(tmp_path, "DELETE FROM inputs")
+    with serving() as service:
+        model, picture = service.notices()
         assert "x2.safetensors" in model.text and "input pictures is missing" in picture.text
-        studio.dismiss(picture.id)
+        service.dismiss(picture.id)
     write_upscaler(network, scale=2)
-    with serving() as studio:
-        assert [each.size for each in finish(studio)] == [(128, 128)] and not pictureless.exists()
+    with serving() as service:
+        assert [each.size for each in finish(service)] == [(128, 128)] and (pictureless,) not in rows(tmp_path)
 
 
 def test_a_job_that_the_server_dies_of_runs_alone_and_is_then_set_aside(serving, tmp_path):
-    queue, copy = tmp_path / "queue", tmp_path / "at the crash"
     [deadly] = leave(serving, ENDLESS)
 
-    def is_marked(studio):
-        return studio.tickets()[0].job.step and StoredJob.read(deadly).entry.drawing
+    def is_marked(service):
+        return service.jobs()[0].job.step and entry(tmp_path, deadly)["drawing"]
 
     for crashes in range(3):
-        with serving() as studio:
-            wait_until(lambda: is_marked(studio), 120)
-            assert studio.tickets()[0].job.alone == (crashes == 2)
+        with serving() as service:
+            wait_until(lambda: is_marked(service), 120)
+            assert service.jobs()[0].job._entry.alone == (crashes == 2)
             if not crashes:
-                studio.submit_options(JOB)
-            wait_until(lambda: not studio.tickets()[1].stored.entry.drawing)
-            shutil.copytree(queue, copy, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-        assert not StoredJob.read(deadly).entry.drawing  # a clean stop is not held against it
-        shutil.copytree(copy, queue, dirs_exist_ok=True)
-    with serving() as studio:
-        assert len(finish(studio)) == 1
-        assert 'died 3 times while it drew "for ever"' in said(studio) and deadly.exists()
-        studio.dismiss(studio.notices()[0].id)
-    assert not deadly.exists()
+                service.submit_options(JOB)
+            wait_until(lambda: not service.jobs()[1].stored.entry.drawing)
+            copy_queue(tmp_path, "at the crash")
+        assert not entry(tmp_path, deadly)["drawing"]  # a clean stop is not held against it
+        put_back(tmp_path, "at the crash")
+    with serving() as service:
+        assert len(finish(service)) == 1
+        assert 'died 3 times while it drew "for ever"' in said(service) and (deadly,) in rows(tmp_path)
+        service.dismiss(service.notices()[0].id)
+    assert not rows(tmp_path)
 
 
 def test_two_servers_on_one_folder_draw_each_job_once(serving, tmp_path):
@@ -251,49 +298,45 @@ def test_two_servers_on_one_folder_draw_each_job_once(serving, tmp_path):
         first.submit_options(ENDLESS)
         for port in (1, 2):  # the same number on another address, and another port
             with serving(port=port) as second:
-                assert not second.tickets() and not second.notices()
+                assert not second.jobs() and not second.notices()
     with serving(port=2) as known, serving(port=3, gallery=tmp_path / "other") as stranger:
-        assert not known.tickets() and "this gallery and --port 1" in said(known)
-        assert not stranger.tickets() and not stranger.notices()
+        assert not known.jobs() and "this gallery and --port 1" in said(known)
+        assert not stranger.jobs() and not stranger.notices()
     with serving(port=4) as heir, serving(port=1) as first:
-        assert len(heir.tickets()) == 1 and not first.tickets()
+        assert len(heir.jobs()) == 1 and not first.jobs()
 
 
 def test_a_request_with_save_images_is_finished_into_the_gallery(serving):
-    with serving() as studio:
-        blocker = studio.submit_options(ENDLESS, "once")
-        studio.submit(Txt2Img(**SMALL, save_images=True), "127.0.0.1")
-    with serving() as studio:
-        assert studio.submit_options(ENDLESS, "once").id == blocker.id  # as the page repeats an unanswered request
-        studio.dismiss(blocker.id)
-        assert len(finish(studio)) == 1
+    with serving() as service:
+        blocker = service.submit_options(ENDLESS, "once")
+        service.submit(Txt2Img(**SMALL, save_images=True), "127.0.0.1")
+    with serving() as service:
+        assert service.submit_once(ENDLESS, "once") == blocker.id  # as the page repeats an unanswered request
+        service.dismiss(blocker.id)
+        assert len(finish(service)) == 1
 
 
 def test_a_queue_that_cannot_be_stored_is_told_and_still_drawn(serving, tmp_path):
     (tmp_path / "queue").touch()
-    with serving() as studio:
-        blocker = studio.submit_options(ENDLESS)
-        studio.submit_options(JOB)
-        wait_until(lambda: "a restart would lose them" in said(studio))
-        studio.dismiss(blocker.id)
-        assert len(finish(studio)) == 1
+    with serving() as service:
+        blocker = service.submit_options(ENDLESS)
+        service.submit_options(JOB)
+        wait_until(lambda: "a restart would lose them" in said(service))
+        service.dismiss(blocker.id)
+        assert len(finish(service)) == 1
 
 
-def test_the_queue_that_f0e39ad_stored_draws_the_same_pictures(serving, tmp_path):
-    """That release was killed halfway through a batch. finished/ is what it drew from the same jobs when left alone."""
-    sample = Path(__file__).parents[2] / "releases/f0e39ad-queue"
-    for name in ("gallery", "models"):
-        shutil.copytree(sample / name, tmp_path / name)
-    prefix = hashlib.sha256(bytes(tmp_path.resolve() / "gallery")).hexdigest()[:12]
-    [stored] = (sample / "queue").iterdir()
-    for job in shutil.copytree(stored, tmp_path / "queue" / f"{prefix}-7860").glob("*/job.json"):
-        text = job.read_text().replace("/tmp/sdnet-sample/home", str(tmp_path))
-        job.write_text(text.replace("/tmp/sdnet-sample", str(tmp_path)))
-    with serving() as studio:
-        assert said(studio) == "The server was restarted, and 4 unfinished jobs are back in the queue."
-        drawn = finish(studio)
+@pytest.mark.parametrize(("name", "jobs", "pictures"), [("f0e39ad-queue", 4, 9), ("queue-v2", 3, 5)])
+def test_a_queue_of_an_earlier_format_draws_the_same_pictures(serving, tmp_path, name, jobs, pictures):
+    """Its server was killed halfway through a batch. finished/ is what it drew from the same jobs when left alone."""
+    sample = install_queue_sample(name, tmp_path).sample
+    with serving() as service:
+        back, *others = (notice.text for notice in service.notices())
+        assert back == f"The server was restarted, and {jobs} unfinished jobs are back in the queue."
+        assert ['"unheard" from 127.0.0.1' in text for text in others] == ([True] if name == "queue-v2" else [])
+        drawn = finish(service)
     expected = [Image.open(path) for path in (sample / "finished").iterdir()]
-    assert len(drawn) == len(expected) == 9
+    assert len(drawn) == len(expected) == pictures
     for wanted in expected:
         assert any(each.size == wanted.size and psnr(each, wanted) > 45 for each in drawn), wanted.filename
 
@@ -303,11 +346,12 @@ def test_a_job_keeps_its_wildcard_picks_when_the_lists_are_edited(serving, tmp_p
     (lists / "colour.txt").write_text("red\ngreen\nblue\n\\{grey|black}\n")
     job = replace(JOB, prompt="a __colour__ house", negative_prompt="__colour__", batch_count=4, wildcards_dir=lists)
     expected = [(cell.options.prompt, cell.options.negative_prompt) for cell in expand(job).cells]
-    [folder] = leave(serving, job)
-    StoredJob.read(folder).update(kept=[0])
+    leave(serving, job)
+    with only_stored_job(tmp_path) as stored:
+        stored.update(kept=[0])
     shutil.rmtree(lists)
-    with serving() as studio:
-        drawn = [options_from_picture(each.filename) for each in finish(studio)]
+    with serving() as service:
+        drawn = [options_from_picture(each.filename) for each in finish(service)]
     assert len(set(expected)) > 2
     assert [(each.prompt, each.negative_prompt) for each in drawn] == expected[1:]
 
@@ -320,18 +364,11 @@ def test_a_job_keeps_its_files_over_a_restart_or_waits_for_them(serving, pipelin
     earlier = lora.read_bytes()
     small_models.write_lora(lora, demo, seed=5)
     small_models.write_embedding(models / "embeddings/house.safetensors", demo, seed=5)
-    with serving() as studio:
-        assert not finish(studio) and "ink.safetensors holds other weights" in said(studio)
+    with serving() as service:
+        assert not finish(service) and "ink.safetensors holds other weights" in said(service)
     lora.write_bytes(earlier)
-    with serving() as studio:
-        assert are_equal(*finish(studio), expected)
-
-
-def test_a_job_of_version_1_keeps_a1111s_comments(serving):
-    [folder] = leave(serving, replace(JOB, prompt="a red house #ff0000"))
-    assert StoredJob.read(folder).options().prompt_syntax is None
-    StoredJob.read(folder).update(version=1)
-    assert StoredJob.read(folder).options().prompt_syntax == "a1111"
+    with serving() as service:
+        assert are_equal(*finish(service), expected)
 
 
 @pytest.fixture
@@ -344,66 +381,81 @@ def full(monkeypatch):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         replace_file(source, target)
 
+    class Connection(sqlite3.Connection):
+        def __init__(self, path, *arguments, **options):
+            super().__init__(path, *arguments, **options)
+            self.path = Path(path)
+
+        def __exit__(self, *failure):
+            """A transaction needs room for its journal."""
+            if self.in_transaction and folders & set(self.path.parents):
+                self.rollback()
+                raise sqlite3.OperationalError("database or disk is full")
+            return super().__exit__(*failure)
+
     monkeypatch.setattr(os, "replace", replace_unless_full)
+    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Connection))
     monkeypatch.setattr("sdnet.server.upkeep.RETRY_SECONDS", 0.05)
     return folders
 
 
-def block(studio, count):
+def block(service, count):
     """Queue these jobs once a first has found that the gallery cannot be written."""
-    studio.submit_options(replace(JOB, batch_count=2, seed=100)).outcome.result(120)
-    return [studio.submit_options(replace(JOB, seed=seed)) for seed in range(count)]
+    service.submit_options(replace(JOB, batch_count=2, seed=100)).outcome.result(120)
+    return [service.submit_options(replace(JOB, seed=seed)) for seed in range(count)]
 
 
 @pytest.mark.parametrize("folders", [["gallery"], ["gallery", "queue"]], ids="+".join)
 def test_a_full_disk_loses_nothing_and_work_goes_on_when_there_is_room(serving, tmp_path, full, folders):
-    with serving() as studio:
+    with serving() as service:
         full.update(tmp_path / name for name in folders)
-        waiting = block(studio, 3)
-        called = studio.submit(Txt2Img(**SMALL | {"seed": 200}, save_images=True), "127.0.0.1")
-        assert len(called.outcome.result(120).pictures) == 1 and "gallery cannot be written" in called.warnings[-1]
+        waiting = block(service, 3)
+        called = service.submit(Txt2Img(**SMALL | {"seed": 200}, save_images=True), "127.0.0.1")
+        assert (
+            len(called.outcome.result(120).pictures) == 1
+            and "gallery cannot be written" in service.warnings_of(called)[-1]
+        )
         assert [(each.job.state, each.job.held) for each in waiting] == [("queued", True)] * 3
-        assert "Pictures cannot be saved" in said(studio) and "No space left on device" in said(studio)
-        assert ("a restart would lose them" in said(studio)) == ("queue" in folders)
+        assert "Pictures cannot be saved" in said(service) and "No space left on device" in said(service)
+        assert ("a restart would lose them" in said(service)) == ("queue" in folders)
 
         full.discard(tmp_path / "queue")
-        wait_until(lambda: len(list(tmp_path.glob("queue/*/*/job.json"))) == 3 and "restart" not in said(studio))
+        wait_until(lambda: len(rows(tmp_path)) == 3 and "restart" not in said(service))
         wait_until(lambda: len(list(tmp_path.glob("queue/*/*.png"))) == 3)
         full.clear()
-        finish(studio)
-        wait_until(lambda: not studio.notices())
-    assert seeds_in(tmp_path / "gallery") == [0, 1, 2, 100, 101, 200] and not studio.failures()
-    assert [path.name for path in tmp_path.glob("queue/*/*")] == [".lock"]
+        finish(service)
+        wait_until(lambda: not service.notices())
+    assert seeds_in(tmp_path / "gallery") == [0, 1, 2, 100, 101, 200] and not service.failures()
+    assert not rows(tmp_path) and {path.suffix for path in tmp_path.glob("queue/*/*")} <= {".lock", ".sqlite"}
 
 
 def test_pictures_that_wait_for_the_gallery_outlast_a_restart_on_another_port(serving, tmp_path, full):
-    with serving() as studio:
+    with serving() as service:
         full.add(tmp_path / "gallery")
-        block(studio, 1)
-    with serving(port=1) as studio:
-        assert studio.tickets()[0].job.held and "Pictures cannot be saved" in said(studio)
+        block(service, 1)
+    with serving(port=1) as service:
+        assert service.jobs()[0].job.held and "Pictures cannot be saved" in said(service)
         full.clear()
-        finish(studio)
+        finish(service)
     assert seeds_in(tmp_path / "gallery") == [0, 100, 101]
 
 
 def test_a_stop_while_every_disk_is_full_leaves_the_job_stored(serving, tmp_path, full, monkeypatch):
-    [folder] = leave(serving, JOB)
+    [id] = leave(serving, JOB)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     full.update([tmp_path / "gallery", tmp_path / "queue"])
-    with serving() as studio:
-        assert not finish(studio)
-    assert (folder / "job.json").exists() and len(list(tmp_path.glob("sdnet-*/*.png"))) == 1
+    with serving() as service:
+        assert not finish(service)
+    assert rows(tmp_path) == [(id,)] and len(list(tmp_path.glob("sdnet-*/*.png"))) == 1
     full.clear()
-    with serving() as studio:
-        assert len(finish(studio)) == 1
+    with serving() as service:
+        assert len(finish(service)) == 1
 
 
 def test_a_start_clears_what_a_kill_left_half_written(serving, tmp_path, monkeypatch):
     monkeypatch.setattr("sdnet.server.upkeep.WRITE_SECONDS", 0.05)
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
-    [folder] = leave(serving, ENDLESS)
-    folders = (folder, folder.parent, tmp_path / "gallery", tmp_path / "uploads/v1", tmp_path / "uploads/v2")
+    folders = (tmp_path / "queue/v3", tmp_path / "gallery", tmp_path / "uploads/v1", tmp_path / "uploads/v2")
     partials = [partial_beside(each / "a.png") for each in folders]
     for path in partials:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -417,21 +469,21 @@ def test_a_request_lists_a_folder_once_and_too_large_a_grid_lists_none(serving, 
     for number in range(100):
         (tmp_path / f"Lora/f{number}.safetensors").touch()
     names, listed, listing = [f"f{number}" for number in range(100)], [], ModelsFolder.listing
-    with serving() as studio:
-        studio.settings.library = ModelsFolder(tmp_path)
+    with serving() as service:
+        service.settings.library = ModelsFolder(tmp_path)
         monkeypatch.setattr(ModelsFolder, "listing", lambda self, kind: listed.append(kind) or listing(self, kind))
         model = {"override_settings": {"sd_model_checkpoint": "demo"}}
         for axis in (",".join(names), "|".join(names), ",".join(["f1"] * 100)):
             with pytest.raises(SdnetError, match="100"):
-                studio.submit(Txt2Img(vary=[f"lora={axis}"], **model), "127.0.0.1")
+                service.submit(Txt2Img(vary=[f"lora={axis}"], **model), "127.0.0.1")
             with pytest.raises(SdnetError, match="100"):
-                JobReader(studio.settings, studio.uploads).options(PageJob(vary=[f"lora={axis}"], model="demo"))
+                JobReader(service.settings, service.uploads).options(PageJob(vary=[f"lora={axis}"], model="demo"))
         assert not listed
 
         for request in ({"vary": ["lora=" + ",".join(names[:60])]}, {"lora": [{"path": each} for each in names[:30]]}):
             with pytest.raises(SdnetError, match=r"f0\.safetensors"):
-                studio.submit(Txt2Img(**request), "127.0.0.1")
-        reader = JobReader(studio.settings, studio.uploads)
+                service.submit(Txt2Img(**request), "127.0.0.1")
+        reader = JobReader(service.settings, service.uploads)
         for name in names:
             reader.options(PageJob(lora=[{"name": name}]))
         assert listed.count("LoRA") == 3

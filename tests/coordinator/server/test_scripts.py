@@ -10,14 +10,14 @@ from PIL import Image
 
 from sdnet import Options, SdnetError
 from sdnet.families.interface import Defaults
+from sdnet.lookup.models_folder import ModelsFolder
+from sdnet.options import FieldKind, field_names
 from sdnet.pictures import encode_picture
-from sdnet.pipeline.models_folder import ModelsFolder
-from sdnet.series.axes import FILES
 from sdnet.server import scripts
+from sdnet.server.limits import with_library_axes
 from sdnet.server.schemas import Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.translate import translate
-from sdnet.server.varying import with_library_axes
 
 PHOTO = base64.b64encode(encode_picture(Image.new("RGB", (300, 200)))).decode()
 PLOT, NOTHING = "X/Y/Z plot", [0, "", []]
@@ -110,7 +110,10 @@ def test_any_arguments_are_understood_or_refused_clearly(root, script, arguments
         assert bool(order(root, Img2Img, script, arguments).tiled) == (script != PLOT)
 
 
-@pytest.mark.parametrize("name", [*FILES, "lora_model_dir", "embd_dir", "wildcards_dir", "upscalers_dir", "output"])
+@pytest.mark.parametrize(
+    "name",
+    [*field_names(FieldKind.MODEL_FILE), *field_names(FieldKind.PICTURE), *field_names(FieldKind.FOLDER), "output"],
+)
 def test_vary_takes_no_path(root, name):
     for path in (root / "Lora/ink.safetensors", root, "../Lora", f"ink|{root}"):
         with pytest.raises(SdnetError, match=r"there is no|cannot vary"):

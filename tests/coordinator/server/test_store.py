@@ -1,72 +1,183 @@
-"""What the server keeps on disk, with nothing drawn: stored options, the gallery's order, and leftovers."""
+"""What the server keeps on disk, with nothing drawn: the queue, its migration, the gallery and leftovers."""
 
-import dataclasses
+import json
 import os
+import random
+import shutil
 import stat
-from contextlib import closing, suppress
+import subprocess
+from contextlib import closing
 from datetime import datetime
 from pathlib import Path
 
+import pytest
 from hypothesis import given
-from hypothesis import strategies as st
 
-from sdnet import Control, Lora, Options
-from sdnet.options import PROMPT_SYNTAXES, OptionError
+from sdnet import Options
+from sdnet.lookup.files import with_absolute_paths
+from sdnet.options import NamedPicture
 from sdnet.server import gallery as gallery_module
 from sdnet.server.gallery import Gallery
-from sdnet.server.redaction import Redactor
-from sdnet.server.store import Store, StoredJob
-from sdnet_proto.storage import clear_partials, partial_beside
-
-CANDIDATES = [
-    *(True, False, 0, 1, 3, 128, 2**62, 0.1, 1 / 3, 1e-7, 2.5, (14.6, 1 / 3, 0)),
-    *("a {red|blue} house, \ud83d é", "a:1|b:te=2", " x ", "Lanczos", "noise:5", "auto,vae=off"),
-    *("cuda", "v", "f16", "layers", "upscale", "no-norm", *PROMPT_SYNTAXES),
-]
-names = st.sampled_from(["/no/such/ink.safetensors", "odd:0.5", "a|b:te=1", "demo"])
-weights = st.floats(-100, 100)
-files = st.binary(min_size=1, max_size=4)
-loras = st.builds(Lora, names, weights, st.none() | weights, st.none() | st.integers(1, 64))
-canny = st.sampled_from([False, True, "10:30", "0.5:1"])
-controls = st.builds(Control, names, files, st.floats(0, 10), st.floats(0, 0.5), st.floats(0.5, 1), canny)
-OWN_VALUES = {
-    "lora": st.lists(loras, min_size=1, max_size=2),
-    "controls": st.lists(controls, min_size=1, max_size=2),
-    "vary": st.just(("cfg-scale=3,5", "prompt-sr=a|b,c", "lora=ink:0.5:te=0,none")),
-    "prompt_files": st.just((("lora-tag", "a=b", "/no/such/ink.safetensors"), ("embedding", "fog", None))),
-    **dict.fromkeys(("init_img", "mask"), files),
-    **dict.fromkeys(("ref_image", "ip_adapter_image"), st.lists(files, min_size=1, max_size=2)),
-}
+from sdnet.server.job_store import JobStore
+from sdnet.server.messages import Redactor
+from sdnet_proto.storage import clear_partials, locked, partial_beside
+from support.any_options import any_options
+from support.server import install_queue_sample
 
 
-def values_for(name):
-    """A new field is covered as soon as it is added, or fails here until it has a value."""
-    accepted = []
-    for value in CANDIDATES:
-        with suppress(OptionError):
-            if Options(**{name: value}) != Options():
-                accepted.append(value)
-    assert accepted or name in OWN_VALUES, name
-    return OWN_VALUES[name] if name in OWN_VALUES else st.sampled_from(accepted)
-
-
-FIELDS = {field.name: values_for(field.name) for field in dataclasses.fields(Options)}
+def opened(folder, port=7860):
+    return closing(JobStore(folder / "queue", folder / "gallery", port))
 
 
 def stored_and_read(folder, options):
-    with closing(Store(folder / "queue", folder / "gallery", 1)) as store:
-        job = store.new(1, "a job", None, None)
-        job.write(options)
-        return StoredJob.read(job.folder).options()
+    with opened(folder) as store:
+        store.new(1, "a job", None, None).write(options)
+    with opened(folder) as store:
+        [job] = store.jobs()
+        back = job.options()
+        job.remove()
+    return back
 
 
-@given(st.fixed_dictionaries(FIELDS) | st.fixed_dictionaries({}, optional=FIELDS))
-def test_every_option_survives_the_store_unchanged(tmp_path, fields):
-    options = Options()
-    for name, value in fields.items():
-        with suppress(OptionError):  # it contradicts an earlier one
-            options = dataclasses.replace(options, **{name: value})
+@given(any_options())
+def test_any_options_survive_the_queue_unchanged(tmp_path, options):
     assert stored_and_read(tmp_path, options) == options
+
+
+def test_an_input_picture_keeps_its_name(tmp_path):
+    name = "caf\udce9.png"
+    assert stored_and_read(tmp_path, Options(init_img=NamedPicture(b"png", name))).init_img.name == name
+
+
+def all_bytes(folder):
+    return b"".join(path.read_bytes() for path in folder.rglob("*") if path.is_file())
+
+
+def test_nothing_of_a_job_stays_on_the_disk_once_it_has_ended(tmp_path):
+    chance = random.Random(0)
+    with opened(tmp_path) as store:
+        jobs = {}
+        for id in range(300):
+            secret = f"<secret {id}>"
+            jobs[secret] = store.new(id, secret, None, None)
+            picture = secret.encode() * chance.choice([2, 20, 100, 300, 3000])
+            jobs[secret].write(Options(prompt=secret * chance.randrange(1, 80), init_img=picture))
+            jobs[chance.choice(list(jobs))].mark_kept(id)
+            while len(jobs) > chance.randrange(40):
+                ended = chance.choice(list(jobs))
+                assert ended.encode() in all_bytes(tmp_path)
+                jobs.pop(ended).remove()
+                assert ended.encode() not in all_bytes(tmp_path)
+
+
+def test_a_job_can_end_on_a_disk_that_is_really_full(tmp_path):
+    if (
+        not shutil.which("mount")
+        or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", tmp_path]).returncode
+    ):
+        pytest.skip("a small disk can only be mounted by root on Linux")
+    try:
+        with opened(tmp_path) as store:
+            ended, waiting, late = (store.new(id, "a job", None, None) for id in range(3))
+            ended.write(Options(init_img=b"secret" * 1000))
+            waiting.write(Options(init_img=b"other"))
+            with pytest.raises(OSError, match="No space"):
+                (tmp_path / "filler").write_bytes(bytes(1 << 20))
+            with pytest.raises(OSError, match="full"):
+                late.write(Options(init_img=bytes(100_000)))
+            ended.remove()
+            assert b"secret" not in all_bytes(tmp_path)
+            (tmp_path / "filler").unlink()
+            store.flush()
+            assert [job.options().init_img for job in store.jobs()] == [b"other", bytes(100_000)]
+    finally:
+        subprocess.run(["umount", tmp_path], check=True)
+
+
+def test_a_queue_that_is_deleted_under_a_server_is_made_again(tmp_path):
+    with opened(tmp_path) as store:
+        shutil.rmtree(tmp_path / "queue")
+        store.new(1, "a job", None, None).write(Options(prompt="a boat"))
+    with opened(tmp_path) as store:
+        assert [job.options().prompt for job in store.jobs()] == ["a boat"]
+
+
+def test_a_queue_of_version_2_is_taken_in_whole(tmp_path):
+    old = install_queue_sample("queue-v2", tmp_path).folder
+    entries = [json.loads(path.read_text()) for path in sorted(old.glob("*/job.json"))]
+    files = [path.read_bytes() for path in sorted(old.glob("*/picture-*"))]
+    (old / "17").mkdir()  # A kill left this while a job was being removed.
+    (old / "17/picture-1").write_bytes(b"private")
+    partial_beside(old / "a.png").touch()
+    with opened(tmp_path) as store:
+        batch, inpainting, with_lora, unheard = jobs = store.jobs()
+        for job, entry in zip(jobs, entries, strict=True):
+            expected = {key: value for key, value in entry.items() if key not in ("version", "options", "names")}
+            assert job.entry.model_dump(mode="json", exclude={"options"}) == expected
+        assert batch.entry.kept == [0, 1] and unheard.entry.options is None
+        options = inpainting.options()
+        inputs = [options.init_img, options.mask, options.controls[0].image]
+        assert inputs == files and [each.name for each in inputs] == ["photo.png", "mask.png", "lines.png"]
+        options = with_lora.options()
+        assert (options.lora[0].text_weight, options.lora[0].rank, options.prompt_syntax) == (0, 2, None)
+        assert [file.seed for file in store.waiting_files()] == [11] and not store.problems
+    assert set(os.listdir(old)) <= {".lock"}
+
+
+def test_a_job_of_version_1_keeps_a1111s_comments(tmp_path):
+    [path, *_] = sorted(install_queue_sample("f0e39ad-queue", tmp_path).folder.glob("*/job.json"))
+    path.write_text(path.read_text().replace("boat", "boat #ff0000"))
+    with opened(tmp_path) as store:
+        assert [job.options().prompt_syntax for job in store.jobs()] == ["a1111", None, None, None]
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_a_kill_during_the_migration_neither_loses_nor_doubles_a_job(tmp_path, monkeypatch, is_stored):
+    install_queue_sample("queue-v2", tmp_path)
+    if not (child := os.fork()):
+        import_job = JobStore.import_job
+
+        def import_and_die(store, server, fields, options):
+            if is_stored or not options.init_img:
+                import_job(store, server, fields, options)
+            if options.init_img:
+                os._exit(9)
+
+        try:
+            monkeypatch.setattr(JobStore, "import_job", import_and_die)
+            opened(tmp_path)
+        finally:
+            os._exit(0)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    with opened(tmp_path, port=1) as heir, opened(tmp_path) as first:
+        assert len(heir.jobs()) == 4 and heir.jobs()[1].options().init_img and not first.jobs()
+
+
+def test_the_folder_of_an_older_server_is_left_alone_while_it_runs(tmp_path):
+    old = install_queue_sample("queue-v2", tmp_path).folder
+    before = sorted(old.rglob("*"))
+    with locked(old / ".lock"), opened(tmp_path) as store:
+        assert not store.jobs() and not store.waiting_files() and sorted(old.rglob("*")) == before
+    with opened(tmp_path) as store:
+        assert len(store.jobs()) == 4
+
+
+def test_job_folders_that_cannot_be_taken_in_are_reported_and_left_alone(tmp_path):
+    old = install_queue_sample("queue-v2", tmp_path).folder
+    good, pictureless, *_ = sorted(old.glob("[0-9]*"))
+    (pictureless / "picture-2").unlink()
+    entry = json.loads((good / "job.json").read_text())
+    texts = [json.dumps(entry | {"id": 0, "version": 3}), "", '{"version": 1, "id": ', "[]", json.dumps(entry)]
+    texts.append(json.dumps(entry | {"id": 5, "kept": "all"}))
+    for id, text in enumerate(texts):
+        (old / str(id)).mkdir()
+        (old / f"{id}/job.json").write_text(text)
+    with opened(tmp_path) as store:
+        assert len(store.jobs()) == 3
+        said = " ".join(store.problems)
+    reasons = ["newer sdnet", "is damaged", "not its own", "lacks one of its input pictures"]
+    assert [said.count(reason) for reason in reasons] == [1, 4, 1, 1] and str(pictureless) in said
+    assert [(old / f"{id}/job.json").read_text() for id in range(6)] == texts and (pictureless / "picture-1").exists()
 
 
 def test_relative_files_and_folders_are_stored_absolute(tmp_path, monkeypatch):
@@ -74,7 +185,7 @@ def test_relative_files_and_folders_are_stored_absolute(tmp_path, monkeypatch):
     for name in ("models", "ink", "Lanczos", "demo"):
         Path(name).mkdir()
     options = Options(model="demo", models_dir="models", upscale_model="Lanczos", vary=("lora=ink:0.5,none",))
-    back = stored_and_read(tmp_path, options)
+    back = stored_and_read(tmp_path, with_absolute_paths(options))
     assert (back.models_dir, back.vary) == (str(tmp_path / "models"), (f"lora={tmp_path}/ink:0.5,none",))
     assert (back.model, back.upscale_model) == ("demo", "Lanczos")
 
@@ -94,7 +205,7 @@ def test_the_queue_and_the_default_gallery_are_private_and_a_chosen_gallery_is_l
     for folder in (queue, default, chosen):  # as earlier releases made them
         folder.mkdir()
         folder.chmod(0o755)
-    Store(queue, default, 1).close()
+    JobStore(queue, default, 1).close()
     gallery = Gallery(default, private=True)
     Gallery(chosen).add(b"png", 1)
     assert [stat.S_IMODE(folder.stat().st_mode) for folder in (queue, default, chosen)] == [0o700, 0o700, 0o755]

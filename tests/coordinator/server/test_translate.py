@@ -2,6 +2,7 @@
 
 import base64
 import io
+import sys
 from contextlib import suppress
 
 import numpy as np
@@ -13,8 +14,9 @@ from pydantic import ValidationError
 
 from sdnet import Options, Pipeline, SdnetError
 from sdnet.families.interface import Defaults
+from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.pictures import encode_picture
-from sdnet.pipeline.models_folder import ModelsFolder
+from sdnet.server.inputs import decode
 from sdnet.server.schemas import ControlUnit, Img2Img, Txt2Img
 from sdnet.server.settings import Settings
 from sdnet.server.translate import translate
@@ -38,7 +40,12 @@ def order(kind, body, **defaults):
 
 def prepared(body):
     with Pipeline(discover=False) as pipeline:
-        return pipeline.prepare(order(Img2Img, body)).inputs
+        return pipeline.prepare(order(Img2Img, body)).tasks[0].diffusion.inputs
+
+
+def test_any_space_may_stand_in_base64():
+    spaces = "".join(filter(str.isspace, map(chr, range(sys.maxunicode + 1))))
+    assert decode(f"c2Ru{spaces}ZXQ={spaces}", "mask") == b"sdnet"
 
 
 def test_a_narrow_picture_with_no_size_keeps_its_shape():

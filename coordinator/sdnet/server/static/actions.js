@@ -1,20 +1,16 @@
 // What can be done with a finished picture, beside the stage and in the viewer.
 
+import { FIELDS } from "../page/fields.js";
 import { openBrush } from "./brush.js";
-import { $, $$ } from "./common.js";
 import { openUpscale, openVary, whenPrinting } from "./dialogs.js";
+import { $, $$ } from "./dom.js";
 import { draft, emptyDraft, replaceDraft } from "./draft.js";
+import { putPictures } from "./image_inputs.js";
 import { draftOfJob } from "./jobs.js";
 import { clearProblem, showNotes, showProblem } from "./messages.js";
 import { ask, describe, pictureUrl } from "./server.js";
-import { putPictures } from "./wells.js";
 
 const FIRST_PRINT_SIZE = "A4 at 300 dpi";
-// What makes a picture look as it does, and so should go on when part of it is redrawn.
-const STYLE = [
-  ...["prompt", "negative-prompt", "model", "vae", "llm", "llm-vision", "lora", "clip-skip", "prediction"],
-  ...["steps", "cfg-scale", "sampling-method", "scheduler", "eta", "flow-shift"],
-];
 
 const asUpload = (name) => ask(`page/gallery/${name}/upload`, "POST");
 const settingsOf = (name) => ask(`page/gallery/${name}/settings`, "POST");
@@ -27,10 +23,11 @@ async function promptedForm(name) {
   return { ...draft, values: { ...draft.values, ...prompts }, lora: [] };
 }
 
+// Returns the settings that make a picture look as it does, which go on when part of it is redrawn.
 async function styleOf(name) {
   const { job } = name ? await settingsOf(name).catch(() => ({})) : {};
   const { values, carried, lora } = job && job.mode !== "upscale" ? draftOfJob(job) : await promptedForm(name);
-  const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => STYLE.includes(flag)));
+  const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => FIELDS[flag]?.style));
   return { values: kept(values), carried: kept(carried), lora };
 }
 
@@ -73,7 +70,7 @@ const ACTIONS = {
 };
 
 export async function startFrom(name) {
-  putPictures($("#start .well"), [await asUpload(name)], true);
+  putPictures($("#start .image-input"), [await asUpload(name)], true);
   reveal($("#start .mask"));
 }
 

@@ -1,13 +1,11 @@
 // The dialog in which a mask is painted, with a mouse, a pen, a finger or the keys.
 
 import { offered } from "./choices.js";
-import { $ } from "./common.js";
+import { $, chooseFiles } from "./dom.js";
 import { changed, draft } from "./draft.js";
-import { chooseFiles } from "./files.js";
 import { drawMask, drawStroke, forgetFile, maskOf, maskUrl } from "./mask.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { ask, upload, uploadUrl } from "./server.js";
-import { fit, pinch } from "./zoom.js";
 
 const CANVAS_SIDE = 2048;
 const SOFT_EDGE = "4"; // a hard one shows as a seam
@@ -38,7 +36,8 @@ export function openBrush(start) {
   chooseTool(false);
   redraw();
   dialog.showModal();
-  fit(picture);
+  zoom = 1;
+  resize();
 }
 
 function chooseTool(erase) {
@@ -48,7 +47,7 @@ function chooseTool(erase) {
 }
 
 function showButtons() {
-  // Not `disabled`, which would take the focus out of the dialog.
+  // The attribute `disabled` would take the focus out of the dialog.
   $("#brush-undo").setAttribute("aria-disabled", !picture.mask.length);
   $("#brush-redo").setAttribute("aria-disabled", !picture.undone?.length);
   $("#brush-clear").setAttribute("aria-disabled", !maskOf(picture));
@@ -124,7 +123,7 @@ function abandon() {
 
 sheet.onpointerdown = (event) => {
   const touch = event.pointerType === "touch";
-  if (touch && painter?.pointerType === "pen") return; // the hand that holds it
+  if (touch && painter?.pointerType === "pen") return; // This is the hand that holds the pen.
   if (touch) fingers.set(event.pointerId, [event.clientX, event.clientY]);
   if (painter?.pointerType === "touch") abandon(); // it was the start of a pinch, or a palm
   if ((touch && fingers.size > 1) || !(event.buttons & (1 | PEN_ERASER))) return;
@@ -200,3 +199,47 @@ $("#brush-undo").onclick = undo;
 $("#brush-redo").onclick = redo;
 $("#brush-clear").onclick = () => maskOf(picture) && changeMask(() => add({ clear: true }));
 $("#brush-load").onclick = () => chooseFiles(false, loadMask);
+
+// Zooming sizes the picture within its scrolling view.
+
+const MAX_ZOOM = 16;
+const view = $("#brush-view");
+let zoom = 1;
+
+function resize() {
+  if (!picture) return;
+  const scale = zoom * Math.min(view.offsetWidth / picture.width, view.offsetHeight / picture.height);
+  sheet.style.width = `${Math.floor(picture.width * scale)}px`;
+  sheet.style.height = `${Math.floor(picture.height * scale)}px`;
+}
+
+function centre() {
+  const { left, top, width, height } = view.getBoundingClientRect();
+  return [left + width / 2, top + height / 2];
+}
+
+// The part of the picture that was at `from` on the screen ends up at `to`.
+function zoomBy(factor, from = centre(), to = from) {
+  const before = sheet.getBoundingClientRect();
+  zoom = Math.min(Math.max(zoom * factor, 1), MAX_ZOOM);
+  resize();
+  const after = sheet.getBoundingClientRect();
+  view.scrollLeft += after.left + ((from[0] - before.left) * after.width) / before.width - to[0];
+  view.scrollTop += after.top + ((from[1] - before.top) * after.height) / before.height - to[1];
+}
+
+// Each argument holds the positions of two fingers.
+function pinch(before, after) {
+  const span = ([a, b]) => Math.hypot(a[0] - b[0], a[1] - b[1]) || 1;
+  const middle = ([a, b]) => [(a[0] + b[0]) / 2, (a[1] + b[1]) / 2];
+  zoomBy(span(after) / span(before), middle(before), middle(after));
+}
+
+new ResizeObserver(resize).observe(view);
+view.addEventListener("wheel", (event) => {
+  if (!event.ctrlKey) return; // a touchpad's pinch has it too
+  event.preventDefault();
+  zoomBy(2 ** (-Math.max(-30, Math.min(event.deltaY, 30)) / 60), [event.clientX, event.clientY]);
+});
+$("#brush-in").onclick = () => zoomBy(2);
+$("#brush-out").onclick = () => zoomBy(1 / 2);

@@ -1,6 +1,6 @@
 // What the server offers: the entries of each list, and the defaults of the chosen model.
 
-import { $$ } from "./common.js";
+import { $$ } from "./dom.js";
 import { Unavailable, ask } from "./server.js";
 
 export const offered = { lists: {}, defaults: {} };
@@ -31,7 +31,7 @@ export function showChoices(within) {
   }
 }
 
-// Files may have been added since.
+// The lists will be fetched again, since files may have been added.
 export function forgetChoices() {
   listed = false;
 }
@@ -50,7 +50,10 @@ export async function loadChoices(wanted) {
     offered.defaults = await ask(`page/placeholders?model=${encodeURIComponent(wanted)}`).catch(unreadable);
     model = wanted;
   };
-  const calls = await Promise.allSettled([...(listed ? [] : [lists()]), ...(model === wanted ? [] : [defaults()])]);
+  const started = [];
+  if (!listed) started.push(lists());
+  if (model !== wanted) started.push(defaults());
+  const calls = await Promise.allSettled(started);
   asking = false;
   return calls.some((call) => call.status === "fulfilled");
 }

@@ -1,9 +1,8 @@
 // The queue, the server's notices, and the map of modules on devices.
 
-import { $, $$, counted, setText, showRows } from "./common.js";
+import { $, $$, counted, setText, showRows } from "./dom.js";
 import { showProblem } from "./messages.js";
 import { ask } from "./server.js";
-import { reworded, translate } from "./words.js";
 
 const MODULES = { clip: "Text encoder", unet: "Denoiser", vae: "VAE", clip_vision: "Image encoder", upscaler: "Upscaler" };
 const KINDS = { cpu: "CPU", cuda: "CUDA", opencl: "OpenCL" };
@@ -15,13 +14,14 @@ const pace = (seconds) => (seconds >= 1 ? `${seconds.toFixed(1)} s/step` : `${Ma
 export const title = (job) => job.prompt || (job.upscaling ? "Upscaling" : "(no prompt)");
 
 export function status(job) {
-  if (job.error) return translate(job.error).text;
+  if (job.error) return job.error;
   if (job.state === "queued" && job.held) return "waiting until the gallery can be written";
   if (job.state === "queued") return job.restored ? "waiting since before the restart" : "waiting";
   const where = job.workers.length ? ` on ${job.workers.join(", ")}` : "";
   const kept = job.kept && job.kept < job.pictures ? `, ${job.kept} of ${job.pictures} pictures saved` : "";
   if (job.step === 0) return `loading${where}`;
-  return job.step < job.steps ? `${job.upscaling ? "tile" : "step"} ${job.step} of ${job.steps}${where}${kept}` : "finishing";
+  if (job.step >= job.steps) return "finishing";
+  return `${job.upscaling ? "tile" : "step"} ${job.step} of ${job.steps}${where}${kept}`;
 }
 
 const dismiss = (id, refresh) => ask(`page/jobs/${id}`, "DELETE").then(refresh, (error) => showProblem(error, $("#queue")));
@@ -41,12 +41,12 @@ export function showQueue({ jobs, failures }, refresh) {
 
 export function showNotices({ notices }, refresh) {
   showRows($("#notices"), "#notice-template", notices, (notice) => notice.id, (row, notice) => {
-    setText($("p", row), reworded(notice.text).text);
+    setText($("p", row), notice.text);
     $("button", row).onclick = () => dismiss(notice.id, refresh);
   });
 }
 
-// What was last heard must not pass for the present.
+// While the server is silent, the last known state must not look as if it were current.
 export function showClusterSilent() {
   for (const row of $$(".job:not(.failed)")) {
     $(".status", row).textContent = "no news";

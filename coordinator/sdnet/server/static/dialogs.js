@@ -1,10 +1,10 @@
-// The two questions that queue a job without touching the form: Upscale and Vary.
+// The two dialogs that queue a job without touching the form: Upscale and Vary.
 
 import { offered, setValue } from "./choices.js";
-import { $ } from "./common.js";
+import { $ } from "./dom.js";
 import { typedValues } from "./jobs.js";
 import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
-import { queue } from "./queueing.js";
+import { queue } from "./server.js";
 import { dimensions } from "./sizes.js";
 
 const PLAIN_SCALE = "2"; // for Lanczos and Nearest, which have none of their own

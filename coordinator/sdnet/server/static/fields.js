@@ -1,12 +1,12 @@
 // Shows the draft in the form: values, rows, which fields apply, and the defaults behind blank ones.
 
+import { FIELDS } from "../page/fields.js";
 import { offered, setValue, showChoices } from "./choices.js";
-import { $, $$, field, identity, setText, showRows } from "./common.js";
+import { $, $$, field, identity, setText, showRows } from "./dom.js";
 import { draft, undoable } from "./draft.js";
+import { showImageInput } from "./image_inputs.js";
 import { maskOf } from "./mask.js";
 import { PRINT_SIZES, crops, dimensions, printSize } from "./sizes.js";
-import { showWell } from "./wells.js";
-import { flagName } from "./words.js";
 
 const TILE_STRENGTH = "0.35";
 const ROW_NAMES = { lora: "A LoRA", controls: "A ControlNet", vary: "A comparison" };
@@ -20,7 +20,7 @@ const chosen = (flag) => Boolean(value(flag) || (flag in draft.carried ? draft.c
 const controlPictures = () => draft.controls.flatMap((unit) => unit.pictures);
 const shaper = () => draft["init-img"][0] ?? draft["ref-image"][0] ?? controlPictures()[0];
 
-// What a blank prompt draws. Beside a picture it is nothing, since the picture may say enough.
+// Returns the prompt that a blank field stands for. It is empty if the form holds a picture, which may say enough.
 export function blankPrompt() {
   if ("prompt" in draft.carried) return "";
   return offered.defaults.prompt ?? (shaper() || draft["ip-adapter-image"].length ? "" : EXAMPLE);
@@ -28,7 +28,8 @@ export function blankPrompt() {
 
 function switches() {
   const start = draft["init-img"].length > 0;
-  const [hires, tiles] = [chosen("hires-scale"), Boolean(value("tiled"))];
+  const hires = chosen("hires-scale");
+  const tiles = Boolean(value("tiled"));
   return {
     start,
     mask: draft["init-img"].some(maskOf),
@@ -44,7 +45,7 @@ export function showForm() {
   for (const list of $$("[data-rows]", form)) showList(list);
   showChoices(document);
   for (const each of BLANKS.keys()) setValue(each, value(each.name));
-  for (const well of $$(".well[data-flag]", form)) showWell(well, draft[well.dataset.flag.split(" ")[0]]);
+  for (const box of $$(".image-input[data-flag]", form)) showImageInput(box, draft[box.dataset.flag.split(" ")[0]]);
   const on = switches();
   for (const part of $$("[data-needs]", form)) {
     part.hidden = (part.control ?? part).disabled = !on[part.dataset.needs];
@@ -75,7 +76,7 @@ function showList(list) {
     }
     if (name === "lora") $(".further", row).hidden = !("text_weight" in item || "rank" in item);
     if (name === "controls") $(".thresholds", row).hidden = item.kind !== "canny";
-    if (item.pictures) showWell($(".well", row), item.pictures);
+    if (item.pictures) showImageInput($(".image-input", row), item.pictures);
     if (name === "vary") {
       const { example = "", names } = $("select", row).selectedOptions[0].dataset;
       $("input", row).placeholder = offered.lists[names]?.slice(0, 3).join(", ") ?? example;
@@ -106,24 +107,30 @@ function showBlanks() {
   }
 }
 
-// Nothing is cropped in silence.
+// Shows a note if a picture will be cropped.
 function showCrop({ mask }) {
   const typed = !field("width").disabled && value("width") >= 64 && value("height") >= 64;
   const starts = draft["init-img"];
   const regionOnly = mask && value("only-masked") === "true"; // the size is then that of the region
   const size = typed && !regionOnly ? { width: value("width"), height: value("height") } : null;
-  const shapes = size ? [size] : starts.length ? starts : draft["ref-image"].slice(0, 1);
+  const ownShapes = starts.length ? starts : draft["ref-image"].slice(0, 1);
+  const shapes = size ? [size] : ownShapes;
   const pictures = [...(size ? starts : []), ...controlPictures()];
-  const [shape, cropped] = shapes.flatMap((each) => pictures.map((picture) => [each, picture])).find((pair) => crops(...pair)) ?? [];
+  const pairs = shapes.flatMap((each) => pictures.map((picture) => [each, picture]));
+  const [shape, cropped] = pairs.find((pair) => crops(...pair)) ?? [];
   $("#crop").hidden = !cropped;
   $("#crop button").hidden = !size;
   if (cropped) setText($("#crop span"), `“${cropped.name}” is ${dimensions(cropped)}, and will be cropped to fit ${dimensions(shape)}.`);
 }
 
+function shownValue(given) {
+  if (typeof given === "boolean") return given ? "on" : "off";
+  return given === "" || given === null ? "none" : given;
+}
+
 function showCarried() {
-  const shown = (given) => (given === true ? "on" : given === false ? "off" : given === "" ? "none" : (given ?? "none"));
   const carried = Object.entries(draft.carried).filter(([flag]) => !value(flag));
   $("#carried").hidden = !carried.length;
-  const list = carried.map(([flag, given]) => `${flagName(flag)}: ${shown(given)}`).join(", ");
+  const list = carried.map(([flag, given]) => `${FIELDS[flag]?.label ?? flag}: ${shownValue(given)}`).join(", ");
   setText($("#carried span"), `Also from the picture: ${list}.`);
 }

@@ -1,15 +1,15 @@
 // What the form does when it is typed in, pressed and sent.
 
 import { loadChoices, offered } from "./choices.js";
-import { $, $$, field } from "./common.js";
+import { $, $$, field } from "./dom.js";
 import { changed, draft, onChange, replaceDraft, undoable } from "./draft.js";
 import { blankPrompt, showForm } from "./fields.js";
 import { hideUndo, keepUploads, showUndo } from "./history.js";
+import { uploadsDone } from "./image_inputs.js";
 import { jobsOfDraft } from "./jobs.js";
 import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
-import { queue } from "./queueing.js";
+import { queue } from "./server.js";
 import { PRINT_SIZES } from "./sizes.js";
-import { uploadsDone } from "./wells.js";
 
 const form = $("#form");
 const button = $("#draw");
@@ -72,9 +72,11 @@ async function draw() {
 form.onsubmit = async (event) => {
   event.preventDefault();
   if (sending) return;
-  button.setAttribute("aria-busy", (sending = true));
+  sending = true;
+  button.setAttribute("aria-busy", true);
   await draw().catch(showProblem);
-  button.setAttribute("aria-busy", (sending = false));
+  sending = false;
+  button.setAttribute("aria-busy", false);
 };
 form.oninput = ({ target }) => {
   if (target.id === "wildcard") {
@@ -87,7 +89,7 @@ form.oninput = ({ target }) => {
   if (target.name === "sampling-method") undoable("Schedule was set to Automatic.", () => (draft.values.scheduler = ""));
   else changed();
 };
-// Not `onkeydown`: such a handler cancels the key by returning false.
+// An `onkeydown` handler would cancel the key whenever it returned false.
 form.addEventListener("keydown", (event) => {
   const { key, target } = event;
   // The arrows of a blank number count from its default.

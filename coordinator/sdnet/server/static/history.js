@@ -1,10 +1,9 @@
 // The two ways back to a form: Undo under Draw, and the list of earlier forms.
 
-import { $, counted, setText, showRows } from "./common.js";
+import { $, counted, setText, showRows } from "./dom.js";
 import { contentOf, draft, emptyDraft, forgetEarlierForms, forgetSteps } from "./draft.js";
-import { isBlank, lastStep, replaceDraft, undo } from "./draft.js";
+import { isBlank, lastStep, replaceDraft, savedForms, undo } from "./draft.js";
 import { drawMask, maskOf } from "./mask.js";
-import { savedForms } from "./saved.js";
 import { ask, uploadUrl } from "./server.js";
 
 const THUMBNAIL_SIDE = 144;

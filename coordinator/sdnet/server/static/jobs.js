@@ -1,25 +1,24 @@
-// From the form's draft to the jobs that the server takes, and back. A job is sdnet's options, by flag.
+// Converts the form's draft to the jobs that the server takes, and back. A job is sdnet's options, by flag.
 
-import { $, $$, field } from "./common.js";
+import { FIELDS } from "../page/fields.js";
+import { $, $$, field } from "./dom.js";
 import { draft, emptyDraft } from "./draft.js";
 import { maskOf } from "./mask.js";
 import { Mistake } from "./messages.js";
 import { PRINT_SIZES, printSize } from "./sizes.js";
 
 const MOST_JOBS = 64;
-const PROMPTS = ["prompt", "negative-prompt"];
-const PICTURE_LISTS = ["ref-image", "ip-adapter-image"];
 const form = $("#form");
 
 const reference = ({ id, name }) => ({ id, name });
 const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));
 
 export function typedValues(within) {
-  const text = (each) => (PROMPTS.includes(each.name) ? each.value : each.value.trim());
+  const text = (each) => (FIELDS[each.name].kind === "prompt" ? each.value : each.value.trim());
   return filled(Object.fromEntries($$("[name]:enabled", within).map((each) => [each.name, text(each)])));
 }
 
-// One for each start picture and each control picture, as a folder of them gives on the command line.
+// There is one job for each combination of start and control pictures, as with folders on the command line.
 export function jobsOfDraft() {
   const shared = {
     ...draft.carried,
@@ -50,7 +49,7 @@ function startOptions(start, { tiled }) {
 function controlSets(start, { tiled }) {
   return draft.controls.reduce((sets, { pictures, ...unit }, index) => {
     if (!pictures.length && !start && !tiled) {
-      throw new Mistake($$("#control .well")[index], "This ControlNet needs a picture, or a start picture to follow.");
+      throw new Mistake($$("#control .image-input")[index], "This ControlNet needs a picture, or a start picture to follow.");
     }
     const images = pictures.length ? pictures.map(reference) : [null];
     return sets.flatMap((set) => images.map((image) => [...set, { ...filled(unit), image }]));
@@ -68,7 +67,7 @@ export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], 
   for (const [flag, value] of Object.entries(options)) {
     // A blank field means the default, so it cannot say "none".
     const typed = field(flag) && value !== null && value !== "" && !(flag === "tiled" && value === false);
-    if (PICTURE_LISTS.includes(flag)) next[flag] = value;
+    if (FIELDS[flag]?.kind === "picture") next[flag] = value;
     else if (typed) next.values[flag] = String(value);
     else next.carried[flag] = value;
   }

@@ -1,22 +1,19 @@
 // Starts the page, and keeps asking the server for its state.
 
 import { forgetChoices } from "./choices.js";
-import { setUpClicks } from "./clicks.js";
 import { showClusterSilent, showDevices, showNotices, showQueue } from "./cluster.js";
-import { $ } from "./common.js";
+import { $, setUpClicks } from "./dom.js";
 import { refreshChoices, setUpForm } from "./form.js";
-import { refreshGallery } from "./gallery.js";
+import { refreshGallery, showStage, showStageSilent } from "./gallery.js";
 import { clearPassingProblem } from "./messages.js";
-import { whenQueued } from "./queueing.js";
-import { abandonCalls, ask } from "./server.js";
-import { showStage, showStageSilent } from "./stage.js";
+import { abandonCalls, ask, whenQueued } from "./server.js";
 
 const BUSY_MS = 300;
 const IDLE_MS = 2000;
 const SILENCE_MS = 7000; // a frozen server keeps its connections open, and only time tells
 let galleryChanges = null;
 let newest = null;
-let last = null; // state
+let last = null; // the latest state that the server sent
 let wake = () => {};
 let woken = false;
 
@@ -35,8 +32,12 @@ async function update() {
   last = state;
   refreshChoices();
   if (state.gallery !== galleryChanges) {
-    // A listing that fails is asked for again next time.
-    await refreshGallery(signal).then((name) => ([newest, galleryChanges] = [name, state.gallery]), () => {});
+    try {
+      newest = await refreshGallery(signal);
+      galleryChanges = state.gallery;
+    } catch {
+      // The listing is asked for again next time.
+    }
   }
   showNotices(state, refresh);
   showQueue(state, refresh);

@@ -13,7 +13,7 @@ function effective(edits = []) {
   return { file: edits[start]?.file ?? null, strokes: edits.slice(start + 1) };
 }
 
-// As the server takes it, or null if nothing was painted.
+// Returns the mask as the server takes it, or null if nothing was painted.
 export function maskOf(picture) {
   const mask = effective(picture.mask);
   return mask.file || mask.strokes.some((stroke) => !stroke.erase) ? mask : null;
@@ -59,7 +59,7 @@ export function drawMask(canvas, picture, side) {
   for (const stroke of strokes) drawStroke(canvas, picture, stroke);
 }
 
-// It is fetched again when it is next drawn.
+// The mask file is fetched again when it is next drawn.
 export const forgetFile = (file, picture) => files.delete(maskUrl(file, picture));
 
 // What a transparent mask marks depends on the picture that it lies over.

@@ -1,14 +1,13 @@
-// The one problem on the page, shown beside its cause, and the notes under Draw.
+// Shows the page's one error beside its field, and the warnings under Draw. The server has already worded both.
 
-import { $, $$, showRows } from "./common.js";
+import { $, $$, showRows } from "./dom.js";
 import { Unavailable } from "./server.js";
-import { translate } from "./words.js";
 
 const problem = Object.assign(document.createElement("p"), { id: "problem", className: "problem wide" });
 problem.setAttribute("role", "alert");
 let passing = false;
 
-// A mistake that the page finds by itself.
+// This is a mistake that the page finds by itself, in the element `field`.
 export class Mistake extends Error {
   constructor(field, message) {
     super(message);
@@ -16,21 +15,23 @@ export class Mistake extends Error {
   }
 }
 
-// It goes under the field that it names within `form`, or else after `place`.
+// Returns an input, or a group of them such as the grid's rows.
+function fieldFor(flag, form) {
+  if (!flag || !form) return null;
+  return $(`[name="${flag}"]:enabled, [data-flag~="${flag}"]`, form);
+}
+
+// The error goes under the field of `form` that is at fault, which is marked, or else after `place`.
 export function showProblem(error, place = $("#draw"), form = place.closest("form")) {
   clearProblem();
-  const { text, flags } = translate(error.message);
-  const named = (flag) => form && $(`[name="${flag}"]:enabled, [data-flag~="${flag}"]`, form);
-  const field = error.field ?? flags.map(named).find(Boolean);
-  problem.textContent = text;
+  const field = error.field ?? fieldFor(error.flag, form);
+  problem.textContent = error.message;
   passing = error instanceof Unavailable;
   (field ? (field.closest("label") ?? field) : place).after(problem);
   problem.closest("details")?.setAttribute("open", "");
-  if (field?.matches("input, select, textarea")) {
-    field.setAttribute("aria-invalid", "true");
-    field.setAttribute("aria-describedby", problem.id);
-    field.focus({ preventScroll: true });
-  }
+  field?.setAttribute("aria-invalid", "true");
+  field?.setAttribute("aria-describedby", problem.id);
+  if (field?.matches("input, select, textarea")) field.focus({ preventScroll: true });
   problem.scrollIntoView({ block: "nearest" });
 }
 
@@ -42,13 +43,13 @@ export function clearProblem() {
   }
 }
 
-// For when the server is back, or has room or devices again.
+// This is called when the server is back, or has room or devices again.
 export function clearPassingProblem() {
   if (passing) clearProblem();
 }
 
 export function showNotes(notes) {
-  const texts = [...new Set(notes.map((note) => translate(note).text))];
+  const texts = [...new Set(notes)];
   showRows($("#notes"), "#line-template", texts, String, (row, text) => (row.textContent = text));
 }
 

@@ -1,6 +1,8 @@
 // Calls to the server.
 
-// Relative, so that the page works under a proxy's prefix; and without any user:password@, which fetch refuses.
+import { randomId } from "./dom.js";
+
+// Addresses are relative, so that the page works under a proxy's prefix. They omit user:password@, which fetch refuses.
 export const url = (path) => new URL(path, location.origin + location.pathname).href;
 export const pictureUrl = (name) => url(`page/gallery/${name}`);
 export const uploadUrl = (picture, form) => url(`page/uploads/${picture.id}/${form}`);
@@ -29,7 +31,9 @@ export async function ask(path, method = "GET", body = undefined, signal = waiti
   const answer = response.headers.get("Content-Type") === "application/json" ? JSON.parse(text) : null;
   if (response.ok) return answer;
   const Kind = response.status > 500 ? Unavailable : Error;
-  throw new Kind(answer?.detail ?? `The server answered ${response.status}.`);
+  const error = new Kind(answer?.detail ?? `The server answered ${response.status}.`);
+  error.flag = answer?.field; // the option at fault, if there is one
+  throw error;
 }
 
 export const describe = (name) => ask(`page/gallery/${name}/parameters`);
@@ -42,4 +46,25 @@ export async function upload(file) {
     reader.readAsDataURL(file);
   });
   return ask("page/uploads", "POST", { name: file.name, data });
+}
+
+export const ownJobs = new Set(); // The stage shows this tab's jobs in preference to other people's.
+let unanswered = null;
+let onQueued = () => {};
+
+export const whenQueued = (listener) => (onQueued = listener);
+
+// Queues the jobs and returns the server's warnings.
+// A request that got no answer may still have arrived, so it is repeated under the same id and is queued only once.
+export async function queue(jobs) {
+  const text = JSON.stringify(jobs);
+  if (unanswered?.text !== text) unanswered = { text, body: { id: randomId(), jobs } };
+  const { ids, notes } = await ask("page/jobs", "POST", unanswered.body).catch((error) => {
+    if (!(error instanceof Silence)) unanswered = null;
+    throw error;
+  });
+  unanswered = null;
+  for (const id of ids) ownJobs.add(id);
+  onQueued();
+  return notes;
 }

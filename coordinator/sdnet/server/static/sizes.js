@@ -15,7 +15,7 @@ const paper = (name, dpi) => [
   },
 ];
 
-// From each name to the scale that it gives a picture.
+// Each name has a function that returns the scale for a picture.
 export const PRINT_SIZES = new Map([
   times(2),
   times(4),

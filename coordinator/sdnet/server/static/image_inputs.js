@@ -1,10 +1,9 @@
-// The places in the form that take pictures, and their thumbnails.
+// The image inputs of the form: the boxes that take pictures and show their thumbnails.
 
 import { loadMask, openBrush } from "./brush.js";
-import { $, $$, identity, setText, showRows } from "./common.js";
 import { openUpscale } from "./dialogs.js";
+import { $, $$, acceptFiles, chooseFiles, identity, setText, showRows } from "./dom.js";
 import { changed, draft, undoable } from "./draft.js";
-import { acceptFiles, chooseFiles } from "./files.js";
 import { keepUploads } from "./history.js";
 import { drawMask, maskOf } from "./mask.js";
 import { Mistake, showProblem } from "./messages.js";
@@ -12,36 +11,40 @@ import { upload, uploadUrl } from "./server.js";
 import { dimensions } from "./sizes.js";
 
 const THUMBNAIL_SIDE = 144;
-const startWell = $("#start .well");
-const held = new WeakMap(); // each well's list in the draft
-const arriving = new Map(); // from each upload under way to its well
+const startBox = $("#start .image-input");
+const held = new WeakMap(); // each box's list in the draft
+const arriving = new Map(); // from each upload under way to its box
 
-// These are used together. The others give one job each, so a new picture replaces the old unless it is added.
-const collects = (well) => Boolean(well.closest("#references"));
+// Reference pictures are used together. The others give one job each, so a new picture replaces the old unless it is added.
+const collects = (box) => Boolean(box.closest("#references"));
 
 export const uploadsDone = () => Promise.all(arriving.keys());
 
-export function showWell(well, pictures) {
-  if (!held.has(well)) setUp(well);
-  held.set(well, pictures);
-  showRows($("ul", well), "#upload-template", pictures, identity, (row, picture) => showUpload(row, picture, well));
-  $(".choose", well).hidden = pictures.length > 0 && collects(well);
-  $(".add", well).hidden = !pictures.length;
-  const empty = ["or drop or paste", well.dataset.empty].filter(Boolean).join(", ");
-  const each = pictures.length > 1 && !collects(well) ? "one job for each" : "";
-  setText($(".choosing span", well), [...arriving.values()].includes(well) ? "Uploading…" : pictures.length ? each : empty);
+export function showImageInput(box, pictures) {
+  if (!held.has(box)) setUp(box);
+  held.set(box, pictures);
+  showRows($("ul", box), "#upload-template", pictures, identity, (row, picture) => showUpload(row, picture, box));
+  $(".choose", box).hidden = pictures.length > 0 && collects(box);
+  $(".add", box).hidden = !pictures.length;
+  setText($(".choosing span", box), hint(box, pictures));
 }
 
-function setUp(well) {
-  well.append($("#well-template").content.cloneNode(true));
+function hint(box, pictures) {
+  if ([...arriving.values()].includes(box)) return "Uploading…";
+  if (!pictures.length) return ["or drop or paste", box.dataset.empty].filter(Boolean).join(", ");
+  return pictures.length > 1 && !collects(box) ? "one job for each" : "";
+}
+
+function setUp(box) {
+  box.append($("#image-input-template").content.cloneNode(true));
   for (const [name, replace] of [["Choose", true], ["Add", false]]) {
-    const button = $(`.${name.toLowerCase()}`, well);
-    button.setAttribute("aria-label", `${name} ${well.dataset.name}`);
-    button.onclick = () => chooseFiles(true, (files) => receive(well, files, replace));
+    const button = $(`.${name.toLowerCase()}`, box);
+    button.setAttribute("aria-label", `${name} ${box.dataset.name}`);
+    button.onclick = () => chooseFiles(true, (files) => receive(box, files, replace));
   }
 }
 
-function showUpload(row, picture, well) {
+function showUpload(row, picture, box) {
   const image = $("img", row);
   const describe = () => {
     const gone = image.complete && !image.naturalWidth;
@@ -52,24 +55,24 @@ function showUpload(row, picture, well) {
   describe();
   $(".name", row).textContent = $(".name", row).title = picture.name;
   drawMask($("canvas", row), picture, THUMBNAIL_SIDE);
-  $(".start-only", row).hidden = well !== startWell;
+  $(".start-only", row).hidden = box !== startBox;
   $(".mask", row).onclick = () => openBrush(picture);
   $(".upscale", row).onclick = () => openUpscale(picture);
   $(".remove", row).setAttribute("aria-label", `Remove ${picture.name}`);
   $(".remove", row).onclick = () => {
-    const list = held.get(well);
+    const list = held.get(box);
     undoable(`“${picture.name}” was removed.`, () => list.splice(list.indexOf(picture), 1));
-    $(".choosing button:not([hidden])", well).focus();
+    $(".choosing button:not([hidden])", box).focus();
   };
 }
 
-export function putPictures(well, pictures, replace) {
-  const list = held.get(well);
+export function putPictures(box, pictures, replace) {
+  const list = held.get(box);
   // A picture that is chosen again, as it must be once the server has deleted it, keeps its mask.
   const renewed = pictures.map((picture) => ({ ...(replace && list.find(({ id }) => id === picture.id)), ...picture }));
   const replaced = replace ? list.filter((old) => !pictures.some(({ id }) => id === old.id)) : [];
   // The size that was there is for another picture, and would crop this one.
-  const isNewStart = well === startWell && replaced.length === list.length;
+  const isNewStart = box === startBox && replaced.length === list.length;
   const put = () => {
     if (replace) list.length = 0;
     if (isNewStart) draft.values.width = draft.values.height = "";
@@ -86,39 +89,39 @@ export function putPictures(well, pictures, replace) {
 }
 
 // Resolves to whether every file was taken. One that is no picture does not keep out the others.
-function receive(well, files, replace) {
+function receive(box, files, replace) {
   const take = async () => {
     const pictures = [];
     const refusals = [];
     for (const file of files) await upload(file).then((each) => pictures.push(each), (error) => refusals.push(error));
     arriving.delete(taking);
-    if (pictures.length) putPictures(well, pictures, replace);
+    if (pictures.length) putPictures(box, pictures, replace);
     else changed();
-    if (refusals.length) showProblem(new Mistake(well, [...new Set(refusals.map((each) => each.message))].join(". ")));
+    if (refusals.length) showProblem(new Mistake(box, [...new Set(refusals.map((each) => each.message))].join(" ")));
     return !refusals.length;
   };
   const taking = take();
-  arriving.set(taking, well);
-  well.closest("details").open = true;
-  showWell(well, held.get(well));
-  well.scrollIntoView({ block: "nearest" });
+  arriving.set(taking, box);
+  box.closest("details").open = true;
+  showImageInput(box, held.get(box));
+  box.scrollIntoView({ block: "nearest" });
 }
 
-// Where a file goes that is dropped on `target`: to a well, or to the button that adds a ControlNet for it.
+// A file that is dropped on `target` goes to a box, or to the button that adds a ControlNet for it.
 function destination(target) {
   if ($("#brush").open) return $("#brush");
   const beside = target.closest("[data-beside]")?.dataset.beside;
-  if (beside) return $(`.well[data-flag=${beside}]`);
+  if (beside) return $(`.image-input[data-flag=${beside}]`);
   const within = target.closest("#control .row, #references");
   const add = target.closest("#control") && $("[data-add=controls]");
-  return target.closest(".well") ?? (within && $(".well", within)) ?? add ?? startWell;
+  return target.closest(".image-input") ?? (within && $(".image-input", within)) ?? add ?? startBox;
 }
 
 acceptFiles(destination, (files, place) => {
   if (place.id === "brush") return loadMask(files);
   $("dialog[open]")?.close();
-  if (place.matches(".well")) return receive(place, files, !collects(place));
+  if (place.matches(".image-input")) return receive(place, files, !collects(place));
   if (place.hidden) return showProblem(new Mistake(place, "There is no room for another ControlNet."));
   place.click();
-  receive($$("#control .well").at(-1), files, true);
+  receive($$("#control .image-input").at(-1), files, true);
 });

@@ -1,0 +1,58 @@
+"""What the routes of both APIs and of the page share."""
+
+from __future__ import annotations
+
+import asyncio
+import base64
+from typing import Annotated, Any
+
+from anyio import to_thread
+from fastapi import Depends, Request
+
+from sdnet.server.jobs import JobOutcome, ServerJob
+from sdnet.server.service import JobService
+
+
+class PartlyDrawn(Exception):
+    """A request failed after some of its pictures were finished. They are sent with the error."""
+
+    def __init__(self, error: BaseException, images: list[str]) -> None:
+        self.error = error
+        self.images = images
+
+
+async def _service(connection: Request) -> JobService:
+    service: JobService = connection.app.state.service
+    return service
+
+
+TheService = Annotated[JobService, Depends(_service)]
+
+
+async def with_pictures(connection: Request, function: Any, *arguments: Any) -> Any:
+    """Run work that decodes pictures. Few calls run at once, because a small file can unpack to a large picture."""
+    return await to_thread.run_sync(function, *arguments, limiter=connection.app.state.decoders)
+
+
+def address_of(connection: Request) -> str:
+    return connection.client.host if connection.client else ""
+
+
+def encoded(file: bytes) -> str:
+    return base64.b64encode(file).decode()
+
+
+async def outcome_of(queued: ServerJob, connection: Request) -> JobOutcome:
+    """Wait for the job to end. It is cancelled if the client disconnects, unless its pictures go to the gallery."""
+    watcher = asyncio.create_task(_cancel_if_abandoned(connection, queued))
+    try:
+        return await asyncio.wrap_future(queued.outcome)
+    finally:
+        watcher.cancel()
+
+
+async def _cancel_if_abandoned(connection: Request, queued: ServerJob) -> None:
+    while (await connection.receive())["type"] != "http.disconnect":
+        pass
+    if not queued.keep:
+        await to_thread.run_sync(queued.job.cancel)
