@@ -87,11 +87,12 @@ class Failover:
                 self._preloader = Preloader(graphs, self.context.child())
 
     def graph(self, part: Part, blueprint: Blueprint, stage: Stage) -> PlacedGraph:
-        worker, request = self.assignment.workers[part.worker], self.request
+        worker = self.assignment.workers[part.worker]
+        request = self.request
         return self._graphs.get(worker, blueprint, stage, request.options, request.workload.label, part.piece)
 
     def ready(self, graphs: Sequence[PlacedGraph], context: Context) -> None:
-        """Have these loaded, for the attempt that is under way."""
+        """Load these graphs for the attempt that is under way."""
         self._engage([graph.worker for graph in graphs])
         if self._preloader:
             self._preloader.running(graphs)
@@ -104,11 +105,16 @@ class Failover:
 
     def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Context], T]) -> T:
         """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
-        self._stage, moves, busy_since = stage, len(self._left), None
-        advances, starts = self.context.traffic.advances, list[StartAgain]()
+        self._stage = stage
+        traffic = self.context.traffic
+        advances = traffic.advances
+        moves = len(self._left)  # as of the latest advance
+        busy_since: float | None = None
+        starts: list[StartAgain] = []
         while True:
-            if self.context.traffic.advances > advances:
-                advances, moves = self.context.traffic.advances, len(self._left)
+            if traffic.advances > advances:
+                advances = traffic.advances
+                moves = len(self._left)
             self._replace_lost(modules)
             if len(self._left) - moves > MOVES_PER_CALL:
                 names = ", ".join(dict.fromkeys(self._left[moves:]))
@@ -153,9 +159,10 @@ class Failover:
 
     def reshare(self, module: str, seats: Seats, why: str) -> None:
         """Divide a module's tokens anew among its workers, or leave them all to one."""
-        old, events = self.assignment, self.context.events
+        old = self.assignment
         parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(seats).items())
-        events.decision("", f"{why}, so now {parts or f'{seats[0]} runs {module} alone'}", len(seats) == 1)
+        outcome = parts or f"{seats[0]} runs {module} alone"
+        self.context.events.decision("", f"{why}, so now {outcome}", len(seats) == 1)
         plan = replace(old.plan, placement={**self.placement, module: seats}, reasons=())
         left_out = [old.workers[name] for name in self.placement[module] if name not in seats]
         self._planner.note_shares(self.request.workload, plan.placement, left_out)
@@ -192,23 +199,20 @@ class Failover:
         self._move(worker, spares, str(error), only=modules)
 
     def _replace_lost(self, needed: Sequence[str]) -> None:
-        """Also the workers of later modules, so that their spares load while this one computes."""
+        """The lost workers of later modules are replaced too, so that their spares load while this one computes."""
         later = [
             run.module for phase in self.request.workload.phases if phase.stage >= self._stage for run in phase.runs
         ]
-        while lost := next(
-            (
-                worker
-                for module in (*needed, *later)
-                for name in self.placement[module]
-                if not (worker := self.assignment.workers[name]).alive
-            ),
-            None,
-        ):
-            self._move(lost, self._spares_for(lost, (*needed, *later)), f"{lost.name} was lost")
+        modules = (*needed, *later)
+        while lost := self._first_lost(modules):
+            self._move(lost, self._spares_for(lost, modules), f"{lost.name} was lost")
         for module in needed:
             if module in self._stranded:
                 raise self._stranded[module]
+
+    def _first_lost(self, modules: Sequence[str]) -> WorkerClient | None:
+        workers = (self.assignment.workers[name] for module in modules for name in self.placement[module])
+        return next((worker for worker in workers if not worker.alive), None)
 
     def _spares_for(self, lost: WorkerClient, needed: Sequence[str]) -> list[WorkerClient]:
         place = self.request.place
@@ -245,15 +249,8 @@ class Failover:
             for module, seats in new.plan.placement.items()
             if [new.workers[name] for name in seats] != [old.workers[name] for name in old.plan.placement[module]]
         }
-        for module, names in moved.items():
-            places, workers = place.of(module), [new.workers[name] for name in names]
-            strays = places and not self._planner.resolver.seats(
-                self.request.place, module, self.request.workload.stepping, workers
-            )
-            despite = f", though --place put it on {'+'.join(places)} (--no-failover forbids this)" if strays else ""
-            seats = new.plan.placement[module]
-            how = f" by {seats.method}" if isinstance(seats, Split) else ""
-            self.context.events.decision("", f"{why}: {module} moves to {'+'.join(names)}{how}{despite}", True)
+        for module in moved:
+            self.context.events.decision("", f"{why}: {self._move_in_words(module, new)}", True)
         self._left.append(source.name)
         move = {"worker": source.name, "reason": why, "unet_calls": self.log.calls, "moved": moved}
         self.log.on_move(move, self._left[-2:] == [source.name] * 2)
@@ -261,6 +258,19 @@ class Failover:
             self.context.trace.add("coordinator", "failover", why, start, time.perf_counter(), moved=moved)
         self._adopt(new)
         self._on_plan(new.plan)
+
+    def _move_in_words(self, module: str, new: Assignment) -> str:
+        names = new.plan.placement[module]
+        text = f"{module} moves to {'+'.join(names)}"
+        if isinstance(names, Split):
+            text += f" by {names.method}"
+        place = self.request.place
+        workers = [new.workers[name] for name in names]
+        if place.of(module) and not self._planner.resolver.seats(
+            place, module, self.request.workload.stepping, workers
+        ):
+            text += f", though --place put it on {'+'.join(place.of(module))} (--no-failover forbids this)"
+        return text
 
     def notice_losses(self) -> None:
         """Stop waiting for one worker's share of a step when another's can no longer come."""

@@ -34,12 +34,14 @@ class Session:
     """A lost worker is replaced inside whichever call meets the loss."""
 
     def __init__(self, failover: Failover, timings: Timings) -> None:
-        self._failover, self._timings = failover, timings
+        self._failover = failover
+        self._timings = timings
         self.ran: dict[str, Seats] = {}  # where each module last ran
         self.used: dict[PlacedGraph, None] = {}
         self.tilings: dict[tuple[WorkerClient, str], None] = {}
-        self.loading_seconds = 0.0  # that its runs have waited for uploads and loads
-        self._ahead, self._balancer = RunAhead(), Balancer()
+        self.loading_seconds = 0.0  # the time that its runs have waited for uploads and loads
+        self._ahead = RunAhead()
+        self._balancer = Balancer()
         self._cuts: dict[Hashable, list[tuple[Part, Blueprint]]] = {}
         self._fastest: dict[PlacedGraph, float] = {}
         failover.context.cancellation.attach(self._ahead.cancel)
@@ -59,12 +61,10 @@ class Session:
         Calls with the same `job` must have the same job inputs, which then travel and are prepared once. With
         `upcoming`, a fast card works ahead, and the next calls that pass the same function must be those that it gave.
         """
-        tiling = phase.runs[0].tiling
-        action = (
-            partial(self._run_fitting, phase, tiling, inputs)
-            if tiling
-            else partial(self._run_parts, phase, inputs, job, upcoming)
-        )
+        if tiling := phase.runs[0].tiling:
+            action = partial(self._run_fitting, phase, tiling, inputs)
+        else:
+            action = partial(self._run_parts, phase, inputs, job, upcoming)
         outputs = self._failover.attempt(phase.stage, [run.module for run in phase.runs], action)
         self._failover.log.calls += phase.stage == Stage.SAMPLING
         return outputs
@@ -85,8 +85,10 @@ class Session:
         self._failover.ready(graphs, context)
         self.loading_seconds += time.perf_counter() - began
         self.used.update(dict.fromkeys(graphs))
-        for module, seats in ((run.module, self.placement[run.module]) for run in phase.runs):
-            self.ran[module] = seats if isinstance(seats, Split) else seats[: 1 + phase.guided]
+        for run in phase.runs:
+            workers = self.placement[run.module]
+            is_all_used = isinstance(workers, Split) or phase.guided  # a second worker only takes a guidance half
+            self.ran[run.module] = workers if is_all_used else workers[:1]
 
         has_run_before = all(placed.has_run for placed in graphs)
         with context.stage(phase.title or phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
@@ -119,24 +121,28 @@ class Session:
         return results
 
     def _record(self, context: Context, result: PartResult, beside: Sequence[PlacedGraph]) -> None:
-        """Only a run that had its device to itself says how fast that is."""
-        _, placed, sent, outputs, _ = result
-        first, placed.has_run, placed.latest_seconds = not placed.has_run, True, outputs.seconds
-        late = not placed.graph.received and any(op.lifetime == "late" for op in placed.graph.inputs.values())
-        crowded = any(compete(placed.worker, other.worker) for other in beside)
-        if not (late or crowded or (first and placed.stage == Stage.SAMPLING)):
+        """Note the run's time. It only says how fast the device is if the run had the device to itself."""
+        placed = result.placed
+        outputs = result.outputs
+        was_warming_up = not placed.has_run and placed.stage == Stage.SAMPLING
+        has_late_inputs = any(op.lifetime == "late" for op in placed.graph.inputs.values())
+        may_have_waited = has_late_inputs and not placed.graph.received  # a share of the tokens reports its waits
+        was_crowded = any(compete(placed.worker, other.worker) for other in beside)
+        placed.has_run = True
+        placed.latest_seconds = outputs.seconds
+        if not (was_warming_up or may_have_waited or was_crowded):
             seconds = outputs.seconds - outputs.waited_seconds
             self._fastest[placed] = min(seconds, self._fastest.get(placed, seconds))
         if context.trace:
             now = time.perf_counter()
-            start = min(sent + outputs.queued_seconds, now)
+            start = min(result.started + outputs.queued_seconds, now)
+            end = min(start + outputs.seconds, now)
             waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if placed.graph.received else {}
-            context.trace.add(
-                placed.worker.name, "device", placed.title, start, min(start + outputs.seconds, now), **waits
-            )
+            context.trace.add(placed.worker.name, "device", placed.title, start, end, **waits)
 
     def _balance(self, module: str, results: Sequence[PartResult]) -> None:
-        failover, split = self._failover, self.placement[module]
+        failover = self._failover
+        split = self.placement[module]
         assert isinstance(split, Split)
         if len(results) < len(split):  # a sequence too short to give everybody a token
             return
@@ -151,7 +157,7 @@ class Session:
             failover.reshare(module, seats, why)
 
     def _run_fitting(self, phase: Phase, tiling: Tiling, inputs: Arrays, context: Context) -> Arrays:
-        """Whole if that fits and tiles were not asked for, and otherwise in the largest tiles that fit."""
+        """Run the VAE whole if that fits and tiles were not asked for, or else in the largest tiles that fit."""
         refusals: list[DoesNotFit] = []
         for side, run in tiling.tries(phase.runs[0].module):
             try:
@@ -171,7 +177,8 @@ class Session:
         raise refusals[-1]
 
     def _run_tiles(self, phase: Phase, side: int, scales: tuple[int, int], inputs: Arrays, context: Context) -> Arrays:
-        [(input_name, x)], [(_, placed)] = inputs.items(), self._cut(phase)
+        [(input_name, x)] = inputs.items()
+        [(_, placed)] = self._cut(phase)
         [output_name] = placed.graph.outputs
 
         def run(area: np.ndarray) -> np.ndarray:

@@ -342,6 +342,7 @@ class Scheduler:
         if entry.tasks_left:
             entry.finished.set_exception(entry.error or Cancelled())
         else:
+            entry.context.cancellation.cancel()  # which stops a second attempt that began just as the first one won
             entry.finished.set_result(None)
 
 
