@@ -25,9 +25,6 @@ class CabledWorker(NamedTuple):
     one_core: bool = True
 
 
-Seat = CabledWorker  # MOVED
-
-
 def on_cables(module: str, function: str, cabled: Sequence[CabledWorker], *arguments: object) -> Any:
     """Calls `function(hosts, key, cabled, *arguments)` on a host whose link is as fast as the best of theirs."""
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels
@@ -58,13 +55,13 @@ def fill(cache: str, options: Options) -> None:
     """Upload the model's weights to a cache folder over loopback, since a slow link would take hours."""
     served = Worker("cpu", args=["--cache-dir", cache])
     with fresh_home(), Pipeline(discover=False) as pipeline, served, served.connect() as client:
-        for phase in pipeline.prepare(options).workload.phases:
+        for phase in pipeline.prepare(options).tasks[0].workload.phases:
             for run in phase.runs:
                 client.graph(graph_of(run.blueprint)).upload()
 
 
 def steps_alone(pipeline: Pipeline, options: Options, calls: int) -> tuple[Workload, Phase]:
-    """A whole text encoder and VAE would dwarf a denoiser that has few of its blocks."""
-    workload = pipeline.prepare(options).workload
+    """Return the sampling phase alone, since the text encoder and the VAE would dwarf a denoiser of few blocks."""
+    workload = pipeline.prepare(options).tasks[0].workload
     [phase] = (each._replace(calls=calls) for each in workload.phases if each.stage == Stage.SAMPLING)
     return replace(workload, phases=(phase,)), phase

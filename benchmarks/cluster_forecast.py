@@ -10,10 +10,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.forecast import Forecaster
-from sdnet.planning.search import SplitPreferences
-from sdnet.planning.search import plan
-from sdnet.planning.splits import LAYERS
-from sdnet.planning.splits import TOKENS
+from sdnet.planning.search import SplitPreferences, plan
+from sdnet.planning.splits import LAYERS, TOKENS
 from sdnet.runs import Stage, Workload
 from support import invented
 
@@ -24,7 +22,7 @@ PICTURES = 32
 
 
 def step_seconds(workload: Workload, phones: list[DeviceProfile], method: str, hub: float) -> float:
-    """With every phone taking part."""
+    """Return the forecast time of one step, with every phone taking part."""
     phones = [replace(phone, hub_bytes_per_second=hub) for phone in phones]
     pins = {"unet": tuple((phone.name,) for phone in phones)}
     placement = plan(workload, phones, pins, SplitPreferences({"unet": method})).placement
@@ -44,10 +42,12 @@ def main() -> None:
         for name, (rate, hub, round_trip) in LINKS.items():
             phone = invented.device("", args.tflops, mbit=rate / invented.MBIT)
             phones = [replace(phone, name=str(n), round_trip_seconds=round_trip) for n in range(max(COUNTS))]
-            alone, cells = step_seconds(one, phones[:1], "", hub), []
+            alone = step_seconds(one, phones[:1], "", hub)
+            cells = []
             for count in COUNTS:
                 seconds, unlimited = (step_seconds(workload, phones[:count], method, each) for each in (hub, math.inf))
-                cells.append(f"{count}: {alone / seconds:.1f}x" + " (coordinator)" * (seconds > 1.05 * unlimited))
+                limit = " (coordinator)" if seconds > 1.05 * unlimited else ""
+                cells.append(f"{count}: {alone / seconds:.1f}x{limit}")
             print(f"by {method}, {name}, against {alone:.0f} s a step alone: {', '.join(cells)}")
 
 

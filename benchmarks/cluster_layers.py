@@ -13,7 +13,7 @@ import time
 from dataclasses import replace
 from typing import Any
 
-from cabled import Seat, fill, on_cables, workers_on
+from cabled import CabledWorker, fill, on_cables, workers_on
 
 from sdnet import Events, Options, Pipeline
 from sdnet.cli import flags
@@ -23,9 +23,10 @@ from support.pixels import psnr
 from support.workers import start_workers
 
 
-def pool(hosts: list[netns.Host], key: str, seats: list[Seat], options: Options) -> list[str]:
-    with start_workers(*workers_on(hosts, key, seats)) as workers, Pipeline([w.address for w in workers]) as pipeline:
-        result, runs = pipeline.generate(options), pipeline.prepare(options).workload.runs_of("unet")
+def pool(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], options: Options) -> list[str]:
+    with start_workers(*workers_on(hosts, key, cabled)) as workers, Pipeline([w.address for w in workers]) as pipeline:
+        result = pipeline.generate(options)
+        runs = pipeline.prepare(options).tasks[0].workload.runs_of("unet")
         sizes = {digest: w.stored_bytes for _, run in runs for digest, w in graph_of(run.blueprint).stored.items()}
         held = {worker.name: sum(map(sizes.get, worker.held(sizes))) for worker in pipeline.cluster.roster.workers()}
     with Pipeline(discover=False) as pipeline:
@@ -35,28 +36,29 @@ def pool(hosts: list[netns.Host], key: str, seats: list[Seat], options: Options)
     lines = [f"{psnr(result.image, alone.image):.1f} dB against one worker; {report['plan']}; {report['splits']}"]
     for name, used in sorted(report["workers"].items()):
         memory = f"peak {used['peak_bytes'] >> 20} of {used['budget_bytes'] >> 20} MiB"
-        share, measures = held[name] / sum(sizes.values()), "; ".join(used["measures"]) or "none"
+        share = held[name] / sum(sizes.values())
+        measures = "; ".join(used["measures"]) or "none"
         lines.append(f"{name}: was sent {share:.1%} of the denoiser; {memory}; {used['types']}; measures: {measures}")
     return lines
 
 
-class _Clock(Events):
+class _SamplingStart(Events):
     began = 0.0
 
     def sampling(self, *_: int) -> None:
         self.began = self.began or time.perf_counter()
 
 
-def batch(hosts: list[netns.Host], key: str, seats: list[Seat], options: Options, cache: str) -> list[str]:
+def batch(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], options: Options, cache: str) -> list[str]:
     """One worker draws the batch before and after the two, since a machine's speed drifts."""
-    workers = workers_on(hosts, key, seats, cache)
+    workers = workers_on(hosts, key, cabled, cache)
     one, two = replace(options, place="a"), replace(options, place="a+b", split="layers")
     with start_workers(*workers), Pipeline([worker.address for worker in workers]) as pipeline:
         for each in (one, two):
             pipeline.generate(replace(each, steps=1, batch_count=3 if each is two else 1))
         seconds, results = [], []
         for each in (one, two, one):
-            results.append(pipeline.generate(each, clock := _Clock()))
+            results.append(pipeline.generate(each, clock := _SamplingStart()))
             seconds.append((results[-1].seconds, time.perf_counter() - clock.began))
     report = results[1].statistics
     lines = [f"{report['splits']}; {report['workers']['a']['types']}; {report['bytes_sent'] / 1e6:.0f} MB sent"]
@@ -73,16 +75,17 @@ def main() -> None:
     parser.add_argument("--max-memory", default="")
     parser.add_argument("--cache", help="for batch, a folder to keep the workers' weights in")
     parser.add_argument("words", nargs="+")
-    args, picture = parser.parse_args(), argparse.ArgumentParser()
+    args = parser.parse_args()
+    picture = argparse.ArgumentParser()
     flags.add_picture_flags(picture)
     options = flags.read_options(picture.parse_args(args.words))
     with tempfile.TemporaryDirectory() as cache:
         if args.row == "pool":
-            seats = [Seat(memory=args.max_memory, one_core=False)] * args.workers
-            lines = on_cables("cluster_layers", "pool", seats, options)
+            cabled = [CabledWorker(memory=args.max_memory, one_core=False)] * args.workers
+            lines = on_cables("cluster_layers", "pool", cabled, options)
         else:
             fill(args.cache or cache, options)
-            lines = on_cables("cluster_layers", "batch", [Seat(100)] * 2, options, args.cache or cache)
+            lines = on_cables("cluster_layers", "batch", [CabledWorker(100)] * 2, options, args.cache or cache)
     print(*lines, sep="\n")
 
 

@@ -32,7 +32,7 @@ SIDE, STEPS, ROUNDS = 256, 5, 5
 
 
 def text_of(placement):
-    return ",".join(f"{module}={'+'.join(seats)}" for module, seats in placement.items())
+    return ",".join(f"{module}={'+'.join(names)}" for module, names in placement.items())
 
 
 def rivals(controlled):

@@ -15,7 +15,8 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 
-from sdnet.cluster import Cluster
+from sdnet.cluster import Cluster, PlanRequest, parse_place
+from sdnet.context import Context
 from support import invented
 from support.trials import fresh_home, in_namespaces
 from support.workers import Worker, start_workers
@@ -35,18 +36,22 @@ def measure(hosts, key, args):
         host.limit(args.link)
         workers.append(Worker(args.device, name, key, ["-t", 1], host, [core]))
 
-    cases, seconds, moved = {}, {case: [] for case in CASES}, {}
+    cases, moved = {}, {}
+    seconds = {case: [] for case in CASES}
     with start_workers(*workers), Cluster([worker.address for worker in workers]) as cluster, ExitStack() as stack:
         for case, (place, controls, _) in CASES.items():
             workload = invented.workload(controls, side=args.side, calls=args.steps)
             [(phase, _)] = workload.runs_of("unet")
             step = (phase, invented.inputs_for(phase), case)
-            [session] = stack.enter_context(cluster.begin(workload, place)).sessions
+            request = PlanRequest(workload, parse_place(place))
+            session = stack.enter_context(cluster.open_session(request))
             session.run(*step)  # loads, and sends the text
-            cases[case] = session, step, cluster.plan(workload, place).stages["sampling"] / args.steps
+            forecast = cluster.planner.forecast(request, Context())
+            cases[case] = session, step, forecast.stages["sampling"] / args.steps
         for _ in range(args.steps):  # in turns, since a machine's speed drifts
             for case, (session, step, _) in cases.items():
-                before, start = [sum(host.bytes_moved()) for host in hosts], time.perf_counter()
+                before = [sum(host.bytes_moved()) for host in hosts]
+                start = time.perf_counter()
                 session.run(*step)
                 seconds[case].append(time.perf_counter() - start)
                 moved[case] = max(sum(host.bytes_moved()) - old for host, old in zip(hosts, before, strict=True))

@@ -10,10 +10,11 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from cabled import Seat, on_cables, steps_alone, workers_on
+from cabled import CabledWorker, on_cables, steps_alone, workers_on
 
 from sdnet import Options, Pipeline
-from sdnet.cluster import parse_place
+from sdnet.cluster import ClusterReport, PlanRequest, parse_place
+from sdnet.context import Traffic
 from support import invented, netns
 from support.workers import start_workers
 
@@ -21,25 +22,32 @@ CLUSTERS = {"equal": [1, 1], "unequal": [1, 0.5], "four": [0.4] * 4}  # the work
 WARM_UP = 3  # steps: the first loads, and the next two show whether the shares should change
 
 
-def measure(hosts: list[netns.Host], key: str, seats: list[Seat], args: argparse.Namespace) -> dict[str, Any]:
-    workers = workers_on(hosts, key, seats, args.cache)
+def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], args: argparse.Namespace) -> dict[str, Any]:
+    workers = workers_on(hosts, key, cabled, args.cache)
     options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
     with start_workers(*workers), Pipeline([worker.address for worker in workers]) as pipeline, ExitStack() as stack:
         workload, phase = steps_alone(pipeline, options, WARM_UP + args.steps)
-        names, inputs = [worker.name for worker in workers], invented.inputs_for(phase)
-        alone = [names[seats.index(seat)] for seat in dict.fromkeys(seats)]
-        batches, seconds = {}, dict[str, list[float]]()
+        names = [worker.name for worker in workers]
+        inputs = invented.inputs_for(phase)
+        alone = [names[cabled.index(setup)] for setup in dict.fromkeys(cabled)]
+        sessions = {}
+        seconds: dict[str, list[float]] = {}
         for group in (*alone, "+".join(names)):
             place = parse_place(f"a,unet={group}", split="tokens" if "+" in group else "auto")
-            batches[group] = batch = stack.enter_context(pipeline.cluster.begin(workload, place))
+            sessions[group] = session = stack.enter_context(pipeline.cluster.open_session(PlanRequest(workload, place)))
             for _ in range(WARM_UP if "+" in group else 1):
-                batch.sessions[0].run(phase, inputs, "job")
+                session.run(phase, inputs, "job")
         for _ in range(args.steps):
-            for group, batch in batches.items():
-                moved, began = sum(hosts[0].bytes_moved()), time.perf_counter()
-                batch.sessions[0].run(phase, inputs, "job")
+            for group, session in sessions.items():
+                moved_before = sum(hosts[0].bytes_moved())
+                began = time.perf_counter()
+                session.run(phase, inputs, "job")
                 seconds.setdefault(group, []).append(time.perf_counter() - began)
-        moved, report = sum(hosts[0].bytes_moved()) - moved, batch.statistics()
+        # The split by tokens ran last, so these describe it.
+        moved = sum(hosts[0].bytes_moved()) - moved_before
+        collected = ClusterReport()
+        collected.add(session, replica=None)
+        report = collected.statistics(Traffic())
     return {
         "seconds": list(seconds.values()),
         "parts": report["splits"]["unet"]["parts"],
@@ -62,10 +70,11 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as cache:
         args.cache = args.cache or cache
         for name in args.clusters:
-            seats = [Seat(args.megabits, duty) for duty in CLUSTERS[name]]
-            found = on_cables("cluster_tokens", "measure", seats, args)
+            cabled = [CabledWorker(args.megabits, duty) for duty in CLUSTERS[name]]
+            found = on_cables("cluster_tokens", "measure", cabled, args)
             *alone, together = np.array(found["seconds"])
-            gains, summed = alone[0] / together, sum(1 / each for each in alone) * len(seats) / len(alone)
+            gains = alone[0] / together
+            summed = sum(1 / each for each in alone) * len(cabled) / len(alone)
             print(
                 f"{name}, in {found['type']}: alone {' and '.join(f'{np.median(each):.2f} s' for each in alone)}; "
                 f"together {np.median(together):.2f} s, {np.median(gains):.2f}x the first (from {gains.min():.2f} to "

@@ -12,7 +12,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 from sdnet import Options
 from sdnet.farm.batch import run_batch
 from sdnet.farm.engine import LocalEngine
-from sdnet.farm.jobfile import Job
+from sdnet.farm.jobfile import JobRow
 from support.trials import fresh_home
 from support.workers import KEY, Worker, start_workers
 
@@ -26,8 +26,8 @@ def rate(workers, count, side):
     engine.draw(options[0].updated({"steps": 2})).result()
     with tempfile.TemporaryDirectory() as folder:
         start = time.perf_counter()
-        tally = run_batch(map(Job, range(1, count + 1), options), Path(folder), lambda: engine)
-        return count / (time.perf_counter() - start), tally.by_worker
+        totals = run_batch(map(JobRow, range(1, count + 1), options), Path(folder), lambda: engine)
+        return count / (time.perf_counter() - start), totals.by_worker
 
 
 def main():

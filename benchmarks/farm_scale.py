@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 import psutil
 
 from sdnet import Options
-from sdnet.farm import Scheduler
+from sdnet.jobs import JobQueue
 from sdnet_proto.sizes import MIB
 from support.simulated import SimulatedPipeline, SimulatedWorker
 from support.workers import KEY, Worker, start_workers
@@ -78,14 +78,14 @@ def ceiling(pictures):
     """The workers take no time, so this is what checking, scheduling and threads cost."""
     workers = [SimulatedWorker(f"w{index}", 0, claimed=0.01) for index in range(64)]
     room = threading.Semaphore(200)
-    with SimulatedPipeline(*workers) as pipeline, Scheduler(pipeline, queue_size=200, bulk=True) as scheduler:
-        scheduler.submit(Options(model="demo", steps=2)).result()
+    with SimulatedPipeline(*workers) as pipeline, JobQueue(pipeline, queue_size=200, bulk=True) as queue:
+        queue.submit(Options(model="demo", steps=2)).result()
         began = time.perf_counter()
         for seed in range(pictures):
             room.acquire()
-            job = scheduler.submit(Options(prompt=f"a red house {seed}", model="demo", steps=2, seed=seed))
+            job = queue.submit(Options(prompt=f"a red house {seed}", model="demo", steps=2, seed=seed))
             job.add_done_callback(lambda _: room.release())
-        scheduler.drain()
+        queue.drain()
         for _ in range(200):
             room.acquire()
         seconds = time.perf_counter() - began

@@ -19,7 +19,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
-from cabled import Seat, on_cables, workers_on
+from cabled import CabledWorker, on_cables, workers_on
 from PIL import Image, ImageDraw, ImageFilter
 
 from sdnet import Events, Options, Pipeline, Result, Step
@@ -78,9 +78,9 @@ class _Killer(Events):
             self._worker.kill()
 
 
-def two_workers(hosts: list[netns.Host], key: str, seats: list[Seat], options: Options) -> list[str]:
+def two_workers(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], options: Options) -> list[str]:
     """They take turns, since a machine's speed drifts."""
-    with start_workers(*workers_on(hosts, key, seats)) as both, Pipeline([each.address for each in both]) as pipeline:
+    with start_workers(*workers_on(hosts, key, cabled)) as both, Pipeline([each.address for each in both]) as pipeline:
         pipeline.generate(options, place="a+b")
         rounds = [[pipeline.generate(options, place=place) for place in ("a", "a+b")] for _ in range(ROUNDS)]
         killed = pipeline.generate(options, _Killer(both[1]), place="a+b")
@@ -142,7 +142,7 @@ def main() -> None:
     flags.add_picture_flags(picture)
     options = flags.read_options(picture.parse_args(["-p", "a photo", "-i", args.photo, *words]))
     if args.row == "workers":
-        print(*on_cables("finishing", "two_workers", [Seat()] * 2, replace(options, mode=UPSCALE)), sep="\n")
+        print(*on_cables("finishing", "two_workers", [CabledWorker()] * 2, replace(options, mode=UPSCALE)), sep="\n")
         return
     os.environ.update(SDNET_KEY=KEY, SDNET_INTERFACE="127.0.0.1")
     with fresh_home(), tempfile.TemporaryDirectory() as folder:

@@ -38,7 +38,8 @@ import psutil
 from agreement import psnr
 
 from sdnet import Options, Pipeline, Result
-from sdnet.cluster import Batch, Cluster
+from sdnet.cluster import Cluster, ClusterReport, PlanRequest, Session, parse_place
+from sdnet.context import Traffic
 from sdnet.families import Model, load_model
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster
@@ -60,7 +61,10 @@ class Row:
     """A row holds a shared lock while it works, and an exclusive one while it is timed."""
 
     def __init__(self, label: str, args: argparse.Namespace) -> None:
-        self.label, self.device, self.args, self.passed = label, label.partition("@")[2] or "opencl", args, True
+        self.label = label
+        self.device = label.partition("@")[2] or "opencl"
+        self.args = args
+        self.passed = True
         self._lock = open(args.lock, "a")  # noqa: SIM115 (held until the process ends)
         fcntl.flock(self._lock, fcntl.LOCK_SH)
 
@@ -78,7 +82,8 @@ class Row:
 
     def say(self, text: str, passed: bool | None = None) -> None:
         self.passed &= passed is not False
-        print(f"{'    ' if passed is None else 'ok  ' if passed else 'MISS'} {self.label:<20} {text}", flush=True)
+        verdict = {None: "", True: "ok", False: "MISS"}[passed]
+        print(f"{verdict:<4} {self.label:<20} {text}", flush=True)
 
     def options(self, dtype: str) -> Options:
         if not self.args.model:
@@ -90,6 +95,12 @@ class Row:
 def worker_of(report: dict[str, Any]) -> dict[str, Any]:
     (worker,) = report["workers"].values()
     return worker
+
+
+def worker_in(session: Session) -> dict[str, Any]:
+    report = ClusterReport()
+    report.add(session, replica=None)
+    return worker_of(report.statistics(Traffic()))
 
 
 def measures(worker: dict[str, Any]) -> str:
@@ -155,17 +166,14 @@ def huge_decode(row: Row) -> None:
 @contextmanager
 def picture(
     row: Row, model: Model, size: tuple[int, int], nets: int, dtype: str, max_memory: int | None = None
-) -> Iterator[tuple[Batch, Callable[[], float]]]:
-    """Text, steps and decode on a fresh worker. Gives the batch, and a function that times one more step."""
+) -> Iterator[tuple[Session, Callable[[], float]]]:
+    """Run the text, the steps and the decode on a fresh worker. Yield the session, and a function that times a step."""
     width, height = map(row.side, size)
     workload = invented.workload(nets, model=model, side=width, height=height, calls=row.args.steps)
     [(sampling, _)] = workload.runs_of("unet")
     inputs = invented.inputs_for(sampling)
-    with (
-        Cluster(discover=False, max_memory=max_memory) as cluster,
-        cluster.begin(workload, row.device, LoadOptions(dtype)) as batch,
-    ):
-        [session] = batch.sessions
+    request = PlanRequest(workload, parse_place(row.device), LoadOptions(dtype))
+    with Cluster(discover=False, max_memory=max_memory) as cluster, cluster.open_session(request) as session:
 
         def step() -> float:
             began = time.perf_counter()
@@ -179,7 +187,7 @@ def picture(
                 )
         if not np.isfinite(outputs["y"]).all():
             row.say("the picture is not finite", False)
-        yield batch, step
+        yield session, step
 
 
 def forecast(row: Row) -> None:
@@ -227,9 +235,9 @@ def diffusers_step(row: Row) -> tuple[Callable[[], float], Callable[[], str]]:
 def controlnets(row: Row) -> None:
     with ThreadPoolExecutor() as pool:
         peer = pool.submit(diffusers_step, row)
-        with picture(row, synthetic_model(), (512, 768), 2, "f32", 4500 * MIB) as (batch, step):
+        with picture(row, synthetic_model(), (512, 768), 2, "f32", 4500 * MIB) as (session, step):
             step()  # the decode may have evicted some of its weights
-            worker = worker_of(batch.statistics())
+            worker = worker_in(session)
             text = f"peak {mib(worker['peak_bytes'])} (at most 4,500); {measures(worker)}"
             row.say(text, worker["peak_bytes"] <= 4500 * MIB)
             their_step, their_peak = peer.result()
@@ -264,8 +272,8 @@ def sdxl(row: Row) -> None:
 
     threading.Thread(target=watch, daemon=True).start()
     model = load_model(row.args.sdxl) if row.args.sdxl else synthetic_model("sdxl")
-    with picture(row, model, (1024, 1024), 1, "f32", 5500 * MIB) as (batch, _):
-        worker = worker_of(batch.statistics())
+    with picture(row, model, (1024, 1024), 1, "f32", 5500 * MIB) as (session, _):
+        worker = worker_in(session)
     finished.set()
     row.say(f"peak {mib(worker['peak_bytes'])} (at most 5,500); {measures(worker)}", worker["peak_bytes"] <= 5500 * MIB)
     row.say(f"{max(samples) / 1e9:.2f} GB of host memory beyond mapped files (at most 4)", 0 < max(samples) <= 4e9)

@@ -29,7 +29,7 @@ from memory import mib, private_bytes_of
 
 from sdnet import Events, Options, Pipeline, Result
 from sdnet.families import Model, load_model
-from sdnet.pipeline.library import Library
+from sdnet.pipeline.model_cache import ModelCache
 from sdnet_proto.graph import Builder
 from sdnet_proto.sizes import GIB, MIB, parse_size
 from support.workers import KEY, Worker
@@ -40,7 +40,8 @@ OVERFLOWING = {".gate.weight": 2.0**8, ".up.weight": 2.0**8, ".down.weight": 2.0
 
 class Warnings(Events, list[str]):
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
-        self.extend([text] * warning)
+        if warning:
+            self.append(text)
 
 
 def say(passed: bool, text: str) -> bool:
@@ -49,7 +50,8 @@ def say(passed: bool, text: str) -> bool:
 
 
 def on_a_small_device(args: argparse.Namespace) -> bool:
-    limits, files = ["--max-memory", args.max_memory, "--max-alloc", "1024M"], (args.denoiser, args.llm, args.vae)
+    limits = ["--max-memory", args.max_memory, "--max-alloc", "1024M"]
+    files = (args.denoiser, args.llm, args.vae)
     with Worker(args.device, "small", args=limits) as worker, tempfile.TemporaryDirectory() as home:
         words = ["a lighthouse at dusk", "--diffusion-model", args.denoiser, "--llm", args.llm, "--vae", args.vae]
         words += ["-W", args.size, "-H", args.size, "--steps", args.steps, "-o", f"{home}/out.png", "--json"]
@@ -63,7 +65,8 @@ def on_a_small_device(args: argparse.Namespace) -> bool:
                 time.sleep(0.02)
             report = json.loads(run.communicate()[0])
         cached, converted = (sum(file.stat().st_size for file in Path(top).rglob("*")) for top in (worker.cache, home))
-    [used], size = report["workers"].values(), sum(map(os.path.getsize, files))
+    [used] = report["workers"].values()
+    size = sum(map(os.path.getsize, files))
     fits = used["peak_bytes"] <= parse_size(args.max_memory) and used["largest_buffer_bytes"] <= GIB
     memory = f"peak {mib(used['peak_bytes'])}, largest buffer {mib(used['largest_buffer_bytes'])}, in {used['types']}"
     shares = report["bytes_sent"] / size, (cached + converted) / size
@@ -90,7 +93,7 @@ def overflowing(args: argparse.Namespace) -> bool:
     warnings = Warnings()
 
     def draw(model: Model, dtype: str) -> Result:
-        with mock.patch.object(Library, "model", lambda *_: model):
+        with mock.patch.object(ModelCache, "model", lambda *_: model):
             return pipeline.generate(replace(options, type=dtype), warnings)
 
     with Pipeline(discover=False) as pipeline:
@@ -98,7 +101,8 @@ def overflowing(args: argparse.Namespace) -> bool:
             draw(plain, "f16")
         exact, scaled = draw(large, "f32"), draw(large, "f16")
         rounds = [[draw(model, "f16").step_seconds[-1] for model in (plain, large)] for _ in range(3)]
-    [used], decibels = scaled.statistics["workers"].values(), psnr(scaled.image, exact.image)
+    [used] = scaled.statistics["workers"].values()
+    decibels = psnr(scaled.image, exact.image)
     before, after = map(statistics.median, zip(*rounds, strict=True))
     text = f"overflowing weights in {used['types']['unet']}: {decibels:.1f} dB against f32; a step takes "
     text += f"{after * 1e3:.0f} ms against {before * 1e3:.0f} ({after / before:.2f}x; at most 1.15)"

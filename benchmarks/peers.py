@@ -191,7 +191,7 @@ def show(title: str, results: dict[str, dict[str, Any]]) -> None:
     print(title)
     own = next(iter(results.values()))
     for name, figures in results.items():
-        cells = ["FAILED"] * figures["failed"]
+        cells = ["FAILED"] if figures["failed"] else []
         for figure, value in figures.items():
             if figure.endswith("_bytes"):
                 cells.append(f"{figure.removesuffix('_bytes')} {value / 2**20:,.0f} MiB")
@@ -228,18 +228,26 @@ def parse() -> argparse.Namespace:
 def settled(given: argparse.Namespace, device: str, family: str) -> argparse.Namespace:
     """With the defaults of one device and family, and without the rows that it lacks the files for."""
     args = argparse.Namespace(**vars(given), device=device, family=family)
-    card, whole = device != "cpu", bool(args.model) and family == "sd15"
+    card = device != "cpu"
+    whole = bool(args.model) and family == "sd15"
     args.size = args.size or (1024 if family == "sdxl" or (card and family != "sd15") else 512)
     args.turns = args.turns or (15 if card else 3)
     if family in TRANSFORMERS:
-        args.types, possible = ["auto"], ["step", *["first"] * bool(args.gguf and card)]
+        args.types = ["auto"]
+        possible = ["step", "first"] if args.gguf and card else ["step"]
     else:
         args.types = args.types or (["f16"] if card else ["bf16", "f32"])
-        possible = ["step", "decode", *["picture", "first"] * whole, *["streamed"] * (device == "cuda")]
+        possible = ["step", "decode"]
+        if whole:
+            possible += ["picture", "first"]
+        if device == "cuda":
+            possible.append("streamed")
     args.rows = [row for row in possible if row in (args.rows or ROWS)]
     if args.peers is None:
         has_files = whole or (family in TRANSFORMERS and args.gguf)
-        args.peers = ["diffusers", *["sdcpp"] * bool(has_files and not card and find_spec("stable_diffusion_cpp"))]
+        args.peers = ["diffusers"]
+        if has_files and not card and find_spec("stable_diffusion_cpp"):
+            args.peers.append("sdcpp")
     return args
 
 
@@ -260,7 +268,8 @@ def main() -> int:
     for args in itertools.starmap(partial(settled, given), itertools.product(given.devices, given.families)):
         for dtype in args.types if args.rows else ():
             title = f"{args.family} at {args.size}x{args.size} on {args.device}"
-            title += f" in {dtype}" * (args.family not in TRANSFORMERS)
+            if args.family not in TRANSFORMERS:
+                title += f" in {dtype}"
             report[title] = race(args, dtype, contenders(args, dtype))
             show(title, report[title])
             if args.json:

@@ -37,7 +37,7 @@ def graph_of(row: str, model: Model, size: int) -> Graph:
     return runs.graph_of(run.blueprint)
 
 
-class WarmGraph:
+class LoadedGraph:
     """A graph that has been loaded and has run, over made-up inputs."""
 
     def __init__(self, worker: WorkerClient, graph: Graph, dtype: str) -> None:
@@ -81,9 +81,9 @@ def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, fl
                 worker = served(settings=AS_PHONE)
             else:
                 worker = stack.enter_context(Roster(discover=False, threads=args.threads)).local(args.device)
-            graphs = {row: WarmGraph(worker, graph_of(row, model, args.size), args.dtype) for row in rows}
+            graphs = {row: LoadedGraph(worker, graph_of(row, model, args.size), args.dtype) for row in rows}
         if "streamed" in args.rows:
-            streamed = WarmGraph(served(args=["--max-memory", "1G"]), graph_of("step", model, args.size), args.dtype)
+            streamed = LoadedGraph(served(args=["--max-memory", "1G"]), graph_of("step", model, args.size), args.dtype)
         if "picture" in args.rows:
             pipeline = stack.enter_context(Pipeline(discover=False, threads=args.threads))
             settings = {"width": args.size, "height": args.size, "steps": args.steps, "sampling_method": "euler"}

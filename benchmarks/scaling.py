@@ -16,7 +16,7 @@ import statistics
 import sys
 from pathlib import Path
 
-from peers_sdnet import WarmGraph, graph_of, made_up
+from peers_sdnet import LoadedGraph, graph_of, made_up
 
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.graph import Graph, per_step
@@ -25,7 +25,7 @@ TOLERANCE = 1.15
 
 
 def measure(worker: WorkerClient, graph: Graph, args: argparse.Namespace) -> dict[str, float]:
-    warm = WarmGraph(worker, graph, args.type)
+    warm = LoadedGraph(worker, graph, args.type)
     worker.reset_peak()  # the probes have had their turn
     seconds = statistics.median(warm.seconds()[0] for _ in range(args.runs))
     memory = worker.status().memory
