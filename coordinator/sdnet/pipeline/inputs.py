@@ -163,7 +163,7 @@ def _check(options: Options) -> None:
     if (options.ip_adapter is None) == bool(options.ip_adapter_image):
         raise OptionError(Flag("ip_adapter"), " and ", Flag("ip_adapter_image"), " go together", remedy="give both")
     if options.only_masked and options.mask is None:
-        raise OptionError(Flag("only_masked"), " needs a mask", usage="give it as --mask FILE")
+        raise OptionError(Flag("only_masked"), " needs a ", Flag("mask"))
 
 
 def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:

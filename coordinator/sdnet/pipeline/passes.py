@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -116,10 +117,17 @@ def _hires_recipe(options: Options, model: Model) -> Recipe:
     names = ("cfg_scale", "sampling_method", "scheduler")
     own = {name: value for name in names if (value := getattr(options, f"hires_{name}")) is not None}
     steps = options.hires_steps or (None if options.hires_sigmas else options.steps)
-    try:
+    with about_second_pass(*own):
         return _recipe(replace(options, **own, steps=steps, sigmas=options.hires_sigmas), model, None)
+
+
+@contextmanager
+def about_second_pass(*fields: str) -> Iterator[None]:
+    """An error about one of these options belongs to its twin in hires fix, which was read in its place."""
+    try:
+        yield
     except SdnetError as error:
-        if error.problem.field in own:
+        if error.problem.field in fields:
             error.problem = replace(error.problem, field=f"hires_{error.problem.field}")
         raise
 

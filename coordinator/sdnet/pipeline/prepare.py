@@ -20,7 +20,7 @@ from sdnet.options import EMBEDDING, LORA_TAG, Options, PromptFile, values
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.pipeline.passes import Pass, first_recipe, lay_out
+from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
 from sdnet.pipeline.prompting import Prompting, Reading
 from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
@@ -184,7 +184,8 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
         usual = TILE_STRENGTH if options.tiled and not options.hires else DEFAULT_STRENGTH
         strength = 1.0 if model.inpainting and options.mask is not None else usual
     if options.hires_sampling_method and not options.hires_scheduler:  # its name may end in a schedule's
-        named = find_sampler(options.hires_sampling_method)[1]
+        with about_second_pass("sampling_method"):
+            named = find_sampler(options.hires_sampling_method)[1]
         options = replace(options, hires_scheduler=named.name if named else options.scheduler)
     return replace(
         options,
