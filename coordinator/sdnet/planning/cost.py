@@ -19,7 +19,7 @@ from sdnet_proto.quants import row_bytes
 # Narrow layers run below the rates that workers measure, and wide ones a little above.
 MEASURED_CHANNELS = 320
 HALF_RATE_CHANNELS = 80
-EXPANDING_PASSES = 4  # over a quantised matrix, which is expanded before each product
+EXPANDING_PASSES = 4  # A quantised matrix is expanded before each product, which takes this many passes over it.
 
 
 class OperationCounts(NamedTuple):

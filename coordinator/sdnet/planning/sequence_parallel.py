@@ -21,7 +21,7 @@ from sdnet_proto.operation import Lowered
 from sdnet_proto.program import OutputPart, Program
 from sdnet_proto.transformer_ops import Headroom
 
-WORTH_CUTTING = 0.5  # the share of a step's arithmetic that must be divided
+WORTH_CUTTING = 0.5  # A graph can be split by tokens if more than this share of a step's FLOPs is divided.
 
 
 class RowRange(NamedTuple):
@@ -40,9 +40,9 @@ ValueForm = tuple[int, bool]
 class ExchangeRound(NamedTuple):
     """The work from one exchange to the next, summed over all workers."""
 
-    lead_flops: int  # until the first value is sent
+    lead_flops: int  # the work before the first value can be sent
     flops: int
-    elements: int  # that are sent
+    elements: int  # how many are sent
 
 
 def _owners(layout: RowLayout, shares: Sequence[int]) -> Iterator[tuple[int, int, int]]:
