@@ -36,8 +36,7 @@ from sdnet.server.routing import TheService, with_pictures
 from sdnet.server.schemas import Img2Img, Txt2Img
 from sdnet.server.service import JobService
 from sdnet.server.uploads import MAX_FILES
-from sdnet.text.wildcard_files import WildcardFolder
-from sdnet.text.wildcards import default_folder
+from sdnet.text.wildcards import WildcardFolder, default_folder
 
 router = APIRouter(prefix="/page", include_in_schema=False)
 

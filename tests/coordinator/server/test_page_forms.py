@@ -66,6 +66,13 @@ def test_the_form_that_f0e39ad_saved_opens_whole_and_draws_the_same_picture(user
     assert psnr(user.draw()[0], RELEASED / "picture.png") > 45
 
 
+def test_a_saved_form_of_version_3_opens_whole(user):
+    saved = json.dumps({"order": 1, "form": json.loads((RELEASED / "form.json").read_text())})
+    user.page.evaluate("saved => localStorage['sdnet.form.3.1-2'] = saved", saved)
+    user.page.reload()
+    expect_released_form(user)
+
+
 def undo(user):
     user.press(user.button("Undo this change"))
 
