@@ -181,7 +181,9 @@ def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(us
     user.type("Negative prompt", "rain")
     user.type("Guidance", "1")
     user.press("#draw")
-    expect(user("#notes")).to_have_text("The negative prompt has no effect at guidance 1; raise the guidance to use it.")
+    expect(user("#notes")).to_have_text(
+        "The negative prompt has no effect at guidance 1; raise the guidance to use it."
+    )
     user.type("Guidance", "2")
     expect(user("#notes")).to_be_hidden()
 
