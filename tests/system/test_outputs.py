@@ -11,7 +11,8 @@ from PIL import Image
 from sdnet import Events, Options, Picture, pictures
 from sdnet.cli.main import main
 from sdnet.pictures import read_metadata
-from sdnet.pipeline import request, run
+from sdnet.pipeline import request
+from sdnet.pipeline.stages import upscale
 from sdnet.pipeline.output import InputFiles, Output
 from sdnet_proto.storage import partial_beside
 from support.pixels import blotches
@@ -133,7 +134,7 @@ def test_a_long_folder_holds_few_of_its_photos_at_once(pipeline, monkeypatch, gi
 
     watch(pictures, "read_raster")
     watch(pictures.Raster, "in_srgb")
-    watch(run, "read_raster")
+    watch(upscale, "read_raster")
 
     class Counter(Events):
         def picture(self, picture):

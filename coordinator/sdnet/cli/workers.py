@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any
 
-from sdnet.cli.flags import addresses
+from sdnet.cli.flags import add_worker_flag, addresses
 from sdnet.cli.table import table
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet_proto.errors import SdnetError
@@ -21,7 +21,7 @@ LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer la
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    flags.add_worker_flag(parser)
+    add_worker_flag(parser)
     add("--json", action="store_true", help="print the list as JSON")
 
 
