@@ -26,7 +26,7 @@ from PIL import Image
 from sdnet import Options, Pipeline
 from sdnet.cluster import Session
 from sdnet.families.dit.encoder import STATE_SCALE
-from sdnet.runs import Phase, Stage
+from sdnet.runs import Phase, PhaseKind
 
 F32_DECIBELS, HALF_MARGIN = 55, 3
 TYPES = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
@@ -81,7 +81,7 @@ def theirs(args: argparse.Namespace, dtypes: list[str]) -> dict[str, Drawn]:
 
 def ours(args: argparse.Namespace, place: str, dtype: str) -> tuple[Drawn, set[str]]:
     """With the types that the workers used."""
-    first: dict[Stage, np.ndarray] = {}
+    first: dict[PhaseKind, np.ndarray] = {}
     run = Session.run
 
     def noting(session: Session, phase: Phase, *arguments: Any) -> Any:
@@ -95,7 +95,7 @@ def ours(args: argparse.Namespace, place: str, dtype: str) -> tuple[Drawn, set[s
     with Pipeline(discover=False) as pipeline, mock.patch.object(Session, "run", noting):
         result = pipeline.generate(Options(prompt=PROMPT, seed=SEED, place=place, type=dtype, **files, **sizes))
     used = {each for worker in result.statistics["workers"].values() for each in worker["types"].values()}
-    return Drawn(result.image, first[Stage.TEXT] * STATE_SCALE, first[Stage.SAMPLING]), used
+    return Drawn(result.image, first[PhaseKind.TEXT] * STATE_SCALE, first[PhaseKind.SAMPLING]), used
 
 
 def main() -> int:

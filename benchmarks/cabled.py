@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from sdnet import Options, Pipeline
-from sdnet.runs import Phase, Stage, Workload, graph_of
+from sdnet.runs import Phase, PhaseKind, Workload, graph_of
 from support import netns
 from support.trials import fresh_home, in_namespaces
 from support.workers import Worker
@@ -63,5 +63,5 @@ def fill(cache: str, options: Options) -> None:
 def steps_alone(pipeline: Pipeline, options: Options, calls: int) -> tuple[Workload, Phase]:
     """Return the sampling phase alone, since the text encoder and the VAE would dwarf a denoiser of few blocks."""
     workload = pipeline.prepare(options).tasks[0].workload
-    [phase] = (each._replace(calls=calls) for each in workload.phases if each.stage == Stage.SAMPLING)
+    [phase] = (each._replace(calls=calls) for each in workload.phases if each.stage == PhaseKind.SAMPLING)
     return replace(workload, phases=(phase,)), phase

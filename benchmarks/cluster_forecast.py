@@ -12,7 +12,7 @@ from sdnet.planning.device import DeviceProfile
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.search import SplitPreferences, plan
 from sdnet.planning.splits import LAYERS, TOKENS
-from sdnet.runs import Stage, Workload
+from sdnet.runs import PhaseKind, Workload
 from support import invented
 
 # Each phone's bytes a second, the coordinator's, and the round trip in seconds.
@@ -36,7 +36,7 @@ def main() -> None:
     parser.add_argument("--tflops", type=float, default=1.1, help="of one phone")
     args = parser.parse_args()
     whole = invented.transformer(args.model, side=args.side)
-    one = replace(whole, phases=tuple(phase for phase in whole.phases if phase.stage == Stage.SAMPLING))
+    one = replace(whole, phases=tuple(phase for phase in whole.phases if phase.stage == PhaseKind.SAMPLING))
 
     for method, workload in {TOKENS: one, LAYERS: replace(one, pictures=PICTURES)}.items():
         for name, (rate, hub, round_trip) in LINKS.items():

@@ -43,7 +43,7 @@ from sdnet.context import Traffic
 from sdnet.families import Model, load_model
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.remote import Roster
-from sdnet.runs import Stage, graph_of
+from sdnet.runs import PhaseKind, graph_of
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import GIB, MIB
 from support import invented
@@ -183,7 +183,7 @@ def picture(
         for phase in workload.phases:
             for _ in range(phase.calls):
                 outputs = session.run(
-                    phase, invented.inputs_for(phase), "job" if phase.stage == Stage.SAMPLING else None
+                    phase, invented.inputs_for(phase), "job" if phase.stage == PhaseKind.SAMPLING else None
                 )
         if not np.isfinite(outputs["y"]).all():
             row.say("the picture is not finite", False)

@@ -32,7 +32,7 @@ import torch
 from PIL import Image
 
 from sdnet.families import Canvas, Moment, Prompts, load_model
-from sdnet.families.binding import weigh
+from sdnet.families.binding import hashed_weights
 from sdnet.families.dit import encoder
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.files.sources import open_part
@@ -193,7 +193,7 @@ def states(args: argparse.Namespace) -> None:
     places = np.arange(len(tokens))[None, :, None].repeat(3, 2)
 
     def network(dtype: str) -> Qwen3:
-        [weights] = weigh([encoder.bind_encoder(part, config).quantised(dtype)])
+        [weights] = hashed_weights([encoder.bind_encoder(part, config).quantised(dtype)])
         return Qwen3(config, weights, part.tensors[encoder.TABLE])
 
     def compute(net: Qwen3, run: Runner) -> np.ndarray:

@@ -49,8 +49,9 @@ class Job:
         _call_once(entry.finished, self._conclude)
 
     @property
-    def prepared(self) -> Request:  # MOVED
-        return self.request
+    def alone(self) -> bool:
+        """Whether no other job may run beside it."""
+        return self._entry.alone
 
     @property
     def state(self) -> str:

@@ -79,7 +79,7 @@ class Run(NamedTuple):
     tiling: Tiling | None = None  # only for a run that is alone in its phase
 
 
-class Stage(IntEnum):
+class PhaseKind(IntEnum):
     """In the order that a picture goes through them. The numbers are stored with timings."""
 
     TEXT, ENCODE, SAMPLING, DECODE = range(4)
@@ -88,7 +88,7 @@ class Stage(IntEnum):
 class Phase(NamedTuple):
     """Runs that are made together, such as those of one sampling step, and how often a picture makes them."""
 
-    stage: Stage
+    stage: PhaseKind
     runs: tuple[Run, ...]  # the first gives the result, and each other feeds one before it
     calls: int = 1
     guided: bool = False  # a batch of two is the guidance halves, which two workers may share
@@ -124,7 +124,7 @@ class Workload:
     @property
     def calls(self) -> int:
         """Of the denoiser, in one picture."""
-        return sum(phase.calls for phase in self.phases if phase.stage == Stage.SAMPLING)
+        return sum(phase.calls for phase in self.phases if phase.stage == PhaseKind.SAMPLING)
 
     def stepping_workers(self, placement: Mapping[str, tuple[str, ...]]) -> set[str]:
         return {name for module in self.stepping for name in placement[module]}
@@ -136,9 +136,9 @@ class Workload:
             return replace(self, pictures=self.pictures - calls // max(each, 1))
         calls, left = calls - each * (self.pictures - 1), []
         for phase in self.phases:
-            if phase.stage == Stage.DECODE:
+            if phase.stage == PhaseKind.DECODE:
                 left.append(phase)
-            elif phase.stage == Stage.SAMPLING:
+            elif phase.stage == PhaseKind.SAMPLING:
                 if calls < phase.calls:
                     left.append(phase._replace(calls=phase.calls - max(calls, 0)))
                 calls -= phase.calls

@@ -11,9 +11,15 @@ from collections.abc import Iterable, Iterator
 from importlib import import_module
 
 from sdnet_kernels.backend import Backend
-from sdnet_proto.device_kinds import DEVICE_KINDS, gpu_kinds, parse_device
+from sdnet_proto.device_kinds import (
+    DEVICE_KINDS,
+    by_promise,
+    distinct_gpus,
+    gpu_kinds,
+    parse_device,
+    torch_has_gpu_support,
+)
 from sdnet_proto.errors import DeviceError
-from sdnet_proto.gpus import by_promise, distinct_gpus, torch_has_gpu_support
 from sdnet_proto.reports import DeviceInfo
 
 log = logging.getLogger(__name__)

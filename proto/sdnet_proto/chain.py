@@ -134,7 +134,3 @@ def _shape_of(op: str, arguments: tuple[int, ...], earlier: list[tuple[int, ...]
         if first == second or not first or not second:
             return first or second
     raise ProtocolError(f"the value {len(earlier)} of a chain, {op[:MAX_NAME]!r} of {arguments[:5]}, is malformed")
-
-
-Sequel = NextRun  # MOVED
-MAX_SEQUELS = MAX_NEXT_RUNS  # MOVED

@@ -119,6 +119,3 @@ def value_dtype(node: Node, dtype: str) -> str:
 def window(whole: np.ndarray, item: int, row: int, shape: Shape) -> np.ndarray:
     """The part of a whole input or output that begins at a batch item and a row."""
     return whole[item : item + shape.n, row : row + shape.h]
-
-
-Part = OutputPart  # MOVED

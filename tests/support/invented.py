@@ -10,7 +10,7 @@ from sdnet.families import families
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.request import read_request
-from sdnet.planning.device import Device
+from sdnet.planning.device import DeviceProfile
 from sdnet.runs import graph_of
 from sdnet_proto.reports import Speed
 from sdnet_proto.sizes import GIB
@@ -27,7 +27,7 @@ def speed(tflops, dtype="f16"):
 def device(name, tflops, *, gib=8.0, mbit=1000, cold=False, dtype="f16", **others):
     """Unless `cold`, it holds the weights on disk."""
     missing = SD15_BYTES if cold else {}
-    return Device(name, speed(tflops, dtype), int(gib * GIB), mbit * MBIT, 0.001, missing, **others)
+    return DeviceProfile(name, speed(tflops, dtype), int(gib * GIB), mbit * MBIT, 0.001, missing, **others)
 
 
 _controlnet = cache(synthetic_controlnet)

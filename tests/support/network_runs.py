@@ -5,7 +5,7 @@ import torch
 
 from sdnet import networks
 from sdnet.families import Canvas, Moment, Prompts
-from sdnet.planning.rewrites import joined
+from sdnet.planning.parts import join_runs
 from sdnet_proto.graph import Builder
 from support.torch_oracle import run_graph
 
@@ -69,7 +69,7 @@ class GuidedStep:
         inputs = model.condition(encoded, Canvas(*self.size[::-1], hints, inpaint))
         inputs |= model.step_inputs(latent, Moment(1.0, 0.0, dict(enumerate(strength for _, strength in controls))))
         inputs |= {"latent": latent[..., :4], "time": model.unet.time_input(self.timestep)}
-        return planar(torch.tensor(run_graph(joined(runs, halved=False), inputs)["y"]))
+        return planar(torch.tensor(run_graph(join_runs(runs, halved=False), inputs)["y"]))
 
 
 TOKENS = [49406, 320, 13717, 536, 18812, 49407, *[0] * 71]

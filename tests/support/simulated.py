@@ -11,7 +11,7 @@ from PIL import Image
 from sdnet import Picture, Pipeline
 from sdnet.cluster import Cluster
 from sdnet.remote import Link, WorkerLost, WorkerStatus
-from sdnet.runs import Stage
+from sdnet.runs import PhaseKind
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.reports import DeviceInfo, MemoryReport
 from sdnet_proto.sizes import GIB
@@ -92,7 +92,7 @@ class _Sleep:
     def run(self, run):
         failover = run.session._failover
         for _ in range(run.task.steps):
-            name, seconds = failover.attempt(Stage.SAMPLING, ["unet"], partial(self._step, run, failover))
+            name, seconds = failover.attempt(PhaseKind.SAMPLING, ["unet"], partial(self._step, run, failover))
             run.note_step(seconds, lambda: None)
         run.attempt.claim()
         run.save(Picture(Image.new("RGB", (1, 1)), run.task.seed, name, None))

@@ -12,7 +12,7 @@ from sdnet.families import Defaults, Family, LatentSpace, Model
 from sdnet.files.digests import to_weights
 from sdnet.files.sources import Source
 from sdnet.pictures import Previewer
-from sdnet.runs import Blueprint, Phase, Run, Stage
+from sdnet.runs import Blueprint, Phase, PhaseKind, Run
 from sdnet.sampling import Flow, Preset
 from sdnet_proto.graph import Builder
 
@@ -69,7 +69,7 @@ class ToyModel(Model):
 
     def encode(self, text, run):
         words = np.float32([[[[word == known for known in COLOURS]]] for word in text])
-        return run(Phase(Stage.TEXT, tuple(self.encoders(text))), {"word": words})
+        return run(Phase(PhaseKind.TEXT, tuple(self.encoders(text))), {"word": words})
 
     def step(self, text, rows, columns, controlnets):
         return [

@@ -134,8 +134,13 @@ def test_tiles_with_no_picture_draw_one_first(draw, pipeline):
 
 def test_a4_at_600_dpi_is_planned_in_tiles_of_the_models_size_with_no_flag(pipeline, house):
     prepared = pipeline.prepare(Options(model="demo", init_img=house, width=4961, height=7016))
-    assert prepared.sizes == ((4961, 7016),) and {each.size for each in prepared.tasks[0].diffusion.passes} == {(128, 128)}
-    assert prepared.tasks[0].workload.pictures == len(prepared.tasks[0].diffusion.inputs.tiles) > 2000 and prepared.options.strength == 0.35
+    assert prepared.sizes == ((4961, 7016),) and {each.size for each in prepared.tasks[0].diffusion.passes} == {
+        (128, 128)
+    }
+    assert (
+        prepared.tasks[0].workload.pictures == len(prepared.tasks[0].diffusion.inputs.tiles) > 2000
+        and prepared.options.strength == 0.35
+    )
 
 
 @pytest.mark.parametrize(
@@ -225,7 +230,11 @@ def test_a_mask_of_another_shape_is_refused_but_a_smaller_one_is_scaled(pipeline
     options = Options(model="demo", init_img=blotches(4, (192, 128)), **size)
     with pytest.raises(SdnetError, match="the mask is 128x192 but the init image is 192x128"):
         pipeline.prepare(options.updated({"mask": spot((128, 192), (10, 10, 70, 60))}))
-    assert pipeline.prepare(options.updated({"mask": spot((96, 64), (10, 10, 40, 30))})).tasks[0].diffusion.inputs.mask.getbbox()
+    assert (
+        pipeline.prepare(options.updated({"mask": spot((96, 64), (10, 10, 40, 30))}))
+        .tasks[0]
+        .diffusion.inputs.mask.getbbox()
+    )
 
 
 def test_a_photo_with_a_profile_is_repaired_from_a_pipe(draw, pipeline, tmp_path):

@@ -12,8 +12,8 @@ from sdnet import Events, Options, Picture, pictures
 from sdnet.cli.main import main
 from sdnet.pictures import read_metadata
 from sdnet.pipeline import request
-from sdnet.pipeline.stages import upscale
 from sdnet.pipeline.output import InputFiles, Output
+from sdnet.pipeline.stages import upscale
 from sdnet_proto.storage import partial_beside
 from support.pixels import blotches
 from support.workers import KEY

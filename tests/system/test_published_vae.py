@@ -14,7 +14,7 @@ from PIL import Image
 from sdnet import pictures
 from sdnet.cluster import PlanRequest, parse_place
 from sdnet.families import load_model
-from sdnet.runs import Phase, Stage, Workload
+from sdnet.runs import Phase, PhaseKind, Workload
 from sdnet_proto.halves import widened
 from sdnet_proto.reports import LoadOptions
 from support import small_models
@@ -47,8 +47,8 @@ def test_a_picture_is_encoded_and_decoded_as_diffusers_does_it(pipeline, model, 
     original, their_latent, their_picture = reference
     cells = model.latent.cells((SIDE, SIDE))
     encode, decode = (
-        Phase(Stage.ENCODE, (model.latent.encoding(*cells),)),
-        Phase(Stage.DECODE, (model.latent.decoding(*cells),)),
+        Phase(PhaseKind.ENCODE, (model.latent.encoding(*cells),)),
+        Phase(PhaseKind.DECODE, (model.latent.decoding(*cells),)),
     )
     workload = Workload(model.label, ("unet", "vae"), ("unet",), (encode, decode))
     with pipeline.cluster.open_session(PlanRequest(workload, parse_place(place), LoadOptions(dtype))) as session:

@@ -237,7 +237,7 @@ def test_the_server_finds_each_familys_files_and_takes_references(generate, desk
         "f32",
     ]
     with Server(*flags, workers=desk_and_phone) as server:
-        assert server.get("/page/defaults", params={"model": "z-image"}).json()["steps"] == 8
+        assert server.get("/page/placeholders", params={"model": "z-image"}).json()["steps"] == 8
         reference = base64.b64encode((tmp_path / "reference.png").read_bytes()).decode()
         answer = server.post("/sdapi/v1/txt2img", body | {"ref_images": [reference]})
         assert answer.ok, answer.text

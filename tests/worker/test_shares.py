@@ -8,10 +8,10 @@ import pytest
 from sdnet.context import Context
 from sdnet.remote import ShareRun
 from sdnet_proto.errors import GraphError
-from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.failures import ProtocolError
 from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.graph import Builder
+from sdnet_proto.transformer_ops import Receive, Send
 from sdnet_proto.wire import messages
 from support.small_graphs import F32, SHAPE, X, affine, assert_close
 

@@ -8,14 +8,13 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
-from sdnet import values
 from sdnet.bench import measure
 from sdnet.cli import flags
 from sdnet.cli.progress import shown_progress
 from sdnet.cluster.resolver import PlaceResolver
 from sdnet.context import Context
 from sdnet.families import Model, families, load_model
-from sdnet.options import OptionError, Options
+from sdnet.options import OptionError, Options, values
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.reports import LoadOptions

@@ -13,9 +13,9 @@ from typing import NamedTuple
 from sdnet.cli import flags, workers
 from sdnet.cli.table import table
 from sdnet.files.disk_cache import DiskCacheEntry, cache_entries, size_of
+from sdnet.options.values import shown
 from sdnet.pipeline import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
-from sdnet.values import shown
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
 from sdnet_proto.sizes import format_size

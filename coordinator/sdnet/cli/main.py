@@ -12,8 +12,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple, NoReturn
 
-from sdnet.cli import saved
-from sdnet.cli.process import INTERRUPTED
+from sdnet.cli import INTERRUPTED, saved
 from sdnet.cli.streams import on_one_line, safe_streams
 from sdnet_proto.errors import SdnetError
 

@@ -9,7 +9,7 @@ import sys
 from contextlib import suppress
 from typing import Any, NoReturn
 
-INTERRUPTED = 130
+from sdnet.cli import INTERRUPTED
 
 
 def _end(code: int) -> NoReturn:

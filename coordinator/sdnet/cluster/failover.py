@@ -14,10 +14,10 @@ from sdnet.cluster.planner import Assignment, Planner, PlanRequest
 from sdnet.cluster.resolver import NoWorker
 from sdnet.context import Context
 from sdnet.planning import Placement, Plan
-from sdnet.planning.cuts import Part, parts_of, tries_of
-from sdnet.planning.splits import Seats, Split, parts_in_words
+from sdnet.planning.parts import PhasePart, blueprints_to_try, parts_of
+from sdnet.planning.splits import ModuleSplit, WorkerNames, parts_in_words
 from sdnet.remote import CacheFull, LinkBroke, StartAgain, WorkerBusy, WorkerClient, WorkerLost
-from sdnet.runs import Blueprint, Stage
+from sdnet.runs import Blueprint, PhaseKind
 from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, Flag, SdnetError
 
 T = TypeVar("T")
@@ -64,7 +64,7 @@ class Failover:
         self._preloader: Preloader | None = None
         self._shunned: set[WorkerClient] = set()
         self._stranded: dict[str, NoWorker] = {}  # modules that may not move, with the error for whoever needs them
-        self._stage = Stage.TEXT
+        self._stage = PhaseKind.TEXT
         self._lock = threading.Lock()
         self._adopt(assignment)
 
@@ -79,14 +79,14 @@ class Failover:
             for phase, part in parts_of(self.request.workload, [self.placement])
             if phase.stage >= self._stage
         ]
-        graphs = list(dict.fromkeys(self.graph(part, tries_of(part)[0], phase.stage) for phase, part in ahead))
+        graphs = list(dict.fromkeys(self.graph(part, blueprints_to_try(part)[0], phase.stage) for phase, part in ahead))
         with self._lock:
             if self._preloader:
                 self._preloader.stop()
             if not self.context.cancellation.cancelled:
                 self._preloader = Preloader(graphs, self.context.child())
 
-    def graph(self, part: Part, blueprint: Blueprint, stage: Stage) -> PlacedGraph:
+    def graph(self, part: PhasePart, blueprint: Blueprint, stage: PhaseKind) -> PlacedGraph:
         worker = self.assignment.workers[part.worker]
         request = self.request
         return self._graphs.get(worker, blueprint, stage, request.options, request.workload.label, part.piece)
@@ -103,7 +103,7 @@ class Failover:
         with self._lock:
             self._engaged = workers
 
-    def attempt(self, stage: Stage, modules: Sequence[str], action: Callable[[Context], T]) -> T:
+    def attempt(self, stage: PhaseKind, modules: Sequence[str], action: Callable[[Context], T]) -> T:
         """Call `action`, again and again while that loses a worker. It reads `placement` afresh each time."""
         self._stage = stage
         traffic = self.context.traffic
@@ -152,19 +152,19 @@ class Failover:
         if len(errors) < MOST_STARTS and sum(isinstance(error, LinkBroke) for error in errors) < MOST_BREAKS:
             return
         split = self.placement[module]
-        if not isinstance(split, Split) or (self.is_asked_for(module) and not self.request.may_move):
+        if not isinstance(split, ModuleSplit) or (self.is_asked_for(module) and not self.request.may_move):
             raise SdnetError(f"{errors[-1]}, again and again", usage="leave out --no-failover, or use --split layers")
         largest = split[split.shares.index(max(split.shares))]
         self.reshare(module, (largest,), f"{errors[-1]}, again and again")
 
-    def reshare(self, module: str, seats: Seats, why: str) -> None:
+    def reshare(self, module: str, names: WorkerNames, why: str) -> None:
         """Divide a module's tokens anew among its workers, or leave them all to one."""
         old = self.assignment
-        parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(seats).items())
-        outcome = parts or f"{seats[0]} runs {module} alone"
-        self.context.events.decision("", f"{why}, so now {outcome}", len(seats) == 1)
-        plan = replace(old.plan, placement={**self.placement, module: seats}, reasons=())
-        left_out = [old.workers[name] for name in self.placement[module] if name not in seats]
+        parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(names).items())
+        outcome = parts or f"{names[0]} runs {module} alone"
+        self.context.events.decision("", f"{why}, so now {outcome}", len(names) == 1)
+        plan = replace(old.plan, placement={**self.placement, module: names}, reasons=())
+        left_out = [old.workers[name] for name in self.placement[module] if name not in names]
         self._planner.note_shares(self.request.workload, plan.placement, left_out)
         self._adopt(replace(old, plan=plan))
         self._on_plan(plan)
@@ -191,7 +191,7 @@ class Failover:
         others = [each for each in resolver.workers() if each not in self._shunned]
         for module in modules:
             is_placed_there = place.of(module) and worker.name in self.placement[module]
-            if is_placed_there and not resolver.seats(place, module, workload.stepping, others):
+            if is_placed_there and not resolver.pin_among(place, module, workload.stepping, others):
                 raise error
         spares = self._planner.spares(worker, self._shunned, self.context)
         if not spares:
@@ -245,9 +245,9 @@ class Failover:
             plan = replace(new.plan, placement={**new.plan.placement, **kept})
             new = Assignment.of(plan, [*old.workers.values(), *new.workers.values()])
         moved = {
-            module: list(seats)
-            for module, seats in new.plan.placement.items()
-            if [new.workers[name] for name in seats] != [old.workers[name] for name in old.plan.placement[module]]
+            module: list(names)
+            for module, names in new.plan.placement.items()
+            if [new.workers[name] for name in names] != [old.workers[name] for name in old.plan.placement[module]]
         }
         for module in moved:
             self.context.events.decision("", f"{why}: {self._move_in_words(module, new)}", True)
@@ -262,11 +262,11 @@ class Failover:
     def _move_in_words(self, module: str, new: Assignment) -> str:
         names = new.plan.placement[module]
         text = f"{module} moves to {'+'.join(names)}"
-        if isinstance(names, Split):
+        if isinstance(names, ModuleSplit):
             text += f" by {names.method}"
         place = self.request.place
         workers = [new.workers[name] for name in names]
-        if place.of(module) and not self._planner.resolver.seats(
+        if place.of(module) and not self._planner.resolver.pin_among(
             place, module, self.request.workload.stepping, workers
         ):
             text += f", though --place put it on {'+'.join(place.of(module))} (--no-failover forbids this)"

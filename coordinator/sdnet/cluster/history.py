@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from weakref import WeakKeyDictionary
 
 from sdnet.planning import Placement
-from sdnet.planning.splits import LAYERS, TOKENS, Seats, Split, method_of
+from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, WorkerNames, method_of
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload
 
@@ -18,19 +18,19 @@ NO_TOKENS_SECONDS = 600.0  # by then a link may be better
 
 class History:
     def __init__(self) -> None:
-        self._splits: dict[tuple[str, str, str, frozenset[str]], Split] = {}
-        self._successors: dict[Hashable, Seats] = {}
+        self._splits: dict[tuple[str, str, str, frozenset[str]], ModuleSplit] = {}
+        self._successors: dict[Hashable, WorkerNames] = {}
         self._no_tokens: WeakKeyDictionary[WorkerClient, float] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
     def keep(self, workload: Workload, placement: Placement) -> None:
         with self._lock:
-            for module, seats in placement.items():
-                if isinstance(seats, Split) and seats.method in (LAYERS, TOKENS):
-                    self._splits[workload.label, module, seats.method, frozenset(seats)] = seats
+            for module, names in placement.items():
+                if isinstance(names, ModuleSplit) and names.method in (LAYERS, TOKENS):
+                    self._splits[workload.label, module, names.method, frozenset(names)] = names
             self._splits = dict(list(self._splits.items())[-ENTRIES_KEPT:])
 
-    def kept(self, workload: Workload) -> dict[str, list[Split]]:
+    def kept(self, workload: Workload) -> dict[str, list[ModuleSplit]]:
         with self._lock:
             own = [(module, split) for (label, module, *_), split in self._splits.items() if label == workload.label]
         return {module: [split for other, split in own if other == module] for module, _ in own}
@@ -39,15 +39,17 @@ class History:
         self, workload: Workload, old: Placement, workers: Mapping[str, WorkerClient], new: Placement
     ) -> None:
         with self._lock:
-            for module, seats in old.items():
-                if method_of(seats) == LAYERS and new[module] != seats:
-                    self._successors[_move_key(workload, module, seats, workers)] = new[module]
+            for module, names in old.items():
+                if method_of(names) == LAYERS and new[module] != names:
+                    self._successors[_move_key(workload, module, names, workers)] = new[module]
             self._successors = dict(list(self._successors.items())[-ENTRIES_KEPT:])
 
-    def successor(self, workload: Workload, module: str, seats: Seats, workers: Mapping[str, WorkerClient]) -> Seats:
+    def successor(
+        self, workload: Workload, module: str, names: WorkerNames, workers: Mapping[str, WorkerClient]
+    ) -> WorkerNames:
         """Where another picture went when these same workers failed it. Empty if none has."""
         with self._lock:
-            return self._successors.get(_move_key(workload, module, seats, workers), ())
+            return self._successors.get(_move_key(workload, module, names, workers), ())
 
     def stop_tokens(self, workers: Iterable[WorkerClient]) -> None:
         with self._lock:
@@ -58,5 +60,5 @@ class History:
             return self._no_tokens.get(worker, 0.0) <= time.monotonic()
 
 
-def _move_key(workload: Workload, module: str, seats: Seats, workers: Mapping[str, WorkerClient]) -> Hashable:
-    return workload.label, module, seats, tuple((workers[name].instance, workers[name].alive) for name in seats)
+def _move_key(workload: Workload, module: str, names: WorkerNames, workers: Mapping[str, WorkerClient]) -> Hashable:
+    return workload.label, module, names, tuple((workers[name].instance, workers[name].alive) for name in names)

@@ -10,9 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from sdnet.context import Context
-from sdnet.planning.cuts import Layers, Piece
+from sdnet.planning.parts import BlockRange, GraphSlice
 from sdnet.remote import WorkerClient
-from sdnet.runs import Blueprint, Stage, graph_of
+from sdnet.runs import Blueprint, PhaseKind, graph_of
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.graph import Graph
 from sdnet_proto.graph_cache import GraphCache
@@ -29,12 +29,12 @@ class PlacedGraph:
     """One graph on one worker. Whichever thread comes first uploads or loads it, and the others wait."""
 
     def __init__(
-        self, worker: WorkerClient, graph: Graph, stage: Stage, options: LoadOptions, model: str, piece: Piece
+        self, worker: WorkerClient, graph: Graph, stage: PhaseKind, options: LoadOptions, model: str, piece: GraphSlice
     ) -> None:
         self.worker, self.graph, self.stage = worker, graph, stage
         self.name = "+".join(graph.modules)
         self.title = f"{self.name} ({piece})" if piece else self.name
-        cached = self.title if isinstance(piece, Layers) else self.name  # a share of the tokens needs every weight
+        cached = self.title if isinstance(piece, BlockRange) else self.name  # a share of the tokens needs every weight
         self.remote = worker.graph(graph, options, f"{model} {cached}", f"{model} {self.title}" if piece else "")
         self.uploaded = worker.is_local
         self.has_run = False
@@ -74,7 +74,13 @@ class PlacedGraphs:
         self._lock = threading.Lock()
 
     def get(
-        self, worker: WorkerClient, blueprint: Blueprint, stage: Stage, options: LoadOptions, model: str, piece: Piece
+        self,
+        worker: WorkerClient,
+        blueprint: Blueprint,
+        stage: PhaseKind,
+        options: LoadOptions,
+        model: str,
+        piece: GraphSlice,
     ) -> PlacedGraph:
         key = (blueprint, stage, _options_key(options))
         with self._lock:

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from sdnet.planning import Plan
-from sdnet.planning.batches import in_flight
-from sdnet.planning.cuts import Part, parts_of, tries_of
-from sdnet.planning.device import Device, Fit
+from sdnet.planning.device import DeviceProfile, MemoryFit
+from sdnet.planning.parts import PhasePart, blueprints_to_try, parts_of
+from sdnet.planning.splits import in_flight
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload, graph_of
 from sdnet.threads import side_by_side
@@ -22,21 +22,21 @@ TIGHT = 0.5  # the share of its budget above which a rough figure may be wrong a
 
 
 def with_forecasts(
-    devices: list[Device],
+    devices: list[DeviceProfile],
     workers: Sequence[WorkerClient],
     workload: Workload,
     plan: Plan,
     options: LoadOptions,
     *,
     always: bool,
-) -> list[Device]:
+) -> list[DeviceProfile]:
     """The devices, with the answers of those in the plan. One that was not asked, or gave none, is the same object."""
     clients, placed = (
         {worker.name: worker for worker in workers},
         parts_of(workload, in_flight(workload, plan.placement)),
     )
 
-    def informed(device: Device) -> Device:
+    def informed(device: DeviceProfile) -> DeviceProfile:
         worker, parts = clients[device.name], {part.key: part for _, part in placed if part.worker == device.name}
         if not parts or frozenset(parts) in device.peaks:
             return device
@@ -53,9 +53,9 @@ def with_forecasts(
     return side_by_side(informed, devices)
 
 
-def _ask(worker: WorkerClient, parts: Sequence[Part], options: LoadOptions) -> tuple[list[Fit], int]:
+def _ask(worker: WorkerClient, parts: Sequence[PhasePart], options: LoadOptions) -> tuple[list[MemoryFit], int]:
     """A part that does not fit is asked about again in smaller tiles, as a session would try it."""
-    tries, chosen = [tries_of(part) for part in parts], [0] * len(parts)
+    tries, chosen = [blueprints_to_try(part) for part in parts], [0] * len(parts)
     while True:
         graphs = [graph_of(each[index]) for each, index in zip(tries, chosen, strict=True)]
         answers, peak = worker.forecast(graphs, options)
@@ -69,9 +69,9 @@ def _ask(worker: WorkerClient, parts: Sequence[Part], options: LoadOptions) -> t
         chosen = smaller
 
 
-def _fit(answer: LoadReport | SdnetError, tiled: bool) -> Fit:
+def _fit(answer: LoadReport | SdnetError, tiled: bool) -> MemoryFit:
     if isinstance(answer, LoadReport):
-        return Fit(answer.weight_bytes, answer.working_bytes, answer.streamed_bytes, tiled)
+        return MemoryFit(answer.weight_bytes, answer.working_bytes, answer.streamed_bytes, tiled)
     if isinstance(answer, DoesNotFit):
-        return Fit(0, answer.needed, fits=False)
+        return MemoryFit(0, answer.needed, fits=False)
     raise answer

@@ -13,14 +13,14 @@ from cachetools import TTLCache
 
 from sdnet.cluster.history import History
 from sdnet.cluster.memory import TIGHT, with_forecasts
-from sdnet.cluster.resolver import NoWorker, PlaceResolver, Seats, names_of
+from sdnet.cluster.resolver import Candidates, NoWorker, PlaceResolver, names_of
 from sdnet.cluster.survey import Survey, kernels_of
 from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of
-from sdnet.planning.device import Device
-from sdnet.planning.pins import Pins, can_fill, seatings
-from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, renamed
+from sdnet.planning.device import DeviceProfile
+from sdnet.planning.place import Pins, can_satisfy, worker_combinations
+from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, with_workers
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import Cancelled, DeviceError
@@ -61,34 +61,40 @@ class Assignment:
 
     @classmethod
     def of(cls, plan: Plan, workers: Sequence[WorkerClient]) -> Assignment:
-        used = {name for seats in plan.placement.values() for name in seats}
+        used = {name for names in plan.placement.values() for name in names}
         return cls(plan, {worker.name: worker for worker in workers if worker.name in used})
 
 
-def _forced(request: PlanRequest, pins: Mapping[str, Seats], free: Sequence[WorkerClient]) -> Plan | None:
+def _forced(request: PlanRequest, pins: Mapping[str, Candidates], free: Sequence[WorkerClient]) -> Plan | None:
     """The plan, if there is only one."""
-    workload, placement = request.workload, {}
+    workload = request.workload
+    placement = {}
     for module in workload.modules:
-        seats = pins.get(module, (tuple(free),))
-        ways = seatings(names_of(seats), 3)
-        if len({frozenset(way) for way in ways}) != 1 or (len(seats) > 1 and not _are_halves(request, module, seats)):
+        candidates = pins.get(module, (tuple(free),))
+        ways = worker_combinations(names_of(candidates), 3)
+        if len({frozenset(way) for way in ways}) != 1 or (
+            len(candidates) > 1 and not _are_halves(request, module, candidates)
+        ):
             return None
         placement[module] = ways[0]
     why = {module: "as placed" if module in pins else "the only worker" for module in placement}
     return Plan(placement, tuple(f"{module} on {'+'.join(placement[module])}: {why[module]}" for module in placement))
 
 
-def _are_halves(request: PlanRequest, module: str, seats: Seats) -> bool:
+def _are_halves(request: PlanRequest, module: str, candidates: Candidates) -> bool:
     """Whether a+b plainly means guidance halves, since both have room to spare."""
-    workload, method = request.workload, request.methods.get(module, "")
-    if len(seats) != 2 or module not in workload.stepping or method not in ("", GUIDANCE):
+    workload = request.workload
+    method = request.methods.get(module, "")
+    if len(candidates) != 2 or module not in workload.stepping or method not in ("", GUIDANCE):
         return False
     if method or module != workload.denoiser:
         return True
     costs = [cost_of(graph_of(run.blueprint), phase.stage) for phase, run in workload.runs_of(module)]
     need = max((cost.least_bytes(4) for cost in costs), default=0)
     with suppress(WorkerLost):
-        budgets = [(worker.memory or worker.status().memory).budget_bytes for seat in seats for worker in seat]
+        budgets = [
+            (worker.memory or worker.status().memory).budget_bytes for choices in candidates for worker in choices
+        ]
         return workload.guided and need < TIGHT * min(budgets)
     return False
 
@@ -163,11 +169,11 @@ class Planner:
         workers.sort(key=lambda worker: worker.device.is_cpu)  # for a picture of fewer tiles than there are workers
         return [Assignment.of(Plan({module: (worker.name,)}), workers) for worker in workers]
 
-    def preferences(self, request: PlanRequest) -> search.Wishes:
-        return search.Wishes(request.methods, self._history.kept(request.workload))
+    def preferences(self, request: PlanRequest) -> search.SplitPreferences:
+        return search.SplitPreferences(request.methods, self._history.kept(request.workload))
 
     def share_layers(
-        self, request: PlanRequest, placement: Placement, workers: Sequence[WorkerClient], devices: list[Device]
+        self, request: PlanRequest, placement: Placement, workers: Sequence[WorkerClient], devices: list[DeviceProfile]
     ) -> Placement:
         """The same workers for each module, with the layers shared out by what each worker holds and says will fit."""
         pins = {module: tuple((name,) for name in names) for module, names in placement.items()}
@@ -175,8 +181,8 @@ class Planner:
         used = {name for names in placement.values() for name in names}
         devices = [device for device in devices if device.name in used]
         with self._choosing:
-            wishes = search.Wishes(methods, self._history.kept(request.workload))
-            plan = self._plan_to_fit(request, pins, workers, devices, wishes, measure=False)
+            preferences = search.SplitPreferences(methods, self._history.kept(request.workload))
+            plan = self._plan_to_fit(request, pins, workers, devices, preferences, measure=False)
             self._history.keep(request.workload, plan.placement)
         return plan.placement
 
@@ -190,14 +196,18 @@ class Planner:
         return assignment
 
     def _choose(self, request: PlanRequest, context: Context, measure: bool) -> Assignment:
-        workload, willing = request.workload, self.resolver.refusals.willing
+        workload = request.workload
+        willing = self.resolver.refusals.willing
         pins = self.resolver.pins(request.place, workload.modules)
-        for module, seats in pins.items():
-            if can_fill(names_of(narrowed := tuple(tuple(willing(seat, workload)) for seat in seats))):
+        for module, candidates in pins.items():
+            narrowed = tuple(tuple(willing(choices, workload)) for choices in candidates)
+            if can_satisfy(names_of(narrowed)):
                 pins[module] = narrowed
         free = willing(self.resolver.everyone(), workload) if len(pins) < len(workload.modules) else []
         workers = list(
-            dict.fromkeys([*(worker for seats in pins.values() for seat in seats for worker in seat), *free])
+            dict.fromkeys(
+                [*(worker for candidates in pins.values() for choices in candidates for worker in choices), *free]
+            )
         )
         if not workers:
             raise self.resolver.nobody()
@@ -209,7 +219,7 @@ class Planner:
                 self._history.keep(workload, assignment.plan.placement)
         return assignment
 
-    def survey(self, request: PlanRequest, workers: Sequence[WorkerClient], context: Context) -> list[Device]:
+    def survey(self, request: PlanRequest, workers: Sequence[WorkerClient], context: Context) -> list[DeviceProfile]:
         devices = self._survey.describe(workers, request.workload, request.options.dtype, context)
         if TOKENS in request.methods.values():
             return devices
@@ -219,22 +229,22 @@ class Planner:
     def _search(
         self,
         request: PlanRequest,
-        pins: Mapping[str, Seats],
+        pins: Mapping[str, Candidates],
         workers: Sequence[WorkerClient],
         context: Context,
         measure: bool,
     ) -> Assignment:
         devices = self.survey(request, workers, context)
         answered = [worker for worker in workers if any(device.name == worker.name for device in devices)]
-        seated = {
-            module: names_of(tuple(tuple(worker for worker in seat if worker in answered) for seat in seats))
-            for module, seats in pins.items()
+        answering = {
+            module: names_of(tuple(tuple(worker for worker in choices if worker in answered) for choices in candidates))
+            for module, candidates in pins.items()
         }
-        if not answered or not all(map(can_fill, seated.values())):
+        if not answered or not all(map(can_satisfy, answering.values())):
             silent = ", ".join(worker.name for worker in workers if worker not in answered)
             raise NoWorker(f"{silent} could not be measured", usage="`sdnet workers` shows who is within reach")
 
-        plan = self._plan_to_fit(request, seated, answered, devices, self.preferences(request), measure=measure)
+        plan = self._plan_to_fit(request, answering, answered, devices, self.preferences(request), measure=measure)
         return Assignment.of(plan, answered)
 
     def _plan_to_fit(
@@ -242,20 +252,20 @@ class Planner:
         request: PlanRequest,
         pins: Pins,
         workers: Sequence[WorkerClient],
-        devices: list[Device],
-        wishes: search.Wishes,
+        devices: list[DeviceProfile],
+        preferences: search.SplitPreferences,
         *,
         measure: bool,
     ) -> Plan:
         """Plan, ask the chosen workers what memory that would take, and plan again with their answers."""
         workload = request.workload
-        plan = search.plan(workload, devices, pins, wishes)
+        plan = search.plan(workload, devices, pins, preferences)
         for rounds_left in reversed(range(MEMORY_ROUNDS)):
             informed = with_forecasts(devices, workers, workload, plan, request.options, always=measure)
             if informed == devices:
                 break
             devices = informed
-            plan = search.plan(workload, devices, pins, wishes, settled=None if rounds_left else plan.placement)
+            plan = search.plan(workload, devices, pins, preferences, settled=None if rounds_left else plan.placement)
         return plan
 
     def recover(self, lost: WorkerClient, context: Context, *, irreplaceable: bool) -> bool:
@@ -273,7 +283,8 @@ class Planner:
 
     def spares(self, lost: WorkerClient, shunned: Collection[WorkerClient], context: Context) -> list[WorkerClient]:
         """Who could take over. Waits a while if there is nobody."""
-        roster, deadline = self.resolver.roster, None
+        roster = self.resolver.roster
+        deadline = None
         while True:
             spares = [worker for worker in self.resolver.everyone() if worker.alive and worker not in shunned]
             if spares or lost.alive:
@@ -306,19 +317,20 @@ class Planner:
             if not spares:
                 raise NoWorker(f"{lost.name} was lost, and none of the other workers answers")
 
-            placement, present = {}, {worker.name for worker in spares}
-            for module, seats in old.plan.placement.items():
-                successor = self._history.successor(workload, module, seats, old.workers)
-                marked = renamed(seats, (name if old.workers[name] in spares else _LOST for name in seats))
+            placement = {}
+            present = {worker.name for worker in spares}
+            for module, names in old.plan.placement.items():
+                successor = self._history.successor(workload, module, names, old.workers)
+                marked = with_workers(names, (name if old.workers[name] in spares else _LOST for name in names))
                 placement[module] = successor if successor and present.issuperset(successor) else marked
             pins = {
                 module: pin
                 for module in workload.modules
-                if (pin := self.resolver.seats(request.place, module, workload.stepping, spares))
+                if (pin := self.resolver.pin_among(request.place, module, workload.stepping, spares))
             }
             left = workload.after(calls_done)
-            wishes = self.preferences(request)
-            plan = search.replan(left, devices, placement, _LOST, kernels_of(lost), pins, wishes)
+            preferences = self.preferences(request)
+            plan = search.replan(left, devices, placement, _LOST, kernels_of(lost), pins, preferences)
             self._history.note_move(workload, old.plan.placement, old.workers, plan.placement)
             self._history.keep(workload, plan.placement)
         return Assignment.of(plan, spares)

@@ -10,7 +10,7 @@ from sdnet.cluster.loading import PlacedGraph
 from sdnet.cluster.session import Session
 from sdnet.context import Traffic
 from sdnet.planning.place import by_public_name
-from sdnet.planning.splits import PICTURES, TILES, Seats, Split, splits_report
+from sdnet.planning.splits import PICTURES, TILES, ModuleSplit, WorkerNames, splits_report
 from sdnet.remote import WorkerClient
 
 _MEMORY_FIGURES = ("peak_bytes", "predicted_peak_bytes", "largest_buffer_bytes", "budget_bytes")
@@ -20,8 +20,8 @@ class ClusterReport:
     """It collects the sessions of one request, from any thread."""
 
     def __init__(self) -> None:
-        self._planned: dict[str, Seats] = {}
-        self._ran: dict[str, dict[Hashable, Seats]] = {}  # by module and then by replica, where it ran last
+        self._planned: dict[str, WorkerNames] = {}
+        self._ran: dict[str, dict[Hashable, WorkerNames]] = {}  # by module and then by replica, where it ran last
         self._tiled: set[str] = set()
         self._graphs: dict[PlacedGraph, None] = {}
         self._tilings: dict[tuple[WorkerClient, str], None] = {}
@@ -60,12 +60,12 @@ class ClusterReport:
                 "workers": {worker.name: self._describe(worker) for worker in workers},
             }
 
-    def _workers_of(self, module: str) -> Seats:
+    def _workers_of(self, module: str) -> WorkerNames:
         ran = list(dict.fromkeys(self._ran.get(module, {}).values()))
         if len(ran) <= 1:
             return ran[0] if ran else self._planned[module]
         names = dict.fromkeys(name for workers in ran for name in workers)
-        return Split(names, TILES if module in self._tiled else PICTURES)
+        return ModuleSplit(names, TILES if module in self._tiled else PICTURES)
 
     def _describe(self, worker: WorkerClient) -> dict[str, Any]:
         reports = [(graph.name, graph.report) for graph in self._graphs if graph.worker is worker and graph.report]

@@ -10,7 +10,7 @@ import time
 from collections.abc import Collection, Hashable, Sequence
 
 from sdnet.planning import Place
-from sdnet.planning.pins import Pin, anyone, can_fill
+from sdnet.planning.place import Pin, allowed_workers, can_satisfy
 from sdnet.remote import CacheFull, Roster, WorkerClient
 from sdnet.remote.roster import OUTAGE_SECONDS
 from sdnet.runs import Workload
@@ -27,7 +27,8 @@ LATE_SECONDS = 2.0  # a worker that is asked for by name may not have announced 
 _ADDRESS = re.compile(r"(\[[^\]]+\]|[^\s:]+):[0-9]{1,5}")
 _NAMED = 6  # workers in a message
 
-Seats = tuple[tuple[WorkerClient, ...], ...]
+# For each place in a+b+c, the workers that it may mean.
+Candidates = tuple[tuple[WorkerClient, ...], ...]
 
 
 class NoWorker(SdnetError):
@@ -102,12 +103,14 @@ class PlaceResolver:
     def matching(self, place: str, workers: Sequence[WorkerClient]) -> list[WorkerClient]:
         return self._named(place, workers) or [each for each in workers if self._means_device(place, each.device)]
 
-    def seats(self, place: Place, module: str, stepping: Collection[str], workers: Sequence[WorkerClient]) -> Pin:
+    def pin_among(self, place: Place, module: str, stepping: Collection[str], workers: Sequence[WorkerClient]) -> Pin:
         """The module's pin among these workers alone. Empty if it has none, or if they cannot fill it."""
         pin = names_of(tuple(tuple(self.matching(text, workers)) for text in place.of(module)))
-        if can_fill(pin):
+        if can_satisfy(pin):
             return pin
-        return (anyone(pin),) if module not in stepping and anyone(pin) else ()  # any one of them will do
+        return (
+            (allowed_workers(pin),) if module not in stepping and allowed_workers(pin) else ()
+        )  # any one of them will do
 
     def everyone(self) -> list[WorkerClient]:
         """All workers, with this machine's GPUs, or else its processor, started unless it already serves some."""
@@ -213,8 +216,8 @@ class PlaceResolver:
             usage=hint,
         )
 
-    def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Seats]:
-        """The workers that may take each seat of each pinned module. Local workers start side by side."""
+    def pins(self, place: Place, modules: Sequence[str]) -> dict[str, Candidates]:
+        """The workers that may take each share of each pinned module. Local workers start side by side."""
         place.check(modules)
         wanted = {module: places for module in modules if (places := place.of(module))}
         texts = list(dict.fromkeys(text for places in wanted.values() for text in places))
@@ -223,20 +226,20 @@ class PlaceResolver:
         if rest := [text for text in texts if text not in found]:
             found.update(zip(rest, side_by_side(self.resolve, rest), strict=True))
 
-        pins: dict[str, Seats] = {}
+        pins: dict[str, Candidates] = {}
         for module, places in wanted.items():
-            seats = tuple(tuple(found[text]) for text in places)
-            if not can_fill(names_of(seats)):
-                names = anyone(names_of(seats))
+            candidates = tuple(tuple(found[text]) for text in places)
+            if not can_satisfy(names_of(candidates)):
+                names = allowed_workers(names_of(candidates))
                 if len(places) == 2:
                     need = f"two workers, but both mean {names[0]}"
                 else:
                     need = f"{len(places)} different workers, but finds only {', '.join(names)}"
                 cause = f" {module}={'+'.join(places)} needs {need}"
                 raise SdnetError(Flag("place"), cause, usage="start another with `sdnet serve-worker`")
-            pins[module] = seats
+            pins[module] = candidates
         return pins
 
 
-def names_of(seats: Seats) -> Pin:
-    return tuple(tuple(worker.name for worker in seat) for seat in seats)
+def names_of(candidates: Candidates) -> Pin:
+    return tuple(tuple(worker.name for worker in choices) for choices in candidates)

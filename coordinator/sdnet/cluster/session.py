@@ -18,13 +18,13 @@ from sdnet.cluster.survey import compete
 from sdnet.cluster.timings import Timings
 from sdnet.context import Context
 from sdnet.planning import Placement
-from sdnet.planning.balancing import Balancer
+from sdnet.planning.balancing import TokenBalancer
 from sdnet.planning.cost import cost_of
-from sdnet.planning.cuts import Part, Share, blueprint_of, cut
 from sdnet.planning.device import chain_length
-from sdnet.planning.splits import Seats, Split
+from sdnet.planning.parts import PhasePart, TokenShare, blueprint_of, cut
+from sdnet.planning.splits import ModuleSplit, WorkerNames
 from sdnet.remote import RemoteRun, WorkerClient
-from sdnet.runs import Arrays, Blueprint, Phase, Stage, Tiling
+from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Tiling
 from sdnet.tiles import run_in_tiles
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.halves import widened
@@ -36,13 +36,13 @@ class Session:
     def __init__(self, failover: Failover, timings: Timings) -> None:
         self._failover = failover
         self._timings = timings
-        self.ran: dict[str, Seats] = {}  # where each module last ran
+        self.ran: dict[str, WorkerNames] = {}  # where each module last ran
         self.used: dict[PlacedGraph, None] = {}
         self.tilings: dict[tuple[WorkerClient, str], None] = {}
         self.loading_seconds = 0.0  # the time that its runs have waited for uploads and loads
         self._ahead = RunAhead()
-        self._balancer = Balancer()
-        self._cuts: dict[Hashable, list[tuple[Part, Blueprint]]] = {}
+        self._balancer = TokenBalancer()
+        self._cuts: dict[Hashable, list[tuple[PhasePart, Blueprint]]] = {}
         self._fastest: dict[PlacedGraph, float] = {}
         failover.context.cancellation.attach(self._ahead.cancel)
 
@@ -66,10 +66,10 @@ class Session:
         else:
             action = partial(self._run_parts, phase, inputs, job, upcoming)
         outputs = self._failover.attempt(phase.stage, [run.module for run in phase.runs], action)
-        self._failover.log.calls += phase.stage == Stage.SAMPLING
+        self._failover.log.calls += phase.stage == PhaseKind.SAMPLING
         return outputs
 
-    def _cut(self, phase: Phase) -> list[tuple[Part, PlacedGraph]]:
+    def _cut(self, phase: Phase) -> list[tuple[PhasePart, PlacedGraph]]:
         placement = self._failover.placement
         key = (phase, *(placement[run.module] for run in phase.runs))
         if (parts := self._cuts.get(key)) is None:
@@ -87,7 +87,7 @@ class Session:
         self.used.update(dict.fromkeys(graphs))
         for run in phase.runs:
             workers = self.placement[run.module]
-            is_all_used = isinstance(workers, Split) or phase.guided  # a second worker only takes a guidance half
+            is_all_used = isinstance(workers, ModuleSplit) or phase.guided  # a second worker only takes a guidance half
             self.ran[run.module] = workers if is_all_used else workers[:1]
 
         has_run_before = all(placed.has_run for placed in graphs)
@@ -95,13 +95,13 @@ class Session:
             results = self._step(parts, inputs, job, upcoming, context)
         for result in results:
             self._record(context, result, graphs)
-        if isinstance(parts[0][0].piece, Share) and has_run_before:
+        if isinstance(parts[0][0].piece, TokenShare) and has_run_before:
             self._balance(phase.runs[0].module, results)
         return result_of([(result.part, result.outputs) for result in results])
 
     def _step(
         self,
-        parts: Sequence[tuple[Part, PlacedGraph]],
+        parts: Sequence[tuple[PhasePart, PlacedGraph]],
         inputs: Arrays,
         job: Hashable,
         upcoming: Upcoming | None,
@@ -124,7 +124,7 @@ class Session:
         """Note the run's time. It only says how fast the device is if the run had the device to itself."""
         placed = result.placed
         outputs = result.outputs
-        was_warming_up = not placed.has_run and placed.stage == Stage.SAMPLING
+        was_warming_up = not placed.has_run and placed.stage == PhaseKind.SAMPLING
         has_late_inputs = any(op.lifetime == "late" for op in placed.graph.inputs.values())
         may_have_waited = has_late_inputs and not placed.graph.received  # a share of the tokens reports its waits
         was_crowded = any(compete(placed.worker, other.worker) for other in beside)
@@ -143,18 +143,18 @@ class Session:
     def _balance(self, module: str, results: Sequence[PartResult]) -> None:
         failover = self._failover
         split = self.placement[module]
-        assert isinstance(split, Split)
+        assert isinstance(split, ModuleSplit)
         if len(results) < len(split):  # a sequence too short to give everybody a token
             return
         busy = [each.outputs.seconds - each.outputs.waited_seconds for each in results]
         seconds = time.perf_counter() - results[0].started - max(each.outputs.queued_seconds for each in results)
         workload = failover.request.workload
         calls = max(workload.calls * workload.pictures - failover.log.calls, workload.calls)  # or the next picture's
-        if seats := self._balancer.better(split, busy, seconds, calls, may_end=not failover.is_asked_for(module)):
+        if names := self._balancer.better(split, busy, seconds, calls, may_end=not failover.is_asked_for(module)):
             why = (
-                "the workers' speeds differ" if len(seats) > 1 else "the links cost more than sharing the tokens saves"
+                "the workers' speeds differ" if len(names) > 1 else "the links cost more than sharing the tokens saves"
             )
-            failover.reshare(module, seats, why)
+            failover.reshare(module, names, why)
 
     def _run_fitting(self, phase: Phase, tiling: Tiling, inputs: Arrays, context: Context) -> Arrays:
         """Run the VAE whole if that fits and tiles were not asked for, or else in the largest tiles that fit."""

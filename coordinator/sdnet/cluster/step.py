@@ -15,8 +15,8 @@ import numpy as np
 
 from sdnet.cluster.loading import PlacedGraph
 from sdnet.context import Context
-from sdnet.planning.cuts import Part, Share
-from sdnet.planning.layers import is_carried
+from sdnet.planning.parts import PhasePart, TokenShare
+from sdnet.planning.pipeline_parallel import is_carried
 from sdnet.remote import Outputs, RemoteRun, ShareRun
 from sdnet.runs import Arrays
 from sdnet.threads import all_or_none
@@ -27,7 +27,7 @@ _HALF_MAX = float(np.finfo(np.float16).max)
 
 
 class PartResult(NamedTuple):
-    part: Part
+    part: PhasePart
     placed: PlacedGraph
     started: float  # by time.perf_counter
     outputs: Outputs
@@ -35,7 +35,7 @@ class PartResult(NamedTuple):
 
 
 def run_step(
-    parts: Sequence[tuple[Part, PlacedGraph]], inputs: Arrays, job: Hashable, chain: Chain | None, context: Context
+    parts: Sequence[tuple[PhasePart, PlacedGraph]], inputs: Arrays, job: Hashable, chain: Chain | None, context: Context
 ) -> list[PartResult]:
     """The parts are in an order in which each comes after those that it reads from."""
     is_cut = any(part.piece for part, _ in parts)
@@ -59,7 +59,7 @@ class _PartRun:
     """One part's run, with the values that other parts send to it."""
 
     def __init__(
-        self, part: Part, placed: PlacedGraph, inputs: Arrays, job: Hashable, chain: Chain | None, context: Context
+        self, part: PhasePart, placed: PlacedGraph, inputs: Arrays, job: Hashable, chain: Chain | None, context: Context
     ) -> None:
         self.part = part
         self.placed = placed
@@ -70,7 +70,7 @@ class _PartRun:
         self._context = context
         self._peers: Sequence[_PartRun] = ()
         self._readers: dict[str, list[_PartRun]] = {}  # by the name of an output
-        self._terms: dict[str, dict[Part, np.ndarray | None]] = {}  # by the name of an input, then by its source
+        self._terms: dict[str, dict[PhasePart, np.ndarray | None]] = {}  # by the name of an input, then by its source
         self._changed = threading.Condition()
         self._run: RemoteRun | ShareRun | None = None
         self._started = 0.0
@@ -84,7 +84,7 @@ class _PartRun:
         reach the device first, and hold it while it waits for the source.
         """
         self._peers = runs
-        if isinstance(self.part.piece, Share):
+        if isinstance(self.part.piece, TokenShare):
             return
         for source in runs:
             if source is self:
@@ -99,7 +99,7 @@ class _PartRun:
     def start(self) -> None:
         self._started = time.perf_counter()
         remote = self.placed.remote
-        if isinstance(self.part.piece, Share):
+        if isinstance(self.part.piece, TokenShare):
             self._run = ShareRun(remote, self._inputs, self._job, self._context)
         else:
             half = bool(self._readers)  # values for other parts travel in f16 where they were computed in bf16
@@ -143,7 +143,7 @@ class _PartRun:
         for reader in self._readers.get(name, ()):
             reader._receive(self.part, name, value)
 
-    def _receive(self, source: Part, name: str, value: np.ndarray) -> None:
+    def _receive(self, source: PhasePart, name: str, value: np.ndarray) -> None:
         """Several sources' values are summed here, so that the link to this worker carries only one set."""
         with self._changed:
             self._terms[name][source] = value
@@ -160,14 +160,14 @@ class _PartRun:
                 self._changed.notify_all()
 
 
-def supplies(source: Part, part: Part, name: str) -> bool:
+def supplies(source: PhasePart, part: PhasePart, name: str) -> bool:
     """Whether the output of `source` with this name is an input of `part`."""
     if is_carried(name, source.runs[0].module):
         return part.follows(source)
     return source in part.sources
 
 
-def _inputs_of(part: Part, placed: PlacedGraph, inputs: Arrays) -> dict[str, np.ndarray]:
+def _inputs_of(part: PhasePart, placed: PlacedGraph, inputs: Arrays) -> dict[str, np.ndarray]:
     """The inputs that the part's graph reads. Of a batch of two, it takes the part's guidance half."""
     own = {name: inputs[name] for name in placed.graph.inputs if name in inputs}
     if part.half is None:
@@ -175,7 +175,7 @@ def _inputs_of(part: Part, placed: PlacedGraph, inputs: Arrays) -> dict[str, np.
     return {name: value[part.half : part.half + 1] if len(value) == 2 else value for name, value in own.items()}
 
 
-def summed(part: Part, shape: tuple[int, ...], terms: Sequence[tuple[Part, np.ndarray]]) -> np.ndarray:
+def summed(part: PhasePart, shape: tuple[int, ...], terms: Sequence[tuple[PhasePart, np.ndarray]]) -> np.ndarray:
     """Add up what several sources give for one input of `part`. Either side may hold only one guidance half."""
     placed = []
     for source, value in terms:
@@ -194,7 +194,7 @@ def summed(part: Part, shape: tuple[int, ...], terms: Sequence[tuple[Part, np.nd
     return total.astype(np.float16) if fits_half else total
 
 
-def result_of(results: Sequence[tuple[Part, Arrays]]) -> Arrays:
+def result_of(results: Sequence[tuple[PhasePart, Arrays]]) -> Arrays:
     """Put the outputs of a phase together from those of its parts."""
     halves: dict[int, dict[str, np.ndarray]] = {}
     for part, outputs in results:

@@ -14,9 +14,9 @@ from weakref import WeakKeyDictionary
 from sdnet.cluster.loading import PlacedGraphs
 from sdnet.cluster.timings import Timings
 from sdnet.context import Context
-from sdnet.planning.cuts import main_run
-from sdnet.planning.device import Device
-from sdnet.planning.layers import blocks_of
+from sdnet.planning.device import DeviceProfile
+from sdnet.planning.parts import main_run
+from sdnet.planning.pipeline_parallel import blocks_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet.threads import side_by_side
@@ -49,7 +49,7 @@ def compete(a: WorkerClient, b: WorkerClient) -> bool:
     )
 
 
-def in_type(device: Device, dtype: str, kind: str) -> Device:
+def in_type(device: DeviceProfile, dtype: str, kind: str) -> DeviceProfile:
     """Workers are timed in their own type, so their rates are lowered where f32 is forced."""
     speed = device.speed
     if dtype != "f32" or speed.dtype == "f32":
@@ -93,7 +93,7 @@ class Survey:
         self._graphs = graphs
         self._processors: dict[str, threading.Lock] = {}
 
-    def measure(self, worker: WorkerClient, context: Context) -> Device:
+    def measure(self, worker: WorkerClient, context: Context) -> DeviceProfile:
         """The worker as it is now, as if it held no weights. Only the first call for a worker is slow."""
         # Workers on one processor would slow each other's measurement, so they take turns.
         with context.cancellation.holding(self._processors.setdefault(processor_of(worker), threading.Lock())):
@@ -101,7 +101,7 @@ class Survey:
             link = worker.link()
         status = worker.status()
         busy_with_others = min(status.queued, max(status.coordinators - 1, 0))
-        return Device(
+        return DeviceProfile(
             worker.name,
             speed,
             status.memory.budget_bytes,
@@ -120,7 +120,7 @@ class Survey:
 
     def describe(
         self, workers: Sequence[WorkerClient], workload: Workload, dtype: str, context: Context
-    ) -> list[Device]:
+    ) -> list[DeviceProfile]:
         """The workers that answer, each with what it holds of this workload and what its earlier runs took."""
         graphs = {
             module: [graph_of(run.blueprint) for _, run in workload.runs_of(module)] for module in workload.modules
@@ -130,7 +130,7 @@ class Survey:
             for module, own in graphs.items()
         }
 
-        def describe(worker: WorkerClient) -> Device:
+        def describe(worker: WorkerClient) -> DeviceProfile:
             device = in_type(self.measure(worker, context), dtype, worker.device.kind)
             held = worker.held(digest for stored in weights.values() for digest in stored)
             missing = {
@@ -146,7 +146,7 @@ class Survey:
                 timings=self.timings.of(worker, dtype),
             )
 
-        def answer_of(worker: WorkerClient) -> Device | None:
+        def answer_of(worker: WorkerClient) -> DeviceProfile | None:
             try:
                 return describe(worker)
             except Cancelled:

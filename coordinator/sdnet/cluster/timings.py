@@ -10,7 +10,7 @@ import time
 from statistics import median_low
 from typing import Any
 
-from sdnet.planning.cost import Cost, Timing, Work
+from sdnet.planning.cost import GraphCost, MeasuredRun, OperationCounts
 from sdnet.remote import WorkerClient
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
@@ -43,11 +43,11 @@ def _put(table: Table, device: str, graph: str, samples: list[float]) -> None:
         del table[next(iter(table))]
 
 
-def _timing(graph: str, samples: list[float]) -> Timing:
+def _timing(graph: str, samples: list[float]) -> MeasuredRun:
     stage, parameters, *work = json.loads(graph)
     if not all(0 <= number < math.inf for number in (stage, *work)) or not 0 < min(parameters, *samples) < math.inf:
         raise ValueError(graph)
-    return Timing(stage, parameters, Work(*work), median_low(samples))
+    return MeasuredRun(stage, parameters, OperationCounts(*work), median_low(samples))
 
 
 class Timings:
@@ -72,11 +72,11 @@ class Timings:
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
             return {}
 
-    def of(self, worker: WorkerClient, dtype: str) -> tuple[Timing, ...]:
+    def of(self, worker: WorkerClient, dtype: str) -> tuple[MeasuredRun, ...]:
         with self._lock:
             return tuple(_timing(*entry) for entry in self._table.get(_device_key(worker, dtype), {}).items())
 
-    def note(self, worker: WorkerClient, dtype: str, cost: Cost, seconds: float) -> None:
+    def note(self, worker: WorkerClient, dtype: str, cost: GraphCost, seconds: float) -> None:
         device, graph = _device_key(worker, dtype), str([cost.stage, max(cost.parameters, 1), *map(int, cost.work)])
         with self._lock:
             samples = [*self._table.get(device, {}).get(graph, ()), max(round(seconds, 6), 1e-6)][-SAMPLES:]

@@ -207,6 +207,3 @@ def hashed_weights(bindings: Sequence[Binding]) -> list[Weights]:
 def warn_unexplained(shown: str, names: Sequence[str]) -> None:
     if names:
         warn(f"{shown} has {len(names)} tensors that sdnet does not use, such as {quoted(names[0])}")
-
-
-weigh = hashed_weights  # MOVED

@@ -207,6 +207,3 @@ def foreign_pipeline(index: Settings, folders: Collection[str]) -> str:
     if "text_encoder_3" in folders:
         return "SD3"
     return "a diffusion transformer, such as FLUX.1" if "transformer" in folders else "a pipeline with no denoiser"
-
-
-Kind = FileKind  # MOVED

@@ -14,8 +14,7 @@ from sdnet.families.interface import AUTOENCODER, LatentSpace
 from sdnet.files.errors import ModelError, damaged
 from sdnet.files.tensors import Tensors, renamed
 from sdnet.networks import Vae, VaeConfig, vae_decode, vae_encode
-from sdnet.networks.arranging import packed, unpacked
-from sdnet.networks.layers import Weights
+from sdnet.networks.layers import Weights, packed, unpacked
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Blueprint
 from sdnet_proto.graph import Builder, Graph, Value

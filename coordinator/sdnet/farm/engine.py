@@ -6,8 +6,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
-from sdnet.farm.job import Job
-from sdnet.farm.scheduler import Scheduler
+from sdnet.jobs import Job, JobQueue
 from sdnet.pipeline.pipeline import Pipeline
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class LocalEngine:
 
     def __init__(self, **settings: Any) -> None:
         self._pipeline = Pipeline(**settings)
-        self._scheduler = Scheduler(self._pipeline, queue_size=1 << 20, bulk=True)  # `capacity` bounds the queue
+        self._scheduler = JobQueue(self._pipeline, queue_size=1 << 20, bulk=True)  # `capacity` bounds the queue
 
     @property
     def capacity(self) -> int:

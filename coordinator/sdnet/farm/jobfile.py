@@ -159,6 +159,3 @@ def _output_name(value: object) -> str | None:
             f"output must be a plain file name such as house.png, with no folder, not {values.shown(value)}"
         )
     return name if name.lower().endswith(".png") else f"{name}.png"
-
-
-Job = JobRow  # MOVED

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 from sdnet.context import warn
 from sdnet.farm.journal import Journal, JournalError
-from sdnet.lookup.files import absolute_if_local, find_file, is_built_in, is_local, is_read, with_files_found
-from sdnet.lookup.fingerprints import Fingerprints, at_commit
+from sdnet.lookup.files import absolute_if_local, find_file, is_built_in, is_read, with_files_found
+from sdnet.lookup.fingerprints import Fingerprints, at_commit, is_local
 from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag, mentioned, pinned
 from sdnet.options import (
     EMBEDDING,

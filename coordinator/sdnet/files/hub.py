@@ -224,6 +224,3 @@ def _token() -> str:
     if not re.fullmatch(r"[!-~]*", token := token.strip()):
         raise ModelError("the Hugging Face token has characters that no token has", remedy="check HF_TOKEN")
     return token
-
-
-Reference = HubReference  # MOVED

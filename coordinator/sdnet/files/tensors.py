@@ -253,6 +253,3 @@ def by_name(named: Iterable[tuple[str, StoredTensor]]) -> Tensors:
 
 def renamed(tensors: Tensors, new_name: Callable[[str], str]) -> Tensors:
     return by_name((new_name(name), tensor) for name, tensor in tensors.items())
-
-
-Tensor = StoredTensor  # MOVED

@@ -13,8 +13,6 @@ from typing import Any
 
 from sdnet.files.sources import DEMO
 from sdnet.lookup import fingerprints
-from sdnet.lookup.fingerprints import file_version as file_version  # noqa: F401 MOVED
-from sdnet.lookup.fingerprints import is_local as is_local  # noqa: F401 MOVED
 from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.options import (
     DEFAULT_MODEL,

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sdnet.files.tensors import Tensor
+from sdnet.files.tensors import StoredTensor
 from sdnet.networks.layers import Layers, Weights, heads_repeated
 from sdnet.networks.transformer import (
     TOKEN_LAYER,
@@ -41,7 +41,7 @@ class Qwen3Config:
 class Qwen3:
     config: Qwen3Config
     weights: Weights
-    table: Tensor | None = None  # the token embeddings, which stay in their file
+    table: StoredTensor | None = None  # the token embeddings, which stay in their file
 
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
         assert self.table is not None

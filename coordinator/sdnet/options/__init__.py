@@ -49,7 +49,6 @@ from sdnet.options.table import (
     known_option,
     option_name,
 )
-from sdnet.options.table import OPTION_NAMES as _NAMES  # noqa: F401 MOVED
 
 __all__ = [
     "CONTROL_FLAGS",

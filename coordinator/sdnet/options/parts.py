@@ -45,7 +45,8 @@ def check_size(width: int, height: int, tiled: bool = False) -> None:
     if max(width, height) > MAX_SIDE or (width * height > MAX_PIXELS and not tiled):
         raise OptionError(
             f"a picture of {width}x{height} is too large: a side may be {MAX_SIDE}, "
-            f"and the whole {MAX_PIXELS:,} pixels (4096x4096) unless it is redrawn in tiles"
+            f"and the whole {MAX_PIXELS:,} pixels (4096x4096) unless it is redrawn in tiles",
+            field="width",
         )
 
 

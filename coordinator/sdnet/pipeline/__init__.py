@@ -1,9 +1,9 @@
 """From `Options` to pictures. A request is a list of tasks, and a task is a list of stages."""
 
 from sdnet.pipeline.pipeline import Pipeline, generate, upscale
-from sdnet.pipeline.reproducing import options_from_picture
 from sdnet.pipeline.request import Request
 from sdnet.pipeline.result import Picture, Result
+from sdnet.records.from_image import options_from_picture
 
 __all__ = [
     "Picture",

@@ -16,9 +16,9 @@ from sdnet.cluster import Deferred, DenoiserCall, Lookahead, Session, Upcoming
 from sdnet.families import Canvas, Moment
 from sdnet.pipeline.model_cache import OnceCache
 from sdnet.pipeline.passes import Pass, noise_of
-from sdnet.pipeline.prepare import Diffusion, starts_from_noise
+from sdnet.pipeline.prepare import DiffusionSetup, starts_from_noise
 from sdnet.pipeline.prompting import Reading
-from sdnet.runs import Arrays, Phase, Stage
+from sdnet.runs import Arrays, Phase, PhaseKind
 from sdnet.sampling import Iterate, Noise
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
@@ -27,7 +27,7 @@ from sdnet_proto.halves import widened
 class Drawing:
     """The text, the start picture and the hints are worked out once, by whichever session first needs them."""
 
-    def __init__(self, diffusion: Diffusion, texts: OnceCache, decode_seconds: list[float]) -> None:
+    def __init__(self, diffusion: DiffusionSetup, texts: OnceCache, decode_seconds: list[float]) -> None:
         self.diffusion = diffusion
         self._options = diffusion.options
         self._space = diffusion.model.latent
@@ -183,12 +183,12 @@ class Drawing:
         if self._space.alpha and pixels.shape[3] == 3:
             pixels = np.concatenate([pixels, np.ones_like(pixels[..., :1])], -1)
         run = self._space.encoding(*self._space.cells((pixels.shape[2], pixels.shape[1])), self._options.vae_tiling)
-        return widened(session.run(Phase(Stage.ENCODE, (run,)), {"x": pixels})["y"])
+        return widened(session.run(Phase(PhaseKind.ENCODE, (run,)), {"x": pixels})["y"])
 
     def decode(self, latent: np.ndarray, session: Session) -> Image.Image:
         began = _clock(session)
         run = self._space.decoding(latent.shape[1], latent.shape[2], self._options.vae_tiling)
-        pixels = session.run(Phase(Stage.DECODE, (run,)), {"x": latent})["y"]
+        pixels = session.run(Phase(PhaseKind.DECODE, (run,)), {"x": latent})["y"]
         self._decode_seconds.append(_clock(session) - began)
         picture = pictures.to_picture(pixels)  # which takes f16 faster than widening it would
         if self._space.previewer.used:

@@ -16,7 +16,7 @@ from sdnet.families import Model
 from sdnet.files.errors import about_option
 from sdnet.options import PRESET_OPTIONS, Control, FieldKind, OptionError, Options, PictureSource, field_names
 from sdnet.pictures import Raster
-from sdnet.pictures.filling import fill_masked
+from sdnet.pictures.masks import fill_masked
 from sdnet.pictures.regions import Region, Size, region, steep
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes

@@ -19,7 +19,7 @@ from sdnet.options import Control, Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.prompting import Prompting, Reading, Term
-from sdnet.runs import Phase, Stage
+from sdnet.runs import Phase, PhaseKind
 from sdnet.sampling import NO_PRESET, NoiseProcess, Recipe, choose_recipe
 from sdnet_proto.errors import SdnetError
 
@@ -151,7 +151,7 @@ def lay_out(
     @cache
     def phase(reading: Reading, size: Size, acting: tuple[int, ...]) -> Phase:
         runs = model.step(parse(reading), *model.latent.cells(size), {index: controlnets[index] for index in acting})
-        return Phase(Stage.SAMPLING, tuple(runs), guided=reading.negative is not None)
+        return Phase(PhaseKind.SAMPLING, tuple(runs), guided=reading.negative is not None)
 
     def runs(terms: Sequence[Term], size: Size, acting: tuple[int, ...]) -> tuple[DenoiserRun, ...]:
         return tuple(DenoiserRun(*term, phase(term.reading, size, acting)) for term in terms)

@@ -26,7 +26,7 @@ from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
 from sdnet.planning import Place, parse_place
 from sdnet.planning.groups import check_method
-from sdnet.runs import Phase, Stage, Workload
+from sdnet.runs import Phase, PhaseKind, Workload
 from sdnet.sampling import NO_PRESET, Recipe, find_sampler
 from sdnet_proto.errors import Flag
 from sdnet_proto.reports import LoadOptions
@@ -37,7 +37,7 @@ DEFAULT_STRENGTH = 0.75
 
 
 @dataclass(frozen=True, eq=False)
-class Diffusion:
+class DiffusionSetup:
     """All that is settled about sampling a picture, apart from its seed. The pictures of a batch share one."""
 
     options: Options  # with every default filled in
@@ -52,7 +52,7 @@ class Diffusion:
     between: Upscaling | None  # of the pixels that hires fix or the tiles redraw
     has_pixels: bool = True
 
-    def without_pixels(self) -> Diffusion:
+    def without_pixels(self) -> DiffusionSetup:
         """It is enough to plan and count by. To be drawn, it must be prepared again from `asked`."""
         inputs = Inputs((self.inputs.final_size,), None, tiles=self.inputs.tiles)
         return replace(self, options=self.asked, inputs=inputs, texts={}, has_pixels=False)
@@ -78,7 +78,9 @@ def modules_of(controlnets: int) -> tuple[str, ...]:
     return (TEXT_ENCODER, DENOISER, AUTOENCODER, *map(controlnet_module, range(controlnets)))
 
 
-def prepare_diffusion(asked: Options, place: Place, models: ModelCache, like: Diffusion | None = None) -> Diffusion:
+def prepare_diffusion(
+    asked: Options, place: Place, models: ModelCache, like: DiffusionSetup | None = None
+) -> DiffusionSetup:
     """The seeds must have been drawn. It shares the input pictures of `like`, if they are the same."""
     options = asked
     if options.strength is not None and options.init_img is None:
@@ -138,7 +140,7 @@ def prepare_diffusion(asked: Options, place: Place, models: ModelCache, like: Di
     if inputs.tiles or enlarges_pixels(options):
         small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
         between = UpscalingPlanner(options, models).between(small, inputs.sizes[-1], options.hires_upscaler)
-    return Diffusion(options, asked, model, workload, texts, recipe, inputs, passes, model.defaults.size, between)
+    return DiffusionSetup(options, asked, model, workload, texts, recipe, inputs, passes, model.defaults.size, between)
 
 
 def _enlarges_first(options: Options) -> bool:
@@ -216,10 +218,10 @@ def _workload(
     calls = Counter(run.phase for each in passes for prediction in each.predictions for run in prediction.runs)
     encoders = Counter(run for parsed in texts.values() for run in model.encoders(parsed))
     phases = (
-        *(Phase(Stage.TEXT, (run,), count) for run, count in encoders.items()),
-        *(Phase(Stage.ENCODE, (latent.encoding(*latent.cells(size), tiled),)) for size in encodes),
+        *(Phase(PhaseKind.TEXT, (run,), count) for run, count in encoders.items()),
+        *(Phase(PhaseKind.ENCODE, (latent.encoding(*latent.cells(size), tiled),)) for size in encodes),
         *(phase._replace(calls=count) for phase, count in calls.items()),
-        *(Phase(Stage.DECODE, (latent.decoding(*latent.cells(size), tiled),)) for size in decodes),
+        *(Phase(PhaseKind.DECODE, (latent.decoding(*latent.cells(size), tiled),)) for size in decodes),
     )
     modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
@@ -244,6 +246,3 @@ def _autoencoder_calls(options: Options, model: Model, sizes: list[Size]) -> tup
     if enlarges_pixels(options):
         return [*encodes, sizes[1]], sizes
     return encodes, sizes[-1:]
-
-
-Prepared = object  # MOVED

@@ -16,7 +16,7 @@ from sdnet.lookup.prompt_files import lora_for_tag
 from sdnet.options import MAX_LORAS, Lora, OptionError, Options
 from sdnet.sampling import Recipe
 from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
-from sdnet.text.editing import Part, Schedule, Timeline
+from sdnet.text.editing import PromptPart, PromptSchedule, Timeline
 
 MAX_READINGS = 64  # each is encoded, and held for the whole batch
 
@@ -34,11 +34,8 @@ class Term(NamedTuple):
 
 
 class _Pair(NamedTuple):
-    parts: tuple[Part, ...]
-    negative: Schedule
-
-
-from sdnet.migrations.prompts import with_a1111_comments as with_a1111_comments  # noqa: E402 MOVED
+    parts: tuple[PromptPart, ...]
+    negative: PromptSchedule
 
 
 class Prompting:
@@ -67,12 +64,12 @@ class Prompting:
         dialects.warn_of_unsupported_syntax(prompt, self.syntax, self._label)
         return tags.without_other_tags(prompt) if self.dialect.schedules else prompt, found
 
-    def _positive(self, prompt: str) -> tuple[tuple[Part, ...], list[LoraTag]]:
+    def _positive(self, prompt: str) -> tuple[tuple[PromptPart, ...], list[LoraTag]]:
         prompt, found = self._cleaned(prompt)
-        return editing.parse_parts(prompt) if self.dialect.schedules else (Part((prompt,)),), found
+        return editing.parse_parts(prompt) if self.dialect.schedules else (PromptPart((prompt,)),), found
 
     @about_option("negative_prompt")
-    def _negative(self, prompt: str) -> Schedule:
+    def _negative(self, prompt: str) -> PromptSchedule:
         prompt, ignored = self._cleaned(prompt)
         if ignored:
             warn(

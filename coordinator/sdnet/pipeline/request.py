@@ -118,6 +118,3 @@ def _without_own_pixels(task: Task, first: Task) -> Task:
     if inputs is first.diffusion.inputs or not (inputs.start or inputs.maps or inputs.references):
         return task
     return replace(task, options=task.asked, diffusion=task.diffusion.without_pixels())
-
-
-PreparedSeries = Request  # MOVED

@@ -20,7 +20,7 @@ from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.request import PICTURES_HELD, Request, prepare_task
 from sdnet.pipeline.result import Picture, Result
 from sdnet.pipeline.task import SharedState, StepCounter, Task, TaskRun
-from sdnet.planning.batches import in_flight
+from sdnet.planning.splits import in_flight
 from sdnet.scheduler.replicas import Replica
 from sdnet.scheduler.scheduler import Scheduler
 from sdnet.scheduler.tasks import Attempt, TaskGroup

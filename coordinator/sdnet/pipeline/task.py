@@ -22,7 +22,7 @@ from sdnet.pictures import Raster
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.denoise import Drawing
 from sdnet.pipeline.model_cache import ModelCache, OnceCache
-from sdnet.pipeline.prepare import Diffusion
+from sdnet.pipeline.prepare import DiffusionSetup
 from sdnet.pipeline.prompting import MAX_READINGS
 from sdnet.pipeline.result import Picture
 from sdnet.pipeline.upscaling import Upscaling
@@ -52,7 +52,7 @@ class Task:
     subseed: int
     place: Place
     load_options: LoadOptions
-    diffusion: Diffusion | None = None  # None for a picture that is only upscaled
+    diffusion: DiffusionSetup | None = None  # None for a picture that is only upscaled
     upscaling: Upscaling | None = None  # of the finished picture
     size: Size = (0, 0)  # after the stages so far, and so in the end that of the saved picture
     suffix: str = ".png"  # of its name in an output folder

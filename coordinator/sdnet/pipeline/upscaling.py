@@ -14,7 +14,7 @@ from sdnet.pictures.reading import MAX_INPUT_PIXELS
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.sizes import scaled
-from sdnet.runs import Phase, Stage, Workload
+from sdnet.runs import Phase, PhaseKind, Workload
 from sdnet.tiles import TileGrid
 from sdnet_proto.errors import Flag
 
@@ -42,7 +42,7 @@ class Upscaling:
 
     def phase(self, tiles: TileGrid) -> Phase:
         assert self.network is not None
-        return Phase(Stage.SAMPLING, (self.network.run(*tiles.tile),), len(tiles), title="upscale")
+        return Phase(PhaseKind.SAMPLING, (self.network.run(*tiles.tile),), len(tiles), title="upscale")
 
     @property
     def workload(self) -> Workload:

@@ -171,6 +171,3 @@ class TokenBalancer:
         self._gained_before = split if gain > WORTH_A_CHANGE else None
         proven = gain > (WORTH_A_CHANGE if again else PLAIN_GAIN)
         return best if proven and gain * seconds * calls > CHANGE_SECONDS else None
-
-
-Balancer = TokenBalancer  # MOVED

@@ -195,8 +195,3 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
         stored_bytes=sum(weight.stored_bytes for weight in graph.stored.values()),
         job_flops=job_flops,
     )
-
-
-Cost = GraphCost  # MOVED
-Timing = MeasuredRun  # MOVED
-Work = OperationCounts  # MOVED

@@ -153,7 +153,3 @@ class DeviceProfile:
         rivals = [self, *(other for other in rivals if other.cores & self.cores)]
         cores = frozenset().union(*(rival.cores for rival in rivals))
         return max(1.0, sum(min(rival.threads, len(rival.cores)) * rival.duty for rival in rivals) / len(cores))
-
-
-Device = DeviceProfile  # MOVED
-Fit = MemoryFit  # MOVED

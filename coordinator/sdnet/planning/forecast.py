@@ -22,7 +22,7 @@ from sdnet.planning.parts import (
     parts_of,
 )
 from sdnet.planning.splits import PICTURES, Placement, WorkerNames, in_flight, method_of
-from sdnet.runs import Phase, Run, Stage, Workload, graph_of
+from sdnet.runs import Phase, PhaseKind, Run, Workload, graph_of
 from sdnet_proto.graph import Graph
 
 TILING_OVERHEAD = 1.6  # Tiles overlap, so they take this many times as long as the whole.
@@ -54,7 +54,7 @@ class _ModuleLoad(NamedTuple):
 
 
 class _PlacedPhase(NamedTuple):
-    stage: Stage
+    stage: PhaseKind
     seconds: float  # of all its calls
     usage: ResourceUsage
     busy: list[DeviceProfile]
@@ -81,7 +81,7 @@ class Forecaster:
         fits = _tightest_fits(pictures)
 
         timeline = _LoadTimeline()
-        stages = dict.fromkeys(("waiting", *(stage.name.lower() for stage in Stage)), 0.0)
+        stages = dict.fromkeys(("waiting", *(stage.name.lower() for stage in PhaseKind)), 0.0)
         for placed in pictures[0]:
             if len(pictures) == 1 or not self._repeats(placed):
                 timeline.prepare(placed.loads)
@@ -105,7 +105,7 @@ class Forecaster:
 
     def _repeats(self, placed: _PlacedPhase) -> bool:
         """Whether every picture runs this phase. A batch encodes its text once."""
-        return placed.stage != Stage.TEXT or self.workload.steady_state
+        return placed.stage != PhaseKind.TEXT or self.workload.steady_state
 
     def _picture(self, placement: Placement) -> list[_PlacedPhase]:
         phases = []

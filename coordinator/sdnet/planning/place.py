@@ -11,8 +11,8 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
 
+from sdnet.options.values import MODULES
 from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Placement, WorkerNames
-from sdnet.values import MODULES
 from sdnet_proto.errors import Flag, SdnetError
 
 # For each term of `a+b+c`, a pin lists the workers that match it. A term such as `cuda` may match several.

@@ -25,7 +25,7 @@ from sdnet.planning.splits import (
     method_of,
     with_workers,
 )
-from sdnet.runs import Stage, Workload
+from sdnet.runs import PhaseKind, Workload
 
 SHORTLIST = 4  # The search looks closely at this many workers for each module.
 EXHAUSTIVE = 300  # If there are at most this many placements, all of them are tried.
@@ -307,7 +307,7 @@ class _PlacementSearch:
 
     def _repeats(self, module: str) -> bool:
         """Whether every picture of a batch runs it."""
-        return self._workload.steady_state or any(phase.stage != Stage.TEXT for phase, _ in self._runs[module])
+        return self._workload.steady_state or any(phase.stage != PhaseKind.TEXT for phase, _ in self._runs[module])
 
     def _least_seconds(self, lead: WorkerNames) -> float:
         """Return a lower bound on the time of any placement with this lead."""
@@ -379,6 +379,3 @@ class _PlacementSearch:
         if forecast.seconds >= UNFIT_SECONDS:
             return Plan(placement, reasons, memory=memory)
         return Plan(placement, reasons, forecast.seconds, forecast.stages, memory)
-
-
-Wishes = SplitPreferences  # MOVED

@@ -15,11 +15,10 @@ from weakref import WeakKeyDictionary
 from sdnet.planning.splits import bounds
 from sdnet.runs import Blueprint, graph_of
 from sdnet_proto import ops
-from sdnet_proto.exchange_ops import Receive, Send
 from sdnet_proto.graph import Builder, Graph, Node, Value, per_step
 from sdnet_proto.operation import Lowered
 from sdnet_proto.program import OutputPart, Program
-from sdnet_proto.transformer_ops import Headroom
+from sdnet_proto.transformer_ops import Headroom, Receive, Send
 
 WORTH_CUTTING = 0.5  # A graph can be split by tokens if more than this share of a step's FLOPs is divided.
 

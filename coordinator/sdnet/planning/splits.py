@@ -164,8 +164,3 @@ def in_flight(workload: Workload, placement: Placement) -> list[Placement]:
         rounds = workload.pictures // count
         count = min(math.ceil(workload.pictures / rounds), _most_pictures_in_flight(workload))
     return [placement_of_picture(placement, number) for number in range(count)]
-
-
-Seats = WorkerNames  # MOVED
-Split = ModuleSplit  # MOVED
-renamed = with_workers  # MOVED

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from sdnet.families.kinds import Kind, kind_of
+from sdnet.families.kinds import FileKind, kind_of
 from sdnet.files.containers import SUFFIXES, open_tensors
 from sdnet.files.sources import DEMO
 from sdnet.foreign.fields import Translation, warn_unfollowed
@@ -25,7 +25,12 @@ from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
-_MODULE_FLAGS = {Kind.VAE: "vae", Kind.LLM: "llm", Kind.VISION: "llm-vision", Kind.TEXT_ENCODER: "clip-l"}
+_MODULE_FLAGS = {
+    FileKind.VAE: "vae",
+    FileKind.LLM: "llm",
+    FileKind.VISION: "llm-vision",
+    FileKind.TEXT_ENCODER: "clip-l",
+}
 _CLIP_G_WIDTH = 1280
 
 
@@ -156,7 +161,7 @@ class FileSearch:
 def _module_flag(path: str) -> str | None:
     """The flag that takes this VAE or text encoder, going by its tensors."""
     tensors = open_tensors(Path(path)).tensors if os.path.isfile(path) else {}
-    flag = _MODULE_FLAGS.get(kind_of(tensors) or Kind.MODEL)
+    flag = _MODULE_FLAGS.get(kind_of(tensors) or FileKind.MODEL)
     token_tables = (tensor for key, tensor in tensors.items() if key.endswith("token_embedding.weight"))
     if flag == "clip-l" and any(_CLIP_G_WIDTH in table.shape for table in token_tables):
         return "clip-g"

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from sdnet.options.values import shown
 from sdnet.sampling.catalogue import SAMPLERS, Sampler
 from sdnet.sampling.noise import Noise
 from sdnet.sampling.processes import NoiseProcess
 from sdnet.sampling.samplers import Denoiser, Iterate, SamplerContext, Sigmas
 from sdnet.sampling.schedules import SCHEDULES, SamplingError, Schedule
-from sdnet.values import shown
 from sdnet_proto.errors import Flag
 
 NO_PRESET = "none"

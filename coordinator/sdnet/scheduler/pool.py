@@ -14,9 +14,8 @@ from dataclasses import dataclass, field, replace
 from sdnet.cluster import Cluster, NoWorker, PlanRequest
 from sdnet.context import Context
 from sdnet.planning.cost import cost_of
-from sdnet.planning.device import Device
-from sdnet.planning.pins import Pins
-from sdnet.planning.place import Placement
+from sdnet.planning.device import DeviceProfile
+from sdnet.planning.place import Pins, Placement
 from sdnet.planning.search import plan
 from sdnet.planning.splits import AUTO, LAYERS, method_of, parts_in_words
 from sdnet.remote import WorkerClient, WorkerStatus
@@ -53,7 +52,7 @@ class WorkerView:
 @dataclass(eq=False)
 class WorkerState:
     worker: WorkerClient
-    device: Device | None = None  # once it is measured
+    device: DeviceProfile | None = None  # once it is measured
     status: WorkerStatus | None = None
     unusable: bool = False
     model: object = None  # the one that it drew with last
@@ -246,7 +245,7 @@ class WorkerPool:
         usable = [state.worker for state in self.states.values() if not state.unusable]
         willing = resolver.refusals.willing(usable, workload)
         fixed = [module for module in workload.modules if request.place.of(module) and not request.may_move]
-        can_fill = all(resolver.seats(request.place, module, workload.stepping, willing) for module in fixed)
+        can_fill = all(resolver.pin_among(request.place, module, workload.stepping, willing) for module in fixed)
         return willing if can_fill else usable
 
     def _pins(self, request: PlanRequest, workers: list[WorkerClient]) -> Pins:
@@ -254,7 +253,7 @@ class WorkerPool:
         for module in request.workload.modules:
             if not (places := "+".join(request.place.of(module))):
                 continue
-            if pin := self._cluster.resolver.seats(request.place, module, request.workload.stepping, workers):
+            if pin := self._cluster.resolver.pin_among(request.place, module, request.workload.stepping, workers):
                 pins[module] = pin
             elif request.may_move:
                 log.warning("no worker at %s can take %s now, so it runs elsewhere", places, module)
@@ -317,7 +316,7 @@ class WorkerPool:
         return ReplicaChoices(replicas, together, cold)
 
 
-def _cold_seconds(replica: Replica, devices: Mapping[str, Device]) -> dict[str, float]:
+def _cold_seconds(replica: Replica, devices: Mapping[str, DeviceProfile]) -> dict[str, float]:
     waits = dict.fromkeys(replica.members, 0.0)
     for module, names in replica.placement.items():
         for phase, run in replica.workload.runs_of(module)[:1]:

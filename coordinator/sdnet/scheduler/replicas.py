@@ -8,12 +8,11 @@ from functools import cached_property
 from itertools import accumulate
 
 from sdnet.planning import Placement
-from sdnet.planning.batches import depth
-from sdnet.planning.device import UNFIT_SECONDS, Device
+from sdnet.planning.device import UNFIT_SECONDS, DeviceProfile
 from sdnet.planning.forecast import Forecaster, resident_bytes
-from sdnet.planning.pins import Pins, anyone, seatings
-from sdnet.planning.search import Wishes, plan
-from sdnet.planning.splits import LAYERS, MOST_WORKERS, Seats, method_of
+from sdnet.planning.place import Pins, allowed_workers, worker_combinations
+from sdnet.planning.search import SplitPreferences, plan
+from sdnet.planning.splits import LAYERS, MOST_WORKERS, WorkerNames, method_of, pipeline_depth
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload
 
@@ -52,7 +51,7 @@ class Replica:
     def depth(self) -> int:
         """How many pictures sample on it at once. A layer split needs several to keep all its parts busy."""
         names = self.placement[self.workload.denoiser]
-        return depth(self.workload, names) if method_of(names) == LAYERS and self.workload.pictures == 1 else 1
+        return pipeline_depth(self.workload, names) if method_of(names) == LAYERS and self.workload.pictures == 1 else 1
 
 
 def _replica(forecaster: Forecaster, placement: Placement, workload: Workload) -> Replica:
@@ -62,7 +61,7 @@ def _replica(forecaster: Forecaster, placement: Placement, workload: Workload) -
     return Replica(workload, placement, forecast.period * workload.pictures, min(decode_share, 100))
 
 
-def _warm_forecaster(workload: Workload, devices: Sequence[Device]) -> Forecaster:
+def _warm_forecaster(workload: Workload, devices: Sequence[DeviceProfile]) -> Forecaster:
     warm = [replace(device, loaded=frozenset(workload.modules), missing_bytes={}) for device in devices]
     return Forecaster(replace(workload, pictures=_MANY, steady_state=True), warm)
 
@@ -71,7 +70,9 @@ def _usable(replicas: list[Replica]) -> list[Replica]:
     return [replica for replica in replicas if replica.seconds < UNFIT_SECONDS] or replicas
 
 
-def form_replicas(workload: Workload, devices: Sequence[Device], wishes: Wishes | None = None) -> list[Replica]:
+def form_replicas(
+    workload: Workload, devices: Sequence[DeviceProfile], preferences: SplitPreferences | None = None
+) -> list[Replica]:
     """A worker that holds the whole model draws alone. Smaller ones share a model where that draws more."""
     forecaster = _warm_forecaster(workload, devices)
     replicas: list[Replica] = []
@@ -94,7 +95,7 @@ def form_replicas(workload: Workload, devices: Sequence[Device], wishes: Wishes 
             if not helpers or len(names) < size:
                 continue
             members = [forecaster.devices[name] for name in names]
-            larger = _replica(forecaster, plan(forecaster.workload, members, None, wishes).placement, workload)
+            larger = _replica(forecaster, plan(forecaster.workload, members, None, preferences).placement, workload)
             apart = sum(1 / each.seconds for each in (replica, *helpers))
             if 1 / larger.seconds >= WORTH_A_REPLICA * apart and set(larger.members) == set(names):
                 replica, small = larger, small[: -len(helpers)]
@@ -112,33 +113,43 @@ def _sizes(forecaster: Forecaster, alone: Sequence[Replica]) -> list[int]:
 
 
 def pinned_placements(workload: Workload, names: Sequence[str], pins: Pins) -> list[Placement]:
-    """One for each way to seat the denoiser. The other modules stay beside it where their pins allow."""
+    """One for each group of workers that may take the denoiser. Other modules stay beside it if their pins allow."""
     placements: dict[frozenset[str], Placement] = {}
-    for index, seats in enumerate(seatings(pins.get(workload.denoiser, (tuple(names),)))):
+    for index, group in enumerate(worker_combinations(pins.get(workload.denoiser, (tuple(names),)))):
         placement = {}
         for module in workload.modules:
-            beside = seats if module in workload.stepping else seats[:1]
-            pin = pins.get(module, ()) if module in workload.stepping else (anyone(pins.get(module, ())),)
-            ways = seatings(pin) if module in pins else [beside]
+            beside = group if module in workload.stepping else group[:1]
+            pin = pins.get(module, ()) if module in workload.stepping else (allowed_workers(pins.get(module, ())),)
+            ways = worker_combinations(pin) if module in pins else [beside]
             placement[module] = beside if beside in ways else ways[index % len(ways)]
-        placements.setdefault(frozenset(seats), placement)
+        placements.setdefault(frozenset(group), placement)
     return list(placements.values())
 
 
 def divided(
-    workload: Workload, devices: Sequence[Device], seats: Seats, pins: Pins, wishes: Wishes, bulk: bool
+    workload: Workload,
+    devices: Sequence[DeviceProfile],
+    group: WorkerNames,
+    pins: Pins,
+    preferences: SplitPreferences,
+    bulk: bool,
 ) -> Placement:
     """The planner's placement for a denoiser that is pinned to these workers together, or must be divided."""
-    names = {*seats, *(name for module, pin in pins.items() if module != workload.denoiser for name in anyone(pin))}
-    if len(seats) > 1:
+    names = {
+        *group,
+        *(name for module, pin in pins.items() if module != workload.denoiser for name in allowed_workers(pin)),
+    }
+    if len(group) > 1:
         devices = [device for device in devices if device.name in names]
-        pins = {**pins, workload.denoiser: tuple((name,) for name in seats)}
+        pins = {**pins, workload.denoiser: tuple((name,) for name in group)}
     if bulk:
         forecaster = _warm_forecaster(workload, devices)
         workload, devices = forecaster.workload, list(forecaster.devices.values())
-    return plan(workload, devices, pins, wishes).placement
+    return plan(workload, devices, pins, preferences).placement
 
 
-def timed_replicas(workload: Workload, devices: Sequence[Device], placements: Sequence[Placement]) -> list[Replica]:
+def timed_replicas(
+    workload: Workload, devices: Sequence[DeviceProfile], placements: Sequence[Placement]
+) -> list[Replica]:
     forecaster = _warm_forecaster(workload, devices)
     return _usable([_replica(forecaster, placement, workload) for placement in placements])

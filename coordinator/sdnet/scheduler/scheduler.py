@@ -15,7 +15,7 @@ from sdnet.cluster import Cluster, NoWorker
 from sdnet.cluster.planner import REJOIN_SECONDS
 from sdnet.context import Context
 from sdnet.planning import Placement
-from sdnet.planning.batches import in_flight, turn
+from sdnet.planning.splits import in_flight, placement_of_picture
 from sdnet.scheduler.losses import Losses
 from sdnet.scheduler.pool import WorkerPool, WorkerView
 from sdnet.scheduler.replicas import Replica
@@ -270,7 +270,7 @@ class Scheduler:
     ) -> None:
         placement = replica.placement
         if not entry.is_reserved and replica.depth > 1:
-            placement = turn(placement, next(self._turns))
+            placement = placement_of_picture(placement, next(self._turns))
         attempt = Attempt(entry, group, index, replica, placement, seconds, self.cluster, self._note_change)
         attempt.alternatives = alternatives
         with self._lock:

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from sdnet.cluster import Assignment, Cluster, ClusterReport, FailoverLog, Plan, PlanRequest, Session
 from sdnet.context import Context
 from sdnet.planning import Placement
-from sdnet.runs import Stage
+from sdnet.runs import PhaseKind
 from sdnet.scheduler.replicas import Replica
 from sdnet_proto.errors import Cancelled
 
@@ -138,7 +138,7 @@ class Attempt:
         """Its placement without the modules that only encode the prompts, once it is past those."""
         if self.step_seconds is None:
             return self.placement
-        phases = (phase for phase in self.replica.workload.phases if phase.stage != Stage.TEXT)
+        phases = (phase for phase in self.replica.workload.phases if phase.stage != PhaseKind.TEXT)
         return {run.module: self.placement[run.module] for phase in phases for run in phase.runs}
 
     @property

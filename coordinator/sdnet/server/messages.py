@@ -12,7 +12,7 @@ from pathlib import Path
 
 from sdnet.lookup.files import files_in
 from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, files_of
-from sdnet.scheduler import Notice
+from sdnet.scheduler.losses import Notice
 from sdnet_proto.errors import Flag, Problem, SdnetError
 from sdnet_proto.home import home
 

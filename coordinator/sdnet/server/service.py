@@ -24,7 +24,7 @@ from sdnet.options.expansion import replaying
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.pipeline.request import Request
 from sdnet.pipeline.task import Task
-from sdnet.scheduler import Notice
+from sdnet.scheduler.losses import Notice
 from sdnet.server.gallery import Gallery, GalleryBacklog
 from sdnet.server.job_store import JobStore, StoredJob
 from sdnet.server.jobs import JobOutcome, ServerJob

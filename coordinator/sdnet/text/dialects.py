@@ -6,8 +6,8 @@ import re
 from typing import NamedTuple
 
 from sdnet.context import warn
+from sdnet.options.values import shown
 from sdnet.text import editing
-from sdnet.values import shown
 
 
 class Dialect(NamedTuple):
@@ -22,7 +22,6 @@ class Dialect(NamedTuple):
 SDNET, A1111, OLD_A1111, SD_CPP, COMFYUI = "sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui"
 PLAIN = "plain"
 SDNET_1 = "sdnet-1"  # stored pictures and farm journals need it to be drawn again
-FIRST_RELEASE = SDNET_1  # MOVED
 _ESCAPE_OR_TAG = r"\\.|<\w{1,20}:[^<>\n]*>"
 DIALECTS = {
     # A # that touches a word, as in #ff0000, #1 or C#, is text.
@@ -79,6 +78,3 @@ def warn_of_unsupported_syntax(text: str, name: str, model: str) -> None:
         for what, pattern in _UNSUPPORTED.items():
             if found := pattern.search(text):
                 warn(f"{shown(found[0])} is drawn as text, since sdnet does not follow {what}")
-
-
-name_unfollowed = warn_of_unsupported_syntax  # MOVED

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from sdnet.context import warn
+from sdnet.options.values import shown
 from sdnet.text.syntax import MAX_WEIGHT, PromptError, check_nesting
-from sdnet.values import shown
 
 MAX_PARTS, MAX_EDITS = 16, 200
 
@@ -164,7 +164,3 @@ def text_at(schedule: PromptSchedule, call: int, timeline: Timeline) -> str:
             node = text_at(node.choices[(step - 1) % len(node.choices)], call, timeline)
         pieces.append(node)
     return "".join(pieces)
-
-
-Part = PromptPart  # MOVED
-Schedule = PromptSchedule  # MOVED

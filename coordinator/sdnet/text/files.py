@@ -13,8 +13,8 @@ from typing import Any, TypeVar
 
 from sdnet.files.containers import open_tensors
 from sdnet.files.errors import ModelError
+from sdnet.options.values import shown
 from sdnet.text.syntax import PromptError
-from sdnet.values import shown
 from sdnet_proto.errors import Flag
 
 # Where one name comes in several formats, the earliest here is taken.

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from sdnet.context import warn
-from sdnet.values import is_number, shown
+from sdnet.options.values import is_number, shown
 from sdnet_proto.errors import SdnetError
 
 MAX_CHARACTERS = 20_000

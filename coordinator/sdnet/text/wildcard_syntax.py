@@ -15,8 +15,8 @@ from decimal import Decimal
 from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
+from sdnet.options.values import shown
 from sdnet.text.syntax import PromptError
-from sdnet.values import shown
 
 MAX_DEPTH = 32
 MAX_COUNT = 100

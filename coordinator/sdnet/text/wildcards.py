@@ -22,6 +22,7 @@ from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from sdnet.context import warn
+from sdnet.options.values import shown
 from sdnet.text.dialects import COMMENT_LINE
 from sdnet.text.files import existing_folder
 from sdnet.text.syntax import MAX_CHARACTERS, PromptError
@@ -37,7 +38,6 @@ from sdnet.text.wildcard_syntax import (
     weight_at,
 )
 from sdnet.text_files import as_text, may_be_misread
-from sdnet.values import shown
 from sdnet_proto.home import home
 from sdnet_proto.sizes import MIB
 

@@ -17,9 +17,9 @@ from sdnet_kernels.opencl.layouts import STAGING_BYTES, WeightUploader
 from sdnet_kernels.opencl.programs import kernel_version
 from sdnet_kernels.opencl.runtime import MEMORY_CODES, OpenClBuffer, OpenClRuntime, limit_threads
 from sdnet_kernels.opencl.traits import Traits, is_emulated, is_processor
+from sdnet_proto.device_kinds import NVIDIA
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.evaluate import CARRIER, HostTensor
-from sdnet_proto.gpus import NVIDIA
 from sdnet_proto.reports import DeviceInfo
 
 # Kernels index with 32-bit integers, which are much faster on GPUs. The engine works in bands beyond this.

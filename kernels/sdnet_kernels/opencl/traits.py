@@ -7,7 +7,7 @@ from typing import Any
 
 import pyopencl as cl
 
-from sdnet_proto.gpus import MICROSOFT, NVIDIA
+from sdnet_proto.device_kinds import MICROSOFT, NVIDIA
 
 HALF_PRELUDE = """#pragma OPENCL EXTENSION cl_khr_fp16 : enable
 typedef half real;

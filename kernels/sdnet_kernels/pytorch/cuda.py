@@ -27,9 +27,9 @@ from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
 from sdnet_kernels.pytorch.norms import TorchTransformerOps
 from sdnet_kernels.pytorch.variant import TorchVariant
 from sdnet_kernels.pytorch.views import TORCH_TYPE, TorchBuffer, host_bytes, spans, tensor_view, view
+from sdnet_proto.device_kinds import AMD, NVIDIA
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv
-from sdnet_proto.gpus import AMD, NVIDIA
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import GIB, MIB

@@ -6,8 +6,8 @@ import pytest
 
 from sdnet.cluster.resolver import PlaceResolver
 from sdnet_kernels import devices
+from sdnet_proto.device_kinds import AMD, NVIDIA
 from sdnet_proto.errors import DeviceError, SdnetError
-from sdnet_proto.gpus import AMD, NVIDIA
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import GIB
 

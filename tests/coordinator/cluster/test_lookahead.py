@@ -7,13 +7,13 @@ from sdnet.cluster import Deferred, Lookahead
 from sdnet.cluster.lookahead import chain_of
 from sdnet.families.sd.model import SAMPLING
 from sdnet.families.sd.versions import BETAS
-from sdnet.runs import Phase, Stage
+from sdnet.runs import Phase, PhaseKind
 from sdnet.sampling import SAMPLERS, Diffusion, Flow, Noise, choose_recipe
 from sdnet_proto.chain import decode_chain
 from sdnet_proto.graph import Builder
 from sdnet_proto.wire import messages
 
-SHAPE, STEPS, PHASE = (1, 4, 4, 4), 7, Phase(Stage.SAMPLING, (), guided=True)
+SHAPE, STEPS, PHASE = (1, 4, 4, 4), 7, Phase(PhaseKind.SAMPLING, (), guided=True)
 PROCESSES = {"epsilon": Diffusion(BETAS), "v": Diffusion(BETAS, prediction="v"), "flow": Flow(3)}
 
 

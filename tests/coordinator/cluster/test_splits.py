@@ -15,7 +15,7 @@ from sdnet.cluster import Assignment, Plan, failover
 from sdnet.context import Cancellation, Events
 from sdnet.jobs import JobQueue
 from sdnet.planning import balancing
-from sdnet.planning.splits import TOKENS, Split
+from sdnet.planning.splits import TOKENS, ModuleSplit
 from sdnet.remote import ShareRun
 from sdnet.remote.connection import Interrupted
 from sdnet.trace import Trace
@@ -213,7 +213,7 @@ def test_a_lost_share_costs_one_step_and_pictures_in_flight_agree_on_its_place(p
 def test_a_slow_worker_gets_fewer_tokens_now_and_in_the_next_picture(workers, small, alone, monkeypatch):
     monkeypatch.setattr(balancing, "CHANGE_SECONDS", 0)
     monkeypatch.setattr(failover.Failover, "is_asked_for", lambda *_: True)
-    even = Plan({"clip": ("a",), "unet": Split(("b", "hot"), TOKENS, (32, 32)), "vae": ("a",)})
+    even = Plan({"clip": ("a",), "unet": ModuleSplit(("b", "hot"), TOKENS, (32, 32)), "vae": ("a",)})
     # Large, since the pause between two steps pays for 50 ms of rest, and a short step then never rests.
     options, addresses = small(width=640, height=640, steps=4), [worker.address for worker in workers.values()]
     with (

@@ -16,7 +16,7 @@ from PIL import Image
 from sdnet.families import Canvas, ModelError, Prompts, load_model
 from sdnet.families.loading import image_encoder_for
 from sdnet.files import digests
-from sdnet.networks.clip_vision import ClipVision, ClipVisionConfig
+from sdnet.networks.clip import ClipVision, ClipVisionConfig
 from sdnet.runs import graph_of
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import per_step

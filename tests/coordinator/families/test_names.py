@@ -14,7 +14,7 @@ from sdnet.families import ModelError
 from sdnet.families.naming import ParsedName
 from sdnet.families.sd.model import guess_few_step_preset
 from sdnet.files.sources import telling_names
-from sdnet.runs import Stage
+from sdnet.runs import PhaseKind
 from sdnet.sampling import PRESETS, Recipe
 from support import small_models, small_transformers
 from support.preparing import first_task
@@ -105,7 +105,7 @@ def prepared(files, pipeline=None, **options):
     with patch.object(Recipe, "whole_schedule", autospec=True, side_effect=Recipe.whole_schedule) as spy:
         task = first_task(pipeline, **files, width=64, height=64, **options)
     recipe, *arguments = spy.call_args.args
-    [run] = next(phase for phase in task.workload.phases if phase.stage is Stage.SAMPLING).runs
+    [run] = next(phase for phase in task.workload.phases if phase.stage is PhaseKind.SAMPLING).runs
     sigmas, _ = recipe.whole_schedule(*arguments, **spy.call_args.kwargs)
     return SimpleNamespace(model=task.model, options=task.options, denoiser=run, recipe=recipe, sigmas=sigmas)
 

@@ -21,7 +21,7 @@ from sdnet.families.sd import names
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.files import digests
 from sdnet.files.containers import open_tensors
-from sdnet.networks.clip_vision import ClipVisionConfig
+from sdnet.networks.clip import ClipVisionConfig
 from support.ip_adapters import VIT_BIG_G, VIT_H, adapter_shapes
 
 UNET, VAE = "model.diffusion_model.", "first_stage_model."

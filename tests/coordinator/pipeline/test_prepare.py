@@ -15,8 +15,8 @@ from sdnet.families import load_model
 from sdnet.options import OPTION_NAMES
 from sdnet.pictures import encode_picture
 from sdnet.pipeline import model_cache
-from sdnet.records.record import Record
 from sdnet.pipeline.request import read_request
+from sdnet.records.record import Record
 from sdnet.runs import graph_of
 from sdnet.sampling import SAMPLERS, Noise
 from support import small_models

@@ -12,7 +12,7 @@ from sdnet.cluster.step import result_of, summed, supplies
 from sdnet.planning.parts import blueprint_of, cut
 from sdnet.planning.sequence_parallel import tokens_of
 from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, bounds
-from sdnet.runs import Blueprint, Phase, Run, Stage, graph_of
+from sdnet.runs import Blueprint, Phase, PhaseKind, Run, graph_of
 from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.fusion import fuse
@@ -54,7 +54,7 @@ def phases(draw):
         fed = number in consumers
         shape = (number, fed, not fed and draw(st.booleans()), f"to{consumer}")
         runs.append(Run(f"m{number}", Blueprint(network, shape), feeds=f"m{consumer}"))
-    return Phase(Stage.SAMPLING, tuple(runs), guided=True)
+    return Phase(PhaseKind.SAMPLING, tuple(runs), guided=True)
 
 
 def uncut(phase, run):
@@ -91,7 +91,7 @@ def test_any_placement_of_any_tree_of_runs_gives_the_same_result(phase, chosen):
 
 @given(graphs, layers)
 def test_any_graph_cut_between_any_blocks_gives_the_same_result(blueprint, split):
-    graph, phase = graph_of(blueprint), Phase(Stage.SAMPLING, (Run("unet", blueprint),))
+    graph, phase = graph_of(blueprint), Phase(PhaseKind.SAMPLING, (Run("unet", blueprint),))
     inputs = inputs_for(graph)
     result, expected = by_parts(phase, {"unet": split}, inputs), run_graph(graph, inputs)
     assert result.keys() == expected.keys()
@@ -164,7 +164,7 @@ def test_runs_on_one_worker_share_a_graph():
     runs = (Run("unet", None), *(Run(f"controlnet{number}", None, "unet") for number in (1, 2, 3)))
 
     def outline(guided, **placement):
-        parts = cut(Phase(Stage.SAMPLING, runs[: len(placement)], guided=guided), placement)
+        parts = cut(Phase(PhaseKind.SAMPLING, runs[: len(placement)], guided=guided), placement)
         return [(part.worker, part.half, "".join(run.module[-1] for run in part.runs)) for part in parts]
 
     assert outline(True, unet="a", controlnet1="b", controlnet2="a", controlnet3="b") == [

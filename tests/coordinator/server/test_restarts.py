@@ -279,7 +279,7 @@ def test_a_job_that_the_server_dies_of_runs_alone_and_is_then_set_aside(serving,
     for crashes in range(3):
         with serving() as service:
             wait_until(lambda: is_marked(service), 120)
-            assert service.jobs()[0].job._entry.alone == (crashes == 2)
+            assert service.jobs()[0].job.alone == (crashes == 2)
             if not crashes:
                 service.submit_options(JOB)
             wait_until(lambda: not service.jobs()[1].stored.entry.drawing)

@@ -14,7 +14,7 @@ from sdnet.files.sources import Source
 from sdnet.files.tensors import renamed
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config, qwen3
-from sdnet.runs import Blueprint, Phase, Run, Runner, Stage
+from sdnet.runs import Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet_proto.graph import Builder, Graph
 from sdnet_proto.halves import widened
 from sdnet_proto.ops import visible_keys
@@ -122,5 +122,5 @@ def states_of(
         "angles": np.concatenate([net.angles(each) for each in places]),
         "visible": visible_keys(np.minimum.outer(lengths, np.arange(embeddings.shape[1]) + 1)),
     }
-    outputs = run(Phase(Stage.TEXT, (text,)), {**inputs, **more})
+    outputs = run(Phase(PhaseKind.TEXT, (text,)), {**inputs, **more})
     return np.concatenate([widened(outputs[f"state{index}"]) for index in states], -1)

@@ -13,8 +13,7 @@ from sdnet.families.dit.model import Dit
 from sdnet.families.interface import AUTOENCODER, LatentSpace
 from sdnet.families.vae import Autoencoder, LatentStatistics
 from sdnet.files.tensors import renamed
-from sdnet.networks.arranging import packed
-from sdnet.networks.layers import Layers, Weights
+from sdnet.networks.layers import Layers, Weights, packed
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Blueprint
 from sdnet_proto.graph import Builder, Graph, Value

@@ -18,11 +18,10 @@ from sdnet.families.kinds import expect
 from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Source, open_part
 from sdnet.files.tensors import Tensors, by_name
-from sdnet.networks.arranging import regrouped
-from sdnet.networks.layers import Layers
+from sdnet.networks.layers import Layers, regrouped
 from sdnet.networks.transformer import TOKEN_LAYER, axial_table, grid
 from sdnet.pictures import flattened, to_array
-from sdnet.runs import Blueprint, Phase, Run, Runner, Stage
+from sdnet.runs import Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.halves import widened
 
@@ -106,7 +105,7 @@ class VisionTower:
             "places": stretched[y, x][None, :, None],
             "angles": axial_table(places, [self.config.width // self.config.heads // 2] * 2, 10000),
         }
-        outputs = run(Phase(Stage.TEXT, (self.run(picture),)), inputs)
+        outputs = run(Phase(PhaseKind.TEXT, (self.run(picture),)), inputs)
         return [widened(outputs[name]) for name in ("tokens", *(f"tap{block}" for block, _ in self.config.taps))]
 
 

@@ -18,8 +18,15 @@ from sdnet.families.sd.configs import HEAD_SIZE
 from sdnet.files.errors import ModelError, about_option
 from sdnet.files.hub import HubReference
 from sdnet.files.sources import Name, Settings, Source, open_part, read_settings
-from sdnet.networks.clip import POSITION_TABLE
-from sdnet.networks.clip_vision import CLASS_TOKEN, PATCH_FILTERS, PROJECTION, ClipVision, ClipVisionConfig, clip_vision
+from sdnet.networks.clip import (
+    CLASS_TOKEN,
+    PATCH_FILTERS,
+    POSITION_TABLE,
+    PROJECTION,
+    ClipVision,
+    ClipVisionConfig,
+    clip_vision,
+)
 from sdnet.networks.layers import Layers, Weights
 from sdnet_proto.errors import Flag
 from sdnet_proto.graph import Builder, Graph

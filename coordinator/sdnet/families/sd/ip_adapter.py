@@ -30,9 +30,9 @@ from sdnet.families.sd.versions import TEXT_WIDTHS, SdNetworks, refuse_version
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import Tensors, under
-from sdnet.networks.clip_vision import ClipVision
+from sdnet.networks.clip import ClipVision
 from sdnet.networks.layers import Layers, Weights
-from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
+from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.halves import widened
@@ -147,7 +147,7 @@ def encode_pictures(adapter: IpAdapter, pictures: Sequence[Image], guided: bool,
     positions = encoder.positions()
 
     def result(graph: Run, inputs: Arrays) -> np.ndarray:
-        return widened(run(Phase(Stage.TEXT, (graph,)), inputs)["y"])
+        return widened(run(Phase(PhaseKind.TEXT, (graph,)), inputs)["y"])
 
     def encoded(picture: Image | None) -> np.ndarray:
         return result(encoding, {"patches": encoder.patches(picture), "positions": positions})

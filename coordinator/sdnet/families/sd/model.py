@@ -38,7 +38,7 @@ from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Name
 from sdnet.networks import Taesd, Vae
 from sdnet.pictures.preview import Previewer
-from sdnet.runs import Arrays, Blueprint, Phase, Run, Runner, Stage
+from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet.sampling import PRESETS, Diffusion, Preset
 from sdnet.text.dialects import SDNET
 from sdnet_proto.errors import Flag
@@ -155,7 +155,7 @@ class SdModel(SdNetworks, Model):
 
     def encode(self, text: ParsedPrompts, run: Runner) -> Arrays:
         def run_encoder(index: int, tokens: np.ndarray) -> Arrays:
-            outputs = run(Phase(Stage.TEXT, (self.encoders(text)[index],)), {"tokens": tokens[:, :, None]})
+            outputs = run(Phase(PhaseKind.TEXT, (self.encoders(text)[index],)), {"tokens": tokens[:, :, None]})
             return {name: widened(values[:, :, 0]) for name, values in outputs.items()}
 
         encoded = dict(encode_prompts(text, self.text_encoders, run_encoder))

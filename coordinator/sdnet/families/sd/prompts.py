@@ -14,11 +14,11 @@ from PIL.Image import Image
 from sdnet.context import warn
 from sdnet.families.sd.embeddings import Embedding, InversionIndex
 from sdnet.networks import Clip
+from sdnet.options.values import shown
 from sdnet.runs import Arrays
 from sdnet.text.dialects import A1111, DIALECTS, Dialect
 from sdnet.text.syntax import PromptError, WeightedSpan, comfy_spans, weighted_spans
 from sdnet.text.tokenizer import COMMA, END, START, word_tokens, words
-from sdnet.values import shown
 
 CHUNK_TOKENS = 75
 MAX_CHUNKS = 32

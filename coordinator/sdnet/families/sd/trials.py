@@ -17,7 +17,7 @@ from sdnet.families.sd.versions import COLOURS, Version
 from sdnet.files.integrity import read_record, write_record
 from sdnet.networks import Taesd, Vae
 from sdnet.networks.layers import Weights
-from sdnet.runs import Blueprint, Phase, Run, Runner, Stage
+from sdnet.runs import Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet.sampling import Diffusion, Noise
 from sdnet_proto import ops
 from sdnet_proto.evaluate import evaluate
@@ -144,4 +144,4 @@ def _predicted(unet: UNet, run: Runner, latents: np.ndarray, timesteps: list[int
     if config.added_width:
         inputs["added"] = unet.added_input(np.zeros((batch, config.added_width - 6 * config.size_width)), 1024, 1024)
     trial = Run(DENOISER, Blueprint(graphs.trial_graph, (unet, side, batch, POSITIONS)))
-    return widened(run(Phase(Stage.SAMPLING, (trial,)), inputs)["y"])
+    return widened(run(Phase(PhaseKind.SAMPLING, (trial,)), inputs)["y"])

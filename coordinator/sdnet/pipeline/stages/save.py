@@ -12,7 +12,7 @@ from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS, SETTINGS
 from sdnet.options import Lora, Options
 from sdnet.pictures.metadata import MAX_PARAMETERS, Parameters, read_metadata
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.pipeline.prepare import Diffusion
+from sdnet.pipeline.prepare import DiffusionSetup
 from sdnet.pipeline.result import Picture
 from sdnet.pipeline.task import Stage, Task, TaskRun
 from sdnet.pipeline.upscaling import Upscaling
@@ -48,7 +48,7 @@ class Save(Stage):
             run.save(picture)
 
 
-def _drawn_parameters(task: Task, diffusion: Diffusion) -> Parameters:
+def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
     options = diffusion.options
     recipe = diffusion.recipe
     settings: dict[str, Any] = {

@@ -13,7 +13,7 @@ from sdnet.pictures.regions import Box, size_of
 from sdnet.pipeline.denoise import Drawing
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.pipeline.prepare import Diffusion
+from sdnet.pipeline.prepare import DiffusionSetup
 from sdnet.pipeline.stages.diffusion import draw
 from sdnet.pipeline.stages.upscale import PREVIEW_SIDE, upscaled
 from sdnet.pipeline.task import Stage, Task, TaskRun
@@ -73,12 +73,12 @@ class TiledDiffusion(Stage):
         run.image = mosaic.picture
 
 
-def _run_for(run: TaskRun, part: Diffusion) -> TaskRun:
+def _run_for(run: TaskRun, part: DiffusionSetup) -> TaskRun:
     """A run that draws only a part of the picture, such as its first pass or one tile."""
     return replace(run, drawing=Drawing(part, run.shared.texts, run.shared.decode_seconds))
 
 
-def _enlarged_start(run: TaskRun, diffusion: Diffusion) -> Image.Image:
+def _enlarged_start(run: TaskRun, diffusion: DiffusionSetup) -> Image.Image:
     upscaling = diffusion.between
     assert upscaling is not None
     if diffusion.options.hires:

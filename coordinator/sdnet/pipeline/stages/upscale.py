@@ -20,7 +20,7 @@ from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.task import Stage, Task, TaskRun
 from sdnet.pipeline.upscaling import Upscaling, UpscalingPlanner
-from sdnet.planning.splits import TILES, Split
+from sdnet.planning.splits import TILES, ModuleSplit
 from sdnet.scheduler.replicas import Replica
 from sdnet.scheduler.tasks import Attempt
 from sdnet.tiles import Mosaic, TileGrid
@@ -132,7 +132,7 @@ def _round(run: TaskRun, values: np.ndarray, upscaling: Upscaling, number: int, 
     replicas = _replicas(run, request)
     if on_tile:
         names = [replica.lead for replica in replicas]
-        run.context.events.planned(Plan({UPSCALER: Split(names, TILES) if len(names) > 1 else tuple(names)}))
+        run.context.events.planned(Plan({UPSCALER: ModuleSplit(names, TILES) if len(names) > 1 else tuple(names)}))
     run.run_tiles(request, replicas[: len(grid)], len(grid), partial(_tile, values, upscaling, grid), take)
     return mosaic.values
 

@@ -1,1 +1,0 @@
-from sdnet.words import listed as listed  # noqa: F401 MOVED

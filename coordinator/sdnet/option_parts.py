@@ -1,9 +1,0 @@
-from sdnet.options import CONTROL_FLAGS as CONTROL_FLAGS  # noqa: F401 MOVED
-from sdnet.options import EMBEDDING as EMBEDDING  # noqa: F401 MOVED
-from sdnet.options import LORA_TAG as LORA_TAG  # noqa: F401 MOVED
-from sdnet.options import MAX_PROMPT_FILES as MAX_PROMPT_FILES  # noqa: F401 MOVED
-from sdnet.options import PROMPT_FILE_KINDS as PROMPT_FILE_KINDS  # noqa: F401 MOVED
-from sdnet.options import NamedPicture as NamedPicture  # noqa: F401 MOVED
-from sdnet.options import PromptFile as PromptFile  # noqa: F401 MOVED
-from sdnet.options import flag_of as flag_of  # noqa: F401 MOVED
-from sdnet.options.values import listed as listed  # noqa: F401 MOVED

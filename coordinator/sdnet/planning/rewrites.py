@@ -1,1 +1,0 @@
-from sdnet.planning.parts import join_runs as joined  # noqa: F401 MOVED

@@ -1,9 +1,0 @@
-from sdnet.options.axes import FILES as FILES  # noqa: F401 MOVED
-from sdnet.options.axes import PICTURES as PICTURES  # noqa: F401 MOVED
-from sdnet.options.axes import Axis as Axis  # noqa: F401 MOVED
-from sdnet.options.axes import is_unset as is_unset  # noqa: F401 MOVED
-from sdnet.options.axes import label as label  # noqa: F401 MOVED
-from sdnet.options.axes import named_files as named_files  # noqa: F401 MOVED
-from sdnet.options.axes import read_axis as read_axis  # noqa: F401 MOVED
-from sdnet.options.axes import spelt_out as spelt_out  # noqa: F401 MOVED
-from sdnet.options.axes import with_paths as with_paths  # noqa: F401 MOVED

@@ -1,1 +1,0 @@
-from sdnet.text.wildcards import WildcardFolder as WildcardFolder  # noqa: F401 MOVED
