@@ -15,8 +15,9 @@ from sdnet.files.errors import about_option
 from sdnet.lookup.prompt_files import lora_for_tag
 from sdnet.options import MAX_LORAS, Lora, OptionError, Options
 from sdnet.sampling import Recipe
-from sdnet.text import LoraTag, PromptError, dialects, editing, tags, wildcards
+from sdnet.text import LoraTag, PromptError, dialects, editing, wildcards
 from sdnet.text.editing import PromptPart, PromptSchedule, Timeline
+from sdnet.text.syntax import without_other_tags
 
 MAX_READINGS = 64  # each is encoded, and held for the whole batch
 
@@ -62,7 +63,7 @@ class Prompting:
         prompt = dialects.without_comments(wildcards.literal(prompt), self.dialect)
         prompt, found = text.extract_loras(prompt, self.dialect.simple_loras)
         dialects.warn_of_unsupported_syntax(prompt, self.syntax, self._label)
-        return tags.without_other_tags(prompt) if self.dialect.schedules else prompt, found
+        return without_other_tags(prompt) if self.dialect.schedules else prompt, found
 
     def _positive(self, prompt: str) -> tuple[tuple[PromptPart, ...], list[LoraTag]]:
         prompt, found = self._cleaned(prompt)
