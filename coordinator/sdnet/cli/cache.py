@@ -14,7 +14,7 @@ from sdnet.cli import flags, workers
 from sdnet.cli.table import table
 from sdnet.files.disk_cache import DiskCacheEntry, cache_entries, size_of
 from sdnet.options.values import shown
-from sdnet.pipeline import kept_inputs
+from sdnet.records import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home

@@ -10,12 +10,12 @@ from contextlib import suppress
 from typing import Any
 
 from sdnet.foreign.fields import HARMLESS, READ, UNLESS_OFF, Rule, Translation, described, unless
-from sdnet.migrations.prompts import has_a1111_comment
 from sdnet.migrations.record import migrate_parameters
 from sdnet.options.values import shown
 from sdnet.pictures.metadata import Parameters
 from sdnet.sampling import SamplingError, find_sampler
 from sdnet.text import dialects
+from sdnet.text.dialects import has_a1111_comment
 
 # sdnet writes these as it reads them, wherever they differ from its default.
 PLAIN_SETTINGS = {

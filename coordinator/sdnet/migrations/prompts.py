@@ -23,17 +23,6 @@ def needs_version_1_syntax(*prompts: str) -> bool:
 def with_a1111_comments(options: Options) -> Options:
     """Keep the meaning of options that release 0.2 stored. Like A1111, it took every # for the start of a comment."""
     prompts = (wildcards.literal(getattr(options, name)) for name in PROMPT_OPTIONS)
-    if options.prompt_syntax or not has_a1111_comment(*prompts):
+    if options.prompt_syntax or not dialects.has_a1111_comment(*prompts):
         return options
     return replace(options, prompt_syntax=dialects.A1111)
-
-
-def has_a1111_comment(*prompts: str) -> bool:
-    """Whether A1111 drops a part of these prompts as a comment where today's default syntax reads text."""
-    return any(_comments(prompt, dialects.A1111) != _comments(prompt, dialects.SDNET) for prompt in prompts)
-
-
-def _comments(prompt: str, syntax: str) -> list[str]:
-    pattern = dialects.DIALECTS[syntax].comments
-    assert pattern is not None
-    return [comment for comment in pattern.findall(prompt) if comment]
