@@ -14,7 +14,7 @@ COORDINATOR = """
 import sys
 from sdnet.remote import ShareRun, WorkerClient
 from sdnet.context import Context
-from sdnet_proto.exchange_ops import Receive, Send
+from sdnet_proto.transformer_ops import Receive, Send
 from sdnet_proto.graph import Builder
 from sdnet_proto.key import Key
 from support.small_graphs import F32, SHAPE, X

@@ -193,7 +193,7 @@ def test_a_download_that_is_damaged_later_is_fetched_again_at_its_commit(server,
 
 def test_another_process_cannot_free_a_download_that_is_in_use(server):
     load_model("owner/small")
-    script = "from sdnet.files.holdings import holdings; print([holding.free() for holding in holdings()])"
+    script = "from sdnet.files.disk_cache import cache_entries; print([each.free() for each in cache_entries()])"
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "[0]"
 
 

@@ -37,7 +37,7 @@ def picture_names(options):
 def test_the_strategy_sets_every_field_of_the_table():
     unset = set(FIELDS)
 
-    @settings(max_examples=60, derandomize=True)
+    @settings(max_examples=300, derandomize=True)
     @given(any_options())
     def note(options):
         for field in FIELDS.values():
