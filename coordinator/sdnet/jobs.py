@@ -17,6 +17,7 @@ from sdnet.options import Options
 from sdnet.pipeline import Picture, Pipeline, Request, Result
 from sdnet.pipeline.run import RequestRun
 from sdnet.planning import Placement
+from sdnet.planning.splits import workers_of
 from sdnet.remote import WorkerUnreachable
 from sdnet.scheduler.pool import WorkerView
 from sdnet.scheduler.scheduler import Scheduler
@@ -86,7 +87,7 @@ class Job:
     def workers(self) -> tuple[str, ...]:
         """Those that work for it now, or else those of its latest picture."""
         placements = [attempt.placement for attempt in self._scheduler.attempts(self.id)] or [self.placement]
-        return tuple(dict.fromkeys(name for each in placements for names in each.values() for name in names))
+        return tuple(dict.fromkeys(name for each in placements for name in workers_of(each)))
 
     @property
     def warnings(self) -> list[Problem]:

@@ -7,6 +7,8 @@ import time
 from collections.abc import Hashable, Iterable, Mapping
 from weakref import WeakKeyDictionary
 
+from cachetools import FIFOCache
+
 from sdnet.planning import Placement
 from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, WorkerNames, method_of
 from sdnet.remote import WorkerClient
@@ -18,8 +20,8 @@ NO_TOKENS_SECONDS = 600.0  # by then a link may be better
 
 class History:
     def __init__(self) -> None:
-        self._splits: dict[tuple[str, str, str, frozenset[str]], ModuleSplit] = {}
-        self._successors: dict[Hashable, WorkerNames] = {}
+        self._splits: FIFOCache[tuple[str, str, str, frozenset[str]], ModuleSplit] = FIFOCache(ENTRIES_KEPT)
+        self._successors: FIFOCache[Hashable, WorkerNames] = FIFOCache(ENTRIES_KEPT)
         self._no_tokens: WeakKeyDictionary[WorkerClient, float] = WeakKeyDictionary()
         self._lock = threading.Lock()
 
@@ -28,7 +30,6 @@ class History:
             for module, names in placement.items():
                 if isinstance(names, ModuleSplit) and names.method in (LAYERS, TOKENS):
                     self._splits[workload.label, module, names.method, frozenset(names)] = names
-            self._splits = dict(list(self._splits.items())[-ENTRIES_KEPT:])
 
     def kept(self, workload: Workload) -> dict[str, list[ModuleSplit]]:
         with self._lock:
@@ -42,7 +43,6 @@ class History:
             for module, names in old.items():
                 if method_of(names) == LAYERS and new[module] != names:
                     self._successors[_move_key(workload, module, names, workers)] = new[module]
-            self._successors = dict(list(self._successors.items())[-ENTRIES_KEPT:])
 
     def successor(
         self, workload: Workload, module: str, names: WorkerNames, workers: Mapping[str, WorkerClient]

@@ -20,7 +20,7 @@ from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.place import Pins, can_satisfy, worker_combinations
-from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, with_workers
+from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, with_workers, workers_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import Cancelled, DeviceError
@@ -61,7 +61,7 @@ class Assignment:
 
     @classmethod
     def of(cls, plan: Plan, workers: Sequence[WorkerClient]) -> Assignment:
-        used = {name for names in plan.placement.values() for name in names}
+        used = workers_of(plan.placement)
         return cls(plan, {worker.name: worker for worker in workers if worker.name in used})
 
 
@@ -178,7 +178,7 @@ class Planner:
         """The same workers for each module, with the layers shared out by what each worker holds and says will fit."""
         pins = {module: tuple((name,) for name in names) for module, names in placement.items()}
         methods = {module: method_of(names) for module, names in placement.items() if method_of(names) == LAYERS}
-        used = {name for names in placement.values() for name in names}
+        used = workers_of(placement)
         devices = [device for device in devices if device.name in used]
         with self._choosing:
             preferences = search.SplitPreferences(methods, self._history.kept(request.workload))

@@ -62,11 +62,6 @@ class Task:
     def model(self) -> Model | None:
         return self.diffusion.model if self.diffusion else None
 
-    @property
-    def drawn_size(self) -> Size | None:
-        """The size that is sampled last."""
-        return self.diffusion.inputs.sizes[-1] if self.diffusion else None
-
     @cached_property
     def workload(self) -> Workload:
         """What the cluster is planned for. An upscaler's tiles are planned only where they are the whole task."""

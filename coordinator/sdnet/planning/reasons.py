@@ -17,6 +17,7 @@ from sdnet.planning.splits import (
     WorkerNames,
     method_of,
     parts_in_words,
+    workers_of,
 )
 from sdnet_proto.sizes import format_size
 
@@ -52,7 +53,7 @@ class _PlanExplainer:
         self._rivals = rivals
         self._chosen = forecaster(placement)
         self._denoiser, *self._companions = forecaster.workload.stepping  # The companions are such as ControlNets.
-        self._used = list(dict.fromkeys(name for workers in placement.values() for name in workers))
+        self._used = list(workers_of(placement))
         idle = [device for device in forecaster.devices.values() if device.name not in self._used]
         idle.sort(key=lambda device: -device.speed.conv_flops * device.share)
         self._unused = [device.name for device in idle]

@@ -72,6 +72,11 @@ class ModuleSplit(tuple[str, ...]):
         return f"ModuleSplit({tuple(self)}, {self.method!r}, {self.shares}{crowded})"
 
 
+def workers_of(placement: Placement) -> tuple[str, ...]:
+    """Each worker of the placement once, in the order of the modules."""
+    return tuple(dict.fromkeys(name for workers in placement.values() for name in workers))
+
+
 def method_of(workers: WorkerNames) -> str:
     """Return the method that divides the module, or an empty string if one worker has all of it."""
     if isinstance(workers, ModuleSplit):

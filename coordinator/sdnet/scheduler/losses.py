@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from sdnet.planning.place import Placement, kind_of
+from sdnet.planning.splits import workers_of
 from sdnet.scheduler.pool import WorkerState
 from sdnet.scheduler.tasks import Attempt
 from sdnet.words import listed
@@ -104,5 +105,4 @@ class Losses:
         return self._lost.get(name)
 
     def _among(self, placement: Placement) -> list[tuple[str, _Loss]]:
-        names = {name for names in placement.values() for name in names}
-        return [(name, loss) for name in names if (loss := self._loss(name))]
+        return [(name, loss) for name in workers_of(placement) if (loss := self._loss(name))]

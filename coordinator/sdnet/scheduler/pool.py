@@ -17,7 +17,7 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.place import Pins, Placement
 from sdnet.planning.search import plan
-from sdnet.planning.splits import AUTO, LAYERS, method_of, parts_in_words
+from sdnet.planning.splits import AUTO, LAYERS, method_of, parts_in_words, workers_of
 from sdnet.remote import WorkerClient, WorkerStatus
 from sdnet.runs import graph_of
 from sdnet.scheduler.replicas import Replica, divided, form_replicas, pinned_placements, timed_replicas
@@ -181,7 +181,7 @@ class WorkerPool:
             state.wake.clear()
 
     def note_start(self, placement: Placement, model: object) -> None:
-        for name in {name for names in placement.values() for name in names} & self.states.keys():
+        for name in self.states.keys() & workers_of(placement):
             self.states[name].placement = placement
             if model is not None:  # an upscaler is too small to push a model out
                 self.states[name].model = model

@@ -12,7 +12,7 @@ from sdnet.planning.device import UNFIT_SECONDS, DeviceProfile
 from sdnet.planning.forecast import Forecaster, resident_bytes
 from sdnet.planning.place import Pins, allowed_workers, worker_combinations
 from sdnet.planning.search import SplitPreferences, plan
-from sdnet.planning.splits import LAYERS, MOST_WORKERS, WorkerNames, method_of, pipeline_depth
+from sdnet.planning.splits import LAYERS, MOST_WORKERS, WorkerNames, method_of, pipeline_depth, workers_of
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload
 
@@ -35,7 +35,7 @@ class Replica:
 
     @property
     def members(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(name for names in self.placement.values() for name in names))
+        return workers_of(self.placement)
 
     @property
     def stepping(self) -> set[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from sdnet.cluster import Assignment, Cluster, ClusterReport, FailoverLog, Plan, PlanRequest, Session
 from sdnet.context import Context
 from sdnet.planning import Placement
+from sdnet.planning.splits import workers_of
 from sdnet.runs import PhaseKind
 from sdnet.scheduler.replicas import Replica
 from sdnet_proto.errors import Cancelled
@@ -126,7 +127,7 @@ class Attempt:
 
     @property
     def workers(self) -> set[str]:
-        return {name for names in self.placement.values() for name in names}
+        return set(workers_of(self.placement))
 
     @property
     def stepping(self) -> set[str]:
