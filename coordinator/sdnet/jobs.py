@@ -23,6 +23,7 @@ from sdnet.scheduler.pool import WorkerView
 from sdnet.scheduler.scheduler import Scheduler
 from sdnet.scheduler.tasks import QueueEntry
 from sdnet_proto.errors import Cancelled, Problem, SdnetError
+from sdnet_proto.failures import error_from
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -280,8 +281,7 @@ class JobQueue:
         except SdnetError as error:
             refusal = error
             if isinstance(error, WorkerUnreachable):  # which would end a farm's whole run, and not only this row
-                refusal = SdnetError()
-                refusal.problem = error.problem
+                refusal = error_from(SdnetError, error.problem)
             with self._lock:
                 self._refused_places[key] = refusal
             raise refusal from None

@@ -24,6 +24,7 @@ from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, with_work
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import Cancelled, DeviceError
+from sdnet_proto.failures import error_from
 from sdnet_proto.reports import LoadOptions
 
 PLANS_KEPT = 256
@@ -295,7 +296,7 @@ class Planner:
             if context.cancellation.cancelled:
                 raise Cancelled
             if time.monotonic() > deadline:
-                raise NoWorker(f"{lost.name} was lost, and {self.resolver.nobody()}")
+                raise error_from(NoWorker, self.resolver.nobody().problem, f"{lost.name} was lost, and ")
             roster.wait_for(lambda worker: worker not in shunned, 0.2)
 
     def reassign(
