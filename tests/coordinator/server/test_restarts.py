@@ -1,132 +1,44 @@
-"""The queue outlasts the server. All servers here share one worker, and most run in this process, to start quickly."""
+"""The queue outlasts the server. Most servers here run in this process, to start quickly."""
 
 import base64
-import errno
 import json
-import os
 import shutil
 import signal
-import sqlite3
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 
-import numpy as np
 import pytest
 from PIL import Image
 
 from sdnet import Control, Options, options_from_picture
 from sdnet.families import load_model
-from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.options.expansion import expand
 from sdnet.pictures import encode_picture
 from sdnet.server.gallery import Gallery
-from sdnet.server.job_store import JobStore
-from sdnet.server.page_jobs import JobReader, PageJob
 from sdnet.server.schemas import Txt2Img
-from sdnet.server.service import JobService
-from sdnet.server.settings import Settings
-from sdnet_proto.errors import SdnetError
 from sdnet_proto.storage import partial_beside
 from support import small_models
+from support.job_service import (
+    ENDLESS,
+    JOB,
+    PHOTO,
+    SMALL,
+    are_equal,
+    copy_queue,
+    entry,
+    finish,
+    leave,
+    only_stored_job,
+    put_back,
+    rows,
+    said,
+    seeds_in,
+)
 from support.models_folder import write_models
 from support.pixels import psnr
 from support.server import Server, install_queue_sample
 from support.upscalers import write_upscaler
-from support.workers import Worker, pipeline_on, wait_until
-
-SMALL = {"prompt": "a red house", "width": 64, "height": 64, "steps": 2, "seed": 1}
-JOB = Options(model="demo", type="f32", **SMALL)
-ENDLESS = replace(JOB, prompt="for ever", steps=1000, batch_count=60)
-PHOTO = Image.fromarray(np.random.default_rng(0).integers(0, 255, (4, 4, 3), np.uint8)).resize((64, 64))
-
-
-@pytest.fixture(scope="module")
-def worker():
-    with Worker("cpu", "ann", args=["-t", 1]) as running:
-        yield running
-
-
-@pytest.fixture(scope="module")
-def pipeline(worker):
-    with pipeline_on(worker) as pipeline:
-        yield pipeline
-
-
-@pytest.fixture
-def serving(pipeline, tmp_path):
-    @contextmanager
-    def start(port=7860, gallery=tmp_path / "gallery", queue_size=16):
-        settings = Settings(Options(model="demo", type="f32"), ModelsFolder(None))
-        with (
-            closing(JobStore(tmp_path / "queue", gallery, port)) as store,
-            closing(JobService(pipeline, settings, Gallery(gallery), store, queue_size=queue_size)) as service,
-        ):
-            service.restore()
-            yield service
-
-    return start
-
-
-def leave(serving, *jobs, **where):
-    """Stop a server while these wait. Gives their ids."""
-    with serving(**where) as service:
-        blocker = service.submit_options(ENDLESS)
-        wait_until(lambda: blocker.job.state == "running")
-        ids = [service.submit_options(job).id for job in jobs]
-    blocker.stored.remove()
-    return ids
-
-
-def rows(folder, query="SELECT id FROM jobs ORDER BY id", *parameters):
-    """Run a statement on the database of the queue in `folder`."""
-    with closing(sqlite3.connect(folder / "queue/v3/jobs.sqlite")) as connection, connection:
-        return connection.execute(query, parameters).fetchall()
-
-
-def entry(folder, id):
-    [(text,)] = rows(folder, "SELECT entry FROM jobs WHERE id = ?", id)
-    return json.loads(text)
-
-
-@contextmanager
-def only_stored_job(folder):
-    with closing(JobStore(folder / "queue", folder / "gallery", 7860)) as store:
-        [job] = store.jobs()
-        yield job
-
-
-def copy_queue(folder, name):
-    """Save what a kill at this moment would leave."""
-    with (
-        closing(sqlite3.connect(folder / "queue/v3/jobs.sqlite")) as source,
-        closing(sqlite3.connect(folder / name)) as copy,
-    ):
-        source.backup(copy)
-
-
-def put_back(folder, name):
-    shutil.copy(folder / name, folder / "queue/v3/jobs.sqlite")
-
-
-def finish(service):
-    """Gives the gallery's pictures, oldest first."""
-    wait_until(lambda: not service.jobs(), 120)
-    return [Image.open(service.gallery.path(name)) for name in reversed(service.gallery.names())]
-
-
-def said(service):
-    return " ".join(notice.text for notice in service.notices())
-
-
-def seeds_in(gallery):
-    return sorted(int(path.stem.rpartition("-")[2]) for path in gallery.glob("[0-9]*.png"))
-
-
-def are_equal(a, b):
-    return np.array_equal(np.asarray(a), np.asarray(b))
+from support.workers import wait_until
 
 
 def test_jobs_outlast_a_kill_and_a_clean_stop(worker, pipeline, tmp_path):
@@ -371,87 +283,6 @@ def test_a_job_keeps_its_files_over_a_restart_or_waits_for_them(serving, pipelin
         assert are_equal(*finish(service), expected)
 
 
-@pytest.fixture
-def full(monkeypatch):
-    """The folders in this set are on a full disk."""
-    folders, replace_file = set(), os.replace
-
-    def replace_unless_full(source, target):
-        if folders & set(Path(target).parents):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        replace_file(source, target)
-
-    class Connection(sqlite3.Connection):
-        def __init__(self, path, *arguments, **options):
-            super().__init__(path, *arguments, **options)
-            self.path = Path(path)
-
-        def __exit__(self, *failure):
-            """A transaction needs room for its journal."""
-            if self.in_transaction and folders & set(self.path.parents):
-                self.rollback()
-                raise sqlite3.OperationalError("database or disk is full")
-            return super().__exit__(*failure)
-
-    monkeypatch.setattr(os, "replace", replace_unless_full)
-    monkeypatch.setattr(sqlite3, "connect", partial(sqlite3.connect, factory=Connection))
-    monkeypatch.setattr("sdnet.server.upkeep.RETRY_SECONDS", 0.05)
-    return folders
-
-
-def block(service, count):
-    """Queue these jobs once a first has found that the gallery cannot be written."""
-    service.submit_options(replace(JOB, batch_count=2, seed=100)).outcome.result(120)
-    return [service.submit_options(replace(JOB, seed=seed)) for seed in range(count)]
-
-
-@pytest.mark.parametrize("folders", [["gallery"], ["gallery", "queue"]], ids="+".join)
-def test_a_full_disk_loses_nothing_and_work_goes_on_when_there_is_room(serving, tmp_path, full, folders):
-    with serving() as service:
-        full.update(tmp_path / name for name in folders)
-        waiting = block(service, 3)
-        called = service.submit(Txt2Img(**SMALL | {"seed": 200}, save_images=True), "127.0.0.1")
-        assert (
-            len(called.outcome.result(120).pictures) == 1
-            and "gallery cannot be written" in service.warnings_of(called)[-1]
-        )
-        assert [(each.job.state, each.job.held) for each in waiting] == [("queued", True)] * 3
-        assert "Pictures cannot be saved" in said(service) and "No space left on device" in said(service)
-        assert ("a restart would lose them" in said(service)) == ("queue" in folders)
-
-        full.discard(tmp_path / "queue")
-        wait_until(lambda: len(rows(tmp_path)) == 3 and "restart" not in said(service))
-        wait_until(lambda: len(list(tmp_path.glob("queue/*/*.png"))) == 3)
-        full.clear()
-        finish(service)
-        wait_until(lambda: not service.notices())
-    assert seeds_in(tmp_path / "gallery") == [0, 1, 2, 100, 101, 200] and not service.failures()
-    assert not rows(tmp_path) and {path.suffix for path in tmp_path.glob("queue/*/*")} <= {".lock", ".sqlite"}
-
-
-def test_pictures_that_wait_for_the_gallery_outlast_a_restart_on_another_port(serving, tmp_path, full):
-    with serving() as service:
-        full.add(tmp_path / "gallery")
-        block(service, 1)
-    with serving(port=1) as service:
-        assert service.jobs()[0].job.held and "Pictures cannot be saved" in said(service)
-        full.clear()
-        finish(service)
-    assert seeds_in(tmp_path / "gallery") == [0, 100, 101]
-
-
-def test_a_stop_while_every_disk_is_full_leaves_the_job_stored(serving, tmp_path, full, monkeypatch):
-    [id] = leave(serving, JOB)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    full.update([tmp_path / "gallery", tmp_path / "queue"])
-    with serving() as service:
-        assert not finish(service)
-    assert rows(tmp_path) == [(id,)] and len(list(tmp_path.glob("sdnet-*/*.png"))) == 1
-    full.clear()
-    with serving() as service:
-        assert len(finish(service)) == 1
-
-
 def test_a_start_clears_what_a_kill_left_half_written(serving, tmp_path, monkeypatch):
     monkeypatch.setattr("sdnet.server.upkeep.WRITE_SECONDS", 0.05)
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
@@ -462,28 +293,3 @@ def test_a_start_clears_what_a_kill_left_half_written(serving, tmp_path, monkeyp
         path.touch()
     with serving():
         wait_until(lambda: not any(path.exists() for path in partials))
-
-
-def test_a_request_lists_a_folder_once_and_too_large_a_grid_lists_none(serving, tmp_path, monkeypatch):
-    (tmp_path / "Lora").mkdir()
-    for number in range(100):
-        (tmp_path / f"Lora/f{number}.safetensors").touch()
-    names, listed, listing = [f"f{number}" for number in range(100)], [], ModelsFolder.listing
-    with serving() as service:
-        service.settings.library = ModelsFolder(tmp_path)
-        monkeypatch.setattr(ModelsFolder, "listing", lambda self, kind: listed.append(kind) or listing(self, kind))
-        model = {"override_settings": {"sd_model_checkpoint": "demo"}}
-        for axis in (",".join(names), "|".join(names), ",".join(["f1"] * 100)):
-            with pytest.raises(SdnetError, match="100"):
-                service.submit(Txt2Img(vary=[f"lora={axis}"], **model), "127.0.0.1")
-            with pytest.raises(SdnetError, match="100"):
-                JobReader(service.settings, service.uploads).options(PageJob(vary=[f"lora={axis}"], model="demo"))
-        assert not listed
-
-        for request in ({"vary": ["lora=" + ",".join(names[:60])]}, {"lora": [{"path": each} for each in names[:30]]}):
-            with pytest.raises(SdnetError, match=r"f0\.safetensors"):
-                service.submit(Txt2Img(**request), "127.0.0.1")
-        reader = JobReader(service.settings, service.uploads)
-        for name in names:
-            reader.options(PageJob(lora=[{"name": name}]))
-        assert listed.count("LoRA") == 3
