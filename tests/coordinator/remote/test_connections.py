@@ -1,6 +1,7 @@
 """Single connections that fall silent or are reset, while the worker lives."""
 
 import shutil
+import time
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -148,6 +149,8 @@ def dropping(worker, monkeypatch, every):
 
     def drop(connection):
         if connection.sent > every:
+            # gRPC discards what a reset finds unread, so a busy worker needs a moment to take in what has arrived.
+            time.sleep(0.05)
             for each in proxy.connections[::-1]:
                 each.reset()
 
