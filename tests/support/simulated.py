@@ -112,13 +112,14 @@ class _Sleep:
 
 
 class SimulatedPipeline(Pipeline):
-    def __init__(self, *workers):
+    def __init__(self, *workers, stages=()):
         self.roster = SimulatedRoster(workers)
+        self._stages = stages or (_Sleep(),)
         super().__init__(cluster=Cluster(roster=self.roster))
 
     def prepare(self, options):
         request = super().prepare(replace(options, disable_image_metadata=True))
-        return replace(request, tasks=tuple(replace(task, stages=(_Sleep(),)) for task in request.tasks))
+        return replace(request, tasks=tuple(replace(task, stages=self._stages) for task in request.tasks))
 
 
 def drawn_by(job):

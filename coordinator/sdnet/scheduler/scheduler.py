@@ -110,10 +110,13 @@ class Scheduler:
         self._wake.set()
 
     def attempts(self, job_id: int | None = None) -> list[Attempt]:
-        """Those that are under way for one job, with its tiles, or else for all jobs."""
+        """What the workers are doing for one job, or else for all jobs.
+
+        A worker that waits between two tiles still belongs to its job, so its latest tile is listed too.
+        """
         with self._lock:
             entries = [entry for entry in self._entries if job_id in (None, entry.job_id)]
-            return [attempt for entry in entries for attempt in entry.attempts]
+            return [each for entry in entries for each in dict.fromkeys([*entry.attempts, *entry.latest.values()])]
 
     def worker_views(self) -> list[WorkerView]:
         """It never waits for a worker. The memory figures are at most a few seconds old."""
@@ -161,7 +164,7 @@ class Scheduler:
         for entry in entries:
             self._finish_if_over(entry)
         if not self.bulk:
-            self.losses.update(self.pool.states, self.attempts())
+            self.losses.update(self.pool.states, [attempt for entry in entries for attempt in list(entry.attempts)])
         now = time.monotonic()
         for entry in entries:
             if entry.is_reserved:
@@ -276,7 +279,9 @@ class Scheduler:
         with self._lock:
             if entry.context.cancellation.cancelled or entry not in self._entries:
                 return
-            if not entry.is_reserved:
+            if entry.is_reserved:
+                entry.latest[replica] = attempt
+            else:
                 oldest = next((each for each in self._entries if not each.started and not each.is_reserved), entry)
                 oldest.times_overtaken += not entry.started and oldest.groups[0].model is not group.model
                 entry.placement = placement
@@ -339,6 +344,7 @@ class Scheduler:
             if (entry.tasks_left and not has_stopped) or entry not in self._entries:
                 return
             self._entries.remove(entry)
+            entry.latest.clear()  # an attempt refers to its entry, and the cycle would keep both in memory
         if entry.tasks_left:
             entry.finished.set_exception(entry.error or Cancelled())
         else:

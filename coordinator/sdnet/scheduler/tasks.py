@@ -58,6 +58,7 @@ class QueueEntry:
         self.context = self.context.child()
         self.tasks_left = sum(len(group.indices) for group in self.groups)
         self.attempts: list[Attempt] = []  # under way
+        self.latest: dict[Replica, Attempt] = {}  # on each of its reserved replicas, until the entry is finished
         self.winners: dict[int, int] = {}  # by task, the id of the attempt whose result stands
         self.repeated: set[int] = set()  # the tasks that were given a second attempt
         self.error: BaseException | None = None

@@ -1,6 +1,7 @@
 """The scheduler's decisions, over simulated workers."""
 
 import gc
+import threading
 import time
 import weakref
 from collections import Counter
@@ -9,9 +10,11 @@ from dataclasses import replace
 from itertools import groupby
 
 import pytest
+from PIL import Image
 
-from sdnet import Cancelled, Options, SdnetError
+from sdnet import Cancelled, Options, Picture, SdnetError
 from sdnet.jobs import Busy, JobQueue
+from sdnet.scheduler.replicas import Replica
 from support.simulated import SimulatedPipeline, SimulatedWorker, drawn_by
 from support.workers import wait_until
 
@@ -20,8 +23,8 @@ HOUR = 3600
 
 
 @contextmanager
-def scheduled(*workers, **settings):
-    with SimulatedPipeline(*workers) as pipeline, JobQueue(pipeline, **settings) as scheduler:
+def scheduled(*workers, stages=(), **settings):
+    with SimulatedPipeline(*workers, stages=stages) as pipeline, JobQueue(pipeline, **settings) as scheduler:
         if len(workers) > 1:
             scheduler.snapshot()
             wait_until(lambda: sum(bool(view.flops) for view in scheduler.snapshot().workers) == len(workers))
@@ -165,6 +168,32 @@ def test_the_pictures_of_one_job_spread_over_the_workers_and_come_in_order():
         assert set(drawn_by(job)) == {"a", "b"}
         assert [picture.seed for picture in job.finished().values()] == list(range(42, 50))
         assert job.step == job.steps == 32
+
+
+def test_a_worker_belongs_to_its_job_between_two_tiles():
+    seen = []
+
+    class Tiles:
+        def run(self, run):
+            workload = run.task.plan_request.workload
+            replicas = [Replica(workload, dict.fromkeys(workload.modules, (name,))) for name in "ab"]
+            submitted.wait()
+            run.run_tiles(run.task.plan_request, replicas, 40, self.tile, lambda index, result: None)
+            run.attempt.claim()
+            run.save(Picture(Image.new("RGB", (1, 1)), 0, "", None))
+
+        def tile(self, attempt):
+            time.sleep(0.1 if "b" in attempt.workers else 0.01)  # so b has nothing to do while a makes the last ones
+            if attempt.index > 1:
+                seen.append((set(job.workers), {view.job for view in scheduler.snapshot().workers}))
+
+    submitted = threading.Event()
+    with scheduled(SimulatedWorker("a", 0.01), SimulatedWorker("b", 0.1), stages=(Tiles(),)) as (scheduler, _):
+        job = scheduler.submit(replace(JOB, place="a"))
+        submitted.set()
+        job.result(60)
+        assert len(seen) > 20 and all(each == ({"a", "b"}, {job.id}) for each in seen)
+        assert {view.job for view in scheduler.snapshot().workers} == {None}
 
 
 def test_a_worker_that_stalls_in_a_batch_of_generate_is_overtaken():
