@@ -1,5 +1,6 @@
 """Keeps every test on loopback and away from the user's own state."""
 
+import math
 import os
 import signal
 
@@ -34,3 +35,9 @@ def no_remembered_workers(shared_home):
     """Other modules' workers may still be running under the same key, and a saved address would bring them in."""
     for name in ("workers.json", "timings.json"):
         (shared_home / name).unlink(missing_ok=True)
+
+
+@pytest.fixture
+def no_overtaking(monkeypatch):
+    """For tests of who drew what. On a busy machine one worker may stall, and the other then repeats its task."""
+    monkeypatch.setattr("sdnet.scheduler.timetable.OVERTAKE_SECONDS", math.inf)

@@ -95,6 +95,7 @@ def test_a_resized_copy_draws_the_repair_again_at_its_full_size(draw, pipeline):
     assert not changed(pipeline.generate(sdnet.options_from_picture(smaller), place="desk").image, result.image).any()
 
 
+@pytest.mark.usefixtures("no_overtaking")
 def test_tiles_redraw_any_size_on_all_workers_without_seams(draw, pipeline, house):
     # The demo knows only whole scenes, so from any more noise it draws one in each tile.
     settings, heard = {"init_img": house, "tiled": True, "width": 301, "height": 219, "strength": 0.1}, Heard()
@@ -162,6 +163,7 @@ def test_contradictions_are_refused(pipeline, house, changes, cause):
         pipeline.prepare(Options(model="demo", init_img=house).updated(changes))
 
 
+@pytest.mark.usefixtures("no_overtaking")
 def test_a_grid_is_drawn_on_all_workers_and_each_cell_is_the_picture_of_its_settings(draw, pipeline, tmp_path):
     heard, vary = Heard(), {"cfg-scale": [1, 5], "seed": "1-2"}
     result = draw(heard, vary=vary, steps=2, output=tmp_path / "out.png", place="desk+phone", cfg_scale=1)

@@ -89,11 +89,10 @@ def test_each_layout_matches_spandrel(pipeline, tmp_path, layout, place):
 
 
 @pytest.mark.parametrize("kind", ["esrgan", "compact"])
+@pytest.mark.usefixtures("no_overtaking")
 def test_tiles_go_to_all_workers_and_leave_no_seams(pipeline, networks, kind):
     picture = speckled((201, 150))
     whole = pipeline.generate(upscaling(picture, networks[kind], place="desk"))
-    for worker in ("desk", "phone"):  # or one would finish while the other still loads
-        pipeline.generate(upscaling(picture, networks[kind], upscale_tile_size=48, place=worker))
     tiled = pipeline.generate(upscaling(picture, networks[kind], upscale_tile_size=48))
     assert len(whole.step_seconds) == 1 and len(tiled.step_seconds) > 15
     assert sorted(tiled.report()["plan"]["upscaler"]) == ["desk", "phone"]

@@ -171,6 +171,7 @@ def test_a_batch_by_layers_has_several_pictures_in_flight(pipeline, alone, tmp_p
     assert third["ts"] < first["ts"] + first["dur"] and len(spans(trace, "clip")) == 1
 
 
+@pytest.mark.usefixtures("no_overtaking")
 def test_a_batch_uses_idle_workers_and_survives_one(pipeline, workers, alone, monkeypatch):
     monkeypatch.setattr("sdnet.cluster.survey.processor_of", lambda worker: worker.name)  # as if on three machines
     batch = replace(DEMO, batch_count=12, cfg_scale=1)
