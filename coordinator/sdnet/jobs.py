@@ -22,8 +22,7 @@ from sdnet.remote import WorkerUnreachable
 from sdnet.scheduler.pool import WorkerView
 from sdnet.scheduler.scheduler import Scheduler
 from sdnet.scheduler.tasks import QueueEntry
-from sdnet_proto.errors import Cancelled, Problem, SdnetError
-from sdnet_proto.failures import error_from
+from sdnet_proto.errors import Cancelled, Problem, SdnetError, error_from
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass
+from typing import TypeVar
 
 from sdnet_proto.sizes import format_size
 
@@ -55,6 +56,17 @@ class SdnetError(Exception):
 
     def __str__(self) -> str:
         return str(self.problem)
+
+
+_Error = TypeVar("_Error", bound=SdnetError)
+
+
+def error_from(kind: type[_Error], problem: Problem, *prefix: str | Flag, field: str = "") -> _Error:
+    """An error of this class with the problem's cause and advice.
+
+    `prefix` is put before the cause. `field`, if it is given, replaces the option that is at fault.
+    """
+    return kind(*prefix, *problem.cause, field=field or problem.field, remedy=problem.remedy, usage=problem.usage)
 
 
 class GraphError(SdnetError):

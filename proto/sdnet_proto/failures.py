@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TypeVar
-
-from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, Flag, GraphError, Problem, SdnetError
+from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, Flag, GraphError, Problem, SdnetError, error_from
 from sdnet_proto.wire import MAX_NAME, Message, messages, printable
 
 _MAX_INT64 = (1 << 63) - 1
 _MAX_CAUSE_PARTS = 32
-_Error = TypeVar("_Error", bound=SdnetError)
 
 
 class ProtocolError(SdnetError):
@@ -38,12 +35,6 @@ class StartAgain(SdnetError):
 
 _ERROR_CLASSES = (DeviceError, GraphError, ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob, StartAgain)
 _BY_NAME = {kind.__name__: kind for kind in _ERROR_CLASSES}
-
-
-def error_from(kind: type[_Error], problem: Problem, prefix: str = "") -> _Error:
-    """An error of this class with the problem's cause and advice. The prefix is put before the cause."""
-    cause = (prefix, *problem.cause) if prefix else problem.cause
-    return kind(*cause, field=problem.field, remedy=problem.remedy, usage=problem.usage)
 
 
 def portable(error: SdnetError) -> SdnetError:
@@ -91,6 +82,6 @@ def from_failure(failure: Message, worker: str) -> SdnetError:
     elif failure.kind == "Cancelled":
         error = Cancelled(f"{worker}: {problem}")
     else:
-        error = error_from(_BY_NAME.get(failure.kind, SdnetError), problem, prefix=f"{worker}: ")
+        error = error_from(_BY_NAME.get(failure.kind, SdnetError), problem, f"{worker}: ")
     error.worker = worker
     return error

@@ -23,7 +23,7 @@ from sdnet.options import (
 )
 from sdnet.options.values import shown
 from sdnet.text_files import as_text
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import SdnetError, error_from
 from sdnet_proto.home import home
 
 NAME = "defaults.toml"
@@ -163,8 +163,5 @@ def still_valid(saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str,
     try:
         Options.from_dict({flag: value for flag, value in kept.items() if flag in _CHECKED_ALONE})
     except OptionError as error:
-        problem = error.problem
-        raise OptionError(
-            f"{path()}: ", *problem.cause, field=problem.field, remedy=problem.remedy, usage=problem.usage
-        ) from None
+        raise error_from(OptionError, error.problem, f"{path()}: ") from None
     return kept

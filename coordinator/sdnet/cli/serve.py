@@ -54,9 +54,9 @@ def run(args: argparse.Namespace) -> int:
     from sdnet.server.service import JobService
     from sdnet.server.settings import Settings
 
-    port = _read("--port", values.whole(0, 65535), args.port)
-    queue_size = _read("--queue-size", values.whole(1, 1000), args.queue_size)
-    max_request = _read("--max-request", parse_size, args.max_request)
+    port = flags.read_flag("--port", values.whole(0, 65535), args.port)
+    queue_size = flags.read_flag("--queue-size", values.whole(1, 1000), args.queue_size)
+    max_request = flags.read_flag("--max-request", parse_size, args.max_request)
     host = _host(args.host)
     credential = _credential(args.api_auth or os.environ.get("SDNET_API_AUTH"), host)
     if args.tls_key and not args.tls_cert:
@@ -105,13 +105,6 @@ def _check_named(base: Options) -> None:
     for name in ("wildcards_dir", "upscalers_dir", "ip_adapter", "clip_vision"):
         if (path := getattr(base, name)) and not os.path.exists(path):
             raise SdnetError(Flag(name), f" {path} does not exist")
-
-
-def _read(flag: str, read: values.Reader, value: object) -> int:
-    try:
-        return int(read(value))
-    except ValueError as problem:
-        raise SdnetError(f"{flag} {problem}") from None
 
 
 def _host(given: str) -> str:

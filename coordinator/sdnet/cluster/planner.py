@@ -23,8 +23,7 @@ from sdnet.planning.place import Pins, can_satisfy, worker_combinations
 from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, with_workers, workers_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
-from sdnet_proto.errors import Cancelled, DeviceError
-from sdnet_proto.failures import error_from
+from sdnet_proto.errors import Cancelled, DeviceError, error_from
 from sdnet_proto.reports import LoadOptions
 
 PLANS_KEPT = 256

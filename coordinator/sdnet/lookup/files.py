@@ -30,7 +30,7 @@ from sdnet.options import (
 )
 from sdnet.options.axes import with_paths
 from sdnet.text.files import existing_folder, named_files
-from sdnet_proto.errors import SdnetError
+from sdnet_proto.errors import SdnetError, error_from
 
 log = logging.getLogger(__name__)
 
@@ -129,10 +129,9 @@ def find_file(options: Options, flag: str, name: str) -> str:
     except SdnetError as error:
         if _HUB_ID.fullmatch(name):
             return name
-        problem = error.problem
         field = flag.replace("-", "_")
         at_fault = field if field in FIELDS else "prompt"
-        raise SdnetError(*problem.cause, field=at_fault, remedy=problem.remedy, usage=problem.usage) from None
+        raise error_from(SdnetError, error.problem, field=at_fault) from None
 
 
 def with_files_found(options: Options, complete: bool = True) -> Options:

@@ -18,7 +18,7 @@ from sdnet.options.folders import pictures_in
 from sdnet.options.parts import MAX_BATCH, Lora, split_lora
 from sdnet.options.table import FIELDS, field_names, option_name
 from sdnet.options.values import shown
-from sdnet_proto.errors import Flag
+from sdnet_proto.errors import Flag, error_from
 
 VARY = Flag("vary")
 REPLACE = "prompt_sr"  # A1111's Prompt S/R, which searches both prompts
@@ -45,8 +45,7 @@ def errors_of_the_grid() -> Iterator[None]:
     try:
         yield
     except OptionError as error:
-        problem = error.problem
-        raise OptionError(VARY, ": ", *problem.cause, remedy=problem.remedy, usage=problem.usage) from None
+        raise error_from(OptionError, error.problem, VARY, ": ", field=VARY.name) from None
 
 
 def read_axis(text: str) -> Axis:

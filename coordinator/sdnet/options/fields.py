@@ -54,9 +54,8 @@ class Field:
     aliases: tuple[str, ...] = ()  # other names, both for its flag and for its column in a job file
 
     group: str  # its heading in --help
-    usage: (
-        str | None
-    )  # further flags and the value's name, as in "-W N". A switch has no value, and None means no flag.
+    # Further flags and the value's name, as in "-W N". A switch has no value, and None means no flag.
+    usage: str | None
     hidden: bool = False  # --help leaves it out.
     off_help: str = ""  # for --no-NAME, where --help shows both forms of a switch
     upscale_help: str = ""  # for `sdnet upscale`, where `help` does not fit there

@@ -45,7 +45,7 @@ from sdnet.records.file_search import FileSearch
 from sdnet.records.record import PICTURES, PROMPTS, MissingPicture, RecordContents, RecordedFile, read_record
 from sdnet.text import wildcards
 from sdnet.text_files import as_text
-from sdnet_proto.errors import Flag, SdnetError
+from sdnet_proto.errors import Flag, SdnetError, error_from
 
 # The recorded values of these are read first and changed afterwards, since a change can depend on them.
 _CHANGED_AFTERWARDS = {*PICTURES, *KIND_OF_FLAG, *(field.flag for field in FIELDS.values() if field.is_control_column)}
@@ -110,9 +110,7 @@ def _name_of(source: PictureSource) -> str:
 
 
 def _unusable(name: str, error: SdnetError) -> PictureError:
-    problem = error.problem
-    cause = (f"the settings in {name} cannot be used: ", *problem.cause)
-    return PictureError(*cause, field=problem.field, remedy=problem.remedy, usage=problem.usage)
+    return error_from(PictureError, error.problem, f"the settings in {name} cannot be used: ")
 
 
 def _checked(given: Mapping[str, Any], name: str, changes: Mapping[str, Any]) -> Options:

@@ -44,6 +44,7 @@ from sdnet.pictures import PictureError
 from sdnet.pictures.writing import encode_losslessly
 from sdnet.records import kept_inputs
 from sdnet.text import wildcards
+from sdnet_proto.errors import error_from
 
 # Pillow refuses to open a PNG with more than 64 MiB of text.
 MAX_EMBEDDED_BYTES = 60 << 20
@@ -246,9 +247,7 @@ def read_record(record: Mapping[str, Any], picture: PictureSource | None, name: 
     try:
         return _contents(migrate_record(record, picture, name))
     except OptionError as error:
-        problem = error.problem
-        cause = (f"{name} is from a newer sdnet: ", *problem.cause)
-        raise PictureError(*cause, field=problem.field, remedy=problem.remedy, usage=problem.usage) from None
+        raise error_from(PictureError, error.problem, f"{name} is from a newer sdnet: ") from None
     except (KeyError, TypeError, AttributeError, ValueError):
         raise PictureError(f"the record of how {name} was drawn is damaged") from None
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from sdnet.remote.errors import changed_file
-from sdnet_proto.errors import DeviceError
-from sdnet_proto.failures import error_from, problem_in
+from sdnet_proto.errors import DeviceError, error_from
+from sdnet_proto.failures import problem_in
 from sdnet_proto.key import Key
 from sdnet_proto.weights import FileSpan, Weight
 from sdnet_proto.wire import messages

@@ -23,8 +23,7 @@ from sdnet.remote.errors import (
 from sdnet.remote.saved import SavedWorkers
 from sdnet_proto.addresses import confined_interface, is_loopback, split_address
 from sdnet_proto.channel import is_of_this_cluster
-from sdnet_proto.errors import Cancelled, SdnetError
-from sdnet_proto.failures import error_from
+from sdnet_proto.errors import Cancelled, SdnetError, error_from
 from sdnet_proto.key import Key, KeyRing, Membership
 
 GIVEN = "given"

@@ -19,6 +19,7 @@ from sdnet.options import MAX_CONTROLS, Control
 from sdnet.options.values import shown
 from sdnet.pictures import PictureError
 from sdnet.pictures.regions import Size
+from sdnet.pipeline.sizes import scaled
 from sdnet.server.schemas import FILLS, ControlUnit, DrawingRequest, Img2Img, Txt2Img
 from sdnet_proto.errors import SdnetError
 
@@ -96,7 +97,7 @@ def tiled_start(request: Img2Img, whole: Image.Image, size: Size | None) -> Star
     if size is None:
         return StartPicture(whole, {"tiled": True, "width": None, "height": None}, is_fitted=False)
     scale = min(whole.width / size[0], whole.height / size[1])
-    shape = max(round(size[0] * scale), 1), max(round(size[1] * scale), 1)
+    shape = scaled(size, scale)
     if max(whole.width - shape[0], whole.height - shape[1]) > 8 * scale:  # less is the rounding of the size
         whole = pictures.resize_picture(whole, shape, _FITS[request.resize_mode])
     return StartPicture(whole, {"tiled": True}, is_fitted=False)

@@ -199,7 +199,7 @@ class JobStore:
         return self._last_id
 
     def waiting_file(self, id: int, seed: int) -> WaitingFile:
-        return WaitingFile(id, seed, self.server, self.folder / f"{self.server}.unsaved-{id}-{seed}.png")
+        return WaitingFile(id, seed, self.server, self._waiting_path(self.server, id, seed))
 
     def waiting_files(self) -> list[WaitingFile]:
         """Return this server's, oldest first."""
@@ -239,7 +239,10 @@ class JobStore:
 
     def import_picture(self, server: str, id: int, seed: int, path: Path) -> None:
         """Move a picture that waits for the gallery to its place for `server`."""
-        path.rename(self.folder / f"{server}.unsaved-{id}-{seed}.png")
+        path.rename(self._waiting_path(server, id, seed))
+
+    def _waiting_path(self, server: str, id: int, seed: int) -> Path:
+        return self.folder / f"{server}.unsaved-{id}-{seed}.png"
 
     def _start(self) -> None:
         self._claim()

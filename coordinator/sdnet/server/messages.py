@@ -13,7 +13,7 @@ from pathlib import Path
 from sdnet.lookup.files import files_in
 from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, files_of
 from sdnet.scheduler.losses import Notice
-from sdnet_proto.errors import Flag, Problem, SdnetError
+from sdnet_proto.errors import Flag, Problem, SdnetError, error_from
 from sdnet_proto.home import home
 
 log = logging.getLogger(__name__)
@@ -57,8 +57,7 @@ def blaming(field: str) -> Iterator[None]:
     try:
         yield
     except SdnetError as error:
-        problem = error.problem
-        raise OptionError(*problem.cause, field=field, remedy=problem.remedy, usage=problem.usage) from None
+        raise error_from(OptionError, error.problem, field=field) from None
 
 
 def title_of(options: Options) -> str:

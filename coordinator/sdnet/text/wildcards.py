@@ -38,6 +38,7 @@ from sdnet.text.wildcard_syntax import (
     weight_at,
 )
 from sdnet.text_files import as_text, may_be_misread
+from sdnet_proto.errors import error_from
 from sdnet_proto.home import home
 from sdnet_proto.sizes import MIB
 
@@ -263,7 +264,7 @@ def _parse_list(text: str) -> Choice:
                 options.append(_parse_line(line[start:].lstrip()))
                 weights.append(weight)
         except PromptError as problem:
-            raise _prefixed(f"line {number}: ", problem) from None
+            raise error_from(PromptError, problem.problem, f"line {number}: ") from None
     if not options:
         raise PromptError("there is nothing to choose from", remedy="write one option on each line")
     return Choice(tuple(options), tuple(weights))
@@ -322,7 +323,7 @@ class WildcardFolder:
                 self._count(0, 0, text.count("\n"), text.count("{") + text.count("|") + text.count("__"))
                 self._read[path] = _parse_list(text)
             except PromptError as problem:
-                raise _prefixed(f"the wildcard file {self.name_of(path)}: ", problem) from None
+                raise error_from(PromptError, problem.problem, f"the wildcard file {self.name_of(path)}: ") from None
             except (OSError, ValueError) as problem:
                 cause = getattr(problem, "strerror", problem)
                 raise PromptError(f"the wildcard file {self.name_of(path)}: {cause}") from None
@@ -333,7 +334,7 @@ class WildcardFolder:
         try:
             self._count(0, 0, lines, 0)
         except PromptError as problem:
-            raise _prefixed(f"the wildcard {shown(source)}: ", problem) from None
+            raise error_from(PromptError, problem.problem, f"the wildcard {shown(source)}: ") from None
 
     def name_of(self, path: Path) -> str:
         return path.relative_to(self._path).as_posix()
@@ -378,8 +379,3 @@ def _outside(name: str) -> PromptError:
     return PromptError(
         f"the wildcard {shown(f'__{name}__')} leads outside the wildcard folder", remedy="copy its file in there"
     )
-
-
-def _prefixed(place: str, error: PromptError) -> PromptError:
-    problem = error.problem
-    return PromptError(place, *problem.cause, field=problem.field, remedy=problem.remedy, usage=problem.usage)
