@@ -11,10 +11,10 @@ from typing import Any, ClassVar, NamedTuple
 
 from sdnet.families.binding import ModelPart, bind_network, hashed_weights, synthetic_weights, warn_unexplained
 from sdnet.families.dit import encoder
-from sdnet.families.dit.model import LORA_PREFIXES, Dit, DitModel
-from sdnet.families.interface import Family, FileKind, LoraUse, ModelFiles
+from sdnet.families.dit.loras import is_lora_for
+from sdnet.families.dit.model import Dit, DitModel
+from sdnet.families.interface import Family, FileKind, ModelFiles
 from sdnet.families.kinds import expect, kind_of, pipeline_class
-from sdnet.families.lora_files import read_layers
 from sdnet.families.vae import VAE_PREFIXES, Autoencoder, bind_autoencoder, vae_name
 from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Folder, Name, Settings, Source, open_part
@@ -89,10 +89,8 @@ class DitFamily(Family):
         return source, ModelPart(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
-        if kind is FileKind.LORA:  # only its names are compared, and some families share those
-            layers = read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1))
-            own = [self.model.aliases.pieces(each.module) for each in layers if each.network == "transformer"]
-            return self.names[0] if own and sum(map(bool, own)) > len(own) * 0.8 else None
+        if kind is FileKind.LORA:
+            return self.names[0] if is_lora_for(source, self.model.aliases) else None
         files = ModelFiles(source)
         return self.read_denoiser(self._denoiser(files)[1]).name if self.recognises(files) else None
 

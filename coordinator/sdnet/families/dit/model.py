@@ -15,10 +15,9 @@ from PIL import Image
 from sdnet.context import warn
 from sdnet.families.dit import encoder
 from sdnet.families.dit.aliases import Aliases
-from sdnet.families.interface import Defaults, FileKind, LatentSpace, LoraUse, Model, Moment, Prompts
-from sdnet.families.kinds import expect, kind_of
-from sdnet.families.lora_files import LoraLayer, read_layers
-from sdnet.families.loras import LoraPatcher, LoraReport, open_loras
+from sdnet.families.dit.loras import apply_loras
+from sdnet.families.interface import Defaults, LatentSpace, LoraUse, Model, Moment, Prompts
+from sdnet.families.loras import LoraReport
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.errors import about_option
 from sdnet.files.sources import Settings
@@ -33,10 +32,6 @@ from sdnet_proto.errors import Flag
 Config = TypeVar("Config")
 NATIVE_SIZE = 1024
 USER_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
-LORA_PREFIXES = {
-    "text_encoder": r"(lora_)?(te1?|text_encoder|text_encoders_\w+?_transformer)_(model_)?(language_model_)?",
-    "transformer": r"((lora_|lycoris_)?(unet_|transformer_(?!blocks_))|lycoris_|(model_)?diffusion_model_)?",
-}
 
 
 def euler(steps: int, guidance: float) -> Preset:
@@ -205,19 +200,8 @@ class DitModel(Model, Generic[Config]):
 
     @about_option("lora")
     def with_loras(self, loras: Sequence[LoraUse]) -> Self:
-        aliases = {"transformer": self.aliases, "text_encoder": encoder.ALIASES}
         weights = {"transformer": dict(self.denoiser.weights), "text_encoder": dict(self.encoder.weights)}
-
-        def targets(layer: LoraLayer) -> list[str]:
-            pieces = aliases[layer.network].pieces(layer.module) or aliases[layer.network].pieces(f"{layer.module}_0")
-            return pieces if all(f"{piece}.weight" in weights[layer.network] for piece in pieces) else []
-
-        reports = []
-        for source, use in open_loras(loras):
-            if kind_of(source.file.tensors) is not FileKind.LORA:
-                expect(source.shown, source.file, FileKind.LORA)
-            patching = LoraPatcher(source, read_layers(source, LORA_PREFIXES, use), targets, weights, use)
-            reports.append(patching.apply(f"{self.label} ({self.name})"))
+        reports = apply_loras(loras, self.aliases, weights, f"{self.label} ({self.name})")
 
         def patched(net: Any, key: str) -> Any:
             """A network that no LoRA changed stays the same object, so that its cached graphs are found again."""
