@@ -180,7 +180,9 @@ class Guard:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        body = BoundedBody(self._budget, receive, is_json=scope["path"] != f"{OPENAI}images/edits")
+        headers = Headers(scope=scope)
+        is_form = scope["path"] == f"{OPENAI}images/edits" and is_multipart(headers)
+        body = BoundedBody(self._budget, receive, is_json=not is_form)
         answering = False
 
         async def hardened_send(message: Message) -> None:
@@ -192,7 +194,6 @@ class Guard:
                     MutableHeaders(scope=message).setdefault(name, value)
             await send(message)
 
-        headers = Headers(scope=scope)
         if self._credential and _must_move_to_https(scope["path"], headers, scope["state"][OVER_TLS]):
             return await redirect_to_https(scope, headers)(scope, receive, hardened_send)
         try:
@@ -226,6 +227,10 @@ class Guard:
             challenge = None if would_prompt_in_the_clear else _CHALLENGE
             raise HTTPException(401, "give the user and password of this server's --api-auth", challenge)
         self._budget.check_size(int(headers.get("content-length") or 0))
+
+
+def is_multipart(headers: Headers) -> bool:
+    return headers.get("content-type", "").lower().startswith("multipart/form-data")
 
 
 def _must_move_to_https(path: str, headers: Headers, over_tls: bool) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import re
 import secrets
+import sys
 import time
 from collections import OrderedDict
 from typing import Annotated, Any, Literal
@@ -12,7 +13,7 @@ from typing import Annotated, Any, Literal
 from anyio import to_thread
 from fastapi import APIRouter, Request, Response
 from PIL import Image, ImageOps
-from pydantic import ConfigDict, Field
+from pydantic import AliasChoices, BeforeValidator, ConfigDict, Field, PlainValidator
 from starlette.datastructures import UploadFile
 
 from sdnet import pictures
@@ -22,7 +23,7 @@ from sdnet.options import MAX_REFERENCES
 from sdnet.options.values import shown
 from sdnet.server import inputs
 from sdnet.server.gallery import NotFound
-from sdnet.server.guard import LINKS
+from sdnet.server.guard import LINKS, is_multipart
 from sdnet.server.jobs import EncodedPicture, ServerJob
 from sdnet.server.limits import MAX_PICTURES
 from sdnet.server.routing import TheService, address_of, encoded, outcome_of, with_pictures
@@ -36,8 +37,10 @@ router = APIRouter(tags=["OpenAI"])
 LINK_SECONDS = 3600
 LINK_BYTES = 256 * MIB
 _THEIR_MODELS = re.compile(r"dall-e|(chat)?gpt-image|$")  # clients send these by default, and get the server's own
+_ADDRESS = re.compile(r"\s*(?!data:)[a-z][a-z0-9+.-]{0,20}:", re.IGNORECASE)
+_REFERENCE = '{"image_url": "data:image/png;base64,..."}'
 _OPENAI_FIELDS: dict[str, Rule] = {
-    **dict.fromkeys(("user", "moderation", "partial_images"), HARMLESS),
+    **dict.fromkeys(("user", "safety_identifier", "moderation", "partial_images", "store"), HARMLESS),
     "quality": unless("auto", "standard"),
     "background": unless("auto", "opaque"),
     "input_fidelity": unless("low"),
@@ -56,6 +59,36 @@ class Generation(ApiBody):
     output_format: Literal["png", "jpeg", "webp"] = "png"
     output_compression: int = Field(100, ge=0, le=100)
     stream: bool = False
+
+
+def _file_of(reference: Any) -> bytes:
+    """OpenAI's form is {"image_url": URL}. Clients also send the URL alone, or nest it as the chat API does."""
+    match reference:
+        case bytes():
+            return reference
+        case {"file_id": file_id} if file_id:
+            raise SdnetError("sdnet stores no files, so it cannot use a file_id", remedy=f"send {_REFERENCE}")
+        case {"image_url": url} | {"url": url}:
+            return _file_of(url)
+        case str() if _ADDRESS.match(reference):
+            raise SdnetError("sdnet fetches no address", remedy=f"send the picture itself, as {_REFERENCE}")
+        case str():
+            return inputs.decode(reference, "picture")
+    raise ValueError(f"a picture must look like {_REFERENCE}")
+
+
+def _listed(given: Any) -> Any:
+    return given if isinstance(given, list) else [given]
+
+
+PictureFile = Annotated[bytes, PlainValidator(_file_of)]
+
+
+class Edit(Generation):
+    images: Annotated[list[PictureFile], Field(max_length=MAX_REFERENCES + 1), BeforeValidator(_listed)] = Field(
+        [], validation_alias=AliasChoices("images", "image")
+    )
+    mask: PictureFile | None = None
 
 
 class PictureLinks:
@@ -107,14 +140,34 @@ async def generations(request: Generation, connection: Request, service: TheServ
 
 @router.post("/v1/images/edits")
 async def edits(connection: Request, service: TheService) -> dict[str, Any]:
-    """A multipart form with image, an optional mask whose transparent part is repainted, and the fields above."""
-    async with connection.form(max_files=MAX_REFERENCES + 1, max_fields=100) as form:
-        files = [(key, await each.read()) for key, each in form.multi_items() if isinstance(each, UploadFile)]
-        request = Generation.model_validate({key: each for key, each in form.items() if isinstance(each, str)})
-    images = [file for key, file in files if key.partition("[")[0] == "image"]
-    if not images:
-        raise SdnetError("an edit needs its picture, as the file 'image' of a multipart form")
-    return await _draw(request, images, dict(files).get("mask"), connection, service)
+    """A multipart form with the files image and mask, or JSON with images and mask as {"image_url": DATA_URL}.
+
+    The transparent part of the optional mask is repainted. The other fields are those above.
+    """
+    if is_multipart(connection.headers):
+        request = Edit.model_validate(await _form_fields(connection))
+    else:
+        request = await with_pictures(connection, Edit.model_validate_json, await connection.body())
+    if not request.images:
+        raise SdnetError(
+            "an edit needs its picture",
+            remedy=f"send it as the file 'image' of a multipart form, or in JSON as images: [{_REFERENCE}]",
+        )
+    return await _draw(request, request.images, request.mask, connection, service)
+
+
+async def _form_fields(connection: Request) -> dict[str, Any]:
+    """Beside a mask that is a file, OpenAI's package sends `images` as the fields images[][image_url]."""
+    fields: dict[str, Any] = {"images": []}
+    # The guard has bounded the whole body, and a field may hold a picture.
+    async with connection.form(max_files=MAX_REFERENCES + 1, max_fields=100, max_part_size=sys.maxsize) as form:
+        for key, each in form.multi_items():
+            value = await each.read() if isinstance(each, UploadFile) else each
+            if key.partition("[")[0] in ("image", "images"):
+                fields["images"].append({"file_id": value} if key.endswith("[file_id]") else value)
+            else:
+                fields[key] = value
+    return fields
 
 
 async def _draw(

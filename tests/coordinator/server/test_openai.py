@@ -2,6 +2,7 @@
 
 import base64
 import io
+import socket
 
 import numpy as np
 import openai
@@ -85,6 +86,55 @@ def test_an_edit_repaints_only_what_is_transparent(client, marked):
     assert (result.mode, result.size) == ("RGB", PHOTO.size)
     change = np.abs(np.asarray(result, int) - np.asarray(PHOTO))
     assert not change[:, :48].any() and change[:, 72:].mean() > 20
+
+
+def data_url(picture):
+    return "data:image/png;base64," + base64.b64encode(encode_picture(picture)).decode()
+
+
+def test_an_edit_in_json_is_the_same_as_in_a_form(client):
+    holed = PHOTO.convert("RGBA")
+    holed.paste((0, 0, 0, 0), (64, 0, 96, 64))
+
+    def edit(extra=None, **pictures):
+        answer = client.images.edit(prompt="a red house", **pictures, extra_body=QUICK | (extra or {}))
+        assert answer.warnings == []
+        return opened(answer.data[0]).tobytes()
+
+    images = [{"image_url": data_url(PHOTO)}]
+    as_form = edit(image=upload(PHOTO), mask=upload(holed))
+    assert edit({"mask": {"image_url": data_url(holed)}}, images=images, n=None) == as_form
+    assert edit(images=images, mask=upload(holed)) == as_form
+    assert edit({"image": data_url(PHOTO), "mask": {"image_url": {"url": data_url(holed)}}}) == as_form
+
+
+def test_an_edit_fetches_no_address(client):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        link = {"image_url": f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"}
+        for body in ({"images": [link]}, {"images": [{"image_url": data_url(PHOTO)}], "mask": link}):
+            with pytest.raises(openai.BadRequestError, match="fetches no address; send the picture itself"):
+                client.images.edit(prompt="a boat", extra_body=body)
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({}, "an edit needs its picture"),
+        ({"images": [{"file_id": "file-1"}]}, "cannot use a file_id"),
+        ({"images": [{}]}, "images.0: Value error, a picture must look like"),
+        ({"images": [{"image_url": "data:image/png;base64,AAAA"}]}, "not a picture"),
+        ({"images": [{"image_url": "data:image/svg+xml,<svg/>"}]}, "in base64"),
+        ({"images": [{"image_url": data_url(PHOTO)}] * 12}, "at most 11"),
+        ({"images": [[0] * 130_000]}, "over 120,000 values"),
+    ],
+)
+def test_a_bad_edit_in_json_is_refused_in_openais_form(client, body, cause):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        client.images.edit(prompt="a boat", extra_body=body)
+    assert cause in refusal.value.body["message"] and refusal.value.type == "invalid_request_error"
 
 
 def test_an_edit_with_no_mask(client):
