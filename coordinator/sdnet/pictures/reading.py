@@ -14,6 +14,7 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from sdnet.context import warn
+from sdnet.pictures.colour_codes import profile_for
 from sdnet_proto.errors import SdnetError
 
 PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
@@ -21,6 +22,14 @@ PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image.Image"
 MAX_INPUT_PIXELS = 160_000_000
 # Pillow knows more formats, but some of its readers, such as the one for EPS, start other programs.
 _FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "HEIF", "PPM", "PSD", "JPEG2000", "QOI", "TGA")
+_BRANDS = {
+    **dict.fromkeys((b"heic", b"heix", b"hevc", b"hevx", b"heim", b"heis", b"mif1", b"msf1"), "HEIF"),
+    **dict.fromkeys((b"avif", b"avis"), "AVIF"),
+}
+_WITHOUT_READER = {
+    "HEIF": "a HEIC file, which needs the Python package pillow-heif",
+    "AVIF": "an AVIF file, which needs Pillow 11.3 or later, built with libavif",
+}
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -95,10 +104,10 @@ def unreadable(name: str, problem: OSError) -> PictureError:
 
 @cache
 def _formats() -> list[str]:
-    with suppress(ImportError):
+    with suppress(ImportError):  # it has no build for Android, so sdnet installs there without it
         import pillow_heif
 
-        pillow_heif.register_heif_opener()
+        pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
     Image.init()
     return [name for name in _FORMATS if name in Image.OPEN]
 
@@ -109,15 +118,19 @@ def _identify(file: IO[bytes], name: str) -> Image.Image:
     with suppress(UnidentifiedImageError):  # the common ones first, which spares loading every plug-in
         return Image.open(file, formats=("PNG", "JPEG"))
     with suppress(UnidentifiedImageError):
-        return Image.open(file, formats=_formats())
+        picture = Image.open(file, formats=_formats())
+        if codes := picture.info.get("nclx_profile"):
+            picture.info["icc_profile"] = profile_for(codes["color_primaries"], codes["transfer_characteristics"])
+        return picture
     if not head:
         raise PictureError(f"{name} is empty")
-    if head[4:8] == b"ftyp" and head[8:12] in (b"heic", b"heix", b"hevc", b"heim", b"heis", b"mif1", b"msf1"):
-        remedy = "export it as JPEG or PNG"
-        raise PictureError(f"{name} is a HEIC file", remedy=remedy, usage=f"{remedy}, or run 'pip install pillow-heif'")
-    marks = {b"ftypavi": "an AVIF file", b"ftyp": "a video or raw file", b"<svg": "an SVG drawing", b"%PDF": "a PDF"}
+    if head[4:8] == b"ftyp" and (format := _BRANDS.get(head[8:12])):
+        if format in _formats():
+            raise PictureError(f"{name} is damaged or cut short", remedy="copy or export it again")
+        raise PictureError(f"{name} is {_WITHOUT_READER[format]}", remedy="install that, or export it as JPEG or PNG")
+    marks = {b"ftyp": "a video or raw file", b"<svg": "an SVG drawing", b"%PDF": "a PDF"}
     kind = next((kind for mark, kind in marks.items() if mark in head), "damaged, or not a picture")
-    raise PictureError(f"{name} is {kind}", remedy="sdnet reads PNG, JPEG, WebP, TIFF, BMP and GIF")
+    raise PictureError(f"{name} is {kind}", remedy="sdnet reads PNG, JPEG, HEIC, AVIF, WebP, TIFF, BMP and GIF")
 
 
 def as_rgba(file: Image.Image, *, colour_managed: bool) -> Image.Image:

@@ -134,7 +134,7 @@ def huge_png(side):
 
 BAD = {
     "is empty": b"",
-    "HEIC": b"\0\0\0\x18ftypheic" + bytes(40),
+    "damaged or cut short; copy": b"\0\0\0\x18ftypheic" + bytes(40),
     "SVG": b'<?xml version="1.0"?><svg/>',
     "not a picture": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n",
     "cut short": saved(PHOTO)[:900],

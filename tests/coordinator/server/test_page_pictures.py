@@ -1,6 +1,7 @@
 """Working on pictures in the web page: uploads, masks, enlarging, exploring, and drawing a picture again."""
 
 import base64
+import io
 import re
 import shutil
 from importlib.resources import files
@@ -14,7 +15,8 @@ from playwright.sync_api import expect
 from sdnet import pictures
 from sdnet.families import load_model
 from sdnet.records.from_image import options_from_picture
-from support import ip_adapters, small_models, upscalers
+from sdnet_proto.home import home
+from support import ip_adapters, phone_photos, small_models, upscalers
 from support.browser import on_a_phone, on_both_screens
 from support.pixels import blotches, psnr
 from support.server import Server
@@ -389,3 +391,21 @@ def test_a_mask_that_would_take_minutes_to_paint_is_refused(server):
     mask = {"strokes": [{"width": 5000, "points": [[0, 0], [5000, 5000]] * 1000}]}
     answer = server.post("/page/jobs", {"id": "strokes", "jobs": [{"init-img": start, "mask": mask}]})
     assert "too many strokes" in answer.json()["detail"]
+
+
+def test_an_iphones_photo_is_shown_and_inpainted_though_the_browser_cannot_read_it(user, tmp_path):
+    (path := tmp_path / "IMG_0001.HEIC").write_bytes(phone_photos.iphone_photo())
+    start_from(user, path)
+    expect(user("#start .upload .size")).to_have_text("128×192")
+    user.press(user.button("Mask"))
+    for image in (user("#start .upload img"), user("#brush-sheet img")):
+        expect(image).to_have_js_property("naturalHeight", 192)
+        shown = user.server.session.get(image.evaluate("image => image.src")).content
+        assert phone_photos.shows_the_photo(Image.open(io.BytesIO(shown)))
+    user.stroke((0.3, 0.5), (0.7, 0.5))
+    user.press(user.button("Done"))
+    [result] = user.draw()
+    difference = changed(pictures.read_picture(result), pictures.read_picture(path))
+    assert around(difference, 0.5, 0.5).any() and not around(difference, 0.5, 0.1).any()
+    kept = [*user.files(), *(home() / "uploads").rglob("*"), *(home() / "inputs").rglob("*")]
+    assert not [file for file in kept if file.is_file() and phone_photos.PLACE in file.read_bytes()]
