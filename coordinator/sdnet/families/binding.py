@@ -18,7 +18,7 @@ from sdnet_proto.errors import GraphError
 from sdnet_proto.quants import can_hold
 from sdnet_proto.weights import Dims, random
 
-_QUANTISER_LEFTOVERS = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant)$")
+_QUANTISER_LEFTOVERS = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant|comfy_attention\.config)$")
 # These cannot be ignored, because the weight beside one would be wrong without it.
 _QUANTISER_SCALES = re.compile(r"(.+)\.(_?weight_(scale|zero)\w*|scales?|zeros|pre_quant_scale)")
 MAX_LEVELS = 8

@@ -29,6 +29,7 @@ from sdnet_proto.graph import Builder, Graph, Value
 EPSILON = 1e-6
 
 _BLOCK = {
+    "qkv attn.to_qkv": "q k v",
     **{f"{name}_proj attn.to_{name}": name for name in "qkv"},
     "norm.query_norm attn.norm_q": "q_norm",
     "norm.key_norm attn.norm_k": "k_norm",
