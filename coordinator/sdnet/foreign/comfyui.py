@@ -2,17 +2,30 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import PureWindowsPath
 from typing import Any
 
-from sdnet.foreign.comfyui_nodes import LOADERS, QWEN_ENCODER, SAMPLERS, SAVERS, Workflow, WorkflowError, WorkflowNode
+from sdnet.foreign.comfyui_editor import api_nodes, file_addresses, is_editor_format
+from sdnet.foreign.comfyui_nodes import (
+    LOADERS,
+    NODES,
+    QWEN_ENCODER,
+    SAMPLERS,
+    SAVERS,
+    VALUE_NODES,
+    Workflow,
+    WorkflowError,
+    WorkflowNode,
+)
 from sdnet.foreign.comfyui_prompts import TracedPrompt, trace_prompts
 from sdnet.foreign.fields import Translation
 from sdnet.options import MAX_SEED, Lora
-from sdnet.sampling import SamplingError, find_sampler
+from sdnet.sampling import Diffusion, SamplingError, find_sampler
 from sdnet.text import dialects
 from sdnet_proto.errors import Flag
 
@@ -22,19 +35,28 @@ _SKIP_PENULTIMATE = ("dpm2", "dpm2_a", "uni_pc", "uni_pc_bh2")
 # A hires pass has its own options for the first settings, and shares the others with the first pass.
 _OWN_IN_HIRES = ("steps", "cfg-scale", "sampling-method", "scheduler", "sigmas", "prompt", "negative-prompt")
 _SHARED_WITH_HIRES = ("seed", "model", "diffusion-model", "lora", "flow-shift", "discard-penultimate-sigma")
+_MAX_OUTPUTS = 32
 _PICTURE_INPUTS = ("images", "image", "pixels", "samples", "latent_image", "latent")
 _LATENTS_BY_16 = ("EmptyFlux2LatentImage", "EmptySD3LatentImage")
 _SIZED_BY_REFERENCE = (QWEN_ENCODER, "ReferenceMultiLatent")  # their third output is an empty latent
+# Without a node that sets the shift, ComfyUI has one for each model, where sdnet's depends on the picture's size.
+# The model is known by its text encoder's node, or by the type that its loader is given.
+_FIXED_SHIFTS = {"flux2": math.exp(2.02), "krea2": math.exp(1.15), QWEN_ENCODER: math.exp(0.69)}
+_SD_BETAS = (0.00085, 0.012)
 
 
-def translate(nodes: Mapping[str, Any], flags: Collection[str] = ()) -> Translation:
-    """`nodes` are in ComfyUI's API format. `flags` are those that the user gives beside them."""
+def translate(saved: Mapping[str, Any], flags: Collection[str] = (), editors: Mapping[str, Any] = {}) -> Translation:
+    """`saved` is in ComfyUI's API format or its editor's. `flags` are those that the user gives beside it.
+
+    A picture holds both formats. Its API format says what ran, and only `editors` says where the files are published.
+    """
     found = Translation({"prompt-syntax": dialects.COMFYUI, "pad-prompts": False, "sgm-noise-multiplier": True})
-    workflow = Workflow(nodes, found)
+    found.addresses = file_addresses(editors or saved)
+    workflow = Workflow(api_nodes(saved) if is_editor_format(saved) else saved, found)
     stages = _stages(workflow, found)
     samplers = [index for index, node in enumerate(stages) if node.kind in SAMPLERS][:2]
     if not samplers:
-        raise WorkflowError(f"it has no KSampler, but these nodes: {', '.join(workflow.kinds()[:12])}")
+        raise WorkflowError(f"no KSampler draws its picture. It has these nodes: {', '.join(workflow.kinds()[:12])}")
 
     first, prompt = _read_sampler(workflow, stages[samplers[0]], found)
     if first["prompt"] is None and "prompt" not in flags:
@@ -42,7 +64,7 @@ def translate(nodes: Mapping[str, Any], flags: Collection[str] = ()) -> Translat
     found.given |= first
     denoise = found.given.pop("denoise")
     _check_references(prompt, found, flags)
-    _read_start(stages[: samplers[0]], found, denoise, flags)
+    _read_start(stages[: samplers[0]], found, denoise, flags, bool(prompt.references))
     if len(samplers) > 1:
         second, _ = _read_sampler(workflow, stages[samplers[1]], found)
         _read_hires_settings(first, second, found)
@@ -62,11 +84,37 @@ def translate(nodes: Mapping[str, Any], flags: Collection[str] = ()) -> Translat
 def _stages(workflow: Workflow, found: Translation) -> list[WorkflowNode]:
     """The nodes that the picture or its latent passes through, from the first to the one that saves it."""
     ends = workflow.of_kind(*SAVERS) or workflow.of_kind("VAEDecode") or workflow.of_kind(*SAMPLERS)
-    if not ends:
+    paths = [list(workflow.upstream(end, *_PICTURE_INPUTS))[::-1] for end in ends[-_MAX_OUTPUTS:]]
+    paths = [path for path in paths if any(node.kind in SAMPLERS for node in path)]
+    if not paths:
         return []
-    if len(ends) > 1:
-        found.unfollowed.append(f"the workflow's other outputs (the one of node {ends[-1].id} is drawn)")
-    return list(workflow.chain(ends[-1], *_PICTURE_INPUTS))[::-1]
+    # The last one is drawn, unless it starts from a latent of a kind that sdnet does not know and another does not.
+    path = max(reversed(paths), key=lambda path: path[0].kind in NODES)
+    if len(paths) > 1:
+        found.unfollowed.append(f"the workflow's other outputs (the one of node {path[-1].id} is drawn)")
+    stages = path[:1]
+    for node in path[1:]:
+        if _takes_over(node, stages[-1]):
+            stages[-1] = replace(stages[-1], inputs={**stages[-1].inputs, "end_at_step": node.value("end_at_step")})
+            found.unfollowed.append(_second_sampler(workflow, node))
+        else:
+            stages.append(node)
+    for node in stages:
+        workflow.check(node)
+    return stages
+
+
+def _takes_over(node: WorkflowNode, before: WorkflowNode) -> bool:
+    """Whether a sampler finishes the schedule of the one before, as SDXL's refiner does. sdnet lets that one finish."""
+    if not node.kind == before.kind == "KSamplerAdvanced" or node.value("add_noise") != "disable":
+        return False
+    return bool(node.value("start_at_step") == before.value("end_at_step"))
+
+
+def _second_sampler(workflow: Workflow, node: WorkflowNode) -> str:
+    loaders = (each for each in workflow.upstream(node.source("model"), "model") if each.kind in LOADERS)
+    model = next((f" with {_file(each, LOADERS[each.kind][1])[:80]}" for each in loaders), "")
+    return f"the sampler that takes over at step {str(node.value('start_at_step'))[:9]}{model}"
 
 
 def _file(node: WorkflowNode, key: str) -> str:
@@ -111,10 +159,14 @@ def _read_sampler(workflow: Workflow, node: WorkflowNode, found: Translation) ->
         found.unfollowed.append(f"end_at_step ({end})")
     if isinstance(sigmas := value("sigmas"), str):
         given["sigmas"] = ",".join(re.findall(r"[0-9]*\.?[0-9]+", sigmas))
+    if own[-1].kind == "SDTurboScheduler":
+        given |= {"sigmas": _turbo_sigmas(own[-1]), "steps": None, "denoise": 1}
     given |= _read_model(workflow, source("model"), found)
     positive, negative = trace_prompts(workflow, source("positive", "conditioning"), source("negative"))
     for prompt in (positive, negative):
         _read_text_encoders(workflow, prompt, found)
+    if value("scheduler") and (shift := _fixed_shift(workflow, positive)):
+        given.setdefault("flow-shift", shift)
     reads_negative = given["cfg-scale"] != 1
     if positive.is_zeroed or (negative.is_zeroed and reads_negative):
         found.unfollowed.append("the node ConditioningZeroOut")
@@ -125,6 +177,29 @@ def _read_sampler(workflow: Workflow, node: WorkflowNode, found: Translation) ->
     return given, positive
 
 
+def _turbo_sigmas(scheduler: WorkflowNode) -> str:
+    """SD-Turbo's scheduler takes consecutive levels of ten, and then goes to zero."""
+    steps, denoise = scheduler.value("steps"), scheduler.value("denoise")
+    if not isinstance(steps, int) or not isinstance(denoise, int | float) or not 0.1 <= denoise <= 1:
+        raise WorkflowError(f"sdnet cannot find the steps of {scheduler.name}")
+    timesteps = range(100 * int(10 * denoise) - 1, 0, -100)[:steps]
+    return ",".join(f"{sigma:.6g}" for sigma in (*Diffusion(_SD_BETAS).sigmas(timesteps), 0))
+
+
+def _fixed_shift(workflow: Workflow, prompt: TracedPrompt) -> float | None:
+    encoders = workflow.upstream(prompt.nodes[-1] if prompt.nodes else None, "clip")
+    signs = (sign for node in encoders for sign in (node.kind, node.value("type")))
+    return next((_FIXED_SHIFTS[sign] for sign in signs if sign in _FIXED_SHIFTS), None)
+
+
+def _flux_shift(node: WorkflowNode) -> float | None:
+    """The shift's logarithm rises from `base_shift` at 256 tokens to `max_shift` at 4,096."""
+    low, high, width, height = map(node.value, ("base_shift", "max_shift", "width", "height"))
+    with suppress(TypeError, ValueError, ArithmeticError):
+        return math.exp(low if low == high else low + (high - low) * (float(width) * height / 256 - 256) / 3840)
+    return None
+
+
 def _read_model(workflow: Workflow, start: WorkflowNode | None, found: Translation) -> dict[str, Any]:
     given: dict[str, Any] = {"lora": []}
     for node in list(workflow.chain(start, "model"))[::-1]:
@@ -133,6 +208,12 @@ def _read_model(workflow: Workflow, start: WorkflowNode | None, found: Translati
             given[flag] = _file(node, key)
         elif node.kind.startswith("ModelSampling") and node.value("shift") is not None:
             given["flow-shift"] = node.value("shift")
+        elif node.kind == "ModelSamplingFlux":
+            given["flow-shift"] = _flux_shift(node)
+            if given["flow-shift"] is None:
+                found.unfollowed.append(node.name)
+        elif node.kind == "FluxKVCache":
+            given["preset"] = "kv"
         elif node.kind in ("LoraLoader", "LoraLoaderModelOnly"):
             weight = node.value("strength_model")
             text_weight = node.value("strength_clip") if node.feeds_text else 0
@@ -152,8 +233,15 @@ def _why_not_found(prompt: TracedPrompt) -> str:
     if not prompt.nodes:
         return "its sampler is connected to no prompt"
     last = prompt.nodes[-1]
-    feeding = last.source(prompt.origin[1]) if prompt.origin else None
-    return f"sdnet cannot find its prompt, which it traced as far as {(feeding or last).name}"
+    keys = prompt.origin[1:] if prompt.origin else ()
+    seen = set()
+    while feeding := next((last.source(key) for key in keys if last.value(key) is None), None):
+        if feeding.id in seen:
+            break
+        seen.add(feeding.id)
+        last = feeding
+        keys = tuple(VALUE_NODES[last.kind].inputs.split()) if last.kind in VALUE_NODES else ()
+    return f"sdnet cannot find its prompt, which it traced as far as {last.name}"
 
 
 def _check_references(prompt: TracedPrompt, found: Translation, flags: Collection[str]) -> None:
@@ -163,11 +251,14 @@ def _check_references(prompt: TracedPrompt, found: Translation, flags: Collectio
             origin = _origin(reference)
             name = _file(origin, "image")[:80] if origin.kind == "LoadImage" else f"from {origin.name}"
             found.ask_for(f"its reference picture {name}", "ref_image")
-    for node in prompt.nodes if references else ():
+    scalers = (node for each in references for node in each.workflow.upstream(each, "pixels"))
+    for node in (*prompt.nodes, *scalers) if references else ():
         # sdnet scales each reference to a megapixel.
         if node.kind == QWEN_ENCODER and node.value("resolution") != 1024:
             found.unfollowed.append("its own size for reference pictures")
         if node.kind == "ReferenceMultiLatent" and node.value("resolution.megapixels") != 1:
+            found.unfollowed.append("its own size for reference pictures")
+        if node.kind == "ImageScaleToTotalPixels" and node.value("megapixels") != 1:
             found.unfollowed.append("its own size for reference pictures")
 
 
@@ -179,7 +270,7 @@ def _origin(picture: WorkflowNode) -> WorkflowNode:
     return picture
 
 
-def _read_size(latent: WorkflowNode, found: Translation, flags: Collection[str]) -> None:
+def _read_size(latent: WorkflowNode, found: Translation, flags: Collection[str], edits: bool) -> None:
     """A side that is left unset follows the reference picture, as it does in the workflows that edit one."""
     if latent.kind in _SIZED_BY_REFERENCE:
         count = sum(key.startswith("images.") for key in latent.inputs)
@@ -196,7 +287,7 @@ def _read_size(latent: WorkflowNode, found: Translation, flags: Collection[str])
         found.given[side] = length
         if side in flags:
             continue
-        if length is None and not {"ref-image", "init-img"} & set(flags):
+        if length is None and not edits and not {"ref-image", "init-img"} & set(flags):
             found.ask_for(f"its {side}", side, "give")
         elif isinstance(length, int) and length % multiple:
             found.given[side] = length - length % multiple
@@ -210,12 +301,17 @@ def _side_multiple(latent: WorkflowNode) -> int:
     return 16 if latent.kind in _LATENTS_BY_16 else 1
 
 
-def _read_start(stages: list[WorkflowNode], found: Translation, denoise: Any, flags: Collection[str]) -> None:
-    """Read the nodes before the first sampler, which give an empty latent or a starting picture."""
+def _read_start(
+    stages: list[WorkflowNode], found: Translation, denoise: Any, flags: Collection[str], edits: bool
+) -> None:
+    """Read the nodes before the first sampler, which give an empty latent or a starting picture.
+
+    `edits` says whether the prompt has reference pictures.
+    """
     given = found.given
     for node in stages:
         if node.kind.startswith("Empty") or node.kind in _SIZED_BY_REFERENCE:
-            _read_size(node, found, flags)
+            _read_size(node, found, flags, edits)
             if denoise != 1:
                 found.unfollowed.append(f"denoise ({denoise}) on an empty latent")
         elif node.kind == "LoadImage":

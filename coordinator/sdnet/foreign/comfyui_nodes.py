@@ -89,6 +89,7 @@ NODES: dict[str, dict[str, Rule]] = {
     "BasicGuider": _reads("model conditioning"),
     "BasicScheduler": _reads("model scheduler steps denoise"),
     "Flux2Scheduler": _reads("steps width height"),
+    "SDTurboScheduler": _reads("model steps denoise"),
     "ManualSigmas": _reads("sigmas"),
     "CheckpointLoaderSimple": _reads("ckpt_name"),
     "CheckpointLoader": _reads("ckpt_name"),
@@ -99,6 +100,8 @@ NODES: dict[str, dict[str, Rule]] = {
     "LoraLoader": _reads("model clip lora_name strength_model strength_clip"),
     "LoraLoaderModelOnly": _reads("model lora_name strength_model"),
     **dict.fromkeys(("ModelSamplingAuraFlow", "ModelSamplingSD3"), _reads("model shift")),
+    "ModelSamplingFlux": _reads("model max_shift base_shift width height"),
+    "FluxKVCache": _reads("model"),
     "CLIPSetLastLayer": _reads("clip stop_at_clip_layer"),
     "CLIPTextEncode": _reads("clip text"),
     "ConditioningZeroOut": _reads("conditioning"),
@@ -170,7 +173,7 @@ class Workflow:
             if isinstance(node, dict) and "class_type" in node and isinstance(node.get("inputs"), dict)
         }
         if not self.nodes:
-            raise WorkflowError("it is not in the API format", remedy="in ComfyUI, choose Export (API)")
+            raise WorkflowError("its workflow has no nodes that would run")
 
     def kinds(self) -> list[str]:
         return list(dict.fromkeys(node.kind[:60] for node in self.nodes.values()))
@@ -189,11 +192,16 @@ class Workflow:
             self._found.take(NODES[node.kind], {key.partition(".")[0]: value})
 
     def chain(self, node: WorkflowNode | None, *keys: str) -> Iterator[WorkflowNode]:
-        """Yield and check the node and those that feed it, going back by the first input in `keys` that each has."""
+        """Yield and check the nodes that `upstream` yields."""
+        for each in self.upstream(node, *keys):
+            self.check(each)
+            yield each
+
+    def upstream(self, node: WorkflowNode | None, *keys: str) -> Iterator[WorkflowNode]:
+        """Yield the node and those that feed it, going back by the first input in `keys` that each has."""
         seen = set()
         while node and node.id not in seen:
             seen.add(node.id)
-            self.check(node)
             yield node
             node = next(filter(None, map(node.source, keys)), None)
 
@@ -238,9 +246,23 @@ class Workflow:
             except (ValueError, TypeError, LookupError, ArithmeticError, AttributeError):
                 return None
             return None if isinstance(result, str) and len(result) > MAX_TEXT else result
-        # These two rewrite the user's text, so that text is the nearest prompt that sdnet has. But a language model
-        # without a system prompt of its own is given instructions, which do not describe the picture.
+        # These two rewrite the user's text, so that text is the nearest prompt that sdnet has.
         if node.kind == "Flux3LayoutPrompt" or (node.kind == "TextGenerate" and "system_prompt" in node.inputs):
             return node.value("prompt") or None
+        if node.kind == "TextGenerate":
+            return self._text_to_rewrite(node)
         number = node.value("value")  # custom nodes for a seed or a size have this input
         return None if isinstance(number, str) else number
+
+    def _text_to_rewrite(self, rewriter: WorkflowNode) -> str | None:
+        """A language model without a system prompt is given instructions, which do not describe the picture.
+
+        The user's own text is the part of them that a switch offers in the language model's place.
+        """
+        instructions = str(rewriter.value("prompt") or "")
+        for switch in self.of_kind(SWITCH):
+            for own, other in (("on_true", "on_false"), ("on_false", "on_true")):
+                typed = switch.value(other) if switch.inputs.get(own) == [rewriter.id, 0] else None
+                if typed and isinstance(typed, str) and typed in instructions:
+                    return typed
+        return None

@@ -59,6 +59,12 @@ class Translation:
     unfollowed: list[Unfollowed] = field(default_factory=list)
     modules: list[str] = field(default_factory=list)  # VAEs and text encoders, which only their tensors tell apart
     embeddings: list[str] = field(default_factory=list)  # the textual inversions that the prompts use
+    addresses: dict[str, str] = field(default_factory=dict)  # where its files are published, by their bare names
+
+    def pull_command(self, name: str) -> str:
+        """The command that downloads a file, if the other tool says where it is."""
+        address = self.addresses.get(name.rpartition("/")[2])
+        return f"sdnet pull {address}" if address else ""
 
     def take(self, table: Mapping[str, Rule], fields: Mapping[str, Any]) -> None:
         """Apply the table. A field that it does not list is unfollowed, unless its value says that it is off."""

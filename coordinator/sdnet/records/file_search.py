@@ -104,7 +104,8 @@ class FileSearch:
         given = found.given
         if "diffusion-model" in self._changes or ("model" in self._changes and "diffusion-model" in given):
             given |= {"model": DEFAULT_MODEL, "diffusion-model": None}
-        for option, kind in KINDS.items():
+        # The model is first, so that its error can still name the other files.
+        for option, kind in sorted(KINDS.items(), key=lambda each: each[1] != "model"):
             flag = flag_of(option)
             if flag in self._changes:
                 given.pop(flag, None)
@@ -126,10 +127,19 @@ class FileSearch:
             raise PictureError(
                 f"{self._picture} was drawn with the model {name[:100]}",
                 field="model",
-                usage="say where it is, with -m FILE or --models-dir",
+                usage="say where it is, with -m FILE or --models-dir" + self._downloads(name, found),
             )
-        found.unfollowed.append(f"the {kind} {name[:80]}, which is not here")
+        found.unfollowed.append(f"the {kind} {name[:80]}, which is not here{_how_to_get(name, found)}")
         return "Lanczos" if flag == "hires-upscaler" else None
+
+    def _downloads(self, model: str, found: Translation) -> str:
+        """The commands that fetch a missing model and the other missing files that it is used with, one on a line."""
+        wanted = dict.fromkeys(found.modules, "text encoder")
+        wanted |= {lora.path: "LoRA" for lora in found.given.get("lora", ())}
+        wanted |= {found.given["vae"]: "VAE"} if found.given.get("vae") else {}
+        missing = [name for name, kind in wanted.items() if found.pull_command(name) and not self.find(name, kind)]
+        commands = "".join(f"\n  {found.pull_command(name)}" for name in (model, *missing))
+        return f", or download it:{commands}" if found.pull_command(model) else ""
 
     def _add_module(self, name: str, found: Translation) -> None:
         path = self.find(name, "VAE", "text encoder")
@@ -139,7 +149,7 @@ class FileSearch:
         stem = PureWindowsPath(name).stem
         is_given = any(stem in value for value in self._changes.values() if isinstance(value, str))
         if not is_given:
-            found.unfollowed.append(f"the VAE or text encoder {name[:80]}")
+            found.unfollowed.append(f"the VAE or text encoder {name[:80]}{_how_to_get(name, found)}")
 
     def _find_loras(self, found: Translation) -> None:
         loras = []
@@ -147,7 +157,7 @@ class FileSearch:
             if path := self.find(lora.path, "LoRA"):
                 loras.append(replace(lora, path=path))
             else:
-                found.unfollowed.append(f"the LoRA {lora.path[:80]}")
+                found.unfollowed.append(f"the LoRA {lora.path[:80]}{_how_to_get(lora.path, found)}")
         found.given["lora"] = loras
 
     def _check_embeddings(self, found: Translation) -> None:
@@ -156,6 +166,10 @@ class FileSearch:
         for name in found.embeddings:
             if name.lower() not in here:
                 found.unfollowed.append(f"the textual inversion {name[:80]}")
+
+
+def _how_to_get(name: str, found: Translation) -> str:
+    return f" ({command})" if (command := found.pull_command(name)) else ""
 
 
 def _module_flag(path: str) -> str | None:

@@ -356,7 +356,10 @@ def _translated(texts: Mapping[str, str], name: str, changes: Mapping[str, Any])
     if stated.settings.keys() & {"Steps", "Seed"} and not prefers_workflow:
         return parameters.translate(stated, changes)
     if workflow := texts.get("prompt") or texts.get("workflow"):
-        return comfyui.translate(_nodes_of(workflow, name), changes)
+        editors = {}
+        with suppress(PictureError):  # it only adds the files' addresses
+            editors = _nodes_of(texts.get("workflow", "{}"), name)
+        return comfyui.translate(_nodes_of(workflow, name), changes, editors)
     if stated.settings and not text.lstrip().startswith('{"'):
         return parameters.translate(stated, changes)
     everything = " ".join((*texts, *texts.values()))

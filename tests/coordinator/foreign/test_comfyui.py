@@ -87,7 +87,7 @@ def test_a_workflow_file_and_a_webp(read, tmp_path):
     for name in ("a.webp", "a.json"):
         assert options_from_picture(tmp_path / name, {"models-dir": tmp_path}) == expected
     (tmp_path / "a.json").write_text('{"nodes": [{"type": "KSampler", "inputs": []}], "links": []}')
-    with pytest.raises(SdnetError, match=r"Export \(API\)"):
+    with pytest.raises(SdnetError, match="workflow is damaged"):
         options_from_picture(tmp_path / "a.json")
 
 
@@ -156,7 +156,7 @@ def test_the_custom_sampler_of_newer_models(read, caplog):
 # ComfyUI's own nodes that sdnet does not follow, by the input that they stand before, and the one that they pass on.
 OTHERS = {
     ("3", "model", "model"): "FreeU_V2 ModelSamplingDiscrete RescaleCFG PerturbedAttentionGuidance HypernetworkLoader "
-    "TomePatchModel ModelSamplingFlux PatchModelAddDownscale DifferentialDiffusion",
+    "TomePatchModel PatchModelAddDownscale DifferentialDiffusion",
     ("3", "positive", "conditioning"): "ControlNetApply ConditioningSetArea ConditioningSetMask "
     "ConditioningSetTimestepRange FluxGuidance unCLIPConditioning StyleModelApply ConditioningZeroOut",
     ("3", "positive", "conditioning_1"): "ConditioningCombine",
