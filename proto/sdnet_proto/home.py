@@ -26,6 +26,7 @@ ENTRIES = frozenset(
         "inputs",
         "key",
         "leases",
+        "models",
         "opencl-driver",
         "probes",
         "programs",
@@ -90,7 +91,7 @@ def _close_to_others(folder: Path) -> None:
     if is_sdnets_alone and _make_private(folder.resolve()):
         return
     # Others may need this folder, or it is not ours to change, as with a volume in Kubernetes.
-    for name in filter(_is_entry, names):
+    for name in filter(_is_entry, set(names) - {"models"}):  # other programs may read the same models
         _make_private(folder / name)
 
 

@@ -86,7 +86,7 @@ class PinnedFiles:
             return same(_AskedFile(flag, name, scope), self._find_file(folders, flag, name)) or name
 
         resolved = map_files(options, FieldKind.MODEL_FILE, same_as_named)
-        if options.models_dir and options.mode != UPSCALE:
+        if options.mode != UPSCALE:
             model = replace(folders, **{name: getattr(resolved, name) for name in _SINGLE_FILES})
             for field, found in self._find_companions(model).items():
                 owner = str(options.ip_adapter) if field == "clip_vision" else options.main_file

@@ -1,4 +1,4 @@
-"""Turns the bare names in `Options` into the files that they mean under `--models-dir` and `--upscalers-dir`."""
+"""Turns the bare names in `Options` into the files that they mean in the models folders and `--upscalers-dir`."""
 
 from __future__ import annotations
 
@@ -11,9 +11,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sdnet.files import hub
+from sdnet.files.containers import SUFFIXES
 from sdnet.files.sources import DEMO
 from sdnet.lookup import fingerprints
+from sdnet.lookup.catalogue import NotPulled
 from sdnet.lookup.models_folder import ModelsFolder
+from sdnet.lookup.pulls import pull_named
 from sdnet.options import (
     DEFAULT_MODEL,
     FIELDS,
@@ -117,30 +121,37 @@ def find_upscaler(name: FileName, folder: FileName | None) -> FileName:
 
 def find_file(options: Options, flag: str, name: str) -> str:
     """Look for a name in the folders that `options` give. A name that is already the path of a file stays as it is."""
-    if is_built_in(name) or name == DEFAULT_MODEL or os.path.exists(name) or os.path.isabs(name):
+    if is_built_in(name) or os.path.isabs(name) or _holds_weights(name):
         return name
     kind = KIND_OF_FLAG[flag_of(flag)]
+    if name == DEFAULT_MODEL:
+        pull = pull_named(name, kind) if is_read(options, flag) else None
+        return pull.main.path if pull else name
     if kind == "upscaler" and (found := find_upscaler(name, options.upscalers_dir)) != name:
         return os.fspath(found)
-    if options.models_dir is None:
-        return name
     try:
         return _folder_with_upscalers(options).find(kind, name)
     except SdnetError as error:
-        if _HUB_ID.fullmatch(name):
-            return name
+        is_for_loader = options.models_dir is None or _HUB_ID.fullmatch(name) or os.path.exists(name)
+        if is_for_loader and not isinstance(error, NotPulled):
+            return name  # loading downloads it, or says what is wrong with it
         field = flag.replace("-", "_")
         at_fault = field if field in FIELDS else "prompt"
         raise error_from(SdnetError, error.problem, field=at_fault) from None
 
 
+def _holds_weights(name: str) -> bool:
+    """A folder of pictures may well have the name of the model that drew them."""
+    if not os.path.isdir(name):
+        return os.path.exists(name)
+    return any(file.endswith(SUFFIXES) for file in hub.files_in(Path(name)))
+
+
 def with_files_found(options: Options, complete: bool = True) -> Options:
     """Replace each bare name by its file. `complete` also adds the encoders and the VAE that the options lack."""
-    if options.models_dir is None and options.upscalers_dir is None:
-        return options
     folder = _folder_with_upscalers(options)
     found = with_files(options, lambda flag, name: find_file(options, flag, name))
-    if complete and folder.root and options.mode != UPSCALE:
+    if complete and options.mode != UPSCALE:
         return _with_companions(found, folder)
     return found
 

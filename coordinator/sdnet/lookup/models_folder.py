@@ -1,4 +1,4 @@
-"""Lists the files under `--models-dir` by kind and name.
+"""Lists the files under `--models-dir` and SDNET_HOME/models by kind and name.
 
 A name is only ever looked up in a listing and never used as a path, so a client cannot reach any other file.
 """
@@ -12,7 +12,9 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
 from sdnet.families import loading
+from sdnet.lookup.catalogue import refuse_unpulled
 from sdnet.lookup.fingerprints import file_version
+from sdnet.lookup.pulls import home_models, pull_named, pull_of_file, pulls
 from sdnet.options import FIELDS, UPSCALERS, FieldKind, Options, field_names
 from sdnet.options.values import shown
 from sdnet.text.files import SUFFIXES, named_files
@@ -33,6 +35,19 @@ _FOLDERS = {
     "wildcards": ("wildcards",),
 }
 FILE_KINDS = tuple(kind for kind in _FOLDERS if kind != "wildcards")
+# The subfolder that ComfyUI gives each kind. A model's depends on whether it is a checkpoint, a denoiser or a folder.
+_COMFYUI_FOLDERS = {
+    "text encoder": "text_encoders",
+    "VAE": "vae",
+    "TAESD": "vae_approx",
+    "ControlNet": "controlnet",
+    "LoRA": "loras",
+    "embedding": "embeddings",
+    "upscaler": "upscale_models",
+    "IP-Adapter": "ipadapter",
+    "image encoder": "clip_vision",
+}
+PIPELINE_INDEXES = ("model_index.json", "modular_model_index.json")
 # For each kind that has one, the option that names a folder of such files.
 FOLDER_OPTIONS = {FIELDS[name].file_kind: name for name in field_names(FieldKind.FOLDER) if FIELDS[name].file_kind}
 # The options of `sdnet serve` whose single file joins the listing of its kind. The model's own are passed separately.
@@ -41,6 +56,7 @@ _FILE_OPTIONS = [
 ]
 # What A1111 calls the files that Real-ESRGAN's authors published.
 UPSCALER_TITLES = {
+    "realesrgan": "R-ESRGAN 4x+",  # the catalogue's name for the next
     "realesrgan_x4plus": "R-ESRGAN 4x+",
     "realesrgan_x4plus_anime_6b": "R-ESRGAN 4x+ Anime6B",
     "realesrgan_x2plus": "R-ESRGAN 2x+",
@@ -57,7 +73,10 @@ _BUILT_IN = {"demo": "demo"}
 
 
 class ModelsFolder:
-    """A models folder as A1111 or ComfyUI lays it out. It is read at each call, so a new file can be used at once."""
+    """A models folder as A1111 or ComfyUI lays it out, and after it SDNET_HOME/models.
+
+    They are read at each call, so a new file can be used at once.
+    """
 
     def __init__(
         self, root: Path | None, model: str | None = None, vae: str | None = None, flags: Options | None = None
@@ -75,23 +94,41 @@ class ModelsFolder:
 
     @property
     def root(self) -> Path | None:
+        """The folder that was given, if one was."""
         return self._root
+
+    def _roots(self) -> list[Path]:
+        return [root for root in dict.fromkeys([self._root, home_models()]) if root and root.is_dir()]
+
+    def destination(self, kind: str, model_folder: str = "checkpoints") -> Path:
+        """The folder for a new file. `model_folder` is ComfyUI's for this sort of model."""
+        root = self._root or home_models()
+        wanted = _COMFYUI_FOLDERS.get(kind, model_folder)
+        present = _usual(root, kind)
+        if kind == "model" and not present and any("/" in name for name in _loose_models(root)):
+            return root  # a first folder for checkpoints would hide the models in the other subfolders
+        for name in (wanted, *(["stable-diffusion"] if kind == "model" else _FOLDERS[kind])):
+            if found := next((path for path in present if path.name.lower() == name), None):
+                return found
+        return root / wanted
 
     def folder(self, kind: str) -> Path | None:
         return next(iter(self.folders(kind)), None)
 
     def folders(self, kind: str) -> list[Path]:
         """A folder that an option gives replaces the usual ones. For upscalers it is added to them."""
-        usual = _usual(self._root, kind) if self._root else []
-        if self._root and kind == "embedding":  # A1111 keeps them beside its models folder
-            usual += filter(Path.is_dir, [self._root.parent / "embeddings"])
+        usual = []
+        for root in self._roots():
+            usual += _usual(root, kind)
+            if root == self._root and kind == "embedding":  # A1111 keeps them beside its models folder
+                usual += filter(Path.is_dir, [root.parent / "embeddings"])
         if not (given := self._given_folders.get(kind)):
             return usual
         return [Path(given).absolute(), *usual] if kind == "upscaler" else [Path(given).absolute()]
 
     def listing(self, kind: str) -> dict[str, str]:
         """Map each name that clients see to the value that `Options` takes."""
-        found = self._of_kind(kind)
+        found = _with_pulled_names(self._of_kind(kind), kind)
         for given in filter(None, self._given.get(kind, ())):
             is_bare_name = kind == "upscaler" and not os.path.exists(given)  # it means a file in --upscalers-dir
             is_listed = {given, os.path.abspath(given)} & set(found.values())
@@ -103,6 +140,8 @@ class ModelsFolder:
 
     def _of_kind(self, kind: str) -> dict[str, str]:
         """The files in the kind's folders, corrected for the kinds that people keep in each other's folders."""
+        if kind == "model":
+            return self._models()
         found = self._inside(kind)
         if kind == "ControlNet":
             return {name: path for name, path in found.items() if not is_adapter(name)}
@@ -111,13 +150,16 @@ class ModelsFolder:
             return {name: path for name, path in found.items() if not _ENCODER.search(name)}
         if kind == "image encoder":
             return found | {name: path for name, path in self._inside("IP-Adapter").items() if _ENCODER.search(name)}
-        if kind == "model" and self._root:
-            # If there is a folder for checkpoints, the unknown subfolders hold other things than models.
-            has_own_folder = bool(self.folders(kind))
-            known_folders = {name for names in _FOLDERS.values() for name in names}
-            for name, path in _entries(self._root).items():
-                if name.partition("/")[0].lower() not in known_folders and not (has_own_folder and "/" in name):
-                    found.setdefault(name, path)
+        return found
+
+    def _models(self) -> dict[str, str]:
+        found: dict[str, str] = {}
+        for root in self._roots():
+            own: dict[str, str] = {}
+            for folder in _usual(root, "model"):
+                own = _entries(folder) | own
+            for name, path in (*own.items(), *_loose_models(root).items()):
+                found.setdefault(name, path)
         return found
 
     def name_of(self, kind: str, value: str) -> str:
@@ -135,6 +177,11 @@ class ModelsFolder:
         for known, path in listing.items():
             if _without_suffix(wanted).casefold() in (known.casefold(), known.rpartition("/")[2].casefold()):
                 return path
+        for path in listing.values():  # a pulled file is listed under the name that was pulled
+            if _without_suffix(wanted).casefold() == _without_suffix(Path(path).name).casefold():
+                return path
+        if pull := pull_named(name, kind):
+            return pull.main.path
         if kind == "upscaler":
             titled = {upscaler_title(known).casefold(): path for known, path in listing.items()}
             titled |= {method.casefold(): method for method in UPSCALERS}
@@ -143,13 +190,17 @@ class ModelsFolder:
         offered = ", ".join(list(listing)[:20]) or "none"
         # The name is at fault and not the folder, so the field is the first option that takes this kind of file.
         field = next((each for each in field_names(FieldKind.MODEL_FILE) if FIELDS[each].file_kind == kind), "prompt")
+        refuse_unpulled(kind, name, field)
         raise SdnetError(
             f"there is no {kind} {shown(name)} in ", Flag("models_dir"), f"; it has {offered}", field=field
         )
 
     def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
         """Find the text encoder and the VAE for a lone denoiser, by field name. The `preferred` files come first."""
-        files = [model, *preferred, *(path for kind in MODULES for path in self.listing(kind).values())]
+        pull = pull_of_file(model)
+        pulled = [file.path for file in pull.companions.values() if os.path.exists(file.path)] if pull else []
+        # The files that were chosen for this denoiser come before the others, which may not fit the devices.
+        files = [model, *preferred, *pulled, *(path for kind in MODULES for path in self.listing(kind).values())]
         return _companions(tuple(files), tuple(map(file_version, files)))
 
     def image_encoder_for(self, adapter: str) -> str | None:
@@ -183,6 +234,29 @@ def _usual(root: Path, kind: str) -> list[Path]:
     return [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
 
 
+def _loose_models(root: Path) -> dict[str, str]:
+    """The models outside the known subfolders. Beside a folder for checkpoints, other subfolders hold other things."""
+    has_own_folder = bool(_usual(root, "model"))
+    known_folders = {name for names in _FOLDERS.values() for name in names}
+    return {
+        name: path
+        for name, path in _entries(root).items()
+        if name.partition("/")[0].lower() not in known_folders and not (has_own_folder and "/" in name)
+    }
+
+
+def _with_pulled_names(files: dict[str, str], kind: str) -> dict[str, str]:
+    """List what was pulled under the name that was pulled, unless one of the user's files has that name."""
+    pulled: dict[str, str] = {}
+    taken = {name.rpartition("/")[2].casefold() for name in files}
+    for pull in pulls():
+        if pull.kind == kind and pull.name.casefold() not in taken:
+            pulled[pull.name] = pull.main.path
+            if not pull.main.is_own:
+                files = {name: path for name, path in files.items() if path != pull.main.path}
+    return pulled | files
+
+
 def is_adapter(name: str) -> bool:
     return bool(_ADAPTER.search(name))
 
@@ -210,7 +284,7 @@ def _entries(folder: Path) -> dict[str, str]:
     """The model files under a folder, by name. A diffusers folder is listed in place of the files inside it."""
     entries = {}
     for name, path in named_files(folder).items():
-        if (path.parent.parent / "model_index.json").exists() and path.parent != folder:
+        if path.parent != folder and _is_pipeline(path.parent.parent):
             path = path.parent.parent
         elif path.name.startswith("diffusion_pytorch_model") and (path.parent / "config.json").exists():
             path = path.parent
@@ -218,6 +292,10 @@ def _entries(folder: Path) -> dict[str, str]:
             name = path.relative_to(folder).as_posix() if path != folder else folder.name
         entries[name] = str(path)
     return dict(sorted(entries.items(), key=lambda entry: entry[0].casefold()))
+
+
+def _is_pipeline(folder: Path) -> bool:
+    return any((folder / index).exists() for index in PIPELINE_INDEXES)
 
 
 def _without_suffix(name: str) -> str:

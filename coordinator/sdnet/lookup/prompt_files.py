@@ -7,7 +7,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from sdnet import text
+from sdnet.lookup.catalogue import refuse_unpulled
 from sdnet.lookup.files import folder_of
+from sdnet.lookup.pulls import pull_named
 from sdnet.options import EMBEDDING, LORA_TAG, PROMPT_OPTIONS, Options
 from sdnet.text import PromptError, named_files
 
@@ -23,6 +25,16 @@ def lora_for_tag(options: Options, name: str) -> Path:
     """The file that <lora:name> means."""
     if path := pinned(options, LORA_TAG).get(name):
         return path
+    try:
+        return _lora_in_folders(options, name)
+    except PromptError:
+        if pull := pull_named(name, "LoRA"):
+            return Path(pull.main.path)
+        refuse_unpulled("LoRA", name, "prompt")
+        raise
+
+
+def _lora_in_folders(options: Options, name: str) -> Path:
     folders = [options.lora_model_dir] if options.lora_model_dir else folder_of(options).folders("LoRA")
     if options.models_dir and not folders:
         raise PromptError(
@@ -36,7 +48,7 @@ def embedding_name(path: Path) -> str:
 
 
 def embeddings_on_offer(options: Options) -> dict[str, Path]:
-    """The textual inversions that a prompt can use, by name. They are in `--embd-dir`, or else in `--models-dir`."""
+    """The textual inversions that a prompt can use, by name. They are in `--embd-dir`, or else in a models folder."""
     found: dict[str, Path] = {}
     folders = [options.embd_dir] if options.embd_dir else folder_of(options).folders("embedding")
     for folder in folders:

@@ -15,6 +15,7 @@ from sdnet.families import Model
 from sdnet.families.interface import LoraUse
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.sources import telling_names
+from sdnet.lookup.pulls import published_name
 from sdnet.options import Control, Options
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
@@ -71,8 +72,8 @@ def first_recipe(options: Options, model: Model, loras: Sequence[LoraUse]) -> Re
 
 
 def _guess(options: Options, model: Model, loras: Sequence[LoraUse]) -> Guess | None:
-    own = telling_names(options.main_file)
-    of_loras = [name for lora in loras if lora.strength > 0 for name in telling_names(lora.name)]
+    own = telling_names(published_name(options.main_file))
+    of_loras = [name for lora in loras if lora.strength > 0 for name in telling_names(published_name(lora.name))]
     return model.guess_preset([ParsedName(name) for name in own], [ParsedName(name) for name in of_loras])
 
 

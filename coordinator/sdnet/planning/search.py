@@ -47,6 +47,7 @@ class Plan:
     seconds: float | None = None  # It is None if nothing was measured, or if the placement may not fit.
     stages: Mapping[str, float] = field(default_factory=dict)  # waiting, text, encode, sampling and decode
     memory: Mapping[str, int] = field(default_factory=dict)  # the peak by worker
+    streamed: frozenset[str] = frozenset()  # the modules whose weights do not all stay in their workers' memory
 
 
 @dataclass(frozen=True)
@@ -376,6 +377,7 @@ class _PlacementSearch:
         rivals.pop(method_of(placement[denoiser]), None)
         others = [self._descend(lead) for lead in rivals.values()] if any(map(method_of, leads)) else []
         reasons = tuple(explain(self._forecast, placement, set(self._pins), others))
+        streamed = frozenset(module for (_, module), fit in forecast.fits.items() if not fit.is_resident)
         if forecast.seconds >= UNFIT_SECONDS:
-            return Plan(placement, reasons, memory=memory)
-        return Plan(placement, reasons, forecast.seconds, forecast.stages, memory)
+            return Plan(placement, reasons, memory=memory, streamed=streamed)
+        return Plan(placement, reasons, forecast.seconds, forecast.stages, memory, streamed)

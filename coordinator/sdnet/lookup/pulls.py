@@ -1,0 +1,114 @@
+"""SDNET_HOME/models, and the list in it of which files each pulled name stands for."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from sdnet.files.integrity import read_record
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.home import home
+from sdnet_proto.storage import locked, write_atomically
+
+VERSION = 1
+
+
+class PulledFile(NamedTuple):
+    path: str  # of a file or a diffusers folder
+    published: str = ""  # the name that its makers gave it
+    sha256: str = ""
+    is_own: bool = False  # the user had it already
+
+
+class Pull(NamedTuple):
+    name: str
+    kind: str  # as `ModelsFolder` names it
+    address: str  # the hub id that means the same files, if there is one
+    quant: str
+    main: PulledFile
+    companions: dict[str, PulledFile]  # by the option that takes each
+
+
+def home_models() -> Path:
+    """It is the user's data and no cache, and it may not exist yet."""
+    return home().absolute() / "models"
+
+
+def _list_file() -> Path:
+    return home_models() / "pulled.json"
+
+
+def pulls() -> list[Pull]:
+    """The pulls whose main file is still there, the latest first."""
+    return [pull for pull in _stored_pulls() if os.path.exists(pull.main.path)]
+
+
+def _stored_pulls() -> Iterator[Pull]:
+    """A damaged list counts as empty, since pulling again finds the files and downloads nothing."""
+    match read_record(_list_file()):
+        case {"version": version, "pulls": list(stored)} if version == VERSION:
+            yield from filter(None, map(_read_pull, stored))
+
+
+def _read_pull(stored: object) -> Pull | None:
+    match stored:
+        case {"name": str(name), "kind": str(kind), "address": str(address), "quant": str(quant), "files": dict(files)}:
+            read = {field: file for field, each in files.items() if (file := _read_file(each))}
+            if main := read.pop("main", None):
+                return Pull(name, kind, address, quant, main, read)
+    return None
+
+
+def _read_file(stored: object) -> PulledFile | None:
+    match stored:
+        case {"path": str(path), "published": str(published), "sha256": str(sha256), "is_own": bool(is_own)}:
+            return PulledFile(str(home_models() / path), published, sha256, is_own)
+    return None
+
+
+def pull_named(name: str, kind: str = "") -> Pull | None:
+    """`name` may be the hub id that was pulled."""
+    of_kind = (pull for pull in pulls() if kind in ("", pull.kind))
+    return next((pull for pull in of_kind if name and name.casefold() in _names(pull)), None)
+
+
+def _names(pull: Pull) -> tuple[str, str]:
+    return pull.name.casefold(), pull.address.casefold()
+
+
+def pull_of_file(path: str | os.PathLike[str]) -> Pull | None:
+    return next((pull for pull in pulls() if pull.main.path == os.path.abspath(path)), None)
+
+
+def published_name(path: str | os.PathLike[str]) -> str | os.PathLike[str]:
+    """The name to guess a preset from. A pull may have found its file under a name that says nothing, or misleads."""
+    pull = pull_of_file(path)
+    return pull.main.published if pull and pull.main.is_own and pull.main.published else path
+
+
+def check_writable() -> None:
+    match read_record(_list_file()):
+        case {"version": int(version)} if version > VERSION:
+            raise SdnetError(f"{_list_file()} was written by a newer sdnet", remedy="upgrade this one")
+
+
+def remember(pull: Pull) -> None:
+    with locked(home_models() / ".pulled.lock"):
+        check_writable()
+        others = [each for each in _stored_pulls() if (each.name, each.kind) != (pull.name, pull.kind)]
+        stored = {"version": VERSION, "pulls": [_stored(each) for each in (pull, *others)]}
+        write_atomically(_list_file(), json.dumps(stored, indent=1).encode())
+
+
+def _stored(pull: Pull) -> dict[str, Any]:
+    """Paths inside the folder are relative, so that SDNET_HOME can be moved."""
+    files = {}
+    for field, file in {"main": pull.main, **pull.companions}.items():
+        path = Path(file.path)
+        if path.is_relative_to(home_models()):
+            path = path.relative_to(home_models())
+        files[field] = file._replace(path=str(path))._asdict()
+    return {"name": pull.name, "kind": pull.kind, "address": pull.address, "quant": pull.quant, "files": files}
