@@ -18,6 +18,7 @@ from typing import Any, BinaryIO
 from sdnet.files.checkpoint import read_legacy_checkpoint, read_zip_checkpoint
 from sdnet.files.errors import ModelError, damaged, quoted, truncated, unreadable
 from sdnet.files.scaled import with_scales
+from sdnet.files.stand_ins import open_bytes
 from sdnet.files.tensors import (
     MAX_DIMENSIONS,
     MAX_HEADER_BYTES,
@@ -64,8 +65,9 @@ def open_tensors(path: Path) -> TensorFile:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelError(f"{path} is not a regular file, so it cannot be a model")
-        with open(path, "rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        with open_bytes(path) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             start = file.read(256)
             file.seek(0)
             if start.startswith(b"GGUF"):

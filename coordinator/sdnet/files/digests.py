@@ -33,6 +33,7 @@ from sdnet.files.integrity import (
     stamp_of,
     write_record,
 )
+from sdnet.files.stand_ins import RemoteBytes, remote_behind
 from sdnet.files.tensors import StoredTensor, hadamard
 from sdnet_proto.quants import BLOCK_TYPES
 from sdnet_proto.sizes import MIB
@@ -54,7 +55,7 @@ def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
         if not 0 < tensor.size <= MAX_ELEMENTS or len(tensor.shape) > 4:
             raise ModelError(f"{tensor.path} has a weight of shape {tensor.shape}, which no network of sdnet takes")
         by_file.setdefault(tensor.path, {})[_recipe(tensor)] = tensor
-    records = {path: _FileDigests(path) for path in by_file}
+    records = {path: _digests_of(path) for path in by_file}
     for path, wanted in by_file.items():
         blocks = (tensor for tensor in wanted.values() if tensor.encoding.block_values > 1)
         if rare := [tensor.encoding.name for tensor in blocks if not (tensor.mappable or tensor.target)]:
@@ -75,6 +76,12 @@ def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
     return weights
 
 
+def note_digests(path: Path, digests: Mapping[tuple[int, int], str]) -> None:
+    """Remember the hashes of a new file's tensors, each by its offset and its length."""
+    if digests and path.stat().st_size >= WORTH_REMEMBERING:
+        _FileDigests(path).save({_span_recipe(*span): digest for span, digest in digests.items()})
+
+
 @cache
 def _rotation(size: int) -> Weight:
     return from_array(hadamard(size).astype(np.float16))
@@ -90,9 +97,13 @@ def _source(tensor: StoredTensor) -> StoredTensor:
 def _recipe(tensor: StoredTensor) -> str:
     """Return a key for everything that decides a tensor's bytes, within one version of a file."""
     if tensor.mappable:
-        return f"{tensor.offset}+{tensor.length}"
+        return _span_recipe(tensor.offset, tensor.length)
     recipe = repr((tensor.offset, tensor.encoding.name, tensor.shape, tensor.strides, tensor.member))
     return f"{recipe} {tensor.target}" if tensor.target in BLOCK_TYPES else recipe
+
+
+def _span_recipe(offset: int, length: int) -> str:
+    return f"{offset}+{length}"
 
 
 def _converted(tensor: StoredTensor) -> Iterator[bytes]:
@@ -115,6 +126,26 @@ def _converted(tensor: StoredTensor) -> Iterator[bytes]:
             ).tobytes()
         else:
             yield values.data.tobytes()
+
+
+def _digests_of(path: Path) -> _FileDigests | _StandInDigests:
+    remote = remote_behind(path)
+    return _StandInDigests(path, remote) if remote else _FileDigests(path)
+
+
+class _StandInDigests:
+    """Gives a remote file's weights their true types and sizes, but no bytes, and names that no worker holds."""
+
+    def __init__(self, path: Path, remote: RemoteBytes) -> None:
+        self._path = path
+        self._identity = remote.file.sha256 or str(path)
+
+    def weight(self, tensor: StoredTensor) -> Weight:
+        name = hashlib.sha256(f"a stand-in for {self._identity} {_recipe(tensor)}".encode()).hexdigest()
+        return stored(name, tensor.stored_type, tensor.shape)
+
+    def complete(self, wanted: Mapping[str, StoredTensor]) -> None:
+        relies_on(self._path)
 
 
 class _FileDigests:
@@ -148,6 +179,10 @@ class _FileDigests:
                     stack.enter_context(locked(self._file.with_suffix(".lock")))
                 if lacking := self._lacking(wanted):  # another process may have done the work meanwhile
                     self._add(lacking)
+
+    def save(self, digests: dict[str, str]) -> None:
+        record = {"version": VERSION, "path": str(self._path), "stamp": self._stamp, "digests": digests}
+        write_record(self._file, record | {"checksum": _checksum(digests), "converted": self._checked})
 
     def _read_stamp(self) -> Stamp:
         try:
@@ -195,8 +230,7 @@ class _FileDigests:
                 report_reading(task, done, total)
         finally:  # an interrupted run keeps what it has done
             pool.shutdown(cancel_futures=True)
-            record = {"version": VERSION, "path": str(self._path), "stamp": self._stamp, "digests": self._digests}
-            write_record(self._file, record | {"checksum": _checksum(self._digests), "converted": self._checked})
+            self.save(self._digests)
         if self._read_stamp()[:2] != self._stamp[:2]:
             raise ModelError(f"{self._path} changed while it was being read", remedy="try again when it is complete")
         self._drop_unlisted()

@@ -30,6 +30,10 @@ def downloads_folder() -> Path:
     return home().absolute() / "hub" / f"v{VERSION}"
 
 
+def download_folder_of(repository: str) -> Path:
+    return downloads_folder() / repository.replace("/", "--")
+
+
 def converted_folder() -> Path:
     return home().absolute() / "converted" / f"v{VERSION}"
 

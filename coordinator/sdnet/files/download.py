@@ -1,159 +1,263 @@
-"""Downloads from the hub over HTTP. A download resumes where it stopped, and is checked against its hash."""
+"""Downloads one file. A download resumes where it stopped, and is checked against its hash.
+
+The bytes collect in a hidden file beside the target. A note beside that says which version of the remote file they
+are from, so that two versions are never joined.
+"""
 
 from __future__ import annotations
 
+import errno
 import json
-import re
+import os
+import shutil
 import time
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
-from typing import NamedTuple, Self
-from urllib.parse import urlsplit
+from typing import BinaryIO, NamedTuple
 
-import requests
-
-from sdnet.context import report_reading
+from sdnet.context import active_context, report_reading
+from sdnet.files import web
+from sdnet.files.digests import note_digests
+from sdnet.files.disk_cache import download_folder_of
 from sdnet.files.errors import ModelError
-from sdnet.files.integrity import sha256_of
-from sdnet.files.tensors import MAX_HEADER_BYTES
+from sdnet.files.hosts import HUGGING_FACE, host_name
+from sdnet.files.integrity import note_download, read_record, remembered_sha256
+from sdnet.files.listings import RemoteFile
+from sdnet.files.trailing_hash import TrailingHash
+from sdnet_proto.sizes import format_size
+from sdnet_proto.storage import locked, write_atomically
 
-CONNECT_SECONDS = 3.1  # for each of the host's addresses; just over TCP's second retry
-LISTING_SECONDS = 10
-STALL_SECONDS = 60
-PAUSES = (0.5, 2.0, 5.0)  # between attempts that brought nothing
-CHUNK_BYTES = 1 << 16
-
-
-class ExpectedFile(NamedTuple):
-    size: int | None
-    sha256: str  # empty for small files
+VERSION = 1  # of the note
+REPORT_SECONDS = 0.1
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
 
-class _TransientError(Exception):
-    """A failure that is worth another attempt."""
+def download(file: RemoteFile, target: Path, *, replace: bool = False) -> None:
+    """Make `target` a checked copy of `file`, reporting progress on the active context, or raise ModelError.
 
-
-class HubClient:
-    def __init__(self, repository: str, token: str) -> None:
-        self._repository = repository
-        self._session = requests.Session()
-        self._session.headers["User-Agent"] = "sdnet"
-        if token:  # requests drops it when a redirect leaves the host
-            self._session.headers["Authorization"] = f"Bearer {token}"
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self._session.close()
-
-    def json(self, url: str) -> object:
-        """Return None if the answer is not JSON. There is one attempt, so that a machine with no network fails fast."""
-        body = bytearray()
-        try:
-            with self._get(url, {}, LISTING_SECONDS) as response:
-                for chunk in response.iter_content(CHUNK_BYTES):
-                    if len(body) + len(chunk) > MAX_HEADER_BYTES:
-                        return None
-                    body += chunk
-        except (requests.RequestException, _TransientError) as problem:
-            raise ModelError(f"cannot fetch {self._repository} from {_host(url)}: {_cause(problem)}") from None
-        try:
-            return json.loads(body)
-        except (ValueError, RecursionError):
-            return None
-
-    def download(self, url: str, name: str, partial: Path, expected: ExpectedFile) -> str:
-        """Complete `partial`, which may hold the start of the file from an earlier run, and return its SHA-256."""
-        partial.parent.mkdir(parents=True, exist_ok=True)
-        partial.touch()
-        pauses = iter(PAUSES)
-        furthest = partial.stat().st_size
-        while expected.size is None or partial.stat().st_size < expected.size:
-            try:
-                expected = self._continue(url, partial, expected, f"downloading {name}")
-                break
-            except (requests.RequestException, _TransientError) as problem:
-                if partial.stat().st_size > furthest:
-                    pauses = iter(PAUSES)
-                    furthest = partial.stat().st_size
-                elif (pause := next(pauses, None)) is not None:
-                    time.sleep(pause)
-                else:
-                    raise ModelError(
-                        f"the download of {name} from {self._repository} broke off: {_cause(problem)}",
-                        remedy="try again to resume it",
-                        usage="run the command again to resume it",
-                    ) from None
-        sha256 = sha256_of(partial)
-        if expected.sha256 not in ("", sha256) or expected.size not in (None, partial.stat().st_size):
-            partial.unlink()
-            cause = f"{name} from {self._repository} arrived damaged"
-            raise ModelError(cause, remedy="try again", usage="run the command again")
-        return sha256
-
-    def _continue(self, url: str, partial: Path, expected: ExpectedFile, task: str) -> ExpectedFile:
-        # Asking for the last byte again keeps the range valid when the file is in fact complete.
-        done = max(0, partial.stat().st_size - 1)
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={done}-"} if done else {})
-        with self._get(url, headers, STALL_SECONDS) as response, open(partial, "r+b") as file:
-            if not response.headers.get("Content-Range", "").startswith(f"bytes {done}-"):
-                done = 0  # the server sends it all
-            expected = _completed(expected, response, done)
-            file.truncate(file.seek(done))
-            for chunk in response.iter_content(CHUNK_BYTES):
-                done += file.write(chunk)
-                if expected.size is not None and done > expected.size:
-                    break
-                if expected.size is not None and expected.size > CHUNK_BYTES:
-                    report_reading(task, done, expected.size)
-        if done < (expected.size or 0):
-            raise _TransientError("the connection closed early")
-        return expected
-
-    def _get(self, url: str, headers: dict[str, str], patience: float) -> requests.Response:
-        response = self._session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, patience))
-        if (status := response.status_code) in (200, 206):
-            return response
-        response.close()
-        if status in (408, 429) or status >= 500:
-            raise _TransientError(f"the server answered {status}")
-        if status in (401, 403):
-            raise ModelError(
-                f"{_host(url)} refuses {self._repository} ({status}): there is no such model, or it is private or "
-                "gated and needs a token in HF_TOKEN"
-            )
-        raise ModelError(
-            f"{_host(url)} does not have {self._repository} ({status})", remedy="check the name, or the folder's path"
-        )
-
-
-def _completed(expected: ExpectedFile, response: requests.Response, start: int) -> ExpectedFile:
-    """Take the size and the hash from the headers, because mirrors list files without them."""
-    length = "" if "Content-Encoding" in response.headers else response.headers.get("Content-Length", "")
-    size = start + int(length) if re.fullmatch(r"[0-9]{1,18}", length) else None
-    linked = (response.history or [response])[0].headers.get("X-Linked-Etag", "").strip('"')
-    sha256 = linked if re.fullmatch(r"[0-9a-f]{64}", linked) else ""
-    return ExpectedFile(size if expected.size is None else expected.size, expected.sha256 or sha256)
-
-
-def _host(url: str) -> str:
-    """Return the host without any password that the address holds."""
+    A target that holds the file already is left alone. One that holds something else is an error, unless `replace`.
+    """
     try:
-        return urlsplit(url).netloc.rpartition("@")[2] or "HF_ENDPOINT"
-    except ValueError:
-        return "HF_ENDPOINT"
+        with _only_downloader(file, target):
+            if _holds(target, file, replace):
+                return
+            if os.path.exists(target) and not replace:
+                raise ModelError(f"{target} exists, and is not the published {file.name}", remedy="rename or delete it")
+            if not _link_cached_copy(file, target):
+                check_room({target: file})
+                _Transfer(file, target).run()
+    except OSError as problem:
+        if problem.errno in _NO_ROOM:
+            raise _no_room(target.parent, file.name, bytes_left(file, target)) from None
+        raise ModelError(f"cannot save {file.name} in {target.parent}: {problem.strerror}") from None
 
 
-def _cause(problem: Exception) -> str:
-    match problem:
-        case requests.exceptions.SSLError():
-            return "its certificate is not trusted"
-        case requests.Timeout():
-            return "it did not answer in time"
-        case requests.ConnectionError():
-            return "there is no connection"
-        case ValueError():
-            return "that is not an http or https address"
-        case _TransientError():
-            return str(problem)
-    return "the connection was lost"
+def bytes_left(file: RemoteFile, target: Path) -> int:
+    """Return how much of the file has still to come, after what a stopped download or a hub's cache holds."""
+    if any(_size(path) == file.size for path in (target, *_cached_copies(file))):
+        return 0
+    return max(0, (file.size or 0) - _size(_beside(target, "part")))
+
+
+def check_room(files: Mapping[Path, RemoteFile]) -> None:
+    """Raise ModelError unless each disk has room for all the files that go to it. The keys are their targets."""
+    by_disk: dict[int, tuple[Path, list[Path]]] = {}
+    for target in files:
+        folder = _existing(target)
+        by_disk.setdefault(folder.stat().st_dev, (folder, []))[1].append(target)
+    for folder, targets in by_disk.values():
+        needed = sum(bytes_left(files[target], target) for target in targets)
+        if needed > shutil.disk_usage(folder).free:
+            raise _no_room(folder, files[targets[0]].name if len(targets) == 1 else "the download", needed)
+
+
+def cached_copy(file: RemoteFile) -> Path | None:
+    """Return an intact copy of the file from sdnet's cache of hub ids, or from Hugging Face's own cache."""
+    for path in _cached_copies(file):
+        with suppress(OSError):
+            if _size(path) == file.size and remembered_sha256(path) == file.sha256:
+                return path.resolve()
+    return None
+
+
+def _cached_copies(file: RemoteFile) -> list[Path]:
+    repository = HUGGING_FACE.repository_of(file.url)
+    if not (repository and file.sha256):
+        return []
+    snapshots = (download_folder_of(repository) / "snapshots").glob("*")
+    return [HUGGING_FACE.cache_of(repository) / "blobs" / file.sha256, *(folder / file.name for folder in snapshots)]
+
+
+def _link_cached_copy(file: RemoteFile, target: Path) -> bool:
+    if copy := cached_copy(file):
+        partial = _beside(target, "link")
+        partial.unlink(missing_ok=True)
+        for link in ("link", "symlink"):  # a hard link outlives the cache, but Android and other disks have none
+            with suppress(OSError, AttributeError):
+                getattr(os, link)(copy, partial)
+                os.replace(partial, target)
+                note_download(target, file.sha256)
+                _discard_partial(target)
+                return True
+    return False
+
+
+def _holds(target: Path, file: RemoteFile, needs_proof: bool) -> bool:
+    if not target.is_file():
+        return False
+    if file.sha256:
+        return remembered_sha256(target) == file.sha256
+    return not needs_proof and _size(target) == file.size
+
+
+@contextmanager
+def _only_downloader(file: RemoteFile, target: Path) -> Iterator[None]:
+    """Wait for any other download to the same target, showing its progress."""
+    lock = _beside(target, "lock")
+    cancellation = active_context().cancellation
+    size = file.size or 1
+    has_waited = False
+    with ExitStack() as stack:
+        while True:
+            with suppress(TimeoutError):
+                stack.enter_context(locked(lock, wait=False))
+                break
+            has_waited = True
+            report_reading(_task(file), min(_size(_beside(target, "part")), size - 1), size)
+            cancellation.wait(REPORT_SECONDS)
+            cancellation.check()
+        if has_waited and target.exists():
+            report_reading(_task(file), size, size)
+        yield
+        with suppress(OSError):  # whoever still waits for this lock finds the target, and writes nothing
+            lock.unlink()
+
+
+class _FileVersion(NamedTuple):
+    """What a host says of the bytes that it sends."""
+
+    size: int | None = None
+    sha256: str = ""
+    validator: str = ""  # its ETag, or else its date
+
+    def is_same(self, other: _FileVersion) -> bool:
+        if self.sha256 and other.sha256:
+            return self.sha256 == other.sha256
+        return bool(self.validator) and (self.validator, self.size) == (other.validator, other.size)
+
+
+class _Transfer:
+    def __init__(self, file: RemoteFile, target: Path) -> None:
+        self._file = file
+        self._target = target
+        self._partial = _beside(target, "part")
+        self._note = _beside(target, "json")
+        self._version = _FileVersion()
+        match read_record(self._note):
+            case {"version": 1, "size": int() | None as size, "sha256": str(sha256), "validator": str(validator)}:
+                self._version = _FileVersion(size, sha256, validator)
+        self._hash = TrailingHash(self._partial)
+
+    def run(self) -> None:
+        file = self._file
+        with closing(self._hash):
+            try:
+                web.with_retries(self._attempt, lambda: _size(self._partial))
+            except web.TransientError as problem:
+                raise ModelError(
+                    f"the download of {file.name} from {host_name(file.url)} broke off: {problem}",
+                    remedy="try again to resume it",
+                    usage="run the command again to resume it",
+                ) from None
+            sha256, digests = self._hash.finish(f"checking {file.name}")
+        if self._version.sha256 not in ("", sha256) or self._version.size not in (None, _size(self._partial)):
+            _discard_partial(self._target)
+            cause = f"{file.name} from {host_name(file.url)} arrived damaged"
+            raise ModelError(cause, remedy="try again", usage="run the command again")
+        os.replace(self._partial, self._target)
+        self._note.unlink(missing_ok=True)
+        note_download(self._target, sha256)
+        note_digests(self._target, digests)
+
+    def _attempt(self) -> None:
+        # Asking for the last byte again keeps the range valid when the file is in fact complete.
+        start = max(0, _size(self._partial) - 1)
+        if self._file.size is not None and start >= self._file.size:
+            start = 0
+        while not self._receive_from(start):
+            start = 0
+
+    def _receive_from(self, start: int) -> bool:
+        """Return False, having written nothing, if the host's file is not the one that was begun."""
+        with web.get(self._file.url, start) as answer:
+            etag = answer.headers.get("ETag", "")
+            validator = etag if etag.startswith('"') else answer.headers.get("Last-Modified", "")
+            size = self._file.size if answer.size is None else answer.size
+            version = _FileVersion(size, self._file.sha256 or answer.sha256, validator)
+            if answer.start not in (0, start):
+                raise web.TransientError("the server sent another part of the file")
+            if answer.start and not version.is_same(self._version):
+                return False
+            with open(self._partial, "ab") as output:
+                output.truncate(answer.start)
+                if not answer.start:
+                    self._hash.restart()
+                    write_atomically(self._note, json.dumps({"version": VERSION, **version._asdict()}).encode())
+                self._version = version
+                self._write(answer, output)
+        return True
+
+    def _write(self, answer: web.WebAnswer, output: BinaryIO) -> None:
+        size = self._version.size
+        done = answer.start
+        due = 0.0
+        for chunk in answer.chunks:
+            done += output.write(chunk)
+            if size is not None and done > size:
+                break
+            if time.monotonic() >= due or done == size:
+                due = time.monotonic() + REPORT_SECONDS
+                output.flush()
+                self._hash.advance(done, size)
+                active_context().cancellation.check()
+                if size is not None and size > web.CHUNK_BYTES:
+                    report_reading(_task(self._file), done, size)
+        if done < (size or 0):
+            raise web.TransientError("the connection closed early")
+        output.flush()
+        os.fsync(output.fileno())
+
+
+def _task(file: RemoteFile) -> str:
+    return f"downloading {file.name}"
+
+
+def _beside(target: Path, suffix: str) -> Path:
+    return target.with_name(f".{target.name}.{suffix}")
+
+
+def _discard_partial(target: Path) -> None:
+    for suffix in ("part", "json"):
+        _beside(target, suffix).unlink(missing_ok=True)
+
+
+def _size(path: Path) -> int:
+    try:
+        return path.stat().st_size
+    except OSError:
+        return 0
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in path.absolute().parents if os.path.isdir(folder))
+
+
+def _no_room(folder: Path, what: str, needed: int) -> ModelError:
+    free = shutil.disk_usage(_existing(folder / "file")).free
+    return ModelError(
+        f"there is no room in {folder}: {what} needs {format_size(needed)} more, and {format_size(free)} is free",
+        remedy="make room and try again, which keeps what has arrived",
+        usage="make room and run the command again, which keeps what has arrived, or move SDNET_HOME or the models "
+        "folder to another disk",
+    )

@@ -16,6 +16,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from sdnet.context import report_reading, warn
+from sdnet.files.stand_ins import not_downloaded, remote_behind
 from sdnet_proto.home import home
 from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import write_atomically
@@ -35,6 +36,8 @@ def stamp_of(path: Path) -> Stamp:
 
 def sha256_of(path: Path, task: str = "") -> str:
     """With a `task`, progress through a large file is reported under that name."""
+    if remote_behind(path):
+        raise not_downloaded(path)
     digest = hashlib.sha256()
     size = path.stat().st_size
     with open(path, "rb") as file:
@@ -64,8 +67,10 @@ def write_record(file: Path, record: object) -> None:
 
 
 def note_download(path: Path, sha256: str) -> None:
-    """Record that the file has just been checked against this hash."""
-    write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp_of(path)})
+    """Record that the file has just been checked against this hash, which is then its fingerprint too."""
+    stamp = stamp_of(path)
+    write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp})
+    _note_fingerprint(path.resolve(), stamp, sha256)
 
 
 def is_intact(path: Path, expected: str = "") -> bool:
@@ -90,11 +95,24 @@ def _record_of(path: Path) -> Path:
     return home() / "hashes" / f"v{VERSION}" / "downloads" / f"{name_for_path(path.absolute())}.json"
 
 
+def _fingerprint_of(path: Path) -> Path:
+    return home() / "fingerprints" / f"v{VERSION}" / f"{name_for_path(path)}.json"
+
+
+def _note_fingerprint(path: Path, stamp: Stamp, sha256: str) -> None:
+    if stamp[0] >= WORTH_REMEMBERING:
+        write_record(_fingerprint_of(path), {"stamp": stamp, "sha256": sha256})
+
+
 class Watch:
     """The converted tensors and downloads that a model was loaded from, with their stamps at that time."""
 
     def __init__(self) -> None:
         self.stamps: dict[Path, Stamp] = {}
+
+    @property
+    def has_stand_ins(self) -> bool:
+        return any(map(remote_behind, self.stamps))
 
     def has_changed(self) -> bool:
         try:
@@ -138,13 +156,11 @@ class _HashedFile:
             return self._digest
 
     def _recall_or_hash(self) -> str:
-        record = home() / "fingerprints" / f"v{VERSION}" / f"{name_for_path(self._path)}.json"
-        match read_record(record):
+        match read_record(_fingerprint_of(self._path)):
             case {"stamp": self._stamp, "sha256": str(digest)} if digest:
                 return digest
         digest = sha256_of(self._path, f"checking {self._path.name}")
-        if self._stamp[0] >= WORTH_REMEMBERING:
-            write_record(record, {"stamp": self._stamp, "sha256": digest})
+        _note_fingerprint(self._path, self._stamp, digest)
         return digest
 
 

@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
 
 from sdnet.files import hub
+from sdnet.files.addresses import HubReference
 from sdnet.files.containers import SUFFIXES, is_lfs_pointer, open_shards
 from sdnet.files.errors import ModelError, quoted, unreadable
 from sdnet.files.scaled import check_quantisation
@@ -97,7 +98,7 @@ def open_part(name: Name, what: str, subfolders: str) -> Source:
 def telling_names(name: Name) -> list[str]:
     """Return the names of a file, a folder or a hub id, without any suffix. The most specific comes first."""
     text = os.path.expanduser(name)
-    reference = None if os.path.exists(text) else hub.HubReference.parse(text)
+    reference = None if os.path.exists(text) else HubReference.parse(text)
     if reference:
         return [*filter(None, [PurePosixPath(reference.file).stem]), reference.repository.partition("/")[2]]
     path = Path(os.path.abspath(text))
@@ -191,7 +192,7 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
         files = _shards_of(path.name, [p.name for p in path.parent.iterdir()]) if _SHARD.search(path.name) else []
         return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
 
-    reference = hub.HubReference.parse(text)
+    reference = HubReference.parse(text)
     if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
         raise _not_found(what, text, path)
 
@@ -206,7 +207,7 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
     return text, text, folder, chosen
 
 
-def _named_file(reference: hub.HubReference, files: Collection[str]) -> list[str]:
+def _named_file(reference: HubReference, files: Collection[str]) -> list[str]:
     """Return the file that a hub id names, with its other shards and its configuration."""
     name = reference.file
     if name not in files:

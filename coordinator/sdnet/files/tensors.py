@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from sdnet.files.errors import ModelError, damaged, quoted, truncated, unreadable
+from sdnet.files.stand_ins import open_bytes
 from sdnet_proto.evaluate import CARRIER, HostTensor
 from sdnet_proto.quants import can_hold, dequantise
 from sdnet_proto.sizes import MIB
@@ -159,11 +160,11 @@ class StoredTensor:
     def _read(self) -> bytes:
         try:
             if self.member:
-                with zipfile.ZipFile(self.path) as archive, archive.open(self.member) as entry:
+                with open_bytes(self.path) as file, zipfile.ZipFile(file).open(self.member) as entry:
                     entry.seek(self.offset)
                     data = entry.read(self.length)
             else:
-                with open(self.path, "rb") as file:
+                with open_bytes(self.path) as file:
                     file.seek(self.offset)
                     data = file.read(self.length)
         except OSError as problem:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from sdnet.families.loading import open_whole
 from sdnet.files import hub
+from sdnet.files.addresses import HubReference
 from sdnet.files.errors import ModelError
 from sdnet.files.integrity import remembered_sha256
 from sdnet.files.sources import DEMO, Folder, Settings, open_part, other_taesd_half
@@ -75,7 +76,7 @@ class Fingerprints:
     def of(self, flag: str, name: str) -> str | None:
         """The result is None if the file is not here or cannot be read. Nothing is downloaded."""
         if not is_local(name):
-            reference = hub.HubReference.parse(name)
+            reference = HubReference.parse(name)
             return hub.cached_commit(reference) if reference else None
         with suppress(ModelError, OSError):
             files, settings = _contents(flag_of(flag), name, self._unread, file_version(name))
@@ -91,7 +92,7 @@ class Fingerprints:
 
 def at_commit(name: str, commit: str) -> str:
     """The hub id that gives the files of this commit, whatever the repository holds now."""
-    reference = hub.HubReference.parse(name)
+    reference = HubReference.parse(name)
     if reference is None or hub.cached_commit(reference) == commit:
         return name
     return f"{reference.repository}@{commit}" + (f":{reference.file}" if reference.file else "")

@@ -17,6 +17,7 @@ from sdnet.families import Model, load_model
 from sdnet.families.interface import LoraUse
 from sdnet.families.upscalers import Upscaler, load_upscaler
 from sdnet.files.integrity import Watch, watching
+from sdnet.files.stand_ins import loaded_for_plan
 from sdnet.lookup.fingerprints import file_version
 from sdnet.options import MODEL_FILES, FileName, Options
 
@@ -29,6 +30,7 @@ class OnceCache:
     """An LRU cache whose values are each made once, however many threads ask. Making one holds up no other.
 
     A value is made again if a download or a converted tensor that it was loaded from has been damaged or deleted.
+    One that was loaded from stand-ins is kept only for the plan that is being made.
     """
 
     def __init__(self, limit: int) -> None:
@@ -37,6 +39,9 @@ class OnceCache:
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], T]) -> T:
+        for_plan = loaded_for_plan()
+        if for_plan and key in for_plan:
+            return for_plan[key]
         with self._lock:
             maker = self._makers.setdefault(key, threading.Semaphore())
         with maker:
@@ -46,8 +51,11 @@ class OnceCache:
                 return known[0]
             with watching() as watch:
                 value = make()
-            with self._lock:
-                self._values[key] = value, watch
+            if not watch.has_stand_ins:
+                with self._lock:
+                    self._values[key] = value, watch
+            elif for_plan is not None:
+                for_plan[key] = value
             return value
 
 

@@ -12,6 +12,8 @@ from typing import Any, Self
 
 from sdnet.cluster import Cluster, Place, Plan
 from sdnet.context import Cancellation, Context, Events, active_context
+from sdnet.files.stand_ins import headers_only, not_downloaded, remote_behind
+from sdnet.lookup.files import files_in
 from sdnet.options import UPSCALE, FileName, Options, PictureSource
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import modules_of, read_place
@@ -61,9 +63,10 @@ class Pipeline:
             return read_request(options, self.models)
 
     def plan(self, options: Options | Request, events: Events | None = None) -> Plan:
-        """Where each module would run, and why."""
+        """Where each module would run, and why. Of a hub id that has not been downloaded, only headers are read."""
         with self._context(events, None) as context:
-            request = self._request(options)
+            with headers_only():
+                request = self._request(options)
             plan = self.cluster.planner.forecast(request.plan_request(request.batches()[0]), context)
         return replace(plan, reasons=(*plan.reasons, *request.left_out_of_plan()))
 
@@ -87,6 +90,7 @@ class Pipeline:
         with self._context(events, cancellation, trace) as context:
             with context.span("prepare"), context.stage("read"):
                 request = self._request(options)
+            _refuse_stand_ins(request)
             if place is not None:
                 where = read_place(place, request.options.split) if isinstance(place, str) else place
                 request = replace(request, tasks=tuple(replace(task, place=where) for task in request.tasks))
@@ -140,6 +144,13 @@ class Pipeline:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _refuse_stand_ins(request: Request) -> None:
+    for options in {id(task.asked): task.asked for task in request.tasks}.values():
+        for _, name in files_in(options):
+            if remote_behind(name):
+                raise not_downloaded(name)
 
 
 def generate(prompt: str = "", **options: Any) -> Result:

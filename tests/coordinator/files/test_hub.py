@@ -1,77 +1,23 @@
 """Hub ids, against a hub on loopback."""
 
 import hashlib
-import json
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.families import ModelError, load_model
-from sdnet.files import download, hub
+from sdnet.files.addresses import HubReference
 from sdnet.options import DEFAULT_MODEL
 from support import ip_adapters, small_models, small_transformers
+from support.hub import COMMIT, local_hub
 from support.overwriting import overwrite_unseen
 from support.preparing import reporting_to
 
-COMMIT = "ab" * 20
 UNET = "unet/diffusion_pytorch_model.fp16.safetensors"
-
-
-class Handler(BaseHTTPRequestHandler):
-    def do_GET(self):
-        server, parts = self.server, self.path.partition("?")[0].split("/")[1:]
-        server.requests.append((self.path, self.headers))
-        if parts[0] == "store":
-            return self.send_file(server.files["/".join(parts[1:])])
-        repository = "/".join(parts[1:][1:3] if parts[0] == "api" else parts[:2])
-        if server.token and self.headers["Authorization"] != f"Bearer {server.token}":
-            return self.send(401)
-        if repository != "owner/small":
-            return self.send(404)
-        if parts[0] == "api":
-            return self.send(200, json.dumps({"sha": COMMIT, "siblings": list(map(self.entry, server.files))}).encode())
-        name = "/".join(parts[4:])
-        store = f"http://127.0.0.1:{server.store.server_port}/store/{name}"
-        self.send(302, headers={"Location": store, "X-Linked-Etag": f'"{self.sha256(name)}"'})
-
-    def sha256(self, name):
-        return hashlib.sha256(self.server.files[name]).hexdigest()
-
-    def entry(self, name):
-        details = {"lfs": {"sha256": self.sha256(name), "size": len(self.server.files[name])}}
-        return {"rfilename": name} | (details if self.server.details else {})
-
-    def send_file(self, data):
-        server, size = self.server, len(data)
-        data = server.spoil(data)
-        start = int(self.headers.get("Range", "bytes=0-")[6:-1]) if server.ranges else 0
-        headers = {"Content-Range": f"bytes {start}-{size - 1}/{size}"} if start else {}
-        server.sent += len(data[start:][: server.most])
-        self.send(206 if start else 200, data[start:], headers, server.most)
-
-    def send(self, status, body=b"", headers=(), most=None):
-        self.send_response(status)
-        for header in {"Content-Length": len(body), **dict(headers)}.items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body[:most])
-
-    def log_message(self, *arguments):
-        pass
-
-
-def serve(files):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    vars(server).update(files=files, requests=[], token="", details=True, ranges=True, most=None, sent=0, spoil=bytes)
-    server.handle_error = lambda *arguments: None  # clients hang up on purpose
-    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    return server
 
 
 @pytest.fixture(scope="module")
@@ -81,40 +27,20 @@ def folder(tmp_path_factory):
 
 @pytest.fixture
 def server(folder, tmp_path, monkeypatch):
-    """The files come from a second server, `server.store`, as they do from the hub's storage."""
+    """A hub with one repository, whose files are `server.files`."""
     files = {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")}
     files[UNET] = files["unet/diffusion_pytorch_model.safetensors"]
     files |= dict.fromkeys(["big.ckpt", "unet/diffusion_pytorch_model.bin", "safety_checker/model.safetensors"], b"no")
-    server = serve(files)
-    server.store = serve(files)
-    for name in (
-        "HF_TOKEN",
-        "HUGGING_FACE_HUB_TOKEN",
-        "HF_TOKEN_PATH",
-        "HF_HUB_OFFLINE",
-        "HF_HUB_CACHE",
-        "HUGGINGFACE_HUB_CACHE",
-    ):
-        monkeypatch.delenv(name, raising=False)
-    monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}/")
-    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-    monkeypatch.setenv("HF_HOME", str(tmp_path / "huggingface"))
     monkeypatch.setenv("SDNET_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(download, "PAUSES", (0, 0))
-    yield server
-    for running in (server, server.store):
-        running.shutdown()
-        running.server_close()
-
-
-def fetched(server):
-    return sorted(path.removeprefix("/store/") for path, _ in server.store.requests)
+    with local_hub(monkeypatch, tmp_path) as server:
+        server.files = server.add("owner/small", files).files
+        yield server
 
 
 def test_fetches_only_what_is_needed_and_then_works_offline(server, folder):
     model = load_model("owner/small")
     assert (model.label, model.unet.weights) == ("owner/small", load_model(folder).unet.weights)
-    assert fetched(server) == [
+    assert server.fetched() == [
         *("model_index.json", "scheduler/scheduler_config.json", "text_encoder/config.json"),
         *("text_encoder/model.safetensors", "unet/config.json", UNET),
         *("vae/config.json", "vae/diffusion_pytorch_model.safetensors"),
@@ -125,8 +51,9 @@ def test_fetches_only_what_is_needed_and_then_works_offline(server, folder):
 
 
 @pytest.mark.parametrize("details", [True, False])
-def test_an_interrupted_download_resumes(server, details):
-    server.details, reports = details, []
+def test_an_interrupted_download_resumes(server, details, monkeypatch):
+    server.details, server.tree, reports = details, False, []
+    monkeypatch.setattr("sdnet.files.download.REPORT_SECONDS", 0)
 
     def interrupt(task, done, total):
         if UNET in task and done > total / 2:
@@ -143,31 +70,31 @@ def test_an_interrupted_download_resumes(server, details):
 
 
 def test_a_connection_that_keeps_breaking_still_delivers(server):
-    server.store.most = 1 << 19
+    server.most = 1 << 19
     load_model("owner/small")
-    assert server.store.sent < sum(len(server.files[name]) for name in set(fetched(server))) + 100
+    assert server.sent < sum(len(server.files[name]) for name in set(server.fetched())) + 100
 
 
 def test_a_server_that_cannot_resume_is_given_up_on_and_later_starts_over(server):
-    server.store.most, server.store.ranges = 1 << 19, False
+    server.most, server.ranges = 1 << 19, False
     with pytest.raises(ModelError, match="run the command again to resume"):
         load_model("owner/small")
-    server.store.most = None
+    server.most = None
     assert load_model("owner/small").label == "owner/small"
 
 
 @pytest.mark.parametrize("details", [True, False])
 def test_a_damaged_download_is_not_kept(server, details):
-    server.details, server.store.spoil = details, lambda data: data[:-1] + b"?"
+    server.details, server.tree, server.spoil = details, False, lambda data: data[:-1] + b"?"
     with pytest.raises(ModelError, match="arrived damaged"):
         load_model("owner/small")
-    server.store.spoil = bytes
+    server.spoil = bytes
     assert load_model("owner/small").label == "owner/small"
 
 
 @pytest.mark.parametrize("saved", [False, True])
 def test_the_token_goes_to_the_hub_alone(server, monkeypatch, tmp_path, saved):
-    server.token = "hf_example"
+    server.token, server.repositories["owner/small"].private = "hf_example", True
     with pytest.raises(ModelError, match="HF_TOKEN"):
         load_model("owner/small")
     if saved:
@@ -176,7 +103,7 @@ def test_the_token_goes_to_the_hub_alone(server, monkeypatch, tmp_path, saved):
     else:
         monkeypatch.setenv("HF_TOKEN", "hf_example")
     load_model("owner/small")
-    assert {headers["Authorization"] for _, headers in server.store.requests} == {None}
+    assert {seen.headers["Authorization"] for seen in server.requests if seen.server == "store"} == {None}
 
 
 def test_a_download_that_is_damaged_later_is_fetched_again_at_its_commit(server, tmp_path, monkeypatch):
@@ -186,9 +113,8 @@ def test_a_download_that_is_damaged_later_is_fetched_again_at_its_commit(server,
         offline.setenv("HF_HUB_OFFLINE", "1")
         load_model("owner/small")
     server.requests.clear()
-    server.store.requests.clear()
     assert load_model("owner/small").unet.weights == weights
-    assert fetched(server) == [UNET] and COMMIT in server.requests[0][0]
+    assert server.fetched() == [UNET] and COMMIT in server.requests[0].path
 
 
 def test_another_process_cannot_free_a_download_that_is_in_use(server):
@@ -213,7 +139,7 @@ def test_a_damaged_file_of_a_hugging_face_cache_is_neither_used_nor_touched(serv
 def test_a_denoisers_file_brings_its_pipelines_scheduler(server, folder):
     server.files["scheduler/scheduler_config.json"] = b'{"prediction_type": "v_prediction"}'
     assert load_model(folder, diffusion_model=f"owner/small:{UNET}").prediction == "v"
-    assert "text_encoder/model.safetensors" not in fetched(server)
+    assert "text_encoder/model.safetensors" not in server.fetched()
 
 
 def their_cache(tmp_path, folder):
@@ -236,7 +162,7 @@ def test_a_partial_hugging_face_cache_lends_what_it_has(server, folder, tmp_path
     (cache / "blobs").mkdir()
     (cache / "blobs" / hashlib.sha256(server.files[UNET]).hexdigest()).write_bytes(server.files[UNET])
     load_model("owner/small")
-    assert "text_encoder/model.safetensors" in fetched(server) and UNET not in fetched(server)
+    assert "text_encoder/model.safetensors" in server.fetched() and UNET not in server.fetched()
 
 
 def test_other_files_by_id(server, folder, tmp_path):
@@ -253,10 +179,7 @@ def test_other_files_by_id(server, folder, tmp_path):
 
 def test_a_transformer_loads_by_its_id_and_its_encoder_by_another(server, tmp_path):
     folder = small_transformers.write_folder(tmp_path / "z-image", "z-image")
-    for each in (server, server.store):
-        each.files.clear()
-        each.files.update({path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*.*")})
-        each.files.update({path.name: path.read_bytes() for path in (folder / "text_encoder").iterdir()})
+    server.add("owner/small", folder).files.update({path.name: path for path in (folder / "text_encoder").iterdir()})
     local = load_model(folder)
     assert load_model("owner/small").denoiser.weights == local.denoiser.weights
     assert load_model(folder, llm="owner/small@v1").encoder.weights == local.encoder.weights
@@ -269,14 +192,13 @@ def test_a_transformer_is_refused_before_any_download(server):
     )
     with pytest.raises(ModelError, match="is SD3, an architecture that sdnet lacks"):
         load_model("owner/small")
-    assert not fetched(server)
+    assert not server.fetched()
 
 
 def test_the_default_models_error_points_to_the_alternatives(server, monkeypatch):
     with pytest.raises(ModelError, match=rf"does not have {DEFAULT_MODEL}.*-m FILE.*-m demo"):
         load_model()
-    server.shutdown()
-    server.server_close()
+    server.close()
     with pytest.raises(ModelError, match=r"no connection.*-m FILE.*-m demo"):
         load_model()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
@@ -296,7 +218,7 @@ def test_a_missing_file_is_not_looked_for_on_the_hub(server, tmp_path, monkeypat
 @given(st.lists(st.sampled_from(["a", "b/c", "..", ".", "/", "\\", ":", "@", "-", "\n"]), max_size=6).map("".join))
 def test_a_reference_never_leaves_its_folder(ending):
     for text in (ending, f"a/b{ending}", f"a/b:{ending}"):
-        if reference := hub.HubReference.parse(text):
+        if reference := HubReference.parse(text):
             parts = "/".join(filter(None, vars(reference).values())).replace("\\", "/").split("/")
             assert not {"", ".", ".."} & set(parts)
 
@@ -319,4 +241,4 @@ def test_an_ip_adapter_brings_the_encoder_that_it_needs(server, folder, tmp_path
         server.files[f"sdxl_models/image_encoder/{file}"] = b"no"
     for named in (None, "owner/small", "owner/small:models/image_encoder/model.safetensors"):
         assert model.with_ip_adapter(f"owner/small:{adapter}", named).ip_adapter.encoder.config.heads == encoder.heads
-    assert set(fetched(server)) == {adapter, *(f"models/image_encoder/{file}" for file in files)}
+    assert set(server.fetched()) == {adapter, *(f"models/image_encoder/{file}" for file in files)}

@@ -15,8 +15,8 @@ from sdnet.families.interface import IMAGE_ENCODER, FileKind
 from sdnet.families.kinds import expect
 from sdnet.families.sd import names
 from sdnet.families.sd.configs import HEAD_SIZE
+from sdnet.files.addresses import HubReference
 from sdnet.files.errors import ModelError, about_option
-from sdnet.files.hub import HubReference
 from sdnet.files.sources import Name, Settings, Source, open_part, read_settings
 from sdnet.networks.clip import (
     CLASS_TOKEN,
