@@ -8,9 +8,8 @@ from sdnet.families.binding import ModelPart
 from sdnet.families.dit import encoder
 from sdnet.families.dit.family import encoder_name
 from sdnet.families.interface import FileKind, ModelFiles
-from sdnet.families.kinds import foreign_architecture, kind_of
+from sdnet.families.kinds import foreign_architecture, foreign_lora_family, kind_of, own_families
 from sdnet.families.loading import open_whole, without_progress
-from sdnet.families.registry import families
 from sdnet.families.vae import vae_name
 from sdnet.files.errors import ModelError
 from sdnet.files.sources import Source, open_part
@@ -47,10 +46,11 @@ def describe(name: str, listed_as: str) -> FileDescription:
 
 def _of_part(source: Source) -> FileDescription:
     kind = kind_of(source.file.tensors)
-    names = [name for family in families() if kind and (name := family.made_for(source, kind))]
+    names = own_families(source, kind) if kind else ""
     foreign = foreign_architecture(source.file.tensors, kind)
     if foreign and not (names and kind is FileKind.LORA):
-        return FileDescription(foreign.label, "sdnet lacks it")
+        label = foreign_lora_family(source) if kind is FileKind.LORA else ""
+        return FileDescription(label or foreign.label, "sdnet lacks it")
     if kind is FileKind.VAE:
         return FileDescription(vae_name(ModelPart("", source.file.tensors)))
     if kind is FileKind.LLM:
@@ -58,4 +58,4 @@ def _of_part(source: Source) -> FileDescription:
         return FileDescription(encoder_name(width, encoder.sees_pictures(source)))
     if kind in _SHARED_KINDS:
         return FileDescription(_SHARED_KINDS[kind])
-    return FileDescription(" or ".join(names), "" if kind else "sdnet does not know its tensors")
+    return FileDescription(names, "" if kind else "sdnet does not know its tensors")

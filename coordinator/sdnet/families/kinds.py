@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
-from sdnet.families.interface import FileKind
+from sdnet.families.interface import FileKind, LoraUse
+from sdnet.families.lora_files import OTHER_ADAPTERS, read_layers, usual_width
 from sdnet.families.registry import families, what_runs
 from sdnet.files.errors import ModelError, quoted
-from sdnet.files.sources import Settings
+from sdnet.files.sources import Settings, Source
 from sdnet.files.tensors import TensorFile, Tensors
 
 _USAGES = {
@@ -41,10 +42,11 @@ class ForeignArchitecture(NamedTuple):
     label: str
     signs: tuple[str, ...]  # parts of its tensors' names, with underscores for dots so that its LoRAs match too
     is_model: bool = True  # otherwise it is an add-on or a part of a model, and `label` has an article
-    lora_label: str = ""  # what its LoRAs are said to be for, if other models' LoRAs have the same names
+    lora_labels: Mapping[int, str] = {}  # other models whose LoRAs have these names, by their widths
     lookalike: tuple[str, int, str] | None = None  # a layer, its inputs, and the model that then has these names
 
 
+_OLD_QWEN = "Qwen-Image before 2.1"
 # The first match counts.
 _FOREIGN = (
     ForeignArchitecture("a Control-LoRA", ("\nlora_controlnet",), is_model=False),
@@ -78,19 +80,21 @@ _FOREIGN = (
     ForeignArchitecture(
         "FLUX.1",
         ("double_blocks_", "single_blocks_", "single_transformer_blocks_"),
-        lora_label="FLUX",
+        lora_labels={6144: "FLUX.2 dev"},
         lookalike=("txt_in.weight", 3584, "LongCat-Image"),
     ),
+    ForeignArchitecture(_OLD_QWEN, ("_img_mlp_net_", "_img_mod_1_"), lookalike=("img_in.weight", 128, "Mage-Flow")),
     ForeignArchitecture(
-        "Qwen-Image before 2.1", ("_img_mlp_net_", "_img_mod_1_"), lookalike=("img_in.weight", 128, "Mage-Flow")
+        "SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_"), lora_labels={3072: _OLD_QWEN}
     ),
-    ForeignArchitecture("SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_")),
-    ForeignArchitecture("Lumina", ("cap_embedder_", "noise_refiner_"), lora_label="Lumina or Z-Image"),
+    ForeignArchitecture("Lumina", ("cap_embedder_", "noise_refiner_")),
     ForeignArchitecture("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
     ForeignArchitecture("LTX-Video", ("patchify_proj_",)),
     ForeignArchitecture("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
     ForeignArchitecture(
-        "SD3, FLUX or another transformer", ("\ntransformer_transformer_blocks_", "\nlora_transformer_")
+        "SD3, FLUX or another transformer",
+        ("\ntransformer_transformer_blocks_", "\nlora_transformer_"),
+        lora_labels={3072: f"FLUX.1 or {_OLD_QWEN}"},
     ),
     ForeignArchitecture("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
     ForeignArchitecture("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
@@ -118,7 +122,7 @@ _FOREIGN_PIPELINES = {
     "StableVideo": "Stable Video Diffusion",
 }
 
-_LORA = re.compile(r"lora[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|oft_blocks|oft_diag|diff\n)")
+_LORA = re.compile(r"lora[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|diff\n)")
 _SIGNS = (
     (FileKind.MODEL, ("model.diffusion_model.input_blocks.",)),
     (FileKind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),
@@ -142,7 +146,8 @@ def kind_of(tensors: Tensors) -> FileKind | None:
         return None
     known = [*((FileKind.DENOISER, family.signs) for family in families()), *_SIGNS]
     kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
-    if kind not in (FileKind.MODEL, FileKind.IP_ADAPTER) and _LORA.search(names):
+    is_adapter = any(sign.search(names) for sign in (_LORA, *OTHER_ADAPTERS.values()))
+    if kind not in (FileKind.MODEL, FileKind.IP_ADAPTER) and is_adapter:
         return FileKind.LORA
     if kind is None and len(tensors) == 1 and len(next(iter(tensors.values())).shape) in (1, 2, 3):
         return FileKind.EMBEDDING
@@ -160,8 +165,8 @@ def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> 
     if foreign and not foreign.is_model:
         remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
         raise ModelError(f"{shown} is {foreign.label}, an architecture that sdnet lacks", remedy=remedy)
-    if foreign:
-        label = foreign.lora_label if kind is FileKind.LORA and foreign.lora_label else foreign.label
+    if foreign and (kind is not FileKind.LORA or kind in wanted):
+        label = foreign.label
         subject = f"{kind} for {label}" if kind in (FileKind.LORA, FileKind.CONTROLNET) else f"a model of {label}"
         reason = f"but {model}" if model else "an architecture that sdnet lacks"
         raise ModelError(f"{shown} is {subject}, {reason}", remedy=supported)
@@ -189,6 +194,23 @@ def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> ForeignArch
                 return ForeignArchitecture(label, foreign.signs)
         return foreign
     return None
+
+
+def lora_family(source: Source) -> str:
+    """Name the models that a LoRA was made for, whether sdnet has them or not. It is empty if nothing tells."""
+    return own_families(source, FileKind.LORA) or foreign_lora_family(source)
+
+
+def own_families(source: Source, kind: FileKind) -> str:
+    return " or ".join(name for family in families() if (name := family.made_for(source, kind)))
+
+
+def foreign_lora_family(source: Source) -> str:
+    foreign = foreign_architecture(source.file.tensors, FileKind.LORA)
+    if foreign is None or not foreign.is_model:
+        return ""
+    width = usual_width(read_layers(source, {"": ""}, LoraUse(source.shown, 1)))
+    return foreign.lora_labels.get(width, foreign.label)
 
 
 def pipeline_class(index: Settings) -> str:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import math
 import re
+import statistics
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -19,14 +20,23 @@ BUNDLED = "bundle_emb."  # the prefix of the textual inversions that are bundled
 _ROLES = {
     **{f"lora{joint}{role}": role for role in ("up", "down", "mid") for joint in ("_", ".", "_linear_layer.")},
     **{"lora_A": "down", "lora_B": "up", "lora_magnitude_vector": "magnitude", "dora_scale": "magnitude"},
-    **{"diff": "difference", "w_norm": "difference", "diff_b": "bias", "b_norm": "bias", "alpha": "alpha"},
+    **{"diff": "difference", "w_norm": "difference", "diff_b": "bias", "b_norm": "bias"},
+    **{"alpha": "alpha", "lora_alpha": "alpha", "set_weight": "weight"},
     **{f"hada_{name}": f"hada_{name}" for name in ("w1_a", "w1_b", "w2_a", "w2_b", "t1", "t2")},
     **{f"lokr_{name}": f"lokr_{name}" for name in ("w1", "w1_a", "w1_b", "w2", "w2_a", "w2_b", "t2")},
 }
 # A key is the module, the role, and what may follow: PEFT's adapter name, "weight", and the older diffusers' ".alpha".
-_KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})((?:\.\w+){{0,2}})")
+_KEY = re.compile(rf"(.+?)[._]({'|'.join(map(re.escape, sorted(_ROLES, key=len, reverse=True)))})((?:\.[\w-]+){{0,2}})")
 
 _NUMBERS = {"alpha", "scale"}
+# These come into the names from PEFT, torch.compile, gradient checkpointing and FSDP.
+_WRAPPERS = re.compile(r"base_model_model_|_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)_")
+# Adapters that are published as LoRAs, but change a weight in another way.
+OTHER_ADAPTERS = {
+    "OFT": re.compile(r"\.(oft_blocks|oft_diag|oft_R|boft_R)\b"),
+    "GLoRA": re.compile(r"^l\w+\.a1\.weight$", re.MULTILINE),
+    "IA3": re.compile(r"\.(on_input|ia3_l)\b"),
+}
 
 # These settings of PEFT change the result, and the tensors' names do not show them.
 _UNSUPPORTED = (
@@ -55,15 +65,39 @@ class LoraLayer:
     def matrices(self) -> Tensors:
         return {role: tensor for role, tensor in self.tensors.items() if role not in _NUMBERS}
 
+    @property
+    def inputs(self) -> int:
+        """The columns of its change, or 0 if its tensors do not say."""
+        return self._length(slice(1, None), "down hada_w1_b difference", "lokr_w1 lokr_w1_b", "lokr_w2 lokr_w2_b")
+
+    @property
+    def outputs(self) -> int:
+        return self._length(slice(1), "up hada_w1_a difference", "lokr_w1 lokr_w1_a", "lokr_w2 lokr_w2_a")
+
+    def _length(self, axes: slice, plain: str, outer: str, inner: str) -> int:
+        def first_of(roles: str) -> int:
+            return next(
+                (math.prod(self.tensors[role].shape[axes]) for role in roles.split() if role in self.tensors), 0
+            )
+
+        return first_of(plain) or first_of(outer) * first_of(inner)
+
     def scale(self, rank: int | None) -> float:
         """Return the factor on the layer's product, usually alpha / rank. `rank` is None if nothing is factored."""
         if "scale" in self.tensors:
             return self.tensors["scale"].number()
-        alpha = self.tensors["alpha"].number() if "alpha" in self.tensors else self.alpha
         rank = rank or self.rank
-        if alpha is None or not rank:
+        if not rank:  # a LoKr of whole factors has its nominal rank as alpha, which may be infinite in 16 bits
+            return 1.0
+        alpha = self.tensors["alpha"].number() if "alpha" in self.tensors else self.alpha
+        if alpha is None:
             return 1.0
         return alpha / (math.sqrt(rank) if self.stabilised else rank)
+
+
+def usual_width(layers: Iterable[LoraLayer]) -> int:
+    """The commonest number of inputs, which is the width of the model that the layers were made for."""
+    return statistics.mode([layer.inputs for layer in layers if layer.inputs > 1] or [0])
 
 
 def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> list[LoraLayer]:
@@ -72,6 +106,13 @@ def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> li
     `networks` has a pattern for the start of each network's names, with underscores for dots. The last pattern must
     match any name.
     """
+    names = "\n".join(source.file.tensors)
+    for kind, sign in OTHER_ADAPTERS.items():
+        if sign.search(names) and not use.layers_only:
+            raise ModelError(
+                f"{source.shown} is an adapter of the kind {kind}, which sdnet lacks",
+                remedy="use a plain LoRA, or merge it into the model with its trainer",
+            )
     named: dict[str, list[tuple[str, StoredTensor]]] = {}
     for key, tensor in source.file.tensors.items():
         if match := _KEY.fullmatch(key):
@@ -102,7 +143,8 @@ def read_layers(source: Source, networks: Mapping[str, str], use: LoraUse) -> li
 
 
 def _network_and_module(name: str, networks: Mapping[str, str]) -> tuple[str, str]:
-    flat = name.replace(".", "_").replace("base_model_model_", "", 1).replace("_processor_", "_")
+    flat = _WRAPPERS.sub("", name.replace(".", "_")).replace("_processor_", "_")
+    flat = flat.replace("__", "_")  # some trainers join the prefix to the empty name of the whole network
     match, network = next((match, name) for name, pattern in networks.items() if (match := re.match(pattern, flat)))
     return network, flat[match.end() :]
 

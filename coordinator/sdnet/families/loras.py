@@ -21,7 +21,7 @@ from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Source, open_part
 from sdnet_proto.errors import GraphError
 from sdnet_proto.factoring import summands
-from sdnet_proto.weights import Dims, Weight, from_array, random
+from sdnet_proto.weights import Dims, Weight, concat, from_array, random
 
 Parts = Mapping[str, Weight]
 
@@ -47,6 +47,11 @@ def open_loras(loras: Iterable[LoraUse]) -> Iterator[tuple[Source, LoraUse]]:
         if not math.isfinite(use.strength):
             raise ModelError(f"a LoRA's strength must be a number, not {use.strength}")
         yield open_part(use.name, "LoRA", ""), use
+
+
+def weight_name(weights: Mapping[str, Weight], module: str) -> str:
+    """A learnt token or table is a weight without a module around it."""
+    return module if module in weights else f"{module}.weight"
 
 
 class LoraPatcher:
@@ -103,15 +108,12 @@ class LoraPatcher:
     def _patched(self, layer: LoraLayer, parts: Parts) -> dict[str, Weight]:
         weights = self._weights[layer.network]
         changed = dict[str, Weight]()
-        start = 0
-        own = {module: weights[f"{module}.weight"] for module in self._targets(layer)}
-        total = sum(weight.shape[0] for weight in own.values())
+        own = {module: weights[weight_name(weights, module)] for module in self._targets(layer)}
         strength = self._strength(layer)
-        for module, weight in own.items():
-            rows = OutputRows(start, start + weight.shape[0], total)
-            start = rows.stop
-            new = patched(layer, parts, weight, weights.get(f"{module}.bias"), strength, rows)
-            changed |= {f"{module}.{name}": each for name, each in new.items()}
+        for module, (rows, weight) in zip(own, rows_of_each(tuple(own.values())), strict=True):
+            names = {"weight": weight_name(weights, module), "bias": f"{module}.bias"}
+            new = patched(layer, parts, weight, weights.get(names["bias"]), strength, rows)
+            changed |= {names[role]: each for role, each in new.items()}
         return changed
 
     def apply(self, model: str) -> LoraReport:
@@ -166,11 +168,15 @@ class OutputRows(NamedTuple):
 
     start: int
     stop: int
-    total: int
+    fused: tuple[Weight, ...]  # all the weights that the layer covers
+
+    @property
+    def total(self) -> int:
+        return sum(weight.shape[0] for weight in self.fused)
 
     def of(self, whole: Weight) -> Weight:
         """Select these rows, from the factors where possible, so that the other rows are never computed."""
-        start, stop, total = self
+        start, stop, total = self.start, self.stop, self.total
         if whole.shape[0] != total:
             raise GraphError("the outputs differ")
         match whole.kind, whole.operands:
@@ -185,6 +191,13 @@ class OutputRows(NamedTuple):
                 last = -(-stop // b.shape[0])
                 return a.rows(first, last).kron(b).rows(start % b.shape[0], start % b.shape[0] + stop - start)
         return whole.rows(start, stop)
+
+
+def rows_of_each(fused: tuple[Weight, ...]) -> Iterator[tuple[OutputRows, Weight]]:
+    start = 0
+    for weight in fused:
+        yield OutputRows(start, start + weight.shape[0], fused), weight
+        start += weight.shape[0]
 
 
 class UnusableLayer(Exception):
@@ -213,8 +226,9 @@ def patched(
         # If the layer fits plain weights of the same shapes, then earlier LoRAs have made the formula too long.
         plain_weight = random(weight.shape, 0, 1)
         plain_bias = None if bias is None else random(bias.shape, 0, 1)
+        plain_rows = rows._replace(fused=tuple(random(each.shape, 0, 1) for each in rows.fused))
         try:
-            _patched_module(layer, parts, plain_weight, plain_bias, strength, rows)
+            _patched_module(layer, parts, plain_weight, plain_bias, strength, plain_rows)
         except (GraphError, IndexError):
             raise LayerShapeMismatch(f"its shapes do not fit the model's {weight.shape}") from None
         raise
@@ -241,9 +255,12 @@ def _patched_weight(layer: LoraLayer, parts: Parts, weight: Weight, strength: fl
     direction = weight + _change(layer, parts, weight.shape, 1, rows)
     magnitude = parts["magnitude"]
     by_input = len(magnitude.shape) > 1 and magnitude.shape[0] == 1
-    if by_input and weight.shape[0] != rows.total:
-        raise UnusableLayer("its DoRA lengths are by input, across layers that sdnet keeps apart")
     inverse = direction.inverse_norm(int(by_input))
+    if by_input and len(rows.fused) > 1:
+        # A column runs through all the fused weights, so its length is the length of its lengths in each.
+        directions = (each + _change(layer, parts, each.shape, 1, own) for own, each in rows_of_each(rows.fused))
+        lengths = [each.inverse_norm(1).inverse_norm(1) for each in directions]  # the second takes reciprocals
+        inverse = concat(lengths).inverse_norm(1)
     magnitude = magnitude if by_input else rows.of(magnitude)
     whole = direction * (inverse * magnitude.reshape(*inverse.shape))
     return whole if strength == 1 else weight.scale(1 - strength) + whole.scale(strength)
@@ -253,6 +270,8 @@ def _change(layer: LoraLayer, parts: Parts, shape: Dims, strength: float, rows: 
     """Return what the layer adds to the weight. The scale is applied to a small factor, where it costs nothing."""
     if "difference" in parts:
         change = parts["difference"].scale(strength)
+        if change.size == rows.total:  # a vector, which may be stored as a row or as a table
+            change = change.reshape(rows.total)
     elif any(role.startswith("hada") for role in parts):  # LoHa: two low-rank products, multiplied element by element
         scale = strength * layer.scale(parts["hada_w1_b"].shape[0])
         change = _factored(parts, "hada_w1", "hada_t1", scale) * _factored(parts, "hada_w2", "hada_t2", 1)

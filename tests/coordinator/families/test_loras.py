@@ -170,7 +170,7 @@ def test_a_known_tensor_of_a_layer_is_applied_or_named(sd1, tmp_path, role):
     try:
         changed = change_by(sd1, LoraUse(save(tmp_path / "a", state), 1))
     except ModelError as refusal:
-        assert "to_q" in str(refusal) or "other shapes" in str(refusal)
+        assert any(each in str(refusal) for each in ("to_q", "other shapes", "an adapter of the kind"))
     else:
         assert not np.allclose(changed, change_by(sd1, LoraUse(save(tmp_path / "b", plain), 1)))
 
@@ -326,7 +326,7 @@ def test_reports_what_did_not_apply(sd1, tmp_path, caplog):
 
     for role, reason in [
         ("lora_up.weight", "it lacks its down tensor"),
-        ("oft_blocks", "does not know this kind of layer"),
+        ("unheard_of", "does not know this kind of layer"),
         ("diff", "its shapes do not fit"),
     ]:
         path = save(tmp_path / role, state | {f"lora_unet_time_embedding_linear_1.{role}": draw("b", (128, 2))})
@@ -378,7 +378,7 @@ def test_other_refusals(sd1, sdxl, tmp_path):
         (small_models.write_lora(tmp_path / "b", sdxl), r"for SDXL, but sd1 is SD 1.x"),
         (
             save(tmp_path / "c", {"lora_unet_double_blocks_0_img_attn_qkv.lora_up.weight": draw("u", (2, 2))}),
-            "for FLUX, but",
+            "for FLUX.2 klein, but",
         ),
         (save(tmp_path / "d", {"lora_unet_nowhere.lora_up.weight": draw("u", (2, 2))}), "nothing in .* applies to sd1"),
     ]:

@@ -7,11 +7,12 @@ from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
 from sdnet.families.binding import ModelPart, bind_network, hashed_weights, synthetic_weights, warn_unexplained
 from sdnet.families.dit import encoder
-from sdnet.families.dit.loras import is_lora_for
+from sdnet.families.dit.loras import lora_made_for
 from sdnet.families.dit.model import Dit, DitModel
 from sdnet.families.interface import Family, FileKind, ModelFiles
 from sdnet.families.kinds import expect, kind_of, pipeline_class
@@ -90,9 +91,14 @@ class DitFamily(Family):
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
         if kind is FileKind.LORA:
-            return self.names[0] if is_lora_for(source, self.model.aliases) else None
+            published = ((self.name_of(each), _layout(self, name)) for name, each in self.published.items())
+            return lora_made_for(source, self.model.aliases, self.names[0], published)
         files = ModelFiles(source)
         return self.read_denoiser(self._denoiser(files)[1]).name if self.recognises(files) else None
+
+    def name_of(self, config: Any) -> str:
+        """What a denoiser of this configuration is called."""
+        return self.names[0]
 
     def companions(self, files: ModelFiles, offered: Sequence[Source]) -> dict[str, Source]:
         own, part = self._denoiser(files)
@@ -208,6 +214,12 @@ class DitFamily(Family):
             encoder=Qwen3(text, text_weights),
             space=autoencoder.space(synthetic_weights(autoencoder.build, "vae")),
         )
+
+
+@cache
+def _layout(family: DitFamily, name: str) -> Weights:
+    """Weights with the names and shapes of a published denoiser's."""
+    return synthetic_weights(lambda weights: family.build(Dit(family.published[name], weights)))
 
 
 def _companion(

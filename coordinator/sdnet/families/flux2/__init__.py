@@ -122,8 +122,10 @@ class Klein(DitFamily):
             axes=rotary_axes(part, "axes_dims_rope", head, (1, 1, 1, 1)),
             base=part.float_setting("rope_theta", KleinConfig.base, below=1e12),
         )
-        size = {3072: " 4B", 4096: " 9B"}.get(config.width, "")
-        return DenoiserSpec(NAME + size, config, config.text_width, config.channels)
+        return DenoiserSpec(self.name_of(config), config, config.text_width, config.channels)
+
+    def name_of(self, config: KleinConfig) -> str:
+        return NAME + {3072: " 4B", 4096: " 9B"}.get(config.width, "")
 
     def build(self, net: Dit[KleinConfig]) -> object:
         return klein_graph(net, 1, 1, 1, 1, 0)

@@ -47,7 +47,7 @@ ALIASES = Aliases(
             "double_blocks.# transformer_blocks.#",
             "double_blocks.#.img",
             {
-                "img_attn.qkv attn.to_qkv": "q k v",
+                "img_attn.qkv attn.to_qkv attn.qkv": "q k v",
                 **{f"attn.to_{name}": name for name in "qkv"},
                 "img_attn.norm.query_norm attn.norm_q": "q_norm",
                 "img_attn.norm.key_norm attn.norm_k": "k_norm",
@@ -60,7 +60,7 @@ ALIASES = Aliases(
             "double_blocks.# transformer_blocks.#",
             "double_blocks.#.txt",
             {
-                "txt_attn.qkv attn.to_added_qkv": "q k v",
+                "txt_attn.qkv attn.to_added_qkv attn.added_qkv": "q k v",
                 **{f"attn.add_{name}_proj": name for name in "qkv"},
                 "txt_attn.norm.query_norm attn.norm_added_q": "q_norm",
                 "txt_attn.norm.key_norm attn.norm_added_k": "k_norm",
@@ -74,6 +74,7 @@ ALIASES = Aliases(
             "single_blocks.#",
             {
                 "linear1 attn.to_qkv_mlp_proj": "q k v gate up",
+                "linear1_qkv": "q k v",
                 "linear2 attn.to_out": "out",
                 "norm.query_norm attn.norm_q": "q_norm",
                 "norm.key_norm attn.norm_k": "k_norm",

@@ -31,7 +31,8 @@ BASE = 10000.0
 
 ALIASES = Aliases(
     {
-        **{name: name for name in ("img_in", "proj_out", "norm_out.linear", "txt_in.in_layer", "txt_in.out_layer")},
+        **{name: name for name in ("img_in", "proj_out", "norm_out.linear")},
+        **within("txt_in", "txt_in", {name: name for name in ("text_norm", "in_layer", "out_layer")}),
         **within("time_text_embed.timestep_embedder", "time_in", {"linear_1": "in_layer", "linear_2": "out_layer"}),
         **within("modulation", "modulation", {"1": "attention_scale attention_gate mlp_scale mlp_gate"}),
         **within(
@@ -40,6 +41,7 @@ ALIASES = Aliases(
             {
                 **{f"attn.to_{name}": name for name in "qkv"},
                 **{f"attn.norm_{name}": f"{name}_norm" for name in "qk"},
+                "attn.to_qkv": "q k v",
                 "attn.to_out.0": "out",
                 "img_mlp.gate_up": "gate up",
                 "img_mlp.gate_layer": "gate",

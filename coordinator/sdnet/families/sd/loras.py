@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import math
 import re
 from dataclasses import replace
 from typing import TypeVar
 
 from sdnet.families.binding import rename
 from sdnet.families.interface import FileKind, LoraUse
-from sdnet.families.kinds import expect
+from sdnet.families.kinds import expect, kind_of, lora_family
 from sdnet.families.lora_files import BUNDLED, LoraLayer, read_layers
 from sdnet.families.loras import LoraPatcher, LoraReport
 from sdnet.families.sd import names
 from sdnet.families.sd.unet import UNet, input_channels, joined_inputs
 from sdnet.families.sd.versions import TEXT_WIDTHS, SdNetworks, Version, refuse_version
+from sdnet.files.errors import ModelError
 from sdnet.files.sources import Source
 from sdnet.networks import Clip
 from sdnet.networks.layers import Weights
@@ -44,7 +44,11 @@ _NEVER_SDXL = re.compile(r"^(down_blocks_0_attentions|up_blocks_3|input_blocks_[
 
 def apply_lora(model: AnyModel, source: Source, use: LoraUse) -> tuple[AnyModel, LoraReport]:
     """Return a copy of `model` with one LoRA applied. A LoRA for another version raises ModelError."""
-    expect(source.shown, source.file, FileKind.LORA, model=f"{model.label} is {model.version}")
+    ours = f"{model.label} is {model.version}"
+    is_lora = kind_of(source.file.tensors) is FileKind.LORA
+    if is_lora and not use.layers_only and not possible_versions(source) and (family := lora_family(source)):
+        raise ModelError(f"{source.shown} is a LoRA for {family}, but {ours}")
+    expect(source.shown, source.file, FileKind.LORA, model=ours)
     layers = [replace(layer, module=_usual_name(layer)) for layer in read_layers(source, _NETWORKS, use)]
     layers = [layer for layer in layers if use.layers_only or not layer.name.startswith(BUNDLED)]
     encoders = dict(zip((FIRST_ENCODER, SECOND_ENCODER), model.text_encoders, strict=False))
@@ -62,7 +66,7 @@ def apply_lora(model: AnyModel, source: Source, use: LoraUse) -> tuple[AnyModel,
     # An inpainting UNet has further inputs. A LoRA for the ordinary UNet changes how it reads the latent alone.
     channels = model.unet.config.out_channels
     first = weights[UNET][_FIRST_WEIGHT]
-    for_latent = any(modules(layer) == ["conv_in"] and _inputs(layer) == 9 * channels for layer in layers)
+    for_latent = any(modules(layer) == ["conv_in"] and layer.inputs == 9 * channels for layer in layers)
     if narrowed := model.inpainting and for_latent:
         weights[UNET][_FIRST_WEIGHT] = input_channels(first, 0, channels)
     patching = LoraPatcher(source, layers, modules, weights, use)
@@ -111,18 +115,20 @@ def _has_no_effect(layer: LoraLayer, encoder: Clip | None) -> bool:
 def possible_versions(source: Source) -> set[Version]:
     """Return the versions that a LoRA could be for, without a model to try. Another family's LoRA has none."""
     layers = read_layers(source, _NETWORKS, LoraUse(source.shown, 1))
-    is_ours = any(_OF_SD.search(layer.module) for layer in layers)
+    # FLUX.1 and SD3 have CLIP too, so its layers only count in a LoRA that changes nothing else.
+    telling = [layer for layer in layers if layer.network == UNET and not layer.name.startswith(BUNDLED)] or layers
+    is_ours = any(_OF_SD.search(layer.module) for layer in telling)
     return _versions(source, layers, layers) if is_ours else set()
 
 
 def _versions(source: Source, layers: list[LoraLayer], unplaced: list[LoraLayer]) -> set[Version]:
     """Return the versions that a LoRA could be for. `unplaced` are its layers that the model does not have."""
     for layer in layers:
-        if layer.module.endswith(("attn2_to_k", "attn2_to_v")) and (version := TEXT_WIDTHS.get(_inputs(layer))):
+        if layer.module.endswith(("attn2_to_k", "attn2_to_v")) and (version := TEXT_WIDTHS.get(layer.inputs)):
             return {version}
     if any(layer.network == SECOND_ENCODER for layer in layers) or any(_ONLY_SDXL.search(x.module) for x in unplaced):
         return {Version.SDXL}
-    widths = {_inputs(layer) for layer in layers if layer.module.endswith(("_q_proj", "_fc1"))}
+    widths = {layer.inputs for layer in layers if layer.module.endswith(("_q_proj", "_fc1"))}
     if 1024 in widths:
         return {Version.SD2}
     versions = set(Version) - ({Version.SD2} if 768 in widths else set())
@@ -131,15 +137,6 @@ def _versions(source: Source, layers: list[LoraLayer], unplaced: list[LoraLayer]
         versions.remove(Version.SDXL)
     stated = _stated_version(source)
     return {stated} if stated and stated in versions else versions
-
-
-def _inputs(layer: LoraLayer) -> int:
-    def columns(*roles: str) -> int:
-        shapes = (layer.tensors[role].shape for role in roles if role in layer.tensors)
-        return next((math.prod(shape[1:]) for shape in shapes), 0)
-
-    kronecker = columns("lokr_w1", "lokr_w1_b") * columns("lokr_w2", "lokr_w2_b")
-    return columns("down", "hada_w1_b", "difference") or kronecker
 
 
 def _stated_version(source: Source) -> Version | None:

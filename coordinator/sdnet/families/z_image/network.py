@@ -41,6 +41,7 @@ _BLOCK = {
 ALIASES = Aliases(
     {
         **{name: name for name in ("cap_embedder.0", "cap_embedder.1", "t_embedder.mlp.0", "t_embedder.mlp.2")},
+        **{name: name for name in ("cap_pad_token", "x_pad_token")},
         "x_embedder all_x_embedder.2-1": "x_embedder",
         **within("final_layer all_final_layer.2-1", "final_layer", {"linear": "linear", "adaLN_modulation.1": "scale"}),
         **within("layers.#", "layers.#", _BLOCK),
