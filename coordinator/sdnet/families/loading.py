@@ -11,8 +11,20 @@ from sdnet.context import Context, active_context
 from sdnet.families.interface import FileKind, Model, ModelFiles
 from sdnet.families.kinds import expect, foreign_pipeline
 from sdnet.families.registry import families, what_runs
+from sdnet.files.addresses import HubReference
 from sdnet.files.errors import ModelError, about_option
-from sdnet.files.sources import Folder, Name, Settings, Source, UnsuitableFolder, open_model, open_part
+from sdnet.files.listings import Listing, RemoteFile
+from sdnet.files.sources import (
+    Folder,
+    Name,
+    Settings,
+    Source,
+    UnsuitableFolder,
+    files_to_download,
+    is_cached,
+    open_model,
+    open_part,
+)
 from sdnet.options import DEFAULT_MODEL
 
 
@@ -104,6 +116,17 @@ def open_whole(name: Name, skipped: Collection[str]) -> Source | Folder:
             remedy=", or ".join(filter(None, remedies)),
             usage=", or ".join(filter(None, usages)),
         ) from None
+
+
+def is_downloaded(name: str) -> bool:
+    """Whether a hub id's model would load without the network."""
+    reference = HubReference.parse(name)
+    return reference is not None and is_cached(reference, partial(_folder_parts, ()))
+
+
+def files_of_model(listing: Listing) -> list[RemoteFile]:
+    """Return the files that a repository's id downloads when it is given as the model, or raise ModelError."""
+    return files_to_download(listing, partial(_folder_parts, ()))
 
 
 def _folder_parts(skipped: Collection[str], folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:

@@ -89,7 +89,7 @@ def cache_entries() -> Iterator[DiskCacheEntry]:
 def _model_of(file: Path, downloads: Path) -> str:
     if file.is_relative_to(downloads):
         return file.relative_to(downloads).parts[0].replace("--", "/", 1)
-    return file.parents[1].name if (file.parent.parent / "model_index.json").exists() else file.stem
+    return file.parents[1].name if any(file.parent.parent.glob("*model_index.json")) else file.stem
 
 
 def lease(folder: Path) -> None:

@@ -46,12 +46,18 @@ def _from_hub(root: Path, reference: HubReference, choose: Chooser) -> tuple[Pat
         raise ModelError(f"{reference.repository} {state}, and HF_HUB_OFFLINE forbids it")
 
     listing = list_repository(HubReference(reference.repository, repaired or reference.revision))
+    bring = partial(_download, root, reference, listing) if loaded_for_plan() is None else stand_in
+    chosen = choose_among(listing, choose, bring)
+    return bring(chosen), [file.name for file in chosen]
+
+
+def choose_among(listing: Listing, choose: Chooser, bring: Callable[[Sequence[RemoteFile]], Path]) -> list[RemoteFile]:
+    """Let `choose` pick from a repository. `bring` puts the index in a folder, if `choose` wants to read that."""
     files = {file.name: file for file in listing.files}
-    bring = partial(_download, root, reference, listing) if loaded_for_plan() is None else _stand_in
     names = choose(files, None)
     if len(names) == 1 and names[0].endswith(".json"):
         names = choose(files, bring([files[names[0]]]))
-    return bring([files[name] for name in names]), names
+    return [files[name] for name in names]
 
 
 def _download(root: Path, reference: HubReference, listing: Listing, files: Sequence[RemoteFile]) -> Path:
@@ -72,8 +78,11 @@ def _download(root: Path, reference: HubReference, listing: Listing, files: Sequ
     return folder
 
 
-def _stand_in(files: Sequence[RemoteFile]) -> Path:
-    """A file that a cache has is linked in, so that the plan knows which workers hold its weights already."""
+def stand_in(files: Sequence[RemoteFile]) -> Path:
+    """Return a folder with stand-ins for these files of one repository.
+
+    A file that a cache has is linked in, so that a plan knows which workers hold its weights already.
+    """
     headers_of([file for file in files if not _link_if_cached(file)])
     return place_of(files[0]).parents[files[0].name.count("/")]
 
@@ -87,6 +96,10 @@ def _link_if_cached(file: RemoteFile) -> bool:
                 path.symlink_to(copy)
             return True
     return False
+
+
+def is_cached(reference: HubReference, choose: Chooser) -> bool:
+    return _cached(download_folder_of(reference.repository), reference, choose) is not None
 
 
 def cached_commit(reference: HubReference) -> str | None:

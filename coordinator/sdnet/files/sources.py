@@ -6,6 +6,7 @@ import difflib
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -14,9 +15,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any, TypeAlias
 
 from sdnet.files import hub
-from sdnet.files.addresses import HubReference
+from sdnet.files.addresses import HubReference, is_link
 from sdnet.files.containers import SUFFIXES, is_lfs_pointer, open_shards
 from sdnet.files.errors import ModelError, quoted, unreadable
+from sdnet.files.hosts import without_secrets
+from sdnet.files.listings import Listing, RemoteFile
 from sdnet.files.scaled import check_quantisation
 from sdnet.files.tensors import TensorFile
 from sdnet.text_files import as_text
@@ -29,9 +32,10 @@ PartsOf = Callable[[Collection[str], Settings | None], Mapping[str, bool]]
 
 DEMO = "demo"
 DEMO_FOLDER = Path(__file__).resolve().parent.parent / "data" / "demo"
-INDEX = "model_index.json"
+INDEXES = ("model_index.json", "modular_model_index.json")  # of a diffusers pipeline, which may have both
 SCHEDULER = "scheduler/scheduler_config.json"
 MAX_CONFIG_BYTES = MIB
+_UNSET = (None, [None, None])
 _DENOISER_FOLDERS = ("unet", "transformer")
 _ENCODER_FOLDERS = {"text_encoder", "text_encoder_2", "image_encoder"}  # transformers saves these as model.safetensors
 
@@ -74,12 +78,23 @@ class Folder:
 
 def open_model(name: Name, parts_of: PartsOf) -> Source | Folder:
     shown, label, folder, files = _find(name, "model", partial(_choose_model, parts_of))
-    if len({file.partition("/")[0] for file in files if "/" in file}) < 2 and INDEX not in files:
+    if len({file.partition("/")[0] for file in files if "/" in file}) < 2 and not _index_among(files):
         return _open(shown, label, folder, files)
     parts = {}
     for part in sorted({file.partition("/")[0] for file in files if file.endswith(SUFFIXES)}):
         parts[part] = _open(f"{shown}/{part}", label, folder, [file for file in files if file.startswith(f"{part}/")])
-    return Folder(shown, label, parts, read_settings(folder / SCHEDULER), read_settings(folder / INDEX))
+    return Folder(shown, label, parts, read_settings(folder / SCHEDULER), _read_index(folder))
+
+
+def files_to_download(listing: Listing, parts_of: PartsOf) -> list[RemoteFile]:
+    """Return those of a repository's files that `open_model` reads. Only its index is fetched for this."""
+    choice = _HubChoice(HubReference(listing.title), listing.title, partial(_choose_model, parts_of))
+    return hub.choose_among(listing, choice, hub.stand_in)
+
+
+def is_cached(reference: HubReference, parts_of: PartsOf) -> bool:
+    """Whether `open_model` would find all the files of this hub id without the network."""
+    return hub.is_cached(reference, _HubChoice(reference, "", partial(_choose_model, parts_of)))
 
 
 def open_part(name: Name, what: str, subfolders: str) -> Source:
@@ -147,13 +162,21 @@ def _open(shown: str, label: str, folder: Path, files: Sequence[str]) -> Source:
     if pipeline is None or file.path.absolute().parent.name not in _DENOISER_FOLDERS:
         return Source(shown, label, file, settings)
     label = pipeline.name if label in (*_DENOISER_FOLDERS, "model") else label
-    return Source(shown, label, file, settings, read_settings(pipeline / SCHEDULER), read_settings(pipeline / INDEX))
+    return Source(shown, label, file, settings, read_settings(pipeline / SCHEDULER), _read_index(pipeline))
 
 
 def _pipeline_around(path: Path) -> Path | None:
     """Return the diffusers pipeline that holds this file. Links are not followed, since a hub's cache uses them."""
     pipeline = Path(os.path.abspath(path)).parent.parent
-    return pipeline if os.path.isfile(pipeline / INDEX) or os.path.isfile(pipeline / SCHEDULER) else None
+    return pipeline if any(os.path.isfile(pipeline / name) for name in (*INDEXES, SCHEDULER)) else None
+
+
+def _index_among(files: Collection[str]) -> str:
+    return next((name for name in INDEXES if name in files), "")
+
+
+def _read_index(pipeline: Path) -> Settings:
+    return next(filter(None, (read_settings(pipeline / name) for name in INDEXES)), {})
 
 
 def _settings_beside(file: TensorFile) -> Settings:
@@ -186,25 +209,45 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
     if text and os.path.isdir(path):
         return text.rstrip("/") or text, path.resolve().name, path, _choose_in(path, text, choose)
     if text and os.path.exists(path):
-        if path.name in (INDEX, "config.json") or path.name.endswith(".index.json"):
+        if path.name in (*INDEXES, "config.json") or path.name.endswith(".index.json"):
             return _find(path.parent.absolute(), what, choose)
         standard = _stem(path.name) in _STANDARD and _stem(path.name) != "model"
         files = _shards_of(path.name, [p.name for p in path.parent.iterdir()]) if _SHARD.search(path.name) else []
         return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
 
+    if is_link(text):
+        link = without_secrets(text)
+        whole = shlex.quote(text) if link == text else "LINK"
+        raise ModelError(
+            f"{link} is a link, and the {what} must be downloaded first",
+            remedy="download it into the models folder",
+            usage=f"run sdnet pull {whole}",
+        )
     reference = HubReference.parse(text)
     if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
         raise _not_found(what, text, path)
 
-    chosen: list[str] = []
+    choice = _HubChoice(reference, text, choose)
+    folder, _ = hub.fetch(reference, choice)
+    return text, text, folder, choice.chosen
 
-    def choose_from_hub(files: Collection[str], folder: Path | None) -> list[str]:
-        chosen[:] = _named_file(reference, files) if reference.file else _chosen(text, choose, files, folder)
-        is_denoiser = chosen[0].partition("/")[0] in _DENOISER_FOLDERS
-        return [*chosen, *(name for name in (INDEX, SCHEDULER) if is_denoiser and name in files)]
 
-    folder, _ = hub.fetch(reference, choose_from_hub)
-    return text, text, folder, chosen
+@dataclass
+class _HubChoice:
+    """Chooses among a repository's files. A lone denoiser brings its pipeline's settings, which are not in `chosen`."""
+
+    reference: HubReference
+    shown: str
+    choose: hub.Chooser
+    chosen: list[str] = field(default_factory=list)
+
+    def __call__(self, files: Collection[str], folder: Path | None) -> list[str]:
+        if self.reference.file:
+            self.chosen = _named_file(self.reference, files)
+        else:
+            self.chosen = _chosen(self.shown, self.choose, files, folder, is_on_hub=True)
+        is_denoiser = self.chosen[0].partition("/")[0] in _DENOISER_FOLDERS
+        return [*self.chosen, *(name for name in (_index_among(files), SCHEDULER) if is_denoiser and name in files)]
 
 
 def _named_file(reference: HubReference, files: Collection[str]) -> list[str]:
@@ -224,42 +267,66 @@ def _choose_in(folder: Path, shown: str, choose: hub.Chooser) -> list[str]:
         raise unreadable(folder, problem) from None
 
 
-def _chosen(shown: str, choose: hub.Chooser, files: Collection[str], folder: Path | None) -> list[str]:
+def _chosen(
+    shown: str, choose: hub.Chooser, files: Collection[str], folder: Path | None, is_on_hub: bool = False
+) -> list[str]:
     try:
         return choose(files, folder)
     except UnsuitableFolder as error:
-        raise ModelError(f"{shown} ", *error.problem.cause, remedy=error.problem.remedy) from None
+        problem = error.problem
+        usage = problem.usage
+        if is_on_hub and isinstance(error, _AmbiguousFolder):
+            usage = f"run sdnet pull {shown}, which chooses for your devices, or {problem.remedy}"
+        raise ModelError(f"{shown} ", *problem.cause, remedy=problem.remedy, usage=usage) from None
 
 
 class UnsuitableFolder(ModelError):
     """A folder or a repository cannot be used. The cause has no subject, because the caller puts its name first."""
 
 
+class _AmbiguousFolder(UnsuitableFolder):
+    """It holds several quantisations of a model, or its parts as separate files."""
+
+    def __init__(self, cause: str, names: Sequence[str]) -> None:
+        super().__init__(cause, remedy=f"name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}")
+
+
 def named_parts(index: Settings) -> set[str]:
-    return {part for part, library in index.items() if library not in (None, [None, None])}
+    """A modular index adds to each part's library and class where the part is kept."""
+    return {part for part, entry in index.items() if (entry[:2] if isinstance(entry, list) else entry) not in _UNSET}
 
 
 def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None) -> list[str]:
-    unread = INDEX in files and not (folder and (folder / INDEX).is_file())
+    index_name = _index_among(files)
+    unread = bool(index_name) and not (folder and (folder / index_name).is_file())
+    if unread and index_name == INDEXES[1] and folder and (folder / "transformer").is_dir():
+        index_name, unread = "", False  # a cache may have the model without its modular index
     folders = {file.partition("/")[0] for file in files if "/" in file}
     if unread and "transformer" in folders and "text_encoder_3" not in folders:
-        return [INDEX]  # many families have the same folders, though only SD 3 has three encoders
-    index = read_settings(folder / INDEX) if folder and INDEX in files else {}
-    parts = parts_of(folders, index if INDEX in files else None)
+        return [index_name]  # many families have the same folders, though only SD 3 has three encoders
+    index = read_settings(folder / index_name) if folder and index_name else {}
+    parts = parts_of(folders, index if index_name else None)
     if not parts:
         return _standard_weights(files, "", folder) or _only_file(files, "model")
 
     named = named_parts(index)
     if _is_cache(folder) and "scheduler" in named and SCHEDULER not in files:
         raise UnsuitableFolder(f"lacks {SCHEDULER}", remedy="download the whole model")
-    chosen = [INDEX] if INDEX in files else []
-    chosen += [SCHEDULER] if SCHEDULER in files else []
+    chosen = [name for name in (index_name, SCHEDULER) if name in files]
     for part, needed in parts.items():
         weights = _standard_weights(files, f"{part}/", folder)
         if not weights and (needed or (_is_cache(folder) and part in named)):
-            raise UnsuitableFolder(f"has no weights in its {part} folder", remedy="download the whole model")
+            raise _lacks_part(part, index)
         chosen += weights
     return chosen
+
+
+def _lacks_part(part: str, index: Settings) -> UnsuitableFolder:
+    cause = f"has no weights in its {part} folder"
+    match index.get(part):
+        case [_, _, {"pretrained_model_name_or_path": str(place)} | {"repo": str(place)}]:
+            return UnsuitableFolder(f"{cause}, and its index takes them from {quoted(place)}", remedy="get them there")
+    return UnsuitableFolder(cause, remedy="download the whole model")
 
 
 def _is_cache(folder: Path | None) -> bool:
@@ -302,13 +369,13 @@ def _shards_of(one: str, names: Collection[str]) -> list[str]:
 def _only_file(files: Collection[str], what: str) -> list[str]:
     """Choose a folder's only model. Copies in several formats count as one, and so do the halves of a TAESD."""
     names = sorted((name for name in _weight_files(files) if "/" not in name), key=_container_rank)
+    if not names and (deeper := _weight_files(files)):
+        raise _AmbiguousFolder(f"holds no {what} of its own, but files in folders", deeper)
     if not names:
-        raise UnsuitableFolder(f"holds no {what}{_listed(_weight_files(files))}")
+        raise UnsuitableFolder(f"holds no {what}")
     stems = {PurePosixPath(name).stem for name in names}
     if len({_TAESD_HALF.sub("", stem) for stem in stems}) > 1:
-        raise UnsuitableFolder(
-            "holds several files", remedy=f"name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}"
-        )
+        raise _AmbiguousFolder("holds several files", names)
     return names[:1]
 
 

@@ -19,6 +19,7 @@ from sdnet.families.sd.versions import LATENT_SCALES, Version
 from sdnet.families.vae import VAE_PREFIXES, vae_config, vae_tensors
 from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Folder, Name, Source, open_part, other_taesd_half
+from sdnet.files.stand_ins import remote_behind
 from sdnet.files.tensors import Tensors, under, under_first
 from sdnet.networks import Clip, ClipConfig, Taesd, TaesdConfig, Vae, VaeConfig
 from sdnet.networks.clip import TOKEN_TABLE
@@ -350,6 +351,8 @@ def _latents_by_trial(kind: FileKind, part: ModelPart, own: ModelPart) -> _Laten
         return None
     if config.latent_channels != 4 or not _decodes(config):
         return None
+    if any(remote_behind(path) for path in {tensor.path for tensor in binding.tensors.values()}):
+        return None  # only its header is here
     [weights] = hashed_weights([binding])
     version = latents_of(Taesd(config, weights) if isinstance(config, TaesdConfig) else Vae(config, weights))
     if version is None:
