@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, Operands, Precision, Variant, aligned
-from sdnet_proto.quants import row_bytes
+from sdnet_proto.quants import QUANTS, row_bytes
 from sdnet_proto.weights import Dims
 
 # This layout has the file's bytes, and then at the next aligned offset an f32 multiplier for each row.
@@ -22,6 +22,11 @@ def code_bytes(dims: Dims, dtype: str) -> int:
 
 def quantised_layout(dims: Dims, dtype: str) -> Layout:
     return Layout(QUANTISED, dtype, aligned(code_bytes(dims, dtype)) + 4 * dims[0])
+
+
+def level_literals(dtype: str) -> str:
+    """A type's levels as f32 literals with commas between, which C, OpenCL C and WGSL all read."""
+    return ",".join(f"{level!r}f" for level in QUANTS[dtype].levels)
 
 
 class Expander(ABC):

@@ -12,7 +12,7 @@ from sdnet_proto import ops
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_proto.ops import Shape
-from sdnet_proto.quants import QUANTS
+from sdnet_proto.quants import QUANTS, dequantise
 from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
 from support.torch_oracle import apply, relative_error
 
@@ -122,7 +122,7 @@ def offered(backend, task):
 
 def quantised_task(quant, dtype, rows=37):
     """With sides that fill no tile, as far as the type's blocks allow."""
-    depth = {1: 75, 32: 96}.get(QUANTS[quant].values, 512)
+    depth = {1: 75, 32: 96, 64: 192}.get(QUANTS[quant].values, 512)
     return make_task(
         *_conv((1, rows, 1, depth), 43, 1, extra=[(1, rows, 1, 43)], residual=True), Precision(dtype, quant)
     )
@@ -140,9 +140,18 @@ def quantised_matrix(quant, dims, rng):
     data = rng.integers(0, 256, (rows, dims[1] // block.values, block.nbytes), np.uint8)
     for offset in block.halves:
         data[..., offset : offset + 2] = rng.uniform(-0.01, 0.01, (*data.shape[:2], 1)).astype("<f2").view(np.uint8)
+    if quant == "nvfp4":
+        data[..., :4] %= 127  # the scales are positive and finite
+    elif quant == "mxfp8":
+        data[..., :2] = rng.integers(110, 116, (*data.shape[:2], 2))
+        data[data & 127 == 127] = 1
+    elif block.levels:
+        data[..., :4] = rng.uniform(0, 0.1, (*data.shape[:2], 1)).astype("<f4").view(np.uint8)
     data = data.reshape(rows, -1)
-    if block.halves:
+    if quant.upper() in gguf.GGMLQuantizationType.__members__ and block.values > 1:
         values = gguf.dequantize(data, gguf.GGMLQuantizationType[quant.upper()])
+    elif block.values > 1:  # test_quantisation.py checks this decoder against the files' own layouts
+        values = dequantise(data, quant).reshape(rows, -1)
     else:
         kind = {"i8": torch.int8, "f8e4m3": torch.float8_e4m3fn, "f8e5m2": torch.float8_e5m2}[quant]
         data[~torch.tensor(data).view(kind).float().isfinite().numpy()] = 1

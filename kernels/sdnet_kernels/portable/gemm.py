@@ -206,12 +206,12 @@ class TiledGemm(Gemm):
 
     def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
         tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
-        if quantised := product.precision.weights in QUANTS:
-            tiles |= block_macros(product.precision.weights, 4)
+        blocks = block_macros(product.precision.weights, 4) if product.precision.weights in QUANTS else {}
         built = program(
-            "window epilogue blocks product_tiled" if quantised else "window epilogue product_tiled",
+            "window epilogue staged blocks product_tiled" if blocks else "window epilogue product_tiled",
             product.precision,
             HALF_TERMS=product.half_terms,
+            **blocks,
             **tiles | product.macros | {"STEP": self.step, "HALF_MATH": self.half_math, "LANES": 4, "WHOLE": 1},
         )
         groups = self._groups(product.sizes, product.slices)

@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 
 from sdnet_kernels.backend import BufferRegion, Layout
+from sdnet_kernels.expanding import level_literals
 from sdnet_kernels.portable.calls import Argument, KernelCall, ceil_div, program, round_up, spans
 from sdnet_kernels.portable.traits import Traits
 from sdnet_proto.evaluate import HostTensor
@@ -35,10 +36,16 @@ def panel_layout(dims: Dims, dtype: str, gated: bool) -> Layout:
     return Layout("gated panels" if gated else "panels", dtype, columns * column_bytes)
 
 
-def block_macros(dtype: str, columns: int) -> dict[str, int]:
-    """The macros for `blocks`. For a type without blocks, it treats 32 values as one block."""
-    values = max(QUANTS[dtype].values, RUN)
-    return {dtype.upper(): 1, "BLOCK_VALUES": values, "BLOCK_BYTES": row_bytes(dtype, values), "COLUMNS": columns}
+def _block_values(dtype: str) -> int:
+    """A type without blocks is read as if 32 values were one block."""
+    return max(QUANTS[dtype].values, RUN)
+
+
+def block_macros(dtype: str, columns: int) -> dict[str, int | str]:
+    """The macros for `blocks`."""
+    values = _block_values(dtype)
+    sizes = {"BLOCK_VALUES": values, "BLOCK_BYTES": row_bytes(dtype, values), "COLUMNS": columns}
+    return {dtype.upper(): 1, **sizes, "LEVELS": level_literals(dtype)}
 
 
 def vector_layout(length: int, gated: bool = False) -> Layout:
@@ -95,7 +102,7 @@ class WeightUploader:
                 key = _piece_key(weight, gated, row, count, entry, length)
                 self._runtime.stage(self._staging, halves[:, row : row + count, entry : entry + length], key)
                 if quantised:
-                    whole = round_up(entries, block_macros(layout.dtype, 0)["BLOCK_BYTES"])
+                    whole = round_up(entries, row_bytes(layout.dtype, _block_values(layout.dtype)))
                     padded = length if entry + length < entries else whole - entry
                     part = (count, length, padded, entry, first_panel, whole, gated)
                     call = KernelCall(arrange, "arrange_blocks", panels * padded // 2 * PANEL, (*source, *part), 1)

@@ -34,8 +34,10 @@ _WAVE, _BUNDLE = 32, 4  # as in the kernels' `places` file
 
 def _program(kernel: str, product: MatrixProduct, columns: int, **macros: int) -> KernelProgram:
     macros |= {"WAVE": _WAVE, "BUNDLE": _BUNDLE, "LANES": 4, "WHOLE": product.epilogue.is_whole(4)}
-    macros |= product.macros | block_macros(product.precision.weights, columns)
-    return program(f"window epilogue blocks places {kernel}", None, ACT=product.precision.activations, **macros)
+    macros |= product.macros
+    blocks = block_macros(product.precision.weights, columns)
+    files = f"window epilogue staged blocks places {kernel}"
+    return program(files, None, ACT=product.precision.activations, **macros, **blocks)
 
 
 def _places(product: MatrixProduct, own_m: int, own_n: int) -> int:

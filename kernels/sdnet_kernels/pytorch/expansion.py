@@ -1,12 +1,13 @@
 """Expands (dequantises) a quantised matrix, with torch's own operations and no allocation.
 
-Every block type is `codes * step + least`, with a step and a minimum for each run of 16 or 32 values.
+Every block type is `codes * step + least`, with a step and a minimum for each run of 16 to 64 values. Where a
+type has levels, each code is first replaced by its level.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -41,6 +42,12 @@ def quantised_views(region: BufferRegion, task: KernelTask) -> tuple[Tensor, Ten
     nbytes = code_bytes(task.weights[0], task.precision.weights)
     scales = BufferRegion(region.buffer, region.offset + aligned(nbytes), 4 * rows)
     return view(region, "u8", (rows, nbytes // rows)), view(scales, "f32", (rows, 1))
+
+
+@cache
+def level_table(dtype: str, device: torch.device) -> Tensor:
+    """A type's sixteen levels, on the device. They are zeros if it has none."""
+    return torch.tensor(QUANTS[dtype].levels or [0] * 16, dtype=torch.float32, device=device)
 
 
 def _unpack(packed: Tensor, width: int, bits: int, out: Tensor) -> Tensor:
@@ -108,6 +115,15 @@ class _QuantBlocks:
             case "q6_k":
                 step = self.times(self.bytes[:, 192:208].view(torch.int8), 208, "step")
                 return self.joined((0, 128, 64, 4), (128, 64, 32, 2)), 32, step, None
+            case "nvfp4":
+                step = self._room("step", 4).copy_(self.bytes[:, :4].view(torch.float8_e4m3fn))
+                return self.codes("codes", 4, 32, 8, 4), 0, step, None
+            case "nf4" | "fp4":
+                return self.codes("codes", 4, 32, 8, 4), 0, self.bytes[:, :4].view(torch.float32), None
+            case "mxfp8":
+                step = self._room("step", 2)
+                step.view(torch.int32).copy_(self.bytes[:, :2]).bitwise_left_shift_(23)
+                return self.bytes[:, 2:].view(torch.float8_e4m3fn), 0, step, None
         step = self.six_bit(4, 0, 0, "step")
         least = self.six_bit(8, 4, 2, "least").neg_()
         if self._dtype == "q4_k":
@@ -115,11 +131,15 @@ class _QuantBlocks:
         return self.joined((48, 128, 32, 4), (16, 32, 32, 1)), 0, step, least
 
 
-def _expand(data: Tensor, dtype: str, scales: Tensor, out: Tensor, scratch: dict[str, Tensor]) -> None:
+def _expand(data: Tensor, dtype: str, levels: Tensor, scales: Tensor, out: Tensor, scratch: dict[str, Tensor]) -> None:
     values = out if out.dtype == torch.float32 else front(scratch["values"], out.shape)
     if dtype in BLOCK_TYPES:
         codes, zero, step, least = _QuantBlocks(data.view(-1, QUANTS[dtype].nbytes), dtype, scratch).parts()
-        values.view(codes.shape).copy_(codes.view(torch.int8).sub_(zero) if zero else codes)
+        if QUANTS[dtype].levels:
+            indices = front(scratch["indices"], codes.shape).view(torch.int32).copy_(codes)
+            torch.index_select(levels, 0, indices.view(-1), out=values.view(-1))
+        else:
+            values.view(codes.shape).copy_(codes.view(torch.int8).sub_(zero) if zero else codes)
         runs = values.view(*step.shape, -1).mul_(step[..., None])
         if least is not None:
             runs.add_(least[..., None])
@@ -148,6 +168,7 @@ class TorchExpander(FilterExpander):
         coded = count * (task.precision.weights in BLOCK_TYPES)
         return {
             "values": ("f32", count * (task.precision.activations != "f32")),
+            "indices": ("f32", count * bool(QUANTS[task.precision.weights].levels)),  # viewed as int32
             **dict.fromkeys(("codes", "more"), ("u8", coded)),
             **dict.fromkeys(("step", "least", "half"), ("f32", coded // 16)),
         }
@@ -168,7 +189,8 @@ class TorchExpander(FilterExpander):
         dtype = task.precision.weights
         out = view(target, layout.dtype, task.weights[0][:2])
         room = carve(scratch, self._scratch(task))
+        levels = level_table(dtype, data.device)
         steps: list[Callable[[], object]] = [
-            partial(_expand, data[rows], dtype, scales[rows], out[rows], room) for rows in self._spans(task)
+            partial(_expand, data[rows], dtype, levels, scales[rows], out[rows], room) for rows in self._spans(task)
         ]
         return launches_of(steps, pieces)

@@ -54,15 +54,18 @@ kernel void product(GRID, OPERAND(x), IN(w), PRODUCT_ARGUMENTS) {
         EACH(part, 2) {
             const Range range = scaled(range_at(block, RUN_AT(k), 16 * part), MULTIPLIERS(w, column0, columns, depth));
 #if HALF_MATH
+            real2 recent[OWN_M][PAIRS];
+            EACH(m, OWN_M) EACH(n, PAIRS) recent[m][n] = as_pair(0);
+#ifndef LEVEL
             float steps[COLUMNS], middles[COLUMNS];
             JOIN(vstore, COLUMNS)(range.step, 0, steps);
             JOIN(vstore, COLUMNS)(HAS_LEAST ? range.least + MIDDLE * range.step : (floats)0, 0, middles);
-            real2 step[PAIRS], middle[PAIRS], recent[OWN_M][PAIRS];
+            real2 step[PAIRS], middle[PAIRS];
             EACH(n, PAIRS) {
                 step[n] = as_pair(pack(vload2(n, steps)));
                 middle[n] = as_pair(pack(vload2(n, middles)));
-                EACH(m, OWN_M) recent[m][n] = as_pair(0);
             }
+#endif
 #endif
             EACH(four, 4) {
                 const int i = 16 * part + 4 * four;
@@ -71,9 +74,17 @@ kernel void product(GRID, OPERAND(x), IN(w), PRODUCT_ARGUMENTS) {
                 EACH(pair, 2) {
                     const Codes codes = codes_at(block, RUN_AT(k), i + 2 * pair);
 #if HALF_MATH
+#ifdef LEVEL
+                    float values[2][COLUMNS];
+                    EACH(which, 2) JOIN(vstore, COLUMNS)(values_of(codes, which, range), 0, values[which]);
+#endif
                     EACH(n, PAIRS) {
+#ifdef LEVEL
+                        const real2 b = as_pair(pack(vload2(n, values[0]))), c = as_pair(pack(vload2(n, values[1])));
+#else
                         const real2 b = CENTRED(WORD_OF(codes, n)) * step[n] + middle[n];
                         const real2 c = CENTRED(WORD_OF(codes, n) >> 8) * step[n] + middle[n];
+#endif
                         EACH(m, OWN_M) {
                             const real2 two = as_pair(pair ? a[m].y : a[m].x);
                             recent[m][n] += BOTH(two.x) * b;

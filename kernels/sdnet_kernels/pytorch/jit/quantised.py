@@ -12,7 +12,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout
 from sdnet_kernels.pytorch.conv import ConvGeometry
-from sdnet_kernels.pytorch.expansion import FilterExpander, quantised_layouts, quantised_views
+from sdnet_kernels.pytorch.expansion import FilterExpander, level_table, quantised_layouts, quantised_views
 from sdnet_kernels.pytorch.jit.calls import TritonCall, TritonCompiler, TritonVariant, kernel
 from sdnet_kernels.pytorch.jit.conv import finish_call
 from sdnet_kernels.pytorch.variant import Action, Views, item_bytes
@@ -51,7 +51,21 @@ def _six_bits(block: tl.tensor, run: tl.tensor, START: tl.constexpr, SHIFT: tl.c
 
 
 @triton.jit
-def _decoded(block: tl.tensor, run: tl.tensor, i: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
+def _e4m3(at: tl.tensor) -> tl.tensor:
+    """It moves the fields into a half's, since Ampere has no conversion."""
+    bits = _byte(at)
+    moved = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
+    return tl.where(bits & 127 == 127, float("nan"), 256 * moved.to(tl.float32))
+
+
+@triton.jit
+def _level(block: tl.tensor, sixteenth: tl.tensor, i: tl.tensor, levels: tl.tensor) -> tl.tensor:
+    """In the 4-bit float types, each 8 bytes hold 16 values."""
+    return tl.load(levels + (_byte(block + 4 + 8 * sixteenth + i % 8) >> i // 8 % 2 * 4 & 15))
+
+
+@triton.jit
+def _decoded(block: tl.tensor, run: tl.tensor, i: tl.tensor, levels: tl.tensor, TYPE: tl.constexpr) -> tl.tensor:
     sixteenth = 2 * run + i // 16
     if TYPE == "q4_0":
         values = _half(block) * ((_byte(block + 2 + i % 16) >> i // 16 * 4 & 15) - 8)
@@ -79,6 +93,12 @@ def _decoded(block: tl.tensor, run: tl.tensor, i: tl.tensor, TYPE: tl.constexpr)
         low = _byte(block + run // 4 * 64 + run % 2 * 32 + i) >> run // 2 % 2 * 4 & 15
         step = _half(block + 208) * tl.load(block + 192 + sixteenth).to(tl.int8)
         values = step * ((low | _field(block + 128, run, i, 2) << 4) - 32)
+    elif TYPE == "nvfp4":
+        values = _e4m3(block + sixteenth) * _level(block, sixteenth, i, levels)
+    elif TYPE == "nf4" or TYPE == "fp4":
+        values = tl.load(block.to(tl.pointer_type(tl.float32))) * _level(block, sixteenth, i, levels)
+    elif TYPE == "mxfp8":
+        values = (_byte(block + run) << 23).to(tl.float32, bitcast=True) * _e4m3(block + 2 + run * 32 + i)
     else:
         if TYPE == "q4_k":
             codes = _field(block + 16, run, i, 4)
@@ -91,6 +111,7 @@ def _decoded(block: tl.tensor, run: tl.tensor, i: tl.tensor, TYPE: tl.constexpr)
 @kernel
 def expand(
     data: tl.tensor,
+    levels: tl.tensor,
     scales: tl.tensor,
     out: tl.tensor,
     runs: int,
@@ -102,11 +123,9 @@ def expand(
     nth, i = tl.program_id(0) * RUNS + tl.arange(0, RUNS)[:, None], tl.arange(0, 32)[None, :]
     run = tl.minimum(nth, runs - 1)
     if BLOCK_RUNS:
-        values = _decoded(data + run // BLOCK_RUNS * BLOCK_BYTES, run % BLOCK_RUNS, i, TYPE)
-    elif TYPE == "f8e4m3":  # by moving its fields into a half's, since Ampere has no conversion
-        bits = _byte(data + run * 32 + i)
-        moved = ((bits & 127) << 7 | (bits & 128) << 8).to(tl.uint16).to(tl.float16, bitcast=True)
-        values = tl.where(bits & 127 == 127, float("nan"), 256 * moved.to(tl.float32))
+        values = _decoded(data + run // BLOCK_RUNS * BLOCK_BYTES, run % BLOCK_RUNS, i, levels, TYPE)
+    elif TYPE == "f8e4m3":
+        values = _e4m3(data + run * 32 + i)
     else:
         values = tl.load(data + run * 32 + i).to(tl.float32)
     tl.store(out + nth * 32 + i, values * tl.load(scales + run // row_runs), nth < runs)
@@ -136,7 +155,8 @@ class TritonExpander(FilterExpander):
         quant = QUANTS[dtype]
         runs = rows * depth // RUN
         data = data.view(TORCH_TYPE[dtype]) if dtype in ("i8", "f8e5m2") else data
-        arguments = (data, scales, view(target, layout.dtype, (rows, depth)), runs, depth // RUN)
+        out = view(target, layout.dtype, (rows, depth))
+        arguments = (data, level_table(dtype, data.device), scales, out, runs, depth // RUN)
         constants = {"TYPE": dtype, "BLOCK_RUNS": quant.values // RUN, "BLOCK_BYTES": quant.nbytes}
         return [
             Launch(self._compiler.prepare(TritonCall(expand, (triton.cdiv(runs, RUNS.value),), arguments, constants)))

@@ -1,5 +1,5 @@
-// Decodes ggml's blocks a run of 32 values at a time. The host defines BLOCK_VALUES, BLOCK_BYTES, the type's name such
-// as Q4_0, and BF16 if activations are stored so.
+// Decodes blocks a run of 32 values at a time. The host defines BLOCK_VALUES, BLOCK_BYTES, the type's name such as Q4_0,
+// its LEVELS, and BF16 if activations are stored so.
 
 #include <immintrin.h>
 #include <stdint.h>
@@ -12,6 +12,9 @@
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 
 VECTOR(Bytes, uint8_t, 16);
+VECTOR(ByteHalves, uint64_t, 2);
+VECTOR(EightFloats, float, 8);
+VECTOR(EightInts, int32_t, 8);
 
 #if BF16
 typedef uint16_t act;
@@ -28,7 +31,7 @@ typedef float act;
 #define narrowed(value) (value)
 #endif
 
-// A value is (code - ZERO) * step + least. Each 16 codes have their own step and least.
+// A value is (code - ZERO) * step + least, or else its code's level times the step. Each 16 codes have their own step and least.
 typedef struct {
     union {
         Bytes sixteens[2];
@@ -47,6 +50,29 @@ INLINE float half_at(const uint8_t *bytes) {
 INLINE Bytes fifth_bits(const uint8_t *two) {
     const Bytes spread = __builtin_shuffle(*(const Bytes *)two, (Bytes){0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1});
     return (Bytes)((spread & (Bytes){1, 2, 4, 8, 16, 32, 64, 128, 1, 2, 4, 8, 16, 32, 64, 128}) != 0) & 16;
+}
+
+// In the 4-bit float types, each 8 bytes hold 16 values.
+INLINE Bytes float_nibbles(const uint8_t *eight) {
+    uint64_t pairs;
+    memcpy(&pairs, eight, 8);
+    return (Bytes)(ByteHalves){pairs, pairs >> 4} & 15;
+}
+
+// An E4M3 byte becomes a half by moving its fields and correcting the exponent's bias.
+#define E4M3_AS_HALF(bits) (((bits) & 127) << 7 | ((bits) & 128) << 8)
+#define E4M3_FACTOR 256
+
+INLINE EightFloats levels_of(const uint8_t *eight) {
+    const __m128i bytes = _mm_loadl_epi64((const __m128i *)eight);
+    const EightInts codes = (EightInts)_mm256_cvtepu8_epi32(bytes);
+    if (MXFP8) {
+        const __v8hu bits = (__v8hu)_mm_cvtepu8_epi16(bytes);
+        const EightFloats values = _mm256_cvtph_ps((__m128i)E4M3_AS_HALF(bits)) * E4M3_FACTOR;
+        return (EightFloats)((EightInts)values | (codes & 127) == 127);  // all ones is NaN
+    }
+    static const float levels[16] = {LEVELS};
+    return __builtin_shuffle(*(const EightFloats *)levels, *(const EightFloats *)(levels + 8), codes);
 }
 
 #define BYTES(at) (*(const Bytes *)(block + (at)))
@@ -88,6 +114,12 @@ INLINE Run decode(const uint8_t *row, unsigned nth) {
         } else if (Q6_K) {
             codes = (BYTES(run / 4 * 64 + run % 2 * RUN + 16 * part) >> run / 2 % 2 * 4 & 15) | FIELD(128, 2) << 4;
             step = HALF(208) * (int8_t)block[192 + sixteenth];
+        } else if (NVFP4) {
+            codes = float_nibbles(block + 4 + 8 * sixteenth), step = _cvtsh_ss(E4M3_AS_HALF(block[sixteenth])) * E4M3_FACTOR;
+        } else if (NF4 || FP4) {
+            codes = float_nibbles(block + 4 + 8 * sixteenth), memcpy(&step, block, 4);
+        } else if (MXFP8) {
+            codes = BYTES(2 + 16 * sixteenth), memcpy(&step, &(uint32_t){(uint32_t)block[run] << 23}, 4);
         } else {
             codes = Q4_K ? FIELD(16, 4) : FIELD(48, 4) | FIELD(16, 1) << 4;
             step = HALF(0) * SIX_BITS(4, 0), least = -HALF(2) * SIX_BITS(8, 4);
@@ -99,8 +131,15 @@ INLINE Run decode(const uint8_t *row, unsigned nth) {
 
 INLINE void expand_run(const uint8_t *row, unsigned nth, float multiplier, act *restrict out) {
     const Run run = decode(row, nth);
+#if NVFP4 || NF4 || FP4 || MXFP8
+    float values[RUN];
+    for (int i = 0; i < RUN; i += 8) *(EightFloats *)(values + i) = levels_of(run.codes.bytes + i) * run.step[i / 16];
+#pragma omp simd
+    for (int i = 0; i < RUN; i++) out[i] = narrowed(values[i] * multiplier);
+#else
     for (int part = 0; part < 2; part++)
 #pragma omp simd
         for (int i = 16 * part; i < 16 * part + 16; i++)
             out[i] = narrowed(((run.codes.bytes[i] - ZERO) * run.step[part] + run.least[part]) * multiplier);
+#endif
 }

@@ -25,6 +25,7 @@ from sdnet_kernels.backend import (
     Variant,
     aligned,
 )
+from sdnet_kernels.expanding import level_literals
 from sdnet_kernels.pytorch.expansion import FilterExpander, quantised_layouts, quantised_views
 from sdnet_kernels.pytorch.variant import Action, launches_of
 from sdnet_kernels.pytorch.views import cdiv, length, spans, tensor_view, view
@@ -51,6 +52,7 @@ def build(name: str, precision: Precision, target: str = "native", **macros: int
     macros |= {"BLOCK_VALUES": quant.values, "BLOCK_BYTES": quant.nbytes, "BF16": precision.activations == "bf16"}
     command = ["gcc", *_FLAGS, f"-march={target}", "-mprefer-vector-width=512"]
     command += [f"-D{macro}={value:d}" for macro, value in macros.items()]
+    command += [f"-DLEVELS={level_literals(precision.weights)}"]
     with tempfile.TemporaryDirectory(dir=home()) as folder:  # the system's own may forbid running code
         library = Path(folder, f"{name}.so")
         source = Path(__file__).with_name(f"{name}.c")

@@ -1,15 +1,16 @@
-// Reads a quantised matrix `w`, four of its output channels at a time. The host defines BLOCK_VALUES, BLOCK_BYTES and the
-// type's name, such as Q4_0.
+// Reads a quantised matrix `w`, four of its output channels at a time. The host defines BLOCK_VALUES, BLOCK_BYTES, the
+// type's name such as Q4_0, and any LEVELS that it has.
 //
 // It keeps the file's blocks, but a panel's channels take turns every two bytes: [panel][byte / 2][PANEL]. So one load
 // brings the same two bytes of four channels, and one shift and mask gives two codes of each. Places count such loads.
 // After the panels comes an f32 multiplier for each channel.
 //
 // A run is 32 values of one channel, which share their scales' place. A value is (code - ZERO) * unit + least, and MIDDLE
-// is the code in the middle of the range.
+// is the code in the middle of the range. In the types that are not LINEAR, a value is its code's level times the unit.
 
+#set LINEAR = not (NF4 or FP4 or MXFP8 or F8E4M3 or F8E5M2)
 #set HAS_LEAST = Q4_1 or Q5_1 or Q2_K or Q4_K or Q5_K
-#set MIDDLE = 2 if Q2_K else 4 if Q3_K else 8 if Q4_0 or Q4_1 or Q4_K else 16 if Q5_0 or Q5_1 or Q5_K else 32 if Q6_K else 128
+#set MIDDLE = 2 if Q2_K else 4 if Q3_K else 8 if Q4_0 or Q4_1 or Q4_K else 16 if Q5_0 or Q5_1 or Q5_K or NVFP4 else 32 if Q6_K else 128
 #set ZERO = 0 if HAS_LEAST else MIDDLE
 
 struct Range { unit: floats, least: floats }
@@ -52,6 +53,20 @@ fn six_bits(block: u32, start: u32, shift: u32, run: u32) -> floats {
     let joined = ((byte_at(block, 12 + run % 4) >> vec4u(shift)) & vec4u(15)) | ((own >> vec4u(6)) << vec4u(4));
     return floats(select(joined, own & vec4u(63), run < 4));
 }
+// In the 4-bit float types, each 8 bytes hold 16 values.
+fn float_nibbles(block: u32, run: u32, i: u32) -> vec2u {
+    return bits_at(block, 4 + 16 * run + i / 16 * 8 + i % 8, i / 8 % 2 * 4, 4);
+}
+// Twice an E2M1 value is a whole number: 0, 1, 2, 3, 4, 6, 8 or 12, with a sign. This gives 16 plus that, in every byte.
+fn doubled_e2m1(codes: vec2u) -> vec2u {
+    let large = (codes >> vec2u(2)) & vec2u(0x01010101);
+    let negative = (codes >> vec2u(3)) & vec2u(0x01010101);
+    let size = (codes & vec2u(0x07070707)) + (codes & (large * 3)) + (large & codes & (codes >> vec2u(1))) * 2;
+    return vec2u(0x10101010) + size - (size & (negative * 15)) * 2;
+}
+fn widen_f8s(bytes: vec4u, kind: u32) -> floats {
+    return floats(widen_f8(bytes.x, kind), widen_f8(bytes.y, kind), widen_f8(bytes.z, kind), widen_f8(bytes.w, kind));
+}
 
 // The codes of a run's values i and i + 1, as two bytes for each channel. i is even.
 fn codes_at(block: u32, run: u32, i: u32) -> vec2u {
@@ -69,6 +84,14 @@ fn codes_at(block: u32, run: u32, i: u32) -> vec2u {
     return field(block, 48, 4, run, i) | (field(block, 16, 1, run, i) << vec2u(4));
 #elif Q6_K
     return bits_at(block, run / 4 * 64 + run % 2 * 32 + i, run / 2 % 2 * 4, 4) | (field(block, 128, 2, run, i) << vec2u(4));
+#elif NVFP4
+    return doubled_e2m1(float_nibbles(block, run, i));
+#elif NF4 or FP4
+    return float_nibbles(block, run, i);
+#elif MXFP8
+    return two_bytes(block, 2 + run * 32 + i);
+#elif F8E4M3 or F8E5M2
+    return two_bytes(block, i);
 #else
     return two_bytes(block, ${2 if Q8_0 else 0} + i) ^ vec2u(0x80808080);
 #endif
@@ -91,6 +114,14 @@ fn range_at(block: u32, run: u32, i: u32) -> Range {
     return Range(half_at(block, 0) * six_bits(block, 4, 0, run), -half_at(block, 2) * six_bits(block, 8, 4, run));
 #elif Q6_K
     return Range(half_at(block, 208) * (floats(byte_at(block, 192 + sixteenth) ^ vec4u(128)) - 128), floats());
+#elif NVFP4
+    return Range(widen_f8s(byte_at(block, sixteenth), FROM_F8E4M3) * 0.5, floats());
+#elif NF4 or FP4
+    let low = byte_at(block, 0) | (byte_at(block, 1) << vec4u(8));
+    let high = byte_at(block, 2) | (byte_at(block, 3) << vec4u(8));
+    return Range(bitcast<floats>(low | (high << vec4u(16))), floats());
+#elif MXFP8
+    return Range(bitcast<floats>(byte_at(block, run) << vec4u(23)), floats());
 #else
     return Range(floats(1), floats());
 #endif
@@ -99,10 +130,19 @@ fn range_at(block: u32, run: u32, i: u32) -> Range {
 // `which` picks the first or the second of each channel's codes.
 fn values_of(codes: vec2u, which: u32, range: Range) -> floats {
     let bytes = byte_of(codes, which);
-#if F8E4M3 or F8E5M2
-    let kind = ${"FROM_F8E4M3" if F8E4M3 else "FROM_F8E5M2"};
-    let stored = bytes ^ vec4u(128);
-    return floats(widen_f8(stored.x, kind), widen_f8(stored.y, kind), widen_f8(stored.z, kind), widen_f8(stored.w, kind)) * range.unit;
+#if NF4 or FP4
+    // It picks by one bit at a time, since an array with a varying index would lie in memory.
+#for level in LEVELS.split(",")
+    let picked0_${loop.index0} = floats(${level});
+#endfor
+#for bit in range(4)
+#for n in range(8 // 2 ** bit)
+    let picked${bit + 1}_${n} = select(picked${bit}_${2 * n}, picked${bit}_${2 * n + 1}, (bytes & vec4u(${2 ** bit})) != vec4u());
+#endfor
+#endfor
+    return picked4_0 * range.unit;
+#elif not LINEAR
+    return widen_f8s(bytes, ${"FROM_F8E5M2" if F8E5M2 else "FROM_F8E4M3"}) * range.unit;
 #elif HAS_LEAST
     return floats(bytes) * range.unit + range.least;
 #else

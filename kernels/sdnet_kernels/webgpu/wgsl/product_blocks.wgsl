@@ -45,10 +45,10 @@ ${each_place()}
 #if i % 2 == 0
         let codes${i // 2} = codes_at(block, run_at(k), (k & 16) + ${i});
 #endif
-#if HALF_MATH
+#if HALF_MATH and LINEAR
         let b${i} = fma(centred(codes${i // 2}, ${i % 2}), unit, middle);
 #else
-        let b${i} = values_of(codes${i // 2}, ${i % 2}, range);
+        let b${i} = ${quartet}(values_of(codes${i // 2}, ${i % 2}, range));
 #endif
 #for m in range(OWN_M)
         ${total}_${m}_0 = fma(${quartet}(a${i // 4}_${m}[${i % 4}]), b${i}, ${total}_${m}_0);
