@@ -20,7 +20,7 @@ from sdnet_proto.weights import Dims, random
 
 _QUANTISER_LEFTOVERS = re.compile(r"(^|\.)(scaled_fp8|scale_input|input_scale|comfy_quant|comfy_attention\.config)$")
 # These cannot be ignored, because the weight beside one would be wrong without it.
-_QUANTISER_SCALES = re.compile(r"(.+)\.(_?weight_(scale|zero)\w*|scales?|zeros|pre_quant_scale)")
+_QUANTISER_SCALES = re.compile(r"(.+)\.(_?weight_(scale|zero)\w*|scales?|zeros)")
 MAX_LEVELS = 8
 MAX_BLOCKS = 256  # in one network; SDXL's UNet has 87
 
@@ -163,8 +163,9 @@ def bind(part: ModelPart, layout: Mapping[str, Dims], ignored: Callable[[str], o
     if missing := [name for name in layout if name not in part]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ModelError(f"{part.shown} is incomplete: it lacks {missing[0]}{more}")
+    tensors = {name: part.tensors[name].unpadded(squeezed(shape)) for name, shape in layout.items()}
     for name, shape in layout.items():
-        tensor = part.tensors[name]
+        tensor = tensors[name]
         if squeezed(tensor.shape) != squeezed(shape):
             raise ModelError(
                 f"{part.shown} is not one that sdnet knows: {name} has the shape {tensor.shape}, not {squeezed(shape)}"
@@ -182,7 +183,6 @@ def bind(part: ModelPart, layout: Mapping[str, Dims], ignored: Callable[[str], o
                 f"{part.shown} has {quoted(name)}, from a quantisation that sdnet cannot read",
                 remedy="use a GGUF, FP8, int8 or 16-bit file",
             )
-    tensors = {name: part.tensors[name] for name in layout}
     for name, tensor in tensors.items():
         if len(tensor.shape) > 4 and not tensor.strides:  # such as a video VAE's kernel for a single frame
             tensors[name] = replace(tensor, shape=layout[name])

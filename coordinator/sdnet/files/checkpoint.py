@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import io
 import pickletools
+import re
 import struct
 import warnings
 import zipfile
@@ -31,6 +32,7 @@ from sdnet.files.tensors import (
     checked_shape,
     is_count,
 )
+from sdnet.files.unsupported import unsupported
 from sdnet_proto.sizes import format_size
 
 LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
@@ -55,6 +57,7 @@ _ENCODINGS = {
         "float8_e5m2": "f8e5m2",
     }.items()
 }
+_QUANTISER = re.compile(r"(torchao|(optimum\.)?quanto)\.")
 _MODULE_FIELDS = ("_parameters", "_buffers", "_modules")
 
 MAX_OPERATIONS = 1_000_000  # a tensor takes about 30
@@ -312,6 +315,8 @@ def _collect(path: Path, size: int, root: Any, storage: Callable[[str], _Storage
         nonlocal visits
         if visits > MAX_OPERATIONS or len(name) > MAX_NAME_LENGTH:
             raise damaged(path, "its contents are nested beyond reason")
+        if quantisation := _quantisation_of(value):
+            raise unsupported(path, quantisation)
         if call := _as_tensor(value):
             if tensor := _tensor(path, name, call, storage):
                 tensors[name] = tensor
@@ -348,6 +353,16 @@ def _pair(index: int, pair: Any) -> tuple[str, Any]:
         case [str(key), value]:
             return key, value
     return str(index), None
+
+
+def _quantisation_of(value: Any) -> str:
+    """Name a tensor subclass that holds quantised values. Any other value gives an empty string."""
+    match value:
+        case Invocation(Global(_, "_rebuild_from_type_v2"), [_, Global(module, name), *_]) if _QUANTISER.match(module):
+            return f"a pickle of {quoted(f'{module}.{name}')}"
+        case Invocation(Global(_, "_rebuild_qtensor")):
+            return "torch's own qint8"
+    return ""
 
 
 def _as_tensor(value: Any) -> Invocation | None:

@@ -11,13 +11,12 @@ import os
 import stat
 import struct
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from sdnet.files.checkpoint import read_legacy_checkpoint, read_zip_checkpoint
 from sdnet.files.errors import ModelError, damaged, quoted, truncated, unreadable
-from sdnet.files.scaled import with_scales
+from sdnet.files.quantisation import with_quantisation
 from sdnet.files.stand_ins import open_bytes
 from sdnet.files.tensors import (
     MAX_DIMENSIONS,
@@ -26,12 +25,12 @@ from sdnet.files.tensors import (
     Encoding,
     StoredTensor,
     TensorFile,
-    by_name,
     check_complete,
     check_count,
     checked_shape,
     is_count,
 )
+from sdnet.files.unsupported import unsupported
 from sdnet_proto.sizes import format_size
 
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
@@ -52,16 +51,28 @@ _OTHER_FILES = {
 _SAFETENSORS_TYPES: dict[str, Encoding] = {
     name.upper().replace("F8", "F8_"): encoding for name, encoding in PLAIN.items()
 }
+_SAFETENSORS_TYPES["F8_E8M0"] = PLAIN["u8"]  # MXFP8's scales, which most files declare as bytes
 
 MAX_VALUES = 1_000_000  # of metadata; a language model's vocabulary stays below, so that it can be named as one
 
 _GGUF_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _GGUF_PLAIN_TYPES = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
+# ggml has dropped the first three. The gguf package lacks the others, and the last two are stable-diffusion.cpp's own.
+_GGUF_OTHER_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "F8_E4M3", 44: "F8_E5M2"}
 _TRUE_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI's converter reshapes tensors to suit the block size
 
 
 def open_tensors(path: Path) -> TensorFile:
+    return open_shards([path])
+
+
+def open_shards(paths: Sequence[Path]) -> TensorFile:
+    """Open several files as one."""
+    return with_quantisation([_open_container(path) for path in paths])
+
+
+def _open_container(path: Path) -> TensorFile:
     try:
         if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
             raise ModelError(f"{path} is not a regular file, so it cannot be a model")
@@ -82,14 +93,7 @@ def open_tensors(path: Path) -> TensorFile:
                 raise _not_a_model(path, start)
     except OSError as problem:
         raise unreadable(path, problem) from None
-    return with_scales(opened)
-
-
-def open_shards(paths: Sequence[Path]) -> TensorFile:
-    """Open several files as one."""
-    shards = [open_tensors(path) for path in paths]
-    tensors = by_name(named for shard in shards for named in shard.tensors.items())
-    return with_scales(replace(shards[0], tensors=tensors))  # a scale may lie in the shard after its weight
+    return opened
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -240,6 +244,8 @@ def _gguf_encoding(path: Path, name: str, number: int) -> Encoding:
     try:
         kind = gguf.GGMLQuantizationType(number)
     except ValueError:
+        if number in _GGUF_OTHER_TYPES:
+            raise unsupported(path, f"GGUF's {_GGUF_OTHER_TYPES[number]}") from None
         raise ModelError(
             f"{path} stores {quoted(name)} in the unknown type {number}", remedy="upgrade the gguf package or use Q8_0"
         ) from None

@@ -58,7 +58,7 @@ def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
     records = {path: _digests_of(path) for path in by_file}
     for path, wanted in by_file.items():
         blocks = (tensor for tensor in wanted.values() if tensor.encoding.block_values > 1)
-        if rare := [tensor.encoding.name for tensor in blocks if not (tensor.mappable or tensor.target)]:
+        if rare := [tensor.encoding.name for tensor in blocks if tensor.stored_type == "f16"]:
             kinds = ", ".join(sorted(set(rare)))
             warn(f"{len(rare)} tensors of {path.name} cannot stay in {kinds}, so they are converted to f16")
         records[path].complete(wanted)

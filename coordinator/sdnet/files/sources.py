@@ -20,8 +20,8 @@ from sdnet.files.containers import SUFFIXES, is_lfs_pointer, open_shards
 from sdnet.files.errors import ModelError, quoted, unreadable
 from sdnet.files.hosts import without_secrets
 from sdnet.files.listings import Listing, RemoteFile
-from sdnet.files.scaled import check_quantisation
 from sdnet.files.tensors import TensorFile
+from sdnet.files.unsupported import check_quantisation
 from sdnet.text_files import as_text
 from sdnet_proto.sizes import MIB
 

@@ -59,7 +59,7 @@ class StoredTensor:
     offset: int  # in the file, or in `member`
     strides: Dims | None = None  # in values; None when the tensor is contiguous
     member: str = ""  # the compressed entry of a zip file that holds it
-    scale: float | StoredTensor = 1.0  # FP8 and int8 files keep a multiplier beside each weight, or one for each row
+    scale: float | StoredTensor = 1.0  # a multiplier that the file keeps beside the weight, or one for each row
     rotation: int = 0  # the values were stored after a Hadamard rotation of so many columns at a time
     target: str = ""  # the type to convert it to, if not the nearest that workers take
 
@@ -68,12 +68,16 @@ class StoredTensor:
         return math.prod(self.shape)
 
     @property
+    def extent(self) -> int:
+        """The number of stored values from its first to its last."""
+        if self.strides is None or not self.size:
+            return self.size
+        return 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
     def length(self) -> int:
         """The bytes from its first value to its last."""
-        values = self.size
-        if self.strides is not None and values:
-            values = 1 + sum((n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True))
-        return values // self.encoding.block_values * self.encoding.block_bytes
+        return self.extent // self.encoding.block_values * self.encoding.block_bytes
 
     @property
     def mappable(self) -> bool:
@@ -94,16 +98,23 @@ class StoredTensor:
     def transposed(self) -> StoredTensor:
         return self.with_strides(self.shape[::-1], (self.strides or _contiguous_strides(self.shape))[::-1])
 
+    def skipping(self, values: int) -> StoredTensor:
+        """Return a tensor of the same shape that starts so many values later."""
+        return replace(self, offset=self.offset + values // self.encoding.block_values * self.encoding.block_bytes)
+
+    def unpadded(self, shape: Dims) -> StoredTensor:
+        """Return the tensor in `shape`, if its format has padded it from that shape. Otherwise return it as it is."""
+        return self
+
     def rows(self, start: int, stop: int) -> StoredTensor:
         skipped = start * (self.strides or _contiguous_strides(self.shape))[0]
-        offset = self.offset + skipped // self.encoding.block_values * self.encoding.block_bytes
         scale = self.scale.rows(start, stop) if isinstance(self.scale, StoredTensor) else self.scale
-        return replace(self, shape=(stop - start, *self.shape[1:]), offset=offset, scale=scale)
+        return replace(self.skipping(skipped), shape=(stop - start, *self.shape[1:]), scale=scale)
 
     def selected(self, axis: int, index: int) -> StoredTensor:
         """Return one slice along an axis, without that axis. It does not work for a quantised block type."""
         strides = self.strides or _contiguous_strides(self.shape)
-        moved = replace(self, offset=self.offset + index * strides[axis] * self.encoding.block_bytes)
+        moved = self.skipping(index * strides[axis])
         return moved.with_strides(self.shape[:axis] + self.shape[axis + 1 :], strides[:axis] + strides[axis + 1 :])
 
     def floats(self) -> np.ndarray:
@@ -135,9 +146,7 @@ class StoredTensor:
             raise ModelError(f"{self.path} has a tensor of shape {self.shape}; the limit is {MAX_ELEMENTS:,} values")
         if not self.size:
             return HostTensor(np.empty(self.shape, CARRIER[dtype]), dtype)
-        data = self._read()
-        plain = _NUMPY_TYPES.get(self.encoding.name)
-        flat = self._dequantise(data) if plain is None else np.frombuffer(data, plain)
+        flat = self.flat_values()
         if self.strides is None:
             values = flat.reshape(self.shape)
         else:
@@ -148,7 +157,18 @@ class StoredTensor:
         with np.errstate(over="ignore"):
             return HostTensor(np.asarray(values, CARRIER[dtype], order="C"), dtype)
 
-    def _dequantise(self, data: bytes) -> np.ndarray:
+    def bytes_at(self, start: int, stop: int) -> np.ndarray:
+        """Read a range of its bytes, whatever their type."""
+        if self.strides is not None:
+            raise damaged(self.path, "a tensor of packed values is not contiguous")
+        part = StoredTensor(self.path, PLAIN["u8"], (stop - start,), self.offset + start, member=self.member)
+        return part.flat_values()
+
+    def flat_values(self) -> np.ndarray:
+        """Read every stored value from its first to its last."""
+        data = self._read()
+        if self.encoding.name in _NUMPY_TYPES:
+            return np.frombuffer(data, _NUMPY_TYPES[self.encoding.name])
         try:
             return dequantise(np.frombuffer(data, np.uint8), self.encoding.name)
         except NotImplementedError:

@@ -66,7 +66,8 @@ def test_other_quantisations_are_refused_by_name(load, tmp_path):
         ({"svd_up": plain["scale"]}, "SDNQ with an SVD correction"),
         ({"weight": np.ones(rows * columns // 2, "u1")}, "SDNQ with packed or unsigned values"),
         (grouped, "SDNQ with several scales for each row"),
-        ({"pre_quant_scale": np.ones(columns, "f4")}, "pre_quant_scale', from a quantisation"),
+        ({"pre_quant_scale": np.ones(columns, "f4")}, "AWQ, with scaled inputs"),
+        ({"zeros": np.ones(columns, "f4")}, "zeros', from a quantisation"),
     ]:
         with pytest.raises(ModelError, match=cause):
             load({f"{LAYER}.{role}": each for role, each in (plain | changes).items()})
