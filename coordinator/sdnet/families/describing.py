@@ -36,7 +36,10 @@ def describe(name: str, listed_as: str) -> FileDescription:
         files = ModelFiles(open_whole(name, ()))
         source = files.denoiser("unet") or files.denoiser("transformer")
         kind = source and kind_of(source.file.tensors)
-        if not source or kind not in (None, FileKind.MODEL, FileKind.DENOISER):
+        foreign = source and foreign_architecture(source.file.tensors, kind)
+        # An unsupported checkpoint may hold a VAE or an encoder that sdnet knows.
+        is_foreign_model = foreign and foreign.is_model and kind is not FileKind.LORA
+        if not source or not (kind in (None, FileKind.MODEL, FileKind.DENOISER) or is_foreign_model):
             return FileDescription("", f"it is {kind}" if kind else "it has no denoiser")
         return _of_part(source)
     except ModelError as error:

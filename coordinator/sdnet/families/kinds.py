@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from collections.abc import Collection
 
 from sdnet.families.interface import FileKind, LoraUse
 from sdnet.families.lora_files import OTHER_ADAPTERS, read_layers, usual_width
 from sdnet.families.registry import families, what_runs
+from sdnet.families.unsupported import ForeignArchitecture, matching
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.sources import Settings, Source
 from sdnet.files.tensors import TensorFile, Tensors
@@ -34,85 +34,6 @@ WHAT_RUNS = {
     FileKind.IMAGE_ENCODER: "sdnet runs CLIP's image encoders, such as ViT-H and ViT-bigG",
     FileKind.UPSCALER: "sdnet runs ESRGAN, Real-ESRGAN and its compact network",
 }
-
-
-class ForeignArchitecture(NamedTuple):
-    """An architecture that sdnet lacks, and can only name in an error."""
-
-    label: str
-    signs: tuple[str, ...]  # parts of its tensors' names, with underscores for dots so that its LoRAs match too
-    is_model: bool = True  # otherwise it is an add-on or a part of a model, and `label` has an article
-    lora_labels: Mapping[int, str] = {}  # other models whose LoRAs have these names, by their widths
-    lookalike: tuple[str, int, str] | None = None  # a layer, its inputs, and the model that then has these names
-
-
-_OLD_QWEN = "Qwen-Image before 2.1"
-# The first match counts.
-_FOREIGN = (
-    ForeignArchitecture("a Control-LoRA", ("\nlora_controlnet",), is_model=False),
-    ForeignArchitecture("a ControlNet-LLLite", ("lllite_unet",), is_model=False),
-    ForeignArchitecture("a ControlNet Union", ("\ntask_embedding", "control_add_embedding"), is_model=False),
-    ForeignArchitecture("a ControlNet-XS", ("base_to_ctrl", "enc_zero_convs_in"), is_model=False),
-    ForeignArchitecture(
-        "a T2I-Adapter", ("body_0_block1_", "body_0_resnets_0_block1_", "\nstyle_embedding"), is_model=False
-    ),
-    ForeignArchitecture("a SigLIP encoder", ("vision_model_head_probe",), is_model=False),
-    ForeignArchitecture("an AnimateDiff motion module", ("motion_modules_",), is_model=False),
-    ForeignArchitecture("Stable Video Diffusion", ("time_stack_", "temporal_transformer_blocks_")),
-    ForeignArchitecture("PiD", ("lq_proj_latent_proj_",)),
-    ForeignArchitecture("Ideogram 4", ("embed_image_indicator_",)),
-    ForeignArchitecture("HiDream-O1", ("x_embedder_proj1_",)),
-    ForeignArchitecture("MiniT2I", ("img_embedder_proj1_",)),
-    ForeignArchitecture("SeFi-Image", ("dual_time_embed_",)),
-    ForeignArchitecture("Ovis-Image", ("double_blocks_0_img_mlp_gate_proj_",)),
-    ForeignArchitecture("Boogu-Image", ("img_instruct_attn_",)),
-    ForeignArchitecture("ERNIE-Image", ("_adaLN_sa_ln_",)),
-    ForeignArchitecture("MiniMax-H3", ("video_patch_proj_",)),
-    ForeignArchitecture("LingBot-Video", ("patch_embedder_weight",)),
-    ForeignArchitecture("Lens", ("transformer_blocks_0_img_mlp_w1_",)),
-    ForeignArchitecture("Hunyuan Video", ("individual_token_refiner",)),
-    ForeignArchitecture("Chroma", ("distilled_guidance_layer",)),
-    ForeignArchitecture("HiDream", ("double_stream_blocks_",)),
-    ForeignArchitecture("AuraFlow", ("double_layers_0_", "joint_transformer_blocks_")),
-    ForeignArchitecture("Krea 2", ("txtfusion_", "text_fusion_")),
-    ForeignArchitecture("Anima", ("llm_adapter_",)),
-    ForeignArchitecture("Cosmos or Anima", ("adaln_modulation_self_attn_",)),
-    ForeignArchitecture(
-        "FLUX.1",
-        ("double_blocks_", "single_blocks_", "single_transformer_blocks_"),
-        lora_labels={6144: "FLUX.2 dev"},
-        lookalike=("txt_in.weight", 3584, "LongCat-Image"),
-    ),
-    ForeignArchitecture(_OLD_QWEN, ("_img_mlp_net_", "_img_mod_1_"), lookalike=("img_in.weight", 128, "Mage-Flow")),
-    ForeignArchitecture(
-        "SD3", ("joint_blocks_", "_attn_add_q_proj", "context_embedder_"), lora_labels={3072: _OLD_QWEN}
-    ),
-    ForeignArchitecture("Lumina", ("cap_embedder_", "noise_refiner_")),
-    ForeignArchitecture("Wan", ("blocks_0_self_attn_norm_q", "blocks_0_cross_attn_k_", "condition_embedder_")),
-    ForeignArchitecture("LTX-Video", ("patchify_proj_",)),
-    ForeignArchitecture("PixArt or Sana", ("adaln_single_", "\nt_block_1_", "_t_block_1_")),
-    ForeignArchitecture(
-        "SD3, FLUX or another transformer",
-        ("\ntransformer_transformer_blocks_", "\nlora_transformer_"),
-        lora_labels={3072: f"FLUX.1 or {_OLD_QWEN}"},
-    ),
-    ForeignArchitecture("Stable Cascade", ("clip_txt_pooled_mapper", "clip_txt_mapper", "effnet_mapper")),
-    ForeignArchitecture("Kolors, Kandinsky or DeepFloyd IF", ("encoder_hid_proj_",)),
-    ForeignArchitecture("Playground v2.5", ("\nedm_mean",)),
-    ForeignArchitecture("CosXL", ("\nedm_vpred_",)),
-    ForeignArchitecture("a SwinIR or HAT upscaler", ("_residual_group_blocks_",), is_model=False),
-    ForeignArchitecture("a DAT upscaler", ("before_RG_",), is_model=False),
-    ForeignArchitecture("a SPAN upscaler", ("block_1_c1_r_",), is_model=False),
-    ForeignArchitecture("an OmniSR upscaler", ("residual_layer_0_residual_layer_",), is_model=False),
-    ForeignArchitecture("a Real-CUGAN upscaler", ("unet1_conv1_conv_",), is_model=False),
-    ForeignArchitecture("a PLKSR upscaler", ("feats_1_channel_mixer_",), is_model=False),
-    ForeignArchitecture("a T5 text encoder", ("\nencoder_block_0_layer_0_", "\nenc_blk_0_"), is_model=False),
-    ForeignArchitecture(
-        "a language model other than Qwen3",
-        ("\nblk_0_attn_", "\nmodel_layers_0_self_attn_", "\nh_0_attn_", "\ntransformer_h_0_"),
-        is_model=False,
-    ),
-)
 _FOREIGN_PIPELINES = {
     "StableDiffusion3": "SD3",
     "Flux2": "FLUX.2 dev",
@@ -142,13 +63,14 @@ _SIGNS = (
 
 def kind_of(tensors: Tensors) -> FileKind | None:
     names = "\n".join(["", *tensors, ""])
-    if "dual_time_embed." in names or "x_embedder.proj1." in names:  # unsupported models built on FLUX.2 and Qwen3
-        return None
     known = [*((FileKind.DENOISER, family.signs) for family in families()), *_SIGNS]
     kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
     is_adapter = any(sign.search(names) for sign in (_LORA, *OTHER_ADAPTERS.values()))
     if kind not in (FileKind.MODEL, FileKind.IP_ADAPTER) and is_adapter:
         return FileKind.LORA
+    is_whole = kind in (FileKind.MODEL, FileKind.DENOISER)  # it may hold an unsupported part that is never read
+    if any(foreign.is_model or not is_whole for foreign in matching(tensors, only_resembling=True)):
+        return None
     if kind is None and len(tensors) == 1 and len(next(iter(tensors.values())).shape) in (1, 2, 3):
         return FileKind.EMBEDDING
     return kind
@@ -180,20 +102,11 @@ def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> 
 
 
 def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> ForeignArchitecture | None:
-    if kind in (FileKind.DENOISER, FileKind.LLM, FileKind.IP_ADAPTER):
+    if kind in (FileKind.DENOISER, FileKind.IP_ADAPTER):
         return None
-    names = "\n".join(["", *tensors]).replace(".", "_")
-    for foreign in _FOREIGN:
-        if kind is FileKind.MODEL and not foreign.is_model:
-            continue  # merged checkpoints often carry the tensors of some add-on along
-        if not any(sign in names for sign in foreign.signs):
-            continue
-        if foreign.lookalike:
-            layer, inputs, label = foreign.lookalike
-            if any(name.endswith(layer) and tensor.shape[1:] == (inputs,) for name, tensor in tensors.items()):
-                return ForeignArchitecture(label, foreign.signs)
-        return foreign
-    return None
+    # Merged checkpoints often carry the tensors of some add-on along, and Qwen3 has those of other language models.
+    only_models = kind in (FileKind.MODEL, FileKind.LLM)
+    return next((foreign for foreign in matching(tensors) if foreign.is_model or not only_models), None)
 
 
 def lora_family(source: Source) -> str:

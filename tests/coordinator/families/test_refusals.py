@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.families import ModelError, load_model
+from sdnet.families.describing import describe
 from sdnet.families.sd.embeddings import load_embedding
 from sdnet.families.sd.synthetic import synthetic_model
 from sdnet.files import digests
@@ -114,6 +115,20 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
         ("Control-LoRA", ["lora_controlnet", "input_hint_block.0.weight", "input_blocks.1.0.in_layers.2.up"]),
         ("ControlNet Union", ["task_embedding", "controlnet_cond_embedding.conv_in.weight"]),
         ("ControlNet-LLLite", ["lllite_unet_input_blocks_4_1.down.0.weight"]),
+        ("ControlNet-LLLite", ["lllite_dit_blocks_0_self_attn_q_proj.down.weight", "a"]),
+        ("Z-Image's Fun ControlNet", ["control_all_x_embedder.2-1.weight", "control_noise_refiner.0.ffn_norm1.weight"]),
+        ("transformer's ControlNet", ["controlnet_blocks.0.weight", "transformer_blocks.0.img_mod.1.weight"]),
+        ("MOSS-Image", ["layers.0.proj.ffn_up_gate.weight", "a"]),
+        ("Hunyuan Video", ["context_embedder.token_refiner.a", "single_transformer_blocks.0.proj_mlp.weight"]),
+        ("Zeta-Chroma", ["cap_pad_token", "dec_net.cond_embed.weight"]),
+        ("Anima 3.8B", ["net.llm_adapter.embed.weight", "net.anima_v2_connector.semantic_resampler.query_tokens"]),
+        ("CogVideoX", ["time_embedding.linear_1.weight", "transformer_blocks.0.norm2.norm.weight"]),
+        ("Ovis-Image", ["double_blocks.0.img_mlp.gate_proj.weight", "text_encoders.layers.0.self_attn.q_norm.weight"]),
+        ("Qwen3.5", ["model.layers.0.linear_attn.in_proj_qkv.weight", "model.visual.blocks.0.norm1.weight"]),
+        ("Qwen2.5-VL", ["visual.merger.ln_q.weight", "visual.blocks.0.norm1.weight"]),
+        ("mixture of experts", ["blk.0.attn_q_norm.weight", "blk.0.ffn_gate_exps.weight"]),
+        ("DC-AE", ["decoder.conv_in.weight", "decoder.up_blocks.0.0.conv.weight"]),
+        ("RCAN", ["body.0.body.0.body.0.weight", "a"]),
         ("SigLIP", ["vision_model.head.probe"]),
         ("language model", ["blk.0.attn_q.weight"]),
     ],
@@ -124,6 +139,7 @@ def test_other_architectures_are_named(models, tmp_path, refused, architecture, 
         load_model(path)
     with refused(architecture):
         models["sd1"].load_controlnet(path)
+    assert architecture in describe(str(path), "model").family or "Control" in architecture
 
 
 @pytest.mark.parametrize(

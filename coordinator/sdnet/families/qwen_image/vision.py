@@ -127,6 +127,10 @@ def open_vision(files: ModelFiles, llm: Source, text_width: int) -> VisionTower 
     )
     blocks = part.count("blocks.")
     mergers = numbers_after(part.tensors, "deepstack.")
+    if blocks in _PUBLISHED_TAPS and not mergers:  # its other tensors are those of Qwen3-VL's
+        raise ModelError(
+            f"{source.shown} is Qwen3.5's vision tower, not Qwen3-VL's", remedy="use Qwen3-VL's mmproj file"
+        )
     by_block = mergers != list(range(len(mergers)))  # as llama.cpp numbers them
     taps = (
         mergers if by_block else part.int_list("deepstack_visual_indexes", _PUBLISHED_TAPS.get(blocks, tuple(mergers)))
