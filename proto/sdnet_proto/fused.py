@@ -26,7 +26,7 @@ from sdnet_proto.operation import (
     vector_at,
 )
 from sdnet_proto.ops import Rows as Rows
-from sdnet_proto.transformer_ops import SwiGlu
+from sdnet_proto.transformer_ops import Glu
 from sdnet_proto.weights import Dims
 
 FUSED_ACTIVATIONS = ("silu", "gelu", "quick_gelu", "relu", "tanh")  # Every product can end in one of these.
@@ -171,15 +171,16 @@ class FusedAttention(Op):
 
 @dataclass(frozen=True)
 class JoinedSwiGlu(RowWise):
-    """Concat(front, SwiGlu(gate, value)), for a back end that `joins_swiglu`. Inputs: gate, value and front."""
+    """Concat(front, Glu(gate, value)), for a back end that `joins_swiglu`. Inputs: gate, value and front."""
 
     factor: float
+    swish = True
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         return inputs[0]._replace(c=inputs[0].c + inputs[2].c)
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
-        return np.hstack([values_at(inputs[2], at), SwiGlu(self.factor).reference(inputs, weights, at)])
+        return np.hstack([values_at(inputs[2], at), Glu(self.factor).reference(inputs, weights, at)])
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, Fuse
 from sdnet_proto.graph import Graph, Node, per_step
 from sdnet_proto.headroom import is_marked, with_headroom
 from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
-from sdnet_proto.transformer_ops import SwiGlu
+from sdnet_proto.transformer_ops import Glu
 
 MAX_MERGED_WEIGHTS = 1 << 25  # The limit exists because merging copies the weights on the host.
 
@@ -71,8 +71,8 @@ def _absorb(node: Node, producer: Node, source: int) -> Node | None:
             op = replace(conv, shift_start=0)
         case ops.Activation(kind), FusedConv(activation="", residual=False) as conv if kind in FUSED_ACTIVATIONS:
             op = replace(conv, activation=kind)
-        case ops.Affine(factor, 0.0), SwiGlu(own):
-            op = SwiGlu(own * factor)
+        case ops.Affine(factor, 0.0), Glu(own, swish):
+            op = Glu(own * factor, swish)
         case ops.Geglu(), FusedConv(shift_start=None, activation="", residual=False) as conv if _is_linear(producer):
             op = replace(conv, activation="geglu")
         case ops.Add(), FusedConv(residual=False) as conv if conv.activation != "geglu":
@@ -98,7 +98,7 @@ def join_swiglu(program: Program) -> Program:
             continue
         front, back = node.inputs
         op = nodes[back].op
-        if isinstance(op, SwiGlu) and uses[back] == 1 and changes[back]:
+        if isinstance(op, Glu) and op.swish and uses[back] == 1 and changes[back]:
             nodes[position] = replace(node, op=JoinedSwiGlu(op.factor), inputs=(*nodes[back].inputs, front))
     return Program(nodes, program.outputs).pruned()
 

@@ -259,7 +259,10 @@ class Builder:
         return self.apply(op, *self._first_repeated(x, table), weights=[gain] if gain else [])
 
     def swiglu(self, gate: Value, value: Value) -> Value:
-        return self.apply(transformer_ops.SwiGlu(), gate, value)
+        return self.apply(transformer_ops.Glu(), gate, value)
+
+    def glu(self, gate: Value, value: Value) -> Value:
+        return self.apply(transformer_ops.Glu(swish=False), gate, value)
 
     def gated_add(self, x: Value, y: Value, gate: Value) -> Value:
         return self.apply(transformer_ops.GatedAdd(), *self.same_batch(self._first_repeated(x, gate)[0], y), gate)

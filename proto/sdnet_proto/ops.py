@@ -44,18 +44,18 @@ _GRID = np.linspace(-6, 6, 4097)
 _NORMAL_CDF = np.array([(1 + math.erf(x / math.sqrt(2))) / 2 for x in _GRID])
 
 
-def _sigmoid(x: np.ndarray) -> np.ndarray:
+def sigmoid(x: np.ndarray) -> np.ndarray:
     return (1 + np.tanh(x / 2)) / 2
 
 
 # The OpenCL kernels number them in this order.
 ACTIVATIONS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
-    "silu": lambda x: x * _sigmoid(x),
+    "silu": lambda x: x * sigmoid(x),
     "gelu": lambda x: x * np.interp(x, _GRID, _NORMAL_CDF),
-    "quick_gelu": lambda x: x * _sigmoid(1.702 * x),
+    "quick_gelu": lambda x: x * sigmoid(1.702 * x),
     "relu": lambda x: np.maximum(x, 0),
     "tanh": np.tanh,
-    "gelu_tanh": lambda x: x * _sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
+    "gelu_tanh": lambda x: x * sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x**3)),
 }
 
 

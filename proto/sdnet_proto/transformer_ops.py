@@ -24,7 +24,7 @@ from sdnet_proto.operation import (
     values_at,
     vector_at,
 )
-from sdnet_proto.ops import ACTIVATIONS, BinaryOp, Input, UnaryOp, operation
+from sdnet_proto.ops import BinaryOp, Input, UnaryOp, operation, sigmoid
 from sdnet_proto.weights import Dims
 
 _X = Shape(2, 37, 1, 192)
@@ -100,10 +100,11 @@ class Rotary(RowWise):
 
 
 @operation
-class SwiGlu(BinaryOp, RowWise):
-    """silu(gate) * value * factor."""
+class Glu(BinaryOp, RowWise):
+    """A gated linear unit: sigmoid(gate) * value * factor. With `swish` it is SwiGLU, and has silu for the sigmoid."""
 
     factor: float = 1.0
+    swish: bool = True
 
     example = Example([_X, _X], (0.5,))
 
@@ -111,7 +112,9 @@ class SwiGlu(BinaryOp, RowWise):
         return a if a == b and math.isfinite(self.factor) else None
 
     def reference(self, inputs: Arrays, weights: Arrays, at: Positions) -> np.ndarray:
-        return ACTIVATIONS["silu"](values_at(inputs[0], at)) * values_at(inputs[1], at) * self.factor
+        gate = values_at(inputs[0], at)
+        opening = sigmoid(gate) * gate if self.swish else sigmoid(gate)
+        return opening * values_at(inputs[1], at) * self.factor
 
 
 @operation

@@ -20,7 +20,7 @@ from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, JoinedSwiGlu, Moments
 from sdnet_proto.ops import Shape
 from sdnet_proto.quants import BLOCK_TYPES, ONE_STEP_TYPES, QUANTS
-from sdnet_proto.transformer_ops import Rotary, SwiGlu
+from sdnet_proto.transformer_ops import Glu, Rotary
 from support import kernel_cases
 from support.kernel_cases import TOLERANCE, make_task, offered
 from support.torch_oracle import apply, relative_error
@@ -61,7 +61,7 @@ LARGER_CASES = {
     "attention-text-64": attention(900, 64, 77),
     "attention-long-128": attention(1030, 128),
     "rotary-halves-128": (Rotary(halves=True), [(2, 11, 1, 384), (2, 11, 1, 128)], [(128,)]),
-    "swiglu-aligned": (SwiGlu(0.5), [(2, 37, 1, 72)] * 2, []),
+    "swiglu-aligned": (Glu(0.5), [(2, 37, 1, 72)] * 2, []),
     "swiglu-joined": (JoinedSwiGlu(0.5), [*[(2, 37, 1, 72)] * 2, (2, 37, 1, 24)], []),
     "attention-wide": attention(100, 512, heads=1),
     "group-norm-spans": group_norm((2, 13, 11, 960)),

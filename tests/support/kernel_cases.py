@@ -13,7 +13,7 @@ from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm, MergeMoments, Moments, Rows
 from sdnet_proto.ops import Shape
 from sdnet_proto.quants import QUANTS, dequantise
-from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Glu, Rotary
 from support.torch_oracle import apply, relative_error
 
 TOLERANCE = {"f32": 5e-5, "f16": 5e-3, "bf16": 2e-2}
@@ -100,7 +100,8 @@ _CASES = {
     "ada-norm-scaled": (AdaNorm(1e-5), [(2, 5, 1, 96), (2, 1, 1, 96)], [(96,)]),
     "rotary": (Rotary(), [(2, 7, 1, 256), (1, 7, 1, 128)], [(128,)]),
     "rotary-halves": (Rotary(halves=True), [(2, 7, 1, 30), (2, 7, 1, 10)], []),
-    "swiglu": (SwiGlu(0.25), [(2, 3, 5, 7)] * 2, []),
+    "swiglu": (Glu(0.25), [(2, 3, 5, 7)] * 2, []),
+    "glu": (Glu(0.25, swish=False), [(2, 3, 5, 8)] * 2, []),
     "gated-add": (GatedAdd(), [(2, 9, 1, 16), (2, 9, 1, 16), (2, 1, 1, 16)], []),
     "gated-add-odd": (GatedAdd(), [(2, 3, 5, 7), (2, 3, 5, 7), (1, 1, 1, 7)], []),
     "unpack": _unary(ops.Rearrange((1, 2), 6, 3, (2, 3, 2, 3), (2, 12, 1, 4)), (2, 5, 3, 12)),

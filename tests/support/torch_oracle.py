@@ -95,8 +95,8 @@ def apply(op, inputs, weights):
             return y * (weights[0] if weights else 1) * (1 + scale) + shift
         case transformer_ops.Rotary():
             return _rotary(op, *inputs, weights)
-        case transformer_ops.SwiGlu(factor):
-            return F.silu(x) * inputs[1] * factor
+        case transformer_ops.Glu(factor, swish):
+            return (F.silu(x) if swish else x.sigmoid()) * inputs[1] * factor
         case fused.JoinedSwiGlu(factor):
             return torch.cat([inputs[2], F.silu(x) * inputs[1] * factor], -1)
         case transformer_ops.GatedAdd():

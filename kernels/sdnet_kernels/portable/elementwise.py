@@ -17,7 +17,7 @@ from sdnet_kernels.portable.calls import (
 )
 from sdnet_kernels.portable.traits import Traits
 from sdnet_proto import ops
-from sdnet_proto.transformer_ops import GatedAdd, SwiGlu
+from sdnet_proto.transformer_ops import GatedAdd, Glu
 
 _ADD, _MULTIPLY = 1, 2
 
@@ -106,8 +106,8 @@ class ElementwiseVariant(KernelVariant):
                 return [mapped(pixels, with_y=_ADD, y_rows=pixels // task.inputs[1].n)]
             case ops.Geglu():
                 return [row_call(self.traits, task, "geglu", (*regions, out), pixels, y.c)]
-            case SwiGlu(factor):
-                return [row_call(self.traits, task, "swiglu", (*regions, out), 1, y.size, float(factor))]
+            case Glu(factor, swish):
+                return [row_call(self.traits, task, "glu", (*regions, out), 1, y.size, int(swish), float(factor))]
             case GatedAdd():
                 return [
                     row_call(self.traits, task, "gated_add", (*regions, out), pixels, y.c, pixels // task.inputs[2].n)

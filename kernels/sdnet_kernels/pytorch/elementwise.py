@@ -12,7 +12,7 @@ from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views
 from sdnet_kernels.pytorch.views import phases
 from sdnet_proto import ops
 from sdnet_proto.fused import MergeMoments
-from sdnet_proto.transformer_ops import SwiGlu
+from sdnet_proto.transformer_ops import Glu
 
 aten = torch.ops.aten
 
@@ -71,7 +71,7 @@ class TorchElementwise(TorchVariant):
 
     def accepts(self, task: KernelTask) -> bool:
         is_simple = isinstance(task.op, ops.UnaryOp | ops.BinaryOp | MergeMoments | ops.Rows)
-        return is_simple and not isinstance(task.op, SwiGlu)
+        return is_simple and not isinstance(task.op, Glu)
 
     def steps(self, task: KernelTask, views: Views) -> Iterator[Action]:
         x = views.inputs[0]

@@ -14,7 +14,7 @@ from sdnet_kernels.pytorch.variant import Action, TorchVariant, Views, item_byte
 from sdnet_kernels.pytorch.views import RowBlock, ScratchParts, channels_last, front, length, planar, row_blocks, spans
 from sdnet_proto import ops
 from sdnet_proto.fused import FusedGroupNorm, JoinedSwiGlu, Moments
-from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Glu, Rotary
 
 _TINY = 1e-12  # keeps the inverse deviation of a constant channel finite
 
@@ -175,7 +175,7 @@ class TorchTransformerOps(TorchVariant):
     name = "transformer"
 
     def accepts(self, task: KernelTask) -> bool:
-        return isinstance(task.op, AdaNorm | Rotary | SwiGlu | JoinedSwiGlu | GatedAdd)
+        return isinstance(task.op, AdaNorm | Rotary | Glu | JoinedSwiGlu | GatedAdd)
 
     def _blocks(self, task: KernelTask) -> list[RowBlock]:
         y = task.output
@@ -211,8 +211,9 @@ class TorchTransformerOps(TorchVariant):
         scratch = views.scratch
         x = front(scratch["x"], out.shape).copy_(inputs[0])
         match task.op:
-            case SwiGlu(factor) | JoinedSwiGlu(factor):
-                torch.ops.aten.silu_(x).mul_(inputs[1])
+            case Glu(factor) | JoinedSwiGlu(factor):
+                activate = torch.ops.aten.silu_ if task.op.swish else torch.sigmoid_
+                activate(x).mul_(inputs[1])
                 if factor != 1:
                     x.mul_(factor)
             case AdaNorm(epsilon, centred):

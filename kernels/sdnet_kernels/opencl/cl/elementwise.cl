@@ -27,11 +27,12 @@ kernel void geglu(GRID, IN(x), OUT(out), int width) {
     store(out, row * width + channel, count, load(x, at, count) * gelu(load(x, at + width, count)));
 }
 
-kernel void swiglu(GRID, IN(x), IN(y), OUT(out), int width, float factor) {
+kernel void glu(GRID, IN(x), IN(y), OUT(out), int width, int swish, float factor) {
     TAKE_CHUNK(width);
     READ(act, y);
     const vec gate = load(x, channel, count);
-    store(out, channel, count, gate * sigmoid(gate) * load(y, channel, count) * factor);
+    const vec opening = swish ? gate * sigmoid(gate) : sigmoid(gate);
+    store(out, channel, count, opening * load(y, channel, count) * factor);
 }
 
 // Each `gate_rows` rows share a row of the gate.

@@ -13,7 +13,7 @@ from sdnet_kernels.pytorch.jit.conv import sigmoid
 from sdnet_kernels.pytorch.variant import Views
 from sdnet_proto import ops
 from sdnet_proto.fused import JoinedSwiGlu
-from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Rotary, SwiGlu
+from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Glu, Rotary
 
 BLOCK = tl.constexpr(256)  # in units
 MOST_CHANNELS = 8192
@@ -88,7 +88,7 @@ def _units(count: int) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
 
 
 @kernel
-def swiglu(
+def glu(
     gate: tl.tensor,
     value: tl.tensor,
     front: tl.tensor,
@@ -96,6 +96,7 @@ def swiglu(
     count: int,
     units: int,
     front_units: int,
+    swish: int,
     factor: float,
 ) -> None:
     """Each row of the result starts with `front_units` of `front`."""
@@ -105,7 +106,8 @@ def swiglu(
     gates = tl.load(gate + at, present & ~in_front).to(tl.float32)
     values = tl.load(value + at, present & ~in_front).to(tl.float32)
     copied = tl.load(front + (row * front_units + within) * 8 + lanes, present & in_front).to(tl.float32)
-    tl.store(out + unit * 8 + lanes, tl.where(in_front, copied, gates * sigmoid(gates) * values * factor), present)
+    opening = sigmoid(gates) * tl.where(swish != 0, gates, 1.0)
+    tl.store(out + unit * 8 + lanes, tl.where(in_front, copied, opening * values * factor), present)
 
 
 @kernel
@@ -127,7 +129,7 @@ class TritonTransformerOps(TritonVariant):
             return task.inputs[1].c in (64, 128)
         aligned = all(x.c % UNIT == 0 for x in task.inputs)
         narrow = not isinstance(task.op, AdaNorm) or task.output.c <= MOST_CHANNELS
-        return isinstance(task.op, AdaNorm | SwiGlu | JoinedSwiGlu | GatedAdd) and aligned and narrow
+        return isinstance(task.op, AdaNorm | Glu | JoinedSwiGlu | GatedAdd) and aligned and narrow
 
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
         y = task.output
@@ -151,9 +153,9 @@ class TritonTransformerOps(TritonVariant):
                 sizes = (y.size // table.c, y.c // table.c, table.n * table.pixels, has_gain, epsilon)
                 grid = (triton.cdiv(sizes[0], HEADS_AT_ONCE.value),)
                 yield TritonCall(rotary, grid, (*inputs, gain, out, *sizes), {"HEAD": table.c, "HALVES": halves})
-            case SwiGlu(factor) | JoinedSwiGlu(factor):
-                numbers = (count, units, units - task.inputs[0].c // UNIT, float(factor))
-                yield TritonCall(swiglu, grid, (*inputs[:2], inputs[-1], out, *numbers), {})
+            case Glu(factor) | JoinedSwiGlu(factor):
+                numbers = (count, units, units - task.inputs[0].c // UNIT, int(task.op.swish), float(factor))
+                yield TritonCall(glu, grid, (*inputs[:2], inputs[-1], out, *numbers), {})
             case GatedAdd():
                 yield TritonCall(gated_add, grid, (*inputs, out, count, units, count // task.inputs[2].n), {})
 

@@ -46,12 +46,14 @@ ${each_chunk()}
 }
 #endmacro
 
-#macro swiglu()
+#macro glu()
 ${tensors("x y")}
+${numbers("swish")}
 ${numbers("factor", "f32")}
 ${each_chunk()}
     let gate = x_load(at, count);
-    out_store(at, count, gate * sigmoid(gate) * y_load(at, count) * p.factor);
+    let opening = select(sigmoid(gate), gate * sigmoid(gate), p.swish != 0);
+    out_store(at, count, opening * y_load(at, count) * p.factor);
 }
 #endmacro
 
