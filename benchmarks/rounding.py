@@ -200,7 +200,8 @@ def states(args: argparse.Namespace) -> None:
         """The first token is left out, because its outliers would hide the errors of the others."""
         text = encoder.text_run(net, STATES, 1, len(tokens))
         graph, embedded = graph_of(text.blueprint), net.embed(tokens)[None]
-        return encoder.states_of(lambda _, inputs: run(graph, inputs), text, [len(tokens)], embedded, places)[:, 1:]
+        given = encoder.text_inputs(net, [len(tokens)], embedded, places)
+        return encoder.states_of(lambda _, inputs: run(graph, inputs), text, given)[:, 1:]
 
     exact = compute(network(""), in_torch())
     for dtype in args.types:

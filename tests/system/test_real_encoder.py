@@ -61,7 +61,8 @@ def test_the_states_match_transformers(device, dtype, quantise):
     def run(phase, inputs):
         return engine.run(graph_of(text.blueprint), local_bytes, options, inputs)
 
-    ours = encoder.states_of(run, text, [len(tokens)], net.embed(tokens)[None], places) * encoder.STATE_SCALE
+    given = encoder.text_inputs(net, [len(tokens)], net.embed(tokens)[None], places)
+    ours = encoder.states_of(run, text, given) * encoder.STATE_SCALE
     exact, narrow = (
         theirs(tokens, kind, quantise)
         for kind in (torch.float32, getattr(torch, {"f16": "half", "bf16": "bfloat16"}.get(dtype, "float")))

@@ -53,7 +53,8 @@ def generate(pipeline, folder):
 
     def drawn(family, events=None, **changes):
         model = {} if "diffusion_model" in changes else {"model": folder(family)}
-        return pipeline.generate(Options(**base | model | changes), events)
+        as_the_others = {"cfg_scale": 1, "prompt_syntax": "plain"} if family == "anima" else {}
+        return pipeline.generate(Options(**base | model | as_the_others | changes), events)
 
     return drawn
 
@@ -77,12 +78,13 @@ def test_text_to_picture(ours, family):
     assert psnr(ours(family, prompt="a boat"), expected) < AGREES - 10
 
 
-@pytest.mark.parametrize("family", ["klein", "z-image", "flux3-base", "qwen-image"])
+@pytest.mark.parametrize("family", ["klein", "z-image", "flux3-base", "qwen-image", "krea2", "anima"])
 def test_guidance_with_prompts_of_uneven_length(ours, family):
     negative = "" if family == "klein" else LONG  # diffusers gives klein no other
     expected = theirs(family, guidance=3, negative=negative)
-    assert psnr(ours(family, cfg_scale=3, negative_prompt=negative), expected) >= AGREES
-    assert psnr(ours(family, cfg_scale=3, negative_prompt=negative, place="desk,unet=desk+phone"), expected) >= AGREES
+    guided = partial(ours, family, cfg_scale=3, negative_prompt=negative, preset="base" if family == "krea2" else None)
+    assert psnr(guided(), expected) >= AGREES
+    assert psnr(guided(place="desk,unet=desk+phone"), expected) >= AGREES
 
 
 @pytest.mark.parametrize("family", ["klein", "flux3", "qwen-image"])
@@ -120,6 +122,39 @@ def test_picture_to_picture(ours, monkeypatch):
     assert psnr(ours("z-image", init_img=blotches(0), strength=0.6, steps=5), expected) >= AGREES
 
 
+def test_picture_to_picture_through_wans_vae(ours):
+    expected = theirs("anima", references=[blotches(0)], strength=0.6, num_inference_steps=5)
+    assert psnr(ours("anima", init_img=blotches(0), strength=0.6, steps=5), expected) >= AGREES
+
+
+@pytest.mark.parametrize("family", ["krea2", "anima"])
+def test_files_with_their_makers_names(ours, folder, family, tmp_path):
+    files = {
+        "diffusion_model": save(tmp_path / "model.safetensors", small_transformers.makers_state(family, "transformer")),
+        "vae": save(tmp_path / "vae.safetensors", small_transformers.makers_state(family, "vae")),
+        "llm": folder(family) / "text_encoder",
+    }
+    drawn = partial(ours, family, init_img=blotches(0), strength=0.7)
+    assert drawn(**files).tobytes() == drawn().tobytes()
+
+
+def test_anima_follows_weights_and_an_empty_negative_prompt(ours):
+    guided = partial(ours, "anima", cfg_scale=4)
+    assert psnr(guided(), theirs("anima", guidance=4)) >= AGREES
+
+    def weighted(module, inputs, output):
+        """As ComfyUI does, on the adapter's result. Qwen and T5 cut this prompt where its brackets are."""
+        output[:, 2:4] *= 1.5
+
+    adapter = copy.deepcopy(small_transformers.parts("anima")["text_conditioner"])
+    adapter.register_forward_hook(weighted)
+    assert small_transformers.t5_tokenizer().tokenize("red car blue sky at dusk")[2:4] == ["▁blue", "▁sky"]
+    call = {"width": WIDTH, "height": HEIGHT, "num_inference_steps": STEPS, "replaced": {"text_conditioner": adapter}}
+    expected = small_transformers.reference("anima", "red car blue sky at dusk", seed=SEED, **call)
+    assert psnr(ours("anima", prompt="red car( blue sky:1.5) at dusk", prompt_syntax=None), expected) >= AGREES
+    assert psnr(ours("anima", prompt="red car blue sky at dusk"), expected) < AGREES - 5
+
+
 class Previews(Events):
     def __init__(self):
         self.seen = []
@@ -136,7 +171,7 @@ def test_inpainting_hires_fix_previews_and_drawing_again(pipeline, generate, fam
     assert np.array_equal((painted != np.asarray(blotches(0))).any(-1)[:, 64:], np.zeros((HEIGHT, 32), bool))
     assert psnr(Image.fromarray(painted), blotches(0)) < 30
 
-    references = [] if family == "z-image" else [blotches(1)]
+    references = [] if family in ("z-image", "krea2", "anima") else [blotches(1)]
     result = generate(family, previews, hires=True, ref_image=references, output=tmp_path / "a.png")
     assert result.image.size == (2 * WIDTH, 2 * HEIGHT)
     assert len(previews.seen) == 2 * STEPS and np.asarray(previews.seen[-1]).std() > 1
@@ -158,7 +193,7 @@ def lora_factors(family):
     return {
         name.removesuffix(".weight"): (draw(f"{name} up", (rows, 4)) / 2, draw(f"{name} down", (4, columns)))
         for name, (rows, columns) in matrices.items()
-        if name.endswith(".weight")
+        if name.endswith(".weight") and not name.endswith(".embed.weight")
     }
 
 
@@ -179,9 +214,13 @@ def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
         "transformer": changed(family, "transformer", merged),
         "text_encoder": changed(family, "text_encoder", lambda _, value: rounded(value.numpy(), "Q4_0")),
     }
+    if family == "anima":
+        replaced["text_conditioner"] = changed(
+            family, "text_conditioner", lambda name, value: merged(f"llm_adapter.{name}", value)
+        )
     if family == "qwen-image":  # a single file does not hold its latents' statistics
         files["vae"] = small_transformers.write_folder(tmp_path / "folder", family) / "vae"
-    if family in ("flux3", "qwen-image"):  # nor these small encoders' rotary sections
+    if family in ("flux3", "qwen-image", "krea2"):  # nor these small encoders' rotary sections
         replaced.pop("text_encoder")
         files["llm"] = small_transformers.write_folder(tmp_path / "folder", family) / "text_encoder"
     expected, weight = theirs(family, replaced=replaced), [(save(tmp_path / "style.safetensors", lora), 0.5)]
@@ -214,8 +253,34 @@ def test_values_beyond_the_range_of_f16_are_scaled_and_stay_in_f16(generate, tmp
     decisions = Decisions()
     half = generate("z-image", decisions, **files, type="f16", place="desk,unet=phone").image
     assert psnr(half, generate("z-image", **files).image) > 45
-    assert not any("now runs in" in text for text in decisions.said)
+    assert not [text for text in decisions.said if "now runs in" in text]
     assert any("scaled further down" in text for text in decisions.said) == rescaled
+
+
+@pytest.mark.parametrize(
+    ("family", "large"),
+    [
+        ("krea2", ("ff.up.", "ff.down.", "to_out.", "img_in.", "txt_in.linear_2.")),
+        ("anima", ("ff.net.", "to_out.", ".mlp.", "patch_embed.")),
+    ],
+)
+def test_a_residual_stream_beyond_the_range_of_f16_stays_in_f16(generate, folder, tmp_path, family, large):
+    """Each layer that writes to the stream is made larger, and so is the text's."""
+    tensors = {
+        name: value * np.float16(2**10 if any(part in name for part in large) else 1)
+        for name, value in state(family, "transformer").items()
+    }
+    files = {"model": folder(family), "diffusion_model": save(tmp_path / "large.safetensors", tensors)}
+    overflowing = changed(family, "transformer", lambda name, _: tensors[name])
+    largest = []
+    overflowing.transformer_blocks[-1].register_forward_hook(lambda *call: largest.append(call[2].abs().max()))
+    theirs(family, replaced={"transformer": overflowing})
+    assert max(largest) > np.finfo(np.float16).max
+
+    decisions = Decisions()
+    half = generate(family, decisions, **files, type="f16", place="phone,vae=desk").image
+    assert psnr(half, generate(family, **files).image) > 45
+    assert not [text for text in decisions.said if "now runs in" in text]
 
 
 def test_the_server_finds_each_familys_files_and_takes_references(generate, desk_and_phone, tmp_path):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -26,7 +27,7 @@ _VAE_ATTENTION = {
     **{"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"},  # diffusers before 0.17
 }
 
-FLUX1, FLUX2, QWEN = "FLUX.1's VAE", "FLUX.2's VAE", "Qwen-Image 2.1's VAE"
+FLUX1, FLUX2, QWEN, WAN = "FLUX.1's VAE", "FLUX.2's VAE", "Qwen-Image 2.1's VAE", "Wan 2.1's VAE"
 SD3_SCALE = 1.5305  # its VAE has the shapes of FLUX.1's
 
 
@@ -101,7 +102,12 @@ def vae_name(part: ModelPart) -> str:
     """Return what messages call the VAE that a file holds."""
     if any(name.endswith(".gamma") for name in part.tensors):
         has_frames = any(len(tensor.shape) == 5 and tensor.shape[2] > 1 for tensor in part.tensors.values())
-        return "a video VAE" if has_frames else QWEN
+        if not has_frames:
+            return QWEN
+        if not any(".time_conv." in name for name in part.tensors):
+            return "a video VAE"
+        has_levels = any(re.search(r"upsamples\.[0-9]+\.upsamples\.|\.upsampler\.", name) for name in part.tensors)
+        return "Wan 2.2's VAE" if has_levels else WAN
     if "bn.running_mean" in part:
         return FLUX2
     if part.dim("decoder.conv_in.weight", 1) == 4 and "post_quant_conv.weight" in part:

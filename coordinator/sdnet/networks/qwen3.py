@@ -12,6 +12,7 @@ from sdnet.networks.layers import Layers, Weights, heads_repeated
 from sdnet.networks.transformer import (
     TOKEN_LAYER,
     angle_table,
+    embedded,
     feed_forward,
     frequencies,
     linear,
@@ -34,6 +35,7 @@ class Qwen3Config:
     base: float = 1e6
     epsilon: float = 1e-6
     head_norms: bool = True  # without them it is Llama
+    final_norm: bool = False  # the last state is the model's output, which is normed
     sections: tuple[int, ...] = (24, 20, 20)  # Qwen3-VL: the pairs that turn with a picture's frame, row and column
 
 
@@ -45,8 +47,7 @@ class Qwen3:
 
     def embed(self, tokens: Sequence[int]) -> np.ndarray:
         assert self.table is not None
-        rows = {token: self.table.rows(token, token + 1).floats() for token in set(tokens)}
-        return np.stack([rows[token] for token in tokens])
+        return embedded(self.table, tokens)
 
     def angles(self, places: np.ndarray) -> np.ndarray:
         """The rotary table for `places`, which is (tokens, 3). A word has the same place on all three axes."""
@@ -65,6 +66,8 @@ def qwen3(
         x = _layer(Layers(b, net.weights) / "layers" / index, net.config, x, angles, visible)
         x = x + additions[index] if index < len(additions) else x
         states.append(x)
+    if net.config.final_norm:
+        states[-1] = rms_norm(Layers(b, net.weights), "norm", x, net.config.epsilon)
     return states
 
 

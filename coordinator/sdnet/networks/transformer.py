@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from sdnet.networks.layers import Layers
+from sdnet.files.tensors import StoredTensor
+from sdnet.networks.layers import Layers, regrouped
 from sdnet_proto.graph import Value
-from sdnet_proto.ops import DEFAULT_ROUNDING, Rounding
+from sdnet_proto.ops import DEFAULT_ROUNDING, Rearrange, Rounding
+from sdnet_proto.weights import Weight
 
 TIME_WIDTH = 256
 STREAM_HEADROOM = 16  # diffusers clamps the denoisers' residual streams in f16
@@ -27,6 +29,12 @@ MODULATION_LAYER = Rounding(half_sums="short")
 LATENT_LAYER = Rounding(half_sums="none")
 
 
+def embedded(table: StoredTensor, tokens: Sequence[int]) -> np.ndarray:
+    """Looks up the tokens' embeddings, which stay in their file."""
+    rows = {token: table.rows(token, token + 1).floats() for token in set(tokens)}
+    return np.stack([rows[token] for token in tokens])
+
+
 def linear(layers: Layers, name: str, x: Value, channels: int, rounding: Rounding = TOKEN_LAYER) -> Value:
     return layers.linear(name, x, channels, bias=False, rounding=rounding)
 
@@ -38,6 +46,25 @@ def rms_norm(layers: Layers, name: str, x: Value, epsilon: float, *scale: Value)
 def rotated(layers: Layers, name: str, x: Value, angles: Value, epsilon: float, halves: bool = False) -> Value:
     """Norms each head of the queries or keys, and applies the rotary position embedding."""
     return layers.builder.rotary(x, angles, layers.weight(f"{name}_norm.weight", angles.shape.c), epsilon, halves)
+
+
+def heads_normed(x: Value, gain: Weight, epsilon: float) -> Value:
+    """Norms each head of queries or keys that have no positions."""
+    apart = regrouped(x, 1, 1, x.shape.w * x.shape.c // gain.size)
+    return regrouped(x.builder.ada_norm(apart, epsilon, gain=gain), 1, 1, x.shape.w)
+
+
+def grouped_attention(q: Value, k: Value, v: Value, head: int, visible: Value) -> Value:
+    """Grouped-query attention over a sequence, where all queries of a batch item see the same keys.
+
+    The query heads that share a key become columns, so the keys and values are never repeated, and travel between the
+    workers of a split as they are.
+    """
+    b = q.builder
+    heads, group = k.shape.c // head, q.shape.c // k.shape.c
+    as_columns = Rearrange((1, 1), group, k.shape.c, (1, group, heads, head), (0, head, group * head, 1))
+    as_heads = Rearrange((1, 1), 1, q.shape.c, (1, heads, group, head), (0, head, k.shape.c, 1))
+    return b.apply(as_heads, b.attention(b.apply(as_columns, q), k, v, heads, visible=visible))
 
 
 def query_key_value(layers: Layers, x: Value, angles: Value, epsilon: float) -> tuple[Value, Value, Value]:

@@ -53,6 +53,13 @@ def check_nesting(depth: int) -> None:
         )
 
 
+def spans_by(rules: str, text: str) -> list[list[WeightedSpan]]:
+    """Read the weights by the `rules` of a dialect, for each part between BREAKs."""
+    if rules == "a1111":
+        return weighted_spans(text)
+    return [comfy_spans(text) if rules == "comfyui" else [WeightedSpan(text, 1.0)]]
+
+
 def weighted_spans(text: str) -> list[list[WeightedSpan]]:
     """Return, for each part between BREAKs, its text in runs of equal weight.
 

@@ -13,11 +13,14 @@ from sdnet import Cancelled, Control, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
 from sdnet.cluster import Assignment, Plan, failover
 from sdnet.context import Cancellation, Events
+from sdnet.families import Prompts, krea2
 from sdnet.jobs import JobQueue
 from sdnet.planning import balancing
+from sdnet.planning.sequence_parallel import tokens_of
 from sdnet.planning.splits import TOKENS, ModuleSplit
 from sdnet.remote import ShareRun
 from sdnet.remote.connection import Interrupted
+from sdnet.runs import graph_of
 from sdnet.trace import Trace
 from support.pixels import blotches, psnr
 from support.small_transformers import FAMILIES, save, state, write_files, write_folder
@@ -116,13 +119,20 @@ def test_a_unet_its_controlnets_and_its_encoder_by_layers(pipeline, alone, place
 @pytest.mark.parametrize("split", ["layers", "tokens"])
 def test_every_family_with_references_and_uneven_guidance(pipeline, small, alone, family, split, monkeypatch):
     monkeypatch.setattr("sdnet.families.qwen_image.model.REFERENCE_SIDE", 96)
-    references = () if family == "z-image" else (blotches(1),)
+    references = () if family in ("z-image", "krea2", "anima") else (blotches(1),)
     options = small(family, steps=2, cfg_scale=2, negative_prompt="blurry, " * 45, ref_image=references)
-    trace, place = Trace(), "a,unet=b+a" + ",clip=b+a" * (split == "layers" and family == "z-image")
+    trace, place = Trace(), "a,unet=b+a" + ",clip=b+a" * (split == "layers" and family in ("z-image", "krea2"))
     result = pipeline.generate(replace(options, split=split), place=place, trace=trace)
     assert psnr(result.image, alone(options).image) > SAME
     parts = result.statistics["splits"]["unet"]["parts"]
     assert list(parts) == ["b", "a"] and all(spans(trace, f"unet ({part})") for part in parts.values())
+
+
+def test_krea_sends_its_keys_and_values_unrepeated():
+    model = krea2.FAMILY.synthetic("krea2")
+    [step] = model.step(model.parse(Prompts("a lighthouse", None)), 128, 128, {})
+    *blocks, _, _ = tokens_of(graph_of(step.blueprint)).rounds
+    assert [each.elements for each in blocks] == [2 * (4096 + 64) * 12 * 128] * 28
 
 
 def test_workers_of_different_half_types_share_tokens_in_sixteen_bits(pipeline, small, alone):

@@ -53,8 +53,6 @@ def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
     [
         ("FLUX.1", "double_blocks.0.img_mod.lin.weight"),
         ("SD3", "joint_blocks.0.x_block.attn.qkv.weight"),
-        ("Krea 2", "txtfusion.projector.weight"),
-        ("Anima", "net.llm_adapter.blocks.0.cross_attn.q_proj.weight"),
     ],
 )
 def test_other_transformers_are_refused_by_name(tmp_path, name, tensor):
@@ -76,6 +74,42 @@ def test_defaults_go_by_family(files, family, steps, base):
     assert (options.width, options.steps, options.cfg_scale, options.sampling_method) == (1024, steps, 1, "euler")
     options = first_task(**files(family), preset="base").options
     assert (options.steps, options.cfg_scale) == base
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "steps", "guidance", "shift"),
+    [
+        ("krea2", "krea2_turbo_fp8_scaled", 8, 1, np.exp(1.15)),
+        ("krea2", "someones_krea", 8, 1, np.exp(1.15)),
+        ("krea2", "Krea-2-Raw-Q8_0", 28, 5.5, np.exp(0.90625)),
+        ("krea2", "raw", 28, 5.5, np.exp(0.90625)),
+        ("anima", "anima-base-v1.0", 30, 4, 3),
+        ("anima", "waiANIMA_v10", 30, 4, 3),
+        ("anima", "anima-turbo-v1.0", 8, 1, 3),
+    ],
+)
+def test_krea_and_anima_go_by_their_published_names(files, tmp_path, family, name, steps, guidance, shift):
+    given = files(family)
+    (tmp_path / f"{name}.gguf").symlink_to(given["diffusion_model"])
+    given["diffusion_model"] = tmp_path / f"{name}.gguf"
+    options = first_task(**given).options
+    assert (options.width, options.steps, options.cfg_scale) == (1024, steps, guidance)
+    assert load_model(**given).for_preset(options.preset).noise_for(128, 128, steps, None).shift == pytest.approx(shift)
+
+
+def test_animas_relatives_and_other_vaes_are_named(files, tmp_path):
+    anima, whole = files("anima"), state("anima", "transformer")
+    larger = whole | {"anima_v2_connector.v2_attentions.0.k_norm.weight": draw("k", (64,))}
+    cosmos = {name: value for name, value in whole.items() if not name.startswith("llm_adapter.")}
+    wan_2_2 = {name.replace("upsamplers.0", "upsampler"): value for name, value in state("anima", "vae").items()}
+    for changes, message in [
+        ({"diffusion_model": save(tmp_path / "larger.safetensors", larger)}, "is Anima-3.8B, which reads Qwen3.5"),
+        ({"diffusion_model": save(tmp_path / "cosmos.safetensors", cosmos)}, "is Cosmos, .* its text_conditioner"),
+        ({"vae": save(tmp_path / "wan.safetensors", wan_2_2)}, "is Wan 2.2's VAE, but .* needs Wan 2.1's VAE"),
+        ({"vae": files("qwen-image")["vae"]}, "is Qwen-Image 2.1's VAE, but .* needs Wan 2.1's VAE"),
+    ]:
+        with pytest.raises(ModelError, match=message):
+            load_model(**anima | changes)
 
 
 def test_a_prompt_is_taken_as_typed_but_for_its_lora_tags(files, tmp_path, monkeypatch):

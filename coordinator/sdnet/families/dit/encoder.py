@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from sdnet.files.sources import Source
 from sdnet.files.tensors import renamed
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config, qwen3
-from sdnet.runs import Blueprint, Phase, PhaseKind, Run, Runner
-from sdnet_proto.graph import Builder, Graph
+from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
+from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.halves import widened
 from sdnet_proto.ops import visible_keys
 
@@ -25,6 +25,7 @@ STATE_SCALE = 16  # hidden states are sent divided by this, since some values co
 ALIASES = Aliases(
     {
         "token_embd": "embed_tokens",
+        "output_norm": "norm",
         **within(
             "layers.# blk.#",
             "layers.#",
@@ -39,8 +40,14 @@ ALIASES = Aliases(
         ),
     }
 )
+# The published encoders that `sdnet bench` makes up, by width.
+PUBLISHED = {
+    1024: Qwen3Config(1024, 28, 3072, heads=16),
+    2560: Qwen3Config(2560, 36, 9728),
+    4096: Qwen3Config(4096, 36, 12288),
+}
 _PREFIX = re.compile(r"(text_encoders\.\w+\.(transformer\.)?)?(model\.)?(language_model\.(model\.)?)?")
-_NEVER_RUN = re.compile(r"(norm|output_norm|lm_head|output|visual|logit_scale|rope_freqs)(\.|$)")
+_NEVER_RUN = re.compile(r"(norm|lm_head|output|visual|logit_scale|rope_freqs)(\.|$)")
 
 
 def encoder_part(source: Source) -> ModelPart:
@@ -88,13 +95,18 @@ def bind_encoder(part: ModelPart, config: Qwen3Config) -> Binding:
     return bind_network(part, build, ignored)
 
 
-def text_graph(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int) -> Graph:
-    b = Builder(TEXT_ENCODER)
+def hidden_states(b: Builder, net: Qwen3, batch: int, tokens: int, additions: int = 0) -> list[Value]:
+    """Add the encoder to a graph, with the inputs that `text_inputs` gives."""
     shape = (batch, tokens, 1, net.config.width)
     x = b.input("embeddings", shape)
     angles = b.input("angles", (batch, tokens, 1, net.config.head))
     added = [b.input(f"addition{index}", (1, *shape[1:])) for index in range(additions)]
-    found = qwen3(b, net, x, angles, b.input("visible", (batch, tokens, 1, 2)), added)
+    return qwen3(b, net, x, angles, b.input("visible", (batch, tokens, 1, 2)), added)
+
+
+def text_graph(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int) -> Graph:
+    b = Builder(TEXT_ENCODER)
+    found = hidden_states(b, net, batch, tokens, additions)
     return b.finish(**{f"state{index}": b.affine(found[index], 1 / STATE_SCALE) for index in states})
 
 
@@ -103,24 +115,18 @@ def text_run(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additio
     return Run(TEXT_ENCODER, Blueprint(text_graph, (net, tuple(states), batch, tokens, additions)))
 
 
-def states_of(
-    run: Runner,
-    text: Run,
-    lengths: Sequence[int],
-    embeddings: np.ndarray,
-    places: np.ndarray,
-    more: Mapping[str, np.ndarray] = {},
-) -> np.ndarray:
-    """Run the encoder, and return its hidden states joined by channel and divided by STATE_SCALE.
-
-    `places` holds the positions, as (batch, tokens, 3). No token attends to the padding.
-    """
-    net, states = text.blueprint.arguments[:2]
-    assert isinstance(net, Qwen3) and isinstance(states, tuple)
-    inputs = {
+def text_inputs(net: Qwen3, lengths: Sequence[int], embeddings: np.ndarray, places: np.ndarray) -> Arrays:
+    """`places` holds the positions, as (batch, tokens, 3). No token attends to the padding."""
+    return {
         "embeddings": embeddings,
         "angles": np.concatenate([net.angles(each) for each in places]),
         "visible": visible_keys(np.minimum.outer(lengths, np.arange(embeddings.shape[1]) + 1)),
     }
-    outputs = run(Phase(PhaseKind.TEXT, (text,)), {**inputs, **more})
+
+
+def states_of(run: Runner, text: Run, inputs: Arrays) -> np.ndarray:
+    """Run the encoder, and return its hidden states joined by channel and divided by STATE_SCALE."""
+    states = text.blueprint.arguments[1]
+    assert isinstance(states, tuple)
+    outputs = run(Phase(PhaseKind.TEXT, (text,)), inputs)
     return np.concatenate([widened(outputs[f"state{index}"]) for index in states], -1)

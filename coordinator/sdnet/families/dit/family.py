@@ -19,13 +19,13 @@ from sdnet.families.kinds import expect, kind_of, pipeline_class
 from sdnet.families.vae import VAE_PREFIXES, Autoencoder, bind_autoencoder, vae_name
 from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Folder, Name, Settings, Source, open_part
-from sdnet.files.tensors import by_name, under
+from sdnet.files.tensors import Tensors, by_name, under
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config
 from sdnet.text.qwen import VOCABULARY
 from sdnet_proto.errors import Flag
 
-_DENOISER_PREFIX = re.compile(r"(model\.)?diffusion_model\.")
+_DENOISER_PREFIX = re.compile(r"^((model\.)?diffusion_model\.)?(net\.)?")
 _ENCODER_PREFIX = "text_encoders."
 _SIZES = {1024: "-0.6B", 2048: "-1.7B", 2560: "-4B", 4096: "-8B", 5120: "-14B"}  # by width
 
@@ -49,6 +49,7 @@ class DitFamily(Family):
     pipeline: ClassVar[str]  # what its diffusers classes start with
     vae: ClassVar[str]  # as `vae_name` gives it
     vision: ClassVar[bool] = False  # its encoder is Qwen3-VL
+    final_norm: ClassVar[bool] = False  # it reads the encoder's output, after the last norm
     ignored_prefixes: ClassVar[tuple[str, ...]] = ()  # of the denoiser's tensors that are never read
     unused_options: ClassVar[tuple[str, ...]] = ("llm_vision",)
     published: ClassVar[Mapping[str, Any]]  # configurations, by the names that `sdnet bench` takes
@@ -87,7 +88,12 @@ class DitFamily(Family):
             for name, tensor in source.file.tensors.items()
             if not name.startswith((_ENCODER_PREFIX, *VAE_PREFIXES))
         )
-        return source, ModelPart(f"the denoiser {source.shown}", self.model.aliases.renamed(tensors), source.settings)
+        tensors = self.model.aliases.renamed(self.denoiser_tensors(files, tensors))
+        return source, ModelPart(f"the denoiser {source.shown}", tensors, source.settings)
+
+    def denoiser_tensors(self, files: ModelFiles, tensors: Tensors) -> Tensors:
+        """Return the denoiser's tensors in the form that its aliases expect."""
+        return tensors
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
         if kind is FileKind.LORA:
@@ -113,7 +119,7 @@ class DitFamily(Family):
                 elif kind is FileKind.VAE and vae_name(ModelPart("", source.file.tensors)) == self.vae:
                     found.setdefault("vae", source)
                 elif kind is FileKind.VISION and "llm_vision" not in self.unused_options:
-                    self.extras(files, source, width)
+                    self.extras(files, part, source, width)
                     found.setdefault("llm_vision", source)
         return found
 
@@ -155,7 +161,7 @@ class DitFamily(Family):
         bindings = [denoiser_binding.quantised(files.quantise), text_binding.quantised(files.quantise), vae_binding]
         for each, binding in zip((source, llm, vae), bindings, strict=True):
             warn_unexplained(each.shown, binding.unexplained)
-        extras = self.extras(files, llm, width)
+        extras = self.extras(files, part, llm, width)
         denoiser_weights, text_weights, vae_weights = hashed_weights(bindings)
         return self.model(
             label=files.label,
@@ -169,7 +175,7 @@ class DitFamily(Family):
             **extras,
         )
 
-    def extras(self, files: ModelFiles, llm: Source, width: int) -> dict[str, Any]:
+    def extras(self, files: ModelFiles, denoiser: ModelPart, llm: Source, width: int) -> dict[str, Any]:
         """Return the fields that the family's model class adds to DitModel."""
         return {}
 
@@ -185,7 +191,7 @@ class DitFamily(Family):
             raise ModelError(
                 f"{source.shown} has only {config.layers} layers, but {needed} with {max(last, 2)} or more"
             )
-        return part, replace(config, layers=last)
+        return part, replace(config, layers=last, final_norm=self.final_norm)
 
     def _read_vae(self, source: Source, channels: int, needed: str) -> tuple[ModelPart, Autoencoder]:
         part = ModelPart(f"the VAE {source.shown}", source.file.tensors, source.settings)
@@ -202,7 +208,8 @@ class DitFamily(Family):
         config = self.published[name]
         autoencoder = self.published_autoencoder()
         width = config.text_width // len(self.model.states(0))
-        text = Qwen3Config(width, self.model.states(36)[-1], {2560: 9728, 4096: 12288}[width])
+        text = encoder.PUBLISHED[width]
+        text = replace(text, layers=self.model.states(text.layers)[-1], final_norm=self.final_norm)
         denoiser_weights = synthetic_weights(lambda weights: self.build(Dit(config, weights)), "denoiser", quantise)
         text_weights = synthetic_weights(
             lambda weights: encoder.text_graph(Qwen3(text, weights), (1,), 1, 1, 0), "llm", quantise

@@ -7,7 +7,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 from PIL import Image
@@ -30,6 +30,7 @@ from sdnet.text import qwen
 from sdnet_proto.errors import Flag
 
 Config = TypeVar("Config")
+Token = TypeVar("Token")
 NATIVE_SIZE = 1024
 USER_TURN = "<|im_start|>user\n{}<|im_end|>\n<|im_start|>assistant\n"
 
@@ -50,7 +51,8 @@ class Dit(Generic[Config]):
     weights: Weights
 
 
-class TokenisedPrompts(NamedTuple):
+@dataclass(frozen=True)
+class TokenisedPrompts:
     tokens: tuple[Sequence[int], ...]  # one sequence for each prompt, and the negative prompt's is first
     references: tuple[Image.Image, ...]
 
@@ -78,6 +80,7 @@ class DitModel(Model, Generic[Config]):
     aliases: ClassVar[Aliases]
     template: ClassVar[str] = USER_TURN
     edits: ClassVar[bool] = True  # whether it takes reference pictures
+    weighs_words: ClassVar[bool] = False  # whether it follows weights in brackets
     most_tokens: ClassVar[int] = 512
     token_multiple: ClassVar[int]  # prompts are padded to a multiple of this
     presets: ClassVar[Mapping[str, Preset]]  # "turbo" for the distilled model, and "base"
@@ -118,10 +121,12 @@ class DitModel(Model, Generic[Config]):
         return Defaults(NATIVE_SIZE, sampling, 16, self.presets, takes_references=self.edits)
 
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
-        for name in loras:
-            if name.lora_method():
-                return name.guess("turbo", "a few-step LoRA", name.steps, otherwise="base")
-        return None if self.settings and not self.borrows_settings else self.guess_variant(own)
+        has_own_folder = self.settings and not self.borrows_settings
+        return self.guess_by_loras(loras) or (None if has_own_folder else self.guess_variant(own))
+
+    def guess_by_loras(self, loras: Sequence[ParsedName]) -> Guess | None:
+        few_step = next((name for name in loras if name.lora_method()), None)
+        return few_step.guess("turbo", "a few-step LoRA", few_step.steps, otherwise="base") if few_step else None
 
     def guess_variant(self, own: Sequence[ParsedName]) -> Guess | None:
         """Guess by name for a denoiser without its own folder, since distilled and base have the same tensors."""
@@ -148,16 +153,21 @@ class DitModel(Model, Generic[Config]):
             warn(Flag("clip_skip"), no_effect)
         if prompts.embedding_folder:
             warn(Flag("embd_dir"), no_effect)
-        if prompts.dialect.weights != "none" and re.search(r":[\s\d.]{1,9}\)", prompts.prompt):
+        has_weight = prompts.dialect.weights != "none" and re.search(r":[\s\d.]{1,9}\)", prompts.prompt)
+        if has_weight and not self.weighs_words:
             warn("a weight in brackets", no_effect, field="prompt")
         return [prompts.prompt] if prompts.negative is None else [prompts.negative, prompts.prompt]
 
     def _tokens(self, text: str) -> list[int]:
-        tokens = qwen.tokenize(text)
-        if len(tokens) > self.most_tokens:
-            excess = len(tokens) - self.most_tokens
+        return self._cut_to_length(qwen.tokenize(text))
+
+    def _cut_to_length(self, tokens: list[Token], reserved: int = 0) -> list[Token]:
+        """`reserved` tokens of the most that the model reads are kept for what follows the prompt."""
+        most = self.most_tokens - reserved
+        if len(tokens) > most:
+            excess = len(tokens) - most
             warn(f"{self.name} reads {self.most_tokens} tokens, so the last {excess} of a prompt are left out")
-        return tokens[: self.most_tokens]
+        return tokens[:most]
 
     def parse(self, prompts: Prompts) -> TokenisedPrompts:
         return TokenisedPrompts(
@@ -183,14 +193,16 @@ class DitModel(Model, Generic[Config]):
         """The hidden states that the denoiser reads. The encoder is loaded only as far as the last of them."""
         return (*self.states(self.encoder.config.layers)[:-1], self.encoder.config.layers)
 
-    def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
-        rows = self.text_rows(text)
-        lengths = np.array(text.lengths)
-        embeddings = np.stack([self.encoder.embed([*each, *[qwen.PAD] * (rows - len(each))]) for each in text.tokens])
+    def encoder_inputs(self, tokens: Sequence[Sequence[int]], rows: int) -> Arrays:
+        lengths = [len(each) for each in tokens]
+        embeddings = np.stack([self.encoder.embed([*each, *[qwen.PAD] * (rows - len(each))]) for each in tokens])
         places = np.arange(rows)
-        places = np.where(places < lengths[:, None], places, self.pad_places(places))[..., None].repeat(3, -1)
-        states = encoder.states_of(run, self.encoders(text)[0], text.lengths, embeddings, places)
-        return {"text": states, "lengths": lengths}
+        places = np.where(places < np.array(lengths)[:, None], places, self.pad_places(places))
+        return encoder.text_inputs(self.encoder, lengths, embeddings, places[..., None].repeat(3, -1))
+
+    def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
+        inputs = self.encoder_inputs(text.tokens, self.text_rows(text))
+        return {"text": encoder.states_of(run, self.encoders(text)[0], inputs), "lengths": np.array(text.lengths)}
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
         return {"latent": x, "time": time_waves(moment.sigma)}

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
+from sdnet.families import wan_vae
 from sdnet.families.binding import ModelPart
 from sdnet.families.dit.family import DenoiserSpec, DitFamily, rotary_axes
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import ModelFiles
-from sdnet.families.qwen_image import vae
 from sdnet.families.qwen_image.model import QwenImageModel
 from sdnet.families.qwen_image.network import QwenImageConfig, qwen_image_graph
 from sdnet.families.qwen_image.vision import open_vision
@@ -45,12 +45,12 @@ class QwenImage(DitFamily):
         return qwen_image_graph(net, 1, 1, 1, (1,))
 
     def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]:
-        return vae.read(part)
+        return wan_vae.read(part, wan_vae.QWEN_IMAGE_2_1)
 
     def published_autoencoder(self) -> Autoencoder:
-        return vae.autoencoder(vae.QwenVaeConfig())
+        return wan_vae.autoencoder(wan_vae.QWEN_IMAGE_2_1)
 
-    def extras(self, files: ModelFiles, llm: Source, width: int) -> dict[str, Any]:
+    def extras(self, files: ModelFiles, denoiser: ModelPart, llm: Source, width: int) -> dict[str, Any]:
         return {"tower": open_vision(files, llm, width)}
 
 

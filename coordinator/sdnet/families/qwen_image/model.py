@@ -166,9 +166,8 @@ class QwenImageModel(DitModel[QwenImageConfig]):
                 additions[f"addition{index}"] = np.zeros_like(embeddings[:1])
                 additions[f"addition{index}"][:, pictured] = features
         lengths = [len(lead) + length for length in text.lengths]
-        states = encoder.states_of(
-            run, self.encoders(text)[-1], lengths, embeddings, np.stack([places] * text.batch), additions
-        )
+        inputs = encoder.text_inputs(self.encoder, lengths, embeddings, np.stack([places] * text.batch))
+        states = encoder.states_of(run, self.encoders(text)[-1], {**inputs, **additions})
         # The denoiser reads the words alone, and a reference's latent where the encoder had the picture.
         return {"text": states[:, ~pictured][:, len(qwen.tokenize(SYSTEM_TURN)) :], "lengths": np.array(text.lengths)}
 

@@ -17,7 +17,7 @@ from sdnet.networks import Clip
 from sdnet.options.values import shown
 from sdnet.runs import Arrays
 from sdnet.text.dialects import A1111, DIALECTS, Dialect
-from sdnet.text.syntax import PromptError, WeightedSpan, comfy_spans, weighted_spans
+from sdnet.text.syntax import PromptError, spans_by
 from sdnet.text.tokenizer import COMMA, END, START, word_tokens, words
 
 CHUNK_TOKENS = 75
@@ -51,12 +51,8 @@ def parse_prompt(
 ) -> ChunkedPrompt:
     """The text must have no LoRA tags. `extract_loras` takes them out."""
     rules = "none" if emphasis == "none" else dialect.weights
-    if rules == "a1111":
-        parts = weighted_spans(text)
-    else:
-        parts = [comfy_spans(text) if rules == "comfyui" else [WeightedSpan(text, 1.0)]]
     chunks: list[list[Token]] = []
-    for part in parts:
+    for part in spans_by(rules, text):
         chunks.append([])
         for piece, weight in part:
             for group in _groups(piece, 1.0 if emphasis == "ignore" else weight, inversions, dialect):

@@ -1,4 +1,8 @@
-"""Qwen-Image 2.1's VAE: Wan's video network on a single frame, with an alpha channel."""
+"""Wan's video VAE, run on a single frame.
+
+Krea 2 and Anima use that of Wan 2.1. Qwen-Image 2.1's is built like Wan 2.2's, with shortcuts around each level, and
+has an alpha channel.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +16,7 @@ from sdnet.families.binding import ModelPart
 from sdnet.families.dit.model import Dit
 from sdnet.families.interface import AUTOENCODER, LatentSpace
 from sdnet.families.vae import Autoencoder, LatentStatistics
-from sdnet.files.tensors import renamed
+from sdnet.files.tensors import Tensors, renamed
 from sdnet.networks.layers import Layers, Weights, packed
 from sdnet.pictures.preview import Previewer
 from sdnet.runs import Blueprint
@@ -20,15 +24,23 @@ from sdnet_proto.graph import Builder, Graph, Value
 from sdnet_proto.ops import Rearrange
 from sdnet_proto.weights import from_array
 
-# These are the statistics of the published VAE's latents, which its file does not hold.
-_MEANS = (
+# These are the statistics of the published VAEs' latents, which their files do not hold.
+_WAN_MEANS = (
+    -0.7571, -0.7089, -0.9113, 0.1075, -0.1745, 0.9653, -0.1517, 1.5508, 0.4134, -0.0715, 0.5517, -0.3632, -0.1922,
+    -0.9497, 0.2503, -0.2921,
+)  # fmt: skip
+_WAN_DEVIATIONS = (
+    2.8184, 1.4541, 2.3275, 2.6558, 1.2196, 1.7708, 2.6052, 2.0743, 3.2687, 2.1526, 2.8652, 1.5579, 1.6382, 1.1253,
+    2.8251, 1.916,
+)  # fmt: skip
+_QWEN_MEANS = (
     0.5126, 0.7721, -0.0631, 1.3506, -0.7855, -2.1025, -0.3458, 1.3722, 1.8873, -1.7177, -0.651, 0.2732, 0.7562,
     -0.6163, -1.0277, 3.8363, 2.021, 0.0472, 0.932, 2.0087, 2.4954, -0.1391, -1.4249, 1.8464, -0.5236, 1.2826,
     3.7046, -1.3035, 2.7286, -1.4518, -1.9036, -1.9955, -0.0342, -1.0265, -0.7636, 3.0555, 0.0746, -3.0751, -0.1076,
     1.7376, -1.0914, -1.9435, -0.2784, -1.368, 0.4809, -0.4433, 0.3764, 0.5729, -2.0595, 1.096, -1.326, -2.0211,
     -5.0179, 0.5275, 4.0162, 1.8505, 0.3026, 1.9373, 1.4937, 0.2632, 0.5547, -1.7121, -0.1562, 0.0304,
 )  # fmt: skip
-_DEVIATIONS = (
+_QWEN_DEVIATIONS = (
     3.2001, 3.2936, 3.4321, 3.0091, 3.1061, 4.0379, 4.0705, 3.791, 3.0785, 3.65, 3.9308, 3.0904, 2.8778, 3.7675,
     3.732, 5.0756, 3.2864, 4.0397, 3.1317, 4.0443, 2.9249, 3.9454, 3.0988, 4.2489, 3.4896, 3.8513, 3.9323, 3.4719,
     3.7498, 4.283, 3.5694, 4.2467, 3.9037, 3.2947, 5.077, 3.5075, 3.27, 3.4767, 2.8063, 5.1125, 3.5327, 4.7833,
@@ -52,17 +64,24 @@ _WAN_NAMES = (
         for index, name in ((0, "norm1"), (2, "conv1"), (3, "norm2"), (6, "conv2"))
     ),
     (r"\.shortcut\.", ".conv_shortcut."),
+    (r"\.upsamplers\.0\.", ".upsampler."),
+)
+
+
+_FLAT_LAYER = re.compile(
+    r"(?:en|de)coder\.(up|down)(?:samples|_blocks)\.([0-9]{1,4})\.(?=norm|conv|resample|time_conv)"
 )
 
 
 @dataclass(frozen=True)
-class QwenVaeConfig:
-    encoder_widths: tuple[int, ...] = (96, 192, 384, 768, 768)  # each but the last then halves the picture
-    decoder_widths: tuple[int, ...] = (1152, 1152, 576, 288, 144)
-    temporal: tuple[bool, ...] = (False, True, True, True)  # whether a halving would halve a video's frames too
+class WanVaeConfig:
+    encoder_widths: tuple[int, ...]  # each but the last then halves the picture
+    decoder_widths: tuple[int, ...]
+    statistics: LatentStatistics
+    # With shortcuts around the levels, this says whether each halving would halve a video's frames too.
+    temporal: tuple[bool, ...] | None = None
     blocks: int = 2
-    colours: int = 4
-    statistics: LatentStatistics = LatentStatistics(_MEANS, _DEVIATIONS)  # noqa: RUF009
+    colours: int = 3
 
     @property
     def channels(self) -> int:
@@ -70,34 +89,66 @@ class QwenVaeConfig:
 
     @property
     def downscale(self) -> int:
-        return 1 << len(self.temporal)
+        return 1 << len(self.decoder_widths) - 1
 
 
-def read(part: ModelPart) -> tuple[ModelPart, Autoencoder]:
+WAN_2_1 = WanVaeConfig((96, 192, 384, 384), (384, 384, 192, 96), LatentStatistics(_WAN_MEANS, _WAN_DEVIATIONS))
+QWEN_IMAGE_2_1 = WanVaeConfig(
+    encoder_widths=(96, 192, 384, 768, 768),
+    decoder_widths=(1152, 1152, 576, 288, 144),
+    statistics=LatentStatistics(_QWEN_MEANS, _QWEN_DEVIATIONS),
+    temporal=(False, True, True, True),
+    colours=4,
+)
+
+
+def read(part: ModelPart, like: WanVaeConfig) -> tuple[ModelPart, Autoencoder]:
+    """`like` is the published VAE, which supplies what the weights do not show."""
     tensors = part.tensors
     for theirs, ours in _WAN_NAMES:
         tensors = renamed(tensors, partial(re.sub, theirs, ours))
-    part = replace(part, tensors=tensors)
+    # Time is padded with zeros before the first frame, so that frame meets only the last slice of a kernel.
+    tensors = {
+        name: each.selected(2, each.shape[2] - 1) if len(each.shape) == 5 else each for name, each in tensors.items()
+    }
+    part = replace(part, tensors=_in_levels(tensors))
     levels = range(max(1, part.count("decoder.up_blocks.", 8)))
     channels = part.dim("decoder.conv_in.weight", 1)
     widths = tuple(part.dim(f"decoder.up_blocks.{index}.resnets.0.conv1.weight") for index in levels)
     names = [f"encoder.down_blocks.{index}.resnets.0.conv1.weight" for index in levels]
-    config = QwenVaeConfig(
+    temporal = tuple(f"decoder.up_blocks.{index}.upsampler.time_conv.weight" in part for index in levels[-2::-1])
+    config = WanVaeConfig(
         encoder_widths=tuple(map(part.dim, names)) if names[0] in part else widths[::-1],
         decoder_widths=widths,
-        temporal=tuple(f"decoder.up_blocks.{index}.upsampler.time_conv.weight" in part for index in levels[-2::-1]),
+        statistics=LatentStatistics(
+            part.float_list("latents_mean", like.statistics.means[:channels]),
+            part.float_list("latents_std", like.statistics.deviations[:channels]),
+        ),
+        temporal=temporal if like.temporal else None,
         blocks=part.count("decoder.up_blocks.0.resnets.", 8) - 1,
         colours=part.dim("decoder.conv_out.weight"),
-        statistics=LatentStatistics(
-            part.float_list("latents_mean", _MEANS[:channels]), part.float_list("latents_std", _DEVIATIONS[:channels])
-        ),
     )
     if config.colours not in (3, 4):
         raise part.unsupported("a video VAE")
     return part, autoencoder(config)
 
 
-def autoencoder(config: QwenVaeConfig) -> Autoencoder:
+def _in_levels(tensors: Tensors) -> Tensors:
+    """Wan 2.1 numbers all the layers of a half in one row, where each resampling layer ends a level."""
+    ends = {
+        (match[1], int(match[2])) for name in tensors if ".resample." in name and (match := _FLAT_LAYER.match(name))
+    }
+
+    def nested(match: re.Match[str]) -> str:
+        way, number = match[1], int(match[2])
+        earlier = [end for own, end in ends if own == way and end < number]
+        layer = f"{way}sampler" if (way, number) in ends else f"resnets.{number - max(earlier, default=-1) - 1}"
+        return f"{match[0].partition('.')[0]}.{way}_blocks.{len(earlier)}.{layer}."
+
+    return renamed(tensors, partial(_FLAT_LAYER.sub, nested))
+
+
+def autoencoder(config: WanVaeConfig) -> Autoencoder:
     def space(weights: Weights) -> LatentSpace:
         net = (Dit(config, weights),)
         encoder = Blueprint(_encoder_graph, net) if "encoder.conv_in.weight" in weights else None
@@ -111,7 +162,7 @@ def autoencoder(config: QwenVaeConfig) -> Autoencoder:
     return Autoencoder(config.channels, build, space)
 
 
-def _encoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
+def _encoder_graph(net: Dit[WanVaeConfig], rows: int, columns: int) -> Graph:
     b = Builder(AUTOENCODER)
     config = net.config
     layers = Layers(b, net.weights) / "encoder"
@@ -122,18 +173,19 @@ def _encoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
         skipped = x
         for position in range(config.blocks):
             x = _resnet(block / "resnets" / position, x, width)
-        if index < len(config.temporal):
+        is_last = index == len(config.encoder_widths) - 1
+        if not is_last:
             x = block.conv("downsampler.resample.1", x, width, stride=2, padding=(0, 0, 1, 1))
-            skipped = _averaged(packed(skipped, by_channel=True), width, 4, 1 + config.temporal[index])
-        elif skipped.shape.c != width:
-            skipped = _averaged(skipped, width, 1, 1)
-        x = x + skipped
+        if config.temporal and not is_last:
+            x = x + _averaged(packed(skipped, by_channel=True), width, 4, 1 + config.temporal[index])
+        elif config.temporal:
+            x = x + (skipped if skipped.shape.c == width else _averaged(skipped, width, 1, 1))
     moments = _head(layers, _middle_block(layers / "mid_block", x), 2 * config.channels)
     moments = Layers(b, net.weights).linear("quant_conv", moments, moments.shape.c)
     return b.finish(y=config.statistics.normalised(b.slice(moments, 0, config.channels)))
 
 
-def _decoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
+def _decoder_graph(net: Dit[WanVaeConfig], rows: int, columns: int) -> Graph:
     b = Builder(AUTOENCODER)
     config = net.config
     layers = Layers(b, net.weights) / "decoder"
@@ -146,9 +198,13 @@ def _decoder_graph(net: Dit[QwenVaeConfig], rows: int, columns: int) -> Graph:
         skipped = x
         for position in range(config.blocks + 1):
             x = _resnet(block / "resnets" / position, x, width)
-        if index < len(config.temporal):
+        if index == len(config.decoder_widths) - 1:
+            break
+        if config.temporal:
             skipped = _repeated(skipped, width, 1 + config.temporal[-1 - index])
             x = block.conv("upsampler.resample.1", b.upsample(x), width) + skipped
+        else:
+            x = block.conv("upsampler.resample.1", b.upsample(x), width // 2)
     return b.finish(y=_head(layers, x, config.colours))
 
 
