@@ -13,6 +13,7 @@ from typing import NamedTuple
 from sdnet.cli import flags, workers
 from sdnet.cli.table import table
 from sdnet.files.disk_cache import DiskCacheEntry, cache_entries, size_of
+from sdnet.lookup.pulls import home_models, pull_named
 from sdnet.options.values import shown
 from sdnet.records import kept_inputs
 from sdnet.remote import Roster, WorkerClient, WorkerLost
@@ -24,6 +25,7 @@ from sdnet_worker.cache import WeightCache
 log = logging.getLogger(__name__)
 
 HERE = "here"
+_TO_REMOVE = "to remove one, delete its files, which `sdnet pull NAME` lists"
 
 
 class CacheRow(NamedTuple):
@@ -83,6 +85,8 @@ def _chosen(rows: list[CacheRow], args: argparse.Namespace, places: list[str]) -
         rows = [row for row in rows if row.place in args.on]
     for name in args.models:
         if not any(_is_named(row, name) for row in rows):
+            if pull := pull_named(name):
+                raise SdnetError(f"{pull.name} is a pulled model, which no cache holds; {_TO_REMOVE}")
             models = list(dict.fromkeys(row.model for row in rows))
             raise SdnetError(f"no cache holds {shown(name)}; they hold {', '.join(models[:20]) or 'nothing'}")
     if args.models:
@@ -111,12 +115,16 @@ def run(args: argparse.Namespace) -> int:
         rows = _chosen(list(_rows(reached)), args, [HERE, *(worker.name for worker in reached)])
         if freeing:
             rows = [_free(row, args.all) for row in rows]
+    pulled = 0 if freeing else size_of(home_models())
     if args.json:
         listed = [{"place": row.place, "model": row.model, "what": row.what, "bytes": row.nbytes} for row in rows]
-        print(json.dumps({"freed" if freeing else "cached": listed}))
+        kept = {"pulled": {"folder": str(home_models()), "bytes": pulled}} if pulled else {}
+        print(json.dumps({"freed" if freeing else "cached": listed, **kept}))
     elif rows:
         cells = [(row.place, row.model, row.what, format_size(row.nbytes)) for row in rows]
         print(table([("WHERE", "MODEL", "WHAT", "FREED" if freeing else "SIZE"), *cells]))
     else:
         print("Nothing is cached.")
+    if pulled and not args.json:
+        print(f"\nPulled models take {format_size(pulled)} in {home_models()}. They are no cache: {_TO_REMOVE}.")
     return 0

@@ -25,6 +25,9 @@ class Command(NamedTuple):
 
 
 COMMANDS = {
+    "pull": Command(
+        "sdnet.cli.pull", "Download a model in the best type that your devices hold, or list the catalogue."
+    ),
     "generate": Command("sdnet.cli.generate", "Draw a picture."),
     "upscale": Command(
         "sdnet.cli.generate",
@@ -36,7 +39,7 @@ COMMANDS = {
     "invite": Command("sdnet.cli.invite", "Add a phone, tablet or computer by a link that it opens in a browser."),
     "serve-worker": Command("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
     "workers": Command("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),
-    "models": Command("sdnet.cli.models", "List the files in --models-dir, with each one's family."),
+    "models": Command("sdnet.cli.models", "List the pulled files and those in --models-dir, with each one's family."),
     "cache": Command("sdnet.cli.cache", "List or free what this machine and each worker keep on disk, by model."),
     "doctor": Command(
         "sdnet.cli.doctor", "Find this machine's drivers, test the kernels and say how to fix what fails."
@@ -133,7 +136,10 @@ def _overview() -> str:
     return (
         "usage: sdnet COMMAND [OPTIONS]\n\nStable Diffusion across the devices you already own.\n\n"
         f"{commands}\n\n'sdnet COMMAND --help' lists a command's options. A first picture, with no download:\n"
-        '  sdnet generate "a red house at sunset" -m demo'
+        '  sdnet generate "a red house at sunset" -m demo\n'
+        "A current model:\n"
+        "  sdnet pull klein\n"
+        '  sdnet generate "a lighthouse at dusk" -m klein'
     )
 
 

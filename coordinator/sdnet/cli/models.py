@@ -15,6 +15,7 @@ from sdnet.families.describing import describe
 from sdnet.files.disk_cache import size_of
 from sdnet.files.sources import DEMO
 from sdnet.lookup.models_folder import FILE_KINDS, ModelsFolder
+from sdnet.lookup.pulls import pull_named
 from sdnet.options import FIELDS
 from sdnet_proto.sizes import format_size
 
@@ -32,6 +33,12 @@ def _files(folder: ModelsFolder) -> Iterator[dict[str, Any]]:
             yield {"name": name, "kind": kind, "family": family, "problem": problem, "bytes": size, "path": path}
 
 
+def _with_file_name(name: str, path: str) -> str:
+    """A name from the catalogue does not say which file was chosen for it."""
+    file = Path(path)
+    return f"{name} ({file.name})" if pull_named(name) and name not in (file.stem, file.name) else name
+
+
 def run(args: argparse.Namespace) -> int:
     root = Path(expanduser(args.models_dir)) if args.models_dir else None
     files = list(_files(ModelsFolder(root)))
@@ -42,8 +49,10 @@ def run(args: argparse.Namespace) -> int:
     for file in files:
         size = "built in" if file["bytes"] is None else format_size(file["bytes"])
         family = ": ".join(filter(None, (file["family"], file["problem"])))
-        rows.append((file["name"], file["kind"], size, family))
+        rows.append((_with_file_name(file["name"], file["path"]), file["kind"], size, family))
     print(table(rows))
+    if not any(file["kind"] == "model" and file["path"] != DEMO for file in files):
+        print("\n`sdnet pull klein` downloads a current model, and `sdnet pull` lists the others.")
     if not args.models_dir:
         print(f"\nTo list your own, give --models-dir FOLDER, or put models-dir = 'FOLDER' in {saved.path()}")
     return 0

@@ -102,10 +102,10 @@ def open_part(name: Name, what: str, subfolders: str) -> Source:
 
     def choose(files: Collection[str], folder: Path | None) -> list[str]:
         for subfolder in subfolders.split():
-            if inside := _standard_weights(files, f"{subfolder}/", folder):
+            if inside := standard_weights(files, f"{subfolder}/", folder):
                 return inside
         is_encoder = not _ENCODER_FOLDERS.isdisjoint(subfolders.split())
-        return _standard_weights(files, "", folder, is_encoder) or _only_file(files, what)
+        return standard_weights(files, "", folder, is_encoder) or _only_file(files, what)
 
     return _open(*_find(name, what, choose))
 
@@ -194,7 +194,7 @@ def _settings_beside(file: TensorFile) -> Settings:
         return read_settings(config)
     with suppress(ModelError, OSError):
         settings = read_settings(config)
-        others = {_stem(name) for name in _weight_files(os.listdir(path.parent))} - {stem}
+        others = {_stem(name) for name in weight_files(os.listdir(path.parent))} - {stem}
         if others <= _STANDARD.keys() and settings.keys() & {"_class_name", "model_type"}:
             return settings
     return {}
@@ -243,18 +243,18 @@ class _HubChoice:
 
     def __call__(self, files: Collection[str], folder: Path | None) -> list[str]:
         if self.reference.file:
-            self.chosen = _named_file(self.reference, files)
+            self.chosen = named_file(self.reference, files)
         else:
             self.chosen = _chosen(self.shown, self.choose, files, folder, is_on_hub=True)
         is_denoiser = self.chosen[0].partition("/")[0] in _DENOISER_FOLDERS
         return [*self.chosen, *(name for name in (_index_among(files), SCHEDULER) if is_denoiser and name in files)]
 
 
-def _named_file(reference: HubReference, files: Collection[str]) -> list[str]:
+def named_file(reference: HubReference, files: Collection[str]) -> list[str]:
     """Return the file that a hub id names, with its other shards and its configuration."""
     name = reference.file
     if name not in files:
-        raise ModelError(f"{reference.repository} has no file {name}{_listed(_weight_files(files))}")
+        raise ModelError(f"{reference.repository} has no file {name}{_listed(weight_files(files))}")
     config = _STANDARD.get(_stem(name), "")
     beside = str(PurePosixPath(name).with_name(config)) if config else ""
     return [*(_shards_of(name, files) if _SHARD.search(name) else [name]), *([beside] if beside in files else [])]
@@ -307,14 +307,14 @@ def _choose_model(parts_of: PartsOf, files: Collection[str], folder: Path | None
     index = read_settings(folder / index_name) if folder and index_name else {}
     parts = parts_of(folders, index if index_name else None)
     if not parts:
-        return _standard_weights(files, "", folder) or _only_file(files, "model")
+        return standard_weights(files, "", folder) or _only_file(files, "model")
 
     named = named_parts(index)
     if _is_cache(folder) and "scheduler" in named and SCHEDULER not in files:
         raise UnsuitableFolder(f"lacks {SCHEDULER}", remedy="download the whole model")
     chosen = [name for name in (index_name, SCHEDULER) if name in files]
     for part, needed in parts.items():
-        weights = _standard_weights(files, f"{part}/", folder)
+        weights = standard_weights(files, f"{part}/", folder)
         if not weights and (needed or (_is_cache(folder) and part in named)):
             raise _lacks_part(part, index)
         chosen += weights
@@ -334,9 +334,9 @@ def _is_cache(folder: Path | None) -> bool:
     return folder is not None and folder.parent.name == "snapshots"
 
 
-def _standard_weights(files: Collection[str], prefix: str, folder: Path | None, is_encoder: bool = False) -> list[str]:
+def standard_weights(files: Collection[str], prefix: str, folder: Path | None, is_encoder: bool = False) -> list[str]:
     """Choose the best complete set of weights directly under `prefix`, with its configuration."""
-    names = [file for file in _weight_files(files) if file.startswith(prefix) and "/" not in file[len(prefix) :]]
+    names = [file for file in weight_files(files) if file.startswith(prefix) and "/" not in file[len(prefix) :]]
     # Half precision halves a download. Of files that are here already, the plain one is what diffusers would read.
     variants = ("", "fp16", "bf16") if folder and not _is_cache(folder) else ("fp16", "bf16", "")
 
@@ -368,8 +368,8 @@ def _shards_of(one: str, names: Collection[str]) -> list[str]:
 
 def _only_file(files: Collection[str], what: str) -> list[str]:
     """Choose a folder's only model. Copies in several formats count as one, and so do the halves of a TAESD."""
-    names = sorted((name for name in _weight_files(files) if "/" not in name), key=_container_rank)
-    if not names and (deeper := _weight_files(files)):
+    names = sorted((name for name in weight_files(files) if "/" not in name), key=_container_rank)
+    if not names and (deeper := weight_files(files)):
         raise _AmbiguousFolder(f"holds no {what} of its own, but files in folders", deeper)
     if not names:
         raise UnsuitableFolder(f"holds no {what}")
@@ -383,7 +383,7 @@ def _container_rank(name: str) -> tuple[int, str]:
     return SUFFIXES.index(PurePosixPath(name).suffix), name
 
 
-def _weight_files(files: Collection[str]) -> list[str]:
+def weight_files(files: Collection[str]) -> list[str]:
     """Keep the files of weights, except the `._` files that macOS leaves on other systems' disks."""
     return [file for file in files if file.endswith(SUFFIXES) and not PurePosixPath(file).name.startswith(".")]
 

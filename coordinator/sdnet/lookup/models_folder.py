@@ -12,6 +12,7 @@ from functools import lru_cache
 from pathlib import Path, PureWindowsPath
 
 from sdnet.families import loading
+from sdnet.files.sources import INDEXES
 from sdnet.lookup.catalogue import refuse_unpulled
 from sdnet.lookup.fingerprints import file_version
 from sdnet.lookup.pulls import home_models, pull_named, pull_of_file, pulls
@@ -47,7 +48,6 @@ _COMFYUI_FOLDERS = {
     "IP-Adapter": "ipadapter",
     "image encoder": "clip_vision",
 }
-PIPELINE_INDEXES = ("model_index.json", "modular_model_index.json")
 # For each kind that has one, the option that names a folder of such files.
 FOLDER_OPTIONS = {FIELDS[name].file_kind: name for name in field_names(FieldKind.FOLDER) if FIELDS[name].file_kind}
 # The options of `sdnet serve` whose single file joins the listing of its kind. The model's own are passed separately.
@@ -100,9 +100,17 @@ class ModelsFolder:
     def _roots(self) -> list[Path]:
         return [root for root in dict.fromkeys([self._root, home_models()]) if root and root.is_dir()]
 
+    def all_files(self) -> list[Path]:
+        """Every file of weights, whatever its kind and wherever it lies."""
+        return [path for root in self._roots() for path in named_files(root).values()]
+
+    @property
+    def download_root(self) -> Path:
+        return self._root or home_models()
+
     def destination(self, kind: str, model_folder: str = "checkpoints") -> Path:
         """The folder for a new file. `model_folder` is ComfyUI's for this sort of model."""
-        root = self._root or home_models()
+        root = self.download_root
         wanted = _COMFYUI_FOLDERS.get(kind, model_folder)
         present = _usual(root, kind)
         if kind == "model" and not present and any("/" in name for name in _loose_models(root)):
@@ -295,7 +303,7 @@ def _entries(folder: Path) -> dict[str, str]:
 
 
 def _is_pipeline(folder: Path) -> bool:
-    return any((folder / index).exists() for index in PIPELINE_INDEXES)
+    return any((folder / index).exists() for index in INDEXES)
 
 
 def _without_suffix(name: str) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sdnet.files.integrity import read_record
+from sdnet.files.integrity import is_intact, read_record
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
@@ -21,6 +21,10 @@ class PulledFile(NamedTuple):
     published: str = ""  # the name that its makers gave it
     sha256: str = ""
     is_own: bool = False  # the user had it already
+
+    def is_whole(self) -> bool:
+        """Whether it is there and undamaged. It is hashed only if it has been written to since the pull."""
+        return is_intact(Path(self.path), self.sha256) if self.sha256 else os.path.exists(self.path)
 
 
 class Pull(NamedTuple):
