@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import shlex
 from abc import abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -138,11 +139,12 @@ class DitFamily(Family):
             missing = {} if llm else {"llm": llm_name}
             if not vae:
                 missing["vae"] = self.vae
+            flags = " and ".join(f"{Flag(option)} FILE" for option in missing)
             raise ModelError(
                 f"{whose}, which also needs {' and '.join(missing.values())}",
                 field=next(iter(missing)),
                 remedy="put what it needs in the models folder",
-                usage="give " + " and ".join(f"{Flag(option)} FILE" for option in missing),
+                usage=f"give {flags}, or run `sdnet pull {shlex.quote(source.shown)}` to download what it lacks",
             )
 
         with about_option("llm"):
