@@ -33,7 +33,10 @@ def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
     klein, z_image, flux3 = map(files, ("klein", "z-image", "flux3"))
     sd_vae = small_models.write_vae(tmp_path / "vae")
     for changes, message in [
-        ({"llm": None}, "klein.gguf is FLUX.2 klein, which also needs Qwen3 of width 32; give --llm FILE$"),
+        (
+            {"llm": None},
+            "klein.gguf is FLUX.2 klein, which also needs Qwen3 of width 32; give --llm FILE, or run `sdnet pull ",
+        ),
         ({"llm": None, "vae": None}, "of width 32 and FLUX.2's VAE; give --llm FILE and --vae FILE"),
         ({"llm": klein["vae"]}, "is a VAE, not a Qwen3 text encoder; give it with --vae"),
         ({"vae": klein["llm"]}, "is a Qwen3 text encoder, not a VAE; give it with --llm"),
