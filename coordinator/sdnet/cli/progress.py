@@ -151,7 +151,7 @@ class Progress(Events):
                     self._show_activity(None)
 
     def reading(self, task: str, done: int, total: int) -> None:
-        self._show(task, done, total, QUIET_SECONDS, **_BYTES)
+        self._show(task, done, total, QUIET_SECONDS, initial=done, **_BYTES)  # what was resumed is no part of the rate
 
     def sampling(self, picture: int, pictures: int, steps: int) -> None:
         if steps:

@@ -7,6 +7,7 @@ are from, so that two versions are never joined.
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -22,9 +23,9 @@ from sdnet.files.digests import note_digests
 from sdnet.files.disk_cache import download_folder_of
 from sdnet.files.errors import ModelError
 from sdnet.files.hosts import HUGGING_FACE, host_name
-from sdnet.files.integrity import note_download, read_record, remembered_sha256
+from sdnet.files.integrity import note_download, origin_of, read_record, remembered_sha256
 from sdnet.files.listings import RemoteFile
-from sdnet.files.trailing_hash import TrailingHash
+from sdnet.files.trailing_hash import Span, TrailingHash
 from sdnet_proto.sizes import format_size
 from sdnet_proto.storage import locked, write_atomically
 
@@ -39,17 +40,20 @@ def download(file: RemoteFile, target: Path, *, replace: bool = False) -> None:
     A target that holds the file already is left alone. One that holds something else is an error, unless `replace`.
     """
     try:
+        if _holds(target, file):
+            return
         with _only_downloader(file, target):
-            if _holds(target, file, replace):
+            if _holds(target, file):  # the download that this one waited for has brought it
                 return
-            if os.path.exists(target) and not replace:
-                raise ModelError(f"{target} exists, and is not the published {file.name}", remedy="rename or delete it")
+            may_be_same = not file.sha256 and file.size in (None, _size(target))
+            if os.path.exists(target) and not (replace or may_be_same):
+                raise _name_taken(file, target)
             if not _link_cached_copy(file, target):
                 check_room({target: file})
-                _Transfer(file, target).run()
+                _complete(file, target, replace)
     except OSError as problem:
         if problem.errno in _NO_ROOM:
-            raise _no_room(target.parent, file.name, bytes_left(file, target)) from None
+            raise _no_room(_existing(target), file.name, _not_received(file, target)) from None
         raise ModelError(f"cannot save {file.name} in {target.parent}: {problem.strerror}") from None
 
 
@@ -57,6 +61,10 @@ def bytes_left(file: RemoteFile, target: Path) -> int:
     """Return how much of the file has still to come, after what a stopped download or a hub's cache holds."""
     if any(_size(path) == file.size for path in (target, *_cached_copies(file))):
         return 0
+    return _not_received(file, target)
+
+
+def _not_received(file: RemoteFile, target: Path) -> int:
     return max(0, (file.size or 0) - _size(_beside(target, "part")))
 
 
@@ -103,12 +111,32 @@ def _link_cached_copy(file: RemoteFile, target: Path) -> bool:
     return False
 
 
-def _holds(target: Path, file: RemoteFile, needs_proof: bool) -> bool:
+def _complete(file: RemoteFile, target: Path, replace: bool) -> None:
+    sha256, digests = _Transfer(file, target).run()
+    if replace or not os.path.exists(target):
+        os.replace(_beside(target, "part"), target)
+    elif remembered_sha256(target) != sha256:
+        raise _name_taken(file, target)
+    _discard_partial(target)
+    note_download(target, sha256, _origin(file))
+    note_digests(target, digests)
+
+
+def _name_taken(file: RemoteFile, target: Path) -> ModelError:
+    return ModelError(f"{target} exists, and is not the published {file.name}", remedy="rename or delete it")
+
+
+def _origin(file: RemoteFile) -> str:
+    """Models of one kind often share a name and a size, so a file with no hash is known by its link's hash."""
+    return hashlib.sha256(f"{file.size} {file.url}".encode(errors="replace")).hexdigest()
+
+
+def _holds(target: Path, file: RemoteFile) -> bool:
     if not target.is_file():
         return False
     if file.sha256:
         return remembered_sha256(target) == file.sha256
-    return not needs_proof and _size(target) == file.size
+    return origin_of(target) == _origin(file)
 
 
 @contextmanager
@@ -159,7 +187,8 @@ class _Transfer:
                 self._version = _FileVersion(size, sha256, validator)
         self._hash = TrailingHash(self._partial)
 
-    def run(self) -> None:
+    def run(self) -> tuple[str, dict[Span, str]]:
+        """Complete the partial file and check it. Return its hash, and its tensors' hashes."""
         file = self._file
         with closing(self._hash):
             try:
@@ -175,10 +204,7 @@ class _Transfer:
             _discard_partial(self._target)
             cause = f"{file.name} from {host_name(file.url)} arrived damaged"
             raise ModelError(cause, remedy="try again", usage="run the command again")
-        os.replace(self._partial, self._target)
-        self._note.unlink(missing_ok=True)
-        note_download(self._target, sha256)
-        note_digests(self._target, digests)
+        return sha256, digests
 
     def _attempt(self) -> None:
         # Asking for the last byte again keeps the range valid when the file is in fact complete.
@@ -250,11 +276,12 @@ def _size(path: Path) -> int:
 
 
 def _existing(path: Path) -> Path:
+    """Return the nearest folder above `path` that exists."""
     return next(folder for folder in path.absolute().parents if os.path.isdir(folder))
 
 
 def _no_room(folder: Path, what: str, needed: int) -> ModelError:
-    free = shutil.disk_usage(_existing(folder / "file")).free
+    free = shutil.disk_usage(folder).free
     return ModelError(
         f"there is no room in {folder}: {what} needs {format_size(needed)} more, and {format_size(free)} is free",
         remedy="make room and try again, which keeps what has arrived",

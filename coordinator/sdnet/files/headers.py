@@ -17,13 +17,11 @@ from sdnet.files.stand_ins import (
     NeedsDownload,
     RemoteBytes,
     add_stand_in,
-    open_bytes,
     remote_behind,
     side_by_side,
     stand_ins_folder,
 )
 from sdnet.files.tensors import MAX_HEADER_BYTES, ZIP_ERRORS
-from sdnet_proto.storage import write_atomically
 
 SMALL_TENSOR_BYTES = 1024
 ZIP_ENTRY_BYTES = 512  # an entry's own header, its padding and its first values
@@ -43,12 +41,11 @@ def header_of(file: RemoteFile) -> Path:
     if start.startswith(b"\x80") and start[8:9] != b"{" and remote.size > MAX_HEADER_BYTES:
         raise NeedsDownload(f"{file.name} is in torch's old format, whose header cannot be read alone")
     try:
-        add_stand_in(path, remote)
         if path.suffix == ".json":
-            with open_bytes(path) as opened:
-                write_atomically(path, opened.read(MAX_HEADER_BYTES))
+            add_stand_in(path, remote, remote.open().read(MAX_HEADER_BYTES))
         else:
-            remote.prefetch(_read_on_opening(path, start, remote.size))
+            remote.prefetch(_read_on_opening(remote, start))
+            add_stand_in(path, remote)
     except OSError as problem:
         raise ModelError(f"cannot keep the header of {file.name} in {path.parent}: {problem.strerror}") from None
     return path
@@ -66,17 +63,17 @@ def place_of(file: RemoteFile) -> Path:
     return stand_ins_folder() / owner / "snapshots" / origin / file.name
 
 
-def _read_on_opening(path: Path, start: bytes, size: int) -> list[tuple[int, int]]:
+def _read_on_opening(remote: RemoteBytes, start: bytes) -> list[tuple[int, int]]:
     """Return the spans that opening the file would otherwise fetch one by one, of which there may be hundreds.
 
     They are each layer's scale, alpha and description of its quantisation, or the headers of an archive's entries.
     """
-    with open_bytes(path) as opened:
+    with remote.open() as opened:
         if start.startswith(b"PK\x03\x04"):
             with suppress(*ZIP_ERRORS):  # opening the file says what is wrong with it
                 return [(entry.header_offset, ZIP_ENTRY_BYTES) for entry in zipfile.ZipFile(opened).infolist()]
         elif start[8:].lstrip().startswith(b"{"):
-            tensors = read_safetensors(Path(path.name), opened, size).tensors.values()
+            tensors = read_safetensors(Path(remote.file.name), opened, remote.size).tensors.values()
             small = (each for each in tensors if 0 < each.length <= SMALL_TENSOR_BYTES)
             return [(each.offset, each.length) for each in small if each.size == 1 or each.encoding.name == "u8"]
     return []

@@ -66,11 +66,19 @@ def write_record(file: Path, record: object) -> None:
         write_atomically(file, json.dumps(record).encode())
 
 
-def note_download(path: Path, sha256: str) -> None:
+def note_download(path: Path, sha256: str, origin: str = "") -> None:
     """Record that the file has just been checked against this hash, which is then its fingerprint too."""
     stamp = stamp_of(path)
-    write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp})
+    write_record(_record_of(path), {"expected": sha256, "found": sha256, "stamp": stamp, "origin": origin})
     _note_fingerprint(path.resolve(), stamp, sha256)
+
+
+def origin_of(path: Path) -> str:
+    """Return the origin that `note_download` was given, unless the file has changed since."""
+    match read_record(_record_of(path)):
+        case {"origin": str(origin), "stamp": stamp} if stamp == stamp_of(path):
+            return origin
+    return ""
 
 
 def is_intact(path: Path, expected: str = "") -> bool:

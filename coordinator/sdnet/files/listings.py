@@ -164,7 +164,7 @@ def _is_chosen(entry: dict[str, Any], query: dict[str, str]) -> bool:
     if "fileId" in query:
         return query["fileId"] == str(entry.get("id"))
     stated = _mapping(entry.get("metadata")) | {"type": entry.get("type")}
-    return all(query[key] == stated.get(key) for key in query.keys() & {"type", "format", "size", "fp"})
+    return all(stated.get(key) in (None, query[key]) for key in query.keys() & {"type", "format", "size", "fp"})
 
 
 def _civitai_licence(model: dict[str, Any]) -> str:

@@ -27,8 +27,10 @@ from sdnet.files.hosts import host_name
 from sdnet.files.listings import RemoteFile
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.sizes import KIB, MIB
+from sdnet_proto.storage import write_atomically
 
 FIRST_BYTES = 64 * KIB
+BUFFER_BYTES = 8 * KIB
 MOST_READ_AHEAD = 2 * MIB
 GAP_BYTES = 16 * KIB  # reading over a gap of this size is quicker than another request
 _TEXT = b"This stands in for a remote model while sdnet reads its header. It holds no weights.\n"
@@ -47,6 +49,9 @@ class RemoteBytes:
         self._pieces: list[tuple[int, bytes]] = []  # by offset
         self._lock = threading.Lock()
         self._fetch(0, FIRST_BYTES)
+
+    def open(self) -> BinaryIO:
+        return io.BufferedReader(_RangeReader(self), BUFFER_BYTES)
 
     def read(self, offset: int, count: int, ahead: int = 0) -> bytes:
         """Return up to `count` bytes. If they must be fetched, at least `ahead` bytes are."""
@@ -96,7 +101,8 @@ class RemoteBytes:
         data = bytearray()
         with web.get(url, start, stop) as answer:
             size = self.file.size if answer.size is None else answer.size
-            if answer.start != start or size is None:
+            is_whole = "Content-Range" not in answer.headers
+            if size is None or answer.start != start or (is_whole and size > stop):
                 raise NeedsDownload(
                     f"{host_name(url)} sends {name} only as a whole, so its header cannot be read alone"
                 )
@@ -105,7 +111,7 @@ class RemoteBytes:
             wanted = min(stop, size) - start
             for chunk in answer.chunks:
                 data += chunk
-                if len(data) > wanted:  # the host is sending the whole file
+                if len(data) > wanted:
                     break
         if len(data) < wanted:
             raise web.TransientError("the connection closed early")
@@ -143,7 +149,7 @@ class _RangeReader(io.RawIOBase):
         return position
 
     def readinto(self, buffer: Any) -> int:
-        ahead = min(self._run, MOST_READ_AHEAD) if len(buffer) <= io.DEFAULT_BUFFER_SIZE else io.DEFAULT_BUFFER_SIZE
+        ahead = min(self._run, MOST_READ_AHEAD) if len(buffer) <= BUFFER_BYTES else 0
         data = self._remote.read(self._position, len(buffer), ahead)
         buffer[: len(data)] = data
         self._position += len(data)
@@ -163,11 +169,11 @@ def stand_ins_folder() -> Path:
     return Path(_temporary_folder().name).resolve()
 
 
-def add_stand_in(path: Path, remote: RemoteBytes) -> None:
+def add_stand_in(path: Path, remote: RemoteBytes, content: bytes = _TEXT) -> None:
+    if path.is_symlink():  # to a real file, which must not be written through
+        path.unlink()
+    write_atomically(path, content)
     _stand_ins[str(path)] = remote
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.unlink(missing_ok=True)  # it may be a link to a real file, which must not be written through
-    path.write_bytes(_TEXT)
 
 
 def remote_behind(path: str | os.PathLike[str]) -> RemoteBytes | None:
@@ -178,7 +184,7 @@ def remote_behind(path: str | os.PathLike[str]) -> RemoteBytes | None:
 def open_bytes(path: Path) -> BinaryIO:
     """Open a model's file for reading, whether it is here or has a stand-in."""
     remote = remote_behind(path)
-    return io.BufferedReader(_RangeReader(remote)) if remote else open(path, "rb")
+    return remote.open() if remote else open(path, "rb")
 
 
 def not_downloaded(path: str | os.PathLike[str]) -> ModelError:

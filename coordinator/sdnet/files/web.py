@@ -7,12 +7,13 @@ because that takes a tenth of a second. Its errors hold whole links, so none of 
 from __future__ import annotations
 
 import json
+import logging
 import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
-from functools import cache
+from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from urllib.parse import urljoin, urlsplit
 
@@ -165,9 +166,7 @@ def _redirected(url: str, headers: dict[str, str], patience: float) -> tuple[req
         if HUGGING_FACE.is_forbidden and HUGGING_FACE.owns(url):
             raise ModelError(f"HF_HUB_OFFLINE forbids fetching {without_secrets(url)}")
         with _translated_errors():
-            response = _session().get(
-                url, headers=headers, stream=True, allow_redirects=False, timeout=(CONNECT_SECONDS, patience)
-            )
+            response = _send(url, headers, patience)
             location = _session().get_redirect_target(response)
             following = urljoin(url, location or "")
         if linked := re.fullmatch(r'"?([0-9a-f]{64})"?', response.headers.get("X-Linked-Etag", "")):
@@ -183,6 +182,20 @@ def _redirected(url: str, headers: dict[str, str], patience: float) -> tuple[req
     raise ModelError(f"{host_name(url)} redirects more than {MAX_REDIRECTS} times", remedy="check the link")
 
 
+def _send(url: str, headers: dict[str, str], patience: float) -> requests.Response:
+    import requests
+    import urllib3
+
+    timeout = (CONNECT_SECONDS, patience)
+    send = partial(_session().get, url, headers=headers, stream=True, allow_redirects=False, timeout=timeout)
+    try:
+        return send()
+    except requests.ConnectionError as problem:
+        if not any(isinstance(cause, urllib3.exceptions.ProtocolError) for cause in problem.args):
+            raise
+    return send()  # the host had closed a connection that was kept from an earlier request
+
+
 @cache
 def _session() -> requests.Session:
     """One session serves all threads, so that connections are used again."""
@@ -196,11 +209,12 @@ def _session() -> requests.Session:
             request.headers["Authorization"] = f"Bearer {token}"
         return request
 
+    logging.getLogger("urllib3").setLevel(logging.CRITICAL)  # it logs whole links
     session = requests.Session()
     session.headers["User-Agent"] = "sdnet"
     session.auth = authorise
     for scheme in ("http://", "https://"):
-        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS, pool_block=False))
+        session.mount(scheme, requests.adapters.HTTPAdapter(pool_maxsize=CONNECTIONS, pool_block=True))
     return session
 
 
