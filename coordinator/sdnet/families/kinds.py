@@ -38,7 +38,6 @@ _FOREIGN_PIPELINES = {
     "StableDiffusion3": "SD3",
     "Flux2": "FLUX.2 dev",
     "Flux": "FLUX.1",
-    "Krea2": "Krea 2",
     "StableCascade": "Stable Cascade",
     "StableVideo": "Stable Video Diffusion",
 }

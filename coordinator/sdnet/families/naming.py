@@ -13,7 +13,22 @@ _PACKAGING = re.compile(
     r"\d+|[a-z]|fp|bf|int|iq|xs|xxs|nl|ud|fn|gguf|scaled|mixed|convrot|sdnq|pruned|ema|emaonly|fix|fixed|full|baked|vae"
     r"|bakedvae|unet|lora|weights|pytorch|comfy|comfyui|ui|converted|diffusers|rank|dim|steps?|cfg|aio|safetensors"
 )
-_ARCHITECTURES = {"sd", "xl", "sdxl", "sdv", "ssd", "base", "flux", "klein", "qwen", "image", "edit", "fun"}
+_ARCHITECTURES = {
+    "sd",
+    "xl",
+    "sdxl",
+    "sdv",
+    "ssd",
+    "base",
+    "flux",
+    "klein",
+    "krea",
+    "anima",
+    "qwen",
+    "image",
+    "edit",
+    "fun",
+}
 _METHODS = {"turbo", "lightning", "hyper", "lcm", "dmd", "tcd", "distill", "distilled"}
 _NEGATIONS = {"no", "non", "not", "de", "un", "without"}
 # A word begins at these places, although neither the letter case nor a separator shows it.

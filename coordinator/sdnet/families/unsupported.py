@@ -83,15 +83,13 @@ _MODELS = {
     "PAN 2": "^context_type_embedding_",
     "PRX": "blocks_0_attention_img_qkv_proj_",
     "OmniGen2 or Lumina": "time_caption_embed_",
-    "Krea 2": "txtfusion_ text_fusion_",
-    "Anima": "llm_adapter_",
-    "Cosmos": "adaln_modulation_self_attn_ transformer_blocks_0_norm1_linear_1_",
     "Sana": "_ff_conv_depth_ _mlp_depth_conv_",
     "LTX-Video": "patchify_proj_ ^time_embed_emb_timestep_embedder_",
     "PixArt or Allegro": "adaln_single_ ^t_block_1_ _t_block_1_",
 }
 # Other models have these names too, so they are tried last.
 _COMMON_LAYOUTS = (
+    ForeignArchitecture("Cosmos", "adaln_modulation_self_attn_ _self_attn_output_proj"),
     ForeignArchitecture(
         "FLUX.1",
         "double_blocks_ single_blocks_ single_transformer_blocks_",

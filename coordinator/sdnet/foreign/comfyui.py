@@ -36,6 +36,7 @@ _SKIP_PENULTIMATE = ("dpm2", "dpm2_a", "uni_pc", "uni_pc_bh2")
 _OWN_IN_HIRES = ("steps", "cfg-scale", "sampling-method", "scheduler", "sigmas", "prompt", "negative-prompt")
 _SHARED_WITH_HIRES = ("seed", "model", "diffusion-model", "lora", "flow-shift", "discard-penultimate-sigma")
 _MAX_OUTPUTS = 32
+_VIDEO_SAVERS = ("SaveVideo", "SaveWEBM", "SaveAnimatedWEBP", "SaveAnimatedPNG", "VHS_VideoCombine")
 _PICTURE_INPUTS = ("images", "image", "pixels", "samples", "latent_image", "latent")
 _LATENTS_BY_16 = ("EmptyFlux2LatentImage", "EmptySD3LatentImage")
 _SIZED_BY_REFERENCE = (QWEN_ENCODER, "ReferenceMultiLatent")  # their third output is an empty latent
@@ -88,10 +89,13 @@ def _stages(workflow: Workflow, found: Translation) -> list[WorkflowNode]:
     paths = [path for path in paths if any(node.kind in SAMPLERS for node in path)]
     if not paths:
         return []
-    # The last one is drawn, unless it starts from a latent of a kind that sdnet does not know and another does not.
-    path = max(reversed(paths), key=lambda path: path[0].kind in NODES)
+    # A workflow may also save its first pass, so the last output that no other one builds on is drawn. But a path that
+    # starts from a latent of an unknown kind is for a model that sdnet lacks.
+    built_on = {node.id for path in paths for node in path[: _last_sampler(path)]}
+    path = max(reversed(paths), key=lambda path: (path[0].kind in NODES, path[_last_sampler(path)].id not in built_on))
     if len(paths) > 1:
         found.unfollowed.append(f"the workflow's other outputs (the one of node {path[-1].id} is drawn)")
+    found.unfollowed += [node.name for node in workflow.of_kind(*_VIDEO_SAVERS)]
     stages = path[:1]
     for node in path[1:]:
         if _takes_over(node, stages[-1]):
@@ -102,6 +106,10 @@ def _stages(workflow: Workflow, found: Translation) -> list[WorkflowNode]:
     for node in stages:
         workflow.check(node)
     return stages
+
+
+def _last_sampler(path: list[WorkflowNode]) -> int:
+    return max(index for index, node in enumerate(path) if node.kind in SAMPLERS)
 
 
 def _takes_over(node: WorkflowNode, before: WorkflowNode) -> bool:
@@ -298,7 +306,10 @@ def _read_size(latent: WorkflowNode, found: Translation, flags: Collection[str],
 def _side_multiple(latent: WorkflowNode) -> int:
     if latent.workflow.of_kind(QWEN_ENCODER):
         return 32
-    return 16 if latent.kind in _LATENTS_BY_16 else 1
+    # Krea 2 and Anima take Stable Diffusion's latent node, but have a language model as their encoder.
+    loaders = latent.workflow.of_kind("CLIPLoader", "CLIPLoaderGGUF")
+    is_transformer = any("qwen" in str(loader.value("clip_name")).lower() for loader in loaders)
+    return 16 if latent.kind in _LATENTS_BY_16 or is_transformer else 1
 
 
 def _read_start(

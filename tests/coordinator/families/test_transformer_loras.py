@@ -69,6 +69,8 @@ def test_every_layer_of_diffusers_denoiser_changes_as_if_the_lora_were_merged(sm
     for index, (name, value) in enumerate(merged.items()):
         named, roles, alpha = list(TRAINERS.values())[index % len(TRAINERS)]
         module = name.removesuffix(".weight").removesuffix(".bias")
+        if module == "llm_adapter.embed":  # a table that the coordinator looks tokens up in, and no LoRA changes
+            continue
         if value.ndim == 2 and name.endswith(".weight"):
             up, down = factors(name, *value.shape)
             lora |= {f"{named(module)}.{role}": each for role, each in zip(roles, (up, down), strict=True)}
@@ -95,6 +97,8 @@ FUSED = [
     ("flux3", "content_mode_blocks.image_cond.1.qkv", "image_cond.blocks.1", "q k v"),
     ("flux3", "final_layer.image.adaLN_modulation.1", "final_layer", "shift scale"),
     ("qwen-image", "transformer_blocks.1.img_mlp.gate_up", "transformer_blocks.1", "gate up"),
+    ("krea2", "tproj.1", "time", "attention_scale attention_shift attention_gate ffn_scale ffn_shift ffn_gate"),
+    ("anima", "blocks.1.adaln_modulation_mlp.2", "blocks.1.mlp", "shift scale gate"),
     ("z-image", "layers.1.attention.qkv", "layers.1", "q k v"),
 ]
 
@@ -186,6 +190,11 @@ CLIP = "lora_te1_text_model_encoder_layers_#_self_attn_q_proj"
         (lora_of(KOHYAS_OUTPUTS, 8, 6144, 6144), "FLUX.2 dev", True),
         (lora_of(KOHYAS_OUTPUTS, 19, 3072, 3072) | lora_of(CLIP, 12, 768, 768), "FLUX.1", True),
         (lora_of("diffusion_model.single_blocks.#.q_proj", 28, 3072, 3072), "FLUX 3 klein", False),
+        (lora_of(QUERIES, 28, 6144, 6144), "Krea 2", False),
+        (lora_of("transformer.blocks.#.attn.wk", 28, 1536, 6144), "Krea 2", False),
+        (lora_of("lora_unet_blocks_#_cross_attn_k_proj", 40, 2048, 1024), "Anima", False),
+        (lora_of("lora_unet_blocks_#_self_attn_output_proj", 36, 5120, 5120), "Cosmos", True),
+        (lora_of("diffusion_model.blocks.#.cross_attn.k", 40, 5120, 5120), "Wan", True),
         (lora_of(QUERIES, 32, 4096, 4096), "Qwen-Image 2.1", False),
         (lora_of("transformer_blocks.#.attn.add_q_proj", 60, 3072, 3072), "Qwen-Image before 2.1", True),
         (lora_of("lora_unet__noise_refiner_#_attention_to_q", 2, 3840, 3840), "Z-Image", False),

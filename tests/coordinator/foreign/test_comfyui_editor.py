@@ -190,6 +190,18 @@ def test_an_output_that_no_sampler_draws_is_not_the_picture(read, caplog):
     assert not caplog.text
 
 
+def test_the_second_pass_is_drawn_although_the_first_is_saved_last(read):
+    second = {10: sampler(latent_image=5), 11: node("VAEDecode", samples=10), 12: node("SaveImage", images=11)}
+    assert read(graph(second | PLAIN)).hires
+
+
+def test_a_video_and_a_side_that_a_transformer_cannot_have_are_reported():
+    nodes = {4: node("EmptyLatentImage", 1368, 768, 1), 10: node("CLIPLoader", "qwen3vl"), 11: node("SaveVideo")}
+    found = comfyui.translate(graph(PLAIN | nodes))
+    assert found.given["width"] == 1360
+    assert found.unfollowed == ["the node SaveVideo", "its exact width of 1368, which is no multiple of 16"]
+
+
 def test_missing_files_come_with_the_commands_that_download_them(read, tmp_path, caplog):
     def loader(kind, name, *values, address=HUB, **inputs):
         listed = {"models": [{"name": name, "url": f"{address}/{name}?download=true"}]}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any, ClassVar
 
 from sdnet.families import wan_vae
@@ -58,6 +58,9 @@ class Anima(DitFamily):
                 remedy=f"use {NAME}'s single file, or its whole diffusers folder",
             )
         return tensors | {f"llm_adapter.{name}": each for name, each in adapter.file.tensors.items()}
+
+    def lora_configs(self) -> Iterable[AnimaConfig]:
+        return (AnimaConfig(blocks=40),)  # the community's Anima 2.9B has more blocks of the same kind
 
     def read_denoiser(self, part: ModelPart) -> DenoiserSpec:
         adapter = AdapterConfig(

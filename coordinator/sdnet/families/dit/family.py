@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 from abc import abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
@@ -98,10 +98,14 @@ class DitFamily(Family):
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
         if kind is FileKind.LORA:
-            published = ((self.name_of(each), _layout(self, name)) for name, each in self.published.items())
+            published = ((self.name_of(config), _layout(self, config)) for config in self.lora_configs())
             return lora_made_for(source, self.model.aliases, self.names[0], published)
         files = ModelFiles(source)
         return self.read_denoiser(self._denoiser(files)[1]).name if self.recognises(files) else None
+
+    def lora_configs(self) -> Iterable[Any]:
+        """The denoisers that a LoRA is compared with, to tell whether it is for this family."""
+        return self.published.values()
 
     def name_of(self, config: Any) -> str:
         """What a denoiser of this configuration is called."""
@@ -226,9 +230,9 @@ class DitFamily(Family):
 
 
 @cache
-def _layout(family: DitFamily, name: str) -> Weights:
+def _layout(family: DitFamily, config: Any) -> Weights:
     """Weights with the names and shapes of a published denoiser's."""
-    return synthetic_weights(lambda weights: family.build(Dit(family.published[name], weights)))
+    return synthetic_weights(lambda weights: family.build(Dit(config, weights)))
 
 
 def _companion(

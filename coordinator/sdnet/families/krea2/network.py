@@ -41,6 +41,7 @@ _BLOCK = {
     "prenorm norm1": "attention_norm",
     "postnorm norm2": "ffn_norm",
 }
+_TABLES = "mod mod.lin modulation.lin scale_shift_table"  # a LoRA's difference has the tensor's own name
 # The single file's names, and diffusers'.
 ALIASES = Aliases(
     {
@@ -54,8 +55,8 @@ ALIASES = Aliases(
         "txtfusion.projector text_fusion.projector": "projector",
         **within("txtfusion.layerwise_blocks.# text_fusion.layerwise_blocks.#", "layerwise_blocks.#", _BLOCK),
         **within("txtfusion.refiner_blocks.# text_fusion.refiner_blocks.#", "refiner_blocks.#", _BLOCK),
-        **within("blocks.# transformer_blocks.#", "blocks.#", _BLOCK | {"mod": _MODULATIONS}),
-        **within("last final_layer", "last", {"linear": "linear", "norm": "norm", "mod": "scale shift"}),
+        **within("blocks.# transformer_blocks.#", "blocks.#", _BLOCK | {_TABLES: _MODULATIONS}),
+        **within("last final_layer", "last", {"linear": "linear", "norm": "norm", _TABLES: "scale shift"}),
     }
 )
 
