@@ -44,7 +44,20 @@ class Seen(NamedTuple):
     headers: object
 
 
+def _is_made_up(content):
+    """Whether it is a file of support.made_up_files, whose bytes are made as they are read."""
+    return hasattr(content, "sha256")
+
+
+def _opened(content):
+    if isinstance(content, Path):
+        return open(content, "rb")
+    return content.open() if _is_made_up(content) else io.BytesIO(content)
+
+
 def _size(content):
+    if _is_made_up(content):
+        return content.size
     return content.stat().st_size if isinstance(content, Path) else len(content)
 
 
@@ -55,6 +68,8 @@ def _file_sha256(path, *stamp):
 
 
 def sha256(content):
+    if _is_made_up(content):
+        return content.sha256
     if isinstance(content, Path):
         return _file_sha256(content, content.stat().st_mtime_ns, content.stat().st_size)
     return hashlib.sha256(content).hexdigest()
@@ -260,7 +275,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.send(206 if asked else 200, headers | {"Content-Length": stop - start})
         if hub.most is not None and start + hub.most < stop:
             stop, self.close_connection = start + hub.most, True
-        with open(content, "rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+        with _opened(content) as file:
             if hub.stall_at is not None and start < hub.stall_at < stop and not hub.resume.is_set():
                 self.send_part(file, start, hub.stall_at)
                 start = hub.stall_at

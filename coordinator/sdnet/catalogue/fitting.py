@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from sdnet.catalogue.choice import USUAL_BITS, QuantChooser, holds, ladder_of, usual_of, warm_seconds
 from sdnet.catalogue.local_files import LocalFiles
@@ -43,11 +43,23 @@ class Fitted:
     fits: bool = True
 
 
+class PlanAsker(NamedTuple):
+    """Plans one picture of the size that `like` has, on the pipeline's devices."""
+
+    pipeline: Pipeline
+    like: Options
+
+    def plan(self, files: Mapping[str, Any]) -> Plan:
+        options = Options(prompt=_PROMPT, width=self.like.width, height=self.like.height, **files)
+        with active_context().stage("plan"):
+            return self.pipeline.plan(options)
+
+
 class ModelFitter:
     """It serves one model, which is `found` by its header, and may be that of a catalogue `entry`."""
 
-    def __init__(self, pipeline: Pipeline, local: LocalFiles, found: Recognised, entry: CatalogueEntry | None) -> None:
-        self._pipeline = pipeline
+    def __init__(self, devices: PlanAsker, local: LocalFiles, found: Recognised, entry: CatalogueEntry | None) -> None:
+        self._devices = devices
         self._local = local
         self._found = found
         self._entry = entry
@@ -109,14 +121,14 @@ class ModelFitter:
 
     def _cannot_run(self, plan: Plan) -> SdnetError:
         remedy = " ".join([*self._alternative(), "Or add a device, and try again"])
-        usage = f"{remedy}. `sdnet invite` adds one, and --quant downloads a type all the same"
+        usage = f"{remedy}. `sdnet invite` adds one, -W and -H ask for smaller pictures, and --quant downloads anyway"
         cause = f"nothing was downloaded. {self._consequence(plan).rstrip('.')}"
         return SdnetError(cause, remedy=remedy[0].lower() + remedy[1:], usage=usage[0].lower() + usage[1:])
 
     def _consequence(self, plan: Plan) -> str:
         modules = " and the ".join(_NOUNS.get(module, module) for module in sorted(plan.streamed))
         if plan.seconds is None:
-            return f"The present devices cannot run the {modules} at the model's own picture size, even by streaming."
+            return f"The present devices cannot run the {modules} for a picture of this size, even by streaming."
         return (
             f"The {modules} would be streamed, which is read again at each run, "
             f"and a picture should take about {format_seconds(warm_seconds(plan))}."
@@ -129,7 +141,7 @@ class ModelFitter:
             with suppress(ModelError):  # a suggestion must not stand in the way of what was asked for
                 usual = usual_of(ladder_of(offers_of_sources(entry.sources)))
                 found = PIPELINE if usual.is_pipeline else recognise(usual.stand_in(), usual.name)
-                other = ModelFitter(self._pipeline, self._local, found, entry)
+                other = ModelFitter(self._devices, self._local, found, entry)
                 other._find_companions(other._path_of(usual), usual)
                 if holds(other._plan_with(usual, {})):
                     yield f"The catalogue's {entry.name} ({entry.title}) fits with nothing streamed."
@@ -173,9 +185,7 @@ class ModelFitter:
         return self._plan(tuple(files.items()))
 
     def _ask_planner(self, files: tuple[tuple[str, Companion], ...]) -> Plan:
-        paths: dict[str, Any] = {option: self._path_of(file) for option, file in files}
-        with active_context().stage("plan"):
-            return self._pipeline.plan(Options(prompt=_PROMPT, **paths))
+        return self._devices.plan({option: self._path_of(file) for option, file in files})
 
 
 def _widest(offers: Sequence[Offer]) -> Offer:

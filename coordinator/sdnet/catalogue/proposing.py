@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from sdnet.catalogue.choice import ladder_of, usual_of
-from sdnet.catalogue.fitting import Fitted, ModelFitter
+from sdnet.catalogue.fitting import Fitted, ModelFitter, PlanAsker
 from sdnet.catalogue.local_files import LocalFiles, safe_name
 from sdnet.catalogue.offers import Offer, offers_of_address, offers_of_sources, stored_quant
 from sdnet.catalogue.proposal import MAIN, Proposal, ProposedFile
@@ -25,6 +25,7 @@ from sdnet.files.stand_ins import NeedsDownload
 from sdnet.lookup.catalogue import CatalogueEntry, entries, entry_named
 from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.lookup.pulls import Pull, pulls
+from sdnet.options import Options
 from sdnet.options.values import shown
 from sdnet.pipeline import Pipeline
 from sdnet_proto.errors import SdnetError
@@ -33,21 +34,27 @@ _ROLES = {"llm": "text encoder", "llm_vision": "vision tower", "vae": "VAE"}
 _KIND_OF_OPTION = {"llm": "text encoder", "llm_vision": "text encoder", "vae": "VAE"}
 
 
-def propose(wanted: str, pipeline: Pipeline, folder: ModelsFolder, quant: str = "") -> Proposal:
-    """`wanted` is a catalogue name, a link, a hub id, or a denoiser on this machine that lacks its encoder or VAE."""
+def propose(
+    wanted: str, pipeline: Pipeline, folder: ModelsFolder, quant: str = "", like: Options | None = None
+) -> Proposal:
+    """`wanted` is a catalogue name, a link, a hub id, or a denoiser on this machine that lacks its encoder or VAE.
+
+    The types are chosen for pictures of the size that `like` has, or else of the model's own.
+    """
+    devices = PlanAsker(pipeline, like or Options())
     wanted = wanted.strip()
     quant = spelled(quant)
     local = LocalFiles(folder)
     entry = entry_named(wanted)
     if entry is None and (own := _own_model(wanted, folder)):
-        return _for_own_model(own, pipeline, local, quant)
+        return _for_own_model(own, devices, local, quant)
     if entry is None and not is_address(wanted):
         raise _unknown(wanted)
     address = _address_key(entry.sources[0].address if entry else wanted)
     if earlier := _earlier_pull(entry, address, quant):
         return _with_entry(_of_pull(earlier, folder), entry)
     offers = offers_of_sources(entry.sources) if entry else offers_of_address(wanted, any_type=bool(quant))
-    proposal = _for_offers(offers, entry, pipeline, local, quant)
+    proposal = _for_offers(offers, entry, devices, local, quant)
     # An address that names one of several types must not come to mean whichever type was chosen.
     names_a_type = len(offers) > 1 and (entry is not None or offers[0].listing.named.endswith(SUFFIXES))
     return _with_entry(replace(proposal, address="" if names_a_type else address), entry)
@@ -111,11 +118,11 @@ def _with_entry(proposal: Proposal, entry: CatalogueEntry | None) -> Proposal:
     return replace(proposal, name=name, pulled_as=entry.name, title=entry.title, licence=entry.licence, page=entry.page)
 
 
-def _for_own_model(path: Path, pipeline: Pipeline, local: LocalFiles, quant: str) -> Proposal:
+def _for_own_model(path: Path, devices: PlanAsker, local: LocalFiles, quant: str) -> Proposal:
     found = recognise(str(path), str(path))
     if not found.is_denoiser:
         raise SdnetError(f"{path} is on this machine already, and needs no other file")
-    fitter = ModelFitter(pipeline, local, found, None)
+    fitter = ModelFitter(devices, local, found, None)
     fitted = fitter.around(str(path), bits_of(quant or "Q8_0"))
     files = {MAIN: _own_file("denoiser", path), **_companion_files(fitted, local)}
     proposal = Proposal(_listed_name(path), path.name, "model", files, local.folder, family=found.family)
@@ -123,7 +130,7 @@ def _for_own_model(path: Path, pipeline: Pipeline, local: LocalFiles, quant: str
 
 
 def _for_offers(
-    offers: Sequence[Offer], entry: CatalogueEntry | None, pipeline: Pipeline, local: LocalFiles, quant: str
+    offers: Sequence[Offer], entry: CatalogueEntry | None, devices: PlanAsker, local: LocalFiles, quant: str
 ) -> Proposal:
     if quant and len(offers) == 1 and not offers[0].quant and not offers[0].is_pipeline:
         offers = [replace(offers[0], quant=stored_quant(offers[0].files[0]))]
@@ -140,7 +147,7 @@ def _for_offers(
 
     fitted = Fitted(main)
     if found.kind == "model":
-        fitted = ModelFitter(pipeline, local, found, entry).among(candidates, is_given=bool(quant))
+        fitted = ModelFitter(devices, local, found, entry).among(candidates, is_given=bool(quant))
     assert fitted.main is not None
     role = "denoiser" if found.is_denoiser else found.kind
     file = _file_for(fitted.main, role, found.kind, found.model_folder, local)

@@ -118,6 +118,12 @@ def add_upscale_flags(parser: argparse.ArgumentParser) -> None:
                 _add_field(group, field, field.upscale_help or field.help)
 
 
+def add_size_flags(parser: argparse.ArgumentParser, help: str) -> None:
+    """Add only -W and -H. `read_options` reads them, over the saved defaults."""
+    _add_field(parser, FIELDS["width"], help)
+    _add_field(parser, FIELDS["height"], FIELDS["height"].help)
+
+
 def add_worker_flag(parser: argparse._ActionsContainer) -> None:
     """Add --worker, which `addresses` reads."""
     help = "a worker that discovery cannot find"

@@ -15,7 +15,7 @@ from sdnet.cli import flags
 from sdnet.cli.streams import on_one_line
 from sdnet.cli.table import table
 from sdnet_proto.errors import SdnetError
-from sdnet_proto.sizes import format_size
+from sdnet_proto.sizes import MIB, format_size
 
 if TYPE_CHECKING:
     from sdnet.catalogue import Proposal, ProposedFile
@@ -51,6 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the choice, and download nothing")
     add("--models-dir", metavar="FOLDER", help="where the files go (default: models in SDNET_HOME)")
     add("--json", action="store_true", help="print the catalogue, or what was pulled, as JSON")
+    flags.add_size_flags(parser, "of the pictures that the devices must hold (default: the model's own)")
     flags.add_cluster_flags(parser)
 
 
@@ -70,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         return 0
     pipeline = Pipeline(**flags.cluster_settings(args))
     with pipeline, shown_progress() as progress, Context(progress).active():
-        proposal = propose(args.wanted, pipeline, folder, args.quant)
+        proposal = propose(args.wanted, pipeline, folder, args.quant, flags.read_options(args))
     size = proposal.bytes
     print(_describe(proposal), file=sys.stderr, flush=True)
     check_disk(proposal)
@@ -140,7 +141,7 @@ def _agrees() -> bool:
 
 
 def _next_command(proposal: Proposal, args: argparse.Namespace) -> str:
-    """It repeats the flags that chose the workers, since the types were chosen for those."""
+    """It repeats the size and the workers, since the types were chosen for those."""
     from sdnet.lookup.catalogue import entry_named
 
     name = shlex.quote(proposal.name)
@@ -148,6 +149,7 @@ def _next_command(proposal: Proposal, args: argparse.Namespace) -> str:
     model = entry.base if entry and entry.base else "MODEL"
     if proposal.kind == "model":
         words = [f'sdnet generate "{_PROMPT}" -m {name}']
+        words += [f"--{flag} {shlex.quote(value)}" for flag, value in args.given]
     elif proposal.kind == "upscaler":
         words = [f"sdnet upscale PICTURE --upscale-model {name}"]
     elif proposal.kind == "embedding":
@@ -157,6 +159,7 @@ def _next_command(proposal: Proposal, args: argparse.Namespace) -> str:
         use = "--clip_l {}" if proposal.kind == "text encoder" and proposal.family == "CLIP" else None
         words = [f'sdnet generate "{_PROMPT}" -m {model}', (use or _USES.get(proposal.kind, "")).format(name)]
     words += [f"--worker {shlex.quote(address)}" for address in flags.addresses(args)]
+    words += [f"--max-memory {args.max_memory // MIB}M"] if args.max_memory and args.max_memory >= MIB else []
     return " ".join(words)
 
 

@@ -1,0 +1,232 @@
+"""Model files of any size with random weights, whose bytes are made as they are read, and the catalogue made of them.
+
+A matrix repeats some valid random blocks, from a place of its own, so that no two tensors have the same hash.
+"""
+
+import bisect
+import hashlib
+import io
+import json
+import math
+import tempfile
+import zlib
+from dataclasses import replace
+from functools import cache, cached_property
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from sdnet.catalogue.quant_names import quant_in
+from sdnet.families import families
+from sdnet.families.binding import squeezed, synthetic_weights
+from sdnet.families.dit import encoder
+from sdnet.families.dit.model import Dit
+from sdnet.families.vae import published_flux2
+from sdnet.files.addresses import HubReference
+from sdnet.lookup.catalogue import entry_named
+from sdnet.networks.qwen3 import Qwen3
+from sdnet_proto.quants import QUANTS, dequantise, random_blocks
+
+GGUF_TYPES = ("BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K")
+_POOL_BLOCKS = 8191
+_VOCABULARY = 151936
+# A family is recognised by the published name of one layer, and takes sdnet's own names for the rest.
+_TELLING_LAYERS = {
+    "klein": "double_stream_modulation_img.lin",
+    "krea2": "txtfusion.projector",
+    "anima": "llm_adapter.out_proj",
+}
+
+
+@cache
+def _pool(dtype, exponent):
+    """Random blocks, one in each row, whose values have a deviation of about 2 ** exponent."""
+    rng = np.random.default_rng(0)
+    if dtype not in QUANTS:
+        values = rng.standard_normal((_POOL_BLOCKS, 32), np.float32) * np.float32(2.0**exponent)
+        halves = (values.view(np.uint32) >> 16).astype("<u2") if dtype == "bf16" else values.astype("<f2")
+        return halves.view(np.uint8)
+    quant = QUANTS[dtype]
+    blocks = np.concatenate([random_blocks(dtype, seed)[0] for seed in range(40)]).reshape(-1, quant.nbytes)
+    blocks = blocks[:_POOL_BLOCKS]
+    factor = 2.0**exponent / dequantise(blocks, dtype).std()
+    for offset, value in quant.halves.items():
+        blocks[:, offset : offset + 2] = np.array([value * factor], "<f2").view(np.uint8)
+    return blocks
+
+
+class _Tensor:
+    def __init__(self, name, shape, dtype, seed):
+        self.name, self.shape = name, shape
+        self._seed = zlib.crc32(f"{seed} {name}".encode())
+        is_matrix = len(shape) == 2 and shape[1] % QUANTS.get(dtype, QUANTS["q8_0"]).values == 0
+        self.dtype = dtype if is_matrix else "f16"
+        quant = QUANTS.get(self.dtype)
+        self.size = math.prod(shape) // quant.values * quant.nbytes if quant else 2 * math.prod(shape)
+
+    def pattern(self):
+        """The bytes that are repeated. The first few blocks tell it from a tensor that starts at the same place."""
+        rng = np.random.default_rng(self._seed)
+        if len(squeezed(self.shape)) <= 1:
+            centre = 0 if self.name.endswith(("bias", "mean")) else 1
+            return (centre + 0.05 * rng.standard_normal(self.size // 2)).astype("<f2").tobytes()
+        pool = _pool(self.dtype, -round(math.log2(math.prod(self.shape[1:])) / 2))
+        return np.concatenate([pool[rng.integers(len(pool), size=4)], pool[4:]]).tobytes()
+
+
+class MadeUpFile:
+    """`LocalHub` serves it like a file. `shapes` has each tensor's, and `name` gives the container and the type."""
+
+    def __init__(self, name, shapes, architecture="sd", quant="", seed=""):
+        dtype = (quant or quant_in(name) or "F16").lower().removesuffix("_m")
+        tensors = [_Tensor(each, shape, dtype, seed) for each, shape in shapes.items()]
+        is_gguf = name.endswith(".gguf")
+        self._header = _gguf_header(tensors, architecture) if is_gguf else _safetensors_header(tensors)
+        self._tensors, self._starts, self.size = tensors, [], len(self._header)
+        for tensor in tensors:
+            self._starts.append(self.size)
+            self.size += _aligned(tensor.size) if is_gguf else tensor.size
+
+    @cached_property
+    def sha256(self):
+        with self.open() as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def open(self):
+        return io.BufferedReader(_Reader(self))
+
+    def save(self, path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with self.open() as file:
+            path.write_bytes(file.read())
+        return path
+
+    def piece(self, offset, pattern_of):
+        """Some of the bytes from this offset on."""
+        if offset < len(self._header):
+            return self._header[offset:]
+        index = bisect.bisect_right(self._starts, offset) - 1
+        tensor, inside = self._tensors[index], offset - self._starts[index]
+        if inside >= tensor.size:
+            return bytes(_aligned(inside) - inside if offset < self.size else 0)
+        pattern = pattern_of(tensor)
+        return memoryview(pattern)[inside % len(pattern) :][: tensor.size - inside]
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, file):
+        self._file, self._position, self._latest = file, 0, (None, b"")
+
+    def readable(self):
+        return True
+
+    def seekable(self):
+        return True
+
+    def seek(self, offset, whence=io.SEEK_SET):
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer):
+        piece = self._file.piece(self._position, self._pattern_of)[: len(buffer)]
+        buffer[: len(piece)] = piece
+        self._position += len(piece)
+        return len(piece)
+
+    def _pattern_of(self, tensor):
+        if self._latest[0] is not tensor:
+            self._latest = tensor, tensor.pattern()
+        return self._latest[1]
+
+
+def _aligned(size):
+    return -(-size // 32) * 32
+
+
+def _gguf_header(tensors, architecture):
+    with tempfile.TemporaryDirectory() as folder:
+        writer = gguf.GGUFWriter(Path(folder, "header"), architecture)
+        for tensor in tensors:
+            kind = gguf.GGMLQuantizationType[tensor.dtype.upper()]
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float16), tensor.size, raw_dtype=kind)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        writer.close()
+        header = Path(folder, "header").read_bytes()
+    return header.ljust(_aligned(len(header)), b"\0")
+
+
+def _safetensors_header(tensors):
+    entries, end = {}, 0
+    for tensor in tensors:
+        span = [end, end + tensor.size]
+        entries[tensor.name] = {"dtype": tensor.dtype.upper(), "shape": tensor.shape, "data_offsets": span}
+        end = span[1]
+    text = json.dumps(entries).encode()
+    text = text.ljust(_aligned(len(text) + 8) - 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def _shapes(build):
+    """Linear layers are matrices, as in files, and convolutions keep their four axes."""
+    shapes = {name: weight.shape for name, weight in synthetic_weights(build).items()}
+    return {name: shape[:2] if shape[2:] == (1, 1) and min(shape[:2]) > 1 else shape for name, shape in shapes.items()}
+
+
+def family_of(name):
+    return next(family for family in families() if name in family.synthetic_names)
+
+
+def denoiser_shapes(name, **changes):
+    """`name` is klein, krea2 or anima, and `changes` are to its published configuration."""
+    family = family_of(name)
+    config = replace(family.published[name], **changes)
+    shapes = _shapes(lambda weights: family.build(Dit(config, weights)))
+    layer = _TELLING_LAYERS[name]
+    pieces = [shapes.pop(f"{piece}.weight") for piece in family.model.aliases.pieces(layer)]
+    shapes[f"{layer}.weight"] = (sum(shape[0] for shape in pieces), *pieces[0][1:])
+    if name == "anima":  # the coordinator looks these up, so no graph asks for them
+        shapes["adapter.embed.weight"] = (32128, config.adapter.width)
+    return shapes
+
+
+def encoder_shapes(config):
+    def build(weights):
+        return encoder.text_graph(Qwen3(config, weights), (config.layers,), 1, 1, 0)
+
+    shapes = {name.replace(".q_norm", ".self_attn.q_norm"): shape for name, shape in _shapes(build).items()}
+    return shapes | {encoder.TABLE: (_VOCABULARY, config.width), "norm.weight": (config.width,)}
+
+
+def flux2_vae_shapes(autoencoder=None):
+    shapes = {
+        name: weight.shape for name, weight in synthetic_weights((autoencoder or published_flux2()).build).items()
+    }
+    return shapes | {"bn.running_mean": (128,), "bn.running_var": (128,)}
+
+
+def files_of_source(source, shapes, architecture="sd", types=GGUF_TYPES):
+    """The file that a source names or, if that is a GGUF file, it and its siblings in all the `types`."""
+    name = HubReference.parse(source.address).file
+    if not name.endswith(".gguf"):
+        return {name: MadeUpFile(name, shapes, quant=source.quant)}
+    names = (name.replace(quant_in(name), quant) for quant in types)
+    return {each: MadeUpFile(each, shapes, architecture) for each in names}
+
+
+def publish(hub, name, denoiser, llm, vae, types=GGUF_TYPES):
+    """Put files of these shapes at the first addresses of a catalogue entry, and return them by their names."""
+    entry = entry_named(name)
+    architecture = "qwen3vl" if "VL" in entry.needs["llm"].sources[0].address else "qwen3"
+    published = {}
+    for source, shapes in ((entry.sources[0], denoiser), (entry.needs["llm"].sources[0], llm)):
+        published[source.address] = files_of_source(source, shapes, architecture, types)
+    source = entry.needs["vae"].sources[0]
+    published[source.address] = files_of_source(source, vae)
+    for address, files in published.items():
+        repository = address.partition(":")[0]
+        earlier = hub.repositories[repository].files if repository in hub.repositories else {}
+        hub.add(repository, earlier | files)
+    return {name: file for files in published.values() for name, file in files.items()}
