@@ -13,6 +13,7 @@ from sdnet.families.registry import what_runs
 from sdnet.files.digests import to_weights
 from sdnet.files.errors import ModelError, quoted
 from sdnet.files.tensors import Tensors
+from sdnet.files.unsupported import USE_A_READABLE_FILE
 from sdnet.networks.layers import MadeUp, Weights
 from sdnet_proto.errors import GraphError
 from sdnet_proto.quants import can_hold
@@ -181,7 +182,7 @@ def bind(part: ModelPart, layout: Mapping[str, Dims], ignored: Callable[[str], o
         if (match := _QUANTISER_SCALES.fullmatch(name)) and f"{match[1]}.weight" in layout:
             raise ModelError(
                 f"{part.shown} has {quoted(name)}, from a quantisation that sdnet cannot read",
-                remedy="use a GGUF, FP8, int8 or 16-bit file",
+                remedy=USE_A_READABLE_FILE,
             )
     for name, tensor in tensors.items():
         if len(tensor.shape) > 4 and not tensor.strides:  # such as a video VAE's kernel for a single frame

@@ -30,7 +30,7 @@ from sdnet.files.tensors import (
     checked_shape,
     is_count,
 )
-from sdnet.files.unsupported import unsupported
+from sdnet.files.unsupported import USE_A_READABLE_FILE, unsupported
 from sdnet_proto.sizes import format_size
 
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
@@ -158,7 +158,7 @@ def _safetensors_tensor(path: Path, name: str, entry: Any, data_start: int) -> S
             if dtype not in _SAFETENSORS_TYPES:
                 raise ModelError(
                     f"{path} stores {quoted(name)} as {quoted(dtype)}, which sdnet cannot read",
-                    remedy="use a file in F32, F16, BF16 or FP8",
+                    remedy=USE_A_READABLE_FILE,
                 )
             tensor = StoredTensor(path, _SAFETENSORS_TYPES[dtype], checked_shape(path, name, shape), data_start + start)
             if tensor.length == end - start:

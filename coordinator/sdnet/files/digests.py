@@ -1,7 +1,8 @@
 """Turns tensors in files into weights, which are addressed by the hash of their bytes.
 
 Hashes are remembered until the file changes. A tensor that a worker could not map as it lies (strided, compressed, f64,
-or in a rare quantised type) is converted once, into a file of its own, and again if that file is damaged.
+in a rare quantised type, or with its block scales in another tensor) is converted once, into a file of its own, and
+again if that file is damaged.
 """
 
 from __future__ import annotations

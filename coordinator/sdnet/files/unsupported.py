@@ -8,6 +8,8 @@ from typing import Any
 from sdnet.files.errors import ModelError
 from sdnet.files.tensors import Tensors
 
+USE_A_READABLE_FILE = "use a GGUF, FP8, int8, NVFP4, MXFP8, NF4 or 16-bit file"
+
 # Each format by the last part of a name that only it writes. The first match names the file.
 _SIGNS = {
     "Nunchaku's SVDQuant": ("wscales", "smooth_factor", "weight_smooth_factor"),
@@ -30,10 +32,7 @@ _SDNQ_SETTINGS = {"use_hadamard": "a Hadamard rotation", "use_codebook": "a code
 
 
 def unsupported(path: Path, quantisation: str) -> ModelError:
-    return ModelError(
-        f"{path} is quantised as {quantisation}, which sdnet cannot read",
-        remedy="use a GGUF, FP8, int8, NVFP4, MXFP8, NF4 or 16-bit file",
-    )
+    return ModelError(f"{path} is quantised as {quantisation}, which sdnet cannot read", remedy=USE_A_READABLE_FILE)
 
 
 def check_names(tensors: Tensors) -> None:

@@ -152,6 +152,7 @@ def test_attention_over_wide_heads_a_few_at_a_time(card, shapes):
     ("quant", "dtype", "gemm"),
     [
         ("q4_k", "f16", DecodingGemm(8, 4, half_math=True)),
+        ("nf4", "f16", DecodingGemm(1, 4, half_math=True)),
         ("q3_k", "f32", DecodingGemm(1, 4)),
         ("q4_0", "f16", TiledGemm(32, 64, 4, 4, half_math=True)),
         ("q6_k", "f32", TiledGemm(32, 64, 4, 4)),
