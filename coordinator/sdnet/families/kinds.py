@@ -91,6 +91,11 @@ def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> 
         subject = f"{kind} for {label}" if kind in (FileKind.LORA, FileKind.CONTROLNET) else f"a model of {label}"
         reason = f"but {model}" if model else "an architecture that sdnet lacks"
         raise ModelError(f"{shown} is {subject}, {reason}", remedy=supported)
+    if kind is None and {"conv_in.weight", "mid.block_1.conv1.weight", "up.0.block.0.conv1.weight"} <= {*file.tensors}:
+        raise ModelError(
+            f"{shown} is only the decoder of a VAE, without its encoder and its latent statistics",
+            remedy="use the whole VAE, which FLUX.2's makers publish beside it as full_encoder_small_decoder",
+        )
     if kind is None:
         found = f"its tensors have names like {quoted(min(file.tensors))}" if file.tensors else "it holds no tensors"
         raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}", remedy=supported)

@@ -31,6 +31,8 @@ def files(tmp_path_factory):
 
 def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
     klein, z_image, flux3 = map(files, ("klein", "z-image", "flux3"))
+    names = ("conv_in", "mid.block_1.conv1", "up.0.block.0.conv1")
+    bare = save(tmp_path / "small.safetensors", {f"{name}.weight": draw(name, (4, 4, 3, 3)) for name in names})
     sd_vae = small_models.write_vae(tmp_path / "vae")
     for changes, message in [
         (
@@ -42,6 +44,7 @@ def test_a_missing_swapped_or_mismatched_file_is_named(files, tmp_path):
         ({"vae": klein["llm"]}, "is a Qwen3 text encoder, not a VAE; give it with --llm"),
         ({"diffusion_model": klein["llm"]}, "is a Qwen3 text encoder, not a denoiser"),
         ({"vae": z_image["vae"]}, "is FLUX.1's VAE, but .* needs FLUX.2's VAE"),
+        ({"vae": bare}, "is only the decoder of a VAE"),
         ({"vae": sd_vae}, "is Stable Diffusion's VAE, but"),
         ({"llm": z_image["llm"]}, "has only 4 layers, but .* with 27 or more"),
         ({"llm": flux3["llm"]}, "is Qwen3-VL of width 32, but .* needs Qwen3 of"),
