@@ -7,7 +7,7 @@
     peers.py cpu --model sd15.safetensors --types bf16 f32 --rows step decode first --steps 2
     peers.py cpu --family klein --gguf klein-{}.gguf --llm qwen.gguf --vae vae.safetensors
 
-step      one call of the denoiser, guided for SD; for sdnet, the worker's time with the copies to and from the device
+step      one call of the denoiser, guided for SD and Anima; for sdnet, the worker's time with the device's copies
 decode    one untiled VAE decode, measured in the same way
 streamed  sdnet's step under --max-memory 1G, beside the time that its streamed bytes need on the bus (CUDA)
 picture   a whole warm picture, from the prompt to the pixels; for sdnet, through gRPC (needs --model)
@@ -52,7 +52,7 @@ ROWS = ("step", "decode", "picture", "first", "streamed")
 MODULES = {"sdnet": "peers_sdnet", "diffusers": "peers_diffusers", "sdcpp": "peers_sdcpp"}
 PROMPT = "a lighthouse at dusk"
 PORTABLE = ("opencl", "webgpu")
-TRANSFORMERS = ("klein", "z-image")
+TRANSFORMERS = ("klein", "z-image", "krea2", "anima")
 TRANSFORMER_CONTENDERS = {
     "cuda": "sdnet:plain:bf16 sdnet:q4_0:bf16 sdnet:q4_k:bf16 sdnet:f8e4m3:auto sdnet:i8:auto sdnet:q4_0:f32:no-triton "
     "diffusers:plain:bf16 diffusers:q4_0:bf16 diffusers:q4_k:bf16",

@@ -10,12 +10,20 @@ from typing import Any
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL, Flux2Transformer2DModel, UNet2DConditionModel, ZImageTransformer2DModel
+from diffusers import (
+    AutoencoderKL,
+    CosmosTransformer3DModel,
+    Flux2Transformer2DModel,
+    Krea2Transformer2DModel,
+    UNet2DConditionModel,
+    ZImageTransformer2DModel,
+)
 
 from sdnet_proto.quants import QUANTS, random_blocks, row_bytes
 
 TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
 KLEIN_4B = {"num_attention_heads": 24, "joint_attention_dim": 7680, "guidance_embeds": False}
+ANIMA = {"num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None}
 VAE = {
     "block_out_channels": (128, 256, 512, 512),
     "layers_per_block": 2,
@@ -69,6 +77,11 @@ def _as_gguf(module: Any, quant: str, dtype: torch.dtype) -> None:
             module.set_submodule(name, packed)
 
 
+def compile_blocks(model: Any) -> None:
+    model._repeated_blocks = model._repeated_blocks or ["CosmosTransformerBlock"]  # Cosmos does not list its own
+    model.compile_repeated_blocks()
+
+
 def transformer_step(args: argparse.Namespace, noise: Callable[..., torch.Tensor]) -> Callable[[], object]:
     dtype, side, time = TYPES[args.dtype], args.size // 16, noise(1).fill_(0.5)
     if args.family == "klein":
@@ -76,13 +89,23 @@ def transformer_step(args: argparse.Namespace, noise: Callable[..., torch.Tensor
         model = made_up(Flux2Transformer2DModel, KLEIN_4B | depths, args.device, dtype)
         places = [torch.randint(64, (count, 4), device=args.device) for count in (side**2, 512)]
         inputs = (noise(1, side**2, 128), noise(1, 512, 7680), time, *places)
+    elif args.family == "krea2":
+        model = made_up(Krea2Transformer2DModel, {}, args.device, dtype)
+        places = torch.randint(64, (side**2 + 128, 3), device=args.device)
+        # With no padding it needs no mask. It fuses the text's states at every step, as its pipeline does.
+        inputs = (noise(1, side**2, 64), noise(1, 128, 12, 2560), time, places)
+    elif args.family == "anima":
+        # The mask of padding is given as a channel, since diffusers would resize it with torchvision.
+        settings = ANIMA | {"in_channels": 17, "concat_padding_mask": False}
+        model = made_up(CosmosTransformer3DModel, settings, args.device, dtype)
+        inputs = (noise(2, 17, 1, 2 * side, 2 * side), time.repeat(2), noise(2, 512, 1024))
     else:
         model = made_up(ZImageTransformer2DModel, {}, args.device, dtype)
         inputs = ([noise(16, 1, 2 * side, 2 * side)], time, [noise(128, 2560)])
     if args.weights != "plain":
         _as_gguf(model, args.weights, dtype)
     if args.device == "cuda" and not args.no_compile:
-        model.compile_repeated_blocks()
+        compile_blocks(model)
     return lambda: model(*inputs)
 
 

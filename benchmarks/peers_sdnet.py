@@ -31,7 +31,7 @@ def made_up(family: str, weights: str = "plain") -> Model:
 
 def graph_of(row: str, model: Model, size: int) -> Graph:
     cells = model.latent.cells((size, size))
-    # Z-Image's sequence grows with its prompt, and this one makes 128 tokens.
+    # The sequences of Z-Image and Krea 2 grow with the prompt, and this one makes 128 tokens.
     prompts = Prompts("a " * 110, None) if model.defaults.sampling.cfg_scale == 1 else Prompts("", "")
     run = model.step(model.parse(prompts), *cells, {})[0] if row == "step" else model.latent.decoding(*cells)
     return runs.graph_of(run.blueprint)
