@@ -42,7 +42,7 @@ _FOREIGN_PIPELINES = {
     "StableVideo": "Stable Video Diffusion",
 }
 
-_LORA = re.compile(r"lora[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|diff\n)")
+_LORA = re.compile(r"lora[12]?[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|diff\n)")
 _SIGNS = (
     (FileKind.MODEL, ("model.diffusion_model.input_blocks.",)),
     (FileKind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),

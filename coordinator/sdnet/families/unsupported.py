@@ -89,7 +89,7 @@ _MODELS = {
 }
 # Other models have these names too, so they are tried last.
 _COMMON_LAYOUTS = (
-    ForeignArchitecture("Cosmos", "adaln_modulation_self_attn_ _self_attn_output_proj"),
+    ForeignArchitecture("Cosmos", "adaln_modulation_self_attn_ _self_attn_output_proj blocks_0_cross_attn_k_proj"),
     ForeignArchitecture(
         "FLUX.1",
         "double_blocks_ single_blocks_ single_transformer_blocks_",
