@@ -35,12 +35,14 @@ def describe(name: str, listed_as: str) -> FileDescription:
             return _of_part(open_part(name, listed_as, _FOLDERS.get(listed_as, "")))
         files = ModelFiles(open_whole(name, ()))
         source = files.denoiser("unet") or files.denoiser("transformer")
-        kind = source and kind_of(source.file.tensors)
-        foreign = source and foreign_architecture(source.file.tensors, kind)
+        if not source:
+            return FileDescription("", "it has no denoiser")
+        kind = kind_of(source.file.tensors)
+        foreign = foreign_architecture(source.file.tensors, kind)
         # An unsupported checkpoint may hold a VAE or an encoder that sdnet knows.
         is_foreign_model = foreign and foreign.is_model and kind is not FileKind.LORA
-        if not source or not (kind in (None, FileKind.MODEL, FileKind.DENOISER) or is_foreign_model):
-            return FileDescription("", f"it is {kind}" if kind else "it has no denoiser")
+        if kind not in (None, FileKind.MODEL, FileKind.DENOISER) and not is_foreign_model:
+            return FileDescription("", f"it is {kind}")
         return _of_part(source)
     except ModelError as error:
         cause = "".join(map(str, error.problem.cause))

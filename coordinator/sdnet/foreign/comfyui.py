@@ -241,7 +241,7 @@ def _why_not_found(prompt: TracedPrompt) -> str:
     if not prompt.nodes:
         return "its sampler is connected to no prompt"
     last = prompt.nodes[-1]
-    keys = prompt.origin[1:] if prompt.origin else ()
+    keys: tuple[str, ...] = prompt.origin[1:] if prompt.origin else ()
     seen = set()
     while feeding := next((last.source(key) for key in keys if last.value(key) is None), None):
         if feeding.id in seen:

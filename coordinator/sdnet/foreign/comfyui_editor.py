@@ -182,8 +182,8 @@ class _EditorGraph:
             return None
         if link.origin == _INPUT_NODE and self._outer:
             name = self._saved["inputs"][link.output]["name"]
-            slot = next((slot for slot in self._host.get("inputs") or () if slot["name"] == name), {})
-            outside = self._outer._fed_by(slot.get("link"), hops - 1)
+            links = (slot.get("link") for slot in self._host.get("inputs") or () if slot["name"] == name)
+            outside = self._outer._fed_by(next(links, None), hops - 1)
             return self._promoted.get(name) if outside is None else outside
         node = self._nodes.get(link.origin)
         if node is None or node.get("mode") == _MUTED:
@@ -231,7 +231,7 @@ def _choose_first(inputs: dict[str, Any], key: str) -> None:
     text = inputs.get(key)
     if not isinstance(text, str) or len(text) > MAX_TEXT:
         return
-    text = re.sub(r"/\*[\s\S]{0,2000}?\*/|//.*", "", text)
+    text = re.sub(r"/\*[^*]*\*/|//.*", "", text)
     for _ in range(_MAX_NESTING):
         if choice := next((match[0] for match in _CHOICE.finditer(text) if match[2]), None):
             inputs["a random choice in its prompt"] = choice  # it is reported, as any unknown input is

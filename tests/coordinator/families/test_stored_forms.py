@@ -154,3 +154,19 @@ def test_a_stray_configuration_among_several_files_is_ignored(tmp_path):
         load_model(model, vae=vae)
     shutil.copy(vae, vaes / "b.safetensors")
     assert load_model(model, vae=vae).vae
+
+
+def test_flux_3s_comfyui_file_fuses_queries_keys_and_values(tmp_path, caplog):
+    files, tensors = small_transformers.write_files(tmp_path, "flux3"), state("flux3", "transformer")
+    blocks = [name.removesuffix(".attn.to_q.weight") for name in tensors if name.endswith(".attn.to_q.weight")]
+    for block in blocks:
+        tensors[f"{block}.qkv.weight"] = np.concatenate([tensors.pop(f"{block}.attn.to_{n}.weight") for n in "qkv"])
+        tensors[f"{block}.comfy_attention.config"] = np.frombuffer(b'{"attention": "comfy_kitchen_int8"}', np.uint8)
+    fused = load_model(**files | {"diffusion_model": save(tmp_path / "fused.safetensors", tensors)})
+    assert fused.denoiser.weights == load_model(**files).denoiser.weights and not caplog.text
+
+
+def test_the_vision_tower_of_qwen_3_5_is_not_taken_for_qwen3_vls(tmp_path):
+    tower = save(tmp_path / "mmproj.safetensors", {f"v.blk.{n}.ln1.weight": np.ones(4, "f2") for n in range(27)})
+    with pytest.raises(ModelError, match=r"is Qwen3\.5's vision tower"):
+        load_model(**small_transformers.write_files(tmp_path, "qwen-image"), llm_vision=tower)
