@@ -37,12 +37,13 @@ class Server:
     It has a gallery of its own, and so a queue of its own, unless it is given the `gallery` of an earlier one.
     """
 
-    def __init__(self, *args, workers=(), env=None, codes=(0,), gallery=None):
+    def __init__(self, *args, workers=(), env=None, codes=(0,), gallery=None, model="demo"):
         self._codes = codes
         self._temporary = tempfile.TemporaryDirectory(prefix="sdnet-server-")
         self.folder = Path(self._temporary.name)
         self.gallery = gallery or self.folder / "gallery"
-        command = [sys.executable, "-m", "sdnet", "serve", "-m", "demo", "--port", "0", "-o", self.gallery, *args]
+        command = [sys.executable, "-m", "sdnet", "serve", "--port", "0", "-o", self.gallery]
+        command += [*(["-m", model] if model else []), *args]
         command += [f"--worker={worker.address}" for worker in workers]
         env = {**os.environ, **({"SDNET_KEY": KEY} if workers else {}), **(env or {})}
         with open(self.folder / "log", "w") as log:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from ssl import SSLContext
 
 MIN_PASSWORD = 8
+_NO_MODEL = "\nThere is no model yet. Choose one on that page, or run `sdnet pull klein`; no restart is needed."
 _EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn")
 _PER_REQUEST = ("from", *(field.flag for field in FIELDS.values() if field.per_request))
 
@@ -82,12 +83,13 @@ def run(args: argparse.Namespace) -> int:
         raise SdnetError("--mode upscale is for each request to choose; leave it out of 'sdnet serve'")
 
     folder = Path(os.path.expanduser(given["models-dir"])) if "models-dir" in given else None
-    if "model" not in given and "diffusion-model" not in given:
-        given["model"] = next(iter(ModelsFolder(folder).listing("model").values())) if folder else DEFAULT_MODEL
+    if "model" not in given and "diffusion-model" not in given and (default := _default_model(folder)):
+        given["model"] = default
+    has_model = "model" in given or "diffusion-model" in given
     base = with_absolute_paths(with_files_found(Options.from_dict(given), complete=False))
     _check_named(base)
     vae = os.fspath(base.vae) if base.vae else None
-    settings = Settings(base, ModelsFolder(folder, base.main_file, vae, base), given)
+    settings = Settings(base, ModelsFolder(folder, base.main_file if has_model else None, vae, base), given)
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
     pictures = Path(os.path.expanduser(args.gallery)) if args.gallery else home() / "gallery"
     gallery = Gallery(pictures, private=not args.gallery)
@@ -99,16 +101,31 @@ def run(args: argparse.Namespace) -> int:
         closing(JobService(pipeline, settings, gallery, store, queue_size=queue_size)) as service,
         closing(OnDemandTabServer(host)) as tab_server,
     ):
-        service.defaults()  # a bad model or flag ends the command now, rather than each request later
+        if has_model:
+            service.defaults()  # a bad model or flag ends the command now, rather than each request later
         app = create_app(
             service, tab_server, credential=credential, max_request_bytes=max_request, https_only=bool(args.tls_cert)
         )
         greeting = _greeting(host, listener.getsockname()[1], has_given_certificate=bool(args.tls_cert))
+        greeting += "" if has_model else _NO_MODEL
         announce = partial(print, greeting, file=sys.stderr, flush=True)
         server = HttpServer(app, service, listener, tls, announce)
         service.restore()
         server.run()
     return 0
+
+
+def _default_model(folder: Path | None) -> str | None:
+    """Return one that is on this machine, so that starting the server downloads nothing."""
+    from sdnet.families.loading import is_downloaded
+    from sdnet.lookup.models_folder import ModelsFolder
+    from sdnet.server.settings import first_model
+
+    if folder is None and is_downloaded(DEFAULT_MODEL):
+        return DEFAULT_MODEL
+    library = ModelsFolder(folder)
+    name = first_model(library)
+    return name and library.find("model", name)
 
 
 def _tls(given_certificate: str | None, given_key: str | None, credential: str | None) -> SSLContext | None:

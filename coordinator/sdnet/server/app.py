@@ -19,7 +19,7 @@ import sdnet
 from sdnet.cluster import NoWorker
 from sdnet.jobs import Busy
 from sdnet.options import flag_of
-from sdnet.server import a1111, extras, listings, openai, page, page_invitations
+from sdnet.server import a1111, extras, listings, openai, page, page_catalogue, page_invitations
 from sdnet.server.gallery import NotFound
 from sdnet.server.guard import PAGE, RETRY, AsciiJson, Guard, error_response, refusal_response
 from sdnet.server.https import STATIC
@@ -29,6 +29,7 @@ from sdnet.server.service import JobService
 from sdnet_proto.errors import Cancelled, SdnetError
 
 DECODERS = 2
+PROPOSERS = 1  # each makes many requests to the hub, which counts them
 
 
 def create_app(
@@ -50,8 +51,9 @@ def create_app(
     app.state.service = service
     app.state.tab_server = tab_server
     app.state.decoders = CapacityLimiter(DECODERS)
+    app.state.proposers = CapacityLimiter(PROPOSERS)
     app.state.links = openai.PictureLinks()
-    for module in (a1111, extras, listings, openai, page, page_invitations):
+    for module in (a1111, extras, listings, openai, page, page_catalogue, page_invitations):
         app.include_router(module.router)
     app.add_api_route("/metrics", metrics, tags=["Monitoring"], response_class=Response)
     app.add_api_route("/", index, include_in_schema=False)

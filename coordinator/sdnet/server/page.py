@@ -30,6 +30,7 @@ from sdnet.server.a1111 import describe_parameters
 from sdnet.server.gallery import NotFound
 from sdnet.server.inputs import decode
 from sdnet.server.jobs import ServerJob
+from sdnet.server.page_catalogue import describe_download
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, PageJob
 from sdnet.server.page_settings import as_shown, job_of_picture
 from sdnet.server.routing import TheService, with_pictures
@@ -77,6 +78,8 @@ def state(service: TheService) -> dict[str, Any]:
         "failures": failures,
         "notices": [{"id": notice.id, "text": service.redacted(notice.text)} for notice in service.notices()],
         "gallery": service.gallery.changes,
+        "download": describe_download(service),
+        "proposing": service.redacted(service.downloads.proposing.text),
     }
 
 
@@ -146,7 +149,7 @@ def placeholders(service: TheService, model: str = "") -> dict[str, Any]:
     defaults = service.defaults(model or None)
     shown = {flag: as_shown(flag, defaults) for flag in VALUE_FLAGS if _has_placeholder(FIELDS[option_name(flag)])}
     shown["hires-scale"] = defaults.hires_scale if defaults.hires else None
-    server = service.settings.options
+    server = service.settings.overridden({})
     for flag, kind in FILE_FLAGS.items():
         file = server.main_file if flag == "model" else getattr(server, option_name(flag))
         if file and (flag == "model" or file != FIELDS[option_name(flag)].default):

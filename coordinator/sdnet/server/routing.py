@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import base64
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, nullcontext
 from typing import Annotated, Any
 
 from anyio import to_thread
@@ -44,15 +46,21 @@ def encoded(file: bytes) -> str:
 
 async def outcome_of(queued: ServerJob, connection: Request) -> JobOutcome:
     """Wait for the job to end. It is cancelled if the client disconnects, unless its pictures go to the gallery."""
-    watcher = asyncio.create_task(_cancel_if_abandoned(connection, queued))
-    try:
+    async with nullcontext() if queued.keep else on_disconnect(connection, queued.job.cancel):
         return await asyncio.wrap_future(queued.outcome)
+
+
+@asynccontextmanager
+async def on_disconnect(connection: Request, callback: Callable[[], object]) -> AsyncIterator[None]:
+    """Call back, on a thread, if the client disconnects while this is entered."""
+
+    async def watch() -> None:
+        while (await connection.receive())["type"] != "http.disconnect":
+            pass
+        await to_thread.run_sync(callback)
+
+    watcher = asyncio.create_task(watch())
+    try:
+        yield
     finally:
         watcher.cancel()
-
-
-async def _cancel_if_abandoned(connection: Request, queued: ServerJob) -> None:
-    while (await connection.receive())["type"] != "http.disconnect":
-        pass
-    if not queued.keep:
-        await to_thread.run_sync(queued.job.cancel)

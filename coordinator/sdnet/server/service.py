@@ -31,6 +31,7 @@ from sdnet.server.jobs import JobOutcome, ServerJob
 from sdnet.server.limits import check_count, check_pixels, with_library_axes
 from sdnet.server.messages import BUG, Notices, Redactor, page_sentence, title_of
 from sdnet.server.metrics import Metrics
+from sdnet.server.model_downloads import ModelDownloads
 from sdnet.server.restarts import MOST_CRASHES, Restorer, called_by, prepared_as_before, used_by
 from sdnet.server.schemas import DrawingRequest
 from sdnet.server.settings import Settings
@@ -70,6 +71,7 @@ class JobService:
         self.job_queue = JobQueue(pipeline, queue_size=queue_size, ids=ids)
         self.metrics = Metrics(self.job_queue)
         self.uploads = Uploads(home() / "uploads")
+        self.downloads = ModelDownloads(pipeline, settings)
         self.stopping = False  # Once this is set, a job that ends unfinished stays stored.
         self.redacted = Redactor()  # Every message for a client goes through it.
         self.redacted.add(gallery.folder, "the gallery")
@@ -194,11 +196,13 @@ class JobService:
     def stop(self) -> None:
         """End every job, and leave it stored."""
         self.stopping = True
+        self.downloads.stop()
         self.job_queue.close()
 
     def close(self) -> None:
         self.stop()
         self._finisher.shutdown()
+        self.downloads.close()
         self._upkeep.close()
         self._backlog.close()
 

@@ -9,10 +9,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from sdnet.files.sources import DEMO
 from sdnet.foreign import api
 from sdnet.foreign.fields import warn_unfollowed
 from sdnet.lookup.models_folder import ModelsFolder
-from sdnet.options import MODEL_FILES, Options
+from sdnet.options import DEFAULT_MODEL, MODEL_FILES, UPSCALE, Options
 from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
 
@@ -24,11 +25,16 @@ _MASK_FIELDS = {
 _MAX_MODULES = 16
 
 
+def first_model(library: ModelsFolder) -> str | None:
+    """The name of the first model that is listed, not counting the demo."""
+    return next((name for name, path in library.listing("model").items() if path != DEMO), None)
+
+
 class Settings:
     """The defaults for every request. They last until the server stops."""
 
     def __init__(self, base: Options, library: ModelsFolder, flags: Collection[str] = ()) -> None:
-        """`flags` are those that were given for `base`."""
+        """`flags` are those that were given for `base`. If it has no model, the first that is listed stands in."""
         self.options = base
         self.library = library
         self._base = base
@@ -42,11 +48,21 @@ class Settings:
         library.find = cache(library.find)  # type: ignore[method-assign]
         return settings
 
+    def keep_default_model(self) -> None:
+        """Make the model that stands in the default, so that one which arrives later does not take its place."""
+        if self._lacks_model(self.options):
+            self.update({})
+
+    def _lacks_model(self, options: Options) -> bool:
+        """`Options` has SD 1.5's hub id for its default, and no request may start a download."""
+        return options.main_file == DEFAULT_MODEL and DEFAULT_MODEL not in self.library.listing("model").values()
+
     def describe(self) -> dict[str, Any]:
-        options = self.options
+        options = self.overridden({})
+        model = "" if self._lacks_model(options) else self.library.name_of("model", options.main_file)
         chosen_vae = options.vae and not options.llm  # or a client would post it back with another family's model
         return {
-            "sd_model_checkpoint": self.library.name_of("model", options.main_file),
+            "sd_model_checkpoint": model,
             "sd_vae": self.library.name_of("VAE", str(options.vae)) if chosen_vae else "Automatic",
             "CLIP_stop_at_last_layers": options.clip_skip or 1,
             "randn_source": "NV" if options.rng == "cuda" else "CPU",
@@ -62,7 +78,10 @@ class Settings:
         vae = str(given.get("sd_vae") or "")
         if not isinstance(modules, list) or len(modules) > _MAX_MODULES:
             raise SdnetError(f"forge_additional_modules must be a list of names, {_MAX_MODULES} at most")
-        if (model := given.get("sd_model_checkpoint")) or modules:
+        model = given.get("sd_model_checkpoint")
+        if not model and self._lacks_model(self.options):
+            model = first_model(self.library)
+        if model or modules:
             model = self.library.find("model", str(model)) if model else self.options.main_file
             changes = self._files_of(model, [self.library.find_module(str(name)) for name in modules])
         if vae.lower() not in ("", "automatic", "auto", "none"):
@@ -76,6 +95,13 @@ class Settings:
 
     def applicable(self, options: Options) -> Options:
         """Drop the defaults that are for another kind of request, and would make this one an error."""
+        if options.mode != UPSCALE and self._lacks_model(options):
+            raise SdnetError(
+                "the server has no model yet",
+                field="model",
+                remedy="press “Get a model”, or choose demo",
+                usage="get one on its web page, or run `sdnet pull klein` on its machine, or ask for the model 'demo'",
+            )
         idle = []
         if options.mask is None:
             idle.append("only_masked")

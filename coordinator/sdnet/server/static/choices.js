@@ -34,6 +34,7 @@ export function showChoices(within) {
 // The lists will be fetched again, since files may have been added.
 export function forgetChoices() {
   listed = false;
+  if (!offered.defaults.model) model = undefined; // A server that had no model may have one now.
 }
 
 // Asks for whatever is missing, and says whether anything came. What fails is left for the next call.

@@ -1,13 +1,12 @@
 // The queue, the server's notices, and the map of modules on devices.
 
-import { $, $$, counted, setText, showRows } from "./dom.js";
+import { $, $$, byteSize, counted, setText, showRows } from "./dom.js";
 import { showProblem } from "./messages.js";
 import { ask } from "./server.js";
 
 const MODULES = { clip: "Text encoder", unet: "Denoiser", vae: "VAE", clip_vision: "Image encoder", upscaler: "Upscaler" };
 const KINDS = { cpu: "CPU", cuda: "CUDA", opencl: "OpenCL", webgpu: "WebGPU" };
 
-const size = (bytes) => (bytes >= 2 ** 30 ? `${(bytes / 2 ** 30).toFixed(1)} GiB` : `${Math.round(bytes / 2 ** 20)} MiB`);
 const rate = (flops) => (flops >= 1e12 ? `${(flops / 1e12).toFixed(1)} TFLOP/s` : `${Math.ceil(flops / 1e9)} GFLOP/s`);
 const pace = (seconds) => (seconds >= 1 ? `${seconds.toFixed(1)} s/step` : `${Math.round(seconds * 1000)} ms/step`);
 
@@ -68,7 +67,7 @@ export function showDevices({ workers, jobs }) {
       chip.textContent = worker.parts?.[name] ? `${module}: ${worker.parts[name]}` : module;
     });
     Object.assign($(".memory", row), { max: worker.budget_bytes || 1, value: worker.memory_bytes });
-    $(".held", row).textContent = worker.budget_bytes ? `${size(worker.memory_bytes)} of ${size(worker.budget_bytes)}` : "";
+    $(".held", row).textContent = worker.budget_bytes ? `${byteSize(worker.memory_bytes)} of ${byteSize(worker.budget_bytes)}` : "";
     const speeds = [worker.step_seconds && pace(worker.step_seconds), worker.flops && rate(worker.flops)];
     $(".speed", row).textContent = speeds.filter(Boolean).join(" · ");
   });

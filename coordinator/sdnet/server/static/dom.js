@@ -36,6 +36,11 @@ export const randomId = () => crypto.getRandomValues(new Uint32Array(2)).join("-
 
 export const counted = (count, noun) => `${count} ${noun}${count === 1 ? "" : "s"}`;
 
+export function byteSize(bytes) {
+  if (bytes >= 2 ** 30) return `${(bytes / 2 ** 30).toFixed(1)} GiB`;
+  return bytes >= 2 ** 20 || !bytes ? `${Math.round(bytes / 2 ** 20)} MiB` : `${Math.ceil(bytes / 2 ** 10)} KiB`;
+}
+
 const DOUBLE_MS = 500;
 const DOUBLE_PIXELS = 16;
 let lastClick = null;

@@ -1,5 +1,6 @@
 // Starts the page, and keeps asking the server for its state.
 
+import { setUpCatalogue, showDownload, showDownloadSilent, showOffer } from "./catalogue.js";
 import { forgetChoices } from "./choices.js";
 import { showClusterSilent, showDevices, showNotices, showQueue } from "./cluster.js";
 import { $, setUpClicks } from "./dom.js";
@@ -31,7 +32,8 @@ async function update() {
   $("#offline").hidden = true;
   if (!last || state.jobs.length < last.jobs.length || online(state) > online(last)) clearPassingProblem();
   last = state;
-  refreshChoices();
+  showDownload(state);
+  refreshChoices().then(showOffer);
   if (state.gallery !== galleryChanges) {
     try {
       newest = await refreshGallery(signal);
@@ -45,13 +47,14 @@ async function update() {
   showDevices(state);
   showStage(state.jobs, newest);
   await refreshInvited(signal);
-  return state.jobs.length > 0 || signal.aborted;
+  return state.jobs.length > 0 || ["running", "cancelling"].includes(state.download?.state) || signal.aborted;
 }
 
 function showSilence() {
   $("#offline").hidden = false;
   showClusterSilent();
   showInvitedSilent();
+  showDownloadSilent();
   showStageSilent();
   abandonCalls();
   forgetChoices();
@@ -65,6 +68,7 @@ for (const id of ["banner", "go"]) {
   new ResizeObserver(measure).observe($(`#${id}`));
 }
 setUpClicks();
+setUpCatalogue(refresh);
 setUpForm();
 whenQueued(refresh);
 document.addEventListener("visibilitychange", refresh);
