@@ -54,7 +54,10 @@ def download(file: RemoteFile, target: Path, *, replace: bool = False) -> None:
     except OSError as problem:
         if problem.errno in _NO_ROOM:
             raise _no_room(_existing(target), file.name, _not_received(file, target)) from None
-        raise ModelError(f"cannot save {file.name} in {target.parent}: {problem.strerror}") from None
+        cause = f"cannot save {file.name} in {target.parent}: {problem.strerror}"
+        if problem.errno == errno.EFBIG:  # FAT32 holds no file of 4 GiB
+            raise ModelError(cause, remedy="use a disk whose format allows large files") from None
+        raise ModelError(cause, remedy="make that folder writable, or use another") from None
 
 
 def bytes_left(file: RemoteFile, target: Path) -> int:

@@ -92,7 +92,8 @@ def get_json(url: str, subject: str) -> tuple[object, str]:
 
 
 def unreachable(url: str, subject: str, problem: TransientError) -> ModelError:
-    return ModelError(f"cannot fetch {subject} from {host_name(url)}: {problem}")
+    cause = f"cannot fetch {subject} from {host_name(url)}: {problem}"
+    return ModelError(cause, remedy="check this machine's internet connection and try again")
 
 
 def with_retries(attempt: Callable[[], T], progress: Callable[[], int] = int) -> T:
