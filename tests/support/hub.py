@@ -13,6 +13,7 @@ import io
 import json
 import re
 import socket
+import ssl
 import threading
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -129,10 +130,19 @@ class LocalHub:
             for connection in list(server.connections):
                 connection.hang_up()
 
-    def _serve(self, name):
+    def serve_with_tls(self, name, certificate, key):
+        """Serve "hub", "civitai" or "store" by HTTPS as well, and return that address."""
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate, key)
+        server = self._servers[f"{name} with TLS"] = self._serve(name, tls)
+        return f"https://127.0.0.1:{server.server_port}"
+
+    def _serve(self, name, tls=None):
         server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler, bind_and_activate=False)
         vars(server).update(hub=self, name=name, connections=set(), request_queue_size=128)
         server.handle_error = lambda *arguments: None  # clients hang up on purpose
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         server.server_bind()
         server.server_activate()
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()

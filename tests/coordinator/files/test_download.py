@@ -25,6 +25,7 @@ from sdnet.files.integrity import remembered_sha256
 from sdnet.files.listings import list_files
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.sizes import MIB
+from sdnet_worker.tabs.certificate import certificate
 from support.hub import local_hub
 from support.preparing import reporting_to
 
@@ -310,3 +311,16 @@ def test_a_host_that_stays_busy_is_given_up_on(hub):
     hub.busy = [{"Retry-After": "0"}] * 100
     with pytest.raises(ModelError, match="too many requests"):
         list_files("owner/name")
+
+
+def test_https_is_verified_and_never_left_for_http(hub, target, monkeypatch):
+    monkeypatch.setattr("sdnet_worker.tabs.certificate.own_addresses", list)
+    own = certificate()
+    secure = hub.serve_with_tls("hub", own.cert_path, own.key_path)
+    monkeypatch.setenv("HF_ENDPOINT", secure)
+    with pytest.raises(ModelError, match="its certificate is not trusted"):
+        list_files("owner/name")
+    monkeypatch.setenv("REQUESTS_CA_BUNDLE", str(own.cert_path))
+    with pytest.raises(ModelError, match="without HTTPS"):
+        pull("owner/name", target)
+    assert not hub.fetched()
