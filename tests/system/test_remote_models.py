@@ -16,7 +16,7 @@ from sdnet.files.download import download
 from sdnet.files.headers import header_of
 from sdnet.files.integrity import remembered_sha256, sha256_of
 from sdnet.files.listings import list_files
-from sdnet.files.stand_ins import NeedsDownload
+from sdnet.files.stand_ins import NeedsDownload, headers_only
 from support import small_models, small_transformers
 from support.hub import local_hub
 
@@ -69,6 +69,10 @@ def test_a_hub_id_is_planned_from_headers_and_then_drawn_from_its_files(hub, pip
     hub.requests.clear()
     pipeline.plan(remote.updated({"type": "q8_0"}))
     assert not hub.requests
+    shutil.rmtree(next(tmp_path.glob("home/hub/*/*/snapshots/*/vae")))
+    with headers_only():
+        mixed = load_model("maker/flux3")
+    assert mixed.denoiser.weights == load_model(flux3).denoiser.weights  # the files that are here are used
 
 
 def test_separate_files_are_planned_from_headers(hub, pipeline, tmp_path):

@@ -93,6 +93,7 @@ def _link_if_cached(file: RemoteFile) -> bool:
         with suppress(OSError):  # Windows allows links only to some users
             path.parent.mkdir(parents=True, exist_ok=True)
             if path.resolve() != copy:
+                path.unlink(missing_ok=True)  # a stand-in from before the file was downloaded
                 path.symlink_to(copy)
             return True
     return False

@@ -35,6 +35,7 @@ DEMO_FOLDER = Path(__file__).resolve().parent.parent / "data" / "demo"
 INDEXES = ("model_index.json", "modular_model_index.json")  # of a diffusers pipeline, which may have both
 SCHEDULER = "scheduler/scheduler_config.json"
 MAX_CONFIG_BYTES = MIB
+_MODELOPT_CONFIG = "hf_quant_config.json"  # it may be the only sign of how the weights beside it are packed
 _UNSET = (None, [None, None])
 _DENOISER_FOLDERS = ("unet", "transformer")
 _ENCODER_FOLDERS = {"text_encoder", "text_encoder_2", "image_encoder"}  # transformers saves these as model.safetensors
@@ -255,9 +256,9 @@ def named_file(reference: HubReference, files: Collection[str]) -> list[str]:
     name = reference.file
     if name not in files:
         raise ModelError(f"{reference.repository} has no file {name}{_listed(weight_files(files))}")
-    config = _STANDARD.get(_stem(name), "")
-    beside = str(PurePosixPath(name).with_name(config)) if config else ""
-    return [*(_shards_of(name, files) if _SHARD.search(name) else [name]), *([beside] if beside in files else [])]
+    configs = filter(None, (_STANDARD.get(_stem(name)), _MODELOPT_CONFIG))
+    beside = [str(PurePosixPath(name).with_name(config)) for config in configs]
+    return [*(_shards_of(name, files) if _SHARD.search(name) else [name]), *(each for each in beside if each in files)]
 
 
 def _choose_in(folder: Path, shown: str, choose: hub.Chooser) -> list[str]:
@@ -351,8 +352,8 @@ def standard_weights(files: Collection[str], prefix: str, folder: Path | None, i
     best = min(standard, key=rank, default=None)
     if best is None:
         return []
-    config = prefix + _STANDARD[_stem(best)]
-    return [*(_shards_of(best, names) if _SHARD.search(best) else [best]), *([config] if config in files else [])]
+    configs = [name for name in (prefix + _STANDARD[_stem(best)], prefix + _MODELOPT_CONFIG) if name in files]
+    return [*(_shards_of(best, names) if _SHARD.search(best) else [best]), *configs]
 
 
 def _shards_of(one: str, names: Collection[str]) -> list[str]:

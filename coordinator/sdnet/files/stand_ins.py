@@ -158,6 +158,7 @@ class _RangeReader(io.RawIOBase):
 
 
 _stand_ins: dict[str, RemoteBytes] = {}
+_folder_lock = threading.Lock()
 
 
 @cache
@@ -166,7 +167,8 @@ def _temporary_folder() -> tempfile.TemporaryDirectory[str]:
 
 
 def stand_ins_folder() -> Path:
-    return Path(_temporary_folder().name).resolve()
+    with _folder_lock:  # threads that ask at once would each make one
+        return Path(_temporary_folder().name).resolve()
 
 
 def add_stand_in(path: Path, remote: RemoteBytes, content: bytes = _TEXT) -> None:
