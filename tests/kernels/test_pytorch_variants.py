@@ -62,6 +62,7 @@ LARGER_CASES = {
     "attention-long-128": attention(1030, 128),
     "rotary-halves-128": (Rotary(halves=True), [(2, 11, 1, 384), (2, 11, 1, 128)], [(128,)]),
     "swiglu-aligned": (Glu(0.5), [(2, 37, 1, 72)] * 2, []),
+    "glu-aligned": (Glu(0.5, swish=False), [(2, 37, 1, 72)] * 2, []),
     "swiglu-joined": (JoinedSwiGlu(0.5), [*[(2, 37, 1, 72)] * 2, (2, 37, 1, 24)], []),
     "attention-wide": attention(100, 512, heads=1),
     "group-norm-spans": group_norm((2, 13, 11, 960)),

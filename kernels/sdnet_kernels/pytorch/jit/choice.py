@@ -75,5 +75,5 @@ class TritonVariants:
         others = [variant for variant in self._others if variant.accepts(task)]
         # For a wide layer with a small output, cuBLAS gains more than a second pass over that output costs.
         # So it does for any of a transformer's.
-        wide = (task.output.c >= 640 and task.output.size < 3e6) or min(task.inputs[0].c, task.output.c) > 2560
+        wide = (task.output.c >= 640 and task.output.size < 3e6) or min(task.inputs[0].c, task.output.c) >= 2048
         return [*others, *products] if wide else [*products, *others]

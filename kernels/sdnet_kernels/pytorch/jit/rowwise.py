@@ -17,6 +17,7 @@ from sdnet_proto.transformer_ops import AdaNorm, GatedAdd, Glu, Rotary
 
 BLOCK = tl.constexpr(256)  # in units
 MOST_CHANNELS = 8192
+NORM_BLOCK = 2048  # values that one program norms; a VAE's rows are narrow, so it takes several
 HEADS_AT_ONCE = tl.constexpr(16)
 
 JOIN_BLOCK = tl.constexpr(512)  # in units
@@ -29,6 +30,7 @@ def ada_norm(
     scale: tl.tensor,
     shift: tl.tensor,
     out: tl.tensor,
+    rows: int,
     units: int,
     item_rows: int,
     has_gain: int,
@@ -37,14 +39,16 @@ def ada_norm(
     centred: int,
     epsilon: float,
     WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
 ) -> None:
-    row, channel, channels = tl.program_id(0), tl.arange(0, WIDTH), units * 8
-    item, present = row // item_rows, channel < channels
+    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+    channel, channels = tl.arange(0, WIDTH)[None, :], units * 8
+    item, present = row // item_rows, (channel < channels) & (row < rows)
     values = tl.load(x + row * channels + channel, present, 0.0).to(tl.float32)
     if centred:
-        values = tl.where(present, values - tl.sum(values) / channels, 0.0)
-    values *= tl.rsqrt(tl.sum(values * values) / channels + epsilon)
-    values *= tl.load(gain + channel, present & (has_gain != 0), 1.0).to(tl.float32)
+        values = tl.where(present, values - tl.sum(values, 1, keep_dims=True) / channels, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) / channels + epsilon)
+    values *= tl.load(gain + channel, (channel < channels) & (has_gain != 0), 1.0).to(tl.float32)
     values *= 1 + tl.load(scale + item * scale_units * 8 + channel, present & (scale_units >= 0), 0.0).to(tl.float32)
     values += tl.load(shift + item * shift_units * 8 + channel, present & (shift_units >= 0), 0.0).to(tl.float32)
     tl.store(out + row * channels + channel, values, present)
@@ -145,9 +149,12 @@ class TritonTransformerOps(TritonVariant):
                 absent = 3 - len(inputs)  # Any tensor may stand in for an absent scale or shift.
                 vectors = [*inputs[1:], *[out] * absent]
                 steps = [units if x.n > 1 else 0 for x in task.inputs[1:]] + [-1] * absent
-                arguments = (inputs[0], gain, *vectors, out, units, y.pixels, has_gain, *steps, int(centred))
-                constants = {"WIDTH": max(triton.next_power_of_2(y.c), 1024), "num_warps": 4}
-                yield TritonCall(ada_norm, (y.n * y.pixels,), (*arguments, epsilon), constants)
+                rows = y.n * y.pixels
+                arguments = (inputs[0], gain, *vectors, out, rows, units, y.pixels, has_gain, *steps, int(centred))
+                width = max(triton.next_power_of_2(y.c), 128)
+                at_once = max(NORM_BLOCK // width, 1)
+                constants = {"WIDTH": width, "ROWS": at_once, "num_warps": 4}
+                yield TritonCall(ada_norm, (triton.cdiv(rows, at_once),), (*arguments, epsilon), constants)
             case Rotary(epsilon, halves):
                 table = task.inputs[1]
                 sizes = (y.size // table.c, y.c // table.c, table.n * table.pixels, has_gain, epsilon)
