@@ -44,7 +44,6 @@ _BUILT_ON_OURS = {
     "HiDream-O1": "x_embedder_proj1_",
     "Z-Image for pixels (Zeta-Chroma)": "dec_net_cond_embed_",
     "Ming-Image": "__ming_image__",
-    "Anima 3.8B": "anima_v2_connector_",
     "SenseNova": "q_proj_mot_gen_",
     "ACE-Step": "lyric_encoder_",
     "CogVideoX": "transformer_blocks_0_norm2_norm_",

@@ -121,7 +121,6 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
         ("MOSS-Image", ["layers.0.proj.ffn_up_gate.weight", "a"]),
         ("Hunyuan Video", ["context_embedder.token_refiner.a", "single_transformer_blocks.0.proj_mlp.weight"]),
         ("Zeta-Chroma", ["cap_pad_token", "dec_net.cond_embed.weight"]),
-        ("Anima 3.8B", ["net.llm_adapter.embed.weight", "net.anima_v2_connector.semantic_resampler.query_tokens"]),
         ("CogVideoX", ["time_embedding.linear_1.weight", "transformer_blocks.0.norm2.norm.weight"]),
         ("Ovis-Image", ["double_blocks.0.img_mlp.gate_proj.weight", "text_encoders.layers.0.self_attn.q_norm.weight"]),
         ("Qwen3.5", ["model.layers.0.linear_attn.in_proj_qkv.weight", "model.visual.blocks.0.norm1.weight"]),
