@@ -63,7 +63,8 @@ def publish(hub: LocalHub, name: str, args: argparse.Namespace) -> None:
         text = replace(text, heads=8)
     vae = made_up_files.flux2_vae_shapes() if name == "klein" else wan_vae_shapes()
     denoiser = made_up_files.denoiser_shapes(name, **changes)
-    files = made_up_files.publish(hub, name, denoiser, made_up_files.encoder_shapes(text), vae)
+    repositories = made_up_files.repositories_of(name, denoiser, made_up_files.encoder_shapes(text), vae)
+    files = made_up_files.publish(hub, repositories)
     if args.plan_only:  # nothing is downloaded, so the hashes need not be true
         for file_name, file in files.items():
             file.sha256 = hashlib.sha256(file_name.encode()).hexdigest()

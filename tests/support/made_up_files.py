@@ -216,17 +216,20 @@ def files_of_source(source, shapes, architecture="sd", types=GGUF_TYPES):
     return {each: MadeUpFile(each, shapes, architecture) for each in names}
 
 
-def publish(hub, name, denoiser, llm, vae, types=GGUF_TYPES):
-    """Put files of these shapes at the first addresses of a catalogue entry, and return them by their names."""
+def repositories_of(name, denoiser, llm, vae, types=GGUF_TYPES):
+    """Files of these shapes for the first addresses of a catalogue entry, by repository and name."""
     entry = entry_named(name)
-    architecture = "qwen3vl" if "VL" in entry.needs["llm"].sources[0].address else "qwen3"
-    published = {}
-    for source, shapes in ((entry.sources[0], denoiser), (entry.needs["llm"].sources[0], llm)):
-        published[source.address] = files_of_source(source, shapes, architecture, types)
-    source = entry.needs["vae"].sources[0]
-    published[source.address] = files_of_source(source, vae)
-    for address, files in published.items():
-        repository = address.partition(":")[0]
-        earlier = hub.repositories[repository].files if repository in hub.repositories else {}
-        hub.add(repository, earlier | files)
-    return {name: file for files in published.values() for name, file in files.items()}
+    sources = (entry.sources[0], entry.needs["llm"].sources[0], entry.needs["vae"].sources[0])
+    architecture = "qwen3vl" if "VL" in sources[1].address else "qwen3"
+    repositories = {}
+    for source, shapes in zip(sources, (denoiser, llm, vae), strict=True):
+        files = files_of_source(source, shapes, architecture if shapes is llm else "sd", types)
+        repositories.setdefault(source.address.partition(":")[0], {}).update(files)
+    return repositories
+
+
+def publish(hub, repositories):
+    """Add the files to those that the hub has, and return them by their names."""
+    for name, files in repositories.items():
+        hub.add(name, (hub.repositories[name].files if name in hub.repositories else {}) | files)
+    return {name: file for files in repositories.values() for name, file in files.items()}

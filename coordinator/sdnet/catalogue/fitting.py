@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import logging
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -21,7 +23,7 @@ from sdnet.families.loading import find_companions
 from sdnet.files.errors import ModelError
 from sdnet.lookup.catalogue import CatalogueEntry, entries, entry_named
 from sdnet.options import Options
-from sdnet.pipeline import Pipeline
+from sdnet.pipeline import Pipeline, passes
 from sdnet.planning import Plan
 from sdnet.planning.reasons import format_seconds
 from sdnet_proto.errors import SdnetError
@@ -44,15 +46,32 @@ class Fitted:
 
 
 class PlanAsker(NamedTuple):
-    """Plans one picture of the size that `like` has, on the pipeline's devices."""
+    """Plans one picture with the size and the place that `like` has, on the pipeline's devices."""
 
     pipeline: Pipeline
     like: Options
 
     def plan(self, files: Mapping[str, Any]) -> Plan:
-        options = Options(prompt=_PROMPT, width=self.like.width, height=self.like.height, **files)
-        with active_context().stage("plan"):
+        like = self.like
+        options = Options(prompt=_PROMPT, width=like.width, height=like.height, place=like.place, split=like.split)
+        options = replace(options, **files)
+        with active_context().stage("plan"), _without_preset_notes():
             return self.pipeline.plan(options)
+
+
+@contextmanager
+def _without_preset_notes() -> Iterator[None]:
+    """Each type that is tried would log which preset its name suggests. A server's other threads log as before."""
+    thread = threading.get_ident()
+
+    def is_of_another(record: logging.LogRecord) -> bool:
+        return record.thread != thread
+
+    passes.log.addFilter(is_of_another)
+    try:
+        yield
+    finally:
+        passes.log.removeFilter(is_of_another)
 
 
 class ModelFitter:
@@ -100,7 +119,7 @@ class ModelFitter:
     def _with_encoder(self, main: Companion, most_bits: int, *, may_refuse: bool) -> Fitted:
         companions = dict(self._companions)
         reasons = []
-        if self._encoders:
+        if self._encoders and DENOISER not in self._plan_with(main, {}).streamed:  # or a smaller one would gain little
             chooser = QuantChooser(TEXT_ENCODER, "text encoder", lambda offer: self._plan_with(main, {"llm": offer}))
             present = list(filter(self._local.has, self._encoders))
             ladder = ladder_of(self._encoders, most_bits)

@@ -118,7 +118,7 @@ def pull(proposal: Proposal) -> Proposal:
         files = {option: _as_pulled(file) for option, file in proposal.by_option.items()}
         main = files.pop(MAIN)
         name = proposal.pulled_as or proposal.name
-        pulls.remember(Pull(name, proposal.kind, proposal.address, proposal.quant, main, files))
+        pulls.remember(Pull(name, proposal.kind, proposal.address, proposal.quant, main, files, proposal.quants))
     except OSError as problem:
         raise ModelError(f"cannot save {problem.filename or proposal.title}: {problem.strerror}") from None
     return proposal

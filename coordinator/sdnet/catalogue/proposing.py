@@ -39,7 +39,7 @@ def propose(
 ) -> Proposal:
     """`wanted` is a catalogue name, a link, a hub id, or a denoiser on this machine that lacks its encoder or VAE.
 
-    The types are chosen for pictures of the size that `like` has, or else of the model's own.
+    The types are chosen for pictures with the size and the place that `like` has, if it has any.
     """
     devices = PlanAsker(pipeline, like or Options())
     wanted = wanted.strip()
@@ -104,7 +104,8 @@ def _of_pull(pull: Pull, folder: ModelsFolder) -> Proposal:
         option: _own_file(roles.get(option, option), Path(file.path))
         for option, file in {MAIN: pull.main, **pull.companions}.items()
     }
-    return Proposal(pull.name, pull.name, pull.kind, files, folder, quant=pull.quant, is_pulled=True)
+    proposal = Proposal(pull.name, pull.name, pull.kind, files, folder, is_pulled=True)
+    return replace(proposal, quant=pull.quant, quants=pull.quants)
 
 
 def _with_entry(proposal: Proposal, entry: CatalogueEntry | None) -> Proposal:

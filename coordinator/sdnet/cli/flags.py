@@ -118,10 +118,11 @@ def add_upscale_flags(parser: argparse.ArgumentParser) -> None:
                 _add_field(group, field, field.upscale_help or field.help)
 
 
-def add_size_flags(parser: argparse.ArgumentParser, help: str) -> None:
-    """Add only -W and -H. `read_options` reads them, over the saved defaults."""
-    _add_field(parser, FIELDS["width"], help)
-    _add_field(parser, FIELDS["height"], FIELDS["height"].help)
+def add_some_picture_flags(parser: argparse.ArgumentParser, title: str, names: Sequence[str]) -> None:
+    """Add the flags of these fields alone. `read_options` reads them, over the saved defaults."""
+    group = parser.add_argument_group(title)
+    for name in names:
+        _add_field(group, FIELDS[name], FIELDS[name].help)
 
 
 def add_worker_flag(parser: argparse._ActionsContainer) -> None:

@@ -51,7 +51,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dry-run", action="store_true", help="show the choice, and download nothing")
     add("--models-dir", metavar="FOLDER", help="where the files go (default: models in SDNET_HOME)")
     add("--json", action="store_true", help="print the catalogue, or what was pulled, as JSON")
-    flags.add_size_flags(parser, "of the pictures that the devices must hold (default: the model's own)")
+    flags.add_some_picture_flags(parser, "the pictures to choose for", ("width", "height", "place", "split"))
     flags.add_cluster_flags(parser)
 
 
@@ -119,7 +119,9 @@ def _describe(proposal: Proposal) -> str:
         if file.offer and not file.offer.is_folder and not file.sha256:
             lines.append(f"The host lists no hash for {file.name}, so it may be checked only by its size.")
     if proposal.is_pulled:
-        lines.append("It was pulled before, so nothing is downloaded. --quant gets another type.")
+        lines.append("It was pulled before, so nothing is downloaded.")
+        if len(proposal.quants) > 1:
+            lines.append(f"--quant gets another type: {', '.join(proposal.quants)}.")
     elif any(not file.size and not file.is_here for file in proposal.files):
         lines.append("Download: the host does not state its size")
     else:
@@ -141,7 +143,7 @@ def _agrees() -> bool:
 
 
 def _next_command(proposal: Proposal, args: argparse.Namespace) -> str:
-    """It repeats the size and the workers, since the types were chosen for those."""
+    """It repeats the size, the place and the workers, since the types were chosen for those."""
     from sdnet.lookup.catalogue import entry_named
 
     name = shlex.quote(proposal.name)

@@ -106,7 +106,8 @@ class ModelsFolder:
 
     @property
     def download_root(self) -> Path:
-        return self._root or home_models()
+        """A container may have the given folder mounted read-only."""
+        return self._root if self._root and os.access(self._root, os.W_OK) else home_models()
 
     def destination(self, kind: str, model_folder: str = "checkpoints") -> Path:
         """The folder for a new file. `model_folder` is ComfyUI's for this sort of model."""

@@ -34,6 +34,7 @@ class Pull(NamedTuple):
     quant: str
     main: PulledFile
     companions: dict[str, PulledFile]  # by the option that takes each
+    quants: tuple[str, ...] = ()  # all that were on offer
 
 
 def home_models() -> Path:
@@ -59,10 +60,17 @@ def _stored_pulls() -> Iterator[Pull]:
 
 def _read_pull(stored: object) -> Pull | None:
     match stored:
-        case {"name": str(name), "kind": str(kind), "address": str(address), "quant": str(quant), "files": dict(files)}:
+        case {
+            "name": str(name),
+            "kind": str(kind),
+            "address": str(address),
+            "quant": str(quant),
+            "files": dict(files),
+            "quants": list(quants),
+        }:
             read = {field: file for field, each in files.items() if (file := _read_file(each))}
             if main := read.pop("main", None):
-                return Pull(name, kind, address, quant, main, read)
+                return Pull(name, kind, address, quant, main, read, tuple(map(str, quants)))
     return None
 
 
@@ -115,4 +123,4 @@ def _stored(pull: Pull) -> dict[str, Any]:
         if path.is_relative_to(home_models()):
             path = path.relative_to(home_models())
         files[field] = file._replace(path=str(path))._asdict()
-    return {"name": pull.name, "kind": pull.kind, "address": pull.address, "quant": pull.quant, "files": files}
+    return {key: getattr(pull, key) for key in ("name", "kind", "address", "quant", "quants")} | {"files": files}
