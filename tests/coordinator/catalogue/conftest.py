@@ -17,7 +17,7 @@ TYPES = ("BF16", "Q8_0", "Q6_K", "Q4_0", "Q2_K")
 
 @pytest.fixture(scope="session")
 def shapes():
-    """Its denoiser takes 48 MiB in BF16, 26 in Q8_0, 20 in Q6_K, 14 in Q4_0 and 8 in Q2_K."""
+    """Its denoiser takes 47 MiB in BF16, 25 in Q8_0, 20 in Q6_K, 14 in Q4_0 and 8 in Q2_K."""
     sizes = {"width": 256, "hidden": 1536, "double_blocks": 1, "single_blocks": 14, "text_width": 96}
     vae = VaeConfig((32, 32, 32, 32), 1, 32, 1.0)
     return {
