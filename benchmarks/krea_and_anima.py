@@ -5,7 +5,7 @@
 
 agreement  the picture against diffusers' in f32, for each PLACES@TYPE in --against
 pool       1024x1024 on three served workers of 3500M, which must stream nothing
-picture    a whole warm picture from a new prompt, beside diffusers in bf16 with its blocks compiled
+picture    a whole warm picture from a new prompt, in bf16, beside diffusers with its blocks compiled
 
 The files are written into FOLDER. Krea 2 needs about 75 GB on the card for diffusers in f32.
 """
@@ -63,7 +63,7 @@ def networks(family: str) -> Parts:
 def randomise(name: str, value: torch.Tensor) -> torch.Tensor | None:
     """Fill a tensor with values that bf16 holds exactly. For a large matrix, return the same values as Q4_0 blocks."""
     if value.squeeze().ndim == 1 or "table" in name:
-        is_gain = value.squeeze().ndim == 1 and name.endswith(("weight", "gamma"))
+        is_gain = bool((value == 1).all())  # as the class made it. Krea's gains are offsets from 1, and start at 0.
         value.copy_((is_gain + 0.05 * torch.randn_like(value)).bfloat16())
         return None
     deviation = 1.0 if name.endswith((".embed.weight", "embed_tokens.weight")) else value[0].numel() ** -0.5
@@ -119,9 +119,11 @@ def made_up(family: str, folder: Path) -> tuple[Parts, Options]:
     return parts, options
 
 
-def theirs(family: str, parts: Parts, options: Options) -> Any:
+def theirs(family: str, parts: Parts, options: Options, noise: torch.Tensor | None = None) -> Any:
     call = {"width": options.width, "height": options.height, "num_inference_steps": options.steps}
     call |= {"max_sequence_length": 64} if family == "krea2" else {}  # as sdnet pads it, and not to 512 tokens
+    if noise is not None and family == "krea2":
+        call["latents"] = torch.pixel_unshuffle(noise, 2).flatten(2).mT
     return small_transformers.reference(
         family, options.prompt, seed=SEED, guidance=options.cfg_scale, replaced=parts, **call
     )
@@ -172,7 +174,7 @@ def picture(family: str, parts: Parts, options: Options) -> None:
     with Pipeline(discover=False) as pipeline:
         ours, peer = [], []
         for turn in range(6):
-            own = replace(options, prompt=f"{PROMPT} {turn}", place="cuda")
+            own = replace(options, prompt=f"{PROMPT} {turn}", place="cuda", type="bf16")
             result, seconds = timed(partial(pipeline.generate, own))
             ours.append(seconds)
             peer.append(timed(partial(theirs, family, parts, own))[1])
@@ -195,10 +197,13 @@ def main() -> int:
     torch.backends.cudnn.allow_tf32 = False
     parts, options = made_up(args.family, args.folder)
     small, large = replace(options, width=512, height=512, steps=4), replace(options, width=1024, height=1024)
-    expected = theirs(args.family, parts, small)
+    noise = torch.randn((1, 16, 64, 64), generator=torch.Generator().manual_seed(SEED))  # in f32 for every type
+    expected = theirs(args.family, parts, small, noise)
     parts = {name: torch.nn.Module.to(each, torch.bfloat16) for name, each in parts.items()}
     gc.collect()
     torch.cuda.empty_cache()
+    if "agreement" in args.rows:
+        print(f"     diffusers in bf16: {psnr(theirs(args.family, parts, small, noise), expected):.1f} dB", flush=True)
     passed = [agreement(small, expected, row) for row in args.against if "agreement" in args.rows]
     if "pool" in args.rows:
         passed.append(pool(large, args.pool_device))
