@@ -63,7 +63,10 @@ def run(args: argparse.Namespace) -> int:
     from sdnet.lookup.models_folder import ModelsFolder
     from sdnet.pipeline import Pipeline
 
-    folder = ModelsFolder(Path(expanduser(args.models_dir)) if args.models_dir else None)
+    root = Path(expanduser(args.models_dir)) if args.models_dir else None
+    if root and args.wanted and not args.dry_run and root.parent.is_dir() and not root.exists():
+        root.mkdir()
+    folder = ModelsFolder(root)
     if args.wanted is None:
         if args.quant:
             raise SdnetError("--quant needs a model to pull, as in: sdnet pull klein --quant Q4_0")

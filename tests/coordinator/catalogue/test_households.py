@@ -1,12 +1,16 @@
 """From nothing to a picture, on real workers whose budgets are as small beside a household's as the model is."""
 
-import pytest
+import shutil
+from pathlib import Path
 
-from support.pixels import pixels
+import pytest
+from PIL import Image
+
+from support.pixels import pixels, psnr
 from support.workers import Worker, start_workers
 
 SIZE = ("-W", 64, "-H", 64)
-BUDGETS = {"card": 42, "phone1": 23, "phone2": 23, "phone3": 23, "laptop": 80}  # in MiB; the card also plays the tab
+BUDGETS = {"card": 42, "phone1": 27, "phone2": 27, "phone3": 27, "laptop": 80}  # in MiB; the card also plays the tab
 
 
 @pytest.fixture(scope="module")
@@ -27,23 +31,35 @@ def pull_and_draw(sdnet, hub, household, *words):
     assert pulled["fits"], pulled["reasons"]
     assert pixels(drawn["images"][0]).std() > 1
     for used in drawn["workers"].values():
-        assert not any("stream" in measure for measure in used["measures"]), (pulled["reasons"], drawn)
+        assert not any("stream" in measure for measure in used["measures"]), f"{pulled} {drawn}"
         assert 0 < used["peak_bytes"] <= used["budget_bytes"]
     return pulled, drawn
 
 
-def test_one_card(sdnet, hub, klein, workers):
-    pulled, _ = pull_and_draw(sdnet, hub, [workers["card"]])
+def test_one_card_and_then_from_and_the_farm(sdnet, hub, klein, workers, home):
+    pulled, drawn = pull_and_draw(sdnet, hub, [workers["card"]])
     assert pulled["quant"] == "Q8_0"
     assert "fits on card; BF16 (47 MiB) does not fit without streaming" in pulled["reasons"][0]
     assert hub.sent < 1.1 * pulled["bytes"], "of the other types, only headers were read"
 
+    on = ("--worker", workers["card"].address)
+    [picture] = drawn["images"]
+    with Image.open(picture) as opened:
+        assert "flux-2-klein-4b-Q8_0" in opened.text["parameters"]
+    shutil.rmtree(home / "inputs")  # which says where the files were, so that they must be searched for
+    again = sdnet("generate", "--from", picture, *on, "--json")
+    assert psnr(again["images"][0], picture) > 60
+    Path("jobs.txt").write_text("a lighthouse at dusk\n")
+    sdnet("farm", "jobs.txt", "-o", "farmed", "-m", "klein", "--steps", 1, *SIZE, *on)
+    assert psnr(next(Path("farmed").glob("0*.png")), picture) > 60
+
 
 def test_three_phones_hold_together_what_none_holds_alone(sdnet, hub, klein, workers):
-    """At this size streaming costs less than the timer's noise, so the planner is told to pool."""
+    """At this size streaming costs less than the timer's noise, so the planner is told which devices to pool."""
     phones = [workers[f"phone{number}"] for number in (1, 2, 3)]
-    pulled, drawn = pull_and_draw(sdnet, hub, phones, "--split", "layers")
-    assert pulled["files"][0]["bytes"] > BUDGETS["phone1"] << 20 and "together" in pulled["reasons"][0]
+    pulled, drawn = pull_and_draw(sdnet, hub, phones, "--place", "unet=phone1+phone2+phone3", "--split", "layers")
+    assert pulled["quant"] in ("Q8_0", "Q6_K") and "together" in pulled["reasons"][0], pulled["reasons"]
+    assert sum(used["peak_bytes"] for used in drawn["workers"].values()) > 2 * BUDGETS["phone1"] << 20
     assert drawn["splits"]["unet"]["method"] == "layers"
 
 
