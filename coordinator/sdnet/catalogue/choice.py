@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from sdnet.catalogue.offers import Offer
 from sdnet.catalogue.quant_names import bits_of, preference
+from sdnet.files.errors import ModelError
 from sdnet.planning import Plan
 from sdnet.planning.reasons import format_seconds
 from sdnet_proto.sizes import format_size
@@ -72,12 +73,12 @@ class QuantChooser:
         self._plan = plan
 
     def best(self, ladder: Sequence[Offer], present: Sequence[Offer] = ()) -> QuantChoice:
-        """`present` are the offers that need no download. One of those is taken if it runs well."""
+        """`present` are the offers that are here, or whose download has begun. One of those is taken if it runs well."""
         usual = usual_of(ladder)
         reference = self._plan(usual)
         for offer in sorted(present, key=lambda offer: -offer.size):
             if not self._objection(offer, reference):
-                return self._choice(offer, "it is here already")
+                return self._choice(offer, "it is here already, in whole or in part")
         if self._module in reference.streamed:
             return self._smaller(ladder[: ladder.index(usual)], usual, present)
 
@@ -106,8 +107,11 @@ class QuantChooser:
 
     def _objection(self, offer: Offer, reference: Plan) -> str:
         """What is wrong with the offer, beside the usual type's plan. It is empty if nothing is."""
-        plan = self._plan(offer)
         named = f"{offer.quant} ({format_size(offer.size)})"
+        try:
+            plan = self._plan(offer)
+        except ModelError as error:  # the usual type has been read, so the pull can go on with that
+            return f"{named} cannot be used: {''.join(map(str, error.problem.cause))}"
         if self._module in plan.streamed or not plan.streamed <= reference.streamed:
             return f"{named} does not fit without streaming"
         is_spread = len(plan.placement[self._module]) > len(reference.placement[self._module])

@@ -89,7 +89,7 @@ class ModelFitter:
 
     def among(self, offers: Sequence[Offer], *, is_given: bool) -> Fitted:
         """Choose one of `offers`. If the user gave the type, the encoder gets no more bits than it has."""
-        present = [offer for offer in offers if self._local.has(offer)]
+        present = [offer for offer in offers if self._local.has_begun(offer, "model", self._found.model_folder)]
         ladder = ladder_of(present or offers)[-1:] if is_given else ladder_of(offers)
         usual = usual_of(ladder)
         self._find_companions(self._path_of(usual), usual)
@@ -121,7 +121,7 @@ class ModelFitter:
         reasons = []
         if self._encoders and DENOISER not in self._plan_with(main, {}).streamed:  # or a smaller one would gain little
             chooser = QuantChooser(TEXT_ENCODER, "text encoder", lambda offer: self._plan_with(main, {"llm": offer}))
-            present = list(filter(self._local.has, self._encoders))
+            present = [offer for offer in self._encoders if self._local.has_begun(offer, "text encoder")]
             ladder = ladder_of(self._encoders, most_bits)
             choice = chooser.best(ladder, present)
             companions["llm"] = choice.offer

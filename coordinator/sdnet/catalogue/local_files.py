@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 
 from sdnet.catalogue.offers import Offer
 from sdnet.files.containers import SUFFIXES
-from sdnet.files.download import cached_copy
+from sdnet.files.download import bytes_left, cached_copy
 from sdnet.files.integrity import remembered_sha256
 from sdnet.files.listings import RemoteFile
 from sdnet.lookup.models_folder import FILE_KINDS, MODULES, ModelsFolder
@@ -74,6 +74,13 @@ class LocalFiles:
         """Whether it costs no download, since a models folder or a hub's cache holds it."""
         weights = (file for file in offer.files if not file.name.endswith(".json"))
         return all(self.copy_of_file(file) or cached_copy(file) for file in weights)
+
+    def has_begun(self, offer: Offer, kind: str, model_folder: str = "") -> bool:
+        """Whether it is here, or a stopped download of it is. Measuring the devices again must not waste that."""
+        target = self.folder.destination(kind, model_folder) / "".join(safe_name(offer.name, offer.is_folder))
+        return self.has(offer) or (
+            not target.exists() and bytes_left(offer.files[0], target) < (offer.files[0].size or 0)
+        )
 
     def companions(self) -> list[str]:
         """Every text encoder and VAE, and last those inside diffusers folders."""

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 
 from sdnet.catalogue.quant_names import quant_in, spelled, without_quant
+from sdnet.context import warn
 from sdnet.families.loading import files_of_model
 from sdnet.files.addresses import HubReference
 from sdnet.files.containers import SUFFIXES, open_tensors
@@ -69,6 +70,8 @@ def offers_of_sources(sources: Sequence[CatalogueSource]) -> list[Offer]:
     offers = [offer for answer in answers if isinstance(answer, list) for offer in answer]
     if not offers:
         raise next(answer for answer in answers if isinstance(answer, ModelError))
+    if isinstance(first := answers[0], ModelError):  # the others have fewer types
+        warn(*first.problem.cause, ", so the choice is among the files of other repositories")
     return offers
 
 

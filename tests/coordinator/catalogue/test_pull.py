@@ -11,9 +11,10 @@ from pathlib import Path
 import pytest
 from PIL import Image
 
-from sdnet import Options, Pipeline, SdnetError
+from sdnet import Cancellation, Cancelled, Events, Options, Pipeline, SdnetError
 from sdnet.catalogue import propose, pull
 from sdnet.catalogue.fitting import PlanAsker
+from sdnet.context import Context
 from sdnet.families import load_model
 from sdnet.files.sources import DEMO_FOLDER
 from sdnet.lookup.files import with_files_found
@@ -160,6 +161,31 @@ def test_a_full_disk_is_found_first_and_a_broken_pull_lists_no_model(sdnet, hub,
     assert proposal.bytes == klein[DENOISER.format("Q4_0")].size
     repository.gated = False
     assert pull(proposal).name == "klein" and prepared(model="klein").vae
+
+
+def test_a_stopped_download_is_resumed_although_a_better_type_fits_by_now(sdnet, hub, klein, device):
+    device.holds = 21 << 20
+    with Pipeline(discover=False) as pipeline:
+        proposal = propose("klein", pipeline, ModelsFolder(None))
+    cancellation = Cancellation()
+
+    class StopsTheDenoiser(Events):
+        def reading(self, task, done, total):
+            if DENOISER.format("Q6_K") in task:
+                cancellation.cancel()
+                cancellation.check()
+
+    with pytest.raises(Cancelled), Context(StopsTheDenoiser(), cancellation).active():
+        pull(proposal)
+    device.holds = 60 << 20
+    again = sdnet("pull", "klein", "--json")
+    assert again["quant"] == "Q6_K" and 0 < again["bytes"] < klein[DENOISER.format("Q6_K")].size
+
+
+def test_a_type_that_cannot_be_read_gives_way_to_the_next(sdnet, hub, klein):
+    hub.repositories["unsloth/FLUX.2-klein-4B-GGUF"].files[DENOISER.format("Q8_0")] = b"GGUF" + bytes([9]) * 4096
+    pulled = sdnet("pull", "klein", "--dry-run", "--json")
+    assert pulled["quant"] == "Q6_K" and "cannot be used" in pulled["reasons"][0]
 
 
 def test_split_files_bring_their_own_encoder_and_vae(sdnet, hub, shapes, home):
