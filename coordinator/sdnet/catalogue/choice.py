@@ -73,7 +73,7 @@ class QuantChooser:
         self._plan = plan
 
     def best(self, ladder: Sequence[Offer], present: Sequence[Offer] = ()) -> QuantChoice:
-        """`present` are the offers that are here, or whose download has begun. One of those is taken if it runs well."""
+        """`present` are the offers that are here, in whole or in part. One of those is taken if it runs well."""
         usual = usual_of(ladder)
         reference = self._plan(usual)
         for offer in sorted(present, key=lambda offer: -offer.size):
