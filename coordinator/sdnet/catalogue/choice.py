@@ -116,7 +116,7 @@ class QuantChooser:
             return f"{named} does not fit without streaming"
         is_spread = len(plan.placement[self._module]) > len(reference.placement[self._module])
         if is_spread and bits_of(offer.quant) >= MOST_BITS:
-            return f"{named} draws nearly the same as 8 bits, and would need {where(plan, self._module)}"
+            return f"{named} draws nearly the same as 8 bits, so it is not worth pooling devices for"
         seconds, usual = warm_seconds(plan), warm_seconds(reference)
         if holds(reference) and seconds > SLOWER_FACTOR * usual + SLOWER_SECONDS:
             slower = f"{format_seconds(seconds)} a picture in place of {format_seconds(usual)}"

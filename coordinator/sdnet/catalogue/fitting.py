@@ -17,7 +17,7 @@ from sdnet.catalogue.offers import Offer, companions_beside, offers_of_sources
 from sdnet.catalogue.quant_names import bits_of
 from sdnet.catalogue.recognition import PIPELINE, Recognised, recognise
 from sdnet.cluster.resolver import NoWorker
-from sdnet.context import active_context
+from sdnet.context import active_context, warn
 from sdnet.families.interface import AUTOENCODER, DENOISER, TEXT_ENCODER
 from sdnet.families.loading import find_companions
 from sdnet.files.errors import ModelError
@@ -127,7 +127,7 @@ class ModelFitter:
             companions["llm"] = choice.offer
             is_capped = choice.offer is ladder[-1] and ladder[-1] is not ladder_of(self._encoders)[-1]
             reasons.append(chooser.given(choice.offer).why if is_capped else choice.why)
-        if "llm_vision" in companions and "llm_vision" in recognise(self._path_of(companions["llm"]), "").includes:
+        if {"llm", "llm_vision"} <= companions.keys() and self._has_vision(companions["llm"]):
             del companions["llm_vision"]
         plan = self._plan_with(main, companions)
         if holds(plan):
@@ -137,6 +137,9 @@ class ModelFitter:
         else:
             reasons += [self._consequence(plan), *self._alternative()]
         return Fitted(None, companions, self._licences, tuple(reasons), holds(plan))
+
+    def _has_vision(self, encoder: Companion) -> bool:
+        return "llm_vision" in recognise(self._path_of(encoder), "the text encoder").includes
 
     def _cannot_run(self, plan: Plan) -> SdnetError:
         remedy = " ".join([*self._alternative(), "Or add a device, and try again"])
@@ -171,18 +174,25 @@ class ModelFitter:
         if not self._found.is_denoiser:
             return
         self._companions |= find_companions(denoiser, self._local.companions())
-        for option in ("llm", "vae", "llm_vision"):
-            if option in self._companions or option in self._found.includes:
-                continue
-            for offers, licence in self._candidates(option, offer):
-                present = next(filter(self._local.has, offers), None)
-                usual = present or (usual_of(ladder_of(offers)) if option == "llm" else _widest(offers))
-                if option in find_companions(denoiser, [self._path_of(usual)]):
-                    self._companions[option] = usual
-                    self._licences[option] = licence
-                    if option == "llm" and not present:
-                        self._encoders = offers
-                    break
+        self._find_companion("llm", denoiser, offer)
+        self._find_companion("vae", denoiser, offer)
+        try:
+            self._find_companion("llm_vision", denoiser, offer)
+        except ModelError as error:
+            warn(*error.problem.cause, ", so the model may draw, but not edit from reference pictures")
+
+    def _find_companion(self, option: str, denoiser: str, offer: Offer | None) -> None:
+        if option in self._companions or option in self._found.includes:
+            return
+        for offers, licence in self._candidates(option, offer):
+            present = next(filter(self._local.has, offers), None)
+            usual = present or (usual_of(ladder_of(offers)) if option == "llm" else _widest(offers))
+            if option in find_companions(denoiser, [self._path_of(usual)]):
+                self._companions[option] = usual
+                self._licences[option] = licence
+                if option == "llm" and not present:
+                    self._encoders = offers
+                return
 
     def _candidates(self, option: str, offer: Offer | None) -> Iterator[tuple[list[Offer], str]]:
         """Yield each file that may suit, in its types and with its licence. Its header then decides."""

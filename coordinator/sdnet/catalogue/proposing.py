@@ -23,6 +23,7 @@ from sdnet.files.disk_cache import size_of
 from sdnet.files.listings import is_address
 from sdnet.files.stand_ins import NeedsDownload
 from sdnet.lookup.catalogue import CatalogueEntry, entries, entry_named
+from sdnet.lookup.files import holds_weights
 from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.lookup.pulls import Pull, pulls
 from sdnet.options import Options
@@ -114,7 +115,7 @@ def _with_entry(proposal: Proposal, entry: CatalogueEntry | None) -> Proposal:
     listing = proposal.folder.listing(entry.kind)
     pulled = {pull.main.path for pull in pulls() if pull.name == entry.name} | {str(proposal.by_option[MAIN].path)}
     namesakes = [path for name, path in listing.items() if name.rpartition("/")[2].casefold() == entry.name]
-    is_taken = os.path.isfile(entry.name) or not pulled.issuperset(namesakes)
+    is_taken = holds_weights(entry.name) or not pulled.issuperset(namesakes)
     name = _listed_name(proposal.by_option[MAIN].path) if is_taken else entry.name
     return replace(proposal, name=name, pulled_as=entry.name, title=entry.title, licence=entry.licence, page=entry.page)
 
@@ -198,7 +199,7 @@ def _for_unread(offer: Offer, local: LocalFiles) -> Proposal:
 
 def _companion_files(fitted: Fitted, local: LocalFiles) -> dict[str, ProposedFile]:
     files = {}
-    for option, companion in fitted.companions.items():
+    for option, companion in sorted(fitted.companions.items()):
         if isinstance(companion, Offer):
             file = _file_for(companion, _ROLES[option], _KIND_OF_OPTION[option], "", local)
             files[option] = replace(file, licence=fitted.licences.get(option, ""))

@@ -121,7 +121,7 @@ def find_upscaler(name: FileName, folder: FileName | None) -> FileName:
 
 def find_file(options: Options, flag: str, name: str) -> str:
     """Look for a name in the folders that `options` give. A name that is already the path of a file stays as it is."""
-    if is_built_in(name) or os.path.isabs(name) or _holds_weights(name):
+    if is_built_in(name) or os.path.isabs(name) or holds_weights(name):
         return name
     kind = KIND_OF_FLAG[flag_of(flag)]
     if name == DEFAULT_MODEL:
@@ -140,7 +140,7 @@ def find_file(options: Options, flag: str, name: str) -> str:
         raise error_from(SdnetError, error.problem, field=at_fault) from None
 
 
-def _holds_weights(name: str) -> bool:
+def holds_weights(name: str) -> bool:
     """A folder of pictures may well have the name of the model that drew them."""
     if not os.path.isdir(name):
         return os.path.exists(name)
