@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from sdnet.families.binding import ModelPart
@@ -43,7 +44,7 @@ def describe(name: str, listed_as: str) -> FileDescription:
         is_foreign_model = foreign and foreign.is_model and kind is not FileKind.LORA
         if kind not in (None, FileKind.MODEL, FileKind.DENOISER) and not is_foreign_model:
             return FileDescription("", f"it is {kind}")
-        return _of_part(source)
+        return _of_part(replace(source, index=files.pipeline.index))
     except ModelError as error:
         cause = "".join(map(str, error.problem.cause))
         return FileDescription("", cause.removeprefix(name).strip())

@@ -3,12 +3,14 @@
 import json
 from functools import cache
 
+import diffusers
 import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 
 from sdnet.families import ModelError, load_model
+from sdnet.families.describing import describe
 from sdnet.families.dit.model import DitModel
 from sdnet.families.loading import find_companions
 from sdnet.runs import graph_of
@@ -101,6 +103,22 @@ def test_krea_and_anima_go_by_their_published_names(files, tmp_path, family, nam
     options = first_task(**given).options
     assert (options.width, options.steps, options.cfg_scale) == (1024, steps, guidance)
     assert load_model(**given).for_preset(options.preset).noise_for(128, 128, steps, None).shift == pytest.approx(shift)
+
+
+@pytest.mark.parametrize(
+    ("family", "blocks", "name", "steps"),
+    [
+        ("anima", "AnimaAutoBlocks", "Anima", 30),
+        ("krea2", "Krea2AutoBlocks", "Krea 2", 28),
+        ("krea2", "Krea2TurboAutoBlocks", "Krea 2", 8),
+    ],
+)
+def test_a_modular_pipeline_as_diffusers_saves_it(tmp_path, family, blocks, name, steps):
+    pipeline = getattr(diffusers, blocks)().init_pipeline()
+    pipeline.update_components(**small_transformers.parts(family))
+    pipeline.save_pretrained(str(tmp_path / "saved"))
+    assert describe(str(tmp_path / "saved"), "model") == (name, "")
+    assert first_task(model=tmp_path / "saved").options.steps == steps
 
 
 def test_animas_relatives_and_other_vaes_are_named(files, tmp_path):

@@ -11,7 +11,8 @@ from sdnet.families.anima.network import TABLE, AdapterConfig, AnimaConfig, adap
 from sdnet.families.binding import ModelPart
 from sdnet.families.dit.family import DenoiserSpec, DitFamily
 from sdnet.families.dit.model import Dit
-from sdnet.families.interface import TEXT_ENCODER, ModelFiles
+from sdnet.families.interface import TEXT_ENCODER, FileKind, ModelFiles
+from sdnet.families.kinds import pipeline_class
 from sdnet.families.registry import what_runs
 from sdnet.families.vae import WAN, Autoencoder
 from sdnet.files.errors import ModelError
@@ -38,6 +39,11 @@ class Anima(DitFamily):
     def folder_parts(self, folders: Collection[str], index: Settings | None) -> Mapping[str, bool]:
         parts = super().folder_parts(folders, index)
         return {**parts, _ADAPTER_FOLDER: True} if parts and (index or _ADAPTER_FOLDER in folders) else {}
+
+    def made_for(self, source: Source, kind: FileKind) -> str | None:
+        """In a diffusers folder the denoiser alone is Cosmos, and only the index tells them apart."""
+        is_in_own_folder = kind is FileKind.DENOISER and pipeline_class(source.index).startswith(self.pipeline)
+        return NAME if is_in_own_folder else super().made_for(source, kind)
 
     def denoiser_tensors(self, files: ModelFiles, tensors: Tensors) -> Tensors:
         """A diffusers folder keeps the adapter apart from the denoiser."""

@@ -68,8 +68,8 @@ class Krea2Model(DitModel[Krea2Config]):
     def is_base(self) -> bool:
         if self.preset:
             return self.preset == "base"
-        pipeline = self.settings.get("_class_name")
-        return pipeline is not None and not self.settings.get("is_distilled", "Turbo" in str(pipeline))
+        has_turbo_blocks = "Turbo" in str(self.settings.get("_blocks_class_name"))  # in a modular pipeline's index
+        return "_class_name" in self.settings and not self.settings.get("is_distilled", has_turbo_blocks)
 
     def is_named_base(self, name: ParsedName) -> bool:
         return (name.says("raw") and not self.is_named_distilled(name)) or super().is_named_base(name)
