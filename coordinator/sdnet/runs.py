@@ -109,6 +109,7 @@ class Workload:
     phases: tuple[Phase, ...]  # of one picture, in order
     pictures: int = 1  # more of them justify a longer upload, and may be drawn side by side
     steady_state: bool = False  # forecast a long run of pictures, each with its own prompt, on one replica
+    avoids_streaming: bool = False  # the model's type was chosen for what the devices hold, alone or together
 
     @property
     def denoiser(self) -> str:

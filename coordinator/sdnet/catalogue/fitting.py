@@ -22,6 +22,7 @@ from sdnet.families.interface import AUTOENCODER, DENOISER, TEXT_ENCODER
 from sdnet.families.loading import find_companions
 from sdnet.files.errors import ModelError
 from sdnet.lookup.catalogue import CatalogueEntry, entries, entry_named
+from sdnet.lookup.pulls import as_if_pulled
 from sdnet.options import Options
 from sdnet.pipeline import Pipeline, passes
 from sdnet.planning import Plan
@@ -55,7 +56,7 @@ class PlanAsker(NamedTuple):
         like = self.like
         options = Options(prompt=_PROMPT, width=like.width, height=like.height, place=like.place, split=like.split)
         options = replace(options, **files)
-        with active_context().stage("plan"), _without_preset_notes():
+        with active_context().stage("plan"), as_if_pulled(), _without_preset_notes():
             return self.pipeline.plan(options)
 
 

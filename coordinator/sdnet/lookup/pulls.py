@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
 VERSION = 1
+
+_is_trying = ContextVar("is_trying", default=False)
 
 
 class PulledFile(NamedTuple):
@@ -93,6 +97,20 @@ def _names(pull: Pull) -> tuple[str, str]:
 
 def pull_of_file(path: str | os.PathLike[str]) -> Pull | None:
     return next((pull for pull in pulls() if pull.main.path == os.path.abspath(path)), None)
+
+
+def is_pulled(path: str | os.PathLike[str]) -> bool:
+    return _is_trying.get() or pull_of_file(path) is not None
+
+
+@contextmanager
+def as_if_pulled() -> Iterator[None]:
+    """Inside, any model counts as pulled, so that a type is tried with the plan that it would really get."""
+    token = _is_trying.set(True)
+    try:
+        yield
+    finally:
+        _is_trying.reset(token)
 
 
 def published_name(path: str | os.PathLike[str]) -> str | os.PathLike[str]:

@@ -16,6 +16,7 @@ from sdnet.families.interface import AUTOENCODER, DENOISER, IMAGE_ENCODER, TEXT_
 from sdnet.files.errors import about_option
 from sdnet.lookup.files import folder_of, is_network
 from sdnet.lookup.prompt_files import embedding_name, pinned
+from sdnet.lookup.pulls import is_pulled
 from sdnet.options import EMBEDDING, LORA_TAG, Options, PromptFile, values
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
@@ -226,7 +227,8 @@ def _workload(
     modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
     modules |= dict.fromkeys(run.module for phase in phases for run in phase.runs)
-    return Workload(model.label, tuple(modules), stepping, phases, passes[-1].tiles)
+    workload = Workload(model.label, tuple(modules), stepping, phases, passes[-1].tiles)
+    return replace(workload, avoids_streaming=is_pulled(options.main_file))
 
 
 def starts_from_noise(options: Options, model: Model) -> bool:

@@ -33,6 +33,9 @@ EXHAUSTIVE = 300  # If there are at most this many placements, all of them are t
 WORTH_A_WORKER = 0.02
 # Streaming the denoiser counts as this much slower. Storage's speed is a guess, and the worker must store all of it.
 STREAMING_PENALTY = 0.07
+# Where a workload avoids streaming, these count in its place, for the denoiser and for each other module.
+AVOIDED_STREAMING_PENALTY = 1.0
+AVOIDED_OTHER_STREAMING_PENALTY = 0.25
 # Steps by tokens count as this much slower. Each exchange waits for the last worker, and sending takes processor time.
 TOKENS_PENALTY = 0.2
 # After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
@@ -142,7 +145,11 @@ class _PlacementSearch:
             forecast = self._forecast(placement)
             used = {name for workers in key for name in workers}
             margin = WORTH_A_WORKER * (len(used) - 1)
-            if any(fit.streamed_bytes for (_, module), fit in forecast.fits.items() if module == denoiser):
+            streamed = {module for (_, module), fit in forecast.fits.items() if fit.streamed_bytes}
+            if self._workload.avoids_streaming:
+                margin += AVOIDED_STREAMING_PENALTY * (denoiser in streamed)
+                margin += AVOIDED_OTHER_STREAMING_PENALTY * len(streamed - {denoiser})
+            elif denoiser in streamed:
                 margin += STREAMING_PENALTY
             score = forecast.seconds * (1 + margin)
             if method_of(placement[denoiser]) == TOKENS:

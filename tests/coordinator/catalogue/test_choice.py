@@ -2,6 +2,7 @@
 
 import re
 import tomllib
+from dataclasses import replace
 from importlib.resources import files
 from pathlib import Path
 
@@ -18,8 +19,10 @@ from sdnet.families import families
 from sdnet.files.addresses import HubReference
 from sdnet.files.listings import Listing, RemoteFile
 from sdnet.lookup.models_folder import FILE_KINDS
-from sdnet.planning import Plan
+from sdnet.lookup.pulls import as_if_pulled
+from sdnet.planning import Plan, search
 from sdnet.text.files import SUFFIXES
+from support.invented import device, transformer
 
 SIZES = {"F32": 320, "BF16": 160, "Q8_0": 85, "FP8": 80, "Q6_K": 66, "Q4_K_M": 49, "Q4_0": 45, "IQ4_XS": 42, "Q2_K": 28}
 
@@ -105,3 +108,16 @@ def test_devices_are_pooled_for_8_bits_and_not_for_16():
 
     choice = QuantChooser("unet", "denoiser", plan).best(ladder_of([*map(offer, SIZES)]))
     assert choice.why.startswith("The denoiser in Q8_0 fits on phone and tablet together; BF16")
+
+
+def test_fast_devices_are_pooled_for_a_pulled_model_that_one_would_stream_as_quickly():
+    fast = [device(name, 60, gib=1.95, mbit=4000) for name in ("phone1", "phone2", "phone3")]
+    fast = [replace(each, speed=replace(each.speed, load_bytes_per_second=40e9)) for each in fast]
+    assert "unet" in search.plan(transformer("klein", "q8_0", side=1024), fast).streamed
+    with as_if_pulled():
+        pulled = transformer("klein", "q8_0", side=1024)
+    pooled = search.plan(pulled, fast)
+    assert len(pooled.placement["unet"]) == 3 and not pooled.streamed
+
+    beside_a_processor = search.plan(pulled, [fast[0], device("processor", 1, gib=16)])
+    assert beside_a_processor.placement["unet"] == ("phone1",), "a far slower device is no way out of streaming"

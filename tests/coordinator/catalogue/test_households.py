@@ -55,7 +55,7 @@ def test_one_card_and_then_from_and_the_farm(sdnet, hub, klein, workers, home):
 
 
 def test_three_phones_hold_together_what_none_holds_alone(sdnet, hub, klein, workers):
-    """At this size streaming costs less than the timer's noise, so the planner is told which devices to pool."""
+    """At this size a call to a worker costs as much as its work, so the planner is told which devices to pool."""
     phones = [workers[f"phone{number}"] for number in (1, 2, 3)]
     pulled, drawn = pull_and_draw(sdnet, hub, phones, "--place", "unet=phone1+phone2+phone3", "--split", "layers")
     assert pulled["quant"] in ("Q8_0", "Q6_K") and "together" in pulled["reasons"][0], pulled["reasons"]

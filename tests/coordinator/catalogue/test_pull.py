@@ -87,6 +87,10 @@ def test_a_name_says_what_to_run_and_then_means_what_was_pulled(sdnet, hub, klei
         assert [options.model, options.llm] == [str(moved / "models" / file) for file in files]
         assert (options.preset, options.steps) == ("turbo", 4)
 
+    with Pipeline(discover=False) as pipeline:
+        workloads = [pipeline.prepare(Options(model=name)).tasks[0].workload for name in ("klein", "demo")]
+    assert [workload.avoids_streaming for workload in workloads] == [True, False]
+
     assert "Pulled models take 31 MiB" in sdnet("cache", "--on", "here")
     sdnet("cache", "free", "--all", "--on", "here")
     assert len(stored(moved / "models")) == 3
