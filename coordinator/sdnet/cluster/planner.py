@@ -27,9 +27,9 @@ from sdnet_proto.errors import Cancelled, DeviceError, error_from
 from sdnet_proto.reports import LoadOptions
 
 PLANS_KEPT = 256
-MEMORY_ROUNDS = 4  # of asking workers about a plan's memory, and planning again with their answers
-# Where the rough estimate wrongly says that a module fits, each worker may be asked in turn before any are pooled.
-MEMORY_ROUNDS_WITHOUT_STREAMING = 16
+# These are the most rounds of asking workers about a plan's memory, and planning again with their answers. Where the
+# rough estimate wrongly says that a module fits, each of several equal workers is asked in turn before any are pooled.
+MEMORY_ROUNDS = 16
 PLAN_SECONDS = 30.0  # a plan is reused for this long, unless workers come or go
 REJOIN_SECONDS = 60.0  # with no worker left, a picture waits this long for one
 RECONNECT_SECONDS = 0.5  # a worker whose connection was only reset is back by then
@@ -262,8 +262,7 @@ class Planner:
         """Plan, ask the chosen workers what memory that would take, and plan again with their answers."""
         workload = request.workload
         plan = search.plan(workload, devices, pins, preferences)
-        rounds = MEMORY_ROUNDS_WITHOUT_STREAMING if workload.avoids_streaming else MEMORY_ROUNDS
-        for rounds_left in reversed(range(rounds)):
+        for rounds_left in reversed(range(MEMORY_ROUNDS)):
             informed = with_forecasts(devices, workers, workload, plan, request.options, always=measure)
             if informed == devices:
                 break
