@@ -220,8 +220,13 @@ def _session() -> requests.Session:
 
 
 def _chunks(response: requests.Response) -> Iterator[bytes]:
-    with _translated_errors():
-        yield from response.iter_content(CHUNK_BYTES)
+    chunks = response.iter_content(CHUNK_BYTES)
+    while True:
+        with _translated_errors():  # It ends before each yield, since a reader may drop this generator at any time.
+            chunk = next(chunks, None)
+        if chunk is None:
+            return
+        yield chunk
 
 
 def _extent(response: requests.Response) -> tuple[int, int | None]:

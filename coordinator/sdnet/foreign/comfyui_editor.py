@@ -173,7 +173,7 @@ class _EditorGraph:
                     inputs[slot["name"]] = fed
             for key in _PROMPT_INPUTS.get(node["type"], ()):
                 _choose_first(inputs, key)
-            yield self._prefix + id, {"class_type": node["type"], "inputs": inputs}
+            yield self._prefix + id, {"class_type": node["type"], "inputs": {str(key): inputs[key] for key in inputs}}
 
     def _fed_by(self, link_id: Any, hops: int) -> Any:
         """What a link carries: a constant, an output as [id, number], or None for nothing."""
