@@ -198,7 +198,7 @@ def lora_factors(family):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
+def test_a_lora_runs_beside_quantised_weights(generate, folder, family, tmp_path):
     files, factors = write_files(tmp_path, family, "Q4_0"), lora_factors(family)
     halves = {"A": 1, "B": 0}
     lora = {f"transformer.{n}.lora_{half}.weight": pair[i] for n, pair in factors.items() for half, i in halves.items()}
@@ -210,19 +210,17 @@ def test_a_lora_runs_beside_quantised_weights(generate, family, tmp_path):
             + torch.tensor(0.5 * up.astype(np.float32) @ down).squeeze().float()
         )
 
-    replaced = {
-        "transformer": changed(family, "transformer", merged),
-        "text_encoder": changed(family, "text_encoder", lambda _, value: rounded(value.numpy(), "Q4_0")),
-    }
+    replaced = {"transformer": changed(family, "transformer", merged)}
     if family == "anima":
         replaced["text_conditioner"] = changed(
             family, "text_conditioner", lambda name, value: merged(f"llm_adapter.{name}", value)
         )
     if family == "qwen-image":  # a single file does not hold its latents' statistics
-        files["vae"] = small_transformers.write_folder(tmp_path / "folder", family) / "vae"
+        files["vae"] = folder(family) / "vae"
     if family in ("flux3", "qwen-image", "krea2"):  # nor these small encoders' rotary sections
-        replaced.pop("text_encoder")
-        files["llm"] = small_transformers.write_folder(tmp_path / "folder", family) / "text_encoder"
+        files["llm"] = folder(family) / "text_encoder"
+    else:
+        replaced["text_encoder"] = changed(family, "text_encoder", lambda _, value: rounded(value.numpy(), "Q4_0"))
     expected, weight = theirs(family, replaced=replaced), [(save(tmp_path / "style.safetensors", lora), 0.5)]
     for place in ("desk", "phone,vae=desk") if family == "z-image" else ("desk",):
         assert psnr(generate(family, **files, lora=weight, place=place).image, expected) >= AGREES
