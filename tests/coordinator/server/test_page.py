@@ -271,6 +271,20 @@ def test_a_frozen_server_is_noticed_on_screen(user, server):
     expect(user("#queue .status")).to_contain_text("step")
 
 
+def test_a_server_that_freezes_between_two_calls_is_noticed_as_soon(user):
+    user.page.clock.install()
+    user.page.reload()
+    unanswered = []
+    user.page.route("**/page/invited", lambda route: unanswered.append(route))
+    user.page.route("**/page/state", lambda route: unanswered.append(route) if unanswered else route.continue_())
+    while not unanswered:
+        user.page.clock.run_for(100)
+    for _ in range(20):  # ten seconds, by the page's clock
+        user.page.clock.run_for(500)
+    user.page.clock.pause_at(user.page.evaluate("Date.now()") / 1000 + 2)
+    expect(user("#offline")).not_to_have_attribute("hidden", "")
+
+
 def test_what_workers_say_stays_text(user):
     worker = {"name": MARKUP, "kind": MARKUP, "device": MARKUP, "modules": [MARKUP], "online": True, "job": None}
     state = {"workers": [worker | {"memory_bytes": 1}], "jobs": [], "gallery": 0}

@@ -13,6 +13,8 @@ import { abandonCalls, ask, whenQueued } from "./server.js";
 const BUSY_MS = 300;
 const IDLE_MS = 2000;
 const SILENCE_MS = 7000; // a frozen server keeps its connections open, and only time tells
+const SECOND_CHANCE_MS = 2000; // for the state, after a listing has had all that time
+let timedOut = false;
 let galleryChanges = null;
 let newest = null;
 let last = null; // the latest state that the server sent
@@ -28,7 +30,9 @@ const online = (state) => state.workers.filter((worker) => worker.online).length
 
 async function update() {
   const signal = AbortSignal.timeout(SILENCE_MS);
-  const state = await ask("page/state", "GET", undefined, signal);
+  const patience = timedOut ? AbortSignal.timeout(SECOND_CHANCE_MS) : signal;
+  timedOut = false;
+  const state = await ask("page/state", "GET", undefined, patience);
   $("#offline").hidden = true;
   if (!last || state.jobs.length < last.jobs.length || online(state) > online(last)) clearPassingProblem();
   last = state;
@@ -47,7 +51,8 @@ async function update() {
   showDevices(state);
   showStage(state.jobs, newest);
   await refreshInvited(signal);
-  return state.jobs.length > 0 || ["running", "cancelling"].includes(state.download?.state) || signal.aborted;
+  timedOut = signal.aborted;
+  return state.jobs.length > 0 || ["running", "cancelling"].includes(state.download?.state) || timedOut;
 }
 
 function showSilence() {
