@@ -206,6 +206,8 @@ class ModelsFolder:
 
     def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
         """Find the text encoder and the VAE for a lone denoiser, by field name. The `preferred` files come first."""
+        if not os.path.isfile(model):  # every request comes here, and a folder or a hub id needs no listing
+            return {}
         pull = pull_of_file(model)
         pulled = [file.path for file in pull.companions.values() if os.path.exists(file.path)] if pull else []
         # The files that were chosen for this denoiser come before the others, which may not fit the devices.

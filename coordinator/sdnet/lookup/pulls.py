@@ -96,7 +96,10 @@ def _names(pull: Pull) -> tuple[str, str]:
 
 
 def pull_of_file(path: str | os.PathLike[str]) -> Pull | None:
-    return next((pull for pull in pulls() if pull.main.path == os.path.abspath(path)), None)
+    whole = os.path.abspath(path)
+    if not os.path.exists(whole):  # a hub id or the demo, for which the list need not be read
+        return None
+    return next((pull for pull in _stored_pulls() if pull.main.path == whole), None)
 
 
 def is_pulled(path: str | os.PathLike[str]) -> bool:
