@@ -30,6 +30,7 @@ import diffusers
 import gguf
 import torch
 import transformers
+from memory_transformers import say
 from peers_diffusers import ANIMA, compile_blocks
 from safetensors.torch import save_file
 
@@ -127,11 +128,6 @@ def theirs(family: str, parts: Parts, options: Options, noise: torch.Tensor | No
     return small_transformers.reference(
         family, options.prompt, seed=SEED, guidance=options.cfg_scale, replaced=parts, **call
     )
-
-
-def say(passed: bool, text: str) -> bool:
-    print(f"{'ok  ' if passed else 'MISS'} {text}", flush=True)
-    return passed
 
 
 def agreement(options: Options, expected: Any, row: str) -> bool:

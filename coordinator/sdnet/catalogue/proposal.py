@@ -58,9 +58,13 @@ class ProposedFile:
         return self.path.with_name(f".{self.path.name}.part")
 
     @property
+    def lacking(self) -> dict[Path, RemoteFile]:
+        """The downloads of which the user has no copy."""
+        return {target: file for target, file in self.downloads.items() if file.name not in self.copies}
+
+    @property
     def bytes_left(self) -> int:
-        wanted = ((target, file) for target, file in self.downloads.items() if file.name not in self.copies)
-        return sum(bytes_left(file, target) for target, file in wanted)
+        return sum(bytes_left(file, target) for target, file in self.lacking.items())
 
 
 @dataclass(frozen=True)
@@ -92,13 +96,7 @@ class Proposal:
 
 
 def check_disk(proposal: Proposal) -> None:
-    wanted = {
-        target: remote
-        for file in proposal.files
-        for target, remote in file.downloads.items()
-        if remote.name not in file.copies
-    }
-    check_room(wanted)
+    check_room({target: remote for file in proposal.files for target, remote in file.lacking.items()})
 
 
 def pull(proposal: Proposal) -> Proposal:

@@ -227,8 +227,8 @@ def _workload(
     modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
     modules |= dict.fromkeys(run.module for phase in phases for run in phase.runs)
-    workload = Workload(model.label, tuple(modules), stepping, phases, passes[-1].tiles)
-    return replace(workload, avoids_streaming=is_pulled(options.main_file))
+    pulled = is_pulled(options.main_file)
+    return Workload(model.label, tuple(modules), stepping, phases, passes[-1].tiles, avoids_streaming=pulled)
 
 
 def starts_from_noise(options: Options, model: Model) -> bool:

@@ -16,10 +16,10 @@ from sdnet.files.sources import Source
 from sdnet.networks.layers import Weights
 from sdnet_proto.weights import Weight
 
-DENOISER, ENCODER = "transformer", "text_encoder"
+TRANSFORMER, ENCODER = "transformer", "text_encoder"
 LORA_PREFIXES = {
     ENCODER: r"(lora_)?(te1?|text_encoder|text_encoders(_\w+?)?_transformer)_(model_)?(language_model_)?(model_)?",
-    DENOISER: r"(lora_|lycoris_)?(unet_|transformer_(?!blocks_)|(model_)?diffusion_model_|(pipe_)?dit_)?(net_)?",
+    TRANSFORMER: r"(lora_|lycoris_)?(unet_|transformer_(?!blocks_)|(model_)?diffusion_model_|(pipe_)?dit_)?(net_)?",
 }
 _MOST_UNPLACED = 0.2  # a LoRA with a larger share of layers that a denoiser lacks was made for another one
 _NARROWEST_PUBLISHED = 1024
@@ -29,7 +29,7 @@ def apply_loras(
     loras: Sequence[LoraUse], denoiser: Aliases, weights: Mapping[str, dict[str, Weight]], model: str
 ) -> list[LoraReport]:
     """Patch `weights`, which has those of the "transformer" and of the "text_encoder". `model` is for errors."""
-    aliases = {DENOISER: denoiser, ENCODER: encoder.ALIASES}
+    aliases = {TRANSFORMER: denoiser, ENCODER: encoder.ALIASES}
 
     def targets(layer: LoraLayer) -> list[str]:
         return _targets(layer, aliases[layer.network], weights[layer.network])
@@ -40,7 +40,7 @@ def apply_loras(
             expect(source.shown, source.file, FileKind.LORA)
         layers = [layer for layer in read_layers(source, LORA_PREFIXES, use) if targets(layer) or not _never_run(layer)]
         patching = LoraPatcher(source, layers, targets, weights, use)
-        own = [layer for layer in layers if layer.network == DENOISER]
+        own = [layer for layer in layers if layer.network == TRANSFORMER]
         unplaced = sum(not targets(layer) for layer in own)
         if patching.is_for_another_model or (unplaced > len(own) * _MOST_UNPLACED and not use.layers_only):
             _refuse_family(source, model, f"{unplaced + patching.mismatches} of its {len(layers)} layers do not fit")
@@ -92,7 +92,9 @@ def _refuse_whole_weights(source: Source, layers: Sequence[LoraLayer]) -> None:
 
 def lora_made_for(source: Source, denoiser: Aliases, family: str, published: Iterable[tuple[str, Weights]]) -> str:
     """Name the `published` denoisers that a LoRA suits. Families share their layers' names, so shapes count too."""
-    layers = [each for each in read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1)) if each.network == DENOISER]
+    layers = [
+        each for each in read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1)) if each.network == TRANSFORMER
+    ]
     needed = len(layers) * (1 - _MOST_UNPLACED)
     if sum(bool(_pieces(layer, denoiser)) for layer in layers) <= needed:
         return ""

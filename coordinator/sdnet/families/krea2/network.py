@@ -29,7 +29,7 @@ from sdnet_proto.ops import DEFAULT_ROUNDING, Rearrange
 from sdnet_proto.weights import Weight, from_array
 
 EPSILON = 1e-5
-TOKENS_AT_ONCE = 16  # whose states attend to each other in one operation, which a value's channels limit
+TOKENS_AT_ONCE = 16  # so many tokens share one attention among their states; more would exceed a value's channels
 _MODULATIONS = "attention_scale attention_shift attention_gate ffn_scale ffn_shift ffn_gate"
 
 _BLOCK = {
