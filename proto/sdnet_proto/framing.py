@@ -10,7 +10,10 @@ import numpy as np
 from sdnet_proto.encoding import MAX_TENSOR_BYTES
 from sdnet_proto.failures import ProtocolError
 from sdnet_proto.sizes import MIB
-from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message
+from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message, messages
+
+_DTYPES = {messages.Frame.F32: np.dtype("<f4"), messages.Frame.F16: np.dtype("<f2"), messages.Frame.U8: np.dtype("u1")}
+_TYPES = {dtype: number for number, dtype in _DTYPES.items()}
 
 
 def keep_frame_memory() -> None:
@@ -22,12 +25,12 @@ def keep_frame_memory() -> None:
 
 
 def framed(kind: type[Message], tensors: Mapping[str, np.ndarray]) -> Iterator[Message]:
-    """One or more Requests or Replies that carry the tensors. Half precision stays half; all else becomes f32."""
+    """One or more Requests or Replies that carry the tensors. Any type but f16 and uint8 becomes f32."""
     message = kind()
     room = FRAME_BYTES
     for name, tensor in tensors.items():
-        half = tensor.dtype == np.float16
-        data = np.ascontiguousarray(tensor, "<f2" if half else "<f4").reshape(-1).view(np.uint8)
+        number = _TYPES.get(tensor.dtype, messages.Frame.F32)
+        data = np.ascontiguousarray(tensor, _DTYPES[number]).reshape(-1).view(np.uint8)
         offset = 0
         while offset < len(data):
             if not room:
@@ -35,7 +38,7 @@ def framed(kind: type[Message], tensors: Mapping[str, np.ndarray]) -> Iterator[M
                 message = kind()
                 room = FRAME_BYTES
             piece = data[offset : offset + room].tobytes()
-            message.frames.add(name=name, half=half, offset=offset, data=piece)
+            message.frames.add(name=name, type=number, offset=offset, data=piece)
             offset += len(piece)
             room -= len(piece)
     yield message
@@ -48,7 +51,7 @@ class Assembler:
         self.tensors: dict[str, np.ndarray] = {}
         self._shapes = shapes
         self._whole: set[str] = set()
-        self._partial: dict[str, tuple[bool, bytearray]] = {}
+        self._partial: dict[str, tuple[int, bytearray]] = {}
 
     @property
     def complete(self) -> bool:
@@ -67,14 +70,16 @@ class Assembler:
                 raise ProtocolError(f"the tensor {name[:MAX_NAME]!r} was not expected")
             if name not in self._partial:
                 self._check_room()
-            half, data = self._partial.setdefault(name, (frame.half, bytearray()))
-            size = math.prod(self._shapes[name]) * (2 if half else 4)
+            if frame.type not in _DTYPES:
+                raise ProtocolError(f"the tensor {name!r} is of no known type")
+            number, data = self._partial.setdefault(name, (frame.type, bytearray()))
+            size = math.prod(self._shapes[name]) * _DTYPES[number].itemsize
             piece = frame.data
-            if frame.half != half or frame.offset != len(data) or not 0 < len(piece) <= size - len(data):
+            if frame.type != number or frame.offset != len(data) or not 0 < len(piece) <= size - len(data):
                 raise ProtocolError(f"the frames of {name!r} do not make a tensor of {tuple(self._shapes[name])}")
             data += piece
             if len(data) == size:
-                self.tensors[name] = np.frombuffer(data, "<f2" if half else "<f4").reshape(self._shapes[name])
+                self.tensors[name] = np.frombuffer(data, _DTYPES[number]).reshape(self._shapes[name])
                 del self._partial[name]
                 self._whole.add(name)
                 completed.append(name)

@@ -91,6 +91,14 @@ def test_tensors_survive_framing(sizes):
         np.testing.assert_array_equal(assembler.tensors[name], tensor)
 
 
+def test_pixels_stay_bytes():
+    pixels = np.random.default_rng(0).integers(0, 256, (1, 700, 701, 3), np.uint8)
+    assembler = Assembler({"y": pixels.shape})
+    for message in framed(messages.Reply, {"y": pixels}):
+        assembler.add(message.frames)
+    np.testing.assert_array_equal(assembler.tensors["y"], pixels, strict=True)
+
+
 @pytest.mark.parametrize(
     "frames",
     [
@@ -98,7 +106,8 @@ def test_tensors_survive_framing(sizes):
         [{"name": "x", "data": b""}],
         [{"name": "x", "data": bytes(9)}],
         [{"name": "x", "data": bytes(4), "offset": 4}],
-        [{"name": "x", "data": bytes(2)}, {"name": "x", "data": bytes(2), "offset": 2, "half": True}],
+        [{"name": "x", "data": bytes(2)}, {"name": "x", "data": bytes(2), "offset": 2, "type": "F16"}],
+        [{"name": "x", "data": bytes(8), "type": 9}],
         [{"name": "x", "data": bytes(8)}, {"name": "x", "data": bytes(8)}],
     ],
 )

@@ -103,7 +103,7 @@ class WorkerResources:
 
 
 def _halved(tensor: np.ndarray) -> np.ndarray:
-    fits = tensor.dtype != np.float16 and max(tensor.max(), -tensor.min()) <= np.finfo(np.float16).max
+    fits = tensor.dtype == np.float32 and max(tensor.max(), -tensor.min()) <= np.finfo(np.float16).max
     return tensor.astype(np.float16) if fits else tensor
 
 
