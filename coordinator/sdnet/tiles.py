@@ -129,7 +129,7 @@ def run_in_tiles(
 ) -> np.ndarray:
     """Run a VAE over tiles of `side` latent cells that overlap by a quarter or more, and blend the results in f32.
 
-    `scales` holds the positions to the side of a latent cell, in `x` and in the result.
+    `scales` holds the positions to the side of a latent cell, in `x` and in the result. Tiles of bytes give bytes.
     """
     before, after = scales
     cells = TileGrid.over((x.shape[2] // before, x.shape[1] // before), side, side // 4, 1, nearest=True)
@@ -150,7 +150,7 @@ def run_in_tiles(
         progress(index + 1, len(cells))
     assert total is not None
     total /= weights
-    return total[None]
+    return (np.rint(total).astype(np.uint8) if y.dtype == np.uint8 else total)[None]
 
 
 def _ramp(starts: Sequence[int], index: int, side: int) -> np.ndarray:

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ import numpy as np
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedGroupNorm, MergeMoments, Moments
 from sdnet_proto.ops import Op, Shape
+from sdnet_proto.pixels import pixel_levels
 from sdnet_proto.quants import QUANTS
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.weights import ITEM_BYTES, Dims
@@ -93,6 +94,12 @@ def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
+def all_finite(values: np.ndarray) -> bool:
+    if values.dtype == np.float16:  # numpy's own test converts each value, which is ten times slower
+        return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
+    return bool(np.isfinite(values).all())
+
+
 def tensor_bytes(shape: Shape, dtype: str) -> int:
     return shape.size * ITEM_BYTES[dtype]
 
@@ -166,6 +173,31 @@ class WeightStore(ABC):
     def close(self) -> None: ...
 
 
+class DeviceStream(ABC):
+    """Queues work without waiting for the device, so that a chain's next run is there before the last one ends.
+
+    Its arrays are on the device. They take indexes and the four operators, with the same bits as numpy's.
+    """
+
+    @abstractmethod
+    def array(self, values: np.ndarray) -> Any: ...
+
+    @abstractmethod
+    def copy_of(self, tensor: Tensor) -> Any:
+        """An f32 array of what the tensor holds after the work so far."""
+
+    @abstractmethod
+    def write(self, tensor: Tensor, array: Any) -> None: ...
+
+    @abstractmethod
+    def submit(self, work: Callable[[], object]) -> Callable[[], float]:
+        """Calls `work`. The result waits for that work alone, and gives the seconds that the device took."""
+
+    @abstractmethod
+    def start_reading(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray] | None]:
+        """The result waits for the work so far, but for none after it. It gives what `Backend.read_results` does."""
+
+
 class Backend(ABC):
     """One open device. It is used from one thread, and everything that is queued runs in order."""
 
@@ -178,6 +210,7 @@ class Backend(ABC):
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
     joins_swiglu: bool = False  # it runs JoinedSwiGlu
     prefetches: bool = False  # it may give a `weight_store`
+    stream: DeviceStream | None = None
     threads: int | None = None  # as the user limited them
     probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants
 
@@ -210,6 +243,13 @@ class Backend(ABC):
     def read_all(self, tensors: Sequence[Tensor]) -> list[np.ndarray]:
         """As `read`, for several tensors. A device at the end of a link gives them all in one round trip."""
         return [self.read(tensor) for tensor in tensors]
+
+    def read_results(self, tensors: Sequence[Tensor], pixels: Collection[Tensor] = ()) -> list[np.ndarray] | None:
+        """As `read_all`, but those in `pixels` come as bytes. It gives None if any value is not finite."""
+        arrays = self.read_all(tensors) if tensors else []
+        if not all(map(all_finite, arrays)):
+            return None
+        return [pixel_levels(array) if each in pixels else array for each, array in zip(tensors, arrays, strict=True)]
 
     def read_half(self, tensor: Tensor) -> np.ndarray:
         """As `read`, but bf16 may come as f16 too, with infinities where it does not fit."""

@@ -6,6 +6,8 @@ import numpy as np
 class Observer:
     """Every method is called on the engine's thread, and by default does nothing."""
 
+    rests = False  # it sleeps in `pace` to keep a duty cycle, so no work may be queued ahead
+
     def progress(self, stage: str, done: int, total: int) -> None:
         """`stage` is "probe" (counting shapes) or "load" (counting bytes)."""
 
@@ -19,7 +21,7 @@ class Observer:
         """
 
     def pace(self, busy_seconds: float) -> None:
-        """Reports that a submission has finished and the device is idle.
+        """Reports that a submission has finished. If the owner `rests`, the device is idle.
 
         The owner may sleep here, or raise Cancelled.
         """

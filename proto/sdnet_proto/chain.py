@@ -10,9 +10,10 @@ first `NextRun`; the items of the second run; and so on.
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,8 @@ from sdnet_proto.sizes import MIB
 from sdnet_proto.wire import MAX_NAME, Message
 
 ARITHMETIC = {function.__name__: function for function in (np.add, np.subtract, np.multiply, np.divide)}
+# The same, for the arrays of any library.
+_OPERATORS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
 MAX_NEXT_RUNS = 64
 MAX_TERMS = 4096
 MAX_BYTES = 256 * MIB  # of all its values together
@@ -57,30 +60,48 @@ class Chain:
 
         The outputs of the last run are returned, and those of the others go to `report`.
         """
-        last_use = {value: index for index, each in enumerate(self.next_runs) for value in _read_by(each)}
-        values: dict[int, np.ndarray | np.float32] = {}
-        changed: dict[str, np.ndarray] = {}
-        count = 0
-        for index, (terms, inputs) in enumerate(self.next_runs):
+        values = ChainValues(self, np.asarray)
+        changed: Tensors = {}
+        for index in range(len(self.next_runs)):
             outputs = self.finished[index] if index < len(self.finished) else run(changed)
-            for name in sorted(outputs):
-                for item in widened(outputs[name]):
-                    values[count] = item[None]
-                    count += 1
             with np.errstate(all="ignore"):  # the engine refuses inputs that are not finite
-                for op, arguments, number in terms:
-                    if op in ARITHMETIC:
-                        values[count] = ARITHMETIC[op](values[arguments[0]], values[arguments[1]])
-                    elif op == "number":
-                        values[count] = np.float32(number)
-                    else:
-                        values[count] = widened(self.given[given_name(count)])
-                    count += 1
-            changed.update({name: np.asarray(values[value]) for name, value in inputs.items()})
-            values = {value: array for value, array in values.items() if last_use.get(value, 0) > index}
+                changed = {**changed, **values.after({name: widened(array) for name, array in outputs.items()})}
             if index >= len(self.finished):
                 report(outputs)
         return run(changed)
+
+
+class ChainValues:
+    """Does a chain's arithmetic, on the host or on a device. `place` puts an f32 array where that happens."""
+
+    def __init__(self, chain: Chain, place: Callable[[np.ndarray], Any]) -> None:
+        self._next_runs = enumerate(chain.next_runs)
+        self._given = chain.given
+        self._place = place
+        self._last_use = {value: index for index, each in enumerate(chain.next_runs) for value in _read_by(each)}
+        self._values: dict[int, Any] = {}
+        self._count = 0
+
+    def after(self, outputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Takes the outputs of one run in f32, and gives the inputs that change for the next."""
+        index, (terms, inputs) = next(self._next_runs)
+        for name in sorted(outputs):
+            for item in outputs[name]:
+                self._add(item[None])
+        for op, arguments, number in terms:
+            if op in _OPERATORS:
+                self._add(_OPERATORS[op](self._values[arguments[0]], self._values[arguments[1]]))
+            elif op == "number":
+                self._add(self._place(np.array(number, np.float32)))
+            else:
+                self._add(self._place(widened(self._given[given_name(self._count)])))
+        changed = {name: self._values[value] for name, value in inputs.items()}
+        self._values = {value: array for value, array in self._values.items() if self._last_use.get(value, 0) > index}
+        return changed
+
+    def _add(self, array: Any) -> None:
+        self._values[self._count] = array
+        self._count += 1
 
 
 def given_name(value: int) -> str:

@@ -22,10 +22,11 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
 
     `stretch` is the headroom for f16, as `with_headroom` takes it.
     """
-    outputs = {
-        name: [OutputPart(graph.nodes[position].inputs[0], sent=True) if name in graph.sent else OutputPart(position)]
-        for name, position in graph.outputs.items()
-    }
+    outputs = {}
+    for name, position in graph.outputs.items():
+        is_only_marked = name in graph.sent or name in graph.pixels
+        source = graph.nodes[position].inputs[0] if is_only_marked else position
+        outputs[name] = [OutputPart(source, sent=name in graph.sent)]
     program = factored(Program(graph.nodes, outputs).pruned())
     if is_marked(graph):
         program = with_headroom(program, stretch)

@@ -53,8 +53,8 @@ class Graph:
             raise GraphError(f"{node.op} is not an operation of the protocol")
         if not all(0 <= source < position for source in node.inputs):
             raise GraphError(f"node {position} reads a node that does not come before it")
-        if any(isinstance(self.nodes[source].op, Send) for source in node.inputs):
-            raise GraphError(f"node {position} reads a value that is sent")
+        if any(isinstance(self.nodes[source].op, Send | ops.Pixels) for source in node.inputs):
+            raise GraphError(f"node {position} reads a value that is sent, or turned into pixels")
         shape = node.op.shape([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights])
         if shape != node.shape:
             raise GraphError(f"node {position} has the shape {tuple(shape)}, not {tuple(node.shape)}")
@@ -73,7 +73,21 @@ class Graph:
     @cached_property
     def sent(self) -> frozenset[str]:
         """The outputs that leave during the run."""
-        return frozenset(name for name, position in self.outputs.items() if isinstance(self.nodes[position].op, Send))
+        return self._outputs_of(Send)
+
+    @cached_property
+    def pixels(self) -> frozenset[str]:
+        """The outputs that come as bytes."""
+        return self._outputs_of(ops.Pixels)
+
+    def _outputs_of(self, kind: type[Op]) -> frozenset[str]:
+        return frozenset(name for name, position in self.outputs.items() if isinstance(self.nodes[position].op, kind))
+
+    def with_pixels(self, name: str) -> Graph:
+        """The same graph, with this output turned into bytes on the device."""
+        source = self.nodes[self.outputs[name]]
+        node = Node(ops.Pixels(), (self.outputs[name],), (), source.shape, source.module)
+        return Graph((*self.nodes, node), {**self.outputs, name: len(self.nodes)}, self.blocks)
 
     @cached_property
     def received(self) -> frozenset[str]:

@@ -233,6 +233,16 @@ class Activation(UnaryOp, RowWise):
 
 
 @operation
+class Pixels(UnaryOp, Lowered):
+    """Returns x, which is from -1 to 1, as an output of bytes from 0 to 255. No node may read it."""
+
+    example = Example([_X])
+
+    def result(self, x: Shape) -> Shape | None:
+        return x
+
+
+@operation
 class Geglu(UnaryOp, RowWise):
     """The first half of the channels times the gelu of the second."""
 

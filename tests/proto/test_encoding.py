@@ -36,6 +36,7 @@ def every_operation():
     return b.finish(
         y=b.upsample(b.slice(b.affine(b.geglu(b.concat(x, x + x)), 2, 1), 1, 3)),
         hidden=x,
+        picture=b.apply(ops.Pixels(), x),
         sent=b.apply(Send(), b.apply(Receive("peer", (1, 2, 1, 8)))),
     )
 

@@ -101,7 +101,7 @@ def apply(op, inputs, weights):
             return torch.cat([inputs[2], F.silu(x) * inputs[1] * factor], -1)
         case transformer_ops.GatedAdd():
             return x + inputs[1] * inputs[2]
-        case transformer_ops.Headroom() | transformer_ops.Send():
+        case transformer_ops.Headroom() | transformer_ops.Send() | ops.Pixels():
             return x
         case ops.Activation(kind):
             return ACTIVATIONS[kind](x)

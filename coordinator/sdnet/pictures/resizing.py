@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from functools import cache
-
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
-from sdnet_proto.halves import EVERY_HALF, looked_up
+from sdnet_proto.pixels import pixel_levels
 
 _OPAQUE = 224
 
@@ -18,18 +16,9 @@ def to_array(picture: Image.Image) -> np.ndarray:
 
 
 def to_picture(pixels: np.ndarray) -> Image.Image:
-    """Convert (1, height, width, 3 or 4), from about -1 to 1. An alpha that is nearly opaque is dropped."""
-    levels = looked_up(_half_levels(), pixels[0]) if pixels.dtype == np.float16 else _levels(pixels[0])
+    """Convert (1, height, width, 3 or 4) of bytes, or of values from -1 to 1. A nearly opaque alpha is dropped."""
+    levels = pixels[0] if pixels.dtype == np.uint8 else pixel_levels(pixels[0])
     return Image.fromarray(levels[..., :3] if levels.shape[2] == 4 and levels[..., 3].min() >= _OPAQUE else levels)
-
-
-def _levels(values: np.ndarray) -> np.ndarray:
-    return np.rint((values + 1) * 127.5).clip(0, 255).astype(np.uint8)
-
-
-@cache
-def _half_levels() -> np.ndarray:
-    return _levels(np.nan_to_num(EVERY_HALF, posinf=1, neginf=-1))
 
 
 def resize_picture(

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import ChainMap, Counter
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 
-from sdnet_kernels.backend import ALIGNMENT, Backend, KernelTask
+from sdnet_kernels.backend import ALIGNMENT, Backend, KernelTask, all_finite
 from sdnet_kernels.engine.budget import MemoryBudget
 from sdnet_kernels.engine.compiler import GraphCompiler, title, weights_key
 from sdnet_kernels.engine.executable import BoundKernel, Executable, NotFinite
@@ -21,9 +22,10 @@ from sdnet_kernels.engine.plan import ExecutionPlan
 from sdnet_kernels.engine.probes import NoVariant, Prober, VariantChooser
 from sdnet_kernels.engine.records import ProbeRecords, describe
 from sdnet_kernels.engine.residency import DeviceResidency, peak_of
+from sdnet_kernels.engine.run_ahead import run_ahead
 from sdnet_kernels.engine.speed import measure_speed
-from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.observer import Observer
+from sdnet_proto.chain import Chain, Tensors
 from sdnet_proto.errors import DeviceError, DoesNotFit, Flag, GraphError
 from sdnet_proto.evaluate import WeightSource
 from sdnet_proto.graph import Graph
@@ -131,15 +133,16 @@ class Engine:
 
         def attempt() -> tuple[ExecutionPlan, dict[str, np.ndarray] | None]:
             executable = self._executable(graph, source, options, self._widening.get(key))
+            watch = (lambda bound: None) if self.careful else None
             try:
-                outputs = self._run(executable, inputs, source, job, (lambda bound: None) if self.careful else None)
+                outputs = self._run(executable, inputs, source, job, watch, graph.pixels)
             except NotFinite:
                 return executable.plan, None
             return executable.plan, outputs
 
         while True:
             plan, outputs = self._recovering(attempt)
-            if outputs is not None and all(map(all_finite, outputs.values())):
+            if outputs is not None:
                 break
             self._forget(key)
             tried = self._widening.pop(key, None)  # It is removed first, because the next line may raise.
@@ -150,6 +153,38 @@ class Engine:
             self._records.sync()
         return outputs
 
+    def follow(
+        self,
+        graph: Graph,
+        source: WeightSource,
+        options: LoadOptions,
+        inputs: Tensors,
+        job: Hashable,
+        chain: Chain,
+        report: Callable[[Tensors], None],
+    ) -> Tensors:
+        """Makes every run of a chain. The last one's outputs are returned, and those of the others go to `report`."""
+        if job is None:
+            job = object()
+        executable = self._residency.get(_key(graph, options))
+        step = executable.settled_step() if executable else None
+        stream = self.backend.stream
+        is_plain = not (self.careful or self._observer.rests or chain.finished or graph.pixels)
+        if executable and step and stream and is_plain:
+            try:
+                executable.begin_job(inputs, source, job)
+                return run_ahead(executable, step, stream, self._observer, inputs, chain, report)
+            except Exception as error:  # `run` knows how to recover from these, at the run that met them
+                if not (isinstance(error, NotFinite | VariantFailed) or self.backend.is_out_of_memory(error)):
+                    raise
+            finally:
+                self.backend.synchronize()
+
+        def run(changed: Tensors) -> Tensors:
+            return self.run(graph, source, options, ChainMap(changed, inputs), job)  # type: ignore[arg-type]
+
+        return chain.follow(run, report)
+
     def _run(
         self,
         executable: Executable,
@@ -157,10 +192,11 @@ class Engine:
         source: WeightSource,
         job: Hashable,
         watch: Callable[[BoundKernel], None] | None,
+        pixels: Collection[str] = (),
     ) -> dict[str, np.ndarray]:
         first = not executable.has_run
         self._allocator.expect(self._residency.hidden_bytes())
-        outputs = executable.run(inputs, source, job, watch)
+        outputs = executable.run(inputs, source, job, watch, pixels)
         if first:
             self._residency.update_claim()
             if self._pacer.rate > 1.5 * (self._records.get("rate") or 0):
@@ -304,7 +340,8 @@ class Engine:
 
         def attempt() -> ExecutionPlan:
             executable = self._executable(graph, source, options or LoadOptions())
-            self._run(executable, inputs, source, object(), watch)
+            with suppress(NotFinite):  # random inputs may overflow, which does not change the times
+                self._run(executable, inputs, source, object(), watch)
             return executable.plan
 
         plan = self._recovering(attempt)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -11,12 +11,11 @@ from statistics import median
 
 import numpy as np
 
-from sdnet_kernels.backend import BufferRegion, Launch, Operands, Tensor, tensor_bytes
+from sdnet_kernels.backend import BufferRegion, Launch, Operands, Tensor, all_finite, tensor_bytes
 from sdnet_kernels.engine.memory import WeightBuffer
 from sdnet_kernels.engine.pacing import Pacer, Timing, cost
 from sdnet_kernels.engine.plan import DeviceWeight, ExecutionPlan, PlannedKernel
 from sdnet_kernels.engine.streaming import MergedWeightFile, Prefetcher, fetched
-from sdnet_kernels.engine.trial import all_finite
 from sdnet_proto.errors import GraphError
 from sdnet_proto.evaluate import HostTensor, WeightSource
 from sdnet_proto.program import Feed, value_dtype, window
@@ -27,7 +26,7 @@ _NO_JOB = object()
 
 
 class NotFinite(Exception):
-    """A value that was about to be sent has overflowed, so it is not sent."""
+    """An output has overflowed, so it is neither sent nor returned."""
 
 
 @dataclass(eq=False)
@@ -60,6 +59,7 @@ class Segment:
     sends: list[str] = field(default_factory=list)
     submissions: list[Submission] | None = None
     timed: bool = False
+    settled: bool = False  # its submissions took about the time that was expected, and stay as they are
     regroups: int = 0
 
 
@@ -126,19 +126,41 @@ class Executable:
         source: WeightSource,
         job: Hashable,
         watch: Callable[[BoundKernel], None] | None = None,
+        pixels: Collection[str] = (),
     ) -> dict[str, np.ndarray]:
         """Runs one step, and before it the job's nodes if `job` is new. Returns the outputs that were not sent.
 
         With `watch`, the kernels run one by one, and it is called after each while its operands are still in place.
         """
+        self.begin_job(inputs, source, job, watch)
+        reviews = self._run(self._step_segments, inputs, source, watch)
+        kept = [name for name in self.plan.program.outputs if name not in self._departures]
+        arrays = self._pacer.backend.read_results(self.tensors_of(kept), self.tensors_of(pixels))
+        # The times are looked at only after the outputs are read, so a device on a link is waited for once.
+        for review in reviews:
+            review()
+        self.has_run = True
+        return self.joined(kept, arrays)
+
+    def begin_job(
+        self,
+        inputs: Mapping[str, np.ndarray],
+        source: WeightSource,
+        job: Hashable,
+        watch: Callable[[BoundKernel], None] | None = None,
+    ) -> None:
         if job != self._job:
             self._job = _NO_JOB
-            self._run(self._job_segments, inputs, source, watch, outputs=[])
+            for review in self._run(self._job_segments, inputs, source, watch):
+                review()
             self._job = job
-        kept = [name for name in self.plan.program.outputs if name not in self._departures]
-        outputs = self._run(self._step_segments, inputs, source, watch, kept)
-        self.has_run = True
-        return outputs
+
+    def settled_step(self) -> Segment | None:
+        """The step, if it is now only a replay: it streams nothing, and has no late input and no output in parts."""
+        step, *others = self._step_segments or [Segment()]
+        is_whole = all(len(parts) == 1 for parts in self.plan.program.outputs.values())
+        is_plain = is_whole and not (others or step.sends or self.plan.streams)
+        return step if is_plain and step.settled and step.submissions else None
 
     def _run(
         self,
@@ -146,9 +168,8 @@ class Executable:
         inputs: Mapping[str, np.ndarray],
         source: WeightSource,
         watch: Callable[[BoundKernel], None] | None,
-        outputs: Sequence[str],
-    ) -> dict[str, np.ndarray]:
-        """The times are looked at only after the outputs are read, so a device on a link is waited for once."""
+    ) -> list[Callable[[], None]]:
+        """Returns functions that wait for the work, and learn from its times."""
         reviews: list[Callable[[], None]] = []
         kernels = (bound for segment in segments for bound in segment.kernels) if self.plan.streams else ()
         streamed = (entry for bound in kernels for entry, _ in bound.stores)
@@ -172,17 +193,14 @@ class Executable:
                     timings = self._replay(segment.submissions, weights)
                     reviews.append(partial(self._review_replay, segment, segment.submissions, timings))
                 self._send(segment.sends)
-        results = self._read(outputs, self._pacer.backend.read_all)
-        for review in reviews:
-            review()
-        return results
+        return reviews
 
     def _send(self, names: Sequence[str]) -> None:
-        for name, values in self._read(names, self._pacer.read_halves).items():
+        if not names:
+            return
+        for name, values in self.joined(names, self._pacer.read_halves(self.tensors_of(names))).items():
             if not all_finite(values):
-                values = self._read([name], self._pacer.backend.read_all)[name]
-                if not all_finite(values):
-                    raise NotFinite
+                values = self.joined([name], self._pacer.backend.read_results(self.tensors_of([name])))[name]
             self._pacer.observer.send(name, values)
 
     def _store(self, stores: list[tuple[DeviceWeight, BufferRegion]], weights: Iterator[HostTensor]) -> None:
@@ -273,12 +291,13 @@ class Executable:
             seconds = timing()
             submission.overruns = submission.overruns + 1 if seconds > 2 * self._pacer.slice_seconds else 0
             total += seconds
+        segment.settled = True
         if segment.regroups >= MAX_REGROUPS or not submissions:
             return
         if any(submission.overruns > 1 for submission in submissions):  # a phone slows down as it warms up
             segment.regroups += 1
             segment.submissions = None
-            segment.timed = False
+            segment.timed = segment.settled = False
         elif not self.plan.streams and 2 * self._pacer.pieces(total) <= len(submissions):
             # On a fast card, the times of single launches are mostly the host's.
             share = total / sum(submission.seconds for submission in submissions)
@@ -286,13 +305,17 @@ class Executable:
                 bound.seconds *= share
             segment.regroups += 1
             segment.submissions = list(self._grouped(segment))
+            segment.settled = False
 
-    def _read(
-        self, names: Sequence[str], read_all: Callable[[Sequence[Tensor]], list[np.ndarray]]
-    ) -> dict[str, np.ndarray]:
-        tensors = [self._values[part.position] for name in names for part in self.plan.program.outputs[name]]
-        arrays = iter(read_all(tensors) if tensors else ())
-        return {name: self._joined(name, arrays) for name in names}
+    def tensors_of(self, outputs: Collection[str]) -> list[Tensor]:
+        return [self._values[part.position] for name in outputs for part in self.plan.program.outputs[name]]
+
+    def joined(self, outputs: Collection[str], arrays: list[np.ndarray] | None) -> dict[str, np.ndarray]:
+        """The outputs, from what was read of their tensors."""
+        if arrays is None:
+            raise NotFinite
+        parts = iter(arrays)
+        return {name: self._joined(name, parts) for name in outputs}
 
     def _joined(self, name: str, arrays: Iterator[np.ndarray]) -> np.ndarray:
         """Puts an output together from the next arrays, which are its parts."""

@@ -9,7 +9,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from sdnet_kernels.backend import BufferRegion, KernelTask, Operands, Tensor, Variant, aligned, tensor_bytes
+from sdnet_kernels.backend import BufferRegion, KernelTask, Operands, Tensor, Variant, aligned, all_finite, tensor_bytes
 from sdnet_kernels.engine.memory import Allocator
 from sdnet_kernels.engine.pacing import Pacer
 from sdnet_kernels.engine.plan import ArenaBlock, plan_arena
@@ -47,12 +47,6 @@ def exact_in_8_bits(values: np.ndarray, task: KernelTask) -> np.ndarray:
     exact = np.round(values * 32).clip(-127, 127) / 32
     exact[..., ::32] = np.copysign(127 / 32, exact[..., ::32])
     return exact
-
-
-def all_finite(values: np.ndarray) -> bool:
-    if values.dtype == np.float16:  # numpy's own test converts each value, which is ten times slower
-        return bool(values.view(np.int16).max() < 0x7C00 and values.view(np.uint16).max() < 0xFC00)
-    return bool(np.isfinite(values).all())
 
 
 def trial_bytes(task: KernelTask, variant: Variant) -> int:

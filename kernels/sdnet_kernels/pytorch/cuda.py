@@ -1,11 +1,10 @@
-"""The back end for a CUDA card, with its copies through pinned memory."""
+"""The back end for a CUDA card."""
 
 from __future__ import annotations
 
 import logging
-import mmap
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -20,11 +19,12 @@ from sdnet_kernels.expanding import QUANTISED
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.cards import is_ampere_or_later, require_kernels, triton_obstacle
+from sdnet_kernels.pytorch.copies import STAGE_BYTES, CudaStream, PinnedWeights, SideStream, Staging
 from sdnet_kernels.pytorch.elementwise import TorchElementwise
 from sdnet_kernels.pytorch.expansion import TorchExpander, quantised_parts
 from sdnet_kernels.pytorch.norms import TorchTransformerOps
 from sdnet_kernels.pytorch.variant import TorchVariant
-from sdnet_kernels.pytorch.views import TORCH_TYPE, TorchBuffer, host_bytes, spans, tensor_view, view
+from sdnet_kernels.pytorch.views import TorchBuffer, spans, tensor_view, view
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.home import home
@@ -96,6 +96,7 @@ class CudaBackend(TorchBackend):
         self._card = torch.device("cuda", device.index)
         self._enter()
         self._staging = Staging(self._card)
+        self.stream: CudaStream = CudaStream(self._card, self._staging)
         self._side = SideStream(self._card)
         self._graphs: WeakSet[torch.cuda.CUDAGraph] = WeakSet()
         self._triton = _triton_variants(device.index)
@@ -172,11 +173,15 @@ class CudaBackend(TorchBackend):
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         target = tensor_view(tensor).view(-1)
         flat = values.reshape(-1)
+        dtype = "f16" if flat.itemsize == 2 else "f32"
         for span in spans(flat.size, STAGE_BYTES // flat.itemsize):
-            target[span].copy_(self._staging.send(flat[span], "f16" if flat.itemsize == 2 else "f32"))
+            target[span].copy_(self._staging.send(flat[span], dtype, may_be_pinned=True))
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return self._staging.fetch(tensor_view(tensor).view(-1)).reshape(tensor.shape)
+
+    def read_results(self, tensors: Sequence[Tensor], pixels: Collection[Tensor] = ()) -> list[np.ndarray] | None:
+        return self.stream.start_reading(tensors, pixels)()
 
     def read_half(self, tensor: Tensor) -> np.ndarray:
         return self._staging.fetch(tensor_view(tensor).view(-1), torch.float16).reshape(tensor.shape)
@@ -232,98 +237,3 @@ class CudaBackend(TorchBackend):
             graph.capture_end()
         self._graphs.add(graph)
         return graph.replay
-
-
-STAGE_BYTES = 8 * MIB
-THREADED_COPY_BYTES = MIB  # below this, waking torch's threads takes longer than copying
-
-
-class Staging:
-    """A ring of pinned blocks, so that the host reads the next weights while the card still works."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._blocks = list(torch.empty(4, STAGE_BYTES, dtype=torch.uint8, pin_memory=True))
-        self._free = [torch.cuda.Event() for _ in self._blocks]
-        self._landing = torch.empty(STAGE_BYTES, dtype=torch.uint8, device=device)
-        self._turn = 0
-
-    def _next_block(self, nbytes: int) -> torch.Tensor:
-        self._turn = (self._turn + 1) % len(self._blocks)
-        self._free[self._turn].synchronize()
-        return self._blocks[self._turn][:nbytes]
-
-    def send(self, values: np.ndarray, dtype: str) -> torch.Tensor:
-        """Copies the values to the card. The result is valid until the next call."""
-        source = host_bytes(values)
-        if len(source) > STAGE_BYTES:
-            landed = source.to(self._landing.device)
-        else:
-            pinned = self._next_block(len(source))
-            if len(source) < THREADED_COPY_BYTES:
-                pinned.numpy()[:] = source.numpy()
-            else:
-                pinned.copy_(source)
-            landed = self._landing[: len(source)].copy_(pinned, non_blocking=True)
-            self._free[self._turn].record()
-        return landed.view(TORCH_TYPE[dtype]).view(values.shape)
-
-    def fetch(self, values: torch.Tensor, bf16_as: torch.dtype = torch.float32) -> np.ndarray:
-        """Copies a flat tensor from the card."""
-        dtype = bf16_as if values.dtype == torch.bfloat16 else values.dtype
-        result = np.empty(len(values), np.float16 if dtype == torch.float16 else np.float32)
-        for span in spans(len(values), STAGE_BYTES // result.itemsize):
-            part = values[span]
-            if part.dtype == torch.bfloat16:
-                part = self._landing.view(dtype)[: len(part)].copy_(part)
-            result[span] = self._next_block(part.nbytes).view(part.dtype).copy_(part).numpy()
-        return result
-
-
-class SideStream:
-    """A second CUDA stream, whose copies run while the kernels do."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
-        self._busy = False
-
-    def copy(self, pairs: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
-        """Starts the copies once the work so far is done. Later work waits only for the copies before these."""
-        self.join()
-        if pairs:
-            self._stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._stream):
-                for target, source in pairs:
-                    target.copy_(source, non_blocking=True)
-            self._busy = True
-
-    def join(self) -> None:
-        """Makes later work wait for the copies.
-
-        It skips an idle stream, since a recording may wait only for its own work.
-        """
-        if self._busy:
-            torch.cuda.current_stream().wait_stream(self._stream)
-            self._busy = False
-
-
-class PinnedWeights(WeightStore):
-    """A weight store in pinned memory.
-
-    It pins a mapping of its own, because torch would round the size up to a power of two and never give it back.
-    """
-
-    def __init__(self, nbytes: int, side: SideStream) -> None:
-        self._bytes = torch.frombuffer(mmap.mmap(-1, nbytes), dtype=torch.uint8)
-        self._side = side
-        torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(self._bytes.data_ptr(), nbytes, 0))
-
-    def keep(self, start: int, region: BufferRegion) -> None:
-        self._bytes[start : start + region.nbytes].copy_(view(region, "u8", [region.nbytes]), non_blocking=True)
-
-    def prefetch(self, weights: Sequence[tuple[int, BufferRegion]]) -> Launch:
-        pairs = [(view(to, "u8", [to.nbytes]), self._bytes[start : start + to.nbytes]) for start, to in weights]
-        return Launch(lambda: self._side.copy(pairs), 0)
-
-    def close(self) -> None:
-        torch.cuda.synchronize()
-        torch.cuda.cudart().cudaHostUnregister(self._bytes.data_ptr())

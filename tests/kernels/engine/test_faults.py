@@ -6,11 +6,10 @@ import time
 import numpy as np
 import pytest
 
-from sdnet_kernels.backend import KernelFailure, Precision
+from sdnet_kernels.backend import KernelFailure, Precision, all_finite
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.engine.records import kind_of
-from sdnet_kernels.engine.trial import all_finite
 from sdnet_kernels.selftest import self_test
 from sdnet_proto.errors import DeviceError, GraphError, SdnetError
 from sdnet_proto.evaluate import local_bytes
