@@ -198,10 +198,9 @@ def states(args: argparse.Namespace) -> None:
 
     def compute(net: Qwen3, run: Runner) -> np.ndarray:
         """The first token is left out, because its outliers would hide the errors of the others."""
-        text = encoder.text_run(net, STATES, 1, len(tokens))
-        graph, embedded = graph_of(text.blueprint), net.embed(tokens)[None]
-        given = encoder.text_inputs(net, [len(tokens)], embedded, places)
-        return encoder.states_of(lambda _, inputs: run(graph, inputs), text, given)[:, 1:]
+        graph = encoder.text_graph(net, STATES, 1, len(tokens))
+        given = encoder.text_inputs(net, [len(tokens)], net.embed(tokens)[None], places)
+        return run(graph, given)["text"][:, 1:].astype(np.float32)
 
     exact = compute(network(""), in_torch())
     for dtype in args.types:

@@ -6,16 +6,50 @@ import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import NamedTuple
+from functools import partial, wraps
+from typing import NamedTuple, ParamSpec
 
 import numpy as np
+from cachetools import LRUCache, cached
+from cachetools.keys import hashkey
 
 from sdnet_proto.graph import Graph
 from sdnet_proto.graph_cache import GraphCache
+from sdnet_proto.sizes import MIB
+
+P = ParamSpec("P")
 
 Arrays = Mapping[str, np.ndarray]  # by the names of a graph's inputs or outputs
 
 LARGEST_TILE, SMALLEST_TILE = 64, 8  # latent cells to a side
+CONSTANT_BYTES_KEPT = 64 * MIB
+
+
+class OpaqueOutput:
+    """Stands in `Arrays` for an output that the family only passes on to the denoiser. Its values may be elsewhere."""
+
+    shape: tuple[int, ...]
+
+
+class ConstantInput(np.ndarray):
+    """A read-only input that many pictures share, so that a worker may keep it."""
+
+
+_constants: LRUCache[Hashable, np.ndarray] = LRUCache(CONSTANT_BYTES_KEPT, getsizeof=lambda array: array.nbytes)
+_constants_lock = threading.Lock()
+
+
+def constant(compute: Callable[P, np.ndarray]) -> Callable[P, np.ndarray]:
+    """Decorates a function of hashable arguments, so that it gives the same `ConstantInput` for the same arguments."""
+
+    @cached(_constants, partial(hashkey, compute), _constants_lock)
+    @wraps(compute)
+    def computed_once(*arguments: P.args, **keywords: P.kwargs) -> np.ndarray:
+        array = np.ascontiguousarray(compute(*arguments, **keywords)).view(ConstantInput)
+        array.flags.writeable = False
+        return array
+
+    return computed_once
 
 
 class Blueprint(NamedTuple):
@@ -77,6 +111,7 @@ class Run(NamedTuple):
     blueprint: Blueprint
     feeds: str = ""
     tiling: Tiling | None = None  # only for a run that is alone in its phase
+    is_opaque: bool = False  # its one output goes to the denoiser unread, so a runner may give an `OpaqueOutput`
 
 
 class PhaseKind(IntEnum):

@@ -11,7 +11,6 @@ from sdnet.families.binding import hashed_weights
 from sdnet.families.dit import encoder
 from sdnet.files.sources import open_part
 from sdnet.networks.qwen3 import Qwen3
-from sdnet.runs import graph_of
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from sdnet_proto.evaluate import local_bytes
@@ -56,18 +55,15 @@ def test_the_states_match_transformers(device, dtype, quantise):
         transformers.AutoTokenizer.from_pretrained(NAME)(PROMPT).input_ids,
     )
     engine, options = Engine(backend), LoadOptions(dtype)
-    text, places = encoder.text_run(net, STATES, 1, len(tokens)), np.arange(len(tokens))[None, :, None].repeat(3, 2)
-
-    def run(phase, inputs):
-        return engine.run(graph_of(text.blueprint), local_bytes, options, inputs)
-
+    graph = encoder.text_graph(net, STATES, 1, len(tokens))
+    places = np.arange(len(tokens))[None, :, None].repeat(3, 2)
     given = encoder.text_inputs(net, [len(tokens)], net.embed(tokens)[None], places)
-    ours = encoder.states_of(run, text, given) * encoder.STATE_SCALE
+    ours = engine.run(graph, local_bytes, options, given)["text"].astype(np.float32) * encoder.STATE_SCALE
     exact, narrow = (
         theirs(tokens, kind, quantise)
         for kind in (torch.float32, getattr(torch, {"f16": "half", "bf16": "bfloat16"}.get(dtype, "float")))
     )
     least = 75 if dtype == "f32" else decibels(narrow, exact) - 3
     print(f"{device} {dtype} {quantise}: {decibels(ours, exact):.1f} dB against {least:.1f}")
-    assert engine.load(graph_of(text.blueprint), local_bytes, options).dtype == dtype
+    assert engine.load(graph, local_bytes, options).dtype == dtype
     assert decibels(ours, exact) >= least

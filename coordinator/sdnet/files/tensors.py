@@ -5,11 +5,11 @@ from __future__ import annotations
 import math
 import zipfile
 import zlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from pathlib import Path
-from typing import NamedTuple
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -126,6 +126,16 @@ class StoredTensor:
             values = (values.reshape(-1, self.rotation) @ hadamard(self.rotation)).reshape(self.shape)
         return values
 
+    def floats_of_rows(self, rows: Sequence[int]) -> np.ndarray:
+        """Read some rows as `floats` would. In a plain layout, the file is opened once and they are decoded at once."""
+        if not self.mappable or self.scale != 1:
+            return np.concatenate([self.rows(row, row + 1).floats() for row in rows])
+        offsets = tuple(self.offset + row * (self.length // self.shape[0]) for row in rows)
+        shape = (len(rows), *self.shape[1:])
+        return _ScatteredRows(
+            self.path, self.encoding, shape, offsets[0], rotation=self.rotation, offsets=offsets
+        ).floats()
+
     def number(self) -> float:
         if self.size != 1 or not math.isfinite(value := float(self.floats().reshape(-1)[0])):
             raise damaged(self.path, "a tensor that should hold one finite number does not")
@@ -185,8 +195,7 @@ class StoredTensor:
                     data = entry.read(self.length)
             else:
                 with open_bytes(self.path) as file:
-                    file.seek(self.offset)
-                    data = file.read(self.length)
+                    data = self._read_from(file)
         except OSError as problem:
             raise unreadable(self.path, problem) from None
         except ZIP_ERRORS as problem:
@@ -194,6 +203,22 @@ class StoredTensor:
         if len(data) != self.length:
             raise truncated(self.path, self.offset + len(data), self.offset + self.length)
         return data
+
+    def _read_from(self, file: BinaryIO) -> bytes:
+        file.seek(self.offset)
+        return file.read(self.length)
+
+
+@dataclass(frozen=True)
+class _ScatteredRows(StoredTensor):
+    offsets: tuple[int, ...] = ()  # of each row in the file
+
+    def _read_from(self, file: BinaryIO) -> bytes:
+        rows = []
+        for offset in self.offsets:
+            file.seek(offset)
+            rows.append(file.read(self.length // len(self.offsets)))
+        return b"".join(rows)
 
 
 # What zipfile raises for a damaged, encrypted or exotic archive.

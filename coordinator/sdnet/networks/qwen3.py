@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from sdnet.files.tensors import StoredTensor
 from sdnet.networks.layers import Layers, Weights, heads_repeated
@@ -45,7 +46,7 @@ class Qwen3:
     weights: Weights
     table: StoredTensor | None = None  # the token embeddings, which stay in their file
 
-    def embed(self, tokens: Sequence[int]) -> np.ndarray:
+    def embed(self, tokens: ArrayLike) -> np.ndarray:
         assert self.table is not None
         return embedded(self.table, tokens)
 

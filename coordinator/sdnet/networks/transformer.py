@@ -5,6 +5,7 @@ A block's layers are q, k, v and out, with q_norm and k_norm; and gate, up and d
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from sdnet_proto.weights import Weight
 
 TIME_WIDTH = 256
 STREAM_HEADROOM = 16  # diffusers clamps the denoisers' residual streams in f16
+_WEIGHTS_WIDTH = 64  # a usual size of a head, which every rotary kernel is quick at
 
 # These marks say how much rounding each kind of layer allows.
 # The wide layers that every token goes through are nearly all of the work. They are many, so their errors add up.
@@ -29,10 +31,23 @@ MODULATION_LAYER = Rounding(half_sums="short")
 LATENT_LAYER = Rounding(half_sums="none")
 
 
-def embedded(table: StoredTensor, tokens: Sequence[int]) -> np.ndarray:
+def embedded(table: StoredTensor, tokens: ArrayLike) -> np.ndarray:
     """Looks up the tokens' embeddings, which stay in their file."""
-    rows = {token: table.rows(token, token + 1).floats() for token in set(tokens)}
-    return np.stack([rows[token] for token in tokens])
+    distinct, order = np.unique(tokens, return_inverse=True)
+    return table.floats_of_rows(distinct.tolist())[order, None]
+
+
+def weighted(x: Value, name: str) -> Value:
+    """Multiplies each token by a number of its own. The input `name` comes from `token_weights`."""
+    b = x.builder
+    table = b.input(name, (*x.shape[:3], math.gcd(x.shape.c, _WEIGHTS_WIDTH)))
+    return b.rotary(x, table, None, 1e-6, halves=True)
+
+
+def token_weights(weights: np.ndarray, channels: int) -> np.ndarray:
+    """A rotary table that scales tokens of so many channels and does not turn them. `weights` is (batch, tokens)."""
+    cosines_and_sines = np.stack([weights, np.zeros_like(weights)], -1, dtype=np.float32)
+    return cosines_and_sines[:, :, None].repeat(math.gcd(channels, _WEIGHTS_WIDTH) // 2, -1)
 
 
 def linear(layers: Layers, name: str, x: Value, channels: int, rounding: Rounding = TOKEN_LAYER) -> Value:
@@ -130,9 +145,14 @@ def axial_table(places: np.ndarray, axes: Sequence[int], base: float) -> np.ndar
 
     `axes` gives each axis its number of a head's channels.
     """
-    return angle_table(
-        np.hstack([np.outer(places[:, i], frequencies(channels, base)) for i, channels in enumerate(axes)])
-    )
+    table = np.empty((len(places), 2, sum(axes) // 2), np.float32)
+    start = 0
+    for along, channels in zip(places.T, axes, strict=False):
+        distinct, order = np.unique(along, return_inverse=True)  # a picture has far fewer rows than tokens
+        own = angle_table(np.outer(distinct, frequencies(channels, base))).reshape(len(distinct), 2, -1)
+        table[..., start : start + channels // 2] = own[order]
+        start += channels // 2
+    return table.reshape(1, len(places), 1, -1)
 
 
 def grid(*axes: ArrayLike) -> np.ndarray:

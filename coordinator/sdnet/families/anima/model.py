@@ -15,14 +15,13 @@ from sdnet.families.interface import DENOISER, TEXT_ENCODER, Canvas, Defaults, M
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.tensors import StoredTensor
 from sdnet.networks.qwen3 import Qwen3
-from sdnet.networks.transformer import angle_table, embedded, frequencies, grid
-from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
+from sdnet.networks.transformer import angle_table, embedded, frequencies, grid, token_weights, weighted
+from sdnet.runs import Arrays, Blueprint, Run, Runner, constant
 from sdnet.sampling import Flow
 from sdnet.text import qwen, t5
 from sdnet.text.dialects import SDNET
 from sdnet.text.syntax import spans_by
 from sdnet_proto.graph import Builder, Graph
-from sdnet_proto.halves import widened
 from sdnet_proto.ops import visible_keys
 
 SHIFT = 3.0
@@ -37,7 +36,26 @@ class AnimaPrompts(TokenisedPrompts):
 def _text_graph(language: Qwen3, denoiser: Dit[AnimaConfig], batch: int, tokens: int) -> Graph:
     """The adapter's weights are in the denoiser's file. It runs with the encoder, so `unet` holds less."""
     b = Builder(TEXT_ENCODER)
-    return b.finish(text=adapted_text(b, denoiser, encoder.hidden_states(b, language, batch, tokens)[-1]))
+    text = adapted_text(b, denoiser, encoder.hidden_states(b, language, batch, tokens)[-1])
+    # Copies fill it to the denoiser's length, and a weight of zero clears all that follows the prompt.
+    filled = b.rows(b.stack(*[text] * -(-TEXT_TOKENS // tokens)), 0, TEXT_TOKENS)
+    return b.finish(text=weighted(filled, "weights"))
+
+
+@constant
+def _adapter_angles(head: int, tokens: int) -> np.ndarray:
+    return angle_table(np.outer(range(tokens), frequencies(head, BASE)))
+
+
+@constant
+def _angles(config: AnimaConfig, rows: int, columns: int) -> np.ndarray:
+    places = grid(0, range(rows // 2), range(columns // 2))
+    side = config.head // 6 * 2  # the channels that turn with the row, and those that turn with the column
+    angles = []
+    for axis, channels in enumerate((config.head - 2 * side, side, side)):
+        base = BASE * config.extrapolation[axis] ** (channels / (channels - 2))
+        angles.append(np.outer(places[:, axis], frequencies(channels, base)))
+    return angle_table(np.hstack(angles))
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,7 +95,7 @@ class AnimaModel(DitModel[AnimaConfig]):
     def parse(self, prompts: Prompts) -> AnimaPrompts:
         """As in ComfyUI, each run of equal weight is tokenised alone, and only T5's tokens carry the weights."""
         rules = "none" if prompts.emphasis == "none" else prompts.dialect.weights
-        tokens, weighted = [], []
+        tokens, with_weights = [], []
         for prompt in self._prompts(prompts):
             spans = [span for part in spans_by(rules, prompt) for span in part]
             tokens.append([token for span in spans for token in qwen.tokenize(span.text)][: self.most_tokens])
@@ -86,8 +104,8 @@ class AnimaModel(DitModel[AnimaConfig]):
                 for span in spans
                 for token in t5.tokenize(span.text)
             ]
-            weighted.append([*self._cut_to_length(own, reserved=1), (t5.END, 1.0)])
-        return AnimaPrompts(tuple(tokens), (), tuple(weighted))
+            with_weights.append([*self._cut_to_length(own, reserved=1), (t5.END, 1.0)])
+        return AnimaPrompts(tuple(tokens), (), tuple(with_weights))
 
     def text_rows(self, text: TokenisedPrompts) -> int:
         assert isinstance(text, AnimaPrompts)
@@ -95,7 +113,7 @@ class AnimaModel(DitModel[AnimaConfig]):
 
     def encoders(self, text: TokenisedPrompts) -> list[Run]:
         arguments = self.encoder, self.denoiser, text.batch, self.text_rows(text)
-        return [Run(TEXT_ENCODER, Blueprint(_text_graph, arguments))]
+        return [encoder.text_run(Blueprint(_text_graph, arguments))]
 
     def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
         assert isinstance(text, AnimaPrompts) and self.table is not None
@@ -109,24 +127,17 @@ class AnimaModel(DitModel[AnimaConfig]):
         for item, own in enumerate(text.weighted):
             tokens[item, : len(own)], weights[item, : len(own)] = zip(*own, strict=True)
         inputs |= {
-            "t5_embeddings": np.stack([embedded(self.table, each.tolist()) for each in tokens]),
-            "adapter_angles": angle_table(np.outer(range(rows), frequencies(config.head, BASE))),
+            "t5_embeddings": embedded(self.table, tokens.ravel()).reshape(text.batch, rows, 1, -1),
+            "adapter_angles": _adapter_angles(config.head, rows),
+            "weights": token_weights(weights, config.width),
             "t5_words": visible_keys([[len(own)] for own in text.weighted]),
             "words": visible_keys([[max(length, 1)] for length in text.lengths]),
         }
-        adapted = widened(run(Phase(PhaseKind.TEXT, tuple(self.encoders(text))), inputs)["text"])
-        return {"text": np.pad(adapted, [(0, 0), (0, TEXT_TOKENS - rows), (0, 0), (0, 0)]) * weights[..., None, None]}
+        return self.encoded(text, run, inputs)
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config = self.denoiser.config
-        rows, columns = self.space.cells((canvas.width, canvas.height))
-        places = grid(0, range(rows // 2), range(columns // 2))
-        side = config.head // 6 * 2  # the channels that turn with the row, and those that turn with the column
-        angles = []
-        for axis, channels in enumerate((config.head - 2 * side, side, side)):
-            base = BASE * config.extrapolation[axis] ** (channels / (channels - 2))
-            angles.append(np.outer(places[:, axis], frequencies(channels, base)))
-        return {"text": encoded["text"], "angles": angle_table(np.hstack(angles))}
+        cells = self.space.cells((canvas.width, canvas.height))
+        return {"text": encoded["text"], "angles": _angles(self.denoiser.config, *cells)}
 
     def step(self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
         return [Run(DENOISER, Blueprint(anima_graph, (self.denoiser, rows, columns, text.batch)))]

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import reduce
+from itertools import pairwise
 
 import numpy as np
 
@@ -14,9 +16,9 @@ from sdnet.files.sources import Source
 from sdnet.files.tensors import renamed
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3, Qwen3Config, qwen3
-from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
+from sdnet.runs import Arrays, Blueprint, Run, constant
+from sdnet.text import qwen
 from sdnet_proto.graph import Builder, Graph, Value
-from sdnet_proto.halves import widened
 from sdnet_proto.ops import visible_keys
 
 TABLE = "embed_tokens.weight"
@@ -95,38 +97,79 @@ def bind_encoder(part: ModelPart, config: Qwen3Config) -> Binding:
     return bind_network(part, build, ignored)
 
 
-def hidden_states(b: Builder, net: Qwen3, batch: int, tokens: int, additions: int = 0) -> list[Value]:
-    """Add the encoder to a graph, with the inputs that `text_inputs` gives."""
-    shape = (batch, tokens, 1, net.config.width)
-    x = b.input("embeddings", shape)
+def hidden_states(
+    b: Builder, net: Qwen3, batch: int, tokens: int, additions: int = 0, cuts: Sequence[int] = ()
+) -> list[Value]:
+    """Add the encoder to a graph, with the inputs that `word_inputs` or `text_inputs` gives for the same `cuts`."""
+    width = net.config.width
+    pieces = [b.input(name, (batch, stop - start, 1, width)) for name, start, stop in _pieces(tokens, cuts)]
     angles = b.input("angles", (batch, tokens, 1, net.config.head))
-    added = [b.input(f"addition{index}", (1, *shape[1:])) for index in range(additions)]
-    return qwen3(b, net, x, angles, b.input("visible", (batch, tokens, 1, 2)), added)
+    added = [b.input(f"addition{index}", (1, tokens, 1, width)) for index in range(additions)]
+    return qwen3(b, net, b.stack(*pieces), angles, b.input("visible", (batch, tokens, 1, 2)), added)
 
 
-def text_graph(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int) -> Graph:
+def _pieces(tokens: int, cuts: Sequence[int]) -> list[tuple[str, int, int]]:
+    """The name of each input that holds embeddings, with its first token and its end."""
+    return [(f"embeddings{start or ''}", start, stop) for start, stop in pairwise((0, *cuts, tokens))]
+
+
+def joined_states(found: Sequence[Value], states: Sequence[int]) -> Value:
+    """The states that a denoiser reads, joined by channel and divided by STATE_SCALE."""
+    b = found[0].builder
+    return b.affine(reduce(b.concat, [found[index] for index in states]), 1 / STATE_SCALE)
+
+
+def text_graph(
+    net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int = 0, cuts: Sequence[int] = ()
+) -> Graph:
     b = Builder(TEXT_ENCODER)
-    found = hidden_states(b, net, batch, tokens, additions)
-    return b.finish(**{f"state{index}": b.affine(found[index], 1 / STATE_SCALE) for index in states})
+    return b.finish(text=joined_states(hidden_states(b, net, batch, tokens, additions, cuts), states))
 
 
-def text_run(net: Qwen3, states: Sequence[int], batch: int, tokens: int, additions: int = 0) -> Run:
-    """The prompts' own lengths are inputs, so that one graph serves many prompts."""
-    return Run(TEXT_ENCODER, Blueprint(text_graph, (net, tuple(states), batch, tokens, additions)))
+def text_run(blueprint: Blueprint) -> Run:
+    """For a graph whose output `text` is exactly the denoiser's input of that name.
+
+    The prompts' own lengths must be inputs, so that one graph serves many prompts.
+    """
+    return Run(TEXT_ENCODER, blueprint, is_opaque=True)
 
 
 def text_inputs(net: Qwen3, lengths: Sequence[int], embeddings: np.ndarray, places: np.ndarray) -> Arrays:
-    """`places` holds the positions, as (batch, tokens, 3). No token attends to the padding."""
+    """`places` holds the positions, as (batch, tokens, 3)."""
     return {
         "embeddings": embeddings,
         "angles": np.concatenate([net.angles(each) for each in places]),
-        "visible": visible_keys(np.minimum.outer(lengths, np.arange(embeddings.shape[1]) + 1)),
+        "visible": _visible(lengths, embeddings.shape[1]),
     }
 
 
-def states_of(run: Runner, text: Run, inputs: Arrays) -> np.ndarray:
-    """Run the encoder, and return its hidden states joined by channel and divided by STATE_SCALE."""
-    states = text.blueprint.arguments[1]
-    assert isinstance(states, tuple)
-    outputs = run(Phase(PhaseKind.TEXT, (text,)), inputs)
-    return np.concatenate([widened(outputs[f"state{index}"]) for index in states], -1)
+def word_inputs(net: Qwen3, tokens: Sequence[Sequence[int]], places: np.ndarray, cuts: Sequence[int] = ()) -> Arrays:
+    """For prompts without pictures, which are padded to the length of `places`, which is (batch, tokens).
+
+    The embeddings are cut into pieces at `cuts`. A piece that holds only padding is the same for every prompt.
+    """
+    batch, rows = places.shape
+    lengths = [len(each) for each in tokens]
+    padded = np.array([[*each, *[qwen.PAD] * (rows - len(each))] for each in tokens])
+    inputs = {"angles": _word_angles(net, rows).view(np.ndarray)[0, places], "visible": _visible(lengths, rows)}
+    for name, start, stop in _pieces(rows, cuts):
+        if start < max(lengths):
+            inputs[name] = net.embed(padded[:, start:stop].ravel()).reshape(batch, stop - start, 1, -1)
+        else:
+            inputs[name] = _padding(net, batch, stop - start)
+    return inputs
+
+
+def _visible(lengths: Sequence[int], rows: int) -> np.ndarray:
+    """A token attends to itself and to those before it, and none attends to the padding."""
+    return visible_keys(np.minimum.outer(lengths, np.arange(rows) + 1))
+
+
+@constant
+def _word_angles(net: Qwen3, rows: int) -> np.ndarray:
+    return net.angles(np.arange(rows)[:, None].repeat(3, 1))
+
+
+@constant
+def _padding(net: Qwen3, batch: int, rows: int) -> np.ndarray:
+    return np.broadcast_to(net.embed([qwen.PAD]), (batch, rows, 1, net.config.width))

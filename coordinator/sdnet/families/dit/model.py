@@ -24,7 +24,7 @@ from sdnet.files.sources import Settings
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import time_waves
-from sdnet.runs import Arrays, Run, Runner
+from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet.sampling import NO_PRESET, Flow, Preset
 from sdnet.text import qwen
 from sdnet_proto.errors import Flag
@@ -83,6 +83,7 @@ class DitModel(Model, Generic[Config]):
     weighs_words: ClassVar[bool] = False  # whether it follows weights in brackets
     most_tokens: ClassVar[int] = 512
     token_multiple: ClassVar[int]  # prompts are padded to a multiple of this
+    embedding_cuts: ClassVar[tuple[int, ...]] = ()  # see `encoder.word_inputs`
     presets: ClassVar[Mapping[str, Preset]]  # "turbo" for the distilled model, and "base"
 
     @staticmethod
@@ -186,7 +187,8 @@ class DitModel(Model, Generic[Config]):
         return places
 
     def encoders(self, text: TokenisedPrompts) -> list[Run]:
-        return [encoder.text_run(self.encoder, self.states_read, text.batch, self.text_rows(text))]
+        arguments = self.encoder, self.states_read, text.batch, self.text_rows(text), 0, self.embedding_cuts
+        return [encoder.text_run(Blueprint(encoder.text_graph, arguments))]
 
     @property
     def states_read(self) -> tuple[int, ...]:
@@ -195,14 +197,17 @@ class DitModel(Model, Generic[Config]):
 
     def encoder_inputs(self, tokens: Sequence[Sequence[int]], rows: int) -> Arrays:
         lengths = [len(each) for each in tokens]
-        embeddings = np.stack([self.encoder.embed([*each, *[qwen.PAD] * (rows - len(each))]) for each in tokens])
         places = np.arange(rows)
         places = np.where(places < np.array(lengths)[:, None], places, self.pad_places(places))
-        return encoder.text_inputs(self.encoder, lengths, embeddings, places[..., None].repeat(3, -1))
+        return encoder.word_inputs(self.encoder, tokens, places, self.embedding_cuts)
 
     def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
-        inputs = self.encoder_inputs(text.tokens, self.text_rows(text))
-        return {"text": encoder.states_of(run, self.encoders(text)[0], inputs), "lengths": np.array(text.lengths)}
+        return self.encoded(text, run, self.encoder_inputs(text.tokens, self.text_rows(text)))
+
+    def encoded(self, text: TokenisedPrompts, run: Runner, inputs: Arrays) -> Arrays:
+        """Make the last of the `encoders`' runs. Of the `text` that it gives, only the shape may be read."""
+        outputs = run(Phase(PhaseKind.TEXT, (self.encoders(text)[-1],)), inputs)
+        return {"text": outputs["text"], "lengths": np.array(text.lengths)}
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
         return {"latent": x, "time": time_waves(moment.sigma)}
@@ -234,4 +239,6 @@ def cropped_to_cells(picture: Image.Image, side: int, most_pixels: int) -> Image
 
 def joined_references(latents: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
     tokens = [latent.reshape(1, -1, 1, latent.shape[3]) for latent in latents]
-    return {"references": np.concatenate(tokens, 1)} if tokens else {}
+    if not tokens:
+        return {}
+    return {"references": np.concatenate(tokens, 1) if len(tokens) > 1 else tokens[0]}

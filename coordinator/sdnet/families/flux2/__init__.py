@@ -26,12 +26,20 @@ from sdnet.families.interface import DENOISER, Canvas, References
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.families.vae import FLUX2, Autoencoder, published_flux2, read_flux2
 from sdnet.networks.transformer import axial_table, grid, time_waves
-from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.runs import Arrays, Blueprint, Run, constant
 from sdnet.sampling import Flow
 
 NAME = "FLUX.2 klein"
 
 KV_PIPELINE = "Flux2KleinKVPipeline"
+
+
+@constant
+def _angles(config: KleinConfig, tokens: int, sizes: tuple[tuple[int, ...], ...]) -> np.ndarray:
+    """`sizes` are the rows and columns of the picture, and then of each reference."""
+    places = [grid(0, 0, 0, range(tokens))]
+    places += [grid(10 * index, range(rows), range(columns), 0) for index, (rows, columns) in enumerate(sizes)]
+    return axial_table(np.concatenate(places), config.axes, config.base)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,6 +49,7 @@ class KleinModel(DitModel[KleinConfig]):
     aliases = ALIASES
     template = USER_TURN + "<think>\n\n</think>\n\n"
     token_multiple = 512
+    embedding_cuts = (64, 128, 256)
     presets: ClassVar = {"turbo": euler(4, 1), "base": euler(50, 4), "kv": euler(4, 1)}
 
     @staticmethod
@@ -86,12 +95,8 @@ class KleinModel(DitModel[KleinConfig]):
         return References(fitted, fitted[0].size)
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config = self.denoiser.config
-        rows, columns = self.space.cells((canvas.width, canvas.height))
-        sizes = [(rows, columns), *(latent.shape[1:3] for latent in canvas.references)]
-        places = [grid(0, 0, 0, range(self.token_multiple))]
-        places += [grid(10 * index, range(height), range(width), 0) for index, (height, width) in enumerate(sizes)]
-        angles = axial_table(np.concatenate(places), config.axes, config.base)
+        sizes = self.space.cells((canvas.width, canvas.height)), *(latent.shape[1:3] for latent in canvas.references)
+        angles = _angles(self.denoiser.config, self.token_multiple, sizes)
         inputs = {"text": encoded["text"], "angles": angles, **joined_references(canvas.references)}
         return inputs | ({"zero": time_waves(0)} if self.is_kv else {})
 

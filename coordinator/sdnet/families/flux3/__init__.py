@@ -17,11 +17,20 @@ from sdnet.families.interface import DENOISER, Canvas, Moment, References
 from sdnet.families.naming import ParsedName
 from sdnet.families.vae import FLUX2, Autoencoder, published_flux2, read_flux2
 from sdnet.networks.transformer import axial_table, grid, time_waves
-from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.runs import Arrays, Blueprint, Run, constant
 from sdnet.sampling import Flow
 from sdnet_proto.ops import visible_keys
 
 NAME = "FLUX 3 klein"
+
+
+@constant
+def _angles(config: Flux3Config, tokens: int, sizes: tuple[tuple[int, ...], ...]) -> np.ndarray:
+    """`sizes` are the rows and columns of the picture, and then of each reference."""
+    places = [
+        grid(0, np.arange(rows) / 2, np.arange(columns) / 2, -index) for index, (rows, columns) in enumerate(sizes)
+    ]
+    return axial_table(np.concatenate([*places, grid(0, 0, 0, range(tokens))]), config.axes, config.base)
 
 
 class Flux3Model(DitModel[Flux3Config]):
@@ -53,19 +62,14 @@ class Flux3Model(DitModel[Flux3Config]):
         return References(fitted, fitted[0].size)
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config = self.denoiser.config
-        tokens = encoded["text"].shape[1]
-        sizes = [self.space.cells((canvas.width, canvas.height)), *(latent.shape[1:3] for latent in canvas.references)]
-        places = [
-            grid(0, np.arange(rows) / 2, np.arange(columns) / 2, -index) for index, (rows, columns) in enumerate(sizes)
-        ]
+        sizes = self.space.cells((canvas.width, canvas.height)), *(latent.shape[1:3] for latent in canvas.references)
         ends = np.array([[padded(length, self.token_multiple)] for length in encoded["lengths"]])
         return {
             "text": encoded["text"],
             "zero": time_waves(0),
-            "angles": axial_table(np.concatenate([*places, grid(0, 0, 0, range(tokens))]), config.axes, config.base),
+            "angles": _angles(self.denoiser.config, encoded["text"].shape[1], sizes),
             "visible_text": visible_keys(ends),
-            "visible": visible_keys(ends + sum(map(len, places))),
+            "visible": visible_keys(ends + sum(map(math.prod, sizes))),
             **joined_references(canvas.references),
         }
 

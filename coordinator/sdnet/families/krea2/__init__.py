@@ -23,11 +23,10 @@ from sdnet.files.errors import ModelError
 from sdnet.files.tensors import Tensors, renamed
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import STREAM_HEADROOM, axial_table, grid
-from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
+from sdnet.runs import Arrays, Blueprint, Run, Runner, constant
 from sdnet.sampling import Flow
 from sdnet.text import qwen
 from sdnet_proto.graph import Builder, Graph
-from sdnet_proto.halves import widened
 from sdnet_proto.ops import visible_keys
 
 NAME = "Krea 2"
@@ -49,6 +48,12 @@ def _text_graph(language: Qwen3, denoiser: Dit[Krea2Config], batch: int, tokens:
     states = [b.rows(found[index], TOKENS_BEFORE_PROMPT, tokens) for index in STATES]
     text = fused_text(b, denoiser, states, b.input("words", (batch, 1, 1, 2)))
     return b.finish(text=b.affine(text, 1 / STREAM_HEADROOM))
+
+
+@constant
+def _angles(config: Krea2Config, rows: int, columns: int, tokens: int) -> np.ndarray:
+    picture = grid(0, range(rows // 2), range(columns // 2))
+    return axial_table(np.concatenate([picture, np.zeros((tokens, 3))]), config.axes, config.base)
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,25 +105,21 @@ class Krea2Model(DitModel[Krea2Config]):
 
     def encoders(self, text: TokenisedPrompts) -> list[Run]:
         arguments = self.encoder, self.denoiser, text.batch, self.text_rows(text)
-        return [Run(TEXT_ENCODER, Blueprint(_text_graph, arguments))]
+        return [encoder.text_run(Blueprint(_text_graph, arguments))]
 
     def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
         lengths = np.array(text.lengths) - TOKENS_BEFORE_PROMPT
         inputs = self.encoder_inputs(text.tokens, TOKENS_BEFORE_PROMPT + self.text_rows(text))
-        phase = Phase(PhaseKind.TEXT, tuple(self.encoders(text)))
-        outputs = run(phase, {**inputs, "words": visible_keys(lengths[:, None])})
-        return {"text": widened(outputs["text"]), "lengths": lengths}
+        return self.encoded(text, run, {**inputs, "words": visible_keys(lengths[:, None])})
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config = self.denoiser.config
         rows, columns = self.space.cells((canvas.width, canvas.height))
-        picture = grid(0, range(rows // 2), range(columns // 2))
-        places = np.concatenate([picture, np.zeros((encoded["text"].shape[1], 3))])
+        lengths = encoded["lengths"] - TOKENS_BEFORE_PROMPT
         return {
             "text": encoded["text"],
             "one": np.ones((1, 1, 1, 1), np.float32),
-            "angles": axial_table(places, config.axes, config.base),
-            "visible": visible_keys(len(picture) + encoded["lengths"][:, None]),
+            "angles": _angles(self.denoiser.config, rows, columns, encoded["text"].shape[1]),
+            "visible": visible_keys(rows * columns // 4 + lengths[:, None]),
         }
 
     def step(self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:

@@ -20,15 +20,17 @@ from sdnet.families.dit.model import (
     joined_references,
     padded,
 )
-from sdnet.families.interface import DENOISER, Canvas, Defaults, Prompts, References
+from sdnet.families.interface import DENOISER, TEXT_ENCODER, Canvas, Defaults, Prompts, References
 from sdnet.families.naming import Guess, ParsedName
 from sdnet.families.qwen_image.network import ALIASES, BASE, QwenImageConfig, qwen_image_graph
 from sdnet.families.qwen_image.vision import VisionTower
 from sdnet.files.errors import ModelError
+from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import axial_table, grid, time_waves
-from sdnet.runs import Arrays, Blueprint, Run, Runner
+from sdnet.runs import Arrays, Blueprint, Run, Runner, constant
 from sdnet.sampling import Flow
 from sdnet.text import qwen
+from sdnet_proto.graph import Builder, Graph
 from sdnet_proto.ops import visible_keys
 
 SYSTEM_TURN = "<|im_start|>system\nComprehend and analyze the provided prompt.<|im_end|>\n"
@@ -59,6 +61,24 @@ def _fitted(picture: Image.Image) -> Image.Image:
         return picture
     width, height = (max(1, round(side * math.sqrt(area / (across * down)))) * MULTIPLE for side in (across, down))
     return picture.resize((width, height), Image.Resampling.LANCZOS)
+
+
+def _text_graph(language: Qwen3, batch: int, tokens: int, additions: int, spans: Sequence[tuple[int, int]]) -> Graph:
+    """The denoiser reads only the `spans` of words, and has a reference's latent where the encoder had the picture."""
+    b = Builder(TEXT_ENCODER)
+    last = encoder.hidden_states(b, language, batch, tokens, additions)[-1]
+    words = b.stack(*(b.rows(last, start, stop - start) for start, stop in spans))
+    return b.finish(text=b.affine(words, 1 / encoder.STATE_SCALE))
+
+
+def _centred(frame: int, rows: int, columns: int) -> np.ndarray:
+    return grid(frame, range(rows // 2 - rows, rows // 2), range(columns // 2 - columns, columns // 2))
+
+
+@constant
+def _angles(axes: tuple[int, ...], frames: tuple[int, ...], rows: int, columns: int) -> np.ndarray:
+    """The picture's table for each prompt. Its frame is the place that follows that prompt's end."""
+    return np.concatenate([axial_table(_centred(frame, rows, columns), axes, BASE) for frame in frames])
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,9 +167,13 @@ class QwenImageModel(DitModel[QwenImageConfig]):
 
     def encoders(self, text: TokenisedPrompts) -> list[Run]:
         seeing = [self._tower.run(picture) for picture in text.references]
-        rows = len(self._lead(text)[0]) + self.text_rows(text)
+        is_read = np.pad(~self._lead(text)[2], (0, self.text_rows(text)), constant_values=True)
+        is_read[: len(qwen.tokenize(SYSTEM_TURN))] = False
+        edges = np.flatnonzero(np.diff(is_read, prepend=False, append=False)).tolist()
+        spans = tuple(zip(edges[::2], edges[1::2], strict=True))
         additions = len(self._tower.config.taps) if seeing else 0
-        return [*dict.fromkeys(seeing), encoder.text_run(self.encoder, self.states_read, text.batch, rows, additions)]
+        arguments = self.encoder, text.batch, len(is_read), additions, spans
+        return [*dict.fromkeys(seeing), encoder.text_run(Blueprint(_text_graph, arguments))]
 
     def encode(self, text: TokenisedPrompts, run: Runner) -> Arrays:
         (lead, places, pictured), rows = self._lead(text), self.text_rows(text)
@@ -167,9 +191,7 @@ class QwenImageModel(DitModel[QwenImageConfig]):
                 additions[f"addition{index}"][:, pictured] = features
         lengths = [len(lead) + length for length in text.lengths]
         inputs = encoder.text_inputs(self.encoder, lengths, embeddings, np.stack([places] * text.batch))
-        states = encoder.states_of(run, self.encoders(text)[-1], {**inputs, **additions})
-        # The denoiser reads the words alone, and a reference's latent where the encoder had the picture.
-        return {"text": states[:, ~pictured][:, len(qwen.tokenize(SYSTEM_TURN)) :], "lengths": np.array(text.lengths)}
+        return self.encoded(text, run, {**inputs, **additions})
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
         rows, columns = self.space.cells((canvas.width, canvas.height))
@@ -177,16 +199,13 @@ class QwenImageModel(DitModel[QwenImageConfig]):
         visible = list[int]()
         place = 0
 
-        def centred(frame: int, height: int, width: int) -> np.ndarray:
-            return grid(frame, range(height // 2 - height, height // 2), range(width // 2 - width, width // 2))
-
         def add_words(count: int) -> None:
             places.append(np.arange(place, place + count)[:, None].repeat(3, 1))
             visible.extend(range(len(visible) + 1, len(visible) + count + 1))
 
         for words, latent in zip(_openings(len(canvas.references)), canvas.references, strict=True):
             add_words(len(words))
-            places.append(centred(place + len(words), *latent.shape[1:3]))
+            places.append(_centred(place + len(words), *latent.shape[1:3]))
             visible += [len(visible) + len(places[-1])] * len(places[-1])  # a reference sees all of itself
             place += len(words) + max(latent.shape[1:3])
         lengths = encoded["lengths"]
@@ -197,9 +216,7 @@ class QwenImageModel(DitModel[QwenImageConfig]):
             "text": encoded["text"],
             "zero": time_waves(0),
             "prefix_angles": axial_table(np.concatenate(places), axes, BASE).repeat(len(lengths), 0),
-            "angles": np.concatenate(
-                [axial_table(centred(place + each, rows, columns), axes, BASE) for each in lengths]
-            ),
+            "angles": _angles(axes, tuple((place + lengths).tolist()), rows, columns),
             "visible_prefix": visible_keys([visible] * len(lengths)),
             "visible": visible_keys(rows * columns + before + lengths[:, None]),
             **joined_references(canvas.references),

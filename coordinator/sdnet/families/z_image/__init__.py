@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -10,16 +10,19 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sdnet.families.binding import ModelPart
+from sdnet.families.dit import encoder
 from sdnet.families.dit.family import DenoiserSpec, DitFamily, rotary_axes
 from sdnet.families.dit.model import Dit, DitModel, TokenisedPrompts, euler, padded
-from sdnet.families.interface import DENOISER, Canvas, Moment
+from sdnet.families.interface import DENOISER, TEXT_ENCODER, Canvas, Moment
 from sdnet.families.naming import ParsedName
 from sdnet.families.vae import FLUX1, Autoencoder, flux_autoencoder, read_flux1
 from sdnet.families.z_image.network import ALIASES, MULTIPLE, ZImageConfig, z_image_graph
 from sdnet.networks import VaeConfig
-from sdnet.networks.transformer import axial_table, grid, time_waves
-from sdnet.runs import Arrays, Blueprint, Run
+from sdnet.networks.qwen3 import Qwen3
+from sdnet.networks.transformer import axial_table, grid, time_waves, token_weights, weighted
+from sdnet.runs import Arrays, Blueprint, Run, constant
 from sdnet.sampling import Flow
+from sdnet_proto.graph import Builder, Graph
 from sdnet_proto.ops import visible_keys
 
 NAME = "Z-Image"
@@ -30,6 +33,25 @@ TURBO_SHIFT = 3.0
 def _short_names(name: ParsedName) -> set[str]:
     """Return the words and each pair of them joined, because letter case splits ZiB and ZiT in two."""
     return {*name.words, *(first + second for first, second in pairwise(name.words))}
+
+
+def _text_graph(language: Qwen3, batch: int, tokens: int) -> Graph:
+    """The padding's states become zeros, which the denoiser replaces with its learnt token."""
+    b = Builder(TEXT_ENCODER)
+    found = encoder.hidden_states(b, language, batch, tokens)
+    return b.finish(text=weighted(encoder.joined_states(found, (language.config.layers,)), "is_word"))
+
+
+@constant
+def _angles(config: ZImageConfig, rows: int, columns: int, tokens: int, ends: tuple[int, ...]) -> np.ndarray:
+    """A table for each of the prompts' padded lengths, since the picture's place follows the prompt's end."""
+    extra = np.zeros((-(rows * columns // 4) % MULTIPLE, 3))
+    words = grid(range(1, tokens + 1), 0, 0)
+    tables = []
+    for end in ends:
+        picture = grid(end + 1, range(rows // 2), range(columns // 2))
+        tables.append(axial_table(np.concatenate([picture, extra, words]), config.axes, config.base))
+    return np.concatenate(tables)
 
 
 class ZImageModel(DitModel[ZImageConfig]):
@@ -62,25 +84,25 @@ class ZImageModel(DitModel[ZImageConfig]):
     def flow(self, tokens: int, steps: int) -> Flow:
         return Flow(self.setting("shift", TURBO_SHIFT))
 
+    def encoders(self, text: TokenisedPrompts) -> list[Run]:
+        return [encoder.text_run(Blueprint(_text_graph, (self.encoder, text.batch, self.text_rows(text))))]
+
+    def encoder_inputs(self, tokens: Sequence[Sequence[int]], rows: int) -> Arrays:
+        is_word = np.arange(rows) < np.array([[len(each)] for each in tokens])
+        return {**super().encoder_inputs(tokens, rows), "is_word": token_weights(is_word, self.encoder.config.width)}
+
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
-        config = self.denoiser.config
         rows, columns = self.space.cells((canvas.width, canvas.height))
         tokens = encoded["text"].shape[1]
         lengths = encoded["lengths"]
         patches = rows * columns // 4
         ends = [padded(length, MULTIPLE) for length in lengths]
         padding = (np.arange(tokens) >= lengths[:, None])[..., None, None]
-
-        def angles(end: int) -> np.ndarray:
-            picture = grid(end + 1, range(rows // 2), range(columns // 2))
-            places = [picture, np.zeros((-patches % MULTIPLE, 3)), grid(range(1, tokens + 1), 0, 0)]
-            return axial_table(np.concatenate(places), config.axes, config.base)
-
         return {
-            "text": np.where(padding, np.float32(0), encoded["text"]),
+            "text": encoded["text"],
             "padding": padding.astype(np.float32),
             "ones": np.ones((1, -patches % MULTIPLE, 1, 1), np.float32),
-            "angles": np.concatenate([angles(end) for end in dict.fromkeys(ends)]),
+            "angles": _angles(self.denoiser.config, rows, columns, tokens, tuple(dict.fromkeys(ends))),
             "visible_text": visible_keys(np.array(ends)[:, None]),
             "visible": visible_keys(np.array(ends)[:, None] + padded(patches, MULTIPLE)),
         }
