@@ -66,9 +66,9 @@ class Weight:
     location: FileSpan | bytes | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
-        if len(self.shape) > 4 or any(n < 1 for n in self.shape) or self.size > MAX_ELEMENTS:
+        if len(self.shape) > 4 or min(self.shape, default=1) < 1 or self.size > MAX_ELEMENTS:
             raise GraphError(f"a weight cannot have the shape {self.shape}")
-        if self.depth > MAX_DEPTH or self.terms > MAX_TERMS:
+        if self.operands and (self.depth > MAX_DEPTH or self.terms > MAX_TERMS):
             raise GraphError("a weight's formula is too long", field="lora", remedy="use fewer LoRAs at once")
         if not math.isfinite(self.factor) or not self._follows_rule():
             shapes = [operand.shape for operand in self.operands]

@@ -14,11 +14,10 @@ import torch
 from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
 from PIL import Image
 
-from sdnet import Options
+from sdnet import Options, options_from_picture
 from sdnet.cli.main import main
 from sdnet.context import Events
 from sdnet.families.qwen_image import model as qwen_image
-from sdnet.pipeline import options_from_picture
 from support import small_transformers
 from support.gguf_files import rounded
 from support.pixels import blotches, psnr

@@ -3,7 +3,6 @@
 from sdnet.pipeline.pipeline import Pipeline, generate, upscale
 from sdnet.pipeline.request import Request
 from sdnet.pipeline.result import Picture, Result
-from sdnet.records.from_image import options_from_picture
 
 __all__ = [
     "Picture",
@@ -11,6 +10,5 @@ __all__ = [
     "Request",
     "Result",
     "generate",
-    "options_from_picture",
     "upscale",
 ]

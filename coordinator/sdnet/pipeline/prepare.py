@@ -64,7 +64,8 @@ class DiffusionSetup:
 
 
 def read_place(place: str, split: str) -> Place:
-    further = [module for family in families() for module in family.modules]
+    asked = families() if "=" in place else ()  # to list the families imports them all
+    further = [module for family in asked for module in family.modules]
     return parse_place(place, [*further, IMAGE_ENCODER, UPSCALER], split)
 
 
