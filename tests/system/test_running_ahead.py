@@ -10,6 +10,8 @@ from sdnet.context import Cancellation, Events
 from sdnet.remote.graph import RemoteGraph
 from sdnet_proto.errors import Cancelled
 from support.as_card import AS_CARD
+from support.ip_adapters import write_for_demo
+from support.pixels import psnr
 from support.trials import edges
 from support.workers import KEY, Worker, start_workers, wait_until
 
@@ -55,10 +57,10 @@ class AtStep(Events):
         ({"cfg_scale": 1, "type": "f32", "sampling_method": "heun", "batch_count": 2}, 2),
         ({"controls": (Control("demo", edges(SIDE), 0.8, 0.25, 0.75),)}, 3),
         ({"init_img": GREY, "sampling_method": "dpm++2m", "hires": True, "hires_scale": 1.5}, 2),
-        ({"init_img": GREY, "mask": edges(SIDE), "strength": 1}, STEPS),
+        ({"init_img": GREY, "mask": edges(SIDE), "strength": 1}, 1),
         ({"prompt": "a [red:blue:0.5] house", "sampling_method": "unipc"}, 2),
         ({"sampling_method": "euler_cfg_pp", "cfg_scale": 1}, 1),
-        ({"prompt": "a red house AND a green tree :0.5"}, 2 * STEPS),
+        ({"prompt": "a red house AND a green tree :0.5"}, 1),
         ({"place": "card,unet=card+spare"}, 2 * STEPS),
     ],
 )
@@ -71,6 +73,20 @@ def test_the_picture_is_the_same_and_takes_fewer_calls(draw, changes, unet_calls
     assert [each.image.tobytes() for each in ahead.pictures] == [each.image.tobytes() for each in one_by_one.pictures]
     assert len(ahead.step_seconds) == len(one_by_one.step_seconds)
     assert sum("latent" in call.args[1] for call in start.call_args_list) == unet_calls
+
+
+def test_one_batch_for_and_draws_what_separate_runs_draw(draw, tmp_path):
+    adapter, encoder = write_for_demo(tmp_path)
+    changes = {"prompt": "a red house AND a green BREAK tree :0.5", "negative": "a boat", "type": "f32", "steps": 2}
+    changes |= {"ip_adapter": adapter, "clip_vision": encoder, "ip_adapter_image": edges(SIDE)}
+    options = BASE.updated(changes)
+    with mock.patch.object(RemoteGraph, "start", autospec=True, side_effect=RemoteGraph.start) as start:
+        batched = draw(options, False).image
+    assert [call.args[1]["text"].shape[:2] for call in start.call_args_list if "latent" in call.args[1]] == [
+        (3, 154)
+    ] * 2
+    with mock.patch("sdnet.families.sd.model.MOST_BATCHED", 2):
+        assert psnr(batched, draw(options, False).image) > 60
 
 
 def test_cancelling_frees_the_card_for_the_next_picture(draw, cards):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -34,7 +35,7 @@ def _operator(function: Function, reflected: bool = False) -> Callable[[Deferred
 class Deferred:
     """An f32 array with the four operators. One without a function waits for someone to set `known`."""
 
-    __slots__ = ("function", "known", "operands", "shape")
+    __slots__ = ("function", "future", "known", "operands", "shape")
     __array_ufunc__ = None  # so that an array on the left of an operator leaves the work to this class
 
     def __init__(
@@ -42,12 +43,24 @@ class Deferred:
     ) -> None:
         self.shape, self.function, self.operands = shape, function, operands
         self.known: np.ndarray | None = None
+        self.future: Future[np.ndarray] | None = None
 
     @classmethod
     def of(cls, array: np.ndarray) -> Deferred:
         deferred = cls(array.shape)
         deferred.known = np.asarray(array, np.float32)
         return deferred
+
+    @classmethod
+    def of_future(cls, shape: tuple[int, ...], future: Future[np.ndarray]) -> Deferred:
+        """A chain does not wait for it, but ends before the call that needs it."""
+        deferred = cls(shape, future.result)
+        deferred.future = future
+        return deferred
+
+    def at_hand(self) -> np.ndarray | None:
+        """Its value, if that takes neither arithmetic nor waiting."""
+        return self.value() if self.future and self.future.done() else self.known
 
     def value(self) -> np.ndarray:
         if self.known is None:
@@ -65,7 +78,7 @@ class Deferred:
 class DenoiserCall(NamedTuple):
     phase: Phase
     inputs: Mapping[str, Deferred | np.ndarray]  # those that change from call to call
-    rows: tuple[Deferred, ...]  # of the prediction, one for each guidance half
+    rows: tuple[Deferred, ...]  # of the prediction, one for each item of the batch
     job: Hashable = None  # stands for its other inputs
 
     def values(self) -> dict[str, np.ndarray]:
@@ -84,10 +97,15 @@ class Lookahead:
         self._answered = 0
 
     def ask(
-        self, phase: Phase, inputs: Mapping[str, Deferred | np.ndarray], shape: tuple[int, ...], job: Hashable = None
+        self,
+        phase: Phase,
+        inputs: Mapping[str, Deferred | np.ndarray],
+        shape: tuple[int, ...],
+        job: Hashable = None,
+        batch: int = 0,
     ) -> tuple[Deferred, ...]:
-        """`shape` is that of one half's prediction."""
-        rows = tuple(Deferred(shape) for _ in range(1 + phase.guided))
+        """`shape` is that of one item of the prediction. The items are the guidance halves, without a `batch`."""
+        rows = tuple(Deferred(shape) for _ in range(batch or 1 + phase.guided))
         self._calls.append(DenoiserCall(phase, inputs, rows, job))
         return rows
 
@@ -142,7 +160,7 @@ def chain_of(calls: Sequence[DenoiserCall]) -> Chain:
     def number_of(value: Any) -> int:
         if id(value) in numbers:
             return numbers[id(value)]
-        known = value.known if isinstance(value, Deferred) else value
+        known = value.at_hand() if isinstance(value, Deferred) else value
         if known is None:
             if value.function not in _OPS:
                 raise _Unchainable

@@ -296,6 +296,14 @@ class Model(ABC):
         """Return the model to sample with, for a preset that stands for other noise levels or another graph."""
         return self
 
+    def batched(self, texts: Sequence[Any]) -> Any | None:
+        """Return a text for `step` whose batch has the items of all the `texts`, or None if they cannot share one."""
+        return None
+
+    def batched_inputs(self, conditionings: Sequence[Arrays]) -> Arrays:
+        """Return the job inputs for such a text, from what `condition` gave for each of its texts."""
+        raise NotImplementedError
+
     def with_loras(self, loras: Sequence[LoraUse]) -> Model:
         self._lacks("LoRAs", "lora")
 

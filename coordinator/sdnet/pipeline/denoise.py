@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import time
-from collections.abc import Hashable, Iterator
-from functools import cached_property, partial
+from collections.abc import Callable, Hashable, Iterator
+from functools import cache, cached_property, partial
 from typing import Any, cast
 
 import numpy as np
@@ -14,7 +14,9 @@ from PIL import Image
 from sdnet import pictures
 from sdnet.cluster import Deferred, DenoiserCall, Lookahead, Session, Upcoming
 from sdnet.families import Canvas, Moment
+from sdnet.families.interface import DENOISER
 from sdnet.pipeline.model_cache import OnceCache
+from sdnet.pipeline.noise_ahead import NoiseAhead
 from sdnet.pipeline.passes import Pass, noise_of
 from sdnet.pipeline.prepare import DiffusionSetup, starts_from_noise
 from sdnet.pipeline.prompting import Reading
@@ -56,7 +58,8 @@ class Drawing:
         if not pass_.steps:
             return
         conditionings = self.conditioning(number, session)
-        repainted = self._repainted_cells
+        held = self._holding(latent)
+        batches = _denoises_on_one_gpu(session)
         recipe = pass_.recipe
         process = noise_of(model, self._options, pass_.size)
         lookahead = Lookahead()
@@ -64,45 +67,55 @@ class Drawing:
         latest: tuple[Any, Any, float]  # x, the negative prompt's output and sigma
 
         def denoised(x: Any, output: Any, sigma: float) -> Any:
-            clean = process.denoised(x, output, sigma)
-            is_whole = repainted is None or latent is None
-            return clean if is_whole else Deferred(x.shape, np.where, (repainted, clean, latent))
+            return held(process.denoised(x, output, sigma))
 
         def denoise(x: Any, sigma: float) -> Any:
             """Takes and gives Deferred arrays, on which the samplers compute as on numpy's."""
             nonlocal latest
-            step, strengths, runs = next(predictions)
+            step, strengths, runs, batched = next(predictions)
             inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[step + 1], strengths, recipe.cfg_scale))
-            rows: Any = [lookahead.ask(run.phase, inputs, x.shape, run.reading) for run in runs]
-            output = unguided = rows[0][0]
+            if batched and batches:
+                rows = lookahead.ask(batched, inputs, x.shape, tuple(run.reading for run in runs), 1 + len(runs))
+            else:
+                rows = tuple(row for run in runs for row in lookahead.ask(run.phase, inputs, x.shape, (run.reading,)))
+            output = unguided = rows[0]
             if runs[0].phase.guided:
-                for run, own in zip(runs, rows, strict=True):
-                    output = output + (own[-1] - unguided) * (recipe.guidance * run.weight)
+                for run, row in zip(runs, rows[1:], strict=True):
+                    output = output + (row - unguided) * (recipe.guidance * run.weight)
             latest = x, unguided, sigma
             return denoised(x, output, sigma)
 
-        def sampler() -> Iterator[Iterate]:
+        def sampler(later: Any) -> Iterator[Iterate]:
             start = recipe.start(
                 noise((1, *self._space.cells(pass_.size), self._space.channels)), pass_.sigmas, process, latent
             )
             x = cast(np.ndarray, Deferred.of(start))
-            return recipe.sample(denoise, x, pass_.sigmas, process, noise, lambda: denoised(*latest), pass_.highest)
+            return recipe.sample(denoise, x, pass_.sigmas, process, later, lambda: denoised(*latest), pass_.highest)
+
+        @cache
+        def job_inputs(readings: tuple[Reading, ...]) -> Arrays:
+            own = [conditionings[reading] for reading in readings]
+            return model.batched_inputs(own) if len(own) > 1 else own[0]
 
         def predict(call: DenoiserCall, upcoming: Upcoming) -> np.ndarray:
-            inputs = {**conditionings[call.job], **call.values()}
+            inputs = {**job_inputs(call.job), **call.values()}
             job = (self._identity, number, call.job)
             return widened(session.run(call.phase, inputs, job, upcoming)["y"])
 
         began = _clock(session)
-        for step, (x, clean) in enumerate(lookahead.run(sampler(), predict)):
-            if not np.isfinite(x).all():
-                raise SdnetError(
-                    f"step {step + 1} gave values that are not finite",
-                    remedy="try lower guidance or weaker LoRAs, and check that the model file is whole",
-                    usage="try --type f32, a lower --cfg-scale or weaker LoRAs, and check that the model file is whole",
-                )
-            yield x, clean, _clock(session) - began
-            began = _clock(session)
+        with NoiseAhead(noise) as later:
+            for step, (x, clean) in enumerate(lookahead.run(sampler(later), predict)):
+                _check_finite(x, step)
+                yield x, clean, _clock(session) - began
+                began = _clock(session)
+
+    def _holding(self, latent: np.ndarray | None) -> Callable[[Any], Any]:
+        """Gives a denoised latent the cells of `latent` that the mask keeps, by arithmetic that a chain can do."""
+        if self._repainted_cells is None or latent is None:
+            return lambda clean: clean
+        repainted = np.broadcast_to(self._repainted_cells, latent.shape).astype(np.float32, order="C")
+        kept = latent * (1 - repainted)
+        return lambda clean: clean * repainted + kept
 
     def learn_preview_colours(self, session: Session) -> None:
         """Decode a few cells for each channel, so that the previews of a first picture have the VAE's colours."""
@@ -194,6 +207,21 @@ class Drawing:
         if self._space.previewer.used:
             self._space.previewer.learn(latent, picture)
         return picture
+
+
+def _denoises_on_one_gpu(session: Session) -> bool:
+    """There the prompts of AND are best run as one batch. Apart, two workers can share the guidance halves."""
+    names = session.placement[DENOISER]
+    return len(names) == 1 and not session.assignment.workers[names[0]].device.is_cpu
+
+
+def _check_finite(x: np.ndarray, step: int) -> None:
+    if not np.isfinite(x).all():
+        raise SdnetError(
+            f"step {step + 1} gave values that are not finite",
+            remedy="try lower guidance or weaker LoRAs, and check that the model file is whole",
+            usage="try --type f32, a lower --cfg-scale or weaker LoRAs, and check that the model file is whole",
+        )
 
 
 def _clock(session: Session) -> float:

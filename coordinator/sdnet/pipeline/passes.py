@@ -41,6 +41,10 @@ class Prediction(NamedTuple):
     step: int
     strengths: Mapping[int, float]  # of the ControlNets that act in it
     runs: tuple[DenoiserRun, ...]
+    batched: Phase | None = None  # makes all of several runs as one batch, if the model can
+
+
+_Phases = tuple[tuple[DenoiserRun, ...], Phase | None]  # the last two fields of a Prediction
 
 
 @dataclass(frozen=True)
@@ -150,12 +154,16 @@ def lay_out(
     model = model.for_preset(recipe.preset)
 
     @cache
-    def phase(reading: Reading, size: Size, acting: tuple[int, ...]) -> Phase:
-        runs = model.step(parse(reading), *model.latent.cells(size), {index: controlnets[index] for index in acting})
-        return Phase(PhaseKind.SAMPLING, tuple(runs), guided=reading.negative is not None)
+    def phases(terms: tuple[Term, ...], size: Size, acting: tuple[int, ...]) -> _Phases:
+        def phase(text: Any, guided: bool) -> Phase:
+            runs = model.step(text, *model.latent.cells(size), {index: controlnets[index] for index in acting})
+            return Phase(PhaseKind.SAMPLING, tuple(runs), guided=guided)
 
-    def runs(terms: Sequence[Term], size: Size, acting: tuple[int, ...]) -> tuple[DenoiserRun, ...]:
-        return tuple(DenoiserRun(*term, phase(term.reading, size, acting)) for term in terms)
+        runs = tuple(
+            DenoiserRun(*term, phase(parse(term.reading), term.reading.negative is not None)) for term in terms
+        )
+        batch = model.batched([parse(term.reading) for term in terms]) if len(terms) > 1 else None
+        return runs, None if batch is None else phase(batch, guided=False)
 
     sizes, passes = (*inputs.sizes[:-1], inputs.tiles.tile) if inputs.tiles else inputs.sizes, []
     for is_hires, size in enumerate(sizes):
@@ -165,7 +173,7 @@ def lay_out(
         sigmas = own.sigmas(process, strength, exact_steps=exact_steps)
         strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and is_hires < len(sizes) - 1)
         predictions = [
-            Prediction(step, strengths[step], runs(terms, size, tuple(strengths[step])))
+            Prediction(step, strengths[step], *phases(terms, size, tuple(strengths[step])))
             for step, calls in enumerate(prompting.calls(own, len(strengths), recipe if is_hires else None))
             for terms in calls
         ]

@@ -59,7 +59,7 @@ class SamplerContext:
 
 def toward(x: np.ndarray, denoised: np.ndarray, share: float) -> np.ndarray:
     """Keep `share` of the noise in x. With share = following / sigma this is an Euler step."""
-    return denoised + (x - denoised) * share
+    return denoised + (x - denoised) * share if share else denoised
 
 
 def phi_ratio(h: float) -> float:

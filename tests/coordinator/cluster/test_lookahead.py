@@ -1,5 +1,7 @@
 """Every sampler, written as chains and followed as a worker would, gives the bits that it gives on plain arrays."""
 
+from concurrent.futures import Future
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ from sdnet.cluster import Deferred, Lookahead
 from sdnet.cluster.lookahead import chain_of
 from sdnet.families.sd.model import SAMPLING
 from sdnet.families.sd.versions import BETAS
+from sdnet.pipeline.noise_ahead import NoiseAhead
 from sdnet.runs import Phase, PhaseKind
 from sdnet.sampling import SAMPLERS, Diffusion, Flow, Noise, choose_recipe
 from sdnet_proto.chain import decode_chain
@@ -21,7 +24,7 @@ def unet(x):
     return np.concatenate([np.tanh(x), np.sin(x)]).astype(np.float16)
 
 
-def sample(name, prediction, ask, wrap=np.asarray, finish=lambda denoised: denoised):
+def sample(name, prediction, ask, wrap=np.asarray, finish=lambda denoised: denoised, later=lambda noise: noise):
     process = PROCESSES[prediction]
 
     def denoise(x, sigma):
@@ -30,7 +33,7 @@ def sample(name, prediction, ask, wrap=np.asarray, finish=lambda denoised: denoi
 
     recipe, noise = choose_recipe(SAMPLING, sampler=name, steps=STEPS), Noise(1)
     sigmas = recipe.sigmas(process)
-    return recipe.sample(denoise, wrap(recipe.start(noise(SHAPE), sigmas, process)), sigmas, process, noise)
+    return recipe.sample(denoise, wrap(recipe.start(noise(SHAPE), sigmas, process)), sigmas, process, later(noise))
 
 
 def followed(name, prediction, length, **changes):
@@ -65,6 +68,24 @@ def test_chains_of_any_length_give_the_same_bits(name, prediction):
         steps, lengths = followed(name, prediction, length)
         np.testing.assert_array_equal(steps, expected, strict=True)
         assert lengths[0] == min(length, sum(lengths)) and sum(lengths) >= STEPS
+
+
+@pytest.mark.parametrize("name", [name for name, sampler in SAMPLERS.items() if sampler.eta or name == "lcm"])
+def test_noise_from_another_thread_gives_the_same_bits(name):
+    for prediction in ("epsilon", "flow"):
+        steps, _ = followed(name, prediction, 64, later=NoiseAhead)
+        np.testing.assert_array_equal(steps, plain(name, prediction), strict=True)
+
+
+def test_a_chain_takes_the_noise_that_is_drawn_and_waits_for_no_other():
+    lookahead, futures = Lookahead(), [Future(), Future()]
+    x = Deferred.of(np.zeros(SHAPE))
+    for future in (*futures, Future()):
+        x = lookahead.ask(PHASE, {"x": x}, SHAPE)[0] + Deferred.of_future(SHAPE, future)
+    for drawn, future in enumerate(futures):
+        assert len(chain_of(list(lookahead._calls)).next_runs) == drawn
+        future.set_result(np.ones(SHAPE, np.float32))
+    assert len(chain_of(list(lookahead._calls)).next_runs) == 2
 
 
 def test_a_chain_ends_before_what_a_worker_cannot_compute():

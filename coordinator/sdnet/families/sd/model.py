@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -31,7 +32,7 @@ from sdnet.families.sd.controlnet import ControlNet, controlnet_graph, load_cont
 from sdnet.families.sd.embeddings import Embedding, InversionIndex, bundled_embeddings, load_embedding
 from sdnet.families.sd.ip_adapter import IpAdapter, encode_pictures, image_runs, load_ip_adapter
 from sdnet.families.sd.loras import apply_lora
-from sdnet.families.sd.prompts import POSITIONS, ParsedPrompts, encode_prompts, parse_prompt
+from sdnet.families.sd.prompts import MAX_CHUNKS, POSITIONS, ParsedPrompts, PromptBatch, encode_prompts, parse_prompt
 from sdnet.families.sd.unet import UNet
 from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, SdNetworks
 from sdnet.files.errors import ModelError, about_option
@@ -49,6 +50,7 @@ log = logging.getLogger(__name__)
 SAMPLING = Preset("euler", None, 20, 7.0)
 LCM_SAMPLING = Preset("lcm", "lcm", 4, 8.0)  # for a UNet that is told the guidance
 V_SIZE = 768  # the SD 2 models that predict v were trained at this size
+MOST_BATCHED = 8  # beyond this, a larger batch saves little time and still takes more memory
 
 FINE_TUNE_STEPS = 6  # their makers recommend 4 to 8
 _METHOD_TITLES = {
@@ -173,7 +175,24 @@ class SdModel(SdNetworks, Model):
             inputs["inpaint"] = canvas.inpaint
         return inputs
 
-    def step(self, text: ParsedPrompts, rows: int, columns: int, controlnets: Mapping[int, ControlNet]) -> list[Run]:
+    def batched(self, texts: Sequence[ParsedPrompts]) -> PromptBatch | None:
+        batch = sum(text.batch for text in texts)
+        chunks = math.lcm(*(text.chunks for text in texts))
+        return PromptBatch(batch, chunks, texts[0].pictures) if batch <= MOST_BATCHED and chunks <= MAX_CHUNKS else None
+
+    def batched_inputs(self, conditionings: Sequence[Arrays]) -> Arrays:
+        """The texts are repeated to a common length, which does not change attention."""
+        inputs = dict(conditionings[0])
+        texts = [each["text"] for each in conditionings]
+        tokens = math.lcm(*(text.shape[1] for text in texts))
+        inputs["text"] = np.concatenate([np.tile(text, (1, tokens // text.shape[1], 1, 1)) for text in texts])
+        for name in inputs.keys() & {"added", "image"}:
+            inputs[name] = np.concatenate([each[name] for each in conditionings])
+        return inputs
+
+    def step(
+        self, text: ParsedPrompts | PromptBatch, rows: int, columns: int, controlnets: Mapping[int, ControlNet]
+    ) -> list[Run]:
         sizes = (rows, columns, text.batch, text.chunks * POSITIONS)
         feeding = [
             Run(controlnet_module(index), Blueprint(controlnet_graph, (net, index, *sizes)), feeds=DENOISER)

@@ -156,6 +156,14 @@ class ParsedPrompts(NamedTuple):
         return chunks
 
 
+class PromptBatch(NamedTuple):
+    """What a UNet's graph must know of several `ParsedPrompts` that it reads in one batch."""
+
+    batch: int
+    chunks: int
+    pictures: tuple[Image, ...]
+
+
 def encode_prompts(
     parsed: ParsedPrompts, encoders: Sequence[Clip], encode: Callable[[int, np.ndarray], Arrays]
 ) -> Arrays:
