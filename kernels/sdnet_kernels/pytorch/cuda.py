@@ -136,10 +136,11 @@ class CudaBackend(TorchBackend):
             suits_cudnn = task.precision.activations != "f32" and task.weights[0][2] > 1 and task.inputs[0].c % 8 == 0
             return self._im2col if _is_plain_product(task) or not (has_triton_kernel or suits_cudnn) else None
         if isinstance(task.op, FusedAttention) and self._blocked.multiplies_halves:
-            head = attention.sizes_of(task).head
-            if head > 256:
+            sizes = attention.sizes_of(task)
+            if sizes.head > 256:
                 return self._blocked
-            if head == 128:
+            # cuDNN takes a limit as a bias for every score, which slows it by half.
+            if sizes.head == 128 and not (sizes.limit_rows and has_triton_kernel):
                 return self._cudnn_attention
         return None
 

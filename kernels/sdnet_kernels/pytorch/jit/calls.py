@@ -29,7 +29,8 @@ MOST_ELEMENTS = 2**31 - 2**24  # offsets are 32-bit, and a last tile reaches pas
 
 def kernel(function: Callable[..., None]) -> Any:
     sizes = [name for name, given in inspect.signature(function).parameters.items() if given.annotation == "int"]
-    return triton.jit(function, do_not_specialize=sizes)
+    # An attention's limits are read one by one, and a block of its queries may begin at any of them.
+    return triton.jit(function, do_not_specialize=sizes, do_not_specialize_on_alignment=["limits"])
 
 
 @dataclass(frozen=True)

@@ -15,14 +15,24 @@ from sdnet_proto.ops import Op, Shape
 from sdnet_proto.weights import Dims
 
 TILES = (
-    GemmTile(64, 128, 32, warps=4, stages=4, turn_cost=0.31, tile_cost=1.5),
-    GemmTile(64, 64, 16, warps=4, stages=6, turn_cost=0.21, tile_cost=1.2),
-    GemmTile(128, 128, 0, warps=4, stages=3, turn_cost=0.45, tile_cost=2.2),
+    GemmTile(64, 128, 32, warps=4, stages=4, turn_cost=0.365, tile_cost=1.1),
+    GemmTile(64, 64, 16, warps=4, stages=6, turn_cost=0.24, tile_cost=0.9),
+    GemmTile(128, 128, 0, warps=4, stages=3, turn_cost=0.46, tile_cost=1.75),
     GemmTile(128, 64, 64, warps=8, stages=3, turn_cost=0.45, tile_cost=2.2, gated=True),
     GemmTile(128, 16, 0, warps=4, stages=4, turn_cost=0.35, tile_cost=1.5, out_unit=1),  # to pixels or a latent
 )
-# For inputs whose channels are no multiple of 64, as in a ControlNet's first layers.
-NARROW_TILE = GemmTile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1.2, depth=32, in_unit=UNIT)
+# For a card with the shared memory of an H100.
+LARGE_TILES = (
+    GemmTile(128, 256, 0, warps=8, stages=3, turn_cost=0.8, tile_cost=3.6),
+    GemmTile(128, 256, 64, warps=8, stages=3, turn_cost=1.15, tile_cost=5.1),
+)
+# For inputs whose channels are no multiple of 64, as in a ControlNet's first layers and in Wan's and Qwen's VAEs.
+NARROW_TILES = (
+    GemmTile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1.2, depth=32, in_unit=UNIT),
+    GemmTile(128, 64, 32, warps=4, stages=4, turn_cost=0.25, tile_cost=2.4, depth=32, in_unit=UNIT),
+    GemmTile(128, 128, 16, warps=4, stages=4, turn_cost=0.34, tile_cost=3.0, depth=32, in_unit=UNIT),
+    GemmTile(128, 16, 0, warps=4, stages=4, turn_cost=0.2, tile_cost=1.5, depth=32, in_unit=UNIT, out_unit=1),
+)
 
 
 def usual_tasks() -> Iterator[KernelTask]:
@@ -48,8 +58,9 @@ def usual_tasks() -> Iterator[KernelTask]:
 class TritonVariants:
     def __init__(self, compiler: TritonCompiler) -> None:
         self._compiler = compiler
-        self._products = [ImplicitGemm(compiler, tile) for tile in TILES]
-        self._narrow = ImplicitGemm(compiler, NARROW_TILE)
+        tiles = TILES + LARGE_TILES if compiler.card.shared_bytes > 220 << 10 else TILES
+        self._products = [ImplicitGemm(compiler, tile) for tile in tiles]
+        self._narrow = [ImplicitGemm(compiler, tile) for tile in NARROW_TILES]
         self._others = [
             CublasThenFinish(compiler),
             *(attention.FlashAttention(compiler), rowwise.TritonConcat(compiler)),
@@ -69,11 +80,13 @@ class TritonVariants:
         return [*(each for each in self._rounded if each.accepts(task)), *self._expander.variants(task, plain)]
 
     def ranked(self, task: KernelTask) -> list[TritonVariant]:
-        offered = self._products if task.inputs[0].c % 64 == 0 else [self._narrow]
+        offered = self._products if task.inputs[0].c % 64 == 0 else self._narrow
         products = [variant for variant in offered if variant.accepts(task)]
         products.sort(key=lambda variant: variant.cost_and_splits(task))
         others = [variant for variant in self._others if variant.accepts(task)]
         # For a wide layer with a small output, cuBLAS gains more than a second pass over that output costs.
-        # So it does for any of a transformer's.
-        wide = (task.output.c >= 640 and task.output.size < 3e6) or min(task.inputs[0].c, task.output.c) >= 2048
+        # So it does for a deep one.
+        x, y = task.inputs[0], task.output
+        is_gated = isinstance(task.op, FusedConv) and task.op.activation == "geglu"
+        wide = y.c >= 640 and (x.c >= 1280 or (y.size < 6e6 and not is_gated))
         return [*others, *products] if wide else [*products, *others]

@@ -235,6 +235,21 @@ def finish(
     tl.store(out + at, y + kept.to(tl.float32), mask)
 
 
+@kernel
+def geglu(
+    both: tl.tensor, bias: tl.tensor, out: tl.tensor, count: int, units: int, has_bias: int, BLOCK: tl.constexpr
+) -> None:
+    """Each row of `both` holds `units` of values and then as many of gates, without their bias."""
+    unit, lanes = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None], tl.arange(0, 8)[None, :]
+    present, row = unit < count, unit // units
+    at, channel = (unit + row * units) * 8 + lanes, (unit - row * units) * 8 + lanes
+    values = tl.load(both + at, present).to(tl.float32)
+    gates = tl.load(both + at + units * 8, present).to(tl.float32)
+    values += tl.load(bias + channel, present & (has_bias != 0), 0.0).to(tl.float32)
+    gates += tl.load(bias + channel + units * 8, present & (has_bias != 0), 0.0).to(tl.float32)
+    tl.store(out + unit * 8 + lanes, values * gelu(gates), present)
+
+
 @dataclass(frozen=True)
 class GemmTile:
     positions: int
@@ -242,7 +257,7 @@ class GemmTile:
     more_filters: int
     warps: int
     stages: int
-    turn_cost: float  # microseconds on an H100, fitted over the layers of SD 1.5. Only their ratios matter.
+    turn_cost: float  # microseconds on an H100, fitted over SD 1.5, SDXL and the VAE. Only their ratios matter.
     tile_cost: float
     depth: int = 64
     gated: bool = False
@@ -388,16 +403,28 @@ class CublasThenFinish(TritonVariant):
         if not isinstance(task.op, FusedConv) or item_bytes(task) != 2:
             return False
         g = ConvGeometry.of(task)
-        return g.pointwise and not g.gated and g.op != FusedConv() and g.x.c % UNIT == g.y.c % UNIT == 0
+        if g.gated and (g.op != FusedConv(activation="geglu") or g.y.size >= MOST_ELEMENTS // 2):
+            return False
+        return g.pointwise and g.op != FusedConv() and g.x.c % UNIT == g.y.c % UNIT == 0
 
     def layouts(self, task: KernelTask) -> Sequence[Layout]:
         return filter_layouts(task)
 
+    def scratch(self, task: KernelTask) -> ScratchParts:
+        return {"both": (task.precision.activations, 2 * task.output.size * ConvGeometry.of(task).gated)}
+
     def calls(self, task: KernelTask, views: Views) -> Iterator[TritonCall]:
-        yield finish_call(task, views, views.output, 1)
+        if "both" not in views.scratch:
+            yield finish_call(task, views, views.output, 1)
+            return
+        count = task.output.size // UNIT
+        has_bias = len(views.weights) == 2
+        tensors = (views.scratch["both"], views.weights[-1], views.output)
+        arguments = (*tensors, count, task.output.c // UNIT, int(has_bias))
+        yield TritonCall(geglu, (cdiv(count, 256),), arguments, {"BLOCK": 256})
 
     def steps(self, task: KernelTask, views: Views) -> list[Action]:
         x = views.inputs[0].flatten(0, 2)
         filters = views.weights[0].flatten(1)
-        out = views.output.flatten(0, 2)
+        out = views.scratch.get("both", views.output).view(len(x), -1)
         return [partial(torch.mm, x, filters.T, out=out), *super().steps(task, views)]
