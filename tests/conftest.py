@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 os.environ["SDNET_INTERFACE"] = "127.0.0.1"
 os.environ.pop("SDNET_KEY", None)
+# No command leaves its worker behind. The tests of warm workers ask for them with --keep-warm.
+os.environ["SDNET_KEEP_WARM"] = "0"
 # Timing kernels is slow and makes the choice vary from run to run. The tests of probing ask for it themselves.
 os.environ["SDNET_PROBE_SECONDS"] = "0"
 # Tests run side by side, and OpenMP's idle threads would spin on the cores that the others need.

@@ -37,6 +37,7 @@ ENTRIES = frozenset(
         "trials",
         "triton",
         "uploads",
+        "warm",
         "weights",
         "wildcards",
         "workers",
@@ -46,17 +47,18 @@ _ENDINGS = ("", "json", "lock", "previous", "toml")
 _OTHERS = stat.S_IRWXG | stat.S_IRWXO
 
 
-def home() -> Path:
-    """`SDNET_HOME`, or `~/.sdnet`. It is made if it is missing, and what sdnet keeps there is made private.
+def home(*, make: bool = True) -> Path:
+    """`SDNET_HOME`, or `~/.sdnet`. With `make`, it is made if it is missing, and sdnet's part is made private.
 
     A home that cannot be made is still returned, since many commands can do without it.
     """
     folder = _location()
     if str(folder).startswith("~"):
         raise SdnetError(f"{folder} begins with a home folder that is not known; set SDNET_HOME to a full path")
-    with suppress(OSError):
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        _close_to_others(folder)
+    if make:
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            _close_to_others(folder)
     return folder
 
 

@@ -116,7 +116,7 @@ def test_a_coordinator_of_another_version_is_greeted_and_given_keys_but_no_work(
     headers = (wire.PROTOCOL_HEADER, str(theirs)), (wire.COORDINATOR_HEADER, "a")
     exchange = json.loads((SAMPLES / "exchange.json").read_text())
     requests = [bytes.fromhex(data) for kind, data in exchange if kind == "request"]
-    with open_channel("127.0.0.1", workers["same"].port, KEY) as channel:
+    with open_channel(f"127.0.0.1:{workers['same'].port}", KEY) as channel:
         assert stub(channel).Hello(messages.Empty()).protocol == PROTOCOL
         assert SECOND_KEY.text in stub(channel).ShareKeys(messages.Keys(keys=[KEY.text]), metadata=headers).keys
         with pytest.raises(grpc.RpcError) as refusal:

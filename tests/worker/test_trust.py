@@ -4,7 +4,8 @@ import pytest
 
 from sdnet.remote import WorkerClient, WorkerUnreachable
 from sdnet_proto import wire
-from sdnet_proto.channel import NODE_NAME, grpc, identity, open_channel, stub
+from sdnet_proto.certificates import NODE_NAME, identity
+from sdnet_proto.channel import grpc, open_channel, stub
 from sdnet_proto.encoding import encode_graph, handle_of
 from sdnet_proto.failures import problem_in
 from sdnet_proto.key import Key
@@ -88,14 +89,14 @@ def pieces(**piece):
     ],
 )
 def test_malformed_work_is_refused_with_the_cause(worker, client, requests, complaint):
-    with open_channel("127.0.0.1", worker.port, OURS) as channel:
+    with open_channel(f"127.0.0.1:{worker.port}", OURS) as channel:
         *_, last = stub(channel).Work((messages.Request(**each) for each in requests), metadata=client._headers)
     assert complaint in str(problem_in(last.failure))
     assert not client.held(GRAPH.stored)
 
 
 def test_oversized_and_unreadable_messages_and_bad_hashes_are_refused(worker, client):
-    with open_channel("127.0.0.1", worker.port, OURS) as channel:
+    with open_channel(f"127.0.0.1:{worker.port}", OURS) as channel:
         work, holds = channel.stream_stream("/sdnet.Worker/Work"), stub(channel).Holds
         oversized = messages.Request(padding={"data": bytes(wire.MAX_MESSAGE_BYTES), "last": True}).SerializeToString()
         attempts = {

@@ -25,6 +25,7 @@ from sdnet_proto.sizes import GIB, format_size
 from sdnet_worker import device_check, phone
 from sdnet_worker.device_choice import DriverRecord, in_order_of_use, why_not
 from sdnet_worker.device_lists import forget_device_lists
+from sdnet_worker.warm import end_idle_workers
 
 ROOM_FOR_A_MODEL = 3 * GIB  # SD 1.5 in half precision, with compiled kernels
 _PACKAGES = ("sdnet", "grpcio", "protobuf", "numpy", *sorted({kind.library for kind in DEVICE_KINDS.values()}))
@@ -109,6 +110,7 @@ def _examine_devices(
 def _test(device: _FoundDevice, progress: Callable[[str], object], *, has_rival: bool) -> Iterator[Finding]:
     """Test the kernels. If the GPU has another driver too, record whether this one works and how fast it is."""
     info = device.info
+    end_idle_workers(info)
     yield from kernel_findings(info.spec, device.environment, progress)
     if not has_rival:
         return

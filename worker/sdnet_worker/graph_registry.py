@@ -46,8 +46,9 @@ class GraphRegistry:
     """It records who holds what, and frees nothing. `changed` is set when the device has something to free."""
 
     def __init__(self, keep_warm_seconds: float, clock: Callable[[], float] = time.monotonic) -> None:
+        self.on_new_graph: Callable[[], None] = lambda: None  # called before the graph can take any memory
         self.changed = threading.Event()
-        self._keep_warm = keep_warm_seconds
+        self.keep_warm_seconds = keep_warm_seconds
         self._clock = clock
         self._lock = threading.Lock()
         self._coordinators: dict[str, Coordinator] = {}
@@ -80,7 +81,7 @@ class GraphRegistry:
             del self._coordinators[coordinator.name]
             coordinator.jobs.clear()
             for handle in list(coordinator.handles):
-                self._let_go(coordinator, handle, self._keep_warm if said_goodbye else 0)
+                self._let_go(coordinator, handle, self.keep_warm_seconds if said_goodbye else 0)
                 if not said_goodbye:
                     self._trim_at = self._clock()
         self.changed.set()
@@ -98,7 +99,7 @@ class GraphRegistry:
         if not any(handle in other.handles for other in self._coordinators.values()):
             self._expiries[handle] = self._clock() + seconds
             if self._trim_at is None or self._trim_at > self._clock():
-                self._trim_at = self._clock() + self._keep_warm
+                self._trim_at = self._clock() + self.keep_warm_seconds
 
     @staticmethod
     def _drop(coordinator: Coordinator, handle: bytes) -> None:
@@ -116,6 +117,8 @@ class GraphRegistry:
         return list(filter(None, latest.values()))
 
     def add(self, coordinator: Coordinator, defined: DefinedGraph) -> DefinedGraph:
+        if not self.known(defined.handle):
+            self.on_new_graph()
         with self._lock:
             defined = self._graphs.get(defined.handle, defined)
             dropped = self._graphs.put(defined.handle, defined, defined.graph)
@@ -124,7 +127,7 @@ class GraphRegistry:
                 self._expiries.pop(oldest, None)
                 for other in self._coordinators.values():
                     self._drop(other, oldest)
-                self._trim_at = self._trim_at or self._clock() + self._keep_warm
+                self._trim_at = self._trim_at or self._clock() + self.keep_warm_seconds
                 self.changed.set()
             return defined
 

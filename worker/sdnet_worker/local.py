@@ -1,9 +1,7 @@
-"""A worker that a coordinator starts for itself: `python -m sdnet_worker.local`.
+"""A worker that a coordinator starts on its own machine: `python -m sdnet_worker.local INSTANCE`.
 
-Standard input and output are the coordinator's private pipe, with a JSON object on each line. The first line in holds
-the settings, the devices to try and a throw-away key, and the first line out the port or a failure. Each later line in
-says where some weights are, and is acknowledged. The pipe closes however the coordinator ends, and then the worker ends
-too.
+One line of JSON on standard input holds the settings, the devices to try and a throw-away key. One on standard output
+is the worker's record, which says where its control socket is. local_service.py goes on from there.
 
 With the arguments `devices KIND`, it lists the devices of that kind instead.
 """
@@ -14,20 +12,28 @@ import dataclasses
 import json
 import logging
 import os
-import queue
+import signal
 import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import TextIO
 
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.reports import DeviceInfo
 from sdnet_worker.device_choice import DeviceOpener
+from sdnet_worker.local_service import LocalService
+from sdnet_worker.local_setup import software_stamp
 from sdnet_worker.pipe import take_standard_input
 from sdnet_worker.settings import WorkerSettings
 from sdnet_worker.supervisor import device_environment
+from sdnet_worker.warm import LocalWorkerRecord, record_path
 
+_WATCH_SECONDS = 0.5
+_SOFTWARE_SECONDS = 3.0  # between looks at the code, each of which reads hundreds of folder entries
+_CLOSING_SECONDS = 1.5
 _LIST_SECONDS = 120
 
 
@@ -38,56 +44,110 @@ def _say(**message: object) -> None:
         os._exit(0)
 
 
-def _serve() -> None:
+def _in_thread(target: Callable[..., None], *arguments: object) -> None:
+    threading.Thread(target=target, args=arguments, name=target.__name__, daemon=True).start()
+
+
+def _serve(instance: str) -> None:
+    parent = os.getppid()
     pipe = take_standard_input()
-    line = pipe.readline()
-    if not line:
+    if not (line := pipe.readline()):
         return
     start = json.loads(line)
+    is_warm = bool(start["keep_warm"])
     logging.basicConfig(format="%(message)s")
-    logging.getLogger("sdnet_worker").setLevel(start["log_level"])
-    settings = WorkerSettings(**start["settings"], host="127.0.0.1", port=0, announce=False, silent_seconds=None)
-    lines: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_read_lines, args=(pipe, lines), daemon=True).start()
-    threading.Thread(target=_watch_parent, args=(os.getppid(), lines), daemon=True).start()
-    opener = DeviceOpener(settings, [DeviceInfo.from_json(fields) for fields in start["candidates"]])
+    # The device process keeps its first level, so a warm one must not take it from one command's -v.
+    logging.getLogger("sdnet_worker").setLevel(max(start["log_level"], logging.INFO if is_warm else logging.DEBUG))
+    settings = WorkerSettings(
+        **start["settings"],
+        host="127.0.0.1",
+        port=0,
+        announce=False,
+        silent_seconds=None,
+        keep_warm_seconds=max(start["keep_warm"], WorkerSettings.keep_warm_seconds),
+    )
+    candidates = [DeviceInfo.from_json(fields) for fields in start["candidates"]]
+    opener = DeviceOpener(settings, candidates)
+    service = LocalService(start["key"])
+    expected = candidates[0] if candidates else None
+    record = LocalWorkerRecord(
+        instance, os.getpid(), service.address, start["key"], start["setup"], settings.device, expected
+    )
+    signal.signal(signal.SIGTERM, lambda *_: _in_thread(service.ended.set))
+    try:
+        if is_warm:
+            record.save(record_path(instance))
+        _say(record=record.to_json())
+        os.dup2(2, 1)
+        _in_thread(_watch_starter, pipe, service)
+        if is_warm:
+            _in_thread(_watch_home_and_software, service, record)
+        else:
+            _in_thread(_watch_parent, service, parent)
+        _in_thread(_end_in_time, service, record)
+        _open_and_serve(opener, settings, service, record, is_warm)
+    finally:
+        record.remove_files()
+
+
+def _open_and_serve(
+    opener: DeviceOpener, settings: WorkerSettings, service: LocalService, record: LocalWorkerRecord, is_warm: bool
+) -> None:
     # Imported only now, so that the device process loads its driver meanwhile.
     from sdnet_proto.failures import to_failure
     from sdnet_proto.key import Key, Membership
-    from sdnet_worker.cache import WeightFile
     from sdnet_worker.worker import Worker
 
     try:
-        worker = Worker(settings, Membership(Key(start["key"])), opener.wait(), is_local=True)
+        membership = Membership(Key(record.key))
+        worker = Worker(settings, membership, opener.wait(), is_local=True, unix_socket=service.grpc_socket)
     except SdnetError as error:
-        _say(failure=to_failure(error).SerializeToString().hex())
+        service.fail(to_failure(error).SerializeToString().hex())
+        service.ended.wait()
         return
     with worker:
-        _say(port=worker.port)
-        while line := lines.get():
-            for digest, (path, offset, length, stamp) in json.loads(line)["files"].items():
-                worker.resources.shared_files[digest] = WeightFile(path, offset, length, (stamp[0], stamp[1]))
-            _say(shared=True)
+        path = record_path(record.instance)
+        if is_warm and path.exists():
+            with suppress(OSError):  # on a full disk, it is still found by the text that asked for it
+                dataclasses.replace(record, device=worker.resources.device.info).save(path)
+        service.serve(worker)
+        service.ended.wait()
+        if is_warm and not path.exists():  # An engine that closes may save its records, and make a home for them.
+            worker.resources.device.close()
 
 
-def _read_lines(pipe: TextIO, lines: queue.SimpleQueue[str]) -> None:
-    for line in pipe:
-        if line.endswith("\n"):
-            lines.put(line)
-    _end(lines)
+def _watch_starter(pipe: TextIO, service: LocalService) -> None:
+    pipe.read()
+    service.starter_has_left()
 
 
-def _watch_parent(parent: int, lines: queue.SimpleQueue[str]) -> None:
-    """A process that the coordinator forked may hold the pipe open after it."""
+def _watch_parent(service: LocalService, parent: int) -> None:
+    """A process that the coordinator forked may hold its connection open after it."""
     while os.getppid() == parent:
-        time.sleep(0.5)
-    _end(lines)
+        time.sleep(_WATCH_SECONDS)
+    service.ended.set()
 
 
-def _end(lines: queue.SimpleQueue[str]) -> None:
-    lines.put("")
-    time.sleep(1.5)
-    os._exit(0)  # the main thread is still waiting for the driver
+def _watch_home_and_software(service: LocalService, record: LocalWorkerRecord) -> None:
+    path = record_path(record.instance)
+    software = software_stamp()
+    looked_at = time.monotonic()
+    while not service.ended.wait(_WATCH_SECONDS):
+        service.end_if_due()
+        if not os.path.exists(path):
+            service.retire()
+        if time.monotonic() > looked_at + _SOFTWARE_SECONDS:
+            looked_at = time.monotonic()
+            if software_stamp() != software:
+                service.retire()
+
+
+def _end_in_time(service: LocalService, record: LocalWorkerRecord) -> None:
+    """The main thread may still be waiting for the driver."""
+    service.ended.wait()
+    time.sleep(_CLOSING_SECONDS if service.is_open else 0.05)
+    record.remove_files()
+    os._exit(0)
 
 
 def _list_devices(kind: str) -> int:
@@ -106,8 +166,8 @@ def main() -> None:
 
             print()  # a driver may have left a line unfinished
             _say(devices=[dataclasses.asdict(device) for device in list_devices([kind])])
-        case _:
-            _serve()
+        case (instance,):
+            _serve(instance)
     sys.stderr.flush()
     os._exit(code)
 

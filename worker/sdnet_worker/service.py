@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 class WorkerService:
-    """TLS has refused every caller without a key before any of this runs."""
+    """TLS, or the permissions of a Unix socket's folder, have refused every stranger before any of this runs."""
 
     def __init__(self, name: str, resources: WorkerResources, membership: Membership) -> None:
         self.name = name

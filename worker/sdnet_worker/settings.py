@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sdnet_proto.sizes import GIB
 
 CACHE_SIZE = 20 * GIB
+MAX_KEEP_WARM_SECONDS = 10**9
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 
 from sdnet_kernels.opencl.android_driver import in_termux
 from sdnet_proto.addresses import DEFAULT_PORT, EVERYWHERE, confined_interface, join_address, own_addresses
-from sdnet_proto.channel import listen, open_server
+from sdnet_proto.channel import UNIX, listen, open_server
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.framing import keep_frame_memory
 from sdnet_proto.home import home
@@ -29,6 +29,7 @@ from sdnet_worker.phone import Thermostat
 from sdnet_worker.service import WorkerService
 from sdnet_worker.settings import CACHE_SIZE, WorkerSettings
 from sdnet_worker.supervisor import Supervisor
+from sdnet_worker.warm import end_idle_workers
 from sdnet_worker.work_stream import WorkerResources
 
 if TYPE_CHECKING:
@@ -125,6 +126,32 @@ class GrpcListener:
         return [confined] if confined and confined not in EVERYWHERE else own_addresses()
 
 
+class UnixListener:
+    """A local worker's socket. Its folder keeps other users out, so it has neither TLS nor keys."""
+
+    port = 0
+
+    def __init__(self, path: str, service: WorkerService) -> None:
+        self.addresses = [UNIX + path]
+        self._server = open_server(service.handlers(), silent_seconds=None)
+        try:
+            self._server.add_insecure_port(UNIX + path)
+        except RuntimeError:
+            raise SdnetError(f"cannot listen on {path}", usage="set TMPDIR to another folder") from None
+
+    def start(self) -> None:
+        self._server.start()
+
+    def follow_keys(self, stop: threading.Event) -> None:
+        stop.wait()
+
+    def stop_serving(self) -> None:
+        self._server.stop(None).wait(5)
+
+    def stop_announcing(self) -> None:
+        pass
+
+
 def _why_not_bound(host: str, port: int) -> str:
     """gRPC does not give the reason, so the port is tried again with a plain socket."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -153,6 +180,7 @@ class Worker:
         device: Supervisor | None = None,
         *,
         is_local: bool = False,
+        unix_socket: str | None = None,
         tab: TabRelay | None = None,
     ) -> None:
         keep_frame_memory()
@@ -168,7 +196,9 @@ class Worker:
         self.resources = WorkerResources(device, cache, registry, thermostat, settings, is_local, tab)
         service = WorkerService(settings.name or "", self.resources, membership)
         try:
-            self._listener = GrpcListener(settings, membership, service)
+            self._listener = (
+                UnixListener(unix_socket, service) if unix_socket else GrpcListener(settings, membership, service)
+            )
             device.wait_until_open()
         except BaseException:
             device.close()
@@ -176,6 +206,9 @@ class Worker:
         self.name = service.name = settings.name or _default_name(device.info.kind)
         if not is_local:
             service.identity = tab.identity if tab else _identity(device.info)
+        if not tab:  # An idle warm worker's memory would otherwise be missing from this one's budget.
+            registry.on_new_graph = lambda: end_idle_workers(device.info)
+            end_idle_workers(device.info)
         self.port = self._listener.port
         self._listener.start()
         _start(service.keep_house, self._stop)

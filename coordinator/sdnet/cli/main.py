@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 import logging
 import os
 import sys
@@ -12,7 +11,7 @@ from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple, NoReturn
 
-from sdnet.cli import INTERRUPTED, saved
+from sdnet.cli import INTERRUPTED
 from sdnet.cli.streams import on_one_line, safe_streams
 from sdnet_proto.errors import SdnetError
 
@@ -39,6 +38,7 @@ COMMANDS = {
     "invite": Command("sdnet.cli.invite", "Add a phone, tablet or computer by a link that it opens in a browser."),
     "serve-worker": Command("sdnet.cli.serve_worker", "Offer one of this machine's devices to the cluster."),
     "workers": Command("sdnet.cli.workers", "List the workers with their devices, limits, load and cached models."),
+    "stop": Command("sdnet.cli.stop", "End this machine's warm workers, and free their memory."),
     "models": Command("sdnet.cli.models", "List the pulled files and those in --models-dir, with each one's family."),
     "cache": Command("sdnet.cli.cache", "List or free what this machine and each worker keep on disk, by model."),
     "doctor": Command(
@@ -86,6 +86,8 @@ class _CommandParser(argparse.ArgumentParser):
 
         The saved options of a picture go to `args.saved`, because one typed option can make several of them invalid.
         """
+        from sdnet.cli import saved
+
         actions = self._option_string_actions
 
         def dest(word: str) -> str | None:
@@ -127,6 +129,8 @@ def _indented(text: str) -> str:
 
 
 def _suggestion(word: str, known: list[str]) -> str:
+    import difflib
+
     close = difflib.get_close_matches(word[:80], known, n=1, cutoff=0.7)
     return f" Did you mean {close[0]}?" if close else ""
 
@@ -153,6 +157,8 @@ def _set_up_logging(verbosity: int) -> None:
 
 
 def _run(name: str, words: Sequence[str]) -> int:
+    from sdnet.cli import saved  # imported late, so that `sdnet --help` answers at once
+
     command = COMMANDS[name]
     module = import_module(command.module)
     # Flags cannot be abbreviated, since a script that relied on that would break when a new flag is added.

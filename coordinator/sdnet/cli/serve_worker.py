@@ -22,7 +22,8 @@ from sdnet_worker.device_choice import DeviceOpener, gpus_to_try
 from sdnet_worker.device_lists import forget_device_lists
 from sdnet_worker.names import check_name
 from sdnet_worker.phone import wake_lock
-from sdnet_worker.settings import CACHE_SIZE, WorkerSettings
+from sdnet_worker.settings import CACHE_SIZE, MAX_KEEP_WARM_SECONDS, WorkerSettings
+from sdnet_worker.warm import end_idle_workers
 
 log = logging.getLogger(__name__)
 
@@ -51,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add(
         "--keep-warm",
         dest="keep_warm_seconds",
-        type=whole_number(0, 10**9),
+        type=whole_number(0, MAX_KEEP_WARM_SECONDS),
         metavar="SECONDS",
         help=f"how long an unused model stays on the device (default: {WorkerSettings.keep_warm_seconds:g})",
     )
@@ -120,7 +121,9 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     if not parse_device(settings.device):
         forget_device_lists()  # a service may start before the drivers are ready, and is then started again
-    opener = DeviceOpener(settings, gpus_to_try(settings.device))
+    candidates = gpus_to_try(settings.device)
+    end_idle_workers(candidates[0] if candidates else None)
+    opener = DeviceOpener(settings, candidates)
     # Imported only now, so that the device process loads its driver meanwhile.
     from sdnet_worker.worker import Worker
 

@@ -20,6 +20,7 @@ from sdnet.pipeline.prepare import modules_of, read_place
 from sdnet.pipeline.request import Request, read_request
 from sdnet.pipeline.result import Result
 from sdnet.pipeline.run import RequestRun
+from sdnet.remote import Roster
 from sdnet.scheduler.scheduler import Scheduler
 from sdnet.trace import Trace
 from sdnet_proto.errors import Cancelled, SdnetError
@@ -32,8 +33,8 @@ SLOW_READ_SECONDS = 1.0  # a read that has taken this long, such as a download, 
 class Pipeline:
     """Keeps models and workers warm between pictures. Any number of threads may use one at once.
 
-    The arguments are those of `Cluster`. A `cluster` that is passed in is used in
-    their place, and is left open by `close`.
+    The arguments are those of `Roster`. A `cluster` that is passed in is used in their place, and is left open by
+    `close`.
     """
 
     def __init__(
@@ -44,12 +45,21 @@ class Pipeline:
         threads: int | None = None,
         max_memory: int | None = None,
         max_alloc: int | None = None,
+        keep_warm: float | None = None,
         cluster: Cluster | None = None,
     ) -> None:
         self._owns_cluster = cluster is None
-        self.cluster = cluster or Cluster(
-            addresses, discover=discover, threads=threads, max_memory=max_memory, max_alloc=max_alloc
-        )
+        if cluster is None:
+            roster = Roster(
+                addresses,
+                discover=discover,
+                threads=threads,
+                max_memory=max_memory,
+                max_alloc=max_alloc,
+                keep_warm=keep_warm,
+            )
+            cluster = Cluster(roster=roster)
+        self.cluster = cluster
         self.models = ModelCache()
         self._scheduler = Scheduler(self.cluster)
         self._closing = Cancellation()
@@ -99,7 +109,7 @@ class Pipeline:
             return run.run_on_own_plan()
 
     def close(self) -> None:
-        """Cancel what is being drawn and stop the local workers."""
+        """Cancel what is being drawn and stop the local workers, unless they are kept warm."""
         self._closing.cancel()
         if self._owns_cluster:
             self.cluster.close()

@@ -75,7 +75,7 @@ class WorkerClient(WorkerConnection):
         self.device = unpack(DeviceInfo, description.device)
         self.duty: float = description.duty
         self._speed: Speed | None = None
-        self._link: Link | None = None
+        self._link = Link(*process.link) if process and process.link else None
         self._link_lock = threading.Lock()
 
     @property
@@ -90,8 +90,10 @@ class WorkerClient(WorkerConnection):
     @property
     def is_over_network(self) -> bool:
         """Whether its traffic takes this machine's link."""
+        if self.is_local:
+            return False
         host = split_address(self.address)[0]
-        return self.is_tab or not (self.is_local or ip_address(host).is_loopback or host in own_addresses())
+        return self.is_tab or not (ip_address(host).is_loopback or host in own_addresses())
 
     def status(self) -> WorkerStatus:
         """This takes one round trip, which never waits behind work."""
@@ -117,7 +119,10 @@ class WorkerClient(WorkerConnection):
                     self._measure_link(), self._measure_link(), key=attrgetter("bytes_per_second")
                 )
                 return self._link
-            self._link = self._link or self._measure_link()
+            if self._link is None:
+                self._link = self._measure_link()
+                if self.process:
+                    self.process.remember_link(self._link.bytes_per_second, self._link.round_trip_seconds)
             return Link(self.upload_rate or self._link.bytes_per_second, self._link.round_trip_seconds)
 
     def _measure_link(self) -> Link:

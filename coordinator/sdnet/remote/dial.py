@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import secrets
 import socket
-import ssl
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +12,7 @@ from typing import Any
 from sdnet.remote.errors import JOIN_REMEDY, JOIN_USAGE, NoAnswer, OtherKey, ProtocolMismatch, WorkerUnreachable
 from sdnet_proto import wire
 from sdnet_proto.addresses import join_address, split_address
-from sdnet_proto.channel import grpc, is_of_another_cluster, is_of_this_cluster, open_channel, stub
+from sdnet_proto.channel import UNIX, grpc, is_of_another_cluster, is_of_this_cluster, open_channel, stub
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.key import Key, KeyRing
 
@@ -58,7 +57,7 @@ class Dialler:
         self._tries: dict[grpc.Future, grpc.Channel] = {}
 
     def try_again(self) -> None:
-        channel = open_channel(*split_address(self.address), self._key)
+        channel = open_channel(self.address, self._key)
         call = getattr(stub(channel), self._method).future(wire.messages.Empty(), self._seconds, self._headers)
         self._tries[call] = channel
         call.add_done_callback(lambda _: self._on_end())
@@ -121,7 +120,7 @@ def fetch_keys(address: str, ring: KeyRing) -> KeyRing:
     """
     offer = wire.messages.Keys(keys=ring.texts, revoked=ring.revoked)
     for key in ring.keys:
-        with open_channel(*split_address(address), key, by_tag=True) as channel:
+        with open_channel(address, key, by_tag=True) as channel:
             try:
                 reply = stub(channel).ShareKeys(offer, CONNECT_SECONDS, new_headers())
             except grpc.RpcError as error:
@@ -137,6 +136,8 @@ def fetch_keys(address: str, ring: KeyRing) -> KeyRing:
 def _diagnose(address: str, key: Key, code: grpc.StatusCode) -> WorkerUnreachable:
     """gRPC reports a wrong key much as it does a closed port, so this looks at the certificate. It sends no secret."""
     failed = f"cannot reach the worker at {address}: "
+    if address.startswith(UNIX):
+        return NoAnswer(failed, "no answer")
     silence = NoAnswer(
         failed,
         "no answer",
@@ -178,6 +179,8 @@ def _diagnose(address: str, key: Key, code: grpc.StatusCode) -> WorkerUnreachabl
 
 def _certificate_of(connection: socket.socket) -> bytes:
     """The peer's certificate, unverified. The connection is closed afterwards."""
+    import ssl  # imported late, since only a failure needs it
+
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.check_hostname = False
     context.verify_mode = ssl.CERT_NONE

@@ -47,6 +47,9 @@ class Roster:
 
     `threads`, `max_memory` and `max_alloc` are for local workers. A worker of another protocol version is reported in
     a warning, unless `warn` is false because the caller shows `problems` itself.
+
+    With `keep_warm`, it uses this machine's warm workers, and its local workers stay for that many seconds after it
+    has closed. With None, they are its own and end with it.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Roster:
         threads: int | None = None,
         max_memory: int | None = None,
         max_alloc: int | None = None,
+        keep_warm: float | None = None,
     ) -> None:
         self._required = [_normalised(address) for address in addresses]
         optional = [_normalised(address) for address in re.findall(r"[^\s,]+", os.getenv("SDNET_WORKERS", ""))]
@@ -71,7 +75,7 @@ class Roster:
         self._connected = ConnectedWorkers(saved)
         self._changed = self._connected.changed
         settings = {"threads": threads, "max_memory": max_memory, "max_alloc": max_alloc}
-        self._local = LocalWorkers(self._connected, settings)
+        self._local = LocalWorkers(self._connected, settings, keep_warm)
         self._remote = RemoteWorkers(self._connected, self._membership, saved, self._apply_keys, self._warn_of_versions)
         self._announced: AnnouncedWorkers | None = None
         self._apply_keys()
@@ -197,7 +201,7 @@ class Roster:
                 self._announced.reconsider()
 
     def close(self) -> None:
-        """Local workers end. Others keep their models warm for the next coordinator."""
+        """Local workers end, unless they are kept warm. Others keep their models for the next coordinator."""
         clients = self._connected.close()
         self._stop.set()
         atexit.unregister(self.close)

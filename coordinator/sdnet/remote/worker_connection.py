@@ -19,7 +19,6 @@ from sdnet.remote.dial import CONNECT_SECONDS, Dialler, dial, new_headers
 from sdnet.remote.errors import NoAnswer, WorkerLost
 from sdnet.remote.local_process import LocalProcess
 from sdnet.remote.work import WorkConnection
-from sdnet_proto.addresses import split_address
 from sdnet_proto.channel import open_channel
 from sdnet_proto.failures import WorkerBusy
 from sdnet_proto.framing import keep_frame_memory
@@ -153,7 +152,7 @@ class WorkerConnection:
         seconds = 6 * CONNECT_SECONDS if process else CONNECT_SECONDS
         channel, self.version = dial(address, key, seconds, insistent=insistent, cancelled=cancelled)
         self._control = ControlConnection(channel, self._headers, lambda: self.name, self._lose)
-        work_channel = open_channel(*split_address(address), key)
+        work_channel = open_channel(address, key)
         self.work = WorkConnection(work_channel, self._headers, lambda: self.name, self._lose)
         self.traffic = self.work.traffic
         self._watchdog = Watchdog(self._control, self.work, self._new_dialler, self._lose)
@@ -187,7 +186,7 @@ class WorkerConnection:
 
     @property
     def is_local(self) -> bool:
-        """Whether this coordinator started it. It then maps the model's files in place, so they need no upload."""
+        """Whether a coordinator here started it. It then maps the model's files in place, so they need no upload."""
         return self.process is not None
 
     def held(self, digests: Iterable[str]) -> set[str]:
@@ -232,6 +231,8 @@ class WorkerConnection:
 
     def _after_loss(self) -> None:
         self._disconnect(0)
+        if self.process:
+            self.process.kill()
         while self._callbacks:
             self._callbacks.pop(0)()
 
@@ -250,14 +251,14 @@ class WorkerConnection:
     def _disconnect(self, wait_seconds: float) -> None:
         self._control.disconnect(wait_seconds)
         self.work.disconnect()
-        if self.process:
-            self.process.stop(wait_seconds * 3)
 
     def close(self) -> None:
-        """A local worker ends. Any other keeps the graphs warm for a while."""
+        """A local worker ends, unless it is a warm one. A worker that goes on keeps the graphs for a while."""
         if self._end("it was closed"):
             self._callbacks.clear()
             self._disconnect(1)
+            if self.process:
+                self.process.leave()
 
     def __enter__(self) -> Self:
         return self

@@ -236,7 +236,7 @@ def test_a_local_worker_that_dies_is_started_again(plain):
 
         def kill():
             (worker,) = pipeline.cluster.roster.workers()
-            worker.process.stop(0)
+            worker.process.kill()
 
         result = pipeline.generate(replace(PLAIN, place="opencl", failover=False), Heard(kill))
     assert result.image.tobytes() == plain.image.tobytes()

@@ -13,7 +13,7 @@ from sdnet.context import Context, Traffic
 from sdnet.remote import Roster, WorkerLost
 from sdnet.remote.local_process import LocalProcess
 from sdnet_proto.errors import Cancelled, DeviceError, SdnetError
-from sdnet_proto.key import Key, key_path
+from sdnet_proto.key import key_path
 from support.small_graphs import F32, NO_DEVICE, X, assert_close, projection
 from support.workers import has_ended, wait_until
 
@@ -33,7 +33,7 @@ def test_one_worker_serves_a_device_however_it_is_named(roster):
         first, second = pool.map(roster.local, ["opencl", "OpenCL"])
     assert first is second is roster.local(first.device)
     assert roster.workers() == [first]
-    assert first.is_local and first.name.startswith("local-opencl") and first.address.startswith("127.0.0.1:")
+    assert first.is_local and first.name.startswith("local-opencl") and first.address.startswith("unix:")
     assert not key_path().exists()
     assert len(family(first.process.pid)) == 2
 
@@ -72,7 +72,7 @@ def test_devices_are_listed_once(roster, monkeypatch):
 def test_a_device_that_will_not_open_keeps_its_cause_and_advice(monkeypatch):
     """The error crosses the device process's pipe, and then the local worker's."""
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
-    process = LocalProcess(Key.generate(), {"device": "opencl", "backend": "support.small_graphs:no_device"})
+    process = LocalProcess.start({"device": "opencl", "backend": "support.small_graphs:no_device"})
     with pytest.raises(DeviceError) as refusal:
         process.wait_for_address()
     assert refusal.value.problem == NO_DEVICE.problem
