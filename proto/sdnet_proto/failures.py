@@ -29,11 +29,25 @@ class LacksJob(SdnetError):
     """The worker has forgotten a job's inputs. The coordinator then sends them again."""
 
 
+class LacksKept(SdnetError):
+    """The worker no longer has a tensor that it kept. The coordinator must then compute it again."""
+
+
 class StartAgain(SdnetError):
     """A share of a step has lost what its peers sent it. The coordinator then starts all the shares again."""
 
 
-_ERROR_CLASSES = (DeviceError, GraphError, ProtocolError, WorkerBusy, CacheFull, LacksGraph, LacksJob, StartAgain)
+_ERROR_CLASSES = (
+    DeviceError,
+    GraphError,
+    ProtocolError,
+    WorkerBusy,
+    CacheFull,
+    LacksGraph,
+    LacksJob,
+    LacksKept,
+    StartAgain,
+)
 _BY_NAME = {kind.__name__: kind for kind in _ERROR_CLASSES}
 
 

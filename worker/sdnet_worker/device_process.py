@@ -1,9 +1,9 @@
 """The process that owns the device. A driver may crash or hang it; supervisor.py then starts another.
 
-It receives `open` once, and then `define`, `files`, `disable`, `careful` and `call`. During a call it may receive
-`abort`, `pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and `interim`.
-A call ends with `done`, `changed` (a weight's file has changed), `failed` (an error meant for the user) or `broken`
-(a bug, after which the process is replaced).
+It receives `open` once, and then `define`, `files`, `disable`, `careful`, `drop` and `call`. During a call it may
+receive `abort`, `pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and
+`interim`. A call ends with `done`, `changed` (a weight's file has changed), `failed` (an error meant for the user) or
+`broken` (a bug, after which the process is replaced).
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import logging
+import math
 import os
 import pkgutil
 import signal
@@ -26,16 +27,17 @@ from typing import Any, TextIO
 import numpy as np
 
 from sdnet_kernels.observer import Observer
-from sdnet_proto.chain import Chain, Tensors
-from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.chain import Tensors
+from sdnet_proto.errors import Cancelled, GraphError, SdnetError
 from sdnet_proto.failures import portable
 from sdnet_proto.framing import keep_frame_memory
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import FileSpan, Weight
 from sdnet_worker.cache import WeightFile
+from sdnet_worker.kept import KeptTensors, kept_limit
 from sdnet_worker.phone import Duty
-from sdnet_worker.pipe import Pipe, spin_seconds, take_standard_input
+from sdnet_worker.pipe import Pipe, RunOrder, spin_seconds, take_standard_input
 from sdnet_worker.settings import WorkerSettings
 
 _PR_SET_PDEATHSIG = 1
@@ -178,6 +180,7 @@ class _DeviceServer:
             backend, self._observer, max_memory=settings.max_memory, max_alloc=settings.max_alloc, careful=careful
         )
         self._observer.on_processor = backend.device.is_cpu and not settings.is_tab
+        self._kept = KeptTensors(kept_limit(backend.device))
         self._spin_seconds = spin_seconds(backend.device, settings)
         if not backend.device.shares_host_memory:  # where it does, what is kept would come out of the budget
             keep_frame_memory()
@@ -196,17 +199,19 @@ class _DeviceServer:
                     self._observer.muted = False
                 case "careful", careful:
                     self._engine.careful = careful
-                case "call", kind, handle, inputs, job, chain:
-                    self._call(kind, handle, inputs, job, chain)
+                case "drop", owner, numbers:
+                    self._kept.drop(owner, numbers)
+                case "call", kind, handle, inputs, order:
+                    self._call(kind, handle, inputs, order or RunOrder())
                 case ("close",):
                     self._engine.close()
                     return
                 # Anything else was meant for a call that had just ended.
 
-    def _call(self, kind: str, handle: bytes, inputs: Any, job: object, chain: Chain | None) -> None:
+    def _call(self, kind: str, handle: bytes, inputs: Any, order: RunOrder) -> None:
         self._observer.begin()
         try:
-            result = self._perform(kind, handle, inputs, job, chain)
+            result = self._perform(kind, handle, inputs, order)
         except WeightChanged as error:
             self._pipe.send("changed", str(error))
         except SdnetError as error:
@@ -217,8 +222,10 @@ class _DeviceServer:
             self._pipe.stay_awake(self._spin_seconds)
             self._pipe.send("done", result, None if repeated else self._engine.memory(), self._observer.busy_seconds)
 
-    def _perform(self, kind: str, handle: bytes, inputs: Any, job: object, chain: Chain | None) -> object:
-        """`inputs` are a run's arrays, or a forecast's graphs with their options."""
+    def _perform(self, kind: str, handle: bytes, inputs: Any, order: RunOrder) -> object:
+        """`inputs` are a run's arrays, a forecast's graphs with their options, or the key of a tensor to fetch."""
+        if kind == "fetch":
+            return self._kept.get(inputs)
         if kind == "forecast":
             return self._engine.forecast(inputs)
         if kind in ("speed", "trim", "reset_peak", "memory"):
@@ -229,18 +236,20 @@ class _DeviceServer:
             return None
         defined = self._graphs[handle]
         if kind == "run":
-            return self._run(defined, inputs, job, chain)
+            return self._run(defined, inputs, order)
         if kind == "load":
             return self._engine.load(defined.graph, defined.source, defined.options)
         return self._engine.profile(defined.graph, defined.source, defined.options)
 
-    def _run(self, defined: _DeviceGraph, inputs: dict[str, np.ndarray], job: object, chain: Chain | None) -> Tensors:
+    def _run(self, defined: _DeviceGraph, inputs: dict[str, np.ndarray], order: RunOrder) -> Tensors:
         began = time.perf_counter()
+        for name, key in order.kept_inputs.items():
+            inputs[name] = _reshaped(self._kept.get(key), name, defined.graph)
 
         def run(changed: Tensors) -> Tensors:
             inputs.update(changed)
             given = _PipedInputs(defined.graph, inputs, self._observer)
-            return self._engine.run(defined.graph, defined.source, defined.options, given, job)
+            return self._engine.run(defined.graph, defined.source, defined.options, given, order.job)
 
         def report(outputs: Tensors) -> None:
             nonlocal began
@@ -248,7 +257,22 @@ class _DeviceServer:
             began += seconds
             self._pipe.send("interim", outputs, seconds)
 
-        return chain.follow(run, report) if chain else run({})
+        outputs = dict(order.chain.follow(run, report) if order.chain else run({}))
+        if order.keep:
+            self._kept.put({key: outputs.pop(name) for name, key in order.keep.items()}, order.kept_inputs.values())
+        return {name: _halved(tensor) for name, tensor in outputs.items()} if order.half else outputs
+
+
+def _reshaped(kept: np.ndarray, name: str, graph: Graph) -> np.ndarray:
+    dims = tuple(graph.inputs[name].dims)
+    if kept.size != math.prod(dims):
+        raise GraphError(f"the input {name!r} has the shape {kept.shape}, not {dims}")
+    return kept if kept.shape == dims else kept.reshape(dims)
+
+
+def _halved(tensor: np.ndarray) -> np.ndarray:
+    fits = tensor.dtype == np.float32 and max(tensor.max(), -tensor.min()) <= np.finfo(np.float16).max
+    return tensor.astype(np.float16) if fits else tensor
 
 
 def _end_with_parent(lifeline: TextIO) -> None:

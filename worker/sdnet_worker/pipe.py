@@ -9,17 +9,34 @@ import select
 import socket
 import struct
 import time
-from typing import Any, TextIO
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TextIO
 
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import MIB
 from sdnet_worker.settings import WorkerSettings
+
+if TYPE_CHECKING:
+    from sdnet_proto.chain import Chain
+    from sdnet_worker.kept import KeptKey
 
 _HEADER = struct.Struct("<QQ")  # the pickle's length, and how many arrays follow it
 _LENGTH = struct.Struct("<Q")
 _APART_BYTES = MIB // 4
 _SPIN_SECONDS = 0.015
 _CORES_TO_SPIN = 6
+
+
+@dataclass
+class RunOrder:
+    """What the device process is told about a run, besides its graph and the arrays of its inputs."""
+
+    job: Hashable = None
+    chain: Chain | None = None
+    half: bool = False  # outputs that fit f16 are returned in it
+    kept_inputs: dict[str, KeptKey] = field(default_factory=dict)
+    keep: dict[str, KeptKey] = field(default_factory=dict)  # the outputs that stay in the device process
 
 
 def take_standard_input() -> TextIO:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -18,13 +19,13 @@ from typing import TYPE_CHECKING, Any
 from sdnet_proto.device_kinds import parse_device
 from sdnet_proto.errors import Cancelled, DeviceError, SdnetError
 from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport
-from sdnet_worker.pipe import Pipe, spin_seconds
+from sdnet_worker.pipe import Pipe, RunOrder, spin_seconds
 from sdnet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
     import numpy as np
 
-    from sdnet_proto.chain import Chain, Tensors
+    from sdnet_proto.chain import Tensors
     from sdnet_proto.graph import Graph
     from sdnet_worker.cache import WeightFile
 
@@ -127,6 +128,7 @@ class Supervisor:
         self._stall_seconds = settings.stall_seconds
         self._disabled = dict(disabled or {})  # the reason, by variant
         self._careful_calls = 0
+        self._untold: deque[tuple[object, ...]] = deque()
         self._closed = self._reset_due = False
         # Linux ends the child when the thread that started it ends, so that thread must outlast every call.
         self._starter = ThreadPoolExecutor(1, "device-starter")
@@ -188,8 +190,7 @@ class Supervisor:
         caller: DeviceCaller,
         defined: DefinedGraph | None = None,
         inputs: object = None,
-        job: object = None,
-        chain: Chain | None = None,
+        order: RunOrder | None = None,
     ) -> Any:
         """Call the engine's method `kind`. After a crash it is tried again, until a second crash has no known cause."""
         unexplained = disabled = 0
@@ -197,7 +198,7 @@ class Supervisor:
         while True:
             self.wait_until_open()
             try:
-                result = self._exchange(kind, caller, defined, inputs, job, chain)
+                result = self._exchange(kind, caller, defined, inputs, order)
             except _DeviceCrash as crash:
                 if self._closed or caller.wants_to_stop():
                     self._blame(crash, DeviceCaller(), may_disable=True)
@@ -245,12 +246,25 @@ class Supervisor:
             self._reset_due = False
             self.ask("reset_peak")
 
+    def tell_later(self, *message: object) -> None:
+        """Any thread may call this. The message is sent before the next call."""
+        self._untold.append(message)
+
+    @property
+    def has_untold(self) -> bool:
+        return bool(self._untold)
+
+    def _tell_untold(self) -> None:
+        while self._untold:
+            self._pipe.send(*self._untold.popleft())
+
     def ask(self, kind: str, handle: bytes = b"") -> None:
         """Make a housekeeping call. A process that has died no longer needs it, so it is not restarted."""
         self._reset_if_due()
         if self._opened and self._process.poll() is None:
             with contextlib.suppress(_DeviceCrash, EOFError, SdnetError):
-                self._pipe.send("call", kind, handle, None, None, None)
+                self._tell_untold()
+                self._pipe.send("call", kind, handle, None, None)
                 self._await(DeviceCaller())
 
     def _exchange(
@@ -259,11 +273,11 @@ class Supervisor:
         caller: DeviceCaller,
         defined: DefinedGraph | None,
         inputs: object,
-        job: object,
-        chain: Chain | None,
+        order: RunOrder | None,
     ) -> Any:
         # If the child has died, _await finds out how.
         with contextlib.suppress(EOFError):
+            self._tell_untold()
             if defined:
                 if defined.handle not in self.known:
                     self._pipe.send("define", defined.handle, defined.graph, defined.options)
@@ -272,7 +286,7 @@ class Supervisor:
                     self._pipe.send("files", defined.handle, files)
                     self.known[defined.handle] = files
             self._pipe.stay_awake(self._spin_seconds)
-            self._pipe.send("call", kind, defined.handle if defined else b"", inputs, job, chain)
+            self._pipe.send("call", kind, defined.handle if defined else b"", inputs, order)
         return self._await(caller)
 
     def _await(self, caller: DeviceCaller, seconds: float = 0) -> Any:

@@ -3,11 +3,14 @@
 from sdnet.remote.client import Link, WorkerClient, WorkerStatus
 from sdnet.remote.errors import LinkBroke, WorkerLost, WorkerUnreachable
 from sdnet.remote.graph import Outputs, RemoteGraph, RemoteRun, ShareRun
+from sdnet.remote.kept import KeptTensor
 from sdnet.remote.roster import Roster
-from sdnet_proto.failures import CacheFull, StartAgain, WorkerBusy
+from sdnet_proto.failures import CacheFull, LacksKept, StartAgain, WorkerBusy
 
 __all__ = [
     "CacheFull",
+    "KeptTensor",
+    "LacksKept",
     "Link",
     "LinkBroke",
     "Outputs",

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 
 import numpy as np
 from cachetools import LRUCache
@@ -13,6 +14,7 @@ from cachetools import LRUCache
 from sdnet.context import Context
 from sdnet.remote.connection import Interrupted
 from sdnet.remote.errors import LinkBroke
+from sdnet.remote.kept import KeptTensor
 from sdnet.remote.upload import GraphUpload
 from sdnet.remote.work import Exchange, numbered_call
 from sdnet.remote.worker_connection import WorkerConnection
@@ -28,6 +30,8 @@ _REMEMBERED_JOBS = 4
 _TRIES = 3
 _job_numbers = itertools.count(1)
 
+Inputs = Mapping[str, np.ndarray | KeptTensor]
+
 
 class Outputs(dict[str, np.ndarray]):
     """A run's outputs by name, with its times. They are in f32, or in f16 where the device computed in that."""
@@ -38,6 +42,7 @@ class Outputs(dict[str, np.ndarray]):
         self.waited_seconds: float = done.waited_seconds  # of those, for late inputs
         self.queued_seconds: float = done.queued_seconds
         self.memory = memory  # the latest that the worker has reported
+        self.kept: dict[str, KeptTensor] = {}  # the outputs that stayed on the worker
 
 
 class RemoteGraph:
@@ -77,10 +82,11 @@ class RemoteGraph:
 
     def start(
         self,
-        inputs: Mapping[str, np.ndarray],
+        inputs: Inputs,
         job: Hashable = None,
         *,
         half: bool = False,
+        keep: Collection[str] = (),
         chain: Chain | None = None,
         context: Context | None = None,
     ) -> RemoteRun:
@@ -88,28 +94,32 @@ class RemoteGraph:
 
         Pass the job inputs every time. They travel only when `job` is new to the worker, or is None. With `half`,
         outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
-        With a `chain`, there is a further result for each of its next runs.
+        With a `chain`, there is a further result for each of its next runs. Without one, the outputs named in `keep`
+        stay on the worker, and come as `Outputs.kept`.
         """
         missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
         if missing:
             raise GraphError(f"the run lacks the inputs {missing}")
+        if not all(name in self.graph.outputs for name in keep):
+            raise GraphError(f"the graph lacks some of the outputs {sorted(keep)}")
         if half and self.report is None:
             self.load(context)
         narrow = half and self.report is not None and self.report.dtype != "f32"
-        return RemoteRun(self, self._checked(inputs), job, narrow, chain or Chain(), context or Context())
+        return RemoteRun(self, self._checked(inputs), job, narrow, keep, chain or Chain(), context or Context())
 
     def run(
         self,
-        inputs: Mapping[str, np.ndarray],
+        inputs: Inputs,
         job: Hashable = None,
         *,
         half: bool = False,
+        keep: Collection[str] = (),
         context: Context | None = None,
     ) -> Outputs:
         """Start a run with all its inputs, and wait for the result. It uploads and loads if need be."""
         if missing := [name for name in self.graph.inputs if name not in inputs]:
             raise GraphError(f"the run lacks the inputs {missing}")
-        return self.start(inputs, job, half=half, context=context).result()
+        return self.start(inputs, job, half=half, keep=keep, context=context).result()
 
     def release(self) -> None:
         """Free its working memory on the worker. This never raises, and never waits for the device."""
@@ -120,12 +130,18 @@ class RemoteGraph:
         if defined:
             self.worker.release(self._handle)
 
-    def _checked(self, inputs: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def _checked(self, inputs: Inputs) -> dict[str, np.ndarray | KeptTensor]:
         for name, tensor in inputs.items():
             op = self.graph.inputs.get(name)
             if op is None:
                 raise GraphError(f"the graph has no input {name!r}")
-            if tensor.shape != tuple(op.dims):
+            if isinstance(tensor, KeptTensor):
+                if tensor.worker is not self.worker:
+                    raise GraphError(f"the input {name!r} is kept on {tensor.worker.name}, not on {self.worker.name}")
+                fits = math.prod(tensor.shape) == math.prod(op.dims)
+            else:
+                fits = tensor.shape == tuple(op.dims)
+            if not fits:
                 raise GraphError(f"the input {name!r} has the shape {tensor.shape}, not {tuple(op.dims)}")
         return dict(inputs)
 
@@ -193,9 +209,10 @@ class RemoteRun:
     def __init__(
         self,
         remote: RemoteGraph,
-        inputs: dict[str, np.ndarray],
+        inputs: dict[str, np.ndarray | KeptTensor],
         job: Hashable,
         half: bool,
+        keep: Collection[str],
         chain: Chain,
         context: Context,
     ) -> None:
@@ -210,6 +227,10 @@ class RemoteRun:
         self._cancelled = self._reading = False
         number, new = remote._job_number(job)
         self._call = numbered_call(kind=messages.Call.RUN, handle=remote._handle, job=number, half=half)
+        shapes = remote.graph.output_shapes
+        self._kept = {name: KeptTensor(remote.worker, shapes[name]) for name in keep}
+        self._shapes = {name: shape for name, shape in shapes.items() if name not in keep}
+        self._call.keep.update({name: kept.number for name, kept in self._kept.items()})
         chain.encode(self._call.next_runs)
         self._begin(new)
 
@@ -224,7 +245,7 @@ class RemoteRun:
         with self._lock:
             if self._cancelled:
                 raise Cancelled
-            requests = _run_requests(self._call, remote.graph, self._inputs | self._chain.given, brings_job)
+            requests = _run_requests(self._call, remote, self._inputs | self._chain.given, brings_job)
             self._exchange = Exchange(remote.worker.work, self._context, self._warned)
             try:
                 self._exchange.send(requests)
@@ -234,13 +255,13 @@ class RemoteRun:
 
     def supply(self, inputs: Mapping[str, np.ndarray]) -> None:
         """Send late inputs, from any thread, without waiting."""
-        checked = self._remote._checked(inputs)
+        self._remote._checked(inputs)
         with self._lock:
-            if repeated := checked.keys() & self._inputs.keys():
+            if repeated := inputs.keys() & self._inputs.keys():
                 raise GraphError(f"the inputs {sorted(repeated)} were given already")
-            self._inputs.update(checked)
-            if checked:
-                self._exchange.send(framed(messages.Request, checked))
+            self._inputs.update(inputs)
+            if inputs:
+                self._exchange.send(framed(messages.Request, dict(inputs)))
 
     def result(self, on_output: Callable[[str, np.ndarray], None] | None = None) -> Outputs:
         """`on_output` gets each output as soon as it is whole, on this thread."""
@@ -279,7 +300,7 @@ class RemoteRun:
         if self._cancelled:
             raise Cancelled
         worker = self._remote.worker
-        assembler = Assembler(self._remote.graph.output_shapes)
+        assembler = Assembler(self._shapes)
         while True:
             reply = self._exchange.receive()
             for name in assembler.add(reply.frames):
@@ -293,7 +314,9 @@ class RemoteRun:
             raise ProtocolError(f"{worker.name} left out some of the run's outputs")
         if ending == "done":
             worker.memory = unpack(MemoryReport, reply.done.memory)
-        return Outputs(assembler.tensors, getattr(reply, ending), worker.memory)
+        outputs = Outputs(assembler.tensors, getattr(reply, ending), worker.memory)
+        outputs.kept.update(self._kept)
+        return outputs
 
     def cancel(self) -> None:
         """Any thread may call this. It does nothing once the last result has come."""
@@ -310,17 +333,17 @@ class ShareRun:
     It is under way until `close`. Frames pass through as they come and are not kept, so it cannot resume by itself.
     """
 
-    def __init__(self, remote: RemoteGraph, inputs: Mapping[str, np.ndarray], job: Hashable, context: Context) -> None:
+    def __init__(self, remote: RemoteGraph, inputs: Inputs, job: Hashable, context: Context) -> None:
         self._remote = remote
         self._job = job
         self._context = context
         self._finished = False
-        checked = remote._checked(inputs)
+        self._inputs = remote._checked(inputs)  # the kept tensors among them must outlast the run
         remote._define(context)
         number, new = remote._job_number(job)
         call = messages.Call(kind=messages.Call.RUN, handle=remote._handle, job=number)
         self._exchange = Exchange(remote.worker.work, context)
-        self._exchange.send(_run_requests(call, remote.graph, checked, new))
+        self._exchange.send(_run_requests(call, remote, self._inputs, new))
 
     def offer(self, frame: Message) -> None:
         """Pass on a frame that another share has sent, if this one needs it. It never waits, on any thread."""
@@ -364,13 +387,14 @@ class ShareRun:
             self._remote.forget_job(self._job)
 
 
-def _run_requests(
-    call: Message, graph: Graph, tensors: Mapping[str, np.ndarray], brings_job: bool
-) -> Iterator[Message]:
-    kept = set() if brings_job else {name for name, op in graph.inputs.items() if op.lifetime == "job"}
-    requests = framed(messages.Request, {name: tensor for name, tensor in tensors.items() if name not in kept})
+def _run_requests(call: Message, remote: RemoteGraph, inputs: Inputs, brings_job: bool) -> Iterator[Message]:
+    held = set() if brings_job else {name for name, op in remote.graph.inputs.items() if op.lifetime == "job"}
+    arrays = {name: each for name, each in inputs.items() if not isinstance(each, KeptTensor) and name not in held}
+    requests = framed(messages.Request, arrays)
     first = next(requests)
     first.call.CopyFrom(call)
     first.call.brings_job = brings_job
+    first.call.kept_inputs.update({name: each.number for name, each in inputs.items() if isinstance(each, KeptTensor)})
+    first.call.dropped.extend(remote.worker.work.take_dropped())
     yield first
     yield from requests

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import queue
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, TypeVar
 
@@ -94,12 +96,20 @@ class WorkConnection(Connection):
         self.name = name
         self.lose = lose
         self.traffic = Traffic()
+        self.dropped: deque[int] = deque()  # the numbers of kept tensors that have become garbage
         self._headers = headers
         self._changed = threading.Condition()
         self._idle: list[ReusableStream] = []
         self._open: set[ReusableStream] = set()
         self._ping: grpc.Future | None = None
         self._closed = False
+
+    def take_dropped(self) -> list[int]:
+        numbers = []
+        with contextlib.suppress(IndexError):
+            while True:
+                numbers.append(self.dropped.popleft())
+        return numbers
 
     def await_repair(self, cancelled: Callable[[], bool]) -> None:
         with self._changed:
