@@ -49,6 +49,15 @@ def test_jobs_that_alternate_or_reload_read_their_kept_inputs_again(client):
     assert_close(run.result(), 5 * X)
 
 
+def test_an_input_is_kept_as_it_arrived(client):
+    remote = client.graph(with_job_input(), F32)
+    remote.run({"x": X, "job": 2 * X}, "job")
+    run = remote.start({"x": X, "job": 2 * X}, "job", keep=["x", "job"], chain=Chain([NextRun([], {"x": 0})]))
+    kept = run.result().kept
+    run.result()
+    assert_close(remote.run(kept), 3 * X)
+
+
 def test_another_coordinator_cannot_read_it(worker, client):
     kept = kept_multiple(client, 2)
     with worker.connect() as other:

@@ -155,8 +155,11 @@ class RunCall(StreamCall):
         owner = self._coordinator.name
         if not all(name in graph.inputs and name not in graph.received for name in call.kept_inputs):
             raise ProtocolError("a kept tensor is given for something that is not an input of the graph")
-        if not all(name in graph.outputs and name not in graph.sent and not call.next_runs for name in call.keep):
-            raise ProtocolError("only the outputs that a single run returns can be kept")
+        for name in call.keep:
+            if name not in graph.outputs and name not in graph.inputs:
+                raise ProtocolError("a tensor to keep is neither an input nor an output of the graph")
+            if name in graph.sent or name in graph.received or (name in graph.outputs and call.next_runs):
+                raise ProtocolError("neither a chain's outputs nor the values that shares exchange can be kept")
         return RunOrder(
             job=(owner, call.job) if call.job else next(_unnamed_jobs),
             half=call.half,

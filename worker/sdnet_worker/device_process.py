@@ -54,6 +54,7 @@ class _PipeObserver(Observer):
         self.muted = False
         self._pipe = pipe
         self._duty = Duty(duty)
+        self.rests = duty < 1
         self.on_processor = False
         self._processor_time = time.process_time()
         self._last_report = 0.0
@@ -241,15 +242,16 @@ class _DeviceServer:
             return self._engine.load(defined.graph, defined.source, defined.options)
         return self._engine.profile(defined.graph, defined.source, defined.options)
 
-    def _run(self, defined: _DeviceGraph, inputs: dict[str, np.ndarray], order: RunOrder) -> Tensors:
+    def _run(self, defined: _DeviceGraph, arrays: dict[str, np.ndarray], order: RunOrder) -> Tensors:
+        graph = defined.graph
         began = time.perf_counter()
         for name, key in order.kept_inputs.items():
-            inputs[name] = _reshaped(self._kept.get(key), name, defined.graph)
-
-        def run(changed: Tensors) -> Tensors:
-            inputs.update(changed)
-            given = _PipedInputs(defined.graph, inputs, self._observer)
-            return self._engine.run(defined.graph, defined.source, defined.options, given, order.job)
+            arrays[name] = _reshaped(self._kept.get(key), name, graph)
+        inputs = _PipedInputs(graph, arrays, self._observer)
+        in_use = {*order.kept_inputs.values(), *order.keep.values()}
+        self._kept.put(
+            {key: inputs[name].copy() for name, key in order.keep.items() if name not in graph.outputs}, in_use
+        )
 
         def report(outputs: Tensors) -> None:
             nonlocal began
@@ -257,10 +259,15 @@ class _DeviceServer:
             began += seconds
             self._pipe.send("interim", outputs, seconds)
 
-        outputs = dict(order.chain.follow(run, report) if order.chain else run({}))
-        if order.keep:
-            self._kept.put({key: outputs.pop(name) for name, key in order.keep.items()}, order.kept_inputs.values())
-        return {name: _halved(tensor) for name, tensor in outputs.items()} if order.half else outputs
+        if order.chain:
+            outputs = self._engine.follow(
+                graph, defined.source, defined.options, inputs, order.job, order.chain, report
+            )
+        else:
+            outputs = self._engine.run(graph, defined.source, defined.options, inputs, order.job)
+        self._kept.put({key: outputs[name] for name, key in order.keep.items() if name in outputs}, in_use)
+        returned = {name: tensor for name, tensor in outputs.items() if name not in order.keep}
+        return {name: _halved(tensor) for name, tensor in returned.items()} if order.half else returned
 
 
 def _reshaped(kept: np.ndarray, name: str, graph: Graph) -> np.ndarray:

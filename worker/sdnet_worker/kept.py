@@ -33,11 +33,13 @@ class KeptTensors:
         self._arrays[key] = self._arrays.pop(key)
         return self._arrays[key]
 
-    def put(self, arrays: Mapping[KeptKey, np.ndarray], inputs: Collection[KeptKey] = ()) -> None:
-        """Keep a run's outputs. `inputs` are the kept tensors that the run read."""
+    def put(self, arrays: Mapping[KeptKey, np.ndarray], in_use: Collection[KeptKey] = ()) -> None:
+        """`in_use` are the other tensors that the same run reads or keeps."""
+        if not arrays:
+            return
         self._arrays.update(arrays)
         size = sum(array.nbytes for array in self._arrays.values())
-        for key in [key for key in self._arrays if key not in arrays and key not in inputs]:
+        for key in [key for key in self._arrays if key not in arrays and key not in in_use]:
             if size <= self._limit and len(self._arrays) <= MAX_TENSORS:
                 return
             size -= self._arrays.pop(key).nbytes

@@ -36,7 +36,7 @@ class RunOrder:
     chain: Chain | None = None
     half: bool = False  # outputs that fit f16 are returned in it
     kept_inputs: dict[str, KeptKey] = field(default_factory=dict)
-    keep: dict[str, KeptKey] = field(default_factory=dict)  # the outputs that stay in the device process
+    keep: dict[str, KeptKey] = field(default_factory=dict)  # the outputs and inputs that stay in that process
 
 
 def take_standard_input() -> TextIO:

@@ -42,7 +42,7 @@ class Outputs(dict[str, np.ndarray]):
         self.waited_seconds: float = done.waited_seconds  # of those, for late inputs
         self.queued_seconds: float = done.queued_seconds
         self.memory = memory  # the latest that the worker has reported
-        self.kept: dict[str, KeptTensor] = {}  # the outputs that stayed on the worker
+        self.kept: dict[str, KeptTensor] = {}  # the outputs and inputs that stayed on the worker
 
 
 class RemoteGraph:
@@ -94,14 +94,14 @@ class RemoteGraph:
 
         Pass the job inputs every time. They travel only when `job` is new to the worker, or is None. With `half`,
         outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
-        With a `chain`, there is a further result for each of its next runs. Without one, the outputs named in `keep`
-        stay on the worker, and come as `Outputs.kept`.
+        With a `chain`, there is a further result for each of its next runs. The outputs and inputs named in `keep`
+        stay on the worker, and come as `Outputs.kept`. A chain can keep only inputs.
         """
         missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
         if missing:
             raise GraphError(f"the run lacks the inputs {missing}")
-        if not all(name in self.graph.outputs for name in keep):
-            raise GraphError(f"the graph lacks some of the outputs {sorted(keep)}")
+        if not all(name in self.graph.outputs or name in self.graph.inputs for name in keep):
+            raise GraphError(f"the graph lacks some of the tensors {sorted(keep)}")
         if half and self.report is None:
             self.load(context)
         narrow = half and self.report is not None and self.report.dtype != "f32"
@@ -228,7 +228,9 @@ class RemoteRun:
         number, new = remote._job_number(job)
         self._call = numbered_call(kind=messages.Call.RUN, handle=remote._handle, job=number, half=half)
         shapes = remote.graph.output_shapes
-        self._kept = {name: KeptTensor(remote.worker, shapes[name]) for name in keep}
+        self._kept = {
+            name: KeptTensor(remote.worker, shapes.get(name) or remote.graph.inputs[name].dims) for name in keep
+        }
         self._shapes = {name: shape for name, shape in shapes.items() if name not in keep}
         self._call.keep.update({name: kept.number for name, kept in self._kept.items()})
         chain.encode(self._call.next_runs)
