@@ -16,20 +16,12 @@ import torch
 import transformers
 from accelerate import init_empty_weights
 from diffusers.loaders import single_file_utils as single_file
-from peers_diffusers import KLEIN_4B
+from diffusers_pipelines import FLUX1_VAE, KLEIN_4B, qwen_config
 from safetensors.torch import load_file
 
 from support.small_transformers import tokenizer
 
 State = dict[str, torch.Tensor]
-QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
-FLUX1_VAE = {
-    "block_out_channels": [128, 256, 512, 512],
-    "down_block_types": ["DownEncoderBlock2D"] * 4,
-    "up_block_types": ["UpDecoderBlock2D"] * 4,
-    **{"layers_per_block": 2, "latent_channels": 16, "scaling_factor": 0.3611, "shift_factor": 0.1159},
-    **{"use_quant_conv": False, "use_post_quant_conv": False},
-}
 
 
 def read(path: str, device: str) -> State:
@@ -54,7 +46,7 @@ def load_encoder(path: str, device: str) -> Any:
     """From llama.cpp's names."""
     state, names = read(path, device), gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, 36)
     return _holding(
-        lambda: transformers.Qwen3Model(transformers.Qwen3Config(**QWEN3_4B, rope_theta=1e6)),
+        lambda: transformers.Qwen3Model(qwen_config("4B")),
         lambda model: {name: state[names.get_name(f"model.{name}", (".weight",))] for name in model.state_dict()},
     ).to(device)
 

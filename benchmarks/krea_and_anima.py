@@ -1,11 +1,10 @@
 #!/usr/bin/env python3
 """Krea 2 and Anima at full size on a CUDA card, with random Q4_0 weights that diffusers holds exactly.
 
-    krea_and_anima.py krea2 FOLDER --rows agreement pool picture
+    krea_and_anima.py krea2 FOLDER --rows agreement pool
 
 agreement  the picture against diffusers' in f32, for each PLACES@TYPE in --against
 pool       1024x1024 on three served workers of 3500M, which must stream nothing
-picture    a whole warm picture from a new prompt, in bf16, beside diffusers with its blocks compiled
 
 The files are written into FOLDER. Krea 2 needs about 75 GB on the card for diffusers in f32.
 """
@@ -15,7 +14,6 @@ from __future__ import annotations
 import argparse
 import gc
 import os
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -26,12 +24,10 @@ from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
-import diffusers
 import gguf
 import torch
-import transformers
+from diffusers_pipelines import networks
 from memory_transformers import say
-from peers_diffusers import ANIMA, compile_blocks
 from safetensors.torch import save_file
 
 from sdnet import Options, Pipeline
@@ -42,23 +38,8 @@ from support.workers import KEY, Worker, start_workers
 PROMPT, SEED = "a lighthouse at dusk", 42
 F32_DECIBELS, HALF_DECIBELS = 55, 35
 SAMPLING = {"krea2": (8, 1), "anima": (30, 4)}  # steps and guidance
-QWEN = {"vocab_size": 151936, "num_key_value_heads": 8, "head_dim": 128}
 
 Parts = dict[str, Any]
-
-
-def networks(family: str) -> Parts:
-    if family == "anima":
-        sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_hidden_layers": 28, "num_attention_heads": 16}
-        return {
-            "transformer": diffusers.CosmosTransformer3DModel(**ANIMA),
-            "text_conditioner": diffusers.AnimaTextConditioner(),
-            "text_encoder": transformers.Qwen3Model(transformers.Qwen3Config(**QWEN, **sizes, rope_theta=1e6)),
-        }
-    text = QWEN | {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36}
-    text["rope_parameters"] = {"mrope_interleaved": True, "mrope_section": [24, 20, 20], "rope_theta": 5e6}
-    config = transformers.Qwen3VLConfig(text_config=text, vision_config={"depth": 1, "deepstack_visual_indexes": []})
-    return {"transformer": diffusers.Krea2Transformer2DModel(), "text_encoder": transformers.Qwen3VLModel(config)}
 
 
 def randomise(name: str, value: torch.Tensor) -> torch.Tensor | None:
@@ -97,7 +78,6 @@ def made_up(family: str, folder: Path) -> tuple[Parts, Options]:
     torch.manual_seed(SEED)
     with torch.device("cuda"):
         parts = {name: each.eval() for name, each in networks(family).items()}
-        parts["vae"] = diffusers.AutoencoderKLQwenImage().eval()
     denoiser = parts["transformer"].state_dict()
     if family == "anima":
         denoiser |= parts["text_conditioner"].state_dict(prefix="llm_adapter.")
@@ -165,26 +145,11 @@ def timed(work: Callable[[], Any]) -> tuple[Any, float]:
     return work(), time.perf_counter() - began
 
 
-def picture(family: str, parts: Parts, options: Options) -> None:
-    compile_blocks(parts["transformer"])
-    with Pipeline(discover=False) as pipeline:
-        ours, peer = [], []
-        for turn in range(6):
-            own = replace(options, prompt=f"{PROMPT} {turn}", place="cuda", type="bf16")
-            result, seconds = timed(partial(pipeline.generate, own))
-            ours.append(seconds)
-            peer.append(timed(partial(theirs, family, parts, own))[1])
-    stages = ", ".join(f"{name} {seconds:.3f}" for name, seconds in result.stage_seconds.items() if seconds)
-    types = [worker["types"] for worker in result.statistics["workers"].values()]
-    print(f"     sdnet {statistics.median(ours[1:]):.3f} s ({stages}) in {types}; the first took {ours[0]:.1f} s")
-    print(f"     diffusers {statistics.median(peer[1:]):.3f} s; the first took {peer[0]:.1f} s", flush=True)
-
-
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("family", choices=SAMPLING)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--rows", nargs="*", choices=("agreement", "pool", "picture"), default=["agreement"])
+    parser.add_argument("--rows", nargs="*", choices=("agreement", "pool"), default=["agreement"])
     parser.add_argument("--against", nargs="+", default=["cuda@f32", "cuda@f16"], metavar="PLACES@TYPE")
     parser.add_argument("--pool-device", default="cuda")
     args = parser.parse_args()
@@ -203,8 +168,6 @@ def main() -> int:
     passed = [agreement(small, expected, row) for row in args.against if "agreement" in args.rows]
     if "pool" in args.rows:
         passed.append(pool(large, args.pool_device))
-    if "picture" in args.rows:
-        picture(args.family, parts, large)
     return not all(passed)
 
 

@@ -1,66 +1,66 @@
-"""diffusers' side of peers.py, at its fastest: channels last, and on CUDA with fused QKV and torch.compile."""
+"""diffusers' side of peers.py, at its fastest: channels last, and on CUDA with torch.compile.
+
+| Family | Compiled |
+| SD 1.5 | The whole UNet, with fused QKV, and the VAE decoder, both as CUDA graphs |
+| SDXL | The UNet's blocks, with fused QKV, inside one CUDA graph. The whole UNet would take many minutes |
+| Transformers | Their repeated blocks |
+
+All but SD 1.5 also give a second figure, with the VAE decoder compiled.
+"""
 
 from __future__ import annotations
 
 import argparse
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
-from diffusers import (
-    AutoencoderKL,
-    CosmosTransformer3DModel,
-    Flux2Transformer2DModel,
-    Krea2Transformer2DModel,
-    UNet2DConditionModel,
-    ZImageTransformer2DModel,
-)
+from accelerate import init_empty_weights
+from diffusers_pipelines import networks, pipeline_of
+from peers_cases import UNETS, Case, Entrant, new_prompts
 
 from sdnet_proto.quants import QUANTS, random_blocks, row_bytes
 
-TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "f32": torch.float32}
-KLEIN_4B = {"num_attention_heads": 24, "joint_attention_dim": 7680, "guidance_embeds": False}
-ANIMA = {"num_attention_heads": 16, "rope_scale": (1.0, 4.0, 4.0), "extra_pos_embed_type": None}
-VAE = {
-    "block_out_channels": (128, 256, 512, 512),
-    "layers_per_block": 2,
-    "down_block_types": ("DownEncoderBlock2D",) * 4,
-    "up_block_types": ("UpDecoderBlock2D",) * 4,
-}
-UNETS: dict[str, dict[str, Any]] = {
-    "sd15": {"cross_attention_dim": 768, "sample_size": 64},
-    "sdxl": {
-        "cross_attention_dim": 2048,
-        "block_out_channels": (320, 640, 1280),
-        "down_block_types": ("DownBlock2D", "CrossAttnDownBlock2D", "CrossAttnDownBlock2D"),
-        "up_block_types": ("CrossAttnUpBlock2D", "CrossAttnUpBlock2D", "UpBlock2D"),
-        "transformer_layers_per_block": (1, 2, 10),
-        "attention_head_dim": (5, 10, 20),
-        "use_linear_projection": True,
-        "addition_embed_type": "text_time",
-        "addition_time_embed_dim": 256,
-        "projection_class_embeddings_input_dim": 2816,
-    },
-}
+TYPES = {"f16": torch.float16, "bf16": torch.bfloat16, "auto": torch.bfloat16, "f32": torch.float32}
 
 
-def made_up(kind: type, settings: dict[str, Any], device: str, dtype: torch.dtype) -> Any:
-    """Random weights that keep activations near 1: zeros would run faster than real weights do."""
-    with torch.device("meta"):
-        module = kind(**settings)
-    module = module.to(dtype).to_empty(device=device).eval().requires_grad_(False)
-    block = torch.randn(65521, device=device)
-    for weight in module.parameters():
-        values = (block / weight[0].numel() ** 0.5).to(dtype).repeat(weight.numel() // len(block) + 1)
-        weight.copy_(values[: weight.numel()].view(weight.shape))
-    return module.to(memory_format=torch.channels_last)
+def _laid_out(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    layout = torch.channels_last if like.ndim == 4 else torch.contiguous_format
+    return values.as_strided(like.shape, torch.empty(like.shape, device="meta", memory_format=layout).stride())
+
+
+def _share_weights(modules: Iterable[torch.nn.Module], device: str, dtype: torch.dtype) -> None:
+    """Lay all the weights over one tensor. That is enough to compile with, and leaves the card to the others."""
+    modules = list(modules)
+    largest = max(weight.numel() for module in modules for weight in module.parameters())
+    shared = torch.full((largest,), 1e-4, dtype=dtype, device=device)
+    for module in modules:
+        for layer in module.modules():
+            for name, weight in list(layer.named_parameters(recurse=False)):
+                setattr(layer, name, torch.nn.Parameter(_laid_out(shared, weight), requires_grad=False))
+        torch.nn.Module.to(module.eval(), device)  # its buffers
+
+
+def _randomise(module: torch.nn.Module) -> None:
+    """Give each weight its own memory, and values that keep activations near 1: zeros would run faster."""
+    noise = torch.randn(65521, device=next(module.parameters()).device)
+    for name, weight in module.named_parameters():
+        if weight.is_floating_point():
+            is_vector = weight.numel() == max(weight.shape, default=1)
+            centre = 0 if name.endswith("bias") else 1
+            values = centre + 0.05 * noise if is_vector else noise * (weight.numel() // len(weight)) ** -0.5
+            values = values[: weight.numel()].to(weight.dtype)
+            weight.data = _laid_out(values.repeat(-(-weight.numel() // len(values))), weight)
 
 
 def _as_gguf(module: Any, quant: str, dtype: torch.dtype) -> None:
-    """The layers that sdnet's made-up model has quantised, in diffusers' own GGUF layer."""
+    """Put the large layers in diffusers' own GGUF layer."""
     import gguf
     from diffusers.quantizers.gguf.utils import GGUFLinear, GGUFParameter
 
@@ -75,38 +75,6 @@ def _as_gguf(module: Any, quant: str, dtype: torch.dtype) -> None:
             packed.weight = GGUFParameter(stored, quant_type=gguf.GGMLQuantizationType[quant.upper()])
             packed.bias = layer.bias
             module.set_submodule(name, packed)
-
-
-def compile_blocks(model: Any) -> None:
-    model._repeated_blocks = model._repeated_blocks or ["CosmosTransformerBlock"]  # Cosmos does not list its own
-    model.compile_repeated_blocks()
-
-
-def transformer_step(args: argparse.Namespace, noise: Callable[..., torch.Tensor]) -> Callable[[], object]:
-    dtype, side, time = TYPES[args.dtype], args.size // 16, noise(1).fill_(0.5)
-    if args.family == "klein":
-        depths = {"num_layers": 5, "num_single_layers": 20}
-        model = made_up(Flux2Transformer2DModel, KLEIN_4B | depths, args.device, dtype)
-        places = [torch.randint(64, (count, 4), device=args.device) for count in (side**2, 512)]
-        inputs = (noise(1, side**2, 128), noise(1, 512, 7680), time, *places)
-    elif args.family == "krea2":
-        model = made_up(Krea2Transformer2DModel, {}, args.device, dtype)
-        places = torch.randint(64, (side**2 + 128, 3), device=args.device)
-        # With no padding it needs no mask. It fuses the text's states at every step, as its pipeline does.
-        inputs = (noise(1, side**2, 64), noise(1, 128, 12, 2560), time, places)
-    elif args.family == "anima":
-        # The mask of padding is given as a channel, since diffusers would resize it with torchvision.
-        settings = ANIMA | {"in_channels": 17, "concat_padding_mask": False}
-        model = made_up(CosmosTransformer3DModel, settings, args.device, dtype)
-        inputs = (noise(2, 17, 1, 2 * side, 2 * side), time.repeat(2), noise(2, 512, 1024))
-    else:
-        model = made_up(ZImageTransformer2DModel, {}, args.device, dtype)
-        inputs = ([noise(16, 1, 2 * side, 2 * side)], time, [noise(128, 2560)])
-    if args.weights != "plain":
-        _as_gguf(model, args.weights, dtype)
-    if args.device == "cuda" and not args.no_compile:
-        compile_blocks(model)
-    return lambda: model(*inputs)
 
 
 def as_cuda_graph(function: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
@@ -126,85 +94,141 @@ def as_cuda_graph(function: Callable[..., torch.Tensor]) -> Callable[..., torch.
     return replay
 
 
-def whole_picture(args: argparse.Namespace, unet: Any, vae: Any, step: Any, decode: Any) -> Callable[[], object]:
-    from diffusers import EulerDiscreteScheduler, StableDiffusionPipeline
-    from transformers import CLIPTextConfig, CLIPTextModel
+def _wrap_unet(unet: Any, wrap: Callable[..., Any]) -> None:
+    """The wrapper gets a function of tensors alone. Inputs in another layout would be compiled for again."""
+    forward = unet.forward
 
-    with torch.device(args.device):
-        clip = CLIPTextModel(CLIPTextConfig(hidden_size=768, intermediate_size=3072, num_attention_heads=12))
-    clip, tokens = clip.to(unet.dtype).eval(), torch.randint(49000, (2, 77))
-    scheduler = EulerDiscreteScheduler(1000, 0.00085, 0.012, "scaled_linear", steps_offset=1)
-    # Inputs laid out otherwise than in the other rows would be compiled for again.
-    unet.forward = lambda x, t, encoder_hidden_states, **_: (step(x.contiguous(), t, encoder_hidden_states),)
-    vae.decode = lambda x, **_: (decode(x.contiguous()),)
-    pipeline = StableDiffusionPipeline(vae, None, None, unet, scheduler, None, None, requires_safety_checker=False)
-    pipeline.set_progress_bar_config(disable=True)
+    def predict(x: torch.Tensor, t: torch.Tensor, text: torch.Tensor, *added: torch.Tensor) -> torch.Tensor:
+        conditions = dict(zip(("text_embeds", "time_ids"), added, strict=True)) if added else None
+        return forward(x, t, text, added_cond_kwargs=conditions, return_dict=False)[0]
 
-    def draw() -> object:
-        negative, positive = clip(tokens.to(args.device)).last_hidden_state.chunk(2)
-        settings = {"height": args.size, "width": args.size, "num_inference_steps": args.steps}
-        return pipeline(prompt_embeds=positive, negative_prompt_embeds=negative, **settings).images[0]
+    wrapped = wrap(predict)
 
-    return draw
+    def call(x: Any, t: Any, encoder_hidden_states: Any, added_cond_kwargs: Any = None, **_: Any) -> tuple[Any]:
+        return (wrapped(x.contiguous(), t, encoder_hidden_states, *(added_cond_kwargs or {}).values()),)
 
-
-def unet_work(args: argparse.Namespace, noise: Callable[..., torch.Tensor]) -> dict[str, Callable[[], object]]:
-    cuda, dtype, cells = args.device == "cuda", TYPES[args.dtype], args.size // 8
-    unet = made_up(UNet2DConditionModel, UNETS[args.family], args.device, dtype)
-    vae = made_up(AutoencoderKL, VAE, args.device, dtype)
-
-    def fastest(function: Any) -> Any:
-        if not cuda:
-            return function
-        return as_cuda_graph(function) if args.no_compile else torch.compile(function, mode="reduce-overhead")
-
-    if cuda:
-        unet.fuse_qkv_projections()
-    added = {"text_embeds": noise(2, 1280), "time_ids": noise(2, 6)} if args.family == "sdxl" else None
-    predict, expand = unet.forward, vae.decode
-    step = fastest(lambda x, t, text: predict(x, t, text, added_cond_kwargs=added, return_dict=False)[0])
-    decode = fastest(lambda x: expand(x, return_dict=False)[0])
-    latents, text = noise(2, 4, cells, cells), noise(2, 77, unet.config.cross_attention_dim)
-    timestep, latent = torch.tensor(500.0, device=args.device), noise(1, 4, cells, cells)
-    work = {"step": lambda: step(latents, timestep, text), "decode": lambda: decode(latent)}
-    if "picture" in args.rows:
-        work["picture"] = whole_picture(args, unet, vae, step, decode)
-    return work
+    unet.forward = call
 
 
 @contextmanager
-def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
-    cuda, dtype = args.device == "cuda", TYPES[args.dtype]
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False
-    if args.threads:
-        torch.set_num_threads(args.threads)
+def _recorded(owner: Any, method: str) -> Iterator[list[Callable[[], object]]]:
+    """Collect the calls of a method, as functions that repeat them."""
+    original, calls = getattr(owner, method), []
 
-    def noise(*shape: int) -> torch.Tensor:
-        return torch.randn(shape, dtype=dtype, device=args.device)
+    def record(*arguments: Any, **keywords: Any) -> Any:
+        calls.append(partial(original, *arguments, **keywords))
+        return calls[-1]()
 
-    work = unet_work(args, noise) if args.family in UNETS else {"step": transformer_step(args, noise)}
+    record.__wrapped__ = original  # modular pipelines read the signature
+    with mock.patch.object(owner, method, record):
+        yield calls
 
-    def seconds(row: str) -> float:
+
+class DiffusersSide:
+    def __init__(self, entrant: Entrant, case: Case, args: argparse.Namespace, stack: ExitStack) -> None:
+        torch.set_grad_enabled(False)
+        torch.backends.cudnn.allow_tf32 = False
+        if args.threads:
+            torch.set_num_threads(args.threads)
+        self._entrant = entrant
+        self._case = case
+        self._rows = args.rows
+        self._is_cuda = entrant.device == "cuda"
+        self._prompts = new_prompts()
+        with init_empty_weights():
+            self._parts = networks(entrant.family, args.blocks)
+        self._denoiser = self._parts["unet" if entrant.family in UNETS else "transformer"]
+        if self._is_cuda and entrant.family in UNETS:
+            self._denoiser.fuse_qkv_projections()
+        _share_weights(self._parts.values(), entrant.device, TYPES[entrant.dtype])
+        if entrant.weights != "plain":
+            _as_gguf(self._denoiser, entrant.weights, TYPES[entrant.dtype])
+        self._pipeline, self._call = pipeline_of(entrant.family, self._parts, case.guidance)
+        self._pipeline.set_progress_bar_config(disable=True)
+        self._decoders = {"": self._parts["vae"].decoder.forward}
+        self._is_whole_graph = self._is_cuda and entrant.family == "sd15" and not args.no_compile
+        if self._is_whole_graph:
+            self._compile_whole()
+        elif self._is_cuda and not args.no_compile:
+            self._compile_blocks()
+            self._compile_decoder()
+        if self._is_cuda:
+            torch.cuda.empty_cache()
+
+    def _compile_whole(self) -> None:
+        """Its CUDA graphs hold the weights' addresses, so it takes its real weights first."""
+        for module in self._parts.values():
+            _randomise(module)
+        compiled = partial(torch.compile, mode="reduce-overhead")
+        _wrap_unet(self._denoiser, compiled)
+        vae = self._parts["vae"]
+        decode = compiled(partial(vae.decode, return_dict=False))
+        vae.decode = lambda x, **_: decode(x.contiguous())
+        self._draw(2)
+
+    def _compile_blocks(self) -> None:
+        if self._entrant.family in UNETS:
+            torch._dynamo.config.recompile_limit = 32  # its blocks have many sizes
+            self._denoiser._repeated_blocks = ["BasicTransformerBlock", "ResnetBlock2D"]
+            self._denoiser.compile_repeated_blocks(dynamic=False)
+        else:
+            # Cosmos does not list its own.
+            self._denoiser._repeated_blocks = self._denoiser._repeated_blocks or ["CosmosTransformerBlock"]
+            self._denoiser.compile_repeated_blocks()
+        self._draw(2)
+
+    def _compile_decoder(self) -> None:
+        """The first figure is still worth having if this fails."""
+        variant = " with its decoder compiled"
+        self._decoders[variant] = torch.compile(self._decoders[""], dynamic=False)
+        try:
+            self._seconds(partial(self._draw, 2), variant)
+        except Exception:
+            traceback.print_exc()
+            del self._decoders[variant]
+
+    def _draw(self, steps: int) -> None:
+        size = {"width": self._case.size, "height": self._case.size}
+        drawn = self._pipeline(prompt=next(self._prompts), num_inference_steps=steps, **size, **self._call)
+        assert drawn.images[0].size == (self._case.size, self._case.size)
+
+    def _seconds(self, work: Callable[[], object], variant: str = "") -> float:
+        self._parts["vae"].decoder.forward = self._decoders[variant]
         began = time.perf_counter()
-        work[row]()
-        if cuda:
+        work()
+        if self._is_cuda:
             torch.cuda.synchronize()
         return time.perf_counter() - began
 
-    def measure(row: str) -> dict[str, float]:
-        if row not in work:
-            return {}
-        if not cuda:
-            return {row: seconds(row)}
-        if row != "picture":
-            seconds(row)  # wakes the card from idling, as the step before would
-        return {row: seconds(row), "device_bytes": torch.cuda.max_memory_reserved()}
+    def load(self) -> None:
+        if not self._is_whole_graph:
+            for module in self._parts.values():
+                _randomise(module)
+            if self._is_cuda and self._entrant.family in UNETS:
+                _wrap_unet(self._denoiser, as_cuda_graph)
+        steps = 2 if self._is_cuda or self._entrant.family == "qwen-image" else 1  # Qwen's first step fills a cache
+        with _recorded(self._denoiser, "forward") as calls, _recorded(self._parts["vae"], "decode") as decodes:
+            self._seconds(partial(self._draw, steps))
+        last_step = calls[-len(calls) // steps :]
+        self._work = {
+            "picture": partial(self._draw, self._case.steps),
+            "step": lambda: [call() for call in last_step],
+            "decode": decodes[-1],
+        }
+        if self._is_cuda:
+            for variant in self._decoders:
+                self._seconds(partial(self._draw, 3), variant)
+            torch.cuda.reset_peak_memory_stats()
 
-    for row in work.keys() & args.rows:
-        for _ in range(3 if cuda else 1):
-            seconds(row)
-    if cuda:
-        torch.cuda.empty_cache()  # the plain weights that quantised ones replaced
-        torch.cuda.reset_peak_memory_stats()
-    yield measure
+    def measure(self, row: str) -> dict[str, float]:
+        figures: dict[str, float] = {}
+        if row not in self._work:
+            return figures
+        for variant in [""] if row == "step" else self._decoders:
+            if self._is_cuda and row != "picture":
+                self._seconds(self._work[row], variant)  # wakes the card from idling, as the step before would
+            figures[row + variant] = self._seconds(self._work[row], variant)
+        return figures | ({"device_bytes": torch.cuda.max_memory_reserved()} if self._is_cuda else {})
+
+
+prepare = DiffusersSide

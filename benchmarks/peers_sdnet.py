@@ -1,4 +1,4 @@
-"""sdnet's side of peers.py: a local worker, reached through gRPC."""
+"""sdnet's side of peers.py: the public Python API, with its local worker."""
 
 from __future__ import annotations
 
@@ -6,22 +6,24 @@ import argparse
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 import numpy as np
+from model_files import model_files
+from peers_cases import Case, Entrant, new_prompts
 
 from sdnet import Options, Pipeline, runs
 from sdnet.families import Model, Prompts, families
-from sdnet.remote import Roster, WorkerClient
+from sdnet.remote import WorkerClient
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
 from support.as_phone import AS_PHONE
-from support.workers import Worker
+from support.idle_device import IDLE
+from support.workers import KEY, Worker
 
 
 def made_up(family: str, weights: str = "plain") -> Model:
@@ -31,8 +33,7 @@ def made_up(family: str, weights: str = "plain") -> Model:
 
 def graph_of(row: str, model: Model, size: int) -> Graph:
     cells = model.latent.cells((size, size))
-    # The sequences of Z-Image and Krea 2 grow with the prompt, and this one makes 128 tokens.
-    prompts = Prompts("a " * 110, None) if model.defaults.sampling.cfg_scale == 1 else Prompts("", "")
+    prompts = Prompts(next(new_prompts()), None if model.defaults.sampling.cfg_scale == 1 else "")
     run = model.step(model.parse(prompts), *cells, {})[0] if row == "step" else model.latent.decoding(*cells)
     return runs.graph_of(run.blueprint)
 
@@ -66,48 +67,103 @@ def bus_seconds(nbytes: int) -> float:
     return min(seconds)
 
 
-@contextmanager
-def contender(args: argparse.Namespace) -> Iterator[Callable[[str], dict[str, float]]]:
-    with ExitStack() as stack:
-
-        def served(**how: Any) -> WorkerClient:
-            return stack.enter_context(stack.enter_context(Worker(args.device, **how)).connect())
-
-        graphs, model = {}, made_up(args.family, args.weights)
-        if rows := [row for row in ("step", "decode") if row in args.rows]:
-            if "no-triton" in args.limits:
-                os.environ["SDNET_TRITON"] = "0"
-            if "phone" in args.limits:
-                worker = served(settings=AS_PHONE)
-            else:
-                worker = stack.enter_context(Roster(discover=False, threads=args.threads)).local(args.device)
-            graphs = {row: LoadedGraph(worker, graph_of(row, model, args.size), args.dtype) for row in rows}
-        if "streamed" in args.rows:
-            streamed = LoadedGraph(served(args=["--max-memory", "1G"]), graph_of("step", model, args.size), args.dtype)
+class SdnetSide:
+    def __init__(self, entrant: Entrant, case: Case, args: argparse.Namespace, stack: ExitStack) -> None:
+        self._entrant = entrant
+        self._case = case
+        self._rows = args.rows
+        self._stack = stack
+        self._prompts = new_prompts()
+        self._graphs: dict[str, LoadedGraph] = {}
+        os.environ["SDNET_KEY"] = KEY
+        if entrant.has("no-triton"):
+            os.environ["SDNET_TRITON"] = "0"
+        self._pipeline = stack.enter_context(Pipeline(discover=False, threads=args.threads))
+        # A local worker cannot be given another back end, so these are served ones.
+        self._backend = IDLE if entrant.device == "idle" else AS_PHONE if entrant.has("phone") else None
         if "picture" in args.rows:
-            pipeline = stack.enter_context(Pipeline(discover=False, threads=args.threads))
-            settings = {"width": args.size, "height": args.size, "steps": args.steps, "sampling_method": "euler"}
-            settings |= {"model": args.model, "place": args.device, "type": args.dtype}
-            pipeline.generate(Options(prompt=args.prompt, **settings))
+            is_shared = "sdcpp" in args.peers and entrant.device != "cuda"
+            files = model_files(
+                entrant.family, args.folder, entrant.weights, blocks=args.blocks, overlapping=not is_shared
+            )
+            self._options = Options(
+                **files,
+                place="served" if self._backend else entrant.device,
+                type=entrant.dtype,
+                width=case.size,
+                height=case.size,
+                preset="turbo" if entrant.family == "qwen-image" else None,
+                steps=case.steps,
+                cfg_scale=case.guidance,
+                sampling_method="euler",
+            )
+            self._pipeline.prepare(self._options.updated({"prompt": next(self._prompts)}))  # it hashes the files
 
-        def measure(row: str) -> dict[str, float]:
-            if row == "picture":
-                began = time.perf_counter()
-                # A new prompt each time, so that the text encoder runs as the peer's does.
-                result = pipeline.generate(Options(prompt=f"{args.prompt} {time.time_ns()}", **settings))
-                return {"picture": time.perf_counter() - began, "picture's step": float(np.median(result.step_seconds))}
-            if row == "streamed":
-                nbytes = streamed.remote.load().streamed_bytes
-                return {row: min(streamed.seconds()[0] for _ in range(2)), "on the bus": bus_seconds(nbytes)}
-            if args.device != "cpu":
-                graphs[row].seconds()  # wakes the card from idling, as the step before would
-            busy, (on_worker, round_trip) = worker.status().busy_seconds, graphs[row].seconds()
-            times = {f"{row}'s kernels": worker.status().busy_seconds - busy} if args.device != "cpu" else {}
-            return {
-                row: on_worker,
-                **times,
-                f"{row} through gRPC": round_trip,
-                "device_bytes": worker.memory.peak_bytes,
-            }
+    def _served(self, name: str, **how: Any) -> WorkerClient:
+        device = self._entrant.device.replace("idle", "cpu")
+        worker = self._stack.enter_context(Worker(device, name, **how))
+        return self._pipeline.cluster.roster.connect(worker.address)
 
-        yield measure
+    def load(self) -> None:
+        if self._backend:
+            self._worker = self._served("served", settings=self._backend)
+        else:
+            self._worker = self._pipeline.cluster.roster.local(self._entrant.device)
+        if "picture" in self._rows:
+            for _ in range(1 if self._worker.device.is_cpu else 2):
+                self._picture()
+        for row in ("step", "decode"):
+            if row in self._rows:
+                self._graphs[row] = self._loaded(row, self._worker)
+        if "streamed" in self._rows and self._entrant.device == "cuda":
+            self._graphs["streamed"] = self._loaded("step", self._served("small", args=["--max-memory", "1G"]))
+
+    def _loaded(self, row: str, worker: WorkerClient) -> LoadedGraph:
+        model = made_up(self._entrant.family, self._entrant.weights)
+        return LoadedGraph(worker, graph_of(row, model, self._case.size), self._entrant.dtype)
+
+    def measure(self, row: str) -> dict[str, Any]:
+        if row == "picture":
+            return self._picture() | {"device_bytes": self._worker.status().memory.peak_bytes}
+        if row not in self._graphs:
+            return {}
+        graph = self._graphs[row]
+        if row == "streamed":
+            nbytes = graph.remote.load().streamed_bytes
+            return {row: min(graph.seconds()[0] for _ in range(2)), "on the bus": bus_seconds(nbytes)}
+        is_card = not self._worker.device.is_cpu
+        if is_card:
+            graph.seconds()  # wakes the card from idling, as the step before would
+        busy = self._busy_seconds()
+        on_worker, round_trip = graph.seconds()
+        kernels = {f"{row}'s kernels": self._busy_seconds() - busy} if is_card else {}
+        peak = {"device_bytes": self._worker.memory.peak_bytes}
+        return {row: on_worker, **kernels, f"{row} through gRPC": round_trip, **peak}
+
+    def _busy_seconds(self) -> float:
+        return self._worker.status().busy_seconds
+
+    def _picture(self) -> dict[str, Any]:
+        options = self._options.updated({"prompt": next(self._prompts)})
+        busy = self._busy_seconds()
+        began = time.perf_counter()
+        result = self._pipeline.generate(options)
+        image = result.image
+        whole = time.perf_counter() - began
+        stages = {"text": "text", "all steps": "sampling", "decoding": "decode"}
+        parts = {part: result.stage_seconds.get(stage, 0.0) for part, stage in stages.items()}
+        figures: dict[str, Any] = {"picture": whole, **parts, "the rest": whole - sum(parts.values())}
+        if not self._worker.device.is_cpu:
+            figures["card idle"] = whole - (self._busy_seconds() - busy)
+        if "step" not in self._rows:
+            figures["step"] = parts["all steps"] / self._case.steps
+        workers = result.statistics["workers"].values()
+        figures["in"] = "+".join(sorted({each for worker in workers for each in worker["types"].values()}))
+        # Either of these would make the time differ from a user's.
+        doubts = [each for worker in workers for each in worker["measures"]]
+        if np.ptp(np.asarray(image.convert("L"))) == 0:
+            doubts.append("the picture is flat")
+        return figures | ({"BUT": "; ".join(doubts)} if doubts else {})
+
+
+prepare = SdnetSide

@@ -8,10 +8,12 @@ import hashlib
 import io
 import json
 import math
+import shutil
 import tempfile
 import zlib
+from collections import defaultdict
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 import gguf
@@ -30,10 +32,14 @@ from sdnet_proto.quants import QUANTS, dequantise, random_blocks
 
 GGUF_TYPES = ("BF16", "Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "Q4_0", "Q3_K_M", "Q2_K")
 _POOL_BLOCKS = 8191
+_OVERLAP_BLOCKS = 128  # between the starts of two tensors that overlap
 _VOCABULARY = 151936
+# The name that safetensors gives each 8-bit type, and the deviation of its values before their scale.
+_EIGHT_BIT = {"f8e4m3": ("F8_E4M3", 64.0), "i8": ("I8", 32.0)}
 # A family is recognised by the published name of one layer, and takes sdnet's own names for the rest.
 _TELLING_LAYERS = {
     "klein": "double_stream_modulation_img.lin",
+    "flux3": "early_stream_modulations.txt.lin",
     "krea2": "txtfusion.projector",
     "anima": "llm_adapter.out_proj",
 }
@@ -43,6 +49,13 @@ _TELLING_LAYERS = {
 def _pool(dtype, exponent):
     """Random blocks, one in each row, whose values have a deviation of about 2 ** exponent."""
     rng = np.random.default_rng(0)
+    if dtype in _EIGHT_BIT:
+        codes = np.array([code for code in range(256) if code % 128 != 127], np.uint8)  # the others are FP8's NaN
+        levels = dequantise(codes, dtype).ravel()
+        order = np.argsort(levels)
+        boundaries = (levels[order][1:] + levels[order][:-1]) / 2
+        values = rng.standard_normal((_POOL_BLOCKS, 32)) * _EIGHT_BIT[dtype][1]
+        return codes[order][np.searchsorted(boundaries, values)]
     if dtype not in QUANTS:
         values = rng.standard_normal((_POOL_BLOCKS, 32), np.float32) * np.float32(2.0**exponent)
         halves = (values.view(np.uint32) >> 16).astype("<u2") if dtype == "bf16" else values.astype("<f2")
@@ -65,28 +78,57 @@ class _Tensor:
         quant = QUANTS.get(self.dtype)
         self.size = math.prod(shape) // quant.values * quant.nbytes if quant else 2 * math.prod(shape)
 
+    @property
+    def pool(self):
+        """The arguments of `_pool`, or None for a gain or a bias."""
+        if len(squeezed(self.shape)) <= 1:
+            return None
+        return self.dtype, -round(math.log2(math.prod(self.shape[1:])) / 2)
+
     def pattern(self):
         """The bytes that are repeated. The first few blocks tell it from a tensor that starts at the same place."""
         rng = np.random.default_rng(self._seed)
-        if len(squeezed(self.shape)) <= 1:
+        if self.pool is None:
             centre = 0 if self.name.endswith(("bias", "mean")) else 1
             return (centre + 0.05 * rng.standard_normal(self.size // 2)).astype("<f2").tobytes()
-        pool = _pool(self.dtype, -round(math.log2(math.prod(self.shape[1:])) / 2))
+        pool = _pool(*self.pool)
         return np.concatenate([pool[rng.integers(len(pool), size=4)], pool[4:]]).tobytes()
 
 
-class MadeUpFile:
-    """`LocalHub` serves it like a file. `shapes` has each tensor's, and `name` gives the container and the type."""
+class _Scale:
+    """The scale beside an 8-bit matrix, as ComfyUI stores it: one for FP8, and one for each row of int8."""
 
-    def __init__(self, name, shapes, architecture="sd", quant="", seed=""):
+    dtype = "f32"
+    pool = None
+
+    def __init__(self, matrix):
+        self.name = f"{matrix.name}_scale"
+        self.shape = (matrix.shape[0], 1) if matrix.dtype == "i8" else ()
+        self.size = 4 * math.prod(self.shape)
+        self._value = matrix.shape[1] ** -0.5 / _EIGHT_BIT[matrix.dtype][1]
+
+    def pattern(self):
+        return np.full(self.shape, self._value, "<f4").tobytes()
+
+
+class MadeUpFile:
+    """`LocalHub` serves it like a file. `shapes` has each tensor's, and `name` gives the container and the type.
+
+    `types` gives some tensors another type, by their names.
+    """
+
+    def __init__(self, name, shapes, architecture="sd", quant="", seed="", types=None):
         dtype = (quant or quant_in(name) or "F16").lower().removesuffix("_m")
-        tensors = [_Tensor(each, shape, dtype, seed) for each, shape in shapes.items()]
+        tensors = [_Tensor(each, shape, (types or {}).get(each, dtype), seed) for each, shape in shapes.items()]
+        tensors += [_Scale(tensor) for tensor in tensors if tensor.dtype in _EIGHT_BIT]
         is_gguf = name.endswith(".gguf")
-        self._header = _gguf_header(tensors, architecture) if is_gguf else _safetensors_header(tensors)
+        self._header_of = partial(_gguf_header, architecture=architecture) if is_gguf else _safetensors_header
+        advances = {tensor: _aligned(tensor.size) if is_gguf else tensor.size for tensor in tensors}
+        self._header = self._header_of(advances)
         self._tensors, self._starts, self.size = tensors, [], len(self._header)
-        for tensor in tensors:
+        for advance in advances.values():
             self._starts.append(self.size)
-            self.size += _aligned(tensor.size) if is_gguf else tensor.size
+            self.size += advance
 
     @cached_property
     def sha256(self):
@@ -98,8 +140,33 @@ class MadeUpFile:
 
     def save(self, path):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with self.open() as file:
-            path.write_bytes(file.read())
+        with self.open() as file, path.open("wb") as saved:
+            shutil.copyfileobj(file, saved, 1 << 22)
+        return path
+
+    def save_overlapping(self, path):
+        """Write a file that is little larger than its largest tensors, which sdnet reads and most other tools refuse.
+
+        Matrices of one type and deviation start at different places in one stretch of random blocks. So they all
+        differ, and take as much memory on a device as those of an ordinary file.
+        """
+        groups = defaultdict(list)
+        for tensor in self._tensors:
+            groups[tensor.pool].append(tensor)
+        rng = np.random.default_rng(zlib.crc32(self._header))
+        vectors = groups.pop(None, [])
+        advances = {tensor: _aligned(tensor.size) for tensor in vectors}
+        stretches = [tensor.pattern().ljust(advances[tensor], b"\0") for tensor in vectors]
+        for arguments, matrices in groups.items():
+            pool = _pool(*arguments)
+            shift = _OVERLAP_BLOCKS * pool.shape[1]
+            shifts_in_largest = math.ceil(max(matrix.size for matrix in matrices) / shift)
+            advances |= dict.fromkeys(matrices, shift) | {matrices[-1]: shift * shifts_in_largest}
+            blocks = _OVERLAP_BLOCKS * (len(matrices) - 1 + shifts_in_largest)
+            stretches.append(pool.take(rng.integers(len(pool), size=blocks), axis=0))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as saved:
+            saved.writelines([self._header_of(advances), *stretches])
         return path
 
     def piece(self, offset, pattern_of):
@@ -144,12 +211,13 @@ def _aligned(size):
     return -(-size // 32) * 32
 
 
-def _gguf_header(tensors, architecture):
+def _gguf_header(advances, architecture):
+    """`advances` has the tensors, each with the bytes from its start to that of the next."""
     with tempfile.TemporaryDirectory() as folder:
         writer = gguf.GGUFWriter(Path(folder, "header"), architecture)
-        for tensor in tensors:
+        for tensor, advance in advances.items():
             kind = gguf.GGMLQuantizationType[tensor.dtype.upper()]
-            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float16), tensor.size, raw_dtype=kind)
+            writer.add_tensor_info(tensor.name, tensor.shape, np.dtype(np.float16), advance, raw_dtype=kind)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -158,12 +226,12 @@ def _gguf_header(tensors, architecture):
     return header.ljust(_aligned(len(header)), b"\0")
 
 
-def _safetensors_header(tensors):
-    entries, end = {}, 0
-    for tensor in tensors:
-        span = [end, end + tensor.size]
-        entries[tensor.name] = {"dtype": tensor.dtype.upper(), "shape": tensor.shape, "data_offsets": span}
-        end = span[1]
+def _safetensors_header(advances):
+    entries, start = {}, 0
+    for tensor, advance in advances.items():
+        dtype = _EIGHT_BIT[tensor.dtype][0] if tensor.dtype in _EIGHT_BIT else tensor.dtype.upper()
+        entries[tensor.name] = {"dtype": dtype, "shape": tensor.shape, "data_offsets": [start, start + tensor.size]}
+        start += advance
     text = json.dumps(entries).encode()
     text = text.ljust(_aligned(len(text) + 8) - 8)
     return len(text).to_bytes(8, "little") + text
@@ -179,14 +247,19 @@ def family_of(name):
     return next(family for family in families() if name in family.synthetic_names)
 
 
+def join_layer(shapes, family, layer, role="weight"):
+    """Put a published layer in the place of the layers of sdnet whose rows it holds."""
+    pieces = [shapes.pop(f"{piece}.weight") for piece in family.model.aliases.pieces(layer)]
+    shapes[f"{layer}.{role}"] = (sum(shape[0] for shape in pieces), *pieces[0][1:])
+
+
 def denoiser_shapes(name, **changes):
-    """`name` is klein, krea2 or anima, and `changes` are to its published configuration."""
+    """`name` is a transformer's, such as klein, and `changes` are to its published configuration."""
     family = family_of(name)
     config = replace(family.published[name], **changes)
     shapes = _shapes(lambda weights: family.build(Dit(config, weights)))
-    layer = _TELLING_LAYERS[name]
-    pieces = [shapes.pop(f"{piece}.weight") for piece in family.model.aliases.pieces(layer)]
-    shapes[f"{layer}.weight"] = (sum(shape[0] for shape in pieces), *pieces[0][1:])
+    if name in _TELLING_LAYERS:
+        join_layer(shapes, family, _TELLING_LAYERS[name])
     if name == "anima":  # the coordinator looks these up, so no graph asks for them
         shapes["adapter.embed.weight"] = (32128, config.adapter.width)
     return shapes
