@@ -3,7 +3,6 @@
 `fill()` and reading attributes would pass on a dead page.
 """
 
-import os
 import shutil
 import time
 from contextlib import contextmanager
@@ -12,6 +11,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
+from support.chromium import QUIET, find_chromium
 from support.workers import wait_until
 
 SCREENS = {
@@ -24,12 +24,9 @@ expect.set_options(timeout=60_000)
 
 
 @contextmanager
-def chromium(*flags):
-    program = os.environ.get("SDNET_TEST_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "install chromium, or name a browser in SDNET_TEST_BROWSER"
-    quiet = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+def chromium(*flags, whole=False):
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=[*quiet, "--disable-sync", *flags])
+        yield playwright.chromium.launch(executable_path=find_chromium(whole), args=["--disable-gpu", *QUIET, *flags])
 
 
 @contextmanager

@@ -3,7 +3,6 @@
 import json
 import os
 import queue
-import shutil
 import subprocess
 import tempfile
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,6 +23,7 @@ from sdnet_worker import tabs
 from sdnet_worker.tabs.certificate import certificate
 from sdnet_worker.tabs.listener import HttpsListener, listen
 from sdnet_worker.tabs.relay import TabRelay
+from support.chromium import QUIET, WEBGPU, find_chromium
 
 _STATIC = Path(tabs.__file__).with_name("static")
 _DAWN_RUNNER = Path(__file__).resolve().parents[2] / "benchmarks" / "tab_dawn.mjs"
@@ -112,12 +112,10 @@ def _running(command, **options):
 @contextmanager
 def chromium_at(link, profile=None, namespace=None):
     """Chromium with no debugger attached, since one would copy every request. `profile` holds its storage."""
-    program = os.environ.get("SDNET_TEST_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "install chromium, or name a browser in SDNET_TEST_BROWSER"
+    program = find_chromium(whole=True)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as fresh:
         command = [program, "--headless", f"--user-data-dir={profile or fresh}", "--ignore-certificate-errors"]
-        command += ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader", "--no-first-run", "--no-proxy-server"]
-        command += ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
+        command += [*WEBGPU, *QUIET, "--no-first-run", "--no-proxy-server"]
         command += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
         command = [*(namespace.command(command) if namespace else command), link]
         with _running(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from contextlib import contextmanager, nullcontext, suppress
@@ -12,11 +11,10 @@ import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from sdnet_worker.tabs.server import running_endpoint
+from support.chromium import QUIET, WEBGPU, find_chromium
 from support.workers import wait_until
 
 PHONE = {"viewport": {"width": 360, "height": 740}, "is_mobile": True, "has_touch": True}
-_WEBGPU = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"]
-_QUIET = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
 # Playwright keeps every page visible, so this stands in for the browser's own change.
 _SET_HIDDEN = """hidden => {
   Object.defineProperty(document, "hidden", {value: hidden, configurable: true});
@@ -112,13 +110,12 @@ class Inviter:
 
 
 @contextmanager
-def webgpu_chromium(namespace=None):
-    program = os.environ.get("SDNET_TEST_BROWSER") or shutil.which("chromium") or shutil.which("google-chrome")
-    assert program, "install chromium, or name a browser in SDNET_TEST_BROWSER"
+def webgpu_chromium(namespace=None, whole=False):
+    program = find_chromium(whole)
     with namespace.entered() if namespace else nullcontext():  # its driver starts the browser
         playwright = sync_playwright().start()
     try:
-        yield playwright.chromium.launch(executable_path=program, args=[*_WEBGPU, *_QUIET, "--no-proxy-server"])
+        yield playwright.chromium.launch(executable_path=program, args=[*WEBGPU, *QUIET, "--no-proxy-server"])
     finally:
         playwright.stop()
 

@@ -82,7 +82,7 @@ def processor(hosts, key):
 
 @pytest.fixture(scope="module")
 def browser(hosts):
-    with webgpu_chromium(hosts["phone"]) as browser:
+    with webgpu_chromium(hosts["phone"], whole=True) as browser:
         yield browser
 
 

@@ -29,7 +29,7 @@ def server():
 
 @pytest.fixture(scope="module")
 def browser():
-    with chromium("--host-resolver-rules=MAP *.test 127.0.0.1", "--no-proxy-server") as running:
+    with chromium("--host-resolver-rules=MAP *.test 127.0.0.1", "--no-proxy-server", whole=True) as running:
         yield running
 
 
