@@ -34,6 +34,8 @@ def field_name(key: object) -> str | None:
 
 def words(line: str) -> list[str] | None:
     """Split a line into words without their quotes. The result is None if a quote is never closed."""
+    if not any(mark in line for mark in "\"'“"):  # Most lines have no quote, and this is several times as quick.
+        return _PLAIN_WORD.findall(line)
     if not _WORD.sub("", line).strip():
         return [re.sub(_QUOTED, _unquoted, word[0]) for word in _WORD.finditer(line)]
     # The quotes do not pair up in that reading, so only straight double quotes count, and no backslash escapes one.
