@@ -5,8 +5,6 @@ from __future__ import annotations
 import io
 import itertools
 import os
-import struct
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -17,6 +15,7 @@ from PIL import Image, PngImagePlugin
 
 from sdnet.context import warn
 from sdnet.pictures.metadata import RECORD_KEY, Parameters, exif_bytes, read_metadata, record_text
+from sdnet.pictures.png import COLOUR_TYPES, encode_png
 from sdnet.pictures.raster import Raster, read_raster
 from sdnet.pictures.reading import PictureError, PictureSource, flattened, unreadable
 from sdnet_proto.storage import partial_beside, write_atomically
@@ -24,8 +23,7 @@ from sdnet_proto.storage import partial_beside, write_atomically
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 _JPEG_EXIF_BYTES = 65_000
 _COMPRESSION = 1  # the default level takes several times as long, to save a few percent
-_PNG_COLOUR_TYPES = {"L": 0, "RGB": 2, "LA": 4, "RGBA": 6}
-_MODES = {"PNG": tuple(_PNG_COLOUR_TYPES), "JPEG": ("L", "RGB", "CMYK"), "WEBP": ("RGB", "RGBA")}
+_MODES = {"PNG": tuple(COLOUR_TYPES), "JPEG": ("L", "RGB", "CMYK"), "WEBP": ("RGB", "RGBA")}
 
 
 def encode_picture(
@@ -47,10 +45,12 @@ def encode_picture(
     profile = None
     if isinstance(picture, Raster):
         if picture.is_deep and format == "PNG":
-            return _deep_png(picture, chunks)
+            return encode_png(picture.values, picture.mode, picture.profile, chunks)
         picture = _in_format(picture, format)
         profile = picture.info.get("icc_profile")
     if format == "PNG":
+        if picture.mode in COLOUR_TYPES and "transparency" not in picture.info:
+            return encode_png(np.asarray(picture), picture.mode, picture.info.get("icc_profile"), chunks)
         picture.save(file, format, pnginfo=chunks, compress_level=_COMPRESSION)
         return file.getvalue()
     exif = exif_bytes(text, record)
@@ -93,26 +93,6 @@ def _in_format(raster: Raster, format: str) -> Image.Image:
     if raster.mode == "CMYK":
         warn(f"{format} has no CMYK, so the picture is converted to sRGB", remedy="save it as JPEG to keep its inks")
     return raster.in_srgb()
-
-
-def _deep_png(raster: Raster, chunks: PngImagePlugin.PngInfo) -> bytes:
-    """Pillow writes 16 bits only for plain grey."""
-    rows = raster.values.astype(">u2", order="C").view(np.uint8).reshape(raster.size[1], -1)
-    lines = np.empty((len(rows), 1 + rows.shape[1]), np.uint8)
-    lines[:, 0] = 2  # the filter that stores each row's difference from the one above
-    lines[0, 1:] = rows[0]
-    np.subtract(rows[1:], rows[:-1], out=lines[1:, 1:])
-    header = struct.pack(">IIBBBBB", *raster.size, 16, _PNG_COLOUR_TYPES[raster.mode], 0, 0, 0)
-    file = io.BytesIO()
-    file.write(b"\x89PNG\r\n\x1a\n")
-    PngImagePlugin.putchunk(file, b"IHDR", header)
-    if raster.profile:
-        PngImagePlugin.putchunk(file, b"iCCP", b"ICC Profile\0\0", zlib.compress(raster.profile))
-    for kind, data, _ in chunks.chunks:
-        PngImagePlugin.putchunk(file, kind, data)
-    PngImagePlugin.putchunk(file, b"IDAT", zlib.compress(lines.data, _COMPRESSION))
-    PngImagePlugin.putchunk(file, b"IEND")
-    return file.getvalue()
 
 
 def check_destination(path: str | os.PathLike[str]) -> None:
