@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import base64
-import gzip
 import re
 import unicodedata
 from functools import cache, lru_cache
-from importlib.resources import files
 
 from sdnet.text.byte_pairs import merged
+from sdnet.text.line_index import LineIndex
 
 PAD = 151643
 _NAMED = "endoftext im_start im_end object_ref_start object_ref_end box_start box_end quad_start quad_end vision_start"
@@ -51,14 +50,18 @@ def _stand_in(character: str) -> str:
 
 
 @cache
-def _vocabulary() -> dict[bytes, int]:
+def _vocabulary() -> LineIndex:
     """Each line has a token's bytes in base64, and then its number. They are in order."""
-    words = gzip.decompress((files("sdnet") / "data/qwen/vocabulary.tiktoken.gz").read_bytes()).split()[::2]
-    return {base64.b64decode(word): token for token, word in enumerate(words)}
+    return LineIndex("qwen/vocabulary.tiktoken.gz", b" ")
+
+
+@lru_cache(maxsize=1 << 14)
+def _token_of(*symbols: bytes) -> int | None:
+    return _vocabulary().find(base64.b64encode(b"".join(symbols)))
 
 
 @lru_cache(maxsize=1024)
 def _word_tokens(word: bytes) -> tuple[int, ...]:
-    vocabulary = _vocabulary()
     symbols = [bytes([byte]) for byte in word]
-    return merged(symbols, [vocabulary[symbol] for symbol in symbols], lambda a, b: vocabulary.get(a + b))
+    tokens = [token for symbol in symbols if (token := _token_of(symbol)) is not None]  # every byte has one
+    return merged(symbols, tokens, _token_of)

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import gzip
 import re
 import unicodedata
 from functools import cache, lru_cache
-from importlib.resources import files
 
 from sdnet.text.byte_pairs import merged
+from sdnet.text.line_index import LineIndex
 
 START, END = 49406, 49407
 COMMA = 267
@@ -53,18 +52,22 @@ def _stand_in(character: str) -> str:
 
 
 @cache
-def _merges() -> dict[str, int]:
-    merges = gzip.decompress((files("sdnet") / "data/clip/merges.txt.gz").read_bytes()).decode().split("\n")
-    return dict(zip(merges, range(_FIRST_MERGE, _FIRST_MERGE + len(merges)), strict=True))
+def _merges() -> LineIndex:
+    return LineIndex("clip/merges.txt.gz", b"\n")
+
+
+@lru_cache(maxsize=1 << 14)
+def _merged_token(first: str, second: str) -> int | None:
+    line = _merges().find(f"{first} {second}".encode())
+    return None if line is None else _FIRST_MERGE + line
 
 
 @lru_cache(maxsize=1024)
 def word_tokens(word: str) -> tuple[int, ...]:
     if word in _SPECIAL:
         return (_SPECIAL[word],)
-    merges = _merges()
     data = word.encode(errors="replace")
     symbols, tokens = [_SPELLING[byte] for byte in data], [_BYTE_TOKEN[byte] for byte in data]
     symbols[-1] += "</w>"
     tokens[-1] += _FIRST_WORD_END
-    return merged(symbols, tokens, lambda a, b: merges.get(f"{a} {b}"))
+    return merged(symbols, tokens, _merged_token)
