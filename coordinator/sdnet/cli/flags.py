@@ -11,6 +11,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from sdnet.cli import saved
@@ -19,6 +20,8 @@ from sdnet.foreign import flags as foreign_flags
 from sdnet.options import FIELDS, QUANTISED_TYPES, UPSCALE, Field, FieldKind, OptionError, Options, flag_of, values
 from sdnet.options.fields import HELP_GROUPS, PLACEMENT, PROMPTING
 from sdnet.text_files import as_text
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.key import Membership
 from sdnet_proto.sizes import parse_size
 
 log = logging.getLogger(__name__)
@@ -172,6 +175,15 @@ def cluster_settings(args: argparse.Namespace) -> dict[str, Any]:
     """The keyword arguments for `Roster` and `Cluster`."""
     limits = {"threads": args.threads, "max_memory": args.max_memory, "max_alloc": args.max_alloc}
     return {"addresses": addresses(args), **limits}
+
+
+def start_discovery() -> None:
+    """Ask the network for workers now, so that they answer while the command loads its libraries and its model."""
+    with suppress(SdnetError):  # the roster meets the same problem, and reports it
+        if Membership().ring.keys:
+            from sdnet.mdns_browser import start_early  # a machine with no key never loads zeroconf
+
+            start_early()
 
 
 def addresses(args: argparse.Namespace) -> tuple[str, ...]:

@@ -2,89 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
-import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
-from zeroconf import BadTypeInNameException, DNSQuestionType, NotRunningException, ServiceStateChange, Zeroconf
-from zeroconf.asyncio import AsyncServiceBrowser, AsyncServiceInfo, AsyncZeroconf
-
+from sdnet.mdns_browser import ANSWER_SECONDS, open_browser
 from sdnet.remote.errors import JOIN_REMEDY, JOIN_USAGE, ProtocolMismatch, WorkerUnreachable
-from sdnet.remote.remote_workers import ANNOUNCED, MAX_TARGETS, AddressSource, RemoteWorkers
+from sdnet.remote.remote_workers import ANNOUNCED, GIVEN, MAX_TARGETS, SAVED, AddressSource, RemoteWorkers
 from sdnet_proto import wire
-from sdnet_proto.addresses import EVERYWHERE, confined_interface, join_address, own_addresses
-from sdnet_proto.discovery import SERVICE_TYPE, Announcement, ip_version, keep_multicast
+from sdnet_proto.addresses import join_address
+from sdnet_proto.discovery import Announcement
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.key import KeyRing
-
-_ANSWER_SECONDS = 0.5
-_DIRECT_SECONDS = 3.0
-
-
-class MdnsBrowser:
-    """`on_change` gets a service's name and its announcement, or None once that is withdrawn. It must be quick."""
-
-    def __init__(self, on_change: Callable[[str, Announcement | None], None]) -> None:
-        self._on_change = on_change
-        self._confined = confined_interface()
-        self._stop = threading.Event()
-        self._asked = threading.Event()
-        self._asked_at = 0.0
-        self._tasks: set[asyncio.Task[None]] = set()
-        arguments = (self._interfaces, self._keep_browsing, self._stop)
-        threading.Thread(target=keep_multicast, args=arguments, name="browser", daemon=True).start()
-
-    def _interfaces(self) -> list[str]:
-        if self._confined and self._confined not in EVERYWHERE:
-            return [self._confined]
-        return sorted({*own_addresses(), "127.0.0.1"})
-
-    def _keep_browsing(self, zeroconf: Zeroconf, interfaces: Sequence[str], carry_on: Callable[[float], bool]) -> None:
-        assert zeroconf.loop
-        done = asyncio.Event()
-        browsing = asyncio.run_coroutine_threadsafe(self._browse(zeroconf, interfaces, done), zeroconf.loop)
-        while not browsing.done() and carry_on(2):
-            pass
-        zeroconf.loop.call_soon_threadsafe(done.set)
-        browsing.result(30)
-
-    async def _browse(self, zeroconf: Zeroconf, interfaces: Sequence[str], done: asyncio.Event) -> None:
-        handlers = [self._changed]
-        async with AsyncServiceBrowser(zeroconf, SERVICE_TYPE, handlers=handlers, question_type=DNSQuestionType.QM):
-            # A worker that has just announced itself holds a multicast answer back for a second, which is longer than
-            # a picture should wait. A query from a port of our own is answered at once.
-            direct = AsyncZeroconf(interfaces=list(interfaces), unicast=True, ip_version=ip_version(interfaces))
-            async with direct, AsyncServiceBrowser(direct.zeroconf, SERVICE_TYPE, handlers=handlers):
-                self._asked_at = self._asked_at or time.monotonic()
-                self._asked.set()
-                with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(done.wait(), _DIRECT_SECONDS)
-            await done.wait()
-        for task in list(self._tasks):
-            task.cancel()
-
-    def _changed(self, zeroconf: Zeroconf, service_type: str, name: str, state_change: ServiceStateChange) -> None:
-        if state_change is ServiceStateChange.Removed:
-            self._on_change(name, None)
-            return
-        task = asyncio.ensure_future(self._read(zeroconf, name))
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-
-    async def _read(self, zeroconf: Zeroconf, name: str) -> None:
-        with contextlib.suppress(BadTypeInNameException, NotRunningException):
-            service = AsyncServiceInfo(SERVICE_TYPE, name)
-            if await service.async_request(zeroconf, 5000) and (announcement := Announcement.from_service(service)):
-                self._on_change(name, announcement)
-
-    def wait_for_answers(self) -> None:
-        if self._asked.wait(2):
-            time.sleep(max(self._asked_at + _ANSWER_SECONDS - time.monotonic(), 0))
-
-    def close(self) -> None:
-        self._stop.set()
 
 
 class AnnouncedWorkers:
@@ -98,7 +26,11 @@ class AnnouncedWorkers:
         self._on_refusal = on_refusal
         self._announcements: dict[str, Announcement] = {}  # by service
         self._refused: dict[str, tuple[tuple[str, ...], SdnetError]] = {}  # by service: its addresses, and the reason
-        self._browser = MdnsBrowser(self._consider)
+        self._began = time.monotonic()
+        self._browser = open_browser()
+        with remote.changed:  # which keeps a later change from overtaking these
+            for service, announcement in self._browser.subscribe(self._consider).items():
+                self._consider(service, announcement)
 
     def errors(self) -> dict[tuple[str, ...], SdnetError]:
         """Why each unusable worker cannot be used, by all the addresses that it announces."""
@@ -112,7 +44,11 @@ class AnnouncedWorkers:
                 self._consider(service, announcement)
 
     def wait_for_answers(self) -> None:
+        """A browser that was started early shortens the wait, but not the time that a slow worker has to connect."""
         self._browser.wait_for_answers()
+        left = self._began + ANSWER_SECONDS - time.monotonic()
+        with self._remote.changed:
+            self._remote.changed.wait_for(lambda: self._remote.has_tried(SAVED, ANNOUNCED, GIVEN), left)
 
     def close(self) -> None:
         self._browser.close()

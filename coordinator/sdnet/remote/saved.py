@@ -15,6 +15,7 @@ from sdnet_proto.storage import locked, write_atomically
 _VERSION = 1
 _MAX_ENTRIES = 64
 _KEPT_SECONDS = 30 * 24 * 3600
+_RENEWED_SECONDS = 3600  # an entry that is younger is not written again, since that waits for the disk
 
 
 class SavedWorkers:
@@ -51,6 +52,9 @@ class SavedWorkers:
             return {"workers": [], "names": []}
 
     def _put(self, section: str, unique: str, entry: dict[str, str]) -> None:
+        for known in (self._read() or {}).get(section, []):
+            if entry.items() <= known.items() and 0 <= time.time() - known["seen"] < _RENEWED_SECONDS:
+                return
         with contextlib.suppress(OSError), locked(self._path.with_suffix(".lock")):
             if (stored := self._read()) is not None:
                 others = [other for other in stored[section] if other[unique] != entry[unique]]
