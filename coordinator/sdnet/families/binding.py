@@ -29,7 +29,7 @@ MAX_BLOCKS = 256  # in one network; SDXL's UNet has 87
 def numbers_after(names: Iterable[str], prefix: str) -> list[int]:
     """Return, in order, the block numbers that follow `prefix` in any of the names."""
     pattern = re.compile(rf"{re.escape(prefix)}([0-9]{{1,4}})\.")
-    return sorted({int(match[1]) for name in names if (match := pattern.match(name))})
+    return sorted({int(match[1]) for name in names if name.startswith(prefix) and (match := pattern.match(name))})
 
 
 def rename(name: str, prefixes: Mapping[str, str]) -> str:
@@ -128,8 +128,10 @@ class Binding:
 
 def _worth_quantising(name: str, shape: Dims, dtype: str) -> bool:
     """Small layers outside the numbered blocks keep their precision, because they matter most to the picture."""
+    if not can_hold(dtype, shape):
+        return False
     is_in_block = re.search(r"(blocks?|layers|refiner|attentions)\.[0-9]", name) is not None
-    return can_hold(dtype, shape) and (is_in_block or math.prod(shape) >= 1 << 22)
+    return is_in_block or math.prod(shape) >= 1 << 22
 
 
 def synthetic_weights(build: Callable[[Weights], object], seed: str = "", quantise: str = "") -> Weights:
@@ -164,12 +166,13 @@ def bind(part: ModelPart, layout: Mapping[str, Dims], ignored: Callable[[str], o
     if missing := [name for name in layout if name not in part]:
         more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise ModelError(f"{part.shown} is incomplete: it lacks {missing[0]}{more}")
-    tensors = {name: part.tensors[name].unpadded(squeezed(shape)) for name, shape in layout.items()}
+    tensors = {}
     for name, shape in layout.items():
-        tensor = tensors[name]
-        if squeezed(tensor.shape) != squeezed(shape):
+        wanted = squeezed(shape)
+        tensor = tensors[name] = part.tensors[name].unpadded(wanted)
+        if tensor.shape not in (wanted, shape) and squeezed(tensor.shape) != wanted:
             raise ModelError(
-                f"{part.shown} is not one that sdnet knows: {name} has the shape {tensor.shape}, not {squeezed(shape)}"
+                f"{part.shown} is not one that sdnet knows: {name} has the shape {tensor.shape}, not {wanted}"
             )
         scaled = tensor.encoding.name == "i8" and tensor.scale != 1
         if tensor.encoding.is_integer and not scaled:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from sdnet.families.interface import FileKind, LoraUse
 from sdnet.families.lora_files import OTHER_ADAPTERS, read_layers, usual_width
@@ -43,15 +43,16 @@ _FOREIGN_PIPELINES = {
 }
 
 _LORA = re.compile(r"lora[12]?[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|diff\n)")
+_CHECKPOINT_SIGN = "model.diffusion_model.input_blocks."
+_TAESD_SIGN = ".conv.4.weight"
 _SIGNS = (
-    (FileKind.MODEL, ("model.diffusion_model.input_blocks.",)),
     (FileKind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),
     (FileKind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
     (FileKind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
     (FileKind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight", "decoder.head.0.gamma")),
     (FileKind.LLM, ("layers.0.self_attn.q_norm.weight", "\nblk.0.attn_q_norm.weight")),
     (FileKind.VISION, ("\nv.blk.0.", "visual.blocks.0.")),
-    (FileKind.TAESD, (".conv.4.weight",)),
+    (FileKind.TAESD, (_TAESD_SIGN,)),
     (FileKind.TEXT_ENCODER, ("token_embedding.weight",)),
     (FileKind.IMAGE_ENCODER, ("class_embedding\n",)),  # after the text encoder, since a whole CLIP serves as either
     (FileKind.IP_ADAPTER, ("to_k_ip.",)),
@@ -60,12 +61,23 @@ _SIGNS = (
 )
 
 
+def _all_signs() -> Iterator[tuple[FileKind, tuple[str, ...]]]:
+    """In the order that they are tried. A checkpoint is known before any other family has been imported."""
+    yield FileKind.MODEL, (_CHECKPOINT_SIGN,)
+    yield from ((FileKind.DENOISER, family.signs) for family in families())
+    yield from _SIGNS
+
+
+def is_taesd(tensors: Tensors) -> bool:
+    """Whether an autoencoder is a TAESD. Most are not, which shows without importing every family."""
+    return any(_TAESD_SIGN in name for name in tensors) and kind_of(tensors) is FileKind.TAESD
+
+
 def kind_of(tensors: Tensors) -> FileKind | None:
     names = "\n".join(["", *tensors, ""])
-    known = [*((FileKind.DENOISER, family.signs) for family in families()), *_SIGNS]
-    kind = next((kind for kind, signs in known if any(sign in names for sign in signs)), None)
-    is_adapter = any(sign.search(names) for sign in (_LORA, *OTHER_ADAPTERS.values()))
-    if kind not in (FileKind.MODEL, FileKind.IP_ADAPTER) and is_adapter:
+    kind = next((kind for kind, signs in _all_signs() if any(sign in names for sign in signs)), None)
+    may_be_adapter = kind not in (FileKind.MODEL, FileKind.IP_ADAPTER)
+    if may_be_adapter and any(sign.search(names) for sign in (_LORA, *OTHER_ADAPTERS.values())):
         return FileKind.LORA
     is_whole = kind in (FileKind.MODEL, FileKind.DENOISER)  # it may hold an unsupported part that is never read
     if any(foreign.is_model or not is_whole for foreign in matching(tensors, only_resembling=True)):

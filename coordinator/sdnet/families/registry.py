@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import pkgutil
+from collections.abc import Iterator
 from functools import cache
 from importlib import import_module
 from pathlib import Path
@@ -18,15 +18,23 @@ def register(family: Family) -> None:
 
 
 @cache
-def _built_in() -> list[Family]:
-    """Import each folder of this package, and take its FAMILY if it has one. Stable Diffusion is tried first."""
-    folders = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)]) if module.ispkg]
-    modules = [import_module(f"{__package__}.{folder}") for folder in sorted(folders, key=lambda name: name != "sd")]
-    return [module.FAMILY for module in modules if hasattr(module, "FAMILY")]
+def _folders() -> list[str]:
+    """Stable Diffusion is tried first."""
+    names = sorted(path.parent.name for path in Path(__file__).parent.glob("*/__init__.py"))
+    return sorted(names, key=lambda name: name != "sd")
 
 
-def families() -> list[Family]:
-    return [*_registered, *_built_in()]
+def _built_in() -> Iterator[Family]:
+    """Import each folder of this package in turn, and take its FAMILY if it has one."""
+    for folder in _folders():
+        if family := getattr(import_module(f"{__package__}.{folder}"), "FAMILY", None):
+            yield family
+
+
+def families() -> Iterator[Family]:
+    """A caller that stops at the family it looks for never imports the later ones."""
+    yield from _registered
+    yield from _built_in()
 
 
 def what_runs() -> str:

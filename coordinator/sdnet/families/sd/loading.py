@@ -9,7 +9,7 @@ from typing import NamedTuple
 from sdnet.context import warn
 from sdnet.families.binding import Binding, ModelPart, hashed_weights, warn_unexplained
 from sdnet.families.interface import FileKind, ModelFiles
-from sdnet.families.kinds import expect, kind_of
+from sdnet.families.kinds import expect, is_taesd, kind_of
 from sdnet.families.sd import configs, names
 from sdnet.families.sd.configs import IGNORED_TENSORS, bind_config
 from sdnet.families.sd.model import Calibration, SdModel
@@ -260,7 +260,7 @@ def _sample_size(unet: ModelPart, downscale: int) -> int | None:
 
 
 def _autoencoder_part(shown: str, tensors: Tensors, settings: dict[str, object]) -> tuple[FileKind, ModelPart]:
-    if kind_of(tensors) is FileKind.TAESD:
+    if is_taesd(tensors):
         return FileKind.TAESD, ModelPart(f"the TAESD of {shown}", names.taesd_tensors(tensors), settings)
     return FileKind.VAE, ModelPart(f"the VAE of {shown}", vae_tensors(tensors), settings)
 
