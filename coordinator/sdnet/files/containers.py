@@ -11,13 +11,14 @@ import os
 import stat
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-from sdnet.files.checkpoint import read_legacy_checkpoint, read_zip_checkpoint
 from sdnet.files.errors import ModelError, damaged, quoted, truncated, unreadable
+from sdnet.files.integrity import lasting_stamp
 from sdnet.files.quantisation import with_quantisation
-from sdnet.files.stand_ins import open_bytes
+from sdnet.files.stand_ins import open_bytes, remote_behind
 from sdnet.files.tensors import (
     MAX_DIMENSIONS,
     MAX_HEADER_BYTES,
@@ -31,11 +32,13 @@ from sdnet.files.tensors import (
     is_count,
 )
 from sdnet.files.unsupported import USE_A_READABLE_FILE, unsupported
+from sdnet_proto.quants import QUANTS
 from sdnet_proto.sizes import format_size
 
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
 
 _LFS_POINTER = b"version https://git-lfs"
+_ZIP = b"PK\x03\x04"
 _UNPACK = "unpack it and give the model inside"
 # For the first bytes of a file in lower case, these say what the file is and what to do about it.
 _OTHER_FILES = {
@@ -53,13 +56,22 @@ _SAFETENSORS_TYPES: dict[str, Encoding] = {
 }
 _SAFETENSORS_TYPES["F8_E8M0"] = PLAIN["u8"]  # MXFP8's scales, which most files declare as bytes
 
+_METADATA_FIRST = '{"__metadata__":'
+_HEADERS_KEPT = 8  # a request opens its files to find their companions, to load them and to record them
+
 MAX_VALUES = 1_000_000  # of metadata; a language model's vocabulary stays below, so that it can be named as one
 
 _GGUF_NUMBERS = {0: "B", 1: "b", 2: "H", 3: "h", 4: "I", 5: "i", 6: "f", 7: "?", 10: "Q", 11: "q", 12: "d"}
 _STRING, _ARRAY = 8, 9
 _GGUF_PLAIN_TYPES = {0: "f32", 1: "f16", 24: "i8", 25: "i16", 26: "i32", 27: "i64", 28: "f64", 30: "bf16"}
+# These are read without the gguf package, which is slow to import.
+_GGUF_USUAL_TYPES = {
+    **{2: "Q4_0", 3: "Q4_1", 6: "Q5_0", 7: "Q5_1", 8: "Q8_0"},
+    **{10: "Q2_K", 11: "Q3_K", 12: "Q4_K", 13: "Q5_K", 14: "Q6_K"},
+}
 # ggml has dropped the first three. The gguf package lacks the others, and the last two are stable-diffusion.cpp's own.
 _GGUF_OTHER_TYPES = {31: "Q4_0_4_4", 32: "Q4_0_4_8", 33: "Q4_0_8_8", 42: "Q2_0", 43: "F8_E4M3", 44: "F8_E5M2"}
+_GGUF_LENGTH = struct.Struct("<Q")
 _TRUE_SHAPE = "comfy.gguf.orig_shape."  # ComfyUI's converter reshapes tensors to suit the block size
 
 
@@ -74,26 +86,76 @@ def open_shards(paths: Sequence[Path]) -> TensorFile:
 
 def _open_container(path: Path) -> TensorFile:
     try:
-        if not stat.S_ISREG(path.stat().st_mode):  # opening a pipe would wait for ever
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):  # opening a pipe would wait for ever
             raise ModelError(f"{path} is not a regular file, so it cannot be a model")
-        with open_bytes(path) as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            start = file.read(256)
-            file.seek(0)
-            if start.startswith(b"GGUF"):
-                opened = read_gguf(path, file, size)
-            elif start.startswith(b"PK\x03\x04"):
-                opened = read_zip_checkpoint(path, file, size)
-            elif start[8:].lstrip().startswith(b"{") and (start[7] == 0 or not _looks_like_text(start)):
-                opened = read_safetensors(path, file, size)
-            elif start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
-                opened = read_legacy_checkpoint(path, file, size)
-            else:
-                raise _not_a_model(path, start)
+        stamp = None if remote_behind(path) else lasting_stamp(status)
+        return _remembered_container(path, stamp) if stamp else _read_container(path)
     except OSError as problem:
         raise unreadable(path, problem) from None
-    return opened
+
+
+@lru_cache(maxsize=_HEADERS_KEPT)
+def _remembered_container(path: Path, _stamp: tuple[int, ...]) -> TensorFile:
+    return _read_container(path)
+
+
+def _read_container(path: Path) -> TensorFile:
+    with open_bytes(path) as file:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        start = file.read(256)
+        file.seek(0)
+        if start.startswith(b"GGUF"):
+            return read_gguf(path, file, size)
+        if _is_safetensors(start):
+            return read_safetensors(path, file, size)
+        from sdnet.files import checkpoint  # few models still come as pickles
+
+        if start.startswith(_ZIP):
+            return checkpoint.read_zip_checkpoint(path, file, size)
+        if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
+            return checkpoint.read_legacy_checkpoint(path, file, size)
+    raise _not_a_model(path, start)
+
+
+def _is_safetensors(start: bytes) -> bool:
+    if start.startswith((b"GGUF", _ZIP)):
+        return False
+    return start[8:].lstrip().startswith(b"{") and (start[7] == 0 or not _looks_like_text(start))
+
+
+class HeaderGlance(NamedTuple):
+    """A safetensors header whose tensors have been neither parsed nor checked."""
+
+    metadata: dict[str, str]
+    table: str  # the JSON text that describes the tensors
+    data_bytes: int  # after the header
+
+
+def glance_at(path: str | os.PathLike[str]) -> HeaderGlance | None:
+    """It is for looking through thousands of files. The result is None for any but a readable safetensors file."""
+    try:
+        if not os.path.isfile(path):
+            return None
+        with open(path, "rb") as file:
+            start = file.read(256)
+            length = int.from_bytes(start[:8], "little")
+            if not _is_safetensors(start) or length > MAX_HEADER_BYTES:
+                return None
+            file.seek(8)
+            table = _header_text(file, length)
+            data_bytes = file.seek(0, os.SEEK_END) - 8 - length
+        metadata = None
+        if table.startswith(_METADATA_FIRST):  # as the safetensors library writes it
+            table = table.removeprefix(_METADATA_FIRST).lstrip()
+            metadata, end = json.JSONDecoder(strict=False).raw_decode(table)
+            table = table[end:].rstrip()
+        elif "__metadata__" in table:
+            metadata = json.loads(table, strict=False).get("__metadata__")
+    except (OSError, ValueError, RecursionError):
+        return None
+    return HeaderGlance(_as_text(metadata), table, data_bytes)
 
 
 def is_lfs_pointer(path: Path) -> bool:
@@ -137,8 +199,7 @@ def read_safetensors(path: Path, file: BinaryIO, size: int) -> TensorFile:
     if 8 + length > size:
         raise truncated(path, size, 8 + length)
     try:
-        # Trainers have written metadata in other encodings, and padded with zeros.
-        header = json.loads(file.read(length).rstrip(b"\0").decode(errors="replace"), strict=False)
+        header = json.loads(_header_text(file, length), strict=False)
     except (ValueError, RecursionError):
         header = None
     if not isinstance(header, dict):
@@ -148,8 +209,17 @@ def read_safetensors(path: Path, file: BinaryIO, size: int) -> TensorFile:
     check_count(path, len(header))
     tensors = {name: _safetensors_tensor(path, name, entry, 8 + length) for name, entry in header.items()}
     check_complete(path, size, tensors)
+    return TensorFile(path, tensors, _as_text(metadata))
+
+
+def _header_text(file: BinaryIO, length: int) -> str:
+    """Trainers have written metadata in other encodings, and padded with zeros."""
+    return file.read(length).rstrip(b"\0").decode(errors="replace")
+
+
+def _as_text(metadata: object) -> dict[str, str]:
     items = metadata.items() if isinstance(metadata, dict) else ()
-    return TensorFile(path, tensors, {key: str(value) for key, value in items if isinstance(value, str | int | float)})
+    return {key: str(value) for key, value in items if isinstance(value, str | int | float)}
 
 
 def _safetensors_tensor(path: Path, name: str, entry: Any, data_start: int) -> StoredTensor:
@@ -202,7 +272,29 @@ class _GgufHeader:
         if kind != _ARRAY or depth > 4:
             raise damaged(self._path, "its metadata has a value of no known type")
         inner = self.integer(4)
-        return [self.value(inner, depth + 1) for _ in self.expect(self.integer(8))]
+        count = len(self.expect(self.integer(8)))
+        # The only arrays that sdnet reads are shapes. A language model's vocabulary is passed over.
+        if count > MAX_DIMENSIONS and inner == _STRING:
+            self._skip_texts(count)
+        elif count > MAX_DIMENSIONS and inner in _GGUF_NUMBERS:
+            self.take(count * struct.calcsize(f"<{_GGUF_NUMBERS[inner]}"))
+        else:
+            return [self.value(inner, depth + 1) for _ in range(count)]
+        return [None]
+
+    def _skip_texts(self, count: int) -> None:
+        """Each text has 8 bytes of length. So much is read at once, which never goes beyond the last text."""
+        length_at = _GGUF_LENGTH.unpack_from
+        left = b""  # the start of a length that the last read cut
+        while count:
+            data = left + self.take(8 * count - len(left))
+            last = len(data) - 8
+            position = 0
+            while position <= last:
+                position += 8 + length_at(data, position)[0]
+                count -= 1
+            left = data[position:]
+            self.take(max(position - len(data), 0))
 
 
 def read_gguf(path: Path, file: BinaryIO, size: int) -> TensorFile:
@@ -239,7 +331,10 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> TensorFile:
 def _gguf_encoding(path: Path, name: str, number: int) -> Encoding:
     if number in _GGUF_PLAIN_TYPES:
         return PLAIN[_GGUF_PLAIN_TYPES[number]]
-    import gguf  # slow to import
+    if usual := _GGUF_USUAL_TYPES.get(number):
+        quant = QUANTS[usual.lower()]
+        return Encoding(usual, quant.nbytes, quant.values)
+    import gguf
 
     try:
         kind = gguf.GGMLQuantizationType(number)

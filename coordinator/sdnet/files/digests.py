@@ -12,6 +12,7 @@ import json
 import os
 import re
 import shutil
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
@@ -42,6 +43,7 @@ from sdnet_proto.storage import locked, write_atomically
 from sdnet_proto.weights import MAX_ELEMENTS, FileSpan, Weight, from_array, stored
 
 _VALUES_AT_ONCE = 1 << 22  # of a tensor that is converted
+_HASHING_THREADS = 8
 
 _DIGEST = re.compile(r"[0-9a-f]{64}")
 Key = TypeVar("Key")
@@ -51,11 +53,11 @@ def to_weights(tensors: Mapping[Key, StoredTensor]) -> dict[Key, Weight]:
     """Return a weight for each tensor, of the same shape. Tensors are hashed or converted as needed."""
     sources = {key: _source(tensor) for key, tensor in tensors.items()}
     scales = {key: tensor.scale for key, tensor in tensors.items() if isinstance(tensor.scale, StoredTensor)}
-    by_file: dict[Path, dict[str, StoredTensor]] = {}
+    by_file: dict[Path, dict[str, StoredTensor]] = defaultdict(dict)
     for tensor in (*sources.values(), *scales.values()):
         if not 0 < tensor.size <= MAX_ELEMENTS or len(tensor.shape) > 4:
             raise ModelError(f"{tensor.path} has a weight of shape {tensor.shape}, which no network of sdnet takes")
-        by_file.setdefault(tensor.path, {})[_recipe(tensor)] = tensor
+        by_file[tensor.path][_recipe(tensor)] = tensor
     records = {path: _digests_of(path) for path in by_file}
     for path, wanted in by_file.items():
         blocks = (tensor for tensor in wanted.values() if tensor.encoding.block_values > 1)
@@ -162,9 +164,12 @@ class _FileDigests:
         self._checked: dict[str, Stamp] = {}  # each converted file's stamp when it last matched its digest
 
     def weight(self, tensor: StoredTensor) -> Weight:
-        digest = self._digests[_recipe(tensor)]
-        span = self._span(tensor, digest)
-        if not tensor.mappable:
+        if tensor.mappable:
+            span = FileSpan(self._path, tensor.offset, tensor.length)
+            digest = self._digests[_span_recipe(span.offset, span.length)]
+        else:
+            digest = self._digests[_recipe(tensor)]
+            span = FileSpan(self._converted / digest, 0, stored(digest, tensor.stored_type, tensor.shape).stored_bytes)
             relies_on(span.path)
         return stored(digest, tensor.stored_type, tensor.shape, span)
 
@@ -208,11 +213,6 @@ class _FileDigests:
         except OSError:
             return False
 
-    def _span(self, tensor: StoredTensor, digest: str) -> FileSpan:
-        if tensor.mappable:
-            return FileSpan(self._path, tensor.offset, tensor.length)
-        return FileSpan(self._converted / digest, 0, stored(digest, tensor.stored_type, tensor.shape).stored_bytes)
-
     def _add(self, lacking: Mapping[str, StoredTensor]) -> None:
         converting = not all(tensor.mappable for tensor in lacking.values())
         if converting:
@@ -222,7 +222,7 @@ class _FileDigests:
         done = 0
         total = sum(tensor.length for tensor in lacking.values())
         # Conversion holds a whole tensor in memory, so it uses one thread. Only the caller's thread reports progress.
-        pool = ThreadPoolExecutor(1 if converting else min(4, os.cpu_count() or 1))
+        pool = ThreadPoolExecutor(1 if converting else min(_HASHING_THREADS, os.cpu_count() or 1))
         try:
             report_reading(task, done, total)
             for (recipe, tensor), digest in zip(ordered, pool.map(self._digest, [t for _, t in ordered]), strict=True):

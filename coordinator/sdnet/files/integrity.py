@@ -9,6 +9,7 @@ import hashlib
 import json
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -26,12 +27,20 @@ Stamp = list[int]
 
 # Less than this is hashed in milliseconds, so it gets neither a record nor a progress bar.
 WORTH_REMEMBERING = 16 * MIB
+_SETTLED_SECONDS = 2.0  # FAT keeps times no finer
 
 
 def stamp_of(path: Path) -> Stamp:
     """The change time is included, because models of a family have one size and a copy can keep its other time."""
     status = os.stat(path)
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+
+
+def lasting_stamp(status: os.stat_result) -> tuple[int, ...] | None:
+    """A stamp that any later write changes. It is None for a file so new that a write might leave its times alone."""
+    if abs(time.time() - status.st_ctime) < _SETTLED_SECONDS or abs(time.time() - status.st_mtime) < _SETTLED_SECONDS:
+        return None
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 def sha256_of(path: Path, task: str = "") -> str:

@@ -25,6 +25,8 @@ _FORMATS = ("float8_e4m3fn", "float8_e5m2", "fp8", "int8_tensorwise", "int8_roww
 _GROUPS = (4, 16, 64, 256, 1024)  # of columns that are rotated together
 _EIGHT_BIT = ("f8e4m3", "f8e5m2", "i8")
 _BITSANDBYTES = ".quant_state.bitsandbytes__"
+# Every tensor that is joined to a weight has one of these in its name.
+SIGNS = (".weight_scale", ".scale", ".comfy_quant", _BITSANDBYTES, "_weight_")
 _TORCHAO_TYPES = ("Float8Tensor", "Int8Tensor")
 _TORCHAO_INPUT_SCALES = ("act_quant_scale", "act_quant_zero_point")  # for rounding the inputs, which is optional
 _UNSLOTH_ROTATION = "convrot_hadamard_v1"  # ComfyUI's rotation
@@ -32,9 +34,15 @@ _UNSLOTH_ROTATION = "convrot_hadamard_v1"  # ComfyUI's rotation
 
 def with_quantisation(shards: Sequence[TensorFile]) -> TensorFile:
     """Return the shards as one file, with one tensor for each weight. A scale may lie in the shard after its weight."""
-    tensors = by_name(named for shard in shards for named in shard.tensors.items())
+    if len(shards) == 1:
+        tensors = dict(shards[0].tensors)
+    else:
+        tensors = by_name(named for shard in shards for named in shard.tensors.items())
     check_names(tensors)
     headers = {shard.path: _QuantisationHeader(shard) for shard in shards}
+    names = "\n".join(tensors)
+    if not any(header.lists_layers for header in headers.values()) and not any(sign in names for sign in SIGNS):
+        return replace(shards[0], tensors=tensors)
     subclasses: dict[str, Tensors] = {}
     for name, tensor in list(tensors.items()):
         module, _, role = name.rpartition(".")
@@ -57,6 +65,10 @@ class _QuantisationHeader:
         self._file = file
         self.path = file.path
         self._layers = self.entry("_quantization_metadata").get("layers")
+
+    @property
+    def lists_layers(self) -> bool:
+        return bool(self._layers)
 
     def entry(self, key: str) -> Description:
         return _described(self._file, self._file.metadata.get(key, "{}"))

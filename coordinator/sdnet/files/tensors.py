@@ -77,7 +77,8 @@ class StoredTensor:
     @property
     def length(self) -> int:
         """The bytes from its first value to its last."""
-        return self.extent // self.encoding.block_values * self.encoding.block_bytes
+        values = math.prod(self.shape) if self.strides is None else self.extent
+        return values // self.encoding.block_values * self.encoding.block_bytes
 
     @property
     def mappable(self) -> bool:
