@@ -10,8 +10,9 @@ import time
 from statistics import median_low
 from typing import Any
 
-from sdnet.planning.cost import GraphCost, MeasuredRun, OperationCounts
+from sdnet.planning.cost import GraphCost, MeasuredRun, OperationCounts, cost_of
 from sdnet.remote import WorkerClient
+from sdnet_proto.graph import Graph
 from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
@@ -20,6 +21,8 @@ log = logging.getLogger("sdnet.cluster")
 VERSION = 1
 SAMPLES, GRAPHS_KEPT, DEVICES_KEPT = 3, 32, 128
 SAVE_SECONDS = 60.0
+OUTLINES_KEPT = 256
+SAME_SHARE, SAME_SECONDS = 0.1, 0.0005  # a time that is this near to the known one is no news
 
 # By device, then by graph: its stage, parameters and work as JSON. The values are its latest times in seconds.
 Table = dict[str, dict[str, list[float]]]
@@ -30,6 +33,14 @@ def _device_key(worker: WorkerClient, dtype: str) -> str:
     limits = (worker.threads, len(worker.cores)) if device.is_cpu else ()
     parts = (worker.host, device.kind, device.index, device.name, device.driver, worker.version, worker.duty, dtype)
     return "/".join(map(str, (*parts, *limits)))
+
+
+def _graph_key(cost: GraphCost) -> str:
+    return str([cost.stage, max(cost.parameters, 1), *map(int, cost.work)])
+
+
+def _newest(outlines: dict[str, str]) -> dict[str, str]:
+    return dict(list(outlines.items())[-OUTLINES_KEPT:])
 
 
 def _put(table: Table, device: str, graph: str, samples: list[float]) -> None:
@@ -55,12 +66,13 @@ class Timings:
 
     def __init__(self) -> None:
         self._path = home() / "timings.json"
-        self._table = self._read() or {}
+        # An outline is what is quickly known of a graph. Each leads to the graph's key in the table.
+        self._table, self._outlines = self._read() or ({}, {})
         self._unsaved: Table = {}
         self._saved = time.monotonic()
         self._lock = threading.Lock()
 
-    def _read(self) -> Table | None:
+    def _read(self) -> tuple[Table, dict[str, str]] | None:
         try:
             stored: Any = json.loads(self._path.read_bytes())
             if stored["version"] > VERSION:
@@ -68,16 +80,28 @@ class Timings:
             for graphs in stored["devices"].values():
                 for graph, samples in graphs.items():
                     _timing(graph, samples)
-            return dict(stored["devices"])
+            return dict(stored["devices"]), {key: str(graph) for key, graph in stored.get("outlines", {}).items()}
         except (OSError, ValueError, TypeError, KeyError, AttributeError):
-            return {}
+            return {}, {}
 
     def of(self, worker: WorkerClient, dtype: str) -> tuple[MeasuredRun, ...]:
         with self._lock:
             return tuple(_timing(*entry) for entry in self._table.get(_device_key(worker, dtype), {}).items())
 
+    def note_run(self, worker: WorkerClient, dtype: str, graph: Graph, stage: int, seconds: float) -> None:
+        """Counting a graph's work and saving it takes a good part of a quick command, so only news is noted."""
+        outline = str([int(stage), len(graph.nodes), graph.flops, graph.parameters])
+        with self._lock:
+            known = self._table.get(_device_key(worker, dtype), {}).get(self._outlines.get(outline, ""))
+        if known and math.isclose(seconds, median_low(known), rel_tol=SAME_SHARE, abs_tol=SAME_SECONDS):
+            return
+        cost = cost_of(graph, stage)
+        with self._lock:
+            self._outlines = _newest(self._outlines | {outline: _graph_key(cost)})
+        self.note(worker, dtype, cost, seconds)
+
     def note(self, worker: WorkerClient, dtype: str, cost: GraphCost, seconds: float) -> None:
-        device, graph = _device_key(worker, dtype), str([cost.stage, max(cost.parameters, 1), *map(int, cost.work)])
+        device, graph = _device_key(worker, dtype), _graph_key(cost)
         with self._lock:
             samples = [*self._table.get(device, {}).get(graph, ()), max(round(seconds, 6), 1e-6)][-SAMPLES:]
             _put(self._table, device, graph, samples)
@@ -92,10 +116,12 @@ class Timings:
             return
         try:
             with locked(self._path.with_suffix(".lock")):
-                if (table := self._read()) is not None:
+                if stored := self._read():
+                    table, outlines = stored
                     for device, graphs in unsaved.items():
                         for graph, samples in graphs.items():
                             _put(table, device, graph, samples)
-                    write_atomically(self._path, json.dumps({"version": VERSION, "devices": table}).encode())
+                    content = {"version": VERSION, "devices": table, "outlines": _newest(outlines | self._outlines)}
+                    write_atomically(self._path, json.dumps(content).encode())
         except OSError as error:
             log.debug("cannot save %s: %s", self._path, error)
