@@ -175,6 +175,7 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
     def input_bytes(lifetime: str) -> int:
         return sum(4 * Shape(*op.dims).size for op in graph.inputs.values() if op.lifetime == lifetime)
 
+    output_sizes = {name: shape.size for name, shape in graph.output_shapes.items()}
     work = OperationCounts(**totals)
     weights = {weight for node in nodes for weight in node.weights}
     quantised = [weight for weight in weights if weight.quant]
@@ -185,7 +186,7 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
         sum(weight.size for weight in weights) if quantised else graph.parameters,
         peak,
         input_bytes=input_bytes("step"),
-        output_bytes=sum(4 * shape.size for shape in graph.output_shapes.values()),
+        output_bytes=sum((1 if name in graph.pixels else 4) * size for name, size in output_sizes.items()),
         job_bytes=input_bytes("job"),
         late_share=after_late[0] / max(work.flops, 1),
         last_share=after_late[-1] / max(after_late[0], 1),

@@ -18,12 +18,12 @@ CALL_SECONDS = 0.001  # A call spends this in the coordinator and the worker, be
 BINDING_SECONDS = 0.0015  # to plan and bind one operation, when a graph is loaded
 RELEVANT_DISTANCE = 3.0  # At this distance, a measured run of another graph has lost most of its weight.
 STORAGE_BYTES_PER_SECOND = 1e9  # This is a guess at a phone's flash storage, and was not measured.
-CHAIN_SECONDS = 0.25  # A chain of steps holds the device, so other coordinators wait this long.
+CHAIN_SECONDS = 1.0  # A chain of steps holds the device, so other coordinators wait this long.
 
 
 def chain_length(step_seconds: float) -> int:
     """Return how many steps a fast GPU is asked for at once."""
-    return max(1, min(MAX_NEXT_RUNS, int(CHAIN_SECONDS / max(step_seconds, 1e-6))))
+    return max(1, min(MAX_NEXT_RUNS, math.ceil(CHAIN_SECONDS / max(step_seconds, 1e-6))))
 
 
 class MemoryFit(NamedTuple):
