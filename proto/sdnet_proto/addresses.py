@@ -7,8 +7,6 @@ import os
 import re
 import socket
 
-import psutil
-
 from sdnet_proto.errors import SdnetError
 
 DEFAULT_PORT = 7733
@@ -57,6 +55,8 @@ def confined_interface() -> str | None:
 
 
 def interface_addresses() -> dict[str, list[str]]:
+    import psutil  # slow to import
+
     try:
         listed = psutil.net_if_addrs()
     except OSError:  # Android refuses

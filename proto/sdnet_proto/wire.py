@@ -10,12 +10,10 @@ import dataclasses
 import hashlib
 import socket
 from functools import cache
-from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
-import psutil
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
 from sdnet_proto.errors import UNPRINTABLE
@@ -74,6 +72,8 @@ def printable(text: str, limit: int = 2000) -> str:
 
 @cache
 def release() -> str:
+    from importlib import metadata  # slow to import
+
     try:
         return metadata.version("sdnet")
     except metadata.PackageNotFoundError:
@@ -86,6 +86,8 @@ def host_identity() -> str:
     try:
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     except OSError:
+        import psutil  # slow to import
+
         try:
             boot = f"{socket.gethostname()} {psutil.virtual_memory().total}"
         except OSError:

@@ -15,10 +15,8 @@ from contextlib import contextmanager, suppress
 from os.path import expanduser
 from pathlib import Path
 
-from tqdm import tqdm
-
 from sdnet.cli import flags
-from sdnet.cli.progress import LINE_SECONDS, shown_progress
+from sdnet.cli.progress import LINE_SECONDS, load_tqdm, shown_progress
 from sdnet.context import Context, active_context
 from sdnet.farm.batch import BatchListener, BatchTotals, explained, run_batch
 from sdnet.farm.engine import FarmEngine, LocalEngine
@@ -63,7 +61,7 @@ class _FarmProgress(BatchListener):
         self._total: int | None = None
         self._start = time.monotonic()
         self._due = self._start + LINE_SECONDS
-        self._bar = tqdm(unit="picture", dynamic_ncols=True, smoothing=0.05) if sys.stderr.isatty() else None
+        self._bar = load_tqdm()(unit="picture", dynamic_ncols=True, smoothing=0.05) if sys.stderr.isatty() else None
         self._message = ""  # of the last row that failed
         self._repeats = 0
         self._kept = 0
@@ -93,7 +91,8 @@ class _FarmProgress(BatchListener):
                 self._bar.refresh()
         elif now >= self._due:
             self._due = now + LINE_SECONDS
-            meter = tqdm.format_meter(done, self._total, now - self._start, 0, unit="picture", initial=totals.kept)
+            seconds = now - self._start
+            meter = load_tqdm().format_meter(done, self._total, seconds, 0, unit="picture", initial=totals.kept)
             log.info("%s %s", meter, activity())
 
     def failed(self, line: int, message: str) -> None:

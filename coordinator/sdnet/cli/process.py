@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import signal
 import sys
+import threading
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from sdnet.cli import INTERRUPTED
+
+_START_SECONDS = 2.0
 
 
 def _end(code: int) -> NoReturn:
@@ -23,6 +27,16 @@ def _report_unraisable(unraisable: Any) -> None:
     if isinstance(unraisable.exc_value, KeyboardInterrupt):  # Ctrl-C fell into a finaliser, which would swallow it.
         _end(INTERRUPTED)
     sys.__unraisablehook__(unraisable)
+
+
+def _favour_a_quick_start() -> None:
+    # Importing and reading a model make many objects and little garbage, so collecting would only walk them again.
+    gc.disable()
+    collect_again = threading.Timer(_START_SECONDS, gc.enable)
+    collect_again.daemon = True
+    collect_again.start()
+    # numpy's OpenBLAS starts a thread for each core, and by default each spins for 2**28 cycles before it sleeps.
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
 
 
 def script() -> NoReturn:
@@ -47,6 +61,7 @@ def script() -> NoReturn:
     try:
         if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # A shell's background job ignores Ctrl-C.
             signal.signal(signal.SIGINT, interrupt)
+        _favour_a_quick_start()
         from sdnet.cli.main import main
 
         code = main()

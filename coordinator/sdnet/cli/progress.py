@@ -14,10 +14,9 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
-
-from tqdm import tqdm
 
 from sdnet import pictures
 from sdnet.cli.streams import on_one_line
@@ -55,13 +54,24 @@ _STEPS: dict[str, Any] = {"bar_format": "{l_bar}{bar}| {n_fmt}/{total_fmt} [{ela
 _ACTIVITY: dict[str, Any] = {"bar_format": "{desc} [{elapsed}]"}
 
 
+@cache
+def load_tqdm() -> Any:
+    """It is slow to import, and a log file first needs it when the steps are running."""
+    from tqdm import tqdm
+
+    # tqdm's own lock is a multiprocessing one, which Android lacks and which starts a helper process elsewhere.
+    tqdm.set_lock(threading.RLock())
+    return tqdm
+
+
 def open_bar(title: str, total: int | None, delay: float, **style: Any) -> Any:
     """A bar with no `total` shows only its title and its time, and goes when it is closed."""
     title = on_one_line(title)
     if not sys.stderr.isatty():
         return _ProgressLines(title, total, delay, **style)
     stays = total is not None and not delay
-    return tqdm(desc=title, total=total, delay=delay, file=sys.stderr, leave=stays, miniters=0, **_extent(), **style)
+    style |= _extent()
+    return load_tqdm()(desc=title, total=total, delay=delay, file=sys.stderr, leave=stays, miniters=0, **style)
 
 
 class _ProgressLines:
@@ -93,7 +103,7 @@ class _ProgressLines:
         now = time.monotonic()
         self._due = now + LINE_SECONDS
         self._printed = self.n
-        line = tqdm.format_meter(self.n, self.total, now - self._start, **self._style)
+        line = load_tqdm().format_meter(self.n, self.total, now - self._start, **self._style)
         sys.stderr.write(line.replace("||", "") + "\n")
 
 
@@ -163,7 +173,7 @@ class Progress(Events):
             seconds = statistics.median(self._step_seconds)
         rate = f"{format_seconds(seconds)}/step"
         if left := step.total - step.done:
-            rate += f", {tqdm.format_interval(seconds * left)} left"
+            rate += f", {load_tqdm().format_interval(seconds * left)} left"
         self._show(_title(step.picture, step.pictures), step.done, step.total, 0, rate, **_STEPS)
         if self.preview:
             self.preview(step)
@@ -228,7 +238,7 @@ class _AboveBars:
     """A stream for log handlers that lifts the bars out of a line's way."""
 
     def write(self, text: str) -> None:
-        tqdm.write(text, file=sys.stderr, end="")
+        load_tqdm().write(text, file=sys.stderr, end="")
 
     def flush(self) -> None:
         sys.stderr.flush()
@@ -236,12 +246,10 @@ class _AboveBars:
 
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
-    # tqdm's own lock is a multiprocessing one, which Android lacks and which starts a helper process elsewhere.
-    tqdm.set_lock(threading.RLock())
     handlers = [
         handler
         for handler in logging.getLogger().handlers
-        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stderr
+        if isinstance(handler, logging.StreamHandler) and handler.stream is sys.stderr and sys.stderr.isatty()
     ]
     progress = Progress()
     for handler in handlers:
