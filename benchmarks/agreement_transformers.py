@@ -85,9 +85,10 @@ def ours(args: argparse.Namespace, place: str, dtype: str) -> tuple[Drawn, set[s
     run = Session.run
 
     def noting(session: Session, phase: Phase, *arguments: Any) -> Any:
-        outputs = run(session, phase, *arguments)
-        joined = np.concatenate([outputs[name] for name in sorted(outputs, key=lambda name: (len(name), name))], -1)
-        first.setdefault(phase.stage, joined.reshape(-1, joined.shape[-1]).astype(np.float32))
+        as_arrays = phase._replace(runs=tuple(each._replace(is_opaque=False) for each in phase.runs))
+        outputs = run(session, as_arrays, *arguments)
+        [values] = outputs.values()
+        first.setdefault(phase.stage, values.reshape(-1, values.shape[-1]).astype(np.float32))
         return outputs
 
     files = {"diffusion_model": args.denoiser, "llm": args.llm, "vae": args.vae}

@@ -139,7 +139,7 @@ def draw(model: Any, run: Runner, controlnet: Any = None) -> np.ndarray:
             negative, positive = run(graph_of(denoiser.blueprint), inputs)["y"]
             guided = negative + GUIDANCE * (positive - negative)
             x = x + (x - noise.denoised(x, guided[None], sigma)) * (target - sigma) / sigma
-        pictures.append(run(graph_of(model.latent.decoding(*cells).blueprint), {"x": x})["y"].clip(-1, 1))
+        pictures.append(run(graph_of(model.latent.decoder.given(*cells)), {"x": x})["y"].clip(-1, 1))
     return np.concatenate(pictures)
 
 

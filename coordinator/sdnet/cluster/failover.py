@@ -16,7 +16,7 @@ from sdnet.context import Context
 from sdnet.planning import Placement, Plan
 from sdnet.planning.parts import PhasePart, blueprints_to_try, parts_of
 from sdnet.planning.splits import ModuleSplit, WorkerNames, parts_in_words
-from sdnet.remote import CacheFull, LinkBroke, StartAgain, WorkerBusy, WorkerClient, WorkerLost
+from sdnet.remote import CacheFull, LacksKept, LinkBroke, StartAgain, WorkerBusy, WorkerClient, WorkerLost
 from sdnet.runs import Blueprint, PhaseKind
 from sdnet_proto.errors import Cancelled, DeviceError, DoesNotFit, Flag, SdnetError
 
@@ -111,6 +111,7 @@ class Failover:
         moves = len(self._left)  # as of the latest advance
         busy_since: float | None = None
         starts: list[StartAgain] = []
+        lacks = 0
         while True:
             if traffic.advances > advances:
                 advances = traffic.advances
@@ -132,6 +133,8 @@ class Failover:
                     raise Cancelled from None
                 if isinstance(error, WorkerBusy):
                     busy_since = self._wait_for_room(error, busy_since)
+                elif isinstance(error, LacksKept) and lacks < MOVES_PER_CALL:
+                    lacks += 1  # the action has forgotten its kept tensors, and now does without them
                 elif isinstance(error, StartAgain):
                     if all(worker.alive for worker in self._engaged):
                         starts.append(error)

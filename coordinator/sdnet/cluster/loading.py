@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from sdnet.cluster.kept import KeptConstants
 from sdnet.context import Context
 from sdnet.planning.parts import BlockRange, GraphSlice
 from sdnet.remote import WorkerClient
@@ -37,6 +38,7 @@ class PlacedGraph:
         cached = self.title if isinstance(piece, BlockRange) else self.name  # a share of the tokens needs every weight
         self.remote = worker.graph(graph, options, f"{model} {cached}", f"{model} {self.title}" if piece else "")
         self.uploaded = worker.is_local
+        self.constants = KeptConstants()
         self.has_run = False
         self.latest_seconds = math.inf  # of a run
         self.report: LoadReport | None = None

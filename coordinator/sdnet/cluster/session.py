@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Self
+from typing import Self, cast
 
 import numpy as np
 
 from sdnet.cluster.failover import Failover
+from sdnet.cluster.kept import KeptOutput, OutputLost, constants_among
 from sdnet.cluster.loading import PlacedGraph
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
 from sdnet.cluster.planner import Assignment
@@ -23,11 +25,31 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.device import chain_length
 from sdnet.planning.parts import PhasePart, TokenShare, blueprint_of, cut
 from sdnet.planning.splits import ModuleSplit, WorkerNames
-from sdnet.remote import RemoteRun, WorkerClient
+from sdnet.remote import LacksKept, Outputs, RemoteRun, WorkerClient
+from sdnet.remote.graph import Inputs
 from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Tiling
 from sdnet.tiles import run_in_tiles
 from sdnet_proto.errors import DoesNotFit
-from sdnet_proto.halves import widened
+
+# The caller does not wait for a text encoder that has been this quick, and meanwhile prepares the first step.
+QUICK_SECONDS = 0.1
+
+
+def _stage(context: Context, title: str, placed: PlacedGraph) -> AbstractContextManager[None]:
+    return context.stage(title or placed.stage.name.lower(), placed.worker.name, placed.name)
+
+
+@contextmanager
+def _forgetting_lost(graphs: Sequence[PlacedGraph], outputs: Iterable[KeptOutput]) -> Iterator[None]:
+    """A worker does not say which tensor it lacks, so the next attempt relies on none of them."""
+    try:
+        yield
+    except LacksKept:
+        for placed in graphs:
+            placed.constants.forget()
+        for output in outputs:
+            output.forget_kept()
+        raise
 
 
 class Session:
@@ -39,11 +61,12 @@ class Session:
         self.ran: dict[str, WorkerNames] = {}  # where each module last ran
         self.used: dict[PlacedGraph, None] = {}
         self.tilings: dict[tuple[WorkerClient, str], None] = {}
-        self.loading_seconds = 0.0  # the time that its runs have waited for uploads and loads
+        self.loading_seconds = 0.0  # the time that its runs have waited for uploads and loads, and for the text
         self._ahead = RunAhead()
         self._balancer = TokenBalancer()
         self._cuts: dict[Hashable, list[tuple[PhasePart, Blueprint]]] = {}
         self._fastest: dict[PlacedGraph, float] = {}
+        self._unfinished: tuple[KeptOutput, PlacedGraph, float] | None = None  # with the time that it started
         failover.context.cancellation.attach(self._ahead.cancel)
 
     @property
@@ -60,14 +83,84 @@ class Session:
 
         Calls with the same `job` must have the same job inputs, which then travel and are prepared once. With
         `upcoming`, a fast card works ahead, and the next calls that pass the same function must be those that it gave.
+
+        The output of an opaque run may be a handle, which any session takes as an input.
         """
+        self._finish_unfinished()
         if tiling := phase.runs[0].tiling:
             action = partial(self._run_fitting, phase, tiling, inputs)
+        elif phase.runs[0].is_opaque:
+            action = partial(self._run_opaque, phase, inputs)
         else:
             action = partial(self._run_parts, phase, inputs, job, upcoming)
-        outputs = self._failover.attempt(phase.stage, [run.module for run in phase.runs], action)
-        self._failover.log.calls += phase.stage == PhaseKind.SAMPLING
-        return outputs
+        while True:
+            try:
+                outputs = self._attempt(phase, action)
+            except OutputLost as lost:  # which happens only once to each
+                with self._waiting():
+                    lost.output.make_again(self._run_here, self._failover.context.cancellation)
+                continue
+            self._failover.log.calls += phase.stage == PhaseKind.SAMPLING
+            return outputs
+
+    def _attempt(self, phase: Phase, action: Callable[[Context], Arrays]) -> Arrays:
+        return self._failover.attempt(phase.stage, [run.module for run in phase.runs], action)
+
+    def _run_here(self, phase: Phase, inputs: Arrays) -> Arrays:
+        """Give arrays, even for an opaque run."""
+        return self._attempt(phase, partial(self._run_parts, phase, inputs, None, None))
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        """The time inside is no part of a step's."""
+        before = self.loading_seconds
+        began = time.perf_counter()
+        yield
+        self.loading_seconds = before + time.perf_counter() - began
+
+    def _run_opaque(self, phase: Phase, inputs: Arrays, context: Context) -> Arrays:
+        parts = self._cut(phase)
+        if len(parts) > 1 or parts[0][0].piece:
+            return self._run_parts(phase, inputs, None, None, context)
+        [(part, placed)] = parts
+        [(name, shape)] = placed.graph.output_shapes.items()
+        keep = [name] if self._reads_alone(part.worker) else []
+        output = KeptOutput(phase, inputs, name, shape)
+        self._make_ready(phase, [placed], context)
+        if placed.latest_seconds < QUICK_SECONDS:
+            started = time.perf_counter()
+            given = placed.constants.substituted(inputs)
+            output.expect(placed.remote.start(given, keep=[*keep, *constants_among(given)], context=context))
+            self._unfinished = output, placed, started
+        else:
+            with _forgetting_lost([placed], ()), _stage(context, phase.title, placed):
+                [result] = run_step(parts, inputs, None, None, context, keep)
+            self._record(context, placed, result.started, result.outputs, [placed])
+            output.take(result.outputs)
+        return {name: cast(np.ndarray, output)}
+
+    def _reads_alone(self, worker: str) -> bool:
+        """Whether only this worker will read the text. Fetching it for another would have to wait for a step's end."""
+        request = self._failover.request
+        denoiser = request.workload.denoiser
+        has_other_replicas = request.workload.pictures > 1 and len(self.assignment.workers) > 1
+        could_outlive_encoder = not request.may_move and not request.place.of(denoiser)
+        return tuple(self.placement[denoiser]) == (worker,) and not has_other_replicas and not could_outlive_encoder
+
+    def _finish_unfinished(self) -> None:
+        """Other work must not overtake the encoder on its worker, or it might evict the encoder's weights."""
+        if self._unfinished is None:
+            return
+        output, placed, started = self._unfinished
+        self._unfinished = None
+        context = self._failover.context
+        with self._waiting(), _stage(context, "", placed):
+            outputs = output.wait(context.cancellation)
+        if outputs is None:
+            placed.constants.forget()
+        else:
+            placed.constants.note(output.inputs, outputs)
+            self._record(context, placed, started, outputs, [placed])
 
     def _cut(self, phase: Phase) -> list[tuple[PhasePart, PlacedGraph]]:
         placement = self._failover.placement
@@ -81,28 +174,32 @@ class Session:
     ) -> Arrays:
         parts = self._cut(phase)
         graphs = [placed for _, placed in parts]
-        began = time.perf_counter()
-        self._failover.ready(graphs, context)
-        self.loading_seconds += time.perf_counter() - began
+        self._make_ready(phase, graphs, context)
+        has_run_before = all(placed.has_run for placed in graphs)
+        kept = {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
+        reader = graphs[0].worker if len(graphs) == 1 else None
+        given = {**inputs, **{name: output.value_for(reader, context) for name, output in kept.items()}}
+        with _forgetting_lost(graphs, kept.values()), _stage(context, phase.title, graphs[0]):
+            results = self._step(parts, given, job, upcoming, context)
+        for result in results:
+            self._record(context, result.placed, result.started, result.outputs, graphs)
+        if isinstance(parts[0][0].piece, TokenShare) and has_run_before:
+            self._balance(phase.runs[0].module, results)
+        return result_of([(result.part, result.outputs) for result in results])
+
+    def _make_ready(self, phase: Phase, graphs: Sequence[PlacedGraph], context: Context) -> None:
+        with self._waiting():
+            self._failover.ready(graphs, context)
         self.used.update(dict.fromkeys(graphs))
         for run in phase.runs:
             workers = self.placement[run.module]
             is_all_used = isinstance(workers, ModuleSplit) or phase.guided  # a second worker only takes a guidance half
             self.ran[run.module] = workers if is_all_used else workers[:1]
 
-        has_run_before = all(placed.has_run for placed in graphs)
-        with context.stage(phase.title or phase.stage.name.lower(), graphs[0].worker.name, graphs[0].name):
-            results = self._step(parts, inputs, job, upcoming, context)
-        for result in results:
-            self._record(context, result, graphs)
-        if isinstance(parts[0][0].piece, TokenShare) and has_run_before:
-            self._balance(phase.runs[0].module, results)
-        return result_of([(result.part, result.outputs) for result in results])
-
     def _step(
         self,
         parts: Sequence[tuple[PhasePart, PlacedGraph]],
-        inputs: Arrays,
+        inputs: Inputs,
         job: Hashable,
         upcoming: Upcoming | None,
         context: Context,
@@ -120,10 +217,10 @@ class Session:
             self._ahead.keep(run, placed, upcoming)
         return results
 
-    def _record(self, context: Context, result: PartResult, beside: Sequence[PlacedGraph]) -> None:
+    def _record(
+        self, context: Context, placed: PlacedGraph, started: float, outputs: Outputs, beside: Sequence[PlacedGraph]
+    ) -> None:
         """Note the run's time. It only says how fast the device is if the run had the device to itself."""
-        placed = result.placed
-        outputs = result.outputs
         was_warming_up = not placed.has_run and placed.stage == PhaseKind.SAMPLING
         has_late_inputs = any(op.lifetime == "late" for op in placed.graph.inputs.values())
         may_have_waited = has_late_inputs and not placed.graph.received  # a share of the tokens reports its waits
@@ -135,7 +232,7 @@ class Session:
             self._fastest[placed] = min(seconds, self._fastest.get(placed, seconds))
         if context.trace:
             now = time.perf_counter()
-            start = min(result.started + outputs.queued_seconds, now)
+            start = min(started + outputs.queued_seconds, now)
             end = min(start + outputs.seconds, now)
             waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if placed.graph.received else {}
             context.trace.add(placed.worker.name, "device", placed.title, start, end, **waits)
@@ -182,7 +279,7 @@ class Session:
         [output_name] = placed.graph.outputs
 
         def run(area: np.ndarray) -> np.ndarray:
-            return widened(self._run_parts(phase, {input_name: area}, None, None, context)[output_name])
+            return self._run_parts(phase, {input_name: area}, None, None, context)[output_name]
 
         return {output_name: run_in_tiles(run, x, side, scales, partial(context.progress, placed.worker.name, "tiles"))}
 

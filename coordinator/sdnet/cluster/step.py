@@ -8,16 +8,18 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from sdnet.cluster.kept import constants_among
 from sdnet.cluster.loading import PlacedGraph
 from sdnet.context import Context
 from sdnet.planning.parts import PhasePart, TokenShare
 from sdnet.planning.pipeline_parallel import is_carried
-from sdnet.remote import Outputs, RemoteRun, ShareRun
+from sdnet.remote import KeptTensor, Outputs, RemoteRun, ShareRun
+from sdnet.remote.graph import Inputs
 from sdnet.runs import Arrays
 from sdnet.threads import all_or_none
 from sdnet_proto.chain import Chain
@@ -35,11 +37,19 @@ class PartResult(NamedTuple):
 
 
 def run_step(
-    parts: Sequence[tuple[PhasePart, PlacedGraph]], inputs: Arrays, job: Hashable, chain: Chain | None, context: Context
+    parts: Sequence[tuple[PhasePart, PlacedGraph]],
+    inputs: Inputs,
+    job: Hashable,
+    chain: Chain | None,
+    context: Context,
+    keep: Collection[str] = (),
 ) -> list[PartResult]:
-    """The parts are in an order in which each comes after those that it reads from."""
+    """The parts are in an order in which each comes after those that it reads from.
+
+    The outputs named in `keep` stay on their worker.
+    """
     is_cut = any(part.piece for part, _ in parts)
-    runs = [_PartRun(part, placed, inputs, job, chain, context) for part, placed in parts]
+    runs = [_PartRun(part, placed, inputs, job, chain, context, keep) for part, placed in parts]
     for run in runs:
         run.connect(runs, waits_for_all=is_cut)
     try:
@@ -59,14 +69,22 @@ class _PartRun:
     """One part's run, with the values that other parts send to it."""
 
     def __init__(
-        self, part: PhasePart, placed: PlacedGraph, inputs: Arrays, job: Hashable, chain: Chain | None, context: Context
+        self,
+        part: PhasePart,
+        placed: PlacedGraph,
+        inputs: Inputs,
+        job: Hashable,
+        chain: Chain | None,
+        context: Context,
+        keep: Collection[str],
     ) -> None:
         self.part = part
         self.placed = placed
         self.awaited: set[str] = set()  # the inputs without which it may not start
-        self._inputs = _inputs_of(part, placed, inputs)
+        self._inputs = placed.constants.substituted(_inputs_of(part, placed, inputs))
         self._job = None if job is None else (job, part.half)
         self._chain = chain
+        self._keep = [*keep, *constants_among(self._inputs)]
         self._context = context
         self._peers: Sequence[_PartRun] = ()
         self._readers: dict[str, list[_PartRun]] = {}  # by the name of an output
@@ -103,7 +121,9 @@ class _PartRun:
             self._run = ShareRun(remote, self._inputs, self._job, self._context)
         else:
             half = bool(self._readers)  # values for other parts travel in f16 where they were computed in bf16
-            self._run = remote.start(self._inputs, self._job, half=half, chain=self._chain, context=self._context)
+            self._run = remote.start(
+                self._inputs, self._job, half=half, keep=self._keep, chain=self._chain, context=self._context
+            )
 
     def finish(self) -> PartResult:
         if self._run is None:
@@ -115,6 +135,7 @@ class _PartRun:
         else:
             outputs = self._run.result(self._pass_to_readers if self._readers else None)
         self._finished = True
+        self.placed.constants.note(self._inputs, outputs)
         return PartResult(self.part, self.placed, self._started, outputs, self._run)
 
     def close(self) -> None:
@@ -167,12 +188,13 @@ def supplies(source: PhasePart, part: PhasePart, name: str) -> bool:
     return source in part.sources
 
 
-def _inputs_of(part: PhasePart, placed: PlacedGraph, inputs: Arrays) -> dict[str, np.ndarray]:
+def _inputs_of(part: PhasePart, placed: PlacedGraph, inputs: Inputs) -> dict[str, np.ndarray | KeptTensor]:
     """The inputs that the part's graph reads. Of a batch of two, it takes the part's guidance half."""
     own = {name: inputs[name] for name in placed.graph.inputs if name in inputs}
     if part.half is None:
         return own
-    return {name: value[part.half : part.half + 1] if len(value) == 2 else value for name, value in own.items()}
+    halves = {name: value for name, value in own.items() if isinstance(value, np.ndarray) and len(value) == 2}
+    return own | {name: value[part.half : part.half + 1] for name, value in halves.items()}
 
 
 def summed(part: PhasePart, shape: tuple[int, ...], terms: Sequence[tuple[PhasePart, np.ndarray]]) -> np.ndarray:

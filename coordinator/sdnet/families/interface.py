@@ -20,6 +20,7 @@ from sdnet.runs import Arrays, Blueprint, Run, Runner, Tiling
 from sdnet.sampling import NoiseProcess, Preset
 from sdnet.text.dialects import A1111, DIALECTS, PLAIN, Dialect
 from sdnet_proto.errors import Flag
+from sdnet_proto.graph import Graph
 
 # These are the names of the modules in `--place`. Every family has the first three.
 TEXT_ENCODER, DENOISER, AUTOENCODER = "clip", "unet", "vae"
@@ -131,6 +132,10 @@ class Family(ABC):
         raise NotImplementedError
 
 
+def _pixels_graph(decoder: Blueprint, rows: int, columns: int) -> Graph:
+    return decoder.build(*decoder.arguments, rows, columns).with_pixels("y")
+
+
 @dataclass(frozen=True, eq=False)
 class LatentSpace:
     """A model's autoencoder. A cell is one position of the latent, and pixels range from -1 to 1.
@@ -151,7 +156,9 @@ class LatentSpace:
         return size[1] // self.downscale, size[0] // self.downscale
 
     def decoding(self, rows: int, columns: int, tiled: bool = False) -> Run:
-        return Tiling(self.decoder, rows, columns, (1, self.downscale), "the VAE decodes", tiled).run(AUTOENCODER)
+        """Its output is the picture's bytes."""
+        to_bytes = Blueprint(_pixels_graph, (self.decoder,))
+        return Tiling(to_bytes, rows, columns, (1, self.downscale), "the VAE decodes", tiled).run(AUTOENCODER)
 
     def encoding(self, rows: int, columns: int, tiled: bool = False) -> Run:
         assert self.encoder is not None
@@ -251,7 +258,7 @@ class Model(ABC):
 
     @abstractmethod
     def encode(self, text: Any, run: Runner) -> Arrays:
-        """Run the text encoders, once for a batch."""
+        """Run the text encoders, once for a batch. An opaque run's output may only be passed on to `step`."""
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
         """Return the job inputs of `step`. It is called once for each pass."""

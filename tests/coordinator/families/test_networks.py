@@ -107,8 +107,8 @@ def test_an_sdxl_controlnet_without_attention(folders, tmp_path):
 
 def both_ways(model, picture, latent):
     encoding = model.latent.encoding(*model.latent.cells(picture.shape[:1:-1]))
-    for way, x in ((encoding, picture), (model.latent.decoding(*latent.shape[2:]), latent)):
-        results = [run_graph(graph_of(way.blueprint), {"x": channels_last(item).numpy()})["y"] for item in x.split(1)]
+    for way, x in ((encoding.blueprint, picture), (model.latent.decoder.given(*latent.shape[2:]), latent)):
+        results = [run_graph(graph_of(way), {"x": channels_last(item).numpy()})["y"] for item in x.split(1)]
         yield planar(torch.tensor(np.concatenate(results)))
 
 

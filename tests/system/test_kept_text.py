@@ -1,0 +1,128 @@
+"""A transformer's text states stay on their worker, and whatever loses them, the picture keeps its pixels."""
+
+import math
+
+import pytest
+
+from sdnet import Options, Pipeline
+from sdnet.cluster import session
+from sdnet.context import Events
+from sdnet.remote import KeptTensor
+from support import small_transformers
+from support.pixels import psnr
+from support.workers import KEY, Worker
+
+
+class AtStep(Events):
+    """Calls `action` once, after so many steps. It notes each wait for a text encoder."""
+
+    def __init__(self, done=None, action=None):
+        self.done, self.action, self.encoders = done, action, []
+
+    def sampling(self, picture, pictures, steps):
+        self._reach(0)
+
+    def step(self, step):
+        self._reach(step.done)
+
+    def _reach(self, done):
+        if done == self.done:
+            self.done = None
+            self.action()
+
+    def stage_changed(self, stage, worker, what, running):
+        if stage == "text" and running:
+            self.encoders.append(worker)
+
+
+@pytest.fixture(scope="module")
+def victim():
+    with Worker("cpu", "victim", args=["-t", 1]) as worker:
+        yield worker
+
+
+@pytest.fixture(scope="module")
+def draw(victim, desk_and_phone, tmp_path_factory):
+    files = small_transformers.write_files(tmp_path_factory.mktemp("klein"), "klein")
+    base = Options(prompt="a boat", width=64, height=64, steps=3, seed=7, type="f32", place="victim", **files)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SDNET_KEY", KEY)
+        pipeline = Pipeline([victim.address, desk_and_phone[0].address], discover=False)
+    with pipeline:
+        yield lambda events=None, **changes: pipeline.generate(base.updated(changes), events)
+
+
+@pytest.fixture(scope="module")
+def undisturbed(draw):
+    return draw()
+
+
+@pytest.fixture(params=[0, math.inf], ids=["waiting for the text", "going on meanwhile"])
+def either_way(request, monkeypatch):
+    monkeypatch.setattr(session, "QUICK_SECONDS", request.param)
+
+
+@pytest.fixture
+def handles(monkeypatch):
+    """Every tensor that a worker is asked to keep from now on."""
+    made, original = [], KeptTensor.__init__
+
+    def noting(self, *arguments):
+        original(self, *arguments)
+        made.append(self)
+
+    monkeypatch.setattr(KeptTensor, "__init__", noting)
+    return made
+
+
+def test_neither_the_states_nor_the_constants_travel(draw, undisturbed, either_way, handles):
+    warm = draw(prompt="a ship")
+    [states] = handles
+    assert states.shape[:2] == (1, 512)
+    state_bytes = 4 * math.prod(states.shape)
+    assert warm.statistics["bytes_received"] < state_bytes / 4
+    assert warm.statistics["bytes_sent"] < state_bytes / 2
+    assert warm.image.tobytes() != undisturbed.image.tobytes() == draw().image.tobytes()
+
+
+def test_states_that_another_worker_reads_are_not_kept(draw, undisturbed, either_way, handles):
+    assert draw(place="victim,clip=desk").image.tobytes() == undisturbed.image.tobytes()
+    assert [each for each in handles if each.worker.name == "desk" and each.shape[1] == 512] == []
+
+
+@pytest.mark.parametrize("split", [{"cfg_scale": 2}, {"split": "tokens"}, {"split": "layers"}])
+def test_the_parts_of_a_split_fetch_states_that_were_kept(draw, split, monkeypatch):
+    """As after a failover that divides the denoiser, or for another replica."""
+    expected = draw(place="victim,unet=victim+desk", **split).image
+    monkeypatch.setattr(session.Session, "_reads_alone", lambda *_: True)
+    events = AtStep()
+    assert draw(events, place="victim,unet=victim+desk", **split).image.tobytes() == expected.tobytes()
+    assert events.encoders == ["victim"]
+    assert psnr(expected, draw(cfg_scale=split.get("cfg_scale", 1)).image) > 60
+
+
+def test_states_that_the_worker_dropped_are_made_again_once_for_a_batch(draw, undisturbed, either_way, handles):
+    def drop():
+        for kept in handles:
+            kept.worker.work.dropped.append(kept.number)
+
+    events = AtStep(1, drop)
+    result = draw(events, batch_count=2)
+    assert result.pictures[0].image.tobytes() == undisturbed.image.tobytes()
+    assert result.pictures[1].image.tobytes() == draw(seed=8).image.tobytes()
+    assert events.encoders == ["victim"] * 2
+
+
+def test_a_crash_of_the_device_process_loses_them(draw, undisturbed, victim):
+    events = AtStep(1, victim.processes()[1].kill)
+    assert draw(events).image.tobytes() == undisturbed.image.tobytes()
+    assert set(events.encoders) == {"victim"} and len(events.encoders) > 1
+
+
+def test_a_lost_worker_takes_them_with_it(draw, undisturbed, victim):
+    """It comes last, since the worker stays dead."""
+    events = AtStep(1, victim.kill)
+    result = draw(events)
+    assert result.image.tobytes() == undisturbed.image.tobytes()
+    assert events.encoders == ["victim", "desk"]
+    assert [move["worker"] for move in result.statistics["failovers"]] == ["victim"]
