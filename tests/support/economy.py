@@ -7,6 +7,8 @@ import pytest
 
 # numpy's idle threads would spin after each import and each product, in hundreds of processes.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# In alphabetical order these would still be running when the other processes had nothing left to do.
+LONG_FILES = {"test_transformers.py", "test_ray.py", "test_tab_link.py"}
 
 
 @pytest.hookimpl(wrapper=True)
@@ -20,9 +22,7 @@ def pytest_collection():
         gc.enable()
 
 
-@pytest.fixture(scope="module", autouse=True)
-def survivors_frozen():
-    """What outlives a file of tests is mostly imports and caches, which later collections need not walk through."""
-    yield
-    gc.collect()
-    gc.freeze()
+def pytest_collection_modifyitems(items):
+    """The long files come first in their folders."""
+    folders = list(dict.fromkeys(item.path.parent for item in items))
+    items.sort(key=lambda item: (folders.index(item.path.parent), item.path.name not in LONG_FILES))
