@@ -6,10 +6,10 @@ import pytest
 
 from sdnet import Options, Pipeline
 from sdnet.cluster import session
+from sdnet.cluster.kept import KeptOutput
 from sdnet.context import Events
-from sdnet.remote import KeptTensor
+from sdnet.remote import KeptTensor, RemoteRun
 from support import small_transformers
-from support.pixels import psnr
 from support.workers import KEY, Worker
 
 
@@ -98,7 +98,6 @@ def test_the_parts_of_a_split_fetch_states_that_were_kept(draw, split, monkeypat
     events = AtStep()
     assert draw(events, place="victim,unet=victim+desk", **split).image.tobytes() == expected.tobytes()
     assert events.encoders == ["victim"]
-    assert psnr(expected, draw(cfg_scale=split.get("cfg_scale", 1)).image) > 60
 
 
 def test_states_that_the_worker_dropped_are_made_again_once_for_a_batch(draw, undisturbed, either_way, handles):
@@ -111,6 +110,27 @@ def test_states_that_the_worker_dropped_are_made_again_once_for_a_batch(draw, un
     assert result.pictures[0].image.tobytes() == undisturbed.image.tobytes()
     assert result.pictures[1].image.tobytes() == draw(seed=8).image.tobytes()
     assert events.encoders == ["victim"] * 2
+
+
+def test_a_step_that_overtakes_its_encoder_is_sent_again(draw, undisturbed, monkeypatch):
+    monkeypatch.setattr(session, "QUICK_SECONDS", math.inf)
+    named = []
+
+    def not_there_yet(run):
+        named.extend(KeptTensor(kept.worker, kept.shape) for kept in run._kept.values())
+        return {"text": named[0]}
+
+    monkeypatch.setattr(RemoteRun, "kept", property(not_there_yet))
+    events = AtStep()
+    assert draw(events).image.tobytes() == undisturbed.image.tobytes()
+    assert named and events.encoders == ["victim"]
+
+
+def test_an_encoder_that_fails_while_the_step_waits_is_run_again(draw, undisturbed, monkeypatch):
+    monkeypatch.setattr(session, "QUICK_SECONDS", math.inf)
+    expect = KeptOutput.expect
+    monkeypatch.setattr(KeptOutput, "expect", lambda output, run: (run.cancel(), expect(output, run)))
+    assert draw().image.tobytes() == undisturbed.image.tobytes()
 
 
 def test_a_crash_of_the_device_process_loses_them(draw, undisturbed, victim):

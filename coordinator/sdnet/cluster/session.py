@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
-from typing import Self, cast
+from typing import NamedTuple, Self, cast
 
 import numpy as np
 
@@ -25,7 +25,7 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.device import chain_length
 from sdnet.planning.parts import PhasePart, TokenShare, blueprint_of, cut
 from sdnet.planning.splits import ModuleSplit, WorkerNames
-from sdnet.remote import LacksKept, Outputs, RemoteRun, WorkerClient
+from sdnet.remote import KeptTensor, LacksKept, Outputs, RemoteRun, WorkerClient
 from sdnet.remote.graph import Inputs
 from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Tiling
 from sdnet.tiles import run_in_tiles
@@ -33,6 +33,13 @@ from sdnet_proto.errors import DoesNotFit
 
 # The caller does not wait for a text encoder that has been this quick, and meanwhile prepares the first step.
 QUICK_SECONDS = 0.1
+
+
+class _UnfinishedText(NamedTuple):
+    output: KeptOutput
+    placed: PlacedGraph
+    started: float  # by time.perf_counter
+    kept: KeptTensor | None  # where the output will be, if it stays on the worker
 
 
 def _stage(context: Context, title: str, placed: PlacedGraph) -> AbstractContextManager[None]:
@@ -66,7 +73,7 @@ class Session:
         self._balancer = TokenBalancer()
         self._cuts: dict[Hashable, list[tuple[PhasePart, Blueprint]]] = {}
         self._fastest: dict[PlacedGraph, float] = {}
-        self._unfinished: tuple[KeptOutput, PlacedGraph, float] | None = None  # with the time that it started
+        self._unfinished: _UnfinishedText | None = None
         failover.context.cancellation.attach(self._ahead.cancel)
 
     @property
@@ -86,7 +93,6 @@ class Session:
 
         The output of an opaque run may be a handle, which any session takes as an input.
         """
-        self._finish_unfinished()
         if tiling := phase.runs[0].tiling:
             action = partial(self._run_fitting, phase, tiling, inputs)
         elif phase.runs[0].is_opaque:
@@ -126,12 +132,14 @@ class Session:
         [(name, shape)] = placed.graph.output_shapes.items()
         keep = [name] if self._reads_alone(part.worker) else []
         output = KeptOutput(phase, inputs, name, shape)
+        self._finish_text()
         self._make_ready(phase, [placed], context)
         if placed.latest_seconds < QUICK_SECONDS:
             started = time.perf_counter()
             given = placed.constants.substituted(inputs)
-            output.expect(placed.remote.start(given, keep=[*keep, *constants_among(given)], context=context))
-            self._unfinished = output, placed, started
+            run = placed.remote.start(given, keep=[*keep, *constants_among(given)], context=context)
+            output.expect(run)
+            self._unfinished = _UnfinishedText(output, placed, started, run.kept.get(name))
         else:
             with _forgetting_lost([placed], ()), _stage(context, phase.title, placed):
                 [result] = run_step(parts, inputs, None, None, context, keep)
@@ -147,11 +155,10 @@ class Session:
         could_outlive_encoder = not request.may_move and not request.place.of(denoiser)
         return tuple(self.placement[denoiser]) == (worker,) and not has_other_replicas and not could_outlive_encoder
 
-    def _finish_unfinished(self) -> None:
-        """Other work must not overtake the encoder on its worker, or it might evict the encoder's weights."""
+    def _finish_text(self) -> None:
         if self._unfinished is None:
             return
-        output, placed, started = self._unfinished
+        output, placed, started, _ = self._unfinished
         self._unfinished = None
         context = self._failover.context
         with self._waiting(), _stage(context, "", placed):
@@ -174,18 +181,55 @@ class Session:
     ) -> Arrays:
         parts = self._cut(phase)
         graphs = [placed for _, placed in parts]
-        self._make_ready(phase, graphs, context)
         has_run_before = all(placed.has_run for placed in graphs)
-        kept = {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
-        reader = graphs[0].worker if len(graphs) == 1 else None
-        given = {**inputs, **{name: output.value_for(reader, context) for name, output in kept.items()}}
-        with _forgetting_lost(graphs, kept.values()), _stage(context, phase.title, graphs[0]):
-            results = self._step(parts, given, job, upcoming, context)
+        if has_run_before and (early := self._inputs_behind_text(graphs, inputs)):
+            results = self._step_behind_text(phase, parts, early, job, upcoming, context)
+        else:
+            self._finish_text()  # a load that overtook the encoder might evict its weights
+            self._make_ready(phase, graphs, context)
+            kept = {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
+            reader = graphs[0].worker if len(graphs) == 1 else None
+            given = {**inputs, **{name: output.value_for(reader, context) for name, output in kept.items()}}
+            with _forgetting_lost(graphs, kept.values()), _stage(context, phase.title, graphs[0]):
+                results = self._step(parts, given, job, upcoming, context)
         for result in results:
             self._record(context, result.placed, result.started, result.outputs, graphs)
         if isinstance(parts[0][0].piece, TokenShare) and has_run_before:
             self._balance(phase.runs[0].module, results)
         return result_of([(result.part, result.outputs) for result in results])
+
+    def _inputs_behind_text(self, graphs: Sequence[PlacedGraph], inputs: Arrays) -> Inputs | None:
+        """The inputs of a run that reads the unfinished text where it will be kept. Any other run gets None."""
+        text = self._unfinished
+        if text is None or text.kept is None or [placed.worker for placed in graphs] != [text.placed.worker]:
+            return None
+        opaque = {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
+        if set(opaque.values()) != {text.output}:
+            return None
+        return {**inputs, **dict.fromkeys(opaque, text.kept)}
+
+    def _step_behind_text(
+        self,
+        phase: Phase,
+        parts: Sequence[tuple[PhasePart, PlacedGraph]],
+        inputs: Inputs,
+        job: Hashable,
+        upcoming: Upcoming | None,
+        context: Context,
+    ) -> list[PartResult]:
+        """Queue the step while the encoder computes, so that the device does not wait for a round trip between them.
+
+        If the step overtakes the encoder or the encoder fails, the step raises LacksKept and is attempted again.
+        """
+        [(_, placed)] = parts
+        self._make_ready(phase, [placed], context)
+        with ExitStack() as stack:
+
+            def on_started() -> None:
+                self._finish_text()
+                stack.enter_context(_stage(context, phase.title, placed))
+
+            return self._step(parts, inputs, job, upcoming, context, on_started)
 
     def _make_ready(self, phase: Phase, graphs: Sequence[PlacedGraph], context: Context) -> None:
         with self._waiting():
@@ -203,6 +247,7 @@ class Session:
         job: Hashable,
         upcoming: Upcoming | None,
         context: Context,
+        on_started: Callable[[], None] = lambda: None,
     ) -> list[PartResult]:
         """A GPU that has the whole step is given a chain of steps, whose later results the next calls only read."""
         part, placed = parts[0]
@@ -212,7 +257,7 @@ class Session:
         chain = None
         if upcoming and len(parts) == 1 and not part.piece and not placed.worker.device.is_cpu:
             chain = chain_of(upcoming(chain_length(placed.latest_seconds)))
-        results = run_step(parts, inputs, job, chain, context)
+        results = run_step(parts, inputs, job, chain, context, on_started=on_started)
         if chain and isinstance(run := results[0].run, RemoteRun):
             self._ahead.keep(run, placed, upcoming)
         return results

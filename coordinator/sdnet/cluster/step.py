@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,10 +43,11 @@ def run_step(
     chain: Chain | None,
     context: Context,
     keep: Collection[str] = (),
+    on_started: Callable[[], None] = lambda: None,
 ) -> list[PartResult]:
     """The parts are in an order in which each comes after those that it reads from.
 
-    The outputs named in `keep` stay on their worker.
+    The outputs named in `keep` stay on their worker. `on_started` is called before any result is awaited.
     """
     is_cut = any(part.piece for part, _ in parts)
     runs = [_PartRun(part, placed, inputs, job, chain, context, keep) for part, placed in parts]
@@ -56,6 +57,7 @@ def run_step(
         for run in runs:
             if not run.awaited:
                 run.start()
+        on_started()
         if is_cut:
             return all_or_none(_PartRun.finish, runs, context.cancellation.cancel)
         # Whole graphs are followed on this thread, since a fast card's step is over before another thread would wake.

@@ -240,6 +240,11 @@ class RemoteRun:
     def results_left(self) -> int:
         return len(self._chain.next_runs) + 1 - self._results
 
+    @property
+    def kept(self) -> Mapping[str, KeptTensor]:
+        """A run that is queued behind this one may read these. If it overtakes this one, it raises LacksKept."""
+        return self._kept
+
     def _begin(self, brings_job: bool) -> None:
         remote = self._remote
         remote._define(self._context)
