@@ -90,7 +90,9 @@ def test_states_that_another_worker_reads_are_not_kept(draw, undisturbed, either
     assert [each for each in handles if each.worker.name == "desk" and each.shape[1] == 512] == []
 
 
-@pytest.mark.parametrize("split", [{"cfg_scale": 2}, {"split": "tokens"}, {"split": "layers"}])
+@pytest.mark.parametrize(
+    "split", [{"cfg_scale": 2}, {"split": "layers"}, pytest.param({"split": "tokens"}, marks=pytest.mark.full_size)]
+)
 def test_the_parts_of_a_split_fetch_states_that_were_kept(draw, split, monkeypatch):
     """As after a failover that divides the denoiser, or for another replica."""
     expected = draw(place="victim,unet=victim+desk", **split).image

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import NamedTuple, Self, cast
@@ -21,7 +21,6 @@ from sdnet.cluster.timings import Timings
 from sdnet.context import Context
 from sdnet.planning import Placement
 from sdnet.planning.balancing import TokenBalancer
-from sdnet.planning.cost import cost_of
 from sdnet.planning.device import chain_length
 from sdnet.planning.parts import PhasePart, TokenShare, blueprint_of, cut
 from sdnet.planning.splits import ModuleSplit, WorkerNames
@@ -38,8 +37,13 @@ QUICK_SECONDS = 0.1
 class _UnfinishedText(NamedTuple):
     output: KeptOutput
     placed: PlacedGraph
+    run: RemoteRun
     started: float  # by time.perf_counter
     kept: KeptTensor | None  # where the output will be, if it stays on the worker
+
+
+def _kept_outputs(inputs: Mapping[str, object]) -> dict[str, KeptOutput]:
+    return {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
 
 
 def _stage(context: Context, title: str, placed: PlacedGraph) -> AbstractContextManager[None]:
@@ -139,7 +143,7 @@ class Session:
             given = placed.constants.substituted(inputs)
             run = placed.remote.start(given, keep=[*keep, *constants_among(given)], context=context)
             output.expect(run)
-            self._unfinished = _UnfinishedText(output, placed, started, run.kept.get(name))
+            self._unfinished = _UnfinishedText(output, placed, run, started, run.kept.get(name))
         else:
             with _forgetting_lost([placed], ()), _stage(context, phase.title, placed):
                 [result] = run_step(parts, inputs, None, None, context, keep)
@@ -158,7 +162,7 @@ class Session:
     def _finish_text(self) -> None:
         if self._unfinished is None:
             return
-        output, placed, started, _ = self._unfinished
+        output, placed, _, started, _ = self._unfinished
         self._unfinished = None
         context = self._failover.context
         with self._waiting(), _stage(context, "", placed):
@@ -187,7 +191,7 @@ class Session:
         else:
             self._finish_text()  # a load that overtook the encoder might evict its weights
             self._make_ready(phase, graphs, context)
-            kept = {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
+            kept = _kept_outputs(inputs)
             reader = graphs[0].worker if len(graphs) == 1 else None
             given = {**inputs, **{name: output.value_for(reader, context) for name, output in kept.items()}}
             with _forgetting_lost(graphs, kept.values()), _stage(context, phase.title, graphs[0]):
@@ -203,7 +207,7 @@ class Session:
         text = self._unfinished
         if text is None or text.kept is None or [placed.worker for placed in graphs] != [text.placed.worker]:
             return None
-        opaque = {name: value for name, value in inputs.items() if isinstance(value, KeptOutput)}
+        opaque = _kept_outputs(inputs)
         if set(opaque.values()) != {text.output}:
             return None
         return {**inputs, **dict.fromkeys(opaque, text.kept)}
@@ -337,8 +341,10 @@ class Session:
     def close(self) -> None:
         """Cancel what still runs, and note how long the graphs took. They stay loaded on the workers."""
         self._failover.cancel()
+        if self._unfinished:
+            self._unfinished.run.cancel()
         while self._fastest:
             placed, seconds = self._fastest.popitem()
             if placed.report and not placed.report.streamed_bytes:
-                cost = cost_of(placed.graph, placed.stage)
-                self._timings.note(placed.worker, self._failover.request.options.dtype, cost, seconds)
+                dtype = self._failover.request.options.dtype
+                self._timings.note_run(placed.worker, dtype, placed.graph, placed.stage, seconds)
