@@ -142,7 +142,8 @@ def _arithmetic(weight: Weight, x: list[np.ndarray]) -> np.ndarray:
         case "rotate":
             return (x[0].reshape(-1, len(x[1])) @ x[1]).reshape(weight.shape)
     others = tuple(axis for axis in range(x[0].ndim) if axis != weight.index)
-    return 1 / np.maximum(np.sqrt(np.square(x[0]).sum(others, keepdims=True)), 1e-20)
+    with np.errstate(over="ignore"):  # the inverse of a length of zero is huge, and its own inverse is rightly zero
+        return 1 / np.maximum(np.sqrt(np.square(x[0]).sum(others, keepdims=True)), 1e-20)
 
 
 def _made_up(weight: Weight) -> np.ndarray:

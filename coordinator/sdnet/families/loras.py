@@ -250,9 +250,9 @@ def _patched_module(
 
 def _patched_weight(layer: LoraLayer, parts: Parts, weight: Weight, strength: float, rows: OutputRows) -> Weight:
     if "magnitude" not in parts:
-        return weight + _change(layer, parts, weight.shape, strength, rows)
+        return _plus(weight, _change(layer, parts, weight.shape, strength, rows))
     # DoRA (Liu et al. 2024) keeps the sum's direction and learns its length, for each output or for each input.
-    direction = weight + _change(layer, parts, weight.shape, 1, rows)
+    direction = _plus(weight, _change(layer, parts, weight.shape, 1, rows))
     magnitude = parts["magnitude"]
     by_input = len(magnitude.shape) > 1 and magnitude.shape[0] == 1
     inverse = direction.inverse_norm(int(by_input))
@@ -264,6 +264,26 @@ def _patched_weight(layer: LoraLayer, parts: Parts, weight: Weight, strength: fl
     magnitude = magnitude if by_input else rows.of(magnitude)
     whole = direction * (inverse * magnitude.reshape(*inverse.shape))
     return whole if strength == 1 else weight.scale(1 - strength) + whole.scale(strength)
+
+
+def _plus(weight: Weight, change: Weight) -> Weight:
+    """A LoHa is written as a plain LoRA where that keeps the weight quantised, and takes at most half its size."""
+    whole = change.operands[0] if change.kind == "reshape" else change
+    if whole.kind == "multiply" and summands(weight):
+        (a, b), (c, d) = (product.operands for product in whole.operands)
+        if b.shape[0] * d.shape[0] * sum(whole.shape) <= whole.size / 2:
+            change = _as_one_product(a, b, c, d).reshape(*change.shape)
+    return weight + change
+
+
+def _as_one_product(a: Weight, b: Weight, c: Weight, d: Weight) -> Weight:
+    """(a b) * (c d) has a rank for each pair of a row of b and a row of d (Khatri and Rao 1968)."""
+    first, second = (from_array(np.ones((1, each.shape[0]), np.float16)) for each in (b, d))
+    up = a.kron(second) * first.kron(c)
+    down = b.kron(second.transpose()) * first.transpose().kron(d)
+    # Products of small numbers would be lost in f16, and those of large ones overflow, so the rows get the length 1.
+    inverse = down.inverse_norm(0)
+    return (up * inverse.inverse_norm(0).transpose()) @ (down * inverse)
 
 
 def _change(layer: LoraLayer, parts: Parts, shape: Dims, strength: float, rows: OutputRows) -> Weight:
