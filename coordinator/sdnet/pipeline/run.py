@@ -6,6 +6,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
@@ -19,6 +20,7 @@ from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.request import PICTURES_HELD, Request, prepare_task
 from sdnet.pipeline.result import Picture, Result
+from sdnet.pipeline.stages.diffusion import Decode
 from sdnet.pipeline.task import SharedState, StepCounter, Task, TaskRun
 from sdnet.planning.splits import in_flight
 from sdnet.scheduler.replicas import Replica
@@ -61,6 +63,9 @@ class RequestRun:
         ]
         self._saved: dict[int, Picture] = {}
         self._in_order: InOrder[Picture] = InOrder()
+        self._savers = ThreadPoolExecutor(thread_name_prefix="sdnet-save")
+        self._saving: dict[frozenset[str], Future[None]] = {}  # by the workers that drew it, the latest picture
+        self._saving_error: BaseException | None = None
         self._calibrating = threading.Lock()
         pixels = sum(map(math.prod, request.sizes))
         self._unloads = request.pictures > PICTURES_HELD or (request.pictures > 1 and pixels > PIXELS_HELD)
@@ -82,7 +87,10 @@ class RequestRun:
                 group = self._group(plan_request, batch, self._planned_replicas(plan_request, batch))
                 self._scheduler.run(group, self.context)
         finally:
+            self._savers.shutdown()
             self.announce_the_rest()
+            if self._saving_error:  # it is what cancelled the rest
+                raise self._saving_error
         return self.result()
 
     def shared_groups(self) -> list[TaskGroup]:
@@ -148,7 +156,12 @@ class RequestRun:
                 run.record = self._shared.values.get(("record", task.diffusion), start)
             with attempt.context.span(f"picture {index + 1}", _track_of(attempt)):
                 self._run_stages(run)
-        self._in_order.add(index, self._saved[index], self._announce)
+                attempt.claim()
+                has_next = attempt.entry.is_reserved and index < self.request.pictures - 1
+                if has_next and self._shared.saves_files:
+                    self._saving[frozenset(attempt.workers)] = self._savers.submit(self._finish_beside_next, run)
+                else:
+                    self._finish(run)
 
     def _ready(self, task: Task, attempt: Attempt) -> Task:
         """A task is prepared again if it has forgotten its pixels, or if a trial run shows its model's true size."""
@@ -169,9 +182,12 @@ class RequestRun:
         return replace(fresh, seed=task.seed, subseed=task.subseed, place=task.place)
 
     def _run_stages(self, run: TaskRun) -> None:
+        """Runs all but the last, which saves. The picture before it has until this one's decode to be saved."""
         *stages, save = run.task.stages
         try:
             for stage in stages:
+                if stage.order >= Decode.order and (saving := self._saving.get(frozenset(run.attempt.workers))):
+                    saving.result()
                 stage.run(run)
         except BaseException:
             if run.task.diffusion and run.image is not None and self._shared.saves_files:
@@ -179,7 +195,19 @@ class RequestRun:
                 path = self._saved[run.attempt.index].path
                 warn(f"{path} is saved as it was drawn", usage="`sdnet upscale` can enlarge it")
             raise
-        save.run(run)
+
+    def _finish(self, run: TaskRun) -> None:
+        index = run.attempt.index
+        run.task.stages[-1].run(run)
+        self._in_order.add(index, self._saved[index], self._announce)
+
+    def _finish_beside_next(self, run: TaskRun) -> None:
+        try:
+            with run.context.active():
+                self._finish(run)
+        except BaseException as error:
+            self._saving_error = self._saving_error or error
+            self.context.cancellation.cancel()
 
     def _save(self, index: int, picture: Picture) -> None:
         picture.index = index

@@ -44,7 +44,7 @@ class Save(Stage):
         picture.prompt = wildcards.literal(task.options.prompt)
         picture.negative_prompt = wildcards.literal(task.options.negative_prompt)
         run.attempt.claim()
-        with run.context.span("save"):
+        with run.context.span("save", "saving"):
             run.save(picture)
 
 
