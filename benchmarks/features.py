@@ -36,7 +36,6 @@ from PIL import Image, ImageDraw
 from sdnet import Options, Pipeline
 from sdnet.context import Events, Step
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
-from support import made_up_files
 from support.idle_device import IDLE
 from support.made_up_files import MadeUpFile
 from support.server import Server
@@ -52,6 +51,22 @@ GAPS_SHOWN = 8
 
 Flags = dict[str, Any]  # options, by the names of their flags
 Draw = Callable[[Flags, Sequence[Flags]], None]  # takes the options that requests share, and then each one's own
+
+
+def _adapted_layers(family: str) -> dict[str, tuple[int, ...]]:
+    """The shapes of the layers that trainers usually adapt."""
+    if family == "sd15":
+        weights = synthetic_model().unet.weights.items()
+        matrices = {name: weight.shape for name, weight in weights if ".attentions." in name and len(weight.shape) > 1}
+        return {name.removesuffix(".weight"): shape for name, shape in matrices.items()}
+    width, layers = 3072, {}
+    for block, stream in itertools.product(range(5), ("img", "txt")):
+        layers[f"double_blocks.{block}.{stream}_attn.qkv"] = (3 * width, width)
+        layers[f"double_blocks.{block}.{stream}_attn.proj"] = (width, width)
+    for block in range(20):
+        layers[f"single_blocks.{block}.linear1"] = (9 * width, width)
+        layers[f"single_blocks.{block}.linear2"] = (width, 4 * width)
+    return layers
 
 
 class Files:
@@ -82,20 +97,15 @@ class Files:
         return str(write_upscaler(self.folder / "ESRGAN/anime.safetensors", width=64, depth=6))
 
     def new_lora(self, rank: int, family: str = "sd15", kind: str = "lora") -> str:
-        """One that nobody has seen, on every attention layer of the denoiser. `kind` is lora or loha."""
-        if family == "sd15":
-            layers = {name: weight.shape for name, weight in synthetic_model().unet.weights.items()}
-        else:
-            layers = made_up_files.denoiser_shapes(family)
+        """One that nobody has seen, on the denoiser alone. `kind` is lora or loha."""
         pairs = [("lora_up.weight", "lora_down.weight")]
         if kind == "loha":
             pairs = [("hada_w1_a", "hada_w1_b"), ("hada_w2_a", "hada_w2_b")]
         shapes = {}
-        for name, shape in layers.items():
-            if "attn" in name and len(shape) > 1 and name.endswith(".weight"):
-                key = "lora_unet_" + name.removesuffix(".weight").replace(".", "_")
-                for up, down in pairs:
-                    shapes |= {f"{key}.{up}": (shape[0], rank), f"{key}.{down}": (rank, shape[1])}
+        for name, shape in _adapted_layers(family).items():
+            key = "lora_unet_" + name.replace(".", "_")
+            for up, down in pairs:
+                shapes |= {f"{key}.{up}": (shape[0], rank), f"{key}.{down}": (rank, shape[1])}
         return self._write(f"Lora/style{next(self._numbers)}.safetensors", shapes)
 
     def photo(self, side: int) -> str:
