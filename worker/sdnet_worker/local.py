@@ -27,7 +27,7 @@ from sdnet_worker.device_choice import DeviceOpener
 from sdnet_worker.local_service import LocalService
 from sdnet_worker.local_setup import software_stamp
 from sdnet_worker.pipe import take_standard_input
-from sdnet_worker.settings import WorkerSettings
+from sdnet_worker.settings import KEEP_WARM_SECONDS, WorkerSettings
 from sdnet_worker.supervisor import device_environment
 from sdnet_worker.warm import LocalWorkerRecord, record_path
 
@@ -64,7 +64,7 @@ def _serve(instance: str) -> None:
         port=0,
         announce=False,
         silent_seconds=None,
-        keep_warm_seconds=max(start["keep_warm"], WorkerSettings.keep_warm_seconds),
+        keep_warm_seconds=max(start["keep_warm"], KEEP_WARM_SECONDS),
     )
     candidates = [DeviceInfo.from_json(fields) for fields in start["candidates"]]
     opener = DeviceOpener(settings, candidates)
@@ -76,7 +76,8 @@ def _serve(instance: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: _in_thread(service.ended.set))
     try:
         if is_warm:
-            record.save(record_path(instance))
+            with suppress(OSError):  # with no record, as on a full disk, it ends with its first command
+                record.save(record_path(instance))
         _say(record=record.to_json())
         os.dup2(2, 1)
         _in_thread(_watch_starter, pipe, service)
@@ -107,9 +108,12 @@ def _open_and_serve(
         return
     with worker:
         path = record_path(record.instance)
+        device = worker.resources.device.info
         if is_warm and path.exists():
             with suppress(OSError):  # on a full disk, it is still found by the text that asked for it
-                dataclasses.replace(record, device=worker.resources.device.info).save(path)
+                dataclasses.replace(record, device=device).save(path)
+        if record.device and record.device.spec != device.spec:
+            service.retire()  # The first choice did not open, so the next command must try it again.
         service.serve(worker)
         service.ended.wait()
         if is_warm and not path.exists():  # An engine that closes may save its records, and make a home for them.

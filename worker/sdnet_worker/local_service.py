@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sdnet_proto.addresses import join_address
-from sdnet_worker.settings import WorkerSettings
+from sdnet_worker.settings import KEEP_WARM_SECONDS, WorkerSettings
 from sdnet_worker.warm import ANSWER_SECONDS, ControlSocket
 
 if TYPE_CHECKING:
@@ -70,8 +70,9 @@ class LocalService:
         self.grpc_socket = f"{self._folder}/grpc" if self._folder else None
         self._lock = threading.Lock()
         self._commands = 0
+        self._awaits_starter = True  # until the first command has connected
         self._retiring = False
-        self._ends_at: float | None = None  # None while a command uses it, or the first has yet to come
+        self._ends_at: float | None = None  # by time.monotonic, while no command uses it
         self._worker: Worker | None = None
         self._failure = ""
         self._link: list[float] | None = None
@@ -95,17 +96,18 @@ class LocalService:
     def retire(self, only_if_idle: bool = False) -> int:
         """Accept no more commands, and end when the last has left. Returns how many there are."""
         with self._lock:
-            if only_if_idle and not self._retiring and self._ends_at is None:
-                return max(self._commands, 1)
-            self._retiring = True
-            if not self._commands:
+            commands = self._commands or int(self._awaits_starter)
+            if not (commands and only_if_idle):
+                self._retiring = True
+            if not commands:
                 self.ended.set()
-            return self._commands
+            return commands
 
     def starter_has_left(self) -> None:
         """The process that started this one no longer needs it, unless it has connected by now."""
         with self._lock:
-            if not self._commands and self._ends_at is None:
+            if self._awaits_starter:
+                self._awaits_starter = False
                 self._retiring = True
                 self.ended.set()
 
@@ -150,9 +152,10 @@ class LocalService:
 
     def _serve_command(self, control: ControlSocket, keep_warm: float, log_level: int) -> None:
         with self._lock:
-            if self._retiring:
+            if self._retiring and not self._awaits_starter:
                 control.send(accepted=False, commands=self._commands)
                 return
+            self._awaits_starter = False
             is_alone = not self._commands
             self._commands += 1
             self._ends_at = None
@@ -171,21 +174,21 @@ class LocalService:
                     control.send(shared=True)
         finally:
             # A file that was rewritten while it was read may have left wrong bytes on the device, under a sound hash.
-            is_tainted = any(_file_state(path) not in (state, None) for path, state in shared.items())
+            is_tainted = any(_file_state(path) != state for path, state in shared.items())
             control.send(ends=self._leave(keep_warm, is_tainted))
 
     @staticmethod
     def _begin_afresh(worker: Worker, keep_warm: float) -> None:
         """If the device process has hung, so does this. The command then replaces the worker."""
         resources = worker.resources
-        resources.registry.keep_warm_seconds = max(keep_warm, WorkerSettings.keep_warm_seconds)
+        resources.registry.keep_warm_seconds = max(keep_warm, KEEP_WARM_SECONDS)
         with resources.device_queue.take("a new command"):
             resources.device.ask("reset_peak")
 
     def _say_when_open(self, control: ControlSocket) -> None:
         self._opened.wait()
         if self._worker:
-            control.send(address=self._worker.addresses[0], link=self._link)
+            control.send(address=self._worker.addresses[0], link=self._link, stays=not self._retiring)
         else:
             control.send(failure=self._failure)
 

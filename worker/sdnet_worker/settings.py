@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from sdnet_proto.sizes import GIB
 
 CACHE_SIZE = 20 * GIB
+KEEP_WARM_SECONDS = 600
 MAX_KEEP_WARM_SECONDS = 10**9
 
 
@@ -23,7 +24,7 @@ class WorkerSettings:
     max_temperature: float | None = 42.0  # of the battery, in degrees Celsius
     cache_dir: str | None = None
     cache_size: int | None = None  # by default CACHE_SIZE, but on a phone it follows the free space
-    keep_warm_seconds: float = 600  # how long a model stays on the device once its coordinators have left
+    keep_warm_seconds: float = KEEP_WARM_SECONDS  # how long a model stays once its coordinators have left
     stall_seconds: float = 180  # without a finished submission, after which the device is taken to hang
     silent_seconds: float | None = 20  # after which a coordinator is taken for gone
     announce: bool = True

@@ -23,6 +23,7 @@ from sdnet.text_files import as_text
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.key import Membership
 from sdnet_proto.sizes import parse_size
+from sdnet_worker.settings import KEEP_WARM_SECONDS, MAX_KEEP_WARM_SECONDS
 
 log = logging.getLogger(__name__)
 
@@ -134,8 +135,11 @@ def add_worker_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--worker", action="append", default=[], metavar="HOST:PORT", help=help)
 
 
-def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that choose workers. `cluster_settings` reads them."""
+def add_cluster_flags(parser: argparse.ArgumentParser, *, keeps_warm: bool = False) -> None:
+    """Add the flags that choose workers. `cluster_settings` reads them.
+
+    A command that `keeps_warm` shares this machine's warm workers. Any other starts workers that end with it.
+    """
     group = parser.add_argument_group("workers")
     add_worker_flag(group)
     add = group.add_argument
@@ -144,6 +148,9 @@ def add_cluster_flags(parser: argparse.ArgumentParser) -> None:
     add("-t", "--threads", type=threads, metavar="N", help="for a CPU worker started here (default: one a core)")
     add("--max-memory", type=size, metavar="SIZE", help="the budget of each worker started here, such as 5G")
     add("--max-alloc", type=size, metavar="SIZE", help="their largest buffer, such as 1024M")
+    if keeps_warm:
+        help = f"how long they and their model stay for the next command (default: {KEEP_WARM_SECONDS})"
+        add("--keep-warm", type=_argument_type(_read_keep_warm), metavar="SECONDS", help=help)
 
 
 def _argument_type(read: Callable[[str], T]) -> Callable[[str], T]:
@@ -163,6 +170,10 @@ def _read_threads(text: str) -> int | None:
     return count if count > 0 else None
 
 
+def _read_keep_warm(text: str) -> int:
+    return values.read_whole(0, MAX_KEEP_WARM_SECONDS, text)
+
+
 def read_flag(flag: str, read: Callable[[Any], T], value: object) -> T:
     """Read the value of a command's own flag, such as "--port", with one of the readers in `values`."""
     try:
@@ -172,9 +183,18 @@ def read_flag(flag: str, read: Callable[[Any], T], value: object) -> T:
 
 
 def cluster_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments for `Roster` and `Cluster`."""
+    """The keyword arguments for `Roster` and `Pipeline`."""
     limits = {"threads": args.threads, "max_memory": args.max_memory, "max_alloc": args.max_alloc}
+    if "keep_warm" in args:
+        limits["keep_warm"] = _keep_warm_seconds(args)
     return {"addresses": addresses(args), **limits}
+
+
+def _keep_warm_seconds(args: argparse.Namespace) -> int:
+    if args.keep_warm is not None:
+        return args.keep_warm
+    text = os.environ.get("SDNET_KEEP_WARM")
+    return read_flag("SDNET_KEEP_WARM", _read_keep_warm, text) if text else KEEP_WARM_SECONDS
 
 
 def start_discovery() -> None:

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sdnet.cli import flags, keep_warm
+from sdnet.cli import flags
 from sdnet.cli.streams import on_one_line
 from sdnet.options import FIELDS, MAX_STEPS, UPSCALE, Options, values
 from sdnet_proto.errors import SdnetError
@@ -24,16 +24,14 @@ log = logging.getLogger(__name__)
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_picture_flags(parser)
-    flags.add_cluster_flags(parser)
-    keep_warm.add_flag(parser)
+    flags.add_cluster_flags(parser, keeps_warm=True)
     _add_output_flags(parser)
 
 
 def add_upscale_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("picture", metavar="PICTURE", help="a picture, or a folder of them")
     flags.add_upscale_flags(parser)
-    flags.add_cluster_flags(parser)
-    keep_warm.add_flag(parser)
+    flags.add_cluster_flags(parser, keeps_warm=True)
     _add_output_flags(parser)
 
 
@@ -64,12 +62,13 @@ def _draw(options: Options, args: argparse.Namespace) -> int:
 
     # These are imported late, so that --help and a mistyped flag answer at once.
     from sdnet.cli.progress import shown_progress
+    from sdnet.pipeline import Pipeline
     from sdnet.trace import Trace
 
     also_read = flags.files_read(args)
     preview = _check_trace_and_preview(options, args, also_read)
     trace = Trace() if args.trace else None
-    with keep_warm.open_pipeline(args) as pipeline:
+    with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
             progress.shows_seeds = options.mode != UPSCALE
             progress.preview = preview

@@ -19,7 +19,7 @@ from sdnet_proto.wire import printable
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_picture_flags(parser)
-    flags.add_cluster_flags(parser)
+    flags.add_cluster_flags(parser, keeps_warm=True)
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     # These are accepted and ignored, so that any generate command can be planned as it stands.
     for ignored in ("-o --output", "--trace", "--preview", "--preview-path", "--preview-interval"):

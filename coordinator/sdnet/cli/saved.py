@@ -32,7 +32,7 @@ VERSION = 1
 _MAX_CHARACTERS = 1 << 18
 _MAX_DOTS = 3000
 # Beside the flags of a picture, these may stand at the top of the file, for every command that has them.
-_SHARED = ("worker", "threads", "max-memory", "max-alloc", "models-dir")
+_SHARED = ("worker", "threads", "max-memory", "max-alloc", "keep-warm", "models-dir")
 # These cannot stand at the top of the file, and only `output` can stand under a command's name.
 _NEVER = ("from", "mode", "output", "help", "no-defaults")
 _OF_THE_MACHINE = {field.flag for field in FIELDS.values() if field.of_machine}

@@ -17,6 +17,7 @@ from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.sizes import format_size
 from sdnet_proto.wire import printable
 from sdnet_worker.device_choice import in_order_of_use
+from sdnet_worker.warm import LocalWorkerRecord, warm_workers
 
 LISTEN_SECONDS = 1.0  # longer than a picture waits, since a phone may answer late
 
@@ -83,7 +84,21 @@ def _load(worker: dict[str, Any]) -> str:
     return ", ".join(words)
 
 
-def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], problems: dict[str, str]) -> str:
+def _warm_row(worker: dict[str, Any]) -> tuple[str, ...]:
+    if not worker["answers"]:
+        state = "does not answer"
+    elif worker["seconds_left"] is None:
+        state = "in use"
+    else:
+        minutes, seconds = divmod(worker["seconds_left"], 60)
+        state = f"idle, and ends in {minutes}:{seconds:02}"
+    held = format_size(worker["held_bytes"]) if worker["answers"] else ""
+    return f"  {worker['name']}", worker["device"], held, state
+
+
+def _describe(
+    workers: list[dict[str, Any]], warm: list[dict[str, Any]], devices: list[dict[str, Any]], problems: dict[str, str]
+) -> str:
     rows = [("NAME", "ADDRESS", "VERSION", "DEVICE", "MEMORY", "LARGEST BUFFER", "LOAD", "CACHE")]
     for worker in workers:
         memory = f"{format_size(worker['held_bytes'])} of {format_size(worker['budget_bytes'])}"
@@ -99,6 +114,8 @@ def _describe(workers: list[dict[str, Any]], devices: list[dict[str, Any]], prob
         parts.append(f"Loaded parts of models:\n{table(loaded)}")
     if cached := [(f"  {worker['name']}", ", ".join(worker["models"])) for worker in workers if worker["models"]]:
         parts.append(f"Cached models:\n{table(cached)}")
+    if warm:
+        parts.append(f"This machine's warm workers, which `sdnet stop` ends:\n{table(list(map(_warm_row, warm)))}")
     if devices:
         own = [(f"  {d['kind']}:{d['index']}", d["device"], format_size(d["memory_bytes"]), d["note"]) for d in devices]
         parts.append(f"This machine's devices, which get a worker when a picture needs one:\n{table(own)}")
@@ -118,13 +135,14 @@ def run(args: argparse.Namespace) -> int:
         roster.wait_for(lambda _: False, LISTEN_SECONDS)
         devices = _local_devices(local.result())
         workers = list(filter(None, pool.map(_worker, roster.workers())))
+        warm = list(filter(None, pool.map(LocalWorkerRecord.status, warm_workers())))
         problems = roster.problems()
     if args.json:
-        print(json.dumps({"workers": workers, "local_devices": devices, "problems": problems}))
+        print(json.dumps({"workers": workers, "warm_workers": warm, "local_devices": devices, "problems": problems}))
     else:
         # The failure is reported as the command's error, so it is not listed as well.
         others = {address: why for address, why in problems.items() if why != str(failure)}
-        print(_describe(workers, devices, others))
+        print(_describe(workers, warm, devices, others))
     if failure:
         raise failure
     return 0

@@ -17,6 +17,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from sdnet.remote.connection import in_background
 from sdnet.remote.errors import changed_file
 from sdnet_proto.errors import DeviceError, error_from
 from sdnet_proto.failures import problem_in
@@ -105,9 +106,10 @@ class LocalProcess:
     """Holds a connection to the worker's control socket. However this process ends, the worker sees it close."""
 
     def __init__(self, record: LocalWorkerRecord, control: ControlSocket, relay: LogRelay | None) -> None:
+        """Only a warm worker has a `relay`. Any other writes to this process's standard error itself."""
         self.pid = record.pid
         self.key = Key(record.key)
-        self.is_warm = relay is not None
+        self.stays_warm = False  # known once it is open
         self.link: tuple[float, float] | None = None  # as an earlier command measured it
         self._record = record
         self._control = control
@@ -198,6 +200,7 @@ class LocalProcess:
         answer = self._control.receive()
         if "address" in answer:
             self._is_open = True
+            self.stays_warm = self._relay is not None and answer["stays"]
             self.link = tuple(answer["link"]) if answer["link"] else None
             return answer["address"]
         self.leave()
@@ -240,7 +243,7 @@ class LocalProcess:
         if answer.get("ends"):
             self._close(ENDING_SECONDS)
         else:
-            self._close(None if self.is_warm else 0)
+            self._close(None if self._relay else 0)
 
     def kill(self) -> None:
         self._close(0)
@@ -253,6 +256,8 @@ class LocalProcess:
         if self._child and seconds is not None:
             self._child.kill()
             self._child.wait()
+        elif self._child:  # A long-lived program would otherwise be left with a zombie.
+            in_background(self._child.wait)
         if self._relay:
             self._relay.close()
 

@@ -136,7 +136,7 @@ class LocalWorkers:
         client.given_name = local_name(client.device)
         if not process.is_new:
             log.debug("%s is warm from an earlier command", client.given_name)
-        elif process.is_warm and self._keep_warm and not self._has_said_warm:
+        elif process.stays_warm and self._keep_warm and not self._has_said_warm:
             self._has_said_warm = True
             log.info(
                 "The local worker stays warm for %s after each command (--keep-warm). `sdnet stop` ends it.",
