@@ -3,7 +3,9 @@
 import math
 import os
 import signal
+from contextlib import suppress
 
+import psutil
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -29,7 +31,24 @@ def shared_home(tmp_path_factory):
     """One home for the whole run, so that kernels are compiled once. Tests that store a key make their own."""
     home = tmp_path_factory.mktemp("home")
     os.environ["SDNET_HOME"] = str(home)
-    return home
+    os.environ["STARTED_BY_PYTEST"] = str(os.getpid())
+    yield home
+    left = _warm_workers()
+    for process in left:
+        with suppress(psutil.Error):
+            process.terminate()
+    assert not left, "a test left a warm worker behind"
+
+
+def _warm_workers():
+    """Those that this process's tests have started, in whatever home. Only a warm worker leaves its folder for /."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            is_warm = "sdnet_worker.local" in process.cmdline() and process.cwd() == "/"
+            if is_warm and process.environ().get("STARTED_BY_PYTEST") == str(os.getpid()):
+                found.append(process)
+    return found
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -24,7 +24,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sdnet_proto.addresses import join_address
-from sdnet_worker.settings import KEEP_WARM_SECONDS, WorkerSettings
+from sdnet_worker.settings import KEEP_WARM_SECONDS
 from sdnet_worker.warm import ANSWER_SECONDS, ControlSocket
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 # A socket's path has about 100 bytes at most, and gRPC reads it as part of a URL.
 _SOCKET_FOLDER = re.compile(r"[\w./+-]{1,90}", re.ASCII)
 _REQUEST_BYTES = 4096
+_MAX_COMMANDS = 48  # below the limit on coordinators, at which a command would take the worker for lost
 
 
 def _unix_listener() -> tuple[socket.socket, Path] | None:
@@ -152,7 +153,7 @@ class LocalService:
 
     def _serve_command(self, control: ControlSocket, keep_warm: float, log_level: int) -> None:
         with self._lock:
-            if self._retiring and not self._awaits_starter:
+            if (self._retiring and not self._awaits_starter) or self._commands >= _MAX_COMMANDS:
                 control.send(accepted=False, commands=self._commands)
                 return
             self._awaits_starter = False

@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from pathlib import Path
 
 from sdnet_proto.device_kinds import DEVICE_KINDS, package_folder
 from sdnet_proto.home import home
@@ -55,12 +56,19 @@ def _file_stamps(folder: str) -> Iterator[tuple[str, int, int]]:
                 yield entry.path, status.st_size, status.st_mtime_ns
 
 
+def _installed_versions(site: Path) -> Iterator[tuple[str, int, int]]:
+    """An installer may keep the times of sdnet's files, but it writes the package's own entry afresh."""
+    with suppress(OSError):
+        for name in os.listdir(site):
+            if name.endswith(".dist-info"):
+                yield name, 0, (site / name).stat().st_mtime_ns if name.startswith("sdnet-") else 0
+
+
 def software_stamp() -> str:
     """A hash that changes with any file of the worker's code, and whenever a package is installed or removed."""
     stamps = [stamp for folder in map(package_folder, _PACKAGES) for stamp in _file_stamps(str(folder))]
     for site in {folder.parent for folder in map(package_folder, _LIBRARIES) if folder}:
-        with suppress(OSError):
-            stamps.append((str(site), 0, site.stat().st_mtime_ns))
+        stamps += _installed_versions(site)
     return hashlib.sha256(repr((sys.prefix, sys.version, sorted(stamps))).encode()).hexdigest()
 
 

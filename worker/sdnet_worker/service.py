@@ -188,6 +188,7 @@ class WorkerService:
             shared.registry.changed.wait(1)
             shared.registry.changed.clear()
             shared.calls.expire()
+            shared.free_unused()
             trim |= shared.registry.expire()
             if trim or self._forgotten():
                 with contextlib.suppress(SdnetError), shared.device_queue.take(_HOUSEKEEPING, stop.is_set):

@@ -108,7 +108,7 @@ class LocalWorkerRecord:
         """Make a request. If the worker has gone, as after a reboot, its files are removed and the result is None."""
         try:
             control = ControlSocket(self._open_socket())
-        except OSError:
+        except (OSError, ValueError):
             self.remove_files()
             return None
         control.send(key=self.key, request=request, **details)
@@ -253,6 +253,14 @@ def warm_workers() -> list[LocalWorkerRecord]:
             with suppress(OSError, ValueError, RecursionError):
                 records.append(LocalWorkerRecord.from_json(json.loads(path.read_bytes())))
     return list(filter(None, records))
+
+
+def remove_orphaned_logs() -> None:
+    """On Windows a worker cannot delete its log, which it has open. Call this only while no worker is starting."""
+    for path in warm_folder().glob("*.log"):
+        if not record_path(path.stem).exists():
+            with suppress(OSError):
+                path.unlink()
 
 
 def may_share_memory(one: DeviceInfo | None, other: DeviceInfo | None) -> bool:

@@ -209,7 +209,7 @@ class Worker:
         if not tab:  # An idle warm worker's memory would otherwise be missing from this one's budget.
             registry.on_new_graph = lambda: end_idle_workers(device.info)
             end_idle_workers(device.info)
-        self.port = self._listener.port
+        self.port = self.resources.port = self._listener.port
         self._listener.start()
         _start(service.keep_house, self._stop)
         _start(thermostat.watch, self._stop)

@@ -60,6 +60,7 @@ def _draw(options: Options, args: argparse.Namespace) -> int:
     if args.trace is not None and (os.path.isdir(args.trace) or not os.access(Path(args.trace).parent, os.W_OK)):
         raise SdnetError(f"--trace {args.trace} cannot be written; name a file in a folder that exists")
 
+    flags.start_discovery()
     # These are imported late, so that --help and a mistyped flag answer at once.
     from sdnet.cli.progress import shown_progress
     from sdnet.pipeline import Pipeline

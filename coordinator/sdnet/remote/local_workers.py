@@ -21,7 +21,14 @@ from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.storage import locked
 from sdnet_worker.device_choice import local_gpus
 from sdnet_worker.local_setup import setup_hash
-from sdnet_worker.warm import LocalWorkerRecord, end_idle_workers, local_name, warm_folder, warm_workers
+from sdnet_worker.warm import (
+    LocalWorkerRecord,
+    end_idle_workers,
+    local_name,
+    remove_orphaned_logs,
+    warm_folder,
+    warm_workers,
+)
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +120,7 @@ class LocalWorkers:
     def _start(self, spec: str, candidates: Sequence[DeviceInfo], may_stay: bool) -> LocalProcess:
         settings = {"device": spec, **self._settings}
         if may_stay and self._keep_warm:
+            remove_orphaned_logs()
             return LocalProcess.start(settings, candidates, self._keep_warm, self._setup)
         return LocalProcess.start(settings, candidates)
 

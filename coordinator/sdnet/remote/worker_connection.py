@@ -154,6 +154,7 @@ class WorkerConnection:
         self._control = ControlConnection(channel, self._headers, lambda: self.name, self._lose)
         work_channel = open_channel(address, key)
         self.work = WorkConnection(work_channel, self._headers, lambda: self.name, self._lose)
+        self.work.address = address
         self.traffic = self.work.traffic
         self._watchdog = Watchdog(self._control, self.work, self._new_dialler, self._lose)
         try:
