@@ -35,7 +35,7 @@ def _laid_out(values: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return values.as_strided(like.shape, torch.empty(like.shape, device="meta", memory_format=layout).stride())
 
 
-def _share_weights(modules: Iterable[torch.nn.Module], device: str, dtype: torch.dtype) -> None:
+def _share_weights(modules: Iterable[torch.nn.Module], device: str, dtype: torch.dtype) -> torch.Tensor:
     """Lay all the weights over one tensor. That is enough to compile with, and leaves the card to the others."""
     modules = list(modules)
     largest = max(weight.numel() for module in modules for weight in module.parameters())
@@ -45,6 +45,7 @@ def _share_weights(modules: Iterable[torch.nn.Module], device: str, dtype: torch
             for name, weight in list(layer.named_parameters(recurse=False)):
                 setattr(layer, name, torch.nn.Parameter(_laid_out(shared, weight), requires_grad=False))
         torch.nn.Module.to(module.eval(), device)  # its buffers
+    return shared
 
 
 def _randomise(module: torch.nn.Module) -> None:
@@ -140,7 +141,7 @@ class DiffusersSide:
         self._denoiser = self._parts["unet" if entrant.family in UNETS else "transformer"]
         if self._is_cuda and entrant.family in UNETS:
             self._denoiser.fuse_qkv_projections()
-        _share_weights(self._parts.values(), entrant.device, TYPES[entrant.dtype])
+        shared = _share_weights(self._parts.values(), entrant.device, TYPES[entrant.dtype])
         if entrant.weights != "plain":
             _as_gguf(self._denoiser, entrant.weights, TYPES[entrant.dtype])
         self._pipeline, self._call = pipeline_of(entrant.family, self._parts, case.guidance)
@@ -152,6 +153,7 @@ class DiffusersSide:
         elif self._is_cuda and not args.no_compile:
             self._compile_blocks()
             self._compile_decoder()
+        shared.untyped_storage().resize_(0)  # nothing runs until `load`
         if self._is_cuda:
             torch.cuda.empty_cache()
 
@@ -164,7 +166,7 @@ class DiffusersSide:
         vae = self._parts["vae"]
         decode = compiled(partial(vae.decode, return_dict=False))
         vae.decode = lambda x, **_: decode(x.contiguous())
-        self._draw(2)
+        self._seconds(partial(self._draw, 2))
 
     def _compile_blocks(self) -> None:
         if self._entrant.family in UNETS:

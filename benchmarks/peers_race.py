@@ -53,7 +53,7 @@ class Contender:
         self.failed = False
         command = [sys.executable, *sys.argv, "--folder", str(folder), "--contender", json.dumps(entrant)]
         home = folder / "homes" / f"{entrant.family} {entrant}".replace(":", " ")
-        own = environment(home, folder / "caches") | {"TORCHINDUCTOR_COMPILE_THREADS": "4"}
+        own = environment(home, folder / "caches") | {"TORCHINDUCTOR_COMPILE_THREADS": "4", "TQDM_DISABLE": "1"}
         self._process = subprocess.Popen(command, env=own, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
         self._replies: queue.Queue[bool] = queue.Queue()
         self._awaited = 1  # it reports that it is prepared without being asked
@@ -141,7 +141,7 @@ def _free_gibibytes() -> float:
 
 
 def _next_round(waiting: dict[str, list[Contender]], args: argparse.Namespace) -> list[str]:
-    """The first family that waits, once there is room for it, and any others that fit beside it."""
+    """The families that fit the card together, in their order. If none ever does, the first is tried alone."""
     deadline = time.monotonic() + args.patience
     while True:
         compiling = {
@@ -161,10 +161,10 @@ def _next_round(waiting: dict[str, list[Contender]], args: argparse.Namespace) -
         first = next(iter(waiting))
         if first in chosen:
             return chosen
-        if compiling <= {first} or time.monotonic() > deadline:
-            return [first]
         if ready := [family for family in chosen if family not in compiling]:
             return ready
+        if compiling <= {first} or time.monotonic() > deadline:
+            return [first]
         time.sleep(1)
 
 
