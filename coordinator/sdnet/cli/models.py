@@ -11,12 +11,13 @@ from typing import Any
 
 from sdnet.cli import saved
 from sdnet.cli.table import table
-from sdnet.families.describing import describe
 from sdnet.files.disk_cache import size_of
 from sdnet.files.sources import DEMO
+from sdnet.lookup.descriptions import Descriptions
 from sdnet.lookup.models_folder import FILE_KINDS, ModelsFolder
-from sdnet.lookup.pulls import pull_named
+from sdnet.lookup.pulls import pulls
 from sdnet.options import FIELDS
+from sdnet.text.files import listing_once
 from sdnet_proto.sizes import format_size
 
 
@@ -25,31 +26,38 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the list as JSON")
 
 
-def _files(folder: ModelsFolder) -> Iterator[dict[str, Any]]:
+def _files(folder: ModelsFolder, descriptions: Descriptions) -> Iterator[dict[str, Any]]:
     for kind in FILE_KINDS:
         for name, path in folder.listing(kind).items():
-            family, problem = describe(path, kind)
-            size = None if path == DEMO else size_of(Path(path))
+            family, problem, _ = descriptions.of(path, kind)
+            size = None if path == DEMO else size_of(path)
             yield {"name": name, "kind": kind, "family": family, "problem": problem, "bytes": size, "path": path}
 
 
 def _with_file_name(name: str, path: str) -> str:
     """A name from the catalogue does not say which file was chosen for it."""
     file = Path(path)
-    return f"{name} ({file.name})" if pull_named(name) and name not in (file.stem, file.name) else name
+    return name if name in (file.stem, file.name) else f"{name} ({file.name})"
 
 
 def run(args: argparse.Namespace) -> int:
     root = Path(expanduser(args.models_dir)) if args.models_dir else None
-    files = list(_files(ModelsFolder(root)))
+    descriptions = Descriptions()
+    try:
+        with listing_once():
+            files = list(_files(ModelsFolder(root), descriptions))
+    finally:  # an interrupted listing keeps what it has read
+        descriptions.save()
     if args.json:
         print(json.dumps({"models": files}))
         return 0
     rows = [("NAME", "KIND", "SIZE", "FAMILY")]
+    pulled = {pull.name.casefold() for pull in pulls()}
     for file in files:
         size = "built in" if file["bytes"] is None else format_size(file["bytes"])
         family = ": ".join(filter(None, (file["family"], file["problem"])))
-        rows.append((_with_file_name(file["name"], file["path"]), file["kind"], size, family))
+        name = _with_file_name(file["name"], file["path"]) if file["name"].casefold() in pulled else file["name"]
+        rows.append((name, file["kind"], size, family))
     print(table(rows))
     if not any(file["kind"] == "model" and file["path"] != DEMO for file in files):
         print("\n`sdnet pull klein` downloads a current model, and `sdnet pull` lists the others.")

@@ -27,6 +27,7 @@ _SHARED_KINDS = {
 class FileDescription(NamedTuple):
     family: str  # empty where a file does not show it
     problem: str = ""  # why sdnet cannot use it
+    is_lasting: bool = True  # the tensors alone gave it, and no error, which may pass or name the file
 
 
 @without_progress()
@@ -47,7 +48,7 @@ def describe(name: str, listed_as: str) -> FileDescription:
         return _of_part(replace(source, index=files.pipeline.index))
     except ModelError as error:
         cause = "".join(map(str, error.problem.cause))
-        return FileDescription("", cause.removeprefix(name).strip())
+        return FileDescription("", cause.removeprefix(name).strip(), is_lasting=False)
 
 
 def _of_part(source: Source) -> FileDescription:

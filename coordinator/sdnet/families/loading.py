@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 
 from sdnet.context import Context, active_context
-from sdnet.families.interface import FileKind, Model, ModelFiles
+from sdnet.families.interface import Family, FileKind, Model, ModelFiles
 from sdnet.families.kinds import expect, foreign_pipeline
 from sdnet.families.registry import families, what_runs
 from sdnet.files.addresses import HubReference
@@ -68,6 +68,17 @@ def without_progress() -> Iterator[None]:
         yield
 
 
+def _family_with_companions(files: ModelFiles) -> Family | None:
+    family = next((family for family in families() if family.recognises(files)), None)
+    return family if family and family.signs else None
+
+
+@without_progress()
+def takes_companions(name: Name) -> bool:
+    """Whether the file is of a family whose denoisers may come without their encoder and VAE."""
+    return _family_with_companions(ModelFiles(open_whole(name, ()))) is not None
+
+
 @without_progress()
 def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
     """Pick the encoder and the VAE that a lone denoiser needs from `offered`, as arguments of `load_model`."""
@@ -75,8 +86,8 @@ def find_companions(name: Name, offered: Iterable[Name]) -> dict[str, str]:
         return {}
     files = ModelFiles(open_whole(name, ()))
     sources = []
-    family = next((family for family in families() if family.recognises(files)), None)
-    if family is None or not family.signs:
+    family = _family_with_companions(files)
+    if family is None:
         return {}
     for each in offered:
         with suppress(ModelError):

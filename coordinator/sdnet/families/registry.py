@@ -37,6 +37,10 @@ def families() -> Iterator[Family]:
     yield from _built_in()
 
 
+def families_from_outside() -> list[Family]:
+    return list(_registered)
+
+
 def what_runs() -> str:
     """List the supported models, as the remedy in an error about an unsupported one."""
     *others, last = [name for family in (*_built_in(), *_registered) for name in family.names]

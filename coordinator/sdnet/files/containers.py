@@ -309,13 +309,15 @@ def read_gguf(path: Path, file: BinaryIO, size: int) -> TensorFile:
     table = []
     for _ in range(count):
         name = header.text()
-        rank = header.integer(4)
-        shape = checked_shape(path, name, [header.integer(8) for _ in range(min(rank, MAX_DIMENSIONS + 1))][::-1])
-        encoding = _gguf_encoding(path, name, header.integer(4))
-        true_shape = checked_shape(path, name, metadata.get(_TRUE_SHAPE + name, shape))
+        rank = min(header.integer(4), MAX_DIMENSIONS + 1)
+        *lengths, number, offset = struct.unpack(f"<{rank}QIQ", header.take(8 * rank + 12))
+        shape = true_shape = checked_shape(path, name, lengths[::-1])
+        encoding = _gguf_encoding(path, name, number)
+        if _TRUE_SHAPE + name in metadata:
+            true_shape = checked_shape(path, name, metadata[_TRUE_SHAPE + name])
         if math.prod(shape[-1:]) % encoding.block_values or math.prod(true_shape) != math.prod(shape):
             raise damaged(path, f"the shape of {quoted(name)} does not suit its data")
-        table.append((name, encoding, true_shape, header.integer(8)))
+        table.append((name, encoding, true_shape, offset))
 
     alignment = metadata.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:

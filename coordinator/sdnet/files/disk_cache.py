@@ -57,12 +57,12 @@ class DiskCacheEntry(NamedTuple):
         return before - size_of(self.folder)
 
 
-def size_of(path: Path) -> int:
+def size_of(path: str | Path) -> int:
     """Return the bytes in a file or below a folder. Links inside do not count, since deleting one frees nothing."""
-    if path.is_file():
-        files = [path.resolve()]
-    else:
-        files = [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
+    with suppress(OSError):
+        if os.path.isfile(path):
+            return os.path.getsize(path)
+    files = [Path(parent, name) for parent, _, names in os.walk(path) for name in names]
     total = 0
     for file in files:
         with suppress(OSError):

@@ -25,8 +25,8 @@ _FORMATS = ("float8_e4m3fn", "float8_e5m2", "fp8", "int8_tensorwise", "int8_roww
 _GROUPS = (4, 16, 64, 256, 1024)  # of columns that are rotated together
 _EIGHT_BIT = ("f8e4m3", "f8e5m2", "i8")
 _BITSANDBYTES = ".quant_state.bitsandbytes__"
-# Every tensor that is joined to a weight has one of these in its name.
-SIGNS = (".weight_scale", ".scale", ".comfy_quant", _BITSANDBYTES, "_weight_")
+_MARKS = (".comfy_quant", ".weight_scale", ".scale_weight", ".weight_scale_2", ".scale")  # of a weight that has scales
+SIGNS = (*_MARKS, _BITSANDBYTES, "_weight_")  # every tensor that is joined to a weight has one in its name
 _TORCHAO_TYPES = ("Float8Tensor", "Int8Tensor")
 _TORCHAO_INPUT_SCALES = ("act_quant_scale", "act_quant_zero_point")  # for rounding the inputs, which is optional
 _UNSLOTH_ROTATION = "convrot_hadamard_v1"  # ComfyUI's rotation
@@ -40,9 +40,8 @@ def with_quantisation(shards: Sequence[TensorFile]) -> TensorFile:
         tensors = by_name(named for shard in shards for named in shard.tensors.items())
     check_names(tensors)
     headers = {shard.path: _QuantisationHeader(shard) for shard in shards}
-    names = "\n".join(tensors)
-    if not any(header.lists_layers for header in headers.values()) and not any(sign in names for sign in SIGNS):
-        return replace(shards[0], tensors=tensors)
+    marked = {name.rpartition(".")[0] for name in tensors if name.endswith(_MARKS)}
+    lists_layers = any(header.lists_layers for header in headers.values())
     subclasses: dict[str, Tensors] = {}
     for name, tensor in list(tensors.items()):
         module, _, role = name.rpartition(".")
@@ -50,7 +49,7 @@ def with_quantisation(shards: Sequence[TensorFile]) -> TensorFile:
             _join_bitsandbytes(tensors, name)
         elif role.startswith("_weight_"):
             subclasses.setdefault(module, {})[role.removeprefix("_weight_")] = tensors.pop(name)
-        elif role == "weight" and module:
+        elif role == "weight" and module and (lists_layers or module in marked):
             _join_scales(tensors, module, headers[tensor.path])
     for module, parts in subclasses.items():
         header = headers[next(iter(parts.values())).path]

@@ -166,6 +166,18 @@ def _open(shown: str, label: str, folder: Path, files: Sequence[str]) -> Source:
     return Source(shown, label, file, settings, read_settings(pipeline / SCHEDULER), _read_index(pipeline))
 
 
+def has_standard_name(name: str) -> bool:
+    """Whether a library chose this name for a file, which then has a configuration or further shards beside it."""
+    return _stem(name) in _STANDARD or _SHARD.search(name) is not None
+
+
+def settings_files_near(folder: Path) -> list[Path]:
+    """The configurations that may be read with a file in this folder whose name is not a standard one."""
+    above = Path(os.path.abspath(folder)).parent
+    beside = [folder / name for name in ("config.json", _MODELOPT_CONFIG)]
+    return list(filter(os.path.isfile, [*beside, *(above / name for name in (*INDEXES, SCHEDULER))]))
+
+
 def _pipeline_around(path: Path) -> Path | None:
     """Return the diffusers pipeline that holds this file. Links are not followed, since a hub's cache uses them."""
     pipeline = Path(os.path.abspath(path)).parent.parent
@@ -195,8 +207,8 @@ def _settings_beside(file: TensorFile) -> Settings:
         return read_settings(config)
     with suppress(ModelError, OSError):
         settings = read_settings(config)
-        others = {_stem(name) for name in weight_files(os.listdir(path.parent))} - {stem}
-        if others <= _STANDARD.keys() and settings.keys() & {"_class_name", "model_type"}:
+        stems = (_stem(name) for name in os.listdir(path.parent) if weight_files([name]))
+        if settings.keys() & {"_class_name", "model_type"} and all(each in (stem, *_STANDARD) for each in stems):
             return settings
     return {}
 

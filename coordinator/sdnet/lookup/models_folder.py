@@ -8,7 +8,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path, PureWindowsPath
 
 from sdnet.families import loading
@@ -18,7 +18,7 @@ from sdnet.lookup.fingerprints import file_version
 from sdnet.lookup.pulls import home_models, pull_named, pull_of_file, pulls
 from sdnet.options import FIELDS, UPSCALERS, FieldKind, Options, field_names
 from sdnet.options.values import shown
-from sdnet.text.files import SUFFIXES, named_files
+from sdnet.text.files import SUFFIXES, named_files, named_paths
 from sdnet_proto.errors import Flag, SdnetError
 
 # The subfolders of A1111's and ComfyUI's models folders, in lower case.
@@ -35,6 +35,7 @@ _FOLDERS = {
     "image encoder": ("clip_vision",),
     "wildcards": ("wildcards",),
 }
+_KNOWN_FOLDERS = frozenset(name for names in _FOLDERS.values() for name in names)
 FILE_KINDS = tuple(kind for kind in _FOLDERS if kind != "wildcards")
 # The subfolder that ComfyUI gives each kind. A model's depends on whether it is a checkpoint, a denoiser or a folder.
 _COMFYUI_FOLDERS = {
@@ -173,7 +174,8 @@ class ModelsFolder:
 
     def name_of(self, kind: str, value: str) -> str:
         """The name that clients see for a value of `Options`."""
-        names = (name for name, path in self.listing(kind).items() if path in (value, os.path.abspath(value)))
+        paths = value, os.path.abspath(value)
+        names = (name for name, path in self.listing(kind).items() if path in paths)
         return next(names, _label(value, {}))
 
     def find(self, kind: str, name: str) -> str:
@@ -183,11 +185,12 @@ class ModelsFolder:
         for candidate in (name, wanted, _without_suffix(wanted)):
             if candidate in listing:
                 return listing[candidate]
+        folded = _without_suffix(wanted).casefold()
         for known, path in listing.items():
-            if _without_suffix(wanted).casefold() in (known.casefold(), known.rpartition("/")[2].casefold()):
+            if folded in (known.casefold(), known.rpartition("/")[2].casefold()):
                 return path
         for path in listing.values():  # a pulled file is listed under the name that was pulled
-            if _without_suffix(wanted).casefold() == _without_suffix(Path(path).name).casefold():
+            if folded == _without_suffix(os.path.basename(path)).casefold():
                 return path
         if pull := pull_named(name, kind):
             return pull.main.path
@@ -206,7 +209,8 @@ class ModelsFolder:
 
     def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
         """Find the text encoder and the VAE for a lone denoiser, by field name. The `preferred` files come first."""
-        if not os.path.isfile(model):  # every request comes here, and a folder or a hub id needs no listing
+        # Every request comes here, and a folder, a hub id or a whole checkpoint needs no listing.
+        if not os.path.isfile(model) or not _takes_companions(model, file_version(model)):
             return {}
         pull = pull_of_file(model)
         pulled = [file.path for file in pull.companions.values() if os.path.exists(file.path)] if pull else []
@@ -241,27 +245,29 @@ def _models_root(folder: Path) -> Path:
 
 
 def _usual(root: Path, kind: str) -> list[Path]:
-    children = sorted(root.iterdir()) if root.is_dir() else []
-    return [path for name in _FOLDERS[kind] for path in children if path.name.lower() == name and path.is_dir()]
+    children = sorted(name for name in os.listdir(root) if name.lower() in _FOLDERS[kind]) if root.is_dir() else []
+    found = (root / child for name in _FOLDERS[kind] for child in children if child.lower() == name)
+    return list(filter(Path.is_dir, found))
 
 
 def _loose_models(root: Path) -> dict[str, str]:
     """The models outside the known subfolders. Beside a folder for checkpoints, other subfolders hold other things."""
     has_own_folder = bool(_usual(root, "model"))
-    known_folders = {name for names in _FOLDERS.values() for name in names}
+    skipped = frozenset() if _is_pipeline(root) else _KNOWN_FOLDERS
     return {
         name: path
-        for name, path in _entries(root).items()
-        if name.partition("/")[0].lower() not in known_folders and not (has_own_folder and "/" in name)
+        for name, path in _entries(root, skipped).items()
+        if name.partition("/")[0].lower() not in _KNOWN_FOLDERS and not (has_own_folder and "/" in name)
     }
 
 
 def _with_pulled_names(files: dict[str, str], kind: str) -> dict[str, str]:
     """List what was pulled under the name that was pulled, unless one of the user's files has that name."""
     pulled: dict[str, str] = {}
-    taken = {name.rpartition("/")[2].casefold() for name in files}
-    for pull in pulls():
-        if pull.kind == kind and pull.name.casefold() not in taken:
+    of_kind = [pull for pull in pulls() if pull.kind == kind]
+    taken = {name.rpartition("/")[2].casefold() for name in files} if of_kind else set()
+    for pull in of_kind:
+        if pull.name.casefold() not in taken:
             pulled[pull.name] = pull.main.path
             if not pull.main.is_own:
                 files = {name: path for name, path in files.items() if path != pull.main.path}
@@ -287,21 +293,27 @@ def _image_encoder(files: tuple[str, ...], versions: Hashable) -> str | None:
 
 
 @lru_cache(maxsize=32)
+def _takes_companions(model: str, version: Hashable) -> bool:
+    return loading.takes_companions(model)
+
+
+@lru_cache(maxsize=32)
 def _companions(files: tuple[str, ...], versions: Hashable) -> dict[str, str]:
     return loading.find_companions(files[0], files[1:])
 
 
-def _entries(folder: Path) -> dict[str, str]:
+def _entries(folder: Path, skipped: frozenset[str] = frozenset()) -> dict[str, str]:
     """The model files under a folder, by name. A diffusers folder is listed in place of the files inside it."""
     entries = {}
-    for name, path in named_files(folder).items():
-        if path.parent != folder and _is_pipeline(path.parent.parent):
-            path = path.parent.parent
-        elif path.name.startswith("diffusion_pytorch_model") and (path.parent / "config.json").exists():
-            path = path.parent
-        if path.is_dir():
-            name = path.relative_to(folder).as_posix() if path != folder else folder.name
-        entries[name] = str(path)
+    is_pipeline = cache(lambda subfolder: _is_pipeline(folder / subfolder))
+    for name, path in named_paths(folder, skipped).items():
+        parent, _, stem = name.rpartition("/")
+        if parent and is_pipeline(above := parent.rpartition("/")[0]):
+            entries[above or folder.name] = str(folder / above)
+        elif stem.startswith("diffusion_pytorch_model") and (folder / parent / "config.json").exists():
+            entries[parent or folder.name] = str(folder / parent)
+        else:
+            entries[name] = path
     return dict(sorted(entries.items(), key=lambda entry: entry[0].casefold()))
 
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from sdnet_proto.home import home
 from sdnet_proto.storage import locked, write_atomically
 
 VERSION = 1
+_LIST_NAME = "pulled.json"
 
 _is_trying = ContextVar("is_trying", default=False)
 
@@ -47,7 +49,7 @@ def home_models() -> Path:
 
 
 def _list_file() -> Path:
-    return home_models() / "pulled.json"
+    return home_models() / _LIST_NAME
 
 
 def pulls() -> list[Pull]:
@@ -55,14 +57,25 @@ def pulls() -> list[Pull]:
     return [pull for pull in _stored_pulls() if os.path.exists(pull.main.path)]
 
 
-def _stored_pulls() -> Iterator[Pull]:
+def _stored_pulls() -> tuple[Pull, ...]:
     """A damaged list counts as empty, since pulling again finds the files and downloads nothing."""
-    match read_record(_list_file()):
+    folder = home_models()
+    try:
+        return _parsed((folder / _LIST_NAME).read_bytes(), folder)
+    except (OSError, ValueError, RecursionError):
+        return ()
+
+
+@lru_cache(maxsize=1)
+def _parsed(text: bytes, folder: Path) -> tuple[Pull, ...]:
+    """Each request asks several times."""
+    match json.loads(text):
         case {"version": version, "pulls": list(stored)} if version == VERSION:
-            yield from filter(None, map(_read_pull, stored))
+            return tuple(pull for each in stored if (pull := _read_pull(each, folder)))
+    return ()
 
 
-def _read_pull(stored: object) -> Pull | None:
+def _read_pull(stored: object, folder: Path) -> Pull | None:
     match stored:
         case {
             "name": str(name),
@@ -72,16 +85,16 @@ def _read_pull(stored: object) -> Pull | None:
             "files": dict(files),
             "quants": list(quants),
         }:
-            read = {field: file for field, each in files.items() if (file := _read_file(each))}
+            read = {field: file for field, each in files.items() if (file := _read_file(each, folder))}
             if main := read.pop("main", None):
                 return Pull(name, kind, address, quant, main, read, tuple(map(str, quants)))
     return None
 
 
-def _read_file(stored: object) -> PulledFile | None:
+def _read_file(stored: object, folder: Path) -> PulledFile | None:
     match stored:
         case {"path": str(path), "published": str(published), "sha256": str(sha256), "is_own": bool(is_own)}:
-            return PulledFile(str(home_models() / path), published, sha256, is_own)
+            return PulledFile(str(folder / path), published, sha256, is_own)
     return None
 
 
