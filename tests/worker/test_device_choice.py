@@ -12,9 +12,12 @@ from sdnet.cluster.resolver import PlaceResolver
 from sdnet.remote import Roster
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.sizes import GIB
 from sdnet_worker import device_choice, device_lists
 from sdnet_worker.device_choice import DeviceOpener, DriverRecord, gpus_to_try
 from sdnet_worker.settings import WorkerSettings
+from sdnet_worker.supervisor import Supervisor
+from support.idle_device import IDLE
 
 TESTS = Path(__file__).parents[1]
 BACKEND = "support.sick_device:with_bad_webgpu"
@@ -92,3 +95,24 @@ def test_an_earlier_releases_device_list_still_opens():
     kept = json.loads((TESTS / "releases/f0e39ad/home/devices/opencl.v2.json").read_text())
     [device] = map(DeviceInfo.from_json, kept["devices"])
     assert (device.kind, device.pci_address) == ("opencl", "")
+
+
+@pytest.mark.parametrize(("index", "opened"), [(0, ["cuda:0"]), (1, ["cuda:0", "cuda:1"])])
+def test_the_likely_gpu_is_opened_while_the_devices_are_listed(monkeypatch, index, opened):
+    started = []
+
+    def list_after_the_start(kinds):
+        assert started
+        return [DeviceInfo("cuda", index, "idle card", "none", GIB, GIB, False, ("f32",))]
+
+    def start(settings):
+        started.append(settings.device)
+        return Supervisor(settings)
+
+    monkeypatch.setenv("PYTHONPATH", str(TESTS), prepend=os.pathsep)
+    monkeypatch.setattr(device_choice, "likely_gpu", lambda: "cuda:0")
+    monkeypatch.setattr(device_choice, "is_slow_to_list", lambda: True)
+    monkeypatch.setattr(device_choice, "local_devices", list_after_the_start)
+    monkeypatch.setattr(device_choice, "Supervisor", start)
+    DeviceOpener(WorkerSettings("auto", **IDLE), []).wait().close()
+    assert started == opened

@@ -18,7 +18,7 @@ from sdnet_proto.gpus import AUTO, PROCESSOR, Gpu, offered_gpus, why_preferred
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo, LoadOptions
 from sdnet_proto.storage import write_atomically
-from sdnet_worker.device_lists import forget_device_lists, local_devices
+from sdnet_worker.device_lists import forget_device_lists, is_slow_to_list, likely_gpu, local_devices
 from sdnet_worker.settings import WorkerSettings
 from sdnet_worker.supervisor import DefinedGraph, DeviceCaller, Supervisor
 
@@ -106,25 +106,46 @@ class DeviceOpener:
     """Starts the first candidate's device process at once, so that it loads its driver while the caller goes on.
 
     With no candidates it opens the device that the settings name. With `auto`, the processor is the last candidate.
+    `auto` needs no candidates on a machine with a likely GPU, which is then opened while the devices are listed.
     """
 
     def __init__(self, settings: WorkerSettings, candidates: Sequence[DeviceInfo]) -> None:
         self._settings = settings
         self._candidates = list(candidates)
         self._is_auto = settings.device.strip().lower() == AUTO
-        self._device = self._start()
+        self._must_list = self._is_auto and not candidates and likely_gpu() is not None
+        guess = likely_gpu() if self._must_list and is_slow_to_list() else None
+        if self._must_list and not guess:
+            self._list()
+        self._start(guess or self._next_spec())
 
-    def _start(self) -> Supervisor:
+    def _list(self) -> None:
+        self._candidates = gpus_to_try(AUTO)
+        self._must_list = False
+
+    def _next_spec(self) -> str:
         if self._candidates:
-            spec = self._candidates[0].spec
-        elif self._is_auto:
-            spec = PROCESSOR
-        else:
-            spec = self._settings.device
-        return Supervisor(dataclasses.replace(self._settings, device=spec))
+            return self._candidates[0].spec
+        return PROCESSOR if self._is_auto else self._settings.device
+
+    def _start(self, spec: str) -> None:
+        self._spec = spec
+        self._device = Supervisor(dataclasses.replace(self._settings, device=spec))
+
+    def _check_guess(self) -> None:
+        try:
+            self._list()
+        except BaseException:
+            self._device.close()
+            raise
+        if self._next_spec() != self._spec:
+            self._device.close()
+            self._start(self._next_spec())
 
     def wait(self) -> Supervisor:
         """The first device that works. If none does, the last one's error is raised."""
+        if self._must_list:
+            self._check_guess()
         while self._candidates:
             candidate = self._candidates.pop(0)
             has_successor = bool(self._candidates) or self._is_auto
@@ -136,7 +157,7 @@ class DeviceOpener:
                 if not has_successor:
                     raise
                 log.warning("%s does not work through %s: %s", candidate.name, candidate.kind, error)
-                self._device = self._start()
+                self._start(self._next_spec())
             except BaseException:
                 self._device.close()
                 raise

@@ -22,6 +22,7 @@ from sdnet_proto.gpus import physical_gpus
 from sdnet_proto.home import home
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.storage import write_atomically
+from sdnet_worker.local_setup import worker_variables
 
 # -P keeps the current folder off the import path, where a user's own `kernels.py` or `torch.py` would be run.
 LOCAL_COMMAND = (sys.executable, "-P", "-m", "sdnet_worker.local")
@@ -33,7 +34,8 @@ _DRIVER_FOLDERS = (
     "/etc/vulkan/icd.d",
     "/usr/share/vulkan/icd.d",
 )
-_GPU_FILES = ("/dev/nvidia[0-9]*", "/dev/dri/renderD*")
+_NVIDIA_FILES = "/dev/nvidia[0-9]*"
+_GPU_FILES = (_NVIDIA_FILES, "/dev/dri/renderD*")
 _listing_locks: dict[str, threading.Lock] = {}
 log = logging.getLogger(__name__)
 
@@ -55,6 +57,18 @@ def usual_listing(device: DeviceInfo) -> DeviceInfo:
     return device
 
 
+def likely_gpu() -> str | None:
+    """The device that a list will probably put first, on a machine where listing it means importing torch."""
+    return "cuda:0" if glob.glob(_NVIDIA_FILES) and is_installed(device_kind("cuda")) else None
+
+
+def is_slow_to_list() -> bool:
+    """Whether the likely GPU has yet to be listed, which takes about as long as opening it."""
+    cuda = device_kind("cuda")
+    library = package_folder(cuda.library) if likely_gpu() else None
+    return library is not None and _kept(cuda, _fingerprint(library)) is None
+
+
 def forget_device_lists() -> None:
     for kind in DEVICE_KINDS.values():
         with contextlib.suppress(OSError):
@@ -65,16 +79,22 @@ def _path(kind: DeviceKind) -> Path:
     return home() / "devices" / f"{kind.name}.v{_VERSION}.json"
 
 
+def _kept(kind: DeviceKind, setting: str) -> list[DeviceInfo] | None:
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        kept = json.loads(_path(kind).read_bytes())
+        if kept["setting"] == setting and 0 <= time.time() - kept["time"] < _FRESH_SECONDS:
+            return [DeviceInfo.from_json(fields) for fields in kept["devices"]]
+    return None
+
+
 def _of_kind(kind: DeviceKind) -> list[DeviceInfo]:
     library = package_folder(kind.library)
     if library is None or not is_installed(kind):
         return []
     setting = _fingerprint(library)
     with _listing_locks.setdefault(kind.name, threading.Lock()):
-        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
-            kept = json.loads(_path(kind).read_bytes())
-            if kept["setting"] == setting and 0 <= time.time() - kept["time"] < _FRESH_SECONDS:
-                return [DeviceInfo.from_json(fields) for fields in kept["devices"]]
+        if (devices := _kept(kind, setting)) is not None:
+            return devices
         listed = _ask(kind.name)
         if listed is None:
             return []
@@ -96,7 +116,8 @@ def _fingerprint(library: Path) -> str:
     prefixes = ["LD_LIBRARY_PATH", "LD_PRELOAD"]
     for kind in DEVICE_KINDS.values():
         prefixes += kind.driver_variables
-    variables = sorted((name, value) for name, value in os.environ.items() if name.startswith(tuple(prefixes)))
+    # They are written as a local worker gets them, so that it and its coordinator share their lists.
+    variables = sorted((name, value) for name, value in worker_variables().items() if name.startswith(tuple(prefixes)))
     return hashlib.sha256(repr((sys.executable, host_identity(), changes, gpus, variables)).encode()).hexdigest()
 
 
