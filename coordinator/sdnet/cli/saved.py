@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import os
-import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -58,6 +57,8 @@ def _text() -> str:
 def _read() -> dict[str, Any]:
     if not os.path.exists(path()):
         return {}
+    import tomllib  # slow to import
+
     try:
         saved = tomllib.loads(_text())
     except (OSError, ValueError, RecursionError) as problem:

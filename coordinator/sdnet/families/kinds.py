@@ -93,7 +93,6 @@ def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> 
     `model` describes the model that the file was given for, as in "demo is SD 1.x".
     """
     kind = kind_of(file.tensors)
-    supported = WHAT_RUNS.get(wanted[0]) or what_runs()
     foreign = foreign_architecture(file.tensors, kind)
     if foreign and not foreign.is_model:
         remedy = WHAT_RUNS.get(wanted[0], f"give {wanted[0]} instead")
@@ -102,7 +101,7 @@ def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> 
         label = foreign.label
         subject = f"{kind} for {label}" if kind in (FileKind.LORA, FileKind.CONTROLNET) else f"a model of {label}"
         reason = f"but {model}" if model else "an architecture that sdnet lacks"
-        raise ModelError(f"{shown} is {subject}, {reason}", remedy=supported)
+        raise ModelError(f"{shown} is {subject}, {reason}", remedy=_supported(wanted[0]))
     if kind is None and {"conv_in.weight", "mid.block_1.conv1.weight", "up.0.block.0.conv1.weight"} <= {*file.tensors}:
         raise ModelError(
             f"{shown} is only the decoder of a VAE, without its encoder and its latent statistics",
@@ -110,11 +109,15 @@ def expect(shown: str, file: TensorFile, *wanted: FileKind, model: str = "") -> 
         )
     if kind is None:
         found = f"its tensors have names like {quoted(min(file.tensors))}" if file.tensors else "it holds no tensors"
-        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}", remedy=supported)
+        raise ModelError(f"{shown} is not {wanted[0]} that sdnet knows: {found}", remedy=_supported(wanted[0]))
     if kind not in wanted:
         remedy = "move it to the folder for its kind, and choose another file"
         raise ModelError(f"{shown} is {kind}, not {wanted[0]}", remedy=remedy, usage=_USAGES[kind])
     return kind
+
+
+def _supported(kind: FileKind) -> str:
+    return WHAT_RUNS.get(kind) or what_runs()
 
 
 def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> ForeignArchitecture | None:

@@ -18,12 +18,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
+from sdnet.files.archives import ZIP_ERRORS
 from sdnet.files.errors import ModelError, damaged, quoted, truncated
 from sdnet.files.tensors import (
     MAX_HEADER_BYTES,
     MAX_NAME_LENGTH,
     PLAIN,
-    ZIP_ERRORS,
     Encoding,
     StoredTensor,
     TensorFile,

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
 
+from sdnet.files.archives import ZIP_ERRORS
 from sdnet.files.containers import read_safetensors
 from sdnet.files.errors import ModelError
 from sdnet.files.hosts import HUGGING_FACE
@@ -21,7 +22,7 @@ from sdnet.files.stand_ins import (
     side_by_side,
     stand_ins_folder,
 )
-from sdnet.files.tensors import MAX_HEADER_BYTES, ZIP_ERRORS
+from sdnet.files.tensors import MAX_HEADER_BYTES
 
 SMALL_TENSOR_BYTES = 1024
 ZIP_ENTRY_BYTES = 512  # an entry's own header, its padding and its first values

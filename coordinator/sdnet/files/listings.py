@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from email.message import Message
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import parse_qsl, quote, unquote, urlencode, urlsplit
@@ -188,6 +187,8 @@ def _civitai_licence(model: dict[str, Any]) -> str:
 
 
 def _list_link(url: str) -> Listing:
+    from email.message import Message  # slow to import
+
     shown = without_secrets(url)
     try:
         with web.get(url, 0, 1, web.LISTING_SECONDS) as answer:  # signed links often refuse HEAD

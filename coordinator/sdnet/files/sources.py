@@ -89,8 +89,10 @@ def open_model(name: Name, parts_of: PartsOf) -> Source | Folder:
 
 def files_to_download(listing: Listing, parts_of: PartsOf) -> list[RemoteFile]:
     """Return those of a repository's files that `open_model` reads. Only its index is fetched for this."""
+    from sdnet.files.hub_transfer import choose_among, stand_in  # a model that is here needs none of that code
+
     choice = _HubChoice(HubReference(listing.title), listing.title, partial(_choose_model, parts_of))
-    return hub.choose_among(listing, choice, hub.stand_in)
+    return choose_among(listing, choice, stand_in)
 
 
 def is_cached(reference: HubReference, parts_of: PartsOf) -> bool:

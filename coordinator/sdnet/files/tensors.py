@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import zipfile
-import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -191,16 +189,14 @@ class StoredTensor:
     def _read(self) -> bytes:
         try:
             if self.member:
-                with open_bytes(self.path) as file, zipfile.ZipFile(file).open(self.member) as entry:
-                    entry.seek(self.offset)
-                    data = entry.read(self.length)
+                from sdnet.files.archives import read_member  # zipfile is slow to import, and few tensors are packed
+
+                data = read_member(self.path, self.member, self.offset, self.length)
             else:
                 with open_bytes(self.path) as file:
                     data = self._read_from(file)
         except OSError as problem:
             raise unreadable(self.path, problem) from None
-        except ZIP_ERRORS as problem:
-            raise damaged(self.path, f"its archive cannot be unpacked ({problem})") from None
         if len(data) != self.length:
             raise truncated(self.path, self.offset + len(data), self.offset + self.length)
         return data
@@ -221,9 +217,6 @@ class _ScatteredRows(StoredTensor):
             rows.append(file.read(self.length // len(self.offsets)))
         return b"".join(rows)
 
-
-# What zipfile raises for a damaged, encrypted or exotic archive.
-ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError, OverflowError)
 
 Tensors = dict[str, StoredTensor]
 

@@ -12,7 +12,6 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from email.utils import parsedate_to_datetime
 from functools import cache, partial
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from urllib.parse import urljoin, urlsplit
@@ -118,6 +117,8 @@ def seconds_asked(headers: Mapping[str, str]) -> float | None:
     retry_after = headers.get("Retry-After", "").strip()
     if re.fullmatch(r"[0-9]{1,12}", retry_after):
         return int(retry_after)
+    from email.utils import parsedate_to_datetime  # slow to import
+
     with suppress(ValueError, OverflowError):
         now = parsedate_to_datetime(headers["Date"]).timestamp() if "Date" in headers else time.time()
         return max(0, parsedate_to_datetime(retry_after).timestamp() - now)

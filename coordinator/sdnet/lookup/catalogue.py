@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
-from importlib.resources import files
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from sdnet_proto.errors import SdnetError
@@ -43,7 +42,9 @@ class CatalogueEntry:
 
 @cache
 def entries() -> tuple[CatalogueEntry, ...]:
-    data = tomllib.loads((files("sdnet") / "data" / "catalogue.toml").read_text("utf-8"))
+    import tomllib  # slow to import
+
+    data = tomllib.loads((Path(__file__).parents[1] / "data" / "catalogue.toml").read_text("utf-8"))
     parts = {name: CataloguePart(part["licence"], _sources(part)) for name, part in data["parts"].items()}
     found = []
     for name, entry in data["entries"].items():

@@ -12,12 +12,17 @@ _PREFIX_BYTES = 8
 _MASKS = np.array([(1 << 8 * length) - 1 for length in range(_PREFIX_BYTES + 1)], np.uint64)
 
 
+def unpacked(name: str) -> bytes:
+    """The content of a gzipped file in sdnet's data."""
+    return gzip.decompress((_DATA / name).read_bytes())
+
+
 class LineIndex:
     """The lines of a gzipped file in sdnet's data, each known by the bytes before its one `key_end`."""
 
     def __init__(self, name: str, key_end: bytes) -> None:
         self._key_end = key_end
-        lines = gzip.decompress((_DATA / name).read_bytes()).removesuffix(b"\n")
+        lines = unpacked(name).removesuffix(b"\n")
         self._text = b"".join([b"\n", lines, b"\n", bytes(_PREFIX_BYTES)])
         characters = np.frombuffer(self._text, np.uint8)
         self._starts = np.flatnonzero(characters[: len(lines) + 1] == ord("\n")) + 1

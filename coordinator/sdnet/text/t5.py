@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import gzip
 import math
 import re
 import unicodedata
 from functools import cache, lru_cache
-from importlib.resources import files
 from itertools import groupby
+
+from sdnet.text.line_index import unpacked
 
 END, UNKNOWN = 1, 2
 VOCABULARY = 32000  # without the tokens that only its training used
@@ -31,7 +31,7 @@ def tokenize(text: str) -> list[int]:
 @cache
 def _pieces() -> dict[str, tuple[int, float]]:
     """Each line has a piece and its log probability, in the order of the tokens. The first three are special."""
-    lines = gzip.decompress((files("sdnet") / "data/t5/vocabulary.tsv.gz").read_bytes()).decode().splitlines()
+    lines = unpacked("t5/vocabulary.tsv.gz").decode().splitlines()
     entries = (line.split("\t") for line in lines)
     return {piece: (token, float(score)) for token, (piece, score) in enumerate(entries) if token > UNKNOWN}
 
