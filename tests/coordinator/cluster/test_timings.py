@@ -5,6 +5,7 @@ import pytest
 
 from sdnet.cluster.timings import GRAPHS_KEPT, VERSION, Timings
 from sdnet.planning.forecast import Forecaster
+from sdnet.runs import graph_of
 from support.invented import device, workload
 from support.simulated import SimulatedWorker
 
@@ -67,3 +68,16 @@ def test_a_newer_file_is_left_alone(file):
     file.write_text(newer := json.dumps({"version": VERSION + 1}))
     note(cost_in("vae"), 1)
     assert file.read_text() == newer
+
+
+def test_a_later_command_notes_a_run_only_if_its_time_is_news(file):
+    phase, run = workload().runs_of("vae")[0]
+
+    def samples_after(seconds):
+        timings = Timings()
+        timings.note_run(WORKER, "auto", graph_of(run.blueprint), phase.stage, seconds)
+        timings.save()
+        [graphs] = json.loads(file.read_text())["devices"].values()
+        return list(graphs.values())
+
+    assert [samples_after(seconds) for seconds in (1, 1.05, 2)] == [[[1]], [[1]], [[1, 2]]]

@@ -4,8 +4,9 @@ import gguf
 import numpy as np
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 
-from sdnet.files.containers import open_tensors
+from sdnet.files.containers import _GGUF_USUAL_TYPES, _gguf_encoding, open_tensors
 from sdnet.files.errors import ModelError
 from support.damage import damages, read_all
 from support.gguf_files import write_gguf
@@ -81,3 +82,26 @@ def test_a_damaged_file_is_read_or_refused(scratch, damage):
     write_gguf(scratch, {"a": VALUES[:1, :32], "b": VALUES[0, :2]}, "Q4_0", {"list": [1, 2]})
     scratch.write_bytes(damage(scratch.read_bytes()))
     assert read_all(scratch) in ("read", "refused")
+
+
+@given(st.lists(st.text(max_size=12), min_size=1, max_size=40))
+def test_the_tensors_are_found_after_a_vocabulary(scratch, words):
+    writer = gguf.GGUFWriter(scratch, "qwen3")
+    writer.add_array("tokens", words)
+    writer.add_array("types", [1] * len(words))
+    writer.add_string("after", "kept")
+    writer.add_tensor("matrix", VALUES)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    opened = open_tensors(scratch)
+    assert opened.metadata == {"general.architecture": "qwen3", "after": "kept"}
+    np.testing.assert_array_equal(opened.tensors["matrix"].floats(), VALUES)
+
+
+def test_the_usual_types_are_the_gguf_packages():
+    for number in _GGUF_USUAL_TYPES:
+        kind = gguf.GGMLQuantizationType(number)
+        values, length = gguf.GGML_QUANT_SIZES[kind]
+        assert _gguf_encoding(None, "", number) == (kind.name, length, values, False)

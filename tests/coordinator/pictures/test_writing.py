@@ -1,8 +1,13 @@
 import errno
+import io
 import os
+import re
 import subprocess
 import sys
+import zlib
+from unittest import mock
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -103,3 +108,17 @@ def test_processes_never_overwrite_each_other(tmp_path, setup):
     expected = ["first", *(f"{name} {i}" for name in "abc" for i in range(20))]
     assert sorted(path.read_text() for path in tmp_path.iterdir()) == sorted(expected)
     assert (tmp_path / "out.png").read_text() == "first"
+
+
+@given(st.sampled_from(["L", "LA", "RGB", "RGBA"]), st.integers(1, 40), st.integers(1, 40), st.sampled_from([2, 256]))
+def test_a_png_in_several_bands_gives_back_its_pixels(mode, width, height, levels):
+    values = np.random.default_rng(width).integers(levels, size=width * height * len(mode), dtype=np.uint8)
+    picture = Image.frombytes(mode, (width, height), values.tobytes())
+    with mock.patch("sdnet.pictures.png._BAND_BYTES", 200):
+        data = encode_picture(picture)
+    opened = Image.open(io.BytesIO(data))
+    assert (opened.mode, opened.size, opened.tobytes()) == (mode, picture.size, picture.tobytes())
+    # Pillow stops at the last pixel, and other readers check the end of the stream.
+    starts = [found.start() for found in re.finditer(b"IDAT", data)]
+    stream = b"".join(data[start + 4 :][: int.from_bytes(data[start - 4 : start])] for start in starts)
+    assert len(zlib.decompress(stream)) == height + len(values)
