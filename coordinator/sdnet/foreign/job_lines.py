@@ -21,8 +21,15 @@ FIELDS: dict[str, Rule] = {
     **dict.fromkeys(("seed_resize_from_w", "seed_resize_from_h"), unless(0, -1)),
 }
 # An apostrophe opens a quote only at the start of a value, and closes one only at the end of a word.
-_QUOTED = r"""(?<![^\s=])'((?:[^']|'(?=\S))*+)'(?!\S)|(?<![^\s=])“([^“”]*+)”(?!\S)|"((?:\\"(?=[^"]*")|[^"])*+)\""""
-_WORD = re.compile(rf'(?:{_QUOTED}|[^ \t\r\n"])++')  # shlex takes quadratic time on a long word
+# Debian 12's Python 3.11.2 goes wrong on a possessive repeat of a group, so the groups are atomic instead.
+_QUOTED = "|".join(
+    [
+        r"(?<![^\s=])'((?>(?:[^']+|'(?=\S))*))'(?!\S)",
+        r"(?<![^\s=])“([^“”]*+)”(?!\S)",
+        r'"((?>(?:\\"(?=[^"]*")|[^"])*))"',
+    ]
+)
+_WORD = re.compile(rf'(?>(?:{_QUOTED}|[^ \t\r\n"])+)')  # shlex takes quadratic time on a long word
 _PLAIN_WORD = re.compile(r'(?:[^ \t\r\n"]+|"[^"]*")+')
 
 
