@@ -2,13 +2,23 @@
 
 import gc
 import os
+from pathlib import Path
 
 import pytest
 
 # numpy's idle threads would spin after each import and each product, in hundreds of processes.
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-# In alphabetical order these would still be running when the other processes had nothing left to do.
-LONG_FILES = {"test_transformers.py", "test_ray.py", "test_tab_link.py"}
+# These files run at the start of another folder, or of their own.
+STARTS_WITH = {
+    # They mostly wait, in namespaces of their own. Beside neighbours that also wait, they would leave a core idle.
+    "coordinator/cluster/test_partitions.py": "kernels/engine",
+    "coordinator/remote/test_networks.py": "system",
+    # They would still be running when the other processes had nothing left to do.
+    "system/test_ray.py": "system",
+    "system/test_transformers.py": "system",
+    "worker/test_tab_link.py": "worker",
+}
+TESTS = Path(__file__).parents[1]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -23,6 +33,11 @@ def pytest_collection():
 
 
 def pytest_collection_modifyitems(items):
-    """The long files come first in their folders."""
-    folders = list(dict.fromkeys(item.path.parent for item in items))
-    items.sort(key=lambda item: (folders.index(item.path.parent), item.path.name not in LONG_FILES))
+    starts_with = {TESTS / file: TESTS / folder for file, folder in STARTS_WITH.items()}
+
+    def folder_of(item):
+        return starts_with.get(item.path, item.path.parent)
+
+    staying_first = sorted(items, key=lambda item: item.path in starts_with)
+    folders = list(dict.fromkeys(map(folder_of, staying_first)))
+    items.sort(key=lambda item: (folders.index(folder_of(item)), item.path not in starts_with))
