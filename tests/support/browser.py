@@ -37,7 +37,7 @@ def visit(browser, server, screen="desktop", **settings):
             server.session.delete(f"{server.url}/page/jobs/{each['id']}")
     wait_until(lambda: not server.state()["jobs"], what="the queue to empty")
     shutil.rmtree(server.gallery, ignore_errors=True)
-    context = browser.new_context(**SCREENS[screen], **settings)
+    context = browser.new_context(**SCREENS[screen], reduced_motion="reduce", **settings)
     page, problems = context.new_page(), []
     page.set_default_timeout(60_000)
     page.on("pageerror", problems.append)
