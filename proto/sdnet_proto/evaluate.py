@@ -4,16 +4,19 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from sdnet_proto.errors import GraphError
+from sdnet_proto.halves import widened
 from sdnet_proto.quants import BLOCK_TYPES, QUANTS, dequantise, random_blocks, row_bytes
-from sdnet_proto.weights import ITEM_BYTES, Dims, FileSpan, Weight
+from sdnet_proto.weights import ITEM_BYTES, Dims, FileSpan, Weight, concat
 
 # numpy lacks bf16 and the quantised types, so their bits are carried as integers.
 CARRIER = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, **dict.fromkeys(QUANTS, np.uint8)}
+
+_BLOCK_VALUES = 1 << 14
 
 # A source gives the bytes of a stored weight.
 WeightSource = Callable[[Weight], memoryview | bytes]
@@ -31,10 +34,13 @@ class HostTensor:
     scales: np.ndarray | None = None  # of a quantised matrix: a multiplier for each row
     key: str = ""  # of a model's weight on its way to a device: equal keys mean equal values, on every machine
     digests: tuple[str, ...] = ()  # of the stored tensors that such a weight was made from
+    change: tuple[np.ndarray, np.ndarray] | None = None  # two f32 matrices whose product is still to be added
 
     def floats(self) -> np.ndarray:
         if self.dtype == "bf16":
             return (self.data.astype(np.uint32) << 16).view(np.float32)
+        if self.dtype == "f16":
+            return _widened_in_blocks(self.data)
         if self.dtype not in QUANTS:
             return self.data.astype(np.float32, copy=False)
         shape = (len(self.data), -1, *self.data.shape[2:]) if self.dtype in BLOCK_TYPES else self.data.shape
@@ -52,6 +58,15 @@ class HostTensor:
 
     def take(self, rows: slice | np.ndarray) -> HostTensor:
         return HostTensor(self.data[rows], self.dtype, None if self.scales is None else self.scales[rows])
+
+
+def _widened_in_blocks(halves: np.ndarray) -> np.ndarray:
+    """Looking values up takes eight further bytes for each."""
+    flat = halves.reshape(-1)
+    values = np.empty(flat.size, np.float32)
+    for start in range(0, flat.size, _BLOCK_VALUES):
+        values[start : start + _BLOCK_VALUES] = widened(flat[start : start + _BLOCK_VALUES])
+    return values.reshape(halves.shape)
 
 
 def _carried(dtype: str, shape: Dims) -> Dims:
@@ -81,6 +96,41 @@ def evaluate(weight: Weight, source: WeightSource = local_bytes) -> HostTensor:
             if not uses[id(operand)]:
                 del values[id(operand)]
     return values[id(weight)]
+
+
+def unmerged(weight: Weight, source: WeightSource = local_bytes) -> HostTensor:
+    """The weight in a plain type, with its LoRAs left in `change`, for a device that adds them faster than numpy."""
+    base, products = _without_products(weight)
+    tensor = evaluate(base, source).plain()
+    if not products:
+        return tensor
+    down = np.concatenate([evaluate(product.operands[1], source).floats() for _, product in products])
+    up = np.zeros((weight.shape[0], len(down)), np.float32)
+    column = 0
+    for row, product in products:
+        rows, rank = product.operands[0].shape
+        up[row : row + rows, column : column + rank] = evaluate(product.operands[0], source).floats()
+        column += rank
+    return replace(tensor, change=(up, down))
+
+
+def _without_products(weight: Weight) -> tuple[Weight, list[tuple[int, Weight]]]:
+    """What is left of the weight, and the products that are added to it, each with the row at which it begins."""
+    match weight.kind, weight.operands:
+        case "add", [a, b] if a.shape == b.shape:
+            product = b.operands[0] if b.kind == "reshape" else b
+            if product.kind == "matmul" and product.shape[:1] == a.shape[:1]:
+                base, products = _without_products(a)
+                return base, [*products, (0, product)]
+        case "concat", parts:
+            bases: list[Weight] = []
+            products = []
+            for base, own in map(_without_products, parts):
+                start = sum(earlier.shape[0] for earlier in bases)
+                products += [(start + row, product) for row, product in own]
+                bases.append(base)
+            return concat(bases), products
+    return weight, []
 
 
 def _apply(weight: Weight, operands: list[HostTensor], source: WeightSource) -> HostTensor:

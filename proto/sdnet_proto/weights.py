@@ -68,11 +68,19 @@ class Weight:
     def __post_init__(self) -> None:
         if len(self.shape) > 4 or min(self.shape, default=1) < 1 or self.size > MAX_ELEMENTS:
             raise GraphError(f"a weight cannot have the shape {self.shape}")
-        if self.operands and (self.depth > MAX_DEPTH or self.terms > MAX_TERMS):
+        if self.operands and self._is_too_long():
             raise GraphError("a weight's formula is too long", field="lora", remedy="use fewer LoRAs at once")
         if not math.isfinite(self.factor) or not self._follows_rule():
             shapes = [operand.shape for operand in self.operands]
             raise GraphError(f"a {self.kind!r} weight of shape {self.shape} cannot be made from {shapes}")
+
+    def _is_too_long(self) -> bool:
+        may_be = self._terms_with_repeats > min(MAX_DEPTH, MAX_TERMS)  # which spares most formulas the counting
+        return may_be and (self.depth > MAX_DEPTH or self.terms > MAX_TERMS)
+
+    @cached_property
+    def _terms_with_repeats(self) -> int:
+        return 1 + sum(operand._terms_with_repeats if operand.operands else 1 for operand in self.operands)
 
     def _follows_rule(self) -> bool:
         shape = self.shape
