@@ -207,11 +207,12 @@ class Prober:
         ordered = [tasks[key] for key, _ in totals.most_common()]
         waiting = [task for task in ordered if self._may_be_timed(task) and len(self._choices.allowed(task)) > 1]
         saved = time.monotonic()
-        for done, task in enumerate(waiting):
-            self._pacer.observer.progress("probe", done, len(waiting))
-            # At least two variants must each run twice.
-            affordable = time.monotonic() + 4 * self._pacer.estimate(task) < deadline
-            times = self.race(task, deadline) if affordable else {}
+        untimed = list(waiting)
+        # The estimates fall as the device's rate is learnt, so a task that seemed too long may get its turn later.
+        while task := self._first_affordable(untimed, deadline):
+            self._pacer.observer.progress("probe", len(waiting) - len(untimed), len(waiting))
+            untimed.remove(task)
+            times = self.race(task, deadline)
             if len(times) > 1:
                 self._records.put("task", record_key(task), {"order": list(times), "seconds": times})
             if time.monotonic() > saved + 2:  # a crashing driver would take unsaved results with it
@@ -225,6 +226,11 @@ class Prober:
             self._pacer.observer.progress("probe", len(waiting), len(waiting))
             self._records.sync()
         return bool(waiting)
+
+    def _first_affordable(self, tasks: list[KernelTask], deadline: float) -> KernelTask | None:
+        """At least two variants must each run twice."""
+        left = deadline - time.monotonic()
+        return next((task for task in tasks if 4 * self._pacer.estimate(task) < left), None)
 
     def _from_nearest_shape(self, task: KernelTask, others: list[KernelTask]) -> dict[str, Any]:
         def extents(of: KernelTask) -> tuple[int, ...]:

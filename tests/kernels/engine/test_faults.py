@@ -208,6 +208,17 @@ def test_probing_stops_at_its_allowance_until_more_is_given(monkeypatch):
         Engine(backend)
 
 
+def test_the_costliest_tasks_are_timed_once_the_device_proves_fast_enough(probing):
+    backend, listener, graph = open_backend("cpu"), Listener(), small_unet()
+    nodes = graph.nodes
+    flops = [n.op.flops([nodes[i].shape for i in n.inputs], [w.shape for w in n.weights], n.shape) for n in nodes]
+    slow_default(backend)
+    engine = Engine(backend, listener)
+    engine._pacer.rate = 4 * max(flops) / 600  # so at first the largest does not seem to fit the allowance
+    engine.load(graph, local_bytes, LoadOptions("f32"))
+    assert ["checked; " in text for text in listener.decisions if "conv 3x3" in text] == [True] * 3
+
+
 def test_a_slow_half_type_loses_its_probe(probing, monkeypatch):
     monkeypatch.setattr("sdnet_kernels.engine.probes.PRECISION_FLOPS", (0, 1e12))
     backend = open_backend("opencl")
