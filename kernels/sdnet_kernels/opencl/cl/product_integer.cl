@@ -2,6 +2,8 @@
 // for each run. The prelude defines dot_bytes(a, b, sum) for words of four signed bytes. LANES is 4, and so is COLUMNS.
 //
 // The rounded x lies as [tile of 64 rows][run][10][64]: eight words of bytes, the scale, and the sum of the run.
+// If the type has a least value, the sum is a float to multiply that by. Otherwise it is an integer times -ZERO, and
+// the dot products start from it.
 
 #define TILE_M 64
 #define WORDS (RUN / 4)
@@ -29,7 +31,7 @@ kernel void round_runs(GRID, IN(x), OUT(rounded), int first_row, int rows, int r
         sums += codes;
     }
     rounded[WORDS * TILE_M] = as_uint(scale);
-    rounded[(WORDS + 1) * TILE_M] = as_uint(scale * dot(sums, (vec)1));
+    rounded[(WORDS + 1) * TILE_M] = HAS_LEAST ? as_uint(scale * dot(sums, (vec)1)) : -ZERO * (int)dot(sums, (vec)1);
 }
 
 // For each of four channels, a word of its four codes.
@@ -39,13 +41,14 @@ INLINE uint4 code_words(Codes low, Codes high) {
 }
 
 // One run of OWN_M rows by OWN_N channels. X_LINE(line, m) and W_LINE(line, n) each give four rows or channels, and
-// a channel's last two lines are its step and the value of code 0.
+// a channel's last two lines are its step and its least value.
 #define ADD_RUN \
     { \
         int dots[OWN_M][OWN_N]; \
-        EACH(m, OWN_M) EACH(n, OWN_N) dots[m][n] = 0; \
         uint a[2][OWN_M], b[2][OWN_N]; \
-        EACH(line, LINES) { \
+        EACH(m, OWN_M / 4) SPREAD(uint4, a[1], 4 * m, HAS_LEAST ? (uint4)0 : X_LINE((WORDS + 1), m)) \
+        EACH(m, OWN_M) EACH(n, OWN_N) dots[m][n] = a[1][m]; \
+        EACH(line, WORDS + 1 + HAS_LEAST) { \
             EACH(m, OWN_M / 4) SPREAD(uint4, a[line % 2], 4 * m, X_LINE(line, m)) \
             EACH(n, OWN_N / 4) SPREAD(uint4, b[line % 2], 4 * n, W_LINE(line, n)) \
             if (line < WORDS) \
@@ -54,7 +57,7 @@ INLINE uint4 code_words(Codes low, Codes high) {
         EACH(m, OWN_M) \
             EACH(n, OWN_N) { \
                 sums[m][n] += dots[m][n] * as_float(b[0][n]) * as_float(a[0][m]); \
-                sums[m][n] += as_float(b[1][n]) * as_float(a[1][m]); \
+                if (HAS_LEAST) sums[m][n] += as_float(b[1][n]) * as_float(a[1][m]); \
             } \
     }
 #define FINISH_ALL(row_of, column_of) \
@@ -102,7 +105,7 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
         EACH(i, 2) w_runs[side][(2 * part + i) * 32 + four] = code_words(codes[2 * i], codes[2 * i + 1]);
         if (part == 3) {
             w_runs[side][WORDS * 32 + four] = as_uint4(range.step);
-            w_runs[side][(WORDS + 1) * 32 + four] = as_uint4(range.least - ZERO * range.step);
+            if (HAS_LEAST) w_runs[side][(WORDS + 1) * 32 + four] = as_uint4(range.least);
         }
         FETCH_RUN(min(run + 1, runs - 1))
         SYNC();
@@ -115,7 +118,7 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
 #define X_LINE(line, m) x[run * X_RUN + line * (TILE_M / 4) + m]
 #define W_LINE(line, n) \
     (line < WORDS ? code_words(codes_at(block, RUN_AT(run * RUN), 4 * line), codes_at(block, RUN_AT(run * RUN), 4 * line + 2)) \
-                  : as_uint4(line == WORDS ? range.step : range.least - ZERO * range.step))
+                  : as_uint4(line == WORDS ? range.step : range.least))
 
 kernel void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
     TAKE_ITEM(item);
