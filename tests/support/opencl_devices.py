@@ -1,6 +1,7 @@
 """Lets the OpenCL driver at hand run the kernels that are meant for other kinds of device."""
 
 from dataclasses import replace
+from pathlib import Path
 
 from sdnet_kernels.backend import BufferRegion, Operands, Precision, Tensor, tensor_bytes
 from sdnet_kernels.opencl.backend import OpenClBackend, list_devices
@@ -15,6 +16,7 @@ FULL = Precision("f32", "f32")
 ADRENO = Traits("phone", 12, 32768, 128, 1 << 27, HALF_PRELUDE, half_images=True)
 MALI = Traits("phone", 2, 32768, 384, 65536, HALF_PRELUDE, half_images=True, half_denormals=True)
 CARD = Traits("desktop", 22, 49152, 256, 1 << 28, HALF_PRELUDE, half_denormals=True)
+TENSOR_CARD = replace(CARD, mma_prelude=Path(__file__).with_name("emulated_mma.cl").read_text())
 AVX2 = Traits("cpu", 2, 32768, 128, float_lanes=8)
 
 # PoCL has no cl_khr_fp16, but its compiler has this type, which rounds in the same way.
@@ -39,7 +41,9 @@ def posing_as(traits, half=True):
     changes = {name: value and bool(prelude) for name, value in changes.items()}
     dots = KHRONOS_DOT if "cl_khr_integer_dot_product" in real.device.extensions else PLAIN_DOT
     dots = "" if traits.on_cpu else real.traits.dot_prelude or dots
-    return OpenClBackend(info, None, replace(traits, half_prelude=prelude, dot_prelude=dots, **changes))
+    mma = traits.mma_prelude and (real.traits.mma_prelude or traits.mma_prelude)
+    posed = replace(traits, half_prelude=prelude, dot_prelude=dots, mma_prelude=mma, **changes)
+    return OpenClBackend(info, None, posed)
 
 
 def run_once(backend, task, variant, inputs, weights=()):

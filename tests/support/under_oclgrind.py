@@ -7,10 +7,11 @@ import torch
 
 from sdnet_kernels.opencl import programs
 from sdnet_kernels.portable.attention import AttentionTile, BlockedAttention, TiledAttention, WideAttention
-from sdnet_kernels.portable.choices import ANY_SHAPE, ATTENTION_TILES, FEW_COLUMNS, FEW_ROWS, TILES
+from sdnet_kernels.portable.choices import ANY_SHAPE, ATTENTION_TILES, FEW_COLUMNS, FEW_ROWS, MMA_TILES, TILES
 from sdnet_kernels.portable.convolution import DirectConv, Im2colConv, WinogradConv
 from sdnet_kernels.portable.gemm import RegisterGemm
 from sdnet_kernels.portable.quantised import DecodingGemm, IntegerProduct
+from sdnet_kernels.portable.tensor_cores import MmaAttention
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
 from sdnet_proto.quants import QUANTS
 from support.kernel_cases import (
@@ -23,7 +24,7 @@ from support.kernel_cases import (
     quantised_task,
     rounding_task,
 )
-from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as, run_once
+from support.opencl_devices import ADRENO, AVX2, FULL, HALF, TENSOR_CARD, posing_as, run_once
 from support.torch_oracle import apply, relative_error
 
 CASES = cases(HALF)
@@ -34,6 +35,7 @@ CONV = make_task(
     HALF,
 )
 STRIDED = make_task(FusedConv(2, (0, 0, 1, 1)), [(2, 5, 4, 16)], [(12, 16, 2, 2), (12,)], HALF)
+FOUR_TAPS = make_task(FusedConv(2, (0, 0, 1, 1)), [(1, 5, 3, 32)], [(12, 32, 2, 2), (12,)], HALF)
 GATED = make_task(FusedConv(activation="geglu"), [(1, 7, 1, 48)], [(44, 48, 1, 1), (44,)], FULL)
 DEEP = make_task(FusedConv(activation="silu"), [(1, 1, 1, 200)], [(7, 200, 1, 1), (7,)], HALF)
 ROUNDING = rounding_task("q4_0", "f16", 3, 12, 64)
@@ -104,12 +106,14 @@ def trials(backend):
         yield attention(37, 37, 20, True), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
         yield limited(5, 37), TiledAttention(runtime, AttentionTile(8, 4, 4, 4))
         yield attention(3, 70, 8), TiledAttention(runtime, ATTENTION_TILES[-1])
+        yield FOUR_TAPS, DirectConv(runtime, replace(MMA_TILES[-1], stages=2))
+        yield limited(5, 19), MmaAttention(runtime, 64, 16)
 
 
 def main():
-    rng, text = np.random.default_rng(3), programs._text
-    programs._text = lambda name: WIDE_PAIRS * (name == "attention_wide.cl") + text(name)
-    for traits in (AVX2, ADRENO, CARD):
+    rng, text = np.random.default_rng(3), programs.kernel_text
+    programs.kernel_text = lambda name: WIDE_PAIRS * (name == "attention_wide.cl") + text(name)
+    for traits in (AVX2, ADRENO, TENSOR_CARD):
         backend = posing_as(replace(traits, image_texels=65536), half=False)
         launcher = backend.runtime._launcher
 
@@ -118,6 +122,7 @@ def main():
             return launcher(kernel, call, *grid)
 
         backend.runtime._launcher = announced
+        assert not traits.mma_prelude or backend.runtime._multiplies_matrices(backend.runtime.traits)
         for task, variant in trials(backend):
             assert task.is_quantised or variant.suits(task), (variant.name, task)
             inputs = [rng.uniform(0.1, 2, shape).astype(np.float16).astype(np.float32) for shape in task.inputs]

@@ -6,15 +6,13 @@ import hashlib
 import logging
 import time
 import warnings
-from functools import cache
-from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import pyopencl as cl
 
 from sdnet_kernels.backend import KernelFailure
-from sdnet_kernels.opencl.traits import KHRONOS_DOT
+from sdnet_kernels.opencl.traits import KHRONOS_DOT, kernel_text
 from sdnet_kernels.portable.calls import KernelProgram
 from sdnet_kernels.portable.traits import Traits
 from sdnet_proto.home import home
@@ -28,10 +26,12 @@ log = logging.getLogger(__name__)
 
 def program_source(wanted: KernelProgram, traits: Traits) -> str:
     """The macros that the files do not mention are left out, so that they cause no second compilation."""
-    text = "".join(_text(f"{name}.cl") for name in ("common", *wanted.files))
+    text = "".join(kernel_text(f"{name}.cl") for name in ("common", *wanted.files))
     macros = {"WHOLE": 0, "ON_CPU": int(traits.on_cpu), "HALF_TYPES": int(bool(traits.half_prelude))}
     lines = [f"#define {name} {value}\n" for name, value in (macros | dict(wanted.macros)).items() if name in text]
-    return "".join([traits.half_prelude, traits.dot_prelude if wanted.has("DOTS") else "", *lines, text])
+    dots = traits.dot_prelude if wanted.has("DOTS") else ""
+    mma = traits.mma_prelude if wanted.has("MMA") else ""
+    return "".join([traits.half_prelude, dots, mma, *lines, text])
 
 
 def _options(wanted: KernelProgram, traits: Traits) -> str:
@@ -39,11 +39,6 @@ def _options(wanted: KernelProgram, traits: Traits) -> str:
     flush = "" if wanted.has("HALF_MATH") else " -cl-denorms-are-zero"
     version = "3.0" if wanted.has("DOTS") and traits.dot_prelude == KHRONOS_DOT else "1.2"
     return f"-cl-std=CL{version} -cl-mad-enable -w{flush}"
-
-
-@cache
-def _text(name: str) -> str:
-    return (resources.files(__package__) / "cl" / name).read_text("utf-8")
 
 
 class ProgramCompiler:

@@ -120,12 +120,38 @@ class OpenClRuntime:
         return True
 
     def _confirmed(self, traits: Traits) -> Traits:
-        """The traits without the features that the device claims but cannot compile."""
+        """The traits without the features that the device claims but cannot use."""
         if traits.half_prelude and not self._compiles(program("half_trial", LANES=4), traits, "half arithmetic"):
             traits = replace(traits, half_prelude="", half_images=False, half_denormals=False)
         if traits.dot_prelude and not self._compiles(program("dot_trial", LANES=4, DOTS=1), traits, "dot products"):
             traits = replace(traits, dot_prelude="")
+        if traits.mma_prelude and not self._multiplies_matrices(traits):
+            traits = replace(traits, mma_prelude="")
         return traits
+
+    def _multiplies_matrices(self, traits: Traits) -> bool:
+        """NVIDIA does not promise that its assembly works in OpenCL, so the trial is run as well as compiled."""
+        trial = program("mma_trial", LANES=4, MMA=1)
+        if not self._compiles(trial, traits, "tensor cores"):
+            return False
+        matrix = (np.arange(256) ** 2 % 23 - 11).reshape(16, 16)
+        expected = (matrix @ matrix)[:, np.arange(8) ^ 2]
+        result = np.zeros(expected.shape, np.float16)
+        try:
+            flags = cl.mem_flags.READ_WRITE | cl.mem_flags.COPY_HOST_PTR
+            source = cl.Buffer(self.context, flags, hostbuf=matrix.astype(np.float16))
+            target = cl.Buffer(self.context, flags, hostbuf=result)
+            kernel = cl.Kernel(self.compiler.build(trial, traits), "mma_trial")
+            zero = np.int32(0)
+            kernel(self.queue, (32,), (32,), zero, np.int32(1), source, zero, target, zero)
+            cl.enqueue_copy(self.queue, result, target)
+        except cl.Error as error:
+            log.info("%s has no tensor cores: %s", self.device.name, error)
+            return False
+        if not np.array_equal(result, expected):
+            log.info("%s has no tensor cores: their trial gave a wrong answer", self.device.name)
+            return False
+        return True
 
     def _compiles(self, trial: KernelProgram, traits: Traits, what: str) -> bool:
         try:

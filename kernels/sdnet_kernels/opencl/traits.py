@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import cache
+from importlib import resources
 from typing import Any
 
 import pyopencl as cl
@@ -25,6 +27,11 @@ _NVIDIA_DOT = """static inline int dot_bytes(uint a, uint b, int sum) {
 """
 
 
+@cache
+def kernel_text(name: str) -> str:
+    return (resources.files(__package__) / "cl" / name).read_text("utf-8")
+
+
 def is_processor(device: Any) -> bool:
     return bool(device.type & cl.device_type.CPU)
 
@@ -41,6 +48,12 @@ def _dot_prelude(device: Any) -> str:
     if "cl_khr_integer_dot_product" in extensions:
         return KHRONOS_DOT
     return _ARM_DOT if "cl_arm_integer_dot_product_int8" in extensions else ""
+
+
+def _mma_prelude(device: Any) -> str:
+    """Cards before Ampere, such as the GTX 1660, lack these instructions."""
+    is_nvidias = "cl_nv_device_attribute_query" in device.extensions.split()
+    return kernel_text("mma_nvidia.cl") if is_nvidias and device.compute_capability_major_nv >= 8 else ""
 
 
 def read_traits(device: Any) -> Traits:
@@ -67,4 +80,5 @@ def read_traits(device: Any) -> Traits:
         half_denormals=has_half and (not listed or bool(device.half_fp_config & cl.device_fp_config.DENORM)),
         float_lanes=device.native_vector_width_float,
         dot_prelude="" if kind == "cpu" else _dot_prelude(device),
+        mma_prelude=_mma_prelude(device),
     )

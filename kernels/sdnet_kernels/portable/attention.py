@@ -46,11 +46,10 @@ class Heads(NamedTuple):
     v_start: int
     limit_rows: int  # 0 if every query sees all keys
 
-    @property
-    def is_aligned(self) -> bool:
-        """Whether every head of every token starts on a multiple of four values."""
+    def starts_on(self, multiple: int) -> bool:
+        """Whether every head of every token starts on a multiple of so many values."""
         numbers = (self.size, self.q_pitch, self.q_start, self.k_pitch, self.k_start, self.v_pitch, self.v_start)
-        return not any(number % 4 for number in numbers)
+        return not any(number % multiple for number in numbers)
 
 
 def heads_of(task: KernelTask) -> Heads:
@@ -61,7 +60,7 @@ def heads_of(task: KernelTask) -> Heads:
     return Heads(op.heads, size, q.pixels, k.pixels, op.causal, math.log2(math.e) / math.sqrt(size), *places)
 
 
-def _arguments(task: KernelTask, operands: Operands) -> tuple[Argument, ...]:
+def attention_arguments(task: KernelTask, operands: Operands) -> tuple[Argument, ...]:
     q, k, v, *limits = (tensor.region for tensor in operands.inputs)
     return (q, k, v, limits[0] if limits else None, operands.output.region, *heads_of(task))
 
@@ -97,7 +96,7 @@ class TiledAttention(KernelVariant):
         heads = heads_of(task)
         tile = self.tile
         return (
-            heads.is_aligned
+            heads.starts_on(4)
             and (not tile.half_math or (task.precision.activations == "f16" and self.traits.half_denormals))
             and heads.size % tile.across == 0
             and tile.own_q * heads.size // tile.across <= 80  # more sums would spill
@@ -112,7 +111,11 @@ class TiledAttention(KernelVariant):
         shape |= {"HALF_MATH": tile.half_math, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_tiled", None, ACT=task.precision.activations, LANES=4, WHOLE=1, **shape)
         groups = task.output.n * heads.heads * ceil_div(heads.queries, tile.down * tile.own_q)
-        return [KernelCall(built, "attention", groups, _arguments(task, operands), task.flops, tile.down * tile.across)]
+        return [
+            KernelCall(
+                built, "attention", groups, attention_arguments(task, operands), task.flops, tile.down * tile.across
+            )
+        ]
 
 
 class WideAttention(KernelVariant):
@@ -137,7 +140,7 @@ class WideAttention(KernelVariant):
     def suits(self, task: KernelTask) -> bool:
         heads = heads_of(task)
         traits = self.traits
-        takes = heads.size == self.HEAD and not heads.causal and heads.is_aligned
+        takes = heads.size == self.HEAD and not heads.causal and heads.starts_on(4)
         fits = traits.local_bytes >= 32768 and traits.max_group >= self.THREADS and self._head_bytes(heads) <= self.room
         return takes and fits and task.precision.activations == "f16" and traits.half_denormals
 
@@ -152,7 +155,7 @@ class WideAttention(KernelVariant):
         all_heads = task.output.n * heads.heads
         [tiles] = carve(operands.scratch, [self.scratch_bytes(task)])
         for first, count in spans(all_heads, self._heads_at_once(task)):
-            arguments = (tiles, first, *_arguments(task, operands))
+            arguments = (tiles, first, *attention_arguments(task, operands))
             nbytes = count * self._head_bytes(heads)
             groups = count * ceil_div(heads.queries, self.QUERIES)
             flops = task.flops * count / all_heads
@@ -180,7 +183,7 @@ class ProcessorAttention(KernelVariant):
         macros = {"LANES": 16, "VECTORS": vectors, "MAX_HEAD": self.MAX_HEAD, "LIMITED": heads.limit_rows > 0}
         built = program("heads attention_cpu", None, ACT=task.precision.activations, **macros)
         items = task.output.n * heads.heads * ceil_div(heads.queries, 16 * vectors)
-        return [KernelCall(built, "attention", items, _arguments(task, operands), task.flops, heavy=True)]
+        return [KernelCall(built, "attention", items, attention_arguments(task, operands), task.flops, heavy=True)]
 
 
 class _AttentionBlocks(NamedTuple):
@@ -270,8 +273,8 @@ class BlockedAttention(KernelVariant):
         rows = together * queries
         macros = team_macros(traits, 32)
         precision = Precision(dtype, dtype)
-        tensors = _arguments(task, operands)
-        macros |= {"LIMITED": heads.limit_rows > 0, "ALIGNED_HEADS": heads.is_aligned}
+        tensors = attention_arguments(task, operands)
+        macros |= {"LIMITED": heads.limit_rows > 0, "ALIGNED_HEADS": heads.starts_on(4)}
         built = program("team heads attention_blocked", None, ACT=dtype, **macros)
         parts = ceil_div(heads.keys, keys)
 

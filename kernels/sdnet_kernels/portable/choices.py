@@ -13,6 +13,7 @@ from sdnet_kernels.portable.attention import (
     ProcessorAttention,
     TiledAttention,
     WideAttention,
+    heads_of,
 )
 from sdnet_kernels.portable.calls import Binder, KernelVariant
 from sdnet_kernels.portable.convolution import DirectConv, Im2colConv, WinogradConv, sizes_of, tile_count, window_of
@@ -20,12 +21,14 @@ from sdnet_kernels.portable.elementwise import ElementwiseVariant
 from sdnet_kernels.portable.gemm import CachedGemm, RegisterGemm, TiledGemm
 from sdnet_kernels.portable.norms import NormVariant, RowNorm
 from sdnet_kernels.portable.quantised import DecodingGemm, IntegerProduct, PanelExpander
+from sdnet_kernels.portable.tensor_cores import MmaAttention, MmaGemm
 from sdnet_proto.fused import FusedAttention, FusedConv
 
 ANY_SHAPE = RegisterGemm(4, 8)
 FEW_ROWS = RegisterGemm(1, 4)
 FEW_COLUMNS = RegisterGemm(4, 4)
 TILES = (TiledGemm(64, 64, 8, 4), TiledGemm(64, 128, 8, 8), TiledGemm(32, 64, 4, 4))
+MMA_TILES = (MmaGemm(128, 128, stages=3), MmaGemm(128, 64, stages=3), MmaGemm(64, 64, stages=4))
 # The larger a head, the further down these lists is the first tile that it fits.
 ATTENTION_TILES = (AttentionTile(16, 8, 4, 5), AttentionTile(8, 16, 4, 2), AttentionTile(8, 8, 4, 4))
 MANY_KEYS_TILES = (
@@ -67,7 +70,10 @@ def _quantised_products(binder: Binder, task: KernelTask) -> list[Variant]:
         # With many rows, decoding a tile for each 128 of them costs more than expanding it once.
         tiles = (TiledGemm(128, 64, half_math=True), TiledGemm(128, 64))
         decoding = _suited(task, *(DirectConv(binder, tile.within(binder.traits)) for tile in tiles), most=1)
-        return [*_suited(task, IntegerProduct(binder, tiled=True)), *expanded[:3], *decoding]
+        integer = _suited(task, IntegerProduct(binder, tiled=True))
+        if binder.traits.mma_prelude and task.precision.activations == "f16":
+            return [*expanded[:3], *integer, *decoding]
+        return [*integer, *expanded[:3], *decoding]
     half = (DecodingGemm(8, 4, half_math=True, images=True), DecodingGemm(8, 4, half_math=True))
     decoding = _suited(task, *(DirectConv(binder, each) for each in (*half, DecodingGemm(8, 4))), most=2)
     integer = _suited(task, IntegerProduct(binder, tiled=False), IntegerProduct(binder, tiled=True))
@@ -118,10 +124,12 @@ def _desktop_convolutions(binder: Binder, task: KernelTask) -> list[KernelVarian
     winograd = _suited(task, *(WinogradConv(binder, tile) for tile in by_block), most=2)
     pays = _winograd_pays(task, 64 if half[0].runs_on(traits, task.precision) else 32, 128)
     ordered = [*winograd, *direct[:2]] if pays else [*direct, *winograd[:1]]
+    mma_tiles = sorted(MMA_TILES, key=lambda tile: tile.cycles(traits, sizes))
+    if mma := _suited(task, *(DirectConv(binder, tile) for tile in mma_tiles), most=2):
+        ordered = [*mma, *ordered[:1]]
     if not (direct and window_of(task).is_plain):
-        ordered += _suited(
-            task, Im2colConv(binder, half[0]), Im2colConv(binder, wide[0]), Im2colConv(binder, ANY_SHAPE), most=1
-        )
+        gemms = (mma_tiles[0], half[0], wide[0], ANY_SHAPE)
+        ordered += _suited(task, *(Im2colConv(binder, gemm) for gemm in gemms), most=1)
     return [*_narrow(binder, task), *ordered, DirectConv(binder, ANY_SHAPE)]
 
 
@@ -130,12 +138,23 @@ def _wide_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     return _suited(task, WideAttention(binder)) if task.inputs[1].pixels > 512 else []
 
 
+def _mma_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
+    """Tiles of more queries read the keys less often, but there must be enough of them to fill the card."""
+    large = _suited(task, MmaAttention(binder, 128, 32))
+    small = _suited(task, MmaAttention(binder, 64, 64))
+    queries = task.output.n * heads_of(task).heads * task.output.pixels
+    fused = [*large, *small] if queries >= 96 * binder.traits.compute_units else [*small, *large]
+    return fused or _suited(task, BlockedAttention(binder, MMA_TILES[0]))
+
+
 def _desktop_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     tiles = (*MANY_KEYS_TILES, *ATTENTION_TILES) if task.inputs[1].pixels > 256 else ATTENTION_TILES
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=3)
     blocked = _suited(
         task, BlockedAttention(binder, TILES[0].within(binder.traits)), BlockedAttention(binder, ANY_SHAPE)
     )
+    if mma := _mma_attention(binder, task):
+        return [*mma, *fused[:1], *blocked[:1]]
     return [*_wide_attention(binder, task), *fused, *blocked]
 
 
@@ -166,4 +185,6 @@ def _phone_attention(binder: Binder, task: KernelTask) -> list[KernelVariant]:
     )
     tiles = (AttentionTile(16, 8, 4, 4), AttentionTile(8, 8, 4, 4), AttentionTile(4, 16, 4, 1))
     fused = _suited(task, *(TiledAttention(binder, tile) for tile in tiles), most=1)
-    return [*blocked[:1], *_wide_attention(binder, task), *blocked[1:], *fused]
+    tiled = BlockedAttention(binder, TILES[0].within(binder.traits))
+    with_many_keys = _suited(task, tiled) if task.inputs[1].pixels > 512 else []
+    return [*blocked[:1], *_wide_attention(binder, task), *blocked[1:], *with_many_keys, *fused]

@@ -143,11 +143,65 @@ class Gemm(ABC):
 
 
 @dataclass(frozen=True)
-class TiledGemm(Gemm):
-    """Runs `product_tiled`, in which a work-group shares tiles through local memory. It is for cards."""
+class WorkGroupGemm(Gemm):
+    """A kernel for cards, in which a work-group makes a tile of sums through local memory."""
 
     tile_m: int
     tile_n: int
+
+    @property
+    @abstractmethod
+    def threads(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def local_bytes(self) -> int: ...
+
+    @property
+    @abstractmethod
+    def _rate(self) -> float:
+        """The products that a compute unit makes in a cycle."""
+
+    @property
+    @abstractmethod
+    def _idle_depth(self) -> int:
+        """The depth that takes as long as starting and finishing a tile."""
+
+    @property
+    def needs_whole_vectors(self) -> bool:
+        return True
+
+    def runs_on(self, traits: Traits, precision: Precision) -> bool:
+        fits = self.threads <= traits.max_group and self.local_bytes <= traits.local_bytes
+        return fits and super().runs_on(traits, precision)
+
+    def _groups(self, sizes: GemmSizes, slices: int) -> int:
+        return ceil_div(sizes.rows, self.tile_m) * ceil_div(sizes.columns, self.tile_n) * slices
+
+    def _cycles(self, traits: Traits, sizes: GemmSizes, slices: int) -> float:
+        """The busiest compute unit sets the time. The constants are fitted to an H200's and an H100's timings."""
+        groups = ceil_div(self._groups(sizes, slices * sizes.matrices), traits.compute_units) + 0.3
+        depth = sizes.depth / slices + self._idle_depth
+        adding = 14000 + 0.1 * slices * sizes.rows * sizes.columns / traits.compute_units
+        return groups * self.tile_m * self.tile_n * depth / self._rate + adding * (slices > 1)
+
+    def cycles(self, traits: Traits, sizes: GemmSizes) -> float:
+        """Estimates the time at the best split of the depth, so that tiles can be ranked before any is timed."""
+        return self._cycles(traits, sizes, self.slices(traits, sizes, sizes.depth // 64 if sizes.matrices == 1 else 1))
+
+    def slices(self, traits: Traits, sizes: GemmSizes, most: int) -> int:
+        return _best_slices(self, traits, sizes, max(1, min(most, 16)))
+
+
+@lru_cache(maxsize=4096)
+def _best_slices(tiled: WorkGroupGemm, traits: Traits, sizes: GemmSizes, most: int) -> int:
+    return min(range(1, most + 1), key=lambda slices: tiled._cycles(traits, sizes, slices))
+
+
+@dataclass(frozen=True)
+class TiledGemm(WorkGroupGemm):
+    """Runs `product_tiled`, in which each thread makes `own_m` by `own_n` sums."""
+
     own_m: int = 8
     own_n: int = 8
     step: int = 16
@@ -167,10 +221,6 @@ class TiledGemm(Gemm):
         return self.step * (1 + self.half_math)
 
     @property
-    def needs_whole_vectors(self) -> bool:
-        return True
-
-    @property
     def local_bytes(self) -> int:
         return 2 * 4 * self.step * (self.tile_m + 4 + self.tile_n)
 
@@ -179,30 +229,16 @@ class TiledGemm(Gemm):
         return self if self.local_bytes <= traits.local_bytes else replace(self, step=self.step // 2)
 
     def runs_on(self, traits: Traits, precision: Precision) -> bool:
-        return (
-            super().runs_on(traits, precision)
-            and (precision.weights in BLOCK_TYPES or precision.weights not in QUANTS)
-            and self.threads <= traits.max_group
-            and self.local_bytes <= traits.local_bytes
-        )
+        readable = precision.weights in BLOCK_TYPES or precision.weights not in QUANTS
+        return readable and super().runs_on(traits, precision)
 
-    def _groups(self, sizes: GemmSizes, slices: int) -> int:
-        return ceil_div(sizes.rows, self.tile_m) * ceil_div(sizes.columns, self.tile_n) * slices
+    @property
+    def _rate(self) -> float:
+        return (193 if self.half_math else 113) / (1 + 4 / (self.own_m * self.own_n))
 
-    def _cycles(self, traits: Traits, sizes: GemmSizes, slices: int) -> float:
-        """The busiest compute unit sets the time. The constants are fitted to an H200's timings, to within 7%."""
-        groups = ceil_div(self._groups(sizes, slices * sizes.matrices), traits.compute_units) + 0.3
-        rate = (193 if self.half_math else 113) / (1 + 4 / (self.own_m * self.own_n))
-        depth = sizes.depth / slices + (32 if self.half_math else 16)
-        adding = 14000 + 0.1 * slices * sizes.rows * sizes.columns / traits.compute_units
-        return groups * self.tile_m * self.tile_n * depth / rate + adding * (slices > 1)
-
-    def cycles(self, traits: Traits, sizes: GemmSizes) -> float:
-        """Estimates the time at the best split of the depth, so that tiles can be ranked before any is timed."""
-        return self._cycles(traits, sizes, self.slices(traits, sizes, sizes.depth // 64 if sizes.matrices == 1 else 1))
-
-    def slices(self, traits: Traits, sizes: GemmSizes, most: int) -> int:
-        return _best_slices(self, traits, sizes, max(1, min(most, 16)))
+    @property
+    def _idle_depth(self) -> int:
+        return 32 if self.half_math else 16
 
     def call(self, traits: Traits, product: MatrixProduct) -> KernelCall:
         tiles = {"TILE_M": self.tile_m, "TILE_N": self.tile_n, "OWN_M": self.own_m, "OWN_N": self.own_n}
@@ -216,11 +252,6 @@ class TiledGemm(Gemm):
         )
         groups = self._groups(product.sizes, product.slices)
         return KernelCall(built, "product", groups, product.arguments(), product.sizes.flops, self.threads)
-
-
-@lru_cache(maxsize=4096)
-def _best_slices(tiled: TiledGemm, traits: Traits, sizes: GemmSizes, most: int) -> int:
-    return min(range(1, most + 1), key=lambda slices: tiled._cycles(traits, sizes, slices))
 
 
 @dataclass(frozen=True)

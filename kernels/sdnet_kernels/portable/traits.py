@@ -19,6 +19,7 @@ class Traits:
     half_denormals: bool = False
     float_lanes: int = 4  # of a processor's vector registers
     dot_prelude: str = ""  # defines dot_bytes, if the device has integer dot products
+    mma_prelude: str = ""  # defines the instructions of tensor cores, if the device has them (in OpenCL only)
     has_subgroups: bool = False
     widest_vector: int = 16  # in the kernels' language
 

@@ -20,9 +20,9 @@ from sdnet_proto.fusion import fuse, merge_siblings
 from sdnet_proto.graph import Builder
 from sdnet_proto.weights import ITEM_BYTES
 from support.kernel_cases import cases, make_task
-from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, MALI, posing_as
+from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, MALI, TENSOR_CARD, posing_as
 
-DEVICES = {"adreno": ADRENO, "mali": MALI, "card": CARD, "cpu": AVX2}
+DEVICES = {"adreno": ADRENO, "mali": MALI, "card": CARD, "tensor-card": TENSOR_CARD, "cpu": AVX2}
 
 
 @cache

@@ -39,8 +39,8 @@ def test_every_kernel_is_clean(tmp_path):
         for file in (resources.files("sdnet_kernels.opencl") / "cl").iterdir()
         for name in re.findall(r"(?m)^kernel .*?void (\w+)", file.read_text())
     }
-    only_compiled = {"ran half_trial.cl half_trial", "ran dot_trial.cl dot_trial"}
-    assert kernels - set(output.splitlines()) == only_compiled
+    trials = {f"ran {name}_trial.cl {name}_trial" for name in ("half", "dot", "mma")}  # no variant launches these
+    assert kernels - set(output.splitlines()) == trials
 
 
 def test_the_simulator_notices_an_overrun(tmp_path):

@@ -16,12 +16,13 @@ from sdnet_kernels.portable.quantised import DecodingGemm, IntegerProduct
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv
 from sdnet_proto.quants import QUANTS
 from support.kernel_cases import SAME, cases, check, make_task, offered, quantised_task, rounding_task
-from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, posing_as
+from support.opencl_devices import ADRENO, AVX2, CARD, FULL, HALF, TENSOR_CARD, posing_as
 from support.webgpu_devices import webgpu_as
 
 NAMES = list(cases(HALF))
 EVERY_KIND = {
     "opencl-card": partial(posing_as, CARD),
+    "opencl-tensor-card": partial(posing_as, TENSOR_CARD),
     "opencl-phone": partial(posing_as, ADRENO),
     "opencl-cpu": partial(posing_as, AVX2),
     "webgpu-card": partial(webgpu_as, "desktop"),

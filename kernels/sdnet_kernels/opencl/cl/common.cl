@@ -10,7 +10,9 @@
 #define INLINE static inline __attribute__((always_inline))
 #define PRAGMA(words) _Pragma(#words)
 #define UNROLLED(times) PRAGMA(unroll times)
+#ifndef EACH
 #define EACH(i, count) PRAGMA(unroll) for (int i = 0; i < (count); i++)
+#endif
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
 #define FOUR_OF(from, i) (float4)(from[4 * (i)], from[4 * (i) + 1], from[4 * (i) + 2], from[4 * (i) + 3])
 #define SPREAD(type, to, at, from) \

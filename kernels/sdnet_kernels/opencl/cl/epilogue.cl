@@ -65,7 +65,7 @@ INLINE void finish(Epilogue e, int row, int column, vec sum) {
     store(e.out, at, count, sum);
 }
 
-// All three product kernels take these. They multiply `rows` x `depth` of x by `depth` x `columns` of w, once for each
+// All product kernels take these. They multiply `rows` x `depth` of x by `depth` x `columns` of w, once for each
 // slice. Slices are either parts of the depth (`slice_depth` > 0) or separate matrices, `x_step` and `w_step` apart.
 // With `plain`, the sums go to `out` in f32 as [slice][row][plain], and there is no epilogue.
 #define PRODUCT_ARGUMENTS \
@@ -75,3 +75,33 @@ INLINE void finish(Epilogue e, int row, int column, vec sum) {
 #define DEPTH_END(slice) (slice_depth ? min(depth, ((slice) + 1) * slice_depth) : depth)
 #define PUT_PLAIN(slice, row, column, sum) \
     put_f32((global float *)out + ((slice) * rows + (row)) * plain + (column), sum)
+
+// This is `finish` for whole vectors, a stage at a time over all of a thread's `results`, so that the loads of a stage
+// are in flight together. The kernel defines RESULT_ROWS, RESULT_VECTORS, RESULT_ROW(m) and RESULT_COLUMN(n).
+#define RESULT results[m][n]
+#define EACH_RESULT(action) \
+    EACH(m, RESULT_ROWS) \
+        EACH(n, RESULT_VECTORS) { \
+            const int own_row = RESULT_ROW(m), own_column = RESULT_COLUMN(n); \
+            const int row = min(own_row, rows - 1) + first_row, column = min(own_column, (columns - 1) & ~3); \
+            const bool inside = own_row < rows && own_column < columns; \
+            action; \
+        }
+#if GATED
+#define STORE_RESULTS EACH_RESULT(if (inside) finish_gated(epilogue, row, column, RESULT))
+#else
+#define STORE_RESULTS \
+    if (shift_start >= 0) \
+        EACH_RESULT(RESULT += get_act(shift + (uint)row / item_rows * shift_step + shift_start + column)) \
+    if (ACTIVATED) EACH_RESULT(RESULT = activate(RESULT, activation)) \
+    if (has_residual) EACH_RESULT(RESULT += get_act(residual + row * width + column)) \
+    EACH_RESULT(if (inside) put_act(out + row * width + column, RESULT))
+#endif
+#define FINISH_RESULTS \
+    OPEN_EPILOGUE; \
+    if (plain) { \
+        EACH_RESULT(if (inside) PUT_PLAIN(slice, own_row, own_column, RESULT)) \
+        return; \
+    } \
+    if (has_bias) EACH_RESULT(RESULT += fetch_f32(bias + column)) \
+    STORE_RESULTS

@@ -178,34 +178,11 @@ kernel GROUP_OF(THREADS) void product(GRID, IN(x), IN(w), PRODUCT_ARGUMENTS) {
 #endif
     }
 
-    // This is `finish`, a stage at a time over all the results, so that the loads of a stage are in flight together.
-    OPEN_EPILOGUE;
-    vec results[OWN_M][OWN_N / 4];
-#define EACH_RESULT(action) \
-    EACH(m, OWN_M) \
-        EACH(n, OWN_N / 4) { \
-            const int own_row = row0 + (m / 4 * DOWN + down) * 4 + m % 4, \
-                      own_column = column0 + (n * ACROSS + across) * 4; \
-            const int row = min(own_row, rows - 1) + first_row, column = min(own_column, (columns - 1) & ~3); \
-            const bool inside = own_row < rows && own_column < columns; \
-            action; \
-        }
-#define RESULT results[m][n]
+#define RESULT_ROWS OWN_M
+#define RESULT_VECTORS (OWN_N / 4)
+#define RESULT_ROW(m) (row0 + ((m) / 4 * DOWN + down) * 4 + (m) % 4)
+#define RESULT_COLUMN(n) (column0 + ((n) * ACROSS + across) * 4)
+    vec results[RESULT_ROWS][RESULT_VECTORS];
     EACH_RESULT(RESULT = FOUR_OF(sums[m], n))
-    if (plain) {
-        EACH_RESULT(if (inside) PUT_PLAIN(slice, own_row, own_column, RESULT))
-        return;
-    }
-    if (has_bias) EACH_RESULT(RESULT += fetch_f32(bias + column))
-#if GATED
-    EACH_RESULT(if (inside) finish_gated(epilogue, row, column, RESULT))
-#else
-    if (shift_start >= 0)
-        EACH_RESULT(RESULT += get_act(shift + (uint)row / item_rows * shift_step + shift_start + column))
-#if ACTIVATED
-    EACH_RESULT(RESULT = activate(RESULT, activation))
-#endif
-    if (has_residual) EACH_RESULT(RESULT += get_act(residual + row * width + column))
-    EACH_RESULT(if (inside) put_act(out + row * width + column, RESULT))
-#endif
+    FINISH_RESULTS
 }

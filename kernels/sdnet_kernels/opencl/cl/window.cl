@@ -16,10 +16,15 @@ INLINE int pixel_at(Window w, int item, int y, int x) {
     return inside ? ((item * w.in_h + (y >> w.doubled)) * w.in_w + (x >> w.doubled)) * w.channels : -1;
 }
 
-// The same for one tap of an output pixel. Pixels are counted through the whole batch.
+// The x, y and batch item of an output pixel's first tap. Pixels are counted through the whole batch.
+INLINE int3 corner_of(Window w, uint pixel) {
+    const uint line = pixel / w.out_w, item = line / w.out_h;
+    return (int3)((pixel - line * w.out_w) * w.stride - w.left, (line - item * w.out_h) * w.stride - w.top, item);
+}
+
+// As `pixel_at`, for one tap of an output pixel.
 INLINE int tap_at(Window w, uint pixel, uint tap) {
-    const uint line = pixel / w.out_w, item = line / w.out_h, tap_y = tap / w.size;
-    const int y = (line - item * w.out_h) * w.stride + tap_y,
-              x = (pixel - line * w.out_w) * w.stride + tap - tap_y * w.size;
-    return pixel_at(w, item, y - w.top, x - w.left);
+    const int3 corner = corner_of(w, pixel);
+    const uint tap_y = tap / w.size;
+    return pixel_at(w, corner.z, corner.y + tap_y, corner.x + tap - tap_y * w.size);
 }
