@@ -209,6 +209,7 @@ class Backend(ABC):
     overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
     joins_swiglu: bool = False  # it runs JoinedSwiGlu
+    merges: bool = False  # `store` adds a weight's `change`
     prefetches: bool = False  # it may give a `weight_store`
     stream: DeviceStream | None = None
     threads: int | None = None  # as the user limited them

@@ -99,7 +99,8 @@ class WeightBuffers:
         weight_buffers: list[WeightBuffer] = []
         settled = done = 0
         try:
-            with closing(fetched((entry for group in groups for entry in group), source)) as tensors:
+            ordered = (entry for group in groups for entry in group)
+            with closing(fetched(ordered, source, leaves_loras=self._pacer.backend.merges)) as tensors:
                 for group in groups:
                     progress(done)
                     buffer = WeightBuffer(self._allocator.allocate(entry_bytes(group)), {})

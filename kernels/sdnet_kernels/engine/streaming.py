@@ -16,7 +16,7 @@ import numpy as np
 from sdnet_kernels.backend import Backend, BufferRegion, Launch, aligned
 from sdnet_kernels.engine.fitting import is_computed
 from sdnet_kernels.engine.plan import DeviceWeight, entry_bytes
-from sdnet_proto.evaluate import HostTensor, WeightSource, evaluate
+from sdnet_proto.evaluate import HostTensor, WeightSource, evaluate, unmerged
 from sdnet_proto.home import home
 from sdnet_proto.quants import QUANTS
 from sdnet_proto.sizes import MIB
@@ -61,11 +61,13 @@ class MergedWeightFile:
             self._file.close()
 
 
-def _make(entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged: MergedWeightFile | None) -> HostTensor:
+def _make(entry: DeviceWeight, source: WeightSource, merged: MergedWeightFile | None, leaves_loras: bool) -> HostTensor:
     if merged and (kept := merged.get(entry)):
         return kept
-    tensor = evaluate(entry.weight, leaves.__getitem__)
-    tensor = tensor if entry.layout.dtype in QUANTS else tensor.plain()
+    if entry.layout.dtype in QUANTS:
+        tensor = evaluate(entry.weight, source)
+    else:
+        tensor = unmerged(entry.weight, source) if leaves_loras else evaluate(entry.weight, source).plain()
     tensor.data.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # takes the page faults on this thread
     if merged:
         merged.put(entry, tensor)
@@ -73,23 +75,26 @@ def _make(entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged:
 
 
 def _keyed(
-    entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged: MergedWeightFile | None
+    entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged: MergedWeightFile | None, leaves_loras: bool
 ) -> HostTensor:
     """The weight, with the names under which a device may keep it. Made-up weights are not worth keeping."""
-    tensor = _make(entry, leaves, merged)
+    tensor = _make(entry, leaves.__getitem__, merged, leaves_loras)
     digests = tuple(leaf.digest for leaf in leaves)
     return replace(tensor, key=f"{entry.weight.key} {tensor.dtype}", digests=digests) if digests else tensor
 
 
 def fetched(
-    entries: Iterable[DeviceWeight], source: WeightSource, merged: MergedWeightFile | None = None
+    entries: Iterable[DeviceWeight],
+    source: WeightSource,
+    merged: MergedWeightFile | None = None,
+    leaves_loras: bool = False,
 ) -> Generator[HostTensor, None, None]:
     """Yields the value of each weight in turn, and reads ahead. `source` is called only on the caller's thread."""
     queue: deque[tuple[int, Future[HostTensor]]] = deque()
     with ThreadPoolExecutor(1, "sdnet-prefetch") as pool:
         for entry in entries:
             leaves = {leaf: source(leaf) for leaf in entry.weight.leaves()}
-            queue.append((entry.layout.nbytes, pool.submit(_keyed, entry, leaves, merged)))
+            queue.append((entry.layout.nbytes, pool.submit(_keyed, entry, leaves, merged, leaves_loras)))
             while len(queue) > AHEAD_COUNT or (len(queue) > 1 and sum(size for size, _ in queue) > AHEAD_BYTES):
                 yield queue.popleft()[1].result()
         while queue:

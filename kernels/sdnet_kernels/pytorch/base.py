@@ -20,6 +20,8 @@ def _source_digest() -> str:
 
 
 class TorchBackend(Backend):
+    merges = True
+
     def __init__(self, device: DeviceInfo, threads: int | None, expander: TorchExpander) -> None:
         self.device = device
         self._expander = expander

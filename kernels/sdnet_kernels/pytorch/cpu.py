@@ -149,7 +149,10 @@ class CpuBackend(TorchBackend):
         for span in spans(len(weight.data), MIB // weight.data[:1].nbytes):
             part = np.require(weight.data[span], requirements="A")
             source = host_bytes(part).view(TORCH_TYPE[weight.dtype]).view(part.shape)
-            if weight.dtype != layout.dtype:
+            if weight.change:
+                up, down = map(torch.from_numpy, weight.change)
+                source = layouts.changed(source, up[span], down)
+            if source.dtype != stored.dtype:
                 source = source.float()  # torch vectorises conversions only from and to f32, and not while permuting
                 source = source.to(stored.dtype) if layout.name.startswith(layouts.FILTERS) else source
             layouts.arrange(layout.name, source, stored, span.start)

@@ -168,8 +168,14 @@ class CudaBackend(TorchBackend):
             return
         stored = view(region, layout.dtype, layouts.stored_dims(layout.name, weight.data.shape))
         most = STAGE_BYTES // 8 if layout.name == layouts.FOLDED else STAGE_BYTES  # folding makes wide temporaries
+        if weight.change:
+            most = min(most, STAGE_BYTES // 4)  # and so does merging
+            up, down = (torch.from_numpy(factor).to(self._card) for factor in weight.change)
         for span in spans(len(weight.data), most // weight.data[:1].nbytes):
-            layouts.arrange(layout.name, self._staging.send(weight.data[span], weight.dtype), stored, span.start)
+            source = self._staging.send(weight.data[span], weight.dtype)
+            if weight.change:
+                source = layouts.changed(source, up[span], down)
+            layouts.arrange(layout.name, source, stored, span.start)
 
     def write(self, tensor: Tensor, values: np.ndarray) -> None:
         target = tensor_view(tensor).view(-1)

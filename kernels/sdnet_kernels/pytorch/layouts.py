@@ -54,6 +54,11 @@ def vector(dims: Dims, precision: Precision) -> Layout:
     return layout(PLAIN, dims, precision.activations)
 
 
+def changed(rows: torch.Tensor, up: torch.Tensor, down: torch.Tensor) -> torch.Tensor:
+    """Some rows of a weight in f32, with the product of a LoRA's factors added."""
+    return torch.mm(up, down).view(rows.shape).add_(rows.float())
+
+
 def arrange(name: str, source: torch.Tensor, stored: torch.Tensor, start: int = 0) -> None:
     """Writes `source`, which is a weight's entries from `start` on along its first axis, to its place in `stored`."""
     some = slice(start, start + len(source))
