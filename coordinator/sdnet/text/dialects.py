@@ -29,7 +29,8 @@ DIALECTS = {
     A1111: Dialect(re.compile(rf"{_ESCAPE_OR_TAG}|(?P<comment>#[^\n]*)"), schedules=True),
     OLD_A1111: Dialect(schedules=True, old_timeline=True),
     SD_CPP: Dialect(),
-    COMFYUI: Dialect(re.compile(r"(?P<comment>/\*(?:(?!\*/|/\*).)*+\*/|//[^\n]*)", re.DOTALL), weights="comfyui"),
+    # The group is atomic, since Python 3.11.2 gets a possessive repeat of a lookahead wrong.
+    COMFYUI: Dialect(re.compile(r"(?P<comment>/\*(?>(?:(?!\*/|/\*).)*)\*/|//[^\n]*)", re.DOTALL), weights="comfyui"),
     PLAIN: Dialect(weights="none"),
     SDNET_1: Dialect(embedding_prefix=False, simple_loras=True),
 }
