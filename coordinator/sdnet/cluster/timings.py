@@ -14,7 +14,7 @@ from sdnet.planning.cost import GraphCost, MeasuredRun, OperationCounts, cost_of
 from sdnet.remote import WorkerClient
 from sdnet_proto.graph import Graph
 from sdnet_proto.home import home
-from sdnet_proto.storage import locked, write_atomically
+from sdnet_proto.storage import write_atomically
 
 log = logging.getLogger("sdnet.cluster")
 
@@ -89,19 +89,25 @@ class Timings:
             return tuple(_timing(*entry) for entry in self._table.get(_device_key(worker, dtype), {}).items())
 
     def note_run(self, worker: WorkerClient, dtype: str, graph: Graph, stage: int, seconds: float) -> None:
-        """Counting a graph's work and saving it takes a good part of a quick command, so only news is noted."""
-        outline = str([int(stage), len(graph.nodes), graph.flops, graph.parameters])
+        """Counting a graph's work and saving the file would slow a quick command, so each is done only for news."""
+        stored_bytes = sum(weight.stored_bytes for weight in graph.stored.values())
+        outline = str([int(stage), len(graph.nodes), graph.flops, stored_bytes])
+        device = _device_key(worker, dtype)
         with self._lock:
-            known = self._table.get(_device_key(worker, dtype), {}).get(self._outlines.get(outline, ""))
-        if known and math.isclose(seconds, median_low(known), rel_tol=SAME_SHARE, abs_tol=SAME_SECONDS):
-            return
-        cost = cost_of(graph, stage)
-        with self._lock:
-            self._outlines = _newest(self._outlines | {outline: _graph_key(cost)})
-        self.note(worker, dtype, cost, seconds)
+            key = self._outlines.get(outline, "")
+            known = self._table.get(device, {}).get(key)
+        if not known:
+            cost = cost_of(graph, stage)
+            with self._lock:
+                self._outlines = _newest(self._outlines | {outline: _graph_key(cost)})
+            self.note(worker, dtype, cost, seconds)
+        elif not math.isclose(seconds, median_low(known), rel_tol=SAME_SHARE, abs_tol=SAME_SECONDS):
+            self._add(device, key, seconds)
 
     def note(self, worker: WorkerClient, dtype: str, cost: GraphCost, seconds: float) -> None:
-        device, graph = _device_key(worker, dtype), _graph_key(cost)
+        self._add(_device_key(worker, dtype), _graph_key(cost), seconds)
+
+    def _add(self, device: str, graph: str, seconds: float) -> None:
         with self._lock:
             samples = [*self._table.get(device, {}).get(graph, ()), max(round(seconds, 6), 1e-6)][-SAMPLES:]
             _put(self._table, device, graph, samples)
@@ -114,14 +120,15 @@ class Timings:
             unsaved, self._unsaved, self._saved = self._unsaved, {}, time.monotonic()
         if not unsaved:
             return
+        # No lock is taken. If two commands save at the same instant, one's times are lost until its next picture.
+        if (stored := self._read()) is None:
+            return
+        table, outlines = stored
+        for device, graphs in unsaved.items():
+            for graph, samples in graphs.items():
+                _put(table, device, graph, samples)
+        content = {"version": VERSION, "devices": table, "outlines": _newest(outlines | self._outlines)}
         try:
-            with locked(self._path.with_suffix(".lock")):
-                if stored := self._read():
-                    table, outlines = stored
-                    for device, graphs in unsaved.items():
-                        for graph, samples in graphs.items():
-                            _put(table, device, graph, samples)
-                    content = {"version": VERSION, "devices": table, "outlines": _newest(outlines | self._outlines)}
-                    write_atomically(self._path, json.dumps(content).encode())
+            write_atomically(self._path, json.dumps(content).encode())
         except OSError as error:
             log.debug("cannot save %s: %s", self._path, error)
