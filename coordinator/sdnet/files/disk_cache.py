@@ -6,6 +6,7 @@ own for each such folder, and the system releases the lock however the process e
 
 from __future__ import annotations
 
+import atexit
 import os
 import secrets
 import shutil
@@ -102,6 +103,14 @@ def lease(folder: Path) -> None:
                 held = ExitStack()
                 held.enter_context(locked(leases / f"{secrets.token_hex(8)}.lock"))
                 _leased[leases] = held
+
+
+@atexit.register
+def _end_leases() -> None:
+    """Left to the interpreter's shutdown, each lock would fail to release and print a traceback."""
+    with _leases_lock:
+        while _leased:
+            _leased.popitem()[1].close()
 
 
 def remove_unless_leased(folder: Path) -> None:

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from sdnet.files.errors import ModelError, damaged, quoted
-from sdnet.files.repacking import BLOCK, AbsmaxScales, NestedScales, ScaleGrid, repacked, tiled_shape
 from sdnet.files.tensors import StoredTensor, TensorFile, Tensors, by_name, checked_shape, is_count
 from sdnet.files.unsupported import check_names, unsupported
 
@@ -156,6 +155,8 @@ def _block_scaled(
     weight: StoredTensor, scale: StoredTensor, second_scale: StoredTensor | None, module: str, is_comfyui: bool
 ) -> StoredTensor:
     """ComfyUI puts a byte's high half first and tiles the scales. ModelOpt does neither, under the same names."""
+    from sdnet.files.repacking import ScaleGrid, repacked, tiled_shape  # most files need none of it
+
     match weight.encoding.name, weight.shape:
         case "u8", (rows, pairs) if second_scale:
             dtype, columns, group = "nvfp4", 2 * pairs, 16
@@ -243,6 +244,8 @@ def _torchao_weight(parts: Tensors, module: str, header: _QuantisationHeader) ->
 
 def _join_bitsandbytes(tensors: Tensors, state_name: str) -> None:
     """The codes are one long column in any type of storage, and only the JSON beside them has the weight's shape."""
+    from sdnet.files.repacking import BLOCK, AbsmaxScales, NestedScales, repacked  # most files need none of it
+
     name, _, dtype = state_name.rpartition(_BITSANDBYTES)
     blob = tensors.pop(state_name)
     state = _described_in(blob)
