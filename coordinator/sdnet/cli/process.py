@@ -8,12 +8,14 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NoReturn
 
 from sdnet.cli import INTERRUPTED
 
 _START_SECONDS = 2.0
+_FRAME_WORDS = 1 << 16
 
 
 def _end(code: int) -> NoReturn:
@@ -37,6 +39,19 @@ def _favour_a_quick_start() -> None:
     collect_again.start()
     # numpy's OpenBLAS starts a thread for each core, and by default each spins for 2**28 cycles before it sleeps.
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "20")
+
+
+def _with_room_for_frames(function: Callable[[], int]) -> int:
+    """CPython keeps frames in chunks of 16 KiB, and maps and unmaps one whenever a call crosses into the next.
+
+    Nested imports do that 1,500 times. One very large frame gets a chunk of twice its size, in which all others fit.
+    """
+
+    def call() -> int:
+        return function()
+
+    call.__code__ = call.__code__.replace(co_stacksize=_FRAME_WORDS)
+    return call()
 
 
 def script() -> NoReturn:
@@ -64,7 +79,7 @@ def script() -> NoReturn:
         _favour_a_quick_start()
         from sdnet.cli.main import main
 
-        code = main()
+        code = _with_room_for_frames(main)
     except SystemExit as leaving:
         code = leaving.code if isinstance(leaving.code, int) else int(leaving.code is not None)
     except BaseException:
