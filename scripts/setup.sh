@@ -20,8 +20,8 @@ system_packages() {
         apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# python_packages EXTRAS: makes the virtual environment, installs the checkout in it and activates it.
-python_packages() {
+# python_environment: makes the virtual environment and activates it.
+python_environment() {
     if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
         echo "sdnet needs Python 3.11 or later as python3." >&2
         exit 2
@@ -30,6 +30,10 @@ python_packages() {
     [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
     # shellcheck disable=SC1091
     . "$venv/bin/activate"
+}
+
+# python_packages EXTRAS: installs the checkout in that environment.
+python_packages() {
     export PIP_DISABLE_PIP_VERSION_CHECK=1
     echo "Installing sdnet[$1] in $venv" >&2
     # The release that the tests run on. A torch that is already there is kept. Few modules are ever imported.
