@@ -1,6 +1,7 @@
 """Small tasks for every operation, odd sizes included, and one check that holds any variant to torch."""
 
 import math
+from functools import lru_cache
 
 import gguf
 import numpy as np
@@ -204,12 +205,11 @@ class _GuardedRegions:
             self.backend.release(whole.region.buffer)
 
 
-def check(backend, task, variant, pieces=1):
-    """Run `task` twice, and compare with torch on the same rounded operands."""
-    rng, regions = np.random.default_rng(7), _GuardedRegions(backend)
-    inputs, values = [], []
+@lru_cache(maxsize=1)
+def _operands_and_answer(task):
+    """Drawing them and asking torch takes longer than most kernels do, and a task's variants are checked in turn."""
+    rng, values = np.random.default_rng(7), []
     for position, shape in enumerate(task.inputs):
-        dtype = task.input_dtype(position)
         drawn = rng.standard_normal(shape)
         if isinstance(task.op, MergeMoments) or (isinstance(task.op, FusedGroupNorm) and position == 1):
             drawn = np.abs(drawn) + 0.1  # variances
@@ -219,12 +219,20 @@ def check(backend, task, variant, pieces=1):
             drawn = draw_limits(task, rng)
         elif task.precision.may_round and position == 0:
             drawn = exact_in_8_bits(drawn, task) * 2.0 ** rng.integers(-2, 2, (*shape[:3], 1))
-        values.append(_rounded(drawn, dtype))
+        values.append(_rounded(drawn, task.input_dtype(position)))
+    weights = draw_weights(task, rng)
+    return values, [host for host, _ in weights], apply(task.op, values, [weight for _, weight in weights])
+
+
+def check(backend, task, variant, pieces=1):
+    """Run `task` twice, and compare with torch on the same rounded operands."""
+    values, weights, answer = _operands_and_answer(task)
+    regions, inputs, stored = _GuardedRegions(backend), [], []
+    for position, shape in enumerate(task.inputs):
+        dtype = task.input_dtype(position)
         inputs.append(Tensor(regions.new(tensor_bytes(shape, dtype)), shape, dtype))
-        backend.write(inputs[-1], values[-1].numpy())
-    stored, weights = [], []
-    for (host, weight), layout in zip(draw_weights(task, rng), variant.layouts(task), strict=True):
-        weights.append(weight)
+        backend.write(inputs[-1], values[position].numpy())
+    for host, layout in zip(weights, variant.layouts(task), strict=True):
         stored.append(regions.new(layout.nbytes))
         backend.store(stored[-1], layout, host)
     output = Tensor(regions.new(tensor_bytes(task.output, task.output_dtype)), task.output, task.output_dtype)
@@ -239,6 +247,6 @@ def check(backend, task, variant, pieces=1):
     for tensor, value in zip(inputs, values, strict=True):
         assert np.array_equal(backend.read(tensor), value.numpy()), "an input was changed"
     regions.check_and_release()
-    error = relative_error(first, apply(task.op, values, weights))
+    error = relative_error(first, answer)
     assert error <= TOLERANCE[task.precision.activations], f"{variant.name} is off by {error:.2g} on {task}"
     return first
