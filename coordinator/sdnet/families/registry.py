@@ -24,11 +24,14 @@ def _folders() -> list[str]:
     return sorted(names, key=lambda name: name != "sd")
 
 
+@cache
+def _family_in(folder: str) -> Family | None:
+    return getattr(import_module(f"{__package__}.{folder}"), "FAMILY", None)
+
+
 def _built_in() -> Iterator[Family]:
     """Import each folder of this package in turn, and take its FAMILY if it has one."""
-    for folder in _folders():
-        if family := getattr(import_module(f"{__package__}.{folder}"), "FAMILY", None):
-            yield family
+    return filter(None, map(_family_in, _folders()))
 
 
 def families() -> Iterator[Family]:

@@ -53,7 +53,7 @@ _SHARD = re.compile(r"-(\d{5})-of-(\d{5})")
 _TAESD_HALF = re.compile(r"(?<![a-z])(de|en)coder")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """One network's tensors, or a single-file checkpoint's, with the diffusers configuration if there is one."""
 
