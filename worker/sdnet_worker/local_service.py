@@ -66,6 +66,7 @@ class LocalService:
     def __init__(self, key: str) -> None:
         self.ended = threading.Event()
         self._key = key
+        self._folder: Path | None
         self._listener, self._folder = _unix_listener() or (socket.create_server(("127.0.0.1", 0)), None)
         self.address = f"{self._folder}/control" if self._folder else join_address(*self._listener.getsockname())
         self.grpc_socket = f"{self._folder}/grpc" if self._folder else None

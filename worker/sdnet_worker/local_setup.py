@@ -24,7 +24,7 @@ _WORKER_VARIABLES = (
     *(prefix for kind in DEVICE_KINDS.values() for prefix in kind.driver_variables),
 )
 _COMPILERS = ("CC", "CXX")
-_OF_THE_COORDINATOR = ("SDNET_KEY", "SDNET_WORKERS", "SDNET_INTERFACE", "SDNET_KEEP_WARM")
+_OF_THE_COORDINATOR = ("SDNET_KEY", "SDNET_WORKERS", "SDNET_INTERFACE", "SDNET_KEEP_WARM", "OPENBLAS_THREAD_TIMEOUT")
 _HOLDS_PATHS = re.compile("PATH|DIR|FILE|HOME|VENDORS|PRELOAD")
 _PACKAGES = ("sdnet_worker", "sdnet_kernels", "sdnet_proto")
 _LIBRARIES = ("numpy", *sorted({kind.library for kind in DEVICE_KINDS.values()}))

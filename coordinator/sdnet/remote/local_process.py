@@ -17,7 +17,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from sdnet.remote.connection import in_background
 from sdnet.remote.errors import changed_file
 from sdnet_proto.errors import DeviceError, error_from
 from sdnet_proto.failures import problem_in
@@ -257,7 +256,8 @@ class LocalProcess:
             self._child.kill()
             self._child.wait()
         elif self._child:  # A long-lived program would otherwise be left with a zombie.
-            in_background(self._child.wait)
+            with contextlib.suppress(RuntimeError):  # Python may refuse threads at exit
+                threading.Thread(target=self._child.wait, name="worker-reaper", daemon=True).start()
         if self._relay:
             self._relay.close()
 

@@ -226,6 +226,11 @@ def test_a_worker_ends_when_its_code_changes(own_home, tmp_path, monkeypatch):
     wait_until(lambda: ended(processes))
 
 
+def test_in_a_home_that_cannot_be_written_the_worker_ends_with_its_command(own_home):
+    own_home.write_text("a file, which even root cannot use as a folder")
+    assert ended(use())
+
+
 def test_a_worker_whose_device_will_not_open_leaves_nothing(own_home, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     warm_folder().mkdir(0o700, parents=True)
