@@ -44,7 +44,8 @@ class SdcppSide:
         self._command = [args.sdcpp, "--threads", str(args.threads or psutil.cpu_count(logical=False))]
         for option, path in files.items():
             self._command += [f"--{option.replace('_', '-')}", path]
-        if entrant.device == "vulkan":
+        self._is_vulkan = entrant.device == "vulkan"
+        if self._is_vulkan:
             self._command += ["--diffusion-fa", "--vae-conv-direct"]
         if entrant.has("direct"):
             self._command.append("--diffusion-conv-direct")
@@ -65,6 +66,8 @@ class SdcppSide:
             return any(each.status == psutil.CONN_LISTEN for each in psutil.Process(server.pid).net_connections())
 
         wait_until(is_listening, 3600, "sd-server to start")
+        if self._is_vulkan and "matrix cores" not in self._logged():
+            raise RuntimeError("sd-server found no Vulkan device, and would draw on the processor")
         self._draw(1)  # it compiles its shaders
 
     def _logged(self) -> str:
@@ -94,7 +97,7 @@ class SdcppSide:
         if self._steps != self._case.steps:
             del times["picture"]
         cores = re.search(r"matrix cores: (\w+)", log)
-        return times | {"matrix cores": cores[1] if cores else "(no Vulkan device)"}
+        return times | ({"matrix cores": cores[1]} if cores else {})
 
 
 prepare = SdcppSide
