@@ -15,7 +15,8 @@ import numpy as np
 from sdnet_proto.chain import decode_chain
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError, StartAgain, WorkerBusy
-from sdnet_proto.framing import Assembler, framed
+from sdnet_proto.framing import BYTE, Assembler, framed, room_shape
+from sdnet_proto.shared_memory import SharedMemory, empty_in
 from sdnet_proto.wire import Message, messages, pack, printable
 from sdnet_worker.graph_registry import Tensors
 from sdnet_worker.pipe import RunOrder
@@ -143,6 +144,7 @@ class RunCall(StreamCall):
         self._share = ShareTraffic(stream.send) if is_share else None
         self._assembler = Assembler({})
         self._job_inputs: Tensors = {}
+        self._taken: list[np.ndarray] = []  # the device may read shared memory until the call ends
         self._late_error: SdnetError | None = None
         self._arrived = threading.Condition()
         self._interim_seconds = 0.0
@@ -220,17 +222,36 @@ class RunCall(StreamCall):
             self._order.chain, of_chain = decode_chain(call.next_runs, graph)
             shapes.update(of_chain)
             early += of_chain
-        self._assembler = Assembler(shapes)
+        self._order.room = self._room()
+        self._assembler = Assembler(shapes, self._stream.memory, self._resources.device.shared)
         tensors = self._assembler.tensors
         self._assembler.add(frames)
         while not all(name in tensors for name in early):
             self._assembler.add(self._next_frames())
         if of_job and call.brings_job and call.job:
-            job_inputs = {name: tensors[name] for name in of_job}
+            job_inputs = {name: self._lasting(tensors[name]) for name in of_job}
             registry.keep_job(self._coordinator, self._defined.handle, call.job, job_inputs)
         if self._order.chain:
             self._order.chain.given = {name: tensors[name] for name in of_chain}
         return {name: tensor for name, tensor in tensors.items() if name in inputs and name not in graph.received}
+
+    def _room(self) -> np.ndarray | None:
+        """The outputs go straight to the coordinator's memory if it has lent some, and else to the worker's."""
+        shape = room_shape(self._defined.graph, self._call)
+        if not self._call.HasField("room_at"):
+            own = self._resources.device.shared
+            return own.allocate(shape, BYTE) if own else None
+        if self._stream.memory is None:
+            raise ProtocolError("the call names a place in shared memory, and there is none")
+        return self._stream.memory.view(self._call.room_at, shape, BYTE)
+
+    def _lasting(self, tensor: np.ndarray) -> np.ndarray:
+        """The coordinator reuses the stream's memory after this call, so what lies there is copied."""
+        if self._stream.memory is None or SharedMemory.holding(tensor) is not self._stream.memory:
+            return tensor
+        copy = empty_in(self._resources.device.shared, tensor.shape, tensor.dtype)
+        copy[...] = tensor
+        return copy
 
     def _next_frames(self) -> Any:
         request = self._stream.next_request()
@@ -298,4 +319,7 @@ class RunCall(StreamCall):
             self._share.note_received(name)
         except StartAgain as error:
             self._late_error = error
-        return self._assembler.tensors.pop(name, None)
+        tensor = self._assembler.tensors.pop(name, None)
+        if tensor is not None and SharedMemory.holding(tensor):
+            self._taken.append(tensor)
+        return tensor

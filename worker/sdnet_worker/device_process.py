@@ -1,7 +1,7 @@
 """The process that owns the device. A driver may crash or hang it; supervisor.py then starts another.
 
-It receives `open` once, and then `define`, `files`, `disable`, `careful`, `drop` and `call`. During a call it may
-receive `abort`, `pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and
+It receives `open` once, and then `define`, `files`, `disable`, `careful`, `drop`, `unmap` and `call`. During a call it
+may receive `abort`, `pause` and `input`, and it sends `progress`, `decision`, `attempt`, `alive`, `need`, `send` and
 `interim`. A call ends with `done`, `changed` (a weight's file has changed), `failed` (an error meant for the user) or
 `broken` (a bug, after which the process is replaced).
 """
@@ -33,11 +33,12 @@ from sdnet_proto.failures import portable
 from sdnet_proto.framing import keep_frame_memory
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions
+from sdnet_proto.shared_memory import aligned
 from sdnet_proto.weights import FileSpan, Weight
 from sdnet_worker.cache import WeightFile
 from sdnet_worker.kept import KeptTensors, kept_limit
 from sdnet_worker.phone import Duty
-from sdnet_worker.pipe import Pipe, RunOrder, spin_seconds, take_standard_input
+from sdnet_worker.pipe import MAPPED, Pipe, RunOrder, spin_seconds, take_standard_input
 from sdnet_worker.settings import WorkerSettings
 
 _PR_SET_PDEATHSIG = 1
@@ -202,8 +203,11 @@ class _DeviceServer:
                     self._engine.careful = careful
                 case "drop", owner, numbers:
                     self._kept.drop(owner, numbers)
+                case "unmap", address:
+                    MAPPED.forget(address)
                 case "call", kind, handle, inputs, order:
                     self._call(kind, handle, inputs, order or RunOrder())
+                    del inputs, order  # their arrays would keep a memory mapped
                 case ("close",):
                     self._engine.close()
                     return
@@ -224,7 +228,9 @@ class _DeviceServer:
             self._pipe.send("done", result, None if repeated else self._engine.memory(), self._observer.busy_seconds)
 
     def _perform(self, kind: str, handle: bytes, inputs: Any, order: RunOrder) -> object:
-        """`inputs` are a run's arrays, a forecast's graphs with their options, or the key of a tensor to fetch."""
+        """`inputs` are a run's arrays, a forecast's graphs with their options, a kept tensor's key, or an address."""
+        if kind == "map":
+            return MAPPED.find(inputs) is not None
         if kind == "fetch":
             return self._kept.get(inputs)
         if kind == "forecast":
@@ -253,11 +259,14 @@ class _DeviceServer:
             {key: inputs[name].copy() for name, key in order.keep.items() if name not in graph.outputs}, in_use
         )
 
+        # A chain that goes on after a crash must leave the rows of its finished runs as they are.
+        rows = iter(() if order.room is None else order.room[len(order.chain.finished) if order.chain else 0 :])
+
         def report(outputs: Tensors) -> None:
             nonlocal began
             seconds = time.perf_counter() - began
             began += seconds
-            self._pipe.send("interim", outputs, seconds)
+            self._pipe.send("interim", _placed(outputs, next(rows, None)), seconds)
 
         if order.chain:
             outputs = self._engine.follow(
@@ -267,7 +276,22 @@ class _DeviceServer:
             outputs = self._engine.run(graph, defined.source, defined.options, inputs, order.job)
         self._kept.put({key: outputs[name] for name, key in order.keep.items() if name in outputs}, in_use)
         returned = {name: tensor for name, tensor in outputs.items() if name not in order.keep}
-        return {name: _halved(tensor) for name, tensor in returned.items()} if order.half else returned
+        if order.half:
+            returned = {name: _halved(tensor) for name, tensor in returned.items()}
+        return _placed(returned, next(rows, None))
+
+
+def _placed(outputs: Tensors, row: np.ndarray | None) -> Tensors:
+    """Copies of the outputs in a row of shared bytes, if there is one."""
+    if row is None:
+        return outputs
+    copies = {}
+    start = 0
+    for name, tensor in outputs.items():
+        copies[name] = row[start : start + tensor.nbytes].view(tensor.dtype).reshape(tensor.shape)
+        copies[name][...] = tensor
+        start += aligned(tensor.nbytes)
+    return copies
 
 
 def _reshaped(kept: np.ndarray, name: str, graph: Graph) -> np.ndarray:

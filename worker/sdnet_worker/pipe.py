@@ -1,19 +1,27 @@
-"""The private connection between a worker and its device process. Nothing else can reach it, so it carries pickles."""
+"""The private connection between a worker and its device process. Nothing else can reach it, so it carries pickles.
+
+An array that lies in shared memory is pickled as its offset. The sender keeps it alive while the other side uses it.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import io
 import os
 import pickle
 import select
 import socket
 import struct
 import time
+import weakref
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TextIO
 
+import numpy as np
+
 from sdnet_proto.reports import DeviceInfo
+from sdnet_proto.shared_memory import MemoryAddress, SharedMemory
 from sdnet_proto.sizes import MIB
 from sdnet_worker.settings import WorkerSettings
 
@@ -37,6 +45,44 @@ class RunOrder:
     half: bool = False  # outputs that fit f16 are returned in it
     kept_inputs: dict[str, KeptKey] = field(default_factory=dict)
     keep: dict[str, KeptKey] = field(default_factory=dict)  # the outputs and inputs that stay in that process
+    room: np.ndarray | None = None  # shared bytes for the outputs, with a row for each run
+
+
+class MappedMemories:
+    """The shared memories that this process knows. The service creates them, and the device process opens them."""
+
+    def __init__(self) -> None:
+        self._known: weakref.WeakValueDictionary[MemoryAddress, SharedMemory] = weakref.WeakValueDictionary()
+        self._opened: dict[MemoryAddress, SharedMemory] = {}
+
+    def note(self, memory: SharedMemory) -> None:
+        self._known[memory.address] = memory
+
+    def find(self, address: MemoryAddress) -> SharedMemory | None:
+        memory = self._known.get(address)
+        if memory is None and (memory := SharedMemory.open(address)):
+            self._known[address] = self._opened[address] = memory
+        return memory
+
+    def forget(self, address: MemoryAddress) -> None:
+        self._opened.pop(address, None)
+
+
+MAPPED = MappedMemories()
+
+
+def _shared_array(address: tuple[int, int, str], offset: int, shape: tuple[int, ...], dtype: str) -> np.ndarray:
+    memory = MAPPED.find(MemoryAddress(*address))
+    if memory is None:
+        raise OSError("the worker's shared memory cannot be mapped")
+    return memory.view(offset, shape, np.dtype(dtype))
+
+
+class _OffsetPickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and (memory := SharedMemory.holding(value)):
+            return _shared_array, (tuple(memory.address), memory.offset_of(value), value.shape, value.dtype.str)
+        return NotImplemented
 
 
 def take_standard_input() -> TextIO:
@@ -83,7 +129,9 @@ class Pipe:
             large.append(raw)
             return False
 
-        data = pickle.dumps(message, protocol=5, buffer_callback=stays_inside)
+        pickled = io.BytesIO()
+        _OffsetPickler(pickled, protocol=5, buffer_callback=stays_inside).dump(message)
+        data = pickled.getvalue()
         self._transfer(memoryview(_HEADER.pack(len(data), len(large)) + data), writing=True)
         for raw in large:
             self._transfer(memoryview(_LENGTH.pack(raw.nbytes)), writing=True)

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import time
+import weakref
 from collections import deque
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -19,7 +20,9 @@ from typing import TYPE_CHECKING, Any
 from sdnet_proto.device_kinds import parse_device
 from sdnet_proto.errors import Cancelled, DeviceError, SdnetError
 from sdnet_proto.reports import DeviceInfo, LoadOptions, MemoryReport
-from sdnet_worker.pipe import Pipe, RunOrder, spin_seconds
+from sdnet_proto.shared_memory import MAX_BYTES, SharedMemory
+from sdnet_proto.sizes import MIB
+from sdnet_worker.pipe import MAPPED, Pipe, RunOrder, spin_seconds
 from sdnet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -33,6 +36,9 @@ _TICK_SECONDS = 0.05
 _OPEN_SECONDS = 180
 _MAX_DISABLED = 32  # variants that one call may disable
 _CAREFUL_CALLS = 8  # after an unexplained crash, this many runs report each kernel before it starts
+# Where the device shares the host's memory, a step takes so long that copies hardly count, and the weights need it all.
+_SCARCE_SHARED_BYTES = 4 * MIB
+_MAX_SHARED_MEMORIES = 16
 _RUN_DOCTOR = "`sdnet doctor` tests it"
 log = logging.getLogger(__name__)
 
@@ -123,6 +129,8 @@ class Supervisor:
     def __init__(self, settings: WorkerSettings, disabled: Mapping[str, str] | None = None) -> None:
         self.busy_seconds = 0.0
         self.known: dict[bytes, Mapping[str, WeightFile] | None] = {}  # the graphs that the child has, with their files
+        self.shared: SharedMemory | None = None  # with the device process; only the service allocates in it
+        self._memories: weakref.WeakSet[SharedMemory] = weakref.WeakSet()
         self._settings = settings
         self._environment = device_environment(settings.device)
         self._stall_seconds = settings.stall_seconds
@@ -173,6 +181,7 @@ class Supervisor:
         try:
             self.info = self._await(DeviceCaller(), _OPEN_SECONDS)
             self._spin_seconds = spin_seconds(self.info, self._settings)
+            self._share_memory()
         except _DeviceCrash as crash:
             raise DeviceError(f"the driver {crash.how} while opening the device", usage=_RUN_DOCTOR) from None
         except SdnetError:
@@ -183,6 +192,24 @@ class Supervisor:
         with contextlib.suppress(EOFError):
             for variant, reason in self._disabled.items():
                 self._pipe.send("disable", variant, reason)
+
+    def _share_memory(self) -> None:
+        """A system may give the memory and still forbid the child to open it. Then none is ever shared."""
+        if self.shared is None and (memory := self._create_memory("")):
+            self._tell("call", "map", b"", memory.address, None)
+            self.shared = memory if self._await(DeviceCaller()) else None
+
+    def stream_memory(self, proof: str) -> SharedMemory | None:
+        """Any thread may call this. It gives a new memory for a coordinator to share with the device process."""
+        return self._create_memory(proof) if self.shared and len(self._memories) < _MAX_SHARED_MEMORIES else None
+
+    def _create_memory(self, proof: str) -> SharedMemory | None:
+        memory = SharedMemory.create(_SCARCE_SHARED_BYTES if self.info.shares_host_memory else MAX_BYTES, proof)
+        if memory:
+            MAPPED.note(memory)
+            self._memories.add(memory)
+            weakref.finalize(memory, self._untold.append, ("unmap", memory.address))
+        return memory
 
     def call(
         self,
@@ -260,6 +287,8 @@ class Supervisor:
 
     def ask(self, kind: str, handle: bytes = b"") -> None:
         """Make a housekeeping call. A process that has died no longer needs it, so it is not restarted."""
+        if kind == "trim" and self.shared:
+            self.shared.trim()
         self._reset_if_due()
         if self._opened and self._process.poll() is None:
             with contextlib.suppress(_DeviceCrash, EOFError, SdnetError):

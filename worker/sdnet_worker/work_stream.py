@@ -16,6 +16,7 @@ from sdnet_proto.failures import LacksGraph, ProtocolError, to_failure
 from sdnet_proto.framing import framed
 from sdnet_proto.graph import MAX_NODES
 from sdnet_proto.reports import Speed
+from sdnet_proto.shared_memory import SharedMemory
 from sdnet_proto.wire import Message, messages, pack, printable
 from sdnet_worker.cache import WeightCache, WeightFile
 from sdnet_worker.calls import RunCall, ShareTraffic, StreamCall
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from sdnet_worker.tabs.relay import TabRelay
 
 MAX_FORECAST_GRAPHS = 256
+_PROOF_BYTES = 16
 
 
 @dataclass
@@ -54,7 +56,7 @@ class WorkerResources:
     port: int = 0  # on which the worker listens, if it is known
 
     def free_unused(self) -> None:
-        """Make an idle device process let go of the tensors that nobody needs. A busy one does so at its next call."""
+        """Make an idle device process let go of what nobody needs. A busy one does so at its next call."""
         for coordinator in [each for each in list(self.keepers) if each.gone]:
             self.keepers.discard(coordinator)
             self.device.tell_later("drop", coordinator.name, None)
@@ -77,6 +79,7 @@ class WorkStream:
     ) -> None:
         self.resources = resources
         self.coordinator = coordinator
+        self.memory: SharedMemory | None = None  # shared with the coordinator, which alone allocates in it
         self._requests = requests
         self._write = send
         self._hang_up = hang_up
@@ -98,7 +101,7 @@ class WorkStream:
 
     def send_tensors(self, tensors: Mapping[str, np.ndarray], ending: Message) -> None:
         """`ending` shares a message with the last of the frames."""
-        replies = framed(messages.Reply, tensors)
+        replies = framed(messages.Reply, tensors, self.memory)
         reply = next(replies)
         for following in replies:
             self.send(reply)
@@ -110,7 +113,15 @@ class WorkStream:
         self.send(messages.Reply(failure=to_failure(error)))
 
     def serve(self) -> None:
+        try:
+            self._serve()
+        finally:
+            self.memory = None  # gRPC may hold this object for a while yet
+
+    def _serve(self) -> None:
         for request in self._requests:
+            if request.memory_proof:
+                self._offer_memory(request.memory_proof)
             self.resources.calls.forget((self.coordinator, self._number))  # its result has evidently arrived
             self._number = request.call.number
             match request.WhichOneof("kind"):
@@ -124,6 +135,13 @@ class WorkStream:
                     self._pad(request.padding)
                 case _:
                     raise ProtocolError("a message came out of turn")
+
+    def _offer_memory(self, proof: bytes) -> None:
+        if self.memory or len(proof) != _PROOF_BYTES:
+            raise ProtocolError(f"a stream may ask for shared memory once, with a proof of {_PROOF_BYTES} bytes")
+        self.memory = self.resources.device.stream_memory(proof.hex())
+        if self.memory:
+            self.send(messages.Reply(memory={**self.memory.address._asdict(), "port": self.resources.port}))
 
     def _pad(self, padding: Message) -> None:
         """A tab's worker passes the padding on, so that the coordinator measures the whole way to the device."""

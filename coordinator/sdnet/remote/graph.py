@@ -21,7 +21,7 @@ from sdnet.remote.worker_connection import WorkerConnection
 from sdnet_proto.chain import Chain
 from sdnet_proto.errors import Cancelled, GraphError, SdnetError
 from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError, StartAgain
-from sdnet_proto.framing import Assembler, framed
+from sdnet_proto.framing import Assembler, returned_shapes, room_shape
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
 from sdnet_proto.wire import Message, messages, unpack
@@ -53,6 +53,7 @@ class RemoteGraph:
 
     def __init__(self, worker: WorkerConnection, graph: Graph, options: LoadOptions, label: str, part: str) -> None:
         self.worker = worker
+        worker.work.address = worker.address
         self.graph = graph
         self.options = options
         self.report: LoadReport | None = None  # of the last `load`
@@ -94,7 +95,9 @@ class RemoteGraph:
 
         Pass the job inputs every time. They travel only when `job` is new to the worker, or is None. With `half`,
         outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
-        With a `chain`, there is a further result for each of its next runs. The outputs and inputs named in `keep`
+        With a `chain`, there is a further result for each of its next runs, and all but the last are read-only.
+
+        The outputs and inputs named in `keep`
         stay on the worker, and come as `Outputs.kept`. A chain can keep only inputs.
         """
         missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
@@ -231,8 +234,8 @@ class RemoteRun:
         self._kept = {
             name: KeptTensor(remote.worker, shapes.get(name) or remote.graph.inputs[name].dims) for name in keep
         }
-        self._shapes = {name: shape for name, shape in shapes.items() if name not in keep}
         self._call.keep.update({name: kept.number for name, kept in self._kept.items()})
+        self._shapes = returned_shapes(remote.graph, self._call)
         chain.encode(self._call.next_runs)
         self._begin(new)
 
@@ -252,10 +255,10 @@ class RemoteRun:
         with self._lock:
             if self._cancelled:
                 raise Cancelled
-            requests = _run_requests(self._call, remote, self._inputs | self._chain.given, brings_job)
+            inputs = self._inputs | self._chain.given
             self._exchange = Exchange(remote.worker.work, self._context, self._warned)
             try:
-                self._exchange.send(requests)
+                self._exchange.send(_run_requests(self._exchange, self._call, remote, inputs, brings_job))
             except BaseException:
                 self._exchange.close()
                 raise
@@ -268,7 +271,7 @@ class RemoteRun:
                 raise GraphError(f"the inputs {sorted(repeated)} were given already")
             self._inputs.update(inputs)
             if inputs:
-                self._exchange.send(framed(messages.Request, dict(inputs)))
+                self._exchange.send(self._exchange.carrying(dict(inputs)))
 
     def result(self, on_output: Callable[[str, np.ndarray], None] | None = None) -> Outputs:
         """`on_output` gets each output as soon as it is whole, on this thread."""
@@ -307,7 +310,7 @@ class RemoteRun:
         if self._cancelled:
             raise Cancelled
         worker = self._remote.worker
-        assembler = Assembler(self._shapes)
+        assembler = Assembler(self._shapes, self._exchange.memory.shared)
         while True:
             reply = self._exchange.receive()
             for name in assembler.add(reply.frames):
@@ -321,6 +324,10 @@ class RemoteRun:
             raise ProtocolError(f"{worker.name} left out some of the run's outputs")
         if ending == "done":
             worker.memory = unpack(MemoryReport, reply.done.memory)
+        else:
+            for tensor in assembler.tensors.values():
+                tensor.flags.writeable = False  # after a crash, the worker's chain goes on from this very memory
+        self._exchange.count(received=self._exchange.memory.bytes_among(list(assembler.tensors.values())))
         outputs = Outputs(assembler.tensors, getattr(reply, ending), worker.memory)
         outputs.kept.update(self._kept)
         return outputs
@@ -349,8 +356,9 @@ class ShareRun:
         remote._define(context)
         number, new = remote._job_number(job)
         call = messages.Call(kind=messages.Call.RUN, handle=remote._handle, job=number)
+        self._shapes = returned_shapes(remote.graph, call)
         self._exchange = Exchange(remote.worker.work, context)
-        self._exchange.send(_run_requests(call, remote, self._inputs, new))
+        self._exchange.send(_run_requests(self._exchange, call, remote, self._inputs, new))
 
     def offer(self, frame: Message) -> None:
         """Pass on a frame that another share has sent, if this one needs it. It never waits, on any thread."""
@@ -372,7 +380,7 @@ class ShareRun:
     def _collect(self, on_sent: Callable[[Message], None]) -> Outputs:
         graph = self._remote.graph
         worker = self._remote.worker
-        assembler = Assembler({name: shape for name, shape in graph.output_shapes.items() if name not in graph.sent})
+        assembler = Assembler(self._shapes, self._exchange.memory.shared)
         while True:
             reply = self._exchange.receive()
             for frame in reply.frames:
@@ -385,6 +393,7 @@ class ShareRun:
         if not assembler.complete:
             raise ProtocolError(f"{worker.name} left out some of the run's outputs")
         self._finished = True
+        self._exchange.count(received=self._exchange.memory.bytes_among(list(assembler.tensors.values())))
         worker.memory = unpack(MemoryReport, reply.done.memory)
         return Outputs(assembler.tensors, reply.done, worker.memory)
 
@@ -394,14 +403,18 @@ class ShareRun:
             self._remote.forget_job(self._job)
 
 
-def _run_requests(call: Message, remote: RemoteGraph, inputs: Inputs, brings_job: bool) -> Iterator[Message]:
+def _run_requests(
+    exchange: Exchange, call: Message, remote: RemoteGraph, inputs: Inputs, brings_job: bool
+) -> Iterator[Message]:
     held = set() if brings_job else {name for name, op in remote.graph.inputs.items() if op.lifetime == "job"}
     arrays = {name: each for name, each in inputs.items() if not isinstance(each, KeptTensor) and name not in held}
-    requests = framed(messages.Request, arrays)
+    requests = exchange.carrying(arrays)
     first = next(requests)
     first.call.CopyFrom(call)
     first.call.brings_job = brings_job
     first.call.kept_inputs.update({name: each.number for name, each in inputs.items() if isinstance(each, KeptTensor)})
+    if (room_at := exchange.memory.lend_room(room_shape(remote.graph, call))) is not None:
+        first.call.room_at = room_at
     first.call.dropped.extend(remote.worker.work.take_dropped())
     yield first
     yield from requests

@@ -7,9 +7,10 @@ import itertools
 import queue
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self, TypeVar
 
+import numpy as np
 from google.protobuf.message import DecodeError
 
 from sdnet.context import Context, Traffic
@@ -22,9 +23,11 @@ from sdnet.remote.connection import (
     reason_of,
 )
 from sdnet.remote.errors import WorkerLost
+from sdnet.remote.stream_memory import StreamMemory
 from sdnet_proto.channel import grpc, stub
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.failures import ProtocolError, WorkerBusy, from_failure
+from sdnet_proto.framing import framed
 from sdnet_proto.wire import MAX_NAME, SERVICE, Message, messages, printable
 
 _METHOD = f"/{SERVICE.full_name}/Work"
@@ -50,7 +53,8 @@ class ReusableStream:
     gRPC's threads send whatever is queued, whether or not anyone is waiting for a reply.
     """
 
-    def __init__(self, channel: grpc.Channel, headers: Any) -> None:
+    def __init__(self, channel: grpc.Channel, headers: Any, address: str) -> None:
+        self.memory = StreamMemory(address)
         self._outbox: queue.SimpleQueue[Iterable[bytes] | None] = queue.SimpleQueue()
         self._error: Exception | None = None
         self._call = channel.stream_stream(_METHOD)(self._requests(), metadata=headers)
@@ -84,6 +88,7 @@ class ReusableStream:
     def close(self) -> None:
         self._call.cancel()
         self._outbox.put(None)
+        self.memory.close()
 
 
 class WorkConnection(Connection):
@@ -93,6 +98,7 @@ class WorkConnection(Connection):
         self, channel: grpc.Channel, headers: Any, name: Callable[[], str], lose: Callable[[str], WorkerLost]
     ) -> None:
         super().__init__(channel)
+        self.address = ""  # as it was dialled; it tells whether memory may be shared
         self.name = name
         self.lose = lose
         self.traffic = Traffic()
@@ -119,7 +125,7 @@ class WorkConnection(Connection):
     def take(self) -> ReusableStream:
         with self._changed:
             if not self._closed:
-                stream = self._idle.pop() if self._idle else ReusableStream(self.channel, self._headers)
+                stream = self._idle.pop() if self._idle else ReusableStream(self.channel, self._headers, self.address)
                 self._open.add(stream)
                 return stream
         raise self.lose("the connection closed")
@@ -127,6 +133,7 @@ class WorkConnection(Connection):
     def give_back(self, stream: ReusableStream, finished: bool) -> None:
         with self._changed:
             if finished and stream in self._open and len(self._idle) < _MAX_IDLE:
+                stream.memory.take_back()
                 self._idle.append(stream)
                 return
             self._open.discard(stream)
@@ -203,6 +210,7 @@ class Exchange:
         self._cancelled = self._finished = self._closed = False
         self._handle = b""
         self._stream = connection.take()
+        self.memory = self._stream.memory
         context.cancellation.attach(self.cancel)
 
     def send(self, requests: Iterable[Message]) -> None:
@@ -213,10 +221,17 @@ class Exchange:
 
     def _counted(self, requests: Iterable[Message]) -> Iterator[bytes]:
         for request in requests:
+            self.memory.ask(request)
             data = request.SerializeToString()
             self.count(sent=len(data))
             yield data
             self._connection.silence = 0.0  # the connection takes data, though a ping may be queued behind it
+
+    def carrying(self, tensors: Mapping[str, np.ndarray]) -> Iterator[Message]:
+        """The requests that bring the tensors to the worker, through shared memory where they can."""
+        lent = {name: self.memory.lend(tensor) for name, tensor in tensors.items()}
+        self.count(sent=self.memory.bytes_among(list(lent.values())))
+        yield from framed(messages.Request, lent, self.memory.shared)
 
     def count(self, **amounts: int) -> None:
         self._connection.traffic.add(**amounts)
@@ -242,6 +257,8 @@ class Exchange:
             match kind:
                 case "resumed":
                     pass
+                case "memory":
+                    self.memory.accept(reply.memory)
                 case "progress":
                     self._on_progress(reply.progress)
                 case "decision":
