@@ -100,7 +100,7 @@ def _surroundings_of(folder: str) -> str | None:
     """The stamps of all else that a description of a file in this folder reads. It is None if one is too new."""
     settings = settings_files_near(Path(folder))
     # Whether a configuration applies depends on the other names in the folder.
-    stamps = [_stamp_of(path) for path in (*settings, folder)] if settings else []
+    stamps = [_stamp_of(path) for path in (*settings, Path(folder))] if settings else []
     return None if None in stamps else repr(stamps)
 
 
