@@ -10,6 +10,7 @@ from sdnet.cluster.kept import KeptOutput
 from sdnet.context import Events
 from sdnet.remote import KeptTensor, RemoteRun
 from support import small_transformers
+from support.pixels import blotches
 from support.workers import KEY, Worker
 
 
@@ -100,6 +101,15 @@ def test_the_parts_of_a_split_fetch_states_that_were_kept(draw, split, monkeypat
     events = AtStep()
     assert draw(events, place="victim,unet=victim+desk", **split).image.tobytes() == expected.tobytes()
     assert events.encoders == ["victim"]
+
+
+def test_tiles_on_another_replica_fetch_states_that_were_kept(draw, monkeypatch):
+    tiled = {"init_img": blotches(0, (160, 64)), "width": 160, "tiled": True, "tile_size": 64, "strength": 0.7}
+    expected = draw(**tiled).image
+    monkeypatch.setattr(session.Session, "_reads_alone", lambda *_: True)
+    events = AtStep()
+    assert draw(events, place="victim+desk", **tiled).image.tobytes() == expected.tobytes()
+    assert len(events.encoders) == 1
 
 
 def test_states_that_the_worker_dropped_are_made_again_once_for_a_batch(draw, undisturbed, either_way, handles):

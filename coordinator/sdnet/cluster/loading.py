@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from sdnet.cluster.kept import KeptConstants
 from sdnet.context import Context
@@ -37,7 +37,7 @@ class PlacedGraph:
         self.title = f"{self.name} ({piece})" if piece else self.name
         cached = self.title if isinstance(piece, BlockRange) else self.name  # a share of the tokens needs every weight
         self.remote = worker.graph(graph, options, f"{model} {cached}", f"{model} {self.title}" if piece else "")
-        self.uploaded = worker.is_local
+        self.uploaded = False
         self.constants = KeptConstants()
         self.has_run = False
         self.latest_seconds = math.inf  # of a run
@@ -45,14 +45,16 @@ class PlacedGraph:
         self._lock = threading.Lock()
 
     def upload(self, context: Context) -> None:
+        """A local worker is sent only the graph and reads the weights in place, so that is not shown as an upload."""
         if not self.uploaded:
-            with self._turn(context, "link", "upload"):
+            with nullcontext() if self.worker.is_local else self._turn(context, "link", "upload"):
                 if not self.uploaded:
                     self.remote.upload(context)
                     self.uploaded = True
 
     def load(self, context: Context) -> None:
-        self.upload(context)
+        if not self.worker.is_local:  # or else loading sends the graph, unless that was done ahead
+            self.upload(context)
         if self.report is None:
             with self._turn(context, "device", "load"):
                 if self.report is None:
@@ -106,7 +108,7 @@ class PlacedGraphs:
 
 
 class Preloader:
-    """Weights travel at once. A graph is loaded only onto an idle worker, so it never evicts one that is computing.
+    """Uploads at once. A graph is loaded only onto an idle worker, so it never evicts one that is computing.
 
     Errors are left for the call that needs the graph, which meets them again.
     """
