@@ -29,8 +29,8 @@ LARGE_TILES = (
 # For inputs whose channels are no multiple of 64, as in a ControlNet's first layers and in Wan's and Qwen's VAEs.
 NARROW_TILES = (
     GemmTile(64, 64, 0, warps=4, stages=4, turn_cost=0.15, tile_cost=1.2, depth=32, in_unit=UNIT),
-    GemmTile(128, 64, 32, warps=4, stages=4, turn_cost=0.25, tile_cost=2.4, depth=32, in_unit=UNIT),
-    GemmTile(128, 128, 16, warps=4, stages=4, turn_cost=0.34, tile_cost=3.0, depth=32, in_unit=UNIT),
+    GemmTile(128, 64, 32, warps=8, stages=4, turn_cost=0.25, tile_cost=2.4, depth=32, in_unit=UNIT),
+    GemmTile(128, 128, 16, warps=8, stages=4, turn_cost=0.34, tile_cost=3.0, depth=32, in_unit=UNIT),
     GemmTile(128, 16, 0, warps=4, stages=4, turn_cost=0.2, tile_cost=1.5, depth=32, in_unit=UNIT, out_unit=1),
 )
 
