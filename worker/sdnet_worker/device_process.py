@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import gc
 import logging
 import math
 import os
@@ -186,6 +187,8 @@ class _DeviceServer:
         self._spin_seconds = spin_seconds(backend.device, settings)
         if not backend.device.shares_host_memory:  # where it does, what is kept would come out of the budget
             keep_frame_memory()
+        gc.freeze()  # or else each full collection would scan all of torch, in the middle of a step
+        gc.enable()
         pipe.send("done", backend.device, self._engine.memory(), 0.0)
 
     def serve(self) -> None:
@@ -333,6 +336,7 @@ def _connect(line: str) -> socket.socket:
 
 
 def main() -> None:
+    gc.disable()  # until the device is open, since it would take a sixth of the time of importing torch
     if hasattr(signal, "SIGTTOU"):  # it logs to the terminal from outside the foreground group
         signal.signal(signal.SIGTTOU, signal.SIG_IGN)
     lifeline = take_standard_input()

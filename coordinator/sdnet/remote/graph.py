@@ -53,7 +53,6 @@ class RemoteGraph:
 
     def __init__(self, worker: WorkerConnection, graph: Graph, options: LoadOptions, label: str, part: str) -> None:
         self.worker = worker
-        worker.work.address = worker.address
         self.graph = graph
         self.options = options
         self.report: LoadReport | None = None  # of the last `load`
