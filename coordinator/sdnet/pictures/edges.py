@@ -20,13 +20,22 @@ def canny(picture: Image.Image, low: float = 100, high: float = 200) -> Image.Im
 
 def _gradient(pixels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the Sobel gradient of whichever channel changes most at each pixel."""
-    padded = np.pad(pixels, ((1, 1), (1, 1), (0, 0)), mode="edge")
+    dx, dy = _sobel(pixels[..., 0])
+    for channel in (1, 2):
+        own_dx, own_dy = _sobel(pixels[..., channel])
+        is_stronger = np.abs(own_dx) + np.abs(own_dy) > np.abs(dx) + np.abs(dy)
+        dx += (own_dx - dx) * is_stronger  # which is several times as quick as np.where
+        dy += (own_dy - dy) * is_stronger
+    return dx, dy
+
+
+def _sobel(plane: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    padded = np.pad(plane, 1, mode="edge")
     across = padded[:, 2:] - padded[:, :-2]
     down = padded[2:] - padded[:-2]
     dx = across[:-2] + 2 * across[1:-1] + across[2:]
     dy = down[:, :-2] + 2 * down[:, 1:-1] + down[:, 2:]
-    channel = (np.abs(dx) + np.abs(dy)).argmax(axis=-1, keepdims=True)
-    return np.take_along_axis(dx, channel, -1)[..., 0], np.take_along_axis(dy, channel, -1)[..., 0]
+    return dx, dy
 
 
 def _ridges(strength: np.ndarray, dx: np.ndarray, dy: np.ndarray) -> np.ndarray:

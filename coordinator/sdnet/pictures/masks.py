@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import reduce
 
 import numpy as np
 from PIL import Image, ImageChops
@@ -36,7 +37,7 @@ def read_mask(
     colours = np.asarray(mask)[..., :3]
     if not is_transparent:
         # The brightest channel, so that a red brush counts in full.
-        return Image.fromarray(colours.max(axis=-1))
+        return Image.fromarray(reduce(np.maximum, colours.transpose(2, 0, 1)))
     visible = colours[alpha > alpha.max() // 2]
     if not len(visible):
         raise _unclear_mask(f"the {what} is wholly transparent")
