@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 
 from sdnet.families.dit import encoder
 from sdnet.families.dit.aliases import Aliases
@@ -92,9 +93,7 @@ def _refuse_whole_weights(source: Source, layers: Sequence[LoraLayer]) -> None:
 
 def lora_made_for(source: Source, denoiser: Aliases, family: str, published: Iterable[tuple[str, Weights]]) -> str:
     """Name the `published` denoisers that a LoRA suits. Families share their layers' names, so shapes count too."""
-    layers = [
-        each for each in read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1)) if each.network == TRANSFORMER
-    ]
+    layers = _transformer_layers(source)
     needed = len(layers) * (1 - _MOST_UNPLACED)
     if sum(bool(_pieces(layer, denoiser)) for layer in layers) <= needed:
         return ""
@@ -102,6 +101,12 @@ def lora_made_for(source: Source, denoiser: Aliases, family: str, published: Ite
         return family
     suited = (name for name, weights in published if sum(_fits(each, denoiser, weights) for each in layers) > needed)
     return " or ".join(dict.fromkeys(suited))
+
+
+@lru_cache(maxsize=1)  # every family asks in turn
+def _transformer_layers(source: Source) -> tuple[LoraLayer, ...]:
+    layers = read_layers(source, LORA_PREFIXES, LoraUse(source.shown, 1))
+    return tuple(layer for layer in layers if layer.network == TRANSFORMER)
 
 
 def _fits(layer: LoraLayer, aliases: Aliases, weights: Weights) -> bool:
