@@ -13,6 +13,7 @@ from support.as_card import AS_CARD
 from support.ip_adapters import write_for_demo
 from support.pixels import psnr
 from support.trials import edges
+from support.upscalers import write_upscaler
 from support.workers import KEY, Worker, start_workers, wait_until
 
 SIDE, STEPS = 64, 8
@@ -87,6 +88,15 @@ def test_one_batch_for_and_draws_what_separate_runs_draw(draw, tmp_path):
     ] * 2
     with mock.patch("sdnet.families.sd.model.MOST_BATCHED", 2):
         assert psnr(batched, draw(options, False).image) > 60
+
+
+def test_tiles_in_flight_give_the_picture_of_one_at_a_time(draw, tmp_path):
+    network = write_upscaler(tmp_path / "x2.safetensors", "compact", 2)
+    options = Options(mode="upscale", init_img=edges(SIDE), upscale_model=network, upscale_tile_size=32, place="card")
+    result = draw(options, True)
+    assert len(result.step_seconds) > 3 and result.statistics["plan"] == {"upscaler": ["card"]}
+    with mock.patch("sdnet.pipeline.stages.upscale.TILES_IN_FLIGHT", 1):
+        assert draw(options, True).image.tobytes() == result.image.tobytes()
 
 
 def test_cancelling_frees_the_card_for_the_next_picture(draw, cards):

@@ -39,6 +39,7 @@ from sdnet_proto.reports import LoadOptions
 T = TypeVar("T")
 
 STAGES_PACKAGE = "sdnet.pipeline.stages"
+RECORD_DELAY_SECONDS = 0.03  # The record leaves the interpreter to the first step, unless that takes longer.
 SHARED_KEPT = 6  # a batch shares a few values, and each cell of a grid has its own
 
 
@@ -163,13 +164,21 @@ class SharedState:
     values: OnceCache = field(default_factory=lambda: OnceCache(SHARED_KEPT))
     decode_seconds: list[float] = field(default_factory=list)
     latest_step: Step | None = None
+    has_stepped: threading.Event = field(default_factory=threading.Event)
 
     def start_record(self, options: Options, asked: Options) -> Record | None:
         """The record's files are hashed, and its inputs are stored, while the picture is drawn."""
         if options.disable_image_metadata:
             return None
         record = Record(options, asked)
-        work = record.keep_inputs if self.saves_files else record.work_out
+
+        def work() -> None:
+            self.has_stepped.wait(RECORD_DELAY_SECONDS)
+            if self.saves_files:
+                record.keep_inputs()
+            else:
+                record.work_out()
+
         threading.Thread(target=work, name="sdnet-record", daemon=True).start()
         return record
 
@@ -219,6 +228,7 @@ class TaskRun:
 
     def note_step(self, seconds: float, preview: Callable[[], Image]) -> None:
         self.steps_made += 1
+        self.shared.has_stepped.set()
         key = (self.attempt.index if self.parent else None, self.steps_made)
         frame = self.frame
         step = self.steps.add(key, seconds, (lambda: frame(preview())) if frame else preview)

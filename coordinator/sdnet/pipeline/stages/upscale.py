@@ -28,6 +28,8 @@ from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.halves import widened
 
 PREVIEW_SIDE = 256
+BAND_ROWS = 8  # of a tile. Its result is converted in bands that stay in the processor's cache.
+TILES_IN_FLIGHT = 3  # on a lone GPU, which computes one while the others travel and are converted
 
 OnTile = Callable[[float], None]  # gets the seconds of each finished tile
 
@@ -52,6 +54,7 @@ class ReadInput(Stage):
     def run(self, run: TaskRun) -> None:
         options = run.task.options
         assert options.init_img is not None
+        run.shared.has_stepped.set()  # Lanczos makes no steps for the record to wait for
         run.source_file = file_bytes(options.init_img)
         run.image = read_raster(run.source_file)
         run.record = run.shared.start_record(replace(options, init_img=run.source_file), options)
@@ -133,6 +136,8 @@ def _round(run: TaskRun, values: np.ndarray, upscaling: Upscaling, number: int, 
     if on_tile:
         names = [replica.lead for replica in replicas]
         run.context.events.planned(Plan({UPSCALER: ModuleSplit(names, TILES) if len(names) > 1 else tuple(names)}))
+    if len(replicas) == 1 and not replicas[0].workers[replicas[0].lead].device.is_cpu:
+        replicas = [replace(replicas[0]) for _ in range(TILES_IN_FLIGHT)]
     run.run_tiles(request, replicas[: len(grid)], len(grid), partial(_tile, values, upscaling, grid), take)
     return mosaic.values
 
@@ -153,15 +158,19 @@ def _tile(values: np.ndarray, upscaling: Upscaling, grid: TileGrid, attempt: Att
     tile = grid.cut_values(values, attempt.index)
     white = np.iinfo(values.dtype).max
     pixels = np.broadcast_to(tile / np.float32(white / 255), (*tile.shape[:2], 3))
-    y = widened(attempt.session.run(upscaling.phase(grid), {"x": network.input(pixels)})["y"])
-    if not np.isfinite(y).all():
-        raise SdnetError(
-            f"{upscaling.label} gave values that are not finite",
-            remedy="check that its file is whole",
-            usage="try --type f32, and check that its file is whole",
-        )
-    enlarged = network.output(pixels, y)
-    if values.shape[2] == 1:
-        enlarged = enlarged.mean(axis=-1, keepdims=True)
-    levels = np.rint(enlarged * (white // 255)).clip(0, white).astype(values.dtype)
+    y = attempt.session.run(upscaling.phase(grid), {"x": network.input(pixels)})["y"]
+    levels = np.empty((len(tile) * network.scale, tile.shape[1] * network.scale, values.shape[2]), values.dtype)
+    for top in range(0, len(tile), BAND_ROWS):
+        bottom = min(top + BAND_ROWS, len(tile))
+        band = widened(y[:, top * y.shape[1] // len(tile) : bottom * y.shape[1] // len(tile)])
+        if not np.isfinite(band).all():
+            raise SdnetError(
+                f"{upscaling.label} gave values that are not finite",
+                remedy="check that its file is whole",
+                usage="try --type f32, and check that its file is whole",
+            )
+        enlarged = network.output(pixels[top:bottom], band)
+        if values.shape[2] == 1:
+            enlarged = enlarged.mean(axis=-1, keepdims=True)
+        levels[top * network.scale : bottom * network.scale] = np.rint(enlarged * (white // 255)).clip(0, white)
     return _UpscaledTile(levels, attempt.placement[UPSCALER][0], time.perf_counter() - began)
