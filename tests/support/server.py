@@ -12,7 +12,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import requests
-import webuiapi
 
 from support.workers import KEY, wait_until
 
@@ -74,6 +73,8 @@ class Server:
         return self.session.post(self.url + path, json=body, **options)
 
     def client(self, **defaults):
+        import webuiapi  # the benchmarks run where it is not installed
+
         client = webuiapi.WebUIApi(port=self.port, **defaults)
         client.session.trust_env = False
         return client
