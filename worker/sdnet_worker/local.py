@@ -22,8 +22,10 @@ from contextlib import suppress
 from typing import TextIO
 
 from sdnet_proto.errors import SdnetError
+from sdnet_proto.gpus import AUTO
 from sdnet_proto.reports import DeviceInfo
 from sdnet_worker.device_choice import DeviceOpener
+from sdnet_worker.device_lists import is_slow_to_list, likely_gpu
 from sdnet_worker.local_service import LocalService
 from sdnet_worker.local_setup import software_stamp
 from sdnet_worker.pipe import take_standard_input
@@ -48,6 +50,13 @@ def _in_thread(target: Callable[..., None], *arguments: object) -> None:
     threading.Thread(target=target, args=arguments, name=target.__name__, daemon=True).start()
 
 
+def _first_choice(settings: WorkerSettings, candidates: list[DeviceInfo]) -> str | None:
+    """The device that is tried first, where another may be opened in its place."""
+    if candidates:
+        return candidates[0].spec
+    return likely_gpu() if settings.device == AUTO and is_slow_to_list() else None
+
+
 def _serve(instance: str) -> None:
     parent = os.getppid()
     pipe = take_standard_input()
@@ -67,6 +76,7 @@ def _serve(instance: str) -> None:
         keep_warm_seconds=max(start["keep_warm"], KEEP_WARM_SECONDS),
     )
     candidates = [DeviceInfo.from_json(fields) for fields in start["candidates"]]
+    first_choice = _first_choice(settings, candidates)
     opener = DeviceOpener(settings, candidates)
     service = LocalService(start["key"])
     expected = candidates[0] if candidates else None
@@ -86,13 +96,18 @@ def _serve(instance: str) -> None:
         else:
             _in_thread(_watch_parent, service, parent)
         _in_thread(_end_in_time, service, record)
-        _open_and_serve(opener, settings, service, record, is_warm)
+        _open_and_serve(opener, settings, service, record, is_warm, first_choice)
     finally:
         record.remove_files()
 
 
 def _open_and_serve(
-    opener: DeviceOpener, settings: WorkerSettings, service: LocalService, record: LocalWorkerRecord, is_warm: bool
+    opener: DeviceOpener,
+    settings: WorkerSettings,
+    service: LocalService,
+    record: LocalWorkerRecord,
+    is_warm: bool,
+    first_choice: str | None,
 ) -> None:
     # Imported only now, so that the device process loads its driver meanwhile.
     from sdnet_proto.failures import to_failure
@@ -112,7 +127,7 @@ def _open_and_serve(
         if is_warm and path.exists():
             with suppress(OSError):  # on a full disk, it is still found by the text that asked for it
                 dataclasses.replace(record, device=device).save(path)
-        if record.device and record.device.spec != device.spec:
+        if first_choice not in (None, device.spec):
             service.retire()  # The first choice did not open, so the next command must try it again.
         service.serve(worker)
         service.ended.wait()

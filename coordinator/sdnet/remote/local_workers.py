@@ -20,6 +20,7 @@ from sdnet_proto.home import home, make_private_folder
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.storage import locked
 from sdnet_worker.device_choice import local_gpus
+from sdnet_worker.device_lists import is_slow_to_list
 from sdnet_worker.local_setup import setup_hash
 from sdnet_worker.warm import (
     LocalWorkerRecord,
@@ -76,6 +77,9 @@ class LocalWorkers:
             return client
         if client := self._use_warm(lambda record: record.spec == spec):  # this needs no list of devices
             return client
+        is_first = len(self._locks) == 1  # so no device has a worker under another name
+        if spec == AUTO and is_first and not warm_workers() and is_slow_to_list():
+            return self._use_warm_or_start(spec, [])  # the worker lists the devices while it opens the likely one
         gpus = [gpu] if gpu else [] if named else local_gpus(spec)
         for driver in gpus[0] if gpus else []:
             if client := self._running(driver.kind, driver.index):

@@ -231,6 +231,15 @@ def test_in_a_home_that_cannot_be_written_the_worker_ends_with_its_command(own_h
     assert ended(use())
 
 
+def test_a_worker_whose_first_choice_did_not_open_does_not_stay(own_home):
+    with command() as roster:
+        real = roster.local_devices(["opencl"])[0]
+        worker = roster.local([dataclasses.replace(real, index=99), real])
+        processes = family(worker)
+        assert worker.device.name == real.name
+    assert ended(processes)
+
+
 def test_a_worker_whose_device_will_not_open_leaves_nothing(own_home, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]), prepend=os.pathsep)
     warm_folder().mkdir(0o700, parents=True)
