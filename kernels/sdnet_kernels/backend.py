@@ -194,7 +194,9 @@ class DeviceStream(ABC):
         """Calls `work`. The result waits for that work alone, and gives the seconds that the device took."""
 
     @abstractmethod
-    def start_reading(self, tensors: Sequence[Tensor]) -> Callable[[], list[np.ndarray] | None]:
+    def start_reading(
+        self, tensors: Sequence[Tensor], pixels: Collection[Tensor] = ()
+    ) -> Callable[[], list[np.ndarray] | None]:
         """The result waits for the work so far, but for none after it. It gives what `Backend.read_results` does."""
 
 

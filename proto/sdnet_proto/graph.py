@@ -104,6 +104,10 @@ class Graph:
         return {leaf.digest: leaf for node in self.nodes for weight in node.weights for leaf in weight.leaves()}
 
     @cached_property
+    def stored_bytes(self) -> int:
+        return sum(weight.stored_bytes for weight in self.stored.values())
+
+    @cached_property
     def weights(self) -> frozenset[Weight]:
         return frozenset(weight for node in self.nodes for weight in node.weights)
 

@@ -29,8 +29,8 @@ class HostStream(DeviceStream):
         seconds = self._backend.timed(work)
         return lambda: seconds
 
-    def start_reading(self, tensors):
-        arrays = self._backend.read_results(tensors)
+    def start_reading(self, tensors, pixels=()):
+        arrays = self._backend.read_results(tensors, pixels)
         return lambda: arrays
 
 

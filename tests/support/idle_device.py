@@ -44,12 +44,12 @@ class _IdleStream(HostStream):
 
         return wait
 
-    def start_reading(self, tensors):
+    def start_reading(self, tensors, pixels=()):
         ends = self._backend.ends
 
         def arrays():
             _sleep_until(ends)
-            return self._backend.read_results(tensors)
+            return self._backend.read_results(tensors, pixels)
 
         return arrays
 

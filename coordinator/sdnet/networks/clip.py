@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from cachetools import LRUCache
 from PIL import Image
 
 from sdnet.networks.layers import Layers, Weights
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import Builder, Value
+from sdnet_proto.weights import Weight
 
 TOKEN_TABLE = "embeddings.token_embedding.weight"
 POSITION_TABLE = "embeddings.position_embedding.weight"
 END_TOKEN = 49407
+TOKENS_KEPT = 512
 
 CLASS_TOKEN = "embeddings.class_embedding"
 PATCH_FILTERS = "embeddings.patch_embedding.weight"
@@ -59,6 +63,23 @@ class ClipConfig:
         return count
 
 
+class _TokenRows:
+    """Keeps the embeddings of the latest tokens, since the next prompt mostly has the same words."""
+
+    def __init__(self, table: Weight) -> None:
+        self._table = table
+        self._rows: LRUCache[int, np.ndarray] = LRUCache(TOKENS_KEPT)
+        self._lock = threading.Lock()
+
+    def of(self, tokens: Sequence[int]) -> np.ndarray:
+        with self._lock:
+            rows = {token: self._rows[token] for token in set(tokens) if token in self._rows}
+            if new := sorted(set(tokens) - rows.keys()):
+                rows.update(zip(new, map(np.copy, evaluate(self._table).take(np.array(new)).floats()), strict=True))
+                self._rows.update(rows)
+        return np.array([rows[token] for token in tokens])
+
+
 @dataclass(frozen=True, eq=False)
 class Clip:
     config: ClipConfig
@@ -66,16 +87,19 @@ class Clip:
 
     def embed(self, tokens: Sequence[int] | np.ndarray, vectors: Mapping[int, np.ndarray] | None = None) -> np.ndarray:
         """One chunk as `clip` takes it, (tokens, 1, width). `vectors` puts textual inversions at some positions."""
-        table = evaluate(self.weights[TOKEN_TABLE])
         ids = np.asarray(tokens)
         if ids.min() < 0 or ids.max() >= self.config.vocabulary:
             raise SdnetError(
                 f"this text encoder knows {self.config.vocabulary} tokens, so it cannot read the prompt", field="prompt"
             )
-        rows = table.take(ids).floats()
+        rows = self._token_rows.of(ids.tolist())
         for position, vector in (vectors or {}).items():
             rows[position] = vector
         return (rows + self._positions[: len(rows)])[:, None]
+
+    @cached_property
+    def _token_rows(self) -> _TokenRows:
+        return _TokenRows(self.weights[TOKEN_TABLE])
 
     @cached_property
     def _positions(self) -> np.ndarray:

@@ -22,7 +22,7 @@ from sdnet_kernels.engine.plan import ExecutionPlan
 from sdnet_kernels.engine.probes import NoVariant, Prober, VariantChooser
 from sdnet_kernels.engine.records import ProbeRecords, describe
 from sdnet_kernels.engine.residency import DeviceResidency, peak_of
-from sdnet_kernels.engine.run_ahead import run_ahead
+from sdnet_kernels.engine.run_ahead import QueuedStep
 from sdnet_kernels.engine.speed import measure_speed
 from sdnet_kernels.observer import Observer
 from sdnet_proto.chain import Chain, Tensors
@@ -129,6 +129,9 @@ class Engine:
         options = options or LoadOptions()
         if job is None:
             job = object()
+        outputs = self._ahead(graph, source, options, inputs, job, lambda step: step.run(inputs, graph.pixels))
+        if outputs is not None:
+            return outputs
         key = _key(graph, options)
 
         def attempt() -> tuple[ExecutionPlan, dict[str, np.ndarray] | None]:
@@ -166,24 +169,38 @@ class Engine:
         """Makes every run of a chain. The last one's outputs are returned, and those of the others go to `report`."""
         if job is None:
             job = object()
-        executable = self._residency.get(_key(graph, options))
-        step = executable.settled_step() if executable else None
-        stream = self.backend.stream
-        is_plain = not (self.careful or self._observer.rests or chain.finished or graph.pixels)
-        if executable and step and stream and is_plain:
-            try:
-                executable.begin_job(inputs, source, job)
-                return run_ahead(executable, step, stream, self._observer, inputs, chain, report)
-            except Exception as error:  # `run` knows how to recover from these, at the run that met them
-                if not (isinstance(error, NotFinite | VariantFailed) or self.backend.is_out_of_memory(error)):
-                    raise
-            finally:
-                self.backend.synchronize()
+        if not (chain.finished or graph.pixels):
+            ahead = self._ahead(graph, source, options, inputs, job, lambda step: step.follow(inputs, chain, report))
+            if ahead is not None:
+                return ahead
 
         def run(changed: Tensors) -> Tensors:
             return self.run(graph, source, options, ChainMap(changed, inputs), job)  # type: ignore[arg-type]
 
         return chain.follow(run, report)
+
+    def _ahead(
+        self,
+        graph: Graph,
+        source: WeightSource,
+        options: LoadOptions,
+        inputs: Tensors,
+        job: Hashable,
+        work: Callable[[QueuedStep], T],
+    ) -> T | None:
+        """Does the work without waiting for the card, if it can. After None, the rest is to be done the usual way."""
+        executable = self._residency.get(_key(graph, options))
+        step = executable.settled_step() if executable else None
+        if not (executable and step and self.backend.stream) or self.careful or self._observer.rests:
+            return None
+        try:
+            executable.begin_job(inputs, source, job)
+            return work(QueuedStep(executable, step, self.backend, self._observer))
+        except Exception as error:
+            self.backend.synchronize()
+            if isinstance(error, NotFinite | VariantFailed) or self.backend.is_out_of_memory(error):
+                return None  # the usual way meets it again, and recovers
+            raise
 
     def _run(
         self,

@@ -159,7 +159,8 @@ class Executable:
         """The step, if it is now only a replay: it streams nothing, and has no late input and no output in parts."""
         step, *others = self._step_segments or [Segment()]
         is_whole = all(len(parts) == 1 for parts in self.plan.program.outputs.values())
-        is_plain = is_whole and not (others or step.sends or self.plan.streams)
+        waits = others or step.sends or any(feed.lifetime == "late" for feed, _ in step.feeds)
+        is_plain = is_whole and not waits and not self.plan.streams
         return step if is_plain and step.settled and step.submissions else None
 
     def _run(

@@ -15,7 +15,7 @@ from sdnet_proto.pixels import HALF_RANGE
 from sdnet_proto.sizes import MIB
 
 STAGE_BYTES = 8 * MIB
-THREADED_COPY_BYTES = MIB  # below this, waking torch's threads takes longer than copying
+THREADED_COPY_BYTES = MIB  # a smaller weight is copied sooner than torch's threads could share it
 
 
 class Staging:
@@ -32,19 +32,20 @@ class Staging:
         self._free[self._turn].synchronize()
         return self._blocks[self._turn][:nbytes]
 
-    def send(self, values: np.ndarray, dtype: str, may_be_pinned: bool = False) -> torch.Tensor:
+    def send(self, values: np.ndarray, dtype: str, is_input: bool = False) -> torch.Tensor:
         """Copies the values to the card. The result is valid until the next call.
 
-        A run's input may be an earlier run's result. That is pinned already, and is sent from where it is.
+        A run's input may be an earlier run's result. That is pinned already, and is sent from where it is. Any other
+        input is copied on this thread, since torch's threads sleep between runs and can take 5 ms to wake.
         """
         source = host_bytes(values)
         if len(source) > STAGE_BYTES:
             landed = source.to(self._landing.device)
-        elif may_be_pinned and source.is_pinned():
+        elif is_input and source.is_pinned():
             landed = self._landing[: len(source)].copy_(source, non_blocking=True)
         else:
             pinned = self._next_block(len(source))
-            if len(source) < THREADED_COPY_BYTES:
+            if is_input or len(source) < THREADED_COPY_BYTES:
                 pinned.numpy()[:] = source.numpy()
             else:
                 pinned.copy_(source)

@@ -182,7 +182,7 @@ class CudaBackend(TorchBackend):
         flat = values.reshape(-1)
         dtype = "f16" if flat.itemsize == 2 else "f32"
         for span in spans(flat.size, STAGE_BYTES // flat.itemsize):
-            target[span].copy_(self._staging.send(flat[span], dtype, may_be_pinned=True))
+            target[span].copy_(self._staging.send(flat[span], dtype, is_input=True))
 
     def read(self, tensor: Tensor) -> np.ndarray:
         return self._staging.fetch(tensor_view(tensor).view(-1)).reshape(tensor.shape)

@@ -96,9 +96,11 @@ def test_a_chain_gives_the_same_bits_on_the_device_as_on_the_host(device, dtype)
     chain = sampler([7.5, 0.3, -2.1, 1e-3, 4.4])
     ahead = denoiser.on_device(chain)
     assert denoiser.queued == 6
+    denoiser.watcher.rests = True  # which makes the engine wait for each run
     np.testing.assert_array_equal(ahead, denoiser.on_host(chain))
 
 
+@pytest.mark.filterwarnings("ignore:invalid value")  # the next input is worked out before the overflow is seen
 @pytest.mark.parametrize("device", ["opencl", *CARDS])
 def test_an_overflow_within_a_chain_is_made_good_from_that_run_on(device):
     denoiser = Denoiser(device, "f16")
@@ -142,7 +144,8 @@ def test_pixels_come_as_bytes(device, dtype, max_alloc):
     def run(graph):
         return engine.run(graph, local_bytes, LoadOptions(dtype), {"x": x})["y"]
 
-    pixels = run(graph.with_pixels("y"))
+    *earlier, pixels = (run(graph.with_pixels("y")) for _ in range(6))  # the last ones are queued ahead
+    np.testing.assert_array_equal(earlier[0], pixels)
     assert pixels.dtype == np.uint8
     np.testing.assert_array_equal(pixels, np.rint((run(graph).astype(np.float32) + 1) * 127.5).clip(0, 255))
     x[0, -1, -1, -1] = np.nan
