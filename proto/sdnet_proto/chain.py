@@ -9,6 +9,7 @@ first `NextRun`; the items of the second run; and so on.
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Iterable, Mapping
@@ -51,9 +52,13 @@ class Chain:
 
     def encode(self, into: Message) -> None:
         for terms, inputs in self.next_runs:
-            next_run = into.add(inputs=inputs)
-            for op, arguments, number in terms:
-                next_run.terms.add(op=op, arguments=arguments, number=number)
+            into.add(
+                inputs=inputs,
+                ops=[op for op, _, _ in terms],
+                numbers=[number for _, _, number in terms],
+                argument_counts=[len(arguments) for _, arguments, _ in terms],
+                arguments=[value for _, arguments, _ in terms for value in arguments],
+            )
 
     def follow(self, run: Callable[[Tensors], Tensors], report: Callable[[Tensors], None]) -> Tensors:
         """Makes every run of the chain. `run` is given the inputs that have changed.
@@ -121,11 +126,11 @@ def decode_chain(next_runs: Iterable[Message], graph: Graph) -> tuple[Chain, dic
     items = [(1, *shape[1:]) for _, shape in sorted(graph.output_shapes.items()) for _ in range(shape[0])]
     shapes: list[tuple[int, ...]] = []
     for next_run in next_runs:
-        term_count += len(next_run.terms)
+        term_count += len(next_run.ops)
         if len(chain.next_runs) == MAX_NEXT_RUNS or term_count > MAX_TERMS:
             raise ProtocolError(f"a chain may have {MAX_NEXT_RUNS} further runs and {MAX_TERMS} terms")
         start = len(shapes)
-        terms = [(term.op, tuple(term.arguments[:]), term.number) for term in next_run.terms]
+        terms = _terms_of(next_run)
         shapes += items
         for kind, arguments, _ in terms:
             if kind == "given":
@@ -143,6 +148,17 @@ def decode_chain(next_runs: Iterable[Message], graph: Graph) -> tuple[Chain, dic
     if any(op.lifetime == "late" or name in given for name, op in graph.inputs.items()):
         raise ProtocolError("a graph with late inputs, or with inputs named like given tensors, cannot run in a chain")
     return chain, given
+
+
+def _terms_of(next_run: Message) -> list[Term]:
+    ops = next_run.ops[:]
+    numbers = next_run.numbers[:]
+    counts = next_run.argument_counts[:]
+    arguments = tuple(next_run.arguments[:])
+    if not len(ops) == len(numbers) == len(counts) or sum(counts) != len(arguments):
+        raise ProtocolError("the terms of a chain are malformed")
+    terms = zip(ops, numbers, counts, itertools.accumulate(counts), strict=True)
+    return [(op, arguments[end - count : end], number) for op, number, count, end in terms]
 
 
 def _shape_of(op: str, arguments: tuple[int, ...], earlier: list[tuple[int, ...]]) -> tuple[int, ...]:

@@ -16,7 +16,6 @@ from sdnet_proto.weights import ITEM_BYTES, Dims, FileSpan, Weight, concat
 # numpy lacks bf16 and the quantised types, so their bits are carried as integers.
 CARRIER = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, **dict.fromkeys(QUANTS, np.uint8)}
 
-_BLOCK_VALUES = 1 << 14
 
 # A source gives the bytes of a stored weight.
 WeightSource = Callable[[Weight], memoryview | bytes]
@@ -40,7 +39,7 @@ class HostTensor:
         if self.dtype == "bf16":
             return (self.data.astype(np.uint32) << 16).view(np.float32)
         if self.dtype == "f16":
-            return _widened_in_blocks(self.data)
+            return widened(self.data)
         if self.dtype not in QUANTS:
             return self.data.astype(np.float32, copy=False)
         shape = (len(self.data), -1, *self.data.shape[2:]) if self.dtype in BLOCK_TYPES else self.data.shape
@@ -58,15 +57,6 @@ class HostTensor:
 
     def take(self, rows: slice | np.ndarray) -> HostTensor:
         return HostTensor(self.data[rows], self.dtype, None if self.scales is None else self.scales[rows])
-
-
-def _widened_in_blocks(halves: np.ndarray) -> np.ndarray:
-    """Looking values up takes eight further bytes for each."""
-    flat = halves.reshape(-1)
-    values = np.empty(flat.size, np.float32)
-    for start in range(0, flat.size, _BLOCK_VALUES):
-        values[start : start + _BLOCK_VALUES] = widened(flat[start : start + _BLOCK_VALUES])
-    return values.reshape(halves.shape)
 
 
 def _carried(dtype: str, shape: Dims) -> Dims:

@@ -19,7 +19,7 @@ from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message, messages
 
 BYTE = np.dtype("u1")
 _F32 = np.dtype("<f4")
-_DTYPES = {messages.Frame.F32: _F32, messages.Frame.F16: np.dtype("<f2"), messages.Frame.U8: BYTE}
+_DTYPES: dict[int, np.dtype] = {messages.Frame.F32: _F32, messages.Frame.F16: np.dtype("<f2"), messages.Frame.U8: BYTE}
 _TYPES = {dtype: number for number, dtype in _DTYPES.items()}
 
 

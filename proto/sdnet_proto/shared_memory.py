@@ -26,6 +26,7 @@ from sdnet_proto.sizes import MIB
 
 MAX_BYTES = 256 * MIB
 ALIGNMENT = 64
+TINY_VALUES = 64  # an input of no more, such as a timestep, is quicker to send than to place
 _MAX_ARRAYS = 1024  # each allocation looks at them all
 _PREFIX = "sdnet-"
 
@@ -147,5 +148,5 @@ class SharedMemory(mmap.mmap):
 
 def empty_in(memory: SharedMemory | None, shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
     """An array in the shared memory if that has room, and else a private one."""
-    array = memory.allocate(shape, dtype) if memory else None
+    array = memory.allocate(shape, dtype) if memory and math.prod(shape) > TINY_VALUES else None
     return np.empty(shape, dtype) if array is None else array

@@ -144,6 +144,7 @@ class RunCall(StreamCall):
         self._share = ShareTraffic(stream.send) if is_share else None
         self._assembler = Assembler({})
         self._job_inputs: Tensors = {}
+        self._new_job: Tensors = {}  # the job inputs that came with this call, until the registry has them
         self._taken: list[np.ndarray] = []  # the device may read shared memory until the call ends
         self._late_error: SdnetError | None = None
         self._arrived = threading.Condition()
@@ -176,6 +177,7 @@ class RunCall(StreamCall):
             if not self._assembler.complete:
                 threading.Thread(target=self._read_late_inputs, daemon=True).start()
             outputs, done = self._run_giving_way(given)
+            self._keep_job()  # a call that resumed another was never started
             self._await_inputs()  # those that the graph never read must still be taken off the stream
         done.seconds -= self._interim_seconds
         done.waited_seconds = self._waited
@@ -229,8 +231,9 @@ class RunCall(StreamCall):
         while not all(name in tensors for name in early):
             self._assembler.add(self._next_frames())
         if of_job and call.brings_job and call.job:
-            job_inputs = {name: self._lasting(tensors[name]) for name in of_job}
-            registry.keep_job(self._coordinator, self._defined.handle, call.job, job_inputs)
+            self._new_job = {name: tensors[name] for name in of_job}
+            if self._stream.memory is None or self._resources.device_queue.queued:
+                self._keep_job()  # there is nothing to copy, or there is time for it
         if self._order.chain:
             self._order.chain.given = {name: tensors[name] for name in of_chain}
         return {name: tensor for name, tensor in tensors.items() if name in inputs and name not in graph.received}
@@ -244,6 +247,15 @@ class RunCall(StreamCall):
         if self._stream.memory is None:
             raise ProtocolError("the call names a place in shared memory, and there is none")
         return self._stream.memory.view(self._call.room_at, shape, BYTE)
+
+    def started(self) -> None:
+        self._keep_job()
+
+    def _keep_job(self) -> None:
+        if self._new_job:
+            inputs = {name: self._lasting(tensor) for name, tensor in self._new_job.items()}
+            self._new_job = {}
+            self._resources.registry.keep_job(self._coordinator, self._defined.handle, self._call.job, inputs)
 
     def _lasting(self, tensor: np.ndarray) -> np.ndarray:
         """The coordinator reuses the stream's memory after this call, so what lies there is copied."""

@@ -44,6 +44,9 @@ class _ResumableCall(DeviceCaller):
     def _present(self) -> DeviceCaller:
         return next((caller for caller in reversed(self.callers) if not caller.has_left()), self.callers[-1])
 
+    def started(self) -> None:
+        self.callers[0].started()
+
     def progress(self, stage: str, done: int, total: int) -> None:
         self._stages[stage] = done, total
         self._present().progress(stage, done, total)

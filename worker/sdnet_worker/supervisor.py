@@ -62,6 +62,9 @@ class StaleWeights(SdnetError):
 class DeviceCaller:
     """Receives the reports of a call on the device, and supplies its inputs, on the thread that made the call."""
 
+    def started(self) -> None:
+        """The device process has been given the call, so work that is done now does not delay it."""
+
     def progress(self, stage: str, done: int, total: int) -> None:
         pass
 
@@ -316,6 +319,7 @@ class Supervisor:
                     self.known[defined.handle] = files
             self._pipe.stay_awake(self._spin_seconds)
             self._pipe.send("call", kind, defined.handle if defined else b"", inputs, order)
+        caller.started()
         return self._await(caller)
 
     def _await(self, caller: DeviceCaller, seconds: float = 0) -> Any:

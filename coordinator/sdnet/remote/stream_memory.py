@@ -10,7 +10,7 @@ import numpy as np
 from sdnet_proto.addresses import is_loopback, own_addresses, split_address
 from sdnet_proto.failures import ProtocolError
 from sdnet_proto.framing import BYTE, wire_dtype
-from sdnet_proto.shared_memory import MemoryAddress, SharedMemory
+from sdnet_proto.shared_memory import TINY_VALUES, MemoryAddress, SharedMemory
 from sdnet_proto.wire import Message
 
 
@@ -58,6 +58,8 @@ class StreamMemory:
         if self.shared is None:
             return tensor
         if SharedMemory.holding(tensor) is not self.shared or tensor.dtype != dtype:
+            if tensor.size <= TINY_VALUES:
+                return tensor
             copy = self.shared.allocate(tensor.shape, dtype)
             if copy is None:
                 return tensor
