@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from sdnet.cli.main import main
-from sdnet.families.describing import describe
+from sdnet.families.describing import read_description
 from sdnet.lookup import descriptions
 from sdnet.text import find_lora
 from support.small_models import save
@@ -33,7 +33,12 @@ def loras(tmp_path, monkeypatch):
 def listed(loras, monkeypatch, capsys):
     """A function that gives each LoRA's family or problem, and how many of them were opened."""
     opened = []
-    monkeypatch.setattr(descriptions, "describe", lambda path, kind: opened.append(kind) or describe(path, kind))
+
+    def read(path, kind):
+        opened.append(kind)
+        return read_description(path, kind)
+
+    monkeypatch.setattr(descriptions, "read_description", read)
 
     def run():
         opened.clear()

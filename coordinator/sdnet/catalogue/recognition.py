@@ -55,7 +55,7 @@ def recognise(path: str, shown: str) -> Recognised:
     kind = kind_of(file.tensors)
     if kind is None:
         kind = expect(shown, file, FileKind.MODEL)  # which raises an error that names the architecture, if it can
-    family, problem, _ = describe(path, _LISTED_AS[kind])
+    family, problem = describe(path, _LISTED_AS[kind])
     if problem:
         expect(shown, file, kind)
         raise ModelError(f"{shown} cannot be used: {problem.replace(path, shown)}", remedy=what_runs())

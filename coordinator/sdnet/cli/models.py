@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _files(folder: ModelsFolder, descriptions: Descriptions) -> Iterator[dict[str, Any]]:
     for kind in FILE_KINDS:
         for name, path in folder.listing(kind).items():
-            family, problem, _ = descriptions.of(path, kind)
+            family, problem = descriptions.of(path, kind)
             size = None if path == DEMO else size_of(path)
             yield {"name": name, "kind": kind, "family": family, "problem": problem, "bytes": size, "path": path}
 

@@ -27,28 +27,36 @@ _SHARED_KINDS = {
 class FileDescription(NamedTuple):
     family: str  # empty where a file does not show it
     problem: str = ""  # why sdnet cannot use it
-    is_lasting: bool = True  # the tensors alone gave it, and no error, which may pass or name the file
+
+
+def describe(name: str, listed_as: str) -> FileDescription:
+    try:
+        return read_description(name, listed_as)
+    except ModelError as error:
+        return described_by(error, name)
+
+
+def described_by(error: ModelError, name: str) -> FileDescription:
+    cause = "".join(map(str, error.problem.cause))
+    return FileDescription("", cause.removeprefix(name).strip())
 
 
 @without_progress()
-def describe(name: str, listed_as: str) -> FileDescription:
-    try:
-        if listed_as != "model":
-            return _of_part(open_part(name, listed_as, _FOLDERS.get(listed_as, "")))
-        files = ModelFiles(open_whole(name, ()))
-        source = files.denoiser("unet") or files.denoiser("transformer")
-        if not source:
-            return FileDescription("", "it has no denoiser")
-        kind = kind_of(source.file.tensors)
-        foreign = foreign_architecture(source.file.tensors, kind)
-        # An unsupported checkpoint may hold a VAE or an encoder that sdnet knows.
-        is_foreign_model = foreign and foreign.is_model and kind is not FileKind.LORA
-        if kind not in (None, FileKind.MODEL, FileKind.DENOISER) and not is_foreign_model:
-            return FileDescription("", f"it is {kind}")
-        return _of_part(replace(source, index=files.pipeline.index))
-    except ModelError as error:
-        cause = "".join(map(str, error.problem.cause))
-        return FileDescription("", cause.removeprefix(name).strip(), is_lasting=False)
+def read_description(name: str, listed_as: str) -> FileDescription:
+    """It raises ModelError for a file that cannot be read."""
+    if listed_as != "model":
+        return _of_part(open_part(name, listed_as, _FOLDERS.get(listed_as, "")))
+    files = ModelFiles(open_whole(name, ()))
+    source = files.denoiser("unet") or files.denoiser("transformer")
+    if not source:
+        return FileDescription("", "it has no denoiser")
+    kind = kind_of(source.file.tensors)
+    foreign = foreign_architecture(source.file.tensors, kind)
+    # An unsupported checkpoint may hold a VAE or an encoder that sdnet knows.
+    is_foreign_model = foreign and foreign.is_model and kind is not FileKind.LORA
+    if kind not in (None, FileKind.MODEL, FileKind.DENOISER) and not is_foreign_model:
+        return FileDescription("", f"it is {kind}")
+    return _of_part(replace(source, index=files.pipeline.index))
 
 
 def _of_part(source: Source) -> FileDescription:

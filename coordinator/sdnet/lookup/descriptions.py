@@ -12,10 +12,11 @@ from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
 
-from sdnet.families.describing import FileDescription, describe
+from sdnet.families.describing import FileDescription, describe, described_by, read_description
 from sdnet.families.registry import families_from_outside
 from sdnet.files import quantisation
 from sdnet.files.containers import glance_at
+from sdnet.files.errors import ModelError
 from sdnet.files.integrity import lasting_stamp, read_record, write_record
 from sdnet.files.sources import has_standard_name, settings_files_near
 from sdnet_proto.home import home
@@ -57,8 +58,11 @@ class Descriptions:
         match self._kept.get(key):
             case [kept_version, str(family), str(problem)] if kept_version == version:
                 return FileDescription(family, problem)
-        description = self._like_its_twins(path, kind, surroundings)
-        if stamp and description.is_lasting:
+        try:
+            description = self._like_its_twins(path, kind, surroundings)
+        except ModelError as error:  # it is not kept, since it may pass, and it may name the file
+            return described_by(error, path)
+        if stamp:
             self._kept[key] = [version, description.family, description.problem]
             self._has_news = True
         return description
@@ -70,14 +74,14 @@ class Descriptions:
     def _like_its_twins(self, path: str, kind: str, surroundings: str) -> FileDescription:
         header = glance_at(path)
         if header is None:
-            return describe(path, kind)
+            return read_description(path, kind)
         telling = [(key, value) for key, value in header.metadata.items() if _may_tell(key)]
         layout = kind, surroundings, header.data_bytes, _short_hash(header.table), _short_hash(repr(telling))
         if layout in self._by_layout:
             return self._by_layout[layout]
-        description = describe(path, kind)
+        description = read_description(path, kind)
         reads_values = any(sign in header.table for sign in quantisation.SIGNS)  # which a twin need not share
-        if description.is_lasting and not reads_values:
+        if not reads_values:
             self._by_layout[layout] = description
         return description
 
