@@ -90,8 +90,7 @@ class Timings:
 
     def note_run(self, worker: WorkerClient, dtype: str, graph: Graph, stage: int, seconds: float) -> None:
         """Counting a graph's work and saving the file would slow a quick command, so each is done only for news."""
-        stored_bytes = sum(weight.stored_bytes for weight in graph.stored.values())
-        outline = str([int(stage), len(graph.nodes), graph.flops, stored_bytes])
+        outline = str([int(stage), len(graph.nodes), graph.flops, graph.stored_bytes])
         device = _device_key(worker, dtype)
         with self._lock:
             key = self._outlines.get(outline, "")

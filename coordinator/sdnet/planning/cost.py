@@ -193,6 +193,6 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
         batch=max(shape.n for shape in graph.output_shapes.values()),
         quantised_parameters=sum(weight.size for weight in quantised),
         quantised_bytes=sum(row_bytes(weight.quant, weight.size) for weight in quantised),
-        stored_bytes=sum(weight.stored_bytes for weight in graph.stored.values()),
+        stored_bytes=graph.stored_bytes,
         job_flops=job_flops,
     )
