@@ -22,11 +22,11 @@ _TESTS = str(Path(__file__).resolve().parents[1])
 # The real command, with defaults for the settings that have no flag. It ends with the process that started it.
 _LAUNCH = """
 import ast, dataclasses, os, sys, threading
-from sdnet.cli import main, serve_worker
+from sdnet.cli import process, serve_worker
 threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
-read, changes = serve_worker.read_settings, ast.literal_eval(sys.argv[1])
+read, changes = serve_worker.read_settings, ast.literal_eval(sys.argv.pop(1))
 serve_worker.read_settings = lambda args: dataclasses.replace(read(args), **changes)
-sys.exit(main.main(sys.argv[2:]))
+process.script()
 """
 
 
