@@ -112,7 +112,7 @@ def _running(command, **options):
 @contextmanager
 def chromium_at(link, profile=None, namespace=None):
     """Chromium with no debugger attached, since one would copy every request. `profile` holds its storage."""
-    program = find_chromium(whole=True)
+    program = find_chromium()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as fresh:
         command = [program, "--headless", f"--user-data-dir={profile or fresh}", "--ignore-certificate-errors"]
         command += [*WEBGPU, *QUIET, "--no-first-run", "--no-proxy-server"]

@@ -15,7 +15,9 @@ MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
 
 @pytest.fixture(scope="module")
 def workers():
-    with start_workers(Worker("cpu", "desk", args=["-t", 1]), Worker("cpu", "phone", args=["-t", 1])) as started:
+    """The phone rests, since many tests keep an endless job running while they use the page."""
+    phone = Worker("cpu", "phone", args=["-t", 1, "--duty", 0.3])
+    with start_workers(Worker("cpu", "desk", args=["-t", 1]), phone) as started:
         yield started
 
 
