@@ -127,14 +127,13 @@ def prepare_diffusion(
     parse = cache(lambda reading: model.parse(prompts._replace(**reading._asdict())))
 
     options = _filled(_for_tiles(inputs.within(options), asked), recipe, model)
-    options = replace(options, prompt_syntax=prompting.syntax)
     if options.flow_shift and not model.noise.fade:
         warn(Flag("flow_shift"), f" has no effect on {model.label}, which is not a flow model")
     passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
     prompting.warn_of_idle_negative()
     texts = {reading: parse(reading) for reading in prompting.readings}
     called += (each for each in options.prompt_files if each.path is None)
-    options = replace(options, prompt_files=tuple(dict.fromkeys(called)))
+    options = replace(options, prompt_syntax=prompting.syntax, prompt_files=tuple(dict.fromkeys(called)))
     workload = _workload(options, model, texts, passes, inputs)
     check_method(workload, place.method(DENOISER, DENOISER))
 
