@@ -5,6 +5,7 @@ import pytest
 from PIL import Image
 
 from sdnet import Control, Lora, Options, options_from_picture
+from sdnet.cluster import Session
 from sdnet.families import load_model
 from sdnet.pipeline.denoise import Drawing
 from support import small_models
@@ -53,14 +54,20 @@ def test_and_adds_each_prompts_guidance(small):
 
 
 def test_an_edit_changes_the_text_at_its_step(pipeline, draw, monkeypatch):
-    heard, run = [], Drawing.conditioning
+    heard, readings, conditioning, run = [], {}, Drawing.conditioning, Session.run
 
-    class Noted(dict):
-        def __getitem__(self, reading):
-            heard.append(reading)
-            return super().__getitem__(reading)
+    def noting_texts(*given):
+        found = conditioning(*given)
+        readings.update({id(inputs["text"]): reading for reading, inputs in found.items()})
+        return found
 
-    monkeypatch.setattr(Drawing, "conditioning", lambda *given: Noted(run(*given)))
+    def noting_steps(session, phase, inputs, *more):
+        if "latent" in inputs:
+            heard.append(readings[id(inputs["text"])])
+        return run(session, phase, inputs, *more)
+
+    monkeypatch.setattr(Drawing, "conditioning", noting_texts)
+    monkeypatch.setattr(Session, "run", noting_steps)
     hires = {"hires_scale": 1.5, "hires_steps": 3, "hires_denoising_strength": 0.5}
     result = draw(prompt="[red:blue:0.5][:!:1.5]", negative_prompt="[fog|rain]", **SMALL, **hires)
     assert [each.prompt for each in heard] == ["red"] * 3 + ["blue"] * 3 + ["blue!"]
