@@ -158,7 +158,7 @@ def with_files_found(options: Options, complete: bool = True) -> Options:
 
 def _folder_with_upscalers(options: Options) -> ModelsFolder:
     root = Path(options.models_dir) if options.models_dir else None
-    return ModelsFolder(root, flags=Options(upscalers_dir=options.upscalers_dir))
+    return ModelsFolder(root, flags=Options(upscalers_dir=options.upscalers_dir) if options.upscalers_dir else None)
 
 
 def _with_companions(options: Options, folder: ModelsFolder) -> Options:
@@ -173,4 +173,4 @@ def _with_companions(options: Options, folder: ModelsFolder) -> Options:
     added = {name: path for name, path in found.items() if path and not getattr(options, name)}
     for name, path in added.items():
         log.debug("using %s as --%s", path, flag_of(name))
-    return replace(options, **added)
+    return replace(options, **added) if added else options

@@ -55,6 +55,7 @@ FOLDER_OPTIONS = {FIELDS[name].file_kind: name for name in field_names(FieldKind
 _FILE_OPTIONS = [
     field for field in FIELDS.values() if field.kind is FieldKind.MODEL_FILE and not (field.of_model or field.repeats)
 ]
+_NO_FLAGS = Options()
 # What A1111 calls the files that Real-ESRGAN's authors published.
 UPSCALER_TITLES = {
     "realesrgan": "R-ESRGAN 4x+",  # the catalogue's name for the next
@@ -86,7 +87,7 @@ class ModelsFolder:
         if root and not root.is_dir():
             raise SdnetError(Flag("models_dir"), f" {root} is not a folder")
         self._root = _models_root(root.absolute()) if root else None
-        flags = flags or Options()
+        flags = flags or _NO_FLAGS
         self._given = {"model": [model], "VAE": [vae]}
         for field in _FILE_OPTIONS:
             if (file := getattr(flags, field.name)) not in UPSCALERS:
@@ -99,7 +100,7 @@ class ModelsFolder:
         return self._root
 
     def _roots(self) -> list[Path]:
-        return [root for root in dict.fromkeys([self._root, home_models()]) if root and root.is_dir()]
+        return [root for root in dict.fromkeys([self._root, home_models(make=False)]) if root and root.is_dir()]
 
     def all_files(self) -> list[Path]:
         """Every file of weights, whatever its kind and wherever it lies."""

@@ -43,9 +43,9 @@ class Pull(NamedTuple):
     quants: tuple[str, ...] = ()  # all that were on offer
 
 
-def home_models() -> Path:
-    """It is the user's data and no cache, and it may not exist yet."""
-    return home().absolute() / "models"
+def home_models(*, make: bool = True) -> Path:
+    """It is the user's data and no cache, and it may not exist yet. `make` is about the home around it."""
+    return home(make=make).absolute() / "models"
 
 
 def _list_file() -> Path:
@@ -59,7 +59,7 @@ def pulls() -> list[Pull]:
 
 def _stored_pulls() -> tuple[Pull, ...]:
     """A damaged list counts as empty, since pulling again finds the files and downloads nothing."""
-    folder = home_models()
+    folder = home_models(make=False)
     try:
         return _parsed((folder / _LIST_NAME).read_bytes(), folder)
     except (OSError, ValueError, RecursionError):

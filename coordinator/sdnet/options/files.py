@@ -37,7 +37,8 @@ def map_files(options: Options, kind: FieldKind, change: FileChange) -> Options:
         changes["prompt_files"] = tuple(
             file._replace(path=change(file.kind, file.path)) if file.path else file for file in options.prompt_files
         )
-    return replace(options, **changes)
+    is_same = all(value is getattr(options, name) or value == () for name, value in changes.items())
+    return options if is_same else replace(options, **changes)
 
 
 def files_of(options: Options, kind: FieldKind) -> list[tuple[str, Any]]:

@@ -6,7 +6,7 @@ import logging
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -170,20 +170,29 @@ def lay_out(
         own, process = _hires_recipe(options, model) if is_hires else recipe, noise_of(model, options, size)
         strength = options.hires_denoising_strength if is_hires else options.strength
         strength, exact_steps = 1.0 if strength is None else strength, own.steps if is_hires else None
-        sigmas = own.sigmas(process, strength, exact_steps=exact_steps)
+        sigmas, highest = _levels(own, process, strength, exact_steps)
         strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and is_hires < len(sizes) - 1)
         predictions = [
             Prediction(step, strengths[step], *phases(terms, size, tuple(strengths[step])))
             for step, calls in enumerate(prompting.calls(own, len(strengths), recipe if is_hires else None))
             for terms in calls
         ]
-        passes.append(Pass(size, own, sigmas, own.whole_schedule(process, strength, exact_steps)[0][0], predictions))
+        passes.append(Pass(size, own, sigmas, highest, predictions))
     if inputs.tiles:
         passes[-1] = replace(passes[-1], tiles=len(inputs.tiles))
     for index, unit in enumerate(options.controls):
         if unit.strength and not any(index in call.strengths for each in passes for call in each.predictions):
             warn(f"no whole step lies between the start and the end of ControlNet {index + 1}", field="control_start")
     return tuple(passes)
+
+
+@lru_cache(16)
+def _levels(
+    recipe: Recipe, process: NoiseProcess, strength: float, exact_steps: int | None
+) -> tuple[list[float], float]:
+    """The sigmas, and where their schedule began. One picture after another asks for the same."""
+    sigmas = recipe.sigmas(process, strength, exact_steps=exact_steps)
+    return sigmas, recipe.whole_schedule(process, strength, exact_steps)[0][0]
 
 
 def _strengths(controls: tuple[Control, ...], steps: int, before_tiles: bool) -> list[dict[int, float]]:

@@ -152,7 +152,7 @@ class RequestRun:
             self._steps[index].total = task.steps
             run = TaskRun(task, attempt, self._shared, self._steps[index], partial(self._save, index))
             if task.diffusion:
-                start = partial(self._shared.start_record, task.options, task.asked)
+                start = partial(self._shared.start_record, task.options, task.asked, task.model)
                 run.record = self._shared.values.get(("record", task.diffusion), start)
             with attempt.context.span(f"picture {index + 1}", _track_of(attempt)):
                 self._run_stages(run)

@@ -5,11 +5,14 @@ from __future__ import annotations
 import pkgutil
 import threading
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from importlib import import_module
 from typing import ClassVar, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 from PIL.Image import Image
@@ -39,8 +42,9 @@ from sdnet_proto.reports import LoadOptions
 T = TypeVar("T")
 
 STAGES_PACKAGE = "sdnet.pipeline.stages"
-RECORD_DELAY_SECONDS = 0.03  # The record leaves the interpreter to the first step, unless that takes longer.
 SHARED_KEPT = 6  # a batch shares a few values, and each cell of a grid has its own
+
+_recorded_models: WeakSet[Model] = WeakSet()  # their files' fingerprints are known
 
 
 @dataclass(frozen=True, eq=False)
@@ -164,23 +168,30 @@ class SharedState:
     values: OnceCache = field(default_factory=lambda: OnceCache(SHARED_KEPT))
     decode_seconds: list[float] = field(default_factory=list)
     latest_step: Step | None = None
-    has_stepped: threading.Event = field(default_factory=threading.Event)
+    records_due: deque[threading.Thread] = field(default_factory=deque)
 
-    def start_record(self, options: Options, asked: Options) -> Record | None:
-        """The record's files are hashed, and its inputs are stored, while the picture is drawn."""
+    def start_record(self, options: Options, asked: Options, model: Model | None = None) -> Record | None:
+        """The record's files are hashed, and its inputs are stored, while the picture is drawn.
+
+        For a model that has been recorded before, that is quick. It then leaves the interpreter to the first step.
+        """
         if options.disable_image_metadata:
             return None
         record = Record(options, asked)
-
-        def work() -> None:
-            self.has_stepped.wait(RECORD_DELAY_SECONDS)
-            if self.saves_files:
-                record.keep_inputs()
-            else:
-                record.work_out()
-
-        threading.Thread(target=work, name="sdnet-record", daemon=True).start()
+        work = record.keep_inputs if self.saves_files else record.work_out
+        thread = threading.Thread(target=work, name="sdnet-record", daemon=True)
+        if model in _recorded_models:
+            self.records_due.append(thread)
+        else:
+            thread.start()
+        if model:
+            _recorded_models.add(model)
         return record
+
+    def start_due_records(self) -> None:
+        with suppress(IndexError):  # another picture's thread took the last
+            while self.records_due:
+                self.records_due.popleft().start()
 
 
 @dataclass(eq=False)
@@ -228,7 +239,7 @@ class TaskRun:
 
     def note_step(self, seconds: float, preview: Callable[[], Image]) -> None:
         self.steps_made += 1
-        self.shared.has_stepped.set()
+        self.shared.start_due_records()
         key = (self.attempt.index if self.parent else None, self.steps_made)
         frame = self.frame
         step = self.steps.add(key, seconds, (lambda: frame(preview())) if frame else preview)

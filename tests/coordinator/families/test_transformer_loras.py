@@ -203,7 +203,7 @@ CLIP = "lora_te1_text_model_encoder_layers_#_self_attn_q_proj"
 )
 def test_a_loras_family_is_known_by_its_names_and_shapes(small, tmp_path, lora, family, is_lacking):
     path = save(tmp_path / "lora.safetensors", lora)
-    assert describe(str(path), "LoRA") == (family, "sdnet lacks it" if is_lacking else "")
+    assert describe(str(path), "LoRA")[:2] == (family, "sdnet lacks it" if is_lacking else "")
     for model in (small("klein"), synthetic_model()):
         with pytest.raises(ModelError, match=f"is a LoRA for {family}, (not for|but)"):
             model.with_loras([(path, 1)])

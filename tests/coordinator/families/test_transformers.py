@@ -117,7 +117,7 @@ def test_a_modular_pipeline_as_diffusers_saves_it(tmp_path, family, blocks, name
     pipeline = getattr(diffusers, blocks)().init_pipeline()
     pipeline.update_components(**small_transformers.parts(family))
     pipeline.save_pretrained(str(tmp_path / "saved"))
-    assert describe(str(tmp_path / "saved"), "model") == (name, "")
+    assert describe(str(tmp_path / "saved"), "model")[:2] == (name, "")
     assert first_task(model=tmp_path / "saved").options.steps == steps
 
 

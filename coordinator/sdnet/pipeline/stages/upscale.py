@@ -54,7 +54,6 @@ class ReadInput(Stage):
     def run(self, run: TaskRun) -> None:
         options = run.task.options
         assert options.init_img is not None
-        run.shared.has_stepped.set()  # Lanczos makes no steps for the record to wait for
         run.source_file = file_bytes(options.init_img)
         run.image = read_raster(run.source_file)
         run.record = run.shared.start_record(replace(options, init_img=run.source_file), options)
