@@ -161,7 +161,7 @@ class SdnetSide:
         figures["in"] = "+".join(sorted({each for worker in workers for each in worker["types"].values()}))
         # Either of these would make the time differ from a user's.
         doubts = [each for worker in workers for each in worker["measures"]]
-        if np.ptp(np.asarray(image.convert("L"))) == 0:
+        if self._entrant.device != "idle" and np.ptp(np.asarray(image.convert("L"))) == 0:
             doubts.append("the picture is flat")
         return figures | ({"BUT": "; ".join(doubts)} if doubts else {})
 
