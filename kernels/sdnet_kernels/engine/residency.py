@@ -23,6 +23,7 @@ from sdnet_proto.weights import Weight
 MIN_GRAPHS, MAX_GRAPHS = 6, 24
 MAX_IDLE_WORKING_BYTES = 2 * GIB
 MAX_IDLE_WEIGHT_BYTES = 8 * GIB
+MAX_IDLE_WEIGHTS = 4096  # Small weights would take thousands of LoRAs to fill the bytes, and each keeps its formula.
 
 
 class DeviceResidency:
@@ -126,6 +127,8 @@ class DeviceResidency:
             self.drop(next(iter(self._loaded)))
         idle = self._idle_buffers(keep)
         while sum(buffer.whole.nbytes for buffer in idle) > min(MAX_IDLE_WEIGHT_BYTES, room // 2):
+            self._weight_buffers.evict(idle.pop(0))
+        while sum(len(buffer.regions) for buffer in idle) > MAX_IDLE_WEIGHTS:
             self._weight_buffers.evict(idle.pop(0))
 
     def _untouched(self) -> int:

@@ -214,6 +214,18 @@ def test_memory_levels_off_over_many_sizes():
     assert held[30] == held[59]
 
 
+def test_memory_levels_off_over_many_loras(monkeypatch):
+    monkeypatch.setattr("sdnet_kernels.engine.residency.MAX_IDLE_WEIGHTS", 4)
+    engine, held = Engine(open_backend("cpu")), []
+    for strength in range(10):
+        b = Builder("unet")
+        graph = b.finish(y=b.conv2d(b.input("x", (1, 4, 4, 8)), random((8, 8, 1, 1), 0, 1).scale(strength)))
+        engine.load(graph, local_bytes, F32)
+        engine.release(graph, F32)
+        held.append(engine.memory().held_bytes)
+    assert held[0] < held[5] == held[9]
+
+
 class Watched(dict):
     def __init__(self, values, log):
         super().__init__(values)
