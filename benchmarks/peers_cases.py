@@ -37,7 +37,7 @@ _USUAL = {
     "cuda": {
         "unet": "sdnet::f16 diffusers::f16",
         "klein": "sdnet sdnet:q4_0 sdnet:f8e4m3 sdnet:i8 diffusers::bf16",
-        "transformer": "sdnet diffusers::bf16",
+        "transformer": "sdnet sdnet:f8e4m3 diffusers::bf16",
     },
     "opencl": {
         "unet": f"sdnet::f16 {_SDCPP_UNET}",
