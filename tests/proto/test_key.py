@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sdnet.cli.main import main
-from sdnet_proto.channel import identity, is_of_another_cluster
+from sdnet_proto.certificates import identity
+from sdnet_proto.channel import is_of_another_cluster
 from sdnet_proto.key import BadKey, Key, KeyFile, KeyRing, current_key, ensure_key, key_path
 
 
