@@ -278,12 +278,20 @@ def _plus(weight: Weight, change: Weight) -> Weight:
 
 def _as_one_product(a: Weight, b: Weight, c: Weight, d: Weight) -> Weight:
     """(a b) * (c d) has a rank for each pair of a row of b and a row of d (Khatri and Rao 1968)."""
+    # Products of small numbers would be lost in f16, and those of large ones overflow, so the rows of the second
+    # factor are given a length near 1.
+    a, b = _with_row_length(a, b, 1)
+    c, d = _with_row_length(c, d, math.sqrt(d.shape[1]))
     first, second = (from_array(np.ones((1, each.shape[0]), np.float16)) for each in (b, d))
     up = a.kron(second) * first.kron(c)
     down = b.kron(second.transpose()) * first.transpose().kron(d)
-    # Products of small numbers would be lost in f16, and those of large ones overflow, so the rows get the length 1.
-    inverse = down.inverse_norm(0)
-    return (up * inverse.inverse_norm(0).transpose()) @ (down * inverse)
+    return up @ down
+
+
+def _with_row_length(up: Weight, down: Weight, length: float) -> tuple[Weight, Weight]:
+    """Factors with the same product, in which each row of `down` has this length."""
+    factors = down.inverse_norm(0).scale(length)
+    return up * factors.inverse_norm(0).transpose(), down * factors
 
 
 def _change(layer: LoraLayer, parts: Parts, shape: Dims, strength: float, rows: OutputRows) -> Weight:
