@@ -21,6 +21,7 @@ from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.request import PICTURES_HELD, Request, prepare_task
 from sdnet.pipeline.result import Picture, Result
 from sdnet.pipeline.stages.diffusion import Decode
+from sdnet.pipeline.stages.save import Save
 from sdnet.pipeline.task import SharedState, StepCounter, Task, TaskRun
 from sdnet.planning.splits import in_flight
 from sdnet.scheduler.replicas import Replica
@@ -156,9 +157,9 @@ class RequestRun:
                 run.record = self._shared.values.get(("record", task.diffusion), start)
             with attempt.context.span(f"picture {index + 1}", _track_of(attempt)):
                 self._run_stages(run)
-                attempt.claim()
                 has_next = attempt.entry.is_reserved and index < self.request.pictures - 1
-                if has_next and self._shared.saves_files:
+                if has_next and self._shared.saves_files and isinstance(task.stages[-1], Save):
+                    attempt.claim()  # before it is closed
                     self._saving[frozenset(attempt.workers)] = self._savers.submit(self._finish_beside_next, run)
                 else:
                     self._finish(run)
