@@ -170,7 +170,8 @@ def _next_round(waiting: dict[str, list[Contender]], args: argparse.Namespace) -
 
 def _load(contenders: Sequence[Contender], patience: float) -> None:
     """The portable back ends choose their kernels by timing them, so each gets the device to itself."""
-    probing = [each for each in contenders if each.entrant.device in PORTABLE]
+    are_probes_on = os.environ.get("SDNET_PROBE_SECONDS") != "0"
+    probing = [each for each in contenders if each.entrant.device in PORTABLE and are_probes_on]
     for group in ([each for each in contenders if each not in probing], *([each] for each in probing)):
         deadline = time.monotonic() + patience
         for contender in group:
@@ -198,6 +199,8 @@ def _time_in_turns(contenders: Sequence[Contender], row: str, args: argparse.Nam
         for contender in contenders:
             contender.send(row)
             contender.wait(time.monotonic() + args.patience)
+            if samples := contender.samples.get(row):  # a run that is cut short still leaves these
+                note(f"{contender.entrant.family}: {contender.entrant}: {row} {samples[-1]:.4f} s")
 
 
 def race(entrants: Sequence[Entrant], rows: Sequence[str], args: argparse.Namespace) -> Iterator[Results]:
@@ -212,8 +215,10 @@ def race(entrants: Sequence[Entrant], rows: Sequence[str], args: argparse.Namesp
             present = list(itertools.chain(*families.values()))
             note(f"loading {', '.join(families)}")
             _load(present, args.patience)
-            while args.wait_for and not args.wait_for.exists():
-                time.sleep(0.2)
+            if args.wait_for:
+                note(f"waiting for {args.wait_for}")
+                while not args.wait_for.exists():
+                    time.sleep(0.2)
             note(f"timing {', '.join(families)}, with {_free_gibibytes():.0f} GiB free on the card")
             with _paused([each for each in itertools.chain(*waiting.values()) if each.is_preparing]):
                 for contenders in families.values():
