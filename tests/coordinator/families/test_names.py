@@ -3,7 +3,6 @@
 import logging
 import shutil
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 from hypothesis import given
@@ -15,7 +14,7 @@ from sdnet.families.naming import ParsedName
 from sdnet.families.sd.model import guess_few_step_preset
 from sdnet.files.sources import telling_names
 from sdnet.runs import PhaseKind
-from sdnet.sampling import PRESETS, Recipe
+from sdnet.sampling import PRESETS
 from support import small_models, small_transformers
 from support.preparing import first_task
 
@@ -102,12 +101,10 @@ def files(tmp_path_factory):
 
 def prepared(files, pipeline=None, **options):
     """A picture's model, options and denoiser, with the recipe and the noise levels that it was laid out with."""
-    with patch.object(Recipe, "whole_schedule", autospec=True, side_effect=Recipe.whole_schedule) as spy:
-        task = first_task(pipeline, **files, width=64, height=64, **options)
-    recipe, *arguments = spy.call_args.args
+    task = first_task(pipeline, **files, width=64, height=64, **options)
     [run] = next(phase for phase in task.workload.phases if phase.stage is PhaseKind.SAMPLING).runs
-    sigmas, _ = recipe.whole_schedule(*arguments, **spy.call_args.kwargs)
-    return SimpleNamespace(model=task.model, options=task.options, denoiser=run, recipe=recipe, sigmas=sigmas)
+    [only] = task.diffusion.passes
+    return SimpleNamespace(model=task.model, options=task.options, denoiser=run, recipe=only.recipe, sigmas=only.sigmas)
 
 
 def called(files, name, folder):
