@@ -2,11 +2,13 @@
 
 import copy
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
+from sdnet_kernels.backend import OutOfMemory
 from sdnet_kernels.engine import Engine
 from sdnet_kernels.observer import Observer
 from sdnet_proto.chain import Chain, NextRun, given_name
@@ -123,6 +125,16 @@ def test_a_chain_can_be_cancelled_and_the_next_is_right(device):
         denoiser.on_device(chain)
     assert 0 < denoiser.queued < 10
     np.testing.assert_array_equal(denoiser.on_device(chain), denoiser.on_host(chain))
+
+
+def test_a_chain_goes_on_from_the_host_if_the_device_has_no_room_for_its_values():
+    denoiser = Denoiser("cpu", "f32")
+    chain = sampler([2, 3, 4, 5])
+    stream = denoiser.engine.backend.stream
+    stream.copy_of = mock.Mock(wraps=stream.copy_of, side_effect=[mock.DEFAULT, mock.DEFAULT, OutOfMemory()])
+    np.testing.assert_array_equal(denoiser.on_device(chain), denoiser.on_host(chain))
+    assert stream.copy_of.call_count == 3
+    assert not denoiser.watcher.warnings
 
 
 def test_nothing_is_queued_ahead_of_a_rest():
