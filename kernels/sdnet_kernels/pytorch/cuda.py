@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import logging
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import TYPE_CHECKING
 from weakref import WeakSet
@@ -76,6 +78,18 @@ def _triton_variants(index: int) -> TritonVariants | None:
     variants = TritonVariants(TritonCompiler(CardLimits(index, card.multi_processor_count, shared_bytes, has_fp8)))
     variants.start_compiling()
     return variants
+
+
+@contextmanager
+def _garbage_left_alone() -> Iterator[None]:
+    """Freeing an earlier result's pinned memory records an event, which must not fall into a capture."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _is_plain_product(task: KernelTask) -> bool:
@@ -230,6 +244,7 @@ class CudaBackend(TorchBackend):
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self._card)
 
+    @_garbage_left_alone()
     def record(self, launches: Sequence[Launch]) -> Callable[[], object]:
         self._enter()
         torch.cuda.empty_cache()  # the graph's temporaries come from its own pool, so ordinary runs' ones would idle
