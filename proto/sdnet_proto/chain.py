@@ -24,9 +24,8 @@ from sdnet_proto.halves import widened
 from sdnet_proto.sizes import MIB
 from sdnet_proto.wire import MAX_NAME, Message
 
-ARITHMETIC = {function.__name__: function for function in (np.add, np.subtract, np.multiply, np.divide)}
-# The same, for the arrays of any library.
-_OPERATORS = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
+# These are Python's operators, so that they serve the arrays of numpy and of a device alike.
+ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "divide": operator.truediv}
 MAX_NEXT_RUNS = 64
 MAX_TERMS = 4096
 MAX_BYTES = 256 * MIB  # of all its values together
@@ -94,8 +93,8 @@ class ChainValues:
             for item in outputs[name]:
                 self._add(item[None])
         for op, arguments, number in terms:
-            if op in _OPERATORS:
-                self._add(_OPERATORS[op](self._values[arguments[0]], self._values[arguments[1]]))
+            if op in ARITHMETIC:
+                self._add(ARITHMETIC[op](self._values[arguments[0]], self._values[arguments[1]]))
             elif op == "number":
                 self._add(self._place(np.array(number, np.float32)))
             else:

@@ -48,9 +48,9 @@ class WeightFile(NamedTuple):
     length: int
     stamp: Stamp
 
-    def unchanged(self) -> bool:
+    def unchanged(self, stat: Callable[[str], os.stat_result] = os.stat) -> bool:
         try:
-            return stamp_of(os.stat(self.path)) == self.stamp and self.offset + self.length <= self.stamp[0]
+            return stamp_of(stat(self.path)) == self.stamp and self.offset + self.length <= self.stamp[0]
         except OSError:
             return False
 

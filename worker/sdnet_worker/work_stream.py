@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -18,7 +20,7 @@ from sdnet_proto.graph import MAX_NODES
 from sdnet_proto.reports import Speed
 from sdnet_proto.shared_memory import SharedMemory
 from sdnet_proto.wire import Message, messages, pack, printable
-from sdnet_worker.cache import Stamp, WeightCache, WeightFile
+from sdnet_worker.cache import WeightCache, WeightFile
 from sdnet_worker.calls import RunCall, ShareTraffic, StreamCall
 from sdnet_worker.device_queue import DeviceQueue
 from sdnet_worker.graph_registry import Coordinator, GraphRegistry
@@ -206,15 +208,12 @@ class WorkStream:
     def _locate(self, sizes: Mapping[str, int]) -> dict[str, WeightFile]:
         files = {}
         damaged = []
-        stamps: dict[str, Stamp | None] = {}  # a model's file has a thousand weights, and system calls may be slow
+        stat = cache(os.stat)  # a model's file has a thousand weights, and system calls may be slow
         for digest, size in sizes.items():
             if self.has_ended:
                 raise Cancelled
             file = self.resources.shared_files.get(digest)
-            if file and file.path not in stamps:
-                stamps[file.path] = file.stamp if file.unchanged() else None
-            is_sound = file and file.stamp == stamps[file.path] and file.offset + file.length <= file.stamp[0]
-            if not (file and file.length == size and (is_sound or file.unchanged())):
+            if not (file and file.length == size and file.unchanged(stat)):
                 file = self.resources.cache.find(digest, size, lambda: damaged.append(True))
             if file:
                 files[digest] = file
