@@ -14,7 +14,7 @@ from sdnet.planning.cost import GraphCost, MeasuredRun, OperationCounts, cost_of
 from sdnet.remote import WorkerClient
 from sdnet_proto.graph import Graph
 from sdnet_proto.home import home
-from sdnet_proto.storage import write_atomically
+from sdnet_proto.storage import locked, write_atomically
 
 log = logging.getLogger("sdnet.cluster")
 
@@ -22,7 +22,7 @@ VERSION = 1
 SAMPLES, GRAPHS_KEPT, DEVICES_KEPT = 3, 32, 128
 SAVE_SECONDS = 60.0
 OUTLINES_KEPT = 256
-SAME_SHARE, SAME_SECONDS = 0.1, 0.0005  # a time that is this near to the known one is no news
+SAME_SHARE, SAME_SECONDS = 0.1, 0.0005  # a time that is this near to the stored one is not recorded
 
 # By device, then by graph: its stage, parameters and work as JSON. The values are its latest times in seconds.
 Table = dict[str, dict[str, list[float]]]
@@ -66,7 +66,7 @@ class Timings:
 
     def __init__(self) -> None:
         self._path = home() / "timings.json"
-        # An outline is what is quickly known of a graph. Each leads to the graph's key in the table.
+        # A graph's outline is its stage, nodes, FLOPs and bytes of weights. It leads to the graph's key in the table.
         self._table, self._outlines = self._read() or ({}, {})
         self._unsaved: Table = {}
         self._saved = time.monotonic()
@@ -89,7 +89,7 @@ class Timings:
             return tuple(_timing(*entry) for entry in self._table.get(_device_key(worker, dtype), {}).items())
 
     def note_run(self, worker: WorkerClient, dtype: str, graph: Graph, stage: int, seconds: float) -> None:
-        """Counting a graph's work and saving the file would slow a quick command, so each is done only for news."""
+        """Counting a graph's work would slow a quick command, so a known graph is recognised by its outline."""
         outline = str([int(stage), len(graph.nodes), graph.flops, graph.stored_bytes])
         device = _device_key(worker, dtype)
         with self._lock:
@@ -119,15 +119,15 @@ class Timings:
             unsaved, self._unsaved, self._saved = self._unsaved, {}, time.monotonic()
         if not unsaved:
             return
-        # No lock is taken. If two commands save at the same instant, one's times are lost until its next picture.
-        if (stored := self._read()) is None:
-            return
-        table, outlines = stored
-        for device, graphs in unsaved.items():
-            for graph, samples in graphs.items():
-                _put(table, device, graph, samples)
-        content = {"version": VERSION, "devices": table, "outlines": _newest(outlines | self._outlines)}
         try:
-            write_atomically(self._path, json.dumps(content).encode())
+            with locked(self._path.with_suffix(".lock")):
+                if (stored := self._read()) is None:
+                    return
+                table, outlines = stored
+                for device, graphs in unsaved.items():
+                    for graph, samples in graphs.items():
+                        _put(table, device, graph, samples)
+                content = {"version": VERSION, "devices": table, "outlines": _newest(outlines | self._outlines)}
+                write_atomically(self._path, json.dumps(content).encode())
         except OSError as error:
             log.debug("cannot save %s: %s", self._path, error)
