@@ -25,7 +25,7 @@ from typing import TYPE_CHECKING, Any
 
 from sdnet_proto.addresses import join_address
 from sdnet_worker.settings import KEEP_WARM_SECONDS
-from sdnet_worker.warm import ANSWER_SECONDS, ControlSocket
+from sdnet_worker.warm import ANSWER_SECONDS, SOCKET_FOLDER_PREFIX, ControlSocket, remove_abandoned_sockets
 
 if TYPE_CHECKING:
     from sdnet_worker.worker import Worker
@@ -41,7 +41,8 @@ def _unix_listener() -> tuple[socket.socket, Path] | None:
     if not hasattr(socket, "AF_UNIX"):
         return None
     with suppress(OSError):
-        folder = Path(tempfile.mkdtemp(prefix="sdnet-"))
+        remove_abandoned_sockets()
+        folder = Path(tempfile.mkdtemp(prefix=SOCKET_FOLDER_PREFIX))
         if _SOCKET_FOLDER.fullmatch(str(folder)) and folder.stat().st_mode & 0o777 == 0o700:
             with suppress(OSError):
                 return socket.create_server(str(folder / "control"), family=socket.AF_UNIX), folder

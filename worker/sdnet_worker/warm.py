@@ -12,10 +12,12 @@ import os
 import socket
 import stat
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from errno import ECONNREFUSED
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 VERSION = 1
 ANSWER_SECONDS = 5.0  # a worker that is silent for this long has hung
 ENDING_SECONDS = 3.0  # after which a worker that was to end is killed
+SOCKET_FOLDER_PREFIX = "sdnet-local-"
 log = logging.getLogger(__name__)
 
 
@@ -231,6 +234,16 @@ def _remove_sockets(folder: Path) -> None:
             for path in filter(Path.is_socket, list(folder.iterdir())):
                 path.unlink()
             folder.rmdir()
+
+
+def remove_abandoned_sockets() -> None:
+    """A worker that is killed together with its coordinator, as Ray does it, leaves its sockets' folder behind."""
+    for grpc_socket in Path(tempfile.gettempdir()).glob(f"{SOCKET_FOLDER_PREFIX}*/grpc"):
+        folder = grpc_socket.parent
+        with suppress(OSError), socket.socket(socket.AF_UNIX) as connection:
+            connection.setblocking(False)
+            if _is_private_folder(folder) and connection.connect_ex(os.fspath(folder / "control")) == ECONNREFUSED:
+                _remove_sockets(folder)
 
 
 def warm_folder() -> Path:

@@ -12,6 +12,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import psutil
 import pytest
@@ -323,3 +324,18 @@ def test_the_flag_beats_the_saved_default_which_beats_the_variable(own_home, mon
     plan("--keep-warm", "0")
     plan("--keep-warm", "-1")
     assert seconds == [5, 60, 0] and "--keep-warm" in capsys.readouterr().err
+
+
+def test_a_new_worker_clears_the_sockets_of_killed_ones_and_of_no_others():
+    with command(keep_warm=None) as first, command(keep_warm=None) as second, command(keep_warm=None) as third:
+        killed, living = first.local("opencl"), second.local("opencl")
+        left, in_use = (Path(worker.address.removeprefix("unix:")).parent for worker in (killed, living))
+        # As if its coordinator had been killed too.
+        with mock.patch.object(LocalWorkerRecord, "remove_files"):
+            processes = family(killed)
+            processes[0].kill()
+            wait_until(lambda: ended(processes), 30, "the worker to end")
+            third.local("opencl")
+            assert not left.exists()
+        assert (in_use / "control").exists()
+        assert living.status()
