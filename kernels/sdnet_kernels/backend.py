@@ -211,9 +211,9 @@ class Backend(ABC):
     overhead_bytes: int = 0  # held by the back end itself, such as staging for `store`
     widens_weights_freely: bool = False  # f32 work costs no more from 16-bit weights than from f32 ones
     joins_swiglu: bool = False  # it runs JoinedSwiGlu
-    merges: bool = False  # `store` adds a weight's `change`
+    merges_loras: bool = False  # `store` adds a weight's `change` on the device
     prefetches: bool = False  # it may give a `weight_store`
-    stream: DeviceStream | None = None
+    stream: DeviceStream | None = None  # if it can queue work ahead
     threads: int | None = None  # as the user limited them
     probe_seconds: float = 20.0  # how long a graph's first load may spend on timing variants
 

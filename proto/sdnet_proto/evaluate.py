@@ -16,7 +16,6 @@ from sdnet_proto.weights import ITEM_BYTES, Dims, FileSpan, Weight, concat
 # numpy lacks bf16 and the quantised types, so their bits are carried as integers.
 CARRIER = {"f32": np.float32, "f16": np.float16, "bf16": np.uint16, **dict.fromkeys(QUANTS, np.uint8)}
 
-
 # A source gives the bytes of a stored weight.
 WeightSource = Callable[[Weight], memoryview | bytes]
 

@@ -64,7 +64,7 @@ def _sleep_until(moment):
 class _IdleCard(Backend):
     kernel_version = "idle"
     probe_seconds = 0
-    merges = True
+    merges_loras = True
 
     def __init__(self):
         self.device = DeviceInfo("cuda", 0, "idle card", "none", 64 * GIB, 64 * GIB, False, ("f16", "f32"))

@@ -96,8 +96,8 @@ class RemoteGraph:
         outputs computed in bf16 travel as f16 where they fit. Leave the arrays unchanged until the result has come.
         With a `chain`, there is a further result for each of its next runs, and all but the last are read-only.
 
-        The outputs and inputs named in `keep`
-        stay on the worker, and come as `Outputs.kept`. A chain can keep only inputs.
+        The outputs and inputs named in `keep` stay on the worker, and come as `Outputs.kept`. A chain can keep only
+        inputs.
         """
         missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
         if missing:

@@ -188,7 +188,7 @@ class Engine:
         job: Hashable,
         work: Callable[[QueuedStep], T],
     ) -> T | None:
-        """Does the work without waiting for the card, if it can. After None, the rest is to be done the usual way."""
+        """Queues the work ahead on the card. It returns None if the caller must instead wait for each submission."""
         executable = self._residency.get(_key(graph, options))
         step = executable.settled_step() if executable else None
         if not (executable and step and self.backend.stream) or self.careful or self._observer.rests:
@@ -199,7 +199,7 @@ class Engine:
         except Exception as error:
             self.backend.synchronize()
             if isinstance(error, NotFinite | VariantFailed) or self.backend.is_out_of_memory(error):
-                return None  # the usual way meets it again, and recovers
+                return None  # `run` then meets the same problem, and recovers from it
             raise
 
     def _run(

@@ -100,7 +100,7 @@ class WeightBuffers:
         settled = done = 0
         try:
             ordered = (entry for group in groups for entry in group)
-            with closing(fetched(ordered, source, leaves_loras=self._pacer.backend.merges)) as tensors:
+            with closing(fetched(ordered, source, device_merges=self._pacer.backend.merges_loras)) as tensors:
                 for group in groups:
                     progress(done)
                     buffer = WeightBuffer(self._allocator.allocate(entry_bytes(group)), {})

@@ -21,7 +21,7 @@ MAX_QUEUED = 2  # One submission runs while the next waits. More would only dela
 
 
 class QueuedStep:
-    """A settled step on a back end that has a stream."""
+    """A step whose submissions no longer change, on a back end that can queue work ahead."""
 
     def __init__(self, executable: Executable, step: Segment, backend: Backend, observer: Observer) -> None:
         assert backend.stream

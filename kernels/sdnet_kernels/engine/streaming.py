@@ -61,13 +61,15 @@ class MergedWeightFile:
             self._file.close()
 
 
-def _make(entry: DeviceWeight, source: WeightSource, merged: MergedWeightFile | None, leaves_loras: bool) -> HostTensor:
+def _make(
+    entry: DeviceWeight, source: WeightSource, merged: MergedWeightFile | None, device_merges: bool
+) -> HostTensor:
     if merged and (kept := merged.get(entry)):
         return kept
     if entry.layout.dtype in QUANTS:
         tensor = evaluate(entry.weight, source)
     else:
-        tensor = unmerged(entry.weight, source) if leaves_loras else evaluate(entry.weight, source).plain()
+        tensor = unmerged(entry.weight, source) if device_merges else evaluate(entry.weight, source).plain()
     tensor.data.reshape(-1).view(np.uint8)[:: mmap.PAGESIZE].max()  # takes the page faults on this thread
     if merged:
         merged.put(entry, tensor)
@@ -75,10 +77,10 @@ def _make(entry: DeviceWeight, source: WeightSource, merged: MergedWeightFile | 
 
 
 def _keyed(
-    entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged: MergedWeightFile | None, leaves_loras: bool
+    entry: DeviceWeight, leaves: dict[Weight, memoryview | bytes], merged: MergedWeightFile | None, device_merges: bool
 ) -> HostTensor:
     """The weight, with the names under which a device may keep it. Made-up weights are not worth keeping."""
-    tensor = _make(entry, leaves.__getitem__, merged, leaves_loras)
+    tensor = _make(entry, leaves.__getitem__, merged, device_merges)
     digests = tuple(leaf.digest for leaf in leaves)
     return replace(tensor, key=f"{entry.weight.key} {tensor.dtype}", digests=digests) if digests else tensor
 
@@ -87,14 +89,14 @@ def fetched(
     entries: Iterable[DeviceWeight],
     source: WeightSource,
     merged: MergedWeightFile | None = None,
-    leaves_loras: bool = False,
+    device_merges: bool = False,
 ) -> Generator[HostTensor, None, None]:
     """Yields the value of each weight in turn, and reads ahead. `source` is called only on the caller's thread."""
     queue: deque[tuple[int, Future[HostTensor]]] = deque()
     with ThreadPoolExecutor(1, "sdnet-prefetch") as pool:
         for entry in entries:
             leaves = {leaf: source(leaf) for leaf in entry.weight.leaves()}
-            queue.append((entry.layout.nbytes, pool.submit(_keyed, entry, leaves, merged, leaves_loras)))
+            queue.append((entry.layout.nbytes, pool.submit(_keyed, entry, leaves, merged, device_merges)))
             while len(queue) > AHEAD_COUNT or (len(queue) > 1 and sum(size for size, _ in queue) > AHEAD_BYTES):
                 yield queue.popleft()[1].result()
         while queue:

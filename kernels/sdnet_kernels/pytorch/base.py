@@ -20,7 +20,7 @@ def _source_digest() -> str:
 
 
 class TorchBackend(Backend):
-    merges = True
+    merges_loras = True
 
     def __init__(self, device: DeviceInfo, threads: int | None, expander: TorchExpander) -> None:
         self.device = device
