@@ -164,7 +164,7 @@ def test_a_mistake_exits_2_while_workers_are_still_being_dialled(served, runs):
 
 def test_ctrl_c_that_a_library_turns_into_another_error_is_still_ctrl_c(alone, tmp_path):
     swallows = "import signal\ntry: signal.raise_signal(2)\nexcept KeyboardInterrupt: pass\nraise ImportError"
-    (tmp_path / "tqdm.py").write_text(swallows)
+    (tmp_path / "numpy.py").write_text(swallows)  # Ctrl-C reaches only the main thread, which imports this one.
     alone(*DEMO, code=130, env={"PYTHONPATH": str(tmp_path)})
 
 
