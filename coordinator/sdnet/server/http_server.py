@@ -23,6 +23,8 @@ from sdnet_worker.tabs.listener import accept, begins_with_tls
 
 MAX_CONNECTIONS = 512
 GRACE_SECONDS = 5
+# A request that is sent just as its connection is closed fails. Many scripts poll every 5 s, uvicorn's default.
+KEEP_ALIVE_SECONDS = 75
 _LINGER_SECONDS = 0.5  # for the end of an answer to leave a server that is stopping
 _PIECE_BYTES = 256 * KIB
 _PROTOCOL = "protocol"
@@ -51,6 +53,7 @@ class HttpServer(uvicorn.Server):
             lifespan="off",
             server_header=False,
             limit_concurrency=MAX_CONNECTIONS,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=GRACE_SECONDS,
         )
         super().__init__(config)
@@ -118,22 +121,22 @@ class HttpServer(uvicorn.Server):
         await self._app(scope, receive, send_in_pieces)
 
     async def on_tick(self, counter: int) -> bool:
-        self._close_idle(SILENT_SECONDS)
+        self._close_idle(unused=SILENT_SECONDS, answered=KEEP_ALIVE_SECONDS)
         return await super().on_tick(counter)
 
-    def _close_idle(self, seconds: float) -> None:
-        """Close connections that have had no request for so long. uvicorn would wait until none were left."""
+    def _close_idle(self, unused: float, answered: float) -> None:
+        """Close connections that have had no request for so many seconds. uvicorn would wait until none were left."""
         now = time.monotonic()
         idle = [(each, each.cycle) for each in self._connections() if not each.cycle or each.cycle.response_complete]
         self._idle_since = {state: self._idle_since.get(state, now) for state in idle}
-        for (connection, _), since in self._idle_since.items():
-            if now - since > seconds:
+        for (connection, last_request), since in self._idle_since.items():
+            if now - since > (answered if last_request else unused):
                 connection.transport.abort()
 
     async def _keep_closing_idle(self) -> None:
         """Closing a TLS connection waits for the client's reply, which an idle client does not send."""
         while True:
-            self._close_idle(_LINGER_SECONDS)
+            self._close_idle(unused=_LINGER_SECONDS, answered=_LINGER_SECONDS)
             await asyncio.sleep(_LINGER_SECONDS / 5)
 
     def _connections(self) -> list[Any]:

@@ -6,7 +6,8 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
+from http.client import HTTPConnection
 
 import psutil
 import pytest
@@ -107,9 +108,12 @@ def test_it_stops_without_a_traceback_while_requests_are_half_sent(signals):
         server.process.wait(60)
 
 
-def test_stalled_clients_are_timed_out_and_give_their_room_back():
+def test_stalled_clients_are_timed_out_and_give_their_room_back_while_one_that_polls_keeps_its_connection():
     with ExitStack() as stack:
         server = stack.enter_context(Server("--max-request", "64K"))
+        polling = stack.enter_context(closing(HTTPConnection("127.0.0.1", server.port, timeout=60)))
+        polling.request("GET", "/sdapi/v1/progress")
+        polling.getresponse().read()
         stalled = [half_sent(server, stack, (64 << 10) - 1, 64 << 10) for _ in range(16)]
         mute = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), timeout=60))
         mute.sendall(b"GET / HT")
@@ -119,6 +123,8 @@ def test_stalled_clients_are_timed_out_and_give_their_room_back():
         with suppress(ConnectionResetError):
             assert mute.recv(1) == b""
         assert server.post("/sdapi/v1/options", {"unknown": "x" * 100}).status_code == 200
+        polling.request("GET", "/sdapi/v1/progress")
+        assert polling.getresponse().status == 200
 
 
 def test_a_picture_sent_as_a_list_of_pixels_is_refused_before_it_is_parsed():
