@@ -1,6 +1,7 @@
 # Sourced by the scripts beside it. Installs what is missing, and changes nothing else outside the checkout.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 venv=${SDNET_VENV:-.venv}
+python=${SDNET_PYTHON:-python3}
 
 # system_packages NAME...: Debian's and Ubuntu's names.
 system_packages() {
@@ -22,12 +23,12 @@ system_packages() {
 
 # python_environment: makes the virtual environment and activates it.
 python_environment() {
-    if ! python3 -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
-        echo "sdnet needs Python 3.11 or later as python3." >&2
+    if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))'; then
+        echo "sdnet needs Python 3.11 or later as $python." >&2
         exit 2
     fi
-    python3 -c 'import ensurepip' 2>/dev/null || system_packages python3-venv
-    [ -x "$venv/bin/pip" ] || python3 -m venv "$venv"
+    "$python" -c 'import ensurepip' 2>/dev/null || system_packages python3-venv
+    [ -x "$venv/bin/pip" ] || "$python" -m venv "$venv"
     # shellcheck disable=SC1091
     . "$venv/bin/activate"
 }
