@@ -33,6 +33,8 @@ if TYPE_CHECKING:
     from sdnet_worker.cache import WeightFile
 
 _TICK_SECONDS = 0.05
+# A first run reports each kernel four times. Waking this process for each report would take longer than most kernels.
+_GATHER_SECONDS = 0.002
 _OPEN_SECONDS = 180
 _MAX_DISABLED = 32  # variants that one call may disable
 _CAREFUL_CALLS = 8  # after an unexplained crash, this many runs report each kernel before it starts
@@ -372,6 +374,8 @@ class Supervisor:
                         # A kernel that may honestly take minutes on its first run may do so again, unnamed.
                         self._stall_seconds = max(self._stall_seconds, seconds)
                         allowed = seconds or self._stall_seconds
+                        if not self._pipe.ready(0):
+                            time.sleep(_GATHER_SECONDS)
                     case "need", name:
                         needed = None if stopping else name
                     case "progress", stage, done, total:
