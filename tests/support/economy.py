@@ -29,6 +29,7 @@ def pytest_collection():
         return (yield)
     finally:
         gc.freeze()
+        gc.set_threshold(700, 10, 1000)  # Full collections would walk all the cached models again and again.
         gc.enable()
 
 

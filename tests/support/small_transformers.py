@@ -99,17 +99,23 @@ def _filled(module):
     return module.eval()
 
 
+def _without_logits(encoder):
+    """The pipelines read only its states. Scoring the whole vocabulary would take most of a reference's time."""
+    encoder.lm_head.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :0])
+    return encoder
+
+
 def _encoder(layers, vision):
     text = {"hidden_size": TEXT_WIDTH, "intermediate_size": 64, "num_hidden_layers": layers, "vocab_size": 151936}
     text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
     if not vision:
         config = transformers.Qwen3Config(**text, rope_theta=1e6, tie_word_embeddings=True)
-        return transformers.Qwen3ForCausalLM(config)
+        return _without_logits(transformers.Qwen3ForCausalLM(config))
     text["rope_parameters"] = {"mrope_interleaved": True, "mrope_section": [4, 2, 2], "rope_theta": 5e6}
     tower = {"depth": 3, "hidden_size": 32, "intermediate_size": 48, "num_heads": 2, "out_hidden_size": TEXT_WIDTH}
     tower |= {"deepstack_visual_indexes": [0, 2], "num_position_embeddings": 25}
     config = transformers.Qwen3VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=True)
-    return transformers.Qwen3VLForConditionalGeneration(config)
+    return _without_logits(transformers.Qwen3VLForConditionalGeneration(config))
 
 
 def _parts(family):

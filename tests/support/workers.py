@@ -31,11 +31,15 @@ process.script()
 
 
 def wait_until(condition, seconds=30, what="the condition"):
+    """A condition that is costly to check, such as a request to a server, is checked less often."""
     deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, f"waited {seconds} s for {what}"
-        time.sleep(0.02)
-    return result
+    while True:
+        began = time.monotonic()
+        if result := condition():
+            return result
+        now = time.monotonic()
+        assert now < deadline, f"waited {seconds} s for {what}"
+        time.sleep(min(0.02 + 20 * (now - began), 0.15))
 
 
 def has_ended(process):
