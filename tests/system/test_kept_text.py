@@ -1,17 +1,19 @@
 """A transformer's text states stay on their worker, and whatever loses them, the picture keeps its pixels."""
 
 import math
+import threading
 
 import pytest
 
-from sdnet import Options, Pipeline
+from sdnet import Cancelled, Options, Pipeline
 from sdnet.cluster import session
 from sdnet.cluster.kept import KeptOutput
 from sdnet.context import Events
+from sdnet.pipeline import text_ahead
 from sdnet.remote import KeptTensor, RemoteRun
 from support import small_transformers
 from support.pixels import blotches
-from support.workers import KEY, Worker
+from support.workers import KEY, Worker, wait_until
 
 
 class AtStep(Events):
@@ -143,6 +145,54 @@ def test_an_encoder_that_fails_while_the_step_waits_is_run_again(draw, undisturb
     expect = KeptOutput.expect
     monkeypatch.setattr(KeptOutput, "expect", lambda output, run: (run.cancel(), expect(output, run)))
     assert draw().image.tobytes() == undisturbed.image.tobytes()
+
+
+@pytest.fixture(scope="module")
+def three_prompts(draw):
+    """The options of a grid, and its pixels from one worker."""
+    grid = {"prompt": "a boat", "vary": ["prompt=boat,ship,raft"], "steps": 2}
+    events = AtStep()
+    pictures = draw(events, **grid).pictures
+    assert events.encoders == ["victim"] * 3
+    return grid, [picture.image.tobytes() for picture in pictures]
+
+
+@pytest.fixture
+def own_cores(monkeypatch):
+    """The two workers share this machine's processor, where encoding ahead would only slow the steps."""
+    monkeypatch.setattr(text_ahead, "compete", lambda *_: False)
+
+
+def test_the_next_prompt_is_encoded_during_the_steps(draw, three_prompts, own_cores, either_way):
+    grid, expected = three_prompts
+    events = AtStep(1, lambda: wait_until(lambda: len(events.encoders) == 2, what="the second prompt's turn"))
+    pictures = draw(events, place="victim,clip=desk", **grid).pictures
+    assert [picture.image.tobytes() for picture in pictures] == expected
+    assert events.encoders == ["desk"] * 3
+
+
+@pytest.mark.parametrize("place", ["victim", "victim,clip=desk"])
+def test_nothing_is_encoded_ahead_on_the_processor_that_takes_the_steps(draw, three_prompts, place, monkeypatch):
+    begun = []
+    monkeypatch.setattr(text_ahead.TextAhead, "_encode", lambda *arguments: begun.append(arguments))
+    assert len(draw(place=place, **three_prompts[0]).pictures) == 3 and not begun
+
+
+def test_a_prompt_that_failed_ahead_is_encoded_in_its_turn(draw, three_prompts, own_cores, either_way, monkeypatch):
+    result, failed = RemoteRun.result, []
+
+    def failing_ahead(run, *arguments):
+        if threading.current_thread().name.startswith("sdnet-text"):
+            failed.append(run)
+            run.cancel()
+            raise Cancelled
+        return result(run, *arguments)
+
+    monkeypatch.setattr(RemoteRun, "result", failing_ahead)
+    grid, expected = three_prompts
+    drawn = draw(AtStep(1, lambda: wait_until(lambda: failed)), place="victim,clip=desk", **grid)
+    assert [picture.image.tobytes() for picture in drawn.pictures] == expected
+    assert not drawn.statistics["failovers"]
 
 
 def test_a_crash_of_the_device_process_loses_them(draw, undisturbed, victim):

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Self
 from weakref import WeakSet
 
-from sdnet.cluster.failover import Failover, FailoverLog
+from sdnet.cluster.failover import Failover, FailoverLog, NoFailover
 from sdnet.cluster.loading import PlacedGraphs
 from sdnet.cluster.planner import Assignment, Planner, PlanRequest
 from sdnet.cluster.resolver import PlaceResolver
@@ -67,6 +67,15 @@ class Cluster:
                     worker.reset_peak()  # so that the report does not show an earlier command's peak
         on_plan = on_plan or context.events.planned
         failover = Failover(request, assignment, self.planner, self._graphs, context, log or FailoverLog(), on_plan)
+        return self._session_with(failover)
+
+    def open_side_session(self, request: PlanRequest, assignment: Assignment, context: Context) -> Session:
+        """A session for work that is done ahead of need, on workers that another session leaves idle."""
+        on_plan = context.events.planned
+        failover = NoFailover(request, assignment, self.planner, self._graphs, context.child(), FailoverLog(), on_plan)
+        return self._session_with(failover)
+
+    def _session_with(self, failover: Failover) -> Session:
         with self._lock:
             self._failovers.add(failover)
         return Session(failover, self.survey.timings)

@@ -284,3 +284,10 @@ class Failover:
 
     def cancel(self) -> None:
         self.context.cancellation.cancel()
+
+
+class NoFailover(Failover):
+    """For work that is done ahead of need. It moves no module, and its first error ends it."""
+
+    def attempt(self, stage: PhaseKind, modules: Sequence[str], action: Callable[[Context], T]) -> T:
+        return action(self.context)

@@ -136,7 +136,7 @@ class Session:
         [(name, shape)] = placed.graph.output_shapes.items()
         keep = [name] if self._reads_alone(part.worker) else []
         output = KeptOutput(phase, inputs, name, shape)
-        self._finish_text()
+        self.finish_text()
         self._make_ready(phase, [placed], context)
         if placed.latest_seconds < QUICK_SECONDS:
             started = time.perf_counter()
@@ -159,7 +159,8 @@ class Session:
         could_outlive_encoder = not request.may_move and not request.place.of(denoiser)
         return tuple(self.placement[denoiser]) == (worker,) and not has_other_replicas and not could_outlive_encoder
 
-    def _finish_text(self) -> None:
+    def finish_text(self) -> None:
+        """Wait for a quick text encoder that `run` left running."""
         if self._unfinished is None:
             return
         output, placed, _, started, _ = self._unfinished
@@ -189,7 +190,7 @@ class Session:
         if has_run_before and (early := self._inputs_behind_text(graphs, inputs)):
             results = self._step_behind_text(phase, parts, early, job, upcoming, context)
         else:
-            self._finish_text()  # a load that overtook the encoder might evict its weights
+            self.finish_text()  # a load that overtook the encoder might evict its weights
             self._make_ready(phase, graphs, context)
             kept = _kept_outputs(inputs)
             reader = graphs[0].worker if len(graphs) == 1 else None
@@ -230,7 +231,7 @@ class Session:
         with ExitStack() as stack:
 
             def on_started() -> None:
-                self._finish_text()
+                self.finish_text()
                 stack.enter_context(_stage(context, phase.title, placed))
 
             return self._step(parts, inputs, job, upcoming, context, on_started)

@@ -124,7 +124,7 @@ class Drawing:
 
     def _condition(self, number: int, session: Session) -> dict[Hashable, Arrays]:
         pass_ = self.diffusion.passes[number]
-        encoded = self._encoded_texts(session)  # the text comes first, as the cluster expects when it loads ahead
+        encoded = self.encoded_texts(session)  # the text comes first, as the cluster expects when it loads ahead
         hints = self.diffusion.inputs.hints(self._options, pass_.size)
         canvas = Canvas(
             *pass_.size,
@@ -135,7 +135,7 @@ class Drawing:
         readings = {run.reading for prediction in pass_.predictions for run in prediction.runs}
         return {reading: self._model.condition(encoded[reading], canvas) for reading in readings}
 
-    def _encoded_texts(self, session: Session) -> dict[Reading, Arrays]:
+    def encoded_texts(self, session: Session) -> dict[Reading, Arrays]:
         """A grid's cells and a picture's tiles mostly have one prompt, so the whole request shares these."""
         options = self._options
         inputs = self.diffusion.inputs

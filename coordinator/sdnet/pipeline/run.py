@@ -20,9 +20,10 @@ from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.request import PICTURES_HELD, Request, prepare_task
 from sdnet.pipeline.result import Picture, Result
-from sdnet.pipeline.stages.diffusion import Decode
+from sdnet.pipeline.stages.diffusion import Decode, Denoise
 from sdnet.pipeline.stages.save import Save
 from sdnet.pipeline.task import SharedState, StepCounter, Task, TaskRun
+from sdnet.pipeline.text_ahead import TextAhead
 from sdnet.planning.splits import in_flight
 from sdnet.scheduler.replicas import Replica
 from sdnet.scheduler.scheduler import Scheduler
@@ -67,6 +68,7 @@ class RequestRun:
         self._savers = ThreadPoolExecutor(thread_name_prefix="sdnet-save")
         self._saving: dict[frozenset[str], Future[None]] = {}  # by the workers that drew it, the latest picture
         self._saving_error: BaseException | None = None
+        self._text_ahead = TextAhead(scheduler.cluster, context)
         self._calibrating = threading.Lock()
         pixels = sum(map(math.prod, request.sizes))
         self._unloads = request.pictures > PICTURES_HELD or (request.pictures > 1 and pixels > PIXELS_HELD)
@@ -88,6 +90,7 @@ class RequestRun:
                 group = self._group(plan_request, batch, self._planned_replicas(plan_request, batch))
                 self._scheduler.run(group, self.context)
         finally:
+            self._text_ahead.close()
             self._savers.shutdown()
             self.announce_the_rest()
             if self._saving_error:  # it is what cancelled the rest
@@ -189,6 +192,8 @@ class RequestRun:
             for stage in stages:
                 if stage.order >= Decode.order and (saving := self._saving.get(frozenset(run.attempt.workers))):
                     saving.result()
+                if isinstance(stage, Denoise) and (upcoming := self._next_on_same_workers(run.attempt)):
+                    self._text_ahead.start(run, upcoming)
                 stage.run(run)
         except BaseException:
             if run.task.diffusion and run.image is not None and self._shared.saves_files:
@@ -196,6 +201,13 @@ class RequestRun:
                 path = self._saved[run.attempt.index].path
                 warn(f"{path} is saved as it was drawn", usage="`sdnet upscale` can enlarge it")
             raise
+
+    def _next_on_same_workers(self, attempt: Attempt) -> Task | None:
+        """It is known only where one replica draws the whole batch."""
+        group = attempt.group
+        if len(group.replicas or ()) == 1 and attempt.index < group.indices[-1]:
+            return self.request.tasks[attempt.index + 1]
+        return None
 
     def _finish(self, run: TaskRun) -> None:
         index = run.attempt.index
