@@ -1,4 +1,4 @@
-"""A real OpenCL device with a few of its kernels, and beside them kernels that are wrong, crash or hang."""
+"""A real OpenCL device that is slow, or that has a few of its kernels beside some that are wrong, crash or hang."""
 
 import ctypes
 import os
@@ -41,6 +41,20 @@ def sick(device, threads):
 
 def hanging(device, threads):
     return with_faults(device, threads, ["hanging"])
+
+
+def throttled(device, threads):
+    """Six times as slow on any machine. On a crowded one `--duty` slows nothing, since waiting for a core is rest."""
+    backend = open_backend(device, threads)
+    real = backend.timed
+
+    def timed(work):
+        seconds = real(work)
+        time.sleep(5 * seconds)
+        return 6 * seconds
+
+    backend.timed = timed
+    return backend
 
 
 def absent(device, threads):

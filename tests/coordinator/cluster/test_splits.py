@@ -225,10 +225,10 @@ def test_a_slow_worker_gets_fewer_tokens_now_and_in_the_next_picture(workers, sm
     monkeypatch.setattr(balancing, "CHANGE_SECONDS", 0)
     monkeypatch.setattr(failover.Failover, "is_asked_for", lambda *_: True)
     even = Plan({"clip": ("a",), "unet": ModuleSplit(("b", "hot"), TOKENS, (32, 32)), "vae": ("a",)})
-    # Large, since the pause between two steps pays for 50 ms of rest, and a short step then never rests.
-    options, addresses = small(width=640, height=640, steps=4), [worker.address for worker in workers.values()]
+    # Large, so that computing takes longer than exchanging.
+    options, addresses = small(width=512, height=512, steps=4), [worker.address for worker in workers.values()]
     with (
-        Worker("opencl", "hot", args=["-t", 1, "--duty", 0.15]) as hot,
+        Worker("opencl", "hot", args=["-t", 1], settings={"backend": "support.sick_device:throttled"}) as hot,
         Pipeline([*addresses, hot.address], discover=False) as own,
     ):
         heard = Heard()
