@@ -99,7 +99,7 @@ def _trials(hosts, key, seeds):
     workers = _three(hosts, key)
     options = Options(prompt="a red house at sunset", model="demo", steps=STEPS, controls=(Control("demo", edges()),))
     with start_workers(*workers), fresh_home(), Pipeline() as pipeline:
-        _wait_for_all(pipeline)
+        _wait_for_all(pipeline, workers)
         undisturbed = {
             False: pipeline.generate(options, place="a,controlnet=b").image.tobytes(),
             True: pipeline.generate(options, place="a+b").image.tobytes(),
@@ -107,8 +107,16 @@ def _trials(hosts, key, seeds):
         return [_trial(pipeline, workers, options, undisturbed, seed) for seed in seeds]
 
 
-def _wait_for_all(pipeline):
-    wait_until(lambda: len(pipeline.cluster.roster.workers()) == 3, 90, "the workers to join")
+def _wait_for_all(pipeline, workers):
+    roster = pipeline.cluster.roster
+    try:
+        wait_until(lambda: len(roster.workers()) == 3, 90, "the workers to join")
+    except AssertionError as error:
+        faulthandler.dump_traceback()
+        error.add_note(f"The roster has {roster.workers()}, and these problems: {roster.problems()}")
+        for worker in workers:
+            error.add_note(f"{worker.name} has the exit code {worker.process.poll()} and this log:\n{worker.log()}")
+        raise
 
 
 def _trial(pipeline, workers, options, undisturbed, seed):
@@ -123,14 +131,14 @@ def _trial(pipeline, workers, options, undisturbed, seed):
         "half": f"{y},unet={x}+{y},controlnet={x}+{y}",
     }[module]
     step = 0 if module == "clip" else chance.randrange(STEPS)
-    result, record = _struck(pipeline, replace(options, place=place), victim, seed, step, chance)
+    result, record = _struck(pipeline, workers, replace(options, place=place), victim, seed, step, chance)
     return {**record, "module": module, "matches": result.image.tobytes() == undisturbed[module == "half"]}
 
 
 def _split_trials(hosts, key, seeds, transformer):
     options = Options(prompt="a lighthouse", model=transformer, width=96, height=64, steps=STEPS, type="f32")
     with start_workers(*_three(hosts, key)) as workers, fresh_home(), Pipeline() as pipeline:
-        _wait_for_all(pipeline)
+        _wait_for_all(pipeline, workers)
         undisturbed = {
             scale: pipeline.generate(replace(options, cfg_scale=scale, batch_count=3), place="a").pictures
             for scale in (1, 3)
@@ -144,12 +152,12 @@ def _split_trial(pipeline, workers, options, undisturbed, seed):
     group, scale = chance.sample(workers, chance.choice([2, 3])), chance.choice(list(undisturbed))
     place = f"{chance.choice(workers).name},unet={'+'.join(worker.name for worker in group)}"
     options = replace(options, place=place, split=split, cfg_scale=scale, batch_count=chance.choice([1, 3]))
-    result, record = _struck(pipeline, options, chance.choice(group), seed, chance.randrange(STEPS), chance)
+    result, record = _struck(pipeline, workers, options, chance.choice(group), seed, chance.randrange(STEPS), chance)
     worst = min(psnr(x.image, y.image) for x, y in zip(result.pictures, undisturbed[scale], strict=False))
     return {**record, "module": split, "place": place, "matches": bool(worst > SAME)}
 
 
-def _struck(pipeline, options, victim, seed, step, chance):
+def _struck(pipeline, workers, options, victim, seed, step, chance):
     fault = FAULTS[seed % len(FAULTS)]
     strike, mend = {
         "kill": (victim.kill, victim.restart),
@@ -168,7 +176,7 @@ def _struck(pipeline, options, victim, seed, step, chance):
         faulthandler.dump_traceback()
         raise AssertionError(f"seed {seed}: the {fault} of {client} ({options.place}, step {step}) was not reported")
     mend()
-    _wait_for_all(pipeline)
+    _wait_for_all(pipeline, workers)
     return result, {
         "seed": seed,
         "fault": fault,
