@@ -127,16 +127,19 @@ def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> GraphCost
     )
 
 
-def cost_of_share(whole: GraphCost, share: float) -> GraphCost:
-    """Return the cost of a share of the tokens. Every worker still reads all weights and makes all launches."""
+def cost_of_share(whole: GraphCost, share: float, passes: float = 1) -> GraphCost:
+    """Return the cost of a share of the tokens that is computed in so many passes.
+
+    Each pass reads all weights and makes all launches.
+    """
     work = whole.work
     fixed = min(work.elements, whole.parameters + (EXPANDING_PASSES - 1) * whole.quantised_parameters)
     own_work = OperationCounts(
         conv_flops=share * work.conv_flops,
         linear_flops=share * work.linear_flops,
         attention_flops=share * work.attention_flops,
-        elements=fixed + share * (work.elements - fixed),
-        launches=work.launches,
+        elements=passes * fixed + share * (work.elements - fixed),
+        launches=passes * work.launches,
     )
     working_elements = int(whole.working_elements * (1 + share) / 2)  # Keys and values stay whole.
     return replace(whole, work=own_work, working_elements=working_elements)

@@ -72,6 +72,7 @@ class DeviceProfile:
     streams_from_storage: bool = False  # Its memory is the host's, so what does not fit is read from disk again.
     exchanges: bool = True  # whether it may take a share of the tokens just now
     hub_bytes_per_second: float = math.inf  # of the coordinator's link, which the workers on other machines share
+    shares_medium: bool = False  # As on Wi-Fi, what goes to those workers and what comes from them share that rate.
     # If the worker was asked, these are its own forecasts of how each part fits, and of the peak over a set of parts.
     fits: Mapping[PartKey, MemoryFit] = field(default_factory=dict)
     peaks: Mapping[frozenset[PartKey], int] = field(default_factory=dict)
@@ -153,3 +154,14 @@ class DeviceProfile:
         rivals = [self, *(other for other in rivals if other.cores & self.cores)]
         cores = frozenset().union(*(rival.cores for rival in rivals))
         return max(1.0, sum(min(rival.threads, len(rival.cores)) * rival.duty for rival in rivals) / len(cores))
+
+
+def relay_seconds(devices: Sequence[DeviceProfile], received: Sequence[float], sent: Sequence[float]) -> float:
+    """Return the time in which each worker receives and sends so many bytes, all at once and through the coordinator."""
+    seconds = 0.0
+    down = up = 0.0  # the seconds of the coordinator's link, each way
+    for device, taken, given in zip(devices, received, sent, strict=True):
+        seconds = max(seconds, device.transfer_seconds(max(taken, given)))
+        down += taken / device.hub_bytes_per_second
+        up += given / device.hub_bytes_per_second
+    return max(seconds, down + up if any(device.shares_medium for device in devices) else max(down, up))
