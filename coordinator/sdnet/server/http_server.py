@@ -23,7 +23,8 @@ from sdnet_worker.tabs.listener import accept, begins_with_tls
 
 MAX_CONNECTIONS = 512
 GRACE_SECONDS = 5
-# A request that is sent just as its connection is closed fails. Many scripts poll every 5 s, uvicorn's default.
+# A request that is sent just as its connection is closed fails. Many scripts poll every 5 s, which is also
+# uvicorn's default timeout.
 KEEP_ALIVE_SECONDS = 75
 _LINGER_SECONDS = 0.5  # for the end of an answer to leave a server that is stopping
 _PIECE_BYTES = 256 * KIB
