@@ -2,11 +2,12 @@
 
 import math
 import threading
+from unittest import mock
 
 import pytest
 
 from sdnet import Cancelled, Options, Pipeline
-from sdnet.cluster import session
+from sdnet.cluster import Cluster, session
 from sdnet.cluster.kept import KeptOutput
 from sdnet.context import Events
 from sdnet.pipeline import text_ahead
@@ -176,6 +177,18 @@ def test_nothing_is_encoded_ahead_on_the_processor_that_takes_the_steps(draw, th
     begun = []
     monkeypatch.setattr(text_ahead.TextAhead, "_encode", lambda *arguments: begun.append(arguments))
     assert len(draw(place=place, **three_prompts[0]).pictures) == 3 and not begun
+
+
+def test_no_session_is_opened_for_a_prompt_that_is_already_encoded(draw, own_cores, monkeypatch):
+    encode, ended = text_ahead.TextAhead._encode, []
+    monkeypatch.setattr(text_ahead.TextAhead, "_encode", lambda *arguments: ended.append(encode(*arguments)))
+    events = AtStep(1, lambda: wait_until(lambda: ended, what="the look at the second prompt"))
+    with mock.patch.object(
+        Cluster, "open_side_session", autospec=True, side_effect=Cluster.open_side_session
+    ) as opened:
+        assert len(draw(events, place="victim,clip=desk", vary=["seed=1,2"], steps=2).pictures) == 2
+    assert events.encoders == ["desk"]
+    opened.assert_not_called()
 
 
 def test_a_prompt_that_failed_ahead_is_encoded_in_its_turn(draw, three_prompts, own_cores, either_way, monkeypatch):

@@ -3,18 +3,43 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from typing import Any, cast
 
-from sdnet.cluster import Assignment, Cluster, PlanRequest
+from sdnet.cluster import Assignment, Cluster, PlanRequest, Session
 from sdnet.cluster.survey import compete
 from sdnet.context import Context
 from sdnet.pipeline.denoise import Drawing
 from sdnet.pipeline.task import Task, TaskRun
-from sdnet.runs import PhaseKind
+from sdnet.runs import Arrays, PhaseKind
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
+
+
+class _LazySession:
+    """Opens its session for the first run. A prompt that is already encoded, as in a grid of seeds, makes none."""
+
+    def __init__(self, open_session: Callable[[], Session]) -> None:
+        self._open_session = open_session
+        self._session: Session | None = None
+
+    def run(self, *arguments: Any, **keywords: Any) -> Arrays:
+        if self._session is None:
+            self._session = self._open_session()
+        return self._session.run(*arguments, **keywords)
+
+    def finish_text(self) -> None:
+        if self._session is not None:
+            self._session.finish_text()
+
+    def close(self) -> None:
+        if self._session is not None:
+            self._session.close()
 
 
 class TextAhead:
@@ -45,9 +70,10 @@ class TextAhead:
         self._thread.submit(self._encode, drawing, request, assignment)
 
     def _encode(self, drawing: Drawing, request: PlanRequest, assignment: Assignment) -> None:
+        session = _LazySession(partial(self._cluster.open_side_session, request, assignment, self._context))
         try:
-            with self._context.active(), self._cluster.open_side_session(request, assignment, self._context) as session:
-                drawing.encoded_texts(session)
+            with self._context.active(), closing(session):
+                drawing.encoded_texts(cast(Session, session))
                 session.finish_text()
         except SdnetError as error:
             log.debug("encoding ahead stopped: %s", error)
