@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
+from sdnet_proto.eight_bit import PACKED, can_pack, unpack
 from sdnet_proto.encoding import MAX_TENSOR_BYTES
 from sdnet_proto.failures import ProtocolError
 from sdnet_proto.graph import Graph
@@ -19,7 +20,12 @@ from sdnet_proto.wire import FRAME_BYTES, MAX_NAME, Message, messages
 
 BYTE = np.dtype("u1")
 _F32 = np.dtype("<f4")
-_DTYPES: dict[int, np.dtype] = {messages.Frame.F32: _F32, messages.Frame.F16: np.dtype("<f2"), messages.Frame.U8: BYTE}
+_DTYPES: dict[int, np.dtype] = {
+    messages.Frame.F32: _F32,
+    messages.Frame.F16: np.dtype("<f2"),
+    messages.Frame.U8: BYTE,
+    messages.Frame.PACKED: PACKED,
+}
 _TYPES = {dtype: number for number, dtype in _DTYPES.items()}
 
 
@@ -32,14 +38,15 @@ def keep_frame_memory() -> None:
 
 
 def wire_dtype(tensor: np.ndarray) -> np.dtype:
-    """Any type but f16 and uint8 travels as f32."""
+    """Any type but f16, pixels and packed codes travels as f32."""
     return tensor.dtype if tensor.dtype in _TYPES else _F32
 
 
 def returned_shapes(graph: Graph, call: Message) -> dict[str, Sequence[int]]:
     """The outputs that come back at the end of each of the call's runs."""
     shapes = graph.output_shapes
-    return {name: shape for name, shape in shapes.items() if name not in graph.sent and name not in call.keep}
+    names = graph.outputs_of(call.section)
+    return {name: shapes[name] for name in names if name not in graph.sent and name not in call.keep}
 
 
 def room_shape(graph: Graph, call: Message) -> tuple[int, int]:
@@ -78,7 +85,8 @@ def framed(
 class Assembler:
     """Reassembles tensors of known shapes from their frames. A tensor takes no memory until its first frame has come.
 
-    `shared` is the stream's memory. Tensors that come as bytes are put into `target`, where that has room.
+    `shared` is the stream's memory. Tensors that come as bytes are put into `target`, where that has room. A worker
+    `unpacks` the tensors that come in 8 bits, and a coordinator passes them on as they are.
     """
 
     def __init__(
@@ -86,11 +94,13 @@ class Assembler:
         shapes: Mapping[str, Sequence[int]],
         shared: SharedMemory | None = None,
         target: SharedMemory | None = None,
+        unpacks: bool = False,
     ) -> None:
         self.tensors: dict[str, np.ndarray] = {}
         self._shapes = shapes
         self._shared = shared
         self._target = target
+        self._unpacks = unpacks
         self._whole: set[str] = set()
         self._partial: dict[str, tuple[np.ndarray, int]] = {}  # with the bytes that have come
 
@@ -109,11 +119,12 @@ class Assembler:
             name = frame.name
             if name not in self._shapes or name in self._whole:
                 raise ProtocolError(f"the tensor {name[:MAX_NAME]!r} was not expected")
-            if frame.type not in _DTYPES:
+            is_ragged = frame.type == messages.Frame.PACKED and not can_pack(math.prod(self._shapes[name]))
+            if frame.type not in _DTYPES or is_ragged:
                 raise ProtocolError(f"the tensor {name!r} is of no known type")
             tensor = self._view(frame) if frame.HasField("shared_at") else self._append(frame)
             if tensor is not None:
-                self.tensors[name] = tensor
+                self.tensors[name] = unpack(tensor) if self._unpacks and tensor.dtype == PACKED else tensor
                 self._whole.add(name)
                 completed.append(name)
         return completed

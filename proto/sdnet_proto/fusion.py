@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from sdnet_proto import ops, weights
 from sdnet_proto.factoring import factored
 from sdnet_proto.fused import FUSED_ACTIVATIONS, FusedAttention, FusedConv, FusedGroupNorm, JoinedSwiGlu
-from sdnet_proto.graph import Graph, Node, per_step
+from sdnet_proto.graph import Graph, Node, per_step, sections_of
 from sdnet_proto.headroom import is_marked, with_headroom
 from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
+from sdnet_proto.state import STATE, Recall, SlotWrite, Store, slot_name
 from sdnet_proto.transformer_ops import Glu
 
 MAX_MERGED_WEIGHTS = 1 << 25  # The limit exists because merging copies the weights on the host.
@@ -30,6 +31,8 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
     program = factored(Program(graph.nodes, outputs).pruned())
     if is_marked(graph):
         program = with_headroom(program, stretch)
+    if graph.slots:
+        program = _with_slots(program, graph.slots)
     uses = _count_uses(program)
     changes = per_step(program.nodes)
     nodes: list[Node] = []
@@ -41,11 +44,43 @@ def fuse(graph: Graph, stretch: int = 0) -> Program:
     return Program(nodes, program.outputs).pruned()
 
 
+def _with_slots(program: Program, slots: Mapping[str, Mapping[int, ops.Shape]]) -> Program:
+    """Turns each store into a copy to its slot, and each recall into a stack of its state's slots."""
+    writer = ProgramWriter()
+    moved: list[int] = []
+    written: dict[tuple[int, str], int] = {}  # by section and slot
+    stacked: dict[int, list[int]] = {}  # the slots of each recall
+
+    def slots_of(op: Recall, module: str) -> Iterator[int]:
+        for row, shape in slots[op.name].items():
+            slot = slot_name(op.name, row)
+            if (op.section, slot) in written:
+                yield written[op.section, slot]
+            else:
+                yield writer.add(Node(Feed(slot, shape, STATE, op.section), (), (), shape, module))
+
+    for position, (node, section) in enumerate(zip(program.nodes, sections_of(program.nodes), strict=True)):
+        op = node.op
+        inputs = tuple(moved[source] for source in node.inputs)
+        if isinstance(op, Store):
+            slot = slot_name(op.name, op.row)
+            written[section, slot] = len(writer.nodes)
+            op = SlotWrite(op.start, op.count, slot)
+        elif isinstance(op, Recall):
+            stacked[position] = list(slots_of(op, node.module))
+            inputs = tuple(stacked[position])
+            op = ops.Rows(0, node.shape.h)
+        elif isinstance(op, ops.Rows):  # It reads the slots themselves, which saves a copy of all keys.
+            inputs = tuple(each for source in node.inputs for each in stacked.get(source, [moved[source]]))
+        moved.append(writer.add(replace(node, op=op, inputs=inputs)))
+    return Program(writer.nodes, program.outputs_at(moved)).pruned()
+
+
 def _alone(node: Node, earlier: list[Node]) -> Node:
     """The form that a back end runs of a node which no producer has absorbed."""
     match node.op:
-        case ops.Input(name, dims, lifetime):
-            return replace(node, op=Feed(name, dims, lifetime))
+        case ops.Input(name, dims, lifetime, section):
+            return replace(node, op=Feed(name, dims, lifetime, section))
         case ops.Conv2d(stride, padding) as conv:
             op = FusedConv(stride, padding, rounding=conv.rounding)
             source = earlier[node.inputs[0]]

@@ -6,15 +6,18 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import accumulate
 
 from sdnet_proto import ops, transformer_ops
 from sdnet_proto.errors import GraphError
 from sdnet_proto.ops import DEFAULT_ROUNDING, WIRE_OPS, Op, Rounding, Shape
+from sdnet_proto.state import JOB, Recall, Store
 from sdnet_proto.transformer_ops import Receive, Send
 from sdnet_proto.weights import Weight
 
 MAX_NODES = 50_000
 MAX_INPUTS = 8  # of one node
+MAX_SECTIONS = 17
 MAX_BATCH = 256
 MAX_SIDE = 1 << 15
 MAX_TOKENS = 1 << 16
@@ -43,18 +46,19 @@ class Graph:
             raise GraphError(f"a graph may have {MAX_NODES} nodes, not {len(self.nodes)}")
         for position, node in enumerate(self.nodes):
             self._check(position, node)
-        if len(self.inputs) != sum(isinstance(node.op, ops.Input) for node in self.nodes):
+        if len(self.inputs) != sum(_is_given(node.op) for node in self.nodes):
             raise GraphError("two inputs have the same name")
         if not self.outputs or not all(0 <= position < len(self.nodes) for position in self.outputs.values()):
             raise GraphError("a graph's outputs must be some of its nodes")
+        self._check_state()
 
     def _check(self, position: int, node: Node) -> None:
         if WIRE_OPS.get(type(node.op).__name__) is not type(node.op):
             raise GraphError(f"{node.op} is not an operation of the protocol")
         if not all(0 <= source < position for source in node.inputs):
             raise GraphError(f"node {position} reads a node that does not come before it")
-        if any(isinstance(self.nodes[source].op, Send | ops.Pixels) for source in node.inputs):
-            raise GraphError(f"node {position} reads a value that is sent, or turned into pixels")
+        if any(isinstance(self.nodes[source].op, Send | Store | ops.Pixels) for source in node.inputs):
+            raise GraphError(f"node {position} reads a value that is sent, stored or turned into pixels")
         shape = node.op.shape([self.nodes[i].shape for i in node.inputs], [w.shape for w in node.weights])
         if shape != node.shape:
             raise GraphError(f"node {position} has the shape {tuple(shape)}, not {tuple(node.shape)}")
@@ -62,9 +66,63 @@ class Graph:
         if shape.n > MAX_BATCH or max(shape.h, shape.w) > side or shape.c > MAX_CHANNELS:
             raise GraphError(f"the shape {tuple(shape)} is beyond the protocol's limits")
 
+    def _check_state(self) -> None:
+        """No run may read memory that section 0 has not written, or write outside of it."""
+        sections = self.sections
+        if self.section_count > MAX_SECTIONS:
+            raise GraphError(f"a graph may have {MAX_SECTIONS} sections, not {self.section_count}")
+        if any(isinstance(self.nodes[position].op, Store) for position in self.outputs.values()):
+            raise GraphError("a value that is stored cannot be an output")
+        stored: set[tuple[int, str, int]] = set()
+        recalled: set[tuple[int, str]] = set()
+        for node, section in zip(self.nodes, sections, strict=True):
+            op = node.op
+            if section > 0 and any(sections[source] not in (JOB, section) for source in node.inputs):
+                raise GraphError("a node reads a value of another section")
+            if isinstance(op, Store):
+                is_repeated = (section, op.name, op.row) in stored or (section, op.name) in recalled
+                if section == JOB or is_repeated or self.slots.get(op.name, {}).get(op.row) != node.shape:
+                    raise GraphError(f"a store does not suit the state {op.name!r}")
+                stored.add((section, op.name, op.row))
+            elif isinstance(op, Recall):
+                slots = self.slots.get(op.name, {})
+                tops = list(accumulate((shape.h for shape in slots.values()), initial=0))
+                if tops[:-1] != list(slots) or {shape._replace(h=tops[-1]) for shape in slots.values()} != {node.shape}:
+                    raise GraphError(f"section 0 does not store the state {op.name!r} that is recalled")
+                recalled.add((section, op.name))
+
+    @cached_property
+    def sections(self) -> list[int]:
+        return sections_of(self.nodes)
+
+    @cached_property
+    def section_count(self) -> int:
+        return max([0, *self.sections]) + 1
+
+    @cached_property
+    def slots(self) -> dict[str, dict[int, Shape]]:
+        """For each state, the shapes of the pieces that it is stored in, by their rising first rows."""
+        stores = [
+            (node.op.name, node.op.row, node.shape)
+            for node, section in zip(self.nodes, self.sections, strict=True)
+            if isinstance(node.op, Store) and section == 0
+        ]
+        slots: dict[str, dict[int, Shape]] = {}
+        for name, row, shape in sorted(stores):
+            slots.setdefault(name, {})[row] = shape
+        return slots
+
     @cached_property
     def inputs(self) -> dict[str, ops.Input]:
-        return {node.op.name: node.op for node in self.nodes if isinstance(node.op, ops.Input)}
+        return {node.op.name: node.op for node in self.nodes if isinstance(node.op, ops.Input) and _is_given(node.op)}
+
+    def inputs_of(self, section: int) -> dict[str, ops.Input]:
+        """The inputs of the section, and those of the job."""
+        return {name: op for name, op in self.inputs.items() if op.section == section or op.lifetime == "job"}
+
+    def outputs_of(self, section: int) -> list[str]:
+        """The outputs that a run of the section gives. Those that the job computes come with section 0."""
+        return [name for name, position in self.outputs.items() if max(self.sections[position], 0) == section]
 
     @cached_property
     def output_shapes(self) -> dict[str, Shape]:
@@ -73,14 +131,14 @@ class Graph:
     @cached_property
     def sent(self) -> frozenset[str]:
         """The outputs that leave during the run."""
-        return self._outputs_of(Send)
+        return self._outputs_by(Send)
 
     @cached_property
     def pixels(self) -> frozenset[str]:
         """The outputs that come as bytes."""
-        return self._outputs_of(ops.Pixels)
+        return self._outputs_by(ops.Pixels)
 
-    def _outputs_of(self, kind: type[Op]) -> frozenset[str]:
+    def _outputs_by(self, kind: type[Op]) -> frozenset[str]:
         return frozenset(name for name, position in self.outputs.items() if isinstance(self.nodes[position].op, kind))
 
     def with_pixels(self, name: str) -> Graph:
@@ -134,13 +192,24 @@ def module_title(module: str) -> str:
     return "denoiser" if module == "unet" else module
 
 
+def _is_given(op: Op) -> bool:
+    return isinstance(op, ops.Input) and not isinstance(op, Recall)
+
+
+def sections_of(nodes: Sequence[Node]) -> list[int]:
+    """For each node, the section that computes it. That is JOB for a node that runs once a job."""
+    sections: list[int] = []
+    for node in nodes:
+        if isinstance(node.op, ops.Input):
+            sections.append(JOB if node.op.lifetime == "job" else node.op.section)
+        else:
+            sections.append(max((sections[source] for source in node.inputs), default=JOB))
+    return sections
+
+
 def per_step(nodes: Sequence[Node]) -> list[bool]:
     """For each node, whether it changes from step to step. The others run once a job."""
-    changes: list[bool] = []
-    for node in nodes:
-        own = isinstance(node.op, ops.Input) and node.op.lifetime != "job"
-        changes.append(own or any(changes[source] for source in node.inputs))
-    return changes
+    return [section != JOB for section in sections_of(nodes)]
 
 
 @dataclass(frozen=True)
@@ -181,8 +250,8 @@ class Builder:
         positions = {name: value.position for name, value in outputs.items()}
         return Graph(tuple(self._nodes), positions, tuple(self._blocks))
 
-    def input(self, name: str, shape: Sequence[int], lifetime: str = "step") -> Value:
-        return self.apply(ops.Input(name, tuple(shape), lifetime))
+    def input(self, name: str, shape: Sequence[int], lifetime: str = "step", section: int = 0) -> Value:
+        return self.apply(ops.Input(name, tuple(shape), lifetime, section))
 
     def repeat(self, x: Value, batch: int) -> Value:
         if x.shape.n == batch:

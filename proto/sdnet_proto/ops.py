@@ -76,18 +76,20 @@ class Input(Lowered):
     """A named input of the graph. A `step` input changes at every run.
 
     A `job` input stays the same over a picture's steps, so the work that depends only on such inputs runs once. A
-    `late` input is a step input that may arrive after the run has started.
+    `late` input is a step input that may arrive after the run has started. state.py describes sections.
     """
 
     name: str
     dims: tuple[int, ...]
     lifetime: str = "step"
+    section: int = 0
 
     example = Example([], ("x", tuple(_X)))
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         valid = not inputs and not weights and len(self.dims) == 4 and self.lifetime in ("job", "step", "late")
-        return Shape(*self.dims) if valid else None
+        has_section = self.section == 0 or (self.section > 0 and self.lifetime == "step")
+        return Shape(*self.dims) if valid and has_section else None
 
 
 # For each value of `Rounding.eight_bit`, these are the types of matrix whose input may be rounded to 8 bits. The coarse

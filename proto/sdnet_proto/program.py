@@ -10,8 +10,9 @@ import numpy as np
 
 from sdnet_proto import ops
 from sdnet_proto.fused import MergeMoments, Moments
-from sdnet_proto.graph import MAX_NODES, Node, per_step
+from sdnet_proto.graph import MAX_NODES, Node, sections_of
 from sdnet_proto.operation import Op, Shape, Shapes, Span
+from sdnet_proto.state import STATE, SlotWrite, Store
 from sdnet_proto.weights import Dims, Weight
 
 MAX_PARTS = 2 * MAX_NODES
@@ -19,7 +20,10 @@ MAX_PARTS = 2 * MAX_NODES
 
 @dataclass(frozen=True)
 class Feed(ops.Input):
-    """The part of an input that starts at a batch item and a row. Its extent is the node's shape."""
+    """The part of an input that starts at a batch item and a row. Its extent is the node's shape.
+
+    With the lifetime STATE it names a slot, whose values are on the device already.
+    """
 
     item: int = 0
     row: int = 0
@@ -28,7 +32,14 @@ class Feed(ops.Input):
         return replace(self, row=rows[0]), []
 
     def can_start(self, row: int) -> bool:
-        return True
+        return self.lifetime != STATE
+
+
+def slot_of(op: Op) -> tuple[str, int] | None:
+    """The slot and the batch item that an operation writes or stands for, if it is one of the state's."""
+    if isinstance(op, SlotWrite):
+        return op.slot, op.item
+    return (op.name, op.item) if isinstance(op, Feed) and op.lifetime == STATE else None
 
 
 class OutputPart(NamedTuple):
@@ -67,26 +78,27 @@ class Program:
         }
 
     def pruned(self) -> Program:
-        """The program without the nodes that no output needs."""
+        """The program without the nodes that no output and no state needs."""
         needed = self.results
+        needed.update(position for position, node in enumerate(self.nodes) if isinstance(node.op, Store | SlotWrite))
         for position in reversed(range(len(self.nodes))):
             if position in needed:
                 needed.update(self.nodes[position].inputs)
         return self.arranged(sorted(needed))
 
     def scheduled(self) -> Program:
-        """The program with the job's nodes first, and then the step's.
+        """The program with the job's nodes first, and then each section's.
 
-        Each of the two begins with its inputs, but a late input is put just before its first use.
+        Each of these begins with its inputs, but a late input is put just before its first use.
         """
-        changes = per_step(self.nodes)
+        sections = sections_of(self.nodes)
         late = {i for i, node in enumerate(self.nodes) if isinstance(node.op, Feed) and node.op.lifetime == "late"}
         first_use = {source: i for i, node in reversed(list(enumerate(self.nodes))) for source in node.inputs}
 
-        def rank(position: int) -> tuple[bool, float]:
+        def rank(position: int) -> tuple[int, float]:
             if position in late:
-                return True, first_use.get(position, len(self.nodes)) - 0.5
-            return changes[position], -1 if isinstance(self.nodes[position].op, Feed) else position
+                return 0, first_use.get(position, len(self.nodes)) - 0.5
+            return sections[position], -1 if isinstance(self.nodes[position].op, Feed) else position
 
         return self.arranged(sorted(range(len(self.nodes)), key=rank))
 

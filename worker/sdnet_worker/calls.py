@@ -5,18 +5,20 @@ from __future__ import annotations
 import itertools
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from sdnet_proto import eight_bit
 from sdnet_proto.chain import decode_chain
 from sdnet_proto.errors import Cancelled, SdnetError
-from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError, StartAgain, WorkerBusy
+from sdnet_proto.failures import LacksGraph, LacksJob, LacksKept, ProtocolError, StartAgain, WorkerBusy
 from sdnet_proto.framing import BYTE, Assembler, framed, room_shape
 from sdnet_proto.shared_memory import SharedMemory, empty_in
+from sdnet_proto.state import Turn
 from sdnet_proto.wire import Message, messages, pack, printable
 from sdnet_worker.graph_registry import Tensors
 from sdnet_worker.pipe import RunOrder
@@ -31,15 +33,21 @@ _GIVE_WAY_SECONDS = 0.5
 _unnamed_jobs = itertools.count()
 
 
+def _for_journey(outputs: Tensors, packed: Collection[str]) -> Tensors:
+    """The service packs them, so that the device can go on meanwhile."""
+    return {name: eight_bit.pack(tensor) if name in packed else tensor for name, tensor in outputs.items()}
+
+
 class ShareTraffic:
     """The values that a share of the tokens exchanges with the other shares, through the coordinator.
 
     None of them is kept, so when the device begins a run again, all the other shares must begin again too.
     """
 
-    def __init__(self, send: Callable[[Message], None]) -> None:
+    def __init__(self, send: Callable[[Message], None], packed: Collection[str]) -> None:
         self.peers_run = False  # it is past its first exchange, so every peer has its own device
         self._send = send
+        self._packed = packed
         self._sender = ThreadPoolExecutor(1, "sender")  # so that a slow link does not hold up the device
         self._traded: set[str] = set()
         self._has_received = False
@@ -55,7 +63,7 @@ class ShareTraffic:
         self._sender.submit(self._send_frames, name, tensor)
 
     def _send_frames(self, name: str, tensor: np.ndarray) -> None:
-        for reply in framed(messages.Reply, {name: tensor}):
+        for reply in framed(messages.Reply, _for_journey({name: tensor}, self._packed)):
             self._send(reply)
 
     def note_received(self, name: str) -> None:
@@ -141,7 +149,7 @@ class RunCall(StreamCall):
         self._defined = defined
         self._call = call
         self._order = self._read_order()
-        self._share = ShareTraffic(stream.send) if is_share else None
+        self._share = ShareTraffic(stream.send, set(call.packed)) if is_share else None
         self._assembler = Assembler({})
         self._job_inputs: Tensors = {}
         self._new_job: Tensors = {}  # the job inputs that came with this call, until the registry has them
@@ -163,7 +171,14 @@ class RunCall(StreamCall):
                 raise ProtocolError("a tensor to keep is neither an input nor an output of the graph")
             if name in graph.sent or name in graph.received or (name in graph.outputs and call.next_runs):
                 raise ProtocolError("neither a chain's outputs nor the values that shares exchange can be kept")
+        if not all(name in graph.outputs and name not in graph.pixels for name in call.packed):
+            raise ProtocolError("a tensor to pack is not one of the graph's outputs in floats")
+        if call.section >= graph.section_count:
+            raise ProtocolError(f"the graph has no section {call.section}")
+        if graph.section_count > 1 and (call.next_runs or call.keep or graph.sent or graph.received):
+            raise ProtocolError("a graph with state can neither run in a chain, keep tensors nor exchange any")
         return RunOrder(
+            turn=Turn(call.section, call.turn, call.follows),
             job=(owner, call.job) if call.job else next(_unnamed_jobs),
             half=call.half,
             kept_inputs={name: (owner, number) for name, number in call.kept_inputs.items()},
@@ -176,12 +191,32 @@ class RunCall(StreamCall):
             given = self._read_early_inputs(frames)
             if not self._assembler.complete:
                 threading.Thread(target=self._read_late_inputs, daemon=True).start()
-            outputs, done = self._run_giving_way(given)
+            with self._in_turn():
+                outputs, done = self._run_giving_way(given)
             self._keep_job()  # a call that resumed another was never started
             self._await_inputs()  # those that the graph never read must still be taken off the stream
         done.seconds -= self._interim_seconds
         done.waited_seconds = self._waited
-        self._stream.send_tensors(outputs, messages.Reply(done=done))
+        self._stream.send_tensors(_for_journey(outputs, self._call.packed), messages.Reply(done=done))
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """Runs that share a state arrive side by side, so that their inputs travel early. They run in their order."""
+        turn = self._order.turn
+        handle = self._defined.handle
+        coordinator = self._coordinator
+        with coordinator.turn_ended:
+            while turn.section and coordinator.turns.get(handle, 0) < turn.follows:
+                if self.has_left():
+                    raise Cancelled
+                if handle not in coordinator.turns:
+                    raise LacksKept("the graph has no state")
+                coordinator.turn_ended.wait(0.1)
+        yield
+        if turn.number:
+            with coordinator.turn_ended:
+                coordinator.turns[handle] = max(turn.number, coordinator.turns.get(handle, 0))
+                coordinator.turn_ended.notify_all()
 
     @contextmanager
     def _listed_if_share(self) -> Iterator[None]:
@@ -210,7 +245,7 @@ class RunCall(StreamCall):
         call = self._call
         graph = self._defined.graph
         registry = self._resources.registry
-        inputs = {name: op for name, op in graph.inputs.items() if name not in self._order.kept_inputs}
+        inputs = {name: op for name, op in graph.inputs_of(call.section).items() if name not in self._order.kept_inputs}
         of_job = [name for name, op in inputs.items() if op.lifetime == "job"]
         if of_job and not call.brings_job:
             self._job_inputs = registry.job(self._coordinator, self._defined.handle, call.job)
@@ -225,7 +260,7 @@ class RunCall(StreamCall):
             shapes.update(of_chain)
             early += of_chain
         self._order.room = self._room()
-        self._assembler = Assembler(shapes, self._stream.memory, self._resources.device.shared)
+        self._assembler = Assembler(shapes, self._stream.memory, self._resources.device.shared, unpacks=True)
         tensors = self._assembler.tensors
         self._assembler.add(frames)
         while not all(name in tensors for name in early):

@@ -276,7 +276,7 @@ class _DeviceServer:
                 graph, defined.source, defined.options, inputs, order.job, order.chain, report
             )
         else:
-            outputs = self._engine.run(graph, defined.source, defined.options, inputs, order.job)
+            outputs = self._engine.run(graph, defined.source, defined.options, inputs, order.job, order.turn)
         self._kept.put({key: outputs[name] for name, key in order.keep.items() if name in outputs}, in_use)
         returned = {name: tensor for name, tensor in outputs.items() if name not in order.keep}
         if order.half:

@@ -40,6 +40,8 @@ class Coordinator:
     heartbeats: int = 0  # more than one while it moves to a new connection
     handles: set[bytes] = field(default_factory=set)
     jobs: LRUCache[tuple[bytes, int], Tensors] = field(default_factory=lambda: LRUCache(MAX_JOB_BYTES, _job_cost))
+    turns: dict[bytes, int] = field(default_factory=dict)  # by handle, the latest that has run on a graph's state
+    turn_ended: threading.Condition = field(default_factory=threading.Condition)
 
 
 class GraphRegistry:
@@ -104,6 +106,7 @@ class GraphRegistry:
     @staticmethod
     def _drop(coordinator: Coordinator, handle: bytes) -> None:
         coordinator.handles.discard(handle)
+        coordinator.turns.pop(handle, None)
         for key in [key for key in coordinator.jobs if key[0] == handle]:
             del coordinator.jobs[key]
 

@@ -23,6 +23,7 @@ import numpy as np
 from sdnet_proto.reports import DeviceInfo
 from sdnet_proto.shared_memory import MemoryAddress, SharedMemory
 from sdnet_proto.sizes import MIB
+from sdnet_proto.state import FIRST_SECTION, Turn
 from sdnet_worker.settings import WorkerSettings
 
 if TYPE_CHECKING:
@@ -42,6 +43,7 @@ class RunOrder:
 
     job: Hashable = None
     chain: Chain | None = None
+    turn: Turn = FIRST_SECTION
     half: bool = False  # outputs that fit f16 are returned in it
     kept_inputs: dict[str, KeptKey] = field(default_factory=dict)
     keep: dict[str, KeptKey] = field(default_factory=dict)  # the outputs and inputs that stay in that process

@@ -13,8 +13,9 @@ from weakref import WeakKeyDictionary
 
 from sdnet.runs import Blueprint, graph_of
 from sdnet_proto import ops
-from sdnet_proto.graph import Builder, Graph, Node, Value, per_step
+from sdnet_proto.graph import Builder, Graph, Node, Value
 from sdnet_proto.headroom import headroom_of
+from sdnet_proto.state import JOB, Recall, Store
 
 MOST_HEADROOM = 256.0  # `with_headroom` absorbs a factor up to this one at no cost.
 
@@ -36,7 +37,7 @@ def _cheap_to_recompute(graph: Graph) -> list[bool]:
     """Inputs, what is only copied or scaled from them, and repeats are computed again wherever they are read."""
     from_inputs: list[bool] = []
     for node in graph.nodes:
-        is_light = not node.weights and not graph.node_flops(node)
+        is_light = not node.weights and not graph.node_flops(node) and not isinstance(node.op, Store | Recall)
         from_inputs.append(is_light and all(from_inputs[source] for source in node.inputs))
     return [cheap or isinstance(node.op, ops.Repeat) for cheap, node in zip(from_inputs, graph.nodes, strict=True)]
 
@@ -52,7 +53,7 @@ class BlockAnalysis:
         self._nodes = graph.nodes
         self._outputs = graph.outputs
         self._home = [bisect(graph.blocks[1:], position) for position in range(len(graph.nodes))]  # each node's block
-        self._changes = per_step(graph.nodes)
+        self._sections = graph.sections
         self._headroom = headroom_of(graph)
         self._recomputed = _cheap_to_recompute(graph)
         self._readers = self._find_readers()
@@ -65,8 +66,9 @@ class BlockAnalysis:
         self._fed = {block for position in late_inputs for block in self._readers[position]}
 
     def _find_readers(self) -> dict[int, set[int]]:
-        """Return the blocks that read each value. Values that no output needs are left out."""
-        readers = {position: {self._home[position]} for position in self._outputs.values()}
+        """Return the blocks that read each value. Values that no output and no state needs are left out."""
+        stores = (position for position, node in enumerate(self._nodes) if isinstance(node.op, Store))
+        readers = {position: {self._home[position]} for position in (*self._outputs.values(), *stores)}
         for position in reversed(range(len(self._nodes))):
             if position in readers:
                 blocks = readers[position] if self._recomputed[position] else {self._home[position]}
@@ -139,9 +141,10 @@ class BlockAnalysis:
         return self._home[position] in blocks
 
     def _take(self, b: Builder, module: str, position: int) -> Value:
-        lifetime = "step" if self._changes[position] else "job"
+        section = self._sections[position]
+        lifetime = "job" if section == JOB else "step"
         factor = self._factor(position)
-        value = b.input(carried_name(module, position), self._nodes[position].shape, lifetime)
+        value = b.input(carried_name(module, position), self._nodes[position].shape, lifetime, max(section, 0))
         return b.headroom(b.affine(value, factor), factor) if factor > 1 else value
 
     def _factor(self, position: int) -> float:

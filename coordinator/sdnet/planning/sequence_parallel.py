@@ -1,278 +1,232 @@
 """Sequence parallel, or `--split tokens`: cuts a transformer's graph along its tokens, with the same result.
 
-Each token is a row of a value. A worker computes the operations that work row by row for its own rows only. Where an
-operation needs all rows, as attention does of its keys and values, the workers send each other theirs (an all-gather).
-Every worker computes in full the nodes that run only once for a job.
+A worker computes its own rows, and the workers send each other their keys and values (an all-gather). They may send
+each block's input instead, which is half as large, and then every worker computes all keys and values from it. A worker
+may also compute its rows in several *chunks*, so that one chunk travels while it works on the next.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby, pairwise
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import accumulate, groupby
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from sdnet.planning.splits import bounds
+from sdnet.planning.token_rows import Extent, PieceWriter, TokenRows, ValueForm, needed_forms, rounds_its_input, row_runs
 from sdnet.runs import Blueprint, graph_of
 from sdnet_proto import ops
-from sdnet_proto.graph import Builder, Graph, Node, Value, per_step
-from sdnet_proto.operation import Lowered
+from sdnet_proto.graph import Graph, Value
 from sdnet_proto.program import OutputPart, Program
-from sdnet_proto.transformer_ops import Headroom, Receive, Send
+from sdnet_proto.transformer_ops import Receive, Send
 
-WORTH_CUTTING = 0.5  # A graph can be split by tokens if more than this share of a step's FLOPs is divided.
-
-
-class RowRange(NamedTuple):
-    """Some rows of a sequence of `length`, which is divided among the workers in proportion to their shares."""
-
-    length: int
-    start: int
-    stop: int
-
-
-RowLayout = tuple[RowRange, ...]  # It says where the rows of a value came from.
-# A node's position, with True for the worker's own rows of its value, or False for all rows.
-ValueForm = tuple[int, bool]
+# Within a round, a worker first completes what it has received, then works towards sending, and then does the rest.
+_RECEIVED, _URGENT, _OTHER = range(3)
 
 
 class ExchangeRound(NamedTuple):
     """The work from one exchange to the next, summed over all workers."""
 
-    lead_flops: int  # the work before the first value can be sent
-    flops: int
+    repeated_flops: int  # which every worker spends on the values that it has received
+    lead_flops: int  # the divided work before the first value can be sent
+    flops: int  # all the divided work
     elements: int  # how many are sent
-
-
-def _owners(layout: RowLayout, shares: Sequence[int]) -> Iterator[tuple[int, int, int]]:
-    """For each run of rows that one worker has, yield that worker and the run's start and stop within the value."""
-    top = 0
-    for length, start, stop in layout:
-        for worker, (low, high) in enumerate(pairwise(bounds(length, shares))):
-            count = min(high, stop) - max(low, start)
-            if count > 0:
-                yield worker, top, top + count
-                top += count
-
-
-def _window(layout: RowLayout, start: int, count: int) -> RowLayout:
-    """Return the layout of `count` rows of a value, from the row `start`."""
-    kept: list[RowRange] = []
-    for each in layout:
-        low = max(each.start, each.start + start)
-        high = min(each.stop, each.start + start + count)
-        start -= each.stop - each.start
-        if low < high:
-            kept.append(RowRange(each.length, low, high))
-    return tuple(kept)
-
-
-def _by_rows(graph: Graph, node: Node) -> list[bool] | None:
-    """Say for each input whether a row of the result reads only the same row of it (True) or all of it (False).
-
-    The result is None for an operation that cannot be computed row by row.
-    """
-    op = node.op
-    shapes = [graph.nodes[source].shape for source in node.inputs]
-    match op:
-        case _ if node.shape.h == 1:
-            return None
-        case ops.Conv2d(stride=1) if node.weights[0].shape[-1] == 1:
-            return [True]
-        case ops.Attention(causal=False):
-            return [True, False, False, *(limits.h > 1 for limits in shapes[3:])]
-        case Headroom():
-            return [True]
-        case _ if isinstance(op, Lowered) or not op.can_start(1):
-            return None
-    # Any other operation is asked which rows it would read to compute the second row alone.
-    banded, spans = op.band(shapes, [weight.shape for weight in node.weights], (1, 2))
-    reads = [span == (1, 2) and shape.h == node.shape.h for span, shape in zip(spans, shapes, strict=True)]
-    whole = [span == (0, shape.h) for span, shape in zip(spans, shapes, strict=True)]
-    return reads if banded == op and any(reads) and all(map(bool.__or__, reads, whole)) else None
+    packable_elements: int  # those of them that may travel in 8 bits
 
 
 class TokenAnalysis:
-    """Records which values of a graph are divided and which are exchanged, whatever the shares are.
+    """Records which values of a graph are sent and in what order the rest are computed, whatever the shares are."""
 
-    It is cached under a weak reference to the graph, so it must not refer to the graph itself.
-    """
-
-    def __init__(self, graph: Graph) -> None:
-        self._nodes = graph.nodes
+    def __init__(self, graph: Graph, sends_inputs: bool) -> None:
+        self._rows = rows = TokenRows(graph)
         self._outputs = graph.outputs
-        self._layouts: dict[int, RowLayout] = {}  # of the values that are divided
-        self._row_inputs: dict[int, list[bool]] = {}
-        changes = per_step(graph.nodes)
-        for position, node in enumerate(graph.nodes):
-            if changes[position]:
-                self._divide(graph, position, node)
+        wanted = [(position, Extent.ALL) for position in graph.outputs.values()]
+        plain = needed_forms(wanted, rows.reads)
+        self.worth_cutting = rows.is_worth_cutting(plain)
+        exchanged = [position for position, extent in plain if extent == Extent.ALL and rows.is_exchanged(position)]
 
-        forms = self._needed([(position, False) for position in graph.outputs.values()])
-        self._exchanged = [position for position, own in forms if not own and self._is_exchanged(position)]
-        self._order, levels = self._ordered(forms)
-        self.rounds = [self._round(graph, list(own)) for _, own in groupby(self._order, levels.__getitem__)]
-        needed = {position for position, _ in forms}
-        step_flops = sum(graph.node_flops(graph.nodes[position]) for position in needed if changes[position])
-        self.worth_cutting = sum(each.flops for each in self.rounds) > WORTH_CUTTING * step_flops
+        self._recomputed: set[int] = set()  # from the rows that were received
+        self.packable: set[int] = set()
+        self._choose_what_travels(exchanged, sends_inputs)
+        forms = needed_forms(wanted, self._reads)
+        self._sent = list(dict.fromkeys(form[0] for form in forms if self._is_gathered(form)))
+        self._order, self._ranks = self._ordered(forms)
+        self.rounds = [self._round(list(own)) for _, own in groupby(self._order, lambda form: self._ranks[form][0])]
 
-    def _divide(self, graph: Graph, position: int, node: Node) -> None:
-        """Give the node a layout, if it reads divided rows or is the first arithmetic on a sequence."""
-        if isinstance(node.op, ops.Rows):
-            if any(source in self._layouts for source in node.inputs):
-                stacked = sum(map(self._layout, node.inputs), ())
-                self._layouts[position] = _window(stacked, node.op.start, node.op.count)
-        elif reads := _by_rows(graph, node):
-            divided = [i for i, by_row in zip(node.inputs, reads, strict=True) if by_row and i in self._layouts]
-            if divided or (node.shape.w == 1 and graph.node_flops(node)):
-                self._layouts[position] = self._layout(divided[0] if divided else position)
-                self._row_inputs[position] = reads
+    def _projection(self, position: int) -> list[int]:
+        """Return the nodes from a key or a value back to the product that made it, and then that product's input.
 
-    def _layout(self, position: int) -> RowLayout:
-        rows = self._nodes[position].shape.h
-        return self._layouts.get(position) or (RowRange(rows, 0, rows),)
+        The list is empty if the value is not made so.
+        """
+        rows = self._rows
+        chain = [position]
+        while chain[-1] in rows.layouts and not isinstance(op := rows.nodes[chain[-1]].op, ops.Rows | ops.Attention):
+            changing = [source for source in rows.nodes[chain[-1]].inputs if rows.changes[source]]
+            if len(changing) != 1:
+                break
+            chain += changing
+            if isinstance(op, ops.Conv2d):
+                return chain
+        return []
 
-    def _is_exchanged(self, position: int) -> bool:
-        """Stacks and repeats are rebuilt from whole values, so that rows which every worker has do not travel."""
-        node = self._nodes[position]
-        stacks = isinstance(node.op, ops.Rows) and node.shape.h == sum(self._nodes[i].shape.h for i in node.inputs)
-        return position in self._layouts and not stacks and not isinstance(node.op, ops.Repeat)
+    def _choose_what_travels(self, exchanged: Sequence[int], sends_inputs: bool) -> None:
+        nodes = self._rows.nodes
+        by_input = defaultdict(list)
+        for chain in filter(None, map(self._projection, exchanged)):
+            by_input[chain[-1]].append(chain)
+        for source, chains in by_input.items():
+            rounding = [chain for chain in chains if rounds_its_input(nodes[chain[-2]])]
+            is_smaller = nodes[source].shape.size < sum(nodes[chain[0]].shape.size for chain in chains)
+            if sends_inputs and is_smaller and source in self._rows.layouts:
+                self._recomputed.update(position for chain in chains for position in chain[:-1])
+                self.packable.update([source] if rounding == chains else [])
+            else:
+                self.packable.update(chain[0] for chain in rounding)
+
+    def _is_gathered(self, form: ValueForm) -> bool:
+        """Whether the form is put together from the pieces of all workers."""
+        position, extent = form
+        if position in self._recomputed or extent == Extent.OWN:
+            return False
+        return extent == Extent.BAND or self._rows.is_exchanged(position)
 
     def _reads(self, form: ValueForm) -> list[ValueForm]:
-        position, own = form
-        node = self._nodes[position]
-        if not own:
-            return [(position, True)] if self._is_exchanged(position) else [(i, False) for i in node.inputs]
-        if isinstance(node.op, ops.Rows):
-            return [(source, source in self._layouts) for source in node.inputs]
-        return [
-            (source, by_row and self._layouts.get(source) == self._layouts[position])
-            for source, by_row in zip(node.inputs, self._row_inputs[position], strict=True)
-        ]
+        position, extent = form
+        if self._is_gathered(form):
+            return [(position, Extent.OWN)]
+        if extent == Extent.ALL and position in self._recomputed:
+            return [(position, Extent.BAND)]
+        return self._rows.reads(form)
 
-    def _needed(self, wanted: Sequence[ValueForm]) -> list[ValueForm]:
-        """Return the wanted values and all that they depend on, in an order in which they can be computed."""
-        found, waiting = set(wanted), list(wanted)
-        while waiting:
-            new = set(self._reads(waiting.pop())) - found
-            found |= new
-            waiting += new
-        return sorted(found, key=lambda form: (form[0], not form[1]))
-
-    def _ordered(self, forms: Sequence[ValueForm]) -> tuple[list[ValueForm], dict[ValueForm, int]]:
-        """Order the values so that sending overlaps computing, and count the exchanges that come before each.
-
-        After each exchange comes the work for the next values to be sent. All other work follows, while those travel.
-        """
+    def _ordered(self, forms: Sequence[ValueForm]) -> tuple[list[ValueForm], dict[ValueForm, tuple[int, int]]]:
+        """Order the values so that sending overlaps computing. Each also gets its round, and its rank within that."""
         levels: dict[ValueForm, int] = {}
         for form in forms:
-            exchanged = not form[1] and self._is_exchanged(form[0])
-            levels[form] = max(map(levels.__getitem__, self._reads(form)), default=0) + exchanged
-        urgency = {(position, True): index for index, position in enumerate(self._exchanged)}
+            levels[form] = max(map(levels.__getitem__, self._reads(form)), default=0) + self._is_gathered(form)
+        urgency = {(position, Extent.OWN): index for index, position in enumerate(self._sent)}
         for form in reversed(forms):
             for read in self._reads(form) if form in urgency else ():
                 if levels[read] == levels[form]:
                     urgency[read] = min(urgency[form], urgency.get(read, len(forms)))
-        return sorted(forms, key=lambda form: (levels[form], urgency.get(form, len(forms)))), levels
+        ranks = {
+            form: (levels[form], _RECEIVED if form[1] == Extent.BAND else _URGENT if form in urgency else _OTHER)
+            for form in forms
+        }
+        return sorted(forms, key=lambda form: (ranks[form], 0 if form[1] == Extent.BAND else urgency.get(form, 0))), ranks
 
-    def _round(self, graph: Graph, forms: Sequence[ValueForm]) -> ExchangeRound:
-        own = [position for position, is_own in forms if is_own]
-        done = list(accumulate((graph.node_flops(self._nodes[position]) for position in own), initial=0))
-        sent = [index for index, position in enumerate(own) if position in self._exchanged]
-        elements = sum(self._nodes[own[index]].shape.size for index in sent)
-        return ExchangeRound(done[sent[0] + 1] if sent else done[-1], done[-1], elements)
+    def _round(self, forms: Sequence[ValueForm]) -> ExchangeRound:
+        rows = self._rows
+        own = [position for position, extent in forms if extent == Extent.OWN]
+        done = list(accumulate((rows.flops[position] for position in own), initial=0))
+        sent = [position for position in own if position in self._sent]
+        return ExchangeRound(
+            repeated_flops=sum(rows.flops[each] for each, extent in forms if extent == Extent.BAND and each in self._recomputed),
+            lead_flops=done[own.index(sent[-1]) + 1] if sent else done[-1],
+            flops=done[-1],
+            elements=sum(rows.nodes[position].shape.size for position in sent),
+            packable_elements=sum(rows.nodes[position].shape.size for position in sent if position in self.packable),
+        )
 
-    def workers(self, shares: Sequence[int]) -> list[int]:
+    def workers(self, shares: Sequence[int], chunks: int = 1) -> list[int]:
         """Return the workers that get any rows. The first always takes part, since it gives the outputs."""
-        layouts = {self._layouts[position] for position in self._exchanged}
-        return sorted({0, *(worker for layout in layouts for worker, _, _ in _owners(layout, shares))})
+        layouts = {self._rows.layouts[position] for position in self._sent}
+        pieces = {piece for layout in layouts for piece, _, _ in row_runs(layout, [*shares] * chunks)}
+        return sorted({0, *(piece % len(shares) for piece in pieces)})
 
-    def share(self, shares: Sequence[int], worker: int) -> Graph:
+    def packable_outputs(self, share: Graph) -> list[str]:
+        return [name for name in share.sent if int(name.partition("/")[0]) in self.packable]
+
+    def share(self, shares: Sequence[int], worker: int, chunks: int = 1) -> Graph:
         """Build one worker's graph."""
-        writer = _ShareWriter(self._nodes, shares, worker)
+        writer = _ShareWriter(self._rows, shares, worker, chunks)
         b = writer.builder
-        made: dict[ValueForm, Value | None] = {}  # A value is None if the worker has no rows of it.
         outputs = {}
-        for form in self._order:
-            position, own = form
-            node = self._nodes[position]
-            reads = self._reads(form)
-            inputs = [made[read] for read in reads]
-            b.module = node.module
-            if not own and self._is_exchanged(position):
-                made[form] = writer.gathered(position, self._layouts[position], inputs[0])
-                continue
-            if own and isinstance(node.op, ops.Rows):
-                layouts = [self._layout(source) for source in node.inputs]
-                parts = [writer.own_rows(*each) for each in zip(inputs, reads, layouts, strict=True)]
-                made[form] = writer.window(parts, sum(layouts, ()), node.op)
-            elif own and not writer.rows(self._layouts[position]):
-                made[form] = None
-            else:
-                for index, by_row in enumerate(self._row_inputs[position] if own else ()):
-                    if by_row:
-                        inputs[index] = writer.own_rows(inputs[index], reads[index], self._layouts[position])
-                made[form] = b.apply(node.op, *filter(None, inputs), weights=node.weights)
-            if own and position in self._exchanged and (value := made[form]):
-                outputs[_exchange_name(position, worker)] = b.apply(Send(), value)
+        for _, group in groupby(self._order, self._ranks.__getitem__):
+            forms = list(group)
+            for chunk in range(chunks):
+                for form in forms:
+                    if chunk and form[1] == Extent.ALL:
+                        continue
+                    b.module = self._rows.nodes[form[0]].module
+                    value = writer.made[form, chunk] = self._write(writer, form, chunk)
+                    if value and form[1] == Extent.OWN and form[0] in self._sent:
+                        outputs[_exchange_name(form[0], writer.own_piece(chunk))] = b.apply(Send(), value)
 
         if worker == 0:
             for name, position in self._outputs.items():
-                value = made[position, False]
+                value = writer.made[(position, Extent.ALL), 0]
                 assert value
                 outputs[name] = value
         return _pruned(b.finish(**outputs))
 
+    def _write(self, writer: _ShareWriter, form: ValueForm, chunk: int) -> Value | None:
+        position, extent = form
+        if self._is_gathered(form):
+            return writer.gathered(position, writer.pieces(extent, chunk))
+        if extent == Extent.ALL and position in self._recomputed:
+            return writer.joined_bands(position)
+        inputs = [writer.made[read, 0 if read[1] == Extent.ALL else chunk] for read in self._reads(form)]
+        if extent == Extent.ALL:
+            node = self._rows.nodes[position]
+            return writer.builder.apply(node.op, *filter(None, inputs), weights=node.weights)
+        return writer.computed(form, writer.pieces(extent, chunk), inputs)
 
-def _exchange_name(position: int, worker: int) -> str:
-    return f"{position}/{worker}"
+
+def _exchange_name(position: int, piece: int) -> str:
+    return f"{position}/{piece}"
 
 
-class _ShareWriter:
-    """Adds the nodes that cut and gather rows. A worker's own rows of a value form one tensor, in their order."""
+class _ShareWriter(PieceWriter):
+    """The pieces are numbered chunk by chunk, so that the same chunk of all workers is one band of each sequence."""
 
-    def __init__(self, nodes: Sequence[Node], shares: Sequence[int], worker: int) -> None:
-        self.builder = Builder("")
-        self._nodes = nodes
-        self._shares = shares
+    def __init__(self, rows: TokenRows, shares: Sequence[int], worker: int, chunks: int) -> None:
+        super().__init__(rows, [*shares] * chunks)
+        self.made: dict[tuple[ValueForm, int], Value | None] = {}  # by chunk. It is None where there are no rows.
+        self._workers = len(shares)
         self._worker = worker
-        self._taken: dict[tuple[ValueForm, RowLayout], Value | None] = {}
 
-    def rows(self, layout: RowLayout) -> list[tuple[int, int]]:
-        return [(start, stop) for worker, start, stop in _owners(layout, self._shares) if worker == self._worker]
+    def own_piece(self, chunk: int) -> int:
+        return chunk * self._workers + self._worker
 
-    def own_rows(self, value: Value | None, form: ValueForm, layout: RowLayout) -> Value | None:
-        if form[1] or value is None:
-            return value
-        if (form, layout) not in self._taken:
-            parts = [self.builder.rows(value, start, stop - start) for start, stop in self.rows(layout)]
-            self._taken[form, layout] = self.builder.stack(*parts) if parts else None
-        return self._taken[form, layout]
+    def pieces(self, extent: Extent, chunk: int) -> range:
+        if extent == Extent.OWN:
+            return range(self.own_piece(chunk), self.own_piece(chunk) + 1)
+        if extent == Extent.BAND:
+            return range(chunk * self._workers, (chunk + 1) * self._workers)
+        return range(len(self._shares))
 
-    def window(self, parts: Sequence[Value | None], layout: RowLayout, op: ops.Rows) -> Value | None:
-        def before(row: int) -> int:
-            return sum(max(0, min(stop, row) - start) for start, stop in self.rows(layout))
+    def gathered(self, position: int, pieces: range) -> Value | None:
+        """Return these pieces of a value, from this worker's rows and those that it receives from the others."""
+        layout = self._rows.layouts[position]
+        runs = [(piece, stop - start) for piece, start, stop in self.runs(layout) if piece in pieces]
+        sources = {}
+        for piece in dict.fromkeys(piece for piece, _ in runs):
+            chunk, worker = divmod(piece, self._workers)
+            if worker == self._worker:
+                sources[piece] = self.made[(position, Extent.OWN), chunk]
+            else:
+                shape = self._rows.nodes[position].shape._replace(h=sum(n for each, n in runs if each == piece))
+                sources[piece] = self.builder.apply(Receive(_exchange_name(position, piece), tuple(shape)))
+        return self._interleaved(sources, runs)
 
-        start, stop = before(op.start), before(op.start + op.count)
-        if start >= stop:
-            return None
-        return self.builder.rows(self.builder.stack(*filter(None, parts)), start, stop - start)
+    def joined_bands(self, position: int) -> Value | None:
+        runs = [(piece // self._workers, stop - start) for piece, start, stop in self.runs(self._rows.layouts[position])]
+        merged = [(chunk, sum(count for _, count in own)) for chunk, own in groupby(runs, lambda run: run[0])]
+        return self._interleaved({chunk: self.made[(position, Extent.BAND), chunk] for chunk, _ in merged}, merged)
 
-    def gathered(self, position: int, layout: RowLayout, own: Value | None) -> Value:
-        """Return the whole value, from this worker's rows and those that it receives from the others."""
-        b = self.builder
-        shape = self._nodes[position].shape
-        runs = list(_owners(layout, self._shares))
-        pieces = {self._worker: own} if own else {}
-        used: dict[int, int] = {}  # by worker, the rows of its piece that have been placed
+    def _interleaved(self, sources: dict[int, Value | None], runs: Sequence[tuple[int, int]]) -> Value | None:
+        """Stack so many of the next rows of a source, for each run."""
+        present = [source for source in sources.values() if source]
+        if len(present) < 2:
+            return next(iter(present), None)
+        used = dict.fromkeys(sources, 0)
         parts = []
-        for worker, start, stop in runs:
-            if worker not in pieces:
-                rows = sum(high - low for owner, low, high in runs if owner == worker)
-                pieces[worker] = b.apply(Receive(_exchange_name(position, worker), tuple(shape._replace(h=rows))))
-            parts.append(b.rows(pieces[worker], used.get(worker, 0), stop - start))
-            used[worker] = used.get(worker, 0) + stop - start
-        return b.stack(*parts)
+        for key, count in runs:
+            source = sources[key]
+            assert source
+            parts.append(self.builder.rows(source, used[key], count))
+            used[key] += count
+        return self.builder.stack(*parts)
 
 
 def _pruned(graph: Graph) -> Graph:
@@ -281,14 +235,15 @@ def _pruned(graph: Graph) -> Graph:
     return Graph(tuple(program.nodes), {name: part.position for name, [part] in program.outputs.items()})
 
 
-_tokens: WeakKeyDictionary[Graph, TokenAnalysis] = WeakKeyDictionary()
+_tokens: WeakKeyDictionary[Graph, dict[bool, TokenAnalysis]] = WeakKeyDictionary()
 
 
-def tokens_of(graph: Graph) -> TokenAnalysis:
-    if graph not in _tokens:
-        _tokens[graph] = TokenAnalysis(graph)
-    return _tokens[graph]
+def tokens_of(graph: Graph, sends_inputs: bool = False) -> TokenAnalysis:
+    known = _tokens.setdefault(graph, {})
+    if sends_inputs not in known:
+        known[sends_inputs] = TokenAnalysis(graph, sends_inputs)
+    return known[sends_inputs]
 
 
-def token_share_graph(whole: Blueprint, shares: tuple[int, ...], worker: int) -> Graph:
-    return tokens_of(graph_of(whole)).share(shares, worker)
+def token_share_graph(whole: Blueprint, shares: tuple[int, ...], worker: int, sends_inputs: bool, chunks: int) -> Graph:
+    return tokens_of(graph_of(whole), sends_inputs).share(shares, worker, chunks)

@@ -20,10 +20,11 @@ from sdnet.remote.work import Exchange, numbered_call
 from sdnet.remote.worker_connection import WorkerConnection
 from sdnet_proto.chain import Chain
 from sdnet_proto.errors import Cancelled, GraphError, SdnetError
-from sdnet_proto.failures import LacksGraph, LacksJob, ProtocolError, StartAgain
+from sdnet_proto.failures import LacksGraph, LacksJob, LacksKept, ProtocolError, StartAgain
 from sdnet_proto.framing import Assembler, returned_shapes, room_shape
 from sdnet_proto.graph import Graph
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming
+from sdnet_proto.state import FIRST_SECTION, Turn
 from sdnet_proto.wire import Message, messages, unpack
 
 _REMEMBERED_JOBS = 4
@@ -88,6 +89,8 @@ class RemoteGraph:
         half: bool = False,
         keep: Collection[str] = (),
         chain: Chain | None = None,
+        turn: Turn = FIRST_SECTION,
+        packed: Collection[str] = (),
         context: Context | None = None,
     ) -> RemoteRun:
         """Begin a run, waiting only for a first upload. Late inputs may be left out, and supplied afterwards.
@@ -97,9 +100,10 @@ class RemoteGraph:
         With a `chain`, there is a further result for each of its next runs, and all but the last are read-only.
 
         The outputs and inputs named in `keep` stay on the worker, and come as `Outputs.kept`. A chain can keep only
-        inputs.
+        inputs. The outputs named in `packed` come as 8-bit codes, which any run takes as an input.
         """
-        missing = [name for name, op in self.graph.inputs.items() if op.lifetime != "late" and name not in inputs]
+        needed = self.graph.inputs_of(turn.section)
+        missing = [name for name, op in needed.items() if op.lifetime != "late" and name not in inputs]
         if missing:
             raise GraphError(f"the run lacks the inputs {missing}")
         if not all(name in self.graph.outputs or name in self.graph.inputs for name in keep):
@@ -107,7 +111,9 @@ class RemoteGraph:
         if half and self.report is None:
             self.load(context)
         narrow = half and self.report is not None and self.report.dtype != "f32"
-        return RemoteRun(self, self._checked(inputs), job, narrow, keep, chain or Chain(), context or Context())
+        call = numbered_call(kind=messages.Call.RUN, handle=self._handle, half=narrow, packed=packed)
+        call.section, call.turn, call.follows = turn
+        return RemoteRun(self, call, self._checked(inputs), job, keep, chain or Chain(), context or Context())
 
     def run(
         self,
@@ -211,9 +217,9 @@ class RemoteRun:
     def __init__(
         self,
         remote: RemoteGraph,
+        call: Message,
         inputs: dict[str, np.ndarray | KeptTensor],
         job: Hashable,
-        half: bool,
         keep: Collection[str],
         chain: Chain,
         context: Context,
@@ -227,8 +233,8 @@ class RemoteRun:
         self._passed_on: set[str] = set()  # the next result's outputs that `on_output` has had
         self._lock = threading.RLock()
         self._cancelled = self._reading = False
-        number, new = remote._job_number(job)
-        self._call = numbered_call(kind=messages.Call.RUN, handle=remote._handle, job=number, half=half)
+        self._call = call
+        call.job, new = remote._job_number(job)
         shapes = remote.graph.output_shapes
         self._kept = {
             name: KeptTensor(remote.worker, shapes.get(name) or remote.graph.inputs[name].dims) for name in keep
@@ -283,10 +289,12 @@ class RemoteRun:
                 self._remote.worker.work.await_repair(lambda: self._cancelled or self._context.cancellation.cancelled)
             except (LacksGraph, LacksJob) as error:
                 self._remote._note_forgotten(error)
+                if self._call.section:
+                    raise LacksKept(str(error)) from None  # the state has gone with them
                 forgotten += 1
                 if forgotten > _TRIES:
                     raise self._remote._keeps_forgetting() from None
-            self._begin(brings_job=True)
+            self._begin(brings_job=not self._call.section)
 
     def _next_result(self, on_output: Callable[[str, np.ndarray], None] | None) -> Outputs:
         try:
@@ -346,7 +354,9 @@ class ShareRun:
     It is under way until `close`. Frames pass through as they come and are not kept, so it cannot resume by itself.
     """
 
-    def __init__(self, remote: RemoteGraph, inputs: Inputs, job: Hashable, context: Context) -> None:
+    def __init__(
+        self, remote: RemoteGraph, inputs: Inputs, job: Hashable, packed: Collection[str], context: Context
+    ) -> None:
         self._remote = remote
         self._job = job
         self._context = context
@@ -354,7 +364,7 @@ class ShareRun:
         self._inputs = remote._checked(inputs)  # the kept tensors among them must outlast the run
         remote._define(context)
         number, new = remote._job_number(job)
-        call = messages.Call(kind=messages.Call.RUN, handle=remote._handle, job=number)
+        call = messages.Call(kind=messages.Call.RUN, handle=remote._handle, job=number, packed=packed)
         self._shapes = returned_shapes(remote.graph, call)
         self._exchange = Exchange(remote.worker.work, context)
         self._exchange.send(_run_requests(self._exchange, call, remote, self._inputs, new))

@@ -91,7 +91,7 @@ class GraphCompiler:
                 overhead=backend.overhead_bytes,
                 rounds=options.dtype == "auto",
                 joins_swiglu=backend.joins_swiglu,
-                prefetches=backend.prefetches,
+                prefetches=backend.prefetches and graph.section_count == 1,  # it must know which weight is next
             )
 
         return fitter

@@ -32,6 +32,7 @@ from sdnet_proto.graph import Graph
 from sdnet_proto.graph_cache import GraphCache
 from sdnet_proto.reports import LoadOptions, LoadReport, MemoryReport, OpTiming, Speed
 from sdnet_proto.sizes import KIB, MIB, format_size
+from sdnet_proto.state import FIRST_SECTION, Turn
 
 MAX_FAILED_ALLOCATIONS = 10
 MIN_BUFFER_BYTES = 4 * KIB
@@ -120,11 +121,12 @@ class Engine:
         options: LoadOptions | None,
         inputs: Mapping[str, np.ndarray],
         job: Hashable = None,
+        turn: Turn = FIRST_SECTION,
     ) -> dict[str, np.ndarray]:
         """Runs the graph, in a wider type if it overflows, and returns the outputs that were not sent.
 
         The job inputs are read when `job` is None or differs from the last run's, and whenever the graph has been
-        reloaded.
+        reloaded. A graph that has been reloaded has lost its state.
         """
         options = options or LoadOptions()
         if job is None:
@@ -138,7 +140,7 @@ class Engine:
             executable = self._executable(graph, source, options, self._widening.get(key))
             watch = (lambda bound: None) if self.careful else None
             try:
-                outputs = self._run(executable, inputs, source, job, watch, graph.pixels)
+                outputs = self._run(executable, inputs, source, job, watch, graph.pixels, turn)
             except NotFinite:
                 return executable.plan, None
             return executable.plan, outputs
@@ -149,7 +151,7 @@ class Engine:
                 break
             self._forget(key)
             tried = self._widening.pop(key, None)  # It is removed first, because the next line may raise.
-            if wider := self._after_overflow(graph, plan, inputs) or tried:
+            if wider := self._after_overflow(graph, plan, inputs, turn.section) or tried:
                 self._widening[key] = wider
         if self._widening.pop(key, None):
             self._records.put("widened", weights_key(graph), plan.dtype)
@@ -190,7 +192,7 @@ class Engine:
     ) -> T | None:
         """Queues the work ahead on the card. It returns None if the caller must instead wait for each submission."""
         executable = self._residency.get(_key(graph, options))
-        step = executable.settled_step() if executable else None
+        step = executable.settled_step() if executable and graph.section_count == 1 else None
         if not (executable and step and self.backend.stream) or self.careful or self._observer.rests:
             return None
         try:
@@ -210,10 +212,11 @@ class Engine:
         job: Hashable,
         watch: Callable[[BoundKernel], None] | None,
         pixels: Collection[str] = (),
+        turn: Turn = FIRST_SECTION,
     ) -> dict[str, np.ndarray]:
         first = not executable.has_run
         self._allocator.expect(self._residency.hidden_bytes())
-        outputs = executable.run(inputs, source, job, watch, pixels)
+        outputs = executable.run(inputs, source, job, watch, pixels, turn)
         if first:
             self._residency.update_claim()
             if self._pacer.rate > 1.5 * (self._records.get("rate") or 0):
@@ -221,12 +224,14 @@ class Engine:
                 self._records.sync()
         return outputs
 
-    def _after_overflow(self, graph: Graph, plan: ExecutionPlan, inputs: Mapping[str, np.ndarray]) -> str | None:
+    def _after_overflow(
+        self, graph: Graph, plan: ExecutionPlan, inputs: Mapping[str, np.ndarray], section: int
+    ) -> str | None:
         """Reacts to a result that was not finite, and returns the wider type to try.
 
         None means the same type again, with more headroom or with other kernels.
         """
-        for name in graph.inputs:
+        for name in graph.inputs_of(section):
             if name in inputs and name not in graph.received and not all_finite(np.asarray(inputs[name])):
                 raise GraphError(f"the {title(graph)} was given values that are not finite, in its input {name!r}")
         if self._compiler.stretch(graph, plan):

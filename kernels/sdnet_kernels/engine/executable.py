@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -18,7 +18,10 @@ from sdnet_kernels.engine.plan import DeviceWeight, ExecutionPlan, PlannedKernel
 from sdnet_kernels.engine.streaming import MergedWeightFile, Prefetcher, fetched
 from sdnet_proto.errors import GraphError
 from sdnet_proto.evaluate import HostTensor, WeightSource
+from sdnet_proto.failures import LacksKept
+from sdnet_proto.graph import sections_of
 from sdnet_proto.program import Feed, value_dtype, window
+from sdnet_proto.state import FIRST_SECTION, JOB, STATE, Turn
 
 OUTLIER = 8  # A first run that is this much slower than the others is taken to have been compiling.
 MAX_REGROUPS = 3
@@ -74,27 +77,38 @@ class Executable:
         self._pacer = pacer
         self._merged = MergedWeightFile()
         self._job: Hashable = _NO_JOB
+        self._turn: int | None = None  # the number of the run that left the state
         self._values = []
         for position, node in enumerate(plan.program.nodes):
             dtype = value_dtype(node, plan.dtype)
             self._values.append(Tensor(self._region(position, tensor_bytes(node.shape, dtype)), node.shape, dtype))
         self._resident = {entry: region for buffer in weight_buffers for entry, region in buffer.regions.items()}
         self._departures = plan.program.departures()
-        self._job_segments = self._segments(range(plan.first_step))
-        self._step_segments = self._segments(range(plan.first_step, len(self._values)))
+        sections = sections_of(plan.program.nodes)
+        positions = defaultdict(list)
+        for position, section in enumerate(sections):
+            positions[section].append(position)
+        self._segments: dict[int, list[Segment]] = defaultdict(list)
+        self._segments.update({section: self._segments_of(own) for section, own in positions.items()})
+        self._returned: dict[int, list[str]] = defaultdict(list)  # the outputs of each section that are not sent
+        for name, parts in plan.program.outputs.items():
+            if name not in self._departures:
+                self._returned[max(sections[parts[0].position], 0)].append(name)
         if of_job := [name for name, end in self._departures.items() if end < plan.first_step]:
-            self._step_segments.insert(0, Segment(sends=of_job))  # the peers keep nothing, so every step sends them
-        stores = [{bound: bound.stores for bound in segment.kernels} for segment in self._step_segments]
+            self._segments[0].insert(0, Segment(sends=of_job))  # the peers keep nothing, so every step sends them
+        stores = [{bound: bound.stores for bound in segment.kernels} for segment in self._segments[0]]
         self._prefetcher = Prefetcher(pacer.backend, stores if plan.prefetches else [])
 
     def _region(self, block: int, nbytes: int) -> BufferRegion:
         chunk, offset = self.plan.arena.addresses[block]
         return BufferRegion(self.chunks[chunk].buffer, offset, nbytes)
 
-    def _segments(self, positions: range) -> list[Segment]:
+    def _segments_of(self, positions: Sequence[int]) -> list[Segment]:
         segments: list[Segment] = []
         for position in positions:
             op = self.plan.program.nodes[position].op
+            if isinstance(op, Feed) and op.lifetime == STATE:
+                continue
             if not segments or segments[-1].sends or (isinstance(op, Feed) and segments[-1].kernels):
                 segments.append(Segment())
             if isinstance(op, Feed):
@@ -127,20 +141,27 @@ class Executable:
         job: Hashable,
         watch: Callable[[BoundKernel], None] | None = None,
         pixels: Collection[str] = (),
+        turn: Turn = FIRST_SECTION,
     ) -> dict[str, np.ndarray]:
-        """Runs one step, and before it the job's nodes if `job` is new. Returns the outputs that were not sent.
+        """Runs a section, and before it the job's nodes if `job` is new. Returns the outputs that were not sent.
 
         With `watch`, the kernels run one by one, and it is called after each while its operands are still in place.
         """
+        if not turn.section:
+            self._turn = None
+        elif job != self._job or self._turn not in (turn.follows, turn.number):  # a run may be repeated
+            raise LacksKept("the keys and values of the last step are no longer there")
         self.begin_job(inputs, source, job, watch)
-        reviews = self._run(self._step_segments, inputs, source, watch)
-        kept = [name for name in self.plan.program.outputs if name not in self._departures]
+        reviews = self._run(self._segments[turn.section], inputs, source, watch)
+        kept = self._returned[turn.section]
         arrays = self._pacer.backend.read_results(self.tensors_of(kept), self.tensors_of(pixels))
         # The times are looked at only after the outputs are read, so a device on a link is waited for once.
         for review in reviews:
             review()
         self.has_run = True
-        return self.joined(kept, arrays)
+        outputs = self.joined(kept, arrays)
+        self._turn = turn.number
+        return outputs
 
     def begin_job(
         self,
@@ -151,13 +172,13 @@ class Executable:
     ) -> None:
         if job != self._job:
             self._job = _NO_JOB
-            for review in self._run(self._job_segments, inputs, source, watch):
+            for review in self._run(self._segments[JOB], inputs, source, watch):
                 review()
             self._job = job
 
     def settled_step(self) -> Segment | None:
         """The step, if it is now only a replay: it streams nothing, and has no late input and no output in parts."""
-        step, *others = self._step_segments or [Segment()]
+        step, *others = self._segments[0] or [Segment()]
         is_whole = all(len(parts) == 1 for parts in self.plan.program.outputs.values())
         waits = others or step.sends or any(feed.lifetime == "late" for feed, _ in step.feeds)
         is_plain = is_whole and not waits and not self.plan.streams
@@ -336,8 +357,7 @@ class Executable:
 
     def close(self) -> None:
         """Drops every view of the buffers, so that releasing them frees their memory."""
-        self._job_segments = []
-        self._step_segments = []
+        self._segments.clear()
         self._values = []
         self._resident = {}
         self._merged.close()

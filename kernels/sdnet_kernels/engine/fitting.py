@@ -12,9 +12,10 @@ from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.fused import FusedConv
 from sdnet_proto.fusion import join_swiglu, merge_siblings
 from sdnet_proto.graph import Node, module_title
-from sdnet_proto.ops import EIGHT_BIT_TYPES
+from sdnet_proto.ops import EIGHT_BIT_TYPES, Rows
 from sdnet_proto.program import Feed, Program, TooManyParts
 from sdnet_proto.sizes import MIB, format_size
+from sdnet_proto.state import SlotWrite
 from sdnet_proto.weights import ITEM_BYTES, Weight
 
 LEAN_WEIGHT_SLACK = 1.2  # allows for padding, but not for Winograd's larger weights
@@ -155,7 +156,8 @@ class Fitter:
                 continue
             inputs = tuple(program.nodes[source].shape for source in node.inputs)
             precision = self._precision(node, strategy)
-            task = KernelTask(node.op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
+            op = Rows(node.op.start, node.op.count) if isinstance(node.op, SlotWrite) else node.op
+            task = KernelTask(op, inputs, tuple(weight.shape for weight in node.weights), node.shape, precision)
             if (task, node.module) not in chosen:
                 chosen[task, node.module] = self._variant(task, node.module, strategy.lean)
             variant = chosen[task, node.module]

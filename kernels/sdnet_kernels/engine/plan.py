@@ -1,6 +1,7 @@
 """The execution plan of a program: its kernels and its memory layout, which are known before anything is allocated.
 
-Values, scratch space and streamed weights are blocks of one arena. Blocks whose lifetimes do not overlap share space.
+Values, scratch space, streamed weights and the state are blocks of one arena. Blocks whose lifetimes do not overlap
+share space.
 """
 
 from __future__ import annotations
@@ -13,9 +14,10 @@ from typing import NamedTuple
 import numpy as np
 
 from sdnet_kernels.backend import KernelTask, Layout, Variant, aligned, tensor_bytes
-from sdnet_proto.graph import per_step
-from sdnet_proto.program import Program, value_dtype
+from sdnet_proto.graph import sections_of
+from sdnet_proto.program import Program, slot_of, value_dtype
 from sdnet_proto.reports import LoadReport
+from sdnet_proto.state import JOB
 from sdnet_proto.weights import Weight
 
 # A streamed weight stays if it is used again within this many nodes, as it is by the bands of one convolution.
@@ -26,7 +28,10 @@ class ArenaBlock(NamedTuple):
     nbytes: int
     first: int  # The block lives from this position to `last`, both included.
     last: int
-    apart: bool = False  # it shares a chunk only with other such blocks
+    group: int = 0  # It shares a chunk only with blocks of the same group.
+
+
+EXTERNAL, SLOTS = 1, 2  # the groups of weights that a library keeps, and of the state
 
 
 class ArenaAddress(NamedTuple):
@@ -51,8 +56,8 @@ def plan_arena(blocks: Sequence[ArenaBlock], limit: int) -> Arena:
     """
     chunks: list[int] = []
     addresses: dict[int, ArenaAddress] = {}
-    for apart in (False, True):
-        members = [index for index, block in enumerate(blocks) if block.apart == apart]
+    for group in sorted({block.group for block in blocks}):
+        members = [index for index, block in enumerate(blocks) if block.group == group]
         arena = _packed([blocks[index] for index in members], limit)
         for index, (chunk, offset) in zip(members, arena.addresses, strict=True):
             addresses[index] = ArenaAddress(len(chunks) + chunk, offset)
@@ -170,9 +175,11 @@ def entries_of(kernels: Mapping[int, PlannedKernel]) -> list[DeviceWeight]:
     return list(dict.fromkeys(entry for kernel in kernels.values() for entry in kernel.entries))
 
 
-def _last_uses(program: Program, first_step: int) -> list[int]:
+def _last_uses(program: Program, sections: Sequence[int]) -> list[int]:
     """For each node, the position until which its value is needed."""
     end = len(program.nodes)
+    first_step = sections.count(JOB)
+    section_ends = {section: position for position, section in enumerate(sections)}
     last_use = list(range(end))
     for position, node in enumerate(program.nodes):
         for source in node.inputs:
@@ -181,7 +188,7 @@ def _last_uses(program: Program, first_step: int) -> list[int]:
     departures = program.departures()
     for name, parts in program.outputs.items():
         for part in parts:
-            until = departures.get(name, end) if part.position >= first_step else end
+            until = departures.get(name, section_ends[sections[part.position]]) if part.position >= first_step else end
             last_use[part.position] = max(last_use[part.position], until)
     return last_use
 
@@ -195,8 +202,9 @@ def make_plan(
     prefetches: bool = False,
 ) -> ExecutionPlan:
     """Plans a scheduled program. The `streamed` weights pass through the working memory, and the others stay."""
-    first_step = per_step(program.nodes).count(False)
-    last_use = _last_uses(program, first_step)
+    sections = sections_of(program.nodes)
+    first_step = sections.count(JOB)
+    last_use = _last_uses(program, sections)
     blocks = [
         ArenaBlock(tensor_bytes(node.shape, value_dtype(node, dtype)), position, last_use[position])
         for position, node in enumerate(program.nodes)
@@ -206,10 +214,12 @@ def make_plan(
     streams: dict[tuple[int, DeviceWeight], StreamedWeight] = {}
     latest: dict[DeviceWeight, int] = {}  # the block that each streamed weight was last stored in
     last_store = first_step
+    section = JOB
     for position, kernel in kernels.items():
         first = min(last_store, position) if prefetches else position
-        if position >= first_step and latest and blocks[next(iter(latest.values()))].first < first_step:
-            latest.clear()  # A step cannot count on what the job stored.
+        if sections[position] != section:
+            section = sections[position]
+            latest.clear()  # A section cannot count on what the job or another section stored.
         if kernel.scratch_bytes:
             scratch[position] = len(blocks)
             blocks.append(ArenaBlock(kernel.scratch_bytes, position, position))
@@ -217,10 +227,24 @@ def make_plan(
             stores = entry not in latest or position - blocks[latest[entry]].last > STREAM_REUSE_DISTANCE
             if stores:
                 latest[entry] = len(blocks)
-                blocks.append(ArenaBlock(entry.layout.nbytes, first, position, entry.layout.external))
+                blocks.append(ArenaBlock(entry.layout.nbytes, first, position, EXTERNAL * entry.layout.external))
                 last_store = max(position, first_step)
             blocks[latest[entry]] = blocks[latest[entry]]._replace(last=position)
             streams[position, entry] = StreamedWeight(latest[entry], stores)
     resident = [entry for entry in entries_of(kernels) if entry not in streamed]
-    arena = plan_arena(blocks, limit)
+    arena = _arena_with_slots(program, blocks, limit)
     return ExecutionPlan(program, dtype, kernels, first_step, arena, scratch, streams, resident, prefetches)
+
+
+def _arena_with_slots(program: Program, blocks: Sequence[ArenaBlock], limit: int) -> Arena:
+    """All the nodes that write or read one slot of the state get one address, which nothing else ever has."""
+    slots: dict[tuple[str, int], int] = {}  # with the position of the first such node
+    owners = list(range(len(blocks)))
+    for position, node in enumerate(program.nodes):
+        if slot := slot_of(node.op):
+            owners[position] = slots.setdefault(slot, position)
+    own = {owner: blocks[owner] for owner in owners}
+    own |= {owner: ArenaBlock(blocks[owner].nbytes, 0, len(program.nodes), SLOTS) for owner in slots.values()}
+    arena = plan_arena(list(own.values()), limit)
+    addresses = dict(zip(own, arena.addresses, strict=True))
+    return Arena(arena.chunks, [addresses[owner] for owner in owners])

@@ -16,6 +16,7 @@ from sdnet_proto.graph import Node, module_title
 from sdnet_proto.operation import Op, Shape, Span
 from sdnet_proto.ops import Rows
 from sdnet_proto.program import Feed, OutputPart, Program, ProgramWriter
+from sdnet_proto.state import SlotWrite
 from sdnet_proto.weights import Weight, concat
 
 CHANNEL_STEP = 64  # kernels are fastest on round numbers of channels
@@ -37,7 +38,7 @@ def items_in_turn(program: Program) -> Program:
             if isinstance(node.op, ops.Repeat):
                 moved[position, item] = inputs[0]
             else:
-                op = replace(node.op, item=item) if isinstance(node.op, Feed) else node.op
+                op = replace(node.op, item=item) if isinstance(node.op, Feed | SlotWrite) else node.op
                 moved[position, item] = writer.add(replace(node, op=op, inputs=inputs, shape=node.shape._replace(n=1)))
     outputs = {
         name: [OutputPart(find(part.position, item), item) for item in range(program.nodes[part.position].shape.n)]
@@ -138,6 +139,11 @@ class _BandWriter:
             self.bands.append(self._rewrite(node))
 
     def _rewrite(self, node: Node) -> list[Band]:
+        if isinstance(node.op, SlotWrite):  # a slot is one buffer
+            if (needed := node.shape.size * self._item_bytes) > self._limit:
+                raise DoesNotFit(f"one buffer of the {module_title(node.module)}, for its state,", needed, self._limit)
+            inputs = tuple(band.position for band in self.bands[node.inputs[0]])
+            return [Band(self.writer.add(replace(node, inputs=inputs)), 0, node.shape.h)]
         if isinstance(node.op, Rows):
             return self._stacked(node, node.op)
         shapes = [self._old[source].shape for source in node.inputs]
