@@ -128,6 +128,8 @@ class Phase(NamedTuple):
     calls: int = 1
     guided: bool = False  # a batch of two is the guidance halves, which two workers may share
     title: str = ""  # for events and reports, where the name of its stage would mislead
+    patches: int = 0  # It is drawn in so many patches, which attend to each other's keys and values of the last call.
+    stale_calls: int = 0  # those of the calls that would do so; the others are exact
 
 
 # Makes a phase's runs once. Its outputs are f32, or f16 where the device computed in that.
@@ -145,6 +147,7 @@ class Workload:
     pictures: int = 1  # more of them justify a longer upload, and may be drawn side by side
     steady_state: bool = False  # forecast a long run of pictures, each with its own prompt, on one replica
     avoids_streaming: bool = False  # the model's type was chosen for what the devices hold, alone or together
+    may_round: bool = True  # no type is forced, so products on coarse weights round their inputs to 8 bits
 
     @property
     def denoiser(self) -> str:
@@ -153,6 +156,10 @@ class Workload:
     @property
     def guided(self) -> bool:
         return any(phase.guided for phase in self.phases)
+
+    @property
+    def in_patches(self) -> bool:
+        return any(phase.patches for phase in self.phases)
 
     def runs_of(self, module: str) -> list[tuple[Phase, Run]]:
         return [(phase, run) for phase in self.phases for run in phase.runs if run.module == module]

@@ -68,6 +68,7 @@ _BY_READER = {
     parts.read_canny: st.sampled_from([False, True, "10:200.5"]),
     parts.read_fill: st.sampled_from(["original", "colours", "grey", "noise", "noise:7"]),
     parts.read_sigmas: _falling,
+    parts.read_steps: st.lists(st.integers(1, 50), max_size=3),
     parts.read_upscaler: st.sampled_from(UPSCALERS) | files,
     parts.read_loras: st.lists(
         st.builds(Lora, files, _weights, st.none() | _weights, st.none() | st.integers(1, 64)), max_size=3

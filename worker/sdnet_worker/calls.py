@@ -191,8 +191,9 @@ class RunCall(StreamCall):
             given = self._read_early_inputs(frames)
             if not self._assembler.complete:
                 threading.Thread(target=self._read_late_inputs, daemon=True).start()
-            with self._in_turn():
+            with self._in_turn() as waited_seconds:
                 outputs, done = self._run_giving_way(given)
+            done.queued_seconds += waited_seconds
             self._keep_job()  # a call that resumed another was never started
             self._await_inputs()  # those that the graph never read must still be taken off the stream
         done.seconds -= self._interim_seconds
@@ -200,8 +201,9 @@ class RunCall(StreamCall):
         self._stream.send_tensors(_for_journey(outputs, self._call.packed), messages.Reply(done=done))
 
     @contextmanager
-    def _in_turn(self) -> Iterator[None]:
+    def _in_turn(self) -> Iterator[float]:
         """Runs that share a state arrive side by side, so that their inputs travel early. They run in their order."""
+        began = time.perf_counter()
         turn = self._order.turn
         handle = self._defined.handle
         coordinator = self._coordinator
@@ -212,7 +214,7 @@ class RunCall(StreamCall):
                 if handle not in coordinator.turns:
                     raise LacksKept("the graph has no state")
                 coordinator.turn_ended.wait(0.1)
-        yield
+        yield time.perf_counter() - began
         if turn.number:
             with coordinator.turn_ended:
                 coordinator.turns[handle] = max(turn.number, coordinator.turns.get(handle, 0))

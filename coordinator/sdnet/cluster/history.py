@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from cachetools import FIFOCache
 
 from sdnet.planning import Placement
-from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, WorkerNames, method_of
+from sdnet.planning.splits import BY_BLOCKS, TOKENS, ModuleSplit, WorkerNames, method_of
 from sdnet.remote import WorkerClient
 from sdnet.runs import Workload
 
@@ -28,7 +28,7 @@ class History:
     def keep(self, workload: Workload, placement: Placement) -> None:
         with self._lock:
             for module, names in placement.items():
-                if isinstance(names, ModuleSplit) and names.method in (LAYERS, TOKENS):
+                if isinstance(names, ModuleSplit) and names.method in (*BY_BLOCKS, TOKENS):
                     self._splits[workload.label, module, names.method, frozenset(names)] = names
 
     def kept(self, workload: Workload) -> dict[str, list[ModuleSplit]]:
@@ -41,7 +41,7 @@ class History:
     ) -> None:
         with self._lock:
             for module, names in old.items():
-                if method_of(names) == LAYERS and new[module] != names:
+                if method_of(names) in BY_BLOCKS and new[module] != names:
                     self._successors[_move_key(workload, module, names, workers)] = new[module]
 
     def successor(

@@ -70,10 +70,26 @@ class Deferred:
             self.operands = ()  # lets go of the earlier steps' arrays
         return self.known
 
+    def value_of(self, rows: slice, found: dict[int, np.ndarray]) -> np.ndarray:
+        """Some rows of its value. `found` has those rows of values by their ids, such as of a prediction under way."""
+        if id(self) not in found:
+            if self.known is not None or self.future:
+                found[id(self)] = self.value()[:, rows]
+            else:
+                assert self.function, "it depends on a prediction that has not come"
+                found[id(self)] = self.function(*(_rows_of(each, rows, found) for each in self.operands))
+        return found[id(self)]
+
     __add__, __radd__ = _operator(operator.add), _operator(operator.add, reflected=True)
     __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, reflected=True)
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, reflected=True)
     __truediv__ = _operator(operator.truediv)
+
+
+def _rows_of(value: Any, rows: slice, found: dict[int, np.ndarray]) -> Any:
+    if isinstance(value, Deferred):
+        return value.value_of(rows, found)
+    return value[:, rows] if value.ndim == 4 and value.shape[1] > 1 else value  # the others are the same for all rows
 
 
 class DenoiserCall(NamedTuple):
@@ -81,9 +97,19 @@ class DenoiserCall(NamedTuple):
     inputs: Mapping[str, Deferred | np.ndarray]  # those that change from call to call
     rows: tuple[Deferred, ...]  # of the prediction, one for each item of the batch
     job: Hashable = None  # stands for its other inputs
+    is_stale: bool = False  # in patches, it may use the keys and values of the call before it
 
     def values(self) -> dict[str, np.ndarray]:
         return {name: each.value() if isinstance(each, Deferred) else each for name, each in self.inputs.items()}
+
+    def values_of(
+        self, rows: slice, previous: DenoiserCall | None = None, prediction: np.ndarray | None = None
+    ) -> dict[str, np.ndarray]:
+        """Its inputs for some rows of the latent. Of the `previous` call, it needs only those rows' `prediction`."""
+        found = {}
+        if previous and prediction is not None:
+            found = {id(item): values[None] for item, values in zip(previous.rows, prediction, strict=True)}
+        return {name: _rows_of(each, rows, found) for name, each in self.inputs.items()}
 
 
 # Gives the call that is due and those after it, up to a number in all.
@@ -104,10 +130,11 @@ class Lookahead:
         shape: tuple[int, ...],
         job: Hashable = None,
         batch: int = 0,
+        is_stale: bool = False,
     ) -> tuple[Deferred, ...]:
         """`shape` is that of one item of the prediction. The items are the guidance halves, without a `batch`."""
         rows = tuple(Deferred(shape) for _ in range(batch or 1 + phase.guided))
-        self._calls.append(DenoiserCall(phase, inputs, rows, job))
+        self._calls.append(DenoiserCall(phase, inputs, rows, job, is_stale))
         return rows
 
     def run(

@@ -19,8 +19,9 @@ from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
+from sdnet.planning.patches_advice import patches_advice
 from sdnet.planning.place import Pins, can_satisfy, worker_combinations
-from sdnet.planning.splits import GUIDANCE, LAYERS, TOKENS, method_of, with_workers, workers_of
+from sdnet.planning.splits import BY_BLOCKS, GUIDANCE, PATCHES, TOKENS, method_of, with_workers, workers_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import Cancelled, DeviceError, error_from
@@ -88,6 +89,8 @@ def _are_halves(request: PlanRequest, module: str, candidates: Candidates) -> bo
     workload = request.workload
     method = request.methods.get(module, "")
     if len(candidates) != 2 or module not in workload.stepping or method not in ("", GUIDANCE):
+        return False
+    if workload.in_patches:
         return False
     if method or module != workload.denoiser:
         return True
@@ -179,7 +182,7 @@ class Planner:
     ) -> Placement:
         """The same workers for each module, with the layers shared out by what each worker holds and says will fit."""
         pins = {module: tuple((name,) for name in names) for module, names in placement.items()}
-        methods = {module: method_of(names) for module, names in placement.items() if method_of(names) == LAYERS}
+        methods = {module: method_of(names) for module, names in placement.items() if method_of(names) in BY_BLOCKS}
         used = workers_of(placement)
         devices = [device for device in devices if device.name in used]
         with self._choosing:
@@ -193,7 +196,8 @@ class Planner:
         assignment = self._choose(request, context, measure)
         method = request.methods.get(workload.denoiser, "")
         if method and workload.calls and method_of(assignment.plan.placement[workload.denoiser]) != method:
-            text = f"--split {method} has no effect, since it needs two workers that can take part"
+            outcome = "changes the picture and saves no time" if method == PATCHES else "has no effect"
+            text = f"--split {method} {outcome}, since it needs two workers that can take part"
             context.events.decision("", text, True)
         return assignment
 
@@ -247,6 +251,10 @@ class Planner:
             raise NoWorker(f"{silent} could not be measured", usage="`sdnet workers` shows who is within reach")
 
         plan = self._plan_to_fit(request, answering, answered, devices, self.preferences(request), measure=measure)
+        if measure:
+            plan = replace(
+                plan, reasons=(*plan.reasons, *patches_advice(request.workload, devices, answering, plan.placement))
+            )
         return Assignment.of(plan, answered)
 
     def _plan_to_fit(

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
+from itertools import takewhile
 from typing import NamedTuple, Self, cast
 
 import numpy as np
@@ -14,6 +15,7 @@ from sdnet.cluster.failover import Failover
 from sdnet.cluster.kept import KeptOutput, OutputLost, constants_among
 from sdnet.cluster.loading import PlacedGraph
 from sdnet.cluster.lookahead import RunAhead, Upcoming, chain_of
+from sdnet.cluster.patch_pipeline import PatchPipeline
 from sdnet.cluster.planner import Assignment
 from sdnet.cluster.step import PartResult, result_of, run_step
 from sdnet.cluster.survey import compete
@@ -50,6 +52,15 @@ def _stage(context: Context, title: str, placed: PlacedGraph) -> AbstractContext
     return context.stage(title or placed.stage.name.lower(), placed.worker.name, placed.name)
 
 
+def _trace(context: Context, placed: PlacedGraph, started: float, outputs: Outputs) -> None:
+    if context.trace:
+        now = time.perf_counter()
+        start = min(started + outputs.queued_seconds, now)
+        end = min(start + outputs.seconds, now)
+        waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if placed.graph.received else {}
+        context.trace.add(placed.worker.name, "device", placed.title, start, end, **waits)
+
+
 @contextmanager
 def _forgetting_lost(graphs: Sequence[PlacedGraph], outputs: Iterable[KeptOutput]) -> Iterator[None]:
     """A worker does not say which tensor it lacks, so the next attempt relies on none of them."""
@@ -73,6 +84,8 @@ class Session:
         self.used: dict[PlacedGraph, None] = {}
         self.tilings: dict[tuple[WorkerClient, str], None] = {}
         self.loading_seconds = 0.0  # the time that its runs have waited for uploads and loads, and for the text
+        self.lost_old_keys = False  # the latest step was to be drawn in patches, and had to be exact
+        self._patches: PatchPipeline | None = None
         self._ahead = RunAhead()
         self._balancer = TokenBalancer()
         self._cuts: dict[Hashable, list[tuple[PhasePart, Blueprint]]] = {}
@@ -101,6 +114,8 @@ class Session:
             action = partial(self._run_fitting, phase, tiling, inputs)
         elif phase.runs[0].is_opaque:
             action = partial(self._run_opaque, phase, inputs)
+        elif phase.patches:
+            action = partial(self._run_patches, phase, inputs, job, upcoming)
         else:
             action = partial(self._run_parts, phase, inputs, job, upcoming)
         while True:
@@ -203,6 +218,28 @@ class Session:
             self._balance(phase.runs[0].module, results)
         return result_of([(result.part, result.outputs) for result in results])
 
+    def _run_patches(
+        self, phase: Phase, inputs: Arrays, job: Hashable, upcoming: Upcoming | None, context: Context
+    ) -> Arrays:
+        """A step is exact if it is meant to be, or if any worker lacks the keys and values of the step before."""
+        parts = self._cut(phase)
+        graphs = [placed for _, placed in parts]
+        self.finish_text()
+        self._make_ready(phase, graphs, context)
+        calls = list(takewhile(lambda call: call.is_stale, upcoming(2) if upcoming else ()))
+        pipeline = self._patches
+        with _stage(context, phase.title, graphs[0]):
+            if calls and pipeline and pipeline.serves(parts, job):
+                self.lost_old_keys = False
+                return pipeline.step(calls[0], calls[1] if calls[1:] else None, context)
+            self.lost_old_keys = bool(calls)
+            if pipeline:
+                pipeline.close()
+            fetched = {name: output.value_for(None, context) for name, output in _kept_outputs(inputs).items()}
+            own = self._failover.context
+            self._patches = PatchPipeline(phase, parts, job, own, lambda result: _trace(own, *result[1:4]))
+            return self._patches.exact_step(cast(Arrays, {**inputs, **fetched}), context)
+
     def _inputs_behind_text(self, graphs: Sequence[PlacedGraph], inputs: Arrays) -> Inputs | None:
         """The inputs of a run that reads the unfinished text where it will be kept. Any other run gets None."""
         text = self._unfinished
@@ -280,12 +317,7 @@ class Session:
         if not (was_warming_up or may_have_waited or was_crowded):
             seconds = outputs.seconds - outputs.waited_seconds
             self._fastest[placed] = min(seconds, self._fastest.get(placed, seconds))
-        if context.trace:
-            now = time.perf_counter()
-            start = min(started + outputs.queued_seconds, now)
-            end = min(start + outputs.seconds, now)
-            waits = {"waited_seconds": round(outputs.waited_seconds, 6)} if placed.graph.received else {}
-            context.trace.add(placed.worker.name, "device", placed.title, start, end, **waits)
+        _trace(context, placed, started, outputs)
 
     def _balance(self, module: str, results: Sequence[PartResult]) -> None:
         failover = self._failover

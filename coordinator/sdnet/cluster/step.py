@@ -18,9 +18,10 @@ from sdnet.cluster.loading import PlacedGraph
 from sdnet.context import Context
 from sdnet.planning.parts import PhasePart, TokenShare
 from sdnet.planning.pipeline_parallel import is_carried
+from sdnet.planning.sequence_parallel import tokens_of
 from sdnet.remote import KeptTensor, Outputs, RemoteRun, ShareRun
 from sdnet.remote.graph import Inputs
-from sdnet.runs import Arrays
+from sdnet.runs import Arrays, graph_of
 from sdnet.threads import all_or_none
 from sdnet_proto.chain import Chain
 from sdnet_proto.wire import Message
@@ -119,8 +120,10 @@ class _PartRun:
     def start(self) -> None:
         self._started = time.perf_counter()
         remote = self.placed.remote
-        if isinstance(self.part.piece, TokenShare):
-            self._run = ShareRun(remote, self._inputs, self._job, self._context)
+        if isinstance(piece := self.part.piece, TokenShare):
+            tokens = tokens_of(graph_of(self.part.runs[0].blueprint), piece.sends_inputs)
+            packed = tokens.packable_outputs(self.placed.graph) if self.part.eight_bit else []
+            self._run = ShareRun(remote, self._inputs, self._job, packed, self._context)
         else:
             half = bool(self._readers)  # values for other parts travel in f16 where they were computed in bf16
             self._run = remote.start(

@@ -89,6 +89,12 @@ def read_sigmas(value: Any) -> tuple[float, ...]:
     return levels
 
 
+def read_steps(value: Any) -> tuple[int, ...]:
+    """Some steps' numbers, which count through both passes of hires fix."""
+    entries = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else listed(value)
+    return tuple(sorted(set(map(values.whole(1, 2 * MAX_STEPS), entries))))
+
+
 _read_plain_fill = choice("original", "colours", "grey", "noise", colors="colours", fill="colours", gray="grey")
 
 

@@ -61,9 +61,11 @@ from sdnet.options.parts import (
     read_pictures,
     read_prompt_files,
     read_sigmas,
+    read_steps,
     read_upscaler,
 )
 from sdnet.options.values import (
+    MOST_PATCHES,
     choice,
     joined,
     kernel_modes,
@@ -337,9 +339,17 @@ class Options:
         upscale_help="such as phone+laptop (default: every worker)",
         scope=Scope.SERVER, repeats=True, in_upscale=True, incidental=True)
     split: str = PLACEMENT.option(
-        "auto", choice("auto", "guidance", "layers", "tokens"), "METHOD", "Split",
-        "how workers share the denoiser: guidance, layers or tokens (default: auto)",
+        "auto", choice("auto", "guidance", "layers", "tokens", "patches"), "METHOD", "Split",
+        "how workers share the denoiser: guidance, layers, tokens or patches (default: auto)",
         scope=Scope.SERVER, incidental=True)
+    patches: int | None = PLACEMENT.option(
+        None, or_unset(whole(1, MOST_PATCHES)), "N", "Patches",
+        "draw in so many patches, which changes the picture (default: with --split patches, two for each worker)")
+    exact_steps: int | None = PLACEMENT.option(
+        None, or_unset(whole(1, MAX_STEPS)), "N", "Exact steps",
+        "the first steps, which are not drawn in patches (default: by the number of steps)")
+    exact_at: tuple[int, ...] = PLACEMENT.option(
+        (), read_steps, "A,B,C", "Further exact steps", "later steps that are exact too", fixed=True)
     failover: bool = PLACEMENT.option(
         True, switch, "", "Failover", "fail, rather than move a placed module, when its worker is lost",
         upscale_help="fail, rather than move its tiles, when a placed worker is lost",

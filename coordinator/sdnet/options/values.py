@@ -28,6 +28,7 @@ MODULES = {
     "controlnet": "controlnet",
     "control": "controlnet",
 }
+MOST_PATCHES = 16
 MAX_PATH = 4096
 _NUMBER = re.compile(r"[+-]?(?:[0-9]{1,30}(?:[.,][0-9]{0,30})?|[.,][0-9]{1,30})(?:[eE][+-]?[0-9]{1,3})?")
 _WHOLE = re.compile(r"([+-]?[0-9]{1,30})(?:[.,]0{1,2})?")

@@ -72,12 +72,13 @@ class Drawing:
         def denoise(x: Any, sigma: float) -> Any:
             """Takes and gives Deferred arrays, on which the samplers compute as on numpy's."""
             nonlocal latest
-            step, strengths, runs, batched = next(predictions)
+            step, strengths, runs, batched, is_stale = next(predictions)
             inputs = model.step_inputs(x, Moment(sigma, pass_.sigmas[step + 1], strengths, recipe.cfg_scale))
             if batched and batches:
                 rows = lookahead.ask(batched, inputs, x.shape, tuple(run.reading for run in runs), 1 + len(runs))
             else:
-                rows = tuple(row for run in runs for row in lookahead.ask(run.phase, inputs, x.shape, (run.reading,)))
+                asked = (lookahead.ask(run.phase, inputs, x.shape, (run.reading,), is_stale=is_stale) for run in runs)
+                rows = tuple(row for own in asked for row in own)
             output = unguided = rows[0]
             if runs[0].phase.guided:
                 for run, row in zip(runs, rows[1:], strict=True):

@@ -42,9 +42,10 @@ class Prediction(NamedTuple):
     strengths: Mapping[int, float]  # of the ControlNets that act in it
     runs: tuple[DenoiserRun, ...]
     batched: Phase | None = None  # makes all of several runs as one batch, if the model can
+    is_stale: bool = False  # in patches, it uses the keys and values of the call before it
 
 
-_Phases = tuple[tuple[DenoiserRun, ...], Phase | None]  # the last two fields of a Prediction
+_Phases = tuple[tuple[DenoiserRun, ...], Phase | None]  # a Prediction's `runs` and `batched`
 
 
 @dataclass(frozen=True)

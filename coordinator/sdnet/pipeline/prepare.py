@@ -22,6 +22,7 @@ from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
+from sdnet.pipeline.patches import with_patches
 from sdnet.pipeline.prompting import Prompting, Reading
 from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
@@ -130,6 +131,7 @@ def prepare_diffusion(
     if options.flow_shift and not model.noise.fade:
         warn(Flag("flow_shift"), f" has no effect on {model.label}, which is not a flow model")
     passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
+    options, passes = with_patches(options, passes, place, model.label, bool(inputs.tiles))
     prompting.warn_of_idle_negative()
     texts = {reading: parse(reading) for reading in prompting.readings}
     called += (each for each in options.prompt_files if each.path is None)
@@ -217,18 +219,27 @@ def _workload(
             f"{model.label} has no VAE encoder, so it cannot start from a picture", field="vae", usage="add --vae FILE"
         )
     calls = Counter(run.phase for each in passes for prediction in each.predictions for run in prediction.runs)
+    stale_calls = Counter(call.runs[0].phase for each in passes for call in each.predictions if call.is_stale)
     encoders = Counter(run for parsed in texts.values() for run in model.encoders(parsed))
     phases = (
         *(Phase(PhaseKind.TEXT, (run,), count) for run, count in encoders.items()),
         *(Phase(PhaseKind.ENCODE, (latent.encoding(*latent.cells(size), tiled),)) for size in encodes),
-        *(phase._replace(calls=count) for phase, count in calls.items()),
+        *(phase._replace(calls=count, stale_calls=stale_calls[phase]) for phase, count in calls.items()),
         *(Phase(PhaseKind.DECODE, (latent.decoding(*latent.cells(size), tiled),)) for size in decodes),
     )
     modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
     modules |= dict.fromkeys(run.module for phase in phases for run in phase.runs)
     pulled = is_pulled(options.main_file)
-    return Workload(model.label, tuple(modules), stepping, phases, passes[-1].tiles, avoids_streaming=pulled)
+    return Workload(
+        model.label,
+        tuple(modules),
+        stepping,
+        phases,
+        passes[-1].tiles,
+        avoids_streaming=pulled,
+        may_round=options.compute_type == "auto",
+    )
 
 
 def starts_from_noise(options: Options, model: Model) -> bool:

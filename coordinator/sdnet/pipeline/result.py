@@ -26,6 +26,7 @@ class Picture:
         self.parameters = parameters  # as A1111 writes them
         self.path: Path | None = None  # where it was last saved
         self.index = self.subseed = 0
+        self.exact_at: tuple[int, ...] = ()  # in patches, the later steps that were exact, such as after a loss
         self.prompt = self.negative_prompt = ""  # with the wildcards as they were drawn
         self.varied: Mapping[str, str] = {}  # by flag, what sets it apart in a grid or a folder
 
@@ -74,7 +75,9 @@ class Picture:
         if isinstance(self._pixels, Path):
             return pictures.read_metadata(self._pixels)._asdict()
         return (
-            {"parameters": self.parameters, "record": self._record.of(self.seed, self.subseed)} if self._record else {}
+            {"parameters": self.parameters, "record": self._record.of(self.seed, self.subseed, self.exact_at)}
+            if self._record
+            else {}
         )
 
 

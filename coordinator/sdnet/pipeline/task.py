@@ -213,6 +213,7 @@ class TaskRun:
     tile_noise: Callable[[], Noise] | None = None
     frame: Callable[[Image], Image] | None = None  # shows a tile's preview within the whole picture
     steps_made: int = 0
+    exact_at: list[int] = field(default_factory=list)  # the steps that could not be drawn in patches as planned
 
     @property
     def context(self) -> Context:

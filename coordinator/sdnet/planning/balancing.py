@@ -5,6 +5,7 @@ The first shares come from the cost model. `TokenBalancer` then corrects shares 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
 
@@ -14,15 +15,28 @@ from sdnet.planning.cost import block_costs, cost_of_share
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.parts import in_halves, main_run
+from sdnet.planning.patch_parallel import patches_of
 from sdnet.planning.pipeline_parallel import blocks_of
-from sdnet.planning.splits import LAYERS, MOST_CALLS_IN_FLIGHT, TOKENS, ModuleSplit, WorkerNames, bounds
-from sdnet.runs import Workload
+from sdnet.planning.sequence_parallel import tokens_of
+from sdnet.planning.splits import (
+    LAYERS,
+    MOST_CALLS_IN_FLIGHT,
+    PATCHES,
+    TOKENS,
+    ModuleSplit,
+    Transfer,
+    WorkerNames,
+    bounds,
+)
+from sdnet.runs import Workload, graph_of
 
 TOKEN_UNITS = 64  # Shares are in 64ths, so that row counts stay round and few different graphs are built.
 ALIKE = 1.15  # Workers with the same kernels get equal shares if their measured speeds are within this factor.
 WORKING_MARGIN = 2  # Rough working memory is multiplied by this, since it leaves out the kernels' scratch memory.
 WORTH_A_CHANGE = 0.06  # New shares must save this much of a step, in two steps running,
 PLAIN_GAIN = 0.2  # or this much in a single step.
+CHUNKS = (1, 2, 4)
+WORTH_A_TRANSFER = 0.02  # More chunks, or rounded patches, must save this much of a step.
 CHANGE_SECONDS = 2.0  # New shares cost this, since their graphs must be planned and bound.
 
 
@@ -40,40 +54,85 @@ def token_shares(rates: Sequence[float]) -> tuple[int, ...]:
 
 
 def split_by_tokens(forecaster: Forecaster, module: str, devices: Sequence[DeviceProfile]) -> ModuleSplit:
+    """Choose what travels, and the shares to go with that. More chunks are taken only where they clearly help."""
+    workload = forecaster.workload
+    graph = graph_of(main_run(workload, module)[1].blueprint)
+    best: tuple[float, ModuleSplit] | None = None
+    for sends_inputs in (False, True):
+        may_pack = workload.may_round and bool(tokens_of(graph, sends_inputs).packable)
+        for eight_bit in (False, True)[: 1 + may_pack]:
+            fewer_chunks = math.inf
+            for chunks in CHUNKS:
+                split = _shared_tokens(forecaster, module, devices, Transfer(eight_bit, sends_inputs, chunks))
+                seconds = forecaster.run_seconds(module, split)
+                if seconds > (1 - WORTH_A_TRANSFER) * fewer_chunks:
+                    break
+                fewer_chunks = seconds
+                # Fewer bytes also spare the processors that relay them, which the forecast does not count.
+                score = seconds * (1 - WORTH_A_TRANSFER * eight_bit)
+                if best is None or score < best[0]:
+                    best = score, split
+    assert best
+    return best[1]
+
+
+def _shared_tokens(
+    forecaster: Forecaster, module: str, devices: Sequence[DeviceProfile], transfer: Transfer
+) -> ModuleSplit:
     """Share the tokens so that all workers take the same time, allowing for each one's fixed cost."""
     names = [device.name for device in devices]
-    whole = forecaster.cost(*main_run(forecaster.workload, module))
+    phase, run = main_run(forecaster.workload, module)
+    whole = forecaster.cost(phase, run)
     seconds = np.array([device.compute_seconds(whole) * device.crowding(devices) for device in devices])
     if len({device.kernels for device in devices}) == 1 and seconds.max() < ALIKE * seconds.min():
-        return ModuleSplit(names, TOKENS, token_shares([1] * len(devices)))
+        return ModuleSplit(names, TOKENS, token_shares([1] * len(devices)), transfer=transfer)
 
-    fixed_work = cost_of_share(whole, 0).work
-    fixed = seconds * [device.by_rates(fixed_work) / device.by_rates(whole.work) for device in devices]
-    rates = 1 / (seconds - fixed)
+    one_pass, passes = (cost_of_share(whole, 0, each).work for each in (1, transfer.chunks))
+    scales = seconds / [device.by_rates(whole.work) for device in devices]
+    divided = seconds - scales * [device.by_rates(one_pass) for device in devices]
+    rounds = tokens_of(graph_of(run.blueprint), transfer.sends_inputs).rounds
+    repeated = sum(each.repeated_flops for each in rounds) / sum(each.flops + each.repeated_flops for each in rounds)
+    fixed = scales * [device.by_rates(passes) for device in devices] + repeated * divided
+    rates = 1 / ((1 - repeated) * divided)
     common_seconds = (1 + fixed @ rates) / rates.sum()
     shares = np.maximum((common_seconds - fixed) * rates, 0)
-    return ModuleSplit(names, TOKENS, token_shares(list(shares)))
+    return ModuleSplit(names, TOKENS, token_shares(list(shares)), transfer=transfer)
 
 
-def splits_by_layers(forecaster: Forecaster, module: str, devices: Sequence[DeviceProfile]) -> Iterator[ModuleSplit]:
+def split_by_blocks(
+    forecaster: Forecaster, module: str, method: str, names: Sequence[str], shares: Sequence[int]
+) -> ModuleSplit:
+    """Return the split by layers or by patches with these counts of blocks."""
+    workload = forecaster.workload
+    if method == LAYERS:
+        return ModuleSplit(names, LAYERS, shares, is_crowded(workload, [forecaster.devices[name] for name in names]))
+    split = ModuleSplit(names, PATCHES, shares)
+    phase, run = main_run(workload, module)
+    # A picture whose steps are all exact must stay one worker's.
+    if workload.may_round and phase.stale_calls and patches_of(graph_of(run.blueprint)).is_packable:
+        packed = split.with_transfer(Transfer(eight_bit=True))
+        if forecaster.run_seconds(module, packed) < (1 - WORTH_A_TRANSFER) * forecaster.run_seconds(module, split):
+            return packed
+    return split
+
+
+def block_shares(forecaster: Forecaster, module: str, devices: Sequence[DeviceProfile]) -> Iterator[list[int]]:
     """Yield up to three ways to share the blocks, in order of preference.
 
     The first uses only blocks that the workers hold already. The second makes the slowest worker as quick as it can be,
-    which suits a batch. The third makes the sum over the workers least, which suits a single picture.
+    which suits a batch and patches. The third makes the sum over the workers least, which suits a single picture.
     """
-    crowded = is_crowded(forecaster.workload, devices)
-    tables = _BlockRangeCosts(forecaster, module, crowded)
+    tables = _BlockRangeCosts(forecaster, module, is_crowded(forecaster.workload, devices))
     seconds, uploads, excess = (np.array(each) for each in zip(*map(tables.of, devices), strict=True))
     streaming = np.array([device.stream_seconds(each) for device, each in zip(devices, excess, strict=True)])
     resident = np.where(excess > 0, np.inf, seconds)
 
-    names = [device.name for device in devices]
     held = np.array([tables.sums(tables.lacking(device)) == 0 for device in devices])
     if shares := _cheapest(np.where(held, resident, np.inf), np.maximum):
-        yield ModuleSplit(names, LAYERS, shares, crowded)
+        yield shares
     for combine in (np.maximum, np.add):
         if shares := _cheapest(resident + uploads, combine) or _cheapest(seconds + uploads + streaming, combine):
-            yield ModuleSplit(names, LAYERS, shares, crowded)
+            yield shares
 
 
 def _cheapest(costs: np.ndarray, combine: np.ufunc) -> list[int] | None:
@@ -104,13 +163,18 @@ class _BlockRangeCosts:
         self._module = module
         workload = forecaster.workload
         phase, run = main_run(workload, module)
-        halved = in_halves(phase, run) and not crowded
+        halved = in_halves(phase, run) and not crowded and not phase.patches
         graph = forecaster.graph(run, halved)
         blocks = blocks_of(graph)
         self._whole = forecaster.cost(phase, run, halved)
         self._calls = sum(each.calls for each, _ in workload.runs_of(module)) * workload.pictures * (1 + halved)
         self._costs = block_costs(graph, phase.stage)
         self._crossing = np.array(blocks.crossing())
+        self._in_patches = bool(phase.patches)
+        kept = (
+            patches_of(graph).state_elements(block, block + 1) if phase.patches else 0 for block in range(blocks.count)
+        )
+        self._kept = self.sums(list(kept))
         self._valid = np.triu(np.ones((blocks.count + 1,) * 2, bool), 1)
         working = np.array([0, *(cost.working_elements if cost else 0 for cost in self._costs)])
         self._working = np.maximum.accumulate(np.where(self._valid, working, 0), 1)
@@ -131,13 +195,14 @@ class _BlockRangeCosts:
         correction = device.compute_seconds(self._whole) / device.by_rates(self._whole.work)
         seconds = self.sums([correction * device.by_rates(cost.work) if cost else 0 for cost in costs])
         travelling = device.item_bytes * (self._crossing + self._crossing[:, None])
-        seconds += travelling / device.link_bytes_per_second
+        if not self._in_patches:  # which travel while others are computed
+            seconds += travelling / device.link_bytes_per_second
         stored = self.sums([cost.stored_bytes if cost else 0 for cost in costs])
         uploads = self.sums(forecaster.missing_blocks(device, self._module)) / device.link_bytes_per_second
 
         needed = self.sums([cost.weight_bytes(2) if cost else 0 for cost in costs])
         needed += device.item_bytes * (
-            WORKING_MARGIN * self._working + np.maximum.outer(self._crossing, self._crossing)
+            WORKING_MARGIN * self._working + np.maximum.outer(self._crossing, self._crossing) + self._kept
         )
         excess = np.maximum(needed - forecaster.room(device, self._module), 0)
         is_possible = self._valid & (stored <= device.cache_bytes)
@@ -161,7 +226,8 @@ class TokenBalancer:
         rates = [share / sum(split.shares) / max(own, 1e-6) for share, own in zip(split.shares, busy, strict=True)]
         shares = token_shares(rates)
         slowest = max(share / sum(shares) / rate for share, rate in zip(shares, rates, strict=True))
-        choices: dict[WorkerNames, float] = {ModuleSplit(split, TOKENS, shares): slowest + max(seconds - max(busy), 0)}
+        reshared = ModuleSplit(split, TOKENS, shares, transfer=split.transfer)
+        choices: dict[WorkerNames, float] = {reshared: slowest + max(seconds - max(busy), 0)}
         if may_end:
             choices[(split[rates.index(max(rates))],)] = 1 / max(rates)
 

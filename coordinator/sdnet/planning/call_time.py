@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sdnet.planning.cost import GraphCost
-from sdnet.planning.device import CALL_SECONDS, DeviceProfile, chain_length
-from sdnet.planning.parts import BlockRange, PhasePart, TokenShare
-from sdnet.planning.sequence_parallel import ExchangeRound, tokens_of
-from sdnet.runs import graph_of
+from sdnet.planning.device import DeviceProfile, chain_length
+from sdnet.planning.parts import BlockRange, PhasePart
 
 # The seconds for which a call occupies each resource. A key is a worker's name with "device", "in" or "out".
 ResourceUsage = dict[tuple[str, str], float]
@@ -32,12 +29,8 @@ def time_call(parts: Sequence[TimedPart], calls: int) -> tuple[float, ResourceUs
     """
     if any(isinstance(each.part.piece, BlockRange) for each in parts):
         return _by_layers(parts)
-    if isinstance(parts[0].part.piece, TokenShare):
-        seconds = _by_tokens(parts)
-    elif len(parts) == 1 and parts[0].device.runs_ahead:
-        seconds = _chained(parts[0], calls)
-    else:
-        seconds = _side_by_side(parts)
+    is_chained = len(parts) == 1 and parts[0].device.runs_ahead
+    seconds = _chained(parts[0], calls) if is_chained else _side_by_side(parts)
     return seconds, {(each.device.name, "device"): seconds for each in parts}
 
 
@@ -106,39 +99,3 @@ def _by_layers(parts: Sequence[TimedPart]) -> tuple[float, ResourceUsage]:
         usage[part.worker, "out"] += device.transfer_seconds(given)
         usage[HUB] += taken / device.hub_bytes_per_second
     return max(end for _, end, _ in ends), usage
-
-
-def _by_tokens(parts: Sequence[TimedPart]) -> float:
-    """In a sequence-parallel call, a round ends when the slowest worker has computed it and has the others' rows."""
-    devices = [each.device for each in parts]
-    rounds = tokens_of(graph_of(parts[0].part.runs[0].blueprint)).rounds
-    pieces = [each.part.piece for each in parts if isinstance(each.part.piece, TokenShare)]
-    shares = [piece.shares[piece.number] / sum(piece.shares) for piece in pieces]
-    given = [share * device.item_bytes for share, device in zip(shares, devices, strict=True)]
-    received_bytes = sum(given) * sum(each.elements for each in rounds)
-
-    slowest = max(
-        (each.seconds + each.device.load_seconds(received_bytes)) * each.device.crowding(devices) for each in parts
-    )
-    flop_seconds = slowest / sum(each.flops for each in rounds)
-    element_seconds = _exchange_seconds(devices, given)
-    delay = CALL_SECONDS + sum(sorted(device.round_trip_seconds for device in devices)[-2:]) / 2
-
-    def round_seconds(each: ExchangeRound) -> float:
-        exchanged_at = flop_seconds * each.lead_flops
-        if each.elements:
-            exchanged_at = exchanged_at + delay + each.elements * element_seconds
-        return max(flop_seconds * each.flops, exchanged_at)
-
-    cost = parts[0].costs[0]
-    overhead = max(device.call_seconds(cost.input_bytes + cost.output_bytes) for device in devices)
-    return sum(map(round_seconds, rounds)) + overhead
-
-
-def _exchange_seconds(devices: Sequence[DeviceProfile], given: Sequence[float]) -> float:
-    """Return the time to exchange one element on the busiest link. `given` has the bytes that each worker sends."""
-    total = sum(given)
-    links = [device.transfer_seconds(max(own, total - own)) for own, device in zip(given, devices, strict=True)]
-    on_hub = [own for own, device in zip(given, devices, strict=True) if math.isfinite(device.hub_bytes_per_second)]
-    hub_bytes = max(sum(on_hub), sum(total - own for own in on_hub))
-    return max(hub_bytes / min(device.hub_bytes_per_second for device in devices), *links)

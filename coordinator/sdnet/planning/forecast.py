@@ -5,11 +5,13 @@ from __future__ import annotations
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from sdnet.planning.call_time import ResourceUsage, TimedPart, time_call
 from sdnet.planning.cost import GraphCost, block_costs, cost_of, cost_of_layers, cost_of_share
 from sdnet.planning.device import UNFIT_SECONDS, DeviceProfile, MemoryFit
+from sdnet.planning.overlap import by_patches, by_tokens
 from sdnet.planning.parts import (
     BlockRange,
     GraphSlice,
@@ -21,6 +23,7 @@ from sdnet.planning.parts import (
     main_run,
     parts_of,
 )
+from sdnet.planning.patch_parallel import patches_of
 from sdnet.planning.splits import PICTURES, Placement, WorkerNames, in_flight, method_of
 from sdnet.runs import Phase, PhaseKind, Run, Workload, graph_of
 from sdnet_proto.graph import Graph
@@ -183,10 +186,14 @@ class Forecaster:
     def cost(self, phase: Phase, run: Run, halved: bool = False, piece: GraphSlice = None) -> GraphCost:
         if (run, halved, piece) not in self._costs:
             match piece:
-                case BlockRange(start, stop):
-                    cost = cost_of_layers(self.graph(run, halved), phase.stage, start, stop)
-                case TokenShare(shares, number):
-                    cost = cost_of_share(self.cost(phase, run), shares[number] / sum(shares))
+                case BlockRange(start, stop, _, patches):
+                    graph = self.graph(run, halved)
+                    cost = cost_of_layers(graph, phase.stage, start, stop)
+                    if patches:
+                        kept = patches_of(graph).state_elements(start, stop)
+                        cost = replace(cost, working_elements=cost.working_elements + kept)
+                case TokenShare(shares, number, _, chunks):
+                    cost = cost_of_share(self.cost(phase, run), shares[number] / sum(shares), chunks)
                 case _:
                     cost = cost_of(self.graph(run, halved), phase.stage)
             self._costs[run, halved, piece] = cost
@@ -277,7 +284,7 @@ class Forecaster:
                 loads.append(_ModuleLoad(device, run.module, cost, self._missing_bytes(device, run.module, part.piece)))
             job_seconds = max(job_seconds, device.transfer_seconds(max(cost.job_bytes for cost in costs)))
 
-        seconds, usage = time_call(timed, phase.calls)
+        seconds, usage = self._time_call(phase, timed)
         # Graphs of one step that do not fit in a worker together evict each other at every call.
         for worker, lost in self._evictions(dict(fits)).items():
             seconds += lost
@@ -285,6 +292,21 @@ class Forecaster:
         usage = {resource: phase.calls * each for resource, each in usage.items()}
         busy = list(dict.fromkeys(each.device for each in timed))
         return _PlacedPhase(phase.stage, job_seconds + phase.calls * seconds, usage, busy, loads, fits)
+
+    def _time_call(self, phase: Phase, timed: Sequence[TimedPart]) -> tuple[float, ResourceUsage]:
+        if phase.patches:
+            seconds = by_patches(timed, phase)
+        elif isinstance(timed[0].part.piece, TokenShare):
+            whole = self.cost(phase, phase.runs[0])
+            seconds = by_tokens(timed, [each.device.compute_seconds(whole) for each in timed])
+        else:
+            return time_call(timed, phase.calls)
+        return seconds, {(each.device.name, "device"): seconds for each in timed}
+
+    def run_seconds(self, module: str, workers: WorkerNames) -> float:
+        """Return the time of all calls of the module's largest run, which must be alone in its phase."""
+        phase, _ = main_run(self.workload, module)
+        return self._placed(phase, cut(phase, {module: workers})).seconds
 
     def missing_blocks(self, device: DeviceProfile, module: str) -> list[float]:
         """Return the bytes that the worker lacks of each block of the module's largest graph."""

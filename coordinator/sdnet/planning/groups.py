@@ -4,14 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from itertools import accumulate
 
-from sdnet.planning.balancing import is_crowded, split_by_tokens, splits_by_layers
+from sdnet.planning.balancing import block_shares, split_by_blocks, split_by_tokens
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.parts import has_tokens, main_run
 from sdnet.planning.pipeline_parallel import blocks_of
-from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, PICTURES, TOKENS, ModuleSplit, WorkerNames
+from sdnet.planning.splits import (
+    AUTO,
+    BY_BLOCKS,
+    GUIDANCE,
+    LAYERS,
+    MOST_WORKERS,
+    PATCHES,
+    PICTURES,
+    TOKENS,
+    ModuleSplit,
+    WorkerNames,
+)
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import Flag, SdnetError
 
@@ -32,6 +44,8 @@ def methods_for(workload: Workload, module: str) -> list[str]:
     phases = [phase for phase, _ in workload.runs_of(module)]
     if not phases:
         return []
+    if any(phase.patches for phase in phases):
+        return [PATCHES]
     methods = []
     if any(phase.guided for phase in phases):
         methods.append(GUIDANCE)
@@ -54,6 +68,8 @@ def check_method(workload: Workload, method: str) -> None:
         LAYERS: (f"the denoiser of {workload.label} has no blocks to cut between",),
         TOKENS: (f"the denoiser of {workload.label} is not a transformer",),
     }
+    if workload.in_patches:
+        causes[method] = ("the picture is drawn in ", Flag("patches"))
     choices = " or ".join([*possible, AUTO])
     raise SdnetError(
         Flag("split"),
@@ -109,10 +125,11 @@ class SplitFinder:
         kept = [each for each in same if not ordered or tuple(each) == tuple(names)]
         if method == TOKENS:
             # Kept shares come from real steps, so they are better than a forecast.
-            return kept[0] if kept else split_by_tokens(self._forecaster, self._module, devices)
+            split = split_by_tokens(self._forecaster, self._module, self._devices(kept[0]) if kept else devices)
+            return kept[0].with_transfer(split.transfer) if kept else split
         if not ordered:
             devices.sort(key=lambda device: (min(device.held_blocks.get(self._module) or [math.inf]), device.name))
-        return self._split_by_layers(devices, kept)
+        return self._split_by_blocks(method, devices, kept)
 
     def best(self, method: str, ranked: Sequence[str]) -> list[WorkerNames]:
         """Return the two most promising splits among these workers. Those that are quickest alone must come first."""
@@ -123,10 +140,14 @@ class SplitFinder:
     def _devices(self, names: Sequence[str]) -> list[DeviceProfile]:
         return [self._forecaster.devices[name] for name in names]
 
-    def _split_by_layers(self, devices: Sequence[DeviceProfile], kept: Sequence[ModuleSplit]) -> ModuleSplit | None:
-        choices = [ModuleSplit(each, LAYERS, each.shares, is_crowded(self._workload, devices)) for each in kept]
-        most_workers = _block_count(self._workload, self._module)
-        choices += splits_by_layers(self._forecaster, self._module, devices[:most_workers])
+    def _split_by_blocks(
+        self, method: str, devices: Sequence[DeviceProfile], kept: Sequence[ModuleSplit]
+    ) -> ModuleSplit | None:
+        split = partial(split_by_blocks, self._forecaster, self._module, method)
+        devices = devices[: _block_count(self._workload, self._module)]
+        names = [device.name for device in devices]
+        choices = [split(each, each.shares) for each in kept]
+        choices += (split(names, shares) for shares in block_shares(self._forecaster, self._module, devices))
         if not choices:
             return None
         best, *others = choices
@@ -142,7 +163,7 @@ class SplitFinder:
         names = {device.name for device in devices}
         yield from (list(each) for each in self._kept if each.method == method and names.issuperset(each))
         orders = [devices]
-        if method == LAYERS:
+        if method in BY_BLOCKS:
             # A worker's time alone says little if it would stream, so they are ranked by speed and by memory instead.
             cost = self._forecaster.cost(*main_run(self._workload, self._module))
             by_speed = sorted(devices, key=lambda device: (device.compute_seconds(cost), device.name))
@@ -173,7 +194,9 @@ class SplitFinder:
         pooled = accumulate(map(_capacity, devices))
         least = max(2, 1 + sum(size < weight_bytes for size in pooled))
         sizes = [least, least + 1, least + 2]
-        if pictures > 1:
+        if method == PATCHES:
+            sizes += range(least + 3, MOST_TRIED + 1)
+        elif pictures > 1:
             sizes.append(MOST_TRIED)
         return [min(size, MOST_WORKERS) for size in sizes]
 

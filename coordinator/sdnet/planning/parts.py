@@ -12,9 +12,20 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from sdnet.planning.cost import cost_of
+from sdnet.planning.patch_parallel import patched_graph, patches_of
 from sdnet.planning.pipeline_parallel import block_range_graph, blocks_of, late_input_name
 from sdnet.planning.sequence_parallel import token_share_graph, tokens_of
-from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, Placement, WorkerNames, blocks_text, bounds, tokens_text
+from sdnet.planning.splits import (
+    LAYERS,
+    PATCHES,
+    TOKENS,
+    ModuleSplit,
+    Placement,
+    WorkerNames,
+    blocks_text,
+    bounds,
+    tokens_text,
+)
 from sdnet.runs import Blueprint, Phase, Run, Workload, graph_of
 from sdnet_proto import ops
 from sdnet_proto.graph import Builder, Graph, Node, Value
@@ -26,14 +37,15 @@ MOST_JOB_WORK = 0.25
 
 
 class BlockRange(NamedTuple):
-    """The blocks of a graph that one worker has in a split by layers."""
+    """The blocks of a graph that one worker has in a split by layers or by patches."""
 
     start: int
     stop: int
     blocks: int  # of the whole graph
+    patches: int = 0
 
     def __str__(self) -> str:
-        return blocks_text(*self)
+        return blocks_text(self.start, self.stop, self.blocks)
 
 
 class TokenShare(NamedTuple):
@@ -41,9 +53,11 @@ class TokenShare(NamedTuple):
 
     shares: tuple[int, ...]
     number: int
+    sends_inputs: bool = False
+    chunks: int = 1
 
     def __str__(self) -> str:
-        return tokens_text(*self)
+        return tokens_text(self.shares, self.number)
 
 
 GraphSlice = BlockRange | TokenShare | None  # None stands for the whole graph.
@@ -65,6 +79,7 @@ class PhasePart(NamedTuple):
     runs: tuple[Run, ...]  # in the phase's order
     sources: tuple[PhasePart, ...] = ()  # the other modules' parts that feed its runs
     piece: GraphSlice = None  # A part that has a slice has only one run.
+    eight_bit: bool = False  # what it sends to other slices may be rounded
 
     @property
     def feeds(self) -> str:
@@ -97,12 +112,25 @@ def has_tokens(phase: Phase) -> bool:
     return len(phase.runs) == 1 and tokens_of(graph_of(phase.runs[0].blueprint)).worth_cutting
 
 
+def has_patches(phase: Phase) -> bool:
+    """Whether the phase is a single transformer, which can be drawn in patches."""
+    return len(phase.runs) == 1 and patches_of(graph_of(phase.runs[0].blueprint)).worth_cutting
+
+
+def in_patches(phase: Phase, patches: int) -> Phase:
+    """Return the phase with so many patches, or with as many as its latent has room for."""
+    return phase._replace(patches=min(patches, patches_of(graph_of(phase.runs[0].blueprint)).most_patches))
+
+
 def cut(phase: Phase, placement: Placement) -> tuple[PhasePart, ...]:
     """Return the phase's parts. Each one comes after all those that it waits for."""
     lead = placement[phase.runs[0].module]
     if isinstance(lead, ModuleSplit) and lead.method == TOKENS and has_tokens(phase):
-        sharing = tokens_of(graph_of(phase.runs[0].blueprint)).workers(lead.shares)
-        return tuple(PhasePart(lead[index], None, phase.runs, (), TokenShare(lead.shares, index)) for index in sharing)
+        return _in_tokens(phase, lead)
+    if phase.patches:  # One worker computes the same patches as several would.
+        split = lead if isinstance(lead, ModuleSplit) and lead.method == PATCHES else ModuleSplit(lead[:1])
+        whole = PhasePart("", None, phase.runs, eight_bit=split.transfer.eight_bit)
+        return tuple(_in_layers(whole, split, phase.patches))
 
     depths = {"": 0}  # by module, how many runs its outputs pass through on their way to the result
     for run in phase.runs:
@@ -123,6 +151,13 @@ def cut(phase: Phase, placement: Placement) -> tuple[PhasePart, ...]:
         else:
             ranked.append(((level, 0), part))
     return tuple(part for _, part in sorted(ranked, key=lambda each: each[0]))
+
+
+def _in_tokens(phase: Phase, split: ModuleSplit) -> tuple[PhasePart, ...]:
+    eight_bit, sends_inputs, chunks = split.transfer
+    sharing = tokens_of(graph_of(phase.runs[0].blueprint), sends_inputs).workers(split.shares, chunks)
+    pieces = (TokenShare(split.shares, index, sends_inputs, chunks) for index in sharing)
+    return tuple(PhasePart(split[piece.number], None, phase.runs, (), piece, eight_bit) for piece in pieces)
 
 
 class _RunGroup(NamedTuple):
@@ -169,12 +204,12 @@ def in_halves(phase: Phase, run: Run) -> bool:
     return phase.guided and cost.job_flops <= MOST_JOB_WORK * cost.work.flops
 
 
-def _in_layers(part: PhasePart, workers: WorkerNames) -> Iterator[PhasePart]:
+def _in_layers(part: PhasePart, workers: WorkerNames, patches: int = 0) -> Iterator[PhasePart]:
     assert isinstance(workers, ModuleSplit)
     blocks = blocks_of(graph_of(part.runs[0].blueprint))
     for worker, (start, stop) in zip(workers, pairwise(bounds(blocks.count, workers.shares)), strict=True):
         if blocks.given(start, stop) or blocks.results(start, stop):
-            yield part._replace(worker=worker, piece=BlockRange(start, stop, blocks.count))
+            yield part._replace(worker=worker, piece=BlockRange(start, stop, blocks.count, patches))
 
 
 def parts_of(workload: Workload, placements: Sequence[Placement]) -> list[tuple[Phase, PhasePart]]:
@@ -200,10 +235,12 @@ def blueprint_of(part: PhasePart) -> Blueprint:
     if len(part.runs) > 1 or part.half is not None or part.sources:
         whole = Blueprint(join_runs, (part.runs, part.half is not None, tuple(_late_shapes(part).items())))
     match part.piece:
-        case BlockRange(start, stop):
+        case BlockRange(start, stop, _, patches):
+            if patches:
+                whole = Blueprint(patched_graph, (whole, patches))
             return Blueprint(block_range_graph, (whole, part.runs[0].module, start, stop))
-        case TokenShare(shares, number):
-            return Blueprint(token_share_graph, (whole, shares, number))
+        case TokenShare():
+            return Blueprint(token_share_graph, (whole, *part.piece))
     return whole
 
 

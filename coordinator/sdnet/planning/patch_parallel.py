@@ -13,7 +13,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from weakref import WeakKeyDictionary
 
-from sdnet.planning.token_rows import Extent, PieceWriter, TokenRows, ValueForm, needed_forms, rounds_its_input, row_runs
+from sdnet.planning.token_rows import (
+    Extent,
+    PieceWriter,
+    TokenRows,
+    ValueForm,
+    needed_forms,
+    rounds_its_input,
+    row_runs,
+)
 from sdnet.runs import Blueprint, graph_of
 from sdnet_proto import ops
 from sdnet_proto.graph import Graph, Value
@@ -33,7 +41,6 @@ class PatchAnalysis:
         self._outputs = graph.outputs
         self._blocks = graph.blocks
         latents = {each: layout for each, layout in rows.layouts.items() if not graph.nodes[each].inputs}
-        self.latents = [name for name, op in graph.inputs.items() if any(graph.nodes[i].op is op for i in latents)]
         # A patch of the result must be the same rows as the patch of the latent that the next step makes of it.
         self._layout, *others = {*latents.values(), *map(rows.layout, graph.outputs.values())}
         is_divided = bool(latents) and not others and all(each in rows.layouts for each in graph.outputs.values())
@@ -41,7 +48,9 @@ class PatchAnalysis:
         self._forms = needed_forms(wanted, rows.reads)
         self.worth_cutting = rows.is_worth_cutting(self._forms)
         self._kept = {each for each, extent in self._forms if extent == Extent.ALL and rows.is_exchanged(each)}
-        rounded_flops = sum(flops for flops, node in zip(rows.flops, graph.nodes, strict=True) if rounds_its_input(node))
+        rounded_flops = sum(
+            flops for flops, node in zip(rows.flops, graph.nodes, strict=True) if rounds_its_input(node)
+        )
         self.is_packable = 2 * rounded_flops > graph.flops  # most products round their inputs to 8 bits anyway
 
     @property
@@ -96,7 +105,9 @@ class _PatchWriter(PieceWriter):
         rows = self._rows
         node = rows.nodes[position]
         self.builder.module = node.module
-        self.exact[position] = self.builder.apply(node.op, *map(self.exact.__getitem__, node.inputs), weights=node.weights)
+        self.exact[position] = self.builder.apply(
+            node.op, *map(self.exact.__getitem__, node.inputs), weights=node.weights
+        )
         if not rows.changes[position]:
             return
         # What depends on the time alone is the same for all patches, so only the first computes it.

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from itertools import islice
 
 from sdnet.options.values import MODULES
-from sdnet.planning.splits import AUTO, GUIDANCE, LAYERS, MOST_WORKERS, Placement, WorkerNames
+from sdnet.planning.splits import AUTO, BY_BLOCKS, GUIDANCE, LAYERS, MOST_WORKERS, Placement, WorkerNames
 from sdnet_proto.errors import Flag, SdnetError
 
 # For each term of `a+b+c`, a pin lists the workers that match it. A term such as `cuda` may match several.
@@ -56,13 +56,14 @@ class Place:
     def method(self, module: str, denoiser: str) -> str:
         """Return the method that must divide the module, or an empty string if the planner may choose.
 
-        `split` applies to the denoiser. A split by layers also applies to any module that was given several workers.
+        `split` applies to the denoiser. If that cuts between blocks, so is any module that was given several workers.
         """
         if self.split == AUTO:
             return ""
+        if module == denoiser:
+            return self.split
         own_terms = self.modules.get(module, self.modules.get(kind_of(module), ()))
-        applies = module == denoiser or (self.split == LAYERS and len(own_terms) > 1)
-        return self.split if applies else ""
+        return LAYERS if self.split in BY_BLOCKS and len(own_terms) > 1 else ""
 
     @property
     def key(self) -> tuple[object, ...]:

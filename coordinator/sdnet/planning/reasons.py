@@ -10,6 +10,7 @@ from sdnet.planning.parts import main_run
 from sdnet.planning.splits import (
     GUIDANCE,
     LAYERS,
+    PATCHES,
     PICTURES,
     TOKENS,
     ModuleSplit,
@@ -17,12 +18,17 @@ from sdnet.planning.splits import (
     WorkerNames,
     method_of,
     parts_in_words,
+    transfer_in_words,
     workers_of,
 )
 from sdnet_proto.sizes import format_size
 
 WORKERS_EXPLAINED = 6
-_HOW = {"": "whole", GUIDANCE: "in guidance halves", LAYERS: "by layers", TOKENS: "by tokens", PICTURES: "by pictures"}
+_HOW = {
+    "": "whole",
+    GUIDANCE: "in guidance halves",
+    **{method: f"by {method}" for method in (LAYERS, TOKENS, PATCHES, PICTURES)},
+}
 
 
 def format_seconds(seconds: float) -> str:
@@ -133,7 +139,7 @@ class _PlanExplainer:
         for rival in self._rivals:
             workers = rival[denoiser]
             method = method_of(workers)
-            if method in (LAYERS, TOKENS) and name in workers and name not in self._used:
+            if method in (LAYERS, TOKENS, PATCHES) and name in workers and name not in self._used:
                 forecasts[f"{denoiser}={'+'.join(workers)} --split {method}"] = self._forecaster(rival)
         return forecasts
 
@@ -155,13 +161,14 @@ class _PlanExplainer:
             return "one guidance half on each; "
         if method == PICTURES:
             return "each takes whole pictures of the batch; "
-        if method not in (LAYERS, TOKENS):
+        if not isinstance(workers, ModuleSplit):
             return ""
         parts = ", ".join(f"{name} has {part}" for name, part in parts_in_words(workers).items())
         if method == LAYERS and not any(forecaster.holds(forecaster.devices[name], module) for name in workers):
             size = format_size(forecaster.cost(*main_run(forecaster.workload, module)).weight_bytes(2))
             return f"by layers, since none of them holds its {size} ({parts}); "
-        return f"{_HOW[method]} ({parts}); "
+        sending = "" if method == LAYERS else f", sending {transfer_in_words(workers)}"
+        return f"{_HOW[method]} ({parts}){sending}; "
 
 
 def _compared(other: Forecast, chosen: Forecast) -> str:

@@ -17,6 +17,7 @@ from sdnet.planning.reasons import explain
 from sdnet.planning.splits import (
     GUIDANCE,
     LAYERS,
+    PATCHES,
     PICTURES,
     TOKENS,
     ModuleSplit,
@@ -37,7 +38,7 @@ STREAMING_PENALTY = 0.07
 AVOIDED_STREAMING_PENALTY = 1.0
 AVOIDED_OTHER_STREAMING_PENALTY = 0.25
 # Steps by tokens count as this much slower. Each exchange waits for the last worker, and sending takes processor time.
-TOKENS_PENALTY = 0.2
+TOKENS_PENALTY = 0.1
 # After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
 TWIN_FACTOR = 1.5
 TWIN_SECONDS = 5.0
@@ -232,7 +233,9 @@ class _PlacementSearch:
 
         is_denoiser = module == self._workload.denoiser
         if is_denoiser and not pin:  # A pin with a single term means one worker for each picture.
-            if self._workload.guided:
+            if self._workload.in_patches:
+                found += finder.best(PATCHES, ranked)
+            elif self._workload.guided:
                 found += itertools.combinations(ranked[:SHORTLIST], 2)
             if self._can_divide(module, TOKENS):
                 found += finder.best(TOKENS, finder.eligible(TOKENS, ranked, forced=False))
@@ -259,7 +262,9 @@ class _PlacementSearch:
         is_denoiser = module == workload.denoiser
         shortlists = tuple(self._ranked(module, term)[: SHORTLIST + len(pin) - 2] for term in pin)
         combinations = worker_combinations(shortlists) or worker_combinations(pin, 1)
-        may_halve = len(pin) == 2 and module in workload.stepping and method in (None, GUIDANCE)
+        may_halve = (
+            len(pin) == 2 and module in workload.stepping and method in (None, GUIDANCE) and not workload.in_patches
+        )
         if may_halve and (method or not is_denoiser):
             return combinations
         if not method and not is_denoiser:

@@ -13,7 +13,15 @@ from itertools import accumulate, groupby
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-from sdnet.planning.token_rows import Extent, PieceWriter, TokenRows, ValueForm, needed_forms, rounds_its_input, row_runs
+from sdnet.planning.token_rows import (
+    Extent,
+    PieceWriter,
+    TokenRows,
+    ValueForm,
+    needed_forms,
+    rounds_its_input,
+    row_runs,
+)
 from sdnet.runs import Blueprint, graph_of
 from sdnet_proto import ops
 from sdnet_proto.graph import Graph, Value
@@ -112,7 +120,9 @@ class TokenAnalysis:
             form: (levels[form], _RECEIVED if form[1] == Extent.BAND else _URGENT if form in urgency else _OTHER)
             for form in forms
         }
-        return sorted(forms, key=lambda form: (ranks[form], 0 if form[1] == Extent.BAND else urgency.get(form, 0))), ranks
+        return sorted(
+            forms, key=lambda form: (ranks[form], 0 if form[1] == Extent.BAND else urgency.get(form, 0))
+        ), ranks
 
     def _round(self, forms: Sequence[ValueForm]) -> ExchangeRound:
         rows = self._rows
@@ -120,7 +130,9 @@ class TokenAnalysis:
         done = list(accumulate((rows.flops[position] for position in own), initial=0))
         sent = [position for position in own if position in self._sent]
         return ExchangeRound(
-            repeated_flops=sum(rows.flops[each] for each, extent in forms if extent == Extent.BAND and each in self._recomputed),
+            repeated_flops=sum(
+                rows.flops[each] for each, extent in forms if extent == Extent.BAND and each in self._recomputed
+            ),
             lead_flops=done[own.index(sent[-1]) + 1] if sent else done[-1],
             flops=done[-1],
             elements=sum(rows.nodes[position].shape.size for position in sent),
@@ -210,7 +222,9 @@ class _ShareWriter(PieceWriter):
         return self._interleaved(sources, runs)
 
     def joined_bands(self, position: int) -> Value | None:
-        runs = [(piece // self._workers, stop - start) for piece, start, stop in self.runs(self._rows.layouts[position])]
+        runs = [
+            (piece // self._workers, stop - start) for piece, start, stop in self.runs(self._rows.layouts[position])
+        ]
         merged = [(chunk, sum(count for _, count in own)) for chunk, own in groupby(runs, lambda run: run[0])]
         return self._interleaved({chunk: self.made[(position, Extent.BAND), chunk] for chunk, _ in merged}, merged)
 

@@ -5,6 +5,7 @@
 | `guidance` | CFG parallel | the whole module, and one half of classifier-free guidance |
 | `layers` | pipeline parallel | a range of the module's blocks |
 | `tokens` | sequence parallel | the whole module, and a share of the tokens |
+| `patches` | PipeFusion | a range of the blocks, through which the picture flows in patches |
 | `pictures`, `tiles` | data parallel | the whole module, and some of the pictures or tiles |
 """
 
@@ -13,14 +14,17 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
+from sdnet.options.values import MOST_PATCHES
 from sdnet.runs import Workload
 
 AUTO = "auto"
 GUIDANCE = "guidance"
 LAYERS = "layers"
 TOKENS = "tokens"
+PATCHES = "patches"
+BY_BLOCKS = (LAYERS, PATCHES)  # Each worker holds only a range of the blocks.
 # The user cannot ask for these two. They appear in plans and reports.
 PICTURES = "pictures"
 TILES = "tiles"
@@ -31,6 +35,17 @@ MOST_CALLS_IN_FLIGHT = 14  # A worker queues at most 16 calls for one coordinato
 # The workers of one module: a single name, two names for the guidance halves, or a `ModuleSplit`.
 WorkerNames = tuple[str, ...]
 Placement = Mapping[str, WorkerNames]  # by module
+
+
+class Transfer(NamedTuple):
+    """How values travel between the workers of a split by tokens or by patches."""
+
+    eight_bit: bool = False  # where the products round to 8 bits anyway
+    sends_inputs: bool = False  # By tokens, a block's input travels in place of its keys and values,
+    chunks: int = 1  # and a worker computes its tokens in so many chunks, each of which leaves when it is done.
+
+
+PLAIN_TRANSFER = Transfer()
 
 
 class ModuleSplit(tuple[str, ...]):
@@ -44,19 +59,29 @@ class ModuleSplit(tuple[str, ...]):
     method: str
     shares: tuple[int, ...]
     crowded: bool
+    transfer: Transfer
 
     def __new__(
-        cls, workers: Iterable[str], method: str = PICTURES, shares: Iterable[int] = (), crowded: bool = False
+        cls,
+        workers: Iterable[str],
+        method: str = PICTURES,
+        shares: Iterable[int] = (),
+        crowded: bool = False,
+        transfer: Transfer = PLAIN_TRANSFER,
     ) -> Self:
         split = super().__new__(cls, workers)
         split.method = method
         split.shares = tuple(map(int, shares)) or (1,) * len(split)
         split.crowded = crowded
+        split.transfer = transfer
         return split
+
+    def with_transfer(self, transfer: Transfer) -> ModuleSplit:
+        return ModuleSplit(self, self.method, self.shares, self.crowded, transfer)
 
     @property
     def _identity(self) -> tuple[object, ...]:
-        return *self, self.method, self.shares, self.crowded
+        return *self, self.method, self.shares, self.crowded, self.transfer
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ModuleSplit) and self._identity == other._identity
@@ -69,7 +94,8 @@ class ModuleSplit(tuple[str, ...]):
 
     def __repr__(self) -> str:
         crowded = ", crowded=True" if self.crowded else ""
-        return f"ModuleSplit({tuple(self)}, {self.method!r}, {self.shares}{crowded})"
+        transfer = f", transfer={self.transfer}" if self.transfer != PLAIN_TRANSFER else ""
+        return f"ModuleSplit({tuple(self)}, {self.method!r}, {self.shares}{crowded}{transfer})"
 
 
 def workers_of(placement: Placement) -> tuple[str, ...]:
@@ -87,7 +113,7 @@ def method_of(workers: WorkerNames) -> str:
 def with_workers(workers: WorkerNames, names: Iterable[str]) -> WorkerNames:
     """Return the same division of a module among other workers."""
     if isinstance(workers, ModuleSplit):
-        return ModuleSplit(names, workers.method, workers.shares, workers.crowded)
+        return ModuleSplit(names, workers.method, workers.shares, workers.crowded, workers.transfer)
     return tuple(names)
 
 
@@ -112,12 +138,22 @@ def parts_in_words(workers: WorkerNames) -> dict[str, str]:
     """Say what each worker has of a module. The result is empty if one worker has all of it."""
     if not isinstance(workers, ModuleSplit):
         return dict.fromkeys(workers, "one guidance half") if len(workers) == 2 else {}
-    if workers.method == LAYERS:
+    if workers.method in BY_BLOCKS:
         cuts = list(accumulate(workers.shares, initial=0))
         return {name: blocks_text(cuts[index], cuts[index + 1], cuts[-1]) for index, name in enumerate(workers)}
     if workers.method == TOKENS:
         return {name: tokens_text(workers.shares, index) for index, name in enumerate(workers)}
     return dict.fromkeys(workers, "tiles" if workers.method == TILES else "whole pictures")
+
+
+def transfer_in_words(split: ModuleSplit) -> str:
+    """Say what travels in a split by tokens or by patches."""
+    transfer = split.transfer
+    what = (
+        "activations" if split.method == PATCHES else "blocks' inputs" if transfer.sends_inputs else "keys and values"
+    )
+    bits = " in 8 bits" * transfer.eight_bit
+    return f"{what}{bits}{f', in {transfer.chunks} chunks' * (transfer.chunks > 1)}"
 
 
 def held_in_words(module: str, workers: WorkerNames, worker: str) -> str:
@@ -131,11 +167,22 @@ def placed_in_words(module: str, workers: WorkerNames) -> str:
 
 def splits_report(placement: Placement) -> dict[str, Any]:
     """Return the value of `splits` in the JSON reports."""
-    return {
-        module: {"method": method_of(workers), "parts": parts_in_words(workers)}
-        for module, workers in placement.items()
-        if len(workers) > 1
-    }
+    report = {}
+    for module, workers in placement.items():
+        if len(workers) > 1:
+            report[module] = {"method": method_of(workers), "parts": parts_in_words(workers)}
+        if isinstance(workers, ModuleSplit) and workers.method in (TOKENS, PATCHES):
+            report[module]["sends"] = transfer_in_words(workers)
+    return report
+
+
+def default_patches(workers: int) -> int:
+    """Return the number of patches for so many named workers.
+
+    With two for each, one travels while the other is computed. It does not follow the planner's choice, so that the
+    same command gives the same picture.
+    """
+    return min(2 * workers, MOST_PATCHES) if workers > 1 else 8
 
 
 def _most_pictures_in_flight(workload: Workload) -> int:

@@ -1,7 +1,7 @@
 """Follows a transformer's tokens through its graph, so that the splits by tokens and by patches can cut along them.
 
 Each token is a row of a value. The rows are divided into *pieces*. An operation that works row by row is computed for
-some pieces only, and one that needs all rows, as attention does of its keys and values, makes them an *exchanged* value.
+some pieces only. One that needs all rows, as attention does of its keys and values, makes them an *exchanged* value.
 The nodes that run once for a job are never divided.
 """
 

@@ -10,7 +10,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -87,12 +87,14 @@ class Record:
         self._private: PrivateFiles = {}
         self._lock = threading.Lock()
 
-    def of(self, seed: int, subseed: int = 0) -> dict[str, Any]:
+    def of(self, seed: int, subseed: int = 0, exact_at: Sequence[int] = ()) -> dict[str, Any]:
         """The JSON for one picture of the batch."""
         self.work_out()
         settings = self._content["options"] | {"seed": seed}
         if "subseed-strength" in settings:
             settings["subseed"] = subseed
+        if exact_at and "patches" in settings:
+            settings["exact-at"] = list(exact_at)
         return self._content | {"options": dict(sorted(settings.items()))}
 
     def private_files(self) -> PrivateFiles:

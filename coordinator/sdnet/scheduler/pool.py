@@ -17,7 +17,7 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.place import Pins, Placement
 from sdnet.planning.search import plan
-from sdnet.planning.splits import AUTO, LAYERS, method_of, parts_in_words, workers_of
+from sdnet.planning.splits import AUTO, BY_BLOCKS, method_of, parts_in_words, workers_of
 from sdnet.remote import WorkerClient, WorkerStatus
 from sdnet.runs import graph_of
 from sdnet.scheduler.replicas import Replica, divided, form_replicas, pinned_placements, timed_replicas
@@ -305,7 +305,7 @@ class WorkerPool:
 
         def completed(replica: Replica) -> Replica:
             placement = replica.placement
-            if LAYERS in map(method_of, placement.values()):
+            if any(method_of(names) in BY_BLOCKS for names in placement.values()):
                 placement = planner.share_layers(request, placement, measured, devices)
             return replace(replica, placement=placement, workers={worker.name: worker for worker in measured})
 

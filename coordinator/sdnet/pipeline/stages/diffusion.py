@@ -63,6 +63,10 @@ class Denoise(_WholePictureStage):
             for latent, denoised, seconds in drawing.sample(number, run.latent, run.new_noise(), run.session):
                 run.latent = latent
                 run.note_step(seconds, partial(previewer, denoised))
+                if run.session.lost_old_keys:
+                    run.exact_at.append(run.steps_made)
+                    text = f"step {run.steps_made} was exact, since the keys and values of the last step were lost"
+                    run.context.events.decision("", text, len(run.exact_at) == 1)
                 has_steps_left = len(run.steps.seconds) < run.steps.total
                 if previewer.used and not previewer.has_colours and has_steps_left:
                     drawing.learn_preview_colours(run.session)

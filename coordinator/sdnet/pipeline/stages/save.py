@@ -41,6 +41,7 @@ class Save(Stage):
             text = _upscaled_parameters(run.source_file, task.upscaling)
         picture = Picture(run.image, task.seed, str(text), run.record)
         picture.subseed = task.subseed
+        picture.exact_at = tuple(sorted({*task.options.exact_at, *run.exact_at}))
         picture.prompt = wildcards.literal(task.options.prompt)
         picture.negative_prompt = wildcards.literal(task.options.negative_prompt)
         run.attempt.claim()

@@ -1,0 +1,80 @@
+"""Settles how a picture is drawn in patches (PipeFusion): their number, and the steps that stay exact."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from sdnet.context import warn
+from sdnet.families.interface import DENOISER
+from sdnet.options import OptionError, Options
+from sdnet.pipeline.passes import Pass, Prediction
+from sdnet.planning import Place
+from sdnet.planning.parts import has_patches, in_patches
+from sdnet.planning.splits import PATCHES, default_patches
+from sdnet.sampling import SAMPLERS
+from sdnet_proto.errors import Flag
+
+
+def default_exact_steps(steps: int) -> int:
+    """With so many, patches change a picture no more than Q4_0 does. docs/performance.md has the measurements."""
+    return max(1, math.ceil(steps / 8))
+
+
+def with_patches(
+    options: Options, passes: Sequence[Pass], place: Place, label: str, has_tiles: bool
+) -> tuple[Options, tuple[Pass, ...]]:
+    """Fill in the options, and mark the calls that use old keys and values.
+
+    Those are marked even if no patches were asked for, so that a plan can say what patches would gain.
+    """
+    is_asked = place.split == PATCHES or (options.patches or 1) > 1
+    asked = (Flag("split"), " patches") if place.split == PATCHES else (Flag("patches"),)
+    phases = {run.phase for pass_ in passes for call in pass_.predictions for run in call.runs}
+    obstacle = _obstacle(passes, has_tiles)
+    if is_asked and not all(map(has_patches, phases)):
+        obstacle = f"the denoiser of {label} is not a transformer", "split it by guidance or by layers"
+    if obstacle:
+        if is_asked:
+            cause, remedy = obstacle
+            raise OptionError(*asked, f" cannot be used, since {cause}", remedy=remedy)
+        return options, tuple(passes)
+
+    exact_steps = options.exact_steps or default_exact_steps(passes[0].steps)
+    patches = (options.patches or default_patches(len(place.of(DENOISER)))) if is_asked else 0
+    marked = []
+    steps_before = 0
+    for pass_ in passes:
+        exact = {*range(exact_steps), *(step - 1 - steps_before for step in options.exact_at)}
+        marked.append(replace(pass_, predictions=_marked(pass_.predictions, exact, patches)))
+        steps_before += pass_.steps
+    if not is_asked:
+        return options, tuple(marked)
+    if steps_before and not any(call.is_stale for pass_ in marked for call in pass_.predictions):
+        warn("every step is exact, so patches save no time", field="exact_steps")
+    return replace(options, patches=patches, exact_steps=exact_steps), tuple(marked)
+
+
+def _obstacle(passes: Sequence[Pass], has_tiles: bool) -> tuple[str, str] | None:
+    """The reason why the picture cannot be drawn in patches, with its remedy."""
+    if has_tiles:
+        return "tiles keep every worker busy without changing the picture", "split it by layers"
+    for pass_ in passes:
+        if (sampler := pass_.recipe.sampler).order > 1:
+            others = ", ".join(name for name, each in SAMPLERS.items() if each.order == 1)
+            cause = f"the sampler {sampler.name} calls the denoiser twice in a step, and cannot advance patch by patch"
+            return cause, f"choose from {others}"
+    if any(len(call.runs) > 1 for pass_ in passes for call in pass_.predictions):
+        return "each prompt that AND joins would need keys and values of its own", "split it by layers or by tokens"
+    return None
+
+
+def _marked(predictions: Sequence[Prediction], exact: set[int], patches: int) -> list[Prediction]:
+    """A step whose prompt differs from the last step's is exact too."""
+    marked = []
+    for previous, call in zip([None, *predictions], predictions, strict=False):
+        is_stale = previous is not None and previous.runs == call.runs and call.step not in exact
+        runs = tuple(run._replace(phase=in_patches(run.phase, patches)) for run in call.runs) if patches else call.runs
+        marked.append(call._replace(runs=runs, is_stale=is_stale))
+    return marked
