@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -70,6 +70,21 @@ class Speed:
     bytes_per_second: float  # read plus written, by operations that are not products
     launch_seconds: float  # the least that an operation takes
     load_bytes_per_second: float  # weights, from the host to the device
+    # The rest are at a transformer's widths, and are 0 if they have not been measured. A product takes the time of its
+    # FLOPs, plus that of one pass over its weights, however few rows it has.
+    wide_flops: float = 0  # with float weights
+    wide_weights_per_second: float = 0
+    quantised_flops: float = 0  # with a quantised matrix and an exact input
+    quantised_weights_per_second: float = 0
+    rounded_flops: float = 0  # with a coarse matrix, whose input may be rounded to 8 bits
+    rounded_weights_per_second: float = 0
+    wide_attention_flops: float = 0  # with heads of 128
+
+    def at_duty(self, duty: float) -> Speed:
+        """The speed of a device that computes for only this share of the time."""
+        rates = [name for name in vars(self) if name.endswith(("_flops", "_weights_per_second"))]
+        slowed = {name: getattr(self, name) * duty for name in (*rates, "bytes_per_second")}
+        return replace(self, launch_seconds=self.launch_seconds / duty, **slowed)
 
 
 @dataclass(frozen=True)

@@ -21,11 +21,15 @@ SD15_BYTES = {"clip": 170e6, "unet": 1719e6, "vae": 99e6, "controlnet1": 723e6, 
 
 def speed(tflops, dtype="f16"):
     flops = tflops * 1e12
-    return Speed(dtype, flops, flops, flops, flops / 20, 5e-6, 2e9)
+    # The products are a little quicker than the whole step, which also has norms and passes over the weights.
+    wide, weights = 1.05 * flops, flops / 40
+    return Speed(dtype, flops, flops, flops, flops / 20, 5e-6, 2e9, *(wide, weights) * 3, wide)
 
 
-def device(name, tflops, *, gib=8.0, mbit=1000, cold=False, dtype="f16", **others):
-    """Unless `cold`, it holds the weights on disk."""
+def device(name, tflops, *, gib=8.0, mbit=1000, cold=False, dtype="f16", wifi=False, **others):
+    """Unless `cold`, it holds the weights on disk. With `wifi`, all such devices' traffic shares the link's rate."""
+    if wifi:
+        others = {"hub_bytes_per_second": mbit * MBIT, "shares_medium": True, **others}
     missing = SD15_BYTES if cold else {}
     return DeviceProfile(name, speed(tflops, dtype), int(gib * GIB), mbit * MBIT, 0.001, missing, **others)
 

@@ -31,7 +31,7 @@ class SimulatedWorker:
         self._speed = speed(0.0006 / max(claimed or step_seconds, 1e-4))  # a demo step is about 0.6 GFLOP
         self.models = []
 
-    def speed(self, context=None):
+    def speed(self, context=None, wide=False):
         return self._speed
 
     def held(self, digests):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING
 
@@ -54,7 +54,7 @@ class WorkerResources:
     shared_files: dict[str, WeightFile] = field(default_factory=dict)  # from the coordinator that started this worker
     shares: set[ShareTraffic] = field(default_factory=set)  # that run or wait for a turn
     keepers: set[Coordinator] = field(default_factory=set)  # for which the device process has kept tensors
-    speed: Speed | None = None
+    speeds: dict[bool, Speed] = field(default_factory=dict)  # by whether the wide rates were asked for
     port: int = 0  # on which the worker listens, if it is known
 
     def free_unused(self) -> None:
@@ -259,9 +259,9 @@ class WorkStream:
 
     def _speed(self, call: Message) -> Speed:
         shared = self.resources
-        if shared.speed is None:
+        if call.wide not in shared.speeds:
             speed, _ = StreamCall(self, call.number).on_device("speed")
-            rates = ("conv_flops", "linear_flops", "attention_flops", "bytes_per_second")
-            slowed = {rate: getattr(speed, rate) * shared.settings.duty for rate in rates}
-            shared.speed = replace(speed, launch_seconds=speed.launch_seconds / shared.settings.duty, **slowed)
-        return shared.speed
+            if call.wide and not speed.wide_flops:  # An engine measures these only when it is asked again.
+                speed, _ = StreamCall(self).on_device("speed")
+            shared.speeds[call.wide] = speed.at_duty(shared.settings.duty)
+        return shared.speeds[call.wide]

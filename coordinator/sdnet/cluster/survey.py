@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from sdnet.cluster.loading import PlacedGraphs
 from sdnet.cluster.timings import Timings
 from sdnet.context import Context
+from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.parts import main_run
 from sdnet.planning.pipeline_parallel import blocks_of
@@ -55,13 +56,21 @@ def compete(a: WorkerClient, b: WorkerClient) -> bool:
 
 
 def in_type(device: DeviceProfile, dtype: str, kind: str) -> DeviceProfile:
-    """Workers are timed in their own type, so their rates are lowered where f32 is forced."""
-    speed = device.speed
-    if dtype != "f32" or speed.dtype == "f32":
+    """Workers are timed in their own type, so their rates are lowered where f32 is forced.
+
+    No product rounds its input when any type is forced.
+    """
+    if dtype == "auto":
         return device
-    slowdown = device_kind(kind).f32_slowdown
-    rates = {rate: getattr(speed, rate) / slowdown for rate in ("conv_flops", "linear_flops", "attention_flops")}
-    return replace(device, speed=replace(speed, dtype="f32", **rates))
+    speed = device.speed
+    speed = replace(
+        speed, rounded_flops=speed.quantised_flops, rounded_weights_per_second=speed.quantised_weights_per_second
+    )
+    if dtype == "f32" and speed.dtype != "f32":
+        slowdown = device_kind(kind).f32_slowdown
+        rates = {name: rate / slowdown for name, rate in vars(speed).items() if name.endswith("_flops")}
+        speed = replace(speed, dtype="f32", **rates)
+    return replace(device, speed=speed)
 
 
 def hub_rate(workers: Sequence[WorkerClient]) -> float:
@@ -98,11 +107,14 @@ class Survey:
         self._graphs = graphs
         self._processors: dict[str, threading.Lock] = {}
 
-    def measure(self, worker: WorkerClient, context: Context) -> DeviceProfile:
-        """The worker as it is now, as if it held no weights. Only the first call for a worker is slow."""
+    def measure(self, worker: WorkerClient, context: Context, wide: bool = False) -> DeviceProfile:
+        """The worker as it is now, as if it held no weights. Only the first call for a worker is slow.
+
+        So is the first with `wide`, which adds the rates at a transformer's widths.
+        """
         # Workers on one processor would slow each other's measurement, so they take turns.
         with context.cancellation.holding(self._processors.setdefault(processor_of(worker), threading.Lock())):
-            speed = worker.speed(context)
+            speed = worker.speed(context, wide)
             link = worker.link()
         status = worker.status()
         busy_with_others = min(status.queued, max(status.coordinators - 1, 0))
@@ -134,9 +146,14 @@ class Survey:
             module: {digest: weight for graph in own for digest, weight in graph.stored.items()}
             for module, own in graphs.items()
         }
+        wide = any(
+            cost_of(graph_of(run.blueprint), phase.stage).work.is_wide
+            for phase in workload.phases
+            for run in phase.runs
+        )
 
         def describe(worker: WorkerClient) -> DeviceProfile:
-            device = in_type(self.measure(worker, context), dtype, worker.device.kind)
+            device = in_type(self.measure(worker, context, wide), dtype, worker.device.kind)
             held = worker.held(digest for stored in weights.values() for digest in stored)
             missing = {
                 module: sum(weight.stored_bytes for digest, weight in stored.items() if digest not in held)

@@ -39,6 +39,11 @@ def _graph_key(cost: GraphCost) -> str:
     return str([cost.stage, max(cost.parameters, 1), *map(int, cost.work)])
 
 
+def _is_current(graph: str) -> bool:
+    """Earlier releases counted work in fewer kinds, so their times say nothing of how far today's forecasts are off."""
+    return graph.count(",") == len(OperationCounts._fields) + 1
+
+
 def _newest(outlines: dict[str, str]) -> dict[str, str]:
     return dict(list(outlines.items())[-OUTLINES_KEPT:])
 
@@ -86,7 +91,8 @@ class Timings:
 
     def of(self, worker: WorkerClient, dtype: str) -> tuple[MeasuredRun, ...]:
         with self._lock:
-            return tuple(_timing(*entry) for entry in self._table.get(_device_key(worker, dtype), {}).items())
+            graphs = self._table.get(_device_key(worker, dtype), {})
+            return tuple(_timing(graph, samples) for graph, samples in graphs.items() if _is_current(graph))
 
     def note_run(self, worker: WorkerClient, dtype: str, graph: Graph, stage: int, seconds: float) -> None:
         """Counting a graph's work would slow a quick command, so a known graph is recognised by its outline."""
@@ -95,7 +101,7 @@ class Timings:
         with self._lock:
             key = self._outlines.get(outline, "")
             known = self._table.get(device, {}).get(key)
-        if not known:
+        if not known or not _is_current(key):
             cost = cost_of(graph, stage)
             with self._lock:
                 self._outlines = _newest(self._outlines | {outline: _graph_key(cost)})

@@ -12,14 +12,18 @@ from sdnet.planning.pipeline_parallel import blocks_of
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph, per_step
-from sdnet_proto.ops import Shape
+from sdnet_proto.ops import EIGHT_BIT_TYPES, Shape
 from sdnet_proto.program import Feed
-from sdnet_proto.quants import row_bytes
+from sdnet_proto.quants import ONE_STEP_TYPES, row_bytes
+from sdnet_proto.weights import Weight
 
 # Narrow layers run below the rates that workers measure, and wide ones a little above.
 MEASURED_CHANNELS = 320
 HALF_RATE_CHANNELS = 80
 EXPANDING_PASSES = 4  # A quantised matrix is expanded before each product, which takes this many passes over it.
+# Workers measure a transformer's layers apart. No layer of Stable Diffusion has so many inputs and outputs.
+WIDE_CHANNELS = 1536
+WIDE_HEAD_CHANNELS = 128
 
 
 class OperationCounts(NamedTuple):
@@ -31,12 +35,30 @@ class OperationCounts(NamedTuple):
     conv_flops: float = 0
     linear_flops: float = 0
     attention_flops: float = 0
-    elements: float = 0  # read or written, beyond what the products' rates account for
+    elements: float = 0  # read or written by the operations that are not products
     launches: float = 0
+    weight_elements: float = 0  # read by the products that are not wide
+    # These are the wide products, of the three kinds that `Speed` has rates for.
+    wide_flops: float = 0
+    wide_weights: float = 0
+    quantised_flops: float = 0
+    quantised_weights: float = 0
+    rounded_flops: float = 0
+    rounded_weights: float = 0
+    wide_attention_flops: float = 0
 
     @property
     def flops(self) -> float:
-        return self.conv_flops + self.linear_flops + self.attention_flops
+        narrow = self.conv_flops + self.linear_flops + self.attention_flops
+        return narrow + self.wide_flops + self.quantised_flops + self.rounded_flops + self.wide_attention_flops
+
+    @property
+    def is_wide(self) -> bool:
+        return bool(self.wide_weights or self.quantised_weights or self.rounded_weights)
+
+
+# These counts are the same for a pass over any number of tokens.
+_PER_PASS = ("launches", "weight_elements", "wide_weights", "quantised_weights", "rounded_weights")
 
 
 class MeasuredRun(NamedTuple):
@@ -132,17 +154,24 @@ def cost_of_share(whole: GraphCost, share: float, passes: float = 1) -> GraphCos
 
     Each pass reads all weights and makes all launches.
     """
-    work = whole.work
-    fixed = min(work.elements, whole.parameters + (EXPANDING_PASSES - 1) * whole.quantised_parameters)
-    own_work = OperationCounts(
-        conv_flops=share * work.conv_flops,
-        linear_flops=share * work.linear_flops,
-        attention_flops=share * work.attention_flops,
-        elements=passes * fixed + share * (work.elements - fixed),
-        launches=passes * work.launches,
-    )
+    counts = whole.work._asdict()
+    own_work = OperationCounts(*(count * (passes if name in _PER_PASS else share) for name, count in counts.items()))
     working_elements = int(whole.working_elements * (1 + share) / 2)  # Keys and values stay whole.
     return replace(whole, work=own_work, working_elements=working_elements)
+
+
+def _product_counts(op: FusedConv, weight: Weight, flops: int) -> dict[str, float]:
+    *channels, _, side = weight.shape
+    if side == 1 and min(channels) >= WIDE_CHANNELS:
+        kind = "quantised" if weight.quant else "wide"
+        if weight.quant in ONE_STEP_TYPES and weight.quant in EIGHT_BIT_TYPES[op.rounding.eight_bit]:
+            kind = "rounded"
+        return {f"{kind}_flops": flops, f"{kind}_weights": weight.size}
+    slowdown = (1 + HALF_RATE_CHANNELS / min(channels)) / (1 + HALF_RATE_CHANNELS / MEASURED_CHANNELS)
+    return {
+        "conv_flops" if side > 1 else "linear_flops": flops * slowdown,
+        "weight_elements": weight.size * (EXPANDING_PASSES if weight.quant else 1),
+    }
 
 
 def _counted(graph: Graph, stage: int) -> GraphCost:
@@ -165,12 +194,10 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
             continue
         totals["launches"] += 1
         if isinstance(op, FusedConv):
-            *channels, _, side = node.weights[0].shape
-            slowdown = (1 + HALF_RATE_CHANNELS / min(channels)) / (1 + HALF_RATE_CHANNELS / MEASURED_CHANNELS)
-            totals["conv_flops" if side > 1 else "linear_flops"] += flops * slowdown
-            totals["elements"] += node.weights[0].size * (EXPANDING_PASSES if node.weights[0].quant else 1)
+            for name, count in _product_counts(op, node.weights[0], flops).items():
+                totals[name] += count
         elif isinstance(op, FusedAttention):
-            totals["attention_flops"] += flops
+            totals["wide_attention_flops" if op.width == op.heads * WIDE_HEAD_CHANNELS else "attention_flops"] += flops
         else:
             totals["linear_flops"] += flops
             totals["elements"] += node.shape.size + sum(shape.size for shape in inputs)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
-from sdnet.planning.cost import GraphCost, MeasuredRun, OperationCounts
+from sdnet.planning.cost import EXPANDING_PASSES, GraphCost, MeasuredRun, OperationCounts
 from sdnet.planning.parts import PartKey
 from sdnet_proto.chain import MAX_NEXT_RUNS
 from sdnet_proto.reports import Speed
@@ -92,13 +94,27 @@ class DeviceProfile:
         return seconds / self.share
 
     def by_rates(self, work: OperationCounts) -> float:
+        return sum(map(operator.mul, work, self._unit_seconds))
+
+    @cached_property
+    def _unit_seconds(self) -> OperationCounts:
+        """The time of one of each count. Where the wide rates are unknown, those at SD's widths stand in."""
         speed = self.speed
-        return (
-            work.conv_flops / speed.conv_flops
-            + work.linear_flops / speed.linear_flops
-            + work.attention_flops / speed.attention_flops
-            + work.elements * self.item_bytes / speed.bytes_per_second
-            + work.launches * speed.launch_seconds
+        element_rate = speed.bytes_per_second / self.item_bytes
+        return OperationCounts(
+            conv_flops=1 / speed.conv_flops,
+            linear_flops=1 / speed.linear_flops,
+            attention_flops=1 / speed.attention_flops,
+            elements=1 / element_rate,
+            launches=speed.launch_seconds,
+            weight_elements=1 / element_rate,
+            wide_flops=1 / (speed.wide_flops or speed.linear_flops),
+            wide_weights=1 / (speed.wide_weights_per_second or element_rate),
+            quantised_flops=1 / (speed.quantised_flops or speed.linear_flops),
+            quantised_weights=1 / (speed.quantised_weights_per_second or element_rate / EXPANDING_PASSES),
+            rounded_flops=1 / (speed.rounded_flops or speed.linear_flops),
+            rounded_weights=1 / (speed.rounded_weights_per_second or element_rate / EXPANDING_PASSES),
+            wide_attention_flops=1 / (speed.wide_attention_flops or speed.attention_flops),
         )
 
     def transfer_seconds(self, size: float) -> float:
@@ -157,7 +173,7 @@ class DeviceProfile:
 
 
 def relay_seconds(devices: Sequence[DeviceProfile], received: Sequence[float], sent: Sequence[float]) -> float:
-    """Return the time in which each worker receives and sends so many bytes, all at once and through the coordinator."""
+    """Return the time in which each worker receives and sends so many bytes, all at once, through the coordinator."""
     seconds = 0.0
     down = up = 0.0  # the seconds of the coordinator's link, each way
     for device, taken, given in zip(devices, received, sent, strict=True):

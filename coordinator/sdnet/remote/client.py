@@ -75,6 +75,7 @@ class WorkerClient(WorkerConnection):
         self.device = unpack(DeviceInfo, description.device)
         self.duty: float = description.duty
         self._speed: Speed | None = None
+        self._asked_wide = False
         self._link = Link(*process.link) if process and process.link else None
         self._link_lock = threading.Lock()
 
@@ -101,12 +102,16 @@ class WorkerClient(WorkerConnection):
         self.memory = unpack(MemoryReport, reply.memory)
         return unpack(WorkerStatus, reply, memory=self.memory)
 
-    def speed(self, context: Context | None = None) -> Speed:
-        """The worker measures its speed once. The figures already allow for its --duty."""
-        if self._speed is None:
-            call = numbered_call(kind=messages.Call.SPEED)
+    def speed(self, context: Context | None = None, wide: bool = False) -> Speed:
+        """The worker measures its speed once. The figures already allow for its --duty.
+
+        With `wide`, it also measures the rates at a transformer's widths, which takes a few seconds more.
+        """
+        if self._speed is None or (wide and not self._asked_wide):
+            call = numbered_call(kind=messages.Call.SPEED, wide=wide)
             done = self.work.converse(context or Context(), lambda exchange: exchange.call(call))
             self._speed = unpack(Speed, done.speed)
+            self._asked_wide = wide
         return self._speed
 
     def link(self) -> Link:

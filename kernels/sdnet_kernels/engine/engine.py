@@ -23,7 +23,7 @@ from sdnet_kernels.engine.probes import NoVariant, Prober, VariantChooser
 from sdnet_kernels.engine.records import ProbeRecords, describe
 from sdnet_kernels.engine.residency import DeviceResidency, peak_of
 from sdnet_kernels.engine.run_ahead import QueuedStep
-from sdnet_kernels.engine.speed import measure_speed
+from sdnet_kernels.engine.speed import measure_speed, measure_wide_rates
 from sdnet_kernels.observer import Observer
 from sdnet_proto.chain import Chain, Tensors
 from sdnet_proto.errors import DeviceError, DoesNotFit, Flag, GraphError
@@ -93,6 +93,7 @@ class Engine:
         # These are the wider types that are being tried after an overflow. They are kept between calls, because a
         # sequence-parallel run is stopped before its second try.
         self._widening: dict[Hashable, str] = {}
+        self._has_told_speed = False
 
     def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
         return self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan.report
@@ -334,13 +335,21 @@ class Engine:
         self._allocator.reset_peak()
 
     def speed(self) -> Speed:
+        """The rates at a transformer's widths take longer and few callers need them, so a second call measures them."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         key = f"{self.backend.threads or 'all'} of {cores} cores" if self.backend.device.is_cpu else ""
         self._records.sync()
         if self._records.get("speed", key) is None:
             self._records.put("speed", key, dataclasses.asdict(self._recovering(self._measure_speed)))
             self._records.sync()
-        return Speed(**self._records.get("speed", key))
+        speed = Speed(**self._records.get("speed", key))
+        if self._has_told_speed and self._records.get("wide speed", key) is None:
+            rates = self._recovering(lambda: measure_wide_rates(self._prober, self._allocator, speed))
+            if rates:  # Otherwise a worker with more memory may measure them.
+                self._records.put("wide speed", key, rates)
+                self._records.sync()
+        self._has_told_speed = True
+        return dataclasses.replace(speed, **self._records.get("wide speed", key) or {})
 
     def _measure_speed(self) -> Speed:
         try:

@@ -1,16 +1,16 @@
-"""Measures a device's speed at the kinds of work that Stable Diffusion does, for the planner."""
+"""Measures a device's speed at the kinds of work that Stable Diffusion and transformers do, for the planner."""
 
 from __future__ import annotations
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from sdnet_kernels.backend import BufferRegion, KernelTask, Precision, aligned, tensor_bytes
 from sdnet_kernels.engine.memory import Allocator
-from sdnet_kernels.engine.probes import Prober
+from sdnet_kernels.engine.probes import NoVariant, Prober
 from sdnet_proto.errors import DeviceError
 from sdnet_proto.evaluate import HostTensor
 from sdnet_proto.fused import FusedAttention, FusedConv, FusedGroupNorm
@@ -21,6 +21,13 @@ from sdnet_proto.weights import Dims
 # These are sides and channels, up to the first level of the SD 1.5 UNet. A fast device needs the larger ones.
 SIZES = ((8, 32), (16, 160), (32, 320), (64, 320))
 ENOUGH_SECONDS = 0.02
+
+# A transformer is measured at klein's width, or at half of it on a device that is slow or short of memory.
+WIDTHS = (3072, 1536)
+SLOW_FLOPS = 30e9
+FEW_ROWS = 16
+MANY_ROWS = (384, 1152, 3456)  # Every kernel's tiles divide these.
+HEAD_CHANNELS = 128
 
 Shaped = tuple[Op, Sequence[Shape], Sequence[Dims]]
 
@@ -66,6 +73,69 @@ def measure_speed(prober: Prober, allocator: Allocator, dtype: str) -> Speed:
     traffic = 2 * tensor_bytes(norm.output, dtype) / seconds
     launch = timed(_linear, [(1, 32)])[1]
     return Speed(dtype, conv, linear, attention, traffic, launch, _load_rate(allocator, products[0][0]))
+
+
+def measure_wide_rates(prober: Prober, allocator: Allocator, speed: Speed) -> dict[str, float]:
+    """The fields of `Speed` at a transformer's widths. There are none if the device has no room for such a product."""
+    dtype = speed.dtype
+    plain = Precision(dtype, dtype)
+    precisions = {
+        "wide": Precision(dtype, dtype, half_sums="short"),
+        "quantised": Precision(dtype, "q8_0", half_sums="short"),
+        "rounded": Precision(dtype, "q4_0", may_round=True, half_sums="short"),
+    }
+    for width in WIDTHS[1:] if speed.linear_flops < SLOW_FLOPS else WIDTHS:
+        rates: dict[str, float] = {}
+        for name, precision in precisions.items():
+            if not (measured := _product_rates(prober, allocator, width, precision)):
+                break
+            rates[f"{name}_flops"], rates[f"{name}_weights_per_second"] = measured
+        else:
+            op = FusedAttention(width // HEAD_CHANNELS, False, width)
+            shapes = (Shape(1, rows, 1, width) for rows in MANY_ROWS)
+            if timed := _long_enough(prober, allocator, (KernelTask(op, (x, x, x), (), x, plain) for x in shapes)):
+                task, seconds = timed
+                rates["wide_attention_flops"] = task.flops / seconds
+            return rates
+    return {}
+
+
+def _product_rates(
+    prober: Prober, allocator: Allocator, width: int, precision: Precision
+) -> tuple[float, float] | None:
+    """The FLOPs and the weights a second of a square product, from its times with few rows and with many."""
+
+    def product(rows: int) -> KernelTask:
+        x = Shape(1, rows, 1, width)
+        return KernelTask(FusedConv(), (x,), ((width, width, 1, 1),), x, precision)
+
+    many = _long_enough(prober, allocator, map(product, MANY_ROWS))
+    few = many and _long_enough(prober, allocator, [product(FEW_ROWS)])
+    if not many or not few:
+        return None
+    (large, large_seconds), (small, small_seconds) = many, few
+    flop_seconds = (large_seconds - small_seconds) / (large.flops - small.flops)
+    # The bounds keep a disturbed timing from making either part negative.
+    pass_seconds = min(max(small_seconds - small.flops * flop_seconds, small_seconds / 20), large_seconds / 2)
+    return large.flops / (large_seconds - pass_seconds), width * width / pass_seconds
+
+
+def _long_enough(prober: Prober, allocator: Allocator, tasks: Iterable[KernelTask]) -> tuple[KernelTask, float] | None:
+    """Times ever larger tasks until one takes long enough to show the device's rate, and returns the last that ran."""
+    measured = None
+    for task in tasks:
+        if tensor_bytes(task.output, task.output_dtype) > allocator.limit:
+            break
+        try:
+            times = prober.race(task, time.monotonic() + prober.allowance / 40)
+        except NoVariant:
+            break
+        if not times:
+            break
+        measured = task, min(times.values())
+        if measured[1] > ENOUGH_SECONDS:
+            break
+    return measured
 
 
 def _load_rate(allocator: Allocator, task: KernelTask) -> float:

@@ -64,6 +64,22 @@ def test_a_damaged_file_is_replaced(file, text):
     assert len(Timings().of(WORKER, "auto")) == 1
 
 
+def test_times_of_work_that_an_earlier_release_counted_are_measured_again(file):
+    phase, run = workload().runs_of("vae")[0]
+
+    def note_run(seconds):
+        timings = Timings()
+        timings.note_run(WORKER, "auto", graph_of(run.blueprint), phase.stage, seconds)
+        timings.save()
+
+    note_run(1)
+    [key] = json.loads(file.read_text())["outlines"].values()
+    file.write_text(file.read_text().replace(key, str(json.loads(key)[:7])))
+    assert not Timings().of(WORKER, "auto")
+    note_run(1.01)
+    assert [timing.seconds for timing in Timings().of(WORKER, "auto")] == [1.01]
+
+
 def test_a_newer_file_is_left_alone(file):
     file.write_text(newer := json.dumps({"version": VERSION + 1}))
     note(cost_in("vae"), 1)

@@ -314,6 +314,20 @@ def test_a_loaded_graph_lowers_a_neighbours_budget(monkeypatch, tmp_path):
     assert 0 < before - second.memory().budget_bytes <= report.working_bytes
 
 
+def test_wide_rates_are_measured_only_when_asked_for_again_and_within_the_buffer_limit(monkeypatch, tmp_path):
+    monkeypatch.setenv("SDNET_HOME", str(tmp_path))
+    monkeypatch.setattr("sdnet_kernels.engine.speed.WIDTHS", (1024, 256))
+    cramped = Engine(open_backend("cpu"), max_alloc=64 << 10)
+    narrow = cramped.speed()
+    assert not narrow.wide_flops and cramped.speed() == narrow
+    engine = Engine(open_backend("cpu"), max_alloc=1 << 20)
+    assert engine.speed() == narrow
+    wide = engine.speed()
+    assert all(vars(wide).values()) and wide.conv_flops == narrow.conv_flops
+    assert engine.memory().largest_buffer_bytes <= 1 << 20
+    assert Engine(open_backend("cpu")).speed() == wide
+
+
 def test_speed_is_measured_once_and_the_profile_covers_the_step(backend):
     speed = Engine(backend).speed()
     assert min(speed.conv_flops, speed.linear_flops, speed.attention_flops, speed.bytes_per_second) > 0
