@@ -51,7 +51,7 @@ class Recall(Input):
 
     lifetime: str = STATE
 
-    example = Example([], ("keys", (2, 20, 1, 192)))
+    example = Example([], ("keys", (2, 20, 1, 192), STATE, 1))
 
     def rule(self, inputs: Shapes, weights: Sequence[Dims]) -> Shape | None:
         valid = not inputs and not weights and len(self.dims) == 4 and self.lifetime == STATE and self.section > 0

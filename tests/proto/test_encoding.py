@@ -11,6 +11,7 @@ from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.errors import GraphError
 from sdnet_proto.graph import Builder
 from sdnet_proto.reports import LoadOptions
+from sdnet_proto.state import Recall, Store
 from sdnet_proto.transformer_ops import Receive, Send
 from sdnet_proto.wire import messages
 
@@ -33,7 +34,9 @@ def every_operation():
     b.module = "controlnet"
     x = b.activation(b.attention(x, x, x, 2, causal=True), "silu")
     x = b.scale(b.shift(x, b.input("t", (2, 1, 1, 8), "job")), b.input("s", (1, 1, 1, 1), "late"))
+    b.apply(Store("keys", 0, 1, 2), x)
     return b.finish(
+        recalled=b.apply(Recall("keys", tuple(x.shape._replace(h=2)), section=1)),
         y=b.upsample(b.slice(b.affine(b.geglu(b.concat(x, x + x)), 2, 1), 1, 3)),
         hidden=x,
         picture=b.apply(ops.Pixels(), x),

@@ -56,7 +56,7 @@ def in_todays_protocol(definition):
     message = messages.Definition.FromString(definition)
     for op in message.ops:
         for field in dataclasses.fields(WIRE_OPS[op.name])[len(op.arguments) :]:
-            op.arguments.add(**{{str: "text", bool: "flag"}[type(field.default)]: field.default})
+            op.arguments.add(**{{str: "text", bool: "flag", int: "whole"}[type(field.default)]: field.default})
     return message.SerializeToString()
 
 

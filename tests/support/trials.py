@@ -23,7 +23,7 @@ from support.workers import KEY, Worker, start_workers, wait_until
 
 FAULTS = ("kill", "freeze", "partition")
 VICTIMS = ("unet", "controlnet", "vae", "clip", "half")
-SPLITS = ("layers", "tokens")
+SPLITS = ("layers", "tokens", "patches")
 STEPS = 6
 SAME = 70  # dB, in f32. Other shares take other kernels, which round differently
 
@@ -65,9 +65,10 @@ def run_trials(seeds):
     return in_namespaces("support.trials", "_trials", 3, list(seeds))
 
 
-def run_split_trials(seeds, transformer):
-    """As `run_trials`, with a folder's model cut by layers or by tokens, over links with a delay."""
-    return in_namespaces("support.trials", "_split_trials", [cable(200)] * 3, list(seeds), transformer, mtu=JUMBO)
+def run_split_trials(seeds, transformer, splits=SPLITS):
+    """As `run_trials`, with a folder's model cut by one of `splits`, over links with a delay."""
+    links = [cable(200)] * 3
+    return in_namespaces("support.trials", "_split_trials", links, list(seeds), transformer, splits, mtu=JUMBO)
 
 
 class _Saboteur(Events):
@@ -135,7 +136,7 @@ def _trial(pipeline, workers, options, undisturbed, seed):
     return {**record, "module": module, "matches": result.image.tobytes() == undisturbed[module == "half"]}
 
 
-def _split_trials(hosts, key, seeds, transformer):
+def _split_trials(hosts, key, seeds, transformer, splits):
     options = Options(prompt="a lighthouse", model=transformer, width=96, height=64, steps=STEPS, type="f32")
     with start_workers(*_three(hosts, key)) as workers, fresh_home(), Pipeline() as pipeline:
         _wait_for_all(pipeline, workers)
@@ -143,18 +144,23 @@ def _split_trials(hosts, key, seeds, transformer):
             scale: pipeline.generate(replace(options, cfg_scale=scale, batch_count=3), place="a").pictures
             for scale in (1, 3)
         }
-        return [_split_trial(pipeline, workers, options, undisturbed, seed) for seed in seeds]
+        return [_split_trial(pipeline, workers, options, undisturbed, seed, splits) for seed in seeds]
 
 
-def _split_trial(pipeline, workers, options, undisturbed, seed):
+def _split_trial(pipeline, workers, options, undisturbed, seed, splits):
     """A share is lost, with a spare or with none, from one picture or from several in flight."""
-    chance, split = random.Random(seed), SPLITS[seed % len(SPLITS)]
+    chance, split = random.Random(seed), splits[(seed + seed // len(FAULTS)) % len(splits)]
     group, scale = chance.sample(workers, chance.choice([2, 3])), chance.choice(list(undisturbed))
     place = f"{chance.choice(workers).name},unet={'+'.join(worker.name for worker in group)}"
     options = replace(options, place=place, split=split, cfg_scale=scale, batch_count=chance.choice([1, 3]))
     result, record = _struck(pipeline, workers, options, chance.choice(group), seed, chance.randrange(STEPS), chance)
-    worst = min(psnr(x.image, y.image) for x, y in zip(result.pictures, undisturbed[scale], strict=False))
-    return {**record, "module": split, "place": place, "matches": bool(worst > SAME)}
+    expected = undisturbed[scale]
+    if split == "patches":  # Each picture must be the one that its record describes.
+        recorded = replace(result.options, split="auto", place="a", batch_count=1)
+        expected = [pipeline.generate(replace(recorded, seed=x.seed, exact_at=x.exact_at)) for x in result.pictures]
+    worst = min(psnr(x.image, y.image) for x, y in zip(result.pictures, expected, strict=False))
+    exact_steps = sum(len(picture.exact_at) for picture in result.pictures)
+    return {**record, "module": split, "place": place, "matches": bool(worst > SAME), "exact_steps": exact_steps}
 
 
 def _struck(pipeline, workers, options, victim, seed, step, chance):

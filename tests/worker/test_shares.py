@@ -26,7 +26,7 @@ def trading():
 def answered(client, answer):
     """The peer answers only once it has heard, so the value must leave in the middle of the run."""
     heard = Assembler({"own": SHAPE})
-    with closing(ShareRun(client.graph(trading(), F32), {"x": X}, None, Context())) as run:
+    with closing(ShareRun(client.graph(trading(), F32), {"x": X}, None, (), Context())) as run:
 
         def on_sent(frame):
             if heard.add([frame]):

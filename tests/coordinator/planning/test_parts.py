@@ -1,6 +1,7 @@
 """However a phase is cut, its parts together compute what its runs do."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from sdnet.cluster.step import result_of, summed, supplies
 from sdnet.planning.parts import blueprint_of, cut
 from sdnet.planning.sequence_parallel import tokens_of
-from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, bounds
+from sdnet.planning.splits import LAYERS, TOKENS, ModuleSplit, Transfer, bounds
 from sdnet.runs import Blueprint, Phase, PhaseKind, Run, graph_of
 from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.evaluate import evaluate
@@ -21,6 +22,7 @@ from sdnet_proto.ops import Attention
 from sdnet_proto.reports import LoadOptions
 from sdnet_proto.weights import from_array
 from support import invented
+from support.pipefusion import random_dit
 from support.random_graphs import inputs_for, random_graph, random_transformer
 from support.torch_oracle import apply, relative_error, run_graph
 
@@ -82,6 +84,8 @@ layers = shares.map(lambda each: ModuleSplit("abcdef"[: len(each)], LAYERS, each
 worker_names = st.lists(st.sampled_from("abc"), min_size=1, max_size=2, unique=True).map(tuple) | layers
 graphs = st.builds(Blueprint, st.sampled_from([random_graph, random_transformer]), st.tuples(st.integers(0, 1 << 20)))
 
+dits = st.builds(Blueprint, st.just(random_dit), st.tuples(st.integers(0, 1 << 20)))
+
 
 @given(phases(), st.lists(worker_names, min_size=5, max_size=5))
 def test_any_placement_of_any_tree_of_runs_gives_the_same_result(phase, chosen):
@@ -125,11 +129,12 @@ def in_lockstep(graphs, inputs, stretch):
     return first
 
 
-@given(graphs, shares, st.sampled_from([0, 8]))
-def test_any_graph_in_any_shares_of_its_tokens_gives_the_same_result(blueprint, shares, stretch):
+@given(graphs | dits, shares, st.sampled_from([0, 8]), st.booleans(), st.integers(1, 3))
+def test_any_graph_in_any_shares_of_its_tokens_gives_the_same_result(blueprint, shares, stretch, sends_inputs, chunks):
     graph = graph_of(blueprint)
-    tokens, inputs = tokens_of(graph), inputs_for(graph)
-    result = in_lockstep([tokens.share(shares, worker) for worker in tokens.workers(shares)], inputs, stretch)
+    tokens, inputs = tokens_of(graph, sends_inputs), inputs_for(graph)
+    graphs = [tokens.share(shares, worker, chunks) for worker in tokens.workers(shares, chunks)]
+    result = in_lockstep(graphs, inputs, stretch)
     for name, expected in run_graph(graph, inputs).items():
         assert relative_error(result[name], expected) < 1e-4
 
@@ -158,6 +163,29 @@ def test_work_that_needs_no_keys_comes_between_sending_and_receiving_them():
     sent = min(graph.outputs[name] for name in graph.sent if graph.outputs[name] > before)
     block, hidden = (sum(map(graph.node_flops, graph.nodes[start:last])) for start in (before, sent))
     assert hidden > 0.55 * block
+
+
+@pytest.mark.parametrize(("name", "share"), [("klein", 0.5), ("z-image", 0.5), ("qwen-image", 0.5), ("krea2", 1)])
+def test_a_blocks_input_travels_where_it_is_smaller_than_its_keys_and_values(name, share):
+    [(_, run)] = invented.transformer(name).runs_of("unet")
+    keys, inputs = (tokens_of(graph_of(run.blueprint), each).rounds for each in (False, True))
+    assert sum(each.elements for each in inputs) == pytest.approx(share * sum(each.elements for each in keys), rel=0.01)
+
+
+@pytest.mark.parametrize(("name", "quantise", "share"), [("klein", "q4_0", 1), ("klein", "q8_0", 0), ("krea2", "q4_0", 0)])
+def test_only_what_a_rounding_product_reads_or_makes_may_travel_in_eight_bits(name, quantise, share):
+    [(_, run)] = invented.transformer(name, quantise).runs_of("unet")
+    for sends_inputs in (False, True):
+        *blocks, result, _ = tokens_of(graph_of(run.blueprint), sends_inputs).rounds
+        assert all(each.packable_elements == share * each.elements for each in blocks) and not result.packable_elements
+
+
+def test_a_chunk_leaves_before_the_next_one_attends():
+    [(phase, _)] = invented.transformer("klein").runs_of("unet")
+    split = ModuleSplit("ab", TOKENS, transfer=Transfer(chunks=2))
+    graph = graph_of(blueprint_of(cut(phase, {"unet": split})[0]))
+    attentions = [at for at, node in enumerate(graph.nodes) if isinstance(node.op, Attention)]
+    assert all(any(one < graph.outputs[name] < two for name in graph.sent) for one, two in pairwise(attentions))
 
 
 def test_runs_on_one_worker_share_a_graph():

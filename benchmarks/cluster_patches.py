@@ -1,0 +1,109 @@
+"""A picture's steps by patches on slow links, beside the same steps on one worker. Needs root and a quiet machine.
+
+Every worker has one thread, and starts with an empty cache. The text encoder runs on the coordinator's own processor,
+and the picture is not decoded, since both would dwarf a denoiser of few blocks. One worker's steps are timed before and
+after those by patches, since a machine's speed drifts.
+"""
+
+import argparse
+import tempfile
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from cabled import CabledWorker, fill, on_cables, workers_on
+
+from sdnet import Cancellation, Cancelled, Events, Options, Pipeline
+from sdnet.planning.splits import parts_in_words, transfer_in_words
+from support import netns
+from support.workers import start_workers
+
+CLUSTERS = {"two": [1, 1], "four": [0.4] * 4}  # the workers' duties
+
+
+class StepTimes(Events):
+    """Stops the picture after some steps."""
+
+    def __init__(self, steps: int) -> None:
+        self.seconds: list[float] = []
+        self.stop = Cancellation()
+        self._steps = steps
+
+    def planned(self, plan: Any) -> None:
+        self.plan = plan
+
+    def step(self, step: Any) -> None:
+        self.seconds.append(step.seconds)
+        if step.done == self._steps:
+            self.stop.cancel()
+
+
+def timed(pipeline: Pipeline, options: Options, steps: int) -> StepTimes:
+    times = StepTimes(steps)
+    with suppress(Cancelled):
+        pipeline.generate(options, times, cancellation=times.stop)
+    return times
+
+
+def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], options: Options, cache: str) -> Any:
+    *group, _ = workers_on(hosts, key, cabled)
+    single = workers_on(hosts, key, cabled, cache)[-1]
+    alone = replace(options, place=f"cpu:0,unet={single.name}", patches=None)
+    together = replace(options, place=f"cpu:0,unet={'+'.join(each.name for each in group)}", split="patches")
+    with start_workers(*group, single) as workers, Pipeline([worker.address for worker in workers]) as pipeline:
+        # Nothing has run yet, so the forecasts rest on the workers' measured rates alone.
+        forecasts = [pipeline.plan(each).stages["sampling"] for each in (alone, together)]
+        timed(pipeline, replace(together, steps=2, exact_steps=1), 2)
+        before = timed(pipeline, alone, 2).seconds[1:]
+        moved_before = sum(hosts[1].bytes_moved())
+        times = timed(pipeline, together, options.steps)
+        moved = sum(hosts[1].bytes_moved()) - moved_before
+        after = timed(pipeline, alone, 1).seconds
+        held = {worker.name: worker.status().cache_bytes for worker in pipeline.cluster.roster.workers()}
+        filled = pipeline.prepare(together).options
+    split = times.plan.placement["unet"]
+    return {
+        "alone": before + after,
+        "seconds": times.seconds,
+        "forecasts": forecasts,
+        "how": f"{filled.patches} patches, {filled.exact_steps} exact, sending {transfer_in_words(split)}",
+        "parts": [f"{part} ({held[name] / 1e6:.0f} MB)" for name, part in parts_in_words(split).items()],
+        "bytes": moved,
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("denoiser", "llm", "vae"):
+        parser.add_argument(name)
+    parser.add_argument("--clusters", nargs="+", default=list(CLUSTERS), choices=CLUSTERS)
+    parser.add_argument("--side", type=int, default=512)
+    parser.add_argument("--steps", type=int, default=16)
+    parser.add_argument("--patches", type=int)
+    parser.add_argument("--exact-steps", type=int)
+    parser.add_argument("--megabits", type=int, default=100)
+    parser.add_argument("--cache", help="a folder to keep the single worker's weights in")
+    args = parser.parse_args()
+    options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
+    options = replace(options, steps=args.steps, patches=args.patches, exact_steps=args.exact_steps)
+
+    with tempfile.TemporaryDirectory() as cache:
+        fill(args.cache or cache, replace(options, patches=None))
+        for name in args.clusters:
+            duties = CLUSTERS[name]
+            cabled = [CabledWorker(args.megabits, duty, round_trip=0.006) for duty in (*duties, duties[0])]
+            found = on_cables("cluster_patches", "measure", cabled, options, args.cache or cache)
+            alone = np.mean(found["alone"]) * args.steps
+            together = sum(found["seconds"])
+            print(
+                f"{name}: {alone / together:.2f}x, {together:.1f} s against {alone:.1f} s alone; forecasts "
+                f"{found['forecasts'][1]:.1f} s and {found['forecasts'][0]:.1f} s\n    {found['how']}; "
+                f"{found['bytes'] / args.steps / 1e6:.1f} MB a step on the second link; {', '.join(found['parts'])}\n"
+                f"    steps: {np.round(found['seconds'], 2).tolist()}; alone: {np.round(found['alone'], 2).tolist()}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()
