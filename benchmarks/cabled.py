@@ -1,4 +1,4 @@
-"""For the benchmarks of splits: workers in network namespaces, on limited links with a 4 ms round trip."""
+"""For the benchmarks of splits: workers in network namespaces, on limited links with a delay."""
 
 import os
 import sys
@@ -23,12 +23,13 @@ class CabledWorker(NamedTuple):
     duty: float = 1
     memory: str = ""
     one_core: bool = True
+    round_trip: float = 0.004
 
 
 def on_cables(module: str, function: str, cabled: Sequence[CabledWorker], *arguments: object) -> Any:
     """Calls `function(hosts, key, cabled, *arguments)` on a host whose link is as fast as the best of theirs."""
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels
-    links = [netns.cable(worker.megabits) for worker in cabled]
+    links = [netns.cable(worker.megabits)._replace(round_trip=worker.round_trip) for worker in cabled]
     rate = f"{max(worker.megabits for worker in cabled)}mbit"
     with fresh_home():
         return in_namespaces(module, function, links, cabled, *arguments, mtu=netns.JUMBO, own_rate=rate)

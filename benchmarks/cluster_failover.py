@@ -27,7 +27,9 @@ def main():
     with fresh_home(), ThreadPoolExecutor(args.at_once) as pool, tempfile.TemporaryDirectory() as folder:
         run = run_trials
         if args.splits is not None:
-            run = partial(run_split_trials, transformer=write_folder(Path(folder), "klein"), splits=args.splits or SPLITS)
+            run = partial(
+                run_split_trials, transformer=write_folder(Path(folder), "klein"), splits=args.splits or SPLITS
+            )
         shares = [range(first, args.trials, args.at_once) for first in range(args.at_once)]
         trials = [trial for share in pool.map(run, shares) for trial in share]
 

@@ -10,31 +10,46 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from cabled import CabledWorker, on_cables, steps_alone, workers_on
+from cabled import CabledWorker, fill, on_cables, steps_alone, workers_on
 
 from sdnet import Options, Pipeline
 from sdnet.cluster import ClusterReport, PlanRequest, parse_place
-from sdnet.context import Traffic
+from sdnet.context import Context, Traffic
+from sdnet.planning.sequence_parallel import tokens_of
+from sdnet.runs import Phase, graph_of
 from support import invented, netns
 from support.workers import start_workers
 
 CLUSTERS = {"equal": [1, 1], "unequal": [1, 0.5], "four": [0.4] * 4}  # the workers' duties
-WARM_UP = 3  # steps: the first loads, and the next two show whether the shares should change
+WARM_UP = 2  # steps: the first loads, and the next shows whether the shares are far off
+
+
+def options_of(args: argparse.Namespace) -> Options:
+    return Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
+
+
+def plain_bytes(phase: Phase, item_bytes: int) -> float:
+    """What one link would carry in a step, both ways, if keys and values travelled in the workers' own type."""
+    return item_bytes * sum(each.elements for each in tokens_of(graph_of(phase.runs[0].blueprint)).rounds)
 
 
 def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], args: argparse.Namespace) -> dict[str, Any]:
     workers = workers_on(hosts, key, cabled, args.cache)
-    options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
     with start_workers(*workers), Pipeline([worker.address for worker in workers]) as pipeline, ExitStack() as stack:
-        workload, phase = steps_alone(pipeline, options, WARM_UP + args.steps)
+        workload, phase = steps_alone(pipeline, options_of(args), WARM_UP + args.steps)
         names = [worker.name for worker in workers]
         inputs = invented.inputs_for(phase)
         alone = [names[cabled.index(setup)] for setup in dict.fromkeys(cabled)]
         sessions = {}
         seconds: dict[str, list[float]] = {}
-        for group in (*alone, "+".join(names)):
-            place = parse_place(f"a,unet={group}", split="tokens" if "+" in group else "auto")
-            sessions[group] = session = stack.enter_context(pipeline.cluster.open_session(PlanRequest(workload, place)))
+        requests = {
+            group: PlanRequest(workload, parse_place(f"a,unet={group}", split="tokens" if "+" in group else "auto"))
+            for group in (*alone, "+".join(names))
+        }
+        # Nothing has run yet, so the forecasts rest on the workers' measured rates alone.
+        plans = [pipeline.cluster.planner.forecast(request, Context()) for request in requests.values()]
+        for group, request in requests.items():
+            sessions[group] = session = stack.enter_context(pipeline.cluster.open_session(request))
             for _ in range(WARM_UP if "+" in group else 1):
                 session.run(phase, inputs, "job")
         for _ in range(args.steps):
@@ -50,6 +65,9 @@ def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], args:
         report = collected.statistics(Traffic())
     return {
         "seconds": list(seconds.values()),
+        "forecasts": [plan.stages["sampling"] / phase.calls for plan in plans],
+        "sends": report["splits"]["unet"]["sends"],
+        "plain_bytes": plain_bytes(phase, 4 if report["workers"]["a"]["types"]["unet"] == "f32" else 2),
         "parts": report["splits"]["unet"]["parts"],
         "type": report["workers"]["a"]["types"]["unet"],
         "bytes": moved,
@@ -69,6 +87,7 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as cache:
         args.cache = args.cache or cache
+        fill(args.cache, options_of(args))
         for name in args.clusters:
             cabled = [CabledWorker(args.megabits, duty) for duty in CLUSTERS[name]]
             found = on_cables("cluster_tokens", "measure", cabled, args)
@@ -79,7 +98,9 @@ def main() -> None:
                 f"{name}, in {found['type']}: alone {' and '.join(f'{np.median(each):.2f} s' for each in alone)}; "
                 f"together {np.median(together):.2f} s, {np.median(gains):.2f}x the first (from {gains.min():.2f} to "
                 f"{gains.max():.2f}) and {np.median(1 / together / summed):.0%} of the summed speeds; "
-                f"{found['bytes'] / 1e6:.0f} MB a step on its link; {', '.join(found['parts'].values())}",
+                f"forecasts {' and '.join(f'{each:.2f} s' for each in found['forecasts'])}; {found['sends']}: "
+                f"{found['bytes'] / 1e6:.0f} MB a step on its link against {found['plain_bytes'] / 1e6:.0f} unrounded; "
+                f"{', '.join(found['parts'].values())}",
                 flush=True,
             )
 

@@ -69,7 +69,7 @@ def set_dims(message, *dims):
 
 
 def add_huge_input(message):
-    arguments = [{"text": "huge"}, {"wholes": {"values": [1, 32768, 32768, 4]}}, {"text": "step"}]
+    arguments = [{"text": "huge"}, {"wholes": {"values": [1, 32768, 32768, 4]}}, {"text": "step"}, {"whole": 0}]
     message.ops.add(name="Input", arguments=arguments)
     message.nodes.add(op=len(message.ops) - 1)
 

@@ -1,15 +1,24 @@
-"""PipeFusion as its paper states it, on a network's own graph, and a random transformer to try it on."""
+"""PipeFusion as its paper states it, on a network's own graph, beside sdnet's rewrite of that graph."""
+
+from itertools import count, pairwise
 
 import numpy as np
 import torch
 
 from sdnet.networks.layers import as_grid, as_sequence, packed, unpacked
+from sdnet.planning.parts import blueprint_of, cut, in_patches
+from sdnet.planning.patch_parallel import in_patch, patches_of
+from sdnet.planning.splits import PATCHES, ModuleSplit
 from sdnet.planning.token_rows import TokenRows, row_runs
-from sdnet_proto.evaluate import evaluate
+from sdnet.runs import Phase, PhaseKind, Run, graph_of
+from sdnet_proto.encoding import decode_graph, encode_graph
+from sdnet_proto.evaluate import evaluate, local_bytes
 from sdnet_proto.graph import Builder
-from sdnet_proto.ops import Attention
-from support.random_graphs import weight
-from support.torch_oracle import apply
+from sdnet_proto.ops import Attention, visible_keys
+from sdnet_proto.state import Turn
+from support.random_graphs import inputs_for, weight
+from support.small_graphs import F32
+from support.torch_oracle import apply, relative_error
 
 
 def random_dit(seed, width=8):
@@ -28,7 +37,7 @@ def random_dit(seed, width=8):
 
     latent = b.input("latent", (1, rows, columns, 4))
     x = linear(as_sequence(packed(latent, by_channel=False) if packs else latent))
-    count = x.shape.h
+    cells = x.shape.h
     time, text = linear(b.input("time", (1, 1, 1, 4))), linear(b.input("text", (batch, tokens, 1, 4), "job"))
     for _ in range(rng.integers(1, 3)):
         b.begin_block()
@@ -37,7 +46,7 @@ def random_dit(seed, width=8):
     for _ in range(rng.integers(1, 3)):
         b.begin_block()
         x = block(x, [])
-    y = as_grid(linear(b.rows(x, tokens, count), 16 if packs else 4), columns // 2 if packs else columns)
+    y = as_grid(linear(b.rows(x, tokens, cells), 16 if packs else 4), columns // 2 if packs else columns)
     return b.finish(y=unpacked(y, by_channel=False) if packs else y)
 
 
@@ -73,3 +82,45 @@ class PipeFusion:
             if piece == patch:
                 self._old[key][:, start:stop] = new[:, start:stop]
         return self._old[key]
+
+
+class InPatches:
+    """Runs the parts in turn on one engine, as their workers would."""
+
+    def __init__(self, engine, blueprint, patches, shares=(1,)):
+        phase = in_patches(Phase(PhaseKind.SAMPLING, (Run("unet", blueprint),)), patches)
+        parts = cut(phase, {"unet": ModuleSplit("abc"[: len(shares)], PATCHES, shares)})
+        self.graphs = [graph_of(blueprint_of(part)) for part in parts]
+        self.rows = patches_of(graph_of(blueprint)).latent_rows(phase.patches)
+        self.engine, self.turns, self.values = engine, pairwise(count()), {}
+
+    def run(self, section, inputs, job="job"):
+        follows, number = next(self.turns)
+        self.values |= inputs
+        for graph in self.graphs:
+            self.values |= self.engine.run(graph, local_bytes, F32, self.values, job, Turn(section, number, follows))
+        return self.values[in_patch("y", section - 1) if section else "y"]
+
+    def patch(self, patch, inputs):
+        own = inputs | {"latent": inputs["latent"][:, self.rows[patch]]}
+        return self.run(patch + 1, {in_patch(name, patch): value for name, value in own.items()})
+
+    def stale(self, inputs):
+        return np.concatenate([self.patch(patch, inputs) for patch in range(len(self.rows))], 1)
+
+
+def assert_is_pipefusion(engine, blueprint, patches, shares=(1,), steps=3, tolerance=1e-4):
+    """Three steps reach the timed runs and the replay."""
+    graph = graph_of(blueprint)
+    ours = InPatches(engine, blueprint, patches, shares)
+    paper = PipeFusion(graph, len(ours.rows))
+    assert all(decode_graph(encode_graph(each, F32))[0].key == each.key for each in ours.graphs)
+    job = {name: value for name, value in inputs_for(graph).items() if graph.inputs[name].lifetime == "job"}
+    job |= {name: visible_keys(np.full(value.shape[:2], 20)) for name, value in job.items() if "visible" in name}
+    first = inputs_for(graph) | job
+    assert relative_error(ours.run(0, first), paper.exact(first)) < tolerance
+    for step in range(steps):
+        inputs = inputs_for(graph, step + 1) | job
+        result = ours.stale(inputs)
+        assert relative_error(result, paper.stale(inputs)) < tolerance
+    assert relative_error(result, PipeFusion(graph, 1).exact(inputs)) > 10 * tolerance

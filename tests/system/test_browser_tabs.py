@@ -153,6 +153,9 @@ def test_another_machine_draws_a_quantised_transformer_on_the_tab(hosts, key, ph
     laptop.run("join", key)
     report, picture = generate(laptop, *words, "--place", "processor,unet=phone")
     assert report["plan"]["unet"] == ["phone"] and psnr(picture, on_processor(*words)) >= SAME
+    words += ("--patches", 2, "--exact-steps", 1)
+    report, picture = generate(laptop, *words, "--place", "processor,unet=processor+phone", "--split", "patches")
+    assert report["splits"]["unet"]["method"] == "patches" and psnr(picture, on_processor(*words)) >= SAME
 
 
 def test_the_tab_holds_a_part_of_a_split_by_layers(desk, phone, on_processor):

@@ -12,10 +12,12 @@ from sdnet.cli.main import main
 from sdnet.cluster.patch_pipeline import PatchPipeline
 from sdnet.context import Cancellation, Events
 from sdnet.jobs import JobQueue
-from sdnet.sampling import SAMPLERS
 from sdnet.trace import Trace
+from sdnet_kernels.devices import open_backend
+from sdnet_kernels.engine import Engine
+from support.pipefusion import assert_is_pipefusion
 from support.pixels import blotches, psnr
-from support.small_transformers import FAMILIES, write_files, write_folder
+from support.small_transformers import FAMILIES, write_folder
 from support.workers import Worker, start_workers, wait_until
 
 SAME = 70  # dB
@@ -53,6 +55,11 @@ def small(tmp_path_factory):
     return lambda family="z-image", **changes: replace(base, model=folder(family), **changes)
 
 
+@pytest.fixture(scope="module")
+def engine():
+    return Engine(open_backend("cpu", 1))
+
+
 def together(pipeline, options, events=None, **others):
     return pipeline.generate(replace(options, split="patches"), events, place=THREE, **others)
 
@@ -62,7 +69,7 @@ def alone(pipeline, options, **changes):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_with_references_and_uneven_guidance(pipeline, small, family, monkeypatch):
+def test_every_family_with_references_and_uneven_guidance(pipeline, small, engine, family, monkeypatch):
     monkeypatch.setattr("sdnet.families.qwen_image.model.REFERENCE_SIDE", 96)
     references = () if family in ("z-image", "krea2", "anima") else (blotches(1),)
     options = small(family, cfg_scale=2, negative_prompt="blurry, " * 45, ref_image=references)
@@ -70,9 +77,8 @@ def test_every_family_with_references_and_uneven_guidance(pipeline, small, famil
     assert result.statistics["splits"]["unet"]["method"] == "patches" and not result.pictures[0].exact_at
     assert 20 < psnr(result.image, exact) < SAME
     assert psnr(together(pipeline, replace(options, exact_steps=4)).image, exact) > SAME
-    # With steps too small to change anything, old keys are as good as new ones.
-    still = replace(options, steps=None, sigmas=(0.9, 0.89999, 0.89998, 0))
-    assert psnr(together(pipeline, still).image, alone(pipeline, still, patches=None)) > 55
+    [(_, run)] = pipeline.prepare(options).tasks[0].workload.runs_of("unet")
+    assert_is_pipefusion(engine, run.blueprint, 2, (1, 1), steps=1)
 
 
 @pytest.mark.parametrize(
@@ -126,7 +132,7 @@ def test_pictures_that_take_the_state_from_each_other_both_finish_as_recorded(pi
 
     def intrude():
         with Pipeline([worker.address for worker in workers.values()], discover=False) as other:
-            results.append(other.generate(replace(options, seed=7), place="a"))
+            results.append(other.generate(replace(options, seed=7), Events(), place="a"))
 
     results.append(pipeline.generate(options, AtStep(3, intrude), place="a"))
     assert [len(result.pictures[0].exact_at) for result in results] == [0, 1]
@@ -156,7 +162,9 @@ def test_cancelling_leaves_the_workers_ready(pipeline, small):
 def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small):
     asked = small(split="patches")
     refusals = {
-        "the sampler heun calls the denoiser twice in a step.*choose from euler, euler_a, lms": {"sampling_method": "heun"},
+        "the sampler heun calls the denoiser twice in a step.*choose from euler, euler_a, lms": {
+            "sampling_method": "heun"
+        },
         "the sampler dpm2 calls": {"hires_scale": 2, "hires_sampling_method": "dpm2"},
         "the denoiser of demo is not a transformer": {"model": "demo"},
         "tiles keep every worker busy": {"init_img": blotches(1), "tiled": True, "width": 2048, "height": 2048},
@@ -165,6 +173,7 @@ def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small):
     for cause, changes in refusals.items():
         with pytest.raises(SdnetError, match=cause):
             pipeline.prepare(replace(asked, **changes))
+            pytest.fail(cause)
     heard = AtStep()
     pipeline.generate(replace(asked, exact_steps=9), heard, place="a")
     assert any("saves no time" in text for text in heard.warnings)

@@ -172,7 +172,9 @@ def test_a_blocks_input_travels_where_it_is_smaller_than_its_keys_and_values(nam
     assert sum(each.elements for each in inputs) == pytest.approx(share * sum(each.elements for each in keys), rel=0.01)
 
 
-@pytest.mark.parametrize(("name", "quantise", "share"), [("klein", "q4_0", 1), ("klein", "q8_0", 0), ("krea2", "q4_0", 0)])
+@pytest.mark.parametrize(
+    ("name", "quantise", "share"), [("klein", "q4_0", 1), ("klein", "q8_0", 0), ("krea2", "q4_0", 0)]
+)
 def test_only_what_a_rounding_product_reads_or_makes_may_travel_in_eight_bits(name, quantise, share):
     [(_, run)] = invented.transformer(name, quantise).runs_of("unet")
     for sends_inputs in (False, True):

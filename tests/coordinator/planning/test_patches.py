@@ -1,7 +1,6 @@
 """The rewrite into patches, run by the engine and held to PipeFusion's definition, and how the planner uses it."""
 
 from dataclasses import replace
-from itertools import count, pairwise
 
 import numpy as np
 import pytest
@@ -10,64 +9,22 @@ from hypothesis import strategies as st
 
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.parts import blueprint_of, cut, in_patches
-from sdnet.planning.patch_parallel import in_patch, patches_of
+from sdnet.planning.patch_parallel import patches_of
 from sdnet.planning.patches_advice import patches_advice
 from sdnet.planning.search import SplitPreferences, plan, replan
 from sdnet.planning.splits import LAYERS, PATCHES, ModuleSplit, method_of
-from sdnet.runs import Blueprint, Phase, PhaseKind, Run, graph_of
+from sdnet.runs import Blueprint, PhaseKind, graph_of
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
-from sdnet_proto.encoding import decode_graph, encode_graph
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.failures import LacksKept
 from sdnet_proto.reports import LoadOptions
-from sdnet_proto.sizes import KIB, MIB
 from sdnet_proto.state import Turn
 from support.invented import device, transformer, workload
-from support.pipefusion import PipeFusion, random_dit
+from support.pipefusion import InPatches, assert_is_pipefusion, random_dit
 from support.random_graphs import inputs_for
-from support.torch_oracle import relative_error
 
 F32 = LoadOptions("f32")
-
-
-class InPatches:
-    """Runs the parts in turn on one engine, as their workers would."""
-
-    def __init__(self, engine, blueprint, patches, shares=(1,)):
-        phase = in_patches(Phase(PhaseKind.SAMPLING, (Run("unet", blueprint),)), patches)
-        parts = cut(phase, {"unet": ModuleSplit("abc"[: len(shares)], PATCHES, shares)})
-        self.graphs = [decode_graph(encode_graph(graph_of(blueprint_of(part)), F32))[0] for part in parts]
-        self.rows = patches_of(graph_of(blueprint)).latent_rows(phase.patches)
-        self.engine, self.turns, self.values = engine, pairwise(count()), {}
-
-    def run(self, section, inputs, job="job"):
-        follows, number = next(self.turns)
-        self.values |= inputs
-        for graph in self.graphs:
-            self.values |= self.engine.run(graph, local_bytes, F32, self.values, job, Turn(section, number, follows))
-        return self.values[in_patch("y", section - 1) if section else "y"]
-
-    def patch(self, patch, inputs):
-        own = {"latent": inputs["latent"][:, self.rows[patch]], "time": inputs["time"]}
-        return self.run(patch + 1, {in_patch(name, patch): value for name, value in own.items()})
-
-    def stale(self, inputs):
-        return np.concatenate([self.patch(patch, inputs) for patch in range(len(self.rows))], 1)
-
-
-def assert_is_pipefusion(engine, blueprint, patches, shares=(1,)):
-    graph = graph_of(blueprint)
-    ours = InPatches(engine, blueprint, patches, shares)
-    paper = PipeFusion(graph, len(ours.rows))
-    first = inputs_for(graph)
-    assert relative_error(ours.run(0, first), paper.exact(first)) < 1e-4
-    for step in range(1, 4):  # which reach the timed runs and the replay
-        inputs = inputs_for(graph, step) | {"text": first["text"]}
-        result = ours.stale(inputs)
-        assert relative_error(result, paper.stale(inputs)) < 1e-4
-    assert relative_error(result, PipeFusion(graph, 1).exact(inputs)) > 1e-3
-    return ours
 
 
 @pytest.fixture(scope="module")
@@ -87,13 +44,13 @@ def test_the_portable_back_ends_keep_the_state_too(kind):
 
 
 def test_the_state_outlasts_every_measure_that_saves_memory():
-    blueprint = Blueprint(random_dit, (GUIDED_SEED, 128))
+    blueprint = Blueprint(random_dit, (2, 128))
     backend = open_backend("cpu")
     [graph] = InPatches(None, blueprint, 3).graphs
     roomy = Engine(backend).load(graph, local_bytes, F32)
     assert roomy.working_bytes > 4 * patches_of(graph_of(blueprint)).state_elements(0, len(graph_of(blueprint).blocks))
-    engine = Engine(backend, max_memory=backend.overhead_bytes + TIGHT_BYTES, max_alloc=TIGHT_BUFFER)
-    assert_is_pipefusion(engine, blueprint, 3)
+    engine = Engine(backend, max_memory=backend.overhead_bytes + 450 * KIB, max_alloc=64 * KIB)
+    assert_is_pipefusion(engine, blueprint, 3, tolerance=5e-3)  # its weights are then in f16
     measures = " ".join(engine.load(graph, local_bytes, F32).measures)
     assert all(each in measures for each in ("streamed", "in turn", "bands")), measures
 
@@ -133,7 +90,11 @@ def test_each_worker_has_only_its_weights_and_no_more_travels_than_by_layers():
         steps = [(graph, section) for graph in graphs for section in sections]
         inputs = (op for graph, section in steps for op in graph.inputs_of(section).values() if op.lifetime != "job")
         outputs = (graph.output_shapes[name] for graph, section in steps for name in graph.outputs_of(section))
-        return sum(np.prod(op.dims) for op in inputs), sum(each.size for each in outputs), [g.stored.keys() for g in graphs]
+        return (
+            sum(np.prod(op.dims) for op in inputs),
+            sum(each.size for each in outputs),
+            [g.stored.keys() for g in graphs],
+        )
 
     assert moved(patched(KLEIN, 4), PATCHES) == moved(KLEIN, LAYERS)
 
@@ -160,7 +121,9 @@ def test_the_planner_advises_patches_and_never_chooses_them():
 
 def test_activations_are_rounded_only_where_the_products_round_and_some_step_is_stale():
     def is_rounded(asked):
-        return plan(patched(asked), PHONES, None, SplitPreferences({"unet": PATCHES})).placement["unet"].transfer.eight_bit
+        return (
+            plan(patched(asked), PHONES, None, SplitPreferences({"unet": PATCHES})).placement["unet"].transfer.eight_bit
+        )
 
     all_exact = replace(KLEIN, phases=tuple(phase._replace(stale_calls=0) for phase in KLEIN.phases))
     assert is_rounded(KLEIN) and not is_rounded(replace(KLEIN, may_round=False)) and not is_rounded(all_exact)

@@ -16,6 +16,7 @@ from sdnet_proto.fusion import fuse, merge_siblings
 from sdnet_proto.graph import Builder, per_step
 from sdnet_proto.operation import Lowered, RowWise
 from sdnet_proto.program import window
+from sdnet_proto.state import Recall, Store
 from support.random_graphs import inputs_for, random_graph
 from support.torch_oracle import relative_error, run_graph, run_nodes
 
@@ -96,7 +97,8 @@ def example_graph(kind):
     return b.finish(y=b.apply(kind(*arguments), *inputs, weights=[weights.random(each, 1, 0.1) for each in dims]))
 
 
-@pytest.mark.parametrize("kind", ops.WIRE_OPS.values())
+# A store and a recall make a graph only together, and planning/test_patches.py cuts that into bands.
+@pytest.mark.parametrize("kind", [kind for kind in ops.WIRE_OPS.values() if kind not in (Store, Recall)])
 def test_every_operations_bands_and_reference_give_its_result(kind):
     """A new operation is tried here on its `example`, with no edit to any test."""
     graph = example_graph(kind)
