@@ -344,10 +344,10 @@ class Options:
         scope=Scope.SERVER, incidental=True)
     patches: int | None = PLACEMENT.option(
         None, or_unset(whole(1, MOST_PATCHES)), "N", "Patches",
-        "draw in so many patches, which changes the picture (default: with --split patches, two for each worker)")
+        "draw in so many patches, which changes the picture (default: with --split patches, the workers plus one)")
     exact_steps: int | None = PLACEMENT.option(
         None, or_unset(whole(1, MAX_STEPS)), "N", "Exact steps",
-        "the first steps, which are not drawn in patches (default: by the number of steps)")
+        "the first steps, which are not drawn in patches (default: 1, or more for few steps)")
     exact_at: tuple[int, ...] = PLACEMENT.option(
         (), read_steps, "A,B,C", "Further exact steps", "later steps that are exact too", fixed=True)
     failover: bool = PLACEMENT.option(

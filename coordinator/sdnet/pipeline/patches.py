@@ -12,14 +12,9 @@ from sdnet.options import OptionError, Options
 from sdnet.pipeline.passes import Pass, Prediction
 from sdnet.planning import Place
 from sdnet.planning.parts import has_patches, in_patches
-from sdnet.planning.splits import PATCHES, default_patches
+from sdnet.planning.splits import PATCHES, default_exact_steps, default_patches
 from sdnet.sampling import SAMPLERS
 from sdnet_proto.errors import Flag
-
-
-def default_exact_steps(steps: int) -> int:
-    """With so many, patches change a picture no more than Q4_0 does. docs/performance.md has the measurements."""
-    return max(1, math.ceil(steps / 8))
 
 
 def with_patches(
@@ -41,8 +36,11 @@ def with_patches(
             raise OptionError(*asked, f" cannot be used, since {cause}", remedy=remedy)
         return options, tuple(passes)
 
-    exact_steps = options.exact_steps or default_exact_steps(passes[0].steps)
-    patches = (options.patches or default_patches(len(place.of(DENOISER)))) if is_asked else 0
+    patches = 0
+    exact_steps = options.exact_steps or 1
+    if is_asked:
+        patches = options.patches or default_patches(len(place.of(DENOISER)))
+        exact_steps = options.exact_steps or default_exact_steps(min(pass_.steps for pass_ in passes), patches)
     marked = []
     steps_before = 0
     for pass_ in passes:
@@ -52,7 +50,9 @@ def with_patches(
     if not is_asked:
         return options, tuple(marked)
     if steps_before and not any(call.is_stale for pass_ in marked for call in pass_.predictions):
-        warn("every step is exact, so patches save no time", field="exact_steps")
+        why = "" if options.exact_steps else f"; with only {steps_before}, they would change the picture visibly"
+        usage = "lower --exact-steps, or draw more --steps"
+        warn(f"every step is exact, so patches save no time{why}", field="exact_steps", usage=usage)
     return replace(options, patches=patches, exact_steps=exact_steps), tuple(marked)
 
 

@@ -11,10 +11,15 @@ from sdnet.planning.parts import has_patches, in_patches
 from sdnet.planning.place import Pins
 from sdnet.planning.reasons import format_seconds
 from sdnet.planning.search import SplitPreferences, plan
-from sdnet.planning.splits import PATCHES, Placement, default_patches, method_of
-from sdnet.runs import PhaseKind, Workload
+from sdnet.planning.splits import PATCHES, Placement, default_exact_steps, default_patches, method_of
+from sdnet.runs import Phase, PhaseKind, Workload
 
 WORTH_ADVISING = 1.5
+
+
+def _as_by_default(phase: Phase, patches: int) -> Phase:
+    stale_calls = min(phase.stale_calls, phase.calls - default_exact_steps(phase.calls, patches))
+    return in_patches(phase._replace(stale_calls=stale_calls), patches)
 
 
 def patches_advice(workload: Workload, devices: Sequence[DeviceProfile], pins: Pins, chosen: Placement) -> list[str]:
@@ -27,7 +32,7 @@ def patches_advice(workload: Workload, devices: Sequence[DeviceProfile], pins: P
 
     def best_with(named_workers: int, pins: Pins) -> tuple[Workload, Placement]:
         patches = default_patches(named_workers)
-        phases = (in_patches(phase, patches) if phase in steps else phase for phase in workload.phases)
+        phases = (_as_by_default(phase, patches) if phase in steps else phase for phase in workload.phases)
         patched = replace(workload, phases=tuple(phases))
         return patched, plan(patched, warm, pins, SplitPreferences({denoiser: PATCHES})).placement
 

@@ -177,12 +177,21 @@ def splits_report(placement: Placement) -> dict[str, Any]:
 
 
 def default_patches(workers: int) -> int:
-    """Return the number of patches for so many named workers.
+    """Return the number of patches for so many named workers, or for up to four if the planner is to choose them.
 
-    With two for each, one travels while the other is computed. It does not follow the planner's choice, so that the
-    same command gives the same picture.
+    One patch more than there are workers keeps them busy while a patch travels, and any more change the picture
+    further. It does not follow the planner's choice, so that the same command gives the same picture.
     """
-    return min(2 * workers, MOST_PATCHES) if workers > 1 else 8
+    return min(workers + 1, MOST_PATCHES) if workers > 1 else 5
+
+
+def default_exact_steps(steps: int, patches: int) -> int:
+    """Return how many exact steps keep the change to the picture below Q4_0's own, as docs/splits.md shows.
+
+    The change grows with the size of a step and with the number of patches.
+    """
+    lacking = 3 * patches - steps
+    return max(1, min(steps, 2 + math.ceil(lacking / 3))) if lacking > 0 else 1
 
 
 def _most_pictures_in_flight(workload: Workload) -> int:

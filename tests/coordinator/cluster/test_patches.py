@@ -88,7 +88,7 @@ def test_every_family_with_references_and_uneven_guidance(pipeline, small, engin
         {"sampling_method": "dpm++3m_sde"},
         {"sampling_method": "uni_pc", "steps": 6},
         {"init_img": blotches(1), "mask": blotches(2).convert("L"), "steps": 6},
-        {"hires_scale": 2, "hires_steps": 3, "exact_at": (3, 6)},
+        {"hires": True, "hires_steps": 3, "exact_at": (3, 6)},
     ],
     ids=lambda changes: str(next(iter(changes.items())))[:40],
 )
@@ -165,7 +165,7 @@ def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small):
         "the sampler heun calls the denoiser twice in a step.*choose from euler, euler_a, lms": {
             "sampling_method": "heun"
         },
-        "the sampler dpm2 calls": {"hires_scale": 2, "hires_sampling_method": "dpm2"},
+        "the sampler dpm2 calls": {"hires": True, "hires_sampling_method": "dpm2"},
         "the denoiser of demo is not a transformer": {"model": "demo"},
         "tiles keep every worker busy": {"init_img": blotches(1), "tiled": True, "width": 2048, "height": 2048},
         "--split tokens cannot be used, since the picture is drawn in --patches": {"split": "tokens"},

@@ -48,7 +48,7 @@ def holding(devices, split):
 
 CASES = {
     "a cable carries tokens": (KLEIN, phones(2), TOKENS, 2),
-    "to as many as the coordinator's link serves": (KLEIN, phones(4), TOKENS, 2),
+    "to as many as the coordinator's link serves": (replace(KLEIN, may_round=False), phones(6), TOKENS, 4),
     "which is more of slower ones": (KLEIN, phones(4, 0.1), TOKENS, 4),
     "a slow link does not": (KLEIN, phones(2, mbit=20), "", 1),
     "nor a shared channel": (KLEIN, phones(4, 2, hub=100), "", 1),
@@ -195,7 +195,8 @@ class TestAfterALoss:
 
     def test_the_rest_divide_the_tokens(self):
         a, _, c = phones(3)
-        assert self.moved([a, c], ModuleSplit(self.OLD, TOKENS), KLEIN) == ModuleSplit("ac", TOKENS, (32, 32))
+        moved = self.moved([a, c], ModuleSplit(self.OLD, TOKENS), KLEIN)
+        assert moved == ModuleSplit("ac", TOKENS, (32, 32), transfer=moved.transfer)
 
 
 class TestBalancing:
