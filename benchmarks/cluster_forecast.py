@@ -9,9 +9,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.forecast import Forecaster
-from sdnet.planning.parts import in_patches
+from sdnet.planning.patches_advice import as_by_default
 from sdnet.planning.search import SplitPreferences, plan
-from sdnet.planning.splits import LAYERS, PATCHES, TOKENS, default_exact_steps, default_patches, transfer_in_words
+from sdnet.planning.splits import LAYERS, PATCHES, TOKENS, transfer_in_words
 from sdnet.runs import PhaseKind, Workload
 from support import invented
 
@@ -28,10 +28,7 @@ PICTURES = 32
 def step_seconds(workload: Workload, phones: list[DeviceProfile], method: str) -> tuple[float, str]:
     """Return the mean forecast time of a step with every phone taking part, and what they send."""
     if method == PATCHES:
-        patches = default_patches(len(phones))
-        [phase] = workload.phases
-        phase = phase._replace(stale_calls=phase.calls - default_exact_steps(phase.calls, patches))
-        workload = replace(workload, phases=(in_patches(phase, patches),))
+        workload = replace(workload, phases=(as_by_default(workload.phases[0], len(phones)),))
     pins = {"unet": tuple((phone.name,) for phone in phones)}
     placement = plan(workload, phones, pins, SplitPreferences({"unet": method})).placement
     seconds = Forecaster(workload, phones)(placement).warm_seconds / workload.pictures / workload.calls

@@ -344,7 +344,7 @@ class Options:
         scope=Scope.SERVER, incidental=True)
     patches: int | None = PLACEMENT.option(
         None, or_unset(whole(1, MOST_PATCHES)), "N", "Patches",
-        "draw in so many patches, which changes the picture (default: with --split patches, the workers plus one)")
+        "draw in so many patches, which changes the picture (default: with --split patches, by the workers)")
     exact_steps: int | None = PLACEMENT.option(
         None, or_unset(whole(1, MAX_STEPS)), "N", "Exact steps",
         "the first steps, which are not drawn in patches (default: 1, or more for few steps)")

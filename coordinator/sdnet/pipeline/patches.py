@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -39,8 +38,9 @@ def with_patches(
     patches = 0
     exact_steps = options.exact_steps or 1
     if is_asked:
-        patches = options.patches or default_patches(len(place.of(DENOISER)))
-        exact_steps = options.exact_steps or default_exact_steps(min(pass_.steps for pass_ in passes), patches)
+        steps = min(pass_.steps for pass_ in passes)
+        patches = options.patches or default_patches(steps, len(place.of(DENOISER)))
+        exact_steps = options.exact_steps or default_exact_steps(steps, patches)
     marked = []
     steps_before = 0
     for pass_ in passes:

@@ -17,7 +17,9 @@ from sdnet.runs import Phase, PhaseKind, Workload
 WORTH_ADVISING = 1.5
 
 
-def _as_by_default(phase: Phase, patches: int) -> Phase:
+def as_by_default(phase: Phase, named_workers: int) -> Phase:
+    """Return the steps as `--split patches` alone would draw them."""
+    patches = default_patches(phase.calls, named_workers)
     stale_calls = min(phase.stale_calls, phase.calls - default_exact_steps(phase.calls, patches))
     return in_patches(phase._replace(stale_calls=stale_calls), patches)
 
@@ -31,8 +33,7 @@ def patches_advice(workload: Workload, devices: Sequence[DeviceProfile], pins: P
     warm = [replace(device, missing_bytes={}, held_blocks={}) for device in devices]
 
     def best_with(named_workers: int, pins: Pins) -> tuple[Workload, Placement]:
-        patches = default_patches(named_workers)
-        phases = (_as_by_default(phase, patches) if phase in steps else phase for phase in workload.phases)
+        phases = (as_by_default(phase, named_workers) if phase in steps else phase for phase in workload.phases)
         patched = replace(workload, phases=tuple(phases))
         return patched, plan(patched, warm, pins, SplitPreferences({denoiser: PATCHES})).placement
 

@@ -37,8 +37,8 @@ STREAMING_PENALTY = 0.07
 # Where a workload avoids streaming, these count in its place, for the denoiser and for each other module.
 AVOIDED_STREAMING_PENALTY = 1.0
 AVOIDED_OTHER_STREAMING_PENALTY = 0.25
-# Steps by tokens count as this much slower. Each exchange waits for the last worker, and sending takes processor time.
-TOKENS_PENALTY = 0.1
+# Steps by tokens count as this much slower. Each exchange waits for whichever worker happens to be last.
+TOKENS_PENALTY = 0.03
 # After a loss, a spare that computes the same bits is taken unless it is this much slower than the best.
 TWIN_FACTOR = 1.5
 TWIN_SECONDS = 5.0

@@ -176,13 +176,19 @@ def splits_report(placement: Placement) -> dict[str, Any]:
     return report
 
 
-def default_patches(workers: int) -> int:
-    """Return the number of patches for so many named workers, or for up to four if the planner is to choose them.
+def default_patches(steps: int, workers: int) -> int:
+    """Return the quickest number of patches for so many named workers, or for four if the planner is to choose them.
 
-    One patch more than there are workers keeps them busy while a patch travels, and any more change the picture
-    further. It does not follow the planner's choice, so that the same command gives the same picture.
+    One patch more than there are workers keeps them all busy. Fewer may be quicker, since they need fewer exact steps.
+    The number does not follow the planner's choice, so that the same command gives the same picture.
     """
-    return min(workers + 1, MOST_PATCHES) if workers > 1 else 5
+    workers = workers if workers > 1 else 4
+
+    def whole_steps(patches: int) -> float:
+        exact = default_exact_steps(steps, patches)
+        return exact + (steps - exact) / min(workers, patches - 0.4)  # A patch also spends some time on the links.
+
+    return min(range(2, min(workers + 1, MOST_PATCHES) + 1), key=whole_steps)
 
 
 def default_exact_steps(steps: int, patches: int) -> int:
