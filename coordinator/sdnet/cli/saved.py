@@ -144,7 +144,10 @@ def _word(flag: str, value: Any) -> str:
 def still_valid(saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str, Any]:
     """The saved options of a picture that still hold beside the `typed` ones."""
     if "from" in typed:
-        return {flag: value for flag, value in saved.items() if flag in _OF_THE_MACHINE}
+        of_machine = {flag: value for flag, value in saved.items() if flag in _OF_THE_MACHINE}
+        if str(of_machine.get("split")).strip().lower() == "patches":  # It would change the picture.
+            del of_machine["split"]
+        return of_machine
     ignored = set(typed)
     if "diffusion-model" in typed or ("model" in typed and saved.keys() & {"model", "diffusion-model"}):
         ignored.update(map(flag_of, MODEL_FILES))  # The saved VAE and encoders belong to the saved model.

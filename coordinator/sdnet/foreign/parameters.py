@@ -27,6 +27,8 @@ PLAIN_SETTINGS = {
     "Custom Sigmas": "sigmas",
     "Discard penultimate sigma": "discard-penultimate-sigma",
     "SGM noise multiplier": "sgm-noise-multiplier",
+    "Patches": "patches",
+    "Exact steps": "exact-steps",
 }
 HIRES_SETTINGS = {
     "Hires CFG Scale": "hires-cfg-scale",

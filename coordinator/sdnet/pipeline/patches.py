@@ -41,6 +41,8 @@ def with_patches(
         steps = min(pass_.steps for pass_ in passes)
         patches = options.patches or default_patches(steps, len(place.of(DENOISER)))
         exact_steps = options.exact_steps or default_exact_steps(steps, patches)
+    if patches == 1:  # The one patch is the whole picture.
+        exact_steps = max(1, *(pass_.steps for pass_ in passes))
     marked = []
     steps_before = 0
     for pass_ in passes:
@@ -49,7 +51,7 @@ def with_patches(
         steps_before += pass_.steps
     if not is_asked:
         return options, tuple(marked)
-    if steps_before and not any(call.is_stale for pass_ in marked for call in pass_.predictions):
+    if patches > 1 and steps_before and not any(call.is_stale for pass_ in marked for call in pass_.predictions):
         why = "" if options.exact_steps else f"; with only {steps_before}, they would change the picture visibly"
         usage = "lower --exact-steps, or draw more --steps"
         warn(f"every step is exact, so patches save no time{why}", field="exact_steps", usage=usage)

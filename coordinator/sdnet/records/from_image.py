@@ -146,6 +146,10 @@ def _outdated(given: Mapping[str, Any], changes: Mapping[str, Any]) -> Iterator[
         yield "preset"
     if "steps" in changes or "scheduler" in changes:
         yield "sigmas"
+    if changes.keys() & {"steps", "sigmas", "preset", "patches"}:
+        yield from ("exact-steps", "exact-at")
+    if str(changes.get("split")).lower() in ("guidance", "layers", "tokens"):
+        yield from ("patches", "exact-steps", "exact-at")
     if "prompt" in changes and given.get("prompt-syntax") == VERSION_1_SYNTAX:
         yield "prompt-syntax"
 

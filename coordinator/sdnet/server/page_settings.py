@@ -99,6 +99,8 @@ class _JobWriter:
         job["model"] = self._name("model", options.main_file)
         base = self._reader.base(job["model"] if job["model"] in self._library.listing("model") else None)
         job |= {flag: as_shown(flag, options) for flag in _stated(options, base)}
+        if base.split == "patches" and not options.patches:
+            job["patches"] = 1  # which keeps an exact picture exact
         job |= self._other_files(options, base)
         for name in _SERVERS_OWN:
             if not _same(name, options, base):

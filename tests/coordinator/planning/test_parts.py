@@ -168,7 +168,7 @@ def test_work_that_needs_no_keys_comes_between_sending_and_receiving_them():
 @pytest.mark.parametrize(("name", "share"), [("klein", 0.5), ("z-image", 0.5), ("qwen-image", 0.5), ("krea2", 1)])
 def test_a_blocks_input_travels_where_it_is_smaller_than_its_keys_and_values(name, share):
     [(_, run)] = invented.transformer(name).runs_of("unet")
-    keys, inputs = (tokens_of(graph_of(run.blueprint), each).rounds[:-2] for each in (False, True))
+    keys, inputs = (tokens_of(graph_of(run.blueprint), each).rounds[1:-2] for each in (False, True))
     assert sum(each.elements for each in inputs) == pytest.approx(share * sum(each.elements for each in keys), rel=0.01)
 
 
