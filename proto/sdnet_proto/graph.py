@@ -18,6 +18,7 @@ from sdnet_proto.weights import Weight
 MAX_NODES = 50_000
 MAX_INPUTS = 8  # of one node
 MAX_SECTIONS = 17
+MAX_LOWERED_NODES = 90_000
 MAX_BATCH = 256
 MAX_SIDE = 1 << 15
 MAX_TOKENS = 1 << 16
@@ -75,6 +76,7 @@ class Graph:
             raise GraphError("a value that is stored cannot be an output")
         stored: set[tuple[int, str, int]] = set()
         recalled: set[tuple[int, str]] = set()
+        lowered = len(self.nodes)  # A worker makes a node of each slot that is recalled.
         for node, section in zip(self.nodes, sections, strict=True):
             op = node.op
             if section > 0 and any(sections[source] not in (JOB, section) for source in node.inputs):
@@ -86,6 +88,9 @@ class Graph:
                 stored.add((section, op.name, op.row))
             elif isinstance(op, Recall):
                 slots = self.slots.get(op.name, {})
+                lowered += len(slots)
+                if lowered > MAX_LOWERED_NODES:
+                    raise GraphError("the graph recalls too many slots", field="patches", remedy="use fewer patches")
                 tops = list(accumulate((shape.h for shape in slots.values()), initial=0))
                 if tops[:-1] != list(slots) or {shape._replace(h=tops[-1]) for shape in slots.values()} != {node.shape}:
                     raise GraphError(f"section 0 does not store the state {op.name!r} that is recalled")

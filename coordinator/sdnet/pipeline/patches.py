@@ -25,6 +25,9 @@ def with_patches(
     """
     is_asked = place.split == PATCHES or (options.patches or 1) > 1
     asked = (Flag("split"), " patches") if place.split == PATCHES else (Flag("patches"),)
+    for name in ("exact_steps", "exact_at"):
+        if getattr(options, name) and not is_asked and not options.patches:
+            warn(Flag(name), " has no effect without ", Flag("split"), " patches")
     phases = {run.phase for pass_ in passes for call in pass_.predictions for run in call.runs}
     obstacle = _obstacle(passes, has_tiles)
     if is_asked and not all(map(has_patches, phases)):

@@ -18,9 +18,9 @@ from sdnet_proto.wire import FRAME_BYTES
 PACK_SECONDS, UNPACK_SECONDS = 7e-9, 2.3e-9
 
 
-def _packing_seconds(device: DeviceProfile, packed: float, unpacked: float) -> float:
+def _on_own_cores(device: DeviceProfile, packing_seconds: float) -> float:
     """Return the time that packing takes from computing, which it does only where both use the same cores."""
-    return (packed * PACK_SECONDS + unpacked * UNPACK_SECONDS) / len(device.cores) if device.cores else 0.0
+    return packing_seconds / len(device.cores) if device.cores else 0.0
 
 
 def by_tokens(parts: Sequence[TimedPart], whole_seconds: Sequence[float]) -> float:
@@ -47,7 +47,7 @@ def by_tokens(parts: Sequence[TimedPart], whole_seconds: Sequence[float]) -> flo
     for part, share, alone in zip(parts, shares, whole_seconds, strict=True):
         device = part.device
         own = part.seconds + device.load_seconds(elements * device.item_bytes)
-        own += _packing_seconds(device, share * packed, (1 - share) * packed)
+        own += _on_own_cores(device, packed * (share * PACK_SECONDS + (1 - share) * UNPACK_SECONDS))
         crowding = device.crowding(devices)
         flop_seconds.append((own * crowding / flops, alone * crowding / flops))
     delay = CALL_SECONDS + sum(sorted(device.round_trip_seconds for device in devices)[-2:]) / 2
@@ -60,14 +60,16 @@ def by_tokens(parts: Sequence[TimedPart], whole_seconds: Sequence[float]) -> flo
         latency = delay + max(
             device.transfer_seconds(min(own, FRAME_BYTES)) for device, own in zip(devices, sent, strict=True)
         )
-        latency += packs * each.packable_elements / chunks * max(shares) * (PACK_SECONDS + UNPACK_SECONDS)
+        values = packs * each.packable_elements / chunks
         lead = each.lead_flops * max(divided for divided, _ in flop_seconds) / chunks
         ends = [each.flops * divided for divided, _ in flop_seconds]
-        left = 0.0  # when the latest chunk has left the link
+        packed_at = left_at = unpacked_at = 0.0  # Each of these stages takes one chunk at a time.
         for chunk in range(chunks if each.elements else 0):
-            left = max(left, (chunk + 1) * lead) + travelling
+            packed_at = max(packed_at, (chunk + 1) * lead) + values * max(shares) * PACK_SECONDS
+            left_at = max(left_at, packed_at) + travelling
+            unpacked_at = max(unpacked_at, left_at + latency) + values * (1 - min(shares)) * UNPACK_SECONDS
             repeats = (repeated_flops * repeated / chunks for _, repeated in flop_seconds)
-            ends = [max(end, left + latency) + repeat for end, repeat in zip(ends, repeats, strict=True)]
+            ends = [max(end, unpacked_at) + repeat for end, repeat in zip(ends, repeats, strict=True)]
         return max(ends)
 
     following = [*(each.repeated_flops for each in rounds[1:]), 0]
@@ -79,9 +81,12 @@ def by_tokens(parts: Sequence[TimedPart], whole_seconds: Sequence[float]) -> flo
 
 def by_patches(parts: Sequence[TimedPart], phase: Phase) -> float:
     """Return the mean time of a call in PipeFusion, over the exact steps and the others."""
+    packing = [0.0] * len(parts)
     if parts[0].part.eight_bit:
+        costs = (part.costs[0] for part in parts)
+        packing = [cost.given_elements * PACK_SECONDS + cost.taken_elements * UNPACK_SECONDS for cost in costs]
         parts = [_with_packed_cuts(part) for part in parts]
-    exact, _ = time_call(parts, 1)
+    exact = time_call(parts, 1)[0] + sum(packing)
     devices = [each.device for each in parts]
     taken, given, stages = [], [], []
     for part in parts:
@@ -93,8 +98,11 @@ def by_patches(parts: Sequence[TimedPart], phase: Phase) -> float:
 
     # A patch cannot begin a step before it has ended the last, so its way through all workers may set the pace.
     hops = (device.transfer_seconds(size + other) for device, size, other in zip(devices, taken, given, strict=True))
-    way = (sum(stages) + sum(hops)) / phase.patches + sum(device.call_seconds(0) for device in devices)
-    busiest = max(seconds * device.crowding(devices) for seconds, device in zip(stages, devices, strict=True))
+    way = (sum(stages) + sum(packing) + sum(hops)) / phase.patches + sum(device.call_seconds(0) for device in devices)
+    busiest = max(
+        max((seconds + _on_own_cores(device, packs)) * device.crowding(devices), packs)
+        for device, seconds, packs in zip(devices, stages, packing, strict=True)
+    )
     period = max(busiest, relay_seconds(devices, taken, given), way)
     stale_calls = min(phase.stale_calls, phase.calls - 1)
     filling = (way - period / phase.patches) * bool(stale_calls)
@@ -104,11 +112,10 @@ def by_patches(parts: Sequence[TimedPart], phase: Phase) -> float:
 def _with_packed_cuts(part: TimedPart) -> TimedPart:
     cost = part.costs[0]
     item_bytes = part.device.item_bytes
-    packing = _packing_seconds(part.device, cost.given_elements, cost.taken_elements)
     fewer = replace(
         cost, taken_elements=cost.taken_elements // item_bytes, given_elements=cost.given_elements // item_bytes
     )
-    return part._replace(costs=[fewer], seconds=part.seconds + packing)
+    return part._replace(costs=[fewer])
 
 
 def _stale_seconds(part: TimedPart, phase: Phase) -> float:

@@ -131,6 +131,14 @@ def test_activations_are_rounded_only_where_the_products_round_and_some_step_is_
     assert not is_rounded(transformer(quantise="q8_0", side=1024, calls=16))
 
 
+@pytest.mark.parametrize("method", [PATCHES, "tokens"])
+def test_nothing_is_rounded_where_that_takes_longer_than_sending(method):
+    cards = [device(name, 400, mbit=10_000, gib=24) for name in "ab"]
+    asked = patched(KLEIN) if method == PATCHES else KLEIN
+    split = plan(asked, cards, {"unet": (("a",), ("b",))}, SplitPreferences({"unet": method})).placement["unet"]
+    assert split.method == method and not split.transfer.eight_bit
+
+
 def test_the_blocks_of_a_lost_worker_go_to_the_others_still_in_patches():
     old = {"clip": ("a",), "unet": ModuleSplit(("a", "gone", "b"), PATCHES, (9, 8, 8)), "vae": ("a",)}
     new = replan(patched(KLEIN), PHONES[:2], old, "gone", "", {}).placement["unet"]
