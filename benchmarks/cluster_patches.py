@@ -54,17 +54,17 @@ def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], optio
     with start_workers(*group, single) as workers, Pipeline([worker.address for worker in workers]) as pipeline:
         # Nothing has run yet, so the forecasts rest on the workers' measured rates alone.
         forecasts = [pipeline.plan(each).stages["sampling"] for each in (alone, together)]
-        timed(pipeline, replace(together, steps=2, exact_steps=1), 2)
+        filled = pipeline.prepare(together).options
+        timed(pipeline, replace(together, steps=2, patches=filled.patches, exact_steps=1), 2)
         before = timed(pipeline, alone, 2).seconds[1:]
         moved_before = sum(hosts[1].bytes_moved())
         times = timed(pipeline, together, options.steps)
         moved = sum(hosts[1].bytes_moved()) - moved_before
-        after = timed(pipeline, alone, 1).seconds
+        first, *after = timed(pipeline, alone, 2).seconds
         held = {worker.name: worker.status().cache_bytes for worker in pipeline.cluster.roster.workers()}
-        filled = pipeline.prepare(together).options
     split = times.plan.placement["unet"]
     return {
-        "alone": before + after,
+        "alone": [first, *before, *after],
         "seconds": times.seconds,
         "forecasts": forecasts,
         "how": f"{filled.patches} patches, {filled.exact_steps} exact, sending {transfer_in_words(split)}",
@@ -94,7 +94,8 @@ def main() -> None:
             duties = CLUSTERS[name]
             cabled = [CabledWorker(args.megabits, duty, round_trip=0.006) for duty in (*duties, duties[0])]
             found = on_cables("cluster_patches", "measure", cabled, options, args.cache or cache)
-            alone = np.mean(found["alone"]) * args.steps
+            first, *later = found["alone"]  # A first step also sends the text and embeds it.
+            alone = first + np.mean(later) * (args.steps - 1)
             together = sum(found["seconds"])
             print(
                 f"{name}: {alone / together:.2f}x, {together:.1f} s against {alone:.1f} s alone; forecasts "

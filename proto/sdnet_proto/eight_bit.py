@@ -19,7 +19,7 @@ _SCALE_BITS = 8
 _LARGEST_CODE = 126
 _SCALES = np.exp2((np.arange(256) - 160) / 4).astype(np.float32)
 _HALF_SCALES = range(np.searchsorted(_SCALES, 2.0**-16), np.searchsorted(_SCALES, 2.0**9))  # f16 holds their blocks
-_BLOCKS_AT_ONCE = 2048  # so that the intermediate arrays stay in the cache
+_BLOCKS_AT_ONCE = 8192  # so that the intermediate arrays stay in the cache
 
 
 def can_pack(size: int) -> bool:
@@ -34,14 +34,19 @@ def pack(tensor: np.ndarray) -> np.ndarray:
     codes = np.empty(blocks.shape, PACKED)
     for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
         some = slice(start, start + _BLOCKS_AT_ONCE)
-        values = widened(blocks[some]).T.copy()  # numpy is slow along a short axis
-        exponents = np.searchsorted(_SCALES, np.abs(values).max(0) / _LARGEST_CODE)
-        if exponents.max() == len(_SCALES):
+        values = widened(blocks[some])
+        peaks = np.abs(values).reshape(-1)
+        while len(peaks) > len(values):  # numpy's own maximum is slow along a short axis
+            peaks = np.maximum(peaks[0::2], peaks[1::2])
+        if not peaks.max() < _LARGEST_CODE * _SCALES[-2]:
             return tensor
-        values *= 1 / _SCALES[exponents]
-        bits = np.unpackbits(exponents.astype(np.uint8)[None], axis=0)
-        values[:_SCALE_BITS] = 2 * np.rint((values[:_SCALE_BITS] - bits) / 2) + bits
-        codes[some] = np.rint(values, out=values).T
+        least_scales = np.maximum(peaks / _LARGEST_CODE, _SCALES[0])
+        exponents = np.ceil(4 * np.log2(least_scales / _SCALES[0])).astype(np.uint8)
+        values = values * np.repeat(1 / _SCALES[exponents], BLOCK).reshape(values.shape)
+        bits = np.unpackbits(exponents)
+        carriers = 2 * np.rint((values[:, :_SCALE_BITS].reshape(-1) - bits) / 2) + bits
+        codes[some] = np.rint(values, out=values)
+        codes[some].view(np.int64)[:, 0] = carriers.astype(PACKED).view(np.int64)
     return codes.reshape(tensor.shape)
 
 

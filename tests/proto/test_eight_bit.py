@@ -9,7 +9,7 @@ from sdnet_proto.framing import Assembler, framed
 from sdnet_proto.wire import messages
 
 
-@given(st.integers(0, 1 << 20), st.integers(1, 2100), st.integers(-9, 7), st.sampled_from([np.float16, np.float32]))
+@given(st.integers(0, 1 << 20), st.integers(1, 9000), st.integers(-9, 7), st.sampled_from([np.float16, np.float32]))
 def test_each_value_takes_one_byte_and_comes_back_close(seed, blocks, power, dtype):
     rng = np.random.default_rng(seed)
     power = np.clip(power, -2, 3) if dtype == np.float16 else power

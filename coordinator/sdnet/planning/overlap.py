@@ -14,8 +14,8 @@ from sdnet.planning.sequence_parallel import ExchangeRound, tokens_of
 from sdnet.runs import Phase, graph_of
 from sdnet_proto.wire import FRAME_BYTES
 
-# Of one value, on one core of a 2021 server. A worker's service does this beside the device's work.
-PACK_SECONDS, UNPACK_SECONDS = 7e-9, 2.3e-9
+# Of one value, as measured on one EPYC core. A worker's service does this beside the device's work.
+PACK_SECONDS, UNPACK_SECONDS = 3.5e-9, 1.8e-9
 
 
 def _on_own_cores(device: DeviceProfile, packing_seconds: float) -> float:
