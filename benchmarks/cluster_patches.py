@@ -1,8 +1,8 @@
 """A picture's steps by patches on slow links, beside the same steps on one worker. Needs root and a quiet machine.
 
-Every worker has one thread, and starts with an empty cache. The text encoder runs on the coordinator's own processor,
-and the picture is not decoded, since both would dwarf a denoiser of few blocks. One worker's steps are timed before and
-after those by patches, since a machine's speed drifts.
+Every worker has one thread, and those by patches start with empty caches. The single worker also encodes the text, and
+the picture is not decoded, since the encoder and the VAE would dwarf a denoiser of few blocks. The single worker's
+steps are timed before and after those by patches, since a machine's speed drifts.
 """
 
 import argparse
@@ -49,8 +49,8 @@ def timed(pipeline: Pipeline, options: Options, steps: int) -> StepTimes:
 def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], options: Options, cache: str) -> Any:
     *group, _ = workers_on(hosts, key, cabled)
     single = workers_on(hosts, key, cabled, cache)[-1]
-    alone = replace(options, place=f"cpu:0,unet={single.name}", patches=None)
-    together = replace(options, place=f"cpu:0,unet={'+'.join(each.name for each in group)}", split="patches")
+    alone = replace(options, place=single.name, patches=None)
+    together = replace(options, place=f"{single.name},unet={'+'.join(each.name for each in group)}", split="patches")
     with start_workers(*group, single) as workers, Pipeline([worker.address for worker in workers]) as pipeline:
         # Nothing has run yet, so the forecasts rest on the workers' measured rates alone.
         forecasts = [pipeline.plan(each).stages["sampling"] for each in (alone, together)]
@@ -94,7 +94,7 @@ def main() -> None:
             duties = CLUSTERS[name]
             cabled = [CabledWorker(args.megabits, duty, round_trip=0.006) for duty in (*duties, duties[0])]
             found = on_cables("cluster_patches", "measure", cabled, options, args.cache or cache)
-            first, *later = found["alone"]  # A first step also sends the text and embeds it.
+            first, *later = found["alone"]  # A first step also embeds the text.
             alone = first + np.mean(later) * (args.steps - 1)
             together = sum(found["seconds"])
             print(
