@@ -64,12 +64,18 @@ def measure(hosts, key, name):
                 turns = [[pipeline.generate(options, place=place).seconds for place in places] for _ in range(rounds)]
                 return dict(zip(places, map(statistics.median, zip(*turns, strict=True)), strict=True))
 
+            def forecast(plan):
+                return (plan.seconds - plan.stages["waiting"]) / 100
+
             plans = [pipeline.plan(many)]
+            forecasts = {place: [forecast(pipeline.plan(many.updated({"place": place})))] for place in rivals(controlled)}
             timed(list(rivals(controlled)), 2)
             plans.append(pipeline.plan(many))
-            rows = [(text_of(p.placement), (p.seconds - p.stages["waiting"]) / 100) for p in plans]
+            for place, each in forecasts.items():
+                each.append(forecast(pipeline.plan(many.updated({"place": place}))))
+            rows = [(text_of(each.placement), forecast(each)) for each in plans]
             seconds = timed(list(dict.fromkeys([*rivals(controlled), *(place for place, _ in rows)])), ROUNDS)
-            return [(place, forecast, seconds[place]) for place, forecast in rows], min(seconds.values())
+            return [(place, forecast, seconds[place]) for place, forecast in rows], seconds, forecasts
 
 
 def planning_milliseconds(controlnets):
@@ -94,10 +100,13 @@ def main():
         print(f"64 invented workers, SD 1.5 with {count} ControlNets: planned in {first} ms, and again in {again} ms")
     print(f"\n{'cluster':<19}{'plan':<8}{'forecast':>9}{'real':>8}{'error':>7}{'over best':>11}  choice")
     for name in names:
-        rows, best = in_namespaces("cluster_planner", "measure", 2, name)
+        rows, seconds, forecasts = in_namespaces("cluster_planner", "measure", 2, name)
+        best = min(seconds.values())
         for which, (place, forecast, real) in zip(("first", "second"), rows, strict=True):
             errors = f"{forecast / real - 1:>+7.0%}{real / best - 1:>+11.0%}"
             print(f"{name:<19}{which:<8}{forecast:>7.2f} s{real:>6.2f} s{errors}  {place}", flush=True)
+        for place, (first, second) in forecasts.items():
+            print(f"    {place}: {seconds[place]:.2f} s, forecast {first:.2f} and then {second:.2f}", flush=True)
 
 
 if __name__ == "__main__":

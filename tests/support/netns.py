@@ -9,6 +9,7 @@ import signal
 import struct
 import subprocess
 import sys
+import tempfile
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -23,6 +24,7 @@ class Wifi(NamedTuple):
     loss: float = 0.02  # of the packets in each direction
     bits_per_second: float = 20e6
     seed: int = 0
+    shared: bool = False  # All such hosts of a network take turns on one medium, in both directions.
 
 
 JUMBO = 60_000  # bytes in a frame. With smaller ones, a delayed gigabit link would take a core to itself
@@ -31,6 +33,11 @@ JUMBO = 60_000  # bytes in a frame. With smaller ones, a delayed gigabit link wo
 def cable(megabits):
     """With 2 ms of delay each way. Use it in a network of JUMBO frames."""
     return Wifi(0.004, 0, 1e6 * megabits)
+
+
+def channel(megabits):
+    """One half-duplex medium for all hosts that are given it, with a 6 ms round trip. Use JUMBO frames here too."""
+    return Wifi(0.006, 0, 1e6 * megabits, shared=True)
 
 
 def _run(*command, stdin=None):
@@ -71,9 +78,10 @@ class Host:
         self.ip, self._port = f"10.77.0.{number}", f"port{number}"
         _run("ip", "netns", "add", self.name)
 
-    def _start_radio(self, wifi):
+    def _start_radio(self, wifi, medium):
         taps = _open_tap(self.name, "eth0"), _open_tap(self._switch, self._port)
-        command = [sys.executable, "-P", Path(__file__).with_name("radio.py"), *map(str, (*taps, *wifi))]
+        settings = wifi.round_trip, wifi.loss, wifi.bits_per_second, wifi.seed, medium if wifi.shared else ""
+        command = [sys.executable, "-P", Path(__file__).with_name("radio.py"), *map(str, (*taps, *settings))]
         radio = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, pass_fds=taps)
         for tap in taps:
             os.close(tap)
@@ -153,6 +161,7 @@ class Network:
     def __init__(self, mtu=1500):
         self.name, self.mtu = f"sdnet-{secrets.token_hex(4)}", mtu
         self._hosts, self._radios = [], []
+        self._medium = Path(tempfile.gettempdir(), f"{self.name}.medium")
 
     def __enter__(self):
         _run("ip", "netns", "add", self.name)
@@ -168,12 +177,13 @@ class Network:
         host = Host(self, len(self._hosts) + 1)
         self._hosts.append(host)
         if wifi:
-            self._radios.append(host._start_radio(wifi))
+            self._radios.append(host._start_radio(wifi, self._medium))
         host._plug_in()
         return host
 
     def __exit__(self, *_):
         for radio in self._radios:
             radio.communicate()
+        self._medium.unlink(missing_ok=True)
         for name in (*(host.name for host in self._hosts), self.name):
             _run("ip", "netns", "delete", name)

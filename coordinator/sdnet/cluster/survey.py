@@ -5,13 +5,12 @@ from __future__ import annotations
 import logging
 import math
 import threading
-import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from weakref import WeakKeyDictionary
 
 from sdnet.cluster.loading import PlacedGraphs
+from sdnet.cluster.shared_links import with_shared_links
 from sdnet.cluster.timings import Timings
 from sdnet.context import Context
 from sdnet.planning.cost import cost_of
@@ -24,14 +23,11 @@ from sdnet.threads import side_by_side
 from sdnet_proto.device_kinds import device_kind
 from sdnet_proto.errors import Cancelled, SdnetError
 from sdnet_proto.graph import Graph
-from sdnet_proto.sizes import MIB
 from sdnet_worker.device_lists import usual_listing
 
 log = logging.getLogger("sdnet.cluster")
 
 _PAUSED_SHARE = 0.05
-_HUB_SECONDS, _HUB_BYTES, _HUB_WORKERS = 0.15, 8 * MIB, 8  # of the trial, for each of its fastest links
-_hubs: WeakKeyDictionary[WorkerClient, tuple[list[str], float]] = WeakKeyDictionary()
 
 
 def kernels_of(worker: WorkerClient) -> str:
@@ -71,22 +67,6 @@ def in_type(device: DeviceProfile, dtype: str, kind: str) -> DeviceProfile:
         rates = {name: rate / slowdown for name, rate in vars(speed).items() if name.endswith("_flops")}
         speed = replace(speed, dtype="f32", **rates)
     return replace(device, speed=speed)
-
-
-def hub_rate(workers: Sequence[WorkerClient]) -> float:
-    """What this machine's link carries each way while it relays among these workers. Wi-Fi shares one channel."""
-    fastest = sorted(workers, key=lambda worker: worker.instance)
-    fastest = sorted(fastest, key=lambda worker: -worker.link().bytes_per_second)[:_HUB_WORKERS]
-    owner, names = min(fastest, key=lambda worker: worker.instance), sorted(worker.instance for worker in fastest)
-    if _hubs.get(owner, ([], 0.0))[0] != names:
-        sizes = {worker: min(int(_HUB_SECONDS * worker.link().bytes_per_second), _HUB_BYTES) for worker in fastest}
-        seconds = math.inf
-        for _ in range(2):  # the first time, TCP is still opening its windows
-            began = time.perf_counter()
-            side_by_side(lambda worker: worker.time_padding(sizes[worker], echo=True), fastest)
-            seconds = min(seconds, time.perf_counter() - began)
-        _hubs[owner] = names, sum(sizes.values()) / seconds
-    return _hubs[owner][1]
 
 
 def _held_blocks(workload: Workload, module: str, held: set[str]) -> frozenset[int]:
@@ -181,9 +161,9 @@ class Survey:
 
         devices = {device.name: device for device in side_by_side(answer_of, workers) if device}
         remote = [worker for worker in workers if worker.name in devices and worker.is_over_network]
-        with suppress(WorkerLost):  # the picture meets the loss too
-            rate = hub_rate(remote) if len(remote) > 1 else math.inf
-            devices |= {worker.name: replace(devices[worker.name], hub_bytes_per_second=rate) for worker in remote}
+        if len(devices) > 1:  # A lone worker's traffic goes one way at a time.
+            with suppress(WorkerLost):  # the picture meets the loss too
+                devices |= {device.name: device for device in with_shared_links(remote, devices)}
         return list(devices.values())
 
     def _loaded_modules(self, worker: WorkerClient, graphs: Mapping[str, Sequence[Graph]]) -> frozenset[str]:
