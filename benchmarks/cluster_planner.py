@@ -10,11 +10,14 @@ import random
 import statistics
 import sys
 import timeit
+from dataclasses import replace
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
 
 from sdnet import Control, Options, Pipeline
+from sdnet.cluster import PlanRequest, parse_place
+from sdnet.context import Context
 from sdnet.planning.search import plan
 from support.invented import device, workload
 from support.trials import edges, fresh_home, in_namespaces
@@ -55,7 +58,11 @@ def measure(hosts, key, name):
     with start_workers(*workers), fresh_home():
         addresses = [worker.address for worker in workers]
         with Pipeline(addresses) as pipeline:
-            many = options.updated({"batch-count": 100})  # the choice for warm pictures, which are what is timed
+            # Warm pictures are what is timed, one after another.
+            many = replace(pipeline.prepare(options).tasks[0].workload, pictures=100, steady_state=True)
+
+            def planned(place=""):
+                return pipeline.cluster.planner.forecast(PlanRequest(many, parse_place(place)), Context())
 
             def timed(places, rounds):
                 """In turns, since a machine's speed drifts."""
@@ -67,12 +74,12 @@ def measure(hosts, key, name):
             def forecast(plan):
                 return (plan.seconds - plan.stages["waiting"]) / 100
 
-            plans = [pipeline.plan(many)]
-            forecasts = {place: [forecast(pipeline.plan(many.updated({"place": place})))] for place in rivals(controlled)}
+            plans = [planned()]
+            forecasts = {place: [forecast(planned(place))] for place in rivals(controlled)}
             timed(list(rivals(controlled)), 2)
-            plans.append(pipeline.plan(many))
+            plans.append(planned())
             for place, each in forecasts.items():
-                each.append(forecast(pipeline.plan(many.updated({"place": place}))))
+                each.append(forecast(planned(place)))
             rows = [(text_of(each.placement), forecast(each)) for each in plans]
             seconds = timed(list(dict.fromkeys([*rivals(controlled), *(place for place, _ in rows)])), ROUNDS)
             return [(place, forecast, seconds[place]) for place, forecast in rows], seconds, forecasts

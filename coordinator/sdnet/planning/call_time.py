@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from sdnet.planning.cost import GraphCost
-from sdnet.planning.device import DeviceProfile, chain_length
+from sdnet.planning.device import DeviceProfile, chain_length, relay_seconds
 from sdnet.planning.parts import BlockRange, PhasePart
+from sdnet_proto.wire import FRAME_BYTES
 
 # The seconds for which a call occupies each resource. A key is a worker's name with "device", "in" or "out".
 ResourceUsage = dict[tuple[str, str], float]
@@ -30,38 +32,77 @@ def time_call(parts: Sequence[TimedPart], calls: int) -> tuple[float, ResourceUs
     if any(isinstance(each.part.piece, BlockRange) for each in parts):
         return _by_layers(parts)
     is_chained = len(parts) == 1 and parts[0].device.runs_ahead
-    seconds = _chained(parts[0], calls) if is_chained else _side_by_side(parts)
+    seconds = _chained(parts[0], calls) if is_chained else _side_by_side(parts, calls)
     return seconds, {(each.device.name, "device"): seconds for each in parts}
 
 
-def _side_by_side(parts: Sequence[TimedPart]) -> float:
+class _Departure(NamedTuple):
+    """The outputs of a part that feeds another."""
+
+    device: DeviceProfile
+    start: float  # when they begin to leave the worker
+    size: float  # in bytes
+    batch: int
+
+
+def _side_by_side(parts: Sequence[TimedPart], calls: int) -> float:
+    """Return the mean time of a call. The first also does the work that is done once for a picture."""
+    calls = max(calls, 1)
+    first = _one_call(parts, [sum(map(each.device.job_seconds, each.costs)) for each in parts])
+    return (first + (calls - 1) * _one_call(parts, [0.0] * len(parts))) / calls
+
+
+def _one_call(parts: Sequence[TimedPart], job_seconds: Sequence[float]) -> float:
     """All parts start at once. Each works until it needs a late input, and then takes those as they arrive."""
     busy = list(dict.fromkeys(each.device for each in parts))
     free_at: dict[str, float] = defaultdict(float)
-    # For a part that feeds another: when its outputs start to leave, how long that takes, and their bytes per item.
-    sent: dict[PhasePart, tuple[float, float, float]] = {}
-    finish = 0.0
-    for part, device, costs, seconds in parts:
+    departures: dict[PhasePart, _Departure] = {}
+    inputs_seconds = sum(each.costs[0].input_bytes / each.device.hub_bytes_per_second for each in parts)
+    results: list[tuple[float, DeviceProfile, int]] = []  # when each is ready to leave, from where, and its bytes
+    for (part, device, costs, seconds), once in zip(parts, job_seconds, strict=True):
         first = costs[0]
         late = first.late_share * min(device.compute_seconds(first), seconds)
-        waiting_from = free_at[part.worker] + device.transfer_seconds(first.input_bytes)
-        waiting_from += (seconds - late) * device.crowding(busy)
+        shared_seconds = inputs_seconds if math.isfinite(device.hub_bytes_per_second) else 0.0
+        end = free_at[part.worker] + max(device.transfer_seconds(first.input_bytes), shared_seconds)
+        end += (once + seconds - late) * device.crowding(busy)
         late *= device.crowding([other.device for other in parts if other.part.feeds == part.feeds])
-        end = waiting_from + late
-        for source in part.sources:
-            start, leaving, item_size = sent[source]
-            size = item_size * first.batch
-            arrived = start + max(leaving, device.transfer_seconds(size))
-            fed_end = max(max(waiting_from, start) + late, arrived + first.last_share * late)
-            end = max(end, fed_end + device.load_seconds(size))
+        end += late
+        if part.sources:
+            end = _fed_end([departures[source] for source in part.sources], device, first, late, end)
         if part.feeds:
             size = max(cost.output_bytes for cost in costs) * device.item_bytes / 4
             free_at[part.worker] = end + device.load_seconds(size)
-            leaves_at = free_at[part.worker] + device.call_seconds(0)
-            sent[part] = (leaves_at, device.transfer_seconds(size), size / first.batch)
+            departures[part] = _Departure(device, free_at[part.worker] + device.call_seconds(0), size, first.batch)
         else:
-            finish = max(finish, end + device.call_seconds(first.output_bytes))
+            results.append((end, device, first.output_bytes))
+
+    finish = hub_free = 0.0
+    for end, device, size in sorted(results, key=lambda result: result[0]):
+        if math.isfinite(device.hub_bytes_per_second):
+            hub_free = max(hub_free, end) + size / device.hub_bytes_per_second
+        finish = max(finish, end + device.call_seconds(size), hub_free + device.call_seconds(0))
     return finish
+
+
+def _fed_end(
+    sources: Sequence[_Departure], device: DeviceProfile, cost: GraphCost, late_seconds: float, end: float
+) -> float:
+    """Return when a part ends that has to wait for its late inputs, and would otherwise end at `end`.
+
+    The coordinator passes an input on only when it has the frame that completes it, from every source.
+    """
+    size = max(source.size / source.batch for source in sources) * cost.batch
+    devices = [*(source.device for source in sources), device]
+    start = min(source.start for source in sources)
+    share = arrived = 0.0
+    for late_input in cost.late_inputs:
+        share += late_input.size_share
+        sent = [min(math.ceil(share * source.size / FRAME_BYTES) * FRAME_BYTES, source.size) for source in sources]
+        whole = max(each.start + each.device.transfer_seconds(own) for each, own in zip(sources, sent, strict=True))
+        arrived = max(arrived, whole) + device.transfer_seconds(late_input.size_share * size)
+        arrived = max(arrived, start + relay_seconds(devices, [*(0 for _ in sources), share * size], [*sent, 0]))
+        end = max(end, arrived + late_input.work_share * late_seconds)
+    return end + device.load_seconds(size)
 
 
 def _chained(timed: TimedPart, calls: int) -> float:
@@ -70,7 +111,8 @@ def _chained(timed: TimedPart, calls: int) -> float:
     cost = costs[0]
     length = min(chain_length(seconds), max(calls, 1))
     first = seconds + device.call_seconds(cost.input_bytes + cost.output_bytes)
-    return (first + (length - 1) * max(seconds, device.transfer_seconds(cost.output_bytes))) / length
+    mean = (first + (length - 1) * max(seconds, device.transfer_seconds(cost.output_bytes))) / length
+    return mean + sum(map(device.job_seconds, costs)) / max(calls, 1)
 
 
 def _by_layers(parts: Sequence[TimedPart]) -> tuple[float, ResourceUsage]:
@@ -97,5 +139,6 @@ def _by_layers(parts: Sequence[TimedPart]) -> tuple[float, ResourceUsage]:
         usage[part.worker, "device"] += seconds
         usage[part.worker, "in"] += device.transfer_seconds(taken)
         usage[part.worker, "out"] += device.transfer_seconds(given)
-        usage[HUB] += taken / device.hub_bytes_per_second
-    return max(end for _, end, _ in ends), usage
+        usage[HUB] += (taken + given * device.shares_medium) / device.hub_bytes_per_second
+    # Guidance halves travel at the same time, so they may wait for each other on a shared link.
+    return max(usage[HUB], *(end for _, end, _ in ends)), usage

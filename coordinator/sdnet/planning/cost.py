@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from sdnet.planning.pipeline_parallel import blocks_of
@@ -75,19 +75,27 @@ class MeasuredRun(NamedTuple):
         return sum(abs(math.log(ratio)) for ratio in ratios)
 
 
+class LateInput(NamedTuple):
+    """An input that may arrive after its run has started."""
+
+    size_share: float  # of the elements of all late inputs
+    work_share: float  # of the late work, that which cannot be done without it
+
+
 @dataclass(frozen=True, eq=False)
 class GraphCost:
     """The work, the memory and the traffic of one graph, whichever device runs it."""
 
     stage: int  # A measured run corrects only the forecasts for graphs of its own stage.
     work: OperationCounts
+    job_work: OperationCounts  # of the nodes that run only once for a job
     parameters: int
     working_elements: int  # the most that are alive at once
     input_bytes: int  # of one run, in f32, without those that other runs feed
     output_bytes: int
     job_bytes: int  # the inputs that travel once
     late_share: float  # the share of its work that comes after it needs its first late input
-    last_share: float  # the share of that late work that comes after its last late input
+    late_inputs: tuple[LateInput, ...]  # in the order of need
     batch: int
     quantised_parameters: int = 0
     quantised_bytes: int = 0
@@ -137,6 +145,7 @@ def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> GraphCost
     taken = blocks.elements(blocks.taken(start, stop))
     given = blocks.elements(blocks.given(start, stop))
     summed = ("parameters", "quantised_parameters", "quantised_bytes", "stored_bytes", "job_flops")
+    sums: dict[str, Any] = {name: sum(getattr(cost, name) for cost in costs) for name in summed}
     return replace(
         whole,
         work=OperationCounts(*map(sum, zip(*(cost.work for cost in costs), strict=True))),
@@ -145,7 +154,7 @@ def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> GraphCost
         late_share=float(blocks.is_fed(start, stop)),
         taken_elements=taken,
         given_elements=given,
-        **{name: sum(getattr(cost, name) for cost in costs) for name in summed},
+        **sums,
     )
 
 
@@ -176,10 +185,10 @@ def _product_counts(op: FusedConv, weight: Weight, flops: int) -> dict[str, floa
 
 def _counted(graph: Graph, stage: int) -> GraphCost:
     nodes = fuse(graph).scheduled().nodes
-    totals = dict.fromkeys(OperationCounts._fields, 0.0)
+    step_totals, job_totals = (dict.fromkeys(OperationCounts._fields, 0.0) for _ in range(2))
     last_use = {source: position for position, node in enumerate(nodes) for source in node.inputs}
     alive = peak = job_flops = 0
-    before_late: list[float] = []  # the FLOPs done when each late input is needed
+    late: list[tuple[int, float]] = []  # each late input's elements, and the FLOPs done when it is needed
     for position, (node, repeated) in enumerate(zip(nodes, per_step(nodes), strict=True)):
         op = node.op
         inputs = [nodes[source].shape for source in node.inputs]
@@ -187,11 +196,12 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
         peak = max(peak, alive)
         alive -= sum(nodes[source].shape.size for source in set(node.inputs) if last_use[source] == position)
         if isinstance(op, Feed) and op.lifetime == "late":
-            before_late.append(OperationCounts(**totals).flops)
+            late.append((node.shape.size, OperationCounts(**step_totals).flops))
         flops = op.flops(inputs, [weight.shape for weight in node.weights], node.shape)
-        if isinstance(op, Feed) or not repeated:
-            job_flops += flops
+        if isinstance(op, Feed):
             continue
+        job_flops += 0 if repeated else flops
+        totals = step_totals if repeated else job_totals
         totals["launches"] += 1
         if isinstance(op, FusedConv):
             for name, count in _product_counts(op, node.weights[0], flops).items():
@@ -206,20 +216,24 @@ def _counted(graph: Graph, stage: int) -> GraphCost:
         return sum(4 * Shape(*op.dims).size for op in graph.inputs.values() if op.lifetime == lifetime)
 
     output_sizes = {name: shape.size for name, shape in graph.output_shapes.items()}
-    work = OperationCounts(**totals)
+    work = OperationCounts(**step_totals)
     weights = {weight for node in nodes for weight in node.weights}
     quantised = [weight for weight in weights if weight.quant]
-    after_late = [work.flops - done for done in before_late] or [0.0]
+    late_flops = work.flops - late[0][1] if late else 0.0
+    late_elements = sum(size for size, _ in late)
     return GraphCost(
         stage,
         work,
+        OperationCounts(**job_totals),
         sum(weight.size for weight in weights) if quantised else graph.parameters,
         peak,
         input_bytes=input_bytes("step"),
         output_bytes=sum((1 if name in graph.pixels else 4) * size for name, size in output_sizes.items()),
         job_bytes=input_bytes("job"),
-        late_share=after_late[0] / max(work.flops, 1),
-        last_share=after_late[-1] / max(after_late[0], 1),
+        late_share=late_flops / max(work.flops, 1),
+        late_inputs=tuple(
+            LateInput(size / late_elements, (work.flops - done) / max(late_flops, 1)) for size, done in late
+        ),
         batch=max(shape.n for shape in graph.output_shapes.values()),
         quantised_parameters=sum(weight.size for weight in quantised),
         quantised_bytes=sum(row_bytes(weight.quant, weight.size) for weight in quantised),

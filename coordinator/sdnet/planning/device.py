@@ -93,6 +93,10 @@ class DeviceProfile:
             seconds *= (timing.seconds / self.by_rates(timing.work)) ** relevance
         return seconds / self.share
 
+    def job_seconds(self, cost: GraphCost) -> float:
+        """Predict the time that a picture's first run of a graph adds, such as that of a ControlNet's hint."""
+        return self.by_rates(cost.job_work) / self.share
+
     def by_rates(self, work: OperationCounts) -> float:
         return sum(map(operator.mul, work, self._unit_seconds))
 

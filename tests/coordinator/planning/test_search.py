@@ -111,7 +111,10 @@ def test_a_controlnet_costs_only_its_own_steps():
     def seconds(*args, **settings):
         return plan(workload(*args, **settings), [device("a", 1)]).stages["sampling"]
 
-    assert seconds(1, control_end=0.25) - seconds(0) == pytest.approx((seconds(1) - seconds(0)) / 4, rel=0.02)
+    controlled = workload(1)
+    hint = device("a", 1).job_seconds(Forecaster(controlled, []).cost(*controlled.runs_of("controlnet1")[0]))
+    fixed = seconds(0) + hint
+    assert seconds(1, control_end=0.25) - fixed == pytest.approx((seconds(1) - fixed) / 4, rel=0.02)
 
 
 def test_what_is_left_of_a_picture():
