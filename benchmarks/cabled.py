@@ -24,12 +24,13 @@ class CabledWorker(NamedTuple):
     memory: str = ""
     one_core: bool = True
     round_trip: float = 0.004
+    shared: bool = False  # with all other such links, as on Wi-Fi
 
 
 def on_cables(module: str, function: str, cabled: Sequence[CabledWorker], *arguments: object) -> Any:
     """Calls `function(hosts, key, cabled, *arguments)` on a host whose link is as fast as the best of theirs."""
     os.environ.setdefault("SDNET_PROBE_SECONDS", "0")  # every case then has the same kernels
-    links = [netns.cable(worker.megabits)._replace(round_trip=worker.round_trip) for worker in cabled]
+    links = [netns.Wifi(worker.round_trip, 0, 1e6 * worker.megabits, shared=worker.shared) for worker in cabled]
     rate = f"{max(worker.megabits for worker in cabled)}mbit"
     with fresh_home():
         return in_namespaces(module, function, links, cabled, *arguments, mtu=netns.JUMBO, own_rate=rate)

@@ -83,6 +83,7 @@ def main() -> None:
     parser.add_argument("--patches", type=int)
     parser.add_argument("--exact-steps", type=int)
     parser.add_argument("--megabits", type=int, default=100)
+    parser.add_argument("--shared", action="store_true", help="all links are one medium of that rate, as on Wi-Fi")
     parser.add_argument("--cache", help="a folder to keep the single worker's weights in")
     args = parser.parse_args()
     options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
@@ -92,7 +93,8 @@ def main() -> None:
         fill(args.cache or cache, replace(options, patches=None))
         for name in args.clusters:
             duties = CLUSTERS[name]
-            cabled = [CabledWorker(args.megabits, duty, round_trip=0.006) for duty in (*duties, duties[0])]
+            link = CabledWorker(args.megabits, round_trip=0.006, shared=args.shared)
+            cabled = [link._replace(duty=duty) for duty in (*duties, duties[0])]
             found = on_cables("cluster_patches", "measure", cabled, options, args.cache or cache)
             first, *later = found["alone"]  # A first step also embeds the text.
             alone = first + np.mean(later) * (args.steps - 1)

@@ -7,7 +7,7 @@ may also compute its rows in several *chunks*, so that one chunk travels while i
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import accumulate, groupby
 from typing import NamedTuple
@@ -120,19 +120,17 @@ class TokenAnalysis:
             form: (levels[form], _RECEIVED if form[1] == Extent.BAND else _URGENT if form in urgency else _OTHER)
             for form in forms
         }
-        return sorted(
-            forms, key=lambda form: (ranks[form], 0 if form[1] == Extent.BAND else urgency.get(form, 0))
-        ), ranks
+        places = {form: 0 if form[1] == Extent.BAND else urgency.get(form, 0) for form in forms}
+        return sorted(forms, key=lambda form: (ranks[form], places[form])), ranks
 
     def _round(self, forms: Sequence[ValueForm]) -> ExchangeRound:
         rows = self._rows
         own = [position for position, extent in forms if extent == Extent.OWN]
         done = list(accumulate((rows.flops[position] for position in own), initial=0))
         sent = [position for position in own if position in self._sent]
+        repeated = (position for position, extent in forms if extent == Extent.BAND and position in self._recomputed)
         return ExchangeRound(
-            repeated_flops=sum(
-                rows.flops[each] for each, extent in forms if extent == Extent.BAND and each in self._recomputed
-            ),
+            repeated_flops=sum(rows.flops[position] for position in repeated),
             lead_flops=done[own.index(sent[-1]) + 1] if sent else done[-1],
             flops=done[-1],
             elements=sum(rows.nodes[position].shape.size for position in sent),
@@ -194,6 +192,7 @@ class _ShareWriter(PieceWriter):
     def __init__(self, rows: TokenRows, shares: Sequence[int], worker: int, chunks: int) -> None:
         super().__init__(rows, [*shares] * chunks)
         self.made: dict[tuple[ValueForm, int], Value | None] = {}  # by chunk. It is None where there are no rows.
+        self._received: dict[str, Value] = {}
         self._workers = len(shares)
         self._worker = worker
 
@@ -211,15 +210,20 @@ class _ShareWriter(PieceWriter):
         """Return these pieces of a value, from this worker's rows and those that it receives from the others."""
         layout = self._rows.layouts[position]
         runs = [(piece, stop - start) for piece, start, stop in self.runs(layout) if piece in pieces]
-        sources = {}
-        for piece in dict.fromkeys(piece for piece, _ in runs):
-            chunk, worker = divmod(piece, self._workers)
-            if worker == self._worker:
-                sources[piece] = self.made[(position, Extent.OWN), chunk]
-            else:
-                shape = self._rows.nodes[position].shape._replace(h=sum(n for each, n in runs if each == piece))
-                sources[piece] = self.builder.apply(Receive(_exchange_name(position, piece), tuple(shape)))
-        return self._interleaved(sources, runs)
+        counts: Counter[int] = Counter()
+        for piece, count in runs:
+            counts[piece] += count
+        return self._interleaved({piece: self._piece(position, piece, rows) for piece, rows in counts.items()}, runs)
+
+    def _piece(self, position: int, piece: int, rows: int) -> Value | None:
+        chunk, worker = divmod(piece, self._workers)
+        if worker == self._worker:
+            return self.made[(position, Extent.OWN), chunk]
+        name = _exchange_name(position, piece)
+        if name not in self._received:
+            shape = self._rows.nodes[position].shape._replace(h=rows)
+            self._received[name] = self.builder.apply(Receive(name, tuple(shape)))
+        return self._received[name]
 
     def joined_bands(self, position: int) -> Value | None:
         runs = [
