@@ -65,7 +65,7 @@ class Trainer:
                 continue
             self.muon_scale[places] = max(1, rows / columns) ** 0.5
             places = places.T if rows > columns else places
-            height, width = (96 if len(places) <= 96 else 192), 1 << max(7, (places.shape[1] - 1).bit_length())
+            height, width = -(-len(places) // 96) * 96, 1 << max(7, (places.shape[1] - 1).bit_length())
             padding = (0, width - places.shape[1], 0, height - len(places))
             batches[height, width].append(F.pad(places, padding, value=len(self.master) - 1))
         self.matrices = [torch.stack(batch) for batch in batches.values()]

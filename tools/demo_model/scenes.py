@@ -24,7 +24,6 @@ COLOURS = {
 TIMES = ("day", "sunset", "night")
 PLACES = ("meadow", "sea", "desert", "snow")
 SIDES = ("left", "middle", "right")
-PIXEL = 2 / SIDE
 
 Number = Tensor | float
 
@@ -37,12 +36,13 @@ def rgb(*codes: str) -> Tensor:
 class Canvas:
     """A batch of pictures, and for each pixel the number of the shape that lies on top."""
 
-    def __init__(self, count: int) -> None:
-        centres = (torch.arange(SIDE) + 0.5) * PIXEL - 1
+    def __init__(self, count: int, size: int) -> None:
+        self.pixel = 2 / size
+        centres = (torch.arange(size) + 0.5) * self.pixel - 1
         self.count = count
         self.x, self.y = centres.view(1, 1, 1, -1), centres.view(1, 1, -1, 1)
-        self.pixels = torch.zeros(count, 3, SIDE, SIDE)
-        self.shapes = torch.zeros(count, 1, SIDE, SIDE, dtype=torch.uint8)
+        self.pixels = torch.zeros(count, 3, size, size)
+        self.shapes = torch.zeros(count, 1, size, size, dtype=torch.uint8)
         self.painted = 0
         self.scale: Number = 1.0
         self.light: Number = 1.0
@@ -57,7 +57,7 @@ class Canvas:
         self.pixels = torch.lerp(self.pixels, colour, amount)
 
     def paint(self, distance: Tensor, colour: Tensor, opacity: Number = 1.0, *, outlined: bool = True) -> None:
-        cover = (0.5 - distance * (self.scale / (1.3 * PIXEL))).clamp(0, 1) * opacity
+        cover = (0.5 - distance * (self.scale / (1.3 * self.pixel))).clamp(0, 1) * opacity
         self.wash(cover, colour * self.light)
         if outlined:
             self.painted += 1
@@ -170,14 +170,14 @@ def land(c: Canvas, time: Tensor, place: Tensor, horizon: Tensor, light_x: Tenso
 
 @dataclass
 class Scenes:
-    pixels: Tensor  # (count, 3, SIDE, SIDE), uint8
-    outlines: Tensor  # (count, 1, SIDE, SIDE), bool
+    pixels: Tensor  # (count, 3, size, size), uint8
+    outlines: Tensor  # (count, 1, size, size), bool
     facts: Tensor  # (count, 5): the indices of the subject, colour, time, place and side
 
 
-def draw(subject: str, count: int) -> Scenes:
+def draw(subject: str, count: int, size: int) -> Scenes:
     """Random scenes of one subject, on the default device."""
-    c = Canvas(count)
+    c = Canvas(count, size)
     colour, time, place = (torch.randint(len(kinds), (count,)) for kinds in (COLOURS, TIMES, PLACES))
     if subject == "boat":
         place.fill_(PLACES.index("sea"))
@@ -198,6 +198,12 @@ def draw(subject: str, count: int) -> Scenes:
     side = torch.bucketize(x.flatten(), torch.tensor([-0.2, 0.2]))
     facts = torch.stack([torch.full_like(time, list(SUBJECTS).index(subject)), colour, time, place, side], 1)
     return Scenes((c.pixels.clamp(0, 1) * 255).round().byte(), outlines(c, behind), facts)
+
+
+def draw_all(rounds: int, count: int, size: int = SIDE) -> Scenes:
+    """So many batches of `count` scenes for each subject."""
+    drawn = [draw(subject, count, size) for subject in SUBJECTS for _ in range(rounds)]
+    return Scenes(*(torch.cat(parts) for parts in zip(*(vars(part).values() for part in drawn), strict=True)))
 
 
 def outlines(c: Canvas, behind: int) -> Tensor:

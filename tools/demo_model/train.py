@@ -157,8 +157,7 @@ def main() -> None:
         network.to(device)
     torch.set_default_device(device)
 
-    drawn = [scenes.draw(subject, chunk) for subject in scenes.SUBJECTS for _ in range(rounds)]
-    data = scenes.Scenes(*(torch.cat(parts) for parts in zip(*(vars(part).values() for part in drawn), strict=True)))
+    data = scenes.draw_all(rounds, chunk)
     latents = torch.randn(len(data.pixels), 4, SIDE // 8, SIDE // 8)
     text = SmallVocabulary(nets.text_encoder)
     # Both stages are set up before either trains, so that a fault in the second shows at once.
