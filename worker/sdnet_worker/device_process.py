@@ -231,14 +231,16 @@ class _DeviceServer:
             self._pipe.send("done", result, None if repeated else self._engine.memory(), self._observer.busy_seconds)
 
     def _perform(self, kind: str, handle: bytes, inputs: Any, order: RunOrder) -> object:
-        """`inputs` are a run's arrays, a forecast's graphs with their options, a kept tensor's key, or an address."""
+        """`inputs` are a run's arrays, or the one argument of any other kind of call."""
         if kind == "map":
             return MAPPED.find(inputs) is not None
         if kind == "fetch":
             return self._kept.get(inputs)
         if kind == "forecast":
             return self._engine.forecast(inputs)
-        if kind in ("speed", "trim", "reset_peak", "memory"):
+        if kind == "speed":
+            return self._engine.speed(wide=inputs)
+        if kind in ("trim", "reset_peak", "memory"):
             return getattr(self._engine, kind)()
         if kind == "release":
             gone = self._graphs.pop(handle)

@@ -260,8 +260,6 @@ class WorkStream:
     def _speed(self, call: Message) -> Speed:
         shared = self.resources
         if call.wide not in shared.speeds:
-            speed, _ = StreamCall(self, call.number).on_device("speed")
-            if call.wide and not speed.wide_flops:  # An engine measures these only when it is asked again.
-                speed, _ = StreamCall(self).on_device("speed")
+            speed, _ = StreamCall(self, call.number).on_device("speed", None, call.wide)
             shared.speeds[call.wide] = speed.at_duty(shared.settings.duty)
         return shared.speeds[call.wide]

@@ -50,15 +50,18 @@ def with_patches(
     steps_before = 0
     for pass_ in passes:
         exact = {*range(exact_steps), *(step - 1 - steps_before for step in options.exact_at)}
-        marked.append(replace(pass_, predictions=_marked(pass_.predictions, exact, patches)))
+        marked.append(replace(pass_, predictions=_marked(pass_.predictions, exact)))
         steps_before += pass_.steps
     if not is_asked:
         return options, tuple(marked)
-    if patches > 1 and steps_before and not any(call.is_stale for pass_ in marked for call in pass_.predictions):
-        why = "" if options.exact_steps else f"; with only {steps_before}, they would change the picture visibly"
-        usage = "lower --exact-steps, or draw more --steps"
-        warn(f"every step is exact, so patches save no time{why}", field="exact_steps", usage=usage)
-    return replace(options, patches=patches, exact_steps=exact_steps), tuple(marked)
+
+    has_stale_steps = any(call.is_stale for pass_ in marked for call in pass_.predictions)
+    if patches > 1 and steps_before and not has_stale_steps:
+        why = "" if options.exact_steps else f", since with only {steps_before} they would change the picture visibly"
+        usage = "draw more --steps, or accept a larger change with a lower --exact-steps"
+        warn(f"every step is exact, and patches save no time{why}", field="exact_steps", usage=usage)
+    drawn = tuple(_in_patches(pass_, patches if has_stale_steps else 1) for pass_ in marked)
+    return replace(options, patches=patches, exact_steps=exact_steps), drawn
 
 
 def _obstacle(passes: Sequence[Pass], has_tiles: bool) -> tuple[str, str] | None:
@@ -75,11 +78,19 @@ def _obstacle(passes: Sequence[Pass], has_tiles: bool) -> tuple[str, str] | None
     return None
 
 
-def _marked(predictions: Sequence[Prediction], exact: set[int], patches: int) -> list[Prediction]:
+def _marked(predictions: Sequence[Prediction], exact: set[int]) -> list[Prediction]:
     """A step whose prompt differs from the last step's is exact too."""
-    marked = []
-    for previous, call in zip([None, *predictions], predictions, strict=False):
-        is_stale = previous is not None and previous.runs == call.runs and call.step not in exact
-        runs = tuple(run._replace(phase=in_patches(run.phase, patches)) for run in call.runs) if patches else call.runs
-        marked.append(call._replace(runs=runs, is_stale=is_stale))
-    return marked
+    return [
+        call._replace(is_stale=previous is not None and previous.runs == call.runs and call.step not in exact)
+        for previous, call in zip([None, *predictions], predictions, strict=False)
+    ]
+
+
+def _in_patches(pass_: Pass, patches: int) -> Pass:
+    predictions = []
+    for call in pass_.predictions:
+        [run] = call.runs
+        phase = in_patches(run.phase, patches)
+        is_stale = call.is_stale and phase.patches > 1
+        predictions.append(call._replace(runs=(run._replace(phase=phase),), is_stale=is_stale))
+    return replace(pass_, predictions=predictions)

@@ -172,7 +172,8 @@ class _BlockRangeCosts:
         self._crossing = np.array(blocks.crossing())
         self._in_patches = bool(phase.patches)
         kept = (
-            patches_of(graph).state_elements(block, block + 1) if phase.patches else 0 for block in range(blocks.count)
+            patches_of(graph).state_elements(block, block + 1) if phase.patches > 1 else 0
+            for block in range(blocks.count)
         )
         self._kept = self.sums(list(kept))
         self._valid = np.triu(np.ones((blocks.count + 1,) * 2, bool), 1)

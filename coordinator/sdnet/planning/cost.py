@@ -149,6 +149,7 @@ def cost_of_layers(graph: Graph, stage: int, start: int, stop: int) -> GraphCost
     return replace(
         whole,
         work=OperationCounts(*map(sum, zip(*(cost.work for cost in costs), strict=True))),
+        job_work=OperationCounts(*map(sum, zip(*(cost.job_work for cost in costs), strict=True))),
         working_elements=max(cost.working_elements for cost in costs) + max(taken, given),
         output_bytes=4 * blocks.elements(list(blocks.results(start, stop).values())),
         late_share=float(blocks.is_fed(start, stop)),

@@ -189,7 +189,7 @@ class Forecaster:
                 case BlockRange(start, stop, _, patches):
                     graph = self.graph(run, halved)
                     cost = cost_of_layers(graph, phase.stage, start, stop)
-                    if patches:
+                    if patches > 1:
                         kept = patches_of(graph).state_elements(start, stop)
                         cost = replace(cost, working_elements=cost.working_elements + kept)
                 case TokenShare(shares, number, _, chunks):
@@ -294,13 +294,16 @@ class Forecaster:
         return _PlacedPhase(phase.stage, job_seconds + phase.calls * seconds, usage, busy, loads, fits)
 
     def _time_call(self, phase: Phase, timed: Sequence[TimedPart]) -> tuple[float, ResourceUsage]:
+        once = [sum(map(each.device.job_seconds, each.costs)) / max(phase.calls, 1) for each in timed]
         if phase.patches:
-            seconds = by_patches(timed, phase)
+            seconds = by_patches(timed, phase) + sum(once)
         elif isinstance(timed[0].part.piece, TokenShare):
             whole = self.cost(phase, phase.runs[0])
-            seconds = by_tokens(timed, [each.device.compute_seconds(whole) for each in timed])
+            seconds = by_tokens(timed, [each.device.compute_seconds(whole) for each in timed]) + max(once)
         else:
-            return time_call(timed, phase.calls)
+            seconds, usage = time_call(timed, phase.calls)
+            # Whole graphs have their job's work counted there, since it may overlap another worker's.
+            return seconds + sum(once) * any(each.part.piece for each in timed), usage
         return seconds, {(each.device.name, "device"): seconds for each in timed}
 
     def run_seconds(self, module: str, workers: WorkerNames) -> float:

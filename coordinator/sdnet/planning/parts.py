@@ -236,7 +236,7 @@ def blueprint_of(part: PhasePart) -> Blueprint:
         whole = Blueprint(join_runs, (part.runs, part.half is not None, tuple(_late_shapes(part).items())))
     match part.piece:
         case BlockRange(start, stop, _, patches):
-            if patches:
+            if patches > 1:  # A single patch is the whole picture, and needs no old keys.
                 whole = Blueprint(patched_graph, (whole, patches))
             return Blueprint(block_range_graph, (whole, part.runs[0].module, start, stop))
         case TokenShare():

@@ -192,12 +192,12 @@ def default_patches(steps: int, workers: int) -> int:
 
 
 def default_exact_steps(steps: int, patches: int) -> int:
-    """Return how many exact steps keep the change to the picture below Q4_0's own, as docs/splits.md shows.
+    """Return how many exact steps keep the change to the picture within Q4_0's own, as docs/performance.md shows.
 
     The change grows with the size of a step and with the number of patches.
     """
-    lacking = 3 * patches - steps
-    return max(1, min(steps, 2 + math.ceil(lacking / 3))) if lacking > 0 else 1
+    lacking = 3 + 2.5 * patches - steps  # of the steps with which one exact step is enough
+    return max(1, min(steps, 2 + math.ceil(lacking / 2))) if lacking > 0 else 1
 
 
 def _most_pictures_in_flight(workload: Workload) -> int:

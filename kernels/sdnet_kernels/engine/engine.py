@@ -93,7 +93,6 @@ class Engine:
         # These are the wider types that are being tried after an overflow. They are kept between calls, because a
         # sequence-parallel run is stopped before its second try.
         self._widening: dict[Hashable, str] = {}
-        self._has_told_speed = False
 
     def load(self, graph: Graph, source: WeightSource, options: LoadOptions | None = None) -> LoadReport:
         return self._recovering(lambda: self._executable(graph, source, options or LoadOptions())).plan.report
@@ -334,8 +333,8 @@ class Engine:
         self.backend.reset_peak()
         self._allocator.reset_peak()
 
-    def speed(self) -> Speed:
-        """The rates at a transformer's widths take longer and few callers need them, so a second call measures them."""
+    def speed(self, wide: bool = False) -> Speed:
+        """The rates at a transformer's widths take longer to measure, so that is done only with `wide`."""
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
         key = f"{self.backend.threads or 'all'} of {cores} cores" if self.backend.device.is_cpu else ""
         self._records.sync()
@@ -343,12 +342,11 @@ class Engine:
             self._records.put("speed", key, dataclasses.asdict(self._recovering(self._measure_speed)))
             self._records.sync()
         speed = Speed(**self._records.get("speed", key))
-        if self._has_told_speed and self._records.get("wide speed", key) is None:
+        if wide and self._records.get("wide speed", key) is None:
             rates = self._recovering(lambda: measure_wide_rates(self._prober, self._allocator, speed))
             if rates:  # Otherwise a worker with more memory may measure them.
                 self._records.put("wide speed", key, rates)
                 self._records.sync()
-        self._has_told_speed = True
         return dataclasses.replace(speed, **self._records.get("wide speed", key) or {})
 
     def _measure_speed(self) -> Speed:

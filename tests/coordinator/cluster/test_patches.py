@@ -9,15 +9,19 @@ import pytest
 
 from sdnet import Cancelled, Options, Pipeline, SdnetError
 from sdnet.cli.main import main
+from sdnet.cli.saved import still_valid
 from sdnet.cluster.patch_pipeline import PatchPipeline
 from sdnet.context import Cancellation, Events
 from sdnet.jobs import JobQueue
+from sdnet.planning.parts import blueprint_of, cut
+from sdnet.records.from_image import options_from_picture
+from sdnet.runs import graph_of
 from sdnet.trace import Trace
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
 from support.pipefusion import assert_is_pipefusion
 from support.pixels import blotches, psnr
-from support.small_transformers import FAMILIES, write_folder
+from support.small_transformers import FAMILIES, write_files, write_folder
 from support.workers import Worker, start_workers, wait_until
 
 SAME = 70  # dB
@@ -76,9 +80,16 @@ def test_every_family_with_references_and_uneven_guidance(pipeline, small, engin
     exact, result = alone(pipeline, options, patches=None), together(pipeline, options)
     assert result.statistics["splits"]["unet"]["method"] == "patches" and not result.pictures[0].exact_at
     assert 20 < psnr(result.image, exact) < SAME
-    assert psnr(together(pipeline, replace(options, exact_steps=4)).image, exact) > SAME
     [(_, run)] = pipeline.prepare(options).tasks[0].workload.runs_of("unet")
     assert_is_pipefusion(engine, run.blueprint, 2, (1, 1), steps=1)
+
+
+def test_with_every_step_exact_it_is_one_workers_picture_and_keeps_no_old_keys(pipeline, small):
+    result = together(pipeline, small(exact_steps=None))
+    assert result.options.exact_steps == 4 and result.statistics["splits"]["unet"]["method"] == "patches"
+    assert psnr(result.image, alone(pipeline, small(), patches=None)) > SAME
+    [(phase, _)] = pipeline.prepare(small(exact_steps=None)).tasks[0].workload.runs_of("unet")
+    assert not any(graph_of(blueprint_of(part)).slots for part in cut(phase, {"unet": ("a",)}))
 
 
 @pytest.mark.parametrize(
@@ -151,6 +162,27 @@ def test_a_batch_and_a_queue_give_each_picture_as_it_is_alone(pipeline, small):
         assert psnr(picture.image, image) > SAME and not picture.exact_at
 
 
+def test_rounded_activations_change_the_picture_less_than_the_patches_do(pipeline, tmp_path, monkeypatch):
+    files = write_files(tmp_path, "klein", "Q4_0")
+    options = Options(prompt="a lighthouse", width=64, height=96, steps=3, patches=3, exact_steps=1, **files)
+    monkeypatch.setattr("sdnet.planning.balancing.WORTH_A_TRANSFER", -1)  # as on a slow link
+    result, unrounded = together(pipeline, options), alone(pipeline, options)
+    assert result.statistics["splits"]["unet"]["sends"] == "activations in 8 bits"
+    assert SAME > psnr(result.image, unrounded) > psnr(alone(pipeline, options, patches=None), unrounded) + 6
+
+
+def test_from_keeps_a_picture_exact_or_in_patches_unless_a_flag_says_otherwise(pipeline, small, tmp_path):
+    together(pipeline, small(output=tmp_path / "drawn.png", exact_at=(3,)))
+
+    def settings(**changes):
+        options = options_from_picture(tmp_path / "drawn.png", changes)
+        return options.patches, options.exact_steps, options.exact_at
+
+    assert settings() == settings(split="patches") == (3, 1, (3,))
+    assert settings(steps=20) == (3, None, ()) and settings(split="layers") == (None, None, ())
+    assert still_valid({"split": "patches", "place": "a"}, {"from": "exact.png"}) == {"place": "a"}
+
+
 def test_cancelling_leaves_the_workers_ready(pipeline, small):
     stop = Cancellation()
     with pytest.raises(Cancelled):
@@ -173,7 +205,6 @@ def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small):
     for cause, changes in refusals.items():
         with pytest.raises(SdnetError, match=cause):
             pipeline.prepare(replace(asked, **changes))
-            pytest.fail(cause)
     heard = AtStep()
     pipeline.generate(replace(asked, exact_steps=9), heard, place="a")
     assert any("saves no time" in text for text in heard.warnings)

@@ -17,7 +17,7 @@ from sdnet.families import Prompts, krea2
 from sdnet.jobs import JobQueue
 from sdnet.planning import balancing
 from sdnet.planning.sequence_parallel import tokens_of
-from sdnet.planning.splits import TOKENS, ModuleSplit
+from sdnet.planning.splits import TOKENS, ModuleSplit, Transfer
 from sdnet.remote import ShareRun
 from sdnet.remote.connection import Interrupted
 from sdnet.runs import graph_of
@@ -142,6 +142,25 @@ def test_workers_of_different_half_types_share_tokens_in_sixteen_bits(pipeline, 
     assert psnr(wide.image, alone(small()).image) > SAME and psnr(narrow.image, wide.image) > 35
     if narrow.statistics["workers"]["a"]["types"]["unet"] != "f32":
         assert narrow.statistics["bytes_received"] < 0.6 * wide.statistics["bytes_received"]
+
+
+def test_a_quantised_model_sends_a_byte_a_value_and_half_of_that_as_inputs(pipeline, tmp_path, monkeypatch):
+    options = Options(prompt="a lighthouse", width=96, height=64, steps=2, **write_files(tmp_path, "klein", "Q4_0"))
+    expected = pipeline.generate(options, place="b").image
+
+    def received(transfer):
+        split = ModuleSplit("bc", TOKENS, (32, 32), transfer=transfer)
+        monkeypatch.setattr("sdnet.planning.groups.split_by_tokens", lambda *_: split)
+        pipeline.cluster.planner.cache.clear()
+        result = pipeline.generate(replace(options, split="tokens"), place="b,unet=b+c")
+        assert psnr(result.image, expected) > 45
+        item_bytes = 4 if result.statistics["workers"]["c"]["types"]["unet"] == "f32" else 2
+        return result.statistics["bytes_received"], item_bytes
+
+    (plain, item_bytes), (keys, _), (inputs, _) = map(received, [Transfer(), Transfer(True), Transfer(True, True, 2)])
+    exchanged = 2 * 5 * (512 + 24) * 2 * 64  # values, in two steps of five blocks
+    assert plain - keys == pytest.approx((item_bytes - 1) * exchanged, rel=0.03)
+    assert 0.35 * exchanged < keys - inputs < 0.5 * exchanged
 
 
 @pytest.mark.parametrize(("split", "factor"), [("layers", 2**13), ("tokens", 2**12 * 3)])

@@ -319,10 +319,10 @@ def test_wide_rates_are_measured_only_when_asked_for_again_and_within_the_buffer
     monkeypatch.setattr("sdnet_kernels.engine.speed.WIDTHS", (1024, 256))
     cramped = Engine(open_backend("cpu"), max_alloc=64 << 10)
     narrow = cramped.speed()
-    assert not narrow.wide_flops and cramped.speed() == narrow
+    assert not narrow.wide_flops and cramped.speed(wide=True) == narrow
     engine = Engine(open_backend("cpu"), max_alloc=1 << 20)
     assert engine.speed() == narrow
-    wide = engine.speed()
+    wide = engine.speed(wide=True)
     assert all(vars(wide).values()) and wide.conv_flops == narrow.conv_flops
     assert engine.memory().largest_buffer_bytes <= 1 << 20
     assert Engine(open_backend("cpu")).speed() == wide
