@@ -110,12 +110,14 @@ def by_patches(parts: Sequence[TimedPart], phase: Phase) -> float:
 
 
 def _with_packed_cuts(part: TimedPart) -> TimedPart:
+    """Fewer bytes travel, but the device still reads and writes the values in its own type."""
     cost = part.costs[0]
-    item_bytes = part.device.item_bytes
-    fewer = replace(
-        cost, taken_elements=cost.taken_elements // item_bytes, given_elements=cost.given_elements // item_bytes
-    )
-    return part._replace(costs=[fewer])
+    device = part.device
+    taken = cost.taken_elements // device.item_bytes
+    given = cost.given_elements // device.item_bytes
+    spared_bytes = (cost.taken_elements + cost.given_elements - taken - given) * device.item_bytes
+    fewer = replace(cost, taken_elements=taken, given_elements=given)
+    return part._replace(costs=[fewer], seconds=part.seconds + device.load_seconds(spared_bytes))
 
 
 def _stale_seconds(part: TimedPart, phase: Phase) -> float:

@@ -48,10 +48,10 @@ class PatchAnalysis:
         self._forms = needed_forms(wanted, rows.reads)
         self.worth_cutting = rows.is_worth_cutting(self._forms)
         self._kept = {each for each, extent in self._forms if extent == Extent.ALL and rows.is_exchanged(each)}
-        rounded_flops = sum(
-            flops for flops, node in zip(rows.flops, graph.nodes, strict=True) if rounds_its_input(node)
-        )
-        self.is_packable = 2 * rounded_flops > graph.flops  # most products round their inputs to 8 bits anyway
+        products = [each for each, node in enumerate(graph.nodes) if isinstance(node.op, ops.Conv2d)]
+        rounded_flops = sum(rows.flops[each] for each in products if rounds_its_input(graph.nodes[each]))
+        # Activations may travel in 8 bits where most products round them to that anyway.
+        self.is_packable = 2 * rounded_flops > sum(rows.flops[each] for each in products)
 
     @property
     def most_patches(self) -> int:

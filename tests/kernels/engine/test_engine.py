@@ -314,7 +314,7 @@ def test_a_loaded_graph_lowers_a_neighbours_budget(monkeypatch, tmp_path):
     assert 0 < before - second.memory().budget_bytes <= report.working_bytes
 
 
-def test_wide_rates_are_measured_only_when_asked_for_again_and_within_the_buffer_limit(monkeypatch, tmp_path):
+def test_wide_rates_are_measured_only_when_asked_for_and_within_the_buffer_limit(monkeypatch, tmp_path):
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     monkeypatch.setattr("sdnet_kernels.engine.speed.WIDTHS", (1024, 256))
     cramped = Engine(open_backend("cpu"), max_alloc=64 << 10)
