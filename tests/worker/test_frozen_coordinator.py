@@ -23,7 +23,7 @@ b = Builder("unet")
 x = b.input("x", SHAPE)
 graph = b.finish(own=b.apply(Send(), x + x), y=x + b.apply(Receive("theirs", SHAPE)))
 client = WorkerClient(sys.argv[1], Key.parse(sys.argv[2]))
-ShareRun(client.graph(graph, F32), {"x": X}, None, Context()).result(lambda _: print("sent", flush=True))
+ShareRun(client.graph(graph, F32), {"x": X}, None, (), Context()).result(lambda _: print("sent", flush=True))
 """
 
 

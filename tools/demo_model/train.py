@@ -9,6 +9,7 @@ import copy
 import itertools
 import random
 import time
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -138,24 +139,38 @@ def show(nets: Networks, text: SmallVocabulary, data: scenes.Scenes, steps: int,
     pixels, hint = signed(data.pixels[chosen]), data.outlines[chosen].float().expand(-1, 3, -1, -1)
     rows = [pixels, pixels_of(nets.vae, latents_of(nets.vae, pixels)), 2 * hint - 1]
     rows += [samples(nets, text, *settings, steps) for settings in ((hint, 2), (None, 7), (None, 2))]
+    save_sheet(rows, path)
+
+
+def save_sheet(rows: list[Tensor], path: Path) -> None:
     sheet = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
     Image.fromarray(((sheet.clamp(-1, 1) + 1) * 127.5).byte().permute(1, 2, 0).cpu().numpy()).save(path)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def read_arguments(description: str, seconds: float) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=230, help="when training ends, counted from the start")
+    parser.add_argument("--seconds", type=float, default=seconds, help="when training ends, counted from the start")
     parser.add_argument("--rehearse", action="store_true")
-    args = parser.parse_args()
-    start = time.monotonic()
-    rounds, chunk, vae_batch, batch = (1, 4, 1, 8) if args.rehearse else (16, 1024, 32, 256)
+    return parser.parse_args()
+
+
+def on_best_device(build: Callable[[], Any]) -> Any:
+    """Build the networks from a fixed seed, and move them and all later tensors to the card if there is one."""
     torch.manual_seed(0)
     torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles each shape for seconds
-    nets, device = build_networks(), "cuda" if torch.cuda.is_available() else "cpu"
+    nets, device = build(), "cuda" if torch.cuda.is_available() else "cpu"
     for network in vars(nets).values():
         network.to(device)
     torch.set_default_device(device)
+    return nets
+
+
+def main() -> None:
+    args = read_arguments(__doc__, seconds=230)
+    start = time.monotonic()
+    rounds, chunk, vae_batch, batch = (1, 4, 1, 8) if args.rehearse else (16, 1024, 32, 256)
+    nets = on_best_device(build_networks)
 
     data = scenes.draw_all(rounds, chunk)
     latents = torch.randn(len(data.pixels), 4, SIDE // 8, SIDE // 8)

@@ -5,7 +5,6 @@ First the VAE trains, and then the transformer. FOLDER.png shows scenes, their r
 It needs a GPU; --rehearse runs every line at toy size on any machine.
 """
 
-import argparse
 import itertools
 import math
 import random
@@ -30,9 +29,8 @@ from flow_networks import (
     save_folder,
 )
 from optimiser import Trainer
-from PIL import Image
 from torch import Tensor
-from train import SAMPLE_PROMPTS, latents_of, pixels_of, signed, vae_trainer
+from train import SAMPLE_PROMPTS, latents_of, on_best_device, pixels_of, read_arguments, save_sheet, signed, vae_trainer
 
 from sdnet.families.flux2 import KleinModel
 from sdnet.text import qwen
@@ -129,24 +127,14 @@ def show(nets: FlowNetworks, data: scenes.Scenes, step_counts: tuple[int, ...], 
     pixels = signed(data.pixels[torch.linspace(0, len(data.pixels) - 1, len(SAMPLE_PROMPTS)).long()])
     rows = [pixels, pixels_of(nets.vae, latents_of(nets.vae, pixels))]
     rows += [samples(nets, steps) for steps in step_counts]
-    sheet = torch.cat([torch.cat(list(row), 2) for row in rows], 1)
-    Image.fromarray(((sheet.clamp(-1, 1) + 1) * 127.5).byte().permute(1, 2, 0).cpu().numpy()).save(path)
+    save_sheet(rows, path)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path)
-    parser.add_argument("--seconds", type=float, default=240, help="when training ends, counted from the start")
-    parser.add_argument("--rehearse", action="store_true")
-    args = parser.parse_args()
+    args = read_arguments(__doc__, seconds=240)
     start = time.monotonic()
     rounds, chunk, vae_batch, batch = (1, 1, 1, 1) if args.rehearse else (16, 512, 8, 64)
-    torch.manual_seed(0)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it compiles each shape for seconds
-    nets, device = build_networks(), "cuda" if torch.cuda.is_available() else "cpu"
-    for network in vars(nets).values():
-        network.to(device)
-    torch.set_default_device(device)
+    nets = on_best_device(build_networks)
     prepare(nets.transformer)
 
     data, rng = scenes.draw_all(rounds, chunk, SIZE), random.Random(0)

@@ -17,11 +17,11 @@ import numpy as np
 
 from sdnet.cluster.loading import PlacedGraph
 from sdnet.cluster.lookahead import DenoiserCall
-from sdnet.cluster.step import PartResult
 from sdnet.context import Context
 from sdnet.planning.parts import PhasePart
 from sdnet.planning.patch_parallel import in_patch, patches_of
 from sdnet.planning.pipeline_parallel import is_carried
+from sdnet.remote import Outputs
 from sdnet.runs import Arrays, Phase, graph_of
 from sdnet_proto.errors import Cancelled
 from sdnet_proto.halves import widened
@@ -44,7 +44,7 @@ class _Journey:
 class PatchPipeline:
     """It begins with an exact step, and serves the steps after that for as long as no worker loses its state.
 
-    One thread calls it. `on_result` is called from others, with the result of each run.
+    One thread calls it. `on_result` is called from others, with each run's graph, start time and outputs.
     """
 
     def __init__(
@@ -53,7 +53,7 @@ class PatchPipeline:
         parts: Sequence[tuple[PhasePart, PlacedGraph]],
         job: Hashable,
         context: Context,
-        on_result: Callable[[PartResult], None],
+        on_result: Callable[[PlacedGraph, float, Outputs], None],
     ) -> None:
         self._parts = parts
         self._job = object() if job is None else job
@@ -143,5 +143,5 @@ class PatchPipeline:
             inputs, self._job, half=bool(carried), turn=turn, packed=packed, context=self._context
         )
         outputs = run.result()
-        self._on_result(PartResult(part, placed, started, outputs, run))
+        self._on_result(placed, started, outputs)
         return outputs

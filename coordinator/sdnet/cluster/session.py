@@ -236,8 +236,8 @@ class Session:
             if pipeline:
                 pipeline.close()
             fetched = {name: output.value_for(None, context) for name, output in _kept_outputs(inputs).items()}
-            own = self._failover.context
-            self._patches = PatchPipeline(phase, parts, job, own, lambda result: _trace(own, *result[1:4]))
+            lasting = self._failover.context  # since the pipeline outlasts this attempt
+            self._patches = PatchPipeline(phase, parts, job, lasting, partial(_trace, lasting))
             return self._patches.exact_step(cast(Arrays, {**inputs, **fetched}), context)
 
     def _inputs_behind_text(self, graphs: Sequence[PlacedGraph], inputs: Arrays) -> Inputs | None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import pairwise
 
 from sdnet.context import warn
 from sdnet.families.interface import DENOISER
 from sdnet.options import OptionError, Options
-from sdnet.pipeline.passes import Pass, Prediction
+from sdnet.pipeline.passes import Pass
 from sdnet.planning import Place
 from sdnet.planning.parts import has_patches, in_patches
 from sdnet.planning.splits import PATCHES, default_exact_steps, default_patches
@@ -23,41 +24,28 @@ def with_patches(
 
     Those are marked even if no patches were asked for, so that a plan can say what patches would gain.
     """
-    is_asked = place.split == PATCHES or (options.patches or 1) > 1
-    asked = (Flag("split"), " patches") if place.split == PATCHES else (Flag("patches"),)
-    for name in ("exact_steps", "exact_at"):
-        if getattr(options, name) and not is_asked and not options.patches:
-            warn(Flag(name), " has no effect without ", Flag("split"), " patches")
-    phases = {run.phase for pass_ in passes for call in pass_.predictions for run in call.runs}
     obstacle = _obstacle(passes, has_tiles)
-    if is_asked and not all(map(has_patches, phases)):
+    if place.split != PATCHES and (options.patches or 1) == 1:
+        for name in ("exact_steps", "exact_at"):
+            if getattr(options, name) and not options.patches:
+                warn(Flag(name), " has no effect without ", Flag("split"), " patches")
+        return options, tuple(passes) if obstacle else _marked(passes, options.exact_steps or 1, options.exact_at)
+
+    phases = {run.phase for pass_ in passes for call in pass_.predictions for run in call.runs}
+    if not all(map(has_patches, phases)):
         obstacle = f"the denoiser of {label} is not a transformer", "split it by guidance or by layers"
     if obstacle:
-        if is_asked:
-            cause, remedy = obstacle
-            raise OptionError(*asked, f" cannot be used, since {cause}", remedy=remedy)
-        return options, tuple(passes)
+        cause, remedy = obstacle
+        asked = (Flag("split"), " patches") if place.split == PATCHES else (Flag("patches"),)
+        raise OptionError(*asked, f" cannot be used, since {cause}", remedy=remedy)
 
-    patches = 0
-    exact_steps = options.exact_steps or 1
-    if is_asked:
-        steps = min(pass_.steps for pass_ in passes)
-        patches = options.patches or default_patches(steps, len(place.of(DENOISER)))
-        exact_steps = options.exact_steps or default_exact_steps(steps, patches)
-    if patches == 1:  # The one patch is the whole picture.
-        exact_steps = max(1, *(pass_.steps for pass_ in passes))
-    marked = []
-    steps_before = 0
-    for pass_ in passes:
-        exact = {*range(exact_steps), *(step - 1 - steps_before for step in options.exact_at)}
-        marked.append(replace(pass_, predictions=_marked(pass_.predictions, exact)))
-        steps_before += pass_.steps
-    if not is_asked:
-        return options, tuple(marked)
-
+    steps = min(pass_.steps for pass_ in passes)
+    patches = options.patches or default_patches(steps, len(place.of(DENOISER)))
+    exact_steps = options.exact_steps or default_exact_steps(steps, patches)
+    marked = _marked(passes, exact_steps, options.exact_at)
     has_stale_steps = any(call.is_stale for pass_ in marked for call in pass_.predictions)
-    if patches > 1 and steps_before and not has_stale_steps:
-        why = "" if options.exact_steps else f", since with only {steps_before} they would change the picture visibly"
+    if patches > 1 and steps and not has_stale_steps:
+        why = "" if options.exact_steps else f", since with only {steps} steps they would change the picture visibly"
         usage = "draw more --steps, or accept a larger change with a lower --exact-steps"
         warn(f"every step is exact, and patches save no time{why}", field="exact_steps", usage=usage)
     drawn = tuple(_in_patches(pass_, patches if has_stale_steps else 1) for pass_ in marked)
@@ -78,12 +66,18 @@ def _obstacle(passes: Sequence[Pass], has_tiles: bool) -> tuple[str, str] | None
     return None
 
 
-def _marked(predictions: Sequence[Prediction], exact: set[int]) -> list[Prediction]:
+def _marked(passes: Sequence[Pass], exact_steps: int, exact_at: Sequence[int]) -> tuple[Pass, ...]:
     """A step whose prompt differs from the last step's is exact too."""
-    return [
-        call._replace(is_stale=previous is not None and previous.runs == call.runs and call.step not in exact)
-        for previous, call in zip([None, *predictions], predictions, strict=False)
-    ]
+    marked = []
+    steps_before = 0
+    for pass_ in passes:
+        exact = {*range(exact_steps), *(step - 1 - steps_before for step in exact_at)}
+        predictions = pass_.predictions[:1]
+        for previous, call in pairwise(pass_.predictions):
+            predictions.append(call._replace(is_stale=previous.runs == call.runs and call.step not in exact))
+        marked.append(replace(pass_, predictions=predictions))
+        steps_before += pass_.steps
+    return tuple(marked)
 
 
 def _in_patches(pass_: Pass, patches: int) -> Pass:

@@ -178,7 +178,8 @@ def test_a_part_that_overflows_f16_is_scaled_down_and_run_again(pipeline, small,
     assert any("scaled further down" in text for text in said) and not any("now runs in" in text for text in said)
 
 
-def test_a_share_beyond_a_workers_buffer_limit_is_computed_in_bands(workers, small, alone):
+def test_a_share_beyond_a_workers_buffer_limit_is_computed_in_bands(workers, small, alone, monkeypatch):
+    monkeypatch.setattr(balancing, "CHUNKS", (1,))  # A chunk of the share would fit in one buffer.
     options = small(width=512, height=512, steps=1)
     narrow = [Worker("opencl", name, args=["-t", 1, "--max-alloc", "400K"]) for name in ("x", "y")]
     with start_workers(*narrow), Pipeline([each.address for each in (workers["a"], *narrow)], discover=False) as own:
