@@ -182,7 +182,7 @@ def main() -> None:
 
     first.train_until(ready + VAE_SHARE * (end - ready))
     save(nets, text, args.folder)
-    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+    with torch.no_grad(), torch.autocast(latents.device.type, torch.bfloat16):
         latents.copy_(torch.cat([latents_of(nets.vae, signed(part)) for part in data.pixels.split(256)]))
     print(f"latents: mean {latents.mean((0, 2, 3)).tolist()}, deviation {latents.std((0, 2, 3)).tolist()}", flush=True)
     second.train_until(end)

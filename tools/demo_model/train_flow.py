@@ -148,7 +148,7 @@ def main() -> None:
     print(f"{len(latents)} scenes, ready after {ready - start:.0f} s", flush=True)
 
     first.train_until(ready + VAE_SHARE * (end - ready))
-    with torch.no_grad(), torch.autocast(device, torch.bfloat16):
+    with torch.no_grad(), torch.autocast(latents.device.type, torch.bfloat16):
         latents.copy_(torch.cat([packed(latents_of(nets.vae, signed(part))) for part in data.pixels.split(128)]))
     print(f"latents: mean {latents.mean():.2f}, deviation {latents.std():.2f}", flush=True)
     second.train_until(end)

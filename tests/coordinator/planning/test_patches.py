@@ -16,6 +16,7 @@ from sdnet.planning.splits import LAYERS, PATCHES, ModuleSplit, method_of
 from sdnet.runs import Blueprint, PhaseKind, graph_of
 from sdnet_kernels.devices import open_backend
 from sdnet_kernels.engine import Engine
+from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.failures import LacksKept
 from sdnet_proto.reports import LoadOptions
@@ -50,7 +51,9 @@ def test_the_state_outlasts_every_measure_that_saves_memory():
     [graph] = InPatches(None, blueprint, 3).graphs
     roomy = Engine(backend).load(graph, local_bytes, F32)
     assert roomy.working_bytes > 4 * patches_of(graph_of(blueprint)).state_elements(0, len(graph_of(blueprint).blocks))
-    engine = Engine(backend, max_memory=backend.overhead_bytes + 450 * KIB, max_alloc=64 * KIB)
+    with pytest.raises(DoesNotFit) as refusal:
+        Engine(backend, max_memory=backend.overhead_bytes + 100 * KIB).load(graph, local_bytes, F32)
+    engine = Engine(backend, max_memory=refusal.value.needed)
     assert_is_pipefusion(engine, blueprint, 3, tolerance=5e-3)  # its weights are then in f16
     measures = " ".join(engine.load(graph, local_bytes, F32).measures)
     assert all(each in measures for each in ("streamed", "in turn", "bands")), measures
