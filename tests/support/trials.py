@@ -153,6 +153,8 @@ def _split_trial(pipeline, workers, options, undisturbed, seed, splits):
     group, scale = chance.sample(workers, chance.choice([2, 3])), chance.choice(list(undisturbed))
     place = f"{chance.choice(workers).name},unet={'+'.join(worker.name for worker in group)}"
     options = replace(options, place=place, split=split, cfg_scale=scale, batch_count=chance.choice([1, 3]))
+    if split == "patches":  # By default, half of so few steps would be exact.
+        options = replace(options, patches=len(group) + 1, exact_steps=1)
     result, record = _struck(pipeline, workers, options, chance.choice(group), seed, chance.randrange(STEPS), chance)
     expected = undisturbed[scale]
     if split == "patches":  # Each picture must be the one that its record describes.

@@ -2,8 +2,10 @@
 
 import json
 import threading
+from collections import Counter
 from dataclasses import replace
 from functools import cache
+from unittest import mock
 
 import pytest
 
@@ -110,16 +112,13 @@ def test_a_step_that_begins_early_is_given_what_a_step_that_waits_is(pipeline, s
     assert psnr(early.image, alone(pipeline, small(**changes))) > SAME
 
 
-def test_patches_of_two_steps_are_in_flight_together(pipeline, small):
-    trace = Trace()
-    together(pipeline, small(width=384, height=384, steps=3, patches=4), trace=trace)
-    runs = {}
-    for event in trace.events():
-        if event["ph"] == "X" and event["name"].startswith("unet (block"):
-            runs.setdefault(event["name"], []).append(event)
-    first, *_, last = (sorted(own, key=lambda run: run["ts"]) for own in runs.values())
-    assert len(first) == len(last) == 1 + 2 * 4
-    assert first[2]["ts"] < last[1]["ts"] + last[1]["dur"] or first[5]["ts"] < last[4]["ts"] + last[4]["dur"]
+def test_the_next_steps_patches_have_set_out_when_a_step_ends_and_each_run_is_traced(pipeline, small):
+    trace, sent_by_step_two = Trace(), []
+    with mock.patch.object(PatchPipeline, "_set_out", autospec=True, side_effect=PatchPipeline._set_out) as set_out:
+        together(pipeline, small(steps=3), AtStep(2, lambda: sent_by_step_two.append(set_out.call_count)), trace=trace)
+    assert sent_by_step_two == [1 + 2 * 3]
+    runs = Counter(each["name"] for each in trace.events() if each["ph"] == "X")
+    assert [count for name, count in runs.items() if name.startswith("unet (block")] == [1 + 2 * 3] * 3
 
 
 def test_a_lost_worker_costs_one_exact_step_and_the_record_repeats_that_on_one_worker(
