@@ -1,8 +1,9 @@
 """For the benchmarks of splits: workers in network namespaces, on limited links with a delay."""
 
+import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,21 @@ class CabledWorker(NamedTuple):
     one_core: bool = True
     round_trip: float = 0.004
     shared: bool = False  # with all other such links, as on Wi-Fi
+
+
+def parser_for(description: str | None, clusters: Collection[str], side: int) -> argparse.ArgumentParser:
+    """Return a parser of the model's files, the clusters to time and the picture's size."""
+    parser = argparse.ArgumentParser(description=description)
+    for name in ("denoiser", "llm", "vae"):
+        parser.add_argument(name)
+    parser.add_argument("--clusters", nargs="+", default=list(clusters), choices=clusters)
+    parser.add_argument("--side", type=int, default=side)
+    parser.add_argument("--cache", help="a folder to keep the workers' weights in")
+    return parser
+
+
+def options_of(args: argparse.Namespace) -> Options:
+    return Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
 
 
 def on_cables(module: str, function: str, cabled: Sequence[CabledWorker], *arguments: object) -> Any:

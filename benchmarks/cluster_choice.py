@@ -4,7 +4,6 @@ Needs root and a quiet machine. The planner knows only what it measures before a
 cluster without one of its workers, to show what adding that one does.
 """
 
-import argparse
 import tempfile
 import time
 from contextlib import ExitStack
@@ -13,7 +12,7 @@ from itertools import combinations
 from typing import Any
 
 import numpy as np
-from cabled import CabledWorker, fill, on_cables, steps_alone, workers_on
+from cabled import CabledWorker, fill, on_cables, options_of, parser_for, steps_alone, workers_on
 
 from sdnet import Options, Pipeline
 from sdnet.cluster import PlanRequest, parse_place
@@ -23,7 +22,7 @@ from support import invented, netns
 from support.trials import fresh_home
 from support.workers import Worker, start_workers
 
-# The workers, and the guidance scale.
+# The workers and the guidance scale. The names give the links' rates in Mbit/s.
 CLUSTERS = {
     "1000": ([CabledWorker(1000), CabledWorker(1000)], 1),
     "400-unequal": ([CabledWorker(400, 0.6), CabledWorker(400)], 1),
@@ -83,15 +82,10 @@ def measure(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("denoiser", "llm", "vae"):
-        parser.add_argument(name)
-    parser.add_argument("--clusters", nargs="+", default=list(CLUSTERS), choices=CLUSTERS, help="named by Mbit/s")
-    parser.add_argument("--side", type=int, default=256)
+    parser = parser_for(__doc__, CLUSTERS, side=256)
     parser.add_argument("--steps", type=int, default=5, help="of each way that comes near the best")
-    parser.add_argument("--cache", help="a folder to keep the workers' weights in")
     args = parser.parse_args()
-    options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
+    options = options_of(args)
 
     with tempfile.TemporaryDirectory() as cache:
         args.cache = args.cache or cache

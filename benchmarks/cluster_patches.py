@@ -5,14 +5,13 @@ the picture is not decoded, since the encoder and the VAE would dwarf a denoiser
 steps are timed before and after those by patches, since a machine's speed drifts.
 """
 
-import argparse
 import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from cabled import CabledWorker, fill, on_cables, workers_on
+from cabled import CabledWorker, fill, on_cables, options_of, parser_for, workers_on
 
 from sdnet import Cancellation, Cancelled, Events, Options, Pipeline
 from sdnet.planning.splits import parts_in_words, transfer_in_words
@@ -74,20 +73,14 @@ def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], optio
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("denoiser", "llm", "vae"):
-        parser.add_argument(name)
-    parser.add_argument("--clusters", nargs="+", default=list(CLUSTERS), choices=CLUSTERS)
-    parser.add_argument("--side", type=int, default=512)
+    parser = parser_for(__doc__, CLUSTERS, side=512)
     parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--patches", type=int)
     parser.add_argument("--exact-steps", type=int)
     parser.add_argument("--megabits", type=int, default=100)
     parser.add_argument("--shared", action="store_true", help="all links are one medium of that rate, as on Wi-Fi")
-    parser.add_argument("--cache", help="a folder to keep the single worker's weights in")
     args = parser.parse_args()
-    options = Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
-    options = replace(options, steps=args.steps, patches=args.patches, exact_steps=args.exact_steps)
+    options = replace(options_of(args), steps=args.steps, patches=args.patches, exact_steps=args.exact_steps)
 
     with tempfile.TemporaryDirectory() as cache:
         fill(args.cache or cache, replace(options, patches=None))

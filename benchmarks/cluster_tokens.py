@@ -10,9 +10,9 @@ from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
-from cabled import CabledWorker, fill, on_cables, steps_alone, workers_on
+from cabled import CabledWorker, fill, on_cables, options_of, parser_for, steps_alone, workers_on
 
-from sdnet import Options, Pipeline
+from sdnet import Pipeline
 from sdnet.cluster import ClusterReport, PlanRequest, parse_place
 from sdnet.context import Context, Traffic
 from sdnet.planning.sequence_parallel import tokens_of
@@ -22,10 +22,6 @@ from support.workers import start_workers
 
 CLUSTERS = {"equal": [1, 1], "unequal": [1, 0.5], "four": [0.4] * 4}  # the workers' duties
 WARM_UP = 2  # steps: the first loads, and the next shows whether the shares are far off
-
-
-def options_of(args: argparse.Namespace) -> Options:
-    return Options(diffusion_model=args.denoiser, llm=args.llm, vae=args.vae, width=args.side, height=args.side)
 
 
 def plain_bytes(phase: Phase, item_bytes: int) -> float:
@@ -75,14 +71,9 @@ def measure(hosts: list[netns.Host], key: str, cabled: list[CabledWorker], args:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    for name in ("denoiser", "llm", "vae"):
-        parser.add_argument(name)
-    parser.add_argument("--clusters", nargs="+", default=list(CLUSTERS), choices=CLUSTERS)
-    parser.add_argument("--side", type=int, default=512)
+    parser = parser_for(__doc__, CLUSTERS, side=512)
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--megabits", type=int, default=1000)
-    parser.add_argument("--cache", help="a folder to keep the workers' weights in")
     args = parser.parse_args()
 
     with tempfile.TemporaryDirectory() as cache:

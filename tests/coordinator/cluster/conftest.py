@@ -1,5 +1,6 @@
 import pytest
 
+from sdnet import Pipeline
 from support.workers import KEY
 
 
@@ -8,3 +9,9 @@ def key():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SDNET_KEY", KEY)
         yield
+
+
+@pytest.fixture(scope="module")
+def pipeline(workers):
+    with Pipeline([worker.address for worker in workers.values()], discover=False) as pipeline:
+        yield pipeline

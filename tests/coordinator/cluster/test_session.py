@@ -51,12 +51,6 @@ def workers():
 
 
 @pytest.fixture(scope="module")
-def pipeline(workers):
-    with Pipeline([worker.address for worker in workers.values()], discover=False) as pipeline:
-        yield pipeline
-
-
-@pytest.fixture(scope="module")
 def plain(pipeline):
     return pipeline.generate(PLAIN, place="a")
 

@@ -55,12 +55,6 @@ def workers():
 
 
 @pytest.fixture(scope="module")
-def pipeline(workers):
-    with Pipeline([worker.address for worker in workers.values()], discover=False) as pipeline:
-        yield pipeline
-
-
-@pytest.fixture(scope="module")
 def small(tmp_path_factory):
     folder = cache(lambda family: write_folder(tmp_path_factory.mktemp(family), family))
     base = Options(prompt="a lighthouse", width=96, height=64, steps=3, type="f32")
