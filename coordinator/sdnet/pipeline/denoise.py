@@ -20,7 +20,7 @@ from sdnet.pipeline.noise_ahead import NoiseAhead
 from sdnet.pipeline.passes import Pass, noise_of
 from sdnet.pipeline.prepare import DiffusionSetup, starts_from_noise
 from sdnet.pipeline.prompting import Reading
-from sdnet.runs import Arrays, Phase, PhaseKind
+from sdnet.runs import Arrays, Phase, PhaseKind, Runner
 from sdnet.sampling import Iterate, Noise
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.halves import widened
@@ -125,7 +125,7 @@ class Drawing:
 
     def _condition(self, number: int, session: Session) -> dict[Hashable, Arrays]:
         pass_ = self.diffusion.passes[number]
-        encoded = self.encoded_texts(session)  # the text comes first, as the cluster expects when it loads ahead
+        encoded = self.encoded_texts(session.run)  # the text comes first, as the cluster expects when it loads ahead
         hints = self.diffusion.inputs.hints(self._options, pass_.size)
         canvas = Canvas(
             *pass_.size,
@@ -136,7 +136,7 @@ class Drawing:
         readings = {run.reading for prediction in pass_.predictions for run in prediction.runs}
         return {reading: self._model.condition(encoded[reading], canvas) for reading in readings}
 
-    def encoded_texts(self, session: Session) -> dict[Reading, Arrays]:
+    def encoded_texts(self, run: Runner) -> dict[Reading, Arrays]:
         """A grid's cells and a picture's tiles mostly have one prompt, so the whole request shares these."""
         options = self._options
         inputs = self.diffusion.inputs
@@ -154,7 +154,7 @@ class Drawing:
 
         def encode(text: Any) -> tuple[Arrays, object]:
             # The pictures are kept with the result, or others could be given their ids and be taken for them.
-            return self._model.encode(text, session.run), (inputs.references, inputs.image_prompt)
+            return self._model.encode(text, run), (inputs.references, inputs.image_prompt)
 
         return {
             reading: self._texts.get((reading, settings), partial(encode, text))[0]

@@ -8,14 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
 
 from sdnet.cluster import Assignment, Cluster, PlanRequest, Session
 from sdnet.cluster.survey import compete
 from sdnet.context import Context
 from sdnet.pipeline.denoise import Drawing
 from sdnet.pipeline.task import Task, TaskRun
-from sdnet.runs import Arrays, PhaseKind
+from sdnet.runs import Arrays, Phase, PhaseKind
 from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
@@ -28,10 +27,10 @@ class _LazySession:
         self._open_session = open_session
         self._session: Session | None = None
 
-    def run(self, *arguments: Any, **keywords: Any) -> Arrays:
+    def run(self, phase: Phase, inputs: Arrays) -> Arrays:
         if self._session is None:
             self._session = self._open_session()
-        return self._session.run(*arguments, **keywords)
+        return self._session.run(phase, inputs)
 
     def finish_text(self) -> None:
         if self._session is not None:
@@ -73,7 +72,7 @@ class TextAhead:
         session = _LazySession(partial(self._cluster.open_side_session, request, assignment, self._context))
         try:
             with self._context.active(), closing(session):
-                drawing.encoded_texts(cast(Session, session))
+                drawing.encoded_texts(session.run)
                 session.finish_text()
         except SdnetError as error:
             log.debug("encoding ahead stopped: %s", error)
