@@ -33,8 +33,8 @@ _GIVE_WAY_SECONDS = 0.5
 _unnamed_jobs = itertools.count()
 
 
-def _for_journey(outputs: Tensors, packed: Collection[str]) -> Tensors:
-    """The service packs them, so that the device can go on meanwhile."""
+def _packed_to_send(outputs: Tensors, packed: Collection[str]) -> Tensors:
+    """The service rounds them to 8 bits, so that the device can go on meanwhile."""
     return {name: eight_bit.pack(tensor) if name in packed else tensor for name, tensor in outputs.items()}
 
 
@@ -63,7 +63,7 @@ class ShareTraffic:
         self._sender.submit(self._send_frames, name, tensor)
 
     def _send_frames(self, name: str, tensor: np.ndarray) -> None:
-        for reply in framed(messages.Reply, _for_journey({name: tensor}, self._packed)):
+        for reply in framed(messages.Reply, _packed_to_send({name: tensor}, self._packed)):
             self._send(reply)
 
     def note_received(self, name: str) -> None:
@@ -198,7 +198,7 @@ class RunCall(StreamCall):
             self._await_inputs()  # those that the graph never read must still be taken off the stream
         done.seconds -= self._interim_seconds
         done.waited_seconds = self._waited
-        self._stream.send_tensors(_for_journey(outputs, self._call.packed), messages.Reply(done=done))
+        self._stream.send_tensors(_packed_to_send(outputs, self._call.packed), messages.Reply(done=done))
 
     @contextmanager
     def _in_turn(self) -> Iterator[float]:

@@ -32,8 +32,8 @@ RUNS_AT_ONCE = 3  # on one worker: one arrives, one is computed and one leaves
 _turn_numbers = itertools.count(1)
 
 
-class _Journey:
-    """One section's way through all the workers."""
+class _SectionRun:
+    """One run of a section, which passes through all the workers in order."""
 
     def __init__(self, turn: Turn, stages: int) -> None:
         self.turn = turn
@@ -61,8 +61,8 @@ class PatchPipeline:
         self._on_result = on_result
         self._rows = patches_of(graph_of(phase.runs[0].blueprint)).latent_rows(phase.patches)
         self._job_inputs: Arrays = {}  # with the job's values that pass from worker to worker
-        self._latest: deque[_Journey] = deque(maxlen=RUNS_AT_ONCE)
-        self._begun: list[_Journey] = []  # the patches of the step that is due
+        self._latest: deque[_SectionRun] = deque(maxlen=RUNS_AT_ONCE)
+        self._begun: list[_SectionRun] = []  # the patches of the step that is due
         self._error: BaseException | None = None
 
     def serves(self, parts: Sequence[tuple[PhasePart, PlacedGraph]], job: Hashable) -> bool:
@@ -70,69 +70,65 @@ class PatchPipeline:
 
     def exact_step(self, inputs: Arrays, context: Context) -> Arrays:
         with context.cancellation.attached(self.close):
-            values = self._outputs_of(self._set_out(0, inputs))
+            values = self._outputs_of(self._start(0, inputs))
         of_job = {name for _, placed in self._parts for name, op in placed.graph.inputs.items() if op.lifetime == "job"}
         self._job_inputs = {name: values[name] for name in of_job}
         return {"y": values["y"]}
 
     def step(self, call: DenoiserCall, following: DenoiserCall | None, context: Context) -> Arrays:
         """Finish `call`, and begin `following` patch by patch."""
-        journeys = self._begun or [
-            self._set_out_patch(patch, call.values_of(rows)) for patch, rows in enumerate(self._rows)
-        ]
+        runs = self._begun or [self._start_patch(patch, call.values_of(rows)) for patch, rows in enumerate(self._rows)]
         self._begun = []
         predictions = []
         with context.cancellation.attached(self.close):
-            for patch, (rows, journey) in enumerate(zip(self._rows, journeys, strict=True)):
-                predictions.append(widened(self._outputs_of(journey)[in_patch("y", patch)]))
+            for patch, (rows, run) in enumerate(zip(self._rows, runs, strict=True)):
+                predictions.append(widened(self._outputs_of(run)[in_patch("y", patch)]))
                 if following:
-                    self._begun.append(self._set_out_patch(patch, following.values_of(rows, call, predictions[-1])))
+                    self._begun.append(self._start_patch(patch, following.values_of(rows, call, predictions[-1])))
         return {"y": np.concatenate(predictions, 1)}
 
     def close(self) -> None:
         self._context.cancellation.cancel()
 
-    def _outputs_of(self, journey: _Journey) -> Arrays:
+    def _outputs_of(self, run: _SectionRun) -> Arrays:
         try:
-            return journey.outputs.result()
+            return run.outputs.result()
         except BaseException as error:
             self.close()
             if isinstance(error, Cancelled) and self._error:  # the first error cancelled every other run
                 raise self._error from None
             raise
 
-    def _set_out_patch(self, patch: int, inputs: Arrays) -> _Journey:
-        return self._set_out(
-            patch + 1, {**self._job_inputs, **{in_patch(name, patch): inputs[name] for name in inputs}}
-        )
+    def _start_patch(self, patch: int, inputs: Arrays) -> _SectionRun:
+        return self._start(patch + 1, {**self._job_inputs, **{in_patch(name, patch): inputs[name] for name in inputs}})
 
-    def _set_out(self, section: int, inputs: Arrays) -> _Journey:
+    def _start(self, section: int, inputs: Arrays) -> _SectionRun:
         follows = self._latest[-1].turn.number if self._latest else 0
-        journey = _Journey(Turn(section, next(_turn_numbers), follows), len(self._parts))
+        run = _SectionRun(Turn(section, next(_turn_numbers), follows), len(self._parts))
         earlier = self._latest[0].passed if len(self._latest) == RUNS_AT_ONCE else ()
-        self._latest.append(journey)
-        arguments = journey, dict(inputs), earlier
-        threading.Thread(target=self._travel, args=arguments, name="sdnet-patch", daemon=True).start()
-        return journey
+        self._latest.append(run)
+        arguments = run, dict(inputs), earlier
+        threading.Thread(target=self._run_section, args=arguments, name="sdnet-patch", daemon=True).start()
+        return run
 
-    def _travel(self, journey: _Journey, values: dict[str, np.ndarray], earlier: Sequence[threading.Event]) -> None:
+    def _run_section(self, run: _SectionRun, values: dict[str, np.ndarray], earlier: Sequence[threading.Event]) -> None:
         try:
             for stage, (part, placed) in enumerate(self._parts):
                 if earlier:
                     earlier[stage].wait()
-                if placed.graph.outputs_of(journey.turn.section):  # a worker may have only blocks of the text
-                    values |= self._run(part, placed, journey.turn, values)
-                journey.passed[stage].set()
+                if placed.graph.outputs_of(run.turn.section):  # a worker may have only blocks of the text
+                    values |= self._run_part(part, placed, run.turn, values)
+                run.passed[stage].set()
         except BaseException as error:
             self._error = self._error or error
             self.close()
-            journey.outputs.set_exception(error)
-            for event in journey.passed:
+            run.outputs.set_exception(error)
+            for event in run.passed:
                 event.set()
         else:
-            journey.outputs.set_result(values)
+            run.outputs.set_result(values)
 
-    def _run(self, part: PhasePart, placed: PlacedGraph, turn: Turn, values: Arrays) -> Arrays:
+    def _run_part(self, part: PhasePart, placed: PlacedGraph, turn: Turn, values: Arrays) -> Arrays:
         graph = placed.graph
         carried = [name for name in graph.outputs_of(turn.section) if is_carried(name, part.runs[0].module)]
         of_tokens = (name for name in carried if graph.output_shapes[name].h > 1)

@@ -60,7 +60,7 @@ def split_by_tokens(forecaster: Forecaster, module: str, devices: Sequence[Devic
     best: tuple[float, ModuleSplit] | None = None
     for sends_inputs in (False, True):
         may_pack = workload.may_round and bool(tokens_of(graph, sends_inputs).packable)
-        for eight_bit in (False, True)[: 1 + may_pack]:
+        for eight_bit in (False, True) if may_pack else (False,):
             fewer_chunks = math.inf
             for chunks in CHUNKS:
                 split = _shared_tokens(forecaster, module, devices, Transfer(eight_bit, sends_inputs, chunks))
@@ -196,7 +196,7 @@ class _BlockRangeCosts:
         correction = device.compute_seconds(self._whole) / device.by_rates(self._whole.work)
         seconds = self.sums([correction * device.by_rates(cost.work) if cost else 0 for cost in costs])
         travelling = device.item_bytes * (self._crossing + self._crossing[:, None])
-        if not self._in_patches:  # which travel while others are computed
+        if not self._in_patches:  # One patch travels while another is computed, so that adds no time.
             seconds += travelling / device.link_bytes_per_second
         stored = self.sums([cost.stored_bytes if cost else 0 for cost in costs])
         uploads = self.sums(forecaster.missing_blocks(device, self._module)) / device.link_bytes_per_second

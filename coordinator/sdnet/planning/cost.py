@@ -17,7 +17,7 @@ from sdnet_proto.program import Feed
 from sdnet_proto.quants import ONE_STEP_TYPES, row_bytes
 from sdnet_proto.weights import Weight
 
-# Narrow layers run below the rates that workers measure, and wide ones a little above.
+# Workers measure their rates at this width. Narrower layers run slower, and wider ones a little faster.
 MEASURED_CHANNELS = 320
 HALF_RATE_CHANNELS = 80
 EXPANDING_PASSES = 4  # A quantised matrix is expanded before each product, which takes this many passes over it.

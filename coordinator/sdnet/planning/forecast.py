@@ -303,7 +303,9 @@ class Forecaster:
         else:
             seconds, usage = time_call(timed, phase.calls)
             # Whole graphs have their job's work counted there, since it may overlap another worker's.
-            return seconds + sum(once) * any(each.part.piece for each in timed), usage
+            if any(each.part.piece for each in timed):
+                seconds += sum(once)
+            return seconds, usage
         return seconds, {(each.device.name, "device"): seconds for each in timed}
 
     def run_seconds(self, module: str, workers: WorkerNames) -> float:

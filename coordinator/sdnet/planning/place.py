@@ -56,7 +56,8 @@ class Place:
     def method(self, module: str, denoiser: str) -> str:
         """Return the method that must divide the module, or an empty string if the planner may choose.
 
-        `split` applies to the denoiser. If that cuts between blocks, so is any module that was given several workers.
+        `split` applies to the denoiser. With layers or patches, any other module that was given several workers is
+        split by layers.
         """
         if self.split == AUTO:
             return ""
