@@ -106,7 +106,7 @@ def test_a_step_that_begins_early_is_given_what_a_step_that_waits_is(pipeline, s
     assert psnr(early.image, alone(pipeline, small(**changes))) > SAME
 
 
-def test_the_next_steps_patches_have_start_when_a_step_ends_and_each_run_is_traced(pipeline, small):
+def test_the_next_steps_patches_have_started_when_a_step_ends_and_each_run_is_traced(pipeline, small):
     trace, sent_by_step_two = Trace(), []
     with mock.patch.object(PatchPipeline, "_start", autospec=True, side_effect=PatchPipeline._start) as start:
         together(pipeline, small(steps=3), AtStep(2, lambda: sent_by_step_two.append(start.call_count)), trace=trace)
