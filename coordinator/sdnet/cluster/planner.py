@@ -21,7 +21,7 @@ from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
 from sdnet.planning.patches_advice import patches_advice
 from sdnet.planning.place import Pins, can_satisfy, worker_combinations
-from sdnet.planning.splits import BY_BLOCKS, GUIDANCE, PATCHES, TOKENS, method_of, with_workers, workers_of
+from sdnet.planning.splits import BY_BLOCKS, GUIDANCE, TOKENS, method_of, with_workers, workers_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
 from sdnet_proto.errors import Cancelled, DeviceError, error_from
@@ -196,7 +196,8 @@ class Planner:
         assignment = self._choose(request, context, measure)
         method = request.methods.get(workload.denoiser, "")
         if method and workload.calls and method_of(assignment.plan.placement[workload.denoiser]) != method:
-            outcome = "changes the picture and saves no time" if method == PATCHES else "has no effect"
+            has_stale_steps = any(phase.patches > 1 for phase in workload.phases)
+            outcome = "changes the picture and saves no time" if has_stale_steps else "has no effect"
             text = f"--split {method} {outcome}, since it needs two workers that can take part"
             context.events.decision("", text, True)
         return assignment
