@@ -184,7 +184,7 @@ def test_cancelling_leaves_the_workers_ready(pipeline, small):
     assert psnr(together(pipeline, small()).image, alone(pipeline, small())) > SAME
 
 
-def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small):
+def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small, caplog):
     asked = small(split="patches")
     refusals = {
         "the sampler heun calls the denoiser twice in a step.*choose from euler, euler_a, lms": {
@@ -200,7 +200,7 @@ def test_what_cannot_be_drawn_in_patches_says_why(pipeline, small):
             pipeline.prepare(replace(asked, **changes))
     heard = AtStep()
     pipeline.generate(replace(asked, exact_steps=9), heard, place="a")
-    assert any("every step is exact" in text for text in heard.warnings)
+    assert "every step is exact, and patches save no time" in caplog.text
     assert any("--split patches has no effect" in text for text in heard.warnings)
     heard = AtStep()
     pipeline.generate(asked, heard, place="a")
