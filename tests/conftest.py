@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 import pytest
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 os.environ["SDNET_INTERFACE"] = "127.0.0.1"
 os.environ.pop("SDNET_KEY", None)
@@ -24,6 +25,15 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Hypothesis also draws the literals of imported source, so its examples would depend on the tests that ran before.
+
+    It has no setting for that. Every process collects the same tests, so the literals are fixed at that point.
+    """
+    literals = providers._get_local_constants()
+    providers._get_local_constants = lambda: literals
 
 
 @pytest.fixture(scope="session", autouse=True)

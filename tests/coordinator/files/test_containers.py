@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from safetensors import SafetensorError
 from safetensors.torch import load, save_file
 
+from sdnet.files import quantisation, unsupported
 from sdnet.files.containers import open_shards, open_tensors
 from sdnet.files.errors import ModelError
 from sdnet.files.tensors import MAX_HEADER_BYTES, MAX_TENSORS
@@ -30,9 +31,15 @@ def with_header(header, data=b""):
     return struct.pack("<Q", len(text)) + text + data
 
 
+def is_reserved(name):
+    """The format's own key, and the names that mark a quantisation, which test_stored_forms.py covers."""
+    is_refused = any(name.rpartition(".")[2] in signs for signs in unsupported._SIGNS.values())
+    return name == "__metadata__" or is_refused or any(sign in name for sign in quantisation.SIGNS)
+
+
 @given(
     st.dictionaries(
-        st.text(min_size=1, max_size=12),
+        st.text(min_size=1, max_size=12).filter(lambda name: not is_reserved(name)),
         st.tuples(st.sampled_from([*DTYPES, torch.int64, torch.uint8]), st.lists(st.integers(0, 5), max_size=4)),
         max_size=5,
     )
