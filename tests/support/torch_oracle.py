@@ -131,7 +131,8 @@ def run_nodes(nodes, read_input, wanted):
     for position, node in enumerate(nodes):
         if node.inputs:
             weights = [torch.tensor(evaluate(weight).floats()) for weight in node.weights]
-            values[position] = apply(node.op, [values[source] for source in node.inputs], weights)
+            # torch chooses its kernels by the strides, which would change the last bits of a value that crosses a cut.
+            values[position] = apply(node.op, [values[source] for source in node.inputs], weights).contiguous()
         else:
             values[position] = torch.tensor(np.asarray(read_input(node), np.float32))
         assert values[position].shape == node.shape, node.op

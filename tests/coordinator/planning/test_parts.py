@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from sdnet.cluster.step import result_of, summed, supplies
@@ -94,6 +94,7 @@ def test_any_placement_of_any_tree_of_runs_gives_the_same_result(phase, chosen):
 
 
 @given(graphs, layers)
+@example(Blueprint(random_transformer, (6400,)), ModuleSplit("ab", LAYERS, (1, 1)))  # cut at a strided value
 def test_any_graph_cut_between_any_blocks_gives_the_same_result(blueprint, split):
     graph, phase = graph_of(blueprint), Phase(PhaseKind.SAMPLING, (Run("unet", blueprint),))
     inputs = inputs_for(graph)
