@@ -194,10 +194,8 @@ class SplitFinder:
         pooled = accumulate(map(_capacity, devices))
         least = max(2, 1 + sum(size < weight_bytes for size in pooled))
         sizes = [least, least + 1, least + 2]
-        if method == PATCHES:
+        if method == PATCHES or pictures > 1:  # The parts then compute at the same time, so each worker adds speed.
             sizes += range(least + 3, MOST_TRIED + 1)
-        elif pictures > 1:
-            sizes.append(MOST_TRIED)
         return [min(size, MOST_WORKERS) for size in sizes]
 
 

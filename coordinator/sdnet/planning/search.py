@@ -10,7 +10,7 @@ from functools import cache, partial
 
 from sdnet.planning.device import UNFIT_SECONDS, DeviceProfile
 from sdnet.planning.forecast import Forecaster
-from sdnet.planning.groups import SplitFinder, methods_for
+from sdnet.planning.groups import MOST_TRIED, SplitFinder, methods_for
 from sdnet.planning.parts import PartKey
 from sdnet.planning.place import Pin, Pins, allowed_workers, worker_combinations
 from sdnet.planning.reasons import explain
@@ -236,7 +236,7 @@ class _PlacementSearch:
             if self._workload.in_patches:
                 found += finder.best(PATCHES, ranked)
             elif self._workload.guided:
-                found += itertools.combinations(ranked[:SHORTLIST], 2)
+                found += itertools.combinations(self._shortlist_for_halves(module), 2)
             if self._can_divide(module, TOKENS):
                 found += finder.best(TOKENS, finder.eligible(TOKENS, ranked, forced=False))
         if (not pin or len(pin) > 1) and self._is_too_large(module, ranked) and self._can_divide(module, LAYERS):
@@ -245,11 +245,17 @@ class _PlacementSearch:
             found += finder.best(PICTURES, ranked)
         return found
 
+    def _shortlist_for_halves(self, module: str) -> list[str]:
+        """Add the best two workers that need not stream, since streaming takes as long for a half as for the whole."""
+        ranked = self._ranked(module)
+        holding = (name for name in ranked if self._forecast.holds(self._forecast.devices[name], module, halved=True))
+        return list(dict.fromkeys([*ranked[:SHORTLIST], *itertools.islice(holding, 2)]))
+
     def _is_too_large(self, module: str, ranked: Sequence[str]) -> bool:
         """Whether the module is too large for a worker that would otherwise be a good choice."""
         cost = self._forecast.cost(*self._runs[module][0])
         devices = [self._forecast.devices[name] for name in ranked]
-        likely = devices[:SHORTLIST] if self._is_batch else devices[:1]
+        likely = devices[:MOST_TRIED] if self._is_batch else devices[:1]
         likely.append(min(devices, key=lambda device: device.compute_seconds(cost)))
         return not all(self._forecast.holds(device, module) for device in likely)
 
@@ -369,13 +375,19 @@ class _PlacementSearch:
             yield {self._workload.denoiser: lead, **dict(zip(choices, chosen, strict=True))}
 
     def _descend(self, lead: WorkerNames) -> Placement:
-        """Improve a placement by coordinate descent: move one module at a time, for as long as that helps."""
+        """Improve a placement by coordinate descent: move one module, or all ControlNets, for as long as that helps."""
         choices = self._choices(lead)
         best = {self._workload.denoiser: lead, **{module: workers[0] for module, workers in choices.items()}}
+        moves = [[{module: workers} for workers in each] for module, each in choices.items()]
+        # A step waits for its last ControlNet, so moving one of several may show no gain.
+        controlnets = [module for module in choices if module in self._workload.stepping]
+        if len(controlnets) > 1:
+            shared = (each for each in choices[controlnets[0]] if all(each in choices[name] for name in controlnets))
+            moves.append([dict.fromkeys(controlnets, workers) for workers in shared])
         while True:
             start = best
-            for module, each in choices.items():
-                best = min((best, *({**best, module: workers} for workers in each)), key=self.score)
+            for alternatives in moves:
+                best = min((best, *({**best, **move} for move in alternatives)), key=self.score)
             if best is start:
                 return best
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sdnet.planning.device import MemoryFit
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.parts import PartKey
-from sdnet.planning.search import WORTH_A_WORKER, plan, replan
+from sdnet.planning.search import STREAMING_PENALTY, WORTH_A_WORKER, plan, replan
 from sdnet_proto.sizes import GIB, KIB
 from support.invented import device, workload
 
@@ -22,6 +22,19 @@ FOUR_CORES = {"processor": "desk/cpu", "cores": frozenset(range(4)), "threads": 
 CASES = {
     "a slow phone is left out": ([device("gpu", 20), device("phone", 1)], {}, {"unet": "gpu", "vae": "gpu"}),
     "equals share the halves": ([device("a", 1), device("b", 1)], {}, {"unet": "a+b"}),
+    "halves go past quicker workers that would stream": (
+        [
+            *(device(name, 5, gib=0.6, mbit=20, dtype="f32") for name in "xyz"),
+            *(device(name, 1.2, gib=2, mbit=20) for name in "ab"),
+        ],
+        {},
+        {"unet": "a+b"},
+    ),
+    "two ControlNets leave the denoiser together": (
+        [device(name, 0.25, gib=2 if name == "a" else 0.6, mbit=20, cold=True, dtype="f32") for name in "abc"],
+        {"controlnets": 2},
+        {"unet": "a"},
+    ),
     "no halves without guidance": ([device("a", 1), device("b", 1)], {"guided": False}, {"unet": "a"}),
     "one card is not two": ([device("a", 1, **SAME_CARD), device("b", 0.9, **SAME_CARD)], {}, {"unet": "a"}),
     "nor are the same cores": ([device("a", 1, **FOUR_CORES), device("b", 0.9, **FOUR_CORES)], {}, {"unet": "a"}),
@@ -185,12 +198,19 @@ def test_the_search_finds_the_best_placement(cluster, controlnets, guided):
     asked = workload(controlnets, guided=guided)
     forecast, singles = Forecaster(asked, cluster), [(each.name,) for each in cluster]
     pairs = [a + b for a, b in itertools.combinations(singles, 2)]
+
+    def seconds(placement):
+        """A denoiser that streams counts as slower, in the plan and in its rivals alike."""
+        predicted = forecast(placement)
+        streams = any(module == "unet" and fit.streamed_bytes for (_, module), fit in predicted.fits.items())
+        return predicted.seconds * (1 + STREAMING_PENALTY * streams)
+
     best = min(
-        forecast(dict(zip(asked.modules, (clip, unet, vae, *controls), strict=True))).seconds
+        seconds(dict(zip(asked.modules, (clip, unet, vae, *controls), strict=True)))
         for clip, unet, vae in itertools.product(singles, singles + pairs, singles)
         for controls in itertools.product({unet, *singles}, repeat=controlnets)
     )
-    assert forecast(plan(asked, cluster).placement).seconds <= best * (1 + 3 * WORTH_A_WORKER)
+    assert seconds(plan(asked, cluster).placement) <= best * (1 + 3 * WORTH_A_WORKER)
 
 
 @given(clusters(12), devices, st.integers(0, 2))

@@ -13,7 +13,7 @@ from sdnet.planning.forecast import Forecaster
 from sdnet.planning.groups import check_method
 from sdnet.planning.parts import cut
 from sdnet.planning.place import worker_combinations
-from sdnet.planning.search import SplitPreferences, plan, replan
+from sdnet.planning.search import STREAMING_PENALTY, SplitPreferences, plan, replan
 from sdnet.planning.splits import LAYERS, PICTURES, TOKENS, ModuleSplit, in_flight, method_of
 from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.sizes import GIB
@@ -175,6 +175,22 @@ def test_a_batch_by_layers_ends_with_a_full_round(pictures, at_once):
     assert [each["vae"] for each in flying] == [("ab"[n % 2],) for n in range(at_once)]
 
 
+def test_a_batch_by_layers_takes_five_workers_where_a_sixth_would_slow_it():
+    traits = [(0.2, 1, 20), (0.2, 1, 100), (0.25, 2, 20), *[(0.05, 1, 20)] * 3]
+    cluster = [
+        device(name, tflops, gib=gib, mbit=mbit, hub_bytes_per_second=1000 * MBIT)
+        for name, (tflops, gib, mbit) in zip("abcdef", traits, strict=True)
+    ]
+    denoiser = plan(transformer(pictures=6, guided=True), cluster).placement["unet"]
+    assert (method_of(denoiser), len(denoiser)) == (LAYERS, 5)
+
+
+def test_a_small_worker_still_takes_layers_of_a_batch_beside_four_large_ones():
+    cluster = [device(name, 0.05, gib=1 if name == "e" else 8, mbit=20) for name in "abcde"]
+    denoiser = plan(transformer(pictures=6), cluster).placement["unet"]
+    assert (method_of(denoiser), len(denoiser)) == (LAYERS, 5)
+
+
 class TestAfterALoss:
     OLD = ModuleSplit(("a", "gone", "c"), LAYERS, (12, 11, 11))
 
@@ -243,5 +259,10 @@ def test_another_device_never_slows_a_transformer(cluster, pictures, guided):
     cluster = [replace(each, name=f"w{index}") for index, each in enumerate(cluster)]
     asked = transformer(pictures=pictures, guided=guided)
     before, after = plan(asked, cluster[:-1]), plan(asked, cluster)
-    assert after.seconds <= 1.05 * before.seconds
+
+    def seconds(chosen):
+        """A denoiser that streams counts as slower, so that workers pool their memory where the two are close."""
+        return chosen.seconds * (1 + STREAMING_PENALTY * ("unet" in chosen.streamed))
+
+    assert seconds(after) <= 1.05 * seconds(before)
     assert plan(asked, cluster[::-1]).placement == after.placement
