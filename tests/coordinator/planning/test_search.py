@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from sdnet.planning.device import MemoryFit
 from sdnet.planning.forecast import Forecaster
 from sdnet.planning.parts import PartKey
-from sdnet.planning.search import STREAMING_PENALTY, WORTH_A_WORKER, plan, replan
+from sdnet.planning.search import WORTH_A_WORKER, plan, replan
 from sdnet_proto.sizes import GIB, KIB
 from support.invented import device, workload
 
@@ -22,7 +22,7 @@ FOUR_CORES = {"processor": "desk/cpu", "cores": frozenset(range(4)), "threads": 
 CASES = {
     "a slow phone is left out": ([device("gpu", 20), device("phone", 1)], {}, {"unet": "gpu", "vae": "gpu"}),
     "equals share the halves": ([device("a", 1), device("b", 1)], {}, {"unet": "a+b"}),
-    "halves go past quicker workers that would stream": (
+    "two workers that hold the model beat quicker ones that stream": (
         [
             *(device(name, 5, gib=0.6, mbit=20, dtype="f32") for name in "xyz"),
             *(device(name, 1.2, gib=2, mbit=20) for name in "ab"),
@@ -198,19 +198,12 @@ def test_the_search_finds_the_best_placement(cluster, controlnets, guided):
     asked = workload(controlnets, guided=guided)
     forecast, singles = Forecaster(asked, cluster), [(each.name,) for each in cluster]
     pairs = [a + b for a, b in itertools.combinations(singles, 2)]
-
-    def seconds(placement):
-        """A denoiser that streams counts as slower, in the plan and in its rivals alike."""
-        predicted = forecast(placement)
-        streams = any(module == "unet" and fit.streamed_bytes for (_, module), fit in predicted.fits.items())
-        return predicted.seconds * (1 + STREAMING_PENALTY * streams)
-
     best = min(
-        seconds(dict(zip(asked.modules, (clip, unet, vae, *controls), strict=True)))
+        forecast(dict(zip(asked.modules, (clip, unet, vae, *controls), strict=True))).seconds
         for clip, unet, vae in itertools.product(singles, singles + pairs, singles)
         for controls in itertools.product({unet, *singles}, repeat=controlnets)
     )
-    assert seconds(plan(asked, cluster).placement) <= best * (1 + 3 * WORTH_A_WORKER)
+    assert forecast(plan(asked, cluster).placement).seconds <= best * (1 + 3 * WORTH_A_WORKER)
 
 
 @given(clusters(12), devices, st.integers(0, 2))

@@ -13,7 +13,7 @@ from sdnet.planning.forecast import Forecaster
 from sdnet.planning.groups import check_method
 from sdnet.planning.parts import cut
 from sdnet.planning.place import worker_combinations
-from sdnet.planning.search import STREAMING_PENALTY, SplitPreferences, plan, replan
+from sdnet.planning.search import SplitPreferences, plan, replan
 from sdnet.planning.splits import LAYERS, PICTURES, TOKENS, ModuleSplit, in_flight, method_of
 from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.sizes import GIB
@@ -259,10 +259,5 @@ def test_another_device_never_slows_a_transformer(cluster, pictures, guided):
     cluster = [replace(each, name=f"w{index}") for index, each in enumerate(cluster)]
     asked = transformer(pictures=pictures, guided=guided)
     before, after = plan(asked, cluster[:-1]), plan(asked, cluster)
-
-    def seconds(chosen):
-        """A denoiser that streams counts as slower, so that workers pool their memory where the two are close."""
-        return chosen.seconds * (1 + STREAMING_PENALTY * ("unet" in chosen.streamed))
-
-    assert seconds(after) <= 1.05 * seconds(before)
+    assert after.seconds <= 1.05 * before.seconds
     assert plan(asked, cluster[::-1]).placement == after.placement
