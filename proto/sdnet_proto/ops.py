@@ -106,6 +106,10 @@ class Rounding(NamedTuple):
     # How many terms a kernel may add in half precision before it moves their sum into f32. One of HALF_SUMS.
     half_sums: str = "long"
 
+    def rounds_input_of(self, quant: str | None) -> bool:
+        """Whether a matrix of this type is coarse enough for its input to be rounded without 8-bit tensor cores."""
+        return self.eight_bit != "never" and quant in ONE_STEP_TYPES
+
 
 DEFAULT_ROUNDING = Rounding()
 

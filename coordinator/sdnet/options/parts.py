@@ -81,9 +81,13 @@ def read_upscaler(value: Any) -> str:
     return next((known for known in UPSCALERS if known.lower() == plain), name)
 
 
+def _listed_numbers(value: Any) -> list[Any]:
+    """The entries of a list, or of text such as "1,2", "1 2" or "[1, 2]"."""
+    return value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else listed(value)
+
+
 def read_sigmas(value: Any) -> tuple[float, ...]:
-    entries = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else listed(value)
-    levels = tuple(map(number(0, 1e6), entries[: MAX_STEPS + 2]))
+    levels = tuple(map(number(0, 1e6), _listed_numbers(value)[: MAX_STEPS + 2]))
     if levels and not (1 < len(levels) <= MAX_STEPS + 1 and all(a > b for a, b in pairwise(levels))):
         raise ValueError(f"takes 2 to {MAX_STEPS + 1} falling levels, as in 14.6,7.8,3.5,0, not {shown(value)}")
     return levels
@@ -91,8 +95,7 @@ def read_sigmas(value: Any) -> tuple[float, ...]:
 
 def read_steps(value: Any) -> tuple[int, ...]:
     """Some steps' numbers, which count through both passes of hires fix."""
-    entries = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else listed(value)
-    return tuple(sorted(set(map(values.whole(1, 2 * MAX_STEPS), entries))))
+    return tuple(sorted(set(map(whole(1, 2 * MAX_STEPS), _listed_numbers(value)))))
 
 
 _read_plain_fill = choice("original", "colours", "grey", "noise", colors="colours", fill="colours", gray="grey")

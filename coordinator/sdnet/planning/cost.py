@@ -12,9 +12,9 @@ from sdnet.planning.pipeline_parallel import blocks_of
 from sdnet_proto.fused import FusedAttention, FusedConv
 from sdnet_proto.fusion import fuse
 from sdnet_proto.graph import Graph, per_step
-from sdnet_proto.ops import EIGHT_BIT_TYPES, Shape
+from sdnet_proto.ops import Shape
 from sdnet_proto.program import Feed
-from sdnet_proto.quants import ONE_STEP_TYPES, row_bytes
+from sdnet_proto.quants import row_bytes
 from sdnet_proto.weights import Weight
 
 # Workers measure their rates at this width. Narrower layers run slower, and wider ones a little faster.
@@ -174,7 +174,7 @@ def _product_counts(op: FusedConv, weight: Weight, flops: int) -> dict[str, floa
     *channels, _, side = weight.shape
     if side == 1 and min(channels) >= WIDE_CHANNELS:
         kind = "quantised" if weight.quant else "wide"
-        if weight.quant in ONE_STEP_TYPES and weight.quant in EIGHT_BIT_TYPES[op.rounding.eight_bit]:
+        if op.rounding.rounds_input_of(weight.quant):
             kind = "rounded"
         return {f"{kind}_flops": flops, f"{kind}_weights": weight.size}
     slowdown = (1 + HALF_RATE_CHANNELS / min(channels)) / (1 + HALF_RATE_CHANNELS / MEASURED_CHANNELS)

@@ -246,7 +246,10 @@ class _PlacementSearch:
         return found
 
     def _shortlist_for_halves(self, module: str) -> list[str]:
-        """Add the best two workers that need not stream, since streaming takes as long for a half as for the whole."""
+        """Return the quickest workers, and the quickest two that hold the module without streaming.
+
+        Those two may be the best pair, since a guidance half streams as many weights as a whole step does.
+        """
         ranked = self._ranked(module)
         holding = (name for name in ranked if self._forecast.holds(self._forecast.devices[name], module, halved=True))
         return list(dict.fromkeys([*ranked[:SHORTLIST], *itertools.islice(holding, 2)]))

@@ -149,11 +149,15 @@ def parts_in_words(workers: WorkerNames) -> dict[str, str]:
 def transfer_in_words(split: ModuleSplit) -> str:
     """Say what travels in a split by tokens or by patches."""
     transfer = split.transfer
-    what = (
-        "activations" if split.method == PATCHES else "blocks' inputs" if transfer.sends_inputs else "keys and values"
-    )
-    bits = " in 8 bits" * transfer.eight_bit
-    return f"{what}{bits}{f', in {transfer.chunks} chunks' * (transfer.chunks > 1)}"
+    if split.method == PATCHES:
+        words = "activations"
+    else:
+        words = "blocks' inputs" if transfer.sends_inputs else "keys and values"
+    if transfer.eight_bit:
+        words += " in 8 bits"
+    if transfer.chunks > 1:
+        words += f", in {transfer.chunks} chunks"
+    return words
 
 
 def held_in_words(module: str, workers: WorkerNames, worker: str) -> str:

@@ -16,7 +16,6 @@ from sdnet.planning.splits import bounds
 from sdnet_proto import ops
 from sdnet_proto.graph import Builder, Graph, Node, Value, per_step
 from sdnet_proto.operation import Lowered
-from sdnet_proto.quants import ONE_STEP_TYPES
 from sdnet_proto.transformer_ops import Headroom
 
 WORTH_CUTTING = 0.5  # A graph can be cut along its tokens if more than this share of a step's FLOPs is divided.
@@ -102,9 +101,9 @@ def _by_rows(graph: Graph, node: Node) -> list[bool] | None:
 
 def rounds_its_input(node: Node) -> bool:
     """Whether the node is a product that workers compute from an input in 8 bits, unless a type is forced."""
-    if not isinstance(node.op, ops.Conv2d) or node.op.eight_bit == "never":
+    if not isinstance(node.op, ops.Conv2d):
         return False
-    return any(term.quant in ONE_STEP_TYPES for term in node.weights[0].walk())
+    return any(node.op.rounding.rounds_input_of(term.quant) for term in node.weights[0].walk())
 
 
 class TokenRows:

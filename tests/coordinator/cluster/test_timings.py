@@ -30,6 +30,14 @@ def note(cost, *samples):
     timings.save()
 
 
+def note_run(seconds):
+    """A run of the VAE, as a new command would note it."""
+    phase, run = workload().runs_of("vae")[0]
+    timings = Timings()
+    timings.note_run(WORKER, "auto", graph_of(run.blueprint), phase.stage, seconds)
+    timings.save()
+
+
 def test_a_real_run_corrects_the_forecasts_of_similar_graphs():
     unet, decode, tiny = cost_in("unet"), cost_in("vae"), cost_in("unet", True, side=64)
     by_rates = device("a", 1)
@@ -65,13 +73,6 @@ def test_a_damaged_file_is_replaced(file, text):
 
 
 def test_times_of_work_that_an_earlier_release_counted_are_measured_again(file):
-    phase, run = workload().runs_of("vae")[0]
-
-    def note_run(seconds):
-        timings = Timings()
-        timings.note_run(WORKER, "auto", graph_of(run.blueprint), phase.stage, seconds)
-        timings.save()
-
     note_run(1)
     [key] = json.loads(file.read_text())["outlines"].values()
     file.write_text(file.read_text().replace(key, str(json.loads(key)[:7])))
@@ -87,12 +88,8 @@ def test_a_newer_file_is_left_alone(file):
 
 
 def test_a_later_command_notes_a_run_only_if_its_time_is_news(file):
-    phase, run = workload().runs_of("vae")[0]
-
     def samples_after(seconds):
-        timings = Timings()
-        timings.note_run(WORKER, "auto", graph_of(run.blueprint), phase.stage, seconds)
-        timings.save()
+        note_run(seconds)
         [graphs] = json.loads(file.read_text())["devices"].values()
         return list(graphs.values())
 

@@ -19,14 +19,12 @@ from sdnet_kernels.engine import Engine
 from sdnet_proto.errors import DoesNotFit
 from sdnet_proto.evaluate import local_bytes
 from sdnet_proto.failures import LacksKept
-from sdnet_proto.reports import LoadOptions
 from sdnet_proto.sizes import KIB
 from sdnet_proto.state import Turn
 from support.invented import device, transformer, workload
 from support.pipefusion import InPatches, assert_is_pipefusion, random_dit
 from support.random_graphs import inputs_for
-
-F32 = LoadOptions("f32")
+from support.small_graphs import F32
 
 
 @pytest.fixture(scope="module")
