@@ -19,6 +19,7 @@ from sdnet.options import (
     Options,
     PromptFile,
     Scope,
+    adetailer,
     parts,
     values,
 )
@@ -65,6 +66,8 @@ _BY_READER = {
     values.joined: st.sampled_from(["phone", "unet=a+b,vae=cpu"]),
     values.kernel_modes: st.sampled_from(["on", "off", "auto,vae=off"]),
     parts.read_axes: st.lists(st.sampled_from(["steps=1,2", "eta=0-1 [3]", 'prompt="a, b",{c|d}']), max_size=3),
+    adetailer.read_ad_args: st.sampled_from(["", "confidence=0.5"]),
+    parts.read_background: st.sampled_from([False, True, "mask"]),
     parts.read_canny: st.sampled_from([False, True, "10:200.5"]),
     parts.read_fill: st.sampled_from(["original", "colours", "grey", "noise", "noise:7"]),
     parts.read_sigmas: _falling,
@@ -93,6 +96,7 @@ def _values_for(read, pictures):
         values.read_number: st.floats,
         values.read_text: lambda _limit: texts,
         values.read_choice: lambda names, _spellings: st.sampled_from(names),
+        values.read_several: lambda inner, _limit, _blank: st.lists(_values_for(inner, pictures), max_size=3),
         values.read_or_unset: lambda inner: _values_for(inner, pictures),
     }
     return strategies[read.func](*read.args)
@@ -104,6 +108,8 @@ def _controls(pictures):
 
     def control(unit):
         unit["start"], unit["end"] = sorted((unit["start"], unit["end"]))
+        if unit["canny"]:
+            unit["preprocess"] = "auto"
         return unit
 
     return st.fixed_dictionaries(columns).map(control)

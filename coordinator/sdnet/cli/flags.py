@@ -17,8 +17,19 @@ from typing import Any, TypeVar
 from sdnet.cli import saved
 from sdnet.context import Context
 from sdnet.foreign import flags as foreign_flags
-from sdnet.options import FIELDS, QUANTISED_TYPES, UPSCALE, Field, FieldKind, OptionError, Options, flag_of, values
-from sdnet.options.fields import HELP_GROUPS, PLACEMENT, PROMPTING
+from sdnet.options import (
+    ADETAILER,
+    FIELDS,
+    QUANTISED_TYPES,
+    UPSCALE,
+    Field,
+    FieldKind,
+    OptionError,
+    Options,
+    flag_of,
+    values,
+)
+from sdnet.options.fields import FROM_PICTURE, HELP_GROUPS, PLACEMENT, PROMPTING
 from sdnet.text_files import as_text
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.key import Membership
@@ -43,6 +54,8 @@ _SHORTHANDS = {
     "--vae-on-cpu": ("place", "vae=cpu"),
     "--control-net-cpu": ("place", "controlnet=cpu"),
 }
+# The flag that each of these belongs to, where that is repeated.
+_OWNERS = {"ref-preprocess": "ref-image", "ip-adapter-strength": "ip-adapter"}
 
 
 class _KeepInOrder(argparse.Action):
@@ -90,6 +103,9 @@ def add_picture_flags(parser: argparse.ArgumentParser, *, prompt_argument: bool 
     for field in FIELDS.values():
         if field.usage is not None:
             _add_field(groups[field.group], field, "" if field.hidden else field.help)
+
+    # As a flag of its own, so that the switch never takes the prompt after it for its value.
+    _add_switch(groups[FROM_PICTURE.title], ["--remove-background=mask"], "remove-background", "mask")
 
     prompting = groups[PROMPTING.title]
     for flag, prompt in _PROMPT_FILES.items():
@@ -230,8 +246,9 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 def _by_flag(typed: Sequence[tuple[str, Any]]) -> dict[str, Any]:
     foreign_flags.judge_mode(dict(typed).get("mode", ""))
     given: dict[str, Any] = {}
-    control_settings: dict[str, list[tuple[int, Any]]] = {}
-    tied_to_a_net = _control_settings(typed)
+    typed = _with_ref_preprocess(typed)
+    settings: dict[str, list[tuple[int, Any]]] = {}
+    owners = _OWNERS | dict.fromkeys(_control_settings(typed), "control-net")
     for key, value in typed:
         if key == "backend":
             key = "place"
@@ -240,20 +257,45 @@ def _by_flag(typed: Sequence[tuple[str, Any]]) -> dict[str, Any]:
             foreign_flags.judge(key, value)
         elif key == "type" and _QUANTISED.fullmatch(value) and value.lower() not in QUANTISED_TYPES:
             log.warning("sdnet does not quantise to %s, so the weights stay as they are; it has q8_0 and q4_0", value)
-        elif key in tied_to_a_net:
-            latest_net = max(len(given.get("control-net", ())) - 1, 0)
-            control_settings.setdefault(key, []).append((latest_net, value))
+        elif key in owners:
+            latest = max(len(given.get(owners[key], ())) - 1, 0)
+            settings.setdefault(key, []).append((latest, value))
         elif key in _FIELD_OF_FLAG and _FIELD_OF_FLAG[key].repeats:
             given.setdefault(key, []).append(value)
         elif key in _PROMPT_FILES:
             given[_PROMPT_FILES[key]] = _read_prompt(key, value)
         else:
             given[key] = value
-    for key, column in control_settings.items():
-        given[key] = _control_column(column, len(given.get("control-net", ())))
-    if given.get("mode", "img_gen") not in ("img_gen", "txt2img", "img2img", UPSCALE):
-        raise OptionError("sdnet only draws pictures: --mode must be img_gen, txt2img, img2img or upscale")
+    for key, column in settings.items():
+        given[key] = _column(column, len(given.get(owners[key], ())))
+    if counts := _ip_adapter_counts(typed):
+        given.setdefault("ip-adapter-counts", counts)
+    if given.get("mode", "img_gen") not in ("img_gen", "txt2img", "img2img", UPSCALE, ADETAILER):
+        raise OptionError("sdnet only draws pictures: --mode must be img_gen, txt2img, img2img, upscale or adetailer")
     return given
+
+
+def _with_ref_preprocess(typed: Sequence[tuple[str, Any]]) -> list[tuple[str, Any]]:
+    """--preprocess belongs to the ControlNet or the reference picture before it, or else to the first of them."""
+    takers = ("control-net", "control-image", "ref-image")
+    latest = next((key for key, _ in typed if key in takers), None)
+    renamed = []
+    for key, value in typed:
+        latest = key if key in takers else latest
+        renamed.append(("ref-preprocess" if key == "preprocess" and latest == "ref-image" else key, value))
+    return renamed
+
+
+def _ip_adapter_counts(typed: Sequence[tuple[str, Any]]) -> list[int]:
+    """How many pictures follow each of several adapters. It is empty unless each has some, and none comes earlier."""
+    counts = [0]
+    for key, _ in typed:
+        if key == "ip-adapter":
+            counts.append(0)
+        elif key == "ip-adapter-image":
+            counts[-1] += 1
+    earlier, *own = counts
+    return own if len(own) > 1 and all(own) and not earlier else []
 
 
 def _control_settings(typed: Sequence[tuple[str, Any]]) -> set[str]:
@@ -267,11 +309,11 @@ def _control_settings(typed: Sequence[tuple[str, Any]]) -> set[str]:
     return flags
 
 
-def _control_column(typed: list[tuple[int, Any]], nets: int) -> list[Any]:
-    """A setting belongs to the --control-net before it, unless there is exactly one for each."""
-    if not nets or len(typed) == nets:
+def _column(typed: list[tuple[int, Any]], owners: int) -> list[Any]:
+    """A setting belongs to the ControlNet, reference or adapter before it, unless there is exactly one for each."""
+    if not owners or len(typed) == owners:
         return [value for _, value in typed]
-    return [dict(typed).get(net) for net in range(nets)]
+    return [dict(typed).get(owner) for owner in range(owners)]
 
 
 def _read_prompt(flag: str, name: str) -> str:

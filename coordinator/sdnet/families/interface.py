@@ -173,6 +173,7 @@ class Defaults(NamedTuple):
     prompt_syntax: str = PLAIN
     takes_references: bool = False  # the model implements `fit_references`
     embeds_guidance: bool = False  # its denoiser reads `Moment.cfg_scale`, in place of a negative prompt
+    encodes_hints: bool = False  # its ControlNets read the latents of their maps
 
 
 class References(NamedTuple):
@@ -191,6 +192,13 @@ class Moment(NamedTuple):
     cfg_scale: float = 1.0
 
 
+class ImagePrompt(NamedTuple):
+    """What one IP-Adapter is shown."""
+
+    pictures: tuple[Image, ...]  # from `Model.fit_image_prompt`
+    identities: tuple[np.ndarray, ...] = ()  # for FaceID, ArcFace's embedding of each picture's face
+
+
 class Prompts(NamedTuple):
     """The prompts of one step, without comments and LoRA tags. A family follows each field, or says that it cannot."""
 
@@ -200,8 +208,8 @@ class Prompts(NamedTuple):
     embedding_folder: Name | None = None  # as the user gave it
     load_embedding: Callable[[Path], Any] | None = None  # `Model.load_embedding`, cached
     references: tuple[Image, ...] = ()
-    image_prompt: tuple[Image, ...] = ()  # for the IP-Adapter, from `Model.fit_image_prompt`
-    image_strength: float = 1.0
+    image_prompts: tuple[ImagePrompt, ...] = ()  # one for each IP-Adapter
+    image_strengths: tuple[float, ...] = ()  # the same
     further_folders: Sequence[Name] = ()  # the folders of textual inversions under --models-dir
     chosen_embeddings: Mapping[str, Path | None] = {}  # these override the folders; None keeps a name as plain text
     dialect: Dialect = DIALECTS[A1111]
@@ -222,7 +230,7 @@ class Canvas(NamedTuple):
 
     width: int
     height: int
-    hints: Sequence[np.ndarray] = ()  # for each ControlNet: (1, height, width, 3), from 0 to 1
+    hints: Sequence[np.ndarray] = ()  # for each ControlNet: (1, height, width, 3) from 0 to 1, or its latent
     inpaint: np.ndarray | None = None  # for an inpainting model: the mask and then the masked latent, in cells
     references: Sequence[np.ndarray] = ()  # the latents of the reference pictures
 
@@ -314,8 +322,8 @@ class Model(ABC):
     def with_loras(self, loras: Sequence[LoraUse]) -> Model:
         self._lacks("LoRAs", "lora")
 
-    def with_ip_adapter(self, adapter: Name, encoder: Name | None) -> Model:
-        """Return the model with an IP-Adapter. Its `encoders` then include runs of IMAGE_ENCODER."""
+    def with_ip_adapters(self, adapters: Sequence[Name], encoders: Sequence[Name]) -> Model:
+        """Return the model with IP-Adapters, each with the first encoder that suits it. They run as IMAGE_ENCODER."""
         self._lacks("IP-Adapter", "ip_adapter")
 
     def fit_image_prompt(self, picture: Image) -> Image:
@@ -324,6 +332,14 @@ class Model(ABC):
 
     def load_controlnet(self, name: Name) -> Hashable:
         self._lacks("ControlNets", "control_net")
+
+    def control_types(self, net: Any) -> tuple[str, ...]:
+        """Return the kinds of map that a Union ControlNet takes, from `CONTROL_TYPES`, or nothing for any other."""
+        return ()
+
+    def with_control_type(self, net: Any, kind: str) -> Hashable:
+        """Return the Union ControlNet for one of its `control_types`. Equal arguments must give equal results."""
+        return net
 
     def load_embedding(self, path: Name) -> Any:
         self._lacks("textual inversions", "embd_dir")

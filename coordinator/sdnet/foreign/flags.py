@@ -64,7 +64,6 @@ FLAGS = {
         "normalize-input",
     ),
     **_lacking("PuLID", "pulid-weights pulid-id-embedding pulid-id-weight"),
-    **_lacking("ADetailer", "ad-model ad-prompt ad-negative-prompt extra-ad-args"),
     **_lacking("PiD's choice of latents", "vae-format"),
     **_lacking(
         "Chroma and Qwen-Image Edit",
@@ -104,7 +103,6 @@ FLAGS = {
 _MODES = {
     "vid_gen": "video",
     "img2vid": "video",
-    "adetailer": "ADetailer",
     "convert": "converting model files",
     "metadata": "printing metadata",
 }

@@ -43,7 +43,7 @@ KIND_OF_FLAG = {flag_of(name): kind for name, kind in FILE_KIND_OF.items()}
 # The kinds of the options that hold a single model file, by field name.
 KINDS = {name: FIELDS[name].file_kind for name in field_names(FieldKind.MODEL_FILE) if not FIELDS[name].repeats}
 FOLDERS = field_names(FieldKind.FOLDER)
-_NEEDS = {FIELDS[name].flag: FIELDS[name].needs for name in KINDS if FIELDS[name].needs}
+_NEEDS = {FIELDS[name].flag: FIELDS[name].needs for name in field_names(FieldKind.MODEL_FILE) if FIELDS[name].needs}
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+([@:].+)?")
 
 
@@ -168,8 +168,8 @@ def _with_companions(options: Options, folder: ModelsFolder) -> Options:
     if not (options.llm and options.vae) and not has_whole_model:
         with suppress(SdnetError):  # loading the file will say what is wrong with it
             found |= folder.companions(options.main_file, [])
-    if options.ip_adapter and not options.clip_vision and os.path.isfile(options.ip_adapter):
-        found["clip_vision"] = folder.image_encoder_for(os.fspath(options.ip_adapter))
+    if options.ip_adapter and not options.clip_vision and os.path.isfile(options.ip_adapter[0]):
+        found["clip_vision"] = folder.image_encoder_for(os.fspath(options.ip_adapter[0]))
     added = {name: path for name, path in found.items() if path and not getattr(options, name)}
     for name, path in added.items():
         log.debug("using %s as --%s", path, flag_of(name))

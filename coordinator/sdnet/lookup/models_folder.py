@@ -33,6 +33,7 @@ _FOLDERS = {
     "upscaler": ("esrgan", "realesrgan", "upscale_models"),
     "IP-Adapter": ("ipadapter", "ip-adapter", "ip_adapter"),
     "image encoder": ("clip_vision",),
+    "detector": ("detectors", "adetailer"),
     "wildcards": ("wildcards",),
 }
 _KNOWN_FOLDERS = frozenset(name for names in _FOLDERS.values() for name in names)

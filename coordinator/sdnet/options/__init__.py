@@ -8,11 +8,13 @@ from sdnet.options.fields import Field, FieldKind, OptionError, Scope, flag_of
 from sdnet.options.files import FILE_KIND_OF, files_of, map_files
 from sdnet.options.parts import (
     CONTROL_FLAGS,
+    CONTROL_TYPES,
     EMBEDDING,
     LORA_TAG,
     MAX_AXES,
     MAX_BATCH,
     MAX_CONTROLS,
+    MAX_IP_ADAPTERS,
     MAX_LORAS,
     MAX_PIXELS,
     MAX_PROMPT_CHARACTERS,
@@ -22,10 +24,12 @@ from sdnet.options.parts import (
     MAX_SIDE,
     MAX_STEPS,
     MIN_SIDE,
+    PREPROCESSORS,
     PROMPT_FILE_KINDS,
     UPSCALERS,
     Control,
     FileName,
+    IpAdapterUse,
     Lora,
     NamedPicture,
     PictureSource,
@@ -33,6 +37,7 @@ from sdnet.options.parts import (
     check_size,
 )
 from sdnet.options.table import (
+    ADETAILER,
     DEFAULT_MODEL,
     FIELDS,
     MODEL_FILES,
@@ -51,7 +56,9 @@ from sdnet.options.table import (
 )
 
 __all__ = [
+    "ADETAILER",
     "CONTROL_FLAGS",
+    "CONTROL_TYPES",
     "DEFAULT_MODEL",
     "EMBEDDING",
     "FIELDS",
@@ -60,6 +67,7 @@ __all__ = [
     "MAX_AXES",
     "MAX_BATCH",
     "MAX_CONTROLS",
+    "MAX_IP_ADAPTERS",
     "MAX_LORAS",
     "MAX_PIXELS",
     "MAX_PROMPT_CHARACTERS",
@@ -71,6 +79,7 @@ __all__ = [
     "MIN_SIDE",
     "MODEL_FILES",
     "OPTION_NAMES",
+    "PREPROCESSORS",
     "PRESET_OPTIONS",
     "PROMPT_FILE_KINDS",
     "PROMPT_OPTIONS",
@@ -84,6 +93,7 @@ __all__ = [
     "Field",
     "FieldKind",
     "FileName",
+    "IpAdapterUse",
     "Lora",
     "NamedPicture",
     "OptionError",

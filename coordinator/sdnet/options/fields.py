@@ -42,7 +42,7 @@ class Field:
 
     name: str  # such as "cfg_scale"
     attribute: str  # where `Options` holds it, or `Control` does
-    annotation: str  # its type, without "| None"
+    annotation: str  # its type, without "| None". With `bare_if_single`, it is that of one value
     default: Any
     read: Reader
     label: str  # what the page calls it
@@ -51,6 +51,9 @@ class Field:
     scope: Scope = Scope.PICTURE
     file_kind: str = ""  # which list of the models folder a file is looked up in, or which a folder adds to
     repeats: bool = False  # Its flag may be given several times, and the values add up.
+    # These two keep the stored form of what earlier releases could say, since journal keys depend on it.
+    bare_if_single: bool = False  # A single value is stored without a list.
+    sparse: bool = False  # This column of the ControlNets is stored only if one of them sets it.
     aliases: tuple[str, ...] = ()  # other names, both for its flag and for its column in a job file
 
     group: str  # its heading in --help
@@ -104,10 +107,12 @@ HELP_GROUPS = (
     MODEL := HelpGroup("model"),
     SAMPLING := HelpGroup("sampling"),
     FROM_PICTURE := HelpGroup("starting from a picture"),
-    IP_ADAPTER := HelpGroup("IP-Adapter"),
+    IP_ADAPTER := HelpGroup("IP-Adapters (repeat the group for each)"),
     CONTROLNETS := HelpGroup("ControlNets (repeat the group for each)"),
     HIRES := HelpGroup("hires fix (any of these switches it on)"),
     TILES := HelpGroup("redrawing in tiles"),
+    REPAIR := HelpGroup("face repair (ADetailer)"),
+    DETECTORS := HelpGroup("detectors in ONNX (default: what `sdnet pull` fetched)"),
     UPSCALING := HelpGroup("upscaling"),
     PLACEMENT := HelpGroup("placement and kernels"),
     SAVING := HelpGroup("metadata"),
@@ -121,6 +126,8 @@ def fields_of(table: type) -> tuple[Field, ...]:
         columns: dict[str, Any] = {"name": spec.name, **spec.metadata}
         default = None if spec.default is REQUIRED else spec.default
         annotation = str(spec.type).removesuffix(" | None")
+        if columns.get("bare_if_single"):
+            annotation = annotation.removeprefix("tuple[").removesuffix(", ...]")
         rows.append(Field(attribute=spec.name, annotation=annotation, default=default, **columns))
     return tuple(rows)
 

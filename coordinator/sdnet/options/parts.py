@@ -6,9 +6,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import cycle, islice, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from sdnet.options import values
@@ -25,6 +25,7 @@ PictureSource: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 MAX_AXES = 3
 MAX_BATCH = 1000
 MAX_CONTROLS = 8
+MAX_IP_ADAPTERS = 4
 MAX_LORAS = 32
 MIN_SIDE = 64
 MAX_SIDE = 8192
@@ -39,6 +40,8 @@ LORA_TAG = "lora-tag"
 EMBEDDING = "embedding"
 PROMPT_FILE_KINDS = (LORA_TAG, EMBEDDING)
 UPSCALERS = ("Latent", "Latent (nearest)", "Latent (nearest-exact)", "Latent (bicubic)", "Lanczos", "Nearest")
+PREPROCESSORS = ("pose", "depth", "lineart", "canny")
+CONTROL_TYPES = ("pose", "depth", "softedge", "canny", "lineart", "normal", "segment", "tile", "repaint")
 
 
 def check_size(width: int, height: int, tiled: bool = False) -> None:
@@ -186,6 +189,52 @@ def read_canny(value: Any) -> bool | str:
     return values.switch(value)
 
 
+def read_background(value: Any) -> bool | str:
+    """On, off, or "mask"."""
+    if isinstance(value, str) and value.strip().lower() == "mask":
+        return "mask"
+    try:
+        return values.switch(value)
+    except ValueError:
+        raise ValueError(f"must be true, false or mask, not {shown(value)}") from None
+
+
+class IpAdapterUse(NamedTuple):
+    model: FileName
+    images: tuple[PictureSource, ...]
+    strength: float
+
+
+def ip_adapter_uses(
+    models: Sequence[FileName], images: Sequence[PictureSource], counts: Sequence[int], strengths: Sequence[float]
+) -> tuple[IpAdapterUse, ...]:
+    """Without `counts`, a lone adapter has every picture, a lone picture serves every adapter, or they pair up."""
+    adapter, image = Flag("ip_adapter"), Flag("ip_adapter_image")
+    if not models and not images:
+        return ()
+    if not models or not images:
+        raise OptionError(adapter, " and ", image, " go together", remedy="give both")
+    if len(strengths) not in (1, len(models)):
+        cause = (f"there are {len(models)} of ", adapter, f" but {len(strengths)} of ", Flag("ip_adapter_strength"))
+        raise OptionError(*cause, field="ip_adapter_strength", remedy="give one for each")
+    if len(models) == 1:
+        counts = [len(images)]
+    elif len(images) == 1:
+        images, counts = [*images] * len(models), [1] * len(models)
+    elif not counts:
+        counts = [1] * len(models)
+    if len(counts) != len(models) or sum(counts) != len(images):
+        raise OptionError(
+            *(f"it is unclear which of the {len(images)} of ", image, " go with each ", adapter),
+            field=image.name,
+            remedy="give each adapter one picture",
+            usage="put each adapter's pictures after it, or say how many each has, as in --ip-adapter-counts '2|1'",
+        )
+    waiting = iter(images)
+    own = [tuple(islice(waiting, count)) for count in counts]
+    return tuple(map(IpAdapterUse, models, own, cycle(strengths)))
+
+
 @dataclass(frozen=True)
 class Control:
     """One ControlNet. It acts from `start` to `end`, as shares of the steps. With no image, it sees what is redrawn."""
@@ -198,7 +247,7 @@ class Control:
         repeats=True, per_request=True)
     image: PictureSource | None = CONTROLNETS.option(
         None, values.picture, "FILE", "Control picture",
-        "its edge, pose or depth map, or a folder of them (default: what is redrawn)",
+        "a photo, a ready map, or a folder of them (default: what is redrawn)",
         name="control_image", kind=FieldKind.PICTURE, repeats=True, needs="control_net", per_request=True)
     strength: float = CONTROLNETS.option(
         1.0, number(0, 10), "X", "ControlNet weight", "default: 1",
@@ -210,8 +259,16 @@ class Control:
         1.0, number(0, 1), "X", "ControlNet end", "the share of the steps after which it stops (default: 1)",
         name="control_end", repeats=True, needs="control_net")
     canny: bool | str = CONTROLNETS.option(
-        False, read_canny, "", "Edge thresholds", "find the control image's edges first",
+        False, read_canny, "", "Edge thresholds", "the same as --preprocess canny",
         repeats=True, needs="control_net")
+    preprocess: str = CONTROLNETS.option(
+        "auto", choice("auto", "none", *PREPROCESSORS, openpose="pose"), "KIND", "Preprocessor",
+        "make a pose, depth, lineart or canny map of its picture, or none; also after -r (default: auto)",
+        repeats=True, sparse=True, needs="control_net")
+    type: str = CONTROLNETS.option(
+        "auto", choice("auto", *CONTROL_TYPES, openpose="pose", scribble="softedge"), "TYPE", "Control type",
+        "what a Union ControlNet is given, such as softedge, tile or repaint (default: by the map)",
+        name="control_type", repeats=True, sparse=True, needs="control_net")
     # fmt: on
 
     def __post_init__(self) -> None:
@@ -221,6 +278,14 @@ class Control:
             raise OptionError(
                 Flag("control_start"), f" {self.start:g} comes after ", Flag("control_end"), f" {self.end:g}"
             )
+        if self.canny and self.preprocess not in ("auto", "none", "canny"):
+            cause = (Flag("preprocess"), f" {self.preprocess} and ", Flag("canny"), " are given for one ControlNet")
+            raise OptionError(*cause, remedy="leave one of them out")
+
+    @property
+    def detector(self) -> str:
+        """One of `PREPROCESSORS`, "none", or "auto" until the picture is prepared."""
+        return "canny" if self.canny else self.preprocess
 
     @property
     def thresholds(self) -> tuple[float, ...]:
@@ -260,8 +325,14 @@ def merge_controls(old: tuple[Control, ...], given: Mapping[str, Any]) -> tuple[
             cause = (f"there are {count} of ", net, f" but {len(column)} of ", flag)
             raise OptionError(*cause, field=flag.name, remedy="give one for each")
         for unit, value in zip(units, column, strict=False):
-            if value is not None and value != "":
-                unit[attribute] = value
+            if value is None or value == "":
+                continue
+            unit[attribute] = value
+            # These two say the same thing, so a change to one replaces the other.
+            if attribute == "preprocess" and "canny" not in columns and value != "canny":
+                unit.pop("canny", None)
+            elif attribute == "canny" and "preprocess" not in columns and value is True:
+                unit.pop("preprocess", None)
     if not all("model" in unit for unit in units):
         raise OptionError("each ", Flag("control_image"), " needs a ", net, field=net.name)
     return tuple(Control(**unit) for unit in units)

@@ -17,14 +17,17 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
 
+from sdnet.options.adetailer import read_ad_args
 from sdnet.options.fields import (
     CONTROLNETS,
+    DETECTORS,
     FROM_PICTURE,
     HIRES,
     IP_ADAPTER,
     MODEL,
     PLACEMENT,
     PROMPTING,
+    REPAIR,
     SAMPLING,
     SAVING,
     TILES,
@@ -40,21 +43,27 @@ from sdnet.options.fields import (
 from sdnet.options.parts import (
     CONTROL_FIELDS,
     MAX_BATCH,
+    MAX_IP_ADAPTERS,
     MAX_PIXELS,
     MAX_PROMPT_CHARACTERS,
+    MAX_REFERENCES,
     MAX_SEED,
     MAX_SIDE,
     MAX_STEPS,
     MIN_SIDE,
+    PREPROCESSORS,
     UPSCALERS,
     Control,
     FileName,
+    IpAdapterUse,
     Lora,
     PictureSource,
     PromptFile,
     check_size,
+    ip_adapter_uses,
     merge_controls,
     read_axes,
+    read_background,
     read_controls,
     read_fill,
     read_loras,
@@ -69,10 +78,12 @@ from sdnet.options.values import (
     choice,
     joined,
     kernel_modes,
+    listed,
     number,
     or_unset,
     path,
     picture,
+    several,
     shown,
     switch,
     text,
@@ -83,6 +94,7 @@ from sdnet_proto.errors import Flag
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
 SIDES = ("width", "height", "hires_width", "hires_height")
 UPSCALE = "upscale"  # the mode that only enlarges `init_img`
+ADETAILER = "adetailer"  # the mode that only repairs it
 QUANTISED_TYPES = ("q8_0", "q4_0")
 PROMPT_SYNTAXES = ("sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1")
 
@@ -92,6 +104,7 @@ _rng = choice("cpu", "cuda")
 _emphasis = choice("original", "no-norm", "ignore", "none", **{"no norm": "no-norm"})
 _TYPE_ALIASES = {"fp32": "f32", "fp16": "f16", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 _precision = choice("auto", "f32", "f16", "bf16", *QUANTISED_TYPES, **_TYPE_ALIASES)
+_DETECTOR: dict[str, Any] = {"kind": FieldKind.MODEL_FILE, "file_kind": "detector"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,8 +135,9 @@ class Options:
         "draw a labelled grid, as in cfg-scale=3,5,7 or seed=1-4; may be repeated",
         scope=Scope.RUN, repeats=True, in_upscale=True, per_request=True)
     mode: str = PROMPTING.option(
-        "img_gen", choice("img_gen", UPSCALE, txt2img="img_gen", img2img="img_gen"), "-M MODE", "Mode",
-        "img_gen, or upscale to enlarge the start picture and do no more", hidden=True, fixed=True, in_upscale=True)
+        "img_gen", choice("img_gen", UPSCALE, ADETAILER, txt2img="img_gen", img2img="img_gen"), "-M MODE", "Mode",
+        "adetailer only repairs the start picture's faces, and upscale only enlarges it (default: img_gen)",
+        fixed=True, in_upscale=True)
 
     model: FileName = MODEL.option(
         DEFAULT_MODEL, path, "-m MODEL", "Model",
@@ -232,6 +246,10 @@ class Options:
         (), read_pictures, "-r FILE", "Reference pictures",
         "a picture to edit or draw from, for FLUX and Qwen-Image; may be repeated",
         kind=FieldKind.PICTURE, repeats=True, per_request=True)
+    ref_preprocess: tuple[str, ...] = FROM_PICTURE.option(
+        (), several(choice("none", *PREPROCESSORS, openpose="pose"), MAX_REFERENCES, "none"), "KIND",
+        "Reference's preprocessor", "what --preprocess means after -r: one kind for each reference, or one for all",
+        hidden=True, repeats=True, needs="ref_image")
     init_img: PictureSource | None = FROM_PICTURE.option(
         None, picture, "-i FILE", "Start picture", "the picture to start from, or a folder of them",
         aliases=("init_image",), kind=FieldKind.PICTURE, goes_with="mask", in_upscale=True, per_request=True)
@@ -240,6 +258,8 @@ class Options:
         "0 keeps it, 1 replaces it (default: 0.75, or 1 with a mask on an inpainting model)", needs="init_img")
     mask: PictureSource | None = FROM_PICTURE.option(
         None, picture, "FILE", "Mask", "white is repainted, black is kept", kind=FieldKind.PICTURE, per_request=True)
+    mask_invert: bool = FROM_PICTURE.option(
+        False, switch, "", "Invert the mask", "keep what the mask marks, and repaint the rest")
     mask_blur: float = FROM_PICTURE.option(
         0.0, number(0, 256), "PIXELS", "Soft edge", "soften the mask's edge (default: 0)", needs="mask")
     mask_fill: str = FROM_PICTURE.option(
@@ -251,19 +271,75 @@ class Options:
         off_help="draw the whole picture", needs="mask")
     only_masked_padding: int = FROM_PICTURE.option(
         32, whole(0, 1 << 16), "PIXELS", "Margin", "of surroundings that are drawn with it (default: 32)", needs="mask")
+    outpaint: bool = FROM_PICTURE.option(
+        False, switch, "", "Extend the picture", "extend the start picture to -W and -H, in place of cropping it")
+    outpaint_anchor: str = FROM_PICTURE.option(
+        "centre", choice("centre", "left", "right", "top", "bottom", center="centre"), "SIDE", "Keep it at",
+        "where the start picture stays: centre (default), left, right, top or bottom", needs="outpaint")
+    remove_background: bool | str = FROM_PICTURE.option(
+        False, read_background, "", "Remove the background",
+        "cut the result's subject out; --remove-background=mask repaints the start picture's background",
+        upscale_help="cut the subject out", in_upscale=True)
 
-    ip_adapter: FileName | None = IP_ADAPTER.option(
-        None, path, "FILE", "IP-Adapter", "base or plus, for SD 1.5 or SDXL",
-        kind=FieldKind.MODEL_FILE, file_kind="IP-Adapter", goes_with="ip_adapter_image")
-    clip_vision: FileName | None = IP_ADAPTER.option(
-        None, path, "--clip_vision FILE", "Image encoder", "its image encoder",
-        kind=FieldKind.MODEL_FILE, file_kind="image encoder", needs="ip_adapter")
+    ip_adapter: tuple[FileName, ...] = IP_ADAPTER.option(
+        (), several(path, MAX_IP_ADAPTERS), "FILE", "IP-Adapter", "base, plus or FaceID, for SD 1.5 or SDXL",
+        kind=FieldKind.MODEL_FILE, file_kind="IP-Adapter", repeats=True, bare_if_single=True,
+        goes_with="ip_adapter_image")
+    clip_vision: tuple[FileName, ...] = IP_ADAPTER.option(
+        (), several(path, MAX_IP_ADAPTERS), "--clip_vision FILE", "Image encoder",
+        "an image encoder; each adapter takes the first that suits it",
+        kind=FieldKind.MODEL_FILE, file_kind="image encoder", repeats=True, bare_if_single=True, needs="ip_adapter")
     ip_adapter_image: tuple[PictureSource, ...] = IP_ADAPTER.option(
         (), read_pictures, "FILE", "IP-Adapter pictures",
-        "a picture whose subject and style to follow; may be repeated",
+        "a picture whose subject, style or face to follow; may be repeated",
         kind=FieldKind.PICTURE, repeats=True, goes_with="ip_adapter", per_request=True)
-    ip_adapter_strength: float = IP_ADAPTER.option(
-        1.0, number(-10, 10), "X", "Influence", "default: 1", needs="ip_adapter")
+    ip_adapter_strength: tuple[float, ...] = IP_ADAPTER.option(
+        (1.0,), several(number(-10, 10), MAX_IP_ADAPTERS, 1.0), "X", "Influence", "default: 1",
+        repeats=True, bare_if_single=True, needs="ip_adapter")
+    ip_adapter_counts: tuple[int, ...] = IP_ADAPTER.option(
+        (), several(whole(1, MAX_REFERENCES), MAX_IP_ADAPTERS), "A|B", "Pictures of each IP-Adapter",
+        "how many of the pictures each of several adapters has", hidden=True, fixed=True, needs="ip_adapter")
+
+    ad_model: FileName | None = REPAIR.option(
+        None, path, "FILE", "Repair what this finds", "redraw what it finds: yunet for faces, or a YOLO in ONNX",
+        kind=FieldKind.MODEL_FILE, file_kind="detector")
+    ad_prompt: str = REPAIR.option(
+        "", _prompt, "TEXT", "Repair prompt", "takes [PROMPT], [SEP] and [SKIP] (default: the picture's prompt)",
+        kind=FieldKind.PROMPT, needs="ad_model")
+    ad_negative_prompt: str = REPAIR.option(
+        "", _prompt, "TEXT", "Repair negative prompt", "default: the picture's",
+        kind=FieldKind.PROMPT, needs="ad_model")
+    extra_ad_args: str = REPAIR.option(
+        "", read_ad_args, "K=V,...", "Repair settings", "such as denoising_strength=0.4,confidence=0.6",
+        repeats=True, needs="ad_model")
+    ad_model_2: FileName | None = REPAIR.option(
+        None, path, "FILE", "Second repair", "a second detector, such as one for hands; each flag above has its -2",
+        kind=FieldKind.MODEL_FILE, file_kind="detector")
+    ad_prompt_2: str = REPAIR.option(
+        "", _prompt, "TEXT", "Second repair's prompt", "its prompt",
+        kind=FieldKind.PROMPT, hidden=True, needs="ad_model_2")
+    ad_negative_prompt_2: str = REPAIR.option(
+        "", _prompt, "TEXT", "Second repair's negative prompt", "its negative prompt",
+        kind=FieldKind.PROMPT, hidden=True, needs="ad_model_2")
+    extra_ad_args_2: str = REPAIR.option(
+        "", read_ad_args, "K=V,...", "Second repair's settings", "its settings",
+        repeats=True, hidden=True, needs="ad_model_2")
+
+    face_detector: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Face detector", "YuNet, which finds the face for FaceID", **_DETECTOR)
+    face_encoder: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Face encoder", "your own ArcFace for FaceID, such as InsightFace's w600k_r50.onnx",
+        aliases=("arcface",), **_DETECTOR)
+    person_detector: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Person detector", "YOLOX, which finds the people for a pose", **_DETECTOR)
+    pose_detector: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Pose detector", "DWPose, or another whole-body RTMPose", **_DETECTOR)
+    depth_detector: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Depth detector", "Depth Anything V2", **_DETECTOR)
+    lineart_detector: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Line art detector", "Informative Drawings", **_DETECTOR)
+    background_detector: FileName | None = DETECTORS.option(
+        None, path, "FILE", "Background detector", "BiRefNet", needs="remove_background", in_upscale=True, **_DETECTOR)
 
     tiled: bool | None = TILES.option(
         None, switch, "", "Redraw in tiles",
@@ -414,6 +490,12 @@ class Options:
     def compute_type(self) -> str:
         return "auto" if self.quantise else self.type
 
+    @property
+    def ip_adapters(self) -> tuple[IpAdapterUse, ...]:
+        """It raises if the adapters and their pictures do not go together."""
+        strengths = self.ip_adapter_strength or (1.0,)
+        return ip_adapter_uses(self.ip_adapter, self.ip_adapter_image, self.ip_adapter_counts, strengths)
+
     def seeds(self, index: int) -> tuple[int, int]:
         """The seed and the subseed of a picture in the batch. As in A1111, variations all keep the seed."""
         return (self.seed, self.subseed + index) if self.subseed_strength else (self.seed + index, self.subseed)
@@ -434,6 +516,9 @@ class Options:
             changes.setdefault("hires", True)
         if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
             changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # These files were the earlier model's.
+        has_nets = listed(changes["control_net"] or ()) if "control_net" in changes else self.controls
+        if "preprocess" in changes and changes.get("ref_image", self.ref_image) and not has_nets:
+            changes["ref_preprocess"] = changes.pop("preprocess")
         columns = {field.attribute: changes.pop(field.name) for field in CONTROL_FIELDS if field.name in changes}
         if columns:
             changes["controls"] = merge_controls(self.controls, columns)
@@ -445,15 +530,24 @@ class Options:
         given = {}
         for field in _OWN_FIELDS:
             if (value := getattr(self, field.name)) != field.default:
-                given[field.name] = list(value) if isinstance(value, tuple) else value
+                given[field.name] = _plain(field, value)
         if any(name.startswith("hires_") for name in given):
             given["hires"] = self.hires  # Reading those options would otherwise switch it on.
         if self.lora:
             given["lora"] = [str(lora) for lora in self.lora]
         if given.pop("controls", None):
             for field in CONTROL_FIELDS:
-                given[field.name] = [getattr(unit, field.attribute) for unit in self.controls]
+                column = [getattr(unit, field.attribute) for unit in self.controls]
+                if not field.sparse or any(value != field.default for value in column):
+                    given[field.name] = column
         return {flag_of(name): value for name, value in given.items()}
+
+
+def _plain(field: Field, value: Any) -> Any:
+    if not isinstance(value, tuple):
+        return value
+    can_be_bare = field.bare_if_single and len(value) == 1 and listed(value[0]) == [value[0]]
+    return value[0] if can_be_bare else list(value)
 
 
 _OWN_FIELDS = fields_of(Options)

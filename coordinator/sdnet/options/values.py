@@ -149,6 +149,16 @@ def listed(value: Any, limit: int | None = None) -> list[Any]:
     return entries
 
 
+def several(read: Reader, limit: int, blank: Any = None) -> Reader:
+    """A tuple of what `read` takes. `blank` stands in for an entry that is left empty, where one may be."""
+    return partial(read_several, read, limit, blank)
+
+
+def read_several(read: Reader, limit: int, blank: Any, value: Any) -> tuple[Any, ...]:
+    entries = listed(value, limit)
+    return tuple(blank if blank is not None and each in (None, "") else read(each) for each in entries)
+
+
 def per_module(value: Any) -> dict[str, str]:
     """'auto,vae=off' as {"": "auto", "vae": "off"}. Where a module is named twice, the last wins."""
     if isinstance(value, bool):

@@ -129,18 +129,23 @@ class Drawing:
         hints = self.diffusion.inputs.hints(self._options, pass_.size)
         canvas = Canvas(
             *pass_.size,
-            [np.asarray(hint, np.float32)[None] / 255 for hint in hints],
+            [self._hint(hint, session) for hint in hints],
             self._inpainting_input(pass_, session) if self._model.inpainting else None,
             self._once.get("references", partial(self._encoded_references, session)),
         )
         readings = {run.reading for prediction in pass_.predictions for run in prediction.runs}
         return {reading: self._model.condition(encoded[reading], canvas) for reading in readings}
 
+    def _hint(self, picture: Image.Image, session: Session) -> np.ndarray:
+        if self._model.defaults.encodes_hints:
+            return self.encode(pictures.to_array(picture), session)
+        return np.asarray(picture, np.float32)[None] / 255
+
     def encoded_texts(self, run: Runner) -> dict[Reading, Arrays]:
         """A grid's cells and a picture's tiles mostly have one prompt, so the whole request shares these."""
         options = self._options
         inputs = self.diffusion.inputs
-        pictures_seen = tuple(map(id, (*inputs.references, *inputs.image_prompt)))
+        pictures_seen = tuple(map(id, (*inputs.references, *inputs.image_prompts)))
         settings: tuple[object, ...] = (
             self.diffusion.model,
             options.clip_skip,
@@ -154,7 +159,7 @@ class Drawing:
 
         def encode(text: Any) -> tuple[Arrays, object]:
             # The pictures are kept with the result, or others could be given their ids and be taken for them.
-            return self._model.encode(text, run), (inputs.references, inputs.image_prompt)
+            return self._model.encode(text, run), (inputs.references, inputs.image_prompts)
 
         return {
             reading: self._texts.get((reading, settings), partial(encode, text))[0]

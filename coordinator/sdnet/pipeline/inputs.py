@@ -13,6 +13,7 @@ from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.families import Model
+from sdnet.families.interface import ImagePrompt
 from sdnet.files.errors import about_option
 from sdnet.options import PRESET_OPTIONS, Control, FieldKind, OptionError, Options, PictureSource, field_names
 from sdnet.pictures import Raster
@@ -20,6 +21,8 @@ from sdnet.pictures.masks import fill_masked
 from sdnet.pictures.regions import Region, Size, region, steep
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
+from sdnet.pipeline.image_prompts import read_image_prompts
+from sdnet.pipeline.model_cache import ModelCache
 from sdnet.tiles import TileGrid
 from sdnet_proto.errors import Flag
 
@@ -44,7 +47,7 @@ class Inputs:
     mask: Image | None = None  # the same
     maps: tuple[Image | None, ...] = ()  # before Canny. With tiles, None stands for the picture that they redraw
     references: tuple[Image, ...] = ()
-    image_prompt: tuple[Image, ...] = ()
+    image_prompts: tuple[ImagePrompt, ...] = ()
     region: Region | None = None  # that `start` and `mask` were cut from
     original: Raster | None = None  # the picture to repair, if it has more than 8-bit sRGB can hold
     tiles: TileGrid | None = None  # of the last pass
@@ -59,7 +62,7 @@ class Inputs:
         fit = "crop" if self.tiles else "stretch"
         fitted = [pictures.resize_picture(each, size, fit) if each else Pillow.new("RGB", size) for each in self.maps]
         return [
-            pictures.canny(each, *unit.thresholds) if unit.canny else each
+            pictures.canny(each, *unit.thresholds) if unit.detector == "canny" else each
             for unit, each in zip(options.controls, fitted, strict=True)
         ]
 
@@ -83,10 +86,10 @@ class Inputs:
 def inputs_key(options: Options) -> tuple[object, ...]:
     """Equal for options that one model reads the same inputs for."""
     values = (value for name, value in vars(options).items() if name not in _WITHOUT_BEARING)
-    return *values, *((unit.image, unit.canny) for unit in options.controls)
+    return *values, *((unit.image, unit.detector) for unit in options.controls)
 
 
-def read_inputs(options: Options, model: Model, scale: float) -> Inputs:
+def read_inputs(options: Options, model: Model, models: ModelCache, scale: float) -> Inputs:
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
     keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
@@ -96,8 +99,7 @@ def read_inputs(options: Options, model: Model, scale: float) -> Inputs:
         maps = [_read_map(unit) for unit in options.controls]
     with about_option("ref_image"):
         references = model.fit_references(_read_references(options, model)) if options.ref_image else None
-    with about_option("ip_adapter_image"):
-        prompt = [pictures.read_picture(each, "IP-Adapter image") for each in options.ip_adapter_image]
+    prompted = read_image_prompts(options, model, models)
     with about_option("mask"):
         mask = None if options.mask is None else pictures.read_mask(options.mask, picture=start)
 
@@ -116,16 +118,19 @@ def read_inputs(options: Options, model: Model, scale: float) -> Inputs:
     if inputs.start and inputs.mask:
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
     fitted = references.pictures if references else ()
-    prompted = tuple(map(model.fit_image_prompt, prompt))
-    settled = {**(inputs.settled or {}), "ref_image": fitted, "ip_adapter_image": prompted}
+    settled = {**(inputs.settled or {}), "ref_image": fitted, **prompted.settled}
     if original and file and inputs.final_size == original.size:
         inputs = replace(inputs, original=original)
         settled["init_img"] = file_bytes(file)
-    return replace(inputs, references=fitted, image_prompt=prompted, settled=settled)
+    return replace(inputs, references=fitted, image_prompts=prompted.prompts, settled=settled)
 
 
 def _read_map(unit: Control) -> Image | None:
-    return None if unit.image is None else pictures.read_picture(unit.image, "control image", control=not unit.canny)
+    return (
+        None
+        if unit.image is None
+        else pictures.read_picture(unit.image, "control image", control=unit.detector != "canny")
+    )
 
 
 def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None, PictureSource | None]:
@@ -160,8 +165,6 @@ def _check(options: Options) -> None:
     if options.tiled and options.ref_image:
         cause = (Flag("tiled"), " cannot be combined with ", Flag("ref_image"), ", since every tile would draw it")
         raise OptionError(*cause)
-    if (options.ip_adapter is None) == bool(options.ip_adapter_image):
-        raise OptionError(Flag("ip_adapter"), " and ", Flag("ip_adapter_image"), " go together", remedy="give both")
     if options.only_masked and options.mask is None:
         raise OptionError(Flag("only_masked"), " needs a ", Flag("mask"))
 

@@ -22,6 +22,7 @@ from sdnet.lookup.fingerprints import file_version
 from sdnet.options import MODEL_FILES, FileName, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
+DETECTORS_KEPT = 8  # one picture may use all of its kinds
 
 T = TypeVar("T")
 
@@ -62,6 +63,7 @@ class OnceCache:
 class ModelCache:
     def __init__(self) -> None:
         self._models, self._additions = OnceCache(MODELS_KEPT), OnceCache(ADDITIONS_KEPT)
+        self._detectors = OnceCache(DETECTORS_KEPT)
 
     def model(self, options: Options) -> Model:
         """Without LoRAs."""
@@ -80,14 +82,18 @@ class ModelCache:
             lambda: model.with_loras(loras),
         )
 
-    def with_ip_adapter(self, model: Model, options: Options) -> Model:
-        adapter, encoder = options.ip_adapter, options.clip_vision
-        if adapter is None:
+    def with_ip_adapters(self, model: Model, options: Options) -> Model:
+        adapters, encoders = options.ip_adapter, options.clip_vision
+        if not adapters:
             return model
         return self._additions.get(
-            ("ip-adapter", model, file_version(adapter), file_version(encoder)),
-            lambda: model.with_ip_adapter(adapter, encoder),
+            ("ip-adapters", model, tuple(map(file_version, adapters)), tuple(map(file_version, encoders))),
+            lambda: model.with_ip_adapters(adapters, encoders),
         )
+
+    def detector(self, load: Callable[..., T], *paths: FileName) -> T:
+        """What `load(*paths)` gives. Detectors hold their weights in memory, so fewer of them are kept."""
+        return self._detectors.get((load, *map(file_version, paths)), lambda: load(*paths))
 
     def upscaler(self, name: FileName) -> Upscaler:
         return self._additions.get(("upscaler", file_version(name)), lambda: load_upscaler(name))

@@ -94,14 +94,20 @@ def prepare_diffusion(
         prompting = Prompting(options, base)
         loras = prompting.loras()
     recipe = first_recipe(options, base, loras)
-    model = models.with_ip_adapter(models.with_loras(base, loras), options)
+    model = models.with_ip_adapters(models.with_loras(base, loras), options)
     options = with_first_pass(options, model)
     if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
         inputs = like.inputs
     else:
         scale = UpscalingPlanner(options, models).scale if _enlarges_first(options) else 1
-        inputs = read_inputs(options, model, scale)
+        inputs = read_inputs(options, model, models, scale)
     controlnets = tuple(models.controlnet(unit.model, base) for unit in options.controls)
+    controlnets = tuple(
+        base.with_control_type(net, unit.detector if unit.type == "auto" else unit.type)
+        if base.control_types(net)
+        else net
+        for unit, net in zip(options.controls, controlnets, strict=True)
+    )
     called = [PromptFile(LORA_TAG, name, str(path)) for name, path in prompting.tagged.items()]
     chosen = pinned(options, EMBEDDING)
 
@@ -117,8 +123,8 @@ def prepare_diffusion(
         options.embd_dir,
         load_embedding,
         references=inputs.references,
-        image_prompt=inputs.image_prompt,
-        image_strength=options.ip_adapter_strength,
+        image_prompts=inputs.image_prompts,
+        image_strengths=tuple(use.strength for use in options.ip_adapters),
         further_folders=folder_of(options).folders("embedding"),
         chosen_embeddings=chosen,
         dialect=prompting.dialect,
@@ -214,6 +220,8 @@ def _workload(
     else:
         encodes, decodes = _autoencoder_calls(options, model, [each.size for each in passes])
     encodes = [*dict.fromkeys(picture.size for picture in inputs.references), *encodes]
+    if model.defaults.encodes_hints:
+        encodes += [each.size for each in passes for _ in options.controls]
     if encodes and latent.encoder is None:
         raise ModelError(
             f"{model.label} has no VAE encoder, so it cannot start from a picture", field="vae", usage="add --vae FILE"

@@ -139,8 +139,9 @@ class SdModel(SdNetworks, Model):
             prompt = read(prompts.prompt)
         with about_option("negative_prompt"):
             negative = None if prompts.negative is None else read(prompts.negative)
-        pictures = tuple(map(self.fit_image_prompt, prompts.image_prompt))
-        parsed = ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, prompts.image_strength, prompts.padded)
+        pictures = tuple(self.fit_image_prompt(each) for own in prompts.image_prompts for each in own.pictures)
+        strength = prompts.image_strengths[0] if pictures else 1.0
+        parsed = ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, strength, prompts.padded)
         if not parsed.padded and parsed.lengths != [len(each.chunks) for each in parsed.prompts]:
             warn(
                 "the shorter prompt is padded after all, since no common length of the two is short enough",
@@ -242,8 +243,9 @@ class SdModel(SdNetworks, Model):
         return model
 
     @about_option("ip_adapter")
-    def with_ip_adapter(self, adapter: Name, encoder: Name | None = None) -> SdModel:
-        return replace(self, ip_adapter=load_ip_adapter(adapter, encoder, self))
+    def with_ip_adapters(self, adapters: Sequence[Name], encoders: Sequence[Name]) -> SdModel:
+        (adapter,) = adapters
+        return replace(self, ip_adapter=load_ip_adapter(adapter, next(iter(encoders), None), self))
 
     def fit_image_prompt(self, picture: Image) -> Image:
         return self._adapter.encoder.fit(picture)

@@ -76,8 +76,9 @@ def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
         settings |= {"Variation seed": task.subseed, "Variation seed strength": options.subseed_strength}
     if options.only_masked:
         settings |= {"Inpaint area": "Only masked", "Masked area padding": options.only_masked_padding}
-    if options.ip_adapter:
-        settings["IP-Adapter"] = f"Model: {Path(options.ip_adapter).stem}, Weight: {options.ip_adapter_strength:g}"
+    for index, use in enumerate(options.ip_adapters):
+        key = f"IP-Adapter {index + 1}" if index else "IP-Adapter"
+        settings[key] = f"Model: {Path(use.model).stem}, Weight: {use.strength:g}"
     if (tiles := diffusion.inputs.tiles) and diffusion.between:
         settings |= {"Redraw tiles": "{}x{}".format(*tiles.tile), "SD upscale upscaler": diffusion.between.label}
     if options.hires:

@@ -52,7 +52,7 @@ class TiledDiffusion(Stage):
             tile = replace(
                 diffusion,
                 options=replace(options, init_img=start, strength=strength),
-                inputs=Inputs((grid.tile,), start, maps=hints, image_prompt=diffusion.inputs.image_prompt),
+                inputs=Inputs((grid.tile,), start, maps=hints, image_prompts=diffusion.inputs.image_prompts),
                 passes=(replace(diffusion.passes[-1], tiles=1),),
             )
             left, top, right, bottom = (length // space.downscale for length in grid.box(index))
