@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sdnet.cli import flags
-from sdnet.options import DEFAULT_MODEL, FIELDS, UPSCALE, Options, values
+from sdnet.options import DEFAULT_MODEL, FIELDS, FILE_KIND_OF, FieldKind, Options, files_of, values
 from sdnet_proto.addresses import EVERYWHERE, is_loopback, join_address
 from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.home import home
@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 MIN_PASSWORD = 8
 _NO_MODEL = "\nThere is no model yet. Choose one on that page, or run `sdnet pull klein`; no restart is needed."
 _EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn")
+_OCCASIONAL = ("wildcards_dir", "upscalers_dir", "ip_adapter", "clip_vision")
 _PER_REQUEST = ("from", *(field.flag for field in FIELDS.values() if field.per_request))
 
 
@@ -79,8 +80,8 @@ def run(args: argparse.Namespace) -> int:
     if misplaced := [flag for flag in _PER_REQUEST if flag in dict(args.given)]:
         raise SdnetError(f"--{misplaced[0]} is for each request to choose; leave it out of 'sdnet serve'")
     given = {flag: value for flag, value in given.items() if flag not in _PER_REQUEST}  # saved for other commands
-    if given.get("mode") == UPSCALE:
-        raise SdnetError("--mode upscale is for each request to choose; leave it out of 'sdnet serve'")
+    if (mode := Options(mode=given.get("mode", "img_gen")).mode) != "img_gen":
+        raise SdnetError(f"--mode {mode} is for each request to choose; leave it out of 'sdnet serve'")
 
     folder = Path(os.path.expanduser(given["models-dir"])) if "models-dir" in given else None
     if "model" not in given and "diffusion-model" not in given and (default := _default_model(folder)):
@@ -165,8 +166,10 @@ def _host_to_show(host: str) -> str:
 
 def _check_named(base: Options) -> None:
     """Only some requests use these, so drawing with the defaults would not find them missing."""
-    for name in ("wildcards_dir", "upscalers_dir", "ip_adapter", "clip_vision"):
-        if (path := getattr(base, name)) and not os.path.exists(path):
+    named = [*files_of(base, FieldKind.FOLDER), *files_of(base, FieldKind.MODEL_FILE)]
+    for name, path in named:
+        is_occasional = name in _OCCASIONAL or FILE_KIND_OF.get(name) == "detector"
+        if is_occasional and not os.path.exists(path):
             raise SdnetError(Flag(name), f" {path} does not exist")
 
 

@@ -13,7 +13,7 @@ from PIL import Image
 from sdnet import pictures
 from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.pipeline.result import Picture
-from sdnet.server import inputs, scripts
+from sdnet.server import control_units, inputs, scripts
 from sdnet.server.jobs import EncodedPicture, JobOutcome, ServerJob
 from sdnet.server.routing import PartlyDrawn, TheService, address_of, encoded, outcome_of, with_pictures
 from sdnet.server.schemas import Detect, DrawingAnswer, DrawingRequest, Img2Img, PngInfo, Txt2Img
@@ -131,7 +131,7 @@ def _detect(request: Detect) -> list[str]:
         )
         thresholds = request.controlnet_threshold_a, request.controlnet_threshold_b
         maps.append(
-            encoded(pictures.encode_picture(inputs.preprocess(picture, request.controlnet_module, *thresholds)))
+            encoded(pictures.encode_picture(control_units.preprocess(picture, request.controlnet_module, *thresholds)))
         )
     return maps
 

@@ -12,7 +12,7 @@ from fastapi import APIRouter
 from sdnet.lookup.models_folder import MODULES, upscaler_names
 from sdnet.options import MAX_CONTROLS, UPSCALERS
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.inputs import ADAPTER_MODULES, PREPROCESSORS
+from sdnet.server.control_units import ADAPTER_MODULES, PREPROCESSORS
 from sdnet.server.routing import TheService
 from sdnet.server.scripts import PLOT, SD_UPSCALE, ULTIMATE
 from sdnet.server.service import JobService

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import json
-import os
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
@@ -32,7 +31,7 @@ from sdnet.server.inputs import decode
 from sdnet.server.jobs import ServerJob
 from sdnet.server.page_catalogue import describe_download
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, PageJob
-from sdnet.server.page_settings import as_shown, job_of_picture
+from sdnet.server.page_settings import as_shown, job_of_picture, named_files
 from sdnet.server.routing import TheService, with_pictures
 from sdnet.server.schemas import Img2Img, Txt2Img
 from sdnet.server.service import JobService
@@ -151,10 +150,10 @@ def placeholders(service: TheService, model: str = "") -> dict[str, Any]:
     shown["hires-scale"] = defaults.hires_scale if defaults.hires else None
     server = service.settings.overridden({})
     for flag, kind in FILE_FLAGS.items():
-        file = server.main_file if flag == "model" else getattr(server, option_name(flag))
-        if file and (flag == "model" or file != FIELDS[option_name(flag)].default):
-            shown[flag] = service.library.name_of(kind, os.fspath(file))
-    return {flag: value for flag, value in shown.items() if value not in (None, "") and not isinstance(value, bool)}
+        files = [server.main_file] if flag == "model" else named_files(server, option_name(flag))
+        if flag == "model" or files != [FIELDS[option_name(flag)].default]:
+            shown[flag] = " + ".join(service.library.name_of(kind, file) for file in files)
+    return {flag: value for flag, value in shown.items() if value not in (None, "", ()) and type(value) is not bool}
 
 
 def _has_placeholder(field: OptionField) -> bool:

@@ -21,6 +21,7 @@ from sdnet.options import (
     FIELDS,
     FILE_KIND_OF,
     MAX_CONTROLS,
+    MAX_IP_ADAPTERS,
     MAX_LORAS,
     MAX_PROMPT_FILES,
     MAX_REFERENCES,
@@ -40,7 +41,7 @@ from sdnet.options.expansion import random_seed, varied_options
 from sdnet.options.values import shown
 from sdnet.server.limits import check_axes
 from sdnet.server.messages import blaming
-from sdnet.server.settings import Settings
+from sdnet.server.settings import Settings, image_encoders_for
 from sdnet.server.uploads import Uploads
 
 MAX_PAINTED_PIXELS = 20_000_000_000  # counting each as often as it is painted over: some seconds of work
@@ -156,7 +157,7 @@ class JobReader:
             raise OptionError(f"the page cannot set {shown(unknown[0])}")
         check_axes(given.get("vary"))
         base = self.base(given.pop("model", None))
-        given |= {flag: self._file(flag, given[flag]) for flag in FILE_FLAGS if given.get(flag) is not None}
+        given |= {flag: self._files(flag, given[flag]) for flag in FILE_FLAGS if given.get(flag) is not None}
         given.setdefault("hires", base.hires or "hires-scale" in given)  # tiles use its upscaler without it
         given |= {
             "init-img": job.init_img and self._bytes(job.init_img, "init-img"),
@@ -167,7 +168,7 @@ class JobReader:
             "controls": list(map(self._control, job.controls)),
             "prompt-files": [*base.prompt_files, *map(self._prompt_file, job.prompt_files)],
         }
-        options = base.updated({"seed": self._seed} | given | self._adapter(job, given, base))
+        options = base.updated({"seed": self._seed} | given | self._adapters(job, given, base))
         is_varied = options.subseed_strength or "subseed-strength" in varied_options(options)
         return replace(options, subseed=self._subseed) if is_varied and "subseed" not in given else options
 
@@ -184,17 +185,20 @@ class JobReader:
         with blaming(option_name(flag)):
             return self.library.find(kind, str(name))
 
-    def _adapter(self, job: PageJob, given: dict[str, Any], base: Options) -> dict[str, Any]:
+    def _files(self, flag: str, names: object) -> str | list[str]:
+        if isinstance(names, list) and FIELDS[option_name(flag)].repeats:
+            return [self._file(flag, name) for name in names[: MAX_IP_ADAPTERS + 1]]  # `Options` refuses too many
+        return self._file(flag, names)
+
+    def _adapters(self, job: PageJob, given: dict[str, Any], base: Options) -> dict[str, Any]:
         if not job.ip_adapter_image:
             return {"ip-adapter": None, "clip-vision": None}
-        if not (adapter := given.get("ip-adapter") or base.ip_adapter):
+        if not (adapters := base.updated({"ip-adapter": given.get("ip-adapter") or base.ip_adapter}).ip_adapter):
             missing = "" if self.library.listing("IP-Adapter") else ", and the server's ipadapter folder has none"
             raise OptionError(f"these pictures need an IP-Adapter{missing}", field="ip_adapter")
-        if "clip-vision" in given or (base.clip_vision and adapter == base.ip_adapter):
+        if "clip-vision" in given or (base.clip_vision and adapters == base.ip_adapter):
             return {}
-        if not (encoder := self.library.image_encoder_for(str(adapter))):
-            raise OptionError("the server's clip_vision folder has no image encoder that suits it", field="ip_adapter")
-        return {"clip-vision": encoder}
+        return {"clip-vision": image_encoders_for(adapters, self.library)}
 
     def _bytes(self, picture: Uploaded, flag: str) -> bytes:
         with blaming(option_name(flag)):

@@ -33,6 +33,7 @@ from sdnet.pictures.writing import file_bytes
 from sdnet.records.from_image import Lack, nearest_options
 from sdnet.sampling import NO_PRESET, SAMPLERS, SCHEDULES
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, describe_prompt_file
+from sdnet.server.settings import image_encoders_for
 from sdnet.server.uploads import Uploads
 from sdnet.text.dialects import A1111, PLAIN, SDNET, has_a1111_comment
 from sdnet_proto.errors import Flag, Problem, SdnetError
@@ -51,9 +52,17 @@ _LABELS: dict[str, Any] = {"sampling-method": SAMPLERS, "scheduler": SCHEDULES}
 def as_shown(flag: str, options: Options) -> Any:
     """Return a value as the form holds it. Seeds are text, because they can be too large for a JavaScript number."""
     value = getattr(options, option_name(flag))
+    if FIELDS[option_name(flag)].bare_if_single and len(value) == 1:
+        return value[0]
     if value in _LABELS.get(flag, ()):
         return _LABELS[flag][value].label
     return str(value) if flag in ("seed", "subseed") else value
+
+
+def named_files(options: Options, name: str) -> list[str]:
+    """Return the files of an option, which may hold one, several or none."""
+    value = getattr(options, name) or ()
+    return [os.fspath(file) for file in (value if isinstance(value, tuple) else [value])]
 
 
 def job_of_picture(path: Path, reader: JobReader, uploads: Uploads) -> tuple[dict[str, Any], list[Problem]]:
@@ -129,16 +138,15 @@ class _JobWriter:
             self._note(f"the {kind} “{known}” that drew this picture is not on this server")
         return known
 
-    def _other_files(self, options: Options, base: Options) -> dict[str, str | None]:
+    def _other_files(self, options: Options, base: Options) -> dict[str, str | list[str] | None]:
         """Return the files beside the model that differ from those which the server would choose."""
-        encoder = options.ip_adapter and self._library.image_encoder_for(str(options.ip_adapter))
-        chosen = base.updated({"clip-vision": encoder})
+        chosen = base.updated({"clip-vision": image_encoders_for(options.ip_adapter, self._library)})
         files = {}
         for flag, kind in FILE_FLAGS.items():
             name = option_name(flag)
             if name != "model" and not _same(name, options, chosen):
-                file = getattr(options, name)
-                files[flag] = self._name(kind, file) if file else None
+                names = [self._name(kind, file) for file in named_files(options, name)]
+                files[flag] = names if len(names) > 1 else next(iter(names), None)
         return files
 
     def _upload(self, picture: Any, title: str) -> dict[str, Any] | None:
@@ -204,6 +212,5 @@ def _stated(options: Options, base: Options) -> list[str]:
 
 
 def _same(name: str, options: Options, base: Options) -> bool:
-    one = getattr(options, name)
-    other = getattr(base, name)
-    return one == other or bool(one and other and os.path.abspath(one) == os.path.abspath(other))
+    one, other = ([os.path.abspath(file) for file in named_files(each, name)] for each in (options, base))
+    return one == other

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import os
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -13,7 +13,7 @@ from sdnet.files.sources import DEMO
 from sdnet.foreign import api
 from sdnet.foreign.fields import warn_unfollowed
 from sdnet.lookup.models_folder import ModelsFolder
-from sdnet.options import DEFAULT_MODEL, MODEL_FILES, UPSCALE, Options
+from sdnet.options import DEFAULT_MODEL, FIELDS, MODEL_FILES, UPSCALE, FileName, Options
 from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
 
@@ -28,6 +28,12 @@ _MAX_MODULES = 16
 def first_model(library: ModelsFolder) -> str | None:
     """The name of the first model that is listed, not counting the demo."""
     return next((name for name, path in library.listing("model").items() if path != DEMO), None)
+
+
+def image_encoders_for(adapters: Iterable[FileName], library: ModelsFolder) -> tuple[str, ...]:
+    """The encoders that suit these IP-Adapters. An adapter may need none, so the pipeline says if one is lacking."""
+    found = (library.image_encoder_for(os.fspath(adapter)) for adapter in adapters)
+    return tuple(dict.fromkeys(filter(None, found)))
 
 
 class Settings:
@@ -109,8 +115,8 @@ class Settings:
             idle += ["ip_adapter", "clip_vision"]
         if options.mask is not None or options.ref_image:
             idle.append("tiled")
-        defaults: dict[str, Any] = {name: None for name in idle if getattr(options, name) == getattr(self._base, name)}
-        return replace(options, **defaults)
+        unchanged = [name for name in idle if getattr(options, name) == getattr(self._base, name)]
+        return replace(options, **{name: FIELDS[name].default for name in unchanged})
 
     def with_mask_defaults(self, request: Img2Img) -> Img2Img:
         unset = {flag: name for flag, name in _MASK_FIELDS.items() if name not in request.model_fields_set}

@@ -11,13 +11,13 @@ from sdnet.families.interface import Defaults
 from sdnet.foreign import api
 from sdnet.foreign.fields import HARMLESS, Translation, unless, warn_unfollowed
 from sdnet.lookup.models_folder import HIRES_ALIASES, ModelsFolder
-from sdnet.options import FIELDS, MAX_PIXELS, MAX_REFERENCES, MIN_SIDE, FieldKind, Lora, Options, check_size
+from sdnet.options import FIELDS, MAX_PIXELS, MIN_SIDE, FieldKind, Lora, Options, check_size
 from sdnet.options.expansion import random_seed, varied_options
 from sdnet.options.fields import TILES, UPSCALING
 from sdnet.options.values import shown
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.sizes import uncropped
-from sdnet.server import inputs, scripts
+from sdnet.server import control_units, inputs, scripts
 from sdnet.server.inputs import StartPicture
 from sdnet.server.limits import check_axes
 from sdnet.server.schemas import ControlUnit, DrawingRequest, Img2Img, Txt2Img
@@ -42,16 +42,13 @@ def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable
     etas = {key: overrides.pop(key, None) for key in ("eta_ddim", "eta_ancestral")}
     base = settings.overridden(overrides)
     whole = _init_image(request) if isinstance(request, Img2Img) else None
-    controls, adapters = inputs.units_of(request)
-    init_image = request.init_images[0] if isinstance(request, Img2Img) else None
-    own_fields = scripts.plain_fields(request, whole.size if whole else None, library)
-    own_fields |= inputs.adapter_fields(adapters, request, init_image)
-    request = request.model_copy(update=own_fields)
+    controls, adapters = control_units.units_of(request)
+    request = request.model_copy(update=scripts.plain_fields(request, whole.size if whole else None, library))
     references = [inputs.read_picture(each, "reference picture", alpha=True) for each in request.ref_images]
     defaults = defaults_of(base)
     base = base.updated(_sampling(request, base) | _finishing(request, library) | {"ref_image": references})
     base = base.updated(_others(request, controls + adapters, base, etas, library))
-    base = base.updated(_variation(request, base) | _image_prompt(request, base, library))
+    base = base.updated(_variation(request, base) | control_units.adapter_options(adapters, request, base, library))
 
     width, height = request.width or base.width, request.height or base.height
     is_hires = isinstance(request, Txt2Img) and request.enable_hr
@@ -71,7 +68,7 @@ def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable
     check_size(*size, tiled=True)
     fitted = None if start and not start.is_fitted else size
     return options.updated(
-        {"controls": [inputs.control(unit, fitted, start, bool(options.tiled), library) for unit in controls]}
+        {"controls": [control_units.control(unit, fitted, start, bool(options.tiled), library) for unit in controls]}
     )
 
 
@@ -146,27 +143,6 @@ def _finishing(request: DrawingRequest, library: ModelsFolder) -> dict[str, Any]
     if request.upscale_model:
         changes["upscale_model"] = library.find("upscaler", request.upscale_model)
     return changes
-
-
-def _image_prompt(request: DrawingRequest, base: Options, library: ModelsFolder) -> dict[str, Any]:
-    is_named = request.ip_adapter.lower() not in ("", "none")
-    if not request.ip_adapter_images:
-        if is_named:
-            raise SdnetError("ip_adapter needs the pictures to follow, as ip_adapter_images")
-        return {}
-    if len(request.ip_adapter_images) > MAX_REFERENCES:
-        raise SdnetError(f"an IP-Adapter may have {MAX_REFERENCES} pictures, not {len(request.ip_adapter_images)}")
-    if not is_named and not base.ip_adapter:
-        offered = ", ".join(list(library.listing("IP-Adapter"))[:20]) or "none"
-        raise SdnetError(f"name the IP-Adapter that is to follow the pictures; this server has {offered}")
-    adapter = library.find("IP-Adapter", request.ip_adapter) if is_named else str(base.ip_adapter)
-    changes = {
-        "ip_adapter": adapter,
-        "ip_adapter_image": [inputs.read_picture(each, "IP-Adapter image") for each in request.ip_adapter_images],
-        "ip_adapter_strength": request.ip_adapter_strength,
-    }
-    named = request.clip_vision and library.find("image encoder", request.clip_vision)
-    return _given(changes) | {"clip_vision": named or library.image_encoder_for(adapter)}
 
 
 def _refuse_absent_features(request: DrawingRequest) -> None:

@@ -288,7 +288,7 @@ def test_use_settings_draws_that_very_picture_and_clears_the_rest(user, server, 
     user.type("Upscale by", "2")
     [rich] = user.draw()
     options = settings(rich)
-    assert rich.size == (288, 192) and (options.strength, options.ip_adapter_strength) == (0.6, 0.7)
+    assert rich.size == (288, 192) and (options.strength, options.ip_adapter_strength) == (0.6, (0.7,))
     assert [(unit.strength, unit.end, unit.canny) for unit in options.controls] == [(0.8, 1, True), (0.3, 0.5, False)]
     assert [lora.weight for lora in options.lora] == [0.5] and options.subseed_strength == 0.2
 
