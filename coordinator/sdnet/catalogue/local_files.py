@@ -10,7 +10,7 @@ from itertools import count
 from pathlib import Path, PureWindowsPath
 
 from sdnet.catalogue.offers import Offer
-from sdnet.files.containers import SUFFIXES
+from sdnet.files.containers import ONNX, SUFFIXES
 from sdnet.files.download import bytes_left, cached_copy
 from sdnet.files.integrity import remembered_sha256
 from sdnet.files.listings import RemoteFile
@@ -108,9 +108,9 @@ def safe_name(name: str, is_folder: bool) -> tuple[str, str]:
     """The stem and the suffix for a name that a host gave. Listings show it, and no shell or prompt misreads it."""
     stem, _, ending = name.rpartition(".")
     suffix = f".{ending.lower()}"
-    if is_folder or suffix not in SUFFIXES:
+    if is_folder or suffix not in (*SUFFIXES, ONNX):
         stem = name
-    if suffix not in LISTED_SUFFIXES:
+    if suffix not in (*LISTED_SUFFIXES, ONNX):
         suffix = ".safetensors"  # a file is read by its content, whatever its suffix
     stem = re.sub(r"[^\w.+ -]", "_", stem).strip(" .-")
     stem = stem.encode()[:MAX_STEM_BYTES].decode(errors="ignore") or "model"

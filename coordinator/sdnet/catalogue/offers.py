@@ -13,10 +13,11 @@ from sdnet.catalogue.quant_names import quant_in, spelled, without_quant
 from sdnet.context import warn
 from sdnet.families.loading import files_of_model
 from sdnet.files.addresses import HubReference
-from sdnet.files.containers import SUFFIXES, open_tensors
+from sdnet.files.containers import ONNX, SUFFIXES, open_tensors
 from sdnet.files.errors import ModelError
 from sdnet.files.headers import header_of, headers_of
 from sdnet.files.listings import Listing, RemoteFile, list_files, list_repository
+from sdnet.files.onnx_files import choose_onnx, is_onnx, onnx_files
 from sdnet.files.sources import INDEXES, named_file, standard_weights, weight_files
 from sdnet.files.stand_ins import side_by_side
 from sdnet.lookup.catalogue import CatalogueSource
@@ -26,6 +27,7 @@ _DENOISER_FOLDERS = {"diffusion_models", "unet", "checkpoints"}
 _COMPANION_FOLDERS = {"llm": {"text_encoders", "text_encoder"}, "vae": {"vae"}}
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _LIBRARY_NAMES = re.compile(r"(diffusion_pytorch_model|(pytorch_|adapter_)?model|pytorch_lora_weights|learned_embeds)")
+_VARIANT_NAMES = re.compile(r"diffusion_pytorch_model_([a-z]+)\.safetensors|model_(\w+)\.onnx")
 _MOST_NAMED = 12
 
 
@@ -42,6 +44,11 @@ class Offer:
     @property
     def is_folder(self) -> bool:
         return len(self.files) > 1
+
+    @property
+    def is_detector(self) -> bool:
+        """It goes by the name, since an ONNX file has no header that tells more."""
+        return is_onnx(self.name)
 
     @property
     def size(self) -> int:
@@ -83,6 +90,8 @@ def _offers_of_source(source: CatalogueSource) -> list[Offer]:
         return offers_of_listing(listing)
     files = (_with_hash(file, source) if file.name == reference.file else file for file in listing.files)
     listing = replace(listing, files=tuple(files))
+    if is_onnx(reference.file):
+        return _onnx_offers(replace(listing, named=reference.file))
     siblings = _models_among(_lone_files(listing.files)).get(without_quant(reference.file))
     if not siblings:
         raise ModelError(f"{listing.title} no longer has {reference.file}", remedy=f"see {listing.page}")
@@ -100,6 +109,8 @@ def offers_of_address(address: str, any_type: bool) -> list[Offer]:
     named = next((file for file in listing.files if file.name == listing.named), None)
     if named is None:
         return offers_of_listing(listing)
+    if is_onnx(named.name):
+        return _onnx_offers(listing)[: None if any_type else 1]
     siblings = _models_among(_lone_files(listing.files)).get(without_quant(named.name))
     if any_type and siblings:
         return _typed(siblings, listing, {})
@@ -117,6 +128,8 @@ def offers_of_listing(listing: Listing) -> list[Offer]:
     if not set(INDEXES).isdisjoint(names):
         chosen = files_of_model(listing)
         return [Offer(_repository_name(listing), tuple(chosen), listing, is_pipeline=True)]
+    if onnx_files(names) and not weight_files(names):
+        return _onnx_offers(listing)
     lone = _main_files(_lone_files(files), prefix)
     has_quants = any(file.name.endswith(".gguf") for file in lone)
     if not has_quants and (standard := standard_weights(names, prefix, None, is_encoder=True)):
@@ -131,6 +144,15 @@ def offers_of_listing(listing: Listing) -> list[Offer]:
         more = f"\nand {len(models) - _MOST_NAMED} more" if models[_MOST_NAMED:] else ""
         raise ModelError(f"{listing.title} holds {len(models)} models", remedy=f"name one of them:{addresses}{more}")
     return _typed(models[0], listing, {})
+
+
+def _onnx_offers(listing: Listing) -> list[Offer]:
+    """The ONNX file that the address means, and after it the other types of that file."""
+    names = [file.name for file in listing.files]
+    chosen = choose_onnx(HubReference(listing.title, file=listing.named), names)
+    others = [name for name in onnx_files(names) if name != chosen and without_quant(name) == without_quant(chosen)]
+    offers = [_offer([file], listing) for file in _files_named(listing, [chosen, *others])]
+    return [replace(offer, quant=offer.quant or "F32") for offer in offers] if others else offers
 
 
 def companions_beside(listing: Listing, field: str) -> list[list[Offer]]:
@@ -189,8 +211,10 @@ def _offer(files: Sequence[RemoteFile], listing: Listing) -> Offer:
     """A file that a library named, such as model.safetensors, takes the name of its repository."""
     path = PurePosixPath(files[0].name)
     name = path.name
-    if len(files) > 1 or (_is_library(name) and listing.commit):
-        stem = "-".join([_repository_name(listing), *path.parts[:-1]])
+    variant = _VARIANT_NAMES.fullmatch(name)
+    if len(files) > 1 or ((_is_library(name) or variant) and listing.commit):
+        folders = [part for part in path.parts[:-1] if part != ONNX[1:]]
+        stem = "-".join([_repository_name(listing), *folders, *filter(None, variant.groups() if variant else ())])
         name = stem if len(files) > 1 else stem + path.suffix
     return Offer(name, tuple(files), listing, quant_in(path.name))
 

@@ -16,6 +16,7 @@ from sdnet.files.download import bytes_left, check_room, download
 from sdnet.files.errors import ModelError
 from sdnet.files.integrity import note_download
 from sdnet.files.listings import RemoteFile
+from sdnet.files.onnx_files import check_onnx
 from sdnet.lookup import pulls
 from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.lookup.pulls import Pull, PulledFile
@@ -133,6 +134,12 @@ def _fetch(file: ProposedFile) -> None:
         download(remote, target, replace=is_folder)
     if is_folder:
         file.unfinished.rename(file.path)
+    elif file.offer is not None and file.offer.is_detector:
+        try:
+            check_onnx(file.path)
+        except ModelError:
+            file.path.unlink()
+            raise
 
 
 def _link_or_copy(copy: Path, target: Path) -> None:

@@ -18,20 +18,21 @@ from sdnet.catalogue.proposal import MAIN, Proposal, ProposedFile
 from sdnet.catalogue.quant_names import bits_of, spelled
 from sdnet.catalogue.recognition import PIPELINE, Recognised, recognise
 from sdnet.files.addresses import HubReference, is_link
-from sdnet.files.containers import SUFFIXES
+from sdnet.files.containers import ONNX, SUFFIXES
 from sdnet.files.disk_cache import size_of
 from sdnet.files.listings import is_address
 from sdnet.files.stand_ins import NeedsDownload
 from sdnet.lookup.catalogue import CatalogueEntry, entries, entry_named
 from sdnet.lookup.files import holds_weights
-from sdnet.lookup.models_folder import ModelsFolder
+from sdnet.lookup.models_folder import DETECTOR, ModelsFolder
 from sdnet.lookup.pulls import Pull, pulls
 from sdnet.options import Options
 from sdnet.options.values import shown
 from sdnet.pipeline import Pipeline
 from sdnet_proto.errors import SdnetError
 
-_ROLES = {"llm": "text encoder", "llm_vision": "vision tower", "vae": "VAE"}
+_SUFFIXES = (*SUFFIXES, ONNX)
+_ROLES = {"llm": "text encoder", "llm_vision": "vision tower", "vae": "VAE", "person_detector": "person detector"}
 _KIND_OF_OPTION = {"llm": "text encoder", "llm_vision": "text encoder", "vae": "VAE"}
 
 
@@ -57,7 +58,7 @@ def propose(
     offers = offers_of_sources(entry.sources) if entry else offers_of_address(wanted, any_type=bool(quant))
     proposal = _for_offers(offers, entry, devices, local, quant)
     # An address that names one of several types must not come to mean whichever type was chosen.
-    names_a_type = len(offers) > 1 and (entry is not None or offers[0].listing.named.endswith(SUFFIXES))
+    names_a_type = len(offers) > 1 and (entry is not None or offers[0].listing.named.endswith(_SUFFIXES))
     return _with_entry(replace(proposal, address="" if names_a_type else address), entry)
 
 
@@ -100,7 +101,7 @@ def _earlier_pull(entry: CatalogueEntry | None, address: str, quant: str) -> Pul
 
 
 def _of_pull(pull: Pull, folder: ModelsFolder) -> Proposal:
-    roles = {MAIN: "denoiser" if pull.companions else pull.kind, **_ROLES}
+    roles = {MAIN: "denoiser" if pull.companions and pull.kind == "model" else pull.kind, **_ROLES}
     files = {
         option: _own_file(roles.get(option, option), Path(file.path))
         for option, file in {MAIN: pull.main, **pull.companions}.items()
@@ -134,10 +135,12 @@ def _for_own_model(path: Path, devices: PlanAsker, local: LocalFiles, quant: str
 def _for_offers(
     offers: Sequence[Offer], entry: CatalogueEntry | None, devices: PlanAsker, local: LocalFiles, quant: str
 ) -> Proposal:
-    if quant and len(offers) == 1 and not offers[0].quant and not offers[0].is_pipeline:
+    if quant and len(offers) == 1 and not (offers[0].quant or offers[0].is_pipeline or offers[0].is_detector):
         offers = [replace(offers[0], quant=stored_quant(offers[0].files[0]))]
     quants = tuple(dict.fromkeys(offer.quant for offer in sorted(offers, key=lambda o: o.size) if offer.quant))
     candidates = _of_type(offers, quant, quants) if quant else offers
+    if candidates[0].is_detector:
+        return replace(_for_detector(candidates[0], entry, local), quants=quants)
     main = next(filter(local.has, candidates), None) or usual_of(ladder_of(candidates))
     listing = main.listing
     try:
@@ -167,6 +170,17 @@ def _for_offers(
         reasons=fitted.reasons,
         fits=fitted.fits,
     )
+
+
+def _for_detector(offer: Offer, entry: CatalogueEntry | None, local: LocalFiles) -> Proposal:
+    """It runs on this machine's processor, so the planner is not asked."""
+    files = {MAIN: _file_for(offer, DETECTOR, DETECTOR, "", local)}
+    for option, part in entry.needs.items() if entry else ():
+        files[option] = _file_for(offers_of_sources(part.sources)[0], _ROLES[option], DETECTOR, "", local)
+    listing = offer.listing
+    proposal = Proposal(_listed_name(files[MAIN].path), listing.title, DETECTOR, files, local.folder)
+    reasons = () if entry else ("sdnet takes an ONNX file to be a detector, and can check that only when it is used.",)
+    return replace(proposal, licence=listing.licence, page=listing.page, quant=offer.quant, reasons=reasons)
 
 
 def _weights_of(offer: Offer, local: LocalFiles) -> str:
@@ -222,4 +236,4 @@ def _own_file(role: str, path: Path) -> ProposedFile:
 
 
 def _listed_name(path: Path) -> str:
-    return path.stem if path.suffix in SUFFIXES else path.name
+    return path.stem if path.suffix in _SUFFIXES else path.name

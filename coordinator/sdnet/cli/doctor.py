@@ -7,6 +7,9 @@ import dataclasses
 import json
 import sys
 import textwrap
+from collections.abc import Iterator
+from importlib.util import find_spec
+from itertools import chain
 from typing import Any
 
 from sdnet_proto.device_kinds import device_syntax
@@ -49,9 +52,22 @@ def _status(text: str) -> None:
         print(f"\r{text[:39]:<39}", end="\r", file=sys.stderr, flush=True)
 
 
+def _examine_detectors() -> Iterator[Finding]:
+    if find_spec("onnxruntime"):
+        yield Finding("ok", "detectors", "ONNX Runtime is installed")
+        return
+    text = "ONNX Runtime is not installed, so poses, depth, line art, faces and backgrounds cannot be detected"
+    remedy = (
+        'Install sdnet\'s `vision` extra, with `pip install ".[vision]"` in the clone. In Termux, run '
+        "`pkg install python-onnxruntime`. A machine that only lends its devices does not need it."
+    )
+    yield Finding("note", "detectors", text, remedy)
+
+
 def run(args: argparse.Namespace) -> int:
     findings = []
-    for finding in examine(args.device, test_kernels=not args.quick, progress=lambda name: _status(f"tested {name}")):
+    of_devices = examine(args.device, test_kernels=not args.quick, progress=lambda name: _status(f"tested {name}"))
+    for finding in chain(of_devices, () if args.device else _examine_detectors()):
         findings.append(finding)
         _status("")
         if not args.json:

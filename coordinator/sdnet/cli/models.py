@@ -14,7 +14,8 @@ from sdnet.cli.table import table
 from sdnet.files.disk_cache import size_of
 from sdnet.files.sources import DEMO
 from sdnet.lookup.descriptions import Descriptions
-from sdnet.lookup.models_folder import FILE_KINDS, ModelsFolder
+from sdnet.lookup.detectors import describe_detector
+from sdnet.lookup.models_folder import DETECTOR, FILE_KINDS, ModelsFolder
 from sdnet.lookup.pulls import pulls
 from sdnet.options import FIELDS
 from sdnet.text.files import listing_once
@@ -28,8 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _files(folder: ModelsFolder, descriptions: Descriptions) -> Iterator[dict[str, Any]]:
     for kind in FILE_KINDS:
-        for name, path in folder.listing(kind).items():
-            family, problem = descriptions.of(path, kind)
+        files = folder.listing(kind)
+        if kind == DETECTOR:  # a YOLO that has not been exported is listed too, to say why it cannot be used
+            files = folder.detector_files(".pt") | files
+        for name, path in files.items():
+            family, problem = describe_detector(path) if kind == DETECTOR else descriptions.of(path, kind)
             size = None if path == DEMO else size_of(path)
             yield {"name": name, "kind": kind, "family": family, "problem": problem, "bytes": size, "path": path}
 

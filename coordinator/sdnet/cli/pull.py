@@ -35,6 +35,18 @@ _USES = {
     "IP-Adapter": "--ip-adapter {} --ip-adapter-image PICTURE",
     "image encoder": "--ip-adapter ADAPTER --clip_vision {} --ip-adapter-image PICTURE",
 }
+# How a detector is used, by the option that takes it.
+_WITH_MAP = f'sdnet generate "{_PROMPT}" -m MODEL --control-net CONTROLNET --control-image PHOTO --preprocess'
+_REPAIR = 'sdnet generate "a portrait of a sailor" -m MODEL --ad-model {}'
+_DETECTOR_USES = {
+    "face_detector": _REPAIR,
+    "person_detector": _WITH_MAP + " pose --person-detector {}",
+    "pose_detector": _WITH_MAP + " pose --pose-detector {}",
+    "depth_detector": _WITH_MAP + " depth --depth-detector {}",
+    "lineart_detector": _WITH_MAP + " lineart --lineart-detector {}",
+    "background_detector": "sdnet generate -i PHOTO --remove-background --background-detector {}",
+    "face_encoder": 'sdnet generate "a sailor" -m MODEL --ip-adapter FACEID --ip-adapter-image PHOTO --face-encoder {}',
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -148,6 +160,7 @@ def _agrees() -> bool:
 def _next_command(proposal: Proposal, args: argparse.Namespace) -> str:
     """It repeats the size, the place and the workers, since the types were chosen for those."""
     from sdnet.lookup.catalogue import entry_named
+    from sdnet.lookup.detectors import option_for
 
     name = shlex.quote(proposal.name)
     entry = entry_named(proposal.pulled_as)
@@ -157,12 +170,16 @@ def _next_command(proposal: Proposal, args: argparse.Namespace) -> str:
         words += [f"--{flag} {shlex.quote(value)}" for flag, value in args.given]
     elif proposal.kind == "upscaler":
         words = [f"sdnet upscale PICTURE --upscale-model {name}"]
+    elif proposal.kind == "detector":
+        option = entry.option if entry else option_for(str(proposal.files[0].path))
+        words = [_DETECTOR_USES.get(option, _REPAIR).format(name)]
     elif proposal.kind == "embedding":
         words = [f"sdnet generate {shlex.quote(f'{_PROMPT}, {proposal.name}')} -m MODEL"]
         words += ["--models-dir", shlex.quote(args.models_dir)] if args.models_dir else []
     else:
         use = "--clip_l {}" if proposal.kind == "text encoder" and proposal.family == "CLIP" else None
         words = [f'sdnet generate "{_PROMPT}" -m {model}', (use or _USES.get(proposal.kind, "")).format(name)]
+        words += [entry.flags] if entry and entry.flags else []
     words += [f"--worker {shlex.quote(address)}" for address in flags.addresses(args)]
     words += [f"--max-memory {args.max_memory // MIB}M"] if args.max_memory and args.max_memory >= MIB else []
     return " ".join(words)

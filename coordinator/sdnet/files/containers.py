@@ -36,6 +36,7 @@ from sdnet_proto.quants import QUANTS
 from sdnet_proto.sizes import format_size
 
 SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")  # the safest first
+ONNX = ".onnx"  # of detectors, which ONNX Runtime reads
 
 _LFS_POINTER = b"version https://git-lfs"
 _ZIP = b"PK\x03\x04"
@@ -116,7 +117,11 @@ def _read_container(path: Path) -> TensorFile:
             return checkpoint.read_zip_checkpoint(path, file, size)
         if start[:1] == b"\x80" and start[1:2] in (b"\x02", b"\x03", b"\x04", b"\x05"):
             return checkpoint.read_legacy_checkpoint(path, file, size)
-    raise _not_a_model(path, start)
+    if path.suffix.lower() == ONNX:
+        cause = f"{path} is an ONNX file, which sdnet cannot run unless it is a detector"
+        raise not_a_model(path, start, ModelError(cause, remedy="use the model's safetensors file"))
+    cause = f"{path} is not a model file: sdnet reads safetensors, GGUF and torch checkpoints (.ckpt, .pt, .bin)"
+    raise not_a_model(path, start, ModelError(cause))
 
 
 def _is_safetensors(start: bytes) -> bool:
@@ -169,14 +174,13 @@ def _looks_like_text(start: bytes) -> bool:
     return all(byte in b"\t\r\n" or 32 <= byte < 127 for byte in start[:8])
 
 
-def _not_a_model(path: Path, start: bytes) -> ModelError:
+def not_a_model(path: Path, start: bytes, otherwise: ModelError) -> ModelError:
+    """Say what a file is that begins with `start`, if it is one of the usual results of a failed download."""
     if not start.strip(b"\0"):
         state = "starts with zeros" if start else "is empty"
         return ModelError(f"{path} {state}: its download has not finished", remedy="download it again")
     if len(start) <= 8:
         return ModelError(f"{path} is truncated: it has only {len(start)} bytes", remedy="download it again")
-    if path.suffix.lower() == ".onnx":
-        return ModelError(f"{path} is an ONNX file, which sdnet cannot run", remedy="use the model's safetensors file")
     text = start.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith(_LFS_POINTER):
         cause = f"{path} is a Git LFS pointer, not the model itself"
@@ -184,9 +188,7 @@ def _not_a_model(path: Path, start: bytes) -> ModelError:
     for magic, (description, remedy) in _OTHER_FILES.items():
         if text.startswith(magic):
             return ModelError(f"{path} {description}", remedy=remedy)
-    return ModelError(
-        f"{path} is not a model file: sdnet reads safetensors, GGUF and torch checkpoints (.ckpt, .pt, .bin)"
-    )
+    return otherwise
 
 
 def read_safetensors(path: Path, file: BinaryIO, size: int) -> TensorFile:

@@ -231,16 +231,10 @@ def _find(name: Name, what: str, choose: hub.Chooser) -> tuple[str, str, Path, l
         return text, path.absolute().parent.name if standard else path.stem, path.parent, files or [path.name]
 
     if is_link(text):
-        link = without_secrets(text)
-        whole = shlex.quote(text) if link == text else "LINK"
-        raise ModelError(
-            f"{link} is a link, and the {what} must be downloaded first",
-            remedy="download it into the models folder",
-            usage=f"run sdnet pull {whole}",
-        )
+        raise link_refusal(text, what)
     reference = HubReference.parse(text)
     if reference is None or reference.repository.lower().endswith(SUFFIXES) or os.path.isdir(text.partition("/")[0]):
-        raise _not_found(what, text, path)
+        raise not_found(what, text, path)
 
     choice = _HubChoice(reference, text, choose)
     folder, _ = hub.fetch(reference, choice)
@@ -269,7 +263,7 @@ def named_file(reference: HubReference, files: Collection[str]) -> list[str]:
     """Return the file that a hub id names, with its other shards and its configuration."""
     name = reference.file
     if name not in files:
-        raise ModelError(f"{reference.repository} has no file {name}{_listed(weight_files(files))}")
+        raise ModelError(f"{reference.repository} has no file {name}{listed(weight_files(files))}")
     configs = filter(None, (_STANDARD.get(_stem(name)), _MODELOPT_CONFIG))
     beside = [str(PurePosixPath(name).with_name(config)) for config in configs]
     return [*(_shards_of(name, files) if _SHARD.search(name) else [name]), *(each for each in beside if each in files)]
@@ -303,7 +297,7 @@ class _AmbiguousFolder(UnsuitableFolder):
     """It holds several quantisations of a model, or its parts as separate files."""
 
     def __init__(self, cause: str, names: Sequence[str]) -> None:
-        super().__init__(cause, remedy=f"name one, as FOLDER/FILE or OWNER/NAME:FILE{_listed(names)}")
+        super().__init__(cause, remedy=f"name one, as FOLDER/FILE or OWNER/NAME:FILE{listed(names)}")
 
 
 def named_parts(index: Settings) -> set[str]:
@@ -407,17 +401,27 @@ def _stem(name: str) -> str:
     return _SHARD.sub("", PurePosixPath(name).name).partition(".")[0]
 
 
-def _listed(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     more = f" and {len(names) - 8} more" if len(names) > 8 else ""
     return f" (it has {', '.join(map(quoted, sorted(names)[:8]))}{more})" if names else ""
 
 
-def _not_found(what: str, name: str, path: Path) -> ModelError:
+def link_refusal(text: str, what: str) -> ModelError:
+    link = without_secrets(text)
+    whole = shlex.quote(text) if link == text else "LINK"
+    return ModelError(
+        f"{link} is a link, and the {what} must be downloaded first",
+        remedy="download it into the models folder",
+        usage=f"run sdnet pull {whole}",
+    )
+
+
+def not_found(what: str, name: str, path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> ModelError:
     cause = f"there is no {what} at {name or 'an empty name'}"
     if os.path.islink(path):
         return ModelError(f"{cause}: it is a link to a file that is gone")
     try:
-        names = [each for each in os.listdir(path.parent) if each.lower().endswith(SUFFIXES)]
+        names = [each for each in os.listdir(path.parent) if each.lower().endswith(suffixes)]
     except (OSError, ValueError):
         names = []
     if close := difflib.get_close_matches(path.name[:200], names, n=1, cutoff=0.5):

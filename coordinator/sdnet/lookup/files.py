@@ -34,7 +34,7 @@ from sdnet.options import (
 )
 from sdnet.options.axes import with_paths
 from sdnet.text.files import existing_folder, named_files
-from sdnet_proto.errors import SdnetError, error_from
+from sdnet_proto.errors import SdnetError
 
 log = logging.getLogger(__name__)
 
@@ -136,8 +136,8 @@ def find_file(options: Options, flag: str, name: str) -> str:
         if is_for_loader and not isinstance(error, NotPulled):
             return name  # loading downloads it, or says what is wrong with it
         field = flag.replace("-", "_")
-        at_fault = field if field in FIELDS else "prompt"
-        raise error_from(SdnetError, error.problem, field=at_fault) from None
+        error.problem = replace(error.problem, field=field if field in FIELDS else "prompt")
+        raise
 
 
 def holds_weights(name: str) -> bool:
@@ -152,7 +152,7 @@ def with_files_found(options: Options, complete: bool = True) -> Options:
     folder = _folder_with_upscalers(options)
     found = with_files(options, lambda flag, name: find_file(options, flag, name))
     if complete and options.mode != UPSCALE:
-        return _with_companions(found, folder)
+        return _with_image_encoders(_with_companions(found, folder), folder)
     return found
 
 
@@ -162,15 +162,27 @@ def _folder_with_upscalers(options: Options) -> ModelsFolder:
 
 
 def _with_companions(options: Options, folder: ModelsFolder) -> Options:
-    """Find the text encoder and the VAE of a lone denoiser, and the image encoder of an IP-Adapter."""
+    """Find the text encoder and the VAE of a lone denoiser."""
     found: dict[str, Any] = {}
     has_whole_model = options.diffusion_model and options.model != DEFAULT_MODEL
     if not (options.llm and options.vae) and not has_whole_model:
         with suppress(SdnetError):  # loading the file will say what is wrong with it
             found |= folder.companions(options.main_file, [])
-    if options.ip_adapter and not options.clip_vision and os.path.isfile(options.ip_adapter[0]):
-        found["clip_vision"] = folder.image_encoder_for(os.fspath(options.ip_adapter[0]))
     added = {name: path for name, path in found.items() if path and not getattr(options, name)}
     for name, path in added.items():
         log.debug("using %s as --%s", path, flag_of(name))
     return replace(options, **added) if added else options
+
+
+def _with_image_encoders(options: Options, folder: ModelsFolder) -> Options:
+    """Add an encoder for each IP-Adapter that needs one and that none of the given ones suits."""
+    given = tuple(map(os.fspath, options.clip_vision))
+    if not all(map(os.path.exists, given)):  # only a download could tell which adapters a hub id suits
+        return options
+    encoders = list(given)
+    for adapter in filter(os.path.isfile, options.ip_adapter):
+        found = folder.image_encoder_for(os.fspath(adapter), encoders)
+        if found and not any(os.path.samefile(found, encoder) for encoder in encoders):
+            log.debug("using %s as --clip_vision", found)
+            encoders.append(found)
+    return replace(options, clip_vision=tuple(encoders)) if encoders[len(given) :] else options

@@ -16,6 +16,7 @@ from sdnet.files import hub
 from sdnet.files.addresses import HubReference
 from sdnet.files.errors import ModelError
 from sdnet.files.integrity import remembered_sha256
+from sdnet.files.onnx_files import is_onnx
 from sdnet.files.sources import DEMO, Folder, Settings, open_part, other_taesd_half
 from sdnet.options import FileName, Options, flag_of
 
@@ -79,6 +80,8 @@ class Fingerprints:
             reference = HubReference.parse(name)
             return hub.cached_commit(reference) if reference else None
         with suppress(ModelError, OSError):
+            if is_onnx(name):
+                return remembered_sha256(Path(name))
             files, settings = _contents(flag_of(flag), name, self._unread, file_version(name))
             if os.path.isfile(name):
                 configs = (Path(name).with_suffix(suffix) for suffix in (".yaml", ".yml"))

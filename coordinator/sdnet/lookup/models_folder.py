@@ -9,11 +9,14 @@ import os
 import re
 from collections.abc import Hashable, Mapping, Sequence
 from functools import cache, lru_cache
+from itertools import chain
 from pathlib import Path, PureWindowsPath
 
 from sdnet.families import loading
+from sdnet.files.containers import ONNX
+from sdnet.files.onnx_files import needs_export
 from sdnet.files.sources import INDEXES
-from sdnet.lookup.catalogue import refuse_unpulled
+from sdnet.lookup.catalogue import CatalogueEntry, entry_named, entry_of_detector, refuse_unpulled
 from sdnet.lookup.fingerprints import file_version
 from sdnet.lookup.pulls import home_models, pull_named, pull_of_file, pulls
 from sdnet.options import FIELDS, UPSCALERS, FieldKind, Options, field_names
@@ -21,20 +24,29 @@ from sdnet.options.values import shown
 from sdnet.text.files import SUFFIXES, named_files, named_paths
 from sdnet_proto.errors import Flag, SdnetError
 
+DETECTOR = "detector"
 # The subfolders of A1111's and ComfyUI's models folders, in lower case.
 _FOLDERS = {
     "model": ("stable-diffusion", "checkpoints", "diffusers", "diffusion_models", "unet"),
     "text encoder": ("text_encoders", "text_encoder", "clip"),
     "VAE": ("vae",),
     "TAESD": ("vae-taesd", "vae_approx", "taesd"),
-    "ControlNet": ("controlnet",),
+    "ControlNet": ("controlnet", "model_patches"),
     "LoRA": ("lora", "loras", "lycoris"),
     "embedding": ("embeddings",),
     "upscaler": ("esrgan", "realesrgan", "upscale_models"),
     "IP-Adapter": ("ipadapter", "ip-adapter", "ip_adapter"),
     "image encoder": ("clip_vision",),
-    "detector": ("detectors", "adetailer"),
+    DETECTOR: (
+        *("detectors", "onnx", "adetailer", "ultralytics", "insightface"),
+        *("annotator", "annotators", "controlnetpreprocessor", "birefnet", "rembg"),
+    ),
     "wildcards": ("wildcards",),
+}
+# Where the two programs and their ControlNet extensions keep files outside the models folder.
+_FOLDERS_BESIDE = {
+    "embedding": ("embeddings",),
+    DETECTOR: ("extensions/sd-webui-controlnet/annotator/downloads", "custom_nodes/comfyui_controlnet_aux/ckpts"),
 }
 _KNOWN_FOLDERS = frozenset(name for names in _FOLDERS.values() for name in names)
 FILE_KINDS = tuple(kind for kind in _FOLDERS if kind != "wildcards")
@@ -52,9 +64,11 @@ _COMFYUI_FOLDERS = {
 }
 # For each kind that has one, the option that names a folder of such files.
 FOLDER_OPTIONS = {FIELDS[name].file_kind: name for name in field_names(FieldKind.FOLDER) if FIELDS[name].file_kind}
-# The options of `sdnet serve` whose single file joins the listing of its kind. The model's own are passed separately.
+# The options of `sdnet serve` whose files join the listing of their kind. The model's own are passed separately.
 _FILE_OPTIONS = [
-    field for field in FIELDS.values() if field.kind is FieldKind.MODEL_FILE and not (field.of_model or field.repeats)
+    field
+    for field in FIELDS.values()
+    if field.kind is FieldKind.MODEL_FILE and not field.of_model and (field.bare_if_single or not field.repeats)
 ]
 _NO_FLAGS = Options()
 # What A1111 calls the files that Real-ESRGAN's authors published.
@@ -71,6 +85,8 @@ HIRES_ALIASES = {"none": "Lanczos", "latent (antialiased)": "Latent", "latent (b
 # A1111 keeps adapters among the ControlNets, and they are published with their encoders in a subfolder.
 _ADAPTER = re.compile(r"ip[-_ ]?adapter", re.IGNORECASE)
 _ENCODER = re.compile(r"image_encoder|clip[-_]vi", re.IGNORECASE)
+# This leaves out diffusion_pytorch_model_promax, which is a second ControlNet in the same folder.
+_DIFFUSERS_WEIGHTS = re.compile(r"diffusion_pytorch_model(?!_)")
 MODULES = ("VAE", "text encoder")
 _BUILT_IN = {"demo": "demo"}
 
@@ -91,8 +107,9 @@ class ModelsFolder:
         flags = flags or _NO_FLAGS
         self._given = {"model": [model], "VAE": [vae]}
         for field in _FILE_OPTIONS:
-            if (file := getattr(flags, field.name)) not in UPSCALERS:
-                self._given.setdefault(field.file_kind, []).append(file)
+            value = getattr(flags, field.name)
+            files = value if field.repeats else [value]
+            self._given.setdefault(field.file_kind, []).extend(file for file in files if file not in UPSCALERS)
         self._given_folders = {kind: getattr(flags, name) for kind, name in FOLDER_OPTIONS.items()}
 
     @property
@@ -115,6 +132,8 @@ class ModelsFolder:
     def destination(self, kind: str, model_folder: str = "checkpoints") -> Path:
         """The folder for a new file. `model_folder` is ComfyUI's for this sort of model."""
         root = self.download_root
+        if kind == DETECTOR:  # the other folders are those of extensions, which would offer the file as their own
+            return root / "detectors"
         wanted = _COMFYUI_FOLDERS.get(kind, model_folder)
         present = _usual(root, kind)
         if kind == "model" and not present and any("/" in name for name in _loose_models(root)):
@@ -132,8 +151,8 @@ class ModelsFolder:
         usual = []
         for root in self._roots():
             usual += _usual(root, kind)
-            if root == self._root and kind == "embedding":  # A1111 keeps them beside its models folder
-                usual += filter(Path.is_dir, [root.parent / "embeddings"])
+            if root == self._root:
+                usual += filter(Path.is_dir, (root.parent / name for name in _FOLDERS_BESIDE.get(kind, ())))
         if not (given := self._given_folders.get(kind)):
             return usual
         return [Path(given).absolute(), *usual] if kind == "upscaler" else [Path(given).absolute()]
@@ -142,7 +161,8 @@ class ModelsFolder:
         """Map each name that clients see to the value that `Options` takes."""
         found = _with_pulled_names(self._of_kind(kind), kind)
         for given in filter(None, self._given.get(kind, ())):
-            is_bare_name = kind == "upscaler" and not os.path.exists(given)  # it means a file in --upscalers-dir
+            # A bare name means a file in --upscalers-dir, or a detector that is listed under that name.
+            is_bare_name = not os.path.exists(given) and (kind == "upscaler" or (kind == DETECTOR and "/" not in given))
             is_listed = {given, os.path.abspath(given)} & set(found.values())
             if not is_bare_name and not is_listed:
                 found = {_label(given, found): given} | found
@@ -154,6 +174,8 @@ class ModelsFolder:
         """The files in the kind's folders, corrected for the kinds that people keep in each other's folders."""
         if kind == "model":
             return self._models()
+        if kind == DETECTOR:
+            return self.detector_files(ONNX)
         found = self._inside(kind)
         if kind == "ControlNet":
             return {name: path for name, path in found.items() if not is_adapter(name)}
@@ -173,6 +195,23 @@ class ModelsFolder:
             for name, path in (*own.items(), *_loose_models(root).items()):
                 found.setdefault(name, path)
         return found
+
+    def detector_files(self, suffix: str) -> dict[str, str]:
+        """The files with this suffix in the detectors' folders, by name. An ONNX file may also lie at the top."""
+        found: dict[str, str] = {}
+        for folder in self.folders(DETECTOR):
+            found = named_paths(folder, frozenset(), (suffix,)) | found
+        for root in self._roots() if suffix == ONNX else ():
+            found = {path.stem: str(path) for path in root.glob(f"[!.]*{ONNX}")} | found
+        return dict(sorted(found.items(), key=lambda entry: entry[0].casefold()))
+
+    def detector_of(self, entry: CatalogueEntry) -> str | None:
+        """The file that was pulled for a detector of the catalogue, or else the user's own copy of that network."""
+        if pull := pull_named(entry.name, DETECTOR):
+            return pull.main.path
+        companions = (pull.companions[entry.option].path for pull in pulls() if entry.option in pull.companions)
+        own = (path for path in self.listing(DETECTOR).values() if entry_of_detector(path) is entry)
+        return next(filter(os.path.exists, chain(companions, own)), None)
 
     def name_of(self, kind: str, value: str) -> str:
         """The name that clients see for a value of `Options`."""
@@ -201,6 +240,8 @@ class ModelsFolder:
             titled |= {method.casefold(): method for method in UPSCALERS}
             if found := titled.get(wanted.casefold()):
                 return found
+        if kind == DETECTOR and (found := self._detector_called(folded)):
+            return found
         offered = ", ".join(list(listing)[:20]) or "none"
         # The name is at fault and not the folder, so the field is the first option that takes this kind of file.
         field = next((each for each in field_names(FieldKind.MODEL_FILE) if FIELDS[each].file_kind == kind), "prompt")
@@ -208,6 +249,14 @@ class ModelsFolder:
         raise SdnetError(
             f"there is no {kind} {shown(name)} in ", Flag("models_dir"), f"; it has {offered}", field=field
         )
+
+    def _detector_called(self, name: str) -> str | None:
+        """Find a detector by the catalogue's name for it. It raises if the name is that of a YOLO in torch's format."""
+        for path in self.detector_files(".pt").values():
+            if Path(path).stem.casefold() == name.rpartition("/")[2]:
+                raise needs_export(path)
+        entry = entry_named(name)
+        return self.detector_of(entry) if entry and entry.kind == DETECTOR else None
 
     def companions(self, model: str, preferred: Sequence[str]) -> dict[str, str]:
         """Find the text encoder and the VAE for a lone denoiser, by field name. The `preferred` files come first."""
@@ -220,9 +269,9 @@ class ModelsFolder:
         files = [model, *preferred, *pulled, *(path for kind in MODULES for path in self.listing(kind).values())]
         return _companions(tuple(files), tuple(map(file_version, files)))
 
-    def image_encoder_for(self, adapter: str) -> str | None:
-        """Find the image encoder that suits an IP-Adapter, going by their weights."""
-        files = [adapter, *self.listing("image encoder").values()]
+    def image_encoder_for(self, adapter: str, preferred: Sequence[str] = ()) -> str | None:
+        """Find the image encoder that suits an IP-Adapter, going by their weights. The `preferred` files come first."""
+        files = [adapter, *preferred, *self.listing("image encoder").values()]
         return _image_encoder(tuple(files), tuple(map(file_version, files)))
 
     def find_module(self, name: str) -> str:
@@ -312,7 +361,7 @@ def _entries(folder: Path, skipped: frozenset[str] = frozenset()) -> dict[str, s
         parent, _, stem = name.rpartition("/")
         if parent and is_pipeline(above := parent.rpartition("/")[0]):
             entries[above or folder.name] = str(folder / above)
-        elif stem.startswith("diffusion_pytorch_model") and (folder / parent / "config.json").exists():
+        elif _DIFFUSERS_WEIGHTS.match(stem) and (folder / parent / "config.json").exists():
             entries[parent or folder.name] = str(folder / parent)
         else:
             entries[name] = path
@@ -324,7 +373,7 @@ def _is_pipeline(folder: Path) -> bool:
 
 
 def _without_suffix(name: str) -> str:
-    return name.rpartition(".")[0] if name.lower().endswith(SUFFIXES) else name
+    return name.rpartition(".")[0] if name.lower().endswith((*SUFFIXES, ONNX)) else name
 
 
 def _label(given: str, taken: Mapping[str, str]) -> str:

@@ -19,7 +19,6 @@ from sdnet_proto.errors import Flag
 
 # Where one name comes in several formats, the earliest here is taken.
 SUFFIXES = (".safetensors", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
-_SUFFIX_RANKS = {suffix[1:]: rank for rank, suffix in enumerate(SUFFIXES)}
 
 _FOUND: ContextVar[dict[Hashable, Any]] = ContextVar("found")
 
@@ -48,11 +47,14 @@ def _remembered(function: Callable[..., T]) -> Callable[..., T]:
 
 
 @_remembered
-def named_paths(folder: str | os.PathLike[str], skipped: frozenset[str] = frozenset()) -> dict[str, str]:
+def named_paths(
+    folder: str | os.PathLike[str], skipped: frozenset[str] = frozenset(), suffixes: tuple[str, ...] = SUFFIXES
+) -> dict[str, str]:
     """Index the weight files below `folder` by their relative path without the suffix, the shallowest first.
 
     `skipped` has subfolders of `folder`, in lower case. Paths are text, since a `Path` costs more than finding a file.
     """
+    ranks = {suffix[1:]: rank for rank, suffix in enumerate(suffixes)}
     found = []
     visited = set()
     for parent, folders, names in os.walk(folder, followlinks=True):
@@ -66,7 +68,7 @@ def named_paths(folder: str | os.PathLike[str], skipped: frozenset[str] = frozen
         path_start = os.path.join(parent, "")
         for name in names:
             stem, _, suffix = name.rpartition(".")
-            if stem and name[0] != "." and (rank := _SUFFIX_RANKS.get(suffix.lower())) is not None:
+            if stem and name[0] != "." and (rank := ranks.get(suffix.lower())) is not None:
                 found.append((len(parts), rank, parts, name, name_start + stem, path_start + name))
     paths: dict[str, str] = {}
     for _, _, _, _, known, path in sorted(found):

@@ -1,0 +1,122 @@
+"""Finds the ONNX file for a name that the user gave, and checks it without ONNX Runtime."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from collections.abc import Collection
+from pathlib import Path, PurePosixPath
+from typing import BinaryIO
+
+from sdnet.files import hub
+from sdnet.files.addresses import HubReference, is_link
+from sdnet.files.containers import ONNX, SUFFIXES, not_a_model
+from sdnet.files.errors import ModelError, truncated, unreadable
+from sdnet.files.sources import link_refusal, listed, not_found
+from sdnet.files.stand_ins import remote_behind
+
+# An ONNX file is one protobuf message. Each field starts with its number and its wire type.
+_VARINT, _DELIMITED = 0, 2
+_FIRST_BYTE = b"\x08"  # the field `ir_version`
+_GRAPH = 7
+_MOST_FIELDS = 10_000  # a real file has about ten
+
+
+def is_onnx(name: str) -> bool:
+    return name.lower().endswith(ONNX)
+
+
+def needs_export(name: str) -> ModelError:
+    """The error for a detector in torch's format. Reading ADetailer's files would need Ultralytics' own code."""
+    if name.lower().endswith(".pt"):
+        remedy = (
+            f"if it is a YOLO, run `pip install ultralytics` and then `yolo export model={shlex.quote(name)} "
+            "format=onnx`, and use the file that this writes"
+        )
+    else:
+        remedy = "use the model's ONNX file"
+    return ModelError(f"{name} is not in ONNX, which is the format that sdnet runs detectors from", remedy=remedy)
+
+
+def onnx_path(name: str) -> str:
+    """Return the checked file that a path or a hub id means. A hub id's is downloaded if it is not here."""
+    path = Path(os.path.expanduser(name))
+    reference = HubReference.parse(name)
+    if is_link(name):
+        raise link_refusal(name, "detector")
+    if name.lower().endswith(SUFFIXES):
+        raise needs_export(name)
+    if not os.path.exists(path):
+        if reference is None or is_onnx(reference.repository):
+            raise not_found("detector", name, path, (ONNX,))
+        folder, [file] = hub.fetch(reference, lambda files, _: [choose_onnx(reference, files)])
+        path = folder / file
+        if remote_behind(path):
+            raise ModelError(f"{name} has not been downloaded", usage=f"run sdnet pull {shlex.quote(name)}")
+    check_onnx(path)
+    return str(path)
+
+
+def onnx_files(files: Collection[str]) -> list[str]:
+    return [file for file in files if is_onnx(file) and not PurePosixPath(file).name.startswith(".")]
+
+
+def choose_onnx(reference: HubReference, files: Collection[str]) -> str:
+    """Pick the file that a hub id names, or else the only model of its repository or folder."""
+    everything = onnx_files(files)
+    named = [file for file in everything if not reference.file or f"{file}/".startswith(f"{reference.file}/")]
+    # Exporters put model_fp16.onnx and the like beside the plain file, which runs best on a processor.
+    chosen = [file for file in named if PurePosixPath(file).name == f"model{ONNX}"] or named
+    if not chosen:
+        raise ModelError(f"{reference.repository} has no ONNX file {reference.file}".rstrip() + listed(everything))
+    if len(chosen) > 1:
+        remedy = f"name one, as OWNER/NAME:FILE{listed(chosen)}"
+        raise ModelError(f"{reference.repository} holds several ONNX files", remedy=remedy)
+    [file] = chosen
+    if any(weights in files for weights in (f"{file}_data", f"{file}.data")):
+        raise ModelError(f"{file} keeps its weights in a second file, and a detector must be one ONNX file")
+    return file
+
+
+def check_onnx(path: Path) -> None:
+    """Raise ModelError unless the file is a whole ONNX file. Only the lengths of its outermost fields are read."""
+    if not os.path.isfile(path):
+        raise ModelError(f"{path} is not a file, and a detector must be one ONNX file")
+    try:
+        with open(path, "rb") as file:
+            start = file.read(256)
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
+            fields, end = _outer_fields(file, size) if start.startswith(_FIRST_BYTE) else (set(), 0)
+    except OSError as problem:
+        raise unreadable(path, problem) from None
+    if end > size:
+        raise truncated(path, size, end)
+    if _GRAPH not in fields:
+        raise not_a_model(path, start, ModelError(f"{path} is not an ONNX file", remedy="download it again"))
+
+
+def _outer_fields(file: BinaryIO, size: int) -> tuple[set[int], int]:
+    """Return the numbers of the fields and where the last one ends. There are none if it is not such a message."""
+    numbers = set()
+    for _ in range(_MOST_FIELDS):
+        number, wire_type = divmod(_varint(file), 8)
+        if not number or wire_type not in (_VARINT, _DELIMITED):
+            break
+        numbers.add(number)
+        value = _varint(file)
+        end = file.tell() + (value if wire_type == _DELIMITED else 0)
+        if end >= size:
+            return numbers, end
+        file.seek(end)
+    return set(), 0
+
+
+def _varint(file: BinaryIO) -> int:
+    value = 0
+    for shift in range(0, 64, 7):
+        byte = int.from_bytes(file.read(1))
+        value |= (byte & 0x7F) << shift
+        if byte < 0x80:
+            break
+    return value
