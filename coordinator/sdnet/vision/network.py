@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sdnet.files.errors import ModelError, quoted
+from sdnet.vision.free_size import with_free_size
 from sdnet_proto.errors import SdnetError
 
 _FLOAT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}
@@ -21,13 +23,16 @@ class NothingFound(SdnetError):
 class Network:
     """A network that takes one array of floats. It may be run from several threads."""
 
-    def __init__(self, path: str | os.PathLike[str], what: str) -> None:
-        """`what` is the network that is expected, for messages, as in "a depth model"."""
+    def __init__(self, path: str | os.PathLike[str], what: str, *, any_size: bool = False) -> None:
+        """`what` is the network that is expected, for messages, as in "a depth model".
+
+        `any_size` disregards the size of picture that the file declares. It suits only a network of convolutions.
+        """
         self.name = os.path.basename(path)
         self._what = what
-        self._session = _open_session(os.fspath(path), what)
+        self._session = _open_session(os.fspath(path), what, any_size)
         inputs = self._session.get_inputs()
-        if len(inputs) != 1 or inputs[0].type not in _FLOAT_TYPES or len(inputs[0].shape) != 4:
+        if len(inputs) != 1 or inputs[0].type not in _FLOAT_TYPES or not (any_size or len(inputs[0].shape) == 4):
             raise self.refusal("it does not take one picture")
         self._input = inputs[0]
         # None stands for a dimension that is free.
@@ -55,7 +60,7 @@ def _shape(value: Any) -> tuple[int | None, ...]:
     return tuple(length if isinstance(length, int) and length > 0 else None for length in value.shape)
 
 
-def _open_session(path: str, what: str) -> Any:
+def _open_session(path: str, what: str, any_size: bool) -> Any:
     try:
         import onnxruntime
     except ImportError:
@@ -72,7 +77,8 @@ def _open_session(path: str, what: str) -> Any:
     if not os.path.isfile(path):
         raise ModelError(f"{path} is not a file, and {what} must be one ONNX file")
     try:
-        return onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
+        model = with_free_size(Path(path).read_bytes()) if any_size else path
+        return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])
     except Exception as problem:
         why = quoted(str(problem).rpartition("failed:")[2].replace(path, name).strip())
         raise ModelError(
