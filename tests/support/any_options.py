@@ -67,6 +67,7 @@ _BY_READER = {
     values.kernel_modes: st.sampled_from(["on", "off", "auto,vae=off"]),
     parts.read_axes: st.lists(st.sampled_from(["steps=1,2", "eta=0-1 [3]", 'prompt="a, b",{c|d}']), max_size=3),
     adetailer.read_ad_args: st.sampled_from(["", "confidence=0.5"]),
+    parts.read_anchor: st.sampled_from(["centre", "left", "12,0"]),
     parts.read_background: st.sampled_from([False, True, "mask"]),
     parts.read_canny: st.sampled_from([False, True, "10:200.5"]),
     parts.read_fill: st.sampled_from(["original", "colours", "grey", "noise", "noise:7"]),

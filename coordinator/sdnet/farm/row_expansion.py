@@ -39,7 +39,7 @@ class ExpandedRow(NamedTuple):
 def expand_row(row: JobRow, journal: Journal) -> ExpandedRow:
     """The journal supplies the random seeds that an earlier run drew for this row."""
     stem = _stem(row.output)
-    if row.options.mode == UPSCALE:
+    if relevant(row.options).mode == UPSCALE:
         # The flags that are meant for other rows must not repeat this one, nor change its key.
         options = replace(relevant(row.options), seed=0)
     elif begun := journal.earlier_rules.for_row(row, lambda options: _first_key(options, stem)):

@@ -36,6 +36,9 @@ def migrate_record(record: Mapping[str, Any], picture: PictureSource | None, nam
 
     A damaged record raises KeyError, TypeError, AttributeError or ValueError.
     """
+    if "control-net" in record["options"] and "preprocess" not in record["options"]:
+        # Before release 0.3, a ControlNet took even a photo as it was.
+        record = {**record, "options": {**record["options"], "preprocess": "none"}}
     if record["version"] != 1:
         return MigratedRecord(record, {})
     stored = record["options"]

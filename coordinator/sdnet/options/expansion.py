@@ -96,9 +96,10 @@ def with_seeds(options: Options) -> Options:
 
 def relevant(options: Options) -> Options:
     """`--mode upscale` keeps only the options that it uses. A job file's other defaults are for its other rows."""
-    if options.mode != UPSCALE:
+    if options.mode != UPSCALE and not options.only_cuts_out:
         return options
-    return Options(**{name: getattr(options, name) for name, field in FIELDS.items() if field.in_upscale})
+    used = {name: getattr(options, name) for name, field in FIELDS.items() if field.in_upscale}
+    return Options(**used | {"mode": UPSCALE})
 
 
 def varied_options(options: Options) -> list[str]:

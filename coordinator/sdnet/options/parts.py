@@ -199,6 +199,19 @@ def read_background(value: Any) -> bool | str:
         raise ValueError(f"must be true, false or mask, not {shown(value)}") from None
 
 
+_read_side = choice("centre", "left", "right", "top", "bottom", center="centre")
+
+
+def read_anchor(value: Any) -> str:
+    """A side, or the position of the top left corner as X,Y."""
+    if isinstance(value, str) and "," not in value:
+        return str(_read_side(value))
+    corner = [whole(0, MAX_SIDE)(each) for each in _listed_numbers(value)]
+    if len(corner) != 2:
+        raise ValueError(f"takes a side, or a position as in 128,0, not {shown(value)}")
+    return "{},{}".format(*corner)
+
+
 class IpAdapterUse(NamedTuple):
     model: FileName
     images: tuple[PictureSource, ...]

@@ -62,6 +62,7 @@ from sdnet.options.parts import (
     check_size,
     ip_adapter_uses,
     merge_controls,
+    read_anchor,
     read_axes,
     read_background,
     read_controls,
@@ -274,8 +275,8 @@ class Options:
     outpaint: bool = FROM_PICTURE.option(
         False, switch, "", "Extend the picture", "extend the start picture to -W and -H, in place of cropping it")
     outpaint_anchor: str = FROM_PICTURE.option(
-        "centre", choice("centre", "left", "right", "top", "bottom", center="centre"), "SIDE", "Keep it at",
-        "where the start picture stays: centre (default), left, right, top or bottom", needs="outpaint")
+        "centre", read_anchor, "SIDE", "Keep it at",
+        "where the start picture stays: centre (default), left, right, top, bottom or X,Y", needs="outpaint")
     remove_background: bool | str = FROM_PICTURE.option(
         False, read_background, "", "Remove the background",
         "cut the result's subject out; --remove-background=mask repaints the start picture's background",
@@ -449,7 +450,8 @@ class Options:
         width, height, hires_width, hires_height = (getattr(self, name) or MIN_SIDE for name in SIDES)
         may_be_tiled = self.init_img is not None if self.tiled is None else self.tiled
         check_size(width, height, tiled=may_be_tiled)
-        if not self.tiled and max(width * height, hires_width * hires_height) <= MAX_PIXELS:  # Tiles cover any size.
+        takes_any_size = self.tiled or self.outpaint
+        if not takes_any_size and max(width * height, hires_width * hires_height) <= MAX_PIXELS:
             self.check_multiples(SIDES, 8)
         may_redraw = self.init_img is not None or self.tiled or self.vary
         if not may_redraw and any(unit.image is None for unit in self.controls):
@@ -489,6 +491,18 @@ class Options:
     @property
     def compute_type(self) -> str:
         return "auto" if self.quantise else self.type
+
+    @property
+    def has_mask(self) -> bool:
+        """Whether only a part of the picture is drawn, by a mask that is given or that sdnet makes."""
+        return self.mask is not None or self.outpaint or self.remove_background == "mask"
+
+    @property
+    def only_cuts_out(self) -> bool:
+        """Whether the start picture only loses its background, since nothing says what to draw from it."""
+        guides = self.prompt or self.strength or self.controls or self.ref_image or self.ip_adapter_image
+        redraws = guides or self.has_mask or self.hires or self.tiled or self.ad_model or self.vary
+        return self.remove_background is True and self.init_img is not None and not redraws
 
     @property
     def ip_adapters(self) -> tuple[IpAdapterUse, ...]:

@@ -18,7 +18,7 @@ from sdnet.families.interface import DENOISER
 from sdnet.pipeline.model_cache import OnceCache
 from sdnet.pipeline.noise_ahead import NoiseAhead
 from sdnet.pipeline.passes import Pass, noise_of
-from sdnet.pipeline.prepare import DiffusionSetup, starts_from_noise
+from sdnet.pipeline.prepare import DiffusionSetup, reads_mask, starts_from_noise
 from sdnet.pipeline.prompting import Reading
 from sdnet.runs import Arrays, Phase, PhaseKind, Runner
 from sdnet.sampling import Iterate, Noise
@@ -130,7 +130,7 @@ class Drawing:
         canvas = Canvas(
             *pass_.size,
             [self._hint(hint, session) for hint in hints],
-            self._inpainting_input(pass_, session) if self._model.inpainting else None,
+            self._inpainting_input(pass_, session) if reads_mask(self._options, self._model) else None,
             self._once.get("references", partial(self._encoded_references, session)),
         )
         readings = {run.reading for prediction in pass_.predictions for run in prediction.runs}
@@ -170,32 +170,27 @@ class Drawing:
         return [self.encode(pictures.to_array(picture), session) for picture in self.diffusion.inputs.references]
 
     @cached_property
-    def _repainted_pixels(self) -> np.ndarray | None:
-        """(height, width), true where the mask has at least half of its brightest value."""
-        if self.diffusion.inputs.mask is None:
-            return None
-        mask = np.asarray(self.diffusion.inputs.mask)
-        return mask > mask.max() // 2
-
-    @cached_property
     def _repainted_cells(self) -> np.ndarray | None:
         """An ordinary model knows nothing of the mask, so the other cells are held to the original at every step."""
-        if self._repainted_pixels is None or self._model.inpainting:
+        inputs = self.diffusion.inputs
+        if inputs.mask is None or self._model.inpainting:
             return None
         rows, columns = self._space.cells(self.diffusion.passes[0].size)
+        if inputs.extension:  # its cells are held less and less towards the new part, so the model joins the two
+            return pictures.latent_mask(inputs.mask, rows, columns)
         side = self._space.downscale
-        return self._repainted_pixels.reshape(1, rows, side, columns, side, 1).max(axis=(2, 4))
+        return inputs.repainted_pixels.reshape(1, rows, side, columns, side, 1).max(axis=(2, 4))
 
     def _inpainting_input(self, pass_: Pass, session: Session) -> np.ndarray:
         """The mask, then the latent of the picture with grey under the mask. With no mask, all is repainted."""
-        start = self.diffusion.inputs.start
+        inputs = self.diffusion.inputs
         side = self._space.downscale
         width, height = pass_.size
-        if start is None or self._repainted_pixels is None:
+        if inputs.start is None or inputs.mask is None:
             mask, pixels = np.ones((1, height, width, 1), np.float32), np.zeros((1, height, width, 3), np.float32)
         else:
-            mask = self._repainted_pixels.astype(np.float32)[None, :, :, None]
-            pixels = pictures.to_array(start) * (1 - mask)
+            mask = inputs.repainted_pixels.astype(np.float32)[None, :, :, None]
+            pixels = pictures.to_array(inputs.start) * (1 - mask)
         return np.concatenate([mask[:, ::side, ::side], self.encode(pixels, session)], axis=-1)
 
     def encode(self, pixels: np.ndarray, session: Session) -> np.ndarray:

@@ -6,9 +6,12 @@ import logging
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from PIL import Image as Pillow
+from PIL import ImageChops
 from PIL.Image import Image
 
 from sdnet import pictures
@@ -18,7 +21,10 @@ from sdnet.files.errors import about_option
 from sdnet.options import PRESET_OPTIONS, Control, FieldKind, OptionError, Options, PictureSource, field_names
 from sdnet.pictures import Raster
 from sdnet.pictures.masks import fill_masked
-from sdnet.pictures.regions import Region, Size, region, steep
+from sdnet.pictures.outpainting import Extension
+from sdnet.pictures.raster import resize_values
+from sdnet.pipeline.controls import read_control
+from sdnet.pictures.regions import Region, Size, region, size_of, steep
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
 from sdnet.pipeline.image_prompts import read_image_prompts
@@ -30,6 +36,7 @@ log = logging.getLogger(__name__)
 
 MAX_ASPECT = 32  # of a reference
 WHOLE_PICTURE = 1 << 16  # as a padding
+BANDS_IN_A_SIDE = 8  # outpainting blends the picture's edge over this share of the model's size, by default
 # A grid that varies only these reads its input pictures once. Any other option might change how they are read.
 _WITHOUT_BEARING = {
     *field_names(kind=FieldKind.PROMPT),
@@ -38,7 +45,7 @@ _WITHOUT_BEARING = {
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Inputs:
     """Fitting what is `settled` gives these again, which is what lets a saved picture hold it and be drawn again."""
 
@@ -49,27 +56,44 @@ class Inputs:
     references: tuple[Image, ...] = ()
     image_prompts: tuple[ImagePrompt, ...] = ()
     region: Region | None = None  # that `start` and `mask` were cut from
+    extension: Extension | None = None  # in outpainting, what `start` and `mask` were made from
     original: Raster | None = None  # the picture to repair, if it has more than 8-bit sRGB can hold
     tiles: TileGrid | None = None  # of the last pass
     settled: Mapping[str, Any] | None = None  # as options, with "controls" for their pictures alone
+    units: tuple[Control, ...] = ()  # the ControlNets, with their preprocessors and types decided
 
     @property
     def final_size(self) -> Size:
+        if self.extension:
+            return self.extension.size
         return self.region.whole.size if self.region else self.sizes[-1]
 
     def hints(self, options: Options, size: Size) -> list[Image]:
         """Edges are found after resizing, so that they are one pixel wide at every size."""
         fit = "crop" if self.tiles else "stretch"
         fitted = [pictures.resize_picture(each, size, fit) if each else Pillow.new("RGB", size) for each in self.maps]
-        return [
-            pictures.canny(each, *unit.thresholds) if unit.detector == "canny" else each
-            for unit, each in zip(options.controls, fitted, strict=True)
-        ]
+        return [self._hint(unit, each) for unit, each in zip(options.controls, fitted, strict=True)]
+
+    def _hint(self, unit: Control, picture: Image) -> Image:
+        if unit.detector == "canny":
+            return pictures.canny(picture, *unit.thresholds)
+        if unit.type == "repaint":  # a Union ControlNet draws what is black
+            picture.paste(0, mask=Pillow.fromarray(self.repainted_pixels))
+        return picture
+
+    @cached_property
+    def repainted_pixels(self) -> np.ndarray:
+        """(height, width), true where the mask has at least half of its brightest value."""
+        mask = np.asarray(self.mask)
+        return mask > mask.max() // 2
 
     def with_unmasked_pixels(self, drawn: Image, mask_blur: float) -> Image | Raster:
         """The VAE alters every pixel a little, so what the mask keeps is taken from the init image."""
         if self.start is None or self.mask is None:
             return drawn
+        if self.extension:
+            picture = self.extension.joined(drawn)
+            return self.original.repainted(picture, steep(self.extension.mask())) if self.original else picture
         soft = self.mask if self.region else pictures.blur_mask(self.mask, mask_blur)
         picture = Pillow.composite(drawn, self.start.convert(drawn.mode), soft)
         if self.region:
@@ -78,32 +102,39 @@ class Inputs:
 
     def within(self, options: Options) -> Options:
         given = dict(self.settled or {})
-        units = zip(options.controls, given["controls"], strict=True)
-        given["controls"] = tuple(replace(unit, image=each) for unit, each in units)
+        units = zip(options.controls, self.units, given["controls"], strict=True)
+        given["controls"] = tuple(
+            replace(unit, image=picture, preprocess=decided.preprocess, type=decided.type)
+            for unit, decided, picture in units
+        )
         return replace(options, **given)
 
 
 def inputs_key(options: Options) -> tuple[object, ...]:
     """Equal for options that one model reads the same inputs for."""
     values = (value for name, value in vars(options).items() if name not in _WITHOUT_BEARING)
-    return *values, *((unit.image, unit.detector) for unit in options.controls)
+    return *values, *((unit.model, unit.image, unit.detector, unit.type) for unit in options.controls)
 
 
 def read_inputs(options: Options, model: Model, models: ModelCache, scale: float) -> Inputs:
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
-    keeps = options.mask is not None and bool(options.only_masked or not (options.width or options.height))
+    keeps = options.has_mask and not options.outpaint and bool(options.only_masked or not (options.width or options.height))
     with about_option("init_img"):
         start, original, file = _read_start(options, keeps)
     with about_option("control_image"):
-        maps = [_read_map(unit) for unit in options.controls]
+        controls = [read_control(unit, options, model, models, start) for unit in options.controls]
+    maps = [each.picture for each in controls]
     with about_option("ref_image"):
         references = model.fit_references(_read_references(options, model)) if options.ref_image else None
     prompted = read_image_prompts(options, model, models)
     with about_option("mask"):
-        mask = None if options.mask is None else pictures.read_mask(options.mask, picture=start)
+        mask = _read_mask(options, start)
 
-    if start and mask and keeps:
+    if start and options.outpaint:
+        inputs = _extended(options, model, start, maps)
+        original = original and _extended_raster(original, inputs.extension)
+    elif start and mask and keeps:
         inputs = _keeping(options, model, start, mask, maps)
     else:
         if references and start is None:
@@ -119,18 +150,40 @@ def read_inputs(options: Options, model: Model, models: ModelCache, scale: float
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
     fitted = references.pictures if references else ()
     settled = {**(inputs.settled or {}), "ref_image": fitted, **prompted.settled}
+    settled["ref_preprocess"] = _ref_preprocessors(options)
+    if options.mask is None:
+        settled["mask"] = None
+    elif options.mask_invert:
+        settled["mask"] = ImageChops.invert(settled["mask"])
     if original and file and inputs.final_size == original.size:
         inputs = replace(inputs, original=original)
         settled["init_img"] = file_bytes(file)
-    return replace(inputs, references=fitted, image_prompts=prompted.prompts, settled=settled)
+    units = tuple(each.unit for each in controls)
+    return replace(inputs, references=fitted, image_prompts=prompted.prompts, settled=settled, units=units)
 
 
-def _read_map(unit: Control) -> Image | None:
-    return (
-        None
-        if unit.image is None
-        else pictures.read_picture(unit.image, "control image", control=unit.detector != "canny")
-    )
+def _read_mask(options: Options, start: Image | None) -> Image | None:
+    if start and options.remove_background == "mask":
+        return Pillow.new("L", start.size, 255)  # until the stage that runs the detector
+    if options.mask is None:
+        return None
+    mask = pictures.read_mask(options.mask, picture=start)
+    if options.mask_invert and mask.getextrema()[0] == 255:
+        raise OptionError("the mask is white all over, so ", Flag("mask_invert"), " leaves nothing to repaint")
+    return ImageChops.invert(mask) if options.mask_invert else mask
+
+
+def _ref_preprocessors(options: Options) -> tuple[str, ...]:
+    """One for each reference picture, or none at all if no map is made."""
+    kinds, count = options.ref_preprocess, len(options.ref_image)
+    if set(kinds) <= {"none"}:
+        return ()
+    if not count:
+        raise OptionError(Flag("preprocess"), " needs a ", Flag("control_net"), " or a ", Flag("ref_image"))
+    if len(kinds) not in (1, count):
+        cause = (f"there are {count} of ", Flag("ref_image"), f" but {len(kinds)} of ", Flag("preprocess"))
+        raise OptionError(*cause, field="ref_preprocess", remedy="give one for each, with none for a plain picture")
+    return kinds * (count // len(kinds))
 
 
 def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None, PictureSource | None]:
@@ -138,7 +191,7 @@ def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | N
     source, what = options.init_img, "init image"
     if source is None:
         return None, None, None
-    if options.mask is None:
+    if not options.has_mask:
         return pictures.read_picture(source, what), None, None
     if not isinstance(source, bytes | Image):  # read once, since it may be a pipe
         what, source = f"{what} {source}", file_bytes(source, what)
@@ -151,21 +204,30 @@ def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | N
 
 
 def _check(options: Options) -> None:
-    if options.mask is not None and options.init_img is None:
-        raise OptionError(Flag("mask"), " needs the picture to repaint", usage="give it as --init-img FILE")
-    if options.mask is not None and options.hires:
+    sources = {"mask": options.mask is not None, "outpaint": options.outpaint}
+    sources["remove_background"] = options.remove_background == "mask"
+    masks = [Flag(name) for name, is_given in sources.items() if is_given]
+    if len(masks) > 1:
+        raise OptionError(masks[0], " and ", masks[1], " both say what to repaint", remedy="do one after the other")
+    if masks and options.init_img is None:
+        raise OptionError(masks[0], " needs the picture to repaint", usage="give it as --init-img FILE")
+    if masks and options.hires:
         raise OptionError(
-            *(Flag("hires"), " would repaint what ", Flag("mask"), " keeps"),
+            *(Flag("hires"), " would repaint what ", masks[0], " keeps"),
             remedy="switch one of them off",
             usage="inpaint at the size you want, with -W and -H",
         )
-    if options.tiled and options.mask is not None:
-        cause = (Flag("tiled"), " would repaint what ", Flag("mask"), " keeps")
+    if masks and options.tiled:
+        cause = (Flag("tiled"), " would repaint what ", masks[0], " keeps")
         raise OptionError(*cause, remedy="a large picture needs only the mask")
+    if options.outpaint and not (options.width or options.height):
+        raise OptionError(Flag("outpaint"), " needs the new ", Flag("width"), " or ", Flag("height"))
+    if options.mask_invert and (options.outpaint or not masks):
+        raise OptionError(Flag("mask_invert"), " needs a ", Flag("mask"))
     if options.tiled and options.ref_image:
         cause = (Flag("tiled"), " cannot be combined with ", Flag("ref_image"), ", since every tile would draw it")
         raise OptionError(*cause)
-    if options.only_masked and options.mask is None:
+    if options.only_masked and not masks:
         raise OptionError(Flag("only_masked"), " needs a ", Flag("mask"))
 
 
@@ -205,6 +267,26 @@ def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: li
     settled = {"width": size[0], "height": size[1], "init_img": whole, "mask": mask, "controls": maps}
     settled |= {"only_masked": True, "only_masked_padding": padding}
     return Inputs((size,), part.cut(start, size), part.cut(soft, size), hints, region=part, settled=settled)
+
+
+def _extended(options: Options, model: Model, picture: Image, maps: list[Image | None]) -> Inputs:
+    """The whole canvas is drawn, at the nearest size that the model takes, so that it sees all of the picture."""
+    whole, box = sizes.outpainted(options, picture.size)
+    size = sizes.size_for(whole, model)
+    picture = pictures.resize_picture(picture, size_of(box))
+    band = options.mask_blur or model.defaults.size / BANDS_IN_A_SIDE * whole[0] / size[0]
+    extension = Extension(picture, whole, box[:2], math.ceil(band))
+    start = pictures.resize_picture(extension.canvas(), size)
+    mask = extension.mask().resize(size, Pillow.Resampling.BILINEAR)
+    hints = tuple(pictures.resize_picture(each, size, "crop") for each in _or_start(maps, start))
+    recorded = [each and hint for each, hint in zip(maps, hints, strict=True)]
+    settled = {"width": whole[0], "height": whole[1], "init_img": picture, "controls": recorded, "only_masked": None}
+    return Inputs((size,), start, mask, hints, extension=extension, settled=settled)
+
+
+def _extended_raster(original: Raster, extension: Extension | None) -> Raster:
+    assert extension is not None
+    return replace(original, values=extension.padded(resize_values(original.values, extension.picture.size)))
 
 
 def _in_tiles(

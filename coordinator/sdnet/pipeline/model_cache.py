@@ -23,6 +23,7 @@ from sdnet.options import MODEL_FILES, FileName, Options
 
 MODELS_KEPT, ADDITIONS_KEPT = 8, 32
 DETECTORS_KEPT = 8  # one picture may use all of its kinds
+DETECTIONS_KEPT = 8
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ class ModelCache:
     def __init__(self) -> None:
         self._models, self._additions = OnceCache(MODELS_KEPT), OnceCache(ADDITIONS_KEPT)
         self._detectors = OnceCache(DETECTORS_KEPT)
+        self._detections = OnceCache(DETECTIONS_KEPT)
 
     def model(self, options: Options) -> Model:
         """Without LoRAs."""
@@ -94,6 +96,10 @@ class ModelCache:
     def detector(self, load: Callable[..., T], *paths: FileName) -> T:
         """What `load(*paths)` gives. Detectors hold their weights in memory, so fewer of them are kept."""
         return self._detectors.get((load, *map(file_version, paths)), lambda: load(*paths))
+
+    def detected(self, key: Hashable, detect: Callable[[], T]) -> T:
+        """What a detector found in a picture. `key` stands for both."""
+        return self._detections.get(key, detect)
 
     def upscaler(self, name: FileName) -> Upscaler:
         return self._additions.get(("upscaler", file_version(name)), lambda: load_upscaler(name))

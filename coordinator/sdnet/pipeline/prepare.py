@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +17,10 @@ from sdnet.files.errors import about_option
 from sdnet.lookup.files import folder_of, is_network
 from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.lookup.pulls import is_pulled
-from sdnet.options import EMBEDDING, LORA_TAG, Options, PromptFile, values
+from sdnet.options import EMBEDDING, LORA_TAG, Control, Options, PromptFile, values
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
+from sdnet.pipeline.maps import BACKGROUND, detector_files
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
 from sdnet.pipeline.patches import with_patches
@@ -46,6 +47,7 @@ class DiffusionSetup:
     asked: Options  # as they were given
     model: Model  # equal model options give the same object while it stays cached
     workload: Workload
+    prompts: Prompts  # all that the model parses, apart from the words
     texts: Mapping[Reading, Any]  # as the model parsed them
     recipe: Recipe  # of the first pass
     inputs: Inputs
@@ -57,7 +59,13 @@ class DiffusionSetup:
     def without_pixels(self) -> DiffusionSetup:
         """It is enough to plan and count by. To be drawn, it must be prepared again from `asked`."""
         inputs = Inputs((self.inputs.final_size,), None, tiles=self.inputs.tiles)
-        return replace(self, options=self.asked, inputs=inputs, texts={}, has_pixels=False)
+        return replace(self, options=self.asked, inputs=inputs, prompts=Prompts("", None), texts={}, has_pixels=False)
+
+    def with_inputs(self, inputs: Inputs) -> DiffusionSetup:
+        """For other pictures of the same sizes. The prompts are parsed again, since an encoder may see the references."""
+        prompts = self.prompts._replace(references=inputs.references)
+        texts = {reading: _parsed(self.model, prompts, reading) for reading in self.texts}
+        return replace(self, inputs=inputs, prompts=prompts, texts=texts)
 
     @property
     def steps(self) -> int:
@@ -101,13 +109,7 @@ def prepare_diffusion(
     else:
         scale = UpscalingPlanner(options, models).scale if _enlarges_first(options) else 1
         inputs = read_inputs(options, model, models, scale)
-    controlnets = tuple(models.controlnet(unit.model, base) for unit in options.controls)
-    controlnets = tuple(
-        base.with_control_type(net, unit.detector if unit.type == "auto" else unit.type)
-        if base.control_types(net)
-        else net
-        for unit, net in zip(options.controls, controlnets, strict=True)
-    )
+    controlnets = tuple(_controlnet(unit, base, models) for unit in inputs.units)
     called = [PromptFile(LORA_TAG, name, str(path)) for name, path in prompting.tagged.items()]
     chosen = pinned(options, EMBEDDING)
 
@@ -131,9 +133,10 @@ def prepare_diffusion(
         emphasis=options.emphasis,
         padded=options.pad_prompts,
     )
-    parse = cache(lambda reading: model.parse(prompts._replace(**reading._asdict())))
+    parse = cache(partial(_parsed, model, prompts))
 
     options = _filled(_for_tiles(inputs.within(options), asked), recipe, model)
+    options = replace(options, **_used_detectors(options, models))
     if options.flow_shift and not model.noise.fade:
         warn(Flag("flow_shift"), f" has no effect on {model.label}, which is not a flow model")
     passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
@@ -149,7 +152,29 @@ def prepare_diffusion(
     if inputs.tiles or enlarges_pixels(options):
         small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
         between = UpscalingPlanner(options, models).between(small, inputs.sizes[-1], options.hires_upscaler)
-    return DiffusionSetup(options, asked, model, workload, texts, recipe, inputs, passes, model.defaults.size, between)
+    size = model.defaults.size
+    return DiffusionSetup(options, asked, model, workload, prompts, texts, recipe, inputs, passes, size, between)
+
+
+def _parsed(model: Model, prompts: Prompts, reading: Reading) -> Any:
+    return model.parse(prompts._replace(**reading._asdict()))
+
+
+def _controlnet(unit: Control, model: Model, models: ModelCache) -> Hashable:
+    net = models.controlnet(unit.model, model)
+    return net if unit.type == "auto" else model.with_control_type(net, unit.type)
+
+
+def wanted_detectors(options: Options) -> set[str]:
+    """The kinds of map that are made before the picture is drawn. `options` must be settled."""
+    kinds = {unit.detector for unit in options.controls} - {"canny"} | set(options.ref_preprocess)
+    return kinds - {"none"} | ({BACKGROUND} if options.remove_background == "mask" else set())
+
+
+def _used_detectors(options: Options, models: ModelCache) -> dict[str, Any]:
+    """They are opened now, so that a missing one is refused before anything is drawn."""
+    cutting_out = {BACKGROUND} if options.remove_background else set()
+    return detector_files(wanted_detectors(options) | cutting_out, options, models)
 
 
 def _enlarges_first(options: Options) -> bool:
@@ -193,7 +218,8 @@ def _filled(options: Options, recipe: Recipe, model: Model) -> Options:
     strength = None if options.init_img is None else options.strength
     if options.init_img is not None and strength is None:
         usual = TILE_STRENGTH if options.tiled and not options.hires else DEFAULT_STRENGTH
-        strength = 1.0 if model.inpainting and options.mask is not None else usual
+        replaces = options.outpaint or (options.remove_background == "mask" and not options.mask_invert)
+        strength = 1.0 if replaces or (model.inpainting and options.has_mask) else usual
     if options.hires_sampling_method and not options.hires_scheduler:  # its name may end in a schedule's
         with about_second_pass("sampling_method"):
             named = find_sampler(options.hires_sampling_method)[1]
@@ -255,6 +281,11 @@ def starts_from_noise(options: Options, model: Model) -> bool:
     return options.init_img is None or (model.inpainting and options.strength == 1)
 
 
+def reads_mask(options: Options, model: Model) -> bool:
+    """Whether the denoiser or its ControlNets are given the mask, and the latent of what it keeps."""
+    return model.inpainting or (model.defaults.encodes_hints and options.has_mask and bool(options.controls))
+
+
 def enlarges_pixels(options: Options) -> bool:
     return options.hires and options.hires_upscaler not in LATENT_UPSCALERS
 
@@ -262,7 +293,7 @@ def enlarges_pixels(options: Options) -> bool:
 def _autoencoder_calls(options: Options, model: Model, sizes: list[Size]) -> tuple[list[Size], list[Size]]:
     """The sizes that a picture encodes, and those that it decodes."""
     encodes = [] if starts_from_noise(options, model) else [sizes[0]]
-    if model.inpainting:
+    if reads_mask(options, model):
         encodes += sizes
     if enlarges_pixels(options):
         return [*encodes, sizes[1]], sizes

@@ -20,6 +20,8 @@ LARGEST_KEPT = 4
 REGION_STEP = 64  # few sizes, so that the next mask finds its graphs loaded
 MOST_CROPPED = 0.02  # of a side, where sdnet chooses the size
 TILE_STRENGTH = 0.35  # much above it, each tile draws the whole prompt
+# Where outpainting puts the picture, as shares of the room that is left across and down.
+ANCHORS = {"centre": (0.5, 0.5), "left": (0, 0.5), "right": (1, 0.5), "top": (0.5, 0), "bottom": (0.5, 1)}
 
 
 def scaled(size: Size, factor: float) -> Size:
@@ -134,10 +136,33 @@ def region_size(options: Options, painted: Box, whole: Size, model: Model) -> Si
     return size
 
 
+def outpainted(options: Options, picture: Size) -> tuple[Size, Box]:
+    """Return the result's size and the picture's place in it. A picture that does not fit is made smaller."""
+    scale = min(1, (options.width or math.inf) / picture[0], (options.height or math.inf) / picture[1])
+    own = scaled(picture, scale)
+    size = options.width or own[0], options.height or own[1]
+    check_size(*size, tiled=True)
+    room = size[0] - own[0], size[1] - own[1]
+    if not any(room):
+        raise OptionError(
+            Flag("outpaint"),
+            f" has nothing to add, since the picture of {picture[0]}x{picture[1]} fills {size[0]}x{size[1]}",
+            remedy="give a larger width or height, or both in another shape",
+        )
+    if shares := ANCHORS.get(options.outpaint_anchor):
+        left, top = (int(each * share) for each, share in zip(room, shares, strict=True))
+    else:
+        left, top = map(int, options.outpaint_anchor.split(","))
+    if left > room[0] or top > room[1]:
+        cause = f" {left},{top} puts a part of the picture of {own[0]}x{own[1]} outside {size[0]}x{size[1]}"
+        raise OptionError(Flag("outpaint_anchor"), cause)
+    return size, (left, top, left + own[0], top + own[1])
+
+
 def is_tiled(options: Options, sizes: tuple[Size, ...], model: Model) -> bool:
     """Whether the last pass is. It refuses the sizes that cannot be drawn either way."""
     has_picture = not is_too_large(sizes[0], model) if options.hires else options.init_img is not None
-    able = has_picture and options.mask is None and not options.ref_image
+    able = has_picture and not options.has_mask and not options.ref_image
     tiled = able and math.prod(sizes[-1]) > MAX_PIXELS if options.tiled is None else options.tiled
     whole = sizes[:-1] if tiled else sizes
     options.check_multiples(SIDES[: 2 * len(whole)], model.defaults.multiple, model.label)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sdnet.context import active_context
 from sdnet.files.errors import ModelError, quoted
 from sdnet.vision.free_size import with_free_size
 from sdnet_proto.errors import SdnetError
@@ -45,9 +47,15 @@ class Network:
     def run(self, x: np.ndarray) -> dict[str, np.ndarray]:
         """Return the outputs by name, in the file's order, with those of floats in f32."""
         feed = {self._input.name: np.ascontiguousarray(x, _FLOAT_TYPES[self._input.type])}
+        from onnxruntime import RunOptions
+
+        settings = RunOptions()
+        cancellation = active_context().cancellation
         try:
-            outputs = self._session.run(None, feed)
+            with cancellation.attached(partial(setattr, settings, "terminate", True)):
+                outputs = self._session.run(None, feed, settings)
         except Exception as problem:  # ONNX Runtime's errors have no common base
+            cancellation.check()
             raise self.refusal(f"running it failed with {quoted(str(problem))}") from None
         widened = (each.astype(np.float32) if each.dtype == np.float16 else each for each in outputs)
         return dict(zip(self.output_shapes, widened, strict=True))

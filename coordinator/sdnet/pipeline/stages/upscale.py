@@ -66,9 +66,11 @@ class Upscale(Stage):
     def add_to(cls, task: Task, models: ModelCache) -> Task:
         if upscaling := UpscalingPlanner(task.options, models).of_finished(task.size):
             return replace(task, upscaling=upscaling, size=upscaling.size).with_stage(cls())
-        if task.diffusion is None:
+        if task.diffusion:
+            return task
+        if task.options.remove_background is not True:
             raise OptionError(Flag("upscale_model"), " must name the network's file, or Lanczos")
-        return task
+        return replace(task, upscaling=Upscaling(task.size, task.size, "None"))
 
     def run(self, run: TaskRun) -> None:
         source, upscaling = run.image, run.task.upscaling
