@@ -17,7 +17,7 @@ from sdnet.lookup.fingerprints import Fingerprints, at_commit, is_local
 from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag, mentioned, pinned
 from sdnet.options import (
     EMBEDDING,
-    FIELDS,
+    MODEL_FILES,
     FILE_KIND_OF,
     LORA_TAG,
     UPSCALE,
@@ -25,6 +25,7 @@ from sdnet.options import (
     Options,
     PromptFile,
     field_names,
+    files_of,
     flag_of,
     map_files,
 )
@@ -33,7 +34,7 @@ from sdnet_proto.errors import SdnetError
 
 _ROW_PROBLEMS = (SdnetError, OSError, ValueError)  # the pipeline meets these too, and fails that row alone
 _FOLDERS = field_names(kind=FieldKind.FOLDER)
-_SINGLE_FILES = tuple(name for name in field_names(kind=FieldKind.MODEL_FILE) if not FIELDS[name].repeats)
+_WITH_COMPANIONS = (*MODEL_FILES, "ip_adapter", "clip_vision")
 
 
 class _AskedFile(NamedTuple):
@@ -87,10 +88,12 @@ class PinnedFiles:
 
         resolved = map_files(options, FieldKind.MODEL_FILE, same_as_named)
         if options.mode != UPSCALE:
-            model = replace(folders, **{name: getattr(resolved, name) for name in _SINGLE_FILES})
-            for field, found in self._find_companions(model).items():
-                owner = str(options.ip_adapter) if field == "clip_vision" else options.main_file
-                resolved = resolved.updated({field: same(_AskedFile(flag_of(field), "", owner), found)})
+            model = replace(folders, **{name: getattr(resolved, name) for name in _WITH_COMPANIONS})
+            for field, paths in self._find_companions(model).items():
+                owner = "|".join(map(str, options.ip_adapter)) if field == "clip_vision" else options.main_file
+                asked = (_AskedFile(flag_of(field), str(index or ""), owner) for index in range(len(paths)))
+                found = tuple(map(same, asked, paths))
+                resolved = resolved.updated({field: found if field == "clip_vision" else found[0]})
 
         loras = self._tagged_loras(options, folders, same)
         embeddings = self._named_embeddings(options, folders, same, earlier)
@@ -179,10 +182,11 @@ def _embeddings(folders: Options) -> dict[str, str]:
     return {}
 
 
-def _find_companions(model: Options) -> dict[str, str]:
-    """The files that the models folder adds to a denoiser or an IP-Adapter."""
+def _find_companions(model: Options) -> dict[str, list[str]]:
+    """The files that the models folder adds to a denoiser or to IP-Adapters, by option."""
+    added: dict[str, list[str]] = {}
     with suppress(*_ROW_PROBLEMS):
-        whole = with_files_found(model)
-        lacking = (name for name in _SINGLE_FILES if not getattr(model, name))
-        return {name: getattr(whole, name) for name in lacking if getattr(whole, name)}
-    return {}
+        for field, path in files_of(with_files_found(model), FieldKind.MODEL_FILE):
+            if not getattr(model, field):
+                added.setdefault(field, []).append(path)
+    return added

@@ -39,7 +39,9 @@ class ControlInput(NamedTuple):
     picture: Image | None  # None if it sees what is redrawn
 
 
-def read_control(unit: Control, options: Options, model: Model, models: ModelCache, start: Image | None) -> ControlInput:
+def read_control(
+    unit: Control, options: Options, model: Model, models: ModelCache, start: Image | None
+) -> ControlInput:
     picture = None
     if unit.image is not None:
         is_photo = unit.detector not in ("auto", "none", "pose")  # the others may be given a ready map

@@ -23,10 +23,10 @@ from sdnet.pictures import Raster
 from sdnet.pictures.masks import fill_masked
 from sdnet.pictures.outpainting import Extension
 from sdnet.pictures.raster import resize_values
-from sdnet.pipeline.controls import read_control
 from sdnet.pictures.regions import Region, Size, region, size_of, steep
 from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
+from sdnet.pipeline.controls import read_control
 from sdnet.pipeline.image_prompts import read_image_prompts
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.tiles import TileGrid
@@ -119,7 +119,9 @@ def inputs_key(options: Options) -> tuple[object, ...]:
 def read_inputs(options: Options, model: Model, models: ModelCache, scale: float) -> Inputs:
     """Tiles with no size given enlarge the init image by `scale`."""
     _check(options)
-    keeps = options.has_mask and not options.outpaint and bool(options.only_masked or not (options.width or options.height))
+    keeps = (
+        options.has_mask and not options.outpaint and bool(options.only_masked or not (options.width or options.height))
+    )
     with about_option("init_img"):
         start, original, file = _read_start(options, keeps)
     with about_option("control_image"):

@@ -62,7 +62,7 @@ class DiffusionSetup:
         return replace(self, options=self.asked, inputs=inputs, prompts=Prompts("", None), texts={}, has_pixels=False)
 
     def with_inputs(self, inputs: Inputs) -> DiffusionSetup:
-        """For other pictures of the same sizes. The prompts are parsed again, since an encoder may see the references."""
+        """For other pictures of the same sizes. The prompts are parsed again, as an encoder may see references."""
         prompts = self.prompts._replace(references=inputs.references)
         texts = {reading: _parsed(self.model, prompts, reading) for reading in self.texts}
         return replace(self, inputs=inputs, prompts=prompts, texts=texts)

@@ -52,7 +52,9 @@ class Preprocess(Stage):
         ready = replace(
             options,
             controls=tuple(self._with_map(setup, unit, given.image or asked.init_img) for unit, given in units),
-            ref_image=tuple(self._map(options, *each) for each in references) if options.ref_preprocess else options.ref_image,
+            ref_image=tuple(self._map(options, *each) for each in references)
+            if options.ref_preprocess
+            else options.ref_image,
             ref_preprocess=(),
             ip_adapter=(),
             ip_adapter_image=(),
