@@ -11,7 +11,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any
 
 from sdnet.families.kinds import FileKind, kind_of
-from sdnet.files.containers import SUFFIXES, open_tensors
+from sdnet.files.containers import ONNX, SUFFIXES, open_tensors
 from sdnet.files.sources import DEMO
 from sdnet.foreign.fields import Translation, warn_unfollowed
 from sdnet.lookup.files import FOLDERS, KIND_OF_FLAG, KINDS
@@ -96,7 +96,8 @@ class FileSearch:
             yield from (path for path in listed if path != DEMO and os.path.isdir(path))
             return
         folders = [*self._nearby, Path(file.path).parent] if file.path else self._nearby
-        nearby = [str(path) for folder in folders for path in sorted(folder.glob("*")) if path.suffix in SUFFIXES]
+        suffixes = (*SUFFIXES, ONNX)
+        nearby = [str(path) for folder in folders for path in sorted(folder.glob("*")) if path.suffix in suffixes]
         yield from (path for path in listed + nearby if os.path.isfile(path) and os.path.getsize(path) == file.size)
 
     def with_files(self, found: Translation) -> dict[str, Any]:

@@ -74,7 +74,7 @@ def _open_session(path: str, what: str, any_size: bool) -> Any:
     except ImportError:
         raise SdnetError(
             f"{what} needs ONNX Runtime, which is not installed",
-            remedy="run `pip install 'sdnet[vision]'`, or in Termux `pkg install python-onnxruntime`",
+            remedy="run `pip install '.[vision]'` in sdnet's folder, or in Termux `pkg install python-onnxruntime`",
         ) from None
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = _FATAL_ONLY
