@@ -71,7 +71,7 @@ def tensors(config, family="sd1", seed=0):
 def write_model(folder, family="sd1", *, inpainting=False, prediction="epsilon", seed=0):
     """A diffusers folder. `prediction` is epsilon or v_prediction."""
     folder, config = Path(folder), unet_config(family, inpainting)
-    settings = _unet_settings(config, family) | {"up_block_types": _block_types(config.up, "Up"), "sample_size": 8}
+    settings = unet_settings(config, family) | {"up_block_types": _block_types(config.up, "Up"), "sample_size": 8}
     _write_part(folder / "unet", tensors(config, family, seed), settings)
     write_vae(folder / "vae", family, seed=seed)
     for part, clip in zip(("text_encoder", "text_encoder_2"), clip_configs(family), strict=False):
@@ -145,7 +145,7 @@ def controlnet_config(family):
 
 def write_controlnet(folder, family="sd1", *, seed=1, pooled=False):
     config = controlnet_config(family)
-    settings = _unet_settings(config.unet, family)
+    settings = unet_settings(config.unet, family)
     settings |= {"conditioning_embedding_out_channels": HINT_WIDTHS, "global_pool_conditions": pooled}
     return _write_part(folder, tensors(config, family, seed), settings)
 
@@ -229,7 +229,7 @@ def _block_types(levels, way):
     return [f"{'CrossAttn' * bool(level.depths[0])}{way}Block2D" for level in levels]
 
 
-def _unet_settings(config, family):
+def unet_settings(config, family):
     settings = {
         "in_channels": config.in_channels,
         "block_out_channels": [level.channels for level in config.down],

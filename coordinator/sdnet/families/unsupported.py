@@ -31,7 +31,6 @@ OLD_QWEN = "Qwen-Image before 2.1"
 _ADD_ONS = {
     "a Control-LoRA": "^lora_controlnet",
     "a ControlNet-LLLite": "lllite_unet lllite_dit",
-    "a ControlNet Union": "^task_embedding control_add_embedding",
     "a ControlNet-XS": "base_to_ctrl enc_zero_convs_in",
     "Z-Image's Fun ControlNet": "^control_all_x_embedder",
     "FLUX.2 dev's Fun ControlNet": "^control_transformer_blocks_",

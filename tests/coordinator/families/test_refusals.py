@@ -113,7 +113,6 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
         ("T2I-Adapter", ["body.0.block1.weight", "conv_in.weight"]),
         ("T2I-Adapter", ["adapter.body.0.resnets.0.block1.weight"]),
         ("Control-LoRA", ["lora_controlnet", "input_hint_block.0.weight", "input_blocks.1.0.in_layers.2.up"]),
-        ("ControlNet Union", ["task_embedding", "controlnet_cond_embedding.conv_in.weight"]),
         ("ControlNet-LLLite", ["lllite_unet_input_blocks_4_1.down.0.weight"]),
         ("ControlNet-LLLite", ["lllite_dit_blocks_0_self_attn_q_proj.down.weight", "a"]),
         ("Z-Image's Fun ControlNet", ["control_all_x_embedder.2-1.weight", "control_noise_refiner.0.ffn_norm1.weight"]),

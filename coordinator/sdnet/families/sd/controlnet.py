@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import hashlib
 import logging
-from dataclasses import dataclass
-from functools import lru_cache, partial
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 
 from sdnet.families.binding import (
@@ -33,12 +33,14 @@ from sdnet.families.sd.unet import (
     input_channels,
     middle_block,
 )
+from sdnet.families.sd.union import SLOTS, UnionConfig, embed_type, hint_shift, union_config
 from sdnet.families.sd.versions import SdNetworks, Version, refuse_version
 from sdnet.files.errors import ModelError, unreadable
 from sdnet.files.sources import Name, Source, open_part
 from sdnet.files.tensors import under_first
 from sdnet.networks.layers import Layers, Weights
 from sdnet_proto.graph import Builder, Graph, Value
+from sdnet_proto.ops import Rearrange
 from sdnet_proto.sizes import KIB, MIB
 
 log = logging.getLogger(__name__)
@@ -53,6 +55,7 @@ class ControlNetConfig:
     hint_widths: tuple[int, ...] = (16, 32, 96, 256)  # each after the first halves the picture
     hint_channels: int = 3
     pooled: bool = False  # Shuffle: each residual is averaged over the picture
+    union: UnionConfig | None = None
 
     @property
     def downscale(self) -> int:
@@ -64,6 +67,25 @@ class ControlNet:
     config: ControlNetConfig
     weights: Weights
     label: str = ""
+    slot: int = 0  # of a Union: which of its types it is told that the hint has
+
+    @property
+    def types(self) -> tuple[str, ...]:
+        return self.config.union.types if self.config.union else ()
+
+    def with_type(self, name: str) -> ControlNet:
+        """Return the same object for the same type, so that its cached graphs are found again."""
+        if name not in self.types:
+            known = f"it takes {', '.join(self.types)}" if self.types else "it is not a Union"
+            remedy = "use the ProMax file" if self.types and name in SLOTS else "choose the type auto"
+            cause = f"the ControlNet {self.label} has no type {name}: {known}"
+            raise ModelError(cause, field="control_type", remedy=remedy)
+        return self._by_type[name]
+
+    @cached_property
+    def _by_type(self) -> dict[str, ControlNet]:
+        by_slot = {slot: replace(self, slot=slot) for slot in SLOTS.values()}
+        return {name: by_slot[SLOTS[name]] for name in self.types}
 
 
 def controlnet(
@@ -83,8 +105,14 @@ def controlnet(
     """
     config = net.config.unet
     layers = Layers(b, net.weights)
-    conditioning = Conditioning(embed_time(layers, config, time, added), text)
     guide = _embed_hint(layers / "controlnet_cond_embedding", net.config, hint)
+    control_type = None
+    if union := net.config.union:
+        corner = _first_position(guide)
+        one = b.affine(b.slice(corner, 0, 1), 0, 1)
+        control_type = embed_type(layers, union, config, net.slot, one)
+        guide = b.shift(guide, hint_shift(layers, union, net.slot, _mean(guide, corner), one))
+    conditioning = Conditioning(embed_time(layers, config, time, added, control_type), text)
 
     skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels) + guide, conditioning)
     outputs = {f"controlnet_down_blocks.{index}": skip for index, skip in enumerate(skips)}
@@ -100,6 +128,11 @@ def _embed_hint(layers: Layers, config: ControlNetConfig, hint: Value) -> Value:
         x = layers.silu(layers.conv(f"blocks.{2 * index}", x, x.shape.c))
         x = layers.silu(layers.conv(f"blocks.{2 * index + 1}", x, width, stride=2))
     return layers.conv("conv_out", x, config.unet.down[0].channels)
+
+
+def _first_position(x: Value) -> Value:
+    channels = x.shape.c
+    return x.builder.apply(Rearrange((1, 1), 1, channels, (1, 1, 1, channels), (0, 0, 0, 1)), x.builder.rows(x, 0, 1))
 
 
 def _mean(x: Value, vector: Value) -> Value:
@@ -209,7 +242,8 @@ def controlnet_config(part: ModelPart, version: Version, like: UNetConfig, poole
     halvings = part.count(f"{hint}.blocks.", 2 * MAX_LEVELS) // 2
     widths = [part.dim(f"{hint}.blocks.{2 * index + 1}.weight") for index in range(halvings)]
     first = f"{hint}.conv_in.weight"
-    return ControlNetConfig(unet_config(part, version, like), (part.dim(first), *widths), part.dim(first, 1), pooled)
+    unet = unet_config(part, version, like)
+    return ControlNetConfig(unet, (part.dim(first), *widths), part.dim(first, 1), pooled, union_config(part))
 
 
 def _build_network(config: ControlNetConfig, weights: Weights) -> None:

@@ -260,6 +260,12 @@ class SdModel(SdNetworks, Model):
     def load_controlnet(self, name: Name) -> ControlNet:
         return load_controlnet(name, self, self.latent.downscale)
 
+    def control_types(self, net: Any) -> tuple[str, ...]:
+        return net.types
+
+    def with_control_type(self, net: Any, kind: str) -> ControlNet:
+        return net.with_type(kind)
+
     def load_embedding(self, path: Name) -> Embedding:
         return load_embedding(path, self)
 

@@ -22,6 +22,8 @@ _UNET_ENDS = {
     "time_embed.cond_proj": "time_embedding.cond_proj",
     "label_emb.0.0": "add_embedding.linear_1",
     "label_emb.0.2": "add_embedding.linear_2",
+    "control_add_embedding.0": "control_add_embedding.linear_1",
+    "control_add_embedding.2": "control_add_embedding.linear_2",
     "input_blocks.0.0": "conv_in",
     "out.0": "conv_norm_out",
     "out.2": "conv_out",

@@ -164,18 +164,23 @@ def with_guidance(b: Builder, net: UNet, time: Value) -> Value:
     return time + Layers(b, net.weights).linear(GUIDANCE_LAYER, guidance, net.config.time_width, bias=False)
 
 
-def embed_time(layers: Layers, config: UNetConfig, time: Value, added: Value | None) -> Value:
+def perceptron(layers: Layers, config: UNetConfig, x: Value) -> Value:
+    """The two layers that turn a vector into a term of the time embedding."""
+    width = 4 * config.time_width
+    return layers.linear("linear_2", layers.silu(layers.linear("linear_1", x, width)), width)
+
+
+def embed_time(
+    layers: Layers, config: UNetConfig, time: Value, added: Value | None, control_type: Value | None = None
+) -> Value:
     """The time embedding after the SiLU that every residual block would otherwise apply to it."""
-
-    def perceptron(inner: Layers, x: Value) -> Value:
-        width = 4 * config.time_width
-        return inner.linear("linear_2", inner.silu(inner.linear("linear_1", x, width)), width)
-
-    embedding = perceptron(layers / "time_embedding", time)
+    embedding = perceptron(layers / "time_embedding", config, time)
+    if control_type is not None:
+        embedding = embedding + control_type
     if config.added_width:
         if added is None:
             raise ValueError("an SDXL network needs the `added` input")
-        embedding = embedding + perceptron(layers / "add_embedding", added)
+        embedding = embedding + perceptron(layers / "add_embedding", config, added)
     return layers.silu(embedding)
 
 
