@@ -5,7 +5,7 @@ import torch
 
 from sdnet import networks
 from sdnet.families import Canvas, Moment, Prompts
-from sdnet.planning.parts import join_runs
+from sdnet.planning.joining import join_runs
 from sdnet_proto.graph import Builder
 from support.torch_oracle import run_graph
 

@@ -86,7 +86,7 @@ class _Processor:
         return transformers.BatchFeature({**words, **seen, "mm_token_type_ids": kinds})
 
 
-def _filled(module):
+def filled(module):
     """Rounded to f16, so that any file holds the same values."""
     for name, value in module.state_dict().items():
         if value.is_floating_point():
@@ -170,7 +170,7 @@ def parts(family):
     *networks, scheduler = _parts(family)
     with torch.no_grad():
         names = ("transformer", "text_encoder", "vae", "text_conditioner")
-        return dict(zip(names, map(_filled, networks), strict=False), scheduler=scheduler)
+        return dict(zip(names, map(filled, networks), strict=False), scheduler=scheduler)
 
 
 def write_folder(folder, family):

@@ -1,13 +1,24 @@
 """Small Union ControlNets, written by diffusers' own classes so that their tensors have the published names."""
 
 import json
+from functools import cache
 from pathlib import Path
 
 import diffusers
 import torch
 from safetensors.torch import save_file
 
-from support import small_models
+from support import small_models, small_transformers
+
+
+BLOCKS = 6  # of the denoiser, where Z-Image has 30
+# The published layouts: the places, and what refines the map.
+FUN_VARIANTS = {
+    "1": ([0, 3], None),
+    "2.0": ([0, 1, 2, 3, 4, 5], "control_layers"),
+    "2.1": ([0, 1, 2, 3, 4, 5], "control_noise_refiner"),
+    "lite": ([0, 2, 4], "control_noise_refiner"),
+}
 
 
 def _drawn(network, seed):
@@ -39,3 +50,43 @@ def write_sdxl_unions(folder):
         Path(folder, f"config{suffix}.json").write_text(json.dumps(settings))
         written[slots] = path, network
     return written
+
+
+@cache
+def z_image():
+    """`small_transformers`' Z-Image, with the published two blocks in each refiner."""
+    parts = small_transformers.parts("z-image")
+    settings = dict(parts["transformer"].config) | {"n_refiner_layers": 2, "n_layers": BLOCKS}
+    with torch.no_grad():
+        return parts | {
+            "transformer": small_transformers.filled(diffusers.ZImageTransformer2DModel.from_config(settings))
+        }
+
+
+def write_z_image(folder):
+    small_transformers.write_folder(folder, "z-image")
+    z_image()["transformer"].save_pretrained(Path(folder, "transformer"))
+    return Path(folder)
+
+
+def fun_union(variant, seed=1):
+    places, refiner = FUN_VARIANTS[variant]
+    base = z_image()["transformer"].config
+    network = diffusers.ZImageControlNetModel(
+        places, [0, 1], 2 * base.in_channels + 1 if refiner else base.in_channels, refiner,
+        dim=base.dim, n_heads=base.n_heads, n_kv_heads=base.n_kv_heads,
+    )  # fmt: skip
+    return _drawn(network, seed)
+
+
+def fun_state(variant, seed=1):
+    """As alibaba-pai's single file has it. 2.0's holds a refiner that was never run, and so is still zeros."""
+    state = fun_union(variant, seed).state_dict()
+    if variant == "2.0":
+        untrained = fun_union("2.1", seed).control_noise_refiner.state_dict(prefix="control_noise_refiner.")
+        state |= {name: each * ("_proj" not in name) for name, each in untrained.items()}
+    return {name: each.half().numpy() for name, each in state.items()}
+
+
+def write_fun_union(path, variant, seed=1):
+    return small_models.save(path, fun_state(variant, seed))

@@ -44,10 +44,11 @@ _FOREIGN_PIPELINES = {
 
 _LORA = re.compile(r"lora[12]?[._](?:up|down|A|B|linear_layer)\b|\.(?:hada_w1_a|lokr_w1|diff\n)")
 _CHECKPOINT_SIGN = "model.diffusion_model.input_blocks."
+_FUN_CONTROLNET_SIGN = "control_all_x_embedder."
 _TAESD_SIGN = ".conv.4.weight"
 _SIGNS = (
     (FileKind.IP_ADAPTER, ("\nip_adapter.", "\nip_adapter_proj_model.")),
-    (FileKind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.")),
+    (FileKind.CONTROLNET, ("input_hint_block.", "controlnet_cond_embedding.", f"\n{_FUN_CONTROLNET_SIGN}")),
     (FileKind.MODEL, ("input_blocks.0.0.weight", "time_embedding.linear_1.")),
     (FileKind.VAE, ("decoder.conv_in.weight", "encoder.conv_in.weight", "decoder.head.0.gamma")),
     (FileKind.LLM, ("layers.0.self_attn.q_norm.weight", "\nblk.0.attn_q_norm.weight")),
@@ -123,6 +124,8 @@ def _supported(kind: FileKind) -> str:
 def foreign_architecture(tensors: Tensors, kind: FileKind | None) -> ForeignArchitecture | None:
     if kind in (FileKind.DENOISER, FileKind.IP_ADAPTER):
         return None
+    if kind is FileKind.CONTROLNET and any(name.startswith(_FUN_CONTROLNET_SIGN) for name in tensors):
+        return None  # Z-Image's has the names of Lumina's blocks
     # Merged checkpoints often carry the tensors of some add-on along, and Qwen3 has those of other language models.
     only_models = kind in (FileKind.MODEL, FileKind.LLM)
     return next((foreign for foreign in matching(tensors) if foreign.is_model or not only_models), None)

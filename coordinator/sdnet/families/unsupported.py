@@ -32,7 +32,6 @@ _ADD_ONS = {
     "a Control-LoRA": "^lora_controlnet",
     "a ControlNet-LLLite": "lllite_unet lllite_dit",
     "a ControlNet-XS": "base_to_ctrl enc_zero_convs_in",
-    "Z-Image's Fun ControlNet": "^control_all_x_embedder",
     "FLUX.2 dev's Fun ControlNet": "^control_transformer_blocks_",
     "a transformer's ControlNet": "^controlnet_blocks_ ^control_blocks_",
     "a T2I-Adapter": "body_0_block1_ body_0_resnets_0_block1_ ^style_embedding",

@@ -6,14 +6,14 @@ networks' own, so no network has to know that it is joined to another or cut int
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 from sdnet.planning.cost import cost_of
+from sdnet.planning.joining import join_runs
 from sdnet.planning.patch_parallel import patched_graph, patches_of
-from sdnet.planning.pipeline_parallel import block_range_graph, blocks_of, late_input_name
+from sdnet.planning.pipeline_parallel import block_range_graph, blocks_of
 from sdnet.planning.sequence_parallel import token_share_graph, tokens_of
 from sdnet.planning.splits import (
     LAYERS,
@@ -27,8 +27,6 @@ from sdnet.planning.splits import (
     tokens_text,
 )
 from sdnet.runs import Blueprint, Phase, Run, Workload, graph_of
-from sdnet_proto import ops
-from sdnet_proto.graph import Builder, Graph, Node, Value
 from sdnet_proto.ops import Shape
 
 # Guidance halves that take turns on a worker each repeat the nodes that should run once for a job. So they are sent
@@ -248,102 +246,3 @@ def blueprints_to_try(part: PhasePart) -> list[Blueprint]:
     """Return the graphs to try in turn until one fits. There are several only for a run that can be tiled."""
     run = part.runs[0]
     return [tile.blueprint for _, tile in run.tiling.tries(run.module)] if run.tiling else [blueprint_of(part)]
-
-
-def join_runs(runs: Sequence[Run], halved: bool, late: Iterable[tuple[str, Shape]] = ()) -> Graph:
-    """Build one graph from several runs, or with `halved` from one guidance half of them.
-
-    Runs that feed each other are connected, and the outputs of the rest are summed. `late` has the shapes of what other
-    workers feed these runs.
-    """
-    joiner = _RunJoiner(runs, halved, dict(late))
-    return joiner.builder.finish(**joiner.outputs_for(runs[0].feeds))
-
-
-def _add(x: Value, term: Value) -> Value:
-    """A term that is one vector is added at every position."""
-    return x + term if term.shape[1:] == x.shape[1:] else x.builder.shift(x, term)
-
-
-def _total(terms: Iterable[Value]) -> Value:
-    return reduce(_add, sorted(terms, key=lambda term: -term.shape.pixels))
-
-
-class _RunJoiner:
-    def __init__(self, runs: Sequence[Run], halved: bool, late: dict[str, Shape]) -> None:
-        self.builder = Builder("")
-        self._runs = runs
-        self._halved = halved
-        self._late = late
-        self._inputs: dict[str, Value] = {}
-
-    def outputs_for(self, module: str) -> dict[str, Value]:
-        """Copy the runs that feed `module`, and sum their outputs by name."""
-        terms: dict[str, list[Value]] = {}
-        for run in self._runs:
-            if run.feeds == module:
-                for name, value in self._copy_run(run).items():
-                    terms.setdefault(name, []).append(value)
-        return {name: _total(each) for name, each in terms.items()}
-
-    def _copy_run(self, run: Run) -> dict[str, Value]:
-        graph = graph_of(run.blueprint)
-        nodes = graph.nodes
-        values: dict[int, Value] = {}
-        # For each node that adds a late input to a value, this has the position of that value, and the input.
-        additions = {
-            position: (node.inputs[0], nodes[node.inputs[1]])
-            for position, node in enumerate(nodes)
-            if isinstance(node.op, ops.Add)
-            and late_input_name(nodes[node.inputs[1]])
-            and not late_input_name(nodes[node.inputs[0]])
-        }
-        local: dict[str, Value] | None = None
-        added_early: dict[int, Value] = {}
-        for position, node in enumerate(nodes):
-            for _ in range(graph.blocks.count(position)):
-                self.builder.begin_block()
-            if late_input_name(node):
-                continue
-            if local is None and any(late_input_name(nodes[source]) for source in node.inputs):
-                # To save memory, the feeding runs come as late as they can, and their outputs are added at once.
-                local = self.outputs_for(run.module)
-                for at, (target, fed) in additions.items():
-                    if target in values and (term := local.get(late_input_name(fed))):
-                        added_early[at] = _add(values[target], term)
-            self.builder.module = node.module
-            if position in additions:
-                target, fed = additions[position]
-                terms = self._terms(fed, local or {})
-                if position in added_early:
-                    values[position] = reduce(_add, terms[1:], added_early[position])
-                else:
-                    values[position] = reduce(_add, terms, values[target])
-            else:
-                inputs = [values.get(i) or _total(self._terms(nodes[i], local or {})) for i in node.inputs]
-                values[position] = self._copy_node(node, inputs)
-        return {name: values[position] for name, position in graph.outputs.items()}
-
-    def _terms(self, fed: Node, local: dict[str, Value]) -> list[Value]:
-        """Return the terms of a late input: the value from this graph's runs, and then the one from other workers."""
-        name = late_input_name(fed)
-        terms = [local[name]] if name in local else []
-        if name in self._late:
-            terms.append(self._input(name, self._late[name], "late"))
-        return terms or [self._copy_node(fed, [])]
-
-    def _input(self, name: str, shape: Shape, lifetime: str) -> Value:
-        if name not in self._inputs:
-            self._inputs[name] = self.builder.input(name, shape, lifetime)
-        return self._inputs[name]
-
-    def _copy_node(self, node: Node, inputs: list[Value]) -> Value:
-        b = self.builder
-        op = node.op
-        if isinstance(op, ops.Input):
-            return self._input(op.name, node.shape._replace(n=1) if self._halved else node.shape, op.lifetime)
-        if isinstance(op, ops.Repeat):
-            return inputs[0] if self._halved else b.repeat(inputs[0], op.times)
-        if len(inputs) > 1 and not op.rule([x.shape for x in inputs], [weight.shape for weight in node.weights]):
-            inputs = b.same_batch(*inputs)  # Two guidance halves have fed a batch of two where the run expects one.
-        return b.apply(op, *inputs, weights=node.weights)

@@ -115,7 +115,6 @@ def test_a_file_under_the_wrong_flag(root, models, tmp_path, refused):
         ("Control-LoRA", ["lora_controlnet", "input_hint_block.0.weight", "input_blocks.1.0.in_layers.2.up"]),
         ("ControlNet-LLLite", ["lllite_unet_input_blocks_4_1.down.0.weight"]),
         ("ControlNet-LLLite", ["lllite_dit_blocks_0_self_attn_q_proj.down.weight", "a"]),
-        ("Z-Image's Fun ControlNet", ["control_all_x_embedder.2-1.weight", "control_noise_refiner.0.ffn_norm1.weight"]),
         ("transformer's ControlNet", ["controlnet_blocks.0.weight", "transformer_blocks.0.img_mod.1.weight"]),
         ("MOSS-Image", ["layers.0.proj.ffn_up_gate.weight", "a"]),
         ("Hunyuan Video", ["context_embedder.token_refiner.a", "single_transformer_blocks.0.proj_mlp.weight"]),

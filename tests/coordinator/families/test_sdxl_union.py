@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 from sdnet.families import ModelError, Prompts, load_model
 from sdnet.families.describing import describe
 from sdnet.families.sd.graphs import residual_name
-from sdnet.planning.parts import join_runs
+from sdnet.planning.joining import join_runs
 from sdnet.runs import graph_of
 from support import small_models, unions
 from support.network_runs import GuidedStep, channels_last, planar
@@ -96,7 +96,7 @@ def test_one_file_with_two_types_is_one_set_of_weights(model, files):
 
 def test_what_a_union_cannot_do_is_refused(model, files, tmp_path):
     first = model.load_controlnet(files[6][0])
-    with pytest.raises(ModelError, match="no type tile: it takes pose, .*segment; use the ProMax file"):
+    with pytest.raises(ModelError, match=r"no type tile: it takes pose, .*segment; use the ProMax file"):
         model.with_control_type(first, "tile")
     with pytest.raises(ModelError, match=r"is a ControlNet for SDXL, but demo is SD 1\.x"):
         load_model("demo").load_controlnet(files[8][0])
@@ -107,4 +107,8 @@ def test_what_a_union_cannot_do_is_refused(model, files, tmp_path):
     del state["task_embedding"]
     with pytest.raises(ModelError, match="incomplete: it lacks task_embedding"):
         model.load_controlnet(small_models.save(tmp_path / "part", state))
-    assert describe(str(files[8][0]), "ControlNet").problem == ""
+
+
+def test_both_files_are_named(files):
+    assert describe(str(files[6][0]), "ControlNet") == ("SDXL (Union)", "")
+    assert describe(str(files[8][0]), "ControlNet") == ("SDXL (Union ProMax)", "")

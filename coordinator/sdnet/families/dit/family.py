@@ -177,6 +177,7 @@ class DitFamily(Family):
             space=autoencoder.space(vae_weights),
             settings=files.pipeline.scheduler | files.pipeline.index,
             borrows_settings=files.diffusion_model not in (None, files.pipeline),
+            quantise=files.quantise,
             unexplained=tuple(name for binding in bindings for name in binding.unexplained),
             **extras,
         )

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 import re
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -13,14 +14,16 @@ import numpy as np
 from PIL import Image
 
 from sdnet.context import warn
+from sdnet.families.controlnets import refuse_controlnet
 from sdnet.families.dit import encoder
 from sdnet.families.dit.aliases import Aliases
 from sdnet.families.dit.loras import apply_loras
-from sdnet.families.interface import Defaults, LatentSpace, LoraUse, Model, Moment, Prompts
+from sdnet.families.interface import Defaults, FileKind, LatentSpace, LoraUse, Model, Moment, Prompts
+from sdnet.families.kinds import expect
 from sdnet.families.loras import LoraReport
 from sdnet.families.naming import Guess, ParsedName
-from sdnet.files.errors import about_option
-from sdnet.files.sources import Settings
+from sdnet.files.errors import ModelError, about_option
+from sdnet.files.sources import Name, Settings, open_part
 from sdnet.networks.layers import Weights
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import time_waves
@@ -74,6 +77,7 @@ class DitModel(Model, Generic[Config]):
     space: LatentSpace
     settings: Settings = field(default_factory=dict)  # from a diffusers folder's index and scheduler
     borrows_settings: bool = False  # the denoiser is not that folder's own
+    quantise: str = ""  # the type that its large matrices were converted to, as a ControlNet's will be
     loras: tuple[LoraReport, ...] = ()
     unexplained: tuple[str, ...] = ()  # the tensors in its files that are unused for no known reason
 
@@ -214,6 +218,16 @@ class DitModel(Model, Generic[Config]):
 
     def reference_cells(self, text: TokenisedPrompts) -> tuple[tuple[int, int], ...]:
         return tuple(self.space.cells(picture.size) for picture in text.references)
+
+    @about_option("control_net")
+    def load_controlnet(self, name: Name) -> Hashable:
+        """Refuse it. A file that is here is named for what it is, but none is downloaded for that."""
+        remedy = "give the map as a reference picture instead" if self.edits else "leave it out"
+        if os.path.exists(name):
+            source = open_part(name, "ControlNet", "controlnet")
+            expect(source.shown, source.file, FileKind.CONTROLNET, model=f"{self.label} is {self.name}")
+            refuse_controlnet(source, self.label, self.name, remedy)
+        raise ModelError(f"sdnet has no ControlNets for models like {self.label}", remedy=remedy)
 
     @about_option("lora")
     def with_loras(self, loras: Sequence[LoraUse]) -> Self:

@@ -9,7 +9,7 @@ from sdnet.families.binding import ModelPart
 from sdnet.families.interface import Family, FileKind, ModelFiles
 from sdnet.families.kinds import kind_of, pipeline_class
 from sdnet.families.sd.configs import unet_version
-from sdnet.families.sd.controlnet import CONTROLNET_PREFIXES
+from sdnet.families.sd.controlnet import controlnet_made_for
 from sdnet.families.sd.embeddings import embedding_version
 from sdnet.families.sd.ip_adapter import image_encoder_for
 from sdnet.families.sd.loading import UNET_PREFIXES, load
@@ -49,9 +49,10 @@ class StableDiffusion(Family):
 
     def made_for(self, source: Source, kind: FileKind) -> str | None:
         tensors = source.file.tensors
-        if kind in (FileKind.MODEL, FileKind.CONTROLNET):
-            own = under_first(tensors, UNET_PREFIXES if kind is FileKind.MODEL else CONTROLNET_PREFIXES)
-            return str(unet_version(ModelPart(source.shown, unet_tensors(own))))
+        if kind is FileKind.MODEL:
+            return str(unet_version(ModelPart(source.shown, unet_tensors(under_first(tensors, UNET_PREFIXES)))))
+        if kind is FileKind.CONTROLNET:
+            return controlnet_made_for(source)
         if kind is FileKind.LORA:
             return " or ".join(sorted(possible_versions(source)))
         if kind is FileKind.IP_ADAPTER:

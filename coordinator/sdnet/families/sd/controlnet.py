@@ -19,6 +19,7 @@ from sdnet.families.binding import (
     synthetic_weights,
     warn_unexplained,
 )
+from sdnet.families.controlnets import refuse_controlnet
 from sdnet.families.interface import FileKind
 from sdnet.families.kinds import expect
 from sdnet.families.naming import ParsedName
@@ -151,7 +152,9 @@ def load_controlnet(name: Name, model: SdNetworks, downscale: int) -> ControlNet
     if "model.diffusion_model.input_blocks.0.0.weight" not in source.file.tensors or tensors is source.file.tensors:
         expect(source.shown, source.file, FileKind.CONTROLNET, model=f"{model.label} is {model.version}")
 
-    part = ModelPart(f"the ControlNet {source.shown}", names.unet_tensors(tensors), source.settings)
+    part = _part(source)
+    if not _is_for_unet(part):
+        refuse_controlnet(source, model.label, model.version, f"use one for {model.version}")
     version = unet_version(part)
     if version is not model.version:
         refuse_version(source.shown, FileKind.CONTROLNET, version, model, "")
@@ -167,6 +170,24 @@ def load_controlnet(name: Name, model: SdNetworks, downscale: int) -> ControlNet
     if "difference" in source.file.tensors or "difference" in source.file.metadata:
         weights = _plus_base(weights, model.unet.weights)
     return ControlNet(config, weights, source.label)
+
+
+def controlnet_made_for(source: Source) -> str | None:
+    """Name the version that a ControlNet is for, and say if it is a Union. Another family's gets None."""
+    part = _part(source)
+    if not _is_for_unet(part):
+        return None
+    union = union_config(part)
+    return f"{unet_version(part)} ({union.name})" if union else str(unet_version(part))
+
+
+def _part(source: Source) -> ModelPart:
+    tensors = names.unet_tensors(under_first(source.file.tensors, CONTROLNET_PREFIXES))
+    return ModelPart(f"the ControlNet {source.shown}", tensors, source.settings)
+
+
+def _is_for_unet(part: ModelPart) -> bool:
+    return any("controlnet_cond_embedding." in name or "input_hint_block." in name for name in part.tensors)
 
 
 def _pools(source: Source) -> bool:

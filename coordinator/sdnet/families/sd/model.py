@@ -13,6 +13,7 @@ import numpy as np
 from PIL.Image import Image
 
 from sdnet.context import warn
+from sdnet.families.controlnets import strength_inputs
 from sdnet.families.interface import (
     DENOISER,
     TEXT_ENCODER,
@@ -203,11 +204,11 @@ class SdModel(SdNetworks, Model):
         return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding), *image))), *feeding]
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
-        sigma, strengths = moment.sigma, moment.strengths
+        sigma = moment.sigma
         inputs = {"latent": self.noise.model_input(x, sigma), "time": self.unet.time_input(self.noise.timestep(sigma))}
         if self.unet.config.guidance_width:
             inputs["guidance"] = self.unet.guidance_input(moment.cfg_scale)
-        return inputs | {f"strength{i}": np.full((1, 1, 1, 1), each, np.float32) for i, each in strengths.items()}
+        return inputs | strength_inputs(moment)
 
     def calibrate(self, run: Runner) -> str | None:
         """The trial runs without LoRAs, so that its result does not depend on which picture came first."""

@@ -1,4 +1,4 @@
-"""Z-Image, Turbo and base."""
+"""Z-Image, Turbo and base, with its Fun ControlNets."""
 
 from __future__ import annotations
 
@@ -10,13 +10,24 @@ from typing import Any, ClassVar
 import numpy as np
 
 from sdnet.families.binding import ModelPart
+from sdnet.families.controlnets import refuse_controlnet, strength_inputs
 from sdnet.families.dit import encoder
 from sdnet.families.dit.family import DenoiserSpec, DitFamily, rotary_axes
 from sdnet.families.dit.model import Dit, DitModel, TokenisedPrompts, euler, padded
-from sdnet.families.interface import DENOISER, TEXT_ENCODER, Canvas, Moment
+from sdnet.families.interface import DENOISER, TEXT_ENCODER, Canvas, Defaults, FileKind, Moment, controlnet_module
+from sdnet.families.kinds import expect
 from sdnet.families.naming import ParsedName
 from sdnet.families.vae import FLUX1, Autoencoder, flux_autoencoder, read_flux1
-from sdnet.families.z_image.network import ALIASES, MULTIPLE, ZImageConfig, z_image_graph
+from sdnet.families.z_image.controlnet import (
+    FunConfig,
+    controlnet_graph,
+    is_fun_controlnet,
+    load_controlnet,
+    variant_of,
+)
+from sdnet.families.z_image.network import ALIASES, MULTIPLE, StepSizes, ZImageConfig, z_image_graph
+from sdnet.files.errors import about_option
+from sdnet.files.sources import Name, Source, open_part
 from sdnet.networks import VaeConfig
 from sdnet.networks.qwen3 import Qwen3
 from sdnet.networks.transformer import axial_table, grid, time_waves, token_weights, weighted
@@ -54,6 +65,18 @@ def _angles(config: ZImageConfig, rows: int, columns: int, tokens: int, ends: tu
     return np.concatenate(tables)
 
 
+def _hint_inputs(canvas: Canvas) -> dict[str, np.ndarray]:
+    """A ControlNet's mask is 1 where the picture is kept. With no start picture, it and the latent are zeros."""
+    if not canvas.hints:
+        return {}
+    if canvas.inpaint is None:
+        *cells, channels = canvas.hints[0].shape
+        inpaint = np.zeros((*cells, 1 + channels), np.float32)
+    else:
+        inpaint = np.concatenate([1 - canvas.inpaint[..., :1], canvas.inpaint[..., 1:]], -1)
+    return {"inpaint": inpaint, **{f"hint{index}": hint for index, hint in enumerate(canvas.hints)}}
+
+
 class ZImageModel(DitModel[ZImageConfig]):
     edits = False
     aliases = ALIASES
@@ -67,6 +90,10 @@ class ZImageModel(DitModel[ZImageConfig]):
     @property
     def is_base(self) -> bool:
         return self.setting("shift", TURBO_SHIFT) > TURBO_SHIFT
+
+    @property
+    def defaults(self) -> Defaults:
+        return super().defaults._replace(encodes_hints=True)
 
     def is_named_base(self, name: ParsedName) -> bool:
         """The base is published as z_image, mostly with a precision, as in z-image-Q4_K_M. Fine-tunes call it ZiB."""
@@ -105,14 +132,30 @@ class ZImageModel(DitModel[ZImageConfig]):
             "angles": _angles(self.denoiser.config, rows, columns, tokens, tuple(dict.fromkeys(ends))),
             "visible_text": visible_keys(np.array(ends)[:, None]),
             "visible": visible_keys(np.array(ends)[:, None] + padded(patches, MULTIPLE)),
+            **_hint_inputs(canvas),
         }
 
-    def step(self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Any]) -> list[Run]:
-        sizes = rows, columns, text.batch, self.text_rows(text), self.is_uneven(text)
-        return [Run(DENOISER, Blueprint(z_image_graph, (self.denoiser, *sizes)))]
+    def step(
+        self, text: TokenisedPrompts, rows: int, columns: int, controlnets: Mapping[int, Dit[FunConfig]]
+    ) -> list[Run]:
+        sizes = StepSizes(rows, columns, text.batch, self.text_rows(text), self.is_uneven(text))
+        feeding = [
+            Run(controlnet_module(index), Blueprint(controlnet_graph, (self.denoiser, net, index, sizes)), DENOISER)
+            for index, net in controlnets.items()
+        ]
+        controlled = tuple(sorted({place for net in controlnets.values() for place in net.config.places}))
+        return [Run(DENOISER, Blueprint(z_image_graph, (self.denoiser, sizes, controlled))), *feeding]
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
-        return {"latent": x, "time": time_waves(1 - moment.sigma)}
+        return {"latent": x, "time": time_waves(1 - moment.sigma), **strength_inputs(moment)}
+
+    @about_option("control_net")
+    def load_controlnet(self, name: Name) -> Dit[FunConfig]:
+        source = open_part(name, "ControlNet", "controlnet")
+        expect(source.shown, source.file, FileKind.CONTROLNET, model=f"{self.label} is {NAME}")
+        if not is_fun_controlnet(source):
+            refuse_controlnet(source, self.label, NAME, "use alibaba-pai's Fun Union")
+        return load_controlnet(source, self.denoiser, self.label, self.quantise)
 
 
 class ZImage(DitFamily):
@@ -141,7 +184,12 @@ class ZImage(DitFamily):
         return DenoiserSpec(NAME, config, config.text_width, config.channels)
 
     def build(self, net: Dit[ZImageConfig]) -> object:
-        return z_image_graph(net, 2, 2, 1, 1, False)
+        return z_image_graph(net, StepSizes(2, 2, 1, 1, False))
+
+    def made_for(self, source: Source, kind: FileKind) -> str | None:
+        if kind is FileKind.CONTROLNET:
+            return f"{NAME} ({variant_of(source)})" if is_fun_controlnet(source) else None
+        return super().made_for(source, kind)
 
     def read_autoencoder(self, part: ModelPart) -> tuple[ModelPart, Autoencoder]:
         return read_flux1(part)
