@@ -10,7 +10,6 @@ from safetensors.torch import save_file
 
 from support import small_models, small_transformers
 
-
 BLOCKS = 6  # of the denoiser, where Z-Image has 30
 # The published layouts: the places, and what refines the map.
 FUN_VARIANTS = {

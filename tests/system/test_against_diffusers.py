@@ -15,7 +15,7 @@ from safetensors.numpy import load_file
 
 from sdnet import Control, Options
 from sdnet.families import load_model
-from support import ip_adapters, small_models
+from support import ip_adapters, small_models, unions
 from support.pixels import blotches, psnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
@@ -187,6 +187,37 @@ def test_sdxl_with_a_controlnet(ours, model, folder):
     parts = {"controlnet": diffusers.ControlNetModel.from_pretrained(path).float()}
     expected = theirs("XLControlNet", model("sdxl"), parts, image=blotches(1))
     assert psnr(ours(model("sdxl"), controls=[Control(path, blotches(1))]), expected) >= AGREES
+
+
+@pytest.fixture(scope="module")
+def xinsir(folder):
+    return unions.write_sdxl_unions(folder / "controlnet-union-sdxl-1.0")
+
+
+@pytest.mark.parametrize(("slots", "kind", "slot"), [(6, "depth", 1), (8, "tile", 6)])
+def test_sdxl_with_a_union_controlnet(ours, model, xinsir, slots, kind, slot):
+    path, network = xinsir[slots]
+    call = {"control_image": [blotches(1)], "control_mode": [slot]}
+    expected = theirs("XLControlNetUnion", model("sdxl"), {"controlnet": network}, **call)
+
+    def drawn(kind, **changes):
+        return ours(model("sdxl"), controls=[Control(path, blotches(1), type=kind, preprocess="none")], **changes)
+
+    here, apart = (psnr(drawn(kind, place=place), expected) for place in ("desk", "desk,controlnet=phone"))
+    other, without = psnr(drawn("normal"), expected), psnr(ours(model("sdxl")), expected)
+    print(f"torch {here:.1f} dB, on OpenCL {apart:.1f}, another type {other:.1f}, no ControlNet {without:.1f}")
+    assert min(here, apart) >= AGREES and max(other, without) < AGREES - 10
+
+
+def test_one_union_controlnet_with_two_types(ours, model, xinsir):
+    path, network = xinsir[8]
+    call = {"control_image": [blotches(1), blotches(2)], "control_mode": [0, 3]}
+    call |= {"controlnet_conditioning_scale": [0.8, 0.5], "control_guidance_end": [1.0, 0.5]}
+    both = diffusers.models.MultiControlNetUnionModel([network, network])
+    expected = theirs("XLControlNetUnion", model("sdxl"), {"controlnet": both}, **call)
+    pose = Control(path, blotches(1), 0.8, type="pose", preprocess="none")
+    lineart = Control(path, blotches(2), 0.5, end=0.5, type="lineart", preprocess="none")
+    assert psnr(ours(model("sdxl"), controls=[pose, lineart]), expected) >= AGREES
 
 
 def test_taesd(ours, model, folder):
