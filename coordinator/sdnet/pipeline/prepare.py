@@ -20,6 +20,7 @@ from sdnet.lookup.pulls import is_pulled
 from sdnet.options import EMBEDDING, LORA_TAG, Control, Options, PromptFile, values
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
+from sdnet.pipeline.joined_controlnets import with_controlnets_inside
 from sdnet.pipeline.maps import BACKGROUND, detector_files
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
@@ -140,6 +141,7 @@ def prepare_diffusion(
     if options.flow_shift and not model.noise.fade:
         warn(Flag("flow_shift"), f" has no effect on {model.label}, which is not a flow model")
     passes = lay_out(options, model, recipe, prompting, parse, controlnets, inputs)
+    passes = with_controlnets_inside(passes, options, place)
     options, passes = with_patches(options, passes, place, model.label, bool(inputs.tiles))
     prompting.warn_of_idle_negative()
     texts = {reading: parse(reading) for reading in prompting.readings}

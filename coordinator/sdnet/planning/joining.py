@@ -6,7 +6,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from functools import reduce
 
 from sdnet.planning.pipeline_parallel import late_input_name
-from sdnet.runs import Run, graph_of
+from sdnet.runs import Blueprint, Run, graph_of
 from sdnet_proto import ops
 from sdnet_proto.graph import Builder, Graph, Node, Value
 from sdnet_proto.ops import Shape
@@ -22,6 +22,11 @@ def join_runs(runs: Sequence[Run], halved: bool, late: Iterable[tuple[str, Shape
     """
     joiner = _RunJoiner(runs, halved, dict(late))
     return joiner.builder.finish(**joiner.feeding(runs[0].feeds).finished())
+
+
+def as_one_run(runs: tuple[Run, ...]) -> Run:
+    """Return a run of the first one's module that does the work of all."""
+    return runs[0]._replace(blueprint=Blueprint(join_runs, (runs, False))) if len(runs) > 1 else runs[0]
 
 
 def _add(x: Value, term: Value) -> Value:
