@@ -30,7 +30,7 @@ _USAGES = {
 }
 # These are the remedies for the kinds that no family lists.
 WHAT_RUNS = {
-    FileKind.IP_ADAPTER: "sdnet runs the base and plus IP-Adapters of SD 1.5 and SDXL",
+    FileKind.IP_ADAPTER: "sdnet runs the base, plus and FaceID IP-Adapters of SD 1.5 and SDXL",
     FileKind.IMAGE_ENCODER: "sdnet runs CLIP's image encoders, such as ViT-H and ViT-bigG",
     FileKind.UPSCALER: "sdnet runs ESRGAN, Real-ESRGAN and its compact network",
 }

@@ -150,7 +150,8 @@ class ClipVisionConfig:
     activation: str = "gelu"
     patch: int = 14  # pixels to a side
     grid: int = 16  # patches to a side
-    projection: int = 0  # the width of the picture's embedding, if that is wanted and not the states
+    projection: int = 0  # the width of the picture's embedding, if that is wanted
+    states: bool = False  # whether the states of the file's last layer but one are wanted
 
     @property
     def side(self) -> int:
@@ -199,16 +200,21 @@ def _middle(picture: Image.Image, width: int, height: int) -> Image.Image:
     return picture.crop((left, top, left + width, top + height))
 
 
-def clip_vision(b: Builder, net: ClipVision, patches: Value, positions: Value) -> Value:
-    """The states, (1, tokens, 1, width). With a projection, the first token's row is the picture's embedding."""
+def clip_vision(b: Builder, net: ClipVision, patches: Value, positions: Value) -> dict[str, Value]:
+    """The "states", (1, tokens, 1, width), and the "embedding", (1, 1, 1, projection), as far as they are wanted."""
     config = net.config
     layers = Layers(b, net.weights)
     filters = layers.weight(PATCH_FILTERS, config.width, 3, config.patch, config.patch)
     x = b.linear(patches, filters.reshape(config.width, patches.shape.c)) + positions
-    x = layers.layer_norm("pre_layrnorm", x)  # as transformers spells it
+    states = [layers.layer_norm("pre_layrnorm", x)]  # as transformers spells it
     for index in range(config.layers):
         b.begin_block()
-        x = encoder_layer(layers / "encoder.layers" / index, x, config.heads, config.hidden, config.activation)
-    if not config.projection:
-        return x
-    return layers.linear("visual_projection", layers.layer_norm("post_layernorm", x), config.projection, bias=False)
+        layer = layers / "encoder.layers" / index
+        states.append(encoder_layer(layer, states[-1], config.heads, config.hidden, config.activation))
+    outputs = {}
+    if config.projection:
+        class_token = layers.layer_norm("post_layernorm", b.rows(states.pop(), 0, 1))
+        outputs["embedding"] = layers.linear("visual_projection", class_token, config.projection, bias=False)
+    if config.states:
+        outputs["states"] = states[-1]
+    return outputs

@@ -1,16 +1,16 @@
-"""Finds and reads the CLIP image encoder that an IP-Adapter needs."""
+"""Finds and reads the CLIP image encoders that IP-Adapters need."""
 
 from __future__ import annotations
 
 import logging
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from sdnet.families.binding import Binding, ModelPart, bind_network
+from sdnet.families.binding import Binding, ModelPart, bind_network, hashed_weights, warn_unexplained
 from sdnet.families.interface import IMAGE_ENCODER, FileKind
 from sdnet.families.kinds import expect
 from sdnet.families.sd import names
@@ -50,6 +50,7 @@ _PUBLISHED = (
     PublishedEncoder("ViT-H", 1280, 1024, "gelu", "models"),
     PublishedEncoder("ViT-bigG", 1664, 1280, "gelu", "sdxl_models"),
 )
+_H94, _H94_FACEID = "h94/IP-Adapter", "h94/IP-Adapter-FaceID"
 _H94_FOLDERS = [each.folder for each in _PUBLISHED if each.folder]
 
 
@@ -79,18 +80,40 @@ class EncoderOutput(NamedTuple):
         return False
 
 
+class EncoderRequest(NamedTuple):
+    name: Name | None  # None stands for another adapter's encoder, or one beside this adapter
+    adapter: Source
+    need: EncoderOutput
+
+
+def load_encoders(requests: Sequence[EncoderRequest]) -> list[ClipVision]:
+    """Return an encoder for each request. A file is loaded once, and gives all that its adapters read."""
+    sources = _open_all(requests)
+    paths = [source.file.path.resolve() for source in sources]
+    encoders = {}
+    for path, source in dict(zip(paths, sources, strict=True)).items():
+        part = _part(source)
+        config = _config(part, {request.need for request, own in zip(requests, paths, strict=True) if own == path})
+        binding = _bind(part, config)
+        warn_unexplained(part.shown, binding.unexplained)
+        encoders[path] = ClipVision(config, hashed_weights([binding])[0])
+    return [encoders[path] for path in paths]
+
+
 @about_option("clip_vision")
-def open_encoder(name: Name | None, adapter: Source, need: EncoderOutput) -> ModelPart:
-    """Open the encoder, or without a `name` look for one beside the adapter."""
-    source = _beside(adapter, need) if name is None else _open(name, need)
-    part = _part(source)
-    if (offered := need.offered_by(part)) != need:
-        has = f"gives {offered}" if offered else "was saved without the projection that gives them"
-        raise _wrong_encoder(need, f"{adapter.shown} reads {need}, but {part.shown} {has}")
-    return part
+def _open_all(requests: Sequence[EncoderRequest]) -> list[Source]:
+    opened = {index: _open(name, need) for index, (name, _, need) in enumerate(requests) if name is not None}
+    for index, (_, adapter, need) in enumerate(requests):
+        if index not in opened:
+            opened[index] = next(filter(need.is_met_by, opened.values()), None) or _beside(adapter, need)
+        part = _part(opened[index])
+        if (offered := need.offered_by(part)) != need:
+            has = f"gives {offered}" if offered else "was saved without the projection that gives them"
+            raise _wrong_encoder(need, f"{adapter.shown} reads {need}, but {part.shown} {has}")
+    return [opened[index] for index in range(len(requests))]
 
 
-def encoder_config(part: ModelPart, need: EncoderOutput) -> ClipVisionConfig:
+def _config(part: ModelPart, needs: Collection[EncoderOutput]) -> ClipVisionConfig:
     """Weights tell neither the heads nor the activation, so without a configuration they are the published ones."""
     width = part.dim(PATCH_FILTERS)
     unknown = PublishedEncoder("", width, 0, "quick_gelu", heads=max(1, width // HEAD_SIZE))
@@ -100,19 +123,21 @@ def encoder_config(part: ModelPart, need: EncoderOutput) -> ClipVisionConfig:
         raise part.bad_setting("hidden_act")
     if not math.isclose(part.float_setting("layer_norm_eps", 1e-5), 1e-5, rel_tol=1e-3):
         raise part.bad_setting("layer_norm_eps")
+    projection = next((need.width for need in needs if not need.states), 0)
     return ClipVisionConfig(
         width=width,
         heads=part.int_setting("num_attention_heads", usual.heads),
-        layers=part.count("encoder.layers.") - need.states,
+        layers=part.count("encoder.layers.") - (not projection),
         hidden=part.dim("encoder.layers.0.mlp.fc1.weight"),
         activation=activation,
         patch=part.dim(PATCH_FILTERS, 2),
         grid=max(1, math.isqrt(part.dim(POSITION_TABLE) - 1)),
-        projection=0 if need.states else need.width,
+        projection=projection,
+        states=any(need.states for need in needs),
     )
 
 
-def bind_encoder(part: ModelPart, config: ClipVisionConfig) -> Binding:
+def _bind(part: ModelPart, config: ClipVisionConfig) -> Binding:
     def build(weights: Weights) -> None:
         Layers(Builder(""), weights).weight(CLASS_TOKEN, config.width)
         Layers(Builder(""), weights).weight(POSITION_TABLE, config.tokens, config.width)
@@ -136,6 +161,9 @@ def _beside(adapter: Source, need: EncoderOutput) -> Source:
     if reference:
         repository = adapter.shown.partition(":")[0]
         folder = PurePosixPath(reference.file).parent
+        if reference.repository.lower() == _H94_FACEID.lower():  # it holds no encoder
+            repository = _H94
+            folder = PurePosixPath(_H94_FOLDERS[0])
         if folder.name in _H94_FOLDERS and need.published and need.published.folder:
             folder = folder.with_name(need.published.folder)
         try:
@@ -162,7 +190,7 @@ def _wrong_encoder(need: EncoderOutput, *cause: str | Flag) -> ModelError:
     usage = f"give {name} as --clip_vision FILE"
     if need.published and need.published.folder:
         name = need.published.name
-        usage = f"give {name} with --clip_vision FILE, or fetch it with --clip_vision h94/IP-Adapter"
+        usage = f"give {name} with --clip_vision FILE, or fetch it with --clip_vision {_H94}"
     return ModelError(*cause, remedy=f"put {name} in the models folder's clip_vision", usage=usage)
 
 
@@ -187,4 +215,5 @@ def image_graph(net: ClipVision) -> Graph:
     b = Builder(IMAGE_ENCODER)
     config = net.config
     patches = b.input("patches", (1, config.tokens, 1, 3 * config.patch**2))
-    return b.finish(y=clip_vision(b, net, patches, b.input("positions", (1, config.tokens, 1, config.width))))
+    positions = b.input("positions", (1, config.tokens, 1, config.width))
+    return b.finish(**clip_vision(b, net, patches, positions))

@@ -81,6 +81,12 @@ def apply_lora(model: AnyModel, source: Source, use: LoraUse) -> tuple[AnyModel,
     return replace(model, unet=_updated(model.unet, weights[UNET]), text_encoders=text_encoders), report
 
 
+def unet_layers(source: Source) -> dict[str, LoraLayer]:
+    """Return a LoRA's layers for the UNet, by their modules."""
+    layers = read_layers(source, _NETWORKS, LoraUse(source.shown, 1, layers_only=True))
+    return {_usual_name(layer): layer for layer in layers if layer.network == UNET}
+
+
 def _updated(network: Network, weights: Weights) -> Network:
     """A network that the LoRA does not change stays the same object, so that it stays loaded on the workers."""
     same = all(weight is network.weights[name] for name, weight in weights.items())
