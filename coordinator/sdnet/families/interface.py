@@ -198,6 +198,11 @@ class ImagePrompt(NamedTuple):
     pictures: tuple[Image, ...]  # from `Model.fit_image_prompt`
     identities: tuple[np.ndarray, ...] = ()  # for FaceID, ArcFace's embedding of each picture's face
 
+    @property
+    def key(self) -> Hashable:
+        """Equal for prompts that hold the same."""
+        return tuple(each.tobytes() for each in (*self.pictures, *self.identities))
+
 
 class Prompts(NamedTuple):
     """The prompts of one step, without comments and LoRA tags. A family follows each field, or says that it cannot."""
@@ -304,7 +309,7 @@ class Model(ABC):
         return None
 
     def guess_preset(self, own: Sequence[ParsedName], loras: Sequence[ParsedName]) -> Guess | None:
-        """Guess a preset from the model's `own` file names and its LoRAs'. No other method may go by a name."""
+        """Guess a preset from the model's `own` file names and its LoRAs'. Nothing else may go by their names."""
         return None
 
     def for_preset(self, preset: str) -> Model:
@@ -326,9 +331,17 @@ class Model(ABC):
         """Return the model with IP-Adapters, each with the first encoder that suits it. They run as IMAGE_ENCODER."""
         self._lacks("IP-Adapter", "ip_adapter")
 
-    def fit_image_prompt(self, picture: Image) -> Image:
-        """Crop and scale a picture for the image encoder. Fitting it again changes nothing."""
+    def face_side(self, adapter: int) -> int:
+        """If this IP-Adapter is a FaceID, return the side of the aligned face that it is shown, and otherwise 0."""
+        return 0
+
+    def fit_image_prompt(self, adapter: int, picture: Image) -> Image:
+        """Crop and scale a picture for this IP-Adapter's image encoder. Fitting it again changes nothing."""
         self._lacks("IP-Adapter", "ip_adapter")
+
+    def encode_image_prompts(self, text: Any, run: Runner) -> Arrays:
+        """Return further results for `condition`. They may depend only on the pictures, and on whether it is guided."""
+        return {}
 
     def load_controlnet(self, name: Name) -> Hashable:
         self._lacks("ControlNets", "control_net")

@@ -145,7 +145,7 @@ class Drawing:
         """A grid's cells and a picture's tiles mostly have one prompt, so the whole request shares these."""
         options = self._options
         inputs = self.diffusion.inputs
-        pictures_seen = tuple(map(id, (*inputs.references, *inputs.image_prompts)))
+        pictures_seen = tuple(map(id, inputs.references))
         settings: tuple[object, ...] = (
             self.diffusion.model,
             options.clip_skip,
@@ -159,12 +159,23 @@ class Drawing:
 
         def encode(text: Any) -> tuple[Arrays, object]:
             # The pictures are kept with the result, or others could be given their ids and be taken for them.
-            return self._model.encode(text, run), (inputs.references, inputs.image_prompts)
+            return self._model.encode(text, run), inputs.references
 
         return {
-            reading: self._texts.get((reading, settings), partial(encode, text))[0]
+            reading: {
+                **self._texts.get((reading, settings), partial(encode, text))[0],
+                **self._encoded_image_prompts(reading, text, run),
+            }
             for reading, text in self.diffusion.texts.items()
         }
+
+    def _encoded_image_prompts(self, reading: Reading, text: Any, run: Runner) -> Arrays:
+        """These are shared whatever the prompt and the strengths are, also by the pictures of a folder."""
+        prompts = self.diffusion.inputs.image_prompts
+        if not prompts:
+            return {}
+        key = (self.diffusion.model, reading.negative is None, *(each.key for each in prompts))
+        return self._texts.get(key, partial(self._model.encode_image_prompts, text, run))
 
     def _encoded_references(self, session: Session) -> list[np.ndarray]:
         return [self.encode(pictures.to_array(picture), session) for picture in self.diffusion.inputs.references]

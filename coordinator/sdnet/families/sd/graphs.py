@@ -5,7 +5,7 @@ from __future__ import annotations
 from sdnet import networks
 from sdnet.families.interface import AUTOENCODER, DENOISER, TEXT_ENCODER
 from sdnet.families.sd.ip_adapter import IpAdapter
-from sdnet.families.sd.unet import ImagePrompt, UNet, UNetConfig, unet, with_guidance
+from sdnet.families.sd.unet import ImageAttention, UNet, UNetConfig, unet, with_guidance
 from sdnet.networks import Clip, Taesd, Vae
 from sdnet_proto.graph import Builder, Graph, Value
 
@@ -37,22 +37,22 @@ def unet_graph(
     batch: int,
     tokens: int,
     controlled: bool,
-    adapter: IpAdapter | None = None,
-    pictures: int = 0,
+    adapters: tuple[tuple[IpAdapter, int], ...] = (),
 ) -> Graph:
+    """`adapters` has each IP-Adapter with the number of its pictures."""
     b = Builder(DENOISER)
 
     def residual(index: int, like: Value) -> Value:
         return b.input(residual_name(index), like.shape, "late")
 
     latent, time, text, added = step_inputs(b, net.config, rows, columns, batch, tokens)
-    image = None
-    if adapter:
+    images = []
+    for index, (adapter, pictures) in enumerate(adapters):
         shape = (batch, pictures * adapter.projector.config.tokens, 1, net.config.text_width)
-        strength = b.input("image_strength", (1, 1, 1, 1), "job")
-        image = ImagePrompt(adapter.attention, b.input("image", shape, "job"), strength)
+        strength = b.input(f"image_strength{index}", (1, 1, 1, 1), "job")
+        images.append(ImageAttention(adapter.attention, b.input(f"image{index}", shape, "job"), strength))
     time = with_guidance(b, net, time)
-    return b.finish(y=unet(b, net, latent, time, text, added, residual if controlled else None, image))
+    return b.finish(y=unet(b, net, latent, time, text, added, residual if controlled else None, images))
 
 
 def trial_graph(net: UNet, side: int, batch: int, tokens: int) -> Graph:

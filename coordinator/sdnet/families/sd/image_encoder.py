@@ -81,14 +81,13 @@ class EncoderOutput(NamedTuple):
 
 
 class EncoderRequest(NamedTuple):
-    name: Name | None  # None stands for another adapter's encoder, or one beside this adapter
     adapter: Source
     need: EncoderOutput
 
 
-def load_encoders(requests: Sequence[EncoderRequest]) -> list[ClipVision]:
+def load_encoders(requests: Sequence[EncoderRequest], offered: Sequence[Name]) -> list[ClipVision]:
     """Return an encoder for each request. A file is loaded once, and gives all that its adapters read."""
-    sources = _open_all(requests)
+    sources = _choose(requests, offered)
     paths = [source.file.path.resolve() for source in sources]
     encoders = {}
     for path, source in dict(zip(paths, sources, strict=True)).items():
@@ -101,16 +100,29 @@ def load_encoders(requests: Sequence[EncoderRequest]) -> list[ClipVision]:
 
 
 @about_option("clip_vision")
-def _open_all(requests: Sequence[EncoderRequest]) -> list[Source]:
-    opened = {index: _open(name, need) for index, (name, _, need) in enumerate(requests) if name is not None}
-    for index, (_, adapter, need) in enumerate(requests):
-        if index not in opened:
-            opened[index] = next(filter(need.is_met_by, opened.values()), None) or _beside(adapter, need)
-        part = _part(opened[index])
-        if (offered := need.offered_by(part)) != need:
-            has = f"gives {offered}" if offered else "was saved without the projection that gives them"
+def _choose(requests: Sequence[EncoderRequest], offered: Sequence[Name]) -> list[Source]:
+    """An adapter takes the first offered encoder that suits it, or else another adapter's, or else one beside it."""
+    chosen: dict[int, Source] = {}
+    unused = dict.fromkeys(offered)
+    for index, (_, need) in enumerate(requests):
+        for name in offered:
+            if need.is_met_by(source := _open(name, need)):
+                chosen[index] = source
+                unused.pop(name, None)
+                break
+    for index, (adapter, need) in enumerate(requests):
+        if index in chosen:
+            continue
+        if unused:  # it was meant for this adapter
+            source = _open(next(iter(unused)), need)
+        else:
+            source = next(filter(need.is_met_by, chosen.values()), None) or _beside(adapter, need)
+        part = _part(source)
+        if (output := need.offered_by(part)) != need:
+            has = f"gives {output}" if output else "was saved without the projection that gives them"
             raise _wrong_encoder(need, f"{adapter.shown} reads {need}, but {part.shown} {has}")
-    return [opened[index] for index in range(len(requests))]
+        chosen[index] = source
+    return [chosen[index] for index in range(len(requests))]
 
 
 def _config(part: ModelPart, needs: Collection[EncoderOutput]) -> ClipVisionConfig:

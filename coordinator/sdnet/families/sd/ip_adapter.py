@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sdnet.families.binding import Binding, ModelPart, bind, hashed_weights, numbers_after
-from sdnet.families.interface import FileKind, IpAdapterFiles
+from sdnet.families.interface import FileKind
 from sdnet.families.kinds import WHAT_RUNS, expect
 from sdnet.families.sd.faceid_lora import LORA_TENSOR, inner_lora
 from sdnet.families.sd.image_encoder import EncoderRequest, load_encoders
@@ -28,6 +28,7 @@ from sdnet.files.sources import Name, Source, open_part, telling_names
 from sdnet.files.tensors import Tensors, under
 from sdnet.networks.clip import ClipVision
 from sdnet.networks.layers import Weights
+from sdnet.vision.identity import IDENTITY_WIDTH
 
 log = logging.getLogger(__name__)
 
@@ -63,15 +64,11 @@ class _CheckedFile(NamedTuple):
     lora: Source | None
 
 
-def load_ip_adapters(files: Sequence[IpAdapterFiles], model: SdNetworks) -> tuple[IpAdapter, ...]:
-    """Each name is a file, a folder or a hub id. Files that do not suit `model` or each other raise ModelError."""
-    checked = [_check(name, model) for name, _ in files]
-    requests = {
-        index: EncoderRequest(encoder, each.source, each.config.need)
-        for index, (each, (_, encoder)) in enumerate(zip(checked, files, strict=True))
-        if each.config.need
-    }
-    encoders = dict(zip(requests, load_encoders(list(requests.values())), strict=True))
+def load_ip_adapters(names: Sequence[Name], offered: Sequence[Name], model: SdNetworks) -> tuple[IpAdapter, ...]:
+    """`offered` are image encoders. Files that do not suit `model` or each other raise ModelError."""
+    checked = [_check(name, model) for name in names]
+    requests = {i: EncoderRequest(each.source, need) for i, each in enumerate(checked) if (need := each.config.need)}
+    encoders = dict(zip(requests, load_encoders(list(requests.values()), offered), strict=True))
     own_names = _attention_names(model.unet.config)
     adapters = []
     for index, each in enumerate(checked):
@@ -114,6 +111,8 @@ def _check(name: Name, model: SdNetworks) -> _CheckedFile:
     config = projector_config(projector_part)
     if mismatch := _mismatch(part, config, unet):
         refuse_version(source.shown, FileKind.IP_ADAPTER, TEXT_WIDTHS.get(config.text_width), model, mismatch)
+    if config.identity and config.identity.width != IDENTITY_WIDTH:
+        raise ModelError(f"{source.shown} does not read the {IDENTITY_WIDTH} numbers of ArcFace", remedy=_WHAT_RUNS)
     if config.identity and config.resampler:
         config = replace(config, shortcut=_is_second_plus(name, model.version))
 

@@ -31,11 +31,13 @@ from sdnet.families.naming import Guess, ParsedName
 from sdnet.families.sd import graphs, trials
 from sdnet.families.sd.controlnet import ControlNet, controlnet_graph, load_controlnet
 from sdnet.families.sd.embeddings import Embedding, InversionIndex, bundled_embeddings, load_embedding
-from sdnet.families.sd.ip_adapter import IpAdapter, encode_pictures, image_runs, load_ip_adapter
+from sdnet.families.sd.faceid_lora import missing_loras
+from sdnet.families.sd.image_tokens import image_runs, image_tokens
+from sdnet.families.sd.ip_adapter import IpAdapter, load_ip_adapters
 from sdnet.families.sd.loras import apply_lora
 from sdnet.families.sd.prompts import MAX_CHUNKS, POSITIONS, ParsedPrompts, PromptBatch, encode_prompts, parse_prompt
 from sdnet.families.sd.unet import UNet
-from sdnet.families.sd.versions import BETAS, COLOURS, TUNED_SIGMAS, SdNetworks
+from sdnet.families.sd.versions import BETAS, COLOURS, FACE_SIDES, TUNED_SIGMAS, SdNetworks
 from sdnet.files.errors import ModelError, about_option
 from sdnet.files.sources import Name
 from sdnet.networks import Taesd, Vae
@@ -43,7 +45,6 @@ from sdnet.pictures.preview import Previewer
 from sdnet.runs import Arrays, Blueprint, Phase, PhaseKind, Run, Runner
 from sdnet.sampling import PRESETS, Diffusion, Preset
 from sdnet.text.dialects import SDNET
-from sdnet_proto.errors import Flag
 from sdnet_proto.halves import widened
 
 log = logging.getLogger(__name__)
@@ -87,7 +88,7 @@ class SdModel(SdNetworks, Model):
     native_size: int = 512  # the side of the pictures it was trained on, as far as its files say
     loras: tuple[LoraReport, ...] = ()
     bundled: tuple[Embedding, ...] = ()  # the textual inversions that came with its LoRAs
-    ip_adapter: IpAdapter | None = None
+    ip_adapters: tuple[IpAdapter, ...] = ()
     unexplained: tuple[str, ...] = ()  # the tensors in its files that are unused for no known reason
     calibration: Calibration = field(default_factory=Calibration)
 
@@ -140,9 +141,8 @@ class SdModel(SdNetworks, Model):
             prompt = read(prompts.prompt)
         with about_option("negative_prompt"):
             negative = None if prompts.negative is None else read(prompts.negative)
-        pictures = tuple(self.fit_image_prompt(each) for own in prompts.image_prompts for each in own.pictures)
-        strength = prompts.image_strengths[0] if pictures else 1.0
-        parsed = ParsedPrompts(prompt, negative, prompts.clip_skip, pictures, strength, prompts.padded)
+        images = (prompts.image_prompts, prompts.image_strengths)
+        parsed = ParsedPrompts(prompt, negative, prompts.clip_skip, *images, prompts.padded)
         if not parsed.padded and parsed.lengths != [len(each.chunks) for each in parsed.prompts]:
             warn(
                 "the shorter prompt is padded after all, since no common length of the two is short enough",
@@ -155,24 +155,28 @@ class SdModel(SdNetworks, Model):
             Run(TEXT_ENCODER, Blueprint(graphs.text_graph, (net, len(text.encoded_chunks), text.clip_skip)))
             for net in self.text_encoders
         ]
-        return runs + (image_runs(self._adapter, len(text.pictures), text.batch > 1) if text.pictures else [])
+        return runs + image_runs(self.ip_adapters, text.image_prompts, text.batch > 1)
 
     def encode(self, text: ParsedPrompts, run: Runner) -> Arrays:
         def run_encoder(index: int, tokens: np.ndarray) -> Arrays:
             outputs = run(Phase(PhaseKind.TEXT, (self.encoders(text)[index],)), {"tokens": tokens[:, :, None]})
             return {name: widened(values[:, :, 0]) for name, values in outputs.items()}
 
-        encoded = dict(encode_prompts(text, self.text_encoders, run_encoder))
-        if text.pictures:
-            encoded["image"] = encode_pictures(self._adapter, text.pictures, text.batch > 1, run)
-            encoded["image_strength"] = np.full((1, 1, 1, 1), text.image_strength, np.float32)
-        return encoded
+        strengths = {
+            f"image_strength{index}": np.full((1, 1, 1, 1), strength, np.float32)
+            for index, strength in enumerate(text.image_strengths)
+        }
+        return {**encode_prompts(text, self.text_encoders, run_encoder), **strengths}
+
+    def encode_image_prompts(self, text: ParsedPrompts, run: Runner) -> Arrays:
+        tokens = image_tokens(self.ip_adapters, text.image_prompts, text.batch > 1, run)
+        return {f"image{index}": each for index, each in enumerate(tokens)}
 
     def condition(self, encoded: Arrays, canvas: Canvas) -> Arrays:
         inputs = {"text": encoded["text"][:, :, None], **{f"hint{i}": hint for i, hint in enumerate(canvas.hints)}}
         if "pooled" in encoded:
             inputs["added"] = self.unet.added_input(encoded["pooled"], canvas.height, canvas.width)
-        inputs |= {name: encoded[name] for name in ("image", "image_strength") if name in encoded}
+        inputs |= {name: encoded[name] for name in encoded if name.startswith("image")}
         if canvas.inpaint is not None:
             inputs["inpaint"] = canvas.inpaint
         return inputs
@@ -180,7 +184,8 @@ class SdModel(SdNetworks, Model):
     def batched(self, texts: Sequence[ParsedPrompts]) -> PromptBatch | None:
         batch = sum(text.batch for text in texts)
         chunks = math.lcm(*(text.chunks for text in texts))
-        return PromptBatch(batch, chunks, texts[0].pictures) if batch <= MOST_BATCHED and chunks <= MAX_CHUNKS else None
+        fits = batch <= MOST_BATCHED and chunks <= MAX_CHUNKS
+        return PromptBatch(batch, chunks, texts[0].image_prompts) if fits else None
 
     def batched_inputs(self, conditionings: Sequence[Arrays]) -> Arrays:
         """The texts are repeated to a common length, which does not change attention."""
@@ -188,7 +193,7 @@ class SdModel(SdNetworks, Model):
         texts = [each["text"] for each in conditionings]
         tokens = math.lcm(*(text.shape[1] for text in texts))
         inputs["text"] = np.concatenate([np.tile(text, (1, tokens // text.shape[1], 1, 1)) for text in texts])
-        for name in inputs.keys() & {"added", "image"}:
+        for name in inputs.keys() & {"added", *(f"image{index}" for index in range(len(self.ip_adapters)))}:
             inputs[name] = np.concatenate([each[name] for each in conditionings])
         return inputs
 
@@ -200,8 +205,8 @@ class SdModel(SdNetworks, Model):
             Run(controlnet_module(index), Blueprint(controlnet_graph, (net, index, *sizes)), feeds=DENOISER)
             for index, net in controlnets.items()
         ]
-        image = (self._adapter, len(text.pictures)) if text.pictures else ()
-        return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding), *image))), *feeding]
+        adapters = tuple((self.ip_adapters[i], len(each.pictures)) for i, each in enumerate(text.image_prompts))
+        return [Run(DENOISER, Blueprint(graphs.unet_graph, (self.unet, *sizes, bool(feeding), adapters))), *feeding]
 
     def step_inputs(self, x: Any, moment: Moment) -> dict[str, Any]:
         sigma = moment.sigma
@@ -244,18 +249,19 @@ class SdModel(SdNetworks, Model):
         return model
 
     @about_option("ip_adapter")
-    def with_ip_adapters(self, adapters: Sequence[Name], encoders: Sequence[Name]) -> SdModel:
-        (adapter,) = adapters
-        return replace(self, ip_adapter=load_ip_adapter(adapter, next(iter(encoders), None), self))
+    def with_ip_adapters(self, adapters: Sequence[Name], encoders: Sequence[Name] = ()) -> SdModel:
+        """It must come after `with_loras`, so that FaceID's LoRA is not applied a second time."""
+        model = replace(self, ip_adapters=load_ip_adapters(adapters, encoders, self))
+        for lora in missing_loras([each.lora for each in model.ip_adapters if each.lora], self.loras):
+            model, _ = apply_lora(model, lora, LoraUse(lora.shown, 1, layers_only=True))
+        return model
 
-    def fit_image_prompt(self, picture: Image) -> Image:
-        return self._adapter.encoder.fit(picture)
+    def face_side(self, adapter: int) -> int:
+        return FACE_SIDES[self.version] if self.ip_adapters[adapter].projector.config.identity else 0
 
-    @property
-    def _adapter(self) -> IpAdapter:
-        if self.ip_adapter is None:
-            raise ModelError(Flag("ip_adapter_image"), " needs ", Flag("ip_adapter"), field="ip_adapter")
-        return self.ip_adapter
+    def fit_image_prompt(self, adapter: int, picture: Image) -> Image:
+        encoder = self.ip_adapters[adapter].encoder
+        return encoder.fit(picture) if encoder else picture
 
     @about_option("control_net")
     def load_controlnet(self, name: Name) -> ControlNet:

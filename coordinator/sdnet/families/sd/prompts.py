@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from PIL.Image import Image
 
 from sdnet.context import warn
+from sdnet.families.interface import ImagePrompt
 from sdnet.families.sd.embeddings import Embedding, InversionIndex
 from sdnet.networks import Clip
 from sdnet.options.values import shown
@@ -121,8 +121,8 @@ class ParsedPrompts(NamedTuple):
     prompt: ChunkedPrompt
     negative: ChunkedPrompt | None  # None without guidance
     clip_skip: int | None = None  # 1 is the last layer; None is the model's own
-    pictures: tuple[Image, ...] = ()  # for the IP-Adapter
-    image_strength: float = 1.0
+    image_prompts: tuple[ImagePrompt, ...] = ()  # one for each IP-Adapter
+    image_strengths: tuple[float, ...] = ()
     padded: bool = True
 
     @property
@@ -161,7 +161,7 @@ class PromptBatch(NamedTuple):
 
     batch: int
     chunks: int
-    pictures: tuple[Image, ...]
+    image_prompts: tuple[ImagePrompt, ...]
 
 
 def encode_prompts(

@@ -101,7 +101,7 @@ def joined_inputs(first: Weight, second: Weight) -> Weight:
     return taps.transpose().reshape(outputs, channels + second.shape[1], height, width)
 
 
-class ImagePrompt(NamedTuple):
+class ImageAttention(NamedTuple):
     """An IP-Adapter's second cross-attention, which shares the queries of the text's."""
 
     weights: Weights
@@ -114,7 +114,7 @@ class Conditioning(NamedTuple):
 
     time: Value
     text: Value
-    image: ImagePrompt | None = None
+    images: Sequence[ImageAttention] = ()
 
 
 def unet(
@@ -125,7 +125,7 @@ def unet(
     text: Value,
     added: Value | None = None,
     residual: Callable[[int, Value], Value] | None = None,
-    image: ImagePrompt | None = None,
+    images: Sequence[ImageAttention] = (),
 ) -> Value:
     """The prediction for each item of `text`, which is (n, tokens, 1, text_width).
 
@@ -135,7 +135,7 @@ def unet(
     """
     config = net.config
     layers = Layers(b, net.weights)
-    conditioning = Conditioning(embed_time(layers, config, time, added), text, image)
+    conditioning = Conditioning(embed_time(layers, config, time, added), text, images)
 
     skips = down_path(layers, config, layers.conv("conv_in", latent, config.down[0].channels), conditioning)
     x = middle_block(layers, config, skips[-1], conditioning)
@@ -239,7 +239,7 @@ def _cross_attention(layers: Layers, x: Value, conditioning: Conditioning, heads
     q = layers.linear("to_q", x, channels, bias=False, rounding=PICTURE_LAYER)
     k, v = (layers.linear(name, conditioning.text, channels, bias=False) for name in ("to_k", "to_v"))
     h = b.attention(q, k, v, heads)
-    if image := conditioning.image:
+    for image in conditioning.images:
         adapter = Layers(b, image.weights, layers.prefix)
         k, v = (adapter.linear(name, image.tokens, channels, bias=False) for name in ("to_k_ip", "to_v_ip"))
         # The strength scales the values rather than the result, because those are computed only once a picture.

@@ -20,6 +20,8 @@ class Version(StrEnum):
 
 TEXT_WIDTHS = {768: Version.SD1, 1024: Version.SD2, 2048: Version.SDXL}
 LATENT_SCALES = {Version.SD1: 0.18215, Version.SD2: 0.18215, Version.SDXL: 0.13025}
+# The crop that FaceID Plus is shown. 224 is from its authors' example, and 256 from ComfyUI's IPAdapter nodes.
+FACE_SIDES = {Version.SD1: 224, Version.SD2: 224, Version.SDXL: 256}
 BETAS = (0.00085, 0.012)  # the first and last of 1000, spaced evenly in their square roots
 
 # Align Your Steps (Sabour et al. 2024, table 3).
