@@ -7,6 +7,8 @@ import json
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
+
 from support.small_models import draw, save
 
 
@@ -67,24 +69,49 @@ def encoder_shapes(encoder=SMALL):
     return shapes | {"visual_projection.weight": (encoder.embedding, width)}
 
 
+def _resampler_shapes(text_width, encoder, width, heads):
+    shapes = _layer("proj_in", width, encoder.width) | _layer("proj_out", text_width, width)
+    shapes |= _layer("norm_out", text_width)
+    for at in (f"layers.{index}" for index in range(4)):
+        shapes |= _layer(f"{at}.0.norm1", width) | _layer(f"{at}.0.norm2", width) | _layer(f"{at}.1.0", width)
+        shapes |= {
+            f"{at}.0.to_q.weight": (64 * heads, width),
+            f"{at}.0.to_kv.weight": (128 * heads, width),
+            f"{at}.0.to_out.weight": (width, 64 * heads),
+            f"{at}.1.1.weight": (4 * width, width),
+            f"{at}.1.3.weight": (width, 4 * width),
+        }
+    return shapes
+
+
+def _with_attention(projector, text_width, layers):
+    shapes = {f"image_proj.{name}": shape for name, shape in projector.items()}
+    for index, channels in enumerate(layers):
+        shapes |= {f"ip_adapter.{2 * index + 1}.to_{role}_ip.weight": (channels, text_width) for role in "kv"}
+    return shapes
+
+
 def adapter_shapes(text_width, layers, plus=False, encoder=SMALL, *, width=40, heads=2, tokens=6):
     """The last three are the resampler's."""
     shapes = _layer("proj", 4 * text_width, encoder.embedding) | _layer("norm", text_width)
     if plus:
-        shapes = {"latents": (1, tokens, width)} | _layer("proj_in", width, encoder.width)
-        shapes |= _layer("proj_out", text_width, width) | _layer("norm_out", text_width)
-        for at in (f"layers.{index}" for index in range(4)):
-            shapes |= _layer(f"{at}.0.norm1", width) | _layer(f"{at}.0.norm2", width) | _layer(f"{at}.1.0", width)
-            shapes |= {
-                f"{at}.0.to_q.weight": (64 * heads, width),
-                f"{at}.0.to_kv.weight": (128 * heads, width),
-                f"{at}.0.to_out.weight": (width, 64 * heads),
-                f"{at}.1.1.weight": (4 * width, width),
-                f"{at}.1.3.weight": (width, 4 * width),
-            }
-    shapes = {f"image_proj.{name}": shape for name, shape in shapes.items()}
-    for index, channels in enumerate(layers):
-        shapes |= {f"ip_adapter.{2 * index + 1}.to_{role}_ip.weight": (channels, text_width) for role in "kv"}
+        shapes = {"latents": (1, tokens, width)} | _resampler_shapes(text_width, encoder, width, heads)
+    return _with_attention(shapes, text_width, layers)
+
+
+def faceid_shapes(text_width, layers, plus=False, encoder=SMALL, *, rank=4, tokens=4):
+    """Portrait has 16 tokens and a rank of 0."""
+    shapes = _layer("proj.0", 1024, 512) | _layer("proj.2", tokens * text_width, 1024) | _layer("norm", text_width)
+    if plus:
+        resampler = _resampler_shapes(text_width, encoder, text_width, max(1, text_width // 64))
+        shapes |= {f"perceiver_resampler.{name}": shape for name, shape in resampler.items()}
+    shapes = _with_attention(shapes, text_width, layers)
+    for number in range(2 * len(layers) if rank else 0):
+        channels = layers[number // 2]
+        for role in ("q", "k", "v", "out"):
+            inputs = text_width if number % 2 and role in "kv" else channels
+            shapes[f"ip_adapter.{number}.to_{role}_lora.down.weight"] = (rank, inputs)
+            shapes[f"ip_adapter.{number}.to_{role}_lora.up.weight"] = (channels, rank)
     return shapes
 
 
@@ -102,6 +129,33 @@ def write_encoder(folder, encoder=SMALL, seed=0):
 def write_adapter(path, unet="sd1", plus=False, encoder=SMALL, seed=0):
     """`unet` is demo, or a family of `small_models`."""
     return save(path, drawn(adapter_shapes(*UNETS[unet], plus, encoder), seed))
+
+
+def faceid_gain(name):
+    """The first layer is larger than usual, since it reads a vector of length 1, and the LoRA is smaller."""
+    return 20 if name == "image_proj.proj.0.weight" else 0.25 if "lora.up" in name else 1
+
+
+def write_faceid(path, unet="sd1", plus=False, seed=0, **sizes):
+    tensors = drawn(faceid_shapes(*UNETS[unet], plus, **sizes), seed)
+    return save(path, {name: values * faceid_gain(name) for name, values in tensors.items()})
+
+
+def write_arcface(path, side=112, width=512):
+    """It has the input and the output of w600k_r50.onnx, and multiplies a coarse copy of the face by a matrix."""
+    from onnx import TensorProto, helper, numpy_helper, save_model
+
+    nodes = [
+        helper.make_node("AveragePool", ["input.1"], ["coarse"], kernel_shape=[side // 8] * 2, strides=[side // 8] * 2),
+        helper.make_node("Flatten", ["coarse"], ["flat"]),
+        helper.make_node("Gemm", ["flat", "matrix"], ["683"], transB=1),
+    ]
+    inputs = [helper.make_tensor_value_info("input.1", TensorProto.FLOAT, ["None", 3, side, side])]
+    outputs = [helper.make_tensor_value_info("683", TensorProto.FLOAT, [1, width])]
+    matrix = numpy_helper.from_array(draw("matrix", (width, 3 * 8 * 8)).astype("f4"), "matrix")
+    graph = helper.make_graph(nodes, "arcface", inputs, outputs, [matrix])
+    save_model(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6), path)
+    return path
 
 
 def write_for_demo(folder, plus=False):
@@ -125,3 +179,43 @@ def their_processor(encoder=SMALL):
     from transformers import CLIPImageProcessorPil
 
     return CLIPImageProcessorPil(size=encoder.side, crop_size=encoder.side)
+
+
+def their_crop(photo, landmarks, side):
+    """A face in RGB, aligned with the libraries that InsightFace uses, and to its template for that side."""
+    import cv2
+    from skimage.transform import SimilarityTransform
+
+    template = [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]]
+    targets = (np.array(template) + (8, 0)) * side / 128 if side % 112 else np.array(template) * side / 112
+    matrix = SimilarityTransform.from_estimate(landmarks, targets).params[:2]
+    return cv2.warpAffine(np.asarray(photo), matrix, (side, side), borderValue=0.0)
+
+
+def their_identity(arcface, photo, landmarks):
+    """The normalised embedding, from a picture in OpenCV's order of colours."""
+    import cv2
+    import onnxruntime
+
+    face = cv2.cvtColor(their_crop(photo, landmarks, 112), cv2.COLOR_RGB2BGR)
+    blob = cv2.dnn.blobFromImages([face], 1 / 127.5, (112, 112), (127.5,) * 3, swapRB=True)
+    [[embedding]] = onnxruntime.InferenceSession(arcface).run(None, {"input.1": blob})
+    return embedding / np.linalg.norm(embedding)
+
+
+def their_embeddings(pipeline, index, identities=(), pictures=(), shortcut=True):
+    """One entry of `ip_adapter_image_embeds`, with its negative half. FaceID Plus is given its `pictures` apart."""
+    import diffusers
+    import torch
+
+    projector = pipeline.unet.encoder_hid_proj.image_projection_layers[index]
+    device = pipeline.unet.device
+    if pictures:
+        reads_states = not isinstance(projector, diffusers.models.embeddings.ImageProjection)
+        with torch.no_grad():
+            seen = torch.stack(pipeline.encode_image(list(pictures), device, 1, reads_states)[::-1])
+        if not len(identities):
+            return seen
+        projector.clip_embeds, projector.shortcut = seen, shortcut
+    known = torch.tensor(np.array(identities), device=device)
+    return torch.stack([0 * known, known])

@@ -1,6 +1,7 @@
 """IP-Adapters and their image encoders: the networks against diffusers', the files that load, and those refused."""
 
 import json
+import re
 import shutil
 from functools import cache
 
@@ -14,6 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from sdnet.families import Canvas, ModelError, Prompts, load_model
+from sdnet.families.interface import ImagePrompt
 from sdnet.families.loading import image_encoder_for
 from sdnet.files import digests
 from sdnet.networks.clip import ClipVision, ClipVisionConfig
@@ -22,13 +24,24 @@ from sdnet_proto.evaluate import evaluate
 from sdnet_proto.graph import per_step
 from support import ip_adapters, small_models
 from support.damage import json_values
-from support.ip_adapters import SMALL, UNETS, adapter_shapes, drawn, encoder_shapes, write_adapter, write_encoder
+from support.ip_adapters import (
+    SMALL,
+    UNETS,
+    adapter_shapes,
+    drawn,
+    encoder_shapes,
+    faceid_shapes,
+    write_adapter,
+    write_encoder,
+    write_faceid,
+)
 from support.network_runs import pretrained
 from support.pixels import blotches
 from support.small_models import save
 from support.torch_oracle import relative_error, run_graph
 
 PICTURES = (blotches(1, (90, 61)), blotches(2, (40, 77)))
+IDENTITIES = tuple(np.random.default_rng(0).standard_normal((2, 512), np.float32) / 512**0.5)
 # Without a configuration, a narrow encoder is taken to have one head and OpenAI's activation.
 PLAIN = SMALL._replace(heads=1, activation="quick_gelu")
 OTHER = SMALL._replace(width=36, embedding=20)
@@ -42,6 +55,8 @@ def root(tmp_path_factory):
         small_models.write_model(root / family, family)
     write_adapter(root / "base.safetensors")
     write_adapter(root / "plus.safetensors", plus=True)
+    write_faceid(root / "faceid.safetensors")
+    write_faceid(root / "faceid-plusv2.safetensors", plus=True, seed=1)
     write_encoder(root / "encoder")
     return root
 
@@ -64,14 +79,19 @@ def refused(model, monkeypatch):
 
 
 def encoded(model, negative="", pictures=PICTURES, strength=1.0):
-    """The prompts, what the model makes of them, and each run with its outputs."""
-    text, made = model.parse(Prompts("a", negative, image_prompt=pictures, image_strength=strength)), []
+    """The prompts, what the model makes of them, and each run with its outputs. All adapters get the same pictures."""
+    prompts = tuple(
+        ImagePrompt(tuple(model.fit_image_prompt(index, each) for each in pictures), IDENTITIES)
+        for index in range(len(model.ip_adapters))
+    )
+    strengths = (strength,) * len(prompts)
+    text, made = model.parse(Prompts("a", negative, image_prompts=prompts, image_strengths=strengths)), []
 
     def run(phase, inputs):
         made.append((phase.runs[0], run_graph(graph_of(phase.runs[0].blueprint), inputs)))
         return made[-1][1]
 
-    return text, model.encode(text, run), made
+    return text, model.encode(text, run) | model.encode_image_prompts(text, run), made
 
 
 def assert_same(ours, expected):
@@ -84,7 +104,7 @@ def assert_same(ours, expected):
 @pytest.mark.parametrize("family", ["sd1", "sdxl"])
 def test_the_states_and_the_tokens_are_those_of_diffusers(root, tmp_path, family, plus):
     path = write_adapter(tmp_path / "adapter", family, plus)
-    model = load_model(root / family).with_ip_adapter(path, root / "encoder")
+    model = load_model(root / family).with_ip_adapters([path], [root / "encoder"])
     _, ours, made = encoded(model)
 
     encoder = pretrained(transformers.CLIPVisionModelWithProjection, root / "encoder")
@@ -96,10 +116,11 @@ def test_the_states_and_the_tokens_are_those_of_diffusers(root, tmp_path, family
         halves = (blank.hidden_states[-2], seen.hidden_states[-2]) if plus else (0 * seen[0], seen.image_embeds)
         [tokens] = unet.encoder_hid_proj([torch.stack(halves)])
 
-    states = np.concatenate([outputs["y"] for run, outputs in made if run.module == "clip_vision"][:2])[:, :, 0]
+    name = "states" if plus else "embedding"
+    states = np.concatenate([outputs[name] for _, outputs in made if name in outputs][:2])[:, :, 0]
     assert relative_error(states if plus else states[:, 0], halves[1]) < 1e-5
-    assert relative_error(ours["image"][:, :, 0], tokens.flatten(1, 2)) < 1e-5
-    assert relative_error(ours["image"][0], ours["image"][1]) > 0.1
+    assert relative_error(ours["image0"][:, :, 0], tokens.flatten(1, 2)) < 1e-5
+    assert relative_error(ours["image0"][0], ours["image0"][1]) > 0.1
 
 
 @given(st.integers(5, 300), st.integers(5, 300))
@@ -116,22 +137,25 @@ def test_a_thread_of_a_picture_is_not_enlarged_whole():
 
 
 @pytest.mark.parametrize("negative", ["", None])
-@pytest.mark.parametrize("kind", ["base", "plus"])
+@pytest.mark.parametrize("kind", ["base", "plus", "faceid", "faceid-plusv2"])
 def test_the_runs_are_those_that_were_planned(root, model, kind, negative):
-    model = model.with_ip_adapter(root / f"{kind}.safetensors", root / "encoder")
+    model = model.with_ip_adapters([root / f"{kind}.safetensors"], [root / "encoder"])
     text, ours, made = encoded(model, negative)
     assert [run for run, _ in made] == model.encoders(text)
     [step] = model.step(text, 8, 8, {})
-    assert graph_of(step.blueprint).inputs["image"].dims == ours["image"].shape
+    assert graph_of(step.blueprint).inputs["image0"].dims == ours["image0"].shape
 
 
 def test_the_strength_is_an_input_and_the_keys_are_made_once(root, model):
-    adapted = model.with_ip_adapter(root / "base.safetensors", root / "encoder")
+    adapted = model.with_ip_adapters([root / "base.safetensors"], [root / "encoder"])
     (weak, inputs, _), (strong, _, _) = encoded(adapted, strength=0.25), encoded(adapted)
     assert adapted.step(weak, 8, 8, {}) == adapted.step(strong, 8, 8, {})
-    assert adapted.condition(inputs, Canvas(64, 64))["image_strength"] == 0.25
+    assert adapted.condition(inputs, Canvas(64, 64))["image_strength0"] == 0.25
 
-    nodes, own = graph_of(adapted.step(weak, 8, 8, {})[0].blueprint).nodes, set(adapted.ip_adapter.attention.values())
+    nodes, own = (
+        graph_of(adapted.step(weak, 8, 8, {})[0].blueprint).nodes,
+        set(adapted.ip_adapters[0].attention.values()),
+    )
     assert [changes for node, changes in zip(nodes, per_step(nodes), strict=True) if own & {*node.weights}] == [
         False
     ] * 8
@@ -139,19 +163,96 @@ def test_the_strength_is_an_input_and_the_keys_are_made_once(root, model):
     plain = model.parse(Prompts("a", ""))
     assert adapted.step(plain, 8, 8, {}) == model.step(plain, 8, 8, {})
     assert adapted.encoders(plain) == model.encoders(plain)
-    with pytest.raises(ModelError, match="--ip-adapter-image needs --ip-adapter"):
-        encoded(model)
 
 
-@pytest.mark.parametrize("kind", ["base", "plus"])
+@pytest.mark.parametrize("kind", ["base", "plus", "faceid-plusv2"])
 def test_the_nested_pickle_loads_as_the_safetensors_file(root, model, tmp_path, kind):
     torch.save(ip_adapters.nested(root / f"{kind}.safetensors"), tmp_path / "adapter.bin")
     ours, expected = (
-        model.with_ip_adapter(path, root / "encoder").ip_adapter
+        model.with_ip_adapters([path], [root / "encoder"])
         for path in (tmp_path / "adapter.bin", root / f"{kind}.safetensors")
     )
-    assert_same(ours.projector, expected.projector)
-    assert ours.attention == expected.attention
+    assert_same(ours.ip_adapters[0].projector, expected.ip_adapters[0].projector)
+    assert ours.ip_adapters[0].attention == expected.ip_adapters[0].attention
+    assert ours.unet.weights == expected.unet.weights
+
+
+def test_adapters_share_an_encoder_and_its_runs(root, model):
+    paths = [root / f"{kind}.safetensors" for kind in ("base", "faceid", "plus", "faceid-plusv2")]
+    together = model.with_ip_adapters(paths, [root / "encoder"])
+    text, ours, made = encoded(together)
+    assert [run for run, _ in made] == together.encoders(text)
+    assert len({adapter.encoder for adapter in together.ip_adapters} - {None}) == 1
+    assert sum("states" in outputs for _, outputs in made) == len(PICTURES) + 1  # and a blank one
+    for index, path in enumerate(paths):
+        _, alone, _ = encoded(model.with_ip_adapters([path], [root / "encoder"]))
+        assert relative_error(ours[f"image{index}"], alone["image0"]) < 1e-5
+
+
+def test_each_adapter_finds_its_own_encoder(root, model, tmp_path):
+    def widths(*offered):
+        adapters = model.with_ip_adapters([root / "base.safetensors", second], offered).ip_adapters
+        return [adapter.encoder.config.width for adapter in adapters]
+
+    second = write_adapter(tmp_path / "a.safetensors", encoder=OTHER)
+    beside = write_encoder(tmp_path / "image_encoder", OTHER)
+    assert widths(beside, root / "encoder") == widths(root / "encoder") == [SMALL.width, OTHER.width]
+    with pytest.raises(ModelError, match=r"a\.safetensors reads embeddings 20 wide, but .*third gives embeddings 9"):
+        widths(root / "encoder", write_encoder(tmp_path / "third", SMALL._replace(embedding=9)))
+    assert image_encoder_for(root / "faceid.safetensors", [root / "encoder"]) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "shortcut"),
+    [
+        ("sd1", "ip-adapter-faceid-plus_sd15", False),
+        ("sd1", "ip-adapter-faceid-plusv2_sd15", True),
+        ("sd1", "FaceID Plus V2", True),
+        ("sd1", "my face", True),
+        ("sdxl", "faceid-plus", True),
+    ],
+)
+def test_only_its_name_tells_the_first_faceid_plus(root, tmp_path, family, name, shortcut):
+    path = write_faceid(tmp_path / f"{name}.safetensors", family, plus=True, rank=0)
+    [adapter] = load_model(root / family).with_ip_adapters([path], [root / "encoder"]).ip_adapters
+    assert adapter.projector.config.shortcut == shortcut
+
+
+def write_separate_lora(path, adapter, unet):
+    """The adapter's LoRA under kohya's names and in another type."""
+    layers = [name.removesuffix(".processor").replace(".", "_") for name in unet.attn_processors]
+    tensors = {}
+    for name, values in ip_adapters.nested(adapter)["ip_adapter"].items():
+        if match := re.fullmatch(r"(\d+)\.(\w+)_lora\.(\w+)\.weight", name):
+            module = f"{layers[int(match[1])]}_{match[2]}".replace("to_out", "to_out_0")
+            tensors[f"lora_unet_{module}.lora_{match[3]}.weight"] = values.float().numpy()
+    return save(path, tensors)
+
+
+def test_the_lora_of_faceid_is_applied_once(root, model, tmp_path, caplog):
+    def change(adapters, *loras):
+        adapted = model.with_loras(loras).with_ip_adapters(adapters, [root / "encoder"])
+        return np.concatenate(
+            [
+                (evaluate(adapted.unet.weights[name]).floats() - evaluate(weight).floats()).ravel()
+                for name, weight in own
+            ]
+        )
+
+    own = [(name, weight) for name, weight in model.unet.weights.items() if ".attn" in name]
+    adapter, other = root / "faceid.safetensors", root / "faceid-plusv2.safetensors"
+    unet = pretrained(diffusers.UNet2DConditionModel, root / "sd1/unet")
+    separate = write_separate_lora(tmp_path / "renamed.safetensors", adapter, unet)
+    once = change([adapter])
+    assert once.std() > 0.01
+    assert relative_error(change([adapter, adapter]), once) < 1e-5
+    assert relative_error(change([adapter], (separate, 0.6)), 0.6 * once) < 1e-3
+    assert not change([adapter], (separate, 0)).any()
+    assert not [record for record in caplog.records if record.levelname == "WARNING"]
+
+    others = write_separate_lora(tmp_path / "faceid-plusv2_lora.safetensors", other, unet)
+    assert relative_error(change([adapter], (others, 1)), change([adapter, other])) < 1e-3
+    assert "faceid-plusv2_lora.safetensors is not the LoRA inside" in caplog.text
 
 
 def as_open_clip(state):
@@ -168,7 +269,7 @@ def as_open_clip(state):
 @pytest.mark.parametrize("kind", ["base", "plus"])
 def test_an_encoder_in_every_form(root, model, tmp_path, caplog, kind):
     def encoder(path):
-        return model.with_ip_adapter(root / f"{kind}.safetensors", path).ip_adapter.encoder
+        return model.with_ip_adapters([root / f"{kind}.safetensors"], [path]).ip_adapters[0].encoder
 
     state, text = drawn(encoder_shapes()), {"text_model.embeddings.token_embedding.weight": np.ones((9, 8), "f2")}
     whole = save(tmp_path / "whole/model.safetensors", state | text).parent
@@ -191,7 +292,7 @@ def test_an_encoder_in_every_form(root, model, tmp_path, caplog, kind):
 
 def test_the_encoder_that_suits_is_found_beside_the_adapter(model, tmp_path):
     def found(adapter):
-        return model.with_ip_adapter(adapter).ip_adapter.encoder.config.width
+        return model.with_ip_adapters([adapter]).ip_adapters[0].encoder.config.width
 
     # As in h94/IP-Adapter, where the encoder beside most SDXL adapters is not theirs.
     write_encoder(tmp_path / "h94/models/image_encoder")
@@ -217,24 +318,23 @@ def test_the_encoder_that_suits_is_found_beside_the_adapter(model, tmp_path):
 @pytest.mark.parametrize(
     ("variant", "shapes"),
     [
-        ("a FaceID", {"image_proj.proj.0.weight": (2, 512), "ip_adapter.0.to_q_lora.down.weight": (2, 2)}),
-        ("a FaceID", {"image_proj.proj.0.weight": (2, 512), "image_proj.norm.weight": (2,)}),
-        ("a FaceID", {"image_proj.perceiver_resampler.proj_in.weight": (2, 2)}),
+        ("for Kolors", {"image_proj.perceiver_resampler.norm_out.weight": (4096,)}),
+        ("numbers of ArcFace", faceid_shapes(*UNETS["sd1"]) | {"image_proj.proj.0.weight": (1024, 128)}),
         ("a full-face", {"image_proj.proj.0.weight": (2, 1280), "image_proj.proj.3.weight": (2,)}),
         ("InstantID", {"image_proj.latents": (1, 16, 2), "image_proj.proj_in.weight": (2, 512)}),
         ("for Kolors", {"image_proj.latents": (1, 16, 2048)}),
         ("for SD3", {"image_proj.time_embedding.linear_1.weight": (2, 2), "ip_adapter.0.norm_ip.linear.bias": (2,)}),
         ("for FLUX", {"image_proj.proj.0.weight": (2, 1152), "ip_adapter.0.to_k_ip.weight": (2, 4096)}),
         ("for FLUX", {"ip_adapter_proj_model.proj.weight": (2, 2), "double_blocks.0.processor.k.weight": (2, 2)}),
-        ("neither base nor plus", {}),
+        ("not base, plus or FaceID", {}),
         ("such as 'pos_emb.weight'", adapter_shapes(*UNETS["sd1"], True) | {"image_proj.pos_emb.weight": (17, 48)}),
     ],
 )
 def test_other_variants_are_named(root, model, tmp_path, refused, variant, shapes):
     attention = {} if "ip_adapter_proj_model.proj.weight" in shapes else {"ip_adapter.1.to_k_ip.weight": (2, 2)}
     path = save(tmp_path / "file", drawn(attention | shapes))
-    with refused(f"{variant}.*; sdnet runs the base and plus IP-Adapters"):
-        model.with_ip_adapter(path, root / "encoder")
+    with refused(f"{variant}.*; sdnet runs the base, plus and FaceID IP-Adapters"):
+        model.with_ip_adapters([path], [root / "encoder"])
     with refused("is an IP-Adapter, not a model; give it with --ip-adapter"):
         load_model(path)
 
@@ -242,10 +342,13 @@ def test_other_variants_are_named(root, model, tmp_path, refused, variant, shape
 def test_a_file_under_the_wrong_flag(root, model, refused):
     adapter, encoder = root / "base.safetensors", root / "encoder"
     for load, cause in [
-        (lambda: model.with_ip_adapter(encoder, adapter), "an image encoder, not an IP-Adapter; .* --clip_vision"),
-        (lambda: model.with_ip_adapter(adapter, adapter), "an IP-Adapter, not an image encoder; .* --ip-adapter"),
-        (lambda: model.with_ip_adapter(adapter, root / "sd1/text_encoder"), "a text encoder, not an image encoder"),
-        (lambda: model.with_ip_adapter(root / "sd1/vae", encoder), "a VAE, not an IP-Adapter"),
+        (lambda: model.with_ip_adapters([encoder], [adapter]), "an image encoder, not an IP-Adapter; .* --clip_vision"),
+        (lambda: model.with_ip_adapters([adapter], [adapter]), "an IP-Adapter, not an image encoder; .* --ip-adapter"),
+        (
+            lambda: model.with_ip_adapters([adapter], [root / "sd1/text_encoder"]),
+            "a text encoder, not an image encoder",
+        ),
+        (lambda: model.with_ip_adapters([root / "sd1/vae"], [encoder]), "a VAE, not an IP-Adapter"),
         (lambda: model.load_controlnet(adapter), "an IP-Adapter, not a ControlNet; give it with --ip-adapter"),
         (lambda: model.with_loras([(adapter, 1)]), "an IP-Adapter, not a LoRA; give it with --ip-adapter"),
         (lambda: load_model(root / "sd1", clip_l=encoder), "an image encoder, not a text encoder; .* --clip_vision"),
@@ -262,27 +365,30 @@ def test_files_that_do_not_suit_each_other(root, model, tmp_path, refused):
         (32, (32, 64, 32, 32)): "other widths than the model's",
     }.items():
         with refused(cause):
-            model.with_ip_adapter(save(tmp_path / "a", drawn(adapter_shapes(width, layers))), root / "encoder")
+            model.with_ip_adapters([save(tmp_path / "a", drawn(adapter_shapes(width, layers)))], [root / "encoder"])
     other = write_encoder(tmp_path / "other", OTHER)
     with refused("reads embeddings 24 wide, but the image encoder .*other gives embeddings 20 wide"):
-        model.with_ip_adapter(root / "base.safetensors", other)
+        model.with_ip_adapters([root / "base.safetensors"], [other])
     with refused("reads states 48 wide, but the image encoder .*other gives states 36 wide"):
-        model.with_ip_adapter(root / "plus.safetensors", other)
+        model.with_ip_adapters([root / "plus.safetensors"], [other])
     state = {name: value for name, value in drawn(encoder_shapes()).items() if name.startswith("vision_model.")}
     with refused("was saved without the projection"):
-        model.with_ip_adapter(root / "base.safetensors", save(tmp_path / "b", state))
+        model.with_ip_adapters([root / "base.safetensors"], [save(tmp_path / "b", state)])
 
 
 @pytest.mark.parametrize(("key", "value"), [("hidden_act", "relu"), ("layer_norm_eps", 1e-12)])
 def test_a_setting_that_would_change_the_picture_is_refused(root, model, tmp_path, refused, key, value):
     (write_encoder(tmp_path) / "config.json").write_text(json.dumps(SMALL.settings | {key: value}))
     with refused(f"sets {key} to '{value}'"):
-        model.with_ip_adapter(root / "base.safetensors", tmp_path)
+        model.with_ip_adapters([root / "base.safetensors"], [tmp_path])
 
 
-@given(st.booleans(), st.data())
-def test_spoiled_files_load_or_are_refused(root, plus, data):
-    shapes = adapter_shapes(*UNETS["sd1"], plus), encoder_shapes(SMALL._replace(layers=2))
+@given(st.booleans(), st.booleans(), st.data())
+def test_spoiled_files_load_or_are_refused(root, faceid, plus, data):
+    shapes = (
+        (faceid_shapes if faceid else adapter_shapes)(*UNETS["sd1"], plus),
+        encoder_shapes(SMALL._replace(layers=2)),
+    )
     spoiled = data.draw(st.sampled_from(shapes))
     name = data.draw(st.sampled_from([name for name in spoiled if "layers." not in name or ".0." in name]))
     shape = data.draw(st.none() | st.lists(st.sampled_from([0, 1, 3, 48]), max_size=4))
@@ -294,7 +400,7 @@ def test_spoiled_files_load_or_are_refused(root, plus, data):
     settings = st.dictionaries(st.sampled_from([*SMALL.settings, "vision_config"]), json_values, max_size=1)
     encoder.with_name("config.json").write_text(json.dumps(data.draw(settings)))
     try:
-        loaded = loaded_model(root).with_ip_adapter(adapter, encoder).ip_adapter
-        assert loaded.projector.config.tokens == (6 if plus else 4)
+        loaded = loaded_model(root).with_ip_adapters([adapter], [encoder]).ip_adapters[0]
+        assert loaded.projector.config.tokens == (6 if plus and not faceid else 4)
     except ModelError as refusal:
         assert "spoiled" in str(refusal)

@@ -22,7 +22,7 @@ from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
 from sdnet.files import digests
 from sdnet.files.containers import open_tensors
 from sdnet.networks.clip import ClipVisionConfig
-from support.ip_adapters import VIT_BIG_G, VIT_H, adapter_shapes
+from support.ip_adapters import VIT_BIG_G, VIT_H, adapter_shapes, faceid_shapes
 
 UNET, VAE = "model.diffusion_model.", "first_stage_model."
 CLIP = "cond_stage_model.transformer.text_model."
@@ -120,22 +120,40 @@ def test_the_published_ip_adapters_find_their_layers_and_their_encoder(h94, capl
     ]:
         shapes = adapter_shapes(unet.config.cross_attention_dim, widths, plus, encoder, tokens=16, **resampler)
         path = hollow(h94 / folder / f"{plus}{encoder.width}.safetensors", shapes)
-        adapter, tensors = model.with_ip_adapter(path).ip_adapter, open_tensors(path).tensors
+        adapter, tensors = model.with_ip_adapters([path]).ip_adapters[0], open_tensors(path).tensors
         assert {key: int(weight.digest, 16) for key, weight in adapter.attention.items()} == {
             f"{key}.{role}.weight": tensors[f"ip_adapter.{number}.{role}.weight"].offset
             for number, key in layers.items()
             for role in ("to_k_ip", "to_v_ip")
         }
         assert adapter.encoder.config == ClipVisionConfig(
-            encoder.width, 16, encoder.layers - plus, encoder.hidden, "gelu", 14, 16, 0 if plus else encoder.embedding
+            encoder.width,
+            16,
+            encoder.layers - plus,
+            encoder.hidden,
+            "gelu",
+            14,
+            16,
+            0 if plus else encoder.embedding,
+            plus,
         )
         config = adapter.projector.config
         assert (config.tokens, plus and config.resampler.heads) == ((16, resampler["heads"]) if plus else (4, False))
-        assert model.with_ip_adapter(path, h94).ip_adapter.encoder.weights == adapter.encoder.weights
+        assert model.with_ip_adapters([path], [h94]).ip_adapters[0].encoder.weights == adapter.encoder.weights
         with pytest.raises(ModelError, match=r"reads .* \(ViT-\w+\), but .* gives .* \(ViT-\w+\); give ViT-"):
-            model.with_ip_adapter(path, h94 / other)
+            model.with_ip_adapters([path], [h94 / other])
+
+    for plus in (False, True):
+        shapes = faceid_shapes(unet.config.cross_attention_dim, widths, plus, VIT_H, rank=128)
+        path = hollow(h94 / folder / f"faceid{'-plusv2' * plus}.safetensors", shapes)
+        adapted, tensors = model.with_ip_adapters([path]), open_tensors(path).tensors
+        assert (adapted.ip_adapters[0].encoder is not None) == adapted.ip_adapters[0].projector.config.shortcut == plus
+        for number, key in numbered.items():
+            stored = adapted.unet.weights[f"{key}.to_v.weight"].leaves()
+            own = {tensors[f"ip_adapter.{number}.to_v_lora.{half}.weight"].offset for half in ("up", "down")}
+            assert {int(leaf.digest, 16) for leaf in stored} == own
     with pytest.raises(ModelError, match=f"is an IP-Adapter for {model.version}, but synthetic sd2 is SD 2.x"):
-        synthetic_model("sd2").with_ip_adapter(path)
+        synthetic_model("sd2").with_ip_adapters([path])
     assert not [record for record in caplog.records if record.levelname != "INFO"]
 
 

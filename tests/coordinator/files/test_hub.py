@@ -231,7 +231,7 @@ def test_an_ip_adapter_brings_the_encoder_that_it_needs(server, folder, tmp_path
     with pytest.raises(
         ModelError, match=r"needs an image encoder .* but owner/small has no file.*--clip_vision h94/IP-Adapter"
     ):
-        model.with_ip_adapter(f"owner/small:{adapter}")
+        model.with_ip_adapters([f"owner/small:{adapter}"])
 
     shutil.rmtree(tmp_path / "home")
     for file in files:
@@ -239,6 +239,7 @@ def test_an_ip_adapter_brings_the_encoder_that_it_needs(server, folder, tmp_path
             ip_adapters.write_encoder(tmp_path, encoder) / file
         ).read_bytes()
         server.files[f"sdxl_models/image_encoder/{file}"] = b"no"
-    for named in (None, "owner/small", "owner/small:models/image_encoder/model.safetensors"):
-        assert model.with_ip_adapter(f"owner/small:{adapter}", named).ip_adapter.encoder.config.heads == encoder.heads
+    for named in ([], ["owner/small"], ["owner/small:models/image_encoder/model.safetensors"]):
+        [loaded] = model.with_ip_adapters([f"owner/small:{adapter}"], named).ip_adapters
+        assert loaded.encoder.config.heads == encoder.heads
     assert set(server.fetched()) == {adapter, *(f"models/image_encoder/{file}" for file in files)}
