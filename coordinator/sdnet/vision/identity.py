@@ -64,7 +64,7 @@ def warp(pixels: np.ndarray, matrix: np.ndarray, side: int) -> np.ndarray:
 
 
 def aligned_face(photo: Image.Image, landmarks: np.ndarray) -> Image.Image:
-    matrix = similarity(landmarks, 2 * TEMPLATE + (_MARGIN, 0))
+    matrix = similarity(landmarks, 2 * TEMPLATE + np.array([_MARGIN, 0]))
     return Image.fromarray(np.concatenate([warp(np.asarray(photo), matrix, ALIGNED_SIDE), _MARK]))
 
 

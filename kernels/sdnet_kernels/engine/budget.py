@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 
 from sdnet_kernels.backend import Backend
+from sdnet_kernels.host_memory import host_memory
 from sdnet_proto.home import make_private_folder
 from sdnet_proto.sizes import GIB, MIB
 from sdnet_proto.storage import locked
@@ -20,18 +21,6 @@ from sdnet_proto.storage import locked
 # After a failed allocation, the budget is this share of what was needed. A first failure is often a near miss.
 FIRST_LOWERING, LATER_LOWERING = 0.95, 0.8
 LOWERED_SECONDS = 600  # After this long, whatever took the memory may have gone.
-_CGROUP = Path("/sys/fs/cgroup")
-
-
-def host_memory() -> tuple[int, int]:
-    """Available and total bytes, within the container's limit where there is one."""
-    memory = psutil.virtual_memory()
-    with suppress(OSError, ValueError, KeyError):
-        limit, used = (int((_CGROUP / name).read_text()) for name in ("memory.max", "memory.current"))
-        counts = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        cached = int(counts["inactive_file"]) + int(counts["active_file"])
-        return min(memory.available, limit - used + cached), min(memory.total, limit)
-    return memory.available, memory.total
 
 
 class HostLedger:

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 from weakref import WeakSet
 
 import numpy as np
-import psutil
 import torch
 from torch.nn.attention import SDPBackend
 
 from sdnet_kernels.backend import BufferRegion, KernelTask, Launch, Layout, OutOfMemory, Tensor, Variant, WeightStore
 from sdnet_kernels.expanding import QUANTISED
+from sdnet_kernels.host_memory import host_memory
 from sdnet_kernels.pytorch import attention, conv, layouts, norms
 from sdnet_kernels.pytorch.base import TorchBackend
 from sdnet_kernels.pytorch.cards import is_ampere_or_later, require_kernels, triton_obstacle
@@ -211,7 +211,7 @@ class CudaBackend(TorchBackend):
         _stream(self.device.index).synchronize()
 
     def weight_store(self, nbytes: int) -> WeightStore | None:
-        if self.device.shares_host_memory or nbytes > PINNED_SHARE * psutil.virtual_memory().available:
+        if self.device.shares_host_memory or nbytes > PINNED_SHARE * host_memory()[0]:
             return None
         try:
             return PinnedWeights(nbytes, self._side)
