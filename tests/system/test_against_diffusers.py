@@ -15,7 +15,9 @@ from safetensors.numpy import load_file
 
 from sdnet import Control, Options
 from sdnet.families import load_model
+from sdnet.vision.detectors import load_detector
 from support import ip_adapters, small_models, unions
+from support.onnx_faces import with_faces, write_yunet
 from support.pixels import blotches, psnr
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::DeprecationWarning")  # diffusers' own
@@ -309,6 +311,94 @@ def test_an_ip_adapter_with_a_controlnet_and_a_lora(ours, model, adapted, folder
     options |= {"controls": [Control(control, blotches(1))], "lora": [lora]}
     for place in ("desk", "desk,unet=desk+phone,controlnet=phone"):
         assert psnr(ours(model(), place=place, **options), expected) >= AGREES
+
+
+@pytest.fixture(scope="module")
+def faces(folder):
+    """For FaceID: sdnet's options, two photos, and a function that gives a photo's identity and crop as theirs."""
+    yunet, arcface = write_yunet(folder / "yunet.onnx"), ip_adapters.write_arcface(folder / "arcface.onnx")
+    photos = [with_faces((160, 128), [(40, 30, 88, 78)]), with_faces((128, 160), [(50, 70, 82, 102)], seed=1)]
+
+    def seen(photo, side):
+        [face] = load_detector(yunet).detect(photo)
+        crop = Image.fromarray(ip_adapters.their_crop(photo, face.landmarks, side))
+        return ip_adapters.their_identity(arcface, photo, face.landmarks), crop
+
+    encoder = ip_adapters.write_encoder(folder / "face/image_encoder")
+    return {"face_detector": yunet, "face_encoder": arcface, "clip_vision": encoder}, photos, seen
+
+
+def theirs_with_embeddings(kind, path, encoder, adapters, strengths):
+    """`adapters` has each file with the arguments of `their_embeddings`."""
+    embeddings = []
+
+    def load(pipeline):
+        pipeline.register_modules(
+            image_encoder=transformers.CLIPVisionModelWithProjection.from_pretrained(encoder).float(),
+            feature_extractor=ip_adapters.their_processor(),
+        )
+        files = [ip_adapters.nested(file) for file in adapters]
+        pipeline.load_ip_adapter(files, "", [""] * len(files), image_encoder_folder=None)
+        pipeline.set_ip_adapter_scale(strengths)
+        for index, arguments in enumerate(adapters.values()):
+            embeddings.append(ip_adapters.their_embeddings(pipeline, index, **arguments))
+
+    return theirs(kind, path, edit=load, ip_adapter_image_embeds=embeddings)
+
+
+@pytest.mark.parametrize("plus", [False, True])
+@pytest.mark.parametrize(("family", "kind", "side"), [("sd1", "", 224), ("sdxl", "XL", 256)])
+def test_faceid(ours, model, faces, tmp_path, family, kind, side, plus):
+    options, (photo, _), seen = faces
+    path = ip_adapters.write_faceid(tmp_path / "faceid.safetensors", family, plus)
+    torch.save(ip_adapters.nested(path), tmp_path / "faceid.bin")
+    identity, crop = seen(photo, side)
+    drawn = ours(model(family), ip_adapter=tmp_path / "faceid.bin", ip_adapter_image=[photo], **options)
+
+    def agreement(file=path, **changes):
+        arguments = {"identities": [identity], "pictures": [crop] * plus} | changes
+        return psnr(drawn, theirs_with_embeddings(kind, model(family), options["clip_vision"], {file: arguments}, 1.0))
+
+    wrong = {
+        "no LoRA": agreement(ip_adapters.write_faceid(tmp_path / "bare.safetensors", family, plus, rank=0)),
+        "another identity": agreement(identities=[identity[::-1]]),
+    }
+    if plus:
+        wrong |= {"no shortcut": agreement(shortcut=False), "another crop": agreement(pictures=[blotches(3)])}
+    right = agreement()
+    print(f"{right:.1f} dB;", ", ".join(f"{name} {decibels:.1f}" for name, decibels in wrong.items()))
+    assert right >= AGREES and max(wrong.values()) < AGREES - 5
+
+
+@pytest.mark.parametrize(("name", "sizes"), [("faceid-plus_sd15", {}), ("portrait", {"rank": 0, "tokens": 16})])
+def test_the_first_faceid_plus_and_portrait_with_two_photos(ours, model, faces, tmp_path, name, sizes):
+    options, photos, seen = faces
+    plus = "plus" in name
+    path = ip_adapters.write_faceid(tmp_path / f"{name}.safetensors", plus=plus, **sizes)
+    identities, crops = zip(*(seen(photo, 224) for photo in photos), strict=True)
+    arguments = {"identities": identities, "pictures": crops * plus, "shortcut": False}
+    expected = theirs_with_embeddings("", model(), options["clip_vision"], {path: arguments}, 1.0)
+    decibels = psnr(ours(model(), ip_adapter=path, ip_adapter_image=photos, **options), expected)
+    print(f"{decibels:.1f} dB")
+    assert decibels >= AGREES
+
+
+@pytest.mark.parametrize(("family", "kind", "side", "place"), [("sd1", "", 224, "phone"), ("sdxl", "XL", 256, "desk")])
+def test_faceid_and_another_adapter_together(ours, model, faces, tmp_path, family, kind, side, place):
+    options, (photo, _), seen = faces
+    faceid = ip_adapters.write_faceid(tmp_path / "faceid.safetensors", family, plus=True)
+    base = ip_adapters.write_adapter(tmp_path / "base.safetensors", family, seed=1)
+    identity, crop = seen(photo, side)
+    styles = [blotches(3), blotches(4)]
+    adapters = {base: {"pictures": styles}, faceid: {"identities": [identity], "pictures": [crop]}}
+    expected = theirs_with_embeddings(kind, model(family), options["clip_vision"], adapters, [0.5, 0.9])
+    options = options | {"ip_adapter": [*adapters], "ip_adapter_image": [*styles, photo], "ip_adapter_counts": [2, 1]}
+    right, swapped = (
+        psnr(ours(model(family), place=place, ip_adapter_strength=strengths, **options), expected)
+        for strengths in ([0.5, 0.9], [0.9, 0.5])
+    )
+    print(f"{right:.1f} dB; with the strengths swapped {swapped:.1f}")
+    assert right >= AGREES and swapped < AGREES - 5
 
 
 def test_an_ip_adapter_in_inpainting_and_in_both_passes_of_hires_fix(ours, model, adapted):
