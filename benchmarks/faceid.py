@@ -55,8 +55,8 @@ def draw_references(args: argparse.Namespace, nets: list[str]) -> None:
     import torch
     import transformers
     from diffusers_pipelines import clip_tokenizer
-    from sdnet.vision.detectors import load_detector
 
+    from sdnet.vision.detectors import load_detector
     from support import ip_adapters
 
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False

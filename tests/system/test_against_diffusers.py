@@ -367,7 +367,7 @@ def test_faceid(ours, model, faces, tmp_path, family, kind, side, plus):
         wrong |= {"no shortcut": agreement(shortcut=False), "another crop": agreement(pictures=[blotches(3)])}
     right = agreement()
     print(f"{right:.1f} dB;", ", ".join(f"{name} {decibels:.1f}" for name, decibels in wrong.items()))
-    assert right >= AGREES and max(wrong.values()) < AGREES - 5
+    assert right >= AGREES and max(wrong.values()) < AGREES - 10
 
 
 @pytest.mark.parametrize(("name", "sizes"), [("faceid-plus_sd15", {}), ("portrait", {"rank": 0, "tokens": 16})])
@@ -398,7 +398,7 @@ def test_faceid_and_another_adapter_together(ours, model, faces, tmp_path, famil
         for strengths in ([0.5, 0.9], [0.9, 0.5])
     )
     print(f"{right:.1f} dB; with the strengths swapped {swapped:.1f}")
-    assert right >= AGREES and swapped < AGREES - 5
+    assert right >= AGREES and swapped < AGREES - 10
 
 
 def test_an_ip_adapter_in_inpainting_and_in_both_passes_of_hires_fix(ours, model, adapted):

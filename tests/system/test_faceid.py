@@ -51,11 +51,11 @@ def test_the_command_line_and_a_job_file_draw_as_python_does(whole, adapted, des
     shared += ["--arcface", adapted["face_encoder"]]
     words = ["--ip-adapter", faceid, "--ip-adapter-image", first, "--ip-adapter-image", second]
     words += ["--ip-adapter", base, "--ip-adapter-image", style, "--ip-adapter-strength", 0.5]
-    assert main(list(map(str, ["generate", whole.prompt, "-o", "typed.png", *shared, *words]))) == 0
+    assert main(list(map(str, ["generate", whole.options.prompt, "-o", "typed.png", *shared, *words]))) == 0
 
     row = {name.replace("_", "-"): value for name, value in adapted.items() if name.startswith("ip_")}
-    (tmp_path / "jobs.jsonl").write_text(json.dumps(row | {"prompt": whole.prompt}, default=str))
-    assert main(list(map(str, ["farm", "jobs.jsonl", "--out", "out", *shared]))) == 0
+    (tmp_path / "jobs.jsonl").write_text(json.dumps(row | {"prompt": whole.options.prompt}, default=str))
+    assert main(list(map(str, ["farm", "jobs.jsonl", "-o", "out", *shared]))) == 0
     [farmed] = tmp_path.glob("out/**/*.png")
     for path in ("typed.png", farmed):
         assert Image.open(path).tobytes() == whole.image.tobytes()

@@ -201,7 +201,7 @@ class ImagePrompt(NamedTuple):
     @property
     def key(self) -> Hashable:
         """Equal for prompts that hold the same."""
-        return tuple(each.tobytes() for each in (*self.pictures, *self.identities))
+        return tuple(each.tobytes() for each in self.pictures), tuple(each.tobytes() for each in self.identities)
 
 
 class Prompts(NamedTuple):

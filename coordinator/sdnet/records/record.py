@@ -182,7 +182,9 @@ class Record:
         asked = input_pictures(self._asked)
         entries = []
         for flag, own in lists.items():
-            for entry, source in zip(own, asked[flag], strict=True):
+            # A lone picture may serve several IP-Adapters, each of which has fitted it in its own way.
+            sources = [*asked[flag]] * len(own) if len(asked[flag]) == 1 else asked[flag]
+            for entry, source in zip(own, sources, strict=True):
                 if entry:
                     entry["name"] = _picture_name(source)
                     entries.append(entry)

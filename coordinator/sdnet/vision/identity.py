@@ -15,7 +15,7 @@ from collections.abc import Hashable
 
 import numpy as np
 from cachetools import LRUCache, cached
-from PIL import Image, ImageOps
+from PIL import Image
 
 from sdnet.files.errors import ModelError
 from sdnet.vision.boxes import Detection
@@ -26,9 +26,7 @@ log = logging.getLogger(__name__)
 
 ARCFACE_SIDE, ALIGNED_SIDE = 112, 256
 IDENTITY_WIDTH = 512
-CONFIDENCE = 0.6
 FACES_KEPT = 64
-SEARCH_SIDE = 320  # of a tight crop, when it is searched again with a margin
 # Where ArcFace expects the eyes, the nose and the corners of the mouth, as (x, y) in its 112 pixels.
 TEMPLATE = np.array(
     [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]]
@@ -96,7 +94,7 @@ class FaceAligner:
 
     def _align(self, photo: Image.Image, name: str) -> Image.Image:
         """Return the largest face of the photo, which messages call `name`."""
-        found = self._find(photo) or self._find_with_margin(photo)
+        found = self._find(photo)
         if not found:
             raise NothingFound(
                 f"no face was found in {name}",
@@ -108,7 +106,7 @@ class FaceAligner:
 
     def _find(self, photo: Image.Image) -> list[np.ndarray]:
         """The landmarks of each face, with the largest first."""
-        faces = sorted(self._detector.detect(photo, confidence=CONFIDENCE), key=lambda face: -face.area)
+        faces = sorted(self._detector.detect(photo), key=lambda face: -face.area)
         return [landmarks for landmarks in map(self._landmarks, faces) if np.ptp(landmarks, axis=0).max() >= 1]
 
     def _landmarks(self, face: Detection) -> np.ndarray:
@@ -119,14 +117,6 @@ class FaceAligner:
                 remedy="use YuNet",
             )
         return face.landmarks
-
-    def _find_with_margin(self, photo: Image.Image) -> list[np.ndarray]:
-        """A detector may miss a face that fills the frame."""
-        small = photo.copy()
-        small.thumbnail((SEARCH_SIDE, SEARCH_SIDE))
-        margin = max(small.size) // 2
-        scale = np.divide(photo.size, small.size)
-        return [(each - margin) * scale for each in self._find(ImageOps.expand(small, margin, "grey"))]
 
 
 class FaceEncoder:

@@ -8,7 +8,6 @@ from PIL import Image
 from skimage.transform import SimilarityTransform
 
 from sdnet import SdnetError
-from sdnet.vision import identity
 from sdnet.vision.detectors import load_detector
 from sdnet.vision.identity import TEMPLATE, FaceAligner, FaceEncoder, aligned_face, face_crop, is_aligned, similarity
 from sdnet.vision.network import NothingFound
@@ -63,12 +62,8 @@ def test_the_largest_face_is_used(yunet):
     assert FaceAligner(yunet).align(photo, "it") == aligned_face(photo, large.landmarks)
 
 
-def test_a_face_that_is_missed_in_a_tight_crop_is_found_with_a_margin(yunet, monkeypatch):
-    """This detector finds faces of up to 80 pixels."""
-    monkeypatch.setattr(identity, "SEARCH_SIDE", 56)
-    photo = Image.new("RGB", (140, 140), RED)
-    assert not load_detector(yunet).detect(photo, identity.CONFIDENCE)
-    crop = face_crop(FaceAligner(yunet).align(photo, "it"), 112)
+def test_a_tight_crop_is_aligned_with_black_around_it(yunet):
+    crop = face_crop(FaceAligner(yunet).align(Image.new("RGB", (56, 56), RED), "it"), 112)
     left, _, right, _ = crop.getbbox()
     assert abs(left + right - 112) <= 4 and 90 <= right - left <= 110
 

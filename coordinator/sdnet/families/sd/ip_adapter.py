@@ -28,10 +28,10 @@ from sdnet.files.sources import Name, Source, open_part, telling_names
 from sdnet.files.tensors import Tensors, under
 from sdnet.networks.clip import ClipVision
 from sdnet.networks.layers import Weights
-from sdnet.vision.identity import IDENTITY_WIDTH
 
 log = logging.getLogger(__name__)
 
+IDENTITY_WIDTH = 512  # of every embedding that the pipeline gives
 _PROJECTOR, _ATTENTION = "image_proj.", "ip_adapter."
 _WHAT_RUNS = WHAT_RUNS[FileKind.IP_ADAPTER]
 # An unsupported variant is known by part of a tensor's name, and perhaps its last dimension. The first match counts.
