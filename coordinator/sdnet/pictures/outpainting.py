@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from sdnet.pictures.reading import flattened
-from sdnet.pictures.regions import Box, Size, steep
+from sdnet.pictures.regions import Box, Size
 from sdnet.pictures.resizing import resize_picture
 
 _FILL_SIDE = 256  # the fill is smooth, so it is worked out at no more than this
@@ -48,6 +48,10 @@ class Extension:
         down = self._fade(top, bottom, self.size[1])
         return Image.fromarray(np.maximum(across[None], down[:, None]))
 
+    def share_drawn(self) -> Image.Image:
+        """How much of each pixel is taken from what was drawn. That is a blend already, so this fades sooner."""
+        return self.mask().point(lambda level: min(255, 2 * level))
+
     def _fade(self, start: int, end: int, length: int) -> np.ndarray:
         at = np.arange(length) + 0.5
         depth = np.minimum(at - start if start else np.inf, end - at if end < length else np.full(length, np.inf))
@@ -58,7 +62,7 @@ class Extension:
         matched = resize_picture(self._in_own_colours(flattened(drawn)), self.size)
         own = matched.copy()
         own.paste(self.picture, self.corner)
-        return Image.composite(matched, own, steep(self.mask()))
+        return Image.composite(matched, own, self.share_drawn())
 
     def _in_own_colours(self, drawn: Image.Image) -> Image.Image:
         """The VAE and inpainting models shift colours a little, which would show as a step at the picture's edge.
@@ -72,9 +76,11 @@ class Extension:
         redrawn = np.asarray(drawn.resize(grid, Image.Resampling.BOX, box), np.float32)  # type: ignore[arg-type]
         shift = own - redrawn
         usual = np.median(shift, axis=(0, 1))
-        # The outermost cells are the band, which was meant to change. They take the shift of their neighbours.
-        inner = (np.arange(cells).clip(1, cells - 2) if cells > 2 else np.arange(cells) for cells in shift.shape[:2])
-        shift = shift[np.ix_(*inner)]
+        # The cells in the band were meant to change, so they take the shift of their neighbours.
+        left, top, right, bottom = self.box
+        rows = np.arange(grid[1]).clip(top > 0, grid[1] - 1 - (bottom < self.size[1]))
+        columns = np.arange(grid[0]).clip(left > 0, grid[0] - 1 - (right < self.size[0]))
+        shift = shift[np.ix_(rows, columns)]
         down = _weights(drawn.height, box[1], box[3], grid[1])
         across = _weights(drawn.width, box[0], box[2], grid[0])
         local = np.einsum("yr,rcn,xc->yxn", down, shift - usual, across, optimize=True)

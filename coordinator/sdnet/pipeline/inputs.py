@@ -36,7 +36,8 @@ log = logging.getLogger(__name__)
 
 MAX_ASPECT = 32  # of a reference
 WHOLE_PICTURE = 1 << 16  # as a padding
-BANDS_IN_A_SIDE = 8  # outpainting blends the picture's edge over this share of the model's size, by default
+# Outpainting blends the picture's edge over a share of the model's size, and over no fewer than so many pixels.
+BAND_SHARE, LEAST_BAND = 1 / 16, 16
 # A grid that varies only these reads its input pictures once. Any other option might change how they are read.
 _WITHOUT_BEARING = {
     *field_names(kind=FieldKind.PROMPT),
@@ -93,7 +94,7 @@ class Inputs:
             return drawn
         if self.extension:
             picture = self.extension.joined(drawn)
-            return self.original.repainted(picture, steep(self.extension.mask())) if self.original else picture
+            return self.original.repainted(picture, self.extension.share_drawn()) if self.original else picture
         soft = self.mask if self.region else pictures.blur_mask(self.mask, mask_blur)
         picture = Pillow.composite(drawn, self.start.convert(drawn.mode), soft)
         if self.region:
@@ -276,8 +277,9 @@ def _extended(options: Options, model: Model, picture: Image, maps: list[Image |
     whole, box = sizes.outpainted(options, picture.size)
     size = sizes.size_for(whole, model)
     picture = pictures.resize_picture(picture, size_of(box))
-    band = options.mask_blur or model.defaults.size / BANDS_IN_A_SIDE * whole[0] / size[0]
-    extension = Extension(picture, whole, box[:2], math.ceil(band))
+    usual_band = max(model.defaults.size * BAND_SHARE, LEAST_BAND) * whole[0] / size[0]
+    band = options.mask_blur or min(usual_band, min(picture.size) / 4)
+    extension = Extension(picture, whole, box[:2], max(1, round(band)))
     start = pictures.resize_picture(extension.canvas(), size)
     mask = extension.mask().resize(size, Pillow.Resampling.BILINEAR)
     hints = tuple(pictures.resize_picture(each, size, "crop") for each in _or_start(maps, start))

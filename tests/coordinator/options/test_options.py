@@ -53,6 +53,44 @@ def test_a_control_setting_belongs_to_the_net_before_it():
     assert options.controls == (Control("a", "a.png", strength=0.5),)
 
 
+def test_preprocess_belongs_to_the_controlnet_or_the_reference_before_it():
+    options = read("-r a -r b --preprocess depth --control-net m --control-image c --preprocess pose -r d")
+    assert options.ref_preprocess == ("none", "depth", "none") and options.controls[0].detector == "pose"
+    assert read("--preprocess pose -r a").ref_preprocess == ("pose",)
+    assert Options.from_dict({"ref-image": "a|b", "preprocess": "|canny"}).ref_preprocess == ("none", "canny")
+    edges = read("--control-net m --control-image c --canny")
+    assert edges.controls[0].detector == "canny"
+    assert edges.updated({"preprocess": "depth"}).controls[0].detector == "depth"
+
+
+def test_pictures_and_strengths_belong_to_the_ip_adapter_before_them():
+    def uses(line):
+        return [
+            tuple(use)
+            for use in read(line.replace("-A", "--ip-adapter").replace("-I", "--ip-adapter-image")).ip_adapters
+        ]
+
+    assert uses("-A a -I 1 -I 2 -A b -I 3 -A-strength 0.5") == [("a", ("1", "2"), 1), ("b", ("3",), 0.5)]
+    assert uses("-A a -A b -I 1") == [("a", ("1",), 1), ("b", ("1",), 1)]
+    assert uses("-I 1 -I 2 -A a -A-strength 0.2 -A-strength 0.7") == [("a", ("1", "2"), 0.7)]
+    with pytest.raises(SdnetError, match="unclear which"):
+        uses("-A a -A b -I 1 -I 2 -I 3")
+
+
+def test_what_earlier_releases_could_say_is_stored_as_they_stored_it():
+    """The keys in a farm's journal are hashes of this form."""
+    options = read("--ip-adapter a --ip-adapter-strength 0.5 --clip_vision v --control-net m --control-image c")
+    assert options.to_dict() == {
+        **{"ip-adapter": "a", "clip-vision": "v", "ip-adapter-strength": 0.5, "control-net": ["m"]},
+        **{"control-image": ["c"], "control-strength": [1], "control-start": [0], "control-end": [1], "canny": [False]},
+    }
+
+
+def test_remove_background_does_not_take_the_prompt_for_its_value():
+    assert (read("--remove-background mask").prompt, read("--remove-background").remove_background) == ("mask", True)
+    assert read("--remove-background=mask").remove_background == "mask"
+
+
 def test_the_last_repeat_of_a_kernel_mode_wins():
     options = read("--conv-direct on,vae=on --conv-direct auto,VAE=off --diffusion-fa --flash-attn te=off")
     assert (options.conv_direct, options.flash_attn) == ("auto,vae=off", "clip=off,unet=on")
