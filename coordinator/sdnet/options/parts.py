@@ -212,6 +212,11 @@ def read_anchor(value: Any) -> str:
     return "{},{}".format(*corner)
 
 
+def read_strengths(value: Any) -> tuple[float, ...]:
+    """Those of the IP-Adapters. One that is left out is 1."""
+    return values.read_several(number(-10, 10), MAX_IP_ADAPTERS, 1.0, value) or (1.0,)
+
+
 class IpAdapterUse(NamedTuple):
     model: FileName
     images: tuple[PictureSource, ...]

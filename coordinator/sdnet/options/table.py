@@ -72,6 +72,7 @@ from sdnet.options.parts import (
     read_prompt_files,
     read_sigmas,
     read_steps,
+    read_strengths,
     read_upscaler,
 )
 from sdnet.options.values import (
@@ -295,7 +296,7 @@ class Options:
         "a picture whose subject, style or face to follow; may be repeated",
         kind=FieldKind.PICTURE, repeats=True, goes_with="ip_adapter", per_request=True)
     ip_adapter_strength: tuple[float, ...] = IP_ADAPTER.option(
-        (1.0,), several(number(-10, 10), MAX_IP_ADAPTERS, 1.0), "X", "Influence", "default: 1",
+        (1.0,), read_strengths, "X", "Influence", "default: 1",
         repeats=True, bare_if_single=True, needs="ip_adapter")
     ip_adapter_counts: tuple[int, ...] = IP_ADAPTER.option(
         (), several(whole(1, MAX_REFERENCES), MAX_IP_ADAPTERS), "A|B", "Pictures of each IP-Adapter",
@@ -507,8 +508,7 @@ class Options:
     @property
     def ip_adapters(self) -> tuple[IpAdapterUse, ...]:
         """It raises if the adapters and their pictures do not go together."""
-        strengths = self.ip_adapter_strength or (1.0,)
-        return ip_adapter_uses(self.ip_adapter, self.ip_adapter_image, self.ip_adapter_counts, strengths)
+        return ip_adapter_uses(self.ip_adapter, self.ip_adapter_image, self.ip_adapter_counts, self.ip_adapter_strength)
 
     def seeds(self, index: int) -> tuple[int, int]:
         """The seed and the subseed of a picture in the batch. As in A1111, variations all keep the seed."""
