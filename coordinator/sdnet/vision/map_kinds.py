@@ -15,10 +15,15 @@ MapKind = Literal["pose", "depth", "lines"]
 
 _SIDE = 384  # a picture is judged with its longer side at most this long
 _NOISE = 12  # the levels by which JPEG and resizing disturb a flat area
+_PAPER_LEVEL = 2  # JPEG leaves a wide black or white area so many levels off
 _MOST_COLOURED = 0.06  # the share of a grey picture's pixels, apart from black and white ones
 _LEAST_PAPER = 0.4  # the share of a drawing that is plain black or white
 _STROKE_WIDTH = 15  # few parts of a pose or a line drawing are this thick
-_MOST_THICK = 0.42  # the share of a drawing's ink that is in such parts
+# The share of a drawing's ink that is in such parts. Soft edges are bold and spread, but so do faint lights at night.
+_MOST_THICK_IF_BOLD = 0.42
+_MOST_THICK_IF_FAINT = 0.07
+_BOLD_LEVEL = 96
+_LEAST_BOLD = 0.66  # the share of a bold drawing's ink that is above that level
 _MOST_TINT = 0.15  # of a line drawing's ink
 _LEAST_PURE = 0.5  # the share of a pose's strokes that have a pure colour, since its face is white
 _LEAST_HUES = 4  # of twelve
@@ -37,15 +42,12 @@ def kind_of_map(picture: Image.Image) -> MapKind | None:
     is_white = darkest >= 255 - _NOISE
     is_grey = np.sum(brightest - darkest > _NOISE) <= _MOST_COLOURED * np.sum(~is_black & ~is_white)
     if max(is_black.mean(), is_white.mean()) >= _LEAST_PAPER:
-        averaged = picture.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
         is_on_black = is_black.mean() > is_white.mean()
-        darkest, brightest = _extremes(averaged)
         ink = brightest if is_on_black else 255 - darkest
-        if _is_strokes(ink):
-            if is_on_black and _has_pose_colours(averaged):
-                return "pose"
-            if np.sum(brightest - darkest) < _MOST_TINT * ink.sum():
-                return "lines"
+        is_bold = ink[ink > _BOLD_LEVEL].sum() > _LEAST_BOLD * ink[ink > _PAPER_LEVEL].sum()
+        averaged = picture.resize(size, Image.Resampling.BILINEAR, reducing_gap=2)
+        if kind := _kind_of_drawing(averaged, is_on_black, is_bold):
+            return kind
     return "depth" if is_grey and _texture(np.asarray(sampled.convert("L"), np.int16)) <= _MOST_TEXTURE else None
 
 
@@ -55,9 +57,16 @@ def _extremes(picture: Image.Image) -> tuple[np.ndarray, np.ndarray]:
     return np.minimum.reduce(channels), np.maximum.reduce(channels)
 
 
-def _is_strokes(ink: np.ndarray) -> bool:
-    ink = (ink - 2).clip(min=0)  # JPEG leaves the paper a level or two off
-    return bool(_without_peaks(ink, _STROKE_WIDTH).sum() < _MOST_THICK * ink.sum())
+def _kind_of_drawing(picture: Image.Image, is_on_black: bool, is_bold: bool) -> MapKind | None:
+    darkest, brightest = _extremes(picture)
+    ink = ((brightest if is_on_black else 255 - darkest) - _PAPER_LEVEL).clip(min=0)
+    if not ink.any():
+        return None
+    thick = _without_peaks(ink, _STROKE_WIDTH).sum() / ink.sum()
+    if is_on_black and thick < _MOST_THICK_IF_BOLD and _has_pose_colours(picture):
+        return "pose"
+    is_grey = np.sum(brightest - darkest) < _MOST_TINT * ink.sum()
+    return "lines" if is_grey and thick < (_MOST_THICK_IF_BOLD if is_bold else _MOST_THICK_IF_FAINT) else None
 
 
 def _has_pose_colours(picture: Image.Image) -> bool:
@@ -77,7 +86,7 @@ def _texture(grey: np.ndarray) -> float:
     least = _least_nearby(grey, _TEXTURE_WIDTH)
     most = -_least_nearby(-grey, _TEXTURE_WIDTH)
     # A depth map's empty background and its holes are black, and their outlines would count as texture.
-    is_counted = (least > 2) & (most < 253)
+    is_counted = (least > _PAPER_LEVEL) & (most < 255 - _PAPER_LEVEL)
     low, high = np.percentile(grey, (0.5, 99.5))
     tolerance = max(1, (high - low) / 128)
 
