@@ -92,4 +92,5 @@ def _weights(length: int, start: float, end: float, cells: int) -> np.ndarray:
     at = (np.arange(length) + 0.5 - start) / (end - start) * cells - 0.5
     inside = at.clip(0, cells - 1)
     linear = (1 - np.abs(inside[:, None] - np.arange(cells))).clip(min=0)
-    return (linear * np.exp(-np.abs(at - inside) / _DRIFT_REACH)[:, None]).astype(np.float32)
+    outside = (np.abs(at - inside) - 0.5).clip(min=0)
+    return (linear * np.exp(-outside / _DRIFT_REACH)[:, None]).astype(np.float32)

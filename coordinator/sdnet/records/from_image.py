@@ -207,7 +207,8 @@ def _settings(recorded: RecordContents, changes: Mapping[str, Any]) -> dict[str,
     given = dict(recorded.settings)
     for flag, own in recorded.inputs.items():
         given[flag] = own if FIELDS[option_name(flag)].repeats else own[0]
-    if "control-image" in changes and "preprocess" in given:  # a ready map was left alone, but a photo may not be
+    is_given_again = any(isinstance(each, MissingPicture) for each in given.get("control-image", ()))
+    if "control-image" in changes and "preprocess" in given and not is_given_again:  # a photo may replace a ready map
         given["preprocess"] = ["auto" if kind == "none" else kind for kind in listed(given["preprocess"])]
     repairs_another = changes.get("mask") and _is_another_init_image(recorded, changes.get("init-img"))
     draws_the_whole = given.get("only-masked") and changes.get("only-masked") is False

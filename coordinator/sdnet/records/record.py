@@ -117,6 +117,8 @@ class Record:
         bare, files, paths = self._list_files()
         given = to_json(bare, scopes=[Scope.PICTURE], store_picture=self._store_picture)
         given["model"] = bare.model  # it is stated even if it is the default, which a release may change
+        if bare.controls:  # a record without this is from a release that made no maps
+            given["preprocess"] = [unit.preprocess for unit in bare.controls]
         settings = {flag: value for flag, value in given.items() if flag not in PICTURES and is_read(bare, flag)}
         for flag in PROMPTS:
             if flag in settings:
