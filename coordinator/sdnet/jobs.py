@@ -76,7 +76,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return self.request.total_steps
+        return self._run.total_steps
 
     @property
     def placement(self) -> Placement:

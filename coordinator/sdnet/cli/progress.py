@@ -42,6 +42,7 @@ _ACTIVITIES = {
     "plan": "finding and measuring the workers",
     "upload": "checking what {worker} holds of the {what}",
     "load": "loading the {what} on {worker}",
+    "detect": "detecting the {what}",
     "text": "encoding the prompt on {worker}",
     "encode": "encoding the picture on {worker}",
     "decode": "decoding on {worker}",
@@ -130,6 +131,7 @@ class Progress(Events):
         self._activity: dict[str, Any] = {}  # the one of them that is shown
         self._step_seconds: deque[float] = deque(maxlen=5)
         self._said: list[tuple[str, str]] = []
+        self._pictures = 1
         self.shows_seeds = True
         self.preview: Callable[[Step], None] | None = None
         threading.Thread(target=self._tick, name="sdnet-progress", daemon=True).start()
@@ -164,6 +166,7 @@ class Progress(Events):
         self._show(task, done, total, QUIET_SECONDS, initial=done, **_BYTES)  # what was resumed is no part of the rate
 
     def sampling(self, picture: int, pictures: int, steps: int) -> None:
+        self._pictures = pictures
         if steps:
             self._show(_title(picture, pictures), 0, steps, 0, **_STEPS)
 
@@ -193,6 +196,10 @@ class Progress(Events):
         log.info("took %s: %s", format_seconds(result.seconds), times)
 
     def picture(self, picture: Picture) -> None:
+        with self._lock:  # its bar is still open if a repair found nothing, and so made fewer steps than were expected
+            if bar := self._bars.pop(_title(picture.index, self._pictures), None):
+                bar.total = bar.n
+                bar.close()
         log.info("saved %s%s", picture.path, f" (seed {picture.seed})" if self.shows_seeds else "")
 
     def _show(self, title: str, done: int, total: int, delay: float, postfix: str = "", **style: Any) -> None:

@@ -86,6 +86,7 @@ _MASK_MODES = {"None": (False, False), "Merge": (True, False), "Merge and Invert
 _ALWAYS_WRITTEN = ("confidence", "dilate_erode", "mask_blur", "denoising_strength", "inpaint_padding")
 # How the keys of each detector end in the parameters.
 ORDINALS = ("", " 2nd")
+ONLY_REPAIRS = "ADetailer skip img2img"  # as its switch is labelled. ADetailer itself does not write it
 ARGS_TITLE = "ADetailer args"  # stable-diffusion.cpp's key. sdnet writes there what ADetailer has no key for.
 
 
@@ -167,8 +168,9 @@ def unit_in_parameters(settings: Mapping[str, str], ordinal: str) -> dict[str, s
 
 
 def titles() -> list[str]:
-    """The keys of the parameters that `unit_in_parameters` reads."""
-    return [f"ADetailer {setting.title}{ordinal}" for ordinal in ORDINALS for setting in _SETTINGS]
+    """All the keys of a picture's parameters that are about its repairs."""
+    own = [*(f"ADetailer {setting.title}" for setting in _SETTINGS), ARGS_TITLE]
+    return [ONLY_REPAIRS, *(title + ordinal for ordinal in ORDINALS for title in own)]
 
 
 def parameters_of(model: str, prompt: str, negative_prompt: str, args: AdArgs, ordinal: str) -> dict[str, Any]:

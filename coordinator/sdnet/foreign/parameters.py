@@ -9,8 +9,12 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
+from sdnet.foreign import adetailer
 from sdnet.foreign.fields import HARMLESS, READ, UNLESS_OFF, Rule, Translation, described, unless
+from sdnet.foreign.modules import preprocess_of_module
 from sdnet.migrations.record import migrate_parameters
+from sdnet.options import flag_of
+from sdnet.options.adetailer import AD_OPTIONS, AD_SUFFIXES
 from sdnet.options.values import shown
 from sdnet.pictures.metadata import Parameters
 from sdnet.sampling import SamplingError, find_sampler
@@ -45,6 +49,7 @@ _READ = (
     *("Only masked padding", "Redraw tiles", "SD upscale overlap", "SD upscale upscaler", "VAE Decoder"),
     *("Hires upscale", "Hires scale", "Hires resize", "Hires upscaler", "First pass size", *HIRES_SETTINGS),
     *("Postprocess upscaler", "Postprocess upscale by", "TI hashes", "TI", "Used embeddings"),
+    *adetailer.titles(),
 )
 _HARMLESS = (
     *("Model hash", "VAE hash", "Lora hashes", "Hashes", "Init image hash", "Hypernet hash", "User", "Created Date"),
@@ -57,7 +62,7 @@ _HARMLESS = (
     # These only adjust something that is reported if it is on.
     *("Hypernet strength", "Hypernetwork strength", "Refiner switch at", "Refiner switch by sampling steps"),
     *("Hires refiner", "NGMS all steps", "Sigma tmin", "Sigma tmax", "Skip layers", "Skip layer start"),
-    *("Skip layer end",),
+    *("Skip layer end", "ADetailer version"),
 )
 # Any other key is reported in a warning, unless its value says that it is off.
 SETTINGS: dict[str, Rule] = {
@@ -91,11 +96,12 @@ SETTINGS: dict[str, Rule] = {
     "Hires Module 1": unless("Use same choices"),
 }
 _MODULE = re.compile(r"(Module|TE)( \d+)?")
+_UNIT = re.compile(r"ControlNet( \d+)?")
 _FILLS = {"fill": "colours", "latent noise": "noise", "latent nothing": "grey"}
 
 # Newer versions of stable-diffusion.cpp add JSON under the key SDCPP. It repeats these from the text.
 _SD_CPP_REPEATED = (
-    *("seed", "width", "height", "prompt", "rng", "sampler_rng", "clip_skip", "loras", "adetailer", "hires"),
+    *("seed", "width", "height", "prompt", "rng", "sampler_rng", "clip_skip", "loras", "hires"),
     *(f"sampling.{key}" for key in ("steps", "eta", "method", "scheduler", "extra_sample_args")),
     *(f"sampling.guidance.{key}" for key in ("txt_cfg", "distilled_guidance", "slg")),
     *(f"models.{key}" for key in ("model", "diffusion_model", "uncond_diffusion_model", "vae")),
@@ -108,7 +114,8 @@ SD_CPP_FIELDS: dict[str, Rule] = {
     "strength": READ,
     "sampling.guidance.img_cfg": READ,
     "vae_tiling": READ,
-    "mode": unless("img_gen"),
+    "adetailer": READ,
+    "mode": unless("img_gen", "adetailer"),
     **dict.fromkeys((*_SD_CPP_REPEATED, "schema", "generator"), HARMLESS),
     # These only adjust something that is reported if it is on.
     **dict.fromkeys(("control_strength", "ip_adapter_strength"), HARMLESS),
@@ -141,6 +148,8 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
     if "Postprocess upscaler" in settings:
         given["upscale-model"] = settings["Postprocess upscaler"]
         given["upscale-scale"] = settings.get("Postprocess upscale by")
+    _read_repairs(settings, found, flags)
+    _read_preprocessors(settings, found, flags)
 
     if version == "sdnet":
         given |= migrate_parameters(settings, given)
@@ -230,6 +239,35 @@ def _read_img2img(settings: Mapping[str, str], found: Translation, flags: Collec
         found.ask_for("its tiles", "tiled", "give")
 
 
+def _read_repairs(settings: Mapping[str, str], found: Translation, flags: Collection[str]) -> None:
+    given = found.given
+    # Unless it states another size, ADetailer draws a region at the picture's.
+    size = f"inpaint_width={given['width']},inpaint_height={given['height']}" if "width" in given else ""
+    for ordinal, suffix in zip(adetailer.ORDINALS, AD_SUFFIXES, strict=True):
+        options, lacking = adetailer.read_unit(adetailer.unit_in_parameters(settings, ordinal))
+        found.unfollowed += (f"ADetailer's {each}" for each in lacking)
+        if options:
+            own_size = "" if "inpaint_width" in options["extra_ad_args"] else size
+            further = settings.get(adetailer.ARGS_TITLE + ordinal, "")
+            options["extra_ad_args"] = ",".join((own_size, options["extra_ad_args"], further))
+            given |= {flag_of(name + suffix): value for name, value in options.items()}
+    if not UNLESS_OFF.covers(settings.get(adetailer.ONLY_REPAIRS)):
+        _only_repair(found, flags)
+
+
+def _only_repair(found: Translation, flags: Collection[str]) -> None:
+    found.given |= {"mode": "adetailer", "width": None, "height": None}
+    if "init-img" not in flags:
+        found.ask_for("its starting picture", "init_img")
+
+
+def _read_preprocessors(settings: Mapping[str, str], found: Translation, flags: Collection[str]) -> None:
+    """The parameters lack a ControlNet's picture. If the user gives that and the network, its module is followed."""
+    units = [Parameters.parse(f"Steps: 1, {text}").settings for key, text in settings.items() if _UNIT.fullmatch(key)]
+    if "control-net" in flags and not {"preprocess", "canny"} & set(flags):
+        found.preprocessors += (preprocess_of_module(unit.get("Module", unit.get("preprocessor", ""))) for unit in units)
+
+
 def _follow_a1111(settings: Mapping[str, str], found: Translation, version: str) -> None:
     given = found.given
     given.setdefault("pad-prompts", False)
@@ -275,10 +313,24 @@ def _read_sd_cpp_json(text: str, found: Translation, flags: Collection[str]) -> 
     found.take(SD_CPP_FIELDS, fields)
     if "init-img" in flags and "strength" in fields:  # it is recorded whether or not there was a picture
         found.given["strength"] = fields["strength"]
+    if isinstance(repair := fields.get("adetailer"), dict):
+        _read_sd_cpp_repair(repair, fields.get("mode") == "adetailer", found, flags)
     if fields.get("sampling.guidance.img_cfg") not in (None, 1, fields.get("sampling.guidance.txt_cfg")):
         found.unfollowed.append("its img-cfg-scale")
     if isinstance(tiling := fields.get("vae_tiling"), dict):
         found.given["vae-tiling"] = bool(tiling.get("enabled"))
+
+
+def _read_sd_cpp_repair(repair: Mapping[str, Any], is_all: bool, found: Translation, flags: Collection[str]) -> None:
+    """Its text has these without quotes, so a comma cuts them into pieces there."""
+    values = [str(repair.get(key, "")) for key in ("model", "prompt", "negative_prompt", "extra_args")]
+    pieces = {shown(piece.strip()) for value in values for piece in value.split(",")}
+    found.unfollowed = [each for each in found.unfollowed if each not in pieces]
+    size = (found.given.get("width", 0), found.given.get("height", 0)) if is_all else (512, 512)
+    values[-1] = "inpaint_width={},inpaint_height={},".format(*size) + values[-1]
+    found.given |= dict(zip(map(flag_of, AD_OPTIONS), values, strict=True))
+    if is_all:
+        _only_repair(found, flags)
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

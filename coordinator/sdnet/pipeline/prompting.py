@@ -85,15 +85,21 @@ class Prompting:
         """The file for each name in a LoRA tag."""
         return {tag.name: lora_for_tag(self._options, tag.name) for tag in self._tags}
 
+    def words(self, prompt: str) -> str:
+        """A prompt without its comments and tags, so that it can be put into another."""
+        return self._cleaned(prompt)[0]
+
+    def tagged_loras(self) -> list[Lora]:
+        return [Lora(self.tagged[tag.name], *tag[1:]) for tag in self._tags]
+
     def loras(self) -> list[LoraUse]:
         """Those of --lora, and then the prompt's."""
         options = self._options
         if (count := len(options.lora) + len(self._tags)) > MAX_LORAS:
             raise OptionError(f"a picture may use {MAX_LORAS} LoRAs, not {count}", field="lora")
-        named = [Lora(self.tagged[tag.name], *tag[1:]) for tag in self._tags]
         return [
             LoraUse(lora.path, lora.weight, lora.text_weight, lora.rank, self.dialect.simple_loras)
-            for lora in (*options.lora, *named)
+            for lora in (*options.lora, *self.tagged_loras())
         ]
 
     def calls(self, recipe: Recipe, steps: int, earlier: Recipe | None) -> Iterator[list[tuple[Term, ...]]]:

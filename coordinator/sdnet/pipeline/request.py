@@ -8,12 +8,13 @@ from itertools import groupby
 
 from sdnet.cluster import PlanRequest
 from sdnet.lookup.files import with_files_found, with_wildcards_found
-from sdnet.options import UPSCALE, Options
+from sdnet.options import ADETAILER, UPSCALE, Options
 from sdnet.options.expansion import Cell, Series, expand, relevant, with_seeds
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import check_output
 from sdnet.pipeline.prepare import load_options_of, prepare_diffusion, read_place
+from sdnet.pipeline.repairs import prepare_photo
 from sdnet.pipeline.task import Task, with_stages
 from sdnet.text.files import listing_once
 from sdnet_proto.errors import SdnetError
@@ -63,6 +64,10 @@ class Request:
         planned = [self.tasks[index] for index in self.batches()[0]]
         if len(planned) < self.pictures:
             yield f"this covers {len(planned)} of the {self.pictures} pictures; the rest are planned in their turn"
+        for number, repair in enumerate(planned[0].repairs):
+            each = "each region takes {} steps at {}x{}".format(repair.steps, *repair.size)
+            is_planned = planned[0].only_repairs and not number
+            yield f"the time {'is for one region of' if is_planned else 'leaves out'} the repair, in which {each}"
         if tiles := sum(task.upscaler_tiles for task in planned if task.diffusion):
             yield f"the time leaves out the upscaler, whose tiles ({tiles}) go to its workers as they come free"
 
@@ -90,7 +95,10 @@ def prepare_task(options: Options, models: ModelCache, like: Task | None = None)
     place = read_place(asked.place, "auto" if only_upscales else asked.split)
     task = Task(asked, asked, asked.seed, asked.subseed, place, load_options_of(asked))
     if not only_upscales:
-        diffusion = prepare_diffusion(asked, place, models, like.diffusion if like else None)
+        if asked.mode == ADETAILER:
+            diffusion = prepare_photo(asked, place, models)
+        else:
+            diffusion = prepare_diffusion(asked, place, models, like.diffusion if like else None)
         task = replace(task, options=diffusion.options, diffusion=diffusion, size=diffusion.inputs.final_size)
     return with_stages(task, models)
 

@@ -20,6 +20,7 @@ from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
 from sdnet.pipeline.request import PICTURES_HELD, Request, prepare_task
 from sdnet.pipeline.result import Picture, Result
+from sdnet.pipeline.stages.adetailer import ADetailer
 from sdnet.pipeline.stages.diffusion import Decode, Denoise
 from sdnet.pipeline.stages.save import Save
 from sdnet.pipeline.task import SharedState, StepCounter, Task, TaskRun
@@ -76,6 +77,11 @@ class RequestRun:
     @property
     def steps_done(self) -> int:
         return sum(len(counter.seconds) for counter in self._steps)
+
+    @property
+    def total_steps(self) -> int:
+        """It changes when a detector finds more or fewer regions to repair than one."""
+        return sum(counter.total for counter in self._steps)
 
     @property
     def latest_step(self) -> Step | None:
@@ -135,7 +141,7 @@ class RequestRun:
     def _group(self, request: PlanRequest, indices: Sequence[int], replicas: list[Replica] | None) -> TaskGroup:
         tasks = [self.request.tasks[index] for index in indices]
         are_alike = len({(task.steps, task.size) for task in tasks}) == 1
-        has_tiles = any(task.is_all_tiles or task.upscaler_tiles for task in tasks)
+        has_tiles = any(task.is_all_tiles or task.upscaler_tiles or task.repairs for task in tasks)
         return TaskGroup(
             request,
             indices,
@@ -196,10 +202,13 @@ class RequestRun:
                     self._text_ahead.start(run, upcoming)
                 stage.run(run)
         except BaseException:
-            if run.task.diffusion and run.image is not None and self._shared.saves_files:
+            was_repairing = isinstance(stage, ADetailer)
+            was_drawn = run.task.diffusion and run.image is not None and not (was_repairing and run.task.only_repairs)
+            if was_drawn and self._shared.saves_files:
                 save.run(run)  # a picture that was drawn is not lost to a later stage
                 path = self._saved[run.attempt.index].path
-                warn(f"{path} is saved as it was drawn", usage="`sdnet upscale` can enlarge it")
+                usage = "`-M adetailer` can repair it" if was_repairing else "`sdnet upscale` can enlarge it"
+                warn(f"{path} is saved as it was drawn", usage=usage)
             raise
 
     def _next_on_same_workers(self, attempt: Attempt) -> Task | None:
@@ -240,9 +249,9 @@ class RequestRun:
             watcher()
 
     def _name_in_folder(self, task: Task) -> str:
-        """A picture from an input folder, or one that is only upscaled, is named after its input."""
+        """A picture from an input folder, or one that is only upscaled or repaired, is named after its input."""
         source = task.asked.init_img
-        if isinstance(source, str) and (task.diffusion is None or source != self.request.asked.init_img):
+        if isinstance(source, str) and (task.diffusion is None or task.only_repairs or source != self.request.asked.init_img):
             return Path(source).stem + task.suffix
         return Path(DEFAULT_NAME).stem + task.suffix
 

@@ -20,13 +20,14 @@ from PIL.Image import Image
 from sdnet.cluster import ClusterReport, PlanRequest, Session
 from sdnet.context import Context, Events, Step
 from sdnet.families import Model
-from sdnet.options import Options
+from sdnet.options import ADETAILER, Options
 from sdnet.pictures import Raster
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.denoise import Drawing
 from sdnet.pipeline.model_cache import ModelCache, OnceCache
 from sdnet.pipeline.prepare import DiffusionSetup
 from sdnet.pipeline.prompting import MAX_READINGS
+from sdnet.pipeline.repairs import RepairSetup
 from sdnet.pipeline.result import Picture
 from sdnet.pipeline.upscaling import Upscaling
 from sdnet.planning import Place
@@ -42,6 +43,7 @@ from sdnet_proto.reports import LoadOptions
 T = TypeVar("T")
 
 STAGES_PACKAGE = "sdnet.pipeline.stages"
+DRAWING_ORDERS = range(10, 61)  # of the stages that a photo skips if it is only repaired
 SHARED_KEPT = 6  # a batch shares a few values, and each cell of a grid has its own
 
 _recorded_models: WeakSet[Model] = WeakSet()  # their files' fingerprints are known
@@ -58,6 +60,7 @@ class Task:
     place: Place
     load_options: LoadOptions
     diffusion: DiffusionSetup | None = None  # None for a picture that is only upscaled
+    repairs: tuple[RepairSetup, ...] = ()  # one for each detector
     upscaling: Upscaling | None = None  # of the finished picture
     size: Size = (0, 0)  # after the stages so far, and so in the end that of the saved picture
     suffix: str = ".png"  # of its name in an output folder
@@ -67,10 +70,16 @@ class Task:
     def model(self) -> Model | None:
         return self.diffusion.model if self.diffusion else None
 
+    @property
+    def only_repairs(self) -> bool:
+        """Whether it is a photo of which only the regions are drawn. Its `diffusion` then holds the photo."""
+        return self.asked.mode == ADETAILER
+
     @cached_property
     def workload(self) -> Workload:
-        """What the cluster is planned for. An upscaler's tiles are planned only where they are the whole task."""
-        main = self.diffusion or self.upscaling
+        """What the cluster is planned for. Tiles of an upscaler, or a region, count only if they are the whole task."""
+        regions = (drawing for repair in self.repairs for drawing in repair.drawings if self.only_repairs)
+        main = next(regions, None) or self.diffusion or self.upscaling
         assert main is not None
         return main.workload
 
@@ -80,8 +89,11 @@ class Task:
 
     @property
     def steps(self) -> int:
-        """Those of sampling, or the tiles of a picture that is only upscaled."""
-        return self.diffusion.steps if self.diffusion else self.upscaler_tiles
+        """Those of sampling, with one region for each repair, or the tiles of a picture that is only upscaled."""
+        if self.diffusion is None:
+            return self.upscaler_tiles
+        own = 0 if self.only_repairs else self.diffusion.steps
+        return own + sum(repair.steps for repair in self.repairs)
 
     @property
     def upscaler_tiles(self) -> int:
@@ -124,7 +136,8 @@ def with_stages(task: Task, models: ModelCache) -> Task:
     for kind in kinds:
         kinds += kind.__subclasses__()
     for kind in sorted((kind for kind in kinds if hasattr(kind, "order")), key=lambda kind: kind.order):
-        task = kind.add_to(task, models)
+        if not (task.only_repairs and kind.order in DRAWING_ORDERS):
+            task = kind.add_to(task, models)
     return task
 
 
@@ -145,6 +158,11 @@ class StepCounter:
             if not self._has_begun:
                 self._has_begun = True
                 self._events.sampling(self._picture, self._pictures, self.total)
+
+    def change_total(self, more: int) -> None:
+        """For when a detector has found how many regions there are to repair."""
+        with self._lock:
+            self.total += more
 
     def add(self, key: Hashable, seconds: float, preview: Callable[[], Image]) -> Step | None:
         with self._lock:
@@ -208,8 +226,9 @@ class TaskRun:
     image: Image | Raster | None = None
     record: Record | None = None
     source_file: bytes = b""  # of a picture that is only upscaled
-    # A tile is drawn by a run of its own, within that of its picture.
+    # A tile or a repaired region is drawn by a run of its own, within that of its picture.
     parent: TaskRun | None = None
+    part: Hashable = None  # tells it from the picture's other tiles and regions
     tile_noise: Callable[[], Noise] | None = None
     frame: Callable[[Image], Image] | None = None  # shows a tile's preview within the whole picture
     steps_made: int = 0
@@ -222,6 +241,16 @@ class TaskRun:
     @property
     def session(self) -> Session:
         return self.attempt.session
+
+    def for_part(
+        self, part: Hashable, diffusion: DiffusionSetup, attempt: Attempt, frame: Callable[[Image], Image]
+    ) -> TaskRun:
+        """A run that draws one tile or region of this picture."""
+        task = replace(self.task, diffusion=diffusion, asked=diffusion.asked, repairs=())
+        drawing = Drawing(diffusion, self.shared.texts, self.shared.decode_seconds)
+        return replace(
+            self, task=task, attempt=attempt, drawing=drawing, parent=self, part=part, frame=frame, steps_made=0
+        )
 
     def new_noise(self) -> Noise:
         """Each pass of the sampler starts its noise afresh."""
@@ -241,7 +270,7 @@ class TaskRun:
     def note_step(self, seconds: float, preview: Callable[[], Image]) -> None:
         self.steps_made += 1
         self.shared.start_due_records()
-        key = (self.attempt.index if self.parent else None, self.steps_made)
+        key = (self.part, self.steps_made)
         frame = self.frame
         step = self.steps.add(key, seconds, (lambda: frame(preview())) if frame else preview)
         self.shared.latest_step = step or self.shared.latest_step

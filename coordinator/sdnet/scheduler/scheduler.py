@@ -104,6 +104,14 @@ class Scheduler:
             for placement in in_flight(replica.workload, replica.placement)
         ]
 
+    def is_alone(self, attempt: Attempt) -> bool:
+        """Whether no other picture waits or is being drawn, so that this one may use every worker."""
+        if attempt.entry not in self._entries:  # it runs on the caller's thread, where nothing counts the tasks
+            return len(attempt.group.indices) == 1
+        with self._lock:
+            pictures = sum(entry.tasks_left for entry in self._entries if not entry.groups[0].are_tiles)
+        return pictures == 1 and not self._more_coming
+
     def drain(self) -> None:
         """Say that a bulk run has no more jobs, so that slow workers take only what they would finish in time."""
         self._more_coming = False

@@ -8,8 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from sdnet.foreign import adetailer
+from sdnet.foreign.modules import module_of_preprocess
 from sdnet.foreign.parameters import HIRES_SETTINGS, PLAIN_SETTINGS, SETTINGS
 from sdnet.options import Lora, Options
+from sdnet.options.adetailer import AD_SUFFIXES
 from sdnet.pictures.metadata import MAX_PARAMETERS, Parameters, read_metadata
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import DiffusionSetup
@@ -58,7 +61,7 @@ def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
         "Schedule type": recipe.schedule.label,
         "CFG scale": recipe.cfg_scale,
         "Seed": task.seed,
-        "Size": f"{options.width}x{options.height}",
+        "Size": "{}x{}".format(*diffusion.inputs.final_size if task.only_repairs else (options.width, options.height)),
         "Model": diffusion.model.label,
         "VAE": options.vae and Path(options.vae).name,
         "VAE Decoder": options.taesd and "TAESD",
@@ -91,9 +94,10 @@ def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
         settings |= _stated(options, HIRES_SETTINGS) | {"Hires upscaler": upscaler}
     for index, unit in enumerate(options.controls):
         settings[f"ControlNet {index}"] = (
-            f"Module: {'canny' if unit.canny else 'none'}, Model: {Path(unit.model).stem}, "
+            f"Module: {module_of_preprocess(unit.detector)}, Model: {Path(unit.model).stem}, "
             f"Weight: {unit.strength:g}, Guidance Start: {unit.start:g}, Guidance End: {unit.end:g}"
         )
+    settings |= _repair_settings(task)
     prompt, tags = wildcards.literal(options.prompt), "".join(map(_tag, options.lora))
     ends_in_comment = (
         tags and options.prompt_syntax in (dialects.SDNET, dialects.A1111) and "#" in prompt.rpartition("\n")[2]
@@ -101,6 +105,16 @@ def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
     prompt += "\n" * bool(ends_in_comment) + tags
     settings |= (_postprocessing(task.upscaling) if task.upscaling else {}) | {"Version": "sdnet"}
     return Parameters(prompt, wildcards.literal(options.negative_prompt), settings)
+
+
+def _repair_settings(task: Task) -> dict[str, Any]:
+    settings: dict[str, Any] = {adetailer.ONLY_REPAIRS: "True"} if task.only_repairs else {}
+    for repair in task.repairs:
+        names = ("ad_prompt", "ad_negative_prompt")
+        prompt, negative = (wildcards.literal(getattr(task.options, name + repair.suffix)) for name in names)
+        ordinal = adetailer.ORDINALS[AD_SUFFIXES.index(repair.suffix)]
+        settings |= adetailer.parameters_of(Path(repair.path).name, prompt, negative, repair.args, ordinal)
+    return settings
 
 
 def _stated(options: Options, flags: Mapping[str, str]) -> dict[str, Any]:

@@ -6,16 +6,16 @@ from dataclasses import replace
 from functools import partial
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
 from sdnet import pictures
-from sdnet.pictures.regions import Box, size_of
 from sdnet.pipeline.denoise import Drawing
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import DiffusionSetup
+from sdnet.pipeline.sketch import Sketch
 from sdnet.pipeline.stages.diffusion import draw
-from sdnet.pipeline.stages.upscale import PREVIEW_SIDE, upscaled
+from sdnet.pipeline.stages.upscale import upscaled
 from sdnet.pipeline.task import Stage, Task, TaskRun
 from sdnet.sampling import Noise
 from sdnet.scheduler.tasks import Attempt
@@ -43,7 +43,7 @@ class TiledDiffusion(Stage):
         noise = run.new_noise()((1, *space.cells(grid.covered), space.channels))
         strength = options.hires_denoising_strength if options.hires else options.strength
         mosaic = Mosaic(grid)
-        sketch = _Sketch(base, grid)
+        sketch = Sketch(base)
 
         def draw_tile(attempt: Attempt) -> Image.Image:
             index = attempt.index
@@ -56,16 +56,10 @@ class TiledDiffusion(Stage):
                 passes=(replace(diffusion.passes[-1], tiles=1),),
             )
             left, top, right, bottom = (length // space.downscale for length in grid.box(index))
-            tile_run = replace(
-                _run_for(run, tile),
-                task=replace(run.task, diffusion=tile),
-                attempt=attempt,
-                parent=run,
-                tile_noise=partial(_TileNoise, noise[:, top:bottom, left:right], options.rng),
-                frame=partial(sketch.shown, index),
-            )
+            tile_run = run.for_part(index, tile, attempt, partial(sketch.shown, grid.box(index)))
+            tile_run.tile_noise = partial(_TileNoise, noise[:, top:bottom, left:right], options.rng)
             drawn = pictures.flattened(draw(tile_run))
-            sketch.add(index, drawn)
+            sketch.add(grid.box(index), drawn)
             return drawn
 
         replicas = run.shared.scheduler.tile_replicas(run.attempt)
@@ -73,16 +67,12 @@ class TiledDiffusion(Stage):
         run.image = mosaic.picture
 
 
-def _run_for(run: TaskRun, part: DiffusionSetup) -> TaskRun:
-    """A run that draws only a part of the picture, such as its first pass or one tile."""
-    return replace(run, drawing=Drawing(part, run.shared.texts, run.shared.decode_seconds))
-
-
 def _enlarged_start(run: TaskRun, diffusion: DiffusionSetup) -> Image.Image:
     upscaling = diffusion.between
     assert upscaling is not None
     if diffusion.options.hires:
-        picture = draw(_run_for(run, replace(diffusion, passes=diffusion.passes[:1])))
+        first_pass = replace(diffusion, passes=diffusion.passes[:1])
+        picture = draw(replace(run, drawing=Drawing(first_pass, run.shared.texts, run.shared.decode_seconds)))
     else:
         assert diffusion.inputs.start is not None
         picture = pictures.resize_picture(diffusion.inputs.start, upscaling.source, "crop")
@@ -98,23 +88,3 @@ class _TileNoise(Noise):
 
     def __call__(self, shape: tuple[int, ...]) -> np.ndarray:
         return self._waiting.pop() if self._waiting else super().__call__(shape)
-
-
-class _Sketch:
-    """The picture in small, as far as it has come."""
-
-    def __init__(self, base: Image.Image, tiles: TileGrid) -> None:
-        self._picture = ImageOps.contain(base, (PREVIEW_SIDE, PREVIEW_SIDE), Image.Resampling.BOX)
-        self._tiles, self._scale = tiles, self._picture.width / base.width
-
-    def _paste(self, picture: Image.Image, index: int, tile: Image.Image) -> Image.Image:
-        left, top, right, bottom = (round(length * self._scale) for length in self._tiles.box(index))
-        box: Box = left, top, max(right, left + 1), max(bottom, top + 1)
-        picture.paste(tile.resize(size_of(box)), box)
-        return picture
-
-    def add(self, index: int, tile: Image.Image) -> None:
-        self._paste(self._picture, index, tile)
-
-    def shown(self, index: int, preview: Image.Image) -> Image.Image:
-        return self._paste(self._picture.copy(), index, preview)
