@@ -56,7 +56,7 @@ class Events:
         """The stages are upload (in bytes), probe, load and tiles."""
 
     def stage_changed(self, stage: str, worker: str, what: str, running: bool) -> None:
-        """When read, plan, upload, load, text, encode, sampling, decode or upscale starts, and when it ends."""
+        """When read, plan, upload, load, detect, text, encode, sampling, decode or upscale starts, and when it ends."""
 
     def decision(self, worker: str, text: str, warning: bool = False) -> None:
         """An automatic choice with its reason. `worker` is empty where it concerns no single one."""

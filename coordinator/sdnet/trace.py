@@ -13,7 +13,7 @@ from typing import Any
 from sdnet_proto.errors import SdnetError
 
 COORDINATOR = "coordinator"
-STAGES = ("read", "plan", "upload", "probe", "load", "text", "encode", "sampling", "decode", "upscale")
+STAGES = ("read", "plan", "upload", "probe", "load", "detect", "text", "encode", "sampling", "decode", "upscale")
 
 
 class StageClock:

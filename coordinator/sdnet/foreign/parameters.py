@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from sdnet.foreign import adetailer
+from sdnet.foreign.control_units import UNIT_KEY, read_control_units
 from sdnet.foreign.fields import HARMLESS, READ, UNLESS_OFF, Rule, Translation, described, unless
-from sdnet.foreign.modules import preprocess_of_module
 from sdnet.migrations.record import migrate_parameters
 from sdnet.options import flag_of
 from sdnet.options.adetailer import AD_OPTIONS, AD_SUFFIXES
@@ -96,7 +96,6 @@ SETTINGS: dict[str, Rule] = {
     "Hires Module 1": unless("Use same choices"),
 }
 _MODULE = re.compile(r"(Module|TE)( \d+)?")
-_UNIT = re.compile(r"ControlNet( \d+)?")
 _FILLS = {"fill": "colours", "latent noise": "noise", "latent nothing": "grey"}
 
 # Newer versions of stable-diffusion.cpp add JSON under the key SDCPP. It repeats these from the text.
@@ -132,7 +131,8 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
     found = Translation({"prompt": parameters.prompt, "negative-prompt": parameters.negative_prompt})
     found.modules += [value for key, value in settings.items() if _MODULE.fullmatch(key)]
     found.embeddings += _embeddings(settings)
-    found.take(SETTINGS, {key: value for key, value in settings.items() if value != "" and not _MODULE.fullmatch(key)})
+    numbered = {key for key in settings if _MODULE.fullmatch(key) or UNIT_KEY.fullmatch(key)}
+    found.take(SETTINGS, {key: value for key, value in settings.items() if value != "" and key not in numbered})
     found.unfollowed += map(shown, parameters.unread)
 
     given = found.given
@@ -149,7 +149,7 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
         given["upscale-model"] = settings["Postprocess upscaler"]
         given["upscale-scale"] = settings.get("Postprocess upscale by")
     _read_repairs(settings, found, flags)
-    _read_preprocessors(settings, found, flags)
+    read_control_units(settings, found, flags)
 
     if version == "sdnet":
         given |= migrate_parameters(settings, given)
@@ -259,13 +259,6 @@ def _only_repair(found: Translation, flags: Collection[str]) -> None:
     found.given |= {"mode": "adetailer", "width": None, "height": None}
     if "init-img" not in flags:
         found.ask_for("its starting picture", "init_img")
-
-
-def _read_preprocessors(settings: Mapping[str, str], found: Translation, flags: Collection[str]) -> None:
-    """The parameters lack a ControlNet's picture. If the user gives that and the network, its module is followed."""
-    units = [Parameters.parse(f"Steps: 1, {text}").settings for key, text in settings.items() if _UNIT.fullmatch(key)]
-    if "control-net" in flags and not {"preprocess", "canny"} & set(flags):
-        found.preprocessors += (preprocess_of_module(unit.get("Module", unit.get("preprocessor", ""))) for unit in units)
 
 
 def _follow_a1111(settings: Mapping[str, str], found: Translation, version: str) -> None:

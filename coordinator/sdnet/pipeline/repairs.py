@@ -207,7 +207,9 @@ def _about_repair(suffix: str) -> Iterator[None]:
         yield
     except SdnetError as error:
         if owner := owners.get(error.problem.field):
-            error.problem = replace(error.problem, field=owner + suffix, cause=("in the repair, ", *error.problem.cause))
+            error.problem = replace(
+                error.problem, field=owner + suffix, cause=("in the repair, ", *error.problem.cause)
+            )
         raise
 
 
@@ -217,7 +219,9 @@ def prepare_photo(asked: Options, place: Place, models: ModelCache) -> Diffusion
         raise OptionError(Flag("mode"), " adetailer needs the picture to repair", usage="give it as --init-img FILE")
     if place.split == PATCHES:
         raise OptionError(Flag("split"), " patches cannot be used for a repair", remedy="split it by layers")
-    unused = _defaults_of(FROM_PICTURE, CONTROLNETS, HIRES, TILES) | {name: FIELDS[name].default for name in _PATCH_OPTIONS}
+    unused = _defaults_of(FROM_PICTURE, CONTROLNETS, HIRES, TILES) | {
+        name: FIELDS[name].default for name in _PATCH_OPTIONS
+    }
     for name in ("init_img", "strength", *_MASK_OPTIONS):
         del unused[name]
     for name in ("controls", "ref_image", "hires", "tiled", "outpaint"):

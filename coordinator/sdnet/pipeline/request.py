@@ -34,10 +34,6 @@ class Request:
         return len(self.tasks)
 
     @property
-    def total_steps(self) -> int:
-        return sum(task.steps for task in self.tasks)
-
-    @property
     def sizes(self) -> tuple[Size, ...]:
         """Those of the finished pictures."""
         return tuple(task.size for task in self.tasks)

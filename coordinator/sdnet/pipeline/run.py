@@ -251,7 +251,9 @@ class RequestRun:
     def _name_in_folder(self, task: Task) -> str:
         """A picture from an input folder, or one that is only upscaled or repaired, is named after its input."""
         source = task.asked.init_img
-        if isinstance(source, str) and (task.diffusion is None or task.only_repairs or source != self.request.asked.init_img):
+        if isinstance(source, str) and (
+            task.diffusion is None or task.only_repairs or source != self.request.asked.init_img
+        ):
             return Path(source).stem + task.suffix
         return Path(DEFAULT_NAME).stem + task.suffix
 

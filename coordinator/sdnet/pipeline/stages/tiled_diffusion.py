@@ -19,7 +19,7 @@ from sdnet.pipeline.stages.upscale import upscaled
 from sdnet.pipeline.task import Stage, Task, TaskRun
 from sdnet.sampling import Noise
 from sdnet.scheduler.tasks import Attempt
-from sdnet.tiles import Mosaic, TileGrid
+from sdnet.tiles import Mosaic
 
 
 class TiledDiffusion(Stage):
