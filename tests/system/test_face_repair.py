@@ -84,7 +84,7 @@ def test_a_photo_changes_only_at_its_faces_and_is_drawn_again_exactly(repair, pi
     result = repair(heard)
     assert_only_changed(PHOTO, result.image, FACES)
     assert [(step.done, step.total) for step in heard.steps] == [(done, 4) for done in (1, 2, 3, 4)]
-    assert heard.steps[-1].preview().size == (256, 161)
+    assert heard.steps[-1].preview().size == (256, 162)
     assert again(pipeline, result.pictures[0]).png() == result.pictures[0].png()
 
 

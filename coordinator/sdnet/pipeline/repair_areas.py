@@ -38,7 +38,7 @@ class Area:
 
 
 def areas_of(found: Sequence[Detection], args: AdArgs, size: Size, allowed: Image.Image | None) -> list[Area]:
-    """The areas to redraw, with their soft edges. `allowed` is a mask over the whole picture, which they stay within."""
+    """The areas to redraw, with their soft edges. They stay within `allowed`, a mask over the whole picture."""
     shapes = [_shape_of(each, args, size) for each in _chosen(found, args, size)]
     areas = list(filter(None, shapes))
     if areas and args.merge_masks:

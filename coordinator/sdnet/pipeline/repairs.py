@@ -15,7 +15,6 @@ from typing import Any
 
 from PIL import Image
 
-from sdnet import pictures
 from sdnet.context import warn
 from sdnet.files.errors import about_option
 from sdnet.lookup.detectors import find_detector
@@ -23,12 +22,10 @@ from sdnet.options import ADETAILER, FIELDS, OptionError, Options
 from sdnet.options.adetailer import AD_OPTIONS, AD_STRENGTH, AD_SUFFIXES, AdArgs
 from sdnet.options.fields import CONTROLNETS, FROM_PICTURE, HIRES, REPAIR, TILES, UPSCALING, HelpGroup
 from sdnet.pictures.regions import Size
-from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline.model_cache import ModelCache, OnceCache
 from sdnet.pipeline.prepare import DiffusionSetup, prepare_diffusion
 from sdnet.pipeline.prompting import MAX_READINGS, Prompting
 from sdnet.planning import Place
-from sdnet.planning.splits import PATCHES
 from sdnet.sampling import find_sampler
 from sdnet.text import wildcards
 from sdnet.vision.detectors import Detector, load_detector
@@ -37,11 +34,21 @@ from sdnet_proto.errors import Flag, SdnetError
 SKIP = "[SKIP]"
 MOST_EXCESS = 0.1  # by which the share of the steps that are made may exceed the strength
 _SEPARATOR = re.compile(r"\s*\[SEP\]\s*")
-_PATCH_OPTIONS = ("patches", "exact_steps", "exact_at")
-# The options of a photo that is only repaired which say where its repair may act.
-_MASK_OPTIONS = ("mask", "mask_blur", "mask_invert", "remove_background")
 # These stand for a region's pixels, which are known only once the picture is drawn.
 _BLANK, _WHITE = Image.new("RGB", (8, 8)), Image.new("L", (8, 8), 255)
+
+
+def _defaults_of(*groups: HelpGroup) -> dict[str, Any]:
+    titles = {group.title for group in groups}
+    own = (field for field in FIELDS.values() if field.group in titles and not field.is_control_column)
+    return {field.name: field.default for field in own}
+
+
+# The options that say how the picture as a whole is drawn, at their defaults. A region has none of them.
+WITHOUT_LAYOUT: dict[str, Any] = {
+    **{name: FIELDS[name].default for name in ("width", "height", "patches", "exact_steps", "exact_at")},
+    **_defaults_of(FROM_PICTURE, CONTROLNETS, HIRES, TILES),
+}
 
 
 @dataclass(frozen=True, eq=False)
@@ -147,17 +154,10 @@ def _filled(args: AdArgs, options: Options, detector: Detector, native_side: int
     )
 
 
-def _defaults_of(*groups: HelpGroup) -> dict[str, Any]:
-    titles = {group.title for group in groups}
-    own = (field for field in FIELDS.values() if field.group in titles and not field.is_control_column)
-    return {field.name: field.default for field in own}
-
-
 def _region_options(picture: Options, args: AdArgs) -> Options:
-    """The model, the LoRAs, the IP-Adapters and the sampling are the picture's. All that depends on its layout goes."""
+    """The model, the LoRAs, the IP-Adapters and the sampling are the picture's."""
     assert args.denoising_strength is not None and picture.steps is not None
-    own = _defaults_of(FROM_PICTURE, CONTROLNETS, HIRES, TILES, REPAIR, UPSCALING)
-    own |= {name: FIELDS[name].default for name in ("mode", "width", "height", *_PATCH_OPTIONS)}
+    own = WITHOUT_LAYOUT | _defaults_of(REPAIR, UPSCALING) | {"mode": FIELDS["mode"].default}
     own |= {"init_img": _BLANK, "mask": _WHITE, "strength": args.denoising_strength}
     if args.sample_method:  # its name may end in a schedule's
         named = find_sampler(args.sample_method)[1]
@@ -211,32 +211,3 @@ def _about_repair(suffix: str) -> Iterator[None]:
                 error.problem, field=owner + suffix, cause=("in the repair, ", *error.problem.cause)
             )
         raise
-
-
-def prepare_photo(asked: Options, place: Place, models: ModelCache) -> DiffusionSetup:
-    """For a photo that is only repaired. It is read as for inpainting all of it, so it keeps what inpainting keeps."""
-    if asked.init_img is None:
-        raise OptionError(Flag("mode"), " adetailer needs the picture to repair", usage="give it as --init-img FILE")
-    if place.split == PATCHES:
-        raise OptionError(Flag("split"), " patches cannot be used for a repair", remedy="split it by layers")
-    unused = _defaults_of(FROM_PICTURE, CONTROLNETS, HIRES, TILES) | {
-        name: FIELDS[name].default for name in _PATCH_OPTIONS
-    }
-    for name in ("init_img", "strength", *_MASK_OPTIONS):
-        del unused[name]
-    for name in ("controls", "ref_image", "hires", "tiled", "outpaint"):
-        if getattr(asked, name):
-            warn(Flag("control_net" if name == "controls" else name), " has no effect on a photo that is only repaired")
-    options = replace(asked, **unused | {"width": None, "height": None})
-    reading = replace(options, only_masked=True)
-    if not options.has_mask:
-        source, what = asked.init_img, "init image"
-        if not isinstance(source, bytes | Image.Image):  # read once, since it may be a pipe
-            what, source = f"{what} {source}", file_bytes(source, what)
-        with about_option("init_img"):
-            size = pictures.read_picture(source, what).size
-        reading = replace(reading, init_img=source, mask=Image.new("L", size, 255), mask_blur=0, mask_invert=False)
-    setup = prepare_diffusion(reading, Place(), models)
-    as_asked = {name: getattr(asked, name) for name in ("width", "height", "strength")}
-    as_asked |= {"only_masked": None} | ({} if options.mask is not None else {"mask": None})
-    return replace(setup, options=replace(setup.options, **as_asked), asked=asked)

@@ -13,8 +13,8 @@ from sdnet.options.expansion import Cell, Series, expand, relevant, with_seeds
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import check_output
+from sdnet.pipeline.photo_repair import prepare_photo
 from sdnet.pipeline.prepare import load_options_of, prepare_diffusion, read_place
-from sdnet.pipeline.repairs import prepare_photo
 from sdnet.pipeline.task import Task, with_stages
 from sdnet.text.files import listing_once
 from sdnet_proto.errors import SdnetError

@@ -71,7 +71,7 @@ def _share_drawn(setup: DiffusionSetup) -> Image.Image | None:
     """With a mask, how much of each pixel of the finished picture may be repainted."""
     inputs = setup.inputs
     if inputs.extension:
-        return inputs.extension.share_drawn()
+        return inputs.extension.mask()
     if inputs.region:
         return inputs.region.mask
     return inputs.mask and pictures.blur_mask(inputs.mask, setup.options.mask_blur)

@@ -1,0 +1,59 @@
+"""Prepares a photo that is only repaired (`-M adetailer`).
+
+It is read as if all of it were to be inpainted, so it keeps its size, depth and profile as an inpainted one does.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+from PIL import Image
+
+from sdnet import pictures
+from sdnet.context import warn
+from sdnet.files.errors import about_option
+from sdnet.options import OptionError, Options, PictureSource
+from sdnet.pictures.writing import file_bytes
+from sdnet.pipeline.model_cache import ModelCache
+from sdnet.pipeline.prepare import DiffusionSetup, prepare_diffusion
+from sdnet.pipeline.repairs import WITHOUT_LAYOUT
+from sdnet.planning import Place
+from sdnet.planning.splits import PATCHES
+from sdnet_proto.errors import Flag
+
+_KEPT = ("init_img", "mask", "mask_blur", "mask_invert", "remove_background")
+_OF_THE_REGIONS = ("width", "height", "strength")
+_WITHOUT_EFFECT = ("controls", "ref_image", "hires", "tiled", "outpaint", "patches")
+
+
+def prepare_photo(asked: Options, place: Place, models: ModelCache) -> DiffusionSetup:
+    """The photo is in the result's `inputs.region`. Its passes are never drawn."""
+    if asked.init_img is None:
+        raise OptionError(Flag("mode"), " adetailer needs the picture to repair", usage="give it as --init-img FILE")
+    if place.split == PATCHES:
+        raise OptionError(Flag("split"), " patches cannot be used for a repair alone", remedy="split it by layers")
+    for name in _WITHOUT_EFFECT:
+        if getattr(asked, name):
+            warn(Flag("control_net" if name == "controls" else name), " has no effect on a photo that is only repaired")
+
+    changes = {name: value for name, value in WITHOUT_LAYOUT.items() if name not in _KEPT}
+    inpainting = replace(asked, **changes)
+    if not inpainting.has_mask:
+        inpainting = _with_white_mask(inpainting, asked.init_img)
+    setup = prepare_diffusion(replace(inpainting, only_masked=True), Place(), models)
+
+    recorded: dict[str, Any] = {name: getattr(asked, name) for name in _OF_THE_REGIONS}
+    recorded["only_masked"] = None
+    if asked.mask is None:
+        recorded["mask"] = None
+    return replace(setup, options=replace(setup.options, **recorded), asked=asked)
+
+
+@about_option("init_img")
+def _with_white_mask(options: Options, source: PictureSource) -> Options:
+    what = "init image"
+    if not isinstance(source, bytes | Image.Image):  # read once, since it may be a pipe
+        what, source = f"{what} {source}", file_bytes(source, what)
+    white = Image.new("L", pictures.read_picture(source, what).size, 255)
+    return replace(options, init_img=source, mask=white, mask_blur=0, mask_invert=False)
