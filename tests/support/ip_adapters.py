@@ -184,11 +184,11 @@ def their_processor(encoder=SMALL):
 def their_crop(photo, landmarks, side):
     """A face in RGB, aligned with the libraries that InsightFace uses, and to its template for that side."""
     import cv2
-    from skimage.transform import SimilarityTransform
+    from skimage.transform import estimate_transform
 
     template = [[38.2946, 51.6963], [73.5318, 51.5014], [56.0252, 71.7366], [41.5493, 92.3655], [70.7299, 92.2041]]
     targets = np.add(template, (8, 0)) * side / 128 if side % 112 else np.array(template) * side / 112
-    matrix = SimilarityTransform.from_estimate(landmarks, targets).params[:2]
+    matrix = estimate_transform("similarity", landmarks, targets).params[:2]
     return cv2.warpAffine(np.asarray(photo), matrix, (side, side), borderValue=0.0)
 
 
