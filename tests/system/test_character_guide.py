@@ -56,6 +56,7 @@ def test_the_commands_run(desk_and_phone, tmp_path, monkeypatch):
             assert entry_named(words[0]), words
             continue
         words = [Path(word.rpartition(":")[2]).stem if ":" in word else stand_ins.get(word, word) for word in words]
+        words += ["--extra-ad-args", "inpaint_width=64,inpaint_height=64"] * ("--ad-model" in words)
         assert main([command, *map(str, words), *here, "--steps", "2"]) == 0, words
 
     for folder, size in (("sketches", (64, 96)), ("finished", (128, 192))):
