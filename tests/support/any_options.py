@@ -20,6 +20,8 @@ from sdnet.options import (
     PromptFile,
     Scope,
     adetailer,
+    controls,
+    ip_adapters,
     parts,
     values,
 )
@@ -69,11 +71,11 @@ _BY_READER = {
     adetailer.read_ad_args: st.sampled_from(["", "confidence=0.5"]),
     parts.read_anchor: st.sampled_from(["centre", "left", "12,0"]),
     parts.read_background: st.sampled_from([False, True, "mask"]),
-    parts.read_canny: st.sampled_from([False, True, "10:200.5"]),
+    controls.read_canny: st.sampled_from([False, True, "10:200.5"]),
     parts.read_fill: st.sampled_from(["original", "colours", "grey", "noise", "noise:7"]),
     parts.read_sigmas: _falling,
     parts.read_steps: st.lists(st.integers(1, 50), max_size=3),
-    parts.read_strengths: st.lists(st.floats(-10, 10), max_size=3),
+    ip_adapters.read_strengths: st.lists(st.floats(-10, 10), max_size=3),
     parts.read_upscaler: st.sampled_from(UPSCALERS) | files,
     parts.read_loras: st.lists(
         st.builds(Lora, files, _weights, st.none() | _weights, st.none() | st.integers(1, 64)), max_size=3
@@ -89,7 +91,7 @@ def _values_for(read, pictures):
         return pictures
     if read is parts.read_pictures:
         return st.lists(pictures, max_size=3)
-    if read is parts.read_controls:
+    if read is controls.read_controls:
         return st.lists(_controls(pictures), max_size=3)
     if not isinstance(read, partial):
         return _BY_READER[read]
@@ -105,7 +107,7 @@ def _values_for(read, pictures):
 
 
 def _controls(pictures):
-    columns = {field.attribute: _values_for(field.read, pictures) for field in parts.CONTROL_FIELDS}
+    columns = {field.attribute: _values_for(field.read, pictures) for field in controls.CONTROL_FIELDS}
     columns["image"] |= st.none()
 
     def control(unit):

@@ -17,9 +17,9 @@ from sdnet.lookup.fingerprints import Fingerprints, at_commit, is_local
 from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag, mentioned, pinned
 from sdnet.options import (
     EMBEDDING,
-    MODEL_FILES,
     FILE_KIND_OF,
     LORA_TAG,
+    MODEL_FILES,
     UPSCALE,
     FieldKind,
     Options,

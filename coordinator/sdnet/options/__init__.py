@@ -4,11 +4,24 @@ Importing this package stays light. `sdnet.options.serialise` has the JSON form,
 batches, grids, wildcards and folders into pictures.
 """
 
+from sdnet.options.controls import CONTROL_FLAGS, CONTROL_TYPES, PREPROCESSORS, Control
 from sdnet.options.fields import Field, FieldKind, OptionError, Scope, flag_of
 from sdnet.options.files import FILE_KIND_OF, files_of, map_files
+from sdnet.options.ip_adapters import IpAdapterUse
+from sdnet.options.options import (
+    FIELDS,
+    MODEL_FILES,
+    OPTION_NAMES,
+    PRESET_OPTIONS,
+    PROMPT_OPTIONS,
+    SEPARATE_FILES,
+    SIDES,
+    Options,
+    field_names,
+    known_option,
+    option_name,
+)
 from sdnet.options.parts import (
-    CONTROL_FLAGS,
-    CONTROL_TYPES,
     EMBEDDING,
     LORA_TAG,
     MAX_AXES,
@@ -24,36 +37,16 @@ from sdnet.options.parts import (
     MAX_SIDE,
     MAX_STEPS,
     MIN_SIDE,
-    PREPROCESSORS,
     PROMPT_FILE_KINDS,
     UPSCALERS,
-    Control,
     FileName,
-    IpAdapterUse,
     Lora,
     NamedPicture,
     PictureSource,
     PromptFile,
     check_size,
 )
-from sdnet.options.table import (
-    ADETAILER,
-    DEFAULT_MODEL,
-    FIELDS,
-    MODEL_FILES,
-    OPTION_NAMES,
-    PRESET_OPTIONS,
-    PROMPT_OPTIONS,
-    PROMPT_SYNTAXES,
-    QUANTISED_TYPES,
-    SEPARATE_FILES,
-    SIDES,
-    UPSCALE,
-    Options,
-    field_names,
-    known_option,
-    option_name,
-)
+from sdnet.options.table import ADETAILER, DEFAULT_MODEL, PROMPT_SYNTAXES, QUANTISED_TYPES, UPSCALE
 
 __all__ = [
     "ADETAILER",

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 from sdnet.options import values
 from sdnet.options.fields import FieldKind, OptionError, flag_of
 from sdnet.options.folders import pictures_in
+from sdnet.options.options import FIELDS, field_names, option_name
 from sdnet.options.parts import MAX_BATCH, Lora, split_lora
-from sdnet.options.table import FIELDS, field_names, option_name
 from sdnet.options.values import shown
 from sdnet_proto.errors import Flag, error_from
 

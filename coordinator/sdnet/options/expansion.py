@@ -26,8 +26,9 @@ from sdnet.options.axes import (
 )
 from sdnet.options.fields import OptionError
 from sdnet.options.folders import PictureSlot, folders_in, paired
+from sdnet.options.options import FIELDS, PROMPT_OPTIONS, Options
 from sdnet.options.parts import MAX_BATCH, MAX_PROMPT_CHARACTERS
-from sdnet.options.table import FIELDS, PROMPT_OPTIONS, UPSCALE, Options
+from sdnet.options.table import UPSCALE
 from sdnet.options.values import shown
 from sdnet.text.wildcards import Wildcards, escaped, has_wildcards
 from sdnet_proto.errors import Flag
@@ -99,7 +100,8 @@ def relevant(options: Options) -> Options:
     if options.mode != UPSCALE and not options.only_cuts_out:
         return options
     used = {name: getattr(options, name) for name, field in FIELDS.items() if field.in_upscale}
-    return Options(**used | {"mode": UPSCALE})
+    used["mode"] = UPSCALE
+    return Options(**used)
 
 
 def varied_options(options: Options) -> list[str]:

@@ -1,4 +1,4 @@
-"""The columns of the field table. Its rows are in `Options` and `Control`."""
+"""The columns of the field table. Its rows are in `OptionTable` and `Control`."""
 
 from __future__ import annotations
 

@@ -8,8 +8,8 @@ from functools import cache
 from typing import Any
 
 from sdnet.options.fields import Field, FieldKind
+from sdnet.options.options import FIELDS, Options
 from sdnet.options.parts import EMBEDDING, LORA_TAG, Lora
-from sdnet.options.table import FIELDS, Options
 
 FileChange = Callable[[str, Any], Any]
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from sdnet.options.fields import OptionError, flag_of
+from sdnet.options.options import Options
 from sdnet.options.parts import MAX_BATCH
-from sdnet.options.table import Options
 from sdnet_proto.errors import Flag
 
 _SUFFIXES = (

@@ -12,8 +12,8 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 from sdnet.options.fields import Field, FieldKind, OptionError, Scope
+from sdnet.options.options import FIELDS, Options, option_name
 from sdnet.options.parts import NamedPicture, PictureSource
-from sdnet.options.table import FIELDS, Options, option_name
 from sdnet.options.values import listed
 from sdnet_proto.errors import Flag
 

@@ -1,6 +1,6 @@
-"""The field table: everything that can be asked of one `generate` call, checked as soon as it is stated.
+"""The field table: everything that can be asked of one `generate` call. `Options` checks the values.
 
-Each attribute of `Options` is one row. Flags, job file columns, grids, records, the server's queue and Ray all follow
+Each attribute is one row. Flags, job file columns, grids, records, the server's queue and Ray all follow
 from the rows. A row gives the default, the reader, the usage, the page's label and the help, and then whichever other
 columns of `Field` apply.
 """
@@ -9,15 +9,11 @@ columns of `Field` apply.
 # ruff: noqa: RUF009
 from __future__ import annotations
 
-import dataclasses
-import difflib
-import os
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from types import MappingProxyType
 from typing import Any
 
 from sdnet.options.adetailer import read_ad_args
+from sdnet.options.controls import PREPROCESSORS, Control, read_controls
 from sdnet.options.fields import (
     CONTROLNETS,
     DETECTORS,
@@ -32,47 +28,33 @@ from sdnet.options.fields import (
     SAVING,
     TILES,
     UPSCALING,
-    Field,
     FieldKind,
-    OptionError,
     Scope,
-    fields_of,
-    flag_of,
-    read_fields,
 )
+from sdnet.options.ip_adapters import read_strengths
 from sdnet.options.parts import (
-    CONTROL_FIELDS,
     MAX_BATCH,
     MAX_IP_ADAPTERS,
-    MAX_PIXELS,
     MAX_PROMPT_CHARACTERS,
     MAX_REFERENCES,
     MAX_SEED,
     MAX_SIDE,
     MAX_STEPS,
     MIN_SIDE,
-    PREPROCESSORS,
     UPSCALERS,
-    Control,
     FileName,
-    IpAdapterUse,
     Lora,
     PictureSource,
     PromptFile,
-    check_size,
-    ip_adapter_uses,
-    merge_controls,
     read_anchor,
     read_axes,
     read_background,
-    read_controls,
     read_fill,
     read_loras,
     read_pictures,
     read_prompt_files,
     read_sigmas,
     read_steps,
-    read_strengths,
     read_upscaler,
 )
 from sdnet.options.values import (
@@ -80,21 +62,17 @@ from sdnet.options.values import (
     choice,
     joined,
     kernel_modes,
-    listed,
     number,
     or_unset,
     path,
     picture,
     several,
-    shown,
     switch,
     text,
     whole,
 )
-from sdnet_proto.errors import Flag
 
 DEFAULT_MODEL = "stable-diffusion-v1-5/stable-diffusion-v1-5"
-SIDES = ("width", "height", "hires_width", "hires_height")
 UPSCALE = "upscale"  # the mode that only enlarges `init_img`
 ADETAILER = "adetailer"  # the mode that only repairs it
 QUANTISED_TYPES = ("q8_0", "q4_0")
@@ -110,9 +88,7 @@ _DETECTOR: dict[str, Any] = {"kind": FieldKind.MODEL_FILE, "file_kind": "detecto
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """Each field is the `generate` flag of the same name. None leaves the choice to the model or the preset."""
-
+class OptionTable:
     # fmt: off
     prompt: str = PROMPTING.option(
         "", _prompt, "-p TEXT", "Prompt",
@@ -445,158 +421,3 @@ class Options:
         "put the input pictures in the result, so that --from needs none on another machine",
         scope=Scope.RUN, in_upscale=True, incidental=True, server_only=True)
     # fmt: on
-
-    def __post_init__(self) -> None:
-        read_fields(self, _OWN_FIELDS)
-        width, height, hires_width, hires_height = (getattr(self, name) or MIN_SIDE for name in SIDES)
-        may_be_tiled = self.init_img is not None if self.tiled is None else self.tiled
-        check_size(width, height, tiled=may_be_tiled)
-        takes_any_size = self.tiled or self.outpaint
-        if not takes_any_size and max(width * height, hires_width * hires_height) <= MAX_PIXELS:
-            self.check_multiples(SIDES, 8)
-        may_redraw = self.init_img is not None or self.tiled or self.vary
-        if not may_redraw and any(unit.image is None for unit in self.controls):
-            raise OptionError("each ", Flag("control_net"), " needs a ", Flag("control_image"), field="control_image")
-        if self.seed + self.batch_count - 1 > MAX_SEED:
-            raise OptionError(
-                f"the batch's last seed would be above {MAX_SEED}",
-                field="seed",
-                remedy="use a smaller seed",
-                usage="use a smaller --seed",
-            )
-
-    def check_multiples(self, names: Iterable[str], multiple: int, model: str = "") -> None:
-        whose = f" for {model}" if model else ""
-        for name in names:
-            if (side := getattr(self, name)) and side % multiple:
-                lower = side // multiple * multiple
-                raise OptionError(
-                    Flag(name),
-                    f" must be a multiple of {multiple}{whose}, such as {lower} or {lower + multiple}, not {side}",
-                )
-
-    @property
-    def model_files(self) -> tuple[FileName | None, ...]:
-        return tuple(getattr(self, name) for name in MODEL_FILES)
-
-    @property
-    def main_file(self) -> str:
-        """The file that the model is known by."""
-        return os.fspath(self.diffusion_model or self.model)
-
-    @property
-    def quantise(self) -> str:
-        """The type that plain weights are stored in, if `type` is a quantised one."""
-        return self.type if self.type in QUANTISED_TYPES else ""
-
-    @property
-    def compute_type(self) -> str:
-        return "auto" if self.quantise else self.type
-
-    @property
-    def has_mask(self) -> bool:
-        """Whether only a part of the picture is drawn, by a mask that is given or that sdnet makes."""
-        return self.mask is not None or self.outpaint or self.remove_background == "mask"
-
-    @property
-    def only_cuts_out(self) -> bool:
-        """Whether the start picture only loses its background, since nothing says what to draw from it."""
-        guides = self.prompt or self.strength or self.controls or self.ref_image or self.ip_adapter_image
-        redraws = guides or self.has_mask or self.hires or self.tiled or self.ad_model or self.vary
-        return self.remove_background is True and self.init_img is not None and not redraws
-
-    @property
-    def ip_adapters(self) -> tuple[IpAdapterUse, ...]:
-        """It raises if the adapters and their pictures do not go together."""
-        return ip_adapter_uses(self.ip_adapter, self.ip_adapter_image, self.ip_adapter_counts, self.ip_adapter_strength)
-
-    def seeds(self, index: int) -> tuple[int, int]:
-        """The seed and the subseed of a picture in the batch. As in A1111, variations all keep the seed."""
-        return (self.seed, self.subseed + index) if self.subseed_strength else (self.seed + index, self.subseed)
-
-    @classmethod
-    def from_dict(cls, given: Mapping[str, Any]) -> Options:
-        return cls().updated(given)
-
-    def updated(self, given: Mapping[str, Any]) -> Options:
-        """A copy with some options changed. Keys are flags, values may be text, and None restores a default."""
-        changes = {option_name(key): value for key, value in given.items()}
-        if (forbidden := changes.pop("no_failover", None)) is not None:
-            changes["failover"] = not Options(failover=forbidden).failover
-        hires = {name for name, value in changes.items() if name.startswith("hires_") and value is not None}
-        if changes.get("tiled", self.tiled) and changes.get("init_img", self.init_img) is not None:
-            hires.discard("hires_upscaler")  # Here it enlarges the init image for the tiles.
-        if hires:
-            changes.setdefault("hires", True)
-        if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
-            changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # These files were the earlier model's.
-        has_nets = listed(changes["control_net"] or ()) if "control_net" in changes else self.controls
-        if "preprocess" in changes and changes.get("ref_image", self.ref_image) and not has_nets:
-            changes["ref_preprocess"] = changes.pop("preprocess")
-        columns = {field.attribute: changes.pop(field.name) for field in CONTROL_FIELDS if field.name in changes}
-        if columns:
-            changes["controls"] = merge_controls(self.controls, columns)
-        changes = {name: FIELDS[name].default if value is None else value for name, value in changes.items()}
-        return dataclasses.replace(self, **changes)
-
-    def to_dict(self) -> dict[str, Any]:
-        """What differs from the defaults, by flag. It is JSON unless a picture was given as bytes or an image."""
-        given = {}
-        for field in _OWN_FIELDS:
-            if (value := getattr(self, field.name)) != field.default:
-                given[field.name] = _plain(field, value)
-        if any(name.startswith("hires_") for name in given):
-            given["hires"] = self.hires  # Reading those options would otherwise switch it on.
-        if self.lora:
-            given["lora"] = [str(lora) for lora in self.lora]
-        if given.pop("controls", None):
-            for field in CONTROL_FIELDS:
-                column = [getattr(unit, field.attribute) for unit in self.controls]
-                if not field.sparse or any(value != field.default for value in column):
-                    given[field.name] = column
-        return {flag_of(name): value for name, value in given.items()}
-
-
-def _plain(field: Field, value: Any) -> Any:
-    if not isinstance(value, tuple):
-        return value
-    can_be_bare = field.bare_if_single and len(value) == 1 and listed(value[0]) == [value[0]]
-    return value[0] if can_be_bare else list(value)
-
-
-_OWN_FIELDS = fields_of(Options)
-FIELDS: Mapping[str, Field] = MappingProxyType({field.name: field for field in (*_OWN_FIELDS, *CONTROL_FIELDS)})
-
-
-def field_names(kind: FieldKind | None = None, scope: Scope | None = None) -> tuple[str, ...]:
-    return tuple(name for name, field in FIELDS.items() if kind in (None, field.kind) and scope in (None, field.scope))
-
-
-PROMPT_OPTIONS = field_names(FieldKind.PROMPT)
-PRESET_OPTIONS = tuple(name for name, field in FIELDS.items() if field.of_preset)
-MODEL_FILES = tuple(name for name, field in FIELDS.items() if field.of_model)
-# The parts of a model that comes as a lone denoiser. A whole model can also take a VAE or a tiny autoencoder.
-SEPARATE_FILES = tuple(name for name in MODEL_FILES if name not in ("model", "vae", "taesd"))
-
-# The option that each spelling means. `updated` turns no_failover into failover.
-OPTION_NAMES = {spelling: name for name, field in FIELDS.items() for spelling in (name, *field.aliases)}
-OPTION_NAMES["no_failover"] = "no_failover"
-
-
-def _spelt(key: object) -> str:
-    return "_".join(str(key)[:100].lower().replace("-", " ").replace("_", " ").split())
-
-
-def known_option(key: object) -> str | None:
-    """The field for a flag or a column's heading, however it is cased and spaced: 'CFG Scale' is cfg_scale."""
-    return OPTION_NAMES.get(_spelt(key))
-
-
-def option_name(key: object) -> str:
-    """As `known_option`, but it raises with a suggestion, which is slow to find."""
-    if name := known_option(key):
-        return name
-    cause = f"{shown(key)} is not an option"
-    if close := difflib.get_close_matches(_spelt(key), OPTION_NAMES, n=1):
-        raise OptionError(cause, remedy=f"did you mean {flag_of(close[0])!r}?")
-    raise OptionError(cause, usage="'sdnet generate --help' lists them")

@@ -23,7 +23,7 @@ def cut_out(raster: Raster, matte: Image.Image) -> Raster:
     levels = np.asarray(matte)
     result = np.dstack([colours, levels.astype(values.dtype) * (white // 255)])
     edge = np.nonzero((levels > 0) & (levels < 255))
-    result[(*edge, slice(-1))] = np.rint(_subject_colours(colours, levels, edge)).clip(0, white)
+    result[..., :-1][edge] = np.rint(_subject_colours(colours, levels, edge)).clip(0, white)
     if raster.has_alpha:
         result[..., -1] = np.minimum(result[..., -1], values[..., -1])
     result[result[..., -1] == 0] = 0

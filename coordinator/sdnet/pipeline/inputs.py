@@ -1,4 +1,4 @@
-"""Reads the input pictures, and fits them to the size that is drawn."""
+"""The input pictures, fitted to the size that is drawn: cropped, cut to a region, extended or left for tiles."""
 
 from __future__ import annotations
 
@@ -11,39 +11,24 @@ from typing import Any
 
 import numpy as np
 from PIL import Image as Pillow
-from PIL import ImageChops
 from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.families.interface import ImagePrompt
-from sdnet.files.errors import about_option
-from sdnet.options import PRESET_OPTIONS, Control, FieldKind, OptionError, Options, PictureSource, field_names
+from sdnet.options import Control, OptionError, Options
 from sdnet.pictures import Raster
-from sdnet.pictures.masks import fill_masked
 from sdnet.pictures.outpainting import Extension
-from sdnet.pictures.raster import resize_values
 from sdnet.pictures.regions import Region, Size, region, size_of, steep
-from sdnet.pictures.writing import file_bytes
 from sdnet.pipeline import sizes
-from sdnet.pipeline.controls import read_control
-from sdnet.pipeline.image_prompts import read_image_prompts
-from sdnet.pipeline.model_cache import ModelCache
 from sdnet.tiles import TileGrid
 from sdnet_proto.errors import Flag
 
 log = logging.getLogger(__name__)
 
-MAX_ASPECT = 32  # of a reference
 WHOLE_PICTURE = 1 << 16  # as a padding
 # Outpainting blends the picture's edge over a share of the model's size, and over no fewer than so many pixels.
 BAND_SHARE, LEAST_BAND = 1 / 16, 16
-# A grid that varies only these reads its input pictures once. Any other option might change how they are read.
-_WITHOUT_BEARING = {
-    *field_names(kind=FieldKind.PROMPT),
-    *PRESET_OPTIONS,
-    *("seed", "subseed", "subseed_strength", "strength", "ip_adapter_strength", "hires_denoising_strength", "controls"),
-}
 
 
 @dataclass(frozen=True, eq=False)
@@ -111,130 +96,7 @@ class Inputs:
         return replace(options, **given)
 
 
-def inputs_key(options: Options) -> tuple[object, ...]:
-    """Equal for options that one model reads the same inputs for."""
-    values = (value for name, value in vars(options).items() if name not in _WITHOUT_BEARING)
-    return *values, *((unit.model, unit.image, unit.detector, unit.type) for unit in options.controls)
-
-
-def read_inputs(options: Options, model: Model, models: ModelCache, scale: float) -> Inputs:
-    """Tiles with no size given enlarge the init image by `scale`."""
-    _check(options)
-    keeps = (
-        options.has_mask and not options.outpaint and bool(options.only_masked or not (options.width or options.height))
-    )
-    with about_option("init_img"):
-        start, original, file = _read_start(options, keeps)
-    with about_option("control_image"):
-        controls = [read_control(unit, options, model, models, start) for unit in options.controls]
-    maps = [each.picture for each in controls]
-    with about_option("ref_image"):
-        references = model.fit_references(_read_references(options, model)) if options.ref_image else None
-    prompted = read_image_prompts(options, model, models)
-    with about_option("mask"):
-        mask = _read_mask(options, start)
-
-    if start and options.outpaint:
-        inputs = _extended(options, model, start, maps)
-        original = original and _extended_raster(original, inputs.extension)
-    elif start and mask and keeps:
-        inputs = _keeping(options, model, start, mask, maps)
-    else:
-        if references and start is None:
-            size = sizes.completed(options.width, options.height, references.size, model)
-        else:
-            size = sizes.first_size(options, start or next(filter(None, maps), None), model, scale)
-        both = (size, sizes.hires_size(options, size, model)) if options.hires else (size,)
-        if sizes.is_tiled(options, both, model):
-            inputs = _in_tiles(options, model, both, start, maps)
-        else:
-            inputs = _fitted(both, start, mask, maps)
-    if inputs.start and inputs.mask:
-        inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
-    fitted = references.pictures if references else ()
-    settled = {**(inputs.settled or {}), "ref_image": fitted, **prompted.settled}
-    settled["ref_preprocess"] = _ref_preprocessors(options)
-    if options.mask is None:
-        settled["mask"] = None
-    elif options.mask_invert:
-        settled["mask"] = ImageChops.invert(settled["mask"])
-    if original and file and inputs.final_size == original.size:
-        inputs = replace(inputs, original=original)
-        settled["init_img"] = file_bytes(file)
-    units = tuple(each.unit for each in controls)
-    return replace(inputs, references=fitted, image_prompts=prompted.prompts, settled=settled, units=units)
-
-
-def _read_mask(options: Options, start: Image | None) -> Image | None:
-    if start and options.remove_background == "mask":
-        return Pillow.new("L", start.size, 255)  # until the stage that runs the detector
-    if options.mask is None:
-        return None
-    mask = pictures.read_mask(options.mask, picture=start)
-    if options.mask_invert and mask.getextrema()[0] == 255:
-        raise OptionError("the mask is white all over, so ", Flag("mask_invert"), " leaves nothing to repaint")
-    return ImageChops.invert(mask) if options.mask_invert else mask
-
-
-def _ref_preprocessors(options: Options) -> tuple[str, ...]:
-    """One for each reference picture, or none at all if no map is made."""
-    kinds, count = options.ref_preprocess, len(options.ref_image)
-    if set(kinds) <= {"none"}:
-        return ()
-    if not count:
-        raise OptionError(Flag("preprocess"), " needs a ", Flag("control_net"), " or a ", Flag("ref_image"))
-    if len(kinds) not in (1, count):
-        cause = (f"there are {count} of ", Flag("ref_image"), f" but {len(kinds)} of ", Flag("preprocess"))
-        raise OptionError(*cause, field="ref_preprocess", remedy="give one for each, with none for a plain picture")
-    return kinds * (count // len(kinds))
-
-
-def _read_start(options: Options, keeps: bool) -> tuple[Image | None, Raster | None, PictureSource | None]:
-    """The init image in 8-bit sRGB. If a repair would lose something by that, also the original and its file."""
-    source, what = options.init_img, "init image"
-    if source is None:
-        return None, None, None
-    if not options.has_mask:
-        return pictures.read_picture(source, what), None, None
-    if not isinstance(source, bytes | Image):  # read once, since it may be a pipe
-        what, source = f"{what} {source}", file_bytes(source, what)
-    raster = pictures.read_raster(source, what)
-    start = raster.in_srgb()
-    if raster.has_alpha and not keeps:
-        return pictures.flattened(start), None, None
-    holds_more = raster.is_deep or (raster.profile and raster.mode.startswith("RGB"))
-    return (start, raster, source) if holds_more else (start, None, None)
-
-
-def _check(options: Options) -> None:
-    sources = {"mask": options.mask is not None, "outpaint": options.outpaint}
-    sources["remove_background"] = options.remove_background == "mask"
-    masks = [Flag(name) for name, is_given in sources.items() if is_given]
-    if len(masks) > 1:
-        raise OptionError(masks[0], " and ", masks[1], " both say what to repaint", remedy="do one after the other")
-    if masks and options.init_img is None:
-        raise OptionError(masks[0], " needs the picture to repaint", usage="give it as --init-img FILE")
-    if masks and options.hires:
-        raise OptionError(
-            *(Flag("hires"), " would repaint what ", masks[0], " keeps"),
-            remedy="switch one of them off",
-            usage="inpaint at the size you want, with -W and -H",
-        )
-    if masks and options.tiled:
-        cause = (Flag("tiled"), " would repaint what ", masks[0], " keeps")
-        raise OptionError(*cause, remedy="a large picture needs only the mask")
-    if options.outpaint and not (options.width or options.height):
-        raise OptionError(Flag("outpaint"), " needs the new ", Flag("width"), " or ", Flag("height"))
-    if options.mask_invert and (options.outpaint or not masks):
-        raise OptionError(Flag("mask_invert"), " needs a ", Flag("mask"))
-    if options.tiled and options.ref_image:
-        cause = (Flag("tiled"), " cannot be combined with ", Flag("ref_image"), ", since every tile would draw it")
-        raise OptionError(*cause)
-    if options.only_masked and not masks:
-        raise OptionError(Flag("only_masked"), " needs a ", Flag("mask"))
-
-
-def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:
+def cropped_inputs(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:
     """Everything is cropped to the size that is drawn."""
     if start and mask:
         _check_shape(mask, start.size, both[0])
@@ -246,7 +108,7 @@ def _fitted(both: tuple[Size, ...], start: Image | None, mask: Image | None, map
     return Inputs(both, start, mask, hints, settled=settled | {"only_masked": None, "tiled": None})
 
 
-def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: list[Image | None]) -> Inputs:
+def inpainting_inputs(options: Options, model: Model, whole: Image, mask: Image, maps: list[Image | None]) -> Inputs:
     """The result has the size of `whole`, and its pixels outside the mask."""
     options.check_multiples(("width", "height"), model.defaults.multiple, model.label)
     _check_shape(mask, whole.size, whole.size)
@@ -263,7 +125,7 @@ def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: li
     else:
         size, padding = sizes.size_for(whole.size, model), WHOLE_PICTURE  # it is stretched to that, and back
         if size == whole.size and whole.mode == "RGB":
-            return _fitted((size,), whole, mask, maps)
+            return cropped_inputs((size,), whole, mask, maps)
     part = Region(whole, soft, region(painted, padding, whole.size, size))
     start = pictures.flattened(whole)
     hints = tuple(part.cut(each, size) for each in _or_start(maps, start))
@@ -272,7 +134,7 @@ def _keeping(options: Options, model: Model, whole: Image, mask: Image, maps: li
     return Inputs((size,), part.cut(start, size), part.cut(soft, size), hints, region=part, settled=settled)
 
 
-def _extended(options: Options, model: Model, picture: Image, maps: list[Image | None]) -> Inputs:
+def outpainting_inputs(options: Options, model: Model, picture: Image, maps: list[Image | None]) -> Inputs:
     """The whole canvas is drawn, at the nearest size that the model takes, so that it sees all of the picture."""
     whole, box = sizes.outpainted(options, picture.size)
     size = sizes.size_for(whole, model)
@@ -288,12 +150,7 @@ def _extended(options: Options, model: Model, picture: Image, maps: list[Image |
     return Inputs((size,), start, mask, hints, extension=extension, settled=settled)
 
 
-def _extended_raster(original: Raster, extension: Extension | None) -> Raster:
-    assert extension is not None
-    return replace(original, values=extension.padded(resize_values(original.values, extension.picture.size)))
-
-
-def _in_tiles(
+def tiled_inputs(
     options: Options, model: Model, both: tuple[Size, ...], start: Image | None, maps: list[Image | None]
 ) -> Inputs:
     """The pictures stay at their own size, which is most often far below the result's."""
@@ -317,18 +174,6 @@ def _or_start(maps: list[Image | None], start: Image | None) -> list[Image]:
             usage="give each --control-net FILE a --control-image FILE",
         )
     return list(filter(None, found))
-
-
-def _read_references(options: Options, model: Model) -> list[Image]:
-    found = [pictures.read_picture(each, "reference picture", alpha=model.latent.alpha) for each in options.ref_image]
-    for number, picture in enumerate(found, 1):
-        if min(picture.size) < model.defaults.multiple or max(picture.size) > MAX_ASPECT * min(picture.size):
-            raise OptionError(
-                f"reference picture {number} is {picture.width}x{picture.height}; a side must have "
-                f"{model.defaults.multiple} pixels, and be at most {MAX_ASPECT} times the other",
-                field="ref_image",
-            )
-    return found
 
 
 def _check_shape(mask: Image, start: Size, size: Size) -> None:

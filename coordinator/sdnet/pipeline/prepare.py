@@ -19,13 +19,14 @@ from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.lookup.pulls import is_pulled
 from sdnet.options import EMBEDDING, LORA_TAG, Control, Options, PromptFile, values
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.inputs import Inputs, inputs_key, read_inputs
+from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.joined_controlnets import with_controlnets_inside
 from sdnet.pipeline.maps import BACKGROUND, detector_files
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
 from sdnet.pipeline.patches import with_patches
 from sdnet.pipeline.prompting import Prompting, Reading
+from sdnet.pipeline.reading import inputs_key, read_inputs
 from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
 from sdnet.planning import Place, parse_place

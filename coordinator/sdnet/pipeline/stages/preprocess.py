@@ -14,10 +14,11 @@ from sdnet.lookup.files import bare_name
 from sdnet.options import Control, NamedPicture, Options, PictureSource
 from sdnet.pictures import Raster
 from sdnet.pictures.cut_out import cut_out
-from sdnet.pipeline.inputs import Inputs, read_inputs
+from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.maps import BACKGROUND, detector_files, make_map, subject_of
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import DiffusionSetup, wanted_detectors
+from sdnet.pipeline.reading import read_inputs
 from sdnet.pipeline.task import Stage, Task, TaskRun
 from sdnet.vision.network import NothingFound
 from sdnet_proto.errors import error_from
