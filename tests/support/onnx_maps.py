@@ -20,7 +20,7 @@ _LEAST_REDNESS = 0.35
 BINS = (576, 768)
 
 
-def photo(size=(256, 256), people=None, seed=0):
+def photo(size=(256, 256), people=None, seed=0, grain=4):
     """A grainy blue-green scene that brightens downwards, with a red box for each person. By default it has one."""
     width, height = size
     if people is None:
@@ -28,7 +28,7 @@ def photo(size=(256, 256), people=None, seed=0):
     pixels = np.linspace((30, 70, 110), (130, 190, 170), height)[:, None].repeat(width, axis=1)
     for left, top, right, bottom in people:
         pixels[top:bottom, left:right] = (225, 40, 35)
-    pixels += np.random.default_rng(seed).normal(0, 4, pixels.shape)
+    pixels += np.random.default_rng(seed).normal(0, grain, pixels.shape)
     return Image.fromarray(pixels.clip(0, 255).astype(np.uint8))
 
 

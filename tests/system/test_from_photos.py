@@ -18,7 +18,8 @@ from support.pixels import psnr
 
 SIZE = (128, 128)
 SUBJECT = (40, 16, 88, 112)
-PHOTO = photo(SIZE, [SUBJECT])
+# The small depth network would copy a photo's grain into its map, which the real one does not.
+PHOTO = photo(SIZE, [SUBJECT], grain=0)
 
 
 @pytest.fixture(scope="module")
