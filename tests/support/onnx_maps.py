@@ -71,7 +71,7 @@ def _redness():
 
 
 def write_person(path):
-    """Each red cell of the finest grid predicts the box of the red runs that cross it. It takes BGR, up to 255."""
+    """Each cell inside a red area predicts the box of the red runs that cross it. It takes BGR, up to 255."""
 
     def extent(axis, cells):
         return f"""
@@ -101,7 +101,11 @@ def write_person(path):
         {extent("y", "turned")}
         centre = Transpose(centre_y)
         log = Transpose(log_y)
-        stacked = Concat<axis = 0>(centre_x, centre, log_x, log, red, red)
+        clear = Sub(one, planes)
+        near_clear = MaxPool<kernel_shape = [3, 3], pads = [1, 1, 1, 1]>(clear)
+        inner = Sub(one, near_clear)
+        score = Reshape(inner, square)
+        stacked = Concat<axis = 0>(centre_x, centre, log_x, log, score, score)
         columns = Reshape(stacked, table)
         rows = Transpose<perm = [0, 2, 1]>(columns)
         output = Pad(rows, padding)

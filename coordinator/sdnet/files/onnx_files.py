@@ -18,7 +18,7 @@ from sdnet.files.stand_ins import remote_behind
 # An ONNX file is one protobuf message. Each field starts with its number and its wire type.
 _VARINT, _DELIMITED = 0, 2
 _FIRST_BYTE = b"\x08"  # the field `ir_version`
-_GRAPH = 7
+_NEEDED_FIELDS = {7, 8}  # the graph, and the versions of its operators
 _MOST_FIELDS = 10_000  # a real file has about ten
 
 
@@ -30,8 +30,8 @@ def needs_export(name: str) -> ModelError:
     """The error for a detector in torch's format. Reading ADetailer's files would need Ultralytics' own code."""
     if name.lower().endswith(".pt"):
         remedy = (
-            f"if it is a YOLO, run `pip install ultralytics` and then `yolo export model={shlex.quote(name)} "
-            "format=onnx`, and use the file that this writes"
+            "to export a YOLO, run `pip install ultralytics` and then "
+            f"`yolo export model={shlex.quote(name)} format=onnx`"
         )
     else:
         remedy = "use the model's ONNX file"
@@ -92,7 +92,7 @@ def check_onnx(path: Path) -> None:
         raise unreadable(path, problem) from None
     if end > size:
         raise truncated(path, size, end)
-    if _GRAPH not in fields:
+    if not fields >= _NEEDED_FIELDS:
         raise not_a_model(path, start, ModelError(f"{path} is not an ONNX file", remedy="download it again"))
 
 

@@ -12,6 +12,7 @@ from functools import cache, lru_cache
 from itertools import chain
 from pathlib import Path, PureWindowsPath
 
+from sdnet.context import warn
 from sdnet.families import loading
 from sdnet.files.containers import ONNX
 from sdnet.files.onnx_files import needs_export
@@ -20,6 +21,7 @@ from sdnet.lookup.catalogue import CatalogueEntry, entry_named, entry_of_detecto
 from sdnet.lookup.fingerprints import file_version
 from sdnet.lookup.pulls import home_models, pull_named, pull_of_file, pulls
 from sdnet.options import FIELDS, UPSCALERS, FieldKind, Options, field_names
+from sdnet.options.adetailer import is_face_model
 from sdnet.options.values import shown
 from sdnet.text.files import SUFFIXES, named_files, named_paths
 from sdnet_proto.errors import Flag, SdnetError
@@ -251,10 +253,16 @@ class ModelsFolder:
         )
 
     def _detector_called(self, name: str) -> str | None:
-        """Find a detector by the catalogue's name for it. It raises if the name is that of a YOLO in torch's format."""
-        for path in self.detector_files(".pt").values():
-            if Path(path).stem.casefold() == name.rpartition("/")[2]:
-                raise needs_export(path)
+        """Find a detector by the catalogue's name for it, or by that of one of ADetailer's files."""
+        unexported = self.detector_files(".pt").values()
+        path = next((path for path in unexported if Path(path).stem.casefold() == name.rpartition("/")[2]), None)
+        if is_face_model(name):  # A1111's clients and pictures name these, and few users have exported them
+            yunet = self.find(DETECTOR, "yunet")
+            remedy = needs_export(path).problem.remedy if path else ""
+            warn(f"{name} is not here in ONNX, so YuNet finds the faces", field="ad_model", usage=remedy)
+            return yunet
+        if path:
+            raise needs_export(path)
         entry = entry_named(name)
         return self.detector_of(entry) if entry and entry.kind == DETECTOR else None
 
