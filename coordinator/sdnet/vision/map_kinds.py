@@ -28,7 +28,8 @@ _MOST_TINT = 0.15  # of a line drawing's ink
 _LEAST_PURE = 0.5  # the share of a pose's strokes that have a pure colour, since its face is white
 _LEAST_HUES = 4  # of twelve
 _TEXTURE_WIDTH = 7
-_MOST_TEXTURE = 0.11
+_RINGING = 0.04  # the share of an edge's height by which JPEG disturbs the pixels beside it
+_MOST_TEXTURE = 0.125
 
 
 def kind_of_map(picture: Image.Image) -> MapKind | None:
@@ -88,10 +89,10 @@ def _texture(grey: np.ndarray) -> float:
     # A depth map's empty background and its holes are black, and their outlines would count as texture.
     is_counted = (least > _PAPER_LEVEL) & (most < 255 - _PAPER_LEVEL)
     low, high = np.percentile(grey, (0.5, 99.5))
-    tolerance = max(1, (high - low) / 128)
+    tolerance = max(1, (high - low) / 128) + _RINGING * (most - least)
 
     def amount(heights: np.ndarray) -> float:
-        return float(np.sqrt((heights[is_counted] - tolerance).clip(min=0)).sum())  # the root favours faint detail
+        return float(np.sum((heights - tolerance)[is_counted].clip(min=0) ** 0.25))  # the root favours faint detail
 
     peaks, pits = (amount(plane - _without_peaks(plane, _TEXTURE_WIDTH)) for plane in (grey, -grey))
     return min(peaks, pits) / max(1, amount(most - least))

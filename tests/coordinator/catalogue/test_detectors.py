@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -84,17 +85,20 @@ def test_dwpose_brings_yolox_to_any_folder_and_brings_it_again_if_it_is_lost(sdn
     assert hub.fetched() == ["yolox_l.onnx"] and found("person_detector").read_bytes() == files["person_detector"]
 
 
-def test_a_download_resumes_and_a_damaged_one_is_not_kept(sdnet, hub, published, files, home):
+def test_a_download_resumes_and_a_damaged_one_is_not_kept(sdnet, hub, home, tmp_path):
+    large = Path(onnx_maps.write_constant(tmp_path / "large.onnx", (1, 3, 8, 8), output=np.ones(3 << 19)))
+    hub.add("yzd-v/DWPose", {"yolox_l.onnx": large})
     hub.spoil = lambda content: content[:-1] + b"\xff"
     assert "arrived damaged" in sdnet("pull", "yolox", code=2)
     assert not list(home.rglob("*.onnx"))
     hub.spoil, hub.sent = None, 0
-    hub.most = len(files["person_detector"]) // 3
+    hub.most = large.stat().st_size // 2
     sdnet("pull", "yolox")
-    assert found("person_detector").read_bytes() == files["person_detector"] and hub.sent < hub.most * 3 + 10
+    assert found("person_detector").read_bytes() == large.read_bytes() and hub.sent < hub.most * 3
 
 
-def test_the_plain_type_is_taken_unless_another_is_asked_for(sdnet, published):
+def test_the_plain_type_is_taken_unless_another_is_asked_for(sdnet, hub, published, files):
+    hub.repositories["onnx-community/BiRefNet-ONNX"].files["onnx/model.onnx"] = files["lineart_detector"]
     assert sdnet("pull", "birefnet-lite", "--json")["quants"] == ["F32", "F16"]
     assert found("background_detector").name == "BiRefNet_lite-ONNX.onnx"
     sdnet("pull", "birefnet-lite", "--quant", "fp16")

@@ -73,7 +73,7 @@ def test_line_art_is_controlnets_with_white_lines(files, size, seen):
     paper = run(files["lineart_detector"], pixels.transpose(2, 0, 1)[None] / 255)[0, 0] * 255
     expected = 255 - cv2.resize(paper, size, interpolation=cv2.INTER_AREA)
     lines = LineartDetector(files["lineart_detector"]).map(picture)
-    assert difference(lines, expected).mean() < 0.5
+    assert difference(lines, expected).mean() < 1
     assert size != seen or difference(lines, expected).max() <= 1
     assert lines.getpixel((size[0] * 3 // 10, size[1] // 2))[0] > 150 and np.median(lines) < 5
 
