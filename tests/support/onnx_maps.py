@@ -153,11 +153,12 @@ def write_pose(path, points=133):
 
 
 def write_depth(path, size=("height", "width")):
-    """It gives a blurred brightness, in which each colour counts differently."""
+    """It gives the brightness, in which each colour counts differently, blurred so that no grain is left."""
     text = f"""g (float[batch, 3, {size[0]}, {size[1]}] pixel_values)
         => (float[batch, rows, columns] predicted_depth) {{
         brightness = Conv(pixel_values, weights, bias)
-        blurred = AveragePool<kernel_shape = [7, 7], pads = [3, 3, 3, 3]>(brightness)
+        columns_blurred = AveragePool<kernel_shape = [31, 1], pads = [15, 0, 15, 0]>(brightness)
+        blurred = AveragePool<kernel_shape = [1, 31], pads = [0, 15, 0, 15]>(columns_blurred)
         predicted_depth = Squeeze(blurred, channel)
     }}"""
     return write_graph(path, text, weights=np.reshape([0.6, 0.3, 0.1], (1, 3, 1, 1)), bias=[3.0], channel=[1])

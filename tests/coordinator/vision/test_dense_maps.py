@@ -56,7 +56,7 @@ def test_depth_is_what_transformers_makes_of_the_same_network(files, size):
     depth = result["predicted_depth"].numpy()
     expected = (depth - depth.min()) / np.ptp(depth) * 255
     levels = difference(DepthEstimator(files["depth_detector"]).map(picture), expected)
-    assert levels.mean() < 0.4 and levels.max() < 4  # Pillow's cubic is a little softer than torch's
+    assert levels.mean() < 0.4 and levels.max() < 2  # Pillow's cubic is a little softer than torch's
 
 
 def test_a_depth_model_of_a_fixed_size_gives_nearly_the_same_map(files, tmp_path):
