@@ -5,6 +5,7 @@ from __future__ import annotations
 import difflib
 import hashlib
 import os
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,7 +21,9 @@ from sdnet.catalogue.recognition import PIPELINE, Recognised, recognise
 from sdnet.files.addresses import HubReference, is_link
 from sdnet.files.containers import ONNX, SUFFIXES
 from sdnet.files.disk_cache import size_of
+from sdnet.files.errors import ModelError
 from sdnet.files.listings import is_address
+from sdnet.files.onnx_files import is_onnx, needs_export
 from sdnet.files.stand_ins import NeedsDownload
 from sdnet.lookup.catalogue import CatalogueEntry, entries, entry_named
 from sdnet.lookup.files import holds_weights
@@ -122,7 +125,7 @@ def _with_entry(proposal: Proposal, entry: CatalogueEntry | None) -> Proposal:
 
 
 def _for_own_model(path: Path, devices: PlanAsker, local: LocalFiles, quant: str) -> Proposal:
-    found = recognise(str(path), str(path))
+    found = Recognised(DETECTOR) if is_onnx(path.name) else recognise(str(path), str(path))
     if not found.is_denoiser:
         raise SdnetError(f"{path} is on this machine already, and needs no other file")
     fitter = ModelFitter(devices, local, found, None)
@@ -149,6 +152,10 @@ def _for_offers(
         if entry is None:
             return _for_unread(main, local)
         found = Recognised(entry.kind)
+    except ModelError:
+        if re.search(r"(?i)yolo.*\.pt$", main.name):  # ADetailer's files hold nothing that sdnet recognises
+            raise needs_export(main.name) from None
+        raise
 
     fitted = Fitted(main)
     if found.kind == "model":

@@ -48,7 +48,7 @@ def onnx_path(name: str) -> str:
         raise needs_export(name)
     if not os.path.exists(path):
         if reference is None or is_onnx(reference.repository):
-            raise not_found("detector", name, path, (ONNX,))
+            raise not_found("detector", name, path, (ONNX,), "an ONNX file, a name that `sdnet models` lists")
         folder, [file] = hub.fetch(reference, lambda files, _: [choose_onnx(reference, files)])
         path = folder / file
         if remote_behind(path):

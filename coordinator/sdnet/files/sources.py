@@ -416,7 +416,10 @@ def link_refusal(text: str, what: str) -> ModelError:
     )
 
 
-def not_found(what: str, name: str, path: Path, suffixes: tuple[str, ...] = SUFFIXES) -> ModelError:
+def not_found(
+    what: str, name: str, path: Path, suffixes: tuple[str, ...] = SUFFIXES, forms: str = "a file, a folder"
+) -> ModelError:
+    """`forms` is what the user could have given, apart from a hub id."""
     cause = f"there is no {what} at {name or 'an empty name'}"
     if os.path.islink(path):
         return ModelError(f"{cause}: it is a link to a file that is gone")
@@ -426,4 +429,4 @@ def not_found(what: str, name: str, path: Path, suffixes: tuple[str, ...] = SUFF
         names = []
     if close := difflib.get_close_matches(path.name[:200], names, n=1, cutoff=0.5):
         return ModelError(cause, remedy=f"did you mean {path.with_name(close[0])}?")
-    return ModelError(cause, remedy="give a file, a folder or a hub id (OWNER/NAME)")
+    return ModelError(cause, remedy=f"give {forms} or a hub id (OWNER/NAME)")

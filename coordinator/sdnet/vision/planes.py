@@ -41,9 +41,9 @@ def output_plane(network: Network, planes: np.ndarray) -> np.ndarray:
 
 
 def _is_like(output: np.ndarray, planes: np.ndarray) -> bool:
-    """Whether the output has about the input's proportions, which a table of boxes has not."""
+    """A table of boxes or points has nothing like the input's proportions. A traced export may fix its output's."""
     height, width = output.shape[-2:]
-    return width > 0 and 0.8 < (height * planes.shape[3]) / (width * planes.shape[2]) < 1.25
+    return width > 0 and 1 / 4 < (height * planes.shape[3]) / (width * planes.shape[2]) < 4
 
 
 def grey_picture(plane: np.ndarray) -> Image.Image:

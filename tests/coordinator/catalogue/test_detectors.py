@@ -160,6 +160,8 @@ def test_a_yolo_in_torchs_format_says_how_to_export_it(sdnet, hub, published, tm
         with pytest.raises(SdnetError) as caught:
             found("ad_model", ad_model=name, models_dir="my models")
         assert f"yolo export model={shlex.quote(str(hand))} format=onnx" in str(caught.value)
+    hub.add("Bingsu/adetailer", {hand.name: hand})
+    assert "yolo export" in sdnet("pull", f"Bingsu/adetailer:{hand.name}", code=2)
     with pytest.raises(NotPulled, match="sdnet pull yunet"):
         found("ad_model", ad_model="face_yolov8n.pt")
     with caplog.at_level(logging.WARNING):

@@ -60,7 +60,7 @@ def test_depth_is_what_transformers_makes_of_the_same_network(files, size):
 
 
 def test_a_depth_model_of_a_fixed_size_gives_nearly_the_same_map(files, tmp_path):
-    picture = coffee((600, 400))
+    picture = photo((600, 400))
     fixed = DepthEstimator(onnx_maps.write_depth(tmp_path / "fixed.onnx", (518, 518))).map(picture)
     free = DepthEstimator(files["depth_detector"]).map(picture)
     assert difference(fixed, np.asarray(free.convert("L"))).mean() < 3
@@ -89,6 +89,14 @@ def test_every_export_of_birefnet_gives_the_matte_of_its_makers_recipe(files, tm
     alpha = Matting(onnx_maps.write_background(tmp_path / "export.onnx", **export)).alpha(picture)
     assert alpha.mode == "L" and alpha.getextrema() == (0, 255)
     assert difference(alpha, expected).max() <= 2
+
+
+def test_an_export_with_a_fixed_output_serves_an_upright_picture(tmp_path):
+    """Tracing transformers' model fixes the size of its output, although its input is free."""
+    nearness = np.linspace(0, 5, 518)[None, :, None].repeat(784, axis=2)
+    path = write_constant(tmp_path / "traced.onnx", (1, 3, 756, 518), predicted_depth=nearness)
+    depth = DepthEstimator(path).map(photo((208, 304)))
+    assert (depth.getpixel((100, 0)), depth.getpixel((100, 303))) == ((0, 0, 0), (255, 255, 255))
 
 
 def test_the_finest_of_several_outputs_is_the_matte(tmp_path):
