@@ -37,17 +37,17 @@ def prepare_photo(asked: Options, place: Place, models: ModelCache) -> Diffusion
         if getattr(asked, name):
             warn(Flag("control_net" if name == "controls" else name), " has no effect on a photo that is only repaired")
 
-    changes = {name: value for name, value in WITHOUT_LAYOUT.items() if name not in _KEPT}
-    inpainting = replace(asked, **changes)
-    if not inpainting.has_mask:
-        inpainting = _with_white_mask(inpainting, asked.init_img)
+    plain = replace(asked, **{name: value for name, value in WITHOUT_LAYOUT.items() if name not in _KEPT})
+    inpainting = plain if plain.has_mask else _with_white_mask(plain, asked.init_img)
     setup = prepare_diffusion(replace(inpainting, only_masked=True), Place(), models)
+    return replace(setup, asked=plain)
 
-    recorded: dict[str, Any] = {name: getattr(asked, name) for name in _OF_THE_REGIONS}
-    recorded["only_masked"] = None
-    if asked.mask is None:
-        recorded["mask"] = None
-    return replace(setup, options=replace(setup.options, **recorded), asked=asked)
+
+def photo_options(setup: DiffusionSetup, asked: Options) -> Options:
+    """The settled options of the repair, without what only served to read the photo."""
+    own: dict[str, Any] = {name: getattr(asked, name) for name in _OF_THE_REGIONS}
+    mask = None if asked.mask is None else setup.options.mask
+    return replace(setup.options, **own, mask=mask, only_masked=None)
 
 
 @about_option("init_img")

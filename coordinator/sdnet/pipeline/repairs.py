@@ -94,15 +94,15 @@ class RepairSetup:
         return replace(setup, options=replace(setup.options, init_img=_BLANK, mask=_WHITE), inputs=inputs)
 
 
-def prepare_repairs(picture: DiffusionSetup, models: ModelCache) -> tuple[RepairSetup, ...]:
-    options = picture.options
+def prepare_repairs(options: Options, native_side: int, models: ModelCache) -> tuple[RepairSetup, ...]:
+    """`options` are the picture's settled ones, and `native_side` is its model's."""
     if options.mode == ADETAILER and not (options.ad_model or options.ad_model_2):
         options = replace(options, ad_model=find_detector(options, "face_detector"))
     repairs = []
     for suffix in AD_SUFFIXES:
         model, *others = (name + suffix for name in AD_OPTIONS)
         if getattr(options, model):
-            repairs.append(_repair(options, suffix, picture.native_size, models))
+            repairs.append(_repair(options, suffix, native_side, models))
         elif given := next((name for name in others if getattr(options, name)), None):
             warn(Flag(given), " has no effect without ", Flag(model))
     return tuple(repairs)

@@ -13,7 +13,7 @@ from sdnet.options.expansion import Cell, Series, expand, relevant, with_seeds
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.output import check_output
-from sdnet.pipeline.photo_repair import prepare_photo
+from sdnet.pipeline.photo_repair import photo_options, prepare_photo
 from sdnet.pipeline.prepare import load_options_of, prepare_diffusion, read_place
 from sdnet.pipeline.task import Task, with_stages
 from sdnet.text.files import listing_once
@@ -93,9 +93,11 @@ def prepare_task(options: Options, models: ModelCache, like: Task | None = None)
     if not only_upscales:
         if asked.mode == ADETAILER:
             diffusion = prepare_photo(asked, place, models)
+            settled = photo_options(diffusion, asked)
         else:
             diffusion = prepare_diffusion(asked, place, models, like.diffusion if like else None)
-        task = replace(task, options=diffusion.options, diffusion=diffusion, size=diffusion.inputs.final_size)
+            settled = diffusion.options
+        task = replace(task, options=settled, diffusion=diffusion, size=diffusion.inputs.final_size)
     return with_stages(task, models)
 
 

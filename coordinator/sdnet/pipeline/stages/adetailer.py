@@ -52,7 +52,8 @@ class ADetailer(Stage):
 
     @classmethod
     def add_to(cls, task: Task, models: ModelCache) -> Task:
-        if task.diffusion is None or not (repairs := prepare_repairs(task.diffusion, models)):
+        repairs = prepare_repairs(task.options, task.diffusion.native_size, models) if task.diffusion else ()
+        if not repairs:
             return task
         return replace(task, repairs=repairs, options=with_repairs(task.options, repairs)).with_stage(cls())
 
@@ -136,7 +137,9 @@ def _drawn_size(shape: Size, repair: RepairSetup) -> Size:
 def _report(run: TaskRun, repair: RepairSetup, found: int, regions: list[_Region]) -> None:
     task = run.task
     source = task.asked.init_img
-    name = bare_name(source) if task.only_repairs and isinstance(source, str) else f"the picture of seed {task.seed}"
+    name = f"the picture of seed {task.seed}"
+    if task.only_repairs:
+        name = bare_name(source) if isinstance(source, str) else "the photo"
     detector = bare_name(repair.path)
     if regions:
         log.info("%s: repairing %d of the %d that %s found", name, len(regions), found, detector)

@@ -53,7 +53,7 @@ class Save(Stage):
 
 
 def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
-    options = diffusion.options
+    options = task.options
     recipe = diffusion.recipe
     settings: dict[str, Any] = {
         "Steps": recipe.steps,
