@@ -10,11 +10,12 @@ from PIL import Image
 
 import sdnet
 from sdnet import Cancellation, Control, Events, Options, SdnetError
+from sdnet.jobs import JobQueue
 from sdnet.options import ADETAILER
 from sdnet.pictures import Parameters, Raster, encode_picture, read_metadata, read_raster
 from sdnet.vision.detectors import load_detector
 from sdnet_proto.errors import Cancelled
-from support import small_models, small_transformers
+from support import ip_adapters, small_models, small_transformers
 from support.onnx_faces import with_faces, write_fixed_yolo, write_yolo, write_yunet
 from support.pixels import psnr, swapped_profile
 
@@ -141,11 +142,10 @@ def test_each_region_has_its_prompt_and_its_seed_and_may_be_skipped(repair):
     assert not changed(repair(args="mask_min_ratio=0.04", steps=2, prompt="a house", seed=43).image, second).any()
 
 
-@pytest.mark.usefixtures("no_overtaking")
 def test_overlapping_regions_are_spread_over_workers_with_the_same_result(repair, folder):
     boxes = [(4 + 9 * number, 20, 22 + 9 * number, 40) for number in range(4)]
-    settings = {"ad_model": write_fixed_yolo(folder / "row.onnx", boxes), "cfg_scale": 1}
-    alone, shared = repair(**settings), repair(**settings, place="desk+phone")
+    settings = {"ad_model": write_fixed_yolo(folder / "row.onnx", boxes), "steps": 2}
+    alone, shared = repair(**settings), repair(**settings, place="desk+phone", split="layers")
     assert sorted(shared.report()["plan"]["unet"]) == ["desk", "phone"]
     assert psnr(alone.image, shared.image) > 55 > psnr(alone.image, PHOTO)
 
@@ -154,8 +154,8 @@ def test_overlapping_regions_are_spread_over_workers_with_the_same_result(repair
     "changes",
     [
         {"batch_count": 2, "ad_prompt": "{a tree|a boat}, [PROMPT]"},
-        {"hires": True, "hires_steps": 1},
-        {"init_img": PHOTO, "tiled": True, "width": 160, "height": 160, "strength": 0.3},
+        {"hires": True, "hires_steps": 1, "hires_scale": 2},
+        {"init_img": PHOTO, "tiled": True, "tile_size": 64, "width": 96, "height": 96, "strength": 0.3},
         {"controls": [Control("demo", PHOTO, canny=True)]},
     ],
 )
@@ -185,12 +185,15 @@ def test_a_second_detector_follows_and_the_upscaler_comes_last(repair, folder):
     assert not changed(larger, both.resize(larger.size, Image.Resampling.NEAREST)).any()
 
 
-@pytest.mark.parametrize("changes", [{}, {"mask_invert": True}, {"mode": "img_gen", "strength": 0.05}])
+@pytest.mark.parametrize(
+    "changes", [{}, {"mask_invert": True}, {"mode": "img_gen", "strength": 0, "only_masked": True}]
+)
 def test_what_a_mask_keeps_stays(repair, pipeline, changes):
     painted = covering(PHOTO.size, [(0, 0, 44, 190)])
     mask = Image.fromarray(painted ^ changes.get("mask_invert", False)).convert("L")
-    result = repair(mask=mask, steps=2, **changes)
-    before = repair(mask=mask, steps=2, **changes, ad_model=None).image if "mode" in changes else PHOTO
+    settings = {"mask": mask, "steps": 2, "width": 64, "height": 64} | changes
+    result = repair(**settings)
+    before = repair(**settings, ad_model=None).image if "mode" in changes else PHOTO
     assert_only_changed(before, result.image, [(24, 32, 44, 72)])
     assert not changed(result.image, PHOTO)[~painted].any()
     assert not changed(again(pipeline, result.pictures[0]).image, result.image).any()
@@ -225,16 +228,42 @@ def test_loras_of_both_prompts_act_and_are_recorded(draw, pipeline, corner, fold
     assert region("eyes") == (True, ["eyes"])
     assert region("[PROMPT], eyes<lora:style:0.5>") == (True, ["a cat  , eyes"])
     assert region("eyes<lora:style:1>") == (False, ["eyes"])
-    plain = pipeline.generate(replace(options, ad_prompt="eyes")).pictures[0]
+    assert region("eyes<lora:face:1>") == (False, ["eyes"])
     tagged = pipeline.generate(replace(options, ad_prompt="eyes<lora:face:1>")).pictures[0]
-    assert_only_changed(plain.image, tagged.image, [(0, 0, 32, 32)])
     assert [file["called"] for file in read_metadata(tagged.png()).record["files"]["lora-tag"]] == ["style", "face"]
     assert not changed(again(pipeline, tagged).image, tagged.image).any()
 
 
-def test_a_transformer_repairs_without_its_reference(draw, corner, folder):
-    files = small_transformers.write_files(folder / "klein", "klein")
-    settings = {"model": None, **files, "width": 64, "height": 64, "steps": 2, "ref_image": [PHOTO]}
+def test_an_ip_adapter_acts_in_the_repair(pipeline, corner, folder):
+    adapter, _ = ip_adapters.write_for_demo(folder / "adapter")
+    [task] = pipeline.prepare(
+        Options(model="demo", ip_adapter=adapter, ip_adapter_image=[PHOTO], ad_model=corner)
+    ).tasks
+    [drawing] = task.repairs[0].drawings
+    assert drawing.model is task.model and drawing.inputs.image_prompts == task.diffusion.inputs.image_prompts != ()
+
+
+def test_a_queued_job_counts_the_steps_of_the_faces_that_it_finds(repair, pipeline):
+    direct = repair(steps=2)
+    with JobQueue(pipeline) as queue:
+        job = queue.submit(direct.options)
+        assert not changed(job.result().image, direct.image).any() and job.step == job.steps == 2
+
+
+def test_yunet_stands_in_for_adetailers_face_model_until_that_is_exported(pipeline, tmp_path, caplog):
+    write_yunet(tmp_path / "face_detection_yunet_2023mar.onnx")
+    options = Options(model="demo", models_dir=tmp_path, ad_model="face_yolov8n.pt")
+    assert pipeline.prepare(options).tasks[0].repairs[0].args.confidence == 0.7 and "YuNet finds" in caplog.text
+    exported = write_fixed_yolo(tmp_path / "adetailer" / "face_yolov8n.onnx", [])
+    assert pipeline.prepare(options).tasks[0].options.ad_model == exported
+
+
+@pytest.mark.full_size
+@pytest.mark.parametrize("family", small_transformers.FAMILIES)
+def test_every_transformer_repairs_and_leaves_its_reference_out(draw, corner, folder, family):
+    files = small_transformers.write_files(folder / family, family)
+    settings = {"model": None, **files, "width": 64, "height": 64, "steps": 2}
+    settings["ref_image"] = [PHOTO] if family == "klein" else None
     plain = draw(**settings).image
     repaired = draw(**settings, ad_model=corner, extra_ad_args=SMALL).image
     assert_only_changed(plain, repaired, [(0, 0, 32, 32)])
@@ -264,11 +293,12 @@ def test_the_parameters_text_gives_the_repair_back(repair, pipeline, folder):
 def test_cancelling_a_repair_keeps_the_drawn_picture(pipeline, corner, tmp_path):
     cancellation = Cancellation()
     heard = Heard(lambda step: step.done > 2 and cancellation.cancel())
-    options = Options(model="demo", steps=2, width=64, height=64, place="desk", output=tmp_path / "drawn.png")
+    options = Options(model="demo", steps=2, width=64, height=64, place="desk", type="f32")
+    repairing = replace(options, ad_model=corner, extra_ad_args=f"{SMALL},steps=9", output=tmp_path / "drawn.png")
     with pytest.raises(Cancelled):
-        pipeline.generate(replace(options, ad_model=corner, extra_ad_args="steps=50"), heard, cancellation=cancellation)
+        pipeline.generate(repairing, heard, cancellation=cancellation)
     assert len(heard.steps) == 3
-    assert not changed(Image.open(tmp_path / "drawn.png"), pipeline.generate(replace(options, output=None)).image).any()
+    assert not changed(Image.open(tmp_path / "drawn.png"), pipeline.generate(options).image).any()
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ from PIL import Image
 
 from sdnet.cli.main import main
 from sdnet.families import load_model
-from support import ip_adapters, small_models, small_transformers, upscalers
+from support import ip_adapters, onnx_faces, small_models, small_transformers, upscalers
 from support.server import Server
 from support.workers import KEY
 
@@ -77,6 +77,7 @@ def stand_ins(folder):
             "ip_adapter": ip_adapters.write_adapter(folder / f"{version}-adapter.safetensors", version),
             "clip_vision": ip_adapters.write_encoder(folder / "encoder"),
             "upscale_model": upscalers.write_upscaler(folder / "esrgan.safetensors"),
+            "ad_model": onnx_faces.write_fixed_yolo(folder / "faces.onnx", [(8, 8, 40, 40)]),
             "lora_model_dir": small_models.write_lora(
                 folder / version / "lora.safetensors", load_model(checkpoint)
             ).parent,

@@ -49,7 +49,7 @@ class _Span(NamedTuple):
 
 class YuNet:
     labels: tuple[str, ...] = ("face",)
-    confidence = 0.7  # its scores run higher than a YOLO's, and hands and wheels reach 0.6
+    confidence = 0.7  # what is no face often scores from 0.3 to 0.6, and most faces score above 0.85
 
     def __init__(self, network: Network) -> None:
         """`network` must take a picture of any size."""
