@@ -2,15 +2,18 @@
 
 import { FIELDS } from "../page/fields.js";
 import { openBrush } from "./brush.js";
-import { openUpscale, openVary, whenPrinting } from "./dialogs.js";
+import { cutOut, openUpscale, openVary, whenPrinting } from "./dialogs.js";
 import { $, $$ } from "./dom.js";
 import { draft, emptyDraft, replaceDraft } from "./draft.js";
 import { putPictures } from "./image_inputs.js";
 import { draftOfJob } from "./jobs.js";
 import { clearProblem, showNotes, showProblem } from "./messages.js";
+import { FACES } from "./repairs.js";
 import { ask, describe, pictureUrl } from "./server.js";
+import { crops, extendedSize } from "./sizes.js";
 
 const FIRST_PRINT_SIZE = "A4 at 300 dpi";
+const FIRST_SHAPES = ["16:9", "1:1"]; // the second is for a picture that has the first
 
 const asUpload = (name) => ask(`page/gallery/${name}/upload`, "POST");
 const settingsOf = (name) => ask(`page/gallery/${name}/settings`, "POST");
@@ -24,11 +27,14 @@ async function promptedForm(name) {
 }
 
 // Returns the settings that make a picture look as it does, which go on when part of it is redrawn.
-async function styleOf(name) {
+// With `adapters`, so do its IP-Adapters, which say whose face it has.
+async function styleOf(name, { adapters = false } = {}) {
   const { job } = name ? await settingsOf(name).catch(() => ({})) : {};
-  const { values, carried, lora } = job && job.mode !== "upscale" ? draftOfJob(job) : await promptedForm(name);
-  const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => FIELDS[flag]?.style));
-  return { values: kept(values), carried: kept(carried), lora };
+  const form = job?.model ? draftOfJob(job) : await promptedForm(name);
+  const goesOn = (flag) => FIELDS[flag]?.style || (adapters && FIELDS[flag]?.adapter);
+  const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => goesOn(flag)));
+  const style = { values: kept(form.values), carried: kept(form.carried), lora: form.lora };
+  return adapters ? { ...style, "ip-adapter-image": form["ip-adapter-image"], adapters: form.adapters } : style;
 }
 
 function reveal(element) {
@@ -46,7 +52,8 @@ const ACTIONS = {
   },
   async vary(name) {
     const { job, notes } = await settingsOf(name);
-    if (job.mode === "upscale") throw new Error("This picture was only upscaled. Vary the one that it was made from.");
+    const done = job.mode === "upscale" ? "upscaled" : "cut out";
+    if (!job.model) throw new Error(`This picture was only ${done}. Vary the one that it was made from.`);
     $("#viewer").close();
     openVary(job, notes);
   },
@@ -55,6 +62,22 @@ const ACTIONS = {
     replaceDraft("Inpaint replaced the form.", { ...style, "init-img": [picture] });
     reveal($("#start .mask"));
     openBrush(picture);
+  },
+  async extend(name) {
+    const [picture, style] = await Promise.all([asUpload(name), styleOf(name)]);
+    style.values.outpaint = FIRST_SHAPES.find((shape) => crops(extendedSize(shape, picture), picture));
+    replaceDraft("Extend replaced the form.", { ...style, "init-img": [picture] });
+    reveal($("#form [name=outpaint]"));
+  },
+  async repair(name) {
+    const [picture, style] = await Promise.all([asUpload(name), styleOf(name, { adapters: true })]);
+    style.values.mode = "adetailer";
+    replaceDraft("Repair replaced the form.", { ...style, "init-img": [picture], repairs: [{ model: FACES }] });
+    reveal($("#repair select"));
+  },
+  async cut(name) {
+    await cutOut(await asUpload(name));
+    $("#viewer").close();
   },
   async reuse(name) {
     const { job, notes } = await settingsOf(name);

@@ -3,7 +3,8 @@
 import { forgetChoices, offered } from "./choices.js";
 import { $, $$, byteSize, setText, showRows } from "./dom.js";
 import { draft, onChange, undoable } from "./draft.js";
-import { clearProblem, showProblem } from "./messages.js";
+import { retryMaps } from "./maps.js";
+import { clearDownloadOffer, clearProblem, showProblem } from "./messages.js";
 import { ask } from "./server.js";
 
 const FEATURED = 3; // entries that a page with no model shows at once
@@ -65,6 +66,13 @@ async function openCatalogue() {
   await loadEntries().catch((error) => showProblem(error, $("#entries")));
   const rows = $$("li", $("#entries"));
   if (!chosen) $("button", rows.find((row) => row.dataset.row === last?.name) ?? dialog).focus();
+}
+
+// Opens the entry that an error has asked for.
+async function openEntry(name) {
+  await openCatalogue();
+  const entry = entries?.find((each) => each.name === name);
+  if (entry && dialog.open) propose(entry);
 }
 
 async function propose(entry, quant = "") {
@@ -151,6 +159,7 @@ const WHERE = {
   upscaler: "Press Upscale beside a picture to use it.",
   LoRA: "Add it under LoRAs.",
   ControlNet: "Add it under ControlNet.",
+  detector: "It is used wherever the form needs it.",
 };
 
 const isSelected = () => download.kind === "model" && draft.values.model === download.name;
@@ -198,7 +207,11 @@ export function showOffer() {
 export function showDownload(state) {
   const isNews = state.download?.state === "done" && (download?.state !== "done" || download.id !== state.download.id);
   download = state.download;
-  if (isNews) forgetChoices();
+  if (isNews) {
+    forgetChoices();
+    clearDownloadOffer();
+    retryMaps();
+  }
   if (download?.state === "done" && ownDownload((storage) => storage.getItem(OWN_DOWNLOAD)) === download.id) {
     ownDownload((storage) => storage.removeItem(OWN_DOWNLOAD));
     if (download.kind === "model") select(download);
@@ -218,6 +231,7 @@ export function setUpCatalogue(wake) {
   onChange(showOffer);
   onChange(showCard);
   for (const button of [...$$("[data-catalogue]"), $("#catalogue-back")]) button.onclick = openCatalogue;
+  document.addEventListener("click", ({ target }) => target.dataset.entry && openEntry(target.dataset.entry));
   dialog.onclose = () => {
     stopAsking();
     clearProblem();

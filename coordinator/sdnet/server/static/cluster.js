@@ -10,7 +10,7 @@ const KINDS = { cpu: "CPU", cuda: "CUDA", opencl: "OpenCL", webgpu: "WebGPU" };
 const rate = (flops) => (flops >= 1e12 ? `${(flops / 1e12).toFixed(1)} TFLOP/s` : `${Math.ceil(flops / 1e9)} GFLOP/s`);
 const pace = (seconds) => (seconds >= 1 ? `${seconds.toFixed(1)} s/step` : `${Math.round(seconds * 1000)} ms/step`);
 
-export const title = (job) => job.prompt || (job.upscaling ? "Upscaling" : "(no prompt)");
+export const title = (job) => job.prompt || job.activity || "(no prompt)";
 
 export function status(job) {
   if (job.error) return job.error;

@@ -1,4 +1,4 @@
-// The two dialogs that queue a job without touching the form: Upscale and Vary.
+// What queues a job without touching the form: the dialogs Upscale and Vary, and Cut out.
 
 import { offered, setValue } from "./choices.js";
 import { $ } from "./dom.js";
@@ -13,6 +13,12 @@ const { "upscale-model": upscaler, "upscale-scale": scale } = $("form", upscale)
 let toPrint = () => {};
 
 export const whenPrinting = (listener) => (toPrint = listener);
+
+export async function cutOut(picture) {
+  clearProblem();
+  showNotes(await queue([{ "init-img": picture, "remove-background": true, prompt: "" }]));
+  $("#stage").scrollIntoView({ block: "nearest" });
+}
 
 function open(dialog, jobOf, notes = []) {
   const form = $("form", dialog);

@@ -87,10 +87,12 @@ export const emptyDraft = () => ({
   values: {}, // the text of each field, by flag
   carried: {}, // what "Use settings" brought that has no field
   "init-img": [], // each may have a `mask`, and the edits of it that were `undone`
-  "ref-image": [],
+  "ref-image": [], // each may say how to `preprocess` it
   "ip-adapter-image": [],
+  adapters: [], // the IP-Adapters after the first
   lora: [],
   controls: [],
+  repairs: [],
   vary: [],
 });
 

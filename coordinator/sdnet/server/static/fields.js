@@ -1,15 +1,18 @@
 // Shows the draft in the form: values, rows, which fields apply, and the defaults behind blank ones.
 
 import { FIELDS } from "../page/fields.js";
+import { isFaceId } from "./adapters.js";
 import { offered, setValue, showChoices } from "./choices.js";
 import { $, $$, field, identity, setText, showRows } from "./dom.js";
 import { draft, undoable } from "./draft.js";
 import { showImageInput } from "./image_inputs.js";
+import { showMaps } from "./maps.js";
 import { maskOf } from "./mask.js";
-import { PRINT_SIZES, crops, dimensions, printSize } from "./sizes.js";
+import { PRINT_SIZES, SHAPES, crops, dimensions, extendedSize, printSize } from "./sizes.js";
 
 const TILE_STRENGTH = "0.35";
-const ROW_NAMES = { lora: "A LoRA", controls: "A ControlNet", vary: "A comparison" };
+const ROW_NAMES = { lora: "A LoRA", adapters: "An IP-Adapter", controls: "A ControlNet", repairs: "A repair", vary: "A comparison" };
+const UNION = /union|promax/i; // in a ControlNet's name
 const form = $("#form");
 const EXAMPLE = field("prompt").placeholder;
 // What each field shows while it is blank, unless the server has a default for it.
@@ -18,22 +21,31 @@ const BLANKS = new Map($$("[name]", form).map((each) => [each, each.options?.[0]
 const value = (flag) => draft.values[flag] ?? "";
 const chosen = (flag) => Boolean(value(flag) || (flag in draft.carried ? draft.carried[flag] : offered.defaults[flag]));
 const controlPictures = () => draft.controls.flatMap((unit) => unit.pictures);
+const hasAdapters = () => draft["ip-adapter-image"].length > 0 || draft.adapters.length > 0;
 const shaper = () => draft["init-img"][0] ?? draft["ref-image"][0] ?? controlPictures()[0];
 
 // Returns the prompt that a blank field stands for. It is empty if the form holds a picture, which may say enough.
 export function blankPrompt() {
   if ("prompt" in draft.carried) return "";
-  return offered.defaults.prompt ?? (shaper() || draft["ip-adapter-image"].length ? "" : EXAMPLE);
+  return offered.defaults.prompt ?? (shaper() || hasAdapters() ? "" : EXAMPLE);
 }
 
 function switches() {
   const start = draft["init-img"].length > 0;
   const hires = chosen("hires-scale");
   const tiles = Boolean(value("tiled"));
+  const repairable = start && draft.repairs.length > 0;
+  const redraw = start && !(repairable && value("mode"));
+  const imagePrompt = draft["ip-adapter-image"].length > 0;
+  const first = imagePrompt && (value("ip-adapter") || offered.defaults["ip-adapter"]);
   return {
     start,
-    mask: draft["init-img"].some(maskOf),
-    "image-prompt": draft["ip-adapter-image"].length > 0,
+    repairable,
+    redraw,
+    mask: redraw && (draft["init-img"].some(maskOf) || value("remove-background") === "mask"),
+    outpaint: redraw && Boolean(value("outpaint")),
+    "image-prompt": imagePrompt,
+    faceid: [first, ...draft.adapters.map((adapter) => adapter.model)].some(isFaceId),
     hires,
     tiles,
     enlarging: hires || tiles,
@@ -53,13 +65,18 @@ export function showForm() {
   const sections = {
     start: on.start,
     loras: draft.lora.length,
-    references: on["image-prompt"] || draft["ref-image"].length,
+    references: hasAdapters() || draft["ref-image"].length,
     control: draft.controls.length,
+    repair: draft.repairs.length,
+    background: value("remove-background"),
     explore: draft.vary.length || Number(value("subseed-strength")),
     enlarge: on.hires || on.tiles || on.upscaler,
   };
   for (const [id, active] of Object.entries(sections)) $(`#${id}`).classList.toggle("active", Boolean(active));
   $("#wildcard").closest("label").hidden = !offered.lists.wildcards?.length;
+  $("[data-add=adapters]").hidden ||= !hasAdapters();
+  setText($("[data-add=repairs]"), draft.repairs.length ? "Add a second repair" : "Add a repair");
+  showMaps($("#background .maps"), draft["init-img"], value("remove-background") === "mask" && { kind: "background" });
   showBlanks();
   showCrop(on);
   showCarried();
@@ -75,7 +92,7 @@ function showList(list) {
       each.oninput = () => (item[each.dataset.key] = each.value);
     }
     if (name === "lora") $(".further", row).hidden = !("text_weight" in item || "rank" in item);
-    if (name === "controls") $(".thresholds", row).hidden = item.kind !== "canny";
+    if (name === "controls") showControl(row, item);
     if (item.pictures) showImageInput($(".image-input", row), item.pictures);
     if (name === "vary") {
       const { example = "", names } = $("select", row).selectedOptions[0].dataset;
@@ -89,6 +106,23 @@ function showList(list) {
   add.hidden = draft[name].length >= Number(list.dataset.most);
 }
 
+// The size that the form gives a start picture by a name, such as a sheet of paper's or 16:9.
+function namedSize(start) {
+  if (start && SHAPES.has(value("outpaint")) && switches().outpaint) return extendedSize(value("outpaint"), start);
+  return start && PRINT_SIZES.has(value("tiled")) && printSize(value("tiled"), start);
+}
+
+function showControl(row, { model, kind = "", thresholds, type, pictures }) {
+  $(".thresholds", row).hidden = kind !== "canny";
+  $(".union", row).hidden = !type && !UNION.test(model);
+  // Edges are found at the size that is drawn.
+  const { width, height } = namedSize(draft["init-img"][0]) || draft.values;
+  const start = draft["init-img"][0]?.id;
+  const edges = kind === "canny" && { thresholds, model: value("model"), width, height, start };
+  const wanted = kind !== "none" && (kind || model) && { kind, "control-net": model, type, ...edges };
+  showMaps($(".maps", row), pictures.length ? pictures : draft["init-img"], wanted);
+}
+
 function showBlanks() {
   const { defaults } = offered;
   for (const [each, blank] of BLANKS) {
@@ -98,28 +132,28 @@ function showBlanks() {
   }
   field("prompt").placeholder = blankPrompt() || "What the result should show (optional)";
   if (value("tiled") && !chosen("hires-scale")) field("strength").placeholder = TILE_STRENGTH;
-  const [start] = draft["init-img"];
-  const print = start && PRINT_SIZES.has(value("tiled")) && printSize(value("tiled"), start);
+  const named = namedSize(draft["init-img"][0]);
   for (const side of ["width", "height"]) {
-    field(side).disabled = Boolean(print);
-    if (print) field(side).value = print[side];
+    field(side).disabled = Boolean(named);
+    if (named) field(side).value = named[side];
     else if (shaper()) field(side).placeholder = "automatic";
   }
 }
 
 // Shows a note if a picture will be cropped.
-function showCrop({ mask }) {
+function showCrop({ mask, outpaint, redraw }) {
   const typed = !field("width").disabled && value("width") >= 64 && value("height") >= 64;
   const starts = draft["init-img"];
   const regionOnly = mask && value("only-masked") === "true"; // the size is then that of the region
   const size = typed && !regionOnly ? { width: value("width"), height: value("height") } : null;
   const ownShapes = starts.length ? starts : draft["ref-image"].slice(0, 1);
   const shapes = size ? [size] : ownShapes;
-  const pictures = [...(size ? starts : []), ...controlPictures()];
+  const pictures = [...(size && redraw && !outpaint ? starts : []), ...controlPictures()];
   const pairs = shapes.flatMap((each) => pictures.map((picture) => [each, picture]));
   const [shape, cropped] = pairs.find((pair) => crops(...pair)) ?? [];
   $("#crop").hidden = !cropped;
-  $("#crop button").hidden = !size;
+  $("#keep-shape").hidden = !size;
+  $("#extend").hidden = !starts.includes(cropped);
   if (cropped) setText($("#crop span"), `“${cropped.name}” is ${dimensions(cropped)}, and will be cropped to fit ${dimensions(shape)}.`);
 }
 

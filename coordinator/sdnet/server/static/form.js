@@ -8,8 +8,9 @@ import { hideUndo, keepUploads, showUndo } from "./history.js";
 import { uploadsDone } from "./image_inputs.js";
 import { jobsOfDraft } from "./jobs.js";
 import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
+import { FACES } from "./repairs.js";
 import { queue } from "./server.js";
-import { PRINT_SIZES } from "./sizes.js";
+import { PRINT_SIZES, SHAPES } from "./sizes.js";
 
 const form = $("#form");
 const button = $("#draw");
@@ -17,6 +18,7 @@ let sending = false;
 
 export function setUpForm() {
   $("#print-sizes").append(...[...PRINT_SIZES.keys()].map((name) => new Option(name, name)));
+  $("#shapes").append(...[...SHAPES.keys()].map((name) => new Option(name, name)));
   // What was typed while the page was loading wins over what was saved.
   const typed = $$("[name]", form).filter((each) => each.value).map((each) => [each.name, each.value]);
   undoable("What you typed replaced the saved text.", () => Object.assign(draft.values, Object.fromEntries(typed)));
@@ -102,13 +104,20 @@ form.addEventListener("keydown", (event) => {
 
 $("[data-add=lora]").onclick = () => addRow("lora", { name: only("loras") });
 $("[data-add=controls]").onclick = () => addRow("controls", { model: only("controlnets"), pictures: [] });
+$("[data-add=adapters]").onclick = () => addRow("adapters", { model: only("adapters"), pictures: [] });
+$("[data-add=repairs]").onclick = () => addRow("repairs", { model: draft.repairs.length ? "" : FACES });
 $("[data-add=vary]").onclick = () => addRow("vary", {});
 $("#tile-control").onclick = () => {
   const model = offered.lists.controlnets?.find((name) => /tile/i.test(name)) ?? only("controlnets");
   addRow("controls", { model, pictures: [] });
 };
-$("#crop button").onclick = () => {
+$("#keep-shape").onclick = () => {
   undoable("Width and Height were cleared.", () => (draft.values.width = draft.values.height = ""));
+  button.focus();
+};
+$("#extend").onclick = () => {
+  draft.values.outpaint = "true";
+  changed();
   button.focus();
 };
 $("#carried button").onclick = () => {

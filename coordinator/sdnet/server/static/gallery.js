@@ -30,6 +30,7 @@ async function view(name) {
   const about = await describe(name);
   $("#viewer-image").removeAttribute("src"); // or the last picture shows until this one has come
   Object.assign($("#viewer-image"), { src: `${pictureUrl(name)}/view`, alt: about.parameters.Prompt ?? name });
+  $("#viewer-image").classList.toggle("transparent", about.transparent);
   $("#viewer-link").href = pictureUrl(name);
   $("#viewer-parameters").textContent = about.info;
   showActions($("#viewer-actions"), name, about);
@@ -58,6 +59,7 @@ function put(source, preview) {
   if (source) image.src = source;
   image.hidden = !source;
   image.classList.toggle("preview", preview);
+  image.classList.remove("transparent");
   $("#stage-empty").hidden = Boolean(source);
 }
 
@@ -90,6 +92,7 @@ async function showPicture(name) {
   showActions(actions, name, about);
   const { Prompt: prompt = "", Seed: seed } = about.parameters;
   image.alt = prompt;
+  image.classList.toggle("transparent", about.transparent);
   caption.textContent = [dimensions(about), seed && `seed ${seed}`, prompt].filter(Boolean).join(" · ");
 }
 

@@ -23,8 +23,8 @@ export function hideUndo() {
 const whole = (form) => ({ ...emptyDraft(), ...form });
 
 function picturesOf(form) {
-  const controls = form.controls.flatMap((unit) => unit.pictures);
-  return [...form["init-img"], ...controls, ...form["ref-image"], ...form["ip-adapter-image"]];
+  const inRows = [...form.controls, ...form.adapters].flatMap((row) => row.pictures);
+  return [...form["init-img"], ...inRows, ...form["ref-image"], ...form["ip-adapter-image"]];
 }
 
 // The server deletes the uploads that were used longest ago, and cannot know by itself which ones a form holds.
@@ -37,7 +37,7 @@ export function keepUploads() {
 
 function summary(form) {
   const pictures = picturesOf(form).map((each) => each.name + (maskOf(each) ? " (masked)" : ""));
-  const rows = [[form.lora, "LoRA"], [form.controls, "ControlNet"], [form.vary, "comparison"]];
+  const rows = [[form.lora, "LoRA"], [form.controls, "ControlNet"], [form.repairs, "repair"], [form.vary, "comparison"]];
   const counts = rows.filter(([list]) => list.length).map(([list, noun]) => counted(list.length, noun));
   const { model, seed } = form.values;
   return [...pictures, ...counts, model, seed && `seed ${seed}`].filter(Boolean).join(" · ");

@@ -1,10 +1,11 @@
 // The image inputs of the form: the boxes that take pictures and show their thumbnails.
 
 import { loadMask, openBrush } from "./brush.js";
-import { openUpscale } from "./dialogs.js";
+import { cutOut, openUpscale } from "./dialogs.js";
 import { $, $$, acceptFiles, chooseFiles, identity, setText, showRows } from "./dom.js";
 import { changed, draft, undoable } from "./draft.js";
 import { keepUploads } from "./history.js";
+import { showMaps } from "./maps.js";
 import { drawMask, maskOf } from "./mask.js";
 import { Mistake, showProblem } from "./messages.js";
 import { upload, uploadUrl } from "./server.js";
@@ -12,6 +13,7 @@ import { dimensions } from "./sizes.js";
 
 const THUMBNAIL_SIDE = 144;
 const startBox = $("#start .image-input");
+const referenceBox = $("[data-flag~=ref-image]");
 const held = new WeakMap(); // each box's list in the draft
 const arriving = new Map(); // from each upload under way to its box
 
@@ -58,12 +60,22 @@ function showUpload(row, picture, box) {
   $(".start-only", row).hidden = box !== startBox;
   $(".mask", row).onclick = () => openBrush(picture);
   $(".upscale", row).onclick = () => openUpscale(picture);
+  $(".cut-out", row).onclick = () => cutOut(picture).catch((error) => showProblem(error, box, null));
+  if (box === referenceBox) showPreprocessor(row, picture);
   $(".remove", row).setAttribute("aria-label", `Remove ${picture.name}`);
   $(".remove", row).onclick = () => {
     const list = held.get(box);
     undoable(`“${picture.name}” was removed.`, () => list.splice(list.indexOf(picture), 1));
     $(".choosing button:not([hidden])", box).focus();
   };
+}
+
+function showPreprocessor(row, picture) {
+  if (!$("select", row)) row.append($("#preprocessor-template").content.cloneNode(true));
+  const select = $("select", row);
+  select.value = picture.preprocess ?? "";
+  select.oninput = () => (picture.preprocess = select.value);
+  showMaps($(".maps", row), [picture], picture.preprocess && { kind: picture.preprocess });
 }
 
 export function putPictures(box, pictures, replace) {
@@ -111,8 +123,8 @@ function receive(box, files, replace) {
 function destination(target) {
   if ($("#brush").open) return $("#brush");
   const beside = target.closest("[data-beside]")?.dataset.beside;
-  if (beside) return $(`.image-input[data-flag=${beside}]`);
-  const within = target.closest("#control .row, #references");
+  if (beside) return $(`.image-input[data-flag~=${beside}]`);
+  const within = target.closest("#control .row, #references .row, #references");
   const add = target.closest("#control") && $("[data-add=controls]");
   return target.closest(".image-input") ?? (within && $(".image-input", within)) ?? add ?? startBox;
 }

@@ -1,16 +1,19 @@
 // Converts the form's draft to the jobs that the server takes, and back. A job is sdnet's options, by flag.
 
 import { FIELDS } from "../page/fields.js";
+import { flagsOfAdapters, takeAdapters } from "./adapters.js";
 import { $, $$, field } from "./dom.js";
 import { draft, emptyDraft } from "./draft.js";
 import { maskOf } from "./mask.js";
 import { Mistake } from "./messages.js";
-import { PRINT_SIZES, printSize } from "./sizes.js";
+import { flagsOfRepairs, takeRepairs } from "./repairs.js";
+import { reference } from "./server.js";
+import { PRINT_SIZES, SHAPES, extendedSize, printSize } from "./sizes.js";
 
 const MOST_JOBS = 64;
+const OFF_IS_BLANK = ["tiled", "outpaint", "mask-invert", "remove-background"]; // their lists have no entry for false
 const form = $("#form");
 
-const reference = ({ id, name }) => ({ id, name });
 const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));
 
 export function typedValues(within) {
@@ -20,14 +23,18 @@ export function typedValues(within) {
 
 // There is one job for each combination of start and control pictures, as with folders on the command line.
 export function jobsOfDraft() {
+  const typed = typedValues(form);
   const shared = {
     ...draft.carried,
-    ...typedValues(form),
+    ...typed,
+    ...flagsOfAdapters(draft, typed),
+    ...flagsOfRepairs(draft.repairs),
     lora: draft.lora.map(filled),
     vary: draft.vary.map(({ flag, values }) => `${flag}=${values}`),
     "ref-image": draft["ref-image"].map(reference),
-    "ip-adapter-image": draft["ip-adapter-image"].map(reference),
   };
+  const preprocessors = draft["ref-image"].map((picture) => picture.preprocess ?? "");
+  if (preprocessors.some(Boolean)) shared["ref-preprocess"] = preprocessors;
   const starts = draft["init-img"].length ? draft["init-img"] : [null];
   const count = draft.controls.reduce((product, unit) => product * (unit.pictures.length || 1), starts.length);
   if (count > MOST_JOBS) throw new Error(`These pictures make ${count} jobs, and ${MOST_JOBS} is the most.`);
@@ -36,13 +43,14 @@ export function jobsOfDraft() {
   );
 }
 
-function startOptions(start, { tiled }) {
+function startOptions(start, { tiled, outpaint }) {
   if (!start && PRINT_SIZES.has(tiled)) {
     throw new Mistake(field("tiled"), "This size needs a start picture. Draw one first, then choose Upscale beside it.");
   }
   if (!start) return {};
   const size = PRINT_SIZES.has(tiled) && { tiled: true, ...printSize(tiled, start) };
-  return { "init-img": reference(start), mask: maskOf(start), ...size };
+  const shape = SHAPES.has(outpaint) && { outpaint: true, ...extendedSize(outpaint, start) };
+  return { "init-img": reference(start), mask: maskOf(start), ...size, ...shape };
 }
 
 // A ControlNet with no picture follows the one that is redrawn.
@@ -62,11 +70,13 @@ export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], 
   const next = emptyDraft();
   if (start) next["init-img"] = [{ ...start, mask: mask ? [{ file: mask.file }] : [] }];
   next.lora = lora.map(text);
+  next.adapters = takeAdapters(options);
+  next.repairs = takeRepairs(options);
   next.vary = vary.map((axis) => ({ flag: axis.split("=")[0], values: axis.slice(axis.indexOf("=") + 1) }));
   next.controls = controls.map(({ image, ...unit }) => ({ ...text(unit), pictures: image ? [image] : [] }));
   for (const [flag, value] of Object.entries(options)) {
     // A blank field means the default, so it cannot say "none".
-    const typed = field(flag) && value !== null && value !== "" && !(flag === "tiled" && value === false);
+    const typed = field(flag) && value !== null && value !== "" && !(OFF_IS_BLANK.includes(flag) && value === false);
     if (FIELDS[flag]?.kind === "picture") next[flag] = value;
     else if (typed) next.values[flag] = String(value);
     else next.carried[flag] = value;

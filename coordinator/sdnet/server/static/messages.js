@@ -26,13 +26,21 @@ export function showProblem(error, place = $("#draw"), form = place.closest("for
   clearProblem();
   const field = error.field ?? fieldFor(error.flag, form);
   problem.textContent = error.message;
+  if (error.entry) offerDownload(problem, error.entry);
   passing = error instanceof Unavailable;
   (field ? (field.closest("label") ?? field) : place).after(problem);
-  problem.closest("details")?.setAttribute("open", "");
+  for (const section of $$("details")) section.open ||= section.contains(problem);
   field?.setAttribute("aria-invalid", "true");
   field?.setAttribute("aria-describedby", problem.id);
   if (field?.matches("input, select, textarea")) field.focus({ preventScroll: true });
   problem.scrollIntoView({ block: "nearest" });
+}
+
+// Adds a button to a message. `catalogue.js` answers it with that entry.
+export function offerDownload(message, entry) {
+  const button = $("#download-offer-template").content.firstElementChild.cloneNode(true);
+  button.dataset.entry = entry;
+  message.append(button);
 }
 
 export function clearProblem() {
@@ -46,6 +54,10 @@ export function clearProblem() {
 // This is called when the server is back, or has room or devices again.
 export function clearPassingProblem() {
   if (passing) clearProblem();
+}
+
+export function clearDownloadOffer() {
+  if ($("[data-entry]", problem)) clearProblem();
 }
 
 export function showNotes(notes) {

@@ -6,6 +6,7 @@ import { randomId } from "./dom.js";
 export const url = (path) => new URL(path, location.origin + location.pathname).href;
 export const pictureUrl = (name) => url(`page/gallery/${name}`);
 export const uploadUrl = (picture, form) => url(`page/uploads/${picture.id}/${form}`);
+export const reference = ({ id, name }) => ({ id, name }); // to an upload, as a request gives it
 
 // The server is away or busy, so the same request may work later.
 export class Unavailable extends Error {}
@@ -33,6 +34,7 @@ export async function ask(path, method = "GET", body = undefined, signal = waiti
   const Kind = response.status > 500 ? Unavailable : Error;
   const error = new Kind(answer?.detail ?? `The server answered ${response.status}.`);
   error.flag = answer?.field; // the option at fault, if there is one
+  error.entry = answer?.entry; // what the catalogue has that the server lacks
   throw error;
 }
 

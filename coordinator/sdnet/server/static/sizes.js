@@ -29,6 +29,18 @@ export function printSize(name, picture) {
   return { width: side(picture.width), height: side(picture.height) };
 }
 
+// The shapes that a start picture can be extended to, each with its width over its height.
+export const SHAPES = new Map(
+  [[21, 9], [16, 9], [3, 2], [4, 3], [1, 1], [3, 4], [2, 3], [9, 16]].map(([width, height]) => [`${width}:${height}`, width / height]),
+);
+
+// Returns the smallest size of that shape that holds the picture.
+export function extendedSize(name, picture) {
+  const ratio = SHAPES.get(name);
+  const width = Math.max(picture.width, picture.height * ratio);
+  return { width: Math.round(width), height: Math.round(width / ratio) };
+}
+
 export const crops = (size, picture) =>
   Math.abs(Math.log((size.width * picture.height) / (size.height * picture.width))) > CROP_NOTICED;
 

@@ -1,0 +1,35 @@
+// Converts the form's repairs to their flags, and back. The flags of the second one end in -2.
+
+const SUFFIXES = ["", "-2"];
+const FLAGS = { model: "ad-model", prompt: "ad-prompt", negative: "ad-negative-prompt" };
+const ARGUMENTS = "extra-ad-args";
+// These keys of --extra-ad-args have fields. The others stay as text, in `other`.
+const KEYS = ["denoising_strength", "confidence", "mask_k_largest", "steps", "inpaint_padding", "mask_blur"];
+
+export const FACES = "yunet";
+
+export function flagsOfRepairs(repairs) {
+  const flags = {};
+  repairs.forEach((repair, index) => {
+    const settings = KEYS.filter((key) => repair[key]).map((key) => `${key}=${repair[key]}`);
+    if (repair.other?.trim()) settings.push(repair.other.trim());
+    if (settings.length) flags[ARGUMENTS + SUFFIXES[index]] = settings.join(",");
+    for (const [key, flag] of Object.entries(FLAGS)) if (repair[key]) flags[flag + SUFFIXES[index]] = repair[key];
+  });
+  return flags;
+}
+
+// Removes the flags that it reads from `options`.
+export function takeRepairs(options) {
+  const take = (flag) => {
+    const value = options[flag] ?? "";
+    delete options[flag];
+    return value;
+  };
+  return SUFFIXES.filter((suffix) => options[FLAGS.model + suffix]).map((suffix) => {
+    const texts = Object.entries(FLAGS).map(([key, flag]) => [key, take(flag + suffix)]);
+    const settings = take(ARGUMENTS + suffix).split(",").filter(Boolean).map((each) => each.trim().split("="));
+    const others = settings.filter(([key]) => !KEYS.includes(key)).map((setting) => setting.join("="));
+    return Object.fromEntries([...texts, ...settings.filter(([key]) => KEYS.includes(key)), ["other", others.join(",")]]);
+  });
+}
