@@ -112,30 +112,6 @@ def describe_parameters(text: str) -> dict[str, Any]:
     return {"info": text, "items": {}, "parameters": fields if text else {}}
 
 
-@router.post("/controlnet/detect")
-async def detect(request: Detect, connection: Request) -> dict[str, Any]:
-    """Run a preprocessor. The shorter side is scaled to controlnet_processor_res first."""
-    return {"images": await with_pictures(connection, _detect, request), "info": "Success"}
-
-
-def _detect(request: Detect) -> list[str]:
-    if not request.controlnet_images:
-        raise SdnetError("controlnet_input_images holds no picture")
-    maps = []
-    for text in request.controlnet_images:
-        picture = inputs.read_picture(text, "image")
-        side = request.controlnet_processor_res if request.controlnet_processor_res > 0 else 512
-        scale = min(side / min(picture.size), 4096 / max(picture.size))
-        picture = pictures.resize_picture(
-            picture, (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-        )
-        thresholds = request.controlnet_threshold_a, request.controlnet_threshold_b
-        maps.append(
-            encoded(pictures.encode_picture(control_units.preprocess(picture, request.controlnet_module, *thresholds)))
-        )
-    return maps
-
-
 def _answer(request: DrawingRequest, queued: ServerJob, outcome: JobOutcome, service: JobService) -> DrawingAnswer:
     shown = outcome.pictures
     interrupted = isinstance(outcome.error, Cancelled)

@@ -18,8 +18,9 @@ from starlette.exceptions import HTTPException
 import sdnet
 from sdnet.cluster import NoWorker
 from sdnet.jobs import Busy
+from sdnet.lookup.catalogue import NotPulled
 from sdnet.options import flag_of
-from sdnet.server import a1111, extras, listings, openai, page, page_catalogue, page_invitations
+from sdnet.server import a1111, detection, extras, listings, openai, page, page_catalogue, page_invitations, page_maps
 from sdnet.server.gallery import NotFound
 from sdnet.server.guard import PAGE, RETRY, AsciiJson, Guard, error_response, refusal_response
 from sdnet.server.https import STATIC
@@ -29,6 +30,7 @@ from sdnet.server.service import JobService
 from sdnet_proto.errors import Cancelled, SdnetError
 
 DECODERS = 2
+DETECTORS = 1  # one takes every core
 PROPOSERS = 1  # each makes many requests to the hub, which counts them
 
 
@@ -51,9 +53,10 @@ def create_app(
     app.state.service = service
     app.state.tab_server = tab_server
     app.state.decoders = CapacityLimiter(DECODERS)
+    app.state.detectors = CapacityLimiter(DETECTORS)
     app.state.proposers = CapacityLimiter(PROPOSERS)
     app.state.links = openai.PictureLinks()
-    for module in (a1111, extras, listings, openai, page, page_catalogue, page_invitations):
+    for module in (a1111, detection, extras, listings, openai, page, page_catalogue, page_invitations, page_maps):
         app.include_router(module.router)
     app.add_api_route("/metrics", metrics, tags=["Monitoring"], response_class=Response)
     app.add_api_route("/", index, include_in_schema=False)
@@ -99,7 +102,8 @@ def _answer_sdnet_error(error: SdnetError, path: str, service: JobService) -> Re
             return error_response(path, 503, text, name="no worker")
         case NotFound():
             return error_response(path, 404, text)
-    return error_response(path, 400, text, flag=flag_of(error.problem.field))
+    entry = error.entry if isinstance(error, NotPulled) else ""
+    return error_response(path, 400, text, flag=flag_of(error.problem.field), entry=entry)
 
 
 def _describe(problem: Any) -> str:

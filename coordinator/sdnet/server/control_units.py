@@ -9,32 +9,43 @@ from PIL import Image, ImageOps
 
 from sdnet import pictures
 from sdnet.foreign.fields import described, unless, warn_unfollowed
+from sdnet.foreign.modules import MODULES, preprocess_of_module
 from sdnet.lookup.models_folder import ModelsFolder, is_adapter
-from sdnet.options import MAX_CONTROLS, MAX_IP_ADAPTERS, MAX_REFERENCES, Control, Options
+from sdnet.options import CONTROL_TYPES, MAX_CONTROLS, MAX_IP_ADAPTERS, MAX_REFERENCES, Control, Options
 from sdnet.options.values import shown
 from sdnet.pictures.regions import Size
-from sdnet.server.inputs import StartPicture, read_picture, script_arguments
+from sdnet.server.inputs import StartPicture, arguments_for, decode, read_picture
 from sdnet.server.schemas import ControlUnit, DrawingRequest, Img2Img, Txt2Img
 from sdnet.server.settings import image_encoders_for
 from sdnet_proto.errors import SdnetError
 
-PREPROCESSORS = ("none", "canny", "invert", "tile_resample")
+SCRIPT = "controlnet"
+_OWN_MODULES = ("invert", "tile_resample")  # the pipeline has no such preprocessor, so they are run here
+PREPROCESSORS = tuple(dict.fromkeys(("none", "canny", *_OWN_MODULES, *MODULES)))
+DETECTED = ("pose", "depth", "lineart")
 CANNY_LEVELS = (100, 200)
 _RATES = (1.1, 8)  # at which tile_resample shrinks a picture; the extension takes any other for 1
 # The extension's names and Forge's. Which encoder suits an adapter is found from their weights.
-ADAPTER_MODULES = ("ip-adapter-auto", "ip-adapter_clip_sd15", "ip-adapter_clip_sdxl", "ip-adapter_clip_sdxl_plus_vith")
-_ADAPTER_ALIASES = ("ip-adapter_clip_h", "ip-adapter_clip_g", "clip-vit-h (ipadapter)", "clip-vit-bigg (ipadapter)")
+ADAPTER_MODULES = ("ip-adapter-auto", "ip-adapter_clip_sd15", "ip-adapter_clip_sdxl", "ip-adapter_clip_sdxl_plus_vith", "ip-adapter_face_id", "ip-adapter_face_id_plus",)
+_ADAPTER_ALIASES = ("ip-adapter_clip_h", "ip-adapter_clip_g", "clip-vit-h (ipadapter)", "clip-vit-bigg (ipadapter)", "insightface+clip-h (ipadapter)",)
+# By the extension's names for them. It gives edges and line art one type, as the network does.
+_UNION_TYPES = {
+    "unknown": "auto", "openpose": "pose", "depth": "depth", "soft edge": "softedge", "hard edge": "canny",
+    "normal map": "normal", "segmentation": "segment", "tile": "tile", "inpaint": "repaint",
+}
 _UNIT_FITS = {"0": "stretch", "just resize": "stretch", "1": "crop", "2": "fill", "resize and fill": "fill"}
 _UNIT_FITS["envelope (outer fit)"] = "fill"  # its name in older versions
 
 
 def preprocessor(module: str) -> str:
-    name = module.strip().lower().partition(" (")[0] or "none"
-    if name not in PREPROCESSORS:
-        raise SdnetError(
-            f"sdnet has no preprocessor {shown(module)}; send a ready map with the module 'none', or use 'canny'"
-        )
-    return name
+    """Return the value of `Control.preprocess` that a module means, or the name of one that only the server has."""
+    name = module.strip().lower().partition(" (")[0]
+    if found := name if name in _OWN_MODULES else preprocess_of_module(name):
+        return found
+    raise SdnetError(
+        f"sdnet has no preprocessor {shown(module)}; "
+        "send a ready map with the module 'none', or use one from /controlnet/module_list"
+    )
 
 
 def canny_levels(low: float, high: float) -> tuple[float, float]:
@@ -46,9 +57,8 @@ def changes_nothing(module: str, first: float) -> bool:
     return module == "none" or (module == "tile_resample" and not _RATES[0] <= first <= _RATES[1])
 
 
-def preprocess(picture: Image.Image, module: str, first: float, second: float) -> Image.Image:
-    """`first` and `second` are a unit's two thresholds."""
-    name = preprocessor(module)
+def preprocess(picture: Image.Image, name: str, first: float, second: float) -> Image.Image:
+    """Run a preprocessor that needs no detector. `first` and `second` are a unit's two thresholds."""
     if changes_nothing(name, first):
         return picture
     if name == "canny":
@@ -61,8 +71,7 @@ def preprocess(picture: Image.Image, module: str, first: float, second: float) -
 
 def units_of(request: DrawingRequest) -> tuple[list[ControlUnit], list[ControlUnit]]:
     """The ControlNets that are switched on, and the IP-Adapters."""
-    scripts = [(name, script) for name, script in request.alwayson_scripts.items() if name.lower() == "controlnet"]
-    given = [unit for script in scripts for unit in script_arguments(*script) if unit]
+    given = list(filter(None, arguments_for(request, SCRIPT)))
     if len(given) > 4 * MAX_CONTROLS:
         raise SdnetError(f"a request may have {MAX_CONTROLS} ControlNet units")
     units = [unit for unit in map(ControlUnit.model_validate, given) if unit.enabled]
@@ -100,7 +109,7 @@ def control(
 ) -> Control:
     """With no `size` the pipeline cuts the map itself, to a region or into tiles."""
     model = library.find("ControlNet", unit.model)
-    module = preprocessor(unit.module)
+    module = preprocessor(unit.module) if unit.module.strip() else "auto"
     if len(encoded := _pictures_of(unit)) > 1:
         raise SdnetError(f"the ControlNet unit {shown(unit.model)} may have one image, not {len(encoded)}")
     thresholds = unit.threshold_a, unit.threshold_b
@@ -113,20 +122,39 @@ def control(
     asks_for_own_size = module == "canny" and not unit.pixel_perfect
     if asks_for_own_size and size and not unless(-1, 0, min(size)).covers(unit.processor_res):
         warn_unfollowed([described("processor_res", unit.processor_res)])
+    is_left = bool(canny) or module in ("auto", *DETECTED)  # to the pipeline
     with_map = partial(
-        Control, model, strength=unit.weight, start=unit.guidance_start, end=unit.guidance_end, canny=canny
+        Control,
+        model,
+        strength=unit.weight,
+        start=unit.guidance_start,
+        end=unit.guidance_end,
+        canny=canny,
+        preprocess=module if is_left else "none",
+        type=_union_type(unit, module, model),
     )
-    if tiled and not encoded and (canny or changes_nothing(module, unit.threshold_a)):
+    if tiled and not encoded and (is_left or changes_nothing(module, unit.threshold_a)):
         return with_map(None)  # each tile then sees its own part of the enlarged picture
     if encoded:
-        picture = read_picture(encoded[0], "control image", control=module == "none")
+        picture = read_picture(encoded[0], "control image", control=module in ("none", "auto"))
     elif start:
         picture = pictures.flattened(start.picture)
     else:
         raise SdnetError(f"the ControlNet unit {shown(unit.model)} has no image")
+    fit = _UNIT_FITS.get(str(unit.resize_mode).lower(), "crop")
+    if module in DETECTED and fit == "crop" and encoded:
+        return with_map(decode(encoded[0], "control image"))  # A person who is cropped first may not be found.
     if size:
-        picture = pictures.resize_picture(picture, size, _UNIT_FITS.get(str(unit.resize_mode).lower(), "crop"))
-    return with_map(picture if canny else preprocess(picture, module, *thresholds))
+        picture = pictures.resize_picture(picture, size, fit)
+    return with_map(picture if is_left else preprocess(picture, module, *thresholds))
+
+
+def _union_type(unit: ControlUnit, module: str, model: str) -> str:
+    name = unit.union_control_type.strip().lower() or "unknown"
+    if name not in (*_UNION_TYPES, *CONTROL_TYPES):
+        offered = ", ".join(known.title() for known in _UNION_TYPES).replace("Openpose", "OpenPose")
+        raise SdnetError(f"union_control_type must be one of {offered}, not {shown(unit.union_control_type)}")
+    return _UNION_TYPES.get(name, name)
 
 
 class _Adapter(NamedTuple):

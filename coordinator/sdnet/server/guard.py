@@ -42,7 +42,7 @@ OPENAI = "/v1/"
 LINKS = "/v1/images/files/"
 PAGE = "/page/"
 _PAGES = ("/", "/docs")
-_APIS = (OPENAI, "/sdapi/", "/controlnet/", "/metrics", "/openapi.json")
+_APIS = (OPENAI, "/sdapi/", "/controlnet/", "/adetailer/", "/rembg", "/metrics", "/openapi.json")
 _POLICY = "default-src 'self'{}; img-src 'self' blob: data:; frame-ancestors 'none'; base-uri 'none'"
 _RESPONSE_HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -145,17 +145,20 @@ class AsciiJson(JSONResponse):
 
 
 def error_response(
-    path: str, status: int, detail: str, headers: dict[str, str] | None = None, *, name: str = "", flag: str = ""
+    path: str, status: int, detail: str, headers: dict[str, str] | None = None, *, name: str = "", flag: str = "", entry: str = "",
 ) -> JSONResponse:
-    """Return an error in the form that the API at `path` has. Only the page is told the `flag` that is at fault."""
+    """Return an error in the form that the API at `path` has.
+
+    Only the page is told the `flag` that is at fault, and the catalogue's `entry` that the server lacks.
+    """
     name = name or _ERROR_NAMES.get(status, "bad request")
     if path.startswith(OPENAI):
         kind = "invalid_request_error" if status < 500 else "server_error"
         error = {"message": detail, "type": kind, "param": None, "code": name.replace(" ", "_")}
         return AsciiJson({"error": error}, 400 if status == 422 else status, headers)
     content = {"error": name, "detail": detail}
-    if flag and path.startswith(PAGE):
-        content["field"] = flag
+    if path.startswith(PAGE):
+        content |= {key: value for key, value in (("field", flag), ("entry", entry)) if value}
     return AsciiJson(content, status, headers)
 
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from PIL import Image, ImageOps
 
 from sdnet import pictures
+from sdnet.options import Options
 from sdnet.options.values import shown
 from sdnet.pictures import PictureError
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.sizes import scaled
-from sdnet.server.schemas import FILLS, Img2Img
+from sdnet.server.schemas import FILLS, DrawingRequest, Img2Img
 from sdnet_proto.errors import SdnetError
 
 MAX_PIXELS = 52_000_000  # a 50-megapixel camera's
@@ -76,6 +77,22 @@ def masked_start(
     fit = _FITS[request.resize_mode]
     picture = pictures.resize_picture(pictures.flattened(whole), size, fit)
     return StartPicture(picture, options | {"mask": pictures.resize_picture(mask, size, fit)})
+
+
+def unfitted_start(request: Img2Img, whole: Image.Image, base: Options) -> StartPicture:
+    """The pipeline makes the mask of a picture that is extended, or whose background is repainted, and sizes it too."""
+    options: dict[str, Any] = {"width": request.width, "height": request.height}
+    if request.mask:
+        options["mask"] = pictures.read_mask(decode(request.mask, "mask"), picture=whole, max_pixels=MAX_PIXELS)
+    if request.mask or base.remove_background == "mask":
+        options |= {"mask_invert": request.inpainting_mask_invert, "mask_blur": request.mask_blur}
+    return StartPicture(whole, options, is_fitted=False)
+
+
+def arguments_for(request: DrawingRequest, extension: str) -> list[Any]:
+    """Return what the request gives an extension, whose name it may write in any case."""
+    scripts = [(name, script) for name, script in request.alwayson_scripts.items() if name.lower() == extension]
+    return [argument for script in scripts for argument in script_arguments(*script)]
 
 
 def script_arguments(name: str, script: Any) -> list[Any]:

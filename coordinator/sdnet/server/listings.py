@@ -12,15 +12,25 @@ from fastapi import APIRouter
 from sdnet.lookup.models_folder import MODULES, upscaler_names
 from sdnet.options import MAX_CONTROLS, UPSCALERS
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.control_units import ADAPTER_MODULES, PREPROCESSORS
+from sdnet.server import adetailer
+from sdnet.server.control_units import ADAPTER_MODULES, PREPROCESSORS, preprocessor
 from sdnet.server.routing import TheService
-from sdnet.server.scripts import PLOT, SD_UPSCALE, ULTIMATE
+from sdnet.server.scripts import IMG2IMG_SCRIPTS, PLOT
 from sdnet.server.service import JobService
 from sdnet.text.files import named_files, trained_name
 
 router = APIRouter(tags=["A1111: options and listings"])
 
 Listing = list[dict[str, Any]]
+# The extension's groups of ControlNets, each with its preprocessor and what the names of its models hold.
+_CONTROL_TYPES = {
+    "Canny": ("canny", "canny|union"),
+    "Depth": ("depth", "depth|union"),
+    "Lineart": ("lineart", "lineart|union"),
+    "OpenPose": ("pose", "pose|union"),
+    "Scribble": ("invert", "scribble|sketch|union"),
+    "Tile": ("tile_resample", "tile|union"),
+}
 
 
 @router.get("/sdapi/v1/options")
@@ -119,8 +129,8 @@ def latent_upscale_modes() -> Listing:
 @router.get("/sdapi/v1/scripts")
 def scripts() -> dict[str, list[str]]:
     # webuiapi knows ControlNet by the second name. Without it, it sends a call's units again with every later call.
-    both = ["controlnet", "controlnet m2m", PLOT]
-    return {"txt2img": both, "img2img": [*both, SD_UPSCALE, ULTIMATE]}
+    extensions = ["controlnet", "controlnet m2m", adetailer.SCRIPT]
+    return {"txt2img": [*extensions, PLOT], "img2img": [*extensions, *IMG2IMG_SCRIPTS]}
 
 
 @router.get("/sdapi/v1/memory")
@@ -145,6 +155,27 @@ def controlnet_modules() -> dict[str, Any]:
     return {"module_list": list(details), "module_detail": details}
 
 
+@router.get("/controlnet/control_types")
+def control_types(service: TheService) -> dict[str, Any]:
+    """The modules and the models by the kind of map, for a client's menus."""
+    nets, adapters = (list(service.library.listing(kind)) for kind in ("ControlNet", "IP-Adapter"))
+    everything = _control_type([*PREPROCESSORS[1:], *ADAPTER_MODULES], [*nets, *adapters])
+    types = {"All": everything | {"default_option": "none", "default_model": "None"}}
+    for title, (kind, pattern) in _CONTROL_TYPES.items():
+        modules = [name for name in PREPROCESSORS if preprocessor(name) == kind]
+        types[title] = _control_type(modules, [name for name in nets if re.search(pattern, name, re.IGNORECASE)])
+    return {"control_types": types | {"IP-Adapter": _control_type(list(ADAPTER_MODULES), adapters)}}
+
+
+def _control_type(modules: list[str], models: list[str]) -> dict[str, Any]:
+    return {
+        "module_list": ["none", *modules],
+        "model_list": ["None", *models],
+        "default_option": modules[0],
+        "default_model": next(iter(models), "None"),
+    }
+
+
 @router.get("/controlnet/version")
 def controlnet_version() -> dict[str, int]:
     return {"version": 2}
@@ -153,6 +184,16 @@ def controlnet_version() -> dict[str, int]:
 @router.get("/controlnet/settings")
 def controlnet_settings() -> dict[str, int]:
     return {"control_net_unit_count": MAX_CONTROLS, "control_net_max_models_num": MAX_CONTROLS}
+
+
+@router.get("/adetailer/v1/ad_model")
+def adetailer_models(service: TheService) -> dict[str, list[str]]:
+    return {"ad_model": repair_detectors(service.library)}
+
+
+@router.get("/adetailer/v1/version")
+def adetailer_version() -> dict[str, str]:
+    return {"version": adetailer.VERSION}
 
 
 def absent() -> Listing:

@@ -8,6 +8,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from sdnet.lookup.files import files_in
@@ -57,13 +58,16 @@ def blaming(field: str) -> Iterator[None]:
     try:
         yield
     except SdnetError as error:
-        raise error_from(OptionError, error.problem, field=field) from None
+        error.problem = replace(error.problem, field=field)
+        raise
 
 
 def title_of(options: Options) -> str:
     """Return what a notice calls a job."""
     if options.mode == UPSCALE:
         return "an upscale"
+    if options.only_cuts_out:
+        return "a cut-out"
     prompt = "".join(letter for letter in " ".join(options.prompt.split()) if letter.isprintable())
     if not prompt:
         return "an empty prompt"

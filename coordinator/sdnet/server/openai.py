@@ -42,7 +42,7 @@ _REFERENCE = '{"image_url": "data:image/png;base64,..."}'
 _OPENAI_FIELDS: dict[str, Rule] = {
     **dict.fromkeys(("user", "safety_identifier", "moderation", "partial_images", "store"), HARMLESS),
     "quality": unless("auto", "standard"),
-    "background": unless("auto", "opaque"),
+    "background": unless("auto", "opaque", "transparent"),
     "input_fidelity": unless("low"),
     "style": unless(),
 }
@@ -196,6 +196,10 @@ def _submit(
     request: Generation, images: list[bytes], mask: bytes | None, service: JobService, client: str
 ) -> ServerJob:
     extra = dict(request.model_extra or {})
+    if extra.get("background") == "transparent":
+        if request.output_format == "jpeg":
+            raise SdnetError("a JPEG file cannot have a transparent background; ask for png or webp")
+        extra["remove_background"] = True
     found = Translation()
     found.take(_OPENAI_FIELDS, {key: extra.pop(key) for key in _OPENAI_FIELDS if key in extra})
     fields = extra | {"prompt": request.prompt, "batch_size": request.n}

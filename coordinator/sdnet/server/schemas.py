@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
@@ -42,7 +42,7 @@ class ControlUnit(ApiBody):
 
     enabled: bool = True
     model: str = "None"
-    module: str = "none"
+    module: str = Field("", description="With none at all, a photo is converted for a pose or depth ControlNet.")
     image: Encoded | dict[str, Any] | list[Any] = Field("", validation_alias=AliasChoices("image", "input_image"))
     mask: Encoded = Field("", validation_alias=AliasChoices("mask", "mask_image"))
     weight: float = 1.0
@@ -55,6 +55,8 @@ class ControlUnit(ApiBody):
     processor_res: Any = Field(-1, description="Edges are found at the size that is drawn, as with pixel_perfect.")
     control_mode: int | str = 0
     hr_option: int | str = 0
+    union_control_type: str = "Unknown"
+    save_detected_map: bool | None = Field(None, description="By default, a map that a detector made is returned.")
 
 
 class DrawingRequest(ApiBody):
@@ -91,10 +93,10 @@ class DrawingRequest(ApiBody):
     denoising_strength: Share | None = Field(None, description="For img2img and hires fix.")
     override_settings: dict[str, Any] = Field({}, description="Any of the options, for this request alone.")
     override_settings_restore_afterwards: bool = True
-    alwayson_scripts: dict[str, Any] = Field({}, description='ControlNet units: {"controlnet": {"args": [unit, ...]}}.')
+    alwayson_scripts: dict[str, Any] = Field({}, description='{"controlnet": {"args": [unit, ...]}}, and the same for "ADetailer".')
     send_images: bool = True
     save_images: bool = Field(False, description="Also keep the pictures in the gallery.")
-    script_name: str = Field("", description="X/Y/Z plot, or for img2img also SD upscale or Ultimate SD upscale.")
+    script_name: str = Field("", description="A name from /sdapi/v1/scripts, such as X/Y/Z plot.")
     script_args: list[Any] = Field([], max_length=64)
 
     vary: list[str] | dict[str, Any] | str = Field(
@@ -113,6 +115,13 @@ class DrawingRequest(ApiBody):
     )
     ip_adapter_strength: float | None = None
     clip_vision: str = Field("", description="Its image encoder. By default the one that suits it.")
+    face_encoder: str = Field("", description="FaceID's ArcFace file. By default the one in the models folder.")
+    ref_preprocess: Annotated[list[str], BeforeValidator(_several)] = Field(
+        [], max_length=MAX_REFERENCES, fail_fast=True, description="pose, depth, lineart, canny or none, for ref_images."
+    )
+    remove_background: bool | Literal["mask"] | None = Field(
+        None, description='true cuts the result out, and "mask" repaints the background of the init image.'
+    )
 
     restore_faces: bool = Field(False, description=_REFUSED)
     tiling: bool = Field(False, description=_REFUSED)
@@ -155,6 +164,8 @@ class Img2Img(DrawingRequest):
     inpainting_fill: int = Field(0, ge=0, le=3, description="0 nearby colours, 1 the original, 2 noise, 3 grey.")
     inpaint_full_res: bool = Field(True, description="Draw only the masked part, at width x height, and paste it back.")
     inpaint_full_res_padding: int = Field(0, ge=0, le=MAX_SIDE)
+    outpaint: bool | None = Field(None, description="Extend the init image to width x height.")
+    outpaint_anchor: str | None = Field(None, description="Where it stays: centre, left, right, top, bottom or X,Y.")
     initial_noise_multiplier: float = Field(1, description=_REFUSED)
 
 
@@ -192,6 +203,12 @@ class ExtrasBatch(Extras):
 
 class PngInfo(ApiBody):
     image: Encoded
+
+
+class Rembg(ApiBody):
+    input_image: Encoded
+    model: str = Field("u2net", description='Any name means the server\'s detector. "None" changes nothing.')
+    return_mask: bool = False
 
 
 class Detect(ApiBody):

@@ -1,7 +1,8 @@
-"""Translates three of A1111's scripts into sdnet's own request fields."""
+"""Translates five of A1111's scripts into sdnet's own request fields."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,6 +16,10 @@ from sdnet.server.schemas import DrawingRequest, Img2Img
 from sdnet_proto.errors import SdnetError
 
 PLOT, SD_UPSCALE, ULTIMATE = "x/y/z plot", "sd upscale", "ultimate sd upscale"
+OUTPAINTING, POOR_MANS = "outpainting mk2", "poor man's outpainting"
+IMG2IMG_SCRIPTS = (PLOT, SD_UPSCALE, ULTIMATE, OUTPAINTING, POOR_MANS)
+_DIRECTIONS = ("left", "right", "up", "down")
+_OUTPAINTING_STEP = 64  # A1111 rounds an extended side up to a multiple of it
 
 # The flag for each axis in A1111's menu.
 _AXES = {
@@ -74,7 +79,7 @@ class _ScriptArguments:
 def name_of(request: DrawingRequest) -> str:
     """Return the script's name in lower case, or an empty text for no script."""
     name = request.script_name.strip().lower()
-    offered = (PLOT, SD_UPSCALE, ULTIMATE) if isinstance(request, Img2Img) else (PLOT,)
+    offered = IMG2IMG_SCRIPTS if isinstance(request, Img2Img) else (PLOT,)
     if name not in ("", "none", *offered):
         raise SdnetError(
             f"sdnet does not support the script_name {shown(request.script_name)}; here it has {', '.join(offered)}"
@@ -91,6 +96,8 @@ def plain_fields(request: DrawingRequest, picture: Size | None, library: ModelsF
         return {"vary": plot(request).vary}
     if not script or not picture:
         return {}
+    if script in (OUTPAINTING, POOR_MANS):
+        return _outpainting(request, picture)
     read = _sd_upscale if script == SD_UPSCALE else _ultimate
     size, tile, overlap, upscaler = read(request, picture, _upscaler_reader(library))
     width, height = (max(int(side) // 8 * 8, MIN_SIDE) for side in size)
@@ -107,6 +114,8 @@ def remarks(request: DrawingRequest) -> list[str]:
     script = name_of(request)
     if script == ULTIMATE and _ultimate_arguments(request).read(13, "seams_fix_type", whole(0, 3), 0):
         return ["No seams fix was run: the tiles overlap and are blended."]
+    if script in (OUTPAINTING, POOR_MANS):
+        return ["The script's pixels and direction were followed. sdnet fills and blends the new part in its own way."]
     return plot(request).remarks if script == PLOT else []
 
 
@@ -150,6 +159,35 @@ def _ultimate(request: DrawingRequest, picture: Size, upscalers: Reader) -> _Til
         size = [side * read(17, "custom_scale", number(1, 64), 2.0) for side in picture]
     tile = max(read(1, "tile_width", whole(0, MAX_SIDE), 512), read(2, "tile_height", whole(0, MAX_SIDE), 0)) or None
     return size, tile, 2 * read(4, "padding", whole(0, 512), 32), read(8, "upscaler_index", upscalers, "None")
+
+
+def _outpainting(request: DrawingRequest, picture: Size) -> dict[str, Any]:
+    """Both scripts have the directions in fourth place, and only one has a remark before the pixels."""
+    read = _ScriptArguments(request).read
+    pixels = read(1 if name_of(request) == OUTPAINTING else 0, "pixels", whole(1, MAX_SIDE), 128)
+    directions = read(3, "direction", _read_directions, _DIRECTIONS)
+    width, left = _extended(picture[0], pixels, "left" in directions, "right" in directions)
+    height, top = _extended(picture[1], pixels, "up" in directions, "down" in directions)
+    if max(width, height) > MAX_SIDE:
+        raise SdnetError(f"{request.script_name} would draw {width}x{height}, and a side may be {MAX_SIDE}")
+    return {"outpaint": True, "outpaint_anchor": f"{left},{top}", "width": width, "height": height}
+
+
+def _read_directions(value: Any) -> list[str]:
+    """A1111 only asks whether each word is in the value, so clients send a list or a text."""
+    found = [direction for direction in _DIRECTIONS if isinstance(value, str | list) and direction in value]
+    if not found:
+        raise ValueError(f"must hold some of {', '.join(_DIRECTIONS)}, not {shown(value)}")
+    return found
+
+
+def _extended(side: int, pixels: int, before: bool, after: bool) -> tuple[int, int]:
+    """Return the new length of a side, and where the picture begins on it."""
+    ends = before + after
+    if not ends:
+        return side, 0
+    length = math.ceil((side + ends * pixels) / _OUTPAINTING_STEP) * _OUTPAINTING_STEP
+    return length, (length - side) // ends if before else 0
 
 
 def plot(request: DrawingRequest) -> Plot:

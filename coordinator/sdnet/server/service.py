@@ -67,6 +67,7 @@ class JobService:
         self.settings = settings
         self.library = settings.library
         self.gallery = gallery
+        self.models = pipeline.models
         ids = itertools.count(max(time.time_ns() // 1_000_000, store.last_id() + 1))
         self.job_queue = JobQueue(pipeline, queue_size=queue_size, ids=ids)
         self.metrics = Metrics(self.job_queue)

@@ -13,7 +13,8 @@ from sdnet.files.sources import DEMO
 from sdnet.foreign import api
 from sdnet.foreign.fields import warn_unfollowed
 from sdnet.lookup.models_folder import ModelsFolder
-from sdnet.options import DEFAULT_MODEL, FIELDS, MODEL_FILES, UPSCALE, FileName, Options
+from sdnet.options import ADETAILER, DEFAULT_MODEL, FIELDS, MODEL_FILES, UPSCALE, FileName, Options
+from sdnet.options.expansion import relevant
 from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
 
@@ -101,7 +102,7 @@ class Settings:
 
     def applicable(self, options: Options) -> Options:
         """Drop the defaults that are for another kind of request, and would make this one an error."""
-        if options.mode != UPSCALE and self._lacks_model(options):
+        if relevant(options).mode != UPSCALE and self._lacks_model(options):
             raise SdnetError(
                 "the server has no model yet",
                 field="model",
@@ -109,11 +110,11 @@ class Settings:
                 usage="get one on its web page, or run `sdnet pull klein` on its machine, or ask for the model 'demo'",
             )
         idle = []
-        if options.mask is None:
+        if not options.has_mask:
             idle.append("only_masked")
         if not options.ip_adapter_image:
             idle += ["ip_adapter", "clip_vision"]
-        if options.mask is not None or options.ref_image:
+        if options.has_mask or options.ref_image or options.mode == ADETAILER:
             idle.append("tiled")
         unchanged = [name for name in idle if getattr(options, name) == getattr(self._base, name)]
         return replace(options, **{name: FIELDS[name].default for name in unchanged})

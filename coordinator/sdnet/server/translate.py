@@ -11,13 +11,13 @@ from sdnet.families.interface import Defaults
 from sdnet.foreign import api
 from sdnet.foreign.fields import HARMLESS, Translation, unless, warn_unfollowed
 from sdnet.lookup.models_folder import HIRES_ALIASES, ModelsFolder
-from sdnet.options import FIELDS, MAX_PIXELS, MIN_SIDE, FieldKind, Lora, Options, check_size
+from sdnet.options import ADETAILER, FIELDS, MAX_PIXELS, MIN_SIDE, FieldKind, Lora, Options, check_size
 from sdnet.options.expansion import random_seed, varied_options
 from sdnet.options.fields import TILES, UPSCALING
 from sdnet.options.values import shown
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.sizes import uncropped
-from sdnet.server import control_units, inputs, scripts
+from sdnet.server import adetailer, control_units, inputs, scripts
 from sdnet.server.inputs import StartPicture
 from sdnet.server.limits import check_axes
 from sdnet.server.schemas import ControlUnit, DrawingRequest, Img2Img, Txt2Img
@@ -34,6 +34,9 @@ _FINISHING_OPTIONS = [
 ]
 
 
+_NOT_DRAWN = dict.fromkeys(("width", "height", "hires"))
+
+
 def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
     _refuse_absent_features(request)
     check_axes(scripts.plot(request).vary if scripts.name_of(request) == scripts.PLOT else request.vary)
@@ -41,14 +44,19 @@ def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable
     library = settings.library
     etas = {key: overrides.pop(key, None) for key in ("eta_ddim", "eta_ancestral")}
     base = settings.overridden(overrides)
+    defaults = defaults_of(base)
+    base = base.updated(adetailer.repair_options(request, library))
     whole = _init_image(request) if isinstance(request, Img2Img) else None
     controls, adapters = control_units.units_of(request)
     request = request.model_copy(update=scripts.plain_fields(request, whole.size if whole else None, library))
     references = [inputs.read_picture(each, "reference picture", alpha=True) for each in request.ref_images]
-    defaults = defaults_of(base)
     base = base.updated(_sampling(request, base) | _finishing(request, library) | {"ref_image": references})
     base = base.updated(_others(request, controls + adapters, base, etas, library))
     base = base.updated(_variation(request, base) | control_units.adapter_options(adapters, request, base, library))
+    base = base.updated(_detection(request, library))
+    if isinstance(request, Img2Img) and (base.mode == ADETAILER or _only_cuts_out(request, base)):
+        # Nothing is drawn but the faces, if that, so the file keeps its size, its depth and its other pixels.
+        return base.updated({"init_img": inputs.decode(request.init_images[0], "init image"), **_NOT_DRAWN})
 
     width, height = request.width or base.width, request.height or base.height
     is_hires = isinstance(request, Txt2Img) and request.enable_hr
@@ -145,6 +153,21 @@ def _finishing(request: DrawingRequest, library: ModelsFolder) -> dict[str, Any]
     return changes
 
 
+def _detection(request: DrawingRequest, library: ModelsFolder) -> dict[str, Any]:
+    changes = {
+        "remove_background": request.remove_background,
+        "ref_preprocess": request.ref_preprocess or None,
+        "face_encoder": library.find("detector", request.face_encoder) if request.face_encoder else None,
+    }
+    if isinstance(request, Img2Img):
+        changes |= {"outpaint": request.outpaint, "outpaint_anchor": request.outpaint_anchor}
+    return _given(changes)
+
+
+def _only_cuts_out(request: Img2Img, base: Options) -> bool:
+    return not request.mask and base.updated({"init_img": b"any picture"}).only_cuts_out
+
+
 def _refuse_absent_features(request: DrawingRequest) -> None:
     switched_on = {
         "restore_faces": request.restore_faces,
@@ -160,7 +183,7 @@ def _refuse_absent_features(request: DrawingRequest) -> None:
     if isinstance(request, Txt2Img) and request.enable_hr:
         switched_on["hr_checkpoint_name"] = request.hr_checkpoint_name not in ("", "Use same checkpoint")
     for name, script in request.alwayson_scripts.items():
-        if name.lower() != "controlnet":
+        if name.lower() not in (control_units.SCRIPT, adetailer.SCRIPT):
             switched_on[f"the script {shown(name)}"] = _script_is_on(inputs.script_arguments(name, script))
     if absent := [name for name, on in switched_on.items() if on]:
         hint = " (for redrawing in tiles, the field is tiled)" if request.tiling else ""
@@ -173,7 +196,7 @@ def _script_is_on(arguments: list[Any]) -> bool:
         if isinstance(argument, bool):
             return argument
         if isinstance(argument, dict):
-            return bool(argument.get("enable", argument.get("enabled", argument.get("ad_model") != "None")))
+            return bool(argument.get("enable", argument.get("enabled", True)))
     return any(arguments)
 
 
@@ -188,6 +211,8 @@ def _start(
     request: Img2Img, whole: Image.Image, size: Size, sized: bool, base: Options, settings: Settings
 ) -> StartPicture:
     varied = varied_options(base)
+    if base.outpaint or base.remove_background == "mask":
+        return inputs.unfitted_start(request, whole, base)
     if request.mask:
         start = inputs.masked_start(settings.with_mask_defaults(request), whole, size, sized, base.seed, varied)
         return start._replace(options=start.options | {"tiled": request.tiled})
