@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import time
+from itertools import compress
 from typing import Any
 
 from anyio import to_thread
@@ -14,12 +15,13 @@ from sdnet import pictures
 from sdnet.lookup.models_folder import ModelsFolder
 from sdnet.pipeline.result import Picture
 from sdnet.server import control_units, inputs, scripts
+from sdnet.server.detection import control_maps
 from sdnet.server.jobs import EncodedPicture, JobOutcome, ServerJob
 from sdnet.server.routing import PartlyDrawn, TheService, address_of, encoded, outcome_of, with_pictures
-from sdnet.server.schemas import Detect, DrawingAnswer, DrawingRequest, Img2Img, PngInfo, Txt2Img
+from sdnet.server.schemas import DrawingAnswer, DrawingRequest, Img2Img, PngInfo, Txt2Img
 from sdnet.server.service import JobService
 from sdnet.text import wildcards
-from sdnet_proto.errors import Cancelled, SdnetError
+from sdnet_proto.errors import Cancelled
 
 router = APIRouter(tags=["A1111: drawing"])
 _NOT_ECHOED = {"init_images", "ref_images", "ip_adapter_images", "mask", "alwayson_scripts", "override_settings"}
@@ -40,7 +42,21 @@ async def img2img(request: Img2Img, connection: Request, service: TheService) ->
 async def _draw(request: DrawingRequest, connection: Request, service: JobService) -> DrawingAnswer:
     queued: ServerJob = await with_pictures(connection, service.submit, request, address_of(connection))
     outcome = await outcome_of(queued, connection)
-    return await to_thread.run_sync(_answer, request, queued, outcome, service)
+    answer = await to_thread.run_sync(_answer, request, queued, outcome, service)
+    if answer.images and not outcome.error and request.alwayson_scripts:
+        answer.images += await with_pictures(connection, _returned_maps, request, queued, service)
+    return answer
+
+
+def _returned_maps(request: DrawingRequest, queued: ServerJob, service: JobService) -> list[str]:
+    """The ControlNet extension puts its maps after the pictures. The pipeline still remembers what it detected."""
+    setup = queued.job.request.tasks[0].diffusion
+    if setup is None or setup.inputs.tiles or request.override_settings.get("control_net_no_detectmap"):
+        return []
+    units = zip(control_units.units_of(request)[0], setup.options.controls, strict=False)  # a grid may drop one
+    wanted = [control_units.returns_map(unit, decided) for unit, decided in units]
+    maps = compress(control_maps(setup, service.models), wanted) if any(wanted) else ()
+    return [encoded(pictures.encode_picture(each)) for each in maps if each]
 
 
 def _own(connection: Request, service: JobService) -> ServerJob | None:

@@ -14,7 +14,7 @@ from sdnet.lookup.models_folder import ModelsFolder, is_adapter
 from sdnet.options import CONTROL_TYPES, MAX_CONTROLS, MAX_IP_ADAPTERS, MAX_REFERENCES, Control, Options
 from sdnet.options.values import shown
 from sdnet.pictures.regions import Size
-from sdnet.server.inputs import StartPicture, arguments_for, decode, read_picture
+from sdnet.server.inputs import StartPicture, arguments_for, read_picture
 from sdnet.server.schemas import ControlUnit, DrawingRequest, Img2Img, Txt2Img
 from sdnet.server.settings import image_encoders_for
 from sdnet_proto.errors import SdnetError
@@ -26,12 +26,32 @@ DETECTED = ("pose", "depth", "lineart")
 CANNY_LEVELS = (100, 200)
 _RATES = (1.1, 8)  # at which tile_resample shrinks a picture; the extension takes any other for 1
 # The extension's names and Forge's. Which encoder suits an adapter is found from their weights.
-ADAPTER_MODULES = ("ip-adapter-auto", "ip-adapter_clip_sd15", "ip-adapter_clip_sdxl", "ip-adapter_clip_sdxl_plus_vith", "ip-adapter_face_id", "ip-adapter_face_id_plus",)
-_ADAPTER_ALIASES = ("ip-adapter_clip_h", "ip-adapter_clip_g", "clip-vit-h (ipadapter)", "clip-vit-bigg (ipadapter)", "insightface+clip-h (ipadapter)",)
+ADAPTER_MODULES = (
+    "ip-adapter-auto",
+    "ip-adapter_clip_sd15",
+    "ip-adapter_clip_sdxl",
+    "ip-adapter_clip_sdxl_plus_vith",
+    "ip-adapter_face_id",
+    "ip-adapter_face_id_plus",
+)
+_ADAPTER_ALIASES = (
+    "ip-adapter_clip_h",
+    "ip-adapter_clip_g",
+    "clip-vit-h (ipadapter)",
+    "clip-vit-bigg (ipadapter)",
+    "insightface+clip-h (ipadapter)",
+)
 # By the extension's names for them. It gives edges and line art one type, as the network does.
 _UNION_TYPES = {
-    "unknown": "auto", "openpose": "pose", "depth": "depth", "soft edge": "softedge", "hard edge": "canny",
-    "normal map": "normal", "segmentation": "segment", "tile": "tile", "inpaint": "repaint",
+    "unknown": "auto",
+    "openpose": "pose",
+    "depth": "depth",
+    "soft edge": "softedge",
+    "hard edge": "canny",
+    "normal map": "normal",
+    "segmentation": "segment",
+    "tile": "tile",
+    "inpaint": "repaint",
 }
 _UNIT_FITS = {"0": "stretch", "just resize": "stretch", "1": "crop", "2": "fill", "resize and fill": "fill"}
 _UNIT_FITS["envelope (outer fit)"] = "fill"  # its name in older versions
@@ -131,25 +151,27 @@ def control(
         end=unit.guidance_end,
         canny=canny,
         preprocess=module if is_left else "none",
-        type=_union_type(unit, module, model),
+        type=_union_type(unit),
     )
-    if tiled and not encoded and (is_left or changes_nothing(module, unit.threshold_a)):
-        return with_map(None)  # each tile then sees its own part of the enlarged picture
+    if not encoded and (tiled or (start and not size)) and (is_left or changes_nothing(module, unit.threshold_a)):
+        return with_map(None)  # it then sees what is redrawn, which is a tile, a region or an extended picture
     if encoded:
-        picture = read_picture(encoded[0], "control image", control=module in ("none", "auto"))
+        picture = read_picture(encoded[0], "control image", control=module in ("none", "auto", "pose"))
     elif start:
         picture = pictures.flattened(start.picture)
     else:
         raise SdnetError(f"the ControlNet unit {shown(unit.model)} has no image")
-    fit = _UNIT_FITS.get(str(unit.resize_mode).lower(), "crop")
-    if module in DETECTED and fit == "crop" and encoded:
-        return with_map(decode(encoded[0], "control image"))  # A person who is cropped first may not be found.
     if size:
-        picture = pictures.resize_picture(picture, size, fit)
+        picture = pictures.resize_picture(picture, size, _UNIT_FITS.get(str(unit.resize_mode).lower(), "crop"))
     return with_map(picture if is_left else preprocess(picture, module, *thresholds))
 
 
-def _union_type(unit: ControlUnit, module: str, model: str) -> str:
+def returns_map(unit: ControlUnit, prepared: Control) -> bool:
+    """A client has the picture that it sent, so by default only a detector's map is returned."""
+    return prepared.detector in DETECTED if unit.save_detected_map is None else unit.save_detected_map
+
+
+def _union_type(unit: ControlUnit) -> str:
     name = unit.union_control_type.strip().lower() or "unknown"
     if name not in (*_UNION_TYPES, *CONTROL_TYPES):
         offered = ", ".join(known.title() for known in _UNION_TYPES).replace("Openpose", "OpenPose")

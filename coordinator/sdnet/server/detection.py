@@ -10,13 +10,18 @@ from typing import Any, TypeVar
 
 from anyio import to_thread
 from fastapi import APIRouter, Request
+from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.context import Cancellation, Context, active_context
 from sdnet.jobs import Busy
 from sdnet.pictures.cut_out import cut_out
+from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.maps import make_map, subject_of
+from sdnet.pipeline.model_cache import ModelCache
+from sdnet.pipeline.prepare import DiffusionSetup, wanted_detectors
 from sdnet.pipeline.sizes import scaled
+from sdnet.pipeline.stages.preprocess import Preprocess
 from sdnet.server import control_units, inputs
 from sdnet.server.routing import TheService, encoded, on_disconnect
 from sdnet.server.schemas import Detect, Rembg
@@ -46,6 +51,19 @@ async def detecting(connection: Request, function: Callable[..., T], *arguments:
 
     async with on_disconnect(connection, cancellation.cancel):
         return await to_thread.run_sync(run, limiter=limiter)
+
+
+def detected_inputs(setup: DiffusionSetup, models: ModelCache) -> Inputs:
+    """Return the pictures that a task is drawn from, once its detectors have run."""
+    return Preprocess(models).inputs(setup) if wanted_detectors(setup.options) else setup.inputs
+
+
+def control_maps(setup: DiffusionSetup, models: ModelCache) -> list[Image | None]:
+    """Return what each ControlNet sees in the last pass. None stands for the picture that tiles redraw."""
+    inputs = detected_inputs(setup, models)
+    size = inputs.sizes[-1]
+    hints = inputs.hints(setup.options, scaled(size, min(1, _LONGEST_SIDE / max(size))) if inputs.tiles else size)
+    return [hint if given else None for hint, given in zip(hints, inputs.maps, strict=True)]
 
 
 @router.post("/controlnet/detect")
@@ -85,5 +103,5 @@ def _without_background(request: Rembg, service: JobService) -> bytes:
     raster = pictures.read_raster(inputs.decode(request.input_image, "image"), "image", max_pixels=inputs.MAX_PIXELS)
     if request.model.lower() in ("", "none"):
         return pictures.encode_picture(raster)
-    alpha = subject_of(pictures.flattened(raster.in_srgb()), service.settings.overridden({}), service.models)
+    alpha = subject_of(raster.in_srgb(), service.settings.overridden({}), service.models)
     return pictures.encode_picture(alpha if request.return_mask else cut_out(raster, alpha))

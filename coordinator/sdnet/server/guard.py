@@ -145,7 +145,14 @@ class AsciiJson(JSONResponse):
 
 
 def error_response(
-    path: str, status: int, detail: str, headers: dict[str, str] | None = None, *, name: str = "", flag: str = "", entry: str = "",
+    path: str,
+    status: int,
+    detail: str,
+    headers: dict[str, str] | None = None,
+    *,
+    name: str = "",
+    flag: str = "",
+    entry: str = "",
 ) -> JSONResponse:
     """Return an error in the form that the API at `path` has.
 

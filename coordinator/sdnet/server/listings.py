@@ -9,6 +9,7 @@ from typing import Any
 import psutil
 from fastapi import APIRouter
 
+from sdnet.lookup.detectors import repair_detectors
 from sdnet.lookup.models_folder import MODULES, upscaler_names
 from sdnet.options import MAX_CONTROLS, UPSCALERS
 from sdnet.sampling import SAMPLERS, SCHEDULES
@@ -188,7 +189,7 @@ def controlnet_settings() -> dict[str, int]:
 
 @router.get("/adetailer/v1/ad_model")
 def adetailer_models(service: TheService) -> dict[str, list[str]]:
-    return {"ad_model": repair_detectors(service.library)}
+    return {"ad_model": list(repair_detectors(service.library))}
 
 
 @router.get("/adetailer/v1/version")

@@ -12,9 +12,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from sdnet.lookup.files import files_in
-from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, files_of
+from sdnet.options import FIELDS, UPSCALE, FieldKind, Options, files_of
 from sdnet.scheduler.losses import Notice
-from sdnet_proto.errors import Flag, Problem, SdnetError, error_from
+from sdnet_proto.errors import Flag, Problem, SdnetError
 from sdnet_proto.home import home
 
 log = logging.getLogger(__name__)
@@ -65,9 +65,7 @@ def blaming(field: str) -> Iterator[None]:
 def title_of(options: Options) -> str:
     """Return what a notice calls a job."""
     if options.mode == UPSCALE:
-        return "an upscale"
-    if options.only_cuts_out:
-        return "a cut-out"
+        return "an upscale" if options.upscale_model else "a cut-out"
     prompt = "".join(letter for letter in " ".join(options.prompt.split()) if letter.isprintable())
     if not prompt:
         return "an empty prompt"

@@ -20,9 +20,11 @@ from pydantic import BaseModel, Field
 from sdnet import pictures
 from sdnet.context import Context
 from sdnet.jobs import Busy
-from sdnet.options import FIELDS, SIDES, UPSCALE, UPSCALERS, option_name, values
+from sdnet.lookup.detectors import option_for, repair_detectors
+from sdnet.lookup.models_folder import DETECTOR
+from sdnet.options import ADETAILER, FIELDS, SIDES, UPSCALE, UPSCALERS, Options, option_name, values
 from sdnet.options import Field as OptionField
-from sdnet.options.fields import MODEL, PROMPTING, SAMPLING
+from sdnet.options.fields import IP_ADAPTER, MODEL, PROMPTING, SAMPLING
 from sdnet.pictures.reading import opened
 from sdnet.sampling import SAMPLERS, SCHEDULES
 from sdnet.server.a1111 import describe_parameters
@@ -45,6 +47,7 @@ MAX_JOBS = 64
 THUMBNAIL_SIDE = 384
 VIEW_SIDE = 2048  # phones cannot show a print's pixels, and need not fetch them
 _NEVER_CHANGES = {"Cache-Control": "private, max-age=31536000, immutable"}
+_FACES = "yunet"  # it is offered even if the server lacks it, since Draw then offers to download it
 _NAME = values.text(1000)
 
 
@@ -52,7 +55,12 @@ _NAME = values.text(1000)
 def field_table() -> Response:
     """Send what the page needs of the field table, by flag. It is a module, so the page has it before it starts."""
     table = {
-        field.flag: {"label": field.label, "kind": field.kind.value, "style": _is_style(field)}
+        field.flag: {
+            "label": field.label,
+            "kind": field.kind.value,
+            "style": _is_style(field),
+            "adapter": field.group == IP_ADAPTER.title or field.name == "face_encoder",
+        }
         for field in FIELDS.values()
     }
     return Response(f"export const FIELDS = {json.dumps(table)};\n", media_type="text/javascript")
@@ -89,6 +97,7 @@ def _describe(queued: ServerJob) -> dict[str, Any]:
         "id": queued.id,
         "prompt": "" if upscaling else job.options.prompt[:_PROMPT_SHOWN],
         "upscaling": upscaling,
+        "activity": _activity(job.options),
         "state": job.state,
         "step": job.step,
         "steps": job.steps,
@@ -98,6 +107,15 @@ def _describe(queued: ServerJob) -> dict[str, Any]:
         "restored": queued.restored,
         "held": job.held,
     }
+
+
+def _activity(options: Options) -> str:
+    """What the queue calls a job that has no prompt."""
+    if options.mode == UPSCALE and options.upscale_model:
+        return "Upscaling"
+    if options.mode == ADETAILER:
+        return "Repairing"
+    return "Cutting out" if options.mode == UPSCALE else ""
 
 
 @router.post("/txt2img")
@@ -131,6 +149,7 @@ class PageJobs(BaseModel):
 @router.get("/choices")
 def choices(service: TheService) -> dict[str, list[str]]:
     kinds = {"models": "model", "loras": "LoRA", "controlnets": "ControlNet", "adapters": "IP-Adapter"}
+    detectors = service.library.listing(DETECTOR)
     networks = list(service.library.listing("upscaler"))
     return {name: list(service.library.listing(kind)) for name, kind in kinds.items()} | {
         "samplers": [sampler.label for sampler in SAMPLERS.values()],
@@ -138,6 +157,8 @@ def choices(service: TheService) -> dict[str, list[str]]:
         "networks": networks,
         "upscalers": [*networks, *(name for name in UPSCALERS if not name.startswith("Latent"))],
         "enlargers": [*networks, *UPSCALERS],
+        "repairers": [_FACES, *(name for name in repair_detectors(service.library) if name != _FACES)],
+        "face-encoders": [name for name, path in detectors.items() if option_for(path) in ("face_encoder", "")],
         "wildcards": WildcardFolder(service.settings.overridden({}).wildcards_dir or default_folder()).names(),
     }
 
@@ -157,8 +178,11 @@ def placeholders(service: TheService, model: str = "") -> dict[str, Any]:
 
 
 def _has_placeholder(field: OptionField) -> bool:
-    """A blank seed is random, and a blank schedule follows the sampler, so neither stands for one value."""
-    return not field.per_request and field.name != "scheduler"
+    """A blank seed is random, and a blank schedule follows the sampler, so neither stands for one value.
+
+    The mode has words of its own on the page.
+    """
+    return not field.per_request and field.name not in ("scheduler", "mode")
 
 
 @router.post("/jobs")
@@ -212,7 +236,7 @@ def picture(name: str, service: TheService) -> FileResponse:
 
 @router.get("/gallery/{name}/thumbnail")
 async def thumbnail(name: str, connection: Request, service: TheService) -> Response:
-    return _lasting(await with_pictures(connection, _thumbnail, service.gallery.path(name)))
+    return _lasting(await with_pictures(connection, _thumbnail, service.gallery.path(name), True))
 
 
 @router.get("/gallery/{name}/view")
@@ -220,19 +244,21 @@ async def view(name: str, connection: Request, service: TheService) -> Response:
     with opened(path := service.gallery.path(name), "picture") as file:
         if max(file.size) <= VIEW_SIDE:
             return picture(name, service)
-    return _lasting(await with_pictures(connection, _reduced, path, VIEW_SIDE))
+    return _lasting(await with_pictures(connection, _reduced, path, VIEW_SIDE, True))
 
 
 @router.get("/gallery/{name}/parameters")
 def parameters(name: str, service: TheService) -> dict[str, Any]:
     with opened(path := service.gallery.path(name), "picture") as file:
         width, height = file.size
+        transparent = file.has_transparency_data
     metadata = pictures.read_metadata(path)
     has_settings = metadata.record is not None  # a grid has none
     return describe_parameters(metadata.parameters or "") | {
         "width": width,
         "height": height,
         "has_settings": has_settings,
+        "transparent": transparent,
     }
 
 
@@ -271,27 +297,33 @@ async def upload_view(id: str, connection: Request, service: TheService) -> Resp
     return _lasting(await with_pictures(connection, _reduced, service.uploads.path(id), VIEW_SIDE))
 
 
+@router.get("/uploads/{id}/png")
+async def upload_png(id: str, connection: Request, service: TheService) -> Response:
+    """Send a map at its full size, to be saved."""
+    path = service.uploads.path(id)
+    return _lasting(await with_pictures(connection, lambda: pictures.encode_picture(pictures.read_picture(path))))
+
+
 @router.get("/uploads/{id}/mask")
 async def upload_mask(id: str, of: str, connection: Request, service: TheService) -> Response:
     """Send a picture that is opaque where this mask repaints the upload `of`."""
-    return _lasting(
-        await with_pictures(connection, _overlay, service.uploads.path(id), service.uploads.path(of)), "image/png"
-    )
+    return _lasting(await with_pictures(connection, _overlay, service.uploads.path(id), service.uploads.path(of)))
 
 
-def _lasting(data: bytes, media_type: str = "image/jpeg") -> Response:
+def _lasting(data: bytes) -> Response:
+    media_type = "image/png" if data.startswith(b"\x89PNG") else "image/jpeg"
     return Response(data, media_type=media_type, headers=_NEVER_CHANGES)
 
 
-def _reduced(path: Path, side: int) -> bytes:
-    image = pictures.read_picture(path)
+def _reduced(path: Path, side: int, alpha: bool = False) -> bytes:
+    image = pictures.read_picture(path, alpha=alpha)
     image.thumbnail((side, side))
-    return pictures.encode_picture(image, "JPEG")
+    return pictures.encode_picture(image, "PNG" if image.mode == "RGBA" else "JPEG")
 
 
 @lru_cache(maxsize=256)
-def _thumbnail(path: Path) -> bytes:
-    return _reduced(path, THUMBNAIL_SIDE)
+def _thumbnail(path: Path, alpha: bool = False) -> bytes:
+    return _reduced(path, THUMBNAIL_SIDE, alpha)
 
 
 def _overlay(path: Path, picture: Path) -> bytes:

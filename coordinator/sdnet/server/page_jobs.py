@@ -99,7 +99,8 @@ class LoraRow(BaseModel):
 class ControlRow(BaseModel):
     model: str
     image: Uploaded | None = None  # None follows the picture that is redrawn
-    kind: Literal["", "canny", "invert"] = ""
+    kind: Literal["", "none", "pose", "depth", "lineart", "canny", "invert"] = ""  # empty is automatic
+    type: str = ""  # a Union ControlNet's
     thresholds: str | None = None  # Canny's, as LOW:HIGH
     strength: _Number = 1.0
     start: _Number = 0.0
@@ -255,4 +256,6 @@ class JobReader:
             canny = row.thresholds.replace(" ", "")
             if ":" not in canny:
                 raise OptionError(f"the thresholds must be like 100:200, not {shown(row.thresholds)}", field="canny")
-        return Control(model, image, row.strength, row.start, row.end, canny)  # type: ignore[arg-type]
+        preprocess = {"": "auto", "invert": "none"}.get(row.kind, row.kind)
+        settings = row.strength, row.start, row.end, canny, preprocess, row.type or "auto"
+        return Control(model, image, *settings)  # type: ignore[arg-type]

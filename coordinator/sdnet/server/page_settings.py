@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sdnet import pictures
+from sdnet.lookup.detectors import find_detector
 from sdnet.lookup.files import with_absolute_paths
 from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag
 from sdnet.options import (
@@ -29,6 +30,7 @@ from sdnet.options import (
     flag_of,
     option_name,
 )
+from sdnet.options.fields import DETECTORS
 from sdnet.pictures.writing import file_bytes
 from sdnet.records.from_image import Lack, nearest_options
 from sdnet.sampling import NO_PRESET, SAMPLERS, SCHEDULES
@@ -46,6 +48,7 @@ _SERVERS_OWN = [
     for name, field in FIELDS.items()
     if field.server_only and field.scope is Scope.PICTURE and field.file_kind != "model"
 ]
+_DETECTORS = [name for name, field in FIELDS.items() if field.group == DETECTORS.title]
 _LABELS: dict[str, Any] = {"sampling-method": SAMPLERS, "scheduler": SCHEDULES}
 
 
@@ -102,7 +105,10 @@ class _JobWriter:
             job["init-img"] = start
         if options.mode == UPSCALE:
             job |= {flag: as_shown(flag, options) for flag in VALUE_FLAGS if flag.startswith(("mode", "upscale"))}
-            job["upscale-model"] = self._name("upscaler", options.upscale_model or "Lanczos")
+            if options.remove_background:
+                job["remove-background"] = True
+            if options.upscale_model or not options.remove_background:
+                job["upscale-model"] = self._name("upscaler", options.upscale_model or "Lanczos")
             return job
 
         job["model"] = self._name("model", options.main_file)
@@ -118,6 +124,8 @@ class _JobWriter:
         job["controls"] = list(map(self._control, options.controls))
         job["ref-image"] = self._uploads_of(options.ref_image, "reference picture")
         job["ip-adapter-image"] = self._uploads_of(options.ip_adapter_image, "IP-Adapter picture")
+        if len(options.ip_adapter) > 1:
+            job |= self._adapters(options)
         if start and (mask := self._upload(options.mask, "mask")):
             job["mask"] = {"file": mask}
         if differing := [each for each in options.prompt_files if not _means_the_same(each, base)]:
@@ -141,6 +149,7 @@ class _JobWriter:
     def _other_files(self, options: Options, base: Options) -> dict[str, str | list[str] | None]:
         """Return the files beside the model that differ from those which the server would choose."""
         chosen = base.updated({"clip-vision": image_encoders_for(options.ip_adapter, self._library)})
+        chosen = chosen.updated({name: _usual_detector(base, name) for name in _DETECTORS if getattr(options, name)})
         files = {}
         for flag, kind in FILE_FLAGS.items():
             name = option_name(flag)
@@ -157,6 +166,17 @@ class _JobWriter:
 
     def _uploads_of(self, given: Sequence[Any], title: str) -> list[dict[str, Any]]:
         return [upload for picture in given if (upload := self._upload(picture, title))]
+
+    def _adapters(self, options: Options) -> dict[str, Any]:
+        """Spell out each adapter's strength and pictures, since the form has a row for each."""
+        uses = options.ip_adapters
+        own = [self._uploads_of(use.images, "IP-Adapter picture") for use in uses]
+        return {
+            "ip-adapter": [self._library.name_of("IP-Adapter", os.fspath(use.model)) for use in uses],
+            "ip-adapter-strength": [use.strength for use in uses],
+            "ip-adapter-image": [upload for uploads in own for upload in uploads],
+            "ip-adapter-counts": list(map(len, own)),
+        }
 
     def _loras(self, options: Options, base: Options) -> list[dict[str, Any]]:
         """Return the rows for the LoRAs, without those that the server adds to every picture."""
@@ -176,12 +196,23 @@ class _JobWriter:
         return {key: value for key, value in row.items() if value is not None}
 
     def _control(self, unit: Control) -> dict[str, Any]:
-        row: dict[str, Any] = {"model": self._name("ControlNet", unit.model), "kind": "canny" if unit.canny else ""}
+        row: dict[str, Any] = {"model": self._name("ControlNet", unit.model), "kind": unit.detector}
+        if unit.detector == "auto":
+            row["kind"] = ""
+        if unit.type not in ("auto", unit.detector):  # otherwise it goes on following the preprocessor
+            row["type"] = unit.type
         if unit.thresholds:
             row["thresholds"] = unit.canny
         if image := self._upload(unit.image, "control picture"):
             row["image"] = image
         return row | {"strength": unit.strength, "start": unit.start, "end": unit.end}
+
+
+def _usual_detector(server: Options, name: str) -> str | None:
+    """The file that the server would find by itself. A record names each detector that was used."""
+    with suppress(SdnetError):
+        return find_detector(server, name)
+    return None
 
 
 def _means_the_same(file: PromptFile, server: Options) -> bool:

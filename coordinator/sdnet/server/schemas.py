@@ -93,7 +93,9 @@ class DrawingRequest(ApiBody):
     denoising_strength: Share | None = Field(None, description="For img2img and hires fix.")
     override_settings: dict[str, Any] = Field({}, description="Any of the options, for this request alone.")
     override_settings_restore_afterwards: bool = True
-    alwayson_scripts: dict[str, Any] = Field({}, description='{"controlnet": {"args": [unit, ...]}}, and the same for "ADetailer".')
+    alwayson_scripts: dict[str, Any] = Field(
+        {}, description='{"controlnet": {"args": [unit, ...]}}, and the same for "ADetailer".'
+    )
     send_images: bool = True
     save_images: bool = Field(False, description="Also keep the pictures in the gallery.")
     script_name: str = Field("", description="A name from /sdapi/v1/scripts, such as X/Y/Z plot.")
@@ -117,7 +119,10 @@ class DrawingRequest(ApiBody):
     clip_vision: str = Field("", description="Its image encoder. By default the one that suits it.")
     face_encoder: str = Field("", description="FaceID's ArcFace file. By default the one in the models folder.")
     ref_preprocess: Annotated[list[str], BeforeValidator(_several)] = Field(
-        [], max_length=MAX_REFERENCES, fail_fast=True, description="pose, depth, lineart, canny or none, for ref_images."
+        [],
+        max_length=MAX_REFERENCES,
+        fail_fast=True,
+        description="pose, depth, lineart, canny or none, for ref_images.",
     )
     remove_background: bool | Literal["mask"] | None = Field(
         None, description='true cuts the result out, and "mask" repaints the background of the init image.'

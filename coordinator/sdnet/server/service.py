@@ -93,7 +93,7 @@ class JobService:
 
     def defaults(self, model: str | None = None) -> Options:
         """Return the options of an empty request, with every default filled in. It raises for an unreadable model."""
-        return self._first_task(self.settings.overridden({"sd_model_checkpoint": model})).options
+        return self.first_task(self.settings.overridden({"sd_model_checkpoint": model})).options
 
     def restore(self) -> None:
         """Take up the jobs that were unfinished when the server last stopped, and begin to look after the disks."""
@@ -219,12 +219,13 @@ class JobService:
             raise
 
     def model_defaults(self, options: Options) -> Defaults:
-        model = self._first_task(options).model
+        model = self.first_task(options).model
         assert model is not None
         return model.defaults
 
-    def _first_task(self, defaults: Options) -> Task:
-        return self._pipeline.prepare(self.settings.applicable(defaults)).tasks[0]
+    def first_task(self, options: Options) -> Task:
+        """Read and check the options as for a job, and queue nothing."""
+        return self._pipeline.prepare(self.settings.applicable(options)).tasks[0]
 
     def _resume(self, stored: StoredJob, options: Options, skipped: int) -> None:
         # The running server's flags say where to draw, since the workers may have changed.

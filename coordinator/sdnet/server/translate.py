@@ -34,9 +34,6 @@ _FINISHING_OPTIONS = [
 ]
 
 
-_NOT_DRAWN = dict.fromkeys(("width", "height", "hires"))
-
-
 def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable[[Options], Defaults]) -> Options:
     _refuse_absent_features(request)
     check_axes(scripts.plot(request).vary if scripts.name_of(request) == scripts.PLOT else request.vary)
@@ -54,9 +51,8 @@ def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable
     base = base.updated(_others(request, controls + adapters, base, etas, library))
     base = base.updated(_variation(request, base) | control_units.adapter_options(adapters, request, base, library))
     base = base.updated(_detection(request, library))
-    if isinstance(request, Img2Img) and (base.mode == ADETAILER or _only_cuts_out(request, base)):
-        # Nothing is drawn but the faces, if that, so the file keeps its size, its depth and its other pixels.
-        return base.updated({"init_img": inputs.decode(request.init_images[0], "init image"), **_NOT_DRAWN})
+    if isinstance(request, Img2Img) and base.mode == ADETAILER:
+        return _as_sent(request, base)
 
     width, height = request.width or base.width, request.height or base.height
     is_hires = isinstance(request, Txt2Img) and request.enable_hr
@@ -75,9 +71,15 @@ def translate(request: DrawingRequest, settings: Settings, defaults_of: Callable
     size = _final_size(options, size)
     check_size(*size, tiled=True)
     fitted = None if start and not start.is_fitted else size
-    return options.updated(
-        {"controls": [control_units.control(unit, fitted, start, bool(options.tiled), library) for unit in controls]}
-    )
+    units = [control_units.control(unit, fitted, start, bool(options.tiled), library) for unit in controls]
+    options = options.updated({"controls": units})
+    return _as_sent(request, options) if isinstance(request, Img2Img) and options.only_cuts_out else options
+
+
+def _as_sent(request: Img2Img, options: Options) -> Options:
+    """A picture that is only repaired or cut out keeps its size, its depth and its other pixels."""
+    file = inputs.decode(request.init_images[0], "init image")
+    return options.updated({"init_img": file, "width": None, "height": None, "hires": False})
 
 
 def _given(changes: dict[str, Any]) -> dict[str, Any]:
@@ -162,10 +164,6 @@ def _detection(request: DrawingRequest, library: ModelsFolder) -> dict[str, Any]
     if isinstance(request, Img2Img):
         changes |= {"outpaint": request.outpaint, "outpaint_anchor": request.outpaint_anchor}
     return _given(changes)
-
-
-def _only_cuts_out(request: Img2Img, base: Options) -> bool:
-    return not request.mask and base.updated({"init_img": b"any picture"}).only_cuts_out
 
 
 def _refuse_absent_features(request: DrawingRequest) -> None:

@@ -52,7 +52,7 @@ const ACTIONS = {
   },
   async vary(name) {
     const { job, notes } = await settingsOf(name);
-    const done = job.mode === "upscale" ? "upscaled" : "cut out";
+    const done = job["upscale-model"] ? "upscaled" : "cut out";
     if (!job.model) throw new Error(`This picture was only ${done}. Vary the one that it was made from.`);
     $("#viewer").close();
     openVary(job, notes);
@@ -81,11 +81,12 @@ const ACTIONS = {
   },
   async reuse(name) {
     const { job, notes } = await settingsOf(name);
-    if (job.mode === "upscale") {
+    if (job.mode === "upscale" && job["upscale-model"]) {
       $("#viewer").close();
       return openUpscale(job["init-img"], { earlier: job });
     }
-    replaceDraft("Use settings replaced the form.", draftOfJob(job));
+    const cutOnly = job.mode === "upscale" && { "init-img": job["init-img"], "remove-background": true };
+    replaceDraft("Use settings replaced the form.", draftOfJob(cutOnly || job));
     showNotes(notes);
     $("#settings").open = true;
     reveal($("#draw"));

@@ -25,10 +25,13 @@ export function flagsOfAdapters(draft, typed) {
   };
 }
 
-// Returns the rows, and leaves the first adapter's flags in `options`.
+// Returns the rows, and leaves only the first adapter in `options`.
 export function takeAdapters(options) {
-  const [first, ...others] = options.adapters ?? [];
-  delete options.adapters;
-  if (first) Object.assign(options, { "ip-adapter": first.model, "ip-adapter-strength": first.strength, "ip-adapter-image": first.pictures });
-  return others.map((adapter) => ({ ...adapter, strength: String(adapter.strength) }));
+  const { "ip-adapter": models, "ip-adapter-strength": strengths, "ip-adapter-counts": counts } = options;
+  delete options["ip-adapter-counts"];
+  if (!Array.isArray(models)) return [];
+  const waiting = [...options["ip-adapter-image"]];
+  const [first, ...rows] = models.map((model, at) => ({ model, strength: String(strengths[at]), pictures: waiting.splice(0, counts[at]) }));
+  Object.assign(options, { "ip-adapter": first.model, "ip-adapter-strength": first.strength, "ip-adapter-image": first.pictures });
+  return rows;
 }

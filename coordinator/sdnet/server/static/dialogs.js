@@ -16,7 +16,7 @@ export const whenPrinting = (listener) => (toPrint = listener);
 
 export async function cutOut(picture) {
   clearProblem();
-  showNotes(await queue([{ "init-img": picture, "remove-background": true, prompt: "" }]));
+  showNotes(await queue([{ mode: "upscale", "upscale-model": null, "init-img": picture, "remove-background": true }]));
   $("#stage").scrollIntoView({ block: "nearest" });
 }
 
@@ -58,6 +58,7 @@ export function openUpscale(picture, { drawn, earlier } = {}) {
     toPrint(picture, drawn);
   };
   open(upscale, (typed) => ({
+    "remove-background": false,
     ...earlier,
     mode: "upscale",
     "init-img": picture,

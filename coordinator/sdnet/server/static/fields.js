@@ -76,10 +76,10 @@ export function showForm() {
   $("#wildcard").closest("label").hidden = !offered.lists.wildcards?.length;
   $("[data-add=adapters]").hidden ||= !hasAdapters();
   setText($("[data-add=repairs]"), draft.repairs.length ? "Add a second repair" : "Add a repair");
-  showMaps($("#background .maps"), draft["init-img"], value("remove-background") === "mask" && { kind: "background" });
   showBlanks();
   showCrop(on);
   showCarried();
+  showMaps();
 }
 
 function showList(list) {
@@ -92,7 +92,10 @@ function showList(list) {
       each.oninput = () => (item[each.dataset.key] = each.value);
     }
     if (name === "lora") $(".further", row).hidden = !("text_weight" in item || "rank" in item);
-    if (name === "controls") showControl(row, item);
+    if (name === "controls") {
+      $(".thresholds", row).hidden = item.kind !== "canny";
+      $(".union", row).hidden = !item.type && !UNION.test(item.model);
+    }
     if (item.pictures) showImageInput($(".image-input", row), item.pictures);
     if (name === "vary") {
       const { example = "", names } = $("select", row).selectedOptions[0].dataset;
@@ -110,17 +113,6 @@ function showList(list) {
 function namedSize(start) {
   if (start && SHAPES.has(value("outpaint")) && switches().outpaint) return extendedSize(value("outpaint"), start);
   return start && PRINT_SIZES.has(value("tiled")) && printSize(value("tiled"), start);
-}
-
-function showControl(row, { model, kind = "", thresholds, type, pictures }) {
-  $(".thresholds", row).hidden = kind !== "canny";
-  $(".union", row).hidden = !type && !UNION.test(model);
-  // Edges are found at the size that is drawn.
-  const { width, height } = namedSize(draft["init-img"][0]) || draft.values;
-  const start = draft["init-img"][0]?.id;
-  const edges = kind === "canny" && { thresholds, model: value("model"), width, height, start };
-  const wanted = kind !== "none" && (kind || model) && { kind, "control-net": model, type, ...edges };
-  showMaps($(".maps", row), pictures.length ? pictures : draft["init-img"], wanted);
 }
 
 function showBlanks() {

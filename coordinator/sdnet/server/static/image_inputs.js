@@ -5,7 +5,6 @@ import { cutOut, openUpscale } from "./dialogs.js";
 import { $, $$, acceptFiles, chooseFiles, identity, setText, showRows } from "./dom.js";
 import { changed, draft, undoable } from "./draft.js";
 import { keepUploads } from "./history.js";
-import { showMaps } from "./maps.js";
 import { drawMask, maskOf } from "./mask.js";
 import { Mistake, showProblem } from "./messages.js";
 import { upload, uploadUrl } from "./server.js";
@@ -75,7 +74,6 @@ function showPreprocessor(row, picture) {
   const select = $("select", row);
   select.value = picture.preprocess ?? "";
   select.oninput = () => (picture.preprocess = select.value);
-  showMaps($(".maps", row), [picture], picture.preprocess && { kind: picture.preprocess });
 }
 
 export function putPictures(box, pictures, replace) {

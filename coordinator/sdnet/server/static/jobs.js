@@ -12,9 +12,10 @@ import { PRINT_SIZES, SHAPES, extendedSize, printSize } from "./sizes.js";
 
 const MOST_JOBS = 64;
 const OFF_IS_BLANK = ["tiled", "outpaint", "mask-invert", "remove-background"]; // their lists have no entry for false
+const FRAMING = /^(model|vae|llm.*|width|height|hires(-scale|-width|-height)?|tiled|outpaint.*|only-masked.*|mask-invert|remove-background|.*-detector)$/;
 const form = $("#form");
 
-const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));
+export const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));
 
 export function typedValues(within) {
   const text = (each) => (FIELDS[each.name].kind === "prompt" ? each.value : each.value.trim());
@@ -43,6 +44,15 @@ export function jobsOfDraft() {
   );
 }
 
+// Returns the part of the form's job that decides how its pictures are cropped, scaled and detected.
+export function framingJob(start) {
+  const flags = Object.entries({ ...draft.carried, ...typedValues(form) }).filter(([flag]) => FRAMING.test(flag));
+  const job = Object.fromEntries(flags);
+  if (!start && PRINT_SIZES.has(job.tiled)) delete job.tiled;
+  if (job["remove-background"] !== "mask") job["remove-background"] = false;
+  return { ...job, ...startOptions(start, job), "ref-image": draft["ref-image"].map(reference), "ad-model": null, "ad-model-2": null };
+}
+
 function startOptions(start, { tiled, outpaint }) {
   if (!start && PRINT_SIZES.has(tiled)) {
     throw new Mistake(field("tiled"), "This size needs a start picture. Draw one first, then choose Upscale beside it.");
@@ -64,7 +74,7 @@ function controlSets(start, { tiled }) {
   }, [[]]);
 }
 
-export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], vary = [], ...options }) {
+export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], vary = [], "ref-preprocess": preprocessors = [], ...options }) {
   const given = (object) => Object.entries(object).filter(([, value]) => value !== null);
   const text = (object) => Object.fromEntries(given(object).map(([key, value]) => [key, String(value)]));
   const next = emptyDraft();
@@ -72,6 +82,7 @@ export function draftOfJob({ "init-img": start, mask, controls = [], lora = [], 
   next.lora = lora.map(text);
   next.adapters = takeAdapters(options);
   next.repairs = takeRepairs(options);
+  options["ref-image"] = options["ref-image"]?.map((picture, at) => ({ ...picture, preprocess: preprocessors[at]?.replace("none", "") })) ?? [];
   next.vary = vary.map((axis) => ({ flag: axis.split("=")[0], values: axis.slice(axis.indexOf("=") + 1) }));
   next.controls = controls.map(({ image, ...unit }) => ({ ...text(unit), pictures: image ? [image] : [] }));
   for (const [flag, value] of Object.entries(options)) {

@@ -34,10 +34,10 @@ export const SHAPES = new Map(
   [[21, 9], [16, 9], [3, 2], [4, 3], [1, 1], [3, 4], [2, 3], [9, 16]].map(([width, height]) => [`${width}:${height}`, width / height]),
 );
 
-// Returns the smallest size of that shape that holds the picture.
+// Returns the smallest size of that shape that holds the picture, or else the largest that is allowed.
 export function extendedSize(name, picture) {
   const ratio = SHAPES.get(name);
-  const width = Math.max(picture.width, picture.height * ratio);
+  const width = Math.min(Math.max(picture.width, picture.height * ratio), MAX_SIDE, MAX_SIDE * ratio);
   return { width: Math.round(width), height: Math.round(width / ratio) };
 }
 
