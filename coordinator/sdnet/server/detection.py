@@ -55,7 +55,7 @@ async def detecting(connection: Request, function: Callable[..., T], *arguments:
 
 def detected_inputs(setup: DiffusionSetup, models: ModelCache) -> Inputs:
     """Return the pictures that a task is drawn from, once its detectors have run."""
-    return Preprocess(models)._inputs(setup) if wanted_detectors(setup.options) else setup.inputs
+    return Preprocess(models).inputs(setup) if wanted_detectors(setup.options) else setup.inputs
 
 
 def control_maps(setup: DiffusionSetup, models: ModelCache) -> list[Image | None]:

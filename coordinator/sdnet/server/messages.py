@@ -11,10 +11,11 @@ from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from sdnet.lookup.catalogue import NotPulled
 from sdnet.lookup.files import files_in
-from sdnet.options import FIELDS, UPSCALE, FieldKind, Options, files_of
+from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, files_of
 from sdnet.scheduler.losses import Notice
-from sdnet_proto.errors import Flag, Problem, SdnetError
+from sdnet_proto.errors import Flag, Problem, SdnetError, error_from
 from sdnet_proto.home import home
 
 log = logging.getLogger(__name__)
@@ -57,9 +58,11 @@ def blaming(field: str) -> Iterator[None]:
     """Whatever is wrong inside is reported as a fault of this option, with its message unchanged."""
     try:
         yield
-    except SdnetError as error:
+    except NotPulled as error:  # It keeps its class, since the page offers its entry for download.
         error.problem = replace(error.problem, field=field)
         raise
+    except SdnetError as error:
+        raise error_from(OptionError, error.problem, field=field) from None
 
 
 def title_of(options: Options) -> str:

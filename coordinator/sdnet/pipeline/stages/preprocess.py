@@ -42,10 +42,10 @@ class Preprocess(Stage):
         setup = run.task.diffusion
         assert setup is not None
         once = run.shared.values.get
-        inputs = once(("detected inputs", setup.inputs), partial(self._inputs, setup))
+        inputs = once(("detected inputs", setup.inputs), partial(self.inputs, setup))
         run.task = replace(run.task, diffusion=once(("detected", setup), partial(setup.with_inputs, inputs)))
 
-    def _inputs(self, setup: DiffusionSetup) -> Inputs:
+    def inputs(self, setup: DiffusionSetup) -> Inputs:
         """The settled options are read once more, so that maps and masks are fitted as those from files are."""
         options, asked = setup.options, setup.asked
         units = zip(options.controls, asked.controls, strict=True)
