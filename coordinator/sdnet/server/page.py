@@ -83,6 +83,7 @@ def state(service: TheService) -> dict[str, Any]:
         "workers": [dataclasses.asdict(worker) for worker in service.job_queue.snapshot().workers],
         "jobs": list(map(_describe, service.jobs())),
         "failures": failures,
+        "warnings": [{"job": id, "text": service.for_page(warning)} for id, warning in service.late_warnings()],
         "notices": [{"id": notice.id, "text": service.redacted(notice.text)} for notice in service.notices()],
         "gallery": service.gallery.changes,
         "download": describe_download(service),

@@ -44,6 +44,7 @@ from sdnet_proto.home import home
 log = logging.getLogger(__name__)
 
 FAILURES_KEPT = 8
+WARNINGS_KEPT = 32
 REQUEST_IDS_KEPT = 1024
 SETTLE_SECONDS = 2.0  # for a job that was stopped to hand over the pictures that it had finished
 _PLACEMENT_OPTIONS = field_names(FieldKind.VALUE, Scope.SERVER)
@@ -86,6 +87,7 @@ class JobService:
         self._jobs: dict[int, ServerJob] = {}
         self._job_of_request: FIFOCache[str, int] = FIFOCache(REQUEST_IDS_KEPT)
         self._failures: deque[FailedJob] = deque(maxlen=FAILURES_KEPT)
+        self._late_warnings: deque[tuple[int, Problem]] = deque(maxlen=WARNINGS_KEPT)
         self._lock = threading.Lock()
         self._page_lock = threading.Lock()
         # Encoding and saving must not hold up the scheduler's threads.
@@ -179,6 +181,11 @@ class JobService:
         """Return the page's latest failed jobs. No request waits for those, so the page has to ask."""
         with self._lock:
             return list(self._failures)
+
+    def late_warnings(self) -> list[tuple[int, Problem]]:
+        """Return what the page's latest jobs warned of while they were drawn, each with its job's id."""
+        with self._lock:
+            return list(self._late_warnings)
 
     def notices(self) -> list[Notice]:
         """Return the notices for the page, such as a lost worker or a restart, oldest first."""
@@ -282,6 +289,8 @@ class JobService:
                 warning = Problem.of(f"the gallery cannot be written ({problem}); the pictures go there once it can")
                 queued.warnings.append(warning)
             with self._lock:
+                if queued.client is None:
+                    self._late_warnings.extend((queued.id, each) for each in job.warnings)
                 del self._jobs[queued.id]
             queued.outcome.set_result(outcome)
         if not queued.keep and outcome.error is None:

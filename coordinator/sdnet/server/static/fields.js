@@ -24,11 +24,11 @@ const controlPictures = () => draft.controls.flatMap((unit) => unit.pictures);
 const hasAdapters = () => draft["ip-adapter-image"].length > 0 || draft.adapters.length > 0;
 const shaper = () => draft["init-img"][0] ?? draft["ref-image"][0] ?? controlPictures()[0];
 
-// Returns the prompt that a blank field stands for. It is empty if the form holds a picture, which may say enough.
-export function blankPrompt() {
-  if ("prompt" in draft.carried) return "";
-  return offered.defaults.prompt ?? (shaper() || hasAdapters() ? "" : EXAMPLE);
-}
+// It is empty if the form holds a picture, which may say enough.
+const usualPrompt = () => offered.defaults.prompt ?? (shaper() || hasAdapters() ? "" : EXAMPLE);
+
+// Returns the prompt that a blank field stands for.
+export const blankPrompt = () => ("prompt" in draft.carried ? "" : usualPrompt());
 
 function switches() {
   const start = draft["init-img"].length > 0;
@@ -42,7 +42,7 @@ function switches() {
     start,
     repairable,
     redraw,
-    mask: redraw && (draft["init-img"].some(maskOf) || value("remove-background") === "mask"),
+    mask: start && (draft["init-img"].some(maskOf) || value("remove-background") === "mask"),
     outpaint: redraw && Boolean(value("outpaint")),
     "image-prompt": imagePrompt,
     faceid: [first, ...draft.adapters.map((adapter) => adapter.model)].some(isFaceId),
@@ -145,7 +145,7 @@ function showCrop({ mask, outpaint, redraw }) {
   const [shape, cropped] = pairs.find((pair) => crops(...pair)) ?? [];
   $("#crop").hidden = !cropped;
   $("#keep-shape").hidden = !size;
-  $("#extend").hidden = !starts.includes(cropped);
+  $("#extend").hidden = mask || !starts.includes(cropped);
   if (cropped) setText($("#crop span"), `“${cropped.name}” is ${dimensions(cropped)}, and will be cropped to fit ${dimensions(shape)}.`);
 }
 
@@ -155,7 +155,7 @@ function shownValue(given) {
 }
 
 function showCarried() {
-  const carried = Object.entries(draft.carried).filter(([flag]) => !value(flag));
+  const carried = Object.entries(draft.carried).filter(([flag]) => !value(flag) && !(flag === "prompt" && !usualPrompt()));
   $("#carried").hidden = !carried.length;
   const list = carried.map(([flag, given]) => `${FIELDS[flag]?.label ?? flag}: ${shownValue(given)}`).join(", ");
   setText($("#carried span"), `Also from the picture: ${list}.`);

@@ -7,7 +7,7 @@ import { $, setUpClicks } from "./dom.js";
 import { refreshChoices, setUpForm } from "./form.js";
 import { refreshGallery, showStage, showStageSilent } from "./gallery.js";
 import { refreshInvited, showInvitedSilent } from "./invitations.js";
-import { clearPassingProblem } from "./messages.js";
+import { clearPassingProblem, showLateWarnings } from "./messages.js";
 import { abandonCalls, ask, whenQueued } from "./server.js";
 
 const BUSY_MS = 300;
@@ -47,6 +47,7 @@ async function update() {
     }
   }
   showNotices(state, refresh);
+  showLateWarnings(state.warnings);
   showQueue(state, refresh);
   showDevices(state);
   showStage(state.jobs, newest);

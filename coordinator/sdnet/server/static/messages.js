@@ -1,7 +1,7 @@
 // Shows the page's one error beside its field, and the warnings under Draw. The server has already worded both.
 
 import { $, $$, showRows } from "./dom.js";
-import { Unavailable } from "./server.js";
+import { Unavailable, ownJobs } from "./server.js";
 
 const problem = Object.assign(document.createElement("p"), { id: "problem", className: "problem wide" });
 problem.setAttribute("role", "alert");
@@ -63,6 +63,15 @@ export function clearDownloadOffer() {
 export function showNotes(notes) {
   const texts = [...new Set(notes)];
   showRows($("#notes"), "#line-template", texts, String, (row, text) => (row.textContent = text));
+}
+
+const reported = new Set(); // the jobs whose late warnings have been shown
+
+// A detector may find nothing, which is only known once the picture is drawn.
+export function showLateWarnings(warnings) {
+  const news = warnings.filter(({ job }) => ownJobs.has(job) && !reported.has(job));
+  for (const { job } of news) reported.add(job);
+  if (news.length) showNotes([...$$("#notes li").map((row) => row.textContent), ...news.map(({ text }) => text)]);
 }
 
 // Throws for the first field that the browser finds fault with. Those that are switched off do not count.
