@@ -267,3 +267,13 @@ def test_a_photo_is_cut_out_repainted_behind_its_subject_and_extended(user, save
     [square] = user.draw()
     assert square.size == (96, 96) and not difference(square.crop((0, 0, 96, 64)), subject)[:32].any()
     assert draws_again(user, square)
+
+
+def test_a_repair_that_finds_nothing_says_so(user, saved):
+    user.open("start")
+    user.choose("Choose start pictures", saved(onnx_maps.photo((64, 64), people=[]), "lake.png"))
+    user.open("repair")
+    user.press(user.button("Add a repair"))
+    user.pick("The start picture is", "only repaired")
+    user.draw()
+    expect(user("#notes")).to_contain_text("found no face")

@@ -289,7 +289,7 @@ def test_a_server_that_freezes_between_two_calls_is_noticed_as_soon(user):
 
 def test_what_workers_say_stays_text(user):
     worker = {"name": MARKUP, "kind": MARKUP, "device": MARKUP, "modules": [MARKUP], "online": True, "job": None}
-    state = {"workers": [worker | {"memory_bytes": 1}], "jobs": [], "gallery": 0}
+    state = {"workers": [worker | {"memory_bytes": 1}], "jobs": [], "gallery": 0, "warnings": []}
     state |= {"failures": [{"id": 1, "prompt": MARKUP, "error": MARKUP}], "notices": [{"id": 2, "text": MARKUP}]}
     user.page.route("**/page/state", lambda route: route.fulfill(json=state))
     for part in (".device .name", ".job.failed .status", "#notices p"):

@@ -70,6 +70,7 @@ async function openCatalogue() {
 
 // Opens the entry that an error has asked for.
 async function openEntry(name) {
+  $("dialog[open]")?.close();
   await openCatalogue();
   const entry = entries?.find((each) => each.name === name);
   if (entry && dialog.open) propose(entry);

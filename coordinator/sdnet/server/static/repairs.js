@@ -26,10 +26,13 @@ export function takeRepairs(options) {
     delete options[flag];
     return value;
   };
+  // Where a picture is only repaired, its strength is the repairs' default, and the form has no other field for it.
+  const strength = options.mode === "adetailer" ? String(take("strength")) : "";
   return SUFFIXES.filter((suffix) => options[FLAGS.model + suffix]).map((suffix) => {
     const texts = Object.entries(FLAGS).map(([key, flag]) => [key, take(flag + suffix)]);
     const settings = take(ARGUMENTS + suffix).split(",").filter(Boolean).map((each) => each.trim().split("="));
     const others = settings.filter(([key]) => !KEYS.includes(key)).map((setting) => setting.join("="));
-    return Object.fromEntries([...texts, ...settings.filter(([key]) => KEYS.includes(key)), ["other", others.join(",")]]);
+    const fields = Object.fromEntries([...texts, ...settings.filter(([key]) => KEYS.includes(key))]);
+    return { denoising_strength: strength, ...fields, other: others.join(",") };
   });
 }
