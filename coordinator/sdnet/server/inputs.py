@@ -79,9 +79,11 @@ def masked_start(
     return StartPicture(picture, options | {"mask": pictures.resize_picture(mask, size, fit)})
 
 
-def unfitted_start(request: Img2Img, whole: Image.Image, base: Options) -> StartPicture:
+def unfitted_start(request: Img2Img, whole: Image.Image, size: Size | None, base: Options) -> StartPicture:
     """The pipeline makes the mask of a picture that is extended, or whose background is repainted, and sizes it too."""
-    options: dict[str, Any] = {"width": request.width, "height": request.height}
+    options: dict[str, Any] = {}
+    if base.outpaint or not size:  # an extended picture may have any size
+        options |= {"width": request.width, "height": request.height}
     if request.mask:
         options["mask"] = pictures.read_mask(decode(request.mask, "mask"), picture=whole, max_pixels=MAX_PIXELS)
     if request.mask or base.remove_background == "mask":

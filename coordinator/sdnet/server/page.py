@@ -20,7 +20,8 @@ from pydantic import BaseModel, Field
 from sdnet import pictures
 from sdnet.context import Context
 from sdnet.jobs import Busy
-from sdnet.lookup.detectors import option_for, repair_detectors
+from sdnet.lookup.catalogue import entry_of_detector
+from sdnet.lookup.detectors import repair_detectors
 from sdnet.lookup.models_folder import DETECTOR
 from sdnet.options import ADETAILER, FIELDS, SIDES, UPSCALE, UPSCALERS, Options, option_name, values
 from sdnet.options import Field as OptionField
@@ -159,7 +160,7 @@ def choices(service: TheService) -> dict[str, list[str]]:
         "upscalers": [*networks, *(name for name in UPSCALERS if not name.startswith("Latent"))],
         "enlargers": [*networks, *UPSCALERS],
         "repairers": [_FACES, *(name for name in repair_detectors(service.library) if name != _FACES)],
-        "face-encoders": [name for name, path in detectors.items() if option_for(path) in ("face_encoder", "")],
+        "face-encoders": [name for name, path in detectors.items() if not entry_of_detector(path)],
         "wildcards": WildcardFolder(service.settings.overridden({}).wildcards_dir or default_folder()).names(),
     }
 

@@ -210,7 +210,7 @@ def _start(
 ) -> StartPicture:
     varied = varied_options(base)
     if base.outpaint or base.remove_background == "mask":
-        return inputs.unfitted_start(request, whole, base)
+        return inputs.unfitted_start(request, whole, size if sized else None, base)
     if request.mask:
         start = inputs.masked_start(settings.with_mask_defaults(request), whole, size, sized, base.seed, varied)
         return start._replace(options=start.options | {"tiled": request.tiled})

@@ -108,7 +108,9 @@ def test_a_units_module_makes_the_map_which_is_returned_after_the_picture(api, s
 
 
 def test_the_listings_of_the_extensions(api, server):
-    assert {"openpose", "depth_anything_v2", "lineart_realistic", "ip-adapter_face_id"} < {*api.controlnet_module_list()}
+    assert {"openpose", "depth_anything_v2", "lineart_realistic", "ip-adapter_face_id"} < {
+        *api.controlnet_module_list()
+    }
     poses = server.get("/controlnet/control_types").json()["control_types"]["OpenPose"]
     assert poses["model_list"] == ["None", "openpose", "union"] and poses["default_option"] == "dw_openpose_full"
     assert api.has_adetailer and server.get("/adetailer/v1/version").json()["version"]

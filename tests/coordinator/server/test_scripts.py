@@ -104,7 +104,7 @@ ARGUMENTS = st.sampled_from([None, True, "", "1,2", "-1", "sharp", "Seed", '"', 
 
 
 @settings(max_examples=200)
-@given(st.sampled_from([PLOT, "SD upscale", scripts.ULTIMATE]), st.lists(ARGUMENTS | st.integers(-1, 70), max_size=19))
+@given(st.sampled_from(scripts.IMG2IMG_SCRIPTS), st.lists(ARGUMENTS | st.integers(-1, 70), max_size=19))
 def test_any_arguments_are_understood_or_refused_clearly(root, script, arguments):
     with suppress(SdnetError):
         assert bool(order(root, Img2Img, script, arguments).tiled) == (script != PLOT)

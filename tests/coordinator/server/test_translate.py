@@ -117,9 +117,10 @@ def test_an_inverted_mask():
         *(
             ({"alwayson_scripts": {name: {"args": off}}}, {"alwayson_scripts": {name: {"args": on}}})
             for name, off, on in [
-                ("ADetailer", [False, {"ad_model": "face"}], [True, {"ad_model": "face"}]),
-                ("ADetailer", [{"ad_model": "None"}], [{"ad_model": "face"}]),
-                ("ControlNet", [{"module": "depth", "enabled": False}], [{"module": "depth", "model": "demo"}]),
+                ("AnimateDiff", [{"enable": False}], [{"enable": True}]),
+                ("ADetailer", [False, {"ad_model": "absent"}], [True, {"ad_model": "absent"}]),
+                ("ADetailer", [{"ad_model": "None"}], [{"ad_model": "absent"}]),
+                ("ControlNet", [{"module": "mlsd", "enabled": False}], [{"module": "mlsd", "model": "demo"}]),
                 ("ControlNet", [{"model": "None"}], [{"module": "reference_only"}]),
             ]
         ),
@@ -129,6 +130,54 @@ def test_an_absent_feature_is_refused_only_when_switched_on(off, on):
     assert order(Txt2Img, off | {"seed": 1}) == order(Txt2Img, {"seed": 1})
     with pytest.raises(SdnetError):
         order(Txt2Img, on)
+
+
+def with_units(*units, script="controlnet"):
+    return {"alwayson_scripts": {script: {"args": list(units)}}}
+
+
+@pytest.mark.parametrize(
+    ("unit", "preprocess", "type"),
+    [
+        ({}, "auto", "auto"),
+        ({"module": "None", "union_control_type": "Soft Edge"}, "none", "softedge"),
+        ({"module": "depth_midas", "union_control_type": "Unknown"}, "depth", "auto"),
+        ({"module": "lineart_realistic", "union_control_type": "Hard Edge"}, "lineart", "canny"),
+        ({"module": "invert (from white bg & black line)"}, "none", "auto"),
+    ],
+)
+def test_a_units_module_and_union_type(unit, preprocess, type):
+    [control] = order(Txt2Img, with_units({"model": "demo", "image": encoded(PHOTO)} | unit)).controls
+    assert (control.preprocess, control.type) == (preprocess, type)
+
+
+@pytest.mark.parametrize(
+    ("script", "arguments", "size", "anchor"),
+    [
+        ("Outpainting mk2", [], (576, 512), "138,156"),
+        ("outpainting mk2", [None, 64, 16, "up,down", 1, 0.05], (300, 384), "0,92"),
+        ("Poor man's outpainting", [32, 4, 0, ["left", "down"]], (384, 256), "84,0"),
+    ],
+)
+def test_the_outpainting_scripts_give_a1111s_size(script, arguments, size, anchor):
+    body = {"init_images": [encoded(PHOTO)], "width": 512, "height": 512}
+    options = order(Img2Img, body | {"script_name": script, "script_args": arguments})
+    assert options.outpaint and (options.width, options.height, options.outpaint_anchor) == (*size, anchor)
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (with_units({"model": "demo", "union_control_type": "Blur"}), "union_control_type must be one of"),
+        (with_units(*[{"ad_model": "yunet"}] * 3, script="ADetailer"), "2 ADetailer units"),
+        (with_units({"ad_model": "yunet", "ad_restore_face": True}, script="ADetailer"), "ad_restore_face"),
+        (with_units(*({"model": "ip-adapter", "weight": each} for each in range(5))), "4 IP-Adapters"),
+        ({"script_name": "Outpainting mk2", "script_args": ["", 8, 8, []]}, "direction must hold"),
+    ],
+)
+def test_what_an_extension_cannot_have_is_named(body, cause):
+    with pytest.raises(SdnetError, match=cause):
+        order(Img2Img, {"init_images": [encoded(PHOTO)]} | body)
 
 
 VALUES = st.recursive(
@@ -149,7 +198,9 @@ def test_any_body_is_understood_or_refused_clearly(kind, data):
         return data.draw(st.dictionaries(st.sampled_from(sorted(model.model_fields)), VALUES, max_size=2))
 
     unit = {"model": "demo", "image": INPAINT["mask"]} | some_of(ControlUnit)
-    body = INPAINT | {"enable_hr": True, "alwayson_scripts": {"controlnet": {"args": [unit]}}} | some_of(kind)
+    repairs = data.draw(st.lists(VALUES | st.fixed_dictionaries({"ad_model": VALUES, "ad_prompt": VALUES}), max_size=1))
+    extensions = {"controlnet": {"args": [unit]}, "ADetailer": {"args": repairs}}
+    body = INPAINT | {"enable_hr": True, "alwayson_scripts": extensions} | some_of(kind)
     with suppress(SdnetError, ValidationError):
         assert order(kind, body).model == "demo"
 
