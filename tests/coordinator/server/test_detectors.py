@@ -46,9 +46,12 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(models, worker, tmp_path_factory):
     flags = ("--models-dir", models, "--place", worker.name, "--type", "f32", "--steps", 2)
-    with pytest.MonkeyPatch.context() as patch, local_hub(patch, tmp_path_factory.mktemp("hub")):
-        with Server(*flags, workers=[worker]) as running:
-            yield running
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        local_hub(patch, tmp_path_factory.mktemp("hub")),  # which the page asks about a missing detector
+        Server(*flags, workers=[worker]) as running,
+    ):
+        yield running
 
 
 @pytest.fixture(scope="module")

@@ -107,7 +107,8 @@ ARGUMENTS = st.sampled_from([None, True, "", "1,2", "-1", "sharp", "Seed", '"', 
 @given(st.sampled_from(scripts.IMG2IMG_SCRIPTS), st.lists(ARGUMENTS | st.integers(-1, 70), max_size=19))
 def test_any_arguments_are_understood_or_refused_clearly(root, script, arguments):
     with suppress(SdnetError):
-        assert bool(order(root, Img2Img, script, arguments).tiled) == (script != PLOT)
+        options = order(root, Img2Img, script, arguments)
+        assert (bool(options.tiled), options.outpaint) == ("upscale" in script, "outpainting" in script)
 
 
 @pytest.mark.parametrize(
