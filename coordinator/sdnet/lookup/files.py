@@ -176,7 +176,7 @@ def _with_companions(options: Options, folder: ModelsFolder) -> Options:
 
 def _with_image_encoders(options: Options, folder: ModelsFolder) -> Options:
     """Add an encoder for each IP-Adapter that needs one and that none of the given ones suits."""
-    given = tuple(map(os.fspath, options.clip_vision))
+    given = [os.fspath(encoder) for encoder in options.clip_vision]
     if not all(map(os.path.exists, given)):  # only a download could tell which adapters a hub id suits
         return options
     encoders = list(given)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import colorsys
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -97,8 +98,12 @@ def _draw_hand(pen: ImageDraw.ImageDraw, points: np.ndarray, scale: float) -> No
 
 
 def _draw_dots(pen: ImageDraw.ImageDraw, points: np.ndarray, radius: int, colour: Colour) -> None:
-    """Pillow's ellipses are a third larger than OpenCV's circles at these sizes, so each row is drawn by itself."""
-    for x, y in np.floor(points[~np.isnan(points).any(axis=1)]).tolist():
-        for row in range(-radius, radius + 1):
-            reach = math.isqrt(radius * radius - row * row)
-            pen.line((x - reach, y + row, x + reach, y + row), fill=colour)
+    for x, y in np.floor(points[~np.isnan(points).any(axis=1)]).astype(int).tolist():
+        pen.bitmap((x - radius, y - radius), _disc(radius), fill=colour)
+
+
+@lru_cache(maxsize=8)
+def _disc(radius: int) -> Image.Image:
+    """It has the pixels of OpenCV's circle. Pillow's ellipse is larger, by much at these sizes."""
+    y, x = np.ogrid[-radius : radius + 1, -radius : radius + 1]
+    return Image.fromarray(x * x + y * y <= radius * radius)
