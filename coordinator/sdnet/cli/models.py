@@ -14,7 +14,6 @@ from sdnet.cli.table import table
 from sdnet.files.disk_cache import size_of
 from sdnet.files.sources import DEMO
 from sdnet.lookup.descriptions import Descriptions
-from sdnet.lookup.detectors import describe_detector
 from sdnet.lookup.models_folder import DETECTOR, FILE_KINDS, ModelsFolder
 from sdnet.lookup.pulls import pulls
 from sdnet.options import FIELDS
@@ -33,7 +32,7 @@ def _files(folder: ModelsFolder, descriptions: Descriptions) -> Iterator[dict[st
         if kind == DETECTOR:  # a YOLO that has not been exported is listed too, to say why it cannot be used
             files = folder.detector_files(".pt") | files
         for name, path in files.items():
-            family, problem = describe_detector(path) if kind == DETECTOR else descriptions.of(path, kind)
+            family, problem = descriptions.of(path, kind)
             size = None if path == DEMO else size_of(path)
             yield {"name": name, "kind": kind, "family": family, "problem": problem, "bytes": size, "path": path}
 

@@ -18,7 +18,11 @@ from sdnet.files import quantisation
 from sdnet.files.containers import glance_at
 from sdnet.files.errors import ModelError
 from sdnet.files.integrity import lasting_stamp, read_record, write_record
+from sdnet.files.onnx_files import check_onnx, is_onnx
 from sdnet.files.sources import has_standard_name, settings_files_near
+from sdnet.lookup.detectors import option_for
+from sdnet.lookup.models_folder import DETECTOR
+from sdnet.options import flag_of
 from sdnet_proto.home import home
 
 VERSION = 1
@@ -44,6 +48,8 @@ class Descriptions:
 
     def of(self, path: str, kind: str) -> FileDescription:
         """`kind` is the one that the file is listed as."""
+        if kind == DETECTOR:
+            return _describe_detector(path)
         if not os.path.isfile(path) or has_standard_name(os.path.basename(path)):
             return describe(path, kind)  # it is a folder, or one of several files that are read together
         key = f"{kind} {path}"
@@ -84,6 +90,19 @@ class Descriptions:
         if not reads_values:
             self._by_layout[layout] = description
         return description
+
+
+def _describe_detector(path: str) -> FileDescription:
+    """A detector has no family, so the option that takes it is given."""
+    if not is_onnx(path):
+        return FileDescription("", "export it with `yolo export model=FILE format=onnx`")
+    try:
+        check_onnx(Path(path))
+    except ModelError as error:
+        return described_by(error, path)
+    if option := option_for(path):
+        return FileDescription(f"for --{flag_of(option)}")
+    return FileDescription("", "sdnet has no use for it")
 
 
 def _may_tell(key: str) -> bool:

@@ -6,13 +6,12 @@ import os
 import re
 from pathlib import Path
 
-from sdnet.families.describing import FileDescription, described_by
 from sdnet.files.errors import ModelError, about_option
-from sdnet.files.onnx_files import check_onnx, is_onnx, onnx_path
+from sdnet.files.onnx_files import onnx_path
 from sdnet.lookup.catalogue import entries, entry_of_detector, not_pulled
 from sdnet.lookup.files import find_file, folder_of
 from sdnet.lookup.models_folder import DETECTOR, ModelsFolder
-from sdnet.options import Options, flag_of
+from sdnet.options import Options
 
 # FaceID was trained on the embeddings of InsightFace's buffalo_l, and other ArcFace files give other ones.
 _ARCFACE = re.compile("w600k_r50", re.IGNORECASE)
@@ -51,19 +50,6 @@ def repair_detectors(folder: ModelsFolder) -> dict[str, str]:
     """The part of the detectors' listing that `ad_model` takes, which is YuNet and whatever may be a YOLO."""
     listing = folder.listing(DETECTOR)
     return {name: path for name, path in listing.items() if option_for(path) in ("face_detector", "ad_model")}
-
-
-def describe_detector(path: str) -> FileDescription:
-    """For `sdnet models`. A detector has no family, so the option that takes it is given."""
-    if not is_onnx(path):
-        return FileDescription("", "export it with `yolo export model=FILE format=onnx`")
-    try:
-        check_onnx(Path(path))
-    except ModelError as error:
-        return described_by(error, path)
-    if option := option_for(path):
-        return FileDescription(f"for --{flag_of(option)}")
-    return FileDescription("", "sdnet has no use for it")
 
 
 def _usual(folder: ModelsFolder, field: str) -> str:
