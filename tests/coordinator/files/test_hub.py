@@ -243,3 +243,13 @@ def test_an_ip_adapter_brings_the_encoder_that_it_needs(server, folder, tmp_path
         [loaded] = model.with_ip_adapters([f"owner/small:{adapter}"], named).ip_adapters
         assert loaded.encoder.config.heads == encoder.heads
     assert set(server.fetched()) == {adapter, *(f"models/image_encoder/{file}" for file in files)}
+
+
+def test_a_faceid_adapter_takes_its_encoder_from_the_other_repository_of_h94(server, folder, tmp_path):
+    encoder = ip_adapters.SMALL._replace(width=ip_adapters.VIT_H.width, layers=2, heads=4)
+    name = "ip-adapter-faceid-plus_sd15.safetensors"
+    server.add("h94/IP-Adapter-FaceID", {name: ip_adapters.write_faceid(tmp_path / "a", plus=True, encoder=encoder)})
+    ip_adapters.write_encoder(tmp_path / "h94/models/image_encoder", encoder)
+    server.add("h94/IP-Adapter", tmp_path / "h94")
+    [loaded] = load_model(folder).with_ip_adapters([f"h94/IP-Adapter-FaceID:{name}"]).ip_adapters
+    assert (loaded.encoder.config.heads, loaded.projector.config.shortcut) == (encoder.heads, False)
