@@ -5,6 +5,7 @@
     z_image_controlnet.py cpu --blocks 2 --size 128 --steps 2 --turns 1
 
 The reference is diffusers in f32, at half the size. A timed picture runs from a new prompt and a map to a PIL image.
+diffusers runs eagerly, because torch.compile compiles each of its ControlNet's blocks anew, up to its limit.
 """
 
 from __future__ import annotations
@@ -143,17 +144,7 @@ def measure(args: argparse.Namespace, folder: Path) -> None:
         peer_draw = partial(theirs, peer, args.size, args.steps)
         plain = partial(draw, args.size, args.steps, map_seed=None)
         race(contenders | {"sdnet with no ControlNet": plain, "diffusers": peer_draw}, args.turns)
-    with ThreadPoolExecutor() as pool:
-        compared = pool.submit(compare_in_f32, args, base, exact)  # while diffusers compiles
-        if args.device == "cuda":
-            peer.vae.to(memory_format=torch.channels_last)
-            peer.controlnet._repeated_blocks = ["ZImageControlTransformerBlock"]
-            for network in (peer.transformer, peer.controlnet):
-                network.compile_repeated_blocks()
-            theirs(peer, args.size, 1, PROMPT)
-        compared.result()
-    if args.device == "cuda":
-        race({"diffusers with its blocks compiled": peer_draw}, args.turns)
+    compare_in_f32(args, base, exact)
 
 
 def main() -> None:
