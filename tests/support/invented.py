@@ -7,7 +7,12 @@ from PIL import Image
 
 from sdnet import Control, Options
 from sdnet.families import families
+from sdnet.families.binding import synthetic_weights
+from sdnet.families.dit.model import Dit
 from sdnet.families.sd.synthetic import synthetic_controlnet, synthetic_model
+from sdnet.families.z_image import ZImageModel
+from sdnet.families.z_image.controlnet import FunConfig, Version, controlnet_graph
+from sdnet.families.z_image.network import StepSizes
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.request import read_request
 from sdnet.planning.device import DeviceProfile
@@ -34,7 +39,18 @@ def device(name, tflops, *, gib=8.0, mbit=1000, cold=False, dtype="f16", wifi=Fa
     return DeviceProfile(name, speed(tflops, dtype), int(gib * GIB), mbit * MBIT, 0.001, missing, **others)
 
 
-_controlnet = cache(synthetic_controlnet)
+@cache
+def _controlnet(model, seed):
+    """Z-Image's is the full Fun Union 2.1."""
+    if not isinstance(model, ZImageModel):
+        return synthetic_controlnet(model, seed)
+    config, sizes = FunConfig(Version.MENDED, tuple(range(0, 30, 2)), True), StepSizes(2, 2, 1, 1, False)
+    weights = synthetic_weights(
+        lambda weights: controlnet_graph(model.denoiser, Dit(config, weights), 0, sizes), str(seed), model.quantise
+    )
+    return Dit(config, weights)
+
+
 _sd15 = cache(synthetic_model)
 
 

@@ -1,4 +1,8 @@
-"""Makes a transformer's ControlNets part of its denoiser, for the splits that divide one graph along its tokens."""
+"""Makes a transformer's ControlNets part of its denoiser, where the user has asked for a split of it.
+
+A split by tokens or by patches divides a single graph. A split by layers could do without, but every residual would
+then cross two links, where the joined graph sends only its two streams from one worker to the next.
+"""
 
 from __future__ import annotations
 
@@ -12,21 +16,23 @@ from sdnet.planning import Place
 from sdnet.planning.joining import as_one_run
 from sdnet.planning.parts import has_tokens
 from sdnet.planning.place import kind_of
-from sdnet.planning.splits import PATCHES, TOKENS
+from sdnet.planning.splits import LAYERS, PATCHES, TOKENS
 from sdnet.runs import Phase
 from sdnet_proto.errors import Flag
 
 
 def with_controlnets_inside(passes: Sequence[Pass], options: Options, place: Place) -> tuple[Pass, ...]:
-    """Return the passes as they are, unless a split by tokens or by patches was asked for."""
+    """Return the passes as they are, unless one of those splits was asked for."""
+    placed = next((module for module in place.modules if kind_of(module) == "controlnet"), None)
     is_named = place.split in (TOKENS, PATCHES)
-    if not options.controls or not (is_named or (options.patches or 1) > 1):
+    is_wanted = is_named or (options.patches or 1) > 1 or (place.split == LAYERS and not placed)
+    if not options.controls or not is_wanted:
         return tuple(passes)
     phases = {run.phase for pass_ in passes for call in pass_.predictions for run in call.runs}
     joined = {phase: _joined(phase) for phase in phases}
-    if not all(map(has_tokens, joined.values())):  # a UNet, which is refused for that reason
+    if not all(map(has_tokens, joined.values())):  # a UNet
         return tuple(passes)
-    if placed := next((module for module in place.modules if kind_of(module) == "controlnet"), None):
+    if placed:
         asked = (Flag("split"), f" {place.split}") if is_named else (Flag("patches"),)
         raise OptionError(
             *asked,

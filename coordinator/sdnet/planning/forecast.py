@@ -21,6 +21,7 @@ from sdnet.planning.parts import (
     blueprint_of,
     cut,
     main_run,
+    oversized_residuals,
     parts_of,
 )
 from sdnet.planning.patch_parallel import patches_of
@@ -278,6 +279,8 @@ class Forecaster:
             device = self.devices[part.worker]
             costs = self._costs_of(phase, part.key)
             seconds, fit = self.run(device, phase, part.key)
+            if oversized_residuals(part):
+                seconds += UNFIT_SECONDS
             timed.append(TimedPart(part, device, costs, seconds))
             fits.append(((part.worker, part.runs[0].module), fit))
             for run, cost in zip(part.runs, costs, strict=True):

@@ -94,10 +94,7 @@ def test_one_file_with_two_types_is_one_set_of_weights(model, files):
     assert two.stored_bytes - one.stored_bytes == 4 * 8 * small_models.SIZE_WIDTH  # the second type's flags
 
 
-def test_what_a_union_cannot_do_is_refused(model, files, tmp_path):
-    first = model.load_controlnet(files[6][0])
-    with pytest.raises(ModelError, match=r"no type tile: it takes pose, .*segment; use the ProMax file"):
-        model.with_control_type(first, "tile")
+def test_another_version_and_a_damaged_file_are_refused(model, files, tmp_path):
     with pytest.raises(ModelError, match=r"is a ControlNet for SDXL, but demo is SD 1\.x"):
         load_model("demo").load_controlnet(files[8][0])
     state = load_file(files[8][0])

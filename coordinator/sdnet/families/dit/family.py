@@ -227,6 +227,7 @@ class DitFamily(Family):
             denoiser=Dit(config, denoiser_weights),
             encoder=Qwen3(text, text_weights),
             space=autoencoder.space(synthetic_weights(autoencoder.build, "vae")),
+            quantise=quantise,
         )
 
 

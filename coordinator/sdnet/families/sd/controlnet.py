@@ -76,11 +76,6 @@ class ControlNet:
 
     def with_type(self, name: str) -> ControlNet:
         """Return the same object for the same type, so that its cached graphs are found again."""
-        if name not in self.types:
-            known = f"it takes {', '.join(self.types)}" if self.types else "it is not a Union"
-            remedy = "use the ProMax file" if self.types and name in SLOTS else "choose the type auto"
-            cause = f"the ControlNet {self.label} has no type {name}: {known}"
-            raise ModelError(cause, field="control_type", remedy=remedy)
         return self._by_type[name]
 
     @cached_property
