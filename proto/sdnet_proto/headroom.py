@@ -64,6 +64,8 @@ def _scaled(program: Program, stretch: int) -> tuple[Program, list[float]]:
             case ops.Add() | ops.Concat() | ops.Rows() | ops.Slice() | ops.Rearrange() | ops.Repeat():
                 result = min(scales)
                 wanted = [result] * len(scales)
+            case ops.Scale():
+                wanted[0] = result = scales[0]
             case GatedAdd():  # the gate takes up the difference, since it is small
                 result = min(scales[:2])
                 wanted = [result, scales[1], result / scales[1]]

@@ -19,16 +19,14 @@ from sdnet.context import Context
 from sdnet.planning import Place, Placement, Plan, search
 from sdnet.planning.cost import cost_of
 from sdnet.planning.device import DeviceProfile
-from sdnet.planning.parts import oversized_residuals, parts_of
 from sdnet.planning.patches_advice import patches_advice
 from sdnet.planning.place import Pins, can_satisfy, worker_combinations
-from sdnet.planning.splits import BY_BLOCKS, GUIDANCE, TOKENS, in_flight, method_of, with_workers, workers_of
+from sdnet.planning.residuals import check_residuals
+from sdnet.planning.splits import BY_BLOCKS, GUIDANCE, TOKENS, method_of, with_workers, workers_of
 from sdnet.remote import WorkerClient, WorkerLost
 from sdnet.runs import Workload, graph_of
-from sdnet_proto.encoding import MAX_TENSOR_BYTES
-from sdnet_proto.errors import Cancelled, DeviceError, SdnetError, error_from
+from sdnet_proto.errors import Cancelled, DeviceError, error_from
 from sdnet_proto.reports import LoadOptions
-from sdnet_proto.sizes import format_size
 
 PLANS_KEPT = 256
 # These are the most rounds of asking workers about a plan's memory, and planning again with their answers. Where the
@@ -105,18 +103,6 @@ def _are_halves(request: PlanRequest, module: str, candidates: Candidates) -> bo
         ]
         return workload.guided and need < TIGHT * min(budgets)
     return False
-
-
-def _check_residuals(workload: Workload, placement: Placement) -> None:
-    """Refuse it before anything is uploaded. The planner avoids such a placement where it has the choice."""
-    for _, part in parts_of(workload, in_flight(workload, placement)):
-        if size := oversized_residuals(part):
-            raise SdnetError(
-                f"at this size the ControlNets would send the denoiser {format_size(size)} at each step, and the limit "
-                f"between two workers is {format_size(MAX_TENSOR_BYTES)}",
-                field="place",
-                remedy="put them on the denoiser's worker, or draw a smaller picture",
-            )
 
 
 class PlanCache:
@@ -209,7 +195,7 @@ class Planner:
     def _assign(self, request: PlanRequest, context: Context, *, measure: bool) -> Assignment:
         workload = request.workload
         assignment = self._choose(request, context, measure)
-        _check_residuals(workload, assignment.plan.placement)
+        check_residuals(workload, assignment.plan.placement)
         method = request.methods.get(workload.denoiser, "")
         if method and workload.calls and method_of(assignment.plan.placement[workload.denoiser]) != method:
             has_stale_steps = any(phase.patches > 1 for phase in workload.phases)

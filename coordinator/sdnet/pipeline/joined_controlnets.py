@@ -48,5 +48,10 @@ def with_controlnets_inside(passes: Sequence[Pass], options: Options, place: Pla
     return tuple(replace(pass_, predictions=list(map(rewritten, pass_.predictions))) for pass_ in passes)
 
 
+def has_controlnets_inside(passes: Sequence[Pass]) -> bool:
+    """Whether ControlNets act without runs of their own, so that they need no workers either."""
+    return any(call.strengths and len(call.runs[0].phase.runs) == 1 for pass_ in passes for call in pass_.predictions)
+
+
 def _joined(phase: Phase) -> Phase:
     return phase._replace(runs=(as_one_run(phase.runs),))

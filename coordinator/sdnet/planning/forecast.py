@@ -21,10 +21,10 @@ from sdnet.planning.parts import (
     blueprint_of,
     cut,
     main_run,
-    oversized_residuals,
     parts_of,
 )
 from sdnet.planning.patch_parallel import patches_of
+from sdnet.planning.residuals import oversized_residuals
 from sdnet.planning.splits import PICTURES, Placement, WorkerNames, in_flight, method_of
 from sdnet.runs import Phase, PhaseKind, Run, Workload, graph_of
 from sdnet_proto.graph import Graph

@@ -27,7 +27,6 @@ from sdnet.planning.splits import (
     tokens_text,
 )
 from sdnet.runs import Blueprint, Phase, Run, Workload, graph_of
-from sdnet_proto.encoding import MAX_TENSOR_BYTES
 from sdnet_proto.ops import Shape
 
 # Guidance halves that take turns on a worker each repeat the nodes that should run once for a job. So they are sent
@@ -241,18 +240,6 @@ def blueprint_of(part: PhasePart) -> Blueprint:
         case TokenShare():
             return Blueprint(token_share_graph, (whole, *part.piece))
     return whole
-
-
-def oversized_residuals(part: PhasePart) -> int:
-    """Return the bytes that the part would take from or give to other modules, if no run may carry so many, or 0."""
-    givers = [*part.sources, part] if part.feeds else part.sources
-    given = (shape for each in givers for run in each.runs for shape in graph_of(run.blueprint).output_shapes.values())
-    if 4 * sum(shape.size for shape in given) <= MAX_TENSOR_BYTES // 2:  # which spares most parts building their graph
-        return 0
-    graph = graph_of(blueprint_of(part))
-    taken = sum(Shape(*op.dims).size for op in graph.inputs.values())
-    size = 4 * max(taken, sum(shape.size for shape in graph.output_shapes.values()))
-    return size if size > MAX_TENSOR_BYTES else 0
 
 
 def blueprints_to_try(part: PhasePart) -> list[Blueprint]:

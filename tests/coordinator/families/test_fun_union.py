@@ -7,6 +7,7 @@ import diffusers
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 
 from sdnet.families import Canvas, ModelError, Moment, load_model
 from sdnet.families.describing import describe
@@ -140,8 +141,11 @@ def test_quantised_files_and_types(folder, model, files, tmp_path, variant):
     plain = model.load_controlnet(files[variant])
     gguf = model.load_controlnet(write_gguf(tmp_path / "fun.gguf", unions.fun_state(variant), "Q8_0"))
     converted = load_model(folder, quantise="q4_0").load_controlnet(files[variant])
-    assert plain.config == gguf.config == converted.config
-    assert [net.weights["control_layers.1.up.weight"].quant for net in (plain, gguf, converted)] == ["", "q8_0", "q4_0"]
+    state = {name: torch.tensor(values) for name, values in unions.fun_state(variant).items()}
+    save_file({n: v.to(torch.float8_e4m3fn) if v.ndim == 2 else v for n, v in state.items()}, tmp_path / "fp8")
+    nets = plain, gguf, converted, model.load_controlnet(tmp_path / "fp8")
+    assert {net.config for net in nets} == {plain.config}
+    assert [net.weights["control_layers.1.up.weight"].quant for net in nets] == ["", "q8_0", "q4_0", "f8e4m3"]
 
 
 def test_each_variant_is_named(files):
