@@ -159,7 +159,6 @@ def test_residuals_beyond_the_range_of_f16_stay_in_f16(ours, folder):
     unit = Control(small_models.save(folder / "large.safetensors", large), blotches(1), STRENGTH, preprocess="none")
     assert psnr(ours(unit, events=Decisions(), type="f16", place="desk,unet=phone,controlnet=phone"), expected) > 45
     assert not [text for text in said if "now runs in" in text]
-    print(max(largest), said)
 
 
 def test_patches_take_the_controlnet_along(ours, control):
