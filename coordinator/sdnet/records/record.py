@@ -25,6 +25,7 @@ from sdnet.lookup.files import bare_name, is_built_in, is_read, with_files
 from sdnet.lookup.fingerprints import Fingerprints, is_local
 from sdnet.migrations.record import MigratedRecord, migrate_record
 from sdnet.options import (
+    DEFAULT_MODEL,
     FIELDS,
     PROMPT_FILE_KINDS,
     PROMPT_OPTIONS,
@@ -137,7 +138,7 @@ class Record:
 
         def add(flag: str, name: str) -> str:
             if not is_read(options, flag):
-                return bare_name(name)
+                return name if name == DEFAULT_MODEL else bare_name(name)  # by that name, it is not read
             if is_built_in(name):
                 files.setdefault(flag, []).append(None)
                 return name

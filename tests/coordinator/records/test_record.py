@@ -84,6 +84,14 @@ def test_any_options_survive_the_record(tmp_path, options):
     assert picture_names(again) == picture_names(options)
 
 
+def test_a_lone_denoiser_is_recorded_without_another_model(tmp_path):
+    (tmp_path / "klein.gguf").write_text("weights")
+    options = Options(diffusion_model=tmp_path / "klein.gguf")
+    record = Record(options, options)
+    record.keep_inputs()
+    assert options_from_picture(encode_picture(GREY, record=record.of(options.seed))) == options
+
+
 def with_settings(settings):
     return encode_picture(GREY, record={"options": {"model": "demo", **settings}, "files": {}, "pictures": {}})
 
