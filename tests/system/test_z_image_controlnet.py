@@ -12,6 +12,7 @@ from PIL import Image
 from sdnet import Control, Options
 from sdnet.context import Events
 from sdnet.options import OptionError
+from sdnet.pipeline.request import read_request
 from support import small_models, small_transformers, unions
 from support.pixels import blotches, psnr
 
@@ -87,6 +88,15 @@ def test_guidance_on_every_placement(ours, control, place, split):
     agreement = psnr(ours(control("lite"), place=place, split=split, **GUIDED), theirs("lite", guided=True))
     print(f"{place} by {split}: {agreement:.1f} dB")
     assert agreement >= AGREES
+
+
+def test_a_split_that_takes_it_along_gives_it_no_worker(pipeline, model, control):
+    options = Options(model=model, width=WIDTH, height=HEIGHT, controls=[control("lite")], place="desk,unet=desk+phone")
+    modules = {
+        split: read_request(options.updated({"split": split}), pipeline.models).plan_request([0]).workload.modules
+        for split in ("auto", "tokens")
+    }
+    assert modules == {"auto": ("clip", "unet", "vae", "controlnet1"), "tokens": ("clip", "unet", "vae")}
 
 
 def test_two_with_ranges(ours, control):

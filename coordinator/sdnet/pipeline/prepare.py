@@ -20,7 +20,7 @@ from sdnet.lookup.pulls import is_pulled
 from sdnet.options import EMBEDDING, LORA_TAG, Control, Options, PromptFile, values
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
-from sdnet.pipeline.joined_controlnets import with_controlnets_inside
+from sdnet.pipeline.joined_controlnets import has_controlnets_inside, with_controlnets_inside
 from sdnet.pipeline.maps import BACKGROUND, detector_files
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
@@ -264,7 +264,8 @@ def _workload(
         *(phase._replace(calls=count, stale_calls=stale_calls[phase]) for phase, count in calls.items()),
         *(Phase(PhaseKind.DECODE, (latent.decoding(*latent.cells(size), tiled),)) for size in decodes),
     )
-    modules = dict.fromkeys([*modules_of(len(options.controls)), *(run.module for each in calls for run in each.runs)])
+    placed = modules_of(0 if has_controlnets_inside(passes) else len(options.controls))
+    modules = dict.fromkeys([*placed, *(run.module for each in calls for run in each.runs)])
     stepping = tuple(module for module in modules if module not in (TEXT_ENCODER, AUTOENCODER))
     modules |= dict.fromkeys(run.module for phase in phases for run in phase.runs)
     pulled = is_pulled(options.main_file)
