@@ -28,7 +28,7 @@ from sdnet.options.parts import (
     FileName,
     check_size,
 )
-from sdnet.options.table import QUANTISED_TYPES, OptionTable
+from sdnet.options.table import ADETAILER, QUANTISED_TYPES, OptionTable
 from sdnet.options.values import (
     listed,
     shown,
@@ -92,7 +92,7 @@ class Options(OptionTable):
     @property
     def has_mask(self) -> bool:
         """Whether only a part of the picture is drawn, by a mask that is given or that sdnet makes."""
-        return self.mask is not None or self.outpaint or self.remove_background == "mask"
+        return self.mask is not None or self.outpaint or self.remove_background == "mask" or self.mode == ADETAILER
 
     @property
     def only_cuts_out(self) -> bool:

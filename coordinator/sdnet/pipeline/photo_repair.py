@@ -8,13 +8,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any
 
-from PIL import Image
-
-from sdnet import pictures
 from sdnet.context import warn
-from sdnet.files.errors import about_option
-from sdnet.options import OptionError, Options, PictureSource
-from sdnet.pictures.writing import file_bytes
+from sdnet.options import OptionError, Options
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import DiffusionSetup, prepare_diffusion
 from sdnet.pipeline.repairs import WITHOUT_LAYOUT
@@ -27,7 +22,7 @@ _OF_THE_REGIONS = ("width", "height", "strength")
 _WITHOUT_EFFECT = ("controls", "ref_image", "hires", "tiled", "outpaint", "patches")
 
 
-def prepare_photo(asked: Options, place: Place, models: ModelCache) -> DiffusionSetup:
+def prepare_photo(asked: Options, place: Place, models: ModelCache, like: DiffusionSetup | None) -> DiffusionSetup:
     """The photo is in the result's `inputs.region`. Its passes are never drawn."""
     if asked.init_img is None:
         raise OptionError(Flag("mode"), " adetailer needs the picture to repair", usage="give it as --init-img FILE")
@@ -37,23 +32,12 @@ def prepare_photo(asked: Options, place: Place, models: ModelCache) -> Diffusion
         if getattr(asked, name):
             warn(Flag("control_net" if name == "controls" else name), " has no effect on a photo that is only repaired")
 
-    plain = replace(asked, **{name: value for name, value in WITHOUT_LAYOUT.items() if name not in _KEPT})
-    inpainting = plain if plain.has_mask else _with_white_mask(plain, asked.init_img)
-    setup = prepare_diffusion(replace(inpainting, only_masked=True), Place(), models)
-    return replace(setup, asked=plain)
+    changes = {name: value for name, value in WITHOUT_LAYOUT.items() if name not in _KEPT}
+    changes["only_masked"] = True
+    return prepare_diffusion(replace(asked, **changes), Place(), models, like)
 
 
 def photo_options(setup: DiffusionSetup, asked: Options) -> Options:
     """The settled options of the repair, without what only served to read the photo."""
     own: dict[str, Any] = {name: getattr(asked, name) for name in _OF_THE_REGIONS}
-    mask = None if asked.mask is None else setup.options.mask
-    return replace(setup.options, **own, mask=mask, only_masked=None)
-
-
-@about_option("init_img")
-def _with_white_mask(options: Options, source: PictureSource) -> Options:
-    what = "init image"
-    if not isinstance(source, bytes | Image.Image):  # read once, since it may be a pipe
-        what, source = f"{what} {source}", file_bytes(source, what)
-    white = Image.new("L", pictures.read_picture(source, what).size, 255)
-    return replace(options, init_img=source, mask=white, mask_blur=0, mask_invert=False)
+    return replace(setup.options, **own, only_masked=None)

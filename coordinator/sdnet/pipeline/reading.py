@@ -11,7 +11,7 @@ from PIL.Image import Image
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.files.errors import about_option
-from sdnet.options import PRESET_OPTIONS, FieldKind, OptionError, Options, PictureSource, field_names
+from sdnet.options import ADETAILER, PRESET_OPTIONS, FieldKind, OptionError, Options, PictureSource, field_names
 from sdnet.pictures import Raster
 from sdnet.pictures.masks import fill_masked
 from sdnet.pictures.outpainting import Extension
@@ -90,8 +90,8 @@ def read_inputs(options: Options, model: Model, models: ModelCache, scale: float
 def _read_mask(options: Options, start: Image | None) -> Image | None:
     if start and options.remove_background == "mask":
         return Pillow.new("L", start.size, 255)  # until the stage that runs the detector
-    if options.mask is None:
-        return None
+    if options.mask is None:  # without one, a photo may be repaired anywhere
+        return Pillow.new("L", start.size, 255) if start and options.mode == ADETAILER else None
     mask = pictures.read_mask(options.mask, picture=start)
     if options.mask_invert and mask.getextrema()[0] == 255:
         raise OptionError("the mask is white all over, so ", Flag("mask_invert"), " leaves nothing to repaint")
@@ -152,7 +152,7 @@ def _check(options: Options) -> None:
     if options.tiled and options.ref_image:
         cause = (Flag("tiled"), " cannot be combined with ", Flag("ref_image"), ", since every tile would draw it")
         raise OptionError(*cause)
-    if options.only_masked and not masks:
+    if options.only_masked and not options.has_mask:
         raise OptionError(Flag("only_masked"), " needs a ", Flag("mask"))
 
 

@@ -91,11 +91,12 @@ def prepare_task(options: Options, models: ModelCache, like: Task | None = None)
     place = read_place(asked.place, "auto" if only_upscales else asked.split)
     task = Task(asked, asked, asked.seed, asked.subseed, place, load_options_of(asked))
     if not only_upscales:
+        earlier = like.diffusion if like else None
         if asked.mode == ADETAILER:
-            diffusion = prepare_photo(asked, place, models)
+            diffusion = prepare_photo(asked, place, models, earlier)
             settled = photo_options(diffusion, asked)
         else:
-            diffusion = prepare_diffusion(asked, place, models, like.diffusion if like else None)
+            diffusion = prepare_diffusion(asked, place, models, earlier)
             settled = diffusion.options
         task = replace(task, options=settled, diffusion=diffusion, size=diffusion.inputs.final_size)
     return with_stages(task, models)
