@@ -21,6 +21,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
@@ -49,26 +50,21 @@ def write_files(args: argparse.Namespace) -> None:
     faceid_files.write_all(args.folder, ADAPTER, args.shallow, args.device, (args.width, args.height))
 
 
-def draw_references(args: argparse.Namespace, nets: list[str]) -> None:
-    """Also draws the first without the adapter's attention, to show how much the comparison can see."""
+def diffusers_parts(args: argparse.Namespace) -> tuple[dict[str, Any], Any]:
+    """Return SDXL's networks in f32 with the adapter loaded, as a pipeline's arguments, and the face's embeddings."""
     import diffusers
-    import torch
     import transformers
     from diffusers_pipelines import clip_tokenizer
 
     from sdnet.vision.detectors import load_detector
     from support import ip_adapters
 
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     folder = args.folder
     photo = Image.open(args.photo).convert("RGB")
     landmarks = max(load_detector(args.face_detector).detect(photo), key=lambda face: face.area).landmarks
     identity = ip_adapters.their_identity(folder / "arcface.onnx", photo, landmarks)
     crop = Image.fromarray(ip_adapters.their_crop(photo, landmarks, 256))
-
-    def load(kind: Any, part: str) -> Any:
-        return kind.from_pretrained(folder / part).to(args.device).float()
-
+    load = partial(load_part, args)
     parts = {
         "unet": load(diffusers.UNet2DConditionModel, "sdxl/unet"),
         "vae": load(diffusers.AutoencoderKL, "sdxl/vae"),
@@ -83,7 +79,22 @@ def draw_references(args: argparse.Namespace, nets: list[str]) -> None:
     }
     adapted = diffusers.StableDiffusionXLPipeline(**parts)
     adapted.load_ip_adapter(str(folder), "", ADAPTER, image_encoder_folder=None)
-    embeddings = ip_adapters.their_embeddings(adapted, 0, [identity], [crop])
+    return parts, ip_adapters.their_embeddings(adapted, 0, [identity], [crop])
+
+
+def load_part(args: argparse.Namespace, kind: Any, part: str) -> Any:
+    return kind.from_pretrained(args.folder / part).to(args.device).float()
+
+
+def draw_references(args: argparse.Namespace, nets: list[str]) -> None:
+    """Also draws the first without the adapter's attention, to show how much the comparison can see."""
+    import diffusers
+    import torch
+
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    folder = args.folder
+    load = partial(load_part, args)
+    parts, embeddings = diffusers_parts(args)
     hint = Image.open(folder / "hint.png")
 
     for net, strength in [*((each, 1) for each in nets), (nets[0], 0)]:

@@ -12,9 +12,7 @@ from __future__ import annotations
 
 import argparse
 import json
-import statistics
 import tempfile
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
@@ -26,9 +24,9 @@ import torch
 from accelerate import init_empty_weights
 from agreement import psnr
 from diffusers_pipelines import networks
-from peers_cases import new_prompts
 from PIL import Image
 from safetensors.torch import save_file
+from taking_turns import race, say
 
 from sdnet import Control, Options, Pipeline
 from support.pixels import blotches
@@ -36,11 +34,6 @@ from support.small_transformers import tokenizer
 
 PROMPT, SEED, STRENGTH = "a lighthouse at dusk", 42, 0.75
 CONTROLNET = "union.safetensors"
-_BEGAN = time.perf_counter()
-
-
-def say(text: str) -> None:
-    print(f"[{time.perf_counter() - _BEGAN:3.0f} s] {text}", flush=True)
 
 
 def _randomised(module: Any, device: str) -> Any:
@@ -103,23 +96,6 @@ def compare_in_f32(args: argparse.Namespace, base: Options, exact: Image.Image) 
     with Pipeline(discover=False, max_memory=args.f32_memory << 30) as pipeline:
         draw = partial(ours, pipeline, base.updated({"type": "f32"}), exact.width, args.steps, PROMPT)
         say(f"sdnet in f32: {psnr(draw().image, exact):.1f} dB")
-
-
-def race(contenders: dict[str, Callable[[str], Any]], turns: int) -> None:
-    prompts = new_prompts()
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
-    results = {}
-    for _ in range(1 + turns):
-        for name, draw in contenders.items():
-            began = time.perf_counter()
-            results[name] = draw(next(prompts))
-            seconds[name].append(time.perf_counter() - began)
-    for name, (_, *warm) in seconds.items():
-        stages = getattr(results[name], "stage_seconds", {})
-        parts = "".join(f", {stage} {1000 * each:.0f}" for stage, each in stages.items())
-        say(
-            f"{name}: {1000 * statistics.median(warm):.0f} ms ({1000 * min(warm):.0f} to {1000 * max(warm):.0f}){parts}"
-        )
 
 
 def measure(args: argparse.Namespace, folder: Path) -> None:
