@@ -30,7 +30,7 @@ from sdnet.options import (
     flag_of,
     option_name,
 )
-from sdnet.options.fields import DETECTORS
+from sdnet.options.fields import DETECTORS, REPAIR
 from sdnet.pictures.writing import file_bytes
 from sdnet.records.from_image import Lack, nearest_options
 from sdnet.sampling import NO_PRESET, SAMPLERS, SCHEDULES
@@ -147,13 +147,14 @@ class _JobWriter:
         return known
 
     def _other_files(self, options: Options, base: Options) -> dict[str, str | list[str] | None]:
-        """Return the files beside the model that differ from those which the server would choose."""
+        """Return the files beside the model that differ from those which the server would choose, and the repairs'."""
         chosen = base.updated({"clip-vision": image_encoders_for(options.ip_adapter, self._library)})
         chosen = chosen.updated({name: _usual_detector(base, name) for name in _DETECTORS if getattr(options, name)})
         files = {}
         for flag, kind in FILE_FLAGS.items():
             name = option_name(flag)
-            if name != "model" and not _same(name, options, chosen):
+            has_row = FIELDS[name].group == REPAIR.title and getattr(options, name)
+            if has_row or (name != "model" and not _same(name, options, chosen)):
                 names = [self._name(kind, file) for file in named_files(options, name)]
                 files[flag] = names if len(names) > 1 else next(iter(names), None)
         return files
