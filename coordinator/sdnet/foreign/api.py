@@ -20,10 +20,9 @@ FIELDS: dict[str, Rule] = {
     "hr_additional_modules": unless([], ["Use same choices"]),
 }
 UNIT_FIELDS: dict[str, Rule] = {
-    **dict.fromkeys(("lowvram", "low_vram", "save_detected_map"), HARMLESS),
+    **dict.fromkeys(("lowvram", "low_vram"), HARMLESS),
     **dict.fromkeys(("is_ui", "input_mode", "output_dir", "generated_image", "pulid_mode"), HARMLESS),
     **dict.fromkeys(("inpaint_crop_input_image", "guidance"), unless(1)),
-    "union_control_type": unless("Unknown"),
 }
 SETTINGS: dict[str, Rule] = {
     "eta_noise_seed_delta": "eta-noise-seed-delta",

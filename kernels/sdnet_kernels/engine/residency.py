@@ -22,6 +22,9 @@ from sdnet_proto.weights import Weight
 # Memory must level off long before a large host is full.
 MIN_GRAPHS, MAX_GRAPHS = 6, 24
 MAX_IDLE_WORKING_BYTES = 2 * GIB
+# One picture with IP-Adapters and a face repair runs about this many graphs in turn. If they did not all stay, each
+# would push out the one that is needed next, so their working memory may take a larger share of the budget.
+PICTURE_GRAPHS, PICTURE_SHARE = 12, 0.25
 MAX_IDLE_WEIGHT_BYTES = 8 * GIB
 MAX_IDLE_WEIGHTS = 4096  # Small weights would take thousands of LoRAs to fill the bytes, and each keeps its formula.
 
@@ -121,8 +124,11 @@ class DeviceResidency:
         def weights() -> int:
             return sum(buffer.whole.nbytes for buffer in self._weight_buffers.all if buffer not in keep)
 
+        def most_working() -> float:
+            return max(MAX_IDLE_WORKING_BYTES, PICTURE_SHARE * room if len(self._loaded) < PICTURE_GRAPHS else 0)
+
         while len(self._loaded) >= MAX_GRAPHS or (
-            len(self._loaded) >= MIN_GRAPHS and (working() > MAX_IDLE_WORKING_BYTES or weights() > room // 2)
+            len(self._loaded) >= MIN_GRAPHS and (working() > most_working() or weights() > room // 2)
         ):
             self.drop(next(iter(self._loaded)))
         idle = self._idle_buffers(keep)

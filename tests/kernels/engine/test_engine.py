@@ -214,6 +214,17 @@ def test_memory_levels_off_over_many_sizes():
     assert held[30] == held[59]
 
 
+def test_the_graphs_of_one_picture_do_not_push_each_other_out(monkeypatch):
+    monkeypatch.setattr("sdnet_kernels.engine.residency.MAX_IDLE_WORKING_BYTES", 0)
+    engine, held = Engine(open_backend("cpu")), []
+    for index in range(30):
+        b = Builder("vae")
+        engine.load(b.finish(y=b.affine(b.input("x", (1, 64, 64, 4)), index + 2)), local_bytes, F32)
+        held.append(engine.memory().held_bytes)
+    assert held[9] == 10 * held[0]
+    assert held[29] == 12 * held[0]
+
+
 def test_memory_levels_off_over_many_loras(monkeypatch):
     monkeypatch.setattr("sdnet_kernels.engine.residency.MAX_IDLE_WEIGHTS", 4)
     engine, held = Engine(open_backend("cpu")), []
