@@ -28,16 +28,15 @@ pytestmark = [
     pytest.mark.skipif("SDNET_TEST_SD_CPP" not in os.environ, reason="needs a checkout of stable-diffusion.cpp"),
 ]
 
+TRANSFORMERS = ("klein", "z-image", "krea2", "anima")
 # By a part of the file's name: what sdnet must call it, and its telling tensors.
 LACKED = {
-    "anima": ("Anima", {"net.llm_adapter.blocks.0.cross_attn.q_proj.weight": 2}),
     "boogu": ("Boogu", {"double_stream_layers.0.img_instruct_attn.processor.img_to_q.weight": 2}),
     "ernie": ("ERNIE", {"layers.0.adaLN_sa_ln.weight": 2}),
     "hidream": (
         "HiDream",
         {"model.x_embedder.proj1.weight": 2, "model.language_model.layers.0.self_attn.q_norm.weight": 2},
     ),
-    "krea": ("Krea", {"txtfusion.projector.weight": 2}),
     "lens": ("Lens", {"transformer_blocks.0.img_mlp.w1.weight": 2, "transformer_blocks.0.img_mod.1.weight": 2}),
     "longcat": ("LongCat", {"double_blocks.0.img_attn.qkv.weight": 2, "txt_in.weight": 3584}),
     "mage": ("Mage", {"transformer_blocks.0.img_mod.1.weight": 2, "img_in.weight": 128}),
@@ -66,7 +65,7 @@ def command_lines(checkout):
 
 
 def stand_ins(folder):
-    files = {family: small_transformers.write_files(folder, family) for family in ("klein", "z-image")}
+    files = {family: small_transformers.write_files(folder, family) for family in TRANSFORMERS}
     for version in ("sd1", "sdxl"):
         checkpoint = small_models.write_checkpoint(folder / f"{version}.safetensors", version)
         files[version] = {
@@ -92,8 +91,8 @@ def with_stand_ins(words, files, folder):
     keys = [names.get(word, word.lstrip("-").replace("-", "_")) for word in ["", *words[:-1]]]
     given = dict(zip(keys, words, strict=True))
     main_file = re.split(r"[/\\]", given.get("diffusion_model") or given.get("model") or "")[-1].lower()
-    spelt = main_file.replace("z_", "z-").replace("sd_xl", "sdxl")
-    own = files[next((family for family in ("klein", "z-image", "sdxl") if family in spelt), "sd1")]
+    spelt = main_file.replace("z_", "z-").replace("sd_xl", "sdxl").replace("krea-2", "krea2")
+    own = files[next((family for family in (*TRANSFORMERS, "sdxl") if family in spelt), "sd1")]
     lacked, tensors = next((each for part, each in LACKED.items() if main_file.startswith(part)), (None, {}))
     if lacked:
         state = {name: np.ones((2, width), "f4") for name, width in tensors.items()} | {"other": np.ones((2, 2), "f4")}
