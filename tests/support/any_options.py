@@ -75,6 +75,7 @@ _BY_READER = {
     parts.read_fill: st.sampled_from(["original", "colours", "grey", "noise", "noise:7"]),
     parts.read_sigmas: _falling,
     parts.read_steps: st.lists(st.integers(1, 50), max_size=3),
+    ip_adapters.read_counts: st.lists(st.integers(1, 10), max_size=3),
     ip_adapters.read_strengths: st.lists(st.floats(-10, 10), max_size=3),
     parts.read_upscaler: st.sampled_from(UPSCALERS) | files,
     parts.read_loras: st.lists(

@@ -8,14 +8,18 @@ from typing import Any, NamedTuple
 
 from sdnet.options import values
 from sdnet.options.fields import OptionError
-from sdnet.options.parts import MAX_IP_ADAPTERS, FileName, PictureSource
-from sdnet.options.values import number
+from sdnet.options.parts import MAX_IP_ADAPTERS, MAX_REFERENCES, FileName, PictureSource, listed_numbers
+from sdnet.options.values import number, whole
 from sdnet_proto.errors import Flag
 
 
 def read_strengths(value: Any) -> tuple[float, ...]:
     """Those of the IP-Adapters. One that is left out is 1."""
     return values.read_several(number(-10, 10), MAX_IP_ADAPTERS, 1.0, value) or (1.0,)
+
+
+def read_counts(value: Any) -> tuple[int, ...]:
+    return values.read_several(whole(1, MAX_REFERENCES), MAX_IP_ADAPTERS, None, listed_numbers(value))
 
 
 class IpAdapterUse(NamedTuple):
@@ -47,7 +51,7 @@ def ip_adapter_uses(
             *(f"it is unclear which of the {len(images)} of ", image, " go with each ", adapter),
             field=image.name,
             remedy="give each adapter one picture",
-            usage="put each adapter's pictures after it, or say how many each has, as in --ip-adapter-counts '2|1'",
+            usage="put each adapter's pictures after it, or say how many each has, as in --ip-adapter-counts 2,1",
         )
     waiting = iter(images)
     own = [tuple(islice(waiting, count)) for count in counts]

@@ -79,13 +79,13 @@ def read_upscaler(value: Any) -> str:
     return next((known for known in UPSCALERS if known.lower() == plain), name)
 
 
-def _listed_numbers(value: Any) -> list[Any]:
+def listed_numbers(value: Any) -> list[Any]:
     """The entries of a list, or of text such as "1,2", "1 2" or "[1, 2]"."""
     return value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else listed(value)
 
 
 def read_sigmas(value: Any) -> tuple[float, ...]:
-    levels = tuple(map(number(0, 1e6), _listed_numbers(value)[: MAX_STEPS + 2]))
+    levels = tuple(map(number(0, 1e6), listed_numbers(value)[: MAX_STEPS + 2]))
     if levels and not (1 < len(levels) <= MAX_STEPS + 1 and all(a > b for a, b in pairwise(levels))):
         raise ValueError(f"takes 2 to {MAX_STEPS + 1} falling levels, as in 14.6,7.8,3.5,0, not {shown(value)}")
     return levels
@@ -93,7 +93,7 @@ def read_sigmas(value: Any) -> tuple[float, ...]:
 
 def read_steps(value: Any) -> tuple[int, ...]:
     """Some steps' numbers, which count through both passes of hires fix."""
-    return tuple(sorted(set(map(whole(1, 2 * MAX_STEPS), _listed_numbers(value)))))
+    return tuple(sorted(set(map(whole(1, 2 * MAX_STEPS), listed_numbers(value)))))
 
 
 _read_plain_fill = choice("original", "colours", "grey", "noise", colors="colours", fill="colours", gray="grey")
@@ -193,7 +193,7 @@ def read_anchor(value: Any) -> str:
     """A side, or the position of the top left corner as X,Y."""
     if isinstance(value, str) and "," not in value:
         return str(_read_side(value))
-    corner = [whole(0, MAX_SIDE)(each) for each in _listed_numbers(value)]
+    corner = [whole(0, MAX_SIDE)(each) for each in listed_numbers(value)]
     if len(corner) != 2:
         raise ValueError(f"takes a side, or a position as in 128,0, not {shown(value)}")
     return "{},{}".format(*corner)

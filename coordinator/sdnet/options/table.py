@@ -31,7 +31,7 @@ from sdnet.options.fields import (
     FieldKind,
     Scope,
 )
-from sdnet.options.ip_adapters import read_strengths
+from sdnet.options.ip_adapters import read_counts, read_strengths
 from sdnet.options.parts import (
     MAX_BATCH,
     MAX_IP_ADAPTERS,
@@ -275,7 +275,7 @@ class OptionTable:
         (1.0,), read_strengths, "X", "Influence", "default: 1",
         repeats=True, bare_if_single=True, needs="ip_adapter")
     ip_adapter_counts: tuple[int, ...] = IP_ADAPTER.option(
-        (), several(whole(1, MAX_REFERENCES), MAX_IP_ADAPTERS), "A|B", "Pictures of each IP-Adapter",
+        (), read_counts, "A,B", "Pictures of each IP-Adapter",
         "how many of the pictures each of several adapters has", hidden=True, fixed=True, needs="ip_adapter")
 
     ad_model: FileName | None = REPAIR.option(

@@ -199,7 +199,9 @@ def test_version_1_asks_for_inputs_that_it_had_no_room_for():
     picture = recorded({"model": "demo", "control-net": ["demo"]}, {"control-image": None})
     with pytest.raises(SdnetError, match="Give them again: --control-image FILE"):
         options_from_picture(picture)
-    assert options_from_picture(picture, {"control-image": GREY}).controls == (Control("demo", GREY),)
+    assert options_from_picture(picture, {"control-image": GREY}).controls == (
+        Control("demo", GREY, preprocess="none"),
+    )
 
 
 def test_version_1_of_a_resized_repair_is_not_taken_for_its_init_image():
