@@ -220,13 +220,17 @@ def test_a_photo_that_does_not_fit_the_new_shape_is_made_smaller(draw):
         ({"remove_background": True}, "sdnet pull birefnet"),
         ({"mask_invert": True, "init_img": PHOTO}, "--mask-invert needs a --mask"),
         ({"mask_invert": True, "init_img": PHOTO, "mask": Image.new("L", SIZE, 255)}, "nothing to repaint"),
-        ({"ref_preprocess": "pose"}, "needs a --control-net or a --ref-image"),
         ({"controls": [Control("demo", preprocess="pose")], "tiled": True, "width": 512}, "a picture of its own"),
     ],
 )
 def test_what_cannot_work_is_refused_before_anything_is_drawn(settings, words, pipeline):
     with pytest.raises(SdnetError, match=words):
         pipeline.prepare(Options(prompt="a house", model="demo", **settings))
+
+
+def test_a_preprocessor_with_nothing_to_work_on_is_reported(pipeline, caplog):
+    pipeline.prepare(Options.from_dict({"model": "demo", "init-img": PHOTO, "preprocess": "pose"}))
+    assert "--preprocess has no effect without a --control-net or a --ref-image" in caplog.text
 
 
 def test_a_background_mask_needs_a_subject(draw, detectors):

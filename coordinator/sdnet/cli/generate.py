@@ -71,7 +71,7 @@ def _draw(options: Options, args: argparse.Namespace) -> int:
     trace = Trace() if args.trace else None
     with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
-            progress.shows_seeds = options.mode != UPSCALE
+            progress.shows_seeds = options.mode != UPSCALE and not options.only_cuts_out
             progress.preview = preview
             result = pipeline.generate(options, progress, trace=trace, also_read=also_read)
         progress.summarise(result)

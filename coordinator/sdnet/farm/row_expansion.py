@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from sdnet.farm.jobfile import JobRow
 from sdnet.farm.journal import Journal, WantedPicture
 from sdnet.lookup.files import with_wildcards_found
-from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, field_names, option_name
+from sdnet.options import ADETAILER, FIELDS, UPSCALE, FieldKind, OptionError, Options, field_names, option_name
 from sdnet.options.axes import label
 from sdnet.options.expansion import Series, expand, is_series, relevant
 from sdnet.options.folders import folders_in
@@ -179,7 +179,7 @@ def _title(options: Options, varied: dict[str, str]) -> str:
     if "init-img" in varied:
         implied += ("mask",)
     told = {flag: value for flag, value in varied.items() if not flag.startswith(implied)}
-    if options.mode == UPSCALE and isinstance(options.init_img, str):
+    if options.mode in (UPSCALE, ADETAILER) and isinstance(options.init_img, str):
         told = {"init-img": Path(options.init_img).name} | told
     words = []
     for flag, value in told.items():

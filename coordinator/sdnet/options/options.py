@@ -126,14 +126,23 @@ class Options(OptionTable):
             changes.setdefault("hires", True)
         if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
             changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # These files were the earlier model's.
-        has_nets = listed(changes["control_net"] or ()) if "control_net" in changes else self.controls
-        if "preprocess" in changes and changes.get("ref_image", self.ref_image) and not has_nets:
-            changes["ref_preprocess"] = changes.pop("preprocess")
+        changes = self._with_preprocess_placed(changes)
         columns = {field.attribute: changes.pop(field.name) for field in CONTROL_FIELDS if field.name in changes}
         if columns:
             changes["controls"] = merge_controls(self.controls, columns)
         changes = {name: FIELDS[name].default if value is None else value for name, value in changes.items()}
         return dataclasses.replace(self, **changes)
+
+    def _with_preprocess_placed(self, changes: dict[str, Any]) -> dict[str, Any]:
+        """`preprocess` belongs to the ControlNets, or else to the references. With neither, it waits for the first."""
+        changes = dict(changes)
+        has_nets = listed(changes["control_net"] or ()) if "control_net" in changes else self.controls
+        was_waiting = self.ref_preprocess and not changes.get("ref_image", self.ref_image)
+        if not has_nets and "preprocess" in changes:
+            changes.setdefault("ref_preprocess", changes.pop("preprocess"))
+        elif has_nets and not self.controls and was_waiting:
+            changes = {"preprocess": self.ref_preprocess, "ref_preprocess": None} | changes
+        return changes
 
     def to_dict(self) -> dict[str, Any]:
         """What differs from the defaults, by flag. It is JSON unless a picture was given as bytes or an image."""

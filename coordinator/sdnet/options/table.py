@@ -225,7 +225,7 @@ class OptionTable:
         "a picture to edit or draw from, for FLUX and Qwen-Image; may be repeated",
         kind=FieldKind.PICTURE, repeats=True, per_request=True)
     ref_preprocess: tuple[str, ...] = FROM_PICTURE.option(
-        (), several(choice("none", *PREPROCESSORS, openpose="pose"), MAX_REFERENCES, "none"), "KIND",
+        (), several(choice("none", *PREPROCESSORS, openpose="pose", auto="none"), MAX_REFERENCES, "none"), "KIND",
         "Reference's preprocessor", "what --preprocess means after -r: one kind for each reference, or one for all",
         hidden=True, repeats=True, needs="ref_image")
     init_img: PictureSource | None = FROM_PICTURE.option(

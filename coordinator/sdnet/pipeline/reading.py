@@ -9,6 +9,7 @@ from PIL import ImageChops
 from PIL.Image import Image
 
 from sdnet import pictures
+from sdnet.context import warn
 from sdnet.families import Model
 from sdnet.files.errors import about_option
 from sdnet.options import ADETAILER, PRESET_OPTIONS, FieldKind, OptionError, Options, PictureSource, field_names
@@ -104,7 +105,8 @@ def _ref_preprocessors(options: Options) -> tuple[str, ...]:
     if set(kinds) <= {"none"}:
         return ()
     if not count:
-        raise OptionError(Flag("preprocess"), " needs a ", Flag("control_net"), " or a ", Flag("ref_image"))
+        warn(Flag("preprocess"), " has no effect without a ", Flag("control_net"), " or a ", Flag("ref_image"))
+        return ()
     if len(kinds) not in (1, count):
         cause = (f"there are {count} of ", Flag("ref_image"), f" but {len(kinds)} of ", Flag("preprocess"))
         raise OptionError(*cause, field="ref_preprocess", remedy="give one for each, with none for a plain picture")

@@ -58,6 +58,10 @@ def test_preprocess_belongs_to_the_controlnet_or_the_reference_before_it():
     assert options.ref_preprocess == ("none", "depth", "none") and options.controls[0].detector == "pose"
     assert read("--preprocess pose -r a").ref_preprocess == ("pose",)
     assert Options.from_dict({"ref-image": "a|b", "preprocess": "|canny"}).ref_preprocess == ("none", "canny")
+    defaults = read("--preprocess pose")  # of a farm, whose rows have the pictures
+    assert defaults.updated({"ref-image": "a"}).ref_preprocess == ("pose",)
+    row = defaults.updated({"control-net": "m", "control-image": "c"})
+    assert (row.controls[0].preprocess, row.ref_preprocess) == ("pose", ())
     edges = read("--control-net m --control-image c --canny")
     assert edges.controls[0].detector == "canny"
     assert edges.updated({"preprocess": "depth"}).controls[0].detector == "depth"
