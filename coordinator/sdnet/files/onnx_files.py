@@ -5,21 +5,17 @@ from __future__ import annotations
 import os
 import shlex
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import BinaryIO
 
 from sdnet.files import hub
 from sdnet.files.addresses import HubReference, is_link
 from sdnet.files.containers import ONNX, SUFFIXES, not_a_model
-from sdnet.files.errors import ModelError, truncated, unreadable
+from sdnet.files.errors import ModelError, unreadable
 from sdnet.files.sources import link_refusal, listed, not_found
 from sdnet.files.stand_ins import remote_behind
 
-# An ONNX file is one protobuf message. Each field starts with its number and its wire type.
-_VARINT, _DELIMITED = 0, 2
-_FIRST_BYTE = b"\x08"  # the field `ir_version`
-_NEEDED_FIELDS = {7, 8}  # the graph, and the versions of its operators
-_MOST_FIELDS = 10_000  # a real file has about ten
+_FIRST_BYTE = b"\x08"  # the key of the field `ir_version`
 
 
 def is_onnx(name: str) -> bool:
@@ -39,7 +35,7 @@ def needs_export(name: str) -> ModelError:
 
 
 def onnx_path(name: str) -> str:
-    """Return the checked file that a path or a hub id means. A hub id's is downloaded if it is not here."""
+    """Return the file that a path or a hub id means. A hub id's is downloaded if it is not here."""
     path = Path(os.path.expanduser(name))
     reference = HubReference.parse(name)
     if is_link(name):
@@ -53,7 +49,7 @@ def onnx_path(name: str) -> str:
         path = folder / file
         if remote_behind(path):
             raise ModelError(f"{name} has not been downloaded", usage=f"run sdnet pull {shlex.quote(name)}")
-    check_onnx(path)
+    _check_start(path)  # ONNX Runtime reads the rest
     return str(path)
 
 
@@ -79,44 +75,26 @@ def choose_onnx(reference: HubReference, files: Collection[str]) -> str:
 
 
 def check_onnx(path: Path) -> None:
-    """Raise ModelError unless the file is a whole ONNX file. Only the lengths of its outermost fields are read."""
+    """Raise ModelError unless the file is a whole ONNX file. All of it is read."""
+    from google.protobuf.message import DecodeError
+
+    from sdnet.files.onnx_format import parse_model
+
+    _check_start(path)
+    with suppress(DecodeError):
+        model = parse_model(path.read_bytes())
+        if model.HasField("graph") and model.opset_import:
+            return
+    raise ModelError(f"{path} is truncated or damaged", remedy="download it again")
+
+
+def _check_start(path: Path) -> None:
     if not os.path.isfile(path):
         raise ModelError(f"{path} is not a file, and a detector must be one ONNX file")
     try:
         with open(path, "rb") as file:
             start = file.read(256)
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            fields, end = _outer_fields(file, size) if start.startswith(_FIRST_BYTE) else (set(), 0)
     except OSError as problem:
         raise unreadable(path, problem) from None
-    if end > size:
-        raise truncated(path, size, end)
-    if not fields >= _NEEDED_FIELDS:
+    if not start.startswith(_FIRST_BYTE):
         raise not_a_model(path, start, ModelError(f"{path} is not an ONNX file", remedy="download it again"))
-
-
-def _outer_fields(file: BinaryIO, size: int) -> tuple[set[int], int]:
-    """Return the numbers of the fields and where the last one ends. There are none if it is not such a message."""
-    numbers = set()
-    for _ in range(_MOST_FIELDS):
-        number, wire_type = divmod(_varint(file), 8)
-        if not number or wire_type not in (_VARINT, _DELIMITED):
-            break
-        numbers.add(number)
-        value = _varint(file)
-        end = file.tell() + (value if wire_type == _DELIMITED else 0)
-        if end >= size:
-            return numbers, end
-        file.seek(end)
-    return set(), 0
-
-
-def _varint(file: BinaryIO) -> int:
-    value = 0
-    for shift in range(0, 64, 7):
-        byte = int.from_bytes(file.read(1))
-        value |= (byte & 0x7F) << shift
-        if byte < 0x80:
-            break
-    return value

@@ -11,7 +11,7 @@ import numpy as np
 
 from sdnet.context import active_context
 from sdnet.files.errors import ModelError, quoted
-from sdnet.vision.free_size import with_free_size
+from sdnet.files.onnx_format import with_free_size
 from sdnet_proto.errors import SdnetError
 
 _FLOAT_TYPES = {"tensor(float)": np.float32, "tensor(float16)": np.float16}

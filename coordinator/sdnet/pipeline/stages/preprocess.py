@@ -49,13 +49,12 @@ class Preprocess(Stage):
         """The settled options are read once more, so that maps and masks are fitted as those from files are."""
         options, asked = setup.options, setup.asked
         units = zip(options.controls, asked.controls, strict=True)
-        references = zip(options.ref_preprocess, setup.inputs.references, asked.ref_image, strict=True)
+        kinds = options.ref_preprocess or ("none",) * len(asked.ref_image)
+        references = zip(kinds, setup.inputs.references, asked.ref_image, strict=True)
         ready = replace(
             options,
             controls=tuple(self._with_map(setup, unit, given.image or asked.init_img) for unit, given in units),
-            ref_image=tuple(self._map(options, *each) for each in references)
-            if options.ref_preprocess
-            else options.ref_image,
+            ref_image=tuple(self._map(options, *each) for each in references),
             ref_preprocess=(),
             ip_adapter=(),
             ip_adapter_image=(),
