@@ -26,7 +26,9 @@ from sdnet.options import (
     UPSCALERS,
     FieldKind,
     FileName,
+    NamedPicture,
     Options,
+    PictureSource,
     field_names,
     files_of,
     flag_of,
@@ -59,6 +61,12 @@ def is_network(name: FileName | None) -> bool:
 
 def bare_name(path: str) -> str:
     return os.path.basename(os.path.abspath(path))
+
+
+def picture_name(source: PictureSource | None) -> str:
+    """The bare name that the user knows an input picture by. It is empty for plain bytes or an image."""
+    name = source.name if isinstance(source, NamedPicture) else source
+    return bare_name(name) if name and isinstance(name, str) else ""
 
 
 def absolute_if_local(name: str) -> str:

@@ -173,7 +173,7 @@ def expand(options: Options) -> Series:
         picks = replayed[number] if replayed else _drawn(wildcards, point, changes.get("seed", point.seed))
         if picks["wildcards"]:
             varied["wildcards"] = picks["wildcards"]
-        changes |= {name: picks[name] for name in PROMPT_OPTIONS}
+        changes |= {name: picks[name] for name in PROMPT_OPTIONS if name in picks}
         one = replace(point, **changes)
         if folders_in(one):
             raise OptionError(VARY, ": a value that joins several pictures with | cannot hold a folder")

@@ -101,9 +101,8 @@ def cropped_inputs(both: tuple[Size, ...], start: Image | None, mask: Image | No
     if start and mask:
         _check_shape(mask, start.size, both[0])
         mask = _painted(pictures.resize_picture(mask, both[0], "crop"))
-    hints = tuple(pictures.resize_picture(each, both[-1], "crop") for each in _or_start(maps, start))
+    hints, recorded = _cropped_maps(maps, start, both[-1])
     start = start and pictures.resize_picture(start, both[0], "crop")
-    recorded = [each and hint for each, hint in zip(maps, hints, strict=True)]
     settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "mask": mask, "controls": recorded}
     return Inputs(both, start, mask, hints, settled=settled | {"only_masked": None, "tiled": None})
 
@@ -144,8 +143,7 @@ def outpainting_inputs(options: Options, model: Model, picture: Image, maps: lis
     extension = Extension(picture, whole, box[:2], max(1, round(band)))
     start = pictures.resize_picture(extension.canvas(), size)
     mask = extension.mask().resize(size, Pillow.Resampling.BILINEAR)
-    hints = tuple(pictures.resize_picture(each, size, "crop") for each in _or_start(maps, start))
-    recorded = [each and hint for each, hint in zip(maps, hints, strict=True)]
+    hints, recorded = _cropped_maps(maps, start, size)
     settled = {"width": whole[0], "height": whole[1], "init_img": picture, "controls": recorded, "only_masked": None}
     return Inputs((size,), start, mask, hints, extension=extension, settled=settled)
 
@@ -163,6 +161,14 @@ def tiled_inputs(
     settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "controls": maps, "tiled": True}
     tiles = TileGrid.over(both[-1], side, overlap, model.defaults.multiple)
     return Inputs(both, start, maps=tuple(maps), tiles=tiles, settled=settled)
+
+
+def _cropped_maps(
+    maps: list[Image | None], start: Image | None, size: Size
+) -> tuple[tuple[Image, ...], list[Image | None]]:
+    """Return what each ControlNet sees, and the same for the record, with None where that is the start picture."""
+    hints = tuple(pictures.resize_picture(each, size, "crop") for each in _or_start(maps, start))
+    return hints, [each and hint for each, hint in zip(maps, hints, strict=True)]
 
 
 def _or_start(maps: list[Image | None], start: Image | None) -> list[Image]:

@@ -170,8 +170,11 @@ def _controlnet(unit: Control, model: Model, models: ModelCache) -> Hashable:
 
 def wanted_detectors(options: Options) -> set[str]:
     """The kinds of map that are made before the picture is drawn. `options` must be settled."""
-    kinds = {unit.detector for unit in options.controls} - {"canny"} | set(options.ref_preprocess)
-    return kinds - {"none"} | ({BACKGROUND} if options.remove_background == "mask" else set())
+    kinds = {unit.detector for unit in options.controls if unit.detector != "canny"}  # `Inputs.hints` finds edges
+    kinds.update(options.ref_preprocess)
+    if options.remove_background == "mask":
+        kinds.add(BACKGROUND)
+    return kinds - {"none"}
 
 
 def _used_detectors(options: Options, models: ModelCache) -> dict[str, Any]:

@@ -21,7 +21,7 @@ from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.context import warn
-from sdnet.lookup.files import bare_name, is_built_in, is_read, with_files
+from sdnet.lookup.files import bare_name, is_built_in, is_read, picture_name, with_files
 from sdnet.lookup.fingerprints import Fingerprints, is_local
 from sdnet.migrations.record import MigratedRecord, migrate_record
 from sdnet.options import (
@@ -189,7 +189,7 @@ class Record:
             sources = [*asked[flag]] * len(own) if len(asked[flag]) == 1 else asked[flag]
             for entry, source in zip(own, sources, strict=True):
                 if entry:
-                    entry["name"] = _picture_name(source)
+                    entry["name"] = picture_name(source)
                     entries.append(entry)
         if sum(len(entry.get("data", "")) for entry in entries) > MAX_EMBEDDED_BYTES:
             warn("the input pictures are too large to embed, so they are only kept on this machine")
@@ -206,11 +206,6 @@ def _file_entry(name: str, fingerprint: str | None) -> dict[str, Any]:
         if os.path.isfile(name):
             entry["bytes"] = os.path.getsize(name)
     return entry
-
-
-def _picture_name(source: PictureSource | None) -> str:
-    name = source.name if isinstance(source, NamedPicture) else source
-    return bare_name(name) if name and isinstance(name, str) else ""
 
 
 class RecordedFile(NamedTuple):

@@ -19,7 +19,7 @@ from sdnet.context import active_context
 from sdnet.families.interface import Defaults
 from sdnet.jobs import Busy, Job, JobQueue
 from sdnet.lookup.files import with_absolute_paths
-from sdnet.options import PROMPT_OPTIONS, FieldKind, Options, Scope, field_names
+from sdnet.options import FieldKind, Options, Scope, field_names
 from sdnet.options.expansion import replaying
 from sdnet.pipeline.pipeline import Pipeline
 from sdnet.pipeline.request import Request
@@ -239,8 +239,7 @@ class JobService:
         options = replace(options, **{name: getattr(self.settings.options, name) for name in _PLACEMENT_OPTIONS})
         alone = stored.entry.crashes >= MOST_CRASHES - 1
         self.redacted.add_options(options)  # the server that stored it may have had other folders
-        blank = dict.fromkeys(PROMPT_OPTIONS, "")  # An earlier release had fewer prompts.
-        with replaying([blank | picks for picks in stored.entry.picks[skipped:]]):
+        with replaying(stored.entry.picks[skipped:]):
             prepared = prepared_as_before(self._pipeline, options, stored.entry.files)
         hold = self._gallery_is_blocked
         job = self.job_queue.submit(prepared, id=stored.entry.id, admitted=True, alone=alone, hold=hold)

@@ -13,7 +13,7 @@ from sdnet.files.sources import DEMO
 from sdnet.foreign import api
 from sdnet.foreign.fields import warn_unfollowed
 from sdnet.lookup.models_folder import ModelsFolder
-from sdnet.options import ADETAILER, DEFAULT_MODEL, FIELDS, MODEL_FILES, UPSCALE, FileName, Options
+from sdnet.options import DEFAULT_MODEL, FIELDS, MODEL_FILES, UPSCALE, FileName, Options
 from sdnet.options.expansion import relevant
 from sdnet.server.schemas import FILLS, Img2Img
 from sdnet_proto.errors import SdnetError
@@ -114,7 +114,7 @@ class Settings:
             idle.append("only_masked")
         if not options.ip_adapter_image:
             idle += ["ip_adapter", "clip_vision"]
-        if options.has_mask or options.ref_image or options.mode == ADETAILER:
+        if options.has_mask or options.ref_image:
             idle.append("tiled")
         unchanged = [name for name in idle if getattr(options, name) == getattr(self._base, name)]
         return replace(options, **{name: FIELDS[name].default for name in unchanged})

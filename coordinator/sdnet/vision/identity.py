@@ -21,6 +21,7 @@ from sdnet.files.errors import ModelError
 from sdnet.vision.boxes import Detection
 from sdnet.vision.detectors import load_detector
 from sdnet.vision.network import Network, NothingFound
+from sdnet.vision.planes import planes_of
 
 log = logging.getLogger(__name__)
 
@@ -133,7 +134,7 @@ class FaceEncoder:
 
     def _identity(self, face: Image.Image) -> np.ndarray:
         """Return the embedding of an aligned face, at a length of 1."""
-        pixels = np.asarray(face_crop(face, ARCFACE_SIDE), np.float32).transpose(2, 0, 1)[None]
+        pixels = planes_of(face_crop(face, ARCFACE_SIDE))
         [embedding] = self._network.run(pixels / 127.5 - 1).values()
         length = np.linalg.norm(embedding)
         if not 0 < length < np.inf:

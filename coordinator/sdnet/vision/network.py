@@ -82,8 +82,6 @@ def _open_session(path: str, what: str, any_size: bool) -> Any:
     settings.enable_cpu_mem_arena = False
     settings.add_session_config_entry("session.force_spinning_stop", "1")
     name = os.path.basename(path)
-    if not os.path.isfile(path):
-        raise ModelError(f"{path} is not a file, and {what} must be one ONNX file")
     try:
         model = with_free_size(Path(path).read_bytes()) if any_size else path
         return onnxruntime.InferenceSession(model, settings, providers=["CPUExecutionProvider"])

@@ -13,6 +13,7 @@ from PIL import Image
 
 from sdnet.vision.boxes import Detection, suppress
 from sdnet.vision.network import Network
+from sdnet.vision.planes import planes_of
 
 DEFAULT_SIDE = 640
 NMS = 0.45  # stable-diffusion.cpp's
@@ -139,9 +140,9 @@ class Yolo:
 
     def _run(self, image: Image.Image) -> tuple[np.ndarray, np.ndarray | None]:
         """Return the table of boxes, and a segmentation model's prototypes of masks."""
-        x = np.asarray(image).transpose(2, 0, 1) / np.float32(255)
+        x = planes_of(image) / 255
         batch = self._network.input_shape[0] or 1
-        table, *others = self._network.run(np.broadcast_to(x, (batch, *x.shape))).values()
+        table, *others = self._network.run(np.broadcast_to(x, (batch, *x.shape[1:]))).values()
         if table.ndim != 3:
             raise self._network.refusal("its first output is not a table of boxes")
         return table[0], others[0][0] if len(others) == 1 and others[0].ndim == 4 else None

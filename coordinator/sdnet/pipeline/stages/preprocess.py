@@ -10,8 +10,8 @@ from PIL.Image import Image
 
 from sdnet import pictures
 from sdnet.context import warn
-from sdnet.lookup.files import bare_name
-from sdnet.options import Control, NamedPicture, Options, PictureSource
+from sdnet.lookup.files import picture_name
+from sdnet.options import Control, Options, PictureSource
 from sdnet.pictures import Raster
 from sdnet.pictures.cut_out import cut_out
 from sdnet.pipeline.inputs import Inputs
@@ -91,8 +91,7 @@ class Preprocess(Stage):
 
 
 def _name_of(source: PictureSource | None) -> str:
-    name = source.name if isinstance(source, NamedPicture) else source
-    return bare_name(name) if name and isinstance(name, str) else "the photo"
+    return picture_name(source) or "the photo"
 
 
 @dataclass(frozen=True)

@@ -55,13 +55,14 @@ class Save(Stage):
 def _drawn_parameters(task: Task, diffusion: DiffusionSetup) -> Parameters:
     options = task.options
     recipe = diffusion.recipe
+    width, height = diffusion.inputs.final_size if task.only_repairs else (options.width, options.height)
     settings: dict[str, Any] = {
         "Steps": recipe.steps,
         "Sampler": recipe.sampler.label.removesuffix(PLAIN),
         "Schedule type": recipe.schedule.label,
         "CFG scale": recipe.cfg_scale,
         "Seed": task.seed,
-        "Size": "{}x{}".format(*diffusion.inputs.final_size if task.only_repairs else (options.width, options.height)),
+        "Size": f"{width}x{height}",
         "Model": diffusion.model.label,
         "VAE": options.vae and Path(options.vae).name,
         "VAE Decoder": options.taesd and "TAESD",
