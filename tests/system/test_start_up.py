@@ -25,7 +25,7 @@ NEVER_FOR_A_PICTURE = {
     *("torch", "pyopencl", "wgpu", "gguf", "safetensors", "yaml", "chardet", "pillow_heif", "requests", "urllib3"),
     *("cryptography", "zeroconf", "starlette", "uvicorn", "jinja2", "segno", "sqlite3", "tomllib", "pickletools"),
     *("sdnet_kernels", "sdnet.server", "sdnet.farm", "sdnet.catalogue", "sdnet.foreign.comfyui"),
-    *("sdnet.families.dit", "sdnet.files.download", "onnxruntime"),
+    *("sdnet.families.dit", "sdnet.files.download", "onnxruntime", "sdnet.vision.detectors"),
 }
 NEVER_FOR_HELP = {*NEVER_FOR_A_PICTURE, "numpy", "PIL", "grpc", "google.protobuf", "asyncio", "psutil", "tqdm"}
 

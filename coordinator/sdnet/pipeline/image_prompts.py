@@ -17,7 +17,6 @@ from sdnet.files.errors import about_option
 from sdnet.lookup.detectors import find_detector
 from sdnet.options import Options, PictureSource
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.vision.identity import FaceAligner, FaceEncoder, face_crop, is_aligned
 
 _WHAT = "IP-Adapter image"
 # These are InsightFace's other face encoders. They have the same inputs and outputs, and embeddings of their own.
@@ -39,6 +38,8 @@ def read_image_prompts(options: Options, model: Model, models: ModelCache) -> Im
     kept: list[Image] = []
     for index, (use, side) in enumerate(zip(uses, sides, strict=True)):
         if side and encoder:
+            from sdnet.vision.identity import FaceEncoder, face_crop  # late, since few pictures use a detector
+
             faces = [_read_face(each, number, options, models) for number, each in enumerate(use.images, len(kept) + 1)]
             with about_option("face_encoder"):
                 identities = tuple(map(models.detector(FaceEncoder, encoder).identity, faces))
@@ -68,6 +69,8 @@ def _find_face_encoder(options: Options) -> str:
 
 
 def _read_face(source: PictureSource, number: int, options: Options, models: ModelCache) -> Image:
+    from sdnet.vision.identity import FaceAligner, is_aligned
+
     photo = pictures.read_picture(source, _WHAT)
     if is_aligned(photo):
         return photo

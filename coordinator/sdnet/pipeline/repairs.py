@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
@@ -28,8 +28,10 @@ from sdnet.pipeline.prompting import MAX_READINGS, Prompting
 from sdnet.planning import Place
 from sdnet.sampling import find_sampler
 from sdnet.text import wildcards
-from sdnet.vision.detectors import Detector, load_detector
 from sdnet_proto.errors import Flag, SdnetError
+
+if TYPE_CHECKING:
+    from sdnet.vision.detectors import Detector
 
 SKIP = "[SKIP]"
 MOST_EXCESS = 0.1  # by which the share of the steps that are made may exceed the strength
@@ -116,6 +118,8 @@ def with_repairs(options: Options, repairs: tuple[RepairSetup, ...]) -> Options:
 
 
 def _repair(options: Options, suffix: str, native_side: int, models: ModelCache) -> RepairSetup:
+    from sdnet.vision.detectors import load_detector  # late, since few pictures use a detector
+
     model_field, prompt_field, negative_field, args_field = (name + suffix for name in AD_OPTIONS)
     path = find_detector(options, model_field)
     with about_option(model_field):
