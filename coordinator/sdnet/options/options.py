@@ -98,7 +98,8 @@ class Options(OptionTable):
     def only_cuts_out(self) -> bool:
         """Whether the start picture only loses its background, since nothing says what to draw from it."""
         guides = self.prompt or self.strength or self.controls or self.ref_image or self.ip_adapter_image
-        redraws = guides or self.has_mask or self.hires or self.tiled or self.ad_model or self.vary
+        repairs = self.ad_model or self.ad_model_2
+        redraws = guides or repairs or self.has_mask or self.hires or self.tiled or self.vary
         return self.remove_background is True and self.init_img is not None and not redraws
 
     @property

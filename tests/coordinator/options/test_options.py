@@ -95,6 +95,12 @@ def test_remove_background_does_not_take_the_prompt_for_its_value():
     assert read("--remove-background=mask").remove_background == "mask"
 
 
+def test_a_photo_is_only_cut_out_if_nothing_asks_for_drawing():
+    assert read("-i a --remove-background").only_cuts_out
+    for more in ("-p boat", "--strength 0.3", "--ad-model y", "--ad-model-2 y", "-M adetailer"):
+        assert not read(f"-i a --remove-background {more}").only_cuts_out
+
+
 def test_the_last_repeat_of_a_kernel_mode_wins():
     options = read("--conv-direct on,vae=on --conv-direct auto,VAE=off --diffusion-fa --flash-attn te=off")
     assert (options.conv_direct, options.flash_attn) == ("auto,vae=off", "clip=off,unet=on")
