@@ -115,7 +115,7 @@ HELP_GROUPS = (
     DETECTORS := HelpGroup("detectors in ONNX (default: what `sdnet pull` fetched)"),
     UPSCALING := HelpGroup("upscaling"),
     PLACEMENT := HelpGroup("placement and kernels"),
-    SAVING := HelpGroup("metadata"),
+    SAVING := HelpGroup("saving"),
 )
 
 

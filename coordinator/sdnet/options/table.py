@@ -413,6 +413,13 @@ class OptionTable:
     output: FileName | None = SAVING.option(
         None, path, None, "Output", "a .png, .jpg or .webp file, or a folder (default: a new name here)",
         scope=Scope.RUN, in_upscale=True, incidental=True, server_only=True)
+    output_format: str | None = SAVING.option(
+        None, choice("png", "jpeg", "webp", jpg="jpeg"), "--format FORMAT", "File type",
+        "png, jpeg or webp, for names that have no ending of their own (default: png)",
+        scope=Scope.RUN, in_upscale=True, incidental=True, server_only=True)
+    quality: int | None = SAVING.option(
+        None, whole(1, 100), "--compression-quality N", "Quality", "of a JPEG or WebP, from 1 to 100 (default: 95)",
+        scope=Scope.RUN, in_upscale=True, server_only=True)
     disable_image_metadata: bool = SAVING.option(
         False, switch, "", "Save without settings", "save the pixels alone, without the settings",
         scope=Scope.RUN, in_upscale=True, server_only=True)

@@ -21,6 +21,8 @@ from sdnet.pictures.reading import PictureError, PictureSource, flattened, unrea
 from sdnet_proto.storage import partial_beside, write_atomically
 
 FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp"}  # by --format
+DEFAULT_QUALITY = 95
 _JPEG_EXIF_BYTES = 65_000
 _COMPRESSION = 1  # the default level takes several times as long, to save a few percent
 _MODES = {"PNG": tuple(COLOUR_TYPES), "JPEG": ("L", "RGB", "CMYK"), "WEBP": ("RGB", "RGBA")}
@@ -32,6 +34,7 @@ def encode_picture(
     *,
     parameters: Parameters | str | None = None,
     record: Mapping[str, Any] | None = None,
+    quality: int | None = None,
 ) -> bytes:
     """Return the file's bytes. `record` is any JSON object, and gets the current "version" unless it has one."""
     text = str(parameters) if parameters else None
@@ -60,7 +63,7 @@ def encode_picture(
     if format == "JPEG" and picture.mode == "RGBA":
         warn("a JPEG has no transparency, so the picture is laid on white", remedy="save it as PNG to keep that")
         picture = flattened(picture)
-    picture.save(file, format, quality=95, exif=exif, icc_profile=profile)
+    picture.save(file, format, quality=quality or DEFAULT_QUALITY, exif=exif, icc_profile=profile)
     return file.getvalue()
 
 
@@ -103,7 +106,7 @@ def check_destination(path: str | os.PathLike[str]) -> None:
             raise PictureError(
                 f"{path} is a folder", field="output", remedy=f"name a file in it, such as {path / 'out.png'}"
             )
-        _format(path)
+        format_of(path)
         folder = next(parent for parent in path.absolute().parents if parent.exists())
     except OSError as problem:
         raise PictureError(f"{path} cannot be written: {problem.strerror}", field="output") from None
@@ -120,10 +123,11 @@ def save_picture(
     overwrite: bool,
     parameters: Parameters | str | None = None,
     record: Mapping[str, Any] | None = None,
+    quality: int | None = None,
 ) -> Path:
     """Write in the format of the suffix, and return the name used: see `write_new` unless `overwrite` is set."""
     path = Path(path)
-    data = encode_picture(picture, _format(path), parameters=parameters, record=record)
+    data = encode_picture(picture, format_of(path), parameters=parameters, record=record, quality=quality)
     try:
         if not overwrite:
             return write_new(path, data)
@@ -174,7 +178,8 @@ def _claim(whole: Path, name: Path) -> bool:
     return True
 
 
-def _format(path: Path) -> str:
+def format_of(path: Path) -> str:
+    """Pillow's name for the format that a file of this name is written in."""
     if path.suffix and path.suffix.lower() not in FORMATS:
         raise PictureError(
             f"sdnet cannot write {path.suffix} files", field="output", remedy="end the name in .png, .jpg or .webp"

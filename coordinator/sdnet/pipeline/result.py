@@ -44,18 +44,26 @@ class Picture:
 
     def png(self) -> bytes:
         """The file's bytes, with the parameters and the record that `--from` reads."""
+        return self.encoded()
+
+    def encoded(self, format: str = "png", *, quality: int | None = None) -> bytes:
+        """As `png`, in the format "png", "jpeg" or "webp". The last two take a `quality` from 1 to 100."""
+        data = self._encoded(format, quality)
         self._keep_inputs()
-        return pictures.encode_picture(self._loaded(), **self._metadata())
+        return data
 
-    def for_another_machine(self) -> tuple[bytes, dict[tuple[str, str], bytes]]:
-        """The PNG, and what that machine is to keep for `--from`. This one keeps nothing."""
+    def for_another_machine(
+        self, format: str = "png", *, quality: int | None = None
+    ) -> tuple[bytes, dict[tuple[str, str], bytes]]:
+        """The file's bytes, and what that machine is to keep for `--from`. This one keeps nothing."""
         private = self._record.private_files() if self._record else {}
-        png = pictures.encode_picture(self._loaded(), **self._metadata())
-        return png, {name: data() for name, data in private.items()}
+        return self._encoded(format, quality), {name: data() for name, data in private.items()}
 
-    def save(self, path: FileName, *, overwrite: bool = True) -> Path:
+    def save(self, path: FileName, *, overwrite: bool = True, quality: int | None = None) -> Path:
         """Write it atomically as PNG, JPEG or WebP, by the name's ending. Without `overwrite` a free name is found."""
-        self.path = pictures.save_picture(self._loaded(), path, overwrite=overwrite, **self._metadata())
+        quality = Options(quality=quality).quality
+        metadata = self._metadata()
+        self.path = pictures.save_picture(self._loaded(), path, overwrite=overwrite, quality=quality, **metadata)
         self._keep_inputs()
         return self.path
 
@@ -63,6 +71,11 @@ class Picture:
         """Free its pixels and its inputs, if it was saved. From then on, it is what its file holds."""
         if self.path is not None:
             self._pixels, self._record = self.path.absolute(), None
+
+    def _encoded(self, format: str, quality: int | None) -> bytes:
+        checked = Options(output_format=format, quality=quality)
+        pillow_name = str(checked.output_format).upper()
+        return pictures.encode_picture(self._loaded(), pillow_name, quality=checked.quality, **self._metadata())
 
     def _loaded(self) -> Image | Raster:
         return pictures.read_raster(self._pixels) if isinstance(self._pixels, Path) else self._pixels

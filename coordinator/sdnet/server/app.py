@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+from functools import cache
 from typing import Any
 
 from anyio import CapacityLimiter
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import FileResponse
+from fastapi.responses import HTMLResponse
 from fastapi.staticfiles import StaticFiles
 from fastapi_offline import FastAPIOffline
+from jinja2 import Environment, FileSystemLoader
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
@@ -67,8 +69,13 @@ def create_app(
     return app
 
 
-def index() -> FileResponse:
-    return FileResponse(STATIC / "index.html")
+@cache
+def _page() -> str:
+    return Environment(loader=FileSystemLoader(STATIC), autoescape=True).get_template("index.html").render()
+
+
+def index() -> HTMLResponse:
+    return HTMLResponse(_page())
 
 
 def metrics(service: TheService) -> Response:

@@ -5,10 +5,11 @@ import { forgetChoices } from "./choices.js";
 import { showClusterSilent, showDevices, showNotices, showQueue } from "./cluster.js";
 import { $, setUpClicks } from "./dom.js";
 import { refreshChoices, setUpForm } from "./form.js";
-import { refreshGallery, showStage, showStageSilent } from "./gallery.js";
+import { refreshGallery } from "./gallery.js";
 import { refreshInvited, showInvitedSilent } from "./invitations.js";
 import { clearPassingProblem, showLateWarnings } from "./messages.js";
 import { abandonCalls, ask, whenQueued } from "./server.js";
+import { showStage, showStageSilent } from "./stage.js";
 
 const BUSY_MS = 300;
 const IDLE_MS = 2000;
