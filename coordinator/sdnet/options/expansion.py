@@ -24,7 +24,8 @@ from sdnet.options.axes import (
     read_axis,
     spelt_out,
 )
-from sdnet.options.fields import OptionError
+from sdnet.options.fields import FieldKind, OptionError
+from sdnet.options.files import files_of
 from sdnet.options.folders import PictureSlot, folders_in, paired
 from sdnet.options.options import FIELDS, PROMPT_OPTIONS, Options
 from sdnet.options.parts import MAX_BATCH, MAX_PROMPT_CHARACTERS
@@ -50,6 +51,14 @@ class Cell:
     options: Options  # with a batch count of 1, no output, and its wildcards drawn and then escaped
     varied: dict[str, str]  # what sets it apart, by flag; "wildcards" holds their picks
     varied_fields: frozenset[str] = frozenset()  # the fields that `vary` set, whose errors belong to the grid
+    own_input: str = ""  # the picture that a folder or `vary` gave it
+
+    @property
+    def source(self) -> str:
+        """The file of the input picture that it is named after, if it has one."""
+        options = self.options
+        inputs = (self.own_input, options.init_img, *(unit.image for unit in options.controls), *options.ref_image)
+        return next((each for each in inputs if each and isinstance(each, str)), "")
 
     @property
     def picks(self) -> Picks:
@@ -177,9 +186,16 @@ def expand(options: Options) -> Series:
         one = replace(point, **changes)
         if folders_in(one):
             raise OptionError(VARY, ": a value that joins several pictures with | cannot hold a folder")
-        cells.append(Cell(one, varied, varied_fields))
+        cells.append(Cell(one, varied, varied_fields, _own_input(one, options)))
     headings = tuple(tuple(map(_heading, dimension)) for dimension in captions if dimension[0])
     return Series(cells, headings if axes else ())
+
+
+def _own_input(one: Options, asked: Options) -> str:
+    """The first input file that differs from the request's. A start picture comes before its mask and its maps."""
+    shared = [picture for _, picture in files_of(asked, FieldKind.PICTURE) if isinstance(picture, str)]
+    inputs = (one.init_img, *(unit.image for unit in one.controls), one.mask)
+    return next((each for each in inputs if isinstance(each, str) and each not in shared), "")
 
 
 def _plain_batch(options: Options) -> list[Options]:
