@@ -5,6 +5,7 @@ from pathlib import Path
 
 from PIL import Image
 
+from sdnet.pictures import read_metadata
 from support.workers import KEY
 
 PAGE = Path(__file__).parents[2] / "docs/api.md"
@@ -18,4 +19,5 @@ def test_the_examples_run(desk_and_phone, tmp_path, monkeypatch, capsys):
         exec(example, {})
     sizes = {path.name: Image.open(path).size for path in tmp_path.iterdir()}
     assert sizes == {"house.png": (128, 128), "night.png": (128, 128), "preview.png": (16, 16)}
+    assert read_metadata("house.png").record["options"]["steps"] == 12
     assert capsys.readouterr().out.splitlines()[-1] == "stopped"

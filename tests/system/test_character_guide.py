@@ -63,10 +63,10 @@ def test_the_commands_run(desk_and_phone, tmp_path, monkeypatch):
         pictures = [Image.open(path) for path in Path(folder).iterdir()]
         assert [picture.size for picture in pictures] == [size] * 6
         assert len({picture.tobytes() for picture in pictures}) == 6
-    assert read_metadata("sketches/output.png").record["options"]["preset"] == "hyper-sd-4"
+    assert read_metadata("sketches/1.png").record["options"]["preset"] == "hyper-sd-4"
     third = read_metadata("third.png").record
     assert third["pictures"]["control-image"][0]["name"] == "3.jpg" and third["options"]["control-type"] == ["pose"]
-    assert not np.array_equal(Image.open("third.png"), Image.open("finished/output_3.png"))
+    assert not np.array_equal(Image.open("third.png"), Image.open("finished/3.png"))
     assert [Image.open(name).size for name in ("cut-out.png", "wide.png", "klein.png")] == [
         (128, 192),
         (128, 96),

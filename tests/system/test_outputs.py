@@ -73,6 +73,65 @@ def test_a_derived_name_that_is_an_input_gives_way(generate, words):
     assert Path("out_2.png").read_bytes() == before and read_metadata("out_2_2.png").record
 
 
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        ("a --control-net demo --control-image in -o out/", ["cat.png", "dog.png"]),
+        ("a -i in/cat.png --control-net demo --control-image in -o out/ --format webp", ["cat.webp", "dog.webp"]),
+        ("a --control-net demo --control-image in/cat.png -o out/ --format jpg", ["output.jpg"]),
+        ("a -o out/plain --format jpeg", ["plain.jpg"]),
+        ("a -i in -o out/{input}-{Width}x{height}.jpg", ["cat-64x64.jpg", "dog-64x64.jpg"]),
+        ("A/b:c -b 2 -s 7 -o out/{number:03}-{prompt}-{seed}", ["001-a-b-c-7.png", "002-a-b-c-8.png"]),
+        ("a -b 2 -o out/{model}-{sampler}.webp", ["demo-euler.webp", "demo-euler_2.webp"]),
+        ("a --vary cfg=1,7.5 -o out/{{{cfg}}}.jpg", ["grid.jpg", "{1}.jpg", "{7.5}.jpg"]),
+    ],
+)
+def test_names_follow_the_inputs_the_template_and_the_format(generate, words, names):
+    Path("in").mkdir()
+    blotches(1, (64, 64)).save("in/cat.png")
+    blotches(2, (64, 64)).save("in/dog.jpg")
+    assert generate(words) == 0
+    assert sorted(os.listdir("out")) == names
+    for path in Path("out").iterdir():
+        assert Image.open(path).format == Image.registered_extensions()[path.suffix]
+        assert path.stem == "grid" or read_metadata(path).record
+
+
+def test_a_template_replaces_no_file(generate):
+    assert generate("a -o {seed}.png") == 0
+    before = Path("42.png").read_bytes()
+    assert generate("b -o {seed}.png") == 0
+    assert Path("42.png").read_bytes() == before and read_metadata("42_2.png").record["options"]["prompt"] == "b"
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("a -o {sede}.png", "did you mean {seed}?"),
+        ("a -o {input}.png", "no picture's file"),
+        ("a -o {vae}.png", "has no vae"),
+        ("a -o {model}/{seed}.png", "not in a folder's"),
+        ("a -o {seed}.gif", "cannot write .gif"),
+        ("x" * 60 + " -o " + "{prompt}" * 5, "too long"),
+        ("a -o a.jpg --quality 0", "from 1 to 100"),
+        ("-M upscale -i wide.png --upscale-model Nearest --upscale-scale 20 -o a.webp", "16,383 pixels a side"),
+    ],
+)
+def test_a_name_that_cannot_be_written_is_refused_before_drawing(generate, capsys, words, message):
+    blotches(1, (900, 8)).save("wide.png")
+    assert generate(words) == 2 and message in capsys.readouterr().err
+    assert os.listdir() == ["wide.png"]
+
+
+def test_quality_sets_the_size_of_a_jpeg_or_webp_and_is_no_part_of_the_record(generate, caplog):
+    for suffix in ("jpg", "webp"):
+        assert generate(f"a -o low.{suffix} --quality 20") == generate(f"a -o high.{suffix}") == 0
+        assert os.path.getsize(f"low.{suffix}") < os.path.getsize(f"high.{suffix}")
+        assert read_metadata(f"low.{suffix}") == read_metadata(f"high.{suffix}")
+    assert "no effect" not in caplog.text
+    assert generate("a -o a.png --quality 20") == 0 and "--quality has no effect on a PNG" in caplog.text
+
+
 def test_what_a_kill_left_half_written_is_cleared(generate):
     stale, recent = (partial_beside(Path("out.png")) for _ in range(2))
     for path in (stale, recent):

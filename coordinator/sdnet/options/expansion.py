@@ -24,8 +24,7 @@ from sdnet.options.axes import (
     read_axis,
     spelt_out,
 )
-from sdnet.options.fields import FieldKind, OptionError
-from sdnet.options.files import files_of
+from sdnet.options.fields import OptionError
 from sdnet.options.folders import PictureSlot, folders_in, paired
 from sdnet.options.options import FIELDS, PROMPT_OPTIONS, Options
 from sdnet.options.parts import MAX_BATCH, MAX_PROMPT_CHARACTERS
@@ -193,9 +192,10 @@ def expand(options: Options) -> Series:
 
 def _own_input(one: Options, asked: Options) -> str:
     """The first input file that differs from the request's. A start picture comes before its mask and its maps."""
-    shared = [picture for _, picture in files_of(asked, FieldKind.PICTURE) if isinstance(picture, str)]
-    inputs = (one.init_img, *(unit.image for unit in one.controls), one.mask)
-    return next((each for each in inputs if isinstance(each, str) and each not in shared), "")
+    shared_maps = [unit.image for unit in asked.controls]
+    inputs = [(one.init_img, [asked.init_img]), *((unit.image, shared_maps) for unit in one.controls)]
+    inputs.append((one.mask, [asked.mask]))
+    return next((own for own, shared in inputs if isinstance(own, str) and own not in shared), "")
 
 
 def _plain_batch(options: Options) -> list[Options]:

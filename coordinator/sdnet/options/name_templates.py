@@ -25,6 +25,10 @@ def field_key(heading: str) -> str:
     return re.sub(r"[\s_-]+", "-", unicodedata.normalize("NFC", heading).strip().casefold())
 
 
+def is_template(name: str) -> bool:
+    return bool(_TOKEN.search(name))
+
+
 def fields_in(template: str) -> list[str]:
     return [field_key(token[1]) for token in _TOKEN.finditer(template) if token[1]]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import itertools
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 SUFFIXES = {"png": ".png", "jpeg": ".jpg", "webp": ".webp"}  # by --format
 DEFAULT_QUALITY = 95
 _JPEG_EXIF_BYTES = 65_000
+_LONGEST_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
 _COMPRESSION = 1  # the default level takes several times as long, to save a few percent
 _MODES = {"PNG": tuple(COLOUR_TYPES), "JPEG": ("L", "RGB", "CMYK"), "WEBP": ("RGB", "RGBA")}
 
@@ -116,6 +118,15 @@ def check_destination(path: str | os.PathLike[str]) -> None:
         )
 
 
+def check_fits(path: Path, size: tuple[int, int]) -> None:
+    format = format_of(path)
+    if max(size) > _LONGEST_SIDES.get(format, math.inf):
+        cause = (
+            f"a {format} has at most {_LONGEST_SIDES[format]:,} pixels a side, and {path.name} is {size[0]}x{size[1]}"
+        )
+        raise PictureError(cause, field="output", remedy="save it as PNG")
+
+
 def save_picture(
     picture: Image.Image | Raster,
     path: str | os.PathLike[str],
@@ -127,6 +138,7 @@ def save_picture(
 ) -> Path:
     """Write in the format of the suffix, and return the name used: see `write_new` unless `overwrite` is set."""
     path = Path(path)
+    check_fits(path, picture.size)
     data = encode_picture(picture, format_of(path), parameters=parameters, record=record, quality=quality)
     try:
         if not overwrite:

@@ -8,20 +8,26 @@ import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 from sdnet.context import warn
 from sdnet.lookup.files import files_in
-from sdnet.options import FieldKind, FileName, Options, files_of
+from sdnet.options import PRESET_OPTIONS, FieldKind, FileName, Options, files_of, name_templates
 from sdnet.options.axes import with_paths
 from sdnet.pictures import PictureError, check_destination, read_metadata, write_new
-from sdnet.pictures.writing import FORMATS, numbered_names
+from sdnet.pictures.writing import SUFFIXES, check_fits, format_of, numbered_names
 from sdnet.pipeline.result import Picture
 from sdnet_proto.errors import Flag
 from sdnet_proto.home import home
 from sdnet_proto.storage import clear_partials
 
-DEFAULT_NAME, GRID_NAME = "output.png", "grid.png"
+if TYPE_CHECKING:
+    from sdnet.pipeline.request import Request
+    from sdnet.pipeline.task import Task
+
 _COUNTER = re.compile(r"%0?[0-9]?d")
 
 
@@ -29,14 +35,43 @@ def _is_folder(output: FileName) -> bool:
     return os.fspath(output).endswith(("/", os.sep)) or os.path.isdir(output)
 
 
-def _name(output: FileName, index: int) -> Path:
-    """out.png, out_2.png and so on, unless the name has a printf counter such as %03d, which starts at 0."""
-    path = Path(output)
-    if _is_folder(output):
-        return path / DEFAULT_NAME
-    if _COUNTER.search(path.name):
-        return path.with_name(_COUNTER.sub(lambda counter: counter[0] % index, path.name))
-    return path.with_stem(f"{path.stem}_{index + 1}") if index else path
+def _suffix(options: Options, default: str = ".png") -> str:
+    return SUFFIXES[options.output_format] if options.output_format else default
+
+
+class _Destination(NamedTuple):
+    """What -o means: a folder, a file in it, or a template for the names in it."""
+
+    folder: Path
+    file: str = ""
+    template: str = ""  # without its ending
+    suffix: str = ""  # the template's, if it has one
+
+    @classmethod
+    def of(cls, options: Options) -> _Destination:
+        assert options.output is not None
+        path = Path(options.output)
+        if _is_folder(options.output):
+            return cls(path)
+        if not name_templates.is_template(path.name):
+            return cls(path.parent, file=path.name + ("" if path.suffix else _suffix(options, "")))
+        suffix = "" if "}" in path.suffix else path.suffix
+        return cls(path.parent, template=path.name.removesuffix(suffix), suffix=suffix)
+
+    def path(self, index: int) -> Path:
+        """out.png, out_2.png and so on, unless the name has a printf counter such as %03d, which starts at 0."""
+        path = self.folder / self.file
+        if _COUNTER.search(self.file):
+            return path.with_name(_counted(self.file, index))
+        return path.with_stem(f"{path.stem}_{index + 1}") if index else path
+
+
+def _grid_path(destination: _Destination) -> Path:
+    return destination.folder / _COUNTER.sub("grid", destination.file)
+
+
+def _counted(name: str, index: int) -> str:
+    return _COUNTER.sub(lambda counter: counter[0] % index, name)
 
 
 class InputFiles:
@@ -70,11 +105,20 @@ def _identity(path: FileName) -> tuple[int, int] | None:
 
 
 def check_output(options: Options, count: int) -> None:
-    if (output := options.output) is None:
+    if options.output is None:
         return
-    for path in dict.fromkeys(_name(output, index) for index in range(count)):
+    destination = _Destination.of(options)
+    name_templates.check_fields(destination.template)
+    if name_templates.fields_in(destination.folder.name) and not destination.folder.exists():
+        raise PictureError(
+            f"a field may be in a file's name, but not in a folder's: {destination.folder}", field="output"
+        )
+    paths = [destination.folder / f"output{destination.suffix or _suffix(options)}"]
+    if destination.file:
+        paths = [destination.path(index) for index in range(count)]
+    for path in paths:
         check_destination(path)
-    if options.embed_inputs and FORMATS.get(path.suffix.lower()) == "JPEG" and _input_pictures(options):
+    if options.embed_inputs and format_of(path) == "JPEG" and _input_pictures(options):
         raise PictureError("a JPEG has no room for ", Flag("embed_inputs"), remedy=f"save {path.name} as PNG or WebP")
     # Permissions tell only part: a disk may be read-only, and root is told that it may write anywhere.
     folder = next(parent for parent in path.absolute().parents if parent.exists())
@@ -86,6 +130,40 @@ def check_output(options: Options, count: int) -> None:
         ) from None
 
 
+def output_names(request: Request) -> list[str]:
+    """The name that each picture is meant to have. It raises for one that cannot be written, before any is drawn."""
+    options = request.asked
+    if options.output is None:
+        return []
+    destination = _Destination.of(options)
+    now = datetime.now()
+    names = []
+    for index, (task, cell) in enumerate(zip(request.tasks, request.series.cells, strict=True)):
+        suffix = destination.suffix or _suffix(options, task.suffix)
+        if destination.file:
+            name = destination.path(index).name
+        elif destination.template:
+            size = {"width": str(task.size[0]), "height": str(task.size[1])}
+            template = name_templates.partly_filled(_counted(destination.template, index), size)
+            settings = _as_drawn(task, request.options)
+            name = name_templates.filled(template, settings, number=index + 1, source=cell.source, when=now) + suffix
+            check_destination(destination.folder / name)
+        else:
+            is_named_after_input = cell.own_input or task.diffusion is None or task.only_repairs
+            name = (Path(cell.source).stem if is_named_after_input and cell.source else "output") + suffix
+        check_fits(Path(name), task.size)
+        names.append(name)
+    if options.quality and all(format_of(Path(name)) == "PNG" for name in names):
+        warn(Flag("quality"), " has no effect on a PNG", usage="end the name in .jpg or .webp, or give --format")
+    return names
+
+
+def _as_drawn(task: Task, of_request: Options) -> Options:
+    """A task that has forgotten its pixels has also forgotten the model's defaults, which its request still has."""
+    defaults = {name: getattr(of_request, name) for name in PRESET_OPTIONS if getattr(task.options, name) is None}
+    return replace(task.options, seed=task.seed, subseed=task.subseed, **defaults)
+
+
 def _is_ours(path: Path) -> bool:
     with suppress(PictureError):
         return path.is_file() and read_metadata(path).record is not None
@@ -93,54 +171,51 @@ def _is_ours(path: Path) -> bool:
 
 
 class Output:
-    """Thread-safe. A file that the user named is replaced. In a folder, a picture takes the first free name.
+    """Thread-safe. A file that the user named is replaced. In a folder or by a template, a picture takes a free name.
 
-    `names` has each picture's name in a folder. A grid takes the name that was given, and its cells count from 1.
+    `names` are those of `output_names`. A grid takes the name that was given, and its cells count from 1.
     """
 
     def __init__(self, options: Options, names: Sequence[str], inputs: InputFiles) -> None:
-        self._output = options.output
-        self._has_grid = bool(options.vary)
+        self._options = options
+        self._destination = None if options.output is None else _Destination.of(options)
         self._names = names
         self._inputs = inputs
         self._free_names: list[Path] = []
         self._candidates: dict[str, Iterator[Path]] = {}
         self._lock = threading.Lock()
-        if self._output is not None and not _is_folder(self._output):
-            named = [*map(self._named, range(len(names))), self._grid_name() if self._has_grid else None]
-            for path in filter(None, named):
+        if (destination := self._destination) is None:
+            return
+        if destination.file:
+            named = [destination.path(index) for index in range(len(names)) if self._is_named(destination, index)]
+            for path in [*named, _grid_path(destination)] if options.vary else named:
                 inputs.refuse("-o", path)
-        if self._output is not None:
-            clear_partials([_name(self._output, 0).parent], {})
+        clear_partials([destination.folder], {})
 
     def save(self, picture: Picture, index: int) -> None:
-        if (output := self._output) is None:
+        if (destination := self._destination) is None:
             return
-        if _is_folder(output):
-            self._write(picture, self._free_name(Path(output), index), overwrite=False)
-        elif path := self._named(index):
-            self._write(picture, path, overwrite=True)
+        if not destination.file:
+            self._write(picture, self._free_name(destination.folder, index), overwrite=False)
+        elif self._is_named(destination, index):
+            self._write(picture, destination.path(index), overwrite=True)
         else:
-            path = Path(output).with_stem(f"{Path(output).stem}_{index + 1}")
+            first = destination.path(0)
+            path = first.with_stem(f"{first.stem}_{index + 1}")
             self._write(picture, path, overwrite=self._may_replace(path))
 
     def save_grid(self, grid: Picture) -> None:
-        if (output := self._output) is None:
+        if (destination := self._destination) is None:
             return
-        if _is_folder(output):
-            self._write(grid, Path(output, GRID_NAME), overwrite=False)
+        if destination.file:
+            self._write(grid, _grid_path(destination), overwrite=True)
         else:
-            self._write(grid, self._grid_name(), overwrite=True)
+            suffix = destination.suffix or _suffix(self._options)
+            self._write(grid, destination.folder / f"grid{suffix}", overwrite=False)
 
-    def _named(self, index: int) -> Path | None:
+    def _is_named(self, destination: _Destination, index: int) -> bool:
         """The user named out.png and every out_%d.png, but not out_2.png."""
-        assert self._output is not None
-        is_named = _COUNTER.search(Path(self._output).name) or not (index or self._has_grid)
-        return _name(self._output, index) if is_named else None
-
-    def _grid_name(self) -> Path:
-        assert self._output is not None
-        return Path(self._output).with_name(_COUNTER.sub("grid", Path(self._output).name))
+        return bool(_COUNTER.search(destination.file)) or not (index or self._options.vary)
 
     def _may_replace(self, path: Path) -> bool:
         if path in self._inputs:
@@ -164,7 +239,7 @@ class Output:
 
     def _write(self, picture: Picture, path: Path, overwrite: bool) -> None:
         try:
-            picture.save(path, overwrite=overwrite)
+            picture.save(path, overwrite=overwrite, quality=self._options.quality)
         except PictureError as problem:
             # The temporary folder is everyone's, so the picture gets one of its own there.
             for folder in (lambda: home() / "rescued", lambda: Path(tempfile.mkdtemp(prefix="sdnet-rescued-"))):

@@ -12,6 +12,7 @@ from PIL.Image import Image
 from sdnet import pictures
 from sdnet.options import FileName, Options
 from sdnet.pictures import Raster
+from sdnet.pipeline import notebook
 from sdnet.records.record import Record
 
 
@@ -72,6 +73,13 @@ class Picture:
         if self.path is not None:
             self._pixels, self._record = self.path.absolute(), None
 
+    def __repr__(self) -> str:
+        return f"<Picture with seed {self.seed}{f', saved as {self.path}' if self.path else ''}>"
+
+    def _repr_png_(self) -> bytes:
+        """What a notebook shows."""
+        return notebook.png_of(self)
+
     def _encoded(self, format: str, quality: int | None) -> bytes:
         checked = Options(output_format=format, quality=quality)
         pillow_name = str(checked.output_format).upper()
@@ -109,6 +117,18 @@ class Result:
     def image(self) -> Image:
         """The first picture."""
         return self.pictures[0].image
+
+    def __repr__(self) -> str:
+        """A notebook stores this text too, and the options may hold megabytes of pictures."""
+        first = self.pictures[0]
+        more = f" and {len(self.pictures) - 1} more" if len(self.pictures) > 1 else ""
+        return f"<Result of {self.seconds:.1f} s: {first!r}{more}>"
+
+    def _repr_mimebundle_(self, **_: object) -> dict[str, str | bytes]:
+        """What a notebook shows: the grid, the only picture, or a captioned thumbnail of each."""
+        if self.grid or len(self.pictures) == 1:
+            return {"image/png": notebook.png_of(self.grid or self.pictures[0])}
+        return {"text/html": notebook.thumbnails_of(self.pictures)}
 
     def report(self) -> dict[str, Any]:
         """What `--json` prints."""

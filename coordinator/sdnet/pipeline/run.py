@@ -10,14 +10,13 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 
 from sdnet.cluster import PlanRequest
 from sdnet.context import Context, Step, warn
 from sdnet.families.interface import UPSCALER
 from sdnet.options import FileName
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.pipeline.output import DEFAULT_NAME, InputFiles, Output
+from sdnet.pipeline.output import InputFiles, Output, output_names
 from sdnet.pipeline.request import PICTURES_HELD, Request, prepare_task
 from sdnet.pipeline.result import Picture, Result
 from sdnet.pipeline.stages.adetailer import ADetailer
@@ -59,8 +58,7 @@ class RequestRun:
         self._scheduler = scheduler
         self._options = request.options
         self._shared = SharedState(scheduler, job_id, saves_files=request.options.output is not None)
-        names = [self._name_in_folder(task) for task in request.tasks]
-        self._output = Output(request.asked, names, InputFiles(request.asked, also_read))
+        self._output = Output(request.asked, output_names(request), InputFiles(request.asked, also_read))
         self._steps = [
             StepCounter(index, request.pictures, task.steps, context.events) for index, task in enumerate(request.tasks)
         ]
@@ -247,15 +245,6 @@ class RequestRun:
     def _tell_watcher(self) -> None:
         if watcher := self.watcher:
             watcher()
-
-    def _name_in_folder(self, task: Task) -> str:
-        """A picture from an input folder, or one that is only upscaled or repaired, is named after its input."""
-        source = task.asked.init_img
-        if isinstance(source, str) and (
-            task.diffusion is None or task.only_repairs or source != self.request.asked.init_img
-        ):
-            return Path(source).stem + task.suffix
-        return Path(DEFAULT_NAME).stem + task.suffix
 
     def _grid(self, pictures: Sequence[Picture]) -> Picture | None:
         image = self.request.series.grid(picture.image for picture in pictures)
