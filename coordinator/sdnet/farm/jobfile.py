@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from sdnet.farm.jobfile_formats import BadRow, ColumnsRow, FlagsRow, option_for, read_rows
+from sdnet.farm.manifest import JobFile
 from sdnet.foreign import job_lines
 from sdnet.lookup.files import is_built_in
 from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, known_option, map_files, values
 from sdnet.options.axes import with_paths
+from sdnet.options.name_templates import field_key, fields_in, partly_filled
 from sdnet_proto.errors import SdnetError
 
 __all__ = ["BadRow", "JobRow", "read_jobs"]
@@ -29,9 +31,11 @@ Splitter = Callable[[str], list[str] | None]
 class JobRow:
     line: int
     options: Options
-    output: str | None = None  # a plain file name, if the row chose one
+    output: str | None = None  # the template of its name, with the user's columns filled in
     wildcards: Path | None = None  # the folder of that name beside the job file, if there is one
     source: tuple[_RowReader, FlagsRow] | None = None  # if the row is a line of flags
+    columns: Mapping[str, str] = field(default_factory=dict)  # the user's own cells, by heading
+    job_file: JobFile | None = None
 
     def reread(self, split: Splitter) -> Options:
         """The row's options if its flags are split into words by other rules of quoting."""
@@ -41,10 +45,10 @@ class JobRow:
         return reader.read(flags, split).options
 
 
-def read_jobs(path: str | os.PathLike[str], defaults: Options) -> Iterator[JobRow | BadRow]:
+def read_jobs(path: str | os.PathLike[str], defaults: Options, name: str | None = None) -> Iterator[JobRow | BadRow]:
     """Each row applied over `defaults`, in order. A problem with the whole file raises `SdnetError`."""
     path = Path(os.path.expanduser(path))
-    reader = _RowReader(path.absolute().parent, defaults)
+    reader = _RowReader(path.absolute().parent, defaults, name)
     line_by_output: dict[str, int] = {}
     is_empty = True
     for raw in read_rows(path):
@@ -53,9 +57,9 @@ def read_jobs(path: str | os.PathLike[str], defaults: Options) -> Iterator[JobRo
             row = raw if isinstance(raw, BadRow) else reader.read(raw)
         except OptionError as error:
             row = BadRow(raw.line, str(error))
-        if isinstance(row, JobRow) and row.output:
+        if isinstance(row, JobRow) and row.output and not fields_in(row.output):
             # Windows and macOS take names that differ only in case for one file.
-            first = line_by_output.setdefault(row.output.casefold(), row.line)
+            first = line_by_output.setdefault(row.output.casefold().removesuffix(".png"), row.line)
             if first != row.line:
                 row = BadRow(row.line, f"line {first} already writes {row.output}; give each row its own output")
         yield row
@@ -66,7 +70,8 @@ def read_jobs(path: str | os.PathLike[str], defaults: Options) -> Iterator[JobRo
 class _RowReader:
     """Reads the rows of a job file that is in `folder`."""
 
-    def __init__(self, folder: Path, defaults: Options) -> None:
+    def __init__(self, folder: Path, defaults: Options, name: str | None) -> None:
+        self._name = name
         self._folder = folder
         self._defaults = defaults
         self._wildcards = folder / "wildcards" if os.path.isdir(folder / "wildcards") else None
@@ -78,12 +83,15 @@ class _RowReader:
         else:
             given = self._by_field(raw.values)
             source = None
-        output = _output_name(given.pop("output", None))
+        columns = {} if isinstance(raw, FlagsRow) else raw.columns
+        output = _output_name(given.pop("output", None)) or self._name
+        cells = {"line": str(raw.line)} | {field_key(heading): cell for heading, cell in columns.items()}
+        output = output and partly_filled(output, cells)
         options = self._defaults.updated(given)
         pictures = options.init_img or options.controls or options.ref_image or options.ip_adapter_image
         if not ("prompt" in given or options.prompt or pictures or options.vary or options.mode == UPSCALE):
             raise OptionError("has no prompt; fill it in, or give a default with --prompt")
-        return JobRow(raw.line, self._with_paths_resolved(options, given), output, self._wildcards, source)
+        return JobRow(raw.line, self._with_paths_resolved(options, given), output, self._wildcards, source, columns)
 
     def _by_field(self, row: dict[str, object]) -> dict[str, object]:
         """Translate headings, flags and the names of A1111's "Prompts from file" into field names."""
@@ -145,8 +153,8 @@ def _turns_off_a_switch(flag: str) -> bool:
     """Whether the flag is one such as --no-hires."""
     if not flag.startswith("no-"):
         return False
-    field = FIELDS.get(known_option(flag.removeprefix("no-")) or "")
-    return field is not None and field.read is values.switch
+    option = FIELDS.get(known_option(flag.removeprefix("no-")) or "")
+    return option is not None and option.read is values.switch
 
 
 def _output_name(value: object) -> str | None:
@@ -158,4 +166,4 @@ def _output_name(value: object) -> str | None:
         raise OptionError(
             f"output must be a plain file name such as house.png, with no folder, not {values.shown(value)}"
         )
-    return name if name.lower().endswith(".png") else f"{name}.png"
+    return name

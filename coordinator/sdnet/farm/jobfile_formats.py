@@ -10,9 +10,10 @@ import json
 import math
 import re
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 from typing import NamedTuple
 
 from sdnet.context import warn
@@ -51,6 +52,7 @@ class ColumnsRow(NamedTuple):
 
     line: int
     values: dict[str, object]
+    columns: Mapping[str, str] = MappingProxyType({})
 
 
 class FlagsRow(NamedTuple):
@@ -63,6 +65,7 @@ class FlagsRow(NamedTuple):
 class BadRow(NamedTuple):
     line: int
     message: str
+    columns: Mapping[str, str] = MappingProxyType({})  # the user's own cells, by heading
 
 
 RawRow = ColumnsRow | FlagsRow | BadRow
@@ -358,4 +361,6 @@ def _table_rows(lines: Iterable[_TextLine], header: _TableHeader, source: str) -
             advice = f"put quotes around text with {header.delimiter!r}"
             yield BadRow(number, f"has more cells than the header's {width}; {advice}")
         else:
-            yield ColumnsRow(number, {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell})
+            given = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
+            headed = zip(header.headings, columns, itertools.chain(cells, itertools.repeat("")), strict=False)
+            yield ColumnsRow(number, given, {heading: cell for heading, name, cell in headed if heading and not name})

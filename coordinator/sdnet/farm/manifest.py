@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field
 from html import escape
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 from urllib.parse import quote
 
 from sdnet.farm.ownership import head, own_name
+from sdnet.library.marks import Verdict
 from sdnet_proto.storage import partial_beside
 
 MANIFEST_VERSION = 1
@@ -37,6 +38,13 @@ b { display: block; font-weight: 600 }
 _UNFINISHED = '<p class="error wide">This run stopped before its end. The same command draws the rest.</p>\n'
 
 
+class JobFile(NamedTuple):
+    """What the CSV must know of the file that the rows came from."""
+
+    path: Path
+    delimiter: str = ","
+
+
 @dataclass(frozen=True)
 class ManifestEntry:
     """One picture, or one row that failed."""
@@ -50,6 +58,8 @@ class ManifestEntry:
     error: str | None = None
     varied: dict[str, str] = field(default_factory=dict)  # what else differs between the run's pictures, by flag
     grid: bool = False
+    columns: Mapping[str, str] = field(default_factory=dict)  # the user's own cells, by heading
+    verdict: Verdict | None = None
 
     @property
     def origin(self) -> str:
@@ -83,7 +93,9 @@ def _is_page(path: Path) -> bool:
     return head(path).startswith(_PAGE.partition("<style>")[0].encode())
 
 
-def write_manifest(folder: Path, entries: Iterable[ManifestEntry], *, unfinished: bool = False) -> Path:
+def write_manifest(
+    folder: Path, entries: Iterable[ManifestEntry], *, unfinished: bool = False, job_file: JobFile | None = None
+) -> Path:
     """Write manifest.json and index.html, or other names where those are the user's, and return the first."""
     path = own_name(folder / "manifest.json", is_manifest)
     with _replacing(path) as manifest, _replacing(own_name(folder / "index.html", _is_page)) as page:

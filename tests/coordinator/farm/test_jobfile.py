@@ -213,7 +213,7 @@ def test_paths_are_relative_to_the_file(tmp_path):
 def test_outputs_are_plain_and_distinct_names(tmp_path):
     rows = read(tmp_path, "prompt,output\na,house\nb,HOUSE.png\nc,../up.png\nd,C:\\x.png\ne,nul\nf,\n")
     assert [row.line for row in rows if isinstance(row, BadRow)] == [3, 4, 5, 6]
-    assert (rows[0].output, rows[0].options.output, rows[-1].output) == ("house.png", None, None)
+    assert (rows[0].output, rows[0].options.output, rows[-1].output) == ("house", None, None)
 
 
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
