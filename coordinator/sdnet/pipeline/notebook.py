@@ -35,7 +35,7 @@ def _figure(picture: Picture) -> str:
     image = _within(picture.image, THUMBNAIL_SIDE)
     format = "PNG" if image.has_transparency_data else "JPEG"
     data = base64.b64encode(encode_picture(image, format)).decode()
-    varied = picture.varied or {"seed": picture.seed}
+    varied = picture.varied or {"seed": str(picture.seed)}
     caption = ", ".join(f"{flag} {value}" for flag, value in varied.items())
     return (
         f'<figure style="margin: 0; max-width: {THUMBNAIL_SIDE}px">'
