@@ -27,6 +27,7 @@ DEFAULT_QUALITY = 95
 _JPEG_EXIF_BYTES = 65_000
 _LONGEST_SIDES = {"JPEG": 65_500, "WEBP": 16_383}
 _COMPRESSION = 1  # the default level takes several times as long, to save a few percent
+_WEBP_METHOD = 2  # the default of 4 takes over twice as long, for a third of a decibel
 _MODES = {"PNG": tuple(COLOUR_TYPES), "JPEG": ("L", "RGB", "CMYK"), "WEBP": ("RGB", "RGBA")}
 
 
@@ -65,7 +66,7 @@ def encode_picture(
     if format == "JPEG" and picture.mode == "RGBA":
         warn("a JPEG has no transparency, so the picture is laid on white", remedy="save it as PNG to keep that")
         picture = flattened(picture)
-    picture.save(file, format, quality=quality or DEFAULT_QUALITY, exif=exif, icc_profile=profile)
+    picture.save(file, format, quality=quality or DEFAULT_QUALITY, method=_WEBP_METHOD, exif=exif, icc_profile=profile)
     return file.getvalue()
 
 
