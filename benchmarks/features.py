@@ -161,6 +161,11 @@ def _hires(files: Files, large: bool) -> Flags:
     return {**_square(first), "hires-width": _side(large), "hires-height": _side(large)}
 
 
+def _exact(files: Files, large: bool, **saving: Any) -> Flags:
+    """No side is a multiple of 8. A1111's API answers with a PNG, whatever the format."""
+    return {"width": 2205 if large else 697, "height": 1157 if large else 366, **saving}
+
+
 def _inpainted(files: Files, large: bool) -> Flags:
     return {"init-img": files.photo(_side(large)), "mask": files.mask(_side(large)), "only-masked": True}
 
@@ -179,6 +184,8 @@ def _new_lora(files: Files, large: bool, **kinds: str) -> Flags:
 
 FEATURES = {
     "plain": Feature("pixels", lambda files, large: _square(_side(large))),
+    "jpeg": Feature("pixels", partial(_exact, output_format="jpeg", quality=85)),
+    "webp": Feature("pixels", partial(_exact, output_format="webp", quality=85)),
     "and": Feature("steps", _steps, prompt="a stormy sea AND a lighthouse at dusk"),
     "sde": Feature("steps", partial(_steps, sampling_method="dpm++3m_sde")),
     "ancestral": Feature("steps", partial(_steps, sampling_method="euler_a")),
@@ -262,13 +269,13 @@ class Interfaces:
 
     def api(self, model: Flags, shared: Flags, requests: Sequence[Flags]) -> None:
         for own in requests:
-            flags = {**model, **shared, **own, "place": "card", "output": self._scratch / "picture.png"}
+            flags = {**model, **shared, **own, "place": "card", "output": self._scratch / "picture"}
             events = _Previewing() if flags.pop("preview", None) else None
             self._pipeline.generate(Options.from_dict(flags), events)
 
     def command(self, model: Flags, shared: Flags, requests: Sequence[Flags]) -> None:
         for own in requests:
-            self._run("generate", *_arguments(model | shared | own), "-o", "picture.png")
+            self._run("generate", *_arguments(model | shared | own), "-o", "picture")
 
     def farm(self, model: Flags, shared: Flags, requests: Sequence[Flags]) -> None:
         (self._scratch / "jobs.jsonl").write_text("".join(json.dumps(own) + "\n" for own in requests))
