@@ -128,7 +128,7 @@ def any_options(scopes=tuple(Scope), pictures=any_picture, **own):
     """
     fields = [field for field in FIELDS.values() if field.scope in scopes and not field.is_control_column]
     strategies = {field.name: _values_for(field.read, pictures) for field in fields}
-    strategies |= {name: st.integers(8, 512).map(lambda eighths: eighths * 8) for name in SIDES if name in strategies}
+    strategies |= {name: st.integers(1, 4096) for name in SIDES if name in strategies}
     strategies = {name: strategy for name, strategy in (strategies | own).items() if strategy is not None}
 
     @st.composite

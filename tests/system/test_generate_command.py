@@ -202,7 +202,7 @@ def closed_port():
         ((), "say what to draw"),
         (("cat", "--stpes", "3"), "Did you mean --steps?"),
         (("a", "red", "house"), "Put quotes"),
-        (("cat", "-W", "100"), "multiple of 8"),
+        (("cat", "-W", "9000"), "from 1 to 8192"),
         (("cat", "--max-memory", "lots"), "not a size"),
         (("cat", "-m", "absent.safetensors"), "absent.safetensors"),
         (("cat", "-m", "demo", "--trace", "no/folder/t.json"), "--trace"),

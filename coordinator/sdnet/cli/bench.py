@@ -14,7 +14,8 @@ from sdnet.cli.progress import shown_progress
 from sdnet.cluster.resolver import PlaceResolver
 from sdnet.context import Context
 from sdnet.families import Model, families, load_model
-from sdnet.options import OptionError, Options, values
+from sdnet.options import MIN_SIDE, OptionError, Options, values
+from sdnet.pipeline.sizes import is_taken
 from sdnet.remote import Roster, WorkerClient
 from sdnet_proto.errors import Flag, SdnetError
 from sdnet_proto.reports import LoadOptions
@@ -75,9 +76,11 @@ def run(args: argparse.Namespace) -> int:
         raise OptionError(*cause, remedy=error.problem.remedy, usage=error.problem.usage) from None
     options = LoadOptions(asked.compute_type, values.per_module(asked.conv_direct), values.per_module(asked.flash_attn))
     model = _model(args.model, asked)
-    if (asked.width or 0) % model.defaults.multiple:
-        raise OptionError(f"--size must be a multiple of {model.defaults.multiple} for {args.model}, not {asked.width}")
     size = asked.width or model.defaults.size
+    if not is_taken([size], model.defaults.multiple):
+        raise OptionError(
+            f"--size must be a multiple of {model.defaults.multiple} from {MIN_SIDE} up for {args.model}, not {size}"
+        )
     settings = flags.cluster_settings(args)
     place = args.place or args.bare_place
     with Roster(**settings, discover=place is not None) as roster, shown_progress() as progress:

@@ -38,7 +38,6 @@ _SHARED_WITH_HIRES = ("seed", "model", "diffusion-model", "lora", "flow-shift", 
 _MAX_OUTPUTS = 32
 _VIDEO_SAVERS = ("SaveVideo", "SaveWEBM", "SaveAnimatedWEBP", "SaveAnimatedPNG", "VHS_VideoCombine")
 _PICTURE_INPUTS = ("images", "image", "pixels", "samples", "latent_image", "latent")
-_LATENTS_BY_16 = ("EmptyFlux2LatentImage", "EmptySD3LatentImage")
 _SIZED_BY_REFERENCE = (QWEN_ENCODER, "ReferenceMultiLatent")  # their third output is an empty latent
 # Without a node that sets the shift, ComfyUI has one for each model, where sdnet's depends on the picture's size.
 # The model is known by its text encoder's node, or by the type that its loader is given.
@@ -289,27 +288,19 @@ def _read_size(latent: WorkflowNode, found: Translation, flags: Collection[str],
                 ("the first reference picture's size (give ", Flag("width"), " and ", Flag("height"), ")")
             )
         return
-    multiple = _side_multiple(latent)
+    multiple = 16 if latent.kind == "EmptyFlux2LatentImage" else 8
     for side in ("width", "height"):
         length = latent.value(side)
-        found.given[side] = length
+        found.given[side] = _rounded_down(length, multiple)
         if side in flags:
             continue
         if length is None and not edits and not {"ref-image", "init-img"} & set(flags):
             found.ask_for(f"its {side}", side, "give")
-        elif isinstance(length, int) and length % multiple:
-            found.given[side] = length - length % multiple
-            if latent.kind != "EmptyFlux2LatentImage":  # that node rounds down in the same way
-                found.unfollowed.append(f"its exact {side} of {length}, which is no multiple of {multiple}")
 
 
-def _side_multiple(latent: WorkflowNode) -> int:
-    if latent.workflow.of_kind(QWEN_ENCODER):
-        return 32
-    # Krea 2 and Anima take Stable Diffusion's latent node, but have a language model as their encoder.
-    loaders = latent.workflow.of_kind("CLIPLoader", "CLIPLoaderGGUF")
-    is_transformer = any("qwen" in str(loader.value("clip_name")).lower() for loader in loaders)
-    return 16 if latent.kind in _LATENTS_BY_16 or is_transformer else 1
+def _rounded_down(side: Any, multiple: int = 8) -> Any:
+    """ComfyUI draws whole cells of a latent, whatever size a node states."""
+    return side - side % multiple if isinstance(side, int) else side
 
 
 def _read_start(
@@ -366,8 +357,8 @@ def _read_hires_resize(between: list[WorkflowNode], workflow: Workflow, found: T
             given["hires-upscaler"] = network or known.get(str(method), stand_in)
             if str(method) not in known:
                 found.unfollowed.append(f"{node.name} with {method}")
-            given["hires-width"] = node.value("width")
-            given["hires-height"] = node.value("height")
+            given["hires-width"] = _rounded_down(node.value("width"))
+            given["hires-height"] = _rounded_down(node.value("height"))
             given["hires-scale"] = None if network else node.value("scale_by")
         elif not node.kind.startswith(("VAEDecode", "VAEEncode")):
             found.unfollowed.append(node.name)

@@ -138,7 +138,7 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
     given = found.given
     _read_sampling(settings, found)
     if "Size" in settings:
-        given["width"], given["height"] = _size(settings["Size"], 1 if version == "sdnet" else 8)
+        given["width"], given["height"] = _size(settings["Size"], _rounding(settings))
     if settings.get("VAE Decoder", "Full") != "Full" and "taesd" not in flags:
         found.ask_for("its TAESD", "taesd")
     if settings.keys() & {"Hires upscale", "Hires resize", "First pass size"}:
@@ -186,8 +186,13 @@ def _noise_source(name: str, found: Translation) -> str:
     return "cpu" if name.lower() == "cpu" else "cuda"
 
 
+def _rounding(settings: Mapping[str, str]) -> int:
+    """A1111 records the size that was asked for, and draws it rounded down to this. So its noise has that size."""
+    return 1 if settings.get("Version") == "sdnet" else 8
+
+
 def _size(text: str, multiple: int) -> list[int | str]:
-    """A1111 records the size that was asked for, and rounds it down. `Options` refuses a side that is no number."""
+    """`Options` refuses a side that is no number."""
     width, _, height = text.partition("x")
     return [int(side) // multiple * multiple if re.fullmatch("[0-9]{1,9}", side) else side for side in (width, height)]
 
@@ -206,7 +211,7 @@ def _read_hires(settings: Mapping[str, str], found: Translation) -> None:
     given["hires"] = True
     given["hires-upscaler"] = "Lanczos" if upscaler == "None" else upscaler
     given["hires-denoising-strength"] = settings.get("Denoising strength")
-    given["hires-width"], given["hires-height"] = _size(settings.get("Hires resize", "0x0"), 8)
+    given["hires-width"], given["hires-height"] = _size(settings.get("Hires resize", "0x0"), _rounding(settings))
     if "First pass size" in settings and all(isinstance(given.get(side), int) for side in ("width", "height")):
         # Until 2023, A1111 stated the finished picture's size as "Size".
         final = given["width"], given["height"]

@@ -91,7 +91,7 @@ def _with_hyphens(*names: str) -> Reader:
 
 _share = number(0, 1)
 _offset = whole(-MOST_PADDING, MOST_PADDING)
-_side = or_unset(_multiple(8, MIN_SIDE, MAX_SIDE))
+_side = or_unset(whole(MIN_SIDE, MAX_SIDE))
 READERS: Mapping[str, Reader] = {
     "input_size": _multiple(32, 32, 4096),
     "confidence": _share,

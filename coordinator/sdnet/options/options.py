@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import difflib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any
@@ -22,7 +22,6 @@ from sdnet.options.fields import (
 )
 from sdnet.options.ip_adapters import IpAdapterUse, ip_adapter_uses
 from sdnet.options.parts import (
-    MAX_PIXELS,
     MAX_SEED,
     MIN_SIDE,
     FileName,
@@ -44,12 +43,8 @@ class Options(OptionTable):
 
     def __post_init__(self) -> None:
         read_fields(self, _OWN_FIELDS)
-        width, height, hires_width, hires_height = (getattr(self, name) or MIN_SIDE for name in SIDES)
         may_be_tiled = self.init_img is not None if self.tiled is None else self.tiled
-        check_size(width, height, tiled=may_be_tiled)
-        takes_any_size = self.tiled or self.outpaint
-        if not takes_any_size and max(width * height, hires_width * hires_height) <= MAX_PIXELS:
-            self.check_multiples(SIDES, 8)
+        check_size(self.width or MIN_SIDE, self.height or MIN_SIDE, tiled=may_be_tiled)
         may_redraw = self.init_img is not None or self.tiled or self.vary
         if not may_redraw and any(unit.image is None for unit in self.controls):
             raise OptionError("each ", Flag("control_net"), " needs a ", Flag("control_image"), field="control_image")
@@ -60,16 +55,6 @@ class Options(OptionTable):
                 remedy="use a smaller seed",
                 usage="use a smaller --seed",
             )
-
-    def check_multiples(self, names: Iterable[str], multiple: int, model: str = "") -> None:
-        whose = f" for {model}" if model else ""
-        for name in names:
-            if (side := getattr(self, name)) and side % multiple:
-                lower = side // multiple * multiple
-                raise OptionError(
-                    Flag(name),
-                    f" must be a multiple of {multiple}{whose}, such as {lower} or {lower + multiple}, not {side}",
-                )
 
     @property
     def model_files(self) -> tuple[FileName | None, ...]:

@@ -79,7 +79,7 @@ QUANTISED_TYPES = ("q8_0", "q4_0")
 PROMPT_SYNTAXES = ("sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", "sdnet-1")
 
 _prompt = text(MAX_PROMPT_CHARACTERS)
-_side = whole(MIN_SIDE, MAX_SIDE)
+_side = whole(1, MAX_SIDE)
 _rng = choice("cpu", "cuda")
 _emphasis = choice("original", "no-norm", "ignore", "none", **{"no norm": "no-norm"})
 _TYPE_ALIASES = {"fp32": "f32", "fp16": "f16", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -167,7 +167,7 @@ class OptionTable:
         (), read_controls, None, "ControlNets", "the ControlNets, whose own rows are in `Control`", fixed=True)
 
     width: int | None = SAMPLING.option(
-        None, _side, "-W N", "Width", "a multiple of 8 (default: the input picture's, or the model's own)")
+        None, _side, "-W N", "Width", "in pixels (default: the input picture's, or the model's own)")
     height: int | None = SAMPLING.option(
         None, _side, "-H N", "Height", "as --width")
     seed: int = SAMPLING.option(
@@ -323,7 +323,7 @@ class OptionTable:
         None, switch, "", "Redraw in tiles",
         "redraw --init-img, or the hires pass, tile by tile (default: above 4096x4096)")
     tile_size: int | None = TILES.option(
-        None, or_unset(_side), "PIXELS", "Tile size", "default: the model's size", needs="tiled")
+        None, or_unset(whole(MIN_SIDE, MAX_SIDE)), "PIXELS", "Tile size", "default: the model's size", needs="tiled")
     tile_overlap: int | None = TILES.option(
         None, whole(0, 1024), "PIXELS", "Overlap", "the least that neighbours share (default: an eighth of a tile)",
         needs="tiled")

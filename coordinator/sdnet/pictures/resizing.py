@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import numpy as np
 from PIL import Image, ImageFilter, ImageOps
 
 from sdnet_proto.pixels import pixel_levels
 
 _OPAQUE = 224
+
+
+class Span(NamedTuple):
+    """A part of a side, in shares of that side. It may reach beyond either end."""
+
+    start: float = 0.0
+    length: float = 1.0
+
+
+_WHOLE = Span(), Span()
 
 
 def to_array(picture: Image.Image) -> np.ndarray:
@@ -49,34 +61,43 @@ def latent_mask(mask: Image.Image, rows: int, columns: int) -> np.ndarray:
 
 
 def resize_latent(
-    latent: np.ndarray, rows: int, columns: int, method: str = "bilinear", packing: int = 1
+    latent: np.ndarray,
+    rows: int,
+    columns: int,
+    method: str = "bilinear",
+    packing: int = 1,
+    spans: tuple[Span, Span] = _WHOLE,
 ) -> np.ndarray:
     """Resize as torch's `interpolate` does, by "bilinear", "bicubic", "nearest" or "nearest-exact".
 
     With `packing`, each channel of a cell holds a square of values, which are unpacked before they are resized.
+    `spans` say which part of `latent` the result shows, across and down.
     """
     if packing > 1:
         n, h, w, _ = latent.shape
         fine = latent.reshape(n, h, w, -1, packing, packing).transpose(0, 1, 4, 2, 5, 3)
-        fine = resize_latent(fine.reshape(n, h * packing, w * packing, -1), rows * packing, columns * packing, method)
+        fine = fine.reshape(n, h * packing, w * packing, -1)
+        fine = resize_latent(fine, rows * packing, columns * packing, method, spans=spans)
         return (
             fine.reshape(n, rows, packing, columns, packing, -1)
             .transpose(0, 1, 3, 5, 2, 4)
             .reshape(n, rows, columns, -1)
         )
-    for axis, size in ((1, rows), (2, columns)):
-        indices, weights = _taps(latent.shape[axis], size, method)
+    for axis, size, span in ((1, rows, spans[1]), (2, columns, spans[0])):
+        indices, weights = _taps(latent.shape[axis], size, method, span)
         taps = np.moveaxis(latent, axis, -1)[..., indices.clip(0, latent.shape[axis] - 1)]
         latent = np.moveaxis((taps * weights).sum(axis=-1), -1, axis)
     return np.ascontiguousarray(latent, np.float32)
 
 
-def _taps(old: int, new: int, method: str) -> tuple[np.ndarray, np.ndarray]:
+def _taps(old: int, new: int, method: str, span: Span) -> tuple[np.ndarray, np.ndarray]:
     """Return the old cells that each new one reads, and their weights. Both are (new, taps)."""
     cells = np.arange(new)[:, None]
+    start, length = span.start * old, span.length * old
     if method in ("nearest", "nearest-exact"):
-        return (2 * cells + (method == "nearest-exact")) * old // (2 * new), np.ones((new, 1))
-    centres = (cells + 0.5) * old / new - 0.5
+        positions = start + (cells + 0.5 * (method == "nearest-exact")) * length / new
+        return np.floor(positions).astype(int), np.ones((new, 1))
+    centres = start + (cells + 0.5) * length / new - 0.5
     indices = np.floor(centres).astype(int) + {"bilinear": np.arange(2), "bicubic": np.arange(-1, 3)}[method]
     d = np.abs(centres - indices)
     if method == "bilinear":

@@ -44,7 +44,7 @@ class Drawing:
         return self._once.get(("conditioning", number), partial(self._condition, number, session))
 
     def start_latent(self, session: Session) -> np.ndarray | None:
-        start = self.diffusion.inputs.start
+        start = self.diffusion.inputs.padded_start
         if start is None or starts_from_noise(self._options, self._model):
             return None
         return self._once.get("start", lambda: self.encode(pictures.to_array(start), session))
@@ -126,7 +126,7 @@ class Drawing:
     def _condition(self, number: int, session: Session) -> dict[Hashable, Arrays]:
         pass_ = self.diffusion.passes[number]
         encoded = self.encoded_texts(session.run)  # the text comes first, as the cluster expects when it loads ahead
-        hints = self.diffusion.inputs.hints(self._options, pass_.size)
+        hints = self.diffusion.inputs.hints(self._options, pass_.frame)
         canvas = Canvas(
             *pass_.size,
             [self._hint(hint, session) for hint in hints],
@@ -184,11 +184,11 @@ class Drawing:
     def _repainted_cells(self) -> np.ndarray | None:
         """An ordinary model knows nothing of the mask, so the other cells are held to the original at every step."""
         inputs = self.diffusion.inputs
-        if inputs.mask is None or self._model.inpainting:
+        if inputs.padded_mask is None or self._model.inpainting:
             return None
         rows, columns = self._space.cells(self.diffusion.passes[0].size)
         if inputs.extension:  # its cells are held less and less towards the new part, so the model joins the two
-            return pictures.latent_mask(inputs.mask, rows, columns)
+            return pictures.latent_mask(inputs.padded_mask, rows, columns)
         side = self._space.downscale
         return inputs.repainted_pixels.reshape(1, rows, side, columns, side, 1).max(axis=(2, 4))
 
@@ -197,11 +197,11 @@ class Drawing:
         inputs = self.diffusion.inputs
         side = self._space.downscale
         width, height = pass_.size
-        if inputs.start is None or inputs.mask is None:
+        if inputs.mask is None or inputs.padded_start is None:
             mask, pixels = np.ones((1, height, width, 1), np.float32), np.zeros((1, height, width, 3), np.float32)
         else:
             mask = inputs.repainted_pixels.astype(np.float32)[None, :, :, None]
-            pixels = pictures.to_array(inputs.start) * (1 - mask)
+            pixels = pictures.to_array(inputs.padded_start) * (1 - mask)
         return np.concatenate([mask[:, ::side, ::side], self.encode(pixels, session)], axis=-1)
 
     def encode(self, pixels: np.ndarray, session: Session) -> np.ndarray:

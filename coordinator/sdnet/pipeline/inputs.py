@@ -16,8 +16,9 @@ from PIL.Image import Image
 from sdnet import pictures
 from sdnet.families import Model
 from sdnet.families.interface import ImagePrompt
-from sdnet.options import Control, OptionError, Options
+from sdnet.options import MIN_SIDE, Control, OptionError, Options
 from sdnet.pictures import Raster
+from sdnet.pictures.frames import Frame
 from sdnet.pictures.outpainting import Extension
 from sdnet.pictures.regions import Region, Size, region, size_of, steep
 from sdnet.pipeline import sizes
@@ -35,8 +36,8 @@ BAND_SHARE, LEAST_BAND = 1 / 16, 16
 class Inputs:
     """Fitting what is `settled` gives these again, which is what lets a saved picture hold it and be drawn again."""
 
-    sizes: tuple[Size, ...]  # of each pass
-    start: Image | None  # at the first size, unless tiles redraw it
+    frames: tuple[Frame, ...]  # of each pass
+    start: Image | None  # fills the first frame, unless tiles redraw it. With a mask, it has that frame's `size`
     mask: Image | None = None  # the same
     maps: tuple[Image | None, ...] = ()  # before Canny. With tiles, None stands for the picture that they redraw
     references: tuple[Image, ...] = ()
@@ -49,18 +50,24 @@ class Inputs:
     units: tuple[Control, ...] = ()  # the ControlNets, with their preprocessors and types decided
 
     @property
+    def sizes(self) -> tuple[Size, ...]:
+        return tuple(frame.size for frame in self.frames)
+
+    @property
     def final_size(self) -> Size:
         if self.extension:
             return self.extension.size
         return self.region.whole.size if self.region else self.sizes[-1]
 
-    def hints(self, options: Options, size: Size) -> list[Image]:
+    def hints(self, options: Options, frame: Frame) -> list[Image]:
+        """What each ControlNet sees of all that is drawn."""
+        return [self._hint(unit, each, frame) for unit, each in zip(options.controls, self.maps, strict=True)]
+
+    def _hint(self, unit: Control, given: Image | None, frame: Frame) -> Image:
         """Edges are found after resizing, so that they are one pixel wide at every size."""
         fit = "crop" if self.tiles else "stretch"
-        fitted = [pictures.resize_picture(each, size, fit) if each else Pillow.new("RGB", size) for each in self.maps]
-        return [self._hint(unit, each) for unit, each in zip(options.controls, fitted, strict=True)]
-
-    def _hint(self, unit: Control, picture: Image) -> Image:
+        picture = pictures.resize_picture(given, frame.inner, fit) if given else Pillow.new("RGB", frame.inner)
+        picture = frame.padded(picture)
         if unit.detector == "canny":
             return pictures.canny(picture, *unit.thresholds)
         if unit.type == "repaint":  # a Union ControlNet draws what is black
@@ -68,9 +75,17 @@ class Inputs:
         return picture
 
     @cached_property
+    def padded_start(self) -> Image | None:
+        return self.start and self.frames[0].padded(self.start)
+
+    @cached_property
+    def padded_mask(self) -> Image | None:
+        return self.mask and self.frames[0].padded(self.mask)
+
+    @cached_property
     def repainted_pixels(self) -> np.ndarray:
-        """(height, width), true where the mask has at least half of its brightest value."""
-        mask = np.asarray(self.mask)
+        """(height, width) of what is drawn, true where the mask has at least half of its brightest value."""
+        mask = np.asarray(self.padded_mask)
         return mask > mask.max() // 2
 
     def with_unmasked_pixels(self, drawn: Image, mask_blur: float) -> Image | Raster:
@@ -96,20 +111,22 @@ class Inputs:
         return replace(options, **given)
 
 
-def cropped_inputs(both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]) -> Inputs:
-    """Everything is cropped to the size that is drawn."""
+def cropped_inputs(
+    model: Model, both: tuple[Size, ...], start: Image | None, mask: Image | None, maps: list[Image | None]
+) -> Inputs:
+    """Everything is cropped to the size that was asked for."""
+    frames = sizes.frames_of(both, model)
     if start and mask:
         _check_shape(mask, start.size, both[0])
         mask = _painted(pictures.resize_picture(mask, both[0], "crop"))
-    hints, recorded = _cropped_maps(maps, start, both[-1])
-    start = start and pictures.resize_picture(start, both[0], "crop")
+    hints, recorded = _cropped_maps(maps, start, frames[-1].inner)
+    start = start and pictures.resize_picture(start, both[0] if mask else frames[0].inner, "crop")
     settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "mask": mask, "controls": recorded}
-    return Inputs(both, start, mask, hints, settled=settled | {"only_masked": None, "tiled": None})
+    return Inputs(frames, start, mask, hints, settled=settled | {"only_masked": None, "tiled": None})
 
 
 def inpainting_inputs(options: Options, model: Model, whole: Image, mask: Image, maps: list[Image | None]) -> Inputs:
     """The result has the size of `whole`, and its pixels outside the mask."""
-    options.check_multiples(("width", "height"), model.defaults.multiple, model.label)
     _check_shape(mask, whole.size, whole.size)
     mask = _painted(pictures.resize_picture(mask, whole.size))
     soft = pictures.blur_mask(mask, options.mask_blur)
@@ -124,28 +141,30 @@ def inpainting_inputs(options: Options, model: Model, whole: Image, mask: Image,
     else:
         size, padding = sizes.size_for(whole.size, model), WHOLE_PICTURE  # it is stretched to that, and back
         if size == whole.size and whole.mode == "RGB":
-            return cropped_inputs((size,), whole, mask, maps)
+            return cropped_inputs(model, (size,), whole, mask, maps)
     part = Region(whole, soft, region(painted, padding, whole.size, size))
     start = pictures.flattened(whole)
     hints = tuple(part.cut(each, size) for each in _or_start(maps, start))
     settled = {"width": size[0], "height": size[1], "init_img": whole, "mask": mask, "controls": maps}
     settled |= {"only_masked": True, "only_masked_padding": padding}
-    return Inputs((size,), part.cut(start, size), part.cut(soft, size), hints, region=part, settled=settled)
+    frames = sizes.frames_of((size,), model)
+    return Inputs(frames, part.cut(start, size), part.cut(soft, size), hints, region=part, settled=settled)
 
 
 def outpainting_inputs(options: Options, model: Model, picture: Image, maps: list[Image | None]) -> Inputs:
     """The whole canvas is drawn, at the nearest size that the model takes, so that it sees all of the picture."""
     whole, box = sizes.outpainted(options, picture.size)
-    size = sizes.size_for(whole, model)
+    size = whole if min(whole) < MIN_SIDE else sizes.size_for(whole, model)
     picture = pictures.resize_picture(picture, size_of(box))
-    usual_band = max(model.defaults.size * BAND_SHARE, LEAST_BAND) * whole[0] / size[0]
+    frame = sizes.frame_of(size, model)
+    usual_band = max(model.defaults.size * BAND_SHARE, LEAST_BAND) * whole[0] / frame.inner[0]
     band = options.mask_blur or min(usual_band, min(picture.size) / 4)
     extension = Extension(picture, whole, box[:2], max(1, round(band)))
     start = pictures.resize_picture(extension.canvas(), size)
     mask = extension.mask().resize(size, Pillow.Resampling.BILINEAR)
-    hints, recorded = _cropped_maps(maps, start, size)
+    hints, recorded = _cropped_maps(maps, start, frame.inner)
     settled = {"width": whole[0], "height": whole[1], "init_img": picture, "controls": recorded, "only_masked": None}
-    return Inputs((size,), start, mask, hints, extension=extension, settled=settled)
+    return Inputs((frame,), start, mask, hints, extension=extension, settled=settled)
 
 
 def tiled_inputs(
@@ -160,7 +179,8 @@ def tiled_inputs(
         start = pictures.resize_picture(start, both[0], "crop")
     settled = {"width": both[0][0], "height": both[0][1], "init_img": start, "controls": maps, "tiled": True}
     tiles = TileGrid.over(both[-1], side, overlap, model.defaults.multiple)
-    return Inputs(both, start, maps=tuple(maps), tiles=tiles, settled=settled)
+    frames = (*sizes.frames_of(both[:-1], model), Frame.exact(both[-1]))
+    return Inputs(frames, start, maps=tuple(maps), tiles=tiles, settled=settled)
 
 
 def _cropped_maps(

@@ -17,6 +17,7 @@ from sdnet.families.naming import Guess, ParsedName
 from sdnet.files.sources import telling_names
 from sdnet.lookup.pulls import published_name
 from sdnet.options import Control, Options
+from sdnet.pictures.frames import Frame
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.prompting import Prompting, Reading, Term
@@ -52,12 +53,17 @@ _Phases = tuple[tuple[DenoiserRun, ...], Phase | None]  # a Prediction's `runs` 
 class Pass:
     """One run of the sampler. Hires fix has two."""
 
-    size: Size
+    frame: Frame
     recipe: Recipe
     sigmas: list[float]
     highest: float  # where its schedule began, before it was cut
     predictions: list[Prediction]
     tiles: int = 1  # that it runs for, each of `size`
+
+    @property
+    def size(self) -> Size:
+        """What the model draws."""
+        return self.frame.drawn
 
     @property
     def steps(self) -> int:
@@ -166,19 +172,21 @@ def lay_out(
         batch = model.batched([parse(term.reading) for term in terms]) if len(terms) > 1 else None
         return runs, None if batch is None else phase(batch, guided=False)
 
-    sizes, passes = (*inputs.sizes[:-1], inputs.tiles.tile) if inputs.tiles else inputs.sizes, []
-    for is_hires, size in enumerate(sizes):
+    frames = (*inputs.frames[:-1], Frame.exact(inputs.tiles.tile)) if inputs.tiles else inputs.frames
+    passes = []
+    for is_hires, frame in enumerate(frames):
+        size = frame.drawn
         own, process = _hires_recipe(options, model) if is_hires else recipe, noise_of(model, options, size)
         strength = options.hires_denoising_strength if is_hires else options.strength
         strength, exact_steps = 1.0 if strength is None else strength, own.steps if is_hires else None
         sigmas, highest = _levels(own, process, strength, exact_steps)
-        strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and is_hires < len(sizes) - 1)
+        strengths = _strengths(options.controls, len(sigmas) - 1, bool(inputs.tiles) and is_hires < len(frames) - 1)
         predictions = [
             Prediction(step, strengths[step], *phases(terms, size, tuple(strengths[step])))
             for step, calls in enumerate(prompting.calls(own, len(strengths), recipe if is_hires else None))
             for terms in calls
         ]
-        passes.append(Pass(size, own, sigmas, highest, predictions))
+        passes.append(Pass(frame, own, sigmas, highest, predictions))
     if inputs.tiles:
         passes[-1] = replace(passes[-1], tiles=len(inputs.tiles))
     for index, unit in enumerate(options.controls):

@@ -18,6 +18,7 @@ from sdnet.lookup.files import folder_of, is_network
 from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.lookup.pulls import is_pulled
 from sdnet.options import EMBEDDING, LORA_TAG, Control, Options, PromptFile, values
+from sdnet.pictures.frames import Frame
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.joined_controlnets import has_controlnets_inside, with_controlnets_inside
@@ -60,7 +61,7 @@ class DiffusionSetup:
 
     def without_pixels(self) -> DiffusionSetup:
         """It is enough to plan and count by. To be drawn, it must be prepared again from `asked`."""
-        inputs = Inputs((self.inputs.final_size,), None, tiles=self.inputs.tiles)
+        inputs = Inputs((Frame.exact(self.inputs.final_size),), None, tiles=self.inputs.tiles)
         return replace(self, options=self.asked, inputs=inputs, prompts=Prompts("", None), texts={}, has_pixels=False)
 
     def with_inputs(self, inputs: Inputs) -> DiffusionSetup:
@@ -154,7 +155,7 @@ def prepare_diffusion(
     between = None
     if inputs.tiles or enlarges_pixels(options):
         small = _cropped(inputs.start.size, inputs.sizes[0]) if inputs.start and not options.hires else inputs.sizes[0]
-        between = UpscalingPlanner(options, models).between(small, inputs.sizes[-1], options.hires_upscaler)
+        between = UpscalingPlanner(options, models).between(small, inputs.frames[-1].inner, options.hires_upscaler)
     size = model.defaults.size
     return DiffusionSetup(options, asked, model, workload, prompts, texts, recipe, inputs, passes, size, between)
 

@@ -14,6 +14,7 @@ from sdnet.families import Model
 from sdnet.files.errors import about_option
 from sdnet.options import ADETAILER, PRESET_OPTIONS, FieldKind, OptionError, Options, PictureSource, field_names
 from sdnet.pictures import Raster
+from sdnet.pictures.frames import Frame
 from sdnet.pictures.masks import fill_masked
 from sdnet.pictures.outpainting import Extension
 from sdnet.pictures.raster import resize_values
@@ -52,7 +53,8 @@ def read_inputs(options: Options, model: Model, models: ModelCache, scale: float
         controls = [read_control(unit, options, model, models, start) for unit in options.controls]
     maps = [each.picture for each in controls]
     with about_option("ref_image"):
-        references = model.fit_references(_read_references(options, model)) if options.ref_image else None
+        given = _read_references(options, model)
+        references = model.fit_references(given) if given else None
     prompted = read_image_prompts(options, model, models)
     with about_option("mask"):
         mask = _read_mask(options, start)
@@ -64,17 +66,19 @@ def read_inputs(options: Options, model: Model, models: ModelCache, scale: float
         inputs = inpainting_inputs(options, model, start, mask, maps)
     else:
         if references and start is None:
-            size = sizes.completed(options.width, options.height, references.size, model)
+            size = sizes.referenced_size(options, given, references, model)
         else:
             size = sizes.first_size(options, start or next(filter(None, maps), None), model, scale)
         both = (size, sizes.hires_size(options, size, model)) if options.hires else (size,)
         if sizes.is_tiled(options, both, model):
             inputs = tiled_inputs(options, model, both, start, maps)
         else:
-            inputs = cropped_inputs(both, start, mask, maps)
+            inputs = cropped_inputs(model, both, start, mask, maps)
     if inputs.start and inputs.mask:
         inputs = replace(inputs, start=fill_masked(inputs.start, inputs.mask, options.mask_fill))
     fitted = references.pictures if references else ()
+    if (lined_up := _lined_up(given, inputs.frames[0], model)) != given:
+        fitted = model.fit_references(lined_up).pictures
     settled = {**(inputs.settled or {}), "ref_image": fitted, **prompted.settled}
     settled["ref_preprocess"] = _ref_preprocessors(options)
     if options.mask is None:
@@ -86,6 +90,13 @@ def read_inputs(options: Options, model: Model, models: ModelCache, scale: float
         settled["init_img"] = file_bytes(file)
     units = tuple(each.unit for each in controls)
     return replace(inputs, references=fitted, image_prompts=prompted.prompts, settled=settled, units=units)
+
+
+def _lined_up(references: list[Image], frame: Frame, model: Model) -> list[Image]:
+    """A reference of the result's size gets the same spare pixels. The model would crop it, and so shift an edit."""
+    if not any(side % model.defaults.multiple for side in frame.size):
+        return references
+    return [frame.padded(each) if each.size == frame.size else each for each in references]
 
 
 def _read_mask(options: Options, start: Image | None) -> Image | None:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import logging
 import math
+from collections.abc import Iterable
 from dataclasses import replace
 
 from PIL.Image import Image
 
 from sdnet.families import Model
-from sdnet.options import MAX_PIXELS, MAX_SIDE, MIN_SIDE, SIDES, OptionError, Options, check_size
+from sdnet.families.interface import References
+from sdnet.options import MAX_PIXELS, MAX_SIDE, MIN_SIDE, OptionError, Options, check_size
+from sdnet.pictures.frames import Frame
 from sdnet.pictures.regions import Box, Size, region, size_of
 from sdnet_proto.errors import Flag
 
@@ -32,10 +35,40 @@ def _side(length: float, multiple: int) -> int:
     return min(max(round(length / multiple) * multiple, MIN_SIDE), MAX_SIDE)
 
 
+def is_taken(sides: Iterable[int], multiple: int) -> bool:
+    """Whether a model draws these sides as they are. A side that follows from such ones is rounded to be one too."""
+    return all(side >= MIN_SIDE and side % multiple == 0 for side in sides)
+
+
+def frame_of(size: Size, model: Model, enlarge: bool = False) -> Frame:
+    """A size below the model's smallest is drawn with the model's own number of pixels, which it draws best."""
+    inner = size
+    if enlarge or min(size) < MIN_SIDE:
+        if MIN_SIDE * max(size) > MAX_SIDE * min(size):
+            raise OptionError(
+                f"a picture of {size[0]}x{size[1]} is too narrow to draw: one side may be at most "
+                f"{MAX_SIDE // MIN_SIDE} times the other",
+                field="width" if size[0] < size[1] else "height",
+            )
+        native = min(model.defaults.size / math.sqrt(math.prod(size)), MAX_SIDE / max(size))
+        inner = scaled(size, max(native, MIN_SIDE / min(size), 1))
+    width, height = (math.ceil(side / model.defaults.multiple) * model.defaults.multiple for side in inner)
+    return Frame(size, inner, (width, height))
+
+
+def frames_of(sizes: tuple[Size, ...], model: Model) -> tuple[Frame, ...]:
+    """One for each pass. If the first is drawn enlarged, so is the second, which would otherwise lose its detail."""
+    return tuple(frame_of(size, model, enlarge=min(sizes[0]) < MIN_SIDE) for size in sizes)
+
+
 def completed(width: int | None, height: int | None, shape: Size, model: Model) -> Size:
     """The side that is missing follows from the other and the proportions of `shape`."""
     scale, multiple = width / shape[0] if width else height / shape[1] if height else 1, model.defaults.multiple
-    return width or _side(shape[0] * scale, multiple), height or _side(shape[1] * scale, multiple)
+    if is_taken(filter(None, (width, height)), multiple):
+        own = _side(shape[0] * scale, multiple), _side(shape[1] * scale, multiple)
+    else:
+        own = scaled(shape, scale)
+    return width or own[0], height or own[1]
 
 
 def is_too_large(size: Size, model: Model) -> bool:
@@ -82,20 +115,21 @@ def uncropped(size: Size, shape: Size, multiple: int) -> Size:
 
 def _with_other_side(options: Options, shape: Size, model: Model) -> Size:
     """One side was given, and the other must not crop the picture by running into its limits."""
-    size = completed(options.width, options.height, shape, model)
-    scale = size[0] / shape[0] if options.width else size[1] / shape[1]
-    other = scale * (shape[1] if options.width else shape[0])
-    if not MIN_SIDE - model.defaults.multiple / 2 <= other <= MAX_SIDE:
+    scale = options.width / shape[0] if options.width else (options.height or 0) / shape[1]
+    exact = scaled(shape, scale)
+    if max(exact) > MAX_SIDE:
         given = "width" if options.width else "height"
         raise OptionError(
             "at ",
             Flag(given),
-            f" {getattr(options, given)}, the other side of a {shape[0]}x{shape[1]} picture would have {other:.0f} "
-            f"pixels, and a side must have {MIN_SIDE} to {MAX_SIDE}",
+            f" {getattr(options, given)}, the other side of a {shape[0]}x{shape[1]} picture would have {max(exact)} "
+            f"pixels, and a side may have {MAX_SIDE}",
             remedy="leave the size out, or give both a width and a height to crop it",
             usage="leave the size out, or give both --width and --height to crop it",
         )
-    return size
+    if exact == shape or min(exact) < MIN_SIDE - model.defaults.multiple / 2:
+        return exact
+    return completed(options.width, options.height, shape, model)
 
 
 def first_size(options: Options, picture: Image | None, model: Model, scale: float = 1) -> Size:
@@ -107,15 +141,26 @@ def first_size(options: Options, picture: Image | None, model: Model, scale: flo
         return _with_other_side(options, picture.size, model)
     if options.tiled and not options.hires:
         return scaled(picture.size, scale)
+    if not is_too_large(picture.size, model) and max(picture.size) <= MAX_SIDE:
+        return picture.size
     size = uncropped(size_for(picture.size, model), picture.size, model.defaults.multiple)
-    if is_too_large(picture.size, model):
-        log.info("drawing at %dx%d, since %dx%d is far above this model's size; -W sets another", *size, *picture.size)
+    log.info("drawing at %dx%d, since %dx%d is far above this model's size; -W sets another", *size, *picture.size)
     return size
+
+
+def referenced_size(options: Options, given: list[Image], references: References, model: Model) -> Size:
+    """The model crops the references to sides that it takes. Beside any other side, the whole reference counts."""
+    shape = references.size
+    if not is_taken(filter(None, (options.width, options.height)), model.defaults.multiple):
+        shape = given[[each.size for each in references.pictures].index(shape)].size
+    return completed(options.width, options.height, shape, model)
 
 
 def hires_size(options: Options, size: Size, model: Model) -> Size:
     if options.hires_width or options.hires_height:
         return completed(options.hires_width, options.hires_height, size, model)
+    if not is_taken(size, model.defaults.multiple):
+        return scaled(size, options.hires_scale)
     width, height = (
         int(side * options.hires_scale) // model.defaults.multiple * model.defaults.multiple for side in size
     )
@@ -165,7 +210,8 @@ def is_tiled(options: Options, sizes: tuple[Size, ...], model: Model) -> bool:
     able = has_picture and not options.has_mask and not options.ref_image
     tiled = able and math.prod(sizes[-1]) > MAX_PIXELS if options.tiled is None else options.tiled
     whole = sizes[:-1] if tiled else sizes
-    options.check_multiples(SIDES[: 2 * len(whole)], model.defaults.multiple, model.label)
+    if tiled and min(sizes[-1]) < MIN_SIDE:
+        raise OptionError(Flag("tiled"), f" needs {MIN_SIDE} pixels a side, not {sizes[-1][0]}x{sizes[-1][1]}")
     for number, size in enumerate(sizes):
         check_size(*size, tiled=number >= len(whole))
     return tiled

@@ -16,6 +16,7 @@ from sdnet import pictures
 from sdnet.context import Cancellation, Context, active_context
 from sdnet.jobs import Busy
 from sdnet.pictures.cut_out import cut_out
+from sdnet.pictures.frames import Frame
 from sdnet.pipeline.inputs import Inputs
 from sdnet.pipeline.maps import make_map, subject_of
 from sdnet.pipeline.model_cache import ModelCache
@@ -61,9 +62,11 @@ def detected_inputs(setup: DiffusionSetup, models: ModelCache) -> Inputs:
 def control_maps(setup: DiffusionSetup, models: ModelCache) -> list[Image | None]:
     """Return what each ControlNet sees in the last pass. None stands for the picture that tiles redraw."""
     inputs = detected_inputs(setup, models)
-    size = inputs.sizes[-1]
-    hints = inputs.hints(setup.options, scaled(size, min(1, _LONGEST_SIDE / max(size))) if inputs.tiles else size)
-    return [hint if given else None for hint, given in zip(hints, inputs.maps, strict=True)]
+    frame = inputs.frames[-1]
+    if inputs.tiles:
+        frame = Frame.exact(scaled(frame.size, min(1, _LONGEST_SIDE / max(frame.size))))
+    hints = inputs.hints(setup.options, frame)
+    return [frame.cropped(hint) if given else None for hint, given in zip(hints, inputs.maps, strict=True)]
 
 
 @router.post("/controlnet/detect")

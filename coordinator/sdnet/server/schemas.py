@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from sdnet.options import MAX_LORAS, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, MIN_SIDE
+from sdnet.options import MAX_LORAS, MAX_REFERENCES, MAX_SIDE, MAX_STEPS
 from sdnet.server.limits import MAX_PICTURES
 
-Side = Annotated[int, Field(ge=MIN_SIDE, le=MAX_SIDE, description="Rounded down to what the model takes.")]
+Side = Annotated[int, Field(ge=1, le=MAX_SIDE, description="In pixels. The picture has exactly this size.")]
 Share = Annotated[float, Field(ge=0, le=1)]
 Encoded = Annotated[str, Field(description="A picture file in base64, with or without a data: prefix.")]
 FILLS = ("colours", "original", "noise", "grey")  # by inpainting_fill

@@ -100,7 +100,7 @@ def plain_fields(request: DrawingRequest, picture: Size | None, library: ModelsF
         return _outpainting(request, picture)
     read = _sd_upscale if script == SD_UPSCALE else _ultimate
     size, tile, overlap, upscaler = read(request, picture, _upscaler_reader(library))
-    width, height = (max(int(side) // 8 * 8, MIN_SIDE) for side in size)
+    width, height = (max(int(side), MIN_SIDE) for side in size)
     if max(width, height) > MAX_SIDE:
         raise SdnetError(f"{request.script_name} would draw {width}x{height}, and a side may be {MAX_SIDE}")
     fields = {"tiled": True, "width": width, "height": height, "tile_size": tile, "upscale_model": upscaler}

@@ -16,7 +16,7 @@ from sdnet.options.expansion import random_seed, varied_options
 from sdnet.options.fields import TILES, UPSCALING
 from sdnet.options.values import shown
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.sizes import uncropped
+from sdnet.pipeline.sizes import is_taken, uncropped
 from sdnet.server import adetailer, control_units, inputs, scripts
 from sdnet.server.inputs import StartPicture
 from sdnet.server.limits import check_axes
@@ -223,13 +223,11 @@ def _size(width: int | None, height: int | None, picture: Image.Image | None, na
     """What is not given follows from the model's own size and the picture's shape."""
     shape = picture.width / picture.height if picture else 1.0
     is_free = not width and not height
-    if is_free:
-        width = round(native * shape**0.5)
-    if not width:
-        width = round(height * shape) if picture and height else native
-    if not height:
-        height = round(width / shape) if picture else native
-    size = max(width - width % multiple, MIN_SIDE), max(height - height % multiple, MIN_SIDE)
+    given = [side for side in (width, height) if side]
+    across = round(native * shape**0.5) if is_free else round(height * shape) if picture and height else native
+    down = round((width or across) / shape) if picture else native
+    least, step = (MIN_SIDE, multiple) if is_taken(given, multiple) else (1, 1)
+    size = width or max(across - across % step, least), height or max(down - down % step, least)
     if picture and is_free:
         size = uncropped(size, picture.size, multiple)
     check_size(*size, tiled=True)
@@ -254,9 +252,11 @@ def _hires(request: Txt2Img, size: Size, multiple: int, library: ModelsFolder) -
     }
     if request.hr_resize_x <= 0 and request.hr_resize_y <= 0:
         return _given(changes) | {"hires_scale": request.hr_scale}
-    width = request.hr_resize_x if request.hr_resize_x > 0 else request.hr_resize_y * size[0] // size[1]
-    height = request.hr_resize_y if request.hr_resize_y > 0 else width * size[1] // size[0]
-    return _given(changes) | {"hires_width": width - width % multiple, "hires_height": height - height % multiple}
+    width, height = max(request.hr_resize_x, 0), max(request.hr_resize_y, 0)
+    step = multiple if is_taken((*size, width or height), multiple) else 1
+    width = width or height * size[0] // size[1] // step * step
+    height = height or width * size[1] // size[0] // step * step
+    return _given(changes) | {"hires_width": width, "hires_height": height}
 
 
 def _if_other(value: str, *same: str | None) -> str | None:

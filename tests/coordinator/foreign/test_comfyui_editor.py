@@ -195,11 +195,11 @@ def test_the_second_pass_is_drawn_although_the_first_is_saved_last(read):
     assert read(graph(second | PLAIN)).hires
 
 
-def test_a_video_and_a_side_that_a_transformer_cannot_have_are_reported():
-    nodes = {4: node("EmptyLatentImage", 1368, 768, 1), 10: node("CLIPLoader", "qwen3vl"), 11: node("SaveVideo")}
+def test_a_video_is_reported_and_a_side_is_the_one_that_comfyui_draws():
+    nodes = {4: node("EmptyLatentImage", 1371, 768, 1), 10: node("CLIPLoader", "qwen3vl"), 11: node("SaveVideo")}
     found = comfyui.translate(graph(PLAIN | nodes))
-    assert found.given["width"] == 1360
-    assert found.unfollowed == ["the node SaveVideo", "its exact width of 1368, which is no multiple of 16"]
+    assert found.given["width"] == 1368
+    assert found.unfollowed == ["the node SaveVideo"]
 
 
 def test_missing_files_come_with_the_commands_that_download_them(read, tmp_path, caplog):

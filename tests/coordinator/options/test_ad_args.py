@@ -33,7 +33,7 @@ def test_repeats_and_mappings_give_one_text_in_which_the_last_wins():
         ("confidense=0.5", "no key 'confidense'; did you mean confidence"),
         ("confidence=0,5", "takes KEY=VALUE.* not '5'"),
         ("confidence=30", "confidence must be a number from 0 to 1"),
-        ("inpaint_width=500", "inpaint_width must be a multiple of 8"),
+        ("input_size=500", "input_size must be a multiple of 32"),
         ("mask_min_ratio=0.5,mask_max_ratio=0.1", "which no face can meet"),
     ],
 )

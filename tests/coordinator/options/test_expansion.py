@@ -198,7 +198,7 @@ def test_a_controlnets_pictures_may_all_come_from_the_grid():
         ({"vary": "steps=1,2", "mode": "upscale"}, "only enlarged"),
         ({"vary": "init-img=a,b", "init_img": "in"}, "is a folder"),
         ({"vary": "init-img=empty"}, "holds no pictures"),
-        ({"vary": "width=64,100"}, "--width must be a multiple of 8"),
+        ({"vary": "width=64,9000"}, "--width must be a whole number from 1 to 8192"),
         ({"init_img": "empty"}, "holds no pictures"),
         ({"init_img": "in", "mask": "some"}, "no picture named like b.png"),
         ({"init_img": "in", "control_net": "x", "control_image": "some"}, "no picture named like b.png"),

@@ -128,7 +128,7 @@ def test_prompt_files_as_editors_save_them(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("-W 500", "multiple of 8, such as 496 or 504"),
+        ("-W 0", "--width must be a whole number from 1 to 8192"),
         ("-W 8192 -H 8192", "too large"),
         ("--steps 0", "--steps must be a whole number from 1"),
         ("--cfg-scale nan", "--cfg-scale must be a number"),
@@ -150,7 +150,7 @@ def test_a_mistake_is_named(line, cause):
     ("given", "field"),
     [
         ({"cfg": "x"}, "cfg_scale"),
-        ({"hires-width": 100}, "hires_width"),
+        ({"hires-width": 9000}, "hires_width"),
         ({"lora": "a:200"}, "lora"),
         ({"seed": 2**63 - 1, "batch-count": 2}, "seed"),
         ({"control-net": "a"}, "control_image"),

@@ -219,7 +219,7 @@ def test_a_start_picture_is_not_cropped_unless_both_sides_are_given(size):
 
 @pytest.mark.parametrize(
     ("size", "given", "cause"),
-    [((2000, 250), {"width": 256}, "other side .* would have 32 pixels"), ((4000, 20), {}, "too narrow to draw whole")],
+    [((2000, 250), {"height": 2000}, "other side .* would have 16000 pixels"), ((4000, 20), {}, "too narrow to draw")],
 )
 def test_a_shape_that_cannot_be_drawn_whole_is_refused(size, given, cause):
     with pytest.raises(SdnetError, match=cause):

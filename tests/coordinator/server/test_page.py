@@ -153,7 +153,7 @@ def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(us
     problem = user.page.get_by_role("alert")
     for label, wrong, message in [
         ("Seed", "--vae", r"^Seed must be a whole number .*, not '--vae'\.$"),
-        ("Width", "100", r"^Width must be a multiple of 8, such as 96 or 104"),
+        ("Width", "9000", "8192"),
         ("Guidance", "200", "100"),
     ]:
         user.type(label, wrong)

@@ -75,12 +75,14 @@ class Denoise(_WholePictureStage):
         assert run.latent is not None
         drawing = _drawing(run)
         diffusion = drawing.diffusion
+        first = diffusion.passes[0].frame
         if diffusion.between is None:
             space = diffusion.model.latent
             method = LATENT_UPSCALERS[diffusion.options.hires_upscaler]
-            return pictures.resize_latent(run.latent, *space.cells(pass_.size), method, space.packing)
-        larger = upscaled(run, drawing.decode(run.latent, run.session), diffusion.between)
-        return drawing.encode(pictures.to_array(larger), run.session)
+            spans = pass_.frame.spans_in(first)
+            return pictures.resize_latent(run.latent, *space.cells(pass_.size), method, space.packing, spans)
+        larger = upscaled(run, first.cropped(drawing.decode(run.latent, run.session)), diffusion.between)
+        return drawing.encode(pictures.to_array(pass_.frame.padded(larger)), run.session)
 
 
 class Decode(_WholePictureStage):
@@ -88,7 +90,8 @@ class Decode(_WholePictureStage):
 
     def run(self, run: TaskRun) -> None:
         assert run.latent is not None
-        run.image = _drawing(run).decode(run.latent, run.session)
+        drawing = _drawing(run)
+        run.image = drawing.diffusion.passes[-1].frame.cropped(drawing.decode(run.latent, run.session))
 
 
 def draw(run: TaskRun) -> Image:

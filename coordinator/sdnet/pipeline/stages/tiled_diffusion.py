@@ -42,6 +42,7 @@ class TiledDiffusion(Stage):
         maps = [pictures.resize_picture(each, grid.size, "crop") if each else base for each in diffusion.inputs.maps]
         noise = run.new_noise()((1, *space.cells(grid.covered), space.channels))
         strength = options.hires_denoising_strength if options.hires else options.strength
+        pass_ = replace(diffusion.passes[-1], tiles=1)
         mosaic = Mosaic(grid)
         sketch = Sketch(base)
 
@@ -52,8 +53,8 @@ class TiledDiffusion(Stage):
             tile = replace(
                 diffusion,
                 options=replace(options, init_img=start, strength=strength),
-                inputs=Inputs((grid.tile,), start, maps=hints, image_prompts=diffusion.inputs.image_prompts),
-                passes=(replace(diffusion.passes[-1], tiles=1),),
+                inputs=Inputs((pass_.frame,), start, maps=hints, image_prompts=diffusion.inputs.image_prompts),
+                passes=(pass_,),
             )
             left, top, right, bottom = (length // space.downscale for length in grid.box(index))
             tile_run = run.for_part(index, tile, attempt, partial(sketch.shown, grid.box(index)))
