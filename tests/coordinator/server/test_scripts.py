@@ -88,11 +88,11 @@ def test_sd_upscale_takes_the_size_for_its_tiles(root):
     assert (options.width, options.height, options.tile_size, options.tile_overlap) == (600, 400, 128, 32)
     assert options.tiled and options.batch_count == 2 and options.upscale_model == str(root / "ESRGAN/sharp.pth")
     unchanged = order(root, Img2Img, "sd upscale", [None, 32, "None", 2])
-    assert (unchanged.width, unchanged.height, unchanged.upscale_model) == (296, 200, None)
+    assert (unchanged.width, unchanged.height, unchanged.upscale_model) == (300, 200, None)
 
 
 @pytest.mark.parametrize("tile", [[256], [256, 0]], ids=["17 arguments", "18 arguments"])
-@pytest.mark.parametrize(("sizing", "size"), [(0, (320, 240)), (1, (1024, 512)), (2, (896, 600))])
+@pytest.mark.parametrize(("sizing", "size"), [(0, (320, 240)), (1, (1024, 512)), (2, (900, 600))])
 def test_ultimate_sd_upscale_reaches_its_target(root, tile, sizing, size):
     arguments = [None, *tile, 8, 24, 64, 0.35, 32, 1, True, 0, False, 8, 0, sizing, 1024, 512, 3]
     options = order(root, Img2Img, "Ultimate SD upscale", arguments, width=320, height=240)
