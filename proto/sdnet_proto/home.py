@@ -23,6 +23,7 @@ ENTRIES = frozenset(
         "hashes",
         "hub",
         "identity",
+        "index",
         "inputs",
         "key",
         "leases",

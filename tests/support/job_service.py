@@ -63,7 +63,7 @@ def put_back(folder, name):
 def finish(service):
     """Gives the gallery's pictures, oldest first."""
     wait_until(lambda: not service.jobs(), 120)
-    return [Image.open(service.gallery.path(name)) for name in reversed(service.gallery.names())]
+    return [Image.open(service.gallery.folder / name) for name in reversed(service.gallery.names())]
 
 
 def said(service):

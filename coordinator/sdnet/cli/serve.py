@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from sdnet.cli import flags
+from sdnet.context import warn
 from sdnet.options import DEFAULT_MODEL, FIELDS, FILE_KIND_OF, FieldKind, Options, files_of, values
 from sdnet_proto.addresses import EVERYWHERE, is_loopback, join_address
 from sdnet_proto.errors import Flag, SdnetError
@@ -47,6 +48,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--tls-cert", metavar="FILE", help="serve only HTTPS, with this certificate (default: this machine's own)")
     add("--tls-key", metavar="FILE", help="its key, unless the certificate's file holds it")
     add("-o", "--output", dest="gallery", metavar="FOLDER", help="the gallery (default: ~/.sdnet/gallery)")
+    add(
+        "--library",
+        action="append",
+        default=[],
+        metavar="FOLDER",
+        help="also show every picture in this folder and its subfolders on the page; may be repeated",
+    )
     add("--queue-size", default=16, metavar="N", help="requests that may wait; more are told 'busy' (default: 16)")
     add("--max-request", default="32M", metavar="SIZE", help="the largest request (default: 32M)")
     flags.add_picture_flags(parser, prompt_argument=False)
@@ -94,12 +102,13 @@ def run(args: argparse.Namespace) -> int:
     settings.update({"sd_model_checkpoint": settings.describe()["sd_model_checkpoint"]})  # finds its encoder and VAE
     pictures = Path(os.path.expanduser(args.gallery)) if args.gallery else home() / "gallery"
     gallery = Gallery(pictures, private=not args.gallery)
+    libraries = list(map(_library_folder, args.library))
 
     with (
         listen(host, port) as listener,
         Pipeline(**flags.cluster_settings(args)) as pipeline,
         closing(JobStore(home() / "queue", pictures, port)) as store,
-        closing(JobService(pipeline, settings, gallery, store, queue_size=queue_size)) as service,
+        closing(JobService(pipeline, settings, gallery, store, queue_size=queue_size, libraries=libraries)) as service,
         closing(OnDemandTabServer(host)) as tab_server,
     ):
         if has_model:
@@ -114,6 +123,16 @@ def run(args: argparse.Namespace) -> int:
         service.restore()
         server.run()
     return 0
+
+
+def _library_folder(given: str) -> Path:
+    """One that is missing is only warned of, since a disk that is unplugged must not keep a service from starting."""
+    folder = Path(os.path.abspath(os.path.expanduser(given)))
+    if not given or (os.path.exists(folder) and not os.path.isdir(folder)):
+        raise SdnetError(f"--library must be a folder, and {given!r} is not one")
+    if not os.access(folder, os.R_OK | os.X_OK):
+        warn(f"--library {folder} does not exist or cannot be read; its pictures are shown once it can be")
+    return folder
 
 
 def _default_model(folder: Path | None) -> str | None:

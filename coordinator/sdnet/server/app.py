@@ -22,7 +22,18 @@ from sdnet.cluster import NoWorker
 from sdnet.jobs import Busy
 from sdnet.lookup.catalogue import NotPulled
 from sdnet.options import flag_of
-from sdnet.server import a1111, detection, extras, listings, openai, page, page_catalogue, page_invitations, page_maps
+from sdnet.server import (
+    a1111,
+    detection,
+    extras,
+    listings,
+    openai,
+    page,
+    page_catalogue,
+    page_gallery,
+    page_invitations,
+    page_maps,
+)
 from sdnet.server.gallery import NotFound
 from sdnet.server.guard import PAGE, RETRY, AsciiJson, Guard, error_response, refusal_response
 from sdnet.server.https import STATIC
@@ -58,7 +69,9 @@ def create_app(
     app.state.detectors = CapacityLimiter(DETECTORS)
     app.state.proposers = CapacityLimiter(PROPOSERS)
     app.state.links = openai.PictureLinks()
-    for module in (a1111, detection, extras, listings, openai, page, page_catalogue, page_invitations, page_maps):
+    app.state.archives = page_gallery.new_archives()
+    of_the_page = (page, page_catalogue, page_gallery, page_invitations, page_maps)
+    for module in (a1111, detection, extras, listings, openai, *of_the_page):
         app.include_router(module.router)
     app.add_api_route("/metrics", metrics, tags=["Monitoring"], response_class=Response)
     app.add_api_route("/", index, include_in_schema=False)

@@ -1,14 +1,9 @@
-"""The folder of pictures that the web page shows, and the finished pictures that wait for it.
-
-The files are the gallery's only record, so they can be moved freely.
-"""
+"""The folder that the server saves its pictures in, and the finished pictures that wait for it."""
 
 from __future__ import annotations
 
 import logging
 import os
-import re
-import secrets
 import tempfile
 import threading
 from collections import deque
@@ -20,14 +15,13 @@ from pathlib import Path
 
 from sdnet import pictures
 from sdnet.jobs import Busy
+from sdnet.library.facts import SERVERS_NAME
 from sdnet.server.job_store import JobStore, WaitingFile
 from sdnet_proto.errors import SdnetError
 from sdnet_proto.home import make_private_folder
 from sdnet_proto.sizes import MIB
 from sdnet_proto.storage import PRIVATE_FILE, write_atomically
 
-# Only files that the server named are listed, served or deleted, whatever else the folder holds.
-_NAME = re.compile(r"\d{8}-\d{6}-\d{6}-\d{1,20}(?:_\d{1,9})?\.png", re.ASCII)
 _LAST_STAMP = 10**20 - 1
 log = logging.getLogger(__name__)
 
@@ -43,47 +37,34 @@ class Gallery:
         """A folder that is `private` is closed to the machine's other users."""
         pictures.check_destination(folder / "picture.png")
         self.folder = folder
+        self.on_added: Callable[[str], None] = lambda name: None
         self._private = private
+        self._last_stamp: int | None = None
         if private and folder.is_dir():
             make_private_folder(folder)
-        # The page asks for the listing again when this moves, so it must not come back to a value after a restart.
-        self.changes = secrets.randbits(48)
 
     def add(self, png: bytes, seed: int) -> str:
         """Save a picture and return its name. It raises OSError if the folder cannot be written."""
         if self._private:
             make_private_folder(self.folder)
         name = pictures.write_new(self.folder / f"{self._next_stamp()}-{seed}.png", png).name
-        self.changes += 1
+        self.on_added(name)
         return name
 
     def _next_stamp(self) -> str:
         """Return the time. If the clock has gone back, return one just after the newest picture's."""
         stamp = int(f"{datetime.now():%Y%m%d%H%M%S%f}")
-        if names := self.names():
-            newest = int("".join(names[0].split("-")[:3]))
-            # Browsers cache pictures by name, and a step of 1 would give a deleted picture's name to the next one.
-            stamp = max(stamp, newest + 1 + secrets.randbelow(10_000))
+        if self._last_stamp is None:  # only once, since the folder may hold very many
+            self._last_stamp = int("".join(next(iter(self.names()), "0").split("-")[:3]))
+        self._last_stamp = stamp = max(stamp, self._last_stamp + 1)
         digits = f"{min(stamp, _LAST_STAMP):020}"
         return f"{digits[:8]}-{digits[8:14]}-{digits[14:]}"
 
     def names(self) -> list[str]:
-        """Return the pictures' names, newest first."""
+        """Return the names that a server gave, newest first."""
         with suppress(OSError):
-            return sorted(filter(_NAME.fullmatch, os.listdir(self.folder)), reverse=True)
+            return sorted(filter(SERVERS_NAME.fullmatch, os.listdir(self.folder)), reverse=True)
         return []
-
-    def path(self, name: str) -> Path:
-        if not _NAME.fullmatch(name) or not (self.folder / name).is_file():
-            raise NotFound("the gallery has no such picture")
-        return self.folder / name
-
-    def delete(self, name: str) -> None:
-        try:
-            self.path(name).unlink(missing_ok=True)
-        except OSError as problem:
-            raise SdnetError(f"the picture cannot be deleted: {problem.strerror}") from None
-        self.changes += 1
 
 
 @dataclass

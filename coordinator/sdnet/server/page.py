@@ -10,32 +10,30 @@ import json
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from fastapi import APIRouter, Query, Request, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, Request, Response
 from PIL import Image
 from pydantic import BaseModel, Field
 
 from sdnet import pictures
 from sdnet.context import Context
 from sdnet.jobs import Busy
+from sdnet.library.thumbnails import THUMBNAIL_SIDE, VIEW_SIDE, reduced
 from sdnet.lookup.catalogue import entry_of_detector
 from sdnet.lookup.detectors import repair_detectors
 from sdnet.lookup.models_folder import DETECTOR
 from sdnet.options import ADETAILER, FIELDS, SIDES, UPSCALE, UPSCALERS, Options, option_name, values
 from sdnet.options import Field as OptionField
 from sdnet.options.fields import IP_ADAPTER, MODEL, PROMPTING, SAMPLING
-from sdnet.pictures.reading import opened
 from sdnet.sampling import SAMPLERS, SCHEDULES
-from sdnet.server.a1111 import describe_parameters
 from sdnet.server.gallery import NotFound
 from sdnet.server.inputs import decode
 from sdnet.server.jobs import ServerJob
 from sdnet.server.page_catalogue import describe_download
 from sdnet.server.page_jobs import FILE_FLAGS, VALUE_FLAGS, JobReader, PageJob
-from sdnet.server.page_settings import as_shown, job_of_picture, named_files
-from sdnet.server.routing import TheService, with_pictures
+from sdnet.server.page_settings import as_shown, named_files
+from sdnet.server.routing import TheService, lasting, with_pictures
 from sdnet.server.schemas import Img2Img, Txt2Img
 from sdnet.server.service import JobService
 from sdnet.server.uploads import MAX_FILES
@@ -45,9 +43,6 @@ router = APIRouter(prefix="/page", include_in_schema=False)
 
 _PROMPT_SHOWN = 300
 MAX_JOBS = 64
-THUMBNAIL_SIDE = 384
-VIEW_SIDE = 2048  # phones cannot show a print's pixels, and need not fetch them
-_NEVER_CHANGES = {"Cache-Control": "private, max-age=31536000, immutable"}
 _FACES = "yunet"  # it is offered even if the server lacks it, since Draw then offers to download it
 _NAME = values.text(1000)
 
@@ -80,13 +75,18 @@ def state(service: TheService) -> dict[str, Any]:
         {"id": each.id, "prompt": each.prompt[:_PROMPT_SHOWN], "error": service.for_page(each.problem)}
         for each in service.failures()
     ]
+    follower = service.pictures.follower
+    progress = follower.progress()
     return {
         "workers": [dataclasses.asdict(worker) for worker in service.job_queue.snapshot().workers],
         "jobs": list(map(_describe, service.jobs())),
         "failures": failures,
         "warnings": [{"job": id, "text": service.for_page(warning)} for id, warning in service.late_warnings()],
         "notices": [{"id": notice.id, "text": service.redacted(notice.text)} for notice in service.notices()],
-        "gallery": service.gallery.changes,
+        "gallery": follower.changes,
+        "newest": follower.newest,
+        "indexing": progress and {"done": progress[0], "total": progress[1]},
+        "redo": service.redoer.describe(),
         "download": describe_download(service),
         "proposing": service.redacted(service.downloads.proposing.text),
     }
@@ -192,14 +192,6 @@ async def submit(request: PageJobs, connection: Request, service: TheService) ->
     return await with_pictures(connection, _submit, request, service, JobReader(service.settings, service.uploads))
 
 
-@router.post("/gallery/{name}/settings")
-async def settings(name: str, connection: Request, service: TheService) -> Any:
-    """Send the job that draws a picture again. The input pictures in its record become uploads."""
-    reader = JobReader(service.settings, service.uploads)
-    job, notes = await with_pictures(connection, job_of_picture, service.gallery.path(name), reader, service.uploads)
-    return {"job": job, "notes": [service.for_page(note) for note in notes]}
-
-
 def _submit(request: PageJobs, service: JobService, reader: JobReader) -> dict[str, Any]:
     """All of the jobs are queued, or none. Those that give no seed share a random one."""
     if len(request.jobs) > service.job_queue.queue_size:
@@ -225,56 +217,6 @@ class UploadsInUse(BaseModel):
     ids: list[str] = Field(max_length=MAX_FILES)  # the most needed last
 
 
-@router.get("/gallery")
-def gallery(service: TheService, count: Annotated[int, Query(ge=1)] = 24) -> dict[str, Any]:
-    names = service.gallery.names()
-    return {"names": names[:count], "total": len(names)}
-
-
-@router.get("/gallery/{name}")
-def picture(name: str, service: TheService) -> FileResponse:
-    return FileResponse(service.gallery.path(name), headers=_NEVER_CHANGES)
-
-
-@router.get("/gallery/{name}/thumbnail")
-async def thumbnail(name: str, connection: Request, service: TheService) -> Response:
-    return _lasting(await with_pictures(connection, _thumbnail, service.gallery.path(name), True))
-
-
-@router.get("/gallery/{name}/view")
-async def view(name: str, connection: Request, service: TheService) -> Response:
-    with opened(path := service.gallery.path(name), "picture") as file:
-        if max(file.size) <= VIEW_SIDE:
-            return picture(name, service)
-    return _lasting(await with_pictures(connection, _reduced, path, VIEW_SIDE, True))
-
-
-@router.get("/gallery/{name}/parameters")
-def parameters(name: str, service: TheService) -> dict[str, Any]:
-    with opened(path := service.gallery.path(name), "picture") as file:
-        width, height = file.size
-        transparent = file.has_transparency_data
-    metadata = pictures.read_metadata(path)
-    has_settings = metadata.record is not None  # a grid has none
-    return describe_parameters(metadata.parameters or "") | {
-        "width": width,
-        "height": height,
-        "has_settings": has_settings,
-        "transparent": transparent,
-    }
-
-
-@router.delete("/gallery/{name}")
-def delete(name: str, service: TheService) -> None:
-    service.gallery.delete(name)
-
-
-@router.post("/gallery/{name}/upload")
-async def copy_to_uploads(name: str, connection: Request, service: TheService) -> Any:
-    """The form gets a copy, so that deleting the picture takes nothing out of it."""
-    return await with_pictures(connection, lambda: service.uploads.add(service.gallery.path(name).read_bytes(), name))
-
-
 @router.post("/uploads")
 async def upload(file: UploadedFile, connection: Request, service: TheService) -> Any:
     return await with_pictures(connection, lambda: service.uploads.add(decode(file.data, "upload"), _NAME(file.name)))
@@ -290,42 +232,31 @@ def mark_in_use(used: UploadsInUse, service: TheService) -> None:
 
 @router.get("/uploads/{id}/thumbnail")
 async def upload_thumbnail(id: str, connection: Request, service: TheService) -> Response:
-    return _lasting(await with_pictures(connection, _thumbnail, service.uploads.path(id)))
+    return lasting(await with_pictures(connection, _thumbnail, service.uploads.path(id)))
 
 
 @router.get("/uploads/{id}/view")
 async def upload_view(id: str, connection: Request, service: TheService) -> Response:
     """Send the picture as the pipeline reads it, so that the brush paints on the same upright picture."""
-    return _lasting(await with_pictures(connection, _reduced, service.uploads.path(id), VIEW_SIDE))
+    return lasting(await with_pictures(connection, reduced, service.uploads.path(id), VIEW_SIDE))
 
 
 @router.get("/uploads/{id}/png")
 async def upload_png(id: str, connection: Request, service: TheService) -> Response:
     """Send a map at its full size, to be saved."""
     path = service.uploads.path(id)
-    return _lasting(await with_pictures(connection, lambda: pictures.encode_picture(pictures.read_picture(path))))
+    return lasting(await with_pictures(connection, lambda: pictures.encode_picture(pictures.read_picture(path))))
 
 
 @router.get("/uploads/{id}/mask")
 async def upload_mask(id: str, of: str, connection: Request, service: TheService) -> Response:
     """Send a picture that is opaque where this mask repaints the upload `of`."""
-    return _lasting(await with_pictures(connection, _overlay, service.uploads.path(id), service.uploads.path(of)))
-
-
-def _lasting(data: bytes) -> Response:
-    media_type = "image/png" if data.startswith(b"\x89PNG") else "image/jpeg"
-    return Response(data, media_type=media_type, headers=_NEVER_CHANGES)
-
-
-def _reduced(path: Path, side: int, alpha: bool = False) -> bytes:
-    image = pictures.read_picture(path, alpha=alpha)
-    image.thumbnail((side, side))
-    return pictures.encode_picture(image, "PNG" if image.mode == "RGBA" else "JPEG")
+    return lasting(await with_pictures(connection, _overlay, service.uploads.path(id), service.uploads.path(of)))
 
 
 @lru_cache(maxsize=256)
-def _thumbnail(path: Path, alpha: bool = False) -> bytes:
-    return _reduced(path, THUMBNAIL_SIDE, alpha)
+def _thumbnail(path: Path) -> bytes:
+    return reduced(path, THUMBNAIL_SIDE)
 
 
 def _overlay(path: Path, picture: Path) -> bytes:

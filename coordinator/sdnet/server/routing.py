@@ -9,10 +9,12 @@ from contextlib import asynccontextmanager, nullcontext
 from typing import Annotated, Any
 
 from anyio import to_thread
-from fastapi import Depends, Request
+from fastapi import Depends, Request, Response
 
 from sdnet.server.jobs import JobOutcome, ServerJob
 from sdnet.server.service import JobService
+
+NEVER_CHANGES = {"Cache-Control": "private, max-age=31536000, immutable"}
 
 
 class PartlyDrawn(Exception):
@@ -34,6 +36,12 @@ TheService = Annotated[JobService, Depends(_service)]
 async def with_pictures(connection: Request, function: Any, *arguments: Any) -> Any:
     """Run work that decodes pictures. Few calls run at once, because a small file can unpack to a large picture."""
     return await to_thread.run_sync(function, *arguments, limiter=connection.app.state.decoders)
+
+
+def lasting(picture: bytes) -> Response:
+    """Send a PNG or a JPEG that the browser may keep for ever."""
+    media_type = "image/png" if picture.startswith(b"\x89PNG") else "image/jpeg"
+    return Response(picture, media_type=media_type, headers=NEVER_CHANGES)
 
 
 def address_of(connection: Request) -> str:

@@ -7,10 +7,11 @@ import logging
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from cachetools import FIFOCache
@@ -18,6 +19,8 @@ from cachetools import FIFOCache
 from sdnet.context import active_context
 from sdnet.families.interface import Defaults
 from sdnet.jobs import Busy, Job, JobQueue
+from sdnet.library.folders import Roots
+from sdnet.library.library import Library
 from sdnet.lookup.files import with_absolute_paths
 from sdnet.options import FieldKind, Options, Scope, field_names
 from sdnet.options.expansion import replaying
@@ -32,6 +35,7 @@ from sdnet.server.limits import check_count, check_pixels, with_library_axes
 from sdnet.server.messages import BUG, Notices, Redactor, page_sentence, title_of
 from sdnet.server.metrics import Metrics
 from sdnet.server.model_downloads import ModelDownloads
+from sdnet.server.redo import Redoer
 from sdnet.server.restarts import MOST_CRASHES, Restorer, called_by, prepared_as_before, used_by
 from sdnet.server.schemas import DrawingRequest
 from sdnet.server.settings import Settings
@@ -63,7 +67,14 @@ class JobService:
     """
 
     def __init__(
-        self, pipeline: Pipeline, settings: Settings, gallery: Gallery, store: JobStore, *, queue_size: int
+        self,
+        pipeline: Pipeline,
+        settings: Settings,
+        gallery: Gallery,
+        store: JobStore,
+        *,
+        queue_size: int,
+        libraries: Sequence[Path] = (),
     ) -> None:
         self.settings = settings
         self.library = settings.library
@@ -77,7 +88,12 @@ class JobService:
         self.stopping = False  # Once this is set, a job that ends unfinished stays stored.
         self.redacted = Redactor()  # Every message for a client goes through it.
         self.redacted.add(gallery.folder, "the gallery")
+        for folder in libraries:
+            self.redacted.add(folder, f"“{folder.name}”")
         self.redacted.add_options(settings.options)
+        self.pictures = Library(Roots(gallery.folder, libraries), self._is_drawing)
+        self.redoer = Redoer(self.pictures, self.for_page)
+        gallery.on_added = lambda name: self.pictures.follower.notice(self.pictures.roots.gallery / name)
         self._pipeline = pipeline
         self._store = store
         self._notices = Notices(ids)
@@ -99,6 +115,7 @@ class JobService:
 
     def restore(self) -> None:
         """Take up the jobs that were unfinished when the server last stopped, and begin to look after the disks."""
+        self.pictures.follower.start()
         self._upkeep.start()
         self._restorer.restore()
         self._pipeline.cluster.roster.subscribe(self._restorer.retry)
@@ -206,6 +223,7 @@ class JobService:
         self.stopping = True
         self.downloads.stop()
         self.job_queue.close()
+        self.redoer.close()
 
     def close(self) -> None:
         self.stop()
@@ -213,6 +231,10 @@ class JobService:
         self.downloads.close()
         self._upkeep.close()
         self._backlog.close()
+        self.pictures.close()
+
+    def _is_drawing(self) -> bool:
+        return any(queued.job.state == "running" for queued in self.jobs()) or self.redoer.is_running()
 
     def _gallery_is_blocked(self) -> bool:
         return bool(self._backlog.problem)
