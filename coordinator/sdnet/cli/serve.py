@@ -31,6 +31,7 @@ MIN_PASSWORD = 8
 _NO_MODEL = "\nThere is no model yet. Choose one on that page, or run `sdnet pull klein`; no restart is needed."
 _EXTRA = ("fastapi", "fastapi_offline", "prometheus_client", "python_multipart", "uvicorn")
 _OCCASIONAL = ("wildcards_dir", "upscalers_dir", "ip_adapter", "clip_vision")
+_OF_FILES = (FIELDS["output_format"].flag, FIELDS["quality"].flag)
 _PER_REQUEST = ("from", *(field.flag for field in FIELDS.values() if field.per_request))
 
 
@@ -87,7 +88,10 @@ def run(args: argparse.Namespace) -> int:
     given = flags.given_options(args)
     if misplaced := [flag for flag in _PER_REQUEST if flag in dict(args.given)]:
         raise SdnetError(f"--{misplaced[0]} is for each request to choose; leave it out of 'sdnet serve'")
-    given = {flag: value for flag, value in given.items() if flag not in _PER_REQUEST}  # saved for other commands
+    if misplaced := [flag for flag in _OF_FILES if flag in dict(args.given)]:
+        raise SdnetError(f"the gallery holds PNG files; leave --{misplaced[0]} out of 'sdnet serve'")
+    # These may be saved for other commands.
+    given = {flag: value for flag, value in given.items() if flag not in (*_PER_REQUEST, *_OF_FILES)}
     if (mode := Options(mode=given.get("mode", "img_gen")).mode) != "img_gen":
         raise SdnetError(f"--mode {mode} is for each request to choose; leave it out of 'sdnet serve'")
 

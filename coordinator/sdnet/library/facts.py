@@ -8,13 +8,14 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from pathlib import Path
 from typing import BinaryIO
 
 from PIL import ExifTags, Image, PngImagePlugin
 
 from sdnet.context import Context
 from sdnet.foreign import comfyui
-from sdnet.library.marks import content_id
+from sdnet.library.marks import content_id, is_farm_folder
 from sdnet.pictures import Metadata, Parameters, PictureError, read_metadata
 from sdnet.pictures.metadata import RECORD_KEY
 from sdnet.pictures.reading import opened
@@ -22,10 +23,12 @@ from sdnet_proto.sizes import KIB, MIB
 
 # The server names its pictures by the date, the time and the seed.
 SERVERS_NAME = re.compile(r"(\d{8})-(\d\d)(\d\d)(\d\d)-(\d{6})-\d{1,20}(?:_\d{1,9})?\.png", re.ASCII)
+_SHEETS_NAME = re.compile(r"contact-sheet(-\d+)?\.jpg")
 _TAIL_BYTES = 16 * KIB
 _PNG_TEXT = re.compile(rb"tEXt|iTXt|zTXt")
 _JPEG_END = b"\xff\xd9"
 _TURNED = (5, 6, 7, 8)  # the EXIF orientations that swap the sides
+_indexing = Context()  # one for all files, so that a warning reaches the log only once
 
 
 @dataclass
@@ -59,8 +62,7 @@ def read_facts(path: str) -> Facts:
         facts.content = content_id(file)
         with opened(path, "picture") as picture:
             _describe(facts, picture, _metadata(picture, file))
-            sheet_mark = b"sdnet farm: " + os.fsencode(os.path.basename(path)) + b"\n"
-            facts.is_contact_sheet = picture.info.get("comment") == sheet_mark
+            facts.is_contact_sheet = _is_contact_sheet(Path(path), picture, facts)
             facts.damaged = not _is_whole(picture, file)
     return facts
 
@@ -78,7 +80,7 @@ def _metadata(picture: Image.Image, file: BinaryIO) -> Metadata:
         # Without these, the pixels would be decoded in search of them.
         picture.info.setdefault("parameters", "")
         picture.info.setdefault("exif", b"")
-    with Context().active():  # which keeps the warnings about other people's files out of the log
+    with _indexing.active():
         return read_metadata(picture)
 
 
@@ -96,7 +98,7 @@ def _png_texts(file: BinaryIO) -> dict[str, str]:
 
 
 def _describe(facts: Facts, picture: Image.Image, metadata: Metadata) -> None:
-    facts.width, facts.height = upright_size(picture)
+    facts.width, facts.height = _upright_size(picture)
     facts.has_record = metadata.record is not None or RECORD_KEY in picture.info
     with suppress(PictureError):
         stated = Parameters.parse(metadata.parameters or "")
@@ -104,14 +106,22 @@ def _describe(facts: Facts, picture: Image.Image, metadata: Metadata) -> None:
         facts.model = stated.settings.get("Model", "")
         facts.seed = stated.settings.get("Seed", "")
     if not metadata.parameters and (workflow := picture.info.get("prompt")):
-        with suppress(Exception), Context().active():  # a workflow that sdnet cannot follow is found by name and date
-            given = comfyui.translate(json.loads(workflow)).options
+        with suppress(Exception), _indexing.active():  # a workflow that sdnet cannot follow is found by name and date
+            given = comfyui.translate(json.loads(workflow)).given
             facts.prompt = str(given.get("prompt", ""))
             facts.model = os.path.splitext(given.get("diffusion-model") or given.get("model") or "")[0]
             facts.seed = str(given.get("seed", ""))
 
 
-def upright_size(picture: Image.Image) -> tuple[int, int]:
+def _is_contact_sheet(path: Path, picture: Image.Image, facts: Facts) -> bool:
+    """A farm marks its sheets with a comment. Those of the first releases have only their names."""
+    if picture.format != "JPEG" or facts.has_record:
+        return False
+    is_marked = picture.info.get("comment", b"").startswith(b"sdnet farm: ")
+    return bool(is_marked or (_SHEETS_NAME.fullmatch(path.name) and is_farm_folder(path.parent)))
+
+
+def _upright_size(picture: Image.Image) -> tuple[int, int]:
     with suppress(Exception):  # damaged EXIF data is common, and viewers ignore it
         if picture.info.get("exif") and picture.getexif().get(ExifTags.Base.Orientation) in _TURNED:
             return picture.height, picture.width

@@ -34,9 +34,9 @@ CREATE TABLE directories (id INTEGER PRIMARY KEY, path BLOB NOT NULL);
 CREATE TABLE files (
     key TEXT, directory INTEGER, entry TEXT, content TEXT, size INTEGER, modified TEXT, time REAL, model TEXT,
     seed TEXT, width INTEGER, height INTEGER, damaged INTEGER, deleted INTEGER, stamp INTEGER, origin INTEGER,
-    name TEXT, position TEXT, dated BLOB, words BLOB, prompt TEXT,
-    UNIQUE (directory, entry)
+    name TEXT, position TEXT, dated BLOB, words BLOB, prompt TEXT
 );
+CREATE UNIQUE INDEX by_entry ON files (directory, entry);
 CREATE INDEX by_key ON files (key);
 CREATE INDEX by_name ON files (name);
 CREATE INDEX by_seed ON files (seed);
@@ -136,10 +136,14 @@ class Index:
 
     def keys(self, scope: Scope, conditions: Conditions, by_name: bool = False) -> list[str]:
         """The pictures that meet the conditions, newest first or `by_name`."""
+        if conditions.among == []:
+            return []
         where, parameters = _where(scope, conditions)
         # Reading the table in its own order and sorting is quicker than visiting every row from the index.
-        needs_rows = by_name or conditions.query or conditions.among or conditions.not_among
+        needs_rows = conditions.query or conditions.not_among
         table = "files NOT INDEXED" if needs_rows and not conditions.deleted else "files INDEXED BY by_time"
+        if by_name or conditions.among:  # of a farm, which is a small part of most libraries
+            table = "files INDEXED BY by_entry"
         order = "position, key" if by_name else "time DESC, key DESC"
         query = f"SELECT json_group_array(key) FROM (SELECT key FROM {table} WHERE {where} ORDER BY {order})"
         keys: list[str] = self._json(query, parameters)
@@ -231,7 +235,7 @@ def _row(id: int, directory: Path, entry: str, status: os.stat_result, facts: Fa
 
 
 def _shown(scope: Scope) -> tuple[str, list[object]]:
-    where = f"(origin >= {_RECORDED} AND directory IN {_LISTED} OR origin = {_FOREIGN} AND directory IN {_LISTED})"
+    where = f"directory IN {_LISTED} AND origin >= iif(directory IN {_LISTED}, {_FOREIGN}, {_RECORDED})"
     return where, [json.dumps([*scope.whole, *scope.own_only]), json.dumps(scope.whole)]
 
 

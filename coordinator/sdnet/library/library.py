@@ -163,6 +163,9 @@ class Library:
         folders = {folder: counts[folder.path] for folder in self.folders().values()}
         return Facets(sorted(filter(None, models), key=str.casefold), folders, deleted)
 
+    def count_judged(self, folder: Folder, verdict: Verdict) -> int:
+        return len(self.keys(Filters(folder=folder.id, verdict=verdict))) if folder.kind is Kind.FARM else 0
+
     def mark(self, keys: Sequence[str], starred: bool | None, verdict: VerdictOrNone | None) -> Outcome:
         """None leaves that mark as it is."""
         outcome = Outcome()

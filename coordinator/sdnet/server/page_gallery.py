@@ -19,6 +19,7 @@ from sdnet.library.archive import zipped
 from sdnet.library.facts import header_metadata
 from sdnet.library.folders import Kind, readable
 from sdnet.library.library import Filters, Library, Outcome, PictureFile, VerdictOrNone
+from sdnet.library.marks import Verdict
 from sdnet.library.sources import may_have_source, source_of
 from sdnet.library.thumbnails import THUMBNAIL_SIDE, VIEW_SIDE, reduced
 from sdnet.pictures import PictureError
@@ -127,6 +128,7 @@ def facets(service: TheService) -> dict[str, Any]:
     found = service.pictures.facets()
     folders = [
         {"id": folder.id, "name": folder.name, "is_farm": folder.kind is Kind.FARM, "count": count}
+        | {verdict.value: service.pictures.count_judged(folder, verdict) for verdict in Verdict}
         for folder, count in found.folders.items()
     ]
     return {"models": found.models, "folders": folders, "deleted": found.deleted}

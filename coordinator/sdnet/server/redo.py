@@ -32,9 +32,10 @@ _FOLDERS = re.compile(r"(?<![\w.:/\\-])(?:[A-Za-z]:)?[/\\](?:[^/\\\n,;:]*[/\\])*
 class _Run:
     folder: Folder
     process: subprocess.Popen[str]
-    total: int
+    rejects: list[str]  # their keys, which go as the pictures are replaced
     running: bool = True
     stopped: bool = False
+    failed: bool = False
     done: int = 0
     message: str = ""
 
@@ -56,7 +57,7 @@ class Redoer:
                 raise Busy("the server is stopping")
             if self._run and self._run.running:
                 raise Busy(f"the rejects of “{self._run.folder.name}” are still being redrawn")
-            if not (total := self._rejects(folder)):
+            if not (rejects := self._library.keys(Filters(folder=folder.id, verdict=Verdict.REJECTED))):
                 raise SdnetError(f"no picture in “{folder.name}” is rejected")
             process = subprocess.Popen(
                 [sys.executable, "-m", "sdnet", "redo", folder.path, "--json"],
@@ -68,7 +69,7 @@ class Redoer:
                 env={name: value for name, value in os.environ.items() if name != "SDNET_API_AUTH"},
                 start_new_session=True,  # Ctrl-C reaches it once, from the server
             )
-            self._run = _Run(folder, process, total)
+            self._run = _Run(folder, process, rejects)
             self._waiter = threading.Thread(target=self._wait, args=(self._run,), name="sdnet-redo", daemon=True)
             self._waiter.start()
 
@@ -96,28 +97,28 @@ class Redoer:
     def describe(self) -> dict[str, Any] | None:
         if not (run := self._run):
             return None
-        running = run.running
-        done = self._done(run) if running else run.done
-        return {"folder": run.folder.id, "running": running, "done": done, "total": run.total, "message": run.message}
-
-    def _rejects(self, folder: Folder) -> int:
-        return len(self._library.keys(Filters(folder=folder.id, verdict=Verdict.REJECTED)))
+        outcome = {"running": run.running, "failed": run.failed, "message": run.message}
+        return {"folder": run.folder.id, "done": self._done(run), "total": len(run.rejects)} | outcome
 
     def _done(self, run: _Run) -> int:
-        return max(run.total - self._rejects(run.folder), 0)
+        if run.running:
+            run.done = len(run.rejects) - len(self._library.files(run.rejects))
+        return run.done
 
     def _wait(self, run: _Run) -> None:
         try:
             _, said = run.process.communicate()
             self._library.follower.catch_up(run.folder.path)
-            run.done = self._done(run)
+            drawn = f"{self._done(run):,} of {len(run.rejects):,} redrawn."
+            run.message = f"Stopped, with {drawn}" if run.stopped else drawn
             if run.process.returncode and not run.stopped:
                 log.error("the redo of %s failed: %s", run.folder.path, said.strip())
-                run.message = self._for_page(Problem.of(_FOLDERS.sub("", _cause(said))))
+                run.failed = True
+                run.message += " " + self._for_page(Problem.of(_FOLDERS.sub("", _cause(said))))
         finally:
             run.running = False
 
 
 def _cause(said: str) -> str:
-    errors = re.findall(r"^(?:sdnet: )?error: (.+)", said, re.MULTILINE)
-    return str(errors[-1]) if errors else "the redo ended early; the server's log has the details"
+    errors = re.findall(r"^error: (.+)", said, re.MULTILINE)
+    return str(errors[-1]) if errors else "the server's log says what failed"

@@ -293,8 +293,14 @@ def test_metrics_count_pictures(api, server):
 def test_the_gallery_serves_only_its_own_files(server):
     server.gallery.mkdir(exist_ok=True)
     (server.gallery / "private.png").write_bytes(b"mine")
-    assert server.get("/page/gallery").json()["total"] == 0
-    for name in ("private.png", "..%2Flog"):
+    (server.gallery / "20270101-120000-000000-1.png").touch()
+
+    def names():
+        return [each["name"] for each in server.get("/page/gallery").json()["pictures"]]
+
+    wait_until(lambda: "20270101-120000-000000-1.png" in names())
+    assert len(names()) == 1
+    for name in ("private.png", "..%2Flog", "%2Fetc%2Fpasswd"):
         assert server.get(f"/page/gallery/{name}").status_code == 404
-        assert server.session.delete(f"{server.url}/page/gallery/{name}").status_code == 404
+        assert server.post("/page/gallery/delete", {"keys": [name]}).json()["done"] == []
     shutil.rmtree(server.gallery)
