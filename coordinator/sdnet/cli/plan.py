@@ -27,6 +27,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def _describe(plan: Plan, devices: dict[str, str]) -> str:
+    if not plan.placement:
+        return "\n".join(map(printable, plan.reasons))
     rows = [("WORKER", "DEVICE", "MODULES", "PEAK MEMORY")]
     for worker in dict.fromkeys(name for holders in plan.placement.values() for name in holders):
         own = [held_in_words(module, names, worker) for module, names in plan.placement.items() if worker in names]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import secrets
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -70,8 +70,16 @@ class Series:
     """All the pictures of a request."""
 
     cells: list[Cell]  # in the grid's reading order
-    headings: tuple[tuple[str, ...], ...] = ()  # of the grid's columns, its rows, and then its panels
+    captions: Sequence[Sequence[dict[str, str]]] = ()  # of the grid's columns, its rows, and then its panels, by flag
     is_plain_batch: bool = False  # The pictures differ only in their seeds.
+    name_of: Callable[[str], str] = str  # what the grid calls a flag
+
+    @property
+    def headings(self) -> tuple[tuple[str, ...], ...]:
+        return tuple(tuple(map(self._heading, dimension)) for dimension in self.captions)
+
+    def _heading(self, caption: dict[str, str]) -> str:
+        return "\n".join(f"{self.name_of(flag)}: {value or '(nothing)'}" for flag, value in caption.items())
 
     def grid(self, images: Iterable[Image]) -> Image | None:
         """The labelled grid of the finished pictures, or None without `vary`."""
@@ -186,16 +194,7 @@ def expand(options: Options) -> Series:
         if folders_in(one):
             raise OptionError(VARY, ": a value that joins several pictures with | cannot hold a folder")
         cells.append(Cell(one, varied, varied_fields, _own_input(one, options)))
-    headings = tuple(tuple(map(_heading, dimension)) for dimension in captions if dimension[0])
-    return Series(cells, headings if axes else ())
-
-
-def _own_input(one: Options, asked: Options) -> str:
-    """The first input file that differs from the request's. A start picture comes before its mask and its maps."""
-    shared_maps = [unit.image for unit in asked.controls]
-    inputs = [(one.init_img, [asked.init_img]), *((unit.image, shared_maps) for unit in one.controls)]
-    inputs.append((one.mask, [asked.mask]))
-    return next((own for own, shared in inputs if isinstance(own, str) and own not in shared), "")
+    return Series(cells, [dimension for dimension in captions if dimension[0]] if axes else ())
 
 
 def _plain_batch(options: Options) -> list[Options]:
@@ -233,8 +232,12 @@ def _drawn(wildcards: Wildcards, options: Options, seed: int) -> Picks:
     return {name: escaped(each.text) for name, each in drawn.items()} | {"wildcards": caption}
 
 
-def _heading(varied: dict[str, str]) -> str:
-    return "\n".join(f"{flag}: {value or '(nothing)'}" for flag, value in varied.items())
+def _own_input(one: Options, asked: Options) -> str:
+    """The first input file that differs from the request's. A start picture comes before its mask and its maps."""
+    shared_maps = [unit.image for unit in asked.controls]
+    inputs = [(one.init_img, [asked.init_img]), *((unit.image, shared_maps) for unit in one.controls)]
+    inputs.append((one.mask, [asked.mask]))
+    return next((own for own, shared in inputs if isinstance(own, str) and own not in shared), "")
 
 
 def _numbered(flags: Sequence[str]) -> list[str]:

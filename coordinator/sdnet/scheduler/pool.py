@@ -64,7 +64,7 @@ class WorkerState:
     def view(self, attempts: Sequence[Attempt]) -> WorkerView:
         name = self.worker.name
         here = [each for each in attempts if self.worker.alive and name in each.workers]
-        placements = [attempt.placement for attempt in here] or [self.placement]
+        placements = [attempt.placement for attempt in here if attempt.uses_workers] or [self.placement]
         held = {module: names for each in placements for module, names in each.items() if name in names}
         steps = (attempt.step_seconds for attempt in here if attempt.step_seconds and name in attempt.stepping)
         return WorkerView(
@@ -187,7 +187,8 @@ class WorkerPool:
                 self.states[name].model = model
 
     def note_picture(self, attempt: Attempt) -> None:
-        self.note_start(attempt.placement, None)  # a failover may have changed the placement
+        if attempt.uses_workers:
+            self.note_start(attempt.placement, None)  # a failover may have changed the placement
         if state := self.states.get(attempt.placement[attempt.replica.workload.denoiser][0]):
             state.pictures += 1
             state.step_seconds = attempt.step_seconds

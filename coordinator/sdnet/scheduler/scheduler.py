@@ -293,7 +293,8 @@ class Scheduler:
                 oldest = next((each for each in self._entries if not each.started and not each.is_reserved), entry)
                 oldest.times_overtaken += not entry.started and oldest.groups[0].model is not group.model
                 entry.placement = placement
-                self.pool.note_start(placement, group.model)
+                if attempt.uses_workers:
+                    self.pool.note_start(placement, group.model)
                 self._has_started_any = True
             entry.started = True
             entry.attempts.append(attempt)

@@ -131,6 +131,11 @@ class Attempt:
         return set(workers_of(self.placement))
 
     @property
+    def uses_workers(self) -> bool:
+        """A cut-out or a plain resizing waits its turn like any task, but the coordinator does it alone."""
+        return bool(self.replica.workload.phases)
+
+    @property
     def stepping(self) -> set[str]:
         """The workers that it samples on."""
         return self.replica.workload.stepping_workers(self.placement)

@@ -65,6 +65,7 @@ def create_app(
     )
     app.state.service = service
     app.state.tab_server = tab_server
+    app.state.max_request_bytes = max_request_bytes
     app.state.decoders = CapacityLimiter(DECODERS)
     app.state.detectors = CapacityLimiter(DETECTORS)
     app.state.proposers = CapacityLimiter(PROPOSERS)

@@ -13,7 +13,8 @@ from pathlib import Path
 
 from sdnet.lookup.catalogue import NotPulled
 from sdnet.lookup.files import files_in
-from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, files_of
+from sdnet.options import FIELDS, UPSCALE, FieldKind, OptionError, Options, files_of, option_name
+from sdnet.pipeline.request import Request
 from sdnet.scheduler.losses import Notice
 from sdnet_proto.errors import Flag, Problem, SdnetError, error_from
 from sdnet_proto.home import home
@@ -27,6 +28,8 @@ _SENTENCE_OPENERS = {
     *("a", "an", "the", "this", "that", "these", "each", "every", "no", "none", "nothing", "one", "only"),
     *("there", "it", "its", "to", "in", "at", "with", "without", "cannot", "give", "busy:"),
 }
+# These fields' labels are clear only in their section of the form, so the list under Compare has longer ones.
+_AXIS_LABELS = {"ip-adapter-strength": "IP-Adapter influence", "hires-denoising-strength": "Hires redraw"}
 
 
 def page_phrase(problem: Problem) -> str:
@@ -51,6 +54,17 @@ def _page_name(flag: Flag) -> str:
     if field is None or field.server_only:
         return f"the server's {flag}"
     return field.label
+
+
+def with_page_labels(request: Request) -> Request:
+    """Return the request with the page's labels in place of flags in its grid."""
+    return replace(request, series=replace(request.series, name_of=axis_label))
+
+
+def axis_label(flag: str) -> str:
+    """A flag that a grid varies twice has a number after it, which stays."""
+    flag, space, number = flag.partition(" ")
+    return _AXIS_LABELS.get(flag, FIELDS[option_name(flag)].label) + space + number
 
 
 @contextmanager

@@ -45,6 +45,7 @@ _PROMPT_SHOWN = 300
 MAX_JOBS = 64
 _FACES = "yunet"  # it is offered even if the server lacks it, since Draw then offers to download it
 _NAME = values.text(1000)
+_UPLOAD_NAME_BYTES = 4096
 
 
 @router.get("/fields.js")
@@ -128,6 +129,11 @@ async def txt2img(request: Txt2Img, connection: Request, service: TheService) ->
 @router.post("/img2img")
 async def img2img(request: Img2Img, connection: Request, service: TheService) -> dict[str, int]:
     return {"id": (await with_pictures(connection, service.submit, request, None)).id}
+
+
+@router.delete("/jobs")
+def cancel_all(service: TheService) -> None:
+    service.cancel_all()
 
 
 @router.delete("/jobs/{id}")
@@ -220,6 +226,12 @@ class UploadsInUse(BaseModel):
 @router.post("/uploads")
 async def upload(file: UploadedFile, connection: Request, service: TheService) -> Any:
     return await with_pictures(connection, lambda: service.uploads.add(decode(file.data, "upload"), _NAME(file.name)))
+
+
+@router.get("/uploads/limit")
+def upload_limit(connection: Request) -> dict[str, int]:
+    """Send the size of the largest file that fits in a request, in base64 and beside its name."""
+    return {"bytes": max(connection.app.state.max_request_bytes - _UPLOAD_NAME_BYTES, 0) // 4 * 3}
 
 
 @router.put("/uploads/in-use")

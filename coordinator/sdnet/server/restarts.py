@@ -7,6 +7,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import replace
 
@@ -27,7 +28,8 @@ MOST_CRASHES = 3  # For the last try the job is drawn alone, so that no other jo
 _NEWEST = 16  # pictures of the gallery, among which is the one that was being added
 _JOBS_IN_A_NOTICE = 20
 
-Resume = Callable[[StoredJob, Options, int], None]  # takes what is left to draw, and the pictures that this skips
+# It takes what is left to draw and the number of pictures that this skips, and gives the job's outcome.
+Resume = Callable[[StoredJob, Options, int], Future]
 
 
 class Restorer:
@@ -45,14 +47,10 @@ class Restorer:
         jobs = self._store.jobs()
         for problem in self._store.problems:
             self._notices.add(problem)
-        resumed = 0
         with self._lock:
-            for job in jobs:
-                if job.entry.options is not None:
-                    resumed += self._recover(job)
-        if resumed:
-            counted = "1 unfinished job is" if resumed == 1 else f"{resumed} unfinished jobs are"
-            self._notices.add(f"The server was restarted, and {counted} back in the queue.")
+            outcomes = [self._recover(job) for job in jobs if job.entry.options is not None]
+        if resumed := [outcome for outcome in outcomes if outcome]:
+            self._report_resumed(resumed)
         self._drop([job for job in jobs if job.entry.options is None])
         self._report_strays()
 
@@ -80,7 +78,19 @@ class Restorer:
 
         return self._notices.add(text(page_phrase(problem)), job.remove, logged=text(str(problem)))
 
-    def _recover(self, job: StoredJob) -> bool:
+    def _report_resumed(self, outcomes: list[Future]) -> None:
+        """The notice goes when the last of these jobs has ended, however it ends."""
+        counted = "1 unfinished job is" if len(outcomes) == 1 else f"{len(outcomes)} unfinished jobs are"
+        notice = self._notices.add(f"The server was restarted, and {counted} back in the queue.")
+
+        def withdraw_if_over(_: Future) -> None:
+            if all(outcome.done() for outcome in outcomes):
+                self._notices.withdraw(notice)
+
+        for outcome in outcomes:
+            outcome.add_done_callback(withdraw_if_over)
+
+    def _recover(self, job: StoredJob) -> Future | None:
         entry = job.entry
         kept = entry.kept
         crashes = entry.crashes + 1 if entry.drawing else entry.crashes
@@ -95,18 +105,18 @@ class Restorer:
             f"Its settings and pictures stay in {self._store.database.path} until this is dismissed.",
             job.remove,
         )
-        return False
+        return None
 
-    def _submit(self, job: StoredJob) -> bool:
+    def _submit(self, job: StoredJob) -> Future | None:
+        """Return the job's outcome, if it is back in the queue."""
         try:
             options, skipped = _remainder(job.options(), job.entry.kept)
             if options is None:
                 job.remove()
-                return False
+                return None
             with suppress(OSError):
                 job.update(drawing=True)  # reading its files may be what ends the server
-            self._resume(job, options, skipped)
-            return True
+            return self._resume(job, options, skipped)
         except BaseException as error:
             with suppress(OSError):
                 job.update(drawing=False)
@@ -117,7 +127,7 @@ class Restorer:
             if not isinstance(error, Cancelled):
                 problem = error.problem if isinstance(error, SdnetError) else Problem.of(str(error))
                 self._refused[job] = self.hold(job, problem)
-            return False
+            return None
 
     def _is_saved(self, digest: str) -> bool:
         newest = [self._gallery.folder / name for name in self._gallery.names()[:_NEWEST]]

@@ -8,7 +8,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,7 @@ from sdnet.server.gallery import Gallery, GalleryBacklog
 from sdnet.server.job_store import JobStore, StoredJob
 from sdnet.server.jobs import JobOutcome, ServerJob
 from sdnet.server.limits import check_count, check_pixels, with_library_axes
-from sdnet.server.messages import BUG, Notices, Redactor, page_sentence, title_of
+from sdnet.server.messages import BUG, Notices, Redactor, page_sentence, title_of, with_page_labels
 from sdnet.server.metrics import Metrics
 from sdnet.server.model_downloads import ModelDownloads
 from sdnet.server.redo import Redoer
@@ -163,6 +163,8 @@ class JobService:
             check_count(options)
             prepared = self._pipeline.prepare(options)
             check_pixels(prepared.sizes, bool(options.vary))
+            if request_id:  # which only the page's form sends
+                prepared = with_page_labels(prepared)
             # A caller who waits gets the pictures whatever the gallery does, so only the page's jobs are held.
             hold = self._gallery_is_blocked if client is None else None
             job = self.job_queue.submit(prepared, admitted=admitted, hold=hold)
@@ -218,6 +220,14 @@ class JobService:
             queued.stored.remove()  # first, so that no restart brings it back
             queued.job.cancel()
 
+    def cancel_all(self) -> None:
+        """Those that wait are cancelled first, so that none starts in the place of one that was running."""
+        jobs = sorted(self.jobs(), key=lambda queued: queued.job.state != "queued")
+        for queued in jobs:
+            queued.job.cancel()
+        for queued in jobs:  # This waits for the disk, so it comes last.
+            queued.stored.remove()
+
     def stop(self) -> None:
         """End every job, and leave it stored."""
         self.stopping = True
@@ -256,7 +266,7 @@ class JobService:
         """Read and check the options as for a job, and queue nothing."""
         return self._pipeline.prepare(self.settings.applicable(options)).tasks[0]
 
-    def _resume(self, stored: StoredJob, options: Options, skipped: int) -> None:
+    def _resume(self, stored: StoredJob, options: Options, skipped: int) -> Future[JobOutcome]:
         # The running server's flags say where to draw, since the workers may have changed.
         options = replace(options, **{name: getattr(self.settings.options, name) for name in _PLACEMENT_OPTIONS})
         alone = stored.entry.crashes >= MOST_CRASHES - 1
@@ -265,7 +275,7 @@ class JobService:
             prepared = prepared_as_before(self._pipeline, options, stored.entry.files)
         hold = self._gallery_is_blocked
         job = self.job_queue.submit(prepared, id=stored.entry.id, admitted=True, alone=alone, hold=hold)
-        self._follow(ServerJob(job, stored, None, keep=True, restored=True, skipped=skipped))
+        return self._follow(ServerJob(job, stored, None, keep=True, restored=True, skipped=skipped)).outcome
 
     def _follow(self, queued: ServerJob) -> ServerJob:
         with self._lock:

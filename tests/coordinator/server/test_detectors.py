@@ -230,7 +230,7 @@ def test_a_face_from_two_adapters_is_drawn_and_repaired(user, saved):
     user.press(user.button("Add a repair"))
     user.pick("Detector", "corner")
     user.type("Repair prompt", "a blue boat")
-    user.type("Repair strength", "0.6")
+    user.type("Repair strength", "0,6")
     user.press(".more summary")
     user.type("Other settings", "dilate_erode=2")
     user.page.reload()
@@ -255,6 +255,7 @@ def test_a_photo_is_cut_out_repainted_behind_its_subject_and_extended(user, save
     user.choose("Choose start pictures", saved(PERSON, "dancer.png"))
     [cut] = user.draw(button=user.button("Cut out", "#start"))
     assert is_cut_out(cut)
+    assert not any("upscaler" in worker["modules"] for worker in user.server.state()["workers"])
     expect(user("#stage-image")).to_have_class("transparent")
     assert draws_again(user, cut)
 

@@ -1,8 +1,11 @@
 """How errors and warnings are worded for the page."""
 
+import re
+
 import pytest
 
-from sdnet.server.messages import page_sentence
+from sdnet.server.https import STATIC
+from sdnet.server.messages import axis_label, page_sentence
 from sdnet_proto.errors import Flag, Problem
 
 
@@ -25,3 +28,10 @@ from sdnet_proto.errors import Flag, Problem
 )
 def test_flags_become_labels_and_names_stay_as_they_are(problem, sentence):
     assert page_sentence(problem) == sentence
+
+
+def test_a_grid_calls_each_setting_what_the_list_under_compare_does():
+    template = (STATIC / "index.html").read_text().partition('id="vary-template"')[2].partition("</template>")[0]
+    labels = dict(re.findall(r'<option value="([a-z-]+)"[^>]*>([^<]+)', template))
+    assert len(labels) > 10 and {flag: axis_label(flag) for flag in labels} == labels
+    assert axis_label("lora 2") == "LoRA 2"

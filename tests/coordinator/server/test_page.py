@@ -2,6 +2,7 @@
 
 import re
 import signal
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -11,6 +12,7 @@ from support.server import Server
 from support.workers import Worker, start_workers, wait_until
 
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b>'
+QUEUE = 15
 
 
 @pytest.fixture(scope="module")
@@ -23,7 +25,7 @@ def workers():
 
 @pytest.fixture(scope="module")
 def server(workers):
-    with Server("--place", "desk,unet=phone", "--steps", 3, "--queue-size", 3, workers=workers) as running:
+    with Server("--place", "desk,unet=phone", "--steps", 3, "--queue-size", QUEUE, workers=workers) as running:
         yield running
 
 
@@ -44,7 +46,7 @@ def test_drawing_a_picture(user, server):
     user.type("Pictures", "60")
     user.press("#draw")
 
-    expect(user("#stage-image.preview")).to_be_visible()
+    expect(user("#stage-job.large #stage-preview")).to_be_visible()
     expect(user("#queue .status")).to_contain_text(re.compile(r"step \d+ of 60000"))
     expect(user("#queue .prompt")).to_have_text(prompt)
     phone = user(".device", has_text="phone")
@@ -56,6 +58,9 @@ def test_drawing_a_picture(user, server):
     user.type("Pictures", "1")
     user.type("Seed", "9007199254740993 ")
     user.press("#draw")
+    expect(user("#queued")).to_have_text("Queued behind 1 job.")
+    expect(user("#stage-status")).to_contain_text("1 more in the queue")
+    expect(user("#stage-status")).to_be_in_viewport(ratio=1)
     expect(user("#queue .status").nth(1)).to_have_text("waiting")
     assert user.fits()
     user.press(user.button("Cancel").first)
@@ -90,12 +95,19 @@ def test_the_keyboard_alone_draws_and_views_a_picture(user):
         keyboard.type(key) if len(key) == 1 else keyboard.press(key)
     user.tab_to("[name=steps]")
     keyboard.press("ArrowDown")
-    user.tab_to("[name=sampling-method]")
+    user.tab_to("[name=cfg-scale]")
+    keyboard.type("6,5")
+    keyboard.press("ArrowUp")
+    user.tab_to("[name=scheduler]")
+    keyboard.type("Exp")
+    keyboard.press("Shift+Tab")
     keyboard.type("Heun")
     with user.page.expect_response("**/page/jobs"):
         keyboard.press("Control+Enter")
     [picture] = user.wait_for_pictures(1)
-    assert picture.info["parameters"].startswith("a red house\né\nSteps: 2, Sampler: Heun,")
+    assert picture.info["parameters"].startswith(
+        "a red house\né\nSteps: 2, Sampler: Heun, Schedule type: Exponential, CFG scale: 7.5,"
+    )
 
     user.tab_to("#gallery button")
     keyboard.press("Enter")
@@ -112,29 +124,72 @@ def test_the_keyboard_alone_draws_and_views_a_picture(user):
     expect(user("#viewer")).to_be_hidden()
 
 
-def test_cancelling_keeps_the_finished_pictures(user, server):
+def test_a_batch_shows_its_pictures_as_they_come_and_cancelling_keeps_them(user, server):
     user.type("Pictures", "60")
-    user.type("Steps", "6")
     user.press("#draw")
+    expect(user("#stage-image")).to_have_js_property("naturalWidth", 128)
+    expect(user("#stage-preview")).to_be_in_viewport(ratio=1)
+    assert user("#stage-preview").bounding_box()["width"] < user("#stage-image").bounding_box()["width"] / 3
+    user.act("Use settings")
+    expect(user.field("Seed")).not_to_have_value("")
     expect(user("#queue .status")).to_contain_text(re.compile(r"([3-9]|\d\d) of 60 pictures saved"))
     finished = user.files()
     user.press(user.button("Cancel"))
+    expect(user("#queue-title")).to_be_focused()
     kept = len(wait_until(lambda: not server.state()["jobs"] and user.files()))
     assert 3 <= len(finished) <= kept < 60 and all(file.exists() for file in finished)
     expect(user("#gallery img")).to_have_count(min(kept, 24))
+    expect(user("#stage-job")).to_be_hidden()
+
+
+def press_in_series(user, locator, count, gap, counted):
+    """At one spot, and stamped `gap` seconds apart. A real mouse has `counted` them, as it does for a double click."""
+    locator.scroll_into_view_if_needed()
+    x, y = user.spot(locator, 0.5, 0.5)
+    began = time.time()
+    for number in range(count):
+        at = {"timestamp": began + number * gap}
+        if user.touch:
+            for kind, points in (("touchStart", [{"x": x, "y": y}]), ("touchEnd", [])):
+                user.devtools.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": points} | at)
+        else:
+            click = {"x": x, "y": y, "button": "left", "clickCount": number + 1 if counted else 1}
+            for kind in ("mousePressed", "mouseReleased"):
+                user.devtools.send("Input.dispatchMouseEvent", click | {"type": kind} | at)
+        user.page.evaluate("new Promise(requestAnimationFrame)")  # as there is between two real clicks
 
 
 @on_both_screens
-def test_a_double_click_acts_once(user, server):
-    for name in ("first", "second"):
+def test_a_double_click_acts_once_and_each_click_of_a_series_acts(user, server):
+    names = [f"job {number}" for number in range(QUEUE)]
+    for name in names:
         queue_endless(server, name)
-    user.type("Prompt", "third")
-    user.press_twice(user("#draw"), between=lambda: expect(user(".job")).to_have_count(3))
-    expect(user("#queue .prompt")).to_have_text(["first", "second", "third"])
-    user.press_twice(user.button("Cancel").first, between=lambda: expect(user(".job")).to_have_count(2))
-    user.type("Prompt", "fourth")
-    user.press("#draw")
-    expect(user("#queue .prompt")).to_have_text(["second", "third", "fourth"])
+    user.type("Prompt", "last")
+    user.press_twice(user("#draw"), between=lambda: expect(user(".job")).to_have_count(QUEUE + 1))
+    names.append("last")
+    expect(user("#queue .prompt")).to_have_text(names)
+    cancel = user.button("Cancel").first
+    user.press_twice(cancel, between=lambda: expect(user(".job")).to_have_count(QUEUE))
+    wait_until(lambda: prompts(server) == names[1:])
+    cancelled = 1
+    for clicks, counted in [(10, True), (2, False)][: 1 if user.touch else 2]:
+        user.type("Seed", "1")  # typing ends the run of clicks at that spot
+        press_in_series(user, cancel, clicks, 0.3, counted)
+        cancelled += clicks
+        expect(user("#queue .prompt")).to_have_text(names[cancelled:])
+    wait_until(lambda: prompts(server) == names[cancelled:])
+
+    cancel.focus()
+    for _ in range(3):  # it is held down
+        user.page.keyboard.down("Enter")
+    user.page.keyboard.up("Enter")
+    expect(user("#queue .prompt")).to_have_text(names[cancelled + 1 :])
+    expect(cancel).to_be_focused()
+    with user.page.expect_response(lambda answer: answer.request.method == "DELETE" and answer.url.endswith("/jobs")):
+        user.press(user.button("Cancel all"))
+    assert {job["state"] for job in server.state()["jobs"]} <= {"cancelled"}
+    expect(user(".job")).to_have_count(0)
+    expect(user("#queue-title")).to_be_focused()
 
 
 def test_a_request_whose_answer_was_lost_is_not_queued_twice(user, server):
@@ -154,7 +209,8 @@ def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(us
     for label, wrong, message in [
         ("Seed", "--vae", r"^Seed must be a whole number .*, not '--vae'\.$"),
         ("Width", "9000", "8192"),
-        ("Guidance", "200", "100"),
+        ("Guidance", "200,5", r"^Guidance must be a number from 0 to 100, not 200,5\.$"),
+        ("Height", "1,024", r"^Height must be a whole number with no separator, such as 1024\.$"),
     ]:
         user.type(label, wrong)
         user.press("#settings summary")
@@ -166,17 +222,23 @@ def test_messages_use_the_page_s_words_at_their_field_and_go_with_their_cause(us
         user.type(label, "")
         expect(problem).to_have_count(0)
 
+    user.type("Seed", "1")
+    for text in ("-1", "1"):
+        user.press(user.button("Change the sign").first)
+        expect(user.field("Seed")).to_have_value(text)
+        expect(user.field("Seed")).to_be_focused()
+
     user.type("Prompt", "<lora:absent>")
     user.press("#draw")
     expect(problem).to_have_text(re.compile(r"^The prompt names the LoRA 'absent'[^-]*$"))
 
     ids = [queue_endless(server)]
     wait_until(lambda: server.state()["jobs"][0]["state"] == "running")
-    ids += [queue_endless(server) for _ in range(3)]
-    expect(user(".job")).to_have_count(4)
+    ids += [queue_endless(server) for _ in range(QUEUE)]
+    expect(user(".job")).to_have_count(QUEUE + 1)
     user.type("Prompt", "a tree")
     user.press("#draw")
-    expect(problem).to_contain_text("Busy: 3 requests are waiting already")
+    expect(problem).to_contain_text(f"Busy: {QUEUE} requests are waiting already")
     server.session.delete(f"{server.url}/page/jobs/{ids[-1]}")
     expect(problem).to_have_count(0)
 
@@ -344,6 +406,7 @@ def test_cards_say_which_part_each_worker_holds_and_who_was_lost(browser, worker
         assert user.fits() and "unet" not in user("body").inner_text().lower()
         user.press(user.button("Dismiss", "#notices"))
         expect(user("#notices li")).to_have_count(0)
+        expect(user("h1")).to_be_focused()
         expect(phone).to_have_count(0)
         user.press(user.button("Cancel"))
         expect(user(".job")).to_have_count(0)

@@ -74,6 +74,7 @@ def draws_again(user, picture):
     user.press(user.button(f"Open {picture.filename.rpartition('/')[2]}"))
     user.press(user.button("Use settings", "#viewer"))
     expect(user("#viewer")).to_be_hidden()
+    expect(user.field("Prompt")).to_be_in_viewport(ratio=1)
     expect(user("#notes")).to_be_hidden()
     [again] = user.draw()
     return again.size == picture.size and not changed(again, picture).any()
@@ -132,7 +133,12 @@ def test_two_fingers_zoom_without_painting_and_the_brush_stays_under_the_finger(
     start_from(user, path := saved("photo.png", (600, 800)))
     user.press(user.button("Mask"))
     sheet = user("#brush-sheet")
-    width, (x, y) = sheet.bounding_box()["width"], user.spot(sheet, 0.7, 0.6)
+    width, (x, top) = sheet.bounding_box()["width"], user.spot(sheet, 0.5, 0)
+    for order in (1, -1):  # the finger beside the picture comes last, and then first
+        user.fingers(*([(x, top + 60 + gap), (x, top - 20)][::order] for gap in (0, 20, 40)))
+        assert sheet.bounding_box()["width"] > 1.4 * width
+        user.press(user.button("Zoom out"))
+    x, y = user.spot(sheet, 0.7, 0.6)
     user.fingers(*([(x - gap, y), (x + gap, y)] for gap in (20, 40, 60)))
     user.page.wait_for_function("width => document.querySelector('#brush-sheet').offsetWidth > 2.9 * width", arg=width)
     assert user.spot(sheet, 0.7, 0.6) == pytest.approx((x, y), abs=8)
@@ -190,8 +196,14 @@ def test_dropped_and_pasted_pictures_survive_a_reload_and_are_never_cropped_in_s
     expect(user("#references .thumbnail img")).to_have_js_property("naturalWidth", 96)
 
     (tmp_path / "notes.png").write_text("no picture")
-    (tmp_path / "huge.png").write_bytes(bytes(4 << 20))
-    for name, message in [("notes.png", "“notes.png” is damaged, or not a picture"), ("huge.png", "smaller picture")]:
+    limit = user.server.get("/page/uploads/limit").json()["bytes"]
+    (tmp_path / "largest.png").write_bytes(bytes(limit))
+    (tmp_path / "huge.png").write_bytes(bytes(limit + 1))
+    for name, message in [
+        ("notes.png", "“notes.png” is damaged, or not a picture"),
+        ("largest.png", "“largest.png” is damaged, or not a picture"),
+        ("huge.png", "“huge.png” is 3.2 MB, and this server takes files of up to 3.1 MB; choose a smaller picture."),
+    ]:
         user.drop(user("#stage"), tmp_path / name)
         expect(user("#start #problem")).to_contain_text(message)
         assert "--" not in user("#problem").inner_text()
@@ -238,7 +250,7 @@ def test_an_upload_is_upscaled_and_redrawn_in_tiles(user, saved):
     start_from(user, saved("sketch.png", (101, 67)))
     user.press(user.button("Upscale", "#start"))
     user.pick("Upscaler", "Lanczos")
-    user.type("Upscale by", "3")
+    user.type("Upscale by", "3,0")
     assert user.draw(1, user.button("Upscale", "#upscale"))[0].size == (303, 201)
 
     user.press(user.button("Upscale", "#start"))
@@ -258,29 +270,36 @@ def test_an_upload_is_upscaled_and_redrawn_in_tiles(user, saved):
 
 
 def test_use_settings_draws_that_very_picture_and_clears_the_rest(user, server, saved):
-    user.type("Prompt", "a {red|blue} ")
-    user.pick("Add a wildcard", "Choose…")
-    user.page.keyboard.type("t")
-    expect(user.field("Prompt")).to_have_value("a {red|blue} __things__")
+    for text, back, result in [
+        ("a hill", 4, "a __things__ hill"),
+        ("a red, hill", 8, "a red __things__, hill"),
+        ("a {red|blue}", 0, "a {red|blue} __things__"),
+    ]:
+        user.type("Prompt", text)
+        for _ in range(back):
+            user.page.keyboard.press("ArrowLeft")
+        user.pick("Add a wildcard", "Choose…")
+        user.page.keyboard.press("End")
+        expect(user.field("Prompt")).to_have_value(result)
     [plain] = user.draw()
     assert re.match(r"a (red|blue) (boat|tree)\n", plain.info["parameters"])
 
     start_from(user, saved("start.png"))
-    user.type("Strength", "0.6")
+    user.type("Strength", "0,6")
     user.open("loras")
     user.press(user.button("Add a LoRA"))
-    user.type("Weight", "0.5")
+    user.type("Weight", "0,5")
     user.open("references")
     user.choose("Choose IP-Adapter pictures", saved("style.png"))
     expect(user.field("IP-Adapter")).to_have_value("ip-adapter_demo")
-    user.type("Influence", "0.7")
+    user.type("Influence", "0,7")
     user.open("control")
     for kind, weight in [("a photo: find edges", "0.8"), ("black lines on white", "0.3")]:
         user.press(user.button("Add a ControlNet"))
         user.choose("Choose control pictures", saved(f"{weight}.png"))
         user.pick("The picture is", kind)
         user.type("Weight", weight)
-    user.type("Until", "0.5")
+    user.type("Until", ",5")
     user.type("Variation strength", "0.2")
     user.pick("Hires fix", "1.5×")
     user.pick("Enlarge first with", "sharp")
@@ -340,7 +359,7 @@ def test_use_settings_says_when_a_file_has_gone(user, models):
 @on_a_phone
 def test_a_grid_and_several_pictures_at_once(user, saved):
     user.open("explore")
-    for option, values in [("Guidance", "3, 5"), ("Seed", "1-100000")]:
+    for option, values in [("Guidance", "3,5, 5"), ("Seed", "1-100000")]:
         user.press(user.button("Compare in a grid"))
         user.pick("Compare", option)
         user.type("Values", values)
@@ -349,7 +368,10 @@ def test_a_grid_and_several_pictures_at_once(user, saved):
     user.type("Values", "7")
     assert user.fits()
     *cells, grid = user.draw(3)
-    assert [(settings(cell).cfg_scale, settings(cell).seed) for cell in cells] == [(3, 7), (5, 7)] and grid.width > 256
+    assert [(settings(cell).cfg_scale, settings(cell).seed) for cell in cells] == [
+        (3.5, 7),
+        (5, 7),
+    ] and grid.width > 256
 
     user.press(user.button("Clear the form"))
     start_from(user, saved("wide.png"), saved("tall.png", (64, 96)))

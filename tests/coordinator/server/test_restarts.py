@@ -14,6 +14,7 @@ from sdnet import Control, Options, options_from_picture
 from sdnet.families import load_model
 from sdnet.options.expansion import expand
 from sdnet.pictures import encode_picture
+from sdnet.pictures.grid import labelled_grid
 from sdnet.server.gallery import Gallery
 from sdnet.server.schemas import Txt2Img
 from sdnet_proto.storage import partial_beside
@@ -121,7 +122,9 @@ def test_a_job_goes_on_after_the_pictures_that_it_saved(serving, pipeline, tmp_p
 
 
 @pytest.mark.parametrize("was_saved", [False, True])
-def test_a_kill_while_a_picture_is_saved_neither_loses_nor_doubles_it(serving, tmp_path, monkeypatch, was_saved):
+def test_a_kill_while_a_picture_is_saved_neither_loses_nor_doubles_it(
+    serving, tmp_path, monkeypatch, caplog, was_saved
+):
     add = Gallery.add
 
     def add_and_copy(gallery, png, seed):
@@ -133,7 +136,36 @@ def test_a_kill_while_a_picture_is_saved_neither_loses_nor_doubles_it(serving, t
         service.submit_options(JOB).outcome.result(120)
     put_back(tmp_path, "at the kill")
     with serving() as service:
-        assert len(finish(service)) == 1 and ("back in the queue" in said(service)) != was_saved
+        assert len(finish(service)) == 1 and ("back in the queue" in caplog.text) != was_saved
+
+
+def test_the_notice_of_a_restart_goes_with_the_last_of_its_jobs_and_cancel_all_starts_none(serving, tmp_path):
+    first, second = leave(serving, ENDLESS, ENDLESS)
+    with serving() as service:
+        outcome = service.job(first).outcome
+        service.dismiss(first)
+        outcome.result(120)
+        wait_until(lambda: service.job(second).job.state == "running")
+        assert "back in the queue" in said(service)
+        waiting = [service.submit_options(JOB) for _ in range(3)]
+        service.cancel_all()
+        assert not rows(tmp_path) and not finish(service)
+        assert not any(each.job.placement for each in waiting)
+        wait_until(lambda: not said(service))
+
+
+def test_a_grid_of_the_page_has_the_pages_labels_also_after_a_restart(serving):
+    job = replace(JOB, vary=("cfg-scale=3,5",))
+    with serving() as service:
+        service.submit_once(job, "first")
+        service.submit_once(job, "second")
+        service.submit_request(lambda: job, "127.0.0.1", keep=True).outcome.result(120)
+        drawn = finish(service)
+    cells, grids = ([each for each in drawn if (each.width > 64) == is_grid] for is_grid in (False, True))
+    cells = sorted(cells, key=lambda cell: options_from_picture(cell.filename).cfg_scale)[::3]
+    for name, count in [("Guidance", 2), ("cfg-scale", 1)]:
+        expected = labelled_grid(cells, [[f"{name}: 3", f"{name}: 5"]])
+        assert sum(are_equal(grid, expected) for grid in grids) == count
 
 
 def test_damaged_jobs_and_newer_queues_are_reported_and_left_alone(serving, tmp_path):
@@ -239,12 +271,13 @@ def test_a_queue_that_cannot_be_stored_is_told_and_still_drawn(serving, tmp_path
 
 
 @pytest.mark.parametrize(("name", "jobs", "pictures"), [("f0e39ad-queue", 4, 9), ("queue-v2", 3, 5)])
-def test_a_queue_of_an_earlier_format_draws_the_same_pictures(serving, tmp_path, name, jobs, pictures):
+def test_a_queue_of_an_earlier_format_draws_the_same_pictures(serving, tmp_path, caplog, name, jobs, pictures):
     """Its server was killed halfway through a batch. finished/ is what it drew from the same jobs when left alone."""
     sample = install_queue_sample(name, tmp_path).sample
     with serving() as service:
-        back, *others = (notice.text for notice in service.notices())
-        assert back == f"The server was restarted, and {jobs} unfinished jobs are back in the queue."
+        back = f"The server was restarted, and {jobs} unfinished jobs are back in the queue."
+        others = [notice.text for notice in service.notices() if notice.text != back]
+        assert back in caplog.messages
         assert ['"unheard" from 127.0.0.1' in text for text in others] == ([True] if name == "queue-v2" else [])
         drawn = finish(service)
     expected = [Image.open(path) for path in (sample / "finished").iterdir()]

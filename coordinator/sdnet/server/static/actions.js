@@ -3,7 +3,7 @@
 import { FIELDS } from "../page/fields.js";
 import { openBrush } from "./brush.js";
 import { cutOut, openUpscale, openVary, whenPrinting } from "./dialogs.js";
-import { $, $$ } from "./dom.js";
+import { $, $$, keepingFocus } from "./dom.js";
 import { draft, emptyDraft, replaceDraft } from "./draft.js";
 import { putPictures } from "./image_inputs.js";
 import { draftOfJob } from "./jobs.js";
@@ -15,12 +15,12 @@ import { crops, extendedSize } from "./sizes.js";
 const FIRST_PRINT_SIZE = "A4 at 300 dpi";
 const FIRST_SHAPES = ["16:9", "1:1"]; // the second is for a picture that has the first
 
-const asUpload = (name) => ask(`page/gallery/${name}/upload`, "POST");
-const settingsOf = (name) => ask(`page/gallery/${name}/settings`, "POST");
+const asUpload = (key) => ask(`page/gallery/${key}/upload`, "POST");
+const settingsOf = (key) => ask(`page/gallery/${key}/settings`, "POST");
 
 // An upscaled picture keeps only the text of its prompts, in which the LoRAs are tags. A photo has none.
-async function promptedForm(name) {
-  const { parameters } = name ? await describe(name).catch(() => ({})) : {};
+async function promptedForm(key) {
+  const { parameters } = key ? await describe(key).catch(() => ({})) : {};
   if (!parameters?.Prompt) return draft;
   const prompts = { prompt: parameters.Prompt, "negative-prompt": parameters["Negative prompt"] ?? "" };
   return { ...draft, values: { ...draft.values, ...prompts }, lora: [] };
@@ -28,59 +28,59 @@ async function promptedForm(name) {
 
 // Returns the settings that make a picture look as it does, which go on when part of it is redrawn.
 // With `adapters`, so do its IP-Adapters, which say whose face it has.
-async function styleOf(name, { adapters = false } = {}) {
-  const { job } = name ? await settingsOf(name).catch(() => ({})) : {};
-  const form = job?.model ? draftOfJob(job) : await promptedForm(name);
+async function styleOf(key, { adapters = false } = {}) {
+  const { job } = key ? await settingsOf(key).catch(() => ({})) : {};
+  const form = job?.model ? draftOfJob(job) : await promptedForm(key);
   const goesOn = (flag) => FIELDS[flag]?.style || (adapters && FIELDS[flag]?.adapter);
   const kept = (object) => Object.fromEntries(Object.entries(object).filter(([flag]) => goesOn(flag)));
   const style = { values: kept(form.values), carried: kept(form.carried), lora: form.lora };
   return adapters ? { ...style, "ip-adapter-image": form["ip-adapter-image"], adapters: form.adapters } : style;
 }
 
-function reveal(element) {
+function reveal(element, shown = element) {
   $("#viewer").close();
   for (const section of $$("#form details.active")) section.open = true;
   element.focus({ preventScroll: true });
-  element.scrollIntoView({ block: "center" });
+  shown.scrollIntoView({ block: "center" });
 }
 
 const ACTIONS = {
-  async upscale(name) {
-    const picture = await asUpload(name);
+  async upscale(key) {
+    const picture = await asUpload(key);
     $("#viewer").close();
-    openUpscale(picture, { drawn: name });
+    openUpscale(picture, { drawn: key });
   },
-  async vary(name) {
-    const { job, notes } = await settingsOf(name);
+  async vary(key) {
+    const { job, notes } = await settingsOf(key);
     const done = job["upscale-model"] ? "upscaled" : "cut out";
     if (!job.model) throw new Error(`This picture was only ${done}. Vary the one that it was made from.`);
     $("#viewer").close();
     openVary(job, notes);
   },
-  async inpaint(name) {
-    const [picture, style] = await Promise.all([asUpload(name), styleOf(name)]);
+  async inpaint(key) {
+    const [picture, style] = await Promise.all([asUpload(key), styleOf(key)]);
     replaceDraft("Inpaint replaced the form.", { ...style, "init-img": [picture] });
     reveal($("#start .mask"));
     openBrush(picture);
   },
-  async extend(name) {
-    const [picture, style] = await Promise.all([asUpload(name), styleOf(name)]);
+  async extend(key) {
+    const [picture, style] = await Promise.all([asUpload(key), styleOf(key)]);
     style.values.outpaint = FIRST_SHAPES.find((shape) => crops(extendedSize(shape, picture), picture));
     replaceDraft("Extend replaced the form.", { ...style, "init-img": [picture] });
     reveal($("#form [name=outpaint]"));
   },
-  async repair(name) {
-    const [picture, style] = await Promise.all([asUpload(name), styleOf(name, { adapters: true })]);
+  async repair(key) {
+    const [picture, style] = await Promise.all([asUpload(key), styleOf(key, { adapters: true })]);
     style.values.mode = "adetailer";
     replaceDraft("Repair replaced the form.", { ...style, "init-img": [picture], repairs: [{ model: FACES }] });
     reveal($("#repair select"));
   },
-  async cut(name) {
-    await cutOut(await asUpload(name));
+  async cut(key) {
+    await cutOut(await asUpload(key));
     $("#viewer").close();
   },
-  async reuse(name) {
-    const { job, notes } = await settingsOf(name);
+  async reuse(key) {
+    const { job, notes } = await settingsOf(key);
     if (job.mode === "upscale" && job["upscale-model"]) {
       $("#viewer").close();
       return openUpscale(job["init-img"], { earlier: job });
@@ -89,12 +89,12 @@ const ACTIONS = {
     replaceDraft("Use settings replaced the form.", draftOfJob(cutOnly || job));
     showNotes(notes);
     $("#settings").open = true;
-    reveal($("#draw"));
+    reveal($("#draw"), $("#form [name=prompt]")); // The focus would open a phone's keyboard in the prompt.
   },
 };
 
-export async function startFrom(name) {
-  putPictures($("#start .image-input"), [await asUpload(name)], true);
+export async function startFrom(key) {
+  putPictures($("#start .image-input"), [await asUpload(key)], true);
   reveal($("#start .mask"));
 }
 
@@ -108,15 +108,17 @@ whenPrinting(async (picture, drawn) => {
 
 for (const bar of $$("#stage-actions, #viewer-actions")) bar.append($("#actions-template").content.cloneNode(true));
 
-export function showActions(bar, name, { has_settings: recorded = true } = {}) {
-  for (const button of $$("[data-recorded]", bar)) button.hidden = !recorded;
-  Object.assign($("a", bar), { href: pictureUrl(name), download: name });
+// `about` is what the server says of the picture, as far as that has come.
+export function showActions(bar, key, { picture, has_settings: recorded = true } = {}) {
+  const hideSome = () => $$("[data-recorded]", bar).forEach((button) => (button.hidden = !recorded));
+  keepingFocus(hideSome, () => [$("a", bar)]);
+  Object.assign($("a", bar), { href: pictureUrl(key), download: picture?.name ?? "" });
   for (const button of $$("button", bar)) {
     button.onclick = async () => {
       if (button.getAttribute("aria-busy") === "true") return;
       clearProblem();
       button.setAttribute("aria-busy", true);
-      await ACTIONS[button.dataset.action](name).catch((error) => showProblem(error, bar));
+      await ACTIONS[button.dataset.action](key).catch((error) => showProblem(error, bar));
       button.setAttribute("aria-busy", false);
     };
   }

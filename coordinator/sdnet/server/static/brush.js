@@ -12,6 +12,7 @@ const SOFT_EDGE = "4"; // a hard one shows as a seam
 const PEN_ERASER = 32; // in `buttons`
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const dialog = $("#brush");
+const view = $("#brush-view");
 const sheet = $("#brush-sheet");
 const canvas = $("canvas", sheet);
 const cursor = $("#brush-cursor");
@@ -121,35 +122,37 @@ function abandon() {
   redraw();
 }
 
-sheet.onpointerdown = (event) => {
+// A finger counts towards a pinch wherever it is, so the whole dialog listens.
+dialog.onpointerdown = (event) => {
   const touch = event.pointerType === "touch";
   if (touch && painter?.pointerType === "pen") return; // This is the hand that holds the pen.
   if (touch) fingers.set(event.pointerId, [event.clientX, event.clientY]);
   if (painter?.pointerType === "touch") abandon(); // it was the start of a pinch, or a palm
-  if ((touch && fingers.size > 1) || !(event.buttons & (1 | PEN_ERASER))) return;
+  if (event.target !== sheet || (touch && fingers.size > 1) || !(event.buttons & (1 | PEN_ERASER))) return;
   end();
   sheet.setPointerCapture(event.pointerId);
   moveCursor(pointOf(event), !touch);
   begin(event, erasing || Boolean(event.buttons & PEN_ERASER));
 };
-sheet.onpointermove = (event) => {
+dialog.onpointermove = (event) => {
   if (fingers.has(event.pointerId)) {
     const before = [...fingers.values()];
     fingers.set(event.pointerId, [event.clientX, event.clientY]);
     if (fingers.size === 2 && !stroke) pinch(before, [...fingers.values()]);
+    if (fingers.size === 1 && !stroke && event.target === view) zoomBy(1, before[0], fingers.get(event.pointerId));
   }
-  if (event.pointerType !== "touch") moveCursor(pointOf(event));
+  if (event.pointerType !== "touch" && event.target === sheet) moveCursor(pointOf(event));
   if (event.pointerId !== painter?.pointerId) return;
   for (const each of [...(event.getCoalescedEvents?.() ?? []), event]) extend(pointOf(each));
 };
-sheet.onpointerup = sheet.onpointercancel = (event) => {
+dialog.onpointerup = dialog.onpointercancel = (event) => {
   fingers.delete(event.pointerId);
   if (event.pointerId === painter?.pointerId) end();
 };
 sheet.onpointerleave = () => (cursor.hidden = true);
 // After a quick stroke, Chrome would take the next tap for stopping a fling, and Undo would not be pressed.
-sheet.addEventListener("touchmove", (event) => event.preventDefault());
-sheet.oncontextmenu = (event) => event.preventDefault(); // a finger that rests would open it
+view.addEventListener("touchmove", (event) => event.preventDefault());
+view.oncontextmenu = (event) => event.preventDefault(); // a finger that rests would open it
 
 sheet.addEventListener("keydown", (event) => {
   const arrow = ARROWS[event.key];
@@ -203,7 +206,6 @@ $("#brush-load").onclick = () => chooseFiles(false, loadMask);
 // Zooming sizes the picture within its scrolling view.
 
 const MAX_ZOOM = 16;
-const view = $("#brush-view");
 let zoom = 1;
 
 function resize() {

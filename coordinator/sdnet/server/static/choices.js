@@ -1,6 +1,7 @@
 // What the server offers: the entries of each list, and the defaults of the chosen model.
 
 import { $$ } from "./dom.js";
+import { valueOf } from "./numbers.js";
 import { Unavailable, ask } from "./server.js";
 
 export const offered = { lists: {}, defaults: {} };
@@ -13,7 +14,7 @@ export function setValue(field, value) {
   if (field.options && value && ![...field.options].some((option) => option.value === value)) {
     field.add(new Option(value, value));
   }
-  if (field.value !== value) field.value = value;
+  if (valueOf(field) !== value) field.value = value;
 }
 
 const shownLists = new WeakMap();

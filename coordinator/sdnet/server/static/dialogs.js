@@ -45,7 +45,7 @@ const isNetwork = () => offered.lists.networks?.includes(upscaler.value);
 
 upscaler.onchange = () => (scale.placeholder = isNetwork() ? "the upscaler's own" : PLAIN_SCALE);
 
-// `drawn` is the gallery's name for the picture, and `earlier` a job whose settings to start from.
+// `drawn` is the gallery's key for the picture, and `earlier` a job whose settings to start from.
 export function openUpscale(picture, { drawn, earlier } = {}) {
   $(".subject", upscale).textContent = `${picture.name}, ${dimensions(picture)}`;
   if (earlier) {

@@ -1,12 +1,35 @@
-// Helpers for the document: rows and text, double clicks, and files that are chosen, dropped or pasted.
+// Helpers for the document: rows and text, the focus, dialogs, and files that are chosen, dropped or pasted.
 // Prompts and worker names come from other people and machines, so they reach the page only through textContent.
+
+import { guardClicks } from "./clicks.js";
 
 export const $ = (selector, within = document) => within.querySelector(selector);
 export const $$ = (selector, within = document) => [...within.querySelectorAll(selector)];
 export const field = (flag) => $("#form").elements.namedItem(flag);
 
+// If `change` removes or hides the element that has the focus, the first of `heirs` that is shown gets it.
+export function keepingFocus(change, heirs) {
+  const focused = document.activeElement;
+  const isShown = (element) => element?.getClientRects().length > 0;
+  change();
+  if (document.activeElement === focused && isShown(focused)) return;
+  if (document.activeElement !== focused && document.activeElement !== document.body) return;
+  [focused, ...heirs()].find(isShown)?.focus({ preventScroll: true });
+}
+
 // Rows are kept from one update to the next, so that focus and a tap in progress survive it.
+// In a list with `data-last-focus`, a row that goes leaves the focus to its neighbour, and the last row to that element.
 export function showRows(list, template, items, keyOf, fill) {
+  const update = () => updateRows(list, template, items, keyOf, fill);
+  const { lastFocus } = list.dataset;
+  if (!lastFocus || !list.contains(document.activeElement)) return update();
+  const rows = [...list.children];
+  const at = rows.findIndex((row) => row.contains(document.activeElement));
+  const neighbours = [...rows.slice(at + 1), ...rows.slice(0, at).reverse()];
+  keepingFocus(update, () => [...neighbours.map((row) => $("button", row)), $(lastFocus)]);
+}
+
+function updateRows(list, template, items, keyOf, fill) {
   const old = new Map([...list.children].map((row) => [row.dataset.row, row]));
   const keys = items.map((item) => String(keyOf(item)));
   for (const [key, row] of old) if (!keys.includes(key)) row.remove();
@@ -41,31 +64,8 @@ export function byteSize(bytes) {
   return bytes >= 2 ** 20 || !bytes ? `${Math.round(bytes / 2 ** 20)} MiB` : `${Math.ceil(bytes / 2 ** 10)} KiB`;
 }
 
-const DOUBLE_MS = 500;
-const DOUBLE_PIXELS = 16;
-let lastClick = null;
-
-// Not every browser counts taps in `detail`. A key press has a `detail` of 0, and no position.
-function repeats(event) {
-  const near = Math.hypot(event.clientX - lastClick.clientX, event.clientY - lastClick.clientY) < DOUBLE_PIXELS;
-  const soon = event.detail > 1 || event.timeStamp - lastClick.timeStamp < DOUBLE_MS;
-  return soon && (event.detail ? near : event.target === lastClick.target);
-}
-
-// The second half of a double click must not act, even on whatever has moved into the button's place.
-function ignoreSecondClick(event) {
-  if (lastClick && repeats(event)) {
-    event.preventDefault();
-    event.stopPropagation();
-    lastClick = event;
-  } else {
-    lastClick = event.target.closest("[data-once]") ? event : null;
-  }
-}
-
 export function setUpClicks() {
-  document.addEventListener("click", ignoreSecondClick, true);
-  document.addEventListener("input", () => (lastClick = null));
+  guardClicks();
   for (const dialog of $$("dialog")) {
     for (const button of $$("[data-close]", dialog)) button.onclick = () => dialog.close();
     // This listens for the press, because a stroke or a selection that ends outside also fires a click there.

@@ -8,6 +8,7 @@ import { draft, undoable } from "./draft.js";
 import { showImageInput } from "./image_inputs.js";
 import { showMaps } from "./maps.js";
 import { maskOf } from "./mask.js";
+import { valueOf } from "./numbers.js";
 import { PRINT_SIZES, SHAPES, crops, dimensions, extendedSize, printSize } from "./sizes.js";
 
 const TILE_STRENGTH = "0.35";
@@ -89,7 +90,7 @@ function showList(list) {
     showChoices(row);
     for (const each of $$("[data-key]", row)) {
       setValue(each, item[each.dataset.key] ?? "");
-      each.oninput = () => (item[each.dataset.key] = each.value);
+      each.oninput = () => (item[each.dataset.key] = valueOf(each));
     }
     if (name === "lora") $(".further", row).hidden = !("text_weight" in item || "rank" in item);
     if (name === "controls") {
@@ -103,7 +104,7 @@ function showList(list) {
     }
     $(":scope > .remove", row).onclick = () => {
       undoable(`${ROW_NAMES[name]} was removed.`, () => draft[name].splice(draft[name].indexOf(item), 1));
-      add.focus();
+      (add.hidden ? $("summary", list.closest("details")) : add).focus();
     };
   });
   add.hidden = draft[name].length >= Number(list.dataset.most);
@@ -134,7 +135,7 @@ function showBlanks() {
 
 // Shows a note if a picture will be cropped.
 function showCrop({ mask, outpaint, redraw }) {
-  const typed = !field("width").disabled && value("width") >= 64 && value("height") >= 64;
+  const typed = !field("width").disabled && value("width") > 0 && value("height") > 0;
   const starts = draft["init-img"];
   const regionOnly = mask && value("only-masked") === "true"; // the size is then that of the region
   const size = typed && !regionOnly ? { width: value("width"), height: value("height") } : null;

@@ -8,6 +8,7 @@ import { hideUndo, keepUploads, showUndo } from "./history.js";
 import { uploadsDone } from "./image_inputs.js";
 import { jobsOfDraft } from "./jobs.js";
 import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js";
+import { setUpNumbers, valueOf } from "./numbers.js";
 import { FACES } from "./repairs.js";
 import { queue } from "./server.js";
 import { PRINT_SIZES, SHAPES } from "./sizes.js";
@@ -17,10 +18,11 @@ const button = $("#draw");
 let sending = false;
 
 export function setUpForm() {
+  setUpNumbers();
   $("#print-sizes").append(...[...PRINT_SIZES.keys()].map((name) => new Option(name, name)));
   $("#shapes").append(...[...SHAPES.keys()].map((name) => new Option(name, name)));
   // What was typed while the page was loading wins over what was saved.
-  const typed = $$("[name]", form).filter((each) => each.value).map((each) => [each.name, each.value]);
+  const typed = $$("[name]", form).filter((each) => each.value).map((each) => [each.name, valueOf(each)]);
   undoable("What you typed replaced the saved text.", () => Object.assign(draft.values, Object.fromEntries(typed)));
   onChange(() => {
     clearProblem();
@@ -57,6 +59,20 @@ function addRow(name, item) {
   $("select", list.lastElementChild).focus();
 }
 
+// It goes at the caret, or after the word that the caret is in. Brackets and punctuation need no space.
+function addWildcard(list) {
+  const prompt = field("prompt");
+  const { value, selectionEnd: caret } = prompt;
+  const isInWord = /[\p{L}\p{N}_]$/u.test(value.slice(0, caret));
+  const at = isInWord ? caret + value.slice(caret).search(/[^\p{L}\p{N}_]|$/u) : caret;
+  const before = value.slice(0, at).replace(/[^\s([{|]$/, "$& ");
+  const after = value.slice(at).replace(/^[^\s,.;:!?)\]}|]/, " $&");
+  const head = `${before}__${list.value}__`;
+  draft.values.prompt = prompt.value = head + after;
+  prompt.setSelectionRange(head.length, head.length); // for the next one
+  list.value = "";
+}
+
 async function draw() {
   clearProblem();
   if (!(await uploadsDone()).every(Boolean)) return;
@@ -81,21 +97,13 @@ form.onsubmit = async (event) => {
   button.setAttribute("aria-busy", false);
 };
 form.oninput = ({ target }) => {
-  if (target.id === "wildcard") {
-    const { value, selectionEnd: end } = field("prompt");
-    const before = value.slice(0, end).replace(/\S$/, "$& ");
-    draft.values.prompt = `${before}__${target.value}__${value.slice(end)}`;
-    target.value = "";
-  } else if (target.name) draft.values[target.name] = target.value;
-  // A schedule that suited the last sampler may not suit this one.
-  if (target.name === "sampling-method") undoable("Schedule was set to Automatic.", () => (draft.values.scheduler = ""));
-  else changed();
+  if (target.id === "wildcard") addWildcard(target);
+  else if (target.name) draft.values[target.name] = valueOf(target);
+  changed();
 };
 // An `onkeydown` handler would cancel the key whenever it returned false.
 form.addEventListener("keydown", (event) => {
   const { key, target } = event;
-  // The arrows of a blank number count from its default.
-  if (/^Arrow(Up|Down)$/.test(key) && target.type === "number" && Number(target.placeholder)) target.value ||= target.placeholder;
   if (key === "Enter" && event.repeat && target.type !== "textarea") event.preventDefault();
   if (key !== "Enter" || !(event.ctrlKey || event.metaKey)) return;
   event.preventDefault(); // or a one-line field would submit a second time

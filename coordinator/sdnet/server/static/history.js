@@ -55,6 +55,8 @@ function showEarlierForm(row, form) {
   $("button", row).onclick = () => {
     dialog.close();
     replaceDraft("An earlier form was opened.", form);
+    $("#draw").focus({ preventScroll: true });
+    $("#form [name=prompt]").scrollIntoView({ block: "center" });
   };
 }
 

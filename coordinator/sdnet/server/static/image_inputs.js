@@ -2,7 +2,7 @@
 
 import { loadMask, openBrush } from "./brush.js";
 import { cutOut, openUpscale } from "./dialogs.js";
-import { $, $$, acceptFiles, chooseFiles, identity, setText, showRows } from "./dom.js";
+import { $, $$, acceptFiles, chooseFiles, identity, keepingFocus, setText, showRows } from "./dom.js";
 import { changed, draft, undoable } from "./draft.js";
 import { keepUploads } from "./history.js";
 import { drawMask, maskOf } from "./mask.js";
@@ -25,8 +25,8 @@ export function showImageInput(box, pictures) {
   if (!held.has(box)) setUp(box);
   held.set(box, pictures);
   showRows($("ul", box), "#upload-template", pictures, identity, (row, picture) => showUpload(row, picture, box));
-  $(".choose", box).hidden = pictures.length > 0 && collects(box);
   $(".add", box).hidden = !pictures.length;
+  keepingFocus(() => ($(".choose", box).hidden = pictures.length > 0 && collects(box)), () => [$(".add", box)]);
   setText($(".choosing span", box), hint(box, pictures));
 }
 

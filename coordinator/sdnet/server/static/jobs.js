@@ -6,6 +6,7 @@ import { $, $$, field } from "./dom.js";
 import { draft, emptyDraft } from "./draft.js";
 import { maskOf } from "./mask.js";
 import { Mistake } from "./messages.js";
+import { decimalList, valueOf } from "./numbers.js";
 import { flagsOfRepairs, takeRepairs } from "./repairs.js";
 import { reference } from "./server.js";
 import { PRINT_SIZES, SHAPES, extendedSize, printSize } from "./sizes.js";
@@ -15,10 +16,12 @@ const OFF_IS_BLANK = ["tiled", "outpaint", "mask-invert", "remove-background"]; 
 const FRAMING = /^(model|vae|llm.*|width|height|hires(-scale|-width|-height)?|tiled|outpaint.*|only-masked.*|mask-invert|remove-background|.*-detector)$/;
 const form = $("#form");
 
+const takesDecimals = (flag) => Boolean($(`[data-rows=vary] [value="${flag}"][data-decimals]`));
+
 export const filled = (object) => Object.fromEntries(Object.entries(object).filter(([, value]) => value !== ""));
 
 export function typedValues(within) {
-  const text = (each) => (FIELDS[each.name].kind === "prompt" ? each.value : each.value.trim());
+  const text = (each) => (FIELDS[each.name].kind === "prompt" ? each.value : valueOf(each).trim());
   return filled(Object.fromEntries($$("[name]:enabled", within).map((each) => [each.name, text(each)])));
 }
 
@@ -31,7 +34,7 @@ export function jobsOfDraft() {
     ...flagsOfAdapters(draft, typed),
     ...flagsOfRepairs(draft.repairs),
     lora: draft.lora.map(filled),
-    vary: draft.vary.map(({ flag, values }) => `${flag}=${values}`),
+    vary: draft.vary.map(({ flag, values }) => `${flag}=${takesDecimals(flag) ? decimalList(values) : values}`),
     "ref-image": draft["ref-image"].map(reference),
   };
   const preprocessors = draft["ref-image"].map((picture) => picture.preprocess ?? "");

@@ -2,12 +2,13 @@
 
 import { setUpCatalogue, showDownload, showDownloadSilent, showOffer } from "./catalogue.js";
 import { forgetChoices } from "./choices.js";
-import { showClusterSilent, showDevices, showNotices, showQueue } from "./cluster.js";
+import { showClusterSilent, showDevices } from "./cluster.js";
 import { $, setUpClicks } from "./dom.js";
 import { refreshChoices, setUpForm } from "./form.js";
 import { refreshGallery } from "./gallery.js";
 import { refreshInvited, showInvitedSilent } from "./invitations.js";
 import { clearPassingProblem, showLateWarnings } from "./messages.js";
+import { showNotices, showQueue, showQueueSilent } from "./queue.js";
 import { abandonCalls, ask, whenQueued } from "./server.js";
 import { showStage, showStageSilent } from "./stage.js";
 
@@ -59,6 +60,7 @@ async function update() {
 
 function showSilence() {
   $("#offline").hidden = false;
+  showQueueSilent();
   showClusterSilent();
   showInvitedSilent();
   showDownloadSilent();

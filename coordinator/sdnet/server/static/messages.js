@@ -1,6 +1,7 @@
 // Shows the page's one error beside its field, and the warnings under Draw. The server has already worded both.
 
 import { $, $$, showRows } from "./dom.js";
+import { faultOf } from "./numbers.js";
 import { Unavailable, ownJobs } from "./server.js";
 
 const problem = Object.assign(document.createElement("p"), { id: "problem", className: "problem wide" });
@@ -28,7 +29,7 @@ export function showProblem(error, place = $("#draw"), form = place.closest("for
   problem.textContent = error.message;
   if (error.entry) offerDownload(problem, error.entry);
   passing = error instanceof Unavailable;
-  (field ? (field.closest("label") ?? field) : place).after(problem);
+  (field ? (field.closest(".signed") ?? field.closest("label") ?? field) : place).after(problem);
   for (const section of $$("details")) section.open ||= section.contains(problem);
   field?.setAttribute("aria-invalid", "true");
   field?.setAttribute("aria-describedby", problem.id);
@@ -74,8 +75,10 @@ export function showLateWarnings(warnings) {
   if (news.length) showNotes([...$$("#notes li").map((row) => row.textContent), ...news.map(({ text }) => text)]);
 }
 
-// Throws for the first field that the browser finds fault with. Those that are switched off do not count.
+// Throws for the first field that is at fault. Those that are switched off do not count.
 export function checkFields(form) {
-  const field = $(":is(input, select):invalid", form);
-  if (field) throw new Mistake(field, field.validationMessage);
+  for (const field of $$(":is(input, select):enabled", form)) {
+    const fault = field.validationMessage || faultOf(field);
+    if (fault) throw new Mistake(field, fault);
+  }
 }

@@ -1,5 +1,7 @@
 // Converts the form's repairs to their flags, and back. The flags of the second one end in -2.
 
+import { withDecimalPoints } from "./numbers.js";
+
 const SUFFIXES = ["", "-2"];
 const FLAGS = { model: "ad-model", prompt: "ad-prompt", negative: "ad-negative-prompt" };
 const ARGUMENTS = "extra-ad-args";
@@ -12,7 +14,7 @@ export function flagsOfRepairs(repairs) {
   const flags = {};
   repairs.forEach((repair, index) => {
     const settings = KEYS.filter((key) => repair[key]).map((key) => `${key}=${repair[key]}`);
-    if (repair.other?.trim()) settings.push(repair.other.trim());
+    if (repair.other?.trim()) settings.push(withDecimalPoints(repair.other.trim()));
     if (settings.length) flags[ARGUMENTS + SUFFIXES[index]] = settings.join(",");
     for (const [key, flag] of Object.entries(FLAGS)) if (repair[key]) flags[flag + SUFFIXES[index]] = repair[key];
   });

@@ -4,7 +4,7 @@ import { randomId } from "./dom.js";
 
 // Addresses are relative, so that the page works under a proxy's prefix. They omit user:password@, which fetch refuses.
 export const url = (path) => new URL(path, location.origin + location.pathname).href;
-export const pictureUrl = (name) => url(`page/gallery/${name}`);
+export const pictureUrl = (key) => url(`page/gallery/${key}`);
 export const uploadUrl = (picture, form) => url(`page/uploads/${picture.id}/${form}`);
 export const reference = ({ id, name }) => ({ id, name }); // to an upload, as a request gives it
 
@@ -38,9 +38,19 @@ export async function ask(path, method = "GET", body = undefined, signal = waiti
   throw error;
 }
 
-export const describe = (name) => ask(`page/gallery/${name}/parameters`);
+export const describe = (key) => ask(`page/gallery/${key}/parameters`);
+
+// In the units of a file manager. A file is rounded up and the limit down, so that they never look the same.
+function fileSize(bytes, round) {
+  return bytes < 1e6 ? `${round(bytes / 1e3)} kB` : `${round(bytes / 1e5) / 10} MB`;
+}
 
 export async function upload(file) {
+  const { bytes: limit } = await ask("page/uploads/limit");
+  if (file.size > limit) {
+    const sizes = `is ${fileSize(file.size, Math.ceil)}, and this server takes files of up to ${fileSize(limit, Math.floor)}`;
+    throw new Error(`“${file.name}” ${sizes}; choose a smaller picture.`);
+  }
   const data = await new Promise((resolve, reject) => {
     const reader = new FileReader();
     reader.onload = () => resolve(reader.result);

@@ -1,55 +1,80 @@
-// The stage, which shows the picture being drawn or else the newest.
+// The stage, which shows the newest picture, and the preview of the one that is being drawn.
 
 import { showActions } from "./actions.js";
-import { status, title } from "./cluster.js";
-import { $ } from "./dom.js";
+import { $, keepingFocus, setText } from "./dom.js";
 import { view } from "./gallery.js";
 import { clearProblem, showProblem } from "./messages.js";
+import { isWanted, progress, title } from "./queue.js";
 import { describe, ownJobs, pictureUrl, url } from "./server.js";
 import { dimensions } from "./sizes.js";
 
 const image = $("#stage-image");
 const actions = $("#stage-actions");
 const caption = $("#stage-caption");
-let onStage = null; // a picture's name, or a job and its step
+const inset = $("#stage-job");
+const preview = $("#stage-preview");
+let onStage = null; // the finished picture's key
+let followed = null; // the job that the inset shows
+let previewedStep = 0;
+let enlarged = false; // whether the user has asked for the preview in the picture's place
 let fetching = false;
 
-function put(source, preview) {
-  if (image.src.startsWith("blob:")) URL.revokeObjectURL(image.src);
-  if (source) image.src = source;
-  image.hidden = !source;
-  image.classList.toggle("preview", preview);
-  image.classList.remove("transparent");
-  $("#stage-empty").hidden = Boolean(source);
+function putPreview(blob) {
+  URL.revokeObjectURL(preview.src);
+  preview.hidden = !blob;
+  if (blob) preview.src = URL.createObjectURL(blob);
 }
 
-async function showPreview(job) {
-  const key = `${job.id}:${job.step}`;
-  caption.textContent = image.alt = `${status(job)}: ${title(job)}`;
-  if (key === onStage) return;
-  onStage = key;
-  if (fetching) return;
+async function fetchPreview(job) {
+  if (fetching || job.step === previewedStep) return;
+  previewedStep = job.step;
   fetching = true;
   try {
     const response = await fetch(url(`page/jobs/${job.id}/preview`));
-    const preview = response.status === 200 && (await response.blob());
-    if (preview && onStage?.startsWith(`${job.id}:`)) put(URL.createObjectURL(preview), true);
+    const blob = response.status === 200 && (await response.blob());
+    if (blob && followed?.id === job.id) putPreview(blob);
   } catch {
     // The next step brings another.
   }
   fetching = false;
 }
 
-async function showPicture(name) {
-  onStage = name;
-  put(name && `${pictureUrl(name)}/view`, false);
+function showInset() {
+  keepingFocus(() => (inset.hidden = !followed), () => [$("a", actions), $("#draw")]);
+  inset.disabled = !onStage;
+  inset.ariaPressed = enlarged;
+  inset.classList.toggle("large", enlarged || !onStage);
+}
+
+function showJob(job, others) {
+  if (job?.id !== followed?.id) {
+    putPreview(null);
+    previewedStep = 0;
+  }
+  followed = job;
+  enlarged &&= Boolean(job);
+  Object.assign($("#stage-progress"), { hidden: !job, max: job?.steps || 1, value: job?.step ?? 0 });
+  if (!job) return;
+  setText($("#stage-status"), progress(job) + (others ? `\n${others} more in the queue` : ""));
+  preview.alt = `Preview of ${title(job)}`;
+  fetchPreview(job);
+}
+
+async function showPicture(key) {
+  onStage = key;
+  enlarged = false;
+  if (key) image.src = `${pictureUrl(key)}/view`;
+  image.hidden = !key;
+  image.classList.remove("transparent");
+  $("#stage-empty").hidden = Boolean(key);
+  actions.classList.toggle("absent", !key);
   caption.textContent = image.alt = "";
   if ($("#stage .problem")) clearProblem();
-  if (!name) return;
-  showActions(actions, name);
-  const about = await describe(name).catch(() => null);
-  if (!about || onStage !== name) return;
-  showActions(actions, name, about);
+  if (!key) return;
+  showActions(actions, key);
+  const about = await describe(key).catch(() => null);
+  if (!about || onStage !== key) return;
+  showActions(actions, key, about);
   const { Prompt: prompt = "", Seed: seed } = about.parameters;
   image.alt = prompt;
   image.classList.toggle("transparent", about.transparent);
@@ -57,18 +82,20 @@ async function showPicture(name) {
 }
 
 export function showStage(jobs, newest) {
-  const running = jobs.filter((job) => job.state !== "queued");
-  const job = running.find((each) => ownJobs.has(each.id)) ?? running[0];
-  Object.assign($("#stage-progress"), { hidden: !job, max: job?.steps || 1, value: job?.step ?? 0 });
-  actions.classList.toggle("absent", Boolean(job) || !newest);
-  if (job) showPreview(job);
-  else if (onStage !== newest) showPicture(newest);
+  const wanted = jobs.filter(isWanted);
+  const running = wanted.filter((job) => job.state !== "queued");
+  if (onStage !== newest) showPicture(newest);
+  showJob(running.find((job) => ownJobs.has(job.id)) ?? running[0], wanted.length - 1);
+  showInset();
 }
 
 export function showStageSilent() {
-  if ($("#stage-progress").hidden) return;
   $("#stage-progress").hidden = true;
-  caption.textContent = "No news from the server.";
+  setText($("#stage-status"), "no news");
 }
 
-image.onclick = () => !actions.matches(".absent") && view(onStage).catch((error) => showProblem(error, actions));
+image.onclick = () => view(onStage).catch((error) => showProblem(error, actions));
+inset.onclick = () => {
+  enlarged = !enlarged;
+  showInset();
+};
