@@ -5,7 +5,7 @@ import { forgetChoices } from "./choices.js";
 import { showClusterSilent, showDevices } from "./cluster.js";
 import { $, setUpClicks } from "./dom.js";
 import { refreshChoices, setUpForm } from "./form.js";
-import { refreshGallery } from "./gallery.js";
+import { setUpGallery, showGallery } from "./gallery.js";
 import { refreshInvited, showInvitedSilent } from "./invitations.js";
 import { clearPassingProblem, showLateWarnings } from "./messages.js";
 import { showNotices, showQueue, showQueueSilent } from "./queue.js";
@@ -17,8 +17,6 @@ const IDLE_MS = 2000;
 const SILENCE_MS = 7000; // a frozen server keeps its connections open, and only time tells
 const SECOND_CHANCE_MS = 2000; // for the state, after a listing has had all that time
 let timedOut = false;
-let galleryChanges = null;
-let newest = null;
 let last = null; // the latest state that the server sent
 let wake = () => {};
 let woken = false;
@@ -40,22 +38,16 @@ async function update() {
   last = state;
   showDownload(state);
   refreshChoices().then(showOffer);
-  if (state.gallery !== galleryChanges) {
-    try {
-      newest = await refreshGallery(signal);
-      galleryChanges = state.gallery;
-    } catch {
-      // The listing is asked for again next time.
-    }
-  }
+  showGallery(state);
   showNotices(state, refresh);
   showLateWarnings(state.warnings);
   showQueue(state, refresh);
   showDevices(state);
-  showStage(state.jobs, newest);
+  showStage(state.jobs, state.newest);
   await refreshInvited(signal);
   timedOut = signal.aborted;
-  return state.jobs.length > 0 || ["running", "cancelling"].includes(state.download?.state) || timedOut;
+  const downloading = ["running", "cancelling"].includes(state.download?.state);
+  return state.jobs.length > 0 || downloading || state.indexing || state.redo?.running || timedOut;
 }
 
 function showSilence() {
@@ -79,6 +71,7 @@ for (const id of ["banner", "go"]) {
 setUpClicks();
 setUpCatalogue(refresh);
 setUpForm();
+setUpGallery(refresh);
 whenQueued(refresh);
 document.addEventListener("visibilitychange", refresh);
 window.addEventListener("focus", forgetChoices);
