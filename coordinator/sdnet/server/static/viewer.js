@@ -28,7 +28,7 @@ let stale = false;
 
 const viewUrl = ({ key }) => `${pictureUrl(key)}/view`;
 const isListed = () => slice.at(index)?.key === picture.key;
-const beside = (step) => index + step - (step > 0 && !isListed() ? 1 : 0);
+const beside = (by) => index + by - (by > 0 && !isListed() ? 1 : 0);
 const exists = (each) => each >= 0 && each < slice.total;
 
 function failed(error) {
@@ -94,8 +94,8 @@ function show(next) {
   if (viewer.open && place.picture !== picture.key) remember({ picture: picture.key });
   $("#viewer-back").hidden = place.depth < 2;
   showMarks();
-  NEIGHBOURS.forEach((step, each) => {
-    const neighbour = slice.at(beside(step));
+  NEIGHBOURS.forEach((by, each) => {
+    const neighbour = slice.at(beside(by));
     if (neighbour && !neighbour.damaged) preloaded[each].src = viewUrl(neighbour);
   });
 }
