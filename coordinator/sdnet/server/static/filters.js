@@ -27,8 +27,9 @@ export function showFacets(facets = known) {
   known = facets;
   const { filters } = place;
   showChoices("model", "Any", known.models.map((model) => [model, model]));
-  showChoices("folder", "All folders", known.folders.map(({ id, name }) => [String(id), name]));
+  showChoices("folder", "All folders", known.folders.map(({ id, name }) => [id, name]));
   form.elements.folder.hidden = known.folders.length < 2 && !filters.folder;
+  form.elements.verdict.closest("label").hidden = !known.folders.some(({ is_farm: isFarm }) => isFarm) && !filters.verdict;
   $("#starred").ariaPressed = Boolean(filters.starred);
   const folded = $$("#more-filters [name]").filter(({ name }) => filters[name]).length;
   setText($("#show-filters"), folded ? `Filters (${folded})` : "Filters");

@@ -18,7 +18,6 @@ export { view } from "./viewer.js";
 const LONG_LISTING = 100; // from here on, a slider is quicker than scrolling
 const slider = $("#gallery-slider input");
 let asked = null; // the filters that the grid shows, or is fetching
-let folders = [];
 let changes = null; // the server's count, as of the last refresh
 let begun = false;
 
@@ -53,18 +52,18 @@ function showSummary() {
 
 const reloadFacets = coalesced(async () => {
   const answer = await facets();
-  ({ folders } = answer);
   showFacets(answer);
-  showFarm(folders);
+  await showFarm(answer.folders);
 });
+
+const reload = () => Promise.all([tiles.reloadTiles(), reloadFacets()]).catch(failed);
 
 function changeListing() {
   asked = place.filters;
   if ($("#filters + .problem")) clearProblem();
   tiles.showListing(asked, place.scroll);
   endSelection();
-  showFarm(folders);
-  return tiles.reloadTiles().catch(failed);
+  return reload();
 }
 
 async function arrive() {
@@ -94,7 +93,7 @@ export function showGallery({ gallery, indexing, redo }) {
   if (gallery === changes) return;
   changes = gallery;
   refreshViewer();
-  const loading = Promise.all([tiles.reloadTiles(), reloadFacets()]).catch(failed);
+  const loading = reload();
   if (!begun) begin(loading);
 }
 

@@ -57,10 +57,10 @@ export async function sliceAt(filters, first, count) {
 
 // Returns null if the listing lacks the picture.
 export async function sliceAround(filters, key, count) {
-  const { pictures, total, offset } = await get("page/gallery", { ...filters, around: key, count });
-  const found = pictures.findIndex((each) => each.key === key);
-  return found < 0 ? null : new Slice(filters, offset - found, pictures, total);
+  const { pictures, total, start } = await get("page/gallery", { ...filters, around: key, count });
+  return pictures.some((each) => each.key === key) ? new Slice(filters, start, pictures, total) : null;
 }
 
+export const countOf = async (filters) => (await sliceAt(filters, 0, 0)).total;
 export const allKeys = async (filters) => (await get("page/gallery/keys", filters)).keys;
 export const facets = () => get("page/gallery/facets", {});

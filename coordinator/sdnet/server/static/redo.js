@@ -2,6 +2,7 @@
 
 import { $, $$, counted, setText } from "./dom.js";
 import { toggleFilter } from "./filters.js";
+import { countOf } from "./listing.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { place } from "./navigation.js";
 import { ask } from "./server.js";
@@ -11,7 +12,6 @@ const button = $("#redo");
 const LABELS = { kept: "kept", rejected: "rejected", none: "unmarked" };
 let farm = null;
 let redo = null;
-let sending = false;
 
 const own = () => (redo && redo.folder === farm.id ? redo : null);
 
@@ -25,20 +25,24 @@ function show() {
     setText(chip, `${counts[verdict].toLocaleString("en")} ${LABELS[verdict]}`);
     chip.ariaPressed = place.filters.verdict === verdict;
   }
-  const { running = false, done = 0, total = 0, message = "", failed = false } = own() ?? {};
+  const { running = false, done = 0, total = 0, message = "" } = own() ?? {};
   // One button starts and stops it, so that the focus stays.
   setText(button, running ? "Stop" : `Redraw ${counted(rejected, "reject")}`);
   button.ariaDisabled = !running && !rejected;
   button.classList.toggle("primary", !running && rejected > 0);
-  const progress = total ? `Redrawn ${done} of ${total}` : "Starting…";
-  setText($("#redo-status"), running ? progress : message);
-  $("#redo-status").className = failed ? "problem" : "quiet";
+  const progress = total ? `Redrawn ${done} of ${total}${running ? "…" : "."}` : "";
+  setText($("#redo-status"), `${progress} ${message}`.trim());
+  $("#redo-status").className = message ? "problem" : "quiet";
   Object.assign($("progress", bar), { hidden: !running, max: total || 1, value: done });
 }
 
-export function showFarm(folders) {
-  const { folder, deleted } = place.filters;
-  farm = !deleted && folders.find(({ id, is_farm: isFarm }) => isFarm && String(id) === folder);
+export async function showFarm(folders) {
+  const { filters } = place;
+  const folder = !filters.deleted && folders.find(({ id, is_farm: isFarm }) => isFarm && id === filters.folder);
+  const counting = folder ? ["kept", "rejected"].map((verdict) => countOf({ folder: folder.id, verdict })) : [];
+  const [kept, rejected] = await Promise.all(counting);
+  if (filters !== place.filters) return;
+  farm = folder && { ...folder, kept, rejected };
   show();
 }
 
@@ -51,11 +55,15 @@ export function showRedo(state) {
 export function setUpRedo(wake) {
   for (const chip of $$("[data-verdict]", bar)) chip.onclick = () => toggleFilter("verdict", chip.dataset.verdict);
   button.onclick = async () => {
-    if (sending || button.ariaDisabled === "true") return;
-    sending = true;
+    if (button.ariaBusy === "true" || button.ariaDisabled === "true") return;
     clearProblem();
-    await ask(`page/gallery/folders/${farm.id}/redo`, own()?.running ? "DELETE" : "POST").catch((error) => showProblem(error, bar));
-    sending = false;
+    button.ariaBusy = true;
+    try {
+      showRedo(await ask(`page/gallery/folders/${farm.id}/redo`, own()?.running ? "DELETE" : "POST"));
+    } catch (error) {
+      showProblem(error, bar);
+    }
+    button.ariaBusy = false;
     wake();
   };
 }

@@ -32,7 +32,7 @@ function allStarred() {
 }
 
 export function showSelection() {
-  const { total, filters } = tiles.slice;
+  const { total, filters, pictures } = tiles.slice;
   card.classList.toggle("selecting", selecting);
   bar.hidden = !selecting;
   $("#select").ariaPressed = selecting;
@@ -40,8 +40,10 @@ export function showSelection() {
   setText($("#selected-count"), `${selected.size.toLocaleString("en")} selected`);
   setText($("#select-all"), `Select all ${total.toLocaleString("en")}`);
   setText($("[data-command=star]", bar), allStarred() ? "Unstar" : "Star");
+  const hasFarm = pictures.some((picture) => picture.in_farm);
   for (const button of $$("[data-command]", bar)) {
-    button.hidden = button.hasAttribute("data-deleted") !== Boolean(filters.deleted);
+    const isForDeleted = button.hasAttribute("data-deleted");
+    button.hidden = isForDeleted !== Boolean(filters.deleted) || (button.hasAttribute("data-farm") && !hasFarm);
     button.ariaDisabled = !selected.size;
   }
 }

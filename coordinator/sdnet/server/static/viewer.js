@@ -15,6 +15,7 @@ import { inTurns } from "./turns.js";
 const SLICE_SIZE = 40;
 const NEIGHBOURS = [1, -1, 2]; // which are loaded ahead
 const ARROWS = { ArrowLeft: "previous", ArrowRight: "next" };
+const RELATIONS = { upscale: "Upscaled from", variation: "A variation of", "cut-out": "Cut out from", repair: "Repaired from" };
 const viewer = $("#viewer");
 const image = $("#viewer-image");
 const preloaded = NEIGHBOURS.map(() => new Image());
@@ -47,7 +48,9 @@ function showMarks() {
   $("#previous").ariaDisabled = !exists(beside(-1));
   $("#next").ariaDisabled = !exists(beside(1));
   $("[data-command=star]", viewer).ariaPressed = picture.starred;
-  for (const verdict of ["kept", "rejected"]) $(`[data-command=${verdict}]`, viewer).ariaPressed = picture.verdict === verdict;
+  for (const verdict of ["kept", "rejected"]) {
+    Object.assign($(`[data-command=${verdict}]`, viewer), { hidden: !picture.in_farm, ariaPressed: picture.verdict === verdict });
+  }
   $("#viewer-marks").hidden = picture.deleted;
   $("#viewer-deleted").hidden = !picture.deleted;
   $("#viewer-tools").hidden = picture.deleted || picture.damaged;
@@ -64,7 +67,7 @@ async function showDetails({ key }) {
   $("#viewer-source").hidden = !source;
   if (source) {
     $("#viewer-source img").src = `${pictureUrl(source.key)}/thumbnail`;
-    $("#viewer-source .relation").textContent = source.relation;
+    $("#viewer-source .relation").textContent = RELATIONS[source.relation] ?? "Made from";
     $("#viewer-source .name").textContent = source.name;
     $("#viewer-source").onclick = () => inTurn(() => viewSource(source));
   }
