@@ -20,7 +20,7 @@ SCREENS = {
 }
 on_both_screens = pytest.mark.parametrize("user", SCREENS, indirect=True)
 on_a_phone = pytest.mark.parametrize("user", ["phone"], indirect=True)
-expect.set_options(timeout=60_000)
+expect.set_options(timeout=8_000)
 
 
 @contextmanager
@@ -37,9 +37,10 @@ def visit(browser, server, screen="desktop", **settings):
             server.session.delete(f"{server.url}/page/jobs/{each['id']}")
     wait_until(lambda: not server.state()["jobs"], what="the queue to empty")
     shutil.rmtree(server.gallery, ignore_errors=True)
+    wait_until(lambda: not server.state()["newest"], what="the gallery to empty")
     context = browser.new_context(**SCREENS[screen], reduced_motion="reduce", **settings)
     page, problems = context.new_page(), []
-    page.set_default_timeout(60_000)
+    page.set_default_timeout(8_000)
     page.on("pageerror", problems.append)
     page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
     page.on("request", lambda each: server.url in each.url or each.url[:5] == "data:" or problems.append(each.url))
@@ -60,9 +61,9 @@ class Visitor:
     def __call__(self, selector, **filters):
         return self.page.locator(selector, **filters)
 
-    def field(self, label):
+    def field(self, label, form="#form"):
         """The one that is shown, by the start of its label. A dialog's comes before the form's."""
-        within = "dialog[open]" if self("dialog[open]").count() else "#form"
+        within = "dialog[open]" if self("dialog[open]").count() else form
         labelled = f"xpath=.//label[not(@hidden)][starts-with(normalize-space(text()), '{label}')]/*"
         exact = self(within).locator(f"xpath=.//label[not(@hidden)][normalize-space(text())='{label}']/*")
         return (exact if exact.count() else self(within).locator(labelled)).last
@@ -97,8 +98,8 @@ class Visitor:
         if self(f"#{section}").get_attribute("open") is None:
             self.press(f"#{section} summary")
 
-    def _reach(self, label):
-        field = self.field(label)
+    def _reach(self, label, form="#form"):
+        field = self.field(label, form)
         if closed := field.evaluate("field => field.closest('details:not([open])')?.id"):
             self.open(closed)
         return field
@@ -110,9 +111,9 @@ class Visitor:
         self.page.keyboard.type(text)
         expect(field).to_have_value(text)
 
-    def pick(self, label, text):
+    def pick(self, label, text, form="#form"):
         """With the arrow keys, since a headless browser shows no list to click in."""
-        field = self._reach(label)
+        field = self._reach(label, form)
         expect(field.get_by_role("option", name=text, exact=True)).to_be_attached()
         place = field.evaluate("(list, text) => [...list.options].findIndex((each) => each.text === text)", text)
         field.focus()

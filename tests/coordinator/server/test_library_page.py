@@ -2,6 +2,8 @@
 
 import os
 import re
+import shutil
+import signal
 import subprocess
 import sys
 import zipfile
@@ -11,25 +13,34 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from sdnet.library.marks import JOURNAL
 from sdnet.pictures import encode_picture
-from support.browser import on_a_phone, on_both_screens
+from support.browser import on_a_phone
 from support.server import Server
 from support.workers import KEY, wait_until
 
 MARKUP = "<b>bold</b>"
 ANIMALS = ("fox", "heron", "otter")
 FIRST_DAY = datetime(2025, 1, 1, 12)
-ROWS = ("A", "B", "C")
+SMALL = ("--steps", "1", "-W", "64", "-H", "64")
 
 
 @pytest.fixture(scope="module")
-def delivery(tmp_path_factory):
-    return tmp_path_factory.mktemp("delivery")
+def library(tmp_path_factory):
+    return tmp_path_factory.mktemp("library")
+
+
+@pytest.fixture
+def delivery(library, server, tmp_path):
+    (folder := library / tmp_path.name).mkdir()
+    yield folder
+    shutil.rmtree(folder)
+    wait_until(lambda: not server.get("/page/gallery").json()["total"], what="the library to empty")
 
 
 @pytest.fixture(scope="module")
-def server(worker, delivery):
-    with Server("--steps", 1, "-W", 64, "-H", 64, "--library", delivery, workers=[worker]) as running:
+def server(worker, library):
+    with Server(*SMALL, "--library", library, workers=[worker]) as running:
         yield running
 
 
@@ -37,9 +48,9 @@ def name(number):
     return f"{FIRST_DAY + timedelta(days=number):%Y%m%d-%H%M%S}-000000-{number}.png"
 
 
-def add(user, numbers, content=None):
+def add(user, numbers, folder=None, content=None):
     """One picture a day, with the three animals and two models in turn. It waits until the page has them."""
-    folder = user.server.gallery
+    folder = folder or user.server.gallery
     folder.mkdir(exist_ok=True)
     for number in numbers:
         settings = f"Steps: 1, Sampler: Euler, Seed: {number}, Size: 8x8, Model: {('even', 'odd')[number % 2]}"
@@ -47,9 +58,11 @@ def add(user, numbers, content=None):
         png = encode_picture(image, parameters=f"a {ANIMALS[number % 3]} {MARKUP}\n{settings}")
         staged = user.server.folder / "staged"
         staged.write_bytes(png if content is None else content)
-        os.utime(staged, [(FIRST_DAY + timedelta(days=number)).timestamp()] * 2)
         staged.rename(folder / name(number))
-    counts(user, len(user.files()))
+    total = len(list(folder.glob("*.png")))
+    wait_until(lambda: user.server.get("/page/gallery").json()["total"] == total, what="the pictures to be read")
+    user("body").dispatch_event("visibilitychange")  # which spares the wait for the page's next poll
+    counts(user, total)
 
 
 def counts(user, total):
@@ -78,12 +91,14 @@ def search(user, text):
     user.page.keyboard.type(text)
 
 
-def listed(user, **filters):
-    return user.server.get("/page/gallery", params={"count": 100, **filters}).json()["pictures"]
+def choose_folder(user, folder):
+    expect(user("#filters [name=folder] option").last).to_contain_text(folder.name)
+    user("#filters [name=folder]").press("End")
+    expect(user("#farm")).to_be_visible()
 
 
 def seeds(user, **filters):
-    return [int(picture["seed"]) for picture in listed(user, **filters)]
+    return [int(picture["seed"]) for picture in user.server.get("/page/gallery", params=filters).json()["pictures"]]
 
 
 def place_in_grid(user, number):
@@ -103,7 +118,7 @@ def test_searching_and_filtering_follow_the_history(user):
     with page.expect_request_finished(lambda request: "q=fox" in request.url):
         held[0].continue_()
     user.press("#show-filters")
-    user.pick("Model", "odd", within="#filters")
+    user.pick("Model", "odd", "#filters")
     counts(user, 2)
     assert user("#gallery button").evaluate_all("all => all.map((each) => each.ariaLabel)") == [
         f"Open {name(number)}" for number in (7, 1)
@@ -161,41 +176,52 @@ def test_a_long_listing_keeps_its_place(user):
     assert abs(place_in_grid(user, number)[1] - top) <= tile(user, number).bounding_box()["height"] + 10
 
 
-def test_culling_by_keys(user):
+def test_culling_by_keys(user, delivery):
     page = user.page
-    add(user, range(1, 7))
-    add(user, [0], content=b"")
-    expect(tile(user, 0)).to_contain_text("Damaged")
-    entries = page.evaluate("history.length")
-    user.press(tile(user, 6))
+    (delivery / JOURNAL).touch()
+    add(user, range(1, 7), delivery)
+    add(user, [7], delivery, content=b"")
+    choose_folder(user, delivery)
+    expect(user("#gallery .name")).to_have_text([name(number) for number in range(1, 8)])
+    expect(tile(user, 7).get_by_text("Damaged")).to_be_visible()
+    folder_url, entries = page.url, page.evaluate("history.length")
+    user.press(tile(user, 1))
     expect(user("#viewer-parameters")).to_contain_text(MARKUP)
     keys(user, "k", "x", "s", "k", "Delete", "ArrowRight", "ArrowLeft")
-    shows(user, 2, "4 of 6")
-    assert (seeds(user, verdict="kept"), seeds(user, verdict="rejected"), seeds(user, starred=1)) == ([6, 4], [5], [4])
-    assert not (user.server.gallery / name(3)).exists() and user("b").count() == 0
+    shows(user, 5, "4 of 6")
+    assert (seeds(user, verdict="kept"), seeds(user, verdict="rejected"), seeds(user, starred=1)) == ([3, 1], [2], [3])
+    assert not (delivery / name(4)).exists() and user("b").count() == 0
     keys(user, "z")
-    shows(user, 3, "4 of 7")
+    shows(user, 4, "4 of 7")
     keys(user, "z")
-    shows(user, 4, "3 of 7")
-    assert seeds(user, verdict="kept") == [6]
+    shows(user, 3, "3 of 7")
+    assert seeds(user, verdict="kept") == [1]
 
     keys(user, *["ArrowRight"] * 5)
-    shows(user, 0, "7 of 7")
+    shows(user, 7, "7 of 7")
     expect(user("#viewer .fault")).to_be_visible()
     user.press("#delete")
-    shows(user, 1, "6 of 6")
-    assert page.evaluate("history.length") == entries + 1 and len(user.files()) == 6
+    shows(user, 6, "6 of 6")
+    assert page.evaluate("history.length") == entries + 1 and not (delivery / name(7)).exists()
     keys(user, "Escape")
-    expect(tile(user, 1)).to_be_focused()
-    expect(page).to_have_url(f"{user.server.url}/")
+    expect(tile(user, 6)).to_be_focused()
+    expect(page).to_have_url(folder_url)
+
+    keys(user, "ControlOrMeta+A", "x")
+    expect(user("#gallery .verdict")).to_have_text(["✕ Rejected"] * 6)
+    keys(user, "ControlOrMeta+Z")
+    expect(user("#gallery .verdict")).to_have_text(["✓ Kept", "✕ Rejected", *[""] * 4])
 
     # Each verdict takes its picture out of this listing, and still none is skipped.
-    page.goto(f"{user.server.url}/?verdict=none")
-    user.press(tile(user, 4))
-    for number in (3, 2, 1):
+    user.press(user.button("4 unmarked"))
+    counts(user, 4)
+    user.press(tile(user, 3))
+    for number in (4, 5, 6):
         keys(user, "x")
-        shows(user, number, f"1 of {number}")
-    assert seeds(user, verdict="none") == [1]
+        shows(user, number, f"1 of {7 - number}")
+    keys(user, "Escape")
+    user.press(user.button("Redraw 4 rejects"))  # which fails, since no farm has run here
+    expect(user("#redo-status.problem")).to_contain_text("farm")
 
 
 def test_selecting_many_to_save_delete_and_restore(user):
@@ -217,11 +243,6 @@ def test_selecting_many_to_save_delete_and_restore(user):
     user.press(user.button("Undo in the gallery"))
     counts(user, 8)
     expect(tile(user, 6)).to_be_focused()
-
-    keys(user, "k", "ControlOrMeta+A", "x")
-    expect(user("#gallery .verdict")).to_have_text(["✕ Rejected"] * 8)
-    keys(user, "ControlOrMeta+Z")
-    expect(user("#gallery .verdict")).to_have_text(["", "✓ Kept", *[""] * 6])
 
     keys(user, "Home", "Delete", "Delete")
     counts(user, 6)
@@ -312,11 +333,40 @@ def test_back_returns_from_a_source_and_closes_any_dialog(user):
     assert page.url == f"{user.server.url}/"
 
 
-@on_both_screens
+@on_a_phone
 def test_a_farms_rejects_are_marked_and_redone(user, worker, delivery, tmp_path):
     jobs = tmp_path / "jobs.csv"
-    jobs.write_text("prompt,output\n" + "".join(f"a mug,{row}\n" for row in ROWS))
-    command = ["farm", jobs, "-o", delivery, "-m", "demo", "--steps", "1", "-W", "64", "-H", "64"]
-    command = [sys.executable, "-m", "sdnet", *command, f"--worker={worker.address}"]
-    subprocess.run(command, env=os.environ | {"SDNET_KEY": KEY}, check=True, capture_output=True)
-    before = {row: (delivery / f"{row}.png").read_bytes() for row in ROWS}
+    jobs.write_text("prompt,output\na mug,A\na jug,B\na cup,C\n")
+    farm = ["farm", jobs, "-o", delivery, "-m", "demo", *SMALL, f"--worker={worker.address}"]
+    subprocess.run([sys.executable, "-m", "sdnet", *farm], env=os.environ | {"SDNET_KEY": KEY}, check=True)
+    before = {file.name: file.read_bytes() for file in delivery.glob("?.png")}
+    counts(user, 3)
+    choose_folder(user, delivery)
+    expect(user("#gallery .name")).to_have_text(["A.png", "B.png", "C.png"])
+    user.press(user.button("Open A.png"))
+    for verdict, position in (("Keep", "2 of 3"), ("Reject", "3 of 3")):
+        user.press(user.button(verdict, "#viewer"))
+        expect(user("#viewer-position")).to_have_text(position)
+    user.press(user.button("Close", "#viewer"))
+    expect(user("#gallery .verdict")).to_have_text(["✓ Kept", "✕ Rejected", ""])
+    expect(user("#farm .counts button")).to_have_text(["1 kept", "1 rejected", "1 unmarked"])
+    assert user.fits() and not small_targets(user, "#gallery-card")
+
+    worker.process.send_signal(signal.SIGSTOP)  # so that the redo cannot end before it is stopped
+    try:
+        user.press(user.button("Redraw 1 reject"))
+        expect(user("#redo-status")).to_have_text("Redrawn 0 of 1…")
+        user.press(user.button("Stop"))
+        expect(user("#redo-status")).to_have_text("Redrawn 0 of 1.")
+    finally:
+        worker.process.send_signal(signal.SIGCONT)
+    user.press(user.button("Redraw 1 reject"))
+    expect(user("#redo-status")).to_have_text("Redrawn 1 of 1.")
+    expect(user("#gallery .verdict")).to_have_text(["✓ Kept", "", ""])
+    assert [each for each, content in before.items() if (delivery / each).read_bytes() != content] == ["B.png"]
+    user.press(user.button("Open B.png"))
+    with user.page.expect_download() as download:
+        user.press("#viewer a[download]")
+    assert download.value.suggested_filename == "B.png"
+    shown = user.server.session.get(user("#viewer-image").get_attribute("src")).content
+    assert shown == download.value.path().read_bytes() == (delivery / "B.png").read_bytes()

@@ -39,7 +39,7 @@ function write() {
   const pushes = isNewSearch || place.depth > depth;
   isNewSearch = false;
   place.depth = Math.min(place.depth, depth + 1);
-  const state = { depth: place.depth, scroll: place.scroll, pageTop: place.pageTop };
+  const state = { depth: place.depth, scroll: place.scroll, pageTop: place.pageTop, fromGrid: place.fromGrid };
   if (pushes) history.pushState(state, "", address());
   else history.replaceState(state, "", address());
 }
@@ -70,7 +70,7 @@ function advance(changes) {
 }
 
 export const enterSearch = (filters) => advance({ filters, scroll: null });
-export const enterPicture = (picture) => advance({ picture, depth: place.depth + 1 });
+export const enterPicture = (picture, fromGrid) => advance({ picture, fromGrid, depth: place.depth + 1 });
 
 // A picture in `place` counts as a dialog, since the viewer opens only once the server has found it.
 function followDialogs() {
@@ -114,7 +114,7 @@ export function setUpNavigation(arrive) {
   const { picture, depth } = place;
   if (picture && !depth) {
     remember({ picture: null });
-    enterPicture(picture);
+    enterPicture(picture, true);
   }
   followDialogs();
 }

@@ -128,7 +128,7 @@ async function locate(key) {
 
 // Back returns from this picture to whatever is shown now.
 function enter(found, key) {
-  enterPicture(key);
+  enterPicture(key, leadsGrid);
   open(found, key);
 }
 
@@ -216,8 +216,9 @@ export function viewPlace() {
       throw error;
     });
     if (place.picture !== key) return;
-    leadsGrid ||= !viewer.open;
+    leadsGrid = place.fromGrid;
     open(found, key);
+    leadGrid();
   });
 }
 
