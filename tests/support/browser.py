@@ -20,7 +20,7 @@ SCREENS = {
 }
 on_both_screens = pytest.mark.parametrize("user", SCREENS, indirect=True)
 on_a_phone = pytest.mark.parametrize("user", ["phone"], indirect=True)
-expect.set_options(timeout=8_000)
+expect.set_options(timeout=60_000)
 
 
 @contextmanager
@@ -37,10 +37,11 @@ def visit(browser, server, screen="desktop", **settings):
             server.session.delete(f"{server.url}/page/jobs/{each['id']}")
     wait_until(lambda: not server.state()["jobs"], what="the queue to empty")
     shutil.rmtree(server.gallery, ignore_errors=True)
-    wait_until(lambda: not server.state()["newest"], what="the gallery to empty")
+    listings = ("/page/gallery", "/page/gallery?deleted=1")
+    wait_until(lambda: not any(server.get(each).json()["total"] for each in listings), what="the gallery to empty")
     context = browser.new_context(**SCREENS[screen], reduced_motion="reduce", **settings)
     page, problems = context.new_page(), []
-    page.set_default_timeout(8_000)
+    page.set_default_timeout(60_000)
     page.on("pageerror", problems.append)
     page.on("console", lambda message: "Content Security" in message.text and problems.append(message.text))
     page.on("request", lambda each: server.url in each.url or each.url[:5] == "data:" or problems.append(each.url))

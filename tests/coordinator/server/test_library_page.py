@@ -1,4 +1,4 @@
-"""The gallery and its viewer: finding pictures, selecting and culling them, the browser's history, and a farm's redo."""
+"""The gallery and its viewer: finding, selecting and culling pictures, the history, and a farm's redo."""
 
 import os
 import re
@@ -182,7 +182,7 @@ def test_culling_by_keys(user, delivery):
     add(user, range(1, 7), delivery)
     add(user, [7], delivery, content=b"")
     choose_folder(user, delivery)
-    expect(user("#gallery .name")).to_have_text([name(number) for number in range(1, 8)])
+    expect(user("#gallery .name")).to_have_text([name(number).removesuffix(".png") for number in range(1, 8)])
     expect(tile(user, 7).get_by_text("Damaged")).to_be_visible()
     folder_url, entries = page.url, page.evaluate("history.length")
     user.press(tile(user, 1))
@@ -232,7 +232,7 @@ def test_selecting_many_to_save_delete_and_restore(user):
     tile(user, 1).click()
     expect(user("#selected-count")).to_have_text("4 selected")
     with page.expect_download() as download:
-        user.press(user.button("Save as ZIP"))
+        user.press(user.button("Save ZIP"))
     with zipfile.ZipFile(download.value.path()) as archive:
         saved = {each: archive.read(each) for each in archive.namelist()}
     assert saved == {name(each): (user.server.gallery / name(each)).read_bytes() for each in (6, 5, 4, 1)}
@@ -302,7 +302,9 @@ def test_fingers_select_swipe_scroll_and_zoom(user):
 
 
 def small_targets(user, within):
-    sizes = "all => all.filter((each) => Math.min(each.offsetWidth, each.offsetHeight) < 44).map((each) => each.outerHTML)"
+    sizes = (
+        "all => all.filter((each) => Math.min(each.offsetWidth, each.offsetHeight) < 44).map((each) => each.outerHTML)"
+    )
     return user(f"{within} :is(button, input, select, a):visible").evaluate_all(sizes)
 
 
@@ -342,7 +344,7 @@ def test_a_farms_rejects_are_marked_and_redone(user, worker, delivery, tmp_path)
     before = {file.name: file.read_bytes() for file in delivery.glob("?.png")}
     counts(user, 3)
     choose_folder(user, delivery)
-    expect(user("#gallery .name")).to_have_text(["A.png", "B.png", "C.png"])
+    expect(user("#gallery .name")).to_have_text(["A", "B", "C"])
     user.press(user.button("Open A.png"))
     for verdict, position in (("Keep", "2 of 3"), ("Reject", "3 of 3")):
         user.press(user.button(verdict, "#viewer"))
@@ -355,13 +357,13 @@ def test_a_farms_rejects_are_marked_and_redone(user, worker, delivery, tmp_path)
     worker.process.send_signal(signal.SIGSTOP)  # so that the redo cannot end before it is stopped
     try:
         user.press(user.button("Redraw 1 reject"))
-        expect(user("#redo-status")).to_have_text("Redrawn 0 of 1…")
+        expect(user("#redo-status")).to_have_text("0 of 1 redrawn…")
         user.press(user.button("Stop"))
-        expect(user("#redo-status")).to_have_text("Redrawn 0 of 1.")
+        expect(user("#redo-status")).to_have_text("Stopped, with 0 of 1 redrawn.")
     finally:
         worker.process.send_signal(signal.SIGCONT)
     user.press(user.button("Redraw 1 reject"))
-    expect(user("#redo-status")).to_have_text("Redrawn 1 of 1.")
+    expect(user("#redo-status")).to_have_text("1 of 1 redrawn.")
     expect(user("#gallery .verdict")).to_have_text(["✓ Kept", "", ""])
     assert [each for each, content in before.items() if (delivery / each).read_bytes() != content] == ["B.png"]
     user.press(user.button("Open B.png"))

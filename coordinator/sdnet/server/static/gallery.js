@@ -53,7 +53,7 @@ function showSummary() {
 const reloadFacets = coalesced(async () => {
   const answer = await facets();
   showFacets(answer);
-  await showFarm(answer.folders);
+  showFarm(answer.folders);
 });
 
 const reload = () => Promise.all([tiles.reloadTiles(), reloadFacets()]).catch(failed);

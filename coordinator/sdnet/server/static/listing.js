@@ -1,6 +1,6 @@
 // Reads the library's listings a slice at a time. A slice is one answer, so it never holds a picture twice.
 
-import { ask } from "./server.js";
+import { ask, pictureUrl } from "./server.js";
 
 const PATIENCE_MS = 20_000; // later requests wait for this one, so it must end
 
@@ -61,6 +61,8 @@ export async function sliceAround(filters, key, count) {
   return pictures.some((each) => each.key === key) ? new Slice(filters, start, pictures, total) : null;
 }
 
-export const countOf = async (filters) => (await sliceAt(filters, 0, 0)).total;
+// Tells why a picture did not load. Its file may break off after a sound header, or the server may just be away.
+export const isDamaged = (key) => fetch(`${pictureUrl(key)}/thumbnail`).then(({ status }) => status === 400, () => false);
+
 export const allKeys = async (filters) => (await get("page/gallery/keys", filters)).keys;
 export const facets = () => get("page/gallery/facets", {});

@@ -2,7 +2,6 @@
 
 import { $, $$, counted, setText } from "./dom.js";
 import { toggleFilter } from "./filters.js";
-import { countOf } from "./listing.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { place } from "./navigation.js";
 import { ask } from "./server.js";
@@ -25,24 +24,19 @@ function show() {
     setText(chip, `${counts[verdict].toLocaleString("en")} ${LABELS[verdict]}`);
     chip.ariaPressed = place.filters.verdict === verdict;
   }
-  const { running = false, done = 0, total = 0, message = "" } = own() ?? {};
+  const { running = false, done = 0, total = 0, message = "", failed = false } = own() ?? {};
   // One button starts and stops it, so that the focus stays.
   setText(button, running ? "Stop" : `Redraw ${counted(rejected, "reject")}`);
   button.ariaDisabled = !running && !rejected;
   button.classList.toggle("primary", !running && rejected > 0);
-  const progress = total ? `Redrawn ${done} of ${total}${running ? "…" : "."}` : "";
-  setText($("#redo-status"), `${progress} ${message}`.trim());
-  $("#redo-status").className = message ? "problem" : "quiet";
+  setText($("#redo-status"), running ? `${done} of ${total} redrawn…` : message);
+  $("#redo-status").className = failed ? "problem" : "quiet";
   Object.assign($("progress", bar), { hidden: !running, max: total || 1, value: done });
 }
 
-export async function showFarm(folders) {
-  const { filters } = place;
-  const folder = !filters.deleted && folders.find(({ id, is_farm: isFarm }) => isFarm && id === filters.folder);
-  const counting = folder ? ["kept", "rejected"].map((verdict) => countOf({ folder: folder.id, verdict })) : [];
-  const [kept, rejected] = await Promise.all(counting);
-  if (filters !== place.filters) return;
-  farm = folder && { ...folder, kept, rejected };
+export function showFarm(folders) {
+  const { folder, deleted } = place.filters;
+  farm = !deleted && folders.find(({ id, is_farm: isFarm }) => isFarm && id === folder);
   show();
 }
 

@@ -40,7 +40,7 @@ export function showSelection() {
   setText($("#selected-count"), `${selected.size.toLocaleString("en")} selected`);
   setText($("#select-all"), `Select all ${total.toLocaleString("en")}`);
   setText($("[data-command=star]", bar), allStarred() ? "Unstar" : "Star");
-  const hasFarm = pictures.some((picture) => picture.in_farm);
+  const hasFarm = pictures.some((picture) => picture.in_farm && (filters.folder || filters.verdict || selected.has(picture.key)));
   for (const button of $$("[data-command]", bar)) {
     const isForDeleted = button.hasAttribute("data-deleted");
     button.hidden = isForDeleted !== Boolean(filters.deleted) || (button.hasAttribute("data-farm") && !hasFarm);

@@ -1,14 +1,14 @@
 // The gallery's grid. It scrolls as if it held the whole listing, but only the rows near the view have tiles.
 
 import { $, showRows } from "./dom.js";
-import { Slice, sliceAround, sliceAt } from "./listing.js";
+import { Slice, isDamaged, sliceAround, sliceAt } from "./listing.js";
 import { pictureUrl } from "./server.js";
 import { coalesced } from "./turns.js";
 
 const SPARE_ROWS = 2; // above and below the view
 const SPARE_PICTURES = 60; // fetched before and after those rows
 const SMALLEST_TILE = 88;
-const USUAL_TILE = 150; // with its gap
+const USUAL_TILE = 136; // with its gap
 const GAP = 6;
 const VERDICTS = { kept: "✓ Kept", rejected: "✕ Rejected" };
 const scroller = $("#gallery-view");
@@ -38,12 +38,14 @@ function fill(row, { picture, index }) {
   row.style.left = `${((index + lead) % columns) * pitch}px`;
   row.style.top = `${rowOf(index) * pitch}px`;
   row.dataset.verdict = picture.verdict ?? "";
-  // A file may have a sound header and break off later, which only its thumbnail reveals.
-  image.onerror = () => row.classList.add("unreadable");
+  image.onerror = async () => {
+    if (await isDamaged(picture.key)) row.classList.add("unreadable");
+    else image.removeAttribute("src"); // to be tried again
+  };
   row.classList.toggle("damaged", picture.damaged);
   row.classList.toggle("named", picture.in_farm);
   if (!picture.damaged) image.src ||= `${pictureUrl(picture.key)}/thumbnail`;
-  $(".name", row).textContent = picture.name;
+  $(".name", row).textContent = picture.name.replace(/\.\w+$/, ""); // there is little room
   $(".verdict", row).textContent = VERDICTS[picture.verdict] ?? "";
   $(".star", row).hidden = !picture.starred;
   button.tabIndex = index === cursor.index ? 0 : -1;

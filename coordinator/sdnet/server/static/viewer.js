@@ -4,7 +4,7 @@ import { showActions, startFrom } from "./actions.js";
 import { commandOf, judge, one, purge, restore, star, trash, undo } from "./changes.js";
 import { $, $$, setText } from "./dom.js";
 import { whenSwiped } from "./gestures.js";
-import { sliceAround, sliceAt } from "./listing.js";
+import { isDamaged, sliceAround, sliceAt } from "./listing.js";
 import { clearProblem, showProblem } from "./messages.js";
 import { enterPicture, leavePicture, place, remember } from "./navigation.js";
 import { describe, pictureUrl } from "./server.js";
@@ -82,7 +82,7 @@ function showPicture() {
   $("#viewer-link").href = pictureUrl(picture.key);
   $("#viewer-name").textContent = picture.name;
   const when = new Date(picture.time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
-  $("#viewer-facts").textContent = [picture.width && dimensions(picture), picture.model, when].filter(Boolean).join(" · ");
+  $("#viewer-facts").textContent = [picture.width && dimensions(picture), when].filter(Boolean).join(" · ");
   $("#viewer-parameters").textContent = picture.prompt;
   $("#viewer-source").hidden = true;
   showActions($("#viewer-actions"), picture.key, { picture });
@@ -245,7 +245,13 @@ for (const button of $$("[data-command]", viewer)) {
   button.onclick = () => inTurn(() => act(command === picture.verdict ? "none" : command));
 }
 whenSwiped($("#viewer-frame"), (by) => inTurn(() => step(by)));
-image.onerror = () => viewer.classList.add("damaged");
+image.onerror = async () => {
+  const { key } = picture;
+  const damaged = await isDamaged(key);
+  if (key !== picture.key) return;
+  if (damaged) viewer.classList.add("damaged");
+  else failed(new Error("The picture could not be fetched."));
+};
 $("#viewer-back").onclick = () => history.back();
 $("#start-from").onclick = () => startFrom(picture.key).catch(failed);
 
