@@ -69,6 +69,19 @@ def theirs(family, **call):
     return small_transformers.reference(family, PROMPT, seed=SEED, **call)
 
 
+@pytest.mark.parametrize("family", ["klein", "qwen-image"])  # they take multiples of 16 and of 32
+def test_any_size_is_cropped_from_the_next_that_the_model_takes(ours, family):
+    assert ours(family, width=WIDTH - 7, steps=1) == ours(family, steps=1).crop((3, 0, WIDTH - 4, HEIGHT))
+
+
+def test_a_reference_of_the_results_size_lines_up_with_it(generate, pipeline):
+    reference = blotches(1, (WIDTH - 7, HEIGHT))
+    result = generate("klein", ref_image=[reference], width=WIDTH - 7, height=None, steps=1)
+    assert result.image.size == reference.size
+    assert result.options.ref_image[0].crop((3, 0, WIDTH - 4, HEIGHT)).tobytes() == reference.tobytes()
+    assert pipeline.generate(options_from_picture(result.pictures[0].png(), {"place": "desk"})).image == result.image
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_text_to_picture(ours, family):
     expected = theirs(family)
@@ -307,8 +320,8 @@ def test_the_server_finds_each_familys_files_and_takes_references(generate, desk
         for model in ("z-image", "demo", "klein"):  # as clients do, with all the options posted back
             server.post("/sdapi/v1/options", server.get("/sdapi/v1/options").json() | {"sd_model_checkpoint": model})
             info = json.loads(server.post("/sdapi/v1/txt2img", body).json()["info"])
-            assert (info["sd_model_name"], info["width"]) == (model, WIDTH + 8 * (model == "demo"))
-    expected = generate("klein", **files, ref_image=[blotches(1)]).image
+            assert (info["sd_model_name"], info["width"]) == (model, WIDTH + 8)
+    expected = generate("klein", **files, ref_image=[blotches(1)], width=WIDTH + 8).image
     assert Image.open(io.BytesIO(base64.b64decode(edited))).tobytes() == expected.tobytes()
 
 

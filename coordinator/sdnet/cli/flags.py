@@ -12,6 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from sdnet.cli import saved
@@ -22,6 +23,7 @@ from sdnet.options import (
     FIELDS,
     QUANTISED_TYPES,
     UPSCALE,
+    UPSCALE_SIDES,
     Field,
     FieldKind,
     OptionError,
@@ -130,12 +132,15 @@ def _add_other_tools_flags(group: Any) -> None:
 
 def add_upscale_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `sdnet upscale` has a use for. The command itself sets the mode and the picture."""
+    sides = {name: FIELDS[side] for side, name in UPSCALE_SIDES.items()}
     fields = [field for field in FIELDS.values() if field.in_upscale and field.usage is not None]
     for title in (group.title for group in HELP_GROUPS):
         group = parser.add_argument_group(title)  # --help leaves out a group that stays empty.
         for field in fields:
             if field.group == title and not field.per_request and not field.hidden:
-                _add_field(group, field, field.upscale_help or field.help)
+                side = sides.get(field.name)  # Here -W and --width are spellings of --upscale-width.
+                spelt = replace(field, usage=side.usage, aliases=(side.name,)) if side else field
+                _add_field(group, spelt, field.upscale_help or field.help)
 
 
 def add_some_picture_flags(parser: argparse.ArgumentParser, title: str, names: Sequence[str]) -> None:

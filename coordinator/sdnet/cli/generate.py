@@ -48,7 +48,7 @@ def _add_output_flags(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not args.given and args.bare_prompt is None:
         raise SdnetError('say what to draw, as in: sdnet generate "a red house at sunset" -m demo')
-    return _draw(flags.read_options(args), args)
+    return _draw(flags.read_options(args).sized_by(dict(args.given)), args)
 
 
 def run_upscale(args: argparse.Namespace) -> int:
@@ -71,7 +71,7 @@ def _draw(options: Options, args: argparse.Namespace) -> int:
     trace = Trace() if args.trace else None
     with Pipeline(**flags.cluster_settings(args)) as pipeline:
         with shown_progress() as progress:
-            progress.shows_seeds = options.mode != UPSCALE and not options.only_cuts_out
+            progress.shows_seeds = not options.only_upscales
             progress.preview = preview
             result = pipeline.generate(options, progress, trace=trace, also_read=also_read)
         progress.summarise(result)

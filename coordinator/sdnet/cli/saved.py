@@ -13,12 +13,14 @@ from sdnet.options import (
     MODEL_FILES,
     PRESET_OPTIONS,
     SIDES,
+    UPSCALE_SIDES,
     Field,
     FieldKind,
     OptionError,
     Options,
     flag_of,
     known_option,
+    replaced_upscale_options,
 )
 from sdnet.options.values import shown
 from sdnet.text_files import as_text
@@ -77,6 +79,8 @@ def words_for(command: str, commands: Sequence[str], flags: Mapping[str, argpars
     sections = {key: saved.pop(key) for key in commands if isinstance(saved.get(key), dict)}
     chosen: dict[str, Any] = {}
     for key, value in saved.items():
+        if command == "upscale" and known_option(key) in UPSCALE_SIDES:  # That size is for pictures that are drawn.
+            continue
         flag = _flag(key, flags)
         is_of_picture = flag in flags and flags[flag].dest == "given"
         if flag[2:] not in _NEVER and (flag[2:] in _SHARED or is_of_picture):
@@ -148,7 +152,7 @@ def still_valid(saved: Mapping[str, Any], typed: Mapping[str, Any]) -> dict[str,
         if str(of_machine.get("split")).strip().lower() == "patches":  # It would change the picture.
             del of_machine["split"]
         return of_machine
-    ignored = set(typed)
+    ignored = {*typed, *map(flag_of, replaced_upscale_options(typed))}
     if "diffusion-model" in typed or ("model" in typed and saved.keys() & {"model", "diffusion-model"}):
         ignored.update(map(flag_of, MODEL_FILES))  # The saved VAE and encoders belong to the saved model.
     if "preset" in typed:

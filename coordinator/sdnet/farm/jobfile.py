@@ -87,7 +87,7 @@ class _RowReader:
         output = _output_name(given.pop("output", None)) or self._name
         cells = {"line": str(raw.line)} | {field_key(heading): cell for heading, cell in columns.items()}
         output = output and partly_filled(output, cells)
-        options = self._defaults.updated(given)
+        options = self._defaults.updated(given).sized_by(given)
         pictures = options.init_img or options.controls or options.ref_image or options.ip_adapter_image
         if not ("prompt" in given or options.prompt or pictures or options.vary or options.mode == UPSCALE):
             raise OptionError("has no prompt; fill it in, or give a default with --prompt")

@@ -48,7 +48,8 @@ _READ = (
     *("Denoising strength", "Mask blur", "Masked content", "Inpaint area", "Masked area padding"),
     *("Only masked padding", "Redraw tiles", "SD upscale overlap", "SD upscale upscaler", "VAE Decoder"),
     *("Hires upscale", "Hires scale", "Hires resize", "Hires upscaler", "First pass size", *HIRES_SETTINGS),
-    *("Postprocess upscaler", "Postprocess upscale by", "TI hashes", "TI", "Used embeddings"),
+    *("Postprocess upscaler", "Postprocess upscale by", "Postprocess upscale to", "Postprocess crop to"),
+    *("TI hashes", "TI", "Used embeddings"),
     *adetailer.titles(),
 )
 _HARMLESS = (
@@ -147,7 +148,10 @@ def translate(parameters: Parameters, flags: Collection[str] = ()) -> Translatio
         _read_img2img(settings, found, flags)
     if "Postprocess upscaler" in settings:
         given["upscale-model"] = settings["Postprocess upscaler"]
-        given["upscale-scale"] = settings.get("Postprocess upscale by")
+        if size := settings.get("Postprocess upscale to"):
+            given["upscale-width"], given["upscale-height"] = _size(size, 1)
+        else:
+            given["upscale-scale"] = settings.get("Postprocess upscale by")
     _read_repairs(settings, found, flags)
     read_control_units(settings, found, flags)
 

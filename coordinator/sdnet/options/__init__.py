@@ -16,10 +16,12 @@ from sdnet.options.options import (
     PROMPT_OPTIONS,
     SEPARATE_FILES,
     SIDES,
+    UPSCALE_SIDES,
     Options,
     field_names,
     known_option,
     option_name,
+    replaced_upscale_options,
 )
 from sdnet.options.parts import (
     EMBEDDING,
@@ -36,6 +38,7 @@ from sdnet.options.parts import (
     MAX_SEED,
     MAX_SIDE,
     MAX_STEPS,
+    MAX_UPSCALED_SIDE,
     MIN_SIDE,
     PROMPT_FILE_KINDS,
     UPSCALERS,
@@ -69,6 +72,7 @@ __all__ = [
     "MAX_SEED",
     "MAX_SIDE",
     "MAX_STEPS",
+    "MAX_UPSCALED_SIDE",
     "MIN_SIDE",
     "MODEL_FILES",
     "OPTION_NAMES",
@@ -82,6 +86,7 @@ __all__ = [
     "SIDES",
     "UPSCALE",
     "UPSCALERS",
+    "UPSCALE_SIDES",
     "Control",
     "Field",
     "FieldKind",
@@ -101,4 +106,5 @@ __all__ = [
     "known_option",
     "map_files",
     "option_name",
+    "replaced_upscale_options",
 ]

@@ -113,7 +113,7 @@ def with_seeds(options: Options) -> Options:
 
 def relevant(options: Options) -> Options:
     """`--mode upscale` keeps only the options that it uses. A job file's other defaults are for its other rows."""
-    if options.mode != UPSCALE and not options.only_cuts_out:
+    if not options.only_upscales:
         return options
     used = {name: getattr(options, name) for name, field in FIELDS.items() if field.in_upscale}
     used["mode"] = UPSCALE

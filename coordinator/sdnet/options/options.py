@@ -27,7 +27,7 @@ from sdnet.options.parts import (
     FileName,
     check_size,
 )
-from sdnet.options.table import ADETAILER, QUANTISED_TYPES, OptionTable
+from sdnet.options.table import ADETAILER, QUANTISED_TYPES, UPSCALE, OptionTable
 from sdnet.options.values import (
     listed,
     shown,
@@ -35,6 +35,8 @@ from sdnet.options.values import (
 from sdnet_proto.errors import Flag
 
 SIDES = ("width", "height", "hires_width", "hires_height")
+# What the width and the height mean for a picture that is not drawn.
+UPSCALE_SIDES = {"width": "upscale_width", "height": "upscale_height"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,6 +47,14 @@ class Options(OptionTable):
         read_fields(self, _OWN_FIELDS)
         may_be_tiled = self.init_img is not None if self.tiled is None else self.tiled
         check_size(self.width or MIN_SIDE, self.height or MIN_SIDE, tiled=may_be_tiled)
+        if self.upscale_scale and self.has_upscale_size:
+            raise OptionError(
+                Flag("upscale_scale"),
+                " and ",
+                Flag("upscale_width" if self.upscale_width else "upscale_height"),
+                " both say how large the result is",
+                remedy="leave one of them out",
+            )
         may_redraw = self.init_img is not None or self.tiled or self.vary
         if not may_redraw and any(unit.image is None for unit in self.controls):
             raise OptionError("each ", Flag("control_net"), " needs a ", Flag("control_image"), field="control_image")
@@ -88,6 +98,15 @@ class Options(OptionTable):
         return self.remove_background is True and self.init_img is not None and not redraws
 
     @property
+    def only_upscales(self) -> bool:
+        """Whether no diffusion model is used."""
+        return self.mode == UPSCALE or self.only_cuts_out
+
+    @property
+    def has_upscale_size(self) -> bool:
+        return bool(self.upscale_width or self.upscale_height)
+
+    @property
     def ip_adapters(self) -> tuple[IpAdapterUse, ...]:
         """It raises if the adapters and their pictures do not go together."""
         return ip_adapter_uses(self.ip_adapter, self.ip_adapter_image, self.ip_adapter_counts, self.ip_adapter_strength)
@@ -112,12 +131,23 @@ class Options(OptionTable):
             changes.setdefault("hires", True)
         if self.diffusion_model and changes.get("model") and "diffusion_model" not in changes:
             changes = dict.fromkeys((*SEPARATE_FILES, "vae")) | changes  # These files were the earlier model's.
-        changes = self._with_preprocess_placed(changes)
+        changes = dict.fromkeys(replaced_upscale_options(changes)) | self._with_preprocess_placed(changes)
         columns = {field.attribute: changes.pop(field.name) for field in CONTROL_FIELDS if field.name in changes}
         if columns:
             changes["controls"] = merge_controls(self.controls, columns)
         changes = {name: FIELDS[name].default if value is None else value for name, value in changes.items()}
         return dataclasses.replace(self, **changes)
+
+    def sized_by(self, given: Mapping[str, Any]) -> Options:
+        """If nothing is drawn, a width or a height that was `given` for this very picture is the result's.
+
+        One that comes from defaults is meant for pictures that are drawn.
+        """
+        if not self.only_upscales:
+            return self
+        own = {name for key, value in given.items() if (name := known_option(key)) and value is not None}
+        sides = {name: getattr(self, side) for side, name in UPSCALE_SIDES.items() if side in own and name not in own}
+        return self.updated(sides | {"upscale_scale": self.upscale_scale} if "upscale_scale" in own else sides)
 
     def _with_preprocess_placed(self, changes: dict[str, Any]) -> dict[str, Any]:
         """`preprocess` belongs to the ControlNets, or else to the references. With neither, it waits for the first."""
@@ -146,6 +176,14 @@ class Options(OptionTable):
                 if not field.sparse or any(value != field.default for value in column):
                     given[field.name] = column
         return {flag_of(name): value for name, value in given.items()}
+
+
+def replaced_upscale_options(changes: Mapping[str, Any]) -> tuple[str, ...]:
+    """A new scale takes the place of an earlier size, and a new size that of an earlier scale."""
+    stated = {known_option(key) for key, value in changes.items() if value}
+    if "upscale_scale" in stated:
+        return tuple(UPSCALE_SIDES.values())
+    return () if stated.isdisjoint(UPSCALE_SIDES.values()) else ("upscale_scale",)
 
 
 def _plain(field: Field, value: Any) -> Any:

@@ -26,6 +26,7 @@ MAX_IP_ADAPTERS = 4
 MAX_LORAS = 32
 MIN_SIDE = 64  # that a model draws. A smaller picture is drawn larger and scaled down
 MAX_SIDE = 8192
+MAX_UPSCALED_SIDE = 65_500  # the most that a JPEG holds
 MAX_PIXELS = 4096 * 4096
 MAX_PROMPT_CHARACTERS = 20_000
 MAX_PROMPT_FILES = 1000

@@ -40,6 +40,7 @@ from sdnet.options.parts import (
     MAX_SEED,
     MAX_SIDE,
     MAX_STEPS,
+    MAX_UPSCALED_SIDE,
     MIN_SIDE,
     UPSCALERS,
     FileName,
@@ -80,6 +81,7 @@ PROMPT_SYNTAXES = ("sdnet", "a1111", "a1111-1.5", "sd.cpp", "comfyui", "plain", 
 
 _prompt = text(MAX_PROMPT_CHARACTERS)
 _side = whole(1, MAX_SIDE)
+_upscaled_side = or_unset(whole(1, MAX_UPSCALED_SIDE))
 _rng = choice("cpu", "cuda")
 _emphasis = choice("original", "no-norm", "ignore", "none", **{"no norm": "no-norm"})
 _TYPE_ALIASES = {"fp32": "f32", "fp16": "f16", "float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -338,6 +340,12 @@ class OptionTable:
         None, number(0.1, 64), "X", "Scale",
         "resize its result to so many times the picture (default: the network's own)",
         needs="upscale_model", in_upscale=True)
+    upscale_width: int | None = UPSCALING.option(
+        None, _upscaled_side, "N", "Upscale to width",
+        "the result's width, in place of --upscale-scale; the height keeps the picture's shape", in_upscale=True)
+    upscale_height: int | None = UPSCALING.option(
+        None, _upscaled_side, "N", "Upscale to height",
+        "its height; with both sides, the picture covers them and is cropped", in_upscale=True)
     upscale_tile_size: int | None = UPSCALING.option(
         None, or_unset(whole(32, 2048)), "PIXELS", "Upscaler's tile size", "default: 256",
         needs="upscale_model", in_upscale=True)

@@ -14,7 +14,7 @@ from sdnet.cluster import Cluster, Place, Plan
 from sdnet.context import Cancellation, Context, Events, active_context
 from sdnet.files.stand_ins import headers_only, not_downloaded, remote_behind
 from sdnet.lookup.files import files_in
-from sdnet.options import UPSCALE, FileName, Options, PictureSource
+from sdnet.options import UPSCALE, UPSCALE_SIDES, FileName, Options, PictureSource
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.prepare import modules_of, read_place
 from sdnet.pipeline.request import Request, read_request
@@ -165,11 +165,15 @@ def _refuse_stand_ins(request: Request) -> None:
 
 def generate(prompt: str = "", **options: Any) -> Result:
     """Draw once, with any field of `Options`. For several pictures, keep a `Pipeline`."""
-    wanted = Options.from_dict({"prompt": prompt, **options})
+    wanted = Options.from_dict({"prompt": prompt, **options}).sized_by(options)
     with Pipeline() as pipeline:
         return pipeline.generate(wanted)
 
 
-def upscale(picture: PictureSource, upscale_model: FileName, **options: Any) -> Result:
-    """Enlarge one picture, or a folder of them. With a `Pipeline`, give `generate` the mode "upscale"."""
-    return generate(mode=UPSCALE, init_img=picture, upscale_model=upscale_model, **options)
+def upscale(picture: PictureSource, upscale_model: FileName | None = None, **options: Any) -> Result:
+    """Enlarge one picture, or a folder of them. `width` and `height` are the result's.
+
+    With a `Pipeline`, give `generate` the mode "upscale", and `upscale_width` and `upscale_height`.
+    """
+    named = {UPSCALE_SIDES.get(name, name): value for name, value in options.items()}
+    return generate(mode=UPSCALE, init_img=picture, upscale_model=upscale_model, **named)

@@ -17,7 +17,7 @@ from sdnet.files.errors import about_option
 from sdnet.lookup.files import folder_of, is_network
 from sdnet.lookup.prompt_files import embedding_name, pinned
 from sdnet.lookup.pulls import is_pulled
-from sdnet.options import EMBEDDING, LORA_TAG, Control, Options, PromptFile, values
+from sdnet.options import EMBEDDING, LORA_TAG, UPSCALE_SIDES, Control, Options, PromptFile, values
 from sdnet.pictures.frames import Frame
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.inputs import Inputs
@@ -106,7 +106,7 @@ def prepare_diffusion(
         loras = prompting.loras()
     recipe = first_recipe(options, base, loras)
     model = models.with_ip_adapters(models.with_loras(base, loras), options)
-    options = with_first_pass(options, model)
+    options = _with_tiles_size(with_first_pass(options, model))
     if like and like.model is model and inputs_key(like.asked) == inputs_key(asked):
         inputs = like.inputs
     else:
@@ -187,6 +187,15 @@ def _used_detectors(options: Options, models: ModelCache) -> dict[str, Any]:
 def _enlarges_first(options: Options) -> bool:
     """Where tiles redraw the init image, the upscaler works before them, unless another is named for that."""
     return not options.hires and not (options.upscale_model and is_network(options.hires_upscaler))
+
+
+def _with_tiles_size(options: Options) -> Options:
+    """Where the upscaler works before the tiles, the size that it is to reach is theirs, unless they have their own."""
+    has_own_size = options.width or options.height
+    if options.tiled and _enlarges_first(options) and options.has_upscale_size and not has_own_size:
+        sides = {side: getattr(options, name) for side, name in UPSCALE_SIDES.items()}
+        return options.updated(sides | dict.fromkeys(UPSCALE_SIDES.values()))
+    return options
 
 
 def _for_tiles(options: Options, asked: Options) -> Options:

@@ -31,6 +31,12 @@ def scaled(size: Size, factor: float) -> Size:
     return max(round(size[0] * factor), 1), max(round(size[1] * factor), 1)
 
 
+def covering(shape: Size, width: int | None, height: int | None) -> Size:
+    """The smallest size with the proportions of `shape` that reaches each side that is given."""
+    matches = [scaled(shape, side / own) for side, own in zip((width, height), shape, strict=True) if side]
+    return min(size for size in matches if size[0] >= (width or 0) and size[1] >= (height or 0))
+
+
 def _side(length: float, multiple: int) -> int:
     return min(max(round(length / multiple) * multiple, MIN_SIDE), MAX_SIDE)
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from sdnet.families.interface import UPSCALER
 from sdnet.families.upscalers import Upscaler
@@ -13,10 +14,12 @@ from sdnet.options import FileName, OptionError, Options
 from sdnet.pictures.reading import MAX_INPUT_PIXELS
 from sdnet.pictures.regions import Size
 from sdnet.pipeline.model_cache import ModelCache
-from sdnet.pipeline.sizes import scaled
+from sdnet.pipeline.sizes import covering, scaled
 from sdnet.runs import Phase, PhaseKind, Workload
 from sdnet.tiles import TileGrid
 from sdnet_proto.errors import Flag
+
+log = logging.getLogger(__name__)
 
 TILE_SIDE = 256
 RESAMPLING_SCALE = 2.0  # of Lanczos and Nearest, which have none of their own
@@ -30,11 +33,16 @@ class Upscaling:
     """Each round runs the network over a picture of its tiles' size. Resampling does the rest, or all."""
 
     source: Size
-    size: Size  # in the end
+    size: Size  # once it is enlarged
     label: str
     network: Upscaler | None = None
     rounds: tuple[TileGrid, ...] = ()
     margin: int = 0
+    asked: Size | None = None  # if a width or a height was given. It is cropped from the middle of `size`
+
+    @property
+    def final_size(self) -> Size:
+        return self.asked or self.size
 
     @property
     def tiles(self) -> int:
@@ -73,9 +81,23 @@ class UpscalingPlanner:
             raise OptionError(
                 Flag("upscale_model"), f" takes a network's file, Lanczos or Nearest; {name} is for hires fix"
             )
+        if self._options.has_upscale_size:
+            return self._to_size(size, name or "Lanczos")
         if name is None and self.scale == 1:
             return None
         return self.between(size, scaled(size, self.scale), name or "Lanczos", self._options.upscale_repeats)
+
+    def _to_size(self, size: Size, name: FileName) -> Upscaling:
+        options = self._options
+        target = covering(size, options.upscale_width, options.upscale_height)
+        network = self._network(name)
+        is_large_enough = size[0] >= target[0] and size[1] >= target[1]
+        # A network that keeps the size is there to clean the picture, and repeats are asked for outright.
+        if is_large_enough and network and network.scale > 1 and options.upscale_repeats == 1:
+            log.info("%s is left out, since a picture of %dx%d is large enough", network.label, *size)
+            name = "Lanczos"
+        asked = options.upscale_width or target[0], options.upscale_height or target[1]
+        return replace(self.between(size, target, name, options.upscale_repeats), asked=asked)
 
     def between(self, size: Size, target: Size, name: FileName, repeats: int = 1) -> Upscaling:
         """The network runs again while the picture is too small, and then on no more pixels than it needs."""
@@ -88,7 +110,9 @@ class UpscalingPlanner:
         rounds: list[TileGrid] = []
         enough = math.ceil(target[0] / network.scale), math.ceil(target[1] / network.scale)
         while len(rounds) < repeats or (network.scale > 1 and (size[0] < target[0] or size[1] < target[1])):
-            size = (min(size[0], enough[0]), min(size[1], enough[1])) if rounds else size
+            # A photo whose full enlargement would pass the limit is also reduced first.
+            if rounds or math.prod(size) * network.scale**2 > MAX_INPUT_PIXELS:
+                size = min(size[0], enough[0]), min(size[1], enough[1])
             rounds.append(TileGrid.over(size, side, 2 * margin, network.multiple, shrink=True))
             _check_pixels(size := scaled(size, network.scale))
         return Upscaling(source, target, network.label, network, tuple(rounds), margin)

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request
 from sdnet import pictures
 from sdnet.options import FIELDS, UPSCALE, Options
 from sdnet.pictures.regions import Size
-from sdnet.pipeline.sizes import scaled
+from sdnet.pipeline.sizes import covering, scaled
 from sdnet.server import inputs
 from sdnet.server.jobs import EncodedPicture, ServerJob
 from sdnet.server.limits import check_pixels
@@ -80,10 +80,14 @@ def _upscalers(request: Extras) -> list[str]:
     return [first, second] if second and request.extras_upscaler_2_visibility else [first]
 
 
-def _factor(request: Extras, size: Size) -> float:
+def _sizing(request: Extras, size: Size) -> tuple[dict[str, Any], Size]:
+    """Return the options that say how large the result is, and its size before any crop."""
     if request.resize_mode == 0:
-        return request.upscaling_resize
-    return max(request.upscaling_resize_w / size[0], request.upscaling_resize_h / size[1])
+        return {"upscale_scale": request.upscaling_resize}, scaled(size, request.upscaling_resize)
+    sides = request.upscaling_resize_w, request.upscaling_resize_h
+    whole = covering(size, *sides)
+    width, height = sides if request.upscaling_crop else whole
+    return {"upscale_width": width, "upscale_height": height}, whole
 
 
 def _read(file: bytes) -> pictures.Raster:
@@ -98,34 +102,30 @@ def _jobs(request: Extras, sent: list[str], service: JobService) -> list[tuple[b
         raise SdnetError("the request holds no picture; send each as a file's bytes in base64")
     models = [service.library.find("upscaler", name) for name in _upscalers(request)]
     files = [inputs.decode(text, "image") for text in sent]
-    factors = []
+    wanted = []
     sizes = []
     for file in files:
         size = _read(file).size
-        factors.append(_factor(request, size) if models else 1)
-        sizes.append(scaled(size, factors[-1]))
+        sizing, size = _sizing(request, size) if models else ({}, size)
+        wanted.append({"init_img": file, **sizing})
+        sizes.append(size)
         check_pixels(sizes)  # before the next is decoded
     base = Options(mode=UPSCALE, **{name: getattr(service.settings.options, name) for name in _FROM_THE_SERVER})
     return [
-        (file, [base.updated({"init_img": file, "upscale_model": model, "upscale_scale": factor}) for model in models])
-        for file, factor in zip(files, factors, strict=True)
+        (file, [base.updated(own | {"upscale_model": model}) for model in models])
+        for file, own in zip(files, wanted, strict=True)
     ]
 
 
 def _combined(request: Extras, file: bytes, drawn: list[EncodedPicture]) -> bytes:
     if not drawn:
         return pictures.encode_picture(_read(file))
-    raster = drawn[0].picture.raster
-    values = raster.values
-    if len(drawn) > 1:
-        share = np.float32(request.extras_upscaler_2_visibility)
-        values = np.rint(values * (1 - share) + drawn[1].picture.raster.values * share).astype(values.dtype)
-    width, height = request.upscaling_resize_w, request.upscaling_resize_h
-    if request.resize_mode == 1 and request.upscaling_crop and raster.size != (width, height):
-        left, top = raster.size[0] // 2 - width // 2, raster.size[1] // 2 - height // 2
-        values = values[top : top + height, left : left + width]
-    # The record would draw it again without the blend or the crop.
-    return drawn[0].png if values is raster.values else pictures.encode_picture(replace(raster, values=values))
+    if len(drawn) == 1:
+        return drawn[0].png
+    first, second = (each.picture.raster for each in drawn)
+    share = np.float32(request.extras_upscaler_2_visibility)
+    values = np.rint(first.values * (1 - share) + second.values * share).astype(first.values.dtype)
+    return pictures.encode_picture(replace(first, values=values))  # with no record, which would leave out the blend
 
 
 def _described(request: Extras) -> str:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from sdnet.options import MAX_LORAS, MAX_REFERENCES, MAX_SIDE, MAX_STEPS
+from sdnet.options import MAX_LORAS, MAX_REFERENCES, MAX_SIDE, MAX_STEPS, MAX_UPSCALED_SIDE
 from sdnet.server.limits import MAX_PICTURES
 
 Side = Annotated[int, Field(ge=1, le=MAX_SIDE, description="In pixels. The picture has exactly this size.")]
@@ -106,6 +106,8 @@ class DrawingRequest(ApiBody):
     )
     upscale_model: str = Field("", description="Enlarges the finished picture, or the one that tiles redraw.")
     upscale_scale: float | None = Field(None, description="By default the network's own.")
+    upscale_width: int | None = Field(None, description="The result's width, in place of upscale_scale.")
+    upscale_height: int | None = Field(None, description="With both sides, the picture covers them and is cropped.")
     upscale_repeats: int | None = None
     upscale_tile_size: int | None = None
     tiled: bool | None = Field(None, description="Redraw the init image, or the hires pass, tile by tile.")
@@ -183,8 +185,8 @@ class DrawingAnswer(BaseModel):
 class Extras(ApiBody):
     resize_mode: int = Field(0, ge=0, le=1, description="0 enlarges by upscaling_resize, 1 to the width and height.")
     upscaling_resize: float = Field(2, ge=0.1, le=64)
-    upscaling_resize_w: int = Field(512, ge=1, le=1 << 16)
-    upscaling_resize_h: int = Field(512, ge=1, le=1 << 16)
+    upscaling_resize_w: int = Field(512, ge=1, le=MAX_UPSCALED_SIDE)
+    upscaling_resize_h: int = Field(512, ge=1, le=MAX_UPSCALED_SIDE)
     upscaling_crop: bool = Field(True, description="In mode 1, cut off what is beyond the width or the height.")
     upscaler_1: str = Field("None", description="A name from /sdapi/v1/upscalers.")
     upscaler_2: str = "None"

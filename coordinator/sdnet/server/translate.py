@@ -11,7 +11,7 @@ from sdnet.families.interface import Defaults
 from sdnet.foreign import api
 from sdnet.foreign.fields import HARMLESS, Translation, unless, warn_unfollowed
 from sdnet.lookup.models_folder import HIRES_ALIASES, ModelsFolder
-from sdnet.options import ADETAILER, FIELDS, MAX_PIXELS, MIN_SIDE, FieldKind, Lora, Options, check_size
+from sdnet.options import ADETAILER, FIELDS, MAX_PIXELS, MIN_SIDE, UPSCALE_SIDES, FieldKind, Lora, Options, check_size
 from sdnet.options.expansion import random_seed, varied_options
 from sdnet.options.fields import TILES, UPSCALING
 from sdnet.options.values import shown
@@ -149,7 +149,7 @@ def _variation(request: DrawingRequest, base: Options) -> dict[str, Any]:
 def _finishing(request: DrawingRequest, library: ModelsFolder) -> dict[str, Any]:
     changes = _given({name: getattr(request, name) for name in _FINISHING_OPTIONS})
     if request.upscale_model.lower() == "none":
-        return changes | {"upscale_model": None, "upscale_scale": request.upscale_scale}
+        return dict.fromkeys(("upscale_model", "upscale_scale", *UPSCALE_SIDES.values())) | changes
     if request.upscale_model:
         changes["upscale_model"] = library.find("upscaler", request.upscale_model)
     return changes

@@ -49,6 +49,11 @@ def test_models(client):
         client.models.retrieve("other")
 
 
+def test_any_size_is_exact(client):
+    [picture] = client.images.generate(prompt="a house", size="91x63", extra_body=QUICK).data
+    assert opened(picture).size == (91, 63)
+
+
 def test_generations_are_what_txt2img_draws(client, server):
     answer = client.images.generate(prompt="a {red|red} house", model="dall-e-3", n=2, size="96x64", extra_body=QUICK)
     body = {"prompt": "a red house", "width": 96, "height": 64, "batch_size": 2} | QUICK

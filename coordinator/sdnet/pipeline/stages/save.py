@@ -130,10 +130,11 @@ def _tag(lora: Lora) -> str:
 
 
 def _postprocessing(upscaling: Upscaling) -> dict[str, Any]:
-    return {
-        "Postprocess upscale by": round(upscaling.size[0] / upscaling.source[0], 3),
-        "Postprocess upscaler": upscaling.label,
-    }
+    if upscaling.asked:
+        amount: dict[str, Any] = {"Postprocess upscale to": "{}x{}".format(*upscaling.asked)}
+    else:
+        amount = {"Postprocess upscale by": round(upscaling.size[0] / upscaling.source[0], 3)}
+    return amount | {"Postprocess upscaler": upscaling.label}
 
 
 def _upscaled_parameters(source: bytes, upscaling: Upscaling) -> Parameters:
@@ -142,6 +143,7 @@ def _upscaled_parameters(source: bytes, upscaling: Upscaling) -> Parameters:
     if not own.settings.keys() >= {"Steps", "Seed"}:
         own = Parameters()
     known = {key: value for key, value in own.settings.items() if key in SETTINGS and key not in _PERSONAL}
+    known = {key: value for key, value in known.items() if not key.startswith("Postprocess")}
     settings = {key: value if "prompt" in key else re.split(r"[/\\]", value)[-1] for key, value in known.items()}
     return replace(
         own, settings={**settings, **_postprocessing(upscaling), "Version": settings.get("Version", "sdnet")}

@@ -65,11 +65,13 @@ class Upscale(Stage):
     @classmethod
     def add_to(cls, task: Task, models: ModelCache) -> Task:
         if upscaling := UpscalingPlanner(task.options, models).of_finished(task.size):
-            return replace(task, upscaling=upscaling, size=upscaling.size).with_stage(cls())
+            return replace(task, upscaling=upscaling, size=upscaling.final_size).with_stage(cls())
         if task.diffusion:
             return task
         if task.options.remove_background is not True:
-            raise OptionError(Flag("upscale_model"), " must name the network's file, or Lanczos")
+            raise OptionError(
+                Flag("upscale_model"), " must name the network's file, or Lanczos", remedy="or give a width or a height"
+            )
         return replace(task, upscaling=Upscaling(task.size, task.size, "None"))
 
     def run(self, run: TaskRun) -> None:
@@ -102,7 +104,9 @@ def _upscaled_raster(run: TaskRun, raster: Raster, upscaling: Upscaling, on_tile
         values = np.concatenate([colours, resize_values(values[..., -1:], upscaling.size)], axis=-1)
     else:
         values = _by_network(run, values, upscaling, on_tile)
-    return replace(raster, values=values)
+    width, height = upscaling.final_size
+    left, top = (upscaling.size[0] - width) // 2, (upscaling.size[1] - height) // 2
+    return replace(raster, values=np.ascontiguousarray(values[top : top + height, left : left + width]))
 
 
 class _UpscaledTile(NamedTuple):
