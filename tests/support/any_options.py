@@ -12,6 +12,7 @@ from sdnet.options import (
     MAX_SEED,
     PROMPT_FILE_KINDS,
     SIDES,
+    UPSCALE_SIDES,
     UPSCALERS,
     Control,
     Lora,
@@ -138,6 +139,8 @@ def any_options(scopes=tuple(Scope), pictures=any_picture, **own):
         given = {name: draw(strategy) for at, (name, strategy) in enumerate(strategies.items()) if chosen >> at & 1}
         if "seed" in given:
             given["seed"] = min(given["seed"], MAX_SEED + 1 - given.get("batch_count", 1))
+        if given.keys() & UPSCALE_SIDES.values():
+            given.pop("upscale_scale", None)
         if "controls" in given:
             given["controls"] = [_completed(unit, given, draw, pictures) for unit in given["controls"]]
         return Options(**given)

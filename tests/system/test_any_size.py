@@ -106,6 +106,10 @@ def test_the_network_runs_as_often_as_the_size_needs(pipeline, tmp_path):
     assert planned(Image.new("1", (8000, 6000)), upscale_width=10_000) == ((10_000, 7500), 1)
 
 
+def test_resampling_alone_is_planned_on_no_worker(pipeline):
+    assert not pipeline.plan(Options(mode="upscale", init_img=PHOTO, upscale_width=200)).placement
+
+
 def test_the_upscale_command_takes_a_width_and_not_the_one_saved_for_drawing(tmp_path, monkeypatch, desk_and_phone):
     monkeypatch.setenv("SDNET_HOME", str(tmp_path))
     monkeypatch.setenv("SDNET_KEY", KEY)

@@ -43,7 +43,7 @@ def _describe(plan: Plan, devices: dict[str, str]) -> str:
 
 
 def run(args: argparse.Namespace) -> int:
-    options = flags.read_options(args)
+    options = flags.read_options(args).sized_by(dict(args.given))
     with shown_progress() as progress, Pipeline(**flags.cluster_settings(args)) as pipeline:
         plan = pipeline.plan(options, progress)
         devices = {each.name: f"{each.device.name} ({each.device.kind})" for each in pipeline.cluster.roster.workers()}

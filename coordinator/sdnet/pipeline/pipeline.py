@@ -77,7 +77,11 @@ class Pipeline:
         with self._context(events, None) as context:
             with headers_only():
                 request = self._request(options)
-            plan = self.cluster.planner.forecast(request.plan_request(request.batches()[0]), context)
+            wanted = request.plan_request(request.batches()[0])
+            if wanted.workload.phases:
+                plan = self.cluster.planner.forecast(wanted, context)
+            else:
+                plan = Plan({}, ("This machine does all of it, and no worker runs anything.",), 0.0)
         return replace(plan, reasons=(*plan.reasons, *request.left_out_of_plan()))
 
     def generate(
