@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import hashlib
 import io
 import itertools
 import math
 import os
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from PIL import Image, ImageDraw
@@ -20,10 +23,14 @@ from sdnet_proto.storage import write_atomically
 
 PICTURES_A_SHEET = 100
 _THUMBNAIL = 256
+_COMMENT_END = 300  # a sheet's JPEG comment lies within these first bytes
 _GAP = 10
 _PROMPT_LINES = 2
 _VARIED_LINES = 8
+_COLUMN_LINES = 2
 _BACKGROUND = (0x1B, 0x1B, 0x1F)
+_BEHIND_CUT_OUTS = "#808084"
+_COLUMN = "#9fd0ff"
 _PROMPT = "#eeeeee"
 _VARIED = "#ffd479"
 _FAINT = "#a8a8b3"
@@ -46,9 +53,11 @@ def write_contact_sheets(folder: Path, entries: Iterable[ManifestEntry], earlier
     paths: list[Path] = []
     while page := list(itertools.islice(drawn, PICTURES_A_SHEET)):
         paths.append(own_name(_sheet_path(folder, len(paths)), earlier.__contains__))
-        encoded = io.BytesIO()
-        _sheet(folder, page).save(encoded, "JPEG", quality=88, subsampling=0, comment=_mark(paths[-1]))
-        write_atomically(paths[-1], encoded.getvalue())
+        comment = _mark(paths[-1]) + _fingerprint(folder, page)
+        if comment not in head(paths[-1], _COMMENT_END):
+            encoded = io.BytesIO()
+            _sheet(folder, page).save(encoded, "JPEG", quality=88, subsampling=0, comment=comment)
+            write_atomically(paths[-1], encoded.getvalue())
     for old in earlier.difference(paths):
         old.unlink(missing_ok=True)
     return paths
@@ -64,7 +73,18 @@ def _mark(path: Path) -> bytes:
 
 
 def _is_marked(path: Path) -> bool:
-    return _mark(path) in head(path, 300)
+    return _mark(path) in head(path, _COMMENT_END)
+
+
+def _fingerprint(folder: Path, entries: Sequence[ManifestEntry]) -> bytes:
+    """It changes with all that a sheet shows, so that redrawing a few pictures leaves the other sheets alone."""
+    digest = hashlib.sha256()
+    for entry in entries:
+        digest.update(ascii((entry.file, entry.prompt, entry.origin, entry.differences, entry.columns)).encode())
+        with suppress(OSError):
+            status = (folder / str(entry.file)).stat()
+            digest.update(f"{status.st_size} {status.st_mtime_ns}".encode())
+    return digest.hexdigest()[:32].encode()
 
 
 def _common_length(first: Sequence[str], second: Sequence[str]) -> int:
@@ -99,9 +119,12 @@ def _caption(entry: ManifestEntry, prompt: str) -> list[tuple[str, str]]:
     varied = [line for text in entry.differences for line in _FONT.wrap(text, _THUMBNAIL, 2)]
     if len(varied) > _VARIED_LINES:
         varied = _FONT.wrap(", ".join(sorted(entry.differences, key=len)), _THUMBNAIL, _VARIED_LINES)
+    told = f"{prompt} {entry.file}"
+    untold = replace(entry, columns={heading: cell for heading, cell in entry.columns.items() if cell not in told})
     return [
         *((line, _PROMPT) for line in _FONT.wrap(prompt, _THUMBNAIL, _PROMPT_LINES)),
         *((line, _VARIED) for line in varied),
+        *((_FONT.shortened(text, _THUMBNAIL), _COLUMN) for text in untold.column_captions[:_COLUMN_LINES]),
         *((_FONT.shortened(text, _THUMBNAIL), _FAINT) for text in (str(entry.file), entry.origin)),
     ]
 
@@ -110,7 +133,10 @@ def _thumbnail(path: Path) -> Image.Image:
     with opened(path, "picture") as picture:
         scale = _THUMBNAIL / max(picture.size)
         size = (max(1, round(picture.width * scale)), max(1, round(picture.height * scale)))
-        return picture.convert("RGB").resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+        picture.draft(None, (2 * size[0], 2 * size[1]))  # A JPEG is then decoded at a fraction of its size.
+        mode = "RGBA" if picture.has_transparency_data else "RGB"
+        small = picture.convert(mode).resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+    return Image.alpha_composite(Image.new(mode, size, _BEHIND_CUT_OUTS), small) if mode == "RGBA" else small
 
 
 def _sheet(folder: Path, entries: Sequence[ManifestEntry]) -> Image.Image:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import difflib
 import io
 import itertools
 import json
@@ -17,8 +16,9 @@ from types import MappingProxyType
 from typing import NamedTuple
 
 from sdnet.context import warn
-from sdnet.foreign.job_lines import field_name
-from sdnet.options import FIELDS, OptionError, flag_of, known_option, option_name
+from sdnet.farm.columns import column_key, path_fields, resembles, unknown_column
+from sdnet.farm.headings import how_to_mark, is_note, known, misspelt_option, option_of_column
+from sdnet.options import OptionError, flag_of
 from sdnet.options.values import shown
 from sdnet.text.dialects import COMMENT_LINE
 from sdnet.text_files import as_text, may_be_misread
@@ -40,19 +40,22 @@ _BETWEEN_JSON_ITEMS = re.compile(r"[\s,]*")
 
 _ONE_COLUMN = "\x1f"  # a delimiter that no line holds, so that a prompt keeps its commas
 _DELIMITERS = (_ONE_COLUMN, ",", ";", "\t", "|")
-_NOTES = ("id", "note", "notes", "comment", "comments")
 _TOTALS = ("total", "totals", "grand total", "sum")
-_SYNONYMS = {"prompts": "prompt", "positive prompt": "prompt", "guidance": "cfg_scale", "guidance scale": "cfg_scale"}
-_SPELLINGS = (*FIELDS, "sampler")
-_SHORT_HEADING = 5
+
+
+class Table(NamedTuple):
+    """What the rows under one header have in common."""
+
+    delimiter: str
+    own: frozenset[str]  # the headings that set no option
 
 
 class ColumnsRow(NamedTuple):
     """A row that gives its values by heading or by key."""
 
     line: int
-    values: dict[str, object]
-    columns: Mapping[str, str] = MappingProxyType({})
+    values: dict[str, object]  # in the file's order; None keeps the default
+    table: Table | None = None
 
 
 class FlagsRow(NamedTuple):
@@ -66,6 +69,7 @@ class BadRow(NamedTuple):
     line: int
     message: str
     columns: Mapping[str, str] = MappingProxyType({})  # the user's own cells, by heading
+    output: str | None = None  # the name, if the row was refused because an earlier one has it
 
 
 RawRow = ColumnsRow | FlagsRow | BadRow
@@ -76,21 +80,24 @@ class _TextLine(NamedTuple):
     text: str
 
 
-def read_rows(path: Path) -> Iterator[RawRow]:
-    """The rows in order, read as they are needed. A problem with the whole file raises `SdnetError`."""
+def read_rows(path: Path, fields: Sequence[str] = ()) -> Iterator[RawRow]:
+    """The rows in order, read as they are needed. A problem with the whole file raises `SdnetError`.
+
+    `fields` are what the command line has in braces. They help to find a header that names no option.
+    """
     overlong: deque[int] = deque()
 
     def refused(before: float) -> Iterator[BadRow]:
         while overlong and overlong[0] < before:
             yield BadRow(overlong.popleft(), f"is over {MAX_LINE:,} characters long; put each job on its own line")
 
-    for row in _rows_by_format(path, _read_lines(path, overlong.append)):
+    for row in _rows_by_format(path, _read_lines(path, overlong.append), fields):
         yield from refused(row.line)
         yield row
     yield from refused(math.inf)
 
 
-def _rows_by_format(path: Path, source: Iterator[_TextLine]) -> Iterator[RawRow]:
+def _rows_by_format(path: Path, source: Iterator[_TextLine], fields: Sequence[str]) -> Iterator[RawRow]:
     lines, again = itertools.tee(source)
     head = list(itertools.islice((line for line in again if line.text.strip(' \t\n,;"')), _HEAD_LINES))
     del again  # or the tee would keep every line for it
@@ -100,18 +107,15 @@ def _rows_by_format(path: Path, source: Iterator[_TextLine]) -> Iterator[RawRow]
         return _json_document_rows(lines, path)
     if suffix in (".json", ".jsonl", ".ndjson") or re.match(r'\{\s*"[^"]*"\s*:', start):
         return _json_rows(lines)
-    header = _find_header(head)
-    if suffix in (".csv", ".tsv") and head:
-        header = header or _bare_column(head)
-        if not header:
-            raise SdnetError(
-                f"{path} has no header. Its first row must name the columns, such as prompt,seed,steps. "
-                "If it is a plain list of prompts, rename it to end in .txt"
-            )
-        return _table_rows(lines, header, str(path))
+    is_spreadsheet = suffix in (".csv", ".tsv")
+    header = _find_header(head, fields if is_spreadsheet else ())
+    if is_spreadsheet and head:
+        header = header or _assumed_header(path, head, fields)
     # Excel's "Unicode Text" is a table in a .txt file. In a list of prompts, only a clear header makes one.
-    if header and ("prompt" in header.options or (header.delimiter == "\t" and len(header.options) > 1)):
-        return _table_rows(lines, header, str(path))
+    elif not (header and ("prompt" in header.options or (header.delimiter == "\t" and len(header.options) > 1))):
+        header = _header_by_fields(head, fields)
+    if header:
+        return _table_rows(lines, header, _table(path, header, head, fields))
     return _prompt_rows(lines)
 
 
@@ -160,7 +164,7 @@ def _meaningful(lines: Iterable[_TextLine]) -> Iterator[_TextLine]:
 
 def _prompt_rows(lines: Iterable[_TextLine]) -> Iterator[RawRow]:
     for number, text in _meaningful(lines):
-        if re.match(r"--[a-zA-Z]", text):
+        if re.match(r"--#?[a-zA-Z]", text):
             yield FlagsRow(number, text)
         else:
             yield ColumnsRow(number, {"prompt": text})
@@ -171,7 +175,7 @@ def _json_row(number: int, item: object) -> RawRow:
         return ColumnsRow(number, {"prompt": item})
     if not isinstance(item, dict):
         return BadRow(number, f'must be an object such as {{"prompt": "a red house"}}, not {shown(item)}')
-    return ColumnsRow(number, {key: value for key, value in item.items() if value is not None and not _is_note(key)})
+    return ColumnsRow(number, item)
 
 
 def _json_rows(lines: Iterable[_TextLine]) -> Iterator[RawRow]:
@@ -211,28 +215,12 @@ class _TableHeader:
 
     @property
     def options(self) -> set[str]:
-        names = (_known(heading) for heading in self.headings if 0 < len(heading) < 40)
+        names = (known(heading) for heading in self.headings if 0 < len(heading) < 40)
         return {name for name in names if name}
 
-
-def _plain(heading: str) -> str:
-    """Turn 'negativePrompt' into 'negative prompt', and 'Width (px):' into 'width'."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z][a-z])|\(.*?\)|[-_*:\u200b]", " ", heading[:100])
-    return " ".join(spaced.lower().split())
-
-
-def _known(heading: str) -> str | None:
-    plain = _plain(heading)
-    return known_option(heading) or known_option(_SYNONYMS.get(plain, plain)) or field_name(plain)
-
-
-def _is_note(heading: str) -> bool:
-    return heading.lstrip().startswith("#") or _plain(heading) in _NOTES
-
-
-def option_for(heading: str) -> str:
-    """The option that a column's heading or a JSON key names. An unknown one raises `OptionError` with a suggestion."""
-    return _known(heading) or option_name(heading)
+    def named_by(self, fields: Sequence[str]) -> set[str]:
+        """The keys of the fields that it has a column for."""
+        return set(map(column_key, fields)).intersection(map(column_key, self.headings)) if fields else set()
 
 
 def _split(text: str, delimiter: str) -> list[str]:
@@ -242,77 +230,99 @@ def _split(text: str, delimiter: str) -> list[str]:
         return [text]
 
 
-def _find_header(head: Sequence[_TextLine]) -> _TableHeader | None:
-    """The line and delimiter that give the most options. Titles and Excel's `sep=` line may stand above it."""
+def _possible_headers(head: Sequence[_TextLine]) -> Iterator[list[_TableHeader]]:
+    """Each line as each delimiter splits it. Excel's `sep=` line settles the delimiter."""
     stated = re.fullmatch(r'"?sep=(.)"?[,;\s]*', head[0].text, re.IGNORECASE) if head else None
     delimiters = (stated[1],) if stated and stated[1] not in '" ' else _DELIMITERS
-    best = None
-    best_score = (0, False, 0)
     for line in head:
-        for delimiter in delimiters:
-            cells = _split(line.text, delimiter) if len(line.text) < 4000 else []
-            header = _TableHeader(line.number, delimiter, tuple(cells))
+        text = line.text if len(line.text) < 4000 else ""
+        yield [_TableHeader(line.number, delimiter, tuple(_split(text, delimiter))) for delimiter in delimiters]
+
+
+def _find_header(head: Sequence[_TextLine], fields: Sequence[str]) -> _TableHeader | None:
+    """The line and delimiter that give the most options and fields. Titles may stand above it."""
+    best = None
+    best_score = (0, False, 0, 0)
+    for headers in _possible_headers(head):
+        for header in headers:
             names = header.options
-            score = (len(names), "prompt" in names, len(cells))
+            named = header.named_by(fields)
+            filled = sum(map(bool, header.headings)) if named else 0  # a title may be one of the fields too
+            score = (len(names | named), "prompt" in names, len(header.headings), filled)
+            is_top = header.line == head[0].number
             # One name proves little below the top: 'a castle, hires' is a prompt.
-            convincing = len(names) > 1 or "prompt" in names or (names and line is head[0])
+            convincing = len(names) > 1 or "prompt" in names or named or (names and is_top)
             if convincing and score > best_score:
                 best = header
                 best_score = score
-        option_count, has_prompt, _ = best_score
+        option_count, has_prompt, *_ = best_score
         if option_count > 1 and has_prompt:
             break
     return best
 
 
-def _bare_column(head: Sequence[_TextLine]) -> _TableHeader | None:
-    """The header to assume for a single column of prompts. A spreadsheet quotes the cells that hold its delimiter."""
-    if any(all(len(_split(line.text, delimiter)) > 1 for line in head) for delimiter in ",;\t"):
+def _header_by_fields(head: Sequence[_TextLine], fields: Sequence[str]) -> _TableHeader | None:
+    """A pipe or a text file is a table if a line has tabs and a field, or if the first line has every field."""
+    header = _find_header(head, fields) if fields else None
+    if not header or not (named := header.named_by(fields)):
         return None
+    is_complete = header.line == head[0].number and named == set(map(column_key, fields))
+    return header if is_complete or header.delimiter == "\t" else None
+
+
+def _assumed_header(path: Path, head: Sequence[_TextLine], fields: Sequence[str]) -> _TableHeader:
+    """A CSV file without a header must be one column of prompts. A spreadsheet quotes cells that hold its delimiter."""
+    is_table = any(all(len(_split(line.text, delimiter)) > 1 for line in head) for delimiter in ",;\t")
+    if fields:
+        headers = itertools.chain.from_iterable(_possible_headers(head[:3] if is_table else head[:1]))
+        headings = max((list(filter(None, header.headings)) for header in headers), key=len)
+        if is_table or any(resembles(name, heading) for name in fields for heading in headings):
+            raise SdnetError(f"{path}: {unknown_column(fields[0], headings)}")
+    if is_table:
+        raise SdnetError(
+            f"{path} has no header that names an option, such as prompt,seed,steps. If the columns are your own, "
+            'use them as in --prompt "a photo of {product}". If it is a plain list of prompts, rename it to end in .txt'
+        )
     return _TableHeader(0, _ONE_COLUMN, ("prompt",))
 
 
-def _columns(header: _TableHeader, source: str) -> list[str | None]:
-    """Each column's option, or None for a column that is ignored."""
-    columns: list[str | None] = []
-    where = f"{source}, line {header.line}"
+def _table(path: Path, header: _TableHeader, head: Sequence[_TextLine], fields: Sequence[str]) -> Table:
+    where = f"{path}, line {header.line}"
+    below = [line for line in head if line.number > header.line]
+    first_rows = [cells for _, cells in _records(below, header.delimiter) if cells]
+    options = set()
+    own = []
+    for index, heading in enumerate(_distinct(header.headings)):
+        first_cells = [cells[index] for cells in first_rows if index < len(cells) and cells[index]]
+        name = option_of_column(header.headings[index], first_cells)
+        if name in options:
+            raise OptionError(f"{where}: two columns give {name}", remedy=f"remove one, or {how_to_mark(heading)}")
+        if name:
+            options.add(name)
+        elif heading:
+            own.append(heading)
+    # A misspelt option would spoil every row, so it stops the run.
     for heading in header.headings:
-        name = None if _is_note(heading) else _known(heading)
-        if name and name in columns:
-            raise OptionError(f"{where}: two columns give {name}; remove or rename one")
-        if heading and not name and not _is_note(heading):
-            _report_unknown_column(heading, where)
-        columns.append(name)
-    return columns
+        meant = None if is_note(heading) or known(heading) else misspelt_option(heading)
+        if meant and not _is_used(heading, fields, head, path):
+            raise OptionError(
+                f"{where}: the column {shown(heading)} is not an option; did you mean {flag_of(meant)!r}? "
+                f"If it is your own, call it {shown('#' + heading)}"
+            )
+    return Table("," if header.delimiter == _ONE_COLUMN else header.delimiter, frozenset(own))
 
 
-def _report_unknown_column(heading: str, where: str) -> None:
-    """A misspelt option would spoil every row, so it stops the run. Any other heading only gets a warning."""
-    spelt = _plain(heading).replace(" ", "_")
-    close = difflib.get_close_matches(spelt, _SPELLINGS, 3, 0.75)
-    # Short words resemble each other by chance, as 'title' does 'tiled' and 'mood' does 'mode'.
-    meant = [name for name in close if len(spelt) > _SHORT_HEADING or _differ_by_one_slip(spelt, name)]
-    if meant:
-        raise OptionError(
-            f"{where}: the column {shown(heading)} is not an option; did you mean {flag_of(meant[0])!r}? "
-            "To keep a column of notes, put # before its heading"
-        )
-    hint = f"did you mean {flag_of(close[0])!r}?" if close else ""
-    warn(f"{where}: the column {shown(heading)} is not an option, and is ignored", remedy=hint)
+def _is_used(heading: str, fields: Sequence[str], head: Sequence[_TextLine], path: Path) -> bool:
+    """Whether the command line or any row has the heading in braces. Of a pipe, only the first rows can be seen."""
+    lines = _read_lines(path, lambda _: None) if path.is_file() else head
+    in_rows = (name.partition(":")[0] for line in lines for name in path_fields(line.text))
+    return column_key(heading) in map(column_key, itertools.chain(fields, in_rows))
 
 
-def _differ_by_one_slip(typed: str, name: str) -> bool:
-    """Whether one letter after the first is missing, extra or wrong, or two neighbours are swapped."""
-    if typed[0] != name[0]:
-        return False
-    while typed and name and typed[0] == name[0]:
-        typed = typed[1:]
-        name = name[1:]
-    missing = typed == name[1:]
-    extra = typed[1:] == name
-    wrong = typed[1:] == name[1:]
-    swapped = typed[:2] == name[:2][::-1] and typed[2:] == name[2:]
-    return missing or extra or wrong or swapped
+def _distinct(headings: Sequence[str]) -> list[str]:
+    """A heading that comes again is given a number, as in 'Notes (2)'."""
+    counts = (headings[:index].count(heading) if heading else 0 for index, heading in enumerate(headings))
+    return [f"{heading} ({count + 1})" if count else heading for heading, count in zip(headings, counts, strict=True)]
 
 
 def _records(lines: Iterable[_TextLine], delimiter: str) -> Iterator[tuple[int, list[str] | None]]:
@@ -347,20 +357,21 @@ def _is_filler(cells: list[str], header: _TableHeader) -> bool:
     return empty or tuple(cells) == header.headings or cells[0].startswith("# ")
 
 
-def _table_rows(lines: Iterable[_TextLine], header: _TableHeader, source: str) -> Iterator[RawRow]:
-    columns = _columns(header, source)
-    width = max(index for index, heading in enumerate(header.headings) if heading) + 1
+def _table_rows(lines: Iterable[_TextLine], header: _TableHeader, table: Table) -> Iterator[RawRow]:
+    headings = _distinct(header.headings)
+    width = max(index for index, heading in enumerate(headings) if heading) + 1
     for number, cells in _records((line for line in lines if line.number > header.line), header.delimiter):
         if cells is None:
             yield BadRow(number, 'a quote is never closed; inside quotes, write a quote as ""')
-        elif _is_filler(cells, header):
             continue
-        elif next(filter(None, cells)).lower().rstrip(":") in _TOTALS and width > 1:
-            yield BadRow(number, "looks like a row of totals, and is not drawn")
+        if _is_filler(cells, header):
+            continue
+        headed = {heading: cell for heading, cell in itertools.zip_longest(headings, cells, fillvalue="") if heading}
+        own = {heading: cell for heading, cell in headed.items() if heading in table.own}
+        if next(filter(None, cells)).lower().rstrip(":") in _TOTALS and width > 1:
+            yield BadRow(number, "looks like a row of totals, and is not drawn", own)
         elif any(cells[width:]):
             advice = f"put quotes around text with {header.delimiter!r}"
-            yield BadRow(number, f"has more cells than the header's {width}; {advice}")
+            yield BadRow(number, f"has more cells than the header's {width}; {advice}", own)
         else:
-            given = {name: cell for name, cell in zip(columns, cells, strict=False) if name and cell}
-            headed = zip(header.headings, columns, itertools.chain(cells, itertools.repeat("")), strict=False)
-            yield ColumnsRow(number, given, {heading: cell for heading, name, cell in headed if heading and not name})
+            yield ColumnsRow(number, {heading: cell or None for heading, cell in headed.items()}, table)

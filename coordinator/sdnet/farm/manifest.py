@@ -1,86 +1,34 @@
-"""Lists a farm's pictures in manifest.json and index.html. Entries are streamed, so that memory stays flat."""
+"""Lists a farm's pictures in manifest.json, manifest.csv and index.html. Entries are streamed, so memory stays flat."""
 
 from __future__ import annotations
 
+import heapq
 import json
+import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, field
-from html import escape
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple, TextIO
-from urllib.parse import quote
+from typing import Any
 
+from sdnet.farm.manifest_csv import write_csv
+from sdnet.farm.manifest_entry import JobFile, ManifestEntry, replacing
+from sdnet.farm.manifest_page import figure, is_page, page_start
 from sdnet.farm.ownership import head, own_name
-from sdnet.library.marks import Verdict
-from sdnet_proto.storage import partial_beside
+from sdnet.library.marks import Marks, Verdict, content_id_of, read_marks
+from sdnet_proto.errors import SdnetError
+from sdnet_proto.storage import locked
+
+__all__ = ["JobFile", "ManifestEntry", "is_manifest", "listed_before", "update_verdicts", "write_manifest"]
 
 MANIFEST_VERSION = 1
 _MANIFEST_START = f'{{"version": {MANIFEST_VERSION}, "pictures": ['
 _GRIDS_START = '], "grids": ['
-_PAGE = """<!doctype html>
-<html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="script-src 'none'; object-src 'none'; base-uri 'none'">
-<title>sdnet farm</title>
-<style>
-:root { color-scheme: light dark; font: 14px system-ui, sans-serif }
-body { display: grid; gap: 16px; grid-template-columns: repeat(auto-fill, minmax(min(220px, 42vw), 1fr)); margin: 16px }
-figure { margin: 0; overflow-wrap: anywhere; content-visibility: auto; contain-intrinsic-size: auto 280px }
-img { width: 100%; aspect-ratio: 1; object-fit: contain; border-radius: 6px; background: #8882 }
-small { display: block; opacity: .7 }
-b { display: block; font-weight: 600 }
-.error { padding: 12px; border: 1px solid #d44; border-radius: 6px }
-.wide { grid-column: 1 / -1 }
-.wide img { display: block; width: auto; max-width: 100%; aspect-ratio: auto }
-</style>
-"""
-_UNFINISHED = '<p class="error wide">This run stopped before its end. The same command draws the rest.</p>\n'
-
-
-class JobFile(NamedTuple):
-    """What the CSV must know of the file that the rows came from."""
-
-    path: Path
-    delimiter: str = ","
-
-
-@dataclass(frozen=True)
-class ManifestEntry:
-    """One picture, or one row that failed."""
-
-    line: int
-    file: str | None  # relative to the folder
-    prompt: str
-    seed: int | None
-    workers: tuple[str, ...] = ()
-    seconds: float | None = None
-    error: str | None = None
-    varied: dict[str, str] = field(default_factory=dict)  # what else differs between the run's pictures, by flag
-    grid: bool = False
-    columns: Mapping[str, str] = field(default_factory=dict)  # the user's own cells, by heading
-    verdict: Verdict | None = None
-
-    @property
-    def origin(self) -> str:
-        return f"line {self.line}" + ("" if self.seed is None or self.grid else f", seed {self.seed}")
-
-    @property
-    def differences(self) -> list[str]:
-        """The varied settings as captions. The seed is left out, since `origin` gives it."""
-        return [f"{flag}: {value}" for flag, value in self.varied.items() if flag != "seed"]
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[TextIO]:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = partial_beside(path)
-    try:
-        with open(partial, "x", encoding="utf-8", errors="replace", newline="\n") as file:
-            yield file
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
+_UNFINISHED_END = '], "unfinished": true}\n'
+_LOCK = ".sdnet-lists.lock"
+_MAX_CSV_COLUMNS = 1000  # each line of JSON may bring keys of its own
+log = logging.getLogger(__name__)
 
 
 def is_manifest(path: Path) -> bool:
@@ -89,70 +37,120 @@ def is_manifest(path: Path) -> bool:
     return head(path, 100).startswith((with_pictures.encode(), empty.encode()))
 
 
-def _is_page(path: Path) -> bool:
-    return head(path).startswith(_PAGE.partition("<style>")[0].encode())
-
-
 def write_manifest(
     folder: Path, entries: Iterable[ManifestEntry], *, unfinished: bool = False, job_file: JobFile | None = None
 ) -> Path:
-    """Write manifest.json and index.html, or other names where those are the user's, and return the first."""
-    path = own_name(folder / "manifest.json", is_manifest)
-    with _replacing(path) as manifest, _replacing(own_name(folder / "index.html", _is_page)) as page:
-        manifest.write(_MANIFEST_START)
-        page.write(_PAGE)
-        if unfinished:
-            page.write(_UNFINISHED)
-        grids = []
-        separator = "\n"
-        for entry in entries:
-            page.write(_figure(entry))
-            if entry.grid:
-                listed = {"line": entry.line, "file": entry.file, "prompt": entry.prompt}
-                grids.append(json.dumps(listed, ensure_ascii=False))
-                continue
-            listed = asdict(entry)
-            del listed["grid"]
-            if not entry.varied:
-                del listed["varied"]
-            manifest.write(separator + json.dumps(listed, ensure_ascii=False))
-            separator = ",\n"
-        if grids:
-            manifest.write(f"\n{_GRIDS_START}\n" + ",\n".join(grids))
-        manifest.write('\n], "unfinished": true}\n' if unfinished else "\n]}\n")
-    return path
+    """Write the three lists, under other names where theirs are the user's, and return the path of the JSON.
+
+    The verdicts are read from the folder's marks under the lock, so that one which is given meanwhile is not lost.
+    """
+    with locked(folder / _LOCK):
+        try:
+            marks = read_marks(folder)
+        except SdnetError as error:
+            log.warning("the manifest has no verdicts, since %s", error)
+            marks = Marks()
+        return _write_lists(folder, entries, marks, unfinished, job_file)
+
+
+def update_verdicts(folder: Path) -> None:
+    """Bring the lists' verdicts up to date with the folder's marks. A farm may be running there."""
+    try:
+        with locked(folder / _LOCK):
+            path = _manifest_path(folder)
+            if path.exists():
+                # The manifest has its grids at the end, and the page has each after its row's pictures.
+                entries = heapq.merge(_listed(path), list(_listed(path, grids=True)), key=lambda entry: entry.line)
+                _write_lists(folder, entries, read_marks(folder), _is_unfinished(path), None)
+    except OSError as error:
+        raise SdnetError(f"the manifest cannot be written in {folder}: {error.strerror}") from None
 
 
 def listed_before(folder: Path) -> Iterator[ManifestEntry]:
-    """The pictures in the manifest that an earlier run wrote."""
-    path = own_name(folder / "manifest.json", is_manifest, quietly=True)
-    if not path.exists():
-        return
-    with open(path, encoding="utf-8", errors="replace", newline="\n") as lines:
-        grid = False
-        for line in lines:
-            grid = grid or line.startswith(_GRIDS_START)
-            with suppress(ValueError, TypeError, KeyError, AttributeError):  # the first and last lines, or an edit
-                item = json.loads(line.rstrip(",\n"))
-                varied = {flag: str(value) for flag, value in item.get("varied", {}).items()}
-                yield ManifestEntry(
-                    int(item["line"]), str(item["file"]), str(item["prompt"]), None, varied=varied, grid=grid
-                )
+    """The entries of the manifest that an earlier run wrote, with its grids last."""
+    path = _manifest_path(folder)
+    if path.exists():
+        yield from _listed(path)
+        yield from _listed(path, grids=True)
 
 
-def _figure(entry: ManifestEntry) -> str:
-    details = [entry.origin, *entry.workers]
-    if entry.seconds:
-        details.append(f"{entry.seconds:.1f} s")
-    if entry.file is None:
-        picture = f'<p class="error">{escape(entry.error or "not drawn")}</p>'
-    else:
-        link = "./" + quote(entry.file, errors="replace")
-        picture = f'<a href="{link}"><img src="{link}" loading="lazy" alt="{escape(entry.prompt[:200])}"></a>'
-    caption = (
-        f'<div dir="auto">{escape(entry.prompt)}</div>'
-        + "".join(f"<b>{escape(text)}</b>" for text in entry.differences)
-        + "".join(f"<small>{escape(text)}</small>" for text in (entry.file, ", ".join(details)) if text)
+def _manifest_path(folder: Path) -> Path:
+    return own_name(folder / "manifest.json", is_manifest, quietly=True)
+
+
+def _write_lists(
+    folder: Path, entries: Iterable[ManifestEntry], marks: Marks, unfinished: bool, job_file: JobFile | None
+) -> Path:
+    path = own_name(folder / "manifest.json", is_manifest)
+    headings: dict[str, None] = {}
+    with replacing(path) as manifest, replacing(own_name(folder / "index.html", is_page)) as page:
+        manifest.write(_MANIFEST_START)
+        page.write(page_start(unfinished=unfinished))
+        grids = []
+        separator = "\n"
+        for unmarked in entries:
+            entry = _with_verdict(unmarked, folder, marks)
+            page.write(figure(entry))
+            listed = json.dumps(_as_item(entry), ensure_ascii=False)
+            if entry.grid:
+                grids.append(listed)
+                continue
+            manifest.write(separator + listed)
+            separator = ",\n"
+            if len(headings) < _MAX_CSV_COLUMNS:
+                headings |= dict.fromkeys(entry.columns)
+        if grids:
+            manifest.write(f"\n{_GRIDS_START}\n" + ",\n".join(grids))
+        manifest.write(f"\n{_UNFINISHED_END}" if unfinished else "\n]}\n")
+    write_csv(folder, _listed(path), list(headings), job_file)  # Its header needs every row's headings.
+    return path
+
+
+def _with_verdict(entry: ManifestEntry, folder: Path, marks: Marks) -> ManifestEntry:
+    verdict = None
+    if entry.file in marks.verdicts and os.path.isfile(folder / entry.file):
+        with suppress(OSError):
+            verdict = marks.verdict(entry.file, content_id_of(folder / entry.file))
+    return entry if verdict == entry.verdict else replace(entry, verdict=verdict)
+
+
+def _as_item(entry: ManifestEntry) -> dict[str, Any]:
+    item: dict[str, Any] = {"line": entry.line, "file": entry.file, "prompt": entry.prompt}
+    optional: dict[str, Any] = {"columns": dict(entry.columns), "verdict": entry.verdict}
+    if not entry.grid:
+        item |= {"seed": entry.seed, "workers": entry.workers, "seconds": entry.seconds, "error": entry.error}
+        optional = {"varied": entry.varied} | optional
+    return item | {key: value for key, value in optional.items() if value}
+
+
+def _as_entry(item: dict[str, Any], *, grid: bool) -> ManifestEntry:
+    return ManifestEntry(
+        line=int(item["line"]),
+        file=None if item["file"] is None else str(item["file"]),
+        prompt=str(item["prompt"]),
+        seed=None if item.get("seed") is None else int(item["seed"]),
+        workers=tuple(map(str, item.get("workers", ()))),
+        seconds=None if item.get("seconds") is None else float(item["seconds"]),
+        error=None if item.get("error") is None else str(item["error"]),
+        varied={flag: str(value) for flag, value in item.get("varied", {}).items()},
+        grid=grid,
+        columns={heading: str(cell) for heading, cell in item.get("columns", {}).items()},
+        verdict=Verdict(item["verdict"]) if item.get("verdict") else None,
     )
-    opening = '<figure class="wide">' if entry.grid else "<figure>"
-    return f"{opening}{picture}<figcaption>{caption}</figcaption></figure>\n"
+
+
+def _listed(path: Path, *, grids: bool = False) -> Iterator[ManifestEntry]:
+    """Either the pictures or the grids. Each has a line of its own."""
+    with open(path, encoding="utf-8", errors="replace", newline="\n") as lines:
+        in_grids = False
+        for line in lines:
+            in_grids = in_grids or line.startswith(_GRIDS_START)
+            if in_grids == grids:
+                with suppress(ValueError, TypeError, KeyError, AttributeError):  # the first and last lines, or an edit
+                    yield _as_entry(json.loads(line.rstrip(",\n")), grid=grids)
+
+
+def _is_unfinished(path: Path) -> bool:
+    with open(path, "rb") as file:
+        file.seek(-len(_UNFINISHED_END), os.SEEK_END)
+        return file.read() == _UNFINISHED_END.encode()

@@ -26,7 +26,7 @@ from sdnet.pipeline.maps import BACKGROUND, detector_files
 from sdnet.pipeline.model_cache import ModelCache
 from sdnet.pipeline.passes import Pass, about_second_pass, first_recipe, lay_out
 from sdnet.pipeline.patches import with_patches
-from sdnet.pipeline.prompting import Prompting, Reading
+from sdnet.pipeline.prompting import Prompting, Reading, with_cells_escaped
 from sdnet.pipeline.reading import inputs_key, read_inputs
 from sdnet.pipeline.sizes import TILE_STRENGTH, scaled, with_first_pass
 from sdnet.pipeline.upscaling import LATENT_UPSCALERS, Upscaling, UpscalingPlanner
@@ -101,6 +101,7 @@ def prepare_diffusion(
         log.debug("--strength has no effect without --init-img")
 
     base = models.model(options)
+    options = with_cells_escaped(options, base)
     with about_option("prompt"):
         prompting = Prompting(options, base)
         loras = prompting.loras()

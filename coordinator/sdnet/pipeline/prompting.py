@@ -13,11 +13,12 @@ from sdnet.families import Model
 from sdnet.families.interface import LoraUse
 from sdnet.files.errors import about_option
 from sdnet.lookup.prompt_files import lora_for_tag
-from sdnet.options import MAX_LORAS, Lora, OptionError, Options
+from sdnet.options import MAX_LORAS, PROMPT_OPTIONS, Lora, OptionError, Options
 from sdnet.sampling import Recipe
-from sdnet.text import LoraTag, PromptError, dialects, editing, wildcards
+from sdnet.text import LoraTag, PromptError, dialects, editing, verbatim, wildcards
 from sdnet.text.editing import PromptPart, PromptSchedule, Timeline
 from sdnet.text.syntax import without_other_tags
+from sdnet.text.wildcard_syntax import unescaped
 
 MAX_READINGS = 64  # each is encoded, and held for the whole batch
 
@@ -37,6 +38,19 @@ class Term(NamedTuple):
 class _Pair(NamedTuple):
     parts: tuple[PromptPart, ...]
     negative: PromptSchedule
+
+
+def with_cells_escaped(options: Options, model: Model) -> Options:
+    """Escape what a job file's columns put into the prompts, now that the model's syntax is known."""
+    usual = model.defaults.prompt_syntax
+    dialect = dialects.DIALECTS[options.prompt_syntax or usual]
+    reads_brackets = usual != dialects.PLAIN and options.emphasis != "none"
+    changes = {
+        name: wildcards.escaped(verbatim.escaped_for(unescaped(prompt), dialect, reads_brackets=reads_brackets))
+        for name in PROMPT_OPTIONS
+        if verbatim.is_masked(prompt := getattr(options, name))
+    }
+    return options.updated(changes | {"hires": options.hires}) if changes else options
 
 
 class Prompting:

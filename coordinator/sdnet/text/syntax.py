@@ -26,7 +26,7 @@ _PIECE = re.compile(
 _COMFY_PIECE = re.compile(r"\\([()])|.", re.DOTALL)
 
 
-_NETWORK_TAG = re.compile(r"<\s{0,8}(lora|lyco|hypernet)\s{0,8}:([^<>]*)>", re.IGNORECASE)
+NETWORK_TAG = re.compile(r"<\s{0,8}(lora|lyco|hypernet)\s{0,8}:([^<>]*)>", re.IGNORECASE)
 _OTHER_TAG = re.compile(r"<[A-Za-z]\w{0,30}:[^<>]+>")
 _EXTRA_ARGUMENTS = "<sd_cpp_extra_args>"
 _TAG_ARGUMENTS = ("te", "unet", "dyn")  # in the order that they take without names
@@ -146,7 +146,7 @@ def extract_loras(text: str, one_weight: bool = False) -> tuple[str, list[LoraTa
         raise PromptError(
             cause, remedy="give those settings as fields", usage="give those settings as flags or as fields"
         )
-    return _NETWORK_TAG.sub("", text), [_lora_tag(match, one_weight) for match in _NETWORK_TAG.finditer(text)]
+    return NETWORK_TAG.sub("", text), [_lora_tag(match, one_weight) for match in NETWORK_TAG.finditer(text)]
 
 
 def without_other_tags(text: str) -> str:

@@ -17,6 +17,7 @@ from typing import NamedTuple, TypeAlias
 
 from sdnet.options.values import shown
 from sdnet.text.syntax import PromptError
+from sdnet.text.verbatim import unmasked
 
 MAX_DEPTH = 32
 MAX_COUNT = 100
@@ -119,9 +120,14 @@ def _without(text: str, dropped: set[int], start: int, stop: int) -> str:
     return "".join(text[at] for at in range(start, stop) if at not in dropped) if dropped else text[start:stop]
 
 
-def literal(text: str) -> str:
+def unescaped(text: str) -> str:
     """Remove the backslashes that turn wildcards into text."""
     return _without(text, _escapes(text, _sites(text)), 0, len(text))
+
+
+def literal(text: str) -> str:
+    """The prompt as a person reads it, with no escapes of wildcards and none of `verbatim`'s stand-ins."""
+    return unmasked(unescaped(text))
 
 
 def escaped(text: str) -> str:
@@ -141,7 +147,7 @@ def weight_at(text: str, start: int = 0) -> tuple[int, int]:
 
 
 def parse(text: str) -> Template:
-    """Parse a prompt into a template. A text with no wildcard gives its `literal`."""
+    """Parse a prompt into a template. A text with no wildcard gives its `unescaped`."""
     parser = _WildcardParser(text)
     if parser.waiting and (match := _CHOSEN_NAME.search(text)):
         raise PromptError(
@@ -181,7 +187,7 @@ class _WildcardParser:
             raise PromptError(f"sdnet has no wildcard parameters, as in {shown(source)}")
         if source[2] in "@!":
             raise _no_sampler(source)
-        return WildcardFile(source[2:-2].removeprefix("~").replace("\\", "/"), source)
+        return WildcardFile(unmasked(source[2:-2]).removeprefix("~").replace("\\", "/"), source)
 
     def _choice(self, site: _WildcardSite, bars: list[int], depth: int) -> Choice:
         text = self._text

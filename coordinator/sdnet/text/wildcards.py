@@ -26,6 +26,7 @@ from sdnet.options.values import shown
 from sdnet.text.dialects import COMMENT_LINE
 from sdnet.text.files import existing_folder
 from sdnet.text.syntax import MAX_CHARACTERS, PromptError
+from sdnet.text.verbatim import unmasked
 from sdnet.text.wildcard_syntax import (
     MAX_DEPTH,
     Choice,
@@ -100,7 +101,7 @@ class Wildcards:
             seen[part.source] += 1
             pieces.append(self._drawn((part,), _numbers(f"{seed} {role} {seen[part.source]} {part.source}")))
             if pieces[-1] != part.source:
-                picks.append(pieces[-1].strip())
+                picks.append(unmasked(pieces[-1]).strip())
         return ExpandedPrompt(_joined(pieces).strip() if picks else "".join(pieces), tuple(picks))
 
     def _checked(self, prompt: str) -> Template:

@@ -187,8 +187,8 @@ def test_a_missing_file_and_a_folder(tmp_path):
 
 def test_guesses_are_announced(tmp_path, caplog):
     read(tmp_path, "prompt,client\ncafé,x\nthé,y\n".encode("cp1252"))
-    assert len(caplog.messages) == 2
-    assert "line 2 is not UTF-8" in caplog.text and "'client' is not an option" in caplog.text
+    assert len(caplog.messages) == 1
+    assert "line 2 is not UTF-8" in caplog.text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16", "utf-16-le"])
