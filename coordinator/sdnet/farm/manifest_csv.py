@@ -97,7 +97,9 @@ def _is_job_file(path: Path, job_file: JobFile | None) -> bool:
     return False
 
 
-def write_csv(folder: Path, entries: Iterable[ManifestEntry], headings: Sequence[str], job_file: JobFile | None) -> None:
+def write_csv(
+    folder: Path, entries: Iterable[ManifestEntry], headings: Sequence[str], job_file: JobFile | None
+) -> None:
     """`headings` are those of the user's columns. Without a `job_file`, the last delimiter is kept."""
     last = _read_state(folder)
     delimiter = job_file.delimiter if job_file else last.delimiter

@@ -55,7 +55,7 @@ class ManifestEntry:
 def replacing(path: Path, destination: Callable[[Path], Path] | None = None) -> Iterator[TextIO]:
     """Write a list whole or not at all. `destination` is given the finished file, and may choose another name for it.
 
-    The caller holds the lists' lock. The temporary name is not a usual partial's, since a farm that starts removes those.
+    The caller holds the lists' lock. A farm that starts removes the usual partial files, so this is named otherwise.
     """
     partial = path.with_name(f".sdnet-new-{path.name}")
     partial.unlink(missing_ok=True)

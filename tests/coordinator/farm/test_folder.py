@@ -39,6 +39,7 @@ def test_the_users_files_outlast_any_number_of_runs(tmp_path, caplog):
         tally = farm(tmp_path, jobs(*rows)).tally
     assert contents(tmp_path).items() > mine.items() and (tmp_path / ".manifest.json.partial").read_text() == "mine"
     made = {"00001-a.png", "00002-b.png", "sdnet-index.html", "sdnet-manifest.json", "sdnet-2-contact-sheet.jpg"}
+    made.add("manifest.csv")
     assert contents(tmp_path).keys() - mine.keys() == made
     assert len(json.loads(tally.manifest.read_text())["pictures"]) == 1
     assert caplog.text.count("index.html was not made by sdnet") == 1
@@ -66,7 +67,7 @@ def test_its_own_folder_is_resumed_in_place_and_a_kept_copy_stays(tmp_path, begu
     before = contents(tmp_path)
     assert farm(tmp_path, jobs(*"abc")).asked == [("c", 42)]
     changed = {name for name, _ in contents(tmp_path).items() ^ before.items()}
-    assert changed == {"00003-c.png", "manifest.json", "index.html", "contact-sheet.jpg"}
+    assert changed == {"00003-c.png", "manifest.json", "manifest.csv", "index.html", "contact-sheet.jpg"}
 
 
 @pytest.mark.parametrize("kind", ["text", "PNG"])
@@ -126,6 +127,7 @@ def test_the_rows_before_an_unreadable_part_are_finished(tmp_path):
         "00001-a.png",
         "00002-b.png",
         "manifest.json",
+        "manifest.csv",
         "index.html",
         "contact-sheet.jpg",
     }

@@ -85,7 +85,7 @@ def test_the_options_for_finishing_in_each_format_with_paths_from_the_job_file(t
 def test_a_short_heading_that_only_resembles_an_option_does_not_stop_the_run(tmp_path, caplog):
     (tmp_path / "jobs.csv").write_text("title,mood,code,prompt\nPoster,calm,A7,a boat\n")
     assert [row.options for row in read_jobs(tmp_path / "jobs.csv", Options())] == [Options(prompt="a boat")]
-    assert "'title' is not an option, and is ignored; did you mean 'tiled'?" in caplog.text
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(

@@ -41,10 +41,11 @@ def test_an_interrupted_manifest_leaves_the_old_one(tmp_path):
         raise KeyboardInterrupt
 
     path = write_manifest(tmp_path, [])
+    before = set(tmp_path.iterdir())
     with pytest.raises(KeyboardInterrupt):
         write_manifest(tmp_path, interrupted())
     assert json.loads(path.read_text())["pictures"] == []
-    assert sorted(file.name for file in tmp_path.iterdir()) == ["index.html", "manifest.json"]
+    assert set(tmp_path.iterdir()) == before
 
 
 def test_a_sheet_shows_each_picture_in_order_and_survives_a_lost_one(tmp_path):
@@ -71,3 +72,22 @@ def test_a_long_run_is_paged_as_it_is_read_and_old_pages_go(tmp_path):
     (tmp_path / "contact-sheet-mine.jpg").touch()
     write_contact_sheets(tmp_path, [ManifestEntry(1, "a.png", "a", 1)], earlier_sheets(tmp_path))
     assert sorted(path.name for path in tmp_path.glob("*.jpg")) == ["contact-sheet-mine.jpg", "contact-sheet.jpg"]
+
+
+def test_a_sheet_shows_jpeg_webp_and_cut_outs_and_is_drawn_again_only_if_it_would_differ(tmp_path):
+    Image.new("RGB", (1200, 630), "red").save(tmp_path / "a.jpg")
+    Image.new("RGBA", (64, 64), (0, 0, 255, 0)).save(tmp_path / "b.webp", lossless=True, exact=True)
+
+    def written(colour):
+        entries = [ManifestEntry(1, file, "a", 1, columns={"Colour": colour}) for file in ("a.jpg", "b.webp")]
+        [path] = write_contact_sheets(tmp_path, entries, earlier_sheets(tmp_path))
+        with Image.open(path) as sheet:
+            return path.stat().st_ino, sheet.copy()
+
+    inode, first = written("red")
+    assert first.getpixel((138, 138)) == pytest.approx((255, 0, 0), abs=8)
+    assert first.getpixel((404, 138)) == pytest.approx((128, 128, 128), abs=8)
+    assert written("red")[0] == inode
+    assert written("green")[1] != first
+    Image.new("RGB", (64, 64), "blue").save(tmp_path / "a.jpg")
+    assert written("green")[1].getpixel((138, 138)) == pytest.approx((0, 0, 255), abs=8)
