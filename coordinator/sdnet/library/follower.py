@@ -50,7 +50,7 @@ class Directory:
     path: Path
     placement: Placement
     marks: Marks = field(default_factory=Marks)
-    marks_problem: str = ""
+    marks_problem: str = ""  # which the log has been told
     stamps: dict[str, int] | None = None  # of its entries in the index, once they are loaded
     inodes: dict[str, int] = field(default_factory=dict)
     pending: set[str] = field(default_factory=set)  # the entries that wait to be read
@@ -175,7 +175,7 @@ class Follower:
     def _note_change(self, path: Path) -> None:
         if path == self._roots.gallery:
             gallery = self._directories.get(path)
-            self.newest = gallery and self._index.newest(gallery.id)
+            self.newest = self._index.newest(gallery.id) if gallery else None
         self.changes += 1
 
     def _stamps(self, directory: Directory) -> dict[str, int]:
@@ -197,11 +197,12 @@ class Follower:
                 started = time.monotonic()
                 if started >= next_poll:
                     is_sweep = started >= next_sweep and not self._queue
+                    worked = time.thread_time()
                     listing_seconds = self._poll(is_sweep)
+                    rest = _POLL_REST * (time.thread_time() - worked - listing_seconds)
                     now = time.monotonic()
-                    rest = _POLL_REST * (now - started - listing_seconds)
                     next_poll = now + min(max(rest, POLL_SECONDS), _LONGEST_POLL_SECONDS)
-                    if is_sweep:
+                    if is_sweep:  # by the clock, since a network disk costs more than this thread's own time
                         next_sweep = now + _SWEEP_REST * (now - started)
                 self._closing.wait(self._read_batch() or next_poll - time.monotonic())
             except Exception:
@@ -273,6 +274,7 @@ class Follower:
         is_due = has_changed or (not directory.settled and started > directory.changed_at + _SETTLE_SECONDS)
         if not is_sweep and (not is_due or started < directory.rests_until):
             return 0
+        worked = time.thread_time()
         if has_changed:
             directory.signature = signature
             directory.changed_at = started
@@ -280,12 +282,11 @@ class Follower:
         if is_due:
             self._place(directory)
             self.read_marks(directory)
-        looks_at_all = is_sweep or len(directory.inodes) < _FEW_FILES
-        self._compare(directory, looks_at_all)
-        now = time.monotonic()
+        self._compare(directory, looks_at_all=is_sweep or len(directory.inodes) < _FEW_FILES)
+        seconds = time.thread_time() - worked
         if not is_sweep:
-            directory.rests_until = now + min(_LISTING_REST * (now - started), _LONGEST_POLL_SECONDS)
-        return now - started
+            directory.rests_until = started + min(_LISTING_REST * seconds, _LONGEST_POLL_SECONDS)
+        return seconds
 
     def _place(self, directory: Directory) -> None:
         """A directory becomes a farm's when the journal appears."""

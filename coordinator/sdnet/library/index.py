@@ -235,7 +235,7 @@ def _row(id: int, directory: Path, entry: str, status: os.stat_result, facts: Fa
 
 
 def _shown(scope: Scope) -> tuple[str, list[object]]:
-    where = f"directory IN {_LISTED} AND origin >= iif(directory IN {_LISTED}, {_FOREIGN}, {_RECORDED})"
+    where = f"directory IN {_LISTED} AND (origin > {_FOREIGN} OR origin = {_FOREIGN} AND directory IN {_LISTED})"
     return where, [json.dumps([*scope.whole, *scope.own_only]), json.dumps(scope.whole)]
 
 

@@ -181,7 +181,7 @@ class Library:
                         if starred is not None:
                             (marks.stars.add if starred else marks.stars.discard)(row.content)
                         if verdict and home is directory:
-                            marks.set_verdict(row.name, row.content, None if verdict == NO_VERDICT else verdict)
+                            marks.set_verdict(row.name, row.content, verdict if isinstance(verdict, Verdict) else None)
             except SdnetError as error:
                 cause = str(error).replace(str(directory.path), f"“{directory.placement.folder.name}”")
                 outcome.fail(own, f"cannot be marked: {cause}")

@@ -26,7 +26,7 @@ from sdnet.records import kept_inputs
 from sdnet_proto.errors import SdnetError
 
 # Each candidate is decoded, so only the likeliest are tried.
-_MOST_CANDIDATES = 40
+_MOST_CANDIDATES = 20
 _MOST_BY_SIZE = 6
 # A variation has the first two, and a later release may word the others in another way.
 _NOT_COMPARED = ("Variation seed", "Variation seed strength", "Version", "Prompt syntax")
@@ -113,48 +113,54 @@ def _fingerprints(record: Mapping[str, Any]) -> Any:
     return {flag: [entry and entry.get("fingerprint") for entry in entries] for flag, entries in listed.items()}
 
 
+class _Start(NamedTuple):
+    """What is known of a start picture, which the record has as it was fitted to the size that was drawn."""
+
+    size: tuple[int, int]
+    fingerprint: str | None
+    pixels: bytes | None = None  # their digest, if the picture was kept on this machine or in the record
+
+
 def _start_picture(library: Library, file: PictureFile, entry: Mapping[str, Any]) -> PictureFile | None:
     index = library.index
-    fingerprint = entry["fingerprint"]
-    kept = kept_inputs.read(kept_inputs.PICTURES, fingerprint) or base64.b64decode(entry.get("data", ""))
-    # An upscale repeats the seed and the prompt of its source, which finds one that was renamed.
-    candidates = library.select(lambda scope: index.named(scope, entry["name"]))
-    candidates += library.select(lambda scope: index.drawn_with(scope, file.row.seed, file.row.prompt))
-    if not kept:
-        return next((each for each in _likeliest(file, candidates) if fingerprint in _traces(each).fingerprints), None)
-    start = pictures.read_picture(kept, alpha=True)
-    candidates += library.select(lambda scope: index.latest_of_size(scope, start.size, file.row.time, _MOST_BY_SIZE))
-    fitting = {each.row.key: each for each in candidates if (each.row.width, each.row.height) == start.size}
-    named_first = sorted(_likeliest(file, list(fitting.values())), key=lambda each: each.row.name != entry["name"])
-    pixels = _digest(start)
-    return next((each for each in named_first if pixels in _traces(each).pixels), None)
-
-
-class _Traces(NamedTuple):
-    """What a picture would have left as an input: with its transparency or laid on white, as a file or as pixels."""
-
-    pixels: frozenset[bytes] = frozenset()
-    fingerprints: frozenset[str] = frozenset()
-
-
-def _traces(file: PictureFile) -> _Traces:
-    return _traces_of(file.path, file.row.key)
+    row = file.row
+    start = _Start((row.width, row.height), entry["fingerprint"])
+    if kept := kept_inputs.read(kept_inputs.PICTURES, start.fingerprint) or base64.b64decode(entry.get("data", "")):
+        picture = pictures.read_picture(kept, alpha=True)
+        start = _Start(picture.size, start.fingerprint, _digest(picture))
+    # The last two find a source that was renamed. An upscale repeats its seed and its prompt.
+    for query in (
+        lambda scope: index.named(scope, entry["name"]),
+        lambda scope: index.drawn_with(scope, row.seed, row.prompt),
+        lambda scope: index.latest_of_size(scope, start.size, row.time, _MOST_BY_SIZE),
+    ):
+        for candidate in _likeliest(file, library.select(query)):
+            if _was_start(candidate.path, candidate.row.key, start):
+                return candidate
+    return None
 
 
 @lru_cache(maxsize=4096)
-def _traces_of(path: Path, _key: str) -> _Traces:
+def _was_start(path: Path, _key: str, start: _Start) -> bool:
+    """The key keeps the cache from answering for a file that has been replaced."""
     with suppress(OSError, PictureError):
         data = path.read_bytes()
-        picture = pictures.read_picture(data, alpha=True)
-        forms = [picture, pictures.flattened(picture)] if picture.mode == "RGBA" else [picture]
-        fingerprints = [kept_inputs.fingerprint(data), *(kept_inputs.fingerprint(*_parts(form)) for form in forms)]
-        return _Traces(frozenset(map(_digest, forms)), frozenset(fingerprints))
-    return _Traces()
+        if kept_inputs.fingerprint(data) == start.fingerprint:
+            return True
+        forms = _as_inputs(pictures.read_picture(data, alpha=True), start.size)
+        if start.pixels:
+            return start.pixels in map(_digest, forms)
+        return any(kept_inputs.image_fingerprint(form) == start.fingerprint for form in forms)
+    return False
 
 
-def _parts(picture: Image.Image) -> tuple[bytes, bytes]:
-    return f"{picture.mode} {picture.size}".encode(), picture.tobytes()
+def _as_inputs(picture: Image.Image, size: tuple[int, int]) -> Iterator[Image.Image]:
+    """The forms that a picture may have in a record."""
+    for form in (picture, pictures.flattened(picture)) if picture.mode == "RGBA" else (picture,):
+        yield form
+        if form.size != size:
+            yield from (pictures.resize_picture(form, size, fit) for fit in ("crop", "stretch"))
 
 
 def _digest(picture: Image.Image) -> bytes:
-    return hashlib.sha256(b"".join(_parts(picture))).digest()
+    return hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).digest()

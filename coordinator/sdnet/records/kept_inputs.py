@@ -13,6 +13,8 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
+from PIL.Image import Image
+
 from sdnet.context import warn
 from sdnet.pictures.writing import write_if_absent
 from sdnet_proto.home import home
@@ -40,6 +42,10 @@ def fingerprint(*parts: bytes) -> str:
     for part in parts:
         digest.update(part)
     return digest.hexdigest()[:32]
+
+
+def image_fingerprint(picture: Image) -> str:
+    return fingerprint(f"{picture.mode} {picture.size}".encode(), picture.tobytes())
 
 
 def _key() -> bytes:

@@ -169,7 +169,7 @@ class Record:
 
     def _store_picture(self, _field_name: str, picture: Any) -> dict[str, Any]:
         if isinstance(picture, Image):
-            fingerprint = kept_inputs.fingerprint(f"{picture.mode} {picture.size}".encode(), picture.tobytes())
+            fingerprint = kept_inputs.image_fingerprint(picture)
             self._private[kept_inputs.PICTURES, fingerprint] = partial(pictures.encode_picture, picture)
         else:
             fingerprint = kept_inputs.fingerprint(picture)

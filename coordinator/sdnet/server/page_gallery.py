@@ -226,7 +226,8 @@ async def thumbnail(file: TheFile, connection: Request, service: TheService) -> 
         index.keep_thumbnail(file.row.key, data)
         return data
 
-    return lasting(await to_thread.run_sync(index.thumbnail, file.row.key) or await with_pictures(connection, make))
+    kept = await to_thread.run_sync(index.thumbnail, file.row.key)
+    return lasting(kept or await with_pictures(connection, make))
 
 
 @router.get("/{key}/view")
@@ -259,7 +260,7 @@ def _about(file: PictureFile) -> dict[str, Any]:
             about["transparent"] = picture.has_transparency_data
         text, record = header_metadata(file.path)
         about |= describe_parameters(text or "")
-        about["has_settings"] = record is not None  # a grid has none
+        about["has_settings"] = record is not None or bool(file.row.seed)  # a grid and a photo have none
         about["may_have_source"] = may_have_source(record)
     return about
 

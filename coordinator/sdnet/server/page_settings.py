@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sdnet import pictures
+from sdnet.context import Context, warn
 from sdnet.lookup.detectors import find_detector
 from sdnet.lookup.files import with_absolute_paths
 from sdnet.lookup.prompt_files import embeddings_on_offer, lora_for_tag
@@ -31,6 +31,7 @@ from sdnet.options import (
     option_name,
 )
 from sdnet.options.fields import DETECTORS, REPAIR
+from sdnet.pictures import PictureError
 from sdnet.pictures.writing import file_bytes
 from sdnet.records.from_image import Lack, nearest_options
 from sdnet.sampling import NO_PRESET, SAMPLERS, SCHEDULES
@@ -70,14 +71,20 @@ def named_files(options: Options, name: str) -> list[str]:
 
 def job_of_picture(path: Path, reader: JobReader, uploads: Uploads) -> tuple[dict[str, Any], list[Problem]]:
     """Return the job, and warnings about whatever would keep it from giving the same pixels."""
-    if pictures.read_metadata(path).record is None:
-        raise SdnetError("this picture was saved without its settings")
-    folders = {flag_of(name): folder for name, folder in files_of(reader.base(None), FieldKind.FOLDER)}
-    options, lacks = nearest_options(path, {}, folders)
+    base = reader.base(None)
+    folders = {flag_of(name): folder for name, folder in files_of(base, FieldKind.FOLDER)}
+    with Context().active() as context:  # Its warnings say what sdnet cannot follow of another tool's settings.
+        try:
+            options, lacks = nearest_options(path, {}, folders)
+        except PictureError as error:
+            if error.problem.field != "model":
+                raise
+            warn(*error.problem.cause, ", which is not on this server")
+            options, lacks = nearest_options(path, {"model": base.main_file}, folders)
     writer = _JobWriter(reader, uploads)
     for lack in lacks:
         writer.note_lack(lack)
-    return writer.job(options), writer.notes
+    return writer.job(options), [*context.warnings, *writer.notes]
 
 
 class _JobWriter:
