@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import os
+import re
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,7 +26,7 @@ from sdnet_proto.home import home
 VERSION = 1
 PROMPT_SHOWN = 300
 THUMBNAILS_KEPT = 10_000  # of about 25 kB
-_PROMPT_SEARCHED = 10_000
+_PROMPT_SEARCHED = 10_000  # SQLite refuses a pattern of more than 50,000 bytes
 _NAME_SHOWN = 200  # of a model or a seed, which another tool's picture may state at any length
 _SHORTEST_DATE = len("2027-01")  # a shorter number would be found in most dates and in most of the server's names
 
@@ -34,7 +35,7 @@ CREATE TABLE directories (id INTEGER PRIMARY KEY, path BLOB NOT NULL);
 CREATE TABLE files (
     key TEXT, directory INTEGER, entry TEXT, content TEXT, size INTEGER, modified TEXT, time REAL, model TEXT,
     seed TEXT, width INTEGER, height INTEGER, damaged INTEGER, deleted INTEGER, stamp INTEGER, origin INTEGER,
-    name TEXT, position TEXT, dated BLOB, words BLOB, prompt TEXT
+    name TEXT, position TEXT, dated TEXT, words TEXT, prompt TEXT
 );
 CREATE UNIQUE INDEX by_entry ON files (directory, entry);
 CREATE INDEX by_key ON files (key);
@@ -47,6 +48,7 @@ BEGIN DELETE FROM thumbnails WHERE key = old.key; END
 """
 # A file's origin decides where it is shown.
 _CONTACT_SHEET, _FOREIGN, _RECORDED, _SERVERS = range(4)
+_WILDCARDS = re.compile(r"[*?[]")
 _LISTED = "(SELECT value FROM json_each(?))"
 
 
@@ -229,8 +231,8 @@ def _row(id: int, directory: Path, entry: str, status: os.stat_result, facts: Fa
     return (
         *(key, id, _stored(entry), facts.content, status.st_size, str(status.st_mtime_ns), time, model),
         *(readable(facts.seed[:_NAME_SHOWN]), facts.width, facts.height, facts.damaged, trash.is_deleted(entry)),
-        *(stamp_of(status), origin, _stored(name), natural_key(shown_name), dated.encode()),
-        *("\n".join(map(folded, words)).encode(), prompt[:PROMPT_SHOWN]),
+        *(stamp_of(status), origin, _stored(name), natural_key(shown_name), dated),
+        *("\n".join(map(folded, words)), prompt[:PROMPT_SHOWN]),
     )
 
 
@@ -261,11 +263,12 @@ def _where(scope: Scope, conditions: Conditions) -> tuple[str, list[object]]:
             listed = [f"{directory}/{_stored(name)}/{content}" for directory, name, content in files]
             add(f"directory || '/' || name || '/' || content {test} {_LISTED}", json.dumps(listed))
     for term in terms(readable(conditions.query)):
-        encoded = term.encode()
+        # GLOB is twice as quick as instr().
+        pattern = "*" + _WILDCARDS.sub(r"[\g<0>]", term[:_PROMPT_SEARCHED]) + "*"
         if not any(map(str.isdigit, term)):
-            add("instr(words, ?)", encoded)
+            add("words GLOB ?", pattern)
         elif len(term) < _SHORTEST_DATE:
-            add("(seed = ? OR instr(words, ?))", term, encoded)
+            add("(seed = ? OR words GLOB ?)", term, pattern)
         else:
-            add("(seed = ? OR instr(dated, ?) OR instr(words, ?))", term, encoded, encoded)
+            add("(seed = ? OR dated GLOB ? OR words GLOB ?)", term, pattern, pattern)
     return " AND ".join(clauses), parameters
