@@ -159,17 +159,27 @@ def thumbnails(server: Server) -> None:
     print(f"  {SCREEN} thumbnails of 1024x1024: {first:.2f} s, and {again:.2f} s for the next browser")
 
 
-def drawing(server: Server) -> None:
+def draw(server: Server, steps: int = 1, save: bool = False) -> float:
+    request = {"prompt": "a fox", "width": 64, "height": 64, "steps": steps, "save_images": save}
+    return seconds(lambda: server.post("/sdapi/v1/txt2img", request).raise_for_status())
+
+
+def drawing_while_indexing(gallery: Path, home: Path) -> None:
+    """The demo model's steps are so short that the server's own threads decide their speed."""
+    for what, folder in (("with an empty gallery", None), ("while indexing", gallery)):
+        with Server(gallery=folder, env={"SDNET_HOME": str(home)}) as server:
+            draw(server)
+            times = [draw(server, steps=20) for _ in range(5)]
+            if folder is None or server.state()["indexing"]:
+                report(f"drawing 20 steps {what}", times)
+
+
+def saving(server: Server) -> None:
     """What the gallery adds to a request: naming the picture, saving it and indexing it."""
-
-    def draw(save: bool) -> float:
-        request = {"prompt": "a fox", "width": 64, "height": 64, "steps": 1, "save_images": save}
-        return seconds(lambda: server.post("/sdapi/v1/txt2img", request).raise_for_status())
-
     before = set(server.gallery.iterdir())
-    draw(True)
-    report("drawing a tiny picture, not saved", [draw(False) for _ in range(9)])
-    report("drawing a tiny picture, saved", [draw(True) for _ in range(9)])
+    draw(server, save=True)
+    report("drawing a tiny picture, not saved", [draw(server) for _ in range(9)])
+    report("drawing a tiny picture, saved", [draw(server, save=True) for _ in range(9)])
     for path in set(server.gallery.iterdir()) - before:
         path.unlink()
 
@@ -197,7 +207,9 @@ def measure(gallery: Path, count: int, home: Path) -> None:
         searches(server)
         idle(server)
         changes(server, count)
-        drawing(server)
+        saving(server)
+    shutil.rmtree(home / "index")
+    drawing_while_indexing(gallery, home)
 
 
 def main() -> None:

@@ -65,6 +65,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     if not all(map(find_spec, _EXTRA)):
         raise SdnetError("'sdnet serve' needs the server extra; in sdnet's folder, run: pip install '.[server]'")
+    from sdnet.farm.manifest import update_verdicts
     from sdnet.lookup.files import with_absolute_paths, with_files_found
     from sdnet.lookup.models_folder import ModelsFolder
     from sdnet.pipeline.pipeline import Pipeline
@@ -112,7 +113,17 @@ def run(args: argparse.Namespace) -> int:
         listen(host, port) as listener,
         Pipeline(**flags.cluster_settings(args)) as pipeline,
         closing(JobStore(home() / "queue", pictures, port)) as store,
-        closing(JobService(pipeline, settings, gallery, store, queue_size=queue_size, libraries=libraries)) as service,
+        closing(
+            JobService(
+                pipeline,
+                settings,
+                gallery,
+                store,
+                queue_size=queue_size,
+                libraries=libraries,
+                after_verdicts=update_verdicts,
+            )
+        ) as service,
         closing(OnDemandTabServer(host)) as tab_server,
     ):
         if has_model:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import date, datetime
@@ -21,6 +23,8 @@ from sdnet.library.index import Conditions, Index, Row, Scope
 from sdnet.library.marks import Verdict, changing_marks
 from sdnet.library.search import natural_key
 from sdnet_proto.errors import SdnetError
+
+log = logging.getLogger(__name__)
 
 NO_VERDICT = "none"
 _LISTINGS_KEPT = 4
@@ -90,17 +94,29 @@ class Facets(NamedTuple):
 
 
 class Library:
-    """It is thread-safe. Indexing gives way while `is_drawing`."""
+    """It is thread-safe. Indexing gives way while `is_drawing`.
 
-    def __init__(self, roots: Roots, is_drawing: Callable[[], bool] = lambda: False) -> None:
+    `after_verdicts` is called with a farm's folder, in the background, since it may rewrite a long manifest.
+    """
+
+    def __init__(
+        self,
+        roots: Roots,
+        is_drawing: Callable[[], bool] = lambda: False,
+        after_verdicts: Callable[[Path], None] | None = None,
+    ) -> None:
         self.roots = roots
         self.index = Index(roots.gallery)
         self.follower = Follower(roots, self.index, is_drawing)
         self._listings: LRUCache[tuple[Filters, int], list[str]] = LRUCache(_LISTINGS_KEPT)
         self._listings_lock = threading.Lock()
         self._changing = threading.Lock()
+        self._after_verdicts = after_verdicts
+        self._judged: set[Path] = set()  # the folders that it has yet to be called with
+        self._background = ThreadPoolExecutor(1, "sdnet-verdicts")
 
     def close(self) -> None:
+        self._background.shutdown()
         self.follower.close()
         self.index.database.close()
 
@@ -186,6 +202,10 @@ class Library:
                 cause = str(error).replace(str(directory.path), f"“{directory.placement.folder.name}”")
                 outcome.fail(own, f"cannot be marked: {cause}")
                 failed.update(file.row.key for file in own)
+            else:
+                if verdict and directory.path not in self._judged:
+                    self._judged.add(directory.path)
+                    self._background.submit(self._report_verdicts, directory.path)
             self.follower.read_marks(directory)
         outcome.done = [file.row.key for file in files if file.row.key not in failed]
         return outcome
@@ -217,6 +237,14 @@ class Library:
             return file.row.entry
 
         return self._change(keys, remove, "deleted for good", prefers_deleted=True)
+
+    def _report_verdicts(self, folder: Path) -> None:
+        self._judged.discard(folder)
+        try:
+            if self._after_verdicts:
+                self._after_verdicts(folder)
+        except SdnetError as error:
+            log.warning("%s", error)
 
     def _searched(self, filters: Filters) -> list[Directory]:
         directories = self.follower.directories()

@@ -75,6 +75,7 @@ class JobService:
         *,
         queue_size: int,
         libraries: Sequence[Path] = (),
+        after_verdicts: Callable[[Path], None] | None = None,
     ) -> None:
         self.settings = settings
         self.library = settings.library
@@ -91,7 +92,7 @@ class JobService:
         for folder in libraries:
             self.redacted.add(folder, f"“{folder.name}”")
         self.redacted.add_options(settings.options)
-        self.pictures = Library(Roots(gallery.folder, libraries), self._is_drawing)
+        self.pictures = Library(Roots(gallery.folder, libraries), self._is_drawing, after_verdicts)
         self.redoer = Redoer(self.pictures, self.for_page)
         gallery.on_added = lambda name: self.pictures.follower.notice(self.pictures.roots.gallery / name)
         self._pipeline = pipeline
