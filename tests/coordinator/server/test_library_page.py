@@ -196,6 +196,8 @@ def test_culling_by_keys(user, delivery):
     keys(user, "z")
     shows(user, 3, "3 of 7")
     assert seeds(user, verdict="kept") == [1]
+    keys(user, "z")
+    expect(user.button("Star", "#viewer")).to_have_attribute("aria-pressed", "false")
 
     keys(user, *["ArrowRight"] * 5)
     shows(user, 7, "7 of 7")
@@ -274,10 +276,9 @@ def test_fingers_select_swipe_scroll_and_zoom(user):
     expect(user("#selected-count")).to_have_text("1 selected")
     user.fingers()
     user.press(tile(user, 2))
+    assert user.fits() and not small_targets(user, "#gallery-card")
     user.press(user.button("Star", "#selection"))
     expect(user("#gallery .star:visible")).to_have_count(2)
-    assert user.fits() and not small_targets(user, "#gallery-card")
-    user.press("#end-selection")
     user.press("#starred")
     counts(user, 2)
 
@@ -335,6 +336,11 @@ def test_back_returns_from_a_source_and_closes_any_dialog(user):
     assert page.url == f"{user.server.url}/"
 
 
+def press_again(user, label):
+    user.page.wait_for_timeout(500)  # or it would count as the second half of a double tap
+    user.press(user.button(label))
+
+
 @on_a_phone
 def test_a_farms_rejects_are_marked_and_redone(user, worker, delivery, tmp_path):
     jobs = tmp_path / "jobs.csv"
@@ -358,11 +364,11 @@ def test_a_farms_rejects_are_marked_and_redone(user, worker, delivery, tmp_path)
     try:
         user.press(user.button("Redraw 1 reject"))
         expect(user("#redo-status")).to_have_text("0 of 1 redrawn…")
-        user.press(user.button("Stop"))
+        press_again(user, "Stop")
         expect(user("#redo-status")).to_have_text("Stopped, with 0 of 1 redrawn.")
     finally:
         worker.process.send_signal(signal.SIGCONT)
-    user.press(user.button("Redraw 1 reject"))
+    press_again(user, "Redraw 1 reject")
     expect(user("#redo-status")).to_have_text("1 of 1 redrawn.")
     expect(user("#gallery .verdict")).to_have_text(["✓ Kept", "", ""])
     assert [each for each, content in before.items() if (delivery / each).read_bytes() != content] == ["B.png"]

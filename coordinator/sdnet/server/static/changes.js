@@ -5,7 +5,10 @@ import { allKeys } from "./listing.js";
 import { clearProblem } from "./messages.js";
 import { Unavailable, ask, url } from "./server.js";
 
-const VERDICT_DONE = { kept: "Kept", rejected: "Rejected", none: "Unmarked" };
+const VERBS = {
+  starred: new Map([[false, "Unstarred"], [true, "Starred"]]),
+  verdict: new Map([["none", "Unmarked"], ["kept", "Kept"], ["rejected", "Rejected"]]),
+};
 const KEYS = { s: "star", k: "kept", x: "rejected", u: "none", delete: "delete", backspace: "delete", z: "undo" };
 const steps = []; // what Undo takes back, the latest last
 let onChanged = () => {};
@@ -39,7 +42,7 @@ async function post(route, body, done = () => {}) {
 }
 
 // Each function below takes a subject: `{keys, picture}` for one picture, or `{keys, filters}` for some of a listing.
-export const one = (picture) => ({ keys: [picture.key], picture });
+export const one = (picture) => ({ keys: [picture.key], picture: { ...picture } });
 const named = ({ picture }, keys) => picture?.name ?? pictures(keys.length);
 
 function record(text, keys, takeBack) {
@@ -47,31 +50,31 @@ function record(text, keys, takeBack) {
   report(`${text}.`);
 }
 
-export const star = (subject, starred) =>
-  post("marks", { keys: subject.keys, starred }, (keys) => {
-    if (!subject.picture) report(`${starred ? "Starred" : "Unstarred"} ${pictures(keys.length)}.`);
-  });
-
-async function verdictsOf({ picture, filters }) {
-  if (picture) return new Map([[picture.key, picture.verdict]]);
-  const verdicts = new Map();
-  for (const verdict of ["kept", "rejected"]) {
-    for (const key of await allKeys({ ...filters, verdict })) verdicts.set(key, verdict);
+// Returns a function that gives the value which a key's `mark` has now. `values` are those it may have, the blank first.
+async function valuesOf({ picture, filters }, mark, [blank, ...values]) {
+  if (picture) return () => picture[mark] || blank;
+  const found = new Map();
+  for (const value of values) {
+    for (const key of await allKeys({ ...filters, [mark]: value })) found.set(key, value);
   }
-  return verdicts;
+  return (key) => found.get(key) ?? blank;
 }
 
-export async function judge(subject, verdict) {
-  const before = await verdictsOf(subject);
-  await post("marks", { keys: subject.keys, verdict }, (done) => {
-    record(`${VERDICT_DONE[verdict]} ${named(subject, done)}`, done, async () => {
-      for (const earlier of Object.keys(VERDICT_DONE)) {
-        const keys = done.filter((key) => (before.get(key) ?? "none") === earlier);
-        if (keys.length) await post("marks", { keys, verdict: earlier });
+async function setMark(subject, mark, value) {
+  const verbs = VERBS[mark];
+  const before = await valuesOf(subject, mark, [...verbs.keys()]);
+  await post("marks", { keys: subject.keys, [mark]: value }, (done) => {
+    record(`${verbs.get(value)} ${named(subject, done)}`, done, async () => {
+      for (const earlier of verbs.keys()) {
+        const keys = done.filter((key) => before(key) === earlier);
+        if (keys.length) await post("marks", { keys, [mark]: earlier });
       }
     });
   });
 }
+
+export const star = (subject, starred) => setMark(subject, "starred", starred);
+export const judge = (subject, verdict) => setMark(subject, "verdict", verdict);
 
 const move = (subject, verb, route, inverse) =>
   post(route, { keys: subject.keys }, (keys) => record(`${verb} ${named(subject, keys)}`, keys, () => post(inverse, { keys })));

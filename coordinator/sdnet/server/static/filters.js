@@ -17,10 +17,10 @@ function showChoices(name, any, choices) {
   const all = [["", any], ...choices];
   if (!all.some(([value]) => value === wanted)) all.push([wanted, wanted]);
   showRows(form.elements[name], "#choice-template", all, ([value]) => value, (option, [value, text]) => {
-    option.value = value;
+    option.value ||= value;
     setText(option, text);
   });
-  form.elements[name].value = wanted;
+  if (form.elements[name].value !== wanted) form.elements[name].value = wanted; // its list may be open
 }
 
 export function showFacets(facets = known) {
@@ -36,6 +36,7 @@ export function showFacets(facets = known) {
   $("#clear-filters").hidden = !Object.keys(filters).some((name) => name !== "deleted");
   $("#show-deleted").hidden = !known.deleted && !filters.deleted;
   setText($("#show-deleted"), filters.deleted ? "Back to the gallery" : `Recently deleted (${known.deleted.toLocaleString("en")})`);
+  $("#deleted-note").hidden = !filters.deleted;
   setText($("#gallery-title"), filters.deleted ? "Recently deleted" : "Gallery");
 }
 
@@ -85,7 +86,10 @@ export function setUpFilters(listener) {
   form.addEventListener("focusin", () => (typedIn = null));
   $("#starred").onclick = () => toggleFilter("starred", "1");
   $("#show-filters").onclick = ({ target }) => (target.ariaExpanded = form.classList.toggle("unfolded"));
-  $("#show-deleted").onclick = () => replaceFilters({ deleted: place.filters.deleted ? "" : "1" });
+  $("#show-deleted").onclick = () => {
+    replaceFilters({ deleted: place.filters.deleted ? "" : "1" });
+    $("#gallery-title").focus();
+  };
   $("#clear-filters").onclick = () => {
     $("#gallery-title").focus({ preventScroll: true }); // the button is about to go
     replaceFilters({ deleted: place.filters.deleted });

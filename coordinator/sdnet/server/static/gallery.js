@@ -42,8 +42,9 @@ function showSummary() {
 
   const first = tiles.slice.at(tiles.firstInView());
   $("#gallery-slider").hidden = total < LONG_LISTING;
-  slider.max = total - 1;
-  if (!slider.matches(":active")) slider.value = tiles.firstInView();
+  slider.max = total - tiles.rowsInView() * tiles.columns;
+  // It counts pictures, and must be free to move within a row.
+  if (Math.abs(slider.value - tiles.firstInView()) >= tiles.columns) slider.value = tiles.firstInView();
   if (!first) return;
   const byName = filters.folder && first.in_farm;
   slider.ariaValueText = byName ? first.name : new Date(first.time * 1000).toLocaleDateString([], { dateStyle: "medium" });

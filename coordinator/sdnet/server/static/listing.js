@@ -11,15 +11,15 @@ const replaces = (one, other) => one.in_farm && !one.deleted && one.folder === o
 
 // Indexes count from the start of the whole listing.
 export class Slice {
-  constructor(filters, offset = 0, pictures = [], total = 0) {
-    Object.assign(this, { filters, offset, pictures, total, end: offset + pictures.length });
+  constructor(filters, offset = 0, count = 0, { pictures = [], total = 0 } = {}) {
+    Object.assign(this, { filters, offset, end: offset + count, pictures, total });
   }
 
   at(index) {
     return this.pictures[index - this.offset];
   }
 
-  // Whether it has the pictures from `first` up to `end`, as far as the listing has them.
+  // Whether it was asked for the pictures from `first` up to `end`, as far as the listing has them.
   holds(first, end) {
     return this.offset <= Math.max(first, 0) && Math.min(end, this.total) <= this.end;
   }
@@ -51,14 +51,13 @@ export class Slice {
 
 export async function sliceAt(filters, first, count) {
   const offset = Math.max(first, 0);
-  const { pictures, total } = await get("page/gallery", { ...filters, offset, count });
-  return new Slice(filters, offset, pictures, total);
+  return new Slice(filters, offset, count, await get("page/gallery", { ...filters, offset, count }));
 }
 
 // Returns null if the listing lacks the picture.
 export async function sliceAround(filters, key, count) {
-  const { pictures, total, start } = await get("page/gallery", { ...filters, around: key, count });
-  return pictures.some((each) => each.key === key) ? new Slice(filters, start, pictures, total) : null;
+  const answer = await get("page/gallery", { ...filters, around: key, count });
+  return answer.pictures.some((each) => each.key === key) ? new Slice(filters, answer.start, count, answer) : null;
 }
 
 // Tells why a picture did not load. Its file may break off after a sound header, or the server may just be away.

@@ -8,7 +8,6 @@ import { ask } from "./server.js";
 
 const bar = $("#farm");
 const button = $("#redo");
-const LABELS = { kept: "kept", rejected: "rejected", none: "unmarked" };
 let farm = null;
 let redo = null;
 
@@ -21,7 +20,7 @@ function show() {
   const counts = { kept, rejected, none: count - kept - rejected };
   for (const chip of $$("[data-verdict]", bar)) {
     const { verdict } = chip.dataset;
-    setText(chip, `${counts[verdict].toLocaleString("en")} ${LABELS[verdict]}`);
+    setText(chip, `${counts[verdict].toLocaleString("en")} ${verdict === "none" ? "unmarked" : verdict}`);
     chip.ariaPressed = place.filters.verdict === verdict;
   }
   const { running = false, done = 0, total = 0, message = "", failed = false } = own() ?? {};

@@ -110,10 +110,11 @@ async function act(command) {
     await trash(subject);
   } else {
     await judge(subject, command);
-    if (!selecting && command !== "none") tiles.moveCursor(tiles.cursor.index + 1);
+    // If the picture has left the listing already, the cursor has gone on by itself.
+    if (!selecting && command !== "none" && tiles.cursor.picture?.key === picture.key) tiles.moveCursor(tiles.cursor.index + 1);
   }
-  // Starred pictures stay selected, to be saved next, unless they have just left the listing.
-  if (command !== "star" || filters.starred) endSelection();
+  tiles.focusCursor();
+  endSelection();
   await tiles.reloadTiles();
 }
 

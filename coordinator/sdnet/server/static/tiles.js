@@ -1,6 +1,6 @@
 // The gallery's grid. It scrolls as if it held the whole listing, but only the rows near the view have tiles.
 
-import { $, showRows } from "./dom.js";
+import { $, $$, showRows } from "./dom.js";
 import { Slice, isDamaged, sliceAround, sliceAt } from "./listing.js";
 import { pictureUrl } from "./server.js";
 import { coalesced } from "./turns.js";
@@ -29,7 +29,7 @@ const endOfView = () => firstOfRow(Math.ceil((scroller.scrollTop + scroller.clie
 export const rowsInView = () => Math.max(Math.floor(scroller.clientHeight / pitch), 1);
 const clamped = (index) => Math.max(Math.min(index, slice.total - 1), 0);
 const cursorTile = () => $("button[tabindex='0']", list);
-export const marksOf = (picture) => [picture.starred && "★ Starred", VERDICTS[picture.verdict]].filter(Boolean);
+const marksOf = (picture) => [picture.starred && "★ Starred", VERDICTS[picture.verdict]].filter(Boolean);
 
 function fill(row, { picture, index }) {
   const button = $("button", row);
@@ -70,7 +70,10 @@ export function showTiles() {
   const shown = tiles.filter(({ index }) => index >= first && index < end);
   if (cursor.picture && !shown.some(({ picture }) => picture.key === cursor.picture.key)) shown.push(cursor);
   shown.sort((one, other) => one.index - other.index);
+  const images = $$("img", list);
   showRows(list, "#picture-template", shown, ({ picture }) => picture.key, fill);
+  // This cancels their requests, or the tiles in view would wait for all those that were scrolled past.
+  for (const image of images) if (!image.isConnected) image.removeAttribute("src");
   if (focused) focusCursor();
   if (!slice.holds(first - columns, end + columns)) load().catch(hooks.failed);
   hooks.shown();
@@ -120,10 +123,12 @@ function take(fresh) {
   const first = firstInView();
   const moved = holdsStill() && (fresh.firstShared(slice, first, -1) ?? fresh.firstShared(slice, first, 1));
   const shift = moved ? moved.to - moved.from : 0;
-  if (slice.at(cursor.index) && fresh.firstShared(slice, cursor.index, 1)) cursor = { index: fresh.successor(slice, cursor.index) };
-  else cursor.index += shift;
+  const followed = fresh.firstShared(slice, cursor.index, 1);
+  const mayHaveGone = fresh.total < slice.total;
   slice = fresh;
-  if (cursor.index >= slice.total) cursor = { index: clamped(cursor.index) };
+  if (followed) cursor = { index: followed.to };
+  else if (mayHaveGone) cursor = { index: clamped(slice.holds(cursor.index, cursor.index + 1) ? cursor.index : first + shift) };
+  else cursor.index += shift;
 
   const rows = Math.ceil((shift - lead) / columns);
   const top = scroller.scrollTop + rows * pitch;

@@ -94,7 +94,7 @@ function show(next) {
   const isOther = next.key !== picture?.key;
   picture = next;
   if (isOther) showPicture();
-  if (viewer.open && place.picture !== picture.key) remember({ picture: picture.key });
+  if (isOther && viewer.open) remember({ picture: picture.key });
   $("#viewer-back").hidden = place.depth < 2;
   showMarks();
   NEIGHBOURS.forEach((by, each) => {
@@ -117,9 +117,9 @@ function open(found, key) {
   if (!viewer.open) viewer.showModal();
 }
 
-// Returns a slice of the current listing if that has the picture, or else of one that does.
-async function locate(key) {
-  for (const filters of [tiles.slice.filters, {}, { deleted: "1" }]) {
+// Returns a slice of the preferred listing if that has the picture, or else of one that does.
+async function locate(key, preferred = tiles.slice.filters) {
+  for (const filters of [preferred, {}, { deleted: "1" }]) {
     const found = await sliceAround(filters, key, SLICE_SIZE);
     if (found) return found;
   }
@@ -158,8 +158,9 @@ async function step(by) {
 async function stepOffRemoved() {
   await reload();
   if (isListed()) return;
-  if (slice.total) await step(exists(index) ? 1 : -1);
-  else viewer.close();
+  if (slice.total) return step(exists(index) ? 1 : -1);
+  viewer.close();
+  $("#gallery-foot [data-command=undo]").focus();
 }
 
 async function mark(verdict) {
@@ -169,14 +170,18 @@ async function mark(verdict) {
   if (verdict !== "none") await step(1);
 }
 
+async function takeBack() {
+  const key = await undo();
+  if (!key) return;
+  // The grid must have the picture again before its cursor can go there.
+  const [found] = await Promise.all([locate(key, slice.filters), tiles.reloadTiles()]);
+  if (viewer.open) open(found, key);
+  leadGrid();
+}
+
 async function act(command) {
   if (command === "next" || command === "previous") return step(command === "next" ? 1 : -1);
-  if (command === "undo") {
-    const key = await undo();
-    const found = key && ((await sliceAround(slice.filters, key, SLICE_SIZE)) ?? (await locate(key)));
-    if (found && viewer.open) open(found, key);
-    return leadGrid();
-  }
+  if (command === "undo") return takeBack();
   if (picture.deleted) {
     if (command === "restore") await restore(one(picture));
     else if (command !== "delete" || !(await purge(one(picture)))) return;
@@ -260,5 +265,7 @@ viewer.onclose = () => {
   if ($(".problem", viewer)) clearProblem();
   // Whoever closed the viewer may have put the focus elsewhere, and then it stays there.
   const focused = document.activeElement;
-  if (leadsGrid && (focused === document.body || focused.closest("#viewer, #gallery-view"))) tiles.focusCursor();
+  if (focused !== document.body && !focused.closest("#viewer, #gallery-view")) return;
+  if (leadsGrid) tiles.focusCursor();
+  else $("#stage-actions a").focus({ preventScroll: true });
 };
