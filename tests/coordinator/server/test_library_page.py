@@ -173,7 +173,24 @@ def test_a_long_listing_keeps_its_place(user):
     expect(user("#viewer")).to_be_hidden()
     expect(tile(user, number)).to_be_in_viewport()
     expect(tile(user, number)).to_be_focused()
-    assert abs(place_in_grid(user, number)[1] - top) <= tile(user, number).bounding_box()["height"] + 10
+    assert abs(place_in_grid(user, number)[1] - top) <= 2
+
+    user("#gallery-slider input").press("Home")
+    expect(tile(user, 502)).to_be_attached()
+    expect(user("#gallery-slider span")).to_have_text("May 18, 2026")
+
+
+def test_a_link_to_a_picture_opens_while_the_folders_are_read(user):
+    page = user.page
+    add(user, range(2))
+    state = user.server.state() | {"indexing": {"done": 2, "total": 5000}}
+    page.route("**/page/state", lambda route: route.fulfill(json=state))
+    page.goto(f"{user.server.url}/?picture={state['newest']}")
+    shows(user, 1, "1 of 2")
+    page.go_back()
+    expect(user("#viewer")).to_be_hidden()
+    expect(user("#indexing")).to_contain_text("2 of 5,000 pictures")
+    expect(user("#gallery-count")).to_have_text("2 pictures so far")
 
 
 def test_culling_by_keys(user, delivery):

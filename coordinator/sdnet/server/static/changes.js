@@ -43,7 +43,9 @@ async function post(route, body, done = () => {}) {
 
 // Each function below takes a subject: `{keys, picture}` for one picture, or `{keys, filters}` for some of a listing.
 export const one = (picture) => ({ keys: [picture.key], picture: { ...picture } });
-const named = ({ picture }, keys) => picture?.name ?? pictures(keys.length);
+
+// A farm's names are the user's own. The server's are long, and all look alike.
+const named = ({ picture }, keys) => (picture?.in_farm ? picture.name : pictures(keys.length));
 
 function record(text, keys, takeBack) {
   steps.push({ text, key: keys[0], takeBack });

@@ -37,12 +37,13 @@ function showSummary() {
   // A search keeps the grid's height, or the page would jump under the search box as the matches get fewer.
   $("#gallery-card").classList.toggle("filtered", Object.keys(filters).length > 0);
   $("#gallery").dataset.empty = total ? "" : emptyText(filters);
-  setText($("#gallery-count"), total || Object.keys(filters).length ? pictures(total) : "");
+  const count = pictures(total) + ($("#indexing").hidden ? "" : " so far");
+  setText($("#gallery-count"), total || Object.keys(filters).length ? count : "");
   showSelection();
 
   const first = tiles.slice.at(tiles.firstInView());
   $("#gallery-slider").hidden = total < LONG_LISTING;
-  slider.max = total - tiles.rowsInView() * tiles.columns;
+  slider.max = Math.max(total - tiles.rowsInView() * tiles.columns, 0);
   // It counts pictures, and must be free to move within a row.
   if (Math.abs(slider.value - tiles.firstInView()) >= tiles.columns) slider.value = tiles.firstInView();
   if (!first) return;
@@ -91,6 +92,7 @@ export function showGallery({ gallery, indexing, redo }) {
     setText($("#indexing span"), `Reading the folders: ${indexing.done.toLocaleString("en")} of ${pictures(indexing.total)}`);
     Object.assign($("#indexing progress"), { max: indexing.total || 1, value: indexing.done });
   }
+  if (begun) showSummary();
   if (gallery === changes) return;
   changes = gallery;
   refreshViewer();

@@ -80,7 +80,7 @@ function showPicture() {
   if (!picture.damaged) image.src = viewUrl(picture);
   viewer.classList.toggle("damaged", picture.damaged);
   $("#viewer-link").href = pictureUrl(picture.key);
-  $("#viewer-name").textContent = picture.name;
+  Object.assign($("#viewer-name"), { textContent: picture.name, title: picture.name });
   const when = new Date(picture.time * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" });
   $("#viewer-facts").textContent = [picture.width && dimensions(picture), when].filter(Boolean).join(" · ");
   $("#viewer-parameters").textContent = picture.prompt;
@@ -115,6 +115,7 @@ function open(found, key) {
   if (!viewer.open) picture = null; // what is known of it may have changed
   show(slice.at(index));
   if (!viewer.open) viewer.showModal();
+  viewer.scrollTop = 0;
 }
 
 // Returns a slice of the preferred listing if that has the picture, or else of one that does.
