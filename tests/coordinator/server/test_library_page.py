@@ -166,14 +166,14 @@ def test_a_long_listing_keeps_its_place(user):
     keys(user, "Escape", "PageUp", "Enter")
     expect(user("#viewer-position")).to_contain_text("of 503")
     number = int(re.search(r"(\d+)\.png", user("#viewer-name").inner_text())[1])
-    top = place_in_grid(user, number)[1]
+    before = place_in_grid(user, number)
     page.reload()
     shows(user, number, f"{503 - number} of 503")
     page.go_back()
     expect(user("#viewer")).to_be_hidden()
     expect(tile(user, number)).to_be_in_viewport()
     expect(tile(user, number)).to_be_focused()
-    assert abs(place_in_grid(user, number)[1] - top) <= 2
+    assert place_in_grid(user, number) == before
 
     user("#gallery-slider input").press("Home")
     expect(tile(user, 502)).to_be_attached()

@@ -87,14 +87,15 @@ function scrollPosition() {
   return scroller.scrollTop > 0 ? { index, key: slice.at(index)?.key, within: (scroller.scrollTop / pitch) % 1 } : null;
 }
 
-// Puts a picture in the top row, of which the share `within` is scrolled out of view.
-function scrollTo(index, within = 0) {
+// Puts a picture first in the top row, of which the share `within` is scrolled out of view.
+function putFirst(index, within = 0) {
+  lead = (columns - (index % columns)) % columns;
   setHeight();
-  scroller.scrollTop = Math.ceil((rowOf(index) + within) * pitch);
+  scroller.scrollTop = Math.round((rowOf(index) + within) * pitch);
 }
 
 export function jumpTo(index) {
-  scrollTo(index);
+  scroller.scrollTop = rowOf(index) * pitch;
   showTiles();
 }
 
@@ -136,6 +137,7 @@ function take(fresh) {
   setHeight();
   if (rows) scroller.scrollTop = top;
   showTiles();
+  hooks.scrolled(scrollPosition()); // only now may the first picture in view be known
 }
 
 const sliceSize = () => Math.ceil(innerHeight / pitch + 2 * SPARE_ROWS + 2) * columns + 2 * SPARE_PICTURES;
@@ -156,9 +158,8 @@ async function firstSlice(filters, scroll) {
 
 function begin(fresh, scroll) {
   slice = fresh;
-  lead = 0;
   cursor = { index: clamped(scroll ? (fresh.indexOf(scroll) ?? scroll.index) : 0) };
-  scrollTo(cursor.index, scroll?.within);
+  putFirst(cursor.index, scroll?.within);
   showTiles();
 }
 
@@ -185,10 +186,7 @@ function measure() {
   columns = fitting;
   pitch = Math.floor(width / fitting);
   list.style.setProperty("--side", `${pitch - GAP}px`);
-  if (resized && position) {
-    lead = 0;
-    scrollTo(position.index, position.within);
-  }
+  if (resized && position) putFirst(position.index, position.within);
 }
 
 // `given` has fill(button, picture), shown(), scrolled(position), failed(error) and isSelecting().
