@@ -252,6 +252,16 @@ def test_an_upload_is_upscaled_and_redrawn_in_tiles(user, saved):
     user.pick("Upscaler", "Lanczos")
     user.type("Upscale by", "3,0")
     assert user.draw(1, user.button("Upscale", "#upscale"))[0].size == (303, 201)
+    user.press(user.button("Upscale", "#start"))
+    user.type("Width", "202")
+    expect(user.field("Height")).to_have_attribute("placeholder", "134")
+    user.type("Height", "63")
+    expect(user("#upscale-hint")).to_have_text("It will be cropped to fit that shape.")
+    assert user.draw(1, user.button("Upscale", "#upscale"))[0].size == (202, 63)
+    user.act("Use settings")
+    expect(user.field("Height")).to_have_value("63")
+    user.type("Height", "")
+    assert user.draw(1, user.button("Upscale", "#upscale"))[0].size == (202, 134)
 
     user.press(user.button("Upscale", "#start"))
     user.press(user.button("Redraw at a print size instead…"))
@@ -325,8 +335,10 @@ def test_use_settings_draws_that_very_picture_and_clears_the_rest(user, server, 
 
 
 def test_starting_from_a_gallery_picture(user):
-    user.type("Width", "64")
+    user.type("Width", "75")
+    user.type("Height", "50")
     [first] = user.draw()
+    assert first.size == (75, 50)
     user.press(user("#gallery button"))
     user.press("#start-from")
     expect(user("#start")).to_have_class("active")

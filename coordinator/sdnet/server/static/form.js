@@ -11,7 +11,7 @@ import { checkFields, clearProblem, showNotes, showProblem } from "./messages.js
 import { setUpNumbers, valueOf } from "./numbers.js";
 import { FACES } from "./repairs.js";
 import { queue } from "./server.js";
-import { PRINT_SIZES, SHAPES } from "./sizes.js";
+import { PRINT_SIZES, SHAPES, rivalsOf } from "./sizes.js";
 
 const form = $("#form");
 const button = $("#draw");
@@ -99,6 +99,7 @@ form.onsubmit = async (event) => {
 form.oninput = ({ target }) => {
   if (target.id === "wildcard") addWildcard(target);
   else if (target.name) draft.values[target.name] = valueOf(target);
+  for (const flag of rivalsOf(target.name)) delete draft.values[flag];
   changed();
 };
 // An `onkeydown` handler would cancel the key whenever it returned false.

@@ -45,3 +45,12 @@ export const crops = (size, picture) =>
   Math.abs(Math.log((size.width * picture.height) / (size.height * picture.width))) > CROP_NOTICED;
 
 export const dimensions = ({ width, height }) => `${width}×${height}`;
+
+// An upscale takes a scale or a size, so typing one clears the other.
+const RIVALS = {
+  "upscale-scale": ["upscale-width", "upscale-height"],
+  "upscale-width": ["upscale-scale"],
+  "upscale-height": ["upscale-scale"],
+};
+
+export const rivalsOf = (flag) => RIVALS[flag] ?? [];
