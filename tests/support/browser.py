@@ -32,10 +32,15 @@ def chromium(*flags, whole=False):
 @contextmanager
 def visit(browser, server, screen="desktop", **settings):
     """With an empty queue and gallery. A script's error, or a request to another address, fails the test."""
-    for kind in ("jobs", "failures", "notices"):
-        for each in server.state()[kind]:
-            server.session.delete(f"{server.url}/page/jobs/{each['id']}")
+    server.session.delete(f"{server.url}/page/jobs")
+    state = server.state()
+    for each in (*state["failures"], *state["notices"]):
+        server.session.delete(f"{server.url}/page/jobs/{each['id']}")
     wait_until(lambda: not server.state()["jobs"], what="the queue to empty")
+    # The server would take a second to notice files that go behind its back.
+    for action, listing in (("delete", ""), ("purge", "?deleted=1")):
+        if keys := server.get(f"/page/gallery/keys{listing}").json()["keys"]:
+            server.post(f"/page/gallery/{action}", {"keys": keys})
     shutil.rmtree(server.gallery, ignore_errors=True)
     listings = ("/page/gallery", "/page/gallery?deleted=1")
     wait_until(lambda: not any(server.get(each).json()["total"] for each in listings), what="the gallery to empty")
@@ -184,9 +189,15 @@ class Visitor:
     def wait_for_pictures(self, total):
         wait_until(lambda: not self.server.state()["jobs"], 120, "the jobs to end")
         assert not self.server.state()["failures"] and len(self.files()) == total
-        expect(self("#stage-actions a")).to_have_attribute("download", self.files()[-1].name)
+        self.refresh()
+        is_shown = "name => document.querySelector('#stage-actions a').download === name"
+        self.page.wait_for_function(is_shown, arg=self.files()[-1].name)  # `expect` would look only every 500 ms
         expect(self("#stage-actions")).to_be_visible()
         return [Image.open(file) for file in self.files()]
+
+    def refresh(self):
+        """As on coming back to the tab, which spares the wait for the page's next look at the server."""
+        self.page.evaluate("document.dispatchEvent(new Event('visibilitychange'))")
 
     def act(self, name):
         """On the picture that the stage shows."""

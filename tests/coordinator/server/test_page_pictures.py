@@ -20,6 +20,7 @@ from support import ip_adapters, phone_photos, small_models, upscalers
 from support.browser import on_a_phone, on_both_screens
 from support.pixels import blotches, psnr
 from support.server import Server
+from support.workers import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +72,8 @@ def start_from(user, *paths):
 
 
 def draws_again(user, picture):
+    user.refresh()
+    user("#gallery-card").scroll_into_view_if_needed()  # Only the tiles near the screen exist.
     user.press(user.button(f"Open {picture.filename.rpartition('/')[2]}"))
     user.press(user.button("Use settings", "#viewer"))
     expect(user("#viewer")).to_be_hidden()
@@ -335,10 +338,8 @@ def test_use_settings_draws_that_very_picture_and_clears_the_rest(user, server, 
 
 
 def test_starting_from_a_gallery_picture(user):
-    user.type("Width", "75")
-    user.type("Height", "50")
+    user.type("Width", "64")
     [first] = user.draw()
-    assert first.size == (75, 50)
     user.press(user("#gallery button"))
     user.press("#start-from")
     expect(user("#start")).to_have_class("active")
@@ -350,7 +351,8 @@ def test_a_result_that_is_larger_than_any_upload_is_described(server):
     server.gallery.mkdir(exist_ok=True)
     file = server.gallery / "20260101-000000-000000-1.png"
     Image.new("1", (8000, 8000)).save(file)
-    about = server.get(f"/page/gallery/{file.name}/parameters").json()
+    [listed] = wait_until(lambda: server.get("/page/gallery", params={"q": file.name}).json()["pictures"])
+    about = server.get(f"/page/gallery/{listed['key']}/parameters").json()
     file.unlink()
     assert (about["width"], about["height"], about["has_settings"]) == (8000, 8000, False)
 
@@ -359,7 +361,9 @@ def test_use_settings_says_when_a_file_has_gone(user, models):
     shutil.copytree(files("sdnet") / "data/demo", models / "copy")
     user.page.reload()
     user.pick("Model", "copy")
-    user.draw()
+    user.type("Width", "75")
+    user.type("Height", "50")
+    assert user.draw()[0].size == (75, 50)
     shutil.rmtree(models / "copy")
     user.act("Use settings")
     expect(user("#notes")).to_have_text("The model “copy” that drew this picture is not on this server.")
